@@ -1,0 +1,1 @@
+"""Run AI work on the compute a team already has."""

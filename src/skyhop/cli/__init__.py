@@ -1,0 +1,1 @@
+"""Flags in, tables out. Internal."""

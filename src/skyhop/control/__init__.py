@@ -1,0 +1,1 @@
+"""Reconcilers: pure decisions, and the runner that carries them out. Internal."""

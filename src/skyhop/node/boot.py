@@ -1,0 +1,64 @@
+"""The command that turns a container, an allocation or a host process into a node."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from importlib import resources
+
+from msgspec import Struct
+
+# Seconds between TERM and KILL when the node itself is told to go. Back ends should allow a little more.
+SHUTDOWN_GRACE_S = 25
+
+# The script moves from argv to a file, so that `ps` stays readable and `pkill -f` in a job cannot match it.
+_LOADER = (
+    'mkdir -p "$SKYHOP_NODE_ROOT" && printf %s "$1" >"$SKYHOP_NODE_ROOT/supervisor.sh" && '
+    'exec sh "$SKYHOP_NODE_ROOT/supervisor.sh"'
+)
+
+
+class Boot(Struct, frozen=True):
+    """Run `argv` with `env` added to the image's own. Neither holds a secret.
+
+    The process is the node: it ends when the node autostops, and TERM shuts it down. Keep its stdout,
+    where it leaves its last report.
+    """
+
+    argv: tuple[str, ...]
+    env: dict[str, str]
+
+
+@cache
+def script(name: str) -> str:
+    """One of the scripts beside this file, without comments or indentation: every pod spec carries it."""
+    lines = (line.strip() for line in resources.files(__package__).joinpath(name).read_text().splitlines())
+    return "".join(f"{line}\n" for line in lines if line and not line.startswith("#"))
+
+
+def boot(
+    root: str,
+    *,
+    cpus: float,
+    devices: Sequence[str] = (),
+    home: str | None = None,
+    leader: str | None = None,
+    result_file: str | None = None,
+) -> Boot:
+    """
+    root: a folder that this node alone writes.
+    devices: the ids that jobs may be given in CUDA_VISIBLE_DEVICES.
+    home: the jobs' HOME, for a node that shares its machine. By default the image's, if it is writable.
+    leader: for a worker, rank 0's DNS name or, on a shared disk, its root. The worker outlives it.
+    result_file: gets a short form of the last report, such as Kubernetes' termination message.
+    """
+    env = {
+        "SKYHOP_NODE_ROOT": root,
+        "SKYHOP_NODE_SLOTS": str(max(8, int(cpus * 2))),
+        "SKYHOP_NODE_GRACE": str(SHUTDOWN_GRACE_S),
+        "SKYHOP_NODE_DEVICES": " ".join(devices),
+        "SKYHOP_NODE_HOME": home,
+        "SKYHOP_NODE_LEADER": leader,
+        "SKYHOP_NODE_RESULT": result_file,
+    }
+    return Boot(("sh", "-c", _LOADER, "skyhop", script("supervisor.sh")), {k: v for k, v in env.items() if v})

@@ -1,0 +1,1 @@
+"""Offers and a request in, a ranked list with reasons out. No I/O. Internal."""

@@ -1,0 +1,73 @@
+"""A placed cluster: all that a provider needs to make, find and remove it. It is stored before any call."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from typing import Any
+
+from msgspec import Struct
+
+from skyhop.placement.offers import Choice
+from skyhop.spec.types import VolumeSpec
+
+
+class Access(Struct, frozen=True, omit_defaults=True):
+    """The user's side of a call. Providers read this in place of the server's own environment."""
+
+    env: dict[str, str] = {}  # KUBECONFIG (absolute paths), HOME, PATH, AWS_PROFILE, SSH_AUTH_SOCK, ...
+    config: dict[str, Any] = {}  # the server's, user's and project's config, merged and validated
+    overrides: dict[str, Any] = {}  # the task's `config` and `--config`, which beat per-context values
+
+
+class MountPoint(Struct, frozen=True):
+    """The absolute destination of a file mount."""
+
+    path: str
+    is_folder: bool
+
+
+class Volume(Struct, frozen=True, omit_defaults=True):
+    """A volume whose place is settled."""
+
+    spec: VolumeSpec
+    name_on_backend: str
+    access: Access
+    pinned: dict[str, Any] = {}
+
+
+class VolumeMount(Struct, frozen=True, omit_defaults=True):
+    path: str  # absolute, or under `~`
+    spec: VolumeSpec
+    volume: Volume | None = None  # None for an ephemeral one, which is made and removed with the cluster
+    sub_path: str | None = None
+
+
+class ClusterPlan(Struct, frozen=True, omit_defaults=True):
+    installation: str
+    cluster_id: str
+    generation: int  # rises each time the cluster is placed again
+    name: str
+    user: str
+    num_nodes: int
+    choice: Choice
+    access: Access
+    mount_points: tuple[MountPoint, ...] = ()
+    # A node was found unable to write the mount points, so the provider must supply them.
+    supply_mount_points: bool = False
+    volumes: tuple[VolumeMount, ...] = ()
+    pinned: dict[str, Any] = {}  # what `prepare` looked up, such as a namespace
+
+    @property
+    def backend_name(self) -> str:
+        """A DNS label of at most 42 characters, the same for as long as this plan stands."""
+        key = f"{self.installation}/{self.cluster_id}/{self.generation}"
+        stem = re.sub(r"[^a-z0-9]+", "-", self.name.lower())[:33].strip("-")
+        return f"{stem}-{hashlib.sha256(key.encode()).hexdigest()[:8]}"
+
+    def node_name(self, rank: int) -> str:
+        return f"{self.backend_name}-{role(rank)}"
+
+
+def role(rank: int) -> str:
+    return f"worker{rank}" if rank else "head"

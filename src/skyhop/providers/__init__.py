@@ -1,0 +1,1 @@
+"""One folder per back end, behind the interface in `base`."""

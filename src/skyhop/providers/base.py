@@ -1,0 +1,178 @@
+"""The interface that every back end implements, and the optional abilities that it may add.
+
+Every call may be repeated, or cut off at any point, without harm. Every call that does I/O has a time
+limit, and fails with a `ProviderError` whose message names the cause and the next step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from skyhop.node.channel import Channel, Stream
+from skyhop.placement.offers import Offer
+from skyhop.placement.plan import Access, ClusterPlan, Volume
+from skyhop.spec.errors import ProviderError
+from skyhop.spec.types import VolumeSpec
+from skyhop.wire.backends import CheckResult
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the server gives a provider, whose constructor takes this alone."""
+
+    installation: str
+    state_dir: Path  # the provider's own; not made until it needs it
+    wake: Callable[[str], None]  # call with a cluster's id when `observe` would answer differently
+
+
+class Phase(StrEnum):
+    PENDING = "pending"
+    RUNNING = "running"  # `exec` should work
+    SILENT = "silent"  # the back end answers, but has lost touch with the machine
+    TERMINATING = "terminating"  # being deleted or evicted; `exec` may still work
+    EXITED = "exited"  # the supervisor has ended; `last_report` may still work
+
+
+@dataclass(frozen=True)
+class NodeState:
+    uid: str  # changes whenever the node is made or started again
+    phase: Phase
+    root: str = ""  # the folder given to `boot`
+    ip: str = ""  # how other nodes of the cluster reach it
+    reason: str = ""  # why it waits, is silent or ended, for the user; the same text while the cause lasts
+    failure: ProviderError | None = None  # it will not start: give up on this place
+
+
+@dataclass(frozen=True)
+class Owned:
+    """A cluster generation of which something still exists in a back end."""
+
+    cluster_id: str
+    generation: int
+
+
+@dataclass(frozen=True)
+class Prepared:
+    plan: ClusterPlan
+    warnings: Sequence[str] = field(default_factory=tuple)
+
+
+class Provider(Protocol):
+    name: str  # as in `ResourceSpec.cloud`
+    explicit_only: bool  # never chosen unless the task names it
+    # The optional `ResourceSpec` fields that it acts on, such as "image_id". The rest get a warning.
+    honours: frozenset[str]
+
+    async def check(self, access: Access) -> CheckResult:
+        """Every reason at once why it cannot be used. Never raises."""
+
+    def regions(self, access: Access, named: str | None) -> Sequence[str | None]:
+        """Where to look, in failover order, without touching the network. `named` is the task's region."""
+
+    async def offers(self, access: Access, region: str | None) -> Sequence[Offer]: ...
+
+    async def prepare(self, plan: ClusterPlan) -> Prepared:
+        """Look up what `render` needs into `pinned`, and refuse what cannot work. Creates nothing."""
+
+    def render(self, plan: ClusterPlan) -> Sequence[dict[str, Any]]:
+        """The exact objects that `ensure` would create. Pure."""
+
+    async def ensure(self, plan: ClusterPlan, ranks: Collection[int]) -> None:
+        """Create these nodes, and whatever they share, unless they exist. Does not wait for them."""
+
+    async def observe(self, plan: ClusterPlan, *, fresh: bool = False) -> dict[int, NodeState]:
+        """The nodes that exist, by rank. Raises when it cannot tell: a missing rank is truly absent.
+
+        Cheap to call often, unless `fresh`. From the first call on, changes are reported to `Host.wake`.
+        """
+
+    async def list(self, plan: ClusterPlan) -> Collection[Owned]:
+        """What this installation has in the same place as `plan`, asked of the back end itself."""
+
+    async def delete(self, plan: ClusterPlan, owned: Owned, ranks: Collection[int] | None = None) -> bool:
+        """Start removing all of `owned`, or only some of its nodes, from the place of `plan`.
+
+        True once the back end shows that nothing of it is left. Otherwise it is called again.
+        """
+
+    async def exec(self, plan: ClusterPlan, rank: int, argv: Sequence[str], *, tty: bool = False) -> Channel:
+        """Run a process on the node, as the supervisor's user."""
+
+    async def forward(self, plan: ClusterPlan, rank: int, port: int) -> Stream:
+        """Connect to a TCP port on the node's loopback."""
+
+    def last_report(self, plan: ClusterPlan, rank: int) -> AsyncIterator[bytes]:
+        """What is left of an exited supervisor's stdout. Empty when the back end has none."""
+
+    async def close(self) -> None: ...
+
+
+@runtime_checkable
+class Stoppable(Protocol):
+    """Nodes keep their disks while off. A stopped node is observed as EXITED."""
+
+    async def stop(self, plan: ClusterPlan) -> None: ...
+
+    async def start(self, plan: ClusterPlan, ranks: Collection[int]) -> None: ...
+
+
+@runtime_checkable
+class SuppliesMountPoints(Protocol):
+    """Can make absolute paths writable on nodes that it has yet to create."""
+
+    def supplies_mount_points(self, plan: ClusterPlan) -> bool:
+        """Whether the nodes of this plan have their `mount_points` supplied."""
+
+
+@runtime_checkable
+class SharesMachine(Protocol):
+    """Nodes run on a machine that is not theirs alone, so files must stay inside a node's home."""
+
+    def home(self, plan: ClusterPlan, rank: int) -> str: ...
+
+
+@runtime_checkable
+class Validates(Protocol):
+    async def validate(self, plan: ClusterPlan) -> None:
+        """Have the back end judge what `render` gives, without creating it."""
+
+
+@runtime_checkable
+class HasPorts(Protocol):
+    """Exposes `plan.choice.resources.ports`. `delete` removes what this makes."""
+
+    async def open_ports(self, plan: ClusterPlan) -> None:
+        """Make what is exposed match the plan."""
+
+    async def endpoints(self, plan: ClusterPlan) -> dict[int, str]:
+        """The address of each port. Raises `NoCapacity`, with the likely cause, while there is none yet."""
+
+
+@runtime_checkable
+class HasVolumes(Protocol):
+    """Mounts `plan.volumes`. `prepare` refuses one that is in use elsewhere and cannot be shared."""
+
+    volume_types: frozenset[str]
+
+    async def prepare_volume(self, spec: VolumeSpec, access: Access) -> Volume:
+        """Settle the volume's place and name, and check that it can be made. Creates nothing."""
+
+    async def ensure_volume(self, volume: Volume) -> None: ...
+
+    async def observe_volume(self, volume: Volume) -> VolumeState: ...
+
+    async def delete_volume(self, volume: Volume) -> bool:
+        """True once it is gone."""
+
+
+@dataclass(frozen=True)
+class VolumeState:
+    ready: bool
+    reason: str = ""
+    size_gb: int | None = None
+    used_by_pods: Sequence[str] = ()
+    used_by_clusters: Sequence[str] = ()

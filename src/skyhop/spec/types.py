@@ -1,0 +1,150 @@
+"""A task after parsing: frozen, normalised and safe to store."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+WaitFor = Literal["jobs_and_ssh", "jobs", "none"]
+HookEvent = Literal["stop", "preemption", "down"]
+
+
+class Amount(Struct, frozen=True, omit_defaults=True):
+    """`4`, `4+` (at least) or, for memory, `4x` (per CPU). Memory is in GB of 1024³ bytes."""
+
+    value: float
+    at_least: bool = False
+    per_cpu: bool = False
+
+
+class Accelerator(Struct, frozen=True, omit_defaults=True):
+    """Asked for by canonical name, or by device memory with no name."""
+
+    name: str | None
+    count: float = 1
+    memory: Amount | None = None
+    maker: str | None = None
+
+
+class Autostop(Struct, frozen=True, omit_defaults=True):
+    idle_minutes: int
+    down: bool = False
+    wait_for: WaitFor = "jobs_and_ssh"
+
+
+class JobRecovery(Struct, frozen=True, omit_defaults=True):
+    strategy: Literal["EAGER_NEXT_REGION", "FAILOVER", "NONE"] = "EAGER_NEXT_REGION"
+    max_restarts_on_errors: int = 0
+    recover_on_exit_codes: tuple[int, ...] = ()
+
+
+class ResourceSpec(Struct, frozen=True, omit_defaults=True):
+    """One alternative. None means that the user did not say."""
+
+    cloud: str | None = None  # lower case: "kubernetes", "local", "ssh", "aws", ...
+    region: str | None = None  # a Kubernetes context, an SSH pool or a Slurm cluster, too
+    zone: str | None = None  # a Slurm partition, too
+    accelerator: Accelerator | None = None
+    accelerator_args: dict[str, Any] = {}
+    cpus: Amount | None = None
+    memory: Amount | None = None
+    disk_size: int | None = None
+    disk_tier: str | None = None
+    network_tier: str | None = None
+    local_disk: str | None = None
+    instance_type: str | None = None
+    use_spot: bool = False
+    max_hourly_cost: float | None = None
+    ports: tuple[str, ...] = ()
+    image_id: str | dict[str, str] | None = None  # as written, with its `docker:` prefix
+    labels: dict[str, str] = {}
+    autostop: Autostop | Literal["off"] | None = None
+    job_recovery: JobRecovery | None = None
+    priority: int | None = None
+    priority_class: str | None = None
+
+
+class GitSource(Struct, frozen=True, omit_defaults=True):
+    url: str
+    ref: str | None = None
+
+
+class StorageSpec(Struct, frozen=True, omit_defaults=True):
+    name: str | None = None
+    source: str | tuple[str, ...] | None = None
+    store: str | None = None
+    persistent: bool = True
+    mode: Literal["MOUNT", "COPY", "MOUNT_CACHED"] = "MOUNT"
+    type: str | None = None
+    config: dict[str, Any] = {}
+
+
+class VolumeUse(Struct, frozen=True, omit_defaults=True):
+    """An entry of a task's `volumes`: an existing one by `name`, an ephemeral one, or a host path."""
+
+    name: str | None = None
+    sub_path: str | None = None
+    size_gb: int | None = None
+    type: str | None = None
+    labels: dict[str, str] = {}
+    config: dict[str, Any] = {}
+    host_path: str | None = None
+    mode: Literal["ro", "rw"] = "ro"
+
+
+class VolumeSpec(Struct, frozen=True, omit_defaults=True):
+    """A volume file."""
+
+    name: str
+    type: str
+    cloud: str | None = None
+    region: str | None = None
+    zone: str | None = None
+    size_gb: int | None = None
+    use_existing: bool = False
+    labels: dict[str, str] = {}
+    config: dict[str, Any] = {}
+
+
+class Hook(Struct, frozen=True, omit_defaults=True):
+    run: str
+    events: tuple[HookEvent, ...] = ("stop", "preemption", "down")
+    timeout_s: int = 3600
+
+
+class TaskSpec(Struct, frozen=True, omit_defaults=True):
+    name: str | None = None
+    num_nodes: int = 1
+    setup: str | None = None
+    run: str | None = None
+    workdir: str | GitSource | None = None
+    envs: dict[str, str] = {}
+    secrets: dict[str, str] = {}
+    managed_secrets: dict[str, str | None] = {}  # name -> mount path
+    file_mounts: dict[str, str | StorageSpec] = {}
+    volumes: dict[str, VolumeUse] = {}
+    resources: tuple[ResourceSpec, ...] = (ResourceSpec(),)
+    resources_ordered: bool = False
+    config: dict[str, Any] = {}  # without `hooks`
+    hooks: tuple[Hook, ...] = ()
+    service: dict[str, Any] | None = None  # validated, with defaults filled in
+    pool: dict[str, Any] | None = None
+    event_callback: str | None = None
+    api_server_access: bool = True
+    inputs: dict[str, float] = {}
+    outputs: dict[str, float] = {}
+
+    def __repr__(self) -> str:
+        return f"TaskSpec(name={self.name!r})"  # never the secrets
+
+
+class DagSpec(Struct, frozen=True, omit_defaults=True):
+    """A whole task file: one task, a pipeline or a job group."""
+
+    tasks: tuple[TaskSpec, ...]
+    name: str | None = None
+    execution: Literal["serial", "parallel"] = "serial"
+    primary_tasks: tuple[str, ...] = ()
+    termination_delay_s: dict[str, int] = {}  # by task name, or "default"
+    inter_connection: bool | None = None

@@ -1,0 +1,1 @@
+"""Tables, migrations, uploaded files and logs. Internal."""

@@ -1,0 +1,1 @@
+"""What the client and the server say to each other. Internal."""
