@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 
-class Record(Struct, frozen=True):
+class Record(Struct):
     """Reads as an object and as a mapping: `r.name` and `r["name"]`."""
 
     def __getitem__(self, key: str) -> Any:
