@@ -1,0 +1,150 @@
+"""One long-lived shell on a node, which runs the server's scripts in turn and relays the node's news.
+
+Opening an exec channel costs tens of milliseconds on a real back end; a request on an open one costs a fork.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+from skyhop.node.boot import script
+from skyhop.node.channel import Channel
+from skyhop.node.shell import quote
+from skyhop.spec.errors import Unreachable
+
+SILENCE_LIMIT_S = 120
+_MAX_REPLY_BYTES = 256 << 20
+# sh reads a request a byte at a time, so a longer script is quicker as a payload.
+_MAX_INLINE_BYTES = 16 << 10
+
+
+@dataclass(frozen=True)
+class Payload:
+    size: int
+    chunks: AsyncIterator[bytes]
+
+
+@dataclass(frozen=True)
+class Reply:
+    code: int
+    output: bytes
+
+
+class Session:
+    """After any error or cancellation the framing is unknown, so the session is spent."""
+
+    def __init__(self, channel: Channel, on_news: Callable[[], None]) -> None:
+        self.has_tar = False
+        self.home = ""
+        self.broken = False
+        self._channel = channel
+        self._on_news = on_news
+        self._buffer = bytearray()
+        self._stderr = b""
+        self._turn = asyncio.Lock()
+
+    @classmethod
+    @asynccontextmanager
+    async def open(
+        cls, run: Callable[[Sequence[str]], Awaitable[Channel]], root: str, on_news: Callable[[], None]
+    ) -> AsyncIterator[Session]:
+        """`on_news` is called when the node has something to read, and when the connection breaks."""
+        token = secrets.token_hex(12)
+        channel = await run(["sh", "-c", script("session.sh"), "skyhop-session", root, token])
+        session = cls(channel, on_news)
+        relay = asyncio.create_task(session._relay())
+        try:
+            # Whatever comes before the token, such as a login banner, is not ours.
+            _, greeting = await session._read_through(token.encode())
+            tar, _, session.home = greeting.decode(errors="replace").partition(" ")
+            session.has_tar = tar == "yes"
+            yield session
+        finally:
+            session.broken = True
+            relay.cancel()
+            await channel.close()
+
+    async def run(self, script: bytes, payload: Payload | None = None) -> Reply:
+        """Run sh text in a subshell, in the node's folder, with `$root` and `$home` set."""
+        async with self._turn:
+            if self.broken:
+                raise self._lost()
+            try:
+                if len(script) > _MAX_INLINE_BYTES:
+                    # In braces, a script that is cut short is a syntax error and none of it runs.
+                    text = b"{\nrm -f tmp/request.$$\n" + script + b"\n}\n"
+                    stored = await self._ask(b"umask 077; cat >tmp/request.$$", _whole(text))
+                    if stored.code:
+                        return stored
+                    script = b". ./tmp/request.$$"
+                return await self._ask(script, payload)
+            except BaseException:
+                self._break()
+                raise
+
+    async def _ask(self, script: bytes, payload: Payload | None) -> Reply:
+        token = secrets.token_hex(12).encode()
+        word = quote(script).replace(b"\n", b"'\"$nl\"'")
+        if payload is None:
+            await self._write(b"run %s %s\n" % (token, word))
+        else:
+            await self._write(b"feed %s %s %d\n" % (token, word, payload.size))
+            async for chunk in payload.chunks:
+                await self._write(chunk)
+        output, code = await self._read_through(token)
+        return Reply(int(code) if code.isdigit() else 1, output)
+
+    async def _write(self, data: bytes) -> None:
+        async with self._patience():
+            await self._channel.write(data)
+
+    async def _read_through(self, token: bytes) -> tuple[bytes, bytes]:
+        """What precedes the line that starts with `token`, and the rest of that line."""
+        mark = b"\n" + token + b" "
+        searched = 0
+        while True:
+            start = self._buffer.find(mark, searched)
+            if start >= 0 and (end := self._buffer.find(b"\n", start + 1)) >= 0:
+                found = bytes(self._buffer[:start]), bytes(self._buffer[start + len(mark) : end])
+                del self._buffer[: end + 1]
+                return found
+            searched = start if start >= 0 else max(0, len(self._buffer) - len(mark))
+            async with self._patience():
+                chunk = await self._channel.read()
+            if not chunk or len(self._buffer) > _MAX_REPLY_BYTES:
+                raise self._lost()
+            self._buffer += chunk
+
+    @asynccontextmanager
+    async def _patience(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(SILENCE_LIMIT_S):
+                yield
+        except TimeoutError:
+            raise Unreachable(f"The node did not answer for {SILENCE_LIMIT_S} s.") from None
+
+    async def _relay(self) -> None:
+        with suppress(Unreachable):
+            while chunk := await self._channel.read_stderr():
+                self._stderr = (self._stderr + chunk.strip())[-300:]
+                self._on_news()
+        self._break()
+
+    def _break(self) -> None:
+        self.broken = True
+        self._on_news()
+
+    def _lost(self) -> Unreachable:
+        said = (self._stderr or bytes(self._buffer[:300]) * (not self.home)).decode(errors="replace").strip()
+        return Unreachable("The connection to the node broke" + (f": {said}" if said else "."))
+
+
+def _whole(data: bytes) -> Payload:
+    async def chunks() -> AsyncIterator[bytes]:
+        yield data
+
+    return Payload(len(data), chunks())

@@ -1,0 +1,51 @@
+#!/bin/sh
+# The server's hand on a node. It comes with each connection, so only the files are a lasting contract.
+# Requests are lines on stdin; replies end with the request's token on stdout; news is a byte on stderr.
+
+root=$1 me=$2
+nl=$(printf '\n.') nl=${nl%.}
+export LC_ALL=C PATH="$PATH:/usr/bin:/bin"
+
+tries=0
+until [ -e "$root/ready" ]; do
+    [ $((tries += 1)) -le 500 ] || { echo "the supervisor is not running"; exit 1; }
+    sleep 0.01 2>/dev/null || sleep 1
+done
+cd "$root" || exit 1
+read -r home <ready
+
+# The newest session wins: an older one, whose server may be dead or paused, ends at its next request.
+echo "$me" >session
+: >"holds/session.$$"
+rm -f poke
+mkfifo poke || exit 1
+# shellcheck disable=SC2094
+exec 4<>poke 5<poke
+cat <&5 >&2 4>&- &
+exec 5<&-
+trap 'rm -f "holds/session.$$" "holds/busy.$$" "tmp/request.$$"; echo 1<>wake' EXIT
+
+# run TOKEN SCRIPT
+run() {
+    (eval "$2") </dev/null 2>&1
+    printf '\n%s %s\n' "$1" $?
+}
+
+# feed TOKEN SCRIPT SIZE. `head` may read ahead, so the server sends nothing more until the reply.
+feed() {
+    head -c "$3" | {
+        (eval "$2") 2>&1
+        code=$?
+        cat >/dev/null
+        exit $code
+    }
+    printf '\n%s %s\n' "$1" $?
+}
+
+command -v tar >/dev/null && tar=yes || tar=no
+printf '\n%s %s %s\n' "$me" "$tar" "$home"
+while IFS= read -r request; do
+    read -r newest <session
+    [ "$newest" = "$me" ] || exit 1
+    eval "$request"
+done

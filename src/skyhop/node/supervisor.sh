@@ -1,0 +1,392 @@
+#!/bin/sh
+# A node: its queue, accelerator slots, logs and idle timer. docs/architecture.md describes the files.
+#
+# All state is in files or derived from them. A line on the `wake` pipe only says "look again".
+# boot.py drops comment lines and indentation, so no string here may span lines.
+
+root=$SKYHOP_NODE_ROOT
+slots=${SKYHOP_NODE_SLOTS:-8}
+node_grace=${SKYHOP_NODE_GRACE:-25}
+devices=${SKYHOP_NODE_DEVICES:-}
+home=${SKYHOP_NODE_HOME:-}
+leader=${SKYHOP_NODE_LEADER:-}
+result_file=${SKYHOP_NODE_RESULT:-}
+unset SKYHOP_NODE_SLOTS SKYHOP_NODE_GRACE SKYHOP_NODE_DEVICES SKYHOP_NODE_HOME SKYHOP_NODE_LEADER SKYHOP_NODE_RESULT
+image_path=$PATH
+PATH=$PATH:/usr/bin:/bin
+
+active=
+idle_since=
+retiring=
+
+wake() { echo 1<>"$root/wake"; }
+
+nap() { sleep "$1" 2>/dev/null || sleep 1; }
+
+# record KEY EVENT [ARG...]
+record() {
+    subject=$1 event=$2
+    shift 2
+    echo "skyhop1 $subject $(date +%s) $event $*" >>"$root/journal"
+    [ ! -p "$root/poke" ] || echo 1<>"$root/poke"
+}
+
+boot() {
+    cd "$root" || exit 1
+    rm -rf ready wake poke orders holds
+    mkdir -p queue jobs orders holds unsent hooks bin tmp || exit 1
+    mkfifo wake || exit 1
+    exec 3<>wake
+    trap 'retiring=${retiring:-preemption}; wake' TERM INT
+    trap '' HUP
+
+    if [ -z "$home" ]; then
+        home=${HOME:-/}
+        { [ -d "$home" ] && [ -w "$home" ]; } || home=$root/home
+    fi
+    [ -d "$home" ] || mkdir -p "$home"
+    if [ "$(id -u)" = 0 ] && ! command -v sudo >/dev/null; then
+        # shellcheck disable=SC2016
+        printf '%s\n' '#!/bin/sh' \
+            'while :; do case $1 in -u|-g) shift 2;; --) shift; break;; -*) shift;; *) break;; esac; done' \
+            '[ $# = 0 ] || exec env "$@"' >bin/sudo
+        chmod +x bin/sudo
+    fi
+
+    # After a stop or a reboot: nobody saw these end, and what was queued is stale.
+    for path in unsent/*; do
+        [ ! -e "$path" ] || [ -e "jobs/${path#*/}/ended" ] || close "${path#*/}" lost
+    done
+    record node boot
+    printf '%s\n' "$home" "${HOME:-/}" "$devices" >ready.part
+    mv ready.part ready
+    start_ticker
+}
+
+# The tick drives the idle timer, and lets this shell reap orphans when it is process 1.
+start_ticker() {
+    while sleep 5; kill -0 $$; do wake; done >/dev/null 2>&1 3>&- &
+    ticker=$!
+}
+
+# close KEY EVENT [ARG...]: the job's last record. Its folder stays, so that the key cannot be used again.
+close() {
+    [ -d "jobs/$1" ] || mv "queue/$1" "jobs/$1" 2>/dev/null || mkdir "jobs/$1"
+    record "$@"
+    : >"jobs/$1/ended"
+    rm -f "jobs/$1/env" "jobs/$1/"*.pipe
+}
+
+# gather PID...: add the living ones, and their descendants, to $tree; to $strays if they left $group.
+gather() {
+    for pid; do
+        case "$tree " in *" $pid "*) continue ;; esac
+        read -r stat <"/proc/$pid/stat" || continue
+        stat=${stat##*) }
+        case $stat in Z*) continue ;; ?" "*" $group "*" "*) ;; *) strays="$strays $pid" ;; esac
+        tree="$tree $pid"
+        for list in "/proc/$pid/task/"*/children; do
+            children=
+            read -r children <"$list"
+            # shellcheck disable=SC2086
+            gather $children
+        done
+    done
+}
+
+# True while any process of the job in $dir lives. Those that left the group are known by their environment.
+job_lives() {
+    if [ ! -d /proc/self ]; then
+        kill -0 "-$group"
+        return
+    fi
+    # shellcheck disable=SC2086
+    set -- $group $tree
+    for path in $(grep -lF "SKYHOP_JOB=$dir" /proc/[0-9]*/environ); do
+        path=${path#/proc/}
+        set -- "$@" "${path%/*}"
+    done
+    tree='' strays=''
+    gather "$@"
+    [ -n "$tree" ]
+}
+
+# terminate KEY GRACE
+# shellcheck disable=SC2086
+terminate() {
+    dir=$root/jobs/$1 tree='' strays=''
+    deadline=$(($(date +%s) + $2))
+    until read -r group <"$dir/pid" || [ -e "$dir/code" ]; do
+        [ "$(date +%s)" -le "$deadline" ] || return
+        nap 0.01
+    done
+    [ -n "$group" ] || return
+    job_lives
+    kill -TERM "-$group" $strays
+    while job_lives && [ "$(date +%s)" -le "$deadline" ]; do nap 0.05; done
+    kill -KILL "-$group" $tree
+    while job_lives && [ "$(date +%s)" -le $((deadline + 5)) ]; do kill -KILL $tree; nap 0.05; done
+} 2>/dev/null
+
+# run_phase KEY setup|run: runs the script to its end, and leaves its exit code in a file.
+run_phase() {
+    dir=$root/jobs/$1
+    trap '' TERM
+    mkfifo "$dir/$2.pipe"
+    # Through a pipe, because `>/dev/stderr` in a script would truncate a file. A full disk drops output.
+    { cat >>"$dir/$2.log" || cat >/dev/null; : >"$dir/$2.drained"; } <"$dir/$2.pipe" &
+    (
+        trap - TERM HUP
+        export SKYHOP_JOB="$dir"
+        set -- "$(command -v sh)" "$dir/enter.sh" "$2" "$image_path"
+        command -v setsid >/dev/null && exec setsid "$@"
+        command -v perl >/dev/null && exec perl -e 'setpgrp; exec @ARGV' "$@"
+        exec "$@"
+    ) </dev/null >"$dir/$2.pipe" 2>&1 &
+    group=$!
+    record "$1" "$2" "$group"
+    echo "$group" >"$dir/pid"
+    wait "$group"
+    code=$?
+    # As when a terminal closes: what was left in the background goes, unless it was started with nohup.
+    [ "$2" = setup ] || [ -e "$dir/stopping" ] || kill -HUP "-$group"
+    for pause in 0.002 0.01 0.04 0.15 0.3 0.5; do
+        [ ! -e "$dir/$2.drained" ] || break
+        nap "$pause"
+    done
+    until echo "$2 $code" >"$dir/code"; do sleep 1; done
+    wake
+} >/dev/null 2>&1 3>&-
+
+start_phase() {
+    : >"jobs/$1/pid"
+    run_phase "$1" "$2" &
+    echo "$2 $!" >"jobs/$1/phase"
+}
+
+# stop_job KEY GRACE OUTCOME
+stop_job() {
+    [ ! -e "jobs/$1/stopping" ] || return 0
+    { terminate "$1" "$2"; : >"jobs/$1/stopped"; wake; } >/dev/null 3>&- &
+    echo "$3 $!" >"jobs/$1/stopping"
+}
+
+# Setup is over. A job that spans nodes waits here until the server has seen all of them get this far.
+pass_gate() {
+    if [ -e "jobs/$1/gated" ] && [ ! -e "jobs/$1/go" ]; then
+        [ "$phase" = ready ] || { echo ready >"jobs/$1/phase"; record "$1" ready; }
+    elif [ -e "jobs/$1/run.sh" ]; then
+        [ ! -e "jobs/$1/code" ] || rm "jobs/$1/code"
+        start_phase "$1" run
+    else
+        close "$1" exit run 0
+    fi
+}
+
+advance() {
+    read -r phase runner <"jobs/$1/phase"
+    # Asked first: a runner that has just gone has left its code.
+    kill -0 "$runner" 2>/dev/null && running=yes || running=
+    code=
+    [ ! -s "jobs/$1/code" ] || read -r _ code <"jobs/$1/code"
+    if [ -e "jobs/$1/stopping" ]; then
+        read -r outcome stopper <"jobs/$1/stopping"
+        [ -n "$code" ] || [ -z "$running" ] || return 0
+        [ ! -e "jobs/$1/stopped" ] && kill -0 "$stopper" 2>/dev/null || close "$1" "$outcome"
+    elif [ "$phase" = ready ] || [ "$phase $code" = "setup 0" ]; then
+        pass_gate "$1"
+    elif [ -n "$code" ]; then
+        close "$1" exit "$phase" "$code"
+    elif [ -z "$running" ]; then
+        stop_job "$1" 0 lost
+    fi
+}
+
+# Sets $given to devices with room for $1 thousandths. Fractions go to the fullest device that fits.
+choose_devices() {
+    given='' best=-1 left=$1 share=$1
+    [ "$share" -le 1000 ] || share=1000
+    [ "$left" -gt 0 ] || return 0
+    for device in $devices; do
+        used=0
+        for other in $active; do
+            read -r held held_devices <"jobs/$other/devices"
+            case ",$held_devices," in *",$device,"*) used=$((used + held)) ;; esac
+        done
+        [ $((used + share)) -le 1000 ] || continue
+        if [ "$share" -lt 1000 ]; then
+            [ "$used" -le "$best" ] || given=$device best=$used left=0
+        elif [ "$left" -gt 0 ]; then
+            given=${given:+$given,}$device left=$((left - 1000))
+        fi
+    done
+    [ "$left" -le 0 ]
+}
+
+# First in, first out: a job that does not fit holds back the rest.
+start_queued() {
+    for path in queue/*; do
+        [ -d "$path" ] || continue
+        key=${path#*/}
+        [ ! -d "jobs/$key" ] || { rm -rf "$path"; continue; }
+        # shellcheck disable=SC2086
+        set -- $active
+        read -r need <"$path/need"
+        { [ $# -lt "$slots" ] && choose_devices "$need"; } || return 0
+        # The claim: a key is started by this one rename, or never.
+        mv "$path" "jobs/$key" || return 0
+        echo "$share $given" >"jobs/$key/devices"
+        active="$active $key"
+        if [ -e "jobs/$key/setup.sh" ]; then
+            start_phase "$key" setup
+        else
+            phase=
+            pass_gate "$key"
+            [ ! -e "jobs/$key/ended" ] || wake
+        fi
+    done
+}
+
+obey_orders() {
+    for path in orders/*; do
+        [ -s "$path" ] || continue
+        read -r word <"$path"
+        key=${path#*/} key=${key%.*}
+        case $path in
+            */retire) retiring=${retiring:-$word} ;;
+            */touch) idle_since= ;;
+            *.withdraw) [ ! -d "queue/$key" ] || close "$key" withdrawn ;;
+            *.cancel)
+                case "$active " in
+                    *" $key "*) [ -e "jobs/$key/ended" ] || cancel "$key" "$word" cancelled ;;
+                    *) [ -d "jobs/$key" ] || close "$key" cancelled ;;
+                esac
+                ;;
+        esac
+        rm -f "$path"
+    done
+}
+
+# cancel KEY GRACE OUTCOME
+cancel() {
+    read -r phase _ <"jobs/$1/phase"
+    if [ "$phase" = ready ]; then close "$1" "$3"; else stop_job "$@"; fi
+}
+
+advance_all() {
+    still=
+    for key in $active; do
+        [ -e "jobs/$key/ended" ] || advance "$key"
+        [ -e "jobs/$key/ended" ] || still="$still $key"
+    done
+    active=$still
+}
+
+# True while the process behind a file of holds/ lives. `busy` is the server's, `ssh` a user's.
+held() {
+    for path in "holds/$1".*; do
+        [ -e "$path" ] || continue
+        kill -0 "${path##*.}" 2>/dev/null && return
+        rm -f "$path"
+    done
+    return 1
+}
+
+leader_lives() {
+    case $leader in
+        '') return 1 ;;
+        /*) [ -e "$leader/ready" ] ;;
+        *) for _ in 1 2 3; do getent hosts "$leader" || nslookup -type=a "$leader" && return; done ;;
+    esac
+} >/dev/null 2>&1
+
+check_idle() {
+    [ -s autostop ] || return 0
+    read -r limit wait_for action <autostop
+    if [ "$wait_for" != none ]; then
+        set -- queue/*
+        if [ -n "$active" ] || [ -e "$1" ] || held busy || { [ "$wait_for" != jobs ] && held ssh; }; then
+            idle_since=
+            return
+        fi
+    fi
+    now=$(date +%s)
+    : "${idle_since:=$now}"
+    [ $((now - idle_since)) -ge "$limit" ] || return 0
+    if [ "$wait_for" = none ] || ! leader_lives; then retiring=auto$action; fi
+}
+
+run_hooks() {
+    for path in hooks/*."$1".*; do
+        [ -d "$path" ] || continue
+        key=${path#*/}
+        mv "$path" "jobs/$key"
+        : >"unsent/$key"
+        read -r limit <"jobs/$key/timeout"
+        deadline=$(($(date +%s) + limit))
+        active="$active $key"
+        start_phase "$key" run
+        until advance_all; [ -e "jobs/${path#*/}/ended" ]; do
+            [ "$(date +%s)" -lt "$deadline" ] || stop_job "${path#*/}" 2 cancelled
+            nap 0.1
+        done
+    done
+}
+
+# What the server has not copied goes to stdout, which outlives a container. Logs are cut to their last
+# 64 MiB, and come first so that rotation takes them before the results.
+report() {
+    for path in unsent/*; do
+        key=${path#*/}
+        for phase in setup run; do
+            log=jobs/$key/$phase.log
+            [ -f "$log" ] || continue
+            size=$(($(wc -c <"$log"))) offset=0
+            [ ! -s "$log.sent" ] || read -r offset <"$log.sent"
+            [ $((size - offset)) -le 67108864 ] || offset=$((size - 67108864))
+            record "$key" size "$phase" "$size"
+            block=$((offset / 4096))
+            while [ $((block * 4096)) -lt "$size" ]; do
+                echo "skyhop1-log $key $phase $((block * 4096))"
+                dd if="$log" bs=4096 skip="$block" count=128 2>/dev/null | base64
+                block=$((block + 128))
+            done
+        done
+    done
+    tail -n 20000 journal
+    [ -z "$result_file" ] || tail -c 4000 journal >"$result_file"
+}
+
+retire() {
+    record node retiring "$retiring"
+    outcome=cancelled grace=10
+    [ "$retiring" != preemption ] || outcome=lost grace=$((node_grace - 3))
+    for path in queue/*; do [ ! -d "$path" ] || close "${path#*/}" "$outcome"; done
+    for key in $active; do cancel "$key" "$grace" "$outcome"; done
+    # A preempted node has no time to do one thing after the other.
+    [ "$retiring" != preemption ] || run_hooks preemption
+    until advance_all; [ -z "$active" ]; do read -r _ <&3; done
+    run_hooks "${retiring#auto}"
+    record node retired
+    # Give a connected server a moment to copy the rest.
+    for pause in 0.02 0.05 0.1 0.3 0.5 1; do
+        set -- unsent/*
+        { [ -e "$1" ] && held session; } || break
+        nap "$pause"
+    done
+    rm -f ready
+    report
+    kill "$ticker"
+}
+
+boot
+while :; do
+    obey_orders
+    advance_all
+    [ -n "$retiring" ] || { start_queued; check_idle; }
+    [ -z "$retiring" ] || break
+    kill -0 "$ticker" 2>/dev/null || start_ticker
+    read -r _ <&3
+done
+retire
+exit 0

@@ -1,0 +1,104 @@
+"""One local node: its folder, and the processes that belong to it."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shutil
+import signal
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from skyhop.node.boot import Boot
+
+# The supervisor is not the server's child, so it outlives it. The shell that stays behind holds the lock
+# for exactly as long as the supervisor lives; as a descriptor of the supervisor's, jobs would inherit it.
+_DETACH = '{ "$@" </dev/null & echo $! >pid; wait $!; } <&9 9<&- &'
+
+
+@dataclass(frozen=True)
+class NodeFolder:
+    path: Path
+
+    @property
+    def root(self) -> str:
+        return str(self.path / "node")
+
+    @property
+    def home(self) -> str:
+        return str(self.path / "home")
+
+    def boot_id(self) -> str | None:
+        """Differs for each start. None if there was none."""
+        try:
+            return f"{(self.path / 'pid').stat().st_mtime_ns:x}" if self._pid() else None
+        except FileNotFoundError:
+            return None
+
+    def alive(self) -> bool:
+        """By the lock, which unlike a process id cannot come to mean something else."""
+        try:
+            with open(self.path / "lock", "rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
+
+    def start(self, boot: Boot, env: Mapping[str, str]) -> None:
+        Path(self.home).mkdir(parents=True, exist_ok=True)
+        if self.alive():
+            return
+        with open(self.path / "lock", "a+b") as lock, open(self.path / "report", "wb") as report:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            for stale in (self.path / "pid", Path(self.root, "ready")):
+                stale.unlink(missing_ok=True)
+            subprocess.run(
+                ["/bin/sh", "-c", f"exec 9<&0; {_DETACH}", "skyhop-node", *boot.argv],
+                env={**env, **boot.env},
+                cwd=self.path,
+                stdin=lock,
+                stdout=report,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                check=True,
+            )
+
+    def terminate(self) -> None:
+        if self.alive() and (pid := self._pid()):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
+
+    def kill_all(self) -> None:
+        """End the supervisor and whatever its jobs left behind, known by their environment."""
+        if self.alive() and (pid := self._pid()):
+            with suppress(ProcessLookupError):
+                os.killpg(os.getpgid(pid), signal.SIGKILL)
+        marks = (f"SKYHOP_NODE_ROOT={self.root}\0".encode(), f"SKYHOP_JOB={self.root}/".encode())
+        for environ in Path("/proc").glob("[0-9]*/environ"):
+            with suppress(OSError):
+                content = environ.read_bytes()
+                if any(mark in content for mark in marks):
+                    os.kill(int(environ.parent.name), signal.SIGKILL)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        if not self.path.exists():
+            return
+        # Jobs leave read-only folders, such as Go's module cache.
+        for parent, folders, _ in os.walk(self.path):
+            for folder in (os.path.join(parent, name) for name in folders):
+                if not os.path.islink(folder):
+                    with suppress(OSError):
+                        os.chmod(folder, 0o700)
+        shutil.rmtree(self.path)
+
+    def _pid(self) -> int | None:
+        try:
+            return int((self.path / "pid").read_text())
+        except (FileNotFoundError, ValueError):
+            return None

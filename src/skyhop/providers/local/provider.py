@@ -1,0 +1,218 @@
+"""The `local` provider."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shutil
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from skyhop.node.boot import SHUTDOWN_GRACE_S, Boot, boot
+from skyhop.node.channel import Channel, Stream
+from skyhop.placement.offers import Offer
+from skyhop.placement.plan import Access, ClusterPlan, role
+from skyhop.providers import process
+from skyhop.providers.base import Host, NodeState, Owned, Phase, Prepared
+from skyhop.providers.local import machine
+from skyhop.providers.local.folder import NodeFolder
+from skyhop.spec.errors import InvalidRequest, NoCapacity, Unreachable
+from skyhop.spec.ports import expand_ports
+from skyhop.wire.backends import CheckResult, Finding
+
+_PASSED_ON = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TMPDIR", "SSH_AUTH_SOCK")
+_LOOK_INTERVAL_S = 0.25
+
+
+class LocalProvider:
+    name = "local"
+    explicit_only = True
+    honours = frozenset({"ports"})
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        # What was last said of each running node, by folder. No portable event tells of a stranger's exit.
+        self._running: dict[NodeFolder, str] = {}
+        self._watcher: asyncio.Task[None] | None = None
+
+    async def check(self, access: Access) -> CheckResult:
+        missing = [tool for tool in ("sh", "mkfifo", "dd") if not shutil.which(tool, path=_env(access)["PATH"])]
+        findings = tuple(Finding(f"{tool} is not on PATH.", "Install coreutils.") for tool in missing)
+        return CheckResult(self.name, "disabled" if findings else "enabled", findings=findings)
+
+    def regions(self, access: Access, named: str | None) -> Sequence[str | None]:
+        if named:
+            raise InvalidRequest("`local` has no regions. Use `--infra local`.", scope="provider")
+        return [None]
+
+    async def offers(self, access: Access, region: str | None) -> Sequence[Offer]:
+        # CPUs and memory are shared with the rest of the machine, and no default request is too big for it.
+        found = await machine.gpus(_env(access))
+        return [
+            Offer(self.name, accelerator=name, accelerator_count=len(ids), details={"devices": ids})
+            for name, ids in found.items()
+        ] or [Offer(self.name)]
+
+    async def prepare(self, plan: ClusterPlan) -> Prepared:
+        warnings = []
+        asked = plan.choice.resources
+        if asked.cpus and asked.cpus.value > (os.cpu_count() or 1):
+            warnings.append(f"The task asks for {asked.cpus.value:g} CPUs; this machine has {os.cpu_count()}.")
+        if asked.memory and plan.choice.memory_gb > machine.memory_gb():
+            warnings.append(
+                f"The task asks for {plan.choice.memory_gb:g} GB; this machine has {machine.memory_gb():.0f}."
+            )
+        if "devices" in plan.pinned:
+            return Prepared(plan, warnings)
+        each, taken = plan.choice.accelerator_count, self._taken_devices(plan)
+        free = [device for device in plan.choice.offer.details.get("devices", ()) if device not in taken]
+        if len(free) < each * plan.num_nodes:
+            raise NoCapacity(
+                f"{each * plan.num_nodes} {plan.choice.accelerator} are needed and {len(free)} are free on "
+                "this machine. Take another local cluster down, or ask for fewer."
+            )
+        devices = [free[rank * each : (rank + 1) * each] for rank in range(plan.num_nodes)]
+        return Prepared(replace(plan, pinned={"devices": devices}), warnings)
+
+    def render(self, plan: ClusterPlan) -> Sequence[dict[str, Any]]:
+        return [
+            {"node": plan.node_name(rank), "home": self.home(plan, rank), "devices": _devices(plan, rank)}
+            for rank in range(plan.num_nodes)
+        ]
+
+    def home(self, plan: ClusterPlan, rank: int) -> str:
+        return self._node(plan, rank).home
+
+    async def ensure(self, plan: ClusterPlan, ranks: Collection[int]) -> None:
+        await self.start(plan, [rank for rank in ranks if self._node(plan, rank).boot_id() is None])
+
+    async def start(self, plan: ClusterPlan, ranks: Collection[int]) -> None:
+        mine = [device for rank in range(plan.num_nodes) for device in _devices(plan, rank)]
+        if mine and self._taken_devices(plan).intersection(mine):
+            raise NoCapacity("Another local cluster has taken this cluster's GPUs. Take it down first.")
+        try:
+            self._host.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._folder(_owned(plan)).mkdir(exist_ok=True)
+            (self._folder(_owned(plan)) / "devices").write_text(" ".join(mine))
+            for rank in ranks:
+                self._node(plan, rank).start(self._boot(plan, rank), _env(plan.access))
+        except OSError as error:
+            raise NoCapacity(f"Cannot make a node in {self._host.state_dir}: {error.strerror}.") from None
+        for rank in ranks:
+            node = self._node(plan, rank)
+            while node.alive() and node.boot_id() is None:
+                await asyncio.sleep(0.002)
+
+    async def stop(self, plan: ClusterPlan) -> None:
+        await asyncio.gather(*(self._halt(self._node(plan, rank)) for rank in range(plan.num_nodes)))
+
+    async def observe(self, plan: ClusterPlan, *, fresh: bool = False) -> dict[int, NodeState]:
+        states = {}
+        for rank in range(plan.num_nodes):
+            node = self._node(plan, rank)
+            if (uid := node.boot_id()) is None:
+                continue
+            if node.alive():
+                states[rank] = NodeState(uid, Phase.RUNNING, node.root, "127.0.0.1")
+                self._running[node] = plan.cluster_id
+            else:
+                states[rank] = NodeState(uid, Phase.EXITED, node.root, "127.0.0.1", "its supervisor ended")
+        if self._running and (self._watcher is None or self._watcher.done()):
+            self._watcher = asyncio.create_task(self._watch())
+        return states
+
+    async def list(self, plan: ClusterPlan) -> Collection[Owned]:
+        names = (path.name.rpartition("-") for path in self._host.state_dir.glob("*-*"))
+        return {Owned(cluster_id, int(number)) for cluster_id, _, number in names if number.isdigit()}
+
+    async def delete(self, plan: ClusterPlan, owned: Owned, ranks: Collection[int] | None = None) -> bool:
+        folder = self._folder(owned)
+        paths = folder.glob("*/") if ranks is None else (folder / role(rank) for rank in ranks)
+        nodes = [NodeFolder(path) for path in paths if path.is_dir()]
+        await asyncio.gather(*map(self._halt, nodes))
+        try:
+            for node in nodes if ranks is not None else [NodeFolder(folder)]:
+                await asyncio.to_thread(node.remove)
+        except OSError as error:
+            raise Unreachable(f"Cannot remove {error.filename}: {error.strerror}.") from None
+        self._host.wake(owned.cluster_id)
+        return True
+
+    async def exec(self, plan: ClusterPlan, rank: int, argv: Sequence[str], *, tty: bool = False) -> Channel:
+        node = self._node(plan, rank)
+        if not node.alive():
+            raise Unreachable(f"Node {role(rank)} is not running.")
+        return await process.spawn(argv, {**_env(plan.access), "SKYHOP_NODE_ROOT": node.root}, node.home, tty=tty)
+
+    async def forward(self, plan: ClusterPlan, rank: int, port: int) -> Stream:
+        try:
+            return process.SocketStream(*await asyncio.open_connection("127.0.0.1", port))
+        except OSError:
+            raise Unreachable(f"Nothing listens on port {port} of the node.") from None
+
+    async def open_ports(self, plan: ClusterPlan) -> None:
+        """A local node's ports are the machine's own."""
+
+    async def endpoints(self, plan: ClusterPlan) -> dict[int, str]:
+        return {port: f"127.0.0.1:{port}" for port in expand_ports(plan.choice.resources.ports)}
+
+    async def last_report(self, plan: ClusterPlan, rank: int) -> AsyncIterator[bytes]:
+        node = self._node(plan, rank)
+        # The journal too, for a supervisor that was killed before it could report.
+        for path in (node.path / "report", Path(node.root, "journal")):
+            with suppress(FileNotFoundError), open(path, "rb") as file:
+                while chunk := await asyncio.to_thread(file.read, 1 << 20):
+                    yield chunk
+
+    async def close(self) -> None:
+        if self._watcher is not None:
+            self._watcher.cancel()
+
+    def _folder(self, owned: Owned) -> Path:
+        return self._host.state_dir / f"{owned.cluster_id}-{owned.generation}"
+
+    def _node(self, plan: ClusterPlan, rank: int) -> NodeFolder:
+        return NodeFolder(self._folder(_owned(plan)) / role(rank))
+
+    def _boot(self, plan: ClusterPlan, rank: int) -> Boot:
+        node = self._node(plan, rank)
+        leader = self._node(plan, 0).root if rank else None
+        return boot(node.root, cpus=plan.choice.cpus, devices=_devices(plan, rank), home=node.home, leader=leader)
+
+    def _taken_devices(self, plan: ClusterPlan) -> set[str]:
+        return {
+            device
+            for path in self._host.state_dir.glob("*/devices")
+            if path.parent != self._folder(_owned(plan)) and NodeFolder(path.parent / role(0)).alive()
+            for device in path.read_text().split()
+        }
+
+    async def _halt(self, node: NodeFolder) -> None:
+        node.terminate()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(SHUTDOWN_GRACE_S + 5):
+                while node.alive():
+                    await asyncio.sleep(0.01)
+        await asyncio.to_thread(node.kill_all)
+
+    async def _watch(self) -> None:
+        while self._running:
+            await asyncio.sleep(_LOOK_INTERVAL_S)
+            for node in [node for node in self._running if not node.alive()]:
+                self._host.wake(self._running.pop(node))
+
+
+def _owned(plan: ClusterPlan) -> Owned:
+    return Owned(plan.cluster_id, plan.generation)
+
+
+def _devices(plan: ClusterPlan, rank: int) -> Sequence[str]:
+    return list(plan.pinned["devices"][rank]) if "devices" in plan.pinned else []
+
+
+def _env(access: Access) -> dict[str, str]:
+    return {"PATH": os.defpath, **{name: access.env[name] for name in _PASSED_ON if name in access.env}}

@@ -1,0 +1,95 @@
+"""The database connection, and the one thread that uses it."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, text
+from sqlalchemy.engine.interfaces import DBAPIConnection
+from sqlalchemy.exc import DatabaseError
+from sqlalchemy.pool import StaticPool
+
+from skyhop.spec.errors import SkyhopError
+
+T = TypeVar("T")
+
+HEAD_REVISION = "0001"
+
+
+class Database:
+    """Transactions run one at a time, so reading a row and writing it back cannot race."""
+
+    def __init__(self, engine: Engine, *, threaded: bool = True) -> None:
+        """Without a thread, transactions run on the caller's: a simulation then repeats exactly."""
+        self._engine = engine
+        self._thread = ThreadPoolExecutor(1, "database") if threaded else None
+        self._connection = engine.connect()
+        self.run_now(_migrate)
+
+    @classmethod
+    def open(cls, path: Path | None, *, on_network_disk: bool = False, threaded: bool = True) -> Database:
+        """SQLite at `path`, or in memory."""
+        if path is not None:
+            os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+        engine = create_engine(
+            URL.create("sqlite", database=str(path or ":memory:")),
+            poolclass=StaticPool,
+            connect_args={"check_same_thread": False, "isolation_level": None},
+            hide_parameters=True,
+        )
+        # WAL needs shared memory, which a network file system cannot give.
+        journal = ["locking_mode=EXCLUSIVE", "journal_mode=DELETE"] if on_network_disk else ["journal_mode=WAL"]
+
+        @event.listens_for(engine, "connect")
+        def configure(connection: DBAPIConnection, _: object) -> None:
+            for pragma in (*journal, "synchronous=FULL", "secure_delete=ON"):
+                connection.cursor().execute(f"PRAGMA {pragma}")
+
+        @event.listens_for(engine, "begin")
+        def begin(connection: Connection) -> None:
+            # The driver would leave reads and schema changes outside the transaction.
+            connection.exec_driver_sql("BEGIN")
+
+        try:
+            return cls(engine, threaded=threaded)
+        except DatabaseError as error:
+            raise SkyhopError(f"Cannot open {path}: {error.orig}. Restore it from a backup.") from None
+
+    async def run(self, work: Callable[[Connection], T]) -> T:
+        """Run `work` in one transaction."""
+        if self._thread is None:
+            return self.run_now(work)
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self.run_now, work)
+
+    def run_now(self, work: Callable[[Connection], T]) -> T:
+        """As `run`, before the event loop starts."""
+        with self._connection.begin():
+            return work(self._connection)
+
+    def close(self) -> None:
+        if self._thread is not None:
+            self._thread.shutdown()
+        self._connection.close()
+        self._engine.dispose()
+
+
+def _migrate(connection: Connection) -> None:
+    current = None
+    if inspect(connection).has_table("alembic_version"):
+        current = connection.execute(text("SELECT version_num FROM alembic_version")).scalar()
+    if current == HEAD_REVISION:
+        return
+    if current is not None and current > HEAD_REVISION:
+        raise SkyhopError("The database was written by a newer skyhop. Upgrade skyhop to open it.")
+    # Alembic is slow to import, and most starts do not need it.
+    from alembic import command
+    from alembic.config import Config
+
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", "skyhop.store:migrations")
+    command.upgrade(config, "head")

@@ -1,0 +1,1 @@
+"""Alembic scripts. Revisions are zero-padded numbers, so that they sort by age."""

@@ -1,0 +1,84 @@
+"""The schema. A change here needs a migration.
+
+A row's `doc` is its struct as JSON; the other columns repeat what queries filter on.
+"""
+
+from __future__ import annotations
+
+from sqlalchemy import BigInteger, Boolean, Column, Float, Index, Integer, MetaData, String, Table, Text
+
+metadata = MetaData()
+
+settings = Table(
+    "settings",
+    metadata,
+    Column("key", String, primary_key=True),
+    Column("value", Text, nullable=False),
+)
+
+clusters = Table(
+    "clusters",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("name", String, nullable=False, index=True),
+    # Null once the cluster is going, so that the name is free while the old one is cleaned up.
+    Column("live_name", String, unique=True),
+    Column("created_at", Float, nullable=False),
+    Column("ended_at", Float, index=True),
+    Column("doc", Text, nullable=False),
+)
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("cluster_id", String, primary_key=True),
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("open", Boolean, nullable=False),
+    Column("doc", Text, nullable=False),
+    # Scripts, values and secrets. Dropped when the job closes.
+    Column("payload", Text),
+    Index("ix_jobs_open", "open", "cluster_id"),
+)
+
+requests = Table(
+    "requests",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("subject", String, nullable=False),
+    Column("open", Boolean, nullable=False),
+    Column("created_at", Float, nullable=False, index=True),
+    Column("doc", Text, nullable=False),
+    Index("ix_requests_open", "subject", "open"),
+)
+
+events = Table(
+    "events",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("subject", String, nullable=False, index=True),
+    Column("doc", Text, nullable=False),
+    sqlite_autoincrement=True,
+)
+
+volumes = Table(
+    "volumes",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("doc", Text, nullable=False),
+)
+
+blobs = Table(
+    "blobs",
+    metadata,
+    Column("hash", String, primary_key=True),
+    Column("pack", String, nullable=False, index=True),
+    Column("start", BigInteger, nullable=False),
+    Column("size", BigInteger, nullable=False),
+)
+
+trees = Table(
+    "trees",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("used_at", Float, nullable=False),
+)
