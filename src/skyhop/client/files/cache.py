@@ -1,0 +1,68 @@
+"""What the client keeps between commands to save work. Any of it may be deleted at any time."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+UNUSED_FOR_S = 30 * 86400
+
+# Inode, size, mtime and ctime in nanoseconds, and the content's hash.
+_Record = tuple[int, int, int, int, bytes]
+
+
+class HashCache:
+    """The hashes of one source's files, each good for as long as the file's stat stays the same."""
+
+    def __init__(self, cache_dir: Path, source: bytes) -> None:
+        self._file = cache_dir / "hashes" / hashlib.sha256(source).hexdigest()[:32]
+        self._started_ns = time.time_ns()
+        self._new: dict[bytes, _Record] = {}
+        self._added = False
+        try:
+            self._old = msgspec.msgpack.decode(self._file.read_bytes(), type=dict[bytes, _Record])
+        except (OSError, msgspec.DecodeError):
+            self._old = {}
+
+    def get(self, path: bytes, stat: os.stat_result) -> bytes | None:
+        record = self._old.get(path)
+        if record is None or record[:4] != (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns):
+            return None
+        self._new[path] = record
+        return record[4]
+
+    def put(self, path: bytes, stat: os.stat_result, digest: bytes) -> None:
+        # A file written in this tick of the file system's clock can change again and keep its stat.
+        tick_ns = 50_000_000 if stat.st_ctime_ns % 1_000_000_000 else 2_050_000_000
+        if min(self._started_ns - stat.st_ctime_ns, abs(self._started_ns - stat.st_mtime_ns)) > tick_ns:
+            self._new[path] = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, digest)
+            self._added = True
+
+    def forget(self, path: bytes) -> None:
+        self._new.pop(path, None)
+        self._added = True
+
+    def save(self) -> None:
+        """A cache that cannot be written costs time, and nothing else."""
+        with suppress(OSError):
+            if not self._added:
+                os.utime(self._file)
+                return
+            folder = self._file.parent
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            draft = folder / f"{os.urandom(8).hex()}.part"
+            draft.write_bytes(msgspec.msgpack.encode(self._new))
+            draft.replace(self._file)
+            self._added = False
+            if not self._old:
+                for path in unused(folder, "*"):
+                    path.unlink()
+
+
+def unused(folder: Path, pattern: str) -> list[Path]:
+    return [path for path in folder.glob(pattern) if path.stat().st_mtime < time.time() - UNUSED_FOR_S]

@@ -1,0 +1,81 @@
+"""Which ignore files apply in a folder, and what they say."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Container
+from typing import NamedTuple
+
+from skyhop.client.files.patterns import Patterns
+from skyhop.client.files.repository import Repository
+
+SKYIGNORE, GITIGNORE = b".skyignore", b".gitignore"
+
+
+class Rules(NamedTuple):
+    """The rules inside one folder. By default nothing is ignored."""
+
+    file_name: bytes | None = None
+    # The nearest file first, each with the way from its folder to this one.
+    layers: tuple[tuple[Patterns, bytes], ...] = ()
+    repository: Repository | None = None
+    from_top: bytes = b""
+    # An ignored folder is entered only for the tracked files in it.
+    tracked_only: bool = False
+
+    def reading(self, folder: bytes, names: Container[bytes]) -> Rules:
+        """With what this folder's own files add. A repository inside another starts afresh, as in git."""
+        rules = self
+        if self.file_name == GITIGNORE and b".git" in names and (repository := Repository.at(folder)):
+            rules = Rules(GITIGNORE, repository=repository)._with(repository.excludes())
+        if self.file_name and self.file_name in names:
+            path = os.path.join(folder, self.file_name)
+            if os.path.isfile(path):
+                with open(path, "rb") as file:
+                    rules = rules._with(file.read())
+        return rules
+
+    def keeps(self, name: bytes, is_folder: bool) -> bool:
+        if not self._match(name, is_folder):
+            return True
+        return self.repository is not None and self.from_top + name in self.repository.tracked
+
+    def inside(self, name: bytes) -> Rules:
+        if name == b".git" and self.file_name == GITIGNORE:
+            return Rules()  # A rule such as `logs/` or `*.idx` would break the repository.
+        layers = tuple((patterns, way + name + b"/") for patterns, way in self.layers)
+        from_top = self.from_top + name + b"/"
+        return Rules(self.file_name, layers, self.repository, from_top, self._match(name, True))
+
+    def _match(self, name: bytes, is_folder: bool) -> bool:
+        if self.tracked_only:
+            return True
+        for patterns, way in self.layers:
+            if (verdict := patterns.ignores(way + name, name, is_folder)) is not None:
+                return verdict
+        return False
+
+    def _with(self, text: bytes) -> Rules:
+        patterns = Patterns(text, loose=self.file_name == SKYIGNORE)
+        return self._replace(layers=((patterns, b""), *self.layers)) if patterns else self
+
+
+def rules_for(root: bytes) -> Rules:
+    """The rules that reach a source folder, whose path has no symlinks, before its own files are read."""
+    if os.path.isfile(os.path.join(root, SKYIGNORE)):
+        return Rules(SKYIGNORE)
+    top = root
+    way: list[bytes] = []
+    while not Repository.at(top):
+        top, name = os.path.split(top)
+        if not name:
+            return Rules(GITIGNORE)
+        way.insert(0, name)
+    rules = Rules(GITIGNORE)
+    for name in way:
+        rules = rules.reading(top, (b".git", GITIGNORE)).inside(name)
+        top = os.path.join(top, name)
+    # Whoever names a folder that the repository ignores, such as its data, wants what is in it.
+    with os.scandir(root) as children:
+        wanted = any(rules.keeps(child.name, child.is_dir(follow_symlinks=False)) for child in children)
+    return rules if wanted and not rules.tracked_only else Rules(GITIGNORE)

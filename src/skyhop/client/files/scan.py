@@ -1,0 +1,171 @@
+"""Walks a source and hashes its files, to make its manifest."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from operator import attrgetter
+from pathlib import Path
+from stat import S_ISDIR, S_ISLNK, S_ISREG
+
+from skyhop.client.files.cache import HashCache
+from skyhop.client.files.ignore import Rules
+from skyhop.spec.errors import InvalidTaskError
+from skyhop.wire import files
+from skyhop.wire.files import FILE, FOLDER, LINK, MAX_MTIME, Entry, Manifest, show
+
+LARGE_BYTES = 256 << 20
+LARGE_ENTRIES = 50_000
+CHUNK = 1 << 20
+# Small files that were just hashed stay in memory, up to this much, to be sent without a second read.
+_HELD_BYTES = 64 << 20
+_GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EISDIR)
+_LEAVE_OUT = "leave it out with a .skyignore file"
+
+
+class Changed(Exception):
+    """A file changed between two looks at it. The argument is its path."""
+
+
+class Scan:
+    """One look at a file or folder, whose path has no symlinks. Raises OSError for what cannot be read."""
+
+    def __init__(self, root: bytes, hashes: HashCache, notify: Callable[[str], None]) -> None:
+        self._root = root
+        self._hashes = hashes
+        self._notify = notify
+        self._held: dict[bytes, bytes] = {}
+        self._room = _HELD_BYTES
+
+    def manifest(self, rules: Rules, never: Iterable[Path]) -> Manifest:
+        top = os.stat(self._root)
+        is_folder = S_ISDIR(top.st_mode)
+        entries: list[Entry] = []
+        unread: list[tuple[bytes, os.stat_result]] = []
+        for path, stat in self._walk(rules, _identities(never)) if is_folder else [(b"", top)]:
+            if S_ISREG(stat.st_mode):
+                if digest := self._hashes.get(path, stat):
+                    entries.append(_entry(path, FILE, stat, stat.st_size, digest))
+                else:
+                    unread.append((path, stat))
+            elif S_ISDIR(stat.st_mode):
+                # A folder's mtime moves with its ignored files, and would make a new tree each time.
+                entries.append(Entry(path, FOLDER, stat.st_mode & 0o777, 0, 0, b""))
+            elif S_ISLNK(stat.st_mode):
+                entries.append(_entry(path, LINK, stat, 0, self._target(path)))
+            else:
+                self._notify(f"Skipped {show(self.locate(path))}: it is a socket, a pipe or a device.")
+        self._weigh([(e.path, e.size) for e in entries], [(path, stat.st_size) for path, stat in unread])
+        entries += [self._hash(path, stat) for path, stat in unread]
+        self._hashes.save()
+        entries.sort(key=attrgetter("path"))
+        return Manifest(is_folder, entries, top.st_mode & 0o777)
+
+    def content(self, entry: Entry) -> Iterable[bytes]:
+        """The file's first `size` bytes, so a log that only grows still matches its hash."""
+        held = self._held.get(entry.path)
+        return self._read(entry.path, entry.size) if held is None else (held,)
+
+    def locate(self, path: bytes) -> bytes:
+        return self._root + b"/" + path if path else self._root
+
+    def _walk(self, rules: Rules, never: set[tuple[int, int]]) -> Iterator[tuple[bytes, os.stat_result]]:
+        pending = [(b"", rules)]
+        count = 0
+        while pending:
+            prefix, rules = pending.pop()
+            folder = self._root + b"/" + prefix
+            try:
+                names = os.listdir(folder)
+            except (FileNotFoundError, NotADirectoryError):
+                raise Changed(prefix[:-1]) from None
+            rules = rules.reading(folder, names)
+            for name in names:
+                try:
+                    stat = os.lstat(folder + name)
+                except FileNotFoundError:
+                    continue
+                is_folder = S_ISDIR(stat.st_mode)
+                if rules.layers and not rules.keeps(name, is_folder):
+                    continue
+                if is_folder:
+                    if (stat.st_dev, stat.st_ino) in never:
+                        continue
+                    pending.append((prefix + name + b"/", rules.inside(name)))
+                count += 1
+                yield prefix + name, stat
+            if count > files.MAX_ENTRIES:
+                raise InvalidTaskError(
+                    f"{show(self._root)} holds more than {files.MAX_ENTRIES:,} files and folders, the limit. "
+                    f"Find what the job does not need, and {_LEAVE_OUT}."
+                )
+
+    def _weigh(self, known: list[tuple[bytes, int]], unread: list[tuple[bytes, int]]) -> None:
+        """Speak up before the slow part."""
+        count, unread_size = len(known) + len(unread), sum(size for _, size in unread)
+        size = unread_size + sum(size for _, size in known)
+        if size <= LARGE_BYTES and count <= LARGE_ENTRIES:
+            return
+        shares: Counter[bytes] = Counter()
+        for path, one in known + unread:
+            shares[path.partition(b"/")[0]] += one if size > LARGE_BYTES else 1
+        text = f"{show(self._root)} is large: {size / 2**20:,.0f} MiB"
+        if largest := shares.most_common(1)[0][0]:
+            text += f" in {count:,} files and folders. If the job does not need {show(largest)}, {_LEAVE_OUT}"
+        if size > files.MAX_TREE_BYTES:
+            raise InvalidTaskError(f"{text}. The limit is {files.MAX_TREE_BYTES >> 30} GiB.")
+        self._notify(f"{text}.")
+
+    def _hash(self, path: bytes, stat: os.stat_result) -> Entry:
+        hasher = hashlib.sha256()
+        for chunk in self._read(path, stat.st_size):
+            hasher.update(chunk)
+            if len(chunk) == stat.st_size <= self._room:
+                self._held[path] = chunk
+                self._room -= len(chunk)
+        digest = hasher.digest()
+        self._hashes.put(path, stat, digest)
+        return _entry(path, FILE, stat, stat.st_size, digest)
+
+    def _read(self, path: bytes, size: int) -> Iterator[bytes]:
+        try:
+            # The flags are for a file that has just become a link or a pipe.
+            fd = os.open(self.locate(path), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            try:
+                while size:
+                    if not (chunk := os.read(fd, min(size, CHUNK))):
+                        raise Changed(path)
+                    size -= len(chunk)
+                    yield chunk
+            finally:
+                os.close(fd)
+        except OSError as error:
+            if error.errno in _GONE:
+                raise Changed(path) from None
+            raise OSError(error.errno, error.strerror, self.locate(path)) from None
+
+    def _target(self, path: bytes) -> bytes:
+        try:
+            return os.readlink(self.locate(path))
+        except OSError:
+            raise Changed(path) from None
+
+
+def _entry(path: bytes, kind: int, stat: os.stat_result, size: int, content: bytes) -> Entry:
+    mtime = stat.st_mtime_ns // 1_000_000_000
+    if not 0 <= mtime <= MAX_MTIME:
+        mtime = min(max(mtime, 0), MAX_MTIME)
+    return Entry(path, kind, stat.st_mode & 0o777, mtime, size, content)
+
+
+def _identities(folders: Iterable[Path]) -> set[tuple[int, int]]:
+    found = set()
+    for folder in folders:
+        with suppress(OSError):
+            stat = folder.stat()
+            found.add((stat.st_dev, stat.st_ino))
+    return found

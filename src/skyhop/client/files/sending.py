@@ -1,0 +1,141 @@
+"""Sends the server what it lacks of a source. `wire/files.py` describes the requests."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from skyhop.client.files.cache import HashCache
+from skyhop.client.files.ignore import Rules, rules_for
+from skyhop.client.files.scan import CHUNK, Changed, Scan
+from skyhop.spec.errors import InvalidTaskError
+from skyhop.spec.types import GitSource
+from skyhop.wire import files
+from skyhop.wire.files import SIZE, Entry, Manifest, TreeStatus, Uploaded, show
+
+T = TypeVar("T")
+
+_TREES = "/api/v1/files/trees"
+_ATTEMPTS = 4
+# What a broken connection can cost, beyond one large file.
+_REQUEST_BYTES = 256 << 20
+
+
+class Transport(Protocol):
+    def call(self, method: str, path: str, *, reply: type[T]) -> T: ...
+
+    def send(self, path: str, chunks: Callable[[], Iterable[bytes]], *, reply: type[T]) -> T: ...
+
+
+def upload(
+    transport: Transport, source: str | GitSource, *, cache_dir: Path, notify: Callable[[str], None]
+) -> Uploaded:
+    """Put a file, a folder or a git checkout on the server."""
+    notify = cache(notify)  # A second attempt does not repeat the notices of the first.
+    try:
+        if isinstance(source, GitSource):
+            from skyhop.client.files.git import checkout
+
+            with checkout(source, cache_dir, notify) as folder:
+                return _upload(transport, os.fsencode(folder), Rules(), cache_dir, notify)
+        root = _resolve(source)
+        rules = rules_for(root) if os.path.isdir(root) else Rules()
+        return _upload(transport, root, rules, cache_dir, notify)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise InvalidTaskError(
+            f"Cannot use {show(os.fsencode(error.filename))}: {error.strerror}. "
+            "Fix that, or leave it out with a .skyignore file."
+        ) from None
+
+
+def _resolve(source: str) -> bytes:
+    try:
+        root = os.path.realpath(os.fsencode(os.path.expanduser(source)), strict=True)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        root = b""
+    if not root or not source:
+        relative = "" if source.startswith(("/", "~")) else " A relative path starts at the current folder."
+        raise InvalidTaskError(f"Cannot upload {source!r}: there is no such file or folder.{relative}")
+    if not os.path.isdir(root) and not os.path.isfile(root):
+        raise InvalidTaskError(f"Cannot upload {source!r}: it is not a file or a folder.")
+    return root
+
+
+def _upload(
+    transport: Transport, root: bytes, rules: Rules, cache_dir: Path, notify: Callable[[str], None]
+) -> Uploaded:
+    never = (cache_dir, Path(os.path.expanduser(os.environ.get("SKYHOP_HOME") or "~/.skyhop")))
+    for _ in range(_ATTEMPTS):
+        hashes = HashCache(cache_dir, root)
+        scan = Scan(root, hashes, notify)
+        try:
+            return _offer(transport, scan, scan.manifest(rules, never))
+        except Changed as changed:
+            paths: tuple[bytes, ...] = changed.args
+        for path in paths:
+            hashes.forget(path)
+        hashes.save()
+    raise InvalidTaskError(
+        f"{show(scan.locate(paths[0]))} keeps changing while it is being uploaded. "
+        "Wait until it is written, or leave it out with a .skyignore file."
+    )
+
+
+def _offer(transport: Transport, scan: Scan, manifest: Manifest) -> Uploaded:
+    encoded = files.encode(manifest)
+    tree = files.tree_id(encoded)
+    status = transport.call("POST", f"{_TREES}/{tree}", reply=TreeStatus)
+    if not status.known:
+        status = transport.send(_TREES, lambda: [encoded], reply=TreeStatus)
+    if status.missing:
+        for batch in _batches(manifest.entries[index] for index in status.missing):
+            body = _Body(scan, batch)
+            transport.send(f"{_TREES}/{tree}/blobs", body.chunks, reply=dict)
+            if body.error:
+                raise body.error
+        status = transport.call("POST", f"{_TREES}/{tree}", reply=TreeStatus)
+    if status.missing or not status.known:  # What was sent no longer had the hash that was listed.
+        raise Changed(*[manifest.entries[index].path for index in status.missing] or [b""])
+    return Uploaded(tree, manifest.is_folder)
+
+
+def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    batch: list[Entry] = []
+    size = 0
+    for entry in entries:
+        if batch and size + entry.size > _REQUEST_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append(entry)
+        size += entry.size
+    yield batch
+
+
+class _Body:
+    """Blobs, in chunks. A file's error ends it early: raised here, it would pass for the connection's."""
+
+    def __init__(self, scan: Scan, entries: list[Entry]) -> None:
+        self._scan = scan
+        self._entries = entries
+        self.error: Exception | None = None
+
+    def chunks(self) -> Iterator[bytes]:
+        self.error = None
+        buffer = bytearray()
+        try:
+            for entry in self._entries:
+                buffer += SIZE.pack(entry.size)
+                for chunk in self._scan.content(entry):
+                    buffer += chunk
+                    if len(buffer) >= CHUNK:
+                        yield bytes(buffer)
+                        buffer.clear()
+        except (Changed, OSError) as error:
+            self.error = error
+        if buffer:
+            yield bytes(buffer)

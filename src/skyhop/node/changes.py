@@ -1,0 +1,143 @@
+"""What a sync must do, decided from a tree, the tree synced before it, and what `stat` says on the node."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from stat import S_ISDIR, S_ISLNK, S_ISREG
+from typing import NamedTuple
+
+from skyhop.wire.files import FILE, FOLDER, Entry
+
+# Under this size, a file is sent again for less than the two processes that would set its mode and mtime.
+_RESTAMP_BYTES = 1 << 20
+# "MODE SIZE SECONDS.NANOSECONDS ./PATH//", where BusyBox puts a date before the fraction. No path has "//".
+_STAT = re.compile(
+    rb"(?m)^([0-9a-fA-F]{1,8}) (\d{1,20}) (-?\d{1,20})(?: [\d-]+ [\d:]+)?(?:\.(\d{9}))?[^/\n]*+"
+    rb"/([^/]++(?:/[^/]++)*+)//$"
+)
+
+
+class Stat(NamedTuple):
+    mode: int
+    size: int
+    mtime_ns: int
+
+
+def parse_stats(output: bytes) -> dict[bytes, Stat]:
+    return {
+        path: Stat(int(mode, 16), int(size), int(seconds + (fraction or b"000000000")))
+        for mode, size, seconds, fraction, path in _STAT.findall(output)
+    }
+
+
+def parse_mounts(mountinfo: bytes, folder: bytes) -> set[bytes]:
+    """The mount points beneath a folder, relative to it."""
+    prefix = folder.rstrip(b"/") + b"/"
+    rows = (line.split(b" ") for line in mountinfo.split(b"\n"))
+    points = (
+        re.sub(rb"\\([0-3][0-7]{2})", lambda m: bytes([int(m[1], 8)]), r[4]) for r in rows if len(r) > 4
+    )
+    return {point[len(prefix) :] for point in points if point.startswith(prefix) and point != prefix}
+
+
+def folder_mode(mode: int) -> int:
+    """Folders stay open to their owner, or the next sync could not write in them."""
+    return mode | 0o700
+
+
+@dataclass
+class Changes:
+    """`before` is the last tree that was synced here in full, and `synced_ns` the node's time then."""
+
+    before: dict[bytes, Entry] = field(default_factory=dict)
+    synced_ns: int = 0
+    mounts: set[bytes] = field(default_factory=set)
+
+    closed_folders: list[Entry] = field(default_factory=list)  # What is in them could not be seen.
+    drop_files: list[bytes] = field(default_factory=list)
+    drop_folders: list[bytes] = field(default_factory=list)
+    new_folders: list[Entry] = field(default_factory=list)
+    chmod_folders: list[Entry] = field(default_factory=list)
+    files: list[Entry] = field(default_factory=list)
+    mounted_files: list[Entry] = field(default_factory=list)
+    restamp: list[Entry] = field(default_factory=list)
+    links: list[Entry] = field(default_factory=list)
+    # A file must be sent although its stat is right, so no later sync could tell that it was not.
+    has_lookalike: bool = False
+    _made: set[bytes] = field(default_factory=set)
+
+    def __bool__(self) -> bool:
+        folders = self.new_folders or self.chmod_folders
+        return bool(folders or self.files or self.mounted_files or self.restamp or self.links)
+
+    def compare(self, entries: Iterable[Entry], stats: dict[bytes, Stat]) -> None:
+        """Take in the next entries of the tree, in order."""
+        for entry in entries:
+            stat = stats.get(entry.path)
+            # What was seen beneath a link that is about to be replaced is somewhere else.
+            if stat and self._made and entry.path.rpartition(b"/")[0] in self._made:
+                stat = None
+            if entry.kind == FOLDER:
+                self._folder(entry, stat)
+            elif stat is None or S_ISDIR(stat.mode):
+                self.drop_folders += [entry.path] if stat else []
+                (self.files if entry.kind == FILE else self.links).append(entry)
+            elif entry.kind == FILE:
+                self._file(entry, stat)
+            else:
+                self._link(entry, stat)
+
+    def doomed_mount(self) -> bytes | None:
+        """A mount point that making way would delete from."""
+        doomed = {*self.drop_files, *self.drop_folders, *(link.path for link in self.links)}
+        for mount in sorted(self.mounts):
+            names = mount.split(b"/")
+            if any(b"/".join(names[: depth + 1]) in doomed for depth in range(len(names))):
+                return mount
+        return None
+
+    def _folder(self, entry: Entry, stat: Stat | None) -> None:
+        if stat is None or not S_ISDIR(stat.mode):
+            self.drop_files += [entry.path] if stat else []
+            self.new_folders.append(entry)
+            self._made.add(entry.path)
+        elif stat.mode & 0o777 != folder_mode(entry.mode):
+            self.chmod_folders.append(entry)
+            self.closed_folders += [] if stat.mode & 0o100 else [entry]
+
+    def _file(self, entry: Entry, stat: Stat) -> None:
+        # A sync leaves whole seconds, so even a write in the same second shows.
+        looks_right = stat == (0o100000 | entry.mode, entry.size, entry.mtime * 10**9)
+        old = self.before.get(entry.path)
+        if old is not None and old.content == entry.content and old.kind == FILE:
+            if looks_right:
+                return
+            untouched = S_ISREG(stat.mode) and stat[1:] == (old.size, old.mtime * 10**9)
+            if untouched and entry.size >= _RESTAMP_BYTES and entry.path not in self.mounts:
+                self.restamp.append(entry)
+                return
+        self.has_lookalike |= looks_right
+        (self.mounted_files if entry.path in self.mounts else self.files).append(entry)
+
+    def _link(self, entry: Entry, stat: Stat) -> None:
+        # A link cannot be edited, so one that is older than the last sync is the one that it left.
+        looks_right = S_ISLNK(stat.mode) and stat.size == len(entry.content)
+        old = self.before.get(entry.path)
+        same = old is not None and (old.kind, old.content) == (entry.kind, entry.content)
+        if not (same and looks_right and stat.mtime_ns < self.synced_ns):
+            self.has_lookalike |= looks_right and not same
+            self.links.append(entry)
+
+
+def batches(entries: Sequence[Entry], sizes: Iterable[int], limit: int) -> list[tuple[Sequence[Entry], int]]:
+    """Runs of entries, each with its size, which passes the limit only for a single entry."""
+    runs: list[tuple[Sequence[Entry], int]] = []
+    start = total = 0
+    for at, size in enumerate(sizes):
+        if total + size > limit and at > start:
+            runs.append((entries[start:at], total))
+            start, total = at, 0
+        total += size
+    return [*runs, (entries[start:], total)] if entries else []

@@ -1,0 +1,298 @@
+"""The files that users have uploaded, each content once.
+
+    trees/ID     a manifest. With a row in `trees` it is complete; without, its upload is under way
+    packs/NAME   contents, which the `blobs` table indexes
+    scratch/     files that are being written
+
+A file is in place before its row is written, and its row is gone before it is deleted, so a crash leaves
+only files that `collect` removes.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import secrets
+import time
+from collections.abc import AsyncIterable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from sqlalchemy import Connection, delete, insert, select, update
+
+from skyhop.spec.errors import CommandError, InvalidTaskError, SkyhopError
+from skyhop.store import packs
+from skyhop.store.database import Database
+from skyhop.store.packs import PackWriter, Place
+from skyhop.store.tables import blobs, trees
+from skyhop.wire import files
+from skyhop.wire.files import FILE, Manifest, Span, TreeStatus
+
+# How long an unfinished upload is left alone after its last request.
+ABANDONED_AFTER_S = 3600
+_KEYS_PER_QUERY = 2000
+_FEED_BYTES = 1 << 20
+
+
+class FileStore:
+    def __init__(self, root: Path, db: Database) -> None:
+        self._db = db
+        self._trees, self._packs, self._scratch = root / "trees", root / "packs", root / "scratch"
+        for folder in (root, self._trees, self._packs, self._scratch):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Held to add or remove files and rows, and never while waiting for a client.
+        self._changing = asyncio.Lock()
+        self._receiving: dict[str, str] = {}  # A scratch name, and the tree that it is for.
+        # Nodes that get one tree together share its manifest.
+        self._decoding = asyncio.Lock()
+        self._decoded: WeakValueDictionary[str, Manifest] = WeakValueDictionary()
+
+    async def has_tree(self, id: str) -> bool:
+        if not _is_id(id):
+            return False
+        query = select(trees.c.id).where(trees.c.id == id)
+        return await self._db.run(lambda connection: connection.execute(query).first() is not None)
+
+    async def claim(self, tree: str) -> TreeStatus:
+        """What is missing of a tree. If nothing is, the tree is stored, and counts as just used."""
+        if not _is_id(tree):
+            return TreeStatus(known=False)
+        if await self._db.run(partial(_touch, tree)):
+            return TreeStatus(known=True)
+        async with self._changing:
+            manifest = await self.manifest(tree)
+            return await self._complete(tree, manifest) if manifest else TreeStatus(known=False)
+
+    async def add_manifest(self, encoded: bytes) -> TreeStatus:
+        tree, manifest = await asyncio.to_thread(_checked, encoded)
+        draft = self._scratch / secrets.token_hex(12)
+        with self._writing(draft.name, tree):
+            try:
+                await asyncio.to_thread(packs.write, draft, encoded)
+                async with self._changing:
+                    await asyncio.to_thread(packs.publish, [(draft, self._trees / tree)])
+                    return await self._complete(tree, manifest)
+            finally:
+                await asyncio.to_thread(draft.unlink, missing_ok=True)
+
+    async def add_blobs(self, tree: str, chunks: AsyncIterable[bytes]) -> None:
+        """Store contents for a tree whose manifest is here."""
+        manifest = await self.manifest(tree)
+        if manifest is None:
+            raise InvalidTaskError("The server has no list of these files. Run the command again.")
+        writer = PackWriter(self._scratch, len(manifest.entries), sum(e.size for e in manifest.entries))
+        with self._writing(writer.name, tree):
+            try:
+                await _pour(chunks, writer)
+                async with self._changing:
+                    await self._index(writer.places)
+                    await asyncio.to_thread(os.utime, self._trees / tree)
+            finally:
+                await asyncio.to_thread(writer.discard)
+
+    async def manifest(self, tree: str) -> Manifest | None:
+        if not _is_id(tree):
+            return None
+        async with self._decoding:
+            manifest = self._decoded.get(tree) or await asyncio.to_thread(self._load, tree)
+            if manifest:
+                self._decoded[tree] = manifest
+            return manifest
+
+    async def read(self, spans: Sequence[Span]) -> list[bytes]:
+        hashes = [span.digest.hex() for span in spans]
+        places = await self._locate(hashes)
+        try:
+            runs = [
+                (places[hash][0], places[hash][1] + span.start, span.size)
+                for hash, span in zip(hashes, spans, strict=True)
+            ]
+            return await asyncio.to_thread(packs.read, self._packs, runs)
+        except KeyError:
+            raise CommandError("The server no longer has these files. Run the command again.") from None
+        except OSError as error:
+            raise CommandError(f"The server cannot read its copy of the files: {error}") from None
+
+    async def collect(self, keep: Collection[str], unused_since: float) -> None:
+        """Drop the trees that are not in `keep` and were last used before then, and what only they need."""
+        async with self._changing:
+            dropped = await self._db.run(partial(_drop_trees, set(keep), unused_since))
+            stored = await self._db.run(lambda connection: set(connection.scalars(select(trees.c.id))))
+            await asyncio.to_thread(self._drop_files, dropped, stored, dict(self._receiving))
+        # Most of the reading happens while uploads go on. Only trees that came meanwhile hold them up.
+        read: set[str] = set()
+        needed: set[bytes] = set()
+        await asyncio.to_thread(self._mark, read, needed)
+        async with self._changing:
+            await asyncio.to_thread(self._mark, read, needed)
+            live = await self._db.run(partial(_drop_packs, needed))
+            await asyncio.to_thread(_remove_all_but, self._packs, live)
+
+    @contextmanager
+    def _writing(self, name: str, tree: str) -> Iterator[None]:
+        self._receiving[name] = tree
+        try:
+            yield
+        except OSError as error:
+            raise SkyhopError(
+                f"The server cannot store the files in {self._packs.parent}: {error.strerror or error}."
+            ) from None
+        finally:
+            del self._receiving[name]
+
+    async def _complete(self, tree: str, manifest: Manifest) -> TreeStatus:
+        try:
+            await asyncio.to_thread(os.utime, self._trees / tree)
+        except FileNotFoundError:
+            return TreeStatus(known=False)
+        wanted = await asyncio.to_thread(_wanted, manifest)
+        places = await self._locate(wanted)
+        missing = []
+        for hash, index in wanted.items():
+            if hash not in places:
+                missing.append(index)
+            elif places[hash][2] != manifest.entries[index].size:
+                raise _wrong_size(manifest.entries[index].path)
+        if not missing:
+            await self._db.run(partial(_add_tree, tree))
+        return TreeStatus(known=True, missing=missing)
+
+    async def _index(self, places: dict[str, Place]) -> None:
+        # Clients that upload one folder together all send it. The first one's packs are kept.
+        present = await self._locate(places)
+        new = {hash: place for hash, place in places.items() if hash not in present}
+        moves = [(self._scratch / pack, self._packs / pack) for pack in {place[0] for place in new.values()}]
+        if new:
+            await asyncio.to_thread(packs.publish, moves)
+            await self._db.run(partial(_add_blobs, new))
+
+    async def _locate(self, hashes: Iterable[str]) -> dict[str, Place]:
+        """In several transactions, so that a large tree does not hold up the rest of the server."""
+        keys = list(hashes)
+        places: dict[str, Place] = {}
+        for at in range(0, len(keys), _KEYS_PER_QUERY):
+            places |= await self._db.run(partial(_find_blobs, keys[at : at + _KEYS_PER_QUERY]))
+        return places
+
+    def _load(self, tree: str) -> Manifest | None:
+        try:
+            encoded = (self._trees / tree).read_bytes()
+        except FileNotFoundError:
+            return None
+        return files.decode(encoded) if files.tree_id(encoded) == tree else None
+
+    def _drop_files(self, dropped: set[str], stored: set[str], receiving: dict[str, str]) -> None:
+        abandoned = time.time() - ABANDONED_AFTER_S
+        for path in self._trees.iterdir():
+            if path.name in stored or path.name in receiving.values():
+                continue
+            if path.name in dropped or path.stat().st_mtime < abandoned:
+                path.unlink()
+        for path in self._scratch.iterdir():
+            with suppress(FileNotFoundError):
+                if path.name.partition("-")[0] not in receiving and path.stat().st_mtime < abandoned:
+                    path.unlink()
+
+    def _mark(self, read: set[str], needed: set[bytes]) -> None:
+        for tree in set(os.listdir(self._trees)) - read:
+            if manifest := self._load(tree):
+                read.add(tree)
+                needed.update(entry.content for entry in manifest.entries)
+
+
+def _is_id(text: str) -> bool:
+    return re.fullmatch("[0-9a-f]{64}", text) is not None
+
+
+def _checked(encoded: bytes) -> tuple[str, Manifest]:
+    manifest = files.decode(encoded)
+    files.check(manifest)
+    return files.tree_id(encoded), manifest
+
+
+def _wanted(manifest: Manifest) -> dict[str, int]:
+    """Each content's hash, and the first entry that has it. An empty file needs no blob."""
+    wanted: dict[str, int] = {}
+    for index, entry in enumerate(manifest.entries):
+        if entry.kind == FILE and entry.size:
+            first = wanted.setdefault(entry.content.hex(), index)
+            if manifest.entries[first].size != entry.size:
+                raise _wrong_size(entry.path)
+    return wanted
+
+
+def _wrong_size(path: bytes) -> InvalidTaskError:
+    return InvalidTaskError(f"The list of files is not valid: '{files.show(path)}' has the wrong size.")
+
+
+async def _pour(chunks: AsyncIterable[bytes], writer: PackWriter) -> None:
+    pending: list[bytes] = []
+    size = 0
+    stream = aiter(chunks)
+    async for chunk in stream:
+        pending.append(chunk)
+        size += len(chunk)
+        if size >= _FEED_BYTES:
+            try:
+                await asyncio.to_thread(writer.feed, b"".join(pending))
+            except OSError:
+                # A client that is still sending would see a broken connection, and not the reason.
+                await asyncio.to_thread(writer.discard)
+                async for _ in stream:
+                    pass
+                raise
+            pending, size = [], 0
+    await asyncio.to_thread(writer.feed, b"".join(pending))
+    await asyncio.to_thread(writer.finish)
+
+
+def _remove_all_but(folder: Path, names: set[str]) -> None:
+    for name in set(os.listdir(folder)) - names:
+        (folder / name).unlink(missing_ok=True)
+
+
+def _touch(tree: str, connection: Connection) -> bool:
+    return (
+        connection.execute(update(trees).where(trees.c.id == tree).values(used_at=time.time())).rowcount > 0
+    )
+
+
+def _add_tree(tree: str, connection: Connection) -> None:
+    if not _touch(tree, connection):
+        connection.execute(insert(trees).values(id=tree, used_at=time.time()))
+
+
+def _drop_trees(keep: set[str], unused_since: float, connection: Connection) -> set[str]:
+    dropped = set(connection.scalars(select(trees.c.id).where(trees.c.used_at < unused_since))) - keep
+    for tree in dropped:
+        connection.execute(delete(trees).where(trees.c.id == tree))
+    return dropped
+
+
+def _find_blobs(hashes: list[str], connection: Connection) -> dict[str, Place]:
+    rows = connection.execute(select(blobs).where(blobs.c.hash.in_(hashes))).all()
+    return {hash: (pack, start, size) for hash, pack, start, size in rows}
+
+
+def _add_blobs(places: dict[str, Place], connection: Connection) -> None:
+    rows = [
+        {"hash": hash, "pack": pack, "start": start, "size": size}
+        for hash, (pack, start, size) in sorted(places.items())
+    ]
+    connection.execute(insert(blobs), rows)
+
+
+def _drop_packs(needed: set[bytes], connection: Connection) -> set[str]:
+    """Forget the packs that hold nothing needed, and return the others."""
+    live: set[str] = set()
+    every: set[str] = set()
+    for hash, pack in connection.execute(select(blobs.c.hash, blobs.c.pack)):
+        every.add(pack)
+        if pack not in live and bytes.fromhex(hash) in needed:
+            live.add(pack)
+    for pack in every - live:
+        connection.execute(delete(blobs).where(blobs.c.pack == pack))
+    return live

@@ -1,0 +1,131 @@
+"""Blobs on disk. Small ones share a pack, so that an upload costs one fsync and not one for each file."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import secrets
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from skyhop.spec.errors import InvalidTaskError
+from skyhop.wire.files import SIZE
+
+# A pack is freed whole, so a large blob gets its own and does not wait for its neighbours.
+OWN_PACK_BYTES = 4 << 20
+
+Place = tuple[str, int, int]  # Pack, start and size.
+
+
+class PackWriter:
+    """Turns one stream of blobs into packs in a scratch folder. A blob that is cut short is not listed."""
+
+    def __init__(self, scratch: Path, max_blobs: int, max_bytes: int) -> None:
+        self.name = secrets.token_hex(12)  # Every pack's name starts with it.
+        self.places: dict[str, Place] = {}
+        self._scratch = scratch
+        self._blobs_left, self._bytes_left = max_blobs, max_bytes
+        self._packs: list[str] = []
+        self._shared: BinaryIO | None = None
+        self._shared_size = 0
+        self._header = b""
+        # The blob in progress.
+        self._file: BinaryIO | None = None
+        self._place: Place = ("", 0, 0)
+        self._hasher = hashlib.sha256()
+        self._left = 0
+
+    def feed(self, data: bytes) -> None:
+        view = memoryview(self._header + data)
+        at = 0
+        while True:
+            if self._file is None:
+                if len(view) - at < SIZE.size:
+                    self._header = bytes(view[at:])
+                    return
+                self._file = self._begin(SIZE.unpack_from(view, at)[0])
+                at += SIZE.size
+            part = view[at : at + self._left]
+            self._file.write(part)
+            self._hasher.update(part)
+            at += len(part)
+            self._left -= len(part)
+            if self._left:
+                self._header = b""
+                return
+            self.places.setdefault(self._hasher.hexdigest(), self._place)
+            if self._file is not self._shared:
+                _seal(self._file)
+            self._file = None
+
+    def finish(self) -> None:
+        if self._shared:
+            _seal(self._shared)
+
+    def discard(self) -> None:
+        """Remove what is still in the scratch folder."""
+        for file in filter(None, (self._file, self._shared)):
+            with suppress(OSError):
+                file.close()
+        for pack in self._packs:
+            (self._scratch / pack).unlink(missing_ok=True)
+
+    def _begin(self, size: int) -> BinaryIO:
+        self._blobs_left -= 1
+        self._bytes_left -= size
+        if self._blobs_left < 0 or self._bytes_left < 0:
+            raise InvalidTaskError("The upload holds more than its list of files names.")
+        self._hasher, self._left = hashlib.sha256(), size
+        if size >= OWN_PACK_BYTES:
+            self._place = (f"{self.name}-{len(self._packs)}", 0, size)
+            return self._create(self._place[0])
+        self._place = (self.name, self._shared_size, size)
+        self._shared_size += size
+        if self._shared is None:
+            self._shared = self._create(self.name)
+        return self._shared
+
+    def _create(self, pack: str) -> BinaryIO:
+        self._packs.append(pack)
+        return open(self._scratch / pack, "xb", buffering=256 << 10)
+
+
+def read(folder: Path, places: Sequence[Place]) -> list[bytes]:
+    by_pack: dict[str, list[int]] = {}
+    for index, place in enumerate(places):
+        by_pack.setdefault(place[0], []).append(index)
+    found = [b""] * len(places)
+    for pack, indexes in by_pack.items():
+        with open(folder / pack, "rb") as file:
+            for index in indexes:
+                _, start, size = places[index]
+                file.seek(start)
+                found[index] = file.read(size)
+                if len(found[index]) != size:
+                    raise OSError(f"pack {pack} is cut short")
+    return found
+
+
+def write(draft: Path, data: bytes) -> None:
+    with open(draft, "xb") as file:
+        file.write(data)
+        _seal(file)
+
+
+def publish(moves: Sequence[tuple[Path, Path]]) -> None:
+    """Rename finished files into one folder, so that they are there after a power cut."""
+    for draft, target in moves:
+        draft.replace(target)
+    if moves:
+        with ExitStack() as stack:
+            fd = os.open(moves[0][1].parent, os.O_RDONLY)
+            stack.callback(os.close, fd)
+            os.fsync(fd)
+
+
+def _seal(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+    file.close()

@@ -1,0 +1,356 @@
+"""Uploads through a real store, synced by real shells."""
+
+import os
+import random
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from skyhop.node import sync as syncing
+from skyhop.node.session import Payload
+from skyhop.node.sync import Unwritable, sync
+from skyhop.spec.errors import CommandError
+from tests.trees import Node, fill, open_folder, serving, snapshot, streamed
+
+FLAVOURS = [
+    "sh",
+    "no-tar",
+    *(pytest.param(name, marks=pytest.mark.lab) for name in ("dash", "bash", "busybox")),
+]
+ODD_NAMES = [
+    "-rf",
+    "a b",
+    "it's",
+    '"q"',
+    "$(touch x)",
+    "new\nline\n",
+    "back\\slash",
+    "%s%n",
+    "*",
+    "é漢",
+    "...",
+]
+ODD_NAMES += ["n" * 97, "n" * 98, "n" * 255, "._finder", "x\n81a4 1 1.000000000 ."]
+if sys.platform == "linux":
+    ODD_NAMES.append(os.fsdecode(b"\xff\x81\x82\x88"))
+
+
+@pytest.fixture
+def folder():
+    with open_folder() as path:
+        yield path
+
+
+@pytest.fixture
+def server(folder):
+    with serving(folder) as server:
+        yield server
+
+
+@pytest.fixture(params=FLAVOURS)
+def node(request, server, folder):
+    with Node(server, folder / "node", request.param) as node:
+        yield node
+
+
+@pytest.fixture
+def source(folder):
+    return fill(folder / "source", {"a": "one", "sub/b": "two", "sub/link": Path("b"), "empty": None})
+
+
+@pytest.fixture
+def small_payloads(monkeypatch):
+    monkeypatch.setattr(syncing, "PAYLOAD_BYTES", 150_000)
+    monkeypatch.setattr(syncing, "LOOK_ENTRIES", 7)
+
+
+def rewrite(path, text):
+    """New content, with the same mtime."""
+    before = path.stat()
+    path.write_text(text)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_names_modes_times_and_links_arrive_unchanged(node, source):
+    for name in ODD_NAMES:
+        fill(source, {f"files/{name}": name, f"folders/{name}/{name}": "", f"links/{name}": Path(name)})
+    fill(source, {"bytes": bytes(range(256)) * 99, "out": Path("/etc"), "up": Path("../.."), "dash": "-n"})
+    for name, mode in {"a": 0o400, "sub/b": 0o775, "sub": 0o555, "empty": 0o700}.items():
+        (source / name).chmod(mode)
+    os.utime(source / "a", (0, 1_000_000_000.5))
+    os.utime(source / "bytes", (0, 4_000_000_000))
+
+    node.sync(source, "~/deep/it's \n$(x)")
+    assert snapshot(node.home / "deep/it's \n$(x)") == snapshot(source)
+    assert (node.home / "deep/it's \n$(x)/sub").stat().st_mode & 0o777 == 0o755
+
+
+def test_a_small_folder_takes_two_scripts(node, folder):
+    node.sync(fill(folder / "small", {"a": "1", "sub/b": "2"}))
+    assert len(node.scripts) == 2
+
+
+def test_an_unchanged_folder_takes_one_look(node, source):
+    for name in ODD_NAMES:
+        fill(source, {f"{name}/{name}": name})
+    (source / "sub/link").unlink()
+    node.sync(source)
+    node.sync(source)
+    assert (len(node.scripts), node.payloads) == (1, [])
+
+
+def test_only_what_changed_is_written(node, source):
+    node.sync(source)
+    untouched = (node.home / "work/a").stat()
+    (source / "sub/b").write_text("other")
+    node.sync(source)
+    assert snapshot(node.home / "work") == snapshot(source)
+    assert (node.home / "work/a").stat().st_ctime_ns == untouched.st_ctime_ns
+
+
+def test_new_content_with_the_same_size_and_mtime_is_sent(node, source):
+    node.sync(source)
+    rewrite(source / "a", "ONE")
+    node.sync(source)
+    assert (node.home / "work/a").read_text() == "ONE"
+
+
+def test_a_large_file_that_was_only_touched_is_not_sent(node, source):
+    fill(source, {"big": bytes(2 << 20)})
+    (source / "sub/link").unlink()
+    node.sync(source)
+    os.utime(source / "big", (0, 12345))
+    (source / "big").chmod(0o700)
+    node.sync(source)
+    assert (snapshot(node.home / "work"), node.payloads) == (snapshot(source), [])
+
+
+def test_what_a_job_changed_is_restored_and_what_it_added_stays(node, source):
+    fill(source, {"c": "three", "closed/d": "four"})
+    node.sync(source)
+    work = node.home / "work"
+    (work / "a").write_text("ONE")
+    (work / "sub/b").unlink()
+    (work / "sub/link").unlink()
+    (work / "c").chmod(0o600)
+    fill(work, {"sub/link": Path("c"), "sub/result": "mine"})
+    node.give(work)
+    (work / "sub").chmod(0o500)
+    (work / "closed").chmod(0)
+    node.sync(source)
+    after = snapshot(work)
+    assert after.pop("sub/result")[-1] == b"mine"
+    assert after == snapshot(source)
+
+
+def test_a_file_removed_from_the_source_stays(node, source):
+    node.sync(source)
+    (source / "a").unlink()
+    node.sync(source)
+    assert (node.home / "work/a").read_text() == "one"
+
+
+def test_large_files_go_in_pieces(node, source, small_payloads):
+    fill(source, {"big": random.Random(1).randbytes(450_001), "sub/even": bytes(300_000)})
+    fill(source, {f"many/{n}": bytes([n]) * 20_000 for n in range(20)})
+    node.sync(source)
+    assert snapshot(node.home / "work") == snapshot(source)
+    assert max(node.payloads) < 170_000
+
+
+@pytest.mark.parametrize("cut_at", [1, 2, 4])
+def test_a_sync_that_was_cut_off_is_repaired(node, source, small_payloads, cut_at):
+    fill(source, {"big": b"1" * 500_000})
+    node.sync(source)
+    rewrite(source / "big", "2" * 500_000)
+    rewrite(source / "a", "ONE")
+
+    class Breaking:
+        has_tar, sent = node.has_tar, 0
+
+        async def run(self, script, payload=None):
+            self.sent += payload is not None
+            if self.sent < cut_at:
+                return await node.run(script, payload)
+            await node.run(script, Payload(10, streamed([bytes(10)])))
+            raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        node.server.wait(
+            sync(Breaking(), node.server.store, node.server.upload(source).tree, "~/work", confine=True)
+        )
+    assert (node.home / "work/big").read_bytes() == b"1" * 500_000
+    node.sync(source)
+    assert snapshot(node.home / "work") == snapshot(source)
+
+
+def test_the_last_tree_may_be_gone_from_the_store(node, source):
+    node.sync(source)
+    node.server.wait(node.server.store.collect([], float("inf")))
+    rewrite(source / "a", "ONE")
+    node.sync(source)
+    assert snapshot(node.home / "work") == snapshot(source)
+
+
+def test_a_file_is_put_at_its_destination(node, source):
+    fill(node.home, {"etc/other": "stays"})
+    node.give(node.home)
+    for destination in ("etc/it's", "new/folders/-f", "top"):
+        node.sync(source / "a", f"~/{destination}", confine=True)
+        assert snapshot(node.home)[destination] == snapshot(source)["a"]
+        node.sync(source / "a", f"~/{destination}", confine=True)
+        assert len(node.scripts) == 1
+    assert (node.home / "etc/other").read_text() == "stays"
+
+
+@pytest.mark.parametrize("destination", ["~/full", "~", "~/", "/"])
+def test_a_file_does_not_replace_a_destination_folder_with_things_in_it(node, source, destination):
+    node.give(fill(node.home, {"full/precious": "x"}))
+    with pytest.raises(CommandError, match="is a folder on the node"):
+        node.sync(source / "a", destination)
+    assert (node.home / "full/precious").exists()
+
+
+def test_a_destination_of_the_other_kind_is_replaced(node, source):
+    node.give(fill(node.home, {"was-file": "x", "was-folder": None}))
+    source.chmod(0o700)
+    node.sync(source, "~/was-file")
+    node.sync(source / "a", "~/was-folder")
+    assert snapshot(node.home / "was-file") == snapshot(source)
+    assert (node.home / "was-file").stat().st_mode & 0o777 == 0o700
+    assert (node.home / "was-folder").read_text() == "one"
+
+
+def test_a_destination_may_be_absolute_or_a_link_to_a_folder(node, source):
+    node.give(fill(node.home, {"real": None, "link": Path("real")}))
+    node.sync(source, f"{node.home}//link/", confine=True)
+    assert snapshot(node.home / "real") == snapshot(source)
+
+
+@pytest.mark.parametrize(
+    "where", ["{outside}", "~/out", "~/out/new/x", "~/../../outside/x", "~/no/../../x", "{home}2"]
+)
+def test_confined_destinations_stay_in_the_home(node, source, folder, where):
+    outside = fill(folder / "outside", {})
+    node.give(outside)
+    node.give(fill(node.home, {"out": outside}))
+    with pytest.raises(CommandError, match="outside the node's home"):
+        node.sync(source, where.format(outside=outside, home=node.home), confine=True)
+    with pytest.raises(CommandError, match="outside the node's home"):
+        node.sync(source / "a", "~/out/a", confine=True)
+    assert snapshot(outside) == {}
+
+
+def test_nothing_is_written_through_a_link(node, source, folder, small_payloads):
+    fill(source, {"big": bytes(200_000)})
+    outside = fill(folder / "outside", {"b": "theirs", "link/x": "theirs"})
+    before = snapshot(outside)
+    node.give(outside)
+    node.give(fill(node.home, {"work/sub": outside, "work/a": outside / "b", "work/big": outside}))
+    node.sync(source, confine=True)
+    assert snapshot(outside) == before
+    assert snapshot(node.home / "work") == snapshot(source)
+
+
+@pytest.mark.parametrize(
+    ("mode", "where"), [(0o555, "~/no"), (0o555, "~/no/x/y"), (0, "~/no"), (0, "~/no/x")]
+)
+def test_lack_of_permission_is_unwritable(node, source, mode, where):
+    (node.home / "no").mkdir(mode=mode)
+    for what in (source, source / "a"):
+        with pytest.raises(Unwritable, match="Permission denied"):
+            node.sync(what, where if what == source else f"{where}/a")
+
+
+def test_a_relative_destination_is_refused(node, source):
+    with pytest.raises(CommandError, match="must start with"):
+        node.sync(source, "~root/x")
+
+
+def edit(top, chance):
+    """One thing that a user or a job might do."""
+    folders = [top, *(path for path in sorted(top.rglob("*")) if path.is_dir() and not path.is_symlink())]
+    path = chance.choice(folders) / chance.choice(["a", "b", "a.b", "c\n'", "l" * 101])
+    action = chance.choice(["file", "file", "folder", "link", "remove", "chmod", "same-stat"])
+    if path.is_file() and not path.is_symlink() and action in ("chmod", "same-stat"):
+        if action == "chmod":
+            path.chmod(chance.choice([0o600, 0o644, 0o755]))
+        elif top.name == "source":  # On a node, this is as invisible as it is to rsync.
+            rewrite(path, chance.choice("xyz") * path.stat().st_size)
+        return
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+    if action == "file":
+        path.write_bytes(chance.randbytes(chance.choice([0, 1, 3, 512, 20_000, 160_000])))
+    elif action == "folder":
+        path.mkdir(mode=chance.choice([0o700, 0o755]))
+    elif action == "link":
+        path.symlink_to(chance.choice(["a", "b", "..", "nowhere/" * 20]))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_edits_on_either_side_end_in_the_source_and_lose_nothing_else(node, source, small_payloads, seed):
+    chance = random.Random(seed)
+    work = fill(node.home / "work", {})
+    for _ in range(12):
+        for _ in range(chance.randrange(10)):
+            edit(chance.choice([source, source, work]), chance)
+        node.give(work)
+        wanted = snapshot(source)
+        replaced = tuple(f"{path}/" for path, kept in wanted.items() if kept[0] != "folder")
+        others = {path: kept for path, kept in snapshot(work).items() if not path.startswith(replaced)}
+        node.sync(source, confine=True)
+        assert snapshot(work) == others | wanted
+
+
+def in_mount_namespace(*commands):
+    """As nobody, after root's `commands`."""
+    drop = "exec /usr/bin/setpriv --reuid=65534 --regid=65534 --clear-groups"
+    return ("unshare", "--mount", "/bin/sh", "-ec", "\n".join([*commands, f'{drop} "$@"']), "sh")
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize("flavour", ["sh", "no-tar", "busybox"])
+class TestMounts:
+    @pytest.fixture
+    def mounted(self, server, folder, flavour):
+        disk = fill(folder / "disk", {"volume/data": "precious", "top": None, "sub": None, "file": "old"})
+        for path in disk.iterdir():
+            path.chmod(0o777 if path.is_dir() else 0o666)
+        points = fill(folder / "m n", {"top": None, "full": None, "frozen": None})
+        fill(disk / "top", {"sub": None, "a": "", "deep/volume": None})
+        binds = {"top": "top", "sub": "top/sub", "file": "top/a", "volume": "top/deep/volume"}
+        commands = [
+            shlex.join(["/bin/mount", "--bind", f"{disk}/{a}", f"{points}/{b}"]) for a, b in binds.items()
+        ]
+        for name, options in {"full": "size=64k", "frozen": "ro"}.items():
+            commands.append(shlex.join(["/bin/mount", "-t", "tmpfs", "-o", options, "x", f"{points}/{name}"]))
+        with Node(server, folder / "node", flavour, in_mount_namespace(*commands)) as node:
+            yield node, disk, points
+
+    def test_another_users_mount_points_are_written(self, mounted, source, small_payloads):
+        node, disk, points = mounted
+        for _ in range(2):
+            node.sync(source, f"{points}/top")
+            assert ((disk / "file").read_text(), (disk / "sub/b").read_text()) == ("one", "two")
+        (source / "a").write_bytes(b"x" * 400_000)
+        node.sync(source / "a", f"{points}/top/a")
+        assert (disk / "file").read_bytes() == b"x" * 400_000
+
+    def test_a_volume_is_never_deleted_to_make_way(self, mounted, source):
+        node, disk, points = mounted
+        with pytest.raises(CommandError, match="deep/volume is a mount point"):
+            node.sync(fill(source, {"deep": Path("/data")}), f"{points}/top")
+        assert (disk / "volume/data").read_text() == "precious"
+
+    def test_a_full_disk_and_a_read_only_one_differ(self, mounted, source):
+        node, _, points = mounted
+        with pytest.raises(Unwritable, match="Read-only file system"):
+            node.sync(source, f"{points}/frozen")
+        with pytest.raises(CommandError, match="No space left") as caught:
+            node.sync(fill(source, {"big": b"x" * 200_000}), f"{points}/full")
+        assert not isinstance(caught.value, Unwritable)
