@@ -119,7 +119,7 @@ def _regex(glob: bytes) -> bytes:
         before, after = tokens[at - 1] if at else b"/", tokens[at + 1 : at + 2]
         if token in (b"[", b"\\"):
             return b"(?!)"  # Left open, so git matches nothing.
-        if token.startswith(b"**") and before == b"/" and after in ([], [b"/"]):
+        if token.startswith(b"**") and before.endswith(b"/") and after in ([], [b"/"]):
             pieces += [_FOLDERS] if after else [_FOLDERS, _STAR]
         elif token.startswith(b"*"):
             pieces.append(_STAR)
