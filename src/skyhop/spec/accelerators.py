@@ -42,7 +42,8 @@ def canonical_name(name: str) -> str:
     lower = name.lower()
     if lower.startswith("tpu-"):
         return lower
-    return _KNOWN[lower][0] if lower in _KNOWN else name
+    family = _family(name)
+    return family[0] + name[len(family[0]) :].upper() if family and name.isascii() else name
 
 
 def _family(name: str) -> tuple[str, str, float | None] | None:

@@ -1,13 +1,133 @@
-"""Config is a plain, validated dict. This module merges and reads it."""
+"""Config is a plain, validated dict. This module finds its layers, checks them and merges them."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from skyhop.spec.pod_config import combine_patches, copy_data
+from msgspec import Struct
 
-_PATCHES = frozenset({"pod_config", "custom_metadata"})
+from skyhop.spec.config_keys import CLIENT_KEYS, CONFIG, SERVER_KEYS
+from skyhop.spec.errors import InvalidSkyPilotConfigError
+from skyhop.spec.limits import plain
+from skyhop.spec.pod_config import combine_patches, copy_data
+from skyhop.spec.problems import Place, Report
+from skyhop.spec.text_files import read_text
+
+PATCH_KEYS = frozenset({"pod_config", "custom_metadata"})
+
+
+class Layer(Struct, frozen=True):
+    source: str  # a path, or `--config`
+    data: dict[str, Any] = {}  # checked, with fixed words in their one spelling and nulls left out
+    warnings: Sequence[str] = ()
+    kind: str = ""  # server, user, project or flag
+
+    def __repr__(self) -> str:
+        return f"Layer(source={self.source!r})"  # never the tokens
+
+
+def client_layers(env: Mapping[str, str], cwd: str | os.PathLike[str]) -> list[Layer]:
+    """The user's file and then the project's, where they exist."""
+    if only := _named_file("SKYPILOT_CONFIG", env, cwd):
+        return [file_layer(only, "user")]
+    user = _named_file("SKYPILOT_GLOBAL_CONFIG", env, cwd) or _first_existing(
+        os.path.join(_skyhop_home(env), "config.yaml"),
+        _expand("~/.sky/config.yaml", env),
+        _expand("~/.sky/skyconfig.yaml", env),
+    )
+    project = _named_file("SKYPILOT_PROJECT_CONFIG", env, cwd) or _first_existing(
+        os.path.join(cwd, ".sky.yaml")
+    )
+    return [file_layer(path, kind) for kind, path in (("user", user), ("project", project)) if path]
+
+
+def server_layer(env: Mapping[str, str]) -> Layer:
+    """The server's file. The layer is empty when there is none."""
+    default = os.path.join(_skyhop_home(env), "server.yaml")
+    path = _named_file("SKYHOP_SERVER_CONFIG", env, "") or _first_existing(default)
+    return file_layer(path, "server") if path else Layer(default, kind="server")
+
+
+def flag_layer(values: Sequence[str]) -> Layer:
+    """What `--config` gave: one file, or any number of `dotted.key=value`."""
+    files = [value for value in values if "=" not in value or os.path.isfile(os.path.expanduser(value))]
+    if files and not os.path.exists(os.path.expanduser(files[0])):
+        raise InvalidSkyPilotConfigError(f"--config: {files[0]!r} is neither a file nor dotted.key=value.")
+    if files and len(values) > 1:
+        raise InvalidSkyPilotConfigError(
+            "--config takes one file, or dotted.key=value settings, but not both."
+        )
+    if files:
+        return file_layer(files[0], "flag")
+    report = Report(InvalidSkyPilotConfigError)
+    settings = [_setting(value, report.root("--config")) for value in values]
+    return _layer(merge(*settings), report.root("--config"), "flag")
+
+
+def _setting(text: str, at: Place) -> dict[str, Any]:
+    from skyhop.spec.documents import load_document
+
+    dotted, _, written = text.partition("=")
+    keys = dotted.strip().split(".")
+    if not all(keys) or not written.strip():
+        at.error(f"{dotted!r} needs a key and a value, as in kubernetes.namespace=team.")
+        return {}
+    value, _ = load_document(written, f"--config {dotted}", at.report)
+    for key in reversed(keys):
+        value = {key: value}
+    setting: dict[str, Any] = plain(value, at)
+    return setting
+
+
+def file_layer(path: str, kind: str = "") -> Layer:
+    from skyhop.spec.documents import load_document
+
+    report = Report(InvalidSkyPilotConfigError)
+    data, at = load_document(read_text(path, report), path, report)
+    return _layer({} if data is None else plain(data, at), at, kind)
+
+
+def read_config(data: object, source: str) -> Layer:
+    """Checks and normalises config that came as data. Raises InvalidSkyPilotConfigError with every error."""
+    at = Report(InvalidSkyPilotConfigError).root(source)
+    return _layer(plain(data, at), at, "")
+
+
+def check_config(data: object, source: str) -> list[str]:
+    """The warnings of `read_config`."""
+    return list(read_config(data, source).warnings)
+
+
+def _layer(data: object, at: Place, kind: str) -> Layer:
+    checked = CONFIG.read(data, at)
+    return Layer(at.source, checked, at.report.finish(), kind)
+
+
+def _expand(path: str, env: Mapping[str, str]) -> str:
+    if env.get("HOME") and (path == "~" or path.startswith("~/")):
+        return env["HOME"].rstrip("/") + path[1:]
+    return os.path.expanduser(path)
+
+
+def _skyhop_home(env: Mapping[str, str]) -> str:
+    return _expand(env.get("SKYHOP_HOME") or "~/.skyhop", env)
+
+
+def _first_existing(*paths: str) -> str | None:
+    return next((path for path in paths if os.path.lexists(path)), None)  # a broken link is an error
+
+
+def _named_file(variable: str, env: Mapping[str, str], cwd: str | os.PathLike[str]) -> str | None:
+    if not env.get(variable):
+        return None
+    path = os.path.join(cwd, _expand(env[variable], env))
+    if not os.path.exists(path):
+        raise InvalidSkyPilotConfigError(
+            f"{variable} names {path}, which does not exist. Correct it or unset it."
+        )
+    return path
 
 
 def merge(*configs: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,9 +145,11 @@ def merge(*configs: Mapping[str, Any]) -> dict[str, Any]:
 def _merge_into(target: dict[str, Any], config: Mapping[str, Any], path: str) -> None:
     for key, new in config.items():
         old = target.get(key)
+        if isinstance(old, dict) and new is None:
+            continue  # an empty section, such as `kubernetes:` alone, takes nothing away
         if not (isinstance(old, dict) and isinstance(new, Mapping)):
             target[key] = copy_data(new)
-        elif key in _PATCHES:
+        elif key in PATCH_KEYS:
             target[key] = combine_patches(old, new, f"{path}{key}")
         else:
             _merge_into(old, new, f"{path}{key}.")
@@ -41,3 +163,53 @@ def get_nested(data: Mapping[str, Any], keys: Sequence[str], default: Any = None
             return default
         value = value.get(key)
     return default if value is None else value
+
+
+def split_server_keys(
+    data: Mapping[str, Any],
+) -> tuple[dict[str, Any], dict[str, Any], list[tuple[str, ...]]]:
+    """What anyone may set, what only a server may set, and the paths of the second part."""
+    found: list[tuple[str, ...]] = []
+    anyones, servers = _split(data, [tuple(key.split(".")) for key in SERVER_KEYS], (), found)
+    return anyones, servers, found
+
+
+def _split(
+    data: Mapping[str, Any],
+    patterns: list[tuple[str, ...]],
+    path: tuple[str, ...],
+    found: list[tuple[str, ...]],
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    anyones: dict[str, Any] = {}
+    servers: dict[str, Any] = {}
+    for key, value in data.items():
+        below = [pattern[1:] for pattern in patterns if pattern[0] in (key, "*")]
+        if () in below:
+            servers[key] = copy_data(value)
+            found.append((*path, key))
+        elif below and value and isinstance(value, Mapping):
+            for side, part in zip((anyones, servers), _split(value, below, (*path, key), found), strict=True):
+                if part:
+                    side[key] = part
+        else:
+            anyones[key] = copy_data(value)
+    return anyones, servers
+
+
+def without_server_keys(data: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Drops what only a server may set, and names it. The client's endpoint and token go unnamed."""
+    anyones, servers, paths = split_server_keys(data)
+    dropped = []
+    for path in paths:
+        name, value = ".".join(path), get_nested(servers, path)
+        inside = [f"{name}.{key}" for key in value] if isinstance(value, dict) else []
+        if any(key in CLIENT_KEYS for key in inside):
+            dropped += [key for key in inside if key not in CLIENT_KEYS]
+        else:
+            dropped.append(name)
+    return anyones, dropped
+
+
+def only_server_keys(data: Mapping[str, Any]) -> dict[str, Any]:
+    """The part that `without_server_keys` drops."""
+    return split_server_keys(data)[1]

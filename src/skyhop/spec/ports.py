@@ -9,7 +9,7 @@ from collections.abc import Iterable
 def _bounds(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?", text)
     if match is None:
-        raise ValueError(f"{text.strip()[:40]!r} is not a port. Write 8080, 8000-8010 or 80,443.")
+        raise ValueError(f"{text.strip()!r} is not a port. Write 8080, 8000-8010 or 80,443.")
     first, last = int(match[1]), int(match[2] or match[1])
     if not (1 <= first <= 65535 and 1 <= last <= 65535):
         raise ValueError(f"{text.strip()} is outside the ports 1 to 65535.")

@@ -57,7 +57,7 @@ class ResourceSpec(Struct, frozen=True, omit_defaults=True):
     use_spot: bool = False
     max_hourly_cost: float | None = None
     ports: tuple[str, ...] = ()
-    image_id: str | dict[str, str] | None = None  # as written, with its `docker:` prefix
+    image_id: str | dict[str, str] | None = None  # as written; a map's keys are regions, `*` or `docker`
     labels: dict[str, str] = {}
     autostop: Autostop | Literal["off"] | None = None
     job_recovery: JobRecovery | None = None
@@ -134,6 +134,7 @@ class TaskSpec(Struct, frozen=True, omit_defaults=True):
     api_server_access: bool = True
     inputs: dict[str, float] = {}
     outputs: dict[str, float] = {}
+    substituted_secrets: tuple[str, ...] = ()  # names of secrets whose values were filled into other fields
 
     def __repr__(self) -> str:
         return f"TaskSpec(name={self.name!r})"  # never the secrets

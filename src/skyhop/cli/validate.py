@@ -1,0 +1,67 @@
+"""`skyhop validate` and `skyhop schema`. Neither needs a server or a back end."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Sequence
+
+import click
+
+_FILE = click.Path(dir_okay=False)
+
+
+def _variables(flag: str, files: Sequence[str], pairs: Sequence[str]) -> dict[str, str]:
+    from skyhop.spec.envfile import read_env_file
+
+    values = {name: value for path in files for name, value in read_env_file(path).items()}
+    for pair in pairs:
+        name, has_value, value = pair.partition("=")
+        if not has_value and name not in os.environ:
+            raise click.UsageError(f"{flag} {name}: it is not set in this shell. Write {flag} {name}=VALUE.")
+        values[name] = value if has_value else os.environ[name]
+    return values
+
+
+@click.command()
+@click.argument("file", type=click.Path(readable=False))
+@click.option("--env", "envs", multiple=True, metavar="K[=V]", help="Set a variable, or copy it from here.")
+@click.option("--env-file", "env_files", multiple=True, type=_FILE, help="Read variables from a dotenv file.")
+@click.option("--secret", "secrets", multiple=True, metavar="K[=V]", help="As --env, for a secret.")
+@click.option("--secret-file", "secret_files", multiple=True, type=_FILE, help="As --env-file, for secrets.")
+@click.option("-o", "--output", type=click.Choice(["table", "json"]), default="table", help="What to print.")
+def validate(
+    file: str,
+    envs: Sequence[str],
+    env_files: Sequence[str],
+    secrets: Sequence[str],
+    secret_files: Sequence[str],
+    output: str,
+) -> None:
+    """Check a task file and report every error in it."""
+    from skyhop.spec.summary import summarise
+    from skyhop.spec.task import Overrides, load_dag
+
+    overrides = Overrides(
+        envs=_variables("--env", env_files, envs), secrets=_variables("--secret", secret_files, secrets)
+    )
+    parsed = load_dag(file, overrides=overrides, check_paths=False)
+    for warning in parsed.warnings:
+        click.echo(f"Warning: {warning}", err=True)
+    count = len(parsed.dag.tasks)
+    if output == "json":
+        click.echo(json.dumps(summarise(parsed.dag), indent=2))
+    elif parsed.dag.execution == "parallel":
+        click.echo(f"{click.format_filename(file)} is valid: a job group of {count}.")
+    else:
+        what = "one task" if count == 1 else f"a pipeline of {count} tasks"
+        click.echo(f"{click.format_filename(file)} is valid: {what}.")
+
+
+@click.command()
+@click.argument("kind", type=click.Choice(["task", "config", "volume"]), default="task")
+def schema(kind: str) -> None:
+    """Print the JSON Schema of a task, config or volume file, for editors."""
+    from skyhop.spec.schema import json_schema
+
+    click.echo(json.dumps(json_schema(kind), indent=2))

@@ -1,0 +1,81 @@
+"""Each value of the merged config, with the layer that it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct, structs
+
+from skyhop.spec.config import PATCH_KEYS, Layer, get_nested, merge, split_server_keys
+from skyhop.spec.config_keys import CONFIG
+from skyhop.spec.redaction import hide_credentials
+from skyhop.spec.shapes import Fields, MapOf, Shape, Warned, Wrapper
+
+_ADMINISTRATORS = ("server", "user")  # whoever starts a local server is its administrator
+
+Path = tuple[str, ...]
+
+
+class Setting(Struct, frozen=True):
+    name: str  # dotted
+    value: Any  # with credentials hidden
+    source: str
+    status: str  # effective or ignored
+
+
+def settings(layers: Sequence[Layer]) -> list[Setting]:
+    """The values of `layers`, lowest first, once merged. Keys that their layer may not set come last."""
+    allowed, refused = [], []
+    for layer in layers:
+        anyones, servers, _ = split_server_keys(layer.data)
+        if layer.kind in _ADMINISTRATORS:
+            allowed.append(layer)
+            continue
+        allowed.append(structs.replace(layer, data=anyones))
+        for path, value in _leaves(hide_credentials(servers)):
+            refused.append(Setting(".".join(path), value, layer.source, "ignored"))
+    merged = hide_credentials(merge(*(layer.data for layer in allowed)))
+    return [
+        Setting(
+            ".".join(path), value, _source(path, value, allowed), "ignored" if _warns(path) else "effective"
+        )
+        for path, value in _leaves(merged)
+    ] + refused
+
+
+def _leaves(data: Mapping[str, Any], path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    for key, value in sorted(data.items()):
+        if isinstance(value, dict) and value:
+            yield from _leaves(value, (*path, key))
+        else:
+            yield (*path, key), value
+
+
+def _source(path: Path, value: object, layers: list[Layer]) -> str:
+    holders = [layer for layer in layers if _holds(layer.data, path)]
+    if isinstance(value, list) and PATCH_KEYS & set(path):
+        # Most lists of a pod merge, so several layers may have a part in one.
+        last = hide_credentials(get_nested(holders[-1].data, path), path[-1])
+        if last != value:
+            return ", ".join(layer.source for layer in holders)
+    return holders[-1].source
+
+
+def _holds(data: Mapping[str, Any], path: Path) -> bool:
+    parent = get_nested(data, path[:-1])
+    return isinstance(parent, dict) and path[-1] in parent
+
+
+def _warns(path: Path) -> bool:
+    shape: Shape | None = CONFIG
+    for key in path:
+        while isinstance(shape, Wrapper):
+            shape = shape.inner
+        if isinstance(shape, Fields):
+            shape = shape.shapes.get(key)
+        else:
+            shape = shape.value if isinstance(shape, MapOf) else None
+        if isinstance(shape, Warned):
+            return True
+    return False

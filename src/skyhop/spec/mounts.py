@@ -1,0 +1,224 @@
+"""A task's `file_mounts`, and the local paths that a task names."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from collections.abc import Callable
+from typing import Any
+
+from skyhop.spec.pod_config import copy_data
+from skyhop.spec.problems import Place, one_of
+from skyhop.spec.resources import DISK
+from skyhop.spec.shapes import (
+    FLAG,
+    TEXT,
+    TEXTS,
+    WORD,
+    Built,
+    Choice,
+    Either,
+    Fields,
+    ListOf,
+    MapOf,
+    Text,
+    Warned,
+    Whole,
+)
+from skyhop.spec.types import StorageSpec, TaskSpec
+from skyhop.spec.volume import VOLUME_USE
+
+STORES = ("s3", "gcs", "azure", "r2", "ibm", "oci", "nebius", "coreweave", "vastdata", "hf", "volume")
+_SCHEMES = ("s3", "gs", "https", "r2", "cos", "oci", "nebius", "cw", "vastdata", "hf")
+_BUCKET_PARTS = {"cos": 2, "hf": None, "https": None}  # how much of a URL names the bucket; 1 by default
+REMOTE_WORKDIR = "~/sky_workdir"
+
+
+def url_scheme(source: str) -> str | None:
+    """`s3` for `s3://bucket`. None for a local path."""
+    match = re.match(r"([a-zA-Z][a-zA-Z0-9+.-]*)://", source)
+    return match[1].lower() if match else None
+
+
+def _no_final_slash(path: str, at: Place) -> str:
+    if path.endswith("/"):
+        at.error(f"A mount path cannot end with a slash. Write {path.rstrip('/') or '/data'!r}.")
+    return path
+
+
+def _destination(path: str, at: Place) -> str:
+    if url_scheme(path):
+        at.error("The key is the path on the node, so it cannot be a URL. Write `/path/on/node: source`.")
+    return _no_final_slash(path, at)
+
+
+def _copied(source: str, at: Place) -> str:
+    if url_scheme(source) not in (None, *_SCHEMES):
+        at.warn(f"Only local paths and buckets can be copied. Download {source!r} in setup instead.")
+    return _no_final_slash(source, at)
+
+
+def _storage(fields: dict[str, Any], at: Place) -> StorageSpec:
+    fields = {key: value for key, value in fields.items() if not key.startswith("_")}
+    if isinstance(fields.get("source"), list):
+        fields["source"] = tuple(fields["source"])
+    for key in ("name", "source"):
+        if fields.get(key) == "":  # as an empty variable leaves it
+            del fields[key]
+    if fields.get("store") == "volume":
+        return _disk(StorageSpec(**{"persistent": False, **fields}), at)
+    storage = StorageSpec(**fields)
+    _check_source(storage, at)
+    for place, given, mode in (
+        (at / "type", storage.type, "MOUNT_CACHED"),
+        (at / "config" / "mount_cached", "mount_cached" in storage.config, "MOUNT_CACHED"),
+        (at / "config" / "mount", "mount" in storage.config, "MOUNT"),
+    ):
+        if given and storage.mode != mode:
+            place.key.error(f"This needs mode: {mode}, and the mode is {storage.mode}.")
+    return storage
+
+
+def _disk(disk: StorageSpec, at: Place) -> StorageSpec:
+    if disk.name is None and disk.config.get("storage_type") != "instance":
+        at.error("A network disk needs a name. Add one.")
+    return disk
+
+
+def _check_source(storage: StorageSpec, at: Place) -> None:
+    source = storage.source
+    if storage.name is not None and url_scheme(storage.name):
+        (at / "name").error("A name cannot be a URL. To use an existing bucket, give the URL as source.")
+    elif source is None:
+        if storage.name is None:
+            at.error("A bucket needs a name or a source. Add one.")
+    elif isinstance(source, str) and (scheme := url_scheme(source)):
+        parts = _BUCKET_PARTS.get(scheme, 1)
+        if scheme not in _SCHEMES:
+            (at / "source").error(f"A bucket's URL starts with {one_of(f'{each}://' for each in _SCHEMES)}.")
+        elif storage.name is not None:
+            (at / "name").key.error("A bucket given by its URL has a name already. Remove this one.")
+        elif not (path := source.partition("://")[2].strip("/")):
+            (at / "source").error(f"{source!r} names no bucket. Add the name after ://.")
+        elif storage.mode != "COPY" and parts and path.count("/") >= parts:
+            (at / "source").error(f"{storage.mode} takes a whole bucket. Drop the path, or use mode: COPY.")
+    else:
+        _check_upload(storage, [source] if isinstance(source, str) else list(source), at)
+
+
+def _check_upload(storage: StorageSpec, paths: list[str], at: Place) -> None:
+    if storage.name is None:
+        at.error("A local source is uploaded to a bucket, which needs a name. Add one.")
+    for path in paths:
+        if url_scheme(path):
+            (at / "source").error("A list of sources holds local paths only. Give each bucket its own mount.")
+        _no_final_slash(path, at / "source")
+    if len({posixpath.basename(path) for path in paths}) < len(paths):
+        (at / "source").error("Two sources end in the same name, so they would overwrite each other.")
+
+
+_BYTES = Text(r"[0-9]+[bkmgtpBKMGTP]?", "Write a size such as 64M or 10G.")
+_DURATION = Text(
+    r"(?:[-+]?(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)(?:ms|[smhdwMy]))+|[-+]?(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)",
+    "Write a duration such as 30s or 1h30m.",
+)
+_MOUNT_CACHED = Fields(
+    {
+        "transfers": Whole(1),
+        "buffer_size": _BYTES,
+        "vfs_cache_max_size": _BYTES,
+        "vfs_cache_max_age": _DURATION,
+        "vfs_read_ahead": _BYTES,
+        "vfs_read_chunk_size": _BYTES,
+        "vfs_read_chunk_streams": Whole(0),
+        "vfs_write_back": _DURATION,
+        "read_only": FLAG,
+    }
+)
+STORAGE = Built(
+    Fields(
+        {
+            "name": TEXT,
+            "source": Either(TEXT, ListOf(WORD, least=1)),
+            "store": Choice(*STORES),
+            "persistent": FLAG,
+            "mode": Choice("MOUNT", "COPY", "MOUNT_CACHED"),
+            "type": Choice("MODEL_CHECKPOINT_RO", "MODEL_CHECKPOINT_RW", "DATASET_RO", "DATASET_RW"),
+            "config": Fields(
+                {
+                    "mount": Fields({"read_only": FLAG, "hf_mount_args": TEXTS}),
+                    "mount_cached": _MOUNT_CACHED,
+                    **DISK,
+                },
+                lenient=True,
+            ),
+            "_bucket_sub_path": Warned(TEXT, "This is ignored: the whole bucket is used."),
+            "_force_delete": FLAG,
+            "_is_sky_managed": FLAG,
+        }
+    ),
+    _storage,
+)
+FILE_MOUNTS = MapOf(Either(Built(WORD, _copied), STORAGE), key=Built(WORD, _destination))
+VOLUMES = MapOf(
+    VOLUME_USE, key=Built(Text(r"[/~][\s\S]*", "A volume's mount path starts with / or ~."), _no_final_slash)
+)
+
+
+def disk_as_storage(disk: dict[str, Any]) -> dict[str, Any]:
+    """An entry of `resources.volumes`, which is how SkyPilot writes out a `store: volume` mount."""
+    return {
+        "name": disk.get("name"),
+        "store": "volume",
+        "persistent": not disk.get("auto_delete", False),
+        "config": {key: disk[key] for key in DISK if key in disk},
+    }
+
+
+def check_destinations(task: TaskSpec, at: Place) -> None:
+    for field, paths in (("file_mounts", task.file_mounts), ("volumes", task.volumes)):
+        if task.workdir is not None and REMOTE_WORKDIR in paths:
+            (at / field / REMOTE_WORKDIR).key.error("The workdir goes there. Mount this at a path below it.")
+    for path in task.volumes:
+        if path in task.file_mounts:
+            (at / "volumes" / path).key.error("file_mounts has this path too. Change one of them.")
+
+
+def check_local_paths(
+    task: TaskSpec, at: Place, workdir_at: Place, complain: Callable[[Place, str], None]
+) -> None:
+    def check(path: str, place: Place, *, if_file: str = "") -> None:
+        full = os.path.expanduser(path)
+        if not os.path.exists(full):
+            relative = "" if os.path.isabs(full) else " A relative path starts at the current directory."
+            complain(place, f"{path!r} does not exist on this machine.{relative}")
+        elif if_file and not os.path.isdir(full):
+            complain(place, f"{path!r} is not a directory. {if_file}")
+
+    if isinstance(task.workdir, str):
+        check(task.workdir, workdir_at, if_file="Copy a single file with file_mounts.")
+    for destination, mount in task.file_mounts.items():
+        place = at / "file_mounts" / destination
+        if isinstance(mount, str):
+            if not url_scheme(mount):
+                check(mount, place)
+        elif isinstance(mount.source, tuple):
+            for index, path in enumerate(mount.source):
+                check(path, place / "source" / index)
+        elif mount.source is not None and not url_scheme(mount.source):
+            advice = "" if mount.store == "volume" else "To upload a file, put it in a list."
+            check(mount.source, place / "source", if_file=advice)
+
+
+def dump_storage(storage: StorageSpec) -> dict[str, Any]:
+    fields = {
+        "name": storage.name,
+        "source": storage.source,
+        "store": storage.store,
+        "persistent": storage.persistent,
+        "mode": storage.mode,
+        "type": storage.type,
+        "config": storage.config or None,
+    }
+    return {key: copy_data(value) for key, value in fields.items() if value is not None}

@@ -1,0 +1,149 @@
+"""Collects every error and warning about an input, each with the place that it is about."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from skyhop.spec.errors import SkyhopError
+
+MAX_PROBLEMS = 100
+_MAX_MESSAGE_CHARS = 600
+
+Position = tuple[int, int]  # line and column, from 1
+
+
+class Node:
+    """A value of a YAML file, and where it is written."""
+
+    __slots__ = ("children", "position", "printed", "value", "written")
+
+    def __init__(self, value: Any, position: Position) -> None:
+        self.value = value
+        self.position = position
+        self.children: dict[str | int, tuple[Position, Node]] = {}  # with the position of the key
+        self.written: str | None = None  # the text of a single value
+        self.printed: str | None = None  # what Python prints for it, unless it is text
+
+
+class Report:
+    """All that is wrong with one input. It raises `error` at the end, or at once when there is too much."""
+
+    def __init__(self, error: type[SkyhopError]) -> None:
+        self._error = error
+        self._errors: dict[str, Position] = {}
+        self._warnings: dict[str, Position] = {}
+        self.error_count = 0
+        self.secrets: dict[str, str] = {}  # by name: values that no message may show
+        self.values_seen = 0
+        self.chars_seen = 0
+
+    def root(self, source: str = "", node: Node | None = None) -> Place:
+        position = node.position if node else None
+        return Place(self, source, (), node, position, position)
+
+    def add_error(self, line: str, position: Position | None) -> None:
+        self.error_count += 1
+        self._errors[self._fit_to_show(line)] = position or (0, 0)
+        if self.error_count >= MAX_PROBLEMS:
+            self.stop(f"Stopped after {MAX_PROBLEMS} errors.")
+
+    def add_warning(self, line: str, position: Position | None) -> None:
+        if not self.warned_enough:
+            self._warnings[self._fit_to_show(line)] = position or (0, 0)
+
+    @property
+    def warned_enough(self) -> bool:
+        return len(self._warnings) >= MAX_PROBLEMS
+
+    def stop(self, *last_lines: str) -> NoReturn:
+        raise self._error("\n".join([*sorted(self._errors, key=self._errors.__getitem__), *last_lines]))
+
+    def finish(self) -> list[str]:
+        """Raises if there was any error. Otherwise returns the warnings, in file order."""
+        if self._errors:
+            self.stop()
+        lines = sorted(self._warnings, key=self._warnings.__getitem__)
+        return [*lines, f"Stopped after {MAX_PROBLEMS} warnings."] if self.warned_enough else lines
+
+    def _fit_to_show(self, line: str) -> str:
+        for name, value in self.secrets.items():
+            line = line.replace(value, f"${name}").replace(repr(value)[1:-1], f"${name}")
+        if len(line) > _MAX_MESSAGE_CHARS:
+            line = f"{line[: _MAX_MESSAGE_CHARS // 2]}...{line[-_MAX_MESSAGE_CHARS // 2 :]}"
+        return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+
+
+class Place:
+    """Somewhere in an input. `place / key` is the place of that key's value."""
+
+    __slots__ = ("_key_position", "_position", "node", "path", "report", "source")
+
+    def __init__(
+        self,
+        report: Report,
+        source: str,
+        path: tuple[str | int, ...],
+        node: Node | None,
+        key_position: Position | None,
+        position: Position | None,
+    ) -> None:
+        self.report = report
+        self.source = source
+        self.path = path
+        self.node = node
+        self._key_position = key_position
+        self._position = position
+
+    def __truediv__(self, key: str | int) -> Place:
+        path = (*self.path, key)
+        if self.node is None or key not in self.node.children:
+            return Place(self.report, self.source, path, None, self._position, self._position)
+        key_position, node = self.node.children[key]
+        # A map or list starts on the line below its key, and the key is what a reader looks for.
+        position = key_position if node.written is None else node.position
+        return Place(self.report, self.source, path, node, key_position, position)
+
+    @property
+    def key(self) -> Place:
+        """The same place, pointing at the key rather than its value."""
+        return Place(self.report, self.source, self.path, self.node, self._key_position, self._key_position)
+
+    def error(self, message: str) -> None:
+        self.report.add_error(self._line(message), self._position)
+
+    def warn(self, message: str) -> None:
+        self.report.add_warning(self._line(message), self._position)
+
+    def stop(self, message: str) -> NoReturn:
+        """An error after which there is no use in reading on."""
+        self.error(message)
+        self.report.stop()
+
+    def _line(self, message: str) -> str:
+        where = f"{self.source}:{self._position[0]}:{self._position[1]}" if self._position else self.source
+        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.path)
+        return ": ".join(part for part in (where, path.removeprefix("."), message) if part)
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A question naming the closest of `known`, with a leading space. Empty if none is close."""
+    import difflib
+
+    by_spelling = {name.lower().replace("-", "_"): name for name in known}
+    close = difflib.get_close_matches(word[:100].strip().lower().replace("-", "_"), by_spelling, 1, 0.65)
+    return f" Did you mean {by_spelling[close[0]]!r}?" if close else ""
+
+
+def one_of(words: Iterable[str]) -> str:
+    """`a, b or c`."""
+    *others, last = words
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def log_warnings(warnings: Iterable[str]) -> None:
+    """For callers that return no warnings. With logging not set up, these go to stderr."""
+    for warning in warnings:
+        import logging
+
+        logging.getLogger("skyhop").warning("Warning: %s", warning)

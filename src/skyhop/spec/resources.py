@@ -1,0 +1,384 @@
+"""A task's `resources`: read into a list of alternatives, changed by flags, and written back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct, structs
+
+from skyhop.spec import quantities
+from skyhop.spec.infra import ZERO_MEMORY_MEANS_ALL, format_infra, parse_cloud, parse_infra
+from skyhop.spec.limits import MAX_ALTERNATIVES, plain, spend
+from skyhop.spec.ports import merge_ports
+from skyhop.spec.problems import Place
+from skyhop.spec.shapes import (
+    ANY_MAP,
+    FLAG,
+    LABELS,
+    TEXT,
+    WORD,
+    Built,
+    Choice,
+    Either,
+    Fields,
+    Grammar,
+    ListOf,
+    MapOf,
+    Nullable,
+    Number,
+    Shape,
+    Warned,
+    Whole,
+)
+from skyhop.spec.types import Accelerator, Autostop, Hook, JobRecovery, ResourceSpec
+
+DEFAULT_DISK_GB = 256
+ANY_REGION = "*"  # as a key of `image_id`
+DISK_TIER = Choice("low", "medium", "high", "ultra", "best")
+DISK_SIZE = Grammar(quantities.parse_disk_size)
+_PLACE = ("cloud", "region", "zone")
+_FLAG_NAMES = {"accelerators": "gpus"}
+
+
+class _Accelerators(Struct, frozen=True):
+    choices: tuple[Accelerator, ...]
+    ordered: bool = False
+
+
+def _accelerators(read: Any, at: Place) -> _Accelerators | None:
+    choices = [read] if isinstance(read, Accelerator) else read
+    if isinstance(read, dict):
+        # In `{A100:4, L4}` YAML sees two keys with no values.
+        texts = {name: name if count is None else f"{name}:{count}" for name, count in read.items()}
+        choices = [_ACCELERATOR.read(text, (at / name).key) for name, text in texts.items()]
+    if not choices or None in choices:
+        return None
+    return _Accelerators(tuple(dict.fromkeys(choices)), ordered=isinstance(read, list))
+
+
+def _ports(read: Any, at: Place) -> tuple[str, ...]:
+    return merge_ports(port for ports in (read if isinstance(read, list) else [read]) for port in ports)
+
+
+def _port_list(text: str) -> tuple[str, ...]:
+    return merge_ports(part for part in text.split(",") if part.strip())
+
+
+def _image(text: str) -> str:
+    if len(text.split()) != 1 or text.strip() == "docker:":
+        raise ValueError(f"{text!r} is not an image. Write it as one word, as in docker:ubuntu:24.04.")
+    return text.strip()
+
+
+def _images(images: dict[str, str], at: Place) -> dict[str, str] | None:
+    images = {ANY_REGION if key in ("null", "~") else key.strip(): image for key, image in images.items()}
+    if "docker" in images and any(
+        image.startswith("docker:") for key, image in images.items() if key != "docker"
+    ):
+        at.error("The container image is given twice: by the docker key and by a docker: prefix. Keep one.")
+    return images or None
+
+
+def _autostop(read: Any, at: Place) -> tuple[Autostop | str, Hook | None]:
+    if read is False or (isinstance(read, int) and read < 0):
+        return "off", None
+    if not isinstance(read, dict):
+        return Autostop(0 if read is True else read), None
+    script, timeout_s = read.pop("hook", None), read.pop("hook_timeout", Hook("").timeout_s)
+    autostop = Autostop(**{"idle_minutes": 0, **read})
+    return autostop, Hook(script, ("down" if autostop.down else "stop",), timeout_s) if script else None
+
+
+def _job_recovery(read: str | dict[str, Any], at: Place) -> JobRecovery:
+    fields: dict[str, Any] = {"strategy": read} if isinstance(read, str) else read
+    codes = fields.pop("recover_on_exit_codes", [])
+    return JobRecovery(
+        **fields, recover_on_exit_codes=tuple(dict.fromkeys([codes] if isinstance(codes, int) else codes))
+    )
+
+
+def _place_name(text: str) -> str | None:
+    return None if text.strip() in ("", "*") else text.strip()
+
+
+_ACCELERATOR = Grammar(quantities.parse_accelerator, numbers=False)
+_ONE_ACCELERATOR = Built(Either(_ACCELERATOR, MapOf(Nullable(Number()), most=1)), _accelerators)
+_SOME_ACCELERATORS = Built(
+    Either(
+        _ACCELERATOR,
+        MapOf(Nullable(Number()), most=MAX_ALTERNATIVES),
+        ListOf(_ACCELERATOR, most=MAX_ALTERNATIVES),
+    ),
+    _accelerators,
+)
+_IMAGE = Grammar(_image, numbers=False)
+_STRATEGY = Choice("EAGER_NEXT_REGION", "FAILOVER", "NONE")
+_EXIT_CODE = Whole(0, 255)
+_JOB_RECOVERY = Built(
+    Either(
+        _STRATEGY,
+        Fields(
+            {
+                "strategy": _STRATEGY,
+                "max_restarts_on_errors": Whole(0),
+                "recover_on_exit_codes": Either(_EXIT_CODE, ListOf(_EXIT_CODE)),
+            }
+        ),
+    ),
+    _job_recovery,
+)
+_AUTOSTOP_FIELDS = Fields(
+    {
+        "idle_minutes": Whole(0),
+        "down": FLAG,
+        "wait_for": Choice("jobs_and_ssh", "jobs", "none"),
+        "hook": Warned(WORD, "This is an old spelling. Move the script to config.hooks."),
+        "hook_timeout": Whole(1),
+    }
+)
+DISK: dict[str, Shape] = {
+    "disk_size": DISK_SIZE,
+    "disk_tier": DISK_TIER,
+    "storage_type": Choice("network", "instance"),
+    "attach_mode": Choice("read_write", "read_only"),
+}
+
+_FIELDS: dict[str, Shape] = {
+    "infra": Grammar(parse_infra, numbers=False),
+    "cloud": Grammar(parse_cloud, numbers=False),
+    "region": Grammar(_place_name, numbers=False),
+    "zone": Grammar(_place_name, numbers=False),
+    "accelerators": _ONE_ACCELERATOR,
+    "gpus": _ONE_ACCELERATOR,
+    "accelerator_args": Fields(
+        {"runtime_version": TEXT, "tpu_name": TEXT, "tpu_vm": FLAG, "gcp_queued_resource": FLAG}
+    ),
+    "cpus": Grammar(quantities.parse_cpus),
+    "memory": Grammar(quantities.parse_memory),
+    "disk_size": DISK_SIZE,
+    "disk_tier": DISK_TIER,
+    "network_tier": Choice("standard", "best"),
+    "local_disk": Grammar(quantities.parse_local_disk),
+    "instance_type": WORD,
+    "use_spot": FLAG,
+    "max_hourly_cost": Grammar(quantities.parse_positive),
+    "ports": Built(Either(Grammar(_port_list), ListOf(Grammar(_port_list))), _ports),
+    "image_id": Either(_IMAGE, Built(MapOf(_IMAGE, key=WORD), _images)),
+    "labels": LABELS,
+    "autostop": Built(
+        Either(FLAG, Whole(), Grammar(quantities.parse_minutes, numbers=False), _AUTOSTOP_FIELDS), _autostop
+    ),
+    "job_recovery": _JOB_RECOVERY,
+    "priority": Whole(-1000, 1000),
+    "priority_class": Grammar(lambda text: text.strip() or None, numbers=False),
+    "volumes": ListOf(Fields({"path": WORD, "name": WORD, "auto_delete": FLAG, **DISK}, required=["path"])),
+    "spot_recovery": Warned(_JOB_RECOVERY, "This is an old spelling. Write job_recovery."),
+    "ephemeral_storage": Warned(DISK_SIZE, "This is ignored. Use disk_size."),
+    "_cluster_config_overrides": ANY_MAP,
+    "_docker_login_config": ANY_MAP,  # a copy of the SKYPILOT_DOCKER_* variables
+    "_docker_username_for_runpod": TEXT,
+    "_is_image_managed": FLAG,
+    "_no_missing_accel_warnings": FLAG,
+    "_requires_fuse": FLAG,
+}
+_ADVICE = {
+    "hooks": "Move it to config.hooks, at the top level of the task.",
+    "num_nodes": "It belongs at the top level of the task, beside 'resources'.",
+    "image": "Did you mean 'image_id'?",
+    "spot": "Did you mean 'use_spot'?",
+}
+_ALTERNATIVES = ListOf(
+    Fields({key: Nullable(shape) for key, shape in _FIELDS.items()}, advice=_ADVICE), most=MAX_ALTERNATIVES
+)
+RESOURCES = Fields(
+    {
+        **_FIELDS,
+        "accelerators": _SOME_ACCELERATORS,
+        "gpus": _SOME_ACCELERATORS,
+        "any_of": _ALTERNATIVES,
+        "ordered": _ALTERNATIVES,
+        "candidates": Warned(
+            _ALTERNATIVES, "This is an old spelling, read as any_of: one of them is launched."
+        ),
+    },
+    advice=_ADVICE,
+)
+
+
+class Resolved(Struct):
+    """The alternatives, and what is written among them but belongs to the whole task."""
+
+    alternatives: list[ResourceSpec] = []
+    ordered: bool = False
+    hooks: list[Hook] = []
+    configs: list[tuple[dict[str, Any], Place]] = []
+    disks: dict[str, dict[str, Any]] = {}  # by mount path
+
+
+def flag_resources(given: Mapping[str, Any], at: Place) -> dict[str, Any]:
+    """Reads resource flags into fields to lay over each alternative. None clears a field."""
+    flags: dict[str, Any] = {}
+    for key, value in plain(given, at).items():
+        if value is None or value == []:
+            continue
+        flag = at.report.root("--" + _FLAG_NAMES.get(key, key).replace("_", "-"))
+        if key == "priority":
+            flags |= {"priority": None, "priority_class": None}
+            key, value = _priority_flag(value)
+        if key not in _FIELDS:
+            flag.error("This is not a resource.")
+        elif str(value[0] if isinstance(value, list) and len(value) == 1 else value).lower() == "none":
+            flags[key] = None
+        else:
+            flags[key] = _FIELDS[key].read(value, flag)
+    _respell(flags, at)
+    return _split_infra(flags, at)
+
+
+def _priority_flag(value: object) -> tuple[str, object]:
+    text = str(value).strip()
+    is_number = text.isascii() and text.removeprefix("-").removeprefix("+").isdigit() and len(text) < 20
+    return ("priority", int(text.replace("-+", "-"))) if is_number else ("priority_class", text)
+
+
+def _respell(fields: dict[str, Any], at: Place) -> None:
+    for old, new in (("gpus", "accelerators"), ("spot_recovery", "job_recovery"), ("candidates", "any_of")):
+        if old in fields and new in fields:
+            (at / old).key.error(f"{old!r} is another name for {new!r}, which is also here. Keep only one.")
+        if old in fields:
+            fields[new] = fields.pop(old)
+
+
+def _split_infra(fields: dict[str, Any], at: Place) -> dict[str, Any]:
+    if "infra" not in fields:
+        return fields
+    infra = fields.pop("infra")
+    if infra is None:
+        return dict.fromkeys(_PLACE) | fields
+    if clashing := [key for key in _PLACE if fields.get(key) is not None]:
+        (at / "infra").key.error(
+            f"infra cannot be combined with {clashing[0]}. Write infra: cloud/region/zone."
+        )
+    return fields | dict(zip(_PLACE, infra, strict=True))
+
+
+def resolve(fields: dict[str, Any], flags: dict[str, Any], at: Place) -> Resolved:
+    """Spells out every alternative of `fields`, which have been read through RESOURCES."""
+    _respell(fields, at)
+    any_of, ordered = fields.pop("any_of", None), fields.pop("ordered", None)
+    shared = fields.get("accelerators", _Accelerators(()))
+    if any_of is not None and ordered is not None:
+        (at / "ordered").key.error("any_of and ordered cannot both be here. Keep only one.")
+    elif len(shared.choices) > 1 and (ordered or (any_of and shared.ordered)):
+        (at / "accelerators").error(
+            f"These accelerators cannot be combined with {'ordered' if ordered else 'any_of'}. "
+            "Give each entry of the list its own."
+        )
+    resolved = Resolved(ordered=bool(ordered) or (shared.ordered and not any_of))
+    for index, entry in enumerate(ordered or any_of or [{}]):
+        place = at / ("ordered" if ordered else "any_of") / index if ordered or any_of else at
+        _respell(entry, place)
+        labels = fields.get("labels", {}) | (entry.get("labels") or {})
+        combined = _split_infra(fields | entry | {"labels": labels}, place) | flags
+        _add(resolved, {key: value for key, value in combined.items() if value is not None}, place)
+    resolved.ordered &= len(resolved.alternatives) > 1
+    _check_agreement(resolved.alternatives, at)
+    return resolved
+
+
+def _add(resolved: Resolved, fields: dict[str, Any], at: Place) -> None:
+    fields["autostop"], hook = fields.get("autostop", (None, None))
+    if hook and hook not in resolved.hooks:
+        resolved.hooks.append(hook)
+    if config := fields.get("_cluster_config_overrides"):
+        resolved.configs.append((config, at / "_cluster_config_overrides"))
+    resolved.disks |= {disk["path"]: disk for disk in fields.get("volumes", [])}
+    if fields.get("disk_size") == DEFAULT_DISK_GB:
+        del fields[
+            "disk_size"
+        ]  # SkyPilot's reading: many files spell the default out, and ask for nothing by it
+    if isinstance(fields.get("image_id"), dict):
+        fields["image_id"] = _image_for_region(fields["image_id"], fields.get("region"), at / "image_id")
+    if (
+        "memory" in fields
+        and fields["memory"].value == 0
+        and fields.get("cloud") not in ZERO_MEMORY_MEANS_ALL
+    ):
+        (at / "memory").error("Memory must be more than 0, except on Slurm, where 0 is all of a node's.")
+    base = ResourceSpec(**{key: fields[key] for key in ResourceSpec.__struct_fields__ if key in fields})
+    for accelerator in fields["accelerators"].choices if "accelerators" in fields else (None,):
+        alternative = structs.replace(base, accelerator=accelerator)
+        if resolved.alternatives:
+            plain(dump_resource(alternative), at)  # each is written out in full, so each counts
+        if alternative not in resolved.alternatives:
+            resolved.alternatives.append(alternative)
+        if len(resolved.alternatives) > MAX_ALTERNATIVES:
+            at.stop(f"The resources come to more than {MAX_ALTERNATIVES} alternatives, which is the limit.")
+    spend(at, values=len(fields.get("volumes", [])))
+
+
+def _image_for_region(images: dict[str, str], region: str | None, at: Place) -> str | dict[str, str]:
+    regions = images.keys() - {"docker"}
+    if region and regions and not regions & {region, ANY_REGION}:
+        at.error(f"There is no image for the region {region!r}. Add one.")
+    return next(iter(images.values())) if set(images) in ({ANY_REGION}, {region}) else images
+
+
+def _check_agreement(alternatives: list[ResourceSpec], at: Place) -> None:
+    if len({each.job_recovery or JobRecovery() for each in alternatives}) > 1:
+        at.error("job_recovery differs between the alternatives. Write it once, beside the list.")
+    if len({each.priority for each in alternatives} - {None}) > 1:
+        at.error("priority differs between the alternatives. Write it once, beside the list.")
+
+
+def dump_resource(spec: ResourceSpec) -> dict[str, Any]:
+    """One alternative in the task file's words, without what is unset."""
+    accelerator = spec.accelerator
+    fields = {
+        **_dump_place(spec),
+        "instance_type": spec.instance_type,
+        "cpus": spec.cpus and quantities.format_amount(spec.cpus),
+        "memory": spec.memory and quantities.format_amount(spec.memory),
+        "accelerators": accelerator and {quantities.accelerator_label(accelerator): accelerator.count},
+        "accelerator_args": dict(spec.accelerator_args) or None,
+        "use_spot": spec.use_spot or None,
+        "job_recovery": spec.job_recovery and _dump_job_recovery(spec.job_recovery),
+        "disk_size": spec.disk_size,
+        "image_id": dict(spec.image_id) if isinstance(spec.image_id, dict) else spec.image_id,
+        "disk_tier": spec.disk_tier,
+        "network_tier": spec.network_tier,
+        "local_disk": spec.local_disk,
+        "max_hourly_cost": spec.max_hourly_cost,
+        "ports": list(spec.ports) or None,
+        "labels": dict(spec.labels) or None,
+        "autostop": spec.autostop and (spec.autostop != "off" and _dump_autostop(spec.autostop)),
+        "priority": spec.priority,
+        "priority_class": spec.priority_class,
+    }
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _dump_place(spec: ResourceSpec) -> dict[str, str | None]:
+    place = (spec.cloud, spec.region, spec.zone)
+    infra = format_infra(*place)
+    try:
+        if any(place) and parse_infra(infra) == place:
+            return {"infra": infra}
+    except ValueError:
+        pass  # a region with slashes, say, which only the separate keys can carry
+    return dict(zip(_PLACE, place, strict=True))
+
+
+def _dump_autostop(autostop: Autostop) -> dict[str, Any]:
+    wait_for = {} if autostop.wait_for == "jobs_and_ssh" else {"wait_for": autostop.wait_for}
+    return {"idle_minutes": autostop.idle_minutes, "down": autostop.down, **wait_for}
+
+
+def _dump_job_recovery(recovery: JobRecovery) -> dict[str, Any]:
+    fields = {
+        "strategy": "none" if recovery.strategy == "NONE" else recovery.strategy,
+        "max_restarts_on_errors": recovery.max_restarts_on_errors,
+        "recover_on_exit_codes": list(recovery.recover_on_exit_codes),
+    }
+    return {key: value for key, value in fields.items() if value}

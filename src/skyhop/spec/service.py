@@ -1,0 +1,149 @@
+"""A task's `service` or `pool`. Each comes out with its defaults filled in, and can be read again."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from skyhop.spec.limits import plain
+from skyhop.spec.problems import Place
+from skyhop.spec.shapes import (
+    ANY_MAP,
+    FLAG,
+    LABELS,
+    TEXT,
+    WORD,
+    Built,
+    Choice,
+    Either,
+    Fields,
+    MapOf,
+    Number,
+    Text,
+    Whole,
+)
+
+_PROBE_DEFAULTS = {
+    "path": "/",
+    "initial_delay_seconds": 1200,
+    "timeout_seconds": 15,
+    "endpoint_probe_interval_seconds": 10,
+    "consecutive_failure_threshold_timeout": 180,
+}
+_DELAY_DEFAULTS = {"upscale_delay_seconds": 300, "downscale_delay_seconds": 1200}
+_BY_ACCELERATOR = "instance_aware_least_load"
+_SECONDS = Number(0)
+_COUNT = Whole(0)
+
+
+def _post_data(text: str, at: Place) -> Any:
+    try:
+        data = msgspec.json.decode(text.encode(errors="replace"))
+    except (msgspec.DecodeError, RecursionError):
+        at.error("This is not valid JSON. Write it as a map, or correct it.")
+        return None
+    return plain(data, at) if isinstance(data, dict) else text
+
+
+def _replica_policy(policy: dict[str, Any], at: Place) -> dict[str, Any]:
+    least = policy["min_replicas"]
+    most = policy.get("max_replicas", least)
+    if most < least:
+        (at / "max_replicas").error(f"This is less than min_replicas, which is {least}.")
+    elif most > least and "target_qps_per_replica" not in policy:
+        at.error("Scaling between min_replicas and max_replicas needs target_qps_per_replica. Add it.")
+    elif "target_qps_per_replica" in policy and "max_replicas" not in policy:
+        at.error("target_qps_per_replica needs max_replicas. Add it.")
+    return {"min_replicas": least, "max_replicas": most, **_DELAY_DEFAULTS, **policy}
+
+
+def _service(fields: dict[str, Any], at: Place) -> dict[str, Any]:
+    if "pool" in fields:  # how SkyPilot writes a pool out
+        for key in fields.keys() - {"pool"}:
+            (at / key).key.error("A pool cannot have this. Remove it.")
+        return fields
+    sizes = [key for key in ("replicas", "workers", "replica_policy") if key in fields]
+    if len(sizes) > 1:
+        (at / sizes[1]).key.error(f"{sizes[0]} and {sizes[1]} cannot both be here. Keep only one.")
+    count = fields.get("replicas", fields.get("workers", 1))
+    policy = fields.get("replica_policy") or _replica_policy({"min_replicas": count}, at)
+    balancing = fields.get("load_balancing_policy", "least_load")
+    if isinstance(policy.get("target_qps_per_replica"), dict) != (balancing == _BY_ACCELERATOR):
+        (at / "load_balancing_policy").error(
+            f"{_BY_ACCELERATOR} and a target_qps_per_replica by accelerator need each other. Set both."
+        )
+    probe = fields.get("readiness_probe", {})
+    return {
+        "readiness_probe": _PROBE_DEFAULTS | ({"path": probe} if isinstance(probe, str) else probe),
+        "replica_policy": policy,
+        "load_balancing_policy": balancing,
+        "load_balancer": {"stream_timeout_seconds": 120} | fields.get("load_balancer", {}),
+        **{key: fields[key] for key in ("ports", "tls") if key in fields},
+    }
+
+
+def _pool(fields: dict[str, Any], at: Place) -> dict[str, Any]:
+    if "max_workers" not in fields:
+        for key in fields.keys() - {"workers"}:
+            (at / key).key.error("This is for a pool that scales, which needs max_workers. Add it.")
+        if not fields:
+            at.error("A pool needs workers, or min_workers and max_workers.")
+        return fields
+    least = fields.get("min_workers", fields.pop("workers", 1))
+    if least > fields["max_workers"]:
+        (at / "max_workers").error(f"This is less than the least number of workers, which is {least}.")
+    return {"min_workers": least, "queue_length_threshold": 1, **_DELAY_DEFAULTS, **fields}
+
+
+POOL = Built(
+    Fields(
+        {
+            "workers": _COUNT,
+            "min_workers": _COUNT,
+            "max_workers": _COUNT,
+            "queue_length_threshold": Whole(1),
+            **dict.fromkeys(_DELAY_DEFAULTS, _SECONDS),
+        }
+    ),
+    _pool,
+)
+_PATH = Text(r"/[^\r\n]*", "Give a path that starts with /, such as /health.")
+_PROBE = Fields(
+    {
+        **dict.fromkeys(_PROBE_DEFAULTS, _SECONDS),
+        "path": _PATH,
+        "post_data": Either(ANY_MAP, Built(TEXT, _post_data)),
+        "headers": LABELS,
+    },
+    required=["path"],
+)
+_REPLICA_POLICY = Fields(
+    {
+        "min_replicas": _COUNT,
+        "max_replicas": _COUNT,
+        "target_qps_per_replica": Either(Number(0), MapOf(Number(0), key=WORD)),
+        **dict.fromkeys(_DELAY_DEFAULTS, _SECONDS),
+        "num_overprovision": _COUNT,
+        "base_ondemand_fallback_replicas": _COUNT,
+        "dynamic_ondemand_fallback": FLAG,
+        "spot_placer": Choice("dynamic_fallback"),
+    },
+    required=["min_replicas"],
+)
+SERVICE = Built(
+    Fields(
+        {
+            "readiness_probe": Either(_PATH, _PROBE),
+            "replicas": _COUNT,
+            "replica_policy": Built(_REPLICA_POLICY, _replica_policy),
+            "ports": Whole(1, 65535),
+            "load_balancing_policy": Choice("least_load", "round_robin", _BY_ACCELERATOR),
+            "load_balancer": Fields({"stream_timeout_seconds": _SECONDS}),
+            "tls": Fields({"keyfile": WORD, "certfile": WORD}, required=["keyfile", "certfile"]),
+            "workers": _COUNT,
+            "pool": POOL,
+        }
+    ),
+    _service,
+)

@@ -1,0 +1,227 @@
+"""Reads a task file, or the same as plain data: one task, a pipeline or a job group."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct, structs
+
+from skyhop.spec.errors import InvalidTaskError
+from skyhop.spec.limits import MAX_TASKS, plain
+from skyhop.spec.problems import Place, Report, did_you_mean
+from skyhop.spec.quantities import parse_seconds
+from skyhop.spec.resources import flag_resources
+from skyhop.spec.shapes import FLAG, TEXTS, WORD, Choice, Either, Fields, Grammar, MapOf, Shape, Text
+from skyhop.spec.task_dump import dump_dag, dump_task
+from skyhop.spec.task_fields import GIT_WORD, NAME, NUM_NODES, Flags, read_task
+from skyhop.spec.text_files import read_text
+from skyhop.spec.types import DagSpec, TaskSpec
+from skyhop.spec.variables import flag_variables
+
+__all__ = ["Overrides", "Parsed", "dump_dag", "dump_task", "load_dag", "loads_dag", "parse_dag", "parse_task"]
+
+_DELAY = Grammar(parse_seconds)
+_PIPELINE_HEADER = Fields(
+    {"name": Text(r"[^\x00-\x1f\x7f]+", "Keep it to one line."), "execution": Choice("serial", "parallel")},
+    advice=dict.fromkeys(
+        ("primary_tasks", "termination_delay", "inter_connection"), "It needs execution: parallel."
+    ),
+)
+GROUP_HEADER = Fields(
+    {
+        **_PIPELINE_HEADER.shapes,
+        "primary_tasks": TEXTS,
+        "termination_delay": Either(_DELAY, MapOf(_DELAY)),
+        "inter_connection": FLAG,
+    },
+    lenient=True,
+)
+
+BadPath = Callable[[Place, str], None] | None
+
+
+class Overrides(Struct, frozen=True):
+    """What flags change. None and empty mean that the flag was not given."""
+
+    name: str | None = None
+    workdir: str | None = None
+    git_url: str | None = None
+    git_ref: str | None = None
+    num_nodes: int | None = None
+    envs: dict[str, str] = {}
+    secrets: dict[str, str] = {}
+    resources: dict[str, Any] = {}  # keyed as in `resources:`; `none` clears a field
+
+    def __repr__(self) -> str:
+        return f"Overrides(name={self.name!r})"  # never the secrets
+
+
+class Parsed(Struct, frozen=True):
+    dag: DagSpec
+    warnings: Sequence[str] = ()
+
+
+_NO_OVERRIDES = Overrides()
+
+
+def load_dag(
+    path: str | os.PathLike[str], *, overrides: Overrides = _NO_OVERRIDES, check_paths: bool | None = True
+) -> Parsed:
+    """Reads a task file. Raises InvalidTaskError with every error, each at its file, line and column.
+
+    A missing local path is an error with `check_paths`, a warning without, and not looked for with None.
+    """
+    text = read_text(path, Report(InvalidTaskError))
+    return loads_dag(text, overrides=overrides, check_paths=check_paths, source=os.fspath(path))
+
+
+def loads_dag(
+    text: str,
+    *,
+    overrides: Overrides = _NO_OVERRIDES,
+    check_paths: bool | None = True,
+    source: str = "<task>",
+) -> Parsed:
+    """As `load_dag`, from the file's text."""
+    from skyhop.spec.documents import load_documents, value_of
+
+    report = Report(InvalidTaskError)
+    documents = [(plain(value_of(root), root), root) for root in load_documents(text, source, report)]
+    if not any(data != {} for data, _ in documents):
+        report.root(source).stop("The file holds no task. Add at least `run:` or `setup:`.")
+    bad_path = None if check_paths is None else Place.error if check_paths else Place.warn
+    return _read_dag(documents, overrides, substitute=True, bad_path=bad_path)
+
+
+def parse_task(
+    data: Mapping[str, Any],
+    *,
+    overrides: Overrides = _NO_OVERRIDES,
+    substitute: bool = True,
+    check_paths: bool = False,
+) -> Parsed:
+    """Reads one task from data of any kind. Without `check_paths` it never looks at the file system."""
+    at = Report(InvalidTaskError).root()
+    flags = _flags(overrides, at.report)
+    bad_path = Place.error if check_paths else None
+    task = read_task(plain(data, at), at, flags, substitute=substitute, bad_path=bad_path)
+    return Parsed(DagSpec((task,), name=task.name), at.report.finish())
+
+
+def parse_dag(
+    documents: Sequence[Mapping[str, Any]],
+    *,
+    overrides: Overrides = _NO_OVERRIDES,
+    substitute: bool = False,
+    check_paths: bool = False,
+) -> Parsed:
+    """As `parse_task`, for the documents of a whole file, such as `dump_dag` gives."""
+    report = Report(InvalidTaskError)
+    if not isinstance(documents, list | tuple) or not documents:
+        report.root().stop("Expected a list of one or more tasks.")
+    roots = (
+        report.root(f"document {index + 1}" if len(documents) > 2 else "") for index in range(len(documents))
+    )
+    copies = [(plain(data, root), root) for data, root in zip(documents, roots, strict=True)]
+    return _read_dag(copies, overrides, substitute=substitute, bad_path=Place.error if check_paths else None)
+
+
+def _flags(overrides: Overrides, report: Report) -> Flags:
+    def read(flag: str, value: object, shape: Shape) -> Any:
+        at = report.root(flag)
+        return None if value is None else shape.read(plain(value, at), at)
+
+    if overrides.workdir is not None and overrides.git_url is not None:
+        report.root().error("--workdir and --git-url cannot both be given. Keep only one.")
+    return Flags(
+        name=read("--name", overrides.name, NAME),
+        num_nodes=read("--num-nodes", overrides.num_nodes, NUM_NODES),
+        workdir=read("--workdir", overrides.workdir, WORD),
+        git_url=read("--git-url", overrides.git_url, GIT_WORD),
+        git_ref=read("--git-ref", overrides.git_ref, GIT_WORD),
+        envs=flag_variables(overrides.envs, report.root("--env")),
+        secrets=flag_variables(overrides.secrets, report.root("--secret")),
+        resources=flag_resources(overrides.resources, report.root()),
+    )
+
+
+def _read_dag(
+    documents: list[tuple[Any, Place]], overrides: Overrides, *, substitute: bool, bad_path: BadPath
+) -> Parsed:
+    first, header_at = documents[0]
+    report = header_at.report
+    header = None
+    if isinstance(first, dict) and ("execution" in first or (len(documents) > 1 and set(first) == {"name"})):
+        is_group = str(first.get("execution")).strip().lower() == "parallel"
+        header = (GROUP_HEADER if is_group else _PIPELINE_HEADER).convert(first, header_at)
+        if is_group and len(documents) == 1:
+            header_at.stop("The job group has no tasks. Add each after a --- line.")
+        documents = documents[1:] or [({"name": header.get("name")}, header_at)]
+    if len(documents) > MAX_TASKS:
+        documents[MAX_TASKS][1].stop(f"There are more than {MAX_TASKS:,} tasks, which is the limit.")
+    flags = _flags(overrides, report)
+    name = flags.name
+    if len(documents) > 1 or (header and header.get("execution") == "parallel"):
+        if flags.resources or flags.num_nodes:
+            report.root().warn(
+                "Resource flags are ignored for a pipeline or job group. Edit the file instead."
+            )
+        flags = structs.replace(flags, name=None, num_nodes=None, resources={})
+    tasks = tuple(
+        read_task(data, at, flags, substitute=substitute, bad_path=bad_path) for data, at in documents
+    )
+    if header is None:
+        header = {"name": tasks[0].name if len(tasks) == 1 else None}
+    dag = DagSpec(tasks, name=name or header.get("name"))
+    if header.get("execution") == "parallel":
+        _check_group_names(dag, documents, header_at)
+        dag = _group(dag, header, header_at)
+    return Parsed(dag, report.finish())
+
+
+def _check_group_names(dag: DagSpec, documents: list[tuple[Any, Place]], header_at: Place) -> None:
+    def check(name: str, at: Place) -> None:
+        if not re.fullmatch(r"[\w-]+", name):
+            (at / "name").error(
+                "A name in a job group becomes part of a host name. Use letters, digits, - and _."
+            )
+
+    if dag.name is None:
+        header_at.error("A job group needs a name. Add one.")
+    else:
+        check(dag.name, header_at)
+    seen = set()
+    for task, (data, at) in zip(dag.tasks, documents, strict=True):
+        if task.name in seen:
+            (at / "name").error(f"Another task of the group is called {task.name!r}. Rename one.")
+        elif task.name is not None:
+            check(task.name, at)
+            seen.add(task.name)
+        elif isinstance(data, dict) and data.get("name") is None:
+            at.error("Each task of a job group needs a name. Add one.")
+
+
+def _group(dag: DagSpec, header: dict[str, Any], at: Place) -> DagSpec:
+    primary = header.get("primary_tasks", [])
+    delays = header.get("termination_delay", {})
+    delays = delays if isinstance(delays, dict) else {"default": delays}
+    for index, name in enumerate(primary):
+        _check_member(name, dag.tasks, at / "primary_tasks" / index)
+    for name in delays.keys() - {"default"}:
+        _check_member(name, dag.tasks, (at / "termination_delay" / name).key)
+    return structs.replace(
+        dag,
+        execution="parallel",
+        primary_tasks=tuple(primary),
+        termination_delay_s=delays,
+        inter_connection=header.get("inter_connection"),
+    )
+
+
+def _check_member(name: str, tasks: tuple[TaskSpec, ...], at: Place) -> None:
+    names = [task.name for task in tasks if task.name]
+    if name not in names:
+        at.error(f"The group has no task called {name!r}.{did_you_mean(name, names)}")

@@ -1,0 +1,247 @@
+"""One task: its fields, and the rules that span them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct, structs
+
+from skyhop.spec import config, mounts, resources, variables
+from skyhop.spec.config_keys import CONFIG, SECTIONS, plugin_section
+from skyhop.spec.errors import InvalidSkyPilotConfigError
+from skyhop.spec.names import TASK_NAME
+from skyhop.spec.problems import Place
+from skyhop.spec.service import POOL, SERVICE
+from skyhop.spec.shapes import (
+    ANY_MAP,
+    ANYTHING,
+    FLAG,
+    TEXT,
+    TEXTS,
+    WORD,
+    Built,
+    Choice,
+    Either,
+    Fields,
+    ListOf,
+    MapOf,
+    Number,
+    Shape,
+    Text,
+    Warned,
+    Whole,
+)
+from skyhop.spec.types import GitSource, Hook, TaskSpec
+
+MAX_HOOKS = 32
+_MAX_HOOK_CHARS = 16 << 10
+SUBSTITUTED = ("file_mounts", "volumes", "workdir", "service")
+
+
+def _script(text: str, at: Place | None = None) -> str:
+    """A shell takes a carriage return before a line's end for part of the command."""
+    *lines, last = text.split("\n")
+    return "\n".join([*(line.rstrip("\r") for line in lines), last])
+
+
+def _hook(fields: dict[str, Any], at: Place) -> Hook:
+    if len(fields["run"]) > _MAX_HOOK_CHARS:
+        (at / "run").error(
+            f"A hook holds at most {_MAX_HOOK_CHARS:,} characters. Call a script in the workdir."
+        )
+    default = Hook("")
+    events = tuple(dict.fromkeys(fields.get("events", default.events)))
+    return Hook(_script(fields["run"]), events, fields.get("timeout", default.timeout_s))
+
+
+NAME = Text(TASK_NAME, "Use letters and digits, joined by one or two of . _ -")
+NUM_NODES = Whole(1, 10_000)
+GIT_WORD = Text(r"[^-\s]\S*", "Write it as one word that does not start with a dash.", secret=True)
+_SCRIPT = Built(TEXT, _script)
+_HOOK = Fields(
+    {"run": WORD, "events": ListOf(Choice("stop", "preemption", "down"), least=1), "timeout": Whole(1)},
+    required=["run"],
+)
+HOOKS = ListOf(Built(_HOOK, _hook), most=MAX_HOOKS)
+_GIT = Fields(
+    {"url": GIT_WORD, "ref": Text(r"(?:[^-\s]\S*)?", "Give a branch, tag or commit.")}, required=["url"]
+)
+_EGRESS = MapOf(Number(0), most=1)
+_WRITTEN_OUT_VOLUME = Fields(
+    {"path": WORD, "volume_name": TEXT, "sub_path": TEXT, "is_ephemeral": FLAG, "volume_config": ANY_MAP},
+    required=["path"],
+)
+
+_VARIABLES: dict[str, Shape] = {
+    "envs": variables.ENVS,
+    "secrets": variables.SECRETS,
+    "managed_secrets": variables.MANAGED_SECRETS,
+}
+TASK = Fields(
+    {
+        "name": NAME,
+        "num_nodes": NUM_NODES,
+        "resources": resources.RESOURCES,
+        "workdir": Either(
+            Built(TEXT, lambda path, _: path or "."),
+            Built(_GIT, lambda git, _: GitSource(git["url"], git.get("ref") or None)),
+        ),
+        **_VARIABLES,
+        "file_mounts": mounts.FILE_MOUNTS,
+        "volumes": mounts.VOLUMES,
+        "setup": _SCRIPT,
+        "run": _SCRIPT,
+        "config": Fields({**SECTIONS, "hooks": HOOKS}, others=plugin_section),
+        "service": SERVICE,
+        "pool": POOL,
+        "event_callback": _SCRIPT,
+        "api_server_access": FLAG,
+        "inputs": _EGRESS,
+        "outputs": _EGRESS,
+        "experimental": Warned(
+            Fields({"config_overrides": CONFIG}), "This is an old spelling. Move config_overrides to config."
+        ),
+        "volume_mounts": ListOf(_WRITTEN_OUT_VOLUME),
+        "file_mounts_mapping": ANY_MAP,
+        "_metadata": Fields({"substituted_secrets": TEXTS}, others=lambda _: ANYTHING),
+        "_user_specified_yaml": TEXT,
+    },
+    advice={
+        "env": "Did you mean 'envs'?",
+        "nodes": "Did you mean 'num_nodes'?",
+        "command": "Did you mean 'run'?",
+        "execution": "It belongs in the first document of a pipeline or job group.",
+    },
+)
+
+
+class Flags(Struct, frozen=True):
+    """What the command line changes in one task, checked already."""
+
+    name: str | None = None
+    num_nodes: int | None = None
+    workdir: str | None = None
+    git_url: str | None = None
+    git_ref: str | None = None
+    envs: dict[str, str] = {}
+    secrets: dict[str, str] = {}
+    resources: dict[str, Any] = {}
+
+
+def read_task(
+    data: Any, at: Place, flags: Flags, *, substitute: bool, bad_path: Callable[[Place, str], None] | None
+) -> TaskSpec:
+    """Reads plain data, reporting to `at`. Local paths are looked at only if there is `bad_path` to tell."""
+    if not isinstance(data, dict):
+        at.error(
+            "Expected a task: keys such as `resources:` and `run:`, each with a colon and a space after it."
+        )
+        return TaskSpec()
+    early = TASK.convert({key: data.pop(key) for key in _VARIABLES if key in data}, at)
+    known = variables.read_variables(early, flags.envs, flags.secrets, at)
+    if substitute:
+        data |= {key: variables.substitute(data[key], known, at / key) for key in SUBSTITUTED if key in data}
+    fields = TASK.convert(data, at)
+    resolved = resources.resolve(fields.get("resources", {}), flags.resources, at / "resources")
+    settings, hooks = _config(fields, resolved, at)
+    service, pool = _service_and_pool(fields, at)
+    substituted = [*fields.get("_metadata", {}).get("substituted_secrets", []), *known.substituted_secrets]
+    task = TaskSpec(
+        name=flags.name or fields.get("name"),
+        num_nodes=flags.num_nodes or fields.get("num_nodes", 1),
+        workdir=_workdir(fields.get("workdir"), flags, at),
+        envs=known.envs,
+        secrets=known.secrets,
+        managed_secrets=known.managed_secrets,
+        substituted_secrets=tuple(name for name in dict.fromkeys(substituted) if name in known.secrets),
+        file_mounts=_disks(resolved, at) | fields.get("file_mounts", {}),
+        volumes=_written_out_volumes(fields.get("volume_mounts", []), at) | fields.get("volumes", {}),
+        resources=tuple(resolved.alternatives),
+        resources_ordered=resolved.ordered,
+        config=settings,
+        hooks=hooks,
+        service=service,
+        pool=pool,
+        **{key: fields[key] for key in _AS_READ if key in fields},
+    )
+    mounts.check_destinations(task, at)
+    if bad_path is not None and "\0" not in (flags.workdir or ""):
+        workdir_at = at.report.root("--workdir") if flags.workdir else at / "workdir"
+        mounts.check_local_paths(task, at, workdir_at, bad_path)
+    return task
+
+
+_AS_READ = ("setup", "run", "event_callback", "api_server_access", "inputs", "outputs")
+
+
+def _workdir(written: str | GitSource | None, flags: Flags, at: Place) -> str | GitSource | None:
+    if flags.workdir:
+        return flags.workdir
+    git = written if isinstance(written, GitSource) else None
+    if url := flags.git_url or (git and git.url):
+        return GitSource(url, flags.git_ref or (git.ref if git else None))
+    if flags.git_ref:
+        at.report.root("--git-ref").warn("This is ignored, because the workdir is not a git URL.")
+    return written
+
+
+def _config(
+    fields: dict[str, Any], resolved: resources.Resolved, at: Place
+) -> tuple[dict[str, Any], tuple[Hook, ...]]:
+    written = fields.get("config", {})
+    hooks = (
+        *written.pop("hooks", []),
+        *(structs.replace(hook, run=_script(hook.run)) for hook in resolved.hooks),
+    )
+    if len(hooks) > MAX_HOOKS or any(len(hook.run) > _MAX_HOOK_CHARS for hook in hooks):
+        (at / "resources").error(
+            f"A task has at most {MAX_HOOKS} hooks of {_MAX_HOOK_CHARS:,} characters each."
+        )
+    layers = [fields.get("experimental", {}).get("config_overrides", {}), written]
+    if resolved.configs:
+        first, place = resolved.configs[0]
+        if any(other != first for other, _ in resolved.configs):
+            place.error("The config differs between the alternatives. A task has one config.")
+        layers.append(CONFIG.read(first, place))
+    try:
+        settings, _, dropped = config.split_server_keys(config.merge(*layers))
+    except InvalidSkyPilotConfigError as error:
+        (at / "config").error(str(error))
+        return {}, hooks
+    for path in dropped:
+        place = at / "config"
+        for key in path:
+            place /= key
+        place.key.warn("Ignored: only the server's config can set this.")
+    return settings, hooks
+
+
+def _service_and_pool(
+    fields: dict[str, Any], at: Place
+) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+    service, pool = fields.get("service"), fields.get("pool")
+    if service is not None and pool is not None:
+        (at / "pool").key.error("A task is a service or a pool, not both. Keep only one.")
+    return (None, service["pool"]) if service and "pool" in service else (service, pool)
+
+
+def _disks(resolved: resources.Resolved, at: Place) -> dict[str, Any]:
+    disks = {path: mounts.disk_as_storage(disk) for path, disk in resolved.disks.items()}
+    return mounts.FILE_MOUNTS.convert(disks, at / "resources" / "volumes") or {}
+
+
+def _written_out_volumes(entries: list[dict[str, Any]], at: Place) -> dict[str, Any]:
+    """`volume_mounts` is `volumes` as SkyPilot writes it out once it has looked them up."""
+    volumes = {}
+    for entry in entries:
+        details = entry.get("volume_config", {})
+        if entry.get("volume_name") and not entry.get("is_ephemeral"):
+            volumes[entry["path"]] = {"name": entry["volume_name"], "sub_path": entry.get("sub_path")}
+        elif entry.get("is_ephemeral"):
+            volumes[entry["path"]] = {
+                key: details.get(key) or None for key in ("size", "type", "labels", "config")
+            }
+        else:
+            volumes[entry["path"]] = details.get("config")
+    return mounts.VOLUMES.convert(volumes, at / "volume_mounts") or {}

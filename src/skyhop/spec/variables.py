@@ -1,0 +1,154 @@
+"""A task's `envs` and `secrets`, and filling `$NAME` in from them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from skyhop.spec.limits import plain, spend
+from skyhop.spec.problems import Place, did_you_mean
+from skyhop.spec.shapes import WORD, Either, Fields, ListOf, MapOf, Nullable, Shape, Text
+
+_NAME = r"[a-zA-Z_][a-zA-Z0-9_]*"
+_NAME_ADVICE = "A variable's name has letters, digits and _, and does not start with a digit."
+_REFERENCE = rf"\$(?:({_NAME})|\{{({_NAME})(\}})?)"
+_HELD = "secrets:"  # marks a secret that the server holds
+_DOCKER_LOGIN = ("SKYPILOT_DOCKER_USERNAME", "SKYPILOT_DOCKER_PASSWORD", "SKYPILOT_DOCKER_SERVER")
+
+
+class _Value(Shape):
+    """Any value, made into text as Python prints it."""
+
+    def __init__(self, *, secret: bool) -> None:
+        self._secret = secret
+
+    def convert(self, value: Any, at: Place) -> str | None:
+        if value is None:
+            return None
+        node = at.node
+        text = node.printed if node and node.printed is not None else str(value)
+        if isinstance(value, dict | list):
+            at.warn("This is a map or a list, so the task gets Python's spelling of it. Put it in quotes.")
+        elif node and node.written not in (None, text) and str(node.written).lower() not in ("true", "false"):
+            change = "changes this value" if self._secret else f"reads {node.written} as {text}"
+            at.warn(f"YAML {change}. Put it in quotes to keep it as written.")
+        return text
+
+
+_VARIABLE_NAME = Text(_NAME, _NAME_ADVICE)
+ENVS = MapOf(_Value(secret=False), key=_VARIABLE_NAME)
+SECRETS = Either(
+    MapOf(_Value(secret=True), key=WORD),
+    ListOf(Text(rf"{_HELD}\S+", "Write `NAME: value` without a dash, or `- secrets:NAME`.", secret=True)),
+)
+MANAGED_SECRETS = ListOf(Either(WORD, MapOf(Nullable(Fields({"mount_path": WORD})), key=WORD, most=1)))
+
+
+class Variables(Struct):
+    envs: dict[str, str]
+    secrets: dict[str, str]
+    managed_secrets: dict[str, str | None]
+    substituted_secrets: dict[str, None] = {}  # names, in the order of use
+
+
+def flag_variables(values: Mapping[str, object], at: Place) -> dict[str, str]:
+    """Checks what `--env` or `--secret` gave."""
+    read = ENVS.read(plain(values, at), at) or {}
+    return {name: value for name, value in read.items() if value is not None}
+
+
+def read_variables(
+    fields: dict[str, Any], envs: dict[str, str], secrets: dict[str, str], at: Place
+) -> Variables:
+    """Lays the flags' values over the three fields, which have been read through their shapes."""
+    variables = Variables({}, {}, {})
+    for name, value in (fields.get("envs", {}) | envs).items():
+        if value is None:
+            (at / "envs" / name).key.error(
+                f'It has no value. Pass --env {name}=VALUE, or write "" for an empty one.'
+            )
+        variables.envs[name] = value or ""
+    written = fields.get("secrets", {})
+    for name, value in ((dict.fromkeys(written) if isinstance(written, list) else written) | secrets).items():
+        _add_secret(variables, name, value, (at / "secrets" / name).key)
+    for entry in fields.get("managed_secrets", []):
+        for name, options in ({entry: None} if isinstance(entry, str) else entry).items():
+            _add_held(variables, name, (options or {}).get("mount_path"), at / "managed_secrets")
+    _check_docker_login(variables, at)
+    return variables
+
+
+def _add_secret(variables: Variables, name: str, value: str | None, at: Place) -> None:
+    if value is None:
+        if not name.startswith(_HELD):
+            at.warn(
+                f"It has no value, so it names a secret that the server holds. Or pass --secret {name}=VALUE."
+            )
+        _add_held(variables, name, None, at)
+    elif name.startswith(_HELD):
+        at.error(
+            f"A name that starts with {_HELD} refers to the server's secret. Remove the prefix or the value."
+        )
+    elif _VARIABLE_NAME.read(name, at):
+        variables.secrets[name] = value
+
+
+def _add_held(variables: Variables, name: str, mount_path: str | None, at: Place) -> None:
+    while name.startswith(_HELD):
+        name = name.removeprefix(_HELD)
+    if WORD.read(name, at):
+        variables.managed_secrets[name] = mount_path
+
+
+def _check_docker_login(variables: Variables, at: Place) -> None:
+    for field, values in (("envs", variables.envs), ("secrets", variables.secrets)):
+        missing = [name for name in _DOCKER_LOGIN if name not in values]
+        if 0 < len(missing) < len(_DOCKER_LOGIN):
+            (at / field).error(
+                f"A registry login needs all three variables together, in envs or in secrets. "
+                f"Add {' and '.join(missing)} here."
+            )
+
+
+def substitute(value: Any, variables: Variables, at: Place) -> Any:
+    """Fills `$NAME` and `${NAME}` in, in keys and values. What is filled in is not read again."""
+    if isinstance(value, str):
+        return re.sub(_REFERENCE, lambda match: _fill(match, variables, at), value) if "$" in value else value
+    if isinstance(value, list):
+        return [substitute(item, variables, at / index) for index, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    filled = {}
+    for written, item in value.items():
+        key = substitute(written, variables, (at / written).key)
+        if key in filled:
+            (at / written).key.error(
+                f"With its variables filled in, the key {key!r} is here twice. Keep only one."
+            )
+        filled[key] = substitute(item, variables, at / written)
+        if at.node and written in at.node.children:
+            at.node.children.setdefault(key, at.node.children[written])  # later errors still find the line
+    return filled
+
+
+def _fill(match: re.Match[str], variables: Variables, at: Place) -> str:
+    name = match[1] or match[2]
+    value = variables.secrets.get(name, variables.envs.get(name))
+    if match[2] and not match[3]:
+        at.warn(
+            f"Only ${name} and ${{{name}}} are filled in, so this stays as written. Put a default in envs."
+        )
+        return match[0]
+    if value is None:
+        if not at.report.warned_enough:
+            advice = did_you_mean(name, list(variables.envs)[:200])
+            at.warn(f"${name} is not in envs or secrets, so it stays as written.{advice}")
+        return match[0]
+    spend(at, chars=len(value))
+    if value and name in variables.secrets:
+        at.report.secrets[name] = value
+        variables.substituted_secrets[name] = None
+    return value

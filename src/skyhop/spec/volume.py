@@ -1,0 +1,168 @@
+"""Volume files, and the entries of a task's `volumes`."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Mapping
+from typing import Any
+
+from skyhop.spec.errors import InvalidTaskError
+from skyhop.spec.infra import display_name, format_infra, parse_infra
+from skyhop.spec.limits import plain
+from skyhop.spec.pod_config import copy_data
+from skyhop.spec.problems import Place, Report, log_warnings
+from skyhop.spec.quantities import parse_volume_size
+from skyhop.spec.shapes import FLAG, LABELS, WORD, Built, Choice, Either, Fields, Grammar, Text
+from skyhop.spec.text_files import read_text
+from skyhop.spec.types import VolumeSpec, VolumeUse
+
+_CLOUD_OF_TYPE = {"k8s-pvc": "kubernetes", "k8s-hostpath": "kubernetes", "runpod-network-volume": "runpod"}
+_USE_KEYS = {
+    "size": ("size", "type", "labels", "config"),
+    "name": ("name", "sub_path"),
+    "host_path": ("host_path", "mode"),
+}
+
+
+def _host_path(text: str) -> str:
+    if not text.startswith("/") or not posixpath.normpath(text).strip("/"):
+        raise ValueError(f"{text!r} is not valid. Give an absolute path below /.")
+    return text
+
+
+def _sub_path(text: str, at: Place) -> str:
+    if ".." in text.split("/"):
+        at.error("The path cannot leave the volume. Remove the .. from it.")
+    return text
+
+
+def _volume_use(fields: str | dict[str, Any], at: Place) -> VolumeUse | None:
+    if isinstance(fields, str):
+        return VolumeUse(name=fields)
+    kind = next((key for key in _USE_KEYS if key in fields), None)
+    if kind is None:
+        at.error("Give a name for an existing volume, a size for an ephemeral one, or a host_path.")
+        return None
+    for key in [key for key in fields if key not in _USE_KEYS[kind]]:
+        (at / key).key.warn(f"This is ignored for a volume given by its {kind}.")
+        del fields[key]
+    return VolumeUse(size_gb=fields.pop("size", None), **fields)
+
+
+_SIZE = Grammar(parse_volume_size)
+_HOST_PATH = Grammar(_host_path, numbers=False)
+_CONFIG = Fields(
+    {
+        "storage_class_name": Text(),
+        "access_mode": Choice("ReadWriteOnce", "ReadWriteOncePod", "ReadWriteMany", "ReadOnlyMany"),
+        "namespace": WORD,
+        "host_path": _HOST_PATH,
+        "cleanup_on_deletion": FLAG,
+    },
+    lenient=True,
+)
+_SUB_PATH = Text(r"[a-zA-Z0-9._-][a-zA-Z0-9./_-]*", "Give a relative path of letters, digits and . _ - /.")
+VOLUME_USE = Built(
+    Either(
+        WORD,
+        Fields(
+            {
+                "name": WORD,
+                "sub_path": Built(_SUB_PATH, _sub_path),
+                "size": _SIZE,
+                "type": Choice("k8s-pvc"),
+                "labels": LABELS,
+                "config": _CONFIG,
+                "host_path": _HOST_PATH,
+                "mode": Choice("ro", "rw"),
+            },
+            lenient=True,
+        ),
+    ),
+    _volume_use,
+)
+
+
+def dump_volume_use(use: VolumeUse) -> str | dict[str, Any]:
+    if use.host_path is not None:
+        return {"host_path": use.host_path, "mode": use.mode}
+    if use.name is not None:
+        return {"name": use.name, "sub_path": use.sub_path} if use.sub_path else use.name
+    fields = {"size": f"{use.size_gb}Gi", "type": use.type, "labels": use.labels, "config": use.config}
+    return {key: copy_data(value) for key, value in fields.items() if value}
+
+
+def _volume(fields: dict[str, Any], at: Place) -> VolumeSpec:
+    cloud, region, zone = fields.pop("infra", (None, None, None))
+    home = _CLOUD_OF_TYPE[fields["type"]]
+    if cloud not in (None, home):
+        (at / "infra").error(
+            f"A {fields['type']} volume lives on {display_name(home)}. Change infra or type."
+        )
+    volume = VolumeSpec(cloud=home, region=region, zone=zone, size_gb=fields.pop("size", None), **fields)
+    if volume.type == "k8s-hostpath":
+        if "host_path" not in volume.config:
+            (at / "config").error("A k8s-hostpath volume needs config.host_path. Add it.")
+    elif volume.size_gb is None and not volume.use_existing:
+        at.error("A new volume needs a size. Add `size: 10Gi` or pass --size, or set use_existing.")
+    return volume
+
+
+_VOLUME_FIELDS = Fields(
+    {
+        "name": Text(r"\S{1,253}", "Write it as one word of at most 253 characters."),
+        "type": Choice(*_CLOUD_OF_TYPE),
+        "infra": Grammar(parse_infra, numbers=False),
+        "size": _SIZE,
+        "use_existing": FLAG,
+        "labels": LABELS,
+        "config": _CONFIG,
+    },
+    required=["name", "type"],
+    lenient=True,
+)
+VOLUME = Built(_VOLUME_FIELDS, _volume)
+
+
+def load_volume(
+    path: str | os.PathLike[str] | None, overrides: Mapping[str, Any] | None = None
+) -> VolumeSpec:
+    """Reads a volume file with the flags' values laid over it. Warnings go to the `skyhop` logger."""
+    report = Report(InvalidTaskError)
+    data, at = None, report.root()
+    if path is not None:
+        from skyhop.spec.documents import load_document
+
+        data, at = load_document(read_text(path, report), os.fspath(path), report)
+    data = {} if data is None else plain(data, at)
+    for key, value in plain(overrides or {}, report.root()).items():
+        if value is not None and isinstance(data, dict):
+            data[key] = value
+            if at.node:
+                at.node.children.pop(key, None)  # the file's line is not to blame for it
+    return _finish(VOLUME.read(data, at), report)
+
+
+def parse_volume(data: object) -> VolumeSpec:
+    """Reads what `dump_volume` wrote, or any other data."""
+    at = Report(InvalidTaskError).root()
+    return _finish(VOLUME.read(plain(data, at), at), at.report)
+
+
+def _finish(volume: VolumeSpec, report: Report) -> VolumeSpec:
+    log_warnings(report.finish())
+    return volume
+
+
+def dump_volume(volume: VolumeSpec) -> dict[str, Any]:
+    fields = {
+        "name": volume.name,
+        "type": volume.type,
+        "infra": volume.cloud and format_infra(volume.cloud, volume.region, volume.zone),
+        "size": volume.size_gb and f"{volume.size_gb}Gi",
+        "use_existing": volume.use_existing,
+        "labels": volume.labels,
+        "config": volume.config,
+    }
+    return {key: copy_data(value) for key, value in fields.items() if value}
