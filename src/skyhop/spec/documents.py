@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import yaml
 
+from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.limits import MAX_DEPTH, MAX_FILE_BYTES, MAX_VALUES, TOO_DEEP, TOO_MANY
 from skyhop.spec.problems import Node, Place, Position, Report
 from skyhop.spec.text_files import TOO_BIG, place_after, tidy
@@ -189,3 +190,20 @@ def load_document(text: str, source: str, report: Report) -> tuple[Any, Place]:
 def value_of(root: Place) -> Any:
     assert root.node is not None
     return root.node.value
+
+
+class _SpacedDumper(yaml.SafeDumper):
+    """Leaves a blank line between top-level keys, so that the text matches SkyPilot's to the byte."""
+
+    def expect_block_mapping_key(self, first: bool = False) -> None:
+        if self.indent == 0 and not first and not isinstance(self.event, yaml.MappingEndEvent):
+            self.write_line_break()
+            self.write_line_break()
+        super().expect_block_mapping_key(first)
+
+
+def dump_document(data: dict[str, Any]) -> str:
+    try:
+        return yaml.dump(data, Dumper=_SpacedDumper, sort_keys=False)
+    except yaml.YAMLError:
+        raise InvalidTaskError("A value is a Python object that YAML cannot hold. Give plain data.") from None

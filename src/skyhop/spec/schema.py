@@ -20,7 +20,7 @@ _FILES: dict[str, Shape] = {
 
 def json_schema(kind: str) -> Schema:
     """The schema of a `task`, `config` or `volume` file. Rules that span fields are left to the parser."""
-    header = {"$schema": "http://json-schema.org/draft-07/schema#", "title": f"skyhop {kind} file"}
+    header: Schema = {"$schema": "http://json-schema.org/draft-07/schema#", "title": f"skyhop {kind} file"}
     schema = header | _FILES[kind].schema()
     if kind == "task":
         schema["properties"] |= {key: _with_variables(schema["properties"][key]) for key in SUBSTITUTED}

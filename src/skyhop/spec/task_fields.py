@@ -203,7 +203,7 @@ def _config(
         first, place = resolved.configs[0]
         if any(other != first for other, _ in resolved.configs):
             place.error("The config differs between the alternatives. A task has one config.")
-        layers.append(CONFIG.read(first, place))
+        layers.append(CONFIG.read(first, place if place.node else at / "config"))
     try:
         settings, _, dropped = config.split_server_keys(config.merge(*layers))
     except InvalidSkyPilotConfigError as error:

@@ -94,12 +94,13 @@ def _add_secret(variables: Variables, name: str, value: str | None, at: Place) -
         )
     elif _VARIABLE_NAME.read(name, at):
         variables.secrets[name] = value
+        variables.managed_secrets.pop(name, None)
 
 
 def _add_held(variables: Variables, name: str, mount_path: str | None, at: Place) -> None:
     while name.startswith(_HELD):
         name = name.removeprefix(_HELD)
-    if WORD.read(name, at):
+    if WORD.read(name, at) and (mount_path or name not in variables.secrets):
         variables.managed_secrets[name] = mount_path
 
 
@@ -111,6 +112,11 @@ def _check_docker_login(variables: Variables, at: Place) -> None:
                 f"A registry login needs all three variables together, in envs or in secrets. "
                 f"Add {' and '.join(missing)} here."
             )
+
+
+def names_in(value: object) -> set[str]:
+    """The names that `substitute` would look up."""
+    return {match[1] or match[2] for match in re.finditer(_REFERENCE, repr(value))}
 
 
 def substitute(value: Any, variables: Variables, at: Place) -> Any:

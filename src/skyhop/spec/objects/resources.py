@@ -1,0 +1,327 @@
+"""One alternative of what a task runs on."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from skyhop.spec import config as configs
+from skyhop.spec.errors import InvalidTaskError
+from skyhop.spec.infra import display_name, format_infra
+from skyhop.spec.objects.clouds import Cloud, cloud_named
+from skyhop.spec.pod_config import copy_data
+from skyhop.spec.problems import log_warnings
+from skyhop.spec.resources import ANY_REGION, DEFAULT_DISK_GB, dump_resource
+from skyhop.spec.task import parse_task
+from skyhop.spec.task_dump import dump_hook
+from skyhop.spec.types import Autostop, ResourceSpec, TaskSpec
+
+_made = itertools.count()
+
+
+class DiskTier(enum.Enum):
+    LOW = "low"
+    MEDIUM = "medium"
+    HIGH = "high"
+    ULTRA = "ultra"
+    BEST = "best"
+
+
+class NetworkTier(enum.Enum):
+    STANDARD = "standard"
+    BEST = "best"
+
+
+class AutostopWaitFor(enum.Enum):
+    JOBS_AND_SSH = "jobs_and_ssh"
+    JOBS = "jobs"
+    NONE = "none"
+
+
+class AutostopConfig(Struct):
+    enabled: bool
+    idle_minutes: int = 0
+    down: bool = False
+    wait_for: AutostopWaitFor | None = None
+
+    def to_yaml_config(self) -> bool | dict[str, Any]:
+        wait_for = {"wait_for": AutostopWaitFor(self.wait_for).value} if self.wait_for else {}
+        return self.enabled and {"idle_minutes": self.idle_minutes, "down": self.down, **wait_for}
+
+
+class InfraInfo(Struct, frozen=True):
+    cloud: str | None
+    region: str | None
+    zone: str | None
+
+    def to_str(self) -> str | None:
+        place = (self.cloud and self.cloud.lower(), self.region, self.zone)
+        return format_infra(*place) if any(place) else None
+
+
+class Resources:
+    """The fields of a task file's `resources`, checked at once. `copy` makes a changed one.
+
+    It also carries the task's `config` and hooks, where policies look for them.
+    """
+
+    def __init__(
+        self,
+        cloud: Cloud | str | None = None,
+        instance_type: str | None = None,
+        cpus: float | str | None = None,
+        memory: float | str | None = None,
+        accelerators: str | Mapping[str, float] | None = None,
+        accelerator_args: Mapping[str, Any] | None = None,
+        infra: str | None = None,
+        use_spot: bool | None = None,
+        job_recovery: str | Mapping[str, Any] | None = None,
+        region: str | None = None,
+        zone: str | None = None,
+        image_id: str | Mapping[Any, str] | None = None,
+        disk_size: int | str | None = None,
+        disk_tier: DiskTier | str | None = None,
+        network_tier: NetworkTier | str | None = None,
+        local_disk: str | None = None,
+        max_hourly_cost: float | None = None,
+        ports: int | str | Sequence[int | str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        autostop: bool | int | str | Mapping[str, Any] | None = None,
+        hooks: Sequence[Mapping[str, Any]] | None = None,
+        priority: int | None = None,
+        priority_class: str | None = None,
+        _cluster_config_overrides: Mapping[str, Any] | None = None,
+    ) -> None:
+        fields = {
+            "cloud": cloud.canonical_name() if isinstance(cloud, Cloud) else cloud,
+            "instance_type": instance_type,
+            "cpus": cpus,
+            "memory": memory,
+            "accelerators": accelerators,
+            "accelerator_args": accelerator_args,
+            "infra": infra,
+            "use_spot": use_spot,
+            "job_recovery": job_recovery,
+            "region": region,
+            "zone": zone,
+            "image_id": image_id,
+            "disk_size": disk_size,
+            "disk_tier": disk_tier,
+            "network_tier": network_tier,
+            "local_disk": local_disk,
+            "max_hourly_cost": max_hourly_cost,
+            "ports": ports,
+            "labels": labels,
+            "autostop": autostop,
+            "priority": priority,
+            "priority_class": priority_class,
+        }
+        parsed = parse_task({"resources": fields, "config": {"hooks": hooks}})
+        log_warnings(parsed.warnings)
+        task = parsed.dag.tasks[0]
+        if len(task.resources) > 1:
+            raise InvalidTaskError(
+                "Resources takes one accelerator. For a choice, give the task a set or list."
+            )
+        self._take(task.resources[0], task)
+        self._use_spot_specified = use_spot is not None
+        self._cluster_config_overrides: dict[str, Any] = copy_data(_cluster_config_overrides or {})
+
+    def _take(self, spec: ResourceSpec, task: TaskSpec) -> None:
+        self._spec = spec
+        self._fields = dump_resource(spec)
+        self._hooks = [dump_hook(hook) for hook in task.hooks]
+        self._cluster_config_overrides = copy_data(task.config)
+        self._use_spot_specified = spec.use_spot
+        self._autostop_config = None if spec.autostop is None else AutostopConfig(False)
+        if isinstance(spec.autostop, Autostop):
+            wait_for = self._fields["autostop"].get("wait_for")
+            self._autostop_config = AutostopConfig(
+                True, spec.autostop.idle_minutes, spec.autostop.down, wait_for and AutostopWaitFor(wait_for)
+            )
+        self._rank = (next(_made), 0)  # a set has no order of its own, and a launch should not be random
+
+    @classmethod
+    def from_yaml_config(cls, config: Mapping[str, Any] | None) -> set[Resources] | list[Resources]:
+        """Every alternative of a `resources` section: a list if they are ordered, else a set."""
+        parsed = parse_task({"resources": config})
+        log_warnings(parsed.warnings)
+        return resources_of(parsed.dag.tasks[0])
+
+    def to_yaml_config(self) -> dict[str, Any]:
+        fields: dict[str, Any] = copy_data(self._fields)
+        if self._use_spot_specified:
+            fields["use_spot"] = self.use_spot
+        if self.image_id is not None:
+            fields["image_id"] = self.image_id
+        if self._autostop_config is not None:
+            fields["autostop"] = self._autostop_config.to_yaml_config()
+        if self._cluster_config_overrides:
+            fields["_cluster_config_overrides"] = copy_data(self._cluster_config_overrides)
+        return fields
+
+    def copy(self, **override: Any) -> Resources:
+        """A copy with some fields replaced. None clears a field."""
+        fields = self.to_yaml_config() | {"hooks": self._hooks, "image_id": self._fields.get("image_id")}
+        place = {"cloud": self._spec.cloud, "region": self.region, "zone": self.zone}
+        fields |= {"infra": None} | (place if override.get("infra") is None else dict.fromkeys(place))
+        config = configs.merge(
+            self.cluster_config_overrides, override.pop("_cluster_config_overrides", None) or {}
+        )
+        arguments: dict[str, Any] = fields | override | {"_cluster_config_overrides": config}
+        copied = Resources(**arguments)
+        copied._rank = (self._rank[0], copied._rank[0])
+        return copied
+
+    def override_autostop_config(
+        self, down: bool = False, idle_minutes: int | None = None, wait_for: AutostopWaitFor | None = None
+    ) -> None:
+        if not down and idle_minutes is None:
+            return
+        old = self._autostop_config or AutostopConfig(True)
+        minutes = old.idle_minutes if idle_minutes is None else idle_minutes
+        self._autostop_config = AutostopConfig(True, minutes, down or old.down, wait_for or old.wait_for)
+
+    @property
+    def cloud(self) -> Cloud | None:
+        return cloud_named(self._spec.cloud)
+
+    @property
+    def region(self) -> str | None:
+        return self._spec.region
+
+    @property
+    def zone(self) -> str | None:
+        return self._spec.zone
+
+    @property
+    def infra(self) -> InfraInfo:
+        return InfraInfo(self._spec.cloud and display_name(self._spec.cloud), self.region, self.zone)
+
+    @property
+    def instance_type(self) -> str | None:
+        return self._spec.instance_type
+
+    @property
+    def cpus(self) -> str | None:
+        return self._fields.get("cpus")
+
+    @property
+    def memory(self) -> str | None:
+        return self._fields.get("memory")
+
+    @property
+    def accelerators(self) -> dict[str, float] | None:
+        return self._fields.get("accelerators")
+
+    @property
+    def accelerator_args(self) -> dict[str, Any] | None:
+        return self._fields.get("accelerator_args")
+
+    @property
+    def use_spot(self) -> bool:
+        return self._spec.use_spot
+
+    @property
+    def use_spot_specified(self) -> bool:
+        return self._use_spot_specified
+
+    @property
+    def job_recovery(self) -> dict[str, Any] | None:
+        return self._fields.get("job_recovery")
+
+    @property
+    def disk_size(self) -> int:
+        return self._spec.disk_size or DEFAULT_DISK_GB
+
+    @property
+    def image_id(self) -> dict[str | None, str] | None:
+        """By region, with None for any."""
+        images = self._spec.image_id
+        if isinstance(images, dict):
+            return {None if region == ANY_REGION else region: image for region, image in images.items()}
+        return None if images is None else {self.region: images}
+
+    @property
+    def disk_tier(self) -> DiskTier | None:
+        return DiskTier(self._spec.disk_tier) if self._spec.disk_tier else None
+
+    @property
+    def network_tier(self) -> NetworkTier | None:
+        return NetworkTier(self._spec.network_tier) if self._spec.network_tier else None
+
+    @property
+    def local_disk(self) -> str | None:
+        return self._spec.local_disk
+
+    @property
+    def max_hourly_cost(self) -> float | None:
+        return self._spec.max_hourly_cost
+
+    @property
+    def ports(self) -> list[str] | None:
+        return self._fields.get("ports")
+
+    @property
+    def labels(self) -> dict[str, str] | None:
+        return self._fields.get("labels")
+
+    @property
+    def autostop_config(self) -> AutostopConfig | None:
+        return self._autostop_config
+
+    @property
+    def hooks(self) -> list[dict[str, Any]] | None:
+        return self._hooks or None
+
+    @property
+    def priority(self) -> int | None:
+        return self._spec.priority
+
+    @property
+    def priority_class(self) -> str | None:
+        return self._spec.priority_class
+
+    @property
+    def cluster_config_overrides(self) -> dict[str, Any]:
+        return self._cluster_config_overrides or {}
+
+    def extract_docker_image(self) -> str | None:
+        images = self.image_id or {}
+        if "docker" in images:
+            return images["docker"].removeprefix("docker:")
+        image = images.get(self.region) or images.get(None) or ""
+        return image.removeprefix("docker:") if image.startswith("docker:") else None
+
+    def is_empty(self) -> bool:
+        return not self.to_yaml_config()
+
+    def __repr__(self) -> str:
+        shown = (
+            f"{key}={value!r}" for key, value in self.to_yaml_config().items() if not key.startswith("_")
+        )
+        return f"Resources({', '.join(shown)})"
+
+
+def resources_of(task: TaskSpec) -> set[Resources] | list[Resources]:
+    made = []
+    for spec in task.resources:
+        made.append(Resources.__new__(Resources))
+        made[-1]._take(spec, task)
+    return made if task.resources_ordered else set(made)
+
+
+def in_order(resources: Iterable[Resources]) -> list[Resources]:
+    """A list as it is, and a set in the order that its members were first made."""
+    listed = list(resources)
+    if not listed or not all(isinstance(each, Resources) for each in listed):
+        raise InvalidTaskError("A task's resources are one Resources, or a set or list of one or more.")
+    return listed if isinstance(resources, list | tuple) else sorted(listed, key=lambda each: each._rank)
+
+
+def with_hooks(resources: Resources, hooks: list[dict[str, Any]]) -> None:
+    resources._hooks = [*hooks, *(hook for hook in resources._hooks if hook not in hooks)]

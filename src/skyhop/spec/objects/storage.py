@@ -1,0 +1,109 @@
+"""A bucket that a task mounts or copies."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from skyhop.spec.errors import InvalidTaskError
+from skyhop.spec.limits import plain
+from skyhop.spec.mounts import STORAGE
+from skyhop.spec.pod_config import copy_data
+from skyhop.spec.problems import Report, log_warnings
+from skyhop.spec.types import StorageSpec
+
+
+class StorageMode(enum.Enum):
+    MOUNT = "MOUNT"
+    COPY = "COPY"
+    MOUNT_CACHED = "MOUNT_CACHED"
+
+
+class StoreType(enum.Enum):
+    S3 = "S3"
+    GCS = "GCS"
+    AZURE = "AZURE"
+    R2 = "R2"
+    IBM = "IBM"
+    OCI = "OCI"
+    NEBIUS = "NEBIUS"
+    COREWEAVE = "COREWEAVE"
+    VASTDATA = "VASTDATA"
+    HF = "HF"
+    VOLUME = "VOLUME"
+
+
+class FileMountType(enum.Enum):
+    MODEL_CHECKPOINT_RO = "MODEL_CHECKPOINT_RO"
+    MODEL_CHECKPOINT_RW = "MODEL_CHECKPOINT_RW"
+    DATASET_RO = "DATASET_RO"
+    DATASET_RW = "DATASET_RW"
+
+
+class Storage:
+    """Describes a bucket. Nothing is made or uploaded until a task that mounts it is launched."""
+
+    def __init__(
+        self,
+        name: str | None = None,
+        source: str | Sequence[str] | None = None,
+        stores: Sequence[StoreType] | None = None,
+        persistent: bool | None = True,
+        mode: StorageMode = StorageMode.MOUNT,
+        *,
+        file_mount_type: FileMountType | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.name = name
+        self.source = source
+        self.stores = list(stores or ())
+        self.persistent = persistent
+        self.mode = mode
+        self.file_mount_type = file_mount_type
+        self.config: dict[str, Any] = copy_data(config or {})
+
+    def add_store(self, store_type: StoreType | str) -> None:
+        store = StoreType(store_type.upper() if isinstance(store_type, str) else store_type)
+        if store not in self.stores:
+            self.stores.append(store)
+
+    @classmethod
+    def from_yaml_config(cls, config: Mapping[str, Any]) -> Storage:
+        at = Report(InvalidTaskError).root()
+        spec = STORAGE.read(plain(config, at), at)
+        log_warnings(at.report.finish())
+        return storage_from_spec(spec)
+
+    def to_yaml_config(self) -> dict[str, Any]:
+        if len(self.stores) > 1:
+            raise InvalidTaskError(f"The storage {self.name!r} names several stores. A mount uses one.")
+        fields = {
+            "name": self.name,
+            "source": self.source,
+            "store": next(iter(self.stores), None),
+            "persistent": self.persistent,
+            "mode": self.mode,
+            "type": self.file_mount_type,
+            "config": self.config or None,
+        }
+        data: dict[str, Any] = plain(fields, (at := Report(InvalidTaskError).root()))
+        at.report.finish()
+        if data["store"] == StoreType.VOLUME.value:
+            data["store"] = "volume"  # the only spelling in which SkyPilot reads it as a disk
+        return {key: value for key, value in data.items() if value is not None}
+
+    def __repr__(self) -> str:
+        return f"Storage(name={self.name!r}, source={self.source!r}, mode={self.mode})"
+
+
+def storage_from_spec(spec: StorageSpec) -> Storage:
+    return Storage(
+        spec.name,
+        list(spec.source) if isinstance(spec.source, tuple) else spec.source,
+        [StoreType(spec.store.upper())] if spec.store else None,
+        spec.persistent,
+        StorageMode(spec.mode),
+        file_mount_type=FileMountType(spec.type) if spec.type else None,
+        config=spec.config,
+    )

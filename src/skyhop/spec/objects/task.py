@@ -1,0 +1,331 @@
+"""A task that is built or changed in Python. It is checked as a whole when it is launched."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from skyhop.spec.errors import InvalidTaskError
+from skyhop.spec.objects.dag import current_dag
+from skyhop.spec.objects.resources import Resources, in_order, resources_of, with_hooks
+from skyhop.spec.objects.service import SkyServiceSpec
+from skyhop.spec.objects.storage import Storage, storage_from_spec
+from skyhop.spec.pod_config import copy_data
+from skyhop.spec.problems import log_warnings
+from skyhop.spec.redaction import HIDDEN
+from skyhop.spec.task import Overrides, Parsed, dump_task, load_dag, loads_dag, parse_task
+from skyhop.spec.task_dump import dump_managed_secrets
+from skyhop.spec.task_fields import SUBSTITUTED
+from skyhop.spec.types import TaskSpec
+from skyhop.spec.variables import names_in
+
+Variables = Mapping[str, Any] | Iterable[tuple[str, Any]] | None
+
+
+class SecretStr:
+    """Text that does not show when it is printed."""
+
+    def __init__(self, value: str) -> None:
+        self._value = value
+
+    def get_secret_value(self) -> str:
+        return self._value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SecretStr) and self._value == other._value
+
+    def __hash__(self) -> int:
+        return hash(self._value)
+
+    def __repr__(self) -> str:
+        return HIDDEN
+
+
+def _revealed(secret: Any) -> Any:
+    return secret.get_secret_value() if hasattr(secret, "get_secret_value") else secret
+
+
+def _script(lines: str | list[str] | tuple[str, ...] | None) -> str | None:
+    return "\n".join(lines) if isinstance(lines, list | tuple) else lines
+
+
+class Task:
+    """What to run and where. Its attributes may be set, and the `set_` and `update_` methods chain."""
+
+    def __init__(
+        self,
+        name: str | None = None,
+        *,
+        setup: str | list[str] | tuple[str, ...] | None = None,
+        run: str | list[str] | tuple[str, ...] | None = None,
+        envs: Mapping[str, Any] | None = None,
+        secrets: Mapping[str, Any] | None = None,
+        workdir: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+        num_nodes: int | None = None,
+        file_mounts: Mapping[str, str] | None = None,
+        storage_mounts: Mapping[str, Storage] | None = None,
+        volumes: Mapping[str, Any] | None = None,
+        resources: Resources | Iterable[Resources] | Mapping[str, Any] | None = None,
+        event_callback: str | None = None,
+        api_server_access: bool = True,
+    ) -> None:
+        self.name = name
+        self.setup = _script(setup)
+        self.run = _script(run)
+        self.envs: dict[str, Any] = dict(envs or {})
+        self.secrets: dict[str, SecretStr] = {}
+        self.workdir: Any = workdir
+        self.num_nodes = 1 if num_nodes is None else num_nodes
+        self.file_mounts = None if file_mounts is None else dict(file_mounts)
+        self.storage_mounts = dict(storage_mounts or {})
+        self.volumes: dict[str, Any] = dict(volumes or {})
+        self.resources: set[Resources] | list[Resources] = resources_of(TaskSpec())
+        self.event_callback = event_callback
+        self.api_server_access = api_server_access
+        self.service: SkyServiceSpec | None = None
+        self.inputs: str | None = None
+        self.outputs: str | None = None
+        self.estimated_inputs_size_gigabytes: float | None = None
+        self.estimated_outputs_size_gigabytes: float | None = None
+        self.best_resources: Resources | None = None
+        self._managed_secrets: dict[str, str | None] = {}
+        self._substituted_secrets: tuple[str, ...] = ()
+        self._substitute = True  # whether `$NAME` in its paths is still to be filled in
+        self._warnings: list[str] = []  # logged already
+        self.update_secrets(secrets)
+        if resources is not None:
+            self.set_resources(resources)
+        if (dag := current_dag()) is not None:
+            dag.add(self)
+
+    @staticmethod
+    def from_yaml(yaml_path: str | os.PathLike[str]) -> Task:
+        return _only_task(load_dag(yaml_path, check_paths=None))
+
+    @staticmethod
+    def from_yaml_str(yaml_str: str) -> Task:
+        return _only_task(loads_dag(yaml_str, check_paths=None))
+
+    @staticmethod
+    def from_yaml_config(
+        config: Mapping[str, Any], env_overrides: Variables = None, secrets_overrides: Variables = None
+    ) -> Task:
+        overrides = Overrides(envs=dict(env_overrides or {}), secrets=dict(secrets_overrides or {}))
+        return _only_task(parse_task(config, overrides=overrides))
+
+    def to_yaml_config(self) -> dict[str, Any]:
+        """The task as data that `from_yaml_config` reads, secrets included."""
+        storage = {path: _as_data(each) for path, each in self.storage_mounts.items()}
+        hooks = self._hooks()
+        held = [name for name, value in self.secrets.items() if _revealed(value) is None]
+        managed = {
+            name: path for name, path in self._managed_secrets.items() if path or name not in self.secrets
+        }
+        fields = {
+            "name": self.name,
+            "resources": _resources_section(
+                self.resources, [each.to_yaml_config() for each in in_order(self.resources)]
+            ),
+            "config": {"hooks": hooks} if hooks else None,
+            "service": _as_data(self.service),
+            "num_nodes": self.num_nodes,
+            "inputs": self.inputs and {self.inputs: self.estimated_inputs_size_gigabytes},
+            "outputs": self.outputs and {self.outputs: self.estimated_outputs_size_gigabytes},
+            "setup": self.setup,
+            "workdir": os.fspath(self.workdir) if isinstance(self.workdir, os.PathLike) else self.workdir,
+            "event_callback": self.event_callback,
+            "run": self.run,
+            "envs": self.envs or None,
+            "secrets": {name: _revealed(value) for name, value in self.secrets.items() if name not in held}
+            or None,
+            "managed_secrets": dump_managed_secrets(dict.fromkeys(held) | managed) or None,
+            "file_mounts": {path: _as_data(source) for path, source in (self.file_mounts or {}).items()}
+            | storage,
+            "volumes": self.volumes,
+            "api_server_access": None if self.api_server_access else False,
+            "_metadata": {"substituted_secrets": self._substituted_secrets}
+            if self._substituted_secrets
+            else None,
+        }
+        return {key: copy_data(value) for key, value in fields.items() if value is not None}
+
+    def _hooks(self) -> list[dict[str, Any]]:
+        return next((each.hooks for each in in_order(self.resources) if each.hooks), [])
+
+    def validate(self, skip_file_mounts: bool = False, skip_workdir: bool = False) -> None:
+        """Raises InvalidTaskError for any fault, a missing local path included."""
+        data = self.to_yaml_config()
+        data = dump_task(parse_task(data, substitute=self._substitute).dag.tasks[0])
+        skipped = {"file_mounts": skip_file_mounts, "workdir": skip_workdir}
+        parse_task(
+            {key: data.get(key) for key in skipped if not skipped[key]}, substitute=False, check_paths=True
+        )
+
+    def set_resources(self, resources: Resources | Iterable[Resources] | Mapping[str, Any]) -> Task:
+        """A list is an order of preference, a set a free choice, and a dict a `resources` section."""
+        if isinstance(resources, Mapping):
+            hooks = self._hooks()  # a section has no place for them
+            resources = Resources.from_yaml_config(resources)
+            for each in resources:
+                with_hooks(each, hooks)
+        elif isinstance(resources, Resources):
+            resources = {resources}
+        listed = in_order(resources)
+        self.resources = listed if isinstance(resources, list | tuple) else set(listed)
+        return self
+
+    def set_resources_override(self, override_params: Mapping[str, Any]) -> Task:
+        changed = [each.copy(**override_params) for each in in_order(self.resources)]
+        return self.set_resources(changed if isinstance(self.resources, list) else set(changed))
+
+    def get_resource_config(self) -> dict[str, Any]:
+        """A `resources` section, with what all the alternatives share at its top."""
+        alternatives = [each.to_yaml_config() for each in in_order(self.resources)]
+        shared = {
+            key: value
+            for key, value in alternatives[0].items()
+            if all(key in other and other[key] == value for other in alternatives)
+        }
+        own = [{key: value for key, value in each.items() if key not in shared} for each in alternatives]
+        return shared | (_resources_section(self.resources, own) if any(own) else {})
+
+    @property
+    def use_spot(self) -> bool:
+        return any(each.use_spot for each in self.resources)
+
+    def update_envs(self, envs: Variables) -> Task:
+        self.envs.update(envs or {})
+        return self
+
+    def update_secrets(self, secrets: Variables) -> Task:
+        self.secrets.update(
+            {name: SecretStr(_revealed(value)) for name, value in dict(secrets or {}).items()}
+        )
+        return self
+
+    @property
+    def envs_and_secrets(self) -> dict[str, Any]:
+        return self.envs | self.secrets
+
+    def set_file_mounts(self, file_mounts: Mapping[str, str] | None) -> Task:
+        self.file_mounts = None if file_mounts is None else dict(file_mounts)
+        return self
+
+    def update_file_mounts(self, file_mounts: Mapping[str, str]) -> Task:
+        return self.set_file_mounts({**(self.file_mounts or {}), **file_mounts})
+
+    def set_storage_mounts(self, storage_mounts: Mapping[str, Storage] | None) -> Task:
+        self.storage_mounts = dict(storage_mounts or {})
+        return self
+
+    def update_storage_mounts(self, storage_mounts: Mapping[str, Storage]) -> Task:
+        return self.set_storage_mounts({**self.storage_mounts, **storage_mounts})
+
+    def set_volumes(self, volumes: Mapping[str, Any]) -> Task:
+        self.volumes = dict(volumes)
+        return self
+
+    def update_volumes(self, volumes: Mapping[str, Any]) -> Task:
+        return self.set_volumes({**self.volumes, **volumes})
+
+    def set_service(self, service: SkyServiceSpec | Mapping[str, Any] | None) -> Task:
+        self.service = SkyServiceSpec(service) if isinstance(service, Mapping) else service
+        return self
+
+    def set_inputs(self, inputs: str, estimated_size_gigabytes: float) -> Task:
+        self.inputs, self.estimated_inputs_size_gigabytes = inputs, estimated_size_gigabytes
+        return self
+
+    def set_outputs(self, outputs: str, estimated_size_gigabytes: float) -> Task:
+        self.outputs, self.estimated_outputs_size_gigabytes = outputs, estimated_size_gigabytes
+        return self
+
+    def get_inputs(self) -> str | None:
+        return self.inputs
+
+    def get_outputs(self) -> str | None:
+        return self.outputs
+
+    def is_controller_task(self) -> bool:
+        """Policies ask this to skip SkyPilot's own machines, of which skyhop has none."""
+        return False
+
+    def __rshift__(self, other: Task) -> Task:
+        dag = current_dag()
+        if dag is None:
+            raise InvalidTaskError("`>>` works only inside `with Dag():`.")
+        dag.add_edge(self, other)
+        return other
+
+    def __repr__(self) -> str:
+        return f"Task(name={self.name!r}, num_nodes={self.num_nodes!r}, resources={self.resources!r})"
+
+
+def _as_data(value: Any) -> Any:
+    if isinstance(value, Storage | SkyServiceSpec):
+        return value.to_yaml_config()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _resources_section(resources: object, alternatives: list[dict[str, Any]]) -> dict[str, Any]:
+    if len(alternatives) == 1:
+        return alternatives[0]
+    return {"ordered" if isinstance(resources, list) else "any_of": alternatives}
+
+
+def _only_task(parsed: Parsed) -> Task:
+    if len(parsed.dag.tasks) > 1:
+        raise InvalidTaskError(f"The file holds {len(parsed.dag.tasks)} tasks, and a Task is only one.")
+    task = from_spec(parsed.dag.tasks[0])
+    log_once([task], parsed.warnings)
+    return task
+
+
+def log_once(tasks: Sequence[Task], warnings: Sequence[str]) -> None:
+    """A task is read when it is loaded and again at each launch, and what is amiss is said the first time."""
+    said = [warning for task in tasks for warning in task._warnings]
+    new = [warning for warning in warnings if not any(_gist(warning) == _gist(old) for old in said)]
+    tasks[0]._warnings += new
+    log_warnings(new)
+
+
+def _gist(warning: str) -> str:
+    return re.sub(r"^.*?(:[0-9]+:[0-9]+|document [0-9]+): ", "", warning)
+
+
+def from_spec(spec: TaskSpec) -> Task:
+    """The object for a parsed task. It shares nothing with `spec`."""
+    data = dump_task(spec)
+    copied = {path: source for path, source in spec.file_mounts.items() if isinstance(source, str)}
+    task = Task(
+        spec.name,
+        setup=spec.setup,
+        run=spec.run,
+        envs=spec.envs,
+        secrets=spec.secrets,
+        workdir=data.get("workdir"),
+        num_nodes=spec.num_nodes,
+        file_mounts=copied or None,
+        storage_mounts={
+            path: storage_from_spec(mount)
+            for path, mount in spec.file_mounts.items()
+            if not isinstance(mount, str)
+        },
+        volumes=data.get("volumes"),
+        resources=resources_of(spec),
+        event_callback=spec.event_callback,
+        api_server_access=spec.api_server_access,
+    )
+    task.set_service({"pool": spec.pool} if spec.pool else spec.service)
+    for url, gb in spec.inputs.items():
+        task.set_inputs(url, gb)
+    for url, gb in spec.outputs.items():
+        task.set_outputs(url, gb)
+    task._managed_secrets = dict(spec.managed_secrets)
+    task._substituted_secrets = spec.substituted_secrets
+    # A known name that is still there came out of another variable's value, and is not read again.
+    left = names_in([data.get(key) for key in SUBSTITUTED])
+    task._substitute = left.isdisjoint(spec.envs | spec.secrets)
+    return task
