@@ -1,0 +1,366 @@
+"""The tests that every provider must pass, built in or not. They use the provider's interface alone.
+
+    class TestMine(ProviderContract):
+        @pytest.fixture
+        def subject(self):
+            return Subject(MyProvider, Access(env=...))
+
+Needs pytest. Nodes need `sh` and the usual tools; the test of `forward` also needs `Subject.echo_server`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import hashlib
+import random
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import pytest
+
+from skyhop.node.channel import Channel
+from skyhop.placement.offers import Choice
+from skyhop.placement.plan import Access, ClusterPlan
+from skyhop.providers.base import Host, NodeState, Owned, Phase, Provider, Stoppable
+from skyhop.spec.errors import ProviderError
+from skyhop.spec.types import ResourceSpec
+
+__all__ = ["Bench", "ProviderContract", "Result", "Subject", "open_bench"]
+
+_TIMEOUT_S = 90
+
+
+@dataclass(frozen=True)
+class Subject:
+    make: Callable[[Host], Provider]
+    access: Access
+    resources: ResourceSpec = field(default_factory=ResourceSpec)
+    cpus: float = 0.01
+    memory_gb: float = 0.03
+    # A command for a node: echo one TCP connection on its loopback. Gives the port to use, too.
+    echo_server: Callable[[], tuple[Sequence[str], int]] | None = None
+
+
+class Result(NamedTuple):
+    code: int
+    stdout: bytes
+    stderr: bytes
+
+
+def _owned(plan: ClusterPlan) -> Owned:
+    return Owned(plan.cluster_id, plan.generation)
+
+
+async def _drain(read: Callable[[], Awaitable[bytes]]) -> bytes:
+    parts = []
+    while part := await read():
+        parts.append(part)
+    return b"".join(parts)
+
+
+async def _read_until(channel: Channel, mark: bytes) -> bytes:
+    seen = b""
+    while mark not in seen:
+        part = await channel.read()
+        assert part, f"the output ended without {mark!r}: {seen!r}"
+        seen += part
+    return seen
+
+
+class Bench:
+    """A provider with the least of a server around it."""
+
+    def __init__(self, subject: Subject, state_dir: Path) -> None:
+        self.subject = subject
+        self._woken: dict[str, asyncio.Event] = {}
+        self._made: list[ClusterPlan] = []
+        self._host = Host(secrets.token_hex(8), state_dir, lambda cluster_id: self._wake(cluster_id).set())
+        self.provider = subject.make(self._host)
+
+    def _wake(self, cluster_id: str) -> asyncio.Event:
+        return self._woken.setdefault(cluster_id, asyncio.Event())
+
+    async def restart(self) -> None:
+        await self.provider.close()
+        self.provider = self.subject.make(self._host)
+
+    async def draft(self, num_nodes: int = 1, **fields: Any) -> ClusterPlan:
+        """A plan for the first offer, not yet prepared."""
+        subject = self.subject
+        access = fields.setdefault("access", subject.access)
+        region = self.provider.regions(access, subject.resources.region)[0]
+        offer = (await self.provider.offers(access, region))[0]
+        usual: dict[str, Any] = {
+            "installation": self._host.installation,
+            "cluster_id": secrets.token_hex(8),
+            "generation": 1,
+            "name": "Contract_Test.1",
+            "user": "zoë o'brien",
+            "choice": Choice(offer, subject.resources, subject.cpus, subject.memory_gb),
+        }
+        return ClusterPlan(num_nodes=num_nodes, **usual | fields)
+
+    async def prepare(self, draft: ClusterPlan) -> ClusterPlan:
+        """As it comes back from the store. Whatever is made for it is removed with the bench."""
+        prepared = await self.provider.prepare(draft)
+        plan = msgspec.json.decode(msgspec.json.encode(prepared.plan), type=ClusterPlan)
+        self._made.append(plan)
+        return plan
+
+    async def plan(self, num_nodes: int = 1, **fields: Any) -> ClusterPlan:
+        return await self.prepare(await self.draft(num_nodes, **fields))
+
+    async def until(
+        self, plan: ClusterPlan, test: Callable[[dict[int, NodeState]], object]
+    ) -> dict[int, NodeState]:
+        """Looks again only when woken, so a change that the provider does not report fails the test."""
+        wake = self._wake(plan.cluster_id)
+        while True:
+            wake.clear()
+            if test(nodes := await self.provider.observe(plan)):
+                return nodes
+            try:
+                await asyncio.wait_for(wake.wait(), _TIMEOUT_S)
+            except TimeoutError:
+                raise AssertionError(f"not woken for {_TIMEOUT_S} s; last seen: {nodes}") from None
+
+    async def running(self, plan: ClusterPlan, ranks: Sequence[int] | None = None) -> dict[int, NodeState]:
+        wanted = range(plan.num_nodes) if ranks is None else ranks
+
+        def all_run(nodes: dict[int, NodeState]) -> bool:
+            assert not any(node.failure for node in nodes.values()), nodes
+            return all(rank in nodes and nodes[rank].phase is Phase.RUNNING for rank in wanted)
+
+        await self.provider.ensure(plan, wanted)
+        return await self.until(plan, all_run)
+
+    async def remove(
+        self, plan: ClusterPlan, owned: Owned | None = None, ranks: Sequence[int] | None = None
+    ) -> None:
+        async with asyncio.timeout(_TIMEOUT_S):
+            while not await self.provider.delete(plan, owned or _owned(plan), ranks):
+                await asyncio.sleep(0.1)
+
+    async def run(self, plan: ClusterPlan, *argv: str, rank: int = 0, stdin: bytes = b"") -> Result:
+        channel = await self.provider.exec(plan, rank, argv)
+
+        async def feed() -> None:
+            await channel.write(stdin)
+            await channel.write_eof()
+
+        try:
+            _, stdout, stderr = await asyncio.gather(
+                feed(), _drain(channel.read), _drain(channel.read_stderr)
+            )
+            return Result(await channel.wait(), stdout, stderr)
+        finally:
+            await channel.close()
+
+    async def retire(self, plan: ClusterPlan, root: str, rank: int = 0) -> None:
+        """Has the supervisor end itself, as on autostop."""
+        script = (
+            'until [ -e "$1/ready" ]; do sleep 0.05; done; echo 0 none down >"$1/autostop"; echo >"$1/wake"'
+        )
+        channel = await self.provider.exec(plan, rank, ["sh", "-c", script, "sh", root])
+        try:
+            await self.until(plan, lambda nodes: nodes[rank].phase is Phase.EXITED)
+        finally:
+            await channel.close()
+
+    async def close(self, *, remove: bool = True) -> None:
+        try:
+            await asyncio.gather(*(self.remove(plan) for plan in self._made if remove))
+        finally:
+            await self.provider.close()
+
+
+@asynccontextmanager
+async def open_bench(subject: Subject, state_dir: Path) -> AsyncIterator[Bench]:
+    bench = Bench(subject, state_dir)
+    try:
+        yield bench
+    finally:
+        await bench.close()
+
+
+def _case(test: Callable[[Any, Bench], Coroutine[Any, Any, None]]) -> Callable[..., None]:
+    """Runs a coroutine as a plain test, so that no pytest plugin is needed."""
+
+    def run(self: object, subject: Subject, tmp_path: Path) -> None:
+        async def main() -> None:
+            async with open_bench(subject, tmp_path / "provider") as bench:
+                await test(self, bench)
+            left = asyncio.all_tasks() - {asyncio.current_task()}
+            assert not [task for task in left if not task.cancelling()], "tasks outlive `close`"
+
+        asyncio.run(main())
+
+    functools.update_wrapper(run, test, assigned=("__name__", "__qualname__", "__doc__"))
+    delattr(run, "__wrapped__")  # pytest would take the fixtures from the wrapped signature
+    return run
+
+
+class ProviderContract:
+    """Subclass this under a name that pytest collects, with a fixture `subject`."""
+
+    @_case
+    async def test_it_is_enabled_and_makes_offers(self, bench: Bench) -> None:
+        provider, access = bench.provider, bench.subject.access
+        result = await provider.check(access)
+        assert (result.name, result.status) == (provider.name, "enabled"), result
+        assert provider.honours <= set(ResourceSpec.__struct_fields__)
+        offers = await provider.offers(access, provider.regions(access, bench.subject.resources.region)[0])
+        assert {offer.provider for offer in offers} == {provider.name}
+
+    @_case
+    async def test_preparing_and_rendering_create_nothing(self, bench: Bench) -> None:
+        plan = await bench.plan(2)
+        objects = bench.provider.render(plan)
+        assert objects and msgspec.json.encode(objects) == msgspec.json.encode(bench.provider.render(plan))
+        assert await bench.prepare(plan) == plan
+        assert await bench.provider.observe(plan) == {}
+        assert not await bench.provider.list(plan)
+        assert await bench.provider.delete(plan, _owned(plan))
+
+    @_case
+    async def test_ensure_makes_only_what_is_missing(self, bench: Bench) -> None:
+        plan = await bench.plan(2)
+        assert await bench.provider.observe(plan) == {}
+        first = await bench.running(plan, [1])
+        assert set(first) == {1}
+        await bench.restart()
+        await asyncio.gather(*(bench.provider.ensure(plan, [0, 1]) for _ in range(3)))
+        assert set(await bench.provider.observe(plan)) == {0, 1}, "what was just made must not look absent"
+        both = await bench.running(plan)
+        assert both[1].uid == first[1].uid != both[0].uid
+        assert all(node.ip and node.root for node in both.values())
+        assert await bench.provider.observe(plan, fresh=True) == both
+
+        await bench.remove(plan, ranks=[1])
+        assert await bench.until(plan, lambda nodes: 1 not in nodes) == {0: both[0]}
+        again = await bench.running(plan)
+        assert again[0].uid == both[0].uid and again[1].uid != both[1].uid
+
+    @_case
+    async def test_deletion_takes_one_generation_of_one_installation(self, bench: Bench) -> None:
+        old = await bench.plan()
+        new = await bench.plan(cluster_id=old.cluster_id, generation=2)
+        async with open_bench(bench.subject, bench._host.state_dir.with_name("other")) as other:
+            foreign = await other.plan(cluster_id=old.cluster_id)
+            await asyncio.gather(bench.running(old), other.running(foreign))
+            await bench.running(new)
+            assert set(await bench.provider.list(new)) == {_owned(old), _owned(new)}
+
+            await bench.remove(new, _owned(old))  # as a sweep does, which has no plan for a stray
+            assert set(await bench.provider.list(new)) == {_owned(new)}
+            assert await bench.provider.observe(old, fresh=True) == {}
+            assert await bench.provider.delete(old, _owned(old))
+            assert (await bench.provider.observe(new, fresh=True))[0].phase is Phase.RUNNING
+            assert (await other.provider.observe(foreign, fresh=True))[0].phase is Phase.RUNNING
+
+    @_case
+    async def test_exec_carries_arguments_bytes_and_exit_codes(self, bench: Bench) -> None:
+        plan = await bench.plan()
+        await bench.running(plan)
+        assert await bench.run(plan, "sh", "-c", "echo out; echo err >&2; exit 7") == (7, b"out\n", b"err\n")
+
+        words = ["a b", "", "$(id) $$ `id`", "'\"\\", "x\ny", "é世界", "&a=b;c+d%20#", "*"]
+        echoed = await bench.run(plan, "sh", "-c", 'for word; do printf "%s|" "$word"; done', "sh", *words)
+        assert echoed.stdout.decode() == "".join(f"{word}|" for word in words)
+
+        data = random.Random(0).randbytes(8 * 2**20)  # more than any buffer on the way
+        code, copy, _ = await bench.run(plan, "cat", stdin=data)
+        assert (code, hashlib.sha256(copy).digest()) == (0, hashlib.sha256(data).digest())
+
+        many = await asyncio.gather(*(bench.run(plan, "echo", str(n)) for n in range(8)))
+        assert [result.stdout for result in many] == [b"%d\n" % n for n in range(8)]
+
+    @_case
+    async def test_exec_is_interactive_and_may_have_a_terminal(self, bench: Bench) -> None:
+        plan = await bench.plan()
+        await bench.running(plan)
+        channel = await bench.provider.exec(plan, 0, ["cat"])
+        await channel.write(b"ping\n")
+        assert await _read_until(channel, b"\n") == b"ping\n"
+        await channel.close()
+        await channel.close()
+
+        script = 'until [ "$(stty size)" = "31 97" ]; do sleep 0.05; done; echo sized; read -r n; exit $n'
+        terminal = await bench.provider.exec(plan, 0, ["sh", "-c", script], tty=True)
+        await terminal.resize(97, 31)
+        await _read_until(terminal, b"sized")
+        await terminal.write(b"3\n")
+        await _drain(terminal.read)
+        assert await terminal.wait() == 3
+        await terminal.close()
+
+    @_case
+    async def test_forward_reaches_the_nodes_loopback(self, bench: Bench) -> None:
+        if bench.subject.echo_server is None:
+            pytest.skip("the subject has no echo server")
+        plan = await bench.plan()
+        await bench.running(plan)
+        argv, port = bench.subject.echo_server()
+        data = random.Random(1).randbytes(100_000)
+
+        async def echo() -> bytes:
+            stream = await bench.provider.forward(plan, 0, port)
+            try:
+                await stream.write(data)
+                received = b""
+                while len(received) < len(data) and (part := await stream.read()):
+                    received += part
+                return received
+            finally:
+                await stream.close()
+
+        with pytest.raises(ProviderError):
+            await echo()
+        server = await bench.provider.exec(plan, 0, argv)
+        async with asyncio.timeout(_TIMEOUT_S):
+            while isinstance(
+                answer := (await asyncio.gather(echo(), return_exceptions=True))[0], ProviderError
+            ):
+                await asyncio.sleep(0.05)
+        assert answer == data
+        await server.close()
+
+    @_case
+    async def test_a_node_that_ends_is_reported_and_stays_ended(self, bench: Bench) -> None:
+        plan = await bench.plan()
+        node = (await bench.running(plan))[0]
+        await bench.retire(plan, node.root)
+        await bench.restart()
+        await bench.provider.ensure(plan, [0])
+        after = (await bench.provider.observe(plan, fresh=True))[0]
+        assert (after.uid, after.phase, after.failure) == (node.uid, Phase.EXITED, None)
+        assert b"autodown" in b"".join([part async for part in bench.provider.last_report(plan, 0)])
+        with pytest.raises(ProviderError):
+            await bench.run(plan, "true")
+
+        await bench.remove(plan)
+        assert not await bench.provider.list(plan)
+        with pytest.raises(ProviderError):
+            await bench.run(plan, "true")
+
+    @_case
+    async def test_a_stopped_node_keeps_its_disk(self, bench: Bench) -> None:
+        provider = bench.provider
+        if not isinstance(provider, Stoppable):
+            pytest.skip("its nodes cannot stop")
+        plan = await bench.plan()
+        before = (await bench.running(plan))[0]
+        await bench.run(plan, "sh", "-c", 'echo kept >"$1/proof"', "sh", before.root)
+        await provider.stop(plan)
+        await provider.stop(plan)
+        await bench.until(plan, lambda nodes: nodes[0].phase is Phase.EXITED)
+        await provider.start(plan, [0])
+        after = (await bench.until(plan, lambda nodes: nodes[0].phase is Phase.RUNNING))[0]
+        assert after.uid != before.uid
+        assert (await bench.run(plan, "cat", f"{after.root}/proof")).stdout == b"kept\n"

@@ -1,0 +1,399 @@
+"""One context's API server: requests, paged lists, streams and websockets, with retries and time limits."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import socket
+import time
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
+from urllib.parse import quote, urlencode, urlsplit
+from weakref import WeakSet
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from skyhop._version import __version__
+from skyhop.providers.kubernetes.credentials import Credentials, Login
+from skyhop.providers.kubernetes.kubeconfig import Context
+from skyhop.providers.kubernetes.objects import Json, Kind, dig, kind_of
+from skyhop.providers.kubernetes.refusals import Refusal
+from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
+
+CONNECT_TIMEOUT_S = 5.0
+REPLY_TIMEOUT_S = 30.0
+THROTTLE_BUDGET_S = 60.0  # how long one request may be held back by 429s
+PAGE_SIZE = 250
+_IN_FLIGHT = 16
+_RETRY_PAUSES_S = (0.05, 0.2, 0.5, 1.0)
+_PROBE_FOR_S = 300  # after the last call that found the server dead
+_METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+
+Query = Mapping[str, str | int | Sequence[str]]
+
+
+def _keepalive_socket(address: tuple[Any, ...]) -> socket.socket:
+    """A partition sends nothing, so only probes can end a quiet watch or exec: after about 11 s."""
+    sock = socket.socket(*address[:3])
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    # macOS calls the first one TCP_KEEPALIVE.
+    for name, value in (("TCP_KEEPIDLE", 5), ("TCP_KEEPALIVE", 5), ("TCP_KEEPINTVL", 2), ("TCP_KEEPCNT", 3)):
+        if hasattr(socket, name):
+            with suppress(OSError):
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return sock
+
+
+def _new_session(proxy: str | None) -> tuple[aiohttp.ClientSession, tuple[type[Exception], ...]]:
+    """Also gives the errors that its connections can raise."""
+    errors: tuple[type[Exception], ...] = (aiohttp.ClientError, OSError, EOFError)
+    # No limit on connections: each watch and exec holds one.
+    if proxy and proxy.startswith("socks5"):
+        import aiohttp_socks as socks
+
+        url = "socks5:" + proxy.partition(":")[2]
+        connector: aiohttp.TCPConnector = socks.ProxyConnector.from_url(url, rdns=True, limit=0)
+        errors += (socks.ProxyError, socks.ProxyConnectionError, socks.ProxyTimeoutError)
+        proxy = None
+    else:
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=50, socket_factory=_keepalive_socket)
+    session = aiohttp.ClientSession(
+        connector=connector,
+        proxy=proxy,
+        headers={"User-Agent": f"skyhop/{__version__}"},
+        cookie_jar=aiohttp.DummyCookieJar(),
+        timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S, sock_connect=CONNECT_TIMEOUT_S),
+    )
+    return session, errors
+
+
+def _http_date(text: str | None) -> float | None:
+    try:
+        return parsedate_to_datetime(text or "").timestamp()
+    except ValueError:
+        return None
+
+
+class Api:
+    """`lookup` gives the context as the kubeconfig has it now, so new credentials apply at once."""
+
+    def __init__(self, lookup: Callable[[], Context]) -> None:
+        self._lookup = lookup
+        self._login = Login(lookup())
+        self.name = self._login.context.name
+        self._session, self._network_errors = _new_session(self._login.context.proxy)
+        self._slots = asyncio.Semaphore(_IN_FLIGHT)
+        self._held_until = 0.0  # a 429 holds back every request, not only the one that got it
+        self._skew_s = 0.0
+        self._dead: str | None = None
+        self._wanted_at = 0.0
+        self._probe: asyncio.Task[None] | None = None
+        self._websockets: WeakSet[Any] = WeakSet()
+
+    @property
+    def has_websockets(self) -> bool:
+        return any(not opened.closed for opened in self._websockets)
+
+    @property
+    def context(self) -> Context:
+        context = self._lookup()
+        if context != self._login.context:
+            self._login = Login(context)
+            self.forgive()
+        return context
+
+    def now(self) -> float:
+        """The time by the server's clock, to within a second or two."""
+        return time.time() + self._skew_s
+
+    def forgive(self) -> None:
+        """Let the next call try the server, even if it is thought to be dead."""
+        self._dead = None
+
+    async def close(self) -> None:
+        if self._probe:
+            self._probe.cancel()
+            await asyncio.gather(self._probe, return_exceptions=True)
+        await self._login.close()
+        await self._session.close()
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: Json | None = None,
+        *,
+        query: Query | None = None,
+        tolerate: Collection[int] = (),
+        accept: str = "application/json",
+    ) -> Json | None:
+        """The reply, or None for a status in `tolerate`."""
+        async with self._slots:
+            response = await self._send(method, path, body, query, tolerate, accept)
+            if response is None:
+                return None
+            with self._translating():
+                async with response, asyncio.timeout(REPLY_TIMEOUT_S):
+                    return self.decode(await response.read())
+
+    async def get(self, path: str, *, tolerate: Collection[int] = (404,)) -> Json | None:
+        return await self.request("GET", path, tolerate=tolerate)
+
+    async def ping(self) -> None:
+        """Raises within a few seconds unless the server answers, if only to refuse."""
+        with self._translating(silence_is_death=True):
+            await self._knock(probing=False)
+
+    async def _knock(self, *, probing: bool) -> None:
+        _, options = await self._ready(time.monotonic() + THROTTLE_BUDGET_S, probing=probing)
+        url = self._url("/version", None)
+        async with asyncio.timeout(CONNECT_TIMEOUT_S):
+            async with self._session.get(url, allow_redirects=False, **options) as response:
+                await response.read()
+
+    async def create(self, item: Json, *, dry_run: bool = False, tolerate: Collection[int] = ()) -> bool:
+        """Whether it was made now. That it exists already is no error."""
+        query = {"fieldValidation": "Strict", "fieldManager": "skyhop"} | (
+            {"dryRun": "All"} if dry_run else {}
+        )
+        path = kind_of(item).path(item["metadata"].get("namespace"))
+        return await self.request("POST", path, item, query=query, tolerate=(409, *tolerate)) is not None
+
+    async def delete(self, item_kind: Kind, item: Json, *, force: bool = False) -> None:
+        meta = item["metadata"]
+        options: Json = {"propagationPolicy": "Background", "preconditions": {"uid": meta["uid"]}}
+        if force:
+            options["gracePeriodSeconds"] = 0
+        # 409: the name now belongs to another object.
+        await self.request(
+            "DELETE", item_kind.path(meta.get("namespace"), meta["name"]), options, tolerate=(404, 409)
+        )
+
+    async def pages(
+        self, path: str, query: Query | None = None, *, tolerate: Collection[int] = (), brief: bool = False
+    ) -> AsyncIterator[Json]:
+        """A list, one page in memory at a time. No page at all for a status in `tolerate`."""
+        query = {**(query or {}), "limit": PAGE_SIZE}
+        accept = _METADATA_ONLY if brief else "application/json"
+        while page := await self.request("GET", path, query=query, tolerate=tolerate, accept=accept):
+            page["items"] = page.get("items") or []
+            yield page
+            if not (token := dig(page, "metadata", "continue")):
+                return
+            query, tolerate = {**query, "continue": token}, ()
+
+    async def items(
+        self, path: str, query: Query | None = None, *, tolerate: Collection[int] = (), brief: bool = False
+    ) -> list[Json]:
+        """A short list, whole. `brief` asks for metadata only."""
+        pages = self.pages(path, query, tolerate=tolerate, brief=brief)
+        return [item async for page in pages for item in page["items"]]
+
+    @asynccontextmanager
+    async def stream(
+        self, path: str, query: Query, *, quiet_s: float, tolerate: Collection[int] = ()
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
+        """The body as it comes, with at most `quiet_s` between parts. Empty for a status in `tolerate`."""
+        response = await self._send("GET", path, None, query, tolerate, "application/json, */*")
+
+        async def chunks() -> AsyncIterator[bytes]:
+            while response is not None:
+                with self._translating():
+                    async with asyncio.timeout(quiet_s):
+                        chunk = await response.content.readany()
+                if not chunk:
+                    return
+                yield chunk
+
+        try:
+            yield chunks()
+        finally:
+            if response is not None:
+                response.release()
+
+    async def websocket(self, path: str, query: Query, protocols: Sequence[str]) -> Any:
+        budget = time.monotonic() + THROTTLE_BUDGET_S
+        renewed = False
+        while True:
+            credentials, options = await self._ready(budget)
+            with self._translating():
+                try:
+                    async with asyncio.timeout(REPLY_TIMEOUT_S):
+                        opened = await self._session.ws_connect(
+                            self._url(path, query), protocols=protocols, **options
+                        )
+                    self._websockets.add(opened)
+                    return opened
+                except aiohttp.WSServerHandshakeError as error:
+                    status, headers = error.status, error.headers
+            if status == 429:
+                self._hold(headers)
+            elif status == 401 and not renewed:
+                self._login.refused(credentials)
+                renewed = True
+            else:
+                raise self._handshake_error(status, path)
+
+    def decode(self, data: bytes) -> Json:
+        try:
+            return msgspec.json.decode(data, type=dict)
+        except msgspec.DecodeError:
+            raise Unreachable(
+                f"What answers for context {self.name!r} is not a Kubernetes API server. "
+                "Check its address in the kubeconfig, and any proxy or login page in between."
+            ) from None
+
+    def _handshake_error(self, status: int, path: str) -> ProviderError:
+        # aiohttp drops the body of a refused upgrade.
+        *_, pod, action = path.split("/")
+        if status == 401:
+            return Refusal(status, "", "").error(self.name)
+        if status == 403:
+            return AccessDenied(
+                f"Kubernetes context {self.name!r} forbids {action} on pod {pod}. "
+                "`skyhop check kubernetes` lists the missing rights."
+            )
+        if status in (414, 431):
+            return InvalidRequest(f"The command is too long for Kubernetes context {self.name!r}.")
+        cause = "it does not exist" if status == 404 else f"HTTP {status}; it or its node may not be running"
+        return Unreachable(f"Cannot {action} on pod {pod} in Kubernetes context {self.name!r}: {cause}.")
+
+    def _url(self, path: str, query: Query | None) -> URL:
+        suffix = (
+            "?" + urlencode(query, doseq=True, quote_via=quote, errors="surrogateescape") if query else ""
+        )
+        return URL(self._login.context.cluster.server + path + suffix, encoded=True)
+
+    async def _ready(self, budget: float, *, probing: bool = False) -> tuple[Credentials, dict[str, Any]]:
+        cluster = self.context.cluster
+        if self._dead and not probing:
+            self._wanted_at = time.monotonic()
+            raise Unreachable(self._dead)
+        while (wait := self._held_until - time.monotonic()) > 0:
+            if self._held_until > budget:
+                raise Refusal(429, "", f"too many requests, wait {wait:.0f} s").error(self.name)
+            await asyncio.sleep(wait + random.uniform(0, 0.1))
+        credentials = await self._login.credentials()
+        options: dict[str, Any] = {"headers": list(credentials.headers), "ssl": credentials.tls}
+        if cluster.tls_server_name and cluster.server.startswith("https"):
+            options["server_hostname"] = cluster.tls_server_name
+        return credentials, options
+
+    def _hold(self, headers: Mapping[str, str] | None) -> None:
+        text = (headers or {}).get("Retry-After", "").strip()
+        until = _http_date(text)
+        wait = int(text) if text.isdecimal() else until - self.now() if until else 1
+        self._held_until = max(self._held_until, time.monotonic() + min(max(wait, 0.1), 600))
+
+    async def _send(
+        self,
+        method: str,
+        path: str,
+        body: Json | None,
+        query: Query | None,
+        tolerate: Collection[int],
+        accept: str,
+    ) -> aiohttp.ClientResponse | None:
+        """Every request here is safe to repeat, since objects are made under names chosen beforehand."""
+        budget = time.monotonic() + THROTTLE_BUDGET_S
+        pauses = list(_RETRY_PAUSES_S)
+        data = None if body is None else msgspec.json.encode(body)
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        renewed = False
+        while True:
+            credentials, options = await self._ready(budget)
+            options["headers"] += [("Accept", accept), ("Content-Type", content_type)]
+            response, refusal = await self._attempt(method, self._url(path, query), data, options)
+            if refusal is None:
+                return response
+            if refusal.status == 401 and not renewed:
+                self._login.refused(credentials)
+                renewed = True
+            elif refusal.status == 429:
+                self._hold(response.headers)
+            elif refusal.status in tolerate and (method != "POST" or not refusal.transient):
+                return None
+            elif refusal.transient and pauses:
+                if "Retry-After" in response.headers:
+                    self._hold(response.headers)
+                await asyncio.sleep(pauses.pop(0) * random.uniform(0.8, 1.2))
+            else:
+                raise refusal.error(self.name)
+
+    async def _attempt(
+        self, method: str, url: URL, data: bytes | None, options: dict[str, Any]
+    ) -> tuple[aiohttp.ClientResponse, Refusal | None]:
+        def send() -> Any:
+            return self._session.request(method, url, data=data, allow_redirects=False, **options)
+
+        with self._translating(silence_is_death=method == "GET"):  # a write may only be held up by a webhook
+            async with asyncio.timeout(REPLY_TIMEOUT_S):
+                try:
+                    response = await send()
+                except (aiohttp.ServerDisconnectedError, ConnectionResetError):
+                    response = await send()  # the server had closed a pooled connection
+                if date := _http_date(response.headers.get("Date")):
+                    self._skew_s = date - time.time()
+                if response.status < 300:
+                    return response, None
+                async with response:
+                    return response, Refusal.read(response.status, await response.read())
+
+    @contextmanager
+    def _translating(self, *, silence_is_death: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except aiohttp.ClientConnectorCertificateError as error:
+            cause = getattr(error.certificate_error, "verify_message", "it cannot be verified")
+            raise AccessDenied(
+                f"The certificate of Kubernetes context {self.name!r} is not trusted: {cause}. "
+                "Fetch the kubeconfig again, or fix its certificate-authority or tls-server-name."
+            ) from None
+        except self._network_errors as error:
+            message = self._unreachable(error)
+            if isinstance(error, aiohttp.ConnectionTimeoutError) or (
+                silence_is_death and isinstance(error, TimeoutError)
+            ):
+                self._mark_dead(message)
+            raise Unreachable(message) from None
+
+    def _unreachable(self, error: Exception) -> str:
+        context = self._login.context
+        if isinstance(error, TimeoutError):
+            cause = "no answer in time"
+        elif isinstance(error, aiohttp.ClientHttpProxyError):
+            cause = f"the proxy answered HTTP {error.status}"
+        elif isinstance(error, aiohttp.ClientConnectorError):
+            refused = isinstance(error.os_error, ConnectionRefusedError)
+            cause = "connection refused" if refused else error.strerror or "connection failed"
+        else:
+            cause = "the connection broke"
+        address = urlsplit(context.cluster.server).netloc.rpartition("@")[2]
+        via = f" through proxy {urlsplit(context.proxy).hostname}" if context.proxy else ""
+        return (
+            f"Cannot reach Kubernetes context {self.name!r} at {address}{via}: {cause}. "
+            "Check the network or VPN, and that the cluster is up."
+        )
+
+    def _mark_dead(self, message: str) -> None:
+        """Only silence is remembered. A refused connection is as quick to try again as to recall."""
+        self._dead, self._wanted_at = message, time.monotonic()
+        if self._probe is None or self._probe.done():
+            self._probe = asyncio.create_task(self._probe_until_alive())
+
+    async def _probe_until_alive(self) -> None:
+        answers: tuple[type[Exception], ...] = (ProviderError, *self._network_errors)
+        try:
+            while self._dead and time.monotonic() - self._wanted_at < _PROBE_FOR_S:
+                try:
+                    return await self._knock(probing=True)
+                except TimeoutError:
+                    await asyncio.sleep(0.1)
+                except answers:
+                    return None
+        finally:
+            self._dead = None

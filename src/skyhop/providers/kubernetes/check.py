@@ -1,0 +1,152 @@
+"""Finds everything at once that keeps a context, or one of its features, from working."""
+
+from __future__ import annotations
+
+import asyncio
+import shlex
+
+from skyhop.placement.plan import Access
+from skyhop.providers.kubernetes import identity, kubeconfig, ports, rights
+from skyhop.providers.kubernetes.api import Api
+from skyhop.providers.kubernetes.connections import Connection, Connections, together
+from skyhop.providers.kubernetes.objects import NAMESPACE
+from skyhop.providers.kubernetes.settings import Settings, default_contexts, settings_for
+from skyhop.spec.errors import InvalidRequest, SkyhopError
+from skyhop.wire.backends import CheckResult, Finding
+
+
+async def check(connections: Connections, access: Access) -> CheckResult:
+    config = kubeconfig.load(access.env)
+    contexts = default_contexts(access)
+    findings = [
+        Finding(text, "Repair the file, or take it out of KUBECONFIG.", not contexts)
+        for text in config.problems
+    ]
+    if not contexts and not findings:
+        findings.append(_no_context(access, config))
+    by_context = await asyncio.gather(*(_check_context(connections, access, name) for name in contexts))
+    usable = tuple(
+        name for name, found in zip(contexts, by_context, strict=True) if not any(f.blocking for f in found)
+    )
+    for name, found in zip(contexts, by_context, strict=True):
+        findings += [Finding(f.problem, f.fix, f.blocking, name) for f in found]
+    return CheckResult("kubernetes", "enabled" if usable else "disabled", usable, tuple(findings))
+
+
+def _no_context(access: Access, config: kubeconfig.Kubeconfig) -> Finding:
+    files = ", ".join(map(str, config.paths))
+    if not config.contexts:
+        return Finding(f"There is no context in {files}.", "Set KUBECONFIG to your cluster's kubeconfig.")
+    fix = f"List one in kubernetes.allowed_contexts: {', '.join(config.contexts[:10])}."
+    if "allowed_contexts" in (access.config.get("kubernetes") or {}):
+        return Finding("kubernetes.allowed_contexts allows no context.", fix)
+    return Finding(f"No context is current in {files}.", f"Run `kubectl config use-context NAME`. {fix}")
+
+
+def _as_finding(error: SkyhopError, *, blocking: bool = True) -> Finding:
+    """Errors end with their remedy."""
+    problem, stop, fix = str(error).rpartition(". ")
+    return Finding(f"{problem}." if stop else fix, fix if stop else "Fix that, and check again.", blocking)
+
+
+async def _check_context(connections: Connections, access: Access, name: str) -> list[Finding]:
+    try:
+        settings = settings_for(access, name)
+        connection = connections.to(access, name)
+        api = connection.api
+        namespace = settings.namespace or api.context.namespace
+        api.forgive()
+        await api.ping()
+        parts = await together(
+            [
+                _check_rights(api, namespace, settings),
+                _check_namespace(api, namespace),
+                _check_nodes(connection, access, settings),
+                _check_ingress(api, settings),
+            ]
+        )
+    except SkyhopError as error:
+        return [_as_finding(error)]
+    return [finding for part in parts for finding in part]
+
+
+def _is_wanted(feature: rights.Feature, settings: Settings) -> bool:
+    return {
+        "ports": settings.ports == "loadbalancer",
+        "ingress": settings.ports == "ingress",
+        "identity": identity.makes_account(settings) or identity.uploads_kubeconfig(settings),
+    }.get(feature.option or "", True)
+
+
+async def _check_rights(api: Api, namespace: str, settings: Settings) -> list[Finding]:
+    features = [feature for feature in rights.FEATURES if _is_wanted(feature, settings)]
+    asked = [
+        (feature, right, verb) for feature in features for right in feature.rights for verb in right.verbs
+    ]
+    answers = await together(rights.may(api, namespace, right, verb) for _, right, verb in asked)
+    lacking: dict[rights.Feature, dict[rights.Right, list[str]]] = {}
+    for (feature, right, verb), allowed in zip(asked, answers, strict=True):
+        if not allowed:
+            lacking.setdefault(feature, {}).setdefault(right, []).append(verb)
+    findings = []
+    for feature, missing in lacking.items():
+        listed = "; ".join(
+            f"{', '.join(verbs)} on {right.resource}{' (cluster-wide)' * right.cluster_wide}"
+            for right, verbs in missing.items()
+        )
+        command = f"skyhop k8s rbac --namespace {shlex.quote(namespace)}" + (
+            f" --{feature.option}" * bool(feature.option)
+        )
+        findings.append(
+            Finding(
+                f"Missing rights in namespace {namespace!r}: {listed}. Without them, {feature.loss}.",
+                f"Have an administrator apply the output of `{command}`.",
+                blocking=feature is rights.LAUNCH,
+            )
+        )
+    return findings
+
+
+async def _check_namespace(api: Api, namespace: str) -> list[Finding]:
+    try:
+        await api.get(NAMESPACE.path(None, namespace), tolerate=(403,))
+    except InvalidRequest:
+        return [
+            Finding(f"The namespace {namespace!r} does not exist.", "Create it, or set kubernetes.namespace.")
+        ]
+    return []
+
+
+async def _check_nodes(connection: Connection, access: Access, settings: Settings) -> list[Finding]:
+    connection.machines.expire()
+    machines = await connection.machines.get()
+    if machines is None:
+        return []
+    allowed = [machine for machine in machines if machine.allowed_by(settings.allowed_nodes)]
+    findings = []
+    if not settings.autoscaler and not any(machine.usable for machine in allowed):
+        fix = "Check the nodes and kubernetes.allowed_nodes, or set kubernetes.autoscaler if there is one."
+        findings.append(Finding("No node is ready to take pods.", fix, blocking=False))
+    unnamed = [m.name for m in allowed if m.resource(access.env) and not m.marking]
+    unserved = [m.name for m in allowed if m.marking and m.usable and not m.resource(access.env)]
+    for names, problem, fix in (
+        (unnamed, "have GPUs, but no label that names them", "Run `skyhop gpus label`."),
+        (
+            unserved,
+            "are labelled with an accelerator, but offer none",
+            "Install its maker's device plugin there.",
+        ),
+    ):
+        if names:
+            shown = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+            findings.append(Finding(f"These nodes {problem}: {shown}.", fix, blocking=False))
+    return findings
+
+
+async def _check_ingress(api: Api, settings: Settings) -> list[Finding]:
+    if settings.ports == "ingress":
+        try:
+            await ports.find_controller(api, settings)
+        except InvalidRequest as error:
+            return [_as_finding(error, blocking=False)]
+    return []

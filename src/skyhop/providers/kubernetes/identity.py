@@ -1,0 +1,106 @@
+"""Who a pod is to the API server: nobody, unless `remote_identity` says otherwise."""
+
+from __future__ import annotations
+
+import base64
+
+import msgspec
+
+from skyhop.placement.plan import ClusterPlan
+from skyhop.providers.kubernetes import ownership, rbac
+from skyhop.providers.kubernetes.credentials import read_token
+from skyhop.providers.kubernetes.kubeconfig import Context
+from skyhop.providers.kubernetes.mounts import NODE_ROOT
+from skyhop.providers.kubernetes.objects import SECRET, Json
+from skyhop.providers.kubernetes.pins import Pins
+from skyhop.providers.kubernetes.settings import Settings
+
+ACCOUNT = "skyhop-service-account"
+_FOLDER = f"{NODE_ROOT}/kube"
+
+
+def makes_account(settings: Settings) -> bool:
+    return settings.remote_identity.upper() == "SERVICE_ACCOUNT"
+
+
+def uploads_kubeconfig(settings: Settings) -> bool:
+    return settings.remote_identity.upper() == "LOCAL_CREDENTIALS"
+
+
+def _secret_name(plan: ClusterPlan) -> str:
+    return f"{plan.backend_name}-kubeconfig"
+
+
+def pod_patch(plan: ClusterPlan, settings: Settings) -> Json:
+    """To lay over a pod's spec."""
+    if uploads_kubeconfig(settings):
+        main = {
+            "env": [{"name": "KUBECONFIG", "value": f"{_FOLDER}/config"}],
+            "volumeMounts": [{"name": "kubeconfig", "mountPath": _FOLDER, "readOnly": True}],
+        }
+        return {
+            "containers": [main],
+            "volumes": [{"name": "kubeconfig", "secret": {"secretName": _secret_name(plan)}}],
+        }
+    if settings.remote_identity.upper() == "NO_UPLOAD":
+        return {}
+    return {"serviceAccountName": ACCOUNT if makes_account(settings) else settings.remote_identity}
+
+
+def render(plan: ClusterPlan, pins: Pins, settings: Settings) -> list[Json]:
+    """The Secret's content is left out, since a dry run prints this. `fill_secret` adds it."""
+    if makes_account(settings):  # shared by the namespace's clusters, and so never removed
+        meta = ownership.metadata(
+            ACCOUNT, pins.namespace, settings, ownership.owner_labels(plan.installation)
+        )
+        return rbac.account_with_role(meta)
+    if uploads_kubeconfig(settings):
+        meta = ownership.cluster_metadata(plan, _secret_name(plan), pins.namespace, settings)
+        return [SECRET.new(meta, stringData={"config": "<the kubeconfig of this context>"})]
+    return []
+
+
+def warnings(context: Context, settings: Settings) -> list[str]:
+    if not uploads_kubeconfig(settings) or not context.user.exec:
+        return []
+    return [
+        f"Context {context.name!r} logs in with the plugin {context.user.exec.command!r}, so the uploaded "
+        "kubeconfig works only in an image that has that plugin and its credentials. "
+        "Prefer remote_identity: SERVICE_ACCOUNT."
+    ]
+
+
+def fill_secret(secret: Json, context: Context) -> Json:
+    """With a kubeconfig of that one context, and every file that it names inlined."""
+
+    def inlined(data: str | None, path: str | None) -> str | None:
+        return base64.b64encode(pem).decode() if (pem := context.pem(data, path, "certificate")) else None
+
+    cluster = msgspec.structs.replace(
+        context.cluster,
+        certificate_authority=None,
+        certificate_authority_data=inlined(
+            context.cluster.certificate_authority_data, context.cluster.certificate_authority
+        ),
+    )
+    user = msgspec.structs.replace(
+        context.user,
+        token=read_token(context),
+        token_file=None,
+        client_certificate=None,
+        client_key=None,
+        client_certificate_data=inlined(
+            context.user.client_certificate_data, context.user.client_certificate
+        ),
+        client_key_data=inlined(context.user.client_key_data, context.user.client_key),
+    )
+    name, namespace = context.name, secret["metadata"]["namespace"]
+    document = {
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": name,
+        "contexts": [{"name": name, "context": {"cluster": name, "user": name, "namespace": namespace}}],
+        "clusters": [{"name": name, "cluster": cluster}],
+        "users": [{"name": name, "user": user}],
+    }
+    return secret | {"stringData": {"config": msgspec.json.encode(document).decode()}}

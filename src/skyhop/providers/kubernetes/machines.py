@@ -1,0 +1,182 @@
+"""A context's nodes: what they offer, and how much of each is free."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from skyhop.placement.offers import Offer
+from skyhop.providers.kubernetes import accelerators
+from skyhop.providers.kubernetes.accelerators import Demand, Marking
+from skyhop.providers.kubernetes.api import Api
+from skyhop.providers.kubernetes.objects import (
+    GIB,
+    NODE,
+    POD,
+    Json,
+    condition,
+    dig,
+    labels_of,
+    name_of,
+    quantity,
+)
+from skyhop.providers.kubernetes.settings import AllowedNodes, Settings
+
+# The label, which is also the taint where there is one, by the autoscaler that makes such nodes.
+SPOT_LABELS = {
+    "gke": ("cloud.google.com/gke-spot", "true"),
+    "karpenter": ("karpenter.sh/capacity-type", "spot"),
+}
+UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    labels: dict[str, str]
+    allocatable: dict[str, float]
+    taints: list[Json]
+    addresses: list[str]  # external ones first
+    ready: bool
+    cordoned: bool
+    marking: Marking | None
+
+    @classmethod
+    def read(cls, node: Json) -> Machine:
+        addresses = dig(node, "status", "addresses") or ()
+        return cls(
+            name=name_of(node),
+            labels=labels_of(node),
+            allocatable={
+                key: quantity(text) for key, text in (dig(node, "status", "allocatable") or {}).items()
+            },
+            taints=dig(node, "spec", "taints") or [],
+            addresses=[
+                a["address"] for kind in ("ExternalIP", "InternalIP") for a in addresses if a["type"] == kind
+            ],
+            ready=condition(node, "Ready").get("status") == "True",
+            cordoned=bool(dig(node, "spec", "unschedulable")),
+            marking=accelerators.read_labels(labels_of(node)),
+        )
+
+    @property
+    def usable(self) -> bool:
+        return self.ready and not self.cordoned
+
+    @property
+    def multi_host_tpu(self) -> bool:
+        sides = self.labels.get(accelerators.TOPOLOGY_LABEL, "").split("x")
+        chips = self.allocatable.get(accelerators.TPU, 0)
+        return chips > 0 and all(map(str.isdecimal, sides)) and math.prod(map(int, sides)) > chips
+
+    def resource(self, env: Mapping[str, str]) -> str | None:
+        return next((key for key in accelerators.resource_keys(env) if self.allocatable.get(key)), None)
+
+    def allowed_by(self, allowed: AllowedNodes) -> bool:
+        return (
+            not allowed
+            or self.name in allowed.names
+            or any(address in allowed.ips for address in self.addresses)
+            or any(self.labels.get(key) == value for key, value in allowed.label_selector.items())
+        )
+
+
+async def list_machines(api: Api) -> list[Machine] | None:
+    """None for a user who may not list nodes."""
+    pages = api.pages(NODE.path(), tolerate=(403,))
+    listed = [[Machine.read(node) for node in page["items"]] async for page in pages]
+    return [machine for page in listed for machine in page] if listed else None
+
+
+async def list_usage(api: Api) -> dict[str, dict[str, float]] | None:
+    """What pods hold on each node. None for a user who may not list the pods of all namespaces."""
+    usage: dict[str, dict[str, float]] | None = None
+    async for page in api.pages(POD.path(), UNFINISHED, tolerate=(403,)):
+        usage = usage or {}
+        for pod in page.pop("items"):
+            if node := dig(pod, "spec", "nodeName"):
+                held = usage.setdefault(node, {})
+                for key, amount in requests_of(pod["spec"]).items():
+                    held[key] = held.get(key, 0) + amount
+    return usage
+
+
+def requests_of(spec: Json) -> dict[str, float]:
+    """What the scheduler sets aside for a pod."""
+
+    def asked(container: Json) -> Counter[str]:
+        given = (dig(container, "resources", "limits") or {}) | (
+            dig(container, "resources", "requests") or {}
+        )
+        return _amounts(given)
+
+    lasting, peak = Counter[str](), Counter[str]()
+    for container in spec.get("initContainers") or ():
+        if container.get("restartPolicy") == "Always":
+            lasting += asked(container)
+        else:
+            peak |= lasting + asked(container)
+    for container in spec.get("containers") or ():
+        lasting += asked(container)
+    total = Counter({**(lasting | peak), **_amounts(dig(spec, "resources", "requests") or {})})
+    return {key: nanos / 1e9 for key, nanos in (total + _amounts(spec.get("overhead") or {})).items()}
+
+
+def _amounts(quantities: Json) -> Counter[str]:
+    return Counter({key: round(quantity(text) * 1e9) for key, text in quantities.items()})
+
+
+def _demands(machine: Machine, env: Mapping[str, str]) -> list[tuple[str | None, int, Demand | None]]:
+    """The names and counts under which a node's accelerators can be asked for."""
+    resource, marking = machine.resource(env), machine.marking
+    if not resource or not marking or machine.multi_host_tpu:
+        return [(None, 0, None)]
+    count = int(machine.allocatable[resource])
+    topology = machine.labels.get(accelerators.TOPOLOGY_LABEL)
+    labels = {marking.key: [marking.value]}
+    ways: list[tuple[str | None, int, Demand | None]] = [
+        (marking.name, count, Demand(resource, labels, 1, topology))
+    ]
+    if alias := accelerators.tpu_alias(marking.name, count):
+        ways.append((alias, 1, Demand(resource, labels, count, topology)))
+    return ways
+
+
+def offers_of(
+    machines: Sequence[Machine] | None, context: str, settings: Settings, env: Mapping[str, str]
+) -> list[Offer]:
+    """One offer for each shape of node. It reaches every node with that accelerator, however labelled."""
+    usable = [
+        machine for machine in machines or () if machine.usable and machine.allowed_by(settings.allowed_nodes)
+    ]
+    ways = [(machine, *way) for machine in usable for way in _demands(machine, env)]
+    alike: dict[object, list[tuple[str, list[str]]]] = defaultdict(list)
+    for _, name, _, demand in ways:
+        if demand:
+            alike[name, demand.resource, demand.topology] += demand.labels.items()
+    offers: dict[object, Offer] = {}
+    for machine, name, count, demand in ways:
+        spot = next(
+            (owner for owner, (key, value) in SPOT_LABELS.items() if machine.labels.get(key) == value), None
+        )
+        cpus, memory_gb = machine.allocatable.get("cpu", 0), machine.allocatable.get("memory", 0) / GIB
+        kind = demand and (name, demand.resource, demand.topology)
+        shape = (kind, count, cpus, round(memory_gb, 1), spot)
+        if shape in offers:
+            continue
+        details: Json = {"spot": spot} if spot else {}
+        if demand:
+            wide = msgspec.structs.replace(demand, labels=accelerators.gather_labels(alike[kind]))
+            details["demand"] = msgspec.to_builtins(wide)
+        offers[shape] = Offer(
+            "kubernetes", context, None, cpus, memory_gb, name, count, False, bool(spot), details
+        )
+    if machines is None or settings.autoscaler:
+        scales_spot = settings.autoscaler in SPOT_LABELS
+        details = {"spot": settings.autoscaler} if scales_spot else {}
+        offers[None] = Offer("kubernetes", context, any_accelerator=True, spot=scales_spot, details=details)
+    return list(offers.values())

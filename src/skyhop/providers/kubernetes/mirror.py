@@ -1,0 +1,153 @@
+"""A local copy of a list of objects, kept current by one watch."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import AsyncIterator, Callable
+
+from skyhop.providers.kubernetes.api import Api, Query
+from skyhop.providers.kubernetes.objects import Json, name_of
+from skyhop.spec.errors import AccessDenied, ProviderError, Unreachable
+
+_log = logging.getLogger(__name__)
+_WATCH_S = (300, 600)  # the server ends each watch after a time in this range, and it is resumed
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S, _DENIED_PAUSE_S = 0.1, 3.0, 30.0
+
+
+class Mirror:
+    """
+    keep: cuts an object down to what is worth holding, or drops it with None.
+    on_change: called with an object that came, changed or went, and whether it is still there.
+    on_health: called when `error` is set or cleared.
+    """
+
+    def __init__(
+        self,
+        api: Api,
+        path: str,
+        query: Query,
+        *,
+        keep: Callable[[Json], Json | None],
+        on_change: Callable[[Json, bool], None],
+        on_health: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._api, self._path, self._query = api, path, query
+        self._keep, self._on_change, self._on_health = keep, on_change, on_health
+        self._items: dict[str, Json] = {}
+        self._version: str | None = None
+        self._tried = asyncio.Event()
+        self._hurry = asyncio.Event()
+        self.error: ProviderError | None = None
+        self.task = asyncio.create_task(self._run())
+
+    async def current(self) -> None:
+        """Waits for the first list. Raises while the copy cannot be trusted."""
+        await self._tried.wait()
+        if self.error:
+            raise type(self.error)(str(self.error))
+
+    def hurry(self) -> None:
+        """There is reason to think that the server answers again."""
+        self._hurry.set()
+
+    def _set_error(self, error: ProviderError | None) -> None:
+        changed = self._tried.is_set() and (error is None) != (self.error is None)
+        self.error = error
+        self._tried.set()
+        if changed:
+            self._on_health()
+
+    async def _run(self) -> None:
+        pause = _FIRST_PAUSE_S
+        try:
+            while True:
+                started = time.monotonic()
+                await self._follow()
+                if time.monotonic() - started > _LONGEST_PAUSE_S and self.error is None:
+                    pause = _FIRST_PAUSE_S
+                    continue
+                self._hurry.clear()
+                try:
+                    await asyncio.wait_for(self._hurry.wait(), pause * random.uniform(0.8, 1.2))
+                except TimeoutError:
+                    longest = _DENIED_PAUSE_S if isinstance(self.error, AccessDenied) else _LONGEST_PAUSE_S
+                    pause = min(pause * 2, longest)
+        finally:
+            self.error = Unreachable(f"The watch on Kubernetes context {self._api.name!r} was closed.")
+            self._tried.set()
+
+    async def _follow(self) -> None:
+        try:
+            if self._version is None:
+                await self._list()
+            await self._watch()
+        except ProviderError as error:
+            self._version = None  # list again, so that the copy is whole before anyone trusts it
+            self._set_error(error)
+        except Exception:
+            _log.exception("The watch on %s failed", self._path)
+            self._version = None
+            self._set_error(
+                Unreachable(f"The watch on context {self._api.name!r} failed. See the server's log.")
+            )
+
+    async def _list(self) -> None:
+        listed: dict[str, Json] = {}
+        async for page in self._api.pages(self._path, self._query):
+            listed.update((name_of(item), kept) for item in page["items"] if (kept := self._keep(item)))
+            self._version = page["metadata"]["resourceVersion"]
+        before, self._items = self._items, listed
+        for name, item in before.items():
+            if name not in listed:
+                self._on_change(item, False)
+        for name, item in listed.items():
+            if before.get(name) != item:
+                self._on_change(item, True)
+
+    async def _watch(self) -> None:
+        seconds = random.randint(*_WATCH_S)
+        query = {
+            **self._query,
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "resourceVersion": self._version or "",
+            "timeoutSeconds": seconds,
+        }
+        async with self._api.stream(self._path, query, quiet_s=seconds + 30) as chunks:
+            self._set_error(None)
+            try:
+                async for line in _lines(chunks):
+                    event = self._api.decode(line)
+                    if event["type"] == "ERROR":  # nearly always 410: our version is too old
+                        self._version = None
+                        return
+                    self._apply(event["type"], event["object"])
+            except Unreachable:
+                # Proxies cut idle streams, which says nothing about the server. A quick look settles it.
+                await self._api.ping()
+
+    def _apply(self, change: str, item: Json) -> None:
+        self._version = item["metadata"]["resourceVersion"]
+        kept = None if change == "BOOKMARK" else self._keep(item)
+        if kept is None:
+            return
+        if change == "DELETED":
+            self._items.pop(name_of(item), None)
+            self._on_change(kept, False)
+        elif self._items.get(name_of(item)) != kept:
+            self._items[name_of(item)] = kept
+            self._on_change(kept, True)
+
+
+async def _lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    start: list[bytes] = []
+    async for chunk in chunks:
+        *whole, rest = chunk.split(b"\n")
+        for part in whole:
+            if line := b"".join((*start, part)).strip():
+                yield line
+            start.clear()
+        start.append(rest)

@@ -1,0 +1,134 @@
+"""A pod's storage: the node's own folder, volumes, and writable places for file mounts."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Collection, Sequence
+
+from skyhop.placement.plan import ClusterPlan, MountPoint, VolumeMount
+from skyhop.providers.kubernetes.objects import Json, dig, literal
+from skyhop.providers.kubernetes.ownership import digest
+from skyhop.spec.errors import InvalidRequest
+
+NODE_ROOT = "/.skyhop"
+HOST_PATH_TYPE = "k8s-hostpath"
+_SUPPLY = "skyhop-mount-points"
+_STAGE = "/.skyhop-mount-points"
+
+# Run as the pod's user, who then owns each place. What that user cannot read in the image is left out.
+_COPY_IN = f"""\
+n=0
+while [ $# -gt 0 ]; do
+  to={_STAGE}/$n
+  if [ "$1" = folder ]; then
+    mkdir -p "$to" || exit
+    [ ! -d "$2" ] || cp -RPp "$2/." "$to" 2>/dev/null
+  elif [ -d "$2" ]; then
+    echo "$2 is a folder in the image, so a file cannot be mounted there"; exit 1
+  else
+    cp -p "$2" "$to" 2>/dev/null || : >"$to" || exit
+  fi
+  chmod -R u+rwX "$to" || exit
+  n=$((n + 1)); shift 2
+done
+"""
+
+
+def _in_home(path: str) -> str | None:
+    return posixpath.normpath(path[2:] or ".") if path == "~" or path.startswith("~/") else None
+
+
+def _mount_path(path: str) -> str:
+    # Only the node knows its home, so these are mounted aside and linked to.
+    relative = _in_home(path)
+    return posixpath.normpath(path) if relative is None else f"{NODE_ROOT}/volumes/{digest(relative)}"
+
+
+def volume_links(plan: ClusterPlan) -> dict[str, str]:
+    return {relative: _mount_path(m.path) for m in plan.volumes if (relative := _in_home(m.path)) is not None}
+
+
+def claim_name(plan: ClusterPlan, mount: VolumeMount) -> str:
+    return mount.volume.name_on_backend if mount.volume else f"{plan.backend_name}-{digest(mount.path)}"
+
+
+def storage(plan: ClusterPlan) -> tuple[list[Json], list[Json]]:
+    """The pod's volumes, and the main container's mounts."""
+    volumes: dict[str, Json] = {
+        "skyhop-root": {"emptyDir": {}},
+        "dshm": {"emptyDir": {"medium": "Memory"}},  # the runtime's 64 MiB is too little for PyTorch
+    }
+    mounts: list[Json] = [
+        {"name": "skyhop-root", "mountPath": NODE_ROOT},
+        {"name": "dshm", "mountPath": "/dev/shm"},
+    ]
+    for mount in plan.volumes:
+        if mount.spec.type == HOST_PATH_TYPE:
+            source: Json = {
+                "hostPath": {"path": mount.spec.config.get("host_path"), "type": "DirectoryOrCreate"}
+            }
+        else:
+            source = {"persistentVolumeClaim": {"claimName": claim_name(plan, mount)}}
+        name = f"volume-{digest(repr(source))}"  # a claim listed twice in one pod never mounts
+        volumes[name] = source
+        entry: Json = {"name": name, "mountPath": _mount_path(mount.path)}
+        if mount.sub_path:
+            entry["subPath"] = mount.sub_path
+        if mount.spec.config.get("access_mode") == "ReadOnlyMany":
+            entry["readOnly"] = True
+        mounts = [*(other for other in mounts if other["mountPath"] != entry["mountPath"]), entry]
+    return [{"name": name, **source} for name, source in volumes.items()], mounts
+
+
+def security(spec: Json, key: str) -> object:
+    """A setting of the main container's securityContext, which inherits from the pod's."""
+    own = dig(spec["containers"][0], "securityContext", key)
+    return dig(spec, "securityContext", key) if own is None else own
+
+
+def is_restricted(spec: Json) -> bool:
+    return any(security(spec, key) for key in ("runAsUser", "runAsNonRoot", "readOnlyRootFilesystem"))
+
+
+def _under(path: str, folders: Collection[str]) -> bool:
+    while path not in folders and path != "/":
+        path = posixpath.dirname(path)
+    return path in folders
+
+
+def supply(spec: Json, points: Sequence[MountPoint]) -> None:
+    """Gives each point writable storage that starts with what the image has there."""
+    main = spec["containers"][0]
+    covered = {posixpath.normpath(mount["mountPath"]) for mount in main["volumeMounts"]}
+    arguments: list[str] = []
+    cleaned = {"/" + posixpath.normpath(point.path).lstrip("/"): point.is_folder for point in points}
+    for path, is_folder in sorted(cleaned.items()):  # a folder sorts before what it holds
+        if path == "/":
+            raise InvalidRequest(
+                "A pod that is not root cannot take a file mount at /. Choose a folder under it."
+            )
+        if not _under(path, covered):
+            covered.add(path)
+            main["volumeMounts"].append(
+                {"name": _SUPPLY, "mountPath": path, "subPath": str(len(arguments) // 2)}
+            )
+            arguments += ["folder" if is_folder else "file", path]
+    if not arguments:
+        return
+    main["volumeMounts"].sort(key=lambda mount: mount["mountPath"].rstrip("/").count("/"))
+    spec["volumes"].append({"name": _SUPPLY, "emptyDir": {}})
+    # The same sizes as the main container: a quota demands some, and these add nothing to the pod's total.
+    sizes = {
+        bound: {key: value for key, value in (amounts or {}).items() if key in ("cpu", "memory")}
+        for bound, amounts in (main.get("resources") or {}).items()
+        if bound in ("requests", "limits")
+    }
+    copier = {key: main[key] for key in ("image", "imagePullPolicy", "securityContext") if key in main} | {
+        "name": _SUPPLY,
+        "command": [literal(word) for word in ("sh", "-c", _COPY_IN, "skyhop", *arguments)],
+        "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}],
+        "resources": sizes,
+        "volumeMounts": [{"name": _SUPPLY, "mountPath": _STAGE}],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    spec["initContainers"] = [*(spec.get("initContainers") or ()), copier]

@@ -1,0 +1,242 @@
+"""Exposes a cluster's ports, which are those of its head, by a load balancer, an ingress or the pod's IP."""
+
+from __future__ import annotations
+
+import ipaddress
+from urllib.parse import urlsplit
+
+from skyhop.placement.plan import ClusterPlan
+from skyhop.providers.kubernetes import ownership, removal
+from skyhop.providers.kubernetes.api import Api
+from skyhop.providers.kubernetes.connections import together
+from skyhop.providers.kubernetes.objects import (
+    EVENT,
+    INGRESS,
+    INGRESS_CLASS,
+    MIDDLEWARE,
+    SERVICE,
+    Json,
+    dig,
+    kind_of,
+    name_of,
+)
+from skyhop.providers.kubernetes.pins import Controller, Pins
+from skyhop.providers.kubernetes.settings import Settings
+from skyhop.spec.errors import InvalidRequest, NoCapacity
+from skyhop.spec.pod_config import merge_pod_config
+from skyhop.spec.ports import expand_ports
+
+MAX_PORTS = 1000
+_FLAVOURS = {"k8s.io/ingress-nginx": "nginx", "traefik.io/ingress-controller": "traefik"}
+_USUAL_SERVICES = {
+    "nginx": ("ingress-nginx/ingress-nginx-controller",),
+    "traefik": ("traefik/traefik", "kube-system/traefik"),
+}
+_OTHER_MODES = "or set kubernetes.ports to loadbalancer or podip"
+
+
+def numbers(plan: ClusterPlan) -> list[int]:
+    return expand_ports(plan.choice.resources.ports)
+
+
+def _name(plan: ClusterPlan) -> str:
+    return ownership.service_name(plan, "-ports")
+
+
+def _prefix(plan: ClusterPlan, pins: Pins, port: int | str) -> str:
+    return f"/skyhop/{pins.namespace}/{plan.backend_name}/{port}"
+
+
+async def find_controller(api: Api, settings: Settings) -> Controller:
+    wanted = settings.ingress.class_name
+    pages = [page["items"] async for page in api.pages(INGRESS_CLASS.path(), tolerate=(403,))]
+    if not pages:  # may not look, so go by the name
+        name = wanted or "nginx"
+        return Controller(name, next((flavour for flavour in _FLAVOURS.values() if flavour in name), "other"))
+    classes = [item for page in pages for item in page if wanted in (None, name_of(item))]
+    if not classes:
+        known = ", ".join(name_of(item) for page in pages for item in page)
+        lack = f"no IngressClass {wanted!r} (it has {known})" if known else "no ingress controller"
+        raise InvalidRequest(
+            f"Kubernetes context {api.name!r} has {lack}, so ports cannot be opened in ingress mode. "
+            "Install traefik or ingress-nginx, name a class in kubernetes.ingress.class_name, "
+            f"{_OTHER_MODES}."
+        )
+
+    def flavour(item: Json) -> str:
+        return _FLAVOURS.get(dig(item, "spec", "controller"), "other")
+
+    def is_default(item: Json) -> bool:
+        return bool(
+            dig(item, "metadata", "annotations", "ingressclass.kubernetes.io/is-default-class") == "true"
+        )
+
+    best = max(classes, key=lambda item: (flavour(item) != "other", is_default(item)))
+    return Controller(name_of(best), flavour(best))
+
+
+def warnings(pins: Pins, settings: Settings) -> list[str]:
+    if not pins.controller or pins.controller.flavour != "other" or settings.ingress.annotations:
+        return []
+    return [
+        f"skyhop cannot tell ingress class {pins.controller.class_name!r} to strip the path prefix, so the "
+        "task will see it in each request. Set kubernetes.ingress.annotations to what that controller needs."
+    ]
+
+
+def render(plan: ClusterPlan, pins: Pins, settings: Settings) -> list[Json]:
+    ports = numbers(plan)
+    if not ports or settings.ports == "podip":
+        return []
+    if len(ports) > MAX_PORTS:
+        raise InvalidRequest(
+            f"The task opens {len(ports)} ports. Open at most {MAX_PORTS}, or use podip mode."
+        )
+
+    def meta() -> Json:
+        return ownership.cluster_metadata(plan, _name(plan), pins.namespace, settings)
+
+    head = ownership.owner_labels(plan.installation, ownership.owned_by(plan)) | {ownership.RANK: "0"}
+    spec = {
+        "type": "ClusterIP" if pins.controller else "LoadBalancer",
+        "selector": head,
+        "ports": [{"name": f"port-{port}", "port": port, "targetPort": port} for port in ports],
+    }
+    objects = [SERVICE.new(meta(), spec=spec)]
+    if pins.controller and pins.controller.flavour == "traefik":
+        longest_first = [
+            _prefix(plan, pins, port) for port in reversed(ports)
+        ]  # or /80 would cut /8080 short
+        objects.append(MIDDLEWARE.new(meta(), spec={"stripPrefix": {"prefixes": longest_first}}))
+    if pins.controller:
+        objects.append(_ingress(plan, pins, pins.controller, settings, meta()))
+    return objects
+
+
+def _ingress(plan: ClusterPlan, pins: Pins, controller: Controller, settings: Settings, meta: Json) -> Json:
+    suffix, path_type, annotations = "", "Prefix", {}
+    if controller.flavour == "nginx":
+        suffix, path_type = "(/|$)(.*)", "ImplementationSpecific"
+        annotations = {
+            "nginx.ingress.kubernetes.io/use-regex": "true",
+            "nginx.ingress.kubernetes.io/rewrite-target": "/$2",
+        }
+    for key, value in settings.ingress.annotations.items():
+        annotations[key] = value.replace("{prefix}", _prefix(plan, pins, "").rstrip("/"))
+    meta = merge_pod_config(meta, {"annotations": annotations})
+    if controller.flavour == "traefik":  # after the user's own, which may be what asks for a login
+        key = "traefik.ingress.kubernetes.io/router.middlewares"
+        chain = (meta["annotations"].get(key), f"{pins.namespace}-{_name(plan)}@kubernetescrd")
+        meta["annotations"][key] = ",".join(filter(None, chain))
+    paths = [
+        {
+            "path": _prefix(plan, pins, port) + suffix,
+            "pathType": path_type,
+            "backend": {"service": {"name": _name(plan), "port": {"number": port}}},
+        }
+        for port in numbers(plan)
+    ]
+    rule: Json = {"http": {"paths": paths}}
+    if (host := urlsplit(_configured_url(settings)).hostname) and not _is_ip(host):
+        rule["host"] = host
+    return INGRESS.new(meta, spec={"ingressClassName": controller.class_name, "rules": [rule]})
+
+
+def _configured_url(settings: Settings) -> str:
+    host = (settings.ingress.host or "").rstrip("/")
+    return f"http://{host}" if host and "://" not in host else host
+
+
+def _is_ip(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+async def create(api: Api, item: Json, *, dry_run: bool = False) -> bool:
+    try:
+        return await api.create(item, dry_run=dry_run)
+    except InvalidRequest as error:
+        if kind_of(item) is MIDDLEWARE and "page not found" in str(error):
+            raise InvalidRequest(
+                f"Kubernetes context {api.name!r} lacks traefik's Middleware resource, which strips the path "
+                f"prefix. Install traefik's CRDs, {_OTHER_MODES}."
+            ) from None
+        raise
+
+
+async def apply(api: Api, plan: ClusterPlan, pins: Pins, settings: Settings) -> None:
+    wanted = {kind_of(item): item for item in render(plan, pins, settings)}
+    labels = ownership.owner_labels(plan.installation, ownership.owned_by(plan))
+    found = await removal.find(api, pins.namespace, labels, (INGRESS, MIDDLEWARE, SERVICE))
+    existing = {kind: item for kind, item in found if name_of(item) == _name(plan)}
+    for kind, item in wanted.items():
+        if kind in existing:
+            await api.request("PATCH", kind.path(pins.namespace, _name(plan)), item)
+        else:
+            await create(api, item)
+    await together(api.delete(kind, item) for kind, item in existing.items() if kind not in wanted)
+
+
+def _balancer(item: Json | None) -> str | None:
+    points = dig(item, "status", "loadBalancer", "ingress") or ()
+    return next((host for point in points if (host := point.get("ip") or point.get("hostname"))), None)
+
+
+async def balancer_endpoints(api: Api, plan: ClusterPlan, pins: Pins) -> dict[int, str]:
+    service = await api.get(SERVICE.path(pins.namespace, _name(plan)))
+    if service is None:
+        raise NoCapacity(
+            f"The Service {_name(plan)} does not exist. Launch the task again to open its ports."
+        )
+    if host := _balancer(service):
+        return {port: address(host, port) for port in numbers(plan)}
+    query = {"fieldSelector": f"involvedObject.uid={service['metadata']['uid']}"}
+    events = await api.items(EVENT.path(pins.namespace), query, tolerate=(403,))
+    events.sort(key=lambda event: (event.get("type") == "Warning", event.get("lastTimestamp") or ""))
+    cause = (
+        f"Its controller says: {events[-1].get('message', '').rstrip('.')}."
+        if events
+        else "No controller has taken it up, so the cluster probably has no load balancers. Install one such as "
+        "MetalLB, set kubernetes.ports to ingress or podip, or use `skyhop port-forward`."
+    )
+    raise NoCapacity(f"The Service {_name(plan)} in context {api.name!r} has no address yet. {cause}")
+
+
+def _service_url(service: Json) -> str | None:
+    ports = service["spec"].get("ports") or [{}]
+    plain = next((p for p in ports if p.get("port") == 80 or p.get("name") in ("http", "web")), ports[0])
+    scheme = "https" if plain.get("port") == 443 else "http"
+    if host := _balancer(service) or next(iter(service["spec"].get("externalIPs") or ()), None):
+        return f"{scheme}://{address(host, plain['port'])}".removesuffix(":80")
+    named = dig(service, "metadata", "annotations", "skypilot.co/external-ip")
+    if plain.get("nodePort") and (named or service["spec"].get("type") == "NodePort"):
+        return f"{scheme}://{address(named or 'localhost', plain['nodePort'])}"
+    return None
+
+
+async def _ingress_url(api: Api, plan: ClusterPlan, pins: Pins, settings: Settings) -> str | None:
+    usual = _USUAL_SERVICES.get(pins.controller.flavour, ()) if pins.controller else ()
+    for place in [settings.ingress.service] if settings.ingress.service else usual:
+        namespace, _, name = place.rpartition("/")
+        service = await api.get(SERVICE.path(namespace or pins.namespace, name), tolerate=(403, 404))
+        if service and (url := _service_url(service)):
+            return url
+    host = _balancer(await api.get(INGRESS.path(pins.namespace, _name(plan))))
+    return f"http://{address(host, 80)}".removesuffix(":80") if host else None
+
+
+async def ingress_endpoints(api: Api, plan: ClusterPlan, pins: Pins, settings: Settings) -> dict[int, str]:
+    url = _configured_url(settings) or await _ingress_url(api, plan, pins, settings)
+    if not url:
+        raise NoCapacity(
+            f"The ingress controller of context {api.name!r} has published no address for {_name(plan)}. "
+            "Check that it runs, or give its address in kubernetes.ingress.host or its Service in .service."
+        )
+    return {port: url + _prefix(plan, pins, port) for port in numbers(plan)}

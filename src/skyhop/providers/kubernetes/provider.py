@@ -1,0 +1,290 @@
+"""The provider's interface, mapped onto the modules beside this one."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Collection, Sequence
+from typing import Any
+
+import msgspec
+
+from skyhop.node.channel import Channel, Stream
+from skyhop.placement.offers import Offer
+from skyhop.placement.plan import Access, ClusterPlan, Volume
+from skyhop.providers.base import Host, NodeState, Owned, Prepared, VolumeState
+from skyhop.providers.kubernetes import (
+    causes,
+    check,
+    gpus,
+    identity,
+    kubeconfig,
+    machines,
+    mounts,
+    ownership,
+    pods,
+    ports,
+    rbac,
+    removal,
+    streams,
+    volumes,
+)
+from skyhop.providers.kubernetes.api import Api
+from skyhop.providers.kubernetes.connections import Connection, Connections, together
+from skyhop.providers.kubernetes.objects import POD, SECRET, SERVICE_ACCOUNT, Json, dig, kind_of, name_of
+from skyhop.providers.kubernetes.pins import Pins, pins_of
+from skyhop.providers.kubernetes.preparation import Preparation, render_pods, render_shared
+from skyhop.providers.kubernetes.settings import Settings, allowed_contexts, default_contexts, settings_for
+from skyhop.spec.errors import AccessDenied, InvalidRequest, NoCapacity, ProviderError
+from skyhop.spec.types import VolumeSpec
+from skyhop.wire.backends import CheckResult
+from skyhop.wire.gpus import RegionInventory
+
+
+class KubernetesProvider:
+    name = "kubernetes"
+    explicit_only = False
+    honours = frozenset({"image_id", "labels", "ports", "disk_size", "use_spot", "priority_class"})
+    volume_types = volumes.TYPES
+
+    def __init__(self, host: Host) -> None:
+        self._installation = host.installation
+        self._connections = Connections(host)
+
+    async def close(self) -> None:
+        await self._connections.close()
+
+    def _context(self, access: Access, region: str | None) -> str:
+        """The context to make something new in, which the config must allow."""
+        name = region or next(iter(default_contexts(access)), None)
+        if name is None:
+            problems = kubeconfig.load(access.env).problems or (
+                "No Kubernetes context is current or allowed.",
+            )
+            raise AccessDenied(f"{' '.join(problems)} Run `skyhop check kubernetes`.", scope="provider")
+        allowed = allowed_contexts(access)
+        if allowed is not None and name not in allowed:
+            kubeconfig.resolve(access.env, name)  # that it does not exist would be the better message
+            raise AccessDenied(
+                f"Context {name!r} is not in kubernetes.allowed_contexts ({', '.join(allowed)}). Add it "
+                "there."
+            )
+        return name
+
+    def _open(self, access: Access, region: str | None) -> tuple[Connection, Settings]:
+        name = self._context(access, region)
+        return self._connections.to(access, name), settings_for(access, name)
+
+    def _place(self, plan: ClusterPlan) -> tuple[Connection, Pins]:
+        pins = pins_of(plan)
+        return self._connections.pinned(plan.access, pins), pins
+
+    async def check(self, access: Access) -> CheckResult:
+        return await check.check(self._connections, access)
+
+    def regions(self, access: Access, named: str | None) -> Sequence[str | None]:
+        # With no context, `offers` is still asked once, and says why there is none.
+        return [named] if named else default_contexts(access) or [None]
+
+    async def offers(self, access: Access, region: str | None) -> Sequence[Offer]:
+        connection, settings = self._open(access, region)
+        return machines.offers_of(await connection.machines.get(), connection.api.name, settings, access.env)
+
+    async def prepare(self, plan: ClusterPlan) -> Prepared:
+        if plan.pinned:
+            connection, before = self._place(plan)
+            settings = settings_for(plan.access, before.context)
+            place = Pins(before.context, before.namespace, before.identity)
+        else:
+            connection, settings = self._open(plan.access, plan.choice.offer.region)
+            context = connection.api.context
+            place = Pins(context.name, settings.namespace or context.namespace, context.identity())
+        connection.tracker(place.namespace)  # the watch opens meanwhile
+        return await Preparation(connection, plan, place, settings).run()
+
+    def render(self, plan: ClusterPlan) -> Sequence[dict[str, Any]]:
+        pins = pins_of(plan)
+        settings = settings_for(plan.access, pins.context)
+        return [
+            *render_shared(plan, pins, settings),
+            *render_pods(plan, pins, settings, range(plan.num_nodes)),
+        ]
+
+    async def validate(self, plan: ClusterPlan) -> None:
+        connection, pins = self._place(plan)
+        settings = settings_for(plan.access, pins.context)
+        shared = render_shared(plan, pins, settings)
+        alike = render_pods(
+            plan, pins, settings, range(min(plan.num_nodes, 2))
+        )  # workers differ only in name
+        if identity.makes_account(settings):  # admission would miss the account and role that were not made
+            shared = [item for item in shared if item["kind"] != "RoleBinding"]
+            for pod in alike:
+                if pod["spec"]["serviceAccountName"] == identity.ACCOUNT:
+                    del pod["spec"]["serviceAccountName"]
+        await together(self._create(connection.api, item, dry_run=True) for item in (*shared, *alike))
+
+    async def ensure(self, plan: ClusterPlan, ranks: Collection[int]) -> None:
+        connection, pins = self._place(plan)
+        settings = settings_for(plan.access, pins.context)
+        api, tracker, owned = connection.api, connection.tracker(pins.namespace), ownership.owned_by(plan)
+        for item in render_shared(plan, pins, settings):
+            await self._create(api, item)
+        tracker.creating(owned)
+        try:
+            await together(api.create(pod) for pod in render_pods(plan, pins, settings, ranks))
+        finally:
+            tracker.creating(owned)
+
+    async def _create(self, api: Api, item: Json, *, dry_run: bool = False) -> None:
+        if kind_of(item) is SECRET:
+            item = identity.fill_secret(item, api.context)
+        if (
+            dig(item, "spec", "clusterIP") == "None"
+        ):  # the cluster works without it, as when a quota forbids it
+            await api.create(item, dry_run=dry_run, tolerate=(403,))
+            return
+        try:
+            await ports.create(api, item, dry_run=dry_run)
+        except AccessDenied:
+            account = SERVICE_ACCOUNT.path(item["metadata"]["namespace"], identity.ACCOUNT)
+            if name_of(item) != identity.ACCOUNT or not await api.get(account, tolerate=(403, 404)):
+                raise  # otherwise an administrator has set the account up
+
+    async def observe(self, plan: ClusterPlan, *, fresh: bool = False) -> dict[int, NodeState]:
+        connection, pins = self._place(plan)
+
+        def limits() -> causes.Limits:
+            return pods.limits_for(plan, settings_for(plan.access, pins.context))
+
+        tracker = connection.tracker(pins.namespace)
+        return await tracker.observe(ownership.owned_by(plan), plan.num_nodes, limits, fresh=fresh)
+
+    async def list(self, plan: ClusterPlan) -> Collection[Owned]:
+        connection, pins = self._place(plan)
+        kinds = removal.side_kinds(
+            secrets=identity.uploads_kubeconfig(settings_for(plan.access, pins.context))
+        )
+        labels = ownership.owner_labels(self._installation)
+        found = await removal.find(connection.api, pins.namespace, labels, (POD, *kinds))
+        return {owner for _, item in found if (owner := ownership.owner_of(item))}
+
+    async def delete(self, plan: ClusterPlan, owned: Owned, ranks: Collection[int] | None = None) -> bool:
+        connection, pins = self._place(plan)
+        stray = owned != ownership.owned_by(plan)
+        secrets = stray or identity.uploads_kubeconfig(settings_for(plan.access, pins.context))
+        kinds = removal.side_kinds(secrets=secrets) if ranks is None else ()
+        tracker = connection.tracker(pins.namespace)
+        gone = await removal.Removal(connection.api, tracker, pins.namespace, self._installation, owned).run(
+            kinds, ranks
+        )
+        if gone and ranks is None:
+            tracker.forget(owned)
+        return gone
+
+    async def exec(self, plan: ClusterPlan, rank: int, argv: Sequence[str], *, tty: bool = False) -> Channel:
+        connection, pins = self._place(plan)
+        return await streams.execute(
+            connection.api, pins.namespace, plan.node_name(rank), pods.MAIN, argv, tty=tty
+        )
+
+    async def forward(self, plan: ClusterPlan, rank: int, port: int) -> Stream:
+        connection, pins = self._place(plan)
+        return await streams.forward(connection.api, pins.namespace, plan.node_name(rank), port)
+
+    async def last_report(self, plan: ClusterPlan, rank: int) -> AsyncIterator[bytes]:
+        """The container's log or, where that is lost or may not be read, its termination message."""
+        connection, pins = self._place(plan)
+        listed = await connection.tracker(pins.namespace).list_pods(ownership.owned_by(plan))
+        pod = next((pod for pod in listed if ownership.rank_of(pod) == rank), None)
+        if pod is None:
+            return
+        path, begun = f"{POD.path(pins.namespace, name_of(pod))}/log", False
+        try:
+            async with connection.api.stream(
+                path, {"container": pods.MAIN}, quiet_s=30, tolerate=(400, 403, 404)
+            ) as log:
+                async for chunk in log:
+                    if not begun and chunk.startswith(b"unable to retrieve container logs"):
+                        break
+                    begun = True
+                    yield chunk
+        except ProviderError:
+            if begun:
+                raise
+        if not begun and (message := dig(causes.main_status(pod), "state", "terminated", "message")):
+            yield message.encode()
+
+    def supplies_mount_points(self, plan: ClusterPlan) -> bool:
+        context = plan.pinned.get("context") or plan.choice.offer.region or ""
+        return pods.supplies_mount_points(plan, settings_for(plan.access, context))
+
+    def volume_links(self, plan: ClusterPlan) -> dict[str, str]:
+        """For each volume under `~`: its path relative to the home, and where it is really mounted."""
+        return mounts.volume_links(plan)
+
+    async def _for_ports(self, plan: ClusterPlan) -> tuple[Api, Pins, Settings]:
+        connection, pins = self._place(plan)
+        settings = settings_for(plan.access, pins.context)
+        if settings.ports != "ingress" or not plan.choice.resources.ports:
+            pins = msgspec.structs.replace(pins, controller=None)
+        elif pins.controller is None:  # the ports were added after `prepare`
+            pins = msgspec.structs.replace(
+                pins, controller=await ports.find_controller(connection.api, settings)
+            )
+        return connection.api, pins, settings
+
+    async def open_ports(self, plan: ClusterPlan) -> None:
+        api, pins, settings = await self._for_ports(plan)
+        await ports.apply(api, plan, pins, settings)
+
+    async def endpoints(self, plan: ClusterPlan) -> dict[int, str]:
+        if not plan.choice.resources.ports:
+            return {}
+        api, pins, settings = await self._for_ports(plan)
+        if settings.ports == "ingress":
+            return await ports.ingress_endpoints(api, plan, pins, settings)
+        if settings.ports != "podip":
+            return await ports.balancer_endpoints(api, plan, pins)
+        head = (await self.observe(plan)).get(0)
+        if head is None or not head.ip:
+            raise NoCapacity(
+                f"The pod {plan.node_name(0)} has no IP yet. {head.reason if head else ''}".strip()
+            )
+        return {port: ports.address(head.ip, port) for port in ports.numbers(plan)}
+
+    async def prepare_volume(self, spec: VolumeSpec, access: Access) -> Volume:
+        connection, settings = self._open(access, spec.region)
+        context = connection.api.context
+        namespace = spec.config.get("namespace") or settings.namespace or context.namespace
+        place = Pins(context.name, namespace, context.identity())
+        return await volumes.prepare(connection.api, spec, access, place, self._installation)
+
+    def _volume_connection(self, volume: Volume) -> Connection:
+        return self._connections.pinned(volume.access, volumes.place_of(volume))
+
+    async def ensure_volume(self, volume: Volume) -> None:
+        await volumes.ensure(self._volume_connection(volume).api, volume, self._installation)
+
+    async def observe_volume(self, volume: Volume) -> VolumeState:
+        return await volumes.observe(self._volume_connection(volume).api, volume)
+
+    async def delete_volume(self, volume: Volume) -> bool:
+        return await volumes.delete(self._volume_connection(volume), volume, self._installation)
+
+    async def accelerators(self, access: Access, region: str | None) -> RegionInventory:
+        connection, settings = self._open(access, region)
+        return await gpus.inventory(connection.api, settings, access.env)
+
+    def label_accelerators(
+        self, access: Access, region: str | None, cleanup: bool = False
+    ) -> AsyncIterator[str]:
+        connection, settings = self._open(access, region)
+        return gpus.label(connection, settings, access.env, self._installation, cleanup=cleanup)
+
+    def manifest(self, kind: str, access: Access, options: dict[str, Any]) -> Sequence[dict[str, Any]]:
+        if kind != "rbac":
+            raise InvalidRequest(f"Kubernetes has no manifest {kind!r}. There is only 'rbac'.")
+        namespace = options.get("namespace")
+        if not namespace:
+            name = self._context(access, options.get("context"))
+            namespace = settings_for(access, name).namespace or kubeconfig.resolve(access.env, name).namespace
+        return rbac.least_rbac(str(namespace), options)

@@ -1,0 +1,63 @@
+"""What an API server's error means: worth another try, or which error with what advice."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import msgspec
+
+from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, QuotaExceeded, Unreachable
+
+# A controller has not caught up with a namespace, account or quota that was just made.
+_TOO_EARLY = re.compile(r"error looking up service account|status unknown for quota")
+_ADVICE = {
+    "violates PodSecurity": "Set a securityContext that meets the policy in kubernetes.pod_config.",
+    "strict decoding error": "Check the spelling in kubernetes.pod_config and custom_metadata.",
+    "cannot be handled as": "Check the types of the values in kubernetes.pod_config and custom_metadata.",
+    "must specify limits": "Set kubernetes.set_pod_resource_limits to true.",
+    "no PriorityClass": "`kubectl get priorityclasses` lists those that exist.",
+    "error looking up service account": "Create the account, or change kubernetes.remote_identity.",
+    'namespaces "': "Create the namespace, or set kubernetes.namespace to one that exists.",
+    "denied the request": "Change the task to meet the policy, or ask the cluster's administrator.",
+    "denied request": "Change the task to meet the policy, or ask the cluster's administrator.",
+}
+
+
+@dataclass(frozen=True)
+class Refusal:
+    status: int
+    reason: str
+    message: str
+
+    @classmethod
+    def read(cls, status: int, body: bytes) -> Refusal:
+        try:
+            answer = msgspec.json.decode(body, type=dict)
+        except msgspec.DecodeError:  # from a proxy or a load balancer
+            answer = {"message": re.sub(r"<[^<>]*>", " ", body[:500].decode(errors="replace"))}
+        message = " ".join(str(answer.get("message") or "").split())[:1500].rstrip(".")
+        return cls(status, str(answer.get("reason") or ""), message or f"HTTP {status}")
+
+    @property
+    def transient(self) -> bool:
+        if self.status == 409:
+            return self.reason == "Conflict"  # as when many pods are counted against one quota at once
+        return self.status >= 500 or (self.status == 403 and bool(_TOO_EARLY.search(self.message)))
+
+    def error(self, context: str) -> ProviderError:
+        said = f"Kubernetes context {context!r} answered: {self.message}."
+        if self.status == 401:
+            return AccessDenied(f"Kubernetes context {context!r} refused the credentials. Log in again.")
+        if self.status == 403 and "exceeded quota" in self.message:
+            return QuotaExceeded(f"{said} Ask for less, free some of the quota, or have it raised.")
+        if self.status == 429:
+            return Unreachable(f"{said} It is overloaded; try again later.")
+        if self.status >= 500 or self.status in (408, 409, 410):
+            return Unreachable(f"{said} Try again later.")
+        if self.status == 403 and re.search(r"cannot \w+ (resource|path)|not currently held", self.message):
+            return AccessDenied(f"{said} `skyhop check kubernetes` lists the missing rights.")
+        if self.status in (403, 407) and not self.reason:
+            return AccessDenied(f"{said} Check the credentials, and any proxy in between.")
+        advice = next((advice for sign, advice in _ADVICE.items() if sign in self.message), "")
+        return InvalidRequest(f"{said} {advice}".strip())

@@ -1,0 +1,103 @@
+"""Finds what an installation has in a namespace, and removes a cluster's share of it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Collection, Sequence
+
+from skyhop.providers.base import Owned
+from skyhop.providers.kubernetes import ownership
+from skyhop.providers.kubernetes.api import Api
+from skyhop.providers.kubernetes.causes import is_silent
+from skyhop.providers.kubernetes.connections import together
+from skyhop.providers.kubernetes.objects import (
+    CLAIM,
+    INGRESS,
+    MIDDLEWARE,
+    POD,
+    SECRET,
+    SERVICE,
+    Json,
+    Kind,
+    dig,
+    epoch_s,
+    name_of,
+)
+from skyhop.providers.kubernetes.tracker import Tracker
+
+WAIT_S = 5.0
+_OVERSTAY_S = 120  # for a pod whose node is not known to be lost, and may only be slow to unmount a volume
+_KUEUE_FINALIZER = "kueue.x-k8s.io/managed"
+_FRONT = (INGRESS, MIDDLEWARE, SERVICE)
+
+
+def side_kinds(*, secrets: bool) -> tuple[Kind, ...]:
+    # Listing Secrets draws a security team's eye, so it is done only where one may have been made.
+    return (*_FRONT, CLAIM, *([SECRET] if secrets else []))
+
+
+async def find(
+    api: Api, namespace: str, labels: dict[str, str], kinds: Sequence[Kind]
+) -> list[tuple[Kind, Json]]:
+    """A kind other than pods that the user may not list, or the server lacks, is taken to have none."""
+    query = ownership.selector(labels)
+    lists = await together(
+        api.items(kind.path(namespace), query, tolerate=() if kind is POD else (403, 404), brief=True)
+        for kind in kinds
+    )
+    return [(kind, item) for kind, items in zip(kinds, lists, strict=True) for item in items]
+
+
+class Removal:
+    def __init__(self, api: Api, tracker: Tracker, namespace: str, installation: str, owned: Owned) -> None:
+        self._api, self._tracker, self._namespace, self._owned = api, tracker, namespace, owned
+        self._labels = ownership.owner_labels(installation, owned)
+
+    async def run(self, kinds: Sequence[Kind], ranks: Collection[int] | None) -> bool:
+        pods, others = await self._look(kinds, ranks)
+        if not pods and not others:
+            return True
+        # The way in goes first, so that nothing is sent to a pod that is shutting down.
+        await together(self._delete(kind, item) for kind, item in others if kind in _FRONT)
+        await together(self._delete_pod(pod) for pod in pods)
+        await together(self._delete(kind, item) for kind, item in others if kind not in _FRONT)
+        await self._tracker.until_gone(self._owned, {pod["metadata"]["uid"] for pod in pods}, WAIT_S)
+        kinds = [kind for kind in kinds if any(kind is found for found, _ in others)]
+        for pause in (0.05, 0.2, 0.5, 0):  # a claim's finalizer comes off just after its last pod
+            pods, others = await self._look(kinds, ranks)
+            if pods or not others:
+                break
+            await asyncio.sleep(pause)
+        return not pods and not others
+
+    async def _look(
+        self, kinds: Sequence[Kind], ranks: Collection[int] | None
+    ) -> tuple[list[Json], list[tuple[Kind, Json]]]:
+        async def pods() -> list[tuple[Kind, Json]]:
+            return [(POD, pod) for pod in await self._tracker.list_pods(self._owned)]
+
+        listed, others = await together([pods(), find(self._api, self._namespace, self._labels, kinds)])
+        return [pod for _, pod in listed if ranks is None or ownership.rank_of(pod) in ranks], others
+
+    async def _delete(self, kind: Kind, item: Json) -> None:
+        if not dig(item, "metadata", "deletionTimestamp"):
+            await self._api.delete(kind, item)
+
+    async def _delete_pod(self, pod: Json) -> None:
+        deadline = dig(pod, "metadata", "deletionTimestamp")  # the end of its grace period
+        if not deadline:
+            await self._api.delete(POD, pod)
+            return
+        overstay_s = self._api.now() - epoch_s(deadline)
+        if overstay_s > (0 if is_silent(pod) else _OVERSTAY_S):
+            await self._api.delete(POD, pod, force=True)  # no kubelet will ever confirm it
+        finalizers = pod["metadata"].get("finalizers") or []
+        if (
+            overstay_s > 0 and _KUEUE_FINALIZER in finalizers
+        ):  # Kueue holds on to a group that it expects back
+            rest = {
+                "uid": pod["metadata"]["uid"],
+                "finalizers": [f for f in finalizers if f != _KUEUE_FINALIZER],
+            }
+            path = POD.path(self._namespace, name_of(pod))
+            await self._api.request("PATCH", path, {"metadata": rest}, tolerate=(403, 404, 409, 422))

@@ -1,0 +1,231 @@
+"""Exec and port-forward over Kubernetes' websocket protocol, whose frames start with a channel number."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from skyhop.providers.kubernetes.api import Api
+from skyhop.providers.kubernetes.objects import POD, dig
+from skyhop.spec.errors import Unreachable
+
+_V5, _V4 = "v5.channel.k8s.io", "v4.channel.k8s.io"
+_STDIN, _STDOUT, _STDERR, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255
+_FRAME_BYTES = 2**16
+_BUFFER_BYTES = 2**18
+_PING_S = 30  # load balancers drop connections that are idle for a minute
+_BROKEN = (aiohttp.ClientError, OSError)
+
+
+class _Pipe:
+    """Bytes on their way to a reader. `put` waits while it is full."""
+
+    def __init__(self) -> None:
+        self._chunks: deque[bytes] = deque()
+        self._size = 0
+        self._ended = False
+        self._readable, self._writable = asyncio.Event(), asyncio.Event()
+
+    async def put(self, data: bytes) -> None:
+        self._chunks.append(data)
+        self._size += len(data)
+        self._readable.set()
+        if self._size >= _BUFFER_BYTES:
+            self._writable.clear()
+            await self._writable.wait()
+
+    def end(self) -> None:
+        self._ended = True
+        self._readable.set()
+
+    async def take(self) -> bytes:
+        while not self._size and not self._ended:
+            self._readable.clear()
+            await self._readable.wait()
+        data = b"".join(self._chunks)
+        self._chunks.clear()
+        self._size = 0
+        self._writable.set()
+        return data
+
+
+class _Connection:
+    """Channel 0 carries what is written."""
+
+    def __init__(self, socket: Any, pod: str) -> None:
+        self._socket, self._pod = socket, pod
+        self._output, self._errors = _Pipe(), _Pipe()
+        self._failure: str | None = None
+        self._sending = asyncio.Lock()
+        self._pinger = asyncio.create_task(self._ping())
+        self._pump = asyncio.create_task(self._receive_all())
+        self._pump.add_done_callback(self._ended)
+
+    async def _receive(self, channel: int, data: bytes) -> None:
+        raise NotImplementedError
+
+    def _verdict(self) -> str | None:
+        """Why the connection's end was a failure, if it was."""
+        raise NotImplementedError
+
+    async def _receive_all(self) -> None:
+        with suppress(*_BROKEN):
+            async for message in self._socket:
+                if message.type is aiohttp.WSMsgType.BINARY and len(message.data) > 1:
+                    await self._receive(message.data[0], message.data[1:])
+
+    def _ended(self, _: object) -> None:
+        self._failure = self._verdict()
+        self._pinger.cancel()
+        self._output.end()
+        self._errors.end()
+
+    async def _ping(self) -> None:
+        # Not aiohttp's heartbeat, which takes a reader that applies back-pressure for a dead peer.
+        with suppress(*_BROKEN):
+            while True:
+                await asyncio.sleep(_PING_S)
+                await self._socket.ping()
+
+    async def _send(self, channel: int, data: bytes) -> bool:
+        try:
+            await self._socket.send_bytes(bytes([channel]) + data)
+        except _BROKEN:
+            return False
+        return not self._pump.done()
+
+    def _lost(self) -> str:
+        return f"The connection to pod {self._pod} broke."
+
+    async def _write(self, data: bytes) -> bool:
+        async with self._sending:
+            for start in range(0, len(data), _FRAME_BYTES):
+                if not await self._send(0, data[start : start + _FRAME_BYTES]):
+                    return False
+        return True
+
+    async def read(self) -> bytes:
+        data = await self._output.take()
+        if not data and self._failure:
+            raise Unreachable(self._failure)
+        return data
+
+    async def close(self) -> None:
+        self._pump.cancel()
+        await asyncio.wait([self._pump])
+        with suppress(*_BROKEN):  # which covers the time-out, after which aiohttp drops the connection
+            await asyncio.wait_for(self._socket.close(), 0.2)
+
+
+class Process(_Connection):
+    def __init__(self, socket: Any, pod: str) -> None:
+        self._code: int | None = None
+        self._problem: str | None = None
+        super().__init__(socket, pod)
+
+    async def _receive(self, channel: int, data: bytes) -> None:
+        if channel in (_STDOUT, _STDERR):
+            await (self._output if channel == _STDOUT else self._errors).put(data)
+        elif channel == _STATUS:
+            await self._read_status(data)
+
+    async def _read_status(self, data: bytes) -> None:
+        try:
+            status = msgspec.json.decode(data, type=dict)
+        except msgspec.DecodeError:
+            status = {"message": data.decode(errors="replace")}
+        causes = {
+            cause.get("reason"): cause.get("message") for cause in dig(status, "details", "causes") or ()
+        }
+        message = str(status.get("message", ""))
+        if status.get("status") == "Success":
+            self._code = 0
+        elif "ExitCode" in causes:
+            self._code = int(causes["ExitCode"])
+        elif "exec: " in message and ("not found" in message or "no such file" in message):
+            self._code = 127
+            await self._errors.put(f"{message[message.rindex('exec: ') :]}\n".encode())
+        else:
+            self._problem = f"Cannot run a command in pod {self._pod}: {message}"
+
+    def _verdict(self) -> str | None:
+        return None if self._code is not None else self._problem or self._lost()
+
+    async def write(self, data: bytes) -> None:
+        if not await self._write(data):
+            # Input for a process that has ended is dropped. Its exit code may be a moment behind.
+            await asyncio.wait([self._pump], timeout=1)
+            if failure := self._verdict():
+                raise Unreachable(failure)
+
+    async def write_eof(self) -> None:
+        if self._socket.protocol == _V5:
+            async with self._sending:
+                await self._send(_CLOSE, bytes([_STDIN]))
+
+    async def read_stderr(self) -> bytes:
+        data = await self._errors.take()
+        if not data and self._failure:
+            raise Unreachable(self._failure)
+        return data
+
+    async def resize(self, columns: int, rows: int) -> None:
+        await self._send(_RESIZE, msgspec.json.encode({"Width": columns, "Height": rows}))
+
+    async def wait(self) -> int:
+        await asyncio.wait([self._pump])
+        if self._code is None:
+            raise Unreachable(self._verdict() or self._lost())
+        return self._code
+
+
+class Tunnel(_Connection):
+    def __init__(self, socket: Any, pod: str, port: int) -> None:
+        self._port = port
+        self._announced: set[int] = set()
+        self._problem = b""
+        super().__init__(socket, pod)
+
+    async def _receive(self, channel: int, data: bytes) -> None:
+        if channel not in self._announced:  # each channel starts with the port's number
+            self._announced.add(channel)
+            data = data[2:]
+        if channel:
+            self._problem = (self._problem + data)[:2000]
+        elif data:
+            await self._output.put(data)
+
+    def _verdict(self) -> str | None:
+        if b"connection refused" in self._problem.lower():
+            return f"Nothing listens on port {self._port} in pod {self._pod}."
+        if self._problem:
+            return (
+                f"Cannot reach port {self._port} in pod {self._pod}: {self._problem.decode(errors='replace')}"
+            )
+        return self._lost() if self._socket.close_code == aiohttp.WSCloseCode.ABNORMAL_CLOSURE else None
+
+    async def write(self, data: bytes) -> None:
+        if not await self._write(data):
+            raise Unreachable(self._verdict() or self._lost())
+
+    async def write_eof(self) -> None:
+        """This protocol cannot close one direction alone."""
+
+
+async def execute(
+    api: Api, namespace: str, pod: str, container: str, argv: Sequence[str], *, tty: bool
+) -> Process:
+    query: dict[str, str | Sequence[str]] = {"container": container, "command": list(argv)}
+    query |= dict.fromkeys(("stdin", "stdout", "tty" if tty else "stderr"), "true")
+    return Process(await api.websocket(f"{POD.path(namespace, pod)}/exec", query, (_V5, _V4)), pod)
+
+
+async def forward(api: Api, namespace: str, pod: str, port: int) -> Tunnel:
+    socket = await api.websocket(f"{POD.path(namespace, pod)}/portforward", {"ports": port}, (_V4,))
+    return Tunnel(socket, pod, port)

@@ -1,0 +1,309 @@
+"""Follows all of this installation's pods in one namespace through one watch, and wakes their clusters."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import re
+import time
+from collections.abc import Awaitable, Callable, Collection, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from skyhop.providers.base import Host, NodeState, Owned, Phase
+from skyhop.providers.kubernetes import ownership
+from skyhop.providers.kubernetes.api import Api
+from skyhop.providers.kubernetes.causes import Cause, Event, Limits, diagnose
+from skyhop.providers.kubernetes.mirror import Mirror
+from skyhop.providers.kubernetes.mounts import NODE_ROOT
+from skyhop.providers.kubernetes.objects import EVENT, POD, Json, dig, name_of
+from skyhop.providers.kubernetes.shortfall import Room
+from skyhop.spec.errors import ProviderError
+
+IDLE_S = 60.0
+_ABANDONED_S = 3600.0  # for a broken watch that nobody asks about
+_EVENTS_AFTER_S = 0.7  # a pod that starts promptly costs no second watch
+_ROOM_WAIT_S = 5.0
+_OUR_POD = re.compile(r"-[0-9a-f]{8}-(head|worker\d+)$")
+
+
+@dataclass
+class _Node:
+    pod: Json
+    born: float
+    clocks: dict[str, tuple[float, str]] = field(default_factory=dict)  # when each began, and its first text
+    seen: object = None  # what the cluster was last woken for
+    timer: asyncio.TimerHandle | None = None
+
+    def stop_timer(self) -> None:
+        if self.timer:
+            self.timer.cancel()
+
+
+@dataclass
+class _Cluster:
+    nodes: dict[int, _Node] = field(default_factory=dict)
+    limits: Limits | None = None  # set once it has been observed
+    absent: set[int] = field(default_factory=set)  # confirmed by a live list
+    epoch: int = 0  # rises whenever such a confirmation goes out of date
+    room: Room | None = None
+    asked_for_room: bool = False
+
+
+def _slim_pod(pod: Json) -> Json:
+    meta, spec = pod["metadata"], pod["spec"]
+    for key in ("managedFields", "resourceVersion"):
+        meta.pop(key, None)
+    for key in ("containers", "initContainers"):
+        kept = ("name", "image", "resources", "restartPolicy")
+        spec[key] = [{k: container[k] for k in kept if k in container} for container in spec.get(key) or ()]
+    return pod
+
+
+def _slim_event(event: Json) -> Json | None:
+    about = event.get("involvedObject") or {}
+    if about.get("kind") != "PersistentVolumeClaim" and not _OUR_POD.search(about.get("name", "")):
+        return None
+    count = dig(event, "series", "count") or event.get("count") or 1
+    return {
+        "name": name_of(event),
+        "about": about.get("uid") if about["kind"] == "Pod" else about["name"],
+        "order": (
+            dig(event, "series", "lastObservedTime")
+            or event.get("lastTimestamp")
+            or event.get("eventTime")
+            or ""
+        ),
+        "event": Event(event.get("reason", ""), event.get("message", "")[:2000], count),
+    }
+
+
+class Tracker:
+    def __init__(self, api: Api, namespace: str, host: Host, room: Callable[[], Awaitable[Room]]) -> None:
+        self._api, self._namespace, self._host, self._room = api, namespace, host, room
+        self._clusters: dict[Owned, _Cluster] = {}
+        self._pending: set[tuple[Owned, int]] = set()
+        self._events: dict[str, dict[str, Json]] = {}  # by pod uid or claim name, then by the event's name
+        self._event_mirror: Mirror | None = None
+        self._changed = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._used_at = time.monotonic()
+        query = ownership.selector(ownership.owner_labels(host.installation))
+        self._mirror = Mirror(
+            api,
+            POD.path(namespace),
+            query,
+            keep=_slim_pod,
+            on_change=self._pod_changed,
+            on_health=self._wake_all,
+        )
+        self._own(self._mirror.task)
+
+    def touch(self) -> None:
+        self._used_at = time.monotonic()
+
+    def idle(self) -> bool:
+        unused_s = time.monotonic() - self._used_at
+        followed = [cluster for cluster in self._clusters.values() if cluster.limits]
+        if self._mirror.error and followed:
+            return unused_s > _ABANDONED_S
+        return unused_s > IDLE_S and not any(cluster.nodes for cluster in followed)
+
+    async def close(self, *, wake: bool = False) -> None:
+        """With `wake`, clusters that wait for the watch to heal get to open another."""
+        if wake and self._mirror.error:
+            self._wake_all()
+        for cluster in self._clusters.values():
+            cluster.limits = None
+            for node in cluster.nodes.values():
+                node.stop_timer()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def creating(self, owned: Owned) -> None:
+        """Call before and after making pods, whose absence may have been confirmed."""
+        if cluster := self._clusters.get(owned):
+            cluster.absent.clear()
+            cluster.epoch += 1
+        self._mirror.hurry()
+
+    def forget(self, owned: Owned) -> None:
+        if cluster := self._clusters.get(owned):
+            cluster.limits = None
+            if not cluster.nodes:
+                del self._clusters[owned]
+
+    async def observe(
+        self, owned: Owned, num_nodes: int, limits: Callable[[], Limits], *, fresh: bool
+    ) -> dict[int, NodeState]:
+        cluster = self._clusters.setdefault(owned, _Cluster())
+        known = cluster.limits = cluster.limits or limits()
+        if not fresh:
+            await self._mirror.current()
+        live: dict[int, Json] = {}
+        if fresh or any(
+            rank not in cluster.nodes and rank not in cluster.absent for rank in range(num_nodes)
+        ):
+            epoch = cluster.epoch
+            live = {
+                rank: pod
+                for pod in await self.list_pods(owned)
+                if (rank := ownership.rank_of(pod)) is not None
+            }
+            self._mirror.hurry()
+            if epoch == cluster.epoch:
+                cluster.absent = set(range(num_nodes)) - live.keys()
+        states = {rank: self._refresh(owned, cluster, rank, known)[0] for rank in cluster.nodes}
+        for rank, pod in live.items():
+            if fresh or rank not in states:  # the watch may be behind
+                cached = cluster.nodes.get(rank)
+                same = cached and cached.pod["metadata"]["uid"] == pod["metadata"]["uid"]
+                node = _Node(pod, time.monotonic(), cached.clocks if cached and same else {})
+                states[rank] = self._judge(cluster, node, known)[0]
+        return {rank: states[rank] for rank in sorted(live if fresh else states)}
+
+    async def list_pods(self, owned: Owned) -> list[Json]:
+        query = ownership.selector(ownership.owner_labels(self._host.installation, owned))
+        pages = self._api.pages(POD.path(self._namespace), query)
+        return [_slim_pod(pod) async for page in pages for pod in page["items"]]
+
+    async def until_gone(self, owned: Owned, uids: Collection[str], timeout_s: float) -> None:
+        """Returns when the watch shows none of these pods, or the time is up."""
+        with suppress(TimeoutError, ProviderError):
+            async with asyncio.timeout(timeout_s):
+                await self._mirror.current()
+                while (cluster := self._clusters.get(owned)) and any(
+                    node.pod["metadata"]["uid"] in uids for node in cluster.nodes.values()
+                ):
+                    await self._changed.wait()
+
+    def _own(self, work: asyncio.Task[None] | Coroutine[Any, Any, None]) -> None:
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _wake_all(self) -> None:
+        for owned, cluster in list(self._clusters.items()):
+            if cluster.limits:
+                self._host.wake(owned.cluster_id)
+
+    def _pod_changed(self, pod: Json, present: bool) -> None:
+        owned, rank = ownership.owner_of(pod), ownership.rank_of(pod)
+        if owned is None or rank is None:
+            return
+        cluster = self._clusters.setdefault(owned, _Cluster())
+        node = cluster.nodes.get(rank)
+        if node and not (present and node.pod["metadata"]["uid"] == pod["metadata"]["uid"]):
+            cluster.nodes.pop(rank).stop_timer()
+            self._set_pending(owned, rank, False)
+        if present:
+            cluster.nodes.setdefault(rank, _Node(pod, time.monotonic())).pod = pod
+            cluster.absent.discard(rank)
+            self._reconsider(owned, rank)
+        elif cluster.limits:
+            self._host.wake(owned.cluster_id)
+        elif not cluster.nodes:
+            del self._clusters[owned]
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _event_changed(self, event: Json, present: bool) -> None:
+        about = event["about"]
+        known = self._events.setdefault(about, {})
+        known.pop(event["name"], None)
+        if present:
+            known[event["name"]] = event
+        elif not known:
+            del self._events[about]
+        for owned, rank in list(self._pending):
+            if about in _subjects(self._clusters[owned].nodes[rank].pod):
+                self._reconsider(owned, rank)
+
+    def _reconsider(self, owned: Owned, rank: int) -> None:
+        cluster = self._clusters.get(owned)
+        if cluster and cluster.limits and rank in cluster.nodes:
+            _, changed = self._refresh(owned, cluster, rank, cluster.limits)
+            if changed:
+                self._host.wake(owned.cluster_id)
+
+    def _refresh(self, owned: Owned, cluster: _Cluster, rank: int, limits: Limits) -> tuple[NodeState, bool]:
+        """The node's state and whether that is news. Starts whatever will tell of its next change."""
+        node = cluster.nodes[rank]
+        state, cause, due = self._judge(cluster, node, limits)
+        now = time.monotonic()
+        self._set_pending(owned, rank, state.phase is Phase.PENDING)
+        if state.phase is Phase.PENDING and self._event_mirror is None:
+            if now < node.born + _EVENTS_AFTER_S:
+                due = min(due, node.born + _EVENTS_AFTER_S)
+            else:
+                path = EVENT.path(self._namespace)
+                self._event_mirror = Mirror(
+                    self._api, path, {}, keep=_slim_event, on_change=self._event_changed
+                )
+                self._own(self._event_mirror.task)
+        if cause.wants_room and not cluster.asked_for_room:
+            cluster.asked_for_room = True
+            self._own(self._measure_room(owned, cluster))
+        node.stop_timer()
+        if due < math.inf:
+            node.timer = asyncio.get_running_loop().call_later(
+                due - now + 0.01, self._reconsider, owned, rank
+            )
+        seen, node.seen = node.seen, (state.phase, state.ip, state.reason, state.failure is None)
+        return state, seen != node.seen
+
+    def _judge(self, cluster: _Cluster, node: _Node, limits: Limits) -> tuple[NodeState, Cause, float]:
+        """Also gives the time at which the node will have failed, unless something changes."""
+        pod, now = node.pod, time.monotonic()
+        records = [event for subject in _subjects(pod) for event in self._events.get(subject, {}).values()]
+        # An event's name ends in the time at which it was first raised, which orders those of one second.
+        records.sort(key=lambda record: (record["order"][:19], record["name"].rpartition(".")[2]))
+        cause = diagnose(pod, [record["event"] for record in records], limits, cluster.room)
+        began, first_text = node.clocks.setdefault(cause.clock, (now, cause.text))
+        text, due = first_text if cause.steady else cause.text, began + cause.patience_s
+        if cause.wants_room and cluster.room is None:  # the figures are a moment away
+            text, due = "Waiting for a node with room.", max(due, began + _ROOM_WAIT_S + 1)
+        failure = None
+        if now >= due:
+            waited = f" Gave up after {cause.patience_s:.0f} s." if cause.patience_s >= 5 else ""
+            where = f"Pod {name_of(pod)} in context {self._api.name!r}"
+            failure, due = (
+                cause.error(f"{where} did not start. {text}{waited} {cause.advice}".strip()),
+                math.inf,
+            )
+        ip = dig(pod, "status", "podIP") or ""
+        return NodeState(pod["metadata"]["uid"], cause.phase, NODE_ROOT, ip, text, failure), cause, due
+
+    def _set_pending(self, owned: Owned, rank: int, pending: bool) -> None:
+        if pending:
+            self._pending.add((owned, rank))
+            return
+        self._pending.discard((owned, rank))
+        if not self._pending and self._event_mirror:
+            self._event_mirror.task.cancel()
+            self._event_mirror = None
+            self._events.clear()
+
+    async def _measure_room(self, owned: Owned, cluster: _Cluster) -> None:
+        measuring = asyncio.ensure_future(self._room())
+        try:
+            for timeout in (
+                _ROOM_WAIT_S,
+                None,
+            ):  # on a large cluster, say what is known and add the figures later
+                await asyncio.wait([measuring], timeout=timeout)
+                known = measuring.done() and not measuring.cancelled() and not measuring.exception()
+                cluster.room = measuring.result() if known else (None, None)
+                for rank in list(cluster.nodes):
+                    self._reconsider(owned, rank)
+        finally:
+            measuring.cancel()
+
+
+def _subjects(pod: Json) -> list[str]:
+    claims = (
+        dig(volume, "persistentVolumeClaim", "claimName") for volume in pod["spec"].get("volumes") or ()
+    )
+    return [pod["metadata"]["uid"], *filter(None, claims)]

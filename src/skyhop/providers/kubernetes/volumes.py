@@ -1,0 +1,293 @@
+"""Named and ephemeral volumes: claims, and folders on the nodes."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import posixpath
+from collections.abc import Collection
+
+import msgspec
+
+from skyhop.placement.plan import Access, ClusterPlan, Volume
+from skyhop.providers.base import VolumeState
+from skyhop.providers.kubernetes import errands, ownership
+from skyhop.providers.kubernetes.api import Api
+from skyhop.providers.kubernetes.connections import Connection, together
+from skyhop.providers.kubernetes.machines import UNFINISHED
+from skyhop.providers.kubernetes.mounts import HOST_PATH_TYPE, claim_name
+from skyhop.providers.kubernetes.objects import (
+    CLAIM,
+    EVENT,
+    GIB,
+    POD,
+    STORAGE_CLASS,
+    Json,
+    dig,
+    labels_of,
+    name_of,
+    quantity,
+)
+from skyhop.providers.kubernetes.pins import Pins
+from skyhop.providers.kubernetes.settings import Settings, settings_for
+from skyhop.spec.errors import (
+    AccessDenied,
+    InvalidRequest,
+    VolumeInUseError,
+    VolumeNotFoundError,
+    VolumeTopologyConflictError,
+)
+from skyhop.spec.types import VolumeSpec
+
+TYPES = frozenset({"k8s-pvc", HOST_PATH_TYPE})
+_EXCLUSIVE = ("ReadWriteOnce", "ReadWriteOncePod")
+_MODES = (*_EXCLUSIVE, "ReadWriteMany", "ReadOnlyMany")
+
+
+def place_of(volume: Volume) -> Pins:
+    return msgspec.convert(volume.pinned, Pins)
+
+
+def _mode(spec: VolumeSpec) -> str:
+    mode = str(spec.config.get("access_mode") or "ReadWriteOnce")
+    if mode not in _MODES:
+        raise InvalidRequest(
+            f"Volume {spec.name!r} has access_mode {mode!r}. Use one of {', '.join(_MODES)}."
+        )
+    return mode
+
+
+def _claim(spec: VolumeSpec, meta: Json) -> Json:
+    if not spec.size_gb:
+        raise InvalidRequest(
+            f"Volume {spec.name!r} needs a size, unless use_existing names a claim that exists."
+        )
+    wanted: Json = {"accessModes": [_mode(spec)], "resources": {"requests": {"storage": f"{spec.size_gb}Gi"}}}
+    if (storage_class := spec.config.get("storage_class_name")) is not None:
+        wanted["storageClassName"] = storage_class
+    return CLAIM.new(meta | {"labels": spec.labels | meta["labels"]}, spec=wanted)
+
+
+def _named_claim(volume: Volume, installation: str) -> Json:
+    pins = place_of(volume)
+    settings = settings_for(volume.access, pins.context)
+    labels = ownership.owner_labels(installation)
+    meta = ownership.metadata(
+        volume.name_on_backend, pins.namespace, settings, labels, volume=volume.spec.name
+    )
+    return _claim(volume.spec, meta)
+
+
+def render_ephemeral(plan: ClusterPlan, pins: Pins, settings: Settings) -> list[Json]:
+    return [
+        _claim(
+            mount.spec, ownership.cluster_metadata(plan, claim_name(plan, mount), pins.namespace, settings)
+        )
+        for mount in plan.volumes
+        if mount.volume is None and mount.spec.type != HOST_PATH_TYPE
+    ]
+
+
+def _host_path(spec: VolumeSpec) -> str:
+    path = str(spec.config.get("host_path") or "")
+    if not path.startswith("/") or ".." in path.split("/") or not posixpath.normpath(path).strip("/"):
+        raise InvalidRequest(
+            f"Volume {spec.name!r} needs config.host_path: an absolute path, not /, without '..'."
+        )
+    return path
+
+
+async def _check_class(api: Api, spec: VolumeSpec) -> None:
+    if not (wanted := spec.config.get("storage_class_name")):
+        return
+    pages = [page["items"] async for page in api.pages(STORAGE_CLASS.path(), tolerate=(403,), brief=True)]
+    known = [name_of(item) for page in pages for item in page]
+    if pages and wanted not in known:
+        raise InvalidRequest(
+            f"Kubernetes context {api.name!r} has no storage class {wanted!r}. It has: "
+            f"{', '.join(known) or 'none'}."
+        )
+
+
+async def _find_existing(api: Api, namespace: str, name: str) -> Json:
+    """By its own name, or by the name that skyhop or SkyPilot knew it under."""
+    if claim := await api.get(CLAIM.path(namespace, name)):
+        return claim
+    for label in (ownership.VOLUME, "skypilot-name"):
+        claims = await api.items(
+            CLAIM.path(namespace), ownership.selector({label: ownership.label_value(name)})
+        )
+        if len(claims) > 1:
+            names = ", ".join(map(name_of, claims))
+            raise InvalidRequest(
+                f"Several claims in namespace {namespace!r} are called {name!r}. Use one of {names}."
+            )
+        if claims:
+            return claims[0]
+    raise VolumeNotFoundError(
+        f"There is no claim {name!r} in namespace {namespace!r} of context {api.name!r}. "
+        "Check config.namespace, or drop use_existing to create it."
+    )
+
+
+async def prepare(api: Api, spec: VolumeSpec, access: Access, pins: Pins, installation: str) -> Volume:
+    if spec.type not in TYPES:
+        raise InvalidRequest(
+            f"Kubernetes has no volume type {spec.type!r}. Use {' or '.join(sorted(TYPES))}."
+        )
+    spec = msgspec.structs.replace(spec, cloud="kubernetes", region=pins.context)
+    if spec.type == HOST_PATH_TYPE:
+        return Volume(spec, _host_path(spec), access, pins.stored())
+    name = ownership.dns_name(spec.name, f"{installation}/{spec.name}")
+    if spec.use_existing:
+        claim: Json | None = await _find_existing(api, pins.namespace, spec.name)
+    else:
+        claim = await api.get(CLAIM.path(pins.namespace, name))
+    if claim is None:
+        config = spec.config | {"access_mode": _mode(spec), "namespace": pins.namespace}
+        volume = Volume(msgspec.structs.replace(spec, config=config), name, access, pins.stored())
+        await together(
+            [_check_class(api, spec), api.create(_named_claim(volume, installation), dry_run=True)]
+        )
+        return volume
+    modes = claim["spec"]["accessModes"]
+    mode = next(mode for mode in (spec.config.get("access_mode"), "ReadWriteMany", *modes) if mode in modes)
+    actual = {"access_mode": mode, "namespace": pins.namespace}
+    actual |= {"storage_class_name": name} if (name := claim["spec"].get("storageClassName")) else {}
+    spec = msgspec.structs.replace(spec, size_gb=_size_gb(claim), config=spec.config | actual)
+    return Volume(spec, name_of(claim), access, pins.stored())
+
+
+def _size_gb(claim: Json) -> int:
+    size = dig(claim, "status", "capacity", "storage") or dig(
+        claim, "spec", "resources", "requests", "storage"
+    )
+    return math.ceil(quantity(size) / GIB)
+
+
+async def ensure(api: Api, volume: Volume, installation: str) -> None:
+    if volume.spec.type != HOST_PATH_TYPE and not volume.spec.use_existing:
+        await api.create(_named_claim(volume, installation))
+
+
+async def _users(api: Api, namespace: str, sources: Collection[str]) -> list[tuple[str, Json]]:
+    """Each of these claims or host paths that an unfinished pod mounts, with that pod's metadata."""
+    found = []
+    async for page in api.pages(POD.path(namespace), UNFINISHED):
+        for pod in page["items"]:
+            for volume in pod["spec"].get("volumes") or ():
+                source = dig(volume, "persistentVolumeClaim", "claimName") or dig(volume, "hostPath", "path")
+                if source in sources and ownership.ERRAND not in labels_of(pod):
+                    found.append((source, {"metadata": pod["metadata"]}))
+    return found
+
+
+def _who(pod: Json) -> str:
+    if cluster := ownership.text_of(pod, ownership.CLUSTER):
+        return f"cluster {cluster!r} of user {ownership.text_of(pod, ownership.USER)!r} (pod {name_of(pod)})"
+    return f"pod {name_of(pod)}"
+
+
+async def check_mounts(api: Api, plan: ClusterPlan, pins: Pins) -> None:
+    """Refuses volumes that are elsewhere, or that would have to be shared and cannot be."""
+    exclusive: dict[str, VolumeSpec] = {}
+    for mount in plan.volumes:
+        spec, is_claim = mount.spec, mount.spec.type != HOST_PATH_TYPE
+        place = place_of(mount.volume) if mount.volume else pins
+        if place.context != pins.context or (is_claim and place.namespace != pins.namespace):
+            raise VolumeTopologyConflictError(
+                f"Volume {spec.name!r} is in namespace {place.namespace!r} of context {place.context!r}, but "
+                f"the cluster would be in {pins.namespace!r} of {pins.context!r}. Set infra and "
+                "kubernetes.namespace to match the volume."
+            )
+        if not is_claim:
+            _host_path(spec)
+        elif _mode(spec) in _EXCLUSIVE and plan.num_nodes > 1:
+            raise InvalidRequest(
+                f"The volume at {mount.path} is {_mode(spec)}, so {plan.num_nodes} nodes cannot share it. "
+                "Use one whose access_mode is ReadWriteMany."
+            )
+        elif mount.volume and _mode(spec) in _EXCLUSIVE:
+            exclusive[mount.volume.name_on_backend] = spec
+        elif not mount.volume:
+            await _check_class(api, spec)
+    for claim, pod in await _users(api, pins.namespace, exclusive) if exclusive else ():
+        owner = ownership.owner_of(pod)
+        if not owner or owner.cluster_id != plan.cluster_id:
+            raise VolumeInUseError(
+                f"Volume {exclusive[claim].name!r} is {_mode(exclusive[claim])} and in use by {_who(pod)}. "
+                "Take that down first, or use a ReadWriteMany volume."
+            )
+
+
+async def observe(api: Api, volume: Volume) -> VolumeState:
+    namespace, name = place_of(volume).namespace, volume.name_on_backend
+    pods = [pod for _, pod in await _users(api, namespace, [name])]
+    clusters = sorted({cluster for pod in pods if (cluster := ownership.text_of(pod, ownership.CLUSTER))})
+    reason, size_gb = "", None
+    if volume.spec.type != HOST_PATH_TYPE:
+        claim = await api.get(CLAIM.path(namespace, name))
+        reason = await _unready(api, claim) if claim else f"The claim {name} does not exist."
+        size_gb = _size_gb(claim) if claim else None
+    return VolumeState(not reason, reason, size_gb, sorted(set(map(name_of, pods))), clusters)
+
+
+async def _unready(api: Api, claim: Json) -> str:
+    meta, phase = claim["metadata"], dig(claim, "status", "phase")
+    if meta.get("deletionTimestamp"):
+        return f"The claim {meta['name']} is being deleted."
+    if phase != "Pending":
+        return "" if phase == "Bound" else f"The claim {meta['name']} has lost its volume."
+    query = {"fieldSelector": f"involvedObject.uid={meta['uid']}"}
+    events = await api.items(EVENT.path(meta["namespace"]), query, tolerate=(403,))
+    last = max(events, key=lambda e: (e.get("type") == "Warning", e.get("lastTimestamp") or ""), default={})
+    if last.get("reason") in ("WaitForFirstConsumer", "WaitForPodScheduled"):  # as ready as it gets unmounted
+        return ""
+    return f"The claim {meta['name']} is not bound yet. {last.get('message', '')}".strip()
+
+
+async def delete(connection: Connection, volume: Volume, installation: str) -> bool:
+    """A claim that was only registered is forgotten, and stays."""
+    api, namespace = connection.api, place_of(volume).namespace
+    if users := await _users(api, namespace, [volume.name_on_backend]):
+        who = ", ".join(sorted({_who(pod) for _, pod in users})[:5])
+        raise VolumeInUseError(f"Volume {volume.spec.name!r} is in use by {who}. Take that down first.")
+    if volume.spec.type == HOST_PATH_TYPE:
+        if volume.spec.config.get("cleanup_on_deletion"):
+            await _empty_host_path(connection, volume, installation)
+        return True
+    for pause in (0.05, 0.1, 0.25, 0.5, 1.0):
+        claim = await api.get(CLAIM.path(namespace, volume.name_on_backend))
+        ours = claim and ownership.owner_labels(installation).items() <= labels_of(claim).items()
+        if claim is None or not ours or volume.spec.use_existing:
+            return True
+        if not dig(claim, "metadata", "deletionTimestamp"):
+            await api.delete(CLAIM, claim)
+        await asyncio.sleep(pause)
+    return False
+
+
+async def _empty_host_path(connection: Connection, volume: Volume, installation: str) -> None:
+    pins = place_of(volume)
+    machines = await connection.machines.get()
+    if machines is None:
+        raise AccessDenied(
+            f"Emptying volume {volume.spec.name!r} on every node needs the right to list nodes. "
+            "Get it (`skyhop k8s rbac --nodes`), or use --purge to leave the files."
+        )
+    patch = {
+        "volumes": [
+            {"name": "volume", "hostPath": {"path": _host_path(volume.spec), "type": "DirectoryOrCreate"}}
+        ],
+        "containers": [{"volumeMounts": [{"name": "volume", "mountPath": "/volume"}]}],
+    }
+    settings = settings_for(volume.access, pins.context)
+    script = "cd /volume && rm -rf ./* ./.[!.]* ./..?*"
+    await together(
+        errands.run(
+            connection.api,
+            errands.render(installation, pins.namespace, settings, "empty", m.name, script, patch),
+        )
+        for m in machines
+        if m.ready and m.allowed_by(settings.allowed_nodes)
+    )
