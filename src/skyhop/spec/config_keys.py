@@ -102,7 +102,7 @@ _DOCKER_MODE = Choice("ALL", "BUILD")
 _POD: dict[str, Shape] = {
     "pod_config": ANY_MAP,
     "custom_metadata": Built(ANY_MAP, _metadata),
-    "provision_timeout": Whole(),
+    "provision_timeout": Number(),
 }
 _KUBERNETES_CONTEXT: dict[str, Shape] = {
     **_POD,
@@ -111,7 +111,7 @@ _KUBERNETES_CONTEXT: dict[str, Shape] = {
     "ports": Choice("loadbalancer", "ingress", "podip"),
     "autoscaler": Choice("gke", "karpenter", "coreweave", "nebius", "generic"),
     "remote_identity": Either(WORD, MapOf(WORD)),
-    "kueue": Fields({"local_queue_name": WORD, "admission_timeout": _later(Whole())}),
+    "kueue": Fields({"local_queue_name": WORD, "admission_timeout": Number()}),
     "quota": Fields({"queue": WORD}, lenient=True),
     "set_pod_resource_limits": Either(FLAG, Number(1)),
     "networking": Choice("portforward", "nodeport"),
@@ -121,7 +121,7 @@ _KUBERNETES_CONTEXT: dict[str, Shape] = {
     "system_namespace": _NAMESPACE,
     "priority_class": WORD,
     "ingress": Fields({"class_name": WORD, "annotations": LABELS, "host": WORD, "service": WORD}),
-    "dws": _later(Fields({"enabled": FLAG, "max_run_duration": Grammar(parse_minutes)})),
+    "dws": Fields({"enabled": FLAG, "max_run_duration": Grammar(parse_minutes)}),
     "rdma": _later(Fields({"mode": Choice("sriov"), "resource": TEXT, "networks": TEXT})),
     "pricing": _later(_PRICING),
     "post_provision_runcmd": _later(TEXTS),

@@ -56,12 +56,18 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
     """Never quotes the line, which may hold a secret."""
     problem = error.problem or "it cannot be read"
     number = _position(error.problem_mark)[0]
-    line = "".join(text.split("\n")[number - 1 : number])
+    *_, above, line = ["", "", *text.split("\n")[:number]]
     indent = line[: len(line) - len(line.lstrip())]
     if "\t" in indent:
         advice = "Indent with spaces, not tabs."
     elif indent.strip(" "):
         advice = "The line is indented with no-break or other special spaces. Retype them."
+    elif line.startswith("```"):
+        advice = "Remove the ``` lines, which are Markdown."
+    elif re.search(r":[^\S \t\n]", f"{above}\n{line}"):
+        advice = (
+            "A colon here or on the line above has a no-break or other special space after it. Retype it."
+        )
     else:
         advice = next((advice for words, advice in _ADVICE.items() if words in problem), "")
     if error.context and error.context_mark and error.context_mark.line + 1 != number:
@@ -124,11 +130,17 @@ class _Composer:
     def _scalar(self, event: Any, position: Position) -> Node:
         node = Node(event.value, position)
         node.written = event.value
-        if event.tag == "!" or (event.tag or f"{_TAG}str").removeprefix(_TAG) not in {"str", *_TYPED}:
+        if event.tag == "!":
+            self._at(position).warn(
+                "YAML takes a leading ! for a tag, and drops it. Put the value in quotes."
+            )
+        elif (event.tag or f"{_TAG}str").removeprefix(_TAG) not in {"str", *_TYPED}:
             self._at(position).error("YAML reads a leading ! as a tag. Put the value in quotes.")
         if len(event.value) > _MAX_NUMBER_CHARS:
             return node
-        tag = event.tag or self._loader.resolve(yaml.ScalarNode, event.value, event.implicit)
+        tag = event.tag
+        if tag in (None, "!"):
+            tag = self._loader.resolve(yaml.ScalarNode, event.value, event.implicit)
         kind = tag.removeprefix(_TAG)
         if kind in _TYPED:
             try:

@@ -50,7 +50,7 @@ def _no_final_slash(path: str, at: Place) -> str:
 def _destination(path: str, at: Place) -> str:
     if url_scheme(path):
         at.error("The key is the path on the node, so it cannot be a URL. Write `/path/on/node: source`.")
-    return _no_final_slash(path, at)
+    return path
 
 
 def _copied(source: str, at: Place) -> str:
@@ -180,6 +180,9 @@ def check_destinations(task: TaskSpec, at: Place) -> None:
     for field, paths in (("file_mounts", task.file_mounts), ("volumes", task.volumes)):
         if task.workdir is not None and REMOTE_WORKDIR in paths:
             (at / field / REMOTE_WORKDIR).key.error("The workdir goes there. Mount this at a path below it.")
+    for path, mount in task.file_mounts.items():
+        if isinstance(mount, str):
+            _no_final_slash(path, (at / "file_mounts" / path).key)
     for path in task.volumes:
         if path in task.file_mounts:
             (at / "volumes" / path).key.error("file_mounts has this path too. Change one of them.")

@@ -33,6 +33,7 @@ class Report:
         self._error = error
         self._errors: dict[str, Position] = {}
         self._warnings: dict[str, Position] = {}
+        self._warning_count = 0
         self.error_count = 0
         self.secrets: dict[str, str] = {}  # by name: values that no message may show
         self.values_seen = 0
@@ -50,11 +51,12 @@ class Report:
 
     def add_warning(self, line: str, position: Position | None) -> None:
         if not self.warned_enough:
+            self._warning_count += 1
             self._warnings[self._fit_to_show(line)] = position or (0, 0)
 
     @property
     def warned_enough(self) -> bool:
-        return len(self._warnings) >= MAX_PROBLEMS
+        return self._warning_count >= MAX_PROBLEMS
 
     def stop(self, *last_lines: str) -> NoReturn:
         raise self._error("\n".join([*sorted(self._errors, key=self._errors.__getitem__), *last_lines]))
@@ -109,6 +111,11 @@ class Place:
         """The same place, pointing at the key rather than its value."""
         return Place(self.report, self.source, self.path, self.node, self._key_position, self._key_position)
 
+    @property
+    def unnamed(self) -> Place:
+        """The same place without its last key in messages, for a key that may hold a secret."""
+        return Place(self.report, self.source, self.path[:-1], self.node, self._key_position, self._position)
+
     def error(self, message: str) -> None:
         self.report.add_error(self._line(message), self._position)
 
@@ -129,9 +136,11 @@ class Place:
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A question naming the closest of `known`, with a leading space. Empty if none is close."""
     import difflib
+    import unicodedata
 
     by_spelling = {name.lower().replace("-", "_"): name for name in known}
-    close = difflib.get_close_matches(word[:100].strip().lower().replace("-", "_"), by_spelling, 1, 0.65)
+    spelling = unicodedata.normalize("NFKC", word[:100]).strip().lower().replace("-", "_")
+    close = difflib.get_close_matches(spelling, by_spelling, 1, 0.65)
     return f" Did you mean {by_spelling[close[0]]!r}?" if close else ""
 
 

@@ -65,14 +65,16 @@ def _port_list(text: str) -> tuple[str, ...]:
     return merge_ports(part for part in text.split(",") if part.strip())
 
 
-def _image(text: str) -> str:
-    if len(text.split()) != 1 or text.strip() == "docker:":
+def _image(text: str) -> str | None:
+    if len(text.split()) > 1 or text.strip() == "docker:":
         raise ValueError(f"{text!r} is not an image. Write it as one word, as in docker:ubuntu:24.04.")
-    return text.strip()
+    return text.strip() or None
 
 
 def _images(images: dict[str, str], at: Place) -> dict[str, str] | None:
-    images = {ANY_REGION if key in ("null", "~") else key.strip(): image for key, image in images.items()}
+    images = {
+        ANY_REGION if key in ("null", "~") else key.strip(): image for key, image in images.items() if image
+    }
     if "docker" in images and any(
         image.startswith("docker:") for key, image in images.items() if key != "docker"
     ):
@@ -81,13 +83,15 @@ def _images(images: dict[str, str], at: Place) -> dict[str, str] | None:
 
 
 def _autostop(read: Any, at: Place) -> tuple[Autostop | str, Hook | None]:
-    if read is False or (isinstance(read, int) and read < 0):
+    if read is False or (read.get("idle_minutes", 0) if isinstance(read, dict) else read) < 0:
         return "off", None
     if not isinstance(read, dict):
         return Autostop(0 if read is True else read), None
-    script, timeout_s = read.pop("hook", None), read.pop("hook_timeout", Hook("").timeout_s)
+    script, timeout_s = read.pop("hook", ""), read.pop("hook_timeout", Hook("").timeout_s)
     autostop = Autostop(**{"idle_minutes": 0, **read})
-    return autostop, Hook(script, ("down" if autostop.down else "stop",), timeout_s) if script else None
+    return autostop, Hook(
+        script, ("down" if autostop.down else "stop",), timeout_s
+    ) if script.strip() else None
 
 
 def _job_recovery(read: str | dict[str, Any], at: Place) -> JobRecovery:
@@ -102,6 +106,7 @@ def _place_name(text: str) -> str | None:
     return None if text.strip() in ("", "*") else text.strip()
 
 
+_OPTIONAL_TEXT = Grammar(lambda text: text.strip() or None, numbers=False)
 _ACCELERATOR = Grammar(quantities.parse_accelerator, numbers=False)
 _ONE_ACCELERATOR = Built(Either(_ACCELERATOR, MapOf(Nullable(Number()), most=1)), _accelerators)
 _SOME_ACCELERATORS = Built(
@@ -130,10 +135,10 @@ _JOB_RECOVERY = Built(
 )
 _AUTOSTOP_FIELDS = Fields(
     {
-        "idle_minutes": Whole(0),
+        "idle_minutes": Whole(),
         "down": FLAG,
         "wait_for": Choice("jobs_and_ssh", "jobs", "none"),
-        "hook": Warned(WORD, "This is an old spelling. Move the script to config.hooks."),
+        "hook": Warned(TEXT, "This is an old spelling. Move the script to config.hooks."),
         "hook_timeout": Whole(1),
     }
 )
@@ -160,7 +165,7 @@ _FIELDS: dict[str, Shape] = {
     "disk_tier": DISK_TIER,
     "network_tier": Choice("standard", "best"),
     "local_disk": Grammar(quantities.parse_local_disk),
-    "instance_type": WORD,
+    "instance_type": _OPTIONAL_TEXT,
     "use_spot": FLAG,
     "max_hourly_cost": Grammar(quantities.parse_positive),
     "ports": Built(Either(Grammar(_port_list), ListOf(Grammar(_port_list))), _ports),
@@ -171,7 +176,7 @@ _FIELDS: dict[str, Shape] = {
     ),
     "job_recovery": _JOB_RECOVERY,
     "priority": Whole(-1000, 1000),
-    "priority_class": Grammar(lambda text: text.strip() or None, numbers=False),
+    "priority_class": _OPTIONAL_TEXT,
     "volumes": ListOf(Fields({"path": WORD, "name": WORD, "auto_delete": FLAG, **DISK}, required=["path"])),
     "spot_recovery": Warned(_JOB_RECOVERY, "This is an old spelling. Write job_recovery."),
     "ephemeral_storage": Warned(DISK_SIZE, "This is ignored. Use disk_size."),

@@ -10,6 +10,7 @@ from skyhop.spec.limits import plain
 from skyhop.spec.problems import Place
 from skyhop.spec.shapes import (
     ANY_MAP,
+    ANYTHING,
     FLAG,
     LABELS,
     TEXT,
@@ -18,6 +19,7 @@ from skyhop.spec.shapes import (
     Choice,
     Either,
     Fields,
+    ListOf,
     MapOf,
     Number,
     Text,
@@ -43,7 +45,7 @@ def _post_data(text: str, at: Place) -> Any:
     except (msgspec.DecodeError, RecursionError):
         at.error("This is not valid JSON. Write it as a map, or correct it.")
         return None
-    return plain(data, at) if isinstance(data, dict) else text
+    return plain(data, at) if isinstance(data, dict | list) else text
 
 
 def _replica_policy(policy: dict[str, Any], at: Place) -> dict[str, Any]:
@@ -113,7 +115,7 @@ _PROBE = Fields(
     {
         **dict.fromkeys(_PROBE_DEFAULTS, _SECONDS),
         "path": _PATH,
-        "post_data": Either(ANY_MAP, Built(TEXT, _post_data)),
+        "post_data": Either(ANY_MAP, ListOf(ANYTHING), Built(TEXT, _post_data)),
         "headers": LABELS,
     },
     required=["path"],

@@ -18,7 +18,7 @@ from skyhop.spec.shapes import FLAG, TEXTS, WORD, Choice, Either, Fields, Gramma
 from skyhop.spec.task_dump import dump_dag, dump_task
 from skyhop.spec.task_fields import GIT_WORD, NAME, NUM_NODES, Flags, read_task
 from skyhop.spec.text_files import read_text
-from skyhop.spec.types import DagSpec, TaskSpec
+from skyhop.spec.types import DagSpec
 from skyhop.spec.variables import flag_variables
 
 __all__ = ["Overrides", "Parsed", "dump_dag", "dump_task", "load_dag", "loads_dag", "parse_dag", "parse_task"]
@@ -208,10 +208,11 @@ def _group(dag: DagSpec, header: dict[str, Any], at: Place) -> DagSpec:
     primary = header.get("primary_tasks", [])
     delays = header.get("termination_delay", {})
     delays = delays if isinstance(delays, dict) else {"default": delays}
+    names = {task.name for task in dag.tasks if task.name}
     for index, name in enumerate(primary):
-        _check_member(name, dag.tasks, at / "primary_tasks" / index)
+        _check_member(name, names, at / "primary_tasks" / index)
     for name in delays.keys() - {"default"}:
-        _check_member(name, dag.tasks, (at / "termination_delay" / name).key)
+        _check_member(name, names, (at / "termination_delay" / name).key)
     return structs.replace(
         dag,
         execution="parallel",
@@ -221,7 +222,6 @@ def _group(dag: DagSpec, header: dict[str, Any], at: Place) -> DagSpec:
     )
 
 
-def _check_member(name: str, tasks: tuple[TaskSpec, ...], at: Place) -> None:
-    names = [task.name for task in tasks if task.name]
+def _check_member(name: str, names: set[str], at: Place) -> None:
     if name not in names:
         at.error(f"The group has no task called {name!r}.{did_you_mean(name, names)}")

@@ -16,6 +16,7 @@ _NAME = r"[a-zA-Z_][a-zA-Z0-9_]*"
 _NAME_ADVICE = "A variable's name has letters, digits and _, and does not start with a digit."
 _REFERENCE = rf"\$(?:({_NAME})|\{{({_NAME})(\}})?)"
 _HELD = "secrets:"  # marks a secret that the server holds
+_HELD_NAME = rf"(?:{_HELD})?[\w./-]+"
 _DOCKER_LOGIN = ("SKYPILOT_DOCKER_USERNAME", "SKYPILOT_DOCKER_PASSWORD", "SKYPILOT_DOCKER_SERVER")
 
 
@@ -44,7 +45,10 @@ SECRETS = Either(
     MapOf(_Value(secret=True), key=WORD),
     ListOf(Text(rf"{_HELD}\S+", "Write `NAME: value` without a dash, or `- secrets:NAME`.", secret=True)),
 )
-MANAGED_SECRETS = ListOf(Either(WORD, MapOf(Nullable(Fields({"mount_path": WORD})), key=WORD, most=1)))
+_REFERRED = Text(_HELD_NAME, "Give the name of a secret that the server holds.", secret=True)
+MANAGED_SECRETS = ListOf(
+    Either(_REFERRED, MapOf(Nullable(Fields({"mount_path": WORD})), key=_REFERRED, most=1))
+)
 
 
 class Variables(Struct):
@@ -76,18 +80,20 @@ def read_variables(
         _add_secret(variables, name, value, (at / "secrets" / name).key)
     for entry in fields.get("managed_secrets", []):
         for name, options in ({entry: None} if isinstance(entry, str) else entry).items():
-            _add_held(variables, name, (options or {}).get("mount_path"), at / "managed_secrets")
+            _add_held(variables, name, (options or {}).get("mount_path"))
     _check_docker_login(variables, at)
     return variables
 
 
 def _add_secret(variables: Variables, name: str, value: str | None, at: Place) -> None:
-    if value is None:
+    if not re.fullmatch(_HELD_NAME, name):
+        at.unnamed.error("This is not a secret's name. Write `NAME: value`, with a colon and a space.")
+    elif value is None:
         if not name.startswith(_HELD):
             at.warn(
                 f"It has no value, so it names a secret that the server holds. Or pass --secret {name}=VALUE."
             )
-        _add_held(variables, name, None, at)
+        _add_held(variables, name, None)
     elif name.startswith(_HELD):
         at.error(
             f"A name that starts with {_HELD} refers to the server's secret. Remove the prefix or the value."
@@ -97,10 +103,9 @@ def _add_secret(variables: Variables, name: str, value: str | None, at: Place) -
         variables.managed_secrets.pop(name, None)
 
 
-def _add_held(variables: Variables, name: str, mount_path: str | None, at: Place) -> None:
-    while name.startswith(_HELD):
-        name = name.removeprefix(_HELD)
-    if WORD.read(name, at) and (mount_path or name not in variables.secrets):
+def _add_held(variables: Variables, name: str, mount_path: str | None) -> None:
+    name = name.removeprefix(_HELD)
+    if mount_path or name not in variables.secrets:
         variables.managed_secrets[name] = mount_path
 
 
