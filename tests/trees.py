@@ -25,7 +25,7 @@ class Server:
     """A real store behind the client's transport interface, with no HTTP between them."""
 
     def __init__(self, folder, loop):
-        self.folder, self._loop = folder, loop
+        self.folder, self.loop = folder, loop
         self.db = Database.open(None)
         self.store = FileStore(folder / "store", self.db)
         self.requests, self.notices = [], []
@@ -33,7 +33,7 @@ class Server:
         self.before_blobs = lambda: None
 
     def wait(self, coroutine):
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result()
 
     def upload(self, source):
         source = str(source) if isinstance(source, Path) else source

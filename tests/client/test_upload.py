@@ -152,14 +152,14 @@ def test_unchanged_files_are_not_read_again(server, source, later, monkeypatch):
     assert [path for path in opened if isinstance(path, bytes)] == [bytes(source.resolve() / "a")]
 
 
-def test_a_file_written_just_now_is_not_cached(tmp_path, source, monkeypatch):
-    seen = (source / "a").stat()
-    for age_ns, expected in [(10**6, None), (10**10, b"hash")]:
-        monkeypatch.setattr(time, "time_ns", lambda age_ns=age_ns: seen.st_ctime_ns + age_ns)
-        cache = HashCache(tmp_path, b"x")
-        cache.put(b"a", seen, b"hash")
-        cache.save()
-        assert HashCache(tmp_path, b"x").get(b"a", seen) == expected
+@pytest.mark.parametrize(("ctime_s", "cached"), [(99.99, False), (99.5, True), (99, False), (97, True)])
+def test_a_file_written_just_now_is_not_cached(tmp_path, monkeypatch, ctime_s, cached):
+    monkeypatch.setattr(time, "time_ns", lambda: 100 * 10**9)
+    stamp = (1, 1, 0, int(ctime_s * 10**9))
+    cache = HashCache(tmp_path, b"x")
+    cache.put(b"a", stamp, b"hash")
+    cache.save()
+    assert (HashCache(tmp_path, b"x").get(b"a", stamp) == b"hash") is cached
 
 
 def test_a_damaged_or_wrong_cache_does_no_harm(server, source, later):

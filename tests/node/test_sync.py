@@ -5,6 +5,7 @@ import random
 import shlex
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -74,6 +75,12 @@ def rewrite(path, text):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
+def link(path, target):
+    """A link that is newer than the last sync, even within one tick of the file system's clock."""
+    path.symlink_to(target)
+    os.utime(path, ns=(0, time.time_ns()), follow_symlinks=False)
+
+
 def test_names_modes_times_and_links_arrive_unchanged(node, source):
     for name in ODD_NAMES:
         fill(source, {f"files/{name}": name, f"folders/{name}/{name}": "", f"links/{name}": Path(name)})
@@ -96,7 +103,6 @@ def test_a_small_folder_takes_two_scripts(node, folder):
 def test_an_unchanged_folder_takes_one_look(node, source):
     for name in ODD_NAMES:
         fill(source, {f"{name}/{name}": name})
-    (source / "sub/link").unlink()
     node.sync(source)
     node.sync(source)
     assert (len(node.scripts), node.payloads) == (1, [])
@@ -120,7 +126,6 @@ def test_new_content_with_the_same_size_and_mtime_is_sent(node, source):
 
 def test_a_large_file_that_was_only_touched_is_not_sent(node, source):
     fill(source, {"big": bytes(2 << 20)})
-    (source / "sub/link").unlink()
     node.sync(source)
     os.utime(source / "big", (0, 12345))
     (source / "big").chmod(0o700)
@@ -136,7 +141,8 @@ def test_what_a_job_changed_is_restored_and_what_it_added_stays(node, source):
     (work / "sub/b").unlink()
     (work / "sub/link").unlink()
     (work / "c").chmod(0o600)
-    fill(work, {"sub/link": Path("c"), "sub/result": "mine"})
+    link(work / "sub/link", "c")
+    fill(work, {"sub/result": "mine"})
     node.give(work)
     (work / "sub").chmod(0o500)
     (work / "closed").chmod(0)
@@ -289,7 +295,7 @@ def edit(top, chance):
     elif action == "folder":
         path.mkdir(mode=chance.choice([0o700, 0o755]))
     elif action == "link":
-        path.symlink_to(chance.choice(["a", "b", "..", "nowhere/" * 20]))
+        link(path, chance.choice(["a", "b", "..", "nowhere/" * 20]))
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -126,7 +126,11 @@ class Changes:
         looks_right = S_ISLNK(stat.mode) and stat.size == len(entry.content)
         old = self.before.get(entry.path)
         same = old is not None and (old.kind, old.content) == (entry.kind, entry.content)
-        if not (same and looks_right and stat.mtime_ns < self.synced_ns):
+        # Where times are whole seconds, the same time could well mean later.
+        is_older = (
+            stat.mtime_ns <= self.synced_ns if self.synced_ns % 10**9 else stat.mtime_ns < self.synced_ns
+        )
+        if not (same and looks_right and is_older):
             self.has_lookalike |= looks_right and not same
             self.links.append(entry)
 

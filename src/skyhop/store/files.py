@@ -34,6 +34,7 @@ from skyhop.wire.files import FILE, Manifest, Span, TreeStatus
 # How long an unfinished upload is left alone after its last request.
 ABANDONED_AFTER_S = 3600
 _KEYS_PER_QUERY = 2000
+_ROWS_PER_INSERT = 25_000
 _FEED_BYTES = 1 << 20
 
 
@@ -163,15 +164,15 @@ class FileStore:
     async def _index(self, places: dict[str, Place]) -> None:
         # Clients that upload one folder together all send it. The first one's packs are kept.
         present = await self._locate(places)
-        new = {hash: place for hash, place in places.items() if hash not in present}
-        moves = [(self._scratch / pack, self._packs / pack) for pack in {place[0] for place in new.values()}]
-        if new:
-            await asyncio.to_thread(packs.publish, moves)
-            await self._db.run(partial(_add_blobs, new))
+        rows = [(hash, *places[hash]) for hash in sorted(places) if hash not in present]
+        moves = [(self._scratch / pack, self._packs / pack) for pack in {row[1] for row in rows}]
+        await asyncio.to_thread(packs.publish, moves)
+        for at in range(0, len(rows), _ROWS_PER_INSERT):
+            await self._db.run(partial(_add_blobs, rows[at : at + _ROWS_PER_INSERT]))
 
     async def _locate(self, hashes: Iterable[str]) -> dict[str, Place]:
         """In several transactions, so that a large tree does not hold up the rest of the server."""
-        keys = list(hashes)
+        keys = sorted(hashes)  # The index is then read once, in order.
         places: dict[str, Place] = {}
         for at in range(0, len(keys), _KEYS_PER_QUERY):
             places |= await self._db.run(partial(_find_blobs, keys[at : at + _KEYS_PER_QUERY]))
@@ -272,17 +273,22 @@ def _drop_trees(keep: set[str], unused_since: float, connection: Connection) -> 
     return dropped
 
 
+# These two go straight to the driver: SQLAlchemy's work on each value costs more than the database's.
+
+
 def _find_blobs(hashes: list[str], connection: Connection) -> dict[str, Place]:
-    rows = connection.execute(select(blobs).where(blobs.c.hash.in_(hashes))).all()
+    query = f"SELECT hash, pack, start, size FROM blobs WHERE hash IN ({_marks(len(hashes), connection)})"
+    rows = connection.exec_driver_sql(query, tuple(hashes)).all()
     return {hash: (pack, start, size) for hash, pack, start, size in rows}
 
 
-def _add_blobs(places: dict[str, Place], connection: Connection) -> None:
-    rows = [
-        {"hash": hash, "pack": pack, "start": start, "size": size}
-        for hash, (pack, start, size) in sorted(places.items())
-    ]
-    connection.execute(insert(blobs), rows)
+def _add_blobs(rows: list[tuple[str, str, int, int]], connection: Connection) -> None:
+    query = f"INSERT INTO blobs (hash, pack, start, size) VALUES ({_marks(4, connection)})"
+    connection.exec_driver_sql(query, rows)
+
+
+def _marks(count: int, connection: Connection) -> str:
+    return ",".join(["?" if connection.dialect.paramstyle == "qmark" else "%s"] * count)
 
 
 def _drop_packs(needed: set[bytes], connection: Connection) -> set[str]:

@@ -12,8 +12,8 @@ import msgspec
 
 UNUSED_FOR_S = 30 * 86400
 
-# Inode, size, mtime and ctime in nanoseconds, and the content's hash.
-_Record = tuple[int, int, int, int, bytes]
+Stamp = tuple[int, int, int, int]  # Inode, size, and mtime and ctime in nanoseconds.
+_Record = tuple[Stamp, bytes]
 
 
 class HashCache:
@@ -29,18 +29,19 @@ class HashCache:
         except (OSError, msgspec.DecodeError):
             self._old = {}
 
-    def get(self, path: bytes, stat: os.stat_result) -> bytes | None:
+    def get(self, path: bytes, stamp: Stamp) -> bytes | None:
         record = self._old.get(path)
-        if record is None or record[:4] != (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns):
+        if record is None or record[0] != stamp:
             return None
         self._new[path] = record
-        return record[4]
+        return record[1]
 
-    def put(self, path: bytes, stat: os.stat_result, digest: bytes) -> None:
+    def put(self, path: bytes, stamp: Stamp, digest: bytes) -> None:
         # A file written in this tick of the file system's clock can change again and keep its stat.
-        tick_ns = 50_000_000 if stat.st_ctime_ns % 1_000_000_000 else 2_050_000_000
-        if min(self._started_ns - stat.st_ctime_ns, abs(self._started_ns - stat.st_mtime_ns)) > tick_ns:
-            self._new[path] = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, digest)
+        _, _, mtime_ns, ctime_ns = stamp
+        tick_ns = 50_000_000 if ctime_ns % 1_000_000_000 else 2_050_000_000
+        if self._started_ns - ctime_ns > tick_ns and abs(self._started_ns - mtime_ns) > tick_ns:
+            self._new[path] = (stamp, digest)
             self._added = True
 
     def forget(self, path: bytes) -> None:

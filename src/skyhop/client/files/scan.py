@@ -12,7 +12,7 @@ from operator import attrgetter
 from pathlib import Path
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 
-from skyhop.client.files.cache import HashCache
+from skyhop.client.files.cache import HashCache, Stamp
 from skyhop.client.files.ignore import Rules
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.wire import files
@@ -45,22 +45,23 @@ class Scan:
         top = os.stat(self._root)
         is_folder = S_ISDIR(top.st_mode)
         entries: list[Entry] = []
-        unread: list[tuple[bytes, os.stat_result]] = []
+        unread: list[tuple[bytes, int, Stamp]] = []
         for path, stat in self._walk(rules, _identities(never)) if is_folder else [(b"", top)]:
             if S_ISREG(stat.st_mode):
-                if digest := self._hashes.get(path, stat):
-                    entries.append(_entry(path, FILE, stat, stat.st_size, digest))
+                stamp = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+                if digest := self._hashes.get(path, stamp):
+                    entries.append(_entry(path, FILE, stat.st_mode, stat.st_mtime_ns, stat.st_size, digest))
                 else:
-                    unread.append((path, stat))
+                    unread.append((path, stat.st_mode, stamp))
             elif S_ISDIR(stat.st_mode):
                 # A folder's mtime moves with its ignored files, and would make a new tree each time.
                 entries.append(Entry(path, FOLDER, stat.st_mode & 0o777, 0, 0, b""))
             elif S_ISLNK(stat.st_mode):
-                entries.append(_entry(path, LINK, stat, 0, self._target(path)))
+                entries.append(_entry(path, LINK, 0o777, stat.st_mtime_ns, 0, self._target(path)))
             else:
                 self._notify(f"Skipped {show(self.locate(path))}: it is a socket, a pipe or a device.")
-        self._weigh([(e.path, e.size) for e in entries], [(path, stat.st_size) for path, stat in unread])
-        entries += [self._hash(path, stat) for path, stat in unread]
+        self._weigh([(e.path, e.size) for e in entries] + [(path, stamp[1]) for path, _, stamp in unread])
+        entries += [self._hash(*file) for file in unread]
         self._hashes.save()
         entries.sort(key=attrgetter("path"))
         return Manifest(is_folder, entries, top.st_mode & 0o777)
@@ -104,32 +105,33 @@ class Scan:
                     f"Find what the job does not need, and {_LEAVE_OUT}."
                 )
 
-    def _weigh(self, known: list[tuple[bytes, int]], unread: list[tuple[bytes, int]]) -> None:
+    def _weigh(self, sizes: list[tuple[bytes, int]]) -> None:
         """Speak up before the slow part."""
-        count, unread_size = len(known) + len(unread), sum(size for _, size in unread)
-        size = unread_size + sum(size for _, size in known)
+        count, size = len(sizes), sum(one for _, one in sizes)
         if size <= LARGE_BYTES and count <= LARGE_ENTRIES:
             return
         shares: Counter[bytes] = Counter()
-        for path, one in known + unread:
+        for path, one in sizes:
             shares[path.partition(b"/")[0]] += one if size > LARGE_BYTES else 1
         text = f"{show(self._root)} is large: {size / 2**20:,.0f} MiB"
-        if largest := shares.most_common(1)[0][0]:
+        if count > 1:
+            largest = shares.most_common(1)[0][0]
             text += f" in {count:,} files and folders. If the job does not need {show(largest)}, {_LEAVE_OUT}"
         if size > files.MAX_TREE_BYTES:
             raise InvalidTaskError(f"{text}. The limit is {files.MAX_TREE_BYTES >> 30} GiB.")
         self._notify(f"{text}.")
 
-    def _hash(self, path: bytes, stat: os.stat_result) -> Entry:
+    def _hash(self, path: bytes, mode: int, stamp: Stamp) -> Entry:
+        _, size, mtime_ns, _ = stamp
         hasher = hashlib.sha256()
-        for chunk in self._read(path, stat.st_size):
+        for chunk in self._read(path, size):
             hasher.update(chunk)
-            if len(chunk) == stat.st_size <= self._room:
+            if len(chunk) == size <= self._room:
                 self._held[path] = chunk
                 self._room -= len(chunk)
         digest = hasher.digest()
-        self._hashes.put(path, stat, digest)
-        return _entry(path, FILE, stat, stat.st_size, digest)
+        self._hashes.put(path, stamp, digest)
+        return _entry(path, FILE, mode, mtime_ns, size, digest)
 
     def _read(self, path: bytes, size: int) -> Iterator[bytes]:
         try:
@@ -155,11 +157,11 @@ class Scan:
             raise Changed(path) from None
 
 
-def _entry(path: bytes, kind: int, stat: os.stat_result, size: int, content: bytes) -> Entry:
-    mtime = stat.st_mtime_ns // 1_000_000_000
+def _entry(path: bytes, kind: int, mode: int, mtime_ns: int, size: int, content: bytes) -> Entry:
+    mtime = mtime_ns // 1_000_000_000
     if not 0 <= mtime <= MAX_MTIME:
         mtime = min(max(mtime, 0), MAX_MTIME)
-    return Entry(path, kind, stat.st_mode & 0o777, mtime, size, content)
+    return Entry(path, kind, mode & 0o777, mtime, size, content)
 
 
 def _identities(folders: Iterable[Path]) -> set[tuple[int, int]]:
