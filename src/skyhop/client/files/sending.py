@@ -15,6 +15,7 @@ from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.types import GitSource
 from skyhop.wire import files
 from skyhop.wire.files import SIZE, Entry, Manifest, TreeStatus, Uploaded, show
+from skyhop.wire.home import Home
 
 T = TypeVar("T")
 
@@ -69,7 +70,7 @@ def _resolve(source: str) -> bytes:
 def _upload(
     transport: Transport, root: bytes, rules: Rules, cache_dir: Path, notify: Callable[[str], None]
 ) -> Uploaded:
-    never = (cache_dir, Path(os.path.expanduser(os.environ.get("SKYHOP_HOME") or "~/.skyhop")))
+    never = (cache_dir, Home().path)
     for _ in range(_ATTEMPTS):
         hashes = HashCache(cache_dir, root)
         scan = Scan(root, hashes, notify)
