@@ -64,9 +64,11 @@ def _text(text: str, at: Place) -> str:
     spend(at, chars=len(text))
     if "\0" in text:
         at.error("This holds a NUL character, which no command, path or variable can carry. Remove it.")
-    elif not text.isascii():
+        text = text.replace("\0", "?")  # reading goes on, and may hand it to the file system
+    if not text.isascii():
         try:
             text.encode()
         except UnicodeEncodeError:
             at.error("This is not valid Unicode text. Encode binary data, as base64 for example.")
+            text = text.encode(errors="replace").decode()
     return text

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -243,8 +244,7 @@ def flag_resources(given: Mapping[str, Any], at: Place) -> dict[str, Any]:
 
 def _priority_flag(value: object) -> tuple[str, object]:
     text = str(value).strip()
-    is_number = text.isascii() and text.removeprefix("-").removeprefix("+").isdigit() and len(text) < 20
-    return ("priority", int(text.replace("-+", "-"))) if is_number else ("priority_class", text)
+    return ("priority", int(text)) if re.fullmatch(r"[-+]?[0-9]{1,18}", text) else ("priority_class", text)
 
 
 def _respell(fields: dict[str, Any], at: Place) -> None:

@@ -166,7 +166,7 @@ def read_task(
         **{key: fields[key] for key in _AS_READ if key in fields},
     )
     mounts.check_destinations(task, at)
-    if bad_path is not None and "\0" not in (flags.workdir or ""):
+    if bad_path is not None:
         workdir_at = at.report.root("--workdir") if flags.workdir else at / "workdir"
         mounts.check_local_paths(task, at, workdir_at, bad_path)
     return task

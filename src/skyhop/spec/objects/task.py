@@ -248,6 +248,10 @@ class Task:
     def get_outputs(self) -> str | None:
         return self.outputs
 
+    def set_time_estimator(self, func: object) -> Task:
+        log_once([self], ["set_time_estimator is ignored: skyhop does not rank resources by run time."])
+        return self
+
     def is_controller_task(self) -> bool:
         """Policies ask this to skip SkyPilot's own machines, of which skyhop has none."""
         return False
