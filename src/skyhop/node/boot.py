@@ -36,6 +36,11 @@ def script(name: str) -> str:
     return "".join(f"{line}\n" for line in lines if line and not line.startswith("#"))
 
 
+def job_slots(cpus: float) -> int:
+    """How many jobs a node runs at once."""
+    return max(8, int(cpus * 2))
+
+
 def boot(
     root: str,
     *,
@@ -54,7 +59,7 @@ def boot(
     """
     env = {
         "SKYHOP_NODE_ROOT": root,
-        "SKYHOP_NODE_SLOTS": str(max(8, int(cpus * 2))),
+        "SKYHOP_NODE_SLOTS": str(job_slots(cpus)),
         "SKYHOP_NODE_GRACE": str(SHUTDOWN_GRACE_S),
         "SKYHOP_NODE_DEVICES": " ".join(devices),
         "SKYHOP_NODE_HOME": home,

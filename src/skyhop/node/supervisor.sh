@@ -18,6 +18,7 @@ PATH=$PATH:/usr/bin:/bin
 active=
 idle_since=
 retiring=
+grace=10
 
 wake() { echo 1<>"$root/wake"; }
 
@@ -33,7 +34,7 @@ record() {
 
 boot() {
     cd "$root" || exit 1
-    rm -rf ready wake poke orders holds
+    rm -rf ready wake poke orders holds autostop
     mkdir -p queue jobs orders holds unsent hooks bin tmp || exit 1
     mkfifo wake || exit 1
     exec 3<>wake
@@ -102,6 +103,7 @@ job_lives() {
     fi
     # shellcheck disable=SC2086
     set -- $group $tree
+    # shellcheck disable=SC2013
     for path in $(grep -lF "SKYHOP_JOB=$dir" /proc/[0-9]*/environ); do
         path=${path#/proc/}
         set -- "$@" "${path%/*}"
@@ -128,10 +130,19 @@ terminate() {
     while job_lives && [ "$(date +%s)" -le $((deadline + 5)) ]; do kill -KILL $tree; nap 0.05; done
 } 2>/dev/null
 
+count_oom_kills() {
+    oom_kills=0
+    for path in /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control; do
+        [ -r "$path" ] || continue
+        while read -r name count; do [ "$name" != oom_kill ] || oom_kills=$count; done <"$path"
+    done
+}
+
 # run_phase KEY setup|run: runs the script to its end, and leaves its exit code in a file.
 run_phase() {
     dir=$root/jobs/$1
     trap '' TERM
+    count_oom_kills
     mkfifo "$dir/$2.pipe"
     # Through a pipe, because `>/dev/stderr` in a script would truncate a file. A full disk drops output.
     { cat >>"$dir/$2.log" || cat >/dev/null; : >"$dir/$2.drained"; } <"$dir/$2.pipe" &
@@ -145,9 +156,11 @@ run_phase() {
     ) </dev/null >"$dir/$2.pipe" 2>&1 &
     group=$!
     record "$1" "$2" "$group"
+    echo "$group" >"$dir/$2.pid"
     echo "$group" >"$dir/pid"
     wait "$group"
     code=$?
+    [ "$code" = 0 ] || { before=$oom_kills; count_oom_kills; [ "$oom_kills" = "$before" ]; } || record "$1" oom
     # As when a terminal closes: what was left in the background goes, unless it was started with nohup.
     [ "$2" = setup ] || [ -e "$dir/stopping" ] || kill -HUP "-$group"
     for pause in 0.002 0.01 0.04 0.15 0.3 0.5; do
@@ -192,7 +205,7 @@ advance() {
     if [ -e "jobs/$1/stopping" ]; then
         read -r outcome stopper <"jobs/$1/stopping"
         [ -n "$code" ] || [ -z "$running" ] || return 0
-        [ ! -e "jobs/$1/stopped" ] && kill -0 "$stopper" 2>/dev/null || close "$1" "$outcome"
+        if [ -e "jobs/$1/stopped" ] || ! kill -0 "$stopper" 2>/dev/null; then close "$1" "$outcome"; fi
     elif [ "$phase" = ready ] || [ "$phase $code" = "setup 0" ]; then
         pass_gate "$1"
     elif [ -n "$code" ]; then
@@ -250,10 +263,10 @@ start_queued() {
 obey_orders() {
     for path in orders/*; do
         [ -s "$path" ] || continue
-        read -r word <"$path"
+        read -r word grace_asked <"$path"
         key=${path#*/} key=${key%.*}
         case $path in
-            */retire) retiring=${retiring:-$word} ;;
+            */retire) retiring=${retiring:-$word} grace=$grace_asked ;;
             */touch) idle_since= ;;
             *.withdraw) [ ! -d "queue/$key" ] || close "$key" withdrawn ;;
             *.cancel)
@@ -344,10 +357,11 @@ report() {
             size=$(($(wc -c <"$log"))) offset=0
             [ ! -s "$log.sent" ] || read -r offset <"$log.sent"
             [ $((size - offset)) -le 67108864 ] || offset=$((size - 67108864))
+            read -r pid <"jobs/$key/$phase.pid"
             record "$key" size "$phase" "$size"
             block=$((offset / 4096))
             while [ $((block * 4096)) -lt "$size" ]; do
-                echo "skyhop1-log $key $phase $((block * 4096))"
+                echo "skyhop1-log $key $phase $((block * 4096)) ${pid:-0}"
                 dd if="$log" bs=4096 skip="$block" count=128 2>/dev/null | base64
                 block=$((block + 128))
             done
@@ -359,7 +373,7 @@ report() {
 
 retire() {
     record node retiring "$retiring"
-    outcome=cancelled grace=10
+    outcome=cancelled
     [ "$retiring" != preemption ] || outcome=lost grace=$((node_grace - 3))
     for path in queue/*; do [ ! -d "$path" ] || close "${path#*/}" "$outcome"; done
     for key in $active; do cancel "$key" "$grace" "$outcome"; done

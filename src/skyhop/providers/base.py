@@ -136,6 +136,14 @@ class SharesMachine(Protocol):
 
 
 @runtime_checkable
+class LinksVolumes(Protocol):
+    """Cannot know a node's home before it runs, so volumes under `~` are mounted elsewhere and linked."""
+
+    def volume_links(self, plan: ClusterPlan) -> dict[str, str]:
+        """Where each path, relative to the home, is really mounted."""
+
+
+@runtime_checkable
 class Validates(Protocol):
     async def validate(self, plan: ClusterPlan) -> None:
         """Have the back end judge what `render` gives, without creating it."""

@@ -43,7 +43,9 @@ class Database:
             hide_parameters=True,
         )
         # WAL needs shared memory, which a network file system cannot give.
-        journal = ["locking_mode=EXCLUSIVE", "journal_mode=DELETE"] if on_network_disk else ["journal_mode=WAL"]
+        journal = (
+            ["locking_mode=EXCLUSIVE", "journal_mode=DELETE"] if on_network_disk else ["journal_mode=WAL"]
+        )
 
         @event.listens_for(engine, "connect")
         def configure(connection: DBAPIConnection, _: object) -> None:

@@ -40,7 +40,9 @@ class LocalProvider:
         self._watcher: asyncio.Task[None] | None = None
 
     async def check(self, access: Access) -> CheckResult:
-        missing = [tool for tool in ("sh", "mkfifo", "dd") if not shutil.which(tool, path=_env(access)["PATH"])]
+        missing = [
+            tool for tool in ("sh", "mkfifo", "dd") if not shutil.which(tool, path=_env(access)["PATH"])
+        ]
         findings = tuple(Finding(f"{tool} is not on PATH.", "Install coreutils.") for tool in missing)
         return CheckResult(self.name, "disabled" if findings else "enabled", findings=findings)
 
@@ -61,7 +63,9 @@ class LocalProvider:
         warnings = []
         asked = plan.choice.resources
         if asked.cpus and asked.cpus.value > (os.cpu_count() or 1):
-            warnings.append(f"The task asks for {asked.cpus.value:g} CPUs; this machine has {os.cpu_count()}.")
+            warnings.append(
+                f"The task asks for {asked.cpus.value:g} CPUs; this machine has {os.cpu_count()}."
+            )
         if asked.memory and plan.choice.memory_gb > machine.memory_gb():
             warnings.append(
                 f"The task asks for {plan.choice.memory_gb:g} GB; this machine has {machine.memory_gb():.0f}."
@@ -146,7 +150,9 @@ class LocalProvider:
         node = self._node(plan, rank)
         if not node.alive():
             raise Unreachable(f"Node {role(rank)} is not running.")
-        return await process.spawn(argv, {**_env(plan.access), "SKYHOP_NODE_ROOT": node.root}, node.home, tty=tty)
+        return await process.spawn(
+            argv, {**_env(plan.access), "SKYHOP_NODE_ROOT": node.root}, node.home, tty=tty
+        )
 
     async def forward(self, plan: ClusterPlan, rank: int, port: int) -> Stream:
         try:
@@ -181,7 +187,9 @@ class LocalProvider:
     def _boot(self, plan: ClusterPlan, rank: int) -> Boot:
         node = self._node(plan, rank)
         leader = self._node(plan, 0).root if rank else None
-        return boot(node.root, cpus=plan.choice.cpus, devices=_devices(plan, rank), home=node.home, leader=leader)
+        return boot(
+            node.root, cpus=plan.choice.cpus, devices=_devices(plan, rank), home=node.home, leader=leader
+        )
 
     def _taken_devices(self, plan: ClusterPlan) -> set[str]:
         return {

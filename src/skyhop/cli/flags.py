@@ -1,0 +1,116 @@
+"""Flags and prompts that many commands share."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import click
+
+import skyhop
+from skyhop.client.caller import config_flags
+from skyhop.client.notices import say, warn
+from skyhop.spec.errors import SkyhopError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def stack(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def apply(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def _use_config(ctx: click.Context, _: click.Parameter, values: Sequence[str]) -> None:
+    if values and not ctx.resilient_parsing:
+        from skyhop.spec.config import flag_layer
+
+        flag_layer(values)  # a mistake is an error even where the command reads no config
+        ctx.with_resource(config_flags(values))
+
+
+def _one_workspace(ctx: click.Context, _: click.Parameter, name: str | None) -> None:
+    if name not in (None, "default") and not ctx.resilient_parsing:
+        warn(f"--workspace {name} is ignored: there is only the default one.")
+
+
+def complete_cluster(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
+    """Live names, if a server runs. Pressing Tab never starts one."""
+    try:
+        skyhop.api_info(start=False)
+        return [cluster.name for cluster in skyhop.get(skyhop.status()) if cluster.name.startswith(typed)]
+    except SkyhopError:
+        return []
+
+
+config = click.option(
+    "--config",
+    multiple=True,
+    expose_value=False,
+    callback=_use_config,
+    metavar="FILE|K.E.Y=V",
+    help="Config on top of the files: one file, or any number of settings.",
+)
+workspace = click.option("-w", "--workspace", expose_value=False, callback=_one_workspace, hidden=True)
+yes = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+verbose = click.option("-v", "--verbose", is_flag=True, help="Show more.")
+all_users = click.option("-u", "--all-users", is_flag=True, help="Those of all users.")
+asynchronous = click.option(
+    "--async/--no-async", "asynchronous", help="Print the request's id and return, without waiting."
+)
+output = click.option(
+    "-o",
+    "--output",
+    type=click.Choice(["table", "json"], case_sensitive=False),
+    default="table",
+    help="What to print.",
+)
+wait_for = click.option(
+    "--wait-for",
+    type=click.Choice(["jobs_and_ssh", "jobs", "none"], case_sensitive=False),
+    help="What keeps the cluster from being idle. With `none` the minutes are a hard limit.",
+)
+idle_minutes_to_autostop = click.option(
+    "-i", "--idle-minutes-to-autostop", type=int, help="Stop the cluster after so many idle minutes."
+)
+retry_until_up = click.option("-r", "--retry-until-up", is_flag=True, help="Keep trying until there is room.")
+cluster = click.argument("cluster", shell_complete=complete_cluster)
+clusters = click.argument("clusters", nargs=-1, shell_complete=complete_cluster)
+
+
+def confirm(question: str, *, yes: bool) -> None:
+    if yes:
+        return
+    if sys.stdin is None or not sys.stdin.isatty():
+        raise SkyhopError(f"{question} There is no terminal to ask on: add -y to go ahead.")
+    click.confirm(question, default=True, abort=True, err=True)
+
+
+def announce(request_id: str) -> None:
+    """For --async. A request that was refused at once has no id to follow, and raises here."""
+    skyhop.stream_and_get(request_id, follow=False, tail=1)
+    click.echo(f"Submitted request: {request_id}")
+    say(f"Follow it with: skyhop api logs {request_id[:8]}")
+
+
+def is_glob(name: str) -> bool:
+    return any(mark in name for mark in "*?[")
+
+
+def expand(names: Sequence[str], *, all_users: bool = False) -> list[str]:
+    """Globs become the clusters that they match; plain names stay, whether or not they exist."""
+    found: dict[str, None] = {}
+    for name in names:
+        matches = (
+            [c.name for c in skyhop.get(skyhop.status([name], all_users=all_users))]
+            if is_glob(name)
+            else [name]
+        )
+        if not matches and name != "*":
+            say(f"No cluster matches {name}.")
+        found |= dict.fromkeys(matches)
+    return list(found)

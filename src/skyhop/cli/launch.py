@@ -1,0 +1,144 @@
+"""`skyhop launch` and `skyhop exec`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+import skyhop
+from skyhop.cli import flags
+from skyhop.cli.logs import show_job
+from skyhop.cli.tables import print_table
+from skyhop.cli.task_flags import read_task, task_flags
+from skyhop.client.launching import LaunchResult, generate_cluster_name
+from skyhop.client.notices import say, warn
+from skyhop.client.requests import RequestId
+from skyhop.spec.errors import ResourcesUnavailableError
+from skyhop.spec.types import DagSpec
+from skyhop.wire.clusters import DryRun
+
+detach_run = click.option("-d", "--detach-run", is_flag=True, help="Return once the nodes hold the job.")
+
+
+@click.command()
+@click.argument("entrypoint", nargs=-1, type=click.Path(readable=False))
+@click.option("-c", "--cluster", shell_complete=flags.complete_cluster, help="The cluster to make or reuse.")
+@task_flags
+@click.option("--priority", help="A number from -1000 to 1000, or a priority class.")
+@detach_run
+@click.option("--dryrun", is_flag=True, help="Print what would be created, and create nothing.")
+@flags.idle_minutes_to_autostop
+@flags.wait_for
+@click.option("--down", is_flag=True, help="Remove the cluster once it is idle, in place of stopping it.")
+@flags.retry_until_up
+@click.option("--no-setup", is_flag=True, help="Skip `setup`.")
+@click.option("--fast", is_flag=True, help="Skip `setup` if the cluster is up.")
+@click.option("--timeline", type=click.Path(dir_okay=False), help="Write a Chrome trace of the launch here.")
+@click.option("--resize", is_flag=True, hidden=True)
+@click.option("--clone-disk-from", hidden=True)
+@flags.stack(flags.yes, flags.asynchronous, flags.config, flags.workspace)
+def launch(entrypoint: Sequence[str], cluster: str | None, **given: Any) -> None:
+    """Make or reuse a cluster, and run a task on it.
+
+    ENTRYPOINT is a task file, or a command. Ctrl-C detaches, and the launch and the job go on.
+    """
+    task, name = read_task(entrypoint, given), cluster or generate_cluster_name()
+    autostop = {key: given[key] for key in ("idle_minutes_to_autostop", "down")}
+    if given["dryrun"]:
+        _print_dry_run(skyhop.get(skyhop.preview(task, name, **autostop)))
+        return
+    if not given["yes"]:
+        _ask(task, name, autostop, retrying=given["retry_until_up"])
+    passed_on = ("wait_for", "retry_until_up", "no_setup", "fast", "resize", "clone_disk_from")
+    request = skyhop.launch(task, name, **autostop, **{key: given[key] for key in passed_on})
+    try:
+        _follow(request, name, given)
+    finally:
+        if given["timeline"]:
+            from skyhop.cli.why import write_timeline
+
+            write_timeline(skyhop.get(skyhop.why(name)), given["timeline"])
+
+
+@click.command("exec")
+@click.argument("words", nargs=-1, metavar="CLUSTER ENTRYPOINT...", shell_complete=flags.complete_cluster)
+@click.option(
+    "-c", "--cluster", shell_complete=flags.complete_cluster, help="The cluster, if not given first."
+)
+@task_flags
+@detach_run
+@flags.stack(flags.asynchronous, flags.config)
+def exec_(words: Sequence[str], cluster: str | None, **given: Any) -> None:
+    """Run a task or a command on a cluster, without setup or file mounts.
+
+    Put `--` before a command that has flags: skyhop exec dev -- ls -l
+    """
+    name, *entrypoint = [cluster, *words] if cluster else words or [""]
+    if not entrypoint:
+        raise click.UsageError("Give a cluster, and a task file or a command: skyhop exec dev -- nvidia-smi")
+    for flag in ("cpus", "memory", "image_id", "ports", "disk_size", "instance_type"):
+        if given[flag]:
+            warn(f"--{flag.replace('_', '-')} is ignored: `exec` uses the cluster as it is.")
+    _follow(skyhop.exec(read_task(entrypoint, given), name), name, given)
+
+
+def _ask(task: DagSpec, name: str, autostop: dict[str, Any], *, retrying: bool) -> None:
+    existing = skyhop.get(skyhop.status([name]))
+    if existing and existing[0].status != "TERMINATING":
+        flags.confirm(f"Start the stopped cluster {name}?", yes=existing[0].status != "STOPPED")
+        return
+    try:
+        _print_candidates(skyhop.get(skyhop.preview(task, name, **autostop, objects=False)))
+    except ResourcesUnavailableError as error:
+        if not retrying:
+            raise
+        say(str(error))
+    flags.confirm(f"Launch the new cluster {name}?", yes=False)
+
+
+def _print_candidates(plan: DryRun) -> None:
+    rows = ([each.infra, each.resources_str, "yes" * each.chosen] for each in plan.candidates)
+    print_table(["INFRA", "RESOURCES", "CHOSEN"], rows, whole=True)
+
+
+def _print_dry_run(plan: DryRun) -> None:
+    """Only the objects go to stdout, so that they can be piped."""
+    from contextlib import redirect_stdout
+
+    import yaml
+
+    class Dumper(yaml.SafeDumper):
+        def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+            return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
+        def ignore_aliases(self, data: object) -> bool:
+            return True
+
+    for warning in plan.warnings:
+        warn(warning)
+    with redirect_stdout(sys.stderr):
+        _print_candidates(plan)
+    click.echo(yaml.dump_all(plan.objects, Dumper=Dumper, sort_keys=False, explicit_start=True), nl=False)
+    say(f"Dry run: {'the cluster exists, and ' * plan.exists}nothing was created.")
+
+
+def _follow(request: RequestId[LaunchResult], name: str, given: dict[str, Any]) -> None:
+    if given["asynchronous"]:
+        flags.announce(request)
+        return
+    try:
+        job_id, _ = skyhop.stream_and_get(request)
+    except KeyboardInterrupt:
+        say(f"\nDetached; the launch goes on. To end it: skyhop api cancel {request[:8]}")
+        sys.exit(1)
+    if job_id is None:
+        click.echo(f"Cluster {name} is up. The task has nothing to run.")
+        return
+    click.echo(f"Job submitted, ID: {job_id}")
+    if given["detach_run"]:
+        say(f"Follow it with: skyhop logs {name} {job_id}")
+    else:
+        show_job(name, job_id, follow=True, tail=0, summary=sys.stdout)

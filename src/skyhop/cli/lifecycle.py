@@ -1,0 +1,130 @@
+"""`skyhop autostop`, `stop`, `start` and `down`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import click
+
+import skyhop
+from skyhop.cli import flags
+from skyhop.client.notices import paint, plain, say
+from skyhop.spec.errors import ClusterDoesNotExist, SkyhopError
+
+_DEFAULT_IDLE_MINUTES = 5
+
+_shared = flags.stack(
+    flags.clusters,
+    click.option("-a", "--all", "mine", is_flag=True, help="All of your clusters."),
+    flags.all_users,
+    flags.yes,
+    flags.asynchronous,
+    flags.config,
+)
+_graceful = flags.stack(
+    click.option("--graceful", is_flag=True, help="Give jobs 300 s between TERM and KILL, in place of 10."),
+    click.option(
+        "--graceful-timeout", type=click.IntRange(min=0), metavar="SECONDS", help="Give them this long."
+    ),
+)
+
+
+@click.command()
+@_shared
+@click.option("-i", "--idle-minutes", type=int, help="5 by default. With 0, as soon as the queue is empty.")
+@flags.wait_for
+@click.option("--cancel", is_flag=True, help="Turn autostop off.")
+@click.option("--down", is_flag=True, help="Remove the cluster, in place of stopping it.")
+def autostop(idle_minutes: int | None, wait_for: str | None, cancel: bool, down: bool, **given: Any) -> None:
+    """Have clusters stop by themselves when idle, even while the server is off."""
+    if cancel and idle_minutes is not None:
+        raise click.UsageError("Give only one of --idle-minutes and --cancel.")
+    minutes = -1 if cancel else _DEFAULT_IDLE_MINUTES if idle_minutes is None else idle_minutes
+    done = (
+        "will not autostop"
+        if minutes < 0
+        else f"will {'be removed' if down else 'stop'} after {minutes} idle minutes"
+    )
+    # It can be undone, so it asks only when the clusters were not named one by one.
+    given["yes"] |= bool(given["clusters"]) and not any(map(flags.is_glob, given["clusters"]))
+    _for_each(given, "Change autostop of", done, lambda name: skyhop.autostop(name, minutes, wait_for, down))
+
+
+@click.command()
+@_shared
+@_graceful
+def stop(graceful: bool, graceful_timeout: int | None, **given: Any) -> None:
+    """Cancel the jobs of clusters and stop their nodes, keeping the disks."""
+    _for_each(given, "Stop", "is stopped", lambda name: skyhop.stop(name, False, graceful, graceful_timeout))
+
+
+@click.command()
+@_shared
+@flags.idle_minutes_to_autostop
+@flags.wait_for
+@click.option("--down", is_flag=True, help="With -i: remove the cluster, in place of stopping it.")
+@flags.retry_until_up
+@click.option(
+    "-f", "--force", is_flag=True, help="Check the nodes of a cluster that is up. This is always done."
+)
+def start(**given: Any) -> None:
+    """Start stopped clusters, or replace their lost nodes. No setup runs."""
+    options = {
+        key: given[key] for key in ("idle_minutes_to_autostop", "wait_for", "retry_until_up", "down", "force")
+    }
+    _for_each(given, "Start", "is up", lambda name: skyhop.start(name, **options))
+
+
+@click.command()
+@_shared
+@_graceful
+@click.option("-p", "--purge", is_flag=True, help="Forget the cluster even if its back end cannot remove it.")
+def down(graceful: bool, graceful_timeout: int | None, purge: bool, **given: Any) -> None:
+    """Cancel the jobs of clusters and remove their nodes. Logs stay."""
+    _for_each(
+        given,
+        "Remove",
+        "is removed",
+        lambda name: skyhop.down(name, purge, graceful, graceful_timeout),
+        gone_is_fine=True,
+    )
+
+
+def _for_each(
+    given: dict[str, Any], verb: str, done: str, ask: Callable[[str], str], *, gone_is_fine: bool = False
+) -> None:
+    """All are asked for before any is waited for, and one that fails does not stop the rest."""
+    names = _chosen(
+        given["clusters"], everything=given["mine"] or given["all_users"], all_users=given["all_users"]
+    )
+    if not names:
+        return
+    flags.confirm(f"{verb} {', '.join(names)}?", yes=given["yes"])
+    failed = False
+    for name, request in [(name, ask(name)) for name in names]:
+        try:
+            if given["asynchronous"]:
+                flags.announce(request)
+            else:
+                skyhop.stream_and_get(request)
+                click.echo(f"Cluster {name} {done}.")
+        except SkyhopError as error:
+            if gone_is_fine and isinstance(error, ClusterDoesNotExist):
+                say(str(error))
+            else:
+                failed = True
+                print(paint("Error:", "red", sys.stderr), f"{name}: {plain(str(error))}", file=sys.stderr)
+    sys.exit(failed * 1)
+
+
+def _chosen(names: Sequence[str], *, everything: bool, all_users: bool) -> list[str]:
+    if names and not everything:
+        return flags.expand(names)
+    found = flags.expand(["*", *names], all_users=all_users)
+    if len(found) > 1 and not everything:
+        raise click.UsageError(f"Name the clusters, or give --all. There are: {', '.join(found)}.")
+    if not found:
+        say("No existing clusters.")
+    return found

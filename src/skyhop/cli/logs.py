@@ -1,0 +1,100 @@
+"""`skyhop logs`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import NoReturn, TextIO
+
+import click
+
+import skyhop
+from skyhop.cli import flags
+from skyhop.client.logs import copy_log, exit_code, find_log
+from skyhop.client.notices import paint, plain, say, warn
+from skyhop.spec.errors import JobNotFoundError
+from skyhop.wire.statuses import JobExitCode, JobStatus
+
+_FOLLOW_FROM_LINES = 1000
+
+
+@click.command()
+@flags.cluster
+@click.argument("job_ids", nargs=-1, type=int)
+@click.option("--follow/--no-follow", default=True, help="Go on until the job ends.")
+@click.option(
+    "--tail", type=int, help="Start at the last so many lines; 0 for all. Following starts at 1000."
+)
+@click.option("--status", "only_status", is_flag=True, help="Print the job's status, and exit with its code.")
+@click.option("-s", "--sync-down", is_flag=True, help="Save the logs under ~/sky_logs.")
+@click.option("--provision", is_flag=True, help="Show how the cluster was brought up.")
+@click.option("-w", "--worker", type=int, hidden=True)
+@click.option(
+    "--hook",
+    is_flag=False,
+    flag_value="any",
+    type=click.Choice(["stop", "down", "preemption", "any"]),
+    help="Show the output of an event's hooks.",
+)
+@flags.config
+def logs(
+    cluster: str,
+    job_ids: Sequence[int],
+    follow: bool,
+    tail: int | None,
+    only_status: bool,
+    sync_down: bool,
+    provision: bool,
+    worker: int | None,
+    hook: str | None,
+) -> None:
+    """Show a job's output; the latest job's by default. It works after `down` too.
+
+    Exits with 0 if the job succeeded, 100 if it failed, 102 if there is no such job, 103 if it was cancelled.
+    """
+    if sum(map(bool, (only_status, sync_down, provision, hook))) > 1:
+        raise click.UsageError("Give only one of --status, --sync-down, --provision and --hook.")
+    if len(job_ids) > 1 and not sync_down:
+        raise click.UsageError("Only --sync-down takes several job ids.")
+    if worker is not None:
+        warn("--worker is ignored: every node's lines are in the one log, each under its name.")
+    job_id = job_ids[0] if job_ids else None
+    try:
+        if provision:
+            from skyhop.cli.why import print_events
+
+            print_events(skyhop.get(skyhop.why(cluster)).events)
+        elif hook:
+            copy_log(
+                find_log(cluster, hook=hook.removeprefix("any")), sys.stdout, follow=False, tail=tail or 0
+            )
+        elif sync_down:
+            for each, folder in skyhop.download_logs(cluster, job_ids).items():
+                click.echo(f"Job {each} logs: {folder}")
+        elif only_status:
+            [(found, status)] = skyhop.get(skyhop.job_status(cluster, job_ids)).items()
+            click.echo(
+                f"Job {found}: {status}" if status else f"Cluster {cluster} has no job {found or 'at all'}."
+            )
+            sys.exit(JobExitCode.from_job_status(status))
+        else:
+            lines = _FOLLOW_FROM_LINES * follow if tail is None else tail
+            show_job(cluster, job_id, follow=follow, tail=lines, summary=sys.stderr)
+    except JobNotFoundError as error:
+        say(str(error))
+        sys.exit(JobExitCode.NOT_FOUND)
+
+
+def show_job(cluster: str, job_id: int | None, *, follow: bool, tail: int, summary: TextIO) -> NoReturn:
+    """Print the log and how the job ended, and exit with its code."""
+    log = find_log(cluster, job_id)
+    try:
+        job = copy_log(log, sys.stdout, follow=follow, tail=tail, end_line=summary is sys.stdout)
+    except KeyboardInterrupt:
+        say(f"\nDetached; the job goes on. To end it: skyhop cancel {cluster} {log.name}")
+        sys.exit(1)
+    if job and job.status.is_terminal():
+        colour = "green" if job.status == JobStatus.SUCCEEDED else "red"
+        finished = paint(f"Job finished (status: {job.status}).", colour, summary)
+        print(f"{finished} {plain(job.reason)}".rstrip(), file=summary, flush=True)
+    sys.exit(exit_code(job))

@@ -1,0 +1,99 @@
+"""The `skyhop` command. Only the module of the command that runs is imported: start-up is most of its time."""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+from importlib import import_module
+
+import click
+
+from skyhop._version import __version__
+from skyhop.spec.errors import SkyhopError
+
+# Each command's module in this package, and its name there.
+_COMMANDS = {
+    "launch": "launch:launch",
+    "exec": "launch:exec_",
+    "status": "status:status",
+    "queue": "queue:queue",
+    "logs": "logs:logs",
+    "cancel": "queue:cancel",
+    "why": "why:why",
+    "autostop": "lifecycle:autostop",
+    "stop": "lifecycle:stop",
+    "start": "lifecycle:start",
+    "down": "lifecycle:down",
+    "ssh": "ssh:ssh",
+    "port-forward": "tunnels:port_forward",
+    "jobs": "jobs:jobs",
+    "volumes": "volumes:volumes",
+    "gpus": "gpus:gpus",
+    "check": "check:check",
+    "k8s": "k8s:k8s",
+    "local": "kind:local",
+    "validate": "validate:validate",
+    "schema": "validate:schema",
+    "config": "config:config",
+    "api": "api:api",
+}
+# Other spellings, and what only other programs call.
+_HIDDEN = {
+    "volume": "volumes:volumes",
+    "show-gpus": "gpus:list_gpus",
+    "ssh-proxy": "tunnels:ssh_proxy",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if not (target := _COMMANDS.get(cmd_name) or _HIDDEN.get(cmd_name)):
+            return None
+        module, _, name = target.partition(":")
+        command: click.Command = getattr(import_module(f"skyhop.cli.{module}"), name)
+        return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _COMMANDS | _HIDDEN and not args[0].startswith("-") and not ctx.resilient_parsing:
+            from difflib import get_close_matches
+
+            close = get_close_matches(args[0], _COMMANDS, n=1, cutoff=0.7)
+            ctx.fail(
+                f"skyhop has no command {args[0]!r}." + (f" Did you mean {close[0]!r}?" if close else "")
+            )
+        return super().resolve_command(ctx, args)
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(__version__, "--version", "-v", prog_name="skyhop")
+def cli() -> None:
+    """Run AI work on the compute that you have."""
+
+
+def main() -> None:
+    # A command makes few cycles and lives briefly; collecting during its imports only costs time.
+    gc.set_threshold(100_000)
+    try:
+        cli(prog_name="skyhop")
+    except (SkyhopError, OSError) as error:
+        from skyhop.client.notices import paint, plain
+
+        text = (
+            f"{error.filename or ''}: {error.strerror}.".lstrip(": ")
+            if isinstance(error, OSError)
+            else str(error)
+        )
+        if os.environ.get("SKYPILOT_DEBUG", "").lower() in ("1", "true"):
+            raise
+        print(paint("Error:", "red", sys.stderr), plain(text), file=sys.stderr)
+        sys.exit(1)
+    finally:
+        gc.freeze()  # and so does the last collection, at exit

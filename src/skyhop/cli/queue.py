@@ -1,0 +1,78 @@
+"""`skyhop queue` and `skyhop cancel`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+import click
+
+import skyhop
+from skyhop.cli import flags
+from skyhop.cli.tables import ago, duration, print_json, print_table
+from skyhop.wire.clusters import JobRecord
+
+
+@click.command()
+@flags.clusters
+@click.option("-s", "--skip-finished", is_flag=True, help="Only jobs that wait or run.")
+@flags.stack(flags.all_users, flags.output, flags.config)
+def queue(clusters: Sequence[str], skip_finished: bool, all_users: bool, output: str) -> None:
+    """List the jobs of these clusters, or of all. It works after `down` too."""
+    names = flags.expand(clusters or ["*"], all_users=all_users)
+    queues = {name: skyhop.get(skyhop.queue(name, skip_finished, all_users)) for name in names}
+    if output == "json":
+        print_json([job for jobs in queues.values() for job in jobs])
+        return
+    if not queues:
+        click.echo("No existing clusters.")
+    for index, (name, jobs) in enumerate(queues.items()):
+        click.echo("\n" * bool(index) + f"Job queue of cluster {name}" + ": empty" * (not jobs))
+        if jobs:
+            header = [
+                "ID",
+                "NAME",
+                "USER",
+                "SUBMITTED",
+                "STARTED",
+                "DURATION",
+                "RESOURCES",
+                "STATUS",
+                "REASON",
+            ]
+            print_table(header, map(_row, jobs))
+
+
+def _row(job: JobRecord) -> list[object]:
+    lasted = job.start_at and duration((job.end_at or time.time()) - job.start_at)
+    times = [ago(job.submitted_at), ago(job.start_at), lasted]
+    return [job.job_id, job.name, job.username, *times, job.resources, job.status, job.reason]
+
+
+@click.command()
+@flags.cluster
+@click.argument("job_ids", nargs=-1, type=int)
+@click.option("-a", "--all", "mine", is_flag=True, help="All of your jobs.")
+@flags.stack(flags.all_users, flags.yes, flags.asynchronous, flags.config)
+def cancel(
+    cluster: str, job_ids: Sequence[int], mine: bool, all_users: bool, yes: bool, asynchronous: bool
+) -> None:
+    """Cancel jobs; with none named, the latest that is running.
+
+    Their processes get TERM, and KILL 10 s later.
+    """
+    names = flags.expand([cluster], all_users=all_users)
+    # Naming the cluster and the job leaves nothing to be mistaken about.
+    if names and (mine or all_users or not job_ids or flags.is_glob(cluster)):
+        which = "all jobs" if mine or all_users else "these jobs" if job_ids else "the latest running job"
+        flags.confirm(f"Cancel {which} on {', '.join(names)}?", yes=yes)
+    for name in names:
+        request = skyhop.cancel(name, mine, all_users, job_ids)
+        if asynchronous:
+            flags.announce(request)
+        elif cancelled := skyhop.stream_and_get(request):
+            click.echo(f"Cancelled job {', '.join(map(str, cancelled))} on {name}.")
+        else:
+            click.echo(
+                f"Nothing to cancel on {name}: {'that has ended' if job_ids else 'no job is running'}."
+            )

@@ -1,0 +1,105 @@
+"""`skyhop status`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import click
+
+import skyhop
+from skyhop.cli import flags
+from skyhop.cli.tables import ago, print_json, print_table
+from skyhop.client.notices import say
+from skyhop.spec.errors import ClusterNotUpError, SkyhopError
+from skyhop.wire.clusters import ClusterRecord
+from skyhop.wire.statuses import ClusterStatus
+
+
+@click.command()
+@flags.clusters
+@click.option("-r", "--refresh", is_flag=True, help="Ask the back ends again. They are watched in any case.")
+@click.option("--ip", is_flag=True, help="Print one cluster's head address.")
+@click.option("--endpoints", is_flag=True, help="Print the address of each of one cluster's ports.")
+@click.option("--endpoint", type=int, metavar="PORT", help="Print the address of one port.")
+@click.option("--show-managed-jobs/--no-show-managed-jobs", expose_value=False, hidden=True)
+@click.option("--show-services/--no-show-services", expose_value=False, hidden=True)
+@click.option("--show-pools/--no-show-pools", expose_value=False, hidden=True)
+@flags.stack(flags.verbose, flags.all_users, flags.output, flags.config)
+def status(
+    clusters: Sequence[str],
+    refresh: bool,
+    ip: bool,
+    endpoints: bool,
+    endpoint: int | None,
+    verbose: bool,
+    all_users: bool,
+    output: str,
+) -> None:
+    """List clusters. Names may be globs."""
+    found = skyhop.get(skyhop.status(clusters or None, refresh, all_users, include_gone=True))
+    live = [cluster for cluster in found if cluster.status != ClusterStatus.GONE]
+    if ip or endpoints or endpoint is not None:
+        _print_addresses(_the_one(live, clusters), ip=ip, port=endpoint, output=output)
+        return
+    if output == "json":
+        print_json(live)
+    elif live:
+        _print_clusters(live, verbose=verbose, all_users=all_users)
+    else:
+        click.echo("No existing clusters.")
+    latest = {cluster.name: cluster for cluster in reversed(found)}
+    for cluster in latest.values():
+        if cluster.status == ClusterStatus.GONE and (cluster.name in clusters or not cluster.expected):
+            say(f"Cluster {cluster.name} is gone ({ago(cluster.gone_at)}). {cluster.reason}")
+    for name in clusters:
+        if name not in latest and not flags.is_glob(name):
+            say(f"Cluster {name} not found.")
+
+
+def _print_clusters(clusters: Sequence[ClusterRecord], *, verbose: bool, all_users: bool) -> None:
+    def columns(cluster: ClusterRecord) -> dict[str, object]:
+        autostop = f"{cluster.autostop}m{' (down)' * cluster.to_down}" if cluster.autostop >= 0 else None
+        return {
+            "NAME": cluster.name,
+            **({"USER": cluster.user_name} if all_users else {}),
+            "INFRA": cluster.infra,
+            "RESOURCES": cluster.resources_str,
+            "STATUS": cluster.status,
+            "AUTOSTOP": autostop,
+            "LAUNCHED": ago(cluster.launched_at),
+            **(
+                {"HEAD_IP": cluster.handle and cluster.handle.head_ip, "COMMAND": cluster.last_use}
+                if verbose
+                else {}
+            ),
+        }
+
+    rows = [columns(cluster) for cluster in clusters]
+    print_table(list(rows[0]), [list(row.values()) for row in rows], whole=True)
+    for cluster in clusters:
+        if cluster.reason and cluster.status != ClusterStatus.STOPPED:
+            say(f"{cluster.name}: {cluster.reason}")
+
+
+def _the_one(live: Sequence[ClusterRecord], names: Sequence[str]) -> ClusterRecord:
+    if len(names) != 1 or len(live) > 1:
+        raise click.UsageError("--ip, --endpoint and --endpoints take exactly one cluster.")
+    if not live:
+        raise SkyhopError(f"Cluster {names[0]} not found.")
+    return live[0]
+
+
+def _print_addresses(cluster: ClusterRecord, *, ip: bool, port: int | None, output: str) -> None:
+    if ip:
+        if not cluster.handle or not cluster.handle.head_ip or cluster.status == ClusterStatus.STOPPED:
+            raise ClusterNotUpError(f"Cluster {cluster.name} is {cluster.status}, so it has no address.")
+        click.echo(cluster.handle.head_ip)
+        return
+    found = skyhop.get(skyhop.endpoints(cluster.name, port))
+    if not found:
+        which = "any port" if port is None else f"port {port}"
+        raise SkyhopError(f"Cluster {cluster.name} does not expose {which}. Launch on it again with --ports.")
+    if output == "json":
+        print_json([{"name": str(number), "status": "READY", "endpoint": at} for number, at in found.items()])
+    else:
+        click.echo("\n".join(at if port else f"{number}: {at}" for number, at in found.items()))

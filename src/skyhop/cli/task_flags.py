@@ -1,0 +1,118 @@
+"""The flags that change a task, and reading the task that a command line names."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+
+from skyhop.cli.flags import stack
+from skyhop.client.notices import warn
+from skyhop.spec.task import Overrides, load_dag, parse_task
+from skyhop.spec.types import DagSpec
+
+_RESOURCES = (
+    *("infra", "cloud", "region", "zone", "cpus", "memory", "accelerators", "instance_type", "use_spot"),
+    *(
+        "disk_size",
+        "disk_tier",
+        "network_tier",
+        "local_disk",
+        "image_id",
+        "ports",
+        "priority",
+        "job_recovery",
+    ),
+)
+
+task_flags = stack(
+    click.option("-n", "--name", help="The task's name."),
+    click.option("--workdir", type=click.Path(file_okay=False), help="A folder to copy to ~/sky_workdir."),
+    click.option("--git-url", help="A repository to use as the workdir."),
+    click.option("--git-ref", help="Its branch, tag or commit."),
+    click.option("--infra", help="Where to run: local, k8s or k8s/CONTEXT."),
+    click.option("--cloud", hidden=True),
+    click.option("--region", hidden=True),
+    click.option("--zone", hidden=True),
+    click.option("--num-nodes", type=int, help="How many nodes."),
+    click.option("--cpus", help="CPUs for each node, such as 4 or 4+."),
+    click.option("--memory", help="GB for each node, such as 16 or 16+."),
+    click.option("--gpus", "accelerators", help="Accelerators for each node, such as H100:8."),
+    click.option("-t", "--instance-type", help="A cloud's machine type."),
+    click.option("--use-spot/--no-use-spot", default=None, help="Ask for spot machines."),
+    click.option("--disk-size", help="GB of disk for each node."),
+    click.option("--disk-tier", help="low, medium, high, ultra or best."),
+    click.option("--network-tier", help="standard or best."),
+    click.option("--local-disk", help="Instance storage, such as nvme:1000+."),
+    click.option("--image-id", help="The image, such as docker:python:3.12."),
+    click.option("--ports", multiple=True, help="Ports to expose. Repeatable."),
+    click.option(
+        "--env", multiple=True, metavar="K[=V]", help="Set a variable; alone, K copies yours. Repeatable."
+    ),
+    click.option("--env-file", type=click.Path(dir_okay=False), help="Variables from a dotenv file."),
+    click.option("--secret", multiple=True, metavar="K[=V]", help="As --env, and never shown."),
+    click.option("--secret-file", type=click.Path(dir_okay=False), help="Secrets from a dotenv file."),
+)
+
+
+def read_task(entrypoint: Sequence[str], flags: Mapping[str, Any]) -> DagSpec:
+    """From a task file, or else a command. A resource flag set to `none` clears the file's value."""
+    overrides = Overrides(
+        name=flags["name"],
+        workdir=flags["workdir"],
+        git_url=flags["git_url"],
+        git_ref=flags["git_ref"],
+        num_nodes=flags["num_nodes"],
+        envs=variables("--env", flags["env"], flags["env_file"]),
+        secrets=variables("--secret", flags["secret"], flags["secret_file"]),
+        resources={
+            key: list(value) if isinstance(value, tuple) else value
+            for key in _RESOURCES
+            if (value := flags.get(key)) not in (None, ())
+        },
+    )
+    if len(entrypoint) == 1 and _is_task_file(entrypoint[0]):
+        parsed = load_dag(entrypoint[0], overrides=overrides)
+    elif len(entrypoint) > 1 and _has_yaml_suffix(entrypoint[0]):
+        raise click.UsageError(
+            f"Give one task file and nothing after it; {entrypoint[1]!r} is one word too many."
+        )
+    else:
+        data = {"name": "sky-cmd", "run": " ".join(entrypoint) or None}
+        parsed = parse_task(data, overrides=overrides, check_paths=True)
+    for warning in parsed.warnings:
+        warn(warning)
+    return parsed.dag
+
+
+def variables(flag: str, given: Sequence[str], file: str | None) -> dict[str, str]:
+    values = {}
+    if file is not None:
+        from skyhop.spec.envfile import read_env_file
+
+        values = read_env_file(file)
+    for setting in given:
+        name, equals, value = setting.partition("=")
+        if not equals and name not in os.environ:
+            # Not named, in case it is a secret that was pasted without its name.
+            which = name if flag == "--env" or name.isupper() else "NAME"
+            raise click.UsageError(
+                f"{flag} {which} is not set in your environment. Export it, or give {which}=VALUE."
+            )
+        values[name] = value if equals else os.environ[name]
+    return values
+
+
+def _has_yaml_suffix(word: str) -> bool:
+    return word.lower().endswith((".yaml", ".yml")) and (os.path.exists(word) or len(word.split()) == 1)
+
+
+def _is_task_file(word: str) -> bool:
+    """Without the usual suffix: a pipe, or a file that is not a script."""
+    if _has_yaml_suffix(word):
+        return True
+    if not os.path.exists(word) or os.path.isdir(word) or word.endswith((".sh", ".py")):
+        return False
+    return not (os.path.isfile(word) and os.access(word, os.X_OK))

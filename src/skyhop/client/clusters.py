@@ -1,0 +1,163 @@
+"""Listing, stopping and removing clusters, and their queues."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from skyhop.client.caller import bare_caller
+from skyhop.client.requests import RequestId, answered, submitted
+from skyhop.client.transport import Transport, url
+from skyhop.spec.errors import InvalidTaskError
+from skyhop.spec.names import check_cluster_name
+from skyhop.spec.types import Autostop, WaitFor
+from skyhop.wire.clusters import CancelCall, ClusterCall, ClusterRecord, Handle, JobRecord, Story
+from skyhop.wire.statuses import JobStatus, StatusRefreshMode
+
+if TYPE_CHECKING:
+    from skyhop.spec.objects import AutostopWaitFor
+
+_GRACEFUL_S = 300
+
+
+def status(
+    cluster_names: Sequence[str] | str | None = None,
+    refresh: StatusRefreshMode | bool = StatusRefreshMode.NONE,
+    all_users: bool = False,
+    *,
+    include_gone: bool = False,
+) -> RequestId[list[ClusterRecord]]:
+    """Clusters, newest first. Names may be globs.
+
+    Records follow the back ends by themselves; `refresh` asks them once more. `include_gone` adds those
+    that went within the last hour.
+    """
+    if cluster_names is not None and not cluster_names:
+        return answered(list)
+    forced = refresh in (True, StatusRefreshMode.FORCE)
+    path = url("clusters", name=cluster_names, refresh=forced, all_users=all_users, gone=include_gone)
+    return answered(lambda: Transport().call("GET", path, reply=list[ClusterRecord]))
+
+
+def queue(
+    cluster_name: str, skip_finished: bool = False, all_users: bool = False
+) -> RequestId[list[JobRecord]]:
+    """A cluster's jobs, newest first. It works after `down`, until the name is used again."""
+    path = _cluster_url(cluster_name, "jobs", skip_finished=skip_finished, all_users=all_users)
+    return answered(lambda: Transport().call("GET", path, reply=list[JobRecord]))
+
+
+def job_status(
+    cluster_name: str, job_ids: Sequence[int] | None = None
+) -> RequestId[dict[int | None, JobStatus | None]]:
+    """By id, with None for one that does not exist. With no ids, the latest job."""
+
+    def ask() -> dict[int | None, JobStatus | None]:
+        jobs = Transport().call(
+            "GET", _cluster_url(cluster_name, "jobs", all_users=True), reply=list[JobRecord]
+        )
+        known: dict[int | None, JobStatus] = {job.job_id: job.status for job in jobs}
+        ids = [int(each) for each in job_ids] if job_ids else [jobs[0].job_id if jobs else None]
+        return {each: known.get(each) for each in ids}
+
+    return answered(ask)
+
+
+def why(cluster_name: str) -> RequestId[Story]:
+    """The cluster's present reason, and the events that led there."""
+    return answered(lambda: Transport().call("GET", _cluster_url(cluster_name, "story"), reply=Story))
+
+
+def endpoints(
+    cluster: str, port: int | str | None = None, *, timeout: float = 60
+) -> RequestId[dict[int, str]]:
+    """The address of each of the cluster's `ports`, waiting up to `timeout` seconds for there to be one."""
+
+    def ask() -> dict[int, str]:
+        found = Transport().call(
+            "GET", _cluster_url(cluster, "endpoints", wait_s=timeout), reply=dict[int, str]
+        )
+        return {
+            number: address for number, address in found.items() if port is None or str(port) == str(number)
+        }
+
+    return answered(ask)
+
+
+def cancel(
+    cluster_name: str, all: bool = False, all_users: bool = False, job_ids: Sequence[int] | None = None
+) -> RequestId[list[int]]:
+    """Cancel jobs; by default the latest that is running. The result is their ids, once they have ended."""
+    call = CancelCall(bare_caller(), cluster_name, tuple(map(int, job_ids or ())), all, all_users)
+    return submitted(url("clusters", "cancel"), call)
+
+
+def start(
+    cluster_name: str,
+    idle_minutes_to_autostop: int | None = None,
+    wait_for: AutostopWaitFor | str | None = None,
+    retry_until_up: bool = False,
+    down: bool = False,
+    force: bool = False,
+) -> RequestId[Handle]:
+    """Start a stopped cluster, or replace its lost nodes. Every node is checked, `force` or not."""
+    if down and idle_minutes_to_autostop is None:
+        raise InvalidTaskError("`down` needs idle minutes: say how long the cluster may idle, with -i.")
+    setting = _autostop(idle_minutes_to_autostop, wait_for, down)
+    return submitted(
+        url("clusters", "start"), ClusterCall(bare_caller(), cluster_name, setting, retry_until_up)
+    )
+
+
+def stop(
+    cluster_name: str, purge: bool = False, graceful: bool = False, graceful_timeout: int | None = None
+) -> RequestId[None]:
+    """Cancel the jobs and stop the nodes, keeping their disks."""
+    if purge:
+        raise InvalidTaskError("A cluster that is forgotten cannot be started again. Use down(purge=True).")
+    call = ClusterCall(bare_caller(), cluster_name, grace_s=_grace_s(graceful, graceful_timeout))
+    return submitted(url("clusters", "stop"), call)
+
+
+def down(
+    cluster_name: str, purge: bool = False, graceful: bool = False, graceful_timeout: int | None = None
+) -> RequestId[None]:
+    """Cancel the jobs and remove the nodes. Logs stay. `purge` forgets the cluster even if removal fails.
+
+    Jobs get 10 s between TERM and KILL; with `graceful`, `graceful_timeout` seconds or else 300.
+    """
+    call = ClusterCall(bare_caller(), cluster_name, purge=purge, grace_s=_grace_s(graceful, graceful_timeout))
+    return submitted(url("clusters", "down"), call)
+
+
+def autostop(
+    cluster_name: str, idle_minutes: int, wait_for: AutostopWaitFor | str | None = None, down: bool = False
+) -> RequestId[None]:
+    """Stop the cluster, or take it `down`, after so many idle minutes. A negative number turns that off."""
+    call = ClusterCall(bare_caller(), cluster_name, _autostop(idle_minutes, wait_for, down))
+    return submitted(url("clusters", "autostop"), call)
+
+
+def wait_for_word(given: AutostopWaitFor | str | None) -> WaitFor | None:
+    words: tuple[WaitFor, ...] = ("jobs_and_ssh", "jobs", "none")
+    for word in words:
+        if str(getattr(given, "value", given)).lower() == word and given is not None:
+            return word
+    if given is not None:
+        raise InvalidTaskError(f"wait_for must be one of {', '.join(words)}, not {given!r}.")
+    return None
+
+
+def _autostop(minutes: int | None, wait_for: AutostopWaitFor | str | None, down: bool) -> Autostop | None:
+    if minutes is None or minutes < 0:
+        return None
+    return Autostop(minutes, down, wait_for_word(wait_for) or "jobs_and_ssh")
+
+
+def _grace_s(graceful: bool, timeout: int | None) -> int | None:
+    return timeout if timeout is not None else _GRACEFUL_S if graceful else None
+
+
+def _cluster_url(name: str, what: str, **query: object) -> str:
+    check_cluster_name(name)
+    return url("clusters", name, what, **query)

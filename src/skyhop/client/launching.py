@@ -1,0 +1,160 @@
+"""Sending a task to a cluster."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from skyhop.client.caller import caller
+from skyhop.client.clusters import wait_for_word
+from skyhop.client.notices import say, warn
+from skyhop.client.requests import RequestId, answered, submitted
+from skyhop.client.transport import Transport, url, user_name
+from skyhop.spec.errors import NotSupportedError
+from skyhop.spec.names import check_cluster_name
+from skyhop.spec.task_dump import dump_task
+from skyhop.spec.types import DagSpec, GitSource, TaskSpec
+from skyhop.wire.clusters import DryRun, Handle, LaunchCall
+from skyhop.wire.files import Uploaded
+from skyhop.wire.sources import is_url, source_key
+
+if TYPE_CHECKING:
+    from skyhop.spec.objects import AutostopWaitFor, Dag, Task
+
+LaunchResult = tuple[int | None, Handle | None]
+
+
+def launch(
+    task: Task | Dag | DagSpec,
+    cluster_name: str | None = None,
+    retry_until_up: bool = False,
+    idle_minutes_to_autostop: int | None = None,
+    wait_for: AutostopWaitFor | str | None = None,
+    dryrun: bool = False,
+    down: bool = False,
+    backend: Any = None,
+    optimize_target: Any = None,
+    no_setup: bool = False,
+    clone_disk_from: str | None = None,
+    fast: bool = False,
+    resize: bool = False,
+) -> RequestId[LaunchResult]:
+    """Make or reuse a cluster, copy the task's files, and queue its setup and run as one job.
+
+    The result is the job's id and the cluster's handle, once the nodes hold the job. The id is None if
+    the task has nothing to run, and both are None on a dry run.
+    """
+    if clone_disk_from or resize:
+        what = "clone a cluster's disk" if clone_disk_from else "resize a cluster"
+        raise NotSupportedError(f"skyhop cannot {what}. Launch a new one, and keep data on a volume.")
+    _ignore(backend=backend, optimize_target=optimize_target)
+    call = launch_call(task, cluster_name or generate_cluster_name(), is_launch=True, dryrun=dryrun)
+    call.idle_minutes_to_autostop, call.wait_for, call.down = (
+        idle_minutes_to_autostop,
+        wait_for_word(wait_for),
+        down,
+    )
+    call.retry_until_up, call.no_setup, call.fast = retry_until_up, no_setup, fast
+    return _dry(call, "launch") if dryrun else submitted(url("clusters", "launch"), call)
+
+
+def exec(
+    task: Task | Dag | DagSpec,
+    cluster_name: str | None = None,
+    dryrun: bool = False,
+    down: bool = False,
+    backend: Any = None,
+) -> RequestId[LaunchResult]:
+    """Copy the workdir to a cluster and queue the task's run. Setup and file mounts are left out.
+
+    With `down`, the cluster is removed once it has been idle for a minute.
+    """
+    _ignore(backend=backend)
+    call = launch_call(task, cluster_name or "", is_launch=False, dryrun=dryrun)
+    call.down = down
+    return _dry(call, "exec") if dryrun else submitted(url("clusters", "exec"), call)
+
+
+def preview(
+    task: Task | Dag | DagSpec,
+    cluster_name: str,
+    *,
+    idle_minutes_to_autostop: int | None = None,
+    down: bool = False,
+    objects: bool = True,
+) -> RequestId[DryRun]:
+    """Where a launch would go and, with `objects`, exactly what it would create."""
+    call = launch_call(task, cluster_name, is_launch=True, dryrun=True)
+    call.idle_minutes_to_autostop, call.down = idle_minutes_to_autostop, down
+    return answered(
+        lambda: Transport().call("POST", url("clusters", "dryrun", objects=objects), call, reply=DryRun)
+    )
+
+
+def generate_cluster_name() -> str:
+    user = re.sub(r"[^a-z0-9]+", "-", user_name().lower()).strip("-")
+    return f"sky-{os.urandom(2).hex()}-{user or 'user'}"
+
+
+def launch_call(
+    given: Task | Dag | DagSpec, cluster_name: str, *, is_launch: bool, dryrun: bool
+) -> LaunchCall:
+    check_cluster_name(cluster_name)
+    dag = as_spec(given)
+    if len(dag.tasks) != 1 or dag.execution == "parallel":
+        raise NotSupportedError(
+            "A cluster takes one task at a time. skyhop does not run pipelines or job groups yet."
+        )
+    [task] = dag.tasks
+    return LaunchCall(caller(), cluster_name, dump_task(task), uploads(task, mounts=is_launch, dryrun=dryrun))
+
+
+def as_spec(given: Task | Dag | DagSpec) -> DagSpec:
+    if isinstance(given, DagSpec):
+        return given
+    from skyhop.spec.objects import to_spec
+
+    return to_spec(given)
+
+
+def uploads(task: TaskSpec, *, mounts: bool, dryrun: bool = False) -> dict[str, Uploaded]:
+    sources = dict.fromkeys(_sources(task, mounts=mounts))
+    if dryrun or not sources:
+        return {source_key(each): Uploaded("", not _is_file(each)) for each in sources}
+    from skyhop.client.files import upload
+
+    transport = Transport()
+    transport.home.make()
+    cache_dir = transport.home.path / "cache"
+    return {source_key(each): upload(transport, each, cache_dir=cache_dir, notify=say) for each in sources}
+
+
+def _sources(task: TaskSpec, *, mounts: bool) -> Iterator[str | GitSource]:
+    if task.workdir is not None:
+        yield task.workdir
+    for source in task.file_mounts.values() if mounts else ():
+        if isinstance(source, str) and not is_url(source):
+            yield source
+
+
+def _is_file(source: str | GitSource) -> bool:
+    return isinstance(source, str) and os.path.isfile(os.path.expanduser(source))
+
+
+def _dry(call: LaunchCall, of: str) -> RequestId[LaunchResult]:
+    def ask() -> LaunchResult:
+        result = Transport().call("POST", url("clusters", "dryrun", of=of), call, reply=DryRun)
+        for warning in result.warnings:
+            warn(warning)
+        say(f"Dry run: {result.candidates[0].resources_str} on {result.candidates[0].infra}.")
+        return None, None
+
+    return answered(ask)
+
+
+def _ignore(**arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None and getattr(value, "name", None) != "COST":
+            warn(f"`{name}` is ignored.")

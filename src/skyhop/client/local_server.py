@@ -1,0 +1,160 @@
+"""Finds this user's server, and starts it when there is none or it is older than this client."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from skyhop._version import __version__
+from skyhop.spec.errors import ApiServerConnectionError
+from skyhop.wire.home import Address, Home
+
+_START_LIMIT_S = 120
+_STOP_LIMIT_S = 10
+
+
+def connect(home: Home, *, start: bool) -> socket.socket | None:
+    address = home.address()
+    if address and not (start and _is_older(address)) and (connection := _dial(address)):
+        return connection
+    if not start:
+        return None
+    try:
+        home.make()
+        with _start_lock(home):
+            return _start(home)
+    except OSError as error:
+        raise ApiServerConnectionError(
+            f"Cannot start the server: {error.filename or home.path}: {error.strerror}. "
+            "Set SKYHOP_HOME to a folder that you can write."
+        ) from None
+
+
+def stop(home: Home) -> bool:
+    """False if none was running."""
+    address = home.address()
+    if not is_running(home):
+        return False
+    if address is None or address.host != socket.gethostname():
+        where = (
+            f"on host {address.host}. Stop it there" if address else "still starting or stopping. Try again"
+        )
+        raise ApiServerConnectionError(f"The server of {home.path} is {where}.")
+    if connection := _dial(address):
+        with connection, suppress(OSError):
+            connection.sendall(
+                b"POST /api/v1/server/stop HTTP/1.1\r\nHost: skyhop\r\nContent-Length: 0\r\n\r\n"
+            )
+            connection.settimeout(_STOP_LIMIT_S)
+            connection.recv(4096)
+    deadline = time.monotonic() + _STOP_LIMIT_S
+    while is_running(home) and home.address() in (None, address) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    if is_running(home) and home.address() == address:
+        # It hangs. The lock proves that the id is still its own, and a kill is a normal stop.
+        os.kill(address.pid, signal.SIGKILL)
+        while is_running(home) and home.address() == address:
+            time.sleep(0.01)
+    return True
+
+
+def is_running(home: Home) -> bool:
+    try:
+        with open(home.server_lock, "rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        pass
+    return False
+
+
+def server_command(*flags: str) -> list[str]:
+    return [sys.executable, "-P", "-m", "skyhop.server", *flags]
+
+
+def _start(home: Home) -> socket.socket:
+    """The start lock is held, so no other client does this meanwhile."""
+    import subprocess
+
+    deadline, child, complaints = time.monotonic() + _START_LIMIT_S, None, home.run / "server.stderr"
+    while time.monotonic() < deadline:
+        address = home.address()
+        if address and (connection := _dial(address)):
+            if not _is_older(address) or child is not None:
+                return connection
+            connection.close()
+            stop(home)
+        elif (
+            child is not None and (code := child.poll()) is not None and code >= 0 and not _is_starting(home)
+        ):
+            said = complaints.read_text(errors="replace").strip()[-2000:]
+            raise ApiServerConnectionError(f"The server could not start. {said}")
+        elif (child is None or child.returncode is not None) and not _is_starting(home):
+            with open(complaints, "wb") as stderr:
+                child = subprocess.Popen(
+                    server_command("--detached"),
+                    cwd=home.path,
+                    env=_server_env(home),
+                    stdin=subprocess.DEVNULL,
+                    stdout=stderr,
+                    stderr=stderr,
+                    start_new_session=True,
+                )
+            _children.append(child)
+        time.sleep(0.01)
+    raise ApiServerConnectionError(f"The server did not start in {_START_LIMIT_S} s. See {home.server_log}.")
+
+
+# Kept so that Python does not warn that they still run.
+_children: list[object] = []
+
+
+def _is_starting(home: Home) -> bool:
+    """Or stopping. One on another host is left for the new process to refuse, by name."""
+    address = home.address()
+    return is_running(home) and (address is None or address.host == socket.gethostname())
+
+
+def _server_env(home: Home) -> dict[str, str]:
+    # Without the marks of a job, or cancelling the job that ran this command would end the server.
+    env = {
+        name: value for name, value in os.environ.items() if name not in ("SKYHOP_JOB", "SKYHOP_NODE_ROOT")
+    }
+    for name in ("PYTHONPATH", "SKYHOP_SERVER_CONFIG"):
+        if env.get(name):
+            paths = env[name].split(os.pathsep)
+            env[name] = os.pathsep.join(os.path.abspath(os.path.expanduser(path)) for path in paths)
+    return {**env, "SKYHOP_HOME": str(home.path)}
+
+
+@contextmanager
+def _start_lock(home: Home) -> Iterator[None]:
+    with open(home.start_lock, "a+b") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _dial(address: Address) -> socket.socket | None:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(address.socket)
+    except OSError:
+        connection.close()
+        return None
+    return connection
+
+
+def _is_older(address: Address) -> bool:
+    """A newer server serves this client too, and two versions must not keep restarting each other."""
+
+    def numbers(version: str) -> list[int]:
+        return [int(part) for part in version.split(".") if part.isdigit()]
+
+    return numbers(address.version) < numbers(__version__)

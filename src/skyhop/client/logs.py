@@ -1,0 +1,146 @@
+"""Reading jobs' output. A stream that breaks resumes at the byte where it stood."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import os
+import sys
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import IO, Any, Literal, overload
+
+import msgspec
+
+from skyhop.client.notices import StatusLine
+from skyhop.client.transport import Broken, Retries, Transport, url
+from skyhop.spec.errors import JobNotFoundError
+from skyhop.spec.names import check_cluster_name
+from skyhop.wire.clusters import JobRecord, LogRef
+from skyhop.wire.frames import HEADER, Frame
+from skyhop.wire.statuses import JobExitCode
+
+
+@overload
+def tail_logs(
+    cluster_name: str,
+    job_id: int | None = ...,
+    follow: bool = ...,
+    tail: int = ...,
+    output_stream: IO[Any] | None = ...,
+    *,
+    preload_content: Literal[True] = ...,
+) -> int: ...
+@overload
+def tail_logs(
+    cluster_name: str,
+    job_id: int | None = ...,
+    follow: bool = ...,
+    tail: int = ...,
+    output_stream: None = ...,
+    *,
+    preload_content: Literal[False],
+) -> Iterator[str]: ...
+def tail_logs(
+    cluster_name: str,
+    job_id: int | None = None,
+    follow: bool = True,
+    tail: int = 0,
+    output_stream: IO[Any] | None = None,
+    *,
+    preload_content: bool = True,
+) -> int | Iterator[str]:
+    """Write a job's output (the latest job's by default) and return its `JobExitCode`.
+
+    `tail` starts at the last so many lines. Without `preload_content`, it returns the text piece by piece.
+    """
+    if not preload_content:
+        pieces = frames(find_log(cluster_name, job_id), follow=follow, tail=tail)
+        return codecs.iterdecode((body for kind, body in pieces if kind == Frame.DATA), "utf-8", "replace")
+    try:
+        log = find_log(cluster_name, job_id)
+    except JobNotFoundError as error:
+        print(error, file=sys.stderr)
+        return JobExitCode.NOT_FOUND
+    return exit_code(copy_log(log, output_stream or sys.stdout, follow=follow, tail=tail))
+
+
+def download_logs(
+    cluster_name: str, job_ids: Sequence[int | str] | None = None, *, local_dir: str = "~/sky_logs"
+) -> dict[str, str]:
+    """Save each job's `run.log` (the latest job's by default). Returns the folders, by job id."""
+    folders = {}
+    for job_id in [int(each) for each in job_ids] if job_ids else [None]:
+        log = find_log(cluster_name, job_id)
+        folder = os.path.join(os.path.expanduser(local_dir), cluster_name, log.label.replace("/", "-"))
+        os.makedirs(folder, exist_ok=True)
+        with open(os.path.join(folder, "run.log"), "wb") as file:
+            copy_log(log, file, follow=False)
+        folders[log.name] = folder
+    return folders
+
+
+def find_log(cluster_name: str, job_id: int | None = None, *, hook: str | None = None) -> LogRef:
+    check_cluster_name(cluster_name)
+    return Transport().call("GET", url("clusters", cluster_name, "log", job=job_id, hook=hook), reply=LogRef)
+
+
+def copy_log(
+    log: LogRef, output: IO[Any], *, follow: bool, tail: int = 0, end_line: bool = False
+) -> JobRecord | None:
+    """Returns the job as it stood at the end. With `end_line`, an unfinished last line gets its newline."""
+    write, mid_line = _writer(output), False
+    with StatusLine(sys.stderr) as line:
+        for kind, body in frames(log, follow=follow, tail=tail):
+            if kind == Frame.END:
+                line.show("")
+                if mid_line and (end_line or output.isatty()):
+                    write(b"\n")
+                job: JobRecord | None = msgspec.json.decode(body, type=JobRecord | None)
+                return job
+            line.show(body.decode() if kind == Frame.NOTICE and not mid_line else "")
+            if kind == Frame.DATA:
+                write(body)
+                mid_line = not body.endswith(b"\n")
+    raise AssertionError("frames end with END")
+
+
+def exit_code(job: JobRecord | None) -> JobExitCode:
+    """An unfinished job, which only a reader that does not follow can meet, counts as a success."""
+    return (
+        JobExitCode.from_job_status(job.status) if job and job.status.is_terminal() else JobExitCode.SUCCEEDED
+    )
+
+
+def frames(log: LogRef, *, follow: bool, tail: int = 0) -> Generator[tuple[Frame, bytes], None, None]:
+    transport, retries, offset = Transport(), Retries(), 0
+    while True:
+        path = url("logs", log.cluster_id, log.name, follow=follow, tail=max(0, tail), offset=offset)
+        try:
+            with transport.open("GET", path) as stream:
+                while True:
+                    kind, after, size = HEADER.unpack(stream.exactly(HEADER.size))
+                    body = stream.exactly(size)
+                    if body or (after == offset and not tail):
+                        retries.progressed()
+                    offset, tail = after, 0
+                    if body or kind != Frame.DATA:
+                        yield Frame(kind), body
+                    if kind == Frame.END:
+                        return
+        except Broken as error:
+            retries.pause(error)
+
+
+def _writer(output: IO[Any]) -> Callable[[bytes], None]:
+    """Bytes go through unchanged wherever the stream can take them."""
+    output.flush()
+    binary = (
+        output if isinstance(output, io.RawIOBase | io.BufferedIOBase) else getattr(output, "buffer", None)
+    )
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def write(data: bytes) -> None:
+        (binary or output).write(data if binary else decoder.decode(data))
+        (binary or output).flush()
+
+    return write

@@ -1,0 +1,200 @@
+"""Request ids, and waiting for what they stand for."""
+
+from __future__ import annotations
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TextIO, TypeVar, overload
+
+import msgspec
+
+from skyhop.client.caller import new_request_id
+from skyhop.client.notices import StatusLine, paint, plain
+from skyhop.client.transport import Broken, Retries, Transport, url, user_name
+from skyhop.spec.errors import ApiServerConnectionError, RequestNotFoundError, SkyhopError
+from skyhop.wire.clusters import Handle, Launched
+from skyhop.wire.requests import Event, Progress, RequestRecord
+from skyhop.wire.statuses import RequestStatus
+
+T = TypeVar("T")
+
+_MAX_ANSWERS = 256
+
+
+class RequestId(str, Generic[T]):
+    """A string. Pass it to `get` or `stream_and_get`."""
+
+    _answer: tuple[Any, SkyhopError | None] | None = None
+
+
+# For an id that was turned into a plain string on its way to `get`.
+_answers: OrderedDict[str, RequestId[Any]] = OrderedDict()
+
+
+def answered(ask: Callable[[], T]) -> RequestId[T]:
+    """For a call that the server answers at once, and does not store. As with any, `get` raises its error."""
+    request_id: RequestId[T] = RequestId(new_request_id())
+    try:
+        request_id._answer = ask(), None
+    except ApiServerConnectionError:
+        raise
+    except SkyhopError as error:
+        request_id._answer = None, error
+    return _remembered(request_id)
+
+
+def submitted(path: str, call: object) -> RequestId[Any]:
+    """For a call that changes something."""
+    sent = answered(lambda: Transport().call("POST", path, call, reply=RequestRecord))
+    assert sent._answer is not None
+    record, error = sent._answer
+    return sent if error else RequestId(record.request_id)
+
+
+def _remembered(request_id: RequestId[T]) -> RequestId[T]:
+    _answers[request_id] = request_id
+    if len(_answers) > _MAX_ANSWERS:
+        _answers.popitem(last=False)
+    return request_id
+
+
+@overload
+def get(request_id: RequestId[T]) -> T: ...
+@overload
+def get(request_id: str) -> Any: ...
+def get(request_id: str) -> Any:
+    """Wait for a request. Returns its result, or raises its error."""
+    return _wait(request_id, lambda _: None, follow=True)
+
+
+@overload
+def stream_and_get(
+    request_id: RequestId[T],
+    log_path: str | None = ...,
+    tail: int | None = ...,
+    follow: bool = ...,
+    output_stream: TextIO | None = ...,
+) -> T: ...
+@overload
+def stream_and_get(
+    request_id: str | None = ...,
+    log_path: str | None = ...,
+    tail: int | None = ...,
+    follow: bool = ...,
+    output_stream: TextIO | None = ...,
+) -> Any: ...
+def stream_and_get(
+    request_id: str | None = None,
+    log_path: str | None = None,
+    tail: int | None = None,
+    follow: bool = True,
+    output_stream: TextIO | None = None,
+) -> Any:
+    """As `get`, showing progress on `output_stream` (stderr by default). With no id, the latest request.
+
+    Without `follow` it shows what there is, and returns None if the request is unfinished.
+    """
+    if log_path is not None:
+        raise RequestNotFoundError("Requests have no log files. Pass the request's id.")
+    if request_id is None:
+        if not (latest := api_status(all_status=True, limit=1)):
+            raise RequestNotFoundError("There are no requests yet.")
+        request_id = latest[0].request_id
+    stream, after = output_stream or sys.stderr, 0
+    if tail and not _answer_of(request_id):
+        earlier = [step.event.id for step in _progress(request_id, 0, follow=False) if step.event]
+        after = earlier[-tail - 1] if len(earlier) > tail else 0
+    with StatusLine(stream) as line:
+
+        def show(event: Event) -> None:
+            if event.kind == "warning":
+                line.keep(f"{paint('Warning:', 'yellow', stream)} {plain(event.message)}")
+            elif event.kind == "info":
+                line.keep(plain(event.message))
+            else:
+                line.show(event.message)
+
+        return _wait(request_id, show, follow=follow, after=after)
+
+
+def api_status(
+    request_ids: Sequence[str] | None = None,
+    all_status: bool = False,
+    limit: int | None = None,
+    cluster_name: str | None = None,
+) -> list[RequestRecord]:
+    """Unfinished requests, newest first; all with `all_status`. Ids may be prefixes."""
+    query = url(
+        "requests", id=request_ids, finished=all_status, limit=limit or 1_000_000, cluster=cluster_name
+    )
+    return Transport().call("GET", query, reply=list[RequestRecord])
+
+
+def api_cancel(
+    request_ids: str | Sequence[str] | None = None, all_users: bool = False, silent: bool = False
+) -> RequestId[list[str]]:
+    """Cancel launches and execs that have not finished: those named, or else all. The result is their ids."""
+
+    def cancel() -> list[str]:
+        ids = [request_ids] if isinstance(request_ids, str) else request_ids
+        if ids is None:
+            launches = (each for each in api_status() if each.name in ("launch", "exec"))
+            ids = [each.request_id for each in launches if all_users or each.user_name == user_name()]
+        records = [
+            Transport().call("POST", url("requests", each, "cancel"), reply=RequestRecord) for each in ids
+        ]
+        return [record.request_id for record in records if record.status == RequestStatus.CANCELLED]
+
+    return answered(cancel)
+
+
+def _answer_of(request_id: str) -> tuple[Any, SkyhopError | None] | None:
+    return getattr(request_id, "_answer", None) or getattr(_answers.get(request_id), "_answer", None)
+
+
+def _wait(request_id: str, show: Callable[[Event], None], *, follow: bool, after: int = 0) -> Any:
+    if answer := _answer_of(request_id):
+        result, error = answer
+        if error:
+            raise error
+        return result
+    for step in _progress(request_id, after, follow=follow):
+        if step.event:
+            show(step.event)
+        elif step.request:
+            return _result(step.request)
+    raise AssertionError("progress ends with the request")
+
+
+def _progress(request_id: str, after: int, *, follow: bool) -> Iterator[Progress]:
+    transport, retries = Transport(), Retries()
+    while True:
+        try:
+            with transport.open(
+                "GET", url("requests", request_id, "progress", after=after, follow=follow)
+            ) as body:
+                while True:
+                    step = msgspec.json.decode(body.line(), type=Progress)
+                    retries.progressed()
+                    after = step.event.id if step.event else after
+                    yield step
+                    if step.request:
+                        return
+        except Broken as error:
+            retries.pause(error)
+
+
+def _result(request: RequestRecord) -> Any:
+    if request.error:
+        raise request.error.error()
+    if request.result is None:
+        return None
+    if request.name in ("launch", "exec"):
+        launched = msgspec.convert(request.result, Launched)
+        return launched.job_id, launched.handle
+    if request.name == "start":
+        return msgspec.convert(request.result, Handle)
+    if request.name == "jobs.launch":
+        return request.result, None
+    return request.result

@@ -1,0 +1,122 @@
+"""Everything that a decision about a cluster can ask for. Two actions that are equal are the same work."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from skyhop.control.effects import Effect
+from skyhop.placement.plan import ClusterPlan
+
+
+@dataclass(frozen=True)
+class Place(Effect):
+    """Choose where to try next."""
+
+    interruptible = True
+    span = "choose a place"
+    generation: int
+
+
+@dataclass(frozen=True)
+class Create(Effect):
+    span = "create nodes"
+    generation: int
+    revision: int
+    make: tuple[int, ...] = field(compare=False)
+    start: tuple[int, ...] = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Remove(Effect):
+    """Delete one node of a cluster that lives on."""
+
+    span = "remove a node"
+    rank: int
+    uid: str
+
+
+@dataclass(frozen=True)
+class Stop(Effect):
+    span = "stop nodes"
+    revision: int
+
+
+@dataclass(frozen=True)
+class Discard(Effect):
+    """Delete a whole generation, and see it gone."""
+
+    interruptible = True
+    span = "delete nodes"
+    generation: int
+    plan: ClusterPlan = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class OpenPorts(Effect):
+    span = "open ports"
+    generation: int
+    ports: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Sync(Effect):
+    """Copy a job's files to every node."""
+
+    interruptible = True
+    span = "copy files"
+    job_id: int
+    generation: int
+    revision: int
+
+
+@dataclass(frozen=True)
+class Submit(Effect):
+    span = "submit the job"
+    job_id: int
+    uids: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class OnNode(Effect):
+    rank: int
+    uid: str
+
+
+@dataclass(frozen=True)
+class Attend(OnNode):
+    """Stay connected, and copy the journal and logs as they grow."""
+
+    interruptible = True
+    root: str = field(compare=False)
+
+
+@dataclass(frozen=True)
+class ReadReport(OnNode):
+    interruptible = True
+    span = "read a node's last report"
+
+
+@dataclass(frozen=True)
+class Configure(OnNode):
+    span = "configure a node"
+    serial: int
+
+
+@dataclass(frozen=True)
+class Go(OnNode):
+    job_id: int
+
+
+@dataclass(frozen=True)
+class Cancel(OnNode):
+    job_id: int
+
+
+@dataclass(frozen=True)
+class Withdraw(OnNode):
+    job_id: int
+
+
+@dataclass(frozen=True)
+class Retire(OnNode):
+    event: str

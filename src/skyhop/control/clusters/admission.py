@@ -1,0 +1,57 @@
+"""From a client's call to the submission that the server will act on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from skyhop.control import policy
+from skyhop.control.clusters.submission import Submission, check_runnable, resolve_autostop
+from skyhop.control.volumes import mounts
+from skyhop.control.world import World
+from skyhop.placement.plan import Access
+from skyhop.spec.errors import InvalidTaskError
+from skyhop.spec.names import check_cluster_name
+from skyhop.spec.task import parse_task
+from skyhop.wire.clusters import LaunchCall
+from skyhop.wire.files import Uploaded
+
+
+async def admit(
+    world: World, call: LaunchCall, access: Access, *, user: str, is_launch: bool, dryrun: bool = False
+) -> tuple[Submission, list[str]]:
+    """Also returns warnings. The task is parsed again, because a client may send anything."""
+    check_cluster_name(call.cluster_name)
+    [task] = parse_task(call.task, substitute=False).dag.tasks
+    occasion = policy.Occasion(
+        "launch" if is_launch else "exec",
+        user,
+        call.cluster_name,
+        call.idle_minutes_to_autostop,
+        call.down,
+        dryrun,
+    )
+    task, access, warnings = await policy.apply(task, access, occasion)
+    warnings += check_runnable(task, is_launch=is_launch)
+    task, volumes = await mounts.resolve(world, task) if is_launch else (task, ())
+    if not dryrun:
+        await check_uploads(world, call.uploads)
+    autostop = resolve_autostop(task, call.idle_minutes_to_autostop, call.wait_for, down=call.down)
+    submission = Submission(
+        task,
+        access,
+        call.uploads,
+        volumes,
+        is_launch=is_launch,
+        autostop=autostop if is_launch or call.down else None,
+        retry_until_up=call.retry_until_up,
+        no_setup=call.no_setup,
+        fast=call.fast,
+        command=call.caller.command,
+    )
+    return submission, warnings
+
+
+async def check_uploads(world: World, uploads: Mapping[str, Uploaded]) -> None:
+    for source, upload in uploads.items():
+        if not await world.files.has_tree(upload.tree):
+            raise InvalidTaskError(f"The upload of {source} is not on the server. Run the command again.")

@@ -1,0 +1,87 @@
+"""The run-time contract: what each node is given of a job, and how its output is labelled. Pure."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from skyhop.control.clusters.describe import log_label
+from skyhop.node.driver import Assignment
+from skyhop.node.journal import Stage, job_key
+from skyhop.placement.plan import ClusterPlan, role
+from skyhop.spec.infra import display_name
+from skyhop.store.records import Cluster, Job, Payload
+
+
+def assignment(cluster: Cluster, plan: ClusterPlan, job: Job, payload: Payload, rank: int) -> Assignment:
+    runs = rank in job.ranks
+    scripts: dict[Stage, str] = {}
+    stage_env: dict[Stage, dict[str, str]] = {}
+    if payload.setup:
+        scripts["setup"] = payload.setup
+        stage_env["setup"] = {
+            "SKYPILOT_SETUP_NODE_RANK": str(rank),
+            "SKYPILOT_SETUP_NODE_IPS": "\n".join(ip for _, ip in sorted(cluster.node_ips.items())),
+            "SKYPILOT_SETUP_NUM_GPUS_PER_NODE": str(plan.choice.accelerator_count),
+        }
+    if payload.run and runs:
+        scripts["run"] = payload.run
+        stage_env["run"] = {
+            "SKYPILOT_NODE_RANK": str(job.ranks.index(rank)),
+            "SKYPILOT_NODE_IPS": "\n".join(cluster.node_ips[each] for each in job.ranks),
+            "SKYPILOT_NUM_GPUS_PER_NODE": str(math.ceil(job.milli_devices / 1000)),
+            "SKYPILOT_INTERNAL_JOB_ID": str(job.id),
+        }
+    stamp = datetime.fromtimestamp(job.submitted_at, UTC).strftime("%Y-%m-%d-%H-%M-%S-%f")
+    # The task's own values come last, so that whatever drives the cluster can set the task id.
+    env = {
+        **cluster_env(plan),
+        "SKYPILOT_USER": job.user,
+        "SKYPILOT_NUM_NODES": str(job.num_nodes),
+        "SKYPILOT_TASK_ID": f"sky-{stamp}_{cluster.name}_{job.id}",
+        **payload.env,
+    }
+    milli_devices = job.milli_devices if runs else 0
+    return Assignment(
+        job_key(job.id), log_label(job), scripts, env, stage_env, milli_devices, len(job.holders) > 1
+    )
+
+
+def cluster_env(plan: ClusterPlan) -> dict[str, str]:
+    offer = plan.choice.offer
+    info = {
+        "cluster_name": plan.name,
+        "cloud": display_name(offer.provider),
+        "region": offer.region,
+        "zone": offer.zone,
+    }
+    return {"SKYPILOT_CLUSTER_INFO": json.dumps(info)}
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where one node's output of a job or hook goes, and what stands before each line."""
+
+    log_name: str
+    label: str
+    suffix: str = ""
+    shared: bool = False  # other nodes write to the same log
+    job_id: int | None = None
+
+    def prefix(self, stage: Stage, pid: int) -> bytes:
+        label = "setup" if stage == "setup" else f"{self.label},"
+        return f"({label} pid={pid}{self.suffix}) ".encode()
+
+
+def job_target(cluster: Cluster, job: Job, rank: int) -> Target:
+    if cluster.wanted.num_nodes == 1:
+        return Target(str(job.id), job.name or "task", job_id=job.id)
+    label = f"{role(rank)}, rank={job.ranks.index(rank) if rank in job.ranks else '-'}"
+    suffix = f", ip={cluster.node_ips.get(rank)}" if rank else ""
+    return Target(str(job.id), label, suffix, len(job.holders) > 1, job.id)
+
+
+def hook_target(event: str, rank: int) -> Target:
+    return Target(f"hook-{event}", f"{event} hook, {role(rank)}")

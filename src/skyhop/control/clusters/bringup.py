@@ -1,0 +1,164 @@
+"""From a wish to running nodes: placement, creation, failover, and bringing dead nodes back when asked."""
+
+from __future__ import annotations
+
+from skyhop.control.clusters import delivery, teardown
+from skyhop.control.clusters.actions import Create, Discard, Place, Remove, Retire, Stop
+from skyhop.control.clusters.step import Step
+from skyhop.placement import rank as placement
+from skyhop.placement.plan import role
+from skyhop.providers.base import Phase, Prepared
+from skyhop.spec.errors import (
+    InvalidRequest,
+    NoCapacity,
+    ProviderError,
+    ResourcesUnavailableError,
+    SkyhopError,
+    Unreachable,
+)
+from skyhop.wire.requests import Failure
+from skyhop.wire.statuses import ClusterStatus
+
+_CREATE_TRIES = 3
+_MAX_RETRY_PAUSE_S = 60
+
+
+def place(step: Step) -> None:
+    cluster = step.cluster
+    # What was given back may be what the next try needs. A back end that cannot delete holds nobody up.
+    if any(Discard(plan.generation, plan) not in step.seen.outcomes for plan in cluster.discards):
+        return
+    if not step.reached(cluster.retry_at) or not (outcome := step.want(Place(cluster.generation))):
+        return
+    if outcome.error is None:
+        prepared: Prepared = outcome.value
+        cluster.plan = plan = prepared.plan
+        for warning in prepared.warnings:
+            step.tell("warning", warning)
+        size = f"{plan.num_nodes}x({placement.shape(plan.choice)})"
+        step.tell("phase", f"Launching {size} on {placement.place(plan.choice.offer)}")
+        step.show(ClusterStatus.INIT)
+    elif cluster.retry_until_up and isinstance(outcome.error, ResourcesUnavailableError):
+        cluster.generation += 1
+        cluster.refusals = ()
+        _pause(step, outcome.error)
+    else:
+        cluster.failure = Failure.of(outcome.error)
+        delivery.refuse_all(step, outcome.error)
+        teardown.begin(step, "down", f"The launch failed. {outcome.error}")
+    step.again()
+
+
+def _pause(step: Step, error: SkyhopError) -> None:
+    cluster = step.cluster
+    pause_s = min(_MAX_RETRY_PAUSE_S, 2 << min(cluster.retries, 10))
+    cluster.retries, cluster.retry_at = cluster.retries + 1, step.seen.now + pause_s
+    step.show(ClusterStatus.PENDING, f"{error}\nTrying again in {pause_s} s.")
+
+
+def note_new_nodes(step: Step) -> None:
+    cluster = step.cluster
+    if cluster.bringing_up != "raise":
+        return
+    for rank, node in (step.seen.nodes or {}).items():
+        if rank not in cluster.node_uids and node.uid != cluster.stopped_uids.get(rank):
+            cluster.node_uids = {**cluster.node_uids, rank: node.uid}
+
+
+def advance(step: Step) -> None:
+    if step.cluster.bringing_up == "clear":
+        _clear(step)
+    else:
+        _raise(step)
+
+
+def _clear(step: Step) -> None:
+    """Make way for new nodes, once their forerunners' jobs are accounted for."""
+    cluster, nodes = step.cluster, step.seen.nodes or {}
+    if step.is_running(Stop, Retire, Create) or not step.reached(cluster.retry_at):
+        return
+    dead = [rank for rank in step.ranks if step.is_dead(rank) or nodes[rank].phase == Phase.PENDING]
+    alive = [step.view(rank) for rank in step.ranks if rank not in dead]
+    if any(not view.connected or view.retiring for view in alive):
+        return
+    if not dead:
+        cluster.bringing_up = None
+        return
+    step.show(ClusterStatus.INIT)
+    if any(rank in job.holders for job in step.open_jobs for rank in dead):
+        return
+    stopped = {
+        rank: nodes[rank].uid
+        for rank in dead
+        if rank in nodes and nodes[rank].phase == Phase.EXITED and step.seen.abilities.stop
+    }
+    if remains := [rank for rank in dead if rank in nodes and rank not in stopped]:
+        for rank in remains:
+            step.done(Remove(rank, nodes[rank].uid))
+        return
+    step.tell("phase", f"{'Starting' if stopped else 'Replacing'} {', '.join(map(role, dead))}")
+    cluster.node_uids = {rank: uid for rank, uid in cluster.node_uids.items() if rank not in dead}
+    cluster.stopped_uids, cluster.bringing_up = stopped, "raise"
+    cluster.revision += 1
+    cluster.settings_serial += 1
+    step.again()
+
+
+def _raise(step: Step) -> None:
+    cluster = step.cluster
+    missing = [rank for rank in step.ranks if rank not in cluster.node_uids]
+    make = tuple(rank for rank in missing if rank not in cluster.stopped_uids)
+    start = tuple(rank for rank in missing if rank in cluster.stopped_uids)
+    created = step.want(Create(cluster.generation, cluster.revision, make, start))
+    if created and created.error:
+        if not isinstance(created.error, Unreachable) or created.failures >= _CREATE_TRIES:
+            fail(step, created.error)
+    elif error := _hopeless(step, missing if created else []):
+        fail(step, error)
+    elif created and all(step.view(rank).connected for rank in step.ranks):
+        cluster.bringing_up, cluster.established = None, True
+        cluster.refusals, cluster.retries = (), 0
+        cluster.node_ips = {rank: node.ip for rank in step.ranks if (node := step.node(rank))}
+        step.tell("phase", "Nodes are up")
+    else:
+        waiting = [(rank, node.reason) for rank in step.ranks if (node := step.node(rank)) and node.reason]
+        step.show(ClusterStatus.INIT, _name_node(step, *waiting[0]) if waiting else "")
+
+
+def _hopeless(step: Step, vanished: list[int]) -> SkyhopError | None:
+    nodes = {rank: step.node(rank) for rank in step.cluster.node_uids}
+    for node in nodes.values():
+        if node and node.failure:
+            return node.failure
+    for rank in (*nodes, *vanished):
+        if step.is_dead(rank):
+            return NoCapacity(f"While starting, {step.fate(rank)}.")
+    return step.gave_up(0)
+
+
+def _name_node(step: Step, rank: int, reason: str) -> str:
+    return f"{role(rank)}: {reason}" if len(step.ranks) > 1 else reason
+
+
+def fail(step: Step, error: SkyhopError) -> None:
+    """A new cluster gives its nodes back and moves on. One that has been up stays where it is."""
+    cluster, plan = step.cluster, step.cluster.plan
+    assert plan is not None
+    step.obstacle = None
+    step.again()
+    if cluster.established:
+        if cluster.retry_until_up and isinstance(error, NoCapacity):
+            cluster.bringing_up = "clear"
+            _pause(step, error)
+        else:
+            cluster.bringing_up, cluster.failure = None, Failure.of(error)
+            delivery.refuse_all(step, error)
+        return
+    offer = plan.choice.offer
+    scope = error.scope if isinstance(error, ProviderError) else "region"
+    shape = placement.shape(plan.choice) if isinstance(error, NoCapacity | InvalidRequest) else None
+    cluster.refusals += (
+        placement.Refusal(offer.provider, offer.region, offer.zone, scope, str(error), shape),
+    )
+    step.tell("info", f"Giving up on {placement.place(offer)}: {error}")
+    teardown.drop_plan(step)

@@ -1,0 +1,51 @@
+"""Which nodes the server should be connected to, and whose last report it should read."""
+
+from __future__ import annotations
+
+from skyhop.control.clusters.actions import Attend, ReadReport
+from skyhop.control.clusters.step import Obstacle, Step
+from skyhop.providers.base import Phase
+from skyhop.wire.statuses import ClusterStatus
+
+# A connection stays this long after the last use, so that the next `exec` need not open one.
+LINGER_S = 300
+_REPORT_PATIENCE_S = 60
+
+
+def keep(step: Step) -> None:
+    cluster = step.cluster
+    has_work = bool(step.jobs or step.requests or cluster.bringing_up or cluster.goal != "up")
+    wanted = has_work or cluster.applied_serial < cluster.settings_serial
+    if step.jobs and step.seen.now - cluster.used_at > LINGER_S / 2:
+        cluster.used_at = step.seen.now
+    for rank in step.ranks:
+        node = step.node(rank)
+        if node is None or node.phase == Phase.PENDING:
+            continue
+        if node.phase == Phase.EXITED:
+            if cluster.established and cluster.status != ClusterStatus.STOPPED:
+                step.want(ReadReport(rank, node.uid))
+                step.caught_up &= has_reported(step, rank)
+        elif wanted or step.view(rank).retiring or not step.reached(cluster.used_at + LINGER_S):
+            outcome = step.want(Attend(rank, node.uid, node.root))
+            if outcome and outcome.error and node.phase != Phase.TERMINATING:
+                step.obstruct(Obstacle(outcome.error, outcome.failing_since))
+            step.caught_up &= bool(outcome) or not step.jobs or step.view(rank).connected
+
+
+def keep_existing(step: Step) -> None:
+    step.actions += [action for action in step.seen.running if isinstance(action, Attend)]
+
+
+def has_reported(step: Step, rank: int) -> bool:
+    """Nothing more will be learnt from this exited node."""
+    view = step.view(rank)
+    outcome = step.seen.outcomes.get(ReadReport(rank, view.uid))
+    if view.final or not step.cluster.established or step.cluster.status == ClusterStatus.STOPPED:
+        return True
+    return bool(outcome and outcome.error and step.reached(outcome.failing_since + _REPORT_PATIENCE_S))
+
+
+def is_unreachable(step: Step, rank: int, tries: int = 1) -> bool:
+    outcome = step.seen.outcomes.get(Attend(rank, step.view(rank).uid, ""))
+    return bool(outcome and outcome.failures >= tries)

@@ -1,0 +1,58 @@
+"""One pass over a cluster: records and observations in; new records, actions and events out. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from copy import copy
+
+from skyhop.control.clusters import bringup, contact, delivery, progress, replies, steady, teardown
+from skyhop.control.clusters.step import Seen, Step
+from skyhop.store.records import Cluster, Job, Request
+from skyhop.wire.statuses import ClusterStatus
+
+
+def decide(cluster: Cluster, jobs: Sequence[Job], requests: Sequence[Request], seen: Seen) -> Step:
+    step = Step(copy(cluster), [copy(job) for job in jobs], [copy(request) for request in requests], seen)
+    if cluster.plan is None:
+        progress.follow(step)
+        if cluster.goal == "up":
+            bringup.place(step)
+    elif seen.nodes is None:
+        _without_sight(step)
+    else:
+        _with_sight(step)
+    teardown.discard(step)
+    delivery.give_up(step)
+    replies.finish(step)
+    return step
+
+
+def _with_sight(step: Step) -> None:
+    bringup.note_new_nodes(step)
+    contact.keep(step)
+    progress.follow(step)
+    if step.cluster.goal != "up":
+        teardown.retire(step)
+    elif step.cluster.bringing_up:
+        bringup.advance(step)
+    if step.cluster.goal == "up" and not step.cluster.bringing_up and steady.assess(step):
+        delivery.deliver(step)
+
+
+def _without_sight(step: Step) -> None:
+    """The back end did not answer. Nothing is concluded about any node, and no record is lost."""
+    unknown, cluster = step.seen.unknown, step.cluster
+    assert unknown is not None
+    contact.keep_existing(step)
+    progress.follow(step)
+    if cluster.purged or (cluster.goal == "down" and not cluster.established):
+        teardown.abandon(step, "its cluster was taken down")
+    elif cluster.established:
+        step.show(ClusterStatus.UNKNOWN, str(unknown.error))
+        step.obstruct(unknown)
+    elif step.reached(unknown.deadline(0)):
+        bringup.fail(step, unknown.error)
+    else:
+        step.show(ClusterStatus.INIT, str(unknown.error))
+    # Providers wake a cluster when they can see it again; this is for one that fails to.
+    step.reached(step.seen.now + 10)

@@ -1,0 +1,164 @@
+"""Getting jobs onto nodes, one after the other so that every node queues them in the same order."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from skyhop.control.clusters import teardown
+from skyhop.control.clusters.actions import Submit, Sync, Withdraw
+from skyhop.control.clusters.step import Obstacle, Step
+from skyhop.node.boot import job_slots
+from skyhop.node.sync import Unwritable
+from skyhop.placement.fit import fit
+from skyhop.placement.plan import ClusterPlan
+from skyhop.spec.errors import CommandError, ResourcesMismatchError, SkyhopError, Unreachable
+from skyhop.store.records import Job
+from skyhop.wire.requests import Failure
+from skyhop.wire.statuses import JobStatus
+
+
+def deliver(step: Step) -> None:
+    job = next(iter(_undelivered(step)), None)
+    if job is None:
+        _rebalance(step)
+    elif job.synced or _sync(step, job):
+        if job.id < 0:
+            job.delivered, job.sealed, job.status = True, True, JobStatus.SUCCEEDED
+            step.again()
+        elif job.holders or _assign(step, job):
+            _submit(step, job)
+
+
+def refuse(step: Step, job: Job, error: SkyhopError) -> None:
+    """A node may hold it already, if a reply was lost. It is cancelled there before it is sealed."""
+    job.verdict, job.cause = JobStatus.FAILED_DRIVER, "undelivered"
+    job.failure, job.reason = Failure.of(error), str(error)
+    step.again()
+
+
+def refuse_all(step: Step, error: SkyhopError) -> None:
+    for job in _undelivered(step):
+        if not job.holders:
+            refuse(step, job, error)
+
+
+def give_up(step: Step) -> None:
+    for job in _undelivered(step) if step.obstacle else ():
+        # One that was taken back from a node had been accepted, and goes on waiting.
+        if not job.passed_over and (error := step.gave_up(job.submitted_at)):
+            refuse(step, job, error)
+
+
+def _undelivered(step: Step) -> list[Job]:
+    waiting = (job for job in step.open_jobs if not job.delivered and job.verdict is None)
+    return sorted(waiting, key=lambda job: (job.id > 0, abs(job.id)))
+
+
+def _sync(step: Step, job: Job) -> bool:
+    cluster = step.cluster
+    action = Sync(job.id, cluster.generation, cluster.revision)
+    if action not in step.seen.running and action not in step.seen.outcomes:
+        step.tell("phase", "Copying files", job.request_id)
+    if not (outcome := step.want(action)):
+        return False
+    if outcome.error is None:
+        job.synced = True
+    elif isinstance(outcome.error, Unreachable):
+        step.obstruct(Obstacle(outcome.error, outcome.failing_since))
+    elif not isinstance(outcome.error, Unwritable):
+        refuse(step, job, outcome.error)
+    elif step.seen.abilities.supply_mount_points and not cluster.has_run_jobs:
+        _rebuild_with_mount_points(step)
+    else:
+        advice = "Use a destination under ~/, or launch this task on a new cluster."
+        refuse(step, job, CommandError(f"{outcome.error} {advice}"))
+    return job.synced
+
+
+def _rebuild_with_mount_points(step: Step) -> None:
+    """Only a running node tells who the image's user is. Most can write anywhere, and are spared this."""
+    cluster, plan = step.cluster, step.cluster.plan
+    assert plan is not None
+    step.tell("phase", "The image's user cannot write the mount destinations: making nodes that can")
+    teardown.drop_plan(step)
+    cluster.wanted = replace(cluster.wanted, supply_mount_points=True)
+    for job in step.open_jobs:
+        job.synced = False
+    step.again()
+
+
+def _assign(step: Step, job: Job) -> bool:
+    cluster, plan = step.cluster, step.cluster.plan
+    assert plan is not None
+    try:
+        asked = fit(job.asks, job.num_nodes, plan, is_launch=job.is_launch)
+    except ResourcesMismatchError as error:
+        refuse(step, job, error)
+        return False
+    count = asked.accelerator.count if asked.accelerator else 0
+    job.milli_devices = max(1, round(count * 1000)) if count else 0
+    job.resources = f"{job.num_nodes}x[{f'{plan.choice.accelerator}:{count:g}' if count else 'CPU'}]"
+    load = _Load(plan, step.open_jobs)
+    able = [rank for rank in step.ranks if rank not in job.passed_over]
+    job.ranks = tuple(sorted(sorted(able, key=lambda rank: load.order(rank, job))[: job.num_nodes]))
+    job.holders = {rank: cluster.node_uids[rank] for rank in (step.ranks if job.has_setup else job.ranks)}
+    cluster.has_run_jobs = True
+    if job.uses_peer_ssh and job.num_nodes > 1 and cluster.peer_problem:
+        step.tell("warning", cluster.peer_problem, job.request_id)
+    return True
+
+
+def _submit(step: Step, job: Job) -> None:
+    outcome = step.want(Submit(job.id, tuple(job.holders.values())))
+    if outcome and outcome.error is None:
+        job.delivered = True
+        job.status = JobStatus.PENDING if job.status == JobStatus.INIT else job.status
+        step.again()
+    elif outcome and isinstance(outcome.error, Unreachable):
+        step.obstruct(Obstacle(outcome.error, outcome.failing_since))
+    elif outcome and outcome.error:
+        refuse(step, job, outcome.error)
+
+
+def _rebalance(step: Step) -> None:
+    """Move the first job that waits on a full node to a node that has since found room."""
+    plan = step.cluster.plan
+    if plan is None or plan.num_nodes == 1:
+        return
+    ahead = _Load(plan, ())
+    for job in step.open_jobs:
+        if job.status == JobStatus.PENDING and job.verdict is None and len(job.holders) == 1:
+            [(rank, uid)] = job.holders.items()
+            if not ahead.has_room(rank, job):
+                load = _Load(plan, step.open_jobs)
+                if any(load.has_room(other, job) for other in step.ranks if other not in job.passed_over):
+                    step.want(Withdraw(rank, uid, job.id))
+                return
+        ahead.add(job)
+
+
+class _Load:
+    """What each node has been given, running or not."""
+
+    def __init__(self, plan: ClusterPlan, jobs: Sequence[Job]) -> None:
+        self._choice = plan.choice
+        self._milli: Counter[int] = Counter()
+        self._jobs: Counter[int] = Counter()
+        for job in jobs:
+            self.add(job)
+
+    def add(self, job: Job) -> None:
+        for rank in job.ranks:
+            self._milli[rank] += job.milli_devices
+            self._jobs[rank] += 1
+
+    def has_room(self, rank: int, job: Job) -> bool:
+        devices_fit = self._milli[rank] + job.milli_devices <= self._choice.accelerator_count * 1000
+        return devices_fit and self._jobs[rank] < job_slots(self._choice.cpus)
+
+    def order(self, rank: int, job: Job) -> tuple[int, int, int]:
+        """The lowest rank with room, so that small jobs run on the head; else the least loaded."""
+        return (0, 0, rank) if self.has_room(rank, job) else (self._milli[rank], self._jobs[rank], rank)

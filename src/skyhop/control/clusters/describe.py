@@ -1,0 +1,114 @@
+"""Stored rows as users see them. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from skyhop.placement.rank import place, shape
+from skyhop.spec.infra import display_name
+from skyhop.store.records import Cluster, Job, Request
+from skyhop.wire.clusters import ClusterRecord, Handle, JobRecord
+from skyhop.wire.requests import RequestRecord
+from skyhop.wire.statuses import ClusterStatus, JobStatus
+
+
+def handle(cluster: Cluster) -> Handle | None:
+    if cluster.plan is None:
+        return None
+    ips = [ip for _, ip in sorted(cluster.node_ips.items())]
+    return Handle(
+        cluster.name, cluster.plan.backend_name, cluster.plan.num_nodes, cluster.node_ips.get(0), ips
+    )
+
+
+def cluster_record(cluster: Cluster) -> ClusterRecord:
+    record = ClusterRecord(
+        name=cluster.name,
+        status=cluster.status,
+        reason=cluster.reason,
+        launched_at=int(cluster.created_at),
+        last_use=cluster.last_use,
+        autostop=cluster.autostop.idle_minutes if cluster.autostop else -1,
+        to_down=bool(cluster.autostop and cluster.autostop.down),
+        user_name=cluster.user,
+        workspace="default",
+        nodes=cluster.wanted.num_nodes,
+        infra="-",
+        resources_str="-",
+        handle=handle(cluster),
+        gone_at=cluster.goal_at if cluster.status == ClusterStatus.GONE else None,
+        expected=cluster.expected_end,
+    )
+    if plan := cluster.plan or next(reversed(cluster.given_up), None):
+        choice, offer = plan.choice, plan.choice.offer
+        record.infra, record.resources_str = place(offer), f"{plan.num_nodes}x({shape(choice)})"
+        record.cloud, record.region, record.zone = display_name(offer.provider), offer.region, offer.zone
+        record.cpus, record.memory, record.labels = choice.cpus, choice.memory_gb, choice.resources.labels
+        record.accelerators = {choice.accelerator: choice.accelerator_count} if choice.accelerator else None
+    return record
+
+
+def log_label(job: Job) -> str:
+    return f"{job.id}-{job.name}" if job.name else str(job.id)
+
+
+def job_records(cluster: Cluster, jobs: Sequence[Job]) -> list[JobRecord]:
+    """`jobs` must hold all the unsealed ones, since those explain each other's waits."""
+    waits = _waits(cluster, sorted((job for job in jobs if not job.sealed), key=lambda job: job.id))
+    return [
+        JobRecord(
+            job_id=job.id,
+            name=job.name,
+            job_name=job.name,
+            status=job.status,
+            reason=job.reason or waits.get(job.id, ""),
+            exit_code=job.exit_code,
+            cluster_name=cluster.name,
+            username=job.user,
+            submitted_at=job.submitted_at,
+            start_at=job.started_at,
+            end_at=job.ended_at,
+            resources=job.resources,
+            log_path=f"~/sky_logs/{log_label(job)}",
+        )
+        for job in jobs
+    ]
+
+
+def _waits(cluster: Cluster, unsealed: Sequence[Job]) -> dict[int, str]:
+    waits = {}
+    started: dict[int, list[Job]] = {}
+    first_waiting: dict[int, int] = {}
+    for job in unsealed:
+        if cluster.status != ClusterStatus.UP:
+            waits[job.id] = cluster.reason
+        elif job.status == JobStatus.PENDING:
+            ahead = [first_waiting[rank] for rank in job.holders if rank in first_waiting]
+            running = {other.id: other for rank in job.holders for other in started.get(rank, ())}
+            holding = [other.id for other in running.values() if other.milli_devices and job.milli_devices]
+            if ahead:
+                waits[job.id] = f"Queued behind job {min(ahead)}."
+            elif running:
+                what = "accelerators" if holding else "a free slot"
+                waits[job.id] = f"Waiting for {what}, held by job {', '.join(map(str, holding or running))}."
+        for rank in job.holders:
+            if job.status == JobStatus.PENDING:
+                first_waiting.setdefault(rank, job.id)
+            else:
+                started.setdefault(rank, []).append(job)
+    return waits
+
+
+def request_record(request: Request) -> RequestRecord:
+    finished = request.status.is_terminal()
+    return RequestRecord(
+        request_id=request.id,
+        name=request.name,
+        status=request.status,
+        user_name=request.user,
+        created_at=request.created_at,
+        finished_at=request.finished_at,
+        cluster_name=request.subject_name,
+        result=request.result,
+        error=request.failure if finished else None,
+    )

@@ -1,0 +1,310 @@
+"""Requests become desired state. Each function runs inside one transaction, and nothing else is needed for
+the work to be done: the reconciler finds it, after a crash too."""
+
+from __future__ import annotations
+
+import hashlib
+import secrets
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from skyhop.control.clusters import peers
+from skyhop.control.clusters.choose import check_abilities, ignored
+from skyhop.control.clusters.submission import Submission
+from skyhop.control.volumes import mounts as volumes
+from skyhop.placement.fit import fit
+from skyhop.placement.plan import ClusterPlan
+from skyhop.providers.base import HasPorts
+from skyhop.providers.registry import Providers
+from skyhop.spec.errors import (
+    ClusterDoesNotExist,
+    ClusterNotUpError,
+    JobNotFoundError,
+    NotSupportedError,
+    RequestCancelled,
+    ResourcesMismatchError,
+)
+from skyhop.spec.ports import expand_ports
+from skyhop.spec.types import Autostop
+from skyhop.store import rows
+from skyhop.store.records import DEFAULT_GRACE_S, Cluster, Job, Request
+from skyhop.wire.requests import Event, Failure
+from skyhop.wire.statuses import ClusterStatus, JobStatus, RequestStatus
+
+
+@dataclass(frozen=True)
+class Intake:
+    """One request. Its methods return the id of the cluster to wake."""
+
+    db: Connection
+    providers: Providers
+    request_id: str
+    user: str
+    now: float
+
+    def submit(self, name: str, submission: Submission, warnings: Iterable[str] = ()) -> str:
+        """`launch` and `exec`."""
+        task, notes = submission.task, list(warnings)
+        is_new = submission.is_launch and rows.live_cluster(self.db, name) is None
+        cluster = self.new_cluster(name, submission) if is_new else self.live(name)
+        if not is_new:
+            notes += self.check_fit(cluster, submission)
+        skips_setup = submission.no_setup or not submission.is_launch
+        if submission.is_launch:
+            digest = hashlib.sha256((task.setup or "").encode()).hexdigest()
+            if submission.fast and cluster.status == ClusterStatus.UP and not _needs_nodes(cluster):
+                skips_setup = True
+                if digest != cluster.setup_digest:
+                    notes.append("--fast skips `setup`, which differs from the one that last ran here.")
+            cluster.setup_digest = cluster.setup_digest if skips_setup else digest
+            self._relaunch(cluster, submission)
+        else:
+            self._require_up(cluster)
+            if isinstance(submission.autostop, Autostop):
+                self._set_autostop(cluster, submission.autostop)
+        payload = submission.payload(with_setup=not skips_setup)
+        job = Job(
+            id=self._next_job_id(cluster, runs=bool(payload.setup or payload.run)),
+            user=self.user,
+            submitted_at=self.now,
+            name=task.name,
+            request_id=self.request_id,
+            num_nodes=task.num_nodes,
+            asks=task.resources,
+            is_launch=submission.is_launch,
+            has_setup=payload.setup is not None,
+            uses_peer_ssh=peers.is_needed_by(f"{payload.setup}\n{payload.run}"),
+            synced=not payload.copies,
+        )
+        cluster.last_use = submission.command
+        if is_new:
+            volumes.claim(self.db, cluster)
+            rows.add_cluster(self.db, cluster)
+        rows.add_job(self.db, cluster.id, job, payload)
+        self._open(
+            cluster, "launch" if submission.is_launch else "exec", job_ids=(job.id,), made_cluster=is_new
+        )
+        rows.add_events(
+            self.db, cluster.id, [Event(self.now, "warning", note, self.request_id) for note in notes]
+        )
+        return cluster.id
+
+    def new_cluster(self, name: str, submission: Submission) -> Cluster:
+        cluster_id = hashlib.sha256(self.request_id.encode()).hexdigest()[:16]
+        return Cluster(
+            cluster_id,
+            name,
+            self.user,
+            self.now,
+            submission.wanted(),
+            secrets.token_hex(32),
+            submission.owner,
+        )
+
+    def check_fit(self, cluster: Cluster, submission: Submission) -> list[str]:
+        """Returns warnings. A cluster that has no place yet is checked when its jobs are delivered."""
+        task, wanted, plan = submission.task, cluster.wanted, cluster.plan
+        if plan is None:
+            return []
+        asked = fit(task.resources, task.num_nodes, plan, is_launch=submission.is_launch)
+        if not submission.is_launch:
+            return []
+        provider, now_wanted = self.providers[plan.choice.offer.provider], submission.wanted()
+        paths = (point.path for point in now_wanted.mount_points)
+        check_abilities(provider, must_stop=now_wanted.must_stop, paths=paths)
+        mounted = [(mount.path, mount.spec.name, mount.sub_path) for mount in wanted.volumes]
+        for mount in submission.volumes:
+            if (mount.path, mount.spec.name, mount.sub_path) not in mounted:
+                raise ResourcesMismatchError(
+                    f"Cluster {cluster.name} was made without the volume at {mount.path}. Use a new cluster."
+                )
+        changed = {
+            "`config`": submission.access.overrides not in ({}, wanted.access.overrides),
+            "`labels`": not asked.labels.items() <= plan.choice.resources.labels.items(),
+        }
+        notes = [
+            f"{what} changed, but running nodes keep what they were made with."
+            for what in changed
+            if changed[what]
+        ]
+        return ignored(provider, asked) + notes
+
+    def start(self, name: str, autostop: Autostop | None, *, retry_until_up: bool) -> str:
+        cluster = self.live(name)
+        self._bring_up(cluster, retry_until_up=retry_until_up)
+        if autostop:
+            self._set_autostop(cluster, autostop)
+        return self._open(cluster, "start")
+
+    def stop(self, name: str, grace_s: int | None) -> str:
+        cluster = self.live(name)
+        if not cluster.established:
+            raise ClusterNotUpError(
+                f"Cluster {name} is still launching. Use `skyhop down {name}` to end that."
+            )
+        self._require_stoppable(cluster.plan)
+        if cluster.goal != "stopped":
+            cluster.goal, cluster.goal_at, cluster.reason = "stopped", self.now, ""
+            cluster.status, cluster.grace_s = (
+                ClusterStatus.INIT,
+                DEFAULT_GRACE_S if grace_s is None else grace_s,
+            )
+        return self._open(cluster, "stop")
+
+    def down(self, name: str, grace_s: int | None = None, *, purge: bool = False) -> str:
+        """With none of that name alive, it waits for one that is still being removed."""
+        remains = rows.find_clusters(self.db, name=name)
+        cluster = rows.live_cluster(self.db, name) or (remains[0] if remains else self.live(name))
+        take_down(cluster, self.now, grace_s)
+        cluster.purged |= purge
+        return self._open(cluster, "down")
+
+    def autostop(self, name: str, autostop: Autostop | None) -> str:
+        cluster = self.live(name)
+        if cluster.goal != "up":
+            self._require_up(cluster)
+        self._set_autostop(cluster, autostop)
+        return self._open(cluster, "autostop", settings_serial=cluster.settings_serial)
+
+    def cancel(self, name: str, job_ids: Collection[int], *, mine: bool, everyones: bool) -> str:
+        """With nothing named, the latest job that is running."""
+        cluster = self.live(name)
+        if unknown := [job_id for job_id in job_ids if not 0 < job_id <= cluster.jobs_made]:
+            raise JobNotFoundError(
+                f"Cluster {name} has no job {unknown[0]}. `skyhop queue {name}` lists them."
+            )
+        jobs = [job for job in rows.open_jobs(self.db, cluster.id) if job.id > 0]
+        chosen = [job for job in jobs if job.id in job_ids or everyones or (mine and job.user == self.user)]
+        if not (job_ids or mine or everyones):
+            chosen = [job for job in jobs if job.status in (JobStatus.RUNNING, JobStatus.SETTING_UP)][-1:]
+        for job in chosen:
+            self._cancel(cluster.id, job)
+        return self._open(cluster, "cancel", job_ids=tuple(job.id for job in chosen))
+
+    def cancel_request(self, request: Request) -> None:
+        """A launch takes its job with it, and the cluster that it made if nobody else waits for that."""
+        if request.name not in ("launch", "exec"):
+            raise NotSupportedError(
+                f"Request {request.id[:8]} ({request.name}) is recorded, and cannot be undone."
+            )
+        cluster, jobs = rows.cluster(self.db, request.subject), rows.open_jobs(self.db, request.subject)
+        assert cluster is not None
+        for job in jobs:
+            if job.id in request.job_ids:
+                self._cancel(cluster.id, job)
+        if request.made_cluster and not cluster.established and len(jobs) <= 1:
+            take_down(cluster, self.now)
+            rows.save_cluster(self.db, cluster)
+        request.status, request.finished_at = RequestStatus.CANCELLED, self.now
+        request.failure = Failure.of(
+            RequestCancelled(f"Request {request.id[:8]} was cancelled by {self.user}.")
+        )
+        rows.save_request(self.db, request)
+
+    def live(self, name: str) -> Cluster:
+        if cluster := rows.live_cluster(self.db, name):
+            return cluster
+        if last := rows.latest_cluster(self.db, name):
+            raise ClusterDoesNotExist(f"Cluster {name} is gone. {last.reason}".strip())
+        raise missing_cluster(self.db, name)
+
+    def _relaunch(self, cluster: Cluster, submission: Submission) -> None:
+        task, plan = submission.task, cluster.plan
+        self._bring_up(cluster, retry_until_up=submission.retry_until_up)
+        if submission.autostop is not None:
+            self._set_autostop(cluster, None if submission.autostop == "off" else submission.autostop)
+        if task.hooks or cluster.hooks:
+            cluster.hooks, cluster.hook_env = task.hooks, task.envs if task.hooks else {}
+            cluster.settings_serial += 1
+        if plan and isinstance(self.providers[plan.choice.offer.provider], HasPorts):
+            had = plan.choice.resources
+            asked = fit(task.resources, task.num_nodes, plan, is_launch=True)
+            if added := sorted(set(expand_ports(asked.ports)) - set(expand_ports(had.ports))):
+                resources = replace(had, ports=(*had.ports, *map(str, added)))
+                cluster.plan = replace(plan, choice=replace(plan.choice, resources=resources))
+
+    def _bring_up(self, cluster: Cluster, *, retry_until_up: bool) -> None:
+        if cluster.goal != "up":
+            cluster.status, cluster.reason, cluster.autostop = ClusterStatus.INIT, "", None
+        cluster.retry_until_up = retry_until_up or (
+            cluster.retry_until_up and cluster.bringing_up is not None
+        )
+        cluster.goal, cluster.failure, cluster.bringing_up = "up", None, cluster.bringing_up or "clear"
+
+    def _set_autostop(self, cluster: Cluster, autostop: Autostop | None) -> None:
+        must_stop = autostop is not None and not autostop.down
+        if must_stop:
+            self._require_stoppable(cluster.plan)
+        cluster.wanted = replace(cluster.wanted, must_stop=must_stop)
+        cluster.autostop = autostop
+        cluster.settings_serial += 1
+
+    def _require_stoppable(self, plan: ClusterPlan | None) -> None:
+        if plan is not None:
+            check_abilities(self.providers[plan.choice.offer.provider], must_stop=True, paths=())
+
+    def _require_up(self, cluster: Cluster) -> None:
+        """One that is launching will be, and one that is unknown may be."""
+        if cluster.goal != "up":
+            raise ClusterNotUpError(
+                f"Cluster {cluster.name} is stopped. Start it: skyhop start {cluster.name}"
+            )
+        if cluster.status not in (ClusterStatus.UP, ClusterStatus.UNKNOWN) and not cluster.bringing_up:
+            raise ClusterNotUpError(f"Cluster {cluster.name} is {cluster.status}. {cluster.reason}".strip())
+
+    def _next_job_id(self, cluster: Cluster, *, runs: bool) -> int:
+        cluster.jobs_made += runs
+        return cluster.jobs_made if runs else min(0, rows.lowest_job_id(self.db, cluster.id)) - 1
+
+    def _cancel(self, cluster_id: str, job: Job) -> None:
+        if job.verdict is None:
+            job.verdict, job.cause, job.reason = (
+                JobStatus.CANCELLED,
+                "cancelled",
+                f"Cancelled by {self.user}.",
+            )
+            rows.save_job(self.db, cluster_id, job)
+
+    def _open(
+        self,
+        cluster: Cluster,
+        name: str,
+        *,
+        job_ids: tuple[int, ...] = (),
+        settings_serial: int = 0,
+        made_cluster: bool = False,
+    ) -> str:
+        cluster.used_at = self.now
+        rows.save_cluster(self.db, cluster)
+        request = Request(self.request_id, name, self.user, self.now, cluster.id, cluster.name)
+        request.job_ids, request.settings_serial, request.made_cluster = (
+            job_ids,
+            settings_serial,
+            made_cluster,
+        )
+        rows.add_request(self.db, request)
+        return cluster.id
+
+
+def take_down(cluster: Cluster, now: float, grace_s: int | None = None) -> None:
+    if cluster.goal != "down":
+        cluster.goal, cluster.goal_at, cluster.reason = "down", now, ""
+        cluster.status, cluster.grace_s = (
+            ClusterStatus.TERMINATING,
+            DEFAULT_GRACE_S if grace_s is None else grace_s,
+        )
+
+
+def missing_cluster(db: Connection, name: str) -> ClusterDoesNotExist:
+    from difflib import get_close_matches
+
+    close = get_close_matches(name, [cluster.name for cluster in rows.find_clusters(db)], n=1)
+    advice = f"Did you mean {close[0]}?" if close else "`skyhop status` lists the clusters."
+    return ClusterDoesNotExist(f"There is no cluster named {name}. {advice}")
+
+
+def _needs_nodes(cluster: Cluster) -> bool:
+    return cluster.goal != "up" or cluster.bringing_up == "raise"

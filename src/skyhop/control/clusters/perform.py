@@ -1,0 +1,136 @@
+"""Carries out actions. It stores nothing: the next decision reads the outcome."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from skyhop.control.clusters import actions, peers
+from skyhop.control.clusters.assignment import assignment, cluster_env
+from skyhop.control.clusters.choose import choose
+from skyhop.control.clusters.link import Link
+from skyhop.control.effects import Effect
+from skyhop.control.workqueue import backoff_s
+from skyhop.control.world import World
+from skyhop.node.driver import Driver
+from skyhop.node.journal import job_key
+from skyhop.placement.plan import ClusterPlan
+from skyhop.providers.base import HasPorts, LinksVolumes, Owned, Provider, SharesMachine, Stoppable
+from skyhop.spec.errors import Unreachable
+from skyhop.store import rows
+from skyhop.store.records import DEFAULT_GRACE_S, Cluster, Job, Payload
+
+_DELETE_LIMIT_S = 90
+
+
+@dataclass(frozen=True)
+class Performer:
+    """The cluster as it stood when the action was asked for."""
+
+    world: World
+    cluster: Cluster
+    jobs: Mapping[int, Job]
+    links: Mapping[int, Link]
+    recovered: Callable[[Effect], None]
+
+    async def __call__(self, action: Effect) -> Any:
+        match action:
+            case actions.Place():
+                return await choose(self.world.providers, self.cluster)
+            case actions.Create(make=make, start=start):
+                if start and isinstance(self._provider, Stoppable):
+                    await self._provider.start(self._plan, start)
+                await self._provider.ensure(self._plan, make)
+            case actions.Remove(rank=rank):
+                await delete(self.world, self._plan, ranks=[rank])
+            case actions.Discard(plan=plan):
+                await delete(self.world, plan)
+            case actions.Stop() if isinstance(self._provider, Stoppable):
+                await self._provider.stop(self._plan)
+            case actions.OpenPorts() if isinstance(self._provider, HasPorts):
+                await self._provider.open_ports(self._plan)
+            case actions.Sync(job_id=job_id):
+                payload = await self._payload(job_id)
+                await _together(self._sync(rank, payload) for rank in range(self._plan.num_nodes))
+            case actions.Submit(job_id=job_id):
+                job, payload = self.jobs[job_id], await self._payload(job_id)
+                await _together(self._submit(rank, job, payload) for rank in job.holders)
+            case actions.OnNode():
+                return await self._on_node(action)
+            case _:
+                raise AssertionError(action)
+        return None
+
+    async def _on_node(self, action: actions.OnNode) -> Any:
+        rank, link = action.rank, self.links[action.rank]
+        match action:
+            case actions.Attend(root=root):
+                connect = partial(self.world.connect, partial(self._provider.exec, self._plan, rank), root)
+                await link.attend(connect, partial(self.recovered, action))
+            case actions.ReadReport():
+                await link.read_report(self._provider.last_report(self._plan, rank))
+            case actions.Configure(serial=serial):
+                return await self._configure(rank, link.driver, serial)
+            case actions.Go(job_id=job_id):
+                await link.driver.go(job_key(job_id))
+            case actions.Cancel(job_id=job_id):
+                await link.driver.cancel(job_key(job_id), DEFAULT_GRACE_S)
+            case actions.Withdraw(job_id=job_id):
+                await link.driver.withdraw(job_key(job_id))
+            case actions.Retire(event=event):
+                await link.driver.retire(event, self.cluster.grace_s)
+        return None
+
+    @property
+    def _plan(self) -> ClusterPlan:
+        assert self.cluster.plan is not None
+        return self.cluster.plan
+
+    @property
+    def _provider(self) -> Provider:
+        return self.world.providers[self._plan.choice.offer.provider]
+
+    async def _payload(self, job_id: int) -> Payload:
+        return await self.world.db.run(lambda db: rows.payload(db, self.cluster.id, job_id))
+
+    async def _sync(self, rank: int, payload: Payload) -> None:
+        confine = isinstance(self._provider, SharesMachine)
+        for copy in payload.copies:
+            await self.links[rank].driver.sync(self.world.files, copy.tree, copy.destination, confine=confine)
+
+    async def _submit(self, rank: int, job: Job, payload: Payload) -> None:
+        # A job that was sealed meanwhile has lost its scripts, and must not run as an empty one.
+        if payload.setup or payload.run:
+            await self.links[rank].driver.submit(assignment(self.cluster, self._plan, job, payload, rank))
+
+    async def _configure(self, rank: int, driver: Driver, serial: int) -> str:
+        """Returns why the node's peers cannot reach it by SSH, if they cannot."""
+        cluster, provider = self.cluster, self._provider
+        links = provider.volume_links(self._plan) if isinstance(provider, LinksVolumes) else {}
+        env = {**cluster_env(self._plan), **cluster.hook_env}
+        await driver.furnish(links)
+        await driver.configure(serial, cluster.autostop, cluster.hooks, env)
+        return await peers.introduce(driver, cluster, provider, rank) if self._plan.num_nodes > 1 else ""
+
+
+async def delete(
+    world: World, plan: ClusterPlan, owned: Owned | None = None, ranks: Collection[int] | None = None
+) -> None:
+    """Returns once the back end shows it gone."""
+    provider = world.providers[plan.choice.offer.provider]
+    deadline, tries = world.clock() + _DELETE_LIMIT_S, 0
+    while not await provider.delete(plan, owned or Owned(plan.cluster_id, plan.generation), ranks):
+        if world.clock() > deadline:
+            raise Unreachable(f"The back end still shows {plan.backend_name} after {_DELETE_LIMIT_S} s.")
+        await asyncio.sleep(min(1, backoff_s(tries)))
+        tries += 1
+
+
+async def _together(work: Iterable[Awaitable[None]]) -> None:
+    """All run to their end, because cancelling one would break its node's session."""
+    for result in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result

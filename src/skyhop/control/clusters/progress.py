@@ -1,0 +1,159 @@
+"""Jobs that nodes hold: from each node's part to the job's status, and what the nodes must be told."""
+
+from __future__ import annotations
+
+from skyhop.control.clusters import contact
+from skyhop.control.clusters.actions import Cancel, Go
+from skyhop.control.clusters.step import Step
+from skyhop.node.boot import SHUTDOWN_GRACE_S
+from skyhop.node.journal import Part
+from skyhop.placement.plan import role
+from skyhop.providers.base import Phase
+from skyhop.spec.errors import ClusterNotUpError, RequestCancelled
+from skyhop.store.records import Cause, Job
+from skyhop.wire.requests import Failure
+from skyhop.wire.statuses import JobStatus
+
+_NOTHING_YET = Part()
+
+
+def follow(step: Step) -> None:
+    for job in step.jobs:
+        if job.holders:
+            _follow(step, job)
+        elif job.verdict is not None:
+            _seal(step, job)
+        elif step.cluster.goal != "up":
+            _judge(job, JobStatus.CANCELLED, "cancelled", _goal_reason(step))
+            _seal(step, job)
+
+
+def close_all(step: Step, reason: str) -> None:
+    """The nodes are going, whatever they still had to say."""
+    for job in step.open_jobs:
+        if job.verdict is None:
+            _judge(job, JobStatus.CANCELLED, "cancelled", f"Cancelled because {reason}.")
+        _seal(step, job)
+
+
+def _follow(step: Step, job: Job) -> None:
+    parts = {rank: step.view(rank).parts.get(job.id, _NOTHING_YET) for rank in job.holders}
+    if job.verdict is None and any(part.ending == "withdrawn" for part in parts.values()):
+        job.passed_over += job.ranks
+        job.ranks, job.holders, job.delivered = (), {}, False
+        return
+    _note_progress(job, parts)
+    if job.verdict is None:
+        _look_for_verdict(step, job, parts)
+    unended = [rank for rank, part in parts.items() if part.ending is None and step.view(rank).connected]
+    if job.verdict is None:
+        if all(part.ready for part in parts.values()):
+            step.actions += [Go(r, job.holders[r], job.id) for r in unended if "run" not in parts[r].pids]
+        return
+    step.actions += [
+        Cancel(rank, job.holders[rank], job.id) for rank in unended if not step.view(rank).retiring
+    ]
+    if job.cause in ("lost", "undelivered") and job.ended_at is None:
+        # Its other nodes may take a while to stop it, or never answer; the result is already certain.
+        job.status, job.ended_at = job.verdict, step.seen.now
+    if all(_is_settled(step, job, rank) for rank in job.holders):
+        ends = [part.ended_at for part in parts.values() if part.ended_at]
+        job.ended_at = job.ended_at or (max(*ends, job.started_at or job.submitted_at) if ends else None)
+        _seal(step, job)
+    elif all(part.ending for part in parts.values()):
+        step.caught_up = False
+
+
+def _note_progress(job: Job, parts: dict[int, Part]) -> None:
+    if job.status.is_terminal():
+        return
+    if starts := [part.started_at for part in parts.values() if part.started_at]:
+        # Nodes tell the time in whole seconds.
+        job.started_at = job.started_at or max(min(starts), job.submitted_at)
+    if any("run" in part.pids for part in parts.values()):
+        job.status = JobStatus.RUNNING
+    elif starts and job.status != JobStatus.RUNNING:
+        job.status = JobStatus.SETTING_UP
+    if all(part.started_at or part.ready or part.ending == "exit" for part in parts.values()):
+        job.delivered = True
+
+
+def _look_for_verdict(step: Step, job: Job, parts: dict[int, Part]) -> None:
+    # Lost nodes first: their peers often fail a moment later, and that is not the program's fault.
+    for rank, part in parts.items():
+        if part.ending == "lost" or (part.ending is None and _is_lost(step, job, rank)):
+            ailing = step.is_dead(rank) or step.view(rank).retiring
+            fate = step.fate(rank) if ailing else f"its process vanished from node {role(rank)}"
+            if step.cluster.goal != "up" and step.cluster.expected_end:
+                _judge(job, JobStatus.CANCELLED, "cancelled", _goal_reason(step))
+            else:
+                _judge(job, JobStatus.FAILED, "lost", f"Its end was not seen: {fate}.")
+            return
+    for rank, part in sorted(parts.items(), key=lambda item: item[1].ended_at or 0):
+        if part.ending == "cancelled":
+            autostopped = (step.view(rank).retiring or "").startswith("auto")
+            reason = "Cancelled because its cluster autostopped." if autostopped else _goal_reason(step)
+            _judge(job, JobStatus.CANCELLED, "cancelled", reason)
+            return
+        if part.ending == "exit" and part.code:
+            _judge_exit(job, rank, part)
+            return
+    if all(part.ending == "exit" for part in parts.values()):
+        job.verdict, job.exit_code = JobStatus.SUCCEEDED, 0
+
+
+def _judge_exit(job: Job, rank: int, part: Part) -> None:
+    in_setup, several = part.stage == "setup", len(job.holders) > 1
+    reason = f"`{part.stage}` exited with code {part.code}{f' on {role(rank)}' * several}"
+    if part.out_of_memory:
+        reason += ": a process was killed for lack of memory (OOM). Ask for more `memory`"
+    reason += ". The other nodes were stopped." if several else "."
+    cause: Cause = "memory" if part.out_of_memory else "setup" if in_setup else "program"
+    _judge(job, JobStatus.FAILED_SETUP if in_setup else JobStatus.FAILED, cause, reason)
+    job.exit_code = part.code
+
+
+def _is_lost(step: Step, job: Job, rank: int) -> bool:
+    if step.seen.nodes is None:
+        return False
+    node = step.node(rank)
+    if node is None or node.uid != job.holders[rank]:
+        return True
+    if node.phase == Phase.EXITED:
+        return contact.has_reported(step, rank)
+    # The job may have ended before the node was deleted, so read the journal first if that can be done.
+    return node.phase == Phase.TERMINATING and (
+        step.view(rank).connected or contact.is_unreachable(step, rank)
+    )
+
+
+def _is_settled(step: Step, job: Job, rank: int) -> bool:
+    """The job no longer runs there, and no more of its output will come."""
+    if job.id in step.view(rank).copied:
+        return True
+    if not _is_lost(step, job, rank):
+        return False
+    node = step.node(rank)
+    if node is None or node.phase != Phase.TERMINATING:
+        return True
+    job.ended_at = job.ended_at or step.seen.now
+    return step.reached(job.ended_at + SHUTDOWN_GRACE_S + 10)
+
+
+def _goal_reason(step: Step) -> str:
+    return f"Cancelled because its cluster was {'taken down' if step.cluster.goal == 'down' else 'stopped'}."
+
+
+def _judge(job: Job, verdict: JobStatus, cause: Cause, reason: str) -> None:
+    job.verdict, job.cause, job.reason = verdict, cause, reason
+
+
+def _seal(step: Step, job: Job) -> None:
+    assert job.verdict is not None
+    job.status, job.sealed, job.ended_at = job.verdict, True, job.ended_at or step.seen.now
+    if not job.delivered and job.failure is None:
+        job.failure = Failure.of(
+            (RequestCancelled if job.cause == "cancelled" else ClusterNotUpError)(job.reason)
+        )
+    if job.id > 0 and job.cause in ("lost", "memory"):
+        step.tell("info", f"Job {job.id} failed. {job.reason}", job.request_id or "")

@@ -1,0 +1,108 @@
+"""When each kind of request is finished. A request only waits: the work follows from the records."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import to_builtins
+
+from skyhop.control.clusters.describe import handle
+from skyhop.control.clusters.step import Step
+from skyhop.spec.errors import ClusterNotUpError, RequestCancelled, SkyhopError
+from skyhop.store.records import Request
+from skyhop.wire.clusters import Launched
+from skyhop.wire.requests import Failure
+from skyhop.wire.statuses import ClusterStatus, RequestStatus
+
+
+def finish(step: Step) -> None:
+    for request in step.requests:
+        _JUDGES[request.name](step, request)
+        if request.status.is_terminal():
+            request.finished_at = step.seen.now
+
+
+def _launch(step: Step, request: Request) -> None:
+    cluster = step.cluster
+    job = next((job for job in step.jobs if job.id in request.job_ids), None)
+    request.failure = request.failure or (job.failure if job else None)
+    if request.failure:
+        # A launch that failed returns once it has left nothing behind, or cannot see to that yet.
+        if cluster.goal != "down" or cluster.ended_at is not None or step.obstacle or not cluster.failure:
+            _fail(request, request.failure.error())
+    elif job and job.delivered:
+        _succeed(request, Launched(job.id if job.id > 0 else None, handle(cluster)))
+
+
+def _start(step: Step, request: Request) -> None:
+    cluster = step.cluster
+    if cluster.failure:
+        _fail(request, cluster.failure.error())
+    elif cluster.goal != "up":
+        _fail(request, RequestCancelled(f"Cluster {cluster.name} was stopped or taken down meanwhile."))
+    elif not cluster.bringing_up and cluster.applied_serial >= cluster.settings_serial:
+        _succeed(request, handle(cluster))
+    elif error := step.gave_up(request.created_at):
+        _fail(request, error)
+
+
+def _autostop(step: Step, request: Request) -> None:
+    cluster = step.cluster
+    if cluster.applied_serial >= request.settings_serial or (cluster.goal != "up" and cluster.autostop):
+        _succeed(request)
+    elif cluster.goal != "up":
+        _fail(request, ClusterNotUpError(f"Cluster {cluster.name} is no longer up."))
+    else:
+        _wait(step, request, "The setting")
+
+
+def _cancel(step: Step, request: Request) -> None:
+    if any(job.id in request.job_ids for job in step.open_jobs):
+        _wait(step, request, "The cancellation")
+    else:
+        _succeed(request, request.job_ids)
+
+
+def _stop(step: Step, request: Request) -> None:
+    if step.cluster.goal != "stopped":
+        _fail(request, RequestCancelled(f"Cluster {step.cluster.name} was started or taken down meanwhile."))
+    elif step.cluster.status == ClusterStatus.STOPPED:
+        _succeed(request)
+    else:
+        _wait(step, request, "The stop")
+
+
+def _down(step: Step, request: Request) -> None:
+    if step.cluster.ended_at is not None:
+        _succeed(request)
+    else:
+        _wait(step, request, "The removal")
+
+
+def _wait(step: Step, request: Request, what: str) -> None:
+    if error := step.gave_up(request.created_at):
+        note = f"{what} is recorded, and takes effect as soon as that is mended."
+        if request.name == "down":
+            note += f" To forget the cluster instead: skyhop down --purge {step.cluster.name}"
+        _fail(request, Failure(Failure.of(error).kind, f"{error}\n{note}").error())
+
+
+def _succeed(request: Request, result: Any = None) -> None:
+    request.status, request.result = RequestStatus.SUCCEEDED, to_builtins(result)
+
+
+def _fail(request: Request, error: SkyhopError) -> None:
+    request.failure = Failure.of(error)
+    request.status = RequestStatus.CANCELLED if isinstance(error, RequestCancelled) else RequestStatus.FAILED
+
+
+_JUDGES: dict[str, Callable[[Step, Request], None]] = {
+    "launch": _launch,
+    "exec": _launch,
+    "start": _start,
+    "autostop": _autostop,
+    "cancel": _cancel,
+    "stop": _stop,
+    "down": _down,
+}

@@ -1,0 +1,182 @@
+"""The cluster reconciler's loop: look, decide and store in one transaction, then act."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from sqlalchemy import Connection
+
+from skyhop.control.clusters.actions import OnNode
+from skyhop.control.clusters.assignment import Target, job_target
+from skyhop.control.clusters.decide import decide
+from skyhop.control.clusters.link import Link
+from skyhop.control.clusters.perform import Performer
+from skyhop.control.clusters.step import Abilities, Obstacle, Seen, Step
+from skyhop.control.effects import Effects
+from skyhop.control.workqueue import WorkQueue
+from skyhop.control.world import World
+from skyhop.node.journal import job_key
+from skyhop.placement.plan import ClusterPlan
+from skyhop.providers.base import HasPorts, Stoppable, SuppliesMountPoints
+from skyhop.spec.errors import SkyhopError
+from skyhop.store import rows
+from skyhop.store.records import Cluster
+from skyhop.wire.requests import Event
+
+_LOOK_LIMIT_S = 2
+
+
+@dataclass
+class _Memory:
+    """All that is kept between passes. Losing it costs only time."""
+
+    since: float
+    effects: Effects
+    plan: ClusterPlan | None
+    links: dict[int, Link] = field(default_factory=dict)
+    unknown: Obstacle | None = None
+
+
+class ClusterRunner:
+    def __init__(self, world: World) -> None:
+        self.on_change: list[Callable[[Cluster], None]] = []  # for reconcilers that own clusters
+        self._world = world
+        self._queue = WorkQueue(self._pass)
+        self._memories: dict[str, _Memory] = {}
+        self._behind: dict[str, asyncio.Event] = {}
+        self._refresh: set[str] = set()
+        world.providers.wake = self.wake
+
+    async def start(self) -> None:
+        """Starting after a crash is an ordinary pass over every cluster that has not ended."""
+        for cluster in await self._world.db.run(rows.find_clusters):
+            self._behind[cluster.id] = asyncio.Event()
+            self.wake(cluster.id)
+
+    async def close(self) -> None:
+        await self._queue.close()
+        await asyncio.gather(*(memory.effects.close() for memory in self._memories.values()))
+
+    def wake(self, cluster_id: str) -> None:
+        self._queue.wake(cluster_id)
+
+    async def read_logs_now(self, cluster_id: str, *, wait: bool) -> None:
+        """Logs that nobody follows are copied at leisure."""
+        memory = self._memories.get(cluster_id)
+        looks = [link.nudge() for link in memory.links.values()] if memory else []
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LOOK_LIMIT_S):
+                for looked in looks if wait else ():
+                    await looked.wait()
+
+    def refresh(self, cluster_id: str) -> None:
+        """Ask the back end itself, not a cache. `catch_up` waits for the answer."""
+        self._refresh.add(cluster_id)
+        self._behind.setdefault(cluster_id, asyncio.Event())
+        self.wake(cluster_id)
+
+    @property
+    def behind(self) -> Collection[str]:
+        """Clusters whose records may be out of date, because the server has just started."""
+        return self._behind.keys()
+
+    async def catch_up(self, cluster_ids: Collection[str], limit_s: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limit_s):
+                for event in [self._behind[key] for key in cluster_ids if key in self._behind]:
+                    await event.wait()
+
+    async def _pass(self, key: str) -> float | None:
+        world = self._world
+        if (memory := self._memories.get(key)) is None:
+            cluster = await world.db.run(lambda db: rows.cluster(db, key))
+            if cluster is None:
+                return None
+            effects = Effects(partial(self.wake, key), world.clock)
+            memory = self._memories[key] = _Memory(world.clock(), effects, cluster.plan)
+        seen = await self._look(key, memory)
+        spans, memory.effects.spans = memory.effects.spans, []
+        step, changed = await world.db.run(partial(_decide_and_store, key, seen, spans))
+        retry_at = self._act(step, memory)
+        if step.caught_up and step.wake_at != seen.now and key in self._behind and key not in self._refresh:
+            self._behind.pop(key).set()
+        if changed:
+            world.signals.notify(key)
+            for listener in self.on_change:
+                listener(step.cluster)
+        if step.cluster.ended_at is not None and not memory.effects.running:
+            del self._memories[key]
+            if event := self._behind.pop(key, None):
+                event.set()
+            return None
+        if step.wake_at == seen.now:
+            self.wake(key)
+        moments = [moment for moment in (step.wake_at, retry_at) if moment is not None]
+        return min(moments) - world.clock() if moments else None
+
+    async def _look(self, key: str, memory: _Memory) -> Seen:
+        clock, effects = self._world.clock, memory.effects
+        seen = Seen(clock(), memory.since, outcomes=dict(effects.outcomes), running=list(effects.running))
+        fresh = key in self._refresh
+        self._refresh.discard(key)
+        if (plan := memory.plan) is None:
+            return seen
+        try:
+            provider = self._world.providers[plan.choice.offer.provider]
+            can_supply = isinstance(provider, SuppliesMountPoints) and not provider.supplies_mount_points(
+                plan
+            )
+            abilities = Abilities(
+                stop=isinstance(provider, Stoppable),
+                ports=isinstance(provider, HasPorts),
+                supply_mount_points=can_supply and bool(plan.mount_points) and not plan.supply_mount_points,
+            )
+            seen = replace(seen, nodes=await provider.observe(plan, fresh=fresh), abilities=abilities)
+            memory.unknown = None
+        except SkyhopError as error:
+            memory.unknown = Obstacle(error, memory.unknown.since if memory.unknown else seen.now)
+        views = {rank: link.view() for rank, link in memory.links.items()}
+        return replace(seen, now=clock(), unknown=memory.unknown, views=views)
+
+    def _act(self, step: Step, memory: _Memory) -> float | None:
+        world, cluster = self._world, step.cluster
+        memory.plan = cluster.plan
+        memory.links = {
+            rank: link for rank, link in memory.links.items() if link.uid == cluster.node_uids.get(rank)
+        }
+        for action in step.actions:
+            if isinstance(action, OnNode) and action.rank not in memory.links:
+                wake = partial(self.wake, cluster.id)
+                memory.links[action.rank] = Link(
+                    cluster.id, action.rank, action.uid, world.logs, wake, world.clock
+                )
+        jobs = {job.id: job for job in step.open_jobs}
+        targets: dict[int, dict[str, Target]] = {rank: {} for rank in memory.links}
+        for job in jobs.values():
+            for rank in job.holders.keys() & targets.keys():
+                targets[rank][job_key(job.id)] = job_target(cluster, job, rank)
+        for rank, link in memory.links.items():
+            link.aim(targets[rank], busy=bool(jobs))
+        performer = Performer(world, cluster, jobs, dict(memory.links), memory.effects.recovered)
+        return memory.effects.keep(step.actions, performer)
+
+
+def _decide_and_store(key: str, seen: Seen, spans: Sequence[Event], db: Connection) -> tuple[Step, bool]:
+    cluster = rows.cluster(db, key)
+    assert cluster is not None
+    jobs, requests = rows.open_jobs(db, key), rows.open_requests(db, key)
+    step = decide(cluster, jobs, requests, seen)
+    changed_jobs = [new for old, new in zip(jobs, step.jobs, strict=True) if new != old]
+    changed_requests = [new for old, new in zip(requests, step.requests, strict=True) if new != old]
+    if step.cluster != cluster:
+        rows.save_cluster(db, step.cluster)
+    for job in changed_jobs:
+        rows.save_job(db, key, job)
+    for request in changed_requests:
+        rows.save_request(db, request)
+    rows.add_events(db, key, [*spans, *step.events])
+    return step, bool(step.cluster != cluster or changed_jobs or changed_requests or step.events)

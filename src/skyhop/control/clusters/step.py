@@ -1,0 +1,148 @@
+"""The inputs of one decision, and the sheet on which its parts write their results."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from skyhop.control.effects import Effect, Outcome
+from skyhop.node.journal import Part
+from skyhop.placement.plan import role
+from skyhop.providers.base import NodeState, Phase
+from skyhop.spec.errors import AccessDenied, CommandError, InvalidRequest, SkyhopError
+from skyhop.store.records import Cluster, Job, Request
+from skyhop.wire.requests import Event, EventKind
+from skyhop.wire.statuses import ClusterStatus
+
+# Those who wait are told of a failure that may pass once it has lasted this long, and they have waited a bit.
+PATIENCE_S = 30
+MIN_WAIT_S = 10
+
+
+@dataclass(frozen=True)
+class View:
+    """What the server has read from a node."""
+
+    uid: str
+    connected: bool = False  # and has read all that there is
+    final: bool = False  # its last report has been read
+    parts: Mapping[int, Part] = field(default_factory=dict)  # by job id
+    copied: Collection[int] = ()  # jobs that ended there, and whose output is all stored
+    retiring: str | None = None
+    retired: bool = False  # and its hooks' output is stored
+
+
+@dataclass(frozen=True)
+class Abilities:
+    stop: bool = False
+    ports: bool = False
+    supply_mount_points: bool = False  # and it does not already
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    error: SkyhopError
+    since: float
+
+    def deadline(self, waiting_since: float) -> float:
+        if isinstance(self.error, AccessDenied | InvalidRequest | CommandError):
+            return self.since
+        return max(self.since + PATIENCE_S, waiting_since + MIN_WAIT_S)
+
+
+@dataclass(frozen=True)
+class Seen:
+    """`outcomes` and `running` were noted before `nodes`, so what a finished action made is there."""
+
+    now: float
+    since: float  # when this server began to look
+    nodes: Mapping[int, NodeState] | None = None  # None: unknown, or there is no plan
+    unknown: Obstacle | None = None
+    views: Mapping[int, View] = field(default_factory=dict)
+    outcomes: Mapping[Effect, Outcome] = field(default_factory=dict)
+    running: Collection[Effect] = ()
+    abilities: Abilities = Abilities()
+
+
+@dataclass
+class Step:
+    cluster: Cluster
+    jobs: Sequence[Job]  # the unsealed ones, oldest first
+    requests: Sequence[Request]  # the unfinished ones
+    seen: Seen
+    actions: list[Effect] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    wake_at: float | None = None
+    obstacle: Obstacle | None = None
+    caught_up: bool = True  # the records reflect all that can be known
+
+    def want(self, action: Effect) -> Outcome | None:
+        """Have `action` run, or stay done. Its outcome, if it has one yet."""
+        self.actions.append(action)
+        return self.seen.outcomes.get(action)
+
+    def done(self, action: Effect) -> bool:
+        """As `want`, where a failure holds up everyone who waits."""
+        outcome = self.want(action)
+        if outcome and outcome.error:
+            self.obstruct(Obstacle(outcome.error, outcome.failing_since))
+        return outcome is not None and outcome.error is None
+
+    def obstruct(self, obstacle: Obstacle) -> None:
+        self.obstacle = self.obstacle or obstacle
+
+    def gave_up(self, waiting_since: float) -> SkyhopError | None:
+        if self.obstacle and self.reached(self.obstacle.deadline(waiting_since)):
+            return self.obstacle.error
+        return None
+
+    def reached(self, moment: float) -> bool:
+        """If it has not been, there will be another pass when it is."""
+        if self.seen.now < moment:
+            self.wake_at = moment if self.wake_at is None else min(self.wake_at, moment)
+        return self.seen.now >= moment
+
+    def again(self) -> None:
+        self.wake_at = self.seen.now
+
+    def is_running(self, *kinds: type[Effect]) -> bool:
+        return any(isinstance(action, kinds) for action in self.seen.running)
+
+    def tell(self, kind: EventKind, message: str, request_id: str | None = None) -> None:
+        self.events.append(Event(self.seen.now, kind, message, request_id))
+
+    def show(self, status: ClusterStatus, reason: str = "") -> None:
+        if reason and reason != self.cluster.reason:
+            self.tell("wait", reason)
+        self.cluster.status, self.cluster.reason = status, reason
+
+    @property
+    def ranks(self) -> range:
+        return range(self.cluster.wanted.num_nodes)
+
+    @property
+    def open_jobs(self) -> list[Job]:
+        return [job for job in self.jobs if not job.sealed]
+
+    def node(self, rank: int) -> NodeState | None:
+        """The node that the record knows by that rank, if it still exists."""
+        found = (self.seen.nodes or {}).get(rank)
+        return found if found and found.uid == self.cluster.node_uids.get(rank) else None
+
+    def view(self, rank: int) -> View:
+        uid = self.cluster.node_uids.get(rank, "")
+        found = self.seen.views.get(rank)
+        return found if found and found.uid == uid else View(uid)
+
+    def is_dead(self, rank: int) -> bool:
+        node = self.node(rank)
+        return node is None or node.phase in (Phase.TERMINATING, Phase.EXITED)
+
+    def fate(self, rank: int) -> str:
+        """What became of a dead or dying node."""
+        node, retiring = self.node(rank), self.view(rank).retiring
+        if retiring in ("autostop", "autodown"):
+            return f"node {role(rank)} autostopped"
+        if node is None:
+            return f"node {role(rank)} is gone"
+        return f"node {role(rank)} ended: {node.reason.rstrip('.') or 'it was shut down'}"

@@ -1,0 +1,130 @@
+"""A task as the reconciler needs it: the cluster that it wants, and the job that it runs. Pure."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from skyhop.placement.plan import Access, MountPoint, VolumeMount
+from skyhop.spec.errors import InvalidTaskError, NotSupportedError
+from skyhop.spec.types import Autostop, TaskSpec, WaitFor
+from skyhop.store.records import Copy, Payload, Wanted
+from skyhop.wire.files import Uploaded
+from skyhop.wire.sources import is_url, source_key
+
+WORKDIR = "~/sky_workdir"
+MAX_NODES = 1000
+
+
+@dataclass(frozen=True)
+class Submission:
+    task: TaskSpec
+    access: Access
+    uploads: Mapping[str, Uploaded] = field(default_factory=dict)
+    volumes: tuple[VolumeMount, ...] = ()
+    is_launch: bool = True
+    autostop: Autostop | Literal["off"] | None = None  # None leaves the cluster's as it is
+    retry_until_up: bool = False
+    no_setup: bool = False
+    fast: bool = False
+    command: str = ""
+    owner: str | None = None
+
+    def wanted(self) -> Wanted:
+        task = self.task
+        must_stop = isinstance(self.autostop, Autostop) and not self.autostop.down
+        return Wanted(
+            resources=task.resources,
+            num_nodes=task.num_nodes,
+            access=self.access,
+            ordered=task.resources_ordered,
+            mount_points=self.mount_points(),
+            volumes=self.volumes,
+            must_stop=must_stop,
+        )
+
+    def mount_points(self) -> tuple[MountPoint, ...]:
+        absolute = ((path, upload) for path, upload in self._mounts() if path.startswith("/"))
+        return tuple(MountPoint(path, upload.is_folder) for path, upload in absolute)
+
+    def payload(self, *, with_setup: bool) -> Payload:
+        task = self.task
+        copies = [Copy(upload.tree, path) for path, upload in self._mounts()]
+        if task.workdir is not None:
+            copies.insert(0, Copy(self._upload(source_key(task.workdir)).tree, WORKDIR))
+        setup = task.setup if with_setup else None
+        return Payload(setup or None, task.run or None, {**task.envs, **task.secrets}, tuple(copies))
+
+    def _mounts(self) -> list[tuple[str, Uploaded]]:
+        sources = self.task.file_mounts.items() if self.is_launch else ()
+        return [
+            (destination(path), self._upload(source)) for path, source in sources if isinstance(source, str)
+        ]
+
+    def _upload(self, key: str) -> Uploaded:
+        if key not in self.uploads:
+            raise InvalidTaskError(f"The task needs {key}, which the client did not upload.")
+        return self.uploads[key]
+
+
+def destination(path: str) -> str:
+    """Absolute, or under `~/`."""
+    if path.startswith("/"):
+        return "/" + posixpath.normpath(path).lstrip("/")
+    in_home = path == "~" or path.startswith("~/")
+    relative = posixpath.normpath(path[2:].lstrip("/") if in_home else f"{WORKDIR[2:]}/{path}")
+    if relative.split("/")[0] == "..":
+        raise InvalidTaskError(
+            f"The mount destination {path} leads out of the home folder. Use a path under ~/."
+        )
+    return f"~/{relative}"
+
+
+def resolve_autostop(
+    task: TaskSpec, idle_minutes: int | None, wait_for: WaitFor | None, *, down: bool
+) -> Autostop | Literal["off"] | None:
+    """Flags beat the file."""
+    written = task.resources[0].autostop
+    if idle_minutes is None and not down:
+        if not isinstance(written, Autostop):
+            return written
+        idle_minutes, down = written.idle_minutes, written.down
+    if idle_minutes is not None and idle_minutes < 0:
+        return "off"
+    if isinstance(written, Autostop):
+        idle_minutes = written.idle_minutes if idle_minutes is None else idle_minutes
+        wait_for = wait_for or written.wait_for
+    # As in SkyPilot, a launch never asks for less than a minute.
+    return Autostop(max(1, idle_minutes or 0), down, wait_for or "jobs_and_ssh")
+
+
+def check_runnable(task: TaskSpec, *, is_launch: bool) -> list[str]:
+    """Refuses what cannot run yet, and returns warnings for what will be ignored."""
+    if task.num_nodes > MAX_NODES:
+        raise InvalidTaskError(f"num_nodes is {task.num_nodes}; the limit is {MAX_NODES}.")
+    if task.managed_secrets:
+        raise NotSupportedError(
+            f"The server holds no secrets. Pass {', '.join(task.managed_secrets)} with --secret NAME=VALUE."
+        )
+    remote = [
+        path for path, source in task.file_mounts.items() if not isinstance(source, str) or is_url(source)
+    ]
+    if remote and is_launch:
+        raise NotSupportedError(
+            f"file_mounts: {remote[0]} is a bucket or URL, and skyhop does not mount those yet. "
+            "Download it in `setup`, or use a volume."
+        )
+    asked = task.resources[0]
+    unused = {
+        "`service` is ignored: this runs the task once, and skyhop does not serve yet.": task.service,
+        "`pool` is ignored: this runs the task once.": task.pool,
+        "`event_callback` is ignored: it is for managed jobs.": task.event_callback,
+        "`job_recovery` is ignored: it is for managed jobs.": asked.job_recovery,
+        "`inputs` and `outputs` are ignored: no back end here charges for egress.": task.inputs
+        or task.outputs,
+        "SKYPILOT_DOCKER_USERNAME and its kin are not used to pull the image. On Kubernetes, set "
+        "imagePullSecrets in pod_config.": "SKYPILOT_DOCKER_PASSWORD" in {**task.envs, **task.secrets},
+    }
+    return [warning for warning, present in unused.items() if present]

@@ -1,0 +1,108 @@
+"""Stopping a cluster or taking it down: jobs end, hooks run, logs are copied, and only then do nodes go."""
+
+from __future__ import annotations
+
+from skyhop.control.clusters import contact, progress
+from skyhop.control.clusters.actions import Create, Discard, OpenPorts, Retire, Stop
+from skyhop.control.clusters.step import Obstacle, Step
+from skyhop.placement.rank import place
+from skyhop.providers.base import Phase
+from skyhop.store.records import Goal
+from skyhop.wire.statuses import ClusterStatus
+
+_SPARE_S = 15
+
+
+def begin(step: Step, goal: Goal, reason: str) -> None:
+    """An end that no user asked for."""
+    cluster = step.cluster
+    cluster.goal, cluster.goal_at, cluster.reason = goal, step.seen.now, reason
+    cluster.status = ClusterStatus.GONE if goal == "down" else ClusterStatus.AUTOSTOPPING
+    if cluster.established:
+        step.tell("info", reason)
+    step.again()
+
+
+def retire(step: Step) -> None:
+    cluster = step.cluster
+    cluster.bringing_up = None
+    if cluster.status == ClusterStatus.UNKNOWN:
+        step.show(ClusterStatus.TERMINATING if cluster.goal == "down" else ClusterStatus.INIT)
+    if cluster.status == ClusterStatus.STOPPED and cluster.goal == "stopped":
+        if not step.seen.nodes:
+            cluster.expected_end = False
+            begin(step, "down", "Its stopped nodes are gone.")
+        return
+    hooks_s = sum(hook.timeout_s for hook in cluster.hooks)
+    deadline = max(cluster.goal_at, step.seen.since) + cluster.grace_s + hooks_s + _SPARE_S
+    if not all([_has_finished(step, rank) for rank in step.ranks]) and not step.reached(deadline):  # noqa: C419
+        return
+    step.obstacle = None
+    if cluster.goal == "down":
+        abandon(step, "its cluster was taken down")
+        return
+    progress.close_all(step, "its cluster was stopped")
+    if not step.is_running(Create) and step.done(Stop(cluster.revision)):
+        cluster.status, cluster.autostop = ClusterStatus.STOPPED, None
+        cluster.applied_serial = cluster.settings_serial
+        step.tell("phase", "Stopped")
+
+
+def _has_finished(step: Step, rank: int) -> bool:
+    cluster, node, view = step.cluster, step.node(rank), step.view(rank)
+    if node is None or node.phase in (Phase.PENDING, Phase.SILENT) or cluster.purged or view.retired:
+        return True
+    if node.phase == Phase.EXITED:
+        return contact.has_reported(step, rank)
+    has_hooks = bool(cluster.hooks) and cluster.established
+    if not (has_hooks or any(rank in job.holders for job in step.open_jobs)):
+        return True
+    if view.connected:
+        step.want(Retire(rank, node.uid, "down" if cluster.goal == "down" else "stop"))
+    # A node that is retiring breaks the connection as it ends, and then has a report to be read.
+    return not view.retiring and contact.is_unreachable(step, rank, tries=5)
+
+
+def abandon(step: Step, reason: str) -> None:
+    progress.close_all(step, reason)
+    drop_plan(step)
+
+
+def drop_plan(step: Step) -> None:
+    cluster = step.cluster
+    assert cluster.plan is not None
+    plan = cluster.plan
+    elsewhere = (old for old in cluster.given_up if place(old.choice.offer) != place(plan.choice.offer))
+    cluster.given_up, cluster.given_up_at = (*elsewhere, plan), step.seen.now
+    cluster.discards += (plan,)
+    cluster.generation += 1
+    cluster.plan, cluster.established, cluster.bringing_up = None, False, "raise"
+    cluster.node_uids, cluster.stopped_uids, cluster.node_ips, cluster.opened_ports = {}, {}, {}, ()
+    cluster.settings_serial += 1
+    # They were meant for the plan that is going.
+    step.actions.clear()
+
+
+def discard(step: Step) -> None:
+    cluster = step.cluster
+    # A create that is still in flight could land after the delete.
+    if not step.is_running(Create, OpenPorts) or cluster.plan:
+        for plan in cluster.discards:
+            outcome = step.want(Discard(plan.generation, plan))
+            if outcome and (outcome.error is None or cluster.purged):
+                cluster.discards = tuple(other for other in cluster.discards if other is not plan)
+                step.again()
+            elif outcome and outcome.error and cluster.goal == "down":
+                step.obstruct(Obstacle(outcome.error, outcome.failing_since))
+                step.show(ClusterStatus.TERMINATING, f"Still deleting: {outcome.error}")
+    if cluster.goal == "down" and cluster.plan is None and not cluster.discards and cluster.ended_at is None:
+        progress.close_all(step, "its cluster was taken down")
+        if cluster.status != ClusterStatus.GONE:
+            cluster.reason = cluster.failure.message if cluster.failure else "It was taken down."
+        cluster.status, cluster.ended_at, cluster.hooks, cluster.hook_env = (
+            ClusterStatus.GONE,
+            step.seen.now,
+            (),
+            {},
+        )
+        step.tell("phase", "Removed")

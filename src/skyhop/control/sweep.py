@@ -1,0 +1,89 @@
+"""Housekeeping: strays in the back ends, and old records, logs and uploads in the store."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection
+
+from sqlalchemy import Connection
+
+from skyhop.control.clusters.perform import delete
+from skyhop.control.world import World
+from skyhop.placement.plan import ClusterPlan
+from skyhop.providers.base import Owned
+from skyhop.spec.errors import SkyhopError
+from skyhop.store import rows
+
+_log = logging.getLogger(__name__)
+
+INTERVAL_S = 300
+_DAY_S = 86400
+# A create whose reply was lost can land after its cluster was removed, but not this long after.
+_LATE_ARRIVAL_S = 3 * INTERVAL_S
+
+
+class Sweeper:
+    def __init__(self, world: World, retention_s: float = 30 * _DAY_S) -> None:
+        self.trees_in_use: list[Callable[[Connection], Collection[str]]] = [rows.trees_in_use]
+        self._world = world
+        self._retention_s = retention_s
+
+    async def run(self) -> None:
+        # At the start, the server may have been off since anything was given up.
+        look_back_s = _DAY_S
+        while True:
+            try:
+                if await self._remove_strays(look_back_s):
+                    look_back_s = _LATE_ARRIVAL_S
+                await self._forget()
+            except Exception:
+                _log.exception("The sweep failed, and will be tried again")
+            await asyncio.sleep(INTERVAL_S)
+
+    async def _remove_strays(self, look_back_s: float) -> bool:
+        """Only where something was lately given up, so that an idle cluster costs no calls."""
+        since = self._world.clock() - look_back_s
+        clusters = await self._world.db.run(lambda db: rows.find_clusters(db, ended_since=since))
+        plans = [plan for cluster in clusters for plan in cluster.given_up if cluster.given_up_at >= since]
+        places = {rows.encode([p.choice.offer.provider, p.choice.offer.region, p.access]): p for p in plans}
+        return all(await asyncio.gather(*map(self._sweep, places.values())))
+
+    async def _sweep(self, plan: ClusterPlan) -> bool:
+        world = self._world
+        try:
+            # The back end first: whatever it shows was recorded before it was made.
+            found = await world.providers[plan.choice.offer.provider].list(plan)
+            for stray in await world.db.run(lambda db: [owned for owned in found if _is_stray(db, owned)]):
+                _log.warning(
+                    "Removing a stray: generation %d of cluster %s", stray.generation, stray.cluster_id
+                )
+                await delete(world, plan, stray)
+        except SkyhopError as error:
+            _log.info("Cannot sweep for %s: %s", plan.name, error)
+            return False
+        return True
+
+    async def _forget(self) -> None:
+        world, now = self._world, self._world.clock()
+
+        def forget(db: Connection) -> tuple[list[str], set[str]]:
+            rows.forget_requests(db, now - 7 * _DAY_S)
+            return rows.forget_clusters(db, now - self._retention_s), {
+                t for f in self.trees_in_use for t in f(db)
+            }
+
+        forgotten, keep = await world.db.run(forget)
+        for cluster_id in forgotten:
+            await world.logs.remove(cluster_id)
+        await world.files.collect(keep, now - 7 * _DAY_S)
+
+
+def _is_stray(db: Connection, owned: Owned) -> bool:
+    """A cluster that the database has never heard of is left alone: it may be a restored backup."""
+    cluster = rows.cluster(db, owned.cluster_id)
+    if cluster is None:
+        return False
+    return owned.generation < cluster.generation and all(
+        p.generation != owned.generation for p in cluster.discards
+    )

@@ -1,0 +1,32 @@
+"""What reconcilers and routes act on. A simulation swaps the providers, the nodes and the clock."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+
+from skyhop.node.channel import Channel
+from skyhop.node.driver import Driver
+from skyhop.providers.registry import Providers
+from skyhop.store.database import Database
+from skyhop.store.files import FileStore
+from skyhop.store.logs import LogStore
+from skyhop.store.signals import Signals
+
+Connect = Callable[
+    [Callable[[Sequence[str]], Awaitable[Channel]], str, Callable[[], None]],
+    AbstractAsyncContextManager[Driver],
+]
+
+
+@dataclass(frozen=True)
+class World:
+    db: Database
+    files: FileStore
+    logs: LogStore
+    signals: Signals
+    providers: Providers
+    connect: Connect = Driver.connect
+    clock: Callable[[], float] = time.time

@@ -1,0 +1,211 @@
+"""What the server can ask of a node, each as one script that is safe to repeat."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from skyhop.node import templates
+from skyhop.node.boot import script
+from skyhop.node.channel import Channel
+from skyhop.node.journal import Stage, hook_key
+from skyhop.node.session import Reply, Session
+from skyhop.node.shell import quote, write_file
+from skyhop.node.sync import Source, sync
+from skyhop.spec.errors import CommandError
+from skyhop.spec.types import Autostop, Hook
+
+READ_BYTES = 2 << 20
+_BLOCK_BYTES = 4096
+_WAKE = b"echo 1<>wake\n"
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One node's share of a job."""
+
+    key: str
+    label: str  # its folder in ~/sky_logs
+    scripts: Mapping[Stage, str]
+    env: Mapping[str, str] = field(repr=False)
+    stage_env: Mapping[Stage, Mapping[str, str]] = field(default_factory=dict)
+    milli_devices: int = 0
+    gated: bool = False  # `run` waits for `go`
+
+
+@dataclass(frozen=True)
+class Cursor:
+    key: str
+    stage: Stage
+    offset: int
+
+
+@dataclass(frozen=True)
+class Query:
+    journal_offset: int
+    logs: Sequence[Cursor]
+    copied: Collection[str]  # jobs that the node need not report when it ends
+    busy: bool  # keep the idle timer from running while this session lasts
+    pauses_s: Sequence[float]  # between looks for more output; the last one repeats
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Anything shorter than `READ_BYTES` reached the end of its file."""
+
+    journal: bytes
+    logs: Sequence[bytes]
+
+
+class Driver:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(
+        cls, run: Callable[[Sequence[str]], Awaitable[Channel]], root: str, on_news: Callable[[], None]
+    ) -> AsyncIterator[Driver]:
+        async with Session.open(run, root, on_news) as session:
+            yield cls(session)
+
+    async def sync(self, source: Source, tree: str, destination: str, *, confine: bool) -> None:
+        await sync(self._session, source, tree, destination, confine=confine)
+
+    async def run(self, text: bytes) -> Reply:
+        """Any sh text, with `$root` and `$home` set."""
+        return await self._session.run(text)
+
+    async def submit(self, job: Assignment) -> None:
+        """Queue the job, unless the node has ever had it."""
+        key = job.key.encode()
+        files = {"need": f"{job.milli_devices}\n", **({"gated": ""} if job.gated else {})}
+        await self._run(
+            "queue the job",
+            # In this order, because a job only ever moves from the queue to jobs/.
+            b"[ ! -d queue/%s ] && [ ! -d jobs/%s ] || { %s exit; }\n" % (key, key, _WAKE),
+            _stage(job, files),
+            b': >unsent/%s\nmv "$d" queue/%s\n' % (key, key),
+            _WAKE,
+            b'set +e; [ -d "$home/sky_logs" ] || mkdir "$home/sky_logs"\n',
+            b'ln -s "$root/jobs/%s" "$home/sky_logs/"%s; :\n' % (key, quote(job.label)),
+        )
+
+    async def go(self, key: str) -> None:
+        await self._run("start the job", b": >jobs/%s/go\n" % key.encode(), _WAKE)
+
+    async def cancel(self, key: str, grace_s: int) -> None:
+        """Also bars a job that has yet to arrive."""
+        await self._order(f"{key}.cancel", str(grace_s))
+
+    async def withdraw(self, key: str) -> None:
+        """Take the job back if it is still queued. The journal tells whether it was."""
+        await self._order(f"{key}.withdraw", "now")
+
+    async def retire(self, event: str, grace_s: int) -> None:
+        """Cancel the jobs, run the event's hooks and end the supervisor."""
+        await self._order("retire", f"{event} {grace_s}")
+
+    async def furnish(self, links: Mapping[str, str]) -> None:
+        """Put skyhop's templates in the home folder, and link paths under it to where they are mounted."""
+        linking = (
+            b'p="$home/"%s; [ -L "$p" ] || { mkdir -p "${p%%/*}"; rmdir "$p" 2>/dev/null || [ ! -e "$p" ] ||'
+            b' { echo "$p is not empty"; exit 1; }; ln -s %s "$p"; }\n' % (quote(path), quote(target))
+            for path, target in links.items()
+        )
+        await self._run("prepare the home folder", *linking, b"set +e\n", templates.install_script())
+
+    async def configure(
+        self, serial: int, autostop: Autostop | None, hooks: Sequence[Hook], env: Mapping[str, str]
+    ) -> None:
+        """Replace the idle timer's setting, which restarts it, and the hooks."""
+        steps = [b"rm -rf hooks/* autostop\n"]
+        for index, hook in enumerate(hooks):
+            for event in hook.events:
+                key = hook_key(serial, event, index)
+                job = Assignment(key, key, {"run": hook.run}, env)
+                steps += [
+                    _stage(job, {"timeout": f"{hook.timeout_s}\n"}),
+                    b'mv "$d" hooks/%s\n' % key.encode(),
+                ]
+        steps.append(b"echo now >orders/touch\n")
+        if autostop:
+            action = "down" if autostop.down else "stop"
+            steps.append(
+                write_file(b"autostop", f"{autostop.idle_minutes * 60} {autostop.wait_for} {action}\n")
+            )
+        await self._run("apply autostop and hooks", *steps, _WAKE)
+
+    async def look(self, query: Query) -> Answer:
+        """Read what is new, and have the node send news when one of these logs grows again."""
+        token = secrets.token_hex(12)
+        logs = [f"jobs/{cursor.key}/{cursor.stage}.log" for cursor in query.logs]
+        lines = ["exec 2>/dev/null", f"echo {token} >watch"]
+        if query.copied:
+            lines.append("rm -f " + " ".join(f"unsent/{key}" for key in query.copied))
+        if query.busy:
+            lines.append("true >holds/busy.$$")
+        else:
+            lines.append("[ ! -e holds/busy.$$ ] || { rm holds/busy.$$; echo 1<>wake; }")
+        if logs:
+            lines.append(f"sizes() {{ ls -ln {' '.join(logs)}; }}; before=$(sizes)")
+        lines.append(_read("journal", query.journal_offset))
+        for log, cursor in zip(logs, query.logs, strict=True):
+            lines += [f"echo {cursor.offset} >{log}.sent", f"printf {token}", _read(log, cursor.offset)]
+        if logs:
+            lines.append(_watcher(token, query.pauses_s))
+        reply = await self._session.run("\n".join(lines).encode())
+        offsets = [query.journal_offset, *(cursor.offset for cursor in query.logs)]
+        pieces = reply.output.split(token.encode())
+        if len(pieces) != len(offsets):
+            raise CommandError(f"The node could not be read: {_text(reply.output)}")
+        journal, *read = (
+            piece[at % _BLOCK_BYTES :][:READ_BYTES] for piece, at in zip(pieces, offsets, strict=True)
+        )
+        return Answer(journal, read)
+
+    async def _order(self, name: str, content: str) -> None:
+        await self._run("pass an order", write_file(b"orders/" + name.encode(), content + "\n"), _WAKE)
+
+    async def _run(self, purpose: str, *steps: bytes) -> None:
+        reply = await self._session.run(b"set -e\n" + b"".join(steps))
+        if reply.code:
+            raise CommandError(f"The node could not {purpose}: {_text(reply.output)}")
+
+
+def _stage(job: Assignment, extra: Mapping[str, str]) -> bytes:
+    """Writes the job's folder as `$d`, out of the supervisor's sight."""
+    files: dict[str, str | bytes] = {"enter.sh": script("enter.sh"), "env": _exports(job.env), **extra}
+    for stage, text in job.scripts.items():
+        files |= {f"{stage}.sh": text, f"{stage}.env": _exports(job.stage_env.get(stage, {}))}
+    head = b"d=tmp/%s; mkdir -m 700 $d\n" % secrets.token_hex(8).encode()
+    return head + b"".join(write_file(b"$d/" + name.encode(), content) for name, content in files.items())
+
+
+def _exports(env: Mapping[str, str]) -> bytes:
+    return b"".join(b"export %s\n" % quote(f"{name}={value}") for name, value in env.items())
+
+
+def _read(path: str, offset: int) -> str:
+    # dd, because BusyBox's tail reads its way to an offset instead of seeking.
+    return (
+        f"dd if={path} bs={_BLOCK_BYTES} skip={offset // _BLOCK_BYTES} count={READ_BYTES // _BLOCK_BYTES + 1}"
+    )
+
+
+def _watcher(token: str, pauses_s: Sequence[float]) -> str:
+    """A loop that pokes once, unless a later look replaces it or the session ends."""
+    return (
+        f"set -- {' '.join(f'{pause:g}' for pause in pauses_s)}\n"
+        "while sleep $1 || sleep 1; read -r newest <watch && kill -0 $$ && "
+        f'[ "$newest" = {token} ]; do\n'
+        '[ "$(sizes)" = "$before" ] || { echo >&4; break; }\n'
+        "[ $# = 1 ] || shift\n"
+        "done >/dev/null &"
+    )
+
+
+def _text(output: bytes) -> str:
+    return output[-500:].decode(errors="replace").strip() or "it gave no reason; its disk may be full"

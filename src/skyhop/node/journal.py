@@ -1,0 +1,98 @@
+"""The node's journal: one line for each thing that happened to a job, or to the node.
+
+A job can write to the file, so a line that makes no sense is skipped.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+Stage = Literal["setup", "run"]
+Ending = Literal["exit", "cancelled", "lost", "withdrawn"]
+
+_LINE = re.compile(rb"skyhop1 ([\w.]{1,64}) (\d{1,12}) ([a-z]+) ?([a-z]*) ?(\d{0,18}) *")
+_MAX_LINE_BYTES = 256
+
+
+@dataclass(frozen=True)
+class Part:
+    """A job, as far as one node has it."""
+
+    pids: dict[Stage, int] = field(default_factory=dict)  # of the stages that have started
+    ready: bool = False  # it reached the gate
+    started_at: float | None = None
+    ending: Ending | None = None
+    ended_at: float | None = None
+    stage: Stage = "run"  # that `code` is of
+    code: int = 0
+    out_of_memory: bool = False  # the kernel killed something on the node while it ran
+    sizes: dict[Stage, int] = field(default_factory=dict)  # of its logs, told when the node retired
+
+
+def job_key(job_id: int) -> str:
+    """Padded, because the supervisor takes its queue in the order of the names."""
+    return f"{job_id:09d}"
+
+
+def hook_key(serial: int, event: str, index: int) -> str:
+    return f"hook{serial}.{event}.{index:02d}"
+
+
+def hook_event(key: str) -> str | None:
+    found = re.fullmatch(r"hook\d+\.(stop|down|preemption)\.\d+", key)
+    return found[1] if found else None
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.parts: dict[str, Part] = {}
+        self.hooks: set[str] = set()
+        self.retiring: str | None = None  # stop, down, autostop, autodown or preemption
+        self.retired = False
+        self.offset = 0
+        self._unfinished = b""
+
+    def feed(self, data: bytes) -> None:
+        self.offset += len(data)
+        *lines, rest = (self._unfinished + data).split(b"\n")
+        self._unfinished = rest[-_MAX_LINE_BYTES:]
+        for line in lines:
+            self.apply(line)
+
+    def apply(self, line: bytes) -> None:
+        if not (found := _LINE.fullmatch(line)):
+            return
+        key, at, event, word, digits = (group.decode() for group in found.groups())
+        if key == "node":
+            self._apply_to_node(event, word)
+            return
+        self.parts[key] = _advance(self.parts.get(key, Part()), float(at), event, word, int(digits or 0))
+        if hook_event(key):
+            self.hooks.add(key)
+
+    def _apply_to_node(self, event: str, word: str) -> None:
+        if event == "boot":
+            self.retiring, self.retired = None, False
+        elif event == "retiring":
+            self.retiring = word
+        elif event == "retired":
+            self.retired = True
+
+
+def _advance(part: Part, at: float, event: str, word: str, number: int) -> Part:
+    stage: Stage = "setup" if "setup" in (event, word) else "run"
+    if event == "size":
+        return replace(part, sizes={**part.sizes, stage: number})
+    if event in ("setup", "run"):
+        return replace(part, pids={**part.pids, stage: number}, started_at=part.started_at or at)
+    if event == "oom":
+        return replace(part, out_of_memory=True)
+    if event == "ready":
+        return replace(part, ready=True)
+    endings: tuple[Ending, ...] = ("exit", "cancelled", "lost", "withdrawn")
+    for ending in endings:
+        if event == ending and part.ending is None:
+            return replace(part, ending=ending, ended_at=at, stage=stage, code=number)
+    return part

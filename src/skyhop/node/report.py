@@ -1,0 +1,59 @@
+"""The report that a supervisor prints as it ends: uncopied output in base64, then its journal.
+
+The back end may have rotated its beginning away, so each piece of output says where it belongs.
+"""
+
+from __future__ import annotations
+
+import binascii
+import re
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from skyhop.node.journal import Journal, Stage
+
+_HEADER = re.compile(rb"skyhop1-log ([\w.]{1,64}) (setup|run) (\d{1,18}) (\d{1,10})")
+_BASE64 = re.compile(rb"[A-Za-z0-9+/]+={0,2}")
+_MAX_PIECE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Piece:
+    key: str
+    stage: Stage
+    offset: int
+    pid: int
+    data: bytes
+
+
+async def read_report(chunks: AsyncIterator[bytes], journal: Journal) -> AsyncIterator[Piece]:
+    """Yields the output, and gives the journal's lines to `journal`."""
+    header: re.Match[bytes] | None = None
+    body = bytearray()
+    async for line in _lines(chunks):
+        if header and len(body) < _MAX_PIECE_BYTES and _BASE64.fullmatch(line):
+            body += line
+            continue
+        if header and (data := _decode(body)):
+            stage: Stage = "setup" if header[2] == b"setup" else "run"
+            yield Piece(header[1].decode(), stage, int(header[3]), int(header[4]), data)
+        header, body = _HEADER.fullmatch(line), bytearray()
+        journal.apply(line)
+
+
+def _decode(body: bytearray) -> bytes:
+    try:
+        return binascii.a2b_base64(body[: len(body) // 4 * 4], strict_mode=True)
+    except binascii.Error:
+        return b""
+
+
+async def _lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    rest = b""
+    async for chunk in chunks:
+        *lines, rest = (rest + chunk).split(b"\n")
+        rest = rest[:_MAX_PIECE_BYTES]
+        for line in lines:
+            yield line
+    # A last line with no newline was cut short, and could be misread: `exit run 1` for `exit run 137`.
+    yield b""

@@ -1,0 +1,149 @@
+"""Which offers can serve a request, in the order to try them, and why the others cannot."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from skyhop.placement.offers import Choice, Offer
+from skyhop.spec.accelerators import satisfies
+from skyhop.spec.errors import Scope
+from skyhop.spec.infra import format_infra
+from skyhop.spec.types import Accelerator, ResourceSpec
+
+
+class Refusal(Struct, frozen=True, omit_defaults=True):
+    """A place that was tried, and said no."""
+
+    provider: str
+    region: str | None
+    zone: str | None
+    scope: Scope
+    message: str
+    shape: str | None = None  # what it had no room for; None if it would refuse anything
+
+    def covers(self, choice: Choice) -> bool:
+        depth = {"provider": 1, "region": 2, "zone": 3}[self.scope]
+        offer = choice.offer
+        here = (self.provider, self.region, self.zone)[:depth] == (offer.provider, offer.region, offer.zone)[
+            :depth
+        ]
+        return here and self.shape in (None, shape(choice))
+
+
+@dataclass(frozen=True)
+class Ranking:
+    choices: Sequence[Choice]
+    reasons: Sequence[str]  # one for each place and alternative that nothing fits
+
+
+def rank(alternatives: Sequence[ResourceSpec], offers: Sequence[Offer], *, ordered: bool) -> Ranking:
+    """`offers` come in failover order. The task's own order, if it has one, comes before that."""
+    places: dict[str, list[Offer]] = {}
+    for offer in offers:
+        places.setdefault(place(offer), []).append(offer)
+    pairs = [(asked, name) for name in places for asked in alternatives]
+    if ordered:
+        pairs.sort(key=lambda pair: alternatives.index(pair[0]))
+    choices: list[Choice] = []
+    reasons = []
+    for asked, name in pairs:
+        here = [offer for offer in places[name] if is_at(asked, offer)]
+        fitting = [choice for offer in here if (choice := _cut(asked, offer))]
+        # The exact name first, so that H100 is not served by H100-MEGA while an H100 is there.
+        fitting.sort(key=lambda choice: choice.accelerator != (asked.accelerator and asked.accelerator.name))
+        distinct: dict[str, Choice] = {}
+        for choice in fitting:
+            distinct.setdefault(shape(choice), choice)
+        choices += distinct.values()
+        if here and not fitting:
+            reasons.append(f"{name}: {_shortfall(asked, here)}")
+    return Ranking(choices, list(dict.fromkeys(reasons)))
+
+
+def place(offer: Offer) -> str:
+    return format_infra(offer.provider, offer.region, offer.zone)
+
+
+def shape(choice: Choice) -> str:
+    gpus = f"gpus={choice.accelerator}:{choice.accelerator_count}, " if choice.accelerator else ""
+    return f"{gpus}cpus={choice.cpus:g}, mem={choice.memory_gb:g}" + ", spot" * choice.resources.use_spot
+
+
+def is_at(asked: ResourceSpec, offer: Offer) -> bool:
+    pairs = ((asked.cloud, offer.provider), (asked.region, offer.region), (asked.zone, offer.zone))
+    return all(wanted in (None, there) for wanted, there in pairs)
+
+
+def size(asked: ResourceSpec) -> tuple[float, float]:
+    """CPUs and GB for one node, with SkyPilot's defaults for what is left out."""
+    devices = math.ceil(asked.accelerator.count) if asked.accelerator else 0
+    cpus = asked.cpus.value if asked.cpus else 4 * devices or 2
+    if asked.memory is None:
+        return cpus, cpus * (4 if devices else 1)
+    return cpus, asked.memory.value * (cpus if asked.memory.per_cpu else 1)
+
+
+def _cut(asked: ResourceSpec, offer: Offer) -> Choice | None:
+    if (asked.use_spot and not offer.spot) or not _has_devices(asked.accelerator, offer):
+        return None
+    cpus, memory_gb = size(asked)
+    # A default that the machine cannot meet shrinks to half of it; what the user wrote never does.
+    if offer.cpus is not None and cpus >= offer.cpus and asked.cpus is None:
+        cpus = offer.cpus / 2
+        memory_gb = (
+            memory_gb if asked.memory and not asked.memory.per_cpu else memory_gb * cpus / size(asked)[0]
+        )
+    if offer.memory_gb is not None and memory_gb >= offer.memory_gb and asked.memory is None:
+        memory_gb = math.floor(offer.memory_gb * 50) / 100
+    if cpus > (math.inf if offer.cpus is None else offer.cpus):
+        return None
+    if memory_gb > (math.inf if offer.memory_gb is None else offer.memory_gb):
+        return None
+    if asked.accelerator is None:
+        return Choice(offer, asked, cpus, memory_gb)
+    name = asked.accelerator.name if offer.any_accelerator else offer.accelerator
+    return Choice(offer, asked, cpus, memory_gb, name, math.ceil(asked.accelerator.count))
+
+
+def _has_devices(wanted: Accelerator | None, offer: Offer) -> bool:
+    if wanted is None or offer.any_accelerator:
+        return wanted is None or wanted.name is not None
+    return (
+        bool(offer.accelerator and satisfies(wanted, offer.accelerator))
+        and wanted.count <= offer.accelerator_count
+    )
+
+
+def _shortfall(asked: ResourceSpec, offers: Sequence[Offer]) -> str:
+    if asked.use_spot and not any(offer.spot for offer in offers):
+        return "it has no spot machines. Drop `use_spot`."
+    able = [offer for offer in offers if _has_devices(asked.accelerator, offer)]
+    if not able:
+        assert asked.accelerator is not None
+        return f"no node has {describe(asked.accelerator)}; {_devices_on_offer(offers)}."
+    cpus, memory_gb = size(asked)
+    largest = max(able, key=lambda offer: (offer.cpus or 0, offer.memory_gb or 0))
+    return (
+        f"no node is big enough for {cpus:g} CPUs and {memory_gb:g} GB; the largest has "
+        f"{largest.cpus or 0:g} CPUs and {largest.memory_gb or 0:.1f} GB. Lower `cpus` or `memory`."
+    )
+
+
+def _devices_on_offer(offers: Iterable[Offer]) -> str:
+    most: dict[str, int] = {}
+    for offer in offers:
+        if offer.accelerator:
+            most[offer.accelerator] = max(most.get(offer.accelerator, 0), offer.accelerator_count)
+    if not most:
+        return "it has no accelerators"
+    return "the most on one node is " + ", ".join(f"{name}:{count}" for name, count in sorted(most.items()))
+
+
+def describe(wanted: Accelerator) -> str:
+    if wanted.name is None and wanted.memory is not None:
+        return f"{wanted.memory.value:g}GB{'+' * wanted.memory.at_least}:{wanted.count:g}"
+    return f"{wanted.name}:{wanted.count:g}"

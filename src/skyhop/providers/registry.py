@@ -1,0 +1,62 @@
+"""Providers by name, each imported and built on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib import import_module, metadata
+from pathlib import Path
+
+from skyhop.providers.base import Host, Provider
+from skyhop.spec.errors import NotSupportedError
+from skyhop.spec.infra import display_name
+
+Factory = Callable[[Host], Provider]
+
+# In failover order.
+_BUILT_IN = {
+    "kubernetes": "skyhop.providers.kubernetes:KubernetesProvider",
+    "ssh": "skyhop.providers.ssh:SSHProvider",
+    "slurm": "skyhop.providers.slurm:SlurmProvider",
+    "local": "skyhop.providers.local:LocalProvider",
+}
+
+
+def installed() -> dict[str, Factory]:
+    plugins = {point.name.lower(): point.value for point in metadata.entry_points(group="skyhop.providers")}
+    targets = {**_BUILT_IN, **{name: target for name, target in plugins.items() if name not in _BUILT_IN}}
+    return {name: partial(_build, target) for name, target in targets.items()}
+
+
+def _build(target: str, host: Host) -> Provider:
+    module, _, name = target.partition(":")
+    try:
+        factory: Factory = getattr(import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise NotSupportedError(f"The provider {target} cannot be loaded: {error}. Reinstall it.") from None
+    return factory(host)
+
+
+class Providers:
+    def __init__(self, factories: Mapping[str, Factory], installation: str, state_dir: Path) -> None:
+        self.names = tuple(factories)
+        self.installation = installation
+        self.wake: Callable[[str], None] = lambda _: None  # set by the reconciler
+        self._factories = factories
+        self._state_dir = state_dir
+        self._built: dict[str, Provider] = {}
+
+    def __getitem__(self, name: str) -> Provider:
+        if name not in self._built:
+            if name not in self._factories:
+                raise NotSupportedError(
+                    f"skyhop cannot run on {display_name(name)} yet. Pick one of {', '.join(self.names)} "
+                    "with --infra."
+                )
+            host = Host(self.installation, self._state_dir / name, lambda key: self.wake(key))
+            self._built[name] = self._factories[name](host)
+        return self._built[name]
+
+    async def close(self) -> None:
+        for provider in self._built.values():
+            await provider.close()

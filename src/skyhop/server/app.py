@@ -1,0 +1,75 @@
+"""The HTTP application."""
+
+from __future__ import annotations
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from skyhop._version import __version__
+from skyhop.server.calls import reply
+from skyhop.server.context import Context
+from skyhop.server.routes import (
+    accelerators,
+    backends,
+    clusters,
+    files,
+    hosts,
+    jobs,
+    launches,
+    logs,
+    requests,
+    server,
+    tunnels,
+    volumes,
+)
+from skyhop.spec import errors
+from skyhop.wire.requests import Failure
+
+_ROUTES = (
+    server,
+    launches,
+    clusters,
+    logs,
+    requests,
+    files,
+    backends,
+    accelerators,
+    hosts,
+    jobs,
+    tunnels,
+    volumes,
+)
+_NOT_FOUND = (
+    errors.ClusterDoesNotExist,
+    errors.JobNotFoundError,
+    errors.RequestNotFoundError,
+    errors.VolumeNotFoundError,
+)
+
+
+def create_app(context: Context) -> FastAPI:
+    # The interactive pages are off, because they load scripts from another host.
+    app = FastAPI(title="skyhop", version=__version__, docs_url=None, redoc_url=None)
+    app.state.context = context
+    for module in _ROUTES:
+        app.include_router(module.router)
+    for kind in (errors.SkyhopError, HTTPException, RequestValidationError, Exception):
+        app.add_exception_handler(kind, _explain)
+    return app
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, errors.SkyhopError):
+        return reply(Failure.of(error), 404 if isinstance(error, _NOT_FOUND) else 400)
+    if isinstance(error, HTTPException):
+        message = (
+            f"{request.method} {request.url.path}: {error.detail}. Client and server may differ in version."
+        )
+        return reply(Failure("NotSupportedError", message), error.status_code)
+    if isinstance(error, RequestValidationError):
+        problems = "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors())
+        return reply(Failure("SkyhopError", f"The request is not valid. {problems}."), 422)
+    cause = getattr(error, "orig", None) or error
+    message = f"The server failed: {type(cause).__name__}: {cause}. `skyhop api logs` has the details."
+    return reply(Failure("SkyhopError", message), 500)

@@ -1,0 +1,94 @@
+"""Makes this process the one server of a state folder, and gives it a socket that only its user can reach."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import re
+import socket
+import stat
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from skyhop._version import __version__
+from skyhop.spec.errors import ApiServerConnectionError
+from skyhop.wire.home import Address, Home
+
+_NETWORK_TYPES = re.compile(
+    r"nfs\d*|cifs|smb\w*|lustre|gpfs|beegfs|ceph|afs|panfs|wekafs|fuse\.(sshfs|glusterfs)"
+)
+_MAX_SOCKET_PATH = 100
+# Not every network file system shares its locks, so a server there also keeps its address file fresh.
+_STALE_S = 60
+
+
+def claim(home: Home) -> tuple[socket.socket, Address]:
+    home.make()
+    on_network_disk = is_on_network_disk(home.path)
+    # Never closed: the lock lasts exactly as long as the process.
+    lock = os.open(home.server_lock, os.O_CREAT | os.O_RDWR, 0o600)
+    other = home.address()
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise _taken(home, other) from None
+    if on_network_disk and other and other.host != socket.gethostname():
+        with suppress(FileNotFoundError):
+            if time.time() - home.address_file.stat().st_mtime < _STALE_S:
+                raise _taken(home, other)
+    path = _socket_path(home, on_network_disk=on_network_disk)
+    path.unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(path))
+    listener.listen(1024)
+    return listener, Address(str(path), socket.gethostname(), os.getpid(), __version__, on_network_disk)
+
+
+def publish(home: Home, address: Address) -> None:
+    draft = home.address_file.with_suffix(".part")
+    draft.write_bytes(msgspec.json.encode(address))
+    draft.replace(home.address_file)
+
+
+def is_on_network_disk(path: Path) -> bool:
+    real = os.path.realpath(path)
+    under = [
+        (len(point), kind) for point, kind in _mounts() if f"{real}/".startswith(f"{point.rstrip('/')}/")
+    ]
+    # Of two mounts on one point, the later hides the earlier.
+    return bool(under and _NETWORK_TYPES.fullmatch(max(reversed(under), key=lambda mount: mount[0])[1]))
+
+
+def _mounts() -> list[tuple[str, str]]:
+    with suppress(FileNotFoundError):
+        rows = (line.split() for line in Path("/proc/mounts").read_text(errors="replace").splitlines())
+        return [(row[1].replace("\\040", " "), row[2]) for row in rows]
+    listed = subprocess.run(["/sbin/mount"], capture_output=True, text=True, check=False).stdout
+    return re.findall(r" on (.+) \((\w+)", listed)
+
+
+def _socket_path(home: Home, *, on_network_disk: bool) -> Path:
+    beside = home.run / "server.sock"
+    home.run.chmod(0o700)
+    if not on_network_disk and len(os.fsencode(beside)) <= _MAX_SOCKET_PATH:
+        return beside
+    folder = Path(f"/tmp/skyhop-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+        raise ApiServerConnectionError(f"{folder} must be a folder that only you can open. Remove it.")
+    return folder / f"{hashlib.sha256(os.fsencode(home.path)).hexdigest()[:16]}.sock"
+
+
+def _taken(home: Home, other: Address | None) -> ApiServerConnectionError:
+    if other and other.host != socket.gethostname():
+        return ApiServerConnectionError(
+            f"A server on host {other.host} is using {home.path}. Run skyhop there, run `skyhop api stop` "
+            "there first, or set SKYHOP_HOME to another folder."
+        )
+    return ApiServerConnectionError(f"A server is already using {home.path}. `skyhop api stop` ends it.")

@@ -1,0 +1,39 @@
+"""What the back ends say of themselves."""
+
+from __future__ import annotations
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+
+from skyhop.placement.plan import Access
+from skyhop.providers.registry import Providers
+from skyhop.server.calls import access, body, context, reply
+from skyhop.spec.errors import SkyhopError
+from skyhop.spec.infra import parse_infra
+from skyhop.wire.backends import CheckResult, Finding
+from skyhop.wire.clusters import CheckCall
+
+router = APIRouter(prefix="/api/v1")
+
+
+@router.post("/check")
+async def check(request: Request) -> Response:
+    call, providers = await body(request, CheckCall), context(request).world.providers
+    names = dict.fromkeys(name for infra in call.infra if (name := parse_infra(infra)[0])) or providers.names
+    given = access(call.caller)
+    return reply(await asyncio.gather(*(_check(providers, name, given) for name in names)))
+
+
+async def _check(providers: Providers, name: str, given: Access) -> CheckResult:
+    try:
+        provider = providers[name]
+    except SkyhopError as error:
+        return CheckResult(name, "disabled", findings=(Finding(str(error), ""),))
+    allowed = [each.lower() for each in given.config.get("allowed_clouds", [name])]
+    if name not in allowed and not provider.explicit_only:
+        finding = Finding(
+            "It is not in allowed_clouds.", "Add it there: `skyhop config show` names the file."
+        )
+        return CheckResult(name, "disabled", findings=(finding,))
+    return await provider.check(given)

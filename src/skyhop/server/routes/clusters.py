@@ -1,0 +1,139 @@
+"""Reading clusters and their queues."""
+
+from __future__ import annotations
+
+import asyncio
+from fnmatch import fnmatchcase
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from sqlalchemy import Connection
+
+from skyhop.control.clusters import describe
+from skyhop.control.clusters.intake import missing_cluster
+from skyhop.providers.base import HasPorts
+from skyhop.server.calls import CATCH_UP_S, context, reply, user
+from skyhop.spec.errors import ClusterNotUpError, NoCapacity
+from skyhop.store import rows
+from skyhop.store.records import Cluster
+from skyhop.wire.clusters import Story
+from skyhop.wire.requests import Event
+from skyhop.wire.statuses import ClusterStatus
+
+router = APIRouter(prefix="/api/v1/clusters")
+
+_RECENTLY_S = 3600
+_STATUS_CATCH_UP_S = 3
+
+
+@router.get("")
+async def status(
+    request: Request,
+    name: Annotated[list[str] | None, Query()] = None,
+    refresh: bool = False,
+    all_users: bool = False,
+    gone: bool = False,
+) -> Response:
+    """`name` may hold globs. With `gone`, clusters that went within the hour are listed too."""
+    ctx, me = context(request), user(request)
+    since = ctx.world.clock() - _RECENTLY_S if gone else None
+
+    def find(db: Connection) -> list[Cluster]:
+        return [
+            cluster
+            for cluster in rows.find_clusters(db, ended_since=since)
+            if (
+                any(fnmatchcase(cluster.name, pattern) for pattern in name) if name else cluster.owner is None
+            )
+            and (all_users or cluster.user == me or cluster.name in (name or ()))
+        ]
+
+    found = await ctx.world.db.run(find)
+    for cluster in found if refresh else ():
+        if cluster.ended_at is None:
+            ctx.clusters.refresh(cluster.id)
+    if ctx.clusters.behind:
+        # Counted from the server's start, so that a back end which hangs slows only the first calls.
+        left_s = 2 * CATCH_UP_S if refresh else ctx.started_at + _STATUS_CATCH_UP_S - ctx.world.clock()
+        await ctx.clusters.catch_up([cluster.id for cluster in found], left_s)
+        found = await ctx.world.db.run(find)
+    records = []
+    for cluster in found:
+        record = describe.cluster_record(cluster)
+        if cluster.id in ctx.clusters.behind and cluster.status == ClusterStatus.UP:
+            record.status, record.reason = ClusterStatus.UNKNOWN, "The back end has not answered yet."
+        if gone or record.status != ClusterStatus.GONE:
+            records.append(record)
+    return reply(records)
+
+
+@router.get("/{name}/jobs")
+async def queue(
+    request: Request, name: str, skip_finished: bool = False, all_users: bool = False
+) -> Response:
+    cluster, me = await latest(request, name), user(request)
+    read = rows.open_jobs if skip_finished else rows.listed_jobs
+    jobs = await context(request).world.db.run(lambda db: read(db, cluster.id))
+    records = describe.job_records(
+        cluster, sorted((job for job in jobs if job.id > 0), key=lambda job: -job.id)
+    )
+    return reply(
+        [
+            r
+            for r in records
+            if (all_users or r.username == me) and not (skip_finished and r.status.is_terminal())
+        ]
+    )
+
+
+@router.get("/{name}/story")
+async def story(request: Request, name: str) -> Response:
+    cluster = await latest(request, name)
+
+    def read(db: Connection) -> tuple[list[Event], list[str]]:
+        jobs = describe.job_records(cluster, [job for job in rows.open_jobs(db, cluster.id) if job.id > 0])
+        waits = [
+            f"Job {job.job_id}: {job.reason}" for job in jobs if job.reason and job.reason != cluster.reason
+        ]
+        return rows.events_after(db, cluster.id), waits[:10]
+
+    events, waits = await context(request).world.db.run(read)
+    return reply(
+        Story(cluster.name, cluster.status, "\n".join(filter(None, [cluster.reason, *waits])), events)
+    )
+
+
+@router.get("/{name}/endpoints")
+async def endpoints(
+    request: Request, name: str, wait_s: Annotated[float, Query(ge=0, le=600)] = 60
+) -> Response:
+    cluster, world = await latest(request, name), context(request).world
+    if cluster.plan is None or cluster.status not in (ClusterStatus.UP, ClusterStatus.UNKNOWN):
+        raise ClusterNotUpError(f"Cluster {name} is {cluster.status}, so it has no endpoints.")
+    provider = world.providers[cluster.plan.choice.offer.provider]
+    if not cluster.opened_ports or not isinstance(provider, HasPorts):
+        return reply({})
+    deadline = world.clock() + wait_s
+    while True:
+        try:
+            return reply(await provider.endpoints(cluster.plan))
+        except NoCapacity:
+            if world.clock() >= deadline or await request.is_disconnected():
+                raise
+        await asyncio.sleep(0.5)
+
+
+async def latest(request: Request, name: str) -> Cluster:
+    """The live cluster of that name or else the last one, up to date."""
+    ctx = context(request)
+
+    def find(db: Connection) -> Cluster:
+        if cluster := rows.latest_cluster(db, name):
+            return cluster
+        raise missing_cluster(db, name)
+
+    cluster = await ctx.world.db.run(find)
+    if cluster.id not in ctx.clusters.behind:
+        return cluster
+    await ctx.clusters.catch_up([cluster.id], CATCH_UP_S)
+    return await ctx.world.db.run(find)

@@ -1,0 +1,145 @@
+"""Calls that change clusters. Each stores what is wanted and returns a request to follow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+
+from skyhop.control.clusters.admission import admit
+from skyhop.control.clusters.intake import Intake
+from skyhop.control.clusters.preview import preview
+from skyhop.server.calls import CATCH_UP_S, access, body, context, record_once, replayed, reply, user
+from skyhop.spec.errors import InvalidTaskError
+from skyhop.store import rows
+from skyhop.wire.clusters import CancelCall, ClusterCall, LaunchCall
+from skyhop.wire.requests import Caller
+
+router = APIRouter(prefix="/api/v1/clusters")
+
+_MAX_IDLE_MINUTES = 10 * 365 * 24 * 60
+
+
+@router.post("/launch")
+async def launch(request: Request) -> Response:
+    return await _submit(request, is_launch=True)
+
+
+@router.post("/exec")
+async def exec_(request: Request) -> Response:
+    return await _submit(request, is_launch=False)
+
+
+@router.post("/dryrun")
+async def dryrun(
+    request: Request, of: Literal["launch", "exec"] = "launch", objects: bool = True
+) -> Response:
+    call, world, name = await body(request, LaunchCall), context(request).world, user(request)
+    await _catch_up(request, call.cluster_name)
+    submission, warnings = await admit(
+        world, call, access(call.caller), user=name, is_launch=of == "launch", dryrun=True
+    )
+    result = await preview(
+        world,
+        call.cluster_name,
+        submission,
+        request_id=call.caller.request_id,
+        user=name,
+        with_objects=objects,
+    )
+    result.warnings += warnings
+    return reply(result)
+
+
+@router.post("/start")
+async def start(request: Request) -> Response:
+    call = await _cluster_call(request)
+    return await _record(
+        request,
+        call,
+        lambda it: it.start(call.cluster_name, call.autostop, retry_until_up=call.retry_until_up),
+    )
+
+
+@router.post("/stop")
+async def stop(request: Request) -> Response:
+    call = await _cluster_call(request)
+    return await _record(request, call, lambda it: it.stop(call.cluster_name, call.grace_s))
+
+
+@router.post("/down")
+async def down(request: Request) -> Response:
+    call = await _cluster_call(request)
+    return await _record(request, call, lambda it: it.down(call.cluster_name, call.grace_s, purge=call.purge))
+
+
+@router.post("/autostop")
+async def autostop(request: Request) -> Response:
+    call = await _cluster_call(request)
+    return await _record(request, call, lambda it: it.autostop(call.cluster_name, call.autostop))
+
+
+@router.post("/cancel")
+async def cancel(request: Request) -> Response:
+    call = await body(request, CancelCall)
+    return await _record(
+        request,
+        call,
+        lambda it: it.cancel(call.cluster_name, call.job_ids, mine=call.all, everyones=call.all_users),
+    )
+
+
+async def _cluster_call(request: Request) -> ClusterCall:
+    call = await body(request, ClusterCall)
+    for what, value in (
+        ("Idle minutes", call.autostop and call.autostop.idle_minutes),
+        ("Seconds", call.grace_s),
+    ):
+        if not 0 <= (value or 0) <= _MAX_IDLE_MINUTES:
+            raise InvalidTaskError(f"{what} must be from 0 to {_MAX_IDLE_MINUTES}, not {value}.")
+    return call
+
+
+async def _submit(request: Request, *, is_launch: bool) -> Response:
+    call = await body(request, LaunchCall)
+    if earlier := await replayed(request, call.caller):
+        return reply(earlier)
+    world = context(request).world
+    submission, warnings = await admit(
+        world, call, access(call.caller), user=user(request), is_launch=is_launch
+    )
+    return await _write(
+        request, call.caller, call.cluster_name, lambda it: it.submit(call.cluster_name, submission, warnings)
+    )
+
+
+async def _record(
+    request: Request, call: ClusterCall | CancelCall, write: Callable[[Intake], str]
+) -> Response:
+    if earlier := await replayed(request, call.caller):
+        return reply(earlier)
+    return await _write(request, call.caller, call.cluster_name, write)
+
+
+async def _write(request: Request, caller: Caller, name: str, write: Callable[[Intake], str]) -> Response:
+    ctx, woken = context(request), []
+    await _catch_up(request, name)
+    world = ctx.world
+    record = await record_once(
+        request,
+        caller,
+        lambda db: woken.append(
+            write(Intake(db, world.providers, caller.request_id, user(request), world.clock()))
+        ),
+    )
+    for cluster_id in woken:
+        ctx.clusters.wake(cluster_id)
+    return reply(record)
+
+
+async def _catch_up(request: Request, name: str) -> None:
+    """So that a cluster which ended while the server was off is not taken for a live one."""
+    ctx = context(request)
+    if ctx.clusters.behind and (cluster := await ctx.world.db.run(lambda db: rows.live_cluster(db, name))):
+        await ctx.clusters.catch_up([cluster.id], CATCH_UP_S)

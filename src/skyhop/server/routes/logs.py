@@ -1,0 +1,111 @@
+"""Streaming a job's or a hook's output. `wire/frames.py` describes the stream."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from typing import Annotated, Literal
+
+import msgspec
+from fastapi import APIRouter, Path, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from sqlalchemy import Connection
+
+from skyhop.control.clusters import describe
+from skyhop.server.calls import HEARTBEAT_S, context, reply
+from skyhop.server.context import Context
+from skyhop.server.routes.clusters import latest
+from skyhop.spec.errors import JobNotFoundError
+from skyhop.store import rows
+from skyhop.wire.clusters import JobRecord, LogRef
+from skyhop.wire.frames import Frame, frame
+from skyhop.wire.statuses import JobStatus
+
+router = APIRouter(prefix="/api/v1")
+
+# A wait that ends sooner than this is not worth a line.
+_NOTICE_AFTER_S = 0.5
+
+
+@router.get("/clusters/{name}/log")
+async def find_log(
+    request: Request,
+    name: str,
+    job: int | None = None,
+    hook: Literal["", "stop", "down", "preemption"] | None = None,
+) -> Response:
+    """Of the latest job by default. An empty `hook` means whichever event has a log."""
+    cluster, world = await latest(request, name), context(request).world
+    if hook is not None:
+        for event in [hook] if hook else ["down", "preemption", "stop"]:
+            if world.logs.get(cluster.id, f"hook-{event}").size:
+                return reply(LogRef(cluster.id, f"hook-{event}", f"hook-{event}"))
+        raise JobNotFoundError(f"No {hook + ' ' if hook else ''}hook has written anything on cluster {name}.")
+    job_id = cluster.jobs_made if job is None else job
+    found = await world.db.run(lambda db: rows.job(db, cluster.id, job_id)) if job_id > 0 else None
+    if found is None:
+        raise JobNotFoundError(f"Cluster {name} has no job{'s' if job is None else f' {job}'}.")
+    return reply(LogRef(cluster.id, str(found.id), describe.log_label(found)))
+
+
+@router.get("/logs/{cluster_id}/{name}")
+async def stream_log(
+    request: Request,
+    cluster_id: Annotated[str, Path(pattern=r"^[0-9a-f]+$", max_length=32)],
+    name: Annotated[str, Path(pattern=r"^([0-9]+|hook-[a-z]+)$", max_length=32)],
+    follow: bool = False,
+    tail: Annotated[int, Query(ge=0)] = 0,
+    offset: Annotated[int, Query(ge=0, lt=2**63)] = 0,
+) -> Response:
+    """From byte `offset`, or the last `tail` lines."""
+    ctx = context(request)
+    if tail:
+        offset = ctx.world.logs.get(cluster_id, name).tail_offset(tail)
+    return StreamingResponse(
+        _frames(ctx, cluster_id, name, offset, follow), media_type="application/octet-stream"
+    )
+
+
+async def _frames(
+    ctx: Context, cluster_id: str, name: str, offset: int, follow: bool
+) -> AsyncIterator[bytes]:
+    world, told = ctx.world, ""
+    log, quiet_s = world.logs.get(cluster_id, name), _NOTICE_AFTER_S
+
+    def read_job(db: Connection) -> tuple[JobRecord | None, bool]:
+        cluster, job = (
+            rows.cluster(db, cluster_id),
+            rows.job(db, cluster_id, int(name)) if name.isdigit() else None,
+        )
+        if cluster is None or job is None:
+            return None, True
+        jobs = rows.open_jobs(db, cluster_id) if job.status == JobStatus.PENDING else [job]
+        return next(r for r in describe.job_records(cluster, jobs) if r.job_id == job.id), job.sealed
+
+    with (
+        world.signals.watch(cluster_id, world.logs.subject(cluster_id, name)) as changed,
+        world.signals.watch(cluster_id) as job_changed,
+        world.logs.following(cluster_id),
+    ):
+        yield frame(Frame.DATA, offset)
+        await ctx.clusters.read_logs_now(cluster_id, wait=not follow)
+        job, sealed = await world.db.run(read_job)
+        while True:
+            # The job was read first: once it is sealed, what follows is all that there is.
+            end = log.size
+            while offset < end:
+                data = log.read(offset)
+                offset += len(data)
+                yield frame(Frame.DATA, offset, data)
+            if sealed or not follow:
+                yield frame(Frame.END, offset, msgspec.json.encode(job))
+                return
+            reason = job.reason if job and not job.status.is_terminal() else ""
+            if not await changed.wait(quiet_s if reason != told else HEARTBEAT_S):
+                yield (
+                    frame(Frame.DATA, offset)
+                    if reason == told
+                    else frame(Frame.NOTICE, offset, reason.encode())
+                )
+                told = reason
+            if job_changed.take():
+                job, sealed = await world.db.run(read_job)

@@ -1,0 +1,103 @@
+"""Following, listing and cancelling requests."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from itertools import islice
+from typing import Annotated
+
+import msgspec
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from sqlalchemy import Connection
+
+from skyhop.control.clusters.describe import request_record
+from skyhop.control.clusters.intake import Intake
+from skyhop.control.world import World
+from skyhop.server.calls import HEARTBEAT_S, context, reply, user
+from skyhop.spec.errors import RequestNotFoundError
+from skyhop.store import records, rows
+from skyhop.wire.requests import Event, Progress
+
+router = APIRouter(prefix="/api/v1/requests")
+
+
+@router.get("")
+async def list_requests(
+    request: Request,
+    id: Annotated[list[str] | None, Query()] = None,
+    finished: bool = False,
+    cluster: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=1_000_000)] = 50,
+) -> Response:
+    """`id` may hold prefixes."""
+
+    def find(db: Connection) -> list[records.Request]:
+        found = rows.find_requests(db, id or (), finished_too=finished or bool(id))
+        return list(islice((each for each in found if cluster in (None, each.subject_name)), limit))
+
+    return reply([request_record(each) for each in await context(request).world.db.run(find)])
+
+
+@router.get("/{request_id}/progress")
+async def progress(
+    request: Request, request_id: str, after: Annotated[int, Query(ge=0, lt=2**63)] = 0, follow: bool = True
+) -> Response:
+    """Lines of JSON: the events after the one numbered `after`, then the request."""
+    world = context(request).world
+    found = await world.db.run(lambda db: _find(db, request_id))
+    return StreamingResponse(_progress(world, found, after, follow), media_type="application/x-ndjson")
+
+
+@router.post("/{request_id}/cancel")
+async def cancel(request: Request, request_id: str) -> Response:
+    ctx = context(request)
+
+    def write(db: Connection) -> records.Request:
+        found = _find(db, request_id)
+        if not found.status.is_terminal():
+            Intake(db, ctx.world.providers, found.id, user(request), ctx.world.clock()).cancel_request(found)
+        return found
+
+    found = await ctx.world.db.run(write)
+    ctx.clusters.wake(found.subject)
+    ctx.world.signals.notify(found.subject)
+    return reply(request_record(found))
+
+
+def _find(db: Connection, prefix: str) -> records.Request:
+    if exact := rows.request(db, prefix):
+        return exact
+    found = list(islice(rows.find_requests(db, [prefix], finished_too=True), 2))
+    if len(found) != 1:
+        problem = "More than one request has" if found else "No request has"
+        raise RequestNotFoundError(
+            f"{problem} an id that starts with {prefix}. `skyhop api status -a` lists them."
+        )
+    return found[0]
+
+
+async def _progress(world: World, first: records.Request, after: int, follow: bool) -> AsyncIterator[bytes]:
+    after = max(after, first.after_event)
+
+    def read(db: Connection) -> tuple[records.Request, list[Event]]:
+        return rows.request(db, first.id) or first, rows.events_after(db, first.subject, after)
+
+    with world.signals.watch(first.subject) as changed:
+        while True:
+            current, events = await world.db.run(read)
+            after = events[-1].id if events else after
+            lines = [Progress(event) for event in events if _concerns(event, current)]
+            if done := current.status.is_terminal() or not follow:
+                lines.append(Progress(request=request_record(current)))
+            if lines:
+                yield msgspec.json.Encoder().encode_lines(lines)
+            if done:
+                return
+            while not await changed.wait(HEARTBEAT_S):
+                yield b"{}\n"
+
+
+def _concerns(event: Event, request: records.Request) -> bool:
+    in_time = request.finished_at is None or event.at <= request.finished_at
+    return event.kind != "span" and event.request_id in (None, request.id) and in_time

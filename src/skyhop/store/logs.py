@@ -1,0 +1,139 @@
+"""Jobs' output on the server: one plain file for each job, with every line's node in front of it.
+
+Beside each file is its mark: how much of it counts, and how much of each source that holds. The mark is
+written second, so after a crash the copy resumes from it, and readers have never seen what lies past it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from skyhop.store.signals import Signals
+
+_READ_BYTES = 256 << 10
+
+
+class _Mark(msgspec.Struct, omit_defaults=True):
+    size: int = 0
+    offsets: dict[str, int] = {}
+    mid_line: str | None = None  # the source whose line is unfinished
+
+
+class Log:
+    def __init__(self, path: Path, signals: Signals, subject: str) -> None:
+        self._path = path
+        self._mark_path = path.with_suffix(".mark")
+        self._signals = signals
+        self._subject = subject
+        try:
+            self._mark = msgspec.json.decode(self._mark_path.read_bytes(), type=_Mark)
+            if self._mark.size > path.stat().st_size:  # the machine lost power: copy it all again
+                self._mark = _Mark()
+        except (FileNotFoundError, msgspec.MsgspecError):
+            self._mark = _Mark()
+
+    @property
+    def size(self) -> int:
+        return self._mark.size
+
+    def offset(self, source: str) -> int:
+        return self._mark.offsets.get(source, 0)
+
+    def append(self, source: str, prefix: bytes, offset: int, data: bytes) -> None:
+        """Add what the source holds from `offset` on. Bytes seen before are dropped; a gap is owned up to."""
+        have = self.offset(source)
+        mid_line = self._mark.mid_line
+        text = b""
+        if offset > have:
+            gap = b"[skyhop: %d bytes of output are missing: the node ended before they were copied]\n"
+            text, mid_line = b"\n" * (mid_line is not None) + prefix + gap % (offset - have), None
+        fresh = data[max(0, have - offset) :]
+        if fresh:
+            if mid_line != source:
+                text += b"\n" * (mid_line is not None) + prefix
+            text += fresh[:-1].replace(b"\n", b"\n" + prefix) + fresh[-1:]
+            mid_line = None if fresh.endswith(b"\n") else source
+        if text:
+            offsets = {**self._mark.offsets, source: offset + len(data)}
+            self._write(text, _Mark(self.size + len(text), offsets, mid_line))
+
+    async def flush(self) -> None:
+        def sync() -> None:
+            for path in (self._path, self._mark_path):
+                with open(path, "rb") as file:
+                    os.fsync(file)
+
+        if self.size:
+            await asyncio.to_thread(sync)
+
+    def read(self, offset: int) -> bytes:
+        if offset >= self.size:
+            return b""
+        with open(self._path, "rb") as file:
+            return os.pread(file.fileno(), min(_READ_BYTES, self.size - offset), offset)
+
+    def tail_offset(self, lines: int) -> int:
+        """Where the last `lines` lines begin."""
+        end = self.size - 1  # a newline at the very end begins no line
+        while end > 0:
+            start = max(0, end - _READ_BYTES)
+            block = self.read(start)[: end - start]
+            if (found := block.count(b"\n")) >= lines:
+                return start + len(block.rsplit(b"\n", lines)[0]) + 1
+            lines, end = lines - found, start
+        return 0
+
+    def _write(self, text: bytes, mark: _Mark) -> None:
+        if not self.size:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+        with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.seek(self.size)
+            file.write(text)
+        # In place, padded over the old one: a rename would cost a disk flush on ext4.
+        with open(os.open(self._mark_path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.write(msgspec.json.encode(mark).ljust(len(msgspec.json.encode(self._mark)) + 64))
+        self._mark = mark
+        self._signals.notify(self._subject)
+
+
+class LogStore:
+    def __init__(self, root: Path, signals: Signals) -> None:
+        self._root = root
+        self._signals = signals
+        self._open: WeakValueDictionary[str, Log] = WeakValueDictionary()
+        self._followers: Counter[str] = Counter()
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def get(self, owner: str, name: str) -> Log:
+        """The log's growth is signalled under `subject(owner, name)`."""
+        subject = self.subject(owner, name)
+        if (log := self._open.get(subject)) is None:
+            log = self._open[subject] = Log(self._root / owner / f"{name}.log", self._signals, subject)
+        return log
+
+    @staticmethod
+    def subject(owner: str, name: str) -> str:
+        return f"{owner}/{name}"
+
+    @contextmanager
+    def following(self, owner: str) -> Iterator[None]:
+        self._followers[owner] += 1
+        try:
+            yield
+        finally:
+            self._followers -= Counter([owner])
+
+    def is_followed(self, owner: str) -> bool:
+        return owner in self._followers
+
+    async def remove(self, owner: str) -> None:
+        await asyncio.to_thread(shutil.rmtree, self._root / owner, ignore_errors=True)

@@ -1,0 +1,150 @@
+"""What the rows hold. These are a stored format: add fields with defaults, and never rename one.
+
+Fields are replaced, never changed in place, so that a shallow copy of a record is a true one.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from skyhop.placement.plan import Access, ClusterPlan, MountPoint, VolumeMount
+from skyhop.placement.rank import Refusal
+from skyhop.spec.types import Autostop, Hook, ResourceSpec
+from skyhop.wire.requests import Failure
+from skyhop.wire.statuses import ClusterStatus, JobStatus, RequestStatus
+
+DEFAULT_GRACE_S = 10
+
+Goal = Literal["up", "stopped", "down"]
+# Why a job did not succeed: its own doing, a user's, its node's, or it never started.
+Cause = Literal["program", "setup", "memory", "cancelled", "lost", "undelivered"]
+
+
+class Wanted(Struct, frozen=True, omit_defaults=True):
+    """A cluster before it is placed."""
+
+    resources: tuple[ResourceSpec, ...]
+    num_nodes: int
+    access: Access
+    ordered: bool = False
+    mount_points: tuple[MountPoint, ...] = ()
+    supply_mount_points: bool = False
+    volumes: tuple[VolumeMount, ...] = ()
+    must_stop: bool = False  # it has an autostop without `down`
+
+
+class Cluster(Struct, omit_defaults=True):
+    id: str
+    name: str
+    user: str
+    created_at: float
+    wanted: Wanted
+    secret: str = ""  # random; the cluster's own keys are derived from it
+    owner: str | None = None  # the row that drives it, if no user does
+    last_use: str = ""
+    used_at: float = 0
+    jobs_made: int = 0
+
+    # Written by requests.
+    goal: Goal = "up"
+    goal_at: float = 0
+    grace_s: int = DEFAULT_GRACE_S
+    retry_until_up: bool = False
+    # "clear": someone asked for its dead or stopped nodes back. "raise": nodes are being made or started.
+    bringing_up: Literal["clear", "raise"] | None = "raise"
+    purged: bool = False
+    autostop: Autostop | None = None
+    hooks: tuple[Hook, ...] = ()
+    hook_env: dict[str, str] = {}
+    settings_serial: int = 1  # rises when the three above change, or a node needs them again
+    setup_digest: str = ""
+
+    # Written by the reconciler.
+    status: ClusterStatus = ClusterStatus.INIT
+    reason: str = ""
+    generation: int = 0
+    plan: ClusterPlan | None = None
+    refusals: tuple[Refusal, ...] = ()
+    retry_at: float = 0
+    retries: int = 0
+    node_uids: dict[int, str] = {}  # a rank that is here was made, and is not made again unasked
+    stopped_uids: dict[int, str] = {}  # ranks to start, with the uid that they had
+    node_ips: dict[int, str] = {}
+    revision: int = 0  # rises when ranks are cleared to be made again
+    established: bool = False  # all its nodes have run at once, so it no longer fails over
+    has_run_jobs: bool = False
+    applied_serial: int = 0
+    peer_problem: str = ""  # why its nodes cannot reach each other by SSH
+    opened_ports: tuple[str, ...] = ()
+    discards: tuple[ClusterPlan, ...] = ()  # kept until the back end shows nothing of them
+    given_up: tuple[ClusterPlan, ...] = ()  # the last one in each place, where the sweep looks for strays
+    given_up_at: float = 0
+    failure: Failure | None = None  # of the launch, or of the last attempt to revive it
+    expected_end: bool = True
+    ended_at: float | None = None
+
+
+class Copy(Struct, frozen=True):
+    tree: str
+    destination: str
+
+
+class Payload(Struct, frozen=True, omit_defaults=True):
+    """The bulky and the secret parts of a job."""
+
+    setup: str | None = None
+    run: str | None = None
+    env: dict[str, str] = {}
+    copies: tuple[Copy, ...] = ()
+
+    def __repr__(self) -> str:
+        return "Payload(...)"
+
+
+class Job(Struct, omit_defaults=True):
+    id: int  # negative for a launch with nothing to run, which only copies files and is never listed
+    user: str
+    submitted_at: float
+    name: str | None = None
+    request_id: str | None = None
+    num_nodes: int = 1
+    asks: tuple[ResourceSpec, ...] = ()
+    is_launch: bool = False
+    has_setup: bool = False
+    uses_peer_ssh: bool = False
+    synced: bool = False
+
+    status: JobStatus = JobStatus.INIT
+    reason: str = ""
+    resources: str = ""
+    milli_devices: int = 0
+    ranks: tuple[int, ...] = ()  # the nodes that run it, in the job's rank order
+    holders: dict[int, str] = {}  # those and the nodes that only set up, each with its uid
+    passed_over: tuple[int, ...] = ()  # nodes that gave it back, and so cannot take it again
+    delivered: bool = False
+    verdict: JobStatus | None = None  # known before its other ranks have stopped
+    cause: Cause | None = None
+    exit_code: int | None = None
+    failure: Failure | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    sealed: bool = False  # nothing of it runs, and its log is whole
+
+
+class Request(Struct, omit_defaults=True):
+    id: str
+    name: str
+    user: str
+    created_at: float
+    subject: str  # whose events tell its progress
+    subject_name: str
+    after_event: int = 0
+    job_ids: tuple[int, ...] = ()
+    settings_serial: int = 0
+    made_cluster: bool = False
+    status: RequestStatus = RequestStatus.RUNNING
+    result: Any = None
+    failure: Failure | None = None
+    finished_at: float | None = None

@@ -1,0 +1,198 @@
+"""Reading and writing the rows of clusters, jobs, requests and events, inside a transaction."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Collection, Iterable
+from typing import Any, TypeVar
+
+import msgspec
+from sqlalchemy import ColumnElement, Connection, Executable, bindparam, delete, func, insert, select, update
+
+from skyhop.store.records import Cluster, Job, Payload, Request
+from skyhop.store.tables import clusters, events, jobs, requests, settings
+from skyhop.wire.requests import Event
+
+T = TypeVar("T")
+
+# Built once, because every pass of the reconciler runs them.
+_CLUSTER = select(clusters.c.doc).where(clusters.c.id == bindparam("key"))
+_OPEN_JOBS = select(jobs.c.doc).where(jobs.c.cluster_id == bindparam("key"), jobs.c.open == True)  # noqa: E712
+_OPEN_REQUESTS = select(requests.c.doc).where(requests.c.subject == bindparam("key"), requests.c.open)
+_REQUEST = select(requests.c.doc).where(requests.c.id == bindparam("key"))
+_THE_JOB = (jobs.c.cluster_id == bindparam("key")) & (jobs.c.id == bindparam("number"))
+_JOB = select(jobs.c.doc).where(_THE_JOB)
+_SAVE_CLUSTER = update(clusters).where(clusters.c.id == bindparam("key"))
+_SAVE_JOB = update(jobs).where(_THE_JOB)
+_SAVE_REQUEST = update(requests).where(requests.c.id == bindparam("key"))
+
+
+def encode(record: object) -> str:
+    return msgspec.json.encode(record).decode()
+
+
+def decode_all(db: Connection, kind: type[T], query: Executable, **values: Any) -> list[T]:
+    return [msgspec.json.decode(doc, type=kind) for doc in db.execute(query, values).scalars()]
+
+
+def decode_first(db: Connection, kind: type[T], query: Executable, **values: Any) -> T | None:
+    return next(iter(decode_all(db, kind, query, **values)), None)
+
+
+def installation(db: Connection) -> str:
+    """The id on everything that this database's server creates."""
+    found = db.execute(select(settings.c.value).where(settings.c.key == "installation")).scalar()
+    if found is None:
+        found = secrets.token_hex(8)
+        db.execute(insert(settings).values(key="installation", value=found))
+    return str(found)
+
+
+def cluster(db: Connection, cluster_id: str) -> Cluster | None:
+    return decode_first(db, Cluster, _CLUSTER, key=cluster_id)
+
+
+def live_cluster(db: Connection, name: str) -> Cluster | None:
+    return decode_first(db, Cluster, select(clusters.c.doc).where(clusters.c.live_name == name))
+
+
+def latest_cluster(db: Connection, name: str) -> Cluster | None:
+    """The live one of that name, or else the last that was."""
+    newest = select(clusters.c.doc).where(clusters.c.name == name).order_by(clusters.c.created_at.desc())
+    return live_cluster(db, name) or decode_first(db, Cluster, newest.limit(1))
+
+
+def find_clusters(
+    db: Connection, *, ended_since: float | None = None, name: str | None = None
+) -> list[Cluster]:
+    """Those that have not ended, or did so lately; newest first."""
+    wanted: ColumnElement[bool] = clusters.c.ended_at.is_(None)
+    if ended_since is not None:
+        wanted |= clusters.c.ended_at >= ended_since
+    if name is not None:
+        wanted &= clusters.c.name == name
+    return decode_all(
+        db, Cluster, select(clusters.c.doc).where(wanted).order_by(clusters.c.created_at.desc())
+    )
+
+
+def add_cluster(db: Connection, row: Cluster) -> None:
+    db.execute(
+        insert(clusters), {"id": row.id, "name": row.name, "created_at": row.created_at, **_state(row)}
+    )
+
+
+def save_cluster(db: Connection, row: Cluster) -> None:
+    db.execute(_SAVE_CLUSTER, {"key": row.id, **_state(row)})
+
+
+def _state(row: Cluster) -> dict[str, Any]:
+    return {
+        "live_name": None if row.goal == "down" else row.name,
+        "ended_at": row.ended_at,
+        "doc": encode(row),
+    }
+
+
+def forget_clusters(db: Connection, ended_before: float) -> list[str]:
+    """Drops old clusters with all that is theirs, and returns their ids."""
+    old = select(clusters.c.id).where(clusters.c.ended_at < ended_before)
+    ids = list(db.execute(old).scalars())
+    for column in (jobs.c.cluster_id, requests.c.subject, events.c.subject, clusters.c.id):
+        db.execute(delete(column.table).where(column.in_(old)))
+    return ids
+
+
+def job(db: Connection, cluster_id: str, job_id: int) -> Job | None:
+    return decode_first(db, Job, _JOB, key=cluster_id, number=job_id) if abs(job_id) < 2**31 else None
+
+
+def open_jobs(db: Connection, cluster_id: str) -> list[Job]:
+    return sorted(decode_all(db, Job, _OPEN_JOBS, key=cluster_id), key=lambda row: row.id)
+
+
+def listed_jobs(db: Connection, cluster_id: str) -> list[Job]:
+    """Newest first."""
+    query = select(jobs.c.doc).where(jobs.c.cluster_id == cluster_id, jobs.c.id > 0)
+    return decode_all(db, Job, query.order_by(jobs.c.id.desc()))
+
+
+def lowest_job_id(db: Connection, cluster_id: str) -> int:
+    return db.execute(select(func.min(jobs.c.id)).where(jobs.c.cluster_id == cluster_id)).scalar() or 0
+
+
+def add_job(db: Connection, cluster_id: str, row: Job, payload: Payload) -> None:
+    values = {
+        "cluster_id": cluster_id,
+        "id": row.id,
+        "open": True,
+        "doc": encode(row),
+        "payload": encode(payload),
+    }
+    db.execute(insert(jobs), values)
+
+
+def save_job(db: Connection, cluster_id: str, row: Job) -> None:
+    closing = {"open": False, "payload": None} if row.sealed else {}
+    db.execute(_SAVE_JOB, {"key": cluster_id, "number": row.id, "doc": encode(row), **closing})
+
+
+def payload(db: Connection, cluster_id: str, job_id: int) -> Payload:
+    query = select(jobs.c.payload).where(_THE_JOB, jobs.c.payload.is_not(None))
+    return decode_first(db, Payload, query, key=cluster_id, number=job_id) or Payload()
+
+
+def trees_in_use(db: Connection) -> set[str]:
+    payloads = decode_all(db, Payload, select(jobs.c.payload).where(jobs.c.open == True))  # noqa: E712
+    return {copy.tree for each in payloads for copy in each.copies}
+
+
+def request(db: Connection, request_id: str) -> Request | None:
+    return decode_first(db, Request, _REQUEST, key=request_id)
+
+
+def open_requests(db: Connection, subject: str) -> list[Request]:
+    return decode_all(db, Request, _OPEN_REQUESTS, key=subject)
+
+
+def find_requests(db: Connection, prefixes: Collection[str], *, finished_too: bool) -> Iterable[Request]:
+    """Newest first, read as they are needed."""
+    query = select(requests.c.id, requests.c.doc).order_by(requests.c.created_at.desc())
+    with db.execute(query if finished_too else query.where(requests.c.open)) as found:
+        for request_id, doc in found:
+            if not prefixes or request_id.startswith(tuple(prefixes)):
+                yield msgspec.json.decode(doc, type=Request)
+
+
+def add_request(db: Connection, row: Request) -> None:
+    row.after_event = db.execute(select(func.max(events.c.id))).scalar() or 0
+    db.execute(
+        insert(requests),
+        {"id": row.id, "subject": row.subject, "created_at": row.created_at, **_progress(row)},
+    )
+
+
+def save_request(db: Connection, row: Request) -> None:
+    db.execute(_SAVE_REQUEST, {"key": row.id, **_progress(row)})
+
+
+def _progress(row: Request) -> dict[str, Any]:
+    return {"open": not row.status.is_terminal(), "doc": encode(row)}
+
+
+def forget_requests(db: Connection, created_before: float) -> None:
+    db.execute(delete(requests).where(requests.c.created_at < created_before, ~requests.c.open))
+
+
+def add_events(db: Connection, subject: str, new: Collection[Event]) -> None:
+    if new:
+        db.execute(insert(events), [{"subject": subject, "doc": encode(event)} for event in new])
+
+
+def events_after(db: Connection, subject: str, after: int = 0, limit: int = 5000) -> list[Event]:
+    """The latest `limit` of them, oldest first."""
+    query = select(events.c.id, events.c.doc).where(events.c.subject == subject, events.c.id > after)
+    found = db.execute(query.order_by(events.c.id.desc()).limit(limit)).all()
+    return [
+        msgspec.structs.replace(msgspec.json.decode(doc, type=Event), id=id_) for id_, doc in reversed(found)
+    ]

@@ -1,0 +1,55 @@
+"""Tells whoever waits that something stored has changed. A signal carries no data: read the store again."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Signal:
+    """Remembers a change that came while its owner was reading, so none is missed."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def set(self) -> None:
+        self._event.set()
+
+    def take(self) -> bool:
+        """Whether there has been a change since the last time."""
+        changed = self._event.is_set()
+        self._event.clear()
+        return changed
+
+    async def wait(self, timeout_s: float | None = None) -> bool:
+        """False if the time ran out first."""
+        try:
+            async with asyncio.timeout(timeout_s):
+                await self._event.wait()
+        except TimeoutError:
+            return False
+        self._event.clear()
+        return True
+
+
+class Signals:
+    def __init__(self) -> None:
+        self._waiting: dict[str, set[Signal]] = {}
+
+    @contextmanager
+    def watch(self, *subjects: str) -> Iterator[Signal]:
+        signal = Signal()
+        for subject in subjects:
+            self._waiting.setdefault(subject, set()).add(signal)
+        try:
+            yield signal
+        finally:
+            for subject in set(subjects):
+                self._waiting[subject].discard(signal)
+                if not self._waiting[subject]:
+                    del self._waiting[subject]
+
+    def notify(self, subject: str) -> None:
+        for signal in self._waiting.get(subject, ()):
+            signal.set()

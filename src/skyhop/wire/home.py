@@ -1,0 +1,39 @@
+"""The state folder, through which a client finds its local server."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import msgspec
+
+API_VERSION = 1
+
+
+class Address(msgspec.Struct, frozen=True):
+    socket: str
+    host: str
+    pid: int
+    version: str
+    on_network_disk: bool = False
+
+
+class Home:
+    def __init__(self, path: str | Path | None = None) -> None:
+        chosen = path or os.environ.get("SKYHOP_HOME") or "~/.skyhop"
+        self.path = Path(os.path.abspath(os.path.expanduser(chosen)))
+        self.run = self.path / "run"
+        self.address_file = self.run / "server.json"
+        self.server_lock = self.run / "server.lock"  # held for as long as a server lives
+        self.start_lock = self.run / "start.lock"  # held by the one client that starts it
+        self.server_log = self.path / "server.log"
+
+    def make(self) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.run.mkdir(mode=0o700, exist_ok=True)
+
+    def address(self) -> Address | None:
+        try:
+            return msgspec.json.decode(self.address_file.read_bytes(), type=Address)
+        except (OSError, msgspec.MsgspecError):
+            return None

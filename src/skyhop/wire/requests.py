@@ -1,0 +1,78 @@
+"""Requests, their progress and their errors."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from skyhop.spec import errors
+from skyhop.wire.record import Record
+from skyhop.wire.statuses import RequestStatus
+
+EventKind = Literal["phase", "wait", "warning", "info", "span"]
+
+
+class Failure(Struct, frozen=True):
+    """An error in transit or at rest."""
+
+    kind: str
+    message: str
+
+    @classmethod
+    def of(cls, error: Exception) -> Failure:
+        known = (base.__name__ for base in type(error).__mro__ if hasattr(errors, base.__name__))
+        return cls(next(known, "SkyhopError"), str(error))
+
+    def error(self) -> errors.SkyhopError:
+        kind = getattr(errors, self.kind, None)
+        if isinstance(kind, type) and issubclass(kind, errors.SkyhopError):
+            return kind(self.message)
+        return errors.SkyhopError(self.message)
+
+
+class Event(Record):
+    at: float
+    kind: EventKind
+    message: str
+    request_id: str | None = None  # None: it concerns everyone who waits on the subject
+    duration_s: float = 0
+    id: int = 0
+
+
+class Caller(Struct, omit_defaults=True):
+    """Who asks, and with what. The content of their config travels, never its paths."""
+
+    request_id: str = ""  # chosen by the client, so that a call can be repeated safely
+    env: dict[str, str] = {}
+    config: dict[str, Any] = {}
+    overrides: dict[str, Any] = {}
+    command: str = ""
+
+
+class RequestRecord(Record):
+    request_id: str
+    name: str
+    status: RequestStatus
+    user_name: str
+    created_at: float
+    finished_at: float | None = None
+    cluster_name: str | None = None
+    result: Any = None
+    error: Failure | None = None
+
+
+class Progress(Struct, omit_defaults=True):
+    """One line of a request's stream. The last one has the finished request; an empty one is a heartbeat."""
+
+    event: Event | None = None
+    request: RequestRecord | None = None
+
+
+class ServerInfo(Record):
+    name: str
+    status: str
+    version: str
+    api_version: int
+    pid: int
+    started_at: float
