@@ -33,7 +33,7 @@ from skyhop.spec.types import ResourceSpec
 
 __all__ = ["Bench", "ProviderContract", "Result", "Subject", "open_bench"]
 
-_TIMEOUT_S = 90
+_TIMEOUT_S = 60
 
 
 @dataclass(frozen=True)
@@ -116,8 +116,13 @@ class Bench:
     async def plan(self, num_nodes: int = 1, **fields: Any) -> ClusterPlan:
         return await self.prepare(await self.draft(num_nodes, **fields))
 
+    async def woken(self, plan: ClusterPlan) -> None:
+        """Waits for the next call of `Host.wake` for this cluster."""
+        self._wake(plan.cluster_id).clear()
+        await asyncio.wait_for(self._wake(plan.cluster_id).wait(), _TIMEOUT_S)
+
     async def until(
-        self, plan: ClusterPlan, test: Callable[[dict[int, NodeState]], object]
+        self, plan: ClusterPlan, test: Callable[[dict[int, NodeState]], object], timeout_s: float = _TIMEOUT_S
     ) -> dict[int, NodeState]:
         """Looks again only when woken, so a change that the provider does not report fails the test."""
         wake = self._wake(plan.cluster_id)
@@ -126,9 +131,9 @@ class Bench:
             if test(nodes := await self.provider.observe(plan)):
                 return nodes
             try:
-                await asyncio.wait_for(wake.wait(), _TIMEOUT_S)
+                await asyncio.wait_for(wake.wait(), timeout_s)
             except TimeoutError:
-                raise AssertionError(f"not woken for {_TIMEOUT_S} s; last seen: {nodes}") from None
+                raise AssertionError(f"not woken for {timeout_s} s; last seen: {nodes}") from None
 
     async def running(self, plan: ClusterPlan, ranks: Sequence[int] | None = None) -> dict[int, NodeState]:
         wanted = range(plan.num_nodes) if ranks is None else ranks
@@ -151,7 +156,8 @@ class Bench:
         channel = await self.provider.exec(plan, rank, argv)
 
         async def feed() -> None:
-            await channel.write(stdin)
+            if stdin:
+                await channel.write(stdin)
             await channel.write_eof()
 
         try:

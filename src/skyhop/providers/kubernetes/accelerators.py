@@ -50,7 +50,7 @@ def product_name(product: str) -> str:
     words = text.split("-")
     model = next((name for name in _MODELS if set(name.upper().split("-")) <= set(words)), None)
     if model and (part := re.search(r"-(MIG-.+)", text)):  # a slice must not pass for the whole card
-        return f"{model.split('-')[0]}-{part[1].lower()}"
+        return f"{model.split('-')[0]}-{part[1]}"
     return model or text
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import random
 import socket
+import ssl
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -347,8 +348,8 @@ class Api:
     def _translating(self, *, silence_is_death: bool = False) -> Iterator[None]:
         try:
             yield
-        except aiohttp.ClientConnectorCertificateError as error:
-            cause = getattr(error.certificate_error, "verify_message", "it cannot be verified")
+        except ssl.SSLCertVerificationError as error:
+            cause = getattr(getattr(error, "certificate_error", error), "verify_message", "").rstrip(".")
             raise AccessDenied(
                 f"The certificate of Kubernetes context {self.name!r} is not trusted: {cause}. "
                 "Fetch the kubeconfig again, or fix its certificate-authority or tls-server-name."

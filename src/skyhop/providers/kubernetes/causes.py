@@ -47,6 +47,7 @@ class Cause:
     patience_s: float = math.inf
     clock: str = ""
     steady: bool = False  # keep the first text of this clock: later ones differ only in noise
+    out_of_memory: bool = False
     wants_room: bool = False  # would say more, given the nodes' free resources
 
 
@@ -139,10 +140,12 @@ def _ended(pod: Json, main: Json) -> Cause:
 
 def _exited(pod: Json, end: Json) -> Cause:
     message, code = end.get("message", ""), end.get("exitCode")
-    if end.get("reason") == "OOMKilled":
+    if code and end.get("reason") == "OOMKilled":  # the runtime says so even if only a job was ever killed
         limit = dig(pod["spec"]["containers"][0], "resources", "limits", "memory")
         where = f"at the container's limit of {limit}" if limit else "on the node"
-        return Cause(Phase.EXITED, f"OOMKilled: out of memory {where}. Ask for more memory.")
+        return Cause(
+            Phase.EXITED, f"OOMKilled: out of memory {where}. Ask for more memory.", out_of_memory=True
+        )
     if end.get("reason") in ("StartError", "ContainerCannotRun"):
         if _lacks_shell(message):
             return _no_shell(pod, Phase.EXITED)

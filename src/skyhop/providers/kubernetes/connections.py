@@ -80,6 +80,7 @@ class Connection:
 
     async def trim(self) -> None:
         for namespace in list(self._trackers):
+            self._trackers[namespace].prune()
             if self._trackers[namespace].idle():
                 await self._trackers.pop(namespace).close(wake=True)
 

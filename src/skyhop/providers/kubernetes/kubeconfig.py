@@ -166,7 +166,7 @@ def _read(path: Path) -> dict[str, Any]:
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > _MAX_DEPTH:
                 raise ValueError(f"is nested more than {_MAX_DEPTH} deep")
-        document = yaml.load(text, _Loader) or {}
+        document = _parse(text)
     except FileNotFoundError:
         return {}
     except OSError as error:
@@ -177,6 +177,13 @@ def _read(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise ValueError("is not a YAML map")
     return document
+
+
+def _parse(text: bytes) -> object:
+    try:
+        return yaml.load(text, _Loader) or {}
+    except (ValueError, KeyError, AttributeError) as error:  # how PyYAML refuses a bad date or tagged value
+        raise yaml.YAMLError from error
 
 
 def in_cluster_name(env: Mapping[str, str]) -> str | None:
@@ -240,6 +247,11 @@ def resolve(env: Mapping[str, str], name: str) -> Context:
         proxy = proxy_for(cluster.server, cluster.proxy_url, env)
     except ValueError as error:
         raise AccessDenied(f"Context {name!r} cannot be used: {error}.") from None
+    if proxy and proxy.startswith("socks") and cluster.tls_server_name:
+        raise AccessDenied(
+            f"Context {name!r} has both a SOCKS proxy and tls-server-name, which skyhop cannot combine. "
+            "Use an HTTP proxy, or give the server by a name that is in its certificate."
+        )
     plugin_env = tuple(sorted(env.items())) if user.exec else ()
     return Context(name, str(names.namespace or "default"), cluster, user, proxy, plugin_env)
 

@@ -21,7 +21,7 @@ class Mirror:
     """
     keep: cuts an object down to what is worth holding, or drops it with None.
     on_change: called with an object that came, changed or went, and whether it is still there.
-    on_health: called when `error` is set or cleared.
+    on_health: called when `error` is set or cleared, and after a gap in which changes may have been missed.
     """
 
     def __init__(
@@ -83,6 +83,8 @@ class Mirror:
         try:
             if self._version is None:
                 await self._list()
+                if self._tried.is_set() and self.error is None:
+                    self._on_health()
             await self._watch()
         except ProviderError as error:
             self._version = None  # list again, so that the copy is whole before anyone trusts it

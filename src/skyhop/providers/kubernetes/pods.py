@@ -20,6 +20,7 @@ from skyhop.providers.kubernetes.objects import (
     memory_quantity,
 )
 from skyhop.providers.kubernetes.pins import Pins
+from skyhop.providers.kubernetes.pod_shape import check_shape
 from skyhop.providers.kubernetes.settings import DEFAULT_IMAGE, Settings
 from skyhop.spec.errors import InvalidRequest
 from skyhop.spec.pod_config import merge_pod_config
@@ -29,6 +30,11 @@ GRACE_S = SHUTDOWN_GRACE_S + 5
 _TERMINATION_LOG = "/dev/termination-log"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _DAY_S = 86400.0
+# Only a pod can know the cluster's DNS domain, and BusyBox's nslookup does not use the search list.
+_ADD_DOMAIN = (
+    "for d in $(grep ^search /etc/resolv.conf); do case $d in svc.*) NAME=$NAME${d#svc}; break;; esac; done; "
+    'exec "$@"'
+)
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # GKE mounts the driver here, and counts on the image to look for it as CUDA's images do.
 _DEFAULT_IMAGE_GPU_ENV = {
@@ -55,10 +61,13 @@ def supplies_mount_points(plan: ClusterPlan, settings: Settings) -> bool:
 
 
 def render_headless_service(plan: ClusterPlan, pins: Pins, settings: Settings) -> Json:
-    """Gives each pod a DNS name, which goes when the pod ends. That is how workers see the head autostop."""
+    """Gives each pod a DNS name, which goes when its supervisor ends: that is how workers see the head go.
+
+    Not with publishNotReadyAddresses, under which the name of a pod that has finished can stay for good.
+    """
     owner = ownership.owner_labels(plan.installation, ownership.owned_by(plan))
     meta = ownership.cluster_metadata(plan, ownership.service_name(plan), pins.namespace, settings)
-    return SERVICE.new(meta, spec={"clusterIP": "None", "publishNotReadyAddresses": True, "selector": owner})
+    return SERVICE.new(meta, spec={"clusterIP": "None", "selector": owner})
 
 
 def limits_for(plan: ClusterPlan, settings: Settings) -> Limits:
@@ -76,7 +85,7 @@ def limits_for(plan: ClusterPlan, settings: Settings) -> Limits:
     hopeful = bool(settings.autoscaler or settings.queue or settings.dws.enabled)
     return Limits(
         chosen(settings.provision_timeout, max(waits)),
-        chosen(settings.kueue.admission_timeout, chosen(settings.provision_timeout, _DAY_S)),
+        chosen(settings.kueue.admission_timeout, _DAY_S),
         hopeful or settings.provision_timeout is not None,
     )
 
@@ -98,8 +107,7 @@ def _image(plan: ClusterPlan, pins: Pins, settings: Settings) -> str:
 
 def _patched(pod: Json, settings: Settings) -> Json:
     merged = merge_pod_config(pod, settings.pod_config)
-    if not dig(merged, "spec", "containers"):
-        raise InvalidRequest("kubernetes.pod_config clears the pod's containers. Remove the null there.")
+    check_shape(merged)
     return merged
 
 
@@ -240,7 +248,10 @@ def _container(plan: ClusterPlan, pins: Pins, settings: Settings, rank: int) -> 
     env = dict(start.env)
     if not pins.demand:  # CUDA's images ask for every GPU of the node, and NVIDIA's runtime would grant it
         env["NVIDIA_VISIBLE_DEVICES"] = "void"
-    command = [literal(word) for word in start.argv]
+    argv = start.argv
+    for name in (name for name, value in env.items() if value == head):
+        argv = ("sh", "-c", _ADD_DOMAIN.replace("NAME", name), "skyhop", *argv)
+    command = [literal(word) for word in argv]
     return {
         "name": MAIN,
         "image": _image(plan, pins, settings),

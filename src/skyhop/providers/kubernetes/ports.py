@@ -32,6 +32,11 @@ _USUAL_SERVICES = {
     "nginx": ("ingress-nginx/ingress-nginx-controller",),
     "traefik": ("traefik/traefik", "kube-system/traefik"),
 }
+_MATCHES = {
+    "nginx": (("(/|$)(.*)", "ImplementationSpecific"),),
+    "traefik": (("", "Exact"), ("/", "Prefix")),  # its Prefix goes by characters, so /80 would take /8080 too
+    "other": (("", "Prefix"),),
+}
 _OTHER_MODES = "or set kubernetes.ports to loadbalancer or podip"
 
 
@@ -114,9 +119,8 @@ def render(plan: ClusterPlan, pins: Pins, settings: Settings) -> list[Json]:
 
 
 def _ingress(plan: ClusterPlan, pins: Pins, controller: Controller, settings: Settings, meta: Json) -> Json:
-    suffix, path_type, annotations = "", "Prefix", {}
+    annotations = {}
     if controller.flavour == "nginx":
-        suffix, path_type = "(/|$)(.*)", "ImplementationSpecific"
         annotations = {
             "nginx.ingress.kubernetes.io/use-regex": "true",
             "nginx.ingress.kubernetes.io/rewrite-target": "/$2",
@@ -135,6 +139,7 @@ def _ingress(plan: ClusterPlan, pins: Pins, controller: Controller, settings: Se
             "backend": {"service": {"name": _name(plan), "port": {"number": port}}},
         }
         for port in numbers(plan)
+        for suffix, path_type in _MATCHES[controller.flavour]
     ]
     rule: Json = {"http": {"paths": paths}}
     if (host := urlsplit(_configured_url(settings)).hostname) and not _is_ip(host):
@@ -203,8 +208,8 @@ async def balancer_endpoints(api: Api, plan: ClusterPlan, pins: Pins) -> dict[in
     cause = (
         f"Its controller says: {events[-1].get('message', '').rstrip('.')}."
         if events
-        else "No controller has taken it up, so the cluster probably has no load balancers. Install one such as "
-        "MetalLB, set kubernetes.ports to ingress or podip, or use `skyhop port-forward`."
+        else "No controller has taken it up, so the cluster probably has no load balancers. Install "
+        "one such as MetalLB, set kubernetes.ports to ingress or podip, or use `skyhop port-forward`."
     )
     raise NoCapacity(f"The Service {_name(plan)} in context {api.name!r} has no address yet. {cause}")
 

@@ -21,6 +21,7 @@ from skyhop.providers.kubernetes.objects import (
     Kind,
     dig,
     epoch_s,
+    is_finished,
     name_of,
 )
 from skyhop.providers.kubernetes.tracker import Tracker
@@ -61,12 +62,13 @@ class Removal:
         await together(self._delete(kind, item) for kind, item in others if kind in _FRONT)
         await together(self._delete_pod(pod) for pod in pods)
         await together(self._delete(kind, item) for kind, item in others if kind not in _FRONT)
-        await self._tracker.until_gone(self._owned, {pod["metadata"]["uid"] for pod in pods}, WAIT_S)
+        await self._tracker.until_ended(self._owned, {pod["metadata"]["uid"] for pod in pods}, WAIT_S)
         kinds = [kind for kind in kinds if any(kind is found for found, _ in others)]
-        for pause in (0.05, 0.2, 0.5, 0):  # a claim's finalizer comes off just after its last pod
+        for pause in (0, 0.05, 0.2, 0.5, 0):  # a claim's finalizer comes off just after its last pod
             pods, others = await self._look(kinds, ranks)
-            if pods or not others:
+            if not all(map(is_finished, pods)) or not (pods or others):
                 break
+            await together(self._delete_pod(pod) for pod in pods)
             await asyncio.sleep(pause)
         return not pods and not others
 
@@ -89,8 +91,9 @@ class Removal:
             await self._api.delete(POD, pod)
             return
         overstay_s = self._api.now() - epoch_s(deadline)
-        if overstay_s > (0 if is_silent(pod) else _OVERSTAY_S):
-            await self._api.delete(POD, pod, force=True)  # no kubelet will ever confirm it
+        # Either nothing of it runs any more, or no kubelet will ever say so.
+        if is_finished(pod) or overstay_s > (0 if is_silent(pod) else _OVERSTAY_S):
+            await self._api.delete(POD, pod, force=True)
         finalizers = pod["metadata"].get("finalizers") or []
         if (
             overstay_s > 0 and _KUEUE_FINALIZER in finalizers

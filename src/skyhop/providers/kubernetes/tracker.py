@@ -17,7 +17,7 @@ from skyhop.providers.kubernetes.api import Api
 from skyhop.providers.kubernetes.causes import Cause, Event, Limits, diagnose
 from skyhop.providers.kubernetes.mirror import Mirror
 from skyhop.providers.kubernetes.mounts import NODE_ROOT
-from skyhop.providers.kubernetes.objects import EVENT, POD, Json, dig, name_of
+from skyhop.providers.kubernetes.objects import EVENT, POD, Json, dig, is_finished, name_of
 from skyhop.providers.kubernetes.shortfall import Room
 from skyhop.spec.errors import ProviderError
 
@@ -49,6 +49,7 @@ class _Cluster:
     epoch: int = 0  # rises whenever such a confirmation goes out of date
     room: Room | None = None
     asked_for_room: bool = False
+    observed_at: float = 0.0
 
 
 def _slim_pod(pod: Json) -> Json:
@@ -103,6 +104,13 @@ class Tracker:
     def touch(self) -> None:
         self._used_at = time.monotonic()
 
+    def prune(self) -> None:
+        """Drops clusters that have no pods, and that nobody has asked about for long."""
+        stale_before = time.monotonic() - _ABANDONED_S
+        for owned, cluster in list(self._clusters.items()):
+            if not cluster.nodes and cluster.observed_at < stale_before and not self._mirror.error:
+                del self._clusters[owned]
+
     def idle(self) -> bool:
         unused_s = time.monotonic() - self._used_at
         followed = [cluster for cluster in self._clusters.values() if cluster.limits]
@@ -139,6 +147,7 @@ class Tracker:
         self, owned: Owned, num_nodes: int, limits: Callable[[], Limits], *, fresh: bool
     ) -> dict[int, NodeState]:
         cluster = self._clusters.setdefault(owned, _Cluster())
+        cluster.observed_at = time.monotonic()
         known = cluster.limits = cluster.limits or limits()
         if not fresh:
             await self._mirror.current()
@@ -155,7 +164,7 @@ class Tracker:
             self._mirror.hurry()
             if epoch == cluster.epoch:
                 cluster.absent = set(range(num_nodes)) - live.keys()
-        states = {rank: self._refresh(owned, cluster, rank, known)[0] for rank in cluster.nodes}
+        states = {rank: self._refresh(owned, cluster, rank, known) for rank in list(cluster.nodes)}
         for rank, pod in live.items():
             if fresh or rank not in states:  # the watch may be behind
                 cached = cluster.nodes.get(rank)
@@ -169,13 +178,14 @@ class Tracker:
         pages = self._api.pages(POD.path(self._namespace), query)
         return [_slim_pod(pod) async for page in pages for pod in page["items"]]
 
-    async def until_gone(self, owned: Owned, uids: Collection[str], timeout_s: float) -> None:
-        """Returns when the watch shows none of these pods, or the time is up."""
+    async def until_ended(self, owned: Owned, uids: Collection[str], timeout_s: float) -> None:
+        """Returns when the watch shows each of these pods finished or gone, or the time is up."""
         with suppress(TimeoutError, ProviderError):
             async with asyncio.timeout(timeout_s):
                 await self._mirror.current()
                 while (cluster := self._clusters.get(owned)) and any(
-                    node.pod["metadata"]["uid"] in uids for node in cluster.nodes.values()
+                    node.pod["metadata"]["uid"] in uids and not is_finished(node.pod)
+                    for node in cluster.nodes.values()
                 ):
                     await self._changed.wait()
 
@@ -224,12 +234,10 @@ class Tracker:
     def _reconsider(self, owned: Owned, rank: int) -> None:
         cluster = self._clusters.get(owned)
         if cluster and cluster.limits and rank in cluster.nodes:
-            _, changed = self._refresh(owned, cluster, rank, cluster.limits)
-            if changed:
-                self._host.wake(owned.cluster_id)
+            self._refresh(owned, cluster, rank, cluster.limits)
 
-    def _refresh(self, owned: Owned, cluster: _Cluster, rank: int, limits: Limits) -> tuple[NodeState, bool]:
-        """The node's state and whether that is news. Starts whatever will tell of its next change."""
+    def _refresh(self, owned: Owned, cluster: _Cluster, rank: int, limits: Limits) -> NodeState:
+        """The node's state. Wakes the cluster if that is news, and sets up for its next change."""
         node = cluster.nodes[rank]
         state, cause, due = self._judge(cluster, node, limits)
         now = time.monotonic()
@@ -252,7 +260,9 @@ class Tracker:
                 due - now + 0.01, self._reconsider, owned, rank
             )
         seen, node.seen = node.seen, (state.phase, state.ip, state.reason, state.failure is None)
-        return state, seen != node.seen
+        if seen != node.seen:
+            self._host.wake(owned.cluster_id)
+        return state
 
     def _judge(self, cluster: _Cluster, node: _Node, limits: Limits) -> tuple[NodeState, Cause, float]:
         """Also gives the time at which the node will have failed, unless something changes."""
@@ -274,7 +284,16 @@ class Tracker:
                 math.inf,
             )
         ip = dig(pod, "status", "podIP") or ""
-        return NodeState(pod["metadata"]["uid"], cause.phase, NODE_ROOT, ip, text, failure), cause, due
+        state = NodeState(
+            uid=pod["metadata"]["uid"],
+            phase=cause.phase,
+            root=NODE_ROOT,
+            ip=ip,
+            reason=text,
+            out_of_memory=cause.out_of_memory,
+            failure=failure,
+        )
+        return state, cause, due
 
     def _set_pending(self, owned: Owned, rank: int, pending: bool) -> None:
         if pending:

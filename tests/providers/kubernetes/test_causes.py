@@ -1,0 +1,172 @@
+"""States that the lab cannot be made to show, in the words that Kubernetes and its runtimes use."""
+
+import math
+
+import pytest
+
+from skyhop.providers.base import Phase
+from skyhop.providers.kubernetes.causes import Event, Limits, diagnose
+from skyhop.providers.kubernetes.machines import Machine
+from tests.providers.kubernetes.stand_ins import node
+
+LIMITS = Limits(10, 100, hopeful=False)
+
+
+def pod(state=None, *, on="n1", **status):
+    containers = [{"name": "m", "image": "img:1", "resources": {"requests": {"cpu": "4"}}}]
+    status["containerStatuses"] = [{"name": "m", "image": "img:1", "state": state or {}}]
+    return {"metadata": {}, "spec": {"nodeName": on, "containers": containers}, "status": status}
+
+
+def conditions(**states):
+    return [{"type": name, "status": str(state)} for name, state in states.items()]
+
+
+def unschedulable(message, **status):
+    text = f"0/9 nodes are available: {message}. preemption: 0/9 nodes are available: 9 Insufficient cpu."
+    return pod(on=None, conditions=[{"type": "PodScheduled", "status": "False", "message": text}], **status)
+
+
+def pulling(message, reason="ErrImagePull"):
+    return pod({"waiting": {"reason": reason, "message": message}})
+
+
+RUNS = {"running": {"startedAt": "t"}}
+FAILED_PULL = Event("Failed", 'Failed to pull image "img:1": dial tcp: i/o timeout')
+
+
+@pytest.mark.parametrize(
+    ("subject", "events", "phase", "said", "patience_s"),
+    [
+        (pod(RUNS), [], Phase.PENDING, "Starting on node n1", 3600),
+        (
+            pod(RUNS, podIP="a", conditions=conditions(Ready=False, ContainersReady=False)),
+            [],
+            Phase.RUNNING,
+            "",
+            math.inf,
+        ),
+        (
+            pod(RUNS, podIP="a", conditions=conditions(Ready=False, ContainersReady=True)),
+            [],
+            Phase.SILENT,
+            "lost touch with node n1",
+            math.inf,
+        ),
+        (
+            pod(phase="Failed", reason="Evicted", message="Low on memory."),
+            [],
+            Phase.EXITED,
+            "Evicted: Low on memory.",
+            math.inf,
+        ),
+        (
+            pod(phase="Failed", reason="OutOfcpu", message="No"),
+            [],
+            Phase.EXITED,
+            "Node n1 refused the pod",
+            0,
+        ),
+        (
+            pod({"terminated": {"exitCode": 255, "message": "exec /bin/sh: exec format error\n"}}),
+            [],
+            Phase.EXITED,
+            "another kind of CPU",
+            0,
+        ),
+        (
+            pulling("executable file `sh` not found in $PATH", "CreateContainerError"),
+            [],
+            Phase.PENDING,
+            "no shell",
+            0,
+        ),
+        (pulling("pull access denied, repository does not exist"), [], Phase.PENDING, "access denied", 0),
+        (pulling("429 Too Many Requests"), [], Phase.PENDING, "429", 30),
+        (
+            pulling("Back-off", "ImagePullBackOff"),
+            [Event("Pulling", 'Pulling image "img:1"'), FAILED_PULL],
+            Phase.PENDING,
+            "i/o timeout",
+            30,
+        ),
+        (
+            pulling("Back-off", "ImagePullBackOff"),
+            [FAILED_PULL, Event("Pulling", 'Pulling image "img:1"', 2)],
+            Phase.PENDING,
+            "i/o timeout",
+            3600,
+        ),
+        (
+            pod(),
+            [Event("FailedMount", "slow"), Event("Pulling", "Pulling image")],
+            Phase.PENDING,
+            "Pulling image.",
+            3600,
+        ),
+        (pod(), [Event("FailedAttachVolume", "Multi-Attach error")], Phase.PENDING, "Multi-Attach", 600),
+        (
+            unschedulable("9 node(s) had untolerated taint {a: b}"),
+            [],
+            Phase.PENDING,
+            "not tolerate {a: b}.",
+            1.5,
+        ),
+        (
+            unschedulable("9 node(s) had untolerated taint {node.kubernetes.io/not-ready: }"),
+            [],
+            Phase.PENDING,
+            "taint",
+            10,
+        ),
+        (
+            unschedulable("2 Too many pods, 7 node(s) had untolerated taint {a: b}"),
+            [],
+            Phase.PENDING,
+            "Too many pods",
+            10,
+        ),
+        (
+            unschedulable("9 Insufficient cpu", nominatedNodeName="n2"),
+            [],
+            Phase.PENDING,
+            "room to be made on node n2",
+            300,
+        ),
+        (
+            unschedulable("9 Insufficient cpu"),
+            [Event("Nominated", "on nodeclaim/x")],
+            Phase.PENDING,
+            "autoscaler",
+            900,
+        ),
+    ],
+)
+def test_states(subject, events, phase, said, patience_s):
+    cause = diagnose(subject, events, LIMITS)
+    assert (cause.phase, cause.patience_s) == (phase, patience_s)
+    assert said in cause.text
+
+
+def test_a_clean_exit_is_no_oom_kill_though_a_job_had_one():
+    assert diagnose(pod({"terminated": {"exitCode": 0, "reason": "OOMKilled"}}), [], LIMITS).text == ""
+
+
+def test_the_reason_does_not_change_with_the_count_of_nodes():
+    messages = (f"{n} Insufficient cpu, {9 - n} node(s) were unschedulable" for n in (2, 7))
+    assert len({diagnose(unschedulable(message), [], LIMITS).text for message in messages}) == 1
+
+
+def test_free_room_counts_only_nodes_that_would_take_the_pod():
+    tainted = node("b", spec={"taints": [{"key": "a", "effect": "NoSchedule"}]}, cpu="64")
+    machines = [Machine.read(item) for item in (node("a"), tainted, node("c", ready=False, cpu="64"))]
+    subject = unschedulable("1 Insufficient cpu")
+    said = [
+        diagnose(subject, [], LIMITS, room).text
+        for room in ((machines, {"a": {"cpu": 6.5}}), (machines, None), (None, None))
+    ]
+    assert said == [
+        "Too little CPU: asked for 4, the most free on one node is 1.5.",
+        "Too little CPU: asked for 4, the largest node has 8 in all.",
+        "Too little CPU: asked for 4.",
+    ]
