@@ -1,0 +1,272 @@
+"""Shared connections to hosts, made again when they break."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+import warnings
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from skyhop.node.channel import Channel, Stream
+from skyhop.providers.remote import commands
+from skyhop.providers.remote.target import Target
+from skyhop.spec.errors import AccessDenied, ProviderError, Unreachable
+
+if TYPE_CHECKING:
+    from asyncssh import SSHClientConnection
+
+_MAX_SESSIONS = 10  # sshd's default, for each connection
+_OPEN_TIMEOUT_S = 30
+_MAX_OUTPUT_BYTES = 256 << 20
+# A refused login is not tried again at once, because sites ban addresses that keep failing.
+_REFUSAL_STANDS_S = 30
+
+
+class Result(NamedTuple):
+    code: int
+    stdout: bytes
+    stderr: bytes
+
+
+@dataclass(eq=False)
+class _Login:
+    connection: SSHClientConnection
+    sessions: int = 0
+    users: int = 0  # sessions, ports and tunnels
+    limit: int = _MAX_SESSIONS
+    retired: bool = False  # takes nothing new, and closes with its last user
+
+
+@cache
+def _load_asyncssh() -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about algorithms that it merely supports
+        import_module("skyhop.providers.remote.login")
+
+
+class Remote:
+    """One host. It has one connection, and another for every ten processes that run at once."""
+
+    def __init__(self, target: Target, connections: Connections) -> None:
+        self.target = target
+        self.address = target.host  # its HostName, once connected
+        self._connections = connections
+        self._logins: list[_Login] = []
+        self._dialing: asyncio.Task[None] | None = None
+        self._refusal: tuple[float, AccessDenied] | None = None
+
+    async def run(self, script: str | bytes, *, stdin: bytes = b"", timeout_s: float) -> Result:
+        """Run POSIX sh text. It travels as input, so no process list shows it."""
+        text = script.encode(errors="surrogateescape") if isinstance(script, str) else script
+        mark = commands.new_mark()
+        channel = await self._session(commands.for_script(len(text), mark, more_input=bool(stdin)), mark)
+        tasks = (
+            asyncio.ensure_future(self._collect(channel.read)),
+            asyncio.ensure_future(self._collect(channel.read_stderr)),
+            asyncio.ensure_future(_feed(channel, text + stdin)),
+        )
+        try:
+            async with asyncio.timeout(timeout_s):
+                stdout, stderr = await asyncio.gather(*tasks[:2])
+                return Result(await channel.wait(), stdout, stderr)
+        except TimeoutError:
+            raise Unreachable(f"A command on {self.target.host} did not end in {timeout_s:g} s.") from None
+        finally:
+            for task in tasks:
+                task.cancel()
+            await channel.close()
+
+    async def exec(self, argv: Sequence[str], *, tty: bool = False) -> Channel:
+        """Start a process in the user's home. Close the channel, even after the process has ended."""
+        mark = commands.new_mark()
+        return await self._session(commands.for_argv(argv, mark, tty=tty), mark, tty=tty)
+
+    async def forward(self, port: int, host: str = "127.0.0.1") -> Stream:
+        """Connect to a TCP port as seen from the host."""
+        login = await self._acquire(session=False)
+        release = partial(self._release, login, session=False)
+        import asyncssh
+
+        from skyhop.providers.remote.channels import ForwardedPort
+
+        try:
+            async with asyncio.timeout(_OPEN_TIMEOUT_S):
+                reader, writer = await login.connection.open_connection(host, port)
+        except BaseException as error:
+            release()
+            if not isinstance(error, OSError | asyncssh.Error):
+                raise
+            if getattr(error, "code", None) == asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED:
+                raise AccessDenied(
+                    f"sshd on {self.target.host} does not forward ports. Ask for AllowTcpForwarding there."
+                ) from None
+            cause = str(error) or "no answer"
+            raise Unreachable(f"Cannot connect to port {port} on {self.target.host}: {cause}.") from None
+        return ForwardedPort(self.target.host, reader, writer, release)
+
+    def renew(self) -> None:
+        """Log in afresh for whatever comes next, without disturbing what runs."""
+        self._refusal = None
+        for login in list(self._logins):
+            self._retire(login)
+
+    def forget_refusal(self) -> None:
+        """Try a refused login again at once, because the user has asked."""
+        self._refusal = None
+
+    async def close(self) -> None:
+        if self._dialing:
+            self._dialing.cancel()
+            await asyncio.wait([self._dialing])
+        logins, self._logins = self._logins, []
+        for login in logins:
+            login.connection.abort()
+            await login.connection.wait_closed()
+
+    async def _collect(self, read: Callable[[], Awaitable[bytes]]) -> bytes:
+        output = bytearray()
+        while data := await read():
+            output += data
+            if len(output) > _MAX_OUTPUT_BYTES:
+                raise Unreachable(f"A command on {self.target.host} printed more than 256 MiB.")
+        return bytes(output)
+
+    async def _session(self, command: str, mark: str, *, tty: bool = False) -> Channel:
+        failures = 0
+        while True:
+            login = await self._acquire(session=True)
+            release = partial(self._release, login, session=True)
+            import asyncssh
+
+            from skyhop.providers.remote.channels import Session
+
+            try:
+                async with asyncio.timeout(_OPEN_TIMEOUT_S):
+                    process = await login.connection.create_process(
+                        command,
+                        encoding=None,
+                        term_type="xterm-256color" if tty else None,
+                        term_size=(80, 24),
+                    )
+                return Session(self.target.host, process, mark, release, tty=tty)
+            except BaseException as error:
+                release()
+                if not isinstance(error, OSError | asyncssh.Error):
+                    raise
+                if isinstance(error, asyncssh.ChannelOpenError) and not login.connection.is_closed():
+                    # Nothing ran. Its MaxSessions is lower, or it still counts processes that were let go.
+                    if login.sessions:
+                        login.limit = login.sessions
+                        continue
+                    self._retire(login)
+                failures += 1
+                if failures > 1 or not isinstance(error, asyncssh.ChannelOpenError):
+                    cause = str(error) or "no answer"
+                    raise Unreachable(f"Cannot start a command on {self.target.host}: {cause}.") from None
+
+    def _usable(self, *, session: bool) -> _Login | None:
+        self._logins = [login for login in self._logins if not login.connection.is_closed()]
+        open_ones = (login for login in self._logins if not login.retired)
+        return next((login for login in open_ones if not session or login.sessions < login.limit), None)
+
+    async def _acquire(self, *, session: bool) -> _Login:
+        while not (login := self._usable(session=session)):
+            if self._refusal and time.monotonic() < self._refusal[0]:
+                raise AccessDenied(str(self._refusal[1]))
+            # One login at a time, for MaxStartups, and all who wait share its outcome.
+            if not self._dialing:
+                self._dialing = asyncio.create_task(self._dial())
+                self._dialing.add_done_callback(self._dialed)
+            dialing = self._dialing
+            await asyncio.wait([dialing])
+            if dialing.cancelled():
+                raise Unreachable(f"The connection to {self.target.host} was closed.")
+            dialing.result()
+        login.users += 1
+        login.sessions += session
+        return login
+
+    def _dialed(self, task: asyncio.Task[None]) -> None:
+        self._dialing = None
+        if not task.cancelled() and isinstance(error := task.exception(), AccessDenied):
+            self._refusal = (time.monotonic() + _REFUSAL_STANDS_S, error)
+
+    async def _dial(self) -> None:
+        await asyncio.to_thread(_load_asyncssh)
+        from skyhop.providers.remote import login, openssh
+
+        route = await asyncio.to_thread(openssh.route, self.target)
+        self.address = route.host
+        jump = self.target.via or route.jump
+        if not jump:
+            self._logins.append(_Login(await login.log_in(self.target, route, self._connections.pins, None)))
+            return
+        await asyncio.to_thread(openssh.refuse_loops, self.target)
+        through = self._connections.remote(jump)
+        tunnel = await through._acquire(session=False)
+        try:
+            connection = await login.log_in(self.target, route, self._connections.pins, tunnel.connection)
+        except BaseException:
+            through._release(tunnel, session=False)
+            raise
+        self._logins.append(_Login(connection))
+
+    def _release(self, login: _Login, *, session: bool) -> None:
+        login.users -= 1
+        login.sessions -= session
+        others = [other for other in self._logins if other is not login and not other.retired]
+        # One idle connection is kept, so that a burst of commands does not log in for each.
+        if login.retired or (not login.users and any(not other.users for other in others)):
+            self._retire(login)
+
+    def _retire(self, login: _Login) -> None:
+        login.retired = True
+        if not login.users:
+            login.connection.close()
+
+
+async def _feed(channel: Channel, data: bytes) -> None:
+    with suppress(ProviderError):  # a script need not read its input
+        await channel.write(data)
+        await channel.write_eof()
+
+
+class Connections:
+    """Host keys are pinned under `state_dir` on first use."""
+
+    def __init__(self, state_dir: Path) -> None:
+        self.pins = state_dir / "host_keys"
+        self._remotes: dict[Target, Remote] = {}
+
+    def remote(self, target: Target) -> Remote:
+        """As `get`, but it connects only when it is used."""
+        if target not in self._remotes:
+            self._remotes[target] = Remote(target, self)
+        return self._remotes[target]
+
+    async def get(self, target: Target) -> Remote:
+        """Connect unless connected. The result may be kept: it reconnects whenever it must."""
+        remote = self.remote(target)
+        remote._release(await remote._acquire(session=False), session=False)
+        return remote
+
+    async def drop(self, target: Target) -> None:
+        """Close the host's connections, with all that runs over them. `Remote.renew` is gentler."""
+        if remote := self._remotes.get(target):
+            remote.forget_refusal()
+            await remote.close()
+
+    def forget_refusals(self) -> None:
+        """Try refused logins again at once, because the user has asked."""
+        for remote in self._remotes.values():
+            remote.forget_refusal()
+
+    async def close(self) -> None:
+        for remote in list(self._remotes.values()):
+            await remote.close()

@@ -1,0 +1,181 @@
+"""One SSH login: keys, the pinned host key, and the cause when it fails."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import socket
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import asyncssh
+
+from skyhop.providers.remote.openssh import Route, expand, home_of
+from skyhop.providers.remote.target import Target
+from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
+
+CONNECT_TIMEOUT_S = 15
+_KEEPALIVE_S = 4
+_KEEPALIVES_MISSED = 4
+# asyncssh's first choice, ChaCha20, takes it several times the processor time.
+_CIPHERS = "^aes128-gcm@openssh.com,aes256-gcm@openssh.com"
+
+
+class _Client(asyncssh.SSHClient):
+    def __init__(self, pin: Path) -> None:
+        self._pin = pin
+        self.refused: str | None = None
+
+    def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
+        """Called for a key that was not pinned when the login began."""
+        self._pin.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=self._pin.parent) as draft, suppress(FileExistsError):
+            draft.write(key.export_public_key())
+            draft.flush()
+            os.link(draft.name, self._pin)
+        if key.public_data not in [pinned.public_data for pinned in _pinned(self._pin)]:
+            self.refused = key.get_fingerprint()
+        return self.refused is None
+
+
+def _pinned(pin: Path) -> list[asyncssh.SSHKey]:
+    try:
+        return [asyncssh.read_public_key(pin)]
+    except FileNotFoundError:
+        return []
+    except (OSError, ValueError) as error:
+        raise InvalidRequest(f"The host key in {pin} cannot be read: {error}. Delete the file.") from None
+
+
+def _load_keys(target: Target, route: Route) -> tuple[list[Any], list[str]]:
+    """The keys that can be used, and what is wrong with the others."""
+    keys: list[Any] = []
+    problems = []
+    named = target.identity_file and expand(target.identity_file, home_of(target))
+    for path in route.keys:
+        try:
+            keys += asyncssh.load_keypairs([path], certlist=route.certificates)
+        except OSError as error:
+            if path == named or not isinstance(error, FileNotFoundError):
+                problems.append(f"The key {path} cannot be read: {error.strerror}.")
+        except ValueError as error:
+            locked = "passphrase" in str(error).lower()
+            cause = (
+                "has a passphrase, so add it to your agent with ssh-add" if locked else "is no private key"
+            )
+            problems.append(f"The key {path} {cause}.")
+    return keys, problems
+
+
+def _public_halves(route: Route) -> set[bytes]:
+    found = set()
+    for path in (name for key in route.keys for name in (key, f"{key}.pub")):
+        with suppress(OSError, ValueError):
+            found.add(asyncssh.read_public_key(path).public_data)
+    return found
+
+
+async def _keys(target: Target, route: Route, stack: AsyncExitStack) -> tuple[list[Any], list[str]]:
+    """Those that the user named come first, because sshd allows only six tries."""
+    keys, problems = await asyncio.to_thread(_load_keys, target, route)
+    if not route.agent:
+        return keys, problems
+    agent = await stack.enter_async_context(asyncssh.SSHAgentClient(route.agent))
+    try:
+        held = await agent.get_keys()
+    except (OSError, ValueError):
+        return keys, [*problems, f"The agent at {route.agent} does not answer."]
+    named, loaded = _public_halves(route), {key.public_data for key in keys}
+    held = [key for key in held if key.public_data not in loaded]
+    keys += [key for key in held if key.key_public_data in named]
+    keys += [key for key in held if key.key_public_data not in named and not route.keys_only]
+    return keys, problems
+
+
+@asynccontextmanager
+async def _proxy(target: Target, command: str) -> AsyncIterator[socket.socket]:
+    """A socket to a ProxyCommand, which ends when the socket closes."""
+    given = {"HOME": target.home, "PATH": target.path, "SSH_AUTH_SOCK": target.agent}
+    env = os.environ | {name: value for name, value in given.items() if value}
+    ours, theirs = socket.socketpair()
+    with tempfile.TemporaryFile() as errors:
+        with theirs:
+            process = await asyncio.create_subprocess_shell(
+                f"exec {command}", stdin=theirs, stdout=theirs, stderr=errors, env=env, start_new_session=True
+            )
+        try:
+            yield ours
+        except BaseException as error:
+            ours.close()
+            with suppress(ProcessLookupError):
+                process.kill()
+            errors.seek(0)
+            said = " ".join(errors.read(2000).decode(errors="replace").split())
+            if said and isinstance(error, OSError | asyncssh.ConnectionLost):
+                raise Unreachable(f"The ProxyCommand for {target.host} failed: {said}") from None
+            raise
+
+
+async def log_in(
+    target: Target, route: Route, pins: Path, tunnel: asyncssh.SSHClientConnection | None
+) -> asyncssh.SSHClientConnection:
+    pin = pins / quote(route.key_name, safe="@,")
+    client, pinned = _Client(pin), _pinned(pin)
+    problems: list[str] = []
+    try:
+        async with asyncio.timeout(CONNECT_TIMEOUT_S), AsyncExitStack() as stack:
+            keys, problems = await _keys(target, route, stack)
+            options: dict[str, Any] = {"encryption_algs": _CIPHERS, **route.options}
+            if route.proxy_command and not tunnel:
+                options["sock"] = await stack.enter_async_context(_proxy(target, route.proxy_command))
+            return await asyncssh.connect(
+                route.host,
+                route.port,
+                tunnel=tunnel,
+                config=None,
+                username=route.user,
+                password=target.password,
+                client_keys=keys or None,
+                agent_path=None,
+                client_factory=lambda: client,
+                known_hosts=(pinned, [], []),
+                x509_trusted_certs=None,
+                compression_algs=["none"],
+                keepalive_interval=_KEEPALIVE_S,
+                keepalive_count_max=_KEEPALIVES_MISSED,
+                **options,
+            )
+    except (OSError, ValueError, asyncssh.Error) as error:
+        other_kind = pinned and isinstance(error, asyncssh.KeyExchangeFailed) and "host key" in error.reason
+        if client.refused or other_kind:
+            raise AccessDenied(
+                f"The host key of {target.host} has changed to {client.refused or 'another kind'}, so skyhop "
+                f"did not log in. If the host was reinstalled, delete {pin}; otherwise tell its administrator."
+            ) from None
+        raise _explain(error, target, route, problems) from None
+
+
+def _explain(error: Exception, target: Target, route: Route, problems: list[str]) -> ProviderError:
+    where = f"{target.host} (port {route.port})"
+    if route.host != target.host:
+        where = f"{target.host} ({route.host}, port {route.port})"
+    tried_too_many = isinstance(error, asyncssh.Error) and "authentication failures" in error.reason
+    if isinstance(error, asyncssh.PermissionDenied) or tried_too_many:
+        what = "the password and keys" if target.password else "the keys"
+        advice = " ".join(problems) or "Check the user, and that the host has your public key."
+        return AccessDenied(f"{where} refused {what} of the user {route.user}. {advice}")
+    if isinstance(error, ValueError | asyncssh.KeyExchangeFailed):
+        return InvalidRequest(f"Cannot log in to {where}: {error}. Check its entry in your SSH config.")
+    if isinstance(error, TimeoutError):
+        cause = f"no answer in {CONNECT_TIMEOUT_S} s"
+    elif isinstance(error, socket.gaierror):
+        cause = "the name is not known"
+    elif isinstance(error, OSError) and error.errno:
+        cause = os.strerror(error.errno)
+    else:
+        cause = str(error) or "the connection closed"
+    return Unreachable(f"Cannot reach {where}: {cause}. Check that it is on and that sshd runs there.")

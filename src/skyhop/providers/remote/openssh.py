@@ -1,0 +1,147 @@
+"""What a user's OpenSSH config files say about a target."""
+
+from __future__ import annotations
+
+import getpass
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from asyncssh.config import SSHClientConfig
+
+from skyhop.providers.remote.target import Target
+from skyhop.spec.errors import InvalidRequest
+
+_DEFAULT_KEYS = ("id_ed25519", "id_ecdsa", "id_rsa")
+_MAX_JUMPS = 8
+_JUMP = re.compile(r"(?:ssh://)?(?:(?P<user>.+)@)?(?:\[(?P<v6>.+)\]|(?P<host>[^:]+))(?::(?P<port>\d+))?")
+# Options that asyncssh takes as OpenSSH writes them.
+_PASSED_ON = {
+    "Ciphers": "encryption_algs",
+    "KexAlgorithms": "kex_algs",
+    "MACs": "mac_algs",
+    "PreferredAuthentications": "preferred_auth",
+    "PubkeyAuthentication": "public_key_auth",
+    "AddressFamily": "family",
+}
+
+
+@dataclass(frozen=True)
+class Route:
+    host: str
+    port: int
+    user: str
+    keys: tuple[str, ...]
+    certificates: tuple[str, ...]
+    keys_only: bool  # of the agent's keys, offer only those in `keys`
+    agent: str | None
+    jump: Target | None
+    proxy_command: str | None
+    key_name: str  # what the host's key is pinned under
+    options: dict[str, Any]
+
+
+class _Config(SSHClientConfig):
+    """asyncssh's reader, with the user's home in place of this process's."""
+
+    def __init__(self, target: Target, home: str, *, final: bool) -> None:
+        unset: Any = ()
+        nothing: Any = None
+        user, port = target.user or unset, target.port or unset
+        super().__init__(nothing, False, False, final, _local_user(), user, target.host, port)
+        self._home = home
+        self._default_path = Path(home, ".ssh")
+
+    def _set_tokens(self) -> None:
+        super()._set_tokens()
+        self._tokens["d"] = self._home
+
+    def _include_from_home(self, option: str, args: list[str]) -> None:
+        args[:] = [expand(pattern, self._home) for pattern in args]
+        # Tokens are expanded after every file, but only the last knows the final host and user.
+        outer, self._percent_expand = self._percent_expand, set()
+        self._include(option, args)
+        self._percent_expand = outer
+
+    _handlers = {**SSHClientConfig._handlers, "include": ("Include", _include_from_home)}  # noqa: RUF012
+
+
+def _local_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return str(os.getuid())
+
+
+def home_of(target: Target) -> str:
+    return target.home or os.path.expanduser("~")
+
+
+def expand(path: str, home: str) -> str:
+    return home + path[1:] if path == "~" or path.startswith("~/") else os.path.expanduser(path)
+
+
+def _read(target: Target, home: str, *, final: bool = False) -> _Config:
+    config = _Config(target, home, final=final)
+    for name in target.config_files:
+        try:
+            config.parse(Path(expand(name, home)))
+        except FileNotFoundError:
+            continue
+        except (OSError, ValueError) as error:
+            raise InvalidRequest(f"The SSH config {name} cannot be read: {error}. Correct it.") from None
+    return _read(target, home, final=True) if config.has_match_final() and not final else config
+
+
+def route(target: Target) -> Route:
+    """Blocks: it reads files, and `Match exec` runs commands."""
+    home = home_of(target)
+    found: dict[str, Any] = _read(target, home).get_options(False)
+    host, port = found.get("Hostname") or target.host, found.get("Port", 22)
+    keys = [*filter(None, [target.identity_file]), *found.get("IdentityFile", ())]
+    agent = found.get("IdentityAgent", "SSH_AUTH_SOCK")
+    agent = target.agent if agent in ("SSH_AUTH_SOCK", "$SSH_AUTH_SOCK") else agent and expand(agent, home)
+    jumps, command = found.get("ProxyJump"), found.get("ProxyCommand")
+    # Private addresses repeat behind different jump hosts.
+    name = f"{host}_{port}" + (f"_via_{jumps}" if jumps else "")
+    return Route(
+        host=host,
+        port=port,
+        user=found.get("User") or _local_user(),
+        keys=tuple(expand(key, home) for key in keys or [f"~/.ssh/{key}" for key in _DEFAULT_KEYS]),
+        certificates=tuple(expand(path, home) for path in found.get("CertificateFile", ())),
+        keys_only=bool(found.get("IdentitiesOnly")),
+        agent=agent,
+        jump=_jump(jumps, target) if jumps else None,
+        proxy_command=command.lstrip("= ") if command and not jumps else None,
+        key_name=found.get("HostKeyAlias") or name,
+        options={ours: found[theirs] for theirs, ours in _PASSED_ON.items() if found.get(theirs) is not None},
+    )
+
+
+def refuse_loops(target: Target) -> None:
+    hop: Target | None = target
+    for _ in range(_MAX_JUMPS + 1):
+        if not (hop := hop and (hop.via or route(hop).jump)):
+            return
+    raise InvalidRequest(
+        f"The ProxyJump of {target.host} loops, or has more than {_MAX_JUMPS} hops. Correct your SSH config."
+    )
+
+
+def _jump(jumps: str, target: Target) -> Target:
+    """The last hop of a ProxyJump, which is reached through the others."""
+    hop: Target | None = None
+    for text in jumps.split(","):
+        parts = _JUMP.fullmatch(text.strip())
+        if not parts:
+            raise InvalidRequest(f"The ProxyJump of {target.host} is not [USER@]HOST[:PORT]: {text!r}.")
+        port = int(parts["port"]) if parts["port"] else None
+        host = parts["v6"] or parts["host"]
+        hop = replace(
+            target, host=host, port=port, user=parts["user"], identity_file=None, password=None, via=hop
+        )
+    assert hop
+    return hop

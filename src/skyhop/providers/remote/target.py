@@ -1,0 +1,21 @@
+"""Whom to log in to, and with what."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Target:
+    """What is set here beats the config files, as on ssh's command line."""
+
+    host: str  # a name, an address, or a Host of the config files
+    port: int | None = None
+    user: str | None = None
+    identity_file: str | None = None
+    password: str | None = field(default=None, repr=False)
+    config_files: tuple[str, ...] = ()  # OpenSSH's format; the first value wins; missing files are skipped
+    agent: str | None = None  # the user's SSH_AUTH_SOCK
+    home: str | None = None  # the user's HOME on this machine, for `~` and the default keys
+    path: str | None = None  # the user's PATH, for a ProxyCommand
+    via: Target | None = None  # a jump host
