@@ -152,12 +152,18 @@ _KUBERNETES = Fields(
     }
 )
 
-_SSH_POOL = {**_POD, "max_inline_command_length": Whole()}
+_NO_PODS = "skyhop runs no Kubernetes on SSH hosts"
+_SSH_POOL: dict[str, Shape] = {
+    "provision_timeout": _no_meaning(Number(), "a pool either has room or fails over at once"),
+    "pod_config": _no_meaning(ANY_MAP, _NO_PODS),
+    "custom_metadata": _no_meaning(ANY_MAP, _NO_PODS),
+    "max_inline_command_length": _no_meaning(Whole(), "skyhop sends scripts as files"),
+}
 _SSH = Fields(
     {
         "allowed_node_pools": TEXTS,
         "context_configs": MapOf(Fields(_SSH_POOL)),
-        "remote_identity": _IDENTITY,
+        "remote_identity": _no_meaning(_IDENTITY, _NO_PODS),
         **_SSH_POOL,
     }
 )
@@ -165,30 +171,30 @@ _SSH = Fields(
 _SLURM_PARTITION: dict[str, Shape] = {
     "sbatch_options": MapOf(Nullable(Either(Text(r"[^\n]*", "Keep it to one line."), FLAG, Number()))),
     "quota": Fields({"queue": WORD, "account": WORD}, lenient=True),
-    "pricing": _PRICING,
+    "pricing": _later(_PRICING),
 }
 _SLURM_CLUSTER: dict[str, Shape] = {
     **_SLURM_PARTITION,
-    "submit_as_user": FLAG,
-    "username_map": MapOf(Text(r"[a-z_][a-z0-9_.-]*", "Give a Unix user name."), key=WORD),
+    "submit_as_user": _later(FLAG),
+    "username_map": _later(MapOf(Text(r"[a-z_][a-z0-9_.-]*", "Give a Unix user name."), key=WORD)),
     "gpu_partition_map": MapOf(_TEXT_OR_TEXTS),
     "cpu_partition": TEXT,
     "container_mounts": MapOf(
         Either(TEXT, Fields({"host_path": TEXT, "mode": Choice("ro", "rw")}, required=["host_path"]))
     ),
-    "prometheus": Fields({"url": TEXT, "via": TEXT, "filter": LABELS}),
+    "prometheus": _later(Fields({"url": TEXT, "via": TEXT, "filter": LABELS})),
 }
 _SLURM = Fields(
     {
         "allowed_clusters": _ALL_OR_NAMES,
         "provision_timeout": Whole(),
-        "remote_identity": _IDENTITY,
+        "remote_identity": _later(_IDENTITY),
         "cluster_configs": MapOf(
             Fields(
                 {
                     "workdir": TEXT,
                     "tmpdir": TEXT,
-                    "prometheus_url": TEXT,
+                    "prometheus_url": _later(TEXT),
                     "partition_configs": MapOf(Fields(_SLURM_PARTITION)),
                     **_SLURM_CLUSTER,
                 }
@@ -334,15 +340,15 @@ SECTIONS: dict[str, Shape] = {
     "jobs": _JOBS,
     "serve": Fields(_CONTROLLER),
     "api_server": _API_SERVER,
-    "ssh": _later(_SSH),
-    "slurm": _later(_SLURM),
+    "ssh": _SSH,
+    "slurm": _SLURM,
     "aws": _later(_AWS),
     "gcp": _later(_GCP),
     "azure": _later(_AZURE),
     "oci": _later(_OCI),
     "nebius": _later(_NEBIUS),
     "vast": _later(_VAST),
-    "docker": _later(Fields({"run_options": _TEXT_OR_TEXTS})),
+    "docker": Fields({"run_options": _TEXT_OR_TEXTS}),
     "nvidia_gpus": _later(Fields({"disable_ecc": FLAG})),
     "db": _later(TEXT),
     "workspace": _later(TEXT),
