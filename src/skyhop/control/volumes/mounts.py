@@ -1,20 +1,152 @@
 """The volumes that a task mounts."""
 
+from __future__ import annotations
+
+import asyncio
+import posixpath
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
+from skyhop.control.volumes import usage
+from skyhop.control.volumes.backend import provider_of
 from skyhop.control.world import World
-from skyhop.placement.plan import VolumeMount
-from skyhop.spec.errors import NotSupportedError
-from skyhop.spec.types import TaskSpec
+from skyhop.placement.plan import Volume, VolumeMount
+from skyhop.spec.errors import (
+    InvalidTaskError,
+    SkyhopError,
+    VolumeInUseError,
+    VolumeNotFoundError,
+    VolumeTopologyConflictError,
+)
+from skyhop.spec.infra import format_infra
+from skyhop.spec.types import ResourceSpec, TaskSpec, VolumeSpec, VolumeUse
+from skyhop.spec.volume import parse_volume
+from skyhop.store import rows, volumes
 from skyhop.store.records import Cluster
+from skyhop.store.volumes import NamedVolume
+
+HOST_PATH = "host-path"  # the type of a task's `{host_path, mode}` entry; its config holds those two
+_EPHEMERAL_TYPE = "k8s-pvc"
+_SETTLE_S = 5
+_PLACE = ("cloud", "region", "zone")
 
 
 async def resolve(world: World, task: TaskSpec) -> tuple[TaskSpec, tuple[VolumeMount, ...]]:
     """The task, pinned to where its volumes are, and the mounts."""
-    if task.volumes:
-        raise NotSupportedError("skyhop does not mount volumes yet. Remove `volumes` from the task.")
-    return task, ()
+    if not task.volumes:
+        return task, ()
+    names = sorted({use.name for use in task.volumes.values() if use.name is not None})
+    named = await world.db.run(lambda db: {name: _usable(db, name).volume for name in names})
+    mounts = tuple(_mount(_clean(path), use, named) for path, use in task.volumes.items())
+    _check_sharing(mounts, task.num_nodes)
+    task = replace(task, resources=tuple(pin(asked, mounts) for asked in task.resources))
+    await asyncio.gather(*(_settle(world, each) for each in named.values() if usage.is_exclusive(each.spec)))
+    return task, mounts
 
 
 def claim(db: Connection, cluster: Cluster) -> None:
     """In the transaction that adds `cluster`: refuses a volume that is going, or that cannot be shared."""
+    for volume in (mount.volume for mount in cluster.wanted.volumes if mount.volume):
+        row = _usable(db, volume.spec.name)
+        if (row.volume.name_on_backend, row.volume.pinned) != (volume.name_on_backend, volume.pinned):
+            raise VolumeNotFoundError(f"Volume {row.name} was deleted and made anew meanwhile. Launch again.")
+        others = usage.holders(rows.find_clusters(db), row.name) if usage.is_exclusive(volume.spec) else ()
+        for other in others:
+            is_predecessor = cluster.owner and other.owner == cluster.owner and other.goal == "down"
+            if other.id != cluster.id and not is_predecessor:
+                remedy = "Wait for that" if other.goal == "down" else "Take that down first"
+                raise VolumeInUseError(
+                    f"Volume {row.name} is {volume.spec.config['access_mode']} and in use by "
+                    f"{usage.who(other)}. {remedy}, or use a ReadWriteMany volume."
+                )
+        row.attached_at, row.last_use = cluster.created_at, cluster.last_use or row.last_use
+        volumes.save(db, row)
+
+
+def pin(asked: ResourceSpec, mounts: Sequence[VolumeMount]) -> ResourceSpec:
+    """`asked`, narrowed to the place of the volumes."""
+    pinned_by: dict[str, VolumeMount] = {}
+    for mount in mounts:
+        for part in _PLACE:
+            here, there = getattr(asked, part), getattr(mount.spec, part)
+            if here is None and there is not None:
+                asked, pinned_by[part] = replace(asked, **{part: there}), mount
+            elif there not in (None, here):
+                if other := pinned_by.get(part):
+                    clash = f"{_where(other)}. A task's volumes must all be in one place."
+                else:
+                    wanted = format_infra(*(None if p in pinned_by else getattr(asked, p) for p in _PLACE))
+                    clash = f"the task asks for {wanted}. Change or remove its infra."
+                raise VolumeTopologyConflictError(f"The task cannot be placed: {_where(mount)}, but {clash}")
+    return asked
+
+
+def _where(mount: VolumeMount) -> str:
+    spec = mount.spec
+    what = f"volume {spec.name}" if mount.volume else f"the ephemeral volume at {mount.path}"
+    return f"{what} is on {format_infra(spec.cloud, spec.region, spec.zone)}"
+
+
+def _usable(db: Connection, name: str) -> NamedVolume:
+    row = usage.require(db, name)
+    if row.goal == "gone":
+        raise VolumeNotFoundError(
+            f"Volume {name} is being deleted. Use another, or apply it anew afterwards."
+        )
+    if not row.made:
+        raise VolumeNotFoundError(f"Volume {name} is not made yet. {row.reason or 'Try again in a moment.'}")
+    return row
+
+
+def _clean(path: str) -> str:
+    if path.startswith("/"):
+        cleaned = "/" + posixpath.normpath(path).lstrip("/")
+    else:
+        cleaned = "~/" + posixpath.normpath(path[1:].lstrip("/"))
+    if not path.startswith(("/", "~/")) or cleaned.split("/")[1] in ("", ".", ".."):
+        raise InvalidTaskError(f"A volume cannot be mounted at {path}. Choose a folder under / or under ~/.")
+    return cleaned
+
+
+def _mount(path: str, use: VolumeUse, named: Mapping[str, Volume]) -> VolumeMount:
+    if use.name is not None:
+        return VolumeMount(path, named[use.name].spec, named[use.name], use.sub_path)
+    if use.host_path is not None:
+        config = {"host_path": use.host_path, "mode": use.mode}
+        return VolumeMount(path, VolumeSpec(use.host_path, HOST_PATH, config=config))
+    spec = parse_volume(
+        {"name": "ephemeral", "type": use.type or _EPHEMERAL_TYPE, "size": f"{use.size_gb}Gi"}
+    )
+    return VolumeMount(path, replace(spec, labels=use.labels, config=use.config))
+
+
+def _check_sharing(mounts: Sequence[VolumeMount], num_nodes: int) -> None:
+    paths: set[str] = set()
+    for mount in mounts:
+        if mount.path in paths:
+            raise InvalidTaskError(f"Two volumes are mounted at {mount.path}. Give each a path of its own.")
+        paths.add(mount.path)
+        if num_nodes > 1 and usage.is_exclusive(mount.spec):
+            raise InvalidTaskError(
+                f"The volume at {mount.path} is {mount.spec.config['access_mode']}, so {num_nodes} nodes "
+                "cannot share it. Use one whose access_mode is ReadWriteMany."
+            )
+
+
+async def _settle(world: World, volume: Volume) -> None:
+    """Lets the record of a holder whose node has ended, as while the server was off, catch up with that."""
+
+    def running(db: Connection) -> list[Cluster]:
+        found = usage.holders(rows.find_clusters(db), volume.spec.name)
+        return [each for each in found if each.goal == "down" or (each.established and not each.bringing_up)]
+
+    if not (holders := await world.db.run(running)):
+        return
+    with suppress(SkyhopError, TimeoutError), world.signals.watch(*(each.id for each in holders)) as changed:
+        async with asyncio.timeout(_SETTLE_S):
+            state = await provider_of(world.providers, volume.spec).observe_volume(volume)
+            while any(each.name not in state.used_by_clusters for each in await world.db.run(running)):
+                await changed.wait()

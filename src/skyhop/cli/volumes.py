@@ -1,0 +1,135 @@
+"""`skyhop volumes`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+import skyhop
+from skyhop.cli import flags
+from skyhop.cli.tables import ago, print_json, print_table
+from skyhop.client import volumes as sdk
+from skyhop.client.notices import paint, plain, say
+from skyhop.spec.errors import SkyhopError
+from skyhop.spec.infra import format_infra
+from skyhop.wire.volumes import VolumeRecord
+
+
+@click.group()
+def volumes() -> None:
+    """Keep storage that outlives clusters."""
+
+
+@volumes.command()
+@click.argument("file", required=False, type=click.Path(readable=False))
+@click.option("-n", "--name", help="The name that tasks mount it by.")
+@click.option("--infra", help="Where it is, such as k8s or k8s/CONTEXT.")
+@click.option("--type", help="k8s-pvc or k8s-hostpath.")
+@click.option("--size", help="Such as 100Gi.")
+@click.option("--use-existing/--no-use-existing", default=None, help="Register a claim that exists.")
+@flags.stack(flags.yes, flags.asynchronous, flags.config, flags.workspace)
+def apply(file: str | None, yes: bool, asynchronous: bool, **overrides: Any) -> None:
+    """Make a volume, or register an existing one. Flags beat the file."""
+    import yaml
+
+    from skyhop.spec.volume import dump_volume, load_volume
+
+    if file is None and not (overrides["name"] and overrides["type"]):
+        raise click.UsageError("Give a volume file, or flags: --name data --type k8s-pvc --size 10Gi")
+    spec = load_volume(file, overrides)
+    flags.confirm(f"{'Register' if spec.use_existing else 'Make'} volume {spec.name}?", yes=yes)
+    fields = dump_volume(spec)
+    request = sdk.apply(skyhop.Volume(**fields), yaml.safe_dump(fields, sort_keys=False))
+    if asynchronous:
+        flags.announce(request)
+        return
+    skyhop.stream_and_get(request)
+    for record in skyhop.get(sdk.ls(names=[spec.name])):
+        click.echo(plain(f"Volume {record.name} is {record.status} on {_infra(record)}."))
+
+
+@volumes.command()
+@click.argument("names", nargs=-1)
+@click.option("-r", "--refresh", is_flag=True, help="Ask the back ends, which also know of others' pods.")
+@flags.stack(flags.verbose, flags.output, flags.config, flags.workspace)
+def ls(names: Sequence[str], refresh: bool, verbose: bool, output: str) -> None:
+    """List volumes, and who uses them. Names may be globs."""
+    found = skyhop.get(sdk.ls(refresh, names or None))
+    if output == "json":
+        print_json(found)
+    elif found:
+        rows = [_columns(record, verbose=verbose) for record in found]
+        print_table(list(rows[0]), [list(row.values()) for row in rows], whole=verbose)
+    else:
+        click.echo("No existing volumes.")
+    for record in found:
+        if record.error_message:
+            say(f"{record.name}: {record.error_message}")
+    for name in names:
+        if not flags.is_glob(name) and all(record.name != name for record in found):
+            say(f"Volume {name} not found.")
+
+
+@volumes.command()
+@click.argument("names", nargs=-1)
+@click.option("-a", "--all", "everything", is_flag=True, help="All named volumes.")
+@click.option("-p", "--purge", is_flag=True, help="Forget the volume even if its back end cannot delete it.")
+@flags.stack(flags.yes, flags.asynchronous, flags.config, flags.workspace)
+def delete(names: Sequence[str], everything: bool, purge: bool, yes: bool, asynchronous: bool) -> None:
+    """Delete volumes and their data. A claim that was only registered stays. Names may be globs."""
+    if bool(names) == everything:
+        raise click.UsageError("Name the volumes, or give --all, but not both.")
+    found = skyhop.get(sdk.ls(names=names or None))
+    known = {record.name for record in found}
+    for name in names:
+        if name not in known and not flags.is_glob(name):
+            say(f"Volume {name} not found.")
+    for record in found:
+        if record.is_ephemeral and record.name in names:
+            raise SkyhopError(
+                f"{record.name} is ephemeral. It goes with `skyhop down {record.usedby_clusters[0]}`."
+            )
+    if not (chosen := [record.name for record in found if not record.is_ephemeral]):
+        say("No volumes to delete.")
+        return
+    flags.confirm(f"Delete {', '.join(chosen)}?", yes=yes)
+    failed = False
+    for name, request in [(name, sdk.delete([name], purge)) for name in chosen]:
+        try:
+            if asynchronous:
+                flags.announce(request)
+            else:
+                skyhop.stream_and_get(request)
+                click.echo(plain(f"Volume {name} is removed."))
+        except SkyhopError as error:
+            failed = True
+            print(paint("Error:", "red", sys.stderr), plain(str(error)), file=sys.stderr)
+    sys.exit(failed * 1)
+
+
+def _infra(record: VolumeRecord) -> str:
+    return format_infra(record.cloud.lower(), record.region, record.zone)
+
+
+def _columns(record: VolumeRecord, *, verbose: bool) -> dict[str, object]:
+    more = {
+        "NAME_ON_CLOUD": record.name_on_cloud,
+        "NAMESPACE": record.config.get("namespace"),
+        "STORAGE_CLASS": record.config.get("storage_class_name"),
+        "ACCESS_MODE": record.config.get("access_mode"),
+    }
+    return {
+        "NAME": record.name,
+        "TYPE": record.type,
+        "INFRA": _infra(record),
+        "SIZE": record.size and f"{record.size}Gi",
+        "USER": record.user_name,
+        "CREATED": ago(record.launched_at),
+        "STATUS": record.status,
+        "LAST_USE": ago(record.last_attached_at),
+        "USED_BY": ", ".join([*(record.usedby_clusters or record.usedby_pods), *record.usedby_jobs]),
+        **(more if verbose else {}),
+    }
