@@ -1,5 +1,71 @@
-"""Routes."""
+"""Listing and labelling accelerators, and the manifests that back ends print."""
 
-from fastapi import APIRouter
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import StreamingResponse
+
+from skyhop.control.inventory import survey
+from skyhop.providers.inventory import LabelsAccelerators, PrintsManifests
+from skyhop.server.calls import HEARTBEAT_S, access, body, context, reply
+from skyhop.spec.errors import InvalidTaskError, NotSupportedError, SkyhopError
+from skyhop.spec.infra import parse_cloud
+from skyhop.spec.quantities import parse_accelerator
+from skyhop.wire.accelerators import LabelCall, LabelLine, ListCall, ManifestCall
+from skyhop.wire.requests import Failure
 
 router = APIRouter(prefix="/api/v1")
+
+
+@router.post("/accelerators")
+async def list_accelerators(request: Request) -> Response:
+    call = await body(request, ListCall)
+    try:
+        wanted = None if call.accelerator is None else parse_accelerator(call.accelerator)
+    except ValueError as error:
+        raise InvalidTaskError(str(error)) from None
+    return reply(await survey(context(request).world.providers, access(call.caller), call.infra, wanted))
+
+
+@router.post("/accelerators/label")
+async def label(request: Request) -> Response:
+    """Lines of JSON. The work ends with the connection, and may be repeated."""
+    call, providers = await body(request, LabelCall), context(request).world.providers
+    for name in providers.names:
+        if isinstance(provider := providers[name], LabelsAccelerators):
+            lines = provider.label_accelerators(access(call.caller), call.region, call.cleanup)
+            return StreamingResponse(_with_heartbeats(lines), media_type="application/x-ndjson")
+    raise NotSupportedError("No back end here labels accelerators.")
+
+
+@router.post("/manifests")
+async def manifest(request: Request) -> Response:
+    call = await body(request, ManifestCall)
+    provider = context(request).world.providers[parse_cloud(call.infra) or ""]
+    if not isinstance(provider, PrintsManifests):
+        raise NotSupportedError(f"{call.infra} has no manifests.")
+    return reply(provider.manifest(call.kind, access(call.caller), call.options))
+
+
+async def _with_heartbeats(lines: AsyncIterator[str]) -> AsyncIterator[bytes]:
+    async def following() -> LabelLine:
+        try:
+            text = await anext(lines, None)
+        except SkyhopError as error:
+            return LabelLine(done=True, failure=Failure.of(error))
+        return LabelLine(text or "", done=text is None)
+
+    line = LabelLine()
+    while not line.done:
+        waiting = asyncio.create_task(following())
+        try:
+            while not (await asyncio.wait([waiting], timeout=HEARTBEAT_S))[0]:
+                yield b"{}\n"
+        finally:
+            waiting.cancel()
+        line = waiting.result()
+        yield msgspec.json.encode(line) + b"\n"

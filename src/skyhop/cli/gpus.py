@@ -1,0 +1,103 @@
+"""`skyhop gpus`."""
+
+from __future__ import annotations
+
+import sys
+
+import click
+
+import skyhop
+from skyhop.cli import flags
+from skyhop.cli.tables import print_json, print_table
+from skyhop.client.notices import say, warn
+from skyhop.wire.accelerators import Inventory
+from skyhop.wire.gpus import NodeInventory
+
+
+@click.group()
+def gpus() -> None:
+    """List and label accelerators."""
+
+
+@gpus.command("list")
+@click.argument("accelerator", required=False, metavar="[NAME[:COUNT]]")
+@click.option("--infra", help="Only this place, such as k8s or k8s/CONTEXT.")
+@click.option("-a", "--all", "-v", "--verbose", "everything", is_flag=True, help="Nodes without any, too.")
+@click.option(
+    "--all-regions", is_flag=True, expose_value=False, help="Every allowed place. This is the default."
+)
+@click.option("--cloud", hidden=True)
+@click.option("--region", hidden=True)
+@flags.stack(flags.output, flags.config, flags.workspace)
+def list_gpus(
+    accelerator: str | None,
+    infra: str | None,
+    everything: bool,
+    cloud: str | None,
+    region: str | None,
+    output: str,
+) -> None:
+    """Show the accelerators of each place and node, and how many are free.
+
+    Exits with 1 if no place answers.
+    """
+    if cloud or region:
+        if infra:
+            raise click.UsageError("Give --infra alone: it replaces --cloud and --region.")
+        infra = f"{cloud or '*'}/{region or '*'}"
+    found = skyhop.get(skyhop.gpus.ls(accelerator, infra))
+    answered = [place.name for place in found.places if place.status == "UP"]
+    if output == "json":
+        print_json(found.accelerators)
+    elif answered:
+        if found.accelerators:
+            _print_totals(found)
+        else:
+            click.echo(f"No node has {accelerator or 'accelerators'} on {', '.join(answered)}.")
+        _print_nodes(found, everything=everything)
+    for place in found.places:
+        for note in place.notes:
+            (say if place.status == "UP" else warn)(f"{place.name}: {note}")
+    sys.exit(0 if answered else 1)
+
+
+@gpus.command()
+@click.option("-c", "--context", help="The Kubernetes context. By default, the first that is allowed.")
+@click.option("--cleanup", is_flag=True, help="Only remove the pods that an interrupted run left behind.")
+@click.option("--async/--no-async", "asynchronous", hidden=True)
+@flags.config
+def label(context: str | None, cleanup: bool, asynchronous: bool) -> None:
+    """Label the Kubernetes nodes whose GPUs have no name."""
+    if asynchronous:
+        warn("--async is ignored: labelling runs while this command does.")
+    skyhop.gpus.label(context, cleanup)
+
+
+def _print_totals(found: Inventory) -> None:
+    rows = (
+        [each.name, each.infra, each.max_per_node, each.total, _free(each.free), each.status]
+        for each in sorted(found.accelerators, key=lambda each: each.name)
+    )
+    print_table(["GPU", "INFRA", "MAX_PER_NODE", "TOTAL", "FREE", "STATUS"], rows, whole=True)
+
+
+def _print_nodes(found: Inventory, *, everything: bool) -> None:
+    nodes = [(each.infra, node) for each in found.accelerators for node in each.nodes]
+    if everything:
+        nodes += [(place.name, node) for place in found.places for node in place.other_nodes]
+    rows = [
+        [infra, node.name, node.accelerator, node.total, _free(node.free), node.address, _state(node)]
+        for infra, node in sorted(nodes, key=lambda pair: (pair[0], pair[1].name))
+    ]
+    if rows:
+        click.echo()
+        print_table(["INFRA", "NODE", "GPU", "TOTAL", "FREE", "ADDRESS", "STATUS"], rows, whole=True)
+
+
+def _free(count: int | None) -> str:
+    return "?" if count is None else str(count)
+
+
+def _state(node: NodeInventory) -> str:
+    marks = {"NOT_READY": not node.ready, "CORDONED": node.cordoned, "MULTI_HOST_TPU": node.multi_host_tpu}
+    return ", ".join(mark for mark, applies in marks.items() if applies) or "READY"

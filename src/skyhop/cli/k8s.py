@@ -1,0 +1,43 @@
+"""`skyhop k8s`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from skyhop.cli import flags
+from skyhop.cli.tables import print_json
+from skyhop.client.manifests import manifest
+
+
+@click.group()
+def k8s() -> None:
+    """Set up a Kubernetes cluster for skyhop."""
+
+
+@k8s.command()
+@click.option("-n", "--namespace", help="Where tasks run. By default, the context's namespace.")
+@click.option("-c", "--context", help="The context to take the namespace from.")
+@click.option("--name", help="The name of the role and its binding.  [default: skyhop]")
+@click.option("--service-account", help="Make this account and grant to it. The default, under --name.")
+@click.option("--user", help="Grant to this user.")
+@click.option("--group", help="Grant to this group.")
+@click.option("--volumes", is_flag=True, help="Also allow volumes.")
+@click.option("--ports", is_flag=True, help="Also allow `ports` through load balancers.")
+@click.option("--ingress", is_flag=True, help="Also allow `ports` through an ingress controller.")
+@click.option(
+    "--nodes", is_flag=True, help="Also allow listing nodes and pods cluster-wide, for `gpus list`."
+)
+@click.option("--identity", is_flag=True, help="Also allow giving pods an account or a kubeconfig.")
+@click.option("-o", "--output", type=click.Choice(["yaml", "json"], case_sensitive=False), default="yaml")
+@flags.config
+def rbac(output: str, **options: Any) -> None:
+    """Print the least RBAC that skyhop needs, for `kubectl apply -f -`."""
+    import yaml
+
+    objects = manifest("k8s", "rbac", {key: value for key, value in options.items() if value})
+    if output == "json":
+        print_json({"apiVersion": "v1", "kind": "List", "items": objects})
+    else:
+        click.echo(yaml.safe_dump_all(objects, sort_keys=False, explicit_start=True), nl=False)

@@ -1,0 +1,42 @@
+"""Listing and labelling accelerators."""
+
+from __future__ import annotations
+
+import sys
+from typing import TextIO
+
+import msgspec
+
+from skyhop.client.caller import caller
+from skyhop.client.notices import plain
+from skyhop.client.requests import RequestId, answered
+from skyhop.client.transport import Broken, Retries, Transport, url
+from skyhop.wire.accelerators import Inventory, LabelCall, LabelLine, ListCall
+
+
+def ls(accelerator: str | None = None, infra: str | None = None) -> RequestId[Inventory]:
+    """What every place has and how much of it is free. A place that does not answer is marked UNKNOWN.
+
+    `accelerator` is written as in a task, such as `H100:8`, and keeps only the nodes that could hold it.
+    """
+    call = ListCall(caller(), accelerator, infra)
+    return answered(lambda: Transport().call("POST", url("accelerators"), call, reply=Inventory))
+
+
+def label(context: str | None = None, cleanup: bool = False, output_stream: TextIO | None = None) -> None:
+    """Label the Kubernetes nodes whose GPUs have no name, with progress on `output_stream` (stdout).
+
+    With `cleanup`, only remove the pods that an interrupted run left behind.
+    """
+    call, retries = msgspec.json.encode(LabelCall(caller(), context, cleanup)), Retries()
+    while True:
+        try:
+            with Transport().open("POST", url("accelerators", "label"), call) as body:
+                while not (line := msgspec.json.decode(body.line(), type=LabelLine)).done:
+                    if line.text:
+                        print(plain(line.text), file=output_stream or sys.stdout, flush=True)
+            if line.failure:
+                raise line.failure.error()
+            return
+        except Broken as error:
+            retries.pause(error)

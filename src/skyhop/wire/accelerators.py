@@ -1,0 +1,64 @@
+"""Calls and replies of `gpus list`, `gpus label` and `k8s rbac`."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from skyhop.wire.gpus import NodeInventory
+from skyhop.wire.record import Record
+from skyhop.wire.requests import Caller, Failure
+
+
+class ListCall(Struct, omit_defaults=True):
+    caller: Caller
+    accelerator: str | None = None  # as in a task: `H100`, `H100:8` or `80GB+`
+    infra: str | None = None
+
+
+class AcceleratorRecord(Record):
+    """One kind of accelerator in one place."""
+
+    name: str
+    status: Literal["AVAILABLE", "BUSY", "UNKNOWN"]  # whether some node has the count asked for free
+    infra: str
+    total: int
+    free: int | None
+    max_per_node: int
+    nodes: list[NodeInventory]
+
+
+class PlaceRecord(Record):
+    """A context, pool or partition that was asked."""
+
+    name: str
+    status: Literal["UP", "UNKNOWN"]
+    notes: list[str]  # if it is UNKNOWN, why
+    other_nodes: list[NodeInventory]  # those with no accelerator
+
+
+class Inventory(Record):
+    accelerators: list[AcceleratorRecord]
+    places: list[PlaceRecord]
+
+
+class LabelCall(Struct, omit_defaults=True):
+    caller: Caller
+    region: str | None = None
+    cleanup: bool = False
+
+
+class LabelLine(Struct, omit_defaults=True):
+    """One line of the stream that answers a `LabelCall`. An empty one is a heartbeat."""
+
+    text: str = ""
+    done: bool = False
+    failure: Failure | None = None
+
+
+class ManifestCall(Struct):
+    caller: Caller
+    infra: str
+    kind: str
+    options: dict[str, Any]
