@@ -49,6 +49,7 @@ def boot(
     home: str | None = None,
     leader: str | None = None,
     result_file: str | None = None,
+    inputs: str | None = None,
 ) -> Boot:
     """
     root: a folder that this node alone writes.
@@ -56,6 +57,7 @@ def boot(
     home: the jobs' HOME, for a node that shares its machine. By default the image's, if it is writable.
     leader: for a worker, rank 0's DNS name or, on a shared disk, its root. The worker outlives it.
     result_file: gets a short form of the last report, such as Kubernetes' termination message.
+    inputs: the path of an archive that holds the node's job. The process then ends with 143 after a TERM.
     """
     env = {
         "SKYHOP_NODE_ROOT": root,
@@ -65,5 +67,6 @@ def boot(
         "SKYHOP_NODE_HOME": home,
         "SKYHOP_NODE_LEADER": leader,
         "SKYHOP_NODE_RESULT": result_file,
+        "SKYHOP_NODE_INPUTS": inputs,
     }
     return Boot(("sh", "-c", _LOADER, "skyhop", script("supervisor.sh")), {k: v for k, v in env.items() if v})

@@ -11,7 +11,8 @@ devices=${SKYHOP_NODE_DEVICES:-}
 home=${SKYHOP_NODE_HOME:-}
 leader=${SKYHOP_NODE_LEADER:-}
 result_file=${SKYHOP_NODE_RESULT:-}
-unset SKYHOP_NODE_SLOTS SKYHOP_NODE_GRACE SKYHOP_NODE_DEVICES SKYHOP_NODE_HOME SKYHOP_NODE_LEADER SKYHOP_NODE_RESULT
+inputs=${SKYHOP_NODE_INPUTS:-}
+unset SKYHOP_NODE_INPUTS SKYHOP_NODE_SLOTS SKYHOP_NODE_GRACE SKYHOP_NODE_DEVICES SKYHOP_NODE_HOME SKYHOP_NODE_LEADER SKYHOP_NODE_RESULT
 image_path=$PATH
 PATH=$PATH:/usr/bin:/bin
 
@@ -41,6 +42,7 @@ boot() {
     trap 'retiring=${retiring:-preemption}; wake' TERM INT
     trap '' HUP
 
+    env_resets_signals=$(env --default-signal echo yes 2>/dev/null)
     if [ -z "$home" ]; then
         home=${HOME:-/}
         { [ -d "$home" ] && [ -w "$home" ]; } || home=$root/home
@@ -59,6 +61,8 @@ boot() {
         [ ! -e "$path" ] || [ -e "jobs/${path#*/}/ended" ] || close "${path#*/}" lost
     done
     record node boot
+    # The inputs begin with a script that unpacks the rest and queues the job. If it fails, the server delivers.
+    [ -z "$inputs" ] || root=$root home=$home PATH=$PATH sh "$inputs" </dev/null 3>&-
     printf '%s\n' "$home" "${HOME:-/}" "$devices" >ready.part
     mv ready.part ready
     start_ticker
@@ -78,38 +82,34 @@ close() {
     rm -f "jobs/$1/env" "jobs/$1/"*.pipe
 }
 
-# gather PID...: add the living ones, and their descendants, to $tree; to $strays if they left $group.
-gather() {
-    for pid; do
-        case "$tree " in *" $pid "*) continue ;; esac
-        read -r stat <"/proc/$pid/stat" || continue
-        stat=${stat##*) }
-        case $stat in Z*) continue ;; ?" "*" $group "*" "*) ;; *) strays="$strays $pid" ;; esac
-        tree="$tree $pid"
-        for list in "/proc/$pid/task/"*/children; do
-            children=
-            read -r children <"$list"
-            # shellcheck disable=SC2086
-            gather $children
-        done
+# Sets $tree to the processes whose files under /proc grep finds.
+find_processes() {
+    tree=
+    # shellcheck disable=SC2013
+    for path in $(grep -l "$@"); do
+        path=${path#/proc/}
+        tree=${tree:+$tree }${path%/*}
     done
 }
 
-# True while any process of the job in $dir lives. Those that left the group are known by their environment.
+# True while any process of the job in $dir lives: those of $group, those that have its environment, those
+# already in $tree, and their descendants. Not every kernel lists a process's children.
+# shellcheck disable=SC2086
 job_lives() {
     if [ ! -d /proc/self ]; then
         kill -0 "-$group"
         return
     fi
-    # shellcheck disable=SC2086
-    set -- $group $tree
-    # shellcheck disable=SC2013
-    for path in $(grep -lF "SKYHOP_JOB=$dir" /proc/[0-9]*/environ); do
-        path=${path#/proc/}
-        set -- "$@" "${path%/*}"
+    known=$tree
+    find_processes -F "SKYHOP_JOB=$dir" /proc/[0-9]*/environ
+    set -- $known $tree
+    for _ in 1 2 3 4 5 6 7 8; do
+        known=$tree any=$group
+        for pid; do any="$any|$pid"; done
+        find_processes -E "^($any) .*[)] [^Z] |[)] [^Z] (($any)|[0-9]+ ([0-9]+ )?$group) " /proc/[0-9]*/stat
+        [ "$tree" != "$known" ] || break
+        set -- $tree
     done
-    tree='' strays=''
-    gather "$@"
     [ -n "$tree" ]
 }
 
@@ -124,6 +124,12 @@ terminate() {
     done
     [ -n "$group" ] || return
     job_lives
+    # Each gets TERM once: the group as a whole, and the rest one by one.
+    for pid in $tree; do
+        read -r stat <"/proc/$pid/stat"
+        stat=${stat##*) ? }
+        case ${stat#* } in "$group "*) ;; *) strays="$strays $pid" ;; esac
+    done
     kill -TERM "-$group" $strays
     while job_lives && [ "$(date +%s)" -le "$deadline" ]; do nap 0.05; done
     kill -KILL "-$group" $tree
@@ -150,8 +156,12 @@ run_phase() {
         trap - TERM HUP
         export SKYHOP_JOB="$dir"
         set -- "$(command -v sh)" "$dir/enter.sh" "$2" "$image_path"
+        # What sh starts in the background is deaf to INT and QUIT, and sh cannot undo that.
+        [ -z "$env_resets_signals" ] || set -- env --default-signal "$@"
+        [ -n "$env_resets_signals" ] && command -v setsid >/dev/null && exec setsid "$@"
+        # shellcheck disable=SC2016
+        command -v perl >/dev/null && PERL_BADLANG=0 exec perl -e '@SIG{qw(HUP INT QUIT)} = (); setpgrp; exec @ARGV' "$@"
         command -v setsid >/dev/null && exec setsid "$@"
-        command -v perl >/dev/null && exec perl -e 'setpgrp; exec @ARGV' "$@"
         exec "$@"
     ) </dev/null >"$dir/$2.pipe" 2>&1 &
     group=$!
@@ -180,6 +190,8 @@ start_phase() {
 # stop_job KEY GRACE OUTCOME
 stop_job() {
     [ ! -e "jobs/$1/stopping" ] || return 0
+    # Before the signal, for a script that is too young to hear it.
+    : >"jobs/$1/stopping"
     { terminate "$1" "$2"; : >"jobs/$1/stopped"; wake; } >/dev/null 3>&- &
     echo "$3 $!" >"jobs/$1/stopping"
 }
@@ -296,11 +308,13 @@ advance_all() {
 }
 
 # True while the process behind a file of holds/ lives. `busy` is the server's, `ssh` a user's.
+# A file that holds a time lapses then, since a connection can outlive the laptop at its other end.
 held() {
     for path in "holds/$1".*; do
         [ -e "$path" ] || continue
-        kill -0 "${path##*.}" 2>/dev/null && return
-        rm -f "$path"
+        kill -0 "${path##*.}" 2>/dev/null || { rm -f "$path"; continue; }
+        read -r lapse <"$path" || return 0
+        [ "$(date +%s)" -gt "$lapse" ] || return 0
     done
     return 1
 }
@@ -403,4 +417,6 @@ while :; do
     read -r _ <&3
 done
 retire
+# A back end that restarts nodes does so after a failure only.
+[ -z "$inputs" ] || [ "$retiring" != preemption ] || exit 143
 exit 0

@@ -43,6 +43,15 @@ class VolumeMount(Struct, frozen=True, omit_defaults=True):
     sub_path: str | None = None
 
 
+class RegistryLogin(Struct, frozen=True):
+    server: str
+    username: str
+    password: str
+
+    def __repr__(self) -> str:
+        return f"RegistryLogin(server={self.server!r})"
+
+
 class ClusterPlan(Struct, frozen=True, omit_defaults=True):
     installation: str
     cluster_id: str
@@ -56,6 +65,8 @@ class ClusterPlan(Struct, frozen=True, omit_defaults=True):
     # A node was found unable to write the mount points, so the provider must supply them.
     supply_mount_points: bool = False
     volumes: tuple[VolumeMount, ...] = ()
+    registry_login: RegistryLogin | None = None  # for providers that honour "registry_login"
+    unattended: bool = False  # see `RestartsNodes`
     pinned: dict[str, Any] = {}  # what `prepare` looked up, such as a namespace
 
     @property

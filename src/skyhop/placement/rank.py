@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from msgspec import Struct
 
@@ -13,6 +14,9 @@ from skyhop.spec.accelerators import satisfies
 from skyhop.spec.errors import Scope
 from skyhop.spec.infra import format_infra
 from skyhop.spec.types import Accelerator, ResourceSpec
+
+# Why nothing could be placed: it may work later, no place offers that size, or the request is at fault.
+Prospect = Literal["later", "unoffered", "invalid"]
 
 
 class Refusal(Struct, frozen=True, omit_defaults=True):
@@ -24,6 +28,7 @@ class Refusal(Struct, frozen=True, omit_defaults=True):
     scope: Scope
     message: str
     shape: str | None = None  # what it had no room for; None if it would refuse anything
+    may_pass: bool = False
 
     def covers(self, choice: Choice) -> bool:
         depth = {"provider": 1, "region": 2, "zone": 3}[self.scope]

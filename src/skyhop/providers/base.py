@@ -16,7 +16,7 @@ from skyhop.node.channel import Channel, Stream
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, Volume
 from skyhop.spec.errors import ProviderError
-from skyhop.spec.types import VolumeSpec
+from skyhop.spec.types import ResourceSpec, VolumeSpec
 from skyhop.wire.backends import CheckResult
 
 
@@ -45,6 +45,9 @@ class NodeState:
     ip: str = ""  # how other nodes of the cluster reach it
     reason: str = ""  # why it waits, is silent or ended, for the user; the same text while the cause lasts
     failure: ProviderError | None = None  # it will not start: give up on this place
+    out_of_memory: bool = False  # it EXITED because it was killed for that
+    # It is PENDING and has no machine yet, in a back end that is better asked for one node at a time.
+    seeks_room: bool = False
 
 
 @dataclass(frozen=True)
@@ -136,6 +139,32 @@ class SharesMachine(Protocol):
 
 
 @runtime_checkable
+class RunsContainers(Protocol):
+    """Lifts the limits of `SharesMachine` from some nodes."""
+
+    def is_contained(self, resources: ResourceSpec) -> bool:
+        """Whether such a node has a file system of its own."""
+
+
+@runtime_checkable
+class RestartsNodes(Protocol):
+    """The back end itself brings back the one node of an `unattended` plan, while the server is off.
+
+    Each start of such a node has a fresh root and a new uid, and gives `boot` the inputs, from which the
+    supervisor queues its job. A supervisor that ends with 0 is done, and is not restarted. Two starts
+    never run at once. `observe` shows the latest start, and `delete` ends the restarts first.
+    """
+
+    max_input_bytes: int
+
+    async def restart_obstacle(self, plan: ClusterPlan) -> str | None:
+        """Why this prepared plan cannot be made `unattended`, such as a missing right."""
+
+    async def stage_inputs(self, plan: ClusterPlan, archive: bytes) -> None:
+        """Put the archive, which holds secrets, where the node will find it. Called before `ensure`."""
+
+
+@runtime_checkable
 class LinksVolumes(Protocol):
     """Cannot know a node's home before it runs, so volumes under `~` are mounted elsewhere and linked."""
 
@@ -175,6 +204,12 @@ class HasVolumes(Protocol):
 
     async def delete_volume(self, volume: Volume) -> bool:
         """True once it is gone."""
+
+
+def is_confined(provider: Provider, resources: ResourceSpec) -> bool:
+    """Whether such a node must keep its files inside its home."""
+    contained = isinstance(provider, RunsContainers) and provider.is_contained(resources)
+    return isinstance(provider, SharesMachine) and not contained
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from skyhop.placement.plan import Access, ClusterPlan, MountPoint, VolumeMount
-from skyhop.placement.rank import Refusal
+from skyhop.placement.plan import Access, ClusterPlan, MountPoint, RegistryLogin, VolumeMount
+from skyhop.placement.rank import Prospect, Refusal
 from skyhop.spec.types import Autostop, Hook, ResourceSpec
 from skyhop.wire.requests import Failure
 from skyhop.wire.statuses import ClusterStatus, JobStatus, RequestStatus
@@ -32,7 +32,15 @@ class Wanted(Struct, frozen=True, omit_defaults=True):
     mount_points: tuple[MountPoint, ...] = ()
     supply_mount_points: bool = False
     volumes: tuple[VolumeMount, ...] = ()
+    registry_login: RegistryLogin | None = None
     must_stop: bool = False  # it has an autostop without `down`
+    # The rest is for clusters that a managed job or a pool drives.
+    # "room": wait for as long as some place could have room later. "always": even while none offers the size.
+    patience: Literal["room", "always"] | None = None
+    input_bytes: int | None = None  # set: have the back end restart its one job, if it can hold this much
+    first_place: str | None = None
+    last_place: str | None = None
+    has_peers: bool = False  # no job starts until it has been told their addresses
 
 
 class Cluster(Struct, omit_defaults=True):
@@ -60,6 +68,7 @@ class Cluster(Struct, omit_defaults=True):
     hook_env: dict[str, str] = {}
     settings_serial: int = 1  # rises when the three above change, or a node needs them again
     setup_digest: str = ""
+    peer_addresses: dict[str, str] = {}  # by host name; a change also raises `settings_serial`
 
     # Written by the reconciler.
     status: ClusterStatus = ClusterStatus.INIT
@@ -69,6 +78,9 @@ class Cluster(Struct, omit_defaults=True):
     refusals: tuple[Refusal, ...] = ()
     retry_at: float = 0
     retries: int = 0
+    has_options: bool = False  # there was somewhere else to try when it was last placed
+    has_room: bool = False  # the back end has found machines for all its nodes
+    silent_since: float | None = None
     node_uids: dict[int, str] = {}  # a rank that is here was made, and is not made again unasked
     stopped_uids: dict[int, str] = {}  # ranks to start, with the uid that they had
     node_ips: dict[int, str] = {}
@@ -82,6 +94,7 @@ class Cluster(Struct, omit_defaults=True):
     given_up: tuple[ClusterPlan, ...] = ()  # the last one in each place, where the sweep looks for strays
     given_up_at: float = 0
     failure: Failure | None = None  # of the launch, or of the last attempt to revive it
+    prospect: Prospect | None = None  # of a launch that failed
     expected_end: bool = True
     ended_at: float | None = None
 
@@ -120,10 +133,12 @@ class Job(Struct, omit_defaults=True):
     reason: str = ""
     resources: str = ""
     milli_devices: int = 0
+    share: float = 0  # of a pool's worker
     ranks: tuple[int, ...] = ()  # the nodes that run it, in the job's rank order
     holders: dict[int, str] = {}  # those and the nodes that only set up, each with its uid
     passed_over: tuple[int, ...] = ()  # nodes that gave it back, and so cannot take it again
     delivered: bool = False
+    restarts: int = 0  # by the back end itself
     verdict: JobStatus | None = None  # known before its other ranks have stopped
     cause: Cause | None = None
     exit_code: int | None = None

@@ -63,12 +63,14 @@ def latest_cluster(db: Connection, name: str) -> Cluster | None:
 
 
 def find_clusters(
-    db: Connection, *, ended_since: float | None = None, name: str | None = None
+    db: Connection, *, ended_since: float | None = None, name: str | None = None, owned: bool = True
 ) -> list[Cluster]:
-    """Those that have not ended, or did so lately; newest first."""
+    """Those that have not ended, or did so lately; newest first. Jobs and pools own some."""
     wanted: ColumnElement[bool] = clusters.c.ended_at.is_(None)
     if ended_since is not None:
         wanted |= clusters.c.ended_at >= ended_since
+    if not owned:
+        wanted &= clusters.c.owner.is_(None)
     if name is not None:
         wanted &= clusters.c.name == name
     return decode_all(
@@ -78,7 +80,8 @@ def find_clusters(
 
 def add_cluster(db: Connection, row: Cluster) -> None:
     db.execute(
-        insert(clusters), {"id": row.id, "name": row.name, "created_at": row.created_at, **_state(row)}
+        insert(clusters),
+        {"id": row.id, "name": row.name, "owner": row.owner, "created_at": row.created_at, **_state(row)},
     )
 
 

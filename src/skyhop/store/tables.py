@@ -23,6 +23,7 @@ clusters = Table(
     Column("name", String, nullable=False, index=True),
     # Null once the cluster is going, so that the name is free while the old one is cleaned up.
     Column("live_name", String, unique=True),
+    Column("owner", String),
     Column("created_at", Float, nullable=False),
     Column("ended_at", Float, index=True),
     Column("doc", Text, nullable=False),
@@ -58,6 +59,31 @@ events = Table(
     Column("subject", String, nullable=False, index=True),
     Column("doc", Text, nullable=False),
     sqlite_autoincrement=True,
+)
+
+managed_jobs = Table(
+    "managed_jobs",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("name", String, nullable=False, index=True),
+    Column("user_name", String, nullable=False),
+    Column("pool", String),
+    Column("status", String, nullable=False),
+    Column("submitted_at", Float, nullable=False),
+    Column("closed_at", Float, index=True),
+    Column("doc", Text, nullable=False),
+    # The tasks, with their secrets. Dropped when the job closes.
+    Column("spec", Text),
+    Index("ix_managed_jobs_status", "user_name", "status"),
+    Index("ix_managed_jobs_pool", "pool", "status"),
+    sqlite_autoincrement=True,
+)
+
+pools = Table(
+    "pools",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("doc", Text, nullable=False),
 )
 
 volumes = Table(

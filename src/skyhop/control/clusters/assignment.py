@@ -7,11 +7,15 @@ import math
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from msgspec.structs import replace
+
 from skyhop.control.clusters.describe import log_label
 from skyhop.node.driver import Assignment
 from skyhop.node.journal import Stage, job_key
+from skyhop.placement.fit import fit
 from skyhop.placement.plan import ClusterPlan, role
 from skyhop.spec.infra import display_name
+from skyhop.spec.types import ResourceSpec
 from skyhop.store.records import Cluster, Job, Payload
 
 
@@ -30,7 +34,7 @@ def assignment(cluster: Cluster, plan: ClusterPlan, job: Job, payload: Payload, 
         scripts["run"] = payload.run
         stage_env["run"] = {
             "SKYPILOT_NODE_RANK": str(job.ranks.index(rank)),
-            "SKYPILOT_NODE_IPS": "\n".join(cluster.node_ips[each] for each in job.ranks),
+            "SKYPILOT_NODE_IPS": "\n".join(cluster.node_ips.get(each, "") for each in job.ranks),
             "SKYPILOT_NUM_GPUS_PER_NODE": str(math.ceil(job.milli_devices / 1000)),
             "SKYPILOT_INTERNAL_JOB_ID": str(job.id),
         }
@@ -43,10 +47,18 @@ def assignment(cluster: Cluster, plan: ClusterPlan, job: Job, payload: Payload, 
         "SKYPILOT_TASK_ID": f"sky-{stamp}_{cluster.name}_{job.id}",
         **payload.env,
     }
-    milli_devices = job.milli_devices if runs else 0
-    return Assignment(
-        job_key(job.id), log_label(job), scripts, env, stage_env, milli_devices, len(job.holders) > 1
-    )
+    need = job.milli_devices if runs else 0
+    return Assignment(job_key(job.id), log_label(job), scripts, env, stage_env, need, len(job.holders) > 1)
+
+
+def sole_job(job: Job, plan: ClusterPlan) -> Job:
+    """The job as it will be assigned on a cluster of one node that has yet to be made."""
+    asked = fit(job.asks, 1, plan, is_launch=True)
+    return replace(job, ranks=(0,), holders={0: ""}, milli_devices=milli_devices(asked))
+
+
+def milli_devices(asked: ResourceSpec) -> int:
+    return max(1, round(asked.accelerator.count * 1000)) if asked.accelerator else 0
 
 
 def cluster_env(plan: ClusterPlan) -> dict[str, str]:
@@ -69,6 +81,7 @@ class Target:
     suffix: str = ""
     shared: bool = False  # other nodes write to the same log
     job_id: int | None = None
+    attempt: int = 0  # rises when the back end starts the job afresh
 
     def prefix(self, stage: Stage, pid: int) -> bytes:
         label = "setup" if stage == "setup" else f"{self.label},"
@@ -77,7 +90,7 @@ class Target:
 
 def job_target(cluster: Cluster, job: Job, rank: int) -> Target:
     if cluster.wanted.num_nodes == 1:
-        return Target(str(job.id), job.name or "task", job_id=job.id)
+        return Target(str(job.id), job.name or "task", job_id=job.id, attempt=job.restarts)
     label = f"{role(rank)}, rank={job.ranks.index(rank) if rank in job.ranks else '-'}"
     suffix = f", ip={cluster.node_ips.get(rank)}" if rank else ""
     return Target(str(job.id), label, suffix, len(job.holders) > 1, job.id)

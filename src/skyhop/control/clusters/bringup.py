@@ -4,49 +4,65 @@ from __future__ import annotations
 
 from skyhop.control.clusters import delivery, teardown
 from skyhop.control.clusters.actions import Create, Discard, Place, Remove, Retire, Stop
+from skyhop.control.clusters.choose import Chosen, Unplaced, may_pass
 from skyhop.control.clusters.step import Step
 from skyhop.placement import rank as placement
 from skyhop.placement.plan import role
-from skyhop.providers.base import Phase, Prepared
+from skyhop.providers.base import NodeState, Phase
 from skyhop.spec.errors import (
     InvalidRequest,
     NoCapacity,
     ProviderError,
-    ResourcesUnavailableError,
     SkyhopError,
     Unreachable,
 )
+from skyhop.store.records import Cluster
 from skyhop.wire.requests import Failure
-from skyhop.wire.statuses import ClusterStatus
+from skyhop.wire.statuses import ClusterStatus, JobStatus
 
 _CREATE_TRIES = 3
+_MAKE_PATIENCE_S = 120
 _MAX_RETRY_PAUSE_S = 60
 
 
 def place(step: Step) -> None:
     cluster = step.cluster
     # What was given back may be what the next try needs. A back end that cannot delete holds nobody up.
-    if any(Discard(plan.generation, plan) not in step.seen.outcomes for plan in cluster.discards):
+    # But a node that carried its job may be running it.
+    if any(
+        old.unattended or Discard(old.generation, old) not in step.seen.outcomes for old in cluster.discards
+    ):
         return
     if not step.reached(cluster.retry_at) or not (outcome := step.want(Place(cluster.generation))):
         return
     if outcome.error is None:
-        prepared: Prepared = outcome.value
+        prepared: Chosen = outcome.value
+        cluster.has_options = prepared.has_options
         cluster.plan = plan = prepared.plan
         for warning in prepared.warnings:
             step.tell("warning", warning)
         size = f"{plan.num_nodes}x({placement.shape(plan.choice)})"
         step.tell("phase", f"Launching {size} on {placement.place(plan.choice.offer)}")
         step.show(ClusterStatus.INIT)
-    elif cluster.retry_until_up and isinstance(outcome.error, ResourcesUnavailableError):
+    elif _is_worth_retrying(cluster, outcome.error):
         cluster.generation += 1
         cluster.refusals = ()
         _pause(step, outcome.error)
     else:
         cluster.failure = Failure.of(outcome.error)
+        cluster.prospect = outcome.error.prospect if isinstance(outcome.error, Unplaced) else "invalid"
         delivery.refuse_all(step, outcome.error)
         teardown.begin(step, "down", f"The launch failed. {outcome.error}")
     step.again()
+
+
+def _is_worth_retrying(cluster: Cluster, error: SkyhopError) -> bool:
+    patience = "always" if cluster.retry_until_up else cluster.wanted.patience
+    if not isinstance(error, Unplaced):
+        return cluster.wanted.patience is not None and may_pass(error)
+    return patience is not None and (
+        error.prospect == "later" or (error.prospect, patience) == ("unoffered", "always")
+    )
 
 
 def _pause(step: Step, error: SkyhopError) -> None:
@@ -58,11 +74,29 @@ def _pause(step: Step, error: SkyhopError) -> None:
 
 def note_new_nodes(step: Step) -> None:
     cluster = step.cluster
+    if cluster.plan and cluster.plan.unattended:
+        _adopt_restart(step)
     if cluster.bringing_up != "raise":
         return
     for rank, node in (step.seen.nodes or {}).items():
         if rank not in cluster.node_uids and node.uid != cluster.stopped_uids.get(rank):
             cluster.node_uids = {**cluster.node_uids, rank: node.uid}
+
+
+def _adopt_restart(step: Step) -> None:
+    """The back end has replaced the node, and the new one runs the job from its beginning."""
+    cluster, node = step.cluster, (step.seen.nodes or {}).get(0)
+    jobs = [job for job in step.open_jobs if job.verdict is None]
+    if node is None or cluster.node_uids.get(0, node.uid) == node.uid or cluster.goal != "up" or not jobs:
+        return
+    cluster.node_uids, cluster.bringing_up = {}, "raise"
+    cluster.revision += 1
+    cluster.settings_serial += 1
+    for job in jobs:
+        job.restarts += 1
+        job.status, job.holders, job.ranks, job.delivered = JobStatus.INIT, {}, (), False
+        job.submitted_at, job.started_at, job.synced = step.seen.now, None, False
+    step.tell("info", "Its node was lost, and the back end has started the job again on a new one.")
 
 
 def advance(step: Step) -> None:
@@ -110,30 +144,53 @@ def _raise(step: Step) -> None:
     make = tuple(rank for rank in missing if rank not in cluster.stopped_uids)
     start = tuple(rank for rank in missing if rank in cluster.stopped_uids)
     created = step.want(Create(cluster.generation, cluster.revision, make, start))
+    nodes = [node for rank in step.ranks if (node := step.node(rank))]
+    cluster.has_room = not missing and not any(node.seeks_room for node in nodes)
     if created and created.error:
         if not isinstance(created.error, Unreachable) or created.failures >= _CREATE_TRIES:
             fail(step, created.error)
-    elif error := _hopeless(step, missing if created else []):
+    elif error := _hopeless(step, missing if created and _should_exist(step, created.at) else []):
         fail(step, error)
-    elif created and all(step.view(rank).connected for rank in step.ranks):
+    elif created and all(step.view(rank).connected or _ran_alone(step, rank) for rank in step.ranks):
         cluster.bringing_up, cluster.established = None, True
         cluster.refusals, cluster.retries = (), 0
         cluster.node_ips = {rank: node.ip for rank in step.ranks if (node := step.node(rank))}
         step.tell("phase", "Nodes are up")
+        if cluster.plan and cluster.plan.unattended:
+            delivery.assign_carried_job(step)
     else:
         waiting = [(rank, node.reason) for rank in step.ranks if (node := step.node(rank)) and node.reason]
         step.show(ClusterStatus.INIT, _name_node(step, *waiting[0]) if waiting else "")
 
 
+def _should_exist(step: Step, created_at: float) -> bool:
+    """A node that the back end restarts is also made by the back end, a moment after it was asked."""
+    assert step.cluster.plan is not None
+    return not step.cluster.plan.unattended or step.reached(created_at + _MAKE_PATIENCE_S)
+
+
+def _ran_alone(step: Step, rank: int) -> bool:
+    """A node that brings its own job may have run it, or begun to, before the server could connect."""
+    plan, node = step.cluster.plan, step.node(rank)
+    return bool(plan and plan.unattended and node and step.is_dead(rank) and not node.failure)
+
+
 def _hopeless(step: Step, vanished: list[int]) -> SkyhopError | None:
     nodes = {rank: step.node(rank) for rank in step.cluster.node_uids}
     for node in nodes.values():
-        if node and node.failure:
+        if node and node.failure and not _keeps_its_turn(step, node):
             return node.failure
     for rank in (*nodes, *vanished):
-        if step.is_dead(rank):
+        if step.is_dead(rank) and not _ran_alone(step, rank):
             return NoCapacity(f"While starting, {step.fate(rank)}.")
     return step.gave_up(0)
+
+
+def _keeps_its_turn(step: Step, node: NodeState) -> bool:
+    """One node with nowhere else to go is best left in the back end's queue, to start when there is room."""
+    cluster = step.cluster
+    is_patient = cluster.wanted.patience is not None and not cluster.has_options and len(step.ranks) == 1
+    return is_patient and node.seeks_room and isinstance(node.failure, NoCapacity)
 
 
 def _name_node(step: Step, rank: int, reason: str) -> str:
@@ -158,7 +215,9 @@ def fail(step: Step, error: SkyhopError) -> None:
     scope = error.scope if isinstance(error, ProviderError) else "region"
     shape = placement.shape(plan.choice) if isinstance(error, NoCapacity | InvalidRequest) else None
     cluster.refusals += (
-        placement.Refusal(offer.provider, offer.region, offer.zone, scope, str(error), shape),
+        placement.Refusal(
+            offer.provider, offer.region, offer.zone, scope, str(error), shape, may_pass(error)
+        ),
     )
     step.tell("info", f"Giving up on {placement.place(offer)}: {error}")
     teardown.drop_plan(step)

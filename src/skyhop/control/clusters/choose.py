@@ -7,18 +7,39 @@ import posixpath
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from skyhop.placement.offers import Choice, Offer
-from skyhop.placement.plan import ClusterPlan
-from skyhop.placement.rank import place, rank
-from skyhop.providers.base import HasVolumes, Prepared, Provider, SharesMachine, Stoppable
+from skyhop.placement.plan import ClusterPlan, MountPoint
+from skyhop.placement.rank import Prospect, place, rank
+from skyhop.providers.base import (
+    HasVolumes,
+    Prepared,
+    Provider,
+    RestartsNodes,
+    Stoppable,
+    SuppliesMountPoints,
+    is_confined,
+)
 from skyhop.providers.registry import Providers
-from skyhop.spec.errors import NoCloudAccessError, NotSupportedError, ResourcesUnavailableError, SkyhopError
+from skyhop.spec.errors import (
+    NoCapacity,
+    NoCloudAccessError,
+    NotSupportedError,
+    QuotaExceeded,
+    ResourcesUnavailableError,
+    SkyhopError,
+    Unreachable,
+    VolumeInUseError,
+)
 from skyhop.spec.infra import display_name, format_infra
 from skyhop.spec.types import ResourceSpec
 from skyhop.store.records import Cluster, Wanted
 
 # Once some place fits, one that comes earlier in the order gets this long to answer.
 _STRAGGLER_S = 1.0
+NEEDS_SERVER = "If a node is lost, this job recovers only while the server runs."
+_NO_BACKEND_ADVICE = "`skyhop check` says what is missing. To run on this machine, add `--infra local`."
 _OPTIONAL_FIELDS = (
     "image_id",
     "labels",
@@ -39,10 +60,17 @@ Place = tuple[str, str | None]
 @dataclass(frozen=True)
 class Chosen(Prepared):
     others: Sequence[Choice] = ()
+    has_options: bool = False
+
+
+class Unplaced(ResourcesUnavailableError):
+    def __init__(self, message: str, prospect: Prospect) -> None:
+        super().__init__(message)
+        self.prospect: Prospect = prospect
 
 
 async def choose(providers: Providers, cluster: Cluster) -> Chosen:
-    """Raises `ResourcesUnavailableError`, with a reason for each place, when none is left to try."""
+    """Raises `Unplaced`, with a reason for each place, when none is left to try."""
     wanted = cluster.wanted
     errors: list[tuple[str, SkyhopError]] = []
     places = _places(providers, wanted, errors)
@@ -50,33 +78,70 @@ async def choose(providers: Providers, cluster: Cluster) -> Chosen:
     ranking = rank(wanted.resources, offers, ordered=wanted.ordered)
     choices = _untried(cluster, ranking.choices)
     for index, choice in enumerate(choices):
-        provider = providers[choice.offer.provider]
         try:
-            prepared = await provider.prepare(_plan(providers, cluster, choice))
+            plan, warnings = await _prepare(providers, cluster, choice)
         except SkyhopError as error:
             errors.append((place(choice.offer), error))
         else:
-            return Chosen(
-                prepared.plan,
-                (*ignored(provider, choice.resources), *prepared.warnings),
-                choices[index + 1 :],
-            )
-    tried = [
-        f"{format_infra(each.provider, each.region, each.zone)}: {each.message}" for each in cluster.refusals
-    ]
-    reasons = list(
-        dict.fromkeys([*tried, *ranking.reasons, *(f"{where}: {error}" for where, error in errors)])
-    )
-    if len(reasons) == len(errors) == 1 and isinstance(errors[0][1], NotSupportedError):
-        raise errors[0][1]
-    if not places and not any(isinstance(error, NotSupportedError) for _, error in errors):
-        found = "".join(f"\n  {reason}" for reason in reasons)
-        raise NoCloudAccessError(
-            f"No back end is set up for this task.{found}\n"
-            "`skyhop check` says what is missing. To run on this machine, add `--infra local`."
+            return Chosen(plan, warnings, choices[index + 1 :], len(places) > 1 or len(ranking.choices) > 1)
+    raise _explain(cluster, ranking.reasons, errors, asked_anyone=bool(places))
+
+
+async def _prepare(providers: Providers, cluster: Cluster, choice: Choice) -> tuple[ClusterPlan, list[str]]:
+    wanted, provider = cluster.wanted, providers[choice.offer.provider]
+    plan, warnings = _plan(providers, cluster, choice), ignored(provider, choice.resources)
+    if wanted.registry_login and "registry_login" in provider.honours:
+        plan = replace(plan, registry_login=wanted.registry_login)
+    elif wanted.registry_login:
+        warnings.append(
+            f"The SKYPILOT_DOCKER_* login is not used to pull images on {display_name(provider.name)}."
         )
-    listed = "".join(f"\n  {reason}" for reason in reasons or ["No back end has a machine to offer."])
-    raise ResourcesUnavailableError(f"Cluster {cluster.name} cannot be placed.{listed}")
+    if wanted.has_peers and isinstance(provider, SuppliesMountPoints):
+        points = (*plan.mount_points, MountPoint("/etc/hosts", is_folder=False))
+        plan = replace(plan, mount_points=points, supply_mount_points=True)
+    prepared = await provider.prepare(plan)
+    plan, warnings = prepared.plan, [*warnings, *prepared.warnings]
+    if wanted.input_bytes is not None:
+        if obstacle := await _restart_obstacle(provider, plan, wanted.input_bytes):
+            warnings.append(f"{NEEDS_SERVER} {obstacle}")
+        else:
+            plan = replace(plan, unattended=True)
+    return plan, warnings
+
+
+async def _restart_obstacle(provider: Provider, plan: ClusterPlan, input_bytes: int) -> str | None:
+    name = display_name(provider.name)
+    if not isinstance(provider, RestartsNodes):
+        return f"{name} does not restart nodes by itself."
+    if input_bytes > provider.max_input_bytes:
+        return (
+            f"Its files, compressed, are more than the {provider.max_input_bytes >> 10} KiB that {name} can "
+            "hold for it. Leave some out with .skyignore, or keep them on a volume or in the image."
+        )
+    return await provider.restart_obstacle(plan)
+
+
+def _explain(
+    cluster: Cluster, misfits: Sequence[str], errors: Sequence[tuple[str, SkyhopError]], *, asked_anyone: bool
+) -> SkyhopError:
+    tried = [f"{format_infra(no.provider, no.region, no.zone)}: {no.message}" for no in cluster.refusals]
+    reasons = list(dict.fromkeys([*tried, *misfits, *(f"{where}: {error}" for where, error in errors)]))
+    if len(reasons) == len(errors) == 1 and isinstance(errors[0][1], NotSupportedError | VolumeInUseError):
+        return errors[0][1]
+    listed = "".join(f"\n  {reason}" for reason in reasons)
+    if not asked_anyone and not any(isinstance(error, NotSupportedError) for _, error in errors):
+        return NoCloudAccessError(f"No back end is set up for this task.{listed}\n{_NO_BACKEND_ADVICE}")
+    prospect: Prospect = "unoffered" if misfits or not reasons else "invalid"
+    if any(no.may_pass for no in cluster.refusals) or any(may_pass(error) for _, error in errors):
+        prospect = "later"
+    message = f"Cluster {cluster.name} cannot be placed.{listed or ' No back end has a machine to offer.'}"
+    if errors and len(errors) == len(reasons) and not any(asked.cloud for asked in cluster.wanted.resources):
+        message += f"\n{_NO_BACKEND_ADVICE}"
+    return Unplaced(message, prospect)
+
+
+def may_pass(error: SkyhopError) -> bool:
+    return isinstance(error, NoCapacity | QuotaExceeded | Unreachable | VolumeInUseError)
 
 
 def ignored(provider: Provider, asked: ResourceSpec) -> list[str]:
@@ -85,7 +150,12 @@ def ignored(provider: Provider, asked: ResourceSpec) -> list[str]:
 
 
 def check_abilities(
-    provider: Provider, *, must_stop: bool, paths: Iterable[str], volumes: bool = False
+    provider: Provider,
+    asked: ResourceSpec,
+    *,
+    must_stop: bool,
+    paths: Iterable[str] = (),
+    volumes: bool = False,
 ) -> None:
     """Says what the back end cannot do, before anything is created."""
     name = display_name(provider.name)
@@ -98,7 +168,7 @@ def check_abilities(
         raise NotSupportedError(
             f"{name} has no volumes. Remove `volumes` from the task, or pick another --infra."
         )
-    if isinstance(provider, SharesMachine):
+    if is_confined(provider, asked):
         for path in paths:
             raise NotSupportedError(
                 f"On {name}, the mount destination {path} would be this machine's real {path}. "
@@ -118,9 +188,9 @@ def _places(providers: Providers, wanted: Wanted, errors: list[tuple[str, Skyhop
                 if name not in allowed and not provider.explicit_only:
                     raise NotSupportedError(f"{display_name(name)} is not in the config's allowed_clouds.")
                 paths = (point.path for point in wanted.mount_points)
-                check_abilities(
-                    provider, must_stop=wanted.must_stop, paths=paths, volumes=bool(wanted.volumes)
-                )
+                # A bare host path is for the provider to judge.
+                volumes = any(mount.volume or mount.spec.size_gb for mount in wanted.volumes)
+                check_abilities(provider, asked, must_stop=wanted.must_stop, paths=paths, volumes=volumes)
                 places |= {(name, region): None for region in provider.regions(wanted.access, asked.region)}
             except SkyhopError as error:
                 errors.append((name, error))
@@ -152,6 +222,7 @@ async def _offers(
             if best := _untried(cluster, rank(wanted.resources, answered(), ordered=wanted.ordered).choices):
                 ahead = places[: places.index((best[0].offer.provider, best[0].offer.region))]
                 first_choice = not wanted.ordered or best[0].resources == wanted.resources[0]
+                first_choice &= not wanted.first_place and not wanted.last_place
                 deadline = deadline or loop.time() + _STRAGGLER_S
                 if (first_choice and answers.keys() >= set(ahead)) or loop.time() >= deadline:
                     break
@@ -168,7 +239,13 @@ async def _offers(
 
 
 def _untried(cluster: Cluster, choices: Sequence[Choice]) -> list[Choice]:
-    return [choice for choice in choices if not any(refusal.covers(choice) for refusal in cluster.refusals)]
+    wanted = cluster.wanted
+    untried = (
+        choice for choice in choices if not any(refusal.covers(choice) for refusal in cluster.refusals)
+    )
+    return sorted(
+        untried, key=lambda it: (place(it.offer) != wanted.first_place, place(it.offer) == wanted.last_place)
+    )
 
 
 def _plan(providers: Providers, cluster: Cluster, choice: Choice) -> ClusterPlan:

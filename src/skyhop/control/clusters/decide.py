@@ -48,9 +48,10 @@ def _without_sight(step: Step) -> None:
     if cluster.purged or (cluster.goal == "down" and not cluster.established):
         teardown.abandon(step, "its cluster was taken down")
     elif cluster.established:
+        cluster.silent_since = None
         step.show(ClusterStatus.UNKNOWN, str(unknown.error))
         step.obstruct(unknown)
-    elif step.reached(unknown.deadline(0)):
+    elif cluster.plan and not cluster.plan.unattended and step.reached(unknown.deadline(0)):
         bringup.fail(step, unknown.error)
     else:
         step.show(ClusterStatus.INIT, str(unknown.error))

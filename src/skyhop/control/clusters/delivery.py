@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from skyhop.control.clusters import teardown
 from skyhop.control.clusters.actions import Submit, Sync, Withdraw
+from skyhop.control.clusters.assignment import milli_devices
 from skyhop.control.clusters.step import Obstacle, Step
 from skyhop.node.boot import job_slots
 from skyhop.node.sync import Unwritable
@@ -16,20 +17,31 @@ from skyhop.placement.fit import fit
 from skyhop.placement.plan import ClusterPlan
 from skyhop.spec.errors import CommandError, ResourcesMismatchError, SkyhopError, Unreachable
 from skyhop.store.records import Job
-from skyhop.wire.requests import Failure
+from skyhop.wire.requests import Event, Failure
 from skyhop.wire.statuses import JobStatus
+
+_TURN = "wait for lock: the cluster takes one job at a time"
 
 
 def deliver(step: Step) -> None:
     job = next(iter(_undelivered(step)), None)
     if job is None:
         _rebalance(step)
+    elif _may_be_carried(step, job) or (step.cluster.wanted.has_peers and not step.cluster.peer_addresses):
+        return
     elif job.synced or _sync(step, job):
         if job.id < 0:
             job.delivered, job.sealed, job.status = True, True, JobStatus.SUCCEEDED
             step.again()
         elif job.holders or _assign(step, job):
             _submit(step, job)
+
+
+def assign_carried_job(step: Step) -> None:
+    """The node came with its job. From here on its journal tells whether the job still needs delivering."""
+    for job in _undelivered(step):
+        _assign(step, job)
+    step.again()
 
 
 def refuse(step: Step, job: Job, error: SkyhopError) -> None:
@@ -52,6 +64,12 @@ def give_up(step: Step) -> None:
             refuse(step, job, error)
 
 
+def _may_be_carried(step: Step, job: Job) -> bool:
+    """Whether the node may have queued the job by itself, and its journal is yet to be read for that."""
+    plan = step.cluster.plan
+    return bool(plan and plan.unattended) and job.id not in step.view(0).following
+
+
 def _undelivered(step: Step) -> list[Job]:
     waiting = (job for job in step.open_jobs if not job.delivered and job.verdict is None)
     return sorted(waiting, key=lambda job: (job.id > 0, abs(job.id)))
@@ -62,6 +80,9 @@ def _sync(step: Step, job: Job) -> bool:
     action = Sync(job.id, cluster.generation, cluster.revision)
     if action not in step.seen.running and action not in step.seen.outcomes:
         step.tell("phase", "Copying files", job.request_id)
+        step.events.append(
+            Event(job.submitted_at, "span", _TURN, duration_s=step.seen.now - job.submitted_at)
+        )
     if not (outcome := step.want(action)):
         return False
     if outcome.error is None:
@@ -86,7 +107,7 @@ def _rebuild_with_mount_points(step: Step) -> None:
     teardown.drop_plan(step)
     cluster.wanted = replace(cluster.wanted, supply_mount_points=True)
     for job in step.open_jobs:
-        job.synced = False
+        job.synced, job.holders, job.ranks = False, {}, ()
     step.again()
 
 
@@ -99,19 +120,19 @@ def _assign(step: Step, job: Job) -> bool:
         refuse(step, job, error)
         return False
     count = asked.accelerator.count if asked.accelerator else 0
-    job.milli_devices = max(1, round(count * 1000)) if count else 0
+    job.milli_devices = milli_devices(asked)
     job.resources = f"{job.num_nodes}x[{f'{plan.choice.accelerator}:{count:g}' if count else 'CPU'}]"
     load = _Load(plan, step.open_jobs)
     able = [rank for rank in step.ranks if rank not in job.passed_over]
     job.ranks = tuple(sorted(sorted(able, key=lambda rank: load.order(rank, job))[: job.num_nodes]))
     job.holders = {rank: cluster.node_uids[rank] for rank in (step.ranks if job.has_setup else job.ranks)}
-    cluster.has_run_jobs = True
     if job.uses_peer_ssh and job.num_nodes > 1 and cluster.peer_problem:
         step.tell("warning", cluster.peer_problem, job.request_id)
     return True
 
 
 def _submit(step: Step, job: Job) -> None:
+    step.cluster.has_run_jobs = True
     outcome = step.want(Submit(job.id, tuple(job.holders.values())))
     if outcome and outcome.error is None:
         job.delivered = True

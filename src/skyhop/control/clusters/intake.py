@@ -30,7 +30,7 @@ from skyhop.spec.errors import (
 from skyhop.spec.ports import expand_ports
 from skyhop.spec.types import Autostop
 from skyhop.store import rows
-from skyhop.store.records import DEFAULT_GRACE_S, Cluster, Job, Request
+from skyhop.store.records import DEFAULT_GRACE_S, Cluster, Job, Request, Wanted
 from skyhop.wire.requests import Event, Failure
 from skyhop.wire.statuses import ClusterStatus, JobStatus, RequestStatus
 
@@ -47,9 +47,22 @@ class Intake:
 
     def submit(self, name: str, submission: Submission, warnings: Iterable[str] = ()) -> str:
         """`launch` and `exec`."""
-        task, notes = submission.task, list(warnings)
+        is_new = rows.live_cluster(self.db, name) is None
+        cluster, job, notes = self.enqueue(name, submission)
+        kind = "launch" if submission.is_launch else "exec"
+        self._open(cluster, kind, job_ids=(job.id,), made_cluster=is_new)
+        events = [Event(self.now, "warning", note, self.request_id) for note in (*warnings, *notes)]
+        rows.add_events(self.db, cluster.id, events)
+        return cluster.id
+
+    def enqueue(
+        self, name: str, submission: Submission, wanted: Wanted | None = None
+    ) -> tuple[Cluster, Job, list[str]]:
+        """As `submit`, for a reconciler, which needs no request to wait on. Also returns warnings."""
+        task, notes = submission.task, []
         is_new = submission.is_launch and rows.live_cluster(self.db, name) is None
         cluster = self.new_cluster(name, submission) if is_new else self.live(name)
+        cluster.wanted = wanted or cluster.wanted
         if not is_new:
             notes += self.check_fit(cluster, submission)
         skips_setup = submission.no_setup or not submission.is_launch
@@ -79,18 +92,14 @@ class Intake:
             uses_peer_ssh=peers.is_needed_by(f"{payload.setup}\n{payload.run}"),
             synced=not payload.copies,
         )
-        cluster.last_use = submission.command
+        cluster.last_use, cluster.used_at = submission.command, self.now
         if is_new:
             volumes.claim(self.db, cluster)
             rows.add_cluster(self.db, cluster)
+        else:
+            rows.save_cluster(self.db, cluster)
         rows.add_job(self.db, cluster.id, job, payload)
-        self._open(
-            cluster, "launch" if submission.is_launch else "exec", job_ids=(job.id,), made_cluster=is_new
-        )
-        rows.add_events(
-            self.db, cluster.id, [Event(self.now, "warning", note, self.request_id) for note in notes]
-        )
-        return cluster.id
+        return cluster, job, notes
 
     def new_cluster(self, name: str, submission: Submission) -> Cluster:
         cluster_id = hashlib.sha256(self.request_id.encode()).hexdigest()[:16]
@@ -114,7 +123,7 @@ class Intake:
             return []
         provider, now_wanted = self.providers[plan.choice.offer.provider], submission.wanted()
         paths = (point.path for point in now_wanted.mount_points)
-        check_abilities(provider, must_stop=now_wanted.must_stop, paths=paths)
+        check_abilities(provider, plan.choice.resources, must_stop=now_wanted.must_stop, paths=paths)
         mounted = [(mount.path, mount.spec.name, mount.sub_path) for mount in wanted.volumes]
         for mount in submission.volumes:
             if (mount.path, mount.spec.name, mount.sub_path) not in mounted:
@@ -244,7 +253,7 @@ class Intake:
 
     def _require_stoppable(self, plan: ClusterPlan | None) -> None:
         if plan is not None:
-            check_abilities(self.providers[plan.choice.offer.provider], must_stop=True, paths=())
+            check_abilities(self.providers[plan.choice.offer.provider], plan.choice.resources, must_stop=True)
 
     def _require_up(self, cluster: Cluster) -> None:
         """One that is launching will be, and one that is unknown may be."""

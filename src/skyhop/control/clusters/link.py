@@ -22,7 +22,8 @@ _PAUSES_UNFOLLOWED_S = (1.0,)
 _START_S = 1
 # Where nodes share a log, an unfinished line waits this long for its end, so that lines do not interleave.
 _HOLD_S = 0.2
-# News is a hint. A look now and then finds a connection that died without a word.
+# News is a hint. A look now and then finds a connection that died without a word, and renews
+# the hold on the idle timer.
 _HEARTBEAT_S = 60
 
 
@@ -109,9 +110,8 @@ class Link:
                         ready()
                         self._wake()
                     if not has_more:
-                        await self._news.wait(
-                            _HOLD_S if self._held else _HEARTBEAT_S if self._targets else None
-                        )
+                        at_work = self._targets or self._busy
+                        await self._news.wait(_HOLD_S if self._held else _HEARTBEAT_S if at_work else None)
         finally:
             self._driver = None
 
@@ -200,7 +200,8 @@ class Link:
         return self._logs[key]
 
     def _source(self, key: str, stage: str) -> str:
-        return f"{self._rank}/{key}/{stage}"
+        target = self._targets.get(key)
+        return f"{self._rank}/{key}/{stage}/{target.attempt if target else 0}"
 
     def _pauses(self) -> tuple[float, ...]:
         followed = self._store.is_followed(self._owner)

@@ -9,16 +9,25 @@ from functools import partial
 from typing import Any
 
 from skyhop.control.clusters import actions, peers
-from skyhop.control.clusters.assignment import assignment, cluster_env
+from skyhop.control.clusters.assignment import assignment, cluster_env, sole_job
 from skyhop.control.clusters.choose import choose
 from skyhop.control.clusters.link import Link
 from skyhop.control.effects import Effect
 from skyhop.control.workqueue import backoff_s
 from skyhop.control.world import World
+from skyhop.node import hosts, inputs
 from skyhop.node.driver import Driver
 from skyhop.node.journal import job_key
 from skyhop.placement.plan import ClusterPlan
-from skyhop.providers.base import HasPorts, LinksVolumes, Owned, Provider, SharesMachine, Stoppable
+from skyhop.providers.base import (
+    HasPorts,
+    LinksVolumes,
+    Owned,
+    Provider,
+    RestartsNodes,
+    Stoppable,
+    is_confined,
+)
 from skyhop.spec.errors import Unreachable
 from skyhop.store import rows
 from skyhop.store.records import DEFAULT_GRACE_S, Cluster, Job, Payload
@@ -43,6 +52,8 @@ class Performer:
             case actions.Create(make=make, start=start):
                 if start and isinstance(self._provider, Stoppable):
                     await self._provider.start(self._plan, start)
+                if self._plan.unattended and make and isinstance(self._provider, RestartsNodes):
+                    await self._provider.stage_inputs(self._plan, await self._inputs())
                 await self._provider.ensure(self._plan, make)
             case actions.Remove(rank=rank):
                 await delete(self.world, self._plan, ranks=[rank])
@@ -93,11 +104,28 @@ class Performer:
     def _provider(self) -> Provider:
         return self.world.providers[self._plan.choice.offer.provider]
 
+    @property
+    def _is_confined(self) -> bool:
+        return is_confined(self._provider, self._plan.choice.resources)
+
     async def _payload(self, job_id: int) -> Payload:
         return await self.world.db.run(lambda db: rows.payload(db, self.cluster.id, job_id))
 
+    async def _inputs(self) -> bytes:
+        """Everything that the server would do to the node, for the node to do by itself."""
+        recorder = inputs.Recorder()
+        driver = recorder.driver
+        await self._configure(0, driver, self.cluster.settings_serial)
+        for job in self.jobs.values():
+            payload, alone = await self._payload(job.id), sole_job(job, self._plan)
+            if payload.setup or payload.run:
+                for copy in payload.copies:
+                    recorder.copy(await inputs.pack(self.world.files, copy.tree), copy.destination)
+                await recorder.submit(assignment(self.cluster, self._plan, alone, payload, 0))
+        return recorder.archive()
+
     async def _sync(self, rank: int, payload: Payload) -> None:
-        confine = isinstance(self._provider, SharesMachine)
+        confine = self._is_confined
         for copy in payload.copies:
             await self.links[rank].driver.sync(self.world.files, copy.tree, copy.destination, confine=confine)
 
@@ -113,6 +141,8 @@ class Performer:
         env = {**cluster_env(self._plan), **cluster.hook_env}
         await driver.furnish(links)
         await driver.configure(serial, cluster.autostop, cluster.hooks, env)
+        if cluster.peer_addresses:
+            await driver.run(hosts.script(cluster.peer_addresses, confine=self._is_confined))
         return await peers.introduce(driver, cluster, provider, rank) if self._plan.num_nodes > 1 else ""
 
 

@@ -45,6 +45,8 @@ def _follow(step: Step, job: Job) -> None:
     _note_progress(job, parts)
     if job.verdict is None:
         _look_for_verdict(step, job, parts)
+    elif job.cause in ("program", "setup"):
+        _reconsider(step, job, parts)
     unended = [rank for rank, part in parts.items() if part.ending is None and step.view(rank).connected]
     if job.verdict is None:
         if all(part.ready for part in parts.values()):
@@ -74,8 +76,9 @@ def _note_progress(job: Job, parts: dict[int, Part]) -> None:
         job.status = JobStatus.RUNNING
     elif starts and job.status != JobStatus.RUNNING:
         job.status = JobStatus.SETTING_UP
-    if all(part.started_at or part.ready or part.ending == "exit" for part in parts.values()):
+    if all(part is not _NOTHING_YET and part.ending in (None, "exit") for part in parts.values()):
         job.delivered = True
+        job.status = JobStatus.PENDING if job.status == JobStatus.INIT else job.status
 
 
 def _look_for_verdict(step: Step, job: Job, parts: dict[int, Part]) -> None:
@@ -87,7 +90,9 @@ def _look_for_verdict(step: Step, job: Job, parts: dict[int, Part]) -> None:
             if step.cluster.goal != "up" and step.cluster.expected_end:
                 _judge(job, JobStatus.CANCELLED, "cancelled", _goal_reason(step))
             else:
-                _judge(job, JobStatus.FAILED, "lost", f"Its end was not seen: {fate}.")
+                node = step.node(rank)
+                cause: Cause = "memory" if node and node.out_of_memory else "lost"
+                _judge(job, JobStatus.FAILED, cause, f"Its end was not seen: {fate}.")
             return
     for rank, part in sorted(parts.items(), key=lambda item: item[1].ended_at or 0):
         if part.ending == "cancelled":
@@ -100,6 +105,15 @@ def _look_for_verdict(step: Step, job: Job, parts: dict[int, Part]) -> None:
             return
     if all(part.ending == "exit" for part in parts.values()):
         job.verdict, job.exit_code = JobStatus.SUCCEEDED, 0
+
+
+def _reconsider(step: Step, job: Job, parts: dict[int, Part]) -> None:
+    """A rank often fails because a peer's node is going, and does so before that is known."""
+    for rank, part in parts.items():
+        preempted = step.view(rank).retiring == "preemption" and (part.ending != "exit" or part.code != 0)
+        if step.cluster.goal == "up" and (preempted or (part.ending is None and _is_lost(step, job, rank))):
+            _judge(job, JobStatus.FAILED, "lost", f"{job.reason} The likely cause: {step.fate(rank)}.")
+            return
 
 
 def _judge_exit(job: Job, rank: int, part: Part) -> None:

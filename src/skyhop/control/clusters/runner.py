@@ -38,6 +38,7 @@ class _Memory:
     effects: Effects
     plan: ClusterPlan | None
     links: dict[int, Link] = field(default_factory=dict)
+    following: frozenset[int] = frozenset()
     unknown: Obstacle | None = None
 
 
@@ -100,7 +101,7 @@ class ClusterRunner:
             memory = self._memories[key] = _Memory(world.clock(), effects, cluster.plan)
         seen = await self._look(key, memory)
         spans, memory.effects.spans = memory.effects.spans, []
-        step, changed = await world.db.run(partial(_decide_and_store, key, seen, spans))
+        step, changed = await world.db.run(partial(_decide_and_store, key, seen, spans, world.clock))
         retry_at = self._act(step, memory)
         if step.caught_up and step.wake_at != seen.now and key in self._behind and key not in self._refresh:
             self._behind.pop(key).set()
@@ -139,7 +140,9 @@ class ClusterRunner:
             memory.unknown = None
         except SkyhopError as error:
             memory.unknown = Obstacle(error, memory.unknown.since if memory.unknown else seen.now)
-        views = {rank: link.view() for rank, link in memory.links.items()}
+        views = {
+            rank: replace(link.view(), following=memory.following) for rank, link in memory.links.items()
+        }
         return replace(seen, now=clock(), unknown=memory.unknown, views=views)
 
     def _act(self, step: Step, memory: _Memory) -> float | None:
@@ -155,6 +158,7 @@ class ClusterRunner:
                     cluster.id, action.rank, action.uid, world.logs, wake, world.clock
                 )
         jobs = {job.id: job for job in step.open_jobs}
+        memory.following = frozenset(job.id for job in jobs.values() if job.holders)
         targets: dict[int, dict[str, Target]] = {rank: {} for rank in memory.links}
         for job in jobs.values():
             for rank in job.holders.keys() & targets.keys():
@@ -165,7 +169,10 @@ class ClusterRunner:
         return memory.effects.keep(step.actions, performer)
 
 
-def _decide_and_store(key: str, seen: Seen, spans: Sequence[Event], db: Connection) -> tuple[Step, bool]:
+def _decide_and_store(
+    key: str, seen: Seen, spans: Sequence[Event], clock: Callable[[], float], db: Connection
+) -> tuple[Step, bool]:
+    waited = Event(seen.now, "span", "wait for lock: the database", duration_s=clock() - seen.now)
     cluster = rows.cluster(db, key)
     assert cluster is not None
     jobs, requests = rows.open_jobs(db, key), rows.open_requests(db, key)
@@ -178,5 +185,5 @@ def _decide_and_store(key: str, seen: Seen, spans: Sequence[Event], db: Connecti
         rows.save_job(db, key, job)
     for request in changed_requests:
         rows.save_request(db, request)
-    rows.add_events(db, key, [*spans, *step.events])
+    rows.add_events(db, key, [*spans, *step.events, *[waited] * bool(step.events)])
     return step, bool(step.cluster != cluster or changed_jobs or changed_requests or step.events)

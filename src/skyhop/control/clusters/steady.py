@@ -30,8 +30,10 @@ def assess(step: Step) -> bool:
         if node.phase == Phase.SILENT:
             reason = f"Node {role(rank)} does not answer: {node.reason}"
             step.show(ClusterStatus.UNKNOWN, reason)
-            step.obstruct(Obstacle(Unreachable(reason), step.seen.since))
+            step.cluster.silent_since = step.cluster.silent_since or step.seen.now
+            step.obstruct(Obstacle(Unreachable(reason), step.cluster.silent_since))
             return False
+    step.cluster.silent_since = None
     step.show(ClusterStatus.UP)
     return all([_open_ports(step), configure(step)]) and all(step.view(rank).connected for rank in step.ranks)
 

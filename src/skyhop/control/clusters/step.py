@@ -26,6 +26,7 @@ class View:
     uid: str
     connected: bool = False  # and has read all that there is
     final: bool = False  # its last report has been read
+    following: Collection[int] = ()  # the jobs that `parts` would show
     parts: Mapping[int, Part] = field(default_factory=dict)  # by job id
     copied: Collection[int] = ()  # jobs that ended there, and whose output is all stored
     retiring: str | None = None

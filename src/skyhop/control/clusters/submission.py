@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from skyhop.placement.plan import Access, MountPoint, VolumeMount
+from skyhop.placement.plan import Access, MountPoint, RegistryLogin, VolumeMount
 from skyhop.spec.errors import InvalidTaskError, NotSupportedError
 from skyhop.spec.types import Autostop, TaskSpec, WaitFor
 from skyhop.store.records import Copy, Payload, Wanted
@@ -42,6 +42,7 @@ class Submission:
             ordered=task.resources_ordered,
             mount_points=self.mount_points(),
             volumes=self.volumes,
+            registry_login=self._registry_login(),
             must_stop=must_stop,
         )
 
@@ -56,6 +57,11 @@ class Submission:
             copies.insert(0, Copy(self._upload(source_key(task.workdir)).tree, WORKDIR))
         setup = task.setup if with_setup else None
         return Payload(setup or None, task.run or None, {**task.envs, **task.secrets}, tuple(copies))
+
+    def _registry_login(self) -> RegistryLogin | None:
+        values = {**self.task.envs, **self.task.secrets}
+        login = [values.get(f"SKYPILOT_DOCKER_{part}") for part in ("SERVER", "USERNAME", "PASSWORD")]
+        return None if None in login else RegistryLogin(*map(str, login))
 
     def _mounts(self) -> list[tuple[str, Uploaded]]:
         sources = self.task.file_mounts.items() if self.is_launch else ()
@@ -100,8 +106,8 @@ def resolve_autostop(
     return Autostop(max(1, idle_minutes or 0), down, wait_for or "jobs_and_ssh")
 
 
-def check_runnable(task: TaskSpec, *, is_launch: bool) -> list[str]:
-    """Refuses what cannot run yet, and returns warnings for what will be ignored."""
+def check_runnable(task: TaskSpec, *, is_launch: bool, used: Collection[str] = ()) -> list[str]:
+    """Refuses what cannot run yet, and returns warnings for what is ignored, unless it is among `used`."""
     if task.num_nodes > MAX_NODES:
         raise InvalidTaskError(f"num_nodes is {task.num_nodes}; the limit is {MAX_NODES}.")
     if task.managed_secrets:
@@ -124,7 +130,5 @@ def check_runnable(task: TaskSpec, *, is_launch: bool) -> list[str]:
         "`job_recovery` is ignored: it is for managed jobs.": asked.job_recovery,
         "`inputs` and `outputs` are ignored: no back end here charges for egress.": task.inputs
         or task.outputs,
-        "SKYPILOT_DOCKER_USERNAME and its kin are not used to pull the image. On Kubernetes, set "
-        "imagePullSecrets in pod_config.": "SKYPILOT_DOCKER_PASSWORD" in {**task.envs, **task.secrets},
     }
-    return [warning for warning, present in unused.items() if present]
+    return [warning for warning, present in unused.items() if present and warning.split("`")[1] not in used]

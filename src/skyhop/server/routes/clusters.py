@@ -41,7 +41,7 @@ async def status(
     def find(db: Connection) -> list[Cluster]:
         return [
             cluster
-            for cluster in rows.find_clusters(db, ended_since=since)
+            for cluster in rows.find_clusters(db, ended_since=since, owned=False)
             if (
                 any(fnmatchcase(cluster.name, pattern) for pattern in name) if name else cluster.owner is None
             )

@@ -18,6 +18,7 @@ def upgrade() -> None:
         sa.Column("id", sa.String, primary_key=True),
         sa.Column("name", sa.String, nullable=False, index=True),
         sa.Column("live_name", sa.String, unique=True),
+        sa.Column("owner", sa.String),
         sa.Column("created_at", sa.Float, nullable=False),
         sa.Column("ended_at", sa.Float, index=True),
         sa.Column("doc", sa.Text, nullable=False),
@@ -46,6 +47,26 @@ def upgrade() -> None:
         sa.Column("subject", sa.String, nullable=False, index=True),
         sa.Column("doc", sa.Text, nullable=False),
         sqlite_autoincrement=True,
+    )
+    op.create_table(
+        "managed_jobs",
+        sa.Column("id", sa.Integer, primary_key=True),
+        sa.Column("name", sa.String, nullable=False, index=True),
+        sa.Column("user_name", sa.String, nullable=False),
+        sa.Column("pool", sa.String),
+        sa.Column("status", sa.String, nullable=False),
+        sa.Column("submitted_at", sa.Float, nullable=False),
+        sa.Column("closed_at", sa.Float, index=True),
+        sa.Column("doc", sa.Text, nullable=False),
+        sa.Column("spec", sa.Text),
+        sa.Index("ix_managed_jobs_status", "user_name", "status"),
+        sa.Index("ix_managed_jobs_pool", "pool", "status"),
+        sqlite_autoincrement=True,
+    )
+    op.create_table(
+        "pools",
+        sa.Column("name", sa.String, primary_key=True),
+        sa.Column("doc", sa.Text, nullable=False),
     )
     op.create_table(
         "volumes",

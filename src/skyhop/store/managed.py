@@ -1,0 +1,127 @@
+"""What the rows of managed jobs and pools hold: a stored format, under the rules of `records`."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+from skyhop.placement.plan import Access, VolumeMount
+from skyhop.spec.types import JobRecovery, TaskSpec
+from skyhop.store.records import DEFAULT_GRACE_S
+from skyhop.wire.files import Uploaded
+from skyhop.wire.jobs import ManagedJobStatus
+
+# waiting: for its turn. seeking: it has its turn, and looks for room. stalled: there is none for now.
+# launching: it has found room.
+Turn = Literal["waiting", "seeking", "stalled", "launching"]
+
+
+class TaskOrder(Struct, frozen=True, omit_defaults=True):
+    """A task as it was admitted: after the policy, with its volumes found and its files on the server."""
+
+    task: TaskSpec
+    access: Access
+    uploads: dict[str, Uploaded] = {}
+    volumes: tuple[VolumeMount, ...] = ()
+    input_bytes: int | None = None
+
+
+class Attempt(Struct, frozen=True):
+    cluster_id: str
+    cluster_name: str
+    job_id: int  # in that cluster's queue
+    made_at: float
+
+
+class TaskRun(Struct, omit_defaults=True):
+    name: str
+    requested: str
+    recovery: JobRecovery = JobRecovery()
+    is_primary: bool = True
+    linger_s: int = 0  # after its group's primary tasks have succeeded
+
+    status: ManagedJobStatus = ManagedJobStatus.PENDING
+    reason: str = ""
+    attempt: Attempt | None = None
+    leaving: Attempt | None = None  # over, and not yet known to be gone
+    left_at: float = 0
+    was_silent: bool = False
+    history: tuple[Attempt, ...] = ()  # those that have output
+    tries: int = 0
+    retry_at: float = 0
+    verdict: ManagedJobStatus | None = None
+    exit_code: int | None = None
+    cancel_reason: str | None = None
+    infra: str | None = None
+    resources: str | None = None
+    recoveries: int = 0
+    adopted_restarts: int = 0  # of the present attempt
+    restarts_on_errors: int = 0
+    quick_ends: int = 0  # attempts in a row that did not last
+    started_at: float | None = None
+    running_since: float | None = None
+    ran_s: float = 0  # in earlier attempts
+    ended_at: float | None = None
+
+
+class ManagedJob(Struct, omit_defaults=True):
+    id: int
+    name: str
+    user: str
+    submitted_at: float
+    tasks: tuple[TaskRun, ...]
+    lanes: tuple[str, ...]  # for each task: jobs in one lane compete for the same room
+    backend: str  # whose launches are counted together
+    launch_limit: int
+    lost_after_s: float
+    is_group: bool = False
+    priority: int = 0
+    pool: str | None = None
+    rank: int = 0
+    num_jobs: int = 1
+    max_duration_s: float | None = None
+    has_callback: tuple[int, ...] = ()  # the tasks that do
+    grace_s: int = DEFAULT_GRACE_S
+
+    turn: Turn | None = "waiting"
+    lane_index: int = 0
+    callbacks: tuple[
+        tuple[int, int, ManagedJobStatus], ...
+    ] = ()  # still to run: a serial, the task, its status
+    callbacks_made: int = 0
+    closed_at: float | None = None  # nothing is left of it, and nothing left to do
+
+
+class Worker(Struct, frozen=True, omit_defaults=True):
+    number: int
+    version: int
+    setup: Attempt
+    is_ready: bool = False
+
+
+class Pool(Struct, omit_defaults=True):
+    name: str
+    user: str
+    created_at: float
+    order: TaskOrder
+    min_workers: int
+    max_workers: int
+    lost_after_s: float
+    queue_threshold: int = 1
+    upscale_delay_s: float = 0
+    downscale_delay_s: float = 0
+    version: int = 1
+    is_blue_green: bool = False
+    is_going: bool = False
+    purged: bool = False
+
+    target: int = 0
+    drift: tuple[int, float] | None = None  # which way the load has pointed, and since when
+    workers: tuple[Worker, ...] = ()
+    leaving: tuple[Worker, ...] = ()
+    workers_made: int = 0
+    failures: int = 0  # of this version's workers, in a row
+    last_failed: Worker | None = None
+    retry_at: float = 0
+    reason: str = ""

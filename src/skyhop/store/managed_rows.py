@@ -1,0 +1,129 @@
+"""Reading and writing the rows of managed jobs and pools, inside a transaction."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, insert, select, true, update
+
+from skyhop.store.managed import ManagedJob, Pool, TaskOrder
+from skyhop.store.rows import decode_all, decode_first, encode
+from skyhop.store.tables import events, managed_jobs, pools
+from skyhop.wire.jobs import JobsQuery, ManagedJobStatus
+
+_jobs = managed_jobs.c
+_UNFINISHED = [status.value for status in ManagedJobStatus if not status.is_terminal()]
+_JOB = select(_jobs.doc).where(_jobs.id == bindparam("key"))
+_ORDERS = select(_jobs.spec).where(_jobs.id == bindparam("key"), _jobs.spec.is_not(None))
+_SAVE = update(managed_jobs).where(_jobs.id == bindparam("key"))
+_ADD = insert(managed_jobs)
+
+
+def subject(job_id: int) -> str:
+    """Under which a job's events are stored, and its changes signalled."""
+    return f"job/{job_id}"
+
+
+def job(db: Connection, job_id: int) -> ManagedJob | None:
+    return decode_first(db, ManagedJob, _JOB, key=job_id) if 0 < job_id < 2**31 else None
+
+
+def orders(db: Connection, job_id: int) -> list[TaskOrder]:
+    return decode_first(db, list[TaskOrder], _ORDERS, key=job_id) or []
+
+
+def open_jobs(db: Connection, pool: str | None = None) -> list[ManagedJob]:
+    query = select(_jobs.doc).where(_jobs.closed_at.is_(None)).order_by(_jobs.id)
+    return decode_all(db, ManagedJob, query if pool is None else query.where(_jobs.pool == pool))
+
+
+def open_orders(db: Connection, containing: str = "") -> Iterator[tuple[int, TaskOrder]]:
+    """With the job's id. `containing` spares the decoding of those whose JSON lacks that text."""
+    query = select(_jobs.id, _jobs.spec).where(
+        _jobs.closed_at.is_(None), _jobs.spec.contains(containing, autoescape=True)
+    )
+    for job_id, spec in db.execute(query):
+        for order in msgspec.json.decode(spec, type=list[TaskOrder]):
+            yield job_id, order
+
+
+def add_job(db: Connection, row: ManagedJob, spec: str) -> None:
+    """Gives the row its id."""
+    values = {"name": row.name, "user_name": row.user, "pool": row.pool, "submitted_at": row.submitted_at}
+    key = db.execute(_ADD, {**values, "status": "", "doc": "", "spec": spec}).inserted_primary_key
+    assert key is not None
+    row.id = key[0]
+    save_job(db, row, ManagedJobStatus.PENDING)
+
+
+def save_job(db: Connection, row: ManagedJob, status: ManagedJobStatus) -> None:
+    closing: dict[str, Any] = {} if row.closed_at is None else {"closed_at": row.closed_at, "spec": None}
+    db.execute(_SAVE, {"key": row.id, "status": status.value, "doc": encode(row), **closing})
+
+
+def find_jobs(db: Connection, query: JobsQuery, user: str, *, paged: bool = True) -> list[ManagedJob]:
+    """Newest first."""
+    found = select(_jobs.doc).where(*_filters(query, user)).order_by(_jobs.id.desc())
+    return decode_all(db, ManagedJob, found.offset(query.offset).limit(query.limit) if paged else found)
+
+
+def count_jobs(db: Connection, query: JobsQuery, user: str) -> dict[str, int]:
+    """By status."""
+    counted = select(_jobs.status, func.count()).where(*_filters(query, user)).group_by(_jobs.status)
+    return dict(db.execute(counted).tuples().all())
+
+
+def _filters(query: JobsQuery, user: str) -> Iterator[ColumnElement[bool]]:
+    # A job that is asked for by its id is found whoever's it is.
+    yield true() if query.all_users or query.job_ids else _jobs.user_name == user
+    if query.job_ids is not None:
+        yield _jobs.id.in_(bindparam("ids", query.job_ids, literal_execute=True))
+    if query.name is not None:
+        escaped = query.name.replace("\\", "\\\\").replace("%", "\\%").replace("_", "\\_")
+        like = escaped.replace("*", "%").replace("?", "_")
+        yield _jobs.name == query.name if like == escaped else _jobs.name.like(like, escape="\\")
+    if query.pool is not None:
+        yield _jobs.pool == query.pool
+    if query.infra is not None:
+        yield _jobs.doc.contains(f'"infra":{encode(query.infra)[:-1]}', autoescape=True)
+    if query.statuses is not None:
+        yield _jobs.status.in_([status.value for status in query.statuses])
+    if query.skip_finished:
+        yield _jobs.status.in_(_UNFINISHED)
+    if query.after is not None:
+        yield _jobs.submitted_at >= query.after
+    if query.before is not None:
+        yield _jobs.submitted_at < query.before
+
+
+def waiting_on_pool(db: Connection, name: str) -> int:
+    waiting = [ManagedJobStatus.PENDING, ManagedJobStatus.RECOVERING]
+    return sum(count_jobs(db, JobsQuery(pool=name, statuses=waiting, all_users=True), "").values())
+
+
+def forget_jobs(db: Connection, closed_before: float) -> None:
+    ids: Sequence[int] = db.execute(select(_jobs.id).where(_jobs.closed_at < closed_before)).scalars().all()
+    if ids:
+        db.execute(
+            delete(events).where(events.c.subject == bindparam("key")), [{"key": subject(i)} for i in ids]
+        )
+        db.execute(delete(managed_jobs).where(_jobs.closed_at < closed_before))
+
+
+def pool(db: Connection, name: str) -> Pool | None:
+    return decode_first(db, Pool, select(pools.c.doc).where(pools.c.name == name))
+
+
+def all_pools(db: Connection) -> list[Pool]:
+    return decode_all(db, Pool, select(pools.c.doc).order_by(pools.c.name))
+
+
+def save_pool(db: Connection, row: Pool) -> None:
+    if not db.execute(update(pools).where(pools.c.name == row.name).values(doc=encode(row))).rowcount:
+        db.execute(insert(pools).values(name=row.name, doc=encode(row)))
+
+
+def remove_pool(db: Connection, name: str) -> None:
+    db.execute(delete(pools).where(pools.c.name == name))

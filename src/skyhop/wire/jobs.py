@@ -1,0 +1,181 @@
+"""Calls about managed jobs and pools, and the replies."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from skyhop.wire.files import Uploaded
+from skyhop.wire.record import Record
+from skyhop.wire.requests import Caller
+from skyhop.wire.statuses import JobExitCode
+
+MAX_NUM_JOBS = 10_000
+MAX_TASKS = 1000
+
+JobId = Annotated[int, Meta(ge=0, lt=2**31)]
+
+
+class ManagedJobStatus(StrEnum):
+    PENDING = "PENDING"
+    SUBMITTED = "SUBMITTED"  # never used; scripts written for SkyPilot name it
+    STARTING = "STARTING"
+    RUNNING = "RUNNING"
+    WINDING_DOWN = "WINDING_DOWN"
+    RECOVERING = "RECOVERING"
+    CANCELLING = "CANCELLING"
+    SUCCEEDED = "SUCCEEDED"
+    CANCELLED = "CANCELLED"
+    FAILED = "FAILED"
+    FAILED_SETUP = "FAILED_SETUP"
+    FAILED_PRECHECKS = "FAILED_PRECHECKS"
+    FAILED_NO_RESOURCE = "FAILED_NO_RESOURCE"
+    FAILED_CONTROLLER = "FAILED_CONTROLLER"  # never used: there is no controller to fail
+
+    def is_failed(self) -> bool:
+        return self.startswith("FAILED")
+
+    def is_terminal(self) -> bool:
+        return self.is_failed() or self in (ManagedJobStatus.SUCCEEDED, ManagedJobStatus.CANCELLED)
+
+    def exit_code(self) -> JobExitCode:
+        if self == ManagedJobStatus.SUCCEEDED:
+            return JobExitCode.SUCCEEDED
+        if self == ManagedJobStatus.CANCELLED:
+            return JobExitCode.CANCELLED
+        return JobExitCode.FAILED if self.is_failed() else JobExitCode.NOT_FINISHED
+
+
+class JobsLaunchCall(Struct, omit_defaults=True):
+    caller: Caller
+    documents: Annotated[list[dict[str, Any]], Meta(max_length=MAX_TASKS + 1)]  # in the task file's words
+    uploads: dict[str, Uploaded] = {}
+    name: str | None = None
+    pool: str | None = None
+    num_jobs: Annotated[int, Meta(ge=1, le=MAX_NUM_JOBS)] = 1
+    max_duration_s: Annotated[float, Meta(gt=0)] | None = None
+
+
+class JobsSubmitted(Struct):
+    job_ids: list[int]
+    recovery: str  # who recovers them
+    warnings: list[str]
+
+
+class JobsQuery(Struct, omit_defaults=True):
+    job_ids: list[JobId] | None = None
+    name: str | None = None  # a glob
+    pool: str | None = None
+    infra: str | None = None
+    statuses: list[ManagedJobStatus] | None = None
+    skip_finished: bool = False
+    all_users: bool = False
+    after: float | None = None
+    before: float | None = None
+    limit: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    offset: JobId = 0
+
+
+class JobsCancelCall(Struct, omit_defaults=True):
+    job_ids: list[JobId] = []
+    name: str | None = None
+    pool: str | None = None
+    all: bool = False
+    all_users: bool = False
+    task: int | str | None = None
+    grace_s: Annotated[int, Meta(ge=0, le=86400)] | None = None
+
+
+class JobsWaitCall(Struct, omit_defaults=True):
+    job_ids: list[JobId]
+    task: int | str | None = None
+    timeout_s: Annotated[float, Meta(ge=0, le=600)] = 0
+
+
+class JobLogsCall(Struct, omit_defaults=True):
+    follow: bool = False
+    tail: Annotated[int, Meta(ge=0)] = 0
+    task: int | str | None = None
+    offsets: dict[str, Annotated[int, Meta(ge=0, lt=2**63)]] = {}  # how much of each log the client has
+
+
+class JobOutcome(Record):
+    job_id: int
+    name: str
+    status: ManagedJobStatus
+    reason: str
+
+
+class ManagedJobRecord(Record):
+    """One task of a job."""
+
+    job_id: int
+    task_id: int
+    name: str
+    job_name: str
+    task_name: str
+    status: ManagedJobStatus
+    job_status: ManagedJobStatus  # of the whole pipeline or group
+    reason: str
+    failure_reason: str | None
+    exit_code: int | None
+    resources: str
+    cluster_resources: str | None
+    infra: str | None
+    cluster_name: str | None
+    submitted_at: float
+    start_at: float | None
+    end_at: float | None
+    job_duration: float
+    recovery_count: int
+    priority: int
+    pool: str | None
+    user_name: str
+
+
+class JobsPage(Struct):
+    records: list[ManagedJobRecord]
+    total: int  # jobs that match
+    counts: dict[str, int]  # of the user's jobs, by status
+    unfiltered_total: int
+
+
+class PoolApplyCall(Struct, omit_defaults=True):
+    caller: Caller
+    name: str
+    task: dict[str, Any] | None = None  # None only changes the number of workers
+    uploads: dict[str, Uploaded] = {}
+    workers: Annotated[int, Meta(ge=0, le=10_000)] | None = None
+    mode: Literal["rolling", "blue_green"] = "rolling"
+
+
+class PoolDownCall(Struct, omit_defaults=True):
+    names: list[str]
+    purge: bool = False
+
+
+class WorkerRecord(Record):
+    replica_id: int
+    name: str  # of its cluster
+    status: str
+    reason: str
+    version: int
+    infra: str
+    resources_str: str
+    launched_at: float
+    used_by: list[int]  # managed jobs
+
+
+class PoolRecord(Record):
+    name: str
+    status: str
+    reason: str
+    version: int
+    user_name: str
+    created_at: float
+    target_num_replicas: int
+    ready_workers: int
+    waiting_jobs: int
+    replica_info: list[WorkerRecord]
