@@ -1,4 +1,4 @@
-"""Prints the project's shell scripts, each followed by a NUL: files named *.sh, and those with such a #! line."""
+"""Prints the project's shell scripts, each followed by a NUL. They end in .sh, or have such a #! line."""
 
 import os
 import re

@@ -1,28 +1,38 @@
 """Run AI work on the compute a team already has.
 
-The names here, in `skyhop.exceptions` and in `skyhop.providers.base` are public. Other modules are not.
+The names here, in the submodules that it lists and in `skyhop.providers.base` are public. Others are not.
 """
 
 from skyhop._version import __version__ as __version__
 
 # Each is imported on first use, so that a command pays only for what it needs.
 _EXPORTS = {
-    "skyhop.client.api": "api_info api_login api_start api_stop check",
+    "skyhop.client.absent": "cost_report reload_config storage_delete storage_ls",
+    "skyhop.client.api": "api_info api_login api_logout api_server_logs api_start api_stop check",
     "skyhop.client.clusters": "autostop cancel down endpoints job_status queue start status stop why",
     "skyhop.client.launching": "exec launch preview",
     "skyhop.client.logs": "download_logs tail_logs",
+    "skyhop.client.optimizing": "OptimizeTarget optimize",
     "skyhop.client.requests": "RequestId api_cancel api_status get stream_and_get",
     "skyhop.spec.objects": (
         "AWS DO GCP IBM OCI SCP SSH AutostopWaitFor Azure Cudo Dag Fluidstack Hyperbolic K8s Kubernetes "
         "Lambda Local Mithril Nebius Paperspace PrimeIntellect Resources RunPod Seeweb Shadeform Slurm "
-        "Storage StorageMode StoreType Task Vast Verda Volume Vsphere Yotta "
+        "Storage StorageMode StoreType Task Vast Verda Volume Vsphere Yotta DagExecution FileMountType "
     ),
     "skyhop.spec.policy": (
         "AdminPolicy AdminPolicyRequestName Config MutatedUserRequest RequestOptions UserRequest "
     ),
+    "skyhop.wire.jobs": "ManagedJobStatus",
     "skyhop.wire.statuses": "ClusterStatus JobStatus RequestStatus StatusRefreshMode",
 }
-_SUBMODULES = ("exceptions", "gpus", "jobs", "ssh", "volumes")
+_SUBMODULES = ("clouds", "exceptions", "gpus", "jobs", "ssh", "volumes")
+# SkyPilot's names that scripts are likely to reach for.
+_ABSENT = {
+    "backends": "There is one back end for every cluster, so leave `backend=` out.",
+    "batch": "Use skyhop.jobs.",
+    "list_accelerators": "Use skyhop.gpus.",
+    "serve": "skyhop does not serve yet.",
+}
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 
 __all__ = [*_HOMES, *_SUBMODULES]
@@ -34,7 +44,7 @@ def __getattr__(name: str) -> object:
     if name in _SUBMODULES:
         return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
-        raise AttributeError(f"module 'skyhop' has no attribute {name!r}")
+        raise AttributeError(f"module 'skyhop' has no attribute {name!r}. {_ABSENT.get(name, '')}".strip(" "))
     globals()[name] = value = getattr(import_module(_HOMES[name]), name)
     return value
 

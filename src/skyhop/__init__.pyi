@@ -1,12 +1,19 @@
 # What type checkers see of __init__.py, which imports these on first use. A test keeps the two alike.
+from skyhop import clouds as clouds
 from skyhop import exceptions as exceptions
 from skyhop import gpus as gpus
 from skyhop import jobs as jobs
 from skyhop import ssh as ssh
 from skyhop import volumes as volumes
 from skyhop._version import __version__ as __version__
+from skyhop.client.absent import cost_report as cost_report
+from skyhop.client.absent import reload_config as reload_config
+from skyhop.client.absent import storage_delete as storage_delete
+from skyhop.client.absent import storage_ls as storage_ls
 from skyhop.client.api import api_info as api_info
 from skyhop.client.api import api_login as api_login
+from skyhop.client.api import api_logout as api_logout
+from skyhop.client.api import api_server_logs as api_server_logs
 from skyhop.client.api import api_start as api_start
 from skyhop.client.api import api_stop as api_stop
 from skyhop.client.api import check as check
@@ -25,6 +32,8 @@ from skyhop.client.launching import launch as launch
 from skyhop.client.launching import preview as preview
 from skyhop.client.logs import download_logs as download_logs
 from skyhop.client.logs import tail_logs as tail_logs
+from skyhop.client.optimizing import OptimizeTarget as OptimizeTarget
+from skyhop.client.optimizing import optimize as optimize
 from skyhop.client.requests import RequestId as RequestId
 from skyhop.client.requests import api_cancel as api_cancel
 from skyhop.client.requests import api_status as api_status
@@ -41,6 +50,8 @@ from skyhop.spec.objects import AutostopWaitFor as AutostopWaitFor
 from skyhop.spec.objects import Azure as Azure
 from skyhop.spec.objects import Cudo as Cudo
 from skyhop.spec.objects import Dag as Dag
+from skyhop.spec.objects import DagExecution as DagExecution
+from skyhop.spec.objects import FileMountType as FileMountType
 from skyhop.spec.objects import Fluidstack as Fluidstack
 from skyhop.spec.objects import Hyperbolic as Hyperbolic
 from skyhop.spec.objects import K8s as K8s
@@ -71,6 +82,7 @@ from skyhop.spec.policy import Config as Config
 from skyhop.spec.policy import MutatedUserRequest as MutatedUserRequest
 from skyhop.spec.policy import RequestOptions as RequestOptions
 from skyhop.spec.policy import UserRequest as UserRequest
+from skyhop.wire.jobs import ManagedJobStatus as ManagedJobStatus
 from skyhop.wire.statuses import ClusterStatus as ClusterStatus
 from skyhop.wire.statuses import JobStatus as JobStatus
 from skyhop.wire.statuses import RequestStatus as RequestStatus

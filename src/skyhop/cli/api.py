@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import sys
-import time
-from collections import deque
 from collections.abc import Sequence
 
 import click
@@ -14,8 +11,7 @@ import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import ago, print_json, print_table
 from skyhop.client.notices import say
-from skyhop.spec.errors import ApiServerConnectionError, SkyhopError
-from skyhop.wire.home import Home
+from skyhop.spec.errors import ApiServerConnectionError
 from skyhop.wire.requests import ServerInfo
 
 
@@ -27,10 +23,11 @@ def api() -> None:
 @api.command()
 @click.option("--foreground", is_flag=True, help="Run it in this process, and log to the terminal too.")
 @click.option("--deploy", "--enable-basic-auth", is_flag=True, hidden=True)
-@click.option("--host", "--port", "address", hidden=True)
-def start(foreground: bool, deploy: bool, address: str | None) -> None:
+@click.option("--host", hidden=True)
+@click.option("--port", type=int, hidden=True)
+def start(foreground: bool, deploy: bool, host: str | None, port: int | None) -> None:
     """Start the server, unless it runs."""
-    skyhop.api_start(deploy=deploy or address is not None, foreground=foreground)
+    skyhop.api_start(deploy=deploy, host=host, port=port, foreground=foreground)
     click.echo(_describe(skyhop.api_info()))
 
 
@@ -41,7 +38,7 @@ def stop() -> None:
 
 
 @api.command()
-@flags.output
+@flags.stack(flags.output, flags.config)
 def info(output: str) -> None:
     """Say whether the server runs, without starting it."""
     server = _server()
@@ -67,7 +64,7 @@ def status(
     most = min(int(limit), 1_000_000) if limit.isdecimal() else None
     # Only what is asked for by name is worth starting a server for.
     asked = server or request_ids or all_status
-    requests = skyhop.api_status(request_ids or None, all_status, most, cluster) if asked else []
+    requests = skyhop.api_status(request_ids or None, all_status, most, cluster_name=cluster) if asked else []
     if output == "json":
         print_json(requests)
         return
@@ -105,7 +102,9 @@ def logs(
     if request_id or log_path:
         skyhop.stream_and_get(request_id, log_path, tail, follow is not False, sys.stdout)
     else:
-        _print_server_log(tail, follow=bool(follow))
+        if follow:
+            say("Following the server's log. Ctrl-C ends that.")
+        skyhop.api_server_logs(bool(follow), tail)
 
 
 @api.command()
@@ -129,6 +128,12 @@ def login() -> None:
     skyhop.api_login()
 
 
+@api.command(hidden=True)
+def logout() -> None:
+    """Log out of a team's server."""
+    skyhop.api_logout()
+
+
 def _server() -> ServerInfo | None:
     try:
         return skyhop.api_info(start=False)
@@ -139,22 +144,5 @@ def _server() -> ServerInfo | None:
 def _describe(server: ServerInfo | None) -> str:
     if server is None:
         return "The server is not running."
-    return f"The server is running: version {server.version}, pid {server.pid}, started {ago(server.started_at)}."
-
-
-def _print_server_log(tail: int | None, *, follow: bool) -> None:
-    path, out = Home().server_log, sys.stdout.buffer
-    if not path.exists():
-        raise SkyhopError(f"There is no {path}: no server has run yet.")
-    offset = 0
-    if follow:
-        say("Following the server's log. Ctrl-C ends that.")
-    while True:
-        with open(path, "rb") as file:
-            file.seek(offset if offset <= os.fstat(file.fileno()).st_size else 0)  # or it was rotated
-            out.writelines(deque(file, tail) if tail and not offset else file)
-            offset = file.tell()
-        out.flush()
-        if not follow:
-            return
-        time.sleep(0.25)
+    started = ago(server.started_at)
+    return f"The server is running: version {server.version}, pid {server.pid}, started {started}."

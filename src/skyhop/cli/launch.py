@@ -13,12 +13,17 @@ from skyhop.cli import flags
 from skyhop.cli.logs import show_job
 from skyhop.cli.tables import print_table
 from skyhop.cli.task_flags import read_task, task_flags
-from skyhop.client.launching import LaunchResult, generate_cluster_name
+from skyhop.client.launching import LaunchResult, generate_cluster_name, refuse_changes
 from skyhop.client.notices import say, warn
 from skyhop.client.requests import RequestId
 from skyhop.spec.errors import ResourcesUnavailableError
 from skyhop.spec.types import DagSpec
 from skyhop.wire.clusters import DryRun
+
+_FIXED_AT_LAUNCH = (
+    *("cpus", "memory", "image_id", "ports", "instance_type"),
+    *("disk_size", "disk_tier", "network_tier", "local_disk"),
+)
 
 detach_run = click.option("-d", "--detach-run", is_flag=True, help="Return once the nodes hold the job.")
 
@@ -47,12 +52,13 @@ def launch(entrypoint: Sequence[str], cluster: str | None, **given: Any) -> None
     """
     task, name = read_task(entrypoint, given), cluster or generate_cluster_name()
     autostop = {key: given[key] for key in ("idle_minutes_to_autostop", "down")}
+    refuse_changes(given["clone_disk_from"], given["resize"])
     if given["dryrun"]:
         _print_dry_run(skyhop.get(skyhop.preview(task, name, **autostop)))
         return
     if not given["yes"]:
         _ask(task, name, autostop, retrying=given["retry_until_up"])
-    passed_on = ("wait_for", "retry_until_up", "no_setup", "fast", "resize", "clone_disk_from")
+    passed_on = ("wait_for", "retry_until_up", "no_setup", "fast")
     request = skyhop.launch(task, name, **autostop, **{key: given[key] for key in passed_on})
     try:
         _follow(request, name, given)
@@ -79,7 +85,7 @@ def exec_(words: Sequence[str], cluster: str | None, **given: Any) -> None:
     name, *entrypoint = [cluster, *words] if cluster else words or [""]
     if not entrypoint:
         raise click.UsageError("Give a cluster, and a task file or a command: skyhop exec dev -- nvidia-smi")
-    for flag in ("cpus", "memory", "image_id", "ports", "disk_size", "instance_type"):
+    for flag in _FIXED_AT_LAUNCH:
         if given[flag]:
             warn(f"--{flag.replace('_', '-')} is ignored: `exec` uses the cluster as it is.")
     _follow(skyhop.exec(read_task(entrypoint, given), name), name, given)

@@ -1,16 +1,17 @@
-"""The `skyhop` command. Only the module of the command that runs is imported: start-up is most of its time."""
+"""The `skyhop` command. Only the running command's module is imported: start-up is most of its time."""
 
 from __future__ import annotations
 
 import gc
 import os
 import sys
+from functools import partial
 from importlib import import_module
 
 import click
 
 from skyhop._version import __version__
-from skyhop.spec.errors import SkyhopError
+from skyhop.spec.errors import NotSupportedError, SkyhopError
 
 # Each command's module in this package, and its name there.
 _COMMANDS = {
@@ -44,6 +45,15 @@ _HIDDEN = {
     "show-gpus": "gpus:list_gpus",
     "ssh-proxy": "tunnels:ssh_proxy",
 }
+# SkyPilot's commands that skyhop lacks.
+_ABSENT = {
+    "serve": "skyhop does not serve yet. To run one replica, use `skyhop launch --ports PORT`.",
+    "storage": "skyhop does not manage buckets yet. To keep data, see `skyhop volumes`.",
+    "cost-report": "skyhop has no cost report yet: none of its back ends has prices.",
+    "dashboard": "skyhop has no dashboard yet. See `skyhop status` and `skyhop jobs queue`.",
+    "workspace": "skyhop has no workspaces yet: everything is in the default one.",
+    "debug-dump": "skyhop has no debug-dump yet. See `skyhop why CLUSTER` and `skyhop api logs`.",
+}
 
 
 class _Commands(click.Group):
@@ -60,6 +70,8 @@ class _Commands(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] in _ABSENT and not ctx.resilient_parsing:
+            raise NotSupportedError(_ABSENT[args[0]])
         if args[0] not in _COMMANDS | _HIDDEN and not args[0].startswith("-") and not ctx.resilient_parsing:
             from difflib import get_close_matches
 
@@ -70,10 +82,34 @@ class _Commands(click.Group):
         return super().resolve_command(ctx, args)
 
 
+def _set_completion(ctx: click.Context, option: click.Parameter, shell: str | None) -> None:
+    if shell is None or ctx.resilient_parsing:
+        return
+    from skyhop.cli import completion
+
+    if option.name == "install_shell_completion":
+        completion.install(ctx.command, shell)
+    else:
+        completion.uninstall(shell)
+    ctx.exit()
+
+
+_completion_option = partial(
+    click.option,
+    type=click.Choice(["bash", "zsh", "fish", "auto"]),
+    is_flag=False,
+    flag_value="auto",
+    expose_value=False,
+    callback=_set_completion,
+)
+
+
 @click.group(
     cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
 )
 @click.version_option(__version__, "--version", "-v", prog_name="skyhop")
+@_completion_option("--install-shell-completion", help="Have Tab complete commands and cluster names.")
+@_completion_option("--uninstall-shell-completion", help="Undo that.")
 def cli() -> None:
     """Run AI work on the compute that you have."""
 
@@ -87,7 +123,7 @@ def main() -> None:
         from skyhop.client.notices import paint, plain
 
         text = (
-            f"{error.filename or ''}: {error.strerror}.".lstrip(": ")
+            f"{error.filename or ''}: {error.strerror or error}.".lstrip(": ")
             if isinstance(error, OSError)
             else str(error)
         )

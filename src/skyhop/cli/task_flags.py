@@ -32,7 +32,7 @@ task_flags = stack(
     click.option("--workdir", type=click.Path(file_okay=False), help="A folder to copy to ~/sky_workdir."),
     click.option("--git-url", help="A repository to use as the workdir."),
     click.option("--git-ref", help="Its branch, tag or commit."),
-    click.option("--infra", help="Where to run: local, k8s or k8s/CONTEXT."),
+    click.option("--infra", help="Where to run: local, k8s[/CONTEXT], slurm[/CLUSTER] or ssh[/POOL]."),
     click.option("--cloud", hidden=True),
     click.option("--region", hidden=True),
     click.option("--zone", hidden=True),
@@ -51,9 +51,13 @@ task_flags = stack(
     click.option(
         "--env", multiple=True, metavar="K[=V]", help="Set a variable; alone, K copies yours. Repeatable."
     ),
-    click.option("--env-file", type=click.Path(dir_okay=False), help="Variables from a dotenv file."),
+    click.option(
+        "--env-file", multiple=True, type=click.Path(dir_okay=False), help="Variables from a dotenv file."
+    ),
     click.option("--secret", multiple=True, metavar="K[=V]", help="As --env, and never shown."),
-    click.option("--secret-file", type=click.Path(dir_okay=False), help="Secrets from a dotenv file."),
+    click.option(
+        "--secret-file", multiple=True, type=click.Path(dir_okay=False), help="Secrets from a dotenv file."
+    ),
 )
 
 
@@ -87,12 +91,13 @@ def read_task(entrypoint: Sequence[str], flags: Mapping[str, Any]) -> DagSpec:
     return parsed.dag
 
 
-def variables(flag: str, given: Sequence[str], file: str | None) -> dict[str, str]:
-    values = {}
-    if file is not None:
+def variables(flag: str, given: Sequence[str], files: Sequence[str]) -> dict[str, str]:
+    """A later file beats an earlier one, and a flag beats them all."""
+    values: dict[str, str] = {}
+    for file in files:
         from skyhop.spec.envfile import read_env_file
 
-        values = read_env_file(file)
+        values |= read_env_file(file)
     for setting in given:
         name, equals, value = setting.partition("=")
         if not equals and name not in os.environ:

@@ -3,24 +3,11 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Sequence
 
 import click
 
 _FILE = click.Path(dir_okay=False)
-
-
-def _variables(flag: str, files: Sequence[str], pairs: Sequence[str]) -> dict[str, str]:
-    from skyhop.spec.envfile import read_env_file
-
-    values = {name: value for path in files for name, value in read_env_file(path).items()}
-    for pair in pairs:
-        name, has_value, value = pair.partition("=")
-        if not has_value and name not in os.environ:
-            raise click.UsageError(f"{flag} {name}: it is not set in this shell. Write {flag} {name}=VALUE.")
-        values[name] = value if has_value else os.environ[name]
-    return values
 
 
 @click.command()
@@ -39,11 +26,12 @@ def validate(
     output: str,
 ) -> None:
     """Check a task file and report every error in it."""
+    from skyhop.cli.task_flags import variables
     from skyhop.spec.summary import summarise
     from skyhop.spec.task import Overrides, load_dag
 
     overrides = Overrides(
-        envs=_variables("--env", env_files, envs), secrets=_variables("--secret", secret_files, secrets)
+        envs=variables("--env", envs, env_files), secrets=variables("--secret", secrets, secret_files)
     )
     parsed = load_dag(file, overrides=overrides, check_paths=False)
     for warning in parsed.warnings:

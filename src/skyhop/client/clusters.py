@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from skyhop.client.caller import bare_caller
+from skyhop.client.handles import ClusterHandle
 from skyhop.client.requests import RequestId, answered, submitted
 from skyhop.client.transport import Transport, url
-from skyhop.spec.errors import InvalidTaskError
+from skyhop.spec.errors import InvalidTaskError, NotSupportedError
 from skyhop.spec.names import check_cluster_name
 from skyhop.spec.types import Autostop, WaitFor
-from skyhop.wire.clusters import CancelCall, ClusterCall, ClusterRecord, Handle, JobRecord, Story
+from skyhop.wire.clusters import CancelCall, ClusterCall, ClusterRecord, JobRecord, Story
 from skyhop.wire.statuses import JobStatus, StatusRefreshMode
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ def status(
     all_users: bool = False,
     *,
     include_gone: bool = False,
+    _summary_response: bool = False,  # SkyPilot's policies ask for less, to save time that is not spent here
 ) -> RequestId[list[ClusterRecord]]:
     """Clusters, newest first. Names may be globs.
 
@@ -36,7 +38,14 @@ def status(
         return answered(list)
     forced = refresh in (True, StatusRefreshMode.FORCE)
     path = url("clusters", name=cluster_names, refresh=forced, all_users=all_users, gone=include_gone)
-    return answered(lambda: Transport().call("GET", path, reply=list[ClusterRecord]))
+
+    def ask() -> list[ClusterRecord]:
+        records = Transport().call("GET", path, reply=list[ClusterRecord])
+        for record in records:
+            record.handle = record.handle and ClusterHandle.of(record.handle)
+        return records
+
+    return answered(ask)
 
 
 def queue(
@@ -99,7 +108,7 @@ def start(
     retry_until_up: bool = False,
     down: bool = False,
     force: bool = False,
-) -> RequestId[Handle]:
+) -> RequestId[ClusterHandle]:
     """Start a stopped cluster, or replace its lost nodes. Every node is checked, `force` or not."""
     if down and idle_minutes_to_autostop is None:
         raise InvalidTaskError("`down` needs idle minutes: say how long the cluster may idle, with -i.")
@@ -131,9 +140,16 @@ def down(
 
 
 def autostop(
-    cluster_name: str, idle_minutes: int, wait_for: AutostopWaitFor | str | None = None, down: bool = False
+    cluster_name: str,
+    idle_minutes: int,
+    wait_for: AutostopWaitFor | str | None = None,
+    down: bool = False,
+    hook: str | None = None,
+    hook_timeout: int | None = None,
 ) -> RequestId[None]:
     """Stop the cluster, or take it `down`, after so many idle minutes. A negative number turns that off."""
+    if hook is not None or hook_timeout is not None:
+        raise NotSupportedError("`autostop` takes no hook. Put it in the task's `config.hooks`, and launch.")
     call = ClusterCall(bare_caller(), cluster_name, _autostop(idle_minutes, wait_for, down))
     return submitted(url("clusters", "autostop"), call)
 

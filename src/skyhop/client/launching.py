@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from skyhop.client.caller import caller
 from skyhop.client.clusters import wait_for_word
+from skyhop.client.handles import ClusterHandle
 from skyhop.client.notices import say, warn
 from skyhop.client.requests import RequestId, answered, submitted
 from skyhop.client.transport import Transport, url, user_name
@@ -16,14 +17,14 @@ from skyhop.spec.errors import NotSupportedError
 from skyhop.spec.names import check_cluster_name
 from skyhop.spec.task_dump import dump_task
 from skyhop.spec.types import DagSpec, GitSource, TaskSpec
-from skyhop.wire.clusters import DryRun, Handle, LaunchCall
+from skyhop.wire.clusters import DryRun, LaunchCall
 from skyhop.wire.files import Uploaded
 from skyhop.wire.sources import is_url, source_key
 
 if TYPE_CHECKING:
     from skyhop.spec.objects import AutostopWaitFor, Dag, Task
 
-LaunchResult = tuple[int | None, Handle | None]
+LaunchResult = tuple[int | None, ClusterHandle | None]
 
 
 def launch(
@@ -46,9 +47,7 @@ def launch(
     The result is the job's id and the cluster's handle, once the nodes hold the job. The id is None if
     the task has nothing to run, and both are None on a dry run.
     """
-    if clone_disk_from or resize:
-        what = "clone a cluster's disk" if clone_disk_from else "resize a cluster"
-        raise NotSupportedError(f"skyhop cannot {what}. Launch a new one, and keep data on a volume.")
+    refuse_changes(clone_disk_from, resize)
     _ignore(backend=backend, optimize_target=optimize_target)
     call = launch_call(task, cluster_name or generate_cluster_name(), is_launch=True, dryrun=dryrun)
     call.idle_minutes_to_autostop, call.wait_for, call.down = (
@@ -91,6 +90,12 @@ def preview(
     return answered(
         lambda: Transport().call("POST", url("clusters", "dryrun", objects=objects), call, reply=DryRun)
     )
+
+
+def refuse_changes(clone_disk_from: str | None, resize: bool) -> None:
+    if clone_disk_from or resize:
+        what = "clone a cluster's disk" if clone_disk_from else "resize a cluster"
+        raise NotSupportedError(f"skyhop cannot {what}. Launch a new one, and keep data on a volume.")
 
 
 def generate_cluster_name() -> str:

@@ -10,10 +10,11 @@ from typing import Any, Generic, TextIO, TypeVar, overload
 import msgspec
 
 from skyhop.client.caller import new_request_id
+from skyhop.client.handles import ClusterHandle
 from skyhop.client.notices import StatusLine, paint, plain
 from skyhop.client.transport import Broken, Retries, Transport, url, user_name
 from skyhop.spec.errors import ApiServerConnectionError, RequestNotFoundError, SkyhopError
-from skyhop.wire.clusters import Handle, Launched
+from skyhop.wire.clusters import Launched
 from skyhop.wire.requests import Event, Progress, RequestRecord
 from skyhop.wire.statuses import RequestStatus
 
@@ -122,9 +123,13 @@ def api_status(
     request_ids: Sequence[str] | None = None,
     all_status: bool = False,
     limit: int | None = None,
+    fields: Sequence[str] | None = None,
     cluster_name: str | None = None,
 ) -> list[RequestRecord]:
-    """Unfinished requests, newest first; all with `all_status`. Ids may be prefixes."""
+    """Unfinished requests, newest first; all with `all_status`. Ids may be prefixes.
+
+    A record always has all of its `fields`.
+    """
     query = url(
         "requests", id=request_ids, finished=all_status, limit=limit or 1_000_000, cluster=cluster_name
     )
@@ -192,9 +197,9 @@ def _result(request: RequestRecord) -> Any:
         return None
     if request.name in ("launch", "exec"):
         launched = msgspec.convert(request.result, Launched)
-        return launched.job_id, launched.handle
+        return launched.job_id, launched.handle and ClusterHandle.of(launched.handle)
     if request.name == "start":
-        return msgspec.convert(request.result, Handle)
+        return msgspec.convert(request.result, ClusterHandle)
     if request.name == "jobs.launch":
         return request.result, None
     return request.result

@@ -15,7 +15,7 @@ from sqlalchemy import Connection
 from skyhop.control.clusters.describe import request_record
 from skyhop.placement.plan import Access
 from skyhop.server.context import Context
-from skyhop.spec.config import merge, read_config, server_layer, without_server_keys
+from skyhop.spec.config import merge, only_server_keys, read_config, server_layer, without_server_keys
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.store import rows
 from skyhop.wire.requests import Caller, RequestRecord
@@ -55,8 +55,13 @@ def reply(value: object, status: int = 200) -> Response:
 
 
 def access(caller: Caller) -> Access:
-    """The server's config under the caller's. The client has already warned of what is in its own."""
-    config = merge(server_layer(os.environ).data, read_config(caller.config, "the client's config").data)
+    """The server's config under the caller's, but for the keys that only a server may set.
+
+    The caller's own file may set those that the server's does not: the socket admits only its owner.
+    The client has already warned of what is in its config.
+    """
+    servers = server_layer(os.environ).data
+    config = merge(servers, read_config(caller.config, "the client's config").data, only_server_keys(servers))
     overrides, _ = without_server_keys(read_config(caller.overrides, "--config").data)
     return Access(caller.env, config, overrides)
 

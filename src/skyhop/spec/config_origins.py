@@ -29,12 +29,13 @@ def settings(layers: Sequence[Layer]) -> list[Setting]:
     allowed, refused = [], []
     for layer in layers:
         anyones, servers, _ = split_server_keys(layer.data)
-        if layer.kind in _ADMINISTRATORS:
-            allowed.append(layer)
-            continue
-        allowed.append(structs.replace(layer, data=anyones))
+        permitted = merge(layer.data if layer.kind in _ADMINISTRATORS else anyones)
         for path, value in _leaves(hide_credentials(servers)):
-            refused.append(Setting(".".join(path), value, layer.source, "ignored"))
+            taken = any(below.kind == "server" and _holds(below.data, path) for below in allowed)
+            if taken or layer.kind not in _ADMINISTRATORS:
+                get_nested(permitted, path[:-1], {}).pop(path[-1], None)
+                refused.append(Setting(".".join(path), value, layer.source, "ignored"))
+        allowed.append(structs.replace(layer, data=permitted))
     merged = hide_credentials(merge(*(layer.data for layer in allowed)))
     return [
         Setting(

@@ -93,7 +93,7 @@ class RequestCancelled(SkyhopError):
     """The request was cancelled before it finished."""
 
 
-class ApiServerConnectionError(SkyhopError):
+class ApiServerConnectionError(SkyhopError, RuntimeError):
     """The server could not be reached or started."""
 
 

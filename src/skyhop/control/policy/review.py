@@ -1,0 +1,138 @@
+"""Shows a request to the policy, and holds the request to its answer."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Collection
+from typing import Any
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from skyhop.control.clusters.submission import resolve_autostop
+from skyhop.control.policy import Occasion, layered, remote, settle, workers
+from skyhop.control.policy.answer import TIME_LIMIT_S
+from skyhop.placement.plan import Access
+from skyhop.spec import policy as public
+from skyhop.spec.config import get_nested, read_config, server_layer, without_server_keys
+from skyhop.spec.errors import SkyhopError, UserRequestRejectedByPolicy
+from skyhop.spec.objects import from_spec
+from skyhop.spec.redaction import hide_credentials, hide_values
+from skyhop.spec.task import parse_task
+from skyhop.spec.types import TaskSpec
+from skyhop.wire.sources import is_url, source_key
+
+# Policies turn old clients away by these. They are those of the SkyPilot release whose formats skyhop reads.
+_CLIENT_API_VERSION, _CLIENT_VERSION = 62, "0.14.1"
+_LONGEST_REASON = 4000
+
+
+class _Refused(Exception):
+    """Ends the sentence "The admin policy NAME ..."."""
+
+
+async def review(task: TaskSpec, access: Access, occasion: Occasion) -> tuple[TaskSpec, Access, list[str]]:
+    policy: str = access.config["admin_policy"]
+    shown = settle.flatten(access.config, layered(task, access).overrides)
+    asked = _with_flags(task, occasion)
+    ask = remote.ask if is_url(policy) else workers.ask
+    answer = await ask(policy, _request(asked, shown, occasion).encode(), TIME_LIMIT_S)
+    try:
+        if answer.refusal:
+            raise _Refused(answer.refusal)
+        mutated, config = _read(answer.mutated)
+        _check_uploads(task, mutated, occasion)
+        _check_autostop(mutated, occasion)
+    except _Refused as refused:
+        reason = hide_values(str(refused), _secrets(task, shown))[:_LONGEST_REASON]
+        raise UserRequestRejectedByPolicy(f"The admin policy {_label(policy)} {reason}") from None
+    final = _settled(task, access, mutated, {*settle.differences(shown, config), *answer.assigned}, config)
+    if final == shown:
+        return replace(mutated, config=task.config), layered(task, access), []
+    return (
+        replace(mutated, config={}),
+        replace(access, config=final | {"admin_policy": policy}, overrides={}),
+        [],
+    )
+
+
+def _with_flags(task: TaskSpec, occasion: Occasion) -> TaskSpec:
+    """`-i` and `--down`, written into the task, where a policy looks for them."""
+    if occasion.idle_minutes_to_autostop is None and not occasion.down:
+        return task
+    autostop = resolve_autostop(task, occasion.idle_minutes_to_autostop, None, down=occasion.down)
+    return replace(task, resources=tuple(replace(each, autostop=autostop) for each in task.resources))
+
+
+def _request(task: TaskSpec, config: dict[str, Any], occasion: Occasion) -> public.UserRequest:
+    options = (occasion.cluster_name, occasion.idle_minutes_to_autostop, occasion.down, occasion.dryrun)
+    return public.UserRequest(
+        from_spec(task),
+        public.Config.from_dict(config),
+        public.AdminPolicyRequestName(occasion.request_name),
+        public.RequestOptions(*options),
+        user=public.User(hashlib.sha256(occasion.user.encode()).hexdigest()[:8], occasion.user),
+        client_api_version=_CLIENT_API_VERSION,
+        client_version=_CLIENT_VERSION,
+    )
+
+
+def _read(encoded: str) -> tuple[TaskSpec, dict[str, Any]]:
+    try:
+        mutated = public.MutatedUserRequest.decode(encoded)
+        [task] = parse_task(mutated.task.to_yaml_config(), substitute=False).dag.tasks
+        return task, read_config(mutated.skypilot_config, "skypilot_config").data
+    except SkyhopError as error:
+        raise _Refused(f"gave an answer that is not valid, so the request is rejected. {error}") from None
+
+
+def _settled(
+    task: TaskSpec, access: Access, mutated: TaskSpec, decided: Collection[settle.Path], config: settle.Config
+) -> dict[str, Any]:
+    """A policy can set config in two places: the config itself, and the task's part of it."""
+    in_task = set(settle.differences(*(without_server_keys(each.config)[0] for each in (task, mutated))))
+    flags = settle.copy_paths(access.overrides, {}, in_task)
+    flat = settle.flatten(access.config, layered(mutated, replace(access, overrides=flags)).overrides)
+    final = settle.copy_paths(flat, config, decided)
+    return settle.enforce(final, {*decided, *in_task}, server_layer(os.environ).data)
+
+
+def _check_uploads(task: TaskSpec, mutated: TaskSpec, occasion: Occasion) -> None:
+    def sources(each: TaskSpec) -> set[str]:
+        mounts = each.file_mounts.values() if occasion.request_name != "exec" else ()
+        local = {source for source in mounts if isinstance(source, str) and not is_url(source)}
+        return local | ({source_key(each.workdir)} if each.workdir is not None else set())
+
+    if added := sources(mutated) - sources(task):
+        raise _Refused(
+            f"added {min(added)} to the task's files. It runs on the server, after the upload, so it cannot "
+            "add local files. Put that in the task's file_mounts, or have the policy use a volume."
+        )
+
+
+def _check_autostop(mutated: TaskSpec, occasion: Occasion) -> None:
+    """The flags are applied once more after the policy, and must not undo what it decided."""
+    decided = resolve_autostop(mutated, None, None, down=False)
+    if decided != resolve_autostop(mutated, occasion.idle_minutes_to_autostop, None, down=occasion.down):
+        if decided is None or decided == "off":
+            setting = "no autostop"
+        else:
+            setting = f"{'removal' if decided.down else 'a stop'} after {decided.idle_minutes} idle minutes"
+        raise _Refused(f"asks for {setting}, which -i or --down would change. Leave those flags out.")
+
+
+def _secrets(task: TaskSpec, config: dict[str, Any]) -> set[str]:
+    """With the forms that they take in Python's and JSON's quotes."""
+    in_config = (get_nested(config, path) for path in settle.differences(config, hide_credentials(config)))
+    plain = [value for value in (*task.secrets.values(), *in_config) if value and isinstance(value, str)]
+    return {form for value in plain for form in (value, repr(value)[1:-1], json.dumps(value)[1:-1])}
+
+
+def _label(policy: str) -> str:
+    """A URL's user, path and query may hold a token."""
+    try:
+        return f"at {urlsplit(policy).netloc.rpartition('@')[2]}" if is_url(policy) else policy
+    except ValueError:
+        return "at its URL"

@@ -1,0 +1,90 @@
+"""Runs one policy class: a request on each line of stdin, an answer on each line of stdout."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from skyhop.control.policy import sky_modules
+from skyhop.control.policy.answer import TIME_LIMIT_S, Answer
+from skyhop.control.policy.settle import Path, leaves
+from skyhop.spec.objects import Task
+from skyhop.spec.policy import AdminPolicy, Config, MutatedUserRequest, UserRequest
+
+
+class _Watched(Config):
+    """Notes what is set. A user can give the same value first, and then comparing shows nothing."""
+
+    assigned: list[Path]
+
+    def set_nested(self, keys: Sequence[str], value: Any) -> None:
+        super().set_nested(keys, value)
+        self.assigned = [*getattr(self, "assigned", ()), *leaves({keys[-1]: value}, tuple(keys[:-1]))]
+
+
+def main(name: str) -> None:
+    # Whatever the policy prints or reads must stay out of the conversation.
+    requests, answers = open(os.dup(0), "rb"), open(os.dup(1), "wb")  # noqa: SIM115
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    sky_modules.install()
+    sources: dict[str, int] | None = None
+    for line in requests:
+        signal.alarm(2 * TIME_LIMIT_S)  # for when the server is no longer there to end a policy that hangs
+        if sources is not None and (not sources or sources != _stamps(sources)):
+            answer = Answer(outdated=True)
+        else:
+            answer = _answer(name, line)
+            sources = _stamps(_files_of(name.partition(".")[0]))
+        signal.alarm(0)
+        answers.write(msgspec.json.encode(answer) + b"\n")
+        answers.flush()
+    os._exit(0)  # without waiting for threads that the policy started
+
+
+def _answer(name: str, line: bytes) -> Answer:
+    module, _, attribute = name.rpartition(".")
+    try:
+        policy = getattr(importlib.import_module(module), attribute)
+    except Exception as error:
+        missing = isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] != "sky"
+        advice = " Install it beside skyhop, or run `skyhop api stop` and set PYTHONPATH." * missing
+        return Answer(refusal=f"could not be loaded: {type(error).__name__}: {_text(error)}.{advice}")
+    if not (isinstance(policy, type) and issubclass(policy, AdminPolicy)):
+        return Answer(refusal="could not be loaded: it is not a subclass of sky.AdminPolicy.")
+    try:
+        request = UserRequest.decode(line)
+        request.skypilot_config = _Watched(request.skypilot_config)
+        mutated = policy().apply(request)
+        if not (
+            isinstance(mutated, MutatedUserRequest)
+            and isinstance(mutated.task, Task)
+            and isinstance(mutated.skypilot_config, dict)
+        ):
+            return Answer(refusal="did not return MutatedUserRequest(task, skypilot_config).")
+        return Answer(mutated.encode(), assigned=getattr(mutated.skypilot_config, "assigned", []))
+    except Exception as error:
+        return Answer(refusal=f"rejected the request: {type(error).__name__}: {_text(error)}")
+
+
+def _text(error: Exception) -> str:
+    return str(error).encode(errors="replace").decode()
+
+
+def _files_of(package: str) -> list[str]:
+    ours = (module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package)
+    return [path for module in ours if (path := getattr(module, "__file__", None))]
+
+
+def _stamps(paths: list[str] | dict[str, int]) -> dict[str, int]:
+    return {path: os.stat(path).st_mtime_ns if os.path.exists(path) else 0 for path in paths}
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
