@@ -220,7 +220,7 @@ class ProviderContract:
         provider, access = bench.provider, bench.subject.access
         result = await provider.check(access)
         assert (result.name, result.status) == (provider.name, "enabled"), result
-        assert provider.honours <= set(ResourceSpec.__struct_fields__)
+        assert provider.honours <= {*ResourceSpec.__struct_fields__, *ClusterPlan.__struct_fields__}
         offers = await provider.offers(access, provider.regions(access, bench.subject.resources.region)[0])
         assert {offer.provider for offer in offers} == {provider.name}
 
@@ -362,11 +362,13 @@ class ProviderContract:
             pytest.skip("its nodes cannot stop")
         plan = await bench.plan()
         before = (await bench.running(plan))[0]
-        await bench.run(plan, "sh", "-c", 'echo kept >"$1/proof"', "sh", before.root)
+        written = await bench.run(plan, "sh", "-c", 'mkdir -p "$1"; echo kept >"$1/proof"', "sh", before.root)
+        assert written.code == 0, written
         await provider.stop(plan)
         await provider.stop(plan)
         await bench.until(plan, lambda nodes: nodes[0].phase is Phase.EXITED)
         await provider.start(plan, [0])
         after = (await bench.until(plan, lambda nodes: nodes[0].phase is Phase.RUNNING))[0]
         assert after.uid != before.uid
-        assert (await bench.run(plan, "cat", f"{after.root}/proof")).stdout == b"kept\n"
+        proof = await bench.run(plan, "cat", f"{after.root}/proof")
+        assert proof.stdout == b"kept\n", proof

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from skyhop.placement.plan import RegistryLogin
 from skyhop.providers.base import Phase
 from skyhop.providers.kubernetes import causes, pods
 from skyhop.spec.errors import InvalidRequest, NoCapacity, QuotaExceeded
-from tests.providers.kubernetes.plans import ephemeral, failure_of, main, plan_for
+from tests.providers.kubernetes.plans import ephemeral, failure_of, main, plan_for, shell
 
 pytestmark = pytest.mark.lab
 
@@ -156,16 +157,23 @@ async def test_pull_that_fails_on_the_network_gets_time(bench, monkeypatch):
     assert isinstance(failed.failure, NoCapacity) and failed.reason == waiting.reason
 
 
-async def test_image_that_the_registry_lacks(bench, kube):
+async def test_registry_that_wants_a_login_and_lacks_the_image(bench, kube):
     on_one_node = {"spec": {"nodeSelector": {"kubernetes.io/hostname": "node1"}, "hostNetwork": True}}
-    registry = await plan_for(bench, kube.access(pod_config=on_one_node))
-    await bench.running(registry)
+    host = await plan_for(bench, kube.access(pod_config=on_one_node))
+    await bench.running(host)
     address = f"127.0.0.1:{random.randint(20000, 29999)}"
-    assert (await bench.run(registry, "httpd", "-p", address, "-h", "/tmp")).code == 0
-    plan = await plan_for(bench, registry.access, resources={"image_id": f"{address}/absent:1"})
+    await shell(bench, host, f"echo /:me:hunter2 >/conf; httpd -p {address} -h /tmp -c /conf")
+    anonymous = await plan_for(bench, host.access, resources={"image_id": f"{address}/absent:1"})
+    assert "A private image needs a login" in str(await failure_of(bench, anonymous))
+
+    login = RegistryLogin(address, "me", "hunter2")
+    plan = await plan_for(bench, host.access, resources={"image_id": "docker:absent:1"}, registry_login=login)
+    assert "auths" not in json.dumps(bench.provider.render(plan))
     failure = await failure_of(bench, plan)
     assert isinstance(failure, InvalidRequest)
-    assert "not found. Check its name and tag" in str(failure)
+    assert f"{address}/absent:1: not found. Check its name and tag" in str(failure)
+    await bench.remove(plan)
+    assert kube.names("secrets") == []
 
 
 async def test_oom_kill_ends_the_node_though_a_sidecar_lives(bench, kube):
@@ -210,8 +218,8 @@ async def test_eviction_by_the_kubelet(bench, kube):
     plan = await plan_for(bench, kube.access(pod_config=small))
     root = (await bench.running(plan))[0].root
     await bench.run(plan, "dd", "if=/dev/zero", f"of={root}/big", "bs=1M", "count=4")
-    nodes = await bench.until(plan, lambda nodes: nodes[0].reason.startswith("Evicted"), timeout_s=240)
-    assert nodes[0].phase is Phase.EXITED and "exceeds the limit" in nodes[0].reason
+    nodes = await bench.until(plan, lambda nodes: nodes[0].phase is Phase.EXITED, timeout_s=240)
+    assert re.match("Evicted: .*exceeds the limit", nodes[0].reason)
 
 
 @pytest.mark.slow

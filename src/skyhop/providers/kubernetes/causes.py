@@ -57,8 +57,9 @@ def diagnose(pod: Json, events: Sequence[Event], limits: Limits, room: shortfall
     main = main_status(pod)
     if dig(pod, "metadata", "deletionTimestamp"):
         return Cause(Phase.TERMINATING, _disruption(pod) or "The pod is being deleted.")
-    if dig(main, "state", "terminated") or is_finished(pod):
-        return _ended(pod, main)
+    if has_ended(pod):
+        evicted = _latest(events, "Evicted")
+        return Cause(Phase.EXITED, _sentence(f"Evicted: {evicted.message}")) if evicted else _ended(pod, main)
     if is_silent(pod):
         node = dig(pod, "spec", "nodeName")
         return Cause(Phase.SILENT, f"Kubernetes has lost touch with node {node}, which is NotReady.")
@@ -74,6 +75,10 @@ def diagnose(pod: Json, events: Sequence[Event], limits: Limits, room: shortfall
 def main_status(pod: Json) -> Json:
     name = pod["spec"]["containers"][0]["name"]
     return next((s for s in dig(pod, "status", "containerStatuses") or () if s["name"] == name), {})
+
+
+def has_ended(pod: Json) -> bool:
+    return bool(dig(main_status(pod), "state", "terminated")) or is_finished(pod)
 
 
 def is_silent(pod: Json) -> bool:
@@ -329,13 +334,13 @@ def _container_trouble(pod: Json, container: Json, events: Sequence[Event]) -> C
 
 
 def _pull_trouble(image: str, message: str, events: Sequence[Event]) -> Cause:
-    failures = [event for event in events if event.message.startswith("Failed to pull image")]
+    failures = [event for event in events if "Failed to pull image" in event.message]
     detail = (failures[-1].message if failures else message).rpartition("ErrImagePull: ")[2]
     # The runtime repeats the image's name at each layer of its error.
     brief = re.sub(r'(?i)rpc error: code = \w+ desc = |failed to [a-z ]+ "[^"]*": ', "", detail)
     text = _sentence(f"Cannot pull the image {image}: {brief}")
     if _PULL_DENIED.search(detail):
-        advice = "Check its name. A private image needs imagePullSecrets in kubernetes.pod_config."
+        advice = "Check its name. A private image needs a login: SKYPILOT_DOCKER_*, or imagePullSecrets."
         return _fatal(Phase.PENDING, text, advice)
     if _NO_SUCH_IMAGE.search(detail):
         return _fatal(Phase.PENDING, text, "Check its name and tag, and that it is built for the node's CPU.")

@@ -44,6 +44,7 @@ class _Affinity(Struct, rename="camel"):
 class _Spec(Struct, rename="camel"):
     containers: Annotated[list[_Container], Meta(min_length=1)]
     affinity: _Affinity | None = None
+    image_pull_secrets: list[_Map] | None = None
     init_containers: list[_Map] | None = None
     security_context: _Map | None = None
 

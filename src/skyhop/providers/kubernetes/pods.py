@@ -7,7 +7,7 @@ import re
 
 from skyhop.node.boot import SHUTDOWN_GRACE_S, boot
 from skyhop.placement.plan import ClusterPlan
-from skyhop.providers.kubernetes import accelerators, identity, mounts, ownership
+from skyhop.providers.kubernetes import accelerators, identity, mounts, ownership, registry
 from skyhop.providers.kubernetes.causes import SCALE_UP_PATIENCE_S, Limits
 from skyhop.providers.kubernetes.machines import SPOT_LABELS
 from skyhop.providers.kubernetes.objects import (
@@ -102,7 +102,7 @@ def _image(plan: ClusterPlan, pins: Pins, settings: Settings) -> str:
         named = named.get(pins.context) or named.get("docker")
     if not named or named.startswith("skypilot:"):  # a tag for one of SkyPilot's own default images
         return (settings.default_gpu_image if pins.demand else None) or settings.default_image
-    return named.removeprefix("docker:")
+    return registry.qualified(named.removeprefix("docker:"), plan.registry_login)
 
 
 def _patched(pod: Json, settings: Settings) -> Json:
@@ -124,6 +124,11 @@ def _build(plan: ClusterPlan, pins: Pins, settings: Settings, rank: int) -> tupl
     if main.get("image") == DEFAULT_IMAGE and pins.demand and pins.demand.resource == accelerators.NVIDIA:
         named = {variable.get("name") for variable in main["env"]}
         main["env"] += [{"name": k, "value": v} for k, v in _DEFAULT_IMAGE_GPU_ENV.items() if k not in named]
+    if plan.registry_login:  # after the merge, which would replace it
+        spec["imagePullSecrets"] = [
+            *(spec.get("imagePullSecrets") or ()),
+            {"name": registry.secret_name(plan)},
+        ]
     if not spec.get("runtimeClassName"):
         spec.pop("runtimeClassName", None)
     if spec.get("hostNetwork"):

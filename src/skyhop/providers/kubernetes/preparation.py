@@ -8,7 +8,7 @@ import msgspec
 
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.base import Prepared
-from skyhop.providers.kubernetes import accelerators, identity, pods, ports, rights, volumes
+from skyhop.providers.kubernetes import accelerators, identity, pods, ports, registry, rights, volumes
 from skyhop.providers.kubernetes.accelerators import Demand
 from skyhop.providers.kubernetes.connections import Connection, together
 from skyhop.providers.kubernetes.objects import RUNTIME_CLASS, Json, dig
@@ -22,6 +22,7 @@ def render_shared(plan: ClusterPlan, pins: Pins, settings: Settings) -> list[Jso
     headless = [pods.render_headless_service(plan, pins, settings)] if pins.headless else []
     return [
         *identity.render(plan, pins, settings),
+        *registry.render(plan, pins, settings),
         *volumes.render_ephemeral(plan, pins, settings),
         *headless,
         *ports.render(plan, pins, settings),

@@ -23,6 +23,7 @@ from skyhop.providers.kubernetes import (
     pods,
     ports,
     rbac,
+    registry,
     removal,
     streams,
     volumes,
@@ -39,10 +40,16 @@ from skyhop.wire.backends import CheckResult
 from skyhop.wire.gpus import RegionInventory
 
 
+def _has_secrets(plan: ClusterPlan, pins: Pins) -> bool:
+    return bool(plan.registry_login) or identity.uploads_kubeconfig(settings_for(plan.access, pins.context))
+
+
 class KubernetesProvider:
     name = "kubernetes"
     explicit_only = False
-    honours = frozenset({"image_id", "labels", "ports", "disk_size", "use_spot", "priority_class"})
+    honours = frozenset(
+        {"image_id", "labels", "ports", "disk_size", "use_spot", "priority_class", "registry_login"}
+    )
     volume_types = volumes.TYPES
 
     def __init__(self, host: Host) -> None:
@@ -120,22 +127,24 @@ class KubernetesProvider:
             for pod in alike:
                 if pod["spec"]["serviceAccountName"] == identity.ACCOUNT:
                     del pod["spec"]["serviceAccountName"]
-        await together(self._create(connection.api, item, dry_run=True) for item in (*shared, *alike))
+        await together(self._create(connection.api, plan, item, dry_run=True) for item in (*shared, *alike))
 
     async def ensure(self, plan: ClusterPlan, ranks: Collection[int]) -> None:
         connection, pins = self._place(plan)
         settings = settings_for(plan.access, pins.context)
         api, tracker, owned = connection.api, connection.tracker(pins.namespace), ownership.owned_by(plan)
         for item in render_shared(plan, pins, settings):
-            await self._create(api, item)
+            await self._create(api, plan, item)
         tracker.creating(owned)
         try:
             await together(api.create(pod) for pod in render_pods(plan, pins, settings, ranks))
         finally:
             tracker.creating(owned)
 
-    async def _create(self, api: Api, item: Json, *, dry_run: bool = False) -> None:
-        if kind_of(item) is SECRET:
+    async def _create(self, api: Api, plan: ClusterPlan, item: Json, *, dry_run: bool = False) -> None:
+        if plan.registry_login and item.get("type") == registry.SECRET_TYPE:
+            item = registry.fill_secret(item, plan.registry_login)
+        elif kind_of(item) is SECRET:
             item = identity.fill_secret(item, api.context)
         if (
             dig(item, "spec", "clusterIP") == "None"
@@ -160,9 +169,7 @@ class KubernetesProvider:
 
     async def list(self, plan: ClusterPlan) -> Collection[Owned]:
         connection, pins = self._place(plan)
-        kinds = removal.side_kinds(
-            secrets=identity.uploads_kubeconfig(settings_for(plan.access, pins.context))
-        )
+        kinds = removal.side_kinds(secrets=_has_secrets(plan, pins))
         labels = ownership.owner_labels(self._installation)
         found = await removal.find(connection.api, pins.namespace, labels, (POD, *kinds))
         return {owner for _, item in found if (owner := ownership.owner_of(item))}
@@ -170,7 +177,7 @@ class KubernetesProvider:
     async def delete(self, plan: ClusterPlan, owned: Owned, ranks: Collection[int] | None = None) -> bool:
         connection, pins = self._place(plan)
         stray = owned != ownership.owned_by(plan)
-        secrets = stray or identity.uploads_kubeconfig(settings_for(plan.access, pins.context))
+        secrets = stray or _has_secrets(plan, pins)
         kinds = removal.side_kinds(secrets=secrets) if ranks is None else ()
         tracker = connection.tracker(pins.namespace)
         gone = await removal.Removal(connection.api, tracker, pins.namespace, self._installation, owned).run(

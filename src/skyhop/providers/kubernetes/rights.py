@@ -67,7 +67,7 @@ FEATURES = (
         "nodes",
     ),
     Feature(
-        "remote_identity cannot be SERVICE_ACCOUNT or LOCAL_CREDENTIALS",
+        "pods can be given no account, kubeconfig or registry login",
         (
             Right("serviceaccounts", ("create",)),
             Right("roles", ("create",), _RBAC),

@@ -8,13 +8,13 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Collection, Coroutine
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from skyhop.providers.base import Host, NodeState, Owned, Phase
 from skyhop.providers.kubernetes import ownership
 from skyhop.providers.kubernetes.api import Api
-from skyhop.providers.kubernetes.causes import Cause, Event, Limits, diagnose
+from skyhop.providers.kubernetes.causes import Cause, Event, Limits, diagnose, has_ended
 from skyhop.providers.kubernetes.mirror import Mirror
 from skyhop.providers.kubernetes.mounts import NODE_ROOT
 from skyhop.providers.kubernetes.objects import EVENT, POD, Json, dig, is_finished, name_of
@@ -33,6 +33,7 @@ class _Node:
     pod: Json
     born: float
     clocks: dict[str, tuple[float, str]] = field(default_factory=dict)  # when each began, and its first text
+    eviction: list[Event] | None = None  # looked up once, if the pod ends and does not say why
     seen: object = None  # what the cluster was last woken for
     timer: asyncio.TimerHandle | None = None
 
@@ -164,14 +165,28 @@ class Tracker:
             self._mirror.hurry()
             if epoch == cluster.epoch:
                 cluster.absent = set(range(num_nodes)) - live.keys()
+        await self._ask_about_evictions(cluster, known)
         states = {rank: self._refresh(owned, cluster, rank, known) for rank in list(cluster.nodes)}
         for rank, pod in live.items():
             if fresh or rank not in states:  # the watch may be behind
                 cached = cluster.nodes.get(rank)
                 same = cached and cached.pod["metadata"]["uid"] == pod["metadata"]["uid"]
-                node = _Node(pod, time.monotonic(), cached.clocks if cached and same else {})
+                node = replace(cached, pod=pod) if cached and same else _Node(pod, time.monotonic())
                 states[rank] = self._judge(cluster, node, known)[0]
         return {rank: states[rank] for rank in sorted(live if fresh else states)}
+
+    async def _ask_about_evictions(self, cluster: _Cluster, limits: Limits) -> None:
+        """A pod that is evicted for using too much disk, and exits cleanly, shows that only in an event."""
+
+        async def ask(node: _Node) -> None:
+            query = {"fieldSelector": f"involvedObject.uid={node.pod['metadata']['uid']},reason=Evicted"}
+            events: list[Json] = []
+            with suppress(ProviderError):
+                events = await self._api.items(EVENT.path(self._namespace), query)
+            node.eviction = [Event("Evicted", event.get("message", "")) for event in events]
+
+        ended = (node for node in cluster.nodes.values() if node.eviction is None and has_ended(node.pod))
+        await asyncio.gather(*(ask(node) for node in ended if not diagnose(node.pod, (), limits).text))
 
     async def list_pods(self, owned: Owned) -> list[Json]:
         query = ownership.selector(ownership.owner_labels(self._host.installation, owned))
@@ -270,7 +285,7 @@ class Tracker:
         records = [event for subject in _subjects(pod) for event in self._events.get(subject, {}).values()]
         # An event's name ends in the time at which it was first raised, which orders those of one second.
         records.sort(key=lambda record: (record["order"][:19], record["name"].rpartition(".")[2]))
-        cause = diagnose(pod, [record["event"] for record in records], limits, cluster.room)
+        cause = diagnose(pod, node.eviction or [record["event"] for record in records], limits, cluster.room)
         began, first_text = node.clocks.setdefault(cause.clock, (now, cause.text))
         text, due = first_text if cause.steady else cause.text, began + cause.patience_s
         if cause.wants_room and cluster.room is None:  # the figures are a moment away
