@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.skyhop_cli import BIN, Skyhop
@@ -47,7 +47,7 @@ def lab_up(name: str) -> None:
 
 
 def first_line(argv: Iterable, *, mark: str = MARK, count: int = 1, **popen) -> float:
-    """Seconds from starting a command to its `count`th line that ends in `mark`. It must then succeed.
+    """Seconds from starting a command to its `count`th line that holds `mark`. It must then succeed.
 
     A line that holds `echo` does not count: tools repeat the command before they run it.
     """
@@ -57,7 +57,7 @@ def first_line(argv: Iterable, *, mark: str = MARK, count: int = 1, **popen) -> 
     with subprocess.Popen(argv, text=True, errors="replace", **pipes, **popen) as process:
         for line in process.stdout:
             lines.append(line)
-            count -= line.rstrip().endswith(mark) and "echo" not in line
+            count -= mark in line and "echo" not in line
             if count == 0 and taken is None:
                 taken = time.perf_counter() - started
     if taken is None or process.returncode:
@@ -77,5 +77,10 @@ def median(measure: Callable[[], float], rounds: int) -> float:
 
 def memory_mib(pids: Iterable[int]) -> float:
     """The proportional set size of these processes together. Linux only."""
-    lines = (line for pid in pids for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines())
+    lines = []
+    for pid in pids:
+        with suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+            lines += Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+    if not lines:
+        raise RuntimeError("None of the processes to weigh is running.")
     return sum(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
