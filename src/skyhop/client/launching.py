@@ -110,7 +110,7 @@ def launch_call(
     dag = as_spec(given)
     if len(dag.tasks) != 1 or dag.execution == "parallel":
         raise NotSupportedError(
-            "A cluster takes one task at a time. skyhop does not run pipelines or job groups yet."
+            "A cluster takes one task at a time. Run a pipeline or a group with `skyhop jobs launch`."
         )
     [task] = dag.tasks
     return LaunchCall(caller(), cluster_name, dump_task(task), uploads(task, mounts=is_launch, dryrun=dryrun))

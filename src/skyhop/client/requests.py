@@ -33,9 +33,9 @@ class RequestId(str, Generic[T]):
 _answers: OrderedDict[str, RequestId[Any]] = OrderedDict()
 
 
-def answered(ask: Callable[[], T]) -> RequestId[T]:
+def answered(ask: Callable[[], T], known_as: str | None = None) -> RequestId[T]:
     """For a call that the server answers at once, and does not store. As with any, `get` raises its error."""
-    request_id: RequestId[T] = RequestId(new_request_id())
+    request_id: RequestId[T] = RequestId(known_as or new_request_id())
     try:
         request_id._answer = ask(), None
     except ApiServerConnectionError:
@@ -201,5 +201,5 @@ def _result(request: RequestRecord) -> Any:
     if request.name == "start":
         return msgspec.convert(request.result, ClusterHandle)
     if request.name == "jobs.launch":
-        return request.result, None
+        return request.result["job_ids"], None
     return request.result

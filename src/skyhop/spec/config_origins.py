@@ -26,7 +26,8 @@ class Setting(Struct, frozen=True):
 
 def settings(layers: Sequence[Layer]) -> list[Setting]:
     """The values of `layers`, lowest first, once merged. Keys that their layer may not set come last."""
-    allowed, refused = [], []
+    allowed: list[Layer] = []
+    refused = []
     for layer in layers:
         anyones, servers, _ = split_server_keys(layer.data)
         permitted = merge(layer.data if layer.kind in _ADMINISTRATORS else anyones)

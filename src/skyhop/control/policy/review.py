@@ -92,7 +92,8 @@ def _settled(
     task: TaskSpec, access: Access, mutated: TaskSpec, decided: Collection[settle.Path], config: settle.Config
 ) -> dict[str, Any]:
     """A policy can set config in two places: the config itself, and the task's part of it."""
-    in_task = set(settle.differences(*(without_server_keys(each.config)[0] for each in (task, mutated))))
+    before, after = (without_server_keys(each.config)[0] for each in (task, mutated))
+    in_task = set(settle.differences(before, after))
     flags = settle.copy_paths(access.overrides, {}, in_task)
     flat = settle.flatten(access.config, layered(mutated, replace(access, overrides=flags)).overrides)
     final = settle.copy_paths(flat, config, decided)
