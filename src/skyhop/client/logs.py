@@ -88,7 +88,7 @@ def copy_log(
     log: LogRef, output: IO[Any], *, follow: bool, tail: int = 0, end_line: bool = False
 ) -> JobRecord | None:
     """Returns the job as it stood at the end. With `end_line`, an unfinished last line gets its newline."""
-    write, mid_line = _writer(output), False
+    write, mid_line = writer(output), False
     with StatusLine(sys.stderr) as line:
         for kind, body in frames(log, follow=follow, tail=tail):
             if kind == Frame.END:
@@ -131,7 +131,7 @@ def frames(log: LogRef, *, follow: bool, tail: int = 0) -> Generator[tuple[Frame
             retries.pause(error)
 
 
-def _writer(output: IO[Any]) -> Callable[[bytes], None]:
+def writer(output: IO[Any]) -> Callable[[bytes], None]:
     """Bytes go through unchanged wherever the stream can take them."""
     output.flush()
     binary = (

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection
 
 from sqlalchemy import Connection
 
 from skyhop.control.clusters.perform import delete
 from skyhop.control.world import World
 from skyhop.placement.plan import ClusterPlan
+from skyhop.placement.rank import place
 from skyhop.providers.base import Owned
 from skyhop.spec.errors import SkyhopError
-from skyhop.store import rows
+from skyhop.store import managed_rows, rows
 
 _log = logging.getLogger(__name__)
 
@@ -24,8 +24,7 @@ _LATE_ARRIVAL_S = 3 * INTERVAL_S
 
 
 class Sweeper:
-    def __init__(self, world: World, retention_s: float = 30 * _DAY_S) -> None:
-        self.trees_in_use: list[Callable[[Connection], Collection[str]]] = [rows.trees_in_use]
+    def __init__(self, world: World, retention_s: float) -> None:
         self._world = world
         self._retention_s = retention_s
 
@@ -46,7 +45,7 @@ class Sweeper:
         since = self._world.clock() - look_back_s
         clusters = await self._world.db.run(lambda db: rows.find_clusters(db, ended_since=since))
         plans = [plan for cluster in clusters for plan in cluster.given_up if cluster.given_up_at >= since]
-        places = {rows.encode([p.choice.offer.provider, p.choice.offer.region, p.access]): p for p in plans}
+        places = {rows.encode([place(p.choice.offer), p.access, p.unattended]): p for p in plans}
         return all(await asyncio.gather(*map(self._sweep, places.values())))
 
     async def _sweep(self, plan: ClusterPlan) -> bool:
@@ -69,14 +68,19 @@ class Sweeper:
 
         def forget(db: Connection) -> tuple[list[str], set[str]]:
             rows.forget_requests(db, now - 7 * _DAY_S)
-            return rows.forget_clusters(db, now - self._retention_s), {
-                t for f in self.trees_in_use for t in f(db)
-            }
+            managed_rows.forget_jobs(db, now - self._retention_s)
+            return rows.forget_clusters(db, now - self._retention_s), _trees_in_use(db)
 
         forgotten, keep = await world.db.run(forget)
         for cluster_id in forgotten:
             await world.logs.remove(cluster_id)
         await world.files.collect(keep, now - 7 * _DAY_S)
+
+
+def _trees_in_use(db: Connection) -> set[str]:
+    orders = [order for _, order in managed_rows.open_orders(db, '"tree":')]
+    orders += [pool.order for pool in managed_rows.all_pools(db)]
+    return rows.trees_in_use(db) | {upload.tree for order in orders for upload in order.uploads.values()}
 
 
 def _is_stray(db: Connection, owned: Owned) -> bool:

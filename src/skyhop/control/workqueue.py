@@ -33,6 +33,11 @@ class WorkQueue:
         if key not in self._tasks:
             self._tasks[key] = asyncio.create_task(self._drain(key))
 
+    async def settle(self) -> None:
+        """Wait for the passes that are due now."""
+        if self._tasks:
+            await asyncio.wait(list(self._tasks.values()))
+
     async def close(self) -> None:
         self._closed = True
         for timer in self._timers.values():

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
-from skyhop.control.clusters.runner import ClusterRunner
-from skyhop.control.sweep import Sweeper
-from skyhop.control.volumes.runner import VolumeRunner
+from skyhop.control import plane
 from skyhop.control.world import World
 from skyhop.providers import registry
-from skyhop.spec.config import get_nested, server_layer
+from skyhop.spec.config import client_layers, get_nested, merge, server_layer
+from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.store import rows
 from skyhop.store.database import Database
 from skyhop.store.files import FileStore
@@ -23,11 +21,8 @@ from skyhop.wire.home import Home
 
 
 @dataclass(frozen=True)
-class Context:
+class Context(plane.Plane):
     home: Home
-    world: World
-    clusters: ClusterRunner
-    volumes: VolumeRunner
     started_at: float
     stop: Callable[[], None]
 
@@ -38,24 +33,23 @@ class Context:
 
 @asynccontextmanager
 async def running(home: Home, db: Database, stop: Callable[[], None]) -> AsyncIterator[Context]:
-    signals = Signals()
-    providers = registry.Providers(
-        registry.installed(), await db.run(rows.installation), home.path / "providers"
-    )
+    signals, installation = Signals(), await db.run(rows.installation)
+    providers = registry.Providers(registry.installed(), installation, home.path / "providers")
     world = World(
         db, FileStore(home.path / "files", db), LogStore(home.path / "logs", signals), signals, providers
     )
-    clusters = ClusterRunner(world)
-    retention_h = get_nested(server_layer(os.environ).data, ("api_server", "logs_retention_hours"), 30 * 24)
-    sweeper = Sweeper(world, retention_h * 3600 if retention_h >= 0 else float("inf"))
-    volumes = VolumeRunner(world, clusters)
-    await clusters.start()
-    await volumes.start()
-    sweeping = asyncio.create_task(sweeper.run())
     try:
-        yield Context(home, world, clusters, volumes, world.clock(), stop)
+        async with plane.running(world, _retention_s(home)) as parts:
+            yield Context(**vars(parts), home=home, started_at=world.clock(), stop=stop)
     finally:
-        sweeping.cancel()
-        await volumes.close()
-        await clusters.close()
         await providers.close()
+
+
+def _retention_s(home: Home) -> float:
+    """A config that cannot be read must not keep the server down, nor cost anyone their logs."""
+    hours = -1.0
+    with suppress(InvalidSkyPilotConfigError):
+        own = [layer.data for layer in client_layers(os.environ, home.path) if layer.kind == "user"]
+        config = merge(*own, server_layer(os.environ).data)
+        hours = get_nested(config, ("api_server", "logs_retention_hours"), plane.DEFAULT_RETENTION_S / 3600)
+    return hours * 3600 if hours >= 0 else float("inf")

@@ -45,6 +45,7 @@ class TaskRun(Struct, omit_defaults=True):
     reason: str = ""
     attempt: Attempt | None = None
     leaving: Attempt | None = None  # over, and not yet known to be gone
+    last_left: Attempt | None = None
     left_at: float = 0
     was_silent: bool = False
     history: tuple[Attempt, ...] = ()  # those that have output

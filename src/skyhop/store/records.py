@@ -86,6 +86,7 @@ class Cluster(Struct, omit_defaults=True):
     node_ips: dict[int, str] = {}
     revision: int = 0  # rises when ranks are cleared to be made again
     established: bool = False  # all its nodes have run at once, so it no longer fails over
+    was_up: bool = False  # in any generation
     has_run_jobs: bool = False
     applied_serial: int = 0
     peer_problem: str = ""  # why its nodes cannot reach each other by SSH

@@ -7,7 +7,18 @@ from collections.abc import Collection, Iterable
 from typing import Any, TypeVar
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, Executable, bindparam, delete, func, insert, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Executable,
+    bindparam,
+    delete,
+    func,
+    insert,
+    select,
+    true,
+    update,
+)
 
 from skyhop.store.records import Cluster, Job, Payload, Request
 from skyhop.store.tables import clusters, events, jobs, requests, settings
@@ -15,9 +26,11 @@ from skyhop.wire.requests import Event
 
 T = TypeVar("T")
 
+# With `= true`, which an index can serve.
+_IS_OPEN = jobs.c.open == true()
 # Built once, because every pass of the reconciler runs them.
 _CLUSTER = select(clusters.c.doc).where(clusters.c.id == bindparam("key"))
-_OPEN_JOBS = select(jobs.c.doc).where(jobs.c.cluster_id == bindparam("key"), jobs.c.open == True)  # noqa: E712
+_OPEN_JOBS = select(jobs.c.doc).where(jobs.c.cluster_id == bindparam("key"), _IS_OPEN)
 _OPEN_REQUESTS = select(requests.c.doc).where(requests.c.subject == bindparam("key"), requests.c.open)
 _REQUEST = select(requests.c.doc).where(requests.c.id == bindparam("key"))
 _THE_JOB = (jobs.c.cluster_id == bindparam("key")) & (jobs.c.id == bindparam("number"))
@@ -120,6 +133,16 @@ def listed_jobs(db: Connection, cluster_id: str) -> list[Job]:
     return decode_all(db, Job, query.order_by(jobs.c.id.desc()))
 
 
+def shares_taken(db: Connection, cluster_ids: Collection[str]) -> dict[str, float]:
+    """How much of each of these pool workers its jobs hold. An idle one is left out."""
+    query = select(jobs.c.cluster_id, jobs.c.doc).where(_IS_OPEN, jobs.c.cluster_id.in_(cluster_ids))
+    taken: dict[str, float] = {}
+    for cluster_id, doc in db.execute(query):
+        if share := msgspec.json.decode(doc, type=Job).share:
+            taken[cluster_id] = taken.get(cluster_id, 0) + share
+    return taken
+
+
 def lowest_job_id(db: Connection, cluster_id: str) -> int:
     return db.execute(select(func.min(jobs.c.id)).where(jobs.c.cluster_id == cluster_id)).scalar() or 0
 
@@ -146,7 +169,7 @@ def payload(db: Connection, cluster_id: str, job_id: int) -> Payload:
 
 
 def trees_in_use(db: Connection) -> set[str]:
-    payloads = decode_all(db, Payload, select(jobs.c.payload).where(jobs.c.open == True))  # noqa: E712
+    payloads = decode_all(db, Payload, select(jobs.c.payload).where(_IS_OPEN))
     return {copy.tree for each in payloads for copy in each.copies}
 
 

@@ -12,6 +12,10 @@ class Frame(IntEnum):
     DATA = 1  # empty, it is a heartbeat that tells where the stream stands
     NOTICE = 2  # why nothing is coming, as text
     END = 3  # the job, as JSON
+    # A stream that carries several logs has these too.
+    SOURCE = 4  # the name of the log that the offset, and the data from here on, are of
+    READY = 5  # every log's starting offset has been told
+    NOTE = 6  # a line for the user that is not part of any log
 
 
 def frame(kind: Frame, offset: int, body: bytes = b"") -> bytes:

@@ -98,7 +98,7 @@ class JobLogsCall(Struct, omit_defaults=True):
     follow: bool = False
     tail: Annotated[int, Meta(ge=0)] = 0
     task: int | str | None = None
-    offsets: dict[str, Annotated[int, Meta(ge=0, lt=2**63)]] = {}  # how much of each log the client has
+    offsets: dict[str, Annotated[int, Meta(ge=0, le=2**62)]] = {}  # how much of each log the client has
 
 
 class JobOutcome(Record):
@@ -166,6 +166,7 @@ class WorkerRecord(Record):
     resources_str: str
     launched_at: float
     used_by: list[int]  # managed jobs
+    has_setup: bool
 
 
 class PoolRecord(Record):

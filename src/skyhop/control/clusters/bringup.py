@@ -152,7 +152,7 @@ def _raise(step: Step) -> None:
     elif error := _hopeless(step, missing if created and _should_exist(step, created.at) else []):
         fail(step, error)
     elif created and all(step.view(rank).connected or _ran_alone(step, rank) for rank in step.ranks):
-        cluster.bringing_up, cluster.established = None, True
+        cluster.bringing_up, cluster.established, cluster.was_up = None, True, True
         cluster.refusals, cluster.retries = (), 0
         cluster.node_ips = {rank: node.ip for rank in step.ranks if (node := step.node(rank))}
         step.tell("phase", "Nodes are up")

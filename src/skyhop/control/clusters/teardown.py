@@ -106,4 +106,5 @@ def discard(step: Step) -> None:
             (),
             {},
         )
-        step.tell("phase", "Removed")
+        if cluster.given_up:
+            step.tell("phase", "Removed")

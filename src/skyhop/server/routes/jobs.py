@@ -1,5 +1,132 @@
-"""Routes."""
+"""Submitting, listing, cancelling and waiting for managed jobs."""
 
-from fastapi import APIRouter
+from __future__ import annotations
 
-router = APIRouter(prefix="/api/v1")
+import asyncio
+from contextlib import suppress
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from sqlalchemy import Connection
+
+from skyhop.control.jobs import describe, submit
+from skyhop.control.jobs.cancel import cancel
+from skyhop.server.calls import access, body, context, record_once, replayed, reply, user
+from skyhop.server.context import Context
+from skyhop.spec.errors import JobNotFoundError
+from skyhop.store import managed_rows, records, rows
+from skyhop.store.managed import ManagedJob
+from skyhop.wire.jobs import (
+    JobOutcome,
+    JobsCancelCall,
+    JobsLaunchCall,
+    JobsPage,
+    JobsQuery,
+    JobsSubmitted,
+    JobsWaitCall,
+)
+from skyhop.wire.statuses import RequestStatus
+
+router = APIRouter(prefix="/api/v1/jobs")
+
+# Counted from the server's start, so that a back end which hangs slows only the first calls.
+_CATCH_UP_S = 5
+
+
+@router.post("/launch")
+async def launch(request: Request) -> Response:
+    """The request that it returns has already finished: the jobs are stored."""
+    call, ctx = await body(request, JobsLaunchCall), context(request)
+    if earlier := await replayed(request, call.caller):
+        return reply(earlier)
+    admitted = await ctx.submitter.admit(call, access(call.caller), user(request))
+    added: list[ManagedJob] = []
+
+    def write(db: Connection) -> None:
+        added.extend(submit.store(db, admitted))
+        result = JobsSubmitted([job.id for job in added], admitted.recovery, list(admitted.warnings))
+        rows.add_request(db, finished("jobs.launch", call.caller.request_id, request, added[0].name, result))
+
+    record = await record_once(request, call.caller, write)
+    ctx.jobs.added(added)
+    return reply(record)
+
+
+@router.post("/queue")
+async def queue(request: Request) -> Response:
+    query, ctx, me = await body(request, JobsQuery), context(request), user(request)
+    await catch_up(ctx)
+
+    def read(db: Connection) -> JobsPage:
+        now, everything = ctx.world.clock(), JobsQuery(all_users=query.all_users)
+        found = [
+            record for job in managed_rows.find_jobs(db, query, me) for record in describe.records(job, now)
+        ]
+        counts = managed_rows.count_jobs(db, everything, me)
+        is_filtered = msgspec.structs.replace(query, limit=None, offset=0) != everything
+        matching = managed_rows.count_jobs(db, query, me) if is_filtered else counts
+        return JobsPage(found, sum(matching.values()), counts, sum(counts.values()))
+
+    return reply(await ctx.world.db.run(read))
+
+
+@router.post("/cancel")
+async def cancel_jobs(request: Request) -> Response:
+    """Returns the ids of the jobs that are now being cancelled."""
+    call, ctx = await body(request, JobsCancelCall), context(request)
+    ids = await ctx.world.db.run(lambda db: cancel(db, call, user(request)))
+    for job_id in ids:
+        ctx.jobs.wake(job_id)
+    return reply(ids)
+
+
+@router.post("/wait")
+async def wait(request: Request) -> Response:
+    """Returns those that are unfinished when the time is up, or else the last."""
+    call, world = await body(request, JobsWaitCall), context(request).world
+    outcomes: list[JobOutcome] = []
+    deadline = world.clock() + call.timeout_s
+    await catch_up(context(request))
+    for job_id in call.job_ids:
+        with world.signals.watch(managed_rows.subject(job_id)) as changed:
+            while True:
+                outcome = describe.outcome(await find(context(request), job_id), call.task)
+                if outcome.status.is_terminal() or not await changed.wait(deadline - world.clock()):
+                    break
+        outcomes.append(outcome)
+    return reply([each for each in outcomes if not each.status.is_terminal()] or outcomes[-1:])
+
+
+@router.get("/{job_id}/story")
+async def story(request: Request, job_id: int) -> Response:
+    ctx = context(request)
+    await catch_up(ctx)
+    job = await find(ctx, job_id)
+    return reply(await ctx.world.db.run(lambda db: describe.story(db, job)))
+
+
+def finished(
+    name: str, request_id: str, request: Request, subject_name: str, result: object
+) -> records.Request:
+    """A request that was done in its own transaction. Storing it lets the call be repeated safely."""
+    now = context(request).world.clock()
+    row = records.Request(
+        request_id, name, user(request), now, "", subject_name, status=RequestStatus.SUCCEEDED
+    )
+    row.result, row.finished_at = msgspec.to_builtins(result), now
+    return row
+
+
+async def find(ctx: Context, job_id: int) -> ManagedJob:
+    if job := await ctx.world.db.run(lambda db: managed_rows.job(db, job_id)):
+        return job
+    raise JobNotFoundError(f"There is no managed job {job_id}. `skyhop jobs queue` lists them.")
+
+
+async def catch_up(ctx: Context) -> None:
+    """A server that has just started learns what happened while it was off before it reports on jobs."""
+    if (left_s := ctx.started_at + _CATCH_UP_S - ctx.world.clock()) > 0:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(left_s):
+                await ctx.clusters.catch_up(list(ctx.clusters.behind), left_s)
+                await ctx.jobs.settle()

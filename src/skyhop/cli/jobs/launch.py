@@ -1,0 +1,68 @@
+"""`skyhop jobs launch`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+import skyhop
+from skyhop.cli import flags
+from skyhop.cli.jobs.logs import show_job
+from skyhop.cli.jobs.queue import Duration
+from skyhop.cli.task_flags import read_task, task_flags
+from skyhop.client.notices import say
+from skyhop.wire.jobs import JobLogsCall
+
+
+@click.command()
+@click.argument("entrypoint", nargs=-1, required=True, type=click.Path(readable=False))
+@task_flags
+@click.option("-c", "--cluster", hidden=True)
+@click.option(
+    "--job-recovery", help="Where to recover first: EAGER_NEXT_REGION (elsewhere) or FAILOVER (there)."
+)
+@click.option("--priority", help="From -1000 to 1000. Higher goes first among jobs that ask for the same.")
+@click.option(
+    "--max-duration", type=Duration(), help="Fail the job once it has run this long, such as 90m or 2h."
+)
+@click.option("-p", "--pool", help="Run on this pool's workers.")
+@click.option("--num-jobs", type=int, help="Submit so many copies, each with its SKYPILOT_JOB_RANK.")
+@click.option("--job-group", hidden=True)
+@click.option("--no-job-group", is_flag=True, expose_value=False, hidden=True)
+@click.option("-d", "--detach-run", is_flag=True, help="Return once the job is stored.")
+@flags.stack(flags.yes, flags.asynchronous, flags.config, flags.workspace)
+def launch(entrypoint: Sequence[str], **given: Any) -> None:
+    """Submit a task, a pipeline or a job group, and follow its output.
+
+    ENTRYPOINT is a task file, or a command. Ctrl-C detaches, and the job goes on.
+    """
+    # The name is the job's: the tasks of a pipeline keep theirs.
+    name, count = given["name"] or given["cluster"], given["num_jobs"]
+    task = read_task(entrypoint, {**given, "name": None})
+    shown = name or task.name or task.tasks[0].name or entrypoint[0]
+    flags.confirm(
+        f"Launch {f'{count} managed jobs' if count else 'the managed job'} {shown}?", yes=given["yes"]
+    )
+    request = skyhop.jobs.launch(
+        task, name, given["pool"], count, given["job_group"], max_duration=given["max_duration"]
+    )
+    if given["asynchronous"]:
+        flags.announce(request)
+        return
+    ids, _ = skyhop.get(request)
+    click.echo(
+        f"Managed job submitted, ID: {ids[0]}"
+        if len(ids) == 1
+        else f"Managed jobs submitted, IDs: {ids[0]}-{ids[-1]}"
+    )
+    if given["detach_run"] or len(ids) > 1:
+        say(
+            f"Follow it with: skyhop jobs logs {ids[0]}"
+            if len(ids) == 1
+            else "List them with: skyhop jobs queue"
+        )
+    else:
+        show_job(ids[0], JobLogsCall(follow=True), summary=sys.stdout)

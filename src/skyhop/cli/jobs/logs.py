@@ -1,0 +1,73 @@
+"""`skyhop jobs logs`."""
+
+from __future__ import annotations
+
+import sys
+from typing import NoReturn, TextIO
+
+import click
+
+import skyhop
+from skyhop.cli import flags
+from skyhop.client.jobs.listing import find
+from skyhop.client.jobs.logs import copy_log, exit_code
+from skyhop.client.notices import paint, plain, say
+from skyhop.spec.errors import JobNotFoundError
+from skyhop.wire.jobs import JobLogsCall, ManagedJobStatus
+from skyhop.wire.statuses import JobExitCode
+
+
+@click.command()
+@click.argument("job_id", required=False)
+@click.argument("task", required=False)
+@click.option("-n", "--name", help="The latest job of this name.")
+@click.option("--follow/--no-follow", default=True, help="Go on until the job ends, through its recoveries.")
+@click.option("--tail", type=int, default=0, help="Start at the last so many lines.")
+@click.option("--controller", is_flag=True, help="Show the job's events in place of its output.")
+@click.option("-s", "--sync-down", is_flag=True, help="Save the log under ~/sky_logs.")
+@click.option("-r", "--refresh", is_flag=True, expose_value=False, hidden=True)
+@flags.config
+def logs(
+    job_id: str | None,
+    task: str | None,
+    name: str | None,
+    follow: bool,
+    tail: int,
+    controller: bool,
+    sync_down: bool,
+) -> None:
+    """Show a managed job's output; the latest job's by default. TASK is a task's name or index.
+
+    Exits with 0 if the job succeeded, 100 if it failed, 102 if there is no such job, 103 if it was cancelled.
+    """
+    if name is not None and task is None:
+        job_id, task = None, job_id
+    if job_id is not None and not job_id.isdecimal():
+        name, job_id = job_id, None
+    try:
+        found = find(name, None if job_id is None else int(job_id))
+        if sync_down:
+            click.echo(
+                f"Job {found} logs: {skyhop.jobs.download_logs(job_id=found, controller=controller)[found]}"
+            )
+        else:
+            show_job(
+                found, JobLogsCall(follow, max(0, tail), task), summary=sys.stderr, controller=controller
+            )
+    except JobNotFoundError as error:
+        say(str(error))
+        sys.exit(JobExitCode.NOT_FOUND)
+
+
+def show_job(job_id: int, call: JobLogsCall, *, summary: TextIO, controller: bool = False) -> NoReturn:
+    """Print the log and how the job ended, and exit with its code."""
+    try:
+        job = copy_log(job_id, call, sys.stdout, controller=controller)
+    except KeyboardInterrupt:
+        say(f"\nDetached; the job goes on. To end it: skyhop jobs cancel {job_id}")
+        sys.exit(1)
+    if job.status.is_terminal():
+        colour = "green" if job.status == ManagedJobStatus.SUCCEEDED else "red"
+        finished = paint(f"Job finished (status: {job.status}).", colour, summary)
+        print(f"{finished} {plain(job.reason)}".rstrip(), file=summary, flush=True)
+    sys.exit(exit_code(job))

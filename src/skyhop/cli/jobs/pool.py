@@ -1,0 +1,161 @@
+"""`skyhop jobs pool`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+import skyhop
+from skyhop.cli import flags
+from skyhop.cli.tables import ago, print_json, print_table
+from skyhop.cli.task_flags import read_task, task_flags
+from skyhop.client.notices import say, warn
+from skyhop.spec.errors import SkyhopError
+from skyhop.wire.jobs import PoolRecord
+
+_SHOWN_WORKERS = 10
+
+
+@click.group()
+def pool() -> None:
+    """Keep workers set up and warm, for `jobs launch --pool`."""
+
+
+@pool.command()
+@click.argument("file", required=False, type=click.Path(readable=False))
+@click.option("-p", "--pool", "--pool-name", "pool_name", help="The pool to make or update.")
+@click.option(
+    "--workers", type=click.IntRange(min=0, max=10_000), help="A fixed number, in place of the file's."
+)
+@click.option(
+    "--mode",
+    type=click.Choice(["rolling", "blue_green"], case_sensitive=False),
+    default="rolling",
+    help="New workers take jobs as each is ready, or once all are.",
+)
+@task_flags
+@flags.stack(flags.yes, flags.asynchronous, flags.config)
+def apply(file: str | None, pool_name: str | None, workers: int | None, mode: str, **given: Any) -> None:
+    """Make a pool from a task file with a `pool` section, or update one. It does not wait for the workers."""
+    task = read_task([file], given) if file else None
+    name = pool_name or (task and (task.name or task.tasks[0].name))
+    if not name or (task is None and workers is None):
+        raise click.UsageError("Give the pool's name with -p, and a task file or --workers.")
+    flags.confirm(f"Apply pool {name}?", yes=given["yes"])
+    skyhop.get(skyhop.jobs.pool_apply(task, name, mode, workers))
+    click.echo(f"Pool {name} is applied.")
+    say(f"Send it jobs with: skyhop jobs launch --pool {name} FILE")
+
+
+@pool.command()
+@click.argument("names", nargs=-1)
+@click.option(
+    "-a", "--all", "everything", is_flag=True, help=f"Every worker, not the first {_SHOWN_WORKERS}."
+)
+@flags.stack(flags.verbose, flags.output, flags.config)
+def status(names: Sequence[str], everything: bool, verbose: bool, output: str) -> None:
+    """List pools and their workers. Names may be globs."""
+    pools = skyhop.get(skyhop.jobs.pool_status(names or None))
+    if output == "json":
+        print_json(pools)
+    elif pools:
+        print_pools(pools, whole=verbose)
+        rows = [
+            [
+                each.name,
+                w.replica_id,
+                w.version,
+                w.infra,
+                w.resources_str,
+                ago(w.launched_at),
+                w.status,
+                ", ".join(map(str, w.used_by)),
+                w.reason,
+            ]
+            for each in pools
+            for w in each.replica_info[: None if everything else _SHOWN_WORKERS]
+        ]
+        if rows:
+            click.echo()
+            header = [
+                "POOL",
+                "WORKER",
+                "VERSION",
+                "INFRA",
+                "RESOURCES",
+                "LAUNCHED",
+                "STATUS",
+                "JOBS",
+                "REASON",
+            ]
+            print_table(header, rows, whole=verbose)
+    else:
+        click.echo("No pools.")
+
+
+def print_pools(pools: Sequence[PoolRecord], *, whole: bool = False) -> None:
+    rows = (
+        [
+            p.name,
+            p.version,
+            ago(p.created_at),
+            p.status,
+            f"{p.ready_workers}/{p.target_num_replicas}",
+            p.waiting_jobs,
+            p.reason,
+        ]
+        for p in pools
+    )
+    print_table(["NAME", "VERSION", "CREATED", "STATUS", "WORKERS", "WAITING", "REASON"], rows, whole=whole)
+
+
+@pool.command()
+@click.argument("names", nargs=-1)
+@click.option("-a", "--all", "everything", is_flag=True, help="All pools.")
+@click.option("-p", "--purge", is_flag=True, help="Forget workers that their back end cannot remove.")
+@flags.stack(flags.yes, flags.asynchronous, flags.config)
+def down(names: Sequence[str], everything: bool, purge: bool, yes: bool, asynchronous: bool) -> None:
+    """Cancel the jobs of pools, and remove their workers."""
+    if everything == bool(names):
+        raise click.UsageError("Name the pools, or give --all.")
+    if asynchronous:
+        warn("--async is ignored. Ctrl-C detaches, and the removal goes on.")
+    found = [each.name for each in skyhop.get(skyhop.jobs.pool_status(names or None))]
+    if not found:
+        say("No such pool." if names else "No pools.")
+        return
+    flags.confirm(f"Remove pool {', '.join(found)}, and cancel its jobs?", yes=yes)
+    skyhop.get(skyhop.jobs.pool_down(found, purge=purge))
+    click.echo(f"Pool {', '.join(found)} is removed.")
+
+
+@pool.command()
+@click.argument("name")
+@click.argument("workers", nargs=-1, type=int)
+@click.option("--follow/--no-follow", default=True, help="Go on until setup ends.")
+@click.option("--tail", type=int, default=0, help="Start at the last so many lines.")
+@click.option("--controller", is_flag=True, help="Show the workers' events in place of their output.")
+@click.option("-s", "--sync-down", is_flag=True, help="Save the logs under ~/sky_logs.")
+@flags.config
+def logs(
+    name: str, workers: Sequence[int], follow: bool, tail: int, controller: bool, sync_down: bool
+) -> None:
+    """Show the output of workers' setup; of all the pool's by default."""
+    from skyhop.cli.why import print_events
+
+    known = [worker for each in skyhop.get(skyhop.jobs.pool_status(name)) for worker in each.replica_info]
+    if not (chosen := [worker for worker in known if not workers or worker.replica_id in workers]):
+        raise SkyhopError(f"There is no such worker of a pool {name}. `skyhop jobs pool status` lists them.")
+    for worker in chosen:
+        say(f"Worker {worker.replica_id}:")
+        if controller:
+            print_events(skyhop.get(skyhop.why(worker.name)).events)
+        elif not worker.has_setup:
+            say("It has no setup.")
+        elif sync_down:
+            click.echo(skyhop.download_logs(worker.name, [1])["1"])
+        else:
+            skyhop.tail_logs(worker.name, 1, follow, tail, sys.stdout)

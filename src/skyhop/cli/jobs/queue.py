@@ -1,0 +1,128 @@
+"""`skyhop jobs queue`."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+import skyhop
+from skyhop.cli import flags
+from skyhop.cli.tables import ago, duration, print_json, print_table
+from skyhop.client.notices import say
+from skyhop.wire.jobs import ManagedJobRecord
+
+_UNITS_S = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_NO_STATUS = "\0"
+
+
+class Duration(click.ParamType[float]):
+    """Seconds, from such as `45`, `90m` or `1h30m`."""
+
+    name = "duration"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        text = str(value).lower().replace(" ", "")
+        parts = re.findall(r"(\d{1,9}(?:\.\d+)?)([smhdw]|$)", text)
+        seconds = sum(float(number) * _UNITS_S[unit] for number, unit in parts)
+        if not seconds or "".join(map("".join, parts)) != text:
+            self.fail(f"{value!r} is not a length of time. Write 45s, 90m, 1h30m or 2d.", param, ctx)
+        return seconds
+
+
+def _moment(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    from datetime import datetime
+
+    try:
+        return datetime.fromisoformat(text).timestamp()
+    except (ValueError, OverflowError):
+        raise click.BadParameter(f"{text!r} is not a time. Write 2026-01-31 or '2026-01-31 14:00'.") from None
+
+
+@click.command()
+@click.option("-l", "--limit", type=click.IntRange(min=1, max=2**31 - 1), default=50, help="Jobs on a page.")
+@click.option("--page", type=click.IntRange(min=1), default=1, help="Which page; 1 has the newest.")
+@click.option("-a", "--all", "everything", is_flag=True, help="All jobs on one page.")
+@click.option("--skip-finished", is_flag=True, help="Only jobs that have not ended.")
+@click.option(
+    "-s",
+    "--status",
+    multiple=True,
+    is_flag=False,
+    flag_value=_NO_STATUS,
+    help="Only these, such as RUNNING,FAILED.",
+)
+@click.option("-n", "--name", help="Only jobs with this in their name.")
+@click.option("-p", "--pool", help="Only this pool's.")
+@click.option("--infra", help="Only jobs that last ran there.")
+@click.option("--since", type=Duration(), help="Only jobs submitted within this time, such as 2h.")
+@click.option("--after", callback=_moment, help="Only jobs submitted after this local time.")
+@click.option("--before", callback=_moment, help="Only jobs submitted before this local time.")
+@click.option("-r", "--refresh", is_flag=True, expose_value=False, hidden=True)
+@flags.stack(flags.verbose, flags.all_users, flags.output, flags.config)
+def queue(limit: int, page: int, everything: bool, status: Sequence[str], **given: Any) -> None:
+    """List managed jobs, newest first, each with why it waits or failed."""
+    if given["since"] and given["after"]:
+        raise click.UsageError("Give only one of --since and --after.")
+    offset = 0 if everything else (page - 1) * limit
+    request = skyhop.jobs.queue_v2(
+        # A bare -s is SkyPilot's old spelling of --skip-finished.
+        skip_finished=given["skip_finished"] or _NO_STATUS in status,
+        all_users=given["all_users"],
+        limit=None if everything else limit,
+        statuses=[word.strip() for each in status if each != _NO_STATUS for word in each.split(",")],
+        submitted_after=time.time() - given["since"] if given["since"] else given["after"],
+        submitted_before=given["before"],
+        infra_match=given["infra"],
+        name_match=given["name"],
+        pool=given["pool"],
+        offset=offset,
+    )
+    records, total, counts, _ = skyhop.get(request)
+    if given["output"] == "json":
+        print_json(records)
+    elif records:
+        click.echo(", ".join(f"{count} {word}" for word, count in sorted(counts.items())))
+        print_jobs(records, verbose=given["verbose"], all_users=given["all_users"])
+    else:
+        click.echo("No managed jobs match." if counts else "No managed jobs.")
+    if records and (shown := offset + len({record.job_id for record in records})) < total:
+        say(f"{total - shown} more. See them with --page {page + 1}, or --all.")
+
+
+def print_jobs(
+    records: Sequence[ManagedJobRecord], *, verbose: bool = False, all_users: bool = False
+) -> None:
+    several = {record.job_id for record in records if record.task_id}
+    has_pools = any(record.pool for record in records)
+
+    def columns(job: ManagedJobRecord) -> dict[str, object]:
+        more = {
+            "PRIORITY": job.priority,
+            "STARTED": ago(job.start_at),
+            "INFRA": job.infra,
+            "CLUSTER": job.cluster_name,
+        }
+        return {
+            "ID": job.job_id,
+            **({"TASK": job.task_id if job.job_id in several else None} if several else {}),
+            "NAME": f"{job.job_name}/{job.task_name}" if job.job_id in several else job.job_name,
+            **({"USER": job.user_name} if all_users else {}),
+            "REQUESTED": job.resources,
+            **({"POOL": job.pool} if has_pools else {}),
+            "SUBMITTED": ago(job.submitted_at),
+            "TOTAL": duration((job.end_at or time.time()) - job.submitted_at),
+            "RAN": job.start_at and duration(job.job_duration),
+            "RECOVERIES": job.recovery_count,
+            "STATUS": job.status,
+            **(more if verbose else {}),
+            "REASON": job.reason,
+        }
+
+    rows = [columns(record) for record in records]
+    print_table(list(rows[0]), [list(row.values()) for row in rows], whole=verbose)

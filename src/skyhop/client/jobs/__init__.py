@@ -1,0 +1,1 @@
+"""Managed jobs and pools in the SDK. Their public names are exported by `skyhop.jobs`."""

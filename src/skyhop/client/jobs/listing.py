@@ -1,0 +1,164 @@
+"""Listing, cancelling and waiting for managed jobs."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from skyhop.client.notices import warn
+from skyhop.client.requests import RequestId, answered
+from skyhop.client.transport import Transport, url
+from skyhop.spec.errors import InvalidTaskError, JobNotFoundError
+from skyhop.wire.clusters import Story
+from skyhop.wire.jobs import (
+    JobOutcome,
+    JobsCancelCall,
+    JobsPage,
+    JobsQuery,
+    JobsWaitCall,
+    ManagedJobRecord,
+    ManagedJobStatus,
+)
+
+_GRACEFUL_S = 300
+_LONG_POLL_S = 30
+
+Page = tuple[list[ManagedJobRecord], int, dict[str, int], int]
+
+
+def queue(
+    refresh: bool = False,
+    skip_finished: bool = False,
+    all_users: bool = False,
+    job_ids: Sequence[int] | None = None,
+    version: int = 1,
+) -> RequestId[Any]:
+    """One record for each task, newest job first. Records are always fresh. Version 2 is `queue_v2`."""
+    if version == 2:
+        return queue_v2(refresh, skip_finished, all_users, job_ids)
+    query = JobsQuery(_ids(job_ids), skip_finished=skip_finished, all_users=all_users)
+    return answered(lambda: _page(query).records)
+
+
+def queue_v2(
+    refresh: bool = False,
+    skip_finished: bool = False,
+    all_users: bool = False,
+    job_ids: Sequence[int] | None = None,
+    limit: int | None = None,
+    fields: Sequence[str] | None = None,
+    sort_by: str | None = None,
+    sort_order: str | None = None,
+    statuses: Sequence[str] | None = None,
+    submitted_after: float | None = None,
+    submitted_before: float | None = None,
+    infra_match: str | None = None,
+    name_match: str | None = None,
+    *,
+    pool: str | None = None,
+    offset: int = 0,
+) -> RequestId[Page]:
+    """A page of jobs: their records, how many match, all jobs' counts by status, and how many there are.
+
+    `limit` and `offset` count jobs, not tasks. Records have all their fields, whatever `fields` says.
+    """
+    if sort_by not in (None, "job_id") or sort_order not in (None, "desc"):
+        warn("`sort_by` and `sort_order` are ignored: the newest job comes first.")
+    query = JobsQuery(
+        job_ids=_ids(job_ids),
+        name=name_match and f"*{name_match}*",
+        pool=pool,
+        infra=infra_match and _canonical(infra_match),
+        statuses=[_status(word) for word in statuses] if statuses else None,
+        skip_finished=skip_finished,
+        all_users=all_users,
+        after=submitted_after,
+        before=submitted_before,
+        limit=limit,
+        offset=offset,
+    )
+
+    def ask() -> Page:
+        page = _page(query)
+        return page.records, page.total, page.counts, page.unfiltered_total
+
+    return answered(ask)
+
+
+def cancel(
+    name: str | None = None,
+    job_ids: Sequence[int] | None = None,
+    all: bool = False,
+    all_users: bool = False,
+    pool: str | None = None,
+    graceful: bool = False,
+    graceful_timeout: int | None = None,
+    task: str | int | None = None,
+) -> RequestId[list[int]]:
+    """Cancel jobs in any state. The result is their ids; they are CANCELLED once nothing is left of them."""
+    grace_s = graceful_timeout if graceful_timeout is not None else _GRACEFUL_S if graceful else None
+    call = JobsCancelCall(_ids(job_ids) or [], name, pool, all, all_users, task, grace_s)
+    return answered(lambda: Transport().call("POST", url("jobs", "cancel"), call, reply=list[int]))
+
+
+def wait(
+    name: str | None = None,
+    job_id: int | None = None,
+    timeout: float | None = None,
+    poll_interval: float = 15,
+    task: str | int | None = None,
+) -> RequestId[int]:
+    """Wait for a job to end; nothing is polled. The result is its `JobExitCode`: 101 if the time ran out."""
+
+    def ask() -> int:
+        return wait_for([find(name, job_id)], task, timeout)[0].status.exit_code()
+
+    return answered(ask)
+
+
+def why(name: str | None = None, job_id: int | None = None) -> RequestId[Story]:
+    """The job's present reason, and the events of all its attempts."""
+    return answered(lambda: Transport().call("GET", url("jobs", find(name, job_id), "story"), reply=Story))
+
+
+def wait_for(job_ids: list[int], task: str | int | None, timeout_s: float | None) -> list[JobOutcome]:
+    """Those that are unfinished when the time is up, or else the last."""
+    deadline = None if timeout_s is None else time.monotonic() + timeout_s
+    while True:
+        left_s = _LONG_POLL_S if deadline is None else max(0, deadline - time.monotonic())
+        call = JobsWaitCall(job_ids, task, min(left_s, _LONG_POLL_S))
+        outcomes = Transport().call("POST", url("jobs", "wait"), call, reply=list[JobOutcome])
+        if outcomes[0].status.is_terminal() or (deadline is not None and left_s <= _LONG_POLL_S):
+            return outcomes
+
+
+def find(name: str | None, job_id: int | None) -> int:
+    """The id, or that of the latest job of that name, or of the latest job."""
+    if job_id is not None:
+        if name is not None:
+            raise InvalidTaskError("Give a job's name or its id, not both.")
+        return int(job_id)
+    if records := _page(JobsQuery(name=name, limit=1)).records:
+        return records[0].job_id
+    raise JobNotFoundError(f"There is no managed job named {name}." if name else "There are no managed jobs.")
+
+
+def _page(query: JobsQuery) -> JobsPage:
+    return Transport().call("POST", url("jobs", "queue"), query, reply=JobsPage)
+
+
+def _ids(given: Sequence[int] | None) -> list[int] | None:
+    return None if given is None else [int(each) for each in given]
+
+
+def _status(word: str) -> ManagedJobStatus:
+    if word.upper() not in ManagedJobStatus.__members__:
+        raise InvalidTaskError(f"{word!r} is not a status. They are: {', '.join(ManagedJobStatus)}.")
+    return ManagedJobStatus[word.upper()]
+
+
+def _canonical(infra: str) -> str:
+    from skyhop.spec.infra import format_infra, parse_infra
+
+    return format_infra(*parse_infra(infra))

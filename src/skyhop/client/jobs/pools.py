@@ -1,0 +1,74 @@
+"""Pools: workers that are set up once, and take managed jobs one after another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import TYPE_CHECKING
+
+from skyhop.client.caller import caller
+from skyhop.client.launching import as_spec, uploads
+from skyhop.client.notices import warn
+from skyhop.client.requests import RequestId, answered
+from skyhop.client.transport import Transport, url
+from skyhop.spec.errors import InvalidTaskError
+from skyhop.spec.task_dump import dump_task
+from skyhop.spec.types import DagSpec
+from skyhop.wire.jobs import PoolApplyCall, PoolDownCall, PoolRecord
+from skyhop.wire.requests import RequestRecord
+
+if TYPE_CHECKING:
+    from skyhop.spec.objects import Dag, Task
+
+
+def pool_apply(
+    task: Task | Dag | DagSpec | None,
+    pool_name: str,
+    mode: str | Enum = "rolling",
+    workers: int | None = None,
+) -> RequestId[None]:
+    """Make or update a pool. With no task, only its number of `workers` changes. It does not wait."""
+    word = str(mode.value if isinstance(mode, Enum) else mode).lower()
+    if word not in ("rolling", "blue_green"):
+        raise InvalidTaskError(f"The mode must be rolling or blue_green, not {mode!r}.")
+    call = PoolApplyCall(
+        caller(), pool_name, workers=workers, mode="rolling" if word == "rolling" else "blue_green"
+    )
+    if task is not None:
+        first, *others = as_spec(task).tasks
+        if others:
+            raise InvalidTaskError("A pool is made from one task, and this file has several.")
+        call.task, call.uploads = dump_task(first), uploads(first, mounts=True)
+
+    def apply() -> None:
+        for warning in Transport().call("POST", url("pools", "apply"), call, reply=RequestRecord).result:
+            warn(warning)
+
+    return answered(apply, call.caller.request_id)
+
+
+def pool_status(pool_names: str | Sequence[str] | None = None) -> RequestId[list[PoolRecord]]:
+    """Names may be globs."""
+    return answered(lambda: _status(pool_names))
+
+
+def pool_down(
+    pool_names: str | Sequence[str] | None = None, all: bool = False, purge: bool = False
+) -> RequestId[None]:
+    """Cancel the pools' jobs and remove their workers. `purge` forgets workers that cannot be removed."""
+    if all == bool(pool_names):
+        raise InvalidTaskError("Name the pools, or ask for all of them.")
+
+    def down() -> None:
+        names = (
+            [pool_names]
+            if isinstance(pool_names, str)
+            else pool_names or [pool.name for pool in _status(None)]
+        )
+        Transport().call("POST", url("pools", "down"), PoolDownCall(list(names), purge), reply=type(None))
+
+    return answered(down)
+
+
+def _status(names: str | Sequence[str] | None) -> list[PoolRecord]:
+    return Transport().call("GET", url("pools", name=names), reply=list[PoolRecord])

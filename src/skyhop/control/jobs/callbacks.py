@@ -1,0 +1,79 @@
+"""A task's `event_callback`, run on the server's machine at each change of status."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shutil
+import signal
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+
+from skyhop.control.effects import Effect
+from skyhop.control.jobs.apply import variables
+from skyhop.spec.redaction import hide_values
+from skyhop.store.managed import ManagedJob, TaskOrder
+from skyhop.wire.jobs import ManagedJobStatus
+
+LIMIT_S = 120
+_KEPT_BYTES = 2000
+
+
+@dataclass(frozen=True)
+class Callback(Effect):
+    serial: int
+
+
+async def run(job: ManagedJob, index: int, status: ManagedJobStatus, order: TaskOrder) -> str:
+    """Returns a line for the job's events. A callback that fails does not fail the job."""
+    task = job.tasks[index]
+    attempt = task.attempt or task.leaving or next(reversed(task.history), None)
+    env = {
+        **order.access.env,
+        **order.task.envs,
+        **order.task.secrets,
+        **variables(job, index),
+        "JOB_ID": str(job.id),
+        "TASK_ID": str(index),
+        "JOB_STATUS": status.value,
+        "CLUSTER_NAME": attempt.cluster_name if attempt else "",
+        "TASK_NAME": task.name,
+        "EVENT_TYPE": "Spot",
+    }
+    try:
+        ending, output = await _shell(order.task.event_callback or "", env)
+    except OSError as error:
+        ending, output = f"could not start ({error.strerror})", ""
+    said = hide_values(output.strip(), [value for value in order.task.secrets.values() if value])
+    return f"event_callback for {status} {ending or 'said'}: {said}".rstrip(": ") if ending or said else ""
+
+
+async def _shell(script: str, env: dict[str, str]) -> tuple[str, str]:
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file, tempfile.TemporaryFile() as output:
+        file.write(script)
+        file.flush()
+        process = await asyncio.create_subprocess_exec(
+            *(shutil.which("bash") or "/bin/sh", file.name),
+            env=env,
+            cwd=env["HOME"] if os.path.isdir(env.get("HOME", "")) else "/",
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+        try:
+            code = await asyncio.wait_for(process.wait(), LIMIT_S)
+            ending = f"exited with code {code}" if code else ""
+        except TimeoutError:
+            ending = f"was stopped after {LIMIT_S} s"
+        finally:
+            if process.returncode is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        output.seek(0)
+        # Whole lines only, so that no part of a secret escapes being hidden by being cut.
+        kept = output.read(_KEPT_BYTES)
+        return ending, (kept if len(kept) < _KEPT_BYTES else kept.rpartition(b"\n")[0]).decode(
+            errors="replace"
+        )

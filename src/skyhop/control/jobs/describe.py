@@ -1,0 +1,76 @@
+"""Managed jobs as users see them."""
+
+from __future__ import annotations
+
+from sqlalchemy import Connection
+
+from skyhop.control.jobs.cancel import chosen_tasks
+from skyhop.control.jobs.decide import deciding_task, status
+from skyhop.store import managed_rows, rows
+from skyhop.store.managed import ManagedJob, TaskRun
+from skyhop.wire.clusters import Story
+from skyhop.wire.jobs import JobOutcome, ManagedJobRecord, ManagedJobStatus
+
+_STORY_ATTEMPTS = 50
+
+
+def records(job: ManagedJob, now: float) -> list[ManagedJobRecord]:
+    whole = status(job)
+    return [
+        ManagedJobRecord(
+            job_id=job.id,
+            task_id=index,
+            name=job.name,
+            job_name=job.name,
+            task_name=task.name,
+            status=task.status,
+            job_status=whole,
+            reason=reason(job, task),
+            failure_reason=task.reason if task.status.is_failed() else None,
+            exit_code=task.exit_code,
+            resources=task.requested,
+            cluster_resources=task.resources,
+            infra=task.infra,
+            cluster_name=task.attempt.cluster_name if task.attempt else None,
+            submitted_at=job.submitted_at,
+            start_at=task.started_at,
+            end_at=task.ended_at,
+            job_duration=task.ran_s + (max(0, now - task.running_since) if task.running_since else 0),
+            recovery_count=task.recoveries,
+            priority=job.priority,
+            pool=job.pool,
+            user_name=job.user,
+        )
+        for index, task in enumerate(job.tasks)
+    ]
+
+
+def reason(job: ManagedJob, task: TaskRun) -> str:
+    if task.reason or task.status != ManagedJobStatus.PENDING or task.attempt:
+        return task.reason
+    if not job.is_group and task is not job.tasks[job.lane_index]:
+        return "Waiting for the steps before it."
+    return (
+        f"Queued behind other jobs that ask for {f'pool {job.pool}' if job.pool else 'the same resources'}."
+    )
+
+
+def outcome(job: ManagedJob, task: int | str | None = None) -> JobOutcome:
+    one = deciding_task(job) if task is None else chosen_tasks(job, task)[0]
+    return JobOutcome(job.id, job.name, status(job) if task is None else one.status, reason(job, one))
+
+
+def story(db: Connection, job: ManagedJob) -> Story:
+    """The job's own events, and those of its attempts' clusters."""
+    events = rows.events_after(db, managed_rows.subject(job.id))
+    for task in job.tasks if job.pool is None else ():
+        attempts = [*task.history, task.leaving or task.last_left, task.attempt]
+        for attempt in list(dict.fromkeys(filter(None, attempts)))[-_STORY_ATTEMPTS:]:
+            for event in rows.events_after(db, attempt.cluster_id, limit=200):
+                if event.kind != "span":
+                    event.message = f"[{attempt.cluster_name}] {event.message}"
+                events.append(event)
+    result = outcome(job)
+    return Story(
+        f"job {job.id} ({job.name})", result.status, result.reason, sorted(events, key=lambda e: e.id)
+    )

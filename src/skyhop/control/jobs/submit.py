@@ -1,0 +1,230 @@
+"""From a client's call to stored jobs."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar
+
+import msgspec
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from skyhop.control import policy
+from skyhop.control.clusters.admission import check_uploads
+from skyhop.control.clusters.choose import NEEDS_SERVER, choose
+from skyhop.control.clusters.submission import Submission, check_runnable
+from skyhop.control.pools import workers
+from skyhop.control.volumes import mounts
+from skyhop.control.world import World
+from skyhop.node import inputs
+from skyhop.placement.plan import Access
+from skyhop.placement.rank import describe, place
+from skyhop.spec.config import get_nested
+from skyhop.spec.errors import InvalidTaskError, SkyhopError
+from skyhop.spec.infra import format_infra
+from skyhop.spec.names import MAX_NAME_CHARS, TASK_NAME
+from skyhop.spec.task import parse_dag
+from skyhop.spec.types import Autostop, DagSpec, JobRecovery, ResourceSpec, TaskSpec
+from skyhop.store import managed_rows, rows
+from skyhop.store.managed import ManagedJob, TaskOrder, TaskRun
+from skyhop.store.records import Cluster
+from skyhop.wire.jobs import JobsLaunchCall
+from skyhop.wire.requests import Event
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+DEFAULT_LAUNCH_LIMIT = 32
+DEFAULT_LOST_AFTER_S = 300
+_FORECAST_LIMIT_S = 3
+_FORECAST_LIFE_S = 30
+_MAX_REMEMBERED = 256
+
+
+@dataclass(frozen=True)
+class Admitted:
+    job: ManagedJob  # a pattern: each of `num_jobs` gets its own id and rank
+    orders: Sequence[TaskOrder]
+    recovery: str
+    warnings: Sequence[str]
+
+
+class Submitter:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._packed_sizes: dict[str, int] = {}
+        self._forecasts: dict[tuple[str, int], tuple[float, list[str], str]] = {}
+
+    async def admit(self, call: JobsLaunchCall, access: Access, user: str) -> Admitted:
+        dag = _named(parse_dag(call.documents).dag, call.name)
+        if call.pool is not None and dag.execution == "parallel":
+            raise InvalidTaskError("A job group needs nodes of its own, and cannot run on a pool.")
+        await check_uploads(self._world, call.uploads)
+        orders, warnings = [], []
+        for task in dag.tasks:
+            task, its_access, notes = await policy.apply(task, access, policy.Occasion("jobs.launch", user))
+            warnings += notes + _check(task, on_pool=call.pool is not None)
+            task, volumes = (task, ()) if call.pool else await mounts.resolve(self._world, task)
+            orders.append(TaskOrder(task, its_access, call.uploads, volumes))
+        payloads = [
+            Submission(o.task, o.access, o.uploads, is_launch=not call.pool).payload(with_setup=True)
+            for o in orders
+        ]
+        job = _job(dag, orders, call, user, self._world.clock())
+        if obstacle := _obstacle(dag, orders[0].task, call):
+            return Admitted(job, orders, f"{NEEDS_SERVER} {obstacle}", list(dict.fromkeys(warnings)))
+        # Twice, because the recorded scripts quote what is already quoted.
+        size = inputs.OVERHEAD_BYTES + 2 * len(msgspec.json.encode([payloads[0], orders[0].task.hooks]))
+        size += sum([await self._packed_size(copy.tree) for copy in payloads[0].copies])
+        orders = [replace(orders[0], input_bytes=size)]
+        notes, recovery = await self._forecast(job, orders[0])
+        return Admitted(job, orders, recovery, warnings + notes)
+
+    async def _packed_size(self, tree: str) -> int:
+        if tree not in self._packed_sizes:
+            size = await inputs.raw_size(self._world.files, tree)
+            if size <= inputs.MAX_RAW_BYTES:
+                size = len((await inputs.pack(self._world.files, tree)).data)
+            else:
+                size = 1 << 62
+            _remember(self._packed_sizes, tree, size)
+        return self._packed_sizes[tree]
+
+    async def _forecast(self, job: ManagedJob, order: TaskOrder) -> tuple[list[str], str]:
+        """Warnings, and who would recover the job if it were placed now. A sweep asks the back end once."""
+        key, now = (job.lanes[0], (order.input_bytes or 0) >> 12), self._world.clock()
+        if key not in self._forecasts or self._forecasts[key][0] < now:
+            wanted = Submission(order.task, order.access, order.uploads, order.volumes).wanted()
+            trial = Cluster(
+                "forecast", job.name, job.user, now, replace(wanted, input_bytes=order.input_bytes)
+            )
+            notes, recovery = [], "It has no place yet. Once it has, `skyhop why` says who recovers it."
+            with suppress(SkyhopError, TimeoutError):
+                chosen = await asyncio.wait_for(choose(self._world.providers, trial), _FORECAST_LIMIT_S)
+                notes = [note for note in chosen.warnings if not note.startswith(NEEDS_SERVER)]
+                recovery = next((note for note in chosen.warnings if note.startswith(NEEDS_SERVER)), "") or (
+                    f"If its node is lost, {place(chosen.plan.choice.offer)} restarts it, "
+                    "even while the server is off."
+                )
+            _remember(self._forecasts, key, (now + _FORECAST_LIFE_S, notes, recovery))
+        return self._forecasts[key][1:]
+
+
+def store(db: Connection, admitted: Admitted) -> list[ManagedJob]:
+    pattern, spec = admitted.job, rows.encode(admitted.orders)
+    if pattern.pool is not None:
+        for order in admitted.orders:
+            workers.check_fit(db, pattern.pool, order.task)
+    jobs = [replace(pattern, rank=rank) for rank in range(pattern.num_jobs)]
+    told = [Event(pattern.submitted_at, "phase", f"Submitted. {admitted.recovery}")]
+    for job in jobs:
+        managed_rows.add_job(db, job, spec)
+        rows.add_events(db, managed_rows.subject(job.id), told)
+    return jobs
+
+
+def _remember(cache: dict[K, V], key: K, value: V) -> None:
+    if len(cache) >= _MAX_REMEMBERED:
+        del cache[next(iter(cache))]
+    cache[key] = value
+
+
+def _named(dag: DagSpec, given: str | None) -> DagSpec:
+    """A name that the call gives is a lone task's name too."""
+    name = given or dag.name or dag.tasks[0].name or "sky-job"
+    if not re.fullmatch(TASK_NAME, name) or len(name) > MAX_NAME_CHARS:
+        raise InvalidTaskError(
+            f"{name!r} is not a valid job name. Use letters and digits, joined by . _ or -."
+        )
+    if len(dag.tasks) == 1 and dag.execution != "parallel":
+        return replace(dag, name=name, tasks=(replace(dag.tasks[0], name=name),))
+    tasks = tuple(replace(task, name=task.name or f"{name}-{index}") for index, task in enumerate(dag.tasks))
+    return replace(dag, name=name, tasks=tasks)
+
+
+def _check(task: TaskSpec, *, on_pool: bool) -> list[str]:
+    warnings = check_runnable(task, is_launch=not on_pool, used=("event_callback", "job_recovery"))
+    if isinstance(task.resources[0].autostop, Autostop):
+        warnings.append("`autostop` is ignored: a managed job's cluster goes when the job ends.")
+    for field in ("setup", "file_mounts", "volumes", "hooks") if on_pool else ():
+        if getattr(task, field):
+            warnings.append(f"`{field}` is ignored: a pool's workers have the pool's own.")
+    return warnings
+
+
+def _obstacle(dag: DagSpec, task: TaskSpec, call: JobsLaunchCall) -> str | None:
+    """Why no back end could restart this job by itself."""
+    if call.pool is not None:
+        return "It runs on a pool."
+    if len(dag.tasks) > 1 or dag.execution == "parallel":
+        return "It has several tasks."
+    if task.num_nodes > 1:
+        return "It has several nodes."
+    return None if task.run or task.setup else "It has nothing to run."
+
+
+def _job(
+    dag: DagSpec, orders: Sequence[TaskOrder], call: JobsLaunchCall, user: str, now: float
+) -> ManagedJob:
+    is_group, config = dag.execution == "parallel", orders[0].access.config
+    lanes = tuple(f"pool/{call.pool}" if call.pool else _lane([order]) for order in orders)
+    places = {format_infra(asked.cloud, asked.region) for order in orders for asked in order.task.resources}
+    return ManagedJob(
+        id=0,
+        name=dag.name or "",
+        user=user,
+        submitted_at=now,
+        tasks=tuple(_run(dag, order.task) for order in orders),
+        lanes=(_lane(orders),) if is_group else lanes,
+        backend=f"pool/{call.pool}" if call.pool else " ".join(sorted(places)),
+        launch_limit=get_nested(config, ("jobs", "max_concurrent_launches"), DEFAULT_LAUNCH_LIMIT),
+        lost_after_s=lost_after_s(orders[0].access),
+        is_group=is_group,
+        priority=max(asked.priority or 0 for order in orders for asked in order.task.resources),
+        pool=call.pool,
+        num_jobs=call.num_jobs,
+        max_duration_s=call.max_duration_s,
+        has_callback=tuple(index for index, order in enumerate(orders) if order.task.event_callback),
+    )
+
+
+def lost_after_s(access: Access) -> float:
+    key = ("jobs", "lost_after_seconds")
+    return float(get_nested(access.overrides, key, get_nested(access.config, key, DEFAULT_LOST_AFTER_S)))
+
+
+def _run(dag: DagSpec, task: TaskSpec) -> TaskRun:
+    name, delays = task.name or "", dag.termination_delay_s
+    return TaskRun(
+        name,
+        requested=f"{task.num_nodes}x[{', '.join(dict.fromkeys(map(_summary, task.resources)))}]",
+        recovery=task.resources[0].job_recovery or JobRecovery(),
+        is_primary=not dag.primary_tasks or name in dag.primary_tasks,
+        linger_s=delays.get(name, delays.get("default", 0)),
+    )
+
+
+def _summary(asked: ResourceSpec) -> str:
+    cpus = f"CPU:{asked.cpus.value:g}{'+' * asked.cpus.at_least}" if asked.cpus else "CPU"
+    return (describe(asked.accelerator) if asked.accelerator else cpus) + "[Spot]" * asked.use_spot
+
+
+def _lane(orders: Sequence[TaskOrder]) -> str:
+    """Alike in all that decides whether there is room for them, and whether they could start there."""
+    alike = [
+        (
+            order.task.num_nodes,
+            [replace(asked, priority=None, labels={}, job_recovery=None) for asked in order.task.resources],
+            order.access.env.get("KUBECONFIG"),
+            order.access.config,
+            order.access.overrides,
+            [mount.spec.name for mount in order.volumes if mount.volume],
+        )
+        for order in orders
+    ]
+    return hashlib.sha256(msgspec.json.encode(alike, order="sorted")).hexdigest()[:16]

@@ -1,0 +1,53 @@
+"""All the reconcilers, wired to each other, for as long as a server runs."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from sqlalchemy import Connection
+
+from skyhop.control.clusters.runner import ClusterRunner
+from skyhop.control.jobs.runner import JobRunner
+from skyhop.control.jobs.submit import Submitter
+from skyhop.control.pools.runner import PoolRunner
+from skyhop.control.sweep import Sweeper
+from skyhop.control.volumes.runner import VolumeRunner
+from skyhop.control.world import World
+from skyhop.store import managed_rows, rows
+
+DEFAULT_RETENTION_S = 30 * 86400
+
+
+@dataclass(frozen=True)
+class Plane:
+    world: World
+    clusters: ClusterRunner
+    volumes: VolumeRunner
+    jobs: JobRunner
+    pools: PoolRunner
+    submitter: Submitter
+
+
+@asynccontextmanager
+async def running(world: World, retention_s: float = DEFAULT_RETENTION_S) -> AsyncIterator[Plane]:
+    clusters = ClusterRunner(world)
+    volumes, jobs = VolumeRunner(world, clusters), JobRunner(world, clusters)
+    pools = PoolRunner(world, clusters, jobs)
+    volumes.users.append(_volume_users)
+    async with AsyncExitStack() as stack:
+        for runner in (clusters, volumes, jobs, pools):
+            stack.push_async_callback(runner.close)
+            await runner.start()
+        stack.callback(asyncio.create_task(Sweeper(world, retention_s).run()).cancel)
+        yield Plane(world, clusters, volumes, jobs, pools, Submitter(world))
+
+
+def _volume_users(db: Connection, name: str) -> list[str]:
+    """Jobs and pools that will need the volume, whether or not they have a cluster now."""
+    orders = [(f"managed job {job_id}", order) for job_id, order in managed_rows.open_orders(db, rows.encode(name))]
+    orders += [(f"pool {pool.name}", pool.order) for pool in managed_rows.all_pools(db)]
+    users = (who for who, order in orders if any(mount.volume and mount.spec.name == name for mount in order.volumes))
+    return list(dict.fromkeys(users))

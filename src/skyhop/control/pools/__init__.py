@@ -1,0 +1,1 @@
+"""Pools: clusters that are set up once and kept warm, for managed jobs to share."""

@@ -1,0 +1,109 @@
+"""One pass over a pool: how many workers it should have, and which to make and remove. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from skyhop.control.pools.workers import serving
+from skyhop.store.managed import Pool, Worker
+from skyhop.store.records import Cluster, Job
+from skyhop.wire.statuses import ClusterStatus, JobStatus
+
+MAX_FAILURES = 3
+
+
+@dataclass(frozen=True)
+class Seen:
+    cluster: Cluster
+    setup: Job
+    is_busy: bool
+
+
+@dataclass
+class Decision:
+    pool: Pool
+    make: int = 0
+    remove: list[Worker] = field(default_factory=list)
+    wake_at: list[float] = field(default_factory=list)
+
+
+def decide(pool: Pool, seen: Mapping[int, Seen], waiting_jobs: int, now: float) -> Decision:
+    """`seen` is by worker number."""
+    pool = copy(pool)
+    decision = Decision(pool)
+    pool.leaving = tuple(
+        w for w in pool.leaving if w.number in seen and seen[w.number].cluster.ended_at is None
+    )
+    examined = [_examine(decision, worker, seen.get(worker.number), now) for worker in pool.workers]
+    pool.workers = tuple(worker for worker in examined if worker)
+    _aim(decision, waiting_jobs, busy=sum(seen[worker.number].is_busy for worker in pool.workers), now=now)
+    current = [worker for worker in pool.workers if worker.version == pool.version]
+    # Busy workers first, so that those which are kept are the ones in use.
+    pool.workers = tuple(sorted(pool.workers, key=lambda worker: not seen[worker.number].is_busy))
+    kept = {
+        *serving(pool),
+        *sorted(current, key=lambda w: (not w.is_ready, not seen[w.number].is_busy))[: pool.target],
+    }
+    spare = [w for w in pool.workers if pool.is_going or not (w in kept or seen[w.number].is_busy)]
+    pool.workers = tuple(
+        sorted((worker for worker in pool.workers if worker not in spare), key=lambda w: w.number)
+    )
+    decision.remove += spare
+    pool.leaving += tuple(decision.remove)
+    if len(current) < pool.target and pool.failures < MAX_FAILURES:
+        if now >= pool.retry_at:
+            decision.make = pool.target - len(current)
+        else:
+            decision.wake_at.append(pool.retry_at)
+    return decision
+
+
+def _examine(decision: Decision, worker: Worker, seen: Seen | None, now: float) -> Worker | None:
+    """The worker as it now stands, or None if it is no more use."""
+    pool = decision.pool
+    if seen is None:
+        return None
+    cluster, setup = seen.cluster, seen.setup
+    silent_until = None if cluster.silent_since is None else cluster.silent_since + pool.lost_after_s
+    is_lost = cluster.goal != "up" or (cluster.status == ClusterStatus.INIT and not cluster.bringing_up)
+    if setup.sealed and setup.status != JobStatus.SUCCEEDED:
+        if worker.version == pool.version and (cluster.prospect or setup.cause not in ("lost", "cancelled")):
+            # Workers that fail side by side count once.
+            pool.failures += now >= pool.retry_at and worker.setup.made_at >= pool.retry_at
+            pool.retry_at, pool.last_failed = now + 2**pool.failures, worker
+            pool.reason = f"Worker {worker.number} failed. {setup.reason}"
+    elif not is_lost and (silent_until is None or now < silent_until):
+        decision.wake_at += [silent_until] if silent_until else []
+        if setup.sealed and not worker.is_ready and worker.version == pool.version:
+            pool.failures, pool.reason, pool.last_failed = 0, "", None
+        return replace(worker, is_ready=setup.sealed)
+    decision.remove.append(worker)
+    return None
+
+
+def _aim(decision: Decision, waiting_jobs: int, *, busy: int, now: float) -> None:
+    """The target follows the load once that has pointed the same way for the delay."""
+    pool = decision.pool
+    if pool.is_going:
+        pool.target = 0
+        return
+    pool.target = min(pool.max_workers, max(pool.min_workers, pool.target))
+    is_long = waiting_jobs > pool.queue_threshold or (waiting_jobs and not pool.target)
+    wanted = busy + waiting_jobs if is_long else busy if not waiting_jobs else pool.target
+    wanted = min(pool.max_workers, max(pool.min_workers, wanted))
+    if wanted == pool.target or (is_long and wanted < pool.target):
+        pool.drift = None
+        return
+    way = 1 if wanted > pool.target else -1
+    since = pool.drift[1] if pool.drift and pool.drift[0] == way else now
+    # With no worker at all, waiting longer cannot help.
+    due = since + (pool.downscale_delay_s if way < 0 else pool.upscale_delay_s if pool.target else 0)
+    if now >= due:
+        pool.target, pool.drift = wanted, None
+    else:
+        pool.drift = (way, since)
+        decision.wake_at.append(due)

@@ -1,0 +1,79 @@
+"""Pools as users see them."""
+
+from __future__ import annotations
+
+from sqlalchemy import Connection
+
+from skyhop.control.clusters.describe import cluster_record
+from skyhop.control.pools.decide import MAX_FAILURES, Seen
+from skyhop.control.pools.runner import look
+from skyhop.store import managed_rows, rows
+from skyhop.store.managed import Pool, Worker
+from skyhop.wire.jobs import JobsQuery, ManagedJobStatus, PoolRecord, WorkerRecord
+from skyhop.wire.statuses import ClusterStatus
+
+_ON_A_WORKER = [ManagedJobStatus.STARTING, ManagedJobStatus.RUNNING, ManagedJobStatus.CANCELLING]
+
+
+def pool_record(db: Connection, pool: Pool) -> PoolRecord:
+    seen = look(db, pool)
+    jobs = managed_rows.find_jobs(db, JobsQuery(pool=pool.name, statuses=_ON_A_WORKER, all_users=True), "")
+    users: dict[str, list[int]] = {}
+    for job in reversed(jobs):
+        for attempt in filter(None, (task.attempt or task.leaving for task in job.tasks)):
+            users.setdefault(attempt.cluster_id, []).append(job.id)
+    listed = {
+        worker.number: (worker, _status(worker, seen[worker.number]))
+        for worker in pool.workers
+        if worker.number in seen
+    }
+    listed |= {worker.number: (worker, "SHUTTING_DOWN") for worker in pool.leaving}
+    if pool.last_failed:
+        listed[pool.last_failed.number] = (pool.last_failed, "FAILED")
+    workers = []
+    for _, (worker, status) in sorted(listed.items()):
+        if cluster := rows.cluster(db, worker.setup.cluster_id):
+            shown = cluster_record(cluster)
+            workers.append(
+                WorkerRecord(
+                    replica_id=worker.number,
+                    name=cluster.name,
+                    status=status,
+                    reason=pool.reason if status == "FAILED" else cluster.reason,
+                    version=worker.version,
+                    infra=shown.infra,
+                    resources_str=shown.resources_str,
+                    launched_at=cluster.created_at,
+                    has_setup=worker.setup.job_id > 0,
+                    used_by=users.get(cluster.id, []),
+                )
+            )
+    ready = sum(worker.status == "READY" for worker in workers)
+    return PoolRecord(
+        name=pool.name,
+        status=_pool_status(pool, ready),
+        reason=pool.reason + " Apply the pool again to retry." * (pool.failures >= MAX_FAILURES),
+        version=pool.version,
+        user_name=pool.user,
+        created_at=pool.created_at,
+        target_num_replicas=pool.target,
+        ready_workers=ready,
+        waiting_jobs=managed_rows.waiting_on_pool(db, pool.name),
+        replica_info=workers,
+    )
+
+
+def _status(worker: Worker, seen: Seen) -> str:
+    if worker.is_ready:
+        return "READY" if seen.cluster.status == ClusterStatus.UP else "NOT_READY"
+    return "STARTING" if seen.cluster.established else "PROVISIONING"
+
+
+def _pool_status(pool: Pool, ready: int) -> str:
+    if pool.is_going:
+        return "SHUTTING_DOWN"
+    if ready:
+        return "READY"
+    if pool.failures >= MAX_FAILURES:
+        return "FAILED"
+    return "REPLICA_INIT" if pool.target else "NO_REPLICA"

@@ -1,0 +1,81 @@
+"""Pools of warm workers."""
+
+from __future__ import annotations
+
+from fnmatch import fnmatchcase
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from sqlalchemy import Connection
+
+from skyhop.control.pools import intake
+from skyhop.control.pools.describe import pool_record
+from skyhop.control.pools.runner import subject
+from skyhop.server.calls import access, body, context, record_once, replayed, reply, user
+from skyhop.server.routes.jobs import catch_up, finished
+from skyhop.spec.errors import Unreachable
+from skyhop.store import managed_rows, rows
+from skyhop.wire.jobs import PoolApplyCall, PoolDownCall, PoolRecord
+
+router = APIRouter(prefix="/api/v1/pools")
+
+_REMOVAL_PATIENCE_S = 120
+
+
+@router.get("")
+async def status(request: Request, name: Annotated[list[str] | None, Query()] = None) -> Response:
+    """`name` may hold globs."""
+
+    def read(db: Connection) -> list[PoolRecord]:
+        pools = managed_rows.all_pools(db)
+        return [
+            pool_record(db, pool)
+            for pool in pools
+            if any(fnmatchcase(pool.name, each) for each in name or "*")
+        ]
+
+    await catch_up(context(request))
+    return reply(await context(request).world.db.run(read))
+
+
+@router.post("/apply")
+async def apply(request: Request) -> Response:
+    """The request that it returns has already finished, with warnings as its result."""
+    call, ctx = await body(request, PoolApplyCall), context(request)
+    if earlier := await replayed(request, call.caller):
+        return reply(earlier)
+    order, warnings = await intake.admit(ctx.world, call, access(call.caller), user(request))
+
+    def write(db: Connection) -> None:
+        intake.apply(db, call, order, user(request), ctx.world.clock())
+        rows.add_request(
+            db, finished("jobs.pool_apply", call.caller.request_id, request, call.name, warnings)
+        )
+
+    record = await record_once(request, call.caller, write)
+    ctx.pools.wake(call.name)
+    return reply(record)
+
+
+@router.post("/down")
+async def down(request: Request) -> Response:
+    """Returns once the pools are gone."""
+    call, ctx = await body(request, PoolDownCall), context(request)
+    world = ctx.world
+    for job_id in await world.db.run(
+        lambda db: [j for name in call.names for j in intake.down(db, name, purge=call.purge)]
+    ):
+        ctx.jobs.wake(job_id)
+    deadline = world.clock() + _REMOVAL_PATIENCE_S
+    with world.signals.watch(*map(subject, call.names)) as changed:
+        for name in call.names:
+            ctx.pools.wake(name)
+        while left := await world.db.run(
+            lambda db: [name for name in call.names if managed_rows.pool(db, name)]
+        ):
+            if not await changed.wait(deadline - world.clock()):
+                raise Unreachable(
+                    f"Pool {left[0]} is still being removed, and will go on being. `skyhop jobs pool status` "
+                    "says why. To forget it instead, add --purge."
+                )
+    return reply(None)
