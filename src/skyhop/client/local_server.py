@@ -41,12 +41,14 @@ def stop(home: Home) -> bool:
     address = home.address()
     if not is_running(home):
         return False
-    if address is None or address.host != socket.gethostname():
+    # A laptop's name changes with its network, but a socket that answers is on this machine.
+    connection = _dial(address) if address else None
+    if address is None or (connection is None and address.host != socket.gethostname()):
         where = (
             f"on host {address.host}. Stop it there" if address else "still starting or stopping. Try again"
         )
         raise ApiServerConnectionError(f"The server of {home.path} is {where}.")
-    if connection := _dial(address):
+    if connection:
         with connection, suppress(OSError):
             connection.sendall(
                 b"POST /api/v1/server/stop HTTP/1.1\r\nHost: skyhop\r\nContent-Length: 0\r\n\r\n"

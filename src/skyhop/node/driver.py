@@ -18,6 +18,7 @@ from skyhop.spec.errors import CommandError
 from skyhop.spec.types import Autostop, Hook
 
 READ_BYTES = 2 << 20
+BUSY_S = 240
 _BLOCK_BYTES = 4096
 _WAKE = b"echo 1<>wake\n"
 
@@ -47,7 +48,7 @@ class Query:
     journal_offset: int
     logs: Sequence[Cursor]
     copied: Collection[str]  # jobs that the node need not report when it ends
-    busy: bool  # keep the idle timer from running while this session lasts
+    busy: bool  # keep the idle timer from running while this session lasts, for `BUSY_S` at most
     pauses_s: Sequence[float]  # between looks for more output; the last one repeats
 
 
@@ -146,7 +147,7 @@ class Driver:
         if query.copied:
             lines.append("rm -f " + " ".join(f"unsent/{key}" for key in query.copied))
         if query.busy:
-            lines.append("true >holds/busy.$$")
+            lines.append(f"echo $(($(date +%s) + {BUSY_S})) >holds/busy.$$")
         else:
             lines.append("[ ! -e holds/busy.$$ ] || { rm holds/busy.$$; echo 1<>wake; }")
         if logs:

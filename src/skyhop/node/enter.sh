@@ -7,12 +7,13 @@ if [ $# = 2 ] && command -v bash >/dev/null; then
     exec bash --norc --noediting +H -i "$0" "$@" bash 9>&2 2>/dev/null
 fi
 [ $# = 2 ] || exec 2>&9 9>&-
+# Job control would give each command a process group of its own, out of reach of the job's signals.
+set +m
 
 skyhop_phase=$1 skyhop_root=${SKYHOP_JOB%/jobs/*}
 { read -r skyhop_home; read -r skyhop_image_home; read -r skyhop_devices; } <"$skyhop_root/ready"
 PATH=$2:$skyhop_root/bin
 set --
-[ -w "${TMPDIR:-/tmp}" ] || export TMPDIR="$skyhop_root/tmp"
 
 trap 'echo "skyhop: .bashrc ended the shell before the script could run. Remove its exit." >&2; exit 1' EXIT
 if [ -n "${BASH_VERSION:-}" ]; then
@@ -51,4 +52,5 @@ cd "$HOME/sky_workdir" || exit 1
 unset HISTFILE skyhop_root skyhop_home skyhop_image_home skyhop_devices skyhop_device skyhop_conda
 # An interactive shell ignores TERM. This one leaves, once the command that it is running has.
 trap 'exit 143' TERM
+[ ! -e "$SKYHOP_JOB/stopping" ] || exit 143
 . "$SKYHOP_JOB/$skyhop_phase.sh"

@@ -26,6 +26,12 @@ class Piece:
     data: bytes
 
 
+def write_piece(piece: Piece) -> bytes:
+    """As the supervisor prints it."""
+    header = f"skyhop1-log {piece.key} {piece.stage} {piece.offset} {piece.pid}\n"
+    return header.encode() + binascii.b2a_base64(piece.data)
+
+
 async def read_report(chunks: AsyncIterator[bytes], journal: Journal) -> AsyncIterator[Piece]:
     """Yields the output, and gives the journal's lines to `journal`."""
     header: re.Match[bytes] | None = None

@@ -33,6 +33,8 @@ run() {
 
 # feed TOKEN SCRIPT SIZE. `head` may read ahead, so the server sends nothing more until the reply.
 feed() {
+    # The server cannot renew its hold meanwhile, however long this takes.
+    [ ! -e "holds/busy.$$" ] || : >"holds/busy.$$"
     head -c "$3" | {
         (eval "$2") 2>&1
         code=$?

@@ -25,6 +25,9 @@ wake() { echo 1<>"$root/wake"; }
 
 nap() { sleep "$1" 2>/dev/null || sleep 1; }
 
+# By trying, because BusyBox's `test -w` overlooks a read-only file system.
+can_write() { probe=$(mktemp "$1/.skyhop.XXXXXX" 2>/dev/null) && rm -f "$probe"; }
+
 # record KEY EVENT [ARG...]
 record() {
     subject=$1 event=$2
@@ -45,8 +48,9 @@ boot() {
     env_resets_signals=$(env --default-signal echo yes 2>/dev/null)
     if [ -z "$home" ]; then
         home=${HOME:-/}
-        { [ -d "$home" ] && [ -w "$home" ]; } || home=$root/home
+        can_write "$home" || home=$root/home
     fi
+    can_write "${TMPDIR:-/tmp}" || export TMPDIR="$root/tmp"
     [ -d "$home" ] || mkdir -p "$home"
     if [ "$(id -u)" = 0 ] && ! command -v sudo >/dev/null; then
         # shellcheck disable=SC2016
@@ -176,6 +180,12 @@ run_phase() {
     for pause in 0.002 0.01 0.04 0.15 0.3 0.5; do
         [ ! -e "$dir/$2.drained" ] || break
         nap "$pause"
+    done
+    # If nothing is left to hold the pipe open, it is the disk or the node that is slow.
+    tree=
+    for _ in 1 2 3 4 5 6 7 8 9 10; do
+        if [ -e "$dir/$2.drained" ] || job_lives; then break; fi
+        sleep 1
     done
     until echo "$2 $code" >"$dir/code"; do sleep 1; done
     wake

@@ -32,21 +32,31 @@ def claim(home: Home) -> tuple[socket.socket, Address]:
     on_network_disk = is_on_network_disk(home.path)
     # Never closed: the lock lasts exactly as long as the process.
     lock = os.open(home.server_lock, os.O_CREAT | os.O_RDWR, 0o600)
-    other = home.address()
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise _taken(home, other) from None
+    is_ours, other = _take(lock), home.address()
+    if not is_ours:
+        raise _taken(home, other)
     if on_network_disk and other and other.host != socket.gethostname():
         with suppress(FileNotFoundError):
             if time.time() - home.address_file.stat().st_mtime < _STALE_S:
                 raise _taken(home, other)
+    # A killed server's address names a process id that may be another's by now.
+    home.address_file.unlink(missing_ok=True)
     path = _socket_path(home, on_network_disk=on_network_disk)
     path.unlink(missing_ok=True)
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(str(path))
     listener.listen(1024)
     return listener, Address(str(path), socket.gethostname(), os.getpid(), __version__, on_network_disk)
+
+
+def _take(lock: int) -> bool:
+    """A client that asks whether a server runs holds the lock for a moment too."""
+    for _ in range(50):
+        with suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        time.sleep(0.01)
+    return False
 
 
 def publish(home: Home, address: Address) -> None:

@@ -7,16 +7,20 @@ import os
 import shutil
 import signal
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from skyhop.node.boot import Boot
+from skyhop.node.journal import Stage
+from skyhop.node.report import Piece, write_piece
 
 # The supervisor is not the server's child, so it outlives it. The shell that stays behind holds the lock
 # for exactly as long as the supervisor lives; as a descriptor of the supervisor's, jobs would inherit it.
 _DETACH = '{ "$@" </dev/null & echo $! >pid; wait $!; } <&9 9<&- &'
+_STAGES: tuple[Stage, ...] = ("setup", "run")
+_PIECE_BYTES = 512 << 10
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class NodeFolder:
         Path(self.home).mkdir(parents=True, exist_ok=True)
         if self.alive():
             return
-        with open(self.path / "lock", "a+b") as lock, open(self.path / "report", "wb") as report:
+        with open(self.path / "lock", "a+b") as lock, open(self.path / "errors", "wb") as errors:
             fcntl.flock(lock, fcntl.LOCK_EX)
             for stale in (self.path / "pid", Path(self.root, "ready")):
                 stale.unlink(missing_ok=True)
@@ -62,8 +66,8 @@ class NodeFolder:
                 env={**env, **boot.env},
                 cwd=self.path,
                 stdin=lock,
-                stdout=report,
-                stderr=subprocess.STDOUT,
+                stdout=subprocess.DEVNULL,
+                stderr=errors,
                 start_new_session=True,
                 check=True,
             )
@@ -85,6 +89,22 @@ class NodeFolder:
                 if any(mark in content for mark in marks):
                     os.kill(int(environ.parent.name), signal.SIGKILL)
 
+    def report(self) -> Iterator[bytes]:
+        """From the node's own files, which hold all of it even if the supervisor was killed."""
+        root = Path(self.root)
+        for unsent in sorted(root.glob("unsent/*")):
+            for stage in _STAGES:
+                path = root / "jobs" / unsent.name / stage
+                with suppress(FileNotFoundError), open(f"{path}.log", "rb") as log:
+                    offset, pid = log.seek(_number(f"{path}.log.sent")), _number(f"{path}.pid")
+                    # A job that outlived its supervisor may still be writing.
+                    end = os.fstat(log.fileno()).st_size
+                    while offset < end and (data := log.read(_PIECE_BYTES)):
+                        yield write_piece(Piece(unsent.name, stage, offset, pid, data))
+                        offset += len(data)
+        with suppress(FileNotFoundError), open(root / "journal", "rb") as journal:
+            yield from iter(lambda: journal.read(_PIECE_BYTES), b"")
+
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
         if not self.path.exists():
@@ -97,8 +117,13 @@ class NodeFolder:
                         os.chmod(folder, 0o700)
         shutil.rmtree(self.path)
 
-    def _pid(self) -> int | None:
-        try:
-            return int((self.path / "pid").read_text())
-        except (FileNotFoundError, ValueError):
-            return None
+    def _pid(self) -> int:
+        return _number(self.path / "pid")
+
+
+def _number(path: Path | str) -> int:
+    """0 if the file is not written yet."""
+    try:
+        return int(Path(path).read_text())
+    except (FileNotFoundError, ValueError):
+        return 0

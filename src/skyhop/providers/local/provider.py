@@ -167,12 +167,9 @@ class LocalProvider:
         return {port: f"127.0.0.1:{port}" for port in expand_ports(plan.choice.resources.ports)}
 
     async def last_report(self, plan: ClusterPlan, rank: int) -> AsyncIterator[bytes]:
-        node = self._node(plan, rank)
-        # The journal too, for a supervisor that was killed before it could report.
-        for path in (node.path / "report", Path(node.root, "journal")):
-            with suppress(FileNotFoundError), open(path, "rb") as file:
-                while chunk := await asyncio.to_thread(file.read, 1 << 20):
-                    yield chunk
+        chunks = self._node(plan, rank).report()
+        while chunk := await asyncio.to_thread(next, chunks, b""):
+            yield chunk
 
     async def close(self) -> None:
         if self._watcher is not None:

@@ -41,7 +41,8 @@ async def find_log(
                 return reply(LogRef(cluster.id, f"hook-{event}", f"hook-{event}"))
         raise JobNotFoundError(f"No {hook + ' ' if hook else ''}hook has written anything on cluster {name}.")
     job_id = cluster.jobs_made if job is None else job
-    found = await world.db.run(lambda db: rows.job(db, cluster.id, job_id)) if job_id > 0 else None
+    exists = 0 < job_id <= cluster.jobs_made
+    found = await world.db.run(lambda db: rows.job(db, cluster.id, job_id)) if exists else None
     if found is None:
         raise JobNotFoundError(f"Cluster {name} has no job{'s' if job is None else f' {job}'}.")
     return reply(LogRef(cluster.id, str(found.id), describe.log_label(found)))
@@ -51,7 +52,7 @@ async def find_log(
 async def stream_log(
     request: Request,
     cluster_id: Annotated[str, Path(pattern=r"^[0-9a-f]+$", max_length=32)],
-    name: Annotated[str, Path(pattern=r"^([0-9]+|hook-[a-z]+)$", max_length=32)],
+    name: Annotated[str, Path(pattern=r"^([0-9]{1,18}|hook-[a-z]+)$", max_length=32)],
     follow: bool = False,
     tail: Annotated[int, Query(ge=0)] = 0,
     offset: Annotated[int, Query(ge=0, lt=2**63)] = 0,
