@@ -16,6 +16,14 @@ from tests.waiting import until
 BIN = Path(sys.executable).parent
 
 
+class _Command(subprocess.Popen):
+    def __exit__(self, kind, *rest):
+        """A test that has failed must not go on to wait for a job that it will never release."""
+        if kind:
+            self.kill()
+        super().__exit__(kind, *rest)
+
+
 class Skyhop:
     def __init__(self, folder, **env):
         self.cwd, self.user_home = folder / "work", folder / "home"
@@ -35,15 +43,12 @@ class Skyhop:
         """In the background, with its output piped as bytes."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         argv = [BIN / "skyhop", *map(str, args)]
-        return subprocess.Popen(argv, env={**self.env, **(env or {})}, cwd=self.cwd, **{**pipes, **options})
+        return _Command(argv, env={**self.env, **(env or {})}, cwd=self.cwd, **{**pipes, **options})
 
     def run(self, *args, code=0, env=None, timeout=150):
         """The result has `out` and `err` as text, and `stdout` as bytes. `code=None` accepts any."""
         with self.start(*args, env=env) as process:
-            try:
-                stdout, stderr = process.communicate(timeout=timeout)
-            finally:
-                process.kill()
+            stdout, stderr = process.communicate(timeout=timeout)
         result = subprocess.CompletedProcess(args, process.returncode, stdout, stderr)
         result.out, result.err = stdout.decode(errors="replace"), stderr.decode(errors="replace")
         assert "Traceback (most recent" not in result.err, result.err

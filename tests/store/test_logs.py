@@ -1,0 +1,87 @@
+import re
+import tempfile
+from pathlib import Path
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from skyhop.store import logs
+from skyhop.store.logs import LogStore
+from skyhop.store.signals import Signals
+
+seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
+
+output = st.lists(st.sampled_from([b"\n", b"\r", b"\0", b"\xff", b"word"]), max_size=30).map(b"".join)
+
+
+def opened(folder):
+    """As a server that has just started sees it."""
+    return LogStore(Path(folder), Signals()).get("cluster", "1")
+
+
+def content(log, offset=0):
+    text = b""
+    while data := log.read(offset + len(text)):
+        text += data
+    return text
+
+
+@seeded
+@given(output, st.lists(st.tuples(st.integers(0, 5), st.integers(0, 20), st.booleans()), max_size=12))
+def test_any_chunking_repeats_and_crashes_give_the_same_log(data, steps):
+    with tempfile.TemporaryDirectory() as folder:
+        log, mark = opened(folder), Path(folder, "cluster/1.mark")
+        expected = b"".join(b"> " + line for line in re.findall(rb"[^\n]*\n|[^\n]+", data))
+        for back, size, crash in steps:
+            before, start = mark.read_bytes() if mark.exists() else b"", max(0, log.offset("a") - back)
+            log.append("a", b"> ", start, data[start : start + size])
+            if crash and mark.exists():  # between the two writes
+                mark.write_bytes(before)
+                log = opened(folder)
+            assert expected.startswith(content(log))
+        log.append("a", b"> ", log.offset("a"), data[log.offset("a") :])
+        assert content(opened(folder)) == expected
+
+
+@seeded
+@given(st.lists(st.tuples(st.sampled_from("AB"), output), max_size=8))
+def test_each_line_belongs_to_one_source(writes):
+    with tempfile.TemporaryDirectory() as folder:
+        log = opened(folder)
+        for source, data in writes:
+            log.append(source, source.encode(), log.offset(source), data)
+        lines = content(log).split(b"\n")
+        for source in "AB":
+            written = b"".join(data for each, data in writes if each == source)
+            assert b"".join(line[1:] for line in lines if line[:1] == source.encode()) == written.replace(
+                b"\n", b""
+            )
+
+
+def test_tail_across_blocks(monkeypatch):
+    monkeypatch.setattr(logs, "_READ_BYTES", 7)
+
+    @seeded
+    @given(output, st.integers(1, 12))
+    def check(data, count):
+        with tempfile.TemporaryDirectory() as folder:
+            log = opened(folder)
+            log.append("a", b"", 0, data)
+            last = re.findall(rb"[^\n]*\n|[^\n]+", data)[-count:]
+            assert content(log, log.tail_offset(count)) == b"".join(last)
+
+    check()
+
+
+def test_a_gap_is_said_once(tmp_path):
+    log = opened(tmp_path)
+    log.append("a", b"> ", 0, b"sta")
+    for _ in range(2):
+        log.append("a", b"> ", 10, b"end\n")
+    assert re.fullmatch(rb"> sta\n> \[skyhop: 7 bytes of output are missing.*\]\n> end\n", content(log))
+
+
+def test_a_log_shorter_than_its_mark_is_copied_again(tmp_path):
+    opened(tmp_path).append("a", b"", 0, b"lost with the power\n")
+    (tmp_path / "cluster/1.log").write_bytes(b"lost")
+    assert (opened(tmp_path).size, opened(tmp_path).offset("a")) == (0, 0)
