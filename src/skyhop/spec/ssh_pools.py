@@ -44,10 +44,8 @@ class HostSpec:
 class _AsWritten(Text):
     """Text that YAML may take for something else, such as the password 0123."""
 
-    types = (str, int, float)
-
     def fits(self, value: object) -> bool:
-        return isinstance(value, self.types)
+        return isinstance(value, str | int | float)
 
     def convert(self, value: Any, at: Place) -> str | None:
         written = at.node.written if at.node and not isinstance(value, str) else None

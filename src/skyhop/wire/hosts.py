@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from skyhop.wire.record import Record
 from skyhop.wire.requests import Caller
@@ -30,6 +30,6 @@ class HostResult(Record):
     reason: str = ""  # why it failed
     cpus: int | None = None
     memory_gb: float | None = None
-    accelerators: dict[str, int] = {}
+    accelerators: dict[str, int] = field(default_factory=dict)
     container_engine: str | None = None
     notes: tuple[str, ...] = ()

@@ -37,6 +37,7 @@ class Result(NamedTuple):
 @dataclass(eq=False)
 class _Login:
     connection: SSHClientConnection
+    leave_tunnel: Callable[[], None] | None = None
     sessions: int = 0
     users: int = 0  # sessions, ports and tunnels
     limit: int = _MAX_SESSIONS
@@ -55,7 +56,7 @@ class Remote:
 
     def __init__(self, target: Target, connections: Connections) -> None:
         self.target = target
-        self.address = target.host  # its HostName, once connected
+        self.direct_address: str | None = None  # its HostName, once connected, unless through a proxy
         self._connections = connections
         self._logins: list[_Login] = []
         self._dialing: asyncio.Task[None] | None = None
@@ -171,7 +172,10 @@ class Remote:
                     raise Unreachable(f"Cannot start a command on {self.target.host}: {cause}.") from None
 
     def _usable(self, *, session: bool) -> _Login | None:
-        self._logins = [login for login in self._logins if not login.connection.is_closed()]
+        for login in [login for login in self._logins if login.connection.is_closed()]:
+            self._logins.remove(login)
+            if login.leave_tunnel:
+                login.leave_tunnel()
         open_ones = (login for login in self._logins if not login.retired)
         return next((login for login in open_ones if not session or login.sessions < login.limit), None)
 
@@ -202,8 +206,8 @@ class Remote:
         from skyhop.providers.remote import login, openssh
 
         route = await asyncio.to_thread(openssh.route, self.target)
-        self.address = route.host
         jump = self.target.via or route.jump
+        self.direct_address = None if jump or route.proxy_command else route.host
         if not jump:
             self._logins.append(_Login(await login.log_in(self.target, route, self._connections.pins, None)))
             return
@@ -215,7 +219,7 @@ class Remote:
         except BaseException:
             through._release(tunnel, session=False)
             raise
-        self._logins.append(_Login(connection))
+        self._logins.append(_Login(connection, partial(through._release, tunnel, session=False)))
 
     def _release(self, login: _Login, *, session: bool) -> None:
         login.users -= 1

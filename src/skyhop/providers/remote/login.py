@@ -104,8 +104,9 @@ async def _proxy(target: Target, command: str) -> AsyncIterator[socket.socket]:
     ours, theirs = socket.socketpair()
     with tempfile.TemporaryFile() as errors:
         with theirs:
+            end = theirs.fileno()
             process = await asyncio.create_subprocess_shell(
-                f"exec {command}", stdin=theirs, stdout=theirs, stderr=errors, env=env, start_new_session=True
+                f"exec {command}", stdin=end, stdout=end, stderr=errors, env=env, start_new_session=True
             )
         try:
             yield ours
@@ -154,7 +155,7 @@ async def log_in(
         if client.refused or other_kind:
             raise AccessDenied(
                 f"The host key of {target.host} has changed to {client.refused or 'another kind'}, so skyhop "
-                f"did not log in. If the host was reinstalled, delete {pin}; otherwise tell its administrator."
+                f"did not log in. If the host was reinstalled, delete {pin}; if not, tell its administrator."
             ) from None
         raise _explain(error, target, route, problems) from None
 

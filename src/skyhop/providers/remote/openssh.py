@@ -52,11 +52,25 @@ class _Config(SSHClientConfig):
         user, port = target.user or unset, target.port or unset
         super().__init__(nothing, False, False, final, _local_user(), user, target.host, port)
         self._home = home
+        self._default_user = target.default_user
+        self._in_own_block = False
         self._default_path = Path(home, ".ssh")
+
+    def _begin_host(self, option: str, args: list[str]) -> None:
+        self._in_own_block = "*" not in args
+        self._match_host(option, args)
+
+    def _set_user(self, option: str, args: list[str]) -> None:
+        if self._default_user and not self._in_own_block:
+            args.clear()
+        else:
+            self._set_string(option, args)
 
     def _set_tokens(self) -> None:
         super()._set_tokens()
         self._tokens["d"] = self._home
+        if self._default_user and not self._options.get("User"):
+            self._tokens["r"] = self._default_user
 
     def _include_from_home(self, option: str, args: list[str]) -> None:
         args[:] = [expand(pattern, self._home) for pattern in args]
@@ -65,7 +79,11 @@ class _Config(SSHClientConfig):
         self._include(option, args)
         self._percent_expand = outer
 
-    _handlers = {**SSHClientConfig._handlers, "include": ("Include", _include_from_home)}  # noqa: RUF012
+    _handlers: Any = SSHClientConfig._handlers | {
+        "host": ("Host", _begin_host),
+        "user": ("User", _set_user),
+        "include": ("Include", _include_from_home),
+    }
 
 
 def _local_user() -> str:
@@ -109,7 +127,7 @@ def route(target: Target) -> Route:
     return Route(
         host=host,
         port=port,
-        user=found.get("User") or _local_user(),
+        user=found.get("User") or target.default_user or _local_user(),
         keys=tuple(expand(key, home) for key in keys or [f"~/.ssh/{key}" for key in _DEFAULT_KEYS]),
         certificates=tuple(expand(path, home) for path in found.get("CertificateFile", ())),
         keys_only=bool(found.get("IdentitiesOnly")),
@@ -134,14 +152,13 @@ def refuse_loops(target: Target) -> None:
 def _jump(jumps: str, target: Target) -> Target:
     """The last hop of a ProxyJump, which is reached through the others."""
     hop: Target | None = None
+    shared = replace(target, identity_file=None, password=None, default_user=None)
     for text in jumps.split(","):
         parts = _JUMP.fullmatch(text.strip())
         if not parts:
             raise InvalidRequest(f"The ProxyJump of {target.host} is not [USER@]HOST[:PORT]: {text!r}.")
         port = int(parts["port"]) if parts["port"] else None
         host = parts["v6"] or parts["host"]
-        hop = replace(
-            target, host=host, port=port, user=parts["user"], identity_file=None, password=None, via=hop
-        )
+        hop = replace(shared, host=host, port=port, user=parts["user"], via=hop)
     assert hop
     return hop

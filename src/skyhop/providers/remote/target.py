@@ -19,3 +19,4 @@ class Target:
     home: str | None = None  # the user's HOME on this machine, for `~` and the default keys
     path: str | None = None  # the user's PATH, for a ProxyCommand
     via: Target | None = None  # a jump host
+    default_user: str | None = None  # unless `user` is set, or a Host block that names the host has one

@@ -1,5 +1,95 @@
-"""Routes."""
+"""Pools of machines that the user already has."""
 
-from fastapi import APIRouter
+from __future__ import annotations
 
-router = APIRouter(prefix="/api/v1")
+import asyncio
+from collections.abc import Collection
+from contextlib import suppress
+
+from fastapi import APIRouter, Request, Response
+from sqlalchemy import Connection
+
+from skyhop.control.clusters.intake import take_down
+from skyhop.providers.pools import HasPools
+from skyhop.providers.registry import Providers
+from skyhop.server.calls import CATCH_UP_S, access, body, context, reply
+from skyhop.server.context import Context
+from skyhop.spec.errors import NotSupportedError, SkyhopError
+from skyhop.store import rows
+from skyhop.store.records import Cluster
+from skyhop.wire.hosts import PoolsDownCall, PoolsUpCall
+
+router = APIRouter(prefix="/api/v1/hosts")
+
+_FORCE_LIMIT_S = 300
+_NAMED_CLUSTERS = 10
+
+
+@router.post("/up")
+async def up(request: Request) -> Response:
+    call = await body(request, PoolsUpCall)
+    _, provider = _provider(context(request).world.providers)
+    return reply(await provider.add_pools(access(call.caller), call.file, call.folder, call.pool))
+
+
+@router.post("/down")
+async def down(request: Request) -> Response:
+    call, ctx = await body(request, PoolsDownCall), context(request)
+    name, provider = _provider(ctx.world.providers)
+    pools, given = provider.pools_in_use(call.pool), access(call.caller)
+    places = {(name, pool) for pool in pools}
+    found = await ctx.world.db.run(lambda db: _clusters_at(db, places))
+    await ctx.clusters.catch_up([cluster.id for cluster in found], CATCH_UP_S)
+    if call.force:
+        await _evict(ctx, places)
+    if found := await ctx.world.db.run(lambda db: _clusters_at(db, places)):
+        names = ", ".join(cluster.name for cluster in found[:_NAMED_CLUSTERS])
+        more = f" and {len(found) - _NAMED_CLUSTERS} more" * (len(found) > _NAMED_CLUSTERS)
+        advice = "Take them down first, or add --force."
+        if call.force:
+            advice = "Cancel any managed jobs there; `skyhop why CLUSTER` says what else holds one up."
+        raise SkyhopError(f"These clusters are still in the pool: {names}{more}. {advice}")
+    removed = await asyncio.gather(*(provider.remove_pool(given, pool) for pool in pools))
+    return reply([result for results in removed for result in results])
+
+
+def _provider(providers: Providers) -> tuple[str, HasPools]:
+    for name in providers.names:
+        with suppress(NotSupportedError):
+            if isinstance(provider := providers[name], HasPools):
+                return name, provider
+    raise NotSupportedError("No back end has pools of hosts. Reinstall skyhop.")
+
+
+def _clusters_at(db: Connection, places: Collection[tuple[str, str]]) -> list[Cluster]:
+    return [
+        cluster
+        for cluster in rows.find_clusters(db)
+        if cluster.plan and (cluster.plan.choice.offer.provider, cluster.plan.choice.offer.region) in places
+    ]
+
+
+async def _evict(ctx: Context, places: Collection[tuple[str, str]]) -> None:
+    """Jobs get their grace and logs are copied. Then a purge, so that a dead host holds nothing up."""
+
+    def mark(db: Connection) -> list[str]:
+        found = _clusters_at(db, places)
+        for cluster in found:
+            take_down(cluster, ctx.world.clock())
+            rows.save_cluster(db, cluster)
+        return [cluster.id for cluster in found]
+
+    def have_ended(db: Connection) -> bool:
+        left = [found for each in ids if (found := rows.cluster(db, each)) and found.ended_at is None]
+        for cluster in left:
+            cluster.purged |= cluster.plan is None
+            rows.save_cluster(db, cluster)
+        return not left
+
+    ids = await ctx.world.db.run(mark)
+    for cluster_id in ids:
+        ctx.clusters.wake(cluster_id)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_FORCE_LIMIT_S):
+            while not await ctx.world.db.run(have_ended):
+                await asyncio.sleep(0.2)

@@ -1,0 +1,159 @@
+"""A node as a Docker or Podman container on a host."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import json
+import re
+import shlex
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from skyhop.node.boot import Boot
+from skyhop.placement.plan import Access, RegistryLogin
+from skyhop.providers.remote.connections import Remote
+from skyhop.spec.config import get_nested
+from skyhop.spec.errors import AccessDenied, InvalidRequest, NoCapacity, ProviderError
+from skyhop.spec.types import ResourceSpec
+
+ROOT = "/tmp/.skyhop"  # inside the container, where any user can write
+ENGINE_PATIENCE_S = 30
+_RETRY_S = 2
+_HUB = ("docker.io", "index.docker.io", "registry-1.docker.io")
+_OURS = ("--rm", "--name", "--entrypoint", "--restart", "-d", "--detach", "-t", "--tty", "-it", "-ti")
+_NOT_UP = re.compile(r"daemon running|cannot connect to|connection refused|failed to connect", re.IGNORECASE)
+_REFUSED = re.compile(r"denied|unauthorized|authentication|auth credentials|not found|unknown|invalid", re.I)
+
+
+@dataclass(frozen=True)
+class Container:
+    engine: str
+    name: str
+    image: str
+    memory_mb: int
+    maker: str  # of its GPUs: NVIDIA, AMD, or empty
+    options: Sequence[str] = ()
+    mount_points: Sequence[str] = ()
+    login: RegistryLogin | None = field(default=None, repr=False)
+
+    def arguments(self, boot: Boot) -> list[str]:
+        """What follows `create`, but for NVIDIA's devices, which the host chooses."""
+        given = {word.partition("=")[0] for word in self.options}
+        words = ["--name", self.name, "--shm-size", f"{max(64, self.memory_mb)}m"]
+        if not given & {"--net", "--network"}:
+            words += ["--network", "host"]
+        if self.maker == "AMD":
+            group = "keep-groups" if self.engine == "podman" else "video"
+            words += ["--device", "/dev/kfd", "--device", "/dev/dri", "--group-add", group]
+        # CUDA images ask for every device, and get them where NVIDIA's runtime is the default.
+        env = boot.env if self.maker == "NVIDIA" else {**boot.env, "NVIDIA_VISIBLE_DEVICES": "void"}
+        for name, value in env.items():
+            words += ["--env", f"{name}={value}"]
+        return [*words, *self.options, "--entrypoint", boot.argv[0], self.image, *boot.argv[1:]]
+
+    @property
+    def is_floating(self) -> bool:
+        """Its tag is expected to move, so it is pulled even if the host has it."""
+        last = self.image.rpartition("/")[2]
+        return "@" not in last and last.partition(":")[2] in ("", "latest")
+
+    def credentials(self) -> str | None:
+        """The content of a config.json. Without a password, the host's own login is used."""
+        if not self.login or not self.login.password:
+            return None
+        server = _server(self.login).partition("/")[0] or _HUB[0]
+        if server in _HUB:
+            server = "https://index.docker.io/v1/" if self.engine == "docker" else _HUB[0]
+        auth = base64.b64encode(f"{self.login.username}:{self.login.password}".encode()).decode()
+        return json.dumps({"auths": {server: {"auth": auth}}})
+
+
+def exec_prefix(engine: str, name: str, *, tty: bool) -> list[str]:
+    return [engine, "exec", "-i", *(("-t", "--env", "TERM", "--detach-keys", "ctrl-^,ctrl-_") * tty), name]
+
+
+def named_image(resources: ResourceSpec, region: str | None = None) -> str | None:
+    named = resources.image_id
+    if isinstance(named, dict):
+        named = named.get(region or "") or named.get("docker") or named.get("*")
+    return named.removeprefix("docker:") if named and not named.startswith("skypilot:") else None
+
+
+def full_name(image: str, login: RegistryLogin | None, engine: str) -> str:
+    """With the login's server, or for Podman with Docker Hub, in front of a name that has no registry."""
+    if not re.fullmatch(r"[A-Za-z0-9][\w.:/@+-]{0,511}", image, re.ASCII):
+        raise InvalidRequest(f"{image!r} is not the name of an image. Correct the task's image_id.")
+    first, slash, _ = image.partition("/")
+    if slash and (first == "localhost" or "." in first or ":" in first):
+        return image
+    if login and _server(login) and _server(login).partition("/")[0] not in _HUB:
+        return full_name(f"{_server(login)}/{image}", None, engine)
+    return f"docker.io/{image}" if engine == "podman" else image
+
+
+def _server(login: RegistryLogin) -> str:
+    return re.sub(r"^https?://", "", login.server).strip("/")
+
+
+def run_options(access: Access) -> list[str]:
+    key = ("docker", "run_options")
+    given = get_nested(access.overrides, key, None)
+    given = get_nested(access.config, key, ()) if given is None else given
+    try:
+        words = [
+            word for text in ([given] if isinstance(given, str) else given) for word in shlex.split(text)
+        ]
+    except ValueError as error:
+        raise InvalidRequest(f"docker.run_options cannot be split into words: {error}. Correct it.") from None
+    for word in words:
+        if word.partition("=")[0] in _OURS:
+            raise InvalidRequest(
+                f"docker.run_options cannot have {word.partition('=')[0]}, because skyhop starts and removes "
+                "the container itself. Remove it."
+            )
+    return words
+
+
+async def wait_for_engine(remote: Remote, engine: str, waiting: Callable[[str], None]) -> None:
+    """Each try is a new login, because only that picks up a group that the user has just joined."""
+    host, deadline = remote.target.host, time.monotonic() + ENGINE_PATIENCE_S
+    while (result := await remote.run(f"{engine} version", timeout_s=60)).code:
+        said = " ".join(result.stderr.decode(errors="replace").split())[:400]
+        denied = "permission denied" in said.lower()
+        if not denied and not _NOT_UP.search(said):
+            raise NoCapacity(f"{engine} does not work on {host}: {said}")
+        if time.monotonic() < deadline:
+            waiting(f"Waiting for {'access to ' * denied}the {engine} daemon on {host}")
+            await asyncio.sleep(_RETRY_S)
+            remote.renew()
+        elif denied:
+            raise AccessDenied(
+                f"After {ENGINE_PATIENCE_S} s, your user on {host} still may not use {engine}. "
+                f"Have it added to the docker group. The error was: {said}"
+            )
+        else:
+            raise NoCapacity(
+                f"After {ENGINE_PATIENCE_S} s, the {engine} daemon on {host} still does not answer. "
+                f"Start it. The error was: {said}"
+            )
+
+
+def failure(text: str, image: str, host: str) -> ProviderError:
+    """From the keeper's line: the step that failed, and what the engine said."""
+    step, _, said = text.strip().partition(" ")
+    if step == "pull" and _REFUSED.search(said):
+        return InvalidRequest(
+            f"{host} cannot pull the image {image}. Check its name and, if it is private, the "
+            f"SKYPILOT_DOCKER_* secrets. The error was: {said}"
+        )
+    if step == "pull":
+        return NoCapacity(f"{host} cannot pull the image {image}: {said}")
+    if re.search(r"device driver|CDI device|nvidia-container", said):
+        advice = "GPUs in containers need the NVIDIA Container Toolkit on the host."
+    elif re.search(r"executable file.* not found", said):
+        advice = "The image needs `sh`."
+    else:
+        advice = "Check the image and docker.run_options."
+    return InvalidRequest(f"{host} cannot {step} a container of {image}. {advice} The error was: {said}")

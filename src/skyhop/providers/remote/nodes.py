@@ -1,0 +1,137 @@
+"""The nodes on a host: their names, the scripts that change them, and how the host reports them. Pure."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from skyhop.node.boot import SHUTDOWN_GRACE_S, Boot
+from skyhop.providers.remote.containers import ROOT, Container
+from skyhop.providers.remote.scripts import script, variables
+from skyhop.providers.remote.survey import Hardware
+
+HALT_LIMIT_S = SHUTDOWN_GRACE_S + 5
+NO_ROOM = 3  # the exit code of a start whose claim failed
+
+
+class NodeName(NamedTuple):
+    installation: str
+    cluster_id: str
+    generation: int
+    rank: int
+
+    def __str__(self) -> str:
+        return ".".join(map(str, self))
+
+    @classmethod
+    def parse(cls, text: str) -> NodeName:
+        installation, _, rest = text.partition(".")
+        cluster_id, generation, rank = rest.rsplit(".", 2)
+        return cls(installation, cluster_id, int(generation), int(rank))
+
+
+@dataclass(frozen=True)
+class Claim:
+    millicpus: int
+    memory_mb: int
+    devices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Seen:
+    uid: str
+    state: str  # pending, running, exited, rebooted or failed
+    claim: Claim
+    text: str = ""  # why it is pending, or failed
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in ("pending", "running")
+
+
+@dataclass(frozen=True)
+class NodeSpec:
+    name: NodeName
+    claim: Claim  # with the devices that it would like
+    devices: Sequence[str]  # all that would do
+    boot: Boot
+    container: Container | None = None
+
+
+def read_line(line: str) -> tuple[NodeName, Seen] | None:
+    """None for a folder that is not a node's."""
+    try:
+        name, uid, state, cpus, memory, devices, text = line.split(" ", 6)
+        claim = Claim(int(cpus), int(memory), () if devices == "-" else tuple(devices.split(",")))
+        return NodeName.parse(name), Seen(uid, state, claim, text)
+    except ValueError:
+        return None
+
+
+def watch_script(host: Hardware) -> str:
+    return variables(base=host.folder) + script("state.sh") + "watch"
+
+
+def start_script(host: Hardware, node: NodeSpec, uid: str, *, again: bool) -> str:
+    claim = node.claim
+    settings = variables(
+        all_cpus=host.cpus * 1000,
+        all_memory=host.memory_mb,
+        contained="yes" if node.container else "",
+        keeper_script=_keeper_script(node),
+    )
+    words = (
+        node.name,
+        uid,
+        "again" if again else "new",
+        claim.millicpus,
+        claim.memory_mb,
+        len(claim.devices),
+    )
+    devices = dict.fromkeys((*claim.devices, *node.devices))
+    credentials = node.container and node.container.credentials()
+    settings += variables(credentials=credentials or "")
+    return _lifecycle(host) + settings + shlex.join(["raise", *map(str, words), *devices])
+
+
+def _keeper_script(node: NodeSpec) -> str:
+    text, boot, container = script("state.sh", "keeper.sh"), node.boot, node.container
+    if container is None:
+        # CUDA's own order puts the fastest device first; claims use nvidia-smi's.
+        env = [f"{name}={value}" for name, value in {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", **boot.env}.items()]
+        return text + shlex.join(["keep_process", *env, *boot.argv]) + "\n"
+    text += variables(
+        engine=container.engine,
+        container=container.name,
+        image=container.image,
+        maker=container.maker,
+        floating="yes" if container.is_floating else "",
+    )
+    supply = shlex.join(["supply", *container.mount_points]) if container.mount_points else ":"
+    text += f"make_mount_points() {{ {supply}; }}\n"
+    return text + shlex.join(["keep_container", *container.arguments(boot)]) + "\n"
+
+
+def stop_script(host: Hardware, name: NodeName) -> str:
+    return _lifecycle(host) + shlex.join(["stop", str(name)])
+
+
+def remove_script(host: Hardware, prefix: Sequence[object], ranks: Collection[int] | None = None) -> str:
+    """`prefix` is the first parts of the nodes' names."""
+    stem = shlex.quote(f"{host.folder}/{'.'.join(map(str, prefix))}.")
+    folders = [f"{stem}*"] if ranks is None else [f"{stem}{rank}" for rank in ranks]
+    return _lifecycle(host) + " ".join(["remove", *folders])
+
+
+def report_script(host: Hardware, name: NodeName) -> str:
+    """The journal too, for a supervisor that was killed before it could report."""
+    return (
+        f"cd {shlex.quote(f'{host.folder}/{name}')} || exit 0; cat report; echo; cat node/journal\n"
+        f'read -r engine name <container && "$engine" cp "$name:{ROOT}/journal" - | tar -xOf -; exit 0'
+    )
+
+
+def _lifecycle(host: Hardware) -> str:
+    return variables(base=host.folder, grace=HALT_LIMIT_S) + script("state.sh", "lifecycle.sh")

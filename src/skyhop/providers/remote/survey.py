@@ -1,0 +1,98 @@
+"""Finds out what a host has."""
+
+from __future__ import annotations
+
+import csv
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from skyhop.providers.remote.connections import Remote
+from skyhop.providers.remote.scripts import script
+from skyhop.spec.errors import InvalidRequest
+
+_FOLDER = ".skyhop-nodes"
+
+
+class Hardware(Struct, frozen=True, omit_defaults=True):
+    """Stored, with a pool and with each plan."""
+
+    folder: str  # skyhop's, for this host alone even if its home is shared
+    address: str  # for the other hosts
+    cpus: int
+    memory_mb: int
+    gpus: dict[str, tuple[str, ...]] = {}  # device ids by canonical name
+    engine: str | None = None
+    amd: bool = False
+
+
+@dataclass(frozen=True)
+class Survey:
+    hardware: Hardware
+    boot_id: str  # tells two names of one host from two hosts
+    notes: Sequence[str]
+
+
+async def survey(remote: Remote) -> Survey:
+    result = await remote.run(script("survey.sh"), timeout_s=75)
+    return read_survey(result.stdout.decode(errors="replace"), remote.target.host)
+
+
+def read_survey(output: str, host: str) -> Survey:
+    said: defaultdict[str, list[str]] = defaultdict(list)
+    for line in output.splitlines():
+        key, _, value = line.partition(" ")
+        said[key].append(value.strip())
+    one = defaultdict(str, {key: values[0] for key, values in said.items()})
+    if one["system"] != "Linux":
+        raise InvalidRequest(f"{host} runs {one['system'] or 'an unknown system'}, and hosts must run Linux.")
+    if said["missing"]:
+        raise InvalidRequest(f"{host} lacks {', '.join(said['missing'])}. Install util-linux and coreutils.")
+    if one["read_only"] or not one["home"].startswith("/"):
+        raise InvalidRequest(f"The home folder {one['home']} on {host} cannot be written. Use another user.")
+    if not (one["cpus"].isdigit() and one["memory_kb"].isdigit()):
+        raise InvalidRequest(f"{host} does not tell its CPUs and memory. Check that /proc is mounted.")
+    nvidia = [found.groups() for line in said["nvidia"] if (found := re.fullmatch(r"(\d+), *(.+)", line))]
+    amd = [] if nvidia else list(_amd_cards(said["rocm"]))
+    notes = []
+    if problems := [line for line in said["nvidia"] if line and not line[0].isdigit()]:
+        notes.append(f"nvidia-smi says: {problems[0][:300]}")
+    if one["kills_at_logout"]:
+        notes.append("It ends a user's processes at logout, jobs too. Run `loginctl enable-linger` there.")
+    name = re.sub(r"[^\w-]", "_", one["name"].partition(".")[0], flags=re.ASCII)[:40]
+    machine = hashlib.sha256(one["machine"].encode()).hexdigest()[:8]
+    hardware = Hardware(
+        folder=f"{one['home'].rstrip('/')}/{_FOLDER}/{name}-{machine}",
+        # A tunnel arrives on loopback, which is no use to other hosts.
+        address=next((each for each in said["address"] if not each.startswith(("127.", "::1"))), "127.0.0.1"),
+        cpus=int(one["cpus"]),
+        memory_mb=int(one["memory_kb"]) // 1024,
+        gpus=_by_name(nvidia or amd),
+        engine=one["engine"] or None,
+        amd=bool(amd),
+    )
+    return Survey(hardware, one["boot"], notes)
+
+
+def _amd_cards(lines: Sequence[str]) -> Iterator[tuple[str, str]]:
+    column = None
+    for row in csv.reader(lines):
+        if "card series" in (titles := [cell.lower() for cell in row]):
+            column = titles.index("card series")
+        elif column and len(row) > column and (card := re.fullmatch(r"card(\d+)", row[0])):
+            yield card[1], row[column]
+
+
+def _by_name(cards: Sequence[Sequence[str]]) -> dict[str, tuple[str, ...]]:
+    found: dict[str, tuple[str, ...]] = {}
+    for index, product in cards:
+        # The same names as on Kubernetes, so that one task file fits both.
+        from skyhop.providers.kubernetes.accelerators import product_name
+
+        name = product_name(product) or "GPU"
+        found[name] = (*found.get(name, ()), index)
+    return found

@@ -1,0 +1,111 @@
+"""A prepared plan as nodes on hosts. Pure."""
+
+from __future__ import annotations
+
+import posixpath
+from functools import cached_property
+from typing import Any
+
+from skyhop.node.boot import boot
+from skyhop.placement.plan import ClusterPlan
+from skyhop.providers.base import NodeState, Phase
+from skyhop.providers.remote import containers
+from skyhop.providers.remote.containers import Container
+from skyhop.providers.remote.nodes import Claim, NodeName, NodeSpec, Seen
+from skyhop.providers.ssh.packing import Need
+from skyhop.providers.ssh.records import Pins, PoolHost
+
+
+def image_of(plan: ClusterPlan) -> str | None:
+    return containers.named_image(plan.choice.resources, plan.choice.offer.region)
+
+
+def need_of(plan: ClusterPlan) -> Need:
+    return Need.of(plan.choice, container=image_of(plan) is not None)
+
+
+def nodes_of(plan: ClusterPlan) -> list[Node]:
+    pins = Pins.of(plan)
+    return [Node(plan, pins, rank) for rank in range(plan.num_nodes)]
+
+
+class Node:
+    def __init__(self, plan: ClusterPlan, pins: Pins, rank: int) -> None:
+        self.name = NodeName(plan.installation, plan.cluster_id, plan.generation, rank)
+        self.host: PoolHost = pins.hosts[rank]
+        self.folder = f"{self.host.hardware.folder}/{self.name}"
+        self.home = f"{self.folder}/home"
+        self.image = image_of(plan)
+        self.root = containers.ROOT if self.image else f"{self.folder}/node"
+        self._plan = plan
+        self._pins = pins
+
+    @cached_property
+    def container(self) -> Container | None:
+        plan, hardware = self._plan, self.host.hardware
+        if not self.image or not hardware.engine:
+            return None
+        paths = (
+            point.path if point.is_folder else posixpath.dirname(point.path) for point in plan.mount_points
+        )
+        return Container(
+            engine=hardware.engine,
+            name=f"skyhop-{plan.node_name(self.name.rank)}",
+            image=containers.full_name(self.image, plan.registry_login, hardware.engine),
+            memory_mb=need_of(plan).memory_mb,
+            maker="" if not plan.choice.accelerator_count else "AMD" if hardware.amd else "NVIDIA",
+            options=containers.run_options(plan.access),
+            mount_points=tuple(paths),
+            login=plan.registry_login,
+        )
+
+    def spec(self) -> NodeSpec:
+        need, rank = need_of(self._plan), self.name.rank
+        # A worker can see the head's folder only where homes are shared. Elsewhere it idles by itself.
+        leader = Node(self._plan, self._pins, 0).root if rank and not self.image else None
+        return NodeSpec(
+            self.name,
+            Claim(need.millicpus, need.memory_mb, self._pins.devices[rank]),
+            self.host.hardware.gpus.get(need.accelerator or "", ()),
+            boot(
+                self.root, cpus=self._plan.choice.cpus, home=None if self.image else self.home, leader=leader
+            ),
+            self.container,
+        )
+
+    def rendered(self) -> dict[str, Any]:
+        spec = self.spec()
+        found = {
+            "node": self._plan.node_name(self.name.rank),
+            "host": self.host.login.name,
+            "folder": self.folder,
+            "cpus": spec.claim.millicpus / 1000,
+            "memory_mb": spec.claim.memory_mb,
+            "devices": list(spec.claim.devices),
+        }
+        if spec.container:
+            found["container"] = [spec.container.engine, "create", *spec.container.arguments(spec.boot)]
+        return found
+
+    def command(self, *, tty: bool) -> list[str]:
+        """What runs the words after it on the node."""
+        if self.container:
+            return containers.exec_prefix(self.container.engine, self.container.name, tty=tty)
+        enter = 'cd "$1" && export SKYHOP_NODE_ROOT="$2" && shift 2 && exec "$@"'
+        return ["sh", "-c", enter, "skyhop", self.home, self.root]
+
+    def state(self, seen: Seen) -> NodeState:
+        where = (self.root, self.host.hardware.address)
+        if seen.is_live:
+            return NodeState(seen.uid, Phase(seen.state), *where, reason=seen.text)
+        if seen.state == "failed":
+            failure = containers.failure(seen.text, self.image or "", self.host.login.name)
+            return NodeState(seen.uid, Phase.EXITED, *where, reason=str(failure), failure=failure)
+        rebooted = f"its host {self.host.login.name} was rebooted"
+        ended = f"its {'container' if self.image else 'supervisor'} ended"
+        return NodeState(
+            seen.uid, Phase.EXITED, *where, reason=rebooted if seen.state == "rebooted" else ended
+        )
+
+    def silent(self, uid: str, reason: str) -> NodeState:
+        return NodeState(uid, Phase.SILENT, self.root, self.host.hardware.address, reason)

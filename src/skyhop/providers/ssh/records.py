@@ -1,0 +1,114 @@
+"""What `ssh up` found, as it is stored. No password is."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from functools import lru_cache
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from skyhop.placement.plan import Access, ClusterPlan
+from skyhop.providers.remote import Target
+from skyhop.providers.remote.survey import Hardware
+from skyhop.spec.errors import AccessDenied, InvalidRequest, SkyhopError
+
+
+class Login(Struct, frozen=True, omit_defaults=True):
+    name: str  # unique in its pool
+    host: str
+    pool: str
+    port: int | None = None
+    user: str | None = None
+    identity_file: str | None = None
+    password_in: str | None = None  # the pools file, if that has a password for it
+
+    def target(self, access: Access) -> Target:
+        return Target(
+            self.host,
+            self.port,
+            identity_file=self.identity_file,
+            password=self._password(),
+            config_files=("~/.ssh/config", "/etc/ssh/ssh_config"),
+            agent=access.env.get("SSH_AUTH_SOCK"),
+            home=access.env.get("HOME"),
+            path=access.env.get("PATH"),
+            default_user=self.user,
+        )
+
+    def _password(self) -> str | None:
+        """None if the file has gone: it is often there only for sudo, and a key may work."""
+        if not self.password_in:
+            return None
+        try:
+            changed = os.stat(self.password_in).st_mtime_ns
+            return _passwords(self.password_in, changed).get((self.pool, self.name))
+        except (OSError, SkyhopError):
+            return None
+
+
+@lru_cache(maxsize=8)
+def _passwords(path: str, _changed: int) -> dict[tuple[str, str], str | None]:
+    from skyhop.spec.ssh_pools import load_pools
+
+    return {(pool, host.name): host.password for pool, hosts in load_pools(path)[0].items() for host in hosts}
+
+
+class PoolHost(Struct, frozen=True):
+    login: Login
+    hardware: Hardware
+
+    @property
+    def key(self) -> str:
+        """The same for a host that is in two pools."""
+        parts = (self.login.name, self.login.user, self.hardware.folder)
+        return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:16]
+
+
+class Pins(Struct, frozen=True, omit_defaults=True):
+    """A plan's `pinned`. It names its hosts in full, so that a cluster outlives changes to its pool."""
+
+    hosts: tuple[PoolHost, ...]  # by rank
+    devices: tuple[tuple[str, ...], ...]  # those that were free; the host gives others if they no longer are
+
+    @classmethod
+    def of(cls, plan: ClusterPlan) -> Pins:
+        return msgspec.convert(plan.pinned, cls)
+
+
+Pools = dict[str, tuple[PoolHost, ...]]
+
+
+class PoolStore:
+    def __init__(self, state_dir: Path) -> None:
+        self._path = state_dir / "pools.json"
+        self._pools: Pools | None = None
+
+    def all(self) -> Pools:
+        if self._pools is None:
+            try:
+                self._pools = msgspec.json.decode(self._path.read_bytes(), type=Pools)
+            except FileNotFoundError:
+                self._pools = {}
+            except (OSError, msgspec.MsgspecError) as error:
+                raise InvalidRequest(
+                    f"{self._path} cannot be read: {error}. Delete it, and run `skyhop ssh up` again."
+                ) from None
+        return self._pools
+
+    def put(self, name: str, hosts: tuple[PoolHost, ...]) -> None:
+        """With no hosts, the pool is forgotten."""
+        pools = {pool: kept for pool, kept in {**self.all(), name: hosts}.items() if kept}
+        draft = self._path.with_suffix(".part")
+        try:
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with open(draft, "wb") as file:
+                file.write(msgspec.json.encode(pools))
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, self._path)
+        except OSError as error:
+            raise AccessDenied(f"Cannot write {self._path}: {error.strerror}.") from None
+        self._pools = pools
