@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import hmac
 import re
 
+from skyhop.node.boot import script
 from skyhop.node.driver import Driver
-from skyhop.providers.base import Provider
+from skyhop.node.shell import quote, write_file
+from skyhop.placement.plan import ClusterPlan
+from skyhop.providers.base import Provider, SharesMachine, is_confined
 from skyhop.store.records import Cluster
+
+_PROBE = b"PATH=$PATH:/usr/sbin:/sbin:/usr/local/sbin; command -v sshd && command -v ssh"
+# Below Kubernetes' node ports and the ports that kernels hand out.
+_PORTS = range(20000, 29500)
+_HOST_KEY_ALIAS = "skyhop-peer"
 
 
 def is_needed_by(script: str) -> bool:
@@ -15,4 +24,74 @@ def is_needed_by(script: str) -> bool:
 
 async def introduce(driver: Driver, cluster: Cluster, provider: Provider, rank: int) -> str:
     """Let this node and its peers reach each other. Returns a warning if they cannot. Safe to repeat."""
-    return "This task seems to need SSH between its nodes, which they do not have."
+    if (await driver.run(_PROBE)).code:
+        return _warning(
+            "sshd or ssh is not installed there. Use an image with openssh-server and openssh-client"
+        )
+    plan = cluster.plan
+    assert plan is not None
+    if not cluster.secret or not all(cluster.node_ips.get(each) for each in range(plan.num_nodes)):
+        return _warning("their addresses are not known")
+    settings = {
+        "address": cluster.node_ips[rank],
+        "port": str(_port(cluster, rank)),
+        "confined": "yes" * is_confined(provider, plan.choice.resources),
+        "shared": "yes" * isinstance(provider, SharesMachine),
+    }
+    text = b'dir=$root/ssh mask=$(umask); umask 077; mkdir -p "$dir" || exit\n'
+    text += b"".join(b"%s=%s\n" % (name.encode(), quote(value)) for name, value in settings.items())
+    for name, content in _files(cluster, plan).items():
+        # Whole or not at all, because a job may be using them.
+        text += write_file(b'"$dir/part"', content) + b'mv "$dir/part" "$dir/%s"\n' % name.encode()
+    reply = await driver.run(text + script("peers.sh").encode())
+    said = " ".join(reply.output[-400:].decode(errors="replace").split()).rstrip(".")
+    return _warning(said or "a node's disk may be full") if reply.code else ""
+
+
+def _warning(cause: str) -> str:
+    return f"This task seems to need SSH between its nodes, which they do not have: {cause}."
+
+
+def _files(cluster: Cluster, plan: ClusterPlan) -> dict[str, str]:
+    key, public_key = _key_pair(_derive(cluster, "user key"))
+    host_key, public_host_key = _key_pair(_derive(cluster, "host key"))
+    nodes = [(rank, plan.node_name(rank), cluster.node_ips[rank]) for rank in range(plan.num_nodes)]
+    hosts = [f"Host {ip} {name}\nHostName {ip}\nPort {_port(cluster, rank)}\n" for rank, name, ip in nodes]
+    # peers.sh adds the options that hold paths to this last block.
+    hosts.append(
+        f"Host {' '.join(f'{ip} {name}' for _, name, ip in nodes)}\nHostKeyAlias {_HOST_KEY_ALIAS}\n"
+        "CheckHostIP no\nIdentitiesOnly yes\nBatchMode yes\nProxyCommand none\nControlPath none\n"
+    )
+    return {
+        "key": key,
+        "authorized_keys": f"{public_key}\n",
+        "host_key": host_key,
+        "known_hosts": f"{_HOST_KEY_ALIAS} {public_host_key}\n",
+        "hosts": "".join(hosts),
+    }
+
+
+def _derive(cluster: Cluster, purpose: str) -> bytes:
+    return hmac.digest(cluster.secret.encode(), f"peers: {purpose}".encode(), "sha256")
+
+
+def _port(cluster: Cluster, rank: int) -> int:
+    """It differs by cluster and by rank, because nodes may share a network stack."""
+    return _PORTS[(int.from_bytes(_derive(cluster, "port")) + rank) % len(_PORTS)]
+
+
+def _key_pair(seed: bytes) -> tuple[str, str]:
+    # Imported here, so that a server which never needs it stays small.
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+    from cryptography.hazmat.primitives.serialization import (
+        Encoding,
+        NoEncryption,
+        PrivateFormat,
+        PublicFormat,
+    )
+
+    key = Ed25519PrivateKey.from_private_bytes(seed)
+    return (
+        key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()).decode(),
+        key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode(),
+    )

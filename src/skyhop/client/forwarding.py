@@ -1,0 +1,112 @@
+"""Local ports that lead to a node's."""
+
+from __future__ import annotations
+
+import errno
+import re
+import selectors
+import socket
+import struct
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+
+from skyhop.client.notices import say
+from skyhop.client.tunnels import Tunnel
+from skyhop.spec.errors import ClusterDoesNotExist, InvalidTaskError, SkyhopError
+from skyhop.wire.tunnels import Hold, Kind, Port
+
+
+def parse_ports(text: str) -> tuple[int, int]:
+    """The local port, where 0 is any free one, and the node's."""
+    if found := re.fullmatch(r"(?:(\d{0,5}):)?(\d{1,5})", text, re.ASCII):
+        remote = int(found[2])
+        local = remote if found[1] is None else int(found[1] or 0)
+        if local < 65536 and 0 < remote < 65536:
+            return local, remote
+    raise InvalidTaskError(
+        f"{text!r} is not a port. Use PORT, LOCAL:REMOTE, or :REMOTE for any free local port, up to 65535."
+    )
+
+
+def listen(address: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        return socket.create_server((address, port), family=family, backlog=128)
+    except (OSError, TypeError) as error:
+        cause = {errno.EADDRINUSE: "it is in use", errno.EACCES: "that needs more rights"}.get(
+            getattr(error, "errno", None) or 0
+        )
+        raise InvalidTaskError(
+            f"Cannot listen on port {port} of {address}: {cause}. Choose another with LOCAL:REMOTE."
+            if cause
+            else f"Cannot listen on {address!r}. Give --address one of this machine's addresses."
+        ) from None
+
+
+class Forwarder:
+    """Each connection gets a tunnel of its own, so new ones work after the server has restarted."""
+
+    def __init__(self, cluster: str, node: int) -> None:
+        self._cluster, self._node = cluster, node
+        self._hold = Tunnel.open(cluster, node, Hold())
+        self._holding = threading.Lock()
+        self._gone: SkyhopError | None = None
+
+    def serve(self, listeners: Mapping[socket.socket, int]) -> None:
+        """Until a connection finds that the cluster is gone."""
+        with selectors.DefaultSelector() as selector:
+            for listener, port in listeners.items():
+                selector.register(listener, selectors.EVENT_READ, (listener, port))
+            while self._gone is None:
+                for key, _ in selector.select(timeout=1):
+                    listener, port = key.data
+                    with suppress(ConnectionError):
+                        connection, _ = listener.accept()
+                        threading.Thread(target=self._carry, args=[connection, port], daemon=True).start()
+        raise self._gone
+
+    def _carry(self, connection: socket.socket, port: int) -> None:
+        with connection, suppress(OSError):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            try:
+                with self._holding:
+                    if self._hold.ended.is_set():
+                        self._hold.close()
+                        self._hold = Tunnel.open(self._cluster, self._node, Hold())
+                with Tunnel.open(self._cluster, self._node, Port(port)) as tunnel:
+                    _splice(connection, tunnel)
+            except SkyhopError as error:
+                if isinstance(error, ClusterDoesNotExist):
+                    self._gone = error
+                else:
+                    say(f"Port {port}: {error}")
+                # A reset, so that a reply which was cut short is not taken for a whole one.
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+def _splice(connection: socket.socket, tunnel: Tunnel) -> None:
+    def feed() -> None:
+        with suppress(OSError):
+            tunnel.feed(connection.recv)
+            return
+        was_reset.set()
+        tunnel.close()
+
+    was_reset = threading.Event()
+    feeder = threading.Thread(target=feed, daemon=True)
+    feeder.start()
+    try:
+        for kind, data in tunnel.output():
+            if kind == Kind.EOF:
+                connection.shutdown(socket.SHUT_WR)
+            else:
+                connection.sendall(data)
+    except SkyhopError:
+        if not was_reset.is_set():
+            raise
+    finally:
+        tunnel.close()
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_RD)
+        feeder.join()

@@ -1,0 +1,24 @@
+#!/bin/sh
+# Starts a user's shell or command, as the folder $2 describes it. login.sh made the folder, and watches it.
+# shellcheck disable=SC1091
+
+skyhop_root=$1
+echo $$ >"$2/pid" || exit 255
+{ read -r HOME; read -r _; read -r skyhop_devices; } <"$skyhop_root/ready"
+SHELL=$(command -v bash || command -v sh)
+PATH=$PATH:$skyhop_root/bin
+[ ! -d "$skyhop_root/ssh/bin" ] || PATH=$skyhop_root/ssh/bin:$PATH
+[ -w "${TMPDIR:-/tmp}" ] || export TMPDIR="$skyhop_root/tmp"
+CUDA_VISIBLE_DEVICES=
+for skyhop_device in $skyhop_devices; do
+    CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:+$CUDA_VISIBLE_DEVICES,}$skyhop_device
+done
+[ -n "${USER:-}" ] || USER=$(id -un 2>/dev/null)
+export HOME SHELL PATH CUDA_VISIBLE_DEVICES USER
+cd "$HOME" || exit 255
+
+# Sets the client's variables, the terminal's size and the shell's arguments.
+. "$2/request"
+# Not a login shell, because /etc/profile would replace the image's PATH.
+case $#$SHELL in [!0]*/bash) set -- --norc "$@" ;; esac
+exec "$SHELL" "$@"

@@ -1,0 +1,1 @@
+"""Shells, ports and SSH, bridged to a provider's `exec` and `forward`."""

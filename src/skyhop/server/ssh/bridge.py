@@ -1,0 +1,181 @@
+"""The SSH server behind `ssh CLUSTER`. Whoever reached the API is already known, so it asks for no key."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+
+import asyncssh
+from asyncssh.scp import run_scp_server
+
+from skyhop.node.channel import Stream
+from skyhop.providers.process import SocketStream
+from skyhop.server.ssh.relay import Client, copy, first, splice
+from skyhop.server.ssh.sftp import NodeFiles
+from skyhop.server.ssh.visit import Visit
+from skyhop.spec.errors import SkyhopError, Unreachable
+from skyhop.wire.tunnels import CHUNK_BYTES, Control, Resize, Shell, Signal
+
+_LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+# What `scp -O` runs at the far end. Any other scp command is the user's own.
+_LEGACY_SCP = re.compile(r"scp( -[vrpd])* -[tf] ")
+# The cheapest in Python; OpenSSH would otherwise choose ChaCha20.
+_CIPHERS = ("aes128-gcm@openssh.com", "aes256-gcm@openssh.com", "aes128-ctr", "aes256-ctr")
+_BROKEN = (OSError, asyncssh.Error)
+
+
+async def serve(client: Client, visit: Visit) -> None:
+    """Until either side ends the connection."""
+    ours, theirs = socket.socketpair()
+    stream = SocketStream(*await asyncio.open_connection(sock=ours))
+    server = _Server(visit)
+    talking = asyncio.create_task(server.talk(theirs))
+    try:
+        with suppress(Unreachable):
+            await first(copy(client.read, stream.write), copy(stream.read, client.write))
+    finally:
+        await stream.close()
+        talking.cancel()
+        await asyncio.gather(talking, return_exceptions=True)
+        await server.finish()
+
+
+@cache
+def _host_key() -> asyncssh.SSHKey:
+    """The protocol needs one, and nothing checks it."""
+    return asyncssh.generate_private_key("ssh-ed25519")
+
+
+class _Server(asyncssh.SSHServer):
+    def __init__(self, visit: Visit) -> None:
+        self._visit = visit
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._streams: set[Stream] = set()
+
+    async def talk(self, sock: socket.socket) -> None:
+        with suppress(*_BROKEN):
+            connection = await asyncssh.run_server(
+                sock,
+                server_factory=lambda: self,
+                server_host_keys=[_host_key()],
+                process_factory=self._session,
+                sftp_factory=partial(NodeFiles, visit=self._visit),
+                encryption_algs=_CIPHERS,
+                compression_algs=["none"],
+                encoding=None,
+                line_editor=False,
+                agent_forwarding=False,
+                gss_host=None,
+                config=None,
+            )
+            try:
+                await connection.wait_closed()
+            finally:
+                connection.abort()
+
+    async def finish(self) -> None:
+        """Channels end with their connection; this waits for them to clean up."""
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for stream in list(self._streams):
+            await stream.close()
+
+    def begin_auth(self, username: str) -> bool:
+        return False
+
+    def connection_requested(self, dest_host: str, dest_port: int, orig_host: str, orig_port: int) -> Any:
+        node = self._visit.node
+        if dest_host.lower() not in (*_LOOPBACK, node.state.ip, node.plan.node_name(node.rank)):
+            raise asyncssh.ChannelOpenError(
+                asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED,
+                "Forwards reach the node's own ports only. Use localhost.",
+            )
+        return self._connect(dest_port)
+
+    async def _connect(self, port: int) -> Callable[..., Awaitable[None]]:
+        self._own_task()
+        try:
+            stream = await self._visit.node.forward(port)
+        except SkyhopError as error:
+            raise asyncssh.ChannelOpenError(asyncssh.OPEN_CONNECT_FAILED, str(error)) from None
+        self._streams.add(stream)
+        return partial(self._forward, stream)
+
+    async def _forward(
+        self, stream: Stream, reader: asyncssh.SSHReader[bytes], writer: asyncssh.SSHWriter[bytes]
+    ) -> None:
+        self._own_task()
+        try:
+            with suppress(SkyhopError, *_BROKEN):
+                await first(splice(_Channel(reader, writer, writer), stream), writer.channel.wait_closed())
+        finally:
+            writer.close()
+            self._streams.discard(stream)
+            await stream.close()
+
+    async def _session(self, process: asyncssh.SSHServerProcess[bytes]) -> None:
+        self._own_task()
+        with suppress(*_BROKEN):
+            try:
+                await first(self._run(process), process.channel.wait_closed())
+            except SkyhopError as error:
+                process.stderr.write(f"skyhop: {error}\r\n".encode())
+                process.exit(255)
+
+    async def _run(self, process: asyncssh.SSHServerProcess[bytes]) -> None:
+        command, env, size = process.command, dict(process.env), None
+        if process.subsystem:
+            raise SkyhopError("The only subsystem is sftp.")
+        if command and _LEGACY_SCP.match(command):
+            files = NodeFiles(process.channel, self._visit, expand_tilde=True)
+            if copying := run_scp_server(files, command, process.stdin, process.stdout, process.stderr):
+                await copying
+            return
+        if process.term_type is not None:
+            env["TERM"], size = process.term_type or "dumb", Resize(*process.term_size[:2])
+        shell = Shell(None if command is None else command.encode(), size, env)
+        process.exit(await self._visit.run(shell, _Channel(process.stdin, process.stdout, process.stderr)))
+
+    def _own_task(self) -> None:
+        if task := asyncio.current_task():
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+
+class _Channel:
+    """An SSH channel as a `Client`."""
+
+    def __init__(
+        self,
+        stdin: asyncssh.SSHReader[bytes],
+        stdout: asyncssh.SSHWriter[bytes],
+        stderr: asyncssh.SSHWriter[bytes],
+    ) -> None:
+        self.controls: asyncio.Queue[Control] = asyncio.Queue()
+        self._stdin, self._stdout, self._stderr = stdin, stdout, stderr
+
+    async def read(self) -> bytes:
+        while True:
+            try:
+                return await self._stdin.read(CHUNK_BYTES)
+            except asyncssh.TerminalSizeChanged as change:
+                self.controls.put_nowait(Resize(change.width, change.height))
+            except asyncssh.SignalReceived as received:
+                self.controls.put_nowait(Signal(received.signal))
+            except asyncssh.BreakReceived:
+                self.controls.put_nowait(Signal("INT"))
+
+    async def write(self, data: bytes) -> None:
+        self._stdout.write(data)
+        await self._stdout.drain()
+
+    async def write_stderr(self, data: bytes) -> None:
+        self._stderr.write(data)
+        await self._stderr.drain()
+
+    async def write_eof(self) -> None:
+        self._stdout.write_eof()

@@ -1,0 +1,157 @@
+"""One user's connection to one node: its programs, and the shell that cleans up after them."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import re
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+from skyhop.node.boot import script
+from skyhop.node.channel import Channel, Stream
+from skyhop.node.session import Payload, Reply, Session
+from skyhop.node.shell import quote, write_file
+from skyhop.placement.plan import ClusterPlan, role
+from skyhop.providers.base import NodeState, Provider
+from skyhop.server.ssh.relay import Client, both, copy, first
+from skyhop.spec.errors import CommandError, InvalidTaskError, SkyhopError, Unreachable
+from skyhop.wire.tunnels import MAX_COMMAND_BYTES, Resize, Shell
+
+_FAREWELL_S = 5
+_SIGNALS = frozenset({"ABRT", "ALRM", "HUP", "INT", "KILL", "PIPE", "QUIT", "TERM", "USR1", "USR2"})
+
+
+@dataclass(frozen=True)
+class Node:
+    provider: Provider
+    plan: ClusterPlan
+    rank: int
+    state: NodeState
+
+    async def exec(self, argv: Sequence[str], *, tty: bool = False) -> Channel:
+        return await self.provider.exec(self.plan, self.rank, argv, tty=tty)
+
+    async def forward(self, port: int) -> Stream:
+        if not 0 < port < 65536:
+            raise InvalidTaskError(f"{port} is not a port. Use a number from 1 to 65535.")
+        return await self.provider.forward(self.plan, self.rank, port)
+
+
+class Visit:
+    def __init__(self, node: Node, session: Session, news: asyncio.Event) -> None:
+        self.node = node
+        self.home = session.home
+        self._session = session
+        self._news = news
+        self._numbers = itertools.count()
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, node: Node) -> AsyncIterator[Visit]:
+        async def run(argv: Sequence[str]) -> Channel:
+            return await node.exec(["sh", "-c", script("login.sh"), "skyhop-login", *argv[-2:]])
+
+        news = asyncio.Event()
+        async with Session.open(run, node.state.root, news.set) as session:
+            visit = cls(node, session, news)
+            try:
+                yield visit
+            finally:
+                await visit._tidy(b"leave")
+
+    async def lost(self) -> None:
+        """Raises when the node goes."""
+        while not self._session.broken:
+            await self._news.wait()
+            self._news.clear()
+        raise Unreachable(f"The connection to node {role(self.node.rank)} of {self.node.plan.name} broke.")
+
+    async def ask(self, text: bytes, payload: Payload | None = None) -> Reply:
+        """Run sh text beside login.sh's functions. Giving up on the reply does not spend the shell."""
+        asking = asyncio.ensure_future(self._session.run(text, payload))
+        asking.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return await asyncio.shield(asking)
+
+    async def run(self, shell: Shell, client: Client) -> int:
+        """The exit code. If this is cancelled, the program is hung up on."""
+        folder = b'"$visit/%d"' % next(self._numbers)
+        request = _request(shell)
+        farewell, channel = b"hang_up " + folder, None
+        try:
+            # Through a file, because a back end may log arguments and a command may hold a secret.
+            write = write_file(b'"$d/request"', request)
+            made = await self.ask(b'set -e; d=%s; mkdir "$d"\n%sprintf %%s "$d"' % (folder, write))
+            said = made.output.decode(errors="replace")
+            if made.code:
+                raise CommandError(f"The node cannot start a shell: {said.strip() or 'its disk may be full'}")
+            argv = ["sh", "-c", script("login_shell.sh"), "skyhop-shell", self.node.state.root, said]
+            channel = await self.node.exec(argv, tty=shell.size is not None)
+            if shell.size:
+                await _resize(channel, shell.size)
+            code = await first(
+                _outputs(channel, client), _input(channel, client), self._obey(channel, client, folder)
+            )
+            # As with sshd, what a command that has ended left in the background is its own business.
+            farewell = b"rm -rf " + folder
+            return code
+        finally:
+            await self._tidy(farewell)
+            if channel:
+                await channel.close()
+
+    async def _obey(self, channel: Channel, client: Client, folder: bytes) -> int:
+        while True:
+            control = await client.controls.get()
+            if isinstance(control, Resize):
+                await _resize(channel, control)
+            elif control.name in _SIGNALS:
+                await self.ask(b"signal %s %s" % (folder, control.name.encode()))
+
+    async def _tidy(self, text: bytes) -> None:
+        """If this does not get through, login.sh does the same when its input ends."""
+        with suppress(SkyhopError, TimeoutError):
+            await asyncio.wait_for(self.ask(text), _FAREWELL_S)
+
+
+def _request(shell: Shell) -> bytes:
+    """The part of login_shell.sh that differs for each program."""
+    if shell.command and (len(shell.command) > MAX_COMMAND_BYTES or b"\0" in shell.command):
+        raise InvalidTaskError(
+            f"A command must be at most {MAX_COMMAND_BYTES:,} bytes, with no NUL. Send a script on stdin."
+        )
+    lines = [
+        b"export " + quote(f"{name}={value}")
+        for name, value in shell.env.items()
+        # Few images have the client's locale, and bash and perl complain of one that is missing.
+        if re.fullmatch(r"(?!LC_|LANG$)[A-Za-z_]\w*", name, re.ASCII) and "\0" not in value
+    ]
+    if shell.size:
+        # A back end may apply the size only after the program has asked for it.
+        lines.append(b"stty cols %d rows %d 2>/dev/null" % _clamped(shell.size))
+    lines.append(b"set --" if shell.command is None else b"set -- -c -- " + quote(shell.command))
+    return b"\n".join(lines) + b"\n"
+
+
+def _clamped(size: Resize) -> tuple[int, int]:
+    return min(size.columns, 9999) if size.columns > 0 else 80, min(size.rows, 9999) if size.rows > 0 else 24
+
+
+async def _resize(channel: Channel, size: Resize) -> None:
+    await channel.resize(*_clamped(size))
+
+
+async def _outputs(channel: Channel, client: Client) -> int:
+    await both(copy(channel.read, client.write), copy(channel.read_stderr, client.write_stderr))
+    return await channel.wait()
+
+
+async def _input(channel: Channel, client: Client) -> int:
+    """Never returns: a program need not read its input, and outlasts it."""
+    with suppress(Unreachable):
+        await copy(client.read, channel.write)
+        await channel.write_eof()
+    while await client.read():
+        pass
+    return await asyncio.Future[int]()
