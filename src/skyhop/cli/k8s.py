@@ -29,6 +29,9 @@ def k8s() -> None:
 @click.option(
     "--nodes", is_flag=True, help="Also allow listing nodes and pods cluster-wide, for `gpus list`."
 )
+@click.option(
+    "--jobs", is_flag=True, help="Also let Kubernetes restart managed jobs while the server is off."
+)
 @click.option("--identity", is_flag=True, help="Also allow giving pods an account or a kubeconfig.")
 @click.option("-o", "--output", type=click.Choice(["yaml", "json"], case_sensitive=False), default="yaml")
 @flags.config

@@ -47,7 +47,13 @@ async def running(world: World, retention_s: float = DEFAULT_RETENTION_S) -> Asy
 
 def _volume_users(db: Connection, name: str) -> list[str]:
     """Jobs and pools that will need the volume, whether or not they have a cluster now."""
-    orders = [(f"managed job {job_id}", order) for job_id, order in managed_rows.open_orders(db, rows.encode(name))]
+    orders = [
+        (f"managed job {job_id}", order) for job_id, order in managed_rows.open_orders(db, rows.encode(name))
+    ]
     orders += [(f"pool {pool.name}", pool.order) for pool in managed_rows.all_pools(db)]
-    users = (who for who, order in orders if any(mount.volume and mount.spec.name == name for mount in order.volumes))
+    users = (
+        who
+        for who, order in orders
+        if any(mount.volume and mount.spec.name == name for mount in order.volumes)
+    )
     return list(dict.fromkeys(users))

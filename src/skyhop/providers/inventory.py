@@ -33,5 +33,5 @@ class PrintsManifests(Protocol):
 
         Kubernetes has the kind "rbac". Its text options are `context`, `namespace`, `name`, and the subjects
         `service_account`, `user` and `group`. Its switches, which each grant more, are `volumes`, `ports`,
-        `ingress`, `nodes` and `identity`.
+        `ingress`, `nodes`, `jobs` and `identity`.
         """

@@ -28,6 +28,7 @@ class Limits(NamedTuple):
     scheduling_s: float
     admission_s: float
     hopeful: bool  # nodes may yet appear, or the user has chosen how long to wait
+    has_queue: bool = False  # an autoscaler or a queue takes note of pods that wait
 
 
 class Event(NamedTuple):
@@ -145,6 +146,8 @@ def _ended(pod: Json, main: Json) -> Cause:
 
 def _exited(pod: Json, end: Json) -> Cause:
     message, code = end.get("message", ""), end.get("exitCode")
+    if code == 143:
+        return Cause(Phase.EXITED, _disruption(pod) or "The pod was told to stop.")
     if code and end.get("reason") == "OOMKilled":  # the runtime says so even if only a job was ever killed
         limit = dig(pod["spec"]["containers"][0], "resources", "limits", "memory")
         where = f"at the container's limit of {limit}" if limit else "on the node"

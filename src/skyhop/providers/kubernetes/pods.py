@@ -7,7 +7,7 @@ import re
 
 from skyhop.node.boot import SHUTDOWN_GRACE_S, boot
 from skyhop.placement.plan import ClusterPlan
-from skyhop.providers.kubernetes import accelerators, identity, mounts, ownership, registry
+from skyhop.providers.kubernetes import accelerators, identity, mounts, ownership, registry, restarts
 from skyhop.providers.kubernetes.causes import SCALE_UP_PATIENCE_S, Limits
 from skyhop.providers.kubernetes.machines import SPOT_LABELS
 from skyhop.providers.kubernetes.objects import (
@@ -87,6 +87,7 @@ def limits_for(plan: ClusterPlan, settings: Settings) -> Limits:
         chosen(settings.provision_timeout, max(waits)),
         chosen(settings.kueue.admission_timeout, _DAY_S),
         hopeful or settings.provision_timeout is not None,
+        has_queue=hopeful,
     )
 
 
@@ -249,6 +250,7 @@ def _container(plan: ClusterPlan, pins: Pins, settings: Settings, rank: int) -> 
         devices=[str(index) for index in range(choice.accelerator_count)],
         leader=head if rank and pins.headless else None,
         result_file=_TERMINATION_LOG,
+        inputs=restarts.INPUTS_PATH if plan.unattended else None,
     )
     env = dict(start.env)
     if not pins.demand:  # CUDA's images ask for every GPU of the node, and NVIDIA's runtime would grant it

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import AsyncIterator, Collection, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ from skyhop.providers.kubernetes import (
     rbac,
     registry,
     removal,
+    restarts,
     streams,
     volumes,
 )
@@ -39,9 +41,15 @@ from skyhop.spec.types import VolumeSpec
 from skyhop.wire.backends import CheckResult
 from skyhop.wire.gpus import RegionInventory
 
+_RIGHTS_LIFE_S = 60
+
 
 def _has_secrets(plan: ClusterPlan, pins: Pins) -> bool:
-    return bool(plan.registry_login) or identity.uploads_kubeconfig(settings_for(plan.access, pins.context))
+    return (
+        plan.unattended
+        or bool(plan.registry_login)
+        or identity.uploads_kubeconfig(settings_for(plan.access, pins.context))
+    )
 
 
 class KubernetesProvider:
@@ -51,10 +59,12 @@ class KubernetesProvider:
         {"image_id", "labels", "ports", "disk_size", "use_spot", "priority_class", "registry_login"}
     )
     volume_types = volumes.TYPES
+    max_input_bytes = restarts.MAX_INPUT_BYTES
 
     def __init__(self, host: Host) -> None:
         self._installation = host.installation
         self._connections = Connections(host)
+        self._may_restart: dict[tuple[Connection, str], float] = {}  # until when that is taken as known
 
     async def close(self) -> None:
         await self._connections.close()
@@ -110,10 +120,31 @@ class KubernetesProvider:
     def render(self, plan: ClusterPlan) -> Sequence[dict[str, Any]]:
         pins = pins_of(plan)
         settings = settings_for(plan.access, pins.context)
-        return [
-            *render_shared(plan, pins, settings),
-            *render_pods(plan, pins, settings, range(plan.num_nodes)),
-        ]
+        nodes = render_pods(plan, pins, settings, range(plan.num_nodes))
+        if plan.unattended:
+            nodes = [
+                restarts.render_secret(plan, pins, settings),
+                restarts.render_job(plan, pins, settings, nodes[0]),
+            ]
+        return [*render_shared(plan, pins, settings), *nodes]
+
+    async def restart_obstacle(self, plan: ClusterPlan) -> str | None:
+        connection, pins = self._place(plan)
+        settings, key = settings_for(plan.access, pins.context), (connection, pins.namespace)
+        self._may_restart = {
+            each: until for each, until in self._may_restart.items() if until > time.monotonic()
+        }
+        if key in self._may_restart and not settings.queue:
+            return None
+        if not (obstacle := await restarts.obstacle(connection.api, pins, settings)):
+            self._may_restart[key] = time.monotonic() + _RIGHTS_LIFE_S
+        return obstacle
+
+    async def stage_inputs(self, plan: ClusterPlan, archive: bytes) -> None:
+        connection, pins = self._place(plan)
+        await connection.api.create(
+            restarts.render_secret(plan, pins, settings_for(plan.access, pins.context), archive)
+        )
 
     async def validate(self, plan: ClusterPlan) -> None:
         connection, pins = self._place(plan)
@@ -135,9 +166,15 @@ class KubernetesProvider:
         api, tracker, owned = connection.api, connection.tracker(pins.namespace), ownership.owned_by(plan)
         for item in render_shared(plan, pins, settings):
             await self._create(api, plan, item)
+        nodes = render_pods(plan, pins, settings, ranks)
+        if plan.unattended and nodes:
+            # A Job only retries a pod that quota or admission refuses, and tells nobody.
+            await api.create(nodes[0], dry_run=True)
+        if plan.unattended:
+            nodes = [restarts.render_job(plan, pins, settings, pod) for pod in nodes]
         tracker.creating(owned)
         try:
-            await together(api.create(pod) for pod in render_pods(plan, pins, settings, ranks))
+            await together(map(api.create, nodes))
         finally:
             tracker.creating(owned)
 
@@ -169,7 +206,7 @@ class KubernetesProvider:
 
     async def list(self, plan: ClusterPlan) -> Collection[Owned]:
         connection, pins = self._place(plan)
-        kinds = removal.side_kinds(secrets=_has_secrets(plan, pins))
+        kinds = removal.side_kinds(secrets=_has_secrets(plan, pins), jobs=plan.unattended)
         labels = ownership.owner_labels(self._installation)
         found = await removal.find(connection.api, pins.namespace, labels, (POD, *kinds))
         return {owner for _, item in found if (owner := ownership.owner_of(item))}
@@ -178,7 +215,7 @@ class KubernetesProvider:
         connection, pins = self._place(plan)
         stray = owned != ownership.owned_by(plan)
         secrets = stray or _has_secrets(plan, pins)
-        kinds = removal.side_kinds(secrets=secrets) if ranks is None else ()
+        kinds = removal.side_kinds(secrets=secrets, jobs=stray or plan.unattended) if ranks is None else ()
         tracker = connection.tracker(pins.namespace)
         gone = await removal.Removal(connection.api, tracker, pins.namespace, self._installation, owned).run(
             kinds, ranks
@@ -190,18 +227,25 @@ class KubernetesProvider:
     async def exec(self, plan: ClusterPlan, rank: int, argv: Sequence[str], *, tty: bool = False) -> Channel:
         connection, pins = self._place(plan)
         return await streams.execute(
-            connection.api, pins.namespace, plan.node_name(rank), pods.MAIN, argv, tty=tty
+            connection.api, pins.namespace, await self._pod_name(plan, rank), pods.MAIN, argv, tty=tty
         )
 
     async def forward(self, plan: ClusterPlan, rank: int, port: int) -> Stream:
         connection, pins = self._place(plan)
-        return await streams.forward(connection.api, pins.namespace, plan.node_name(rank), port)
+        return await streams.forward(connection.api, pins.namespace, await self._pod_name(plan, rank), port)
+
+    async def _pod_name(self, plan: ClusterPlan, rank: int) -> str:
+        connection, pins = self._place(plan)
+        tracker = connection.tracker(pins.namespace)
+        return (
+            await tracker.latest_name(ownership.owned_by(plan)) if plan.unattended else None
+        ) or plan.node_name(rank)
 
     async def last_report(self, plan: ClusterPlan, rank: int) -> AsyncIterator[bytes]:
         """The container's log or, where that is lost or may not be read, its termination message."""
         connection, pins = self._place(plan)
         listed = await connection.tracker(pins.namespace).list_pods(ownership.owned_by(plan))
-        pod = next((pod for pod in listed if ownership.rank_of(pod) == rank), None)
+        pod = next((pod for pod in reversed(listed) if ownership.rank_of(pod) == rank), None)
         if pod is None:
             return
         path, begun = f"{POD.path(pins.namespace, name_of(pod))}/log", False

@@ -13,6 +13,7 @@ from skyhop.providers.kubernetes.connections import together
 from skyhop.providers.kubernetes.objects import (
     CLAIM,
     INGRESS,
+    JOB,
     MIDDLEWARE,
     POD,
     SECRET,
@@ -30,11 +31,12 @@ WAIT_S = 5.0
 _OVERSTAY_S = 120  # for a pod whose node is not known to be lost, and may only be slow to unmount a volume
 _KUEUE_FINALIZER = "kueue.x-k8s.io/managed"
 _FRONT = (INGRESS, MIDDLEWARE, SERVICE)
+_FIRST = (JOB, *_FRONT)
 
 
-def side_kinds(*, secrets: bool) -> tuple[Kind, ...]:
+def side_kinds(*, secrets: bool, jobs: bool) -> tuple[Kind, ...]:
     # Listing Secrets draws a security team's eye, so it is done only where one may have been made.
-    return (*_FRONT, CLAIM, *([SECRET] if secrets else []))
+    return (*_FRONT, CLAIM, *[SECRET] * secrets, *[JOB] * jobs)
 
 
 async def find(
@@ -58,10 +60,11 @@ class Removal:
         pods, others = await self._look(kinds, ranks)
         if not pods and not others:
             return True
-        # The way in goes first, so that nothing is sent to a pod that is shutting down.
-        await together(self._delete(kind, item) for kind, item in others if kind in _FRONT)
+        # The way in goes first, so that nothing is sent to a pod that is shutting down, and so does
+        # what would replace the pod.
+        await together(self._delete(kind, item) for kind, item in others if kind in _FIRST)
         await together(self._delete_pod(pod) for pod in pods)
-        await together(self._delete(kind, item) for kind, item in others if kind not in _FRONT)
+        await together(self._delete(kind, item) for kind, item in others if kind not in _FIRST)
         await self._tracker.until_ended(self._owned, {pod["metadata"]["uid"] for pod in pods}, WAIT_S)
         kinds = [kind for kind in kinds if any(kind is found for found, _ in others)]
         for pause in (0, 0.05, 0.2, 0.5, 0):  # a claim's finalizer comes off just after its last pod

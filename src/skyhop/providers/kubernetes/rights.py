@@ -30,8 +30,14 @@ LAUNCH = Feature(
     "nothing can be launched",
     (Right("pods", ("create", "delete", "list", "watch")), Right("pods/exec", ("create", "get"))),
 )
+RESTARTS = Feature(
+    "managed jobs recover only while the server runs",
+    (Right("jobs", ("create", "delete", "list"), "batch"), Right("secrets", ("create", "delete", "list"))),
+    "jobs",
+)
 FEATURES = (
     LAUNCH,
+    RESTARTS,
     Feature(
         "results of jobs that end while the server is off may be cut short", (Right("pods/log", ("get",)),)
     ),

@@ -25,7 +25,7 @@ IDLE_S = 60.0
 _ABANDONED_S = 3600.0  # for a broken watch that nobody asks about
 _EVENTS_AFTER_S = 0.7  # a pod that starts promptly costs no second watch
 _ROOM_WAIT_S = 5.0
-_OUR_POD = re.compile(r"-[0-9a-f]{8}-(head|worker\d+)$")
+_OUR_POD = re.compile(r"-[0-9a-f]{8}-(head|worker\d+)(-[a-z0-9]{5})?$")
 
 
 @dataclass
@@ -61,6 +61,10 @@ def _slim_pod(pod: Json) -> Json:
         kept = ("name", "image", "resources", "restartPolicy")
         spec[key] = [{k: container[k] for k in kept if k in container} for container in spec.get(key) or ()]
     return pod
+
+
+def _made_at(pod: Json) -> str:
+    return str(pod["metadata"].get("creationTimestamp"))
 
 
 def _slim_event(event: Json) -> Json | None:
@@ -189,9 +193,16 @@ class Tracker:
         await asyncio.gather(*(ask(node) for node in ended if not diagnose(node.pod, (), limits).text))
 
     async def list_pods(self, owned: Owned) -> list[Json]:
+        """Oldest first."""
         query = ownership.selector(ownership.owner_labels(self._host.installation, owned))
         pages = self._api.pages(POD.path(self._namespace), query)
-        return [_slim_pod(pod) async for page in pages for pod in page["items"]]
+        return sorted([_slim_pod(pod) async for page in pages for pod in page["items"]], key=_made_at)
+
+    async def latest_name(self, owned: Owned) -> str | None:
+        """Of a Job's pod, which Kubernetes names."""
+        if (cluster := self._clusters.get(owned)) and (node := cluster.nodes.get(0)):
+            return name_of(node.pod)
+        return next(map(name_of, reversed(await self.list_pods(owned))), None)
 
     async def until_ended(self, owned: Owned, uids: Collection[str], timeout_s: float) -> None:
         """Returns when the watch shows each of these pods finished or gone, or the time is up."""
@@ -220,7 +231,10 @@ class Tracker:
             return
         cluster = self._clusters.setdefault(owned, _Cluster())
         node = cluster.nodes.get(rank)
-        if node and not (present and node.pod["metadata"]["uid"] == pod["metadata"]["uid"]):
+        is_known = node is not None and node.pod["metadata"]["uid"] == pod["metadata"]["uid"]
+        if node and not is_known and (not present or _made_at(pod) < _made_at(node.pod)):
+            return  # a Job keeps the pods that it has replaced
+        if node and not (present and is_known):
             cluster.nodes.pop(rank).stop_timer()
             self._set_pending(owned, rank, False)
         if present:
@@ -274,7 +288,10 @@ class Tracker:
             node.timer = asyncio.get_running_loop().call_later(
                 due - now + 0.01, self._reconsider, owned, rank
             )
-        seen, node.seen = node.seen, (state.phase, state.ip, state.reason, state.failure is None)
+        seen, node.seen = (
+            node.seen,
+            (state.phase, state.ip, state.reason, state.seeks_room, state.failure is None),
+        )
         if seen != node.seen:
             self._host.wake(owned.cluster_id)
         return state
@@ -307,6 +324,10 @@ class Tracker:
             reason=text,
             out_of_memory=cause.out_of_memory,
             failure=failure,
+            # An autoscaler or a queue should see all that is wanted, not one node at a time.
+            seeks_room=cause.phase is Phase.PENDING
+            and not dig(pod, "spec", "nodeName")
+            and not limits.has_queue,
         )
         return state, cause, due
 

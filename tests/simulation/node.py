@@ -1,0 +1,262 @@
+"""A model of the supervisor, and the driver that reaches it.
+
+A script is `sim TOKEN SECONDS CODE`: it prints two lines, that far apart, and exits with the code.
+"""
+
+import asyncio
+import base64
+import re
+from dataclasses import dataclass, field
+
+from skyhop.node.driver import Answer, Assignment
+from skyhop.node.session import Reply
+from skyhop.providers.base import Phase
+from skyhop.spec.errors import Unreachable
+
+SCRIPT = re.compile(r"sim (\S+) ([\d.]+) (\d+)")
+
+
+@dataclass
+class Run:
+    """One start of one script on one node."""
+
+    token: str
+    stage: str
+    rank: str
+    group: object  # the same for the ranks of one attempt
+    began: float
+    ended: float | None = None
+    code: int | None = None
+
+
+@dataclass
+class Held:
+    order: Assignment
+    stage: str | None = None
+    run: Run | None = None
+    timer: asyncio.TimerHandle | None = None
+    go: bool = False
+    stopping: bool = False
+    ended: bool = False
+    logs: dict = field(default_factory=dict)
+
+
+class Node:
+    def __init__(self, cloud, plan, rank, uid):
+        self.cloud, self.plan, self.rank, self.uid = cloud, plan, rank, uid
+        self.phase, self.has_machine, self.deleted = Phase.PENDING, False, False
+        self.jobs, self.queue, self.unsent, self.journal = {}, [], set(), bytearray()
+        self.autostop = self.idle_timer = self.retiring = self.driver = None
+        self.busy = False
+        self.loop = asyncio.get_running_loop()
+        self.made_at = self.loop.time()
+
+    @property
+    def is_alive(self):
+        return self.phase in (Phase.RUNNING, Phase.TERMINATING) and self.has_machine
+
+    def record(self, key, *words):
+        self.journal += f"skyhop1 {key} {int(self.cloud.clock())} {' '.join(map(str, words))}\n".encode()
+        if self.driver:
+            self.driver.on_news()
+
+    def boot(self, inputs):
+        self.phase = Phase.RUNNING
+        self.record("node", "boot")
+        if inputs and (scripts := SCRIPT.findall(inputs.decode())):
+            stages = ["setup", "run"][-len(scripts) :]
+            order = Assignment(
+                "000000001", "", {s: f"sim {' '.join(w)}" for s, w in zip(stages, scripts, strict=True)}, {}
+            )
+            self.autostop = (0, "down")
+            self.submit(order)
+            self.record(order.key, "queued")
+
+    def submit(self, order):
+        if order.key not in self.jobs and not self.retiring:
+            self.jobs[order.key] = Held(order)
+            self.unsent.add(order.key)
+            self.queue = sorted([*self.queue, order.key])
+            self.advance()
+
+    def active(self):
+        return [job for job in self.jobs.values() if job.stage and not job.ended]
+
+    def advance(self):
+        room = self.plan.choice.accelerator_count * 1000
+        while self.queue and not self.retiring:
+            job = self.jobs[self.queue[0]]
+            if sum(each.order.milli_devices for each in (*self.active(), job)) > room:
+                break
+            self.queue.pop(0)
+            self.begin(job, "setup") if "setup" in job.order.scripts else self.gate(job)
+        if self.retiring and not self.active():
+            self.exit()
+        elif self.active() or self.queue or self.busy or not self.autostop:
+            self.idle_timer = self.idle_timer and self.idle_timer.cancel()
+        elif not self.idle_timer:
+            self.idle_timer = self.loop.call_later(self.autostop[0], self.retire, f"auto{self.autostop[1]}")
+
+    def gate(self, job):
+        if job.order.gated and not job.go:
+            job.stage = "ready"
+            self.record(job.order.key, "ready")
+        elif "run" in job.order.scripts:
+            self.begin(job, "run")
+        else:
+            self.close(job, "exit", "run", 0)
+
+    def begin(self, job, stage):
+        token, seconds, code = SCRIPT.search(job.order.scripts[stage]).groups()
+        rank = (
+            job.order.stage_env.get("run", {}).get("SKYPILOT_NODE_RANK", "0") if stage == "run" else self.rank
+        )
+        group = (self.plan.cluster_id, self.plan.generation, job.order.key, self.plan.unattended and self.uid)
+        job.stage, job.run = stage, Run(token, stage, str(rank), group, self.loop.time())
+        self.cloud.runs.append(job.run)
+        job.logs[stage] = f"{token} {stage} {rank} begins\n".encode()
+        self.record(job.order.key, stage, 100)
+        job.timer = self.loop.call_later(float(seconds), self.finish, job, int(code))
+
+    def finish(self, job, code):
+        run = job.run
+        run.ended, run.code = self.loop.time(), code
+        job.logs[job.stage] += f"{run.token} {run.stage} {run.rank} ends\n".encode()
+        self.gate(job) if (job.stage, code) == ("setup", 0) else self.close(job, "exit", job.stage, code)
+        self.advance()
+
+    def close(self, job, *ending):
+        job.ended = True
+        if job.timer:
+            job.timer.cancel()
+        if job.run and job.run.ended is None:
+            job.run.ended = self.loop.time()
+        self.queue = [key for key in self.queue if key != job.order.key]
+        self.record(job.order.key, *ending)
+
+    def cancel(self, key, ending="cancelled"):
+        job = self.jobs.setdefault(key, Held(Assignment(key, "", {}, {})))
+        if job.ended or job.stopping:
+            return
+        if job.stage in (None, "ready"):
+            self.close(job, ending)
+            return
+        job.stopping = True
+        job.timer.cancel()
+        job.timer = self.loop.call_later(
+            self.cloud.delay(3), lambda: (self.close(job, ending), self.advance())
+        )
+
+    def retire(self, why):
+        if self.is_alive and not self.retiring:
+            self.retiring = why
+            self.record("node", "retiring", why)
+            for key in list(self.jobs):
+                self.cancel(key, "lost" if why == "preemption" else "cancelled")
+            self.advance()
+
+    def exit(self):
+        if b"retired" not in self.journal[-12:]:
+            self.record("node", "retired")
+            self.loop.call_later(self.cloud.delay(0.5), self.cloud.exited, self)
+
+    def die(self):
+        """With no time to say anything."""
+        self.has_machine = False
+        if self.idle_timer:
+            self.idle_timer.cancel()
+        self.disconnect()
+        for job in self.active():
+            if job.timer:
+                job.timer.cancel()
+            if job.run and job.run.ended is None:
+                job.run.ended = self.loop.time()
+
+    def disconnect(self):
+        driver, self.driver, self.busy = self.driver, None, False
+        if driver:
+            driver.on_news()
+        if self.is_alive:
+            self.advance()
+
+    def report(self):
+        for key in sorted(self.unsent):
+            for stage, log in self.jobs[key].logs.items():
+                yield f"skyhop1-log {key} {stage} 0 100\n".encode() + base64.b64encode(log) + b"\n"
+        yield bytes(self.journal)
+
+
+class Driver:
+    def __init__(self, server, node, on_news):
+        self._server, self._node, self.on_news = server, node, on_news
+        node.disconnect()
+        node.driver = self
+
+    async def _call(self, act=lambda: None):
+        def checked():
+            if self._node.driver is not self or not self._node.is_alive:
+                raise Unreachable("The connection to the node broke.")
+            result = act()
+            self._node.advance()
+            return result
+
+        try:
+            return await self._server.call(self._node.plan.choice.offer.region, checked, slowest_s=0.05)
+        except Unreachable:
+            if self._node.driver is self:
+                self._node.disconnect()
+            raise
+
+    async def look(self, query):
+        node = self._node
+
+        def read():
+            node.busy = query.busy
+            node.unsent -= set(query.copied)
+            logs = [node.jobs[cursor.key].logs[cursor.stage][cursor.offset :] for cursor in query.logs]
+            return Answer(bytes(node.journal[query.journal_offset :]), logs)
+
+        return await self._call(read)
+
+    async def configure(self, serial, autostop, hooks, env):
+        def apply():
+            self._node.idle_timer = self._node.idle_timer and self._node.idle_timer.cancel()
+            self._node.autostop = autostop and (
+                autostop.idle_minutes * 60,
+                "down" if autostop.down else "stop",
+            )
+
+        await self._call(apply)
+
+    async def go(self, key):
+        def release():
+            job = self._node.jobs[key]
+            job.go = True
+            if job.stage == "ready" and not job.ended:
+                self._node.gate(job)
+
+        await self._call(release)
+
+    async def withdraw(self, key):
+        await self._call(
+            lambda: key in self._node.queue and self._node.close(self._node.jobs[key], "withdrawn")
+        )
+
+    async def submit(self, order):
+        await self._call(lambda: self._node.submit(order))
+
+    async def cancel(self, key, grace_s):
+        await self._call(lambda: self._node.cancel(key))
+
+    async def retire(self, event, grace_s):
+        await self._call(lambda: self._node.retire(event))
+
+    async def furnish(self, links):
+        await self._call()
+
+    async def sync(self, *args, **options):
+        await self._call()
+
+    async def run(self, text):
+        await self._call()
+        return Reply(1, b"")

@@ -1,0 +1,121 @@
+"""What users ask of a simulated system, through the same code as the routes."""
+
+import asyncio
+from itertools import count
+
+from skyhop.control.clusters.intake import Intake
+from skyhop.control.clusters.submission import Submission
+from skyhop.control.jobs import cancel, decide, submit
+from skyhop.control.pools import intake as pools
+from skyhop.placement.plan import Access
+from skyhop.spec.errors import SkyhopError
+from skyhop.spec.task import parse_task
+from skyhop.store import managed_rows, rows
+from skyhop.wire.files import Uploaded
+from skyhop.wire.jobs import JobsCancelCall, JobsLaunchCall, PoolApplyCall
+from skyhop.wire.requests import Caller
+from tests.simulation.cloud import NAME
+
+_DAY_S = 86400
+
+
+def task(token, seconds, code=0, *, setup=None, resources=None, **fields):
+    setting_up = {} if setup is None else {"setup": f"sim {token} 2 {setup}"}
+    return {
+        **setting_up,
+        "run": f"sim {token} {seconds} {code}",
+        "resources": {"infra": NAME, **(resources or {})},
+        **fields,
+    }
+
+
+class Users:
+    def __init__(self, system):
+        self.system = system
+        self.request_ids = []  # those that were acknowledged
+        self._ids = count()
+
+    async def request(self, write):
+        """The request's id, or None if it was refused."""
+        request_id = f"request-{next(self._ids)}"
+
+        async def call(plane):
+            def once(db):
+                earlier = rows.request(db, request_id)
+                intake = Intake(db, plane.world.providers, request_id, "me", plane.world.clock())
+                return earlier.subject if earlier else write(intake)
+
+            await plane.clusters.catch_up(list(plane.clusters.behind), 8)
+            plane.clusters.wake(await plane.world.db.run(once))
+
+        try:
+            await self.system.ask(call)
+        except SkyhopError:
+            return None
+        self.request_ids.append(request_id)
+        return request_id
+
+    async def submit(self, cluster, data, **options):
+        [parsed] = parse_task(data).dag.tasks
+        submission = Submission(parsed, Access(), {"files": Uploaded("tree", True)}, **options)
+        return await self.request(lambda intake: intake.submit(cluster, submission))
+
+    async def launch_jobs(self, documents, *, config=None, **options):
+        call, stored = JobsLaunchCall(Caller(), documents, **options), []
+
+        async def once(plane):
+            if not stored:
+                admitted = await plane.submitter.admit(call, Access(config=config or {}), "me")
+                await plane.world.db.run(lambda db: stored.extend(submit.store(db, admitted)))
+                plane.jobs.added(stored)
+
+        await self.system.ask(once)
+        return [job.id for job in stored]
+
+    async def cancel_job(self, job_id):
+        async def call(plane):
+            await plane.world.db.run(lambda db: cancel.cancel(db, JobsCancelCall([job_id]), "me"))
+            plane.jobs.wake(job_id)
+
+        await self.system.ask(call)
+
+    async def apply_pool(self, name, data, **options):
+        call = PoolApplyCall(Caller(), name, data, **options)
+
+        async def apply(plane):
+            order, _ = await pools.admit(plane.world, call, Access(), "me")
+            await plane.world.db.run(lambda db: pools.apply(db, call, order, "me", plane.world.clock()))
+            plane.pools.wake(name)
+
+        await self.system.ask(apply)
+
+    async def remove_pool(self, name):
+        async def call(plane):
+            ids = await plane.world.db.run(
+                lambda db: pools.down(db, name, purge=False) if managed_rows.pool(db, name) else []
+            )
+            for job_id in ids:
+                plane.jobs.wake(job_id)
+            plane.pools.wake(name)
+
+        await self.system.ask(call)
+
+    def job(self, job_id):
+        return self.system.read(lambda db: managed_rows.job(db, job_id))
+
+    def status(self, job_id):
+        return decide.status(self.job(job_id))
+
+    async def until(self, condition, what=None, every_s=5):
+        """In virtual time."""
+        deadline = self.system.clock() + _DAY_S / 4
+        while not (result := condition()):
+            assert self.system.clock() < deadline, f"never happened: {what() if what else condition}"
+            await asyncio.sleep(every_s)
+        return result
+
+    async def until_closed(self, job_ids):
+        def unclosed():
+            return [job for job in self.system.read(managed_rows.open_jobs) if job.id in job_ids]
+
+        await self.until(lambda: not unclosed(), unclosed, every_s=30)
