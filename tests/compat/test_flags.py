@@ -2,6 +2,7 @@
 
 import os
 import pty
+import shutil
 import subprocess
 
 import click
@@ -134,6 +135,7 @@ def test_down_asks_for_removal_when_idle(sky):
     assert (record["autostop"], record["to_down"]) == (1, True)
 
 
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_a_git_workdir_and_the_templates_arrive(sky, tmp_path):
     def git(*args):
         identity = ("-c", "user.name=t", "-c", "user.email=t@example.org")
@@ -161,6 +163,7 @@ def test_no_color(sky, no_color):
     assert (b"\x1b[" in shown) == (not no_color)
 
 
+@pytest.mark.skipif(os.system("bash -c '((BASH_VERSINFO >= 5))'") != 0, reason="needs bash 5")
 def test_completion_in_bash(sky):
     def complete(*words):
         program = (
