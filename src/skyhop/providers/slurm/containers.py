@@ -1,0 +1,152 @@
+"""`image_id`, through pyxis or Apptainer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from skyhop.node.shell import quote
+from skyhop.placement.plan import ClusterPlan
+from skyhop.providers.slurm.settings import Settings, shell_word
+from skyhop.spec.errors import InvalidRequest
+
+PYXIS = "pyxis"
+HOST_PATH = "host-path"  # the type of a task's `{host_path, mode}` volume
+_REFERENCE = re.compile(r"[A-Za-z0-9][\w.:/@#+-]*", re.ASCII)
+_LINKED = "/skyhop-volumes"
+
+
+@dataclass(frozen=True)
+class Mount:
+    source: str  # may hold variables of the compute node
+    target: str
+    writable: bool
+
+
+def image(plan: ClusterPlan) -> str | None:
+    """A registry's name for it, or the absolute path of a file."""
+    asked = plan.choice.resources.image_id
+    if isinstance(asked, dict):
+        region = plan.choice.offer.region or ""
+        if not (asked := asked.get(region) or asked.get("docker") or asked.get("*")):
+            raise InvalidRequest(f"image_id names no image for the Slurm cluster {region}. Add one.")
+    return asked.removeprefix("docker:").removeprefix("//") if asked else None
+
+
+def links(plan: ClusterPlan) -> dict[str, str]:
+    """One srun starts all nodes, and their homes differ, so a volume under `~` is mounted elsewhere."""
+    paths = (mount.path for mount in plan.volumes if mount.path.startswith("~/"))
+    return {path[2:]: f"{_LINKED}/{index}" for index, path in enumerate(paths)}
+
+
+def mounts(plan: ClusterPlan) -> list[Mount]:
+    found = {}
+    for target, entry in (
+        Settings(plan.access, plan.choice.offer.region or "").merged("container_mounts").items()
+    ):
+        entry = {"host_path": entry} if isinstance(entry, str) else entry
+        found[target] = Mount(entry["host_path"], target, entry.get("mode") == "rw")
+    linked = links(plan)
+    for volume in plan.volumes:
+        target = linked[volume.path[2:]] if volume.path.startswith("~/") else volume.path
+        config = volume.spec.config
+        found[target] = Mount(config["host_path"], target, config.get("mode") == "rw")
+    return list(found.values())
+
+
+def refuse_unusable(plan: ClusterPlan, runtime: str, base: str) -> None:
+    name = image(plan)
+    for volume in plan.volumes:
+        if volume.spec.type != HOST_PATH:
+            raise InvalidRequest(
+                f"Slurm cannot mount the {volume.spec.type} volume at {volume.path}. Use a host_path.",
+                scope="provider",
+            )
+        if not name:
+            raise InvalidRequest(
+                f"The volume at {volume.path} needs a container. Set image_id, or remove the volume and use "
+                f"{volume.spec.config['host_path']} as it is: without an image, a task sees the node's files.",
+                scope="provider",
+            )
+    if not name:
+        return
+    if not runtime:
+        raise InvalidRequest(
+            f"image_id needs pyxis or Apptainer, and {plan.choice.offer.region} has neither: srun has no "
+            "--container-image, and apptainer is not on PATH. Remove image_id, and install in `setup`."
+        )
+    if not name.startswith("/") and not _REFERENCE.fullmatch(name):
+        raise InvalidRequest(f"{name!r} is not an image. Use docker:NAME:TAG, or a file's absolute path.")
+    points = [point.path for point in plan.mount_points] if runtime != PYXIS else []
+    for path in (base, *points, *(path for each in mounts(plan) for path in (each.source, each.target))):
+        if not path.startswith(("/", "$")) or re.search(r"[,:\\\n\"]", path):
+            raise InvalidRequest(
+                f'{path!r} cannot be mounted in a container. Use an absolute path without , : \\ or ".'
+            )
+    for point in plan.mount_points:
+        if runtime != PYXIS and not point.is_folder:
+            raise InvalidRequest(
+                f"Apptainer's images are read-only, so no single file can be put at {point.path}. Mount its "
+                "folder, or put it under ~/."
+            )
+
+
+def _binds(plan: ClusterPlan, folder: str) -> bytes:
+    """One word of sh."""
+    words = [quote(f"{folder}:{folder}")]
+    if Settings(plan.access, plan.choice.offer.region or "").value("tmpdir"):
+        words.append(b'"$tmpdir:$tmpdir"')
+    for each in mounts(plan):
+        words.append(shell_word(each.source) + quote(f":{each.target}" + ("" if each.writable else ":ro")))
+    return b",".join(words)
+
+
+def _enroot_name(name: str) -> str:
+    """enroot parts a registry from the image with `#`."""
+    registry, slash, rest = name.partition("/")
+    if "#" in name or not slash or not (re.search(r"[.:]", registry) or registry == "localhost"):
+        return name
+    return rest if registry == "docker.io" else f"{registry}#{rest}"
+
+
+def _container_name(plan: ClusterPlan) -> str:
+    return f"--container-name={plan.backend_name}"
+
+
+def functions(plan: ClusterPlan, runtime: str, folder: str) -> bytes:
+    """sh that defines `fetch`, run once, `spread`, which is srun, and `contain`, which runs on each node."""
+    name = image(plan) or ""
+    fetch, spread, contain = b":", b'srun "$@"', b'exec "$@"'
+    if runtime == PYXIS:
+        flags = (
+            f"--container-image={_enroot_name(name)}",
+            _container_name(plan),
+            *("--container-remap-root", "--container-writable", "--no-container-mount-home"),
+        )
+        spread = b'srun %s --container-mounts=%s "$@"' % (b" ".join(map(quote, flags)), _binds(plan, folder))
+    elif runtime:
+        file = quote(name if name.startswith("/") else f"{folder}/image.sif")
+        if not name.startswith("/"):
+            source = quote(f"docker://{name.replace('#', '/')}")
+            fetch = b"[ -e %s ] || { %s pull --force pulling.sif %s && mv pulling.sif %s; }" % (
+                (file, quote(runtime), source, file)
+            )
+        # The image is read-only, so each absolute mount destination is a folder of the node's.
+        folders = [b'"$node/mounts/%d"' % index for index in range(len(plan.mount_points))]
+        own = (
+            b",%s:%s" % (made, quote(at.path)) for made, at in zip(folders, plan.mount_points, strict=True)
+        )
+        contain = b'mkdir -p "$node" %s; exec %s exec --no-home --pwd /%s --bind %s %s "$@"' % (
+            b" ".join(folders),
+            quote(runtime),
+            b" --nv" if plan.choice.accelerator_count else b"",
+            _binds(plan, folder) + b"".join(own),
+            file,
+        )
+    return b"fetch() { %s; }\nspread() { %s; }\ncontain() { %s; }\n" % (fetch, spread, contain)
+
+
+def step_flags(plan: ClusterPlan, runtime: str) -> Sequence[str]:
+    """With these, a later srun joins the container that runs."""
+    return [_container_name(plan), "--container-remap-root"] if runtime == PYXIS else []

@@ -1,0 +1,153 @@
+"""An allocation's folder on the shared disk, and the scripts that the login node runs on it.
+
+    claim/                 made once, by whoever then calls sbatch
+    batch.sh node.sh plan.sh inputs slurm.out
+    finished               a supervisor ended as it should, so there is no further start
+    home-RANK/
+    start-N/RANK/          `root`, the supervisor's folder, and `report`, its stdout
+    news/claimed           NONCE TIME
+    news/job               the job's id
+    news/cancelled
+    news/N.begun           JOB NODELIST
+    news/N.RANK.up         HOST ADDRESS
+    news/N.RANK.ended      CODE
+    news/N.ending
+    news/N.over            CAUSE
+
+For NFS, each piece of news is written once and appears by rename, and is found by reading the folder, which
+makes a client drop what it has cached. Nothing is locked, and the pipes in a root are used by one host only.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from skyhop.node.shell import quote, write_file
+from skyhop.providers.base import Owned
+
+INPUTS = "inputs"
+REFUSED = 3  # `submit` ends with this when Slurm has certainly not taken the job
+_NAME = re.compile(r"(.+)-(\d+)")
+
+# Every failure but those in the `case` is an answer. After the others, the job may be there or may yet come.
+_SUBMIT = b"""
+answer=$(sbatch --parsable "$@" batch.sh 2>claim/errors </dev/null)
+code=$?
+job=$(echo "$answer" | sed -n 's/^\\([0-9][0-9]*\\)\\(;.*\\)*$/\\1/p' | tail -n 1)
+if [ -n "$job" ]; then
+    echo "$job" >news/.job && mv news/.job news/job
+    exit
+fi
+cat claim/errors >&2
+case $code:$(cat claim/errors) in
+    *"timed out"* | *"Zero Bytes"* | *"Unexpected m"* | *"receive failure"* | *"send failure"*) ;;
+    1:* | 127:* | 255:*) rm -rf news/claimed claim; exit 3 ;;
+esac
+exit 1
+"""
+
+# A supervisor that was killed made no report, but its files are all here.
+_LAST_REPORT = b"""
+cat report
+cd root || exit 0
+grep -q '^skyhop1 node [0-9]* retired' ../report || for path in unsent/*; do
+    key=${path#*/}
+    for phase in setup run; do
+        log=jobs/$key/$phase.log
+        [ -f "$log" ] || continue
+        size=$(($(wc -c <"$log"))) offset=0 pid=0
+        [ ! -s "$log.sent" ] || read -r offset <"$log.sent"
+        [ $((size - offset)) -le 67108864 ] || offset=$((size - 67108864))
+        read -r pid <"jobs/$key/$phase.pid"
+        block=$((offset / 4096))
+        while [ $((block * 4096)) -lt "$size" ]; do
+            printf '\\nskyhop1-log %s %s %s %s\\n' "$key" "$phase" $((block * 4096)) "${pid:-0}"
+            dd if="$log" bs=4096 skip="$block" count=128 | base64
+            block=$((block + 128))
+        done
+    done
+done
+echo
+cat journal
+"""
+
+
+@dataclass(frozen=True)
+class Folder:
+    base: str
+    owned: Owned
+
+    @property
+    def name(self) -> str:
+        return f"{self.owned.cluster_id}-{self.owned.generation}"
+
+    @property
+    def path(self) -> str:
+        return f"{self.base}/{self.name}"
+
+    def home(self, rank: int) -> str:
+        return f"{self.path}/home-{rank}"
+
+    def node(self, start: int, rank: int) -> str:
+        return f"{self.path}/start-{start}/{rank}"
+
+    def _make(self) -> bytes:
+        # Only skyhop's own folders are private. The job inherits the user's umask.
+        path = quote(self.path)
+        return b"mkdir -p %s && (umask 077 && mkdir -p %s/news) && cd %s || exit 3\n" % (
+            quote(self.base.rsplit("/", 2)[0] or "/"),
+            path,
+            path,
+        )
+
+    def stage(self, size: int) -> bytes:
+        """Stores its stdin."""
+        check = b'[ "$(($(wc -c <inputs.$$)))" = %d ]' % size
+        return self._make() + b"umask 077; cat >inputs.$$ && %s && mv inputs.$$ %s\n" % (
+            check,
+            INPUTS.encode(),
+        )
+
+    def submit(self, files: Mapping[str, bytes], arguments: Sequence[str], nonce: str) -> bytes:
+        """Calls sbatch unless someone has. It goes on to its end even if the connection does not."""
+        undo = b" || { rm -rf claim; exit 3; }\n"
+        return b"".join(
+            [
+                b"trap '' HUP PIPE\n",
+                self._make(),
+                b"mkdir claim 2>/dev/null || { [ -d claim ] && exit; mkdir claim || exit 3; }\n",
+                *(write_file(name.encode(), content).rstrip() + undo for name, content in files.items()),
+                b'echo %s "$(date +%%s)" >news/.claimed && mv news/.claimed news/claimed' % quote(nonce)
+                + undo,
+                b"set -- %s" % b" ".join(map(quote, arguments)),
+                _SUBMIT,
+            ]
+        )
+
+    def cancel(self, jobs: Collection[str]) -> bytes:
+        """The news comes first, so that the batch script neither requeues itself nor begins."""
+        script = b"(cd %s && echo >news/cancelled) 2>/dev/null\n" % quote(self.path)
+        return script + (b"scancel --quiet %s\n" % b" ".join(map(quote, jobs)) if jobs else b"true\n")
+
+    def remove(self) -> bytes:
+        # Jobs leave read-only folders, such as Go's module cache.
+        return b'f=%s; rm -rf "$f" 2>/dev/null || { chmod -R u+rwX "$f"; rm -rf "$f"; }\n' % quote(self.path)
+
+    def last_report(self, start: int, rank: int) -> bytes:
+        return b"exec 2>/dev/null; cd %s || exit 0" % quote(self.node(start, rank)) + _LAST_REPORT
+
+
+def owner_of(name: str) -> Owned | None:
+    found = _NAME.fullmatch(name)
+    return Owned(found[1], int(found[2])) if found else None
+
+
+def listing(base: str) -> bytes:
+    return b"cd %s 2>/dev/null || exit 0; ls\n" % quote(base)
+
+
+def probe(workdir: str) -> bytes:
+    """Succeeds if `workdir` can be written, or made."""
+    return b'd=%s; until [ -e "$d/" ]; do d=${d%%/*}; done; [ -w "$d/" ]\n' % quote(workdir)

@@ -1,0 +1,125 @@
+"""One look at a Slurm cluster: the news in the allocations' folders and, if asked, one squeue for all."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from skyhop.node.shell import quote
+
+_ENDED = frozenset({
+    "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED",
+    "REVOKED", "TIMEOUT",
+})  # fmt: skip
+# A folder that cannot be read, as behind a stale NFS handle, is not absent.
+_READ_NEWS = b"""
+look() {
+    index=0
+    for folder; do
+        [ ! -d "$folder/claim" ] || echo "$stage $index claim"
+        [ -d "$folder" ] || case $(LC_ALL=C ls -d "$folder" 2>&1) in
+            *"No such file"* | *"Not a directory"* | "$folder") ;;
+            *) ls -d "$folder"; exit 1 ;;
+        esac
+        for path in "$folder"/news/*; do
+            read -r line 2>/dev/null <"$path" && printf '%s\\n' "$stage $index ${path##*/} $line"
+        done
+        index=$((index + 1))
+    done
+}
+"""
+_ASK_QUEUE = b"""
+stage=before; look "$@"
+unset SQUEUE_ACCOUNT SQUEUE_NAMES SQUEUE_PARTITION SQUEUE_QOS SQUEUE_LICENSES SQUEUE_USERS
+squeue --noheader --all --states=all --user="$(id -u)" --format='job %i|%T|%r|%Z' || exit 1
+"""
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    state: str
+    reason: str
+    folder: str
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in _ENDED
+
+
+@dataclass(frozen=True)
+class News:
+    """The files of `news/`, by name."""
+
+    items: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def is_claimed(self) -> bool:
+        return "claimed" in self.items or "claim" in self.items
+
+    @property
+    def nonce(self) -> str:
+        return self.items.get("claimed", "").partition(" ")[0]
+
+    @property
+    def claimed_at(self) -> int | None:
+        moment = self.items.get("claimed", "").partition(" ")[2]
+        return int(moment) if moment.isdigit() else None
+
+    @property
+    def start(self) -> int:
+        """The latest one that has begun, or -1."""
+        numbers = (name.removesuffix(".begun") for name in self.items if name.endswith(".begun"))
+        return max((int(number) for number in numbers if number.isdigit()), default=-1)
+
+    @property
+    def job_id(self) -> str:
+        return self.items.get("job") or self.items.get(f"{self.start}.begun", "").partition(" ")[0]
+
+    def of_start(self, name: str) -> str | None:
+        return self.items.get(f"{self.start}.{name}")
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What squeue said of one allocation. It speaks only of what the news held just before."""
+
+    before: News
+    job: Job | None
+
+
+@dataclass(frozen=True)
+class Look:
+    now: int  # by the login node's clock
+    news: Mapping[str, News]
+    listings: Mapping[str, Listing]
+    jobs: Sequence[Job]
+
+
+def script(folders: Sequence[str], *, ask_queue: bool) -> bytes:
+    setting = b"set -- %s\n" % b" ".join(map(quote, folders))
+    return setting + _READ_NEWS + _ASK_QUEUE * ask_queue + b'stage=after; look "$@"; echo "now $(date +%s)"\n'
+
+
+def parse(output: bytes, folders: Sequence[str], *, ask_queue: bool) -> Look:
+    stages: dict[str, list[dict[str, str]]] = {name: [{} for _ in folders] for name in ("before", "after")}
+    now, jobs = 0, []
+    for line in output.decode(errors="replace").split("\n"):
+        kind, _, rest = line.partition(" ")
+        if kind in stages:
+            index, name, text = [*rest.split(" ", 2), "", ""][:3]
+            if index.isdigit() and int(index) < len(folders):
+                stages[kind][int(index)][name] = text
+        elif kind == "job" and rest.count("|") >= 3:
+            jobs.append(Job(*rest.split("|", 3)))
+        elif kind == "now" and rest.isdigit():
+            now = int(rest)
+    news = {folder: News(items) for folder, items in zip(folders, stages["after"], strict=True)}
+    by_id = {(job.folder, job.id): job for job in jobs}
+    running = {job.folder: job for job in jobs if not job.has_ended}
+    listings = {
+        folder: Listing(News(items), by_id.get((folder, news[folder].job_id)) or running.get(folder))
+        for folder, items in zip(folders, stages["before"], strict=True)
+        if ask_queue
+    }
+    return Look(now, news, listings, jobs)

@@ -1,0 +1,87 @@
+"""sbatch's command line. Each value is one argument, so none can become another option."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+from skyhop.placement.plan import ClusterPlan
+from skyhop.providers.slurm.pins import Pins
+from skyhop.providers.slurm.settings import Settings
+from skyhop.spec.errors import InvalidRequest
+
+_LONG_NAMES = {
+    "A": "account", "a": "array", "b": "begin", "C": "constraint", "c": "cpus-per-task", "D": "chdir",
+    "d": "dependency", "e": "error", "G": "gpus", "H": "hold", "i": "input", "J": "job-name", "k": "no-kill",
+    "L": "licenses", "M": "clusters", "m": "distribution", "N": "nodes", "n": "ntasks", "o": "output",
+    "p": "partition", "q": "qos", "s": "oversubscribe", "t": "time", "W": "wait", "w": "nodelist",
+    "x": "exclude",
+}  # fmt: skip
+# What skyhop sets itself, and what would make the allocation something other than one cluster.
+_RESERVED = (
+    *("job-name", "output", "error", "input", "open-mode", "chdir", "partition", "nodes", "ntasks"),
+    *("ntasks-per-node", "cpus-per-task", "mem", "gres", "wait-all-nodes", "requeue", "no-requeue"),
+    *("array", "clusters", "no-kill", "wrap", "wait", "test-only", "parsable", "quiet"),
+    *("help", "usage", "version"),
+)
+_QUOTA_OPTIONS = {"queue": "qos", "account": "account"}
+
+
+def _settings(plan: ClusterPlan) -> Settings:
+    return Settings(plan.access, plan.choice.offer.region or "", plan.choice.offer.zone)
+
+
+def _is_reserved(name: str) -> bool:
+    # sbatch takes the start of an option for the whole.
+    return any(reserved.startswith(name) for reserved in _RESERVED)
+
+
+def _configured(plan: ClusterPlan) -> dict[str, Any]:
+    settings = _settings(plan)
+    options = {}
+    for layer in settings.layers("sbatch_options"):
+        for key, value in layer.items():
+            name = str(key).lstrip("-").replace("_", "-")
+            options[_LONG_NAMES.get(name, name)] = value
+    quota = settings.merged("quota")
+    options |= {name: quota[key] for key, name in _QUOTA_OPTIONS.items() if quota.get(key)}
+    for name, value in options.items():
+        if not re.fullmatch(r"[a-z][a-z0-9-]+", name) or "\0" in str(value):
+            raise InvalidRequest(
+                f"slurm.sbatch_options has {name!r}, which is not a valid option. Use sbatch's long name, "
+                "as in `mail-type: END`."
+            )
+    return {name: value for name, value in options.items() if value is not None and value is not False}
+
+
+def warnings(plan: ClusterPlan) -> list[str]:
+    ignored = [name for name in _configured(plan) if _is_reserved(name)]
+    return [f"slurm.sbatch_options.{name} is ignored: skyhop decides that itself." for name in ignored]
+
+
+def arguments(plan: ClusterPlan, folder: str) -> list[str]:
+    pins, choice = Pins.of(plan), plan.choice
+    theirs = {name: value for name, value in _configured(plan).items() if not _is_reserved(name)}
+    if pins.max_time:
+        theirs.setdefault("time", pins.max_time)
+    ours: dict[str, Any] = {
+        "job-name": plan.backend_name,
+        "partition": choice.offer.zone,
+        "nodes": plan.num_nodes,
+        "ntasks-per-node": 1,
+        "wait-all-nodes": 1,
+        "chdir": folder,
+        "output": "slurm.out",
+        "open-mode": "truncate",
+        "requeue" if plan.unattended else "no-requeue": True,
+    }
+    # Slurm refuses each of these beside its per-CPU or per-GPU form.
+    if "cpus-per-gpu" not in theirs:
+        ours["cpus-per-task"] = math.ceil(choice.cpus)
+    if pins.counts_memory and not theirs.keys() & {"mem-per-cpu", "mem-per-gpu"}:
+        ours["mem"] = f"{math.ceil(choice.memory_gb * 1024)}M"
+    if choice.accelerator_count:
+        kind = choice.offer.details.get("gres_type")
+        ours["gres"] = f"gpu:{kind}:{choice.accelerator_count}" if kind else f"gpu:{choice.accelerator_count}"
+    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in (theirs | ours).items()]

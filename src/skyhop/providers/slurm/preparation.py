@@ -1,0 +1,132 @@
+"""Settles where an allocation's files go, and refuses what cannot work in its partition."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from skyhop.placement.plan import ClusterPlan
+from skyhop.providers.base import Prepared
+from skyhop.providers.slurm import containers, options
+from skyhop.providers.slurm.login import Login
+from skyhop.providers.slurm.pins import Pins
+from skyhop.providers.slurm.settings import Settings, expand, variables
+from skyhop.providers.slurm.survey import Survey, login_shell_env
+from skyhop.spec.errors import InvalidRequest, NoCapacity
+from skyhop.wire.backends import Finding
+
+OLDEST = (20, 11)  # the first with `srun --overlap`
+_SHARES_GPUS = (22, 5)
+# A job with somewhere else to go does not wait long.
+_FAILOVER_TIMEOUT_S = 120
+_QUEUEING_TIMEOUT_S = 86400
+
+
+async def workdir(login: Login, survey: Survey, settings: Settings) -> str:
+    written = settings.value("workdir") or "~"
+    key = f"slurm.cluster_configs.{login.region}.workdir"
+    env: Mapping[str, str] = survey.env
+    if not all(env.get(name) for name in variables(written)):
+        env = {**await login_shell_env(login), **env}
+    for name in variables(written):
+        if not env.get(name):
+            raise InvalidRequest(
+                f"{key} uses ${name}, which is not set on {login.region}. Write the path out."
+            )
+    path = expand(written, env)
+    # Slurm reads % and \ in the path of a job's output as patterns.
+    if not path.startswith("/") or re.search(r"[%\\\x00-\x1f]", path):
+        raise InvalidRequest(
+            f"{path!r} cannot hold skyhop's files. Set {key} to a full path without % or \\."
+        )
+    return "/" + posixpath.normpath(path).strip("/")
+
+
+def refuse_old(survey: Survey, region: str) -> None:
+    if (0, 0) < survey.version < OLDEST:
+        raise InvalidRequest(
+            f"{region} runs Slurm {survey.version[0]}.{survey.version[1]:02}, and skyhop needs 20.11 or later."
+        )
+
+
+def prepare(plan: ClusterPlan, survey: Survey, settings: Settings, workdir: str) -> Prepared:
+    offer, asked = plan.choice.offer, plan.choice.resources
+    region, zone = offer.region or "", offer.zone or ""
+    refuse_old(survey, region)
+    preferred = None if asked.zone else _preferred(plan, settings)
+    if preferred and zone not in preferred[1]:
+        raise InvalidRequest(
+            f"slurm.{preferred[0]} sends this task to {', '.join(preferred[1])}.", scope="zone"
+        )
+    if zone not in survey.partitions:
+        raise NoCapacity(f"{region} has no partition {zone} any more.", scope="zone")
+    _refuse_too_many_nodes(plan, survey)
+    name = re.sub(r"[^\w.-]", "_", survey.name) or "cluster"
+    base = f"{workdir.rstrip('/')}/.skyhop-slurm-{plan.installation}/{name}"
+    containers.refuse_unusable(plan, survey.runtime, base)
+    timeout_s = settings.value("provision_timeout")
+    if timeout_s is None:
+        choices = len(preferred[1]) if preferred else len(survey.partitions)
+        timeout_s = _QUEUEING_TIMEOUT_S if asked.zone or choices == 1 else _FAILOVER_TIMEOUT_S
+    pins = Pins(
+        base,
+        exports=dict(survey.exports),
+        max_time=survey.partitions[zone].max_time,
+        counts_memory=survey.counts_memory,
+        steps_share_gpus=survey.version >= _SHARES_GPUS,
+        runtime=survey.runtime if asked.image_id else "",
+        timeout_s=timeout_s,
+    )
+    warnings = options.warnings(plan)
+    if asked.memory and not survey.counts_memory:
+        warnings.append(f"resources.memory is not reserved: {region} does not schedule by memory.")
+    return Prepared(replace(plan, pinned=pins.stored()), warnings)
+
+
+def _preferred(plan: ClusterPlan, settings: Settings) -> tuple[str, list[str]] | None:
+    """The config key that limits the partitions of this task, and those partitions."""
+    if not plan.choice.accelerator:
+        partition = settings.value("cpu_partition")
+        return ("cpu_partition", [partition]) if partition else None
+    partitions = settings.gpu_partitions().get(plan.choice.accelerator.lower())
+    return ("gpu_partition_map", partitions) if partitions else None
+
+
+def _refuse_too_many_nodes(plan: ClusterPlan, survey: Survey) -> None:
+    """Slurm would take such a job, and keep it pending for ever."""
+    choice = plan.choice
+    kind = choice.offer.details.get("gres_type", "")
+    able = sum(
+        node.partition == choice.offer.zone
+        and node.cpus >= choice.cpus
+        and node.gpus.get(kind, 0) >= choice.accelerator_count
+        for node in survey.nodes
+    )
+    if able < plan.num_nodes:
+        raise NoCapacity(
+            f"the task needs {plan.num_nodes} such nodes, and the partition has {able}. Lower num_nodes.",
+            scope="zone",
+        )
+
+
+def findings(survey: Survey, region: str, settings: Settings, unwritable: str | None) -> list[Finding]:
+    found = []
+    if unwritable:
+        fix = f"Set slurm.cluster_configs.{region}.workdir to a folder of yours that all nodes share."
+        found.append(Finding(f"{unwritable} cannot be written.", fix, region=region))
+    if not survey.nodes:
+        found.append(Finding("No partition is open to you.", "Ask the site's administrators.", region=region))
+    named = {"cpu_partition": [settings.value("cpu_partition")]}
+    named["gpu_partition_map"] = [name for each in settings.gpu_partitions().values() for name in each]
+    for key, partitions in named.items():
+        for name in dict.fromkeys(partitions):
+            if name and name not in survey.partitions:
+                fix = f"Use one of {', '.join(survey.partitions)}."
+                found.append(Finding(f"slurm.{key} names {name}, which is no partition.", fix, False, region))
+    if not survey.runtime:
+        fix = "Install in `setup`, or ask the site for one of them."
+        found.append(Finding("image_id cannot be used: there is no pyxis or Apptainer.", fix, False, region))
+    return found

@@ -1,0 +1,60 @@
+"""The `slurm` section of the config, as it applies to one partition of one cluster."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from skyhop.node.shell import quote
+from skyhop.placement.plan import Access
+from skyhop.spec.config import get_nested
+
+_VARIABLE = re.compile(r"\$(?:\{([A-Za-z_]\w*)\}|([A-Za-z_]\w*))", re.ASCII)
+
+
+class Settings:
+    """The partition's value beats the cluster's, which beats the general one. A task's beats them all."""
+
+    def __init__(self, access: Access, cluster: str, partition: str | None = None) -> None:
+        of_cluster = ("slurm", "cluster_configs", cluster)
+        paths = [("slurm",), of_cluster, (*of_cluster, "partition_configs", partition or "")]
+        self._layers: list[Mapping[str, Any]] = [
+            get_nested(config, path) or {} for config in (access.config, access.overrides) for path in paths
+        ]
+
+    def layers(self, key: str) -> list[Any]:
+        """Weakest first."""
+        return [layer[key] for layer in self._layers if layer.get(key) is not None]
+
+    def value(self, key: str) -> Any:
+        return next(reversed(self.layers(key)), None)
+
+    def merged(self, key: str) -> dict[str, Any]:
+        return {name: value for layer in self.layers(key) for name, value in layer.items()}
+
+    def gpu_partitions(self) -> dict[str, list[str]]:
+        """By the GPU's name in lower case."""
+        found = self.merged("gpu_partition_map")
+        return {name.lower(): [each] if isinstance(each, str) else list(each) for name, each in found.items()}
+
+
+def _from_home(path: str) -> str:
+    return "${HOME}" + path[1:] if path == "~" or path.startswith("~/") else path
+
+
+def variables(path: str) -> list[str]:
+    return [braced or bare for braced, bare in _VARIABLE.findall(_from_home(path))]
+
+
+def expand(path: str, env: Mapping[str, str]) -> str:
+    return _VARIABLE.sub(lambda found: env[found[1] or found[2]], _from_home(path))
+
+
+def shell_word(path: str) -> bytes:
+    """One word of sh, in which `$NAME`, `${NAME}` and a leading `~` expand, and nothing else does."""
+    path, word, done = _from_home(path), b"", 0
+    for found in _VARIABLE.finditer(path):
+        word += quote(path[done : found.start()]) + b'"${%s:?}"' % (found[1] or found[2]).encode()
+        done = found.end()
+    return word + quote(path[done:])

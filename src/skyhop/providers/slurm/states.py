@@ -1,0 +1,146 @@
+"""The state of an allocation's nodes, from its news and from squeue. Pure.
+
+News is quick but stops when a node dies, and squeue is sure but rarely asked. Each speaks where it is newer.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from skyhop.placement.plan import role
+from skyhop.providers.base import NodeState, Phase
+from skyhop.providers.slurm import causes
+from skyhop.providers.slurm.folder import Folder
+from skyhop.providers.slurm.news import Job, Listing, News
+from skyhop.spec.errors import NoCapacity, ProviderError, Unreachable
+
+# How long a job whose submission got no answer may take to show in the queue.
+LATE_SUBMISSION_S = 90
+_QUEUED = frozenset({"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"})
+_PAUSED = frozenset({"SUSPENDED", "STOPPED"})
+_LEAVING = frozenset({"COMPLETING", "STAGE_OUT"})
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """What the plan says of it."""
+
+    folder: Folder
+    num_nodes: int
+    unattended: bool = False
+    timeout_s: int = -1
+
+
+@dataclass(frozen=True)
+class Sight:
+    news: News
+    listing: Listing | None
+    now: int
+
+    @property
+    def _is_listing_current(self) -> bool:
+        before, news = self.listing and self.listing.before, self.news
+        return bool(before and before.is_claimed and (before.nonce, before.start) == (news.nonce, news.start))
+
+    @property
+    def job(self) -> Job | None:
+        return self.listing.job if self.listing and self._is_listing_current else None
+
+    @property
+    def job_id(self) -> str:
+        return self.news.job_id or (self.job.id if self.job else "")
+
+    @property
+    def is_unlisted(self) -> bool:
+        return self._is_listing_current and self.job is None
+
+    @property
+    def is_gone(self) -> bool:
+        """Slurm has ended the job, or has forgotten it."""
+        if self.job:
+            return self.job.has_ended
+        return bool(self.is_unlisted and self.listing and self.listing.before.job_id)
+
+    @property
+    def age_s(self) -> int:
+        # With no time, the claim is half made: by a submission in progress, or by one that was cut off.
+        return self.now - (self.news.claimed_at or self.now)
+
+
+def nodes(allocation: Allocation, sight: Sight) -> dict[int, NodeState]:
+    if "claimed" not in sight.news.items:
+        return {}
+    return {rank: _node(allocation, sight, rank) for rank in range(allocation.num_nodes)}
+
+
+def _node(allocation: Allocation, sight: Sight, rank: int) -> NodeState:
+    news, job = sight.news, sight.job
+    is_queued = job is not None and job.state in _QUEUED
+    if news.start < 0 or (is_queued and allocation.unattended and news.of_start("0.ended") != "0"):
+        return _waiting(allocation, sight, f"{news.nonce}.{news.start + 1}.{rank}")
+    uid, root = f"{news.nonce}.{news.start}.{rank}", f"{allocation.folder.node(news.start, rank)}/root"
+    up, ended = news.of_start(f"{rank}.up"), news.of_start(f"{rank}.ended")
+    address = (up or "").partition(" ")[2]
+    is_over = news.of_start("over") is not None or sight.is_gone or is_queued
+    # After an unexpected end, the batch script is about to tell the cause.
+    if is_over or ended == "0":
+        reason, cause = _end(sight, rank)
+        is_oom = causes.is_out_of_memory(cause)
+        failure = None if up else NoCapacity(f"{reason}.", scope="zone")
+        return NodeState(uid, Phase.EXITED, root, address, reason, out_of_memory=is_oom, failure=failure)
+    is_leaving = news.of_start("ending") is not None or "cancelled" in news.items
+    if up and (ended is not None or is_leaving or (job and job.state in _LEAVING)):
+        # A node that is called dead ends its cluster, which would leave the cause and the logs unread.
+        return NodeState(uid, Phase.SILENT, root, address, f"Slurm job {sight.job_id} is ending")
+    if up and job and job.state in _PAUSED:
+        return NodeState(uid, Phase.SILENT, root, address, f"Slurm has suspended job {job.id}")
+    if up:
+        return NodeState(uid, Phase.RUNNING, root, address)
+    where = (news.of_start("begun") or "").partition(" ")[2]
+    return NodeState(uid, Phase.PENDING, reason=f"Slurm job {sight.job_id} is starting on {where}")
+
+
+def _waiting(allocation: Allocation, sight: Sight, uid: str) -> NodeState:
+    job, job_id = sight.job, sight.job_id
+    failure: ProviderError | None = None
+    if sight.is_gone:
+        reason = causes.ending(job_id, job.state) if job else None
+        reason = reason or (
+            f"Slurm job {job_id} ended before its script began. It was cancelled, or the compute nodes "
+            f"cannot write to {allocation.folder.base}: set `workdir` to a folder that they share"
+        )
+        return NodeState(uid, Phase.EXITED, reason=reason, failure=NoCapacity(f"{reason}.", scope="zone"))
+    if not job_id:
+        if sight.is_unlisted and sight.age_s > LATE_SUBMISSION_S:
+            failure = Unreachable("sbatch gave no answer, and no job has come of it. Check `squeue` there.")
+        return NodeState(uid, Phase.PENDING, reason="Waiting for sbatch's answer", failure=failure)
+    if job and job.state not in _QUEUED:
+        return NodeState(uid, Phase.PENDING, reason=f"Slurm job {job_id} is {job.state.lower()}")
+    reason = causes.waiting(job_id, job.reason) if job else ""
+    failure = causes.hopeless(job_id, job.reason) if job else None
+    if job and not failure and sight.news.start < 0 and 0 <= allocation.timeout_s <= sight.age_s:
+        failure = NoCapacity(
+            f"{reason}. It did not start in {allocation.timeout_s} s; raise slurm.provision_timeout, or set "
+            "it to -1 to wait for as long as it takes.",
+            scope="zone",
+        )
+    return NodeState(uid, Phase.PENDING, reason=reason, failure=failure)
+
+
+def _end(sight: Sight, rank: int) -> tuple[str, str]:
+    """The reason for the user, and Slurm's cause."""
+    news, job, job_id = sight.news, sight.job, sight.job_id
+    if news.of_start(f"{rank}.ended") == "0":
+        return "its supervisor ended", ""
+    cause = news.of_start("over") or ""
+    if not cause and job:
+        cause = "JOB REQUEUE" if job.state in _QUEUED else job.state
+    if not cause or cause.startswith("FAILED") or cause == "COMPLETED":
+        prefix = f"{news.start}."
+        for name, code in sorted(news.items.items()):
+            other = name.removeprefix(prefix).removesuffix(".ended")
+            if other.isdigit() and code != "0" and news.of_start(f"{other}.up"):
+                what = "was told to stop, as on preemption" if code == "143" else f"ended with code {code}"
+                return f"Slurm job {job_id} ended because the supervisor of {role(int(other))} {what}", cause
+    lost = f"Slurm job {job_id} ended without a word, as when a node fails"
+    return causes.ending(job_id, cause) or lost, cause

@@ -1,0 +1,193 @@
+"""A process on a compute node, as a step of the allocation. It needs no SSH to the node."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+
+from skyhop.node.channel import Channel
+from skyhop.providers.slurm.login import Login, said
+from skyhop.spec.errors import Unreachable
+
+_START_TIMEOUT_S = 90
+
+# srun has its own things to say, so marks show where the process speaks. The exit code follows the last mark,
+# because srun would announce a failure in the midst of the output.
+# `--unbuffered` makes stdout a terminal, which `cat` hides.
+_PIPED = """mark=$1; shift
+printf '\\001%s' "$mark"; printf '\\001%s' "$mark" >&2
+exec 3>&1
+code=$({ { ("$@") 3>&- 4>&-; echo $? >&4; } | cat >&3 4>&-; } 4>&1)
+printf '\\001%s%s ' "$mark" "${code:-1}" >&2
+"""
+_ON_TERMINAL = """mark=$1; shift
+printf '\\001%s' "$mark"
+trap : INT QUIT
+("$@")
+printf '\\001%s%s ' "$mark" $?
+"""
+# Says whether it has connected, then copies both ways. bash cannot close one direction alone.
+_CONNECT = r"""
+perl -MSocket -e 1 2>/dev/null && exec perl -MSocket -e '
+socket(S, PF_INET, SOCK_STREAM, 0) && connect(S, sockaddr_in($ARGV[0], INADDR_LOOPBACK)) or exit 1;
+sub copy { while (sysread($_[0], $b, 65536)) { while (length $b) { $n = syswrite($_[1], $b) or return;
+    substr($b, 0, $n) = "" } } }
+syswrite(STDOUT, "+");
+if (!($child = fork)) { close STDOUT; copy(\*STDIN, \*S); shutdown(S, 1); exit }
+copy(\*S, \*STDOUT); kill 9, $child' "$1"
+exec bash -c 'exec 3<>"/dev/tcp/127.0.0.1/$1" || exit 1
+printf +; cat <&0 >&3 2>&- & cat <&3; kill $!' bash "$1"
+"""
+
+
+class Marked:
+    """What an output carries after a mark and, if it `has_end`, before the next."""
+
+    def __init__(self, read: Callable[[], Awaitable[bytes]], mark: bytes, *, has_end: bool) -> None:
+        self.before = b""
+        self.after: bytes | None = None  # set once the second mark has come
+        self._read, self._mark, self._has_end = read, mark, has_end
+        self._ready = self._held = b""
+        self._begun = self._ended = False
+        self._turn = asyncio.Lock()
+
+    async def begin(self) -> bool:
+        await self._until(lambda: self._begun)
+        return self._begun
+
+    async def read(self) -> bytes:
+        await self._until(lambda: bool(self._ready))
+        ready, self._ready = self._ready, b""
+        return ready
+
+    async def finish(self) -> None:
+        """Reads to the end, and keeps what `read` has yet to give."""
+        await self._until(lambda: False)
+
+    async def _until(self, is_enough: Callable[[], bool]) -> None:
+        async with self._turn:
+            while not self._ended and not is_enough():
+                self._take(await self._read())
+
+    def _take(self, data: bytes) -> None:
+        self._ended = not data
+        if not self._begun:
+            before, mark, data = (self.before + data).partition(self._mark)
+            self.before, self._begun = before[-2000:], bool(mark)
+        if self.after is not None:
+            self.after = (self.after + data)[:20]
+            return
+        data, self._held = self._held + data, b""
+        if self._has_end and not self._ended:
+            data, mark, after = data.partition(self._mark)
+            last = data.rfind(self._mark[:1], -len(self._mark))
+            if mark:
+                self.after = after
+            elif last >= 0 and self._mark.startswith(data[last:]):
+                data, self._held = data[:last], data[last:]
+        self._ready += data
+
+
+class Step:
+    def __init__(self, channel: Channel, mark: bytes, on_break: Callable[[], None], *, tty: bool) -> None:
+        self._channel = channel
+        self._on_break = on_break
+        self._stdout = Marked(channel.read, mark, has_end=tty)
+        self._stderr = Marked(channel.read_stderr, mark, has_end=True)
+        self._with_code = self._stdout if tty else self._stderr
+
+    @classmethod
+    async def start(
+        cls,
+        login: Login,
+        srun: Sequence[str],
+        argv: Sequence[str],
+        on_break: Callable[[], None],
+        *,
+        tty: bool,
+    ) -> Step:
+        """`on_break` is called when the process could not start, or was cut off."""
+        token = secrets.token_hex(12)
+        mode, wrapper = ("--pty", _ON_TERMINAL) if tty else ("--unbuffered", _PIPED)
+        channel = await login.exec([*srun, mode, "/bin/sh", "-c", wrapper, "skyhop", token, *argv], tty=tty)
+        step = cls(channel, b"\x01" + token.encode(), on_break, tty=tty)
+        try:
+            async with asyncio.timeout(_START_TIMEOUT_S):
+                if await step._stdout.begin():
+                    return step
+                await step._stderr.begin()
+            cause = said(step._stderr.before + step._stdout.before)
+        except TimeoutError:
+            cause = f"srun did not start it in {_START_TIMEOUT_S} s"
+        except BaseException:
+            await channel.close()
+            raise
+        await channel.close()
+        on_break()
+        raise Unreachable(f"Cannot run a command on the node: {cause}.")
+
+    async def write(self, data: bytes) -> None:
+        await self._channel.write(data)
+
+    async def write_eof(self) -> None:
+        await self._channel.write_eof()
+
+    async def read(self) -> bytes:
+        return await self._stdout.read()
+
+    async def read_stderr(self) -> bytes:
+        data = await self._stderr.read()
+        if not data and self._with_code is self._stderr and self._stderr.after is None:
+            self._on_break()
+        return data
+
+    async def resize(self, columns: int, rows: int) -> None:
+        await self._channel.resize(columns, rows)
+
+    async def wait(self) -> int:
+        await self._with_code.finish()
+        of_srun = await self._channel.wait()
+        code = (self._with_code.after or b"").partition(b" ")[0]
+        return int(code) if code.isdigit() else of_srun or 1
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+
+class Port:
+    """A TCP connection that a step makes on its node's loopback."""
+
+    def __init__(self, step: Step, first: bytes) -> None:
+        self._step, self._first = step, first
+
+    @staticmethod
+    def command(port: int) -> list[str]:
+        return ["sh", "-c", _CONNECT, "skyhop-forward", str(port)]
+
+    @classmethod
+    async def over(cls, step: Step, port: int) -> Port:
+        first = b""
+        try:
+            with suppress(TimeoutError):
+                first = await asyncio.wait_for(step.read(), _START_TIMEOUT_S)
+        finally:
+            if not first:
+                await step.close()
+        if not first:
+            raise Unreachable(f"Nothing listens on port {port} of the node.")
+        return cls(step, first[1:])
+
+    async def write(self, data: bytes) -> None:
+        await self._step.write(data)
+
+    async def write_eof(self) -> None:
+        await self._step.write_eof()
+
+    async def read(self) -> bytes:
+        first, self._first = self._first, b""
+        return first or await self._step.read()
+
+    async def close(self) -> None:
+        await self._step.close()

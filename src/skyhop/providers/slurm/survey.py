@@ -1,0 +1,156 @@
+"""What a Slurm cluster has: its partitions, nodes, version and container runtime."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from skyhop.providers.slurm.login import Login, said
+from skyhop.spec.errors import AccessDenied, InvalidRequest, Unreachable
+
+_MARK = "\n--skyhop--\n"
+# Where a site loads Slurm as a module, only a login shell finds it.
+_NEEDED = ("PATH", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER")
+_NO_SLURM = 127
+# sinfo cuts a field to its width. Only `Features` can be empty, so it comes last.
+_SCRIPT = rb"""
+command -v sbatch >/dev/null || exit 127
+mark() { printf '\n--skyhop--\n'; }
+mark; scontrol show config || exit 1
+mark; scontrol --oneliner show partition || exit 1
+fields=NodeList:100,Partition:100,StateLong:40,CPUs:12,Memory:16,Gres:300,GresUsed:300,Features:300
+nodes=$(sinfo --noheader --Node --Format=$fields) || exit 1
+mark; printf %s "$nodes" | tr -s ' '
+mark; { srun --help | grep -q -e --container-image && echo pyxis; } || command -v apptainer ||
+    command -v singularity
+mark; env
+"""
+_GPUS = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::([^:,]+))??:(\d+)(?![^(,])")
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    partition: str
+    state: str  # as sinfo gives it, such as "mixed" or "down*"
+    cpus: int
+    memory_mb: int
+    gpus: Mapping[str, int]  # by gres type, which is empty where the site gives none
+    gpus_used: Mapping[str, int]
+    features: Sequence[str] = ()
+
+    @property
+    def is_drained(self) -> bool:
+        return self.state.startswith(("drain", "maint", "reserved"))
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.state.startswith(("down", "fail", "inval", "unk", "future")) and "*" not in self.state
+
+
+@dataclass(frozen=True)
+class Partition:
+    name: str
+    is_default: bool = False
+    is_open: bool = True  # takes new jobs
+    max_time: str | None = None
+
+
+@dataclass(frozen=True)
+class Survey:
+    name: str  # Slurm's own ClusterName
+    version: tuple[int, int]
+    counts_memory: bool
+    partitions: Mapping[str, Partition]
+    nodes: Sequence[Node]  # a node is here once for each of its partitions
+    runtime: str  # "pyxis", the path of apptainer or singularity, or empty
+    env: Mapping[str, str]
+    exports: Mapping[str, str]
+
+
+async def take(login: Login) -> Survey:
+    exports: dict[str, str] = {}
+    result = await login.run(_SCRIPT)
+    if result.code == _NO_SLURM:
+        env = await login_shell_env(login)
+        exports = {name: env[name] for name in _NEEDED if name in env}
+        result = await Login(login.region, login.remote, login.local_env, tuple(exports.items())).run(_SCRIPT)
+    if result.code == _NO_SLURM:
+        raise InvalidRequest(
+            f"sbatch is not on PATH on {login.region}, even in a login shell. Point its Host at a login "
+            "node, or load Slurm's module in ~/.bash_profile there."
+        )
+    if result.code:
+        cause = said(result.stderr + result.stdout[-200:].rpartition(_MARK.encode())[2])
+        error = AccessDenied if re.search("denied|authentication|munge", cause, re.I) else Unreachable
+        raise error(f"Slurm on {login.region} does not answer: {cause}. Check `sinfo` there.")
+    return parse(result.stdout.decode(errors="replace"), exports)
+
+
+async def login_shell_env(login: Login) -> dict[str, str]:
+    result = await login.run(b"""bash -lc 'printf "\\n--skyhop--\\n"; env' </dev/null""")
+    return _env(result.stdout.decode(errors="replace").rpartition(_MARK)[2])
+
+
+def parse(output: str, exports: Mapping[str, str]) -> Survey:
+    _, config, partitions, nodes, runtime, env = output.split(_MARK, 5)
+    values = dict(re.findall(r"^(\w+) *= (.*)$", config, re.MULTILINE))
+    version = re.match(r"(\d+)\.(\d+)", values.get("SLURM_VERSION", ""))
+    return Survey(
+        name=values.get("ClusterName", "").strip(),
+        version=(int(version[1]), int(version[2])) if version else (0, 0),
+        counts_memory="MEMORY" in values.get("SelectTypeParameters", ""),
+        partitions={each.name: each for each in _partitions(partitions)},
+        nodes=tuple(_nodes(nodes)),
+        runtime=runtime.strip().partition("\n")[0],
+        env=_env(env),
+        exports=exports,
+    )
+
+
+def _env(text: str) -> dict[str, str]:
+    return dict(re.findall(r"^(\w+)=(.*)$", text, re.MULTILINE))
+
+
+def _partitions(text: str) -> Iterator[Partition]:
+    for line in text.splitlines():
+        values = dict(word.split("=", 1) for word in line.split() if "=" in word)
+        if "PartitionName" in values:
+            limit = values.get("MaxTime", "")
+            yield Partition(
+                values["PartitionName"],
+                is_default=values.get("Default") == "YES",
+                is_open=values.get("State") in ("UP", "DOWN"),
+                max_time=limit if limit[:1].isdigit() else None,
+            )
+
+
+def _nodes(text: str) -> Iterator[Node]:
+    for line in text.splitlines():
+        words = line.split()
+        if len(words) >= 7:
+            name, partition, state, cpus, memory, gres, used, *features = words
+            yield Node(
+                name,
+                partition.rstrip("*"),
+                state.lower(),
+                _number(cpus),
+                _number(memory),
+                gpus_in(gres),
+                gpus_in(used),
+                features[0].split(",") if features else (),
+            )
+
+
+def _number(text: str) -> int:
+    return int(re.sub(r"\D.*", "", text) or 0)
+
+
+def gpus_in(gres: str) -> dict[str, int]:
+    """From text such as `gpu:a100:4(S:0-1),mps:400`."""
+    found: dict[str, int] = {}
+    for kind, count in _GPUS.findall(gres):
+        kind = "" if kind == "(null)" else kind
+        found[kind] = found.get(kind, 0) + int(count)
+    return found
