@@ -193,6 +193,11 @@ async def check_mounts(api: Api, plan: ClusterPlan, pins: Pins) -> None:
     exclusive: dict[str, VolumeSpec] = {}
     for mount in plan.volumes:
         spec, is_claim = mount.spec, mount.spec.type != HOST_PATH_TYPE
+        if spec.type not in TYPES:
+            raise InvalidRequest(
+                f"Kubernetes has no {spec.type} volumes, like the one at {mount.path}. For a folder on the "
+                f"nodes, apply a volume of type {HOST_PATH_TYPE} and mount it by name."
+            )
         place = place_of(mount.volume) if mount.volume else pins
         if place.context != pins.context or (is_claim and place.namespace != pins.namespace):
             raise VolumeTopologyConflictError(
