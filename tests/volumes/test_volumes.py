@@ -1,0 +1,243 @@
+"""The real store, intake and reconciler, over a back end that fails on demand."""
+
+import asyncio
+import secrets
+from pathlib import Path
+
+import pytest
+
+from skyhop.control.volumes import decide, mounts
+from skyhop.control.volumes.describe import listing
+from skyhop.control.volumes.intake import VolumeIntake
+from skyhop.control.volumes.runner import VolumeRunner
+from skyhop.control.world import World
+from skyhop.placement.plan import Access, Volume
+from skyhop.providers.base import VolumeState
+from skyhop.providers.registry import Providers
+from skyhop.spec import errors
+from skyhop.spec.task import parse_task
+from skyhop.spec.types import VolumeSpec
+from skyhop.store import rows
+from skyhop.store.database import Database
+from skyhop.store.records import Cluster, Wanted
+from skyhop.store.signals import Signals
+from tests.waiting import eventually
+
+
+class Disks:
+    volume_types = frozenset({"k8s-pvc"})
+
+    def __init__(self):
+        self.names, self.error, self.unready = set(), None, ""
+
+    async def prepare_volume(self, spec, access):
+        return Volume(spec, f"disk-{spec.name}", access)
+
+    async def ensure_volume(self, volume):
+        self.names.add(volume.name_on_backend)  # even if the reply is then lost
+        if self.error:
+            raise self.error
+
+    async def observe_volume(self, volume):
+        reason = self.unready if volume.name_on_backend in self.names else "It does not exist."
+        return VolumeState(not reason, reason)
+
+    async def delete_volume(self, volume):
+        if self.error:
+            raise self.error
+        self.names.discard(volume.name_on_backend)
+        return True
+
+
+class Server:
+    def __init__(self):
+        self.disks, self.db = Disks(), Database.open(None, threaded=False)
+        providers = Providers({"kubernetes": lambda _: self.disks}, "test", Path("unused"))
+        self.world = World(self.db, None, None, Signals(), providers)
+        self.runner = VolumeRunner(self.world, None)
+
+    async def restart(self):
+        await self.runner.close()
+        self.runner = VolumeRunner(self.world, None)
+        await self.runner.start()
+
+    async def apply(self, name, region="east", mode="ReadWriteOnce"):
+        spec = VolumeSpec(name, "k8s-pvc", "kubernetes", region, size_gb=1, config={"access_mode": mode})
+        volume = await self.disks.prepare_volume(spec, Access())
+        return await self.ask(name, lambda intake: intake.apply(spec, volume, "", None))
+
+    async def delete(self, name, purge=False):
+        return await self.ask(name, lambda intake: intake.delete(name, self.runner.users, purge=purge))
+
+    async def ask(self, name, write):
+        """The request's warnings."""
+        key = secrets.token_hex(8)
+        await self.db.run(lambda db: write(VolumeIntake(db, key, "ada", self.world.clock())))
+        self.runner.wake(name)
+        await eventually(lambda: self.db.run(lambda db: rows.request(db, key).status.is_terminal()), 10, 0)
+        if failure := self.db.run_now(lambda db: rows.request(db, key).failure):
+            raise failure.error()
+        events = self.db.run_now(lambda db: rows.events_after(db, f"volume/{name}"))
+        return " ".join(event.message for event in events if event.request_id == key)
+
+    async def statuses(self):
+        return {
+            each.name: each.status
+            for each in await self.db.run(lambda db: listing(db, self.runner.users, {}))
+        }
+
+    async def reach(self, **statuses):
+        async def reached():
+            return await self.statuses() == statuses
+
+        await eventually(reached, 10, 0.01)
+
+    async def resolve(self, **task):
+        return await mounts.resolve(self.world, parse_task(task).dag.tasks[0])
+
+    def add(self, name, found, **fields):
+        cluster = Cluster(name, name, "ada", 1, Wanted((), 1, Access(), volumes=found), **fields)
+        self.db.run_now(lambda db: (mounts.claim(db, cluster), rows.add_cluster(db, cluster)))
+        return cluster
+
+
+def with_server(test):
+    async def main():
+        server = Server()
+        try:
+            await test(server)
+        finally:
+            await server.runner.close()
+            server.db.close()
+
+    return lambda: asyncio.run(main())
+
+
+@with_server
+async def test_work_that_a_back_end_missed_is_finished_after_a_restart(server):
+    for ask, after in ((server.apply, {"data": "READY"}), (server.delete, {})):
+        server.disks.error = errors.Unreachable("No answer.")
+        with pytest.raises(errors.Unreachable, match="is recorded"):
+            await ask("data")
+        assert await server.statuses() == {"data": "NOT_READY"}
+        with pytest.raises(errors.VolumeNotFoundError, match=r"not made yet|being deleted"):
+            await server.resolve(volumes={"/d": "data"})
+        server.disks.error = None
+        await server.restart()
+        await server.reach(**after)
+        assert len(server.disks.names) == len(after)
+
+
+@with_server
+async def test_a_refused_delete_is_not_carried_out_later_and_purge_says_what_is_left(server):
+    await server.apply("data")
+    server.disks.error = errors.AccessDenied("Forbidden.")
+    with pytest.raises(errors.AccessDenied, match="--purge"):
+        await server.delete("data")
+    assert await server.statuses() == {"data": "READY"}
+    assert "disk-data may still exist" in await server.delete("data", purge=True)
+    assert await server.statuses() == {}
+
+
+@with_server
+async def test_a_volume_that_someone_deleted_comes_back_only_when_applied(server):
+    await server.apply("data")
+    server.disks.names.clear()
+    await server.runner.refresh({"data"})
+    await server.restart()
+    await server.runner.refresh({"data"})
+    assert (await server.statuses(), server.disks.names) == ({"data": "NOT_READY"}, set())
+    assert "exists already" in await server.apply("data")
+    assert await server.statuses() == {"data": "READY"}
+
+
+@with_server
+async def test_a_volume_that_binds_late(server):
+    server.disks.unready = "Still provisioning."
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decide, "BIND_PATIENCE_S", 0)
+        assert "Still provisioning" in await server.apply("data")
+    server.disks.unready = ""
+    await server.reach(data="READY")
+
+
+@with_server
+async def test_who_may_take_a_read_write_once_volume(server):
+    await server.apply("data")
+    _, found = await server.resolve(volumes={"/d": "data"})
+    old = server.add("old", found, owner="job/1")
+    with pytest.raises(errors.VolumeInUseError, match="cluster old of user ada"):
+        server.add("new", found, owner="job/1")
+    old.goal = "down"
+    server.db.run_now(lambda db: rows.save_cluster(db, old))
+    for owner in (None, "job/2"):
+        with pytest.raises(errors.VolumeInUseError, match="being removed"):
+            server.add("new", found, owner=owner)
+    server.add("new", found, owner="job/1")
+
+    await server.apply("shared", mode="ReadWriteMany")
+    _, found = await server.resolve(volumes={"/d": "shared"}, num_nodes=2)
+    for name in "ab":
+        server.add(name, found)
+    with pytest.raises(errors.VolumeInUseError, match=r"cluster . of user ada, cluster . of"):
+        await server.delete("shared")
+
+
+@with_server
+async def test_delete_against_waiting_jobs_and_a_launch_on_its_way(server):
+    await server.apply("data")
+    _, found = await server.resolve(volumes={"/d": "data"})
+    server.runner.users.append(lambda db, name: [f"job 7, for {name}"])
+    with pytest.raises(errors.VolumeInUseError, match="in use by job 7, for data"):
+        await server.delete("data")
+    server.runner.users.clear()
+    await server.delete("data")
+    with pytest.raises(errors.VolumeNotFoundError):
+        server.add("late", found)
+
+
+@with_server
+async def test_volumes_pin_the_task(server):
+    await server.apply("data")
+    await server.apply("far", region="west")
+    task, found = await server.resolve(
+        volumes={
+            "~/a/../d": {"name": "data", "sub_path": "x"},
+            "/e": {"size": 2},
+            "/h": {"host_path": "/srv"},
+        },
+        resources={"any_of": [{"cpus": 1}, {"infra": "k8s", "cpus": 2}]},
+    )
+    assert {(each.cloud, each.region) for each in task.resources} == {("kubernetes", "east")}
+    assert [(m.path, m.spec.type, m.sub_path, bool(m.volume)) for m in found] == [
+        ("~/d", "k8s-pvc", "x", True),
+        ("/e", "k8s-pvc", None, False),
+        ("/h", "host-path", None, False),
+    ]
+    for fields, said in (
+        (
+            {"volumes": {"/d": "data"}, "resources": {"infra": "k8s/west"}},
+            "east, but the task asks for kubernetes/west",
+        ),
+        ({"volumes": {"/d": {"size": 1}}, "resources": {"infra": "local"}}, "ephemeral volume at /d"),
+        ({"volumes": {"/d": "data", "/f": "far"}}, "must all be in one place"),
+        ({"volumes": {"/d": "data"}, "num_nodes": 2}, "2 nodes cannot share it"),
+        ({"volumes": {"/d": "data", "//d": "data"}}, "Two volumes"),
+        ({"volumes": {"/d": "date"}}, "Did you mean data"),
+        *(({"volumes": {path: "data"}}, "cannot be mounted at") for path in ("/.", "~", "~/.", "~/..")),
+    ):
+        with pytest.raises(errors.SkyhopError, match=said):
+            await server.resolve(**fields)
+
+
+def test_commands_without_a_back_end(sky):
+    def apply(*flags, code=1):
+        return sky.run("volumes", "apply", "-y", *flags, code=code).err
+
+    assert "Give a volume file" in apply(code=2)
+    assert "needs a size" in apply("-n", "v", "--type", "k8s-pvc")
+    assert "skyhop check" in apply("-n", "v", "--type", "k8s-pvc", "--size", "1Gi")
+    assert "cannot keep" in apply("-n", "v", "--type", "runpod-network-volume", "--size", "10")
+    assert "not found" in sky.run("volume", "delete", "-y", "v").err
+    assert sky.json("volumes", "ls") == []
+    assert "skyhop check" in sky.run("gpus", "list", code=1).err
