@@ -138,3 +138,16 @@ except skyhop.exceptions.VolumeNotFoundError:
 def test_sdk(sky_k8s):
     out = subprocess.check_output([sys.executable, "-c", SDK], env=sky_k8s.env, cwd=sky_k8s.cwd, text=True)
     assert out == "[('a', 'Kubernetes', 'READY'), ('b', 'Kubernetes', 'READY')]\n[]\n"
+
+
+def test_a_managed_job_keeps_its_volume_until_it_ends(sky_k8s, kube):
+    sky = sky_k8s
+    apply(sky, "data", size="1Gi", config={"storage_class_name": add_storage(kube)})
+    launch(sky, "holder", volumes={"/d": "data"})
+    sky.run(
+        "jobs", "launch", "-y", "-d", sky.task(resources=SMALL, volumes={"/d": "data"}, run="touch /d/ran")
+    )
+    assert "job 1" in sky.run("volumes", "delete", "-y", "data", code=1).err
+    sky.run("down", "-y", "holder")
+    until(lambda: listed(sky)["data"]["status"] == "READY", timeout=120, interval=0.5)
+    assert (kube.folder / "disk" / "ran").exists()
