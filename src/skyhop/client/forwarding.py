@@ -81,7 +81,7 @@ class Forwarder:
                     self._gone = error
                 else:
                     say(f"Port {port}: {error}")
-                # A reset, so that a reply which was cut short is not taken for a whole one.
+                # A reset, so that the failure is not taken for the end of a reply.
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 

@@ -94,7 +94,9 @@ def _write(home: Home, clusters: Mapping[str, int], had: Mapping[str, int]) -> N
             owner = known.owner(alias, hashed=not rank)
             if owner and name not in had and not rank:
                 warn(f"{owner} already has a host {alias}, so the cluster is `ssh {alias}{_SUFFIX}`.")
-            blocks.append(_entry(home, [alias] * (not owner) + [alias + _SUFFIX], name, rank))
+            aliases = [alias] * (not owner) + [alias + _SUFFIX] * (alias + _SUFFIX not in clusters)
+            if aliases:
+                blocks.append(_entry(home, aliases, name, rank))
     _replace(entries, os.fsencode("\n".join(blocks)))
     _replace(entries.with_name("clusters.json"), msgspec.json.encode(dict(sorted(clusters.items()))))
     if clusters and os.environ.get(OPT_OUT, "").lower() in ("", "0", "false"):
@@ -114,9 +116,7 @@ def _entry(home: Home, aliases: list[str], cluster: str, rank: int) -> str:
     command = shlex.join(["/usr/bin/env", *python, "ssh-proxy", cluster, f"--node={rank}"])
     if "\n" in command or "\r" in command:
         raise ValueError("the path of SKYHOP_HOME or of Python holds a line break")
-    # Some versions of ssh lower the case of the name before they look it up.
-    names = dict.fromkeys(aliases + [alias.lower() for alias in aliases if not alias.islower()])
-    lines = [f"Host {' '.join(names)}", f"ProxyCommand {command.replace('%', '%%')}", *_OPTIONS]
+    lines = [f"Host {' '.join(aliases)}", f"ProxyCommand {command.replace('%', '%%')}", *_OPTIONS]
     return "\n  ".join(lines) + "\n"
 
 

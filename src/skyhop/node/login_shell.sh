@@ -2,7 +2,7 @@
 # Starts a user's shell or command, as the folder $2 describes it. login.sh made the folder, and watches it.
 # shellcheck disable=SC1091
 
-skyhop_root=$1
+skyhop_root=$1 skyhop_folder=$2
 echo $$ >"$2/pid" || exit 255
 { read -r HOME; read -r _; read -r skyhop_devices; } <"$skyhop_root/ready"
 SHELL=$(command -v bash || command -v sh)
@@ -21,4 +21,15 @@ cd "$HOME" || exit 255
 . "$2/request"
 # Not a login shell, because /etc/profile would replace the image's PATH.
 case $#$SHELL in [!0]*/bash) set -- --norc "$@" ;; esac
-exec "$SHELL" "$@"
+[ ! -t 0 ] || exec "$SHELL" "$@"
+
+# Signals are for the command. This shell's remarks on how it ended are for nobody.
+trap : ABRT ALRM INT PIPE QUIT TERM USR1 USR2
+exec 9>&2 2>/dev/null
+(exec "$SHELL" "$@" 2>&9 9>&-)
+skyhop_code=$?
+echo "$skyhop_code" >"$skyhop_folder/code"
+# containerd reports no exit while input that was never read is stuck on its way in.
+exec 9<&0 >/dev/null
+cat <&9 &
+exit "$skyhop_code"

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import re
 import socket
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
 import asyncssh
 from asyncssh.scp import run_scp_server
+from asyncssh.stream import SSHTCPStreamSession
 
 from skyhop.node.channel import Stream
 from skyhop.providers.process import SocketStream
@@ -20,6 +21,8 @@ from skyhop.server.ssh.sftp import NodeFiles
 from skyhop.server.ssh.visit import Visit
 from skyhop.spec.errors import SkyhopError, Unreachable
 from skyhop.wire.tunnels import CHUNK_BYTES, Control, Resize, Shell, Signal
+
+_log = logging.getLogger(__name__)
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 # What `scp -O` runs at the far end. Any other scp command is the user's own.
@@ -84,6 +87,10 @@ class _Server(asyncssh.SSHServer):
         for stream in list(self._streams):
             await stream.close()
 
+    def connection_lost(self, exc: Exception | None) -> None:
+        if exc and not isinstance(exc, _BROKEN):
+            _log.error("An SSH connection failed", exc_info=exc)
+
     def begin_auth(self, username: str) -> bool:
         return False
 
@@ -96,14 +103,14 @@ class _Server(asyncssh.SSHServer):
             )
         return self._connect(dest_port)
 
-    async def _connect(self, port: int) -> Callable[..., Awaitable[None]]:
+    async def _connect(self, port: int) -> SSHTCPStreamSession[bytes]:
         self._own_task()
         try:
             stream = await self._visit.node.forward(port)
         except SkyhopError as error:
             raise asyncssh.ChannelOpenError(asyncssh.OPEN_CONNECT_FAILED, str(error)) from None
         self._streams.add(stream)
-        return partial(self._forward, stream)
+        return SSHTCPStreamSession(partial(self._forward, stream))
 
     async def _forward(
         self, stream: Stream, reader: asyncssh.SSHReader[bytes], writer: asyncssh.SSHWriter[bytes]

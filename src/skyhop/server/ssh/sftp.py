@@ -52,6 +52,7 @@ class _File:
     data: bytearray = field(default_factory=bytearray)
     dirty: bool = False
     at_end: bool = False  # `data` was read, and nothing follows it
+    failure: Exception | None = None  # of a write that the client was told had worked
 
     def seek(self, offset: int, whence: int) -> int:
         """asyncssh looks for a file's holes with this, and finds none."""
@@ -92,6 +93,8 @@ class NodeFiles(asyncssh.SFTPServer):
     async def close(self, file_obj: Any) -> None:
         try:
             await self._release(file_obj)
+            if file_obj.failure:
+                raise file_obj.failure
             if file_obj.mode_at_close is not None:
                 await self._run(b"chmod %o %s" % (file_obj.mode_at_close, quote(file_obj.path)))
         finally:
@@ -121,10 +124,14 @@ class NodeFiles(asyncssh.SFTPServer):
         file.data += data
         if len(file.data) >= _BATCH_BYTES:
             await self._release(file)
+        if file.failure:
+            raise file.failure
         return len(data)
 
     async def fsync(self, file_obj: Any) -> None:
         await self._release(file_obj)
+        if file_obj.failure:
+            raise file_obj.failure
         await self._run(b"dd if=/dev/null of=%s conv=notrunc,fsync" % quote(file_obj.path))
 
     async def stat(self, path: bytes) -> SFTPAttrs:
@@ -307,7 +314,11 @@ class NodeFiles(asyncssh.SFTPServer):
             # dd only moves the offset that it shares with cat.
             seek = b"dd bs=1 seek=%d conv=notrunc </dev/null 2>/dev/null && " % file.start
             text = b"{ %scat; } 1<>%s" % (seek * bool(file.start), quote(file.path))
-        await self._run(text, Payload(len(data), _chunks(data)))
+        try:
+            await self._run(text, Payload(len(data), _chunks(data)))
+        except (OSError, asyncssh.SFTPError) as error:
+            # Kept for this file's next write or its close: clients ignore the failure of other requests.
+            file.failure = error
 
     async def _run(self, text: bytes, payload: Payload | None = None) -> bytes:
         try:

@@ -20,6 +20,8 @@ from skyhop.spec.errors import CommandError, InvalidTaskError, SkyhopError, Unre
 from skyhop.wire.tunnels import MAX_COMMAND_BYTES, Resize, Shell
 
 _FAREWELL_S = 5
+_PIPE_BYTES = 64 << 10
+_LAST_OUTPUT_S = 0.5
 _SIGNALS = frozenset({"ABRT", "ALRM", "HUP", "INT", "KILL", "PIPE", "QUIT", "TERM", "USR1", "USR2"})
 
 
@@ -90,9 +92,7 @@ class Visit:
             channel = await self.node.exec(argv, tty=shell.size is not None)
             if shell.size:
                 await _resize(channel, shell.size)
-            code = await first(
-                _outputs(channel, client), _input(channel, client), self._obey(channel, client, folder)
-            )
+            code = await self._converse(channel, client, shell, folder)
             # As with sshd, what a command that has ended left in the background is its own business.
             farewell = b"rm -rf " + folder
             return code
@@ -100,6 +100,35 @@ class Visit:
             await self._tidy(farewell)
             if channel:
                 await channel.close()
+
+    async def _converse(self, channel: Channel, client: Client, shell: Shell, folder: bytes) -> int:
+        pending = 0  # bytes sent of an input that has not ended
+
+        async def feed() -> int:
+            """Never returns: a program need not read its input, and outlasts it."""
+            nonlocal pending
+            with suppress(Unreachable):
+                while data := await client.read():
+                    pending += len(data)
+                    await channel.write(data)
+                pending = 0
+                # A terminal has no end of input. Kubernetes would close it, and lose the output.
+                if shell.size is None:
+                    await channel.write_eof()
+            while await client.read():
+                pass
+            return await asyncio.Future[int]()
+
+        outputs = _terminal_output(channel, client) if shell.size else _outputs(channel, client)
+        try:
+            return await first(outputs, feed(), self._obey(channel, client, folder))
+        except Unreachable:
+            # As in `yes | ssh`: Kubernetes resets a connection that is still sending when its process ends.
+            if pending > _PIPE_BYTES:
+                said = (await self.ask(b"cat %s/code" % folder)).output.strip()
+                if said.isdigit():
+                    return int(said)
+            raise
 
     async def _obey(self, channel: Channel, client: Client, folder: bytes) -> int:
         while True:
@@ -144,14 +173,28 @@ async def _resize(channel: Channel, size: Resize) -> None:
 
 async def _outputs(channel: Channel, client: Client) -> int:
     await both(copy(channel.read, client.write), copy(channel.read_stderr, client.write_stderr))
-    return await channel.wait()
+
+    async def end_input() -> int:
+        """login_shell.sh reads on to the end, and some back ends wait for that."""
+        with suppress(Unreachable):
+            await channel.write_eof()
+        return await asyncio.Future[int]()
+
+    return await first(channel.wait(), end_input())
 
 
-async def _input(channel: Channel, client: Client) -> int:
-    """Never returns: a program need not read its input, and outlasts it."""
-    with suppress(Unreachable):
-        await copy(client.read, channel.write)
-        await channel.write_eof()
-    while await client.read():
-        pass
-    return await asyncio.Future[int]()
+async def _terminal_output(channel: Channel, client: Client) -> int:
+    """It ends with the program, even if something in the background keeps the terminal open."""
+    exited = asyncio.ensure_future(channel.wait())
+
+    async def silence_after_exit() -> bytes:
+        await asyncio.wait([exited])
+        await asyncio.sleep(_LAST_OUTPUT_S)
+        return b""
+
+    try:
+        await copy(lambda: first(channel.read(), silence_after_exit()), client.write)
+        return await exited
+    finally:
+        exited.cancel()
+        await asyncio.gather(exited, return_exceptions=True)
