@@ -57,7 +57,7 @@ def hosts():
 
 @pytest.fixture
 def sky_ssh(hosts, tmp_path):
-    """As `sky`, with the pools `gpus` (hosts 1 and 2), `docker` (3) and `spare` (4, for tests that break it)."""
+    """As `sky`, with pools `gpus` (hosts 1 and 2), `docker` (3) and `spare` (4, which tests may break)."""
     command = Skyhop(tmp_path)
     write_pools(command, gpus=[address(1), address(2)], docker=[address(3)], spare=[address(4)])
     try:

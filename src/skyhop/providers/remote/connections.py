@@ -25,7 +25,8 @@ _MAX_SESSIONS = 10  # sshd's default, for each connection
 _OPEN_TIMEOUT_S = 30
 _MAX_OUTPUT_BYTES = 256 << 20
 # A refused login is not tried again at once, because sites ban addresses that keep failing.
-_REFUSAL_STANDS_S = 30
+_REFUSAL_STANDS_S = (30, 60, 300)
+_IDLE_S = 300
 
 
 class Result(NamedTuple):
@@ -41,6 +42,7 @@ class _Login:
     sessions: int = 0
     users: int = 0  # sessions, ports and tunnels
     limit: int = _MAX_SESSIONS
+    idle_timer: asyncio.TimerHandle | None = None
     retired: bool = False  # takes nothing new, and closes with its last user
 
 
@@ -61,6 +63,7 @@ class Remote:
         self._logins: list[_Login] = []
         self._dialing: asyncio.Task[None] | None = None
         self._refusal: tuple[float, AccessDenied] | None = None
+        self._refusals = 0  # in a row
 
     async def run(self, script: str | bytes, *, stdin: bytes = b"", timeout_s: float) -> Result:
         """Run POSIX sh text. It travels as input, so no process list shows it."""
@@ -113,13 +116,13 @@ class Remote:
 
     def renew(self) -> None:
         """Log in afresh for whatever comes next, without disturbing what runs."""
-        self._refusal = None
+        self.forget_refusal()
         for login in list(self._logins):
             self._retire(login)
 
     def forget_refusal(self) -> None:
         """Try a refused login again at once, because the user has asked."""
-        self._refusal = None
+        self._refusal, self._refusals = None, 0
 
     async def close(self) -> None:
         if self._dialing:
@@ -128,6 +131,7 @@ class Remote:
         logins, self._logins = self._logins, []
         for login in logins:
             login.connection.abort()
+            self._retire(login)
             await login.connection.wait_closed()
 
     async def _collect(self, read: Callable[[], Awaitable[bytes]]) -> bytes:
@@ -174,15 +178,14 @@ class Remote:
     def _usable(self, *, session: bool) -> _Login | None:
         for login in [login for login in self._logins if login.connection.is_closed()]:
             self._logins.remove(login)
-            if login.leave_tunnel:
-                login.leave_tunnel()
+            self._retire(login)
         open_ones = (login for login in self._logins if not login.retired)
         return next((login for login in open_ones if not session or login.sessions < login.limit), None)
 
     async def _acquire(self, *, session: bool) -> _Login:
         while not (login := self._usable(session=session)):
             if self._refusal and time.monotonic() < self._refusal[0]:
-                raise AccessDenied(str(self._refusal[1]))
+                raise AccessDenied(f"{self._refusal[1]} Then run `skyhop check`, which tries again at once.")
             # One login at a time, for MaxStartups, and all who wait share its outcome.
             if not self._dialing:
                 self._dialing = asyncio.create_task(self._dial())
@@ -192,14 +195,21 @@ class Remote:
             if dialing.cancelled():
                 raise Unreachable(f"The connection to {self.target.host} was closed.")
             dialing.result()
+        if login.idle_timer:
+            login.idle_timer.cancel()
         login.users += 1
         login.sessions += session
         return login
 
     def _dialed(self, task: asyncio.Task[None]) -> None:
         self._dialing = None
-        if not task.cancelled() and isinstance(error := task.exception(), AccessDenied):
-            self._refusal = (time.monotonic() + _REFUSAL_STANDS_S, error)
+        if task.cancelled():
+            return
+        if isinstance(error := task.exception(), AccessDenied):
+            pause_s = _REFUSAL_STANDS_S[min(self._refusals, len(_REFUSAL_STANDS_S) - 1)]
+            self._refusal, self._refusals = (time.monotonic() + pause_s, error), self._refusals + 1
+        elif error is None:
+            self.forget_refusal()
 
     async def _dial(self) -> None:
         await asyncio.to_thread(_load_asyncssh)
@@ -228,11 +238,18 @@ class Remote:
         # One idle connection is kept, so that a burst of commands does not log in for each.
         if login.retired or (not login.users and any(not other.users for other in others)):
             self._retire(login)
+        elif not login.users:
+            login.idle_timer = asyncio.get_running_loop().call_later(_IDLE_S, self._retire, login)
 
     def _retire(self, login: _Login) -> None:
         login.retired = True
+        if login.idle_timer:
+            login.idle_timer.cancel()
         if not login.users:
             login.connection.close()
+            leave_tunnel, login.leave_tunnel = login.leave_tunnel, None
+            if leave_tunnel:
+                leave_tunnel()
 
 
 async def _feed(channel: Channel, data: bytes) -> None:

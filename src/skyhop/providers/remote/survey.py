@@ -34,7 +34,7 @@ class Hardware(Struct, frozen=True, omit_defaults=True):
 class Survey:
     hardware: Hardware
     boot_id: str  # tells two names of one host from two hosts
-    notes: Sequence[str]
+    notes: list[str]
 
 
 async def survey(remote: Remote) -> Survey:

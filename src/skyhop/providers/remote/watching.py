@@ -98,7 +98,6 @@ class Watcher:
                 if not data or len(unread) > _MAX_LISTING_BYTES:
                     raise Unreachable(f"The connection to {remote.target.host} closed.")
                 unread = self._take_listings(unread + data)
-            remote.renew()  # so that an idle host has no connection
         except TimeoutError:
             raise Unreachable(f"{remote.target.host} has stalled. Check its load and its disks.") from None
         finally:

@@ -14,6 +14,7 @@ from skyhop.providers.remote.containers import Container
 from skyhop.providers.remote.nodes import Claim, NodeName, NodeSpec, Seen
 from skyhop.providers.ssh.packing import Need
 from skyhop.providers.ssh.records import Pins, PoolHost
+from skyhop.providers.ssh.tethers import leader_of
 
 
 def image_of(plan: ClusterPlan) -> str | None:
@@ -61,8 +62,7 @@ class Node:
 
     def spec(self) -> NodeSpec:
         need, rank = need_of(self._plan), self.name.rank
-        # A worker can see the head's folder only where homes are shared. Elsewhere it idles by itself.
-        leader = Node(self._plan, self._pins, 0).root if rank and not self.image else None
+        leader = leader_of(self.root) if rank else None
         return NodeSpec(
             self.name,
             Claim(need.millicpus, need.memory_mb, self._pins.devices[rank]),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Collection, Iterable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,13 +13,14 @@ from msgspec.structs import replace
 from skyhop.node.channel import Channel, Stream
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, role
-from skyhop.providers.base import Host, NodeState, Owned, Prepared
+from skyhop.providers.base import Host, NodeState, Owned, Phase, Prepared
 from skyhop.providers.remote import containers
 from skyhop.providers.remote.machine import Machine
 from skyhop.providers.ssh import upkeep
 from skyhop.providers.ssh.fleet import Fleet
 from skyhop.providers.ssh.layout import Node, image_of, need_of, nodes_of
 from skyhop.providers.ssh.records import Pins, PoolHost, PoolStore
+from skyhop.providers.ssh.tethers import Tethers
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import InvalidRequest, ProviderError, SkyhopError, Unreachable
 from skyhop.spec.ports import expand_ports
@@ -42,6 +44,7 @@ class SSHProvider:
         self._installation = host.installation
         self._store = PoolStore(host.state_dir)
         self._fleet = Fleet(host)
+        self._tethers = Tethers()
 
     async def add_pools(
         self, access: Access, file: str, folder: str, pool: str | None
@@ -143,7 +146,14 @@ class SSHProvider:
                 seen = machine.waiting.get(node.name, seen)
             return node.state(seen) if seen else None
 
-        states = await _all(map(state, nodes_of(plan)))
+        nodes = nodes_of(plan)
+        states = await _all(map(state, nodes))
+        has_head = states[0] is not None and states[0].phase is not Phase.EXITED
+        for node, found in zip(nodes[1:], states[1:], strict=True):
+            if has_head and found and found.phase is Phase.RUNNING:
+                self._tethers.hold(node.name, node.root, partial(self.exec, plan, node.name.rank))
+            else:
+                self._tethers.release(node.name)
         return {rank: found for rank, found in enumerate(states) if found}
 
     async def list(self, plan: ClusterPlan) -> Collection[Owned]:
@@ -190,6 +200,7 @@ class SSHProvider:
         return self._machine(plan, node).report(node.name)
 
     async def close(self) -> None:
+        await self._tethers.close()
         await self._fleet.close()
 
     def _hosts(self, pool: str | None) -> Sequence[PoolHost]:
@@ -217,7 +228,7 @@ class SSHProvider:
             self._fleet.end_promise(plan)
 
     async def _running(self, plan: ClusterPlan, rank: int) -> tuple[Node, Machine]:
-        node = nodes_of(plan)[rank]
+        node = Node(plan, Pins.of(plan), rank)
         machine = self._machine(plan, node)
         seen = (await machine.look()).get(node.name)
         if seen is None or seen.state != "running":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -41,9 +42,13 @@ async def bring_up(
         async with turns:
             remote = fleet.connections.remote(login.target(access))
             try:
-                return await survey(remote)
+                found = await survey(remote)
             except ProviderError as error:
                 return error
+        key = login.identity_file
+        if key and not os.path.exists(re.sub("^~(?=/)", lambda _: access.env.get("HOME", "~"), key)):
+            found.notes.append(f"The key {key} does not exist, so it logged in another way.")
+        return found
 
     found = await asyncio.gather(*(asyncio.gather(*map(visit, each)) for each in logins.values()))
     results = []

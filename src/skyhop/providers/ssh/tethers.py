@@ -1,0 +1,50 @@
+"""Keeps workers from idling out before their head does, which they cannot see from another host."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+
+from skyhop.node.channel import Channel
+from skyhop.providers.remote.nodes import NodeName
+from skyhop.spec.errors import ProviderError
+
+# The link leads somewhere for as long as this process lives. Without a server, a worker has its own timer.
+_SCRIPT = 'mkdir -p "$1" && ln -sfn "/proc/$$" "$1/ready" && exec cat'
+
+
+def leader_of(root: str) -> str:
+    """What a worker's supervisor is told is its head's folder."""
+    return f"{root}/leader"
+
+
+class Tethers:
+    def __init__(self) -> None:
+        self._tasks: dict[NodeName, asyncio.Task[None]] = {}
+
+    def hold(self, name: NodeName, root: str, run: Callable[[Sequence[str]], Awaitable[Channel]]) -> None:
+        if name not in self._tasks:
+            self._tasks[name] = task = asyncio.create_task(_hold(root, run))
+            task.add_done_callback(lambda _: self._tasks.pop(name))
+
+    def release(self, name: NodeName) -> None:
+        if task := self._tasks.get(name):
+            task.cancel()
+
+    async def close(self) -> None:
+        tasks = list(self._tasks.values())
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _hold(root: str, run: Callable[[Sequence[str]], Awaitable[Channel]]) -> None:
+    """Ends with the node or the connection. Either leads to another `observe`, which may hold again."""
+    with suppress(ProviderError):
+        channel = await run(["sh", "-c", _SCRIPT, "skyhop-tether", leader_of(root)])
+        try:
+            await channel.read()
+        finally:
+            await channel.write_eof()  # a signal would not reach into a container
+            await channel.close()
