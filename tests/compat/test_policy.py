@@ -87,7 +87,10 @@ def test_it_is_shown_the_final_request(write):
         assert request.request_name == sky.AdminPolicyRequestName.CLUSTER_LAUNCH
         task.update_envs({"WHO": request.user.name, "WHERE": request.request_options.cluster_name})
     """)
-    fields = {"resources": {"infra": "k8s"}, "config": k8s(namespace="task", provision_timeout=5)}
+    fields = {
+        "resources": {"infra": "k8s", "autostop": 7},
+        "config": k8s(namespace="task", provision_timeout=5),
+    }
     occasion = policy.Occasion("launch", "ada", "dev", idle_minutes_to_autostop=7)
     task, _ = apply(fields, k8s(namespace="file"), k8s(namespace="flag"), occasion)
     assert (task.envs, task.secrets) == ({"WHO": "ada", "WHERE": "dev"}, {"TOKEN": SECRET})
@@ -179,12 +182,14 @@ def test_one_that_hangs_rejects_and_is_ended(write, tmp_path, monkeypatch):
         os.kill(int((tmp_path / "pid").read_text()), 0)
 
 
-def test_flags_cannot_undo_its_autostop(write):
-    write("task.set_resources_override({'autostop': {'idle_minutes': 10, 'down': True}})")
-    assert apply()[0].resources[0].autostop.idle_minutes == 10
+def test_flags_cannot_undo_its_autostop(sky):
+    rule = "task.set_resources_override({'autostop': {'idle_minutes': 10, 'down': True}})"
+    (sky.cwd / "rules.py").write_text(source_of(rule))
+    sky.env["PYTHONPATH"] = str(sky.cwd)
+    sky.configure(admin_policy="rules.Policy")
     for minutes in (-1, 600):
-        said = refusal(occasion=policy.Occasion("launch", "ada", "dev", minutes))
-        assert "removal after 10 idle minutes" in said
+        sky.run("launch", "-y", "-c", "dev", "--infra", "local", "-i", minutes)
+        assert [(each["autostop"], each["to_down"]) for each in sky.json("status")] == [(10, True)]
 
 
 def test_the_process_is_reused_until_the_source_changes(write):

@@ -149,8 +149,6 @@ def test_an_unreachable_api_server_shows_as_unknown_and_loses_nothing(sky_k8s, k
     with sky.start("launch", "-y", "-c", "far", *ON_LAB, f"echo 1; {wait_for('/tmp/go')}; echo 2") as job:
         read_until(job.stdout, b") 1\n")
         fault(relay)
-        if fault is Relay.stall:  # a watch that is merely quiet looks the same, so it takes a question
-            sky.run("status", "--refresh")
         until(lambda: sky.statuses() == {"far": "UNKNOWN"}, timeout=120, interval=0.5)
         inside(kube, pods(kube, "far")["head"], "touch /tmp/go")
         sky.kill_server()

@@ -179,10 +179,14 @@ def train(jobs, kube, tmp_path, seed, faults, steps):
             ]
 
         struck = set()
+
+        def fresh_steps():
+            return sum(line[0] not in struck for line in written())
+
         for fault in faults:
             count = rng.randint(2, 15)
-            until(lambda count=count: sum(line[0] not in struck for line in written()) >= count, timeout=300)
-            struck |= {line[0] for line in written()}
+            until(lambda count=count: fresh_steps() >= count, timeout=300)
+            struck.update(line[0] for line in written())
             fault()
         jobs.wait(1, "SUCCEEDED", timeout=400)
         assert jobs.lines(1)[-1] == calm.communicate()[0].splitlines()[-1]

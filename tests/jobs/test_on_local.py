@@ -79,7 +79,8 @@ def test_a_lost_node_recovers_all_ranks_from_the_captured_files_and_a_follower_m
     sky = jobs.sky
     (tmp_path / "wd").mkdir()
     (tmp_path / "wd" / "data").write_text("captured\n")
-    script = f"trap 'echo saved; exit 1' TERM; echo $SKYPILOT_TASK_ID >>{tmp_path}/ids; cat data; {until_exists(tmp_path / 'go')}"
+    script = f"trap 'echo saved; exit 1' TERM; echo $SKYPILOT_TASK_ID >>{tmp_path}/ids; cat data; "
+    script += until_exists(tmp_path / "go")
     job = jobs.submit(jobs.task(script, workdir=str(tmp_path / "wd"), num_nodes=2))
     (tmp_path / "wd" / "data").write_text("changed\n")
     with sky.start("jobs", "logs", job) as follower:
@@ -205,7 +206,7 @@ def test_cancel_queue_and_logs_find_jobs_by_name_id_status_and_page(jobs):
 SDK = """
 import io, skyhop as sky
 with sky.Dag() as dag:
-    a, b, c = (sky.Task(name, run=f"echo {name}").set_resources(sky.Resources(infra="local")) for name in "abc")
+    a, b, c = (sky.Task(name, run=f"echo {name}", resources=sky.Resources(infra="local")) for name in "abc")
     a >> b >> c
 [job], _ = sky.get(sky.jobs.launch(dag, name="sdk"))
 assert sky.jobs.tail_logs(job_id=job, output_stream=(out := io.StringIO())) == 0
@@ -213,7 +214,8 @@ assert [line[-1] for line in out.getvalue().splitlines()] == list("abc")
 assert "".join(sky.jobs.tail_logs("sdk", preload_content=False)) == out.getvalue()
 assert open(sky.jobs.download_logs("sdk")[job] + "/run.log").read() == out.getvalue()
 assert sky.get(sky.jobs.wait(job_id=job)) == 0
-assert {r["status"] for r in sky.get(sky.jobs.queue(False, job_ids=[job]))} == {sky.jobs.ManagedJobStatus.SUCCEEDED}
+records = sky.get(sky.jobs.queue(False, job_ids=[job]))
+assert [record["status"] for record in records] == [sky.jobs.ManagedJobStatus.SUCCEEDED] * 3
 assert sky.get(sky.jobs.cancel(job_ids=[job])) == []
 dag.add_edge(a, c)
 try:

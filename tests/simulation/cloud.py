@@ -123,7 +123,7 @@ class Cloud:
 
 
 class Server:
-    """One life of the server, as the outside meets it. Every call is a place where it can fail, lie or crash."""
+    """One life of the server, as the outside meets it. At every call it can fail, lie or crash."""
 
     def __init__(self, cloud, *, fault_rate=0.0, on_step=lambda: None):
         self.cloud, self.fault_rate, self.is_dead, self._on_step = cloud, fault_rate, False, on_step
@@ -202,7 +202,7 @@ class Provider:
                 self._cloud.later(0.3, self._cloud._restart, owned_by(plan))
 
         for rank in ranks:
-            # A job that arrives after its cluster was removed runs until the sweep finds it, which no back end can prevent.
+            # A node that carries its job and arrives after its removal would run it until the next sweep.
             await self._call(plan, lambda rank=rank: create(rank), may_land_late=archive is None)
 
     async def observe(self, plan, *, fresh=False):

@@ -9,10 +9,13 @@ import click
 import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import ago, print_json, print_table
-from skyhop.client.notices import say
+from skyhop.client.clusters import managed_in_use
+from skyhop.client.notices import say, warn
 from skyhop.spec.errors import ClusterNotUpError, SkyhopError
 from skyhop.wire.clusters import ClusterRecord
 from skyhop.wire.statuses import ClusterStatus
+
+_SHOWN_JOBS = 5
 
 
 @click.command()
@@ -21,9 +24,9 @@ from skyhop.wire.statuses import ClusterStatus
 @click.option("--ip", is_flag=True, help="Print one cluster's head address.")
 @click.option("--endpoints", is_flag=True, help="Print the address of each of one cluster's ports.")
 @click.option("--endpoint", type=int, metavar="PORT", help="Print the address of one port.")
-@click.option("--show-managed-jobs/--no-show-managed-jobs", expose_value=False, hidden=True)
-@click.option("--show-services/--no-show-services", expose_value=False, hidden=True)
-@click.option("--show-pools/--no-show-pools", expose_value=False, hidden=True)
+@click.option("--show-managed-jobs/--no-show-managed-jobs", default=True, help="List unfinished ones too.")
+@click.option("--show-services/--no-show-services", hidden=True)
+@click.option("--show-pools/--no-show-pools", default=True, help="List pools too.")
 @flags.stack(flags.verbose, flags.all_users, flags.output, flags.config)
 def status(
     clusters: Sequence[str],
@@ -31,6 +34,9 @@ def status(
     ip: bool,
     endpoints: bool,
     endpoint: int | None,
+    show_managed_jobs: bool,
+    show_services: bool,
+    show_pools: bool,
     verbose: bool,
     all_users: bool,
     output: str,
@@ -47,6 +53,10 @@ def status(
         _print_clusters(live, verbose=verbose, all_users=all_users)
     else:
         click.echo("No existing clusters.")
+    if output == "table" and not clusters:
+        _print_managed(jobs=show_managed_jobs, pools=show_pools, all_users=all_users)
+    if show_services:
+        warn("--show-services is ignored: skyhop does not serve yet.")
     latest = {cluster.name: cluster for cluster in reversed(found)}
     for cluster in latest.values():
         if cluster.status == ClusterStatus.GONE and (cluster.name in clusters or not cluster.expected):
@@ -54,6 +64,23 @@ def status(
     for name in clusters:
         if name not in latest and not flags.is_glob(name):
             say(f"Cluster {name} not found.")
+
+
+def _print_managed(*, jobs: bool, pools: bool, all_users: bool) -> None:
+    has = managed_in_use()
+    if jobs and "jobs" in has:
+        from skyhop.cli.jobs.queue import print_jobs
+
+        page = skyhop.jobs.queue_v2(skip_finished=True, all_users=all_users, limit=_SHOWN_JOBS)
+        records, total, _, _ = skyhop.get(page)
+        if records:
+            click.echo(f"\nUnfinished managed jobs: {total}. `skyhop jobs queue` lists more.")
+            print_jobs(records, all_users=all_users)
+    if pools and "pools" in has:
+        from skyhop.cli.jobs.pool import print_pools
+
+        click.echo("\nPools")
+        print_pools(skyhop.get(skyhop.jobs.pool_status()))
 
 
 def _print_clusters(clusters: Sequence[ClusterRecord], *, verbose: bool, all_users: bool) -> None:

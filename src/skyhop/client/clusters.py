@@ -48,6 +48,11 @@ def status(
     return answered(ask)
 
 
+def managed_in_use() -> list[str]:
+    """Which of "jobs" and "pools" have something to list: asking is quicker than importing their code."""
+    return Transport().call("GET", url("jobs", "in-use"), reply=list[str])
+
+
 def queue(
     cluster_name: str, skip_finished: bool = False, all_users: bool = False
 ) -> RequestId[list[JobRecord]]:
@@ -73,8 +78,14 @@ def job_status(
 
 
 def why(cluster_name: str) -> RequestId[Story]:
-    """The cluster's present reason, and the events that led there."""
-    return answered(lambda: Transport().call("GET", _cluster_url(cluster_name, "story"), reply=Story))
+    """The present reason, and the events that led there. It takes a managed job's name or id too."""
+    name = str(cluster_name)
+    path = (
+        url("clusters", name, "story")
+        if name[:1].isdecimal() and "/" not in name
+        else _cluster_url(name, "story")
+    )
+    return answered(lambda: Transport().call("GET", path, reply=Story))
 
 
 def endpoints(

@@ -15,7 +15,7 @@ from typing import Any, Protocol, runtime_checkable
 from skyhop.node.channel import Channel, Stream
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, Volume
-from skyhop.spec.errors import ProviderError
+from skyhop.spec.errors import NoCapacity, ProviderError
 from skyhop.spec.types import ResourceSpec, VolumeSpec
 from skyhop.wire.backends import CheckResult
 
@@ -27,6 +27,10 @@ class Host:
     installation: str
     state_dir: Path  # the provider's own; not made until it needs it
     wake: Callable[[str], None]  # call with a cluster's id when `observe` would answer differently
+
+
+class WillNotStart(NoCapacity):
+    """There was room, but the node did not come up, as when its image cannot be pulled."""
 
 
 class Phase(StrEnum):

@@ -55,6 +55,7 @@ async def _serve(home: Home, listener: socket.socket, address: Address) -> None:
             access_log=False,
             lifespan="off",
             ws="wsproto",
+            ws_ping_timeout=None,  # a client that is suspended keeps its tunnels
             timeout_keep_alive=60,
             timeout_graceful_shutdown=0,  # streams never end by themselves, and their clients resume
         )

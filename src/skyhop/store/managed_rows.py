@@ -18,6 +18,10 @@ _UNFINISHED = [status.value for status in ManagedJobStatus if not status.is_term
 _JOB = select(_jobs.doc).where(_jobs.id == bindparam("key"))
 _ORDERS = select(_jobs.spec).where(_jobs.id == bindparam("key"), _jobs.spec.is_not(None))
 _SAVE = update(managed_jobs).where(_jobs.id == bindparam("key"))
+_ANY = {
+    "jobs": select(_jobs.id).where(_jobs.closed_at.is_(None)).limit(1),
+    "pools": select(pools.c.name).limit(1),
+}
 _ADD = insert(managed_jobs)
 
 
@@ -72,7 +76,7 @@ def find_jobs(db: Connection, query: JobsQuery, user: str, *, paged: bool = True
 def count_jobs(db: Connection, query: JobsQuery, user: str) -> dict[str, int]:
     """By status."""
     counted = select(_jobs.status, func.count()).where(*_filters(query, user)).group_by(_jobs.status)
-    return dict(db.execute(counted).tuples().all())
+    return {status: count for status, count in db.execute(counted)}  # noqa: C416
 
 
 def _filters(query: JobsQuery, user: str) -> Iterator[ColumnElement[bool]]:
@@ -96,6 +100,10 @@ def _filters(query: JobsQuery, user: str) -> Iterator[ColumnElement[bool]]:
         yield _jobs.submitted_at >= query.after
     if query.before is not None:
         yield _jobs.submitted_at < query.before
+
+
+def in_use(db: Connection) -> list[str]:
+    return [kind for kind, query in _ANY.items() if db.execute(query).first()]
 
 
 def waiting_on_pool(db: Connection, name: str) -> int:

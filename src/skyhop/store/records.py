@@ -78,6 +78,7 @@ class Cluster(Struct, omit_defaults=True):
     refusals: tuple[Refusal, ...] = ()
     retry_at: float = 0
     retries: int = 0
+    false_starts: int = 0
     has_options: bool = False  # there was somewhere else to try when it was last placed
     has_room: bool = False  # the back end has found machines for all its nodes
     silent_since: float | None = None

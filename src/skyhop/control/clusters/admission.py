@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from skyhop.control import policy
 from skyhop.control.clusters.submission import Submission, check_runnable, resolve_autostop
 from skyhop.control.volumes import mounts
@@ -30,12 +32,16 @@ async def admit(
         call.down,
         dryrun,
     )
+    # The flags go into the task first, so that a policy has the last word.
+    if is_launch or call.down:
+        flagged = resolve_autostop(task, call.idle_minutes_to_autostop, call.wait_for, down=call.down)
+        task = replace(task, resources=tuple(replace(each, autostop=flagged) for each in task.resources))
     task, access, warnings = await policy.apply(task, access, occasion)
     warnings += check_runnable(task, is_launch=is_launch)
     task, volumes = await mounts.resolve(world, task) if is_launch else (task, ())
     if not dryrun:
         await check_uploads(world, call.uploads)
-    autostop = resolve_autostop(task, call.idle_minutes_to_autostop, call.wait_for, down=call.down)
+    autostop = resolve_autostop(task, None, None, down=False)
     submission = Submission(
         task,
         access,

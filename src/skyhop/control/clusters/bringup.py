@@ -8,7 +8,7 @@ from skyhop.control.clusters.choose import Chosen, Unplaced, may_pass
 from skyhop.control.clusters.step import Step
 from skyhop.placement import rank as placement
 from skyhop.placement.plan import role
-from skyhop.providers.base import NodeState, Phase
+from skyhop.providers.base import NodeState, Phase, WillNotStart
 from skyhop.spec.errors import (
     InvalidRequest,
     NoCapacity,
@@ -211,7 +211,12 @@ def fail(step: Step, error: SkyhopError) -> None:
             cluster.bringing_up, cluster.failure = None, Failure.of(error)
             delivery.refuse_all(step, error)
         return
-    offer = plan.choice.offer
+    cluster.false_starts += isinstance(error, WillNotStart)
+    # What has never started is likely a mistake. What has run before, or was asked to keep trying, is not.
+    gives_up = (
+        isinstance(error, WillNotStart) and cluster.false_starts > 1 and cluster.wanted.patience == "room"
+    )
+    offer, passes = plan.choice.offer, may_pass(error) and not gives_up
     scope = error.scope if isinstance(error, ProviderError) else "region"
     shape = placement.shape(plan.choice) if isinstance(error, NoCapacity | InvalidRequest) else None
     cluster.refusals += (

@@ -44,7 +44,9 @@ def cluster_record(cluster: Cluster) -> ClusterRecord:
         record.infra, record.resources_str = place(offer), f"{plan.num_nodes}x({shape(choice)})"
         record.cloud, record.region, record.zone = display_name(offer.provider), offer.region, offer.zone
         record.cpus, record.memory, record.labels = choice.cpus, choice.memory_gb, choice.resources.labels
-        record.accelerators = {choice.accelerator: choice.accelerator_count} if choice.accelerator else None
+        # As it was asked for, which is what quota policies count: H100, where the node has H100-80GB.
+        name = (choice.resources.accelerator and choice.resources.accelerator.name) or choice.accelerator
+        record.accelerators = {name: choice.accelerator_count} if name else None
     return record
 
 

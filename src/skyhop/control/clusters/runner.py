@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,6 +21,7 @@ from skyhop.control.workqueue import WorkQueue
 from skyhop.control.world import World
 from skyhop.node.journal import job_key
 from skyhop.placement.plan import ClusterPlan
+from skyhop.placement.rank import place
 from skyhop.providers.base import HasPorts, Stoppable, SuppliesMountPoints
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import rows
@@ -28,6 +29,7 @@ from skyhop.store.records import Cluster
 from skyhop.wire.requests import Event
 
 _LOOK_LIMIT_S = 2
+_DOUBT_INTERVAL_S = 10
 
 
 @dataclass
@@ -50,6 +52,7 @@ class ClusterRunner:
         self._memories: dict[str, _Memory] = {}
         self._behind: dict[str, asyncio.Event] = {}
         self._refresh: set[str] = set()
+        self._doubted: dict[str, float] = {}  # when, by place
         world.providers.wake = self.wake
 
     async def start(self) -> None:
@@ -79,6 +82,18 @@ class ClusterRunner:
         self._refresh.add(cluster_id)
         self._behind.setdefault(cluster_id, asyncio.Event())
         self.wake(cluster_id)
+
+    def doubt(self, clusters: Iterable[Cluster]) -> None:
+        """Check in the background that their back ends still answer: a quiet watch looks like a dead one."""
+        now = self._world.clock()
+        places = {
+            place(each.plan.choice.offer): each.id for each in clusters if each.plan and each.established
+        }
+        for where, cluster_id in places.items():
+            if now > self._doubted.setdefault(where, now) + _DOUBT_INTERVAL_S:
+                self._doubted[where] = now
+                self._refresh.add(cluster_id)
+                self.wake(cluster_id)
 
     @property
     def behind(self) -> Collection[str]:

@@ -11,7 +11,6 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from skyhop.control.clusters.submission import resolve_autostop
 from skyhop.control.policy import Occasion, layered, remote, settle, workers
 from skyhop.control.policy.answer import TIME_LIMIT_S
 from skyhop.placement.plan import Access
@@ -36,15 +35,13 @@ class _Refused(Exception):
 async def review(task: TaskSpec, access: Access, occasion: Occasion) -> tuple[TaskSpec, Access, list[str]]:
     policy: str = access.config["admin_policy"]
     shown = settle.flatten(access.config, layered(task, access).overrides)
-    asked = _with_flags(task, occasion)
     ask = remote.ask if is_url(policy) else workers.ask
-    answer = await ask(policy, _request(asked, shown, occasion).encode(), TIME_LIMIT_S)
+    answer = await ask(policy, _request(task, shown, occasion).encode(), TIME_LIMIT_S)
     try:
         if answer.refusal:
             raise _Refused(answer.refusal)
         mutated, config = _read(answer.mutated)
         _check_uploads(task, mutated, occasion)
-        _check_autostop(mutated, occasion)
     except _Refused as refused:
         reason = hide_values(str(refused), _secrets(task, shown))[:_LONGEST_REASON]
         raise UserRequestRejectedByPolicy(f"The admin policy {_label(policy)} {reason}") from None
@@ -56,14 +53,6 @@ async def review(task: TaskSpec, access: Access, occasion: Occasion) -> tuple[Ta
         replace(access, config=final | {"admin_policy": policy}, overrides={}),
         [],
     )
-
-
-def _with_flags(task: TaskSpec, occasion: Occasion) -> TaskSpec:
-    """`-i` and `--down`, written into the task, where a policy looks for them."""
-    if occasion.idle_minutes_to_autostop is None and not occasion.down:
-        return task
-    autostop = resolve_autostop(task, occasion.idle_minutes_to_autostop, None, down=occasion.down)
-    return replace(task, resources=tuple(replace(each, autostop=autostop) for each in task.resources))
 
 
 def _request(task: TaskSpec, config: dict[str, Any], occasion: Occasion) -> public.UserRequest:
@@ -111,17 +100,6 @@ def _check_uploads(task: TaskSpec, mutated: TaskSpec, occasion: Occasion) -> Non
             f"added {min(added)} to the task's files. It runs on the server, after the upload, so it cannot "
             "add local files. Put that in the task's file_mounts, or have the policy use a volume."
         )
-
-
-def _check_autostop(mutated: TaskSpec, occasion: Occasion) -> None:
-    """The flags are applied once more after the policy, and must not undo what it decided."""
-    decided = resolve_autostop(mutated, None, None, down=False)
-    if decided != resolve_autostop(mutated, occasion.idle_minutes_to_autostop, None, down=occasion.down):
-        if decided is None or decided == "off":
-            setting = "no autostop"
-        else:
-            setting = f"{'removal' if decided.down else 'a stop'} after {decided.idle_minutes} idle minutes"
-        raise _Refused(f"asks for {setting}, which -i or --down would change. Leave those flags out.")
 
 
 def _secrets(task: TaskSpec, config: dict[str, Any]) -> set[str]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from skyhop.providers.base import Phase
+from skyhop.providers.base import Phase, WillNotStart
 from skyhop.providers.kubernetes import shortfall
 from skyhop.providers.kubernetes.objects import Json, condition, dig, is_finished
 from skyhop.spec.errors import InvalidRequest, NoCapacity, ProviderError
@@ -265,7 +265,8 @@ def _wanted_labels(spec: Json) -> str:
 
 
 _NO_SUCH_IMAGE = re.compile(
-    r"code = NotFound|: not found|(manifest|name) unknown|does not exist|no match(ing)? (for plat|manifest)",
+    r"code = NotFound|: not found|(manifest|name) unknown|does not exist|no match(ing)? (for plat|manifest)"
+    r"|invalid reference format",
     re.IGNORECASE,
 )
 _PULL_DENIED = re.compile(
@@ -333,7 +334,7 @@ def _container_trouble(pod: Json, container: Json, events: Sequence[Event]) -> C
     )
     if reason in certain and "timed out" not in message:
         return _fatal(Phase.PENDING, text, advice)
-    return Cause(Phase.PENDING, text, advice, NoCapacity, _RUNTIME_TROUBLE_S, "container", steady=True)
+    return Cause(Phase.PENDING, text, advice, WillNotStart, _RUNTIME_TROUBLE_S, "container", steady=True)
 
 
 def _pull_trouble(image: str, message: str, events: Sequence[Event]) -> Cause:
@@ -354,4 +355,4 @@ def _pull_trouble(image: str, message: str, events: Sequence[Event]) -> Cause:
     retrying = begun > max(1, sum(event.count_ for event in failures))
     advice = "Check its name, and that the nodes can reach its registry."
     patience = _START_S if retrying else PULL_PATIENCE_S
-    return Cause(Phase.PENDING, text, advice, NoCapacity, patience, "pull", steady=True)
+    return Cause(Phase.PENDING, text, advice, WillNotStart, patience, "pull", steady=True)

@@ -10,7 +10,7 @@ from skyhop.providers.kubernetes import identity, kubeconfig, ports, rights
 from skyhop.providers.kubernetes.api import Api
 from skyhop.providers.kubernetes.connections import Connection, Connections, together
 from skyhop.providers.kubernetes.objects import NAMESPACE
-from skyhop.providers.kubernetes.settings import Settings, default_contexts, settings_for
+from skyhop.providers.kubernetes.settings import Settings, allowed_contexts, default_contexts, settings_for
 from skyhop.spec.errors import InvalidRequest, SkyhopError
 from skyhop.wire.backends import CheckResult, Finding
 
@@ -38,7 +38,7 @@ def _no_context(access: Access, config: kubeconfig.Kubeconfig) -> Finding:
     if not config.contexts:
         return Finding(f"There is no context in {files}.", "Set KUBECONFIG to your cluster's kubeconfig.")
     fix = f"List one in kubernetes.allowed_contexts: {', '.join(config.contexts[:10])}."
-    if "allowed_contexts" in (access.config.get("kubernetes") or {}):
+    if allowed_contexts(access) is not None:
         return Finding("kubernetes.allowed_contexts allows no context.", fix)
     return Finding(f"No context is current in {files}.", f"Run `kubectl config use-context NAME`. {fix}")
 

@@ -40,6 +40,7 @@ class Mirror:
         self._version: str | None = None
         self._tried = asyncio.Event()
         self._hurry = asyncio.Event()
+        self._leash: asyncio.Timeout | None = None
         self.error: ProviderError | None = None
         self.task = asyncio.create_task(self._run())
 
@@ -53,6 +54,12 @@ class Mirror:
         """There is reason to think that the server answers again."""
         self._hurry.set()
 
+    def distrust(self, error: ProviderError) -> None:
+        """A call went unanswered, so the watch may be quiet only because nothing gets through."""
+        self._set_error(error)
+        if self._leash and not self._leash.expired():
+            self._leash.reschedule(0)
+
     def _set_error(self, error: ProviderError | None) -> None:
         changed = self._tried.is_set() and (error is None) != (self.error is None)
         self.error = error
@@ -65,7 +72,7 @@ class Mirror:
         try:
             while True:
                 started = time.monotonic()
-                await self._follow()
+                await self._follow_until_distrusted()
                 if time.monotonic() - started > _LONGEST_PAUSE_S and self.error is None:
                     pause = _FIRST_PAUSE_S
                     continue
@@ -78,6 +85,15 @@ class Mirror:
         finally:
             self.error = Unreachable(f"The watch on Kubernetes context {self._api.name!r} was closed.")
             self._tried.set()
+
+    async def _follow_until_distrusted(self) -> None:
+        try:
+            async with asyncio.timeout(None) as self._leash:
+                await self._follow()
+        except TimeoutError:
+            self._version = None
+        finally:
+            self._leash = None
 
     async def _follow(self) -> None:
         try:

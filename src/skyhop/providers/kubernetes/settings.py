@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from skyhop.placement.plan import Access
 from skyhop.providers.kubernetes import kubeconfig
-from skyhop.spec.config import merge
+from skyhop.spec.config import get_nested, merge
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 
 DEFAULT_IMAGE = "condaforge/miniforge3:26.7.2-0"
@@ -97,7 +97,8 @@ def settings_for(access: Access, context: str) -> Settings:
 
 def allowed_contexts(access: Access) -> list[str] | None:
     """In failover order. None when the config does not say."""
-    allowed = (access.config.get("kubernetes") or {}).get("allowed_contexts")
+    key = ("kubernetes", "allowed_contexts")
+    allowed = get_nested(access.overrides, key, get_nested(access.config, key))
     if allowed != "all":
         return None if allowed is None else list(dict.fromkeys(allowed))
     # SkyPilot keeps its SSH node pools as contexts named ssh-POOL.

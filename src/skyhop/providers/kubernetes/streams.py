@@ -21,6 +21,7 @@ _FRAME_BYTES = 2**16
 _BUFFER_BYTES = 2**18
 _PING_S = 30  # load balancers drop connections that are idle for a minute
 _BROKEN = (aiohttp.ClientError, OSError)
+_ENDS = (aiohttp.WSMsgType.CLOSE, aiohttp.WSMsgType.CLOSING, aiohttp.WSMsgType.CLOSED)
 
 
 class _Pipe:
@@ -62,6 +63,7 @@ class _Connection:
         self._socket, self._pod = socket, pod
         self._output, self._errors = _Pipe(), _Pipe()
         self._failure: str | None = None
+        self._said_goodbye = False
         self._sending = asyncio.Lock()
         self._pinger = asyncio.create_task(self._ping())
         self._pump = asyncio.create_task(self._receive_all())
@@ -76,9 +78,11 @@ class _Connection:
 
     async def _receive_all(self) -> None:
         with suppress(*_BROKEN):
-            async for message in self._socket:
+            while (message := await self._socket.receive()).type not in _ENDS:
                 if message.type is aiohttp.WSMsgType.BINARY and len(message.data) > 1:
                     await self._receive(message.data[0], message.data[1:])
+            # Not the close code, which also says "abnormal" when our answer to a goodbye came too late.
+            self._said_goodbye = message.type is aiohttp.WSMsgType.CLOSE
 
     def _ended(self, _: object) -> None:
         self._failure = self._verdict()
@@ -208,7 +212,8 @@ class Tunnel(_Connection):
             return (
                 f"Cannot reach port {self._port} in pod {self._pod}: {self._problem.decode(errors='replace')}"
             )
-        return self._lost() if self._socket.close_code == aiohttp.WSCloseCode.ABNORMAL_CLOSURE else None
+        is_abnormal = self._socket.close_code == aiohttp.WSCloseCode.ABNORMAL_CLOSURE
+        return self._lost() if is_abnormal and not self._said_goodbye else None
 
     async def write(self, data: bytes) -> None:
         if not await self._write(data):

@@ -19,7 +19,7 @@ from skyhop.providers.kubernetes.mirror import Mirror
 from skyhop.providers.kubernetes.mounts import NODE_ROOT
 from skyhop.providers.kubernetes.objects import EVENT, POD, Json, dig, is_finished, name_of
 from skyhop.providers.kubernetes.shortfall import Room
-from skyhop.spec.errors import ProviderError
+from skyhop.spec.errors import ProviderError, Unreachable
 
 IDLE_S = 60.0
 _ABANDONED_S = 3600.0  # for a broken watch that nobody asks about
@@ -163,7 +163,7 @@ class Tracker:
             epoch = cluster.epoch
             live = {
                 rank: pod
-                for pod in await self.list_pods(owned)
+                for pod in await self._list_or_distrust(owned)
                 if (rank := ownership.rank_of(pod)) is not None
             }
             self._mirror.hurry()
@@ -191,6 +191,13 @@ class Tracker:
 
         ended = (node for node in cluster.nodes.values() if node.eviction is None and has_ended(node.pod))
         await asyncio.gather(*(ask(node) for node in ended if not diagnose(node.pod, (), limits).text))
+
+    async def _list_or_distrust(self, owned: Owned) -> list[Json]:
+        try:
+            return await self.list_pods(owned)
+        except Unreachable as error:
+            self._mirror.distrust(error)
+            raise
 
     async def list_pods(self, owned: Owned) -> list[Json]:
         """Oldest first."""

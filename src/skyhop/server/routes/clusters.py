@@ -13,10 +13,12 @@ from skyhop.control.clusters import describe
 from skyhop.control.clusters.intake import missing_cluster
 from skyhop.providers.base import HasPorts
 from skyhop.server.calls import CATCH_UP_S, context, reply, user
+from skyhop.server.routes import jobs as managed
 from skyhop.spec.errors import ClusterNotUpError, NoCapacity
-from skyhop.store import rows
+from skyhop.store import managed_rows, rows
 from skyhop.store.records import Cluster
 from skyhop.wire.clusters import Story
+from skyhop.wire.jobs import JobsQuery
 from skyhop.wire.requests import Event
 from skyhop.wire.statuses import ClusterStatus
 
@@ -42,13 +44,12 @@ async def status(
         return [
             cluster
             for cluster in rows.find_clusters(db, ended_since=since, owned=False)
-            if (
-                any(fnmatchcase(cluster.name, pattern) for pattern in name) if name else cluster.owner is None
-            )
+            if any(fnmatchcase(cluster.name, pattern) for pattern in name or "*")
             and (all_users or cluster.user == me or cluster.name in (name or ()))
         ]
 
     found = await ctx.world.db.run(find)
+    ctx.clusters.doubt(found)
     for cluster in found if refresh else ():
         if cluster.ended_at is None:
             ctx.clusters.refresh(cluster.id)
@@ -88,6 +89,9 @@ async def queue(
 
 @router.get("/{name}/story")
 async def story(request: Request, name: str) -> Response:
+    """Of the cluster, or else of the managed job with this id or name."""
+    if job_id := await context(request).world.db.run(lambda db: _job_meant(db, name, user(request))):
+        return await managed.story(request, job_id)
     cluster = await latest(request, name)
 
     def read(db: Connection) -> tuple[list[Event], list[str]]:
@@ -121,6 +125,17 @@ async def endpoints(
             if world.clock() >= deadline or await request.is_disconnected():
                 raise
         await asyncio.sleep(0.5)
+
+
+def _job_meant(db: Connection, name: str, me: str) -> int | None:
+    """No cluster's name is a number. A name means a live cluster first, and then whichever is newer."""
+    if name.isascii() and name.isdecimal():
+        return int(name[:18])
+    cluster = rows.latest_cluster(db, name)
+    if cluster and cluster.goal != "down":
+        return None
+    newer = JobsQuery(name=name, after=cluster.created_at if cluster else None, limit=1)
+    return next((job.id for job in managed_rows.find_jobs(db, newer, me)), None)
 
 
 async def latest(request: Request, name: str) -> Cluster:

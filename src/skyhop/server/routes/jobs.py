@@ -70,6 +70,12 @@ async def queue(request: Request) -> Response:
     return reply(await ctx.world.db.run(read))
 
 
+@router.get("/in-use")
+async def in_use(request: Request) -> Response:
+    """Which of "jobs" and "pools" there are unfinished ones of."""
+    return reply(await context(request).world.db.run(managed_rows.in_use))
+
+
 @router.post("/cancel")
 async def cancel_jobs(request: Request) -> Response:
     """Returns the ids of the jobs that are now being cancelled."""
