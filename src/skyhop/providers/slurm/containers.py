@@ -66,7 +66,7 @@ def refuse_unusable(plan: ClusterPlan, runtime: str, base: str) -> None:
         if not name:
             raise InvalidRequest(
                 f"The volume at {volume.path} needs a container. Set image_id, or remove the volume and use "
-                f"{volume.spec.config['host_path']} as it is: without an image, a task sees the node's files.",
+                f"{volume.spec.config['host_path']} itself: without an image, a task sees the node's files.",
                 scope="provider",
             )
     if not name:
@@ -124,6 +124,8 @@ def functions(plan: ClusterPlan, runtime: str, folder: str) -> bytes:
             _container_name(plan),
             *("--container-remap-root", "--container-writable", "--no-container-mount-home"),
         )
+        # What is mounted must exist.
+        fetch = b'[ -z "$tmpdir" ] || srun --overlap --ntasks-per-node=1 mkdir -p "$tmpdir"'
         spread = b'srun %s --container-mounts=%s "$@"' % (b" ".join(map(quote, flags)), _binds(plan, folder))
     elif runtime:
         file = quote(name if name.startswith("/") else f"{folder}/image.sif")

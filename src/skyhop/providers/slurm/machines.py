@@ -35,7 +35,7 @@ def _named_gpus(node: Node, settings: Settings) -> Iterator[tuple[str | None, st
         own = accelerator_name(kind) if kind else _from_features(node)
         names = [canonical_name(name) if maker(name) else name.upper() for name in mapped]
         # A mapped partition may also hold cards that the site has named otherwise.
-        if kind and (own in names or maker(own)):
+        if kind and (own in names or maker(own) or _MIG_SLICE.search(kind)):
             names = []
         for name in names or [own]:
             yield name, kind, count

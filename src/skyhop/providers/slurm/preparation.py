@@ -48,7 +48,7 @@ async def workdir(login: Login, survey: Survey, settings: Settings) -> str:
 def refuse_old(survey: Survey, region: str) -> None:
     if (0, 0) < survey.version < OLDEST:
         raise InvalidRequest(
-            f"{region} runs Slurm {survey.version[0]}.{survey.version[1]:02}, and skyhop needs 20.11 or later."
+            f"{region} runs Slurm {survey.version[0]}.{survey.version[1]:02}. skyhop needs 20.11 or later."
         )
 
 

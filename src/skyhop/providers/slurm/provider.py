@@ -58,7 +58,7 @@ class SlurmProvider:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._logins = Logins(host.state_dir)
-        self._trackers: dict[Login, Tracker] = {}
+        self._trackers: dict[tuple[str, str | None], Tracker] = {}
         self._surveys: dict[Login, tuple[float, asyncio.Task[Survey]]] = {}
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -109,7 +109,9 @@ class SlurmProvider:
 
     async def validate(self, plan: ClusterPlan) -> None:
         words = b" ".join(map(quote, options.arguments(plan, _allocation(plan).folder.path)))
-        result = await self._tracker(plan).login.run(b"sbatch --test-only %s --wrap=true\n" % words)
+        result = await self._tracker(plan, is_new=True).login.run(
+            b"sbatch --test-only %s --wrap=true\n" % words
+        )
         if result.code:
             raise causes.refusal(_region(plan), said(result.stderr))
 
@@ -117,7 +119,7 @@ class SlurmProvider:
         """All nodes come at once, whichever are asked for."""
         if not ranks:
             return
-        tracker, allocation = self._tracker(plan), _allocation(plan)
+        tracker, allocation = self._tracker(plan, is_new=True), _allocation(plan)
         place = allocation.folder
         script = place.submit(
             scripts.files(plan, place), options.arguments(plan, place.path), secrets.token_hex(4)
@@ -199,7 +201,9 @@ class SlurmProvider:
 
     async def stage_inputs(self, plan: ClusterPlan, archive: bytes) -> None:
         script = _allocation(plan).folder.stage(len(archive))
-        result = await self._tracker(plan).login.run(script, stdin=archive, timeout_s=_BULK_TIMEOUT_S)
+        result = await self._tracker(plan, is_new=True).login.run(
+            script, stdin=archive, timeout_s=_BULK_TIMEOUT_S
+        )
         if result.code:
             raise causes.refusal(_region(plan), f"cannot create the job's inputs: {said(result.stderr)}")
 
@@ -225,11 +229,15 @@ class SlurmProvider:
             await tracker.close()
         await self._logins.close()
 
-    def _tracker(self, plan: ClusterPlan) -> Tracker:
+    def _tracker(self, plan: ClusterPlan, *, is_new: bool = False) -> Tracker:
+        """Launches from different shells share one. It logs in as the latest did, whose agent lives."""
         login = self._logins.get(plan.access, _region(plan), Pins.of(plan).exports)
-        if login not in self._trackers:
-            self._trackers[login] = Tracker(login, self._host.wake)
-        return self._trackers[login]
+        key = login.region, plan.access.env.get("HOME")
+        if key not in self._trackers:
+            self._trackers[key] = Tracker(login, self._host.wake)
+        elif is_new or self._trackers[key].is_failing:
+            self._trackers[key].login = login
+        return self._trackers[key]
 
     def _turn(self, place: Folder) -> asyncio.Lock:
         return self._turns.setdefault(place.path, asyncio.Lock())

@@ -57,7 +57,10 @@ def ssh_config(access: Access, state_dir: Path) -> str:
     """The path of the config as SSH can read it: a copy, if an editor left a byte-order mark or the like."""
     path = _config_path(access)
     assert path is not None
-    tidy = read_text(path, Report(InvalidRequest)).replace("\xa0", " ").encode()
+    text = read_text(path, Report(InvalidRequest)).replace("\xa0", " ")
+    # asyncssh decodes by the locale, which may be ASCII.
+    lines = ("" if not line.isascii() and line.lstrip()[:1] == "#" else line for line in text.split("\n"))
+    tidy = "\n".join(lines).encode()
     if tidy == path.read_bytes():
         return str(path)
     copy = state_dir / f"config-{hashlib.sha256(tidy).hexdigest()[:16]}"

@@ -17,6 +17,7 @@ from skyhop.spec.errors import NoCapacity, ProviderError, Unreachable
 # How long a job whose submission got no answer may take to show in the queue.
 LATE_SUBMISSION_S = 90
 _QUEUED = frozenset({"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"})
+_TERMINATED = "143"
 _PAUSED = frozenset({"SUSPENDED", "STOPPED"})
 _LEAVING = frozenset({"COMPLETING", "STAGE_OUT"})
 
@@ -136,11 +137,14 @@ def _end(sight: Sight, rank: int) -> tuple[str, str]:
     if not cause and job:
         cause = "JOB REQUEUE" if job.state in _QUEUED else job.state
     if not cause or cause.startswith("FAILED") or cause == "COMPLETED":
+        # Once one node has failed, srun terminates the rest.
         prefix = f"{news.start}."
-        for name, code in sorted(news.items.items()):
+        for name, code in sorted(news.items.items(), key=lambda item: item[1] == _TERMINATED):
             other = name.removeprefix(prefix).removesuffix(".ended")
             if other.isdigit() and code != "0" and news.of_start(f"{other}.up"):
-                what = "was told to stop, as on preemption" if code == "143" else f"ended with code {code}"
+                what = (
+                    "was told to stop, as on preemption" if code == _TERMINATED else f"ended with code {code}"
+                )
                 return f"Slurm job {job_id} ended because the supervisor of {role(int(other))} {what}", cause
     lost = f"Slurm job {job_id} ended without a word, as when a node fails"
     return causes.ending(job_id, cause) or lost, cause

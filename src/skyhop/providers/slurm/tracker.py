@@ -17,7 +17,7 @@ from skyhop.spec.errors import ProviderError, Unreachable
 
 # docs/slurm.md states these. Each pause grows with the time since something happened.
 MIN_QUEUE_GAP_S = 1.0
-_QUEUE_GAPS_S = (2.0, 30.0, 60.0)  # the least and the most while something changes, and when nothing does
+QUEUE_GAPS_S = (2.0, 30.0, 60.0)  # the least and the most while something changes, and when nothing does
 _NEWS_GAPS_S = (0.04, 3.0, 10.0)
 _ALERT_S = 20  # how long a broken connection to a node counts as change
 _KEPT_S = 900  # how long an allocation that has ended is remembered after anyone asks
@@ -63,6 +63,10 @@ class Tracker:
         self._queue_error: ProviderError | None = None
         self._stirred = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
+
+    @property
+    def is_failing(self) -> bool:
+        return bool(self._look_error or self._queue_error)
 
     async def observe(self, allocation: Allocation, *, fresh: bool = False) -> dict[int, NodeState]:
         watch = self._watch(allocation)
@@ -127,7 +131,7 @@ class Tracker:
             if watch.is_live or began_at - watch.wanted_at < _KEPT_S
         }
         watches = dict(self._watches)
-        was_failing = bool(self._look_error or self._queue_error)
+        was_failing = self.is_failing
         look, error = None, None
         try:
             result = await self.login.run(news.script(list(watches), ask_queue=ask_queue))
@@ -142,7 +146,7 @@ class Tracker:
         if ask_queue:
             self._asked_at, self._queue_error = began_at, error
             self.jobs = look.jobs if look else ()
-        is_news_to_all = was_failing != bool(self._look_error or self._queue_error)
+        is_news_to_all = was_failing != self.is_failing
         for path, watch in watches.items():
             if (look and self._update(watch, look, path)) or is_news_to_all:
                 self._wake(watch.allocation.folder.owned.cluster_id)
@@ -163,17 +167,17 @@ class Tracker:
         """When the next look is, and the next one with squeue."""
         now = self._clock()
         changing = [watch.stirred_at for watch in self._watches.values() if watch.is_changing(now)]
-        if self._look_error or self._queue_error:
+        if self.is_failing:
             retry_at = self._looked_at + _NEWS_GAPS_S[2]
             return retry_at, max(retry_at, self._asked_at + _NEWS_GAPS_S[2])
         if not changing:
             since = max(self._asked_at, min(watch.stirred_at for watch in self._watches.values()))
-            return self._looked_at + _NEWS_GAPS_S[2], since + _QUEUE_GAPS_S[2]
+            return self._looked_at + _NEWS_GAPS_S[2], since + QUEUE_GAPS_S[2]
         latest = max(changing)
         news_at = self._looked_at + pause_s(_NEWS_GAPS_S, self._looked_at - latest, 1 / 8)
         # A job that starts at once is never asked about.
         since = max(self._asked_at, min(changing))
-        return news_at, since + pause_s(_QUEUE_GAPS_S, since - latest, 1 / 2)
+        return news_at, since + pause_s(QUEUE_GAPS_S, since - latest, 1 / 2)
 
     async def _follow(self) -> None:
         while any(watch.is_live for watch in self._watches.values()):
