@@ -9,7 +9,7 @@ import click
 import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import ago, print_json, print_table
-from skyhop.client.clusters import managed_in_use
+from skyhop.client.clusters import managed_in_use, refresh_ssh_config
 from skyhop.client.notices import say, warn
 from skyhop.spec.errors import ClusterNotUpError, SkyhopError
 from skyhop.wire.clusters import ClusterRecord
@@ -55,6 +55,7 @@ def status(
         click.echo("No existing clusters.")
     if output == "table" and not clusters:
         _print_managed(jobs=show_managed_jobs, pools=show_pools, all_users=all_users)
+    refresh_ssh_config()
     if show_services:
         warn("--show-services is ignored: skyhop does not serve yet.")
     latest = {cluster.name: cluster for cluster in reversed(found)}

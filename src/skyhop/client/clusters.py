@@ -147,7 +147,9 @@ def down(
     Jobs get 10 s between TERM and KILL; with `graceful`, `graceful_timeout` seconds or else 300.
     """
     call = ClusterCall(bare_caller(), cluster_name, purge=purge, grace_s=_grace_s(graceful, graceful_timeout))
-    return submitted(url("clusters", "down"), call)
+    request = submitted(url("clusters", "down"), call)
+    refresh_ssh_config()
+    return request
 
 
 def autostop(
@@ -163,6 +165,13 @@ def autostop(
         raise NotSupportedError("`autostop` takes no hook. Put it in the task's `config.hooks`, and launch.")
     call = ClusterCall(bare_caller(), cluster_name, _autostop(idle_minutes, wait_for, down))
     return submitted(url("clusters", "autostop"), call)
+
+
+def refresh_ssh_config() -> None:
+    """Keep `ssh CLUSTER` in step with the clusters that there are."""
+    from skyhop.client import ssh_config
+
+    ssh_config.refresh()
 
 
 def wait_for_word(given: AutostopWaitFor | str | None) -> WaitFor | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from skyhop.client.caller import caller
-from skyhop.client.clusters import wait_for_word
+from skyhop.client.clusters import refresh_ssh_config, wait_for_word
 from skyhop.client.handles import ClusterHandle
 from skyhop.client.notices import say, warn
 from skyhop.client.requests import RequestId, answered, submitted
@@ -56,7 +56,11 @@ def launch(
         down,
     )
     call.retry_until_up, call.no_setup, call.fast = retry_until_up, no_setup, fast
-    return _dry(call, "launch") if dryrun else submitted(url("clusters", "launch"), call)
+    if dryrun:
+        return _dry(call, "launch")
+    request = submitted(url("clusters", "launch"), call)
+    refresh_ssh_config()
+    return request
 
 
 def exec(

@@ -9,6 +9,7 @@ import os
 import resource
 import socket
 import sys
+import warnings
 from contextlib import suppress
 from logging.handlers import RotatingFileHandler
 
@@ -84,6 +85,7 @@ def _start_logging(home: Home) -> None:
         handlers.append(logging.StreamHandler())
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", handlers=handlers)
     logging.captureWarnings(True)
+    warnings.filterwarnings("ignore", module="asyncssh")  # of ciphers that it still offers, and we never use
     for chatty in ("alembic", "uvicorn", "asyncssh"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
     logging.getLogger("uvicorn.error").addFilter(_is_news)

@@ -28,17 +28,18 @@ from skyhop.server.routes import (
 from skyhop.spec import errors
 from skyhop.wire.requests import Failure
 
+# Tried in order, so the busiest come first.
 _ROUTES = (
-    server,
-    launches,
+    jobs,
     clusters,
+    launches,
+    server,
     logs,
     requests,
     files,
     backends,
     accelerators,
     hosts,
-    jobs,
     job_logs,
     pools,
     tunnels,

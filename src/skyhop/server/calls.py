@@ -66,10 +66,14 @@ def access(caller: Caller) -> Access:
     return Access(caller.env, config, overrides)
 
 
-async def replayed(request: Request, caller: Caller) -> RequestRecord | None:
-    """The earlier request with this id, if the client is repeating one whose reply it lost."""
+def _check_id(caller: Caller) -> None:
     if not re.fullmatch(r"[\w-]{8,64}", caller.request_id, re.ASCII):
         raise InvalidTaskError("The request needs a `request_id` of 8 to 64 letters, digits and dashes.")
+
+
+async def replayed(request: Request, caller: Caller) -> RequestRecord | None:
+    """The earlier request with this id, if the client is repeating one whose reply it lost."""
+    _check_id(caller)
     found = await context(request).world.db.run(lambda db: rows.request(db, caller.request_id))
     return request_record(found) if found else None
 
@@ -78,6 +82,8 @@ async def record_once(
     request: Request, caller: Caller, write: Callable[[Connection], object]
 ) -> RequestRecord:
     """Run `write`, which adds the caller's request, unless that has been done."""
+
+    _check_id(caller)
 
     def once(db: Connection) -> RequestRecord:
         if rows.request(db, caller.request_id) is None:

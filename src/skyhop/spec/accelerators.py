@@ -35,6 +35,13 @@ MAKERS = tuple(_DEVICES)
 _KNOWN = {
     name.lower(): (name, made_by, gb) for made_by, all_ in _DEVICES.items() for name, gb in all_.items()
 }
+# Longer names come before the shorter ones that they contain.
+_MODELS = [
+    "GB300", "GB200", "B300", "B200", "B100", "GH200", "H200", "H100-MEGA", "H100-80GB", "H100", "A100-80GB",
+    "A100", "A10G", "A10", "A16", "A30", "A40", "RTX6000-Ada", "L40S", "L40", "L4", "A6000", "A5000", "A4000",
+    "V100-32GB", "V100", "P100", "P40", "P4000", "P4", "T4g", "T4", "K80", "M60",
+    "MI355X", "MI325X", "MI300X", "MI250X", "MI250", "MI210",
+]  # fmt: skip
 
 
 def canonical_name(name: str) -> str:
@@ -94,3 +101,14 @@ def satisfies(wanted: Accelerator, offered_name: str) -> bool:
         return False
     wanted_gb = device_memory_gb(asked)
     return wanted_gb is None or offered_gb is None or wanted_gb <= offered_gb
+
+
+def product_name(product: str) -> str:
+    """The canonical name of a device as its driver calls it, such as `NVIDIA A100-SXM4-80GB`."""
+    text = re.sub(r"[^A-Z0-9.]+", "-", product.upper()).strip("-")
+    text = re.sub(r"\bRTX-(?=\d)", "RTX", re.sub(r"^(NVIDIA-|AMD-|TESLA-|GEFORCE-|INSTINCT-)+", "", text))
+    words = text.split("-")
+    model = next((name for name in _MODELS if set(name.upper().split("-")) <= set(words)), None)
+    if model and (part := re.search(r"-(MIG-.+)", text)):  # a slice must not pass for the whole card
+        return f"{model.split('-')[0]}-{part[1]}"
+    return model or text

@@ -67,7 +67,7 @@ class TaskRun(Struct, omit_defaults=True):
 
 
 class ManagedJob(Struct, omit_defaults=True):
-    id: int
+    id: int  # read from its column, which the database fills
     name: str
     user: str
     submitted_at: float
@@ -76,6 +76,7 @@ class ManagedJob(Struct, omit_defaults=True):
     backend: str  # whose launches are counted together
     launch_limit: int
     lost_after_s: float
+    recovered_by: str = ""  # as it was told at submission
     is_group: bool = False
     priority: int = 0
     pool: str | None = None

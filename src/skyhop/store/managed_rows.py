@@ -6,7 +6,19 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, insert, select, true, update
+from msgspec.structs import replace
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Executable,
+    bindparam,
+    delete,
+    func,
+    insert,
+    select,
+    true,
+    update,
+)
 
 from skyhop.store.managed import ManagedJob, Pool, TaskOrder
 from skyhop.store.rows import decode_all, decode_first, encode
@@ -15,7 +27,7 @@ from skyhop.wire.jobs import JobsQuery, ManagedJobStatus
 
 _jobs = managed_jobs.c
 _UNFINISHED = [status.value for status in ManagedJobStatus if not status.is_terminal()]
-_JOB = select(_jobs.doc).where(_jobs.id == bindparam("key"))
+_JOB = select(_jobs.id, _jobs.doc).where(_jobs.id == bindparam("key"))
 _ORDERS = select(_jobs.spec).where(_jobs.id == bindparam("key"), _jobs.spec.is_not(None))
 _SAVE = update(managed_jobs).where(_jobs.id == bindparam("key"))
 _ANY = {
@@ -30,8 +42,13 @@ def subject(job_id: int) -> str:
     return f"job/{job_id}"
 
 
+def _read(db: Connection, query: Executable, **values: Any) -> list[ManagedJob]:
+    found = db.execute(query, values)
+    return [replace(msgspec.json.decode(doc, type=ManagedJob), id=job_id) for job_id, doc in found]
+
+
 def job(db: Connection, job_id: int) -> ManagedJob | None:
-    return decode_first(db, ManagedJob, _JOB, key=job_id) if 0 < job_id < 2**31 else None
+    return next(iter(_read(db, _JOB, key=job_id)), None) if 0 < job_id < 2**31 else None
 
 
 def orders(db: Connection, job_id: int) -> list[TaskOrder]:
@@ -39,8 +56,8 @@ def orders(db: Connection, job_id: int) -> list[TaskOrder]:
 
 
 def open_jobs(db: Connection, pool: str | None = None) -> list[ManagedJob]:
-    query = select(_jobs.doc).where(_jobs.closed_at.is_(None)).order_by(_jobs.id)
-    return decode_all(db, ManagedJob, query if pool is None else query.where(_jobs.pool == pool))
+    query = select(_jobs.id, _jobs.doc).where(_jobs.closed_at.is_(None)).order_by(_jobs.id)
+    return _read(db, query if pool is None else query.where(_jobs.pool == pool))
 
 
 def open_orders(db: Connection, containing: str = "") -> Iterator[tuple[int, TaskOrder]]:
@@ -56,10 +73,11 @@ def open_orders(db: Connection, containing: str = "") -> Iterator[tuple[int, Tas
 def add_job(db: Connection, row: ManagedJob, spec: str) -> None:
     """Gives the row its id."""
     values = {"name": row.name, "user_name": row.user, "pool": row.pool, "submitted_at": row.submitted_at}
-    key = db.execute(_ADD, {**values, "status": "", "doc": "", "spec": spec}).inserted_primary_key
+    key = db.execute(
+        _ADD, {**values, "status": "PENDING", "doc": encode(row), "spec": spec}
+    ).inserted_primary_key
     assert key is not None
     row.id = key[0]
-    save_job(db, row, ManagedJobStatus.PENDING)
 
 
 def save_job(db: Connection, row: ManagedJob, status: ManagedJobStatus) -> None:
@@ -69,8 +87,8 @@ def save_job(db: Connection, row: ManagedJob, status: ManagedJobStatus) -> None:
 
 def find_jobs(db: Connection, query: JobsQuery, user: str, *, paged: bool = True) -> list[ManagedJob]:
     """Newest first."""
-    found = select(_jobs.doc).where(*_filters(query, user)).order_by(_jobs.id.desc())
-    return decode_all(db, ManagedJob, found.offset(query.offset).limit(query.limit) if paged else found)
+    found = select(_jobs.id, _jobs.doc).where(*_filters(query, user)).order_by(_jobs.id.desc())
+    return _read(db, found.offset(query.offset).limit(query.limit) if paged else found)
 
 
 def count_jobs(db: Connection, query: JobsQuery, user: str) -> dict[str, int]:

@@ -35,6 +35,8 @@ _OPEN_REQUESTS = select(requests.c.doc).where(requests.c.subject == bindparam("k
 _REQUEST = select(requests.c.doc).where(requests.c.id == bindparam("key"))
 _THE_JOB = (jobs.c.cluster_id == bindparam("key")) & (jobs.c.id == bindparam("number"))
 _JOB = select(jobs.c.doc).where(_THE_JOB)
+_LAST_EVENT = select(func.max(events.c.id))
+_ADD_EVENT, _ADD_REQUEST = insert(events), insert(requests)
 _SAVE_CLUSTER = update(clusters).where(clusters.c.id == bindparam("key"))
 _SAVE_JOB = update(jobs).where(_THE_JOB)
 _SAVE_REQUEST = update(requests).where(requests.c.id == bindparam("key"))
@@ -191,9 +193,10 @@ def find_requests(db: Connection, prefixes: Collection[str], *, finished_too: bo
 
 
 def add_request(db: Connection, row: Request) -> None:
-    row.after_event = db.execute(select(func.max(events.c.id))).scalar() or 0
+    if not row.status.is_terminal():
+        row.after_event = db.execute(_LAST_EVENT).scalar() or 0
     db.execute(
-        insert(requests),
+        _ADD_REQUEST,
         {"id": row.id, "subject": row.subject, "created_at": row.created_at, **_progress(row)},
     )
 
@@ -212,7 +215,7 @@ def forget_requests(db: Connection, created_before: float) -> None:
 
 def add_events(db: Connection, subject: str, new: Collection[Event]) -> None:
     if new:
-        db.execute(insert(events), [{"subject": subject, "doc": encode(event)} for event in new])
+        db.execute(_ADD_EVENT, [{"subject": subject, "doc": encode(event)} for event in new])
 
 
 def events_after(db: Connection, subject: str, after: int = 0, limit: int = 5000) -> list[Event]:

@@ -155,13 +155,13 @@ def _output(job_id: int, call: JobLogsCall) -> Iterator[tuple[Frame, bytes]]:
 
 
 def _events(job_id: int, call: JobLogsCall) -> Iterator[tuple[Frame, bytes]]:
-    after, patience_s = 0, 0
+    after, patience_s = -1, 0
     while True:
         [job] = wait_for([job_id], None, patience_s)
         events = [
             event for event in get(why(job_id=job_id)).events if event.id > after and event.kind != "span"
         ]
-        for event in events[-call.tail :] if not after else events:
+        for event in events[-call.tail :] if after < 0 else events:
             stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.at))
             yield Frame.DATA, f"{stamp}  {plain(event.message)}\n".encode()
         if job.status.is_terminal() or not call.follow:

@@ -220,9 +220,7 @@ def fail(step: Step, error: SkyhopError) -> None:
     scope = error.scope if isinstance(error, ProviderError) else "region"
     shape = placement.shape(plan.choice) if isinstance(error, NoCapacity | InvalidRequest) else None
     cluster.refusals += (
-        placement.Refusal(
-            offer.provider, offer.region, offer.zone, scope, str(error), shape, may_pass(error)
-        ),
+        placement.Refusal(offer.provider, offer.region, offer.zone, scope, str(error), shape, passes),
     )
     step.tell("info", f"Giving up on {placement.place(offer)}: {error}")
     teardown.drop_plan(step)

@@ -10,6 +10,7 @@ from skyhop.store import managed_rows, rows
 from skyhop.store.managed import ManagedJob, TaskRun
 from skyhop.wire.clusters import Story
 from skyhop.wire.jobs import JobOutcome, ManagedJobRecord, ManagedJobStatus
+from skyhop.wire.requests import Event
 
 _STORY_ATTEMPTS = 50
 
@@ -62,7 +63,8 @@ def outcome(job: ManagedJob, task: int | str | None = None) -> JobOutcome:
 
 def story(db: Connection, job: ManagedJob) -> Story:
     """The job's own events, and those of its attempts' clusters."""
-    events = rows.events_after(db, managed_rows.subject(job.id))
+    events = [Event(job.submitted_at, "phase", f"Submitted. {job.recovered_by}")]
+    events += rows.events_after(db, managed_rows.subject(job.id))
     for task in job.tasks if job.pool is None else ():
         attempts = [*task.history, task.leaving or task.last_left, task.attempt]
         for attempt in list(dict.fromkeys(filter(None, attempts)))[-_STORY_ATTEMPTS:]:

@@ -22,6 +22,9 @@ from skyhop.store import managed_rows, rows
 from skyhop.store.managed import Attempt, ManagedJob
 from skyhop.store.records import Cluster
 
+_STREAM_GAP_S = 0.05
+_STREAM_HOLD_S = 5
+
 
 class JobRunner:
     def __init__(self, world: World, clusters: ClusterRunner) -> None:
@@ -33,6 +36,9 @@ class JobRunner:
         self._users: dict[str, set[int]] = {}  # the jobs on each pool worker, by its cluster's id
         self._room_appeared: set[int] = set()
         self._callbacks: dict[int, Effects] = {}
+        self._arrivals: list[ManagedJob] = []
+        self._arrivals_since = self._last_added_at = 0.0
+        self._intake_timer: asyncio.TimerHandle | None = None
         clusters.on_change.append(self._cluster_changed)
 
     async def start(self) -> None:
@@ -50,7 +56,22 @@ class JobRunner:
         self._queue.wake(str(job_id))
 
     def added(self, jobs: Collection[ManagedJob]) -> None:
-        for job in jobs:
+        """A lone submission starts at once. A stream of them is taken in first, and then started in order."""
+        now, loop = self._world.clock(), asyncio.get_running_loop()
+        if not self._arrivals:
+            self._arrivals_since = now
+        self._arrivals += jobs
+        if self._intake_timer:
+            self._intake_timer.cancel()
+        if now - self._last_added_at > _STREAM_GAP_S or now - self._arrivals_since > _STREAM_HOLD_S:
+            self._take_in()
+        else:
+            self._intake_timer = loop.call_later(_STREAM_GAP_S, self._take_in)
+        self._last_added_at = now
+
+    def _take_in(self) -> None:
+        jobs, self._arrivals = self._arrivals, []
+        for job in sorted(jobs, key=lambda job: -job.priority):
             self._scheduler.report(job)
         for pool in {job.pool for job in jobs if job.pool}:
             self._pool_changed(pool)
@@ -90,6 +111,7 @@ class JobRunner:
         )
         self._room_appeared.discard(job_id)
         if (done := await world.db.run(partial(self._decide_and_store, job_id, given))) is None:
+            self._scheduler.forget(job_id)
             return None
         before, sheet, woken = done
         job = sheet.job

@@ -73,13 +73,21 @@ class Scheduler:
             self._file(job)
             self._deal(job.backend)
 
+    def forget(self, job_id: int) -> None:
+        if old := self._take_back(job_id):
+            self._deal(old.backend)
+
+    def _take_back(self, job_id: int) -> _Ticket | None:
+        if old := self._tickets.pop(job_id, None):
+            backend = self._backends[old.backend]
+            backend.launching.discard(job_id)
+            if old.lane in backend.lanes:
+                backend.lanes[old.lane].seekers.discard(job_id)
+        return old
+
     def _file(self, job: ManagedJob) -> None:
         backend = self._backends.setdefault(job.backend, _Backend())
-        if old := self._tickets.pop(job.id, None):
-            backend.launching.discard(job.id)
-            if old.lane in backend.lanes:
-                backend.lanes[old.lane].seekers.discard(job.id)
-        elif job.turn is not None:
+        if not self._take_back(job.id) and job.turn is not None:
             backend.limit = job.launch_limit
         if job.turn is not None:
             self._issue(

@@ -34,7 +34,6 @@ from skyhop.store import managed_rows, rows
 from skyhop.store.managed import ManagedJob, TaskOrder, TaskRun
 from skyhop.store.records import Cluster
 from skyhop.wire.jobs import JobsLaunchCall
-from skyhop.wire.requests import Event
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -120,11 +119,9 @@ def store(db: Connection, admitted: Admitted) -> list[ManagedJob]:
     if pattern.pool is not None:
         for order in admitted.orders:
             workers.check_fit(db, pattern.pool, order.task)
-    jobs = [replace(pattern, rank=rank) for rank in range(pattern.num_jobs)]
-    told = [Event(pattern.submitted_at, "phase", f"Submitted. {admitted.recovery}")]
+    jobs = [replace(pattern, rank=rank, recovered_by=admitted.recovery) for rank in range(pattern.num_jobs)]
     for job in jobs:
         managed_rows.add_job(db, job, spec)
-        rows.add_events(db, managed_rows.subject(job.id), told)
     return jobs
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from skyhop.spec.accelerators import canonical_name, maker
+from skyhop.spec.accelerators import canonical_name, maker, product_name
 
 NVIDIA, AMD, TPU, NEURON = "nvidia.com/gpu", "amd.com/gpu", "google.com/tpu", "aws.amazon.com/neuron"
 OWN_LABEL = "skypilot.co/accelerator"  # the key that SkyPilot reads, so one labelling serves both
@@ -24,13 +24,6 @@ class Demand(Struct, frozen=True, omit_defaults=True):
     topology: str | None = None
 
 
-# Longer names come before the shorter ones that they contain.
-_MODELS = [
-    "GB300", "GB200", "B300", "B200", "B100", "GH200", "H200", "H100-MEGA", "H100-80GB", "H100", "A100-80GB",
-    "A100", "A10G", "A10", "A16", "A30", "A40", "RTX6000-Ada", "L40S", "L40", "L4", "A6000", "A5000", "A4000",
-    "V100-32GB", "V100", "P100", "P40", "P4000", "P4", "T4g", "T4", "K80", "M60",
-    "MI355X", "MI325X", "MI300X", "MI250X", "MI250", "MI210",
-]  # fmt: skip
 # Products as GPU Feature Discovery writes them, for when the nodes cannot be listed.
 _PRODUCTS = [
     "NVIDIA-GB300", "NVIDIA-GB200", "NVIDIA-B200", "NVIDIA-GH200-480GB", "NVIDIA-H200", "NVIDIA-H200-NVL",
@@ -41,17 +34,6 @@ _PRODUCTS = [
     "Tesla-V100-SXM2-32GB", "Tesla-V100-PCIE-32GB", "Tesla-P100-PCIE-16GB", "Tesla-T4", "Tesla-P40",
     "Tesla-P4",
 ]  # fmt: skip
-
-
-def product_name(product: str) -> str:
-    """The canonical name of a device as its driver calls it, such as `NVIDIA A100-SXM4-80GB`."""
-    text = re.sub(r"[^A-Z0-9.]+", "-", product.upper()).strip("-")
-    text = re.sub(r"\bRTX-(?=\d)", "RTX", re.sub(r"^(NVIDIA-|AMD-|TESLA-|GEFORCE-|INSTINCT-)+", "", text))
-    words = text.split("-")
-    model = next((name for name in _MODELS if set(name.upper().split("-")) <= set(words)), None)
-    if model and (part := re.search(r"-(MIG-.+)", text)):  # a slice must not pass for the whole card
-        return f"{model.split('-')[0]}-{part[1]}"
-    return model or text
 
 
 def _read_gke(value: str) -> str:

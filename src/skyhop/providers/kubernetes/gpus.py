@@ -11,6 +11,7 @@ from skyhop.providers.kubernetes.connections import Connection
 from skyhop.providers.kubernetes.machines import Machine, list_machines, list_usage
 from skyhop.providers.kubernetes.objects import NAMESPACE, NODE, RUNTIME_CLASS, Json
 from skyhop.providers.kubernetes.settings import Settings
+from skyhop.spec.accelerators import product_name
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError
 from skyhop.wire.gpus import NodeInventory, RegionInventory
 
@@ -127,7 +128,7 @@ async def _label_one(api: Api, machine: Machine, pod: Json) -> str:
     if not machine.ready:
         raise InvalidRequest("The node is not ready.")
     product = await errands.run(api, pod)
-    name = accelerators.product_name(product)[:63].strip("-.")
+    name = product_name(product)[:63].strip("-.")
     if not name:
         raise InvalidRequest("The driver gave no name.")
     patch = {"metadata": {"labels": {accelerators.OWN_LABEL: name.lower()}}}

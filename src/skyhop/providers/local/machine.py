@@ -8,9 +8,7 @@ import re
 import shutil
 from collections.abc import Mapping
 
-from skyhop.spec.accelerators import canonical_name
-
-_MODEL = re.compile(r"\b(G?[ABHLTVP]\d{1,4}[SG]?)\b")
+from skyhop.spec.accelerators import product_name
 
 
 def memory_gb() -> float:
@@ -34,14 +32,5 @@ async def gpus(env: Mapping[str, str]) -> dict[str, list[str]]:
         return {}
     found: dict[str, list[str]] = {}
     for index, product in re.findall(r"^(\d+), *(.+?)\s*$", output.decode(errors="replace"), re.MULTILINE):
-        found.setdefault(gpu_name(product), []).append(index)
+        found.setdefault(product_name(product), []).append(index)
     return found
-
-
-def gpu_name(product: str) -> str:
-    """The canonical name for a product name as the driver gives it, such as "NVIDIA A100-SXM4-80GB"."""
-    product = product.upper()
-    if model := _MODEL.search(product):
-        return canonical_name("A100-80GB" if model[1] == "A100" and "80GB" in product else model[1])
-    words = [word for word in product.split() if word not in ("NVIDIA", "GEFORCE", "TESLA", "GENERATION")]
-    return canonical_name("-".join(words).replace("RTX-", "RTX"))

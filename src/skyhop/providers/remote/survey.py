@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from skyhop.providers.remote.connections import Remote
 from skyhop.providers.remote.scripts import script
+from skyhop.spec.accelerators import product_name
 from skyhop.spec.errors import InvalidRequest
 
 _FOLDER = ".skyhop-nodes"
@@ -91,8 +92,6 @@ def _by_name(cards: Sequence[Sequence[str]]) -> dict[str, tuple[str, ...]]:
     found: dict[str, tuple[str, ...]] = {}
     for index, product in cards:
         # The same names as on Kubernetes, so that one task file fits both.
-        from skyhop.providers.kubernetes.accelerators import product_name
-
         name = product_name(product) or "GPU"
         found[name] = (*found.get(name, ()), index)
     return found

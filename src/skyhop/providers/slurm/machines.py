@@ -6,10 +6,9 @@ import re
 from collections.abc import Iterator
 
 from skyhop.placement.offers import Offer
-from skyhop.providers.local.machine import gpu_name
 from skyhop.providers.slurm.settings import Settings
 from skyhop.providers.slurm.survey import Node, Survey
-from skyhop.spec.accelerators import canonical_name, maker
+from skyhop.spec.accelerators import canonical_name, maker, product_name
 from skyhop.wire.gpus import NodeInventory, RegionInventory
 
 _UNNAMED = "GPU"
@@ -21,7 +20,7 @@ def accelerator_name(gres_type: str) -> str:
     if found := _MIG_SLICE.search(gres_type):
         return f"MIG-{found[0].lower()}"
     plain = canonical_name(gres_type.replace("_", "-"))
-    return plain if maker(plain) and gres_type.count("_") == 0 else gpu_name(gres_type.replace("_", " "))
+    return plain if maker(plain) and gres_type.count("_") == 0 else product_name(gres_type.replace("_", " "))
 
 
 def _named_gpus(node: Node, settings: Settings) -> Iterator[tuple[str | None, str, int]]:

@@ -13,7 +13,7 @@ from skyhop.control.jobs import describe, submit
 from skyhop.control.jobs.cancel import cancel
 from skyhop.server.calls import access, body, context, record_once, replayed, reply, user
 from skyhop.server.context import Context
-from skyhop.spec.errors import JobNotFoundError
+from skyhop.spec.errors import JobNotFoundError, SkyhopError
 from skyhop.store import managed_rows, records, rows
 from skyhop.store.managed import ManagedJob
 from skyhop.wire.jobs import (
@@ -37,9 +37,12 @@ _CATCH_UP_S = 5
 async def launch(request: Request) -> Response:
     """The request that it returns has already finished: the jobs are stored."""
     call, ctx = await body(request, JobsLaunchCall), context(request)
-    if earlier := await replayed(request, call.caller):
-        return reply(earlier)
-    admitted = await ctx.submitter.admit(call, access(call.caller), user(request))
+    try:
+        admitted = await ctx.submitter.admit(call, access(call.caller), user(request))
+    except SkyhopError:
+        if earlier := await replayed(request, call.caller):
+            return reply(earlier)
+        raise
     added: list[ManagedJob] = []
 
     def write(db: Connection) -> None:

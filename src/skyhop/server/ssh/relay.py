@@ -66,15 +66,10 @@ async def splice(client: Client, stream: Stream) -> None:
 
     async def outward() -> None:
         nonlocal moved, delivering
-        try:
-            while data := await stream.read():
-                delivering = True
-                await client.write(data)
-                moved, delivering = moved + 1, False
-        except Unreachable:
-            # A back end may report an ordinary close as a break, and a reset would destroy the reply.
-            if not moved:
-                raise
+        while data := await stream.read():
+            delivering = True
+            await client.write(data)
+            moved, delivering = moved + 1, False
         await client.write_eof()
         drained.set()
         await asyncio.Future()
