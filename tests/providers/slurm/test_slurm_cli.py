@@ -127,7 +127,7 @@ def test_why_gives_the_pending_reason_and_hopeless_jobs_fail(sky_slurm, slurm, n
         return sky.run("launch", "-y", "-c", name, *args, "--", "true", code=1).err
 
     short = ("--infra", "slurm/lab/short")
-    assert "slurm/lab/short" in sky.run("launch", "--dryrun", *short, "--", "true").out
+    assert "--partition=short" in sky.run("launch", "--dryrun", *short, "--", "true").out
     assert "invalid feature" in refused(*short, "--dryrun", "--config", "slurm.sbatch_options.C=none").lower()
     assert "PartitionTimeLimit" in refused(*short, "--config", "slurm.sbatch_options.time=60")
     assert "unrecognized option" in refused(*short, "--config", "slurm.sbatch_options.nonsense=1")
@@ -139,10 +139,9 @@ def test_why_gives_the_pending_reason_and_hopeless_jobs_fail(sky_slurm, slurm, n
     until(lambda: not slurm.jobs(name))
 
 
-def test_preemption_runs_the_hook_and_says_so(sky_slurm, slurm, name):
-    sky, proof = sky_slurm, SHARED_HOME / name
-    hooks = [{"run": f"sleep 1; touch {proof}", "events": ["preemption"]}]
-    task = sky.task(run="echo working; sleep 600", config={"hooks": hooks})
+def test_preemption_ends_a_cluster_and_why_says_so(sky_slurm, slurm, name):
+    sky = sky_slurm
+    task = sky.task(run="echo working; sleep 600")
     sky.run("launch", "-y", "-d", "-c", name, "--infra", "slurm/lab/short", "--gpus", "L4:1", task)
     sky.wait_for_job(name, 1, "RUNNING")
     urgent = slurm.occupy("-p", "urgent", "-w", "node2", "--gres=gpu:4")
@@ -152,7 +151,6 @@ def test_preemption_runs_the_hook_and_says_so(sky_slurm, slurm, name):
         slurm.run("scancel", urgent)
     assert "it was preempted" in why(sky, name)
     assert "working" in sky.run("logs", name, 1, code=None).out
-    proof.unlink()
 
 
 def test_one_dead_supervisor_ends_the_allocation_and_a_launch_makes_another(sky_slurm, slurm, name):
@@ -169,3 +167,14 @@ def test_one_dead_supervisor_ends_the_allocation_and_a_launch_makes_another(sky_
     assert "last words" in sky.run("logs", name, 2, code=None).out
     assert "again" in sky.run(*launch, "echo again").out
     assert slurm.jobs(name) != first
+
+
+def test_hooks_have_time_to_run_when_slurm_ends_the_job(sky_slurm, slurm, name):
+    sky, proof = sky_slurm, SHARED_HOME / name
+    task = sky.task(
+        run="true", config={"hooks": [{"run": f"sleep 1; touch {proof}", "events": ["preemption"]}]}
+    )
+    sky.run("launch", "-y", "-c", name, "--infra", "slurm", task)
+    slurm.run("scancel", *slurm.jobs(name))
+    until(lambda: not slurm.jobs(name))
+    proof.unlink()

@@ -9,7 +9,9 @@ import pytest
 from skyhop.placement.plan import Access
 from skyhop.providers.base import Phase
 from skyhop.providers.contract import Subject, open_bench
-from skyhop.providers.slurm import SlurmProvider, states
+from skyhop.providers.slurm import SlurmProvider, preparation, states, survey
+from skyhop.providers.slurm.login import Login
+from skyhop.providers.slurm.settings import Settings
 from skyhop.spec.errors import Unreachable
 from tests.slurm_lab import LOCAL_PATH, RUN
 
@@ -161,3 +163,16 @@ def test_one_squeue_serves_all_and_its_failure_loses_nothing(slurm, tmp_path):
 
     broken = f"[ ! -e {tmp_path}/broken ] || {{ echo Unable to contact slurm controller >&2; exit 1; }}"
     with_tools(tmp_path, test, squeue=f'{broken}; exec $real "$@"')
+
+
+def test_a_login_shell_supplies_slurm_and_the_workdirs_variables(slurm, tmp_path):
+    (tmp_path / ".bash_profile").write_text(f"echo hello; export PATH={RUN}/bin:$PATH SCRATCH=/big/ada\n")
+    login = Login("site", None, (("HOME", str(tmp_path)), ("PATH", os.defpath)))
+    config = {"slurm": {"cluster_configs": {"site": {"workdir": "$SCRATCH/sky"}}}}
+
+    async def main():
+        found = await survey.take(login)
+        assert found.name == "lab" and found.exports["PATH"].startswith(str(RUN))
+        assert await preparation.workdir(login, found, Settings(Access({}, config), "site")) == "/big/ada/sky"
+
+    asyncio.run(main())

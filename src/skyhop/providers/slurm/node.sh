@@ -48,6 +48,8 @@ for pid in $(grep -lsF "SKYHOP_JOB=$node/root/" /proc/[0-9]*/environ | cut -d/ -
 [ -z "$scratch" ] || rm -rf "$scratch"
 tail -n 5 "$node/errors" >&2
 [ "$code" != 0 ] || ! grep -qs '^skyhop1 node [0-9]* retiring preemption' "$node/root/journal" || code=143
+# The first to fail is the cause, since srun then ends the rest.
+if [ "$code" != 0 ] && mkdir "$folder/start-$start/failed" 2>/dev/null; then tell "$start.failed" "$rank $code"; fi
 tell "$start.$rank.ended" "$code"
 # After Slurm's own signal the other nodes are on their way out too, and may still be running hooks.
 [ -z "$signalled" ] || exit 0

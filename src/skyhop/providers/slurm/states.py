@@ -136,15 +136,10 @@ def _end(sight: Sight, rank: int) -> tuple[str, str]:
     cause = news.of_start("over") or ""
     if not cause and job:
         cause = "JOB REQUEUE" if job.state in _QUEUED else job.state
-    if not cause or cause.startswith("FAILED") or cause == "COMPLETED":
-        # Once one node has failed, srun terminates the rest.
-        prefix = f"{news.start}."
-        for name, code in sorted(news.items.items(), key=lambda item: item[1] == _TERMINATED):
-            other = name.removeprefix(prefix).removesuffix(".ended")
-            if other.isdigit() and code != "0" and news.of_start(f"{other}.up"):
-                what = (
-                    "was told to stop, as on preemption" if code == _TERMINATED else f"ended with code {code}"
-                )
-                return f"Slurm job {job_id} ended because the supervisor of {role(int(other))} {what}", cause
+    first, _, code = (news.of_start("failed") or "").partition(" ")
+    is_unexplained = not cause or cause.startswith(("FAILED", "COMPLETED"))
+    if is_unexplained and first.isdigit() and news.of_start(f"{first}.up"):
+        what = "was told to stop, as on preemption" if code == _TERMINATED else f"ended with code {code}"
+        return f"Slurm job {job_id} ended because the supervisor of {role(int(first))} {what}", cause
     lost = f"Slurm job {job_id} ended without a word, as when a node fails"
     return causes.ending(job_id, cause) or lost, cause
