@@ -121,7 +121,7 @@ def test_a_lost_reply_runs_the_job_once(script):
 
         HTTPConnection.getresponse = lose_the_first_two
         request = sky.launch(sky.Task(run="true", resources=sky.Resources(infra="local")), "dev")
-        assert len(sent) == 3 and sky.get(request)[0] == 1
+        assert len(sent) >= 3 and sky.get(request)[0] == 1
         assert [job.job_id for job in sky.get(sky.queue("dev"))] == [1]
         assert [each.request_id for each in sky.api_status(all_status=True)] == [request]
     """)

@@ -98,6 +98,28 @@ def test_kubernetes_restarts_a_job_with_its_files_while_the_server_is_off(jobs, 
 
 
 @pytest.mark.lab
+def test_a_finished_pod_that_is_removed_while_the_server_is_off_is_not_run_again(jobs, kube):
+    for code in (0, 3):
+        jobs.wait_for_line(jobs.submit(jobs.task(f"echo up; {HOLD}; exit {code}")), "up")
+    assert "belongs to job 1" in jobs.sky.run("exec", "sky-job-1", "true", code=1).err
+    jobs.sky.kill_server()
+    release(kube)
+    until(lambda: len(re.findall(r"\b(Complete|Failed)\b", kube.kubectl("get", "jobs"))) == 2, interval=0.5)
+    kube.kubectl("delete", "pods", "--all")
+    assert "removed before" in jobs.wait(1, "SUCCEEDED", recovery_count=0)["reason"]
+    jobs.wait(2, "FAILED", recovery_count=0)
+
+
+@pytest.mark.lab
+def test_jobs_wait_out_an_expired_login(jobs, kube):
+    jobs.sky.env["KUBECONFIG"] = str(kube.write_kubeconfig("login", user={"token": "expired"}))
+    jobs.submit(jobs.task("true"))
+    until(lambda: "Log in again" in jobs.records(1)[0]["reason"])
+    kube.write_kubeconfig("login")
+    jobs.wait(1, "SUCCEEDED")
+
+
+@pytest.mark.lab
 def test_submission_says_when_kubernetes_cannot_hold_the_files(jobs):
     (jobs.sky.cwd / "big").write_bytes(random.Random(0).randbytes(2 << 20))
     result = jobs.launch(jobs.task("wc -c <~/big", file_mounts={"~/big": "big"}))

@@ -157,6 +157,20 @@ def test_a_pool_sets_up_once_shares_out_jobs_and_replaces_a_lost_worker(jobs, tm
     assert "H100" in jobs.launch({"run": "true"}, flags=("--pool", "p", "--gpus", "H100"), code=1).err
 
 
+def test_jobs_with_different_workdirs_do_not_share_a_worker(jobs, tmp_path):
+    pool = {"pool": {"workers": 1}, "resources": {**jobs.resources, "cpus": 1}}
+    jobs.sky.run("jobs", "pool", "apply", "-y", "-p", "p", jobs.file(pool))
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "who").write_text(f"{name}\n")
+        task = {"run": f"cat who; {until_exists(tmp_path / 'go')}; cat who", "workdir": str(tmp_path / name)}
+        last = jobs.submit(task, flags=("--pool", "p", "--cpus", 0.5))
+    jobs.wait_for_line(last - 1, "a")
+    until(lambda: "free worker" in jobs.records(last)[0]["reason"])
+    (tmp_path / "go").touch()
+    assert (jobs.lines(last - 1), jobs.lines(last)) == (["a", "a"], ["b", "b"])
+
+
 def test_callbacks_see_each_status_in_order_and_cannot_fail_the_job(jobs, tmp_path):
     callback = f"echo $JOB_STATUS $TASK_NAME $K >>{tmp_path}/seen; echo $S; exit 4"
     job = jobs.submit(

@@ -259,4 +259,4 @@ class Driver:
 
     async def run(self, text):
         await self._call()
-        return Reply(1, b"")
+        return Reply(0, b"")

@@ -176,6 +176,62 @@ def test_jobs_that_name_their_size_share_a_worker():
     assert simulate(story) == ["j", "j"]
 
 
+def test_steps_of_one_name_run_in_turn_and_cancelling_a_later_one_spares_the_first():
+    async def story(users):
+        steps = [task(token, 100, name="step") for token in "abc"]
+        [job] = await users.launch_jobs([{"name": "chain"}, *steps])
+        await users.until(lambda: started(users))
+        await users.cancel_job(job, task=1)
+        await users.until_closed([job])
+        return started(users), [each.status for each in users.job(job).tasks]
+
+    assert simulate(story) == (["a"], ["SUCCEEDED", "CANCELLED", "CANCELLED"])
+
+
+def test_a_group_that_waited_long_keeps_the_room_that_it_finds():
+    async def story(users):
+        await users.launch_jobs([task("hog", 1000)], num_jobs=2)
+        await asyncio.sleep(20)
+        members = [task(name, 10, name=name) for name in "ab"]
+        [job] = await users.launch_jobs([{"name": "g", "execution": "parallel"}, *members])
+        await users.until_closed([job])
+        return [each.tries for each in users.job(job).tasks]
+
+    assert simulate(story, **ONE_SMALL_REGION) == [1, 1]
+
+
+def test_time_with_the_server_off_does_not_count_against_max_duration():
+    async def story(users):
+        finishes, is_lost = [
+            (await users.launch_jobs([task(token, 100, num_nodes=2)], max_duration_s=150))[0]
+            for token in "ab"
+        ]
+        await users.until(lambda: len(started(users)) == 4 and users.status(is_lost) == "RUNNING")
+        users.system.kill_server(1000)
+        for node in users.system.cloud.all_nodes():
+            if node.plan.name.endswith(f"-{is_lost}"):
+                users.system.cloud.vanish(node)
+        await users.until_closed([finishes, is_lost])
+        return users.status(finishes), users.status(is_lost)
+
+    assert simulate(story) == ("SUCCEEDED", "SUCCEEDED")
+
+
+def test_a_pool_that_holds_all_the_room_can_still_be_updated():
+    async def story(users):
+        await users.apply_pool("p", workers(workers=2))
+        await asyncio.sleep(30)
+        await users.apply_pool("p", workers("sim new 1 0", workers=2))
+        fewest = 2
+        while not all(worker.version == 2 and worker.is_ready for worker in pool(users).workers):
+            fewest = min(fewest, sum(worker.is_ready for worker in pool(users).workers))
+            assert users.system.cloud.runs[0].began > asyncio.get_running_loop().time() - 600
+            await asyncio.sleep(1)
+        return fewest
+
+    assert simulate(story, **ONE_SMALL_REGION) == 1
+
+
 def test_old_jobs_are_forgotten_with_their_logs():
     async def story(users):
         [job] = await users.launch_jobs([task("j", 1)])

@@ -72,9 +72,9 @@ class Users:
         await self.system.ask(once)
         return [job.id for job in stored]
 
-    async def cancel_job(self, job_id):
+    async def cancel_job(self, job_id, **options):
         async def call(plane):
-            await plane.world.db.run(lambda db: cancel.cancel(db, JobsCancelCall([job_id]), "me"))
+            await plane.world.db.run(lambda db: cancel.cancel(db, JobsCancelCall([job_id], **options), "me"))
             plane.jobs.wake(job_id)
 
         await self.system.ask(call)

@@ -10,6 +10,8 @@ from msgspec import Struct
 
 # Seconds between TERM and KILL when the node itself is told to go. Back ends should allow a little more.
 SHUTDOWN_GRACE_S = 25
+# How a supervisor that has both `inputs` and a `result_file` tells its job's result.
+EXIT_SUCCEEDED, EXIT_FAILED = 0, 100
 
 # The script moves from argv to a file, so that `ps` stays readable and `pkill -f` in a job cannot match it.
 _LOADER = (

@@ -429,4 +429,8 @@ done
 retire
 # A back end that restarts nodes does so after a failure only.
 [ -z "$inputs" ] || [ "$retiring" != preemption ] || exit 143
-exit 0
+# One that keeps a result may keep the exit code for longer, so that tells how the job ended.
+{ [ -n "$inputs" ] && [ -n "$result_file" ]; } || exit 0
+! grep -q ' exit run 0$' journal || exit 0
+! grep -q ' exit ' journal || exit 100
+exit 101

@@ -15,7 +15,7 @@ from typing import Any, Protocol, runtime_checkable
 from skyhop.node.channel import Channel, Stream
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, Volume
-from skyhop.spec.errors import NoCapacity, ProviderError
+from skyhop.spec.errors import AccessDenied, NoCapacity, ProviderError
 from skyhop.spec.types import ResourceSpec, VolumeSpec
 from skyhop.wire.backends import CheckResult
 
@@ -31,6 +31,10 @@ class Host:
 
 class WillNotStart(NoCapacity):
     """There was room, but the node did not come up, as when its image cannot be pulled."""
+
+
+class LoginExpired(AccessDenied):
+    """Logging in again mends it, so work that has been left to wait goes on waiting."""
 
 
 class Phase(StrEnum):
@@ -155,7 +159,7 @@ class RestartsNodes(Protocol):
     """The back end itself brings back the one node of an `unattended` plan, while the server is off.
 
     Each start of such a node has a fresh root and a new uid, and gives `boot` the inputs, from which the
-    supervisor queues its job. A supervisor that ends with 0 is done, and is not restarted. Two starts
+    supervisor queues its job. Only one that ends with 143, or is lost, is restarted. Two starts
     never run at once. `observe` shows the latest start, and `delete` ends the restarts first.
     """
 
@@ -166,6 +170,12 @@ class RestartsNodes(Protocol):
 
     async def stage_inputs(self, plan: ClusterPlan, archive: bytes) -> None:
         """Put the archive, which holds secrets, where the node will find it. Called before `ensure`."""
+
+
+@runtime_checkable
+class RemembersExit(Protocol):
+    async def last_exit_code(self, plan: ClusterPlan) -> int | None:
+        """Of an unattended node that is gone and will not be restarted, if the back end still knows it."""
 
 
 @runtime_checkable

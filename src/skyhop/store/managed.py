@@ -78,6 +78,7 @@ class ManagedJob(Struct, omit_defaults=True):
     lost_after_s: float
     recovered_by: str = ""  # as it was told at submission
     is_group: bool = False
+    names_peers: bool = False
     priority: int = 0
     pool: str | None = None
     rank: int = 0
@@ -91,6 +92,7 @@ class ManagedJob(Struct, omit_defaults=True):
     callbacks: tuple[
         tuple[int, int, ManagedJobStatus], ...
     ] = ()  # still to run: a serial, the task, its status
+    partial_since: float | None = None  # a group that has room for only some of its tasks
     callbacks_made: int = 0
     closed_at: float | None = None  # nothing is left of it, and nothing left to do
 
@@ -122,6 +124,7 @@ class Pool(Struct, omit_defaults=True):
     drift: tuple[int, float] | None = None  # which way the load has pointed, and since when
     workers: tuple[Worker, ...] = ()
     leaving: tuple[Worker, ...] = ()
+    draining: int | None = None  # an old worker that takes no more jobs, to make room for a new one
     workers_made: int = 0
     failures: int = 0  # of this version's workers, in a row
     last_failed: Worker | None = None

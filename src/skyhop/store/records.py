@@ -41,6 +41,7 @@ class Wanted(Struct, frozen=True, omit_defaults=True):
     first_place: str | None = None
     last_place: str | None = None
     has_peers: bool = False  # no job starts until it has been told their addresses
+    names_peers: bool = False  # in /etc/hosts
 
 
 class Cluster(Struct, omit_defaults=True):
@@ -136,6 +137,8 @@ class Job(Struct, omit_defaults=True):
     resources: str = ""
     milli_devices: int = 0
     share: float = 0  # of a pool's worker
+    workdir: str | None = None  # the tree that it needs there
+    grace_s: int = DEFAULT_GRACE_S
     ranks: tuple[int, ...] = ()  # the nodes that run it, in the job's rank order
     holders: dict[int, str] = {}  # those and the nodes that only set up, each with its uid
     passed_over: tuple[int, ...] = ()  # nodes that gave it back, and so cannot take it again
@@ -146,6 +149,7 @@ class Job(Struct, omit_defaults=True):
     exit_code: int | None = None
     failure: Failure | None = None
     started_at: float | None = None
+    seen_at: float = 0  # a time at which it still ran
     ended_at: float | None = None
     sealed: bool = False  # nothing of it runs, and its log is whole
 

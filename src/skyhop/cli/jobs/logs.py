@@ -44,6 +44,8 @@ def logs(
         job_id, task = None, job_id
     if job_id is not None and not job_id.isdecimal():
         name, job_id = job_id, None
+    if sync_down and task is not None:
+        raise click.UsageError("--sync-down saves all of a job's tasks. Leave out the task's name.")
     try:
         found = find(name, None if job_id is None else int(job_id))
         if sync_down:

@@ -27,6 +27,13 @@ class Create(Effect):
 
 
 @dataclass(frozen=True)
+class AskExit(Effect):
+    interruptible = True
+    generation: int
+    revision: int
+
+
+@dataclass(frozen=True)
 class Remove(Effect):
     """Delete one node of a cluster that lives on."""
 

@@ -14,6 +14,7 @@ from skyhop.placement.plan import ClusterPlan, MountPoint
 from skyhop.placement.rank import Prospect, place, rank
 from skyhop.providers.base import (
     HasVolumes,
+    LoginExpired,
     Prepared,
     Provider,
     RestartsNodes,
@@ -96,7 +97,7 @@ async def _prepare(providers: Providers, cluster: Cluster, choice: Choice) -> tu
         warnings.append(
             f"The SKYPILOT_DOCKER_* login is not used to pull images on {display_name(provider.name)}."
         )
-    if wanted.has_peers and isinstance(provider, SuppliesMountPoints):
+    if wanted.names_peers and isinstance(provider, SuppliesMountPoints):
         points = (*plan.mount_points, MountPoint("/etc/hosts", is_folder=False))
         plan = replace(plan, mount_points=points, supply_mount_points=True)
     prepared = await provider.prepare(plan)
@@ -141,7 +142,7 @@ def _explain(
 
 
 def may_pass(error: SkyhopError) -> bool:
-    return isinstance(error, NoCapacity | QuotaExceeded | Unreachable | VolumeInUseError)
+    return isinstance(error, NoCapacity | QuotaExceeded | Unreachable | LoginExpired | VolumeInUseError)
 
 
 def ignored(provider: Provider, asked: ResourceSpec) -> list[str]:

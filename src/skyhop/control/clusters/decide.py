@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from copy import copy
 
-from skyhop.control.clusters import bringup, contact, delivery, progress, replies, steady, teardown
+from skyhop.control.clusters import bringup, contact, delivery, progress, replies, steady, teardown, vanished
 from skyhop.control.clusters.step import Seen, Step
 from skyhop.store.records import Cluster, Job, Request
 from skyhop.wire.statuses import ClusterStatus
@@ -19,7 +19,7 @@ def decide(cluster: Cluster, jobs: Sequence[Job], requests: Sequence[Request], s
             bringup.place(step)
     elif seen.nodes is None:
         _without_sight(step)
-    else:
+    elif not vanished.is_being_traced(step):
         _with_sight(step)
     teardown.discard(step)
     delivery.give_up(step)

@@ -47,10 +47,15 @@ class Intake:
 
     def submit(self, name: str, submission: Submission, warnings: Iterable[str] = ()) -> str:
         """`launch` and `exec`."""
-        is_new = rows.live_cluster(self.db, name) is None
+        existing = rows.live_cluster(self.db, name)
+        if existing and existing.owner:
+            raise NotSupportedError(
+                f"Cluster {name} belongs to {existing.owner.replace('/', ' ')}, and takes no other jobs. "
+                f"To look inside: skyhop ssh {name}"
+            )
         cluster, job, notes = self.enqueue(name, submission)
         kind = "launch" if submission.is_launch else "exec"
-        self._open(cluster, kind, job_ids=(job.id,), made_cluster=is_new)
+        self._open(cluster, kind, job_ids=(job.id,), made_cluster=existing is None)
         events = [Event(self.now, "warning", note, self.request_id) for note in (*warnings, *notes)]
         rows.add_events(self.db, cluster.id, events)
         return cluster.id

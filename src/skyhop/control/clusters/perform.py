@@ -24,11 +24,12 @@ from skyhop.providers.base import (
     LinksVolumes,
     Owned,
     Provider,
+    RemembersExit,
     RestartsNodes,
     Stoppable,
     is_confined,
 )
-from skyhop.spec.errors import Unreachable
+from skyhop.spec.errors import CommandError, Unreachable
 from skyhop.store import rows
 from skyhop.store.records import DEFAULT_GRACE_S, Cluster, Job, Payload
 
@@ -55,6 +56,8 @@ class Performer:
                 if self._plan.unattended and make and isinstance(self._provider, RestartsNodes):
                     await self._provider.stage_inputs(self._plan, await self._inputs())
                 await self._provider.ensure(self._plan, make)
+            case actions.AskExit() if isinstance(self._provider, RemembersExit):
+                return await self._provider.last_exit_code(self._plan)
             case actions.Remove(rank=rank):
                 await delete(self.world, self._plan, ranks=[rank])
             case actions.Discard(plan=plan):
@@ -88,7 +91,9 @@ class Performer:
             case actions.Go(job_id=job_id):
                 await link.driver.go(job_key(job_id))
             case actions.Cancel(job_id=job_id):
-                await link.driver.cancel(job_key(job_id), DEFAULT_GRACE_S)
+                await link.driver.cancel(
+                    job_key(job_id), self.jobs[job_id].grace_s if job_id in self.jobs else DEFAULT_GRACE_S
+                )
             case actions.Withdraw(job_id=job_id):
                 await link.driver.withdraw(job_key(job_id))
             case actions.Retire(event=event):
@@ -142,7 +147,16 @@ class Performer:
         await driver.furnish(links)
         await driver.configure(serial, cluster.autostop, cluster.hooks, env)
         if cluster.peer_addresses:
-            await driver.run(hosts.script(cluster.peer_addresses, confine=self._is_confined))
+            written = await driver.run(
+                hosts.script(
+                    cluster.peer_addresses, confine=self._is_confined or not cluster.wanted.names_peers
+                )
+            )
+            if written.code:
+                raise CommandError(
+                    "The node's user cannot write the group's names to /etc/hosts. Use an image whose user "
+                    "is root, or set `inter_connection: false`."
+                )
         return await peers.introduce(driver, cluster, provider, rank) if self._plan.num_nodes > 1 else ""
 
 

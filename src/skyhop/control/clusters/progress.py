@@ -15,6 +15,7 @@ from skyhop.wire.requests import Failure
 from skyhop.wire.statuses import JobStatus
 
 _NOTHING_YET = Part()
+_MIN_NOTE_INTERVAL_S = 600
 
 
 def follow(step: Step) -> None:
@@ -43,6 +44,8 @@ def _follow(step: Step, job: Job) -> None:
         job.ranks, job.holders, job.delivered = (), {}, False
         return
     _note_progress(job, parts)
+    if job.started_at and all(step.view(rank).connected for rank in parts):
+        _note_alive(step, job)
     if job.verdict is None:
         _look_for_verdict(step, job, parts)
     elif job.cause in ("program", "setup"):
@@ -57,13 +60,22 @@ def _follow(step: Step, job: Job) -> None:
     ]
     if job.cause in ("lost", "undelivered") and job.ended_at is None:
         # Its other nodes may take a while to stop it, or never answer; the result is already certain.
-        job.status, job.ended_at = job.verdict, step.seen.now
+        job.status, job.ended_at = job.verdict, _last_known_alive(step, job, parts)
     if all(_is_settled(step, job, rank) for rank in job.holders):
         ends = [part.ended_at for part in parts.values() if part.ended_at]
         job.ended_at = job.ended_at or (max(*ends, job.started_at or job.submitted_at) if ends else None)
         _seal(step, job)
     elif all(part.ending for part in parts.values()):
         step.caught_up = False
+
+
+def _last_known_alive(step: Step, job: Job, parts: dict[int, Part]) -> float:
+    """A node that went while the server was off may have gone at any time since it was last seen."""
+    if ends := [part.ended_at for part in parts.values() if part.ended_at]:
+        return max(min(ends), job.started_at or 0)
+    if job.started_at is None or any(part is not _NOTHING_YET for part in parts.values()):
+        return step.seen.now
+    return max(job.started_at, job.seen_at)
 
 
 def _note_progress(job: Job, parts: dict[int, Part]) -> None:
@@ -79,6 +91,15 @@ def _note_progress(job: Job, parts: dict[int, Part]) -> None:
     if all(part is not _NOTHING_YET and part.ending in (None, "exit") for part in parts.values()):
         job.delivered = True
         job.status = JobStatus.PENDING if job.status == JobStatus.INIT else job.status
+
+
+def _note_alive(step: Step, job: Job) -> None:
+    """Seldom, since it costs a write: only often enough to tell roughly how long a lost job had run."""
+    assert job.started_at is not None
+    last = max(job.started_at, job.seen_at)
+    if step.reached(last + max(_MIN_NOTE_INTERVAL_S, (last - job.started_at) / 10)):
+        job.seen_at = step.seen.now
+        step.again()
 
 
 def _look_for_verdict(step: Step, job: Job, parts: dict[int, Part]) -> None:
@@ -151,7 +172,7 @@ def _is_settled(step: Step, job: Job, rank: int) -> bool:
     if node is None or node.phase != Phase.TERMINATING:
         return True
     job.ended_at = job.ended_at or step.seen.now
-    return step.reached(job.ended_at + SHUTDOWN_GRACE_S + 10)
+    return step.reached(max(job.ended_at, step.seen.since) + SHUTDOWN_GRACE_S + 10)
 
 
 def _goal_reason(step: Step) -> str:

@@ -22,7 +22,7 @@ from skyhop.control.world import World
 from skyhop.node.journal import job_key
 from skyhop.placement.plan import ClusterPlan
 from skyhop.placement.rank import place
-from skyhop.providers.base import HasPorts, Stoppable, SuppliesMountPoints
+from skyhop.providers.base import HasPorts, RemembersExit, Stoppable, SuppliesMountPoints
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import rows
 from skyhop.store.records import Cluster
@@ -149,6 +149,7 @@ class ClusterRunner:
             abilities = Abilities(
                 stop=isinstance(provider, Stoppable),
                 ports=isinstance(provider, HasPorts),
+                remembers_exit=plan.unattended and isinstance(provider, RemembersExit),
                 supply_mount_points=can_supply and bool(plan.mount_points) and not plan.supply_mount_points,
             )
             seen = replace(seen, nodes=await provider.observe(plan, fresh=fresh), abilities=abilities)

@@ -37,6 +37,7 @@ class View:
 class Abilities:
     stop: bool = False
     ports: bool = False
+    remembers_exit: bool = False  # of this plan's nodes
     supply_mount_points: bool = False  # and it does not already
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from msgspec.structs import replace
+
 from skyhop.control.clusters import contact, progress
 from skyhop.control.clusters.actions import Create, Discard, OpenPorts, Retire, Stop
 from skyhop.control.clusters.step import Obstacle, Step
+from skyhop.placement.plan import RegistryLogin
 from skyhop.placement.rank import place
 from skyhop.providers.base import Phase
-from skyhop.store.records import Goal
+from skyhop.store.records import Cluster, Goal
 from skyhop.wire.statuses import ClusterStatus
 
 _SPARE_S = 15
@@ -84,6 +87,14 @@ def drop_plan(step: Step) -> None:
     step.actions.clear()
 
 
+def _forget_secrets(cluster: Cluster) -> None:
+    # A blank login still tells the sweep that there may be an object which held it.
+    blank = RegistryLogin("", "", "") if cluster.wanted.registry_login else None
+    cluster.wanted = replace(cluster.wanted, registry_login=None)
+    cluster.given_up = tuple(replace(plan, registry_login=blank) for plan in cluster.given_up)
+    cluster.hooks, cluster.hook_env, cluster.secret = (), {}, ""
+
+
 def discard(step: Step) -> None:
     cluster = step.cluster
     # A create that is still in flight could land after the delete.
@@ -100,11 +111,7 @@ def discard(step: Step) -> None:
         progress.close_all(step, "its cluster was taken down")
         if cluster.status != ClusterStatus.GONE:
             cluster.reason = cluster.failure.message if cluster.failure else "It was taken down."
-        cluster.status, cluster.ended_at, cluster.hooks, cluster.hook_env = (
-            ClusterStatus.GONE,
-            step.seen.now,
-            (),
-            {},
-        )
+        cluster.status, cluster.ended_at = ClusterStatus.GONE, step.seen.now
+        _forget_secrets(cluster)
         if cluster.given_up:
             step.tell("phase", "Removed")

@@ -21,6 +21,7 @@ from skyhop.store import managed_rows, rows
 from skyhop.store.managed import Attempt, ManagedJob, TaskOrder, TaskRun
 from skyhop.store.records import Cluster, Job
 from skyhop.wire.jobs import ManagedJobStatus
+from skyhop.wire.sources import source_key
 from skyhop.wire.statuses import JobStatus
 
 # With the server off, a job's nodes still go as soon as it has ended.
@@ -58,6 +59,7 @@ class Applier:
         job = rows.job(self.db, attempt.cluster_id, attempt.job_id)
         if job and job.verdict is None and not job.sealed:
             job.verdict, job.cause, job.reason = JobStatus.CANCELLED, "cancelled", "Its managed job ended it."
+            job.grace_s = self.sheet.job.grace_s
             rows.save_job(self.db, attempt.cluster_id, job)
 
     def _start(self, index: int) -> None:
@@ -106,13 +108,15 @@ class Applier:
             first_place=came_from if stays else None,
             last_place=None if stays else came_from,
             has_peers=job.is_group,
+            names_peers=job.names_peers,
         )
         cluster, queued, _ = intake.enqueue(workers.free_name(self.db, task.name, job.id), submission, wanted)
         return cluster, queued
 
     def _on_worker(self, intake: Intake, task: TaskRun, order: TaskOrder) -> tuple[Cluster, Job] | None:
         assert self.sheet.job.pool is not None
-        found = workers.find_room(self.db, self.sheet.job.pool, order.task)
+        workdir = order.uploads[source_key(order.task.workdir)].tree if order.task.workdir else None
+        found = workers.find_room(self.db, self.sheet.job.pool, order.task, workdir)
         if isinstance(found, str):
             attempts.show_waiting(self.sheet, task, found)
             return None
@@ -120,7 +124,7 @@ class Applier:
         cluster, queued, _ = intake.enqueue(
             worker.name, Submission(order.task, order.access, order.uploads, is_launch=False)
         )
-        queued.share = share
+        queued.share, queued.workdir = share, workdir
         rows.save_job(self.db, cluster.id, queued)
         return cluster, queued
 

@@ -37,8 +37,7 @@ def conclude(sheet: Sheet, task: TaskRun, verdict: Status, reason: str) -> None:
 
 
 def release(sheet: Sheet, task: TaskRun) -> None:
-    if task.running_since is not None:
-        task.ran_s, task.running_since = task.ran_s + max(0, sheet.now - task.running_since), None
+    _stop_clock(task, sheet.now)
     if task.attempt:
         sheet.changes.append(End(task.attempt))
         task.leaving, task.attempt, task.left_at, task.adopted_restarts = task.attempt, None, sheet.now, 0
@@ -51,7 +50,6 @@ def show_waiting(sheet: Sheet, task: TaskRun, reason: str, *, has_room: bool = F
 
 def _follow(sheet: Sheet, task: TaskRun, cluster: Cluster, job: Job) -> None:
     _note(sheet, task, cluster, job)
-    limit_s = sheet.job.max_duration_s
     if job.sealed:
         _judge(sheet, task, cluster, job)
     elif cluster.silent_since is not None and sheet.reached(cluster.silent_since + sheet.job.lost_after_s):
@@ -63,21 +61,27 @@ def _follow(sheet: Sheet, task: TaskRun, cluster: Cluster, job: Job) -> None:
     elif job.cause == "lost":
         # No need to wait for its last output: the cluster's removal does, and that is waited for.
         _recover(sheet, task, job.reason)
-    elif (
-        limit_s
-        and task.running_since
-        and not job.verdict
-        and sheet.reached(task.running_since + limit_s - _ran_s(sheet, task))
-    ):
-        conclude(sheet, task, Status.FAILED, f"It ran for longer than --max-duration, {limit_s:g} s.")
+    elif not job.verdict and _is_overdue(sheet, task, cluster):
+        conclude(
+            sheet,
+            task,
+            Status.FAILED,
+            f"It ran for longer than --max-duration, {sheet.job.max_duration_s:g} s.",
+        )
     elif task.running_since is not None:
         sheet.show(task, Status.RUNNING, cluster.reason)
     else:
         show_waiting(sheet, task, cluster.reason, has_room=cluster.has_room)
 
 
-def _ran_s(sheet: Sheet, task: TaskRun) -> float:
-    return task.ran_s if sheet.job.is_group else sum(each.ran_s for each in sheet.job.tasks)
+def _is_overdue(sheet: Sheet, task: TaskRun, cluster: Cluster) -> bool:
+    job = sheet.job
+    if job.max_duration_s is None or task.running_since is None:
+        return False
+    if cluster.id in sheet.given.behind:  # it may have ended in time, while the server was off
+        return sheet.reached(sheet.now + 1)
+    ran_s = task.ran_s if job.is_group else sum(each.ran_s for each in job.tasks)
+    return sheet.reached(task.running_since + job.max_duration_s - ran_s)
 
 
 def _note(sheet: Sheet, task: TaskRun, cluster: Cluster, job: Job) -> None:
@@ -88,22 +92,26 @@ def _note(sheet: Sheet, task: TaskRun, cluster: Cluster, job: Job) -> None:
         task.recoveries += job.restarts - task.adopted_restarts
         task.adopted_restarts = job.restarts
         sheet.tell("info", task, "Its node was lost, and the back end started it again.")
-        if task.running_since is not None:
-            task.ran_s, task.running_since = task.ran_s + max(0, sheet.now - task.running_since), None
+        _stop_clock(task, job.seen_at)
     if job.started_at is not None and task.running_since is None:
         task.running_since, task.started_at = job.started_at, task.started_at or job.started_at
         sheet.show(task, Status.RUNNING)
     if job.holders and task.attempt not in task.history:
         task.history += (task.attempt,)
         sheet.tell("info", task, f"Attempt {len(task.history)} is on {cluster.name} ({task.infra}).")
-    if job.ended_at is not None and task.running_since is not None and job.sealed:
-        task.ran_s, task.running_since = task.ran_s + max(0, job.ended_at - task.running_since), None
+    if job.ended_at is not None and (job.sealed or job.cause == "lost"):
+        _stop_clock(task, job.ended_at)
+
+
+def _stop_clock(task: TaskRun, at: float) -> None:
+    if task.running_since is not None:
+        task.ran_s, task.running_since = task.ran_s + max(0, at - task.running_since), None
 
 
 def _judge(sheet: Sheet, task: TaskRun, cluster: Cluster, job: Job) -> None:
     task.exit_code = job.exit_code
     if job.status == JobStatus.SUCCEEDED:
-        conclude(sheet, task, Status.SUCCEEDED, "")
+        conclude(sheet, task, Status.SUCCEEDED, job.reason)
     elif job.cause in ("program", "setup", "memory"):
         _judge_error(sheet, task, job)
     elif cluster.prospect is not None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from fnmatch import fnmatchcase
+
 from sqlalchemy import Connection
 
 from skyhop.control.jobs.decide import status
@@ -22,7 +24,8 @@ def cancel(db: Connection, call: JobsCancelCall, user: str) -> list[int]:
     query = JobsQuery(
         call.job_ids or None, call.name, call.pool, skip_finished=not call.job_ids, all_users=everyones
     )
-    jobs = managed_rows.find_jobs(db, query, user)
+    # The query may ignore case, which is good for listing and not for this.
+    jobs = [job for job in managed_rows.find_jobs(db, query, user) if fnmatchcase(job.name, call.name or "*")]
     if missing := sorted(set(call.job_ids) - {job.id for job in jobs}):
         raise JobNotFoundError(f"There is no managed job {missing[0]}. `skyhop jobs queue` lists them.")
     return [

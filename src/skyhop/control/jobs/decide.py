@@ -68,10 +68,12 @@ def _doomed(sheet: Sheet) -> list[TaskRun]:
         (task for task in tasks if task.verdict and task.verdict.is_failed() and not task.history), None
     )
     doomed = []
+    earlier = None  # a step before this one that did not succeed
     for task in tasks:
         if task.verdict is not None:
+            earlier = earlier or (task if task.verdict != Status.SUCCEEDED else None)
             continue
-        if cause := (spoilt if not sheet.job.is_group else None if task.started_at else unborn):
+        if cause := (earlier if not sheet.job.is_group else None if task.started_at else unborn):
             task.cancel_reason = f"Task {cause.name} did not succeed."
         elif not task.is_primary and all(each.verdict for each in primary):
             ended_at = max(each.ended_at or sheet.now for each in primary)
@@ -99,7 +101,11 @@ def _introduce(sheet: Sheet) -> None:
     members = [(task, _cluster(sheet, task)) for task in _due(sheet.job)]
     up = [(task, cluster) for task, cluster in members if cluster and cluster.established]
     if len(up) < len(members) and not any(task.started_at for task in sheet.job.tasks):
-        if up and sheet.reached(min(cluster.created_at for _, cluster in up) + _PARTIAL_GROUP_S):
+        placed = sum(cluster is not None and _has_room(cluster) for _, cluster in members)
+        since = sheet.job.partial_since or sheet.now
+        sheet.job.partial_since = since if 0 < placed < len(members) else None
+        if sheet.job.partial_since and sheet.reached(since + _PARTIAL_GROUP_S):
+            sheet.job.partial_since = None
             for task, _ in members:
                 attempts.release(sheet, task)
                 task.retry_at = sheet.now + _RESERVATION_S + sheet.job.id % _RESERVATION_S
@@ -122,7 +128,7 @@ def _take_turn(sheet: Sheet) -> Turn | None:
     due = _due(job)
     if not due:
         return None
-    index = 0 if job.is_group else job.tasks.index(due[0])
+    index = 0 if job.is_group else next(number for number, task in enumerate(job.tasks) if task is due[0])
     has_turn = given.has_turn and index == job.lane_index
     job.lane_index = index
     clusters = [cluster for task in due if (cluster := _cluster(sheet, task))]
@@ -137,7 +143,9 @@ def _take_turn(sheet: Sheet) -> Turn | None:
             attempts.show_waiting(sheet, task, task.reason if task.recoveries else "")
         return "waiting"
     starts = [
-        Start(number) for number, task in enumerate(job.tasks) if task in unstarted and not task.leaving
+        Start(number)
+        for number, task in enumerate(job.tasks)
+        if any(task is each for each in unstarted) and not task.leaving
     ]
     sheet.changes += starts
     for task in roomless if given.room_appeared else ():

@@ -107,6 +107,7 @@ class JobRunner:
             has_turn=has_turn,
             outranked=self._scheduler.is_outranked(job_id),
             room_appeared=job_id in self._room_appeared,
+            behind=self._clusters.behind,
             callback_done=self._callback_done(job_id),
         )
         self._room_appeared.discard(job_id)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from skyhop.control.jobs.changes import Change
@@ -19,6 +19,7 @@ class Situation:
     has_turn: bool = False
     outranked: bool = False  # a job that should go first waits in the same lane
     room_appeared: bool = False
+    behind: Collection[str] = ()  # clusters whose rows may be out of date
     callback_done: tuple[int, str] | None = None  # its serial, and what it had to say
 
 

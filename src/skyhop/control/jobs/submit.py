@@ -182,6 +182,7 @@ def _job(
         launch_limit=get_nested(config, ("jobs", "max_concurrent_launches"), DEFAULT_LAUNCH_LIMIT),
         lost_after_s=lost_after_s(orders[0].access),
         is_group=is_group,
+        names_peers=is_group and dag.inter_connection is not False,
         priority=max(asked.priority or 0 for order in orders for asked in order.task.resources),
         pool=call.pool,
         num_jobs=call.num_jobs,

@@ -14,6 +14,8 @@ from skyhop.store.records import Cluster, Job
 from skyhop.wire.statuses import ClusterStatus, JobStatus
 
 MAX_FAILURES = 3
+_STALLED_S = 15
+_NO_ROOM = "There is no room for new workers beside the old ones. Apply it again with --mode rolling."
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ def decide(pool: Pool, seen: Mapping[int, Seen], waiting_jobs: int, now: float) 
     pool.workers = tuple(worker for worker in examined if worker)
     _aim(decision, waiting_jobs, busy=sum(seen[worker.number].is_busy for worker in pool.workers), now=now)
     current = [worker for worker in pool.workers if worker.version == pool.version]
+    _make_room(decision, current, seen, now)
     # Busy workers first, so that those which are kept are the ones in use.
     pool.workers = tuple(sorted(pool.workers, key=lambda worker: not seen[worker.number].is_busy))
     kept = {
@@ -62,6 +65,29 @@ def decide(pool: Pool, seen: Mapping[int, Seen], waiting_jobs: int, now: float) 
     return decision
 
 
+def _make_room(decision: Decision, current: list[Worker], seen: Mapping[int, Seen], now: float) -> None:
+    """A pool that holds all the room can only be updated by giving some of it up first."""
+    pool = decision.pool
+    old = [worker for worker in pool.workers if worker.version != pool.version]
+    stalled = [
+        worker.setup.made_at + _STALLED_S for worker in current if not seen[worker.number].cluster.has_room
+    ]
+    is_starting = any(not worker.is_ready and seen[worker.number].cluster.has_room for worker in current)
+    if pool.reason == _NO_ROOM:
+        pool.reason = ""
+    if not (old and stalled) or pool.failures:
+        pool.draining = None
+    elif now < min(stalled):
+        decision.wake_at.append(min(stalled))
+    elif pool.is_blue_green:
+        pool.reason = _NO_ROOM
+    elif not (pool.leaving or is_starting or now < pool.retry_at or pool.draining in [w.number for w in old]):
+        pool.draining = min(old, key=lambda worker: seen[worker.number].is_busy).number
+    if pool.leaving and old and stalled:  # the room that is being freed gets time to be taken
+        pool.retry_at = now + _STALLED_S
+    decision.wake_at += [pool.retry_at] * (now < pool.retry_at)
+
+
 def _examine(decision: Decision, worker: Worker, seen: Seen | None, now: float) -> Worker | None:
     """The worker as it now stands, or None if it is no more use."""
     pool = decision.pool
@@ -76,6 +102,8 @@ def _examine(decision: Decision, worker: Worker, seen: Seen | None, now: float) 
             pool.failures += now >= pool.retry_at and worker.setup.made_at >= pool.retry_at
             pool.retry_at, pool.last_failed = now + 2**pool.failures, worker
             pool.reason = f"Worker {worker.number} failed. {setup.reason}"
+        else:
+            pool.retry_at = max(pool.retry_at, now + 2)
     elif not is_lost and (silent_until is None or now < silent_until):
         decision.wake_at += [silent_until] if silent_until else []
         if setup.sealed and not worker.is_ready and worker.version == pool.version:

@@ -46,7 +46,7 @@ def check_fit(db: Connection, name: str, task: TaskSpec) -> None:
         )
 
 
-def find_room(db: Connection, name: str, task: TaskSpec) -> tuple[Cluster, float] | str:
+def find_room(db: Connection, name: str, task: TaskSpec, workdir: str | None) -> tuple[Cluster, float] | str:
     """The oldest worker with room and the share of it that the task takes, or else why there is none."""
     pool = live_pool(db, name)
     taken = rows.shares_taken(db, [worker.setup.cluster_id for worker in pool.workers])
@@ -60,7 +60,9 @@ def find_room(db: Connection, name: str, task: TaskSpec) -> tuple[Cluster, float
                 needed = share(task, cluster.plan)
             except ResourcesMismatchError:
                 continue
-            if taken.get(cluster.id, 0) + needed <= 1 + 1e-9:
+            # Jobs on one worker share ~/sky_workdir, so they must not bring different ones.
+            others = {job.workdir for job in rows.open_jobs(db, cluster.id)} - {None} if workdir else set()
+            if taken.get(cluster.id, 0) + needed <= 1 + 1e-9 and others <= {workdir}:
                 return cluster, needed
     check_fit(db, name, task)
     return f"Waiting for a free worker of pool {name}. {pool.reason}".strip()
@@ -68,7 +70,7 @@ def find_room(db: Connection, name: str, task: TaskSpec) -> tuple[Cluster, float
 
 def serving(pool: Pool) -> list[Worker]:
     """The workers that take new jobs. An old version's do until enough of the new one's are ready."""
-    ready = [worker for worker in pool.workers if worker.is_ready]
+    ready = [worker for worker in pool.workers if worker.is_ready and worker.number != pool.draining]
     new = [worker for worker in ready if worker.version == pool.version]
     old = [worker for worker in ready if worker.version != pool.version]
     if pool.is_blue_green:

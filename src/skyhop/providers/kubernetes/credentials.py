@@ -17,6 +17,7 @@ from datetime import datetime
 import msgspec
 from msgspec import Struct
 
+from skyhop.providers.base import LoginExpired
 from skyhop.providers.kubernetes.kubeconfig import Context, Plugin
 from skyhop.providers.kubernetes.objects import Json, dig
 from skyhop.spec.errors import AccessDenied, Unreachable
@@ -191,7 +192,7 @@ async def _run_plugin(context: Context, plugin: Plugin) -> _Issued:
             await process.wait()
     if process.returncode:
         said = " ".join(errors.decode(errors="replace").split())[-400:]
-        raise AccessDenied(f"{who} failed with exit code {process.returncode}: {said} Log in again.")
+        raise LoginExpired(f"{who} failed with exit code {process.returncode}: {said} Log in again.")
     with suppress(msgspec.DecodeError):
         issued = msgspec.json.decode(output, type=_PluginReply).status
         if issued.token or issued.client_certificate_data:

@@ -140,6 +140,10 @@ class KubernetesProvider:
             self._may_restart[key] = time.monotonic() + _RIGHTS_LIFE_S
         return obstacle
 
+    async def last_exit_code(self, plan: ClusterPlan) -> int | None:
+        connection, pins = self._place(plan)
+        return await restarts.last_exit_code(connection.api, plan, pins)
+
     async def stage_inputs(self, plan: ClusterPlan, archive: bytes) -> None:
         connection, pins = self._place(plan)
         await connection.api.create(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from skyhop.providers.base import LoginExpired
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, QuotaExceeded, Unreachable
 
 # A controller has not caught up with a namespace, account or quota that was just made.
@@ -48,7 +49,7 @@ class Refusal:
     def error(self, context: str) -> ProviderError:
         said = f"Kubernetes context {context!r} answered: {self.message}."
         if self.status == 401:
-            return AccessDenied(f"Kubernetes context {context!r} refused the credentials. Log in again.")
+            return LoginExpired(f"Kubernetes context {context!r} refused the credentials. Log in again.")
         if self.status == 403 and "exceeded quota" in self.message:
             return QuotaExceeded(f"{said} Ask for less, free some of the quota, or have it raised.")
         if self.status == 429:

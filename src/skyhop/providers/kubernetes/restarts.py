@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import base64
+import re
 
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.kubernetes import ownership, rights
 from skyhop.providers.kubernetes.api import Api
 from skyhop.providers.kubernetes.connections import together
-from skyhop.providers.kubernetes.objects import JOB, SECRET, Json
+from skyhop.providers.kubernetes.objects import JOB, SECRET, Json, condition
 from skyhop.providers.kubernetes.pins import Pins
 from skyhop.providers.kubernetes.settings import Settings
 
@@ -32,6 +33,16 @@ async def obstacle(api: Api, pins: Pins, settings: Settings) -> str | None:
     return None
 
 
+async def last_exit_code(api: Api, plan: ClusterPlan, pins: Pins) -> int | None:
+    query = ownership.selector(ownership.owner_labels(plan.installation, ownership.owned_by(plan)))
+    for job in await api.items(JOB.path(pins.namespace), query, tolerate=(403, 404)):
+        if condition(job, "Complete").get("status") == "True":
+            return 0
+        if found := re.search(r"exit code (\d+)", condition(job, "Failed").get("message", "")):
+            return int(found[1])
+    return None
+
+
 def render_secret(plan: ClusterPlan, pins: Pins, settings: Settings, archive: bytes | None = None) -> Json:
     """Without the archive, it is fit to be shown."""
     meta = ownership.cluster_metadata(plan, _secret_name(plan), pins.namespace, settings)
@@ -52,7 +63,7 @@ def render_job(plan: ClusterPlan, pins: Pins, settings: Settings, pod: Json) -> 
             "backoffLimit": 2**31 - 1,
             # Not while the old pod is still terminating: two attempts never run at once.
             "podReplacementPolicy": "Failed",
-            # A program's own failure ends the supervisor with 0. This is for a kill for memory, and the like.
+            # Any other end is the job's own, or a kill for memory, and is the server's to judge.
             "podFailurePolicy": {
                 "rules": [
                     {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
