@@ -3,6 +3,7 @@
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := $(BIN)/python -m pytest
+ON_LABS := -p tests.no_skips -n 2 --dist loadgroup
 UV ?= uv
 
 .PHONY: help install demo test test-lab test-slow lint bench corpus requirements
@@ -20,13 +21,13 @@ demo: $(INSTALLED) ## run a two-node example on this machine, and clean up
 	@PATH="$$PWD/$(BIN):$$PATH" sh examples/demo.sh
 
 test: $(INSTALLED) ## the tests that need no lab; ARGS=... goes to pytest
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -n 2 --dist loadfile $(ARGS)
 
 test-lab: $(INSTALLED) ## the tests on real back ends; it starts the labs, and leaves them up
-	exports=$$(lab/kube-lab up) && eval "$$exports" && $(PYTEST) -m 'lab and not slow' -p tests.no_skips $(ARGS)
+	exports=$$(lab/kube-lab up) && eval "$$exports" && $(PYTEST) -m 'lab and not slow' $(ON_LABS) $(ARGS)
 
 test-slow: $(INSTALLED) ## the long fault tests, which use the labs too
-	exports=$$(lab/kube-lab up) && eval "$$exports" && $(PYTEST) -m slow -p tests.no_skips $(ARGS)
+	exports=$$(lab/kube-lab up) && eval "$$exports" && $(PYTEST) -m slow $(ON_LABS) $(ARGS)
 
 lint: $(INSTALLED) ## ruff, mypy, the import contracts and shellcheck
 	$(BIN)/ruff check .

@@ -1,9 +1,26 @@
+import signal
+
 import pytest
 
 from tests.kube import kube
 from tests.skyhop_cli import Skyhop
 
 __all__ = ["kube"]
+
+# Lab tests that never touch Kubernetes. The rest share its nodes and GPUs, and so run one at a time.
+_BESIDE_KUBERNETES = ("tests/providers/ssh/", "tests/providers/slurm/", "tests/node/", "tests/client/")
+
+
+def pytest_configure():
+    # A run in the background starts with Ctrl-C ignored, and the commands under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        lane = "hosts" if item.nodeid.startswith(_BESIDE_KUBERNETES) else "kubernetes"
+        item.add_marker(pytest.mark.xdist_group(lane))
 
 
 @pytest.fixture

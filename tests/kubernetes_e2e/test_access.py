@@ -35,14 +35,16 @@ def test_main_flows_with_exactly_the_printed_rights(sky_k8s, kube):
     [check] = sky.json("check", "k8s")
     assert check["status"] == "enabled"
     assert {finding["fix"].split()[-1] for finding in check["findings"]} >= {"--volumes`.", "--nodes`."}
+    assert "k8s rbac --jobs" in sky.run("jobs", "launch", "-y", "--cpus", 0.01, "true").err
     assert "k8s rbac --nodes" in sky.run("gpus", "list", code=1).err
     volume = sky.task("volume.yaml", name="data", type="k8s-pvc", size="1Gi", config=storage)
     assert "persistentvolumeclaims" in sky.run("volumes", "apply", "-y", volume, code=1).err
     assert sky.json("volumes", "ls") == []
 
     sky.env["KUBECONFIG"] = admin
-    act_as(sky, kube, "--volumes", "--ports", "--nodes")
+    act_as(sky, kube, "--volumes", "--ports", "--nodes", "--jobs")
     assert not [f for f in sky.json("check", "k8s")[0]["findings"] if "Missing rights" in f["problem"]]
+    assert "even while the server is off" in sky.run("jobs", "launch", "-y", "--cpus", 0.01, "true").err
     sky.run("volumes", "apply", "-y", volume)
     launch(sky, "c", resources={"ports": 80}, volumes={"/d": "data"}, run="touch /d/file")
     assert sky.json("gpus", "list")[0]["free"] is not None

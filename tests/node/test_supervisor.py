@@ -133,6 +133,18 @@ def test_cancel_reaches_processes_that_left_the_group_and_ignore_term(node):
     assert not any(map(is_alive, pids))
 
 
+def test_a_job_that_ends_well_because_its_node_is_preempted_is_lost(node):
+    node.submit(1, f"trap 'exit 0' TERM; echo $$; {FOREVER}")
+    pid = int(until(lambda: node.output(1)))
+    # As Slurm does: the job's TERM does not wait for the supervisor to pass it on.
+    node.process.send_signal(signal.SIGSTOP)
+    os.killpg(pid, signal.SIGTERM)
+    until((node.root / "jobs" / job_key(1) / "code").exists)
+    node.process.terminate()
+    node.process.send_signal(signal.SIGCONT)
+    assert node.ending(1) == "lost"
+
+
 def test_a_job_whose_runner_dies_is_lost_and_ended(node):
     node.submit(1, f"echo $$; {FOREVER}")
     pid = until(lambda: node.output(1)).strip()

@@ -33,6 +33,8 @@ class TestLocal(ProviderContract):
 
 @pytest.mark.lab
 class TestKubernetes(ProviderContract):
+    test_a_stopped_node_keeps_its_disk = None  # a pod cannot stop
+
     @pytest.fixture
     def subject(self, kube):  # noqa: F811
         echo = ["nc", "-l", "-p", "7000", "-e", "cat"], 7000

@@ -218,6 +218,13 @@ pass_gate() {
     fi
 }
 
+# Slurm signals every process at once, so a job can end of its TERM a moment before this shell hears its own.
+was_preempted() {
+    case $1 in hook*) return 1 ;; esac
+    [ "$code" != 143 ] || [ -n "$retiring" ] || nap 0.3
+    [ "$retiring" = preemption ]
+}
+
 advance() {
     read -r phase runner <"jobs/$1/phase"
     # Asked first: a runner that has just gone has left its code.
@@ -228,6 +235,8 @@ advance() {
         read -r outcome stopper <"jobs/$1/stopping"
         [ -n "$code" ] || [ -z "$running" ] || return 0
         if [ -e "jobs/$1/stopped" ] || ! kill -0 "$stopper" 2>/dev/null; then close "$1" "$outcome"; fi
+    elif [ -n "$code" ] && was_preempted "$1"; then
+        close "$1" lost
     elif [ "$phase" = ready ] || [ "$phase $code" = "setup 0" ]; then
         pass_gate "$1"
     elif [ -n "$code" ]; then
@@ -402,7 +411,12 @@ retire() {
     for path in queue/*; do [ ! -d "$path" ] || close "${path#*/}" "$outcome"; done
     for key in $active; do cancel "$key" "$grace" "$outcome"; done
     # A preempted node has no time to do one thing after the other.
-    [ "$retiring" != preemption ] || run_hooks preemption
+    if [ "$retiring" = preemption ]; then
+        # Slurm signals twice, and the second would end a hook that had just begun.
+        set -- hooks/*.preemption.*
+        [ ! -e "$1" ] || [ -z "${SLURM_JOB_ID:-}" ] || nap 1
+        run_hooks preemption
+    fi
     until advance_all; [ -z "$active" ]; do read -r _ <&3; done
     run_hooks "${retiring#auto}"
     record node retired
@@ -414,7 +428,7 @@ retire() {
     done
     rm -f ready
     report
-    kill "$ticker"
+    kill "$ticker" 2>/dev/null
 }
 
 boot

@@ -29,6 +29,7 @@ async def test_the_least_rbac_runs_the_main_flows(bench, kube):
     result = await bench.provider.check(access)
     assert result.status == "enabled"
     assert [finding.fix.split()[-1] for finding in result.findings] == [
+        "--jobs`.",
         "--volumes`.",
         "--ports`.",
         "--nodes`.",
@@ -55,7 +56,7 @@ async def test_the_least_rbac_runs_the_main_flows(bench, kube):
 
 
 async def test_the_optional_rights_are_enough_for_their_features(bench, kube):
-    path = limited(bench, kube, volumes=True, ports=True, nodes=True, identity=True)
+    path = limited(bench, kube, volumes=True, ports=True, nodes=True, jobs=True, identity=True)
     access = kube.access(path, remote_identity="SERVICE_ACCOUNT")
     assert not [f for f in (await bench.provider.check(access)).findings if "rights" in f.problem]
     assert all(node.free is not None for node in (await bench.provider.accelerators(access, None)).nodes)
@@ -81,7 +82,7 @@ async def test_check_lists_all_that_is_missing_and_pods_alone_still_launch(bench
     access = kube.access(kube.write_kubeconfig("bare", user={"token": kube.token("skyhop")}))
     result = await bench.provider.check(access)
     (blocking,) = [finding for finding in result.findings if finding.blocking]
-    assert (result.status, len(result.findings)) == ("disabled", 8)
+    assert (result.status, len(result.findings)) == ("disabled", 9)
     assert "create, delete, list, watch on pods; create, get on pods/exec" in blocking.problem
     assert f"skyhop k8s rbac --namespace {kube.name}" in blocking.fix
     plan = await plan_for(bench, access, nodes=2)

@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -301,13 +300,3 @@ def test_only_what_is_between_the_marks_is_output(size):
         assert (marked.before, output, marked.after[:2]) == (b"srun: noise", b"a\x01MAb\x01", b"7 ")
 
     asyncio.run(main())
-
-
-def test_a_job_that_heard_slurms_signal_before_its_supervisor_did_is_lost_not_failed(tmp_path):
-    folder = Folder(str(tmp_path), Owned("c", 1))
-    root = Path(folder.node(0, 0), "root")
-    root.mkdir(parents=True)
-    lines = ["000000001 50 exit run 143", "000000002 99 exit run 143", "node 100 retiring preemption"]
-    (root / "journal").write_text("".join(f"skyhop1 {line}\n" for line in lines))
-    report = subprocess.check_output(["sh", "-c", folder.last_report(0, 0)], text=True)
-    assert "000000001 50 exit run 143\n" in report and "000000002 99 lost \n" in report

@@ -50,15 +50,9 @@ exit 1
 """
 
 # A supervisor that was killed made no report, but its files are all here.
-# Slurm signals all processes at once, so a job can die of its TERM just before the supervisor hears its own.
 _LAST_REPORT = b"""
 cd root || exit 0
-heard=$(sed -n 's/^skyhop1 node \\([0-9]*\\) retiring preemption.*/\\1/p' journal | tail -n 1)
-amend() {
-    [ -n "$heard" ] || { cat "$1"; return; }
-    sed -E "s/^(skyhop1 [0-9]+ ($heard|$((heard - 1)))) exit (setup|run) 143\\$/\\1 lost /" "$1"
-}
-amend ../report
+cat ../report
 grep -q '^skyhop1 node [0-9]* retired' ../report || for path in unsent/*; do
     key=${path#*/}
     for phase in setup run; do
@@ -77,7 +71,7 @@ grep -q '^skyhop1 node [0-9]* retired' ../report || for path in unsent/*; do
     done
 done
 echo
-amend journal
+cat journal
 """
 
 
