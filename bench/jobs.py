@@ -1,5 +1,7 @@
 """Managed jobs on the lab's Kubernetes."""
 
+import json
+import statistics
 import time
 from itertools import count
 
@@ -19,16 +21,22 @@ def rows(options):
         yield many(sky, kube)
 
 
+def across_a_tick(measure, rounds):
+    """The mean. A kubelet looks at its containers once a second, so rounds start all over that second."""
+    return statistics.mean(time.sleep(number / rounds) or measure() for number in range(rounds))
+
+
 def submission(sky, rounds):
     def launch():
         taken = sky.first_line("launch", "-y", "-c", "floor", "task.yaml")
         sky.run("down", "-y", "floor")
         return taken
 
-    ours = median(lambda: sky.first_line("jobs", "launch", "-y", "task.yaml"), rounds)
-    return Row(
-        "managed job: submission to first line", ours, median(launch, rounds), "skyhop launch", plus(0.3)
-    )
+    def submit():
+        return sky.first_line("jobs", "launch", "-y", "task.yaml")
+
+    ours, floor = (across_a_tick(step, 2 * rounds) for step in (submit, launch))
+    return Row("managed job: submission to first line", ours, floor, "skyhop launch", plus(0.3))
 
 
 def recovery(sky, kube, rounds):
@@ -72,7 +80,8 @@ def many(sky, kube):
         }
 
     def bare():
-        kube.apply(*map(job, range(MANY)), verb="create")
+        listed = {"apiVersion": "v1", "kind": "List", "items": list(map(job, range(MANY)))}
+        kube.kubectl("create", "-f", "-", stdin=json.dumps(listed))
         unfinished = ("get", "jobs", "--field-selector=status.successful=0", "-o", "name")
         until(lambda: not kube.kubectl(*unfinished), timeout=1200, interval=2)
         # skyhop's jobs have ended only once their objects are gone.

@@ -17,7 +17,7 @@ read -r home <ready
 # The newest session wins: an older one, whose server may be dead or paused, ends at its next request.
 echo "$me" >session
 : >"holds/session.$$"
-rm -f poke
+[ ! -e poke ] || rm -f poke
 mkfifo poke || exit 1
 # shellcheck disable=SC2094
 exec 4<>poke 5<poke

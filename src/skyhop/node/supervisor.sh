@@ -38,7 +38,7 @@ record() {
 
 boot() {
     cd "$root" || exit 1
-    rm -rf ready wake poke orders holds autostop
+    [ ! -d orders ] || rm -rf ready wake poke orders holds autostop
     mkdir -p queue jobs orders holds unsent hooks bin tmp || exit 1
     mkfifo wake || exit 1
     exec 3<>wake

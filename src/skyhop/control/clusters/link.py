@@ -155,7 +155,9 @@ class Link:
             self._changed_at = self._changed_at and self._clock()
         if self._driver and (answer.journal or self._untold):
             self._wake()
-        return len(answer.journal) < READ_BYTES, bool(answer.journal or behind or self._untold)
+        journal_ended = len(answer.journal) < READ_BYTES
+        has_output = answer.journal and any(part.pids or part.ending for _, part in self._uncopied().values())
+        return journal_ended, bool(has_output or not journal_ended or behind or self._untold)
 
     def _store_output(self, cursor: Cursor, data: bytes, target: Target, part: Part) -> None:
         stream = (cursor.key, cursor.stage)
@@ -206,4 +208,7 @@ class Link:
     def _pauses(self) -> tuple[float, ...]:
         followed = self._store.is_followed(self._owner)
         steady = _PAUSES_FOLLOWED_S if followed else _PAUSES_UNFOLLOWED_S
+        # Ranks are slower to start, and may be many to a machine.
+        if any(target.shared for target in self._targets.values()):
+            return _PAUSES_FOLLOWED_S[1:] + steady[-1:]
         return _PAUSES_AT_START_S + steady[-1:] if self._clock() - self._changed_at < _START_S else steady

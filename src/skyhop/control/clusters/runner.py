@@ -28,6 +28,8 @@ from skyhop.store import rows
 from skyhop.store.records import Cluster
 from skyhop.wire.requests import Event
 
+# For each worker, between passes. A pass costs more the more nodes there are, and each node wakes it.
+_PACE_S = 0.003
 _LOOK_LIMIT_S = 2
 _DOUBT_INTERVAL_S = 10
 
@@ -41,6 +43,7 @@ class _Memory:
     plan: ClusterPlan | None
     links: dict[int, Link] = field(default_factory=dict)
     following: frozenset[int] = frozenset()
+    looked_at: float = 0
     unknown: Obstacle | None = None
 
 
@@ -114,6 +117,12 @@ class ClusterRunner:
                 return None
             effects = Effects(partial(self.wake, key), world.clock)
             memory = self._memories[key] = _Memory(world.clock(), effects, cluster.plan)
+        if (
+            memory.plan
+            and (pause_s := memory.looked_at + _PACE_S * (memory.plan.num_nodes - 1) - world.clock()) > 0
+        ):
+            await asyncio.sleep(pause_s)
+        memory.looked_at = world.clock()
         seen = await self._look(key, memory)
         spans, memory.effects.spans = memory.effects.spans, []
         step, changed = await world.db.run(partial(_decide_and_store, key, seen, spans, world.clock))

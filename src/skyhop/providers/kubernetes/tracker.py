@@ -35,6 +35,7 @@ class _Node:
     clocks: dict[str, tuple[float, str]] = field(default_factory=dict)  # when each began, and its first text
     eviction: list[Event] | None = None  # looked up once, if the pod ends and does not say why
     seen: object = None  # what the cluster was last woken for
+    running: tuple[Json, NodeState] | None = None  # only a new version of the pod can change that state
     timer: asyncio.TimerHandle | None = None
 
     def stop_timer(self) -> None:
@@ -275,6 +276,8 @@ class Tracker:
     def _refresh(self, owned: Owned, cluster: _Cluster, rank: int, limits: Limits) -> NodeState:
         """The node's state. Wakes the cluster if that is news, and sets up for its next change."""
         node = cluster.nodes[rank]
+        if node.running and node.running[0] is node.pod:
+            return node.running[1]
         state, cause, due = self._judge(cluster, node, limits)
         now = time.monotonic()
         self._set_pending(owned, rank, state.phase is Phase.PENDING)
@@ -295,6 +298,7 @@ class Tracker:
             node.timer = asyncio.get_running_loop().call_later(
                 due - now + 0.01, self._reconsider, owned, rank
             )
+        node.running = (node.pod, state) if state.phase is Phase.RUNNING else None
         seen, node.seen = (
             node.seen,
             (state.phase, state.ip, state.reason, state.seeks_room, state.failure is None),
