@@ -44,7 +44,7 @@ def test_main_flows_with_exactly_the_printed_rights(sky_k8s, kube):
     sky.env["KUBECONFIG"] = admin
     act_as(sky, kube, "--volumes", "--ports", "--nodes", "--jobs")
     assert not [f for f in sky.json("check", "k8s")[0]["findings"] if "Missing rights" in f["problem"]]
-    assert "even while the server is off" in sky.run("jobs", "launch", "-y", "--cpus", 0.01, "true").err
+    assert "even while the server is off" in sky.run("jobs", "launch", "-y", "--cpus", 0.02, "true").err
     sky.run("volumes", "apply", "-y", volume)
     launch(sky, "c", resources={"ports": 80}, volumes={"/d": "data"}, run="touch /d/file")
     assert sky.json("gpus", "list")[0]["free"] is not None

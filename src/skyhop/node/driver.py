@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from skyhop.spec.types import Autostop, Hook
 READ_BYTES = 2 << 20
 BUSY_S = 240
 _BLOCK_BYTES = 4096
+_MAKE_FOLDERS = b'[ -d "$home/sky_logs" ] || mkdir -p "$home/sky_logs" "$home/sky_workdir"\n'
 _WAKE = b"echo 1<>wake\n"
 
 
@@ -49,7 +51,7 @@ class Query:
     logs: Sequence[Cursor]
     copied: Collection[str]  # jobs that the node need not report when it ends
     busy: bool  # keep the idle timer from running while this session lasts, for `BUSY_S` at most
-    pauses_s: Sequence[float]  # between looks for more output; the last one repeats
+    pauses_s: Sequence[float]  # between looks for more output; the last one repeats. Empty: none will come
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Answer:
 class Driver:
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._held_at = 0.0
 
     @classmethod
     @asynccontextmanager
@@ -116,13 +119,15 @@ class Driver:
             b' { echo "$p is not empty"; exit 1; }; ln -s %s "$p"; }\n' % (quote(path), quote(target))
             for path, target in links.items()
         )
-        await self._run("prepare the home folder", *linking, b"set +e\n", templates.install_script())
+        await self._run(
+            "prepare the home folder", *linking, b"set +e\n", _MAKE_FOLDERS, templates.install_script()
+        )
 
     async def configure(
         self, serial: int, autostop: Autostop | None, hooks: Sequence[Hook], env: Mapping[str, str]
     ) -> None:
         """Replace the idle timer's setting, which restarts it, and the hooks."""
-        steps = [b"rm -rf hooks/* autostop\n"]
+        steps = [b'set -- hooks/*; [ ! -e "$1" ] && [ ! -e autostop ] || rm -rf hooks/* autostop\n']
         for index, hook in enumerate(hooks):
             for event in hook.events:
                 key = hook_key(serial, event, index)
@@ -146,17 +151,24 @@ class Driver:
         lines = ["exec 2>/dev/null", f"echo {token} >watch"]
         if query.copied:
             lines.append("rm -f " + " ".join(f"unsent/{key}" for key in query.copied))
-        if query.busy:
+        if query.busy and not 0 <= time.time() - self._held_at < BUSY_S / 8:
+            self._held_at = time.time()
             lines.append(f"echo $(($(date +%s) + {BUSY_S})) >holds/busy.$$")
+        elif query.busy:  # a payload leaves the hold without an end
+            lines.append(f"[ -s holds/busy.$$ ] || echo $(($(date +%s) + {BUSY_S})) >holds/busy.$$")
         else:
+            self._held_at = 0
             lines.append("[ ! -e holds/busy.$$ ] || { rm holds/busy.$$; echo 1<>wake; }")
-        if logs:
+        watching = logs and query.pauses_s
+        if watching:
             lines.append(f"sizes() {{ ls -ln {' '.join(logs)}; }}; before=$(sizes)")
         lines.append(_read("journal", query.journal_offset))
         for log, cursor in zip(logs, query.logs, strict=True):
             lines += [f"echo {cursor.offset} >{log}.sent", f"printf {token}", _read(log, cursor.offset)]
-        if logs:
+        if watching:
             lines.append(_watcher(token, query.pauses_s))
+        else:
+            lines[-1] = f"exec {lines[-1]}"
         reply = await self._session.run("\n".join(lines).encode())
         offsets = [query.journal_offset, *(cursor.offset for cursor in query.logs)]
         pieces = reply.output.split(token.encode())

@@ -31,7 +31,8 @@ fi
 trap - EXIT
 
 # A conda that is only on PATH cannot activate.
-skyhop_conda=$(command -v conda)
+skyhop_conda=
+! command -v conda >/dev/null || skyhop_conda=$(command -v conda)
 case $skyhop_conda in /*) skyhop_conda=${skyhop_conda%/*/*}/etc/profile.d/conda.sh ;; *) skyhop_conda= ;; esac
 [ ! -r "$skyhop_conda" ] || . "$skyhop_conda"
 

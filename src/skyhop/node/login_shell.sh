@@ -8,7 +8,8 @@ echo $$ >"$2/pid" || exit 255
 SHELL=$(command -v bash || command -v sh)
 PATH=$PATH:$skyhop_root/bin
 [ ! -d "$skyhop_root/ssh/bin" ] || PATH=$skyhop_root/ssh/bin:$PATH
-[ -w "${TMPDIR:-/tmp}" ] || export TMPDIR="$skyhop_root/tmp"
+# By trying, since BusyBox's `test -w` says yes on a read-only file system.
+if skyhop_probe=$(mktemp 2>/dev/null); then rm -f "$skyhop_probe"; else export TMPDIR="$skyhop_root/tmp"; fi
 CUDA_VISIBLE_DEVICES=
 for skyhop_device in $skyhop_devices; do
     CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:+$CUDA_VISIBLE_DEVICES,}$skyhop_device

@@ -3,7 +3,10 @@
 # Requests are lines on stdin; replies end with the request's token on stdout; news is a byte on stderr.
 
 root=$1 me=$2
-nl=$(printf '\n.') nl=${nl%.}
+# For requests, which cannot hold a newline of their own.
+# shellcheck disable=SC2034
+nl='
+'
 export LC_ALL=C PATH="$PATH:/usr/bin:/bin"
 
 tries=0

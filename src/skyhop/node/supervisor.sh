@@ -16,6 +16,9 @@ unset SKYHOP_NODE_INPUTS SKYHOP_NODE_SLOTS SKYHOP_NODE_GRACE SKYHOP_NODE_DEVICES
 image_path=$PATH
 PATH=$PATH:/usr/bin:/bin
 
+# Containers share a process id, and may share a home. Their runtime sets this variable.
+# shellcheck disable=SC3028
+probe=.skyhop.${HOSTNAME:-}.$$
 active=
 idle_since=
 retiring=
@@ -26,13 +29,19 @@ wake() { echo 1<>"$root/wake"; }
 nap() { sleep "$1" 2>/dev/null || sleep 1; }
 
 # By trying, because BusyBox's `test -w` overlooks a read-only file system.
-can_write() { probe=$(mktemp "$1/.skyhop.XXXXXX" 2>/dev/null) && rm -f "$probe"; }
+can_write() {
+    set -C
+    true 2>/dev/null >"$1/$probe.$2" || { set +C; return 1; }
+    set +C
+}
 
 # record KEY EVENT [ARG...]
 record() {
     subject=$1 event=$2
     shift 2
-    echo "skyhop1 $subject $(date +%s) $event $*" >>"$root/journal"
+    # Each process costs a start on a busy machine some milliseconds, and nobody asks when these two were.
+    case $event in boot | ready) at=0 ;; *) at=$(date +%s) ;; esac
+    echo "skyhop1 $subject $at $event $*" >>"$root/journal"
     [ ! -p "$root/poke" ] || echo 1<>"$root/poke"
 }
 
@@ -45,12 +54,13 @@ boot() {
     trap 'retiring=${retiring:-preemption}; wake' TERM INT
     trap '' HUP
 
-    env_resets_signals=$(env --default-signal echo yes 2>/dev/null)
+    env --default-signal >/dev/null 2>&1 && env_resets_signals=yes || env_resets_signals=
     if [ -z "$home" ]; then
         home=${HOME:-/}
-        can_write "$home" || home=$root/home
+        can_write "$home" home || home=$root/home
     fi
-    can_write "${TMPDIR:-/tmp}" || export TMPDIR="$root/tmp"
+    can_write "${TMPDIR:-/tmp}" tmp || export TMPDIR="$root/tmp"
+    rm -f "$home/$probe.home" "${TMPDIR:-/tmp}/$probe.tmp"
     [ -d "$home" ] || mkdir -p "$home"
     if [ "$(id -u)" = 0 ] && ! command -v sudo >/dev/null; then
         # shellcheck disable=SC2016
@@ -159,7 +169,7 @@ run_phase() {
     (
         trap - TERM HUP
         export SKYHOP_JOB="$dir"
-        set -- "$(command -v sh)" "$dir/enter.sh" "$2" "$image_path"
+        set -- sh "$dir/enter.sh" "$2" "$image_path"
         # What sh starts in the background is deaf to INT and QUIT, and sh cannot undo that.
         [ -z "$env_resets_signals" ] || set -- env --default-signal "$@"
         [ -n "$env_resets_signals" ] && command -v setsid >/dev/null && exec setsid "$@"

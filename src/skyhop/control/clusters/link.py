@@ -138,7 +138,8 @@ class Link:
             for stage in part.pids
         ]
         told = frozenset(self._untold)
-        answer = await driver.look(Query(self._journal.offset, cursors, told, self._busy, self._pauses()))
+        pauses_s = self._pauses() if any(part.ending is None for _, part in uncopied.values()) else ()
+        answer = await driver.look(Query(self._journal.offset, cursors, told, self._busy, pauses_s))
         self._untold -= told
         behind: set[str] = set()
         for cursor, data in zip(cursors, answer.logs, strict=True):

@@ -120,15 +120,19 @@ class Visit:
             return await asyncio.Future[int]()
 
         outputs = _terminal_output(channel, client) if shell.size else _outputs(channel, client)
+        # As in `yes | ssh`: Kubernetes resets a connection that is still sending when its process ends, and
+        # may report that as a success.
         try:
-            return await first(outputs, feed(), self._obey(channel, client, folder))
+            code = await first(outputs, feed(), self._obey(channel, client, folder))
         except Unreachable:
-            # As in `yes | ssh`: Kubernetes resets a connection that is still sending when its process ends.
-            if pending > _PIPE_BYTES:
-                said = (await self.ask(b"cat %s/code" % folder)).output.strip()
-                if said.isdigit():
-                    return int(said)
-            raise
+            if pending <= _PIPE_BYTES or (written := await self._written_code(folder)) is None:
+                raise
+            return written
+        return code or (pending > _PIPE_BYTES and await self._written_code(folder)) or 0
+
+    async def _written_code(self, folder: bytes) -> int | None:
+        said = (await self.ask(b"cat %s/code" % folder)).output.strip()
+        return int(said) if said.isdigit() else None
 
     async def _obey(self, channel: Channel, client: Client, folder: bytes) -> int:
         while True:
