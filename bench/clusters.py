@@ -6,6 +6,7 @@ import statistics
 
 from bench import MARK, Row, _peer, at_most, faster, first_line, median, memory_mib, plus, times
 from bench._kube import bare_pod, on_kubernetes, percent_of_a_core, processes_of
+from bench.measuring import across_a_tick
 
 CPUS = 0.05
 IDLE_S = 15
@@ -27,7 +28,8 @@ def rows(options):
             kube.kubectl("delete", "pod", "bare", "--ignore-not-found")
             return first_line(["sh", "-c", f'echo "$POD" | {BARE}'], env=env)
 
-        launched, floor = _in_turn(options.rounds, launch, bare_launch)
+        launch()  # the server loads its Kubernetes code on first use
+        launched, floor = across_a_tick(2 * options.rounds, launch, bare_launch)
         yield Row(LAUNCH, launched, floor, "kubectl", plus(0.5))
         executed, listed, floor = _in_turn(
             options.rounds * 2,
@@ -44,7 +46,7 @@ def rows(options):
         yield Row("idle node", node, target=at_most(5), unit="MiB")
         yield Row("idle node, share of a core", busy, target=at_most(1), unit="%")
     if options.peer:
-        peer = _peer.measure(min(options.rounds, 3))
+        peer = _peer.measure(max(1, min(options.rounds - 2, 3)))
         yield Row(LAUNCH, launched, peer["launch"], "SkyPilot", faster(20))
         yield Row(EXEC, executed, peer["exec"], "SkyPilot")
         yield Row(STATUS, listed, peer["status"], "SkyPilot", faster(25))

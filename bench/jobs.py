@@ -1,12 +1,12 @@
 """Managed jobs on the lab's Kubernetes."""
 
 import json
-import statistics
 import time
 from itertools import count
 
 from bench import MARK, Row, first_line, median, plus, seconds, times
 from bench._kube import bare_pod, on_kubernetes
+from bench.measuring import across_a_tick
 from tests.waiting import until
 
 CPUS, MANY = 0.01, 200
@@ -21,11 +21,6 @@ def rows(options):
         yield many(sky, kube)
 
 
-def across_a_tick(measure, rounds):
-    """The mean. A kubelet looks at its containers once a second, so rounds start all over that second."""
-    return statistics.mean(time.sleep(number / rounds) or measure() for number in range(rounds))
-
-
 def submission(sky, rounds):
     def launch():
         taken = sky.first_line("launch", "-y", "-c", "floor", "task.yaml")
@@ -35,7 +30,7 @@ def submission(sky, rounds):
     def submit():
         return sky.first_line("jobs", "launch", "-y", "task.yaml")
 
-    ours, floor = (across_a_tick(step, 2 * rounds) for step in (submit, launch))
+    ours, floor = across_a_tick(2 * rounds, submit, launch)
     return Row("managed job: submission to first line", ours, floor, "skyhop launch", plus(0.3))
 
 

@@ -75,6 +75,13 @@ def median(measure: Callable[[], float], rounds: int) -> float:
     return statistics.median(measure() for _ in range(rounds))
 
 
+def across_a_tick(rounds: int, *steps: Callable[[], float]) -> list[float]:
+    """The mean of each step, taking turns. A kubelet looks at its containers once a second, and back-to-back
+    rounds would all meet it at the same point of that second, so they are started all over it."""
+    taken = [[time.sleep(number / rounds) or step() for step in steps] for number in range(rounds)]
+    return [statistics.mean(column) for column in zip(*taken, strict=True)]
+
+
 def memory_mib(pids: Iterable[int]) -> float:
     """The proportional set size of these processes together. Linux only."""
     lines = []
