@@ -135,7 +135,7 @@ def stop(
     """Cancel the jobs and stop the nodes, keeping their disks."""
     if purge:
         raise InvalidTaskError("A cluster that is forgotten cannot be started again. Use down(purge=True).")
-    call = ClusterCall(bare_caller(), cluster_name, grace_s=_grace_s(graceful, graceful_timeout))
+    call = ClusterCall(bare_caller(), cluster_name, grace_s=grace_seconds(graceful, graceful_timeout))
     return submitted(url("clusters", "stop"), call)
 
 
@@ -146,7 +146,9 @@ def down(
 
     Jobs get 10 s between TERM and KILL; with `graceful`, `graceful_timeout` seconds or else 300.
     """
-    call = ClusterCall(bare_caller(), cluster_name, purge=purge, grace_s=_grace_s(graceful, graceful_timeout))
+    call = ClusterCall(
+        bare_caller(), cluster_name, purge=purge, grace_s=grace_seconds(graceful, graceful_timeout)
+    )
     request = submitted(url("clusters", "down"), call)
     refresh_ssh_config()
     return request
@@ -190,7 +192,7 @@ def _autostop(minutes: int | None, wait_for: AutostopWaitFor | str | None, down:
     return Autostop(minutes, down, wait_for_word(wait_for) or "jobs_and_ssh")
 
 
-def _grace_s(graceful: bool, timeout: int | None) -> int | None:
+def grace_seconds(graceful: bool, timeout: int | None) -> int | None:
     return timeout if timeout is not None else _GRACEFUL_S if graceful else None
 
 

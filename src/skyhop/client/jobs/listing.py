@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from skyhop.client.clusters import grace_seconds
 from skyhop.client.notices import warn
 from skyhop.client.requests import RequestId, answered
 from skyhop.client.transport import Transport, url
@@ -21,7 +22,6 @@ from skyhop.wire.jobs import (
     ManagedJobStatus,
 )
 
-_GRACEFUL_S = 300
 _LONG_POLL_S = 30
 
 Page = tuple[list[ManagedJobRecord], int, dict[str, int], int]
@@ -97,7 +97,7 @@ def cancel(
     task: str | int | None = None,
 ) -> RequestId[list[int]]:
     """Cancel jobs in any state. The result is their ids; they are CANCELLED once nothing is left of them."""
-    grace_s = graceful_timeout if graceful_timeout is not None else _GRACEFUL_S if graceful else None
+    grace_s = grace_seconds(graceful, graceful_timeout)
     call = JobsCancelCall(_ids(job_ids) or [], name, pool, all, all_users, task, grace_s)
     return answered(lambda: Transport().call("POST", url("jobs", "cancel"), call, reply=list[int]))
 
