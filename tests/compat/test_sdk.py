@@ -80,6 +80,7 @@ def test_import_and_status_load_nothing_heavy(script):
         from skyhop.cli.main import cli
         cli(["status"], standalone_mode=False)
         heavy = {"aiohttp", "asyncio", "asyncssh", "dotenv", "fastapi", "sqlalchemy", "subprocess", "yaml"}
+        heavy |= {"email", "hashlib", "http.client", "ssl"}
         assert not (loaded := {*heavy, "skyhop.spec.task", "skyhop.spec.config"} & set(sys.modules)), loaded
     """)
 
@@ -105,9 +106,9 @@ def test_handles_records_and_optimize(script):
 
 def test_a_lost_reply_runs_the_job_once(script):
     script("""
-        from http.client import HTTPConnection
+        from skyhop.client import exchange
 
-        real, sent = HTTPConnection.getresponse, []
+        real, sent = exchange.Reply, []
 
         def lose_the_first_two(connection):
             sent.append(real(connection))
@@ -115,7 +116,7 @@ def test_a_lost_reply_runs_the_job_once(script):
                 raise ConnectionResetError
             return sent[-1]
 
-        HTTPConnection.getresponse = lose_the_first_two
+        exchange.Reply = lose_the_first_two
         request = sky.launch(sky.Task(run="true", resources=sky.Resources(infra="local")), "dev")
         assert len(sent) >= 3 and sky.get(request)[0] == 1
         assert [job.job_id for job in sky.get(sky.queue("dev"))] == [1]
@@ -126,17 +127,17 @@ def test_a_lost_reply_runs_the_job_once(script):
 def test_a_call_outlasts_a_server_that_dies_under_it(script):
     script("""
         import os, signal
-        from http.client import HTTPConnection
+        from skyhop.client import exchange
 
-        first, real = sky.api_info().pid, HTTPConnection.getresponse
+        first, real = sky.api_info().pid, exchange.Reply
         os.kill(first, signal.SIGSTOP)  # so that it takes the call and never answers
 
         def kill_the_server(connection):
-            HTTPConnection.getresponse = real
+            exchange.Reply = real
             os.kill(first, signal.SIGKILL)
             return real(connection)
 
-        HTTPConnection.getresponse = kill_the_server
+        exchange.Reply = kill_the_server
         request = sky.launch(sky.Task(run="true", resources=sky.Resources(infra="local")), "dev")
         assert sky.get(request)[0] == 1
         assert sky.api_info().pid != first

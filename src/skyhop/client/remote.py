@@ -48,32 +48,47 @@ class Remote(msgspec.Struct, frozen=True):
 
     def connect(self) -> socket.socket:
         """Raises OSError for what may pass."""
-        import ssl
-        from http.client import HTTPConnection, HTTPSConnection
-
         parts = urlsplit(self.url)
-        kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
-        host, port = parts.hostname or "", parts.port or kind.default_port
-        if kind is HTTPSConnection and (proxy := self._proxy()):
-            connection: HTTPConnection = kind(proxy[0], proxy[1], timeout=_CONNECT_LIMIT_S)
+        try:
+            if parts.scheme == "https":
+                return self._connect_tls(parts.hostname or "", parts.port or 443)
+            connection = socket.create_connection((parts.hostname, parts.port or 80), _CONNECT_LIMIT_S)
+        except socket.gaierror as error:
+            if error.errno == socket.EAI_AGAIN:
+                raise
+            raise self._unusable(error) from None
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return connection
+
+    def _connect_tls(self, host: str, port: int) -> socket.socket:
+        import ssl
+        from http.client import HTTPException, HTTPSConnection
+
+        if proxy := self._proxy():
+            connection = HTTPSConnection(proxy[0], proxy[1], timeout=_CONNECT_LIMIT_S)
             connection.set_tunnel(host, port, proxy[2])
         else:
-            connection = kind(host, port, timeout=_CONNECT_LIMIT_S)
+            connection = HTTPSConnection(host, port, timeout=_CONNECT_LIMIT_S)
         try:
             connection.connect()
+        except HTTPException:
+            raise ConnectionError("the proxy's reply is not HTTP") from None
         except ssl.SSLCertVerificationError as error:
             raise ApiServerConnectionError(
                 f"The certificate of {self.host} is not trusted: {error.verify_message.rstrip('.')}. "
                 "SSL_CERT_FILE can name your own authority's."
             ) from None
-        except (socket.gaierror, ssl.SSLError) as error:
-            if isinstance(error, ssl.SSLEOFError) or error.errno == socket.EAI_AGAIN:
+        except ssl.SSLError as error:
+            if isinstance(error, ssl.SSLEOFError):
                 raise
-            raise ApiServerConnectionError(
-                f"Cannot connect to {self.url}: {error.strerror}. The address is from {self.source}."
-            ) from None
+            raise self._unusable(error) from None
         connected: socket.socket = connection.sock
         return connected
+
+    def _unusable(self, error: OSError) -> ApiServerConnectionError:
+        return ApiServerConnectionError(
+            f"Cannot connect to {self.url}: {error.strerror}. The address is from {self.source}."
+        )
 
     def _proxy(self) -> tuple[str, int, dict[str, str]] | None:
         named = os.environ.get("https_proxy") or os.environ.get("HTTPS_PROXY")

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import base64
+import binascii
 import glob
-import hmac
 import os
 import re
 import shlex
@@ -40,8 +39,11 @@ class KnownNames:
             named = any(each.strip("*") and fnmatchcase(name, each) for each in patterns)
             if named and not any(each[:1] == "!" and fnmatchcase(name, each[1:]) for each in patterns):
                 return path
-        if hashed and any(hmac.digest(salt, name.encode(), "sha1") == mac for salt, mac in self._hashes):
-            return self._known_hosts
+        if hashed and self._hashes:
+            import hmac
+
+            if any(hmac.digest(salt, name.encode(), "sha1") == mac for salt, mac in self._hashes):
+                return self._known_hosts
         return self._names.get(name)
 
     def _read_config(self, path: Path, base: Path) -> None:
@@ -64,7 +66,7 @@ class KnownNames:
         hosts = (line.split() or ["#"])[0]
         if hosts.startswith("|1|"):
             with suppress(ValueError):
-                salt, mac = map(base64.b64decode, hosts[3:].split("|"))
+                salt, mac = map(binascii.a2b_base64, hosts[3:].split("|"))
                 self._hashes.append((salt, mac))
         elif hosts[0] not in "#@":
             for host in hosts.lower().split(","):

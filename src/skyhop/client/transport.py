@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import io
 import os
 import socket
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from http.client import HTTPConnection, HTTPException, HTTPResponse
 from typing import Any, Literal, TypeVar
 from urllib.parse import quote, unquote, urlencode
 
 import msgspec
 
 from skyhop._version import __version__
-from skyhop.client import local_server, remote
+from skyhop.client import exchange, local_server, remote
 from skyhop.client.notices import say, warn
 from skyhop.client.remote import Remote
 from skyhop.spec.errors import ApiServerConnectionError, APIVersionMismatchError, InvalidTaskError
@@ -72,7 +72,7 @@ class Retries:
 class Body:
     """A streamed reply. Only its own failures become `Broken`, not those of whoever consumes it."""
 
-    def __init__(self, response: HTTPResponse) -> None:
+    def __init__(self, response: io.BufferedIOBase) -> None:
         self._response = response
 
     def exactly(self, size: int) -> bytes:
@@ -158,23 +158,25 @@ class Transport:
     ) -> Iterator[Body]:
         """One try. Raises the server's own error, or `Broken`."""
         host, prefix = (self.remote.host, self.remote.prefix) if self.remote else ("skyhop", "")
-        connection = HTTPConnection("skyhop")
-        connection.sock = self.connect()
-        connection.sock.settimeout(silence_s)
+        connection = self.connect()
+        connection.settimeout(silence_s)
         try:
             with _translated(self.remote):
                 # A refusal may come before the whole body has gone.
                 with suppress(BrokenPipeError, ConnectionResetError):
-                    connection.request(method, prefix + path, content, {"Host": host, **self.headers()})
-                response = connection.getresponse()
-            version = response.getheader(versions.HEADER)
-            if self.remote and (problem := versions.mismatch(client=__version__, server=version)):
-                raise APIVersionMismatchError(problem)
-            for warning in response.headers.get_all(WARNING_HEADER, ()):
-                warn(unquote(warning))
-            if response.status >= 300:
-                raise self.refusal(response.status, Body(response).whole(), version)
-            yield Body(response)
+                    exchange.send(
+                        connection, method, prefix + path, {"Host": host, **self.headers()}, content
+                    )
+                reply = exchange.Reply(connection)
+            with io.BufferedReader(reply) as stream:
+                version = next(iter(reply.headers(versions.HEADER)), None)
+                if self.remote and (problem := versions.mismatch(client=__version__, server=version)):
+                    raise APIVersionMismatchError(problem)
+                for warning in reply.headers(WARNING_HEADER):
+                    warn(unquote(warning))
+                if reply.status >= 300:
+                    raise self.refusal(reply.status, Body(stream).whole(), version)
+                yield Body(stream)
         except _Unreadable as error:
             raise error.args[0] from None
         finally:
@@ -230,6 +232,6 @@ def _own_errors(chunks: Iterable[bytes]) -> Iterator[bytes]:
 def _translated(server: Remote | None = None) -> Iterator[None]:
     try:
         yield
-    except (OSError, HTTPException) as error:
-        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    except OSError as error:
+        cause = error.strerror or str(error) or type(error).__name__
         raise Broken(f"{server.url}: {cause}" if server else cause) from None

@@ -11,7 +11,6 @@ A blob carries no name. The server stores it under the hash that it computes its
 
 from __future__ import annotations
 
-import hashlib
 import struct
 from typing import Annotated, Literal, NamedTuple
 
@@ -86,6 +85,8 @@ def decode(data: bytes) -> Manifest:
 
 
 def tree_id(encoded: bytes) -> str:
+    import hashlib  # it loads OpenSSL, which most commands do not need
+
     return hashlib.sha256(encoded).hexdigest()
 
 

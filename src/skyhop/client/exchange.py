@@ -1,0 +1,123 @@
+"""One HTTP request and its reply, on a connected socket. Whatever goes wrong is an OSError.
+
+llhttp does the parsing. `http.client` imports `ssl` and `email`, which would be a fifth of a command's time.
+"""
+
+from __future__ import annotations
+
+import io
+import socket
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+import httptools
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+_MAX_HEAD_BYTES = 1 << 20
+_READ_BYTES = 1 << 18
+
+
+def send(
+    connection: socket.socket,
+    method: str,
+    target: str,
+    headers: Mapping[str, str],
+    content: bytes | Iterable[bytes] | None,
+) -> None:
+    """The target and the headers must be quoted already."""
+    is_whole = content is None or isinstance(content, bytes)
+    whole = content if isinstance(content, bytes) else b""
+    lines = [f"{method} {target} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+    assert all(line.isascii() and line.isprintable() for line in lines)
+    lines.append("Accept-Encoding: identity")
+    if content is not None or method != "GET":
+        lines.append(f"Content-Length: {len(whole)}" if is_whole else "Transfer-Encoding: chunked")
+    connection.sendall("\r\n".join([*lines, "", ""]).encode() + whole)
+    if content is not None and not isinstance(content, bytes):
+        for chunk in filter(None, content):
+            connection.sendall(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+        connection.sendall(b"0\r\n\r\n")
+
+
+class Reply(io.RawIOBase):
+    """Made once the head has come. Reading gives the body, and fails if that is cut short."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._message = _Message()
+        received = 0
+        while not self._message.status:
+            if (received := received + self._receive()) > _MAX_HEAD_BYTES:
+                raise ConnectionError("the reply's headers do not end")
+        self.status = self._message.status
+
+    def headers(self, name: str) -> list[str]:
+        return self._message.headers.get(name.lower(), [])
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: WriteableBuffer) -> int:
+        pieces, room = self._message.pieces, memoryview(buffer)
+        while not pieces:
+            if self._message.is_complete:
+                return 0
+            self._receive()
+        piece = pieces.popleft()
+        size = min(len(piece), len(room))
+        room[:size] = piece[:size]
+        if size < len(piece):
+            pieces.appendleft(piece[size:])
+        return size
+
+    def _receive(self) -> int:
+        message, data = self._message, self._connection.recv(_READ_BYTES)
+        if not data:
+            if not message.status:
+                raise ConnectionError("the connection closed without a reply")
+            if self.headers("Content-Length") or self.headers("Transfer-Encoding"):
+                raise ConnectionError("the reply ended early")
+            message.is_complete = True
+        try:
+            message.parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            if not message.is_complete:
+                raise ConnectionError("the reply is not HTTP") from None
+        return len(data)
+
+    def close(self) -> None:
+        # The parser and its callbacks refer to each other, and a command hardly collects cycles.
+        self._message.pieces.clear()
+        vars(self._message).pop("parser", None)
+        super().close()
+
+
+class _Message:
+    """The parser's callbacks. Interim replies, such as `100 Continue`, are passed over."""
+
+    def __init__(self) -> None:
+        self.parser = httptools.HttpResponseParser(self)
+        self.status, self.is_complete = 0, False
+        self.headers: dict[str, list[str]] = {}
+        self.pieces: deque[memoryview] = deque()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self.status:
+            self.headers.setdefault(name.decode("latin-1").lower(), []).append(value.decode("latin-1"))
+
+    def on_headers_complete(self) -> None:
+        if not self.status:
+            if (status := self.parser.get_status_code()) >= 200:
+                self.status = status
+            else:
+                self.headers.clear()
+
+    def on_body(self, body: bytes) -> None:
+        if body and not self.is_complete:
+            self.pieces.append(memoryview(body))
+
+    def on_message_complete(self) -> None:
+        self.is_complete = bool(self.status)
