@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -101,6 +101,14 @@ def announce(request_id: str) -> None:
 
 def is_glob(name: str) -> bool:
     return any(mark in name for mark in "*?[")
+
+
+def say_missing(kind: str, names: Sequence[str], found: Iterable[str]) -> None:
+    """A glob that matches nothing is no mistake."""
+    known = set(found)
+    for name in names:
+        if name not in known and not is_glob(name):
+            say(f"{kind} {name} not found.")
 
 
 def expand(names: Sequence[str], *, all_users: bool = False) -> list[str]:

@@ -106,9 +106,7 @@ def status(names: Sequence[str], endpoint: bool, verbose: bool, all_users: bool,
         print_reasons(services, logs=True)
     else:
         click.echo("No existing services.")
-    for name in names:
-        if not flags.is_glob(name) and all(each.name != name for each in services):
-            say(f"Service {name} not found.")
+    flags.say_missing("Service", names, (each.name for each in services))
 
 
 @serve.command()
@@ -133,9 +131,7 @@ def down(
     if asynchronous:
         warn("--async is ignored. Ctrl-C detaches, and the removal goes on.")
     found = [each.name for each in skyhop.get(skyhop.serve.status(names or None))]
-    for name in names:
-        if name not in found and not flags.is_glob(name):
-            say(f"Service {name} not found.")
+    flags.say_missing("Service", names, found)
     if found:
         flags.confirm(f"Remove service {', '.join(found)}?", yes=yes)
         skyhop.get(skyhop.serve.down(found, purge=purge))

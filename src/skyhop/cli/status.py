@@ -60,9 +60,7 @@ def status(
     for cluster in latest.values():
         if cluster.status == ClusterStatus.GONE and (cluster.name in clusters or not cluster.expected):
             say(f"Cluster {cluster.name} is gone ({ago(cluster.gone_at)}). {cluster.reason}")
-    for name in clusters:
-        if name not in latest and not flags.is_glob(name):
-            say(f"Cluster {name} not found.")
+    flags.say_missing("Cluster", clusters, latest)
 
 
 def _print_managed(*, jobs: bool, services: bool, pools: bool, all_users: bool) -> None:

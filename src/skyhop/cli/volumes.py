@@ -67,9 +67,7 @@ def ls(names: Sequence[str], refresh: bool, verbose: bool, output: str) -> None:
     for record in found:
         if record.error_message:
             say(f"{record.name}: {record.error_message}")
-    for name in names:
-        if not flags.is_glob(name) and all(record.name != name for record in found):
-            say(f"Volume {name} not found.")
+    flags.say_missing("Volume", names, (record.name for record in found))
 
 
 @volumes.command()
@@ -82,10 +80,7 @@ def delete(names: Sequence[str], everything: bool, purge: bool, yes: bool, async
     if bool(names) == everything:
         raise click.UsageError("Name the volumes, or give --all, but not both.")
     found = skyhop.get(sdk.ls(names=names or None))
-    known = {record.name for record in found}
-    for name in names:
-        if name not in known and not flags.is_glob(name):
-            say(f"Volume {name} not found.")
+    flags.say_missing("Volume", names, (record.name for record in found))
     for record in found:
         if record.is_ephemeral and record.name in names:
             raise SkyhopError(
