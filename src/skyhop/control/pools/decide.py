@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from skyhop.control.drift import follow
 from skyhop.control.pools.workers import serving
 from skyhop.store.managed import Pool, Worker
 from skyhop.store.records import Cluster, Job
@@ -114,7 +115,6 @@ def _examine(decision: Decision, worker: Worker, seen: Seen | None, now: float) 
 
 
 def _aim(decision: Decision, waiting_jobs: int, *, busy: int, now: float) -> None:
-    """The target follows the load once that has pointed the same way for the delay."""
     pool = decision.pool
     if pool.is_going:
         pool.target = 0
@@ -126,12 +126,11 @@ def _aim(decision: Decision, waiting_jobs: int, *, busy: int, now: float) -> Non
     if wanted == pool.target or (is_long and wanted < pool.target):
         pool.drift = None
         return
-    way = 1 if wanted > pool.target else -1
-    since = pool.drift[1] if pool.drift and pool.drift[0] == way else now
-    # With no worker at all, waiting longer cannot help.
-    due = since + (pool.downscale_delay_s if way < 0 else pool.upscale_delay_s if pool.target else 0)
+    up_delay_s = pool.upscale_delay_s if pool.target else 0  # with no worker at all, waiting cannot help
+    pool.drift, due = follow(
+        pool.drift, wanted - pool.target, now, up_delay_s=up_delay_s, down_delay_s=pool.downscale_delay_s
+    )
     if now >= due:
         pool.target, pool.drift = wanted, None
     else:
-        pool.drift = (way, since)
         decision.wake_at.append(due)

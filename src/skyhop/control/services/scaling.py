@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from skyhop.control.drift import follow
 from skyhop.control.services.step import Step
 from skyhop.placement.offers import Choice
 from skyhop.spec.service_settings import ReplicaPolicy
@@ -14,7 +15,6 @@ _LEAST_QPS = 1e-6
 
 
 def aim(step: Step) -> None:
-    """The target follows the load once that has pointed the same way for the delay."""
     service, report, now = step.service, step.facts.report, step.facts.now
     policy = service.current.settings.replica_policy
     service.target = min(policy.max_replicas, max(policy.min_replicas, service.target))
@@ -24,14 +24,16 @@ def aim(step: Step) -> None:
     if wanted == service.target:
         service.drift = None
         return
-    way = 1 if wanted > service.target else -1
-    since = service.drift[1] if service.drift and service.drift[0] == way else now
-    service.drift = (way, since)
+    service.drift, due = follow(
+        service.drift,
+        wanted - service.target,
+        now,
+        up_delay_s=policy.upscale_delay_seconds,
+        down_delay_s=policy.downscale_delay_seconds,
+    )
     if service.target == 0:  # a request is waiting, and a delay cannot help it
         wanted = 1
-    elif not step.reached(
-        since + (policy.upscale_delay_seconds if way > 0 else policy.downscale_delay_seconds)
-    ):
+    elif not step.reached(due):
         return
     rate = report.traffic.requests_per_second
     step.events.append(f"Scaling from {service.target} to {wanted}, at {rate:g} requests a second.")
