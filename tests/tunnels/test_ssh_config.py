@@ -2,11 +2,13 @@ import base64
 import hmac
 import re
 import stat
+from unittest import mock
 
 import pytest
 
 from skyhop.client import ssh_config
 from skyhop.spec.config import read_config
+from skyhop.wire.home import Home
 from tests.tunnels.clusters import Cluster, refresh
 
 INCLUDE = b'Include "~/.skyhop/ssh/config"'
@@ -19,6 +21,13 @@ def config(tmp_path, monkeypatch):
     monkeypatch.delenv(ssh_config.OPT_OUT, raising=False)
     (tmp_path / ".ssh").mkdir()
     return tmp_path / ".ssh" / "config"
+
+
+def add(name, nodes):
+    """Refreshes as if the server had gained this cluster."""
+    had = ssh_config._stored(Home().path / "ssh" / "clusters.json")
+    with mock.patch.object(ssh_config, "_ask_server", lambda: {**had, name: nodes}):
+        ssh_config.refresh()
 
 
 def hosts(home):
@@ -34,8 +43,8 @@ def test_one_line_goes_on_top_of_a_linked_file(config, tmp_path, content, ending
     real.write_bytes(content)
     real.chmod(0o640)
     config.symlink_to(real)
-    ssh_config.add("a", 1)
-    ssh_config.add("b", 2)
+    add("a", 1)
+    add("b", 2)
     assert config.is_symlink() and stat.S_IMODE(real.stat().st_mode) == 0o640
     assert real.read_bytes() == INCLUDE + ending + content
     assert hosts(tmp_path) == ["a", "a.skyhop", "b", "b.skyhop", "b-worker1", "b-worker1.skyhop"]
@@ -43,21 +52,21 @@ def test_one_line_goes_on_top_of_a_linked_file(config, tmp_path, content, ending
 
 def test_a_new_config_is_private(config):
     config.parent.rmdir()
-    ssh_config.add("a", 1)
+    add("a", 1)
     assert [stat.S_IMODE(path.stat().st_mode) for path in (config.parent, config)] == [0o700, 0o600]
 
 
 def test_a_read_only_file_is_left_with_a_warning(config, capsys):
     config.write_text("Host x\n")
     config.chmod(0o444)
-    ssh_config.add("a", 1)
+    add("a", 1)
     assert config.read_text() == "Host x\n"
     assert INCLUDE.decode() in capsys.readouterr().err
 
 
 def test_opting_out_still_writes_the_entries(config, tmp_path, monkeypatch):
     monkeypatch.setenv(ssh_config.OPT_OUT, "1")
-    ssh_config.add("a", 1)
+    add("a", 1)
     assert not config.exists() and "a" in hosts(tmp_path)
 
 
@@ -69,15 +78,15 @@ def test_the_users_own_hosts_win(config, tmp_path, capsys):
     hashed = b"|1|%s|%s" % tuple(map(base64.b64encode, (salt, hmac.digest(salt, b"secret", "sha1"))))
     (config.parent / "known_hosts").write_bytes(b"[seen]:22,other k k\n|1|broken\n" + hashed + b" k k\n")
     for name in ("mine", "gpu1", "m2", "deep", "seen", "secret", "localhost", "gpu-free"):
-        ssh_config.add(name, 1)
-    ssh_config.add("free", 2)
+        add(name, 1)
+    add("free", 2)
     assert [name for name in hosts(tmp_path) if not name.endswith(".skyhop")] == ["free", "gpu-free"]
     assert "`ssh mine.skyhop`" in capsys.readouterr().err
 
 
 def test_nothing_raises_and_no_server_starts(config, tmp_path, monkeypatch, capsys):
-    ssh_config.add("a", 1)
-    ssh_config.add("bad\nHost *", 1)
+    add("a", 1)
+    add("bad\nHost *", 1)
     ssh_config.refresh()
     assert hosts(tmp_path) == ["a", "a.skyhop"]
     assert not (tmp_path / ".skyhop" / "state.db").exists()

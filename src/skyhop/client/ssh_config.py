@@ -8,7 +8,7 @@ import re
 import shlex
 import stat
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -40,23 +40,8 @@ _OPTIONS = (
 )
 
 
-def add(cluster_name: str, num_nodes: int) -> None:
-    """Give a cluster its entries, without asking the server. Never raises."""
-    _update(lambda had: {**had, cluster_name: num_nodes})
-
-
 def refresh() -> None:
     """Bring the entries in line with `skyhop.status()`. Never raises, and never starts the server."""
-
-    def ask(_: Mapping[str, int]) -> dict[str, int]:
-        with Transport(start_server=False).open("GET", url("clusters"), silence_s=_STATUS_LIMIT_S) as body:
-            records = msgspec.json.decode(body.whole(), type=list[ClusterRecord])
-        return {each.name: each.nodes for each in records if each.status != ClusterStatus.TERMINATING}
-
-    _update(ask)
-
-
-def _update(change: Callable[[Mapping[str, int]], dict[str, int]]) -> None:
     try:
         home = Home()
         folder = home.path / "ssh"
@@ -64,14 +49,20 @@ def _update(change: Callable[[Mapping[str, int]], dict[str, int]]) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
         with open(folder / "lock", "a+b") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            had = _stored(folder / "clusters.json")
-            clusters = change(had)
+            had, clusters = _stored(folder / "clusters.json"), _ask_server()
             if had or clusters:
                 _write(home, clusters, had)
     except (SkyhopError, Broken, msgspec.MsgspecError):
         pass  # The server cannot say just now. The entries stay as they are.
     except (OSError, RuntimeError, ValueError) as error:
         warn(f"Cannot update the entries for `ssh CLUSTER`: {error}. `skyhop ssh CLUSTER` needs none.")
+
+
+def _ask_server() -> dict[str, int]:
+    """How many nodes each cluster has."""
+    with Transport(start_server=False).open("GET", url("clusters"), silence_s=_STATUS_LIMIT_S) as body:
+        records = msgspec.json.decode(body.whole(), type=list[ClusterRecord])
+    return {each.name: each.nodes for each in records if each.status != ClusterStatus.TERMINATING}
 
 
 def _stored(path: Path) -> dict[str, int]:
