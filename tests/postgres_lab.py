@@ -1,7 +1,6 @@
 """Real PostgreSQL from `lab/postgres-lab`, which the fixtures start unless it runs."""
 
 import secrets
-import socket
 import subprocess
 from contextlib import closing, contextmanager
 from functools import cache
@@ -13,6 +12,7 @@ import pytest
 from skyhop.store import postgres
 from skyhop.store.database import Database
 from skyhop.store.lease import Lease
+from tests.ports import free_port
 
 SCRIPT = Path(__file__).parent.parent / "lab" / "postgres-lab"
 
@@ -31,11 +31,6 @@ def lab(*args):
     done = subprocess.run([SCRIPT, *map(str, args)], capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, f"these tests need root and Debian's packages: {done.stderr}"
     return done.stdout.strip()
-
-
-def free_port(host="127.0.0.1"):
-    with socket.create_server((host, 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def sql(url, statement, *values):

@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ import pytest
 import yaml
 
 import skyhop
+from tests.ports import free_port
 from tests.waiting import until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -49,11 +49,6 @@ def with_package(sky, example, package):
         (kept / "installed").touch()
     sky.env["PATH"] = f"{kept / 'bin'}:{sky.env['PATH']}"
     shutil.copytree(EXAMPLES / example, sky.cwd, dirs_exist_ok=True)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
 
 
 @pytest.mark.slow

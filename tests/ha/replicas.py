@@ -9,7 +9,7 @@ from contextlib import suppress
 from http.client import HTTPConnection, HTTPException
 
 from skyhop.wire.home import Home
-from tests.postgres_lab import free_port
+from tests.ports import free_port
 from tests.skyhop_cli import Skyhop
 from tests.waiting import until
 

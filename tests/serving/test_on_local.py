@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from tests.ports import free_port
 from tests.serving.driving import Service, load, write_certificate
 from tests.skyhop_cli import Skyhop
 from tests.waiting import until
@@ -40,11 +41,6 @@ def processes(sky, kind=""):
     listed = subprocess.check_output(["ps", "-axww", "-o", "pid=,args="], text=True).splitlines()
     ours = (line for line in listed if f"skyhop.balancer{kind}" in line and str(sky.home.path) in line)
     return [int(line.split()[0]) for line in ours]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def test_update_rollback_and_every_death_under_load(web):

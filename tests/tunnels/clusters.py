@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from skyhop.wire.home import Home
+from tests.ports import free_port
 from tests.skyhop_cli import Skyhop
 from tests.waiting import until
 
@@ -91,11 +92,6 @@ def running(process):
             yield process
         finally:
             process.kill()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def receive_all(connection):

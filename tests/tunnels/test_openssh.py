@@ -8,7 +8,8 @@ import struct
 
 import pytest
 
-from tests.tunnels.clusters import fetch, free_port, running
+from tests.ports import free_port
+from tests.tunnels.clusters import fetch, running
 from tests.waiting import until
 
 pytestmark = pytest.mark.lab

@@ -10,7 +10,8 @@ import pytest
 
 from skyhop.client.forwarding import parse_ports
 from skyhop.spec.errors import InvalidTaskError
-from tests.tunnels.clusters import fetch, free_port, receive_all, running
+from tests.ports import free_port
+from tests.tunnels.clusters import fetch, receive_all, running
 from tests.waiting import until
 
 
