@@ -103,6 +103,7 @@ _JOBS = Fields(
 )
 _ANY_URL = Text(r"https?://\S+", "Start it with http:// or https://.", secret=True)
 _URL = Text(r"https?://[^\s@?#]+", "Write http:// or https://, a host and perhaps a path.", secret=True)
+_BY_KIND_OF_EVENT = no_meaning(Number(), "cluster_event_retention_hours covers every kind of event")
 _API_SERVER = Fields(
     {
         "logs_retention_hours": Number(),
@@ -122,11 +123,11 @@ _API_SERVER = Fields(
         "max_upload_gb": Number(0),
         "upload_quota_gb": Number(0),
         "audit_retention_days": Number(1),
-        "requests_retention_hours": later(Number()),
-        "cluster_event_retention_hours": later(Number()),
-        "cluster_debug_event_retention_hours": later(Number()),
-        "cluster_terminal_event_retention_hours": later(Number()),
-        "launch_attempt_retention_hours": later(Number()),
+        "requests_retention_hours": Number(),
+        "cluster_event_retention_hours": Number(),
+        "cluster_debug_event_retention_hours": _BY_KIND_OF_EVENT,
+        "cluster_terminal_event_retention_hours": _BY_KIND_OF_EVENT,
+        "launch_attempt_retention_hours": _BY_KIND_OF_EVENT,
         "daemon_log_max_bytes": no_meaning(Whole(0), _NO_WORKERS),
     }
 )
