@@ -126,7 +126,7 @@ def test_a_deleted_pod_shows_as_gone_and_its_job_as_failed(lab, namespace, how):
         assert lab.job_statuses(name) == {1: "FAILED"}
         assert f"{name} is gone" in lab.run("status").err
         if not how:
-            assert pods(namespace, name)["head"]["status"]["phase"] == "Running"
+            assert pods(namespace, name)["head"]["status"]["phase"] in ("Pending", "Running")
             namespace.kubectl("delete", "pod", pod, "--force", "--grace-period=0")
         assert job.wait() == 100
 

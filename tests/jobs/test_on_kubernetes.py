@@ -46,8 +46,14 @@ def pods(kube, phase="Running"):
     ]
 
 
+def running(kube):
+    """A job can print before its pod's status has caught up."""
+    until(lambda: not any(kube.get("pod", name)["spec"].get("nodeName") for name in pods(kube, "Pending")))
+    return pods(kube)
+
+
 def release(kube):
-    for pod in pods(kube):
+    for pod in running(kube):
         kube.kubectl("exec", pod, "--", "touch", "/tmp/go")
 
 
@@ -58,7 +64,7 @@ def test_a_deleted_pod_gets_term_and_is_replaced_with_the_same_task_id(jobs, kub
     assert "even while the server is off" in launched.err
     jobs.wait_for_line(1, "up")
     assert "hush-hush" not in json.dumps(kube.get("pods,jobs"))
-    kube.kubectl("delete", "pod", "--wait=false", *pods(kube))
+    kube.kubectl("delete", "pod", "--wait=false", *running(kube))
     jobs.wait_for_line(1, "up", times=2)
     release(kube)
     task_id, *rest = (line for line in jobs.lines(1) if "Terminated" not in line)
@@ -83,7 +89,7 @@ def test_kubernetes_restarts_a_job_with_its_files_while_the_server_is_off(jobs, 
     jobs.submit(jobs.task(script, setup="echo set up", resources=BUSYBOX, config=LOCKED_DOWN, **fields))
     jobs.wait_for_line(1, "mounted", times=2)
     sky.kill_server()
-    kube.kubectl("delete", "pod", *pods(kube))
+    kube.kubectl("delete", "pod", *running(kube))
     [pod] = until(lambda: pods(kube), interval=0.5)
     address = kube.get("pod", pod)["status"]["podIP"]
     until(
@@ -218,7 +224,7 @@ def train(jobs, kube, tmp_path, seed, faults, steps):
 
 def faults(jobs, kube):
     def delete_pod():
-        kube.kubectl("delete", "pod", "--wait=false", *pods(kube))
+        kube.kubectl("delete", "pod", "--wait=false", *running(kube))
 
     def kill_server_during_recovery():
         delete_pod()
@@ -247,7 +253,7 @@ def test_the_example_trainer_survives_a_dead_node_and_a_dead_server(jobs, kube, 
 
     def stop_node():
         jobs.sky.run("api", "start")
-        stopped.append(kube.get("pod", *pods(kube))["spec"]["nodeName"])
+        stopped.append(kube.get("pod", *running(kube))["spec"]["nodeName"])
         subprocess.run([lab, "stop-node", stopped[0].removeprefix("node")], check=True)
 
     def restarting(fault):

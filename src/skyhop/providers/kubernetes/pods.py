@@ -7,7 +7,16 @@ import re
 
 from skyhop.node.boot import SHUTDOWN_GRACE_S, boot
 from skyhop.placement.plan import ClusterPlan
-from skyhop.providers.kubernetes import accelerators, fuse, identity, mounts, ownership, registry, restarts
+from skyhop.providers.kubernetes import (
+    accelerators,
+    fuse,
+    head_start,
+    identity,
+    mounts,
+    ownership,
+    registry,
+    restarts,
+)
 from skyhop.providers.kubernetes.causes import SCALE_UP_PATIENCE_S, Limits
 from skyhop.providers.kubernetes.machines import SPOT_LABELS
 from skyhop.providers.kubernetes.objects import (
@@ -261,12 +270,13 @@ def _container(plan: ClusterPlan, pins: Pins, settings: Settings, rank: int) -> 
     for name in (name for name, value in env.items() if value == head):
         argv = ("sh", "-c", _ADD_DOMAIN.replace("NAME", name), "skyhop", *argv)
     command = [literal(word) for word in argv]
+    variables: list[Json] = [{"name": name, "value": literal(value)} for name, value in env.items()]
     return {
         "name": MAIN,
         "image": _image(plan, pins, settings),
         "command": command[:1],
         "args": command[1:],
-        "env": [{"name": name, "value": literal(value)} for name, value in env.items()],
+        "env": [*variables, head_start.address_variable()],
         "resources": _resources(plan, pins, settings),
         "terminationMessagePath": _TERMINATION_LOG,
         "terminationMessagePolicy": "FallbackToLogsOnError",

@@ -54,7 +54,6 @@ def render_job(plan: ClusterPlan, pins: Pins, settings: Settings, pod: Json) -> 
     spec, main = pod["spec"], pod["spec"]["containers"][0]
     spec["volumes"].append({"name": "skyhop-inputs", "secret": {"secretName": _secret_name(plan)}})
     main["volumeMounts"].append({"name": "skyhop-inputs", "mountPath": _FOLDER, "readOnly": True})
-    main["env"].append({"name": "SKYHOP_NODE_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}})
     template = {key: value for key, value in pod["metadata"].items() if key in ("labels", "annotations")}
     own_fault = {"containerName": main["name"], "operator": "NotIn", "values": [PREEMPTED]}
     return JOB.new(

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any
 
 from skyhop.providers.base import Host, NodeState, Owned, Phase
-from skyhop.providers.kubernetes import ownership
+from skyhop.providers.kubernetes import head_start, ownership
 from skyhop.providers.kubernetes.api import Api
 from skyhop.providers.kubernetes.causes import Cause, Event, Limits, diagnose, has_ended
 from skyhop.providers.kubernetes.mirror import Mirror
@@ -24,7 +24,7 @@ from skyhop.spec.errors import ProviderError, Unreachable
 
 IDLE_S = 60.0
 _ABANDONED_S = 3600.0  # for a broken watch that nobody asks about
-_EVENTS_AFTER_S = 0.7  # a pod that starts promptly costs no second watch
+_FEW_PODS = 3  # with more starting at once, a head start for one would only slow the others
 _ROOM_WAIT_S = 5.0
 _OUR_POD = re.compile(r"-[0-9a-f]{8}-(head|worker\d+)(-[a-z0-9]{5})?$")
 
@@ -32,12 +32,12 @@ _OUR_POD = re.compile(r"-[0-9a-f]{8}-(head|worker\d+)(-[a-z0-9]{5})?$")
 @dataclass
 class _Node:
     pod: Json
-    born: float
     clocks: dict[str, tuple[float, str]] = field(default_factory=dict)  # when each began, and its first text
     eviction: list[Event] | None = None  # looked up once, if the pod ends and does not say why
     seen: object = None  # what the cluster was last woken for
     judged: tuple[Json, NodeState] | None = None  # stands until the pod changes or is reconsidered
     timer: asyncio.TimerHandle | None = None
+    early_ip: str | None = None  # from the pod itself; empty while it is asked, or if it did not say
 
     @cached_property
     def subjects(self) -> list[str]:
@@ -55,6 +55,7 @@ class _Node:
 class _Cluster:
     nodes: dict[int, _Node] = field(default_factory=dict)
     limits: Limits | None = None  # set once it has been observed
+    size: int = 0
     absent: set[int] = field(default_factory=set)  # confirmed by a live list
     epoch: int = 0  # rises whenever such a confirmation goes out of date
     room: Room | None = None
@@ -67,7 +68,7 @@ def _slim_pod(pod: Json) -> Json:
     for key in ("managedFields", "resourceVersion"):
         meta.pop(key, None)
     for key in ("containers", "initContainers"):
-        kept = ("name", "image", "resources", "restartPolicy")
+        kept = ("name", "image", "resources", "restartPolicy", "lifecycle")
         spec[key] = [{k: container[k] for k in kept if k in container} for container in spec.get(key) or ()]
     return pod
 
@@ -84,6 +85,7 @@ def _slim_event(event: Json) -> Json | None:
     return {
         "name": name_of(event),
         "about": about.get("uid") if about["kind"] == "Pod" else about["name"],
+        "part": about.get("fieldPath"),
         "order": (
             dig(event, "series", "lastObservedTime")
             or event.get("lastTimestamp")
@@ -161,7 +163,7 @@ class Tracker:
         self, owned: Owned, num_nodes: int, limits: Callable[[], Limits], *, fresh: bool
     ) -> dict[int, NodeState]:
         cluster = self._clusters.setdefault(owned, _Cluster())
-        cluster.observed_at = time.monotonic()
+        cluster.observed_at, cluster.size = time.monotonic(), num_nodes
         known = cluster.limits = cluster.limits or limits()
         if not fresh:
             await self._mirror.current()
@@ -184,7 +186,7 @@ class Tracker:
             if fresh or rank not in states:  # the watch may be behind
                 cached = cluster.nodes.get(rank)
                 same = cached and cached.pod["metadata"]["uid"] == pod["metadata"]["uid"]
-                node = replace(cached, pod=pod) if cached and same else _Node(pod, time.monotonic())
+                node = replace(cached, pod=pod) if cached and same else _Node(pod)
                 states[rank] = self._judge(cluster, node, known)[0]
         return {rank: states[rank] for rank in sorted(live if fresh else states)}
 
@@ -254,7 +256,7 @@ class Tracker:
             cluster.nodes.pop(rank).stop_timer()
             self._set_pending(owned, rank, False)
         if present:
-            cluster.nodes.setdefault(rank, _Node(pod, time.monotonic())).pod = pod
+            cluster.nodes.setdefault(rank, _Node(pod)).pod = pod
             cluster.absent.discard(rank)
             self._reconsider(owned, rank)
         elif cluster.limits:
@@ -273,8 +275,18 @@ class Tracker:
         elif not known:
             del self._events[about]
         for owned, rank in list(self._pending):
-            if about in self._clusters[owned].nodes[rank].subjects:
+            cluster = self._clusters[owned]
+            if about in (node := cluster.nodes[rank]).subjects:
+                # Several nodes need each other's DNS names, which come only with their status.
+                is_worth_asking = cluster.size == 1 and len(self._pending) <= _FEW_PODS
+                if is_worth_asking and node.early_ip is None and head_start.is_last_start(node.pod, event):
+                    node.early_ip = ""
+                    self._own(self._ask_address(owned, node))
                 self._reconsider(owned, rank)
+
+    async def _ask_address(self, owned: Owned, node: _Node) -> None:
+        node.early_ip = await head_start.ask_address(self._api, node.pod)
+        self._reconsider(owned, 0)
 
     def _reconsider(self, owned: Owned, rank: int) -> None:
         cluster = self._clusters.get(owned)
@@ -292,14 +304,9 @@ class Tracker:
         now = time.monotonic()
         self._set_pending(owned, rank, state.phase is Phase.PENDING)
         if state.phase is Phase.PENDING and self._event_mirror is None:
-            if now < node.born + _EVENTS_AFTER_S:
-                due = min(due, node.born + _EVENTS_AFTER_S)
-            else:
-                path = EVENT.path(self._namespace)
-                self._event_mirror = Mirror(
-                    self._api, path, {}, keep=_slim_event, on_change=self._event_changed
-                )
-                self._own(self._event_mirror.task)
+            path = EVENT.path(self._namespace)
+            self._event_mirror = Mirror(self._api, path, {}, keep=_slim_event, on_change=self._event_changed)
+            self._own(self._event_mirror.task)
         if cause.wants_room and not cluster.asked_for_room:
             cluster.asked_for_room = True
             self._own(self._measure_room(owned, cluster))
@@ -324,6 +331,8 @@ class Tracker:
         # An event's name ends in the time at which it was first raised, which orders those of one second.
         records.sort(key=lambda record: (record["order"][:19], record["name"].rpartition(".")[2]))
         cause = diagnose(pod, node.eviction or [record["event"] for record in records], limits, cluster.room)
+        if node.early_ip and cause.phase is Phase.PENDING:
+            cause = Cause(Phase.RUNNING)
         began, first_text = node.clocks.setdefault(cause.clock, (now, cause.text))
         text, due = first_text if cause.steady else cause.text, began + cause.patience_s
         if cause.wants_room and cluster.room is None:  # the figures are a moment away
@@ -336,7 +345,7 @@ class Tracker:
                 cause.error(f"{where} did not start. {text}{waited} {cause.advice}".strip()),
                 math.inf,
             )
-        ip = dig(pod, "status", "podIP") or ""
+        ip = dig(pod, "status", "podIP") or node.early_ip or ""
         state = NodeState(
             uid=pod["metadata"]["uid"],
             phase=cause.phase,

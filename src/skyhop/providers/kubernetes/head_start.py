@@ -1,0 +1,45 @@
+"""Learns from a pod itself that it runs, and where.
+
+A kubelet looks at its containers once a second, so a pod's status is half a second late on average. Its
+`Started` event is not, and `exec` goes by the container runtime, not by the status.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+from ipaddress import ip_address
+
+from skyhop.providers.kubernetes import streams
+from skyhop.providers.kubernetes.api import Api
+from skyhop.providers.kubernetes.objects import Json, dig, name_of
+from skyhop.spec.errors import SkyhopError
+
+ADDRESS_VARIABLE = "SKYHOP_NODE_IP"
+_LIMIT_S = 2
+
+
+def address_variable() -> Json:
+    return {"name": ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+
+
+def is_last_start(pod: Json, event: Json) -> bool:
+    """Whether the kubelet has nothing more to do. A job must not get ahead of a sidecar or a hook."""
+    main, *sidecars = pod["spec"]["containers"]
+    if sidecars or dig(main, "lifecycle", "postStart"):
+        return False
+    return bool(event["event"].reason == "Started" and event["part"] == f"spec.containers{{{main['name']}}}")
+
+
+async def ask_address(api: Api, pod: Json) -> str:
+    """Empty if anything is amiss, which the pod's status will then tell."""
+    where = pod["metadata"]["namespace"], name_of(pod), pod["spec"]["containers"][0]["name"]
+    with suppress(SkyhopError, TimeoutError, ValueError):
+        async with asyncio.timeout(_LIMIT_S):
+            shell = await streams.execute(api, *where, ["sh", "-c", f'echo "${ADDRESS_VARIABLE}"'], tty=False)
+            try:
+                said = await shell.read()
+                return str(ip_address(said.decode().strip())) if said.endswith(b"\n") else ""
+            finally:
+                await shell.close()
+    return ""
