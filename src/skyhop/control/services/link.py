@@ -105,8 +105,7 @@ class Link:
         deadline, pause_s = loop.time() + _START_S, 0.02
         while self.is_running():
             try:
-                path = os.path.realpath(self.folder.socket)
-                reader, writer = await asyncio.open_unix_connection(path, limit=MAX_LINE_BYTES)
+                reader, writer = await asyncio.open_unix_connection(self._address(), limit=MAX_LINE_BYTES)
             except OSError:
                 if loop.time() > deadline:
                     self.problem, pause_s = "It does not answer. See `skyhop serve logs --load-balancer`.", 1
@@ -115,6 +114,11 @@ class Link:
                 break
             await asyncio.sleep(pause_s)
         await asyncio.sleep(0.1)  # one that dies as it starts must not be started in a tight loop
+
+    def _address(self) -> Path:
+        """As it was bound. With every link resolved, it could be too long for a socket."""
+        path = self.folder.socket
+        return path.readlink() if path.is_symlink() else path
 
     async def _listen(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._writer = writer
