@@ -15,6 +15,7 @@ from pathlib import Path
 from skyhop.node.boot import Boot
 from skyhop.node.journal import Stage
 from skyhop.node.report import Piece, write_piece
+from skyhop.providers.local.processes import with_variable
 
 # The supervisor is not the server's child, so it outlives it. The shell that stays behind holds the lock
 # for exactly as long as the supervisor lives; as a descriptor of the supervisor's, jobs would inherit it.
@@ -80,14 +81,11 @@ class NodeFolder:
     def kill_all(self) -> None:
         """End the supervisor and whatever its jobs left behind, known by their environment."""
         if self.alive() and (pid := self._pid()):
-            with suppress(ProcessLookupError):
+            with suppress(ProcessLookupError, PermissionError):  # macOS's word for a group of zombies
                 os.killpg(os.getpgid(pid), signal.SIGKILL)
-        marks = (f"SKYHOP_NODE_ROOT={self.root}\0".encode(), f"SKYHOP_JOB={self.root}/".encode())
-        for environ in Path("/proc").glob("[0-9]*/environ"):
+        for pid in with_variable(f"SKYHOP_NODE_ROOT={self.root}\0", f"SKYHOP_JOB={self.root}/"):
             with suppress(OSError):
-                content = environ.read_bytes()
-                if any(mark in content for mark in marks):
-                    os.kill(int(environ.parent.name), signal.SIGKILL)
+                os.kill(pid, signal.SIGKILL)
 
     def report(self) -> Iterator[bytes]:
         """From the node's own files, which hold all of it even if the supervisor was killed."""

@@ -1,0 +1,37 @@
+"""Finds this machine's processes by their environment."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+
+def with_variable(*marks: str) -> Iterator[int]:
+    """The ids of those that hold one of these texts. A NUL in it stands for the end of a value."""
+    wanted = [os.fsencode(mark) for mark in marks]
+    if os.path.isdir("/proc/self"):
+        found = _from_proc()
+    else:
+        found, wanted = _from_ps(), [mark.replace(b"\0", b" ") for mark in wanted]
+    return (pid for pid, environment in found if any(mark in environment for mark in wanted))
+
+
+def _from_proc() -> Iterator[tuple[int, bytes]]:
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        with suppress(OSError):
+            yield int(path.parent.name), path.read_bytes()
+
+
+def _from_ps() -> Iterator[tuple[int, bytes]]:
+    """As macOS has it: the variables follow the command, with spaces between them."""
+    argv = ["/bin/ps", "-AEww", "-o", "pid=", "-o", "command="]
+    with suppress(OSError):
+        # In the C locale, it would escape a path that is not ASCII.
+        listed = subprocess.run(argv, capture_output=True, env={"LC_ALL": "en_US.UTF-8"}, check=False)
+        for line in listed.stdout.splitlines():
+            pid, _, rest = line.lstrip().partition(b" ")
+            if pid.isdigit():
+                yield int(pid), rest + b" "
