@@ -105,7 +105,8 @@ def _through_browser(start: str) -> str | None:
     import queue
     import threading
     import webbrowser
-    from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+    from http.server import BaseHTTPRequestHandler
+    from socketserver import ThreadingTCPServer
 
     answers: queue.SimpleQueue[dict[str, list[str]]] = queue.SimpleQueue()
 
@@ -122,10 +123,12 @@ def _through_browser(start: str) -> str | None:
         def log_message(self, *_: object) -> None:
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Return) as listener:
+    # HTTPServer would look up its own name, which can take half a minute on macOS.
+    with ThreadingTCPServer(("127.0.0.1", 0), Return) as listener:
+        listener.daemon_threads = True
         threading.Thread(target=listener.serve_forever, args=[0.05], daemon=True).start()
         try:
-            if not webbrowser.open(f"{start}&port={listener.server_port}"):
+            if not webbrowser.open(f"{start}&port={listener.server_address[1]}"):
                 return None
             say("Log in with the browser that has opened. If none has, add --no-browser.")
             answer = answers.get(timeout=_BROWSER_LIMIT_S)

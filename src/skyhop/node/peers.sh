@@ -8,7 +8,8 @@ word() { printf "'%s'" "$(printf %s "$1" | sed "s/'/'\\\\''/g")"; }
 
 sshd=$(PATH=$PATH:/usr/sbin:/sbin:/usr/local/sbin; command -v sshd)
 uid=$(id -u)
-account=$(getent passwd "$uid" 2>/dev/null || grep "^[^:]*:[^:]*:$uid:" /etc/passwd)
+# macOS has no getent, and its users are not in the file.
+account=$(getent passwd "$uid" 2>/dev/null || grep "^[^:]*:[^:]*:$uid:" /etc/passwd || id -P 2>/dev/null)
 if ! id -un >/dev/null 2>&1; then
     { [ -z "$confined" ] && [ -w /etc/passwd ]; } || fail "user $uid is not in /etc/passwd, and OpenSSH needs that"
     account=skyhop:x:$uid:$(id -g)::$home:/bin/sh

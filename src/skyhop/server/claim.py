@@ -78,8 +78,10 @@ def _mounts() -> list[tuple[str, str]]:
     with suppress(FileNotFoundError):
         rows = (line.split() for line in Path("/proc/mounts").read_text(errors="replace").splitlines())
         return [(row[1].replace("\\040", " "), row[2]) for row in rows]
-    listed = subprocess.run(["/sbin/mount"], capture_output=True, text=True, check=False).stdout
-    return re.findall(r" on (.+) \((\w+)", listed)
+    with suppress(FileNotFoundError):
+        listed = subprocess.run(["/sbin/mount"], capture_output=True, check=False).stdout
+        return re.findall(r" on (.+) \((\w+)", os.fsdecode(listed))
+    return []
 
 
 def _socket_path(home: Home, *, on_network_disk: bool) -> Path:

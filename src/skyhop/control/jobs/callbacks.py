@@ -69,7 +69,7 @@ async def _shell(script: str, env: dict[str, str]) -> tuple[str, str]:
             ending = f"was stopped after {LIMIT_S} s"
         finally:
             if process.returncode is None:
-                with suppress(ProcessLookupError):
+                with suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
         output.seek(0)
         # Whole lines only, so that no part of a secret escapes being hidden by being cut.

@@ -187,7 +187,7 @@ async def _run_plugin(context: Context, plugin: Plugin) -> _Issued:
         ) from None
     finally:
         if process.returncode is None:
-            with suppress(ProcessLookupError):
+            with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             await process.wait()
     if process.returncode:
