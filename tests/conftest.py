@@ -24,6 +24,7 @@ _BESIDE_KUBERNETES = (
     "tests/ha/test_replicas.py",
     "tests/ha/test_routes_on_postgres.py",
     "tests/node/",
+    "tests/e2e/test_without_linux_lab.py",
     "tests/client/",
     "tests/dashboard/browser/",
 )

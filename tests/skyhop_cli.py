@@ -25,6 +25,8 @@ class _Command(subprocess.Popen):
 
 
 class Skyhop:
+    wrapper = ()  # a command that runs each of its commands
+
     def __init__(self, folder, **env):
         self.cwd, self.user_home = folder / "work", folder / "home"
         self.cwd.mkdir()
@@ -43,7 +45,7 @@ class Skyhop:
     def start(self, *args, env=None, **options):
         """In the background, with its output piped as bytes."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        argv = [BIN / "skyhop", *map(str, args)]
+        argv = [*self.wrapper, BIN / "skyhop", *map(str, args)]
         return _Command(argv, env={**self.env, **(env or {})}, cwd=self.cwd, **{**pipes, **options})
 
     def run(self, *args, code=0, env=None, timeout=150):

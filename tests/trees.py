@@ -86,9 +86,10 @@ def toolbox(folder, flavour):
     if flavour == "busybox":
         subprocess.run(["busybox", "--install", "-s", folder], check=True)
         return folder
-    for name in COREUTILS.split() + ["tar"] * (flavour != "no-tar"):
-        (folder / name).symlink_to(shutil.which(name))
-    (folder / "sh").symlink_to(shutil.which(flavour if flavour != "no-tar" else "sh"))
+    chosen = {"no-tar": {"sh": "sh"}, "bsdtar": {"sh": "bash", "tar": "bsdtar"}}
+    programs = {name: name for name in COREUTILS.split()} | chosen.get(flavour, {"sh": flavour, "tar": "tar"})
+    for name, program in programs.items():
+        (folder / name).symlink_to(shutil.which(program))
     return folder
 
 

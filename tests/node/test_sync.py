@@ -16,10 +16,11 @@ from skyhop.node.sync import Unwritable, sync
 from skyhop.spec.errors import CommandError
 from tests.trees import Node, fill, open_folder, serving, snapshot, streamed
 
+# `bsdtar` has bash for its sh, as macOS has.
 FLAVOURS = [
     "sh",
     "no-tar",
-    *(pytest.param(name, marks=pytest.mark.lab) for name in ("dash", "bash", "busybox")),
+    *(pytest.param(name, marks=pytest.mark.lab) for name in ("dash", "bsdtar", "busybox")),
 ]
 ODD_NAMES = [
     "-rf",
