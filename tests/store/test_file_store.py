@@ -207,6 +207,27 @@ def test_collect_frees_what_only_dropped_trees_need(run, store, tmp_path):
     assert on_disk(tmp_path) == []
 
 
+def test_one_lasting_file_does_not_keep_those_that_came_with_it(run, store, tmp_path):
+    run(put(store, os.urandom(200_000), b"lasting", os.urandom(200_000)))
+    tree = run(put(store, b"lasting"))
+    run(store.collect([tree], FOREVER))
+    assert [path.read_bytes() for path in (tmp_path / "packs").iterdir()] == [b"lasting"]
+    assert run(contents_of(store, tree)) == [b"lasting"]
+
+
+def test_a_read_outlasts_the_rewriting_of_its_pack(run, store, monkeypatch):
+    run(put(store, os.urandom(200_000), b"lasting"))
+    tree, locate = run(put(store, b"lasting")), store._locate
+
+    async def locate_then_collect(hashes):
+        places = await locate(hashes)
+        await store.collect([tree], FOREVER)
+        return places
+
+    monkeypatch.setattr(store, "_locate", locate_then_collect)
+    assert run(contents_of(store, tree)) == [b"lasting"]
+
+
 def test_a_claim_counts_as_a_use(run, store, monkeypatch):
     monkeypatch.setattr(storing.time, "time", lambda: 100.0)
     used, unused = run(put(store, b"1")), run(put(store, b"2"))
@@ -252,7 +273,7 @@ def crash_at(step):
     os.fsync, os.replace, os.unlink = counted(os.fsync), counted(os.replace), counted(os.unlink)
     Database.run_now = counted(Database.run_now)
     async def work():
-        await put(store, b"old")
+        await put(store, bytes(99_000), b"one")
         tree = await put(store, b"one", b"two")
         await store.collect([tree], float("inf"))
     asyncio.run(work())
@@ -277,7 +298,7 @@ def test_a_kill_at_any_step_loses_no_stored_tree_and_leaks_nothing(run, tmp_path
         store = FileStore(root, db)
         for tree in os.listdir(root / "trees"):
             if run(store.has_tree(tree)):
-                assert run(contents_of(store, tree)) in ([b"old"], [b"one", b"two"])
+                assert run(contents_of(store, tree)) in ([bytes(99_000), b"one"], [b"one", b"two"])
         assert run(contents_of(store, run(put(store, b"old", b"two")))) == [b"old", b"two"]
         run(store.collect([], FOREVER))
         assert on_disk(root) == []

@@ -1,6 +1,8 @@
+import asyncio
 import re
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -26,6 +28,7 @@ def content(log, offset=0):
     return text
 
 
+@patch.object(logs, "_PREFIXED_BYTES", 5)
 @seeded
 @given(output, st.lists(st.tuples(st.integers(0, 5), st.integers(0, 20), st.booleans()), max_size=12))
 def test_any_chunking_repeats_and_crashes_give_the_same_log(data, steps):
@@ -68,7 +71,9 @@ def test_tail_across_blocks(monkeypatch):
             log = opened(folder)
             log.append("a", b"", 0, data)
             last = re.findall(rb"[^\n]*\n|[^\n]+", data)[-count:]
-            assert content(log, log.tail_offset(count)) == b"".join(last)
+            start, lacking = asyncio.run(log.tail(count))
+            assert (content(log, start), lacking) == (b"".join(last), count - len(last))
+            assert log.tail_offset(count, within=9) == max(start, log.size - 9)
 
     check()
 

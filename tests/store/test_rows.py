@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 from sqlalchemy import Boolean, Float, Integer, MetaData
 
-from skyhop.store import dump, managed_rows, rows
+from skyhop.store import dump, expiry, managed_rows, rows
 from skyhop.store.database import Database
 from skyhop.store.managed import ManagedJob
 from skyhop.store.records import Request
@@ -54,7 +54,7 @@ def test_requests_see_the_events_that_follow_them(db):
         request.status = RequestStatus.SUCCEEDED
         rows.save_request(connection, request)
         assert list(rows.find_requests(connection, ["o"], finished_too=False)) == []
-        rows.forget_requests(connection, float("inf"))
+        expiry.forget_requests(connection, float("inf"))
         assert rows.request(connection, "one") is None
 
     db.run_now(play)
@@ -92,7 +92,7 @@ def test_a_dump_carries_every_table_and_no_id_is_given_twice(db):
         job = add_job(connection, "gone")
         job.closed_at = 1
         managed_rows.save_job(connection, job, ManagedJobStatus.SUCCEEDED)
-        managed_rows.forget_jobs(connection, 2)
+        expiry.forget_managed_jobs(connection, 2)
         return job.id
 
     with closing(Database.open(None)) as first, closing(Database.open(None)) as last:

@@ -13,14 +13,13 @@ from skyhop.control.clusters.runner import ClusterRunner
 from skyhop.control.jobs.runner import JobRunner
 from skyhop.control.jobs.submit import Submitter
 from skyhop.control.pools.runner import PoolRunner
+from skyhop.control.retention import Periods, Retention
 from skyhop.control.services.runner import ServiceRunner
 from skyhop.control.storage import janitor
 from skyhop.control.sweep import Sweeper
 from skyhop.control.volumes.runner import VolumeRunner
 from skyhop.control.world import World
 from skyhop.store import managed_rows, rows, service_rows
-
-DEFAULT_RETENTION_S = 30 * 86400
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Plane:
 
 
 @asynccontextmanager
-async def running(world: World, retention_s: float = DEFAULT_RETENTION_S) -> AsyncIterator[Plane]:
+async def running(world: World, periods: Periods | None = None) -> AsyncIterator[Plane]:
     clusters = ClusterRunner(world)
     volumes, jobs = VolumeRunner(world, clusters), JobRunner(world, clusters)
     pools = PoolRunner(world, clusters, jobs)
@@ -45,7 +44,9 @@ async def running(world: World, retention_s: float = DEFAULT_RETENTION_S) -> Asy
         for runner in (clusters, volumes, jobs, pools, services):
             stack.push_async_callback(runner.close)
             await runner.start()
-        stack.callback(asyncio.create_task(Sweeper(world, retention_s).run()).cancel)
+        stack.callback(asyncio.create_task(Sweeper(world).run()).cancel)
+        retention = Retention(world, periods or Periods(), clusters.links)
+        stack.callback(asyncio.create_task(retention.run()).cancel)
         stack.callback(asyncio.create_task(janitor.run(world)).cancel)
         yield Plane(world, clusters, volumes, jobs, pools, Submitter(world), services)
 

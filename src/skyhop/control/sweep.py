@@ -1,4 +1,4 @@
-"""Housekeeping: strays in the back ends, and old records, logs and uploads in the store."""
+"""Removes what a back end made too late for its cluster's own teardown to see."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from skyhop.placement.plan import ClusterPlan
 from skyhop.placement.rank import place
 from skyhop.providers.base import Owned
 from skyhop.spec.errors import SkyhopError
-from skyhop.store import managed_rows, rows, service_rows
+from skyhop.store import rows
 from skyhop.store.history import clusters_since
 
 _log = logging.getLogger(__name__)
@@ -25,9 +25,8 @@ _LATE_ARRIVAL_S = 3 * INTERVAL_S
 
 
 class Sweeper:
-    def __init__(self, world: World, retention_s: float) -> None:
+    def __init__(self, world: World) -> None:
         self._world = world
-        self._retention_s = retention_s
 
     async def run(self) -> None:
         # At the start, the server may have been off since anything was given up.
@@ -36,7 +35,6 @@ class Sweeper:
             try:
                 if await self._remove_strays(look_back_s):
                     look_back_s = _LATE_ARRIVAL_S
-                await self._forget()
             except Exception:
                 _log.exception("The sweep failed, and will be tried again")
             await asyncio.sleep(INTERVAL_S)
@@ -64,26 +62,6 @@ class Sweeper:
             _log.info("Cannot sweep for %s: %s", plan.name, error)
             return False
         return True
-
-    async def _forget(self) -> None:
-        world, now = self._world, self._world.clock()
-
-        def forget(db: Connection) -> tuple[list[str], set[str]]:
-            rows.forget_requests(db, now - 7 * _DAY_S)
-            managed_rows.forget_jobs(db, now - self._retention_s)
-            return rows.forget_clusters(db, now - self._retention_s), _trees_in_use(db)
-
-        forgotten, keep = await world.db.run(forget)
-        for cluster_id in forgotten:
-            await world.logs.remove(cluster_id)
-        await world.files.collect(keep, now - 7 * _DAY_S)
-
-
-def _trees_in_use(db: Connection) -> set[str]:
-    orders = [order for _, order in managed_rows.open_orders(db, '"tree":')]
-    orders += [pool.order for pool in managed_rows.all_pools(db)]
-    orders += [version.order for service in service_rows.all_services(db) for version in service.versions]
-    return rows.trees_in_use(db) | {upload.tree for order in orders for upload in order.uploads.values()}
 
 
 def _is_stray(db: Connection, owned: Owned) -> bool:

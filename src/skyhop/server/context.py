@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from skyhop.control import plane
+from skyhop.control.retention import Periods
 from skyhop.control.world import World
 from skyhop.providers import registry
-from skyhop.spec.config import client_layers, get_nested, merge, server_layer
+from skyhop.spec.config import client_layers, merge, server_layer
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.store import rows
 from skyhop.store.database import Database
@@ -39,17 +41,16 @@ async def running(home: Home, db: Database, stop: Callable[[], None]) -> AsyncIt
         db, FileStore(home.path / "files", db), LogStore(home.path / "logs", signals), signals, providers
     )
     try:
-        async with plane.running(world, _retention_s(home)) as parts:
+        async with plane.running(world, _retention(home)) as parts:
             yield Context(**vars(parts), home=home, started_at=world.clock(), stop=stop)
     finally:
         await providers.close()
 
 
-def _retention_s(home: Home) -> float:
+def _retention(home: Home) -> Periods:
     """A config that cannot be read must not keep the server down, nor cost anyone their logs."""
-    hours = -1.0
-    with suppress(InvalidSkyPilotConfigError):
+    try:
         own = [layer.data for layer in client_layers(os.environ, home.path) if layer.kind == "user"]
-        config = merge(*own, server_layer(os.environ).data)
-        hours = get_nested(config, ("api_server", "logs_retention_hours"), plane.DEFAULT_RETENTION_S / 3600)
-    return hours * 3600 if hours >= 0 else float("inf")
+        return Periods.of(merge(*own, server_layer(os.environ).data))
+    except InvalidSkyPilotConfigError:
+        return Periods(logs=math.inf, events=math.inf)

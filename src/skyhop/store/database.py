@@ -19,6 +19,7 @@ from skyhop.spec.errors import SkyhopError
 T = TypeVar("T")
 
 HEAD_REVISION = "0007"
+_WAL_BYTES = 16 << 20  # what it shrinks back to after a large transaction
 
 
 class Database:
@@ -49,7 +50,12 @@ class Database:
 
         @event.listens_for(engine, "connect")
         def configure(connection: DBAPIConnection, _: object) -> None:
-            for pragma in (*journal, "synchronous=FULL", "secure_delete=ON"):
+            for pragma in (
+                *journal,
+                "synchronous=FULL",
+                "secure_delete=ON",
+                f"journal_size_limit={_WAL_BYTES}",
+            ):
                 connection.cursor().execute(f"PRAGMA {pragma}")
 
         @event.listens_for(engine, "begin")

@@ -15,6 +15,7 @@ import os
 import re
 import secrets
 import time
+from collections import Counter
 from collections.abc import AsyncIterable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -48,6 +49,7 @@ class FileStore:
         self._changing = asyncio.Lock()
         self.keeping = asyncio.Lock()  # Nothing is collected while it is held, as by a backup.
         self._receiving: dict[str, str] = {}  # A scratch name, and the tree that it is for.
+        self._may_have_waste = True  # Finding it means reading every manifest, so that is not done idly.
         # Nodes that get one tree together share its manifest.
         self._decoding = asyncio.Lock()
         self._decoded: WeakValueDictionary[str, Manifest] = WeakValueDictionary()
@@ -106,14 +108,10 @@ class FileStore:
             return manifest
 
     async def read(self, spans: Sequence[Span]) -> list[bytes]:
-        hashes = [span.digest.hex() for span in spans]
-        places = await self._locate(hashes)
         try:
-            runs = [
-                (places[hash][0], places[hash][1] + span.start, span.size)
-                for hash, span in zip(hashes, spans, strict=True)
-            ]
-            return await asyncio.to_thread(packs.read, self._packs, runs)
+            with suppress(FileNotFoundError):  # its pack has just been rewritten
+                return await self._read(spans)
+            return await self._read(spans)
         except KeyError:
             raise CommandError("The server no longer has these files. Run the command again.") from None
         except OSError as error:
@@ -125,19 +123,70 @@ class FileStore:
             async with self.keeping:
                 await self._collect(keep, unused_since)
 
+    async def _read(self, spans: Sequence[Span]) -> list[bytes]:
+        hashes = [span.digest.hex() for span in spans]
+        places = await self._locate(hashes)
+        runs = [
+            (places[hash][0], places[hash][1] + span.start, span.size)
+            for hash, span in zip(hashes, spans, strict=True)
+        ]
+        return await asyncio.to_thread(packs.read, self._packs, runs)
+
     async def _collect(self, keep: Collection[str], unused_since: float) -> None:
         async with self._changing:
             dropped = await self._db.run(partial(_drop_trees, set(keep), unused_since))
             stored = await self._db.run(lambda connection: set(connection.scalars(select(trees.c.id))))
-            await asyncio.to_thread(self._drop_files, dropped, stored, dict(self._receiving))
+            if await asyncio.to_thread(self._drop_files, dropped, stored, dict(self._receiving)):
+                self._may_have_waste = True
+        if not self._may_have_waste:
+            return
         # Most of the reading happens while uploads go on. Only trees that came meanwhile hold them up.
         read: set[str] = set()
         needed: set[bytes] = set()
         await asyncio.to_thread(self._mark, read, needed)
         async with self._changing:
             await asyncio.to_thread(self._mark, read, needed)
-            live = await self._db.run(partial(_drop_packs, needed))
-            await asyncio.to_thread(_remove_all_but, self._packs, live)
+            live = await self._drop_packs(needed)
+        for pack in await asyncio.to_thread(packs.mostly_waste, self._packs, live):
+            async with self._changing:
+                await asyncio.to_thread(self._mark, read, needed)
+                await self._repack(pack, needed)
+        self._may_have_waste = False
+
+    async def _drop_packs(self, needed: set[bytes]) -> dict[str, int]:
+        """Remove the packs that hold nothing needed. Returns how many bytes of each other one are."""
+        live: Counter[str] = Counter()
+        every: set[str] = set()
+        after = ""
+        while page := await self._db.run(partial(_blobs_after, after)):
+            for hash, pack, size in page:
+                every.add(pack)
+                if bytes.fromhex(hash) in needed:
+                    live[pack] += size
+            after = page[-1][0]
+        for pack in every - live.keys():
+            await self._db.run(partial(_replace_pack, pack, {}))
+        await asyncio.to_thread(_remove_all_but, self._packs, set(live))
+        return live
+
+    async def _repack(self, pack: str, needed: set[bytes]) -> None:
+        """Otherwise one file that never changes would keep all that were uploaded with it."""
+        held = await self._db.run(partial(_blobs_in, pack))
+        runs = [(pack, start, size) for hash, start, size in held if bytes.fromhex(hash) in needed]
+        writer = PackWriter(self._scratch, len(runs), sum(size for _, _, size in runs))
+        with self._writing(writer.name, ""):
+            try:
+                await asyncio.to_thread(packs.copy, self._packs, runs, writer)
+                if not writer.places.keys() <= {hash for hash, _, _ in held}:
+                    raise OSError(f"pack {pack} is damaged")
+                await self._publish({place[0] for place in writer.places.values()})
+                await self._db.run(partial(_replace_pack, pack, writer.places))
+                await asyncio.to_thread((self._packs / pack).unlink)
+            finally:
+                await asyncio.to_thread(writer.discard)
+
+    async def _publish(self, names: Iterable[str]) -> None:
+        await asyncio.to_thread(packs.publish, [(self._scratch / name, self._packs / name) for name in names])
 
     @contextmanager
     def _writing(self, name: str, tree: str) -> Iterator[None]:
@@ -172,8 +221,7 @@ class FileStore:
         # Clients that upload one folder together all send it. The first one's packs are kept.
         present = await self._locate(places)
         rows = [(hash, *places[hash]) for hash in sorted(places) if hash not in present]
-        moves = [(self._scratch / pack, self._packs / pack) for pack in {row[1] for row in rows}]
-        await asyncio.to_thread(packs.publish, moves)
+        await self._publish({row[1] for row in rows})
         for at in range(0, len(rows), _ROWS_PER_INSERT):
             await self._db.run(partial(_add_blobs, rows[at : at + _ROWS_PER_INSERT]))
 
@@ -192,17 +240,20 @@ class FileStore:
             return None
         return files.decode(encoded) if files.tree_id(encoded) == tree else None
 
-    def _drop_files(self, dropped: set[str], stored: set[str], receiving: dict[str, str]) -> None:
-        abandoned = time.time() - ABANDONED_AFTER_S
+    def _drop_files(self, dropped: set[str], stored: set[str], receiving: dict[str, str]) -> bool:
+        """Returns whether a manifest was among them."""
+        abandoned, any_gone = time.time() - ABANDONED_AFTER_S, False
         for path in self._trees.iterdir():
             if path.name in stored or path.name in receiving.values():
                 continue
             if path.name in dropped or path.stat().st_mtime < abandoned:
                 path.unlink()
+                any_gone = True
         for path in self._scratch.iterdir():
             with suppress(FileNotFoundError):
                 if path.name.partition("-")[0] not in receiving and path.stat().st_mtime < abandoned:
                     path.unlink()
+        return any_gone
 
     def _mark(self, read: set[str], needed: set[bytes]) -> None:
         for tree in set(os.listdir(self._trees)) - read:
@@ -298,14 +349,17 @@ def _marks(count: int, connection: Connection) -> str:
     return ",".join(["?" if connection.dialect.paramstyle == "qmark" else "%s"] * count)
 
 
-def _drop_packs(needed: set[bytes], connection: Connection) -> set[str]:
-    """Forget the packs that hold nothing needed, and return the others."""
-    live: set[str] = set()
-    every: set[str] = set()
-    for hash, pack in connection.execute(select(blobs.c.hash, blobs.c.pack)):
-        every.add(pack)
-        if pack not in live and bytes.fromhex(hash) in needed:
-            live.add(pack)
-    for pack in every - live:
-        connection.execute(delete(blobs).where(blobs.c.pack == pack))
-    return live
+def _blobs_after(hash: str, connection: Connection) -> Sequence[tuple[str, str, int]]:
+    query = select(blobs.c.hash, blobs.c.pack, blobs.c.size).where(blobs.c.hash > hash)
+    return connection.execute(query.order_by(blobs.c.hash).limit(_ROWS_PER_INSERT)).all()
+
+
+def _blobs_in(pack: str, connection: Connection) -> Sequence[tuple[str, int, int]]:
+    query = select(blobs.c.hash, blobs.c.start, blobs.c.size).where(blobs.c.pack == pack)
+    return connection.execute(query.order_by(blobs.c.start)).all()
+
+
+def _replace_pack(pack: str, places: dict[str, Place], connection: Connection) -> None:
+    connection.execute(delete(blobs).where(blobs.c.pack == pack))
+    if places:
+        _add_blobs([(hash, *place) for hash, place in places.items()], connection)

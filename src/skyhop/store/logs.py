@@ -10,8 +10,9 @@ import asyncio
 import os
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -20,6 +21,7 @@ import msgspec
 from skyhop.store.signals import Signals
 
 _READ_BYTES = 256 << 10
+_PREFIXED_BYTES = 64 << 10
 
 
 class _Mark(msgspec.Struct, omit_defaults=True):
@@ -57,15 +59,14 @@ class Log:
         if offset > have:
             gap = b"[skyhop: %d bytes of output are missing: the node ended before they were copied]\n"
             text, mid_line = b"\n" * (mid_line is not None) + prefix + gap % (offset - have), None
-        fresh = data[max(0, have - offset) :]
-        if fresh:
+        if (seen := max(0, have - offset)) < len(data):
             if mid_line != source:
                 text += b"\n" * (mid_line is not None) + prefix
-            text += fresh[:-1].replace(b"\n", b"\n" + prefix) + fresh[-1:]
-            mid_line = None if fresh.endswith(b"\n") else source
-        if text:
-            offsets = {**self._mark.offsets, source: offset + len(data)}
-            self._write(text, _Mark(self.size + len(text), offsets, mid_line))
+            mid_line = None if data.endswith(b"\n") else source
+        elif not text:
+            return
+        offsets = {**self._mark.offsets, source: offset + len(data)}
+        self._write(_prefixed(text, data, seen, prefix), offsets, mid_line)
 
     async def flush(self) -> None:
         def sync() -> None:
@@ -84,28 +85,50 @@ class Log:
         with open(self._path, "rb") as file:
             return os.pread(file.fileno(), min(_READ_BYTES, self.size - offset), offset)
 
-    def tail_offset(self, lines: int) -> int:
-        """Where the last `lines` lines begin."""
-        end = self.size - 1  # a newline at the very end begins no line
-        while end > 0:
-            start = max(0, end - _READ_BYTES)
-            block = self.read(start)[: end - start]
-            if (found := block.count(b"\n")) >= lines:
-                return start + len(block.rsplit(b"\n", lines)[0]) + 1
-            lines, end = lines - found, start
-        return 0
+    def tail_offset(self, lines: int, *, within: int = 2**63) -> int:
+        """Where the last `lines` lines begin, but at most `within` bytes from the end."""
+        return self._tail(lines, max(0, self.size - within))[0]
 
-    def _write(self, text: bytes, mark: _Mark) -> None:
+    async def tail(self, lines: int) -> tuple[int, int]:
+        """Where the last `lines` lines begin, and how many of them it lacks. That may be gigabytes back."""
+        return await asyncio.to_thread(self._tail, lines, 0)
+
+    def _tail(self, lines: int, floor: int) -> tuple[int, int]:
+        if not (size := self.size):
+            return 0, lines
+        end = size - 1  # a newline at the very end begins no line
+        with open(self._path, "rb") as file:
+            while end > floor:
+                start = max(floor, end - _READ_BYTES)
+                block = os.pread(file.fileno(), end - start, start)
+                if (found := block.count(b"\n")) >= lines:
+                    return start + len(block.rsplit(b"\n", lines)[0]) + 1, 0
+                lines, end = lines - found, start
+        return floor, lines - 1
+
+    def _write(self, pieces: Iterable[bytes], offsets: dict[str, int], mid_line: str | None) -> None:
         if not self.size:
             self._path.parent.mkdir(parents=True, exist_ok=True)
         with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.seek(self.size)
-            file.write(text)
+            for text in pieces:
+                file.write(text)
+            mark = _Mark(file.tell(), offsets, mid_line)
         # In place, padded over the old one: a rename would cost a disk flush on ext4.
         with open(os.open(self._mark_path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.write(msgspec.json.encode(mark).ljust(len(msgspec.json.encode(self._mark)) + 64))
         self._mark, self._last_written = mark, text if len(text) <= 4096 else b""
         self._signals.notify(self._subject)
+
+
+def _prefixed(head: bytes, data: bytes, start: int, prefix: bytes) -> Iterator[bytes]:
+    """In small pieces, since prefixes can make short lines a hundred times as large."""
+    for at in range(start, len(data) - 1, _PREFIXED_BYTES):
+        text = data[at : min(at + _PREFIXED_BYTES, len(data) - 1)].replace(b"\n", b"\n" + prefix)
+        if head:
+            yield head
+        head = text
+    yield head + data[max(start, len(data) - 1) :]
 
 
 class LogStore:
@@ -142,5 +165,23 @@ class LogStore:
     def is_followed(self, owner: str) -> bool:
         return owner in self._followers
 
-    async def remove(self, owner: str) -> None:
-        await asyncio.to_thread(shutil.rmtree, self._root / owner, ignore_errors=True)
+    def is_in_use(self, owner: str, name: str) -> bool:
+        """Something is reading or writing it."""
+        return self.subject(owner, name) in self._open
+
+    def owners_in_use(self) -> set[str]:
+        return {subject.partition("/")[0] for subject in self._open}
+
+    async def remove(self, owners: Iterable[str]) -> None:
+        def remove_all() -> None:
+            for owner in owners:
+                shutil.rmtree(self._root / owner, ignore_errors=True)
+
+        await asyncio.to_thread(remove_all)
+
+    async def remove_some(self, owner: str, names: Iterable[str]) -> None:
+        def remove_all() -> None:
+            for name, suffix in product(names, ("mark", "log")):
+                (self._root / owner / f"{name}.{suffix}").unlink(missing_ok=True)
+
+        await asyncio.to_thread(remove_all)

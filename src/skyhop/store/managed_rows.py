@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import msgspec
@@ -22,7 +22,7 @@ from sqlalchemy import (
 
 from skyhop.store.managed import ManagedJob, Pool, TaskOrder
 from skyhop.store.rows import decode_all, decode_first, encode
-from skyhop.store.tables import events, managed_jobs, pools, services
+from skyhop.store.tables import managed_jobs, pools, services
 from skyhop.wire.jobs import JobsQuery, ManagedJobStatus
 
 _jobs = managed_jobs.c
@@ -145,15 +145,6 @@ def in_use(db: Connection) -> list[str]:
 def waiting_on_pool(db: Connection, name: str) -> int:
     waiting = [ManagedJobStatus.PENDING, ManagedJobStatus.RECOVERING]
     return sum(count_jobs(db, JobsQuery(pool=name, statuses=waiting, all_users=True), "").values())
-
-
-def forget_jobs(db: Connection, closed_before: float) -> None:
-    ids: Sequence[int] = db.execute(select(_jobs.id).where(_jobs.closed_at < closed_before)).scalars().all()
-    if ids:
-        db.execute(
-            delete(events).where(events.c.subject == bindparam("key")), [{"key": subject(i)} for i in ids]
-        )
-        db.execute(delete(managed_jobs).where(_jobs.closed_at < closed_before))
 
 
 def pool(db: Connection, name: str) -> Pool | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -15,6 +15,7 @@ from skyhop.wire.files import SIZE
 
 # A pack is freed whole, so a large blob gets its own and does not wait for its neighbours.
 OWN_PACK_BYTES = 4 << 20
+_SLACK_BYTES = 64 << 10
 
 Place = tuple[str, int, int]  # Pack, start and size.
 
@@ -106,6 +107,19 @@ def read(folder: Path, places: Sequence[Place]) -> list[bytes]:
                 if len(found[index]) != size:
                     raise OSError(f"pack {pack} is cut short")
     return found
+
+
+def mostly_waste(folder: Path, live_bytes: Mapping[str, int]) -> list[str]:
+    """The packs that are worth writing again."""
+    sizes = {entry.name: entry.stat().st_size for entry in os.scandir(folder) if entry.name in live_bytes}
+    return [pack for pack, size in sizes.items() if size > 2 * live_bytes[pack] + _SLACK_BYTES]
+
+
+def copy(folder: Path, places: Sequence[Place], writer: PackWriter) -> None:
+    """For small blobs, each of which is read whole."""
+    for place in places:
+        writer.feed(SIZE.pack(place[2]) + read(folder, [place])[0])
+    writer.finish()
 
 
 def write(draft: Path, data: bytes) -> None:

@@ -12,7 +12,6 @@ from sqlalchemy import (
     Connection,
     Executable,
     bindparam,
-    delete,
     func,
     insert,
     select,
@@ -112,30 +111,12 @@ def _state(row: Cluster) -> dict[str, Any]:
     }
 
 
-def forget_clusters(db: Connection, ended_before: float) -> list[str]:
-    """Drops old clusters with all that is theirs, and returns their ids."""
-    old = select(clusters.c.id).where(clusters.c.ended_at < ended_before)
-    ids = list(db.execute(old).scalars())
-    for column in (jobs.c.cluster_id, requests.c.subject, events.c.subject, clusters.c.id):
-        db.execute(delete(column.table).where(column.in_(old)))
-    return ids
-
-
 def job(db: Connection, cluster_id: str, job_id: int) -> Job | None:
     return decode_first(db, Job, _JOB, key=cluster_id, number=job_id) if abs(job_id) < 2**31 else None
 
 
 def open_jobs(db: Connection, cluster_id: str) -> list[Job]:
     return sorted(decode_all(db, Job, _OPEN_JOBS, key=cluster_id), key=lambda row: row.id)
-
-
-def open_jobs_again(db: Connection, cluster_id: str, decoded: dict[str, Job]) -> list[Job]:
-    """For a caller that asks often, and changes none of them. `decoded` is its cache, by row."""
-    docs = db.execute(_OPEN_JOBS, {"key": cluster_id}).scalars().all()
-    found = {doc: decoded.get(doc) or msgspec.json.decode(doc, type=Job) for doc in docs}
-    decoded.clear()
-    decoded.update(found)
-    return sorted(found.values(), key=lambda row: row.id)
 
 
 def listed_jobs(db: Connection, cluster_id: str) -> list[Job]:
@@ -216,10 +197,6 @@ def save_request(db: Connection, row: Request) -> None:
 
 def _progress(row: Request) -> dict[str, Any]:
     return {"open": not row.status.is_terminal(), "doc": encode(row)}
-
-
-def forget_requests(db: Connection, created_before: float) -> None:
-    db.execute(delete(requests).where(requests.c.created_at < created_before, ~requests.c.open))
 
 
 def add_events(db: Connection, subject: str, new: Collection[Event]) -> None:

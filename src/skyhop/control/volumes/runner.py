@@ -34,7 +34,6 @@ class VolumeRunner:
         self._since: dict[str, float] = {}
 
     async def start(self) -> None:
-        await self._world.db.run(volumes.forget_events)
         for row in await self._world.db.run(volumes.find):
             self.wake(row.name)
 

@@ -1,0 +1,85 @@
+"""Finding and dropping rows that are past their time. Each call does one page, to keep transactions short."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import msgspec
+from sqlalchemy import Connection, delete, false, func, insert, select
+
+from skyhop.store import managed_rows, rows
+from skyhop.store.records import Job
+from skyhop.store.tables import clusters, events, jobs, managed_jobs, requests, settings
+from skyhop.wire.requests import Event
+
+PAGE = 200
+EVENTS_KEPT = 200  # of one subject, however old, so that `why` always has a story
+
+
+def trimming_since(db: Connection, now: float) -> float:
+    """When a server that trims live clusters' history first opened this database."""
+    found = db.scalar(select(settings.c.value).where(settings.c.key == "trimming_since"))
+    if found is None:
+        db.execute(insert(settings).values(key="trimming_since", value=repr(now)))
+    return float(found or now)
+
+
+def forget_requests(db: Connection, created_before: float) -> int:
+    old = select(requests.c.id).where(requests.c.created_at < created_before, ~requests.c.open).limit(PAGE)
+    return db.execute(delete(requests).where(requests.c.id.in_(old))).rowcount
+
+
+def forget_managed_jobs(db: Connection, closed_before: float) -> int:
+    old = select(managed_jobs.c.id).where(managed_jobs.c.closed_at < closed_before).limit(PAGE)
+    if ids := db.scalars(old).all():
+        db.execute(delete(events).where(events.c.subject.in_([managed_rows.subject(each) for each in ids])))
+        db.execute(delete(managed_jobs).where(managed_jobs.c.id.in_(ids)))
+    return len(ids)
+
+
+def ended_clusters(db: Connection, before: float) -> Sequence[str]:
+    return db.scalars(select(clusters.c.id).where(clusters.c.ended_at < before)).all()
+
+
+def forget_clusters(db: Connection, ids: Collection[str]) -> None:
+    """With all that is theirs."""
+    for column in (jobs.c.cluster_id, requests.c.subject, events.c.subject, clusters.c.id):
+        db.execute(delete(column.table).where(column.in_(ids)))
+
+
+def live_clusters(db: Connection, made_before: float) -> Sequence[str]:
+    is_wanted = clusters.c.ended_at.is_(None) & (clusters.c.created_at < made_before)
+    return db.scalars(select(clusters.c.id).where(is_wanted)).all()
+
+
+def sealed_jobs(db: Connection, cluster_id: str, after: int | None) -> list[Job]:
+    """In the order of their ids, without the first and the last, from which the next ids follow."""
+    own = jobs.c.cluster_id == cluster_id
+    first, last = (db.scalar(select(end(jobs.c.id)).where(own)) or 0 for end in (func.min, func.max))
+    between = (jobs.c.id > (min(first, 0) if after is None else after)) & (jobs.c.id < last)
+    query = select(jobs.c.doc).where(own, between, jobs.c.open == false()).order_by(jobs.c.id)
+    return rows.decode_all(db, Job, query.limit(PAGE))
+
+
+def forget_jobs(db: Connection, cluster_id: str, ids: Collection[int]) -> None:
+    db.execute(delete(jobs).where(jobs.c.cluster_id == cluster_id, jobs.c.id.in_(ids)))
+
+
+def job_ids_upto(db: Connection, cluster_id: str, last: int) -> Sequence[int]:
+    return db.scalars(select(jobs.c.id).where(jobs.c.cluster_id == cluster_id, jobs.c.id <= last)).all()
+
+
+def long_stories(db: Connection) -> Sequence[str]:
+    """The subjects that have events to spare."""
+    subjects = select(events.c.subject).group_by(events.c.subject)
+    return db.scalars(subjects.having(func.count() > EVENTS_KEPT)).all()
+
+
+def forget_events(db: Connection, subject: str, before: float) -> int:
+    own = events.c.subject == subject
+    last = select(events.c.id).where(own).order_by(events.c.id.desc()).offset(EVENTS_KEPT).limit(1)
+    spare = select(events.c.id, events.c.doc).where(own, events.c.id <= last.scalar_subquery())
+    oldest = db.execute(spare.order_by(events.c.id).limit(PAGE)).all()
+    if ids := [id_ for id_, doc in oldest if msgspec.json.decode(doc, type=Event).at < before]:
+        db.execute(delete(events).where(events.c.id.in_(ids)))
+    return len(ids)
