@@ -79,7 +79,7 @@ def add_log_tails(record: ServiceRecord, logs: LogStore) -> None:
     for replica in record.replica_info:
         if replica.log and replica.status.startswith("FAILED"):
             log = logs.get(replica.log.cluster_id, replica.log.name)
-            start = max(log.tail_offset(_TAIL_LINES), log.size - _TAIL_BYTES)
+            start = log.tail_offset(_TAIL_LINES, within=_TAIL_BYTES)
             replica.log_tail = log.read(start).decode(errors="replace")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -66,11 +67,12 @@ class _Reader:
                     stack.enter_context(world.logs.following(attempt.cluster_id))
                     await self._ctx.clusters.read_logs_now(attempt.cluster_id, wait=not self._call.follow)
                 if is_first:
-                    yield b"".join(self._skip_to_tail(sources)) + frame(Frame.READY, 0)
+                    yield await self._skip_to_tail(sources) + frame(Frame.READY, 0)
                     is_first = False
                 while True:
                     for piece in self._new_output(sources):
                         yield piece
+                        await asyncio.sleep(0)  # sending to a reader that has left never waits
                     if outcome.status.is_terminal() or not self._call.follow:
                         yield frame(Frame.END, 0, msgspec.json.encode(outcome))
                         return
@@ -93,14 +95,14 @@ class _Reader:
                 sources.append(_Source(key, attempt, log, banner, attempt in (task.attempt, task.leaving)))
         return sources, describe.outcome(job, self._call.task)
 
-    def _skip_to_tail(self, sources: list[_Source]) -> Iterator[bytes]:
+    async def _skip_to_tail(self, sources: list[_Source]) -> bytes:
         """Tells the client where each log starts, so that it can resume there."""
-        left = self._call.tail
+        left, told = self._call.tail, b""
         for source in reversed(sources) if left else ():
-            start = source.log.tail_offset(left) if left > 0 else source.log.size
+            start, left = await source.log.tail(left) if left > 0 else (source.log.size, 0)
             self._offsets[source.key], self._current = start, source.key
-            yield frame(Frame.SOURCE, start, source.key.encode())
-            left = 0 if start else left - _count_lines(source.log)
+            told += frame(Frame.SOURCE, start, source.key.encode())
+        return told
 
     def _new_output(self, sources: list[_Source]) -> Iterator[bytes]:
         shared = sum(source.is_live for source in sources) > 1 and self._call.follow
@@ -120,12 +122,3 @@ class _Reader:
                     yield frame(Frame.NOTE, 0, source.banner.encode())
                 self._offsets[source.key] = offset = offset + len(data)
                 yield frame(Frame.DATA, offset, data)
-
-
-def _count_lines(log: Log) -> int:
-    count = offset = 0
-    data = b"\n"
-    while offset < log.size:
-        data = log.read(offset)
-        count, offset = count + data.count(b"\n"), offset + len(data)
-    return count + (not data.endswith(b"\n"))
