@@ -97,3 +97,14 @@ def test_a_match_across_two_blocks_is_found_once(filler, shift):
     (offset,) = search(data, b"needle")
     piece = log_text.piece_from(Log(data), offset)
     assert "needle" in (piece.text + piece.unfinished).split("\n")[0]
+
+
+escapes = st.sampled_from([b"", b"", b"\x1b[1;31m", b"\x1b[K", b"\x1b]0;a\x07", b"\x1b(B", b"\x1b[m" * 9])
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.tuples(st.sampled_from(b"aAm1]^-\\."), escapes), min_size=1, max_size=20), st.data())
+def test_escapes_anywhere_hide_nothing(letters, data):
+    start = data.draw(st.integers(0, len(letters) - 1))
+    text = bytes(letter for letter, _ in letters[start:])
+    assert search(b"".join(bytes([letter]) + escape for letter, escape in letters), text) == [0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Protocol
 
 from msgspec import Struct
@@ -11,6 +12,7 @@ from msgspec import Struct
 PIECE_BYTES = 48 << 10
 PIECE_LINES = 400
 _BLOCK_BYTES = 256 << 10
+_SAMPLE_BYTES = 1000
 # A match further into its line than this is shown from just before it.
 _LEAD_BYTES = 4 << 10
 # The same sequences as `dashboard/logs/colours.js` drops.
@@ -76,6 +78,8 @@ def search_block(log: Readable, start: int, text: bytes) -> tuple[list[int], int
 
 
 def _matches(block: bytes, offset: int, text: bytes) -> Iterator[int]:
+    if b"\x1b" in block and not _may_show(block, text):
+        return
     plain = block
     for pattern in (_COLOUR, _ESCAPE):
         plain = pattern.sub(b"", plain) if b"\x1b" in plain else plain
@@ -88,6 +92,31 @@ def _matches(block: bytes, offset: int, text: bytes) -> Iterator[int]:
             at += raw.rstrip(b"\r").rfind(b"\r") + 1
             yield offset + (at - _LEAD_BYTES // 8 if at > _LEAD_BYTES else 0)
         offset += len(raw) + 1
+
+
+def _may_show(block: bytes, text: bytes) -> bool:
+    """Removing a block's escapes takes several times as long as this, which looks past them in place."""
+    sample = block[:: len(block) // _SAMPLE_BYTES | 1].lower()
+    # Each candidate costs about as much as an escape, so it starts from the text's rarest byte.
+    first = min(range(max(1, len(text) - 3)), key=lambda at: sample.count(text[at]))
+    if sample.count(text[first]) > 4 * sample.count(b"\x1b") + 16:
+        return True
+    part = text[first : first + 12]
+    return _interrupted(part).search(block if part == part.upper() else block.lower()) is not None
+
+
+@lru_cache(64)
+def _interrupted(text: bytes) -> re.Pattern[bytes]:
+    """It finds `text` with escapes between its bytes. A long run of them counts as a find, to stay linear."""
+    pattern = re.escape(text[-1:])
+    for at in reversed(range(len(text) - 1)):
+        pattern = b"%s(?=[%s\x1b])(?>(?:%s){0,8})(?:\x1b|%s)" % (
+            re.escape(text[at : at + 1]),
+            re.escape(text[at + 1 : at + 2]),
+            _ESCAPE.pattern,
+            pattern,
+        )
+    return re.compile(pattern)
 
 
 def _piece(start: int, whole: bytes, size: int, unfinished: bytes = b"") -> Piece:
