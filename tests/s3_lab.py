@@ -1,8 +1,12 @@
 """The S3 server of lab/s3-lab, which is started if it is not running."""
 
+import http.client
+import http.server
 import os
 import secrets
 import subprocess
+import threading
+from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -60,3 +64,37 @@ def write(path, data):
 
 def remove(name):
     rclone("purge", "--checkers=32", f"s3:{name}", check=False)
+
+
+@contextmanager
+def failing_uploads():
+    """The lab's server behind a proxy that takes no body over 64 KiB. Gives its URL, and the paths refused."""
+    refused = []
+
+    class Proxy(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def relay(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if len(body) > 1 << 16:
+                refused.append(self.path)
+                status, headers, reply = 400, {}, b"<Error><Code>EntityTooLarge</Code></Error>"
+            else:
+                with closing(http.client.HTTPConnection(ENDPOINT.removeprefix("http://"))) as store:
+                    store.request(self.command, self.path, body, dict(self.headers))
+                    answer = store.getresponse()
+                    status, headers, reply = answer.status, dict(answer.headers), answer.read()
+            headers.pop("Transfer-Encoding", None)
+            self.send_response_only(status)
+            for key, value in ({"Content-Length": len(reply)} | headers).items():
+                self.send_header(key, value)
+            self.end_headers()
+            self.wfile.write(reply)
+
+        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as server:
+        server.handle_error = lambda *_: None
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", refused
+        server.shutdown()

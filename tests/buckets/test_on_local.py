@@ -100,7 +100,10 @@ def test_named_storage_is_filled_copied_and_deleted(sky, name):
     assert (record["name"], record["store"], record["status"]) == (name, ["S3"], "READY")
     assert "lab-secret" not in str(record) + sky.run("status", "-v", "-o", "json").out
     assert "in use by cluster named" in sky.run("storage", "delete", "-y", name, code=1).err
+    launch(sky, "by-url", None, {"~/one": f"s3://{name}/7.txt"})
     sky.run("down", "-y", "named", "named-2")
+    assert "in use by cluster by-url." in sky.run("storage", "delete", "-y", name, code=1).err
+    sky.run("down", "-y", "by-url")
     assert "is deleted" in sky.run("storage", "delete", "-y", name).out
     assert name not in s3_lab.buckets()
 
@@ -135,6 +138,7 @@ def test_what_the_server_can_tell_comes_before_any_node(sky, bucket, site):
         ({"source": "s3://no-such-bucket"}, {}, "s3://no-such-bucket does not exist"),
         ({"source": f"s3://{bucket}"}, wrong, "refused your credentials (SignatureDoesNotMatch"),
         (f"s3://{bucket}", nobody, "Set AWS_PROFILE"),
+        ({"name": "My_Data"}, {}, "lower-case letters"),
         (f"s3://{bucket}/typo", {}, "nothing to copy"),
         (f"{site[1]}/absent?signature=hunter2", {}, "HTTP 404"),
     ):
@@ -229,6 +233,26 @@ def test_writes_that_cannot_be_saved_fail_the_job_and_are_named(sky, bucket):
     )
     assert "did not reach their bucket" in sky.run("down", "-y", "lost").err
     assert "step 1.pt" in sky.run("logs", "lost", "--hook", code=None).out
+
+
+@pytest.mark.slow
+def test_an_upload_that_fails_for_ever_fails_its_job_and_lets_the_node_go(sky, bucket):
+    """Each try reads the whole file again, and the store's answer is not one of the known refusals."""
+    with s3_lab.failing_uploads() as (endpoint, tries):
+        result = launch(
+            sky,
+            "stuck",
+            "head -c 1000000 /dev/zero >~/out/big.pt; echo 1 >~/out/small.pt",
+            {"~/out": cached(bucket)},
+            "--config",
+            "data.flush_timeout_seconds=4",
+            env=s3_lab.login(endpoint),
+            code=100,
+        )
+        assert "1 file(s) did not reach" in result.out and "/out/big.pt" in result.out
+        assert "EntityTooLarge" in result.out and len(tries) > 1
+        assert "did not reach their bucket" in sky.run("down", "-y", "stuck").err
+    assert s3_lab.names(bucket) == ["small.pt"] and not mounters(sky)
 
 
 @pytest.mark.slow

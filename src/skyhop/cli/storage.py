@@ -14,6 +14,7 @@ from skyhop.cli.tables import ago, print_json, print_rows
 from skyhop.client import storage as sdk
 from skyhop.client.notices import paint, plain, say
 from skyhop.spec.errors import SkyhopError
+from skyhop.spec.problems import did_you_mean
 from skyhop.wire.storage import StorageRecord
 
 
@@ -54,7 +55,7 @@ def delete(names: Sequence[str], everything: bool, purge: bool, yes: bool, async
     known = skyhop.get(sdk.storage_ls())
     for name in names:
         if not any(fnmatchcase(record.name, name) for record in known):
-            say(f"Storage {name} not found.")
+            say(f"Storage {name} not found.{did_you_mean(name, [record.name for record in known])}")
     chosen = [record for record in known if any(fnmatchcase(record.name, name) for name in names or "*")]
     if not chosen:
         say("No storage to delete.")

@@ -99,21 +99,24 @@ class Claim:
         row.status = StorageStatus.INIT if self.filling else row.status
 
 
-def users(db: Connection) -> dict[str, list[str]]:
-    """For each storage, what has it or will need it."""
+def users(db: Connection, *, by_url: bool = True) -> dict[str, list[str]]:
+    """For each storage, what has it or will need it. A URL counts where the bucket would be deleted too."""
     having: list[tuple[str, Iterable[BucketUse]]] = [
         (cluster.owner.replace("/", " ") if cluster.owner else f"cluster {cluster.name}", cluster.buckets)
         for cluster in rows.find_clusters(db)
     ]
     having += [
-        (f"job {id_}", order.task.buckets) for id_, order in managed_rows.open_orders(db, '"storage":')
+        (f"job {id_}", order.task.buckets) for id_, order in managed_rows.open_orders(db, '"buckets":')
     ]
     having += [(f"pool {pool.name}", pool.order.task.buckets) for pool in managed_rows.all_pools(db)]
     having += [(f"service {name}", order.task.buckets) for name, order in service_rows.orders(db)]
+    # Not by endpoint: one server may have several addresses, and a wrong guess would lose data.
+    ours = {row.bucket.url: row.name for row in storage.find(db) if row.is_ours and by_url}
     found: dict[str, dict[str, None]] = defaultdict(dict)
     for who, uses in having:
         for use in uses:
-            found[use.storage or ""][who] = None
+            if name := use.storage or ours.get(use.bucket.url.removesuffix(f"/{use.bucket.path}")):
+                found[name][who] = None
     return {name: list(who) for name, who in found.items()}
 
 

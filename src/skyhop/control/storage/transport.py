@@ -26,6 +26,7 @@ NETWORK_ERRORS = (aiohttp.ClientError, TimeoutError, OSError)
 _PAUSES_S = (0.1, 0.5, 2, 5)
 _MAX_REPLY_BYTES = 32 << 20
 _TOKEN_LIFE_S = 1800
+_BAD_NAME = ("InvalidBucketName", "InvalidResourceName")
 _REFUSED = re.compile(r"Token|Signature|AccessKey|Authentication|Authorization|InvalidSecurity")
 
 
@@ -195,7 +196,8 @@ class Transport:
             return AccessDenied(f"{url} refused {who} ({said}).")
         if status >= 500 or status in (408, 429) or code == "RequestTimeout":
             return Unreachable(f"{url} is failing ({said}). Try again later.")
-        return InvalidRequest(f"{url} answered {said}.")
+        advice = " Use 3 to 63 lower-case letters, digits and dashes." * (code in _BAD_NAME)
+        return InvalidRequest(f"{url} answered {said}.{advice}")
 
 
 def _field(body: bytes, name: str) -> str:

@@ -90,7 +90,7 @@ async def delete_storage(request: Request) -> Response:
 
     def check(db: Connection, row: NamedStorage) -> bool:
         who(request).must_own(f"Storage {row.name}", row.user)
-        if users := named.users(db).get(row.name):
+        if users := named.users(db, by_url=not call.purge).get(row.name):
             raise InvalidTaskError(
                 f"The storage {row.name} is in use by {', '.join(users[:5])}. End that first."
             )
