@@ -22,12 +22,14 @@ def up(infra: str | None = None, file: str | os.PathLike[str] | None = None) -> 
     from skyhop.spec import ssh_pools
 
     path = os.path.abspath(os.path.expanduser(file)) if file else ssh_pools.default_path(Home().path)
-    pools, warnings = ssh_pools.load_pools(path)
-    for warning in warnings:
-        warn(warning)
-    ssh_pools.select(pools, _pool(infra), path)
+    transport = Transport()
+    if transport.remote is None:  # a team's server reads its own file
+        pools, warnings = ssh_pools.load_pools(path)
+        for warning in warnings:
+            warn(warning)
+        ssh_pools.select(pools, _pool(infra), path)
     call = PoolsUpCall(caller(), path, os.getcwd(), _pool(infra))
-    return answered(lambda: Transport().call("POST", url("hosts", "up"), call, reply=list[HostResult]))
+    return answered(lambda: transport.call("POST", url("hosts", "up"), call, reply=list[HostResult]))
 
 
 def down(infra: str | None = None, force: bool = False) -> RequestId[list[HostResult]]:

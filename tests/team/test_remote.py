@@ -166,3 +166,10 @@ def test_a_service_runs_from_uploaded_files_and_is_its_owners(server, alice):
         assert "another user" in bob.run("logs", service["replica_info"][0]["name"], code=None).err
     finally:
         alice.run("serve", "down", "-y", "web")
+
+
+def test_back_ends_are_set_up_on_the_servers_machine(server):
+    admin = client(server, "admin")
+    theirs = server.owner.env["HOME"]
+    assert f"{theirs}/.sky/ssh_node_pools.yaml: There is no such file" in admin.run("ssh", "up", code=1).err
+    assert "its admin makes these fixes there" in admin.run("check", "ssh", code=1).err

@@ -10,7 +10,8 @@ import click
 import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import paint_status, print_json
-from skyhop.client.notices import plain
+from skyhop.client import remote
+from skyhop.client.notices import plain, say
 from skyhop.spec.infra import display_name
 
 
@@ -35,4 +36,7 @@ def check(infra: Sequence[str], verbose: bool, output: str) -> None:
             click.echo(plain(f"  {'Problem' if finding.blocking else 'Note'}: {region}{finding.problem}"))
             if finding.fix:
                 click.echo(plain(f"    Fix: {finding.fix}"))
+    fixes = [finding.fix for result in results for finding in result.findings]
+    if output == "table" and any(fixes) and (server := remote.find()):
+        say(f"The server at {server.url} holds the credentials, so its admin makes these fixes there.")
     sys.exit(0 if any(result.status == "enabled" for result in results) else 1)

@@ -17,6 +17,7 @@ from skyhop.spec.text_files import read_text
 
 MAX_HOSTS = 1000
 _NAME = "ssh_node_pools.yaml"
+_EXAMPLE = "  my-pool:\n    user: alice\n    hosts: [10.0.0.11, 10.0.0.12]"
 _USER = r"[\w.][\w.@\\$-]*"
 # Without brackets, only a lone colon comes before a port: more make an IPv6 address.
 _HOST = re.compile(
@@ -117,6 +118,8 @@ def default_path(skyhop_home: str | os.PathLike[str]) -> str:
 def load_pools(path: str) -> tuple[dict[str, tuple[HostSpec, ...]], list[str]]:
     """Each pool's hosts, and the warnings. A value that a host lacks is its pool's."""
     report = Report(InvalidSkyPilotConfigError)
+    if not os.path.exists(path):
+        report.root(path).stop(f"There is no such file. List your machines in it, as in:\n{_EXAMPLE}")
     data, at = load_document(read_text(path, report), path, report)
     if not data:
         at.stop("The file has no pools. Write a pool's name, and under it `hosts`.")

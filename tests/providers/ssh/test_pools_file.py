@@ -72,7 +72,7 @@ def test_a_mistake_is_named_and_no_password_is(load, text, message):
 
 
 def test_the_commands_say_what_is_missing(sky):
-    assert "ssh_node_pools.yaml: Cannot read the file" in sky.run("ssh", "up", code=1).err
+    assert "ssh_node_pools.yaml: There is no such file. List" in sky.run("ssh", "up", code=1).err
     (sky.cwd / "pools.yaml").write_text("lab: {hosts: [127.0.0.1]}")
     assert "Did you mean 'lab'" in sky.run("ssh", "up", "-f", "pools.yaml", "--infra", "ssh/labs", code=1).err
     assert "No SSH pool named lab is up" in sky.run("ssh", "down", "--infra", "lab", code=1).err

@@ -36,8 +36,14 @@ async def _check(providers: Providers, name: str, given: Access) -> CheckResult:
         return CheckResult(name, "disabled", findings=(Finding(str(error), ""),))
     allowed = [each.lower() for each in given.config.get("allowed_clouds", [name])]
     if name not in allowed and not provider.explicit_only:
-        finding = Finding(
-            "It is not in allowed_clouds.", "Add it there: `skyhop config show` names the file."
-        )
-        return CheckResult(name, "disabled", findings=(finding,))
+        return CheckResult(name, "disabled", findings=(_not_allowed(given),))
     return await provider.check(given)
+
+
+def _not_allowed(given: Access) -> Finding:
+    if given.confined or given.workspace in given.config.get("workspaces", ()):
+        return Finding(
+            f"It is not among the back ends of workspace {given.workspace}.",
+            "`skyhop workspace info` lists those of each. The server's config sets them, in allowed_clouds.",
+        )
+    return Finding("It is not in allowed_clouds.", "Add it there: `skyhop config show` names the file.")
