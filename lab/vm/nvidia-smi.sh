@@ -4,5 +4,5 @@
 case $* in
     '-e 0') echo Disabled >/etc/ecc.pending ;;
     '--query-gpu=ecc.mode.current --format=csv,noheader') cat /etc/ecc ;;
-    *) exit 2 ;;
+    *) echo 'This is the lab, which has no GPU.' >&2 && exit 2 ;;
 esac

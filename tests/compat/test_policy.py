@@ -148,6 +148,7 @@ def test_the_order_of_layers_and_the_servers_contexts_survive(write, tmp_path):
             "rules.Policy rejected the request: RuntimeError: No GPUs",
         ),
         ("raise ValueError(task.to_yaml_config())", "'TOKEN': \"<redacted>\""),
+        ("task.update_env({})", "no attribute 'update_env' (rules.py, line 7)"),
         ("sys.exit(0)", "exited with code 0"),
         ("os.kill(os.getpid(), 9)", "was ended by signal 9"),
         ("return None", "did not return MutatedUserRequest"),

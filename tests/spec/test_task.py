@@ -33,6 +33,11 @@ def test_every_error_is_reported_in_file_order_with_its_place():
         ("envs: {1A: a}", "does not start with a digit"),
         ("envs: [A=b]", "without dashes"),
         ("envs: {SKYPILOT_DOCKER_USERNAME: a}", "all three"),
+        (
+            "secrets: {SKYPILOT_DOCKER_USERNAME: a, SKYPILOT_DOCKER_SERVER: b, SKYPILOT_DOCKER_PASSWORD: }",
+            "pass --secret SKYPILOT_DOCKER_PASSWORD",
+        ),
+        ("resources: {infra: my-pool}", "as in ssh/POOL"),
         ("secrets: [A]", "secrets:NAME"),
         ("secrets: {'secrets:A': b}", "Remove the prefix"),
         ("workdir: {url: '--upload-pack=x'}", "dash"),

@@ -57,6 +57,8 @@ def list_gpus(
             _print_totals(owned)
         elif not found.accelerators:
             click.echo(f"No node has {accelerator or 'accelerators'} on {', '.join(answered)}.")
+            if accelerator:
+                say("`skyhop gpus list` shows what there is.")
         _print_nodes(found, everything=everything)
         if rented := [each for each in found.accelerators if each.instance_type]:
             click.echo("\n" * bool(owned), nl=False)

@@ -38,6 +38,7 @@ def parse_cloud(text: str) -> str | None:
         return name
     known = sorted({*CLOUDS, *_ALIASES, *plugin_clouds()})
     advice = did_you_mean(name, known) or f" The back ends are {', '.join(known)}."
+    advice += " A pool, context or region goes after its back end, as in ssh/POOL."
     raise InvalidTaskError(f"{text!r} is not a known back end.{advice}")
 
 

@@ -113,9 +113,11 @@ def _check_docker_login(variables: Variables, at: Place) -> None:
     for field, values in (("envs", variables.envs), ("secrets", variables.secrets)):
         missing = [name for name in _DOCKER_LOGIN if name not in values]
         if 0 < len(missing) < len(_DOCKER_LOGIN):
+            advice = f"Add {' and '.join(missing)} here."
+            if field == "secrets" and all(name in variables.managed_secrets for name in missing):
+                advice = " ".join(f"{name} has no value: pass --secret {name}." for name in missing)
             (at / field).error(
-                f"A registry login needs all three variables together, in envs or in secrets. "
-                f"Add {' and '.join(missing)} here."
+                f"A registry login needs all three variables together, in envs or in secrets. {advice}"
             )
 
 

@@ -6,6 +6,7 @@ import importlib
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from skyhop.control.policy.answer import TIME_LIMIT_S, Answer
 from skyhop.control.policy.settle import Path, leaves
 from skyhop.spec.objects import Task
 from skyhop.spec.policy import AdminPolicy, Config, MutatedUserRequest, UserRequest
+
+_MISTAKES = (AttributeError, LookupError, NameError, TypeError)
 
 
 class _Watched(Config):
@@ -70,7 +73,20 @@ def _answer(name: str, line: bytes) -> Answer:
             return Answer(refusal="did not return MutatedUserRequest(task, skypilot_config).")
         return Answer(mutated.encode(), assigned=getattr(mutated.skypilot_config, "assigned", []))
     except Exception as error:
-        return Answer(refusal=f"rejected the request: {type(error).__name__}: {_text(error)}")
+        return Answer(
+            refusal=f"rejected the request: {type(error).__name__}: {_text(error)}{_line(error, name)}"
+        )
+
+
+def _line(error: Exception, name: str) -> str:
+    """Where in the policy, for what looks like its own mistake and not like its verdict."""
+    package = name.partition(".")[0]
+    lines = [
+        f" ({os.path.basename(frame.f_code.co_filename)}, line {number})"
+        for frame, number in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] == package
+    ]
+    return lines[-1] if lines and isinstance(error, _MISTAKES) else ""
 
 
 def _text(error: Exception) -> str:
