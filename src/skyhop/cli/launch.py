@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import skyhop
-from skyhop.cli import flags
+from skyhop.cli import flags, slips
 from skyhop.cli.logs import show_job
 from skyhop.cli.task_flags import read_task, task_flags
 from skyhop.client.launching import LaunchResult, generate_cluster_name, refuse_changes
@@ -29,7 +29,7 @@ _FIXED_AT_LAUNCH = (
 detach_run = click.option("-d", "--detach-run", is_flag=True, help="Return once the nodes hold the job.")
 
 
-@click.command()
+@click.command(cls=slips.TakesCommand)
 @click.argument("entrypoint", nargs=-1, type=click.Path(readable=False))
 @click.option("-c", "--cluster", shell_complete=flags.complete_cluster, help="The cluster to make or reuse.")
 @task_flags
@@ -51,6 +51,8 @@ def launch(entrypoint: Sequence[str], cluster: str | None, **given: Any) -> None
 
     ENTRYPOINT is a task file, or a command. Ctrl-C detaches, and the launch and the job go on.
     """
+    if not cluster:
+        slips.warn_of_cluster_as_command(entrypoint)
     task, name = read_task(entrypoint, given), cluster or generate_cluster_name()
     autostop = {key: given[key] for key in ("idle_minutes_to_autostop", "down")}
     refuse_changes(given["clone_disk_from"], given["resize"])
@@ -70,7 +72,7 @@ def launch(entrypoint: Sequence[str], cluster: str | None, **given: Any) -> None
             write_timeline(skyhop.get(skyhop.why(name)), given["timeline"])
 
 
-@click.command("exec")
+@click.command("exec", cls=slips.TakesCommand)
 @click.argument("words", nargs=-1, metavar="CLUSTER ENTRYPOINT...", shell_complete=flags.complete_cluster)
 @click.option(
     "-c", "--cluster", shell_complete=flags.complete_cluster, help="The cluster, if not given first."
@@ -86,6 +88,8 @@ def exec_(words: Sequence[str], cluster: str | None, **given: Any) -> None:
     name, *entrypoint = [cluster, *words] if cluster else words or [""]
     if not entrypoint:
         raise click.UsageError("Give a cluster, and a task file or a command: skyhop exec dev -- nvidia-smi")
+    if slips.is_yaml_file(name) and not cluster:
+        raise click.UsageError(f"The cluster comes first: skyhop exec {entrypoint[0]} {name}")
     for flag in _FIXED_AT_LAUNCH:
         if given[flag]:
             warn(f"--{flag.replace('_', '-')} is ignored: `exec` uses the cluster as it is.")

@@ -73,6 +73,5 @@ def cancel(
         elif cancelled := skyhop.stream_and_get(request):
             click.echo(f"Cancelled job {', '.join(map(str, cancelled))} on {name}.")
         else:
-            click.echo(
-                f"Nothing to cancel on {name}: {'that has ended' if job_ids else 'no job is running'}."
-            )
+            why = f"job {', '.join(map(str, job_ids))} has already ended" if job_ids else "no job is running"
+            click.echo(f"Nothing to cancel on {name}: {why}.")

@@ -28,7 +28,8 @@ def why(cluster: str, timeline: str | None, output: str) -> None:
         print_json([story])
     else:
         print_events(story.events)
-        click.echo(f"\n{story.name} is {paint_status(story.status)}. {plain(story.reason)}".rstrip())
+        gap = "\n" * any(event.kind != "span" for event in story.events)
+        click.echo(f"{gap}{story.name} is {paint_status(story.status)}. {plain(story.reason)}".rstrip())
     if timeline:
         write_timeline(story, timeline)
 

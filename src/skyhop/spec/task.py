@@ -167,7 +167,8 @@ def _read_dag(
     if len(documents) > 1 or (header and header.get("execution") == "parallel"):
         if flags.resources or flags.num_nodes:
             report.root().warn(
-                "Resource flags are ignored for a pipeline or job group. Edit the file instead."
+                "Resource flags are ignored for a pipeline or job group. "
+                "Write them in each task instead, as in `resources: {infra: local}`."
             )
         flags = structs.replace(flags, name=None, num_nodes=None, resources={})
     tasks = tuple(

@@ -16,8 +16,15 @@ from skyhop.client.notices import say
 _PATIENCE_S = 60
 
 
+class _JobId(click.IntRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if str(value)[:1].isalpha():
+            self.fail(f"{value!r} is not a job's id. To cancel by name: -n {value}", param, ctx)
+        return super().convert(value, param, ctx)
+
+
 @click.command()
-@click.argument("job_ids", nargs=-1, type=click.IntRange(min=0, max=2**31 - 1))
+@click.argument("job_ids", nargs=-1, type=_JobId(min=0, max=2**31 - 1))
 @click.option("-n", "--name", help="The unfinished jobs of this name, which may hold * and ?.")
 @click.option("-p", "--pool", help="All of this pool's.")
 @click.option("-a", "--all", "mine", is_flag=True, help="All of yours.")
@@ -45,7 +52,9 @@ def cancel(job_ids: Sequence[int], name: str | None, pool: str | None, mine: boo
     graceful = {key: given[key] for key in ("graceful", "graceful_timeout")}
     ids = skyhop.get(skyhop.jobs.cancel(name, job_ids, mine, everyones, pool, **graceful, task=task))
     if not ids:
-        click.echo("Nothing to cancel: no such job is unfinished.")
+        click.echo(
+            f"Nothing to cancel: {'it has already ended' if job_ids else 'no such job waits or runs'}."
+        )
         return
     listed = ", ".join(map(str, ids)) if len(ids) <= 20 else f"{ids[0]} to {ids[-1]}, {len(ids)} in all"
     grace_s = grace_seconds(given["graceful"], given["graceful_timeout"])

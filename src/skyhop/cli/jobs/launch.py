@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import skyhop
-from skyhop.cli import flags
+from skyhop.cli import flags, slips
 from skyhop.cli.jobs.logs import show_job
 from skyhop.cli.jobs.queue import Duration
 from skyhop.cli.task_flags import read_task, task_flags
@@ -17,7 +17,7 @@ from skyhop.client.notices import say
 from skyhop.wire.jobs import JobLogsCall
 
 
-@click.command()
+@click.command(cls=slips.TakesCommand)
 @click.argument("entrypoint", nargs=-1, required=True, type=click.Path(readable=False))
 @task_flags
 @click.option("-c", "--cluster", hidden=True)

@@ -21,7 +21,8 @@ def live_pool(db: Connection, name: str) -> Pool:
     pool = managed_rows.pool(db, name)
     if pool is None or pool.is_going:
         raise ClusterDoesNotExist(
-            f"There is no pool named {name}. Make it: skyhop jobs pool apply -p {name} FILE"
+            f"There is no pool named {name}. `skyhop jobs pool status` lists the pools. "
+            f"To make it: skyhop jobs pool apply -p {name} FILE"
         )
     return pool
 
