@@ -9,6 +9,7 @@ from itertools import combinations, count
 from pathlib import Path
 
 from skyhop.control import sweep
+from skyhop.control.clusters.progress import CUT_SHORT
 from skyhop.spec.types import Autostop
 from skyhop.store import managed_rows, rows
 from tests.simulation.clock import VirtualLoop
@@ -68,6 +69,7 @@ class Storm:
         self.cluster_jobs = {}  # by request id: the task
         self.managed = {}  # by job id: its tasks, whether it was cancelled, and its kind
         self.has_pool = False
+        self.lost_nodes = set()
 
     async def run(self):
         kinds = self.rng.choices(
@@ -163,7 +165,9 @@ class Storm:
                 await asyncio.sleep(rng.choice([2, 50]))
                 cloud.down.clear()
             elif nodes := cloud.all_nodes():
-                rng.choice([cloud.terminate, cloud.terminate, cloud.vanish, cloud.silence])(rng.choice(nodes))
+                fault = rng.choice([cloud.terminate, cloud.terminate, cloud.vanish, cloud.silence])
+                fault(node := rng.choice(nodes))
+                self.lost_nodes.add(node.uid)
 
     async def wind_up(self):
         users, read = self.users, self.system.read
@@ -218,11 +222,19 @@ class Storm:
         lines = self.system.log(request.subject, job.id)
         assert len(lines) == len(set(lines)), f"a log repeats: {lines}"
         if job.status == "SUCCEEDED":
-            self.check_success(data, self.runs(data), lines)
+            self.check_success(data, self.runs(data), request.subject, job.id)
 
-    def check_success(self, data, runs, lines):
+    def check_success(self, data, runs, cluster_id, job_id):
         ran = [run for run in runs if run.stage == "run"]
         assert [run.code for run in ran] == [0] * data.get("num_nodes", 1), f"a success that was not: {runs}"
+        lines, job = (
+            self.system.log(cluster_id, job_id),
+            self.system.read(lambda db: rows.job(db, cluster_id, job_id)),
+        )
+        # A node that dies between its job's end and the next copy takes the rest with it. The job must say so.
+        if CUT_SHORT in job.reason:
+            assert self.lost_nodes & set(job.holders.values()), f"a log was cut short for no reason: {job}"
+            return
         for run in runs:
             assert f"{run.token} {run.stage} {run.rank} ends" in lines, f"a log has a gap: {lines}"
 
@@ -241,7 +253,7 @@ class Storm:
             if state.status == "SUCCEEDED":
                 last = state.history[-1]
                 its_runs = [run for run in runs if run.group == runs[-1].group]
-                self.check_success(data, its_runs, self.system.log(last.cluster_id, last.job_id))
+                self.check_success(data, its_runs, last.cluster_id, last.job_id)
             expected = (
                 "FAILED_SETUP"
                 if data.get("setup", "0").endswith("1")

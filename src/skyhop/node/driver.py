@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
@@ -72,6 +73,8 @@ class Driver:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._held_at = 0.0
+        self._cancels: dict[str, int] = {}
+        self._cancelling: asyncio.Task[None] | None = None
 
     @classmethod
     @asynccontextmanager
@@ -107,8 +110,17 @@ class Driver:
         await self._run("start the job", b": >jobs/%s/go\n" % key.encode(), _WAKE)
 
     async def cancel(self, key: str, grace_s: int) -> None:
-        """Also bars a job that has yet to arrive."""
-        await self._order(f"{key}.cancel", str(grace_s))
+        """Also bars a job that has yet to arrive. Calls that are made together go as one request."""
+        self._cancels[key] = grace_s
+        self._cancelling = self._cancelling or asyncio.create_task(self._send_cancels())
+        await self._cancelling
+
+    async def _send_cancels(self) -> None:
+        # Newest first, so that no job's end makes room for one that is about to be cancelled.
+        batch = sorted(self._cancels.items(), reverse=True)
+        self._cancels, self._cancelling = {}, None
+        orders = (write_file(f"orders/{key}.cancel".encode(), f"{grace_s}\n") for key, grace_s in batch)
+        await self._run("pass an order", *orders, _WAKE)
 
     async def withdraw(self, key: str) -> None:
         """Take the job back if it is still queued. The journal tells whether it was."""

@@ -6,6 +6,7 @@ A job can write to the file, so a line that makes no sense is skipped.
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -37,6 +38,11 @@ def job_key(job_id: int) -> str:
     return f"{job_id:09d}"
 
 
+def job_id_of(key: str) -> int | None:
+    """None for a hook's key."""
+    return int(key) if key.isdecimal() else None
+
+
 def hook_key(serial: int, event: str, index: int) -> str:
     return f"hook{serial}.{event}.{index:02d}"
 
@@ -47,7 +53,10 @@ def hook_event(key: str) -> str | None:
 
 
 class Journal:
-    def __init__(self) -> None:
+    def __init__(self, is_past: Callable[[int], bool] = lambda job_id: False) -> None:
+        """The lines of jobs for which `is_past` holds are skipped: a node may have run very many."""
+        self._is_past = is_past
+        self._named: set[str] = set()
         self.parts: dict[str, Part] = {}
         self.hooks: set[str] = set()
         self.retiring: str | None = None  # stop, down, autostop, autodown or preemption
@@ -63,14 +72,22 @@ class Journal:
         for line in lines:
             self.apply(line)
 
+    def take_named(self) -> set[str]:
+        """The keys that have had a line since the last call."""
+        named, self._named = self._named, set()
+        return named
+
     def apply(self, line: bytes) -> None:
         if not (found := _LINE.fullmatch(line)):
+            return
+        if found[1].isdigit() and self._is_past(int(found[1])):
             return
         key, at, event, word, digits = (group.decode() for group in found.groups())
         if key == "node":
             self._apply_to_node(event, word)
             return
         self.parts[key] = _advance(self.parts.get(key, Part()), float(at), event, word, int(digits or 0))
+        self._named.add(key)
         if hook_event(key):
             self.hooks.add(key)
 

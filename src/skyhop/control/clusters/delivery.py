@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
-
 from msgspec.structs import replace
 
 from skyhop.control.clusters import teardown
 from skyhop.control.clusters.actions import Submit, Sync, Withdraw
 from skyhop.control.clusters.assignment import milli_devices
+from skyhop.control.clusters.load import Load
 from skyhop.control.clusters.step import Obstacle, Step
-from skyhop.node.boot import job_slots
 from skyhop.node.sync import Unwritable
 from skyhop.placement.fit import fit
-from skyhop.placement.plan import ClusterPlan
 from skyhop.spec.errors import CommandError, ResourcesMismatchError, SkyhopError, Unreachable
 from skyhop.store.records import Job
 from skyhop.wire.requests import Event, Failure
@@ -122,9 +118,9 @@ def _assign(step: Step, job: Job) -> bool:
     count = asked.accelerator.count if asked.accelerator else 0
     job.milli_devices = milli_devices(asked)
     job.resources = f"{job.num_nodes}x[{f'{plan.choice.accelerator}:{count:g}' if count else 'CPU'}]"
-    load = _Load(plan, step.open_jobs)
+    load = step.seen.unread.plus(step.open_jobs)
     able = [rank for rank in step.ranks if rank not in job.passed_over]
-    job.ranks = tuple(sorted(sorted(able, key=lambda rank: load.order(rank, job))[: job.num_nodes]))
+    job.ranks = tuple(sorted(sorted(able, key=lambda rank: load.order(plan, rank, job))[: job.num_nodes]))
     job.holders = {rank: cluster.node_uids[rank] for rank in (step.ranks if job.has_setup else job.ranks)}
     if job.uses_peer_ssh and job.num_nodes > 1 and cluster.peer_problem:
         step.tell("warning", cluster.peer_problem, job.request_id)
@@ -149,37 +145,14 @@ def _rebalance(step: Step) -> None:
     plan = step.cluster.plan
     if plan is None or plan.num_nodes == 1:
         return
-    ahead = _Load(plan, ())
+    ahead = Load()
     for job in step.open_jobs:
         if job.status == JobStatus.PENDING and job.verdict is None and len(job.holders) == 1:
             [(rank, uid)] = job.holders.items()
-            if not ahead.has_room(rank, job):
-                load = _Load(plan, step.open_jobs)
-                if any(load.has_room(other, job) for other in step.ranks if other not in job.passed_over):
+            if not ahead.has_room(plan, rank, job):
+                load = step.seen.unread.plus(step.open_jobs)
+                others = (other for other in step.ranks if other not in job.passed_over)
+                if any(load.has_room(plan, other, job) for other in others):
                     step.want(Withdraw(rank, uid, job.id))
                 return
         ahead.add(job)
-
-
-class _Load:
-    """What each node has been given, running or not."""
-
-    def __init__(self, plan: ClusterPlan, jobs: Sequence[Job]) -> None:
-        self._choice = plan.choice
-        self._milli: Counter[int] = Counter()
-        self._jobs: Counter[int] = Counter()
-        for job in jobs:
-            self.add(job)
-
-    def add(self, job: Job) -> None:
-        for rank in job.ranks:
-            self._milli[rank] += job.milli_devices
-            self._jobs[rank] += 1
-
-    def has_room(self, rank: int, job: Job) -> bool:
-        devices_fit = self._milli[rank] + job.milli_devices <= self._choice.accelerator_count * 1000
-        return devices_fit and self._jobs[rank] < job_slots(self._choice.cpus)
-
-    def order(self, rank: int, job: Job) -> tuple[int, int, int]:
-        """The lowest rank with room, so that small jobs run on the head; else the least loaded."""
-        return (0, 0, rank) if self.has_room(rank, job) else (self._milli[rank], self._jobs[rank], rank)

@@ -30,7 +30,7 @@ from skyhop.spec.errors import (
 )
 from skyhop.spec.ports import expand_ports
 from skyhop.spec.types import Autostop
-from skyhop.store import rows
+from skyhop.store import queues, rows
 from skyhop.store.records import DEFAULT_GRACE_S, Cluster, Job, Payload, Request, Wanted
 from skyhop.wire.requests import Event, Failure
 from skyhop.wire.statuses import ClusterStatus, JobStatus, RequestStatus
@@ -203,8 +203,13 @@ class Intake:
             raise JobNotFoundError(
                 f"Cluster {name} has no job {unknown[0]}. `skyhop queue {name}` lists them."
             )
-        jobs = [job for job in rows.open_jobs(self.db, cluster.id) if job.id > 0]
-        chosen = [job for job in jobs if job.id in job_ids or everyones or (mine and job.user == self.user)]
+        named = set(job_ids)
+        if len(named) == 1 and not (mine or everyones):
+            found = queues.some_open_jobs(self.db, cluster.id, named)
+        else:
+            found = rows.open_jobs(self.db, cluster.id)
+        jobs = [job for job in found if job.id > 0]
+        chosen = [job for job in jobs if job.id in named or everyones or (mine and job.user == self.user)]
         if not (job_ids or mine or everyones):
             chosen = [job for job in jobs if job.status in (JobStatus.RUNNING, JobStatus.SETTING_UP)][-1:]
         for job in chosen:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 
 from skyhop.control.clusters.assignment import Target, hook_target
 from skyhop.control.clusters.step import View
 from skyhop.node.driver import READ_BYTES, Cursor, Driver, Query
-from skyhop.node.journal import Journal, Part, Stage, hook_event
+from skyhop.node.journal import Journal, Part, Stage, hook_event, job_id_of
 from skyhop.node.report import read_report
 from skyhop.spec.errors import Unreachable
 from skyhop.store.logs import Log, LogStore
@@ -38,6 +38,7 @@ class Link:
         logs: LogStore,
         wake: Callable[[], None],
         clock: Callable[[], float],
+        is_sealed: Callable[[int], bool],
     ) -> None:
         self.uid = uid
         self._owner = owner
@@ -45,13 +46,15 @@ class Link:
         self._store = logs
         self._wake = wake
         self._clock = clock
-        self._journal = Journal()
+        self._is_sealed = is_sealed
+        self._journal = Journal(is_sealed)
         self._news = Signal()
         self._next_look = asyncio.Event()
         self._driver: Driver | None = None
         self._final = False
         self._busy = False
         self._targets: Mapping[str, Target] = {}
+        self._parked: Callable[[int], Target | None] = lambda job_id: None
         self._logs: dict[str, Log] = {}
         self._copied: set[str] = set()
         self._untold: set[str] = set()
@@ -64,11 +67,20 @@ class Link:
             raise Unreachable("The connection to the node broke.")
         return self._driver
 
-    def aim(self, targets: Mapping[str, Target], *, busy: bool) -> None:
-        """Set the jobs to copy, and whether the node is kept from idling."""
-        if busy != self._busy or any(
-            key in self._journal.parts for key in targets.keys() - self._targets.keys()
-        ):
+    def aim(
+        self, targets: Mapping[str, Target], parked: Callable[[int], Target | None], *, busy: bool
+    ) -> None:
+        """Set the jobs to copy, and whether the node is kept from idling.
+
+        `parked` knows the rest of a long queue. One of those is copied too, once the journal names it.
+        """
+        parts, self._parked = self._journal.parts, parked
+        dropped = [key for key in self._targets if key not in targets and key in parts]
+        targets = {**targets, **self._among_parked(dropped)}
+        for key in dropped:
+            if self._is_sealed(int(key)):
+                del parts[key]
+        if busy != self._busy or any(key in parts for key in targets.keys() - self._targets.keys()):
             self._news.set()
         self._targets, self._busy = targets, busy
         self._copied &= targets.keys() | self._journal.hooks
@@ -156,6 +168,7 @@ class Link:
                 await self._complete(key, target, part)
         if answer.journal:
             self._journal.feed(answer.journal)
+            self._adopt_named()
             self._changed_at = self._changed_at and self._clock()
         if self._driver and (answer.journal or self._untold):
             self._wake()
@@ -188,6 +201,14 @@ class Link:
         del self._logs[key]
         self._copied.add(key)
         self._untold.add(key)
+
+    def _adopt_named(self) -> None:
+        if started := self._among_parked(sorted(self._journal.take_named().difference(self._targets))):
+            self._targets = {**self._targets, **started}
+
+    def _among_parked(self, keys: Iterable[str]) -> dict[str, Target]:
+        found = ((key, self._parked(job_id)) for key in keys if (job_id := job_id_of(key)) is not None)
+        return {key: target for key, target in found if target}
 
     def _uncopied(self) -> dict[str, tuple[Target, Part]]:
         parts = self._journal.parts

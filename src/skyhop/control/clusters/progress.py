@@ -16,6 +16,7 @@ from skyhop.store.records import Cause, Job
 from skyhop.wire.requests import Failure
 from skyhop.wire.statuses import JobStatus
 
+CUT_SHORT = "Its node was lost before the server could copy the last of its output."
 _NOTHING_YET = Part()
 _MIN_NOTE_INTERVAL_S = 600
 _BUCKET_FAULTS = {
@@ -42,7 +43,6 @@ def follow(step: Step) -> None:
 
 
 def _only_waits(job: Job, running: Mapping[tuple[int, str], Mapping[int, Part]]) -> bool:
-    """Most of a long queue, which every pass goes through."""
     if job.status != JobStatus.PENDING or job.verdict is not None:
         return False
     return all(holder in running and job.id not in running[holder] for holder in job.holders.items())
@@ -84,6 +84,10 @@ def _follow(step: Step, job: Job) -> None:
         if job.cause == "cancelled" and any(part.bucket_fault == "unsaved" for part in parts.values()):
             job.reason += f" {_BUCKET_FAULTS['unsaved']}."
             step.tell("warning", f"Job {job.id}: {job.reason}")
+        if any(
+            part.ending == "exit" and job.id not in step.view(rank).copied for rank, part in parts.items()
+        ):
+            job.reason = f"{job.reason} {CUT_SHORT}".strip()
         ends = [part.ended_at for part in parts.values() if part.ended_at]
         job.ended_at = job.ended_at or (max(*ends, job.started_at or job.submitted_at) if ends else None)
         _seal(step, job)

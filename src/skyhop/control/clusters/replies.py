@@ -25,7 +25,7 @@ def finish(step: Step) -> None:
 
 def _launch(step: Step, request: Request) -> None:
     cluster = step.cluster
-    job = next((job for job in step.jobs if job.id in request.job_ids), None)
+    job = next(iter(step.jobs_of(request)), None)
     request.failure = request.failure or (job.failure if job else None)
     if request.failure:
         # A launch that failed returns once it has left nothing behind, or cannot see to that yet.
@@ -37,7 +37,7 @@ def _launch(step: Step, request: Request) -> None:
 
 def _start(step: Step, request: Request) -> None:
     cluster = step.cluster
-    remount = next((job for job in step.jobs if job.id in request.job_ids and not job.delivered), None)
+    remount = next((job for job in step.jobs_of(request) if not job.delivered), None)
     if failure := cluster.failure or (remount and remount.failure):
         _fail(request, failure.error())
     elif cluster.goal != "up":
@@ -59,7 +59,7 @@ def _autostop(step: Step, request: Request) -> None:
 
 
 def _cancel(step: Step, request: Request) -> None:
-    if any(job.id in request.job_ids for job in step.open_jobs):
+    if not all(job.sealed for job in step.jobs_of(request)):
         _wait(step, request, "The cancellation")
     else:
         _succeed(request, request.job_ids)

@@ -14,6 +14,7 @@ from skyhop.control import quotas
 from skyhop.control.clusters import meter
 from skyhop.control.clusters.actions import OnNode
 from skyhop.control.clusters.assignment import Target, job_target
+from skyhop.control.clusters.backlog import Backlog, Reading
 from skyhop.control.clusters.decide import decide
 from skyhop.control.clusters.link import Link
 from skyhop.control.clusters.perform import Performer
@@ -27,11 +28,13 @@ from skyhop.placement.rank import place
 from skyhop.providers.base import HasPorts, RemembersExit, Stoppable, SuppliesMountPoints, stop_obstacle
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import rows
-from skyhop.store.records import Cluster, Job
+from skyhop.store.records import Cluster
 from skyhop.wire.requests import Event
 
 # For each worker, between passes. A pass costs more the more nodes there are, and each node wakes it.
 _PACE_S = 0.003
+# Likewise for each job past the first hundred, as when a long queue is cancelled and each end wakes it.
+_JOB_PACE_S, _UNPACED_JOBS = 0.0003, 100
 _LOOK_LIMIT_S = 2
 _DOUBT_INTERVAL_S = 10
 
@@ -44,9 +47,9 @@ class _Memory:
     effects: Effects
     plan: ClusterPlan | None
     links: dict[int, Link] = field(default_factory=dict)
-    decoded_jobs: dict[str, Job] = field(default_factory=dict)
+    backlog: Backlog = field(default_factory=Backlog)
     following: frozenset[int] = frozenset()
-    looked_at: float = 0
+    rest_until: float = 0
     unknown: Obstacle | None = None
 
 
@@ -82,6 +85,10 @@ class ClusterRunner:
             async with asyncio.timeout(_LOOK_LIMIT_S):
                 for looked in looks if wait else ():
                     await looked.wait()
+
+    def links(self, cluster_id: str) -> list[Link]:
+        memory = self._memories.get(cluster_id)
+        return list(memory.links.values()) if memory else []
 
     def refresh(self, cluster_id: str) -> None:
         """Ask the back end itself, not a cache. `catch_up` waits for the answer."""
@@ -120,16 +127,10 @@ class ClusterRunner:
                 return None
             effects = Effects(partial(self.wake, key), world.clock)
             memory = self._memories[key] = _Memory(world.clock(), effects, cluster.plan)
-        if (
-            memory.plan
-            and (pause_s := memory.looked_at + _PACE_S * (memory.plan.num_nodes - 1) - world.clock()) > 0
-        ):
+        if (pause_s := memory.rest_until - world.clock()) > 0:
             await asyncio.sleep(pause_s)
-        memory.looked_at = world.clock()
         seen = await self._look(key, memory)
-        spans, memory.effects.spans = memory.effects.spans, []
-        one_pass = partial(_decide_and_store, key, seen, spans, memory.decoded_jobs, world.clock)
-        step, changed = await world.db.run(one_pass)
+        step, changed = await self._decide(key, seen, memory)
         retry_at = self._act(step, memory)
         if step.caught_up and step.wake_at != seen.now and key in self._behind and key not in self._refresh:
             self._behind.pop(key).set()
@@ -146,6 +147,23 @@ class ClusterRunner:
             self.wake(key)
         moments = [moment for moment in (step.wake_at, retry_at) if moment is not None]
         return min(moments) - world.clock() if moments else None
+
+    async def _decide(self, key: str, seen: Seen, memory: _Memory) -> tuple[Step, bool]:
+        world, backlog = self._world, memory.backlog
+        spans, memory.effects.spans = memory.effects.spans, []
+        try:
+            step, reading, changed = await world.db.run(
+                partial(_decide_and_store, key, seen, spans, backlog, world.clock)
+            )
+        except Exception:
+            backlog.is_long = False  # it may have been stored all the same
+            raise
+        if backlog.note(reading, step):
+            step.again()
+        workers = step.cluster.plan.num_nodes - 1 if step.cluster.plan else 0
+        extra_jobs = max(0, len(step.open_jobs) - _UNPACED_JOBS)
+        memory.rest_until = seen.now + _PACE_S * workers + _JOB_PACE_S * extra_jobs
+        return step, changed
 
     async def _look(self, key: str, memory: _Memory) -> Seen:
         clock, effects = self._world.clock, memory.effects
@@ -175,7 +193,7 @@ class ClusterRunner:
         return replace(seen, now=clock(), unknown=memory.unknown, views=views)
 
     def _act(self, step: Step, memory: _Memory) -> float | None:
-        world, cluster = self._world, step.cluster
+        world, cluster, backlog = self._world, step.cluster, memory.backlog
         memory.plan = cluster.plan
         memory.links = {
             rank: link for rank, link in memory.links.items() if link.uid == cluster.node_uids.get(rank)
@@ -184,7 +202,7 @@ class ClusterRunner:
             if isinstance(action, OnNode) and action.rank not in memory.links:
                 wake = partial(self.wake, cluster.id)
                 memory.links[action.rank] = Link(
-                    cluster.id, action.rank, action.uid, world.logs, wake, world.clock
+                    cluster.id, action.rank, action.uid, world.logs, wake, world.clock, backlog.is_sealed
                 )
         jobs = {job.id: job for job in step.open_jobs}
         memory.following = frozenset(job.id for job in jobs.values() if job.holders)
@@ -193,24 +211,31 @@ class ClusterRunner:
             for rank in job.holders.keys() & targets.keys():
                 targets[rank][job_key(job.id)] = job_target(cluster, job, rank)
         for rank, link in memory.links.items():
-            link.aim(targets[rank], busy=bool(jobs))
+            parked = partial(_parked_target, cluster, backlog, rank)
+            link.aim(targets[rank], parked, busy=bool(jobs or backlog.parked or backlog.has_unread))
         performer = Performer(world, cluster, jobs, dict(memory.links), memory.effects.recovered)
         return memory.effects.keep(step.actions, performer)
+
+
+def _parked_target(cluster: Cluster, backlog: Backlog, rank: int, job_id: int) -> Target | None:
+    job = backlog.parked.get(job_id)
+    return job_target(cluster, job, rank) if job and rank in job.holders else None
 
 
 def _decide_and_store(
     key: str,
     seen: Seen,
     spans: Sequence[Event],
-    decoded_jobs: dict[str, Job],
+    backlog: Backlog,
     clock: Callable[[], float],
     db: Connection,
-) -> tuple[Step, bool]:
+) -> tuple[Step, Reading, bool]:
     waited = Event(seen.now, "span", "wait for lock: the database", duration_s=clock() - seen.now)
     cluster = rows.cluster(db, key)
     assert cluster is not None
-    jobs, requests = rows.open_jobs_again(db, key, decoded_jobs), rows.open_requests(db, key)
-    step = decide(cluster, jobs, requests, quotas.vet(db, cluster, seen))
+    reading = backlog.read(db, cluster, seen)
+    jobs, requests = reading.jobs, reading.requests
+    step = decide(cluster, jobs, requests, quotas.vet(db, cluster, replace(seen, unread=reading.unread)))
     meter.keep(db, step.cluster, seen.nodes, seen.now)
     changed_jobs = [new for old, new in zip(jobs, step.jobs, strict=True) if new != old]
     changed_requests = [new for old, new in zip(requests, step.requests, strict=True) if new != old]
@@ -221,4 +246,4 @@ def _decide_and_store(
     for request in changed_requests:
         rows.save_request(db, request)
     rows.add_events(db, key, [*spans, *step.events, *[waited] * bool(step.events)])
-    return step, bool(step.cluster != cluster or changed_jobs or changed_requests or step.events)
+    return step, reading, bool(step.cluster != cluster or changed_jobs or changed_requests or step.events)

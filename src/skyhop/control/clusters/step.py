@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from skyhop.control.clusters.load import Load
 from skyhop.control.effects import Effect, Outcome
 from skyhop.node.journal import Part
 from skyhop.placement.plan import role
@@ -65,12 +67,13 @@ class Seen:
     outcomes: Mapping[Effect, Outcome] = field(default_factory=dict)
     running: Collection[Effect] = ()
     abilities: Abilities = Abilities()
+    unread: Load = field(default_factory=Load)  # of the waiting jobs that the pass was spared
 
 
 @dataclass
 class Step:
     cluster: Cluster
-    jobs: Sequence[Job]  # the unsealed ones, oldest first
+    jobs: Sequence[Job]  # the unsealed ones, oldest first, less what `backlog` leaves out
     requests: Sequence[Request]  # the unfinished ones
     seen: Seen
     actions: list[Effect] = field(default_factory=list)
@@ -126,6 +129,13 @@ class Step:
     @property
     def open_jobs(self) -> list[Job]:
         return [job for job in self.jobs if not job.sealed]
+
+    def jobs_of(self, request: Request) -> list[Job]:
+        return [self._by_id[job_id] for job_id in request.job_ids if job_id in self._by_id]
+
+    @cached_property
+    def _by_id(self) -> dict[int, Job]:
+        return {job.id: job for job in self.jobs}
 
     def node(self, rank: int) -> NodeState | None:
         """The node that the record knows by that rank, if it still exists."""

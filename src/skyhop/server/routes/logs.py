@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Annotated, Literal
 
 import msgspec
@@ -67,7 +69,7 @@ async def stream_log(
             raise ClusterDoesNotExist("The server no longer has that cluster's logs.")
         me.must_see("That log", cluster.user, cluster.wanted.access.workspace)
     if tail:
-        offset = ctx.world.logs.get(cluster_id, name).tail_offset(tail)
+        offset, _ = await ctx.world.logs.get(cluster_id, name).tail(tail)
     return StreamingResponse(
         _frames(ctx, cluster_id, name, offset, follow), media_type="application/octet-stream"
     )
@@ -76,17 +78,18 @@ async def stream_log(
 async def _frames(
     ctx: Context, cluster_id: str, name: str, offset: int, follow: bool
 ) -> AsyncIterator[bytes]:
-    world, told = ctx.world, ""
+    world, told, explained = ctx.world, "", False
     log, quiet_s = world.logs.get(cluster_id, name), _NOTICE_AFTER_S
 
-    def read_job(db: Connection) -> tuple[JobRecord | None, bool]:
+    def read_job(db: Connection, *, explain: bool = not follow) -> tuple[JobRecord | None, bool]:
+        """Why it waits takes the whole queue to tell, so that is left until it can be shown."""
         cluster, job = (
             rows.cluster(db, cluster_id),
             rows.job(db, cluster_id, int(name)) if name.isdigit() else None,
         )
         if cluster is None or job is None:
             return None, True
-        jobs = rows.open_jobs(db, cluster_id) if job.status == JobStatus.PENDING else [job]
+        jobs = rows.open_jobs(db, cluster_id) if explain and job.status == JobStatus.PENDING else [job]
         return next(r for r in describe.job_records(cluster, jobs) if r.job_id == job.id), job.sealed
 
     with (
@@ -104,16 +107,22 @@ async def _frames(
                 data = log.read(offset)
                 offset += len(data)
                 yield frame(Frame.DATA, offset, data)
+                await asyncio.sleep(0)  # sending to a reader that has left never waits
             if sealed or not follow:
                 yield frame(Frame.END, offset, msgspec.json.encode(job))
                 return
-            reason = job.reason if job and not job.status.is_terminal() else ""
-            if not await changed.wait(quiet_s if reason != told else HEARTBEAT_S):
-                yield (
-                    frame(Frame.DATA, offset)
-                    if reason == told
-                    else frame(Frame.NOTICE, offset, reason.encode())
-                )
-                told = reason
+            is_queued = not explained and job is not None and job.status == JobStatus.PENDING
+            if not await changed.wait(quiet_s if is_queued or _reason(job) != told else HEARTBEAT_S):
+                if is_queued:
+                    (job, sealed), explained = await world.db.run(partial(read_job, explain=True)), True
+                if _reason(job) == told:
+                    yield frame(Frame.DATA, offset)
+                else:
+                    told = _reason(job)
+                    yield frame(Frame.NOTICE, offset, told.encode())
             if job_changed.take():
-                job, sealed = await world.db.run(read_job)
+                (job, sealed), explained = await world.db.run(read_job), False
+
+
+def _reason(job: JobRecord | None) -> str:
+    return job.reason if job and not job.status.is_terminal() else ""

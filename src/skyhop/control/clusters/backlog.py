@@ -1,0 +1,114 @@
+"""What spares a pass the middle of a long queue.
+
+While all of a cluster's nodes run, two kinds of job need no decision: those that wait on a node whose journal
+has not named them, and those that are far from their turn to be delivered. A pass leaves both unread. In any
+other state it reads every open job, as it does for a short queue.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+from sqlalchemy import Connection
+
+from skyhop.control.clusters.load import Load
+from skyhop.control.clusters.step import Seen, Step
+from skyhop.providers.base import Phase
+from skyhop.store import queues, rows
+from skyhop.store.records import Cluster, Job, Request
+from skyhop.wire.statuses import ClusterStatus, JobStatus
+
+# How many of each kind a pass reads all the same: the first that wait on nodes, and the next to be delivered.
+WINDOW = 8
+_MAX_IDS = 500  # in one query
+
+
+@dataclass(frozen=True)
+class Reading:
+    jobs: Sequence[Job]
+    requests: Sequence[Request]
+    through: int  # no job up to this id was left out, unless it is parked
+    asked: frozenset[int] | None = None  # None: all were read
+    unread: Load = field(default_factory=Load)  # of the parked jobs that were left out
+
+
+class Backlog:
+    """One cluster's. Only `note` changes it, and the next full reading rebuilds it."""
+
+    def __init__(self) -> None:
+        self.parked: dict[int, Job] = {}
+        self.is_long = False  # False also has the next pass read everything
+        self.has_unread = False  # there may be open jobs that it has yet to hear of
+        self._load = Load()
+        self._in_play: set[int] = set()
+        self._mark = 0  # every open job up to this id is parked or in play, and no later one is on a node
+
+    def is_sealed(self, job_id: int) -> bool:
+        """False if that is not known."""
+        return job_id <= self._mark and job_id not in self._in_play and job_id not in self.parked
+
+    def read(self, db: Connection, cluster: Cluster, seen: Seen) -> Reading:
+        if self.is_long and _is_calm(cluster, seen) and (part := self._read_part(db, cluster, seen)):
+            return part
+        return Reading(rows.open_jobs(db, cluster.id), rows.open_requests(db, cluster.id), cluster.jobs_made)
+
+    def note(self, reading: Reading, step: Step) -> bool:
+        """Once the pass is stored. True if there are new jobs for another pass to read."""
+        if reading.asked is None:
+            self.parked, self._load = {}, Load()
+        jobs, before = step.open_jobs, self._mark
+        # In order, so this stops at the first that has no node yet.
+        later = [job for job in jobs if before < job.id <= reading.through]
+        last_given = max((job.id for job in later if job.holders), default=before)
+        self._mark = next((job.id - 1 for job in later if job.id > last_given), max(before, reading.through))
+        known = {job.id: job for job in jobs if job.id <= self._mark}
+        waiting = {job_id: job for job_id, job in known.items() if _only_waits(step, job)}
+        for job_id in (reading.asked or frozenset()) - waiting.keys():
+            if left := self.parked.pop(job_id, None):
+                self._load.add(left, -1)
+        for job in waiting.values():
+            if job.id not in self.parked:
+                self.parked[job.id] = job
+                self._load.add(job)
+        self._in_play = known.keys() - waiting.keys()
+        self.has_unread = reading.through < step.cluster.jobs_made
+        self.is_long = len(self.parked) > WINDOW or step.cluster.jobs_made - self._mark > WINDOW
+        return self.has_unread and (self._mark > before or not self.is_long)
+
+    def _read_part(self, db: Connection, cluster: Cluster, seen: Seen) -> Reading | None:
+        # Besides a pass, only `cancel` changes a job that is on a node, and its request says which.
+        requests = queues.other_open_requests(db, cluster.id)
+        through = min(cluster.jobs_made, self._mark + max(1, WINDOW))
+        ids = frozenset().union(
+            self._in_play,
+            islice(self.parked, WINDOW),
+            range(self._mark + 1, through + 1),
+            *(view.parts for view in seen.views.values()),
+            *(request.job_ids for request in requests),
+        )
+        if len(ids) > _MAX_IDS or not (jobs := queues.some_open_jobs(db, cluster.id, ids)):
+            return None
+        unread = self._load.plus((self.parked[job_id] for job_id in ids if job_id in self.parked), -1)
+        return Reading(jobs, requests + queues.open_submissions(db, jobs), through, ids, unread)
+
+
+def _is_calm(cluster: Cluster, seen: Seen) -> bool:
+    """The jobs of a cluster that has an owner are changed without a request, and are few."""
+    if cluster.owner or cluster.goal != "up" or cluster.bringing_up or cluster.status != ClusterStatus.UP:
+        return False
+    for rank in range(cluster.wanted.num_nodes):
+        node, view = (seen.nodes or {}).get(rank), seen.views.get(rank)
+        if not (node and view and node.phase == Phase.RUNNING) or view.retiring:
+            return False
+        if not node.uid == view.uid == cluster.node_uids.get(rank):
+            return False
+    return True
+
+
+def _only_waits(step: Step, job: Job) -> bool:
+    if job.status != JobStatus.PENDING or not (job.delivered and job.holders) or job.verdict is not None:
+        return False
+    views = ((uid, step.view(rank)) for rank, uid in job.holders.items())
+    return all(view.uid == uid and job.id not in view.parts for uid, view in views)
