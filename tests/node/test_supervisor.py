@@ -5,7 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import pytest
 
@@ -232,3 +232,41 @@ def test_the_last_report_holds_what_was_not_copied_and_a_gap_is_owned_up_to(node
     note, _, after = rest.partition(b"\n")
     assert before.rstrip() == whole[:5000].rstrip() and after and whole.endswith(after)
     assert note.startswith(b"%d bytes of output are missing" % (len(whole) - 5000 - len(after)))
+
+
+def test_a_node_whose_folder_is_removed_ends_with_its_jobs(node):
+    node.submit(1, f"echo $$; {FOREVER}")
+    pid = int(until(lambda: node.output(1)))
+    # In place of the tick, which takes seconds to come.
+    with open(node.root / "wake", "wb", buffering=0) as wake:
+        shutil.rmtree(node.root)
+        with suppress(BrokenPipeError):
+            wake.write(b"\n")
+    assert node.process.wait(30)
+    until(lambda: not is_alive(pid))
+
+
+@pytest.mark.parametrize("then", ["", "seq 100000; echo last"], ids=["silent", "talking"])
+def test_output_that_a_full_disk_dropped_is_owned_up_to(node, then):
+    log = '"$SKYHOP_JOB/run.log"'
+    scripts = {
+        # No file can be written through this link, as none can on a full disk.
+        "setup": f"ln -s /no/such/folder/file {log}",
+        "run": f'until [ -e "$SKYHOP_JOB/run.dropped" ]; do sleep 0.01; done; rm {log}; {then}',
+    }
+    node.do(node.driver.submit(Assignment(job_key(1), "1", scripts, {})))
+    assert (node.ending(1), node.part(1).code) == ("exit", 0)
+    assert node.output(1).count("[skyhop: output is missing here") == 1
+    assert node.output(1).endswith("last\n" if then else "full]\n")
+
+
+def test_cancelling_a_whole_queue_starts_none_of_it(node):
+    for number in range(1, 7):
+        node.submit(number, FOREVER, milli_devices=1000)
+
+    async def cancel_all():
+        await asyncio.gather(*(node.driver.cancel(job_key(number), 0) for number in range(1, 7)))
+
+    node.do(cancel_all())
+    assert [node.ending(number) for number in range(1, 7)] == ["cancelled"] * 6
+    assert not any(node.part(number).pids for number in range(2, 7))

@@ -20,6 +20,7 @@ PATH=$PATH:/usr/bin:/bin
 # shellcheck disable=SC3028
 probe=.skyhop.${HOSTNAME:-}.$$
 active=
+groups=
 idle_since=
 retiring=
 grace=10
@@ -84,8 +85,29 @@ boot() {
 
 # The tick drives the idle timer, and lets this shell reap orphans when it is process 1.
 start_ticker() {
-    while sleep 5; kill -0 $$; do wake; done >/dev/null 2>&1 3>&- &
+    while sleep 5 3>&-; kill -0 $$; do echo >&3; done >/dev/null 2>&1 &
     ticker=$!
+}
+
+# Only if the folder is known to be gone: a network disk may fail for a while, and come back.
+is_removed() {
+    [ ! -d "$root/jobs" ] || [ ! -d jobs ] || return 1
+    case $(LC_ALL=C ls -d "$root/jobs" jobs 2>&1) in *'No such file'*) ;; *) return 1 ;; esac
+}
+
+# Without its folder the node can neither be reached nor tell of its jobs, so it ends, and they with it.
+await_news() {
+    read -r _ <&3
+    is_removed || return 0
+    echo "skyhop: the node's folder, $root, was removed" >&2
+    for key in $active; do
+        group=2147483647
+        for known in $groups; do [ "${known%:*}" != "$key" ] || group=${known#*:}; done
+        dir=$root/jobs/$key deadline=$(($(date +%s) + 2))
+        end_processes
+    done
+    kill "$ticker" 2>/dev/null
+    exit 1
 }
 
 # close KEY EVENT [ARG...]: the job's last record. Its folder stays, so that the key cannot be used again.
@@ -128,15 +150,20 @@ job_lives() {
 }
 
 # terminate KEY GRACE
-# shellcheck disable=SC2086
 terminate() {
-    dir=$root/jobs/$1 tree='' strays=''
+    dir=$root/jobs/$1
     deadline=$(($(date +%s) + $2))
     until read -r group <"$dir/pid" || [ -e "$dir/code" ]; do
         [ "$(date +%s)" -le "$deadline" ] || return
         nap 0.01
     done
-    [ -n "$group" ] || return
+    [ -z "$group" ] || end_processes
+} 2>/dev/null
+
+# Those of $dir and $group, with KILL from $deadline on.
+# shellcheck disable=SC2086
+end_processes() {
+    tree='' strays=''
     job_lives
     # Each gets TERM once: the group as a whole, and the rest one by one.
     for pid in $tree; do
@@ -162,6 +189,23 @@ count_oom_kills() {
 # shellcheck disable=SC1091
 buckets() { [ ! -e "$root/buckets/hooks.sh" ] || . "$root/buckets/hooks.sh"; }
 
+own_up() { printf '\n%s\n' "[skyhop: output is missing here: the node could not store it. Its disk may be full]"; }
+
+# keep_output PHASE: a full disk must not hold up the job, so output is dropped until there is room again.
+keep_output() {
+    until cat >>"$dir/$1.log"; do
+        true >"$dir/$1.dropped"
+        while :; do
+            [ $(($(dd bs=65536 count=1 | wc -c))) -gt 0 ] || return
+            ! own_up >>"$dir/$1.log" || break
+        done
+        rm -f "$dir/$1.dropped"
+    done
+}
+
+# insist TEXT FILE: waits for room on the disk.
+insist() { until echo "$1" >"$2"; do ! is_removed || exit; sleep 1; done; }
+
 # run_phase KEY setup|run: runs the script to its end, and leaves its exit code in a file.
 run_phase() {
     dir=$root/jobs/$1
@@ -169,8 +213,8 @@ run_phase() {
     buckets before "$@"
     count_oom_kills
     mkfifo "$dir/$2.pipe"
-    # Through a pipe, because `>/dev/stderr` in a script would truncate a file. A full disk drops output.
-    { cat >>"$dir/$2.log" || cat >/dev/null; : >"$dir/$2.drained"; } <"$dir/$2.pipe" &
+    # Through a pipe, because `>/dev/stderr` in a script would truncate a file.
+    { keep_output "$2"; : >"$dir/$2.drained"; } <"$dir/$2.pipe" &
     (
         trap - TERM HUP
         export SKYHOP_JOB="$dir"
@@ -203,7 +247,12 @@ run_phase() {
         sleep 1
     done
     buckets after "$@"
-    until echo "$2 $code" >"$dir/code"; do sleep 1; done
+    if [ -e "$dir/$2.dropped" ]; then
+        insist room "$dir/$2.dropped"
+        rm "$dir/$2.dropped"
+        own_up >>"$dir/$2.log"
+    fi
+    insist "$2 $code" "$dir/code"
     wake
 } >/dev/null 2>&1 3>&-
 
@@ -285,6 +334,10 @@ choose_devices() {
 
 # First in, first out: a job that does not fit holds back the rest.
 start_queued() {
+    # Before the queue is listed, which is slow if it is long.
+    # shellcheck disable=SC2086
+    set -- $active
+    [ $# -lt "$slots" ] || return 0
     for path in queue/*; do
         [ -d "$path" ] || continue
         key=${path#*/}
@@ -335,8 +388,9 @@ cancel() {
 }
 
 advance_all() {
-    still=
+    still='' groups=''
     for key in $active; do
+        [ ! -s "jobs/$key/pid" ] || { read -r group <"jobs/$key/pid" && groups="$groups $key:$group"; }
         [ -e "jobs/$key/ended" ] || advance "$key"
         [ -e "jobs/$key/ended" ] || still="$still $key"
     done
@@ -367,7 +421,7 @@ check_idle() {
     [ -s autostop ] || return 0
     read -r limit wait_for action <autostop
     if [ "$wait_for" != none ]; then
-        set -- queue/*
+        [ -n "$active" ] || set -- queue/*
         if [ -n "$active" ] || [ -e "$1" ] || held busy || { [ "$wait_for" != jobs ] && held ssh; }; then
             idle_since=
             return
@@ -434,7 +488,7 @@ retire() {
         [ ! -e "$1" ] || [ -z "${SLURM_JOB_ID:-}" ] || nap 1
         run_hooks preemption
     fi
-    until advance_all; [ -z "$active" ]; do read -r _ <&3; done
+    until advance_all; [ -z "$active" ]; do await_news; done
     run_hooks "${retiring#auto}"
     buckets retire
     record node retired
@@ -456,7 +510,7 @@ while :; do
     [ -n "$retiring" ] || { start_queued; check_idle; }
     [ -z "$retiring" ] || break
     kill -0 "$ticker" 2>/dev/null || start_ticker
-    read -r _ <&3
+    await_news
 done
 retire
 # A back end that restarts nodes does so after a failure only.
