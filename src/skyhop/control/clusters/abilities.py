@@ -54,6 +54,6 @@ def check_abilities(
     if is_confined(provider, asked):
         for path in paths:
             raise NotSupportedError(
-                f"On {name}, the mount destination {path} would be this machine's real {path}. "
+                f"On {name}, the mount destination {path} would be the machine's real {path}. "
                 f"Use ~/{posixpath.normpath(path).lstrip('/')} instead."
             )

@@ -43,7 +43,6 @@ from skyhop.wire.clusters import Candidate
 from skyhop.wire.prices import choices_table, dollars
 
 NEEDS_SERVER = "If a node is lost, this job recovers only while the server runs."
-_NO_BACKEND_ADVICE = "`skyhop check` says what is missing. To run on this machine, add `--infra local`."
 _MAX_CANDIDATES = 500
 _REFUSALS_SHOWN = 4  # of one cloud
 
@@ -234,14 +233,17 @@ def _explain(cluster: Cluster, market: Market, unprepared: Sequence[Refusal]) ->
     if len(reasons) == len(errors) == 1 and isinstance(errors[0][1], NotSupportedError | VolumeInUseError):
         return errors[0][1]
     listed = "".join(f"\n  {reason}" for reason in reasons)
+    advice = "`skyhop check` says what is missing."
+    if not cluster.wanted.access.confined:
+        advice += " To run on this machine, add `--infra local`."
     if not market.places and not any(isinstance(error, NotSupportedError) for _, error in errors):
-        return NoCloudAccessError(f"No back end is set up for this task.{listed}\n{_NO_BACKEND_ADVICE}")
+        return NoCloudAccessError(f"No back end is set up for this task.{listed}\n{advice}")
     prospect: Prospect = "unoffered" if market.misfits or not reasons else "invalid"
     if any(no.may_pass for no in refusals) or any(may_pass(error) for _, error in errors):
         prospect = "later"
     message = f"Cluster {cluster.name} cannot be placed.{listed or ' No back end has a machine to offer.'}"
     if errors and len(errors) == len(reasons) and not any(asked.cloud for asked in cluster.wanted.resources):
-        message += f"\n{_NO_BACKEND_ADVICE}"
+        message += f"\n{advice}"
     elif market.not_set_up:
         message += f"\nNot set up: {', '.join(market.not_set_up)}. `skyhop check` says what they need."
     return Unplaced(message, prospect)

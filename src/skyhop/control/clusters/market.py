@@ -176,7 +176,10 @@ class Market:
         # A bare host path is for the provider to judge.
         volumes = any(mount.volume or mount.spec.size_gb for mount in wanted.volumes)
         check_abilities(provider, asked, must_stop=wanted.must_stop, paths=paths, volumes=volumes)
-        return provider.regions(wanted.access, asked.region)
+        regions = provider.regions(wanted.access, asked.region)
+        if asked.cloud and not regions:
+            raise SkyhopError(f"It is not set up. Run `skyhop check {name}`.")
+        return regions
 
     def _is_first_of_owned(self, best: Choice) -> bool:
         wanted = self._wanted
@@ -219,4 +222,7 @@ class Market:
 def _sells_nothing(cloud: str, region: str | None) -> str:
     if region is None:
         return "It lists no machines."
-    return f"It lists no machines in {region}. See `skyhop gpus list --infra {cloud} --all-regions`."
+    return (
+        f"It lists no machines in {region}. See `skyhop gpus list --infra {cloud} --all-regions`. "
+        f"A zone is written {cloud}/REGION/ZONE."
+    )

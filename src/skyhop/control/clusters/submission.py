@@ -64,7 +64,11 @@ class Submission:
             copies.insert(0, Copy(self._upload(source_key(task.workdir)).tree, WORKDIR))
         setup = task.setup if with_setup else None
         return Payload(
-            setup or None, task.run or None, {**task.envs, **task.secrets}, tuple(copies), task.buckets
+            setup or None,
+            task.run or None,
+            {**_serve_port(task), **task.envs, **task.secrets},
+            tuple(copies),
+            task.buckets,
         )
 
     def _registry_login(self) -> RegistryLogin | None:
@@ -84,6 +88,14 @@ class Submission:
         if key not in self.uploads:
             raise InvalidTaskError(f"The task needs {key}, which the client did not upload.")
         return self.uploads[key]
+
+
+def _serve_port(task: TaskSpec) -> dict[str, str]:
+    """So that a service's file can be tried on a plain cluster."""
+    if task.service is None:
+        return {}
+    port = task.service.get("ports") or next(iter(task.resources[0].ports), "").partition("-")[0]
+    return {"SKYHOP_SERVE_PORT": str(port)} if port else {}
 
 
 def destination(path: str) -> str:
