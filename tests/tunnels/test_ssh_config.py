@@ -8,7 +8,6 @@ import pytest
 
 from skyhop.client import ssh_config
 from skyhop.spec.config import read_config
-from skyhop.wire.home import Home
 from tests.tunnels.clusters import Cluster, refresh
 
 INCLUDE = b'Include "~/.skyhop/ssh/config"'
@@ -25,9 +24,8 @@ def config(tmp_path, monkeypatch):
 
 def add(name, nodes):
     """Refreshes as if the server had gained this cluster."""
-    had = ssh_config._stored(Home().path / "ssh" / "clusters.json")
-    with mock.patch.object(ssh_config, "_ask_server", lambda: {**had, name: nodes}):
-        ssh_config.refresh()
+    with mock.patch.object(ssh_config, "_ask_server", lambda _: {name: nodes}):
+        ssh_config.refresh(only=name)
 
 
 def hosts(home):

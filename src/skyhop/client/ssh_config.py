@@ -40,8 +40,11 @@ _OPTIONS = (
 )
 
 
-def refresh() -> None:
-    """Bring the entries in line with `skyhop.status()`. Never raises, and never starts the server."""
+def refresh(only: str | None = None) -> None:
+    """Bring the entries, or one cluster's, in line with `skyhop.status()`.
+
+    Never raises, and never starts the server.
+    """
     try:
         home = Home()
         folder = home.path / "ssh"
@@ -49,7 +52,9 @@ def refresh() -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
         with open(folder / "lock", "a+b") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            had, clusters = _stored(folder / "clusters.json"), _ask_server()
+            had, clusters = _stored(folder / "clusters.json"), _ask_server(only)
+            if only:
+                clusters |= {name: nodes for name, nodes in had.items() if name != only}
             if had or clusters:
                 _write(home, clusters, had)
     except (SkyhopError, Broken, msgspec.MsgspecError):
@@ -58,9 +63,10 @@ def refresh() -> None:
         warn(f"Cannot update the entries for `ssh CLUSTER`: {error}. `skyhop ssh CLUSTER` needs none.")
 
 
-def _ask_server() -> dict[str, int]:
+def _ask_server(only: str | None) -> dict[str, int]:
     """How many nodes each cluster has."""
-    with Transport(start_server=False).open("GET", url("clusters"), silence_s=_STATUS_LIMIT_S) as body:
+    query = url("clusters", name=only)
+    with Transport(start_server=False).open("GET", query, silence_s=_STATUS_LIMIT_S) as body:
         records = msgspec.json.decode(body.whole(), type=list[ClusterRecord])
     return {each.name: each.nodes for each in records if each.status != ClusterStatus.TERMINATING}
 
@@ -76,6 +82,8 @@ def _write(home: Home, clusters: Mapping[str, int], had: Mapping[str, int]) -> N
     """Warns only of what concerns a new cluster, so that `status` does not nag."""
     entries, ssh_folder = home.path / "ssh" / "config", Path.home() / ".ssh"
     known, blocks = KnownNames(ssh_folder, entries), [_HEADER]
+    python = (f"SKYHOP_HOME={home.path}", sys.executable, "-P", "-m", "skyhop")
+    proxy = shlex.join(["/usr/bin/env", *python, "ssh-proxy"])
     for name, count in sorted(clusters.items()):
         check_cluster_name(name)
         for rank in range(count):
@@ -87,7 +95,7 @@ def _write(home: Home, clusters: Mapping[str, int], had: Mapping[str, int]) -> N
                 warn(f"{owner} already has a host {alias}, so the cluster is `ssh {alias}{_SUFFIX}`.")
             aliases = [alias] * (not owner) + [alias + _SUFFIX] * (alias + _SUFFIX not in clusters)
             if aliases:
-                blocks.append(_entry(home, aliases, name, rank))
+                blocks.append(_entry(proxy, aliases, name, rank))
     _replace(entries, os.fsencode("\n".join(blocks)))
     _replace(entries.with_name("clusters.json"), msgspec.json.encode(dict(sorted(clusters.items()))))
     if clusters and os.environ.get(OPT_OUT, "").lower() in ("", "0", "false"):
@@ -102,9 +110,8 @@ def _write(home: Home, clusters: Mapping[str, int], had: Mapping[str, int]) -> N
                 )
 
 
-def _entry(home: Home, aliases: list[str], cluster: str, rank: int) -> str:
-    python = (f"SKYHOP_HOME={home.path}", sys.executable, "-P", "-m", "skyhop")
-    command = shlex.join(["/usr/bin/env", *python, "ssh-proxy", cluster, f"--node={rank}"])
+def _entry(proxy: str, aliases: list[str], cluster: str, rank: int) -> str:
+    command = f"{proxy} {shlex.quote(cluster)} --node={rank}"
     if "\n" in command or "\r" in command:
         raise ValueError("the path of SKYHOP_HOME or of Python holds a line break")
     lines = [f"Host {' '.join(aliases)}", f"ProxyCommand {command.replace('%', '%%')}", *_OPTIONS]
