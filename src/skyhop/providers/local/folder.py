@@ -78,12 +78,18 @@ class NodeFolder:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGTERM)
 
-    def kill_all(self) -> None:
-        """End the supervisor and whatever its jobs left behind, known by their environment."""
-        if self.alive() and (pid := self._pid()):
-            with suppress(ProcessLookupError, PermissionError):  # macOS's word for a group of zombies
-                os.killpg(os.getpgid(pid), signal.SIGKILL)
-        for pid in with_variable(f"SKYHOP_NODE_ROOT={self.root}\0", f"SKYHOP_JOB={self.root}/"):
+    def kill_all(self, *others: NodeFolder) -> None:
+        """End the supervisor and whatever its jobs left behind, known by their environment.
+
+        `others` go too, for the price of one search of the machine's processes.
+        """
+        marks: list[str] = []
+        for node in (self, *others):
+            if node.alive() and (pid := node._pid()):
+                with suppress(ProcessLookupError, PermissionError):  # macOS's word for a group of zombies
+                    os.killpg(os.getpgid(pid), signal.SIGKILL)
+            marks += [f"SKYHOP_NODE_ROOT={node.root}\0", f"SKYHOP_JOB={node.root}/"]
+        for pid in with_variable(*marks):
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
 
