@@ -20,7 +20,7 @@ if ! is_suitable .venv/bin/python; then
     python=$(find_python)
     "$python" -m venv --clear --without-pip .venv
 fi
-echo "Installing into .venv"
+echo "Installing skyhop and its development tools into .venv, which takes a minute or two"
 if [ ! -x .venv/bin/pip ] && ! .venv/bin/python -m ensurepip --default-pip >/dev/null; then
     echo "This Python cannot install pip. On Debian or Ubuntu: apt-get install python3-venv" >&2
     exit 1

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 import skyhop
+from skyhop.cli.slips import refuse_numbers
 from skyhop.client.caller import config_flags, in_workspace
 from skyhop.client.notices import say
 from skyhop.spec.errors import SkyhopError
@@ -80,8 +81,8 @@ idle_minutes_to_autostop = click.option(
     "-i", "--idle-minutes-to-autostop", type=int, help="Stop the cluster after so many idle minutes."
 )
 retry_until_up = click.option("-r", "--retry-until-up", is_flag=True, help="Keep trying until there is room.")
-cluster = click.argument("cluster", shell_complete=complete_cluster)
-clusters = click.argument("clusters", nargs=-1, shell_complete=complete_cluster)
+cluster = click.argument("cluster", shell_complete=complete_cluster, callback=refuse_numbers)
+clusters = click.argument("clusters", nargs=-1, shell_complete=complete_cluster, callback=refuse_numbers)
 
 
 def confirm(question: str, *, yes: bool) -> None:
