@@ -66,7 +66,10 @@ class Work:
     def exec(self, dice):
         if self._clusters:
             name, lab, nodes = dice.choice(self._clusters)
-            self._submit(dice, ("exec", name), lab, dice.randint(1, nodes), cluster=name)
+            was_taken = self._submit(dice, ("exec", name), lab, dice.randint(1, nodes), cluster=name)
+            # As a user would: try to bring it back, and else give it up.
+            if not was_taken and self._run("start", "-y", name) is None:
+                self._clusters = [each for each in self._clusters if each[0] != name]
 
     def managed(self, dice, lab=None, lines=None):
         lab = dice.randrange(len(INFRAS)) if lab is None else lab
