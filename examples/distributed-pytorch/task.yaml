@@ -1,5 +1,6 @@
 # Data-parallel training on two nodes. From this folder:
 #   skyhop launch -y -c ddp task.yaml --gpus L4:1    # or --infra local, on CPUs
+#   skyhop down -y ddp
 name: ddp
 num_nodes: 2
 workdir: .
@@ -7,7 +8,7 @@ workdir: .
 envs:
   MASTER_PORT: 29500
 
-setup: python3 -c 'import torch' 2>/dev/null || pip install torch
+setup: python3 -c 'import torch' 2>/dev/null || pip install torch numpy
 
 run: |
   python3 -m torch.distributed.run \

@@ -1,7 +1,8 @@
 # JupyterLab on a node, with no port open to anyone else. From this folder:
 #   skyhop launch -y -d -c notebook task.yaml --gpus L4:1
-#   skyhop logs notebook --no-follow      # shows the address, with its token
+#   skyhop logs notebook      # wait for the address, with its token; then Ctrl-C
 #   skyhop port-forward notebook 8888
+#   skyhop down -y notebook
 name: notebook
 
 resources:

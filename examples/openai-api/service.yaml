@@ -3,6 +3,7 @@
 #   export API_KEY=$(openssl rand -hex 16)
 #   skyhop serve up -n chat --infra local --secret API_KEY service.yaml
 #   python chat.py "$(skyhop serve status chat --endpoint)" "Hello there"
+#   skyhop serve down chat
 #
 # For a real model, ask for a GPU and an image that has vLLM, and change `run` to:
 #   vllm serve "$MODEL" --port "$SKYHOP_SERVE_PORT"

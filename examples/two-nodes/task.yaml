@@ -1,5 +1,6 @@
 # Each node estimates pi from its own samples. From this folder:
 #   skyhop launch -c demo task.yaml --infra local
+#   skyhop down demo
 name: pi
 num_nodes: 2
 workdir: .
