@@ -50,12 +50,12 @@ def is_yaml_file(word: str) -> bool:
 
 
 def warn_of_cluster_as_command(words: Sequence[str]) -> None:
-    """`exec` takes the cluster first, so people try that with `launch`. It could be meant, so it only warns."""
+    """`exec` takes the cluster first, so people try that with `launch`. It could be meant: only warn."""
     if len(words) == 2 and is_yaml_file(words[1]):
         from shutil import which
 
         if not which(words[0]):
             warn(
-                f"`{' '.join(words)}` is run as a command. To launch the task file on the cluster {words[0]}: "
+                f"`{' '.join(words)}` is run as a command. To launch that file on the cluster {words[0]}: "
                 f"skyhop launch -c {' '.join(words)}"
             )

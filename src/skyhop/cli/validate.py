@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import os
+import re
 from collections.abc import Sequence
 
 import click
@@ -25,11 +27,17 @@ def validate(
     secret_files: Sequence[str],
     output: str,
 ) -> None:
-    """Check a task file and report every error in it."""
+    """Check a task or volume file, and report every error in it."""
     from skyhop.cli.task_flags import variables
     from skyhop.spec.summary import summarise
     from skyhop.spec.task import Overrides, load_dag
 
+    if _is_volume(file):
+        from skyhop.spec.volume import dump_volume, load_volume
+
+        fields = json.dumps(dump_volume(load_volume(file, {})), indent=2)
+        click.echo(fields if output == "json" else f"{click.format_filename(file)} is valid: a volume.")
+        return
     overrides = Overrides(
         envs=variables("--env", envs, env_files), secrets=variables("--secret", secrets, secret_files)
     )
@@ -44,6 +52,24 @@ def validate(
     else:
         what = "one task" if count == 1 else f"a pipeline of {count} tasks"
         click.echo(f"{click.format_filename(file)} is valid: {what}.")
+
+
+def _is_volume(file: str) -> bool:
+    """No task has a `type`. A pipe can be read only once, so it is taken for a task."""
+    from skyhop.spec.documents import load_document
+    from skyhop.spec.errors import InvalidTaskError
+    from skyhop.spec.problems import Report
+    from skyhop.spec.text_files import read_text
+
+    if not os.path.isfile(file):
+        return False
+    report = Report(InvalidTaskError)
+    try:
+        text = read_text(file, report)
+        data = load_document(text, file, report)[0] if re.search(r"(?m)^type *:", text) else None
+    except InvalidTaskError:
+        return False
+    return isinstance(data, dict) and not data.keys() & {"run", "setup", "resources"}
 
 
 @click.command()
