@@ -1,4 +1,4 @@
-"""The client, the server and `local`, with only what macOS has too. `lab/macos-lab` says how near that comes."""
+"""The client, the server and `local`, without what macOS lacks. `lab/macos-lab` takes that away."""
 
 import os
 import subprocess

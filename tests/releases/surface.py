@@ -1,6 +1,5 @@
 """What programs and stored rows depend on, as lines that a later release may add to but not lose."""
 
-import dataclasses
 import enum
 import inspect
 import pkgutil
@@ -8,80 +7,59 @@ from importlib import import_module
 
 import click
 import msgspec
+from fastapi.routing import iter_route_contexts
 
-import skyhop
 from skyhop.cli.main import _HIDDEN, cli
+from skyhop.server.openapi import document
+from skyhop.spec.schema import json_schema
+from tests.releases.names import NEEDED, names
 
+# Their structs are in the state folder or a backup, or go to a balancer, which outlives its server.
 _STORED = (
-    "store.records",
-    "store.managed",
-    "store.volumes",
-    "placement.plan",
+    "balancer.messages",
     "placement.offers",
+    "placement.plan",
+    "providers.ssh.records",
+    "providers.vm.api",
+    "providers.vm.blueprint",
+    "providers.vm.notes",
+    "server.backups",
+    "spec.buckets",
+    "spec.service_settings",
     "spec.types",
+    "store.accounts",
+    "store.dump",
+    "store.managed",
+    "store.records",
+    "store.services",
+    "store.storage",
+    "store.usage",
+    "store.volumes",
 )
-# The tail of a line that a later release may lose but not gain: what a caller must give.
-NEEDED = " is needed"
+_DASHBOARD = ("/api/v1/dashboard", "/dashboard")  # the pages come with the server, and only they call these
 
 
 def surface():
-    return {*_sdk(), *_commands(cli, "skyhop"), *_routes(), *_structs()}
-
-
-def _sdk():
-    for name in skyhop.__all__:
-        yield from _describe(f"skyhop.{name}", getattr(skyhop, name))
-    base = import_module("skyhop.providers.base")
-    for name, value in vars(base).items():
-        if not name.startswith("_") and getattr(value, "__module__", "") == base.__name__:
-            yield from _describe(f"{base.__name__}.{name}", value)
-
-
-def _describe(path, value):
-    yield f"name {path}"
-    if inspect.ismodule(value):
-        for name in getattr(value, "__all__", ()):
-            yield from _describe(f"{path}.{name}", getattr(value, name))
-    elif inspect.isclass(value):
-        yield from _class(path, value)
-    elif callable(value):
-        yield from _parameters(path, value)
-
-
-def _class(path, kind):
-    ours = [base for base in kind.__mro__ if base.__module__.startswith("skyhop")]
-    if issubclass(kind, BaseException):
-        yield from (f"class {path} is a {base.__name__}" for base in kind.__mro__[1:-3])
-    if issubclass(kind, enum.Enum):
-        yield from (f"name {path}.{member.name} = {member.value}" for member in kind)
-    elif dataclasses.is_dataclass(kind) or any("__init__" in vars(base) for base in ours):
-        yield from _parameters(path, kind)
-    for name in {name for base in ours for name in vars(base) if not name.startswith("_")}:
-        yield f"name {path}.{name}"
-        if inspect.isroutine(member := getattr(kind, name)):
-            yield from _parameters(f"{path}.{name}", member)
-            if getattr(kind, "_is_protocol", False):
-                yield f"name {path}: {name}{NEEDED}"
-
-
-def _parameters(path, function):
-    for index, each in enumerate(inspect.signature(function).parameters.values()):
-        if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
-            continue
-        yield f"argument {path}: {each.name}"
-        if each.kind != each.KEYWORD_ONLY:
-            yield f"argument {path}: {each.name} at {index}"
-        if each.default is each.empty:
-            yield f"name {path}: {each.name}{NEEDED}"
+    files = (line for kind in ("task", "config", "volume") for line in _keys(json_schema(kind), kind))
+    return {*names(), *_commands(cli, "skyhop"), *_routes(), *_structs(), *files}
 
 
 def _commands(command, path):
     yield f"command {path}"
     for each in command.params:
         if isinstance(each, click.Option):
-            yield from (f"flag {path} {flag}" for flag in (*each.opts, *each.secondary_opts))
+            for flag in (*each.opts, *each.secondary_opts):
+                yield f"flag {path} {flag}"
+                yield f"flag {path} {flag} takes {'nothing' if each.is_flag else 'a value'}"
+                yield from (f"flag {path} {flag} {choice}" for choice in getattr(each.type, "choices", ()))
+                if each.multiple:
+                    yield f"flag {path} {flag} repeats"
         if each.required:
             yield f"command {path}: {each.name}{NEEDED}"
+    for index, each in enumerate(each for each in command.params if isinstance(each, click.Argument)):
+        yield f"command {path} takes argument {index}"
+        if each.nargs < 0:
+            yield f"command {path} takes many as argument {index}"
     if isinstance(command, click.Group):
         context = click.Context(command)
         for name in [*command.list_commands(context), *(_HIDDEN if command is cli else ())]:
@@ -94,24 +72,65 @@ def _modules(package):
 
 
 def _routes():
-    for module in _modules("skyhop.server.routes"):
-        for route in getattr(getattr(module, "router", None), "routes", ()):
-            path = getattr(route, "path", "")
-            if path.startswith("/api/v1") and not path.startswith("/api/v1/dashboard"):
-                yield from (f"route {method} {path}" for method in getattr(route, "methods", None) or ["WS"])
+    routes = [route for module in _modules("skyhop.server.routes") for route in module.router.routes]
+    for route in iter_route_contexts(routes):
+        if route.path != "/" and not route.path.startswith(_DASHBOARD):
+            yield from (f"route {method} {route.path}" for method in route.methods or ["WS"])
+    described = document(routes)
+    schemas = described["components"]["schemas"]
+    for path, operations in described["paths"].items():
+        for method, operation in () if path.startswith(_DASHBOARD) else operations.items():
+            yield from _call(f"call {method.upper()} {path}", operation, schemas)
+
+
+def _call(call, operation, schemas):
+    """A route's query, and the outermost fields of its bodies. What is inside those is a struct."""
+
+    def objects(schema):
+        if "$ref" in schema:
+            yield schemas[schema["$ref"].rpartition("/")[2]]
+        for inner in (*schema.get("anyOf", ()), *filter(None, [schema.get("items")])):
+            yield from objects(inner)
+
+    def bodies(part):
+        return objects(part.get("content", {}).get("application/json", {}).get("schema", {}))
+
+    yield call
+    for each in operation.get("parameters", ()):
+        yield f"{call} takes {each['name']} in its {each['in']}"
+        if each["required"]:
+            yield f"{call}: {each['name']}{NEEDED}"
+    for body in bodies(operation.get("requestBody", {})):
+        yield from (f"{call} takes {name}" for name in body.get("properties", ()))
+        yield from (f"{call}: {name}{NEEDED}" for name in body.get("required", ()))
+    for body in bodies(operation["responses"]["200"]):
+        yield from (f"{call} gives {name}" for name in body.get("properties", ()))
 
 
 def _structs():
     for module in [*_modules("skyhop.wire"), *(import_module(f"skyhop.{name}") for name in _STORED)]:
         for name, kind in vars(module).items():
-            if (
-                inspect.isclass(kind)
-                and issubclass(kind, msgspec.Struct)
-                and kind.__module__ == module.__name__
-            ):
-                path = f"{module.__name__.split('.')[1]}.{name}"
+            if not inspect.isclass(kind) or kind.__module__ != module.__name__:
+                continue
+            path = f"{module.__name__.split('.')[1]}.{name}"
+            if issubclass(kind, enum.Enum):
+                yield from (f"value {path} = {member.value}" for member in kind)
+            elif issubclass(kind, msgspec.Struct):
                 yield f"struct {path}"
                 for field in msgspec.structs.fields(kind):
                     yield f"field {path}.{field.encode_name}"
                     if field.required:
                         yield f"struct {path}: {field.encode_name}{NEEDED}"
+
+
+def _keys(schema, path):
+    """Of a file that users write. `*` stands for any key or item."""
+    if not isinstance(schema, dict):
+        return
+    for key, inner in schema.get("properties", {}).items():
+        yield f"key {path}.{key}"
+        yield from _keys(inner, f"{path}.{key}")
+    for inner in schema.get("anyOf", ()):
+        yield from _keys(inner, path)
+    for inner in (schema.get("items"), schema.get("additionalProperties")):
+        yield from _keys(inner, f"{path}.*")
