@@ -51,7 +51,7 @@ sleep 1000
     expect(lines.last).to_contain_text("half a line")
     expect(lines).to_have_count(4)
 
-    page.get_by_label("Search the log").fill("RED and")
+    page.keyboard.type("/RED and")
     expect(page.locator(".current mark")).to_have_text(["red", " and"])
     page.keyboard.press("Escape")
 

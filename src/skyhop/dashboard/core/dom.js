@@ -12,7 +12,8 @@ export function h(selector, ...rest) {
   if (key !== undefined) element.dataset.key = key;
   for (const [name, value] of Object.entries(vars)) element.style.setProperty(`--${name}`, value);
   for (const [name, value] of Object.entries(properties)) {
-    if (HANDLERS.includes(name)) element[name] = value;
+    // A handler that returned false would cancel its event, and with it the key that was typed.
+    if (HANDLERS.includes(name)) element[name] = value ? (event) => void value(event) : null;
     else if (value !== null && value !== undefined && value !== false) {
       element.setAttribute(name, value === true ? "" : value);
     }
