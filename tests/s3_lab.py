@@ -68,7 +68,7 @@ def remove(name):
 
 @contextmanager
 def failing_uploads():
-    """The lab's server behind a proxy that takes no body over 64 KiB. Gives its URL, and the paths refused."""
+    """The store behind a proxy that takes no body over 64 KiB. Gives its URL, and the paths refused."""
     refused = []
 
     class Proxy(http.server.BaseHTTPRequestHandler):

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from skyhop.cli.config import config
 from skyhop.cli.validate import schema, validate
-from skyhop.spec.errors import InvalidTaskError
+from skyhop.spec.errors import InvalidSkyPilotConfigError, InvalidTaskError
 
 
 @pytest.fixture(autouse=True)
@@ -108,3 +108,20 @@ def test_the_corpus_script_fails_on_a_disagreement(nodes, exit_code):
     Path("expected.json").write_text(json.dumps({"t.yaml": record}))
     script = Path(__file__).parents[2] / "scripts/corpus.py"
     assert subprocess.run([sys.executable, script, "."], capture_output=True).returncode == exit_code
+
+
+def test_config_show_names_the_files_that_it_passed_over(tmp_path):
+    Path(".sky").mkdir()
+    for name in ("config.yaml", ".sky/config.yaml", ".sky.yml"):
+        Path(name).write_text("data: {credentials: mine}")
+    result = run(config, "show")
+    assert result.stdout.splitlines()[1].split()[:2] == ["data.credentials", "mine"]
+    assert result.stderr.replace(f"{tmp_path}/", "").splitlines() == [
+        "Warning: .sky/config.yaml is not read: another file takes its place.",
+        "Warning: .sky.yml is not read: its name must end in .yaml.",
+    ]
+
+
+def test_k8s_is_no_section_of_the_config():
+    with pytest.raises(InvalidSkyPilotConfigError, match="Did you mean 'kubernetes'"):
+        run(config, "show", "--config", "k8s.namespace=a")

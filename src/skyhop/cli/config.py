@@ -23,12 +23,15 @@ def show(overrides: Sequence[str], output: str) -> None:
     """Print each value of the merged config, and where it came from."""
     import msgspec
 
-    from skyhop.spec.config import client_layers, flag_layer, server_layer
+    from skyhop.spec.config import client_layers, flag_layer, server_layer, unread_files
     from skyhop.spec.config_origins import settings
 
     layers = [server_layer(os.environ), *client_layers(os.environ, os.getcwd()), flag_layer(overrides)]
     for warning in (warning for layer in layers for warning in layer.warnings):
         click.echo(f"Warning: {warning}", err=True)
+    for path in unread_files(os.environ, os.getcwd(), layers):
+        why = "its name must end in .yaml" if path.endswith(".yml") else "another file takes its place"
+        click.echo(f"Warning: {path} is not read: {why}.", err=True)
     found = settings(layers)
     if output == "json":
         click.echo(json.dumps(msgspec.to_builtins(found), indent=2))

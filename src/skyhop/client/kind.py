@@ -177,7 +177,8 @@ def _docker_info() -> dict[str, Any]:
         except SkyhopError as error:
             problems.append(f"Docker does not answer. Start it, or join the docker group. {error}")
     if problems:
-        raise SkyhopError(_listed("A local cluster needs kind and a running Docker.", problems))
+        needs = _listed("A local cluster needs kind and a running Docker.", problems)
+        raise SkyhopError(f"{needs}\n`skyhop launch --infra local` needs neither.")
     return info
 
 

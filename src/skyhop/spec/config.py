@@ -32,15 +32,28 @@ def client_layers(env: Mapping[str, str], cwd: str | os.PathLike[str]) -> list[L
     """The user's file and then the project's, where they exist."""
     if only := _named_file("SKYPILOT_CONFIG", env, cwd):
         return [file_layer(only, "user")]
-    user = _named_file("SKYPILOT_GLOBAL_CONFIG", env, cwd) or _first_existing(
-        os.path.join(_skyhop_home(env), "config.yaml"),
-        _expand("~/.sky/config.yaml", env),
-        _expand("~/.sky/skyconfig.yaml", env),
-    )
+    user = _named_file("SKYPILOT_GLOBAL_CONFIG", env, cwd) or _first_existing(*_user_paths(env))
     project = _named_file("SKYPILOT_PROJECT_CONFIG", env, cwd) or _first_existing(
         os.path.join(cwd, ".sky.yaml")
     )
     return [file_layer(path, kind) for kind, path in (("user", user), ("project", project)) if path]
+
+
+def unread_files(env: Mapping[str, str], cwd: str, layers: Sequence[Layer]) -> list[str]:
+    """Files that look like config and are none of `layers`: another comes first, or the name ends in .yml."""
+    usual = [
+        *_user_paths(env),
+        os.path.join(cwd, ".sky.yaml"),
+        os.path.join(_skyhop_home(env), "server.yaml"),
+    ]
+    read = {os.path.realpath(layer.source) for layer in layers}
+    found = filter(os.path.exists, [*usual, *(path.removesuffix(".yaml") + ".yml" for path in usual)])
+    return [path for path in found if os.path.realpath(path) not in read]
+
+
+def _user_paths(env: Mapping[str, str]) -> list[str]:
+    theirs = [_expand(f"~/.sky/{name}", env) for name in ("config.yaml", "skyconfig.yaml")]
+    return [os.path.join(_skyhop_home(env), "config.yaml"), *theirs]
 
 
 def server_layer(env: Mapping[str, str]) -> Layer:

@@ -140,6 +140,8 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
     by_spelling = {name.lower().replace("-", "_"): name for name in known}
     spelling = unicodedata.normalize("NFKC", word[:100]).strip().lower().replace("-", "_")
+    if spelling == "k8s" and "kubernetes" in by_spelling:
+        spelling = "kubernetes"
     close = difflib.get_close_matches(spelling, by_spelling, 1, 0.65)
     return f" Did you mean {by_spelling[close[0]]!r}?" if close else ""
 

@@ -11,6 +11,7 @@ HIDDEN = "<redacted>"
 _SECRET_KEY = (
     r"(?i)(?:token|password|passwd|secret|credentials?|authorization|(?:api|access|private)[-_]?key)$|^db$"
 )
+_CHOICES = {("credentials", word) for word in ("auto", "mine", "node")}  # of `data.credentials`
 _SECRET_VARIABLE = r"(?i)token|passw|secret|credential|key"
 
 
@@ -25,7 +26,7 @@ def hide_credentials(value: Any, key: str = "") -> Any:
         return [hide_credentials(item, key) for item in value]
     if not isinstance(value, str):
         return value
-    if re.search(_SECRET_KEY, key):
+    if re.search(_SECRET_KEY, key) and (key, value) not in _CHOICES:
         return HIDDEN
     value = re.sub(r"(https?://)[^/@\s]+@", rf"\1{HIDDEN}@", value)
     return re.sub(r"(?i)((?:token|password|secret|key)=)[^&\s]+", rf"\1{HIDDEN}", value)
