@@ -12,7 +12,7 @@ A blob carries no name. The server stores it under the hash that it computes its
 from __future__ import annotations
 
 import struct
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -65,7 +65,7 @@ class Uploaded(Struct, frozen=True, omit_defaults=True):
     login: Login | None = None
 
 
-class Span(NamedTuple):
+class Span(Struct, frozen=True, gc=False):
     """A run of bytes in the content with this hash."""
 
     digest: bytes
