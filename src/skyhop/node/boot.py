@@ -71,4 +71,5 @@ def boot(
         "SKYHOP_NODE_RESULT": result_file,
         "SKYHOP_NODE_INPUTS": inputs,
     }
-    return Boot(("sh", "-c", _LOADER, "skyhop", script("supervisor.sh")), {k: v for k, v in env.items() if v})
+    text = script("unsent.sh") + script("supervisor.sh")
+    return Boot(("sh", "-c", _LOADER, "skyhop", text), {k: v for k, v in env.items() if v})

@@ -27,7 +27,7 @@ class Piece:
 
 
 def write_piece(piece: Piece) -> bytes:
-    """As the supervisor prints it."""
+    """As unsent.sh prints it."""
     header = f"skyhop1-log {piece.key} {piece.stage} {piece.offset} {piece.pid}\n"
     return header.encode() + binascii.b2a_base64(piece.data)
 

@@ -25,6 +25,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from skyhop.node import boot
 from skyhop.node.shell import quote, write_file
 from skyhop.providers.base import Owned
 
@@ -53,24 +54,9 @@ exit 1
 _LAST_REPORT = b"""
 cd root || exit 0
 cat ../report
-grep -q '^skyhop1 node [0-9]* retired' ../report || for path in unsent/*; do
-    key=${path#*/}
-    for phase in setup run; do
-        log=jobs/$key/$phase.log
-        [ -f "$log" ] || continue
-        size=$(($(wc -c <"$log"))) offset=0 pid=0
-        [ ! -s "$log.sent" ] || read -r offset <"$log.sent"
-        [ $((size - offset)) -le 67108864 ] || offset=$((size - 67108864))
-        read -r pid <"jobs/$key/$phase.pid"
-        block=$((offset / 4096))
-        while [ $((block * 4096)) -lt "$size" ]; do
-            printf '\\nskyhop1-log %s %s %s %s\\n' "$key" "$phase" $((block * 4096)) "${pid:-0}"
-            dd if="$log" bs=4096 skip="$block" count=128 | base64
-            block=$((block + 128))
-        done
-    done
-done
 echo
+record() { :; }
+grep -q '^skyhop1 node [0-9]* retired' ../report || print_unsent
 cat journal
 """
 
@@ -137,7 +123,8 @@ class Folder:
         return b'f=%s; rm -rf "$f" 2>/dev/null || { chmod -R u+rwX "$f"; rm -rf "$f"; }\n' % quote(self.path)
 
     def last_report(self, start: int, rank: int) -> bytes:
-        return b"exec 2>/dev/null; cd %s || exit 0" % quote(self.node(start, rank)) + _LAST_REPORT
+        enter = b"exec 2>/dev/null; cd %s || exit 0" % quote(self.node(start, rank))
+        return boot.script("unsent.sh").encode() + enter + _LAST_REPORT
 
 
 def owner_of(name: str) -> Owned | None:

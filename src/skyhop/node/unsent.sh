@@ -1,0 +1,25 @@
+#!/bin/sh
+# Goes before supervisor.sh, and before a script that reports for a supervisor that was killed.
+
+# Prints the output that the server has not copied, as report.py reads it: each log's last 64 MiB at most.
+# It runs in the node's folder, and tells each log's size to `record`.
+print_unsent() {
+    for path in unsent/*; do
+        key=${path#*/}
+        for phase in setup run; do
+            log=jobs/$key/$phase.log
+            [ -f "$log" ] || continue
+            size=$(($(wc -c <"$log"))) offset=0 pid=0
+            [ ! -s "$log.sent" ] || read -r offset <"$log.sent"
+            [ $((size - offset)) -le 67108864 ] || offset=$((size - 67108864))
+            read -r pid <"jobs/$key/$phase.pid"
+            record "$key" size "$phase" "$size"
+            block=$((offset / 4096))
+            while [ $((block * 4096)) -lt "$size" ]; do
+                echo "skyhop1-log $key $phase $((block * 4096)) ${pid:-0}"
+                dd if="$log" bs=4096 skip="$block" count=128 2>/dev/null | base64
+                block=$((block + 128))
+            done
+        done
+    done
+}
