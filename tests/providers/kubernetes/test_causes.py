@@ -39,6 +39,9 @@ FAILED_PULL = Event("Failed", 'Failed to pull image "img:1": dial tcp: i/o timeo
     ("subject", "events", "phase", "said", "patience_s"),
     [
         (pod(RUNS), [], Phase.PENDING, "Starting on node n1", 3600),
+        (pod() | {"status": {}}, [], Phase.PENDING, "Starting on node n1", 120),
+        (pod(), [Event("NodeNotReady", "Node is not ready")], Phase.PENDING, "lost touch with node n1", 120),
+        (pod(), [Event("NodeNotReady", ""), Event("Pulling", "Pulling it")], Phase.PENDING, "Pulling", 3600),
         (
             pod(RUNS, podIP="a", conditions=conditions(Ready=False, ContainersReady=False)),
             [],

@@ -26,7 +26,7 @@ def records(job: ManagedJob, now: float) -> list[ManagedJobRecord]:
             task_name=task.name,
             status=task.status,
             job_status=whole,
-            reason=reason(job, task),
+            reason=reason(job, task) or _last_wait(task),
             failure_reason=task.reason if task.status.is_failed() else None,
             exit_code=task.exit_code,
             resources=task.requested,
@@ -54,6 +54,12 @@ def reason(job: ManagedJob, task: TaskRun) -> str:
     return (
         f"Queued behind other jobs that ask for {f'pool {job.pool}' if job.pool else 'the same resources'}."
     )
+
+
+def _last_wait(task: TaskRun) -> str:
+    if task.leaving and task.status in (ManagedJobStatus.WINDING_DOWN, ManagedJobStatus.CANCELLING):
+        return f"Waiting for its attempt on {task.leaving.cluster_name} to be gone."
+    return ""
 
 
 def outcome(job: ManagedJob, task: int | str | None = None) -> JobOutcome:

@@ -62,8 +62,7 @@ def diagnose(pod: Json, events: Sequence[Event], limits: Limits, room: shortfall
         evicted = _latest(events, "Evicted")
         return Cause(Phase.EXITED, _sentence(f"Evicted: {evicted.message}")) if evicted else _ended(pod, main)
     if is_silent(pod):
-        node = dig(pod, "spec", "nodeName")
-        return Cause(Phase.SILENT, f"Kubernetes has lost touch with node {node}, which is NotReady.")
+        return Cause(Phase.SILENT, _lost_touch(dig(pod, "spec", "nodeName")))
     if dig(main, "state", "running") and status.get("podIP"):
         return Cause(Phase.RUNNING)
     if gates := dig(pod, "spec", "schedulingGates"):
@@ -90,6 +89,10 @@ def is_silent(pod: Json) -> bool:
         and ready.get("reason") != "ReadinessGatesNotReady"
         and condition(pod, "ContainersReady").get("status") == "True"
     )
+
+
+def _lost_touch(node: str) -> str:
+    return f"Kubernetes has lost touch with node {node}, which is NotReady."
 
 
 def _sentence(text: object) -> str:
@@ -281,10 +284,17 @@ def _starting(pod: Json, events: Sequence[Event]) -> Cause:
         if cause := _container_trouble(pod, container, events):
             return cause
     trouble = ("FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox")
-    last = _latest(events, *trouble, "Pulling", "Pulled", "Created", "Started")
+    last = _latest(events, *trouble, "Pulling", "Pulled", "Created", "Started", "NodeNotReady")
     if last and last.reason in trouble:
         return _node_trouble(last)
-    text = f"Starting on node {pod['spec']['nodeName']}."
+    node = pod["spec"]["nodeName"]
+    text = f"Starting on node {node}."
+    # Kubernetes itself would wait five minutes and more before it gave such a pod up.
+    if last and last.reason == "NodeNotReady":
+        return Cause(Phase.PENDING, _lost_touch(node), "", NoCapacity, _RUNTIME_TROUBLE_S, "lost")
+    if not last and not inits and not main_status(pod):
+        advice = "Its kubelet has not taken the pod up, so the node may be down."
+        return Cause(Phase.PENDING, text, advice, NoCapacity, _RUNTIME_TROUBLE_S, "untaken")
     if running := next(
         (init["name"] for init in inits if dig(init, "state", "running") and not init.get("ready")), None
     ):
