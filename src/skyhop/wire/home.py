@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -25,11 +26,30 @@ class Home:
         self.path = Path(os.path.abspath(os.path.expanduser(chosen)))
         # Replicas share the folder, and each keeps what is about its own process apart.
         apart = None if path else os.environ.get("SKYHOP_RUN_DIR")
-        self.run = Path(os.path.abspath(os.path.expanduser(apart))) if apart else self.path / "run"
-        self.address_file = self.run / "server.json"
-        self.server_lock = self.run / "server.lock"  # held for as long as a server lives
-        self.start_lock = self.run / "start.lock"  # held by the one client that starts it
-        self.server_log = (self.run if apart else self.path) / "server.log"
+        self._apart = Path(os.path.abspath(os.path.expanduser(apart))) if apart else None
+
+    # Lazy, because every call of the SDK makes several of these.
+    @cached_property
+    def run(self) -> Path:
+        return self._apart or self.path / "run"
+
+    @cached_property
+    def address_file(self) -> Path:
+        return self.run / "server.json"
+
+    @property
+    def server_lock(self) -> Path:
+        """Held for as long as a server lives."""
+        return self.run / "server.lock"
+
+    @property
+    def start_lock(self) -> Path:
+        """Held by the one client that starts it."""
+        return self.run / "start.lock"
+
+    @property
+    def server_log(self) -> Path:
+        return (self._apart or self.path) / "server.log"
 
     def make(self) -> None:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
