@@ -46,6 +46,12 @@ class Remote(msgspec.Struct, frozen=True):
     def is_loopback(self) -> bool:
         return bool(re.fullmatch(r"localhost|::1|127(\.\d+){3}", urlsplit(self.url).hostname or ""))
 
+    @property
+    def token_variable(self) -> str | None:
+        return next(
+            (name for name in TOKEN_VARIABLES if os.environ.get(name, "").strip() == self.token), None
+        )
+
     def connect(self) -> socket.socket:
         """Raises OSError for what may pass."""
         parts = urlsplit(self.url)
@@ -86,8 +92,10 @@ class Remote(msgspec.Struct, frozen=True):
         return connected
 
     def _unusable(self, error: OSError) -> ApiServerConnectionError:
+        is_plain = getattr(error, "reason", None) in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
+        cause = "it does not speak TLS, so write http:// or give its proxy" if is_plain else error.strerror
         return ApiServerConnectionError(
-            f"Cannot connect to {self.url}: {error.strerror}. The address is from {self.source}."
+            f"Cannot connect to {self.url}: {cause}. The address is from {self.source}."
         )
 
     def _proxy(self) -> tuple[str, int, dict[str, str]] | None:

@@ -132,6 +132,9 @@ class Transport:
                     f"The server, skyhop {version!s:.40}, does not know this call. "
                     f"Upgrade the {'server' if ahead > 0 else 'client'}."
                 )
+            if status == 401 and self.remote and (variable := self.remote.token_variable):
+                said = f"{failure.message} First unset {variable}, which holds this token and beats a login."
+                return msgspec.structs.replace(failure, message=said).error()
             return failure.error()
         if self.remote is None or status >= 500 or status == 429:
             # What a server that is shutting down or has no leader, or a proxy before it, answers.

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import msgspec
 
+from skyhop.spec.errors import ApiServerConnectionError
+
 API_VERSION = 1
 NO_BACKUP = ".no-backup"  # a folder that holds a file of this name is left out of backups
 
@@ -53,7 +55,13 @@ class Home:
 
     def make(self) -> None:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.run.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            self.run.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            if self.run.parent == self.path:
+                raise
+            advice = "Set SKYHOP_RUN_DIR to a folder that you can write."
+            raise ApiServerConnectionError(f"Cannot make {self.run}: {error.strerror}. {advice}") from None
 
     def address(self) -> Address | None:
         try:
