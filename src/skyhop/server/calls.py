@@ -29,6 +29,8 @@ T = TypeVar("T")
 MAX_BODY_BYTES = 16 << 20
 _MAX_ANONYMOUS_BYTES = 1 << 20
 _SUBJECT_FIELDS = ("cluster_name", "name", "names", "job_ids", "pool")
+REQUEST_ID = "[A-Za-z0-9_-]{8,64}"
+MAX_IDLE_MINUTES = 10 * 365 * 24 * 60
 HEARTBEAT_S = 5
 # How long a reply waits for a server that has just started to learn what happened while it was off.
 CATCH_UP_S = 8
@@ -91,7 +93,7 @@ def warn_caller(request: Request, warning: str) -> None:
 
 
 def _check_id(caller: Caller) -> None:
-    if not re.fullmatch(r"[\w-]{8,64}", caller.request_id, re.ASCII):
+    if not re.fullmatch(REQUEST_ID, caller.request_id):
         raise InvalidTaskError("The request needs a `request_id` of 8 to 64 letters, digits and dashes.")
 
 

@@ -11,12 +11,46 @@ from fastapi.routing import iter_route_contexts
 from starlette.routing import BaseRoute
 
 from skyhop._version import __version__
+from skyhop.server.calls import MAX_IDLE_MINUTES, REQUEST_ID
 from skyhop.server.guard import Rule, rule_of
+from skyhop.server.team.logins import USER_NAME
+from skyhop.spec import names, stores
 from skyhop.wire.requests import Failure
 
 _DESCRIPTION = (
     "Send a token as `Authorization: Bearer TOKEN`. `x-least-role` names the role that a call needs."
 )
+
+_NAME = {"pattern": f"^{names.CLUSTER_NAME}$", "maxLength": names.MAX_NAME_CHARS}
+_TASK = {"description": "As in a task file. `skyhop schema task` prints its schema."}
+_CONFIG = {"description": "As in a config file. `skyhop schema config` prints its schema."}
+_WAIT = {"minimum": 0, "maximum": MAX_IDLE_MINUTES}
+# What the routes check themselves, since they can say more of a wrong value than a decoder would.
+_RULES: dict[str, dict[str, dict[str, Any]]] = {
+    "Caller": {
+        "request_id": {
+            "pattern": f"^(?:{REQUEST_ID})?$",
+            "description": "Needed by each call whose reply is a RequestRecord. Choose a random one, and "
+            "send it again to repeat the call safely.",
+        },
+        "config": _CONFIG,
+        "overrides": _CONFIG,
+    },
+    "LaunchCall": {"cluster_name": _NAME, "task": _TASK},
+    "ClusterCall": {"cluster_name": _NAME, "grace_s": _WAIT},
+    "CancelCall": {"cluster_name": _NAME},
+    "Autostop": {"idle_minutes": _WAIT},
+    "JobsLaunchCall": {"documents": _TASK | {"minItems": 1}},
+    "PoolApplyCall": {"name": _NAME, "task": _TASK},
+    "ServeCall": {"name": _NAME, "task": _TASK},
+    "ApplyCall": {
+        "volume": {"description": "As in a volume file. `skyhop schema volume` prints its schema."}
+    },
+    "Uploaded": {"tree": {"pattern": "^(?:[0-9a-f]{64})?$"}},
+    "OpenCall": {"name": {"pattern": f"^{stores.BUCKET_NAME}$"}},
+    "Login": {"store": {"examples": list(stores.SCHEMES)}},
+    "UserCall": {"name": {"pattern": f"^{USER_NAME}$"}},
+}
 
 
 def document(routes: Sequence[BaseRoute]) -> dict[str, Any]:
@@ -34,6 +68,9 @@ def document(routes: Sequence[BaseRoute]) -> dict[str, Any]:
     schemas, components = msgspec.json.schema_components(
         kinds, ref_template="#/components/schemas/{name}", schema_hook=lambda _: {}
     )
+    for struct in _RULES.keys() & components.keys():
+        for field, stated in _RULES[struct].items():
+            components[struct]["properties"][field] |= stated
     by_kind = dict(zip(kinds, schemas, strict=True))
     for route, rule in described:
         for method in route.methods or ():

@@ -7,6 +7,7 @@ import re
 from skyhop.spec.errors import InvalidClusterNameError
 
 MAX_NAME_CHARS = 253
+CLUSTER_NAME = r"[a-zA-Z](?:[-_.a-zA-Z0-9]*[a-zA-Z0-9])?"
 TASK_NAME = r"[a-zA-Z0-9]+(?:[._-]{1,2}[a-zA-Z0-9]+)*"
 
 
@@ -16,7 +17,7 @@ def check_cluster_name(name: str) -> None:
         raise InvalidClusterNameError(f"A cluster name must be text, not {type(name).__name__}.")
     if len(name) > MAX_NAME_CHARS:
         raise InvalidClusterNameError(f"The cluster name is longer than {MAX_NAME_CHARS} characters.")
-    if re.fullmatch(r"[a-zA-Z](?:[-_.a-zA-Z0-9]*[a-zA-Z0-9])?", name):
+    if re.fullmatch(CLUSTER_NAME, name):
         return
     repaired = re.sub(r"[^-_.a-zA-Z0-9]+", "-", name).strip("-_.")
     example = repaired if repaired[:1].isalpha() else f"sky-{repaired}".rstrip("-")

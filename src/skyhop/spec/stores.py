@@ -11,6 +11,7 @@ from skyhop.spec.errors import InvalidTaskError, NotSupportedError
 from skyhop.spec.types import StorageSpec
 
 WEB = "web"  # a plain URL, which is in no store
+BUCKET_NAME = r"[A-Za-z0-9$][A-Za-z0-9._-]{1,221}"
 SCHEMES = {
     "s3": "s3",
     "gcs": "gs",
@@ -103,7 +104,7 @@ def locate(address: Address, login: Login) -> Bucket:
     store, name, path = address.store, address.name, address.path
     if store == WEB:
         return Bucket("http", shown(path), path=path)
-    if not re.fullmatch(r"[A-Za-z0-9$][A-Za-z0-9._-]{1,221}", name):
+    if not re.fullmatch(BUCKET_NAME, name):
         raise InvalidTaskError(f"{name!r} is not a bucket's name. Use lower-case letters, digits and dashes.")
     if path and (not path.isprintable() or {"", ".", ".."} & set(path.split("/")) or len(path) > 1024):
         raise InvalidTaskError(f"{path[:200]!r} is not a plain path inside the bucket {name}.")

@@ -11,7 +11,17 @@ from sqlalchemy import Connection
 from skyhop.control.clusters.admission import admit
 from skyhop.control.clusters.intake import Intake
 from skyhop.control.clusters.preview import preview
-from skyhop.server.calls import CATCH_UP_S, access_of, body, context, record_once, replayed, reply, user
+from skyhop.server.calls import (
+    CATCH_UP_S,
+    MAX_IDLE_MINUTES,
+    access_of,
+    body,
+    context,
+    record_once,
+    replayed,
+    reply,
+    user,
+)
 from skyhop.server.guard import Who, allow, who
 from skyhop.server.routes.clusters import missing
 from skyhop.server.team.entry import must_enter
@@ -21,8 +31,6 @@ from skyhop.wire.clusters import CancelCall, ClusterCall, DryRun, LaunchCall
 from skyhop.wire.requests import Caller, RequestRecord
 
 router = APIRouter(prefix="/api/v1/clusters")
-
-_MAX_IDLE_MINUTES = 10 * 365 * 24 * 60
 
 
 @router.post("/launch")
@@ -110,8 +118,8 @@ async def _cluster_call(request: Request) -> ClusterCall:
         ("Idle minutes", call.autostop and call.autostop.idle_minutes),
         ("Seconds", call.grace_s),
     ):
-        if not 0 <= (value or 0) <= _MAX_IDLE_MINUTES:
-            raise InvalidTaskError(f"{what} must be from 0 to {_MAX_IDLE_MINUTES}, not {value}.")
+        if not 0 <= (value or 0) <= MAX_IDLE_MINUTES:
+            raise InvalidTaskError(f"{what} must be from 0 to {MAX_IDLE_MINUTES}, not {value}.")
     return call
 
 
@@ -144,10 +152,10 @@ def _may_submit(db: Connection, me: Who, name: str, *, is_launch: bool) -> None:
 
 def _may_change(db: Connection, me: Who, name: str) -> None:
     """With none of that name alive, `down` acts on the newest that is still being removed."""
-    if me.role == "admin":
-        return
     if (latest := rows.latest_cluster(db, name)) is None:
         raise missing(db, me, name)
+    if me.role == "admin":
+        return
     cluster = rows.live_cluster(db, name) or next(iter(rows.find_clusters(db, name=name)), latest)
     me.must_own(f"Cluster {name}", cluster.user)
 

@@ -23,6 +23,7 @@ from skyhop.wire.team import DEFAULT_TOKEN_DAYS, FIRST_ADMIN, MAX_TOKEN_DAYS, Ne
 T = TypeVar("T")
 
 PREFIX = "sky_"  # as SkyPilot's config asks of a token
+USER_NAME = r"[A-Za-z0-9][A-Za-z0-9._+@'-]{0,127}"
 MAX_TOKENS = 100  # live ones of one user, and as many sessions
 SESSION_S = 7 * 86400
 OIDC_TOKEN = "login"  # the name of those that `api login` gets
@@ -43,7 +44,7 @@ def digest(secret: str) -> str:
 
 def user_name(text: str) -> str:
     """In lower case, so that two users cannot differ by that alone."""
-    if not re.fullmatch(r"[a-z0-9][a-z0-9._+@'-]{0,127}", text, re.ASCII | re.IGNORECASE):
+    if not re.fullmatch(USER_NAME, text):
         raise InvalidRequest(
             f"{text[:130]!r} cannot be a user's name. Use an email address, or letters, digits and . _ -"
         )
