@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from skyhop.node.boot import script
 from skyhop.node.channel import Channel
+from skyhop.node.numbers import whole
 from skyhop.node.shell import quote
 from skyhop.spec.errors import Unreachable
 
@@ -96,7 +97,7 @@ class Session:
             async for chunk in payload.chunks:
                 await self._write(chunk)
         output, code = await self._read_through(token)
-        return Reply(int(code) if code.isdigit() else 1, output)
+        return Reply(1 if (number := whole(code)) is None else number, output)
 
     async def _write(self, data: bytes) -> None:
         async with self._patience():

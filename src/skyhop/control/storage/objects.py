@@ -15,6 +15,7 @@ from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
 from skyhop.control.storage.transport import Answer, Missing, Transport, new_session
+from skyhop.node.numbers import whole
 from skyhop.spec.buckets import Bucket
 from skyhop.spec.errors import InvalidRequest, ProviderError, Unreachable
 
@@ -263,7 +264,7 @@ def _text(element: ElementTree.Element, name: str) -> str:
 
 
 def _number(element: ElementTree.Element, name: str) -> int:
-    return int(text) if (text := _text(element, name)).isdecimal() else 0
+    return whole(_text(element, name)) or 0
 
 
 def _etag(element: ElementTree.Element, name: str) -> str:
@@ -277,6 +278,6 @@ def _time(element: ElementTree.Element, name: str) -> int:
 def _epoch(text: str) -> int:
     try:
         parsed = datetime.fromisoformat(text) if text[:1].isdecimal() else parsedate_to_datetime(text)
-    except ValueError:
+    except (ValueError, OverflowError):
         return 0
     return max(0, int(parsed.timestamp()))

@@ -35,7 +35,7 @@ class Refusal:
     def read(cls, status: int, body: bytes) -> Refusal:
         try:
             answer = msgspec.json.decode(body, type=dict)
-        except msgspec.DecodeError:  # from a proxy or a load balancer
+        except (msgspec.DecodeError, UnicodeError):  # from a proxy or a load balancer
             answer = {"message": re.sub(r"<[^<>]*>", " ", body[:500].decode(errors="replace"))}
         message = " ".join(str(answer.get("message") or "").split())[:1500].rstrip(".")
         return cls(status, str(answer.get("reason") or ""), message or f"HTTP {status}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -145,16 +146,13 @@ class Process(_Connection):
     async def _read_status(self, data: bytes) -> None:
         try:
             status = msgspec.json.decode(data, type=dict)
-        except msgspec.DecodeError:
+        except (msgspec.DecodeError, UnicodeError):
             status = {"message": data.decode(errors="replace")}
-        causes = {
-            cause.get("reason"): cause.get("message") for cause in dig(status, "details", "causes") or ()
-        }
         message = str(status.get("message", ""))
         if status.get("status") == "Success":
             self._code = 0
-        elif "ExitCode" in causes:
-            self._code = int(causes["ExitCode"])
+        elif (code := _exit_code(status)) is not None:
+            self._code = code
         elif "exec: " in message and ("not found" in message or "no such file" in message):
             self._code = 127
             await self._errors.put(f"{message[message.rindex('exec: ') :]}\n".encode())
@@ -190,6 +188,15 @@ class Process(_Connection):
         if self._code is None:
             raise Unreachable(self._verdict() or self._lost())
         return self._code
+
+
+def _exit_code(status: object) -> int | None:
+    causes = dig(status, "details", "causes")
+    for cause in causes if isinstance(causes, list) else ():
+        text = str(dig(cause, "message"))
+        if dig(cause, "reason") == "ExitCode" and re.fullmatch("-?[0-9]{1,10}", text):
+            return int(text)
+    return None
 
 
 class Tunnel(_Connection):

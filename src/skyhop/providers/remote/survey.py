@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
+from skyhop.node.numbers import whole
 from skyhop.providers.remote.connections import Remote
 from skyhop.providers.remote.scripts import script
 from skyhop.spec.accelerators import product_name
@@ -55,7 +56,8 @@ def read_survey(output: str, host: str) -> Survey:
         raise InvalidRequest(f"{host} lacks {', '.join(said['missing'])}. Install util-linux and coreutils.")
     if one["read_only"] or not one["home"].startswith("/"):
         raise InvalidRequest(f"The home folder {one['home']} on {host} cannot be written. Use another user.")
-    if not (one["cpus"].isdigit() and one["memory_kb"].isdigit()):
+    cpus, memory_kb = whole(one["cpus"]), whole(one["memory_kb"])
+    if cpus is None or memory_kb is None:
         raise InvalidRequest(f"{host} does not tell its CPUs and memory. Check that /proc is mounted.")
     nvidia = [found.groups() for line in said["nvidia"] if (found := re.fullmatch(r"(\d+), *(.+)", line))]
     amd = [] if nvidia else list(_amd_cards(said["rocm"]))
@@ -70,8 +72,8 @@ def read_survey(output: str, host: str) -> Survey:
         folder=f"{one['home'].rstrip('/')}/{_FOLDER}/{name}-{machine}",
         # A tunnel arrives on loopback, which is no use to other hosts.
         address=next((each for each in said["address"] if not each.startswith(("127.", "::1"))), "127.0.0.1"),
-        cpus=int(one["cpus"]),
-        memory_mb=int(one["memory_kb"]) // 1024,
+        cpus=cpus,
+        memory_mb=memory_kb // 1024,
         gpus=_by_name(nvidia or amd),
         engine=one["engine"] or None,
         amd=bool(amd),

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from skyhop.node.numbers import whole
 from skyhop.placement.plan import role
 from skyhop.providers.base import NodeState, Phase
 from skyhop.providers.slurm import causes
@@ -138,7 +139,7 @@ def _end(sight: Sight, rank: int) -> tuple[str, str]:
         cause = "JOB REQUEUE" if job.state in _QUEUED else job.state
     first, _, code = (news.of_start("failed") or "").partition(" ")
     is_unexplained = not cause or cause.startswith(("FAILED", "COMPLETED"))
-    if is_unexplained and first.isdigit() and news.of_start(f"{first}.up"):
+    if is_unexplained and whole(first) is not None and news.of_start(f"{first}.up"):
         what = "was told to stop, as on preemption" if code == _TERMINATED else f"ended with code {code}"
         return f"Slurm job {job_id} ended because the supervisor of {role(int(first))} {what}", cause
     lost = f"Slurm job {job_id} ended without a word, as when a node fails"

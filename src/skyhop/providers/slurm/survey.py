@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from skyhop.node.numbers import whole
 from skyhop.providers.slurm.login import Login, said
 from skyhop.spec.errors import AccessDenied, InvalidRequest, Unreachable
 
@@ -26,7 +27,7 @@ mark; { srun --help | grep -q -e --container-image && echo pyxis; } || command -
     command -v singularity
 mark; env
 """
-_GPUS = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::([^:,]+))??:(\d+)(?![^(,])")
+_GPUS = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::([^:,]+))??:(\d{1,9})(?![^(,])")
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,12 @@ async def login_shell_env(login: Login) -> dict[str, str]:
 
 
 def parse(output: str, exports: Mapping[str, str]) -> Survey:
-    _, config, partitions, nodes, runtime, env = output.split(_MARK, 5)
+    try:
+        _, config, partitions, nodes, runtime, env = output.split(_MARK, 5)
+    except ValueError:
+        raise Unreachable("The login node's answer about Slurm was cut short. Check `sinfo` there.") from None
     values = dict(re.findall(r"^(\w+) *= (.*)$", config, re.MULTILINE))
-    version = re.match(r"(\d+)\.(\d+)", values.get("SLURM_VERSION", ""))
+    version = re.match(r"(\d{1,9})\.(\d{1,9})", values.get("SLURM_VERSION", ""))
     return Survey(
         name=values.get("ClusterName", "").strip(),
         version=(int(version[1]), int(version[2])) if version else (0, 0),
@@ -144,7 +148,7 @@ def _nodes(text: str) -> Iterator[Node]:
 
 
 def _number(text: str) -> int:
-    return int(re.sub(r"\D.*", "", text) or 0)
+    return whole(re.sub(r"\D.*", "", text)) or 0
 
 
 def gpus_in(gres: str) -> dict[str, int]:
