@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 from sqlalchemy import Connection, MetaData, Table, delete, func, insert, select, text
+from sqlalchemy.exc import OperationalError, SQLAlchemyError
 
 from skyhop.spec.errors import SkyhopError
 
@@ -56,10 +57,22 @@ class Loader:
             db.execute(delete(table))
 
     def add(self, batch: Batch) -> None:
+        """Raises ValueError for one that is damaged."""
         if batch.table not in self._tables:
             raise SkyhopError(f"The backup has a table that this skyhop does not know: {batch.table}.")
-        rows = [dict(zip(batch.columns, row, strict=True)) for row in batch.rows]
-        self._db.execute(insert(self._tables[batch.table]), rows)
+        table = self._tables[batch.table]
+        # Not the database's own words, which may quote a secret.
+        misfit = ValueError(f"its rows do not fit the table {batch.table}")
+        if not set(batch.columns) <= set(table.columns.keys()):
+            raise misfit
+        try:
+            self._db.execute(
+                insert(table), [dict(zip(batch.columns, row, strict=True)) for row in batch.rows]
+            )
+        except OperationalError:  # of the connection or the disk
+            raise
+        except (SQLAlchemyError, ValueError, OverflowError):
+            raise misfit from None
 
     def finish(self, last_ids: dict[str, int]) -> None:
         db = self._db

@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import gzip
 import os
+import re
 import shutil
 import tarfile
 import tempfile
@@ -30,7 +31,8 @@ from skyhop.wire.home import NO_BACKUP, Home
 
 _MAX_HEADER_BYTES = 1 << 20
 _MAX_BATCH_BYTES = 2 << 30
-_DAMAGE = (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error, msgspec.MsgspecError)
+# The checksum comes last, so damage first shows as rows or names that make no sense.
+_DAMAGE = (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error, msgspec.MsgspecError, ValueError)
 _SKIPPED_JOB_IDS = 100_000
 _SQLITE_SUFFIXES = ("", "-wal", "-shm", "-journal")
 
@@ -117,13 +119,13 @@ def _unpack(source: IO[bytes], home: Home, db: Connection, stage: Path) -> Heade
                     _write(stage, info, file)
             while plain.read(1 << 20):  # the checksum is at the very end
                 pass
+        loader.finish(header.counters)
+        migrate(db)
+        _skip_job_ids(db)
     except _DAMAGE as error:
         raise SkyhopError(
             f"That is not a whole skyhop backup: {str(error).rstrip('.')}. Nothing was changed."
         ) from None
-    loader.finish(header.counters)
-    migrate(db)
-    _skip_job_ids(db)
     return header
 
 
@@ -138,6 +140,8 @@ def _header(first: tuple[tarfile.TarInfo, IO[bytes]] | None, home: Home) -> Head
     if first is None or first[0].name != HEADER_NAME:
         raise tarfile.TarError(f"it does not start with {HEADER_NAME}")
     header = msgspec.json.decode(first[1].read(_MAX_HEADER_BYTES), type=Header)
+    if not re.fullmatch(r"(?!0000)[0-9]{4}", header.revision):
+        raise tarfile.TarError("its header names no version of the tables")
     if header.format > FORMAT or header.revision > HEAD_REVISION:
         raise SkyhopError(f"The backup was made by skyhop {header.version}. Upgrade skyhop to restore it.")
     sealing.use_key(keys.find(home))
