@@ -17,6 +17,7 @@ import yaml
 from skyhop.spec.buckets import Login
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import AccessDenied
+from skyhop.spec.text_files import tidy
 
 # The stores that speak S3 and have files of their own: the profile, its credentials and its config.
 _OWN_FILES = {
@@ -175,7 +176,7 @@ class Logins:
         try:
             found = yaml.safe_load(_text(path)) or {}
             keys = {key: str(found[key]) for key in _AWS_KEYS if key in found}
-        except (yaml.YAMLError, TypeError):
+        except (yaml.YAMLError, TypeError, ValueError, RecursionError):
             raise AccessDenied(f"{path} is not a YAML map. Correct it.") from None
         return self._login("ibm", "", keys=keys)
 
@@ -214,7 +215,7 @@ def _text(path: Path) -> str:
         return ""
     except OSError as error:
         raise AccessDenied(f"Cannot read {path}: {error.strerror}.") from None
-    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    return tidy(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", "replace"))
 
 
 def _json(text: str, what: str) -> dict[str, Any]:

@@ -163,6 +163,8 @@ def _without_slices(
 
 def _machine(row: Mapping[str, str], cloud: str) -> Offer:
     location, count = intern(row["location"]), int(float(row["gpu_count"]))
+    if not (location and row["instance_name"] and (location + row["instance_name"]).isprintable()):
+        raise ValueError("the location or instance_name is empty, or has a control character")
     by_zone = cloud in _LISTED_BY_ZONE
     return Offer(
         cloud,

@@ -23,8 +23,10 @@ def read_key(env: Mapping[str, str]) -> str | None:
     if not key and path.exists():
         try:
             settings = {name.lower(): value for name, value in tomllib.loads(read_login(path)).items()}
-        except (ValueError, RecursionError):
-            raise NoLogin(f"{path} is not valid TOML.") from None
+        except (ValueError, RecursionError) as error:
+            # The rest of the message may quote the key.
+            place = "".join(re.findall(r" \(at line \d+, column \d+\)$", str(error)))
+            raise NoLogin(f"{path} is not valid TOML{place}.") from None
         # RunPod's Python SDK writes the first, and runpodctl the second.
         profile = settings.get("default")
         key = (isinstance(profile, dict) and profile.get("api_key")) or settings.get("apikey")
