@@ -1,14 +1,9 @@
-"""The project's own parsers, on input that nobody meant: each answers, or refuses with its own error.
-
-FUZZ=100 tries a hundred times as much.
-"""
+"""The project's own parsers, on input that nobody meant: each answers, or refuses with its own error."""
 
 import asyncio
 import hashlib
 import io
-import os
 import posixpath
-import random
 from contextlib import suppress
 
 import pytest
@@ -28,58 +23,9 @@ from skyhop.spec.volume import parse_volume
 from skyhop.store.packs import PackWriter
 from skyhop.wire import files
 from skyhop.wire.frames import Frame, frame
+from tests.fuzz.junk import ROUNDS, junk, mangled, roughly
 from tests.trees import streamed
 
-ROUNDS = 1000 * int(os.environ.get("FUZZ", 1))
-WORDS = (
-    *(
-        "",
-        " ",
-        "0",
-        "-1",
-        "1e999",
-        "nan",
-        "inf",
-        "9" * 5000,
-        "٣",
-        "²",
-        "\0",
-        "\ud800",
-        "a\nb",
-        "*",
-        ":",
-        "/",
-        "+",
-    ),
-    *(
-        "4+",
-        "4x",
-        "1TB",
-        "16GB+",
-        "80-81",
-        "80,",
-        "L4:0.5",
-        "nvidia:24GB+:2",
-        "k8s/a/b",
-        "aws/*/x",
-        "docker:x",
-    ),
-    *(
-        "s3://b/p",
-        "https://[",
-        "gs://",
-        "~/x",
-        "/a/../..",
-        "$A",
-        "${",
-        "1h",
-        "none",
-        "MOUNT",
-        "secrets:A",
-        "a",
-    ),
-)
-SCALARS = (None, True, False, 0, 1, -1, 2**63, 10**400, 0.5, float("nan"), float("inf"), b"x")
 TASK = b"""\
 name: a
 resources: {accelerators: {L4: 1, A100:4}, ports: [80, 81-83], memory: 4x, autostop: 1h}
@@ -91,47 +37,6 @@ run: |
 ---
 service: {replicas: 2, readiness_probe: {path: /, post_data: '{"a": 1}'}, ports: 80}
 """
-
-
-@pytest.fixture
-def dice(request):
-    return random.Random(request.node.name)
-
-
-def junk(dice):
-    kind = dice.random()
-    if kind < 0.1:
-        return [junk(dice) for _ in range(dice.randrange(3))]
-    if kind < 0.2:
-        return {dice.choice(WORDS + SCALARS): junk(dice) for _ in range(dice.randrange(3))}
-    return dice.choice(SCALARS) if kind < 0.4 else "".join(dice.choices(WORDS, k=dice.choice((1, 1, 1, 2))))
-
-
-def roughly(dice, schema):
-    """Has the schema's keys, so that the junk gets past the first check."""
-    if not isinstance(schema, dict) or dice.random() < 0.05:
-        return junk(dice)
-    if options := schema.get("anyOf") or schema.get("oneOf"):
-        return roughly(dice, dice.choice(options))
-    if keys := list(schema.get("properties", ())):
-        chosen = dice.sample(keys, min(len(keys), dice.randint(1, 3)))
-        return {key: roughly(dice, schema["properties"][key]) for key in chosen}
-    if isinstance(values := schema.get("additionalProperties"), dict):
-        return {dice.choice(WORDS): roughly(dice, values)}
-    if "items" in schema:
-        return [roughly(dice, schema["items"]) for _ in range(dice.randrange(3))]
-    return dice.choice(schema["enum"]) if "enum" in schema else junk(dice)
-
-
-def mangled(dice, data):
-    data = bytearray(data)
-    for _ in range(dice.randint(1, 4)):
-        at, other = dice.randrange(len(data) + 1), dice.randrange(len(data) + 1)
-        word = dice.choice(WORDS).encode(errors="surrogatepass")
-        data[at : at + dice.randrange(3)] = dice.choice(
-            (dice.randbytes(1), data[other : other + 20], word, b"")
-        )
-    return bytes(data)
 
 
 def test_task_values(dice):
