@@ -13,8 +13,8 @@ from skyhop.wire.storage import OBJECT_HEAD
 from skyhop.wire.variables import backend_env
 from tests.fuzz import harmless
 from tests.providers.clouds.fake_runpod import FakeRunPod
+from tests.stand_in import StandIn
 from tests.team.servers import TeamServer
-from tests.vms import StandIn
 from tests.waiting import until
 
 OWNER = "owner"  # who calls on the socket

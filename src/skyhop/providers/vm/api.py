@@ -17,7 +17,7 @@ from msgspec import Struct
 from skyhop.placement.plan import ClusterPlan
 from skyhop.spec.errors import NotSupportedError, ProviderError, Unreachable
 
-_MARK = re.compile(r"skyhop-([0-9a-z]+)-(?:volume|([0-9a-z]+)-(\d+)(?:-(\d+))?)")
+_MARK = re.compile(r"skyhop-([0-9a-z]+)-(?:volume|([0-9a-z]+)-(\d{1,9})(?:-(\d{1,9}))?)")
 
 
 class Throttled(Unreachable):
