@@ -21,9 +21,10 @@ NEEDED = " is needed"
 
 def names():
     sdk = dict(_exported(skyhop))
-    plugins = dict([*_exported(base), *_exported(vm), *_exported(logins)])
+    plugins = dict([*_exported(base), *_exported(vm), *_exported(logins), *_exported(contract)])
+    suite = plugins.pop(f"{contract.__name__}.ProviderContract")  # its tests may change
     # A plugin imports these from where they are defined, and makes them.
-    for kind in (contract.Subject, Terms, *_mentioned([*plugins.values(), contract.Subject])):
+    for kind in (Terms, *_mentioned(plugins.values())):
         plugins[f"{kind.__module__}.{kind.__name__}"] = kind
     for path, value in (sdk | plugins).items():
         yield from _describe(path, value)
@@ -33,7 +34,7 @@ def names():
     # A script is given these, and only reads them.
     for kind in _mentioned(sdk.values()) | {each for each in sdk.values() if inspect.isclass(each)}:
         yield from (f"attribute {kind.__name__}.{name}" for name in _attributes(kind))
-    yield f"name {contract.__name__}.{contract.ProviderContract.__name__}"
+    yield f"name {contract.__name__}.{suite.__name__}"
     yield from (f"module {name}" for name in POLICY_MODULES)
 
 

@@ -14,56 +14,21 @@ import asyncio
 import functools
 import hashlib
 import random
-import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import pytest
-from msgspec.structs import replace
 
 from skyhop.node.channel import Channel
-from skyhop.placement import rank as placement
-from skyhop.placement.offers import Choice
-from skyhop.placement.plan import Access, ClusterPlan
-from skyhop.providers.base import Host, NodeState, Owned, Phase, Provider, Stoppable
-from skyhop.providers.renting import HasZones, Rents
+from skyhop.placement.plan import ClusterPlan
+from skyhop.providers.base import Phase, Stoppable
+from skyhop.providers.contract_bench import Bench, Result, Subject, drain, open_bench, owned_by
 from skyhop.spec.errors import ProviderError
 from skyhop.spec.types import ResourceSpec
 
 __all__ = ["Bench", "ProviderContract", "Result", "Subject", "open_bench"]
-
-
-@dataclass(frozen=True)
-class Subject:
-    make: Callable[[Host], Provider]
-    access: Access
-    resources: ResourceSpec = field(default_factory=ResourceSpec)
-    cpus: float = 0.01
-    memory_gb: float = 0.03
-    # A command for a node: echo one TCP connection on its loopback. Gives the port to use, too.
-    echo_server: Callable[[], tuple[Sequence[str], int]] | None = None
-    timeout_s: float = 60  # for a node to start, to end or to go
-
-
-class Result(NamedTuple):
-    code: int
-    stdout: bytes
-    stderr: bytes
-
-
-def _owned(plan: ClusterPlan) -> Owned:
-    return Owned(plan.cluster_id, plan.generation)
-
-
-async def _drain(read: Callable[[], Awaitable[bytes]]) -> bytes:
-    parts = []
-    while part := await read():
-        parts.append(part)
-    return b"".join(parts)
 
 
 async def _read_until(channel: Channel, mark: bytes) -> bytes:
@@ -73,144 +38,6 @@ async def _read_until(channel: Channel, mark: bytes) -> bytes:
         assert part, f"the output ended without {mark!r}: {seen!r}"
         seen += part
     return seen
-
-
-class Bench:
-    """A provider with the least of a server around it."""
-
-    def __init__(self, subject: Subject, state_dir: Path) -> None:
-        self.subject = subject
-        self._woken: dict[str, asyncio.Event] = {}
-        self._made: list[ClusterPlan] = []
-        self._host = Host(secrets.token_hex(8), state_dir, lambda cluster_id: self._wake(cluster_id).set())
-        self.provider = subject.make(self._host)
-
-    def _wake(self, cluster_id: str) -> asyncio.Event:
-        return self._woken.setdefault(cluster_id, asyncio.Event())
-
-    async def restart(self) -> None:
-        await self.provider.close()
-        self.provider = self.subject.make(self._host)
-
-    async def draft(self, num_nodes: int = 1, **fields: Any) -> ClusterPlan:
-        """A plan for the first offer or, in a cloud, the cheapest that fits. It is not yet prepared."""
-        subject = self.subject
-        access, resources = (
-            fields.setdefault("access", subject.access),
-            fields.pop("resources", subject.resources),
-        )
-        offers = await self.provider.offers(access, self.provider.regions(access, resources.region)[0])
-        choice = Choice(offers[0], resources, subject.cpus, subject.memory_gb)
-        if isinstance(self.provider, Rents):
-            ranking = placement.rank(
-                [resources], offers, ordered=False, terms={self.provider.name: self.provider.terms}
-            )
-            assert ranking.choices, ranking.reasons
-            choice = ranking.choices[0]
-        if isinstance(self.provider, HasZones) and choice.offer.zone is None:
-            zones = await self.provider.zones(access, choice.offer)
-            choice = replace(choice, offer=replace(choice.offer, zone=resources.zone or zones[0]))
-        usual: dict[str, Any] = {
-            "installation": self._host.installation,
-            "cluster_id": secrets.token_hex(8),
-            "generation": 1,
-            "name": "Contract_Test.1",
-            "user": "zoë o'brien",
-            "choice": choice,
-        }
-        return ClusterPlan(num_nodes=num_nodes, **usual | fields)
-
-    async def prepare(self, draft: ClusterPlan) -> ClusterPlan:
-        """As it comes back from the store. Whatever is made for it is removed with the bench."""
-        prepared = await self.provider.prepare(draft)
-        plan = msgspec.json.decode(msgspec.json.encode(prepared.plan), type=ClusterPlan)
-        self._made.append(plan)
-        return plan
-
-    async def plan(self, num_nodes: int = 1, **fields: Any) -> ClusterPlan:
-        return await self.prepare(await self.draft(num_nodes, **fields))
-
-    async def woken(self, plan: ClusterPlan) -> None:
-        """Waits for the next call of `Host.wake` for this cluster."""
-        self._wake(plan.cluster_id).clear()
-        await asyncio.wait_for(self._wake(plan.cluster_id).wait(), self.subject.timeout_s)
-
-    async def until(
-        self,
-        plan: ClusterPlan,
-        test: Callable[[dict[int, NodeState]], object],
-        timeout_s: float | None = None,
-    ) -> dict[int, NodeState]:
-        """Looks again only when woken, so a change that the provider does not report fails the test."""
-        wake, timeout_s = self._wake(plan.cluster_id), timeout_s or self.subject.timeout_s
-        while True:
-            wake.clear()
-            if test(nodes := await self.provider.observe(plan)):
-                return nodes
-            try:
-                await asyncio.wait_for(wake.wait(), timeout_s)
-            except TimeoutError:
-                raise AssertionError(f"not woken for {timeout_s} s; last seen: {nodes}") from None
-
-    async def running(self, plan: ClusterPlan, ranks: Sequence[int] | None = None) -> dict[int, NodeState]:
-        wanted = range(plan.num_nodes) if ranks is None else ranks
-
-        def all_run(nodes: dict[int, NodeState]) -> bool:
-            assert not any(node.failure for node in nodes.values()), nodes
-            return all(rank in nodes and nodes[rank].phase is Phase.RUNNING for rank in wanted)
-
-        await self.provider.ensure(plan, wanted)
-        return await self.until(plan, all_run)
-
-    async def remove(
-        self, plan: ClusterPlan, owned: Owned | None = None, ranks: Sequence[int] | None = None
-    ) -> None:
-        async with asyncio.timeout(self.subject.timeout_s):
-            pause_s = 0.02
-            while not await self.provider.delete(plan, owned or _owned(plan), ranks):
-                await asyncio.sleep(pause_s := min(3, pause_s * 1.3))
-
-    async def run(self, plan: ClusterPlan, *argv: str, rank: int = 0, stdin: bytes = b"") -> Result:
-        channel = await self.provider.exec(plan, rank, argv)
-
-        async def feed() -> None:
-            if stdin:
-                await channel.write(stdin)
-            await channel.write_eof()
-
-        try:
-            _, stdout, stderr = await asyncio.gather(
-                feed(), _drain(channel.read), _drain(channel.read_stderr)
-            )
-            return Result(await channel.wait(), stdout, stderr)
-        finally:
-            await channel.close()
-
-    async def retire(self, plan: ClusterPlan, root: str, rank: int = 0) -> None:
-        """Has the supervisor end itself, as on autostop."""
-        script = (
-            'until [ -e "$1/ready" ]; do sleep 0.05; done; echo 0 none down >"$1/autostop"; echo >"$1/wake"'
-        )
-        channel = await self.provider.exec(plan, rank, ["sh", "-c", script, "sh", root])
-        try:
-            await self.until(plan, lambda nodes: nodes[rank].phase is Phase.EXITED)
-        finally:
-            await channel.close()
-
-    async def close(self, *, remove: bool = True) -> None:
-        try:
-            await asyncio.gather(*(self.remove(plan) for plan in self._made if remove))
-        finally:
-            await self.provider.close()
-
-
-@asynccontextmanager
-async def open_bench(subject: Subject, state_dir: Path) -> AsyncIterator[Bench]:
-    bench = Bench(subject, state_dir)
-    try:
-        yield bench
-    finally:
-        await bench.close()
 
 
 def _case(test: Callable[[Any, Bench], Coroutine[Any, Any, None]]) -> Callable[..., None]:
@@ -250,7 +77,7 @@ class ProviderContract:
         assert await bench.prepare(plan) == plan
         assert await bench.provider.observe(plan) == {}
         assert not await bench.provider.list(plan)
-        assert await bench.provider.delete(plan, _owned(plan))
+        assert await bench.provider.delete(plan, owned_by(plan))
 
     @_case
     async def test_ensure_makes_only_what_is_missing(self, bench: Bench) -> None:
@@ -279,12 +106,12 @@ class ProviderContract:
             foreign = await other.plan(cluster_id=old.cluster_id)
             await asyncio.gather(bench.running(old), other.running(foreign))
             await bench.running(new)
-            assert set(await bench.provider.list(new)) == {_owned(old), _owned(new)}
+            assert set(await bench.provider.list(new)) == {owned_by(old), owned_by(new)}
 
-            await bench.remove(new, _owned(old))  # as a sweep does, which has no plan for a stray
-            assert set(await bench.provider.list(new)) == {_owned(new)}
+            await bench.remove(new, owned_by(old))  # as a sweep does, which has no plan for a stray
+            assert set(await bench.provider.list(new)) == {owned_by(new)}
             assert await bench.provider.observe(old, fresh=True) == {}
-            assert await bench.provider.delete(old, _owned(old))
+            assert await bench.provider.delete(old, owned_by(old))
             assert (await bench.provider.observe(new, fresh=True))[0].phase is Phase.RUNNING
             assert (await other.provider.observe(foreign, fresh=True))[0].phase is Phase.RUNNING
 
@@ -320,7 +147,7 @@ class ProviderContract:
         await terminal.resize(97, 31)
         await _read_until(terminal, b"sized")
         await terminal.write(b"3\n")
-        await _drain(terminal.read)
+        await drain(terminal.read)
         assert await terminal.wait() == 3
         await terminal.close()
 
