@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from skyhop.spec.infra import display_name, format_infra
-from skyhop.spec.resources import DEFAULT_DISK_GB, dump_resource
+from skyhop.spec.resources import DEFAULT_DISK_GB
+from skyhop.spec.resources_dump import dump_resource
 from skyhop.spec.task_dump import dump_header, dump_task
 from skyhop.spec.types import DagSpec, ResourceSpec, TaskSpec
 
