@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from skyhop.balancer.downstream import Downstream
 from skyhop.balancer.tls import context_for
 from skyhop.wire.services import Certificate
+from tests.serving.bench import HAS_TABLE, Bench
 from tests.serving.driving import write_certificate
-from tests.serving.test_balancer import HAS_TABLE, Bench
 
 pytestmark = pytest.mark.anyio
 
