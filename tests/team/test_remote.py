@@ -173,3 +173,12 @@ def test_back_ends_are_set_up_on_the_servers_machine(server):
     theirs = server.owner.env["HOME"]
     assert f"{theirs}/.sky/ssh_node_pools.yaml: There is no such file" in admin.run("ssh", "up", code=1).err
     assert "its admin makes these fixes there" in admin.run("check", "ssh", code=1).err
+
+
+def test_a_wrong_scheme_token_or_run_folder_is_named(server):
+    sky = server.client("bob")
+    assert "write http://" in sky.run("api", "login", "-e", server.url.replace("http", "https"), code=1).err
+    stale = {"SKYHOP_SERVICE_ACCOUNT_TOKEN": "sky_stale"}
+    assert "unset SKYHOP_SERVICE_ACCOUNT_TOKEN" in sky.run("status", env=stale, code=1).err
+    nowhere = {"SKYHOP_RUN_DIR": f"{os.devnull}/run"}
+    assert "Set SKYHOP_RUN_DIR" in server.client().run("api", "start", env=nowhere, code=1).err

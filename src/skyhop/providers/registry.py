@@ -44,9 +44,15 @@ def _build(target: str, host: Host) -> Provider:
     module, _, name = target.partition(":")
     try:
         factory: Factory = getattr(import_module(module), name)
-    except (ImportError, AttributeError) as error:
-        raise NotSupportedError(f"The provider {target} cannot be loaded: {error}. Reinstall it.") from None
-    return factory(host)
+        return factory(host)
+    except Exception as error:
+        # One broken plugin must not stop launches elsewhere. A built-in's fault is a bug, or passes.
+        if target in _BUILT_IN.values() and not isinstance(error, ImportError | AttributeError):
+            raise
+        raise NotSupportedError(
+            f"The provider {target} cannot be loaded: {type(error).__name__}: {error}. "
+            "Correct or reinstall it, and run `skyhop api stop`."
+        ) from None
 
 
 class Providers:
@@ -64,6 +70,10 @@ class Providers:
     def __getitem__(self, name: str) -> Provider:
         if name not in self._built:
             if name not in self._factories:
+                if name not in _BUILT_IN and name in installed():
+                    raise NotSupportedError(
+                        f"The plugin for {name} was installed after the server started. Run `skyhop api stop`."
+                    )
                 raise NotSupportedError(
                     f"skyhop cannot run on {display_name(name)} yet. Pick one of {', '.join(self.names)} "
                     "with --infra."
