@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import hashlib
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -16,8 +14,9 @@ from sqlalchemy import Connection
 
 from skyhop.control import policy
 from skyhop.control.clusters.admission import check_uploads
-from skyhop.control.clusters.choose import NEEDS_SERVER, choose
+from skyhop.control.clusters.choose import NEEDS_SERVER
 from skyhop.control.clusters.submission import Submission, check_runnable
+from skyhop.control.forecast import forecast
 from skyhop.control.pools import workers
 from skyhop.control.storage.admission import admit_buckets
 from skyhop.control.volumes import mounts
@@ -26,7 +25,7 @@ from skyhop.node import inputs
 from skyhop.placement.plan import Access
 from skyhop.placement.rank import describe, place
 from skyhop.spec.config import get_nested
-from skyhop.spec.errors import InvalidTaskError, SkyhopError
+from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.infra import format_infra
 from skyhop.spec.names import MAX_NAME_CHARS, TASK_NAME
 from skyhop.spec.task import parse_dag
@@ -34,7 +33,6 @@ from skyhop.spec.task_display import without_secrets
 from skyhop.spec.types import Autostop, DagSpec, JobRecovery, ResourceSpec, TaskSpec
 from skyhop.store import managed_rows, rows
 from skyhop.store.managed import ManagedJob, TaskOrder, TaskRun
-from skyhop.store.records import Cluster
 from skyhop.wire.jobs import JobsLaunchCall
 
 K = TypeVar("K")
@@ -42,7 +40,6 @@ V = TypeVar("V")
 
 DEFAULT_LAUNCH_LIMIT = 32
 DEFAULT_LOST_AFTER_S = 300
-_FORECAST_LIMIT_S = 3
 _FORECAST_LIFE_S = 5
 _MAX_REMEMBERED = 256
 
@@ -83,6 +80,8 @@ class Submitter:
         job = _job(dag, orders, call, user, self._world.clock())
         shown = rows.encode(without_secrets(replace(dag, tasks=tuple(order.task for order in orders))))
         if obstacle := _obstacle(dag, orders[0].task, call):
+            if not call.pool:
+                warnings += (await self._forecast(job, orders[0]))[0]
             return Admitted(job, orders, f"{NEEDS_SERVER} {obstacle}", list(dict.fromkeys(warnings)), shown)
         # Twice, because the recorded scripts quote what is already quoted.
         size = inputs.OVERHEAD_BYTES + 2 * len(msgspec.json.encode([payloads[0], orders[0].task.hooks]))
@@ -105,13 +104,9 @@ class Submitter:
         """Warnings, and who would recover the job if it were placed now. A sweep asks the back end once."""
         key, now = (job.lanes[0], (order.input_bytes or 0) >> 12), self._world.clock()
         if key not in self._forecasts or self._forecasts[key][0] < now:
-            wanted = Submission(order.task, order.access, order.uploads, order.volumes).wanted()
-            trial = Cluster(
-                "forecast", job.name, job.user, now, replace(wanted, input_bytes=order.input_bytes)
-            )
-            notes, recovery = [], "It has no place yet. Once it has, `skyhop why` says who recovers it."
-            with suppress(SkyhopError, TimeoutError):
-                chosen = await asyncio.wait_for(choose(self._world.providers, trial), _FORECAST_LIMIT_S)
+            chosen, notes = await forecast(self._world, order, job.name, job.user)
+            recovery = "It has no place yet. Once it has, `skyhop why` says who recovers it."
+            if chosen:
                 notes = [note for note in chosen.warnings if not note.startswith(NEEDS_SERVER)]
                 recovery = next((note for note in chosen.warnings if note.startswith(NEEDS_SERVER)), "") or (
                     f"If its node is lost, {place(chosen.plan.choice.offer)} restarts it, "

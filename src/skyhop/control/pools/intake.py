@@ -8,6 +8,7 @@ from sqlalchemy import Connection
 from skyhop.control import policy
 from skyhop.control.clusters.admission import check_uploads
 from skyhop.control.clusters.submission import Submission, check_runnable
+from skyhop.control.forecast import forecast
 from skyhop.control.jobs.cancel import mark
 from skyhop.control.jobs.submit import lost_after_s
 from skyhop.control.pools.workers import live_pool
@@ -46,7 +47,8 @@ async def admit(
     task, notes = await admit_buckets(world, task, call.uploads, access, user)
     warnings += notes
     Submission(task, access, call.uploads).payload(with_setup=True)
-    return TaskOrder(task, access, call.uploads, volumes), warnings
+    order = TaskOrder(task, access, call.uploads, volumes)
+    return order, warnings + (await forecast(world, order, call.name, user))[1]
 
 
 def apply(db: Connection, call: PoolApplyCall, order: TaskOrder | None, user: str, now: float) -> None:

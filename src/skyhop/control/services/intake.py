@@ -15,6 +15,7 @@ from skyhop.control import policy
 from skyhop.control.clusters.admission import check_uploads
 from skyhop.control.clusters.intake import take_down
 from skyhop.control.clusters.submission import Submission, check_runnable
+from skyhop.control.forecast import forecast
 from skyhop.control.jobs.submit import lost_after_s
 from skyhop.control.services.ports import shares_machines
 from skyhop.control.services.step import dismiss
@@ -63,6 +64,7 @@ async def admit(
     Submission(task, access, call.uploads).payload(with_setup=True)
     shares = any(not each.cloud or shares_machines(world.providers, each.cloud) for each in resources)
     order = TaskOrder(task, access, call.uploads, volumes)
+    warnings += (await forecast(world, order, call.name, occasion.user))[1]
     return Version(
         0, world.clock(), order, settings, lost_after_s(access), shares, call.certificate
     ), warnings
