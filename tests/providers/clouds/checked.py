@@ -11,7 +11,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from tests.vms import StandIn
+from tests.stand_in import StandIn
 
 _TYPES = {
     "string": str,

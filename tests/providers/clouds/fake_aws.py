@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, urlencode
 from xml.etree import ElementTree
 
 from tests.catalogs import machine, write_catalog
-from tests.vms import StandIn
+from tests.stand_in import StandIn
 
 KEY_ID = "AKIAIOSFODNN7EXAMPLE"
 _SPOT = "InstanceMarketOptions.SpotOptions"

@@ -10,7 +10,7 @@ from contextlib import suppress
 import jsonschema
 
 from tests.catalogs import machine, write_catalog
-from tests.vms import StandIn
+from tests.stand_in import StandIn
 
 KEY = "rpa_STANDIN"
 
