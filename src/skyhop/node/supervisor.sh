@@ -2,7 +2,7 @@
 # A node: its queue, accelerator slots, logs and idle timer. docs/architecture.md describes the files.
 #
 # All state is in files or derived from them. A line on the `wake` pipe only says "look again".
-# boot.py drops comment lines and indentation, so no string here may span lines.
+# boot.py puts unsent.sh first, and drops comment lines and indentation, so no string here may span lines.
 
 root=$SKYHOP_NODE_ROOT
 slots=${SKYHOP_NODE_SLOTS:-8}
@@ -450,27 +450,9 @@ run_hooks() {
     done
 }
 
-# What the server has not copied goes to stdout, which outlives a container. Logs are cut to their last
-# 64 MiB, and come first so that rotation takes them before the results.
+# To stdout, which outlives a container. Logs come first, so that rotation takes them before the results.
 report() {
-    for path in unsent/*; do
-        key=${path#*/}
-        for phase in setup run; do
-            log=jobs/$key/$phase.log
-            [ -f "$log" ] || continue
-            size=$(($(wc -c <"$log"))) offset=0
-            [ ! -s "$log.sent" ] || read -r offset <"$log.sent"
-            [ $((size - offset)) -le 67108864 ] || offset=$((size - 67108864))
-            read -r pid <"jobs/$key/$phase.pid"
-            record "$key" size "$phase" "$size"
-            block=$((offset / 4096))
-            while [ $((block * 4096)) -lt "$size" ]; do
-                echo "skyhop1-log $key $phase $((block * 4096)) ${pid:-0}"
-                dd if="$log" bs=4096 skip="$block" count=128 2>/dev/null | base64
-                block=$((block + 128))
-            done
-        done
-    done
+    print_unsent
     tail -n 20000 journal
     [ -z "$result_file" ] || tail -c 4000 journal >"$result_file"
 }
