@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 
 def with_variable(*marks: str) -> Iterator[int]:
@@ -16,13 +16,14 @@ def with_variable(*marks: str) -> Iterator[int]:
         found = _from_proc()
     else:
         found, wanted = _from_ps(), [mark.replace(b"\0", b" ") for mark in wanted]
-    return (pid for pid, environment in found if any(mark in environment for mark in wanted))
+    any_mark = re.compile(b"|".join(map(re.escape, wanted)))
+    return (pid for pid, environment in found if wanted and any_mark.search(environment))
 
 
 def _from_proc() -> Iterator[tuple[int, bytes]]:
-    for path in Path("/proc").glob("[0-9]*/environ"):
-        with suppress(OSError):
-            yield int(path.parent.name), path.read_bytes()
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError), open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
+            yield int(pid), file.readall()
 
 
 def _from_ps() -> Iterator[tuple[int, bytes]]:
