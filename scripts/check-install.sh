@@ -37,5 +37,5 @@ if [ "$(id -u)" = 0 ]; then
     set -- setpriv --reuid nobody --regid nogroup --clear-groups "$@"
 fi
 "$@" >demo.log 2>&1 || { cat demo.log && exit 1; }
-grep -q 'pi is about' demo.log
+if ! grep -q 'pi is about' demo.log || grep -qE 'Warning|Traceback' demo.log; then cat demo.log && exit 1; fi
 echo "The demo runs from the $source, installed by $installer on $(venv/bin/python --version)."
