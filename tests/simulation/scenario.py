@@ -231,7 +231,7 @@ class Storm:
             self.system.log(cluster_id, job_id),
             self.system.read(lambda db: rows.job(db, cluster_id, job_id)),
         )
-        # A node that dies between its job's end and the next copy takes the rest with it. The job must say so.
+        # A node that dies just after its job takes the uncopied output with it. The job must say so.
         if CUT_SHORT in job.reason:
             assert self.lost_nodes & set(job.holders.values()), f"a log was cut short for no reason: {job}"
             return

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from skyhop.spec.objects import AutostopWaitFor
 
 _GRACEFUL_S = 300
+_MAX_IDS_IN_URL = 100
 
 
 def status(
@@ -67,11 +68,12 @@ def job_status(
     """By id, with None for one that does not exist. With no ids, the latest job."""
 
     def ask() -> dict[int | None, JobStatus | None]:
-        jobs = Transport().call(
-            "GET", _cluster_url(cluster_name, "jobs", all_users=True), reply=list[JobRecord]
-        )
+        named = [int(each) for each in job_ids or ()]
+        few = named if len(named) <= _MAX_IDS_IN_URL else None
+        query = _cluster_url(cluster_name, "jobs", all_users=True, id=few, newest=not named)
+        jobs = Transport().call("GET", query, reply=list[JobRecord])
         known: dict[int | None, JobStatus] = {job.job_id: job.status for job in jobs}
-        ids = [int(each) for each in job_ids] if job_ids else [jobs[0].job_id if jobs else None]
+        ids: Sequence[int | None] = named or [jobs[0].job_id if jobs else None]
         return {each: known.get(each) for each in ids}
 
     return answered(ask)
@@ -150,7 +152,7 @@ def down(
         bare_caller(), cluster_name, purge=purge, grace_s=grace_seconds(graceful, graceful_timeout)
     )
     request = submitted(url("clusters", "down"), call)
-    refresh_ssh_config()
+    refresh_ssh_config(cluster_name)
     return request
 
 
@@ -169,11 +171,11 @@ def autostop(
     return submitted(url("clusters", "autostop"), call)
 
 
-def refresh_ssh_config() -> None:
+def refresh_ssh_config(only: str | None = None) -> None:
     """Keep `ssh CLUSTER` in step with the clusters that there are."""
     from skyhop.client import ssh_config
 
-    ssh_config.refresh()
+    ssh_config.refresh(only)
 
 
 def wait_for_word(given: AutostopWaitFor | str | None) -> WaitFor | None:

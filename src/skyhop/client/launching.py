@@ -59,7 +59,7 @@ def launch(
     if dryrun:
         return _dry(call, "launch")
     request = submitted(url("clusters", "launch"), call)
-    refresh_ssh_config()
+    refresh_ssh_config(call.cluster_name)
     return request
 
 

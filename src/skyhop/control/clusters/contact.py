@@ -26,11 +26,17 @@ def keep(step: Step) -> None:
             if cluster.established and cluster.status != ClusterStatus.STOPPED and not _is_spared(step, rank):
                 step.want(ReadReport(rank, node.uid))
                 step.caught_up &= has_reported(step, rank)
-        elif wanted or step.view(rank).retiring or not step.reached(cluster.used_at + LINGER_S):
+        elif wanted or step.view(rank).retiring or _lingers(step, Attend(rank, node.uid, node.root)):
             outcome = step.want(Attend(rank, node.uid, node.root))
             if outcome and outcome.error and node.phase != Phase.TERMINATING:
                 step.obstruct(Obstacle(outcome.error, outcome.failing_since))
             step.caught_up &= bool(outcome) or not step.jobs or step.view(rank).connected
+
+
+def _lingers(step: Step, attend: Attend) -> bool:
+    """A server that has just started opens none for the purpose: it may have hundreds of idle clusters."""
+    is_ours = step.cluster.used_at >= step.seen.since or attend in step.seen.running
+    return is_ours and not step.reached(step.cluster.used_at + LINGER_S)
 
 
 def keep_existing(step: Step) -> None:

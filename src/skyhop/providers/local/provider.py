@@ -27,6 +27,7 @@ from skyhop.wire.home import NO_BACKUP
 
 _PASSED_ON = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TMPDIR", "SSH_AUTH_SOCK")
 _LOOK_INTERVAL_S = 0.25
+_LOOK_S_PER_NODE = 0.004  # so that looking at hundreds costs no more than looking at sixty
 
 
 class LocalProvider:
@@ -39,6 +40,8 @@ class LocalProvider:
         # What was last said of each running node, by folder. No portable event tells of a stranger's exit.
         self._running: dict[NodeFolder, str] = {}
         self._watcher: asyncio.Task[None] | None = None
+        self._doomed: set[NodeFolder] = set()
+        self._killing = asyncio.Lock()
 
     async def check(self, access: Access) -> CheckResult:
         missing = [
@@ -73,7 +76,8 @@ class LocalProvider:
             )
         if "devices" in plan.pinned:
             return Prepared(plan, warnings)
-        each, taken = plan.choice.accelerator_count, self._taken_devices(plan)
+        each = plan.choice.accelerator_count
+        taken = self._taken_devices(plan) if each else set()  # which looks at every other cluster
         free = [device for device in plan.choice.offer.details.get("devices", ()) if device not in taken]
         if len(free) < each * plan.num_nodes:
             raise NoCapacity(
@@ -103,7 +107,8 @@ class LocalProvider:
             self._host.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
             (self._host.state_dir / NO_BACKUP).touch()  # these are nodes, and not the server's state
             self._folder(_owned(plan)).mkdir(exist_ok=True)
-            (self._folder(_owned(plan)) / "devices").write_text(" ".join(mine))
+            if mine:
+                (self._folder(_owned(plan)) / "devices").write_text(" ".join(mine))
             for rank in ranks:
                 self._node(plan, rank).start(self._boot(plan, rank), _env(plan.access))
         except OSError as error:
@@ -202,13 +207,29 @@ class LocalProvider:
         node.terminate()
         with suppress(TimeoutError):
             async with asyncio.timeout(SHUTDOWN_GRACE_S + 5):
+                pause_s = 0.01
                 while node.alive():
-                    await asyncio.sleep(0.01)
-        await asyncio.to_thread(node.kill_all)
+                    await asyncio.sleep(pause_s)
+                    pause_s = min(_LOOK_INTERVAL_S, pause_s * 1.2)
+        # A search reads every process of the machine, so the nodes that go meanwhile share the next one.
+        self._doomed.add(node)
+        try:
+            async with self._killing:
+                if node in self._doomed:
+                    await self._kill_doomed()
+        finally:
+            self._doomed.discard(node)
+
+    async def _kill_doomed(self) -> None:
+        if len(self._doomed) > 1:  # more are likely to come
+            await asyncio.sleep(_LOOK_S_PER_NODE * len(self._running))
+        nodes = list(self._doomed)
+        await asyncio.to_thread(NodeFolder.kill_all, *nodes)
+        self._doomed.difference_update(nodes)
 
     async def _watch(self) -> None:
         while self._running:
-            await asyncio.sleep(_LOOK_INTERVAL_S)
+            await asyncio.sleep(max(_LOOK_INTERVAL_S, _LOOK_S_PER_NODE * len(self._running)))
             for node in [node for node in self._running if not node.alive()]:
                 self._host.wake(self._running.pop(node))
 

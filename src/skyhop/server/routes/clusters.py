@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from fnmatch import fnmatchcase
 from typing import Annotated
 
@@ -15,20 +16,22 @@ from skyhop.control.clusters.intake import missing_cluster
 from skyhop.providers.base import HasPorts
 from skyhop.server.calls import CATCH_UP_S, context, reply, shared_reads, user
 from skyhop.server.guard import Who, allow, who
+from skyhop.server.namesakes import namesake
 from skyhop.server.routes import jobs as managed
 from skyhop.server.routes import services
 from skyhop.spec.errors import ClusterDoesNotExist, ClusterNotUpError, NoCapacity
-from skyhop.store import managed_rows, rows
-from skyhop.store.records import Cluster
+from skyhop.store import managed_rows, queues, rows
+from skyhop.store.records import Cluster, Job
 from skyhop.wire.clusters import ClusterRecord, JobRecord, Story
 from skyhop.wire.jobs import JobsQuery
 from skyhop.wire.requests import Event
-from skyhop.wire.statuses import ClusterStatus
+from skyhop.wire.statuses import ClusterStatus, JobStatus
 
 router = APIRouter(prefix="/api/v1/clusters")
 
 _RECENTLY_S = 3600
 _STATUS_CATCH_UP_S = 3
+_PLAIN_NAME = re.compile(r"[\w.-]+", re.ASCII)
 
 
 @router.get("")
@@ -42,16 +45,20 @@ async def status(
 ) -> Response:
     """`name` may hold globs. With `gone`, clusters that went within the hour are listed too."""
     ctx, me = context(request), who(request)
+    only = name[0] if name and len(name) == 1 and _PLAIN_NAME.fullmatch(name[0]) else None
 
     def read(db: Connection) -> list[tuple[Cluster, ClusterRecord]]:
         since = ctx.world.clock() - _RECENTLY_S if gone else None
-        clusters = rows.find_clusters(db, ended_since=since, owned=False)
+        clusters = rows.find_clusters(db, ended_since=since, owned=False, name=only)
         return [(cluster, describe.cluster_record(cluster)) for cluster in clusters]
 
     async def find() -> list[tuple[Cluster, ClusterRecord]]:
+        reading = (
+            ctx.world.db.run(read) if only else shared_reads(request).run(f"clusters, gone={gone}", read)
+        )
         return [
             (cluster, record)
-            for cluster, record in await shared_reads(request).run(f"clusters, gone={gone}", read)
+            for cluster, record in await reading
             if (not name or any(fnmatchcase(cluster.name, pattern) for pattern in name))
             and (all_users or cluster.user == me.name or cluster.name in (name or ()))
             and me.sees(cluster.user, cluster.wanted.access.workspace)
@@ -81,18 +88,32 @@ async def status(
 @router.get("/{name}/jobs")
 @allow("viewer", reply=list[JobRecord])
 async def queue(
-    request: Request, name: str, skip_finished: bool = False, all_users: bool = False
+    request: Request,
+    name: str,
+    skip_finished: bool = False,
+    all_users: bool = False,
+    id: Annotated[list[int] | None, Query(max_length=500)] = None,
+    newest: bool = False,
 ) -> Response:
+    """Only those with an `id` that is given, or else with `newest` only the last that was submitted."""
     cluster, me = await latest(request, name), user(request)
-    read = rows.open_jobs if skip_finished else rows.listed_jobs
-    jobs = await context(request).world.db.run(lambda db: read(db, cluster.id))
-    records = describe.job_records(
-        cluster, sorted((job for job in jobs if job.id > 0), key=lambda job: -job.id)
-    )
+
+    def read(db: Connection) -> list[JobRecord]:
+        others: list[Job] = []
+        if id or newest:
+            jobs = queues.listed_jobs(db, cluster.id, id or ())
+            if any(job.status == JobStatus.PENDING for job in jobs):  # the rest say why it waits
+                shown = {job.id for job in jobs}
+                others = [job for job in rows.open_jobs(db, cluster.id) if job.id > 0 and job.id not in shown]
+        else:
+            jobs = (rows.open_jobs if skip_finished else rows.listed_jobs)(db, cluster.id)
+        jobs = sorted((job for job in jobs if job.id > 0), key=lambda job: -job.id)
+        return describe.job_records(cluster, jobs + others)[: len(jobs)]
+
     return reply(
         [
             r
-            for r in records
+            for r in await context(request).world.db.run(read)
             if (all_users or r.username == me) and not (skip_finished and r.status.is_terminal())
         ]
     )
@@ -157,6 +178,8 @@ def _job_meant(db: Connection, name: str, me: Who) -> int | None:
 
 def missing(db: Connection, me: Who, name: str) -> ClusterDoesNotExist:
     """Only an admin is offered names that may be another's."""
+    if other := namesake(db, me, name):
+        return ClusterDoesNotExist(f"There is no cluster named {name}. {other}")
     if me.role == "admin":
         return missing_cluster(db, name)
     return ClusterDoesNotExist(f"There is no cluster named {name}. `skyhop status` lists the clusters.")
