@@ -72,7 +72,7 @@ class Providers:
             if name not in self._factories:
                 if name not in _BUILT_IN and name in installed():
                     raise NotSupportedError(
-                        f"The plugin for {name} was installed after the server started. Run `skyhop api stop`."
+                        f"The plugin {name} was installed after the server started. Run `skyhop api stop`."
                     )
                 raise NotSupportedError(
                     f"skyhop cannot run on {display_name(name)} yet. Pick one of {', '.join(self.names)} "
