@@ -247,3 +247,18 @@ def test_old_jobs_are_forgotten_with_their_logs():
         return kept
 
     assert simulate(story) == [(True, True), (False, False)]
+
+
+def test_a_hiccup_does_not_end_a_stream_of_submissions():
+    async def story(users):
+        def launching():
+            return len(users.system.read(rows.find_clusters))
+
+        for number in range(60):
+            await users.launch_jobs([task(f"j{number}", 100)])
+            await asyncio.sleep(0.2 if number == 50 else 0)
+        assert launching() == 1
+        await asyncio.sleep(30)
+        assert launching() > 1
+
+    simulate(story, regions=("east",), room=2)

@@ -24,6 +24,9 @@ from skyhop.store.records import Cluster
 
 _STREAM_GAP_S = 0.05
 _STREAM_HOLD_S = 5
+# Each job of a stream earns it this much leeway for a hiccup, up to the most. Without it, one slow write would
+# start every job so far, and their launches would then keep the stream slow.
+_LEEWAY_S, _MAX_LEEWAY_S = 0.005, 0.45
 
 
 class JobRunner:
@@ -37,7 +40,7 @@ class JobRunner:
         self._room_appeared: set[int] = set()
         self._callbacks: dict[int, Effects] = {}
         self._arrivals: list[ManagedJob] = []
-        self._arrivals_since = self._last_added_at = 0.0
+        self._arrivals_since = self._last_added_at = self._leeway_s = 0.0
         self._intake_timer: asyncio.TimerHandle | None = None
         clusters.on_change.append(self._cluster_changed)
 
@@ -63,10 +66,12 @@ class JobRunner:
         self._arrivals += jobs
         if self._intake_timer:
             self._intake_timer.cancel()
-        if now - self._last_added_at > _STREAM_GAP_S or now - self._arrivals_since > _STREAM_HOLD_S:
+        left_s = self._leeway_s - max(0, now - self._last_added_at - _STREAM_GAP_S)
+        self._leeway_s = 0 if left_s < 0 else min(_MAX_LEEWAY_S, left_s + _LEEWAY_S)
+        if left_s < 0 or now - self._arrivals_since > _STREAM_HOLD_S:
             self._take_in()
         else:
-            self._intake_timer = loop.call_later(_STREAM_GAP_S, self._take_in)
+            self._intake_timer = loop.call_later(_STREAM_GAP_S + self._leeway_s, self._take_in)
         self._last_added_at = now
 
     def _take_in(self) -> None:
