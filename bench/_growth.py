@@ -1,5 +1,6 @@
 """The same work at its usual size and at ten times it."""
 
+import os
 import re
 import subprocess
 import sys
@@ -25,6 +26,15 @@ def tenfold(title, usual, measure):
 def server_peak(sky):
     status = Path(f"/proc/{sky.home.address().pid}/status").read_text()
     return "server's peak", int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024, "MiB", FLAT
+
+
+def cpu_s(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def server_cpu(sky):
+    return cpu_s(sky.home.address().pid)
 
 
 def script(sky, source):

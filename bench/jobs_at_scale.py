@@ -1,12 +1,11 @@
 """Thousands of managed jobs, through the real server and store on a simulated back end."""
 
-import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 from bench import Row, at_most, median, sandbox
+from bench._growth import cpu_s
 from bench.measuring import ROOT
 from tests.simulation.users import task
 from tests.waiting import until
@@ -20,11 +19,6 @@ for _ in range({SUBMITTED}):
     sky.get(sky.jobs.launch(task))
 print(time.perf_counter() - started)
 """
-
-
-def cpu_s(pid):
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 def rows(options):
