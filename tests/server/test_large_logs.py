@@ -13,7 +13,7 @@ def test_a_reader_that_stalls_or_leaves_holds_nobody_up(sky):
     os.truncate(path, SIZE)
     path.with_suffix(".mark").write_text(f'{{"size": {SIZE}}}')
     for command in (("logs", "big"), ("jobs", "logs", job_id)):
-        with sky.start(*command) as reader:
+        with sky.start(*command, "--tail", 0) as reader:
             assert reader.stdout.readline() == b"first\n"
             assert sky.statuses() == {}
             reader.kill()

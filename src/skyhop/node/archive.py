@@ -49,7 +49,10 @@ def parts(entries: Iterable[Entry], entries_size: int) -> Iterator[Part]:
             padding = b""
         else:
             yield padding + _header(name, b"0", entry.mode, entry.size, entry.mtime, b"")
-            yield from spans(entry, 0, entry.size)
+            if entry.size > SPAN_BYTES:
+                yield from spans(entry, 0, entry.size)
+            elif entry.size:
+                yield Span(entry.content, 0, entry.size)
             padding = bytes(-entry.size % _BLOCK)
     yield padding + bytes(total_size(entries_size) - entries_size)
 

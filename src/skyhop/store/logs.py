@@ -22,6 +22,7 @@ from skyhop.store.signals import Signals
 
 _READ_BYTES = 256 << 10
 _PREFIXED_BYTES = 64 << 10
+_LOOK_BACK_BYTES = 32 << 20
 
 
 class _Mark(msgspec.Struct, omit_defaults=True):
@@ -85,26 +86,31 @@ class Log:
         with open(self._path, "rb") as file:
             return os.pread(file.fileno(), min(_READ_BYTES, self.size - offset), offset)
 
-    def tail_offset(self, lines: int, *, within: int = 2**63) -> int:
+    def tail_offset(self, lines: int, *, within: int) -> int:
         """Where the last `lines` lines begin, but at most `within` bytes from the end."""
-        return self._tail(lines, max(0, self.size - within))[0]
+        return self._look_back(lines, self.size - 1, within - 1)[0]
 
     async def tail(self, lines: int) -> tuple[int, int]:
         """Where the last `lines` lines begin, and how many of them it lacks. That may be gigabytes back."""
-        return await asyncio.to_thread(self._tail, lines, 0)
-
-    def _tail(self, lines: int, floor: int) -> tuple[int, int]:
-        if not (size := self.size):
+        if not self.size:
             return 0, lines
-        end = size - 1  # a newline at the very end begins no line
-        with open(self._path, "rb") as file:
-            while end > floor:
-                start = max(floor, end - _READ_BYTES)
+        start = self.size - 1  # a newline at the very end begins no line
+        while start and lines:
+            start, lines = await asyncio.to_thread(self._look_back, lines, start, _LOOK_BACK_BYTES)
+        return start, max(0, lines - 1)
+
+    def _look_back(self, lines: int, end: int, most_bytes: int) -> tuple[int, int]:
+        """Just after that many newlines before `end`, or else where it gave up, and how many were left."""
+        floor = max(0, end - most_bytes)
+        while end > floor:
+            start = max(floor, end - _READ_BYTES)
+            with open(self._path, "rb") as file:
                 block = os.pread(file.fileno(), end - start, start)
-                if (found := block.count(b"\n")) >= lines:
-                    return start + len(block.rsplit(b"\n", lines)[0]) + 1, 0
-                lines, end = lines - found, start
-        return floor, lines - 1
+            # `in` is many times as quick as `count`.
+            if (found := block.count(b"\n") if b"\n" in block else 0) >= lines:
+                return start + len(block.rsplit(b"\n", lines)[0]) + 1, 0
+            lines, end = lines - found, start
+        return floor, lines
 
     def _write(self, pieces: Iterable[bytes], offsets: dict[str, int], mid_line: str | None) -> None:
         if not self.size:

@@ -16,6 +16,7 @@ from skyhop.wire.files import SIZE
 # A pack is freed whole, so a large blob gets its own and does not wait for its neighbours.
 OWN_PACK_BYTES = 4 << 20
 _SLACK_BYTES = 64 << 10
+_READ_AHEAD_BYTES = 64 << 10
 
 Place = tuple[str, int, int]  # Pack, start and size.
 
@@ -99,7 +100,8 @@ def read(folder: Path, places: Sequence[Place]) -> list[bytes]:
         by_pack.setdefault(place[0], []).append(index)
     found = [b""] * len(places)
     for pack, indexes in by_pack.items():
-        with open(folder / pack, "rb") as file:
+        # Files are mostly read in the order in which they came, so a large buffer saves most system calls.
+        with open(folder / pack, "rb", buffering=_READ_AHEAD_BYTES) as file:
             for index in indexes:
                 _, start, size = places[index]
                 file.seek(start)
