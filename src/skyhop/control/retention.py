@@ -29,6 +29,7 @@ _log = logging.getLogger(__name__)
 _HOUR_S = 3600
 _DAY_S = 24 * _HOUR_S
 _UPLOADS_S = 7 * _DAY_S
+_FIRST_AFTER_S = 60  # nodes are connected by then, and the command that started the server is served
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Retention:
         self._links = links
 
     async def run(self) -> None:
+        await asyncio.sleep(_FIRST_AFTER_S)
         while True:
             try:
                 await self.apply()
