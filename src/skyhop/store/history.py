@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator
 from functools import partial
 
@@ -15,7 +16,7 @@ from skyhop.store.tables import clusters
 _PAGE = 200
 
 
-async def clusters_since(db: Database, ended_since: float) -> AsyncIterator[Cluster]:
+async def clusters_since(db: Database, ended_since: float, pause_s: float = 0) -> AsyncIterator[Cluster]:
     """Those that have not ended, and then those that did so lately. One that ends meanwhile comes twice."""
     for cluster in await db.run(rows.find_clusters):
         yield cluster
@@ -24,6 +25,8 @@ async def clusters_since(db: Database, ended_since: float) -> AsyncIterator[Clus
         for cluster in page:
             yield cluster
         after = (page[-1].ended_at or 0, page[-1].id)
+        if pause_s and len(page) == _PAGE:
+            await asyncio.sleep(pause_s)
 
 
 def _page(ended_at: float, cluster_id: str, db: Connection) -> list[Cluster]:

@@ -84,9 +84,10 @@ def _follow(step: Step, job: Job) -> None:
         if job.cause == "cancelled" and any(part.bucket_fault == "unsaved" for part in parts.values()):
             job.reason += f" {_BUCKET_FAULTS['unsaved']}."
             step.tell("warning", f"Job {job.id}: {job.reason}")
-        if any(
-            part.ending == "exit" and job.id not in step.view(rank).copied for rank, part in parts.items()
-        ):
+        # After a restart of the server, only the stored exit code tells that it had ended by itself.
+        has_code = job.exit_code is not None and job.cause != "lost"
+        exited = [rank for rank, part in parts.items() if part.ending == "exit" or has_code]
+        if any(job.id not in step.view(rank).copied for rank in exited):
             job.reason = f"{job.reason} {CUT_SHORT}".strip()
         ends = [part.ended_at for part in parts.values() if part.ended_at]
         job.ended_at = job.ended_at or (max(*ends, job.started_at or job.submitted_at) if ends else None)

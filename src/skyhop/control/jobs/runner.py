@@ -24,8 +24,8 @@ from skyhop.store.records import Cluster
 
 _STREAM_GAP_S = 0.05
 _STREAM_HOLD_S = 5
-# Each job of a stream earns it this much leeway for a hiccup, up to the most. Without it, one slow write would
-# start every job so far, and their launches would then keep the stream slow.
+# Each job of a stream earns it this much leeway for a hiccup, up to the most. Without it, one slow write
+# would start every job so far, and their launches would then keep the stream slow.
 _LEEWAY_S, _MAX_LEEWAY_S = 0.005, 0.45
 
 
