@@ -2,13 +2,15 @@
 
 import asyncio
 import math
-from types import SimpleNamespace
+import time
+from contextlib import closing
 
 import pytest
 
 from skyhop.control.retention import Periods, Retention
 from skyhop.control.world import World
 from skyhop.placement.plan import Access
+from skyhop.providers.registry import Providers, installed
 from skyhop.spec.types import TaskSpec
 from skyhop.store import expiry, managed_rows, rows
 from skyhop.store.database import Database
@@ -20,11 +22,9 @@ from skyhop.store.signals import Signals
 from skyhop.wire.jobs import ManagedJobStatus
 from skyhop.wire.requests import Event
 from skyhop.wire.statuses import RequestStatus
-from tests.node.test_supervisor import node
 from tests.postgres_lab import db, reused_url, tables_url
-from tests.waiting import until
 
-__all__ = ["db", "node", "reused_url", "tables_url"]
+__all__ = ["db", "reused_url", "tables_url"]
 
 DAY = 86400
 
@@ -37,9 +37,9 @@ class Server:
         files, logs = FileStore(folder / "files", db), LogStore(self.logs, Signals())
         self.world = World(db, files, logs, Signals(), None, clock=lambda: self.day * DAY)
 
-    def tidy_on(self, day, run=asyncio.run, links=(), **config):
+    def tidy_on(self, day, **config):
         self.day = day
-        run(Retention(self.world, Periods.of({"api_server": config}), lambda _: links).apply())
+        asyncio.run(Retention(self.world, Periods.of({"api_server": config})).apply())
 
     def cluster(self, name, ended_day=None):
         cluster = Cluster(name, name, "ada", 0, Wanted((), 1, Access()))
@@ -145,16 +145,26 @@ def test_periods_have_a_floor_and_events_follow_logs():
     assert Periods.of(config) == Periods(math.inf, math.inf, 3600)
 
 
-def test_a_node_drops_the_folders_of_forgotten_jobs(node, tmp_path):
-    db = Database.open(None)
-    server, days = Server(tmp_path, db), {7: 1, 8: None, 9: 1, 10: 1}
-    server.tidy_on(0)
-    server.cluster("dev")
-    server.jobs("dev", days)
-    for number in days:
-        node.submit(number, "echo output")
-        node.ending(number)
-    server.tidy_on(32, node.do, [SimpleNamespace(driver=node.driver)])
-    db.close()
-    until(lambda: sorted(path.name for path in (node.home / "sky_logs").iterdir()) == ["10", "8"])
-    assert sorted(int(path.name) for path in (node.root / "jobs").iterdir()) == [8, 10]
+def test_an_idle_node_drops_the_folders_of_forgotten_jobs(sky):
+    sky.run("launch", "-y", "--infra", "local", "-c", "dev", "true")
+    for _ in range(2):
+        sky.run("exec", "dev", "true")
+    sky.run("api", "stop")
+    home = sky.home.path
+
+    async def tidy(db):
+        providers = Providers(installed(), await db.run(rows.installation), home / "providers")
+        stores = FileStore(home / "files", db), LogStore(home / "logs", Signals())
+        reading = stores[1].get((await db.run(rows.find_clusters))[0].id, "1")
+        for day in (0, 31):
+            world = World(db, *stores, Signals(), providers, clock=lambda day=day: time.time() + day * DAY)
+            await Retention(world, Periods()).apply()
+        await providers.close()
+        return reading
+
+    with closing(Database.open(home / "state.db")) as db:
+        asyncio.run(tidy(db))
+    assert sorted(int(path.name) for path in home.glob("providers/local/*/*/node/jobs/*")) == [1, 3]
+    assert sorted(path.name[0] for path in home.glob("providers/local/*/*/home/sky_logs/*")) == ["1", "3"]
+    assert "(sky-cmd" in sky.run("exec", "dev", "echo").out
+    assert list(sky.job_statuses("dev")) == [4, 3, 1]

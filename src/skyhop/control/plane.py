@@ -45,8 +45,7 @@ async def running(world: World, periods: Periods | None = None) -> AsyncIterator
             stack.push_async_callback(runner.close)
             await runner.start()
         stack.callback(asyncio.create_task(Sweeper(world).run()).cancel)
-        retention = Retention(world, periods or Periods(), clusters.links)
-        stack.callback(asyncio.create_task(retention.run()).cancel)
+        stack.callback(asyncio.create_task(Retention(world, periods or Periods()).run()).cancel)
         stack.callback(asyncio.create_task(janitor.run(world)).cancel)
         yield Plane(world, clusters, volumes, jobs, pools, Submitter(world), services)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,20 +16,22 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from skyhop.control.clusters.link import Link
 from skyhop.control.world import World
 from skyhop.node import old_jobs
+from skyhop.providers.base import Phase
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import expiry, managed_rows, rows, service_rows, volumes
 from skyhop.store.managed import Attempt
+from skyhop.wire.statuses import ClusterStatus
 
 _log = logging.getLogger(__name__)
 
 _HOUR_S = 3600
 _DAY_S = 24 * _HOUR_S
 _UPLOADS_S = 7 * _DAY_S
-_FIRST_AFTER_S = 60  # nodes are connected by then, and the command that started the server is served
+_FIRST_AFTER_S = 60  # the command that started the server comes first
+_NODES_LIMIT_S = 300
 
 
 @dataclass(frozen=True)
@@ -54,10 +56,9 @@ class Periods:
 
 
 class Retention:
-    def __init__(self, world: World, periods: Periods, links: Callable[[str], Iterable[Link]]) -> None:
+    def __init__(self, world: World, periods: Periods) -> None:
         self._world = world
         self._periods = periods
-        self._links = links
 
     async def run(self) -> None:
         await asyncio.sleep(_FIRST_AFTER_S)
@@ -134,11 +135,19 @@ class Retention:
         return len(gone)
 
     async def _trim_nodes(self, cluster_id: str, last: int) -> None:
-        """A node that is away now catches up the next time."""
-        kept = await self._world.db.run(partial(expiry.job_ids_upto, cluster_id=cluster_id, last=last))
-        for link in self._links(cluster_id):
-            with suppress(SkyhopError):
-                await link.driver.run(old_jobs.removal(last, kept))
+        """A node that is away now catches up the next time that a job is dropped."""
+        world = self._world
+        cluster, kept = await world.db.run(
+            lambda db: (rows.cluster(db, cluster_id), expiry.job_ids_upto(db, cluster_id, last))
+        )
+        if cluster is None or (plan := cluster.plan) is None or cluster.status != ClusterStatus.UP:
+            return
+        with suppress(SkyhopError, TimeoutError):
+            async with asyncio.timeout(_NODES_LIMIT_S):
+                provider = world.providers[plan.choice.offer.provider]
+                for rank, node in (await provider.observe(plan)).items():
+                    if node.phase == Phase.RUNNING:
+                        await old_jobs.remove(partial(provider.exec, plan, rank), node.root, last, kept)
 
 
 def _attempts_in_use(db: Connection) -> set[tuple[str, int]]:

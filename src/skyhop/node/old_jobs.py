@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
+from skyhop.node.channel import Channel
 from skyhop.node.journal import job_key
+from skyhop.node.shell import quote
 
-# In the background, since there may be thousands and logs share the session. Keys are compared with a 1 in
-# front, because some shells take a leading 0 for octal.
-_REMOVAL = """{
+# In braces, so that none of it runs if it is cut short. Keys are compared with a 1 in front, because some
+# shells take a leading 0 for octal.
+_REMOVAL = b"""{
+export LC_ALL=C PATH="$PATH:/usr/bin:/bin"
+root=%s last=%s kept='%s'
+cd "$root" && read -r home <ready || exit
 for path in jobs/[0-9]*; do
     key=${path#jobs/}
     [ "1$key" -le "1$last" ] || break
@@ -19,11 +24,20 @@ for path in "$home"/sky_logs/[0-9]*; do
     [ ! -e "$path" ] || continue
     case $(readlink "$path") in "$root"/jobs/*) rm -f "$path" ;; esac
 done
-} >/dev/null 2>&1 4>&- &
+exit
+} 2>/dev/null
 """
 
 
-def removal(last: int, kept: Iterable[int]) -> bytes:
-    """The script for the ended jobs up to `last`, but for those `kept`."""
+async def remove(
+    run: Callable[[Sequence[str]], Awaitable[Channel]], root: str, last: int, kept: Iterable[int]
+) -> None:
+    """Those up to `last`, but for the `kept`. In a shell of its own, since an idle node has no session."""
     keys = " ".join(job_key(job_id) for job_id in kept if job_id > 0)
-    return f"last={job_key(last)} kept='{keys}'\n{_REMOVAL}".encode()
+    channel = await run(["sh"])
+    try:
+        await channel.write(_REMOVAL % (quote(root), job_key(last).encode(), keys.encode()))
+        while await channel.read():
+            pass
+    finally:
+        await channel.close()
