@@ -22,6 +22,7 @@ INTERVAL_S = 300
 _DAY_S = 86400
 # A create whose reply was lost can land after its cluster was removed, but not this long after.
 _LATE_ARRIVAL_S = 3 * INTERVAL_S
+_PAUSE_S = 0.05  # between pages, so that a busy day's clusters hold up no command
 
 
 class Sweeper:
@@ -43,7 +44,7 @@ class Sweeper:
         """Only where something was lately given up, so that an idle cluster costs no calls."""
         since = self._world.clock() - look_back_s
         places: dict[str, ClusterPlan] = {}
-        async for cluster in clusters_since(self._world.db, since):
+        async for cluster in clusters_since(self._world.db, since, pause_s=_PAUSE_S):
             plans = cluster.given_up if cluster.given_up_at >= since else ()
             places |= {rows.encode([place(p.choice.offer), p.access, p.unattended]): p for p in plans}
         return all(await asyncio.gather(*map(self._sweep, places.values())))

@@ -92,8 +92,11 @@ def find_jobs(
     db: Connection, query: JobsQuery, user: str, *, paged: bool = True, barred: Collection[str] | None = ()
 ) -> list[ManagedJob]:
     """Newest first. Other users' jobs in the `barred` workspaces are left out, and with None all of them."""
-    found = select(_jobs.id, _jobs.doc).where(*_filters(query, user, barred)).order_by(_jobs.id.desc())
-    return _read(db, found.offset(query.offset).limit(query.limit) if paged else found)
+    # The ids first, which an index holds: sorting with the documents would read every one of them.
+    ids = select(_jobs.id).where(*_filters(query, user, barred)).correlate(None)
+    if paged:
+        ids = ids.order_by(_jobs.id.desc()).offset(query.offset).limit(query.limit)
+    return _read(db, select(_jobs.id, _jobs.doc).where(_jobs.id.in_(ids)).order_by(_jobs.id.desc()))
 
 
 def count_jobs(
