@@ -270,3 +270,6 @@ def test_cancelling_a_whole_queue_starts_none_of_it(node):
     node.do(cancel_all())
     assert [node.ending(number) for number in range(1, 7)] == ["cancelled"] * 6
     assert not any(node.part(number).pids for number in range(2, 7))
+    until(
+        lambda: not [*node.root.glob("orders/*"), *node.root.glob("queue/*"), *node.root.glob("jobs/*/env")]
+    )

@@ -21,6 +21,7 @@ PATH=$PATH:/usr/bin:/bin
 probe=.skyhop.${HOSTNAME:-}.$$
 active=
 groups=
+batch_time=
 idle_since=
 retiring=
 grace=10
@@ -41,7 +42,7 @@ record() {
     subject=$1 event=$2
     shift 2
     # Each process costs a start on a busy machine some milliseconds, and nobody asks when these two were.
-    case $event in boot | ready) at=0 ;; *) at=$(date +%s) ;; esac
+    case $event in boot | ready) at=0 ;; *) at=${batch_time:-$(date +%s)} ;; esac
     echo "skyhop1 $subject $at $event $*" >>"$root/journal"
     [ ! -p "$root/poke" ] || echo 1<>"$root/poke"
 }
@@ -112,10 +113,30 @@ await_news() {
 
 # close KEY EVENT [ARG...]: the job's last record. Its folder stays, so that the key cannot be used again.
 close() {
+    mark_ended "$@"
+    rm -f "jobs/$1/env" "jobs/$1/"*.pipe
+}
+
+mark_ended() {
     [ -d "jobs/$1" ] || mv "queue/$1" "jobs/$1" 2>/dev/null || mkdir "jobs/$1"
     record "$@"
     : >"jobs/$1/ended"
-    rm -f "jobs/$1/env" "jobs/$1/"*.pipe
+}
+
+# close_queued EVENT PATH...: as `close`, for three processes in all. A preempted node has no time for more.
+close_queued() {
+    ending=$1 leftovers=''
+    shift
+    [ "${1:-queue/*}" != 'queue/*' ] || return 0
+    mv "$@" jobs 2>/dev/null
+    batch_time=$(date +%s)
+    for path; do
+        [ -e "jobs/${path#*/}/ended" ] || mark_ended "${path#*/}" "$ending"
+        leftovers="$leftovers jobs/${path#*/}/env orders/${path#*/}.cancel"
+    done
+    batch_time=
+    # shellcheck disable=SC2086
+    rm -f $leftovers
 }
 
 # Sets $tree to the processes whose files under /proc grep finds.
@@ -360,7 +381,9 @@ start_queued() {
     done
 }
 
+# shellcheck disable=SC2086
 obey_orders() {
+    unwanted=
     for path in orders/*; do
         [ -s "$path" ] || continue
         read -r word grace_asked <"$path"
@@ -373,12 +396,20 @@ obey_orders() {
             *.cancel)
                 case "$active " in
                     *" $key "*) [ -e "jobs/$key/ended" ] || cancel "$key" "$word" cancelled ;;
-                    *) [ -d "jobs/$key" ] || close "$key" cancelled ;;
+                    *)
+                        if [ -d "queue/$key" ] && [ ! -d "jobs/$key" ]; then
+                            unwanted="$unwanted queue/$key"
+                            [ ${#unwanted} -lt 16000 ] || { close_queued cancelled $unwanted; unwanted=; }
+                            continue
+                        fi
+                        [ -d "jobs/$key" ] || close "$key" cancelled
+                        ;;
                 esac
                 ;;
         esac
         rm -f "$path"
     done
+    close_queued cancelled $unwanted
 }
 
 # cancel KEY GRACE OUTCOME
@@ -461,7 +492,7 @@ retire() {
     record node retiring "$retiring"
     outcome=cancelled
     [ "$retiring" != preemption ] || outcome=lost grace=$((node_grace - 3))
-    for path in queue/*; do [ ! -d "$path" ] || close "${path#*/}" "$outcome"; done
+    close_queued "$outcome" queue/*
     for key in $active; do cancel "$key" "$grace" "$outcome"; done
     # A preempted node has no time to do one thing after the other.
     if [ "$retiring" = preemption ]; then

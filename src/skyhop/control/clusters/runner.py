@@ -86,10 +86,6 @@ class ClusterRunner:
                 for looked in looks if wait else ():
                     await looked.wait()
 
-    def links(self, cluster_id: str) -> list[Link]:
-        memory = self._memories.get(cluster_id)
-        return list(memory.links.values()) if memory else []
-
     def refresh(self, cluster_id: str) -> None:
         """Ask the back end itself, not a cache. `catch_up` waits for the answer."""
         self._refresh.add(cluster_id)
