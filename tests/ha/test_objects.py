@@ -126,3 +126,11 @@ def test_modes_removal_and_helm_taking_over(kube, tmp_path):
         assert kube.names("secrets,pods") == []
         claims = kube.get("pvc")["items"]
         assert all("deletionTimestamp" in claim["metadata"] for claim in claims)
+
+
+@pytest.mark.lab
+def test_a_mistyped_storage_class_is_named_and_not_kept_silently(kube, tmp_path):
+    with closing(Site(kube, tmp_path)) as site:
+        flags = ("--image", "lab/absent:1", "--timeout", "1", "--storage-class")
+        assert "no storage class standrad" in site.deploy(*flags, "standrad", code=1).err
+        assert "delete pvc skyhop-state" in site.deploy(*flags, "standard", code=1).err

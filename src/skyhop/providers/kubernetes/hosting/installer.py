@@ -59,7 +59,7 @@ class Installer:
         await self._annotate(CLAIM.path(release.namespace, values.claim), MODE, values.mode)
         await self._annotate(self._keys_path, _VALUES, msgspec.json.encode(values).decode())
         await self._put(wanted)
-        await rollout.wait_for_deployment(api, release, order.timeout_s)
+        await rollout.wait_for_deployment(api, release, values.claim, order.timeout_s)
         return self._directions(values)
 
     async def remove(self) -> str:
@@ -179,6 +179,13 @@ def _check_claim(values: Values, claim: Json | None, deployment: Json | None) ->
             raise InvalidRequest(f"The server's state is in claim {mounted}. {move}")
     if dig(claim, "metadata", "deletionTimestamp"):
         raise InvalidRequest(f"Claim {values.claim} is being deleted. Try again when it is gone.")
+    is_other_class = values.storage_class not in ("", dig(claim, "spec", "storageClassName"))
+    if is_other_class and dig(claim, "status", "phase") == "Pending":
+        raise InvalidRequest(
+            f"Claim {values.claim} still waits for a volume of another class, and a class cannot be changed. "
+            f"It holds nothing: run `kubectl -n {dig(claim, 'metadata', 'namespace')} delete pvc "
+            f"{values.claim}`, and then this again."
+        )
     if claim and values.replicas > 1 and "ReadWriteMany" not in claim["spec"]["accessModes"]:
         raise InvalidRequest(
             f"Replicas share a volume, and claim {values.claim} is not ReadWriteMany. {move}"

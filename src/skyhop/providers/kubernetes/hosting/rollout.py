@@ -12,7 +12,7 @@ from skyhop.providers.kubernetes import streams
 from skyhop.providers.kubernetes.api import Api
 from skyhop.providers.kubernetes.hosting import manifests
 from skyhop.providers.kubernetes.hosting.values import Release
-from skyhop.providers.kubernetes.objects import POD, Json, condition, dig, name_of
+from skyhop.providers.kubernetes.objects import CLAIM, POD, STORAGE_CLASS, Json, condition, dig, name_of
 from skyhop.spec.errors import CommandError, Unreachable
 
 _PAUSE_S = 0.5
@@ -21,7 +21,7 @@ _PAUSE_S = 0.5
 _RESTORE = 'head -c "$1" | { skyhop api restore --replace -; code=$?; cat >/dev/null; exit $code; }'
 
 
-async def wait_for_deployment(api: Api, release: Release, limit_s: float) -> None:
+async def wait_for_deployment(api: Api, release: Release, claim: str, limit_s: float) -> None:
     async def obstacle() -> str | None:
         found = await api.get(manifests.DEPLOYMENT.path(release.namespace, release.name), tolerate=()) or {}
         status, wanted = found.get("status", {}), found["spec"]["replicas"]
@@ -30,7 +30,8 @@ async def wait_for_deployment(api: Api, release: Release, limit_s: float) -> Non
             return None
         reasons = (_why_unready(pod) for pod in await _pods(api, release))
         refused = condition(found, "ReplicaFailure").get("message")
-        return refused or next(filter(None, reasons), "the rollout is under way")
+        unbound = await _why_unbound(api, release.namespace, claim)
+        return refused or unbound or next(filter(None, reasons), "the rollout is under way")
 
     await _wait("the server", obstacle, limit_s, release.namespace)
 
@@ -76,6 +77,19 @@ async def restore(api: Api, pod: Json, limit_s: float) -> None:
 async def _pods(api: Api, release: Release) -> list[Json]:
     selector = ",".join(f"{key}={value}" for key, value in manifests.labels(release).items())
     return await api.items(POD.path(release.namespace), {"labelSelector": selector})
+
+
+async def _why_unbound(api: Api, namespace: str, name: str) -> str | None:
+    claim = await api.get(CLAIM.path(namespace, name))
+    if dig(claim, "status", "phase") != "Pending":
+        return None
+    if not (listed := await api.get(STORAGE_CLASS.path(), tolerate=(403,))):
+        return None
+    wanted, known = dig(claim, "spec", "storageClassName"), [name_of(each) for each in listed["items"]]
+    if wanted in known:
+        return None
+    lack = f"there is no storage class {wanted}" if wanted else "no storage class is the default"
+    return f"claim {name} has no volume, and {lack}. --storage-class can be: {', '.join(known) or 'none yet'}"
 
 
 def _why_unready(pod: Json) -> str | None:
