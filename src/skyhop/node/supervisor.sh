@@ -256,7 +256,14 @@ run_phase() {
     code=$?
     [ "$code" = 0 ] || { before=$oom_kills; count_oom_kills; [ "$oom_kills" = "$before" ]; } || record "$1" oom
     # As when a terminal closes: what was left in the background goes, unless it was started with nohup.
-    [ "$2" = setup ] || [ -e "$dir/stopping" ] || kill -HUP "-$group"
+    if [ "$2" != setup ] && [ ! -e "$dir/stopping" ]; then
+        # A `nohup` or `setsid` on the script's last line needs a moment to take effect.
+        for pause in 0.01 0.04 0.15 0.3 0.5; do
+            kill -0 "-$group" || break
+            nap "$pause"
+        done
+        kill -HUP "-$group"
+    fi
     for pause in 0.002 0.01 0.04 0.15 0.3 0.5; do
         [ ! -e "$dir/$2.drained" ] || break
         nap "$pause"

@@ -168,7 +168,8 @@ class Market:
                 self.not_set_up += [name] * (name not in self.not_set_up)
                 return ()
         provider = self._providers[name]
-        if provider.explicit_only and not asked.cloud:
+        # One that nobody named, and that is not set up, has nothing to object to.
+        if not asked.cloud and (provider.explicit_only or not provider.regions(wanted.access, asked.region)):
             return ()
         if name not in self._allowed() and not provider.explicit_only:
             raise NotSupportedError(f"{display_name(name)} is not in the config's allowed_clouds.")
