@@ -38,6 +38,13 @@ def _metadata(metadata: dict[str, Any], at: Place) -> dict[str, Any]:
     return metadata
 
 
+def _count_or_time(number: float, at: Place) -> float | str:
+    """YAML reads 4:00:00 in base 60, and Slurm would take the result for minutes."""
+    written = at.node and at.node.written
+    return written if written and ":" in written else number
+
+
+_COUNT_OR_TIME = Built(Number(), _count_or_time)
 _TEXT_OR_TEXTS = Either(TEXT, TEXTS)
 _ALL_OR_NAMES = Either(Choice("all"), TEXTS)
 _NAME_BY_CLUSTER = Either(WORD, ListOf(MapOf(WORD, most=1)))
@@ -123,7 +130,7 @@ _SSH = Fields(
 )
 
 _SLURM_PARTITION: dict[str, Shape] = {
-    "sbatch_options": MapOf(Nullable(Either(Text(r"[^\n]*", "Keep it to one line."), FLAG, Number()))),
+    "sbatch_options": MapOf(Nullable(Either(Text(r"[^\n]*", "Keep it to one line."), FLAG, _COUNT_OR_TIME))),
     "quota": Fields({"queue": WORD, "account": WORD}, lenient=True),
     "pricing": later(_PRICING),
 }
