@@ -11,7 +11,7 @@ from skyhop.cli import flags
 from skyhop.cli.tables import ago, print_json, print_table
 from skyhop.client.clusters import managed_in_use, refresh_ssh_config
 from skyhop.client.notices import say
-from skyhop.spec.errors import ClusterNotUpError, SkyhopError
+from skyhop.spec.errors import ClusterNotUpError, NoCapacity, SkyhopError
 from skyhop.wire.clusters import ClusterRecord
 from skyhop.wire.statuses import ClusterStatus
 
@@ -125,7 +125,11 @@ def _print_addresses(cluster: ClusterRecord, *, ip: bool, port: int | None, outp
             raise ClusterNotUpError(f"Cluster {cluster.name} is {cluster.status}, so it has no address.")
         click.echo(cluster.handle.head_ip)
         return
-    found = skyhop.get(skyhop.endpoints(cluster.name, port))
+    try:
+        found = skyhop.get(skyhop.endpoints(cluster.name, port, timeout=2))
+    except NoCapacity as error:
+        say(f"Waiting up to 60 s. {error}")
+        found = skyhop.get(skyhop.endpoints(cluster.name, port))
     if not found:
         which = "any port" if port is None else f"port {port}"
         raise SkyhopError(f"Cluster {cluster.name} does not expose {which}. Launch on it again with --ports.")
