@@ -12,7 +12,7 @@ cp -R "$top/examples" "$scratch"
 cd "$scratch"
 
 if [ "$source" = git ]; then
-    package="skyhop @ git+file://$top"
+    package=git+file://$top # with a name in front, an older pip refuses a URL that has no host
 else
     "$top/.venv/bin/python" -m pip wheel -qq --disable-pip-version-check --no-deps --wheel-dir . "$top"
     package=$(echo ./skyhop-*.whl)
