@@ -10,6 +10,7 @@ from itertools import product
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from skyhop.placement.offers import Choice, Offer, Terms
 from skyhop.placement.rented import rent
@@ -17,6 +18,7 @@ from skyhop.spec.accelerators import describe as describe
 from skyhop.spec.accelerators import satisfies
 from skyhop.spec.errors import Scope
 from skyhop.spec.infra import format_infra
+from skyhop.spec.problems import one_of
 from skyhop.spec.types import Accelerator, ResourceSpec
 
 # Why nothing could be placed: it may work later, no place offers that size, or the request is at fault.
@@ -103,7 +105,16 @@ def _rank_owned(alternatives: Sequence[ResourceSpec], offers: Sequence[Offer]) -
         choices += distinct.values()
         if here and not fitting:
             reasons.append(f"{name}: {_shortfall(asked, here)}")
+    reasons += filter(None, (_no_such_zone(asked, offers) for asked in alternatives if asked.zone))
     return Ranking(choices, reasons)
+
+
+def _no_such_zone(asked: ResourceSpec, offers: Sequence[Offer]) -> str | None:
+    anywhere = replace(asked, zone=None)
+    zones = dict.fromkeys(offer.zone for offer in offers if offer.zone and is_at(anywhere, offer))
+    if not zones or asked.zone in zones:
+        return None
+    return f"{format_infra(asked.cloud, asked.region)}: it has no {asked.zone!r}. Use {one_of(zones)}."
 
 
 def place(offer: Offer) -> str:

@@ -88,6 +88,8 @@ def _setting(text: str, at: Place) -> dict[str, Any]:
         at.error(f"{dotted!r} needs a key and a value, as in kubernetes.namespace=team.")
         return {}
     value, _ = load_document(written, f"--config {dotted}", at.report)
+    if isinstance(value, int | float) and ":" in written:
+        value = written.strip()  # YAML reads 4:00:00 in base 60
     for key in reversed(keys):
         value = {key: value}
     setting: dict[str, Any] = plain(value, at)

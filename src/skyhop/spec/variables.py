@@ -91,7 +91,7 @@ def _add_secret(variables: Variables, name: str, value: str | None, at: Place) -
     elif value is None:
         if not name.startswith(_HELD):
             at.warn(
-                f"It has no value, so it names a secret that the server holds. Or pass --secret {name}=VALUE."
+                f"It has no value. Pass --secret {name} to copy it from your shell, or --secret {name}=VALUE."
             )
         _add_held(variables, name, None)
     elif name.startswith(_HELD):
@@ -156,7 +156,8 @@ def _fill(match: re.Match[str], variables: Variables, at: Place) -> str:
         )
         return match[0]
     if value is None:
-        if not at.report.warned_enough:
+        # In a host_path, it is left for the node to fill in.
+        if not at.report.warned_enough and at.path[-1:] != ("host_path",):
             advice = did_you_mean(name, list(variables.envs)[:200])
             at.warn(f"${name} is not in envs or secrets, so it stays as written.{advice}")
         return match[0]

@@ -11,6 +11,7 @@ import pytest
 
 from skyhop.placement.offers import Choice
 from skyhop.placement.plan import Access, ClusterPlan, MountPoint, VolumeMount
+from skyhop.placement.rank import rank
 from skyhop.providers.base import Owned, Phase
 from skyhop.providers.slurm import (
     causes,
@@ -19,6 +20,7 @@ from skyhop.providers.slurm import (
     news,
     options,
     preparation,
+    scripts,
     sites,
     states,
     survey,
@@ -28,8 +30,10 @@ from skyhop.providers.slurm.folder import Folder
 from skyhop.providers.slurm.news import Job, Listing, News
 from skyhop.providers.slurm.settings import Settings, shell_word
 from skyhop.providers.slurm.steps import Marked
+from skyhop.spec.config import file_layer, flag_layer
 from skyhop.spec.errors import AccessDenied, InvalidRequest, NoCapacity, QuotaExceeded, Unreachable
 from skyhop.spec.types import ResourceSpec, VolumeSpec
+from tests.spec.reading import parsed
 
 SURVEY = survey.parse(
     """A banner
@@ -177,6 +181,7 @@ _IMAGE = ResourceSpec(image_id="docker:ubuntu")
     [
         ({"slurm": {"sbatch_options": {"time 5 --hold": 1}}}, "", "not a valid option"),
         ({"slurm": {"cpu_partition": "old"}}, "", "cpu_partition sends this task to old"),
+        ({"slurm": {"cpu_partition": "cup"}}, "", "which big lacks. Use one of gpu, old, cpu"),
         ({"zone": "old", "gpu": 1, "slurm": {"gpu_partition_map": {"v100": "gpu"}}}, "", "gpu_partition_map"),
         ({"num_nodes": 2}, "", "the partition has 1"),
         ({"resources": _IMAGE}, "", "neither"),
@@ -300,3 +305,28 @@ def test_only_what_is_between_the_marks_is_output(size):
         assert (marked.before, output, marked.after[:2]) == (b"srun: noise", b"a\x01MAb\x01", b"7 ")
 
     asyncio.run(main())
+
+
+def test_a_partition_that_is_not_there_is_named():
+    offers = machines.offers(SURVEY, "big", Settings(Access(), "big"))
+    asked = ResourceSpec(cloud="slurm", region="big", zone="gpus")
+    assert rank([asked], offers, ordered=False).reasons == [
+        "slurm/big: it has no 'gpus'. Use cpu, gpu or old."
+    ]
+
+
+def test_a_time_without_quotes_is_not_read_in_base_60(tmp_path):
+    (path := tmp_path / "config.yaml").write_text("slurm: {sbatch_options: {time: 4:00:00}}")
+    task = parsed("config:\n  slurm:\n    sbatch_options:\n      time: 4:00:00").dag.tasks[0]
+    flag = flag_layer(["slurm.sbatch_options.time=4:00:00"])
+    for config in (file_layer(str(path)).data, task.config, flag.data):
+        assert "--time=4:00:00" in arguments(slurm=config["slurm"])
+
+
+def test_a_host_path_may_name_the_nodes_variables():
+    assert not parsed("volumes: {/data: {host_path: /lustre/$USER/data}}").warnings
+
+
+def test_a_dry_run_is_short():
+    shown = scripts.outline(prepared(plan_for(num_nodes=1)).plan, Folder("/f", Owned("c", 1)))
+    assert "nodes='1'" in shown["plan.sh"] and "".join(shown.values()).count("\n") < 30

@@ -14,7 +14,8 @@ mkdir -p "$home" || exit 1
 scratch=
 if [ -n "$tmpdir" ]; then
     scratch=$tmpdir/skyhop-$SLURM_JOB_ID-$rank
-    { mkdir -p "$tmpdir" && (umask 077 && mkdir -p "$scratch"); } || exit 1
+    { mkdir -p "$tmpdir" && (umask 077 && mkdir -p "$scratch"); } ||
+        { echo "The config's tmpdir, $tmpdir, cannot be written on $host. Name another" >&2; exit 1; }
     export TMPDIR="$scratch"
 fi
 

@@ -77,9 +77,11 @@ def prepare(
     refuse_old(survey, region)
     preferred = None if asked.zone else _preferred(plan, settings)
     if preferred and zone not in preferred[1]:
-        raise InvalidRequest(
-            f"slurm.{preferred[0]} sends this task to {', '.join(preferred[1])}.", scope="zone"
-        )
+        sent = f"slurm.{preferred[0]} sends this task to {', '.join(preferred[1])}"
+        if survey.partitions.keys().isdisjoint(preferred[1]):
+            known = ", ".join(survey.partitions)
+            raise InvalidRequest(f"{sent}, which {region} lacks. Use one of {known}.", scope="region")
+        raise InvalidRequest(f"{sent}.", scope="zone")
     if zone not in survey.partitions:
         raise NoCapacity(f"{region} has no partition {zone} any more.", scope="zone")
     _refuse_too_many_nodes(plan, survey, excluded)

@@ -105,9 +105,8 @@ class SlurmProvider:
 
     def render(self, plan: ClusterPlan) -> Sequence[dict[str, Any]]:
         place = _allocation(plan).folder
-        files = {name: os.fsdecode(text) for name, text in scripts.files(plan, place).items()}
         command = ["sbatch", *options.arguments(plan, place.path), "batch.sh"]
-        return [{"command": command, "folder": place.path, "files": files}]
+        return [{"command": command, "folder": place.path, "files": scripts.outline(plan, place)}]
 
     async def validate(self, plan: ClusterPlan) -> None:
         words = b" ".join(map(quote, options.arguments(plan, _allocation(plan).folder.path)))

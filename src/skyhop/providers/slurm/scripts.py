@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from functools import cache
 from importlib import resources
 
@@ -25,7 +26,16 @@ def files(plan: ClusterPlan, folder: Folder) -> dict[str, bytes]:
     return {"plan.sh": _plan(plan, folder), "batch.sh": _source("batch.sh"), "node.sh": _source("node.sh")}
 
 
-def _plan(plan: ClusterPlan, folder: Folder) -> bytes:
+def outline(plan: ClusterPlan, folder: Folder) -> dict[str, str]:
+    """`files` for a reader: without the hundreds of lines that are the same for every job."""
+    return {
+        "plan.sh": os.fsdecode(_plan(plan, folder, supervisor="<the supervisor>")),
+        "batch.sh": "<runs node.sh on each node, with srun>",
+        "node.sh": "<runs the supervisor, and reports its end>",
+    }
+
+
+def _plan(plan: ClusterPlan, folder: Folder, supervisor: str | None = None) -> bytes:
     choice = plan.choice
     values = {
         "folder": folder.path,
@@ -37,7 +47,8 @@ def _plan(plan: ClusterPlan, folder: Folder) -> bytes:
     tmpdir = Settings(plan.access, choice.offer.region or "").value("tmpdir")
     # The root, home, leader and devices differ by node and start, so node.sh sets them.
     command = boot("", cpus=choice.cpus, inputs=f"{folder.path}/{INPUTS}" if plan.unattended else None)
-    words = ("env", *(f"{name}={value}" for name, value in command.env.items()), *command.argv)
+    argv = (*command.argv[:-1], supervisor or command.argv[-1])
+    words = ("env", *(f"{name}={value}" for name, value in command.env.items()), *argv)
     return b"".join(
         [
             *(b"%s=%s\n" % (name.encode(), quote(value)) for name, value in values.items()),
