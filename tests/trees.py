@@ -86,6 +86,8 @@ def toolbox(folder, flavour):
     if flavour == "busybox":
         subprocess.run(["busybox", "--install", "-s", folder], check=True)
         return folder
+    if flavour == "bsdtar" and not shutil.which("bsdtar"):
+        subprocess.run([Path(__file__).parents[1] / "lab" / "macos-lab", "install"], check=True)
     chosen = {"no-tar": {"sh": "sh"}, "bsdtar": {"sh": "bash", "tar": "bsdtar"}}
     programs = {name: name for name in COREUTILS.split()} | chosen.get(flavour, {"sh": flavour, "tar": "tar"})
     for name, program in programs.items():
