@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.waiting import until
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -61,3 +63,13 @@ def test_the_demo_touches_neither_the_home_folder_nor_a_team_server(sky):
     demo = subprocess.run(["sh", EXAMPLES / "demo.sh"], env=env, capture_output=True, text=True, check=False)
     assert "pi is about" in demo.stdout, demo.stderr
     assert list(sky.user_home.iterdir()) == []
+
+
+def test_what_the_last_line_starts_has_time_to_reach_its_nohup(shared, tmp_path):
+    script = f"{{ sleep 0.05; exec nohup touch {tmp_path}/survived; }} >/dev/null 2>&1 &"
+    shared.run("launch", "-y", "-c", "trial", "--infra", "local", script)
+    until((tmp_path / "survived").exists)
+
+
+def test_a_back_end_that_is_neither_named_nor_set_up_is_not_blamed(shared):
+    assert "Slurm" not in shared.run("launch", "-y", "-i", 5, "true", code=1).err
