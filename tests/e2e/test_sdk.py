@@ -34,6 +34,7 @@ def test_a_clusters_whole_life(tmp_path):
     assert get(skyhop.cancel("dev", job_ids=[2])) == [2]
     assert [job["status"] for job in get(skyhop.queue("dev"))] == [JobStatus.CANCELLED, JobStatus.SUCCEEDED]
     assert get(skyhop.job_status("dev", [1, 3])) == {1: JobStatus.SUCCEEDED, 3: None}
+    assert get(skyhop.job_status("dev")) == {2: JobStatus.CANCELLED}
 
     get(skyhop.stop("dev"))
     with pytest.raises(exceptions.ClusterNotUpError):

@@ -240,7 +240,7 @@ def test_old_jobs_are_forgotten_with_their_logs():
         kept = []
         for days in (29, 2):
             users.system.kill_server(days * 86400)
-            await asyncio.sleep(days * 86400 + 60)
+            await asyncio.sleep(days * 86400 + 120)
             kept.append(
                 (users.job(job) is not None, bool(users.system.log(attempt.cluster_id, attempt.job_id)))
             )
