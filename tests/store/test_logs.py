@@ -1,4 +1,6 @@
 import asyncio
+import math
+import os
 import re
 import tempfile
 from pathlib import Path
@@ -28,7 +30,7 @@ def content(log, offset=0):
     return text
 
 
-@patch.object(logs, "_PREFIXED_BYTES", 5)
+@patch.multiple(logs, _PREFIXED_BYTES=5, _PART_BYTES=9)
 @seeded
 @given(output, st.lists(st.tuples(st.integers(0, 5), st.integers(0, 20), st.booleans()), max_size=12))
 def test_any_chunking_repeats_and_crashes_give_the_same_log(data, steps):
@@ -91,3 +93,28 @@ def test_a_log_shorter_than_its_mark_is_copied_again(tmp_path):
     opened(tmp_path).append("a", b"", 0, b"lost with the power\n")
     (tmp_path / "cluster/1.log").write_bytes(b"lost")
     assert (opened(tmp_path).size, opened(tmp_path).offset("a")) == (0, 0)
+
+
+@patch.object(logs, "_PART_BYTES", 100)
+def test_a_log_that_never_ends_loses_its_old_parts_and_says_so(tmp_path):
+    lines = [b"line %03d\n" % number for number in range(100)]
+    log = opened(tmp_path)
+    for line in lines[:50]:
+        log.append("a", b"", log.offset("a"), line)
+    assert content(opened(tmp_path)) == b"".join(lines[:50])
+    assert content(log, asyncio.run(log.tail(30))[0]) == b"".join(lines[20:50])
+
+    for path in log.files[1:3]:
+        os.utime(path, (5, 5))
+    assert not asyncio.run(opened(tmp_path).shorten(10))  # to read it removes nothing
+    assert asyncio.run(log.shorten(10))
+    for seen in (log, opened(tmp_path)):
+        assert content(seen, seen.start) == logs._REMOVED + b"".join(lines[24:50])
+        assert asyncio.run(seen.tail(1000))[0] == seen.start
+
+    for line in lines[50:]:
+        log.append("a", b"", log.offset("a"), line)
+    assert asyncio.run(log.shorten(math.inf))
+    assert content(opened(tmp_path), log.start) == logs._REMOVED + b"".join(lines[96:])
+    asyncio.run(LogStore(tmp_path, Signals()).remove_some("cluster", ["1"]))
+    assert not list((tmp_path / "cluster").iterdir())

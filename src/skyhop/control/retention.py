@@ -82,6 +82,7 @@ class Retention:
             "events": 0,
         }
         if trimming_s > periods.logs:
+            gone["beginnings of large logs"] = await world.logs.shorten(now - periods.logs)
             for cluster_id in await world.db.run(
                 partial(expiry.live_clusters, made_before=now - periods.logs)
             ):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
@@ -39,6 +40,20 @@ class Found(Struct):
     searched: int
     resume: int  # before `searched` if the last line is unfinished
     size: int
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """A log as pages see it: what is left of it begins at offset 0."""
+
+    log: Log
+
+    @property
+    def size(self) -> int:
+        return self.log.size - self.log.start
+
+    def read(self, offset: int) -> bytes:
+        return self.log.read(self.log.start + offset)
 
 
 @router.get("")
@@ -101,7 +116,7 @@ async def search(
         await asyncio.sleep(0)
 
 
-async def _open(request: Request, cluster_id: str, job_id: int) -> tuple[Log, bool]:
+async def _open(request: Request, cluster_id: str, job_id: int) -> tuple[_Kept, bool]:
     """With whether it may still grow. That is read first, so a log that may not is whole."""
     world, me = context(request).world, who(request)
 
@@ -115,4 +130,4 @@ async def _open(request: Request, cluster_id: str, job_id: int) -> tuple[Log, bo
         return not job.sealed
 
     live = await world.db.run(is_live)
-    return world.logs.get(cluster_id, str(job_id)), live
+    return _Kept(world.logs.get(cluster_id, str(job_id))), live

@@ -108,7 +108,7 @@ class _Reader:
         shared = sum(source.is_live for source in sources) > 1 and self._call.follow
         for source in sources:
             offset, end = self._offsets.get(source.key, 0), source.log.size
-            while offset < end:
+            while (offset := max(offset, source.log.start)) < end:
                 data = source.log.read(offset)
                 if shared and source.is_live and offset + len(data) >= end:
                     # The rest of the line may come after another task's, so it waits for its end.
@@ -118,7 +118,7 @@ class _Reader:
                 if self._current != source.key:
                     self._current = source.key
                     yield frame(Frame.SOURCE, offset, source.key.encode())
-                if source.banner and not offset:
+                if source.banner and offset == source.log.start:
                     yield frame(Frame.NOTE, 0, source.banner.encode())
                 self._offsets[source.key] = offset = offset + len(data)
                 yield frame(Frame.DATA, offset, data)
