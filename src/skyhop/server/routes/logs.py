@@ -103,7 +103,7 @@ async def _frames(
         while True:
             # The job was read first: once it is sealed, what follows is all that there is.
             end = log.size
-            while offset < end:
+            while (offset := max(offset, log.start)) < end:
                 data = log.read(offset)
                 offset += len(data)
                 yield frame(Frame.DATA, offset, data)
