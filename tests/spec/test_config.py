@@ -145,3 +145,12 @@ def test_patching_a_pod():
 def test_a_clash_of_kinds_names_the_place(containers):
     with pytest.raises(InvalidSkyPilotConfigError, match=r"spec\.containers"):
         merge_pod_config({"spec": {"containers": [{"name": "own"}]}}, {"spec": {"containers": containers}})
+
+
+def test_an_allowance_that_names_nothing_is_warned_of(tmp_path):
+    right = ["sidecars", "volumes.shared", "slurm.local", "kubernetes", "kubernetes.pod_config.spec.volumes"]
+    (path := tmp_path / "config.yaml").write_text(
+        f"rbac: {{allow: {[*right, 'sidecar', 'kubernetes.podconfig']}}}"
+    )
+    first, second = config.file_layer(str(path)).warnings
+    assert "Did you mean 'sidecars'?" in first and "Did you mean 'kubernetes.pod_config'?" in second

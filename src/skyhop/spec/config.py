@@ -12,7 +12,7 @@ from skyhop.spec.config_keys import CLIENT_KEYS, CONFIG, SERVER_KEYS
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.spec.limits import plain
 from skyhop.spec.pod_config import combine_patches, copy_data
-from skyhop.spec.problems import Place, Report
+from skyhop.spec.problems import Node, Place, Report
 from skyhop.spec.text_files import read_text
 
 PATCH_KEYS = frozenset({"pod_config", "custom_metadata"})
@@ -87,13 +87,23 @@ def _setting(text: str, at: Place) -> dict[str, Any]:
     if not all(keys) or not written.strip():
         at.error(f"{dotted!r} needs a key and a value, as in kubernetes.namespace=team.")
         return {}
-    value, _ = load_document(written, f"--config {dotted}", at.report)
-    if isinstance(value, int | float) and ":" in written:
-        value = written.strip()  # YAML reads 4:00:00 in base 60
+    value, root = load_document(written, f"--config {dotted}", at.report)
+    node = root.node or Node(None, (1, 1))
     for key in reversed(keys):
-        value = {key: value}
-    setting: dict[str, Any] = plain(value, at)
+        value, inner, node = {key: value}, node, Node(None, node.position)
+        node.children[key] = (node.position, inner)
+    setting: dict[str, Any] = _with_times(plain(value, at), node)
     return setting
+
+
+def _with_times(value: Any, node: Node) -> Any:
+    """YAML reads 4:00:00 in base 60, and settings are merged before anything could ask how it was written."""
+    if isinstance(value, dict):
+        nodes = node.children
+        return {
+            key: _with_times(item, nodes[key][1]) if key in nodes else item for key, item in value.items()
+        }
+    return node.written if isinstance(value, int | float) and ":" in (node.written or "") else value
 
 
 def file_layer(path: str, kind: str = "") -> Layer:

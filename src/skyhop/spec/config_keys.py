@@ -7,7 +7,7 @@ from typing import Any
 from skyhop.spec.backend_keys import BACKENDS
 from skyhop.spec.ignored_keys import NO_INSTALL, later, no_meaning
 from skyhop.spec.infra import CLOUDS, parse_cloud, plugin_clouds
-from skyhop.spec.problems import Place
+from skyhop.spec.problems import Place, did_you_mean
 from skyhop.spec.shapes import (
     ANY_MAP,
     ANYTHING,
@@ -156,6 +156,32 @@ def _workspace_section(section: dict[str, Any], at: Place) -> dict[str, Any]:
     return {**(shape.read(rest, at) or {} if rest else {}), **checked}
 
 
+# What `rbac.allow` may name besides config keys.
+_ALLOWANCES = (
+    "sidecars",
+    "labels",
+    "priority_class",
+    "service.host",
+    "local",
+    "slurm.local",
+    "event_callback",
+)
+
+
+def _allowance(entry: str, at: Place) -> str:
+    """Only the first two words are checked: below them, a back end may take any key."""
+    first, *rest = entry.split(".")
+    shape, known = SECTIONS.get(first), [*_ALLOWANCES, *SECTIONS, "volumes"]
+    if entry in _ALLOWANCES or first == "volumes" or plugin_section(first) or {*"*{"} & {*entry}:
+        return entry
+    if isinstance(shape, Fields) and rest:
+        first, known = f"{first}.{rest[0]}", [*_ALLOWANCES, *(f"{first}.{key}" for key in shape.shapes)]
+    if first not in known:
+        at.warn(f"There is no {first!r:.100}, so this allows nothing.{did_you_mean(first, known)}")
+    return entry
+
+
+_ALLOW = ListOf(Built(TEXT, _allowance))
 _WORKSPACE = Fields(
     {
         "private": FLAG,
@@ -163,7 +189,7 @@ _WORKSPACE = Fields(
         "read_access": _READ_ACCESS,
         "allowed_clouds": ListOf(Grammar(_allowed_cloud, numbers=False)),
         "gpu_quota": Whole(0),
-        "allow": TEXTS,
+        "allow": _ALLOW,
         **dict.fromkeys([*CLOUDS, *_STORAGE_CLOUDS], Built(ANY_MAP, _workspace_section)),
     }
 )
@@ -186,7 +212,7 @@ SECTIONS: dict[str, Shape] = {
     "rbac": Fields(
         {
             "default_role": Choice("admin", "user", "viewer"),
-            "allow": TEXTS,
+            "allow": _ALLOW,
             "gpu_quotas": MapOf(Whole(0)),
             "restrict_config_to_admins": no_meaning(FLAG, "no route shows or changes the server's config"),
             "roles": no_meaning(ANY_MAP, "the three roles are fixed"),

@@ -318,8 +318,8 @@ def test_a_partition_that_is_not_there_is_named():
 def test_a_time_without_quotes_is_not_read_in_base_60(tmp_path):
     (path := tmp_path / "config.yaml").write_text("slurm: {sbatch_options: {time: 4:00:00}}")
     task = parsed("config:\n  slurm:\n    sbatch_options:\n      time: 4:00:00").dag.tasks[0]
-    flag = flag_layer(["slurm.sbatch_options.time=4:00:00"])
-    for config in (file_layer(str(path)).data, task.config, flag.data):
+    flags = ("slurm.sbatch_options.time=4:00:00", "slurm={sbatch_options: {time: 4:00:00}}")
+    for config in (file_layer(str(path)).data, task.config, *(flag_layer([flag]).data for flag in flags)):
         assert "--time=4:00:00" in arguments(slurm=config["slurm"])
 
 
