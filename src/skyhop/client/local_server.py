@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -128,13 +129,9 @@ def _start(home: Home, flags: tuple[str, ...] = ()) -> socket.socket:
                     stderr=stderr,
                     start_new_session=True,
                 )
-            _children.append(child)
+            warnings.filterwarnings("ignore", f"subprocess {child.pid} is still", ResourceWarning)
         time.sleep(0.01)
     raise ApiServerConnectionError(f"The server did not start in {_START_LIMIT_S} s. See {home.server_log}.")
-
-
-# Kept so that Python does not warn that they still run.
-_children: list[object] = []
 
 
 def _is_starting(home: Home) -> bool:
