@@ -53,7 +53,16 @@ def close_all(step: Step, reason: str) -> None:
     for job in step.open_jobs:
         if job.verdict is None:
             _judge(job, JobStatus.CANCELLED, "cancelled", f"Cancelled because {reason}.")
+        _note_cut_log(step, job)
         _seal(step, job)
+
+
+def _note_cut_log(step: Step, job: Job) -> None:
+    # After a restart of the server, only the stored exit code tells that it had ended by itself.
+    has_code = job.exit_code is not None and job.cause != "lost"
+    views = [view for view in map(step.view, job.holders) if job.id not in view.copied]
+    if any(has_code or view.parts.get(job.id, _NOTHING_YET).ending == "exit" for view in views):
+        job.reason = f"{job.reason} {CUT_SHORT}".strip()
 
 
 def _follow(step: Step, job: Job) -> None:
@@ -84,11 +93,7 @@ def _follow(step: Step, job: Job) -> None:
         if job.cause == "cancelled" and any(part.bucket_fault == "unsaved" for part in parts.values()):
             job.reason += f" {_BUCKET_FAULTS['unsaved']}."
             step.tell("warning", f"Job {job.id}: {job.reason}")
-        # After a restart of the server, only the stored exit code tells that it had ended by itself.
-        has_code = job.exit_code is not None and job.cause != "lost"
-        exited = [rank for rank, part in parts.items() if part.ending == "exit" or has_code]
-        if any(job.id not in step.view(rank).copied for rank in exited):
-            job.reason = f"{job.reason} {CUT_SHORT}".strip()
+        _note_cut_log(step, job)
         ends = [part.ended_at for part in parts.values() if part.ended_at]
         job.ended_at = job.ended_at or (max(*ends, job.started_at or job.submitted_at) if ends else None)
         _seal(step, job)
