@@ -154,3 +154,11 @@ def test_an_allowance_that_names_nothing_is_warned_of(tmp_path):
     )
     first, second = config.file_layer(str(path)).warnings
     assert "Did you mean 'sidecars'?" in first and "Did you mean 'kubernetes.pod_config'?" in second
+
+
+def test_a_flag_keeps_a_time_as_text_only_for_slurm():
+    flags = ["kubernetes.provision_timeout=10:00", "slurm.cluster_configs.big.sbatch_options.time=10:00"]
+    assert config.flag_layer(flags).data == {
+        "kubernetes": {"provision_timeout": 600},
+        "slurm": {"cluster_configs": {"big": {"sbatch_options": {"time": "10:00"}}}},
+    }

@@ -96,14 +96,19 @@ def _setting(text: str, at: Place) -> dict[str, Any]:
     return setting
 
 
-def _with_times(value: Any, node: Node) -> Any:
-    """YAML reads 4:00:00 in base 60, and settings are merged before anything could ask how it was written."""
+def _with_times(value: Any, node: Node, keys: tuple[str, ...] = ()) -> Any:
+    """YAML reads 4:00:00 in base 60, and settings are merged before anything could ask how it was written.
+
+    Only sbatch takes such text. Elsewhere it stays a number, as it does in a file.
+    """
     if isinstance(value, dict):
         nodes = node.children
         return {
-            key: _with_times(item, nodes[key][1]) if key in nodes else item for key, item in value.items()
+            key: _with_times(item, nodes[key][1], (*keys, key)) if key in nodes else item
+            for key, item in value.items()
         }
-    return node.written if isinstance(value, int | float) and ":" in (node.written or "") else value
+    is_time = "sbatch_options" in keys and isinstance(value, int | float) and ":" in (node.written or "")
+    return node.written if is_time else value
 
 
 def file_layer(path: str, kind: str = "") -> Layer:
