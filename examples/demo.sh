@@ -6,7 +6,7 @@ SKYHOP_HOME=$(mktemp -d "${TMPDIR:-/tmp}/skyhop-demo.XXXXXX")
 # An empty config, so that the user's own has no say in the demo.
 SKYPILOT_CONFIG=$SKYHOP_HOME/config.yaml
 export SKYHOP_HOME SKYPILOT_CONFIG SKYHOP_NO_SSH_CONFIG=1
-unset SKYHOP_SERVER_CONFIG SKYPILOT_PROJECT_CONFIG
+unset SKYHOP_SERVER_CONFIG SKYPILOT_PROJECT_CONFIG SKYHOP_RUN_DIR
 # Nor may it reach a team's server, or its database, that this shell is pointed at.
 unset SKYHOP_API_SERVER_ENDPOINT SKYPILOT_API_SERVER_ENDPOINT SKYHOP_DB_URL SKYPILOT_DB_CONNECTION_URI
 

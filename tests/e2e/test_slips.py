@@ -17,7 +17,6 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
         ("down -y dev 2", 1, "skyhop cancel CLUSTER 2"),
         ("logs 1", 1, "skyhop jobs logs 1"),
         ("exec dev ls -la", 2, "put `--` before"),
-        ("exec task.yaml dev", 2, "skyhop exec dev task.yaml"),
         ("jobs cancel train", 2, "-n train"),
         ("launch my-dev task.yaml --num-nodes 0", 1, "skyhop launch -c my-dev task.yaml"),
     ],
@@ -26,6 +25,14 @@ def test_a_slip_is_explained_before_anything_is_done(sky, words, code, advice):
     sky.task(run="true")
     assert advice in sky.run(*words.split(), code=code).err
     assert not (sky.home.path / "state.db").exists()
+
+
+def test_a_file_in_the_clusters_place_is_a_slip_unless_a_cluster_has_that_name(shared):
+    shared.task(run="true")
+    assert "skyhop exec dev task.yaml" in shared.run("exec", "task.yaml", "dev", code=2).err
+    shared.run("launch", "-y", "-c", "task.yaml", "--infra", "local")
+    assert "reached" in shared.run("exec", "task.yaml", "echo reached").out
+    shared.run("down", "-y", "task.yaml")
 
 
 def test_validate_takes_a_volume_file(sky):
@@ -58,8 +65,8 @@ def test_a_service_file_can_be_tried_on_a_cluster(shared):
     assert shared.run("status", "trail").out == ""
 
 
-def test_the_demo_touches_neither_the_home_folder_nor_a_team_server(sky):
-    env = sky.env | {"SKYHOP_API_SERVER_ENDPOINT": "not an address"}
+def test_the_demo_touches_neither_the_home_folder_nor_another_server(sky):
+    env = sky.env | {"SKYHOP_API_SERVER_ENDPOINT": "not an address", "SKYHOP_RUN_DIR": "~/run"}
     demo = subprocess.run(["sh", EXAMPLES / "demo.sh"], env=env, capture_output=True, text=True, check=False)
     assert "pi is about" in demo.stdout, demo.stderr
     assert list(sky.user_home.iterdir()) == []

@@ -88,7 +88,7 @@ def exec_(words: Sequence[str], cluster: str | None, **given: Any) -> None:
     name, *entrypoint = [cluster, *words] if cluster else words or [""]
     if not entrypoint:
         raise click.UsageError("Give a cluster, and a task file or a command: skyhop exec dev -- nvidia-smi")
-    if slips.is_yaml_file(name) and not cluster:
+    if slips.is_yaml_file(name) and not cluster and not skyhop.get(skyhop.status([name])):
         raise click.UsageError(f"The cluster comes first: skyhop exec {entrypoint[0]} {name}")
     for flag in _FIXED_AT_LAUNCH:
         if given[flag]:
