@@ -6,7 +6,9 @@ from collections import Counter
 import pytest
 
 from skyhop.control.clusters import backlog, runner
+from skyhop.spec.errors import AccessDenied
 from skyhop.store import rows
+from tests.simulation.cloud import Provider
 from tests.simulation.scenario import Storm, simulate
 from tests.simulation.users import task
 
@@ -90,4 +92,43 @@ def test_all_of_it_is_lost_with_its_node():
         jobs = users.system.read(lambda db: rows.listed_jobs(db, cluster_id))
         assert [(job.cause, job.sealed) for job in jobs] == [("lost", True)] * 31
 
+    simulate(story)
+
+
+def test_the_ids_that_a_restore_skips_are_not_walked_through(monkeypatch):
+    passes, decide = [], runner.decide
+
+    def skip_ids(db):
+        cluster = rows.live_cluster(db, "a")
+        cluster.jobs_made += 5000
+        rows.save_cluster(db, cluster)
+
+    async def story(users):
+        await users.submit("a", task("first", 500))
+        users.system.read(skip_ids)  # while that job is yet to be delivered
+        await asyncio.sleep(60)
+        await users.submit("a", task("second", 5), is_launch=False)
+        await asyncio.sleep(60)
+        assert [run.token for run in users.system.cloud.runs] == ["first", "second"]
+
+    monkeypatch.setattr(runner, "decide", lambda *args: passes.append(1) or decide(*args))
+    simulate(story)
+    assert len(passes) < 100
+
+
+def test_a_launch_at_its_end_fails_if_its_ports_cannot_be_opened(monkeypatch):
+    async def refuse(provider, plan):
+        raise AccessDenied("No ports.")
+
+    async def story(users):
+        await users.submit("a", task("first", 500))
+        await asyncio.sleep(60)
+        execs = (users.submit("a", task(f"t{n}", 5), is_launch=False) for n in range(4))
+        *_, launch = await asyncio.gather(*execs, users.submit("a", task("web", 5, resources={"ports": 80})))
+        await asyncio.sleep(60)
+        assert users.system.read(lambda db: rows.request(db, launch)).status == "FAILED"
+
+    monkeypatch.setattr(backlog, "WINDOW", 1)
+    for name in ("open_ports", "endpoints"):
+        monkeypatch.setattr(Provider, name, refuse, raising=False)
     simulate(story)

@@ -21,6 +21,8 @@ def test_only_what_is_asked_for_is_read(db):
 
         some = queues.some_open_jobs(connection, "c", [3, 2, 1, 5])
         assert [job.id for job in some] == [-1, 1, 3]
+        assert queues.next_open_ids(connection, "c", 0, 2) == [1, 3]
+        assert queues.next_open_ids(connection, "c", 3, 2) == [4]
         assert {each.id for each in queues.open_submissions(connection, some)} == {"r1", "r3"}
         assert {each.id for each in queues.other_open_requests(connection, "c")} == {"r-1", "x"}
         assert [job.id for job in queues.listed_jobs(connection, "c", [])] == [4]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from sqlalchemy import Connection, bindparam, false, select
 
@@ -14,6 +14,12 @@ from skyhop.store.tables import jobs, requests
 _OPEN_JOBS = select(jobs.c.doc).where(jobs.c.cluster_id == bindparam("key"), jobs.c.open != false())
 _NUMBERED = _OPEN_JOBS.where(jobs.c.id.in_(bindparam("ids", expanding=True)))
 _UNLISTED = _OPEN_JOBS.where(jobs.c.id < 0)
+_NEXT_IDS = (
+    _OPEN_JOBS.with_only_columns(jobs.c.id)
+    .where(jobs.c.id > bindparam("after"))
+    .order_by(jobs.c.id)
+    .limit(bindparam("count"))
+)
 _OPEN_REQUESTS = select(requests.c.doc).where(requests.c.open != false())
 _NAMED = _OPEN_REQUESTS.where(requests.c.id.in_(bindparam("ids", expanding=True)))
 _NOT_SUBMISSIONS = select(requests.c.doc).where(
@@ -27,6 +33,11 @@ def some_open_jobs(db: Connection, cluster_id: str, ids: Collection[int]) -> lis
     """Those with these ids, and those that only copy files. Oldest first."""
     numbered = decode_all(db, Job, _NUMBERED, key=cluster_id, ids=[each for each in ids if each > 0])
     return sorted(numbered + decode_all(db, Job, _UNLISTED, key=cluster_id), key=lambda job: job.id)
+
+
+def next_open_ids(db: Connection, cluster_id: str, after: int, count: int) -> Sequence[int]:
+    """They need not be close together: a restore skips many ids."""
+    return db.scalars(_NEXT_IDS, {"key": cluster_id, "after": after, "count": count}).all()
 
 
 def open_submissions(db: Connection, of_jobs: Collection[Job]) -> list[Request]:

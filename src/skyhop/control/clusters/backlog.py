@@ -80,11 +80,12 @@ class Backlog:
     def _read_part(self, db: Connection, cluster: Cluster, seen: Seen) -> Reading | None:
         # Besides a pass, only `cancel` changes a job that is on a node, and its request says which.
         requests = queues.other_open_requests(db, cluster.id)
-        through = min(cluster.jobs_made, self._mark + max(1, WINDOW))
+        coming = queues.next_open_ids(db, cluster.id, self._mark, max(1, WINDOW))
+        through = coming[-1] if len(coming) == max(1, WINDOW) else cluster.jobs_made
         ids = frozenset().union(
             self._in_play,
             islice(self.parked, WINDOW),
-            range(self._mark + 1, through + 1),
+            coming,
             *(view.parts for view in seen.views.values()),
             *(request.job_ids for request in requests),
         )
@@ -98,6 +99,8 @@ def _is_calm(cluster: Cluster, seen: Seen) -> bool:
     """The jobs of a cluster that has an owner are changed without a request, and are few."""
     if cluster.owner or cluster.goal != "up" or cluster.bringing_up or cluster.status != ClusterStatus.UP:
         return False
+    if seen.abilities.ports and cluster.plan and cluster.plan.choice.resources.ports != cluster.opened_ports:
+        return False  # if they cannot be opened, the launch that asked for them must be among the refused
     for rank in range(cluster.wanted.num_nodes):
         node, view = (seen.nodes or {}).get(rank), seen.views.get(rank)
         if not (node and view and node.phase == Phase.RUNNING) or view.retiring:
