@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import time
 from contextlib import closing
 
@@ -168,3 +169,18 @@ def test_an_idle_node_drops_the_folders_of_forgotten_jobs(sky):
     assert sorted(path.name[0] for path in home.glob("providers/local/*/*/home/sky_logs/*")) == ["1", "3"]
     assert "(sky-cmd" in sky.run("exec", "dev", "echo").out
     assert list(sky.job_statuses("dev")) == [4, 3, 1]
+
+
+def test_no_log_is_shortened_under_a_backup(server, monkeypatch):
+    monkeypatch.setattr("skyhop.store.logs._PART_BYTES", 5)
+    log = server.world.logs.get("a", "1")
+    for at in (0, 5):
+        log.append("run", b"", at, b"line\n")
+    os.utime(server.logs / "a/1.log", (0, 0))
+    server.tidy_on(0)
+    asyncio.run(server.world.files.keeping.acquire())
+    server.tidy_on(40)
+    assert (server.logs / "a/1.log").exists()
+    server.world.files.keeping.release()
+    server.tidy_on(40)
+    assert not (server.logs / "a/1.log").exists()

@@ -2,16 +2,20 @@ import asyncio
 import math
 import os
 import re
+import shutil
 import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from skyhop.server.backups import writing
 from skyhop.store import logs
 from skyhop.store.logs import LogStore
 from skyhop.store.signals import Signals
+from skyhop.wire.home import Home
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 
@@ -104,7 +108,7 @@ def test_a_log_that_never_ends_loses_its_old_parts_and_says_so(tmp_path):
     assert content(opened(tmp_path)) == b"".join(lines[:50])
     assert content(log, asyncio.run(log.tail(30))[0]) == b"".join(lines[20:50])
 
-    for path in log.files[1:3]:
+    for path in log.files[:2]:
         os.utime(path, (5, 5))
     assert not asyncio.run(opened(tmp_path).shorten(10))  # to read it removes nothing
     assert asyncio.run(log.shorten(10))
@@ -118,3 +122,32 @@ def test_a_log_that_never_ends_loses_its_old_parts_and_says_so(tmp_path):
     assert content(opened(tmp_path), log.start) == logs._REMOVED + b"".join(lines[96:])
     asyncio.run(LogStore(tmp_path, Signals()).remove_some("cluster", ["1"]))
     assert not list((tmp_path / "cluster").iterdir())
+
+
+@patch.object(logs, "_PART_BYTES", 10)
+def test_a_removal_that_is_cut_short_is_finished_by_the_next(tmp_path):
+    store, unlink = LogStore(tmp_path, Signals()), Path.unlink
+    for done in range(1, 4):
+        for number in range(3):
+            opened(tmp_path).append("a", b"", number * 10, b"123456789\n")
+        steps = [*[unlink] * done, lambda *_, **__: 1 / 0]
+        with patch.object(Path, "unlink", lambda *args, s=steps, **more: s.pop(0)(*args, **more)):
+            with pytest.raises(ZeroDivisionError):
+                asyncio.run(store.remove_some("cluster", ["1"]))
+        asyncio.run(store.remove_some("cluster", ["1"]))
+        assert not list((tmp_path / "cluster").iterdir())
+
+
+@patch.object(logs, "_PART_BYTES", 10)
+def test_a_backup_holds_the_parts_that_began_while_it_was_made(tmp_path):
+    home, copy = Home(tmp_path / "home"), tmp_path / "copy"
+    store = LogStore(home.path / "logs", Signals())
+    log = store.get("cluster", "1")
+    for each in (log, store.get("cluster", "2")):
+        each.append("a", b"", 0, b"123456789\n")
+    (copy / "cluster").mkdir(parents=True)
+    for path in writing._paths(home):
+        shutil.copy(path, copy / "cluster")
+        if path.name == "2.log":
+            log.append("a", b"", 10, b"more\n")
+    assert content(opened(copy)) == b"123456789\nmore\n"

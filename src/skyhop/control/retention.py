@@ -82,7 +82,8 @@ class Retention:
             "events": 0,
         }
         if trimming_s > periods.logs:
-            gone["beginnings of large logs"] = await world.logs.shorten(now - periods.logs)
+            if not world.files.keeping.locked():  # a backup that lacked a middle part would void the log
+                gone["beginnings of large logs"] = await world.logs.shorten(now - periods.logs)
             for cluster_id in await world.db.run(
                 partial(expiry.live_clusters, made_before=now - periods.logs)
             ):

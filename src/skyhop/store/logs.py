@@ -61,7 +61,8 @@ class Log:
 
     @property
     def files(self) -> list[Path]:
-        return [self._mark_path, *map(self._part, self._mark.parts)]
+        """In the order in which they are safely written or removed: only the mark names the parts."""
+        return [*map(self._part, self._mark.parts), self._mark_path]
 
     @property
     def size(self) -> int:
@@ -89,7 +90,7 @@ class Log:
 
     async def flush(self) -> None:
         def sync() -> None:
-            for path in reversed(self.files):
+            for path in self.files:
                 with suppress(FileNotFoundError), open(path, "rb") as file:
                     os.fsync(file)
 
@@ -183,6 +184,11 @@ def _prefixed(head: bytes, data: bytes, start: int, prefix: bytes) -> Iterator[b
     yield head + data[max(start, len(data) - 1) :]
 
 
+def files_of(path: Path) -> list[Path]:
+    """All of the log whose mark or first part this is, as they are now."""
+    return Log(path.with_suffix(".log"), Signals(), "").files
+
+
 class LogStore:
     def __init__(self, root: Path, signals: Signals) -> None:
         self._root = root
@@ -234,7 +240,7 @@ class LogStore:
     async def remove_some(self, owner: str, names: Iterable[str]) -> None:
         def remove_all() -> None:
             for name in names:
-                for path in Log(self._root / owner / f"{name}.log", self._signals, "").files:
+                for path in files_of(self._root / owner / f"{name}.log"):
                     path.unlink(missing_ok=True)
 
         await asyncio.to_thread(remove_all)

@@ -19,7 +19,7 @@ from sqlalchemy import Connection
 
 from skyhop._version import __version__
 from skyhop.server.backups import FORMAT, HEADER_NAME, Header
-from skyhop.store import dump, rows, sealing
+from skyhop.store import dump, logs, rows, sealing
 from skyhop.wire.home import NO_BACKUP, Home
 
 _BLOCK_BYTES = 1 << 20
@@ -71,9 +71,13 @@ def _paths(home: Home) -> Iterator[Path]:
         if here != home.path:  # only a folder at the top may have been moved to another disk
             folders[:] = [name for name in folders if not (here / name).is_symlink()]
         # In reverse, a log's mark comes before the log, and so never counts more than was copied.
-        for name in sorted(names, reverse=True):
+        listed = set(names)
+        for name in sorted(listed, reverse=True):
             if here != home.path or name in _LOOSE_FILES:
                 yield here / name
+            if name.endswith(".mark") and here.parent == home.path / "logs":
+                # It may name parts that began after the listing, and without those the log is void.
+                yield from (path for path in logs.files_of(here / name) if path.name not in listed)
 
 
 def _unless_gone(error: OSError) -> None:
