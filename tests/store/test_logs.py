@@ -131,9 +131,9 @@ def test_a_removal_that_is_cut_short_is_finished_by_the_next(tmp_path):
         for number in range(3):
             opened(tmp_path).append("a", b"", number * 10, b"123456789\n")
         steps = [*[unlink] * done, lambda *_, **__: 1 / 0]
-        with patch.object(Path, "unlink", lambda *args, s=steps, **more: s.pop(0)(*args, **more)):
-            with pytest.raises(ZeroDivisionError):
-                asyncio.run(store.remove_some("cluster", ["1"]))
+        dying = patch.object(Path, "unlink", lambda *args, s=steps, **more: s.pop(0)(*args, **more))
+        with dying, pytest.raises(ZeroDivisionError):
+            asyncio.run(store.remove_some("cluster", ["1"]))
         asyncio.run(store.remove_some("cluster", ["1"]))
         assert not list((tmp_path / "cluster").iterdir())
 
