@@ -252,3 +252,9 @@ def test_volume_files(tmp_path, caplog):
 def test_volumes_refused(flags, message):
     with pytest.raises(InvalidTaskError, match=message):
         load_volume(None, {"name": "a", "type": "k8s-pvc"} | flags)
+
+
+def test_asking_for_the_servers_token_is_warned_of():
+    assert not parsed("api_server_access: false").warnings
+    [warning] = parsed("api_server_access: true").warnings
+    assert "gets no token" in str(warning)

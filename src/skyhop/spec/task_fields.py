@@ -55,6 +55,12 @@ def _hook(fields: dict[str, Any], at: Place) -> Hook:
     return Hook(_script(fields["run"]), events, fields.get("timeout", default.timeout_s))
 
 
+def _server_access(is_wanted: bool, at: Place) -> bool:
+    if is_wanted:
+        at.warn("This is ignored: a job gets no token for the server. Pass one with --secret.")
+    return is_wanted
+
+
 NAME = Text(TASK_NAME, "Use letters and digits, joined by one or two of . _ -")
 NUM_NODES = Whole(1, 10_000)
 GIT_WORD = Text(r"[^-\s]\S*", "Write it as one word that does not start with a dash.", secret=True)
@@ -96,7 +102,7 @@ TASK = Fields(
         "service": SERVICE,
         "pool": POOL,
         "event_callback": _SCRIPT,
-        "api_server_access": FLAG,
+        "api_server_access": Built(FLAG, _server_access),
         "inputs": _EGRESS,
         "outputs": _EGRESS,
         "experimental": Warned(
