@@ -100,7 +100,8 @@ def broken_logs(work, statuses):
                 # Output that is lost with a disk is no silent gap if the log says so.
                 owned_up = "[skyhop: " in text and numbers == sorted(set(numbers))
                 if numbers != list(expected) and not owned_up:
-                    yield f"the {kind} of {job.name} has lines {numbers} of {job.lines}"
+                    why = work.sky.run("why", job.cluster or job.id, code=None).out
+                    yield f"the {kind} of {job.name} has lines {numbers} of {job.lines}:\n{why[-1500:]}"
 
 
 def dead_service(work):

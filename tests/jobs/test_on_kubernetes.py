@@ -113,6 +113,7 @@ def test_a_finished_pod_that_is_removed_while_the_server_is_off_is_not_run_again
     until(lambda: len(re.findall(r"\b(Complete|Failed)\b", kube.kubectl("get", "jobs"))) == 2, interval=0.5)
     kube.kubectl("delete", "pods", "--all")
     assert "removed before" in jobs.wait(1, "SUCCEEDED", recovery_count=0)["reason"]
+    assert "[skyhop: output may be missing" in jobs.sky.run("jobs", "logs", 1, "--no-follow").out
     jobs.wait(2, "FAILED", recovery_count=0)
 
 

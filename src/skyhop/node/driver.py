@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
@@ -30,6 +31,12 @@ _HAS_SSH = (
     b"PATH=$PATH:/usr/sbin:/sbin:/usr/local/sbin; ! { command -v sshd && command -v ssh; } || echo has-ssh\n"
 )
 _WAKE = b"echo 1<>wake\n"
+# dash says "I/O error" for any write that fails, and BusyBox's shell may say nothing.
+_NO_ROOM = re.compile(rb"No space left|quota exceeded|I/O error|Input/output error|write error|\A\s*\Z", re.I)
+
+
+class DiskTrouble(CommandError):
+    """The node cannot store even a job's scripts, which is no fault of the task."""
 
 
 @dataclass(frozen=True)
@@ -201,6 +208,9 @@ class Driver:
 
     async def _run(self, purpose: str, *steps: bytes) -> Reply:
         reply = await self._session.run(b"set -e\n" + b"".join(steps))
+        if reply.code and _NO_ROOM.search(reply.output):
+            said = f" ({_text(reply.output)})" if reply.output.strip() else ""
+            raise DiskTrouble(f"The node could not {purpose}, because its disk is full or failing{said}.")
         if reply.code:
             raise CommandError(f"The node could not {purpose}: {_text(reply.output)}")
         return reply

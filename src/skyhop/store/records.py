@@ -158,6 +158,7 @@ class Job(Struct, omit_defaults=True):
     cause: Cause | None = None
     exit_code: int | None = None
     failure: Failure | None = None
+    node_at_fault: bool = False  # for `failure`, so that another try may succeed
     started_at: float | None = None
     seen_at: float = 0  # a time at which it still ran
     ended_at: float | None = None

@@ -9,6 +9,7 @@ from skyhop.control.clusters.actions import Submit, Sync, Withdraw
 from skyhop.control.clusters.assignment import milli_devices
 from skyhop.control.clusters.load import Load
 from skyhop.control.clusters.step import Obstacle, Step
+from skyhop.node.driver import DiskTrouble
 from skyhop.node.sync import Unwritable
 from skyhop.placement.fit import fit
 from skyhop.spec.errors import CommandError, ResourcesMismatchError, SkyhopError, Unreachable
@@ -44,6 +45,7 @@ def refuse(step: Step, job: Job, error: SkyhopError) -> None:
     """A node may hold it already, if a reply was lost. It is cancelled there before it is sealed."""
     job.verdict, job.cause = JobStatus.FAILED_DRIVER, "undelivered"
     job.failure, job.reason = Failure.of(error), str(error)
+    job.node_at_fault = isinstance(error, DiskTrouble)
     step.again()
 
 

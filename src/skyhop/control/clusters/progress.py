@@ -16,7 +16,7 @@ from skyhop.store.records import Cause, Job
 from skyhop.wire.requests import Failure
 from skyhop.wire.statuses import JobStatus
 
-CUT_SHORT = "Its node was lost before the server could copy the last of its output."
+CUT_SHORT = "Its node was lost or removed before the server could copy the last of its output."
 _NOTHING_YET = Part()
 _MIN_NOTE_INTERVAL_S = 600
 _BUCKET_FAULTS = {

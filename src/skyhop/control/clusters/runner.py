@@ -18,6 +18,7 @@ from skyhop.control.clusters.backlog import Backlog, Reading
 from skyhop.control.clusters.decide import decide
 from skyhop.control.clusters.link import Link
 from skyhop.control.clusters.perform import Performer
+from skyhop.control.clusters.progress import CUT_SHORT
 from skyhop.control.clusters.step import Abilities, Obstacle, Seen, Step
 from skyhop.control.effects import Effects
 from skyhop.control.workqueue import WorkQueue
@@ -37,6 +38,9 @@ _PACE_S = 0.003
 _JOB_PACE_S, _UNPACED_JOBS = 0.0003, 100
 _LOOK_LIMIT_S = 2
 _DOUBT_INTERVAL_S = 10
+_CUT_SHORT_LINE = (
+    b"[skyhop: output may be missing here: the node was lost before the last of it was copied]\n"
+)
 
 
 @dataclass
@@ -154,6 +158,9 @@ class ClusterRunner:
         except Exception:
             backlog.is_long = False  # it may have been stored all the same
             raise
+        for job in (job for job in step.jobs if job.sealed and CUT_SHORT in job.reason):
+            with suppress(OSError):  # its reason says so too
+                world.logs.get(key, str(job.id)).append("cut short", b"", 0, _CUT_SHORT_LINE)
         if backlog.note(reading, step):
             step.again()
         workers = step.cluster.plan.num_nodes - 1 if step.cluster.plan else 0

@@ -8,11 +8,10 @@ from __future__ import annotations
 
 from skyhop.control.clusters import teardown
 from skyhop.control.clusters.actions import AskExit
+from skyhop.control.clusters.progress import CUT_SHORT
 from skyhop.control.clusters.step import Step
 from skyhop.node.boot import EXIT_FAILED, EXIT_SUCCEEDED
 from skyhop.wire.statuses import JobStatus
-
-_NOTE = "Its node was removed before the server could copy the last of its output."
 
 
 def is_being_traced(step: Step) -> bool:
@@ -32,9 +31,9 @@ def is_being_traced(step: Step) -> bool:
     for job in jobs:
         job.delivered, job.sealed, job.ended_at = True, True, job.started_at or step.seen.now
         if outcome.value == EXIT_SUCCEEDED:
-            job.status, job.reason, job.exit_code = JobStatus.SUCCEEDED, _NOTE, 0
+            job.status, job.reason, job.exit_code = JobStatus.SUCCEEDED, CUT_SHORT, 0
         else:
-            job.status, job.reason, job.cause = JobStatus.FAILED, f"It failed. {_NOTE}", "program"
+            job.status, job.reason, job.cause = JobStatus.FAILED, f"It failed. {CUT_SHORT}", "program"
         job.verdict = job.status
     teardown.begin(step, "down", "Its job ended.")
     return True

@@ -117,6 +117,8 @@ def _judge(sheet: Sheet, task: TaskRun, cluster: Cluster, job: Job) -> None:
     elif cluster.prospect is not None:
         failed = Status.FAILED_PRECHECKS if cluster.prospect == "invalid" else Status.FAILED_NO_RESOURCE
         conclude(sheet, task, failed, job.reason)
+    elif job.node_at_fault:
+        _recover(sheet, task, job.reason)
     elif job.cause == "undelivered" and job.failure and job.failure.kind == "CommandError":
         conclude(sheet, task, Status.FAILED_SETUP, job.reason)
     elif job.cause == "undelivered" and job.failure and job.failure.kind == "ResourcesMismatchError":
