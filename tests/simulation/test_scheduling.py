@@ -7,8 +7,8 @@ from unittest.mock import AsyncMock
 from skyhop.node import driver
 from skyhop.node.session import Reply
 from skyhop.store import managed_rows, rows
-from tests.simulation import node
 from tests.simulation.cloud import NAME
+from tests.simulation.node import Driver
 from tests.simulation.scenario import simulate
 from tests.simulation.users import task
 
@@ -269,7 +269,7 @@ def test_a_hiccup_does_not_end_a_stream_of_submissions():
 
 
 def test_a_job_is_tried_again_if_its_node_has_no_room_for_it_but_not_for_other_refusals(monkeypatch):
-    submit = node.Driver.submit
+    submit = Driver.submit
     said = [b"sh: 5: printf: printf: I/O error", b"sh: write error: No space left on device", b""]
 
     async def refuse(self, order):
@@ -282,5 +282,5 @@ def test_a_job_is_tried_again_if_its_node_has_no_room_for_it_but_not_for_other_r
         await users.until_closed(second := await users.launch_jobs([task("second", 1, num_nodes=2)]))
         return [users.status(each) for each in first + second], started(users)
 
-    monkeypatch.setattr(node.Driver, "submit", refuse)
+    monkeypatch.setattr(Driver, "submit", refuse)
     assert simulate(story, **ONE_SMALL_REGION) == (["SUCCEEDED", "FAILED_SETUP"], ["first"] * 2)
