@@ -2,20 +2,24 @@
 
 import pytest
 
+from skyhop.providers.base import Phase
 from skyhop.providers.kubernetes import tracker
 from tests.providers.kubernetes.plans import main, plan_for, shell
 
 pytestmark = pytest.mark.lab
 
 
-async def test_a_pod_tells_its_address_itself(bench, kube, monkeypatch):
+async def test_a_pod_tells_its_address_itself_and_is_doubted_if_no_status_follows(bench, kube, monkeypatch):
     slim = tracker._slim_pod
     monkeypatch.setattr(tracker, "_slim_pod", lambda pod: slim(pod) | {"status": {"phase": "Pending"}})
     monkeypatch.setattr(tracker.head_start, "_LIMIT_S", 60)
     plan = await plan_for(bench, kube.access())
-    node = (await bench.running(plan))[0]
+    monkeypatch.setattr(tracker.head_start, "STATUS_PATIENCE_S", 1)
+    await bench.provider.ensure(plan, [0])
+    node = (await bench.until(plan, lambda nodes: 0 in nodes and nodes[0].ip))[0]
     kube.kubectl("wait", "--for=condition=Ready", "pod", plan.node_name(0))
     assert node.ip == kube.get("pod", plan.node_name(0))["status"]["podIP"]
+    await bench.until(plan, lambda nodes: nodes[0].phase is Phase.SILENT)
 
 
 async def test_a_hook_is_waited_for(bench, kube):

@@ -10,13 +10,20 @@ import asyncio
 from contextlib import suppress
 from ipaddress import ip_address
 
+from skyhop.providers.base import Phase
 from skyhop.providers.kubernetes import streams
 from skyhop.providers.kubernetes.api import Api
+from skyhop.providers.kubernetes.causes import Cause
 from skyhop.providers.kubernetes.objects import Json, dig, name_of
 from skyhop.spec.errors import SkyhopError
 
 ADDRESS_VARIABLE = "SKYHOP_NODE_IP"
 _LIMIT_S = 2
+# Kubernetes marks no pod as lost that was never reported ready.
+STATUS_PATIENCE_S = 120
+UNREPORTED = Cause(
+    Phase.SILENT, "Its kubelet has not reported on the pod since it started, so the node may be down."
+)
 
 
 def address_variable() -> Json:

@@ -38,6 +38,7 @@ class _Node:
     judged: tuple[Json, NodeState] | None = None  # stands until the pod changes or is reconsidered
     timer: asyncio.TimerHandle | None = None
     early_ip: str | None = None  # from the pod itself; empty while it is asked, or if it did not say
+    early_until: float = 0
 
     @cached_property
     def subjects(self) -> list[str]:
@@ -286,6 +287,7 @@ class Tracker:
 
     async def _ask_address(self, owned: Owned, node: _Node) -> None:
         node.early_ip = await head_start.ask_address(self._api, node.pod)
+        node.early_until = time.monotonic() + head_start.STATUS_PATIENCE_S
         self._reconsider(owned, 0)
 
     def _reconsider(self, owned: Owned, rank: int) -> None:
@@ -325,14 +327,15 @@ class Tracker:
         return state
 
     def _judge(self, cluster: _Cluster, node: _Node, limits: Limits) -> tuple[NodeState, Cause, float]:
-        """Also gives the time at which the node will have failed, unless something changes."""
+        """Also gives the time at which it must be judged again, if nothing changes."""
         pod, now = node.pod, time.monotonic()
         records = [event for subject in node.subjects for event in self._events.get(subject, {}).values()]
         # An event's name ends in the time at which it was first raised, which orders those of one second.
         records.sort(key=lambda record: (record["order"][:19], record["name"].rpartition(".")[2]))
         cause = diagnose(pod, node.eviction or [record["event"] for record in records], limits, cluster.room)
-        if node.early_ip and cause.phase is Phase.PENDING:
-            cause = Cause(Phase.RUNNING)
+        is_ahead = bool(node.early_ip) and cause.phase is Phase.PENDING
+        if is_ahead:
+            cause = Cause(Phase.RUNNING) if now < node.early_until else head_start.UNREPORTED
         began, first_text = node.clocks.setdefault(cause.clock, (now, cause.text))
         text, due = first_text if cause.steady else cause.text, began + cause.patience_s
         if cause.wants_room and cluster.room is None:  # the figures are a moment away
@@ -345,6 +348,8 @@ class Tracker:
                 cause.error(f"{where} did not start. {text}{waited} {cause.advice}".strip()),
                 math.inf,
             )
+        if is_ahead and now < node.early_until:
+            due = node.early_until
         ip = dig(pod, "status", "podIP") or node.early_ip or ""
         state = NodeState(
             uid=pod["metadata"]["uid"],
