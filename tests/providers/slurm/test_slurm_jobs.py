@@ -1,6 +1,10 @@
 """Managed jobs recover from what Slurm does to them, with the server on and off."""
 
+import os
 import secrets
+import signal
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -51,6 +55,18 @@ class Job:
             self.slurm.run("scontrol", "update", "NodeName=node2", "State=DOWN", "Reason=test")
         finally:
             self.slurm.lab("up")
+
+    def die_unnoticed(self):
+        """As after a restart that Slurm overlooks: nothing of it runs, and its batch script says nothing."""
+        ours = {}
+        for folder in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                variables = (folder / "environ").read_bytes().split(b"\0")
+                if {f"SLURM_JOB_ID={self.id}".encode(), b"SLURM_CLUSTER_NAME=lab"} <= {*variables}:
+                    ours[int(folder.name)] = b"slurm_script" in (folder / "cmdline").read_bytes()
+        for pid, is_batch in sorted(ours.items(), key=lambda item: not item[1]):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGSTOP if is_batch else signal.SIGKILL)
 
     def succeeds_on_its_second_attempt(self):
         def ended():
@@ -110,3 +126,13 @@ def test_a_plain_scancel_is_not_undone(sky_slurm, slurm):
     slurm.run("scancel", job.id)
     until(lambda: slurm.show(job.id)["JobState"] == "CANCELLED")
     job.succeeds_on_its_second_attempt()
+
+
+@pytest.mark.slow
+def test_a_job_that_slurm_wrongly_calls_running_is_recovered(sky_slurm, slurm):
+    job = Job(sky_slurm, slurm, "main")
+    sky_slurm.kill_server()
+    job.die_unnoticed()
+    assert slurm.show(job.id)["JobState"] == "RUNNING"
+    job.succeeds_on_its_second_attempt()
+    assert "a node failed" in sky_slurm.run("why", 1).out

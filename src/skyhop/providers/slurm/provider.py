@@ -42,10 +42,6 @@ from skyhop.wire.gpus import RegionInventory
 
 _SURVEY_STANDS_S = 300
 _BULK_TIMEOUT_S = 600
-# Runs a command as the supervisor runs: in its container, if it has one.
-_ENTER = (
-    '. "$1/plan.sh" && node=$2 && export SKYHOP_NODE_ROOT="$2/root" && cd "$3" && shift 3 && contain "$@"'
-)
 
 
 class SlurmProvider:
@@ -287,7 +283,7 @@ class SlurmProvider:
             argv = [
                 "sh",
                 "-c",
-                _ENTER,
+                scripts.enter(),
                 "sh",
                 place.path,
                 place.node(sight.news.start, rank),

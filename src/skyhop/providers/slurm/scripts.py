@@ -22,6 +22,12 @@ def _source(name: str) -> bytes:
     return resources.files(__package__).joinpath(name).read_bytes()
 
 
+def enter() -> str:
+    """It travels on srun's command line, so it goes without its comments."""
+    lines = (line.strip() for line in _source("enter.sh").decode().splitlines())
+    return "\n".join(line for line in lines if line and not line.startswith("#"))
+
+
 def files(plan: ClusterPlan, folder: Folder) -> dict[str, bytes]:
     return {"plan.sh": _plan(plan, folder), "batch.sh": _source("batch.sh"), "node.sh": _source("node.sh")}
 
