@@ -118,6 +118,8 @@ def _start_logging(home: Home) -> None:
     logformat.apply(handlers)
     logging.captureWarnings(True)
     warnings.filterwarnings("ignore", module="asyncssh")  # of ciphers that it still offers, and we never use
+    # FastAPI hides these itself, but with a filter that another thread can undo.
+    warnings.filterwarnings("ignore", module="pydantic")
     for chatty in ("alembic", "uvicorn", "asyncssh"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
     logging.getLogger("uvicorn.error").addFilter(_is_news)
