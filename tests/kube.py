@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from skyhop.placement.plan import Access
+from tests.waiting import until
 
 
 def _kubectl(*args, stdin=None, check=True):
@@ -98,6 +99,11 @@ class Namespace:
 
     def get(self, *args):
         return json.loads(self.kubectl("get", *args, "-o", "json"))
+
+    def await_statuses(self):
+        """A pod can be in use before its kubelet has reported on it."""
+        unreported = ("get", "pods", "--field-selector=status.phase=Pending,spec.nodeName!=", "-o", "name")
+        until(lambda: not self.kubectl(*unreported))
 
     def names(self, kinds="pods,services,ingresses,persistentvolumeclaims,secrets"):
         return self.kubectl("get", kinds, "-o", "name").split()

@@ -47,8 +47,7 @@ def pods(kube, phase="Running"):
 
 
 def running(kube):
-    """A job can print before its pod's status has caught up."""
-    until(lambda: not any(kube.get("pod", name)["spec"].get("nodeName") for name in pods(kube, "Pending")))
+    kube.await_statuses()
     return pods(kube)
 
 

@@ -1,11 +1,13 @@
 """What takes minutes or hours of real time, on the simulated back end with nothing failing."""
 
 import asyncio
+from dataclasses import replace
 from itertools import pairwise
 from unittest.mock import AsyncMock
 
 from skyhop.node import driver
 from skyhop.node.session import Reply
+from skyhop.providers.base import Phase
 from skyhop.store import managed_rows, rows
 from tests.simulation.cloud import NAME
 from tests.simulation.node import Driver
@@ -284,3 +286,20 @@ def test_a_job_is_tried_again_if_its_node_has_no_room_for_it_but_not_for_other_r
 
     monkeypatch.setattr(Driver, "submit", refuse)
     assert simulate(story, **ONE_SMALL_REGION) == (["SUCCEEDED", "FAILED_SETUP"], ["first"] * 2)
+
+
+def test_a_node_that_has_run_is_kept_while_the_back_end_calls_it_pending(monkeypatch):
+    async def story(users):
+        cloud = users.system.cloud
+        ids = await users.launch_jobs([task("j", 200, num_nodes=2)])
+        await users.until(lambda: len(started(users)) == 2)
+        with monkeypatch.context() as patch:
+            true_state = cloud.state
+            patch.setattr(cloud, "state", lambda node: replace(true_state(node), phase=Phase.PENDING))
+            users.system.kill_server(1)
+            await asyncio.sleep(30)
+        users.system.kill_server(1)
+        await users.until_closed(ids)
+        return users.status(ids[0]), started(users)
+
+    assert simulate(story, **ONE_SMALL_REGION) == ("SUCCEEDED", ["j"] * 2)

@@ -93,6 +93,7 @@ class Cluster(Struct, omit_defaults=True):
     node_uids: dict[int, str] = {}  # a rank that is here was made, and is not made again unasked
     stopped_uids: dict[int, str] = {}  # ranks to start, with the uid that they had
     node_ips: dict[int, str] = {}
+    up_uids: tuple[str, ...] = ()  # of the nodes with which it last came up
     node_machines: dict[int, str] = {}  # where the back end names them
     revision: int = 0  # rises when ranks are cleared to be made again
     established: bool = False  # all its nodes have run at once, so it no longer fails over

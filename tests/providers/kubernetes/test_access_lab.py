@@ -173,6 +173,7 @@ async def test_a_plan_keeps_its_place_when_the_kubeconfig_moves_on(bench, kube):
     path = kube.write_kubeconfig("moving")
     plan = await plan_for(bench, kube.access(path))
     await bench.running(plan)
+    kube.await_statuses()
     config = kube.config() | {"current-context": "elsewhere"}
     config["contexts"][0]["context"]["namespace"] = "default"
     path.write_text(json.dumps(config))

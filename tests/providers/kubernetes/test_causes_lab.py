@@ -229,6 +229,7 @@ async def test_lost_node_is_silent_and_its_pod_can_be_deleted(bench, kube, monke
     lab = Path(__file__).parents[3] / "lab" / "kube-lab"
     plan = await plan_for(bench, kube.access(pod_config={"spec": {"nodeName": "node2"}}))
     await bench.running(plan)
+    kube.await_statuses()
     subprocess.run([lab, "stop-node", "2"], check=True)
     try:
         nodes = await bench.until(plan, lambda nodes: nodes[0].phase is Phase.SILENT, timeout_s=180)

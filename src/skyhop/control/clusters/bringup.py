@@ -158,6 +158,7 @@ def _raise(step: Step) -> None:
         cluster.bringing_up, cluster.established, cluster.was_up = None, True, True
         cluster.refusals, cluster.retries = (), 0
         cluster.node_ips = {rank: node.ip for rank in step.ranks if (node := step.node(rank))}
+        cluster.up_uids = tuple(node.uid for node in nodes)
         step.tell("phase", "Nodes are up")
         if cluster.plan and cluster.plan.unattended:
             delivery.assign_carried_job(step)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from copy import copy
+from dataclasses import replace
 
 from skyhop.control.clusters import bringup, contact, delivery, progress, replies, steady, teardown, vanished
 from skyhop.control.clusters.step import Seen, Step
+from skyhop.providers.base import Phase
 from skyhop.store.records import Cluster, Job, Request
 from skyhop.wire.statuses import ClusterStatus
 
 
 def decide(cluster: Cluster, jobs: Sequence[Job], requests: Sequence[Request], seen: Seen) -> Step:
+    seen = _without_relapses(cluster, seen)
     step = Step(copy(cluster), [copy(job) for job in jobs], [copy(request) for request in requests], seen)
     if cluster.plan is None:
         progress.follow(step)
@@ -25,6 +28,16 @@ def decide(cluster: Cluster, jobs: Sequence[Job], requests: Sequence[Request], s
     delivery.give_up(step)
     replies.finish(step)
     return step
+
+
+def _without_relapses(cluster: Cluster, seen: Seen) -> Seen:
+    """A node that has run is never taken for one that did not start: a back end's record can be behind."""
+    behind = {
+        rank: replace(node, phase=Phase.SILENT, failure=None)
+        for rank, node in (seen.nodes or {}).items()
+        if node.phase == Phase.PENDING and node.uid in cluster.up_uids
+    }
+    return replace(seen, nodes={**(seen.nodes or {}), **behind}) if behind else seen
 
 
 def _with_sight(step: Step) -> None:
