@@ -200,6 +200,7 @@ async def test_oom_kill_ends_the_node_though_a_sidecar_lives(bench, kube):
 async def test_eviction_then_gone(bench, kube):
     plan = await plan_for(bench, kube.access(custom_metadata={"finalizers": ["example.com/hold"]}))
     await bench.running(plan)
+    kube.await_statuses()
     name = plan.node_name(0)
     path = f"/api/v1/namespaces/{kube.name}/pods/{name}/eviction"
     kube.kubectl("create", "--raw", path, "-f", "-", stdin=json.dumps(thing("policy/v1", "Eviction", name)))
