@@ -1,10 +1,12 @@
 """SSH pools as a user meets them."""
 
 import re
+import secrets
 import socket
 
 import pytest
 
+from skyhop.providers.remote.containers import ROOT
 from tests.ssh_lab import KEY, PASSWORD, TINY, address, lab, leftovers, on, write_pools
 from tests.waiting import until
 
@@ -105,6 +107,24 @@ def test_a_reboot_ends_the_job_and_the_cluster_can_start_again(sky_ssh):
     assert sky.job_statuses("frail")[1].startswith("FAILED")
     sky.run("start", "-y", "frail")
     sky.run("exec", "frail", "ls ~/kept")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", [{"infra": "ssh/spare"}, {"image_id": "docker:lab/nonroot:1"}])
+def test_output_that_was_not_copied_outlives_a_killed_node(sky_ssh, where):
+    sky, mark = sky_ssh, secrets.token_hex(4)
+    run = f"echo first; until [ -e /var/tmp/{mark} -o -e /tmp/{mark} ]; do sleep 0.05; done; echo last"
+    sky.run("launch", "-y", "-d", "-c", "cut", sky.task(resources={**TINY, **where}, run=run))
+    until(lambda: "first" in sky.run("logs", "cut", "--no-follow").out)
+    host = 4 if "infra" in where else 3
+    sky.kill_server()
+    inside = "" if "infra" in where else "docker exec $(docker ps -q) "
+    on(host, f"{inside}touch /{'tmp' if inside else 'var/tmp'}/{mark}")
+    journal = f"{ROOT}/journal" if inside else "/home/user/.skyhop-nodes/*/*/node/journal"
+    until(lambda: " exit run 0" in on(host, f"{inside}cat {journal}"))
+    on(host, "docker kill $(docker ps -q)") if inside else lab("reboot", host)
+    until(lambda: sky.job_statuses("cut") == {1: "SUCCEEDED"})
+    assert ") last" in sky.run("logs", "cut").out
 
 
 def test_a_managed_job_recovers_from_a_rebooted_host(sky_ssh):

@@ -132,11 +132,8 @@ def remove_script(host: Hardware, prefix: Sequence[object], ranks: Collection[in
 
 
 def report_script(host: Hardware, name: NodeName) -> str:
-    """The journal too, for a supervisor that was killed before it could report."""
-    return (
-        f"cd {shlex.quote(f'{host.folder}/{name}')} || exit 0; cat report; echo; cat node/journal\n"
-        f'read -r engine name <container && "$engine" cp "$name:{ROOT}/journal" - | tar -xOf -; exit 0'
-    )
+    enter = f"cd {shlex.quote(f'{host.folder}/{name}')} || exit 0\n"
+    return enter + variables(inside=ROOT) + script("unsent.sh", package="skyhop.node") + script("report.sh")
 
 
 def _lifecycle(host: Hardware) -> str:
