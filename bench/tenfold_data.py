@@ -52,7 +52,9 @@ def one_line(sky, size):
 def _sync(sky, memory_target):
     sky.run("api", "start")
     launch_s, launch_mib = _weigh(sky, "launch", *LOCAL, "-c", "big", "--workdir", ".", "true")
-    again_s, again_mib = _weigh(sky, "exec", "big", "--workdir", ".", "true")
+    _, (again_s, again_mib), _ = sorted(
+        _weigh(sky, "exec", "big", "--workdir", ".", "true") for _ in range(3)
+    )
     yield "launch", launch_s, "s", WITH_THE_WORK
     yield "sync again", again_s, "s", WITH_THE_WORK
     yield "client's peak", max(launch_mib, again_mib), "MiB", memory_target
