@@ -44,7 +44,7 @@ def test_each_rule_can_be_broken():
         work.launch(dice, lab=0, lines=100_000)
         stage.kube.apply(bare_pod("stray", "exec sleep 600", 0.01))
         sky.run("serve", "down", "-y", work.service)
-        for _ in range(12):
+        for _ in range(24):  # well over the allowance, since the baseline may hold idle connections
             stalled = held.enter_context(socket.socket(socket.AF_UNIX))
             stalled.connect(sky.home.address().socket)
             stalled.sendall(
