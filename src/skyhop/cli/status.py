@@ -8,7 +8,7 @@ import click
 
 import skyhop
 from skyhop.cli import flags
-from skyhop.cli.tables import ago, print_json, print_table
+from skyhop.cli.tables import ago, print_json, print_rows
 from skyhop.client.clusters import managed_in_use, refresh_ssh_config
 from skyhop.client.notices import say
 from skyhop.spec.errors import ClusterNotUpError, NoCapacity, SkyhopError
@@ -104,8 +104,7 @@ def _print_clusters(clusters: Sequence[ClusterRecord], *, verbose: bool, all_use
             ),
         }
 
-    rows = [columns(cluster) for cluster in clusters]
-    print_table(list(rows[0]), [list(row.values()) for row in rows], whole=True)
+    print_rows([columns(cluster) for cluster in clusters], whole=True)
     for cluster in clusters:
         if cluster.reason and cluster.status != ClusterStatus.STOPPED:
             say(f"{cluster.name}: {cluster.reason}")

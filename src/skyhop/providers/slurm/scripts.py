@@ -9,6 +9,7 @@ from importlib import resources
 from skyhop.node.boot import boot
 from skyhop.node.shell import quote
 from skyhop.placement.plan import ClusterPlan
+from skyhop.providers.remote.scripts import script
 from skyhop.providers.slurm import containers
 from skyhop.providers.slurm.folder import INPUTS, Folder
 from skyhop.providers.slurm.pins import Pins
@@ -24,8 +25,7 @@ def _source(name: str) -> bytes:
 
 def enter() -> str:
     """It travels on srun's command line, so it goes without its comments."""
-    lines = (line.strip() for line in _source("enter.sh").decode().splitlines())
-    return "\n".join(line for line in lines if line and not line.startswith("#"))
+    return script("enter.sh", package=__package__)
 
 
 def files(plan: ClusterPlan, folder: Folder) -> dict[str, bytes]:
