@@ -32,10 +32,10 @@ class Boot(Struct, frozen=True):
 
 
 @cache
-def script(name: str) -> str:
-    """One of the scripts beside this file, without comments or indentation: every pod spec carries it."""
-    lines = (line.strip() for line in resources.files(__package__).joinpath(name).read_text().splitlines())
-    return "".join(f"{line}\n" for line in lines if line and not line.startswith("#"))
+def script(*names: str, package: str = __package__) -> str:
+    """A package's shell files, one after the other, without comments or indentation: pod specs carry them."""
+    text = "\n".join(resources.files(package).joinpath(name).read_text() for name in names)
+    return "".join(f"{line}\n" for line in map(str.strip, text.splitlines()) if line and line[0] != "#")
 
 
 def job_slots(cpus: float) -> int:
@@ -71,5 +71,5 @@ def boot(
         "SKYHOP_NODE_RESULT": result_file,
         "SKYHOP_NODE_INPUTS": inputs,
     }
-    text = script("unsent.sh") + script("supervisor.sh")
+    text = script("unsent.sh", "supervisor.sh")
     return Boot(("sh", "-c", _LOADER, "skyhop", text), {k: v for k, v in env.items() if v})

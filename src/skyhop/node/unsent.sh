@@ -23,3 +23,11 @@ print_unsent() {
         done
     done
 }
+
+# print_if_killed COMMAND...: a supervisor that was killed, as by a reboot, made no report, but left its files.
+# It runs beside the file `report`. COMMAND changes to the node's folder, or to a copy of it.
+print_if_killed() (
+    ! grep -q '^skyhop1 node [0-9]* retired' report || exit 0
+    record() { :; }
+    "$@" && print_unsent
+)

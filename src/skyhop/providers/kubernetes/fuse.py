@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from importlib import resources
 
 from msgspec.structs import replace
 
@@ -83,8 +82,7 @@ def render(settings: Settings) -> list[Json]:
 
 
 def _pod_spec(settings: Settings) -> Json:
-    lines = map(str.strip, resources.files(__package__).joinpath("fuse.sh").read_text().splitlines())
-    text = script("bucket_mounter.sh") + "".join(f"{line}\n" for line in lines if line and line[0] != "#")
+    text = script("bucket_mounter.sh") + script("fuse.sh", package=__package__)
     # With no variables, so that an identity which a webhook gives this pod reaches no bucket.
     path = "PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
     container = {

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from skyhop.node.boot import SHUTDOWN_GRACE_S, Boot
+from skyhop.node.boot import script as node_script
 from skyhop.providers.remote.containers import ROOT, Container
 from skyhop.providers.remote.scripts import script, variables
 from skyhop.providers.remote.survey import Hardware
@@ -133,7 +134,7 @@ def remove_script(host: Hardware, prefix: Sequence[object], ranks: Collection[in
 
 def report_script(host: Hardware, name: NodeName) -> str:
     enter = f"cd {shlex.quote(f'{host.folder}/{name}')} || exit 0\n"
-    return enter + variables(inside=ROOT) + script("unsent.sh", package="skyhop.node") + script("report.sh")
+    return enter + variables(inside=ROOT) + node_script("unsent.sh") + script("report.sh")
 
 
 def _lifecycle(host: Hardware) -> str:

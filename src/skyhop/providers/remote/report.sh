@@ -2,12 +2,11 @@
 # A node's last report. It runs in the node's folder, after unsent.sh, with the root of a container in $inside.
 # shellcheck disable=SC2094,SC2154,SC2317,SC2329
 
-record() { :; }
-
 # Only as bytes, under names of our own making: a link in the container must not lead to the host's files.
 fetch() { "$engine" cp "$name:$inside/$1" - | tar -xOf -; }
 
 fetch_unsent() {
+    mkdir -p "fetched.$$" && cd "fetched.$$" || return
     for key in $("$engine" cp "$name:$inside/unsent" - | tar -tf - | sed -n 's|^unsent/\([a-z0-9][a-z0-9.]*\)$|\1|p'); do
         mkdir -p unsent "jobs/$key" && : >"unsent/$key"
         for phase in setup run; do
@@ -19,14 +18,12 @@ fetch_unsent() {
 
 cat report
 echo
-# A supervisor that was killed, as by a reboot, made no report, but its files are all there.
-grep -q '^skyhop1 node [0-9]* retired' report && was_killed='' || was_killed=yes
 if read -r engine name <container; then
-    [ -z "$was_killed" ] || (mkdir -p "fetched.$$" && cd "fetched.$$" && fetch_unsent && print_unsent)
+    print_if_killed fetch_unsent
     rm -rf "fetched.$$"
     fetch journal
 fi
-cd node || exit 0
-[ -z "$was_killed" ] || print_unsent
-cat journal
+[ -d node ] || exit 0
+print_if_killed cd ./node
+cat node/journal
 exit 0

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import shlex
-from functools import cache
-from importlib import resources
+
+from skyhop.node import boot
 
 
-@cache
-def script(*names: str, package: str = __package__) -> str:
-    """One after the other, without comments or indentation."""
-    text = "\n".join(resources.files(package).joinpath(name).read_text() for name in names)
-    return "".join(f"{line}\n" for line in map(str.strip, text.splitlines()) if line and line[0] != "#")
+def script(*names: str) -> str:
+    return boot.script(*names, package=__package__)
 
 
 def variables(**values: object) -> str:

@@ -50,14 +50,12 @@ esac
 exit 1
 """
 
-# A supervisor that was killed made no report, but its files are all here.
 _LAST_REPORT = b"""
-cd root || exit 0
-cat ../report
+[ -d root ] || exit 0
+cat report
 echo
-record() { :; }
-grep -q '^skyhop1 node [0-9]* retired' ../report || print_unsent
-cat journal
+print_if_killed cd ./root
+cat root/journal
 """
 
 

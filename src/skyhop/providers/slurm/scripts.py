@@ -6,10 +6,9 @@ import os
 from functools import cache
 from importlib import resources
 
-from skyhop.node.boot import boot
+from skyhop.node.boot import boot, script
 from skyhop.node.shell import quote
 from skyhop.placement.plan import ClusterPlan
-from skyhop.providers.remote.scripts import script
 from skyhop.providers.slurm import containers
 from skyhop.providers.slurm.folder import INPUTS, Folder
 from skyhop.providers.slurm.pins import Pins

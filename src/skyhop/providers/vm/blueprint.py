@@ -12,12 +12,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from skyhop.node.boot import boot
+from skyhop.node.boot import boot, script
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.remote import containers, nodes
 from skyhop.providers.remote.containers import Container
 from skyhop.providers.remote.nodes import Claim, NodeName, NodeSpec
-from skyhop.providers.remote.scripts import script, variables
+from skyhop.providers.remote.scripts import variables
 from skyhop.providers.remote.survey import Hardware
 from skyhop.providers.remote.target import Target
 from skyhop.providers.remote.tethers import leader_of
