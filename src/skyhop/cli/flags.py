@@ -104,6 +104,14 @@ def is_glob(name: str) -> bool:
     return any(mark in name for mark in "*?[")
 
 
+def print_none(kind: str, names: Sequence[str]) -> None:
+    """In place of an empty table. Plain names are left to `say_missing`."""
+    if not names:
+        click.echo(f"No existing {kind}s.")
+    elif any(map(is_glob, names)):
+        click.echo(f"No {kind} matches.")
+
+
 def say_missing(kind: str, names: Sequence[str], found: Iterable[str]) -> None:
     """A glob that matches nothing is no mistake."""
     known = set(found)

@@ -104,8 +104,8 @@ def status(names: Sequence[str], endpoint: bool, verbose: bool, all_users: bool,
         print_services(services, verbose=verbose, all_users=all_users)
         print_replicas(services, verbose=verbose)
         print_reasons(services, logs=True)
-    elif not names or any(map(flags.is_glob, names)):
-        click.echo("No service matches." if names else "No existing services.")
+    else:
+        flags.print_none("service", names)
     flags.say_missing("Service", names, (each.name for each in services))
 
 

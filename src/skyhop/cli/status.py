@@ -51,8 +51,8 @@ def status(
         print_json(live)
     elif live:
         _print_clusters(live, verbose=verbose, all_users=all_users)
-    elif not clusters or any(map(flags.is_glob, clusters)):
-        click.echo("No cluster matches." if clusters else "No existing clusters.")
+    else:
+        flags.print_none("cluster", clusters)
     if output == "table" and not clusters:
         _print_managed(jobs=show_managed_jobs, services=show_services, pools=show_pools, all_users=all_users)
     refresh_ssh_config()

@@ -62,8 +62,8 @@ def ls(names: Sequence[str], refresh: bool, verbose: bool, output: str) -> None:
         print_json(found)
     elif found:
         print_rows([_columns(record, verbose=verbose) for record in found], whole=verbose)
-    elif not names or any(map(flags.is_glob, names)):
-        click.echo("No volume matches." if names else "No existing volumes.")
+    else:
+        flags.print_none("volume", names)
     for record in found:
         if record.error_message:
             say(f"{record.name}: {record.error_message}")
