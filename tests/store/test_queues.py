@@ -25,8 +25,8 @@ def test_only_what_is_asked_for_is_read(db):
         assert queues.next_open_ids(connection, "c", 3, 2) == [4]
         assert {each.id for each in queues.open_submissions(connection, some)} == {"r1", "r3"}
         assert {each.id for each in queues.other_open_requests(connection, "c")} == {"r-1", "x"}
-        assert [job.id for job in queues.listed_jobs(connection, "c", [])] == [4]
-        assert [job.id for job in queues.listed_jobs(connection, "c", [2, -1, 2**40])] == [2]
-        assert queues.listed_jobs(connection, "c", [0]) == []
+        assert [job.id for job in queues.named_or_latest_jobs(connection, "c", [])] == [4]
+        assert [job.id for job in queues.named_or_latest_jobs(connection, "c", [2, -1, 2**40])] == [2]
+        assert queues.named_or_latest_jobs(connection, "c", [0]) == []
 
     db.run_now(check)

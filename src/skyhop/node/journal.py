@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from skyhop.node.numbers import whole
+
 Stage = Literal["setup", "run"]
 Ending = Literal["exit", "cancelled", "lost", "withdrawn"]
 
@@ -40,7 +42,7 @@ def job_key(job_id: int) -> str:
 
 def job_id_of(key: str) -> int | None:
     """None for a hook's key."""
-    return int(key) if key.isdecimal() else None
+    return whole(key)
 
 
 def hook_key(serial: int, event: str, index: int) -> str:

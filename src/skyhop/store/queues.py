@@ -52,7 +52,7 @@ def other_open_requests(db: Connection, cluster_id: str) -> list[Request]:
     return decode_all(db, Request, _NOT_SUBMISSIONS, key=cluster_id)
 
 
-def listed_jobs(db: Connection, cluster_id: str, ids: Collection[int]) -> list[Job]:
+def named_or_latest_jobs(db: Connection, cluster_id: str, ids: Collection[int]) -> list[Job]:
     """Those with these ids, and with none the latest."""
     query = select(jobs.c.doc).where(jobs.c.cluster_id == cluster_id, jobs.c.id > 0)
     if not ids:

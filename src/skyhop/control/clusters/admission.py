@@ -38,7 +38,7 @@ async def admit(
         flagged = resolve_autostop(task, call.idle_minutes_to_autostop, call.wait_for, down=call.down)
         task = replace(task, resources=tuple(replace(each, autostop=flagged) for each in task.resources))
     task, access, warnings = await policy.apply(task, access, occasion)
-    warnings += check_runnable(task, is_launch=is_launch)
+    warnings += check_runnable(task)
     task, volumes = await mounts.resolve(world, task) if is_launch else (task, ())
     if not dryrun:
         await check_uploads(world, call.uploads)

@@ -8,8 +8,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from skyhop.control.clusters.abilities import check_abilities as check_abilities
-from skyhop.control.clusters.abilities import ignored as ignored
+from skyhop.control.clusters.abilities import ignored
 from skyhop.control.clusters.market import Market
 from skyhop.placement.failover import refusal
 from skyhop.placement.offers import Choice

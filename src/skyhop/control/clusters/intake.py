@@ -13,7 +13,7 @@ from sqlalchemy import Connection
 
 from skyhop.control import quotas
 from skyhop.control.clusters import peers
-from skyhop.control.clusters.choose import check_abilities, ignored
+from skyhop.control.clusters.abilities import check_abilities, ignored
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.volumes import mounts as volumes
 from skyhop.placement.fit import fit

@@ -129,7 +129,7 @@ def resolve_autostop(
     return Autostop(max(1, idle_minutes or 0), down, wait_for or "jobs_and_ssh")
 
 
-def check_runnable(task: TaskSpec, *, is_launch: bool, used: Collection[str] = ()) -> list[str]:
+def check_runnable(task: TaskSpec, *, used: Collection[str] = ()) -> list[str]:
     """Refuses what cannot run yet, and returns warnings for what is ignored, unless it is among `used`."""
     if task.num_nodes > MAX_NODES:
         raise InvalidTaskError(f"num_nodes is {task.num_nodes}; the limit is {MAX_NODES}.")

@@ -147,7 +147,7 @@ def _named(dag: DagSpec, given: str | None) -> DagSpec:
 
 
 def _check(task: TaskSpec, *, on_pool: bool) -> list[str]:
-    warnings = check_runnable(task, is_launch=not on_pool, used=("event_callback", "job_recovery"))
+    warnings = check_runnable(task, used=("event_callback", "job_recovery"))
     if isinstance(task.resources[0].autostop, Autostop):
         warnings.append("`autostop` is ignored: a managed job's cluster goes when the job ends.")
     for field in ("setup", "file_mounts", "volumes", "hooks") if on_pool else ():

@@ -35,7 +35,7 @@ async def admit(
         return None, []
     [task] = parse_task(call.task, substitute=False).dag.tasks
     task, access, warnings = await policy.apply(task, access, policy.Occasion("jobs.pool_apply", user))
-    warnings += check_runnable(task, is_launch=True, used=("pool",))
+    warnings += check_runnable(task, used=("pool",))
     if task.pool is None and call.workers is None:
         raise InvalidTaskError("The task has no `pool` section. Add `pool: {workers: 2}`, or give --workers.")
     if task.run:

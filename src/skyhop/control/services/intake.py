@@ -46,7 +46,7 @@ async def admit(
     check_cluster_name(call.name)
     [task] = parse_task(call.task, substitute=False).dag.tasks
     task, access, warnings = await policy.apply(task, access, occasion)
-    warnings += check_runnable(task, is_launch=True, used=("service", "job_recovery"))
+    warnings += check_runnable(task, used=("service", "job_recovery"))
     if (section := task.service) is None:
         raise InvalidTaskError("The task has no `service` section. Add one: service: {ports: 8080}")
     settings = _settings(task, section, warnings)

@@ -101,7 +101,7 @@ async def queue(
     def read(db: Connection) -> list[JobRecord]:
         others: list[Job] = []
         if id or newest:
-            jobs = queues.listed_jobs(db, cluster.id, id or ())
+            jobs = queues.named_or_latest_jobs(db, cluster.id, id or ())
             if any(job.status == JobStatus.PENDING for job in jobs):  # the rest say why it waits
                 shown = {job.id for job in jobs}
                 others = [job for job in rows.open_jobs(db, cluster.id) if job.id > 0 and job.id not in shown]
