@@ -1,0 +1,41 @@
+"""When a cluster's nodes go, a job that had ended there says so if the last of its output was not copied."""
+
+import pytest
+
+from skyhop.control.clusters.progress import CUT_SHORT, close_all
+from skyhop.control.clusters.step import Seen, Step, View
+from skyhop.node.journal import Part
+from skyhop.placement.plan import Access
+from skyhop.store.records import Cluster, Job, Wanted
+from skyhop.wire.statuses import JobStatus
+
+RUNNING, EXITED = Part({"run": 7}), Part({"run": 7}, ending="exit")
+SUCCEEDED = {"verdict": JobStatus.SUCCEEDED, "exit_code": 0}
+FAILED = {"verdict": JobStatus.FAILED, "exit_code": 3, "reason": "It failed."}
+CANCELLED = "Cancelled because its cluster was stopped."
+
+
+@pytest.mark.parametrize(
+    ("known", "view", "status", "reason"),
+    [
+        pytest.param(SUCCEEDED, View("u", parts={1: EXITED}), "SUCCEEDED", CUT_SHORT, id="not copied"),
+        pytest.param(SUCCEEDED, View("u", parts={1: EXITED}, copied={1}), "SUCCEEDED", "", id="copied"),
+        pytest.param({}, View("u", parts={1: RUNNING}), "CANCELLED", CANCELLED, id="still running"),
+        pytest.param(
+            {},
+            View("u", parts={1: EXITED}),
+            "CANCELLED",
+            f"{CANCELLED} {CUT_SHORT}",
+            id="only one rank ended",
+        ),
+        pytest.param(FAILED, View("u"), "FAILED", f"It failed. {CUT_SHORT}", id="the server restarted"),
+        pytest.param(FAILED | {"cause": "lost"}, View("u"), "FAILED", "It failed.", id="lost with its node"),
+    ],
+)
+def test_closing_all_jobs(known, view, status, reason):
+    cluster = Cluster("id", "dev", "ann", 0, Wanted((), 1, Access()), node_uids={0: "u"})
+    job = Job(1, "ann", 0, holders={0: "u"}, delivered=True, **known)
+    step = Step(cluster, [job], [], Seen(now=9, since=0, views={0: view}))
+    for _ in range(2):  # every pass does it until the nodes have stopped
+        close_all(step, "its cluster was stopped")
+    assert (job.sealed, job.status, job.reason, job.ended_at) == (True, JobStatus(status), reason, 9)
