@@ -512,6 +512,11 @@ retire() {
     run_hooks "${retiring#auto}"
     buckets retire
     record node retired
+    # A short job that came with the node ends before the server can connect, and the report is slow to get out.
+    for pause in 0.1 0.1 0.2; do
+        if [ -z "$inputs" ] || [ -e session ] || [ "$retiring" = preemption ]; then break; fi
+        nap "$pause"
+    done
     # Give a connected server a moment to copy the rest.
     for pause in 0.02 0.05 0.1 0.3 0.5 1; do
         set -- unsent/*
