@@ -185,14 +185,16 @@ class Driver:
             lines.append("[ ! -e holds/busy.$$ ] || { rm holds/busy.$$; echo 1<>wake; }")
         watching = logs and query.pauses_s
         if watching:
-            lines.append(f"sizes() {{ ls -ln {' '.join(logs)}; }}; before=$(sizes)")
+            has_output = " || ".join(f"[ -s {log} ]" for log in logs)
+            lines.append(f"sizes() {{ {has_output} && ls -ln {' '.join(logs)}; }}; before=$(sizes)")
         lines.append(_read_journal(query.journal_offset))
         for log, cursor in zip(logs, query.logs, strict=True):
-            lines += [f"echo {cursor.offset} >{log}.sent", f"printf {token}", _read(log, cursor.offset)]
+            # An empty log costs no process, and nor does the script's last command.
+            last = "exec " if log == logs[-1] and not watching else ""
+            read_log = f"[ ! -s {log} ] || {last}{_read(log, cursor.offset)}"
+            lines += [f"echo {cursor.offset} >{log}.sent", f"printf {token}", read_log]
         if watching:
             lines.append(_watcher(token, query.pauses_s))
-        elif logs:
-            lines[-1] = f"exec {lines[-1]}"
         reply = await self._session.run("\n".join(lines).encode())
         offsets = [query.journal_offset, *(cursor.offset for cursor in query.logs)]
         pieces = reply.output.split(token.encode())

@@ -85,6 +85,11 @@ class Link:
         self._targets, self._busy = targets, busy
         self._copied &= targets.keys() | self._journal.hooks
 
+    def hurry(self) -> None:
+        """Look now if a job is writing. One that has yet to start sends news when it does."""
+        if self._logs:
+            self._news.set()
+
     def nudge(self) -> asyncio.Event:
         """Look now. The event is set once that is done."""
         self._news.set()
@@ -118,6 +123,7 @@ class Link:
             async with connect(self._news.set) as driver:
                 while True:
                     looked, self._next_look = self._next_look, asyncio.Event()
+                    self._news.take()  # this look covers it
                     journal_ended, has_more = await self._look(driver)
                     looked.set()
                     if journal_ended and self._driver is None:
@@ -145,7 +151,6 @@ class Link:
         self._final = True
 
     async def _look(self, driver: Driver) -> tuple[bool, bool]:
-        # As of the last look: a job that had ended by then has no more to write.
         uncopied = self._uncopied()
         cursors = [
             Cursor(key, stage, self._log(key, target).offset(self._source(key, stage)))
@@ -163,13 +168,17 @@ class Link:
                 self._store_output(cursor, data, *uncopied[cursor.key])
             if len(data) == READ_BYTES:
                 behind.add(cursor.key)
-        for key, (target, part) in uncopied.items():
-            if part.ending and key not in behind:
-                await self._complete(key, target, part)
         if answer.journal:
             self._journal.feed(answer.journal)
             self._adopt_named()
             self._changed_at = self._changed_at and self._clock()
+        # The node reads its journal first, so a job that has ended in it has no more to write.
+        whole = {(cursor.key, cursor.stage) for cursor in cursors if cursor.key not in behind} - set(
+            self._held
+        )
+        for key, (target, part) in self._uncopied().items():
+            if part.ending and all((key, stage) in whole for stage in part.pids):
+                await self._complete(key, target, part)
         if self._driver and (answer.journal or self._untold):
             self._wake()
         journal_ended = len(answer.journal) < READ_BYTES

@@ -33,7 +33,7 @@ from skyhop.store.records import Cluster
 from skyhop.wire.requests import Event
 
 # For each worker, between passes. A pass costs more the more nodes there are, and each node wakes it.
-_PACE_S = 0.003
+_PACE_S = 0.0015
 # Likewise for each job past the first hundred, as when a long queue is cancelled and each end wakes it.
 _JOB_PACE_S, _UNPACED_JOBS = 0.0003, 100
 _LOOK_LIMIT_S = 2
@@ -84,10 +84,14 @@ class ClusterRunner:
     async def read_logs_now(self, cluster_id: str, *, wait: bool) -> None:
         """Logs that nobody follows are copied at leisure."""
         memory = self._memories.get(cluster_id)
-        looks = [link.nudge() for link in memory.links.values()] if memory else []
+        links = list(memory.links.values()) if memory else []
+        if not wait:
+            for link in links:
+                link.hurry()
+            return
         with suppress(TimeoutError):
             async with asyncio.timeout(_LOOK_LIMIT_S):
-                for looked in looks if wait else ():
+                for looked in [link.nudge() for link in links]:
                     await looked.wait()
 
     def refresh(self, cluster_id: str) -> None:
