@@ -7,7 +7,9 @@ A kubelet looks at its containers once a second, so a pod's status is half a sec
 from __future__ import annotations
 
 import asyncio
+import time
 from contextlib import suppress
+from dataclasses import dataclass
 from ipaddress import ip_address
 
 from skyhop.providers.base import Phase
@@ -19,15 +21,30 @@ from skyhop.spec.errors import SkyhopError
 
 ADDRESS_VARIABLE = "SKYHOP_NODE_IP"
 _LIMIT_S = 2
+_FEW_PODS = 3  # with more starting at once, a head start for one would only slow the others
 # Kubernetes marks no pod as lost that was never reported ready.
 STATUS_PATIENCE_S = 120
-UNREPORTED = Cause(
+_UNREPORTED = Cause(
     Phase.SILENT, "Its kubelet has not reported on the pod since it started, so the node may be down."
 )
 
 
+@dataclass(frozen=True)
+class HeadStart:
+    ip: str = ""  # empty while the pod is asked, or if it did not say
+    until: float = 0
+
+    def cause(self, now: float) -> Cause:
+        return Cause(Phase.RUNNING) if now < self.until else _UNREPORTED
+
+
 def address_variable() -> Json:
     return {"name": ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+
+
+def is_worth_having(num_nodes: int, pending_pods: int) -> bool:
+    """Several nodes need each other's DNS names, which come only with their status."""
+    return num_nodes == 1 and pending_pods <= _FEW_PODS
 
 
 def is_last_start(pod: Json, event: Json) -> bool:
@@ -38,7 +55,11 @@ def is_last_start(pod: Json, event: Json) -> bool:
     return bool(event["event"].reason == "Started" and event["part"] == f"spec.containers{{{main['name']}}}")
 
 
-async def ask_address(api: Api, pod: Json) -> str:
+async def ask(api: Api, pod: Json) -> HeadStart:
+    return HeadStart(await _ask_address(api, pod), time.monotonic() + STATUS_PATIENCE_S)
+
+
+async def _ask_address(api: Api, pod: Json) -> str:
     """Empty if anything is amiss, which the pod's status will then tell."""
     where = pod["metadata"]["namespace"], name_of(pod), pod["spec"]["containers"][0]["name"]
     with suppress(SkyhopError, TimeoutError, ValueError):

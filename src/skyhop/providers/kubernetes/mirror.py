@@ -22,6 +22,7 @@ class Mirror:
     keep: cuts an object down to what is worth holding, or drops it with None.
     on_change: called with an object that came, changed or went, and whether it is still there.
     on_health: called when `error` is set or cleared, and after a gap in which changes may have been missed.
+    put_off_s: if the first list has several pages, the rest is read only after watching for this long.
     """
 
     def __init__(
@@ -33,9 +34,11 @@ class Mirror:
         keep: Callable[[Json], Json | None],
         on_change: Callable[[Json, bool], None],
         on_health: Callable[[], None] = lambda: None,
+        put_off_s: float = 0,
     ) -> None:
         self._api, self._path, self._query = api, path, query
         self._keep, self._on_change, self._on_health = keep, on_change, on_health
+        self._put_off_s = put_off_s
         self._items: dict[str, Json] = {}
         self._version: str | None = None
         self._tried = asyncio.Event()
@@ -114,9 +117,13 @@ class Mirror:
 
     async def _list(self) -> None:
         listed: dict[str, Json] = {}
+        put_off_s, self._put_off_s = self._put_off_s, 0
         async for page in self._api.pages(self._path, self._query):
             listed.update((name_of(item), kept) for item in page["items"] if (kept := self._keep(item)))
             self._version = page["metadata"]["resourceVersion"]
+            if put_off_s and page["metadata"].get("continue") and self._leash:
+                self._leash.reschedule(asyncio.get_running_loop().time() + put_off_s)
+                break
         before, self._items = self._items, listed
         for name, item in before.items():
             if name not in listed:

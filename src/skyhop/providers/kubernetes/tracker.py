@@ -24,7 +24,8 @@ from skyhop.spec.errors import ProviderError, Unreachable
 
 IDLE_S = 60.0
 _ABANDONED_S = 3600.0  # for a broken watch that nobody asks about
-_FEW_PODS = 3  # with more starting at once, a head start for one would only slow the others
+# A busy namespace has thousands of events, and most pods have started before the old ones are needed.
+_OLD_EVENTS_WAIT_S = 2.0
 _ROOM_WAIT_S = 5.0
 _OUR_POD = re.compile(r"-[0-9a-f]{8}-(head|worker\d+)(-[a-z0-9]{5})?$")
 
@@ -37,8 +38,7 @@ class _Node:
     seen: object = None  # what the cluster was last woken for
     judged: tuple[Json, NodeState] | None = None  # stands until the pod changes or is reconsidered
     timer: asyncio.TimerHandle | None = None
-    early_ip: str | None = None  # from the pod itself; empty while it is asked, or if it did not say
-    early_until: float = 0
+    early: head_start.HeadStart | None = None
 
     @cached_property
     def subjects(self) -> list[str]:
@@ -278,16 +278,14 @@ class Tracker:
         for owned, rank in list(self._pending):
             cluster = self._clusters[owned]
             if about in (node := cluster.nodes[rank]).subjects:
-                # Several nodes need each other's DNS names, which come only with their status.
-                is_worth_asking = cluster.size == 1 and len(self._pending) <= _FEW_PODS
-                if is_worth_asking and node.early_ip is None and head_start.is_last_start(node.pod, event):
-                    node.early_ip = ""
+                may_ask = node.early is None and head_start.is_worth_having(cluster.size, len(self._pending))
+                if may_ask and head_start.is_last_start(node.pod, event):
+                    node.early = head_start.HeadStart()
                     self._own(self._ask_address(owned, node))
                 self._reconsider(owned, rank)
 
     async def _ask_address(self, owned: Owned, node: _Node) -> None:
-        node.early_ip = await head_start.ask_address(self._api, node.pod)
-        node.early_until = time.monotonic() + head_start.STATUS_PATIENCE_S
+        node.early = await head_start.ask(self._api, node.pod)
         self._reconsider(owned, 0)
 
     def _reconsider(self, owned: Owned, rank: int) -> None:
@@ -307,7 +305,14 @@ class Tracker:
         self._set_pending(owned, rank, state.phase is Phase.PENDING)
         if state.phase is Phase.PENDING and self._event_mirror is None:
             path = EVENT.path(self._namespace)
-            self._event_mirror = Mirror(self._api, path, {}, keep=_slim_event, on_change=self._event_changed)
+            self._event_mirror = Mirror(
+                self._api,
+                path,
+                {},
+                keep=_slim_event,
+                on_change=self._event_changed,
+                put_off_s=_OLD_EVENTS_WAIT_S,
+            )
             self._own(self._event_mirror.task)
         if cause.wants_room and not cluster.asked_for_room:
             cluster.asked_for_room = True
@@ -333,9 +338,10 @@ class Tracker:
         # An event's name ends in the time at which it was first raised, which orders those of one second.
         records.sort(key=lambda record: (record["order"][:19], record["name"].rpartition(".")[2]))
         cause = diagnose(pod, node.eviction or [record["event"] for record in records], limits, cluster.room)
-        is_ahead = bool(node.early_ip) and cause.phase is Phase.PENDING
+        early = node.early or head_start.HeadStart()
+        is_ahead = bool(early.ip) and cause.phase is Phase.PENDING
         if is_ahead:
-            cause = Cause(Phase.RUNNING) if now < node.early_until else head_start.UNREPORTED
+            cause = early.cause(now)
         began, first_text = node.clocks.setdefault(cause.clock, (now, cause.text))
         text, due = first_text if cause.steady else cause.text, began + cause.patience_s
         if cause.wants_room and cluster.room is None:  # the figures are a moment away
@@ -348,9 +354,9 @@ class Tracker:
                 cause.error(f"{where} did not start. {text}{waited} {cause.advice}".strip()),
                 math.inf,
             )
-        if is_ahead and now < node.early_until:
-            due = node.early_until
-        ip = dig(pod, "status", "podIP") or node.early_ip or ""
+        if is_ahead and now < early.until:
+            due = early.until
+        ip = dig(pod, "status", "podIP") or early.ip
         state = NodeState(
             uid=pod["metadata"]["uid"],
             phase=cause.phase,
