@@ -127,6 +127,7 @@ def test_aws_profiles_as_people_save_them(tmp_path):
     config = (
         "[profile work]\nregion=eu-west-1\nservices=mine\n[services mine]\ns3 =\n  endpoint_url = http://minio:9000\n"
         f"[profile made]\ncredential_process = echo '{answer}'\n"
+        "[profile torn]\ncredential_process = echo 'hunter2\n"
     )
     write(tmp_path, ".aws/config", config.encode("utf-16"))
 
@@ -141,6 +142,8 @@ def test_aws_profiles_as_people_save_them(tmp_path):
     assert find({"data": {"s3": {"profile": "made"}}}, AWS_ACCESS_KEY_ID="x").is_temporary
     with pytest.raises(AccessDenied, match="no AWS profile 'typo'"):
         find(AWS_PROFILE="typo")
+    with pytest.raises(AccessDenied, match="profile 'torn' has an unclosed quote"):
+        find(AWS_PROFILE="torn")
     write(tmp_path, ".aws/credentials", "hunter2")
     with pytest.raises(AccessDenied, match="is not made of") as caught:
         find()
@@ -162,6 +165,17 @@ def test_other_stores_logins(tmp_path):
     assert found.find("r2") == Login("r2", "https://abc.r2.cloudflarestorage.com", "auto", "", KEYS)
     assert found.find("gcs").keys == user
     assert (found.find("azure").keys, found.find("azure", "another").keys) == ({"key": "a2V5=="}, {})
+
+
+def test_buckets_take_the_project_of_the_gcloud_configuration_that_is_in_use(tmp_path):
+    write(tmp_path, ".config/gcloud/active_config", "home\n")
+    for name in ("home", "work"):
+        write(tmp_path, f".config/gcloud/configurations/config_{name}", f"[core]\nproject = at-{name}\n")
+
+    def project(**env):
+        return Logins({"HOME": str(tmp_path), **env}, {}).find("gcs").account
+
+    assert (project(), project(CLOUDSDK_ACTIVE_CONFIG_NAME="work")) == ("at-home", "at-work")
 
 
 def test_the_signature_is_the_one_that_aws_own_library_makes():

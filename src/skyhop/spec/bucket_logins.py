@@ -101,7 +101,13 @@ class Logins:
         if "aws_access_key_id" in profile and "role_arn" not in profile:
             return {key: profile[f"aws_{key}"] for key in _AWS_KEYS if profile.get(f"aws_{key}")}
         if "credential_process" in profile:
-            command = shlex.split(profile["credential_process"])
+            try:
+                command = shlex.split(profile["credential_process"])
+            except ValueError:
+                raise AccessDenied(
+                    f"The credential_process of the AWS profile {name!r} has an unclosed quote, or ends "
+                    "with a backslash. Correct it."
+                ) from None
         elif profile.keys() & {"role_arn", "sso_session", "sso_start_url", "login_session"}:
             command = ["aws", "configure", "export-credentials", "--profile", name, "--format", "process"]
         else:
@@ -129,12 +135,13 @@ class Logins:
                 f"{path} holds credentials of type {found.get('type')}, which cannot be given to a node. Use "
                 "a user's login or a service account's key, or set `data.credentials: node`."
             )
-        active = _text(folder / "active_config").strip() or "default"
+        active = self._variable("CLOUDSDK_ACTIVE_CONFIG_NAME") or _text(folder / "active_config").strip()
+        settings = folder / "configurations" / f"config_{active or 'default'}"
         project = (
             self._setting("data", "gcs", "project")
             or self._variable("GOOGLE_CLOUD_PROJECT", "CLOUDSDK_CORE_PROJECT")
             or found.get("project_id")
-            or _sections(folder / "configurations" / f"config_{active}").get("core", {}).get("project")
+            or _sections(settings).get("core", {}).get("project")
             or found.get("quota_project_id")
         )
         return self._login("gcs", self._setting("data", "gcs", "endpoint"), account=project or "", keys=keys)

@@ -39,6 +39,9 @@ _SECRET = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "R
 
 def backend_env(environ: Mapping[str, str]) -> dict[str, str]:
     env = {name: environ[name] for name in (*_PLAIN, *_SECRET) if name in environ}
+    # Its older name, which buckets honour too: machines must not go to another account than theirs.
+    if not env.get("AWS_PROFILE") and (profile := environ.get("AWS_DEFAULT_PROFILE")):
+        env["AWS_PROFILE"] = profile
     for name in _PATH_LISTS:
         if paths := [path for path in environ.get(name, "").split(os.pathsep) if path]:
             env[name] = os.pathsep.join(os.path.abspath(os.path.expanduser(path)) for path in paths)

@@ -11,6 +11,7 @@ from skyhop.providers.base import LoginExpired
 from skyhop.providers.runpod.api import read_key
 from skyhop.providers.vm import Mark, Throttled
 from skyhop.spec.errors import AccessDenied, InvalidRequest, NoCapacity, QuotaExceeded, Unreachable
+from skyhop.wire.variables import backend_env
 
 _CHECK = """
 import asyncio, pathlib, sys
@@ -64,6 +65,16 @@ def test_aws_knows_whether_it_has_credentials(tmp_path, file, text, env, problem
     finding = login.missing({"HOME": str(tmp_path), "AWS_EC2_METADATA_DISABLED": "true"} | env)
     assert finding is None if problem is None else problem in finding.problem
     assert "hunter2" not in str(finding)
+
+
+def test_machines_use_the_profile_that_buckets_use(tmp_path):
+    (tmp_path / ".aws").mkdir()
+    (tmp_path / ".aws/config").write_text(
+        "[default]\nregion=a\n[profile old]\nregion=b\n[profile new]\nregion=c"
+    )
+    env = {"HOME": str(tmp_path), "AWS_DEFAULT_PROFILE": "old"}
+    assert login.default_region(backend_env(env)) == "b"
+    assert login.default_region(backend_env(env | {"AWS_PROFILE": "new"})) == "c"
 
 
 @pytest.mark.parametrize(
