@@ -10,6 +10,7 @@ from skyhop.node.driver import Driver
 from skyhop.node.shell import quote, write_file
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.base import Provider, SharesMachine, is_confined
+from skyhop.providers.keys import key_pair
 from skyhop.store.records import Cluster
 
 _WARNING = "This task seems to need SSH between its nodes, which they do not have: {}."
@@ -48,8 +49,8 @@ async def introduce(driver: Driver, cluster: Cluster, provider: Provider, rank: 
 
 
 def _files(cluster: Cluster, plan: ClusterPlan) -> dict[str, str]:
-    key, public_key = _key_pair(_derive(cluster, "user key"))
-    host_key, public_host_key = _key_pair(_derive(cluster, "host key"))
+    key, public_key = key_pair(cluster.secret, "peers: user key")
+    host_key, public_host_key = key_pair(cluster.secret, "peers: host key")
     nodes = [(rank, plan.node_name(rank), cluster.node_ips[rank]) for rank in range(plan.num_nodes)]
     hosts = [f"Host {ip} {name}\nHostName {ip}\nPort {_port(cluster, rank)}\n" for rank, name, ip in nodes]
     # peers.sh adds the options that hold paths to this last block.
@@ -66,27 +67,7 @@ def _files(cluster: Cluster, plan: ClusterPlan) -> dict[str, str]:
     }
 
 
-def _derive(cluster: Cluster, purpose: str) -> bytes:
-    return hmac.digest(cluster.secret.encode(), f"peers: {purpose}".encode(), "sha256")
-
-
 def _port(cluster: Cluster, rank: int) -> int:
     """It differs by cluster and by rank, because nodes may share a network stack."""
-    return _PORTS[(int.from_bytes(_derive(cluster, "port")) + rank) % len(_PORTS)]
-
-
-def _key_pair(seed: bytes) -> tuple[str, str]:
-    # Imported here, so that a server which never needs it stays small.
-    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-    from cryptography.hazmat.primitives.serialization import (
-        Encoding,
-        NoEncryption,
-        PrivateFormat,
-        PublicFormat,
-    )
-
-    key = Ed25519PrivateKey.from_private_bytes(seed)
-    return (
-        key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()).decode(),
-        key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode(),
-    )
+    seed = hmac.digest(cluster.secret.encode(), b"peers: port", "sha256")
+    return _PORTS[(int.from_bytes(seed) + rank) % len(_PORTS)]

@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from skyhop.node.boot import boot, script
 from skyhop.placement.plan import ClusterPlan
+from skyhop.providers.keys import KeyPair, key_pair
 from skyhop.providers.remote import containers, nodes
 from skyhop.providers.remote.containers import Container
 from skyhop.providers.remote.nodes import Claim, NodeName, NodeSpec
@@ -23,7 +24,6 @@ from skyhop.providers.remote.target import Target
 from skyhop.providers.remote.tethers import leader_of
 from skyhop.providers.vm import settings
 from skyhop.providers.vm.api import Disk, Instance, Layout, Mark, Order
-from skyhop.providers.vm.keys import KeyPair, key_pair
 from skyhop.spec.accelerators import maker
 
 REBOOTING = 75  # the exit code of `furnish_script` while the machine reboots

@@ -1,4 +1,4 @@
-"""A cluster's SSH keys. They derive from a secret in its plan, so any server that has the plan can log in."""
+"""A cluster's SSH keys. They derive from a stored secret, so any server that has it can make them again."""
 
 from __future__ import annotations
 
