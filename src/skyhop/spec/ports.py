@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable
 
 
-def _bounds(text: str) -> tuple[int, int]:
+def port_bounds(text: str) -> tuple[int, int]:
+    """The first and the last port of one range."""
     match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?", text)
     if match is None:
         raise ValueError(f"{text.strip()!r} is not a port. Write 8080, 8000-8010 or 80,443.")
@@ -20,7 +21,7 @@ def _bounds(text: str) -> tuple[int, int]:
 
 def _merged(ranges: Iterable[str | int]) -> list[tuple[int, int]]:
     merged: list[tuple[int, int]] = []
-    for first, last in sorted(_bounds(part) for text in ranges for part in str(text).split(",")):
+    for first, last in sorted(port_bounds(part) for text in ranges for part in str(text).split(",")):
         if merged and first <= merged[-1][1] + 1:
             merged[-1] = (merged[-1][0], max(last, merged[-1][1]))
         else:

@@ -10,12 +10,12 @@ from typing import Literal
 from skyhop.control.clusters.routing import route_of
 from skyhop.placement.plan import Access, MountPoint, RegistryLogin, VolumeMount
 from skyhop.spec.errors import InvalidTaskError, NotSupportedError
+from skyhop.spec.mounts import REMOTE_WORKDIR
 from skyhop.spec.types import Autostop, TaskSpec, WaitFor
 from skyhop.store.records import Copy, Payload, Wanted
 from skyhop.wire.files import Uploaded
 from skyhop.wire.sources import is_url, source_key
 
-WORKDIR = "~/sky_workdir"
 MAX_NODES = 1000
 
 
@@ -61,7 +61,7 @@ class Submission:
         task = self.task
         copies = [Copy(upload.tree, path) for path, upload in self._mounts()]
         if task.workdir is not None:
-            copies.insert(0, Copy(self._upload(source_key(task.workdir)).tree, WORKDIR))
+            copies.insert(0, Copy(self._upload(source_key(task.workdir)).tree, REMOTE_WORKDIR))
         setup = task.setup if with_setup else None
         return Payload(
             setup or None,
@@ -103,7 +103,7 @@ def destination(path: str) -> str:
     if path.startswith("/"):
         return "/" + posixpath.normpath(path).lstrip("/")
     in_home = path == "~" or path.startswith("~/")
-    relative = posixpath.normpath(path[2:].lstrip("/") if in_home else f"{WORKDIR[2:]}/{path}")
+    relative = posixpath.normpath(path[2:].lstrip("/") if in_home else f"{REMOTE_WORKDIR[2:]}/{path}")
     if relative.split("/")[0] == "..":
         raise InvalidTaskError(
             f"The mount destination {path} leads out of the home folder. Use a path under ~/."

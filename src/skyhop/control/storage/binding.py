@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from skyhop.control.clusters.submission import WORKDIR, destination
+from skyhop.control.clusters.submission import destination
 from skyhop.control.storage import named, web
 from skyhop.control.storage.objects import gathered, opened
 from skyhop.control.storage.policy import may_ask, setting, settle_login
@@ -19,6 +19,7 @@ from skyhop.placement.plan import Access
 from skyhop.spec import stores
 from skyhop.spec.buckets import DEFAULT_FLUSH_TIMEOUT_S, MAX_MOUNTS, Bucket, BucketUse, Login
 from skyhop.spec.errors import AccessDenied, InvalidTaskError, NotSupportedError, SkyhopError, Unreachable
+from skyhop.spec.mounts import REMOTE_WORKDIR
 from skyhop.spec.types import StorageSpec, TaskSpec
 from skyhop.wire.files import Uploaded
 from skyhop.wire.sources import is_url
@@ -183,7 +184,7 @@ def _check_destinations(task: TaskSpec, entries: Mapping[str, StorageSpec]) -> N
         raise InvalidTaskError(f"file_mounts: {unfit!r} holds a control character.")
     places = {path: destination(path).removesuffix("/.") for path in (*task.file_mounts, *task.volumes)}
     for path in mounts:
-        if places[path] in ("/", "~", WORKDIR):
+        if places[path] in ("/", "~", REMOTE_WORKDIR):
             raise InvalidTaskError(
                 f"file_mounts: a bucket cannot be mounted at {path}. Choose a path below it."
             )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import shlex
-from fnmatch import fnmatchcase
 from typing import Any
 
 import msgspec
@@ -13,12 +12,12 @@ from msgspec import Struct
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.aws.ec2 import Ec2, Json, tags_of, where
 from skyhop.providers.vm import Layout, machine_image, setting, uses_internal_ips
-from skyhop.providers.vm.settings import labels_of
+from skyhop.providers.vm.settings import labels_of, name_for_cluster
 from skyhop.spec.accelerators import maker
 from skyhop.spec.errors import InvalidRequest
+from skyhop.spec.resources import DEFAULT_DISK_GB
 
 MARK_TAG = "skyhop"
-_DEFAULT_DISK_GB = 256
 _CANONICAL = "099720109477"
 _SKYPILOT_PROFILE = "skypilot-v1"
 _CLOSED_DRIVER = ("V100", "V100-32GB", "M60", "K80")  # NVIDIA's open one needs Turing or later
@@ -113,7 +112,7 @@ def _disk_gb(plan: ClusterPlan, image: Json) -> int:
     asked = plan.choice.resources.disk_size
     if asked and asked < least:
         raise InvalidRequest(f"The image {image['ImageId']} needs a disk of {least} GB. Raise disk_size.")
-    return asked or max(least, _DEFAULT_DISK_GB)
+    return asked or max(least, DEFAULT_DISK_GB)
 
 
 def _names(plan: ClusterPlan, *keys: str) -> list[str]:
@@ -177,16 +176,8 @@ def _is_public(subnet: Json, tables: list[Json]) -> bool:
     return any(route.get("GatewayId", "").startswith("igw-") for route in routes)
 
 
-def _for_cluster(plan: ClusterPlan, key: str) -> str | None:
-    """A setting that is one name, or a list of `{pattern of cluster names: name}`."""
-    given = setting(plan.access, "aws", key)
-    if not isinstance(given, list):
-        return str(given) if given else None
-    return next((name for each in given for glob, name in each.items() if fnmatchcase(plan.name, glob)), None)
-
-
 async def _named_group(ec2: Ec2, plan: ClusterPlan, vpc: str, warnings: list[str]) -> str | None:
-    if not (name := _for_cluster(plan, "security_group_name")):
+    if not (name := name_for_cluster(plan, "security_group_name")):
         return None
     groups = await ec2.pages(
         "DescribeSecurityGroups", "SecurityGroups", Filters=where(vpc_id=vpc, group_name=name)
@@ -201,7 +192,7 @@ async def _named_group(ec2: Ec2, plan: ClusterPlan, vpc: str, warnings: list[str
 
 
 def _profile(plan: ClusterPlan, warnings: list[str]) -> str | None:
-    identity = _for_cluster(plan, "remote_identity")
+    identity = name_for_cluster(plan, "remote_identity")
     if identity == "LOCAL_CREDENTIALS":
         warnings.append(
             "aws.remote_identity: your credentials are never put on a node. Name an instance profile."

@@ -25,6 +25,7 @@ from skyhop.providers.vm import (
     uses_internal_ips,
 )
 from skyhop.spec.errors import AccessDenied, InvalidRequest, NoCapacity
+from skyhop.spec.ports import port_bounds
 
 # Volume type, IOPS and MiB/s.
 TIERS = {
@@ -311,8 +312,7 @@ def _group_request(order: Order) -> Json:
 
 
 def _rules(plan: ClusterPlan) -> set[Rule]:
-    ranges = (text.partition("-") for text in plan.choice.resources.ports)
-    rules = {(int(first), int(last or first), "0.0.0.0/0") for first, _, last in ranges}
+    rules = {(*port_bounds(ports), "0.0.0.0/0") for ports in plan.choice.resources.ports}
     return rules | {(22, 22, source) for source in ssh_sources(plan)}
 
 

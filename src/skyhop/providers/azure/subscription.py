@@ -6,7 +6,6 @@ import asyncio
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from typing import Literal
 
 from skyhop.placement.offers import Offer
@@ -28,6 +27,7 @@ from skyhop.providers.azure.api import (
 )
 from skyhop.providers.label_rules import LabelRule
 from skyhop.providers.vm import Instance, Item, Layout, Mark, Order, Region, machine_image, setting
+from skyhop.providers.vm.settings import name_for_cluster
 from skyhop.spec.errors import InvalidRequest
 
 NO_IDENTITY = ("", "NO_UPLOAD", "LOCAL_CREDENTIALS", "SERVICE_ACCOUNT")
@@ -58,10 +58,7 @@ _STATES: dict[str, Literal["running", "stopping", "stopped"]] = {
 
 
 def identity_name(plan: ClusterPlan) -> str:
-    named = setting(plan.access, "azure", "remote_identity") or ""
-    if isinstance(named, list):
-        named = next((name for it in named for glob, name in it.items() if fnmatchcase(plan.name, glob)), "")
-    return str(named)
+    return name_for_cluster(plan, "remote_identity") or ""
 
 
 def _identity(plan: ClusterPlan, group: str) -> tuple[str, tuple[str, ...]]:

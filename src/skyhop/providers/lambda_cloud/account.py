@@ -12,6 +12,7 @@ from skyhop.providers.label_rules import LabelRule
 from skyhop.providers.lambda_cloud.api import Api
 from skyhop.providers.vm import Instance, Item, Layout, Mark, Order, Region, machine_image, ssh_sources
 from skyhop.spec.errors import InvalidRequest, NoCapacity, Unreachable
+from skyhop.spec.ports import port_bounds
 
 Json = dict[str, Any]
 
@@ -58,7 +59,7 @@ def _rules(plan: ClusterPlan) -> list[Json]:
     return [
         {
             "protocol": protocol,
-            "port_range": [int(ports.split("-")[0]), int(ports.split("-")[-1])],
+            "port_range": list(port_bounds(ports)),
             "source_network": source,
             "description": "skyhop",
         }

@@ -6,6 +6,7 @@ from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.oci.api import Api, Json
 from skyhop.providers.vm import ssh_sources, uses_internal_ips
 from skyhop.spec.errors import InvalidRequest
+from skyhop.spec.ports import port_bounds
 
 _ANYWHERE = "0.0.0.0/0"
 _RULES_A_CALL = 25
@@ -63,9 +64,9 @@ def rules_of(plan: ClusterPlan, group_id: str) -> list[Json]:
         },
     ]
     for ports, source in openings:
-        bounds = {"min": int(ports.split("-")[0]), "max": int(ports.split("-")[-1])}
+        first, last = port_bounds(ports)
         rule = {"direction": "INGRESS", "protocol": "6", "sourceType": "CIDR_BLOCK", "source": source}
-        rules.append({**rule, "tcpOptions": {"destinationPortRange": bounds}})
+        rules.append({**rule, "tcpOptions": {"destinationPortRange": {"min": first, "max": last}}})
     return rules
 
 

@@ -23,12 +23,12 @@ from skyhop.providers.vm import (
 )
 from skyhop.spec.errors import InvalidRequest, NoCapacity
 from skyhop.spec.ports import expand_ports
+from skyhop.spec.resources import DEFAULT_DISK_GB
 
 VOLUME = "volume"
 _LOGIN = "registry login"
 _PATHS = {VOLUME: "network-volumes", _LOGIN: "registries"}
 _DEFAULT_IMAGE = "runpod/base:1.0.2-ubuntu2204"
-_DEFAULT_DISK_GB = 256
 _CONTAINER_DISK_GB = 64
 _HOME = "/workspace"
 _MAX_VOLUMES = 4
@@ -98,7 +98,7 @@ class Pods(Region):
 
     def render(self, order: Order, login_id: str = "<the cluster's registry login>") -> Json:
         plan, pinned, choice = order.plan, order.layout.pinned, order.plan.choice
-        kind, disk_gb = choice.offer.instance_type or "", choice.resources.disk_size or _DEFAULT_DISK_GB
+        kind, disk_gb = choice.offer.instance_type or "", choice.resources.disk_size or DEFAULT_DISK_GB
         boot = order.user_data
         request: Json = {
             "name": f"{order.name}.{order.mark}",

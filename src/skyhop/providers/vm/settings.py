@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fnmatch import fnmatchcase
 from typing import Any
 
 from skyhop.placement.plan import Access, ClusterPlan
@@ -13,6 +14,14 @@ _ANYWHERE = ("0.0.0.0/0",)
 def setting(access: Access, *key: str, default: Any = None) -> Any:
     """The task's value, or else the config's, as in `setting(access, "aws", "vpc_name")`."""
     return get_nested(access.overrides, key, get_nested(access.config, key, default))
+
+
+def name_for_cluster(plan: ClusterPlan, key: str) -> str | None:
+    """The cloud's setting that is one name, or a list of `{pattern of cluster names: name}`."""
+    given = setting(plan.access, plan.choice.offer.provider, key)
+    if not isinstance(given, list):
+        return str(given) if given else None
+    return next((name for each in given for glob, name in each.items() if fnmatchcase(plan.name, glob)), None)
 
 
 def uses_internal_ips(plan: ClusterPlan) -> bool:
