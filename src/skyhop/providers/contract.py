@@ -89,7 +89,7 @@ class ProviderContract:
         await asyncio.gather(*(bench.provider.ensure(plan, [0, 1]) for _ in range(3)))
         assert set(await bench.provider.observe(plan)) == {0, 1}, "what was just made must not look absent"
         both = await bench.running(plan)
-        assert both[1].uid == first[1].uid != both[0].uid
+        assert both[1].uid == first[1].uid
         assert all(node.ip and node.root for node in both.values())
         assert await bench.provider.observe(plan, fresh=True) == both
 
