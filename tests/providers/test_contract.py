@@ -1,5 +1,4 @@
 import os
-import socket
 import sys
 
 import pytest
@@ -9,6 +8,7 @@ from skyhop.providers.contract import ProviderContract, Subject
 from skyhop.providers.kubernetes import KubernetesProvider
 from skyhop.providers.local import LocalProvider
 from tests.kube import kube  # noqa: F401
+from tests.ports import free_port
 
 _ECHO = """
 import socket, sys
@@ -19,8 +19,7 @@ while data := peer.recv(65536):
 
 
 def _python_echo():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     return [sys.executable, "-c", _ECHO, str(port)], port
 
 

@@ -130,13 +130,6 @@ async def serving(folder, config=None, providers=None, listening=PUBLIC, **world
             yield server
 
 
-async def eventually(ask):
-    async with asyncio.timeout(60):
-        while not (answer := await ask()):
-            await asyncio.sleep(0.02)
-    return answer
-
-
 async def ended(task):
     with suppress(asyncio.CancelledError):
         await asyncio.wait_for(task, 60)

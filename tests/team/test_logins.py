@@ -9,8 +9,9 @@ import pytest
 from skyhop._version import __version__
 from skyhop.server.team.rates import Rates
 from skyhop.wire import versions
-from tests.team.inside import ended, eventually, serving
+from tests.team.inside import ended, serving
 from tests.team.walks import core
+from tests.waiting import eventually
 
 
 class Clock:

@@ -11,8 +11,8 @@ from skyhop.store import rows, service_rows
 from skyhop.store.managed import TaskOrder
 from skyhop.store.services import Service, Version
 from skyhop.wire.statuses import ClusterStatus
-from tests.team.inside import eventually
 from tests.team.simulated import launch_call, simulated
+from tests.waiting import eventually
 
 GPU = {"resources": {"accelerators": "L4:1"}}
 RUN = "sim a 0 0"
