@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from skyhop.control.clusters import market
 from skyhop.control.clusters.choose import Unplaced, choose
 from skyhop.control.clusters.routing import route_of
-from skyhop.placement.failover import Shortages, refusal
+from skyhop.placement.failover import Shortages, refusal, said_once
 from skyhop.placement.offers import Offer, Terms
 from skyhop.placement.plan import Access
 from skyhop.placement.rank import place
@@ -173,7 +173,7 @@ def test_when_nothing_is_left_each_back_end_has_its_reason(backends):
         backends.choose(wish)
     assert raised.value.prospect == "later"
     for words in (
-        "west-b: Sold out.",
+        "aws/west (west-a, west-b): Sold out.",
         "lab: no node has H100",
         "gcp: no machine has H100:1",
         "Not set up: oci.",
@@ -209,3 +209,19 @@ def test_inputs_choose_among_clouds_only(backends):
     assert backends.refuse(wish, ZONE, ZONE) == ["kubernetes/lab", "gcp/asia/asia-a"]
     wish.wanted = replace(wish.wanted, access=Access(config={"allowed_clouds": ["aws"]}))
     assert backends.choose(wish).candidates[0].egress == 100
+
+
+def test_a_reason_is_given_once_for_a_regions_zones():
+    lines = [
+        "slurm/lab/a: no: never",
+        "aws: far",
+        "slurm/lab/b: full",
+        "slurm/lab/c: no: never",
+        "slurm/other/a: full",
+    ]
+    assert said_once(lines) == [
+        "slurm/lab (a, c): no: never",
+        "aws: far",
+        "slurm/lab/b: full",
+        "slurm/other/a: full",
+    ]

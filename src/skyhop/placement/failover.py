@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
@@ -32,6 +33,20 @@ def false_start(choice: Choice, error: SkyhopError, *, may_pass: bool, is_repeat
     """
     plain = refusal(choice, error, may_pass=may_pass)
     return replace(plain, scope="provider") if is_repeat and choice.price is not None else plain
+
+
+def said_once(reasons: Iterable[str]) -> list[str]:
+    """Of lines `PLACE: WHY`, those of a region's zones or partitions that give one reason become one."""
+    zones: dict[tuple[str, str], dict[str, None]] = {}
+    for line in reasons:
+        found = re.fullmatch(r"([^/\s]+/[^/\s]+)/([^/\s:]+): (.*)", line, re.DOTALL)
+        region, zone, why = found.groups() if found else ("", "", line)
+        zones.setdefault((region, why), {})[zone] = None
+    lines = []
+    for (region, why), names in zones.items():
+        where = f"{region} ({', '.join(names)})" if len(names) > 1 else f"{region}/{next(iter(names))}"
+        lines.append(f"{where}: {why}" if region else why)
+    return lines
 
 
 class Shortages:

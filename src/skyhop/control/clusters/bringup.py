@@ -221,10 +221,11 @@ def fail(step: Step, error: SkyhopError) -> None:
         isinstance(error, WillNotStart) and cluster.false_starts > 1 and cluster.wanted.patience == "room"
     )
     offer, passes = plan.choice.offer, may_pass(error) and not gives_up
+    is_repeat = bool(cluster.refusals) and cluster.refusals[-1].message == str(error)
     cluster.refusals += (
         false_start(plan.choice, error, may_pass=passes, is_repeat=cluster.false_starts > 1)
         if isinstance(error, WillNotStart)
         else refusal(plan.choice, error, may_pass=passes, at=step.seen.now),
     )
-    step.tell("info", f"Giving up on {placement.place(offer)}: {error}")
+    step.tell("info", f"Giving up on {placement.place(offer)}: {'the same reason.' if is_repeat else error}")
     teardown.drop_plan(step)
