@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from skyhop.control.clusters.abilities import ignored
 from skyhop.control.clusters.market import Market
-from skyhop.placement.failover import refusal
+from skyhop.placement.failover import refusal, said_once
 from skyhop.placement.offers import Choice
 from skyhop.placement.plan import ClusterPlan, MountPoint
 from skyhop.placement.rank import Prospect, Refusal, place, shape
@@ -231,7 +231,7 @@ def _explain(cluster: Cluster, market: Market, unprepared: Sequence[Refusal]) ->
     reasons = list(dict.fromkeys(reasons))
     if len(reasons) == len(errors) == 1 and isinstance(errors[0][1], NotSupportedError | VolumeInUseError):
         return errors[0][1]
-    listed = "".join(f"\n  {reason}" for reason in reasons)
+    listed = "".join(f"\n  {reason}" for reason in said_once(reasons))
     advice = "`skyhop check` says what is missing."
     if not cluster.wanted.access.confined:
         advice += " To run on this machine, add `--infra local`."
@@ -256,7 +256,8 @@ def _refusal_lines(refusals: Sequence[Refusal]) -> list[str]:
             line = f"{format_infra(no.provider, no.region, no.zone)}: {no.message}"
             by_provider.setdefault(no.provider, []).append(line)
     lines = []
-    for provider, said in by_provider.items():
+    for provider, each in by_provider.items():
+        said = said_once(each)
         if len(said) > 2 * _REFUSALS_SHOWN:
             said[_REFUSALS_SHOWN:] = [f"{provider}: and {len(said) - _REFUSALS_SHOWN} more refusals."]
         lines += said
