@@ -7,10 +7,14 @@ import os
 import re
 import shlex
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from asyncssh.config import SSHClientConfig
+from asyncssh.encryption import get_encryption_algs
+from asyncssh.kex import get_kex_algs
+from asyncssh.mac import get_mac_algs
 
 from skyhop.providers.remote.target import Target
 from skyhop.spec.errors import InvalidRequest
@@ -20,12 +24,14 @@ _MAX_JUMPS = 8
 _JUMP = re.compile(r"(?:ssh://)?(?:(?P<user>.+)@)?(?:\[(?P<v6>.+)\]|(?P<host>[^:]+))(?::(?P<port>\d+))?")
 # Options that asyncssh takes as OpenSSH writes them.
 _PASSED_ON = {
-    "Ciphers": "encryption_algs",
-    "KexAlgorithms": "kex_algs",
-    "MACs": "mac_algs",
     "PreferredAuthentications": "preferred_auth",
     "PubkeyAuthentication": "public_key_auth",
     "AddressFamily": "family",
+}
+_ALGORITHMS = {
+    "Ciphers": ("encryption_algs", get_encryption_algs),
+    "KexAlgorithms": ("kex_algs", get_kex_algs),
+    "MACs": ("mac_algs", get_mac_algs),
 }
 
 
@@ -140,8 +146,26 @@ def route(target: Target) -> Route:
         jump=_jump(jumps, target) if jumps else None,
         proxy_command=command.lstrip("= ") if command and not jumps else None,
         key_name=target.pin_name or found.get("HostKeyAlias") or name,
-        options={ours: found[theirs] for theirs, ours in _PASSED_ON.items() if found.get(theirs) is not None},
+        options=_options(found),
     )
+
+
+def _options(found: dict[str, Any]) -> dict[str, Any]:
+    options = {ours: found[theirs] for theirs, ours in _PASSED_ON.items() if found.get(theirs) is not None}
+    for theirs, (ours, known) in _ALGORITHMS.items():
+        if found.get(theirs) and (usable := _usable(found[theirs], [name.decode() for name in known()])):
+            options[ours] = usable
+    return options
+
+
+def _usable(algorithms: str, known: list[str]) -> str:
+    """Without those that only OpenSSH has, over which asyncssh would refuse the whole list."""
+    names = algorithms.lstrip("+-^")
+    change = algorithms.removesuffix(names)
+    if kept := [name for name in names.split(",") if any(fnmatchcase(each, name) for each in known)]:
+        return change + ",".join(kept)
+    # A list that allows nothing else must fail, and not give way to the defaults.
+    return "" if change else algorithms
 
 
 def refuse_loops(target: Target) -> None:

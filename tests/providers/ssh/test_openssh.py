@@ -1,0 +1,26 @@
+import asyncssh
+import pytest
+
+from skyhop.providers.remote import openssh
+from skyhop.providers.remote.target import Target
+
+
+def options(tmp_path, config):
+    (tmp_path / "config").write_text(config)
+    route = openssh.route(Target("a", config_files=(str(tmp_path / "config"),), home=str(tmp_path)))
+    return asyncssh.SSHClientConnectionOptions(
+        config=None, client_keys=None, known_hosts=None, **route.options
+    )
+
+
+def test_algorithms_that_only_openssh_has_are_skipped(tmp_path):
+    config = "KexAlgorithms new@openssh.com,curve25519-sha256\nCiphers ^new,aes256-ctr\nMACs +new\n"
+    found, usual = options(tmp_path, config), options(tmp_path, "")
+    assert found.kex_algs == [b"curve25519-sha256"]
+    assert found.encryption_algs[0] == b"aes256-ctr" and len(found.encryption_algs) > 1
+    assert found.mac_algs == usual.mac_algs
+
+
+def test_a_list_with_nothing_usable_does_not_fall_back(tmp_path):
+    with pytest.raises(ValueError, match="new"):
+        options(tmp_path, "KexAlgorithms new\n")
