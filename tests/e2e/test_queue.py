@@ -97,6 +97,8 @@ def test_first_in_first_out_by_accelerators(sky, flags):
     assert (
         "2 are free" in sky.run("launch", "-y", "-c", "more", *ON_LOCAL, "--gpus", "L4:4", "true", code=1).err
     )
+    [listed] = sky.json("gpus", "list", *ON_LOCAL)
+    assert (listed["name"], listed["total"], listed["free"]) == ("L4", 4, 2)
     sky.run("down", "-y", "gpus")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import shutil
+import socket
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +24,7 @@ from skyhop.providers.local.folder import NodeFolder
 from skyhop.spec.errors import InvalidRequest, NoCapacity, Unreachable
 from skyhop.spec.ports import expand_ports
 from skyhop.wire.backends import CheckResult, Finding
+from skyhop.wire.gpus import NodeInventory, RegionInventory
 from skyhop.wire.home import NO_BACKUP
 
 _PASSED_ON = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TMPDIR", "SSH_AUTH_SOCK")
@@ -62,6 +64,14 @@ class LocalProvider:
             Offer(self.name, accelerator=name, accelerator_count=len(ids), details={"devices": ids})
             for name, ids in found.items()
         ] or [Offer(self.name)]
+
+    async def accelerators(self, access: Access, region: str | None) -> RegionInventory:
+        found, taken = await machine.gpus(_env(access)), self._taken_devices()
+        nodes = (
+            NodeInventory(socket.gethostname(), name, len(ids), len(set(ids) - taken))
+            for name, ids in found.items()
+        )
+        return RegionInventory(self.name, region, tuple(nodes))
 
     async def prepare(self, plan: ClusterPlan) -> Prepared:
         warnings = []
@@ -195,11 +205,12 @@ class LocalProvider:
             node.root, cpus=plan.choice.cpus, devices=_devices(plan, rank), home=node.home, leader=leader
         )
 
-    def _taken_devices(self, plan: ClusterPlan) -> set[str]:
+    def _taken_devices(self, but_by: ClusterPlan | None = None) -> set[str]:
+        own = but_by and self._folder(_owned(but_by))
         return {
             device
             for path in self._host.state_dir.glob("*/devices")
-            if path.parent != self._folder(_owned(plan)) and NodeFolder(path.parent / role(0)).alive()
+            if path.parent != own and NodeFolder(path.parent / role(0)).alive()
             for device in path.read_text().split()
         }
 

@@ -19,7 +19,7 @@ while read -r key size _; do [ "$key" != MemTotal: ] || echo "memory_kb $size"; 
 set -- $SSH_CONNECTION
 for address in ${3:-} $(hostname -I); do echo "address $address"; done
 
-PATH=$PATH:/usr/lib/wsl/lib:/opt/rocm/bin
+PATH=$PATH:/usr/local/nvidia/bin:/usr/lib/wsl/lib:/opt/rocm/bin
 ! has nvidia-smi || briefly nvidia-smi --query-gpu=index,name --format=csv,noheader 2>&1 | sed 's/^/nvidia /'
 ! has rocm-smi || briefly rocm-smi --showproductname --csv | sed 's/^/rocm /'
 
