@@ -7,7 +7,9 @@ import signal
 from contextlib import suppress
 
 import pytest
+from click.testing import CliRunner
 
+from skyhop.cli.main import cli
 from skyhop.node.boot import job_slots
 from tests.e2e.scripts import LOCAL, ON_LOCAL, read_until, said
 
@@ -121,3 +123,12 @@ def test_ctrl_c_detaches(sky, flags):
         assert b"the job goes on" in job.stderr.read()
     flags.open()
     assert said(sky.run("logs", "dev")) == ["began", "ended"]
+
+
+def test_ctrl_c_before_the_servers_answer_does_not_claim_that_nothing_happened(monkeypatch):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("skyhop.launch", interrupted)
+    result = CliRunner().invoke(cli, ["launch", "-y", "true"])
+    assert (result.exit_code, "it goes on: see `skyhop status`" in result.output) == (1, True)

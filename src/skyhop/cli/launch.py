@@ -11,6 +11,7 @@ import click
 
 import skyhop
 from skyhop.cli import flags, slips
+from skyhop.cli.detaching import detaches, may_have_arrived
 from skyhop.cli.logs import show_job
 from skyhop.cli.task_flags import read_task, task_flags
 from skyhop.client.launching import LaunchResult, generate_cluster_name, refuse_changes
@@ -62,7 +63,8 @@ def launch(entrypoint: Sequence[str], cluster: str | None, **given: Any) -> None
     if not given["yes"]:
         _ask(task, name, autostop, retrying=given["retry_until_up"])
     passed_on = ("wait_for", "retry_until_up", "no_setup", "fast")
-    request = skyhop.launch(task, name, **autostop, **{key: given[key] for key in passed_on})
+    with may_have_arrived("status"):
+        request = skyhop.launch(task, name, **autostop, **{key: given[key] for key in passed_on})
     try:
         _follow(request, name, given)
     finally:
@@ -93,7 +95,10 @@ def exec_(words: Sequence[str], cluster: str | None, **given: Any) -> None:
     for flag in _FIXED_AT_LAUNCH:
         if given[flag]:
             warn(f"--{flag.replace('_', '-')} is ignored: `exec` uses the cluster as it is.")
-    _follow(skyhop.exec(read_task(entrypoint, given), name), name, given)
+    task = read_task(entrypoint, given)
+    with may_have_arrived(f"queue {name}"):
+        request = skyhop.exec(task, name)
+    _follow(request, name, given)
 
 
 def _ask(task: DagSpec, name: str, autostop: dict[str, Any], *, retrying: bool) -> None:
@@ -139,16 +144,14 @@ def _follow(request: RequestId[LaunchResult], name: str, given: dict[str, Any]) 
     if given["asynchronous"]:
         flags.announce(request)
         return
-    try:
+    with detaches("launch", f"api cancel {request[:8]}"):
         job_id, _ = skyhop.stream_and_get(request)
-    except KeyboardInterrupt:
-        say(f"\nDetached; the launch goes on. To end it: skyhop api cancel {request[:8]}")
-        sys.exit(1)
     if job_id is None:
         click.echo(f"Cluster {name} is up. The task has nothing to run.")
         return
-    click.echo(f"Job submitted, ID: {job_id}")
-    if given["detach_run"]:
-        say(f"Follow it with: skyhop logs {name} {job_id}")
-    else:
-        show_job(name, job_id, follow=True, tail=0, summary=sys.stdout)
+    with detaches("job", f"cancel {name} {job_id}"):
+        click.echo(f"Job submitted, ID: {job_id}")
+        if given["detach_run"]:
+            say(f"Follow it with: skyhop logs {name} {job_id}")
+        else:
+            show_job(name, job_id, follow=True, tail=0, summary=sys.stdout)

@@ -10,6 +10,7 @@ import click
 
 import skyhop
 from skyhop.cli import flags
+from skyhop.cli.detaching import detaches
 from skyhop.client.logs import copy_log, exit_code, find_log
 from skyhop.client.notices import paint, plain, say, warn
 from skyhop.spec.errors import JobNotFoundError
@@ -88,11 +89,8 @@ def logs(
 def show_job(cluster: str, job_id: int | None, *, follow: bool, tail: int, summary: TextIO) -> NoReturn:
     """Print the log and how the job ended, and exit with its code."""
     log = find_log(cluster, job_id)
-    try:
+    with detaches("job", f"cancel {cluster} {log.name}"):
         job = copy_log(log, sys.stdout, follow=follow, tail=tail, end_line=summary is sys.stdout)
-    except KeyboardInterrupt:
-        say(f"\nDetached; the job goes on. To end it: skyhop cancel {cluster} {log.name}")
-        sys.exit(1)
     if job and job.status.is_terminal():
         print_ending(job.status, job.reason, summary)
     sys.exit(exit_code(job))

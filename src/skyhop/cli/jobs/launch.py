@@ -10,6 +10,7 @@ import click
 
 import skyhop
 from skyhop.cli import flags, slips
+from skyhop.cli.detaching import detaches, may_have_arrived
 from skyhop.cli.jobs.logs import show_job
 from skyhop.cli.jobs.queue import Duration
 from skyhop.cli.task_flags import read_task, task_flags
@@ -46,23 +47,21 @@ def launch(entrypoint: Sequence[str], **given: Any) -> None:
     flags.confirm(
         f"Launch {f'{count} managed jobs' if count else 'the managed job'} {shown}?", yes=given["yes"]
     )
-    request = skyhop.jobs.launch(
-        task, name, given["pool"], count, given["job_group"], max_duration=given["max_duration"]
-    )
+    with may_have_arrived("jobs queue"):
+        request = skyhop.jobs.launch(
+            task, name, given["pool"], count, given["job_group"], max_duration=given["max_duration"]
+        )
     if given["asynchronous"]:
         flags.announce(request)
         return
     ids, _ = skyhop.get(request)
-    click.echo(
-        f"Managed job submitted, ID: {ids[0]}"
-        if len(ids) == 1
-        else f"Managed jobs submitted, IDs: {ids[0]}-{ids[-1]}"
-    )
-    if given["detach_run"] or len(ids) > 1:
-        say(
-            f"Follow it with: skyhop jobs logs {ids[0]}"
-            if len(ids) == 1
-            else "List them with: skyhop jobs queue"
-        )
-    else:
-        show_job(ids[0], JobLogsCall(follow=True), summary=sys.stdout)
+    if len(ids) > 1:
+        click.echo(f"Managed jobs submitted, IDs: {ids[0]}-{ids[-1]}")
+        say("List them with: skyhop jobs queue")
+        return
+    with detaches("job", f"jobs cancel {ids[0]}"):
+        click.echo(f"Managed job submitted, ID: {ids[0]}")
+        if given["detach_run"]:
+            say(f"Follow it with: skyhop jobs logs {ids[0]}")
+        else:
+            show_job(ids[0], JobLogsCall(follow=True), summary=sys.stdout)

@@ -9,6 +9,7 @@ import click
 
 import skyhop
 from skyhop.cli import flags
+from skyhop.cli.detaching import detaches
 from skyhop.cli.logs import print_ending
 from skyhop.client.jobs.listing import find
 from skyhop.client.jobs.logs import copy_log, exit_code
@@ -64,11 +65,8 @@ def logs(
 
 def show_job(job_id: int, call: JobLogsCall, *, summary: TextIO, controller: bool = False) -> NoReturn:
     """Print the log and how the job ended, and exit with its code."""
-    try:
+    with detaches("job", f"jobs cancel {job_id}"):
         job = copy_log(job_id, call, sys.stdout, controller=controller)
-    except KeyboardInterrupt:
-        say(f"\nDetached; the job goes on. To end it: skyhop jobs cancel {job_id}")
-        sys.exit(1)
     if job.status.is_terminal():
         print_ending(job.status, job.reason, summary)
     sys.exit(exit_code(job))
