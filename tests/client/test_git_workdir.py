@@ -182,9 +182,21 @@ class TestWithGit:
     @pytest.mark.parametrize("token", ["", "wrong-token"])
     def test_a_missing_or_wrong_token(self, fetch, https, monkeypatch, token):
         monkeypatch.setenv("GIT_TOKEN", token)
-        with pytest.raises(InvalidTaskError, match="set GIT_TOKEN") as caught:
+        with pytest.raises(
+            InvalidTaskError, match="that GIT_TOKEN gives" if token else "set GIT_TOKEN"
+        ) as caught:
             fetch(f"https://{https}")
         assert "wrong-token" not in str(caught.value)
+
+    def test_a_token_that_plain_http_did_not_get_is_not_asked_for(self, fetch, https, monkeypatch):
+        monkeypatch.setenv("GIT_TOKEN", TOKEN)
+        with pytest.raises(InvalidTaskError, match="GIT_TOKEN is not used"):
+            fetch(f"http://{https}")
+
+    def test_what_ssh_says_has_plain_line_ends(self, fetch, monkeypatch):
+        monkeypatch.setenv("GIT_SSH_COMMAND", "printf 'Host key verification failed.\\r\\n' >&2; false")
+        with pytest.raises(InvalidTaskError, match="verification failed.\n"):
+            fetch("git@127.0.0.1:repo.git")
 
     def test_the_ssh_key_reaches_ssh(self, fetch, origin, tmp_path, monkeypatch):
         ssh = '#!/bin/sh\n[ "$1" = -i ] && [ "$(cat "$2")" = key ] || exit 255\n'

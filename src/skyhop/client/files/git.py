@@ -68,7 +68,7 @@ class _Remote:
             ["git", *settings, *args], cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True
         )
         if done.returncode:
-            said = done.stderr.decode(errors="replace").strip()
+            said = done.stderr.decode(errors="replace").replace("\r\n", "\n").strip()  # ssh's line ends
             raise _GitFailed(said.replace(self.secret, "***") if self.secret else said)
         return done.stdout.decode(errors="replace").strip()
 
@@ -98,10 +98,18 @@ def checkout(source: GitSource, cache_dir: Path, notify: Callable[[str], None]) 
             except _GitFailed as failure:
                 failures.append(f"Cannot fetch {remote.url}:\n{failure}\n")
         else:
-            hint = "Check the address. For a private repository, set GIT_TOKEN or GIT_SSH_KEY_PATH."
-            raise InvalidTaskError("".join(failures) + hint)
+            raise InvalidTaskError("".join(failures) + _advice(url))
         yield folder
     _prune(clones)
+
+
+def _advice(url: str) -> str:
+    given = [name for name in ("GIT_TOKEN", "GIT_SSH_KEY_PATH") if os.environ.get(name, "").strip()]
+    if not given:
+        return "Check the address. For a private repository, set GIT_TOKEN or GIT_SSH_KEY_PATH."
+    if url.startswith(("http://", "git://")):
+        return f"Check the address. {given[0]} is not used for one that is unencrypted: write https://."
+    return f"Check the address, and that {' or '.join(given)} gives access to it."
 
 
 def _remotes(url: str) -> list[_Remote]:
