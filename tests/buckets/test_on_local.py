@@ -163,6 +163,7 @@ def test_public_buckets_sub_paths_and_urls(sky, site):
     del mounts["~/mounted"]
     relayed = launch(sky, "open-2", "cat copied/*/* ~/w/file", mounts, env=nobody | sky.without_rclone)
     assert "openweights" in relayed.out
+    assert "is not an empty folder" in launch(sky, "open", "true", {"~/w": mounts["~/w/file"]}, code=1).err
     sky.run("down", "-y", "open", "open-2")
 
 

@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
 from skyhop.control.storage import signing
 from skyhop.control.storage.objects import opened
+from skyhop.control.storage.web import size_of
 from skyhop.spec.buckets import Bucket
 from skyhop.spec.errors import InvalidRequest
 
@@ -71,3 +72,23 @@ def test_a_google_service_accounts_key_becomes_a_token(monkeypatch):
 
     keys = {"google_email": "robot", "google_key": pem.decode().replace("\n", "\\n")}
     assert listed(google, "gcs", keys, monkeypatch)[0] == ["a b+é"] and not statuses
+
+
+def test_a_signed_link_is_asked_for_as_it_is_spelled():
+    query, asked = "?sig=a%2Fb%3D%7E&name=a%3Ab%40c", []
+
+    async def site(request):
+        asked.append(request.raw_path)
+        onward = {"/a b": f"/next{query}", "/loop": "/loop"}.get(request.path)
+        return web.Response(status=302, headers={"location": onward}) if onward else web.Response(text="four")
+
+    async def size(path):
+        app = web.Application()
+        app.router.add_get("/{path:.*}", site)
+        async with Server(app) as server:
+            return await size_of(Bucket("http", "the link", path=f"http://127.0.0.1:{server.port}{path}"))
+
+    assert asyncio.run(size(f"/a b{query}#part")) == 4
+    assert asked == [f"/a%20b{query}", f"/next{query}"]
+    with pytest.raises(InvalidRequest, match="redirects without end"):
+        asyncio.run(size("/loop"))

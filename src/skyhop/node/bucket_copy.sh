@@ -5,6 +5,7 @@
 
 exec 2>&1
 [ -n "$is_file" ] && folder=${place%/*}/ || folder=$place
+[ -z "$is_file" ] || [ ! -d "$place" ] || rmdir "$place" || exit 81
 if [ -n "$is_file" ] && [ -e "$place" ]; then
     true >>"$place" || exit 82
 elif [ -n "$is_file$is_folder" ]; then
@@ -26,6 +27,8 @@ printf %s "$settings" >"$own/request"
     export RCLONE_USE_SERVER_MODTIME=true RCLONE_TRANSFERS=16 RCLONE_CONTIMEOUT=10s RCLONE_INPLACE="${is_file:-false}"
     export RCLONE_RETRIES=2 RCLONE_LOW_LEVEL_RETRIES=4 RCLONE_STATS=10s RCLONE_STATS_ONE_LINE=true RCLONE_STATS_LOG_LEVEL=NOTICE
     if [ -n "$link" ]; then
+        # As it is stored, which is also what a copy through the server gives.
+        export RCLONE_NO_GZIP_ENCODING=true
         exec "$rclone" copyurl -- "$link" "$place"
     fi
     exec "$rclone" copyto -- "$remote" "$place"

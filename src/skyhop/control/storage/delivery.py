@@ -33,7 +33,7 @@ RELAY_OBJECTS = 5000
 _MOUNTER_PATIENCE_S = 30
 # rclone reports every 10 s.
 _COPY_SILENCE_S = 120
-_PROGRESS = re.compile(rb"NOTICE: +(\S+ \S+ / \S+ \S+, \S+, \S+ \S+, ETA \S+)")
+_PROGRESS = re.compile(rb"NOTICE: +((?!0 B / 0 B)\S+ \S+ / \S+ \S+, \S+, \S+ \S+, ETA \S+)")
 _USE_COPY = "Use mode: COPY, which needs no FUSE."
 
 

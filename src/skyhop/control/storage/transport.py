@@ -47,6 +47,8 @@ def new_session() -> aiohttp.ClientSession:
         cookie_jar=aiohttp.DummyCookieJar(),
         # An object is copied as it is stored.
         auto_decompress=False,
+        # A signed link is followed as it is spelled.
+        requote_redirect_url=False,
         skip_auto_headers=("Accept-Encoding", "Content-Type"),
     )
 
