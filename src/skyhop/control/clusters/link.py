@@ -173,9 +173,8 @@ class Link:
             self._adopt_named()
             self._changed_at = self._changed_at and self._clock()
         # The node reads its journal first, so a job that has ended in it has no more to write.
-        whole = {(cursor.key, cursor.stage) for cursor in cursors if cursor.key not in behind} - set(
-            self._held
-        )
+        whole = {(cursor.key, cursor.stage) for cursor in cursors if cursor.key not in behind}
+        whole -= self._held.keys()
         for key, (target, part) in self._uncopied().items():
             if part.ending and all((key, stage) in whole for stage in part.pids):
                 await self._complete(key, target, part)

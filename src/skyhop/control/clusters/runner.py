@@ -167,7 +167,7 @@ class ClusterRunner:
                 world.logs.get(key, str(job.id)).append("cut short", b"", 0, _CUT_SHORT_LINE)
         if backlog.note(reading, step):
             step.again()
-        workers = step.cluster.plan.num_nodes - 1 if step.cluster.plan else 0
+        workers = len(seen.nodes) - 1 if seen.nodes else 0
         extra_jobs = max(0, len(step.open_jobs) - _UNPACED_JOBS)
         memory.rest_until = seen.now + _PACE_S * workers + _JOB_PACE_S * extra_jobs
         return step, changed
