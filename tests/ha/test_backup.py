@@ -10,10 +10,12 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from skyhop.client import local_server
+from skyhop.server.backups import writing
 from skyhop.server.backups.restoring import restore
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import sealing
 from skyhop.wire.home import Home
+from tests.ha.cluster import Site
 from tests.postgres_lab import postgres_url, sql
 from tests.skyhop_cli import Skyhop
 
@@ -110,6 +112,34 @@ def test_a_bad_backup_changes_nothing(old, tmp_path, monkeypatch, spoil, key, me
     with pytest.raises(SkyhopError, match=message):
         restore(io.BytesIO(spoil(old.backup)), Home(tmp_path / "new"), replace=False)
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["server.lock"]
+
+
+def test_a_config_that_a_variable_names_is_saved(tmp_path, monkeypatch):
+    (home := Home(tmp_path / "home")).make()
+    (home.path / "server.yaml").write_text("not in force")
+    (tmp_path / "data").write_text("in force")
+    (tmp_path / "link").symlink_to("data")  # as a ConfigMap is mounted
+    monkeypatch.setenv("SKYHOP_SERVER_CONFIG", str(tmp_path / "link"))
+    with tarfile.open(fileobj=io.BytesIO(b"".join(writing.archive(io.BytesIO(), home)))) as archive:
+        assert [(each.name, archive.extractfile(each).read()) for each in archive] == [
+            ("home/server.yaml", b"in force")
+        ]
+
+
+@pytest.mark.parametrize(("in_force", "warns"), [("{}", True), ('{"rbac": {"allow": ["labels"]}}', False)])
+def test_a_restore_warns_if_the_backups_rules_will_not_hold(old, tmp_path, monkeypatch, in_force, warns):
+    (named := tmp_path / "named.yaml").write_text(in_force)
+    monkeypatch.setattr("os.environ", {"HOME": str(tmp_path), "SKYHOP_SERVER_CONFIG": str(named), **KEY})
+    monkeypatch.setattr(sealing, "_cipher", None)
+    backup = repacked(old.backup, extra={"home/server.yaml": b"rbac: {allow: [labels]}"})
+    assert ("--server-config" in restore(io.BytesIO(backup), Home(tmp_path / "new"), replace=False)) == warns
+
+
+@pytest.mark.lab
+def test_a_deploy_without_the_backups_key_leaves_nothing_in_the_next_ones_way(old, kube, tmp_path):
+    said = Site(kube, tmp_path).deploy("--image", "lab/busybox:1", "--restore", old.backup, code=1).err
+    assert "their key is not here" in said
+    assert kube.names() == []
 
 
 @pytest.mark.lab

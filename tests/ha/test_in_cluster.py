@@ -78,7 +78,8 @@ def test_pods_are_deleted_and_upgraded_and_the_server_moves_to_postgres(site):
             *("--cpus", SMALL["cpu"], "--memory", SMALL["memory"], "--service-type", "NodePort"),
             *("--server-config", "server.yaml", "--restore"),
         )
-        (sky.cwd / "junk").write_bytes(bytes(20 << 20))  # more than an exec's buffers hold
+        with open(sky.cwd / "junk", "wb") as junk:  # a sound start, and more than an exec's buffers hold
+            junk.writelines([(sky.cwd / "saved.tgz").read_bytes(), b"x" * (20 << 20)])
         assert "not a whole skyhop backup" in site.deploy(*flags, "junk", code=1).err
         site.deploy(*flags, "saved.tgz")
         site.log_in()

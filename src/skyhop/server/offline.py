@@ -46,7 +46,12 @@ def _deploy(order: Order) -> str:
             f"The server cannot be deployed on {order.infra}. Give --infra k8s, or run "
             "`skyhop api start --deploy` on a machine of your own."
         )
-    told: str = asyncio.run(import_module(f"{package}.hosting").carry_out(order, region))
+    opens_backup = None
+    if order.restore:
+        from skyhop.server.backups.restoring import key_test
+
+        opens_backup = key_test(sys.stdin.buffer)
+    told: str = asyncio.run(import_module(f"{package}.hosting").carry_out(order, region, opens_backup))
     return told
 
 

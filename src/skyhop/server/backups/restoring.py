@@ -11,8 +11,9 @@ import tarfile
 import tempfile
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -24,10 +25,12 @@ from sqlalchemy.pool import NullPool
 from skyhop.server.backups import FORMAT, HEADER_NAME, Header
 from skyhop.server.replicas import pairing
 from skyhop.server.team import keys
+from skyhop.spec.config import file_layer, server_layer
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import dump, rows, sealing
 from skyhop.store.database import HEAD_REVISION, migrate
 from skyhop.wire.home import NO_BACKUP, Home
+from skyhop.wire.listening import CONFIG_VARIABLE
 
 _MAX_HEADER_BYTES = 1 << 20
 _MAX_BATCH_BYTES = 2 << 30
@@ -51,12 +54,44 @@ def restore(source: IO[bytes], home: Home, *, replace: bool) -> str:
         )
     with _staging(home) as stage, _database(url, stage, pairing.sqlite_file(home)) as db:
         header = _unpack(source, home, db, stage)
+        warning = _unread_config(stage / "home" / "server.yaml")
         aside = _move_in(stage, home, old)
         if url:
             pairing.mark(home, header.installation)
     made = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(header.created_at))
     told = f"Restored the backup of {made} into {'PostgreSQL' if url else 'SQLite'} and {home.path}."
-    return f"{told} What it replaced is in {aside}." if aside else told
+    return (f"{told} What it replaced is in {aside}." if aside else told) + warning
+
+
+def key_test(source: IO[bytes]) -> Callable[[str | None], bool]:
+    """Tells whether a key opens this backup. Reads only its start, and goes back there."""
+    with _as_damage(), gzip.open(source) as plain, tarfile.open(fileobj=plain, mode="r|") as archive:
+        header = _header(next(_members(archive), None))
+    source.seek(0)
+    return partial(_opens, header)
+
+
+def _opens(header: Header, key: str | None) -> bool:
+    sealing.use_key(key)
+    try:
+        sealing.unseal(header.key_check)
+    except SkyhopError:
+        return False
+    return True
+
+
+def _unread_config(restored: Path) -> str:
+    """Or the server would start without its workspaces and quotas, and nobody would know."""
+    named = os.environ.get(CONFIG_VARIABLE)
+    if not named or not restored.exists():
+        return ""
+    with suppress(SkyhopError):
+        if file_layer(str(restored)).data == server_layer(os.environ).data:
+            return ""
+    return (
+        f"\nWarning: the backup's server.yaml differs from {named}, which this server reads instead. "
+        "`tar -xzOf BACKUP home/server.yaml` prints it, and `api deploy` takes it as --server-config."
+    )
 
 
 def _exclude_servers(home: Home) -> None:
@@ -103,13 +138,26 @@ def _database(url: str | None, stage: Path, sqlite_file: Path) -> Iterator[Conne
         raise SkyhopError(f"Cannot use the database: {dialing.describe(error.orig)}.") from None
 
 
-def _unpack(source: IO[bytes], home: Home, db: Connection, stage: Path) -> Header:
+@contextmanager
+def _as_damage() -> Iterator[None]:
     try:
+        yield
+    except _DAMAGE as error:
+        raise SkyhopError(
+            f"That is not a whole skyhop backup: {str(error).rstrip('.')}. Nothing was changed."
+        ) from None
+
+
+def _members(archive: tarfile.TarFile) -> Iterator[tuple[tarfile.TarInfo, IO[bytes]]]:
+    return ((info, file) for info in archive if info.isreg() and (file := archive.extractfile(info)))
+
+
+def _unpack(source: IO[bytes], home: Home, db: Connection, stage: Path) -> Header:
+    with _as_damage():
         with gzip.open(source) as plain, tarfile.open(fileobj=plain, mode="r|") as archive:
-            members = (
-                (info, file) for info in archive if info.isreg() and (file := archive.extractfile(info))
-            )
-            header = _header(next(members, None), home)
+            members = _members(archive)
+            header = _header(next(members, None))
+            _check_usable(header, home)
             migrate(db, header.revision)
             loader = dump.Loader(db)
             for info, file in members:
@@ -122,10 +170,6 @@ def _unpack(source: IO[bytes], home: Home, db: Connection, stage: Path) -> Heade
         loader.finish(header.counters)
         migrate(db)
         _skip_job_ids(db)
-    except _DAMAGE as error:
-        raise SkyhopError(
-            f"That is not a whole skyhop backup: {str(error).rstrip('.')}. Nothing was changed."
-        ) from None
     return header
 
 
@@ -136,23 +180,23 @@ def _skip_job_ids(db: Connection) -> None:
         rows.save_cluster(db, cluster)
 
 
-def _header(first: tuple[tarfile.TarInfo, IO[bytes]] | None, home: Home) -> Header:
+def _header(first: tuple[tarfile.TarInfo, IO[bytes]] | None) -> Header:
     if first is None or first[0].name != HEADER_NAME:
         raise tarfile.TarError(f"it does not start with {HEADER_NAME}")
     header = msgspec.json.decode(first[1].read(_MAX_HEADER_BYTES), type=Header)
     if not re.fullmatch(r"(?!0000)[0-9]{4}", header.revision):
         raise tarfile.TarError("its header names no version of the tables")
+    return header
+
+
+def _check_usable(header: Header, home: Home) -> None:
     if header.format > FORMAT or header.revision > HEAD_REVISION:
         raise SkyhopError(f"The backup was made by skyhop {header.version}. Upgrade skyhop to restore it.")
-    sealing.use_key(keys.find(home))
-    try:
-        sealing.unseal(header.key_check)
-    except SkyhopError:
+    if not _opens(header, keys.find(home)):  # the key stays in use
         raise SkyhopError(
             f"The backup's secrets are encrypted, and their key is not here. Set {sealing.KEY_VARIABLE} as "
             f"it was for the old server, or copy that server's secret.key into {home.path}."
-        ) from None
-    return header
+        )
 
 
 def _write(stage: Path, info: tarfile.TarInfo, content: IO[bytes]) -> None:

@@ -21,11 +21,11 @@ from skyhop._version import __version__
 from skyhop.server.backups import FORMAT, HEADER_NAME, Header
 from skyhop.store import dump, logs, rows, sealing
 from skyhop.wire.home import NO_BACKUP, Home
+from skyhop.wire.listening import CONFIG_VARIABLE
 
 _BLOCK_BYTES = 1 << 20
 # A process's, a client's, or unfinished.
 _LEFT_OUT = ("run", "cache", "ssh", "files/scratch")
-_LOOSE_FILES = ("server.yaml",)
 
 
 def write_rows(spool: IO[bytes], db: Connection) -> Header:
@@ -52,6 +52,7 @@ def archive(spool: IO[bytes], home: Home) -> Iterator[bytes]:
 
     def pieces() -> Iterator[bytes]:
         yield from iter(lambda: spool.read(_BLOCK_BYTES), b"")
+        yield from _file("home/server.yaml", _config_file(home))
         for path in _paths(home):
             yield from _file(f"home/{path.relative_to(home.path)}", path)
         yield bytes(2 * tarfile.BLOCKSIZE)
@@ -59,6 +60,11 @@ def archive(spool: IO[bytes], home: Home) -> Iterator[bytes]:
     gzip = zlib.compressobj(1, wbits=31)
     yield from filter(None, map(gzip.compress, pieces()))
     yield gzip.flush()
+
+
+def _config_file(home: Home) -> Path:
+    """Often a link, as in a pod. No other file at the top of the state folder is saved."""
+    return Path(os.environ.get(CONFIG_VARIABLE) or home.path / "server.yaml").expanduser().resolve()
 
 
 def _paths(home: Home) -> Iterator[Path]:
@@ -73,7 +79,7 @@ def _paths(home: Home) -> Iterator[Path]:
         # In reverse, a log's mark comes before the log, and so never counts more than was copied.
         listed = set(names)
         for name in sorted(listed, reverse=True):
-            if here != home.path or name in _LOOSE_FILES:
+            if here != home.path:
                 yield here / name
             if name.endswith(".mark") and here.parent == home.path / "logs":
                 # It may name parts that began after the listing, and without those the log is void.

@@ -13,12 +13,12 @@ import yaml
 from skyhop.providers.kubernetes import kubeconfig
 from skyhop.providers.kubernetes.api import Api
 from skyhop.providers.kubernetes.hosting import manifests, values
-from skyhop.providers.kubernetes.hosting.installer import Installer
+from skyhop.providers.kubernetes.hosting.installer import Installer, KeyTest
 from skyhop.spec.errors import AccessDenied
 from skyhop.wire.deployment import Order
 
 
-async def carry_out(order: Order, context: str | None) -> str:
+async def carry_out(order: Order, context: str | None, opens_backup: KeyTest | None = None) -> str:
     """Returns what to tell the user."""
     release = values.release(order)
     if order.action == "print":
@@ -31,7 +31,7 @@ async def carry_out(order: Order, context: str | None) -> str:
         )
     api = Api(partial(kubeconfig.resolve, os.environ, context))
     try:
-        installer = Installer(api, release, order)
+        installer = Installer(api, release, order, opens_backup)
         return await (installer.remove() if order.action == "remove" else installer.apply())
     finally:
         await api.close()

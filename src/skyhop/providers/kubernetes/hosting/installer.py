@@ -6,6 +6,7 @@ import base64
 import copy
 import os
 import secrets
+from collections.abc import Callable
 
 import msgspec
 
@@ -33,10 +34,13 @@ _ONLY_IF_MISSING = (NAMESPACE.name, SECRET.name, CLAIM.name)
 _KEY_VARIABLE = "SKYHOP_ENCRYPTION_KEY"
 _KINDS = {kind.name: kind for kind in (CONFIG_MAP, DEPLOYMENT)}
 
+KeyTest = Callable[[str | None], bool]
+
 
 class Installer:
-    def __init__(self, api: Api, release: Release, order: Order) -> None:
+    def __init__(self, api: Api, release: Release, order: Order, opens_backup: KeyTest | None) -> None:
         self._api, self._release, self._order = api, release, order
+        self._opens_backup = opens_backup
         self._keys_path = SECRET.path(release.namespace, f"{release.name}-keys")
 
     async def apply(self) -> str:
@@ -45,7 +49,7 @@ class Installer:
         before = _stored_values(keys)
         values = settle(release, order, before)
         await self._check(values, deployment, keys)
-        key = (order.restore and os.environ.get(_KEY_VARIABLE)) or secrets.token_hex(32)
+        key = self._backups_key(keys) or secrets.token_hex(32)
         *others, wanted = objects = manifests.render(release, values, key, f"sky_{secrets.token_hex(20)}")
         for item in objects:
             await self._refuse_anothers(item)
@@ -115,12 +119,25 @@ class Installer:
                     f"Namespace {namespace} has no secret {secret}{' with a `url`' * bool(found)}. Make it: "
                     f"kubectl -n {namespace} create secret generic {secret} {content}"
                 )
-        given, stored = os.environ.get(_KEY_VARIABLE), dig(keys, "data", KEY)
-        if self._order.restore and given and stored and base64.b64decode(stored) != given.encode():
+
+    def _backups_key(self, keys: Json | None) -> str:
+        """Checked early, since a Secret made with a wrong key would stand in the next try's way."""
+        if self._opens_backup is None:
+            return ""
+        name = self._release.name
+        given = os.environ.get(_KEY_VARIABLE, "").strip()
+        stored = base64.b64decode(dig(keys, "data", KEY) or "").decode(errors="replace").strip()
+        if given and stored and given != stored:
             raise InvalidRequest(
                 f"{_KEY_VARIABLE} differs from the key in secret {name}-keys. Unset it to use that one, or "
                 "delete the secret if nothing that it encrypted is needed."
             )
+        if not self._opens_backup(given or stored or None):
+            raise InvalidRequest(
+                f"The backup's secrets are encrypted, and their key is not here. Set {_KEY_VARIABLE} to the "
+                f"old server's key: its secret.key, or `{KEY}` of its Secret. Nothing was changed."
+            )
+        return given
 
     async def _refuse_anothers(self, item: Json) -> None:
         found = None if item["kind"] in _ONLY_IF_MISSING else await self._api.get(_path(item))
