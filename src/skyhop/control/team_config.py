@@ -6,7 +6,7 @@ import logging
 import os
 from typing import Any
 
-from skyhop.spec.config import client_layers, merge, server_layer
+from skyhop.spec.config import Layer, client_layers, merge, server_layer
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.wire.home import Home
 
@@ -17,8 +17,12 @@ _last: tuple[object, dict[str, Any]] = (None, {})
 
 
 def read() -> dict[str, Any]:
-    own = [layer.data for layer in client_layers(os.environ, Home().path) if layer.kind == "user"]
-    return merge(*own, server_layer(os.environ).data)
+    return merge(*(layer.data for layer in _layers()))
+
+
+def _layers() -> list[Layer]:
+    own = [layer for layer in client_layers(os.environ, Home().path) if layer.kind == "user"]
+    return [*own, server_layer(os.environ)]
 
 
 def current() -> dict[str, Any]:
@@ -27,7 +31,10 @@ def current() -> dict[str, Any]:
     stamps = _stamps()
     if stamps != _last[0]:
         try:
-            _last = stamps, read()
+            layers = _layers()
+            _last = stamps, merge(*(layer.data for layer in layers))
+            for warning in layers[-1].warnings:  # no remote client reads that file, so none would show them
+                _log.warning("%s", warning)
         except InvalidSkyPilotConfigError as error:
             _log.error("The server keeps its earlier config. %s", error)
             _last = stamps, _last[1]
