@@ -94,6 +94,7 @@ def test_local_and_dynamic_forwards_reach_the_node_only(cluster):
         with running(cluster.start_tool("ssh", "-N", *forwards, cluster.name)):
             until(lambda: fetch(plain))
             assert through_socks(b"127.0.0.1", port)
+            assert through_socks(cluster.name.encode(), port)
             assert not through_socks(b"elsewhere.invalid", port)
             until(lambda: cluster.holds() == 2)  # the web server's, and this one
     until(lambda: cluster.holds() == 0)

@@ -96,7 +96,9 @@ class _Server(asyncssh.SSHServer):
 
     def connection_requested(self, dest_host: str, dest_port: int, orig_host: str, orig_port: int) -> Any:
         node = self._visit.node
-        if dest_host.lower() not in (*_LOOPBACK, node.state.ip, node.plan.node_name(node.rank)):
+        alias = f"{node.plan.name}-worker{node.rank}" if node.rank else node.plan.name  # as in `ssh ALIAS`
+        names = (node.plan.node_name(node.rank), alias.lower(), f"{alias.lower()}.skyhop")
+        if dest_host.lower() not in (*_LOOPBACK, node.state.ip, *names):
             raise asyncssh.ChannelOpenError(
                 asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED,
                 "Forwards reach the node's own ports only. Use localhost.",
