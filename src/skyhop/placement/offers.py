@@ -33,6 +33,7 @@ class Offer(Struct, frozen=True, omit_defaults=True):
     is_arm: bool = False  # chosen only for a task that names its instance type or its accelerator
     disk_gb: int | None = None  # the size of a boot disk that cannot be chosen
     disk_tiers: tuple[str, ...] | None = None  # in place of `Terms.disk_tiers`
+    unnamed_advice: str = ""  # where the place has accelerators of no known name: how to name them
 
 
 class Terms(Struct, frozen=True, omit_defaults=True):

@@ -180,6 +180,8 @@ def _shortfall(asked: ResourceSpec, offers: Sequence[Offer]) -> str:
     able = [offer for offer in offers if _has_devices(asked.accelerator, offer)]
     if not able:
         assert asked.accelerator is not None
+        if advice := next((offer.unnamed_advice for offer in offers if offer.unnamed_advice), ""):
+            return f"no node is known to have {describe(asked.accelerator)}. {advice}"
         return f"no node has {describe(asked.accelerator)}; {_devices_on_offer(offers)}."
     cpus, memory_gb = size(asked)
     largest = max(able, key=lambda offer: (offer.cpus or 0, offer.memory_gb or 0))

@@ -1,9 +1,12 @@
 import pytest
 from aiohttp import web
 
+from skyhop.placement.rank import rank
 from skyhop.providers.kubernetes.accelerators import guess_demand, read_labels
-from skyhop.providers.kubernetes.machines import requests_of
+from skyhop.providers.kubernetes.machines import Machine, offers_of, requests_of
+from skyhop.providers.kubernetes.settings import Settings
 from skyhop.spec.errors import InvalidRequest
+from skyhop.spec.types import Accelerator, ResourceSpec
 from tests.providers.kubernetes.plans import plan_for
 from tests.providers.kubernetes.stand_ins import node
 
@@ -48,6 +51,12 @@ def test_every_guessed_label_reads_back_as_that_accelerator(name):
     labels = guess_demand(name, 1, None, {}).labels
     read = {read_labels({key: value}).name for key, values in labels.items() for value in values}
     assert len(labels) >= 5 and read - {"H100-80GB"} == {name}
+
+
+@pytest.mark.parametrize(("devices", "said"), [(NVIDIA, "skyhop gpus label"), ({}, "it has no accelerators")])
+def test_a_refusal_tells_unlabelled_gpus_from_none(devices, said):
+    offers = offers_of([Machine.read(node("plain")), Machine.read(node(**devices))], "c", Settings(), {})
+    assert said in str(rank([ResourceSpec(accelerator=Accelerator("H100"))], offers, ordered=False))
 
 
 def wants(pod):

@@ -5,6 +5,9 @@ from datetime import UTC, datetime
 
 import pytest
 
+from skyhop.providers.kubernetes import errands, kubeconfig
+from skyhop.providers.kubernetes.api import Api
+from skyhop.providers.kubernetes.settings import Settings
 from skyhop.spec.errors import InvalidRequest
 from tests.providers.kubernetes.plans import plan_for
 from tests.providers.kubernetes.stand_ins import node
@@ -64,7 +67,7 @@ async def test_labelling(bench, kube):
 
     playing = asyncio.create_task(asyncio.to_thread(kubelet))
     lines = []
-    with pytest.raises(InvalidRequest, match="1 of 2 nodes were not labelled"):
+    with pytest.raises(InvalidRequest, match="1 of 2 nodes could not be labelled"):
         async for line in bench.provider.label_accelerators(access, None):
             lines.append(line)
     await playing
@@ -75,3 +78,15 @@ async def test_labelling(bench, kube):
     assert "Removed 0" in "".join(
         [line async for line in bench.provider.label_accelerators(access, None, True)]
     )
+
+
+async def test_an_errand_that_is_run_again_at_once_gets_its_own_answer(kube):
+    api = Api(lambda: kubeconfig.resolve(kube.access().env, kube.context))
+    settings = Settings(default_image="lab/busybox:1")
+    try:
+        for word in ("first", "second"):
+            script = f"echo {word} >/dev/termination-log"
+            pod = errands.render("test", kube.name, settings, "label", "node1", script, {})
+            assert await errands.run(api, pod) == word
+    finally:
+        await api.close()

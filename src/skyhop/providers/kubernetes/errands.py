@@ -56,7 +56,12 @@ def render(
 async def run(api: Api, pod: Json) -> str:
     """The command's answer. Raises a ProviderError that says why it could not run, or failed."""
     namespace, name = pod["metadata"]["namespace"], name_of(pod)
-    await api.create(pod)
+    if not await api.create(pod):
+        # One that an interrupted run left is taken up. One that is going has an earlier run's answer.
+        earlier = await api.get(POD.path(namespace, name))
+        if earlier and dig(earlier, "metadata", "deletionTimestamp"):
+            await api.delete(POD, earlier, force=True)
+        await api.create(pod)
     seen: asyncio.Queue[tuple[Json, bool]] = asyncio.Queue()
     query = {"fieldSelector": f"metadata.name={name}"}
     mirror = Mirror(

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Mapping
 from skyhop.providers.kubernetes import accelerators, errands, ownership
 from skyhop.providers.kubernetes.api import Api
 from skyhop.providers.kubernetes.connections import Connection
-from skyhop.providers.kubernetes.machines import Machine, list_machines, list_usage
+from skyhop.providers.kubernetes.machines import UNLABELLED, Machine, list_machines, list_usage
 from skyhop.providers.kubernetes.objects import NAMESPACE, NODE, RUNTIME_CLASS, Json
 from skyhop.providers.kubernetes.settings import Settings
 from skyhop.spec.accelerators import product_name
@@ -64,7 +64,7 @@ async def inventory(api: Api, settings: Settings, env: Mapping[str, str]) -> Reg
             "Free counts need the right to list the pods of all namespaces (`skyhop k8s rbac --nodes`)."
         )
     if any(node.total and not node.accelerator for node in nodes):
-        notes.append("Some nodes have GPUs but no label that names them. Run `skyhop gpus label`.")
+        notes.append(UNLABELLED)
     if settings.autoscaler:
         notes.append(f"The {settings.autoscaler} autoscaler may add nodes that are not listed here.")
     return RegionInventory("kubernetes", api.name, tuple(nodes), tuple(notes))
@@ -84,7 +84,8 @@ async def label(
     if not bare:
         yield f"Every node with GPUs in context {api.name!r} has a label already."
         return
-    yield f"Asking {len(bare)} nodes for the name of their GPUs, with pods in namespace {namespace}."
+    nodes = f"{len(bare)} node{'s' * (len(bare) != 1)}"
+    yield f"Asking {nodes} which GPUs are there, with pods in namespace {namespace}."
     if not await api.get(NAMESPACE.path(None, namespace), tolerate=(403, 404)):
         meta = ownership.metadata(namespace, None, settings, ownership.owner_labels(installation))
         await api.create(NAMESPACE.new(meta), tolerate=(403,))  # it may exist unseen
@@ -114,7 +115,7 @@ async def label(
         connection.machines.expire()
     if failed:
         raise InvalidRequest(
-            f"{failed} of {len(bare)} nodes were not labelled. Run this again, or label them yourself: "
+            f"{failed} of {nodes} could not be labelled. Run this again, or set the label yourself: "
             f"kubectl label node NODE {accelerators.OWN_LABEL}=h100"
         )
 

@@ -31,6 +31,7 @@ SPOT_LABELS = {
     "gke": ("cloud.google.com/gke-spot", "true"),
     "karpenter": ("karpenter.sh/capacity-type", "spot"),
 }
+UNLABELLED = "Some nodes have GPUs but no label that names them. Run `skyhop gpus label`."
 UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 
 
@@ -158,6 +159,7 @@ def offers_of(
     for _, name, _, demand in ways:
         if demand:
             alike[name, demand.resource, demand.topology] += demand.labels.items()
+    advice = UNLABELLED if any(machine.resource(env) and not machine.marking for machine in usable) else ""
     offers: dict[object, Offer] = {}
     for machine, name, count, demand in ways:
         spot = next(
@@ -173,7 +175,17 @@ def offers_of(
             wide = msgspec.structs.replace(demand, labels=accelerators.gather_labels(alike[kind]))
             details["demand"] = msgspec.to_builtins(wide)
         offers[shape] = Offer(
-            "kubernetes", context, None, cpus, memory_gb, name, count, False, bool(spot), details
+            "kubernetes",
+            context,
+            None,
+            cpus,
+            memory_gb,
+            name,
+            count,
+            False,
+            bool(spot),
+            details,
+            unnamed_advice=advice,
         )
     if machines is None or settings.autoscaler:
         scales_spot = settings.autoscaler in SPOT_LABELS
