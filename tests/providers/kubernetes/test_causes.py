@@ -173,3 +173,9 @@ def test_free_room_counts_only_nodes_that_would_take_the_pod():
         "Too little CPU: asked for 4, the largest node has 8 in all.",
         "Too little CPU: asked for 4.",
     ]
+
+
+def test_a_pod_that_was_just_admitted_waits_for_the_scheduler():
+    stale = {"type": "PodScheduled", "reason": "SchedulingGated", "message": "Scheduling is blocked"}
+    cause = diagnose(pod(on=None, conditions=[stale]), (), Limits(10, 10, hopeful=True))
+    assert cause.text == "Waiting for the scheduler."

@@ -156,7 +156,7 @@ async def test_plugin_runs_once_for_many_and_again_on_expiry(tmp_path, monkeypat
     ("script", "plugin", "said"),
     [
         ("", {"command": "no-such-login", "installHint": "Get it\nthere."}, "cannot be run.*Get it there"),
-        ("echo session expired >&2; exit 3", {}, "exit code 3: session expired"),
+        ("echo session expired >&2; exit 3", {}, r"exit code 3: session expired\. Log in again"),
         ("echo hunter2", {}, "did not print an ExecCredential with a token or a certificate.$"),
     ],
 )

@@ -137,7 +137,7 @@ async def test_nginx_ingress_is_accepted_and_its_address_is_found(bench, kube):
     await bench.provider.open_ports(plan)
     (ingress,) = kube.get("ingresses")["items"]
     assert ingress["metadata"]["annotations"]["nginx.ingress.kubernetes.io/rewrite-target"] == "/$2"
-    with pytest.raises(NoCapacity, match="has published no address"):
+    with pytest.raises(NoCapacity, match=r"has published no address.*launch it again"):
         await bench.provider.endpoints(plan)
 
     kube.patch_status(

@@ -184,7 +184,8 @@ def _latest(events: Sequence[Event], *reasons: str) -> Event | None:
 
 
 def _unscheduled(pod: Json, events: Sequence[Event], limits: Limits, room: shortfall.Room | None) -> Cause:
-    said = condition(pod, "PodScheduled").get("message", "")
+    verdict = condition(pod, "PodScheduled")  # still about the gates, just after a queue has lifted them
+    said = "" if verdict.get("reason") == "SchedulingGated" else verdict.get("message", "")
     lacking = sorted(set(re.findall(r"Insufficient ([\w./-]*\w)", said.partition("preemption:")[0])))
     text, advice, hopeless = _unschedulable(pod, said, events)
     if lacking:

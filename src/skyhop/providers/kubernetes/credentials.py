@@ -191,8 +191,8 @@ async def _run_plugin(context: Context, plugin: Plugin) -> _Issued:
                 os.killpg(process.pid, signal.SIGKILL)
             await process.wait()
     if process.returncode:
-        said = " ".join(errors.decode(errors="replace").split())[-400:]
-        raise LoginExpired(f"{who} failed with exit code {process.returncode}: {said} Log in again.")
+        said = " ".join(errors.decode(errors="replace").split())[-400:].rstrip(".") or "it printed no reason"
+        raise LoginExpired(f"{who} failed with exit code {process.returncode}: {said}. Log in again.")
     with suppress(msgspec.DecodeError):
         issued = msgspec.json.decode(output, type=_PluginReply).status
         if issued.token or issued.client_certificate_data:

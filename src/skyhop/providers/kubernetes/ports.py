@@ -38,6 +38,7 @@ _MATCHES = {
     "other": (("", "Prefix"),),
 }
 _OTHER_MODES = "or set kubernetes.ports to loadbalancer or podip"
+_KEPT_CONFIG = "A cluster keeps its config, so after a change take it down and launch it again."
 
 
 def numbers(plan: ClusterPlan) -> list[int]:
@@ -209,7 +210,8 @@ async def balancer_endpoints(api: Api, plan: ClusterPlan, pins: Pins) -> dict[in
         f"Its controller says: {events[-1].get('message', '').rstrip('.')}."
         if events
         else "No controller has taken it up, so the cluster probably has no load balancers. Install "
-        "one such as MetalLB, set kubernetes.ports to ingress or podip, or use `skyhop port-forward`."
+        "one such as MetalLB, set kubernetes.ports to ingress or podip, or use `skyhop port-forward`. "
+        + _KEPT_CONFIG
     )
     raise NoCapacity(f"The Service {_name(plan)} in context {api.name!r} has no address yet. {cause}")
 
@@ -242,6 +244,7 @@ async def ingress_endpoints(api: Api, plan: ClusterPlan, pins: Pins, settings: S
     if not url:
         raise NoCapacity(
             f"The ingress controller of context {api.name!r} has published no address for {_name(plan)}. "
-            "Check that it runs, or give its address in kubernetes.ingress.host or its Service in .service."
+            "Check that it runs, or give its address in kubernetes.ingress.host or its Service in .service. "
+            + _KEPT_CONFIG
         )
     return {port: url + _prefix(plan, pins, port) for port in numbers(plan)}
