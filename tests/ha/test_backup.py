@@ -75,7 +75,7 @@ def test_a_restore_brings_jobs_and_logs_back_and_destroys_nothing(old, sky):
 
 def test_a_job_after_a_restore_is_not_taken_for_one_that_came_after_the_backup(sky):
     sky.run("launch", "-y", "-c", "kept", "--infra", "local", "true")
-    sky.run("api", "backup", "earlier.tgz")
+    assert " kB)" in sky.run("api", "backup", "earlier.tgz").out
     sky.run("exec", "kept", "echo forgotten")
     sky.run("api", "stop")
     sky.run("api", "restore", "earlier.tgz", "--replace")

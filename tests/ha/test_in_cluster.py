@@ -81,7 +81,7 @@ def test_pods_are_deleted_and_upgraded_and_the_server_moves_to_postgres(site):
         with open(sky.cwd / "junk", "wb") as junk:  # a sound start, and more than an exec's buffers hold
             junk.writelines([(sky.cwd / "saved.tgz").read_bytes(), b"x" * (20 << 20)])
         assert "not a whole skyhop backup" in site.deploy(*flags, "junk", code=1).err
-        site.deploy(*flags, "saved.tgz")
+        assert "tokens work as before" in site.deploy(*flags, "saved.tgz").out
         site.log_in()
         assert "end=" in sky.run("jobs", "logs", "1").out
         with jobs_counting(site, 2):

@@ -19,8 +19,9 @@ def backup(file: Path, overwrite: bool) -> None:
     from skyhop.client import backups
 
     size = backups.save(file.expanduser(), overwrite=overwrite)
+    amount = f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
     click.echo(
-        f"Saved {file} ({size / 1e6:.1f} MB). It holds secrets. A team server's encryption key is not in it: "
+        f"Saved {file} ({amount}). It holds secrets. A team server's encryption key is not in it: "
         "keep that too."
     )
 

@@ -179,10 +179,14 @@ class Installer:
     def _directions(self, values: Values) -> str:
         name, namespace = self._release
         kubectl, field = f"kubectl -n {namespace}", f"jsonpath='{{.data.{TOKEN}}}'"
+        token = f"Its first token:  {kubectl} get secret {name}-keys -o {field} | base64 -d"
+        if self._order.restore:  # the Secret's token counts only in a database that had no user
+            token = "The backup's users and tokens work as before."
         return (
             f"Server {name} is ready: {values.replicas} replica{'s' * (values.replicas > 1)} on "
             f"{values.mode}, with tasks in namespace {values.task_namespace}.\n"
-            f"Its first token:  {kubectl} get secret {name}-keys -o {field} | base64 -d\n"
+            f"{token}\n"
+            f"For a new token:  {kubectl} exec deployment/{name} -- skyhop tokens create --user admin\n"
             f"To reach it:      {kubectl} port-forward service/{name} {PORT}, or an ingress to that service\n"
             f"To log in:        skyhop api login -e http://127.0.0.1:{PORT}"
         )
