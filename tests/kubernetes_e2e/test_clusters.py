@@ -104,4 +104,4 @@ def test_gpus_list(sky_k8s, kube):
     assert "has a label already" in sky.run("gpus", "label", *only).out
     kube.kubectl("label", "node", kube.name, "skypilot.co/accelerator-")
     failed = sky.run("gpus", "label", *only, "--config", f"kubernetes.system_namespace={kube.name}", code=1)
-    assert f"{kube.name}: not labelled" in failed.out and "1 of 1 nodes" in failed.err
+    assert f"{kube.name}: not labelled" in failed.out and "1 of 1 node could not" in failed.err

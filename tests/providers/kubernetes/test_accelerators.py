@@ -4,8 +4,8 @@ from aiohttp import web
 from skyhop.placement.rank import rank
 from skyhop.providers.kubernetes.accelerators import guess_demand, read_labels
 from skyhop.providers.kubernetes.machines import Machine, offers_of, requests_of
-from skyhop.providers.kubernetes.settings import Settings
-from skyhop.spec.errors import InvalidRequest
+from skyhop.providers.kubernetes.settings import AllowedNodes, Settings
+from skyhop.spec.errors import InvalidRequest, NoCapacity
 from skyhop.spec.types import Accelerator, ResourceSpec
 from tests.providers.kubernetes.plans import plan_for
 from tests.providers.kubernetes.stand_ins import node
@@ -57,6 +57,14 @@ def test_every_guessed_label_reads_back_as_that_accelerator(name):
 def test_a_refusal_tells_unlabelled_gpus_from_none(devices, said):
     offers = offers_of([Machine.read(node("plain")), Machine.read(node(**devices))], "c", Settings(), {})
     assert said in str(rank([ResourceSpec(accelerator=Accelerator("H100"))], offers, ordered=False))
+
+
+@pytest.mark.parametrize(("name", "said"), [("n1", "cordoned or not ready"), ("typo", "allowed_nodes")])
+def test_a_context_with_no_node_to_offer_says_why(name, said):
+    with pytest.raises(NoCapacity, match=said):
+        offers_of(
+            [Machine.read(node(ready=False))], "c", Settings(allowed_nodes=AllowedNodes(names=[name])), {}
+        )
 
 
 def wants(pod):

@@ -121,6 +121,11 @@ async def test_node_requirements_narrow_each_other(mocked, server):
     assert values == [["a", "l4", "x"], ["a", "l4", "n2"]]
 
 
+async def test_a_run_duration_without_a_queue_is_said_to_be_ignored(mocked, server):
+    plan = await plan_for(mocked, server.access(dws={"enabled": True, "max_run_duration": 30}))
+    assert "max_run_duration is ignored" in (await mocked.provider.prepare(plan)).warnings[0]
+
+
 async def test_queues_priorities_and_limits(mocked, server):
     dws = {"enabled": True, "max_run_duration": "2h"}
     access = server.access(

@@ -25,6 +25,7 @@ from skyhop.providers.kubernetes.objects import (
     quantity,
 )
 from skyhop.providers.kubernetes.settings import AllowedNodes, Settings
+from skyhop.spec.errors import NoCapacity
 
 # The label, which is also the taint where there is one, by the autoscaler that makes such nodes.
 SPOT_LABELS = {
@@ -191,4 +192,12 @@ def offers_of(
         scales_spot = settings.autoscaler in SPOT_LABELS
         details = {"spot": settings.autoscaler} if scales_spot else {}
         offers[None] = Offer("kubernetes", context, any_accelerator=True, spot=scales_spot, details=details)
+    if machines and not offers:
+        raise NoCapacity(_why_none(machines, settings.allowed_nodes))
     return list(offers.values())
+
+
+def _why_none(machines: Sequence[Machine], allowed: AllowedNodes) -> str:
+    if any(machine.allowed_by(allowed) for machine in machines):
+        return "Every node that may be used is cordoned or not ready. `kubectl get nodes` shows which."
+    return "No node matches kubernetes.allowed_nodes. Compare it with `kubectl get nodes --show-labels`."

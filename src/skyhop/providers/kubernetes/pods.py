@@ -58,10 +58,13 @@ def render_pod(plan: ClusterPlan, pins: Pins, settings: Settings, rank: int) -> 
 
 
 def ignored_settings(plan: ClusterPlan, pins: Pins, settings: Settings) -> list[str]:
-    return [
+    warnings = [
         f"kubernetes.pod_config sets {field}, which is ignored: skyhop needs its own value."
         for field in _build(plan, pins, settings, 0)[1]
     ]
+    if settings.dws.enabled and settings.dws.max_run_duration and not settings.queue:
+        warnings.append("kubernetes.dws.max_run_duration is ignored: only a Kueue queue can ask for it.")
+    return warnings
 
 
 def supplies_mount_points(plan: ClusterPlan, settings: Settings) -> bool:
