@@ -205,6 +205,23 @@ def test_flags_on_a_pipeline():
     assert "ignored" in result.warnings[0]
 
 
+def test_infra_places_the_steps_that_name_no_place():
+    steps = [
+        "run: a",
+        "resources: {infra: aws}",
+        "resources: {any_of: [{cloud: gcp}, {cpus: 2}]}",
+        "resources: {cpus: 1}",
+    ]
+    result = parsed("\n---\n".join(steps), resources={"infra": "k8s/lab"})
+    assert [(t.resources[0].cloud, t.resources[0].region) for t in result.dag.tasks] == [
+        ("kubernetes", "lab"),
+        ("aws", None),
+        ("gcp", None),
+        ("kubernetes", "lab"),
+    ]
+    assert [warning.split(":")[1] for warning in result.warnings] == ["3", "5"]
+
+
 def test_local_paths(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "t.yaml").write_text("workdir: t.yaml\nfile_mounts: {/a: gone, /b: 's3://b', /c: t.yaml}")

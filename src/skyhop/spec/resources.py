@@ -243,6 +243,17 @@ def flag_resources(given: Mapping[str, Any], at: Place) -> dict[str, Any]:
     return _split_infra(flags, at)
 
 
+def place_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that say where to run."""
+    return {key: value for key, value in flags.items() if key in _PLACE}
+
+
+def names_a_place(fields: Mapping[str, Any]) -> bool:
+    """Whether `fields`, read through RESOURCES, do so in any alternative."""
+    entries = (entry for key in ("any_of", "ordered", "candidates") for entry in fields.get(key) or ())
+    return any(each.get(key) is not None for each in (fields, *entries) for key in ("infra", *_PLACE))
+
+
 def _priority_flag(value: object) -> tuple[str, object]:
     text = str(value).strip()
     return ("priority", int(text)) if re.fullmatch(r"[-+]?[0-9]{1,18}", text) else ("priority_class", text)

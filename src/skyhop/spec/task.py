@@ -13,7 +13,7 @@ from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.limits import MAX_TASKS, plain
 from skyhop.spec.problems import Place, Report, did_you_mean
 from skyhop.spec.quantities import parse_seconds
-from skyhop.spec.resources import flag_resources
+from skyhop.spec.resources import flag_resources, place_flags
 from skyhop.spec.shapes import FLAG, TEXTS, WORD, Choice, Either, Fields, Grammar, MapOf, Shape, Text
 from skyhop.spec.task_dump import dump_dag, dump_task
 from skyhop.spec.task_fields import GIT_WORD, NAME, NUM_NODES, Flags, read_task
@@ -165,12 +165,13 @@ def _read_dag(
     flags = _flags(overrides, report)
     name = flags.name
     if len(documents) > 1 or (header and header.get("execution") == "parallel"):
-        if flags.resources or flags.num_nodes:
+        place = place_flags(flags.resources)
+        if flags.resources != place or flags.num_nodes:
             report.root().warn(
-                "Resource flags are ignored for a pipeline or job group. "
-                "Write them in each task instead, as in `resources: {infra: local}`."
+                "Resource flags other than --infra are ignored for a pipeline or job group. "
+                "Write them in each task instead, as in `resources: {cpus: 4}`."
             )
-        flags = structs.replace(flags, name=None, num_nodes=None, resources={})
+        flags = structs.replace(flags, name=None, num_nodes=None, resources={}, place=place)
     tasks = tuple(
         read_task(data, at, flags, substitute=substitute, bad_path=bad_path) for data, at in documents
     )

@@ -133,6 +133,7 @@ class Flags(Struct, frozen=True):
     envs: dict[str, str] = {}
     secrets: dict[str, str] = {}
     resources: dict[str, Any] = {}
+    place: dict[str, Any] = {}  # for a task that names none
 
 
 def read_task(
@@ -149,7 +150,7 @@ def read_task(
     if substitute:
         data |= {key: variables.substitute(data[key], known, at / key) for key in SUBSTITUTED if key in data}
     fields = TASK.convert(data, at)
-    resolved = resources.resolve(fields.get("resources", {}), flags.resources, at / "resources")
+    resolved = _resources(fields.get("resources", {}), flags, at / "resources")
     settings, hooks = _config(fields, resolved, at)
     service, pool = _service_and_pool(fields, at)
     substituted = [*fields.get("_metadata", {}).get("substituted_secrets", []), *known.substituted_secrets]
@@ -179,6 +180,13 @@ def read_task(
 
 
 _AS_READ = ("setup", "run", "event_callback", "api_server_access", "inputs", "outputs")
+
+
+def _resources(written: dict[str, Any], flags: Flags, at: Place) -> resources.Resolved:
+    if flags.place and resources.names_a_place(written):
+        at.warn("--infra is ignored for this task, which names its own place.")
+        return resources.resolve(written, flags.resources, at)
+    return resources.resolve(written, flags.place | flags.resources, at)
 
 
 def _workdir(written: str | GitSource | None, flags: Flags, at: Place) -> str | GitSource | None:
