@@ -172,9 +172,12 @@ def test_one_dead_supervisor_ends_the_allocation_and_a_launch_makes_another(sky_
 def test_hooks_have_time_to_run_when_slurm_ends_the_job(sky_slurm, slurm, name):
     sky, proof = sky_slurm, SHARED_HOME / name
     task = sky.task(
-        run="true", config={"hooks": [{"run": f"sleep 1; touch {proof}", "events": ["preemption"]}]}
+        run="true",
+        config={"hooks": [{"run": f"sleep 1; touch {proof}; echo saved", "events": ["preemption"]}]},
     )
     sky.run("launch", "-y", "-c", name, "--infra", "slurm", task)
     slurm.run("scancel", *slurm.jobs(name))
     until(lambda: not slurm.jobs(name))
     proof.unlink()
+    until(lambda: not sky.json("status", "--refresh"))
+    assert "saved" in sky.run("logs", name, "--hook").out

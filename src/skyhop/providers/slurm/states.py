@@ -20,6 +20,7 @@ LATE_SUBMISSION_S = 90
 _QUEUED = frozenset({"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"})
 _TERMINATED = "143"
 _PAUSED = frozenset({"SUSPENDED", "STOPPED"})
+_SIGNALLED = frozenset({"PREEMPTION", "TIME LIMIT", "CANCELLED", "JOB REQUEUE"})
 _LEAVING = frozenset({"COMPLETING", "STAGE_OUT"})
 
 
@@ -83,14 +84,17 @@ def _node(allocation: Allocation, sight: Sight, rank: int) -> NodeState:
     uid, root = f"{news.nonce}.{news.start}.{rank}", f"{allocation.folder.node(news.start, rank)}/root"
     up, ended = news.of_start(f"{rank}.up"), news.of_start(f"{rank}.ended")
     machine, _, address = (up or "").partition(" ")
-    is_over = news.of_start("over") is not None or sight.is_gone or is_queued
+    over = news.of_start("over")
+    # Slurm's signal ends the batch script at once, while jobs and hooks still have their grace period.
+    has_grace = bool(up) and ended is None and over in _SIGNALLED
+    is_over = (over is not None and not has_grace) or sight.is_gone or is_queued
     # After an unexpected end, the batch script is about to tell the cause.
     if is_over or ended == "0":
         reason, cause = _end(sight, rank)
         is_oom = causes.is_out_of_memory(cause)
         failure = None if up else NoCapacity(f"{reason}.", scope="zone")
         return NodeState(uid, Phase.EXITED, root, address, reason, out_of_memory=is_oom, failure=failure)
-    is_leaving = news.of_start("ending") is not None or "cancelled" in news.items
+    is_leaving = has_grace or news.of_start("ending") is not None or "cancelled" in news.items
     if up and (ended is not None or is_leaving or (job and job.state in _LEAVING)):
         # A node that is called dead ends its cluster, which would leave the cause and the logs unread.
         return NodeState(uid, Phase.SILENT, root, address, f"Slurm job {sight.job_id} is ending")
