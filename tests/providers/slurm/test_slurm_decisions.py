@@ -330,3 +330,10 @@ def test_a_host_path_may_name_the_nodes_variables():
 def test_a_dry_run_is_short():
     shown = scripts.outline(prepared(plan_for(num_nodes=1)).plan, Folder("/f", Owned("c", 1)))
     assert "nodes='1'" in shown["plan.sh"] and "".join(shown.values()).count("\n") < 30
+
+
+def test_a_failure_is_told_without_sruns_chatter():
+    exited = "srun: error: node1: task 0: Exited with exit code 255"
+    said = f"FATAL:   no image {exited} srun: launch/slurm: _step_signal: Terminating StepId=7.0 "
+    assert causes.ending("7", f"FAILED {said}") == "Slurm job 7 failed: FATAL: no image"
+    assert causes.ending("7", f"FAILED {exited}") == f"Slurm job 7 failed: {exited}"

@@ -23,13 +23,14 @@ import argparse, os, pathlib, sys
 
 def entering(mounts, image):
     script = '''while [ "$1" != -- ]; do
-        mkdir -p "$2" && mount --bind -o "$3" "$1" "$2" || exit 1; shift 3; done
+        { [ -e "$2" ] || mkdir -p "$2"; } && mount --bind -o "$3" "$1" "$2" || exit 1; shift 3; done
         shift; exec "$@"'''
     words = [word for mount in mounts.split(",") for word in [*mount.split(":"), "rw"][:3]]
     return ["unshare", "--mount", "sh", "-c", script, "sh", *words, "--", "env", f"IMAGE={image}"]
 """
 _APPTAINER = """
 parser = argparse.ArgumentParser(allow_abbrev=False)
+parser.add_argument("--silent", action="store_true")
 verbs = parser.add_subparsers(dest="verb")
 pull, run = verbs.add_parser("pull", allow_abbrev=False), verbs.add_parser("exec", allow_abbrev=False)
 pull.add_argument("--force", action="store_true"), pull.add_argument("file"), pull.add_argument("uri")
@@ -97,6 +98,8 @@ def test_an_image_runs_with_its_mounts(sky_on_login_node, tmp_path, program, bod
     assert f"{image} dataset synced" in sky.run("launch", "-y", "-c", "box", task).out
     assert sorted(os.listdir(data)) == ["set", "yes"]
     assert sky.run("ssh", "box", "--", "echo $IMAGE").out == f"{image}\n"
+    if program == "apptainer":  # a job group writes its names there
+        assert sky.run("ssh", "box", "--", "grep -c 'hosts /etc/hosts' /proc/self/mountinfo").out == "1\n"
     missing = ("--infra", "slurm/local/main", "--image-id", "docker:missing")
     assert "manifest unknown" in sky.run("launch", "-y", "-c", "bad", *missing, "--", "true", code=1).err
 

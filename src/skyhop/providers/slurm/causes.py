@@ -46,6 +46,11 @@ _ENDS = {
     "OUT_OF_MEMORY": "it ran out of memory",
     "OUT OF MEMORY": "it ran out of memory",
 }
+# What srun prints around any step that fails.
+_CHATTER = re.compile(
+    r"srun: (cluster configuration lacks support for cpu binding|error: \S+ tasks? \S+ Exited with exit code \d+"
+    r"|(launch/slurm: _step_signal: )?Terminating StepId=\S+)"
+)
 _FIX = "Check the task's resources, and slurm.sbatch_options and slurm.quota in the config."
 
 
@@ -67,7 +72,8 @@ def hopeless(job: str, reason: str) -> ProviderError | None:
 def ending(job: str, cause: str) -> str | None:
     """`cause` is one of squeue's states, or what the batch script found in its output."""
     if cause.startswith("FAILED "):
-        return f"Slurm job {job} failed: {cause.removeprefix('FAILED ').strip()}"
+        said = cause.removeprefix("FAILED ").strip()
+        return f"Slurm job {job} failed: {' '.join(_CHATTER.sub('', said).split()) or said}"
     return f"Slurm job {job} ended because {_ENDS[cause]}" if cause in _ENDS else None
 
 

@@ -15,6 +15,8 @@ PYXIS = "pyxis"
 HOST_PATH = "host-path"  # the type of a task's `{host_path, mode}` volume
 _REFERENCE = re.compile(r"[A-Za-z0-9][\w.:/@#+-]*", re.ASCII)
 _LINKED = "/skyhop-volumes"
+# Apptainer would mount the machine's own file, to which a job group cannot, or must not, add its names.
+_OWN_HOSTS = b'[ -e "$node/hosts" ] || cat /etc/hosts >"$node/hosts"'
 
 
 @dataclass(frozen=True)
@@ -139,11 +141,12 @@ def functions(plan: ClusterPlan, runtime: str, folder: str) -> bytes:
         own = (
             b",%s:%s" % (made, quote(at.path)) for made, at in zip(folders, plan.mount_points, strict=True)
         )
-        contain = b'mkdir -p "$node" %s; exec %s exec --no-home --pwd /%s --bind %s %s "$@"' % (
+        contain = b'mkdir -p "$node" %s; %s; exec %s --silent exec --no-home --pwd /%s --bind %s %s "$@"' % (
             b" ".join(folders),
+            _OWN_HOSTS,
             quote(runtime),
             b" --nv" if plan.choice.accelerator_count else b"",
-            _binds(plan, folder) + b"".join(own),
+            b'"$node/hosts":/etc/hosts,' + _binds(plan, folder) + b"".join(own),
             file,
         )
     return b"fetch() { %s; }\nspread() { %s; }\ncontain() { %s; }\n" % (fetch, spread, contain)
