@@ -39,12 +39,14 @@ def until_exists(path):
 
 def test_a_job_runs_on_a_cluster_of_its_own_which_then_goes(jobs):
     result = jobs.launch(
-        jobs.task("echo $SKYPILOT_MANAGED_JOB_ID $SKYPILOT_TASK_ID $K", name="one", secrets={"K": "v"})
+        jobs.task("echo $SKYPILOT_MANAGED_JOB_ID $SKYPILOT_TASK_ID $K", name="one", secrets={"K": "v"}),
+        flags=("--priority", 5),
     )
     [record] = jobs.latest()
     assert (record["name"], record["status"], record["recovery_count"]) == ("one", "SUCCEEDED", 0)
     assert f"_one_{record['job_id']}-0 v\n" in result.out
     assert "only while the server runs" in result.err
+    assert "ignored" not in result.err + jobs.sky.run("why", record["job_id"]).out
     assert nodes(jobs.sky) == []
     assert jobs.sky.statuses() == {}
     assert jobs.lines(record["job_id"])[0].startswith(f"{record['job_id']} sky-managed-")
@@ -81,7 +83,8 @@ def test_a_lost_node_recovers_all_ranks_from_the_captured_files_and_a_follower_m
     (tmp_path / "wd" / "data").write_text("captured\n")
     script = f"trap 'echo saved; exit 1' TERM; echo $SKYPILOT_TASK_ID >>{tmp_path}/ids; cat data; "
     script += until_exists(tmp_path / "go")
-    job = jobs.submit(jobs.task(script, workdir=str(tmp_path / "wd"), num_nodes=2))
+    hooks = {"hooks": [{"run": "echo warned", "events": ["preemption"]}]}
+    job = jobs.submit(jobs.task(script, workdir=str(tmp_path / "wd"), num_nodes=2, config=hooks))
     (tmp_path / "wd" / "data").write_text("changed\n")
     with sky.start("jobs", "logs", job) as follower:
         jobs.wait_for_line(job, "captured", times=2)
@@ -99,6 +102,7 @@ def test_a_lost_node_recovers_all_ranks_from_the_captured_files_and_a_follower_m
     told = sky.run("why", job).out
     assert "Attempt 2" in told
     assert "worker1" in told
+    assert "warned" in sky.run("logs", f"sky-job-{job}", "--hook").out
 
 
 def test_a_pipeline_runs_in_turn_repeats_no_finished_step_and_stops_at_a_failure(jobs, tmp_path):

@@ -16,10 +16,13 @@ from skyhop.store.records import Cluster
 _LIMIT_S = 3
 
 
-async def forecast(world: World, order: TaskOrder, name: str, user: str) -> tuple[Chosen | None, list[str]]:
+async def forecast(
+    world: World, order: TaskOrder, name: str, user: str, *, owner: str | None = None
+) -> tuple[Chosen | None, list[str]]:
     """Where it would go now, if that is known in time. Where waiting would not help, a warning says why."""
     wanted = Submission(order.task, order.access, order.uploads, order.volumes).wanted()
-    trial = Cluster("forecast", name, user, world.clock(), replace(wanted, input_bytes=order.input_bytes))
+    wanted = replace(wanted, input_bytes=order.input_bytes)
+    trial = Cluster("forecast", name, user, world.clock(), wanted, owner=owner)
     try:
         return await asyncio.wait_for(choose(world.providers, trial), _LIMIT_S), []
     except TimeoutError:

@@ -191,7 +191,9 @@ def candidate(choice: Choice, num_nodes: int, *, chosen: bool, egress: float = 0
 
 async def _prepare(providers: Providers, cluster: Cluster, choice: Choice) -> tuple[ClusterPlan, list[str]]:
     wanted, provider = cluster.wanted, providers[choice.offer.provider]
-    plan, warnings = _plan(providers, cluster, choice), ignored(provider, choice.resources)
+    # A managed job's priority is for the server's own queue.
+    asked = replace(choice.resources, priority=None) if _is_managed_job(cluster) else choice.resources
+    plan, warnings = _plan(providers, cluster, choice), ignored(provider, asked)
     if wanted.must_stop and (obstacle := stop_obstacle(provider, plan)):
         raise NotSupportedError(obstacle)
     if wanted.registry_login and "registry_login" in provider.honours:
@@ -211,6 +213,10 @@ async def _prepare(providers: Providers, cluster: Cluster, choice: Choice) -> tu
         else:
             plan = replace(plan, unattended=True)
     return plan, warnings
+
+
+def _is_managed_job(cluster: Cluster) -> bool:
+    return (cluster.owner or "").startswith("job/")
 
 
 async def _restart_obstacle(provider: Provider, plan: ClusterPlan, input_bytes: int) -> str | None:

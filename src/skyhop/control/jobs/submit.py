@@ -57,7 +57,7 @@ class Submitter:
     def __init__(self, world: World) -> None:
         self._world = world
         self._packed_sizes: dict[str, int] = {}
-        self._forecasts: dict[tuple[str, int], tuple[float, list[str], str]] = {}
+        self._forecasts: dict[tuple[str, int, bool], tuple[float, list[str], str]] = {}
 
     async def admit(self, call: JobsLaunchCall, access: Access, user: str) -> Admitted:
         dag = _named(parse_dag(call.documents).dag, call.name)
@@ -102,9 +102,14 @@ class Submitter:
 
     async def _forecast(self, job: ManagedJob, order: TaskOrder) -> tuple[list[str], str]:
         """Warnings, and who would recover the job if it were placed now. A sweep asks the back end once."""
-        key, now = (job.lanes[0], (order.input_bytes or 0) >> 12), self._world.clock()
+        has_labels = any(
+            asked.labels for asked in order.task.resources
+        )  # a lane ignores them; a warning does not
+        key, now = (job.lanes[0], (order.input_bytes or 0) >> 12, has_labels), self._world.clock()
         if key not in self._forecasts or self._forecasts[key][0] < now:
-            chosen, notes = await forecast(self._world, order, job.name, job.user)
+            chosen, notes = await forecast(
+                self._world, order, job.name, job.user, owner=managed_rows.subject(job.id)
+            )
             recovery = "It has no place yet. Once it has, `skyhop why` says who recovers it."
             if chosen:
                 notes = [note for note in chosen.warnings if not note.startswith(NEEDS_SERVER)]
@@ -153,6 +158,10 @@ def _check(task: TaskSpec, *, on_pool: bool) -> list[str]:
     for field in ("setup", "file_mounts", "volumes", "hooks") if on_pool else ():
         if getattr(task, field):
             warnings.append(f"`{field}` is ignored: a pool's workers have the pool's own.")
+    if on_pool and task.resources[0].priority_class:
+        warnings.append(
+            "`priority_class` is ignored: a pool's jobs are ordered by a `priority` that is a number."
+        )
     return warnings
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator
 from functools import partial
+from itertools import product
 from typing import Annotated, Literal
 
 import msgspec
@@ -40,9 +41,12 @@ async def find_log(
     """Of the latest job by default. An empty `hook` means whichever event has a log."""
     cluster, world = await latest(request, name), context(request).world
     if hook is not None:
-        for event in [hook] if hook else ["down", "preemption", "stop"]:
-            if world.logs.get(cluster.id, f"hook-{event}").size:
-                return reply(LogRef(cluster.id, f"hook-{event}", f"hook-{event}"))
+        namesakes = await world.db.run(lambda db: rows.find_clusters(db, ended_since=0, name=name))
+        # A managed job's attempts share a name, and the one that was preempted is seldom the latest.
+        attempts = [each for each in namesakes if cluster.owner and each.owner == cluster.owner] or [cluster]
+        for each, event in product(attempts, [hook] if hook else ["down", "preemption", "stop"]):
+            if world.logs.get(each.id, f"hook-{event}").size:
+                return reply(LogRef(each.id, f"hook-{event}", f"hook-{event}"))
         raise JobNotFoundError(f"No {hook + ' ' if hook else ''}hook has written anything on cluster {name}.")
     job_id = cluster.jobs_made if job is None else job
     exists = 0 < job_id <= cluster.jobs_made
