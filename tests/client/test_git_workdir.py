@@ -195,7 +195,7 @@ class TestWithGit:
 
     def test_what_ssh_says_has_plain_line_ends(self, fetch, monkeypatch):
         monkeypatch.setenv("GIT_SSH_COMMAND", "printf 'Host key verification failed.\\r\\n' >&2; false")
-        with pytest.raises(InvalidTaskError, match="verification failed.\n"):
+        with pytest.raises(InvalidTaskError, match=r"verification failed\.\n"):
             fetch("git@127.0.0.1:repo.git")
 
     def test_the_ssh_key_reaches_ssh(self, fetch, origin, tmp_path, monkeypatch):

@@ -65,6 +65,7 @@ def test_a_launch_fails_over_and_is_paid_for_only_while_it_has_nodes(sky):
     said = sky.run("launch", "-y", "-c", "first", "true").err
     assert said.count("$/HOUR") == 1
     assert said.count("Giving up on toy/east") == 2
+    assert said.count("the same reason.") == 1
     sky.run("stop", "-y", "first")
     [stopped] = sky.json("cost-report")
     assert (stopped["infra"], stopped["status"], stopped["hourly_cost"]) == (
