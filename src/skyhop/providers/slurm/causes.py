@@ -48,7 +48,8 @@ _ENDS = {
 }
 # What srun prints around any step that fails.
 _CHATTER = re.compile(
-    r"srun: (cluster configuration lacks support for cpu binding|error: \S+ tasks? \S+ Exited with exit code \d+"
+    r"srun: (cluster configuration lacks support for cpu binding"
+    r"|error: \S+ tasks? \S+ Exited with exit code \d+"
     r"|(launch/slurm: _step_signal: )?Terminating StepId=\S+)"
 )
 _FIX = "Check the task's resources, and slurm.sbatch_options and slurm.quota in the config."
