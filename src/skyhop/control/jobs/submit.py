@@ -102,9 +102,8 @@ class Submitter:
 
     async def _forecast(self, job: ManagedJob, order: TaskOrder) -> tuple[list[str], str]:
         """Warnings, and who would recover the job if it were placed now. A sweep asks the back end once."""
-        has_labels = any(
-            asked.labels for asked in order.task.resources
-        )  # a lane ignores them; a warning does not
+        # A lane ignores labels, but a warning does not.
+        has_labels = any(asked.labels for asked in order.task.resources)
         key, now = (job.lanes[0], (order.input_bytes or 0) >> 12, has_labels), self._world.clock()
         if key not in self._forecasts or self._forecasts[key][0] < now:
             chosen, notes = await forecast(
