@@ -82,6 +82,19 @@ def across_a_tick(rounds: int, *steps: Callable[[], float]) -> list[float]:
     return [statistics.mean(column) for column in zip(*taken, strict=True)]
 
 
+def until_quiet(limit_s: int = 30) -> None:
+    """Waits for a second in which three quarters of the machine are idle, if one comes. Linux only."""
+
+    def idle_s() -> float:
+        return int(Path("/proc/stat").read_text().split()[4]) / os.sysconf("SC_CLK_TCK")
+
+    for _ in range(limit_s):
+        before = idle_s()
+        time.sleep(1)
+        if idle_s() - before > 0.75 * os.cpu_count():
+            return
+
+
 def memory_mib(pids: Iterable[int]) -> float:
     """The proportional set size of these processes together. Linux only."""
     lines = []

@@ -7,6 +7,7 @@ import yaml
 
 from bench import MARK, Row, seconds, times
 from bench._kube import bare_pod, on_kubernetes
+from bench.measuring import until_quiet
 from tests.waiting import until
 
 NODES = 50
@@ -36,6 +37,7 @@ def rows(options):
 
         def until_gone():
             until(lambda: not kube.names("pods"), timeout=300, interval=1)
+            until_quiet()  # the nodes go on removing what the pods had
 
         def create_and_wait(pods):
             listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": pods})
@@ -52,7 +54,7 @@ def rows(options):
 
         rounds = []
         for _ in range(min(options.rounds, 3)):
-            sky.run("api", "start")
+            sky.run(*LAUNCH, "--dryrun", "true")  # starts the server, and has it load the provider
             ours, server = sky.first_line(*LAUNCH, "echo", MARK, count=NODES), sky.server_mib()
             sky.run("down", "-y", "big")
             until_gone()

@@ -159,6 +159,13 @@ def test_a_pool_sets_up_once_shares_out_jobs_and_replaces_a_lost_worker(jobs, tm
     assert (tmp_path / "setups").read_text() == "\n" * 3
     assert "no pool named q" in jobs.launch({"run": "true"}, flags=("--pool", "q"), code=1).err
     assert "H100" in jobs.launch({"run": "true"}, flags=("--pool", "p", "--gpus", "H100"), code=1).err
+    classy = jobs.launch({"run": "true"}, flags=("--pool", "p", "--priority", "high"))
+    assert "`priority_class` is ignored" in classy.err
+
+
+def test_a_job_is_not_given_the_warnings_of_the_one_before(jobs):
+    assert "labels" in jobs.launch(jobs.task("true", resources={"labels": {"a": "b"}})).err
+    assert "labels" not in jobs.launch(jobs.task("true")).err
 
 
 def test_jobs_with_different_workdirs_do_not_share_a_worker(jobs, tmp_path):
