@@ -9,6 +9,7 @@ import traceback
 from pathlib import Path
 
 from bench import Options, Row
+from bench.measuring import until_quiet
 
 FRAME = {"__main__", "measuring", "rows"}
 LAYOUT = "{:<50} {:>11} {:>11} {:<18} {:>6}  {:<9} {}"
@@ -45,6 +46,7 @@ def main() -> int:
     passed = True
     for name in args.modules or modules():
         print(f"[{name}]", flush=True)
+        until_quiet()
         try:
             for row in importlib.import_module(f"bench.{name}").rows(Options(args.peer, args.rounds)):
                 print(line(row), flush=True)

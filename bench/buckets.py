@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from bench import MARK, Options, Row, Sandbox, lab_up, plus, sandbox, seconds, times
 from bench._kube import on_kubernetes
-from bench.measuring import across_a_tick
+from bench.measuring import across_a_tick, lab_down
 from tests import s3_lab
 
 SMALL_FILES, LARGE_FILES, LARGE_MIB = 2000, 8, 128
@@ -29,7 +29,7 @@ def rows(options: Options) -> Iterator[Row]:
             sky.configure(kubernetes={"default_image": "lab/debian:1", **fuse})
             yield _mount(sky, "k8s", bucket, options.rounds)
     finally:
-        s3_lab.remove(bucket)
+        lab_down("s3")  # with its data. After this load, SeaweedFS has kept both cores busy for good
 
 
 def _launch(sky: Sandbox, infra: str, mounts: dict) -> float:

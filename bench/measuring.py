@@ -46,6 +46,10 @@ def lab_up(name: str) -> None:
     os.environ.update(entry.split("=", 1) for entry in listed.split("\0") if entry)
 
 
+def lab_down(name: str) -> None:
+    subprocess.run([ROOT / f"lab/{name}-lab", "down"], check=True)
+
+
 def first_line(argv: Iterable, *, mark: str = MARK, count: int = 1, **popen) -> float:
     """Seconds from starting a command to its `count`th line that holds `mark`. It must then succeed.
 
@@ -83,7 +87,9 @@ def across_a_tick(rounds: int, *steps: Callable[[], float]) -> list[float]:
 
 
 def until_quiet(limit_s: int = 30) -> None:
-    """Waits for a second in which three quarters of the machine are idle, if one comes. Linux only."""
+    """Waits for a second in which three quarters of the machine are idle, or says that none came."""
+    if not Path("/proc/stat").exists():
+        return
 
     def idle_s() -> float:
         return int(Path("/proc/stat").read_text().split()[4]) / os.sysconf("SC_CLK_TCK")
@@ -93,6 +99,7 @@ def until_quiet(limit_s: int = 30) -> None:
         time.sleep(1)
         if idle_s() - before > 0.75 * os.cpu_count():
             return
+    print("The machine is busy with something else, so the next figures are too high.", flush=True)
 
 
 def memory_mib(pids: Iterable[int]) -> float:
