@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from msgspec.structs import replace
 
 from skyhop.control.clusters import teardown
@@ -53,6 +55,13 @@ def refuse_all(step: Step, error: SkyhopError) -> None:
     for job in _undelivered(step):
         if not job.holders:
             refuse(step, job, error)
+
+
+def finish_begun(step: Step, ailing: Collection[int]) -> None:
+    """A job that was on its way to sound nodes goes on, like one that had arrived."""
+    for job in _undelivered(step):
+        if job.holders and all(rank not in ailing and step.view(rank).connected for rank in job.holders):
+            _submit(step, job)
 
 
 def give_up(step: Step) -> None:

@@ -49,6 +49,7 @@ def _decline(step: Step, ailing: list[int]) -> None:
     delivery.refuse_all(
         step, ClusterNotUpError(f"Cluster {cluster.name} is not up: {fate}. Launch it again.")
     )
+    delivery.finish_begun(step, ailing)
     if retiring & {"autostop", "autodown"}:
         step.show(ClusterStatus.AUTOSTOPPING)
         if not step.open_jobs:
