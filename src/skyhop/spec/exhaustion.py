@@ -1,0 +1,38 @@
+"""Tells an error that means "this machine ran out of something" from one about a file or a peer.
+
+Such an error says nothing of whether the file exists or the peer is healthy, and the same call may work later.
+"""
+
+from __future__ import annotations
+
+import errno
+from typing import Literal
+
+Shortage = Literal["open files", "memory", "disk space", "network ports", "processes"]
+
+_SHORTAGES: dict[int | None, Shortage] = {
+    errno.EMFILE: "open files",
+    errno.ENFILE: "open files",
+    errno.ENOMEM: "memory",
+    errno.ENOBUFS: "memory",
+    errno.ENOSPC: "disk space",
+    errno.EDQUOT: "disk space",
+    errno.EADDRNOTAVAIL: "network ports",  # from connect(); from bind() it means a wrong address
+    errno.EAGAIN: "processes",  # from fork(); asyncio never lets a socket's own EAGAIN out
+}
+
+
+def shortage(error: BaseException | None) -> Shortage | None:
+    """What this process ran out of, if that is why `error`, or an error that it was raised from, happened.
+
+    The answer completes a sentence such as "The server is out of ...".
+    """
+    while error is not None:
+        if isinstance(error, MemoryError):
+            return "memory"
+        if isinstance(error, OSError) and error.errno in _SHORTAGES:
+            return _SHORTAGES[error.errno]
+        if isinstance(error, BaseExceptionGroup):
+            return next(filter(None, map(shortage, error.exceptions)), None)
+        error = error.__cause__
+    return None
