@@ -1,6 +1,6 @@
 """Tells an error that means "this machine ran out of something" from one about a file or a peer.
 
-Such an error says nothing of whether the file exists or the peer is healthy, and the same call may work later.
+Such an error does not say that the file is missing or the peer unwell, and the same call may work later.
 """
 
 from __future__ import annotations
