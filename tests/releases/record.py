@@ -20,6 +20,7 @@ from skyhop.spec.types import VolumeSpec
 from skyhop.store import sealing, storage, volumes
 from skyhop.store.database import Database
 from skyhop.wire.team import MAX_TOKEN_DAYS
+from tests.releases import stored
 from tests.releases.surface import surface
 from tests.serving.driving import Service
 from tests.skyhop_cli import Skyhop
@@ -126,6 +127,7 @@ def main():
         draft = Path(top, "release")
         draft.mkdir()
         (draft / "surface.txt").write_text("".join(f"{line}\n" for line in sorted(surface())))
+        (draft / "stored.txt").write_text(stored.dumps(stored.stored_formats()))
         source = {"PYTHONPATH": os.environ["PYTHONPATH"]} if "PYTHONPATH" in os.environ else {}
         sky = Skyhop(Path(top), PATH="/usr/bin:/bin", **source)
         try:

@@ -1,4 +1,4 @@
-"""What programs and stored rows depend on, as lines that a later release may add to but not lose."""
+"""What programs depend on, as lines that a later release may add to but not lose."""
 
 import enum
 import inspect
@@ -14,28 +14,6 @@ from skyhop.server.openapi import document
 from skyhop.spec.schema import json_schema
 from tests.releases.names import NEEDED, names
 
-# Their structs are in the state folder or a backup, or go to a balancer, which outlives its server.
-_STORED = (
-    "balancer.messages",
-    "placement.offers",
-    "placement.plan",
-    "providers.ssh.records",
-    "providers.vm.api",
-    "providers.vm.blueprint",
-    "providers.vm.notes",
-    "server.backups",
-    "spec.buckets",
-    "spec.service_settings",
-    "spec.types",
-    "store.accounts",
-    "store.dump",
-    "store.managed",
-    "store.records",
-    "store.services",
-    "store.storage",
-    "store.usage",
-    "store.volumes",
-)
 _DASHBOARD = ("/api/v1/dashboard", "/dashboard")  # the pages come with the server, and only they call these
 
 
@@ -108,11 +86,11 @@ def _call(call, operation, schemas):
 
 
 def _structs():
-    for module in [*_modules("skyhop.wire"), *(import_module(f"skyhop.{name}") for name in _STORED)]:
+    for module in _modules("skyhop.wire"):
         for name, kind in vars(module).items():
             if not inspect.isclass(kind) or kind.__module__ != module.__name__:
                 continue
-            path = f"{module.__name__.split('.')[1]}.{name}"
+            path = f"wire.{name}"
             if issubclass(kind, enum.Enum):
                 yield from (f"value {path} = {member.value}" for member in kind)
             elif issubclass(kind, msgspec.Struct):

@@ -4,6 +4,7 @@ import ast
 import http.client
 import json
 import os
+import re
 import sqlite3
 import tarfile
 from contextlib import closing
@@ -21,12 +22,15 @@ from tests.serving.driving import Service
 from tests.waiting import until
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.txt"))
+# The first two releases also list stored structs, by class. `stored.txt` holds those by field path.
+STORED_STRUCT = re.compile(r"(struct|field|value) (?!wire\.)")
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
 @each_release
 def test_nothing_public_is_lost_and_nothing_new_is_demanded(release):
-    then, now = set((release / "surface.txt").read_text().splitlines()), surface()
+    lines = (release / "surface.txt").read_text().splitlines()
+    then, now = {line for line in lines if not STORED_STRUCT.match(line)}, surface()
     assert sorted(line for line in then - now if not line.endswith(NEEDED)) == []
     assert sorted(line for line in now - then if line.endswith(NEEDED) and line.split(":")[0] in then) == []
 
