@@ -17,7 +17,7 @@ from asyncssh.stream import SSHTCPStreamSession
 from skyhop.node.channel import Stream
 from skyhop.providers.process import SocketStream
 from skyhop.server.ssh.relay import Client, copy, first, splice
-from skyhop.server.ssh.sftp import NodeFiles
+from skyhop.server.ssh.sftp import SFTP_VERSION, NodeFiles
 from skyhop.server.ssh.visit import Visit
 from skyhop.spec.errors import SkyhopError, Unreachable
 from skyhop.wire.tunnels import CHUNK_BYTES, Control, Resize, Shell, Signal
@@ -68,11 +68,14 @@ class _Server(asyncssh.SSHServer):
                 server_host_keys=[_host_key()],
                 process_factory=self._session,
                 sftp_factory=partial(NodeFiles, visit=self._visit),
+                sftp_version=SFTP_VERSION,
+                allow_scp=False,  # `_run` serves it, with `~` expanded
                 encryption_algs=_CIPHERS,
                 compression_algs=["none"],
                 encoding=None,
                 line_editor=False,
                 agent_forwarding=False,
+                x11_forwarding=False,
                 gss_host=None,
                 config=None,
             )
@@ -92,6 +95,22 @@ class _Server(asyncssh.SSHServer):
             _log.error("An SSH connection failed", exc_info=exc)
 
     def begin_auth(self, username: str) -> bool:
+        return False
+
+    # asyncssh would open these on the server's machine, not on the node.
+    def server_requested(self, listen_host: str, listen_port: int) -> bool:
+        return False
+
+    def unix_server_requested(self, listen_path: str) -> bool:
+        return False
+
+    def unix_connection_requested(self, dest_path: str) -> bool:
+        return False
+
+    def tun_requested(self, unit: int | None) -> bool:
+        return False
+
+    def tap_requested(self, unit: int | None) -> bool:
         return False
 
     def connection_requested(self, dest_host: str, dest_port: int, orig_host: str, orig_port: int) -> Any:

@@ -13,7 +13,7 @@ import re
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import asyncssh
 from asyncssh import SFTPAttrs, SFTPName, SFTPVFSAttrs
@@ -22,6 +22,8 @@ from skyhop.node.session import Payload
 from skyhop.node.shell import quote
 from skyhop.server.ssh.visit import Visit
 from skyhop.spec.errors import SkyhopError
+
+SFTP_VERSION = 3  # OpenSSH's. Later versions have requests that `NodeFiles` does not implement
 
 _BLOCK_BYTES = 64 << 10
 _BATCH_BYTES = 4 << 20
@@ -89,6 +91,15 @@ class NodeFiles(asyncssh.SFTPServer):
             file.mode_at_close = mode & ~int(umask, 8)
         self._open.append(file)
         return file
+
+    def open56(self, path: bytes, desired_access: int, flags: int, attrs: SFTPAttrs) -> NoReturn:
+        raise asyncssh.SFTPOpUnsupported(f"Only SFTP version {SFTP_VERSION} is supported")
+
+    def lock(self, file_obj: Any, offset: int, length: int, flags: int) -> NoReturn:
+        raise asyncssh.SFTPOpUnsupported("Files cannot be locked")
+
+    def unlock(self, file_obj: Any, offset: int, length: int) -> NoReturn:
+        raise asyncssh.SFTPOpUnsupported("Files cannot be locked")
 
     async def close(self, file_obj: Any) -> None:
         try:
