@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from skyhop.balancer.folder import Folder
@@ -26,9 +27,14 @@ def main(folder: Folder, listener: int, lock: int) -> None:
         argv = [sys.executable, "-P", "-m", "skyhop.balancer.worker", str(folder.path), *map(str, files)]
         while folder.lock.exists():
             began = time.monotonic()
-            if (code := subprocess.call(argv, pass_fds=files)) == 0:
-                return
-            print(f"{time.strftime('%F %T')} The worker ended with {code}. Starting another.", flush=True)
+            try:
+                if (code := subprocess.call(argv, pass_fds=files)) == 0:
+                    return
+                problem = f"ended with {code}"
+            except OSError as error:
+                problem = f"could not start: {error.strerror}"
+            with suppress(OSError):  # the disk may be full
+                print(f"{time.strftime('%F %T')} The worker {problem}. Starting another.", flush=True)
             time.sleep(
                 pause_s := 0 if time.monotonic() - began > 10 else min(_MAX_PAUSE_S, pause_s * 2 + 0.05)
             )

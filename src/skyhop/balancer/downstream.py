@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hmac
+import math
 import socket
 import struct
 import time
@@ -18,7 +19,10 @@ from skyhop.balancer.heads import Head
 from skyhop.balancer.replicas import Fleet
 
 IDLE_S = 300
-_HEAD_S = 30
+HEAD_S = 30
+# While others wait for a connection, how long a client may keep its own without using it.
+SPARED_IDLE_S = 1
+_SPARED_STALLED_S = 10  # in the middle of a body, its own or the response's
 _LINGER_S = 5
 _MAX_PIPELINED = 64
 
@@ -40,7 +44,9 @@ class Downstream(asyncio.Protocol):
         self._reading: Exchange | None = None
         self._again = b""
         self._is_paused = self._is_leaving = False
-        self._deadline = time.monotonic() + _HEAD_S
+        self._idle_since = time.monotonic()
+        self._deadline = self._idle_since + HEAD_S
+        self._has_asked = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self.transport = transport
@@ -78,7 +84,8 @@ class Downstream(asyncio.Protocol):
     def finished(self, *, keep: bool) -> None:
         """The first exchange has written all of its response."""
         ended = self._queue.popleft()
-        self._deadline = time.monotonic() + IDLE_S
+        self._idle_since, self._has_asked = time.monotonic(), True
+        self._deadline = self._idle_since + IDLE_S
         if not keep:
             self._leave(is_sending=not (ended.is_whole or ended.is_tunnel))
         elif self._queue:
@@ -93,6 +100,24 @@ class Downstream(asyncio.Protocol):
             raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self.transport.abort()
 
+    def spared_until(self) -> float:
+        """The time from which it may be dropped for a client that waits."""
+        if self._queue:
+            first = self._queue[0]
+            return first.active_at + _SPARED_STALLED_S if first.waits_for_client else math.inf
+        # TLS does not tell how much waits beneath it.
+        may_be_reading = self._has_asked and (
+            self._scheme == b"https" or self.transport.get_write_buffer_size()
+        )
+        return self._idle_since + (_SPARED_STALLED_S if may_be_reading else SPARED_IDLE_S)
+
+    def drop(self) -> None:
+        """Only a reset can say that a response is not whole."""
+        if self._queue or self.transport.get_write_buffer_size():
+            self.reset()
+        else:
+            self.transport.abort()
+
     def regulate(self) -> None:
         """Neither side is read faster than the other takes it."""
         first = self._queue[0] if self._queue else None
@@ -104,14 +129,23 @@ class Downstream(asyncio.Protocol):
             first.upstream.pause(self.is_congested)
 
     def tick(self, now: float) -> None:
-        if self._queue:
-            self._queue[0].tick(now)
-        elif now > self._deadline:
-            self.transport.abort()
+        if not self._queue:
+            if now > self._deadline:
+                self.transport.abort()
+        elif (first := self._queue[0]).waits_for_client:
+            limit_s = (0 if first.is_tunnel else self._fleet.orders.stream_timeout_s) or IDLE_S
+            if now - first.active_at <= limit_s:
+                return
+            if first.has_answer:
+                self.reset()
+            else:
+                self._refuse(408, f"No more of the request came for {limit_s:g} s.")
+        else:
+            first.tick(now)
 
     def on_message_begin(self) -> None:
         self._head = Head()
-        self._deadline = time.monotonic() + _HEAD_S
+        self._deadline = time.monotonic() + HEAD_S
 
     def on_url(self, piece: bytes) -> None:
         assert self._head is not None
@@ -147,7 +181,7 @@ class Downstream(asyncio.Protocol):
         self._reading = exchange = Exchange(self._fleet, self, text)
         exchange.is_head, exchange.is_chunked, exchange.is_tunnel = method == b"HEAD", is_chunked, is_tunnel
         exchange.is_modern = version == "1.1"
-        exchange.may_keep = parser.should_keep_alive() and not is_tunnel
+        exchange.may_keep = parser.should_keep_alive() and not is_tunnel and not self._fleet.is_crowded
         exchange.awaits_leave = exchange.is_modern and b"expect" in head.noted
         self._queue.append(exchange)
 

@@ -11,6 +11,7 @@ from skyhop.balancer import heads
 from skyhop.balancer.probing import explain
 from skyhop.balancer.replicas import Fleet, Replica
 from skyhop.balancer.upstream import Upstream
+from skyhop.providers.exhaustion import exhaustion, warn_once
 
 if TYPE_CHECKING:
     from skyhop.balancer.downstream import Downstream
@@ -19,6 +20,7 @@ _log = logging.getLogger(__name__)
 
 MAX_HELD = 1000
 _MAX_TRIES = 8
+_EXHAUSTED_PAUSES_S = (0.05, 0.2, 0.75, 2)
 _BUFFER_BYTES = 256 << 10
 _REPLAY_BYTES = 1 << 20
 
@@ -34,6 +36,7 @@ class Exchange:
     _tried: tuple[Replica, ...] = ()
     _began_at = 0.0
     _is_over = False
+    _exhausted_tries = 0
     _sent = 0  # how many of `_pieces` the replica has been sent
 
     def __init__(self, fleet: Fleet, client: Downstream, head: bytes) -> None:
@@ -48,6 +51,14 @@ class Exchange:
     @property
     def is_full(self) -> bool:
         return self.upstream.is_congested if self.upstream else self._size > _BUFFER_BYTES
+
+    @property
+    def waits_for_client(self) -> bool:
+        """Whether it is the client that holds it up, by not reading or by not sending the rest."""
+        if self.upstream is None:
+            return False
+        is_sending = not (self.is_whole or self.is_tunnel or self.has_answer or self.upstream.is_congested)
+        return is_sending or self.client.is_congested
 
     def feed(self, data: bytes) -> None:
         self._pieces.append(data)
@@ -133,12 +144,18 @@ class Exchange:
             if quiet_s > orders.hold_s:
                 self.fail(503, f"No replica became ready in {orders.hold_s:g} s.")
         elif self.upstream and 0 < orders.stream_timeout_s < quiet_s and not self.upstream.is_tunnel:
+            assert self._replica is not None
+            self._replica.close_idle()  # if it was the connection that went silent, so have they
             self.fail(504, f"Nothing moved for {orders.stream_timeout_s:g} s (stream_timeout_seconds).")
 
     async def _dial(self, replica: Replica) -> None:
         try:
             upstream = await replica.reach.connect(lambda: Upstream(replica))
         except Exception as error:  # a provider's bug too, or the request would wait for ever
+            if exhausted := exhaustion(error):
+                warn_once(exhausted)
+                await self._wait_for_room()
+                return
             self._dialling = None
             replica.fail(explain(error, replica.target.port))
             self._retry(replica)
@@ -149,6 +166,19 @@ class Exchange:
             self._retry(replica)
         else:
             self._attach(upstream)
+
+    async def _wait_for_room(self) -> None:
+        """The balancer itself has run out of something, so the replica is not at fault."""
+        self._detach()
+        self._fleet.close_idle()
+        if self._exhausted_tries == len(_EXHAUSTED_PAUSES_S):
+            self._dialling = None
+            self.fail(503, "The load balancer is overloaded. Try again.")
+            return
+        await asyncio.sleep(_EXHAUSTED_PAUSES_S[self._exhausted_tries])
+        self._exhausted_tries += 1
+        self._dialling = None
+        self.route()
 
     def _retry(self, replica: Replica) -> None:
         self._tried, self._sent = (*self._tried, replica), 0

@@ -55,3 +55,4 @@ class Health(Struct, frozen=True):
 class Report(Struct, frozen=True):
     replicas: dict[int, Health]
     traffic: Traffic
+    heartbeat_s: float = 0  # it is sent at least this often; 0 from a balancer that sends only changes

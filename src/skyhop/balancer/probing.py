@@ -11,6 +11,7 @@ import msgspec
 
 from skyhop.balancer.messages import Target
 from skyhop.balancer.reach import Reach, Wire
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.spec.errors import SkyhopError
 
 _MAX_BODY_BYTES = 1 << 20
@@ -25,6 +26,7 @@ async def probe(reach: Reach, target: Target) -> str:
             wire.transport.write(_request(target))
             await wire.ended.wait()
     except (OSError, SkyhopError) as error:
+        raise_if_exhausted(error)
         if wire is None:
             return explain(error, target.port)
         if not wire.status:

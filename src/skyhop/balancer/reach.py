@@ -19,8 +19,9 @@ from typing import TypeVar
 from skyhop.balancer.messages import Target
 from skyhop.node.channel import Channel, Stream
 from skyhop.providers.base import NeverConnected
+from skyhop.providers.exhaustion import exhaustion, raise_if_exhausted
 from skyhop.providers.registry import Providers
-from skyhop.spec.errors import SkyhopError
+from skyhop.spec.errors import SkyhopError, Unreachable
 
 _log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ _FORWARD_S = 30
 _PROOF_S = 30
 _RETRY_PROOF_S = 30
 _READ_BYTES = 64 << 10
+_MAX_TABLE_BYTES = 32 << 20
 _LOOPBACK_6 = b"0" * 24 + b"01000000"
 _END = b"skyhop-end"
 # Once for each line on stdin, since a shell may take longer to open than a replica keeps a silent connection.
@@ -59,8 +61,9 @@ class Reach:
             try:
                 async with asyncio.timeout(_CONNECT_S):
                     return (await loop.create_connection(make, target.address, target.port))[1]
-            except OSError:
-                self._doubt()
+            except OSError as error:
+                if not exhaustion(error):
+                    self._doubt()
                 raise
         async with asyncio.timeout(_FORWARD_S):
             stream = await self._providers[target.plan.choice.offer.provider].forward(
@@ -129,7 +132,8 @@ class Reach:
                 own.setblocking(False)
                 try:
                     await asyncio.wait_for(loop.sock_connect(own, (target.address, target.port)), _CONNECT_S)
-                except OSError:
+                except OSError as error:
+                    raise_if_exhausted(error)
                     return False
                 ports.append(own.getsockname()[1])
             return has_arrived(before, await _table(witness), target.port, ports)
@@ -141,6 +145,8 @@ async def _table(witness: Channel) -> bytes:
         await witness.write(b"\n")
         while _END not in table[-32:] and (data := await witness.read()):
             table += data
+            if len(table) > _MAX_TABLE_BYTES:
+                raise Unreachable("The node has too many connections to list.")
     return bytes(table)
 
 

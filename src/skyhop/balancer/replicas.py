@@ -13,6 +13,7 @@ from skyhop.balancer.messages import Health, Orders, Report, Target
 from skyhop.balancer.meter import Meter
 from skyhop.balancer.probing import probe
 from skyhop.balancer.reach import Reach
+from skyhop.providers.exhaustion import exhaustion, warn_once
 from skyhop.providers.registry import Providers
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ class Replica:
         self._was_ready = False
         self._problem = ""
         self._failing_since = time.monotonic()
+        self._unprobed_since: float | None = None  # while the balancer lacks the means to probe
         self._changed = changed
         self._look_now = asyncio.Event()
         self._watcher = asyncio.create_task(self._watch())
@@ -71,10 +73,11 @@ class Replica:
         asked = self.target.probe
         was_ready = self._was_ready or self.target.was_ready
         allowed_s = asked.consecutive_failure_threshold_timeout if was_ready else asked.initial_delay_seconds
+        failing_s = (self._unprobed_since or time.monotonic()) - self._failing_since
         return Health(
             self.is_ready,
             self._problem,
-            is_overdue=self.is_ready is False and time.monotonic() - self._failing_since > allowed_s,
+            is_overdue=self.is_ready is False and failing_s > allowed_s,
             is_drained=self.target.role == "drain" and not self.exchanges,
             is_direct=self.reach.is_direct,
             in_flight=len(self.exchanges),
@@ -90,21 +93,19 @@ class Replica:
         self._watcher.cancel()
         for exchange in list(self.exchanges):
             exchange.fail(502, "The replica was removed before it had answered.")
-        self._close_idle()
+        self.close_idle()
         self.reach.close()
 
-    def _close_idle(self) -> None:
+    def close_idle(self) -> None:
         while self.idle:
             self.idle.popitem()[0].transport.close()
 
     async def _watch(self) -> None:
         while self.target.role != "drain":
             self._look_now.clear()
-            try:
-                self._note(await probe(self.reach, self.target))
-            except Exception as error:  # a provider's bug must not end the probing for good
-                _log.exception("The probe of replica %d broke", self.target.number)
-                self._note(f"The probe broke: {error!r}.")
+            if not await self._probe():
+                await asyncio.sleep(_EAGER_PROBE_S)
+                continue
             await asyncio.sleep(_EAGER_PROBE_S if not self.is_ready else 0.05)
             if self.is_ready:
                 self.reach.seek_direct()
@@ -112,13 +113,30 @@ class Replica:
                     interval_s = max(_EAGER_PROBE_S, self.target.probe.endpoint_probe_interval_seconds)
                     await asyncio.wait_for(self._look_now.wait(), interval_s)
 
+    async def _probe(self) -> bool:
+        """False if the balancer has run out of something. That time does not count against the replica."""
+        try:
+            problem = await probe(self.reach, self.target)
+        except Exception as error:  # a provider's bug must not end the probing for good
+            if exhausted := exhaustion(error):
+                warn_once(exhausted)
+                self._unprobed_since = self._unprobed_since or time.monotonic()
+                return False
+            _log.exception("The probe of replica %d broke", self.target.number)
+            problem = f"The probe broke: {error!r}."
+        if self._unprobed_since:
+            self._failing_since += time.monotonic() - max(self._unprobed_since, self._failing_since)
+            self._unprobed_since = None
+        self._note(problem)
+        return True
+
     def _note(self, problem: str) -> None:
         if (self.is_ready, self._problem) == (not problem, problem):
             return
         _log.info("Replica %d is %s", self.target.number, f"not ready. {problem}" if problem else "ready")
         if self.is_ready:
             self._failing_since = time.monotonic()
-            self._close_idle()
+            self.close_idle()
         self.is_ready, self._problem = not problem, problem
         self._was_ready |= self.is_ready
         self._changed()
@@ -130,11 +148,21 @@ class Fleet:
         self.meter = Meter()
         self.held: dict[Exchange, None] = {}  # in the order of their arrival
         self.news = asyncio.Event()  # the server should hear of it at once
+        self.is_crowded = False  # clients wait for a connection, so none is kept after its response
         self._providers = providers
         self._replicas: dict[int, Replica] = {}
         self._serving: list[Replica] = []
         self._turn = 0
         self.obey(orders)
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether no request needs a forward."""
+        return bool(self._serving) and all(replica.reach.is_direct for replica in self._serving)
+
+    def close_idle(self) -> None:
+        for replica in self._replicas.values():
+            replica.close_idle()
 
     def obey(self, orders: Orders) -> None:
         self.orders, old, self._replicas = orders, self._replicas, {}

@@ -14,19 +14,24 @@ import time
 import warnings
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from skyhop.balancer.downstream import IDLE_S, Downstream
+from skyhop.balancer.downstream import Downstream
 from skyhop.balancer.folder import Folder
+from skyhop.balancer.listener import Listener, raise_file_limit
 from skyhop.balancer.messages import MAX_LINE_BYTES, Orders
 from skyhop.balancer.replicas import Fleet
 from skyhop.balancer.tls import context_for
 from skyhop.providers import registry
+from skyhop.providers.exhaustion import exhaustion, warn_once
+from skyhop.wire.services import Certificate
 
 _log = logging.getLogger("skyhop.balancer")
 
-BACKLOG = 4096
+_HEARTBEAT_S = 10
 _MAX_LOG_BYTES = 10 << 20
 
 
@@ -35,7 +40,8 @@ class Worker:
         self._folder, self._listener, self._lock, self._memory = folder, listener, lock, memory
         self._providers: registry.Providers | None = None
         self._fleet: Fleet | None = None
-        self._front: asyncio.Server | None = None
+        self._front: Listener | None = None
+        self._certificate: Certificate | None = None  # the one that `_front` serves
         self._control: asyncio.Server | None = None
         self._clients: set[Downstream] = set()
         self._server: asyncio.StreamWriter | None = None
@@ -49,14 +55,14 @@ class Worker:
             await self._obey(msgspec.json.decode(saved.partition(b"\n")[0], type=Orders))
         with self._scratch:
             while not stopping.is_set() and self._is_wanted():
-                # A cleaner of temporary folders may have taken the socket.
-                if self._control is None or not self._folder.socket.exists():
-                    await self._open_control()
+                await self._keep_sockets_open()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(stopping.wait(), 1)
                 self._tick(time.monotonic())
         if self._server:
             self._server.close()
+        if self._front:
+            self._front.close()
         if self._fleet and self._providers:
             self._fleet.close()
             with suppress(TimeoutError):
@@ -70,10 +76,20 @@ class Worker:
         except OSError:
             return True  # a network disk that is away for now
 
+    async def _keep_sockets_open(self) -> None:
+        try:
+            # A cleaner of temporary folders may have taken the socket.
+            if self._control is None or not self._folder.socket.exists():
+                await self._open_control()
+            self._open_front()
+        except OSError as error:  # the clients that it has are still served, and it tries again
+            warn_once(exhaustion(error) or f"The load balancer cannot open a socket: {error}")
+
     async def _open_control(self) -> None:
         """Only this user can open the folder that holds it."""
         if self._control:
             self._control.close()
+            self._control = None
         control, link = socket.socket(socket.AF_UNIX), self._folder.socket
         link.unlink(missing_ok=True)
         try:
@@ -97,41 +113,38 @@ class Worker:
 
     async def _obey(self, orders: Orders) -> None:
         if fleet := self._fleet:
-            is_same_front = fleet.orders.certificate == orders.certificate
             fleet.obey(orders)
-            if is_same_front:
-                return
         else:
             self._providers = registry.Providers(
                 registry.installed(), orders.installation, Path(orders.providers_folder), is_guest=True
             )
             self._fleet = fleet = Fleet(orders, self._providers)
             self._reporter = asyncio.create_task(self._report(fleet))
-        context = context_for(orders.certificate) if orders.certificate else None
-        old, self._front = (
-            self._front,
-            await asyncio.get_running_loop().create_server(
-                lambda: Downstream(fleet, self._clients),
-                sock=self._listener.dup(),
-                ssl=context,
-                ssl_shutdown_timeout=IDLE_S if context else None,  # a slow reader's last bytes wait in it
-                backlog=BACKLOG,
-            ),
-        )
-        if old:
-            old.close()
+        with suppress(OSError):  # `_keep_sockets_open` tries again, and says why
+            self._open_front()
+
+    def _open_front(self) -> None:
+        """Starts to accept clients, or changes the certificate, if the orders call for that."""
+        if self._fleet is None or (self._front and self._certificate == self._fleet.orders.certificate):
+            return
+        certificate = self._fleet.orders.certificate
+        context = context_for(certificate) if certificate else None
+        self._front = self._front or Listener(self._listener, self._fleet, self._clients)
+        self._front.tls, self._certificate = context, certificate
         _log.info("Serving %s on port %d", "HTTPS" if context else "HTTP", self._listener.getsockname()[1])
 
     async def _report(self, fleet: Fleet) -> None:
-        """Only what has changed, so that an idle service wakes nobody."""
+        """What has changed at once, and otherwise only often enough to show that it is alive."""
+        told_at = 0.0
         while await fleet.news.wait():
             fleet.news.clear()
             if (server := self._server) and not server.is_closing():
-                line = msgspec.json.encode(fleet.report()) + b"\n"
+                line = msgspec.json.encode(replace(fleet.report(), heartbeat_s=_HEARTBEAT_S)) + b"\n"
+                is_due = line != self._told or time.monotonic() - told_at > _HEARTBEAT_S
                 # A server that is suspended reads nothing.
-                if line != self._told and not server.transport.get_write_buffer_size():
+                if is_due and not server.transport.get_write_buffer_size():
                     server.write(line)
-                    self._told = line
+                    self._told, told_at = line, time.monotonic()
             await asyncio.sleep(0.02)
 
     def _tick(self, now: float) -> None:
@@ -151,7 +164,16 @@ class Worker:
                 self._folder.log.write_bytes(self._folder.log.read_bytes()[-_MAX_LOG_BYTES // 10 :])
 
 
+def _log_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """asyncio would log a traceback for each `accept` that finds no free file."""
+    if exhausted := exhaustion(context.get("exception")):
+        warn_once(exhausted)
+    else:
+        loop.default_exception_handler(context)
+
+
 async def _serve(worker: Worker) -> None:
+    asyncio.get_running_loop().set_exception_handler(_log_loop_error)
     stopping = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
     await worker.run(stopping)
@@ -161,6 +183,7 @@ def main(folder: str, listener: str, lock: str, memory: str) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("asyncssh").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="asyncssh")
+    raise_file_limit()
     gc.freeze()
     worker = Worker(Folder(Path(folder)), socket.socket(fileno=int(listener)), int(lock), int(memory))
     asyncio.run(_serve(worker))

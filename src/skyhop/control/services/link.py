@@ -20,10 +20,13 @@ from msgspec.structs import replace
 
 from skyhop.balancer.folder import Folder
 from skyhop.balancer.messages import MAX_LINE_BYTES, Health, Orders, Report
+from skyhop.providers.exhaustion import exhaustion, raise_if_exhausted
 from skyhop.spec.errors import ResourcesUnavailableError
 
 _START_S = 30
 _STOP_S = 5
+_HEARTBEATS_MISSED = 2.5
+_NO_ANSWER = "It does not answer. See `skyhop serve logs --load-balancer`."
 
 
 class Link:
@@ -103,12 +106,16 @@ class Link:
     async def _converse(self) -> None:
         loop = asyncio.get_running_loop()
         deadline, pause_s = loop.time() + _START_S, 0.02
-        while self.is_running():
+        while True:
             try:
+                if not self.is_running():
+                    break
                 reader, writer = await asyncio.open_unix_connection(self._address(), limit=MAX_LINE_BYTES)
-            except OSError:
-                if loop.time() > deadline:
-                    self.problem, pause_s = "It does not answer. See `skyhop serve logs --load-balancer`.", 1
+            except OSError as error:
+                if exhaustion(error):
+                    deadline, pause_s = loop.time() + _START_S, 1
+                elif loop.time() > deadline:
+                    self.problem, pause_s = _NO_ANSWER, 1
             else:
                 await self._listen(reader, writer)
                 break
@@ -125,14 +132,29 @@ class Link:
         writer.write(self._orders)
         try:
             with suppress(OSError, asyncio.IncompleteReadError, msgspec.MsgspecError):
-                while line := await reader.readuntil():
+                while line := await self._next_line(reader):
                     before, self.report = self.report, msgspec.json.decode(line, type=Report)
                     self.problem = ""
+                    if before == self.report:
+                        continue
                     if self.minds_traffic or before is None or _states(before) != _states(self.report):
                         self._wake()
         finally:
             self._writer = self.report = None
             writer.close()
+
+    async def _next_line(self, reader: asyncio.StreamReader) -> bytes:
+        """Stops trusting the last report if the balancer falls silent.
+
+        Nothing lies between the two ends of a Unix socket, so a new connection would do no better.
+        """
+        limit_s = self.report.heartbeat_s * _HEARTBEATS_MISSED if self.report else _START_S
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limit_s or None):
+                return await reader.readuntil()
+        self.report, self.problem = None, _NO_ANSWER
+        self._wake()
+        return await reader.readuntil()
 
 
 def _states(report: Report) -> dict[int, Health]:
@@ -153,6 +175,8 @@ def listen(host: str, ports: Iterable[int]) -> socket.socket:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             return socket.create_server((host, port), family=family, backlog=4096)
         except OSError as error:
+            if error.errno != errno.EADDRNOTAVAIL:  # which here means a wrong address
+                raise_if_exhausted(error)
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
             if error.errno != errno.EADDRINUSE:
                 break

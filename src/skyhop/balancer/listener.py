@@ -1,0 +1,109 @@
+"""Accepts clients, but no more than the open-file limit leaves room to serve.
+
+Past that number, new clients wait in the socket's queue, and those that only hold a connection make way.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+import resource
+import socket
+import ssl
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from skyhop.balancer.downstream import HEAD_S, IDLE_S, SPARED_IDLE_S, Downstream
+from skyhop.balancer.replicas import Fleet
+from skyhop.providers.exhaustion import exhaustion, warn_once
+
+_MAX_FILES = 65536
+_OWN_FILES = 64  # the log, the server's link, imports and the providers' connections
+_FILES_PER_REPLICA = 6  # its probe, and the shell that proves its address
+_ACCEPTS_PER_TURN = 128
+_PAUSE_S = 0.05
+
+
+def raise_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MAX_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_FILES)
+    with suppress(ValueError, OSError):  # macOS has a lower limit than it shows
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+class Listener:
+    def __init__(self, sock: socket.socket, fleet: Fleet, clients: set[Downstream]) -> None:
+        self.tls: ssl.SSLContext | None = None
+        self._socket, self._fleet, self._clients = sock, fleet, clients
+        self._loop = asyncio.get_running_loop()
+        self._arriving: dict[asyncio.Task[None], float] = {}  # as in a TLS handshake, and since when
+        self._pause: asyncio.TimerHandle | None = None
+        sock.setblocking(False)
+        self._resume()
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._socket)
+        if self._pause:
+            self._pause.cancel()
+
+    def _capacity(self) -> int:
+        """Each client may need a connection to a replica too, which takes three files if it is forwarded."""
+        soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        files = _MAX_FILES if soft == resource.RLIM_INFINITY else min(soft, _MAX_FILES)
+        kept = min(files // 2, _OWN_FILES + _FILES_PER_REPLICA * len(self._fleet.orders.targets))
+        return (files - kept) // (2 if self._fleet.is_direct else 4)
+
+    def _resume(self) -> None:
+        self._fleet.is_crowded = False
+        self._loop.add_reader(self._socket, self._accept)
+
+    def _accept(self) -> None:
+        capacity = self._capacity()
+        room = capacity - len(self._clients) - len(self._arriving)
+        if room <= 0:
+            warn_once(
+                "The load balancer has as many connections as its open-file limit allows. "
+                "Idle ones are closed, and new ones wait. `ulimit -Hn` sets the limit."
+            )
+            self._make_room(capacity // 10 + 1)
+        for _ in range(min(room, _ACCEPTS_PER_TURN)):
+            try:
+                client, _ = self._socket.accept()
+            except (BlockingIOError, ConnectionAbortedError):
+                return
+            except OSError as error:
+                warn_once(exhaustion(error) or f"A connection cannot be accepted: {error.strerror}.")
+                self._make_room(capacity // 10 + 1)
+                return
+            task = self._loop.create_task(self._serve(client))
+            self._arriving[task] = time.monotonic()
+
+    async def _serve(self, client: socket.socket) -> None:
+        try:
+            with suppress(OSError):  # it left, or does not speak TLS
+                await self._loop.connect_accepted_socket(
+                    lambda: Downstream(self._fleet, self._clients),
+                    client,
+                    ssl=self.tls,
+                    ssl_handshake_timeout=HEAD_S if self.tls else None,
+                    ssl_shutdown_timeout=IDLE_S
+                    if self.tls
+                    else None,  # a slow reader's last bytes wait in it
+                )
+        finally:
+            del self._arriving[asyncio.current_task()]  # type: ignore[arg-type]
+
+    def _make_room(self, count: int) -> None:
+        """Drops up to `count` of the clients that have done nothing for longest, and accepts none for now."""
+        self._fleet.is_crowded = True
+        self._loop.remove_reader(self._socket)
+        self._pause = self._loop.call_later(_PAUSE_S, self._resume)
+        drops: list[tuple[float, Callable[[], object]]] = [
+            *((since + SPARED_IDLE_S, task.cancel) for task, since in self._arriving.items()),
+            *((client.spared_until(), client.drop) for client in self._clients),
+        ]
+        now = time.monotonic()
+        for spared_until, drop in heapq.nsmallest(count, drops, key=lambda each: each[0]):
+            if spared_until < now:
+                drop()

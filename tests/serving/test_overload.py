@@ -1,0 +1,151 @@
+"""The real balancer under a low open-file limit, and one in this process that runs out of files."""
+
+import asyncio
+import errno
+import socket
+import ssl
+import subprocess
+import sys
+from contextlib import AsyncExitStack, ExitStack
+
+import aiohttp
+import pytest
+from msgspec.structs import replace
+
+from skyhop.balancer import exchange
+from skyhop.balancer.messages import Orders, Target
+from skyhop.control.services import link as links
+from skyhop.placement.offers import Offer
+from skyhop.spec.service_settings import Probe
+from skyhop.wire.services import Certificate
+from tests.serving.bench import PLAN, App, Bench
+from tests.waiting import eventually
+
+pytestmark = pytest.mark.anyio
+
+LIMIT = 128
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+async def bench():
+    async with AsyncExitStack() as stack:
+        yield await Bench().start(stack, "")
+
+
+async def holds(condition):
+    async def check():
+        return condition()
+
+    return await eventually(check)
+
+
+def new_certificate(folder):
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost"
+    subprocess.run(
+        [*request.split(), "-keyout", "key", "-out", "chain"], cwd=folder, check=True, capture_output=True
+    )
+    return Certificate(chain=(folder / "chain").read_text(), key=(folder / "key").read_text())
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_a_crowd_of_idle_connections_harms_neither_clients_nor_replicas(tmp_path, monkeypatch, scheme):
+    limited = tmp_path / "python"
+    limited.write_text(f'#!/bin/sh\nulimit -n {LIMIT}\nexec "{sys.executable}" "$@"\n')
+    limited.chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(limited))
+    async with AsyncExitStack() as stack:
+        await (app := App("a")).start()
+        stack.push_async_callback(app.runner.cleanup)
+        link = links.Link(tmp_path / "b", lambda: None)
+        with links.listen("127.0.0.1", [0]) as listener:
+            address = listener.getsockname()
+            link.start(listener)
+        stack.push_async_callback(link.stop)
+        plan = replace(PLAN, choice=replace(PLAN.choice, offer=Offer("local")))
+        target = Target(1, "serve", plan, "", app.port, Probe("/health", endpoint_probe_interval_seconds=0))
+        certificate = new_certificate(tmp_path) if scheme == "https" else None
+        link.tell(Orders("i", str(tmp_path), (target,), certificate=certificate))
+        await holds(lambda: link.report and link.report.replicas[1].is_ready)
+
+        crowd = stack.enter_context(ExitStack())
+        for number in range(LIMIT + 10):
+            idle = crowd.enter_context(socket.create_connection(address))
+            if number % 2:
+                idle.sendall(b"\x16\x03\x01" if certificate else b"GET / HTTP/1.1\r\nHo")
+
+        trusting = ssl.create_default_context(cadata=certificate and certificate.chain)
+        trusting.check_hostname = False
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=trusting)) as http:
+
+            async def ask():
+                async with http.get(f"{scheme}://127.0.0.1:{address[1]}/") as response:
+                    return response.status
+
+            assert await asyncio.gather(*(ask() for _ in range(60))) == [200] * 60
+        log = link.folder.log.read_text()
+        assert log.count("as many connections as") == 1
+        assert "not ready" not in log and "Traceback" not in log and "out of" not in log
+
+
+@pytest.mark.parametrize("code", [errno.EMFILE, errno.EADDRNOTAVAIL, errno.ENOMEM])
+async def test_its_own_shortage_is_not_blamed_on_a_replica(bench, monkeypatch, code):
+    tries = []
+
+    async def forward(*_):
+        tries.append(None)
+        raise OSError(code, "short")
+
+    monkeypatch.setattr(exchange, "_EXHAUSTED_PAUSES_S", (0.01,))
+    with monkeypatch.context() as short:
+        short.setattr(bench.provider, "forward", forward)
+        for replica in bench.fleet._replicas.values():
+            replica.suspect()
+        await bench.until(lambda: len(tries) > 2)
+        status, text = await bench.ask()
+        assert status == 503 and "overloaded" in text
+        assert all(each.is_ready and not each.problem for each in bench.health())
+    assert (await bench.ask())[0] == 200
+
+
+async def test_a_stalled_body_times_out_even_with_no_stream_timeout(bench):
+    bench.order(stream_timeout_s=0)
+    stalled = asyncio.create_task(bench.raw(b"POST /digest HTTP/1.1\r\nContent-Length: 9\r\n\r\nhalf"))
+    await bench.until(lambda: any(app.seen for app in bench.apps))
+    bench.skip(301)
+    assert (await stalled).startswith(b"HTTP/1.1 408")
+
+
+async def test_a_client_that_never_reads_is_dropped_but_one_that_waits_is_not(bench):
+    bench.order(stream_timeout_s=0)
+    waiting = asyncio.create_task(bench.ask("/slow"))
+    with socket.create_connection(("127.0.0.1", bench.port)) as deaf:
+        deaf.sendall(b"GET /flood HTTP/1.1\r\n\r\n")
+        await bench.until(lambda: sum(len(app.seen) for app in bench.apps) == 2)
+        await bench.until(lambda: bench.skip(301) or len(bench.clients) == 1)
+    assert [client.spared_until() for client in bench.clients] == [float("inf")]
+    for app in bench.apps:
+        app.release.set()
+    assert (await waiting)[0] == 200
+
+
+async def test_the_report_of_a_silent_balancer_is_not_trusted(tmp_path, monkeypatch):
+    report = b'{"replicas":{},"traffic":{},"heartbeat_s":%b}\n'
+    writers = asyncio.Queue()
+    link = links.Link(tmp_path, lambda: None)
+    monkeypatch.setattr(link, "is_running", lambda: True)
+    monkeypatch.setattr(link, "_address", lambda: "control")
+    monkeypatch.chdir(tmp_path)
+    async with await asyncio.start_unix_server(lambda _, writer: writers.put_nowait(writer), "control"):
+        link.tell(Orders("i", ""))
+        writer = await writers.get()
+        writer.write(report % b"0.01")
+        await holds(lambda: "does not answer" in link.problem and link.report is None)
+        writer.write(report % b"0")
+        await holds(lambda: link.report and not link.problem)
+        await link.close()
+        writer.close()
