@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import signal
 import sys
 from importlib import import_module
 from importlib.util import find_spec
@@ -23,6 +24,7 @@ from skyhop.wire.home import Home
 def main(verb: str, *arguments: str) -> int:
     os.umask(0o077)
     try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         if verb == "restore":
             from skyhop.server.backups.restoring import restore
 
