@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
 import skyhop
 from skyhop.cli.slips import refuse_numbers
 from skyhop.client.caller import config_flags, in_workspace
-from skyhop.client.notices import say
+from skyhop.client.notices import say, warn
 from skyhop.spec.errors import SkyhopError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -91,6 +92,15 @@ def confirm(question: str, *, yes: bool) -> None:
     if sys.stdin is None or not sys.stdin.isatty():
         raise SkyhopError(f"{question} There is no terminal to ask on: add -y to go ahead.")
     click.confirm(question, default=True, abort=True, err=True)
+
+
+def warn_ignored(names: Iterable[str], why: str) -> None:
+    """Warns of each of the running command's parameters in `names` that was typed."""
+    ctx, wanted = click.get_current_context(), set(names)
+    for param in ctx.command.params:
+        if param.name in wanted and ctx.get_parameter_source(param.name) == ParameterSource.COMMANDLINE:
+            typed = max(param.opts, key=len) if isinstance(param, click.Option) else param.human_readable_name
+            warn(f"{typed} is ignored: {why}.")
 
 
 def announce(request_id: str) -> None:

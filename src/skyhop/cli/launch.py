@@ -24,7 +24,7 @@ from skyhop.wire.prices import choices_table
 
 _FIXED_AT_LAUNCH = (
     *("cpus", "memory", "image_id", "ports", "instance_type"),
-    *("disk_size", "disk_tier", "network_tier", "local_disk"),
+    *("disk_size", "disk_tier", "network_tier", "local_disk", "use_spot"),
 )
 
 detach_run = click.option("-d", "--detach-run", is_flag=True, help="Return once the nodes hold the job.")
@@ -58,6 +58,7 @@ def launch(entrypoint: Sequence[str], cluster: str | None, **given: Any) -> None
     autostop = {key: given[key] for key in ("idle_minutes_to_autostop", "down")}
     refuse_changes(given["clone_disk_from"], given["resize"])
     if given["dryrun"]:
+        flags.warn_ignored(["timeline"], "a dry run launches nothing")
         _print_dry_run(skyhop.get(skyhop.preview(task, name, **autostop)))
         return
     if not given["yes"]:
@@ -92,9 +93,7 @@ def exec_(words: Sequence[str], cluster: str | None, **given: Any) -> None:
         raise click.UsageError("Give a cluster, and a task file or a command: skyhop exec dev -- nvidia-smi")
     if slips.is_yaml_file(name) and not cluster and not skyhop.get(skyhop.status([name])):
         raise click.UsageError(f"The cluster comes first: skyhop exec {entrypoint[0]} {name}")
-    for flag in _FIXED_AT_LAUNCH:
-        if given[flag]:
-            warn(f"--{flag.replace('_', '-')} is ignored: `exec` uses the cluster as it is.")
+    flags.warn_ignored(_FIXED_AT_LAUNCH, "`exec` uses the cluster as it is")
     task = read_task(entrypoint, given)
     with may_have_arrived(f"queue {name}"):
         request = skyhop.exec(task, name)

@@ -42,6 +42,8 @@ def autostop(idle_minutes: int | None, wait_for: str | None, cancel: bool, down:
     if cancel and idle_minutes is not None:
         raise click.UsageError("Give only one of --idle-minutes and --cancel.")
     minutes = -1 if cancel else _DEFAULT_IDLE_MINUTES if idle_minutes is None else idle_minutes
+    if minutes < 0:
+        flags.warn_ignored(["down"], "autostop is being turned off")
     done = (
         "will not autostop"
         if minutes < 0

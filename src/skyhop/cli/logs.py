@@ -59,6 +59,10 @@ def logs(
         raise click.UsageError("Only --sync-down takes several job ids.")
     if worker is not None:
         warn("--worker is ignored: every node's lines are in the one log, each under its name.")
+    if only_status or sync_down or provision:
+        flags.warn_ignored(["tail"], "it is for showing a job's or a hook's output")
+    if provision or hook:
+        flags.warn_ignored(["job_ids"], "--provision and --hook are about the whole cluster")
     job_id = job_ids[0] if job_ids else None
     try:
         if provision:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from itertools import pairwise
 
 import click
 
@@ -19,6 +20,8 @@ _NUMBER_ADVICE = {
     ),
     "logs": "For a job: skyhop logs CLUSTER {0}, or for a managed job: skyhop jobs logs {0}",
 }
+_SEPARATOR_ADVICE = "If it belongs to your own command, put `--` before that command."
+_CLUSTER_FIRST = ("exec", "ssh")
 
 
 def refuse_numbers(
@@ -39,10 +42,64 @@ class TakesCommand(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
+            if not ctx.resilient_parsing:
+                self._warn_of_flags_in_command(ctx, args)
             return super().parse_args(ctx, args)
-        except click.NoSuchOption as error:
-            advice = "If it belongs to your own command, put `--` before that command."
-            raise click.UsageError(f"{error.format_message()} {advice}", ctx) from None
+        except (click.NoSuchOption, click.BadOptionUsage) as error:
+            raise click.UsageError(f"{error.format_message()} {_SEPARATOR_ADVICE}", ctx) from None
+
+    def _warn_of_flags_in_command(self, ctx: click.Context, args: list[str]) -> None:
+        """`exec dev train.py --name x` gives --name to skyhop. It could be meant: only warn."""
+        words, options = self._split(ctx, args, interspersed=True)
+        rest, _ = self._split(ctx, args, interspersed=False)
+        if rest != words and self.name in _CLUSTER_FIRST and "cluster" not in [each.name for each in options]:
+            words, (rest, _) = words[1:], self._split(ctx, rest[1:], interspersed=False)
+        # A task file, or a command that is quoted whole, leaves no doubt.
+        if rest == words or not words or has_yaml_suffix(words[0]):
+            return
+        if len(words) == 1 and (len(words[0].split()) > 1 or is_task_file(words[0])):
+            return
+        for option in self._split(ctx, rest, interspersed=True)[1]:
+            spellings = [*option.opts, *option.secondary_opts]
+            typed = next(
+                (each for each in spellings if any(word.startswith(each) for word in rest)), spellings[0]
+            )
+            warn(f"{typed} is taken as skyhop's flag, and is not passed to `{words[0]}`. {_SEPARATOR_ADVICE}")
+
+    def _split(
+        self, ctx: click.Context, args: list[str], *, interspersed: bool
+    ) -> tuple[list[str], list[click.Option]]:
+        """The words that are no flags, and the flags. Unless `interspersed`, flags end at the first word."""
+        options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
+        parser = click.Command(None, params=[*options], add_help_option=False).make_parser(ctx)
+        parser.allow_interspersed_args = interspersed
+        _, words, given = parser.parse_args(list(args))
+        return words, [each for each in options if each in given]
+
+
+def warn_of_lost_quotes(words: Sequence[str]) -> None:
+    """`exec dev -- sh -c 'exit 3'` runs `sh -c exit 3`, which succeeds."""
+    for before, word in pairwise(words):
+        is_one_word = word.split() == [word] or word.startswith(("'", '"'))
+        if not is_one_word and words[0] != "echo":
+            warn(
+                f"The quotes around the word after `{before}` are lost: the words are joined with spaces, "
+                "and the node's shell reads them again. To keep them, put the whole command in quotes too."
+            )
+            return
+
+
+def has_yaml_suffix(word: str) -> bool:
+    return word.lower().endswith((".yaml", ".yml")) and (os.path.exists(word) or len(word.split()) == 1)
+
+
+def is_task_file(word: str) -> bool:
+    """Without the usual suffix: a pipe, or a file that is not a script."""
+    if has_yaml_suffix(word):
+        return True
+    if not os.path.exists(word) or os.path.isdir(word) or word.endswith((".sh", ".py")):
+        return False
+    return not (os.path.isfile(word) and os.access(word, os.X_OK))
 
 
 def is_yaml_file(word: str) -> bool:

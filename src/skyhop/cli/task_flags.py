@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from skyhop.cli import slips
 from skyhop.cli.flags import stack
 from skyhop.client.notices import warn
 from skyhop.spec.task import Overrides, load_dag, parse_task
@@ -77,13 +78,14 @@ def read_task(entrypoint: Sequence[str], flags: Mapping[str, Any]) -> DagSpec:
             if (value := flags.get(key)) not in (None, ())
         },
     )
-    if len(entrypoint) == 1 and _is_task_file(entrypoint[0]):
+    if len(entrypoint) == 1 and slips.is_task_file(entrypoint[0]):
         parsed = load_dag(entrypoint[0], overrides=overrides)
-    elif len(entrypoint) > 1 and _has_yaml_suffix(entrypoint[0]):
+    elif len(entrypoint) > 1 and slips.has_yaml_suffix(entrypoint[0]):
         raise click.UsageError(
             f"Give one task file and nothing after it; {entrypoint[1]!r} is one word too many."
         )
     else:
+        slips.warn_of_lost_quotes(entrypoint)
         data = {"name": "sky-cmd", "run": " ".join(entrypoint) or None}
         parsed = parse_task(data, overrides=overrides, check_paths=True)
     for warning in parsed.warnings:
@@ -108,16 +110,3 @@ def variables(flag: str, given: Sequence[str], files: Sequence[str]) -> dict[str
             )
         values[name] = value if equals else os.environ[name]
     return values
-
-
-def _has_yaml_suffix(word: str) -> bool:
-    return word.lower().endswith((".yaml", ".yml")) and (os.path.exists(word) or len(word.split()) == 1)
-
-
-def _is_task_file(word: str) -> bool:
-    """Without the usual suffix: a pipe, or a file that is not a script."""
-    if _has_yaml_suffix(word):
-        return True
-    if not os.path.exists(word) or os.path.isdir(word) or word.endswith((".sh", ".py")):
-        return False
-    return not (os.path.isfile(word) and os.access(word, os.X_OK))

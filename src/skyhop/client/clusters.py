@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from skyhop.client.caller import bare_caller
 from skyhop.client.handles import ClusterHandle
+from skyhop.client.notices import warn
 from skyhop.client.requests import RequestId, answered, submitted
 from skyhop.client.transport import Transport, url
 from skyhop.spec.errors import InvalidTaskError, NotSupportedError
@@ -190,6 +191,8 @@ def wait_for_word(given: AutostopWaitFor | str | None) -> WaitFor | None:
 
 def _autostop(minutes: int | None, wait_for: AutostopWaitFor | str | None, down: bool) -> Autostop | None:
     if minutes is None or minutes < 0:
+        if wait_for is not None:
+            warn("--wait-for is ignored: this sets no autostop. Give idle minutes too, with -i.")
         return None
     return Autostop(minutes, down, wait_for_word(wait_for) or "jobs_and_ssh")
 

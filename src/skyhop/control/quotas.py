@@ -40,7 +40,9 @@ def used(clusters: Iterable[Cluster]) -> int:
     return sum(_gpus(each.plan) for each in clusters if each.plan and not _is_stopped(each))
 
 
-async def choose_within(world: World, cluster: Cluster, shortages: Sequence[Refusal]) -> Chosen:
+async def choose_within(
+    world: World, cluster: Cluster, shortages: Sequence[Refusal], *, thorough: bool = False
+) -> Chosen:
     """Prefers the alternatives that the quotas have room for. `vet` still has the last word."""
     wanted = cluster.wanted
     if len(wanted.resources) > 1 and _limits(cluster) != (None, None):
@@ -54,8 +56,8 @@ async def choose_within(world: World, cluster: Cluster, shortages: Sequence[Refu
         if 0 < len(fitting) < len(wanted.resources):
             narrowed = structs.replace(cluster, wanted=structs.replace(wanted, resources=fitting))
             with suppress(SkyhopError):  # then it waits for room for a larger one
-                return await choose(world.providers, narrowed, shortages)
-    return await choose(world.providers, cluster, shortages)
+                return await choose(world.providers, narrowed, shortages, thorough=thorough)
+    return await choose(world.providers, cluster, shortages, thorough=thorough)
 
 
 def vet(db: Connection, cluster: Cluster, seen: Seen) -> Seen:
@@ -66,6 +68,11 @@ def vet(db: Connection, cluster: Cluster, seen: Seen) -> Seen:
         for error in _excesses(db, cluster, outcome.value.plan):
             return replace(seen, outcomes={**seen.outcomes, placing: replace(outcome, error=error)})
     return seen
+
+
+def check_plan(db: Connection, cluster: Cluster, plan: ClusterPlan) -> None:
+    for error in _excesses(db, cluster, plan):
+        raise error
 
 
 def check_start(db: Connection, cluster: Cluster) -> None:

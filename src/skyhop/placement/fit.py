@@ -51,9 +51,13 @@ def _machine_miss(asked: ResourceSpec, choice: Choice) -> str | None:
         return f"{memory_gb:g} GB of memory"
     if asked.instance_type and choice.offer.instance_type not in (None, asked.instance_type):
         return asked.instance_type
-    if asked.image_id and _image(asked) != _image(choice.resources):
+    if has_other_image(asked, choice):
         return f"another image ({_image(asked)})"
     return None
+
+
+def has_other_image(asked: ResourceSpec, choice: Choice) -> bool:
+    return bool(asked.image_id) and _image(asked) != _image(choice.resources)
 
 
 def _image(asked: ResourceSpec) -> str:

@@ -59,6 +59,7 @@ _POD: dict[str, Shape] = {
     "custom_metadata": Built(ANY_MAP, _metadata),
     "provision_timeout": Number(),
 }
+_THROUGH_API = "nodes are always reached through the Kubernetes API"
 _KUBERNETES_CONTEXT: dict[str, Shape] = {
     **_POD,
     "namespace": _NAMESPACE,
@@ -69,8 +70,8 @@ _KUBERNETES_CONTEXT: dict[str, Shape] = {
     "kueue": Fields({"local_queue_name": WORD, "admission_timeout": Number()}),
     "quota": Fields({"queue": WORD}, lenient=True),
     "set_pod_resource_limits": Either(FLAG, Number(1)),
-    "networking": Choice("portforward", "nodeport"),
-    "networking_mode": WORD,
+    "networking": no_meaning(Choice("portforward", "nodeport"), _THROUGH_API),
+    "networking_mode": no_meaning(WORD, _THROUGH_API),
     "default_image": WORD,
     "default_gpu_image": WORD,
     "system_namespace": _NAMESPACE,

@@ -15,6 +15,9 @@ MAX_VALUES = 100_000  # with aliases, variables and resource alternatives writte
 MAX_CHARS = 4 << 20  # likewise
 MAX_TASKS = 1000
 MAX_ALTERNATIVES = 256
+# Linux starts no program with a longer NAME=VALUE, and allows 2 MiB for all variables and arguments together.
+MAX_VARIABLE_BYTES = (128 << 10) - 1
+MAX_ENVIRONMENT_BYTES = 3 << 19
 
 TOO_DEEP = f"Maps and lists are nested more than {MAX_DEPTH} deep, which is the limit."
 TOO_MANY = f"There are more than {MAX_VALUES:,} values with repeats written out, which is the limit."

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from skyhop.spec.limits import plain, spend
+from skyhop.spec.limits import MAX_ENVIRONMENT_BYTES, MAX_VARIABLE_BYTES, plain, spend
 from skyhop.spec.problems import Place, did_you_mean
 from skyhop.spec.shapes import WORD, Either, Fields, ListOf, MapOf, Nullable, Shape, Text
 
@@ -17,6 +17,8 @@ _NAME_ADVICE = "A variable's name has letters, digits and _, and does not start 
 _REFERENCE = rf"\$(?:({_NAME})|\{{({_NAME})(\}})?)"
 _HELD = "secrets:"  # marks a secret that the server holds
 _HELD_NAME = rf"(?:{_HELD})?[\w./-]+"
+_JOB_FOLDER = "SKYHOP_JOB"
+_OVERHEAD_BYTES = 9  # for each variable: its pointer, and the NUL that ends it
 _DOCKER_LOGIN = ("SKYPILOT_DOCKER_USERNAME", "SKYPILOT_DOCKER_PASSWORD", "SKYPILOT_DOCKER_SERVER")
 
 
@@ -82,7 +84,35 @@ def read_variables(
         for name, options in ({entry: None} if isinstance(entry, str) else entry).items():
             _add_held(variables, name, (options or {}).get("mount_path"))
     _check_docker_login(variables, at)
+    _check_exportable(variables, at)
+    # `--secret` is how a file's plain placeholder is filled in, so that needs no warning.
+    for name in sorted(variables.envs.keys() & variables.secrets.keys() - (secrets.keys() - envs.keys())):
+        (at / "envs" / name).key.warn(
+            f"This is ignored: the secret {name} beats it. To change that, pass --secret {name}=VALUE."
+        )
     return variables
+
+
+def _check_exportable(variables: Variables, at: Place) -> None:
+    """Refuses variables with which the job's programs could not be started."""
+    advice = "Put it in a file, and send that with `workdir` or `file_mounts`."
+    sizes: dict[str, int] = {}
+    for field, values in (("envs", variables.envs), ("secrets", variables.secrets)):
+        for name, value in values.items():
+            sizes[name] = len(f"{name}={value}".encode())
+            if name == _JOB_FOLDER:
+                (at / field / name).key.error("skyhop finds a job's processes by this. Use another name.")
+            elif sizes[name] > MAX_VARIABLE_BYTES:
+                (at / field / name).key.error(
+                    f"This takes {sizes[name]:,} bytes with its name, and no program can start with a "
+                    f"variable of more than {MAX_VARIABLE_BYTES:,}. {advice}"
+                )
+    total = sum(sizes.values()) + _OVERHEAD_BYTES * len(sizes)
+    if total > MAX_ENVIRONMENT_BYTES and max(sizes.values()) <= MAX_VARIABLE_BYTES:
+        (at / "envs").error(
+            f"The variables take {total:,} bytes together, and the limit is {MAX_ENVIRONMENT_BYTES:,}. "
+            f"The largest is {max(sizes, key=sizes.__getitem__)}. {advice}"
+        )
 
 
 def _add_secret(variables: Variables, name: str, value: str | None, at: Place) -> None:

@@ -40,6 +40,8 @@ def launch(entrypoint: Sequence[str], **given: Any) -> None:
 
     ENTRYPOINT is a task file, or a command. Ctrl-C detaches, and the job goes on.
     """
+    if given["name"]:
+        flags.warn_ignored(["cluster"], "--name names the job")
     # The name is the job's: the tasks of a pipeline keep theirs.
     name, count = given["name"] or given["cluster"], given["num_jobs"]
     task = read_task(entrypoint, {**given, "name": None})

@@ -51,6 +51,7 @@ def logs(
     try:
         found = find(name, None if job_id is None else int(job_id))
         if sync_down:
+            flags.warn_ignored(["tail"], "--sync-down saves the whole log")
             click.echo(
                 f"Job {found} logs: {skyhop.jobs.download_logs(job_id=found, controller=controller)[found]}"
             )

@@ -44,6 +44,10 @@ def apply(file: str | None, pool_name: str | None, workers: int | None, mode: st
     name = pool_name or (task and (task.name or task.tasks[0].name))
     if not name or (task is None and workers is None):
         raise click.UsageError("Give the pool's name with -p, and a task file or --workers.")
+    if task is None:
+        flags.warn_ignored(
+            given.keys() - {"yes", "asynchronous"}, "it changes a task, so give the task file too"
+        )
     flags.confirm(f"Apply pool {name}?", yes=given["yes"])
     skyhop.get(skyhop.jobs.pool_apply(task, name, mode, workers))
     click.echo(f"Pool {name} is applied.")
@@ -146,9 +150,15 @@ def logs(
     """Show the output of workers' setup; of all the pool's by default."""
     from skyhop.cli.why import print_events
 
+    if sync_down or controller:
+        flags.warn_ignored(["tail"], "it is for showing workers' output")
+    if controller:
+        flags.warn_ignored(["sync_down"], "--controller only shows events")
     known = [worker for each in skyhop.get(skyhop.jobs.pool_status(name)) for worker in each.replica_info]
     if not (chosen := [worker for worker in known if not workers or worker.replica_id in workers]):
         raise SkyhopError(f"There is no such worker of a pool {name}. `skyhop jobs pool status` lists them.")
+    for missing in sorted(set(workers) - {worker.replica_id for worker in chosen}):
+        say(f"Pool {name} has no worker {missing}.")
     for worker in chosen:
         say(f"Worker {worker.replica_id}:")
         if controller:

@@ -69,6 +69,8 @@ def queue(limit: int, page: int, everything: bool, status: Sequence[str], **give
     """List managed jobs, newest first, each with why it waits or failed."""
     if given["since"] and given["after"]:
         raise click.UsageError("Give only one of --since and --after.")
+    if everything:
+        flags.warn_ignored(["limit", "page"], "--all lists every job")
     offset = 0 if everything else (page - 1) * limit
     request = skyhop.jobs.queue_v2(
         # A bare -s is SkyPilot's old spelling of --skip-finished.

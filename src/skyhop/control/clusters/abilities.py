@@ -11,6 +11,8 @@ from skyhop.spec.errors import NotSupportedError
 from skyhop.spec.infra import display_name
 from skyhop.spec.types import ResourceSpec
 
+# A cluster keeps what it was made with, and still takes a task that asks for something else.
+FIXED_AT_CREATION = ("use_spot", "disk_size", "disk_tier", "network_tier", "local_disk")
 _OPTIONAL_FIELDS = (
     "image_id",
     "labels",

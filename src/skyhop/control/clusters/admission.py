@@ -15,6 +15,7 @@ from skyhop.placement.plan import Access
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.names import check_cluster_name
 from skyhop.spec.task import parse_task
+from skyhop.spec.types import Autostop
 from skyhop.wire.clusters import LaunchCall
 from skyhop.wire.files import Uploaded
 
@@ -46,6 +47,8 @@ async def admit(
         task, notes = await admit_buckets(world, task, call.uploads, access, user, dryrun=dryrun)
         warnings += notes
     autostop = resolve_autostop(task, None, None, down=False)
+    if call.wait_for and not isinstance(autostop, Autostop):
+        warnings.append("--wait-for is ignored: this sets no autostop. Give idle minutes too, with -i.")
     submission = Submission(
         task,
         access,

@@ -13,10 +13,10 @@ from sqlalchemy import Connection
 
 from skyhop.control import quotas
 from skyhop.control.clusters import peers
-from skyhop.control.clusters.abilities import check_abilities, ignored
+from skyhop.control.clusters.abilities import FIXED_AT_CREATION, check_abilities, ignored
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.volumes import mounts as volumes
-from skyhop.placement.fit import fit
+from skyhop.placement.fit import fit, has_other_image
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.base import HasPorts, stop_obstacle
 from skyhop.providers.registry import Providers
@@ -48,18 +48,23 @@ class Intake:
 
     def submit(self, name: str, submission: Submission, warnings: Iterable[str] = ()) -> str:
         """`launch` and `exec`."""
-        existing = rows.live_cluster(self.db, name)
-        if existing and existing.owner:
-            raise NotSupportedError(
-                f"Cluster {name} belongs to {existing.owner.replace('/', ' ')}, and takes no other jobs. "
-                f"To look inside: skyhop ssh {name}"
-            )
+        existing = self.unowned(name)
         cluster, job, notes = self.enqueue(name, submission)
         kind = "launch" if submission.is_launch else "exec"
         self._open(cluster, kind, job_ids=(job.id,), made_cluster=existing is None)
         events = [Event(self.now, "warning", note, self.request_id) for note in (*warnings, *notes)]
         rows.add_events(self.db, cluster.id, events)
         return cluster.id
+
+    def unowned(self, name: str) -> Cluster | None:
+        """The live cluster of that name, if any. Refuses one that a job, a pool or a service drives."""
+        existing = rows.live_cluster(self.db, name)
+        if existing and existing.owner:
+            raise NotSupportedError(
+                f"Cluster {name} belongs to {existing.owner.replace('/', ' ')}, and takes no other jobs. "
+                f"To look inside: skyhop ssh {name}"
+            )
+        return existing
 
     def enqueue(
         self, name: str, submission: Submission, wanted: Wanted | None = None
@@ -131,6 +136,8 @@ class Intake:
             return []
         asked = fit(task.resources, task.num_nodes, plan, is_launch=submission.is_launch)
         if not submission.is_launch:
+            if has_other_image(asked, plan.choice):
+                return [f"resources.image_id is ignored: `exec` uses the image of cluster {cluster.name}."]
             return []
         provider, now_wanted = self.providers[plan.choice.offer.provider], submission.wanted()
         paths = (point.path for point in now_wanted.mount_points)
@@ -147,6 +154,9 @@ class Intake:
             "`config`": submission.access.overrides not in ({}, wanted.access.overrides),
             "`labels`": not asked.labels.items() <= plan.choice.resources.labels.items(),
         }
+        for name in FIXED_AT_CREATION:
+            if value := getattr(asked, name):
+                changed[f"`{name}`"] = value != getattr(plan.choice.resources, name)
         notes = [
             f"{what} changed, but running nodes keep what they were made with."
             for what in changed

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
+from skyhop.control import quotas
 from skyhop.control.clusters.choose import candidate, choose
 from skyhop.control.clusters.intake import Intake
 from skyhop.control.clusters.routing import route_of
@@ -14,7 +15,6 @@ from skyhop.control.clusters.submission import Submission
 from skyhop.control.world import World
 from skyhop.providers.base import Validates
 from skyhop.spec.task_dump import dump_task
-from skyhop.store import rows
 from skyhop.store.records import Cluster
 from skyhop.wire.clusters import DryRun
 from skyhop.wire.placement import Placed
@@ -23,17 +23,19 @@ from skyhop.wire.placement import Placed
 async def preview(
     world: World, name: str, submission: Submission, *, request_id: str, user: str, with_objects: bool
 ) -> DryRun:
-    def look(db: Connection) -> tuple[Cluster, bool, list[str]]:
+    def enqueue_and_undo(db: Connection) -> tuple[Cluster, bool, list[str]]:
         intake = Intake(db, world.providers, request_id, user, world.clock())
-        if submission.is_launch and rows.live_cluster(db, name) is None:
-            return intake.new_cluster(name, submission), False, []
-        cluster = intake.live(name)
-        return cluster, True, intake.check_fit(cluster, submission)
+        exists = intake.unowned(name) is not None
+        with db.begin_nested() as savepoint:
+            cluster, _, warnings = intake.enqueue(name, submission)
+            savepoint.rollback()
+        return cluster, exists, warnings
 
-    cluster, exists, warnings = await world.db.run(look)
+    cluster, exists, warnings = await world.db.run(enqueue_and_undo)
     if (plan := cluster.plan) is None:
         shortages = world.shortages.recall((), world.clock())
-        chosen = await choose(world.providers, cluster, shortages, thorough=with_objects)
+        chosen = await quotas.choose_within(world, cluster, shortages, thorough=with_objects)
+        await world.db.run(lambda db: quotas.check_plan(db, cluster, chosen.plan))
         plan, candidates, warnings = chosen.plan, list(chosen.candidates), list(chosen.warnings)
     else:
         candidates = [candidate(plan.choice, plan.num_nodes, chosen=True)]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from skyhop.control.clusters.routing import route_of
+from skyhop.control.clusters.variables import overridden_on_nodes
 from skyhop.placement.plan import Access, MountPoint, RegistryLogin, VolumeMount
 from skyhop.spec.errors import InvalidTaskError, NotSupportedError
 from skyhop.spec.mounts import REMOTE_WORKDIR
@@ -144,4 +145,7 @@ def check_runnable(task: TaskSpec, *, used: Collection[str] = ()) -> list[str]:
         "`event_callback` is ignored: it is for managed jobs.": task.event_callback,
         "`job_recovery` is ignored: it is for managed jobs.": asked.job_recovery,
     }
-    return [warning for warning, present in unused.items() if present and warning.split("`")[1] not in used]
+    ignored = [
+        warning for warning, present in unused.items() if present and warning.split("`")[1] not in used
+    ]
+    return ignored + overridden_on_nodes(task)

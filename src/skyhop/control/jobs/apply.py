@@ -11,13 +11,14 @@ from sqlalchemy import Connection
 from skyhop.control.clusters.intake import Intake, take_down
 from skyhop.control.clusters.routing import route_of
 from skyhop.control.clusters.submission import Submission
+from skyhop.control.clusters.variables import with_variables
 from skyhop.control.jobs import attempts
 from skyhop.control.jobs.changes import Change, End, Hurry, Introduce, Start
 from skyhop.control.jobs.sheet import Sheet
 from skyhop.control.pools import workers
 from skyhop.providers.registry import Providers
 from skyhop.spec.errors import SkyhopError, VolumeInUseError
-from skyhop.spec.types import Autostop
+from skyhop.spec.types import Autostop, TaskSpec
 from skyhop.store import managed_rows, rows
 from skyhop.store.managed import Attempt, ManagedJob, TaskOrder, TaskRun
 from skyhop.store.records import Cluster, Job
@@ -68,7 +69,7 @@ class Applier:
         task, order = job.tasks[index], managed_rows.orders(self.db, job.id)[index]
         key = f"{self.providers.installation}/{managed_rows.subject(job.id)}/{index}/{task.tries}"
         intake = Intake(self.db, self.providers, key, job.user, sheet.now)
-        order = replace(order, task=replace(order.task, envs={**order.task.envs, **variables(job, index)}))
+        order = replace(order, task=with_variables(order.task, variables(job, index, order.task)))
         try:
             made = (
                 self._on_worker(intake, task, order)
@@ -134,8 +135,13 @@ class Applier:
         return cluster, queued
 
 
-def variables(job: ManagedJob, index: int) -> dict[str, str]:
-    """The same for every attempt, because checkpoint paths are made from them."""
+def variables(job: ManagedJob, index: int, spec: TaskSpec) -> dict[str, str]:
+    """The same for every attempt, because checkpoint paths are made from them.
+
+    A job that is submitted alone may bring its own rank and count, to repeat one job of a sweep.
+    """
+    sweep = {"SKYPILOT_JOB_RANK": str(job.rank), "SKYPILOT_NUM_JOBS": str(job.num_jobs)}
+    given = spec.envs.keys() | spec.secrets.keys() if job.num_jobs == 1 else set()
     stamp = datetime.fromtimestamp(job.submitted_at, UTC).strftime("%Y-%m-%d-%H-%M-%S-%f")
     names = [f"{job.name}_{task.name}" if len(job.tasks) > 1 else task.name for task in job.tasks]
     task_ids = [f"sky-managed-{stamp}_{name}_{job.id}-{number}" for number, name in enumerate(names)]
@@ -144,7 +150,6 @@ def variables(job: ManagedJob, index: int) -> dict[str, str]:
         "SKYPILOT_TASK_ID": task_ids[index],
         "SKYPILOT_TASK_IDS": "\n".join(task_ids),
         "SKYPILOT_MANAGED_JOB_ID": str(job.id),
-        "SKYPILOT_JOB_RANK": str(job.rank),
-        "SKYPILOT_NUM_JOBS": str(job.num_jobs),
+        **{name: value for name, value in sweep.items() if name not in given},
         **group,
     }

@@ -33,7 +33,7 @@ async def run(job: ManagedJob, index: int, status: ManagedJobStatus, order: Task
         **order.access.env,
         **order.task.envs,
         **order.task.secrets,
-        **variables(job, index),
+        **variables(job, index, order.task),
         "JOB_ID": str(job.id),
         "TASK_ID": str(index),
         "JOB_STATUS": status.value,

@@ -13,10 +13,13 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from skyhop.control import policy
+from skyhop.control.clusters.abilities import FIXED_AT_CREATION
 from skyhop.control.clusters.admission import check_uploads
 from skyhop.control.clusters.choose import NEEDS_SERVER
 from skyhop.control.clusters.submission import Submission, check_runnable
+from skyhop.control.clusters.variables import overridden
 from skyhop.control.forecast import forecast
+from skyhop.control.jobs.apply import variables
 from skyhop.control.pools import workers
 from skyhop.control.storage.admission import admit_buckets
 from skyhop.control.volumes import mounts
@@ -42,6 +45,7 @@ DEFAULT_LAUNCH_LIMIT = 32
 DEFAULT_LOST_AFTER_S = 300
 _FORECAST_LIFE_S = 5
 _MAX_REMEMBERED = 256
+_FIXED_BY_POOL = ("image_id", "ports", "labels", "instance_type", *FIXED_AT_CREATION)
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,8 @@ class Submitter:
             for o in orders
         ]
         job = _job(dag, orders, call, user, self._world.clock())
+        for order in orders:
+            warnings += overridden(order.task, variables(job, 0, order.task), "skyhop sets it for each job")
         shown = rows.encode(without_secrets(replace(dag, tasks=tuple(order.task for order in orders))))
         if obstacle := _obstacle(dag, orders[0].task, call):
             if not call.pool:
@@ -157,6 +163,9 @@ def _check(task: TaskSpec, *, on_pool: bool) -> list[str]:
     for field in ("setup", "file_mounts", "volumes", "hooks") if on_pool else ():
         if getattr(task, field):
             warnings.append(f"`{field}` is ignored: a pool's workers have the pool's own.")
+    for field in _FIXED_BY_POOL if on_pool else ():
+        if any(getattr(asked, field) for asked in task.resources):
+            warnings.append(f"resources.{field} is ignored: a pool's workers have the pool's own.")
     if on_pool and task.resources[0].priority_class:
         warnings.append(
             "`priority_class` is ignored: a pool's jobs are ordered by a `priority` that is a number."

@@ -15,8 +15,10 @@ from skyhop.control import policy
 from skyhop.control.clusters.admission import check_uploads
 from skyhop.control.clusters.intake import take_down
 from skyhop.control.clusters.submission import Submission, check_runnable
+from skyhop.control.clusters.variables import overridden
 from skyhop.control.forecast import forecast
 from skyhop.control.jobs.submit import lost_after_s
+from skyhop.control.services import ports
 from skyhop.control.services.ports import shares_machines
 from skyhop.control.services.step import dismiss
 from skyhop.control.storage.admission import admit_buckets
@@ -34,6 +36,7 @@ from skyhop.store.managed import TaskOrder
 from skyhop.store.services import Service, Version
 from skyhop.wire.services import Mode, ServeCall
 
+REPLICA_ID_VARIABLE = "SKYPILOT_SERVE_REPLICA_ID"
 MAX_REPLICAS = 1000
 LISTEN_VARIABLE = "SKYHOP_SERVE_LISTEN"
 _VERSIONS_KEPT = 10
@@ -47,6 +50,7 @@ async def admit(
     [task] = parse_task(call.task, substitute=False).dag.tasks
     task, access, warnings = await policy.apply(task, access, occasion)
     warnings += check_runnable(task, used=("service", "job_recovery"))
+    warnings += overridden(task, (REPLICA_ID_VARIABLE, ports.VARIABLE), "skyhop sets it for each replica")
     if (section := task.service) is None:
         raise InvalidTaskError("The task has no `service` section. Add one: service: {ports: 8080}")
     settings = _settings(task, section, warnings)

@@ -13,10 +13,12 @@ from sqlalchemy import Connection
 from skyhop.control.clusters.intake import Intake, take_down
 from skyhop.control.clusters.runner import ClusterRunner
 from skyhop.control.clusters.submission import Submission
+from skyhop.control.clusters.variables import with_variables
 from skyhop.control.pools.workers import free_name
 from skyhop.control.services import ports
 from skyhop.control.services.decide import MAX_FAILURES, decide
 from skyhop.control.services.examine import MAX_PAUSE_S
+from skyhop.control.services.intake import REPLICA_ID_VARIABLE
 from skyhop.control.services.link import Link, listen, stop_all
 from skyhop.control.services.orders import orders_for
 from skyhop.control.services.step import Facts, Seen, Step
@@ -149,8 +151,7 @@ class ServiceRunner:
         neighbours = [*others, *service.replicas, *service.leaving]
         port = ports.choose(version, key, {each.port for each in neighbours})
         task = replace(
-            order.task,
-            envs={**order.task.envs, "SKYPILOT_SERVE_REPLICA_ID": str(number), ports.VARIABLE: str(port)},
+            with_variables(order.task, {REPLICA_ID_VARIABLE: str(number), ports.VARIABLE: str(port)}),
             setup=ports.guarded_setup(version, port),
             resources=tuple(replace(each, use_spot=is_spot) for each in order.task.resources),
         )
