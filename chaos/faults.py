@@ -8,37 +8,38 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from chaos.overload import exhaust_open_files, log_backlog, silence_connections
 from tests import ssh_lab
 
 _LAB = Path(__file__).parent.parent / "lab"
 
 
-def kill_server(stage, dice):
-    if address := stage.sky.home.address():
+def kill_server(work, dice):
+    if address := work.sky.home.address():
         with suppress(OSError):
             if b"skyhop.server" in Path(f"/proc/{address.pid}/cmdline").read_bytes():
                 os.kill(address.pid, signal.SIGKILL)
 
 
-def delete_pod(stage, dice):
-    if pods := stage.kube.names("pods"):
-        stage.kube.kubectl("delete", dice.choice(pods), "--wait=false", "--ignore-not-found")
+def delete_pod(work, dice):
+    if pods := work.stage.kube.names("pods"):
+        work.stage.kube.kubectl("delete", dice.choice(pods), "--wait=false", "--ignore-not-found")
 
 
-def reboot_host(stage, dice):
-    ssh_lab.lab("reboot", stage.hosts[0])
+def reboot_host(work, dice):
+    ssh_lab.lab("reboot", work.stage.hosts[0])
 
 
-def cut_off_api_server(stage, dice):
-    _cut(stage.api_relay, dice)
+def cut_off_api_server(work, dice):
+    _cut(work.stage.api_relay, dice)
 
 
-def cut_off_host(stage, dice):
-    _cut(dice.choice(stage.host_relays), dice)
+def cut_off_host(work, dice):
+    _cut(dice.choice(work.stage.host_relays), dice)
 
 
-def fill_server_disk(stage, dice):
-    filler = stage.sky.home.path / "filler"
+def fill_server_disk(work, dice):
+    filler = work.sky.home.path / "filler"
     try:
         with suppress(OSError), open(filler, "wb", buffering=0) as file:
             while True:
@@ -48,15 +49,15 @@ def fill_server_disk(stage, dice):
         filler.unlink(missing_ok=True)
 
 
-def fill_node_disk(stage, dice):
+def fill_node_disk(work, dice):
     try:
-        ssh_lab.on(stage.hosts[1], "cat /dev/zero >/home/user/filler; :")
+        ssh_lab.on(work.stage.hosts[1], "cat /dev/zero >/home/user/filler; :")
         time.sleep(dice.uniform(3, 15))
     finally:
-        ssh_lab.on(stage.hosts[1], "rm -f /home/user/filler")
+        ssh_lab.on(work.stage.hosts[1], "rm -f /home/user/filler")
 
 
-def stop_node(stage, dice):
+def stop_node(work, dice):
     """Of Kubernetes or Slurm, which runs that share the labs take turns at."""
     lab, number, down_s = (
         _LAB / dice.choice(("kube-lab", "slurm-lab")),
@@ -81,6 +82,9 @@ WEIGHTS = {
     fill_server_disk: 1,
     fill_node_disk: 1,
     stop_node: 1,
+    log_backlog: 1,
+    silence_connections: 2,
+    exhaust_open_files: 2,
 }
 
 

@@ -22,9 +22,13 @@ class Footprint:
     @classmethod
     def of(cls, sky):
         pid = sky.home.address().pid
-        with open(f"/proc/{pid}/status") as status:
-            [kib] = (int(line.split()[1]) for line in status if line.startswith("RssAnon:"))
-        return cls(len(os.listdir(f"/proc/{pid}/fd")), kib / 1024)
+        return cls(len(os.listdir(f"/proc/{pid}/fd")), resident_mib(pid, "RssAnon"))
+
+
+def resident_mib(pid, field):
+    with open(f"/proc/{pid}/status") as status:
+        [kib] = (int(line.split()[1]) for line in status if line.startswith(f"{field}:"))
+    return kib / 1024
 
 
 def patiently(check, patience_s):

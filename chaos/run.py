@@ -40,7 +40,7 @@ def run(stage, settings, sabotage=lambda work: None):
     before = _warm_up(work, settings)
     deadline = time.monotonic() + settings.seconds
     with ThreadPoolExecutor(1) as breaker, ThreadPoolExecutor(6) as users:
-        started = [breaker.submit(_break_things, stage, settings, deadline, outcome.faults)]
+        started = [breaker.submit(_break_things, work, settings, deadline, outcome)]
         dice = random.Random(f"work {settings.seed}")
         while time.monotonic() < deadline:
             own_dice = random.Random(dice.random())
@@ -66,7 +66,7 @@ def _warm_up(work, settings):
     return rules.Footprint.of(work.sky)
 
 
-def _break_things(stage, settings, deadline, counts):
+def _break_things(work, settings, deadline, outcome):
     dice = random.Random(f"faults {settings.seed}")
     while (
         settings.faults and time.monotonic() + (pause_s := dice.uniform(0, 4 * settings.pause_s)) < deadline
@@ -75,8 +75,9 @@ def _break_things(stage, settings, deadline, counts):
         [fault] = dice.choices(settings.faults, [WEIGHTS[each] for each in settings.faults])
         own_dice = random.Random(dice.random())
         if fault is not kill_server or deadline - time.monotonic() > settings.seconds * _UNKILLED:
-            fault(stage, own_dice)
-            counts[fault.__name__] += 1
+            for wrong in fault(work, own_dice) or ():
+                outcome.broken.setdefault("overload is met", []).append(wrong)
+            outcome.faults[fault.__name__] += 1
 
 
 def _check(work, settings, before, outcome):
@@ -94,6 +95,6 @@ def _check(work, settings, before, outcome):
     found["nothing runs twice"] = list(rules.double_runs(work))
     found["nothing is left"] = rules.patiently(work.stage.leftovers, patience_s)
     found["the server shrinks back"] = rules.patiently(lambda: rules.growth(work.sky, before), patience_s)
-    outcome.broken = {rule: wrong for rule, wrong in found.items() if wrong}
+    outcome.broken |= {rule: wrong for rule, wrong in found.items() if wrong}
     outcome.statuses, outcome.runs = Counter(statuses.values()), len(work.stage.witness.runs)
     outcome.refused, outcome.footprints = work.refused, (before, rules.Footprint.of(work.sky))

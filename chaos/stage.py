@@ -81,7 +81,7 @@ def staged(slot=0):
         sky = Sandbox(folder, KUBECONFIG=str(kube.write_kubeconfig("relayed", cluster=through)))
         sky.home.make()
         subprocess.run(
-            ["mount", "-t", "tmpfs", "-o", "size=128m,mode=700", "none", sky.home.path], check=True
+            ["mount", "-t", "tmpfs", "-o", "size=512m,mode=700", "none", sky.home.path], check=True
         )
         undo.callback(subprocess.run, ["umount", "--lazy", sky.home.path], check=True)
         undo.callback(_stop, sky, folder.parent / f"{prefix}-server.log")

@@ -55,7 +55,7 @@ class Work:
         dice.choices(steps, (2, 4, 4, 2, 1))[0](dice)
 
     def launch(self, dice, lab=None, lines=None):
-        name, nodes = self._name(), dice.choice((1, 1, 2))
+        name, nodes = self.new_name(), dice.choice((1, 1, 2))
         lab = dice.randrange(len(INFRAS)) if lab is None else lab
         if job := self._submit(dice, ("launch", "-y", "-c", name), lab, nodes, cluster=name, lines=lines):
             self._clusters.append((name, lab, nodes))
@@ -87,11 +87,11 @@ class Work:
     def followed(self, job):
         return self.sky.cwd / f"{job.name}.followed"
 
-    def _name(self):
+    def new_name(self):
         return f"{self.stage.prefix}-{next(self._numbers)}"
 
     def _submit(self, dice, command, lab, nodes, cluster=None, lines=None):
-        name, lines = self._name(), lines or dice.randint(2, 40)
+        name, lines = self.new_name(), lines or dice.randint(2, 40)
         resources = {} if "--pool" in command else {"infra": INFRAS[lab], **SIZE}
         script = self.stage.witness.script(name, lab, lines)
         task = self.sky.task(f"{name}.yaml", name=name, num_nodes=nodes, resources=resources, run=script)

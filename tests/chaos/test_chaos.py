@@ -10,6 +10,7 @@ import pytest
 from bench._kube import bare_pod
 from chaos import rules
 from chaos.faults import cut_off_api_server, cut_off_host, delete_pod, kill_server, reboot_host
+from chaos.overload import exhaust_open_files, log_backlog, silence_connections
 from chaos.run import Settings, run
 from chaos.stage import staged
 from tests.waiting import until
@@ -23,6 +24,19 @@ def test_a_short_run_is_clean():
         outcome = run(stage, Settings(seed=0, seconds=15, pause_s=1, faults=faults))
     assert outcome.broken == {}
     assert outcome.faults and outcome.statuses["SUCCEEDED"] > 3
+
+
+@pytest.mark.slow
+def test_overload_is_met():
+    wrong = []
+
+    def overload(work):
+        for fault in (silence_connections, exhaust_open_files, log_backlog):
+            wrong.extend(fault(work, random.Random(1)))
+
+    with staged() as stage:
+        broken = run(stage, Settings(seconds=0, faults=()), overload).broken
+    assert (wrong, broken) == ([], {})
 
 
 @pytest.mark.slow
