@@ -14,10 +14,15 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from skyhop.control.workqueue import backoff_s
+from skyhop.providers.exhaustion import exhaustion, warn_once
 from skyhop.spec.errors import SkyhopError
 from skyhop.wire.requests import Event
 
 _log = logging.getLogger(__name__)
+
+# How long an effect waits for the server's own shortage to pass. The limit is for what can never fit.
+_EXHAUSTED_PATIENCE_S = 900
+_EXHAUSTED_PAUSE_S = 3
 
 
 @dataclass(frozen=True)
@@ -45,10 +50,11 @@ class Effects:
         self.spans: list[Event] = []
         self._wake = wake
         self._clock = clock
+        self._wanted: dict[Effect, Callable[[Any], Awaitable[Any]]] = {}  # each with how to perform it
 
     def keep(self, wanted: Iterable[Effect], perform: Callable[[Any], Awaitable[Any]]) -> float | None:
         """Returns when the first pause is over."""
-        named = dict.fromkeys(wanted)
+        named = self._wanted = dict.fromkeys(wanted, perform)
         self.outcomes = {effect: outcome for effect, outcome in self.outcomes.items() if effect in named}
         for effect, task in self.running.items():
             if effect not in named and effect.interruptible and not task.cancelling():
@@ -82,10 +88,37 @@ class Effects:
         self.running[effect] = asyncio.create_task(self._run(effect, perform))
         self.running[effect].add_done_callback(done)
 
+    async def _perform(self, effect: Effect, perform: Callable[[Any], Awaitable[Any]]) -> Outcome | None:
+        """Tries again while the server is out of files, memory, ports or disk. None if no longer wanted.
+
+        That is no outcome, because a decision would take it for a failure of the back end or of the job.
+        """
+        give_up_at = None
+        while True:
+            began = self._clock()
+            try:
+                return Outcome(await perform(effect), at=self._clock())
+            except Exception as error:
+                if not (exhausted := exhaustion(error)):
+                    raise
+            warn_once(exhausted)
+            self.outcomes.pop(effect, None)
+            if give_up_at is None or self._clock() - began > _EXHAUSTED_PATIENCE_S:
+                give_up_at = self._clock() + _EXHAUSTED_PATIENCE_S
+                self.spans.append(Event(self._clock(), "wait", str(exhausted)))
+                self._wake()
+            elif self._clock() > give_up_at:
+                raise exhausted
+            await asyncio.sleep(_EXHAUSTED_PAUSE_S)
+            if effect not in self._wanted:
+                return None
+            perform = self._wanted[effect]
+
     async def _run(self, effect: Effect, perform: Callable[[Any], Awaitable[Any]]) -> None:
         started = self._clock()
         try:
-            outcome = Outcome(await perform(effect), at=self._clock())
+            if (outcome := await self._perform(effect, perform)) is None:
+                return
         except Exception as error:
             if not isinstance(error, SkyhopError):
                 _log.exception("%s failed", effect)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +17,7 @@ from skyhop.control.clusters.step import Seen
 from skyhop.control.world import World
 from skyhop.placement.plan import ClusterPlan
 from skyhop.placement.rank import Refusal
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import QuotaExceeded, SkyhopError
 from skyhop.store import rows
@@ -55,8 +55,10 @@ async def choose_within(
         )
         if 0 < len(fitting) < len(wanted.resources):
             narrowed = structs.replace(cluster, wanted=structs.replace(wanted, resources=fitting))
-            with suppress(SkyhopError):  # then it waits for room for a larger one
+            try:
                 return await choose(world.providers, narrowed, shortages, thorough=thorough)
+            except SkyhopError as error:  # then it waits for room for a larger one
+                raise_if_exhausted(error)
     return await choose(world.providers, cluster, shortages, thorough=thorough)
 
 

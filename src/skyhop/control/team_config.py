@@ -6,6 +6,7 @@ import logging
 import os
 from typing import Any
 
+from skyhop.providers.exhaustion import exhaustion
 from skyhop.spec.config import Layer, client_layers, merge, server_layer
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.wire.home import Home
@@ -36,6 +37,10 @@ def current() -> dict[str, Any]:
             for warning in layers[-1].warnings:  # no remote client reads that file, so none would show them
                 _log.warning("%s", warning)
         except InvalidSkyPilotConfigError as error:
+            if exhaustion(error):  # no mistake in the file, so the next call reads it again
+                if _last[0] is None:
+                    raise
+                return _last[1]
             _log.error("The server keeps its earlier config. %s", error)
             _last = stamps, _last[1]
     return _last[1]

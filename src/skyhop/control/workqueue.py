@@ -6,8 +6,11 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
+from skyhop.providers.exhaustion import exhaustion, warn_once
+
 _log = logging.getLogger(__name__)
 _MAX_BACKOFF_S = 30
+_EXHAUSTED_PAUSE_S = 2.0
 
 
 def backoff_s(failures: int) -> float:
@@ -53,10 +56,14 @@ class WorkQueue:
             try:
                 delay_s = await self._handle(key)
                 self._failures.pop(key, None)
-            except Exception:
-                _log.exception("A pass over %s failed, and will be tried again", key)
-                self._failures[key] = self._failures.get(key, 0) + 1
-                delay_s = backoff_s(self._failures[key])
+            except Exception as error:
+                if exhausted := exhaustion(error):
+                    warn_once(exhausted)
+                    delay_s = _EXHAUSTED_PAUSE_S
+                else:
+                    _log.exception("A pass over %s failed, and will be tried again", key)
+                    self._failures[key] = self._failures.get(key, 0) + 1
+                    delay_s = backoff_s(self._failures[key])
                 self._dirty.discard(key)
         if timer := self._timers.pop(key, None):
             timer.cancel()

@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.spec.errors import AccessDenied, InvalidTaskError, Scope
 from skyhop.spec.problems import Report
 from skyhop.spec.text_files import read_text
@@ -39,6 +40,7 @@ def read_login(path: Path) -> str:
     try:
         return read_text(path, Report(InvalidTaskError))
     except InvalidTaskError as error:
+        raise_if_exhausted(error)
         raise NoLogin(" ".join(str(error).split()), "Mend the file.") from None
 
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from signal import SIGHUP
 
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.spec.errors import Unreachable
 
 _READ_BYTES = 256 << 10
@@ -146,6 +147,7 @@ async def spawn(
             os.close(theirs)
         return TerminalChannel(process, ours)
     except OSError as error:
+        raise_if_exhausted(error)
         raise Unreachable(f"Cannot run {argv[0]} on the node: {error.strerror}.") from None
 
 

@@ -8,6 +8,7 @@ from importlib import import_module, metadata
 from pathlib import Path
 
 from skyhop.providers.base import Host, Provider
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.renting import Rents
 from skyhop.spec.errors import NotSupportedError
 from skyhop.spec.infra import display_name
@@ -46,6 +47,7 @@ def _build(target: str, host: Host) -> Provider:
         factory: Factory = getattr(import_module(module), name)
         return factory(host)
     except Exception as error:
+        raise_if_exhausted(error)
         # One broken plugin must not stop launches elsewhere. A built-in's fault is a bug, or passes.
         if target in _BUILT_IN.values() and not isinstance(error, ImportError | AttributeError):
             raise

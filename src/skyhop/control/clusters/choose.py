@@ -22,6 +22,7 @@ from skyhop.providers.base import (
     SuppliesMountPoints,
     stop_obstacle,
 )
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.registry import Providers
 from skyhop.providers.renting import HasZones
 from skyhop.spec.errors import (
@@ -169,6 +170,7 @@ class _Search:
         return choice not in self.failed and not _is_among(choice, (*self.cluster.refusals, *self.refusals))
 
     def _refused(self, choice: Choice, error: SkyhopError) -> None:
+        raise_if_exhausted(error)  # which is no reason to go to the next place
         if choice.price is None or not isinstance(error, ProviderError):
             self.market.errors.append((place(choice.offer), error))
         if choice.price is None:

@@ -10,6 +10,7 @@ from skyhop.placement.egress import Route, Stage, Surcharge, fetching, rent, sit
 from skyhop.placement.failover import after_loss
 from skyhop.placement.offers import Choice, Offer, Terms
 from skyhop.placement.rank import Refusal, rank
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.registry import Providers
 from skyhop.providers.renting import Rents
 from skyhop.spec.errors import NotSupportedError, SkyhopError, Unreachable
@@ -133,7 +134,8 @@ class Market:
         for name in filter(self._providers.is_rented, set(names)):
             try:
                 provider = self._providers[name]
-            except NotSupportedError:
+            except NotSupportedError as error:
+                raise_if_exhausted(error)
                 continue
             if isinstance(provider, Rents):
                 terms[name] = provider.terms
@@ -156,6 +158,7 @@ class Market:
                 try:
                     places |= {(name, region): None for region in self._regions(name, asked, rented=rented)}
                 except SkyhopError as error:
+                    raise_if_exhausted(error)
                     self.errors.append((name, error))
         return list(places)
 
@@ -164,7 +167,8 @@ class Market:
         if rented and not asked.cloud:
             try:
                 self._providers[name].regions(wanted.access, asked.region)
-            except SkyhopError:
+            except SkyhopError as error:
+                raise_if_exhausted(error)
                 self.not_set_up += [name] * (name not in self.not_set_up)
                 return ()
         provider = self._providers[name]
@@ -197,6 +201,7 @@ class Market:
             try:
                 self._answers[where] = await self._providers[where[0]].offers(self._wanted.access, where[1])
             except SkyhopError as error:
+                raise_if_exhausted(error)
                 self._answers[where] = ()
                 self.errors.append((format_infra(*where), error))
 

@@ -82,7 +82,10 @@ class Objects:
         found, after = await self.page(prefix)
         yield found
         while after:
+            before = after
             found, after = await self.page(prefix, after)
+            if after == before:
+                raise Unreachable(f"{self.bucket.url} lists the same page again and again. Try again later.")
             yield found
 
     async def stat(self, key: str) -> Stored | None:

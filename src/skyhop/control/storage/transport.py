@@ -8,7 +8,7 @@ import json
 import re
 import time
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from email.utils import formatdate
 from urllib.parse import quote, urlsplit
@@ -18,12 +18,16 @@ from msgspec.structs import replace
 from yarl import URL
 
 from skyhop.control.storage import signing
+from skyhop.providers.exhaustion import raise_if_exhausted
+from skyhop.providers.http_pool import SILENCE_S, Pool, TooLarge, read_body
 from skyhop.spec.buckets import Bucket
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
 from skyhop.spec.stores import has_own_host
 
 NETWORK_ERRORS = (aiohttp.ClientError, TimeoutError, OSError)
 _PAUSES_S = (0.1, 0.5, 2, 5)
+_MAX_QUIET_S = 120
+_PIECE_BYTES = 64 << 10
 _MAX_REPLY_BYTES = 32 << 20
 _TOKEN_LIFE_S = 1800
 _BAD_NAME = ("InvalidBucketName", "InvalidResourceName")
@@ -43,7 +47,8 @@ class Answer:
 
 def new_session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        timeout=aiohttp.ClientTimeout(sock_connect=5, sock_read=120),
+        connector=Pool(),
+        timeout=aiohttp.ClientTimeout(sock_connect=5),
         cookie_jar=aiohttp.DummyCookieJar(),
         # An object is copied as it is stored.
         auto_decompress=False,
@@ -85,12 +90,17 @@ class Transport:
         limit: int = _MAX_REPLY_BYTES,
     ) -> Answer:
         """About one object, or without a key the bucket."""
-        pauses = iter(self._pauses_s)
+        pauses, quiet_s = iter(self._pauses_s), SILENCE_S
         while True:
             try:
                 url, signed = await self._sign(method, key, query or {}, body, headers or {})
-                answer = await self._send(method, url, signed, body, limit)
+                answer = await self._send(method, url, signed, body, limit, quiet_s)
             except NETWORK_ERRORS as failure:
+                raise_if_exhausted(failure)
+                if isinstance(failure, TimeoutError):
+                    quiet_s = min(2 * quiet_s, _MAX_QUIET_S)  # the store may be slow, and not silent
+                    if isinstance(pool := self._session.connector, Pool):
+                        pool.note_silence()
                 error: ProviderError = Unreachable(f"Cannot reach {self.bucket.url}: {describe(failure)}.")
             else:
                 if answer.status < 300:
@@ -103,23 +113,39 @@ class Transport:
             await asyncio.sleep(pause)
 
     async def _send(
-        self, method: str, url: str, headers: Mapping[str, str], body: bytes, limit: int
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes, limit: int, quiet_s: float
     ) -> Answer:
-        data = body if method in ("PUT", "POST") else None
-        async with self._session.request(
-            method,
-            URL(url, encoded=True),
-            headers=headers,
-            data=data,
-            allow_redirects=False,
-            proxy=proxy_for(url),
-        ) as response:
-            chunks, size = [], 0
-            async for chunk in response.content.iter_any():
-                chunks.append(chunk)
-                if (size := size + len(chunk)) > max(limit, 1 << 16):
-                    raise InvalidRequest(f"{self.bucket.url} sent more than was asked for.")
-            return Answer(response.status, response.headers, b"".join(chunks))
+        """The reply must begin within `quiet_s` of the last piece of the body that the store took."""
+        loop, is_waiting = asyncio.get_running_loop(), True
+
+        async def pieces() -> AsyncIterator[memoryview]:
+            for start in range(0, len(body), _PIECE_BYTES):
+                yield memoryview(body)[start : start + _PIECE_BYTES]
+                if is_waiting and not patience.expired():
+                    patience.reschedule(loop.time() + quiet_s)
+
+        data: bytes | AsyncIterator[memoryview] | None = body if method in ("PUT", "POST") else None
+        if len(body) > _PIECE_BYTES:
+            data, headers = pieces(), {**headers, "content-length": str(len(body))}
+        try:
+            async with asyncio.timeout(quiet_s) as patience:
+                response = await self._session.request(
+                    method,
+                    URL(url, encoded=True),
+                    headers=headers,
+                    data=data,
+                    allow_redirects=False,
+                    proxy=proxy_for(url),
+                )
+        finally:
+            is_waiting = False
+        try:
+            async with response:
+                return Answer(
+                    response.status, response.headers, await read_body(response, max(limit, 1 << 16))
+                )
+        except TooLarge:
+            raise InvalidRequest(f"{self.bucket.url} sent more than was asked for.") from None
 
     def _base(self) -> str:
         bucket, region = self.bucket, self.bucket.region or "us-east-1"
@@ -165,7 +191,9 @@ class Transport:
         if time.time() > self._token_until:
             url, form = signing.token_request(self.bucket.keys, time.time())
             kind = {"content-type": "application/x-www-form-urlencoded"}
-            answer = await self._send("POST", url, kind, signing.query_text(form).encode(), 1 << 20)
+            answer = await self._send(
+                "POST", url, kind, signing.query_text(form).encode(), 1 << 20, SILENCE_S
+            )
             try:
                 self._token = json.loads(answer.body)["access_token"]
             except (ValueError, KeyError, TypeError):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import IO
 from urllib.parse import quote, urlsplit
@@ -12,8 +12,11 @@ import aiohttp
 from yarl import URL
 
 from skyhop.control.storage.transport import NETWORK_ERRORS, Missing, describe, new_session, proxy_for
+from skyhop.providers.exhaustion import raise_if_exhausted
+from skyhop.providers.http_pool import SILENCE_S
 from skyhop.spec.buckets import Bucket
-from skyhop.spec.errors import AccessDenied, Unreachable
+from skyhop.spec.errors import AccessDenied, CommandError, Unreachable
+from skyhop.spec.exhaustion import shortage
 
 
 async def size_of(source: Bucket) -> int | None:
@@ -22,10 +25,40 @@ async def size_of(source: Bucket) -> int | None:
 
 
 async def download(source: Bucket, file: IO[bytes]) -> None:
-    async with _get(source) as response:
-        async for chunk in response.content.iter_chunked(1 << 20):
-            await asyncio.to_thread(file.write, chunk)
-    file.flush()
+    """After a cut or a silence it goes on where it was, if the server can and the file is unchanged."""
+    resume: dict[str, str] = {}
+    furthest = 0
+    while True:
+        try:
+            async with _get(source, resume) as response:
+                if response.status != 206:
+                    file.seek(0)
+                    file.truncate()
+                elif not response.headers.get("content-range", "").startswith(f"bytes {file.tell()}-"):
+                    raise Missing(f"{source.url} sent another part than was asked for.")
+                etag = response.headers.get("etag", "")
+                version = "" if etag.startswith("W/") else etag or response.headers.get("last-modified", "")
+                async for chunk in response.content.iter_any():
+                    if not await asyncio.to_thread(_store, file, chunk):
+                        raise CommandError(f"{source.url} does not fit on the server's disk.")
+            return
+        except Unreachable:
+            if file.tell() <= furthest:
+                raise
+        furthest = file.tell()
+        resume = {"range": f"bytes={furthest}-", "if-range": version} if version else {}
+
+
+def _store(file: IO[bytes], chunk: bytes) -> bool:
+    """False if the disk is full. Waiting for room would only fill it again and again."""
+    try:
+        file.write(chunk)
+        file.flush()
+    except OSError as error:
+        if shortage(error) != "disk space":
+            raise
+        return False
+    return True
 
 
 def _as_written(link: str) -> URL:
@@ -37,13 +70,18 @@ def _as_written(link: str) -> URL:
 
 
 @asynccontextmanager
-async def _get(source: Bucket) -> AsyncIterator[aiohttp.ClientResponse]:
+async def _get(
+    source: Bucket, extra: Mapping[str, str] | None = None
+) -> AsyncIterator[aiohttp.ClientResponse]:
     """Not HEAD, which a signed link does not allow."""
-    headers = {"accept-encoding": "identity"}
+    headers = {"accept-encoding": "identity", **(extra or {})}
+    timeout = aiohttp.ClientTimeout(sock_connect=5, sock_read=SILENCE_S)
     try:
         async with (
             new_session() as session,
-            session.get(_as_written(source.path), headers=headers, proxy=proxy_for(source.path)) as response,
+            session.get(
+                _as_written(source.path), headers=headers, proxy=proxy_for(source.path), timeout=timeout
+            ) as response,
         ):
             said = f"{source.url} answered HTTP {response.status}."
             if response.status in (401, 403):
@@ -56,4 +94,5 @@ async def _get(source: Bucket) -> AsyncIterator[aiohttp.ClientResponse]:
     except aiohttp.TooManyRedirects:
         raise Missing(f"{source.url} redirects without end. Check the URL.") from None
     except (*NETWORK_ERRORS, ValueError) as error:
+        raise_if_exhausted(error)
         raise Unreachable(f"Cannot fetch {source.url}: {describe(error)}.") from None

@@ -16,6 +16,7 @@ from skyhop.control.volumes.decide import Attempt, decide, record_state
 from skyhop.control.workqueue import WorkQueue
 from skyhop.control.world import World
 from skyhop.providers.base import VolumeState
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import rows, volumes
 from skyhop.store.records import Request
@@ -101,8 +102,10 @@ class VolumeRunner:
                 await provider.ensure_volume(row.volume)
             return Attempt(await provider.observe_volume(row.volume))
         except SkyhopError as error:
+            raise_if_exhausted(error)
             return Attempt(error=error)
         except Exception as error:
+            raise_if_exhausted(error)
             _log.exception("An attempt at volume %s failed", row.name)
             return Attempt(error=SkyhopError(f"{error!r}. `skyhop api logs` has the details."))
 

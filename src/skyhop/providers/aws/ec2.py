@@ -16,6 +16,8 @@ from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined
 from skyhop._version import __version__
 from skyhop.providers.aws import login
 from skyhop.providers.aws.errors import translate
+from skyhop.providers.exhaustion import raise_if_exhausted
+from skyhop.providers.paging import PageBudget
 from skyhop.providers.vm import Throttled
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
 
@@ -64,10 +66,14 @@ class Login:
     def client(self, service: str, region: str) -> Any:
         """Blocks."""
         with self._lock:
-            if (service, region) not in self._clients:
+            if (client := self._clients.get((service, region))) is None:
                 self._session = self._session or self._new_session()
-                self._clients[service, region] = self._new_client(service, region)
-            return self._clients[service, region]
+                client = self._clients[service, region] = self._new_client(service, region)
+            return client
+
+    def forget_client(self, service: str, region: str) -> None:
+        """With its kept connections, which may be as silent as one that has just failed."""
+        self._clients.pop((service, region), None)
 
     def forget(self) -> None:
         """The user may have logged in again since."""
@@ -103,7 +109,7 @@ class Login:
         is_direct = proxy_bypass_environment(host, {"no": lower.get("no_proxy", "")})
         config = _sdk().config.Config(
             connect_timeout=10,
-            read_timeout=60,
+            read_timeout=25,
             retries={"mode": "standard", "total_max_attempts": 1},  # it would also retry a lack of capacity
             proxies={}
             if is_direct
@@ -143,11 +149,13 @@ class Ec2:
 
     async def pages(self, action: str, key: str, **params: Any) -> list[Json]:
         found: list[Json] = []
+        budget = PageBudget(f"AWS's list of {key}")
         while True:
             page = await self.call(action, MaxResults=_PAGE, **params)
             found += page[key]
             if not (token := page.get("NextToken")):
                 return found
+            budget.check(token, len(found))
             params["NextToken"] = token
 
     def forget_login(self) -> None:
@@ -175,9 +183,16 @@ class Ec2:
             if code in early:
                 error = Throttled(str(error))
         except (sdk.exceptions.ConnectionError, sdk.exceptions.HTTPClientError) as broken:
+            raise_if_exhausted(broken)
+            if isinstance(broken, sdk.exceptions.ReadTimeoutError):
+                self._login.forget_client(service, self.region)
             error = Unreachable(f"AWS does not answer in {self.region}: {broken} Check the network.")
         except (sdk.exceptions.BotoCoreError, ValueError) as wrong:
+            raise_if_exhausted(wrong)
             error = InvalidRequest(f"AWS cannot be asked for {action}: {' '.join(str(wrong).split())}")
+        except OSError as local:
+            raise_if_exhausted(local)
+            raise
         except sdk.parsers.ResponseParserError:
             error = Unreachable(f"What answers for AWS in {self.region} is not AWS. Check the proxy.")
         if isinstance(error, AccessDenied):

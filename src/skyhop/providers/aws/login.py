@@ -6,10 +6,10 @@ import json
 import subprocess
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from skyhop.providers.base import LoginExpired
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.logins import NoLogin, home_path, read_ini
 from skyhop.spec.errors import AccessDenied, Unreachable
 from skyhop.wire.backends import Finding
@@ -81,9 +81,11 @@ def _may_ask_metadata(env: Mapping[str, str], settings: Mapping[str, str]) -> bo
     if settings.get("credential_source") == "Ec2InstanceMetadata":
         return True
     for path, start in _SIGNS_OF_EC2.items():
-        with suppress(OSError):
+        try:
             if Path(path).read_text().startswith(start):
                 return True
+        except OSError as error:
+            raise_if_exhausted(error)
     return False
 
 
@@ -102,7 +104,8 @@ def resolve(env: Mapping[str, str]) -> dict[str, str | None]:
             timeout=_RESOLVE_LIMIT_S,
             start_new_session=True,  # so that nothing can ask for a code on the server's terminal
         )
-    except (OSError, subprocess.TimeoutExpired):
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise_if_exhausted(error)
         raise Unreachable(
             f"AWS's credentials did not come in {_RESOLVE_LIMIT_S} s. {FIX}", scope="provider"
         ) from None

@@ -11,6 +11,7 @@ from skyhop.placement.plan import Access
 from skyhop.providers.azure.login import fetch_token
 from skyhop.providers.base import LoginExpired
 from skyhop.providers.logins import Token
+from skyhop.providers.paging import PageBudget
 from skyhop.providers.vm import Reply, Rest
 from skyhop.spec.errors import (
     AccessDenied,
@@ -109,7 +110,9 @@ class Api:
         """Of all pages, in all resource groups."""
         page = await self.call("GET", f"{self.root}/providers/{kind}")
         found: list[Json] = page.body["value"]
+        budget = PageBudget(f"Azure's list of {kind}")
         while link := page.get("nextLink"):
+            budget.check(link, len(found))
             page = await self._send("GET", link)
             found += page.body["value"]
         return found

@@ -14,6 +14,7 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from skyhop.providers.base import LoginExpired
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.logins import NoLogin, home_path, read_ini, read_json, read_login
 from skyhop.providers.vm import Rest
 from skyhop.spec.errors import Unreachable
@@ -98,6 +99,7 @@ async def _az(env: Mapping[str, str], *arguments: str) -> Any:
             "az", *arguments, "--output", "json", env=env, stdin=nothing, stdout=pipe, stderr=pipe
         )
     except OSError as error:
+        raise_if_exhausted(error)
         raise NoLogin(f"The `az` command cannot be run: {error.strerror}.", _LOG_IN) from None
     try:
         out, errors = await asyncio.wait_for(process.communicate(), _AZ_TIMEOUT_S)

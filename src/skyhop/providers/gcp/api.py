@@ -11,6 +11,7 @@ from skyhop.placement.plan import Access
 from skyhop.providers.base import LoginExpired
 from skyhop.providers.gcp.login import fetch_token
 from skyhop.providers.logins import Token
+from skyhop.providers.paging import PageBudget
 from skyhop.providers.vm import Reply, Rest
 from skyhop.spec.errors import (
     AccessDenied,
@@ -104,7 +105,7 @@ class Api:
     async def items(self, path: str, where: str | None = None) -> list[Json]:
         """Of all pages and, under `aggregated/`, of all zones."""
         found: list[Json] = []
-        token = None
+        token, budget = None, PageBudget(f"GCP's list of {last(path)}")
         while True:
             page = await self.call("GET", path, filter=where, pageToken=token)
             if silent := page.get("unreachables"):
@@ -114,6 +115,7 @@ class Api:
             found += items
             if not (token := page.get("nextPageToken")):
                 return found
+            budget.check(token, len(found))
 
     async def change(self, method: str, path: str, body: Json | None = None, **query: Any) -> Json:
         """Waits for the operation, since only its end tells whether there was room and quota."""

@@ -13,6 +13,7 @@ from typing import Any
 
 from skyhop.placement.plan import Access
 from skyhop.providers.base import LoginExpired
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.logins import NoLogin, home_path, read_ini, read_json, read_login
 from skyhop.providers.vm import setting
 from skyhop.spec.errors import Unreachable
@@ -72,6 +73,7 @@ def fetch_token(env: Mapping[str, str]) -> tuple[str, float]:
             credentials = _credentials(info)
             credentials.refresh(request)
     except (errors.GoogleAuthError, ValueError, KeyError, TypeError, OSError) as error:
+        raise_if_exhausted(error)
         cause = str(error.args[0] if error.args else error).rstrip(".")
         if isinstance(error, errors.TransportError) or getattr(error, "retryable", False):
             raise Unreachable(f"GCP's token service cannot be asked: {cause}. Try again later.") from None

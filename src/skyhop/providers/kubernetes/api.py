@@ -10,7 +10,8 @@ import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from email.utils import parsedate_to_datetime
-from typing import Any
+from functools import partial
+from typing import Any, cast
 from urllib.parse import quote, urlencode, urlsplit
 from weakref import WeakSet
 
@@ -19,14 +20,20 @@ import msgspec
 from yarl import URL
 
 from skyhop._version import __version__
+from skyhop.providers.exhaustion import raise_if_exhausted
+from skyhop.providers.http_pool import Pool, TooLarge, read_body
 from skyhop.providers.kubernetes.credentials import Credentials, Login
 from skyhop.providers.kubernetes.kubeconfig import Context
 from skyhop.providers.kubernetes.objects import Json, Kind, dig, kind_of
 from skyhop.providers.kubernetes.refusals import Refusal
+from skyhop.providers.paging import PageBudget
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
 
 CONNECT_TIMEOUT_S = 5.0
 REPLY_TIMEOUT_S = 30.0
+KEPT_REPLY_TIMEOUT_S = 5.0  # on a kept connection, before the request goes again on a new one
+MAX_REPLY_BYTES = 32 << 20
+_MAX_REFUSAL_BYTES = 1 << 20
 THROTTLE_BUDGET_S = 60.0  # how long one request may be held back by 429s
 PAGE_SIZE = 250
 _IN_FLIGHT = 16
@@ -35,6 +42,14 @@ _PROBE_FOR_S = 300  # after the last call that found the server dead
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
 
 Query = Mapping[str, str | int | Sequence[str]]
+
+
+class _Oversized(Unreachable):
+    """A reply is over its budget."""
+
+
+class _Stalled(Unreachable):
+    """The connection went silent in the middle of a reply."""
 
 
 def _keepalive_socket(address: tuple[Any, ...]) -> socket.socket:
@@ -49,19 +64,22 @@ def _keepalive_socket(address: tuple[Any, ...]) -> socket.socket:
     return sock
 
 
-def _new_session(proxy: str | None) -> tuple[aiohttp.ClientSession, tuple[type[Exception], ...]]:
-    """Also gives the errors that its connections can raise."""
+def _new_session(proxy: str | None) -> tuple[aiohttp.ClientSession, Pool, tuple[type[Exception], ...]]:
+    """Also gives its connections, and the errors that they can raise."""
     errors: tuple[type[Exception], ...] = (aiohttp.ClientError, OSError, EOFError)
     # No limit on connections: each watch and exec holds one.
     if proxy and proxy.startswith("socks5"):
         import aiohttp_socks as socks
 
+        class SocksPool(Pool, socks.ProxyConnector):
+            pass
+
         url = "socks5:" + proxy.partition(":")[2]
-        connector: aiohttp.TCPConnector = socks.ProxyConnector.from_url(url, rdns=True, limit=0)
+        connector = cast(Pool, SocksPool.from_url(url, rdns=True, limit=0))
         errors += (socks.ProxyError, socks.ProxyConnectionError, socks.ProxyTimeoutError)
         proxy = None
     else:
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=50, socket_factory=_keepalive_socket)
+        connector = Pool(limit=0, keepalive_timeout=50, socket_factory=_keepalive_socket)
     session = aiohttp.ClientSession(
         connector=connector,
         proxy=proxy,
@@ -69,7 +87,7 @@ def _new_session(proxy: str | None) -> tuple[aiohttp.ClientSession, tuple[type[E
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S, sock_connect=CONNECT_TIMEOUT_S),
     )
-    return session, errors
+    return session, connector, errors
 
 
 def _http_date(text: str | None) -> float | None:
@@ -86,7 +104,9 @@ class Api:
         self._lookup = lookup
         self._login = Login(lookup())
         self.name = self._login.context.name
-        self._session, self._network_errors = _new_session(self._login.context.proxy)
+        self._session, self.pool, self._network_errors = _new_session(self._login.context.proxy)
+        # A websocket takes no kept connection, which may be silent: an exec is not safe to send twice.
+        self._upgrades, _, _ = _new_session(self._login.context.proxy)
         self._slots = asyncio.Semaphore(_IN_FLIGHT)
         self._held_until = 0.0  # a 429 holds back every request, not only the one that got it
         self._skew_s = 0.0
@@ -121,6 +141,7 @@ class Api:
             await asyncio.gather(self._probe, return_exceptions=True)
         await self._login.close()
         await self._session.close()
+        await self._upgrades.close()
 
     async def request(
         self,
@@ -133,13 +154,19 @@ class Api:
         accept: str = "application/json",
     ) -> Json | None:
         """The reply, or None for a status in `tolerate`."""
-        async with self._slots:
+
+        async def ask() -> Json | None:
             response = await self._send(method, path, body, query, tolerate, accept)
             if response is None:
                 return None
-            with self._translating():
-                async with response, asyncio.timeout(REPLY_TIMEOUT_S):
-                    return self.decode(await response.read())
+            with self._translating(on_timeout=_Stalled):
+                async with response:
+                    return self.decode(await read_body(response, MAX_REPLY_BYTES))
+
+        async with self._slots:
+            with suppress(_Stalled):
+                return await ask()
+            return await ask()
 
     async def get(self, path: str, *, tolerate: Collection[int] = (404,)) -> Json | None:
         return await self.request("GET", path, tolerate=tolerate)
@@ -152,9 +179,11 @@ class Api:
     async def _knock(self, *, probing: bool) -> None:
         _, options = await self._ready(time.monotonic() + THROTTLE_BUDGET_S, probing=probing)
         url = self._url("/version", None)
+        send = partial(self._session.get, url, allow_redirects=False, **options)
         async with asyncio.timeout(CONNECT_TIMEOUT_S):
-            async with self._session.get(url, allow_redirects=False, **options) as response:
-                await response.read()
+            # The question is about the server, and not about an old connection.
+            async with await self.pool.send_on_new(send) as response:
+                await read_body(response, _MAX_REFUSAL_BYTES)
 
     async def create(self, item: Json, *, dry_run: bool = False, tolerate: Collection[int] = ()) -> bool:
         """Whether it was made now. That it exists already is no error."""
@@ -178,21 +207,38 @@ class Api:
         self, path: str, query: Query | None = None, *, tolerate: Collection[int] = (), brief: bool = False
     ) -> AsyncIterator[Json]:
         """A list, one page in memory at a time. No page at all for a status in `tolerate`."""
-        query = {**(query or {}), "limit": PAGE_SIZE}
+        query, size, budget = query or {}, PAGE_SIZE, self._budget(path)
         accept = _METADATA_ONLY if brief else "application/json"
-        while page := await self.request("GET", path, query=query, tolerate=tolerate, accept=accept):
+        while True:
+            try:
+                sized = {**query, "limit": size}
+                page = await self.request("GET", path, query=sized, tolerate=tolerate, accept=accept)
+            except _Oversized:
+                if not (size := size // 4):
+                    raise
+                continue
+            if not page:
+                return
             page["items"] = page.get("items") or []
             yield page
             if not (token := dig(page, "metadata", "continue")):
                 return
+            budget.check(token, 0)
             query, tolerate = {**query, "continue": token}, ()
 
     async def items(
         self, path: str, query: Query | None = None, *, tolerate: Collection[int] = (), brief: bool = False
     ) -> list[Json]:
         """A short list, whole. `brief` asks for metadata only."""
-        pages = self.pages(path, query, tolerate=tolerate, brief=brief)
-        return [item async for page in pages for item in page["items"]]
+        found: list[Json] = []
+        budget = self._budget(path)
+        async for page in self.pages(path, query, tolerate=tolerate, brief=brief):
+            found += page["items"]
+            budget.check(dig(page, "metadata", "continue"), len(found))
+        return found
+
+    def _budget(self, path: str) -> PageBudget:
+        return PageBudget(f"The list of {path.rpartition('/')[2]} in Kubernetes context {self.name!r}")
 
     @asynccontextmanager
     async def stream(
@@ -224,8 +270,9 @@ class Api:
             with self._translating():
                 try:
                     async with asyncio.timeout(REPLY_TIMEOUT_S):
-                        opened = await self._session.ws_connect(
-                            self._url(path, query), protocols=protocols, **options
+                        # Without `autoping`, its reader sees the answers to its pings.
+                        opened = await self._upgrades.ws_connect(
+                            self._url(path, query), protocols=protocols, autoping=False, **options
                         )
                     self._websockets.add(opened)
                     return opened
@@ -334,18 +381,23 @@ class Api:
         with self._translating(silence_is_death=method == "GET"):  # a write may only be held up by a webhook
             async with asyncio.timeout(REPLY_TIMEOUT_S):
                 try:
-                    response = await send()
+                    response = await self.pool.send_again_if_silent(send, KEPT_REPLY_TIMEOUT_S)
                 except (aiohttp.ServerDisconnectedError, ConnectionResetError):
-                    response = await send()  # the server had closed a pooled connection
+                    self.pool.start_afresh()  # a pooled connection had been closed, so others may be too
+                    response = await send()
                 if date := _http_date(response.headers.get("Date")):
                     self._skew_s = date - time.time()
                 if response.status < 300:
                     return response, None
                 async with response:
-                    return response, Refusal.read(response.status, await response.read())
+                    return response, Refusal.read(
+                        response.status, await read_body(response, _MAX_REFUSAL_BYTES)
+                    )
 
     @contextmanager
-    def _translating(self, *, silence_is_death: bool = False) -> Iterator[None]:
+    def _translating(
+        self, *, silence_is_death: bool = False, on_timeout: type[Unreachable] = Unreachable
+    ) -> Iterator[None]:
         try:
             yield
         except ssl.SSLCertVerificationError as error:
@@ -354,12 +406,18 @@ class Api:
                 f"The certificate of Kubernetes context {self.name!r} is not trusted: {cause}. "
                 "Fetch the kubeconfig again, or fix its certificate-authority or tls-server-name."
             ) from None
+        except TooLarge:
+            raise _Oversized(f"A reply from Kubernetes context {self.name!r} is too large to read.") from None
         except self._network_errors as error:
+            raise_if_exhausted(error)
             message = self._unreachable(error)
             if isinstance(error, aiohttp.ConnectionTimeoutError) or (
                 silence_is_death and isinstance(error, TimeoutError)
             ):
                 self._mark_dead(message)
+            if isinstance(error, TimeoutError):
+                self.pool.note_silence()
+                raise on_timeout(message) from None
             raise Unreachable(message) from None
 
     def _unreachable(self, error: Exception) -> str:
@@ -387,7 +445,7 @@ class Api:
             self._probe = asyncio.create_task(self._probe_until_alive())
 
     async def _probe_until_alive(self) -> None:
-        answers: tuple[type[Exception], ...] = (ProviderError, *self._network_errors)
+        answers: tuple[type[Exception], ...] = (ProviderError, TooLarge, *self._network_errors)
         try:
             while self._dead and time.monotonic() - self._wanted_at < _PROBE_FOR_S:
                 try:

@@ -18,6 +18,7 @@ import msgspec
 from msgspec import Struct
 
 from skyhop.providers.base import LoginExpired
+from skyhop.providers.exhaustion import reporting_exhaustion
 from skyhop.providers.kubernetes.kubeconfig import Context, Plugin
 from skyhop.providers.kubernetes.objects import Json, dig
 from skyhop.spec.errors import AccessDenied, Unreachable
@@ -59,7 +60,8 @@ class Login:
             if self._renewal is None or self._renewal.done():
                 self._renewal = asyncio.create_task(self._obtain())
                 self._renewal.add_done_callback(lambda task: task.cancelled() or task.exception())
-            self._held = await asyncio.shield(self._renewal)
+            with reporting_exhaustion():
+                self._held = await asyncio.shield(self._renewal)
         return self._held
 
     def refused(self, credentials: Credentials) -> None:

@@ -17,6 +17,7 @@ import msgspec
 import yaml
 from msgspec import Struct
 
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.kubernetes.proxies import proxy_for
 from skyhop.spec.errors import AccessDenied
 
@@ -84,6 +85,7 @@ class Context:
         except (binascii.Error, ValueError):
             cause = "is not base64"
         except OSError as error:
+            raise_if_exhausted(error)
             cause = f"cannot be read from {path}: {error.strerror}"
         raise AccessDenied(f"The {what} of context {self.name!r} {cause}. Fix that in the kubeconfig.")
 
@@ -170,6 +172,7 @@ def _read(path: Path) -> dict[str, Any]:
     except FileNotFoundError:
         return {}
     except OSError as error:
+        raise_if_exhausted(error)
         raise ValueError(f"cannot be read: {error.strerror}") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)

@@ -13,8 +13,16 @@ from skyhop.providers.kubernetes.objects import Json, name_of
 from skyhop.spec.errors import AccessDenied, ProviderError, Unreachable
 
 _log = logging.getLogger(__name__)
-_WATCH_S = (300, 600)  # the server ends each watch after a time in this range, and it is resumed
+# The server ends each watch after a time in this range, and it is resumed from its last version. That end is
+# the only sign of life that a quiet watch is promised: bookmarks come when the server likes.
+_WATCH_S = (12, 18)
+_LATE_END_S = 5
+_MAX_EVENT_BYTES = 16 << 20
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S, _DENIED_PAUSE_S = 0.1, 3.0, 30.0
+
+
+class _Overlong(Unreachable):
+    """An event is larger than any object can be. Resuming would meet it again, so the mirror lists."""
 
 
 class Mirror:
@@ -141,7 +149,7 @@ class Mirror:
             "resourceVersion": self._version or "",
             "timeoutSeconds": seconds,
         }
-        async with self._api.stream(self._path, query, quiet_s=seconds + 30) as chunks:
+        async with self._api.stream(self._path, query, quiet_s=seconds + _LATE_END_S) as chunks:
             self._set_error(None)
             try:
                 async for line in _lines(chunks):
@@ -150,8 +158,10 @@ class Mirror:
                         self._version = None
                         return
                     self._apply(event["type"], event["object"])
+            except _Overlong:
+                raise
             except Unreachable:
-                # Proxies cut idle streams, which says nothing about the server. A quick look settles it.
+                # Proxies cut idle streams, or stop passing them on. A quick look tells if the server is well.
                 await self._api.ping()
 
     def _apply(self, change: str, item: Json) -> None:
@@ -168,11 +178,13 @@ class Mirror:
 
 
 async def _lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    start: list[bytes] = []
+    start = bytearray()
     async for chunk in chunks:
         *whole, rest = chunk.split(b"\n")
         for part in whole:
-            if line := b"".join((*start, part)).strip():
+            if line := bytes(start + part).strip():
                 yield line
             start.clear()
-        start.append(rest)
+        start += rest
+        if len(start) > _MAX_EVENT_BYTES:
+            raise _Overlong(f"A Kubernetes watch sent a line of over {_MAX_EVENT_BYTES >> 20} MiB.")

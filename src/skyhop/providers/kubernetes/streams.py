@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import re
+import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from socket import SHUT_RDWR
 from typing import Any
 
 import aiohttp
 import msgspec
 
 from skyhop.providers.base import NeverConnected
+from skyhop.providers.http_pool import Pool
 from skyhop.providers.kubernetes.api import Api
 from skyhop.providers.kubernetes.objects import POD, dig
 from skyhop.spec.errors import Unreachable
@@ -21,7 +24,9 @@ _V5, _V4 = "v5.channel.k8s.io", "v4.channel.k8s.io"
 _STDIN, _STDOUT, _STDERR, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255
 _FRAME_BYTES = 2**16
 _BUFFER_BYTES = 2**18
-_PING_S = 30  # load balancers drop connections that are idle for a minute
+_PING_S = 6  # which also keeps proxies from cutting it as idle
+_PINGS_MISSED = 3
+_HOLDS_UP_BYTES = 32 << 10  # less input than this fits in any pipe, so it cannot hold up a ping
 _BROKEN = (aiohttp.ClientError, OSError)
 # What container runtimes say when they could not even dial the port.
 _NOT_DIALLED = (b"connection refused", b"failed to connect to", b"is not running", b"failed to find sandbox")
@@ -63,13 +68,18 @@ class _Pipe:
 class _Connection:
     """Channel 0 carries what is written."""
 
-    def __init__(self, socket: Any, pod: str) -> None:
-        self._socket, self._pod = socket, pod
+    def __init__(self, socket: Any, pod: str, pool: Pool) -> None:
+        self._socket, self._pod, self._pool = socket, pod, pool
+        self._heard_at = time.monotonic()
+        self._quiet_ticks = 0
+        self._is_listening = True  # not while its own reader holds it up
+        self._is_silent = False
+        self._written = [0, 0]  # bytes between the last two pongs, and since
         self._output, self._errors = _Pipe(), _Pipe()
         self._failure: str | None = None
         self._said_goodbye = False
         self._sending = asyncio.Lock()
-        self._pinger = asyncio.create_task(self._ping())
+        self._pinger = asyncio.create_task(self._ping_until_silent())
         self._pump = asyncio.create_task(self._receive_all())
         self._pump.add_done_callback(self._ended)
 
@@ -83,8 +93,14 @@ class _Connection:
     async def _receive_all(self) -> None:
         with suppress(*_BROKEN):
             while (message := await self._socket.receive()).type not in _ENDS:
+                self._is_listening = False
                 if message.type is aiohttp.WSMsgType.BINARY and len(message.data) > 1:
                     await self._receive(message.data[0], message.data[1:])
+                elif message.type is aiohttp.WSMsgType.PING:
+                    await self._socket.pong(message.data)
+                elif message.type is aiohttp.WSMsgType.PONG:
+                    self._written = [self._written[1], 0]
+                self._is_listening, self._quiet_ticks, self._heard_at = True, 0, time.monotonic()
             # Not the close code, which also says "abnormal" when our answer to a goodbye came too late.
             self._said_goodbye = message.type is aiohttp.WSMsgType.CLOSE
 
@@ -94,14 +110,34 @@ class _Connection:
         self._output.end()
         self._errors.end()
 
-    async def _ping(self) -> None:
-        # Not aiohttp's heartbeat, which takes a reader that applies back-pressure for a dead peer.
-        with suppress(*_BROKEN):
-            while True:
+    async def _ping_until_silent(self) -> None:
+        """Not aiohttp's heartbeat, which takes back-pressure, from either end, for a dead peer."""
+        async with asyncio.TaskGroup() as group:
+            ping = None
+            while self._quiet_ticks <= _PINGS_MISSED or self._may_be_held_up():
                 await asyncio.sleep(_PING_S)
-                await self._socket.ping()
+                self._quiet_ticks = self._quiet_ticks + 1 if self._is_listening else 0
+                if ping is None or ping.done():  # it waits if the connection takes no more
+                    ping = group.create_task(self._ping())
+            self._is_silent = True
+            self._pool.note_silence()
+            self._pump.cancel()
+            with suppress(OSError, AttributeError):  # it has closed already
+                self._socket.get_extra_info("socket").shutdown(SHUT_RDWR)  # which frees a blocked writer
+
+    def _may_be_held_up(self) -> bool:
+        """Kubernetes answers no ping behind input that the pod has yet to read.
+
+        That looks just like silence, which is believed only once another connection has gone silent too.
+        """
+        return sum(self._written) > _HOLDS_UP_BYTES and self._pool.silent_at < self._heard_at
+
+    async def _ping(self) -> None:
+        with suppress(*_BROKEN):
+            await self._socket.ping()
 
     async def _send(self, channel: int, data: bytes) -> bool:
+        self._written[1] += len(data)
         try:
             await self._socket.send_bytes(bytes([channel]) + data)
         except _BROKEN:
@@ -109,7 +145,7 @@ class _Connection:
         return not self._pump.done()
 
     def _lost(self) -> str:
-        return f"The connection to pod {self._pod} broke."
+        return f"The connection to pod {self._pod} {'went silent' if self._is_silent else 'broke'}."
 
     async def _write(self, data: bytes) -> bool:
         async with self._sending:
@@ -132,10 +168,10 @@ class _Connection:
 
 
 class Process(_Connection):
-    def __init__(self, socket: Any, pod: str) -> None:
+    def __init__(self, socket: Any, pod: str, pool: Pool) -> None:
         self._code: int | None = None
         self._problem: str | None = None
-        super().__init__(socket, pod)
+        super().__init__(socket, pod, pool)
 
     async def _receive(self, channel: int, data: bytes) -> None:
         if channel in (_STDOUT, _STDERR):
@@ -200,11 +236,11 @@ def _exit_code(status: object) -> int | None:
 
 
 class Tunnel(_Connection):
-    def __init__(self, socket: Any, pod: str, port: int) -> None:
+    def __init__(self, socket: Any, pod: str, pool: Pool, port: int) -> None:
         self._port = port
         self._announced: set[int] = set()
         self._problem = b""
-        super().__init__(socket, pod)
+        super().__init__(socket, pod, pool)
 
     async def _receive(self, channel: int, data: bytes) -> None:
         if channel not in self._announced:  # each channel starts with the port's number
@@ -223,7 +259,7 @@ class Tunnel(_Connection):
                 f"Cannot reach port {self._port} in pod {self._pod}: {self._problem.decode(errors='replace')}"
             )
         is_abnormal = self._socket.close_code == aiohttp.WSCloseCode.ABNORMAL_CLOSURE
-        return self._lost() if is_abnormal and not self._said_goodbye else None
+        return self._lost() if self._is_silent or (is_abnormal and not self._said_goodbye) else None
 
     async def read(self) -> bytes:
         try:
@@ -246,9 +282,9 @@ async def execute(
 ) -> Process:
     query: dict[str, str | Sequence[str]] = {"container": container, "command": list(argv)}
     query |= dict.fromkeys(("stdin", "stdout", "tty" if tty else "stderr"), "true")
-    return Process(await api.websocket(f"{POD.path(namespace, pod)}/exec", query, (_V5, _V4)), pod)
+    return Process(await api.websocket(f"{POD.path(namespace, pod)}/exec", query, (_V5, _V4)), pod, api.pool)
 
 
 async def forward(api: Api, namespace: str, pod: str, port: int) -> Tunnel:
     socket = await api.websocket(f"{POD.path(namespace, pod)}/portforward", {"ports": port}, (_V4,))
-    return Tunnel(socket, pod, port)
+    return Tunnel(socket, pod, api.pool, port)

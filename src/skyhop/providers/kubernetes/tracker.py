@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any
 
 from skyhop.providers.base import Host, NodeState, Owned, Phase
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.kubernetes import head_start, ownership
 from skyhop.providers.kubernetes.api import Api
 from skyhop.providers.kubernetes.causes import Cause, Event, Limits, diagnose, has_ended
@@ -197,8 +198,10 @@ class Tracker:
         async def ask(node: _Node) -> None:
             query = {"fieldSelector": f"involvedObject.uid={node.pod['metadata']['uid']},reason=Evicted"}
             events: list[Json] = []
-            with suppress(ProviderError):
+            try:
                 events = await self._api.items(EVENT.path(self._namespace), query)
+            except ProviderError as error:
+                raise_if_exhausted(error)
             node.eviction = [Event("Evicted", event.get("message", "")) for event in events]
 
         ended = (node for node in cluster.nodes.values() if node.eviction is None and has_ended(node.pod))

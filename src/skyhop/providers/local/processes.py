@@ -6,7 +6,8 @@ import os
 import re
 import subprocess
 from collections.abc import Iterator
-from contextlib import suppress
+
+from skyhop.providers.exhaustion import raise_if_exhausted
 
 
 def with_variable(*marks: str) -> Iterator[int]:
@@ -22,17 +23,23 @@ def with_variable(*marks: str) -> Iterator[int]:
 
 def _from_proc() -> Iterator[tuple[int, bytes]]:
     for pid in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError), open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
-            yield int(pid), file.readall()
+        try:
+            with open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
+                yield int(pid), file.readall()
+        except OSError as error:  # it has ended, or is another user's
+            raise_if_exhausted(error)
 
 
 def _from_ps() -> Iterator[tuple[int, bytes]]:
     """As macOS has it: the variables follow the command, with spaces between them."""
     argv = ["/bin/ps", "-AEww", "-o", "pid=", "-o", "command="]
-    with suppress(OSError):
+    try:
         # In the C locale, it would escape a path that is not ASCII.
         listed = subprocess.run(argv, capture_output=True, env={"LC_ALL": "en_US.UTF-8"}, check=False)
-        for line in listed.stdout.splitlines():
-            pid, _, rest = line.lstrip().partition(b" ")
-            if pid.isdigit():
-                yield int(pid), rest + b" "
+    except OSError as error:
+        raise_if_exhausted(error)
+        return
+    for line in listed.stdout.splitlines():
+        pid, _, rest = line.lstrip().partition(b" ")
+        if pid.isdigit():
+            yield int(pid), rest + b" "

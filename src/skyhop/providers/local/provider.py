@@ -19,6 +19,7 @@ from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, role
 from skyhop.providers import process
 from skyhop.providers.base import Host, NodeState, Owned, Phase, Prepared
+from skyhop.providers.exhaustion import list_folder, raise_if_exhausted
 from skyhop.providers.local import machine
 from skyhop.providers.local.folder import NodeFolder
 from skyhop.spec.errors import InvalidRequest, NoCapacity, Unreachable
@@ -122,6 +123,7 @@ class LocalProvider:
             for rank in ranks:
                 self._node(plan, rank).start(self._boot(plan, rank), _env(plan.access))
         except OSError as error:
+            raise_if_exhausted(error)
             raise NoCapacity(f"Cannot make a node in {self._host.state_dir}: {error.strerror}.") from None
         for rank in ranks:
             node = self._node(plan, rank)
@@ -147,18 +149,19 @@ class LocalProvider:
         return states
 
     async def list(self, plan: ClusterPlan) -> Collection[Owned]:
-        names = (path.name.rpartition("-") for path in self._host.state_dir.glob("*-*"))
+        names = (path.name.rpartition("-") for path in list_folder(self._host.state_dir))
         return {Owned(cluster_id, int(number)) for cluster_id, _, number in names if number.isdigit()}
 
     async def delete(self, plan: ClusterPlan, owned: Owned, ranks: Collection[int] | None = None) -> bool:
         folder = self._folder(owned)
-        paths = folder.glob("*/") if ranks is None else (folder / role(rank) for rank in ranks)
+        paths = list_folder(folder) if ranks is None else (folder / role(rank) for rank in ranks)
         nodes = [NodeFolder(path) for path in paths if path.is_dir()]
         await asyncio.gather(*map(self._halt, nodes))
         try:
             for node in nodes if ranks is not None else [NodeFolder(folder)]:
                 await asyncio.to_thread(node.remove)
         except OSError as error:
+            raise_if_exhausted(error)
             raise Unreachable(f"Cannot remove {error.filename}: {error.strerror}.") from None
         self._host.wake(owned.cluster_id)
         return True
@@ -174,8 +177,11 @@ class LocalProvider:
     async def forward(self, plan: ClusterPlan, rank: int, port: int) -> Stream:
         try:
             return process.SocketStream(*await asyncio.open_connection("127.0.0.1", port))
-        except OSError:
+        except ConnectionRefusedError:
             raise Unreachable(f"Nothing listens on port {port} of the node.") from None
+        except OSError as error:
+            raise_if_exhausted(error)
+            raise Unreachable(f"Cannot connect to port {port} of the node: {error.strerror}.") from None
 
     async def open_ports(self, plan: ClusterPlan) -> None:
         """A local node's ports are the machine's own."""
@@ -209,9 +215,9 @@ class LocalProvider:
         own = but_by and self._folder(_owned(but_by))
         return {
             device
-            for path in self._host.state_dir.glob("*/devices")
-            if path.parent != own and NodeFolder(path.parent / role(0)).alive()
-            for device in path.read_text().split()
+            for folder in list_folder(self._host.state_dir)
+            if folder != own and (folder / "devices").exists() and NodeFolder(folder / role(0)).alive()
+            for device in (folder / "devices").read_text().split()
         }
 
     async def _halt(self, node: NodeFolder) -> None:

@@ -12,6 +12,7 @@ from urllib.parse import quote
 from skyhop.placement.plan import Access
 from skyhop.providers.base import LoginExpired
 from skyhop.providers.oci.login import find_profile, signed_headers
+from skyhop.providers.paging import PageBudget
 from skyhop.providers.vm import Reply, Rest
 from skyhop.spec.errors import (
     AccessDenied,
@@ -107,11 +108,13 @@ class Api:
     async def items(self, path: str, **query: Any) -> list[Json]:
         """Of all pages, without what is terminated."""
         found: list[Json] = []
+        budget = PageBudget(f"OCI's list of {path.rpartition('/')[2]}")
         while True:
             reply = await self._send("GET", path, None, "", query)
             found += [it for it in reply.body if it.get("lifecycleState") != "TERMINATED"]
             if not (page := reply.headers.get("opc-next-page")):
                 return found
+            budget.check(page, len(found))
             query["page"] = page
 
     async def steady_items(self, path: str, **query: Any) -> list[Json]:

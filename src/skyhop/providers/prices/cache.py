@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.prices.catalog import edition
 from skyhop.spec.errors import Unreachable
 
@@ -84,6 +85,8 @@ class PriceList:
         try:
             fetched = await self._fetch(access)
         except Unreachable as error:
+            if not self._offers:
+                raise_if_exhausted(error)
             # With nothing to serve, only a failure that kept someone waiting is worth not repeating.
             if self._offers or self._clock() - started > _PATIENCE_S:
                 self._retry_at, self._failure = self._clock() + _RETRY_S, str(error)
@@ -98,7 +101,8 @@ class PriceList:
     def _read(self) -> Sequence[Offer]:
         try:
             return msgspec.json.decode(self._path.read_bytes(), type=list[Offer])
-        except (OSError, msgspec.DecodeError):
+        except (OSError, msgspec.DecodeError) as error:
+            raise_if_exhausted(error)
             return ()
 
     def _write(self, offers: Sequence[Offer]) -> None:

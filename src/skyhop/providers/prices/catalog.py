@@ -25,6 +25,7 @@ from msgspec.structs import replace
 
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.spec.accelerators import canonical_name, device_memory_gb
 from skyhop.spec.errors import Unreachable
 from skyhop.spec.infra import display_name
@@ -53,6 +54,7 @@ async def catalog(access: Access, cloud: str, *, flags: Collection[str] = ()) ->
     try:
         return await asyncio.to_thread(lambda: _parse(_lines(env, cloud), cloud, flags, strict=bool(folder)))
     except (OSError, ValueError, KeyError, csv.Error, zipfile.BadZipFile, zlib.error) as error:
+        raise_if_exhausted(error)
         source = folder or env.get("GPUHUNT_CATALOG_URL") or _URL
         advice = "Check the connection, or set GPUHUNT_CATALOG_DIR to a folder of catalogs."
         raise Unreachable(

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from skyhop.node.channel import Channel, Stream
+from skyhop.providers.exhaustion import reporting_exhaustion
 from skyhop.providers.remote import commands
 from skyhop.providers.remote.target import Target
 from skyhop.spec.errors import AccessDenied, ProviderError, Unreachable
@@ -23,7 +24,8 @@ if TYPE_CHECKING:
 
 _MAX_SESSIONS = 10  # sshd's default, for each connection
 _OPEN_TIMEOUT_S = 30
-_MAX_OUTPUT_BYTES = 256 << 20
+_MAX_OUTPUT_BYTES = 64 << 20
+_FEED_BYTES = 256 << 10
 # A refused login is not tried again at once, because sites ban addresses that keep failing.
 _REFUSAL_STANDS_S = (30, 60, 300)
 _IDLE_S = 300
@@ -64,27 +66,14 @@ class Remote:
         self._dialing: asyncio.Task[None] | None = None
         self._refusal: tuple[float, AccessDenied] | None = None
         self._refusals = 0  # in a row
+        self._jump: Remote | None = None
 
     async def run(self, script: str | bytes, *, stdin: bytes = b"", timeout_s: float) -> Result:
         """Run POSIX sh text. It travels as input, so no process list shows it."""
         text = script.encode(errors="surrogateescape") if isinstance(script, str) else script
         mark = commands.new_mark()
         channel = await self._session(commands.for_script(len(text), mark, more_input=bool(stdin)), mark)
-        tasks = (
-            asyncio.ensure_future(self._collect(channel.read)),
-            asyncio.ensure_future(self._collect(channel.read_stderr)),
-            asyncio.ensure_future(_feed(channel, text + stdin)),
-        )
-        try:
-            async with asyncio.timeout(timeout_s):
-                stdout, stderr = await asyncio.gather(*tasks[:2])
-                return Result(await channel.wait(), stdout, stderr)
-        except TimeoutError:
-            raise Unreachable(f"A command on {self.target.host} did not end in {timeout_s:g} s.") from None
-        finally:
-            for task in tasks:
-                task.cancel()
-            await channel.close()
+        return await communicate(channel, text + stdin, timeout_s, f"A command on {self.target.host}")
 
     async def exec(self, argv: Sequence[str], *, tty: bool = False) -> Channel:
         """Start a process in the user's home. Close the channel, even after the process has ended."""
@@ -94,6 +83,14 @@ class Remote:
     async def forward(self, port: int, host: str = "127.0.0.1") -> Stream:
         """Connect to a TCP port as seen from the host."""
         login = await self._acquire(session=False)
+        try:
+            return await self._forward(login, port, host)
+        except Unreachable:
+            if not login.connection.is_closed():
+                raise
+        return await self._forward(await self._acquire(session=False), port, host)
+
+    async def _forward(self, login: _Login, port: int, host: str) -> Stream:
         release = partial(self._release, login, session=False)
         import asyncssh
 
@@ -134,14 +131,6 @@ class Remote:
             self._retire(login)
             await login.connection.wait_closed()
 
-    async def _collect(self, read: Callable[[], Awaitable[bytes]]) -> bytes:
-        output = bytearray()
-        while data := await read():
-            output += data
-            if len(output) > _MAX_OUTPUT_BYTES:
-                raise Unreachable(f"A command on {self.target.host} printed more than 256 MiB.")
-        return bytes(output)
-
     async def _session(self, command: str, mark: str, *, tty: bool = False) -> Channel:
         failures = 0
         while True:
@@ -178,9 +167,18 @@ class Remote:
     def _usable(self, *, session: bool) -> _Login | None:
         for login in [login for login in self._logins if login.connection.is_closed()]:
             self._logins.remove(login)
+            if not login.retired:
+                self._distrust_logins()
             self._retire(login)
         open_ones = (login for login in self._logins if not login.retired)
         return next((login for login in open_ones if not session or login.sessions < login.limit), None)
+
+    def _distrust_logins(self) -> None:
+        """One broke. The others, and the jump host's, may be as silent, so none takes anything new."""
+        for login in self._logins:
+            self._retire(login)
+        if self._jump:
+            self._jump._distrust_logins()
 
     async def _acquire(self, *, session: bool) -> _Login:
         while not (login := self._usable(session=session)):
@@ -212,6 +210,10 @@ class Remote:
             self.forget_refusal()
 
     async def _dial(self) -> None:
+        with reporting_exhaustion():
+            await self._log_in()
+
+    async def _log_in(self) -> None:
         await asyncio.to_thread(_load_asyncssh)
         from skyhop.providers.remote import login, openssh
 
@@ -222,7 +224,7 @@ class Remote:
             self._logins.append(_Login(await login.log_in(self.target, route, self._connections.pins, None)))
             return
         await asyncio.to_thread(openssh.refuse_loops, self.target)
-        through = self._connections.remote(jump)
+        through = self._jump = self._connections.remote(jump)
         tunnel = await through._acquire(session=False)
         try:
             connection = await login.log_in(self.target, route, self._connections.pins, tunnel.connection)
@@ -252,10 +254,38 @@ class Remote:
                 leave_tunnel()
 
 
-async def _feed(channel: Channel, data: bytes) -> None:
-    with suppress(ProviderError):  # a script need not read its input
-        await channel.write(data)
-        await channel.write_eof()
+async def communicate(channel: Channel, stdin: bytes, timeout_s: float, what: str) -> Result:
+    """Runs a command to its end, and closes the channel. The time counts from the last input that it took."""
+    loop = asyncio.get_running_loop()
+
+    async def feed() -> None:
+        with suppress(ProviderError):  # a script need not read its input
+            for start in range(0, len(stdin), _FEED_BYTES):
+                await channel.write(stdin[start : start + _FEED_BYTES])
+                if not limit.expired():
+                    limit.reschedule(loop.time() + timeout_s)
+            await channel.write_eof()
+
+    async def collect(read: Callable[[], Awaitable[bytes]]) -> bytes:
+        output = bytearray()
+        while data := await read():
+            output += data
+            if len(output) > _MAX_OUTPUT_BYTES:
+                raise Unreachable(f"{what} printed more than {_MAX_OUTPUT_BYTES >> 20} MiB.")
+        return bytes(output)
+
+    outputs = [asyncio.create_task(collect(read)) for read in (channel.read, channel.read_stderr)]
+    feeding = asyncio.create_task(feed())
+    try:
+        async with asyncio.timeout(timeout_s) as limit:
+            stdout, stderr = await asyncio.gather(*outputs)
+            return Result(await channel.wait(), stdout, stderr)
+    except TimeoutError:
+        raise Unreachable(f"{what} did not end in {timeout_s:g} s.") from None
+    finally:
+        for task in (*outputs, feeding):
+            task.cancel()
+        await channel.close()
 
 
 class Connections:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import signal
 import socket
 import tempfile
 from collections.abc import AsyncIterator
@@ -14,6 +15,7 @@ from urllib.parse import quote
 
 import asyncssh
 
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.remote.openssh import Route, expand, home_of
 from skyhop.providers.remote.target import Target
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
@@ -29,6 +31,13 @@ class _Client(asyncssh.SSHClient):
     def __init__(self, pin: Path | None) -> None:
         self._pin = pin  # None: only the key that was given will do
         self.refused: str | None = None
+        self.proxy: asyncio.subprocess.Process | None = None
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        """A ProxyCommand whose own connection is silent would not end when its input does."""
+        if exc and self.proxy and self.proxy.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.proxy.pid, signal.SIGHUP)
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
         """Called for a key that was not pinned when the login began."""
@@ -65,6 +74,7 @@ def _load_keys(target: Target, route: Route) -> tuple[list[Any], list[str]]:
         try:
             keys += asyncssh.load_keypairs([path], certlist=route.certificates)
         except OSError as error:
+            raise_if_exhausted(error)
             if path == named or not isinstance(error, FileNotFoundError):
                 problems.append(f"The key {path} cannot be read: {error.strerror}.")
         except ValueError as error:
@@ -79,8 +89,10 @@ def _load_keys(target: Target, route: Route) -> tuple[list[Any], list[str]]:
 def _public_halves(route: Route) -> set[bytes]:
     found = set()
     for path in (name for key in route.keys for name in (key, f"{key}.pub")):
-        with suppress(OSError, ValueError):
+        try:
             found.add(asyncssh.read_public_key(path).public_data)
+        except (OSError, ValueError) as error:
+            raise_if_exhausted(error)
     return found
 
 
@@ -92,7 +104,8 @@ async def _keys(target: Target, route: Route, stack: AsyncExitStack) -> tuple[li
     agent = await stack.enter_async_context(asyncssh.SSHAgentClient(route.agent))
     try:
         held = await agent.get_keys()
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        raise_if_exhausted(error)
         return keys, [*problems, f"The agent at {route.agent} does not answer."]
     named, loaded = _public_halves(route), {key.public_data for key in keys}
     held = [key for key in held if key.public_data not in loaded]
@@ -102,7 +115,7 @@ async def _keys(target: Target, route: Route, stack: AsyncExitStack) -> tuple[li
 
 
 @asynccontextmanager
-async def _proxy(target: Target, command: str) -> AsyncIterator[socket.socket]:
+async def _proxy(target: Target, command: str, client: _Client) -> AsyncIterator[socket.socket]:
     """A socket to a ProxyCommand, which ends when the socket closes."""
     given = {"HOME": target.home, "PATH": target.path, "SSH_AUTH_SOCK": target.agent}
     env = os.environ | {name: value for name, value in given.items() if value}
@@ -110,7 +123,7 @@ async def _proxy(target: Target, command: str) -> AsyncIterator[socket.socket]:
     with tempfile.TemporaryFile() as errors:
         with theirs:
             end = theirs.fileno()
-            process = await asyncio.create_subprocess_shell(
+            process = client.proxy = await asyncio.create_subprocess_shell(
                 f"exec {command}", stdin=end, stdout=end, stderr=errors, env=env, start_new_session=True
             )
         try:
@@ -138,7 +151,7 @@ async def log_in(
             keys, problems = await _keys(target, route, stack)
             options: dict[str, Any] = {"encryption_algs": _CIPHERS, **route.options}
             if route.proxy_command and not tunnel:
-                options["sock"] = await stack.enter_async_context(_proxy(target, route.proxy_command))
+                options["sock"] = await stack.enter_async_context(_proxy(target, route.proxy_command, client))
             return await asyncssh.connect(
                 route.host,
                 route.port,

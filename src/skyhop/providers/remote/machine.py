@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from skyhop.providers.base import Host
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.remote import containers, nodes
 from skyhop.providers.remote.connections import Connections, Remote, Result
 from skyhop.providers.remote.nodes import NodeName, NodeSpec, Seen
@@ -31,15 +32,20 @@ class Ledger:
         self._is_read_only = is_read_only
         try:
             self.uids = {NodeName.parse(name): str(uid) for name, uid in json.loads(path.read_text()).items()}
-        except (OSError, ValueError):
+        except (FileNotFoundError, NotADirectoryError, ValueError):
             self.uids = {}  # the host's next answer fills it again
+        except OSError as error:  # an empty ledger would say that the nodes of a silent host are gone
+            raise_if_exhausted(error)
+            raise Unreachable(f"Cannot read {path}: {error.strerror}.") from None
+        self._saved = self.uids
 
     def update(self, uids: dict[NodeName, str]) -> None:
-        if uids == self.uids:
-            return
         self.uids = uids
-        if self._is_read_only:
-            return
+        if uids != self._saved and not self._is_read_only:
+            self._save(uids)
+            self._saved = uids
+
+    def _save(self, uids: dict[NodeName, str]) -> None:
         if not uids:
             self._path.unlink(missing_ok=True)
             return
@@ -165,6 +171,7 @@ class Machine:
         try:
             self.ledger.update({name: uid} | self.ledger.uids)
         except OSError as error:
+            raise_if_exhausted(error)
             raise NoCapacity(f"Cannot write in {self._server.state_dir}: {error.strerror}.") from None
 
     def _reconnect(self) -> Remote:

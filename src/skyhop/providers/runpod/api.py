@@ -9,6 +9,7 @@ from typing import Any
 
 from skyhop.placement.plan import Access
 from skyhop.providers.logins import NoLogin, home_path, read_login
+from skyhop.providers.paging import PageBudget
 from skyhop.providers.vm import Reply, Rest
 from skyhop.spec.errors import InvalidRequest, NoCapacity, ProviderError, QuotaExceeded, Unreachable
 
@@ -63,7 +64,7 @@ class Api:
 
     async def pages(self, path: str, key: str) -> list[Json]:
         found: list[Json] = []
-        cursor = None
+        cursor, budget = None, PageBudget(f"RunPod's list of {key}")
         while True:
             page = await self.call("GET", path, cursor=cursor)
             if key not in page:
@@ -72,6 +73,7 @@ class Api:
             more = page.get("pagination") or {}
             if not (more.get("hasNextPage") and (cursor := more.get("nextCursor"))):
                 return found
+            budget.check(cursor, len(found))
 
     async def close(self) -> None:
         await self._rest.close()

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,8 +12,9 @@ from skyhop.node.shell import quote
 from skyhop.placement.plan import Access
 from skyhop.providers import process
 from skyhop.providers.remote import Connections, Remote, Result, Target
+from skyhop.providers.remote.connections import communicate
 from skyhop.providers.slurm import sites
-from skyhop.spec.errors import InvalidRequest, Unreachable
+from skyhop.spec.errors import InvalidRequest
 
 # Longer than Slurm's own wait for its controller, so that its message is the one that the user sees.
 _TIMEOUT_S = 80
@@ -52,29 +51,7 @@ class Login:
 
     async def _run_here(self, argv: Sequence[str], stdin: bytes, timeout_s: float) -> Result:
         channel = await process.spawn(argv, dict(self.local_env), "/", tty=False)
-
-        async def feed() -> None:
-            with suppress(Unreachable):
-                await channel.write(stdin)
-                await channel.write_eof()
-
-        try:
-            async with asyncio.timeout(timeout_s):
-                _, stdout, stderr = await asyncio.gather(
-                    feed(), _drain(channel.read), _drain(channel.read_stderr)
-                )
-                return Result(await channel.wait(), stdout, stderr)
-        except TimeoutError:
-            raise Unreachable(f"A Slurm command on this machine did not end in {timeout_s:g} s.") from None
-        finally:
-            await channel.close()
-
-
-async def _drain(read: Callable[[], Awaitable[bytes]]) -> bytes:
-    parts = []
-    while part := await read():
-        parts.append(part)
-    return b"".join(parts)
+        return await communicate(channel, stdin, timeout_s, "A Slurm command on this machine")
 
 
 def said(output: bytes) -> str:

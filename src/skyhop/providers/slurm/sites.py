@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from skyhop.placement.plan import Access
+from skyhop.providers.exhaustion import reporting_exhaustion
 from skyhop.spec.config import get_nested, merge
 from skyhop.spec.errors import InvalidRequest
 from skyhop.spec.problems import Report
@@ -28,6 +29,7 @@ def _config_path(access: Access) -> Path | None:
     return path if path and os.path.lexists(path) else None
 
 
+@reporting_exhaustion()
 def hosts(access: Access) -> list[str]:
     path = _config_path(access)
     text = read_text(path, Report(InvalidRequest)) if path else ""
@@ -61,6 +63,7 @@ def allowed(access: Access, named: str | None) -> Sequence[str]:
     raise InvalidRequest(f"There is no Slurm cluster {named!r}. {others}")
 
 
+@reporting_exhaustion()
 def ssh_config(access: Access, state_dir: Path) -> str:
     """The path of the config as SSH can read it: a copy, if an editor left a byte-order mark or the like."""
     path = _config_path(access)

@@ -10,6 +10,7 @@ from functools import partial
 
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.providers.base import Host
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.remote import Connections
 from skyhop.providers.remote.machine import Machine
 from skyhop.providers.remote.nodes import Claim
@@ -83,6 +84,7 @@ class Fleet:
             try:
                 await machines[host.key].look(fresh=fresh)
             except ProviderError as error:
+                raise_if_exhausted(error)
                 errors[host.login.name] = f"cannot be used ({str(error).rstrip('.')})"
                 return
             answered.add(host.key)

@@ -14,6 +14,7 @@ from skyhop.node.channel import Channel, Stream
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, role
 from skyhop.providers.base import Host, NodeState, Owned, Phase, Prepared
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.remote import containers
 from skyhop.providers.remote.machine import Machine
 from skyhop.providers.remote.tethers import Tethers
@@ -140,6 +141,7 @@ class SSHProvider:
             try:
                 seen = (await machine.look(fresh=fresh)).get(node.name)
             except ProviderError as error:
+                raise_if_exhausted(error)
                 uid = machine.ledger.uids.get(node.name)
                 return node.silent(uid, str(error)) if uid else None
             if not (seen and seen.is_live):
@@ -160,7 +162,8 @@ class SSHProvider:
         async def owned(machine: Machine) -> set[Owned]:
             try:
                 names = [*await machine.look(fresh=True)]
-            except ProviderError:
+            except ProviderError as error:
+                raise_if_exhausted(error)
                 names = [*machine.ledger.uids]
             return {Owned(n.cluster_id, n.generation) for n in names if n.installation == self._installation}
 

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from skyhop.placement.plan import Access, ClusterPlan
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.remote import Target
 from skyhop.providers.remote.survey import Hardware
 from skyhop.spec.errors import AccessDenied, InvalidRequest, SkyhopError
@@ -45,7 +46,8 @@ class Login(Struct, frozen=True, omit_defaults=True):
         try:
             changed = os.stat(self.password_in).st_mtime_ns
             return _passwords(self.password_in, changed).get((self.pool, self.name))
-        except (OSError, SkyhopError):
+        except (OSError, SkyhopError) as error:
+            raise_if_exhausted(error)
             return None
 
 
@@ -93,6 +95,7 @@ class PoolStore:
             except FileNotFoundError:
                 self._pools = {}
             except (OSError, msgspec.MsgspecError) as error:
+                raise_if_exhausted(error)
                 raise InvalidRequest(
                     f"{self._path} cannot be read: {error}. Delete it, and run `skyhop ssh up` again."
                 ) from None
@@ -110,5 +113,6 @@ class PoolStore:
                 os.fsync(file.fileno())
             os.replace(draft, self._path)
         except OSError as error:
+            raise_if_exhausted(error)
             raise AccessDenied(f"Cannot write {self._path}: {error.strerror}.") from None
         self._pools = pools

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from skyhop.providers.base import Host, NodeState, Phase, WillNotStart
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.remote import Connections, Remote
 from skyhop.providers.vm.api import Disk, Instance, Mark, Throttled
 from skyhop.providers.vm.blueprint import Blueprint
@@ -230,6 +231,7 @@ class Machine:
         if self._tender and (self._note.raised or not self._note.asked_at):
             await self._tender.has_looked.wait()
         if self._tender and self._tender.doubt:
+            raise_if_exhausted(self._tender.doubt)
             raise Unreachable(str(self._tender.doubt))
 
     async def _attach(self, found: Instance) -> Sequence[Disk]:

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from skyhop.providers.exhaustion import list_folder, raise_if_exhausted
 from skyhop.providers.vm.api import Mark
 from skyhop.spec.errors import NoCapacity
 
@@ -30,10 +31,12 @@ class Notes:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._notes: dict[Mark, Note] = {}
-        for path in folder.glob("*.json"):
-            with suppress(OSError, msgspec.DecodeError):
-                if mark := Mark.parse(path.stem):
+        for path in list_folder(folder):
+            try:
+                if path.suffix == ".json" and (mark := Mark.parse(path.stem)):
                     self._notes[mark] = msgspec.json.decode(path.read_bytes(), type=Note)
+            except (OSError, msgspec.DecodeError) as error:
+                raise_if_exhausted(error)  # otherwise the note is lost
 
     def __getitem__(self, mark: Mark) -> Note:
         return self._notes.get(mark, Note())
@@ -49,6 +52,7 @@ class Notes:
         try:
             self._write(mark, note)
         except OSError as error:
+            raise_if_exhausted(error)
             raise NoCapacity(f"Cannot write in {self._folder}: {error.strerror}.", scope="provider") from None
         self._notes[mark] = note
 

@@ -7,22 +7,28 @@ import json
 import random
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlencode, urlsplit
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
 from skyhop._version import __version__
 from skyhop.placement.plan import Access
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.vm.api import Throttled
 from skyhop.spec.errors import Unreachable
 
 if TYPE_CHECKING:
     import aiohttp
 
+    from skyhop.providers.http_pool import Pool
+
 # Gives more headers for one attempt, from its method, its whole address and its body.
 Sign = Callable[[str, str, bytes], Awaitable[Mapping[str, str]]]
 
-_TIMEOUT_S = 60
+_TIMEOUT_S = 60  # for the start of a reply
+_KEPT_TIMEOUT_S = 10  # likewise on a kept connection, before the request goes again on a new one
+_MAX_REPLY_BYTES = 64 << 20
 _PAUSES_S = (0.1, 0.5, 2.0)
 _PATIENCE_S = 15
 
@@ -58,6 +64,7 @@ class Rest:
         self._env = {name.lower(): value for name, value in access.env.items()}
         self._is_throttled = is_throttled
         self._session: aiohttp.ClientSession | None = None
+        self._pool: Pool | None = None
 
     async def call(
         self,
@@ -82,7 +89,7 @@ class Rest:
 
         async def attempt() -> Reply:
             signed = await sign(method, url, data) if sign else {}
-            return await self._exchange(method, url, {**headers, **signed}, data)
+            return await self._exchange(method, url, {**headers, **signed}, data, repeatable=repeatable)
 
         for pause_s in _PAUSES_S:
             try:
@@ -98,25 +105,44 @@ class Rest:
             await asyncio.sleep(pause_s * random.uniform(1, 1.2))
         return await attempt()
 
-    async def _exchange(self, method: str, url: str, headers: Mapping[str, str], data: bytes) -> Reply:
+    async def _exchange(
+        self, method: str, url: str, headers: Mapping[str, str], data: bytes, *, repeatable: bool
+    ) -> Reply:
         import aiohttp
         from yarl import URL
 
+        from skyhop.providers.http_pool import Pool, TooLarge, read_body
+
+        pool = self._pool = self._pool or Pool()
         self._session = self._session or aiohttp.ClientSession(
+            connector=pool,
             headers={"user-agent": f"skyhop/{__version__}", "accept": "application/json"},
-            timeout=aiohttp.ClientTimeout(_TIMEOUT_S, sock_connect=10),
+            timeout=aiohttp.ClientTimeout(sock_connect=10),
         )
         try:
-            async with self._session.request(
+            send = partial(
+                self._session.request,
                 method,
                 URL(url, encoded=True),  # as it was signed
                 headers=headers,
                 data=data or None,
                 proxy=self._proxy(url),
                 allow_redirects=False,
-            ) as response:
-                text = (await response.read()).decode(errors="replace")
+            )
+            async with asyncio.timeout(_TIMEOUT_S):
+                response = await (
+                    pool.send_again_if_silent(send, _KEPT_TIMEOUT_S) if repeatable else pool.send_on_new(send)
+                )
+            async with response:
+                text = (await read_body(response, _MAX_REPLY_BYTES)).decode(errors="replace")
+        except TooLarge:
+            raise Unreachable(
+                f"A reply from {self._cloud} is over {_MAX_REPLY_BYTES >> 20} MiB, which is the limit."
+            ) from None
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise_if_exhausted(error)
+            if isinstance(error, TimeoutError):
+                pool.note_silence()
             cause = getattr(error, "strerror", None) or type(error).__name__
             raise Unreachable(
                 f"{self._cloud} does not answer at {urlsplit(url).hostname}: {cause}. Check the network.",

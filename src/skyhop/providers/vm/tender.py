@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from skyhop.providers.base import Phase, WillNotStart
+from skyhop.providers.exhaustion import exhaustion
 from skyhop.providers.remote import Connections, Remote, Result, Target, containers
 from skyhop.providers.remote.nodes import Seen
 from skyhop.providers.remote.watching import Watcher
@@ -71,6 +72,11 @@ class Tender:
             self.phase, self.reason = phase, reason
             self._changed()
 
+    def _set_doubt(self, doubt: ProviderError | None) -> None:
+        before, self.doubt = self.doubt, doubt
+        if str(before) != str(doubt):
+            self._changed()
+
     async def _tend(self) -> None:
         try:
             await self._raise_unless_there()
@@ -87,9 +93,7 @@ class Tender:
         while not self._notes[mark].raised:
             try:
                 seen, uid = await self._look(fresh=True), self._notes[mark].uid
-                if self.doubt:
-                    self.doubt = None
-                    self._changed()
+                self._set_doubt(None)
                 # With no uid in the note, it is the first start or the note was lost.
                 if seen and (seen.is_live or uid in ("", seen.uid)):
                     self._notes.update(mark, uid=seen.uid, raised=True)
@@ -97,6 +101,8 @@ class Tender:
                     self.has_looked.set()
                     await self._raise(uid or self._notes[mark].instance_id)
             except (Unreachable, AccessDenied) as error:
+                if exhaustion(error):  # the machine has not had its chance
+                    deadline = time.monotonic() + patience_s
                 # Without a note, this may be a node that has run for weeks.
                 self.doubt = None if self._notes[mark].asked_at else error
                 self.has_looked.set()
@@ -129,16 +135,20 @@ class Tender:
             self._news.clear()
             try:
                 seen = await self._look(fresh=False)
+                self._set_doubt(None)
                 if seen is None or not seen.is_live:
                     await self._end(seen)
                     return
                 self._show(Phase(seen.state), seen.text)
             except ProviderError as error:
-                self._show(Phase.SILENT, str(error))
+                # Our own shortage must not count as the machine's silence, after which its job is moved.
+                self._set_doubt(exhaustion(error))
+                if not self.doubt:
+                    self._show(Phase.SILENT, str(error))
             self.has_looked.set()
             with suppress(TimeoutError):
                 await asyncio.wait_for(
-                    self._news.wait(), _MAX_PAUSE_S if self.phase is Phase.SILENT else None
+                    self._news.wait(), _MAX_PAUSE_S if self.phase is Phase.SILENT or self.doubt else None
                 )
 
     async def _end(self, seen: Seen | None) -> None:
