@@ -20,6 +20,7 @@ from skyhop.spec.types import Autostop
 from skyhop.store.logs import LogStore
 from skyhop.store.signals import Signals
 from tests.e2e.scripts import FOREVER, is_alive, wait_for
+from tests.store.test_logs import content
 from tests.waiting import until
 
 
@@ -194,7 +195,7 @@ def test_the_newest_session_wins(node):
 
 
 def test_a_silent_servers_hold_on_the_idle_timer_lapses(node):
-    node.do(node.driver.look(Query(0, (), (), True, (1,))))
+    node.do(node.driver.look(Query(0, 4096, (), (), True, (1,))))
     node.do(node.driver.configure(1, Autostop(0, True, "jobs"), (), {}))
     for number in (1, 2):
         node.submit(number, "true")
@@ -209,7 +210,7 @@ def test_the_last_report_holds_what_was_not_copied_and_a_gap_is_owned_up_to(node
     node.submit(1, "seq 300000; exit 3")
     node.ending(1)
     whole = until(lambda: (text := node.output(1)).endswith("300000\n") and text).encode()
-    node.do(node.driver.look(Query(0, [Cursor(job_key(1), "run", 5000)], (), False, (1,))))
+    node.do(node.driver.look(Query(0, 4096, [Cursor(job_key(1), "run", 5000, 4096)], (), False, (1,))))
     node.do(node.driver.retire("down", 1))
     node.do(node._sessions.aclose())
     assert node.process.wait(60) == 0
@@ -225,7 +226,7 @@ def test_the_last_report_holds_what_was_not_copied_and_a_gap_is_owned_up_to(node
             log.append("node", b"", piece.offset, piece.data)
         part = journal.parts[job_key(1)]
         assert (journal.retired, part.code, part.sizes) == (True, 3, {"run": len(whole)})
-        return (tmp_path / "logs/cluster" / f"{name}.log").read_bytes()
+        return content(log)
 
     assert node.do(copy("whole", report)) == whole
     before, _, rest = node.do(copy("rotated", report[len(report) // 2 :])).partition(b"[skyhop: ")

@@ -10,6 +10,7 @@ def test_a_reader_that_stalls_or_leaves_holds_nobody_up(sky):
     with history(sky.home) as past:
         job_id = past.job_with_log("big", [b"first\n"])
     (path,) = sky.home.path.glob("logs/*/1.log")
+    path.write_bytes(b"first\n")
     os.truncate(path, SIZE)
     path.with_suffix(".mark").write_text(f'{{"size": {SIZE}}}')
     for command in (("logs", "big"), ("jobs", "logs", job_id)):

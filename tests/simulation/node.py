@@ -213,8 +213,11 @@ class Driver:
         def read():
             node.busy = query.busy
             node.unsent -= set(query.copied)
-            logs = [node.jobs[cursor.key].logs[cursor.stage][cursor.offset :] for cursor in query.logs]
-            return Answer(bytes(node.journal[query.journal_offset :]), logs)
+            logs = [
+                node.jobs[each.key].logs[each.stage][each.offset - each.overlap : each.offset + each.limit]
+                for each in query.logs
+            ]
+            return Answer(bytes(node.journal[query.journal_offset :][: query.journal_limit]), logs)
 
         return await self._call(read)
 

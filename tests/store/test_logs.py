@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from skyhop.server.backups import writing
-from skyhop.store import logs
+from skyhop.store import log_blocks, logs
 from skyhop.store.logs import LogStore
 from skyhop.store.signals import Signals
 from skyhop.wire.home import Home
@@ -28,13 +28,15 @@ def opened(folder):
 
 
 def content(log, offset=0):
-    text = b""
-    while data := log.read(offset + len(text)):
-        text += data
-    return text
+    pieces = []
+    while data := log.read(offset := log.seek(offset)):
+        pieces.append(data)
+        offset += len(data)
+    return b"".join(pieces)
 
 
-@patch.multiple(logs, _PREFIXED_BYTES=5, _PART_BYTES=9)
+@patch.object(log_blocks, "BLOCK_BYTES", 24)
+@patch.object(logs, "_PART_BYTES", 40)
 @seeded
 @given(output, st.lists(st.tuples(st.integers(0, 5), st.integers(0, 20), st.booleans()), max_size=12))
 def test_any_chunking_repeats_and_crashes_give_the_same_log(data, steps):
@@ -99,7 +101,7 @@ def test_a_log_shorter_than_its_mark_is_copied_again(tmp_path):
     assert (opened(tmp_path).size, opened(tmp_path).offset("a")) == (0, 0)
 
 
-@patch.object(logs, "_PART_BYTES", 100)
+@patch.object(logs, "_PART_BYTES", 170)  # twelve lines
 def test_a_log_that_never_ends_loses_its_old_parts_and_says_so(tmp_path):
     lines = [b"line %03d\n" % number for number in range(100)]
     log = opened(tmp_path)

@@ -14,13 +14,13 @@ from skyhop.node import templates
 from skyhop.node.boot import script
 from skyhop.node.channel import Channel
 from skyhop.node.journal import Stage, hook_key
+from skyhop.node.numbers import whole
 from skyhop.node.session import Reply, Session
 from skyhop.node.shell import quote, write_file
 from skyhop.node.sync import Source, sync
 from skyhop.spec.errors import CommandError
 from skyhop.spec.types import Autostop, Hook
 
-READ_BYTES = 2 << 20
 BUSY_S = 240
 _BLOCK_BYTES = 4096
 _SHORT_JOURNAL_BYTES = 1024
@@ -56,30 +56,39 @@ class Assignment:
 class Cursor:
     key: str
     stage: Stage
-    offset: int
+    offset: int  # the server has all before this
+    limit: int  # bytes to read from there
+    overlap: int = 0  # bytes to read before it
+
+    @property
+    def path(self) -> str:
+        return f"jobs/{self.key}/{self.stage}.log"
 
 
 @dataclass(frozen=True)
 class Query:
     journal_offset: int
+    journal_limit: int
     logs: Sequence[Cursor]
     copied: Collection[str]  # jobs that the node need not report when it ends
     busy: bool  # keep the idle timer from running while this session lasts, for `BUSY_S` at most
     pauses_s: Sequence[float]  # between looks for more output; the last one repeats. Empty: none will come
+    is_behind: bool = False  # a node that retires waits for the server to catch up, for `BUSY_S` at most
 
 
 @dataclass(frozen=True)
 class Answer:
-    """Anything shorter than `READ_BYTES` reached the end of its file."""
+    """Anything shorter than was asked for reached the end of its file."""
 
     journal: bytes
-    logs: Sequence[bytes]
+    logs: Sequence[bytes | None]  # None: the file is gone, or cannot be read
 
 
 class Driver:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._held_at = 0.0
+        self._was_behind = False
         self._cancels: dict[str, int] = {}
         self._cancelling: asyncio.Task[None] | None = None
 
@@ -171,7 +180,7 @@ class Driver:
     async def look(self, query: Query) -> Answer:
         """Read what is new, and have the node send news when one of these logs grows again."""
         token = secrets.token_hex(12)
-        logs = [f"jobs/{cursor.key}/{cursor.stage}.log" for cursor in query.logs]
+        logs = [cursor.path for cursor in query.logs]
         lines = ["exec 2>/dev/null", f"echo {token} >watch"]
         if query.copied:
             lines.append("rm -f " + " ".join(f"unsent/{key}" for key in query.copied))
@@ -183,27 +192,42 @@ class Driver:
         else:
             self._held_at = 0
             lines.append("[ ! -e holds/busy.$$ ] || { rm holds/busy.$$; echo 1<>wake; }")
+        if query.is_behind:
+            lines.append(f"echo $(($(date +%s) + {BUSY_S})) >holds/copy.$$")
+        elif self._was_behind:
+            lines.append("rm -f holds/copy.$$")
+        self._was_behind = query.is_behind
         watching = logs and query.pauses_s
         if watching:
             has_output = " || ".join(f"[ -s {log} ]" for log in logs)
-            lines.append(f"sizes() {{ {has_output} && ls -ln {' '.join(logs)}; }}; before=$(sizes)")
-        lines.append(_read_journal(query.journal_offset))
-        for log, cursor in zip(logs, query.logs, strict=True):
-            # An empty log costs no process, and nor does the script's last command.
-            last = "exec " if log == logs[-1] and not watching else ""
-            read_log = f"[ ! -s {log} ] || {last}{_read(log, cursor.offset)}"
-            lines += [f"echo {cursor.offset} >{log}.sent", f"printf {token}", read_log]
+            lines.append(f"sizes() {{ {has_output} && ls -lni {' '.join(logs)}; }}; before=$(sizes)")
+        lines.append(_read_journal(query.journal_offset, query.journal_limit))
+        for cursor in query.logs:
+            lines += [f"printf {token}", _read_log(cursor)]
         if watching:
             lines.append(_watcher(token, query.pauses_s))
         reply = await self._session.run("\n".join(lines).encode())
-        offsets = [query.journal_offset, *(cursor.offset for cursor in query.logs)]
-        pieces = reply.output.split(token.encode())
-        if len(pieces) != len(offsets):
+        journal, *pieces = reply.output.split(token.encode())
+        if len(pieces) != len(query.logs):
             raise CommandError(f"The node could not be read: {_text(reply.output)}")
-        journal, *read = (
-            piece[at % _BLOCK_BYTES :][:READ_BYTES] for piece, at in zip(pieces, offsets, strict=True)
-        )
-        return Answer(journal, read)
+        read = [
+            _cut(piece, cursor.offset - cursor.overlap, cursor.overlap + cursor.limit, len(piece) - 1)
+            if piece.endswith(b"+")
+            else None
+            for piece, cursor in zip(pieces, query.logs, strict=True)
+        ]
+        return Answer(_cut(journal, query.journal_offset, query.journal_limit, len(journal)), read)
+
+    async def log_sizes(self, key: str) -> dict[Stage, int]:
+        """Of those that can be found."""
+        stages: tuple[Stage, ...] = ("setup", "run")
+        lines = (f'set -- $(ls -lnL jobs/{key}/{stage}.log); echo "$5"' for stage in stages)
+        reply = await self._session.run("\n".join(["exec 2>/dev/null", *lines]).encode())
+        sizes = zip(stages, map(whole, reply.output.split(b"\n")), strict=False)
+        return {stage: size for stage, size in sizes if size is not None}
+
+    async def mend_journal(self) -> None:
+        await self._session.run(script("mend_journal.sh").encode())
 
     async def _order(self, name: str, content: str) -> None:
         await self._run("pass an order", write_file(b"orders/" + name.encode(), content + "\n"), _WAKE)
@@ -238,16 +262,33 @@ def _exports(env: Mapping[str, str]) -> bytes:
     return b"".join(b"export %s\n" % quote(f"{name}={value}") for name, value in env.items())
 
 
-def _read(path: str, offset: int) -> str:
+def _read(path: str, offset: int, size: int) -> str:
     # dd, because BusyBox's tail reads its way to an offset instead of seeking.
-    return (
-        f"dd if={path} bs={_BLOCK_BYTES} skip={offset // _BLOCK_BYTES} count={READ_BYTES // _BLOCK_BYTES + 1}"
-    )
+    first, last = offset // _BLOCK_BYTES, (offset + size - 1) // _BLOCK_BYTES
+    return f"dd if={path} bs={_BLOCK_BYTES} skip={first} count={last - first + 1}"
 
 
-def _read_journal(offset: int) -> str:
+def _cut(blocks: bytes, offset: int, size: int, end: int) -> bytes:
+    """The bytes that `_read` was asked for, out of `blocks[:end]`."""
+    return blocks[offset % _BLOCK_BYTES : min(end, offset % _BLOCK_BYTES + size)]
+
+
+def _read_log(cursor: Cursor) -> str:
+    """Ends with + if the log could be read. An empty one costs no process.
+
+    `.sent` tells the node what it need not report. It is kept while a log that was rotated is still empty,
+    since the supervisor takes the rest of the old file from there.
+    """
+    log, read = cursor.path, _read(cursor.path, cursor.offset - cursor.overlap, cursor.overlap + cursor.limit)
+    note = f"echo {cursor.offset} >{log}.sent"
+    if not cursor.offset:
+        note = f"[ ! -s {log} ] || {note}"
+    return f"{note}\n[ -e {log} ] && {{ [ ! -s {log} ] || {read}; }} && printf + || printf %s -"
+
+
+def _read_journal(offset: int, size: int) -> str:
     """A new node's few lines are read by the shell itself, which saves a process at every look."""
-    by_process = _read("journal", offset)
+    by_process = _read("journal", offset, size)
     if offset >= _SHORT_JOURNAL_BYTES:
         return by_process
     is_short = f"[ ${{#t}} -lt {_SHORT_JOURNAL_BYTES} ]"

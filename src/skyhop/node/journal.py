@@ -74,6 +74,10 @@ class Journal:
         for line in lines:
             self.apply(line)
 
+    def rewind(self) -> None:
+        """For a file that was truncated or replaced. What it told before still holds."""
+        self.offset, self._unfinished = 0, b""
+
     def take_named(self) -> set[str]:
         """The keys that have had a line since the last call."""
         named, self._named = self._named, set()

@@ -75,7 +75,9 @@ feed() {
     printf '\n%s %s\n' "$1" $?
 }
 
-trap leave EXIT
+while kill -0 $$ && printf '\006\n' >&4; do sleep 5 4>&-; done 4>&2 >/dev/null 2>&1 &
+heart=$!
+trap 'kill "$heart" 2>/dev/null; leave' EXIT
 trap exit HUP PIPE TERM
 mkdir -m 700 "$visit" || exit 1
 : >"holds/ssh.$$"

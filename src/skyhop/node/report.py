@@ -12,9 +12,11 @@ from dataclasses import dataclass
 
 from skyhop.node.journal import Journal, Stage
 
-_HEADER = re.compile(rb"skyhop1-log ([\w.]{1,64}) (setup|run) (\d{1,18}) (\d{1,10})")
+_HEADER = re.compile(rb"skyhop1-log ([\w.]{1,64}) (setup|run) (\d{1,18}) (\d{1,10})(?: (\d{1,18}))?")
 _BASE64 = re.compile(rb"[A-Za-z0-9+/]+={0,2}")
 _MAX_PIECE_BYTES = 1 << 20
+# A report begins this far before what the server has, so that it can tell whether the file is still the same.
+OVERLAP_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,13 @@ class Piece:
     offset: int
     pid: int
     data: bytes
+    size: int | None = None  # of the whole log; a supervisor of 0.2.0 does not say
 
 
 def write_piece(piece: Piece) -> bytes:
     """As unsent.sh prints it."""
-    header = f"skyhop1-log {piece.key} {piece.stage} {piece.offset} {piece.pid}\n"
+    size = "" if piece.size is None else f" {piece.size}"
+    header = f"skyhop1-log {piece.key} {piece.stage} {piece.offset} {piece.pid}{size}\n"
     return header.encode() + binascii.b2a_base64(piece.data)
 
 
@@ -42,7 +46,8 @@ async def read_report(chunks: AsyncIterator[bytes], journal: Journal) -> AsyncIt
             continue
         if header and (data := _decode(body)):
             stage: Stage = "setup" if header[2] == b"setup" else "run"
-            yield Piece(header[1].decode(), stage, int(header[3]), int(header[4]), data)
+            size = int(header[5]) if header[5] else None
+            yield Piece(header[1].decode(), stage, int(header[3]), int(header[4]), data, size)
         header, body = _HEADER.fullmatch(line), bytearray()
         journal.apply(line)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from skyhop.node.boot import script
@@ -17,7 +17,12 @@ from skyhop.node.numbers import whole
 from skyhop.node.shell import quote
 from skyhop.spec.errors import Unreachable
 
-SILENCE_LIMIT_S = 120
+# The node's shell sends this on stderr every 5 s, also while a script runs.
+_HEARTBEAT = b"\x06"
+SILENCE_LIMIT_S = 25
+# How long a script may say nothing, or take no input, on a connection that is alive.
+_STALL_LIMIT_S = 120
+_WRITE_BYTES = 256 << 10
 _MAX_REPLY_BYTES = 256 << 20
 # sh reads a request a byte at a time, so a longer script is quicker as a payload.
 _MAX_INLINE_BYTES = 16 << 10
@@ -47,6 +52,9 @@ class Session:
         self._buffer = bytearray()
         self._stderr = b""
         self._turn = asyncio.Lock()
+        self._silence: asyncio.Timeout | None = None  # runs from the first heartbeat on
+        self._is_silent = False
+        self._waiting: asyncio.Timeout | None = None
 
     @classmethod
     @asynccontextmanager
@@ -66,6 +74,7 @@ class Session:
             yield session
         finally:
             session.broken = True
+            session._buffer = bytearray()  # an error's traceback keeps the session for a long time
             relay.cancel()
             await channel.close()
 
@@ -100,8 +109,9 @@ class Session:
         return Reply(1 if (number := whole(code)) is None else number, output)
 
     async def _write(self, data: bytes) -> None:
-        async with self._patience():
-            await self._channel.write(data)
+        for at in range(0, len(data), _WRITE_BYTES):
+            async with self._patience():
+                await self._channel.write(data[at : at + _WRITE_BYTES])
 
     async def _read_through(self, token: bytes) -> tuple[bytes, bytes]:
         """What precedes the line that starts with `token`, and the rest of that line."""
@@ -110,8 +120,9 @@ class Session:
         while True:
             start = self._buffer.find(mark, searched)
             if start >= 0 and (end := self._buffer.find(b"\n", start + 1)) >= 0:
-                found = bytes(self._buffer[:start]), bytes(self._buffer[start + len(mark) : end])
-                del self._buffer[: end + 1]
+                with memoryview(self._buffer) as held:
+                    found = bytes(held[:start]), bytes(held[start + len(mark) : end])
+                self._buffer = self._buffer[end + 1 :]
                 return found
             searched = start if start >= 0 else max(0, len(self._buffer) - len(mark))
             async with self._patience():
@@ -119,27 +130,54 @@ class Session:
             if not chunk or len(self._buffer) > _MAX_REPLY_BYTES:
                 raise self._lost()
             self._buffer += chunk
+            if self._silence and self._silence.when() and not self._silence.expired():
+                self._hear()
 
     @asynccontextmanager
     async def _patience(self) -> AsyncIterator[None]:
+        if self._is_silent:
+            raise self._lost()
         try:
-            async with asyncio.timeout(SILENCE_LIMIT_S):
+            async with asyncio.timeout(_STALL_LIMIT_S) as self._waiting:
                 yield
         except TimeoutError:
-            raise Unreachable(f"The node did not answer for {SILENCE_LIMIT_S} s.") from None
+            if self._is_silent:
+                raise self._lost() from None
+            raise Unreachable(f"The node did not answer for {_STALL_LIMIT_S} s.") from None
+        finally:
+            self._waiting = None
 
     async def _relay(self) -> None:
-        with suppress(Unreachable):
-            while chunk := await self._channel.read_stderr():
-                self._stderr = (self._stderr + chunk.strip())[-300:]
-                self._on_news()
+        """Passes on the node's news, and ends the session when nothing at all comes any more."""
+        try:
+            async with asyncio.timeout(None) as self._silence:
+                while chunk := await self._channel.read_stderr():
+                    if _HEARTBEAT in chunk and not self._silence.expired():
+                        self._hear()
+                    if news := chunk.replace(_HEARTBEAT + b"\n", b"").replace(_HEARTBEAT, b""):
+                        self._stderr = (self._stderr + news.strip())[-300:]
+                        self._on_news()
+        except Unreachable:
+            pass
+        except TimeoutError:
+            self._is_silent = True
+            if self._waiting and not self._waiting.expired():
+                self._waiting.reschedule(0)
+        finally:
+            self._silence = None
         self._break()
+
+    def _hear(self) -> None:
+        assert self._silence is not None
+        self._silence.reschedule(asyncio.get_running_loop().time() + SILENCE_LIMIT_S)
 
     def _break(self) -> None:
         self.broken = True
         self._on_news()
 
     def _lost(self) -> Unreachable:
+        if self._is_silent:
+            return Unreachable(f"The connection to the node was silent for {SILENCE_LIMIT_S} s.")
         said = (self._stderr or bytes(self._buffer[:300]) * (not self.home)).decode(errors="replace").strip()
         return Unreachable("The connection to the node broke" + (f": {said}" if said else "."))
 

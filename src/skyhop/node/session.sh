@@ -1,6 +1,7 @@
 #!/bin/sh
 # The server's hand on a node. It comes with each connection, so only the files are a lasting contract.
 # Requests are lines on stdin; replies end with the request's token on stdout; news is a byte on stderr.
+# There too goes a heartbeat, by which the server tells a slow script from a connection that went silent.
 
 root=$1 me=$2
 # For requests, which cannot hold a newline of their own.
@@ -26,7 +27,13 @@ mkfifo poke || exit 1
 exec 4<>poke 5<poke
 cat <&5 >&2 4>&- &
 exec 5<&-
-trap 'rm -f "holds/session.$$" "holds/busy.$$" "tmp/request.$$"; echo 1<>wake' EXIT
+while kill -0 $$ && printf '\006\n' >&4; do sleep 5 4>&-; done >/dev/null 2>&1 &
+heart=$!
+trap 'kill "$heart" 2>/dev/null; rm -f "holds/session.$$" "holds/busy.$$" "holds/copy.$$" "tmp/request.$$"; echo 1<>wake' EXIT
+# A session that went silent in the middle of a payload left a hold without an end.
+for hold in holds/busy.*; do
+    [ ! -e "$hold" ] || [ -s "$hold" ] || echo $(($(date +%s) + 240)) >"$hold"
+done
 
 # run TOKEN SCRIPT
 run() {

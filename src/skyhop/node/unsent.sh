@@ -11,12 +11,14 @@ print_unsent() {
             [ -f "$log" ] || continue
             size=$(($(wc -c <"$log"))) offset=0 pid=0
             [ ! -s "$log.sent" ] || read -r offset <"$log.sent"
+            # A log that is shorter than what was copied has been truncated.
+            [ "$offset" -le "$size" ] && [ "$offset" -ge 1024 ] && offset=$((offset - 1024)) || offset=0
             [ $((size - offset)) -le 67108864 ] || offset=$((size - 67108864))
             read -r pid <"jobs/$key/$phase.pid"
             record "$key" size "$phase" "$size"
             block=$((offset / 4096))
             while [ $((block * 4096)) -lt "$size" ]; do
-                echo "skyhop1-log $key $phase $((block * 4096)) ${pid:-0}"
+                echo "skyhop1-log $key $phase $((block * 4096)) ${pid:-0} $size"
                 dd if="$log" bs=4096 skip="$block" count=128 2>/dev/null | base64
                 block=$((block + 128))
             done

@@ -1,9 +1,11 @@
-"""Jobs' output on the server: one plain file for each job, with every line's node in front of it.
+"""Jobs' output on the server: one log for each job, read with every line's node in front of it.
 
-Beside each file is its mark: how much of it counts, and how much of each source that holds. The mark is
+A log is one or more files, its parts, so that the middle of one that is over its limit can be removed, and
+the beginning of one that never ends. An offset counts the text as it is shown, and never changes its meaning.
+Parts are written as `log_blocks` describes. Those of 0.1.0 and 0.2.0 are plain text, and count for no limit.
+
+Beside the parts is the mark: how much of them counts, and how much of each source that holds. The mark is
 written second, so after a crash the copy resumes from it, and readers have never seen what lies past it.
-
-A large log goes on in further files, so that the old parts of one that never ends can be removed.
 """
 
 from __future__ import annotations
@@ -11,23 +13,36 @@ from __future__ import annotations
 import asyncio
 import os
 import shutil
+import zlib
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import dropwhile, pairwise
+from itertools import dropwhile
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 import msgspec
+from msgspec.structs import replace
 
+from skyhop.store import log_blocks
+from skyhop.store.log_blocks import Encoder, Extent
+from skyhop.store.log_space import Limit, LogLimits, LogSpace, stall_notice
 from skyhop.store.signals import Signals
 
 _READ_BYTES = 256 << 10
-_PREFIXED_BYTES = 64 << 10
 _LOOK_BACK_BYTES = 32 << 20
 _PART_BYTES = 256 << 20
+_PARTS_IN_LIMIT = 8
+_CHECKED_BYTES = 1024
 _REMOVED = b"[skyhop: the output before this was past the server's retention, and is removed]\n"
+_MISSING = b"[skyhop: %d bytes of output are missing: the node ended before they were copied]\n"
+REPLACED = b"[skyhop: output may be missing here: the log on the node was truncated, replaced or removed]\n"
+_LEFT_OUT = b"\n[skyhop: %d bytes of output are left out here: %s. The start and the end are kept]\n"
+_LIMITS: dict[Limit, bytes] = {
+    "job": b"the log is over the server's limit for one job (api_server.max_log_gb)",
+    "user": b"this user's logs are over the server's limit (api_server.log_quota_gb)",
+}
 
 
 class _Mark(msgspec.Struct, omit_defaults=True):
@@ -35,24 +50,48 @@ class _Mark(msgspec.Struct, omit_defaults=True):
     offsets: dict[str, int] = {}
     mid_line: str | None = None  # the source whose line is unfinished
     parts: tuple[int, ...] = (0,)  # the offset at which each file begins
+    extents: dict[int, Extent] = {}  # of the parts that are not plain text
+    checks: dict[str, tuple[int, int]] = {}  # the length and CRC of each source's last bytes
+    user: str = ""
+    left_out: int = 0  # bytes of output, after the first of `extents`
+    limit: Limit = "job"  # that it was last cut for
+
+    @property
+    def stored(self) -> int:
+        return sum(extent.stored for extent in self.extents.values())
+
+    @property
+    def notice(self) -> bytes:
+        """What is read where the middle was."""
+        return _LEFT_OUT % (self.left_out, _LIMITS[self.limit])
+
+    def end_of(self, index: int) -> int:
+        at = self.parts[index]
+        return at + self.extents[at].shown if at in self.extents else (*self.parts, self.size)[index + 1]
+
+    def without(self, removed: Iterable[int]) -> _Mark:
+        """After those parts went, from the beginning or from the middle."""
+        gone = set(removed)
+        extents = {at: extent for at, extent in self.extents.items() if at not in gone}
+        left_out = self.left_out + sum(self.extents[at].output for at in gone & self.extents.keys())
+        if min(self.extents, default=None) not in extents:
+            left_out = 0
+        parts = tuple(at for at in self.parts if at not in gone)
+        return replace(self, parts=parts, extents=extents, left_out=left_out)
 
 
 class Log:
-    def __init__(self, path: Path, signals: Signals, subject: str) -> None:
+    def __init__(self, path: Path, signals: Signals, subject: str, space: LogSpace) -> None:
+        self.user = ""  # whose limit it counts for; the first write settles that
+        self.trouble = ""  # for the user, if the last write failed
         self._path = path
-        self._mark_path = path.with_suffix(".mark")
         self._signals = signals
         self._subject = subject
+        self._space = space
         self._is_written = False
-        self._last_written = b""  # what followers ask for next, unless it was large
-        self._mark = _Mark()
-        with suppress(FileNotFoundError, msgspec.MsgspecError):
-            mark = msgspec.json.decode(self._mark_path.read_bytes(), type=_Mark)
-            mark.parts = tuple(dropwhile(lambda at: not self._part(at).exists(), mark.parts))
-            spans = pairwise((*mark.parts, mark.size))
-            # If one is short, the machine lost power: copy it all again.
-            if mark.parts and all(end - at <= self._part(at).stat().st_size for at, end in spans):
-                self._mark = mark
+        self._last_prefix: bytes | None = None
+        self._last_read = (0, b"")  # what the other followers ask for next, unless it was large
+        self._mark = _load(path)
 
     @property
     def start(self) -> int:
@@ -61,32 +100,58 @@ class Log:
 
     @property
     def files(self) -> list[Path]:
-        """In the order in which they are safely written or removed: only the mark names the parts."""
-        return [*map(self._part, self._mark.parts), self._mark_path]
+        return _files(self._path, self._mark)
 
     @property
     def size(self) -> int:
         return self._mark.size
 
+    @property
+    def stored(self) -> tuple[str, int]:
+        """The user, and the bytes that count for their limit."""
+        return self._mark.user, self._mark.stored
+
+    @property
+    def hole(self) -> range:
+        """The offsets in the middle that were removed. A line that says so follows them."""
+        mark = self._mark
+        if not mark.left_out:
+            return range(mark.size, mark.size)
+        head = mark.parts.index(min(mark.extents))
+        return range(mark.end_of(head), mark.parts[head + 1] - len(mark.notice))
+
+    def seek(self, offset: int) -> int:
+        """The first offset from `offset` on that has not been removed."""
+        return hole.stop if offset in (hole := self.hole) else max(offset, self.start)
+
     def offset(self, source: str) -> int:
         return self._mark.offsets.get(source, 0)
 
+    def overlap(self, source: str) -> int:
+        """How much to read again before `offset`, for `differs` to compare."""
+        return min(self.offset(source), _CHECKED_BYTES)
+
+    def differs(self, source: str, offset: int, data: bytes) -> bool:
+        """Whether `data`, which the source now holds at `offset`, shows it to be another file than before."""
+        size, crc = self._mark.checks.get(source, (0, 0))
+        end = self.offset(source) - offset
+        return size <= end <= len(data) and zlib.crc32(data[end - size : end]) != crc
+
+    def restart(self, source: str, prefix: bytes) -> None:
+        """Says that the source is no longer the file that was copied, and takes it from its start again."""
+        self._write(source, prefix, REPLACED, 0, None)
+
     def append(self, source: str, prefix: bytes, offset: int, data: bytes) -> None:
-        """Add what the source holds from `offset` on. Bytes seen before are dropped; a gap is owned up to."""
-        have = self.offset(source)
-        mid_line = self._mark.mid_line
-        text = b""
-        if offset > have:
-            gap = b"[skyhop: %d bytes of output are missing: the node ended before they were copied]\n"
-            text, mid_line = b"\n" * (mid_line is not None) + prefix + gap % (offset - have), None
-        if (seen := max(0, have - offset)) < len(data):
-            if mid_line != source:
-                text += b"\n" * (mid_line is not None) + prefix
-            mid_line = None if data.endswith(b"\n") else source
-        elif not text:
-            return
-        offsets = {**self._mark.offsets, source: offset + len(data)}
-        self._write(_prefixed(text, data, seen, prefix), offsets, mid_line)
+        """Add what the source holds from `offset` on. Bytes seen before are dropped; a gap is owned up to.
+
+        After an `OSError` it holds what `offset()` says, so the call can be repeated.
+        """
+        if (missing := offset - self.offset(source)) > 0:
+            self._write(source, prefix, _MISSING % missing, offset, None)
+        while (start := self.offset(source) - offset) < len(data):
+            end = self._end_of_piece(data, start)
+            checked = data[max(0, end - _CHECKED_BYTES) : end]
+            self._write(source, prefix, data[start:end], offset + end, (len(checked), zlib.crc32(checked)))
 
     async def flush(self) -> None:
         def sync() -> None:
@@ -98,25 +163,37 @@ class Log:
             await asyncio.to_thread(sync)
 
     def read(self, offset: int) -> bytes:
-        if not self.start <= offset < self.size:
+        """Empty at the end, and where `seek` would move on."""
+        mark, (last_offset, last) = self._mark, self._last_read
+        if not self.start <= offset < mark.size or offset in self.hole:
             return b""
-        if self.size - offset <= len(self._last_written):
-            return self._last_written[offset - self.size :]
-        if offset < self._mark.parts[0]:
-            return _REMOVED[offset - self._mark.parts[0] :]
-        at, end = self._span(offset)
-        with open(self._part(at), "rb") as file:
-            return os.pread(file.fileno(), min(_READ_BYTES, end - offset), offset - at)
+        if offset < mark.parts[0]:
+            return _REMOVED[offset - mark.parts[0] :]
+        index = bisect_right(mark.parts, offset) - 1
+        at, end = mark.parts[index], mark.end_of(index)
+        if offset >= end:
+            return mark.notice[offset - mark.parts[index + 1] :]
+        size = min(_READ_BYTES, end - offset)
+        if (offset, size) == (last_offset, len(last)):
+            return last
+        with open(_part(self._path, at), "rb") as file:
+            if at in mark.extents:
+                data = log_blocks.read(file.fileno(), mark.extents[at], offset - at, size)
+            else:
+                data = os.pread(file.fileno(), size, offset - at)
+        self._last_read = (offset, data if size <= 4096 else b"")
+        return data
 
     async def shorten(self, before: float) -> bool:
         """Removes the parts that were full before then, if the log is still written to."""
         parts = self._mark.parts
-        old = [at for at in parts[:-1] if self._is_written and self._part(at).stat().st_mtime < before]
+        old = [at for at in parts[:-1] if self._is_written and _part(self._path, at).stat().st_mtime < before]
         if not old:
             return False
-        self._mark.parts = parts[parts.index(old[-1]) + 1 :]
-        for at in parts[: -len(self._mark.parts)]:
-            await asyncio.to_thread(self._part(at).unlink, missing_ok=True)
+        gone = parts[: parts.index(old[-1]) + 1]
+        self._adopt(self._mark.without(gone))
+        for at in gone:
+            await asyncio.to_thread(_part(self._path, at).unlink, missing_ok=True)
         return True
 
     def tail_offset(self, lines: int, *, within: int) -> int:
@@ -136,73 +213,187 @@ class Log:
         """Just after that many newlines before `end`, or else where it gave up, and how many were left."""
         floor = max(self.start, end - most_bytes)
         while end > floor:
-            start, block = max(floor, end - _READ_BYTES, self._span(end - 1)[0]), b""
+            if end - 1 in (hole := self.hole):
+                end = hole.start
+                continue
+            edges = (0, hole.stop, *self._mark.parts)
+            start, block = max(floor, end - _READ_BYTES, *(at for at in edges if at < end)), b""
             with suppress(FileNotFoundError):  # it was shortened meanwhile
                 block = self.read(start)[: end - start]
             # `in` is many times as quick as `count`.
             if (found := block.count(b"\n") if b"\n" in block else 0) >= lines:
                 return start + len(block.rsplit(b"\n", lines)[0]) + 1, 0
             lines, end = lines - found, start
-        return floor, lines
+        return max(self.start, min(floor, end)), lines
 
-    def _part(self, at: int) -> Path:
-        return self._path.with_suffix(f".log.{at}") if at else self._path
+    def _allowance(self) -> tuple[int, Limit]:
+        return self._space.allowance(self._mark.user or self.user, self._mark.stored)
 
-    def _span(self, offset: int) -> tuple[int, int]:
-        """Of the part that holds `offset`."""
-        mark = self._mark
-        bounds = (0, *mark.parts, mark.size)
-        index = bisect_right(bounds, offset, hi=len(bounds) - 1)
-        return bounds[index - 1], bounds[index]
+    def _next_part(self) -> tuple[int, Extent, int]:
+        """The part to write to, what it holds, and the size at which it is full.
 
-    def _write(self, pieces: Iterable[bytes], offsets: dict[str, int], mid_line: str | None) -> None:
-        if not self.size:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-        parts = self._mark.parts
-        if self.size - parts[-1] >= _PART_BYTES * (1 if self._mark.mid_line is None else 2):
-            parts += (self.size,)
-        with open(os.open(self._part(parts[-1]), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-            file.seek(self.size - parts[-1])
-            for text in pieces:
-                file.write(text)
-            mark = _Mark(parts[-1] + file.tell(), offsets, mid_line, parts)
+        A full part still takes the rest of its last line, up to that size again.
+        """
+        mark, full = self._mark, min(_PART_BYTES, self._allowance()[0] // _PARTS_IN_LIMIT)
+        extent = mark.extents.get(mark.parts[-1])
+        if extent and extent.stored < (full if mark.mid_line is None else 2 * full):
+            return mark.parts[-1], extent, full
+        return mark.size, Extent(), full
+
+    def _end_of_piece(self, data: bytes, start: int) -> int:
+        """How far `data` goes into one part."""
+        _, extent, full = self._next_part()
+        end = start + full - extent.stored
+        return data.find(b"\n", max(start, end - 1), end + full) + 1 or min(len(data), end + full)
+
+    def _write(
+        self, source: str, prefix: bytes, text: bytes, offset: int, check: tuple[int, int] | None
+    ) -> None:
+        """Stores `text`, after which the source stands at `offset`. With no `check`, it is a line of ours."""
+        old, (at, extent, _) = self._mark, self._next_part()
+        encoder = Encoder(extent, self._last_prefix)
+        continues = old.mid_line == source and check is not None
+        if old.mid_line is not None and not continues:
+            encoder.add(self._last_prefix or b"", b"\n", starts_line=False)
+        encoder.add(prefix, text, starts_line=not continues)
+        mark = replace(
+            old,
+            size=at + encoder.extent.shown,
+            offsets={**old.offsets, source: offset},
+            mid_line=None if text.endswith(b"\n") else source,
+            parts=old.parts if at == old.parts[-1] else (*old.parts, at),
+            extents={**old.extents, at: encoder.extent},
+            checks={**old.checks, source: check or (0, 0)},
+            user=old.user or self.user,
+        )
+        try:
+            self._space.check_room(old.stored, len(encoder.data))
+            if not old.size:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+            with open(os.open(_part(self._path, at), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                file.seek(extent.stored)
+                file.write(encoder.data)
+            self._save(mark)
+            self._last_prefix, self._is_written = encoder.last_prefix, True
+            self._cut_to_limit()
+        except OSError as error:
+            self.trouble = stall_notice(error)
+            self._space.note_failure(error)
+            raise
+        else:
+            self.trouble = ""
+        finally:
+            self._signals.notify(self._subject)
+
+    def _cut_to_limit(self) -> None:
+        """Removes the oldest parts after the first, as long as enough of the end remains."""
+        most, limit = self._allowance()
+        while self._mark.stored > most:
+            parts = sorted(self._mark.extents)
+            if sum(self._mark.extents[at].stored for at in parts[2:]) < most // 2:
+                return
+            self._adopt(replace(self._mark.without([parts[1]]), limit=limit))
+            _part(self._path, parts[1]).unlink(missing_ok=True)
+            self._save(self._mark)
+
+    def _save(self, mark: _Mark) -> None:
         # In place, padded over the old one: a rename would cost a disk flush on ext4.
-        with open(os.open(self._mark_path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        with open(os.open(self._path.with_suffix(".mark"), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.write(msgspec.json.encode(mark).ljust(os.fstat(file.fileno()).st_size))
-        self._is_written = True
-        self._mark, self._last_written = mark, text if len(text) <= 4096 else b""
-        self._signals.notify(self._subject)
+        self._adopt(mark)
+
+    def _adopt(self, mark: _Mark) -> None:
+        self._space.used[mark.user] += mark.stored - self._mark.stored
+        self._mark = mark
 
 
-def _prefixed(head: bytes, data: bytes, start: int, prefix: bytes) -> Iterator[bytes]:
-    """In small pieces, since prefixes can make short lines a hundred times as large."""
-    for at in range(start, len(data) - 1, _PREFIXED_BYTES):
-        text = data[at : min(at + _PREFIXED_BYTES, len(data) - 1)].replace(b"\n", b"\n" + prefix)
-        if head:
-            yield head
-        head = text
-    yield head + data[max(start, len(data) - 1) :]
+def _part(path: Path, at: int) -> Path:
+    return path.with_suffix(f".log.{at}") if at else path
+
+
+def _files(path: Path, mark: _Mark) -> list[Path]:
+    """In the order in which they are safely written or removed: only the mark names the parts."""
+    return [*(_part(path, at) for at in mark.parts), path.with_suffix(".mark")]
+
+
+def _load(path: Path) -> _Mark:
+    """The mark, less the parts that were removed after it was written."""
+    with suppress(FileNotFoundError, msgspec.MsgspecError):
+        mark = msgspec.json.decode(path.with_suffix(".mark").read_bytes(), type=_Mark)
+        kept = set(dropwhile(lambda at: not _part(path, at).exists(), mark.parts))
+        mark = mark.without(set(mark.parts) - kept)
+        middle = sorted(mark.extents)[1:-1]
+        last_gone = max((at for at in middle if not _part(path, at).exists()), default=-1)
+        mark = mark.without(at for at in middle if at <= last_gone)
+        needed = (
+            (at, mark.extents[at].stored if at in mark.extents else mark.end_of(index) - at)
+            for index, at in enumerate(mark.parts)
+        )
+        # If one is short, the machine lost power: copy it all again.
+        if mark.parts and all(size <= _part(path, at).stat().st_size for at, size in needed):
+            return mark
+    return _Mark()
 
 
 def files_of(path: Path) -> list[Path]:
     """All of the log whose mark or first part this is, as they are now."""
-    return Log(path.with_suffix(".log"), Signals(), "").files
+    return _files(path.with_suffix(".log"), _load(path.with_suffix(".log")))
+
+
+def _usage(paths: Iterable[Path]) -> Counter[str]:
+    """By user, of the logs with these marks."""
+    used: Counter[str] = Counter()
+    for path in paths:
+        mark = _load(path.with_suffix(".log"))
+        used[mark.user] += mark.stored
+    return used
 
 
 class LogStore:
-    def __init__(self, root: Path, signals: Signals) -> None:
+    def __init__(self, root: Path, signals: Signals, limits: LogLimits | None = None) -> None:
         self._root = root
         self._signals = signals
+        self._space = LogSpace(root, limits or LogLimits())
         self._open: WeakValueDictionary[str, Log] = WeakValueDictionary()
         self._followers: Counter[str] = Counter()
+        self._counted: set[str] | None = None  # while `count_usage` runs, the logs that it must skip
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def get(self, owner: str, name: str) -> Log:
         """The log's growth is signalled under `subject(owner, name)`."""
         subject = self.subject(owner, name)
         if (log := self._open.get(subject)) is None:
-            log = self._open[subject] = Log(self._root / owner / f"{name}.log", self._signals, subject)
+            path = self._root / owner / f"{name}.log"
+            log = self._open[subject] = Log(path, self._signals, subject, self._space)
+            if self._counted is not None:
+                self._count(subject, *log.stored)
         return log
+
+    async def count_usage(self) -> None:
+        """Adds up what each user had stored before. Logs are read and written meanwhile."""
+
+        def read(owner: str) -> list[tuple[str, str, int]]:
+            marks = (
+                (path.stem, _load(path.with_suffix(".log"))) for path in (self._root / owner).glob("*.mark")
+            )
+            return [(self.subject(owner, name), mark.user, mark.stored) for name, mark in marks]
+
+        self._counted = set()
+        self._space.used.clear()
+        for subject, log in list(self._open.items()):
+            self._count(subject, *log.stored)
+        try:
+            for owner in await asyncio.to_thread(os.listdir, self._root):
+                with suppress(OSError):  # its user is given the benefit of the doubt
+                    for found in await asyncio.to_thread(read, owner):
+                        self._count(*found)
+        finally:
+            self._counted = None
+
+    def _count(self, subject: str, user: str, stored: int) -> None:
+        if self._counted is not None and subject not in self._counted:
+            self._counted.add(subject)
+            self._space.used[user] += stored
 
     @staticmethod
     def subject(owner: str, name: str) -> str:
@@ -231,19 +422,28 @@ class LogStore:
         return {subject.partition("/")[0] for subject in self._open}
 
     async def remove(self, owners: Iterable[str]) -> None:
-        def remove_all() -> None:
+        def remove_all() -> Counter[str]:
+            freed: Counter[str] = Counter()
             for owner in owners:
+                freed += _usage((self._root / owner).glob("*.mark"))
                 shutil.rmtree(self._root / owner, ignore_errors=True)
+            return freed
 
-        await asyncio.to_thread(remove_all)
+        self._free(await asyncio.to_thread(remove_all))
 
     async def remove_some(self, owner: str, names: Iterable[str]) -> None:
-        def remove_all() -> None:
-            for name in names:
-                for path in files_of(self._root / owner / f"{name}.log"):
+        def remove_all() -> Counter[str]:
+            marks = [self._root / owner / f"{name}.mark" for name in names]
+            freed = _usage(marks)
+            for mark in marks:
+                for path in files_of(mark):
                     path.unlink(missing_ok=True)
+            return freed
 
-        await asyncio.to_thread(remove_all)
+        self._free(await asyncio.to_thread(remove_all))
+
+    def _free(self, freed: Counter[str]) -> None:
+        self._space.used -= freed
 
     async def shorten(self, before: float) -> int:
         """Removes the old parts of running jobs' logs, and says of how many."""

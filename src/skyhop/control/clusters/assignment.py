@@ -81,6 +81,7 @@ class Target(Struct, frozen=True):
     shared: bool = False  # other nodes write to the same log
     job_id: int | None = None
     attempt: int = 0  # rises when the back end starts the job afresh
+    user: str = ""  # whose limit the log counts for
 
     def prefix(self, stage: Stage, pid: int) -> bytes:
         label = "setup" if stage == "setup" else f"{self.label},"
@@ -89,11 +90,11 @@ class Target(Struct, frozen=True):
 
 def job_target(cluster: Cluster, job: Job, rank: int) -> Target:
     if cluster.wanted.num_nodes == 1:
-        return Target(str(job.id), job.name or "task", job_id=job.id, attempt=job.restarts)
+        return Target(str(job.id), job.name or "task", job_id=job.id, attempt=job.restarts, user=job.user)
     label = f"{role(rank)}, rank={job.ranks.index(rank) if rank in job.ranks else '-'}"
     suffix = f", ip={cluster.node_ips.get(rank)}" if rank else ""
-    return Target(str(job.id), label, suffix, len(job.holders) > 1, job.id)
+    return Target(str(job.id), label, suffix, len(job.holders) > 1, job.id, user=job.user)
 
 
-def hook_target(event: str, rank: int) -> Target:
-    return Target(f"hook-{event}", f"{event} hook, {role(rank)}")
+def hook_target(event: str, rank: int, user: str) -> Target:
+    return Target(f"hook-{event}", f"{event} hook, {role(rank)}", user=user)

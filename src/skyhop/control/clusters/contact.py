@@ -10,6 +10,7 @@ from skyhop.wire.statuses import ClusterStatus
 # A connection stays this long after the last use, so that the next `exec` need not open one.
 LINGER_S = 300
 _REPORT_PATIENCE_S = 60
+_CATCH_UP_S = 3
 
 
 def keep(step: Step) -> None:
@@ -25,7 +26,7 @@ def keep(step: Step) -> None:
         if node.phase == Phase.EXITED:
             if cluster.established and cluster.status != ClusterStatus.STOPPED and not _is_spared(step, rank):
                 step.want(ReadReport(rank, node.uid))
-                step.caught_up &= has_reported(step, rank)
+                step.caught_up &= has_reported(step, rank) or is_copying_for_long(step, rank)
         elif wanted or step.view(rank).retiring or _lingers(step, Attend(rank, node.uid, node.root)):
             outcome = step.want(Attend(rank, node.uid, node.root))
             if outcome and outcome.error and node.phase != Phase.TERMINATING:
@@ -51,13 +52,22 @@ def has_reported(step: Step, rank: int) -> bool:
         return True
     if _is_spared(step, rank):
         return True
-    return bool(outcome and outcome.error and step.reached(outcome.failing_since + _REPORT_PATIENCE_S))
+    if outcome is None or outcome.error is None or view.stalled:
+        return False
+    return step.reached(max(outcome.failing_since, view.advanced_at) + _REPORT_PATIENCE_S)
 
 
 def _is_spared(step: Step, rank: int) -> bool:
     """A machine that is off is started for its report only if that may tell how a job ended."""
     node = step.node(rank)
     return bool(node and node.is_off) and not any(rank in job.holders for job in step.open_jobs)
+
+
+def is_copying_for_long(step: Step, rank: int) -> bool:
+    """The node answers, and only its output is late. `status` then neither waits nor says UNKNOWN."""
+    view = step.view(rank)
+    is_copying = view.stalled or view.advanced_at > step.seen.since
+    return bool(is_copying) and step.reached(step.seen.since + _CATCH_UP_S)
 
 
 def is_unreachable(step: Step, rank: int, tries: int = 1) -> bool:

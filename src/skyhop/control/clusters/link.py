@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
+from dataclasses import dataclass
 
 from skyhop.control.clusters.assignment import Target, hook_target
+from skyhop.control.clusters.log_copier import HOLD_S, RETRY_S, LogCopier
+from skyhop.control.clusters.read_budget import LARGE_BYTES, SMALL_BYTES
 from skyhop.control.clusters.step import View
-from skyhop.node.driver import READ_BYTES, Cursor, Driver, Query
+from skyhop.node.driver import Driver, Query
 from skyhop.node.journal import Journal, Part, Stage, hook_event, job_id_of
 from skyhop.node.report import read_report
 from skyhop.spec.errors import Unreachable
-from skyhop.store.logs import Log, LogStore
+from skyhop.store.logs import LogStore
+from skyhop.store.records import Cluster
 from skyhop.store.signals import Signal
 
 # How often the node checks its logs for growth. Each check costs it two forks.
@@ -22,26 +27,37 @@ _PAUSES_UNFOLLOWED_S = (1.0,)
 # With this many followers in all, fewer and larger pieces leave the server time for other calls.
 _CROWD, _PAUSES_CROWDED_S = 50, (0.4,)
 _START_S = 1
-# Where nodes share a log, an unfinished line waits this long for its end, so that lines do not interleave.
-_HOLD_S = 0.2
-# News is a hint. A look now and then finds a connection that died without a word, and renews
-# the hold on the idle timer.
+# News is a hint. A look now and then makes up for one that was lost, and renews the hold on the idle timer.
 _HEARTBEAT_S = 60
+# So much of the journal is read again at each look, to tell that it is still the same file.
+_JOURNAL_OVERLAP_BYTES = 128
+_FIRST_LINE = re.compile(rb"skyhop1 node \d+ boot")
+
+
+@dataclass(frozen=True)
+class Turns:
+    """Shared by all of a server's links, which bounds the memory that copying takes."""
+
+    large_looks: asyncio.Semaphore
+    large_reports: asyncio.Semaphore
 
 
 class Link:
     def __init__(
         self,
-        owner: str,
+        cluster: Cluster,
         rank: int,
         uid: str,
         logs: LogStore,
         wake: Callable[[], None],
         clock: Callable[[], float],
         is_sealed: Callable[[int], bool],
+        turns: Turns,
     ) -> None:
         self.uid = uid
-        self._owner = owner
+        self._owner = cluster.id
+        self._user = cluster.user
+        self._turns = turns
         self._rank = rank
         self._store = logs
         self._wake = wake
@@ -55,10 +71,14 @@ class Link:
         self._busy = False
         self._targets: Mapping[str, Target] = {}
         self._parked: Callable[[int], Target | None] = lambda job_id: None
-        self._logs: dict[str, Log] = {}
+        self._copier = LogCopier(cluster.id, rank, logs, clock)
         self._copied: set[str] = set()
         self._untold: set[str] = set()
-        self._held: dict[tuple[str, Stage], tuple[int, float]] = {}
+        self._journal_tail = b""
+        self._journal_behind = False
+        self._journal_damaged = False  # it lost lines, which the node has yet to record again
+        self._is_first_look = True
+        self._awaits_turn = False
         self._changed_at = 0.0
 
     @property
@@ -87,7 +107,7 @@ class Link:
 
     def hurry(self) -> None:
         """Look now if a job is writing. One that has yet to start sends news when it does."""
-        if self._logs:
+        if self._copier.has_begun:
             self._news.set()
 
     def nudge(self) -> asyncio.Event:
@@ -101,7 +121,9 @@ class Link:
     def view(self) -> View:
         journal = self._journal
         ids = {key: target.job_id for key, target in self._targets.items() if target.job_id is not None}
-        trusted = self._final or self._changed_at > 0  # half a journal may end in an earlier boot
+        # Half a journal may end in an earlier boot.
+        trusted = self._final or (self._changed_at > 0 and not self._journal_damaged)
+        uncopied = self._uncopied()
         return View(
             self.uid,
             connected=self._driver is not None,
@@ -110,7 +132,10 @@ class Link:
             copied={ids[key] for key in self._copied if key in ids},
             retiring=journal.retiring if trusted else None,
             unsaved=journal.unsaved,
-            retired=trusted and journal.retired and not self._uncopied(),
+            retired=trusted and journal.retired and not uncopied,
+            behind=self._is_behind(uncopied),
+            advanced_at=self._clock() if self._awaits_turn else self._copier.advanced_at,
+            stalled=self._copier.stalled,
         )
 
     async def attend(
@@ -131,84 +156,125 @@ class Link:
                         ready()
                         self._wake()
                     if not has_more:
-                        at_work = self._targets or self._busy
-                        await self._news.wait(_HOLD_S if self._held else _HEARTBEAT_S if at_work else None)
+                        await self._news.wait(self._rest_s())
         finally:
             self._driver = None
 
     async def read_report(self, chunks: AsyncIterator[bytes]) -> None:
-        async for piece in read_report(chunks, self._journal):
-            if target := self._target(piece.key):
-                prefix = target.prefix(piece.stage, piece.pid)
-                self._log(piece.key, target).append(
-                    self._source(piece.key, piece.stage), prefix, piece.offset, piece.data
-                )
+        """Where the store refuses a write it waits, since the node has nothing else left to do."""
+        self._copier.stalled = ""
+        async with AsyncExitStack() as turn:
+            async for piece in read_report(self._in_turn(chunks, turn), self._journal):
+                while target := self._target(piece.key):
+                    try:
+                        self._copier.store_piece(piece, target)
+                        break
+                    except OSError as error:
+                        await self._await_room(piece.key, error)
+                self._copier.stalled = ""
         for key, (target, part) in self._uncopied().items():
-            for stage, size in part.sizes.items():
-                prefix = target.prefix(stage, part.pids.get(stage, 0))
-                self._log(key, target).append(self._source(key, stage), prefix, size, b"")
-            await self._complete(key, target, part)
+            while True:
+                try:
+                    await self._complete(key, target, part)
+                    break
+                except OSError as error:
+                    await self._await_room(key, error)
+        self._copier.keep_only(())
         self._final = True
 
-    async def _look(self, driver: Driver) -> tuple[bool, bool]:
-        uncopied = self._uncopied()
-        cursors = [
-            Cursor(key, stage, self._log(key, target).offset(self._source(key, stage)))
-            for key, (target, part) in uncopied.items()
-            for stage in part.pids
-        ]
-        told = frozenset(self._untold)
-        pauses_s = self._pauses() if any(part.ending is None for _, part in uncopied.values()) else ()
-        answer = await driver.look(Query(self._journal.offset, cursors, told, self._busy, pauses_s))
-        self._untold -= told
-        behind: set[str] = set()
-        for cursor, data in zip(cursors, answer.logs, strict=True):
-            # All of a job's setup goes before any of its run.
-            if cursor.key not in behind:
-                self._store_output(cursor, data, *uncopied[cursor.key])
-            if len(data) == READ_BYTES:
-                behind.add(cursor.key)
-        if answer.journal:
-            self._journal.feed(answer.journal)
-            self._adopt_named()
-            self._changed_at = self._changed_at and self._clock()
-        # The node reads its journal first, so a job that has ended in it has no more to write.
-        whole = {(cursor.key, cursor.stage) for cursor in cursors if cursor.key not in behind}
-        whole -= self._held.keys()
-        for key, (target, part) in self._uncopied().items():
-            if part.ending and all((key, stage) in whole for stage in part.pids):
-                await self._complete(key, target, part)
-        if self._driver and (answer.journal or self._untold):
+    async def _in_turn(self, chunks: AsyncIterator[bytes], turn: AsyncExitStack) -> AsyncIterator[bytes]:
+        """A report that proves large waits for its turn, which then lasts as long as `turn`."""
+        size = 0
+        async for chunk in chunks:
+            if size <= SMALL_BYTES < size + len(chunk):
+                self._awaits_turn = True
+                try:
+                    await turn.enter_async_context(self._turns.large_reports)
+                finally:
+                    self._awaits_turn, self._copier.advanced_at = False, self._clock()
+            size += len(chunk)
+            yield chunk
+
+    async def _await_room(self, key: str, error: OSError) -> None:
+        if not self._copier.stalled:
             self._wake()
-        journal_ended = len(answer.journal) < READ_BYTES
-        has_output = answer.journal and any(part.pids or part.ending for _, part in self._uncopied().values())
+        self._copier.stall(key, error)
+        await asyncio.sleep(RETRY_S)
+
+    async def _look(self, driver: Driver) -> tuple[bool, bool]:
+        """Returns whether the journal has been read to its end, and whether there is more to do at once."""
+        copier, turns = self._copier, self._turns.large_looks
+        before = (self._journal.offset, copier.stalled, self._is_behind(self._uncopied()))
+        is_large = (copier.can_catch_up or self._journal_behind) and not turns.locked()
+        was_behind = set(copier.behind)
+        async with turns if is_large else nullcontext():
+            asked, whole = await self._read(driver, LARGE_BYTES if is_large else SMALL_BYTES)
+        if self._journal_damaged and not self._journal_behind:
+            await driver.mend_journal()
+            self._journal_damaged, self._journal_behind = False, True
+        has_unread = False
+        for key, (target, part) in self._uncopied().items():
+            # The node reads its journal first, so a job that has ended in it has no more to write.
+            if part.ending and all((key, stage) in whole for stage in part.pids):
+                try:
+                    await self._complete(key, target, part)
+                except OSError as error:
+                    copier.stall(key, error)
+            elif key not in copier.behind:
+                has_unread |= bool(part.ending) or any((key, stage) not in asked for stage in part.pids)
+            elif part.ending and key in was_behind and key in dict(asked) and key not in copier.final_sizes:
+                copier.final_sizes[key] = await driver.log_sizes(key)
+        after = (self._journal.offset, copier.stalled, self._is_behind(self._uncopied()))
+        if self._driver and (self._untold or after != before):
+            self._wake()
         # A busy node is told what was copied at its next look, unless it waits for that to end.
         must_tell = self._untold and (self._journal.retiring or not self._busy)
-        return journal_ended, bool(has_output or not journal_ended or behind or must_tell)
+        has_more = has_unread or self._journal_behind or copier.can_catch_up or must_tell
+        return not self._journal_behind, bool(has_more or (was_behind and not copier.behind))
 
-    def _store_output(self, cursor: Cursor, data: bytes, target: Target, part: Part) -> None:
-        stream = (cursor.key, cursor.stage)
-        held = self._held.pop(stream, None)
-        whole = data.rfind(b"\n") + 1
-        is_live = part.ending is None and cursor.stage == list(part.pids)[-1]
-        if target.shared and whole < len(data) and (is_live or len(data) == READ_BYTES):
-            if held is None or held[0] != cursor.offset + whole:
-                held = (cursor.offset + whole, self._clock())
-            if self._clock() - held[1] < _HOLD_S and (whole or len(data) < READ_BYTES):
-                self._held[stream], data = held, data[:whole]
-        prefix = target.prefix(cursor.stage, part.pids[cursor.stage])
-        self._log(cursor.key, target).append(self._source(*stream), prefix, cursor.offset, data)
+    async def _read(
+        self, driver: Driver, budget: int
+    ) -> tuple[set[tuple[str, Stage]], set[tuple[str, Stage]]]:
+        """Copies what is new. Returns the logs that it read, and those of them that it read to their ends."""
+        uncopied, told, overlap = self._uncopied(), frozenset(self._untold), self._journal_tail
+        cursors = self._copier.cursors(uncopied, budget)
+        pauses_s = self._pauses() if any(part.ending is None for _, part in uncopied.values()) else ()
+        start, is_behind = self._journal.offset - len(overlap), bool(self._copier.behind)
+        answer = await driver.look(Query(start, budget, cursors, told, self._busy, pauses_s, is_behind))
+        self._untold -= told
+        whole = self._copier.store(cursors, answer.logs, uncopied)
+        self._journal_behind = len(answer.journal) >= budget
+        if not answer.journal.startswith(overlap):
+            self._journal.rewind()
+            self._journal_tail, self._journal_damaged, self._journal_behind = b"", True, True
+        elif len(answer.journal) > len(overlap):
+            self._journal.feed(answer.journal[len(overlap) :])
+            self._journal_tail = answer.journal[-_JOURNAL_OVERLAP_BYTES:]
+            self._adopt_named()
+            self._changed_at = self._changed_at and self._clock()
+        if self._is_first_look and not _FIRST_LINE.match(answer.journal):
+            self._journal_damaged = True  # before this server came
+        self._is_first_look = False
+        return {(cursor.key, cursor.stage) for cursor in cursors}, whole
 
     async def _complete(self, key: str, target: Target, part: Part) -> None:
-        log = self._log(key, target)
-        if target.job_id is None and (part.ending != "exit" or part.code):
-            how = f"exited with code {part.code}" if part.ending == "exit" else "ran out of time"
-            prefix = target.prefix("run", part.pids.get("run", 0))
-            log.append(self._source(key, "end"), prefix, 0, f"[skyhop: the hook {how}]\n".encode())
-        await log.flush()
-        del self._logs[key]
+        await self._copier.finish(key, target, part)
         self._copied.add(key)
         self._untold.add(key)
+
+    def _is_behind(self, uncopied: Mapping[str, tuple[Target, Part]]) -> bool:
+        """Until a job has been read once, there is no telling how much it holds."""
+        copier = self._copier
+        return bool(copier.behind) or any(
+            part.pids and not copier.has_read(key) for key, (_, part) in uncopied.items()
+        )
+
+    def _rest_s(self) -> float | None:
+        if self._copier.held:
+            return HOLD_S
+        if self._copier.behind:
+            return RETRY_S
+        return _HEARTBEAT_S if self._targets or self._busy else None
 
     def _adopt_named(self) -> None:
         if started := self._among_parked(sorted(self._journal.take_named().difference(self._targets))):
@@ -229,16 +295,7 @@ class Link:
 
     def _target(self, key: str) -> Target | None:
         event = hook_event(key)
-        return hook_target(event, self._rank) if event else self._targets.get(key)
-
-    def _log(self, key: str, target: Target) -> Log:
-        if key not in self._logs:
-            self._logs[key] = self._store.get(self._owner, target.log_name)
-        return self._logs[key]
-
-    def _source(self, key: str, stage: str) -> str:
-        target = self._targets.get(key)
-        return f"{self._rank}/{key}/{stage}/{target.attempt if target else 0}"
+        return hook_target(event, self._rank, self._user) if event else self._targets.get(key)
 
     def _pauses(self) -> tuple[float, ...]:
         followed = self._store.is_followed(self._owner)

@@ -98,7 +98,7 @@ def _follow(step: Step, job: Job) -> None:
         job.ended_at = job.ended_at or (max(*ends, job.started_at or job.submitted_at) if ends else None)
         _seal(step, job)
     elif all(part.ending for part in parts.values()):
-        step.caught_up = False
+        step.caught_up &= any(contact.is_copying_for_long(step, rank) for rank in parts)
 
 
 def _last_known_alive(step: Step, job: Job, parts: dict[int, Part]) -> float:

@@ -16,9 +16,10 @@ from skyhop.control.clusters.actions import OnNode
 from skyhop.control.clusters.assignment import Target, job_target
 from skyhop.control.clusters.backlog import Backlog, Reading
 from skyhop.control.clusters.decide import decide
-from skyhop.control.clusters.link import Link
+from skyhop.control.clusters.link import Link, Turns
 from skyhop.control.clusters.perform import Performer
 from skyhop.control.clusters.progress import CUT_SHORT
+from skyhop.control.clusters.read_budget import LARGE_LOOKS
 from skyhop.control.clusters.step import Abilities, Obstacle, Seen, Step
 from skyhop.control.effects import Effects
 from skyhop.control.workqueue import WorkQueue
@@ -66,6 +67,7 @@ class ClusterRunner:
         self._behind: dict[str, asyncio.Event] = {}
         self._refresh: set[str] = set()
         self._doubted: dict[str, float] = {}  # when, by place
+        self._turns = Turns(asyncio.Semaphore(LARGE_LOOKS), asyncio.Semaphore(LARGE_LOOKS))
         world.providers.wake = self.wake
 
     async def start(self) -> None:
@@ -209,7 +211,14 @@ class ClusterRunner:
             if isinstance(action, OnNode) and action.rank not in memory.links:
                 wake = partial(self.wake, cluster.id)
                 memory.links[action.rank] = Link(
-                    cluster.id, action.rank, action.uid, world.logs, wake, world.clock, backlog.is_sealed
+                    cluster,
+                    action.rank,
+                    action.uid,
+                    world.logs,
+                    wake,
+                    world.clock,
+                    backlog.is_sealed,
+                    self._turns,
                 )
         jobs = {job.id: job for job in step.open_jobs}
         memory.following = frozenset(job.id for job in jobs.values() if job.holders)

@@ -34,6 +34,9 @@ class View:
     retiring: str | None = None
     retired: bool = False  # and its hooks' output is stored
     unsaved: bool = False  # as it retired, some writes did not reach their bucket
+    behind: bool = False  # it holds more output than a look copies
+    advanced_at: float = 0  # when output of a job that has ended was last stored
+    stalled: str = ""  # why the server cannot store its output
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from skyhop.node.boot import Boot
 from skyhop.node.journal import Stage
-from skyhop.node.report import Piece, write_piece
+from skyhop.node.report import OVERLAP_BYTES, Piece, write_piece
 from skyhop.providers.local.processes import with_variable
 
 # The supervisor is not the server's child, so it outlives it. The shell that stays behind holds the lock
@@ -100,11 +100,12 @@ class NodeFolder:
             for stage in _STAGES:
                 path = root / "jobs" / unsent.name / stage
                 with suppress(FileNotFoundError), open(f"{path}.log", "rb") as log:
-                    offset, pid = log.seek(_number(f"{path}.log.sent")), _number(f"{path}.pid")
+                    sent, pid = _number(f"{path}.log.sent"), _number(f"{path}.pid")
                     # A job that outlived its supervisor may still be writing.
                     end = os.fstat(log.fileno()).st_size
-                    while offset < end and (data := log.read(_PIECE_BYTES)):
-                        yield write_piece(Piece(unsent.name, stage, offset, pid, data))
+                    offset = log.seek(max(0, sent - OVERLAP_BYTES) if sent <= end else 0)
+                    while offset < end and (data := log.read(min(_PIECE_BYTES, end - offset))):
+                        yield write_piece(Piece(unsent.name, stage, offset, pid, data, end))
                         offset += len(data)
         with suppress(FileNotFoundError), open(root / "journal", "rb") as journal:
             yield from iter(lambda: journal.read(_PIECE_BYTES), b"")

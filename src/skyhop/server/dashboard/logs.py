@@ -44,16 +44,17 @@ class Found(Struct):
 
 @dataclass(frozen=True)
 class _Kept:
-    """A log as pages see it: what is left of it begins at offset 0."""
+    """A log as pages see it: what is left of it begins at offset 0, and has no hole."""
 
     log: Log
 
     @property
     def size(self) -> int:
-        return self.log.size - self.log.start
+        return self.log.size - self.log.start - len(self.log.hole)
 
     def read(self, offset: int) -> bytes:
-        return self.log.read(self.log.start + offset)
+        offset, hole = self.log.start + offset, self.log.hole
+        return self.log.read(offset + len(hole) if offset >= hole.start else offset)
 
 
 @router.get("")

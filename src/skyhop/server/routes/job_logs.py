@@ -78,10 +78,10 @@ class _Reader:
                         return
                     if job_changed.take():
                         break
-                    if not await changed.wait(_NOTICE_AFTER_S if outcome.reason != told else HEARTBEAT_S):
-                        notice = outcome.reason.encode() if outcome.reason != told else b""
-                        yield frame(Frame.NOTICE, 0, notice)
-                        told = outcome.reason
+                    reason = next((each.log.trouble for each in sources if each.log.trouble), outcome.reason)
+                    if not await changed.wait(_NOTICE_AFTER_S if reason != told else HEARTBEAT_S):
+                        yield frame(Frame.NOTICE, 0, reason.encode() if reason != told else b"")
+                        told = reason
 
     async def _look(self) -> tuple[list[_Source], JobOutcome]:
         world = self._ctx.world
@@ -108,7 +108,8 @@ class _Reader:
         shared = sum(source.is_live for source in sources) > 1 and self._call.follow
         for source in sources:
             offset, end = self._offsets.get(source.key, 0), source.log.size
-            while (offset := max(offset, source.log.start)) < end:
+            while offset < end:
+                offset = source.log.seek(offset)
                 data = source.log.read(offset)
                 if shared and source.is_live and offset + len(data) >= end:
                     # The rest of the line may come after another task's, so it waits for its end.

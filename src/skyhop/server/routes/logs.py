@@ -20,6 +20,7 @@ from skyhop.server.guard import allow, who
 from skyhop.server.routes.clusters import latest
 from skyhop.spec.errors import ClusterDoesNotExist, JobNotFoundError
 from skyhop.store import rows
+from skyhop.store.logs import Log
 from skyhop.wire.clusters import JobRecord, LogRef
 from skyhop.wire.frames import Frame, frame
 from skyhop.wire.statuses import JobStatus
@@ -107,7 +108,8 @@ async def _frames(
         while True:
             # The job was read first: once it is sealed, what follows is all that there is.
             end = log.size
-            while (offset := max(offset, log.start)) < end:
+            while offset < end:
+                offset = log.seek(offset)
                 data = log.read(offset)
                 offset += len(data)
                 yield frame(Frame.DATA, offset, data)
@@ -116,17 +118,17 @@ async def _frames(
                 yield frame(Frame.END, offset, msgspec.json.encode(job))
                 return
             is_queued = not explained and job is not None and job.status == JobStatus.PENDING
-            if not await changed.wait(quiet_s if is_queued or _reason(job) != told else HEARTBEAT_S):
+            if not await changed.wait(quiet_s if is_queued or _reason(job, log) != told else HEARTBEAT_S):
                 if is_queued:
                     (job, sealed), explained = await world.db.run(partial(read_job, explain=True)), True
-                if _reason(job) == told:
+                if _reason(job, log) == told:
                     yield frame(Frame.DATA, offset)
                 else:
-                    told = _reason(job)
+                    told = _reason(job, log)
                     yield frame(Frame.NOTICE, offset, told.encode())
             if job_changed.take():
                 (job, sealed), explained = await world.db.run(read_job), False
 
 
-def _reason(job: JobRecord | None) -> str:
-    return job.reason if job and not job.status.is_terminal() else ""
+def _reason(job: JobRecord | None, log: Log) -> str:
+    return log.trouble or (job.reason if job and not job.status.is_terminal() else "")

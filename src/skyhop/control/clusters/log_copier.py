@@ -1,0 +1,172 @@
+"""Copies one node's logs into the store, a budget at a time, and knows how far behind it is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from skyhop.control.clusters.assignment import Target
+from skyhop.control.clusters.read_budget import share_out
+from skyhop.node.driver import Cursor
+from skyhop.node.journal import Part, Stage
+from skyhop.node.report import Piece
+from skyhop.store.log_space import stall_notice
+from skyhop.store.logs import REPLACED, Log, LogStore
+
+# Where nodes share a log, an unfinished line waits this long for its end, so that lines do not interleave.
+HOLD_S = 0.2
+# After the store refused a write, as on a full disk.
+RETRY_S = 2
+
+Uncopied = Mapping[str, tuple[Target, Part]]  # by key
+
+
+class LogCopier:
+    def __init__(self, owner: str, rank: int, store: LogStore, clock: Callable[[], float]) -> None:
+        self.stalled = ""  # why output cannot be stored
+        self.advanced_at = 0.0  # when it last stored output of a job that has ended
+        self.behind: dict[str, None] = {}  # the jobs that have more to read; the last has the next turn
+        self.held: dict[tuple[str, Stage], tuple[int, float]] = {}
+        # Ended jobs' sizes. What they left running in the background may write for ever.
+        self.final_sizes: dict[str, Mapping[Stage, int]] = {}
+        self._owner = owner
+        self._rank = rank
+        self._store = store
+        self._clock = clock
+        self._logs: dict[str, Log] = {}
+        self._read: dict[str, None] = {}
+        self._retry_at = 0.0
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._logs)
+
+    @property
+    def can_catch_up(self) -> bool:
+        return bool(self.behind) and self._clock() >= self._retry_at
+
+    def has_read(self, key: str) -> bool:
+        return key in self._read
+
+    def keep_only(self, keys: Collection[str]) -> None:
+        for known in (self._logs, self._read, self.behind, self.final_sizes):
+            for key in [key for key in known if key not in keys]:
+                del known[key]
+        self.held = {stream: held for stream, held in self.held.items() if stream[0] in keys}
+        if not self.behind:
+            self.stalled = ""
+
+    def cursors(self, uncopied: Uncopied, extra_bytes: int) -> list[Cursor]:
+        """What the next look reads. Each begins with bytes that were read before, to tell a changed file."""
+        self.keep_only(uncopied)
+        running = [key for key, (_, part) in uncopied.items() if part.pids and part.ending is None]
+        ended = [key for key, (_, part) in uncopied.items() if part.pids and part.ending]
+        shares = share_out(running, ended, list(self.behind), extra_bytes if self.can_catch_up else 0)
+        cursors = []
+        for key, share in shares.items():
+            target, part = uncopied[key]
+            log = self._log(key, target)
+            for stage in part.pids:
+                source = self._source(key, stage, target)
+                cursors.append(
+                    Cursor(key, stage, log.offset(source), share // len(part.pids), log.overlap(source))
+                )
+        return cursors
+
+    def store(
+        self, cursors: Sequence[Cursor], read: Sequence[bytes | None], uncopied: Uncopied
+    ) -> set[tuple[str, Stage]]:
+        """Stores a look's answer. Returns the logs of which nothing is left on the node."""
+        whole: set[tuple[str, Stage]] = set()
+        behind: set[str] = set()
+        for cursor, data in zip(cursors, read, strict=True):
+            self._read[cursor.key] = None
+            if cursor.key in behind:  # all of a job's setup goes before any of its run
+                continue
+            try:
+                has_more = self._store_output(cursor, data, *uncopied[cursor.key])
+            except OSError as error:
+                self.stall(cursor.key, error)
+                behind.add(cursor.key)
+                continue
+            if has_more:
+                behind.add(cursor.key)
+                self.behind.setdefault(cursor.key)
+            elif (cursor.key, cursor.stage) not in self.held and (
+                data is not None or uncopied[cursor.key][1].ending
+            ):
+                whole.add((cursor.key, cursor.stage))
+        for key in {cursor.key for cursor in cursors} - behind:
+            self.behind.pop(key, None)
+        return whole
+
+    def stall(self, key: str, error: OSError) -> None:
+        """Leaves the backlog on the node for a while. Other jobs then get their turn first."""
+        self.stalled, self._retry_at = stall_notice(error), self._clock() + RETRY_S
+        self.behind = {key: None, **self.behind}
+
+    def store_piece(self, piece: Piece, target: Target) -> None:
+        """Of the node's last report."""
+        log, source = self._log(piece.key, target), self._source(piece.key, piece.stage, target)
+        prefix, before = target.prefix(piece.stage, piece.pid), log.size
+        has_shrunk = piece.size is not None and piece.size < log.offset(source)
+        if has_shrunk or log.differs(source, piece.offset, piece.data):
+            log.restart(source, prefix)
+        log.append(source, prefix, piece.offset, piece.data)
+        if log.size > before:
+            self.advanced_at = self._clock()
+
+    async def finish(self, key: str, target: Target, part: Part) -> None:
+        """Adds what the log must say at its end, and makes it durable."""
+        log = self._log(key, target)
+        for stage, size in part.sizes.items():
+            log.append(
+                self._source(key, stage, target), target.prefix(stage, part.pids.get(stage, 0)), size, b""
+            )
+        if target.job_id is None and (part.ending != "exit" or part.code):
+            how = f"exited with code {part.code}" if part.ending == "exit" else "ran out of time"
+            prefix = target.prefix("run", part.pids.get("run", 0))
+            log.append(self._source(key, "end", target), prefix, 0, f"[skyhop: the hook {how}]\n".encode())
+        await log.flush()
+        self._logs.pop(key, None)
+        self.behind.pop(key, None)
+
+    def _store_output(self, cursor: Cursor, data: bytes | None, target: Target, part: Part) -> bool:
+        """Returns whether the node has more."""
+        stream, start = (cursor.key, cursor.stage), cursor.offset - cursor.overlap
+        log, source = self._log(cursor.key, target), self._source(*stream, target)
+        prefix, held = target.prefix(cursor.stage, part.pids[cursor.stage]), self.held.pop(stream, None)
+        if data is None:
+            # While the job runs, the supervisor may yet put the file back, with what was written meanwhile.
+            if part.ending == "exit" or (part.ending and cursor.offset):
+                log.append(f"{source}/gone", prefix, 0, REPLACED)
+            return False
+        if len(data) < cursor.overlap or log.differs(source, start, data):
+            log.restart(source, prefix)
+            return True
+        is_full = len(data) - cursor.overlap >= cursor.limit
+        end = max(cursor.overlap, data.rfind(b"\n") + 1)
+        is_live = part.ending is None and cursor.stage == list(part.pids)[-1]
+        if target.shared and end < len(data) and (is_live or is_full):
+            if held is None or held[0] != start + end:
+                held = (start + end, self._clock())
+            if self._clock() - held[1] < HOLD_S and (
+                end > cursor.overlap or cursor.key not in self.behind or not is_full
+            ):
+                self.held[stream], data = held, data[:end]
+        log.append(source, prefix, start, data)
+        if len(data) > cursor.overlap:
+            if cursor.key in self.behind:
+                self.stalled = ""
+            if part.ending:
+                self.advanced_at = self._clock()
+        final_size = self.final_sizes.get(cursor.key, {}).get(cursor.stage)
+        return is_full and (final_size is None or log.offset(source) < final_size)
+
+    def _log(self, key: str, target: Target) -> Log:
+        if key not in self._logs:
+            self._logs[key] = self._store.get(self._owner, target.log_name)
+            self._logs[key].user = target.user
+        return self._logs[key]
+
+    def _source(self, key: str, stage: str, target: Target) -> str:
+        return f"{self._rank}/{key}/{stage}/{target.attempt}"

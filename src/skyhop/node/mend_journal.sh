@@ -1,0 +1,32 @@
+#!/bin/sh
+# Records again what became of the jobs that the server still follows, after the journal lost lines.
+# It goes by the jobs' own files. A line that the journal still has comes first, and so counts.
+
+# say FILE EVENT [ARG...]: the event was when the file was written.
+say() {
+    at=$(date -r "$dir/$1" +%s || date +%s)
+    shift
+    echo "skyhop1 ${dir#*/} $at $*"
+}
+
+exec 2>/dev/null >>journal
+echo
+for path in unsent/*; do
+    dir=jobs/${path#*/} phase='' code='' outcome=''
+    for stage in setup run; do
+        ! read -r pid <"$dir/$stage.pid" || say "$stage.pid" "$stage" "$pid"
+    done
+    ! read -r phase _ <"$dir/phase" || [ "$phase" != ready ] || say phase ready
+    [ -e "$dir/ended" ] || continue
+    read -r outcome _ <"$dir/stopping"
+    read -r phase code <"$dir/code"
+    if [ -n "$outcome" ]; then
+        say ended "$outcome"
+    elif [ "$phase $code" = "setup 0" ] && [ ! -e "$dir/run.sh" ]; then
+        say ended exit run 0
+    elif [ -n "$code" ] && [ "$phase $code" != "setup 0" ]; then
+        say ended exit "$phase" "$code"
+    else
+        say ended lost
+    fi
+done
