@@ -8,8 +8,11 @@ from importlib import resources
 
 from msgspec import Struct
 
-# Seconds between TERM and KILL when the node itself is told to go. Back ends should allow a little more.
-SHUTDOWN_GRACE_S = 25
+# Seconds between TERM and KILL that a node counts on, unless its back end says otherwise.
+NODE_GRACE_S = 30
+GRACE_VARIABLE = "SKYHOP_NODE_GRACE"
+# What `local` and plugins wait for, with 5 s to spare.
+SHUTDOWN_GRACE_S = NODE_GRACE_S - 5
 # How a supervisor that has both `inputs` and a `result_file` tells its job's result.
 EXIT_SUCCEEDED, EXIT_FAILED = 0, 100
 
@@ -43,6 +46,11 @@ def job_slots(cpus: float) -> int:
     return max(8, int(cpus * 2))
 
 
+def job_grace_s(node_grace_s: int, *, has_mounts: bool) -> int:
+    """The jobs' share of a node's grace, as in supervisor.sh. The rest is for flushing and reporting."""
+    return max(node_grace_s - (8 if has_mounts else 4), node_grace_s // 2)
+
+
 def boot(
     root: str,
     *,
@@ -64,7 +72,7 @@ def boot(
     env = {
         "SKYHOP_NODE_ROOT": root,
         "SKYHOP_NODE_SLOTS": str(job_slots(cpus)),
-        "SKYHOP_NODE_GRACE": str(SHUTDOWN_GRACE_S),
+        GRACE_VARIABLE: str(NODE_GRACE_S),
         "SKYHOP_NODE_DEVICES": " ".join(devices),
         "SKYHOP_NODE_HOME": home,
         "SKYHOP_NODE_LEADER": leader,

@@ -192,12 +192,16 @@ b_awaited() {
     done | grep -vFx -e "$held"
 }
 
+# Sets $now, for durations: where there is /proc, setting the clock does not move it.
+b_read_clock() { read -r now _ 2>/dev/null </proc/uptime && now=${now%.*} || now=$(date +%s); }
+
 # b_flush KEY: waits for as long as the writes make progress.
 b_flush() {
     b_ask pending || { printf 'skyhop: Cannot tell whether the writes to %s reached %s. %s\n' "$place" "$url" "$rest"; return 1; }
     : >"$reply.began"
-    began=$(date +%s) since=$began told=$((began - 28)) fewest=999999 was_moved=0 had_failed=0 pause=0.05 revivals=0 setbacks=0
-    while now=$(date +%s); b_awaited "$1" >"$reply.left"; do
+    b_read_clock
+    began=$now since=$began told=$((began - 28)) fewest=999999 was_moved=0 had_failed=0 pause=0.05 revivals=0 setbacks=0
+    while b_read_clock; b_awaited "$1" >"$reply.left"; do
         count=$(($(wc -l <"$reply.left"))) moved=${rest% *} failed=${rest#* } limit=$patience
         { read -r _; IFS= read -r error; } <"$reply"
         # Each retry reads the file again, which is no progress.

@@ -6,7 +6,7 @@
 
 root=$SKYHOP_NODE_ROOT
 slots=${SKYHOP_NODE_SLOTS:-8}
-node_grace=${SKYHOP_NODE_GRACE:-25}
+node_grace=${SKYHOP_NODE_GRACE:-30}
 devices=${SKYHOP_NODE_DEVICES:-}
 home=${SKYHOP_NODE_HOME:-}
 leader=${SKYHOP_NODE_LEADER:-}
@@ -21,14 +21,44 @@ PATH=$PATH:/usr/bin:/bin
 probe=.skyhop.${HOSTNAME:-}.$$
 active=
 groups=
-batch_time=
+epoch=
+now=0
 idle_since=
 retiring=
-grace=10
+signalled=
+grace=
 
 wake() { echo 1<>"$root/wake"; }
 
-nap() { sleep "$1" 2>/dev/null || sleep 1; }
+# Sets $now. Where there is /proc, it counts on from the time at boot, so that setting the clock changes no duration.
+read_clock() {
+    if [ -z "$epoch" ]; then
+        now=$(date +%s)
+    elif read -r uptime _ </proc/uptime; then
+        now=$((epoch + ${uptime%.*}))
+    fi
+}
+
+# Without `command`, a fork that fails would end this shell. A node that is out of processes can only wait busily.
+# shellcheck disable=SC2016
+nap() {
+    ! command eval 'sleep "$1" || sleep 1' || return 0
+    read_clock
+    nap_end=$((now + 1))
+    while [ "$now" -lt "$nap_end" ]; do read_clock; done
+} 2>/dev/null
+
+# Waits while the node is out of processes, which would otherwise end this shell, and the node or job with it.
+await_free_process() { until command eval '(:)'; do nap 1; done; }
+
+# A write has failed for lack of room. The spare file is given up first, so that a full disk still takes a job's end.
+await_room() {
+    ! is_removed || return 1
+    if [ -s "$root/spare" ]; then rm -f "$root/spare"; else nap 1; fi
+}
+
+# insist TEXT FILE: waits for room on the disk.
+insist() { until { [ -z "$1" ] || echo "$1"; } >"$2"; do await_room || return; done; }
 
 # By trying, because BusyBox's `test -w` overlooks a read-only file system.
 can_write() {
@@ -41,9 +71,12 @@ can_write() {
 record() {
     subject=$1 event=$2
     shift 2
-    # Each process costs a start on a busy machine some milliseconds, and nobody asks when these two were.
-    case $event in boot | ready) at=0 ;; *) at=${batch_time:-$(date +%s)} ;; esac
-    echo "skyhop1 $subject $at $event $*" >>"$root/journal"
+    read_clock
+    line="skyhop1 $subject $now $event $*"
+    # Half a line may have been written. It is spoilt, so that `exit run 1` is never read for `exit run 137`.
+    until echo "$line" >>"$root/journal"; do
+        until await_room || return; echo '!' >>"$root/journal"; do :; done
+    done
     [ ! -p "$root/poke" ] || echo 1<>"$root/poke"
 }
 
@@ -53,8 +86,10 @@ boot() {
     mkdir -p queue jobs orders holds unsent hooks bin tmp || exit 1
     mkfifo wake || exit 1
     exec 3<>wake
-    trap 'retiring=${retiring:-preemption}; wake' TERM INT
+    trap 'retiring=${retiring:-preemption} signalled=yes; wake' TERM INT
     trap '' HUP
+    ! read -r uptime _ 2>/dev/null </proc/uptime || epoch=$(($(date +%s) - ${uptime%.*}))
+    echo "$epoch" >clock || exit 1
 
     env --default-signal >/dev/null 2>&1 && env_resets_signals=yes || env_resets_signals=
     if [ -z "$home" ]; then
@@ -79,14 +114,13 @@ boot() {
     record node boot
     # The inputs begin with a script that unpacks the rest and queues the job. If it fails, the server delivers.
     [ -z "$inputs" ] || root=$root home=$home PATH=$PATH sh "$inputs" </dev/null 3>&-
-    printf '%s\n' "$home" "${HOME:-/}" "$devices" >ready.part
-    mv ready.part ready
+    printf '%s\n' "$home" "${HOME:-/}" "$devices" >ready.part && mv ready.part ready || exit 1
     start_ticker
 }
 
 # The tick drives the idle timer, and lets this shell reap orphans when it is process 1.
 start_ticker() {
-    while sleep 5 3>&-; kill -0 $$; do echo >&3; done >/dev/null 2>&1 &
+    while nap 5 3>&-; kill -0 $$; do echo >&3; done >/dev/null 2>&1 &
     ticker=$!
 }
 
@@ -104,8 +138,9 @@ await_news() {
     for key in $active; do
         group=2147483647
         for known in $groups; do [ "${known%:*}" != "$key" ] || group=${known#*:}; done
-        dir=$root/jobs/$key deadline=$(($(date +%s) + 2))
-        end_processes
+        dir=$root/jobs/$key
+        read_clock
+        end_processes "$now" 2
     done
     kill "$ticker" 2>/dev/null
     exit 1
@@ -118,23 +153,22 @@ close() {
 }
 
 mark_ended() {
-    [ -d "jobs/$1" ] || mv "queue/$1" "jobs/$1" 2>/dev/null || mkdir "jobs/$1"
+    [ -d "jobs/$1" ] || mv "queue/$1" "jobs/$1" 2>/dev/null ||
+        until mkdir -p "jobs/$1"; do await_room || return; done
     record "$@"
-    : >"jobs/$1/ended"
+    insist '' "jobs/$1/ended"
 }
 
-# close_queued EVENT PATH...: as `close`, for three processes in all. A preempted node has no time for more.
+# close_queued EVENT PATH...: as `close`, for two processes in all. A preempted node has no time for more.
 close_queued() {
     ending=$1 leftovers=''
     shift
     [ "${1:-queue/*}" != 'queue/*' ] || return 0
     mv "$@" jobs 2>/dev/null
-    batch_time=$(date +%s)
     for path; do
         [ -e "jobs/${path#*/}/ended" ] || mark_ended "${path#*/}" "$ending"
         leftovers="$leftovers jobs/${path#*/}/env orders/${path#*/}.cancel"
     done
-    batch_time=
     # shellcheck disable=SC2086
     rm -f $leftovers
 }
@@ -173,15 +207,24 @@ job_lives() {
 # terminate KEY GRACE
 terminate() {
     dir=$root/jobs/$1
-    deadline=$(($(date +%s) + $2))
+    read_clock
+    set -- "$now" "$2"
     until read -r group <"$dir/pid" || [ -e "$dir/code" ]; do
-        [ "$(date +%s)" -le "$deadline" ] || return
+        is_in_grace "$@" || return
         nap 0.01
     done
-    [ -z "$group" ] || end_processes
+    [ -z "$group" ] || end_processes "$@"
 } 2>/dev/null
 
-# Those of $dir and $group, with KILL from $deadline on.
+# is_in_grace SINCE GRACE: a later order may have given the job in $dir longer.
+is_in_grace() {
+    read_clock
+    longest=$2
+    while read -r granted; do longest=$granted; done <"$dir/grace"
+    [ "$now" -le $(($1 + $2)) ] || [ "$now" -le $(($1 + longest)) ]
+}
+
+# end_processes SINCE GRACE: those of $dir and $group get TERM, and KILL when the grace is over.
 # shellcheck disable=SC2086
 end_processes() {
     tree='' strays=''
@@ -193,9 +236,11 @@ end_processes() {
         case ${stat#* } in "$group "*) ;; *) strays="$strays $pid" ;; esac
     done
     kill -TERM "-$group" $strays
-    while job_lives && [ "$(date +%s)" -le "$deadline" ]; do nap 0.05; done
+    while job_lives && is_in_grace "$@"; do nap 0.05; done
     kill -KILL "-$group" $tree
-    while job_lives && [ "$(date +%s)" -le $((deadline + 5)) ]; do kill -KILL $tree; nap 0.05; done
+    read_clock
+    deadline=$((now + 5))
+    while job_lives && [ "$now" -le "$deadline" ]; do kill -KILL $tree; nap 0.05; read_clock; done
 } 2>/dev/null
 
 count_oom_kills() {
@@ -224,8 +269,14 @@ keep_output() {
     done
 }
 
-# insist TEXT FILE: waits for room on the disk.
-insist() { until echo "$1" >"$2"; do ! is_removed || exit; sleep 1; done; }
+# The script's shell often ends at TERM, while the program that it started goes on to save its work.
+await_stop() {
+    until [ -e "$dir/stopped" ] || is_removed; do
+        read -r _ stopper <"$dir/stopping"
+        [ -z "$stopper" ] || kill -0 "$stopper" || break
+        nap 0.05
+    done
+}
 
 # run_phase KEY setup|run: runs the script to its end, and leaves its exit code in a file.
 run_phase() {
@@ -233,9 +284,9 @@ run_phase() {
     trap '' TERM
     buckets before "$@"
     count_oom_kills
-    mkfifo "$dir/$2.pipe"
+    until mkfifo "$dir/$2.pipe" || [ -p "$dir/$2.pipe" ]; do await_room || exit; done
     # Through a pipe, because `>/dev/stderr` in a script would truncate a file.
-    { keep_output "$2"; : >"$dir/$2.drained"; } <"$dir/$2.pipe" &
+    { keep_output "$2"; true >"$dir/$2.drained"; } <"$dir/$2.pipe" &
     (
         trap - TERM HUP
         export SKYHOP_JOB="$dir"
@@ -250,20 +301,27 @@ run_phase() {
     ) </dev/null >"$dir/$2.pipe" 2>&1 &
     group=$!
     record "$1" "$2" "$group"
-    echo "$group" >"$dir/$2.pid"
-    echo "$group" >"$dir/pid"
+    insist "$group" "$dir/$2.pid"
+    insist "$group" "$dir/pid"
     wait "$group"
     code=$?
+    if [ "$code" = 0 ] && [ -s "$dir/$2.state" ]; then
+        echo "skyhop: .bashrc ended the shell before the script could run. Remove its exit or exec." >>"$dir/$2.log"
+        code=1
+    fi
     [ "$code" = 0 ] || { before=$oom_kills; count_oom_kills; [ "$oom_kills" = "$before" ]; } || record "$1" oom
     # As when a terminal closes: what was left in the background goes, unless it was started with nohup.
     if [ "$2" != setup ] && [ ! -e "$dir/stopping" ]; then
         # A `nohup` or `setsid` on the script's last line needs a moment to take effect.
-        for pause in 0.01 0.04 0.15 0.3 0.5; do
-            kill -0 "-$group" || break
+        # So does the supervisor, to hear a TERM that the back end sent to every process.
+        [ "$code" = 143 ] && pauses='1 1 1' || pauses=
+        for pause in 0.01 0.04 0.15 0.3 0.5 $pauses; do
+            { kill -0 "-$group" && [ ! -e "$dir/stopping" ]; } || break
             nap "$pause"
         done
-        kill -HUP "-$group"
+        [ -e "$dir/stopping" ] || kill -HUP "-$group"
     fi
+    [ ! -e "$dir/stopping" ] || await_stop
     for pause in 0.002 0.01 0.04 0.15 0.3 0.5; do
         [ ! -e "$dir/$2.drained" ] || break
         nap "$pause"
@@ -271,8 +329,8 @@ run_phase() {
     # If nothing is left to hold the pipe open, it is the disk or the node that is slow.
     tree=
     for _ in 1 2 3 4 5 6 7 8 9 10; do
-        if [ -e "$dir/$2.drained" ] || job_lives; then break; fi
-        sleep 1
+        if [ -e "$dir/$2.drained" ] || { await_free_process; job_lives; }; then break; fi
+        nap 1
     done
     buckets after "$@"
     if [ -e "$dir/$2.dropped" ]; then
@@ -285,24 +343,29 @@ run_phase() {
 } >/dev/null 2>&1 3>&-
 
 start_phase() {
-    : >"jobs/$1/pid"
+    [ -s spare ] || printf %65536s '' 2>/dev/null >spare
+    insist '' "jobs/$1/pid"
     run_phase "$1" "$2" &
-    echo "$2 $!" >"jobs/$1/phase"
+    insist "$2 $!" "jobs/$1/phase"
 }
 
-# stop_job KEY GRACE OUTCOME
+# stop_job KEY GRACE OUTCOME: of several orders, the first gives the outcome, and the longest the grace.
 stop_job() {
+    longest=-1
+    [ ! -s "jobs/$1/grace" ] || while read -r granted; do longest=$granted; done <"jobs/$1/grace"
+    [ "$2" -le "$longest" ] || echo "$2" >>"jobs/$1/grace"
     [ ! -e "jobs/$1/stopping" ] || return 0
     # Before the signal, for a script that is too young to hear it.
-    : >"jobs/$1/stopping"
-    { terminate "$1" "$2"; : >"jobs/$1/stopped"; wake; } >/dev/null 3>&- &
-    echo "$3 $!" >"jobs/$1/stopping"
+    insist '' "jobs/$1/stopping"
+    # Slurm's TERM comes to every process, and more than once.
+    { trap '' TERM; terminate "$1" "$2"; true >"jobs/$1/stopped"; wake; } >/dev/null 3>&- &
+    insist "$3 $!" "jobs/$1/stopping"
 }
 
 # Setup is over. A job that spans nodes waits here until the server has seen all of them get this far.
 pass_gate() {
     if [ -e "jobs/$1/gated" ] && [ ! -e "jobs/$1/go" ]; then
-        [ "$phase" = ready ] || { echo ready >"jobs/$1/phase"; record "$1" ready; }
+        [ "$phase" = ready ] || { insist ready "jobs/$1/phase"; record "$1" ready; }
     elif [ -e "jobs/$1/run.sh" ]; then
         [ ! -e "jobs/$1/code" ] || rm "jobs/$1/code"
         start_phase "$1" run
@@ -323,13 +386,13 @@ advance() {
     # Asked first: a runner that has just gone has left its code.
     kill -0 "$runner" 2>/dev/null && running=yes || running=
     code=
-    [ ! -s "jobs/$1/code" ] || read -r _ code <"jobs/$1/code"
+    [ ! -s "jobs/$1/code" ] || { read -r coded code <"jobs/$1/code" && [ "$coded" = "$phase" ]; } || code=
     if [ -e "jobs/$1/stopping" ]; then
         read -r outcome stopper <"jobs/$1/stopping"
         [ -n "$code" ] || [ -z "$running" ] || return 0
         if [ -e "jobs/$1/stopped" ] || ! kill -0 "$stopper" 2>/dev/null; then close "$1" "$outcome"; fi
     elif [ -n "$code" ] && was_preempted "$1"; then
-        close "$1" lost
+        : # What is left of it gets its grace as the node retires.
     elif [ "$phase" = ready ] || [ "$phase $code" = "setup 0" ]; then
         pass_gate "$1"
     elif [ -n "$code" ]; then
@@ -376,7 +439,7 @@ start_queued() {
         { [ $# -lt "$slots" ] && choose_devices "$need"; } || return 0
         # The claim: a key is started by this one rename, or never.
         mv "$path" "jobs/$key" || return 0
-        echo "$share $given" >"jobs/$key/devices"
+        insist "$share $given" "jobs/$key/devices"
         active="$active $key"
         if [ -e "jobs/$key/setup.sh" ]; then
             start_phase "$key" setup
@@ -397,6 +460,7 @@ obey_orders() {
         key=${path#*/} key=${key%.*}
         case $path in
             */retire) retiring=${retiring:-$word} grace=$grace_asked ;;
+            */grace) node_grace=$word ;;
             */touch) idle_since= ;;
             */buckets) buckets serve ;;
             *.withdraw) [ ! -d "queue/$key" ] || close "$key" withdrawn ;;
@@ -465,27 +529,46 @@ check_idle() {
             return
         fi
     fi
-    now=$(date +%s)
+    read_clock
     : "${idle_since:=$now}"
     [ $((now - idle_since)) -ge "$limit" ] || return 0
     if [ "$wait_for" = none ] || ! leader_lives; then retiring=auto$action; fi
 }
 
 run_hooks() {
-    for path in hooks/*."$1".*; do
-        [ -d "$path" ] || continue
-        key=${path#*/}
-        mv "$path" "jobs/$key"
-        : >"unsent/$key"
-        read -r limit <"jobs/$key/timeout"
-        deadline=$(($(date +%s) + limit))
-        active="$active $key"
-        start_phase "$key" run
-        until advance_all; [ -e "jobs/${path#*/}/ended" ]; do
-            [ "$(date +%s)" -lt "$deadline" ] || stop_job "${path#*/}" 2 cancelled
+    for hook in hooks/*."$1".*; do
+        [ -d "$hook" ] || continue
+        hook=${hook#*/}
+        mv "hooks/$hook" "jobs/$hook"
+        insist '' "unsent/$hook"
+        read -r limit <"jobs/$hook/timeout"
+        read_clock
+        deadline=$((now + limit))
+        active="$active $hook"
+        start_phase "$hook" run
+        until stop_jobs; [ -e "jobs/$hook/ended" ]; do
+            read_clock
+            [ "$now" -le "$deadline" ] || stop_job "$hook" 2 cancelled
             nap 0.1
         done
     done
+}
+
+# One pass of a node that retires. After a TERM, jobs get all that the back end grants, but for the time to flush
+# buckets and to report. boot.py's `job_grace_s` gives the same.
+stop_jobs() {
+    await_free_process
+    obey_orders
+    allowed=${grace:-10}
+    if [ -n "$signalled" ]; then
+        [ -e buckets/hooks.sh ] && most=$((node_grace - 8)) || most=$((node_grace - 4))
+        [ "$most" -ge $((node_grace / 2)) ] || most=$((node_grace / 2))
+        [ "$most" -le "${grace:-0}" ] || allowed=$most
+    fi
+    for key in $active; do
+        case $key in hook*) ;; *) [ -e "jobs/$key/ended" ] || cancel "$key" "$allowed" "$retiring_outcome" ;; esac
+    done
+    advance_all
 }
 
 # To stdout, which outlives a container. Logs come first, so that rotation takes them before the results.
@@ -497,10 +580,9 @@ report() {
 
 retire() {
     record node retiring "$retiring"
-    outcome=cancelled
-    [ "$retiring" != preemption ] || outcome=lost grace=$((node_grace - 3))
-    close_queued "$outcome" queue/*
-    for key in $active; do cancel "$key" "$grace" "$outcome"; done
+    [ "$retiring" = preemption ] && retiring_outcome=lost || retiring_outcome=cancelled
+    close_queued "$retiring_outcome" queue/*
+    stop_jobs
     # A preempted node has no time to do one thing after the other.
     if [ "$retiring" = preemption ]; then
         # Slurm signals twice, and the second would end a hook that had just begun.
@@ -508,7 +590,7 @@ retire() {
         [ ! -e "$1" ] || [ -z "${SLURM_JOB_ID:-}" ] || nap 1
         run_hooks preemption
     fi
-    until advance_all; [ -z "$active" ]; do await_news; done
+    until stop_jobs; [ -z "$active" ]; do await_news; done
     run_hooks "${retiring#auto}"
     buckets retire
     record node retired
@@ -530,6 +612,7 @@ retire() {
 
 boot
 while :; do
+    await_free_process
     obey_orders
     advance_all
     [ -n "$retiring" ] || { start_queued; check_idle; }
@@ -542,6 +625,6 @@ retire
 [ -z "$inputs" ] || [ "$retiring" != preemption ] || exit 143
 # One that keeps a result may keep the exit code for longer, so that tells how the job ended.
 { [ -n "$inputs" ] && [ -n "$result_file" ]; } || exit 0
-! grep -q ' exit run 0$' journal || exit 0
-! grep -q ' exit ' journal || exit 100
+! grep -q '^skyhop1 [0-9]* [0-9]* exit run 0$' journal || exit 0
+! grep -q '^skyhop1 [0-9]* [0-9]* exit ' journal || exit 100
 exit 101

@@ -67,6 +67,7 @@ class NodeState:
     is_off: bool = False
     ended_at: float | None = None  # when it EXITED, if the back end knows: its cost is counted until then
     machine: str = ""  # the host that it shares, by its name in the list of accelerators
+    grace_s: int | None = None  # it is being ended, and the back end allows this long between TERM and KILL
 
 
 @dataclass(frozen=True)

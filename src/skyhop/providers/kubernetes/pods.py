@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 
-from skyhop.node.boot import SHUTDOWN_GRACE_S, boot
+from skyhop.node.boot import GRACE_VARIABLE, NODE_GRACE_S, boot
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.kubernetes import (
     accelerators,
@@ -35,7 +35,7 @@ from skyhop.spec.errors import InvalidRequest
 from skyhop.spec.pod_config import merge_pod_config
 
 MAIN = "skyhop"
-GRACE_S = SHUTDOWN_GRACE_S + 5
+GRACE_S = NODE_GRACE_S
 _TERMINATION_LOG = "/dev/termination-log"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _DAY_S = 86400.0
@@ -133,6 +133,7 @@ def _build(plan: ClusterPlan, pins: Pins, settings: Settings, rank: int) -> tupl
     pod = _patched(base, settings)
     overruled = _restore(pod, base, plan, rank)
     spec, main = pod["spec"], pod["spec"]["containers"][0]
+    _tell_grace(spec)
     main.setdefault("imagePullPolicy", pull_policy(str(main.get("image"))))
     if main.get("image") == DEFAULT_IMAGE and pins.demand and pins.demand.resource == accelerators.NVIDIA:
         named = {variable.get("name") for variable in main["env"]}
@@ -163,6 +164,14 @@ def _build(plan: ClusterPlan, pins: Pins, settings: Settings, rank: int) -> tupl
     if plan.mounts_buckets:
         fuse.attach(spec, plan, settings, supplied=supplied)
     return pod, overruled
+
+
+def _tell_grace(spec: Json) -> None:
+    """Tells the supervisor the pod's grace period, which `pod_config` may have changed."""
+    main, grace_s = spec["containers"][0], spec.get("terminationGracePeriodSeconds")
+    if isinstance(grace_s, int):
+        told = {"name": GRACE_VARIABLE, "value": f"{grace_s:d}"}
+        main["env"] = [told if each.get("name") == GRACE_VARIABLE else each for each in main["env"]]
 
 
 def _restore(pod: Json, base: Json, plan: ClusterPlan, rank: int) -> list[str]:

@@ -72,9 +72,11 @@ engine_does() {
 halt() {
     if look "$1" && [ -n "$live" ]; then
         { [ -e "$1/container" ] && [ -e "$1/up" ] && engine_does "$1" stop -t "$grace"; } || kill "$keeper"
-        deadline=$(($(date +%s) + grace))
+        read -r uptime _ </proc/uptime
+        deadline=$((${uptime%.*} + grace))
         while look "$1" && [ -n "$live" ]; do
-            [ "$(date +%s)" -lt "$deadline" ] || kill -KILL "-$keeper"
+            read -r uptime _ </proc/uptime
+            [ "${uptime%.*}" -le "$deadline" ] || kill -KILL "-$keeper"
             sleep 0.02 || sleep 1
         done
     fi 2>/dev/null

@@ -7,13 +7,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from skyhop.node.boot import SHUTDOWN_GRACE_S, Boot
+from skyhop.node.boot import NODE_GRACE_S, Boot
 from skyhop.node.boot import script as node_script
 from skyhop.providers.remote.containers import ROOT, Container
 from skyhop.providers.remote.scripts import script, variables
 from skyhop.providers.remote.survey import Hardware
 
-HALT_LIMIT_S = SHUTDOWN_GRACE_S + 5
+HALT_LIMIT_S = NODE_GRACE_S
 NO_ROOM = 3  # the exit code of a start whose claim failed
 
 

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Runs one node's supervisor, and reports its end. Arguments: the allocation's folder, and which start this is.
 # Ending with a failure ends the whole allocation, since Slurm cannot replace one node of it.
-# shellcheck disable=SC1091,SC2154
+# shellcheck disable=SC1091,SC2154,SC2329
 
 cd "$1" && . ./plan.sh || exit 1
 start=$2 rank=$SLURM_PROCID host=$SLURMD_NODENAME
@@ -29,8 +29,22 @@ for name in $(env | sed -n 's/^\(SLURM_[A-Z0-9_]*\)=.*/\1/p'); do
 done
 export SLURM_OVERLAP=1 SKYHOP_NODE_ROOT="$node/root"
 
+# Tells the supervisor and the server how long Slurm allows from its first TERM: a preempted job's GraceTime, which
+# may come from its partition or its QOS and so is read from the job, and then KillWait.
+tell_grace() {
+    trap '' TERM
+    kill_wait=$(scontrol show config | sed -n 's/^KillWait *= *\([0-9][0-9]*\).*/\1/p')
+    job=$(SLURM_TIME_FORMAT=%s scontrol show job "$SLURM_JOB_ID")
+    preempted=$(echo "$job" | sed -n 's/.* PreemptTime=\([0-9][0-9]*\).*/\1/p' | head -n 1)
+    end=$(echo "$job" | sed -n 's/.* EndTime=\([0-9][0-9]*\).*/\1/p' | head -n 1)
+    grace=${kill_wait:-30}
+    [ -z "$preempted" ] || [ "${end:-0}" -le "$preempted" ] || grace=$((grace + end - preempted))
+    echo "$grace" >"$node/root/orders/grace" && echo 1<>"$node/root/wake"
+    tell "$start.$rank.grace" "$grace"
+} >/dev/null 2>&1
+
 signalled=
-trap 'signalled=yes; kill -TERM "$supervisor" 2>/dev/null' TERM
+trap '[ -n "$signalled" ] || tell_grace & signalled=yes; kill -TERM "$supervisor" 2>/dev/null' TERM
 (
     # shellcheck disable=SC2155
     export SKYHOP_NODE_HOME="$home" SKYHOP_NODE_DEVICES="$(echo "$devices" | tr , ' ')"

@@ -95,13 +95,16 @@ def _node(allocation: Allocation, sight: Sight, rank: int) -> NodeState:
         failure = None if up else NoCapacity(f"{reason}.", scope="zone")
         return NodeState(uid, Phase.EXITED, root, address, reason, out_of_memory=is_oom, failure=failure)
     is_leaving = has_grace or news.of_start("ending") is not None or "cancelled" in news.items
+    grace_s = whole(news.of_start(f"{rank}.grace") or "")
     if up and (ended is not None or is_leaving or (job and job.state in _LEAVING)):
         # A node that is called dead ends its cluster, which would leave the cause and the logs unread.
-        return NodeState(uid, Phase.SILENT, root, address, f"Slurm job {sight.job_id} is ending")
+        return NodeState(
+            uid, Phase.SILENT, root, address, f"Slurm job {sight.job_id} is ending", grace_s=grace_s
+        )
     if up and job and job.state in _PAUSED:
         return NodeState(uid, Phase.SILENT, root, address, f"Slurm has suspended job {job.id}")
     if up:
-        return NodeState(uid, Phase.RUNNING, root, address, machine=machine)
+        return NodeState(uid, Phase.RUNNING, root, address, machine=machine, grace_s=grace_s)
     where = (news.of_start("begun") or "").partition(" ")[2]
     return NodeState(uid, Phase.PENDING, reason=f"Slurm job {sight.job_id} is starting on {where}")
 
