@@ -10,7 +10,7 @@ import click
 from skyhop.cli import flags
 from skyhop.cli.tables import ago, duration, print_json, print_table
 from skyhop.client import team
-from skyhop.client.notices import say
+from skyhop.client.notices import say, warn
 from skyhop.wire.team import DEFAULT_TOKEN_DAYS, MAX_TOKEN_DAYS, NewToken, Role
 
 _ROLE = click.Choice(["admin", "user", "viewer"], case_sensitive=False)
@@ -103,7 +103,10 @@ def list_tokens(all_users: bool, output: str) -> None:
 @flags.stack(_days, flags.output)
 def create(name: str, user: str | None, days: float, output: str) -> None:
     """Print a new token. NAME reminds you what it is for."""
-    _show(team.create_token(name, user, days), output)
+    made = team.create_token(name, user, days)
+    if user is None and name.lower() in {each.name for each in team.users()} - {made.record.user_name}:
+        warn(f"This token is yours, and only named {name}. For one of that user, add --user {name}.")
+    _show(made, output)
 
 
 @tokens.command()
@@ -150,7 +153,6 @@ def _show(made: NewToken, output: str) -> None:
         print_json(made)
         return
     record = made.record
-    say(
-        f"Token {record.id}, of {record.user_name}, expires {until(record.expires_at)}. It is shown only now:"
-    )
+    whose = f"{record.user_name} with the role {made.role}" if made.role else record.user_name
+    say(f"Token {record.id}, of {whose}, expires {until(record.expires_at)}. It is shown only now:")
     click.echo(made.token)

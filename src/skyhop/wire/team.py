@@ -90,6 +90,7 @@ class TokenCall(Struct, omit_defaults=True):
 class NewToken(Record):
     token: str  # shown this once
     record: TokenRecord
+    role: Role | None = None  # its user's, for now
 
 
 class WorkspaceRecord(Record):

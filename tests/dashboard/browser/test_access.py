@@ -115,7 +115,6 @@ def test_an_admin_adds_a_user_who_sees_only_their_own_until_revoked(browser, tea
         row(admin, "research").get_by_role("link", name="Tokens").click()
         admin.get_by_role("button", name="New token").click()
         admin.get_by_role("dialog").get_by_label("Name").fill("<b>laptop</b>")
-        admin.get_by_role("dialog").get_by_label("User").fill("research")
         admin.keyboard.press("Enter")
         token = admin.locator("dialog code").text_content()
         admin.get_by_role("button", name="Done").click()
@@ -130,6 +129,31 @@ def test_an_admin_adds_a_user_who_sees_only_their_own_until_revoked(browser, tea
         row(admin, "<b>laptop</b>").get_by_role("button", name="Revoke").click()
         admin.get_by_role("button", name="Revoke the token").click()
         expect(user.get_by_role("alert")).to_have_text("Your session has ended.")
+
+
+def test_a_users_tokens_are_theirs_alone_and_so_is_a_new_one(browser, team):
+    team.run("users", "add", "al", "--role", "viewer")
+    team.run("users", "add", "alice", "--role", "admin")
+    with tab(browser) as page:
+        log_in(page, f"{team.url}dashboard/#/users", ADMIN_TOKEN)
+        row(page, re.compile("^alviewer")).get_by_role("link", name="Tokens").click()
+        expect(page.get_by_role("heading", name="Tokens of al", exact=True)).to_be_visible()
+        expect(row(page, "first").locator("td:nth-child(3)")).to_have_text(["al"])
+        page.get_by_role("button", name="New token").click()
+        expect(page.get_by_role("dialog")).to_contain_text("logs in as al, with the role viewer")
+        page.get_by_role("dialog").get_by_label("Name").fill("chosen")
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("dialog", name="The new token of al")).to_contain_text("the role viewer")
+        page.get_by_role("button", name="Done").click()
+        made = [each["user_name"] for each in team.json("tokens", "ls", "-u") if each["name"] == "chosen"]
+        assert made == ["al"]
+
+        page.get_by_role("link", name="Everyone's").click()
+        expect(page.get_by_role("heading", name="Tokens", exact=True)).to_be_visible()
+        page.get_by_role("button", name="New token").click()
+        expect(page.get_by_role("dialog").get_by_label("User")).to_have_value("")
+        page.get_by_role("dialog").get_by_label("User").fill("Alice")
+        expect(page.get_by_role("dialog")).to_contain_text("logs in as alice, with the role admin")
 
 
 def test_single_sign_on_comes_back_to_the_page_that_was_asked_for(browser, team):

@@ -1,20 +1,29 @@
+import { link, param } from "../core/address.js";
 import { call, get, path, post } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { count, now } from "../core/format.js";
 import { confirmThen, field, openDialog } from "../parts/dialogs.js";
 import { copyable, empty, header, when } from "../parts/layout.js";
 import { matchesSearch, pagedTable, searchBox } from "../parts/lists.js";
-import { onlyForTeams } from "./users.js";
+import { ROLES, onlyForTeams } from "./users.js";
 
 export function tokensPage({ me }) {
-  const load = (signal) => get("tokens", { all_users: me.role === "admin" }, signal);
-  return { load: me.is_team ? load : async () => null, view: (tokens) => view(tokens, me), everyMs: 5000 };
+  const load = (signal) =>
+    Promise.all([get("tokens", { all_users: me.role === "admin" }, signal), get("users", {}, signal)]);
+  return { load: me.is_team ? load : async () => [[], []], view: (data) => view(data, me), everyMs: 5000 };
 }
 
-function view(tokens, me) {
-  const actions = me.is_team && h("button.button.primary", { onclick: () => create(me) }, "New token");
-  const heading = header("Tokens", { about: "What commands and scripts log in with.", actions });
+function view([all, users], me) {
+  // An admin's page may be about one user, by their whole name. Others only ever get their own tokens.
+  const chosen = me.role === "admin" ? param("user").toLowerCase() : "";
+  const actions = me.is_team && [
+    chosen && h("a.button", { href: link(["tokens"]) }, "Everyone's"),
+    h("button.button.primary", { onclick: () => create(me, users, chosen) }, "New token"),
+  ];
+  const title = chosen ? `Tokens of ${chosen}` : "Tokens";
+  const heading = header(title, { about: "What commands and scripts log in with.", actions });
   if (!me.is_team) return [heading, onlyForTeams("tokens", "No tokens are needed")];
+  const tokens = all.filter(({ user_name }) => !chosen || user_name === chosen);
   if (!tokens.length) {
     return [
       heading,
@@ -42,30 +51,53 @@ const COLUMNS = [
   ["", (token) => h("button.button.small.danger", { onclick: () => revoke(token) }, "Revoke"), "number"],
 ];
 
-function create(me) {
+function whose(name, role) {
+  return ["It logs in as ", h("strong", name), ", with the role ", h("strong", role), `, who ${ROLES[role]}.`];
+}
+
+/** An admin's own name is never filled in, since theirs is the token that can do most harm. */
+function create(me, users, chosen) {
+  const owner = h("p", { role: "status" });
+  function showOwner(typed) {
+    const user = me.role === "admin" ? users.find(({ name }) => name === typed.toLowerCase()) : me;
+    const otherwise = typed ? `There is no user named ${typed}.` : "Choose whose it is.";
+    owner.replaceChildren(...(user ? whose(user.name, user.role) : [otherwise]));
+  }
+  showOwner(chosen);
+  const userInput = h("input", {
+    name: "user",
+    required: true,
+    value: chosen,
+    list: "user-names",
+    autocomplete: "off",
+    oninput: ({ target }) => showOwner(target.value),
+  });
+  const names = users.map(({ name }) => h("option", { value: name }));
   const fields = [
     field(
       "Name",
       h("input", { name: "name", required: true, maxlength: 100, autocomplete: "off" }),
       "What it is for.",
     ),
-    me.role === "admin" && field("User", h("input", { name: "user", required: true, value: me.name })),
+    me.role === "admin" && [field("User", userInput), h("datalist", { id: "user-names" }, names)],
     field(
       "Days until it expires",
       h("input", { name: "days", type: "number", value: 90, min: 1, max: 3650, required: true }),
     ),
+    owner,
   ];
   async function act({ name, user, days }) {
-    const { token } = await post("tokens", { name, user, days: Number(days) });
+    const { token, record, role } = await post("tokens", { name, user, days: Number(days) });
     const warning = h("p", "Copy it now. The server keeps only its hash, so it cannot be shown again.");
-    openDialog("Your new token", [warning, copyable(token)], { dismiss: "Done" });
+    const content = [h("p", whose(record.user_name, role)), warning, copyable(token)];
+    openDialog(`The new token of ${record.user_name}`, content, { dismiss: "Done" });
   }
   openDialog("New token", fields, { act, verb: "Make it", dismiss: "Cancel" });
 }
 
-function revoke({ id, name }) {
+function revoke({ id, name, user_name }) {
   const consequence = "Whatever logs in with it is refused from now on.";
-  confirmThen(`Revoke ${name || id}?`, consequence, "Revoke the token", () =>
+  confirmThen(`Revoke ${name || id}, of ${user_name}?`, consequence, "Revoke the token", () =>
     call("DELETE", path`tokens/${id}`),
   );
 }

@@ -8,10 +8,10 @@ import { card, empty, header, when } from "../parts/layout.js";
 import { matchesSearch, pagedTable, searchBox, table } from "../parts/lists.js";
 
 const KINDS = { person: "Person", service: "Service account", oidc: "Single sign-on" };
-const ROLES = {
-  user: "user: runs and sees their own work",
-  viewer: "viewer: sees everyone's, changes nothing",
-  admin: "admin: does everything",
+export const ROLES = {
+  user: "runs and sees their own work",
+  viewer: "sees everyone's work and changes nothing",
+  admin: "does everything",
 };
 
 export function usersPage({ me }) {
@@ -58,7 +58,7 @@ function columns(me, isAdmin) {
   const controls = (user) =>
     h(
       ".actions",
-      h("a.button.small", { href: link(["tokens"], { q: user.name }) }, "Tokens"),
+      h("a.button.small", { href: link(["tokens"], { user: user.name }) }, "Tokens"),
       h("button.button.small", { onclick: () => changeRole(user) }, "Change role"),
       h(
         "button.button.small.danger",
@@ -84,7 +84,7 @@ const WORKSPACE_COLUMNS = [
 ];
 
 function roleField(chosen) {
-  const option = ([value, text]) => h("option", { value, selected: value === chosen }, text);
+  const option = ([value, text]) => h("option", { value, selected: value === chosen }, `${value}: ${text}`);
   return field("Role", h("select", { name: "role" }, Object.entries(ROLES).map(option)));
 }
 

@@ -106,13 +106,20 @@ async def list_tokens(request: Request, all_users: bool = False) -> Response:
 async def create_token(request: Request) -> Response:
     call, me, state = await body(request, TokenCall), who(request), team(request)
     _require_team(request)
-    audit(request, name := (call.user or me.name).lower())
+    audit(request, name := (me.name if call.user is None else call.user).lower())
+    if not name:  # as from a variable that is not set, which must not yield the caller's own token
+        raise InvalidRequest("The user's name is empty. Give one, or leave it out for a token of your own.")
     if name != me.name:
         me.must_be_admin("make a token for another user")
     if not call.name.isprintable():
         raise InvalidRequest("A token's name must be one line of printable characters.")
     now = state.world.clock()
-    made = await state.change(lambda db: logins.issue(db, _require(db, name).name, call.name, now, call.days))
+
+    def write(db: Connection) -> NewToken:
+        user = _require(db, name)
+        return replace(logins.issue(db, user.name, call.name, now, call.days), role=user.role)
+
+    made = await state.change(write)
     audit(request, f"{made.record.id} for {name}")
     return reply(made)
 
@@ -152,6 +159,7 @@ async def read_audit(
     limit: Annotated[int, Query(ge=1, le=10_000)] = 100,
 ) -> Response:
     """Newest first. `before` is an entry's id."""
+    user = user and user.lower()
     return reply(await context(request).world.db.run(lambda db: accounts.find_audit(db, user, before, limit)))
 
 
