@@ -12,8 +12,9 @@ from skyhop.control.retention import Periods, Retention
 from skyhop.control.world import World
 from skyhop.placement.plan import Access
 from skyhop.providers.registry import Providers, installed
+from skyhop.server.team import keys
 from skyhop.spec.types import TaskSpec
-from skyhop.store import expiry, managed_rows, rows
+from skyhop.store import expiry, managed_rows, rows, sealing
 from skyhop.store.database import Database
 from skyhop.store.files import FileStore
 from skyhop.store.logs import LogStore
@@ -146,7 +147,8 @@ def test_periods_have_a_floor_and_events_follow_logs():
     assert Periods.of(config) == Periods(math.inf, math.inf, 3600)
 
 
-def test_an_idle_node_drops_the_folders_of_forgotten_jobs(sky):
+def test_an_idle_node_drops_the_folders_of_forgotten_jobs(sky, monkeypatch):
+    monkeypatch.setattr(sealing, "_cipher", None)
     sky.run("launch", "-y", "--infra", "local", "-c", "dev", "true")
     for _ in range(2):
         sky.run("exec", "dev", "true")
@@ -154,6 +156,7 @@ def test_an_idle_node_drops_the_folders_of_forgotten_jobs(sky):
     home = sky.home.path
 
     async def tidy(db):
+        await keys.unlock(sky.home, db)
         providers = Providers(installed(), await db.run(rows.installation), home / "providers")
         stores = FileStore(home / "files", db), LogStore(home / "logs", Signals())
         reading = stores[1].get((await db.run(rows.find_clusters))[0].id, "1")

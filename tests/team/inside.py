@@ -17,7 +17,7 @@ import yaml
 from skyhop.providers import registry
 from skyhop.server import context
 from skyhop.server.app import create_app
-from skyhop.server.team import keys, logins, startup
+from skyhop.server.team import logins, startup
 from skyhop.store import accounts, sealing
 from skyhop.store.database import Database
 from skyhop.wire.home import Home
@@ -119,7 +119,6 @@ async def serving(folder, config=None, providers=None, listening=PUBLIC, **world
         mock.patch.object(sealing, "_cipher", None),
         closing(Database.open(home.path / "state.db")) as db,
     ):
-        keys.load(home, is_team=listening is not None)
         async with (
             context.running(home, db, lambda: None) as ctx,
             startup.application(ctx, listening=listening, open_loopback=_loopback, prints=False) as app,

@@ -238,7 +238,7 @@ async def test_secrets_are_encrypted_at_rest_with_those_from_before_and_need_the
 
     async with simulated(tmp_path, listening=None) as server:
         await submit(server, "old")
-    assert b"hush-old" in stored()
+    assert b"hush-old" not in stored()
     async with simulated(tmp_path) as server:
         await submit(server, "new")
         assert b"hush-" not in stored()

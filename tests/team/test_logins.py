@@ -121,7 +121,6 @@ async def test_a_local_servers_port_admits_only_a_browser_with_a_fresh_code(tmp_
         await server.refused(401, "nobody", "GET", "me", headers=session)
         clock.ahead_s = 121
         await server.refused(401, "nobody", "POST", "login/session", {"code": late})
-        assert not (server.ctx.home.path / "secret.key").exists()
 
 
 async def test_the_audit_log_has_changes_refusals_and_logins_but_no_reads_or_secrets(tmp_path):

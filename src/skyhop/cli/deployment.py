@@ -21,8 +21,8 @@ def backup(file: Path, overwrite: bool) -> None:
     size = backups.save(file.expanduser(), overwrite=overwrite)
     amount = f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
     click.echo(
-        f"Saved {file} ({amount}). It holds secrets. A team server's encryption key is not in it: "
-        "keep that too."
+        f"Saved {file} ({amount}). It holds secrets. A team server's encryption key is not in it, nor is one "
+        "from SKYHOP_ENCRYPTION_KEY: keep that too."
     )
 
 

@@ -10,10 +10,9 @@ from contextvars import ContextVar
 
 from skyhop.client import remote
 from skyhop.client.notices import warn
+from skyhop.spec.redaction import hide_in_command
 from skyhop.wire.requests import Caller
 from skyhop.wire.variables import backend_env
-
-_SECRET_FLAGS = ("--secret", "--env", "--config")
 
 _flag_values: ContextVar[Sequence[str]] = ContextVar("config_flags", default=())
 _workspace: ContextVar[str | None] = ContextVar("workspace", default=None)
@@ -82,13 +81,4 @@ def caller() -> Caller:
 def _command(argv: Sequence[str]) -> str:
     """As typed, less the values that may be secrets."""
     words = [os.path.basename(argv[0]), *argv[1:]] if argv else []
-    hidden = []
-    for before, word in zip(["", *words], words, strict=False):
-        flag, _, attached = word.partition("=")
-        setting = word if before in _SECRET_FLAGS else attached if flag in _SECRET_FLAGS else ""
-        if value := setting.partition("=")[2]:
-            word = word.removesuffix(value) + "<redacted>"
-        elif "://" in word and "@" in word:
-            word = f"{word.partition('://')[0]}://<redacted>@{word.rpartition('@')[2]}"
-        hidden.append(word)
-    return " ".join(hidden).encode(errors="replace").decode()[:300]
+    return hide_in_command(words).encode(errors="replace").decode()[:300]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from skyhop.spec.redaction import hide_in_stored_command
 from skyhop.store.usage import Interval
 from skyhop.wire.placement import ClusterCost, CostReport, CostSum
 
@@ -74,7 +75,7 @@ def _cluster(intervals: Sequence[Interval], status: str, since: float, now: floa
             (int(start), None if it.ended_at is None else int(end))
             for it, (start, end) in zip(intervals, spans, strict=True)
         ],
-        last_use=last.last_use,
+        last_use=hide_in_stored_command(last.last_use),
         num_nodes=last.nodes,
         infra=last.infra,
         resources_str=f"{last.nodes}x({last.shape})",

@@ -16,6 +16,7 @@ import msgspec
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
+from skyhop.control.clusters import credentials
 from skyhop.control.workqueue import backoff_s
 from skyhop.control.world import World
 from skyhop.placement.plan import Access, ClusterPlan
@@ -74,7 +75,7 @@ async def collect(
     world: World, access: Access, infra: str | None, *, dry_run: bool, only: Collection[str] | None = None
 ) -> GcReport:
     search = _Search(world)
-    places = search.places(access, infra, await _known_places(world))
+    places = search.places(access, infra, await _known_places(world, access))
     await asyncio.gather(*map(search.look, places))
     found = [each for each in search.found.values() if only is None or each.id in only]
     reasons = await world.db.run(partial(_reasons, [each.thing for each in found]))
@@ -88,11 +89,12 @@ async def collect(
     return GcReport(listed, sorted(search.searched), list(dict.fromkeys(search.problems)))
 
 
-async def _known_places(world: World) -> Iterable[_Place]:
-    """Where clusters have been, with the credentials that they were made with."""
+async def _known_places(world: World, caller: Access) -> Iterable[_Place]:
+    """Where clusters have been, with the credentials that they were made with, or else the caller's."""
     places: dict[_Key, _Place] = {}
     async for cluster in clusters_since(world.db, 0):
-        for plan in filter(None, (*cluster.given_up, cluster.plan)):
+        for stored in filter(None, (*cluster.given_up, cluster.plan)):
+            plan = credentials.refilled(stored, caller)
             place = _Place(plan.choice.offer.provider, plan.choice.offer.region, plan.access, plan)
             places[place.key] = place
     return places.values()

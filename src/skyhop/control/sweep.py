@@ -1,20 +1,24 @@
-"""Removes what a back end made too late for its cluster's own teardown to see."""
+"""Removes what a back end made too late for its cluster's own teardown to see.
+
+An ended cluster keeps its credentials for that alone, so the sweep also erases them.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import logging
+from functools import partial
 
 from sqlalchemy import Connection
 
+from skyhop.control.clusters import credentials
 from skyhop.control.clusters.perform import delete
 from skyhop.control.world import World
 from skyhop.placement.plan import ClusterPlan
 from skyhop.placement.rank import place
 from skyhop.providers.base import Owned
 from skyhop.spec.errors import SkyhopError
-from skyhop.store import rows
-from skyhop.store.history import clusters_since
+from skyhop.store import history, rows
 
 _log = logging.getLogger(__name__)
 
@@ -28,24 +32,40 @@ _PAUSE_S = 0.05  # between pages, so that a busy day's clusters hold up no comma
 class Sweeper:
     def __init__(self, world: World) -> None:
         self._world = world
+        self._done_until: float | None = None  # what was given up before then needs no more sweeping
 
     async def run(self) -> None:
-        # At the start, the server may have been off since anything was given up.
-        look_back_s = _DAY_S
         while True:
             try:
-                if await self._remove_strays(look_back_s):
-                    look_back_s = _LATE_ARRIVAL_S
+                await self.apply()
             except Exception:
                 _log.exception("The sweep failed, and will be tried again")
             await asyncio.sleep(INTERVAL_S)
 
-    async def _remove_strays(self, look_back_s: float) -> bool:
+    async def apply(self) -> None:
+        """A place that cannot be reached is tried for a day, which also covers a server that was off."""
+        db, now = self._world.db, self._world.clock()
+        if self._done_until is None:
+            self._done_until = await db.run(history.erased_until)
+        start = min(self._done_until, now - _LATE_ARRIVAL_S)  # the clock may have been set back
+        end = max(start, now - _DAY_S)
+        if await self._remove_strays(since=end):
+            end = now - _LATE_ARRIVAL_S
+        await self._erase_credentials(start, end)
+        self._done_until = end
+        await db.scrub()
+
+    async def _erase_credentials(self, start: float, end: float) -> None:
+        """Of the clusters that ended between the two times."""
+        after: tuple[float, str] | None = (start, "")
+        while after := after and await self._world.db.run(partial(_erase_page, after, end)):
+            await asyncio.sleep(_PAUSE_S)
+
+    async def _remove_strays(self, since: float) -> bool:
         """Only where something was lately given up, so that an idle cluster costs no calls."""
-        since = self._world.clock() - look_back_s
         places: dict[str, ClusterPlan] = {}
-        async for cluster in clusters_since(self._world.db, since, pause_s=_PAUSE_S):
-            plans = cluster.given_up if cluster.given_up_at >= since else ()
+        async for cluster in history.clusters_since(self._world.db, since, pause_s=_PAUSE_S):
+            plans = cluster.given_up if cluster.given_up_at > since else ()
             places |= {rows.encode([place(p.choice.offer), p.access, p.unattended]): p for p in plans}
         return all(await asyncio.gather(*map(self._sweep, places.values())))
 
@@ -62,7 +82,23 @@ class Sweeper:
         except SkyhopError as error:
             _log.info("Cannot sweep for %s: %s", plan.name, error)
             return False
+        except Exception:  # one provider's bug must not keep every cluster's credentials for ever
+            _log.exception("The sweep for %s failed", plan.name)
+            return False
         return True
+
+
+def _erase_page(after: tuple[float, str], end: float, db: Connection) -> tuple[float, str] | None:
+    """Returns where the next page starts, or None if nothing was left."""
+    page = [each for each in history.ended_after(*after, db) if (each.ended_at or 0) < end]
+    if not page:
+        return None
+    for cluster in page:
+        credentials.erase_after_sweep(cluster)
+        rows.save_cluster(db, cluster)
+    last = page[-1].ended_at or 0
+    history.note_erased_until(db, last)
+    return last, page[-1].id
 
 
 def _is_stray(db: Connection, owned: Owned) -> bool:

@@ -12,6 +12,7 @@ from skyhop.control import plane
 from skyhop.control.retention import Periods
 from skyhop.control.world import World
 from skyhop.providers import registry
+from skyhop.server.team import keys
 from skyhop.spec.config import client_layers, merge, server_layer
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.store import rows
@@ -35,6 +36,7 @@ class Context(plane.Plane):
 
 @asynccontextmanager
 async def running(home: Home, db: Database, stop: Callable[[], None]) -> AsyncIterator[Context]:
+    await keys.unlock(home, db)
     signals, installation = Signals(), await db.run(rows.installation)
     providers = registry.Providers(registry.installed(), installation, home.path / "providers")
     world = World(

@@ -24,6 +24,12 @@ from typing import Literal
 class SkyhopError(Exception):
     """The root of the tree."""
 
+    def __str__(self) -> str:
+        """Messages quote URLs and other programs' output, and go on into statuses, events and logs."""
+        from skyhop.spec.redaction import hide_in_message
+
+        return hide_in_message(super().__str__())
+
 
 class InvalidTaskError(SkyhopError, ValueError):
     """A task, or a flag that changes one, is not valid."""

@@ -2,48 +2,84 @@
 
 from __future__ import annotations
 
-import re
+from collections.abc import Iterable
 from typing import Any
+from urllib.parse import quote
 
 import yaml
 
-from skyhop.spec.redaction import HIDDEN, hide_credentials, hide_values
+from skyhop.spec.redaction import (
+    HIDDEN,
+    SHORTEST_SOUGHT,
+    hide_credentials,
+    hide_in_script,
+    hide_values,
+    is_secret,
+)
 from skyhop.spec.stores import shown
 from skyhop.spec.task_dump import dump_header, dump_task
-from skyhop.spec.types import DagSpec, TaskSpec
+from skyhop.spec.types import DagSpec
 
-# People put keys under `envs` too. MAX_TOKENS and TOKENIZER are none.
-_SECRET_VARIABLE = re.compile(r"(?i)(?:^|_)(?:token|key|apikey|pass|pwd|pat)$|passw|secret|credential")
-_LOGIN_IN_URL = re.compile(r"(?<=://)[^/@\s:]*:[^/@\s]+@")
-# A shorter value, such as "1", would be found all over a script.
-_SHORTEST_SOUGHT = 6
+_NOT_SOUGHT = ("true", "false", "none", "null")
+_SCRIPTS = ("setup", "run", "event_callback")
 _FIRST_KEYS = ("name", "resources", "num_nodes", "workdir", "file_mounts", "volumes", "envs", "secrets")
 _LAST_KEYS = ("setup", "run")
 
 
 def without_secrets(dag: DagSpec) -> list[dict[str, Any]]:
-    tasks = [_task(task) for task in dag.tasks]
-    return [dump_header(dag), *tasks] if len(tasks) > 1 or dag.execution == "parallel" else tasks
+    secrets = _sought(value for task in dag.tasks for value in task.secrets.values())
+    tasks = [_in_order(dump_task(task, hide_secrets=True)) for task in dag.tasks]
+    documents = [dump_header(dag), *tasks] if len(tasks) > 1 or dag.execution == "parallel" else tasks
+    return hidden(documents, secrets)
+
+
+def hidden(documents: list[dict[str, Any]], secrets: Iterable[str] = ()) -> list[dict[str, Any]]:
+    """Also for files that an earlier release kept, with less hidden. People put keys under `envs` too."""
+    envs = (pair for document in documents for pair in document.get("envs", {}).items())
+    values = {*secrets, *_sought(value for name, value in envs if _hidden_variable(name, value) == HIDDEN)}
+    return [
+        {key: _hidden_field(key, hide_values(field, values)) for key, field in document.items()}
+        for document in documents
+    ]
 
 
 def as_text(documents: list[dict[str, Any]]) -> str:
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
 
 
-def _task(task: TaskSpec) -> dict[str, Any]:
-    data = dump_task(task, hide_secrets=True)
-    keys = {name: value for name, value in task.envs.items() if _SECRET_VARIABLE.search(name)}
-    if task.envs:
-        plain = {name: _LOGIN_IN_URL.sub(f"{HIDDEN}@", value) for name, value in task.envs.items()}
-        data["envs"] = hide_credentials(plain) | dict.fromkeys(keys, HIDDEN)
-    for path, mount in data.get("file_mounts", {}).items():
-        if isinstance(mount, str):
-            data["file_mounts"][path] = shown(mount)
-        elif isinstance(mount.get("source"), str):
-            mount["source"] = shown(mount["source"])
-    values = {value for value in (*keys.values(), *task.secrets.values()) if len(value) >= _SHORTEST_SOUGHT}
+def _in_order(data: dict[str, Any]) -> dict[str, Any]:
     order = (*_FIRST_KEYS, *(key for key in data if key not in _LAST_KEYS), *_LAST_KEYS)
-    return {key: hide_values(data[key], values) for key in order if key in data}
+    return {key: data[key] for key in order if key in data}
+
+
+def _sought(values: Iterable[str]) -> set[str]:
+    """With the form that each takes in a URL."""
+    kept = (each.strip() for each in values)
+    kept = (each for each in kept if len(each) >= SHORTEST_SOUGHT and each.lower() not in _NOT_SOUGHT)
+    return {form for each in kept for form in (each, quote(each, safe="", errors="replace"))}
+
+
+def _hidden_field(key: str, field: Any) -> Any:
+    if key == "envs":
+        return {name: _hidden_variable(name, value) for name, value in field.items()}
+    if key == "file_mounts":
+        return {path: _hidden_mount(mount) for path, mount in field.items()}
+    if key == "managed_secrets":  # names alone
+        return field
+    return hide_in_script(field) if key in _SCRIPTS else hide_credentials(field)
+
+
+def _hidden_variable(name: str, value: str) -> str:
+    if is_secret(name, value):
+        return HIDDEN
+    # With its name, which tells a commit's hash from a key.
+    return hide_in_script(f"{name}={value}").partition("=")[2] or (value and HIDDEN)
+
+
+def _hidden_mount(mount: Any) -> Any:
+    if isinstance(mount, dict) and isinstance(mount.get("source"), str):
+        mount = mount | {"source": shown(mount["source"])}
+    return hide_credentials(shown(mount) if isinstance(mount, str) else mount)
 
 
 class _Dumper(yaml.SafeDumper):

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 from sqlalchemy import Connection, delete, insert, select, update
 
+from skyhop.spec.redaction import hide_in_message
 from skyhop.store.rows import decode_all, decode_first, encode
 from skyhop.store.tables import settings
 from skyhop.store.team_tables import audit, tokens, users
@@ -94,6 +95,9 @@ def forget_tokens(db: Connection, expired_before: float) -> None:
 
 
 def add_audit(db: Connection, entry: AuditRecord) -> None:
+    entry = msgspec.structs.replace(
+        entry, action=hide_in_message(entry.action), subject=hide_in_message(entry.subject)
+    )
     db.execute(insert(audit), {"at": entry.at, "user_name": entry.user_name, "doc": encode(entry)})
 
 

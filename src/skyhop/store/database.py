@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -81,12 +82,28 @@ class Database:
 
     async def scrub(self) -> None:
         """Overwrite now what SQLite's files still hold of rows that have changed."""
+        await self._run_on_sqlite("PRAGMA wal_checkpoint(TRUNCATE)")
 
-        def checkpoint() -> None:
-            self._connection.connection.cursor().execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    async def compact(self) -> None:
+        """Rewrite SQLite's file, so that its free pages and the gaps in the others hold nothing."""
+        await self._run_on_sqlite("VACUUM")
+        await self.scrub()
 
-        if self._engine.dialect.name == "sqlite":
-            await asyncio.get_running_loop().run_in_executor(self._thread, checkpoint)
+    async def _run_on_sqlite(self, statement: str) -> None:
+        """For what cannot run in a transaction."""
+
+        def execute() -> None:
+            try:
+                self._connection.connection.cursor().execute(statement)
+            except sqlite3.OperationalError as error:
+                raise SkyhopError(f"Cannot rewrite the database: {error}.") from None
+
+        if self._engine.dialect.name != "sqlite":
+            return
+        if self._thread is None:
+            execute()
+        else:
+            await asyncio.get_running_loop().run_in_executor(self._thread, execute)
 
     def close(self) -> None:
         if self._thread is not None:

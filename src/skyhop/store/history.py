@@ -6,14 +6,15 @@ import asyncio
 from collections.abc import AsyncIterator
 from functools import partial
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, delete, insert, select
 
 from skyhop.store import rows
 from skyhop.store.database import Database
 from skyhop.store.records import Cluster
-from skyhop.store.tables import clusters
+from skyhop.store.tables import clusters, settings
 
 _PAGE = 200
+_ERASED_UNTIL = "credentials_erased_until"
 
 
 async def clusters_since(db: Database, ended_since: float, pause_s: float = 0) -> AsyncIterator[Cluster]:
@@ -21,7 +22,7 @@ async def clusters_since(db: Database, ended_since: float, pause_s: float = 0) -
     for cluster in await db.run(rows.find_clusters):
         yield cluster
     after = (ended_since, "")
-    while page := await db.run(partial(_page, *after)):
+    while page := await db.run(partial(ended_after, *after)):
         for cluster in page:
             yield cluster
         after = (page[-1].ended_at or 0, page[-1].id)
@@ -29,7 +30,18 @@ async def clusters_since(db: Database, ended_since: float, pause_s: float = 0) -
             await asyncio.sleep(pause_s)
 
 
-def _page(ended_at: float, cluster_id: str, db: Connection) -> list[Cluster]:
+def erased_until(db: Connection) -> float:
+    """The clusters that ended before this time have lost their credentials."""
+    return float(db.scalar(select(settings.c.value).where(settings.c.key == _ERASED_UNTIL)) or 0)
+
+
+def note_erased_until(db: Connection, moment: float) -> None:
+    db.execute(delete(settings).where(settings.c.key == _ERASED_UNTIL))
+    db.execute(insert(settings).values(key=_ERASED_UNTIL, value=repr(moment)))
+
+
+def ended_after(ended_at: float, cluster_id: str, db: Connection) -> list[Cluster]:
+    """One page, in the order of their ends and ids."""
     columns = clusters.c
     later = (columns.ended_at >= ended_at) & ((columns.ended_at > ended_at) | (columns.id > cluster_id))
     query = select(columns.doc).where(later).order_by(columns.ended_at, columns.id)

@@ -19,6 +19,7 @@ from sqlalchemy import (
     update,
 )
 
+from skyhop.spec.redaction import hide_in_message
 from skyhop.store.records import Cluster, Job, Payload, Request
 from skyhop.store.tables import clusters, events, jobs, requests, settings
 from skyhop.wire.requests import Event
@@ -201,7 +202,11 @@ def _progress(row: Request) -> dict[str, Any]:
 
 def add_events(db: Connection, subject: str, new: Collection[Event]) -> None:
     if new:
-        db.execute(_ADD_EVENT, [{"subject": subject, "doc": encode(event)} for event in new])
+        db.execute(_ADD_EVENT, [{"subject": subject, "doc": encode(_hidden(event))} for event in new])
+
+
+def _hidden(event: Event) -> Event:
+    return msgspec.structs.replace(event, message=hide_in_message(event.message))
 
 
 def events_after(db: Connection, subject: str, after: int = 0, limit: int = 5000) -> list[Event]:

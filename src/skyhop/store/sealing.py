@@ -1,6 +1,6 @@
 """Encryption at rest: a column of type `Sealed` is text to the code and AES-256-GCM in the database.
 
-A process without a key, such as a server that only its owner uses, stores plain text. Plain rows always open.
+Every server has a key. Plain rows, which earlier releases stored, always open.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import os
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from sqlalchemy import Dialect, Text, TypeDecorator
@@ -22,6 +23,7 @@ MARK = "sealed1:"  # no JSON starts so
 
 _NONCE_BYTES = 12
 _cipher: AESGCM | None = None
+_old_cipher: AESGCM | None = None
 
 
 class Sealed(TypeDecorator[str]):
@@ -37,15 +39,14 @@ class Sealed(TypeDecorator[str]):
         return None if value is None else unseal(value)
 
 
-def use_key(key: str | None) -> None:
-    """For the whole process. The key is random text, not a password, so one hash is enough."""
-    global _cipher
-    if key is None:
-        _cipher = None
-        return
-    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+def use_key(key: str | None, old_key: str | None = None) -> None:
+    """For the whole process. `old_key` only decrypts."""
+    global _cipher, _old_cipher
+    _cipher, _old_cipher = _cipher_of(key), _cipher_of(old_key)
 
-    _cipher = AESGCM(hashlib.sha256(key.encode()).digest())
+
+def opens(stored: str, key: str | None) -> bool:
+    return not stored.startswith(MARK) or _decrypt(stored, _cipher_of(key)) is not None
 
 
 def seal(text: str) -> str:
@@ -58,15 +59,29 @@ def seal(text: str) -> str:
 def unseal(stored: str) -> str:
     if not stored.startswith(MARK):
         return stored
-    from cryptography.exceptions import InvalidTag
-
-    try:
-        if _cipher is not None:
-            raw = base64.b64decode(stored[len(MARK) :])
-            return _cipher.decrypt(raw[:_NONCE_BYTES], raw[_NONCE_BYTES:], None).decode()
-    except (InvalidTag, ValueError):
-        pass
+    for cipher in (_cipher, _old_cipher):
+        if (text := _decrypt(stored, cipher)) is not None:
+            return text
     raise SkyhopError(
         "The database was encrypted with a key that this server does not have. "
         f"Put its secret.key back in the state folder, or set {KEY_VARIABLE} to that file's content."
     )
+
+
+def _cipher_of(key: str | None) -> AESGCM | None:
+    """The key is random text, not a password, so one hash is enough."""
+    if key is None:
+        return None
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+    return AESGCM(hashlib.sha256(key.encode()).digest())
+
+
+def _decrypt(stored: str, cipher: AESGCM | None) -> str | None:
+    if cipher is not None:
+        from cryptography.exceptions import InvalidTag
+
+        with suppress(InvalidTag, ValueError):
+            raw = base64.b64decode(stored[len(MARK) :])
+            return cipher.decrypt(raw[:_NONCE_BYTES], raw[_NONCE_BYTES:], None).decode()
+    return None

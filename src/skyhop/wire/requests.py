@@ -7,11 +7,14 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from skyhop.spec import errors
+from skyhop.spec.redaction import hide_in_message, hide_in_script
 from skyhop.wire.record import Record
 from skyhop.wire.statuses import RequestStatus
 
 # On any reply, once for each warning, which is percent-encoded.
 WARNING_HEADER = "x-skyhop-warning"
+
+_MAX_COMMAND_CHARS = 2000
 
 EventKind = Literal["phase", "wait", "warning", "info", "span"]
 
@@ -25,7 +28,7 @@ class Failure(Struct, frozen=True):
     @classmethod
     def of(cls, error: Exception) -> Failure:
         known = (base.__name__ for base in type(error).__mro__ if hasattr(errors, base.__name__))
-        return cls(next(known, "SkyhopError"), str(error))
+        return cls(next(known, "SkyhopError"), hide_in_message(str(error)))
 
     def error(self) -> errors.SkyhopError:
         kind = getattr(errors, self.kind, None)
@@ -51,6 +54,10 @@ class Caller(Struct, omit_defaults=True):
     config: dict[str, Any] = {}
     overrides: dict[str, Any] = {}
     command: str = ""
+
+    def __post_init__(self) -> None:
+        """Other users see the command, and an earlier client hid less of it."""
+        self.command = self.command and hide_in_script(self.command[:_MAX_COMMAND_CHARS])
 
 
 class RequestRecord(Record):

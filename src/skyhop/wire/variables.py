@@ -34,11 +34,11 @@ _PLAIN = (
     ),
 )
 # No reply shows them, and a client sends none of its variables to a remote server.
-_SECRET = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "RUNPOD_API_KEY")
+SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "RUNPOD_API_KEY")
 
 
 def backend_env(environ: Mapping[str, str]) -> dict[str, str]:
-    env = {name: environ[name] for name in (*_PLAIN, *_SECRET) if name in environ}
+    env = {name: environ[name] for name in (*_PLAIN, *SECRET_VARIABLES) if name in environ}
     # Its older name, which buckets honour too: machines must not go to another account than theirs.
     if not env.get("AWS_PROFILE") and (profile := environ.get("AWS_DEFAULT_PROFILE")):
         env["AWS_PROFILE"] = profile

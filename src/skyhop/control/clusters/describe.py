@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from skyhop.placement.rank import place, shape
 from skyhop.spec.infra import display_name
+from skyhop.spec.redaction import hide_in_stored_command
 from skyhop.store.records import Cluster, Job, Request
 from skyhop.wire.clusters import ClusterRecord, Handle, JobRecord
 from skyhop.wire.requests import RequestRecord
@@ -27,7 +28,7 @@ def cluster_record(cluster: Cluster) -> ClusterRecord:
         status=cluster.status,
         reason=cluster.reason,
         launched_at=int(cluster.created_at),
-        last_use=cluster.last_use,
+        last_use=hide_in_stored_command(cluster.last_use),
         autostop=cluster.autostop.idle_minutes if cluster.autostop else -1,
         to_down=bool(cluster.autostop and cluster.autostop.down),
         user_name=cluster.user,

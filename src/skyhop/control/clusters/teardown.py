@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from msgspec.structs import replace
-
-from skyhop.control.clusters import contact, progress
+from skyhop.control.clusters import contact, credentials, progress
 from skyhop.control.clusters.actions import Create, Discard, OpenPorts, Retire, Stop
 from skyhop.control.clusters.step import Obstacle, Step
-from skyhop.placement.plan import RegistryLogin
 from skyhop.placement.rank import place
 from skyhop.providers.base import Phase
-from skyhop.spec.buckets import Bucket
 from skyhop.store.records import Cluster, Goal
 from skyhop.wire.statuses import ClusterStatus
 
@@ -108,17 +104,6 @@ def drop_plan(step: Step) -> None:
     step.actions.clear()
 
 
-def _forget_secrets(cluster: Cluster) -> None:
-    # A blank login still tells the sweep that there may be an object which held it.
-    blank = RegistryLogin("", "", "") if cluster.wanted.registry_login else None
-    cluster.wanted = replace(cluster.wanted, registry_login=None)
-    cluster.given_up = tuple(replace(plan, registry_login=blank) for plan in cluster.given_up)
-    cluster.hooks, cluster.hook_env, cluster.secret = (), {}, ""
-    cluster.buckets = tuple(
-        replace(use, bucket=Bucket(use.bucket.dialect, use.bucket.url)) for use in cluster.buckets
-    )
-
-
 def discard(step: Step) -> None:
     cluster = step.cluster
     # A create that is still in flight could land after the delete.
@@ -136,6 +121,6 @@ def discard(step: Step) -> None:
         if cluster.status != ClusterStatus.GONE:
             cluster.reason = cluster.failure.message if cluster.failure else "It was taken down."
         cluster.status, cluster.ended_at = ClusterStatus.GONE, step.seen.now
-        _forget_secrets(cluster)
+        credentials.erase_at_end(cluster)
         if cluster.given_up:
             step.tell("phase", "Removed")

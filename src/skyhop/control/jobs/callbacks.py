@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from skyhop.control.effects import Effect
 from skyhop.control.jobs.apply import variables
-from skyhop.spec.redaction import hide_values
+from skyhop.spec.redaction import hide_in_script, hide_values, is_secret
 from skyhop.store.managed import ManagedJob, TaskOrder
 from skyhop.wire.jobs import ManagedJobStatus
 
@@ -45,7 +45,8 @@ async def run(job: ManagedJob, index: int, status: ManagedJobStatus, order: Task
         ending, output = await _shell(order.task.event_callback or "", env)
     except OSError as error:
         ending, output = f"could not start ({error.strerror})", ""
-    said = hide_values(output.strip(), [value for value in order.task.secrets.values() if value])
+    keys = (value for name, value in (order.access.env | order.task.envs).items() if is_secret(name, value))
+    said = hide_in_script(hide_values(output.strip(), [*filter(None, (*order.task.secrets.values(), *keys))]))
     return f"event_callback for {status} {ending or 'said'}: {said}".rstrip(": ") if ending or said else ""
 
 

@@ -15,10 +15,10 @@ from skyhop.control.policy import Occasion, layered, remote, settle, workers
 from skyhop.control.policy.answer import TIME_LIMIT_S
 from skyhop.placement.plan import Access
 from skyhop.spec import policy as public
-from skyhop.spec.config import get_nested, read_config, server_layer, without_server_keys
+from skyhop.spec.config import read_config, server_layer, without_server_keys
 from skyhop.spec.errors import SkyhopError, UserRequestRejectedByPolicy
 from skyhop.spec.objects import from_spec
-from skyhop.spec.redaction import hide_credentials, hide_values
+from skyhop.spec.redaction import SHORTEST_SOUGHT, credentials_in, hide_values
 from skyhop.spec.task import parse_task
 from skyhop.spec.types import TaskSpec
 from skyhop.wire.sources import is_url, source_key
@@ -104,8 +104,8 @@ def _check_uploads(task: TaskSpec, mutated: TaskSpec, occasion: Occasion) -> Non
 
 def _secrets(task: TaskSpec, config: dict[str, Any]) -> set[str]:
     """With the forms that they take in Python's and JSON's quotes."""
-    in_config = (get_nested(config, path) for path in settle.differences(config, hide_credentials(config)))
-    plain = [value for value in (*task.secrets.values(), *in_config) if value and isinstance(value, str)]
+    found = (each for each in credentials_in([config, task.envs]) if len(each) >= SHORTEST_SOUGHT)
+    plain = [value for value in (*task.secrets.values(), *found) if value]
     return {form for value in plain for form in (value, repr(value)[1:-1], json.dumps(value)[1:-1])}
 
 

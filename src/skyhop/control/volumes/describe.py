@@ -12,6 +12,7 @@ from skyhop.placement.plan import VolumeMount
 from skyhop.providers.base import VolumeState
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.infra import display_name
+from skyhop.spec.redaction import hide_in_script, hide_in_stored_command
 from skyhop.spec.types import VolumeSpec
 from skyhop.store import rows, volumes
 from skyhop.store.records import Cluster
@@ -67,13 +68,13 @@ def _named(
         workspace=row.volume.access.workspace,
         launched_at=int(row.created_at),
         last_attached_at=None if row.attached_at is None else int(row.attached_at),
-        last_use=row.last_use or None,
+        last_use=hide_in_stored_command(row.last_use) or None,
         usedby_pods=pods,
         usedby_clusters=sorted(clusters),
         usedby_jobs=jobs,
         usedby_fetch_failed=failed,
         error_message=str(fresh) if failed else reason or None,
-        creation_yaml=row.creation_yaml,
+        creation_yaml=row.creation_yaml and hide_in_script(row.creation_yaml),
     )
 
 

@@ -27,7 +27,7 @@ from skyhop.server.replicas import pairing
 from skyhop.server.team import keys
 from skyhop.spec.config import file_layer, server_layer
 from skyhop.spec.errors import SkyhopError
-from skyhop.store import dump, rows, sealing
+from skyhop.store import dump, resealing, rows, sealing
 from skyhop.store.database import HEAD_REVISION, migrate
 from skyhop.wire.home import NO_BACKUP, Home
 from skyhop.wire.listening import CONFIG_VARIABLE
@@ -72,12 +72,7 @@ def key_test(source: IO[bytes]) -> Callable[[str | None], bool]:
 
 
 def _opens(header: Header, key: str | None) -> bool:
-    sealing.use_key(key)
-    try:
-        sealing.unseal(header.key_check)
-    except SkyhopError:
-        return False
-    return True
+    return bool(header.key) or sealing.opens(header.key_check, key)
 
 
 def _unread_config(restored: Path) -> str:
@@ -157,7 +152,8 @@ def _unpack(source: IO[bytes], home: Home, db: Connection, stage: Path) -> Heade
         with gzip.open(source) as plain, tarfile.open(fileobj=plain, mode="r|") as archive:
             members = _members(archive)
             header = _header(next(members, None))
-            _check_usable(header, home)
+            _check_version(header)
+            old_key = _key_of(header, home)
             migrate(db, header.revision)
             loader = dump.Loader(db)
             for info, file in members:
@@ -169,6 +165,8 @@ def _unpack(source: IO[bytes], home: Home, db: Connection, stage: Path) -> Heade
                 pass
         loader.finish(header.counters)
         migrate(db)
+        # The folder's own key stays, because what the restore moves aside needs it.
+        resealing.adopt(db, keys.find(home) or keys.make(stage / "home"), old_key)
         _skip_job_ids(db)
     return header
 
@@ -189,14 +187,22 @@ def _header(first: tuple[tarfile.TarInfo, IO[bytes]] | None) -> Header:
     return header
 
 
-def _check_usable(header: Header, home: Home) -> None:
+def _check_version(header: Header) -> None:
     if header.format > FORMAT or header.revision > HEAD_REVISION:
         raise SkyhopError(f"The backup was made by skyhop {header.version}. Upgrade skyhop to restore it.")
-    if not _opens(header, keys.find(home)):  # the key stays in use
+
+
+def _key_of(header: Header, home: Home) -> str | None:
+    """The key that opens the backup's rows, or None if they are plain."""
+    if sealing.opens(header.key_check, None):
+        return None
+    key = header.key or keys.opening(header.key_check, home)
+    if not key or not sealing.opens(header.key_check, key):
         raise SkyhopError(
             f"The backup's secrets are encrypted, and their key is not here. Set {sealing.KEY_VARIABLE} as "
             f"it was for the old server, or copy that server's secret.key into {home.path}."
         )
+    return key
 
 
 def _write(stage: Path, info: tarfile.TarInfo, content: IO[bytes]) -> None:

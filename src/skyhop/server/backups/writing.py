@@ -28,7 +28,7 @@ _BLOCK_BYTES = 1 << 20
 _LEFT_OUT = ("run", "cache", "ssh", "files/scratch")
 
 
-def write_rows(spool: IO[bytes], db: Connection) -> Header:
+def write_rows(spool: IO[bytes], db: Connection, *, key: str = "") -> Header:
     header = Header(
         format=FORMAT,
         version=__version__,
@@ -37,6 +37,7 @@ def write_rows(spool: IO[bytes], db: Connection) -> Header:
         installation=rows.installation(db),
         counters=dump.counters(db),
         key_check=sealing.seal("skyhop"),
+        key=key,
     )
     spool.seek(0)  # a transaction may be run again
     spool.truncate()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from typing import Any
 
 import msgspec
@@ -78,7 +79,8 @@ async def task_file(request: Request, job_id: int) -> Response:
         dag = DagSpec(name=job.name, tasks=tasks, execution="parallel" if job.is_group else "serial")
         return task_display.without_secrets(dag) if tasks else []
 
-    return reply(task_display.as_text(await context(request).world.db.run(read)))
+    documents = await context(request).world.db.run(read)
+    return reply(await asyncio.to_thread(lambda: task_display.as_text(task_display.hidden(documents))))
 
 
 async def _visible(request: Request, job_id: int) -> ManagedJob:

@@ -24,6 +24,8 @@ from skyhop.server.calls import context, reply
 from skyhop.server.context import Context
 from skyhop.server.guard import allow
 from skyhop.server.metrics import family, gauge
+from skyhop.server.team import keys
+from skyhop.server.team.state import team
 from skyhop.store import rows, tables
 from skyhop.wire.jobs import ManagedJobStatus
 from skyhop.wire.statuses import ClusterStatus
@@ -62,15 +64,24 @@ async def scrape(request: Request) -> Response:
 @allow("admin", reply="application/gzip")
 async def backup(request: Request) -> Response:
     """The database, logs, uploads and the back ends' keys, for `skyhop api restore`."""
-    return StreamingResponse(_backup(context(request)), media_type="application/gzip")
+    return StreamingResponse(
+        _backup(context(request), _key_to_include(request)), media_type="application/gzip"
+    )
 
 
-async def _backup(ctx: Context) -> AsyncIterator[bytes]:
+def _key_to_include(request: Request) -> str:
+    """A personal server's backup must open by itself. A team's, or a key that was given, is kept apart."""
+    if team(request).listening or keys.in_variable():
+        return ""
+    return keys.in_file(context(request).home) or ""
+
+
+async def _backup(ctx: Context, key: str) -> AsyncIterator[bytes]:
     from skyhop.server.backups import writing
 
     async with ctx.files.keeping:
         with tempfile.TemporaryFile(dir=ctx.home.path) as spool:
-            await ctx.world.db.run(partial(writing.write_rows, spool))
+            await ctx.world.db.run(partial(writing.write_rows, spool, key=key))
             async for piece in iterate_in_threadpool(writing.archive(spool, ctx.home)):
                 yield piece
 

@@ -12,6 +12,7 @@ from skyhop.server.calls import access_of, body, context, reply, user
 from skyhop.server.guard import allow, who
 from skyhop.spec import stores
 from skyhop.spec.errors import InvalidTaskError, NotSupportedError, SkyhopError
+from skyhop.spec.redaction import hide_in_stored_command
 from skyhop.store import storage
 from skyhop.store.storage import NamedStorage
 from skyhop.wire.storage import CloseCall, DeleteCall, Deleted, OpenCall, Opened, StorageRecord, StorageStatus
@@ -125,7 +126,7 @@ def _record(row: NamedStorage, users: list[str]) -> StorageRecord:
         name=row.name,
         launched_at=int(row.created_at),
         store=[row.store.upper()],
-        last_use=row.last_use,
+        last_use=hide_in_stored_command(row.last_use),
         status=row.status,
         url=row.bucket.url,
         user_name=row.user,

@@ -1,75 +1,102 @@
-"""The key that encrypts secrets in the database, and is kept outside it."""
+"""The key that encrypts secrets in the database, and is kept outside it. Every server has one."""
 
 from __future__ import annotations
 
+import logging
 import os
 import secrets
-from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
-from sqlalchemy import Connection, Text, select, type_coerce, update
+from sqlalchemy import Connection
 
 from skyhop.spec.errors import SkyhopError
-from skyhop.store import sealing
-from skyhop.store.tables import metadata, settings
+from skyhop.store import resealing, sealing
+from skyhop.store.database import Database
 from skyhop.wire.home import Home
 
+FILE_NAME = "secret.key"
+
+_log = logging.getLogger(__name__)
 _MIN_CHARS = 32
-_PROOF = "sealed"
+
+
+def in_variable() -> str | None:
+    key = os.environ.get(sealing.KEY_VARIABLE, "").strip()
+    return _checked(key, sealing.KEY_VARIABLE) if key else None
+
+
+def in_file(home: Home) -> str | None:
+    path = home.path / FILE_NAME
+    try:
+        return _checked(path.read_text(encoding="utf-8-sig", errors="replace").strip(), str(path))
+    except FileNotFoundError:
+        return None
 
 
 def find(home: Home) -> str | None:
-    source, key = sealing.KEY_VARIABLE, os.environ.get(sealing.KEY_VARIABLE, "").strip()
-    if not key:
-        source = str(home.path / "secret.key")
+    """The key that new rows are encrypted with."""
+    return in_variable() or in_file(home)
+
+
+def load(home: Home, *, is_team: bool) -> None:
+    """Refuses a key that is too short, also on a replica that does not lead yet."""
+    find(home)
+
+
+def opening(sealed: str, home: Home) -> str | None:
+    """Which of this server's keys opens that text. The file is not read if the variable's does."""
+    if (key := in_variable()) and sealing.opens(sealed, key):
+        return key
+    return key if (key := in_file(home)) and sealing.opens(sealed, key) else None
+
+
+def make(folder: Path) -> str:
+    """Writes a new key, which is whole and on disk before anything is encrypted with it."""
+    key, draft = secrets.token_urlsafe(32), folder / f"{FILE_NAME}.draft"
+    with open(draft, "w", opener=partial(os.open, mode=0o600)) as file:
+        print(key, file=file, flush=True)
+        os.fsync(file)
+    draft.replace(folder / FILE_NAME)
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
+    return key
+
+
+async def unlock(home: Home, db: Database) -> None:
+    """Puts the key in use, and encrypts with it whatever is plain or under the file's earlier key.
+
+    Only the server that holds the lock or the lease calls it, before anything reads a row.
+    """
+    old_key = None
+    if (proof := await db.run(resealing.proof)) and not (old_key := opening(proof, home)):
+        raise SkyhopError(
+            "The database was encrypted with a key that this server does not have. Put its key back as "
+            f"{home.path / FILE_NAME}, or set {sealing.KEY_VARIABLE} to it. If it is lost for good, run "
+            "`skyhop api restore --replace` with a personal server's backup, or start afresh with another "
+            "SKYHOP_HOME."
+        )
+    key = find(home) or make(home.path)
+
+    def adopt(connection: Connection) -> bool:
+        resealing.adopt(connection, key, old_key)
+        return resealing.has_remains(connection)
+
+    if await db.run(adopt):
         try:
-            with open(source, encoding="utf-8-sig", errors="replace") as file:
-                key = file.read().strip()
-        except FileNotFoundError:
-            return None
+            await db.compact()
+        except SkyhopError as error:
+            _log.warning("%s Its file may hold unencrypted secrets until a later start succeeds.", error)
+        else:
+            await db.run(resealing.note_no_remains)
+
+
+def _checked(key: str, source: str) -> str:
     if len(key) < _MIN_CHARS:
         raise SkyhopError(
             f"The key in {source} is too short. It needs {_MIN_CHARS} random characters or more."
         )
     return key
-
-
-def _make(home: Home) -> str:
-    """Of replicas that start together, one makes it."""
-    draft = home.path / f"secret.key.{secrets.token_hex(4)}"
-    with open(draft, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-        file.write(secrets.token_urlsafe(32) + "\n")
-        file.flush()
-        os.fsync(file.fileno())
-    with suppress(FileExistsError):
-        os.link(draft, home.path / "secret.key")
-    draft.unlink()
-    key = find(home)
-    assert key is not None
-    return key
-
-
-def load(home: Home, *, is_team: bool) -> None:
-    sealing.use_key(find(home) or (_make(home) if is_team else None))
-
-
-def adopt(db: Connection) -> bool:
-    """Checks the key against the database. True if plain rows were encrypted, as the first time."""
-    if (proof := db.scalar(select(settings.c.value).where(settings.c.key == _PROOF))) is not None:
-        sealing.unseal(proof)
-    elif (proof := sealing.seal(_PROOF)) != _PROOF:
-        db.execute(settings.insert().values(key=_PROOF, value=proof))
-        return _seal_rows(db)
-    return False
-
-
-def _seal_rows(db: Connection) -> bool:
-    changed = False
-    for table in metadata.tables.values():
-        for column in (each for each in table.columns if isinstance(each.type, sealing.Sealed)):
-            keys = table.primary_key.columns
-            is_plain = ~type_coerce(column, Text).startswith(sealing.MARK)
-            for text, *values in db.execute(select(column, *keys).where(is_plain)).all():
-                the_row = (key == value for key, value in zip(keys, values, strict=True))
-                db.execute(update(table).where(*the_row).values({column: text}))
-                changed = True
-    return changed

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 
 from skyhop.server.app import create_app
 from skyhop.server.context import Context
-from skyhop.server.team import keys, logins
+from skyhop.server.team import logins
 from skyhop.server.team.state import Team
 from skyhop.store import accounts
 from skyhop.wire.listening import TOKEN_VARIABLE, Listening, first_token_notice
@@ -27,8 +27,6 @@ async def application(
 ) -> AsyncIterator[ASGIApp]:
     """Unless it `prints`, the command that started the server asks for the first token."""
     world = context.world
-    if await world.db.run(keys.adopt):
-        await world.db.scrub()
     team = Team(world, listening, open_loopback, await world.db.run(accounts.preferred_workspaces))
     given = os.environ.get(TOKEN_VARIABLE, "").strip()
     if listening and (prints or given):

@@ -1,0 +1,99 @@
+"""Erasing the credentials in the row of a cluster that has ended. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from skyhop.placement.plan import Access, ClusterPlan, RegistryLogin, VolumeMount
+from skyhop.spec.buckets import Bucket
+from skyhop.spec.redaction import HIDDEN, hide_credentials, is_secret
+from skyhop.store.records import Cluster
+from skyhop.wire.variables import SECRET_VARIABLES
+
+
+def erase_at_end(cluster: Cluster) -> None:
+    """Erases all but what the sweep needs to look in the places where the cluster was."""
+    wanted = cluster.wanted
+    cluster.wanted = replace(
+        wanted, access=_erased(wanted.access), volumes=_erased_mounts(wanted.volumes), registry_login=None
+    )
+    # A blank login still tells the sweep that there may be an object which held it.
+    cluster.given_up = tuple(
+        replace(plan, registry_login=RegistryLogin("", "", "") if plan.registry_login else None)
+        for plan in cluster.given_up
+    )
+    cluster.hooks, cluster.hook_env, cluster.secret = (), {}, ""
+    cluster.buckets = tuple(
+        replace(use, bucket=Bucket(use.bucket.dialect, use.bucket.url)) for use in cluster.buckets
+    )
+
+
+def erase_after_sweep(cluster: Cluster) -> None:
+    """Erases the rest, and what an earlier release did not erase at the cluster's end."""
+    erase_at_end(cluster)
+    cluster.given_up = tuple(map(_erased_plan, cluster.given_up))
+
+
+def refilled(plan: ClusterPlan, caller: Access) -> ClusterPlan:
+    """The plan with the caller's credentials in place of its erased ones, or else without those."""
+    access = plan.access
+    return replace(
+        plan,
+        access=replace(
+            access,
+            env=_refilled(access.env, caller.env),
+            config=_refilled(access.config, caller.config),
+            overrides=_refilled(access.overrides, caller.overrides),
+        ),
+    )
+
+
+def _erased_plan(plan: ClusterPlan) -> ClusterPlan:
+    return replace(
+        plan,
+        access=_erased(plan.access),
+        volumes=_erased_mounts(plan.volumes),
+        pinned={
+            name: "" if isinstance(pin, str) and is_secret(name, pin) else pin
+            for name, pin in plan.pinned.items()
+        },
+    )
+
+
+def _erased_mounts(mounts: Iterable[VolumeMount]) -> tuple[VolumeMount, ...]:
+    return tuple(
+        replace(mount, volume=replace(mount.volume, access=_erased(mount.volume.access)))
+        if mount.volume
+        else mount
+        for mount in mounts
+    )
+
+
+def _erased(access: Access) -> Access:
+    # The other variables are paths and addresses, of which a proxy's may hold a login.
+    env = {
+        name: HIDDEN if name in SECRET_VARIABLES or _has_login(name, value) else value
+        for name, value in access.env.items()
+    }
+    return replace(
+        access, env=env, config=hide_credentials(access.config), overrides=hide_credentials(access.overrides)
+    )
+
+
+def _has_login(name: str, value: str) -> bool:
+    return "@" in value and ("://" in value or name.upper().endswith("_PROXY"))
+
+
+def _refilled(erased: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
+    filled = {}
+    for key, value in erased.items():
+        if isinstance(value, dict):
+            filled[key] = _refilled(value, current.get(key) or {})
+        elif not (isinstance(value, str) and HIDDEN in value):
+            filled[key] = value
+        elif key in current:
+            filled[key] = current[key]
+    return filled
