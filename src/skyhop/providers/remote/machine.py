@@ -68,6 +68,7 @@ class Machine:
         self.target = target  # asked at each reconnection, because agents and passwords change
         self.ledger = Ledger(server.state_dir / "nodes" / f"{key}.json", is_read_only=server.is_guest)
         self.waiting: Nodes = {}  # not on the host yet, because its container engine is not ready
+        self.unconfirmed: set[NodeName] = set()  # written ahead in the ledger, and not yet seen on the host
         self._server = server
         self._connections = connections
         self._remote: Remote | None = None
@@ -168,6 +169,8 @@ class Machine:
         await containers.wait_for_engine(self.remote, engine, waiting)
 
     def _write_ahead(self, name: NodeName, uid: str) -> None:
+        if name not in self.ledger.uids:
+            self.unconfirmed.add(name)
         try:
             self.ledger.update({name: uid} | self.ledger.uids)
         except OSError as error:
@@ -182,6 +185,7 @@ class Machine:
 
     def _changed(self, before: Nodes) -> None:
         now = self._watcher.nodes
+        self.unconfirmed = (self.unconfirmed & self.ledger.uids.keys()) - now.keys()
         ours = {
             name: seen.uid for name, seen in now.items() if name.installation == self._server.installation
         }

@@ -83,7 +83,8 @@ class Watcher:
                 was_steady = self.error is None and time.monotonic() - began > _MAX_PAUSE_S
                 pause_s = 0 if was_steady else min(_MAX_PAUSE_S, pause_s * 2 or 0.25)
                 self._ask_now.clear()
-                self._publish(self.nodes, error, self._asked)
+                # It may be only that connection, so those who wait for a listing get the next one's answer.
+                self._publish(self.nodes, error, 0 if was_steady else self._asked)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._ask_now.wait(), pause_s)
 

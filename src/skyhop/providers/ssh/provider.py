@@ -142,6 +142,8 @@ class SSHProvider:
                 seen = (await machine.look(fresh=fresh)).get(node.name)
             except ProviderError as error:
                 raise_if_exhausted(error)
+                if node.name in machine.unconfirmed:
+                    raise  # shown now as silent, it would count as gone if it turns out not to be made yet
                 uid = machine.ledger.uids.get(node.name)
                 return node.silent(uid, str(error)) if uid else None
             if not (seen and seen.is_live):
