@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 import pytest
 
 from skyhop.store import sealing
+from tests.providers.kubernetes.test_kubeconfig import self_signed
 from tests.skyhop_cli import Skyhop
 from tests.waiting import until
 
@@ -69,6 +70,30 @@ def test_no_secret_is_plain_while_in_use_and_none_is_left_after(sky):
     sky.run("down", "-y", "dev")
     until(lambda: decrypted(sky) == {"hush-cloud"})  # for the sweep
     assert found_in(sky.home.path.rglob("*")) == set()
+
+
+def test_a_service_and_a_pool_keep_theirs_encrypted_until_they_are_removed(sky):
+    certificate, key = self_signed()
+    (sky.cwd / "cert.pem").write_bytes(certificate)
+    (sky.cwd / "key.pem").write_bytes(key)
+    service = {
+        "readiness_probe": {"path": "/", "headers": {"X-Key": "$PROBE"}},
+        "tls": {"certfile": "cert.pem", "keyfile": "key.pem"},
+        "load_balancer": {"auth_token": "$AUTH"},
+        "ports": 8080,
+    }
+    task = sky.task(run="sleep 600", service=service, secrets={"PROBE": "hush-probe", "AUTH": "hush-auth"})
+    sky.run("serve", "up", *LOCAL, "--async", "-n", "web", task)
+    pool = sky.task("pool.yaml", pool={"workers": 1}, setup="true", secrets={"A": "hush-pool"})
+    sky.run("jobs", "pool", "apply", *LOCAL, "-p", "few", pool)
+    until(lambda: found_in(sky.home.path.rglob("*")))  # on a node
+    assert decrypted(sky) == {"hush-probe", "hush-auth", "hush-pool"}
+    assert on_the_server(sky) == set()
+    assert key.splitlines()[1] not in b"".join(path.read_bytes() for path in sky.home.path.glob("state.db*"))
+
+    sky.run("serve", "down", "-y", "web")
+    sky.run("jobs", "pool", "down", "-y", "few")
+    until(lambda: not decrypted(sky) and not found_in(sky.home.path.rglob("*")))
 
 
 def make_plain(sky):

@@ -47,7 +47,7 @@ IN_SCRIPTS = [
 ]
 HARMLESS = [
     "train --max-tokens 512 --tokenizer gpt2 --model meta-llama/Llama-3.1-8B-Instruct",
-    'export HF_TOKEN=$HF_TOKEN KEY="${KEY}" TOKEN=$(cat file) MAX_TOKENS=4096; : ${TOKEN:?}',
+    'export HF_TOKEN=$HF_TOKEN KEY="${KEY}" TOKEN=$(cat file) MAX_TOKENS=4096; : ${TOKEN:?} ${KEY:-}',
     'curl -H "Authorization: Bearer $TOKEN" http://host:8000/v1?model=a@b',
     "git clone ssh://git@host/repo && git checkout 3f786850e387550fdab836ed7e6dc881de23001b",
     "from transformers import Qwen2ForSequenceClassification",
@@ -66,7 +66,7 @@ def test_a_message_or_an_error_shows_no_credential(text):
 def test_a_script_shows_no_credential(text):
     assert "hush" not in (shown := hide_in_script(text))
     assert hide_in_script(shown) == shown
-    assert Caller(command=text).command == shown
+    assert Caller(command=text).command_to_show() == shown
 
 
 @pytest.mark.parametrize("text", HARMLESS)

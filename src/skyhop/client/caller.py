@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from skyhop.client import remote
 from skyhop.client.notices import warn
 from skyhop.spec.redaction import hide_in_command
-from skyhop.wire.requests import Caller
+from skyhop.wire.requests import MAX_COMMAND_CHARS, Caller
 from skyhop.wire.variables import backend_env
 
 _flag_values: ContextVar[Sequence[str]] = ContextVar("config_flags", default=())
@@ -81,4 +81,4 @@ def caller() -> Caller:
 def _command(argv: Sequence[str]) -> str:
     """As typed, less the values that may be secrets."""
     words = [os.path.basename(argv[0]), *argv[1:]] if argv else []
-    return hide_in_command(words).encode(errors="replace").decode()[:300]
+    return hide_in_command(words).encode(errors="replace").decode()[:MAX_COMMAND_CHARS]

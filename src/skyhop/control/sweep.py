@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from copy import copy
 from functools import partial
 
 from sqlalchemy import Connection
@@ -94,8 +95,9 @@ def _erase_page(after: tuple[float, str], end: float, db: Connection) -> tuple[f
     if not page:
         return None
     for cluster in page:
-        credentials.erase_after_sweep(cluster)
-        rows.save_cluster(db, cluster)
+        credentials.erase_after_sweep(erased := copy(cluster))
+        if erased != cluster:
+            rows.save_cluster(db, erased)
     last = page[-1].ended_at or 0
     history.note_erased_until(db, last)
     return last, page[-1].id

@@ -49,7 +49,7 @@ _AUTHORIZATION = (
 # A name and what parts it from a value: X=, "x": and --x are the usual ones.
 _NAME = r"(?<![\w.-])([\w.-]++)(?:[\"']?\]?[ \t]*+([=:])(?![=?]|//)[ \t]*+|[ \t]++(?:\\\n[ \t]*+)?)"
 _VALUE = r"""\$?"(?:[^"\\]|\\.)*+"|\$?'[^']*+'|\\?["']?[^\s"']++"""
-_VARIABLE = r"\"?\$(?:\w++|\{\w++\})\"?|(?i:bearer|basic|token)"
+_VARIABLE = r"\"?\$(?:\w++|\{\w++\})\"?|-\}|(?i:bearer|basic|token)"
 _SCHEME = r"[\"']?(?i:bearer|basic|token) (?:\$|<redacted>)"
 # Commands that take a secret by its position, or under a flag whose name does not tell.
 _ARGUMENT = r"""(?x)\b(
@@ -90,17 +90,23 @@ def hide_in_stored_command(command: str) -> str:
 
 
 def hide_in_command(words: Sequence[str]) -> str:
-    """A `skyhop` command as it was typed, without the values of its variables and settings."""
+    """A `skyhop` command as it was typed, without the values of its variables and settings.
+
+    It hides only what `hide_in_script` could not find in the result, and what the server need never see.
+    Most commands so compile no pattern.
+    """
     shown = []
     for before, word in zip(["", *words], words, strict=False):
         flag, _, attached = word.partition("=")
         setting = word if before in _OWN_FLAGS else attached if flag in _OWN_FLAGS else ""
         if value := setting.partition("=")[2]:
             word = word.removesuffix(value) + HIDDEN
-        elif before not in _OWN_FLAGS and _is_secret_argument(before, word):
+        elif " " in word and _is_secret_argument(before, word):
             word = HIDDEN
+        elif "://" in word:
+            word = hide_in_message(word)
         shown.append(word)
-    return hide_in_script(" ".join(shown))
+    return " ".join(shown)
 
 
 def hide_credentials(value: Any, key: str = "") -> Any:

@@ -14,7 +14,8 @@ from skyhop.wire.statuses import RequestStatus
 # On any reply, once for each warning, which is percent-encoded.
 WARNING_HEADER = "x-skyhop-warning"
 
-_MAX_COMMAND_CHARS = 2000
+MAX_COMMAND_CHARS = 2000
+_SHOWN_COMMAND_CHARS = 300
 
 EventKind = Literal["phase", "wait", "warning", "info", "span"]
 
@@ -55,9 +56,9 @@ class Caller(Struct, omit_defaults=True):
     overrides: dict[str, Any] = {}
     command: str = ""
 
-    def __post_init__(self) -> None:
-        """Other users see the command, and an earlier client hid less of it."""
-        self.command = self.command and hide_in_script(self.command[:_MAX_COMMAND_CHARS])
+    def command_to_show(self) -> str:
+        """For the server to store. Other users see it, and a client hides only what is quick to find."""
+        return hide_in_script(self.command[:MAX_COMMAND_CHARS])[:_SHOWN_COMMAND_CHARS]
 
 
 class RequestRecord(Record):

@@ -59,7 +59,7 @@ async def admit(
         retry_until_up=call.retry_until_up,
         no_setup=call.no_setup,
         fast=call.fast,
-        command=call.caller.command,
+        command=call.caller.command_to_show(),
     )
     return submission, warnings
 

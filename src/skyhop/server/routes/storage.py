@@ -47,7 +47,14 @@ async def open_storage(request: Request) -> Response:
     )
     owner = row.user if row else user(request)
     _, bucket = await named.Claim(
-        world, access, owner, store, bucket, call.persistent, filling=True, command=call.caller.command
+        world,
+        access,
+        owner,
+        store,
+        bucket,
+        call.persistent,
+        filling=True,
+        command=call.caller.command_to_show(),
     ).settle()
     listed: dict[str, tuple[int, str]] = {}
     async with opened(bucket) as objects:

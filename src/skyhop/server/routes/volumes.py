@@ -58,7 +58,7 @@ async def apply(request: Request) -> Response:
         request,
         call.caller,
         spec.name,
-        lambda it: it.apply(spec, volume, call.caller.command, call.creation_yaml),
+        lambda it: it.apply(spec, volume, call.caller.command_to_show(), call.creation_yaml),
     )
 
 
