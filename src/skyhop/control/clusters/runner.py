@@ -28,6 +28,7 @@ from skyhop.node.journal import job_key
 from skyhop.placement.plan import ClusterPlan
 from skyhop.placement.rank import place
 from skyhop.providers.base import HasPorts, RemembersExit, Stoppable, SuppliesMountPoints, stop_obstacle
+from skyhop.providers.exhaustion import exhaustion, warn_once
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import rows
 from skyhop.store.records import Cluster
@@ -194,8 +195,15 @@ class ClusterRunner:
             )
             seen = replace(seen, nodes=await provider.observe(plan, fresh=fresh), abilities=abilities)
             memory.unknown = None
-        except SkyhopError as error:
-            memory.unknown = Obstacle(error, memory.unknown.since if memory.unknown else seen.now)
+        except (SkyhopError, OSError, MemoryError) as error:
+            if exhausted := exhaustion(error):
+                warn_once(exhausted)
+                # It never grows old, so nothing is given up for it.
+                memory.unknown = Obstacle(exhausted, seen.now)
+            elif isinstance(error, SkyhopError):
+                memory.unknown = Obstacle(error, memory.unknown.since if memory.unknown else seen.now)
+            else:
+                raise
         views = {
             rank: replace(link.view(), following=memory.following) for rank, link in memory.links.items()
         }
@@ -262,4 +270,5 @@ def _decide_and_store(
     for request in changed_requests:
         rows.save_request(db, request)
     rows.add_events(db, key, [*spans, *step.events, *[waited] * bool(step.events)])
-    return step, reading, bool(step.cluster != cluster or changed_jobs or changed_requests or step.events)
+    has_news = step.events or any(event.kind != "span" for event in spans)
+    return step, reading, bool(step.cluster != cluster or changed_jobs or changed_requests or has_news)

@@ -15,6 +15,7 @@ from pathlib import Path
 from skyhop.node.boot import Boot
 from skyhop.node.journal import Stage
 from skyhop.node.report import OVERLAP_BYTES, Piece, write_piece
+from skyhop.providers.exhaustion import list_folder
 from skyhop.providers.local.processes import with_variable
 
 # The supervisor is not the server's child, so it outlives it. The shell that stays behind holds the lock
@@ -96,7 +97,7 @@ class NodeFolder:
     def report(self) -> Iterator[bytes]:
         """From the node's own files, which hold all of it even if the supervisor was killed."""
         root = Path(self.root)
-        for unsent in sorted(root.glob("unsent/*")):
+        for unsent in sorted(list_folder(root / "unsent")):
             for stage in _STAGES:
                 path = root / "jobs" / unsent.name / stage
                 with suppress(FileNotFoundError), open(f"{path}.log", "rb") as log:
