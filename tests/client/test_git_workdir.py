@@ -124,6 +124,83 @@ def test_without_git(fetch, monkeypatch):
         fetch("/repo")
 
 
+def add_submodule(parent, path, url, target):
+    """Without a clone, so that the address can be anything."""
+    git(parent, "config", "-f", ".gitmodules", f"submodule.{path}.path", path)
+    git(parent, "config", "-f", ".gitmodules", f"submodule.{path}.url", url)
+    git(parent, "update-index", "--add", "--cacheinfo", f"160000,{git(target, 'rev-parse', 'HEAD')},{path}")
+    git(parent, "add", ".gitmodules")
+    git(parent, "commit", "-m", path)
+
+
+@pytest.mark.lab
+class TestSubmodules:
+    @pytest.fixture
+    def library(self, tmp_path):
+        for name in ("inner", "library"):
+            git(fill(tmp_path / name, {"run.sh": name}), "init", "-b", "trunk")
+            (tmp_path / name / "run.sh").chmod(0o755)
+            commit(tmp_path / name, "pinned")
+        add_submodule(tmp_path / "library", "deep/in ner", "../inner", tmp_path / "inner")
+        commit(tmp_path / "inner", "later")
+        return tmp_path / "library"
+
+    def warnings(self, url, tmp_path):
+        notices = []
+        with checkout(GitSource(str(url), None), tmp_path / "cache", notices.append) as folder:
+            return folder, [notice for notice in notices if notice.startswith("Warning")]
+
+    def test_nested_ones_arrive_at_their_commits_and_go_with_the_next(self, origin, library, fetch):
+        add_submodule(origin, "lib", "../library", library)
+        folder = fetch(origin)
+        assert (folder / "lib/deep/in ner/version").read_text() == "pinned"
+        assert os.access(folder / "lib/deep/in ner/run.sh", os.X_OK)
+        assert git(folder, "status", "--porcelain") == ""
+        git(origin, "rm", "--cached", "lib")
+        git(origin, "commit", "-m", "without")
+        assert not (fetch(origin) / "lib").exists()
+
+    @pytest.mark.parametrize("in_address", [False, True])
+    def test_a_private_one_gets_the_same_credentials(
+        self, origin, library, https, fetch, monkeypatch, in_address
+    ):
+        add_submodule(origin, "lib", f"https://{https.replace('origin', 'library')}", library)
+        monkeypatch.setenv("GIT_TOKEN", "" if in_address else TOKEN)
+        folder = fetch(f"https://me:{TOKEN}@{https}" if in_address else f"https://{https}")
+        assert (folder / "lib/deep/in ner/version").read_text() == "pinned"
+        assert TOKEN not in str(snapshot(folder))
+
+    def test_another_server_gets_no_token(self, origin, library, https, tmp_path, monkeypatch):
+        add_submodule(origin, "lib", f"https://{https.replace('origin', 'library')}", library)
+        monkeypatch.setenv("GIT_TOKEN", TOKEN)
+        folder, [warning] = self.warnings(origin, tmp_path)
+        assert "the submodule lib is left empty" in warning
+        assert list((folder / "lib").iterdir()) == []
+
+    @pytest.mark.parametrize("url", ["{library}", "file://{library}", "ext::true", "-u", "../../../../x"])
+    def test_a_remote_repository_cannot_name_this_machine(
+        self, origin, library, https, tmp_path, monkeypatch, url
+    ):
+        add_submodule(origin, "lib", url.format(library=library), library)
+        monkeypatch.setenv("GIT_TOKEN", TOKEN)
+        for _ in range(2):
+            folder, [warning] = self.warnings(f"https://{https}", tmp_path)
+            assert "the submodule lib is left empty. Its address" in warning
+            assert list((folder / "lib").iterdir()) == []
+
+    def test_a_local_workdir_warns_of_what_is_not_checked_out(self, origin, library, tmp_path):
+        add_submodule(origin, "lib", "../library", library)
+        pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
+        fill(origin, {"lib": None, ".gitattributes": "*.bin filter=lfs", "model.bin": pointer, "old": ""})
+        os.utime(origin / "old", (0, -5))
+        with serving(tmp_path) as server:
+            server.upload(origin)
+        for notice, words in zip(
+            server.notices, ("origin/lib is empty", "origin/model.bin", "origin/old"), strict=True
+        ):
+            assert words in notice
+
+
 @pytest.mark.lab
 class TestWithGit:
     @pytest.mark.parametrize(

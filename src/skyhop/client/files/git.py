@@ -11,11 +11,12 @@ import shutil
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import unquote
 
 from skyhop.client.files.cache import unused
+from skyhop.client.files.submodules import Submodule, list_submodules, resolve_url
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.types import GitSource
 
@@ -29,6 +30,8 @@ _SETTINGS = (
     "core.fsmonitor=false",
     "core.autocrlf=false",
     "core.logAllRefUpdates=false",
+    "fetch.recurseSubmodules=false",
+    "submodule.recurse=false",
     "gc.auto=0",
     "maintenance.auto=false",
     "http.lowSpeedLimit=1",
@@ -45,6 +48,10 @@ _OTHER_REPOSITORY = (
     "GIT_SHALLOW_FILE",
     "GIT_NAMESPACE",
 )
+_ALL_REFS = "+refs/heads/*:refs/remotes/origin/* +refs/tags/*:refs/tags/*"
+_MAX_SUBMODULE_DEPTH = 10
+# In a checkout's state: it has its submodules, which one by an older skyhop lacks.
+_WHOLE = "whole"
 
 
 class _GitFailed(Exception):
@@ -59,10 +66,11 @@ class _Remote:
     settings: tuple[str, ...] = ()
     env: dict[str, str] = field(default_factory=dict, repr=False)
     secret: str = field(default="", repr=False)
+    protocols: str = "https:http:ssh:git:file"
 
     def git(self, folder: Path, *args: str) -> str:
         env = {name: value for name, value in os.environ.items() if name not in _OTHER_REPOSITORY}
-        env |= {"GIT_ALLOW_PROTOCOL": "https:http:ssh:git:file", "GIT_TERMINAL_PROMPT": "0", **self.env}
+        env |= {"GIT_ALLOW_PROTOCOL": self.protocols, "GIT_TERMINAL_PROMPT": "0", **self.env}
         settings = [word for setting in (*_SETTINGS, *self.settings) for word in ("-c", setting)]
         done = subprocess.run(
             ["git", *settings, *args], cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True
@@ -70,13 +78,13 @@ class _Remote:
         if done.returncode:
             said = done.stderr.decode(errors="replace").replace("\r\n", "\n").strip()  # ssh's line ends
             raise _GitFailed(said.replace(self.secret, "***") if self.secret else said)
-        return done.stdout.decode(errors="replace").strip()
+        return os.fsdecode(done.stdout).strip()
 
 
 @contextmanager
 def checkout(source: GitSource, cache_dir: Path, notify: Callable[[str], None]) -> Iterator[Path]:
     """A folder with the ref checked out, which no other client changes until the block ends."""
-    remotes = _remotes(source.url)
+    remotes = _remotes(source.url, *_credentials())
     url, ref = remotes[0].url, source.ref or "HEAD"
     if not re.fullmatch(_REF, ref):
         raise InvalidTaskError(f"workdir.ref: {ref!r} is not the name of a branch, a tag or a commit.")
@@ -93,12 +101,14 @@ def checkout(source: GitSource, cache_dir: Path, notify: Callable[[str], None]) 
         failures = []
         for remote in remotes:
             try:
-                _update(remote, ref, folder, state, notify)
+                held = _update(remote, ref, folder, state, notify)
                 break
             except _GitFailed as failure:
                 failures.append(f"Cannot fetch {remote.url}:\n{failure}\n")
         else:
             raise InvalidTaskError("".join(failures) + _advice(url))
+        if held[2:] != [_WHOLE] and _add_submodules(remote, source.url, folder, notify):
+            state.write_text(f"{held[0]} {held[1]} {_WHOLE}\n")
         yield folder
     _prune(clones)
 
@@ -112,10 +122,17 @@ def _advice(url: str) -> str:
     return f"Check the address, and that {' or '.join(given)} gives access to it."
 
 
-def _remotes(url: str) -> list[_Remote]:
+def _parse(url: str) -> re.Match[str] | None:
+    return (re.fullmatch(_URL, url) or re.fullmatch(_SCP, url)) if url.isprintable() else None
+
+
+def _credentials() -> tuple[str, str]:
+    return os.environ.get("GIT_TOKEN", "").strip(), os.environ.get("GIT_SSH_KEY_PATH", "")
+
+
+def _remotes(url: str, token: str, key: str) -> list[_Remote]:
     """The address as written, then the same repository by the protocol that the user has a credential for."""
-    token, key = os.environ.get("GIT_TOKEN", "").strip(), os.environ.get("GIT_SSH_KEY_PATH", "")
-    found = (re.fullmatch(_URL, url) or re.fullmatch(_SCP, url)) if url.isprintable() else None
+    found = _parse(url)
     if url.isprintable() and url.startswith(("/", "file:///")):
         return [_Remote(url)]
     if not found:
@@ -158,16 +175,18 @@ def _over_ssh(url: str, key: str) -> _Remote:
     return _Remote(url, env={"GIT_SSH_COMMAND": f"{os.environ.get('GIT_SSH_COMMAND') or 'ssh'} {options}"})
 
 
-def _update(remote: _Remote, ref: str, folder: Path, state: Path, notify: Callable[[str], None]) -> None:
+def _update(remote: _Remote, ref: str, folder: Path, state: Path, notify: Callable[[str], None]) -> list[str]:
+    """Returns the words of the checkout's state."""
     held = state.read_text(errors="replace").split() if (folder / ".git/HEAD").exists() else []
-    if held[:1] == [ref.lower()]:
-        return  # A commit never changes.
+    if len(held) > 1 and held[0] == ref.lower():
+        return held  # A commit never changes.
     commit, name = _look_up(remote, ref, folder.parent)
-    if held == [commit, name]:
-        return
+    if held[:2] == [commit, name]:
+        return held
     notify(f"Fetching {remote.url}" + ("" if ref == "HEAD" else f" at {ref}"))
     state.write_text("")
-    if not held:
+    # git would leave the files of a submodule that the new commit lacks.
+    if not held or (folder / ".gitmodules").exists():
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         remote.git(folder, "init", "--quiet", "--template=")
@@ -187,6 +206,108 @@ def _update(remote: _Remote, ref: str, folder: Path, state: Path, notify: Callab
         target = commit if name == "commit" else "FETCH_HEAD"
         remote.git(folder, "checkout", "--quiet", "--force", "--detach", target, "--")
     state.write_text(f"{commit} {name}\n")
+    return [commit, name]
+
+
+def _add_submodules(
+    parent: _Remote, own_url: str, folder: Path, notify: Callable[[str], None], way: tuple[str, ...] = ()
+) -> bool:
+    """Checks out each submodule as a repository of its own. False if one is left out, with a warning.
+
+    `own_url` is the address that the user gave, and `way` the submodules that lead to `folder`.
+    """
+    if not (folder / ".gitmodules").is_file():
+        return True
+    is_whole = True
+    try:
+        submodules = list_submodules(lambda *args: parent.git(folder, *args))
+    except _GitFailed as failure:
+        raise InvalidTaskError(f"Cannot read the submodules of {parent.url}:\n{failure}") from None
+    for submodule in submodules:
+        inner = (*way, submodule.path)
+        try:
+            if len(inner) > _MAX_SUBMODULE_DEPTH:
+                raise _GitFailed(f"Submodules may be nested {_MAX_SUBMODULE_DEPTH} deep.")
+            remote = _add_submodule(parent, own_url, folder, submodule, notify)
+        except _GitFailed as failure:
+            notify(f"Warning: the submodule {'/'.join(inner)} is left empty. {failure}")
+            is_whole = False
+        else:
+            is_whole &= _add_submodules(remote, own_url, folder / submodule.path, notify, inner)
+    return is_whole
+
+
+def _add_submodule(
+    parent: _Remote, own_url: str, top: Path, submodule: Submodule, notify: Callable[[str], None]
+) -> _Remote:
+    folder, failures = top / submodule.path, []
+    if folder.resolve() != folder or not folder.is_dir():
+        raise _GitFailed("Its path leads through a link.")
+    if not submodule.url:
+        raise _GitFailed(".gitmodules gives no address for it.")
+    for remote in _submodule_remotes(resolve_url(submodule.url, parent.url), own_url, parent):
+        # Set last, so one that has it is complete.
+        with suppress(_GitFailed):
+            if (folder / ".git").is_dir() and remote.git(folder, "config", "remote.origin.url") == remote.url:
+                return remote
+        notify(f"Fetching the submodule {remote.url}")
+        try:
+            _empty(folder)
+            remote.git(folder, "init", "--quiet", "--template=")
+            fetch = ("fetch", "--quiet")
+            try:
+                remote.git(folder, *fetch, "--no-tags", "--depth=1", "--", remote.url, submodule.commit)
+            except _GitFailed:  # Some servers cannot cut history short, or serve a commit by its hash.
+                remote.git(folder, *fetch, "--", remote.url, *_ALL_REFS.split())
+            remote.git(folder, "checkout", "--quiet", "--force", "--detach", submodule.commit, "--")
+            remote.git(folder, "remote", "add", "--", "origin", remote.url)
+            return remote
+        except _GitFailed as failure:
+            _empty(folder)
+            failures.append(f"Cannot fetch {remote.url}:\n{failure}")
+    raise _GitFailed("\n".join(failures))
+
+
+def _submodule_remotes(url: str, own_url: str, parent: _Remote) -> list[_Remote]:
+    """The address comes from the repository, so only the user's own host gets the user's credentials."""
+    own, found = _parse(own_url), _parse(url)
+    if url.isprintable() and url.startswith(("/", "file:///")):
+        if own or _parse(parent.url):
+            raise _GitFailed("Its address is a path on this machine, which a remote repository may not name.")
+        return [_Remote(url)]
+    token, key = _credentials()
+    login = ""
+    if not (own and found and own["host"].lower() == found["host"].lower()):
+        token = key = ""
+    elif _web_origin(own) != _web_origin(found):
+        token = ""
+    elif _is_web(own):
+        login = own["login"] or ""
+    try:
+        remotes = _remotes(url, token, key)
+        if login and found and not (_is_web(found) and found["login"]):
+            with_login = _over_http(
+                _web_origin(found), found["path"].lstrip("/"), login, "" if url.startswith("http:") else token
+            )
+            remotes = [with_login, *(each for each in remotes if each.url != with_login.url)]
+    except InvalidTaskError:
+        raise _GitFailed("Its address is not an https, ssh or git address that skyhop accepts.") from None
+    return [replace(each, protocols="https:http:ssh:git") for each in remotes]
+
+
+def _is_web(address: re.Match[str]) -> bool:
+    return address.groupdict().get("scheme") in ("http", "https")
+
+
+def _web_origin(address: re.Match[str]) -> str:
+    """The server that would get a token for this address. For SSH, that of its https form."""
+    host = address["host"].lower()
+    return f"{address['scheme']}://{host}{address['port'] or ''}" if _is_web(address) else f"https://{host}"
+
+
+def _empty(folder: Path) -> None:
+    shutil.rmtree(folder)
+    folder.mkdir()
 
 
 def _look_up(remote: _Remote, ref: str, folder: Path) -> tuple[str, str]:
@@ -210,7 +331,7 @@ def _fetch(remote: _Remote, folder: Path, spec: str, *, or_all: str) -> None:
 
 
 def _fetch_commit(remote: _Remote, folder: Path, commit: str) -> None:
-    _fetch(remote, folder, commit, or_all="+refs/heads/*:refs/remotes/origin/* +refs/tags/*:refs/tags/*")
+    _fetch(remote, folder, commit, or_all=_ALL_REFS)
     try:
         remote.git(folder, "rev-parse", "--verify", f"{commit}^{{commit}}")
     except _GitFailed:

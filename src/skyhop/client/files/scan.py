@@ -13,6 +13,7 @@ from pathlib import Path
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 
 from skyhop.client.files.cache import HashCache, Stamp
+from skyhop.client.files.gaps import missing_content
 from skyhop.client.files.ignore import Rules
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.wire import files
@@ -40,6 +41,7 @@ class Scan:
         self._notify = notify
         self._held: dict[bytes, bytes] = {}
         self._room = _HELD_BYTES
+        self._odd_times: list[bytes] = []
 
     def manifest(self, rules: Rules, never: Iterable[Path]) -> Manifest:
         top = os.stat(self._root)
@@ -48,6 +50,8 @@ class Scan:
         unread: list[tuple[bytes, int, Stamp]] = []
         for path, stat in self._walk(rules, _identities(never)) if is_folder else [(b"", top)]:
             if S_ISREG(stat.st_mode):
+                if not 0 <= stat.st_mtime_ns // 1_000_000_000 <= MAX_MTIME:
+                    self._odd_times.append(path)
                 stamp = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
                 if digest := self._hashes.get(path, stamp):
                     entries.append(_entry(path, FILE, stat.st_mode, stat.st_mtime_ns, stat.st_size, digest))
@@ -64,6 +68,13 @@ class Scan:
         entries += [self._hash(*file) for file in unread]
         self._hashes.save()
         entries.sort(key=attrgetter("path"))
+        for notice in missing_content(entries, self.locate):
+            self._notify(notice)
+        if odd := self._odd_times:
+            self._notify(
+                f"Warning: {len(odd):,} file(s), such as {show(self.locate(odd[0]))}, are dated before 1970 "
+                "or after 2242. They arrive with the nearest time in that range."
+            )
         return Manifest(is_folder, entries, top.st_mode & 0o777)
 
     def content(self, entry: Entry) -> Iterable[bytes]:
