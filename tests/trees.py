@@ -18,7 +18,7 @@ from skyhop.store.database import Database
 from skyhop.store.files import FileStore
 
 NOBODY = 65534
-COREUTILS = "cat chmod head ln mkdir mkfifo mv rm rmdir sleep stat touch wc"
+COREUTILS = "cat chmod head ln mkdir mkfifo mv readlink rm rmdir sha256sum sleep stat tail touch wc"
 
 
 class Server:
@@ -126,10 +126,10 @@ class Node:
                 for name in folders + files:
                     os.lchown(os.path.join(folder, name), NOBODY, NOBODY)
 
-    def sync(self, source, destination="~/work", confine=False):
+    def sync(self, source, destination="~/work", confine=False, **options):
         tree = self.server.upload(source).tree
         self.scripts, self.payloads = [], []
-        self.server.wait(sync(self, self.server.store, tree, destination, confine=confine))
+        return self.server.wait(sync(self, self.server.store, tree, destination, confine=confine, **options))
 
     async def run(self, script, payload=None):
         self.scripts.append(script)

@@ -1,5 +1,6 @@
 """Uploads through a real store, synced by real shells."""
 
+import itertools
 import os
 import random
 import shlex
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from skyhop.node import sync as syncing
+from skyhop.node.changes import is_within
 from skyhop.node.session import Payload
 from skyhop.node.sync import Unwritable, sync
 from skyhop.spec.errors import CommandError
@@ -134,23 +136,127 @@ def test_a_large_file_that_was_only_touched_is_not_sent(node, source):
     assert (snapshot(node.home / "work"), node.payloads) == (snapshot(source), [])
 
 
-def test_what_a_job_changed_is_restored_and_what_it_added_stays(node, source):
+def test_what_a_job_changed_or_added_stays_and_what_it_removed_is_restored(node, source):
     fill(source, {"c": "three", "closed/d": "four"})
     node.sync(source)
     work = node.home / "work"
     (work / "a").write_text("ONE")
     (work / "sub/b").unlink()
     (work / "sub/link").unlink()
-    (work / "c").chmod(0o600)
+    (work / "c").chmod(0o700)
     link(work / "sub/link", "c")
     fill(work, {"sub/result": "mine"})
     node.give(work)
+    jobs = {path: kept for path, kept in snapshot(work).items() if kept[0] != "folder"}
     (work / "sub").chmod(0o500)
     (work / "closed").chmod(0)
+    for _ in range(2):
+        report = node.sync(source)
+        assert (set(report.kept), report.replaced) == ({b"a", b"sub/link"}, [])
+        assert snapshot(work) == snapshot(source) | jobs
+    assert "~/work/a: it was changed on the node" in report.warnings()[0]
+
+
+@pytest.mark.parametrize("name", ["a", "new", "n" * 255])
+def test_a_jobs_file_is_renamed_when_the_user_has_a_new_version(node, source, name):
     node.sync(source)
-    after = snapshot(work)
-    assert after.pop("sub/result")[-1] == b"mine"
+    node.give(fill(node.home / "work", {name: "the job's"}))
+    report = node.sync(fill(source, {name: "the user's"}))
+    after = snapshot(node.home / "work")
+    [backup] = after.keys() - snapshot(source).keys()
+    assert after.pop(backup)[-1] == b"the job's"
     assert after == snapshot(source)
+    assert f"~/work/{name} is now ~/work/{backup}" in report.warnings()[0]
+
+
+def test_a_result_that_the_user_fetched_and_a_cache_are_no_conflict(node, source):
+    caches = [".git/index", "sub/__pycache__/b.pyc"]
+    node.sync(fill(source, dict.fromkeys(caches, "old")))
+    node.give(fill(node.home / "work", {"result": "42", **dict.fromkeys(caches, "newer")}))
+    report = node.sync(fill(source, {"result": "42"}))
+    assert (report.warnings(), snapshot(node.home / "work")) == ([], snapshot(source))
+
+
+KINDS = {
+    "file": lambda mark: {"x": mark},
+    "folder": lambda mark: {"x/deep/file": mark, "x/link": Path(mark), "x/empty": None},
+    "link": lambda mark: {"x": Path(mark)},
+}
+KIND_CHANGES = list(itertools.permutations(KINDS, 2))
+
+
+def remove(path):
+    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+
+
+@pytest.mark.parametrize(("users", "jobs"), KIND_CHANGES)
+def test_a_job_that_changed_the_kind_of_a_path_keeps_it(node, source, users, jobs):
+    fill(source / "sub", KINDS[users]("user"))
+    node.sync(source)
+    work = node.home / "work"
+    remove(work / "sub/x")
+    node.give(fill(work / "sub", KINDS[jobs]("job")))
+    before = snapshot(work / "sub")
+    report = node.sync(fill(source, {"a": "edited"}))
+    assert (snapshot(work / "sub"), (work / "a").read_text()) == (before, "edited")
+    assert f"~/work/sub/x: yours is a {users}, and the node has a {jobs}" in report.warnings()[0]
+
+
+@pytest.mark.parametrize(("first", "then"), KIND_CHANGES)
+def test_a_user_may_change_the_kind_of_a_path_that_any_earlier_sync_made(node, source, first, then):
+    node.sync(fill(source, KINDS[first]("first")))
+    remove(source / "x")
+    node.sync(source)
+    report = node.sync(fill(source, KINDS[then]("then")))
+    assert (report.warnings(), snapshot(node.home / "work")) == ([], snapshot(source))
+
+
+@pytest.mark.parametrize("made", ["x/deep/.model", "x/deep/file", "x/empty/model"])
+def test_a_synced_folder_that_a_job_wrote_in_is_not_replaced(node, source, made):
+    node.sync(fill(source, KINDS["folder"]("user")))
+    node.give(fill(node.home / "work", {made: "weights"}))
+    os.utime(node.home / "work" / made, (0, 1_000_000))  # as if unpacked from an archive
+    before = snapshot(node.home / "work")
+    remove(source / "x")
+    assert set(node.sync(fill(source, {"x": Path("/data")})).kept) == {b"x"}
+    assert snapshot(node.home / "work") == before
+
+
+def test_only_a_new_node_has_its_own_files_replaced_without_a_word(node, source):
+    node.give(fill(node.home, {".bashrc": "the image's", ".profile": "a job's"}))
+    is_on_root_disk = node.home.stat().st_dev == Path("/").stat().st_dev
+    assert bool(node.sync(source / "a", "~/.bashrc", is_new_node=True).backed_up) != is_on_root_disk
+    assert node.sync(source / "a", "~/.profile").backed_up == [b".profile"]
+
+
+def test_a_link_into_a_bucket_is_not_written_through(node, source):
+    fill(node.root, {"buckets/x/0/data": "saved", "buckets/slot.0": f"{node.home}/bucket\n"})
+    node.give(fill(node.home, {"bucket": node.root / "buckets/x/0", "work": Path("bucket")}))
+    node.give(node.root)
+    for what, where in ((source, "~/work"), (source, "~/work/new"), (source / "a", "~/work/data")):
+        with pytest.raises(CommandError, match="a bucket is mounted there"):
+            node.sync(what, where)
+    assert list(snapshot(node.root / "buckets/x/0")) == ["data"]
+
+
+def test_the_start_of_a_file_that_a_cut_left_is_not_taken_for_a_jobs(node, source):
+    node.sync(source)
+    fill(source, {"cut": random.Random(1).randbytes(100_000)})
+
+    class Breaking:
+        has_tar = node.has_tar
+
+        async def run(self, script, payload=None):
+            if b"interrupted" not in script:
+                return await node.run(script, payload)
+            await node.run(script.partition(b'>>"$root/synced/history"')[0] + b'>>"$root/synced/history"')
+            raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        tree = node.server.upload(source).tree
+        node.server.wait(sync(Breaking(), node.server.store, tree, "~/work", confine=True))
+    node.give(fill(node.home / "work", {"cut": (source / "cut").read_bytes()[:5000]}))
+    assert (node.sync(source).warnings(), snapshot(node.home / "work")) == ([], snapshot(source))
 
 
 def test_a_file_removed_from_the_source_stays(node, source):
@@ -221,14 +327,27 @@ def test_a_file_does_not_replace_a_destination_folder_with_things_in_it(node, so
     assert (node.home / "full/precious").exists()
 
 
-def test_a_destination_of_the_other_kind_is_replaced(node, source):
-    node.give(fill(node.home, {"was-file": "x", "was-folder": None}))
+def test_a_destination_that_a_sync_made_may_change_its_kind(node, source):
     source.chmod(0o700)
-    node.sync(source, "~/was-file")
-    node.sync(source / "a", "~/was-folder")
-    assert snapshot(node.home / "was-file") == snapshot(source)
-    assert (node.home / "was-file").stat().st_mode & 0o777 == 0o700
-    assert (node.home / "was-folder").read_text() == "one"
+    for _ in range(2):
+        node.sync(source / "a", "~/it")
+        assert (node.home / "it").read_text() == "one"
+        node.sync(source, "~/it")
+        assert snapshot(node.home / "it") == snapshot(source)
+        assert (node.home / "it").stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize(
+    ("sent", "made"),
+    [(".", {"it": "x"}), (".", {"it": Path("gone")}), ("a", {"it/x": "x"}), ("a", {"it": Path(".")})],
+)
+def test_a_destination_whose_kind_a_job_changed_stays(node, source, sent, made):
+    node.sync(source / sent, "~/it")
+    remove(node.home / "it")
+    node.give(fill(node.home, made))
+    before = snapshot(node.home)
+    assert "~/it: yours is a" in node.sync(source / sent, "~/it").warnings()[0]
+    assert snapshot(node.home) == before
 
 
 def test_a_destination_may_be_absolute_or_a_link_to_a_folder(node, source):
@@ -257,9 +376,8 @@ def test_nothing_is_written_through_a_link(node, source, folder, small_payloads)
     before = snapshot(outside)
     node.give(outside)
     node.give(fill(node.home, {"work/sub": outside, "work/a": outside / "b", "work/big": outside}))
-    node.sync(source, confine=True)
+    assert set(node.sync(source, confine=True).kept) == {b"sub", b"a", b"big"}
     assert snapshot(outside) == before
-    assert snapshot(node.home / "work") == snapshot(source)
 
 
 @pytest.mark.parametrize(
@@ -300,18 +418,27 @@ def edit(top, chance):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_any_edits_on_either_side_end_in_the_source_and_lose_nothing_else(node, source, small_payloads, seed):
+def test_any_edits_on_either_side_lose_nothing_and_what_is_not_copied_is_named(
+    node, source, small_payloads, seed
+):
     chance = random.Random(seed)
     work = fill(node.home / "work", {})
+    sent = set()
     for _ in range(12):
         for _ in range(chance.randrange(10)):
             edit(chance.choice([source, source, work]), chance)
         node.give(work)
-        wanted = snapshot(source)
-        replaced = tuple(f"{path}/" for path, kept in wanted.items() if kept[0] != "folder")
-        others = {path: kept for path, kept in snapshot(work).items() if not path.startswith(replaced)}
-        node.sync(source, confine=True)
-        assert snapshot(work) == others | wanted
+        wanted, before = snapshot(source), snapshot(work)
+        report = node.sync(source, confine=True)
+        after = snapshot(work)
+        for path, kept in wanted.items():
+            if not is_within(os.fsencode(path), report.kept):
+                assert (after[path][0], after[path][-1]) == (kept[0], kept[-1])
+        for path, kept in before.items():
+            if kept[0] != "folder" and kept[-1] and (path, kept[-1]) not in sent:
+                renamed = after.get(path + report.backup_suffix.decode())
+                assert (renamed or after[path])[-1] == kept[-1]
+        sent |= {(path, kept[-1]) for path, kept in wanted.items()}
 
 
 def in_mount_namespace(*commands):
@@ -325,7 +452,7 @@ def in_mount_namespace(*commands):
 class TestMounts:
     @pytest.fixture
     def mounted(self, server, folder, flavour):
-        disk = fill(folder / "disk", {"volume/data": "precious", "top": None, "sub": None, "file": "old"})
+        disk = fill(folder / "disk", {"volume/data": "precious", "top": None, "sub": None, "file": ""})
         for path in disk.iterdir():
             path.chmod(0o777 if path.is_dir() else 0o666)
         points = fill(folder / "m n", {"top": None, "full": None, "frozen": None})
@@ -350,8 +477,7 @@ class TestMounts:
 
     def test_a_volume_is_never_deleted_to_make_way(self, mounted, source):
         node, disk, points = mounted
-        with pytest.raises(CommandError, match="deep/volume is a mount point"):
-            node.sync(fill(source, {"deep": Path("/data")}), f"{points}/top")
+        assert set(node.sync(fill(source, {"deep": Path("/data")}), f"{points}/top").kept) == {b"deep"}
         assert (disk / "volume/data").read_text() == "precious"
 
     def test_a_full_disk_and_a_read_only_one_differ(self, mounted, source):

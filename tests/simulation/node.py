@@ -8,6 +8,7 @@ import base64
 import re
 from dataclasses import dataclass, field
 
+from skyhop.node.conflicts import Report
 from skyhop.node.driver import Answer, Assignment
 from skyhop.node.session import Reply
 from skyhop.providers.base import Phase
@@ -254,8 +255,9 @@ class Driver:
     async def retire(self, event, grace_s):
         await self._call(lambda: self._node.retire(event))
 
-    async def sync(self, *args, **options):
+    async def sync(self, source, tree, destination, **options):
         await self._call()
+        return Report(destination)
 
     async def run(self, text):
         await self._call()

@@ -11,7 +11,7 @@ import msgspec
 
 from skyhop.client.caller import new_request_id
 from skyhop.client.handles import ClusterHandle
-from skyhop.client.notices import StatusLine, paint, plain
+from skyhop.client.notices import StatusLine, paint, plain, warn
 from skyhop.client.transport import Broken, Retries, Transport, url, user_name
 from skyhop.spec.errors import ApiServerConnectionError, RequestNotFoundError, SkyhopError
 from skyhop.wire.clusters import Launched
@@ -65,8 +65,13 @@ def get(request_id: RequestId[T]) -> T: ...
 @overload
 def get(request_id: str) -> Any: ...
 def get(request_id: str) -> Any:
-    """Wait for a request. Returns its result, or raises its error."""
-    return _wait(request_id, lambda _: None, follow=True)
+    """Wait for a request. Returns its result, or raises its error. Warnings go to stderr."""
+    return _wait(request_id, _show_warning, follow=True)
+
+
+def _show_warning(event: Event) -> None:
+    if event.kind == "warning":
+        warn(event.message)
 
 
 @overload

@@ -21,6 +21,7 @@ from skyhop.node import old_jobs
 from skyhop.providers.base import Phase
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import SkyhopError
+from skyhop.spec.mounts import REMOTE_WORKDIR
 from skyhop.store import expiry, managed_rows, rows, service_rows, volumes
 from skyhop.store.managed import Attempt
 from skyhop.wire.statuses import ClusterStatus
@@ -171,4 +172,11 @@ def _trees_in_use(db: Connection) -> set[str]:
     orders = [order for _, order in managed_rows.open_orders(db, '"tree":')]
     orders += [pool.order for pool in managed_rows.all_pools(db)]
     orders += [order for _, order in service_rows.orders(db)]
-    return rows.trees_in_use(db) | {upload.tree for order in orders for upload in order.uploads.values()}
+    # `exec` needs the list of a file mount that lies in the workdir, to leave its files in place.
+    mounts = (copy for cluster in rows.find_clusters(db) for copy in cluster.file_mounts)
+    in_workdirs = {copy.tree for copy in mounts if REMOTE_WORKDIR.removeprefix("~") in copy.destination}
+    return (
+        rows.trees_in_use(db)
+        | in_workdirs
+        | {upload.tree for order in orders for upload in order.uploads.values()}
+    )

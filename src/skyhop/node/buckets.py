@@ -8,13 +8,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from skyhop.node.boot import script
+from skyhop.node.conflicts import Report
 from skyhop.node.shell import quote, write_file
 from skyhop.node.sync import Unwritable
 from skyhop.spec.buckets import MAX_MOUNTS, BucketUse
 from skyhop.spec.errors import CommandError
 from skyhop.spec.stores import has_own_host
 
-_IN_THE_WAY, _UNWRITABLE, _BUSY, _FULL, _DENIED, _NOTHING = range(81, 87)
+_IN_THE_WAY, _UNWRITABLE, _BUSY, _FULL, _DENIED, _NOTHING, _NO_AWK, _MOUNTED = range(81, 89)
 _IDENTITY_VARIABLES = {
     "s3": "AWS_ROLE_ARN AWS_WEB_IDENTITY_TOKEN_FILE AWS_REGION AWS_ENDPOINT_URL_STS "
     "AWS_CONTAINER_CREDENTIALS_FULL_URI AWS_CONTAINER_CREDENTIALS_RELATIVE_URI "
@@ -120,7 +121,16 @@ def mount(use: BucketUse, node: Survey, slots: Mapping[str, int], *, as_node: bo
     )
 
 
-def copy(use: BucketUse, node: Survey, rclone: str, *, as_node: bool, certificates: str) -> bytes:
+def copy(
+    use: BucketUse,
+    node: Survey,
+    rclone: str,
+    *,
+    as_node: bool,
+    certificates: str,
+    backup_suffix: bytes,
+    is_new_node: bool,
+) -> bytes:
     """For the stdin of `sh`. In braces, so that a script which is cut short does not run."""
     is_link = use.bucket.dialect == "http"
     settings = {} if is_link else _place(use) | _login(use, node, as_node=as_node)
@@ -132,9 +142,24 @@ def copy(use: BucketUse, node: Survey, rclone: str, *, as_node: bool, certificat
         is_folder="true" * (not use.is_file and (use.seen or not use.bucket.path)),
         link=use.bucket.path * is_link,
         certificates=certificates,
+        record=f"{node.root}/synced/bucket.{_digest({'place': node.place(use)})}",
+        suffix=backup_suffix.decode(),
+        is_new_node="true" if is_new_node else "",
         settings="".join(f"{key} {value}\n" for key, value in settings.items()),
     )
-    return b"{\n%s%s}\n" % (values, (script("bucket_mounter.sh") + script("bucket_copy.sh")).encode())
+    text = script("bucket_mounter.sh", "bucket_spare.sh", "bucket_copy.sh")
+    return b"{\n%s%s}\n" % (values, text.encode())
+
+
+def read_notes(output: bytes, report: Report) -> None:
+    """Adds to the report what a copy printed as it ended."""
+    for what, path in re.findall(rb"(?m)^skyhop-(changed|other-kind|renamed|replaced) (.*)$", output):
+        if what == b"changed":
+            report.kept[path] = "it was changed on the node"
+        elif what == b"other-kind":
+            report.kept[path] = "the node has another kind of thing there (file, folder or link)"
+        else:
+            (report.backed_up if what == b"renamed" else report.replaced).append(path)
 
 
 def failure(use: BucketUse, code: int, output: bytes) -> CommandError:
@@ -154,6 +179,8 @@ def failure(use: BucketUse, code: int, output: bytes) -> CommandError:
         _BUSY: (CommandError, "a running job uses another mount there. Wait for it, or choose another path."),
         _FULL: (CommandError, f"a node has room for {MAX_MOUNTS} mounts. Use a new cluster."),
         _DENIED: (Denied, f"the node could not read it. {said}"),
+        _NO_AWK: (Denied, "the node has no awk."),
+        _MOUNTED: (CommandError, "a bucket is mounted there. Choose another path, or a new cluster."),
         _NOTHING: (CommandError, "there is nothing at that path in the bucket."),
     }.get(code, (CommandError, said or f"exit code {code}."))
     return kind(f"{start}: {reason}")

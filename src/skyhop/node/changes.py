@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 from typing import NamedTuple
 
-from skyhop.wire.files import FILE, FOLDER, Entry
+from skyhop.wire.files import FILE, FOLDER, LINK, Entry
 
 # Under this size, a file is sent again for less than the two processes that would set its mode and mtime.
 _RESTAMP_BYTES = 1 << 20
@@ -42,6 +42,20 @@ def parse_mounts(mountinfo: bytes, folder: bytes) -> set[bytes]:
     return {point[len(prefix) :] for point in points if point.startswith(prefix) and point != prefix}
 
 
+def is_within(path: bytes, folders: Container[bytes]) -> bool:
+    """Whether the path is one of these, or lies beneath one. The empty path holds everything."""
+    while path and path not in folders:
+        path = path.rpartition(b"/")[0]
+    return path in folders
+
+
+def is_copy_of(stat: Stat, entry: Entry | None) -> bool:
+    """Whether a file is as a sync left it. A sync leaves whole seconds, so a write in the same one shows."""
+    if entry is None or entry.kind != FILE:
+        return False
+    return S_ISREG(stat.mode) and (stat.size, stat.mtime_ns) == (entry.size, entry.mtime * 10**9)
+
+
 def folder_mode(mode: int) -> int:
     """Folders stay open to their owner, or the next sync could not write in them."""
     return mode | 0o700
@@ -49,21 +63,29 @@ def folder_mode(mode: int) -> int:
 
 @dataclass
 class Changes:
-    """`before` is the last tree that was synced here in full, and `synced_ns` the node's time then."""
+    """`before` is the last tree that was synced here in full, and `synced_ns` the node's time then.
+
+    With `resend`, a file that looks right may still hold something else, as after an interrupted sync.
+    """
 
     before: dict[bytes, Entry] = field(default_factory=dict)
     synced_ns: int = 0
     mounts: set[bytes] = field(default_factory=set)
+    resend: bool = False
 
     closed_folders: list[Entry] = field(default_factory=list)  # What is in them could not be seen.
+    # Entries in whose place is something that the last sync may not have left. See conflicts.py.
+    conflicts: list[tuple[Entry, Stat]] = field(default_factory=list)
+    back_up: list[bytes] = field(default_factory=list)
     drop_files: list[bytes] = field(default_factory=list)
-    drop_folders: list[bytes] = field(default_factory=list)
+    drop_folders: list[bytes] = field(default_factory=list)  # Each is empty by its turn.
     new_folders: list[Entry] = field(default_factory=list)
     chmod_folders: list[Entry] = field(default_factory=list)
     files: list[Entry] = field(default_factory=list)
     mounted_files: list[Entry] = field(default_factory=list)
     restamp: list[Entry] = field(default_factory=list)
     links: list[Entry] = field(default_factory=list)
+    replaced: list[bytes] = field(default_factory=list)  # Paths whose content a job could see change.
     # A file must be sent although its stat is right, so no later sync could tell that it was not.
     has_lookalike: bool = False
     _made: set[bytes] = field(default_factory=set)
@@ -76,31 +98,44 @@ class Changes:
         """Take in the next entries of the tree, in order."""
         for entry in entries:
             stat = stats.get(entry.path)
-            # What was seen beneath a link that is about to be replaced is somewhere else.
+            # What was seen beneath a link is somewhere else.
             if stat and self._made and entry.path.rpartition(b"/")[0] in self._made:
                 stat = None
             if entry.kind == FOLDER:
                 self._folder(entry, stat)
-            elif stat is None or S_ISDIR(stat.mode):
-                self.drop_folders += [entry.path] if stat else []
+            elif stat is None:
                 (self.files if entry.kind == FILE else self.links).append(entry)
             elif entry.kind == FILE:
                 self._file(entry, stat)
             else:
                 self._link(entry, stat)
 
-    def doomed_mount(self) -> bytes | None:
-        """A mount point that making way would delete from."""
-        doomed = {*self.drop_files, *self.drop_folders, *(link.path for link in self.links)}
-        for mount in sorted(self.mounts):
-            names = mount.split(b"/")
-            if any(b"/".join(names[: depth + 1]) in doomed for depth in range(len(names))):
-                return mount
-        return None
+    def is_unchanged(self, entry: Entry) -> bool:
+        """Whether the last tree had the same content at this path."""
+        old = self.before.get(entry.path)
+        return old is not None and (old.kind, old.content) == (entry.kind, entry.content)
+
+    def overwrite(self, entry: Entry, stat: Stat, *, differs: bool = True) -> None:
+        """Put the entry in the place of what is there."""
+        if differs:
+            self.replaced.append(entry.path)
+        if entry.kind == FOLDER:  # It is among `new_folders` already.
+            self.drop_files.append(entry.path)
+        elif entry.kind == LINK:
+            self.has_lookalike |= S_ISLNK(stat.mode) and stat.size == len(entry.content)
+            self.links.append(entry)
+        else:
+            self.has_lookalike |= is_copy_of(stat, entry)
+            (self.mounted_files if entry.path in self.mounts else self.files).append(entry)
+
+    def leave_out(self, paths: set[bytes]) -> None:
+        """Write nothing at or beneath these paths."""
+        for entries in (self.new_folders, self.files, self.links) if paths else ():
+            entries[:] = [entry for entry in entries if not is_within(entry.path, paths)]
 
     def _folder(self, entry: Entry, stat: Stat | None) -> None:
         if stat is None or not S_ISDIR(stat.mode):
-            self.drop_files += [entry.path] if stat else []
+            self.conflicts += [(entry, stat)] if stat else []
             self.new_folders.append(entry)
             self._made.add(entry.path)
         elif stat.mode & 0o777 != folder_mode(entry.mode):
@@ -108,31 +143,27 @@ class Changes:
             self.closed_folders += [] if stat.mode & 0o100 else [entry]
 
     def _file(self, entry: Entry, stat: Stat) -> None:
-        # A sync leaves whole seconds, so even a write in the same second shows.
-        looks_right = stat == (0o100000 | entry.mode, entry.size, entry.mtime * 10**9)
         old = self.before.get(entry.path)
-        if old is not None and old.content == entry.content and old.kind == FILE:
-            if looks_right:
-                return
-            untouched = S_ISREG(stat.mode) and stat[1:] == (old.size, old.mtime * 10**9)
-            if untouched and entry.size >= _RESTAMP_BYTES and entry.path not in self.mounts:
-                self.restamp.append(entry)
-                return
-        self.has_lookalike |= looks_right
-        (self.mounted_files if entry.path in self.mounts else self.files).append(entry)
+        if not is_copy_of(stat, old):
+            self.conflicts.append((entry, stat))
+        elif old == entry and not self.resend:
+            return  # A mode that a job gave it stays.
+        elif not self.is_unchanged(entry):
+            self.overwrite(entry, stat)
+        elif entry.size >= _RESTAMP_BYTES and entry.path not in self.mounts and not self.resend:
+            self.restamp.append(entry)
+        else:
+            self.overwrite(entry, stat, differs=False)
 
     def _link(self, entry: Entry, stat: Stat) -> None:
         # A link cannot be edited, so one that is older than the last sync is the one that it left.
         looks_right = S_ISLNK(stat.mode) and stat.size == len(entry.content)
-        old = self.before.get(entry.path)
-        same = old is not None and (old.kind, old.content) == (entry.kind, entry.content)
         # Where times are whole seconds, the same time could well mean later.
         is_older = (
             stat.mtime_ns <= self.synced_ns if self.synced_ns % 10**9 else stat.mtime_ns < self.synced_ns
         )
-        if not (same and looks_right and is_older):
-            self.has_lookalike |= looks_right and not same
-            self.links.append(entry)
+        if not (self.is_unchanged(entry) and looks_right and is_older and self.synced_ns):
+            self.conflicts.append((entry, stat))
 
 
 def batches(entries: Sequence[Entry], sizes: Iterable[int], limit: int) -> list[tuple[Sequence[Entry], int]]:

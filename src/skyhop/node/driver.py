@@ -13,8 +13,10 @@ from dataclasses import dataclass, field
 from skyhop.node import templates
 from skyhop.node.boot import script
 from skyhop.node.channel import Channel
+from skyhop.node.conflicts import Report
 from skyhop.node.journal import Stage, hook_key
 from skyhop.node.numbers import whole
+from skyhop.node.overlaps import NO_MASK, Mask
 from skyhop.node.session import Reply, Session
 from skyhop.node.shell import quote, write_file
 from skyhop.node.sync import Source, sync
@@ -100,8 +102,19 @@ class Driver:
         async with Session.open(run, root, on_news) as session:
             yield cls(session)
 
-    async def sync(self, source: Source, tree: str, destination: str, *, confine: bool) -> None:
-        await sync(self._session, source, tree, destination, confine=confine)
+    async def sync(
+        self,
+        source: Source,
+        tree: str,
+        destination: str,
+        *,
+        confine: bool,
+        mask: Mask = NO_MASK,
+        is_new_node: bool = False,
+    ) -> Report:
+        return await sync(
+            self._session, source, tree, destination, confine=confine, mask=mask, is_new_node=is_new_node
+        )
 
     async def run(self, text: bytes) -> Reply:
         """Any sh text, with `$root` and `$home` set."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import posixpath
 import re
 import secrets
@@ -16,15 +17,19 @@ from msgspec.structs import replace
 from skyhop.node import archive
 from skyhop.node import sync_scripts as scripts
 from skyhop.node.archive import Part
-from skyhop.node.changes import Changes, batches, folder_mode, parse_mounts, parse_stats
+from skyhop.node.changes import Changes, batches, folder_mode, is_within, parse_mounts, parse_stats
+from skyhop.node.conflicts import Report, Resolver
+from skyhop.node.overlaps import NO_MASK, Mask
 from skyhop.node.session import Payload, Reply
 from skyhop.spec.errors import CommandError
-from skyhop.wire.files import LINK, Entry, Manifest, Span, show
+from skyhop.wire.files import FOLDER, LINK, Entry, Manifest, Span, show
 
 # Logs share the session, and wait while a script runs.
 PAYLOAD_BYTES = 32 << 20
 LOOK_ENTRIES = 25_000
+_LOOK_BYTES = 2 << 20
 _CHUNK_BYTES = 1 << 20
+_INTERRUPTED, _HAS_KEPT = "interrupted", "kept"
 # Without tar: the largest file that goes inside a script, and how much one script holds.
 _PRINTED_FILE_BYTES = 128 << 10
 _PRINTED_BYTES = 2 << 20
@@ -49,15 +54,25 @@ class Shell(Protocol):
     async def run(self, script: bytes, payload: Payload | None = None) -> Reply: ...
 
 
-async def sync(shell: Shell, source: Source, tree: str, destination: str, *, confine: bool) -> None:
+async def sync(
+    shell: Shell,
+    source: Source,
+    tree: str,
+    destination: str,
+    *,
+    confine: bool,
+    mask: Mask = NO_MASK,
+    is_new_node: bool = False,
+) -> Report:
     """Merge a folder's contents into `destination`, or put a file at it. It is absolute, or starts with `~/`.
 
-    With `confine`, a destination that resolves to outside the node's home is refused.
+    With `confine`, a destination that resolves to outside the node's home is refused. `mask` is what other
+    destinations supply. On a new node no job has run, so the files in the way are the image's.
     """
     manifest = await source.manifest(tree)
     if manifest is None:
         raise CommandError(f"The server no longer has the files for {destination}. Run the command again.")
-    await _Sync(shell, source, tree, manifest, _normal(destination), confine).run()
+    return await _Sync(shell, source, tree, manifest, _normal(destination), confine, mask, is_new_node).run()
 
 
 def _normal(destination: str) -> str:
@@ -80,72 +95,139 @@ class _Step:
 
 
 class _Sync:
+    """The node's record of a destination is "TREE MASK", or "TREE interrupted", and then perhaps "kept"."""
+
     def __init__(
-        self, shell: Shell, source: Source, tree: str, manifest: Manifest, destination: str, confine: bool
+        self,
+        shell: Shell,
+        source: Source,
+        tree: str,
+        manifest: Manifest,
+        destination: str,
+        confine: bool,
+        mask: Mask,
+        is_new_node: bool,
     ) -> None:
         self._shell, self._source, self._tree, self._manifest = shell, source, tree, manifest
+        self._destination, self._confine = destination, confine
+        self._mask, self._is_new_node = mask, is_new_node
         # A single file is synced as a folder of one, into its parent.
-        top, self._name = (destination, "") if manifest.is_folder else posixpath.split(destination)
-        self._entries = self._named(manifest)
-        self._prelude = scripts.prelude(destination, top, confine)
+        self._top, self._name = (destination, "") if manifest.is_folder else posixpath.split(destination)
+        self._entries, hidden = mask.split(self._named(manifest))
+        self._mask_id = hashlib.sha256(b"\0".join(hidden)).hexdigest()[:16] if hidden else ""
+        self._prelude = scripts.prelude(destination, self._top, confine)
         self._where = show(destination.encode(errors="surrogateescape"))
-        if not manifest.is_folder and (not top or self._name in ("", "..")):
+        self._record: list[str] = []
+        self._real_top = b""
+        if not manifest.is_folder and (not self._top or self._name in ("", "..")):
             raise self._not_a_file()
 
-    async def run(self) -> None:
+    async def run(self) -> Report:
         state, changes = await self._look()
+        if state == "blocked" and self._manifest.is_folder:
+            return await self._run_blocked()
         closed: list[Entry] = []
         while changes.closed_folders not in ([], closed):
             closed = changes.closed_folders
             await self._run(scripts.ENTER + scripts.open_folders(closed))
             state, changes = await self._look()
-        if (mount := changes.doomed_mount()) is not None:
-            raise CommandError(
-                f"Cannot copy files to {self._where}: {show(mount)} is a mount point on the node, and would "
-                "have to be replaced. Leave that path out with a .skyignore file."
-            )
+        report = await self._resolve(changes, self._top)
+        if not self._manifest.is_folder and report.has_kept_folder and not changes.before:
+            # A file that was sent to ~/.ssh or /tmp was more likely meant to go in it than to replace it.
+            raise self._not_a_file()
         if changes or state != "current":
-            await self._write(changes, create=state == "absent")
+            await self._write(changes, report, create=state in ("absent", "blocked"))
+        return report
 
-    async def _look(self) -> tuple[Literal["absent", "stale", "current"], Changes]:
+    async def _run_blocked(self) -> Report:
+        """A file or a dangling link is where the folder goes. It is judged like any entry of its parent."""
+        parent, name = posixpath.split(self._destination)
+        folder = Entry(name.encode(errors="surrogateescape"), FOLDER, self._manifest.mode, 0, 0, b"")
+        own_prelude, self._prelude = self._prelude, scripts.prelude(self._destination, parent, self._confine)
+        output = await self._run(scripts.first_look([folder], whole_folder=False, when=False))
+        changes = Changes()
+        if 0 in output:
+            record, self._real_top, _, _, output = output.split(b"\0", 4)
+            last = await self._source.manifest(record.decode(errors="replace").partition(" ")[0])
+            if last and not last.is_folder:
+                changes.before = {folder.path: replace(last.entries[0], path=folder.path)}
+            changes.compare([folder], parse_stats(output))
+        report = await self._resolve(changes, parent)
+        if not report.kept:
+            await self._run(scripts.ENTER + scripts.make_way(changes, report.backup_suffix))
+            self._prelude, changes = own_prelude, Changes()
+            changes.compare(self._entries, {})
+            await self._write(changes, report, create=True)
+        return report
+
+    async def _look(self) -> tuple[Literal["absent", "blocked", "stale", "current"], Changes]:
         entries = self._entries
         has_links = any(entry.kind == LINK for entry in entries)
-        batch = entries[:LOOK_ENTRIES]
+        # A reply has a line for each entry, so this bounds it too.
+        least = _LOOK_BYTES // LOOK_ENTRIES
+        sizes = (max(least, len(entry.path)) for entry in entries)
+        first, *rest = [batch for batch, _ in batches(entries, sizes, _LOOK_BYTES)] or [[]]
         output = await self._run(
-            scripts.first_look(batch, whole_folder=self._manifest.is_folder, when=has_links)
+            scripts.first_look(first, whole_folder=self._manifest.is_folder, when=has_links)
         )
         if 0 not in output:
             changes = Changes()
             await asyncio.to_thread(changes.compare, entries, {})
+            if output.endswith(b"blocked"):
+                return "blocked", changes
             return "absent" if output.endswith(b"absent") else "stale", changes
-        last, folder, mountinfo, record, output = output.split(b"\0", 4)
-        last_tree = last.decode(errors="replace")
+        record, self._real_top, mountinfo, record_stat, output = output.split(b"\0", 4)
+        self._record = record.decode(errors="replace").split()
+        last_tree, *notes = self._record or [""]
         before = self._manifest if last_tree == self._tree else await self._source.manifest(last_tree)
         comparable = before is not None and before.is_folder == self._manifest.is_folder
+        # A disk that is mounted there may hold the work of an earlier cluster.
+        self._is_new_node &= not is_within(self._real_top.lstrip(b"/"), parse_mounts(mountinfo, b"/"))
         changes = Changes(
             before={entry.path: entry for entry in self._named(before)} if before and comparable else {},
-            synced_ns=max((stat.mtime_ns for stat in parse_stats(record).values()), default=0),
-            mounts=parse_mounts(mountinfo, folder),
+            mounts=parse_mounts(mountinfo, self._real_top),
+            resend="".join(note for note in notes if note != _HAS_KEPT) != self._mask_id,
         )
-        for at in range(0, len(entries), LOOK_ENTRIES):
-            if at:
-                batch = entries[at : at + LOOK_ENTRIES]
-                output = await self._run(scripts.next_look(batch))
+        # A job's link that a sync has kept is older than the record, and so would pass for the sync's own.
+        if not changes.resend and _HAS_KEPT not in notes:
+            changes.synced_ns = max((stat.mtime_ns for stat in parse_stats(record_stat).values()), default=0)
+        changes.compare(first, await asyncio.to_thread(parse_stats, output))
+        for batch in rest:
+            output = await self._run(scripts.next_look([entry.path for entry in batch]))
             changes.compare(batch, await asyncio.to_thread(parse_stats, output))
-        return "current" if last_tree == self._tree else "stale", changes
+        return "current" if last_tree == self._tree and not changes.resend else "stale", changes
 
-    async def _write(self, changes: Changes, *, create: bool) -> None:
-        whole_folder = self._manifest.is_folder
-        mode = folder_mode(self._manifest.mode) if whole_folder else 0o755
-        before = scripts.begin(changes, create_with=mode if create else None, whole_folder=whole_folder)
+    async def _resolve(self, changes: Changes, top: str) -> Report:
+        report = Report(top, replaced=changes.replaced)
+        if changes.conflicts:
+            await Resolver(
+                self._run,
+                self._source,
+                changes,
+                report,
+                real_top=self._real_top,
+                shared=self._mask.shared,
+                is_new_node=self._is_new_node and not changes.before,
+                last_tree=next(iter(self._record), "").strip("-"),
+                was_interrupted=_INTERRUPTED in self._record,
+            ).resolve()
+        return report
+
+    async def _write(self, changes: Changes, report: Report, *, create: bool) -> None:
+        mode = folder_mode(self._manifest.mode) if self._manifest.is_folder else 0o755
+        name = self._name.encode(errors="surrogateescape")
+        unfinished = f"{next(iter(self._record), '-')} {_INTERRUPTED}"
+        before = scripts.begin(self._tree, name, unfinished, create_with=mode if create else None)
+        before += scripts.make_way(changes, report.backup_suffix)
+        record = " ".join(filter(None, (self._tree, self._mask_id, _HAS_KEPT if report.kept else "")))
         steps = await asyncio.to_thread(list, _steps(changes, self._shell.has_tar))
         # tar may take a broken connection for the end of the archive, and go on to write the record.
-        if not steps or changes.has_lookalike:
+        if not steps or changes.has_lookalike or changes.replaced:
             steps.append(_Step())
         for step in steps:
             script = before + (await self._print(step.printed) if step.printed else step.script)
             if step is steps[-1]:
-                script += scripts.commit(self._tree)
+                script += scripts.commit(record)
             async with aclosing(_stream(self._source, step.stdin)) as chunks:
                 await self._run(script, Payload(step.size, chunks) if step.size else None)
             before = scripts.ENTER
@@ -159,8 +241,6 @@ class _Sync:
         reply = await self._shell.run(self._prelude + script, payload)
         if reply.code == 0:
             return reply.output
-        if reply.code == scripts.NOT_EMPTY:
-            raise self._not_a_file()
         if reply.code == scripts.OUTSIDE:
             raise CommandError(
                 f"Cannot copy files to {self._where}: it lies outside the node's home, and the node shares "

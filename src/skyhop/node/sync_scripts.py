@@ -1,7 +1,9 @@
 """The sh text of a sync. It uses only what BusyBox, coreutils and macOS all have, in few processes.
 
 Every script starts with `prelude`, which sets `$top`, the folder that paths are relative to, and `$record`,
-the file that names the last tree synced there. Paths start with "./", so none can be taken for an option.
+the file that names the last tree synced there. `$root/synced/history` lists every tree that a sync began
+to write, with its real path. Nothing is removed recursively. Paths start with "./", so none can be taken
+for an option.
 """
 
 from __future__ import annotations
@@ -14,7 +16,8 @@ from skyhop.node.changes import Changes, folder_mode
 from skyhop.node.shell import quote
 from skyhop.wire.files import Entry
 
-OUTSIDE, NOT_EMPTY, NO_RECORD = 91, 92, 93  # Exit codes.
+OUTSIDE, NO_RECORD = 91, 93  # Exit codes.
+HISTORY_BYTES = 256 << 10
 _ARGUMENT_BYTES = 100_000
 _PRINTF_BYTES = 16 << 10
 
@@ -28,9 +31,14 @@ case $PWD/ in "$inside"*) ;; *) exit %d ;; esac
     % OUTSIDE
 )
 
+# By name, and by where the path really leads, since a job may have made a link into a bucket.
 _SPARE_BUCKETS = b"""
 for slot in "$root"/buckets/slot.*; do
     [ -e "$slot" ] && IFS= read -r place <"$slot" || continue
+    near=$top
+    until [ -d "$near" ]; do near=${near%/*}; near=${near:-/}; done
+    mounted=$(cd -P "$place" 2>/dev/null && pwd) || mounted=$place
+    case $(cd -P "$near" 2>/dev/null && pwd)/ in "$mounted"/*) place=$top ;; esac
     case $top/ in "$place"/*)
         echo 'a bucket is mounted there. Choose another path, or a new cluster.'; exit 1 ;;
     esac
@@ -39,7 +47,9 @@ done
 
 ENTER = b"""cd -P "$top" 2>/dev/null || { printf '%s: Permission denied\\n' "$top"; exit 1; }\n"""
 
-_STOP_IF_ABSENT = b'[ -d "$top" ] || { printf absent; exit 0; }\n'
+_STOP_IF_ABSENT = b"""
+[ -d "$top" ] || { if [ -e "$top" ] || [ -h "$top" ]; then printf blocked; else printf absent; fi; exit 0; }
+"""
 _STOP_IF_EMPTY = b"""
 empty=yes
 for name in * .[!.]* ..?*; do if [ -e "$name" ] || [ -h "$name" ]; then empty=; break; fi; done
@@ -57,20 +67,43 @@ esac
 _SURROUNDINGS = b"""
 last=; [ ! -f "$record" ] || read -r last <"$record" || :
 printf '%s\\000%s\\000' "$last" "$PWD"
-[ ! -r /proc/self/mountinfo ] || cat /proc/self/mountinfo
+[ ! -r /proc/self/mountinfo ] || head -c 4194304 /proc/self/mountinfo
 printf '\\000'
 """
 
 # A piece that an interrupted sync left is removed, and until this one ends no file is taken on trust.
-_BEGIN = (
-    b"""
-{ { [ -d "$root/synced" ] || mkdir -p "$root/synced"; } && true >"$record"; } || exit %d
+_BEGIN = b"""
+{ { [ -d "$root/synced" ] || mkdir -p "$root/synced"; } && echo %s >"$record"; } || exit %d
 if [ -s "$record.part" ]; then
     stale=$(cat "$record.part"); rm -f "$stale" "$record.part" || :
 fi
 """
-    % NO_RECORD
-)
+
+_INSPECT = b"""
+if command -v sha256sum >/dev/null; then sum=sha256sum; else sum='shasum -a 256'; fi
+content() {
+    for path; do
+        if [ -h "$path" ]; then readlink "$path" || :; else $sum <"$path" || :; fi; printf '\\000'
+    done 2>/dev/null
+}
+count() {
+    for path; do
+        n=0; [ -r "$path" ] && [ -x "$path" ] || n=-1
+        for name in "$path"/* "$path"/.[!.]* "$path"/..?*; do
+            if [ -e "$name" ] || [ -h "$name" ]; then n=$((n + 1)); [ $n -le 1000000 ] || break; fi
+        done
+        printf '%s\\000' $n
+    done
+}
+"""
+
+_REAL_PATH = b"""
+real() {
+    near=$1 rest=
+    until [ -d "$near" ]; do rest=/${near##*/}$rest near=${near%/*}; near=${near:-/}; done
+    if cd -P "$near" 2>/dev/null; then printf '%s\\000' "${PWD%/}$rest"; else printf '%s\\000' "$1"; fi
+}
+"""
 
 # BusyBox's tar applies the umask and may refuse links that point outside; macOS's takes ._* for metadata.
 UNTAR = b"umask 0; EXTRACT_UNSAFE_SYMLINKS=1 COPYFILE_DISABLE=1 TAR_OPTIONS= tar -xpof -\n"
@@ -80,14 +113,14 @@ _ESCAPES = [chr(b) if 32 <= b < 127 and chr(b) not in "%\\'-" else f"\\{b:03o}" 
 
 def prelude(destination: str, top: str, confine: bool) -> bytes:
     key = hashlib.sha256(quote(destination)).hexdigest()[:32].encode()
-    word = b'"$home"' + quote(top[1:]) if top.startswith("~") else quote(top)
-    start = b'set -e; export LC_ALL=C TZ=UTC0; umask 022\ntop=%s record="$root/synced/%s"\n' % (word, key)
+    start = b"set -e; export LC_ALL=C TZ=UTC0; umask 022\n"
+    start += b'top=%s record="$root/synced/%s"\n' % (_absolute(top), key)
     return start + _SPARE_BUCKETS + (_CONFINE if confine else b"")
 
 
 def first_look(entries: Sequence[Entry], *, whole_folder: bool, when: bool) -> bytes:
-    """Prints "absent", "empty", or these with NULs between them: the last tree, the folder's real path, the
-    mount table, the record's stat (if `when`), and the entries' stats."""
+    """Prints "absent", "blocked", "empty", or these with NULs between them: the record, the folder's real
+    path, the mount table, the record's stat (if `when`), and the entries' stats."""
     stops = _STOP_IF_ABSENT + ENTER + (_STOP_IF_EMPTY if whole_folder else b"")
     record = b'cd "$root"; look "./synced/${record##*/}"; cd -P "$top"\n' if when else b""
     return (
@@ -95,8 +128,38 @@ def first_look(entries: Sequence[Entry], *, whole_folder: bool, when: bool) -> b
     )
 
 
-def next_look(entries: Sequence[Entry]) -> bytes:
-    return ENTER + _CHOOSE_STAT + _each(b"look", _paths(entries))
+def next_look(paths: Sequence[bytes]) -> bytes:
+    return ENTER + _CHOOSE_STAT + _each(b"look", paths)
+
+
+def history() -> bytes:
+    """Prints the stat of a file that the node wrote, a NUL, and the newest "TREE PATH"s with a NUL each."""
+    text = b"""look ./ready; printf '\\000'; [ ! -f synced/history ] || tail -c %d synced/history\n"""
+    return b'cd "$root"\n' + _CHOOSE_STAT + text % HISTORY_BYTES
+
+
+def contents(paths: Sequence[bytes]) -> bytes:
+    """Prints each link's target or file's SHA-256 as a line, and a NUL."""
+    return ENTER + _INSPECT + _each(b"content", paths)
+
+
+def counts(folders: Sequence[bytes]) -> bytes:
+    """Prints how many names each folder holds, and a NUL."""
+    return ENTER + _INSPECT + _each(b"count", folders)
+
+
+def real_paths(destinations: Sequence[str]) -> bytes:
+    """Prints the home, where each destination really leads, and the buckets' mount points, each with a NUL.
+
+    It needs no prelude.
+    """
+    mounts = b"""
+for slot in "$root"/buckets/slot.*; do
+    [ ! -e "$slot" ] || ! IFS= read -r place <"$slot" || printf '%s\\000' "$place"
+done
+"""
+    lines = b"".join(b"real %s\n" % _absolute(destination) for destination in destinations)
+    return _REAL_PATH + b"""printf '%s\\000' "$home"\n""" + lines + mounts
 
 
 def open_folders(folders: Sequence[Entry]) -> bytes:
@@ -104,27 +167,38 @@ def open_folders(folders: Sequence[Entry]) -> bytes:
     return _grouped(folders, lambda e: b"chmod %o" % folder_mode(e.mode), after=b" 2>/dev/null || :")
 
 
-def begin(changes: Changes, *, create_with: int | None, whole_folder: bool) -> bytes:
-    """Makes and enters the destination, makes way, and makes the folders."""
-    text = _BEGIN
+def begin(tree: str, name: bytes, record: str, *, create_with: int | None) -> bytes:
+    """Makes and enters the destination. `name` is that of a single file, and empty for a folder."""
+    text = _BEGIN % (quote(record), NO_RECORD)
     if create_with is not None:
-        if whole_folder:
-            text += b'if [ ! -d "$top" ] && { [ -e "$top" ] || [ -h "$top" ]; }; then rm -f "$top"; fi\n'
         text += b'mkdir -p "$top"\n' + (b'chmod %o "$top"\n' % create_with if create_with != 0o755 else b"")
-    text += ENTER + open_folders(changes.chmod_folders) + _each(b"rm -f", changes.drop_files)
-    if whole_folder:
-        text += b'uproot() { rm -rf "$@" 2>/dev/null || { chmod -R u+rwx "$@" || :; rm -rf "$@"; }; }\n'
-        text += _each(b"uproot", changes.drop_folders)
-    else:
-        # A file that was sent to ~/.ssh or /tmp was more likely meant to go in it than to replace it.
-        text += _each(b"rmdir", changes.drop_folders, after=b" 2>/dev/null || exit %d" % NOT_EMPTY)
+    note = b"""printf '%%s %%s\\000' %s "${PWD%%/}"%s >>"$root/synced/history" || exit %d\n"""
+    return text + ENTER + note % (quote(tree), quote(b"/" + name if name else b""), NO_RECORD)
+
+
+def make_way(changes: Changes, backup_suffix: bytes) -> bytes:
+    """Renames or removes what is in the way, and makes the folders."""
+    text = open_folders(changes.chmod_folders)
+    text += b"".join(
+        b"mv %s %s\n" % (_word(p), _word(backup_name(p, backup_suffix))) for p in changes.back_up
+    )
+    text += _each(b"chmod u+rwx", changes.drop_folders[::-1], after=b" 2>/dev/null || :")
+    text += _each(b"rm -f", changes.drop_files) + _each(b"rmdir", changes.drop_folders)
     text += _each(b"mkdir -p", _paths(changes.new_folders))
     text += open_folders([folder for folder in changes.new_folders if folder_mode(folder.mode) != 0o755])
     return text + _stamp(changes.restamp)
 
 
-def commit(tree: str) -> bytes:
-    return b'echo %s >"$record" || exit %d\n' % (quote(tree), NO_RECORD)
+def backup_name(path: bytes, suffix: bytes) -> bytes:
+    """A name holds 255 bytes. One that is cut to make room gets a hash, so that it stays distinct."""
+    folder, slash, name = path.rpartition(b"/")
+    if len(name + suffix) > 255:
+        name = name[:200].decode(errors="ignore").encode() + hashlib.sha256(name).hexdigest()[:8].encode()
+    return folder + slash + name + suffix
+
+
+def commit(record: str) -> bytes:
+    return b'echo %s >"$record" || exit %d\n' % (quote(record), NO_RECORD)
 
 
 def piece(entry: Entry, part_name: bytes, *, first: bool, last: bool) -> bytes:
@@ -203,6 +277,10 @@ def _each(command: bytes, paths: Sequence[bytes], after: bytes = b"") -> bytes:
 
 def _paths(entries: Sequence[Entry]) -> list[bytes]:
     return [entry.path for entry in entries]
+
+
+def _absolute(path: str) -> bytes:
+    return b'"$home"' + quote(path[1:]) if path.startswith("~") else quote(path)
 
 
 def _word(path: bytes) -> bytes:

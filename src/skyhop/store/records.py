@@ -50,6 +50,11 @@ class Wanted(Struct, frozen=True, omit_defaults=True):
     apart_from: tuple[str, ...] = ()  # as in `ClusterPlan`
 
 
+class Copy(Struct, frozen=True):
+    tree: str
+    destination: str
+
+
 class Cluster(Struct, omit_defaults=True):
     id: str
     name: str
@@ -99,6 +104,7 @@ class Cluster(Struct, omit_defaults=True):
     established: bool = False  # all its nodes have run at once, so it no longer fails over
     was_up: bool = False  # in any generation
     has_run_jobs: bool = False
+    file_mounts: tuple[Copy, ...] = ()  # as last copied, for `exec` to leave in place
     metered: int = 0  # the nodes in its open usage interval
     applied_serial: int = 0
     peer_problem: str = ""  # why its nodes cannot reach each other by SSH
@@ -110,11 +116,6 @@ class Cluster(Struct, omit_defaults=True):
     prospect: Prospect | None = None  # of a launch that failed
     expected_end: bool = True
     ended_at: float | None = None
-
-
-class Copy(Struct, frozen=True):
-    tree: str
-    destination: str
 
 
 class Payload(Struct, frozen=True, omit_defaults=True):

@@ -11,6 +11,7 @@ from typing import Any
 from skyhop.control import quotas
 from skyhop.control.clusters import actions, peers
 from skyhop.control.clusters.assignment import assignment, cluster_env, sole_job
+from skyhop.control.clusters.copying import Copier
 from skyhop.control.clusters.link import Link
 from skyhop.control.effects import Effect
 from skyhop.control.workqueue import backoff_s
@@ -70,11 +71,10 @@ class Performer:
                 await self._provider.open_ports(self._plan)
             case actions.Sync(job_id=job_id):
                 payload = await self._payload(job_id)
-                await _together(self._sync(rank, payload) for rank in range(self._plan.num_nodes))
-                if payload.buckets:
-                    from skyhop.control.storage.delivery import deliver
-
-                    await deliver(self.world, self._plan, self.links, payload.buckets)
+                job = self.jobs[job_id]
+                return await Copier(
+                    self.world, self.cluster, self._plan, self.links, job, payload, self._is_confined
+                ).run()
             case actions.Submit(job_id=job_id):
                 job, payload = self.jobs[job_id], await self._payload(job_id)
                 await _together(self._submit(rank, job, payload) for rank in job.holders)
@@ -134,11 +134,6 @@ class Performer:
                     recorder.copy(await inputs.pack(self.world.files, copy.tree), copy.destination)
                 await recorder.submit(assignment(self.cluster, self._plan, alone, payload, 0))
         return recorder.archive()
-
-    async def _sync(self, rank: int, payload: Payload) -> None:
-        confine = self._is_confined
-        for copy in payload.copies:
-            await self.links[rank].driver.sync(self.world.files, copy.tree, copy.destination, confine=confine)
 
     async def _submit(self, rank: int, job: Job, payload: Payload) -> None:
         # A job that was sealed meanwhile has lost its scripts, and must not run as an empty one.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import re
 import ssl
 import tempfile
@@ -17,6 +18,7 @@ from skyhop.control.storage.objects import opened
 from skyhop.control.world import World
 from skyhop.node import buckets
 from skyhop.node.buckets import Denied, Survey
+from skyhop.node.conflicts import Report
 from skyhop.node.shell import quote
 from skyhop.placement.plan import ClusterPlan, role
 from skyhop.providers.base import is_confined
@@ -33,15 +35,26 @@ RELAY_OBJECTS = 5000
 _MOUNTER_PATIENCE_S = 30
 # rclone reports every 10 s.
 _COPY_SILENCE_S = 120
+_COPY_NOTES_BYTES = 1 << 20
 _PROGRESS = re.compile(rb"NOTICE: +((?!0 B / 0 B)\S+ \S+ / \S+ \S+, \S+, \S+ \S+, ETA \S+)")
 _USE_COPY = "Use mode: COPY, which needs no FUSE."
 
 
 async def deliver(
-    world: World, plan: ClusterPlan, links: Mapping[int, Link], uses: Sequence[BucketUse]
+    world: World,
+    plan: ClusterPlan,
+    links: Mapping[int, Link],
+    uses: Sequence[BucketUse],
+    reports: Mapping[int, list[Report]],
+    *,
+    is_new_node: bool,
 ) -> None:
+    """Adds what each node's copies did to its `reports`."""
     # All run to their end, because cancelling one would break its node's session.
-    work = (_Node(world, plan, rank, links[rank]).furnish(uses) for rank in range(plan.num_nodes))
+    work = (
+        _Node(world, plan, rank, links[rank], reports[rank], is_new_node).furnish(uses)
+        for rank in range(plan.num_nodes)
+    )
     for result in await asyncio.gather(*work, return_exceptions=True):
         # As a step that failed on the node, which a managed job does not try again on another.
         if isinstance(result, AccessDenied | InvalidRequest | NotSupportedError):
@@ -66,6 +79,8 @@ class _Node:
     plan: ClusterPlan
     rank: int
     link: Link
+    reports: list[Report]
+    is_new: bool
     survey: Survey = field(init=False)
     told: str = ""
 
@@ -163,28 +178,43 @@ class _Node:
                 return False
             with tempfile.TemporaryFile(dir=self._folder()) as file:
                 await web.download(use.bucket, file)
-                await self._sync(relay.FileSource(file, 0o644), use.destination, confine=self.is_confined)
+                file.seek(0)
+                hashed = await asyncio.to_thread(hashlib.file_digest, file, "sha256")
+                await self._sync(relay.FileSource(file, 0o644, hashed.digest()), use.destination)
             return True
         async with opened(use.bucket) as objects:
             found = await relay.listing(objects, use, most=most, most_bytes=most_bytes)
             if found is not None:
                 async with aclosing(relay.BucketSource(objects, use, found)) as source:
-                    await self._sync(source, use.destination, confine=self.is_confined)
+                    await self._sync(source, use.destination)
         return found is not None
 
-    async def _sync(self, source: relay.FileSource | relay.BucketSource, path: str, *, confine: bool) -> None:
-        await self.link.driver.sync(source, source.tree, path, confine=confine)
+    async def _sync(self, source: relay.FileSource | relay.BucketSource, path: str) -> None:
+        await asyncio.to_thread(source.keep_listing, self._folder() / "listings")
+        report = await self.link.driver.sync(
+            source, source.tree, path, confine=self.is_confined, is_new_node=self.is_new
+        )
+        self.reports.append(report)
 
     async def _run_copy(self, use: BucketUse, program: str, *, as_node: bool) -> None:
         """On a channel of its own, so that other jobs' logs keep coming."""
         certificates = "" if self.survey.has_certificates else await asyncio.to_thread(_certificates)
+        report = Report(use.destination)
         channel, tail = await self.provider.exec(self.plan, self.rank, ["sh"]), b""
         try:
             await channel.write(
-                buckets.copy(use, self.survey, program, as_node=as_node, certificates=certificates)
+                buckets.copy(
+                    use,
+                    self.survey,
+                    program,
+                    as_node=as_node,
+                    certificates=certificates,
+                    backup_suffix=report.backup_suffix,
+                    is_new_node=self.is_new,
+                )
             )
             while chunk := await asyncio.wait_for(channel.read(), _COPY_SILENCE_S):
-                tail = (tail + chunk)[-4000:]
+                tail = (tail + chunk)[-_COPY_NOTES_BYTES:]
                 if (figures := _PROGRESS.findall(chunk)) and b"100%" not in figures[-1]:
                     await self._tell(f"Copying {use.bucket.url}: {figures[-1].decode(errors='replace')}")
             code = await channel.wait()
@@ -196,6 +226,8 @@ class _Node:
             await channel.close()
         if code:
             raise buckets.failure(use, code, tail)
+        buckets.read_notes(tail, report)
+        self.reports.append(report)
 
     async def _rclone(self) -> str:
         node = self.survey
@@ -207,9 +239,10 @@ class _Node:
         with program.open("rb") as file:
             source, path = relay.FileSource(file, 0o755), f"{node.cache}/{name}"
             try:
-                await self._sync(source, path, confine=False)
+                await self.link.driver.sync(source, source.tree, path, confine=False, is_new_node=True)
             except CommandError:
-                await self._sync(source, path := f"{node.root}/buckets/{name}", confine=False)
+                path = f"{node.root}/buckets/{name}"
+                await self.link.driver.sync(source, source.tree, path, confine=False, is_new_node=True)
         if (reply := await self.link.driver.run(quote(path) + b" version")).code:
             said = reply.output[-300:].decode(errors="replace").strip()
             raise CommandError(f"The rclone that was brought to the node does not run there: {said}")

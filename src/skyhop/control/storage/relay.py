@@ -5,18 +5,25 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import os
+import re
+import secrets
+import time
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import IO
 
 from skyhop.control.storage.objects import Objects, Stored, gathered
 from skyhop.spec.buckets import BucketUse
 from skyhop.spec.errors import CommandError
+from skyhop.store import packs
 from skyhop.wire import files
 from skyhop.wire.files import FILE, FOLDER, MAX_MTIME, Entry, Manifest, Span
 
 # A multiple of the sync's spans, so that none lies in two blocks.
 _BLOCK_BYTES = 4 << 20
 _BLOCKS_AHEAD = 4
+_LISTINGS_KEPT_S = 30 * 86400
 
 
 async def listing(objects: Objects, use: BucketUse, *, most: int, most_bytes: int) -> list[Stored] | None:
@@ -37,16 +44,35 @@ async def listing(objects: Objects, use: BucketUse, *, most: int, most_bytes: in
 class _Listed:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
+        self._listings: Path | None = None
         self.tree = files.tree_id(files.encode(manifest))
 
     async def manifest(self, tree: str) -> Manifest | None:
-        return self._manifest if tree == self.tree else None
+        if tree == self.tree:
+            return self._manifest
+        if self._listings and re.fullmatch("[0-9a-f]{64}", tree):
+            with suppress(FileNotFoundError):
+                return files.decode(await asyncio.to_thread((self._listings / tree).read_bytes))
+        return None
+
+    def keep_listing(self, folder: Path) -> None:
+        """Stores the list of files, by which the next copy tells a job's changes from the source's."""
+        self._listings = folder
+        folder.mkdir(mode=0o700, exist_ok=True)
+        draft = folder / secrets.token_hex(8)
+        packs.write(draft, files.encode(self._manifest))
+        draft.replace(folder / self.tree)
+        for path in folder.iterdir():
+            with suppress(FileNotFoundError):
+                if path.stat().st_mtime < time.time() - _LISTINGS_KEPT_S:
+                    path.unlink()
 
 
 class FileSource(_Listed):
-    def __init__(self, file: IO[bytes], mode: int) -> None:
+    def __init__(self, file: IO[bytes], mode: int, digest: bytes | None = None) -> None:
+        """Without the `digest` of its content, every file is a new version."""
         self._descriptor, stat = file.fileno(), os.fstat(file.fileno())
-        version = hashlib.sha256(b"%d %d" % (stat.st_ino, stat.st_mtime_ns)).digest()
+        version = digest or hashlib.sha256(b"%d %d" % (stat.st_ino, stat.st_mtime_ns)).digest()
         super().__init__(Manifest(False, [Entry(b"", FILE, mode, int(stat.st_mtime), stat.st_size, version)]))
 
     async def read(self, spans: Sequence[Span]) -> list[bytes]:
@@ -90,7 +116,8 @@ def _version(stored: Stored) -> bytes:
 
 
 def _entry(path: bytes, stored: Stored) -> Entry:
-    return Entry(path, FILE, 0o644, min(stored.mtime, MAX_MTIME), stored.size, _version(stored))
+    """A bucket has no modes. Its files are all executable, as they are in a mount."""
+    return Entry(path, FILE, 0o755, min(stored.mtime, MAX_MTIME), stored.size, _version(stored))
 
 
 def _folder(use: BucketUse, found: Sequence[Stored]) -> Manifest:

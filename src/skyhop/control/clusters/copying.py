@@ -1,0 +1,186 @@
+"""Copies a job's workdir, file mounts and buckets to its nodes, and warns of what that left out."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import posixpath
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import Connection
+
+from skyhop.control.clusters.link import Link
+from skyhop.control.world import World
+from skyhop.node import sync_scripts
+from skyhop.node.conflicts import Report
+from skyhop.node.driver import Driver
+from skyhop.node.overlaps import NO_MASK, Layer, mask_of
+from skyhop.placement.plan import ClusterPlan, role
+from skyhop.spec.errors import CommandError
+from skyhop.spec.mounts import REMOTE_WORKDIR
+from skyhop.store import rows
+from skyhop.store.records import Cluster, Copy, Job, Payload
+from skyhop.wire.requests import Event
+from skyhop.wire.statuses import JobStatus
+
+_MAX_NAMED_JOBS = 20
+_MAX_WARNINGS = 10
+_MANAGED_ID = "SKYPILOT_MANAGED_JOB_ID"
+
+
+@dataclass(frozen=True)
+class Copier:
+    world: World
+    cluster: Cluster
+    plan: ClusterPlan
+    links: Mapping[int, Link]
+    job: Job
+    payload: Payload
+    is_confined: bool
+
+    async def run(self) -> tuple[Copy, ...]:
+        """Returns the file mounts that the cluster has afterwards."""
+        reports: dict[int, list[Report]] = {rank: [] for rank in range(self.plan.num_nodes)}
+        try:
+            # All run to their end, because cancelling one would break its node's session.
+            work = (self._copy_to(self.links[rank].driver, found) for rank, found in reports.items())
+            for result in await asyncio.gather(*work, return_exceptions=True):
+                if isinstance(result, BaseException):
+                    raise result
+            if self.payload.buckets:
+                from skyhop.control.storage.delivery import deliver
+
+                buckets, is_new = self.payload.buckets, self._is_new
+                await deliver(self.world, self.plan, self.links, buckets, reports, is_new_node=is_new)
+        except Exception:
+            # Another try would find these files in place, and have nothing to say of them.
+            await self._warn(reports)
+            raise
+        await self._warn(reports)
+        return tuple(copy for copy in self._copies if copy.destination != REMOTE_WORKDIR)
+
+    @property
+    def _is_new(self) -> bool:
+        return not self.cluster.has_run_jobs and abs(self.job.id) == 1
+
+    @property
+    def _copies(self) -> tuple[Copy, ...]:
+        """The job's own, and then the earlier file mounts that it must leave in place."""
+        own = {copy.destination for copy in self.payload.copies}
+        if self.job.is_launch and REMOTE_WORKDIR in own:
+            return self.payload.copies
+        earlier = (copy for copy in self.cluster.file_mounts if copy.destination not in own)
+        return (*self.payload.copies, *earlier)
+
+    async def _copy_to(self, driver: Driver, reports: list[Report]) -> None:
+        layers = await self._layers(driver) if self.payload.copies else []
+        for index, copy in enumerate(self.payload.copies):
+            # Only `exec` defers to earlier mounts. A launch's own are what the user asks for now.
+            rivals = layers if not self.job.is_launch else self._without_earlier(layers)
+            mask = await asyncio.to_thread(mask_of, rivals, index) if layers else NO_MASK
+            report = await driver.sync(
+                self.world.files,
+                copy.tree,
+                copy.destination,
+                confine=self.is_confined,
+                mask=mask,
+                is_new_node=self._is_new,
+            )
+            reports.append(report)
+
+    def _without_earlier(self, layers: Sequence[Layer]) -> list[Layer]:
+        return [*layers[: len(self.payload.copies)], *layers[len(self._copies) :]]
+
+    async def _layers(self, driver: Driver) -> list[Layer]:
+        """Every destination as the node spells it, in the order of `_copies`. None if there is just one."""
+        copies = self._copies
+        buckets = [use for use in self.cluster.buckets if not use.is_mount or use in self.payload.buckets]
+        if len(copies) == 1 and not self.cluster.buckets:
+            return []
+        destinations = [each.destination for each in copies] + [use.destination for use in buckets]
+        reply = await driver.run(sync_scripts.real_paths(destinations))
+        home, *found = reply.output.split(b"\0")[:-1] or [b""]
+        if reply.code or len(found) < len(destinations):
+            said = reply.output[-300:].decode(errors="replace")
+            raise CommandError(f"The node could not be examined: {said}")
+        paths = [(_absolute(each, home), real) for each, real in zip(destinations, found, strict=False)]
+        layers = [
+            Layer(*paths[index], "upload", await self.world.files.manifest(copy.tree))
+            for index, copy in enumerate(copies)
+        ]
+        for use, (path, real) in zip(buckets, paths[len(copies) :], strict=True):
+            layers.append(Layer(path, real, "bucket mount" if use.is_mount else "bucket copy"))
+        return layers + [Layer(path, path, "bucket mount") for path in found[len(destinations) :]]
+
+    async def _warn(self, reports: Mapping[int, list[Report]]) -> None:
+        warnings = _node_warnings(reports)
+        replaced = [report for found in reports.values() for report in found if report.replaced]
+        affected = await self._earlier_jobs() if replaced else []
+        if affected:
+            example = replaced[0].show(replaced[0].replaced[0])
+            warnings.append(_affected_warning(await self._name_jobs(affected), example))
+        if not warnings:
+            return
+        key, now = self.cluster.id, self.world.clock()
+        events = [Event(now, "warning", warning, self.job.request_id) for warning in warnings]
+        await self.world.db.run(lambda db: rows.add_events(db, key, events))
+        self.world.signals.notify(key)
+        # Nobody waits on the request of a managed job or a replica.
+        if self.cluster.owner:
+            self._write_to_log(self.job, warnings)
+            for job in affected:
+                own_id = self.payload.env.get(_MANAGED_ID, self.job.id)
+                self._write_to_log(job, [f"Job {own_id} replaced files on this worker, such as {example}."])
+
+    async def _name_jobs(self, jobs: Sequence[Job]) -> str:
+        """By the ids that the user knows, which on a pool's worker are those of the managed jobs."""
+
+        def describe(db: Connection, job: Job) -> str:
+            env = rows.payload(db, self.cluster.id, job.id).env if self.cluster.owner else {}
+            state = "queued" if job.status == JobStatus.PENDING else "running"
+            return f"job {env.get(_MANAGED_ID, job.id)} ({state})"
+
+        named = await self.world.db.run(lambda db: [describe(db, job) for job in jobs[:_MAX_NAMED_JOBS]])
+        more = len(jobs) - len(named)
+        return ", ".join(named) + (f" and {more:,} later ones" if more else "")
+
+    async def _earlier_jobs(self) -> list[Job]:
+        jobs = await self.world.db.run(lambda db: rows.open_jobs(db, self.cluster.id))
+        return [
+            job
+            for job in jobs
+            if job.id > 0 and job.delivered and job.verdict is None and not job.status.is_terminal()
+        ]
+
+    def _write_to_log(self, job: Job, warnings: Sequence[str]) -> None:
+        text = "".join(f"Warning: {warning}\n" for warning in warnings).encode()
+        if job.id > 0:
+            log = self.world.logs.get(self.cluster.id, str(job.id))
+            log.append(f"sync/{self.job.id}", b"(skyhop) ", 0, text)
+
+
+def _absolute(destination: str, home: bytes) -> bytes:
+    path = os.fsencode(destination)
+    return posixpath.normpath(home.rstrip(b"/") + b"/" + path[2:] if path.startswith(b"~") else path)
+
+
+def _node_warnings(reports: Mapping[int, list[Report]]) -> list[str]:
+    ranks: dict[str, list[int]] = {}
+    for rank, found in reports.items():
+        for warning in (warning for report in found for warning in report.warnings()):
+            ranks.setdefault(warning, []).append(rank)
+    warnings = [
+        warning if len(where) >= len(reports) else f"On {', '.join(map(role, where))}: {warning}"
+        for warning, where in ranks.items()
+    ]
+    more = len(warnings) - _MAX_WARNINGS
+    return warnings[:_MAX_WARNINGS] + ([f"{more} more warnings like these are left out."] if more > 0 else [])
+
+
+def _affected_warning(jobs: str, example: str) -> str:
+    return (
+        f"This replaced files, such as {example}, that earlier jobs share: {jobs}. They now see the new "
+        "files, not those that they were submitted with. To keep versions apart, wait for them first, or "
+        "give each job a cluster of its own with `skyhop jobs launch`."
+    )

@@ -1,0 +1,291 @@
+"""Decides what a sync does where the node holds something other than what the last sync left.
+
+What any sync put there is replaced. Anything else is taken for a job's work, and is never lost: it stays, or
+it is renamed if the user has a new version of that same file or link.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import re
+import secrets
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from stat import S_ISDIR, S_ISLNK, S_ISREG
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from skyhop.node import archive
+from skyhop.node import sync_scripts as scripts
+from skyhop.node.changes import Changes, Stat, is_copy_of, is_within, parse_stats
+from skyhop.node.numbers import whole
+from skyhop.wire.files import FILE, FOLDER, LINK, Entry, Manifest, show
+
+if TYPE_CHECKING:
+    from skyhop.node.sync import Source
+
+_MAX_EARLIER_TREES = 64
+_PATHS_PER_SCRIPT = 500
+# The node says nothing while it hashes, so one script hashes this much at most.
+_HASH_BYTES = 256 << 20
+_MAX_SHOWN = 10
+_KINDS = {FILE: "a file", FOLDER: "a folder", LINK: "a link"}
+# Python and git rewrite these whenever they are used, and can always make them again.
+_CACHE = re.compile(rb"(?s)(.*/)?(__pycache__/[^/]+\.pyc|\.git/(modules/.+/)?(index|FETCH_HEAD))")
+
+
+@dataclass
+class Report:
+    """What one sync did that the user should hear of. Paths are relative to `top`."""
+
+    top: str
+    replaced: list[bytes] = field(default_factory=list)
+    kept: dict[bytes, str] = field(default_factory=dict)  # with the reason
+    backed_up: list[bytes] = field(default_factory=list)
+    has_kept_folder: bool = False
+    backup_suffix: bytes = field(default_factory=lambda: b".skyhop-" + secrets.token_hex(3).encode())
+
+    def show(self, path: bytes) -> str:
+        top = self.top.encode(errors="surrogateescape")
+        return show(top.rstrip(b"/") + b"/" + path if path else top)
+
+    def _show_backup(self, path: bytes) -> str:
+        if not path:
+            return self.show(path) + self.backup_suffix.decode()
+        return self.show(scripts.backup_name(path, self.backup_suffix))
+
+    def warnings(self) -> list[str]:
+        found = []
+        if self.kept:
+            lines = (f"{self.show(path)}: {reason}" for path, reason in self.kept.items())
+            found.append(
+                f"Not copied, so that what a job made on the node stays:{_listed(lines, len(self.kept))}\n"
+                "To copy yours, move or remove the node's. To leave yours out, list it in .skyignore."
+            )
+        if self.backed_up:
+            lines = (f"{self.show(path)} is now {self._show_backup(path)}" for path in self.backed_up)
+            found.append(
+                "Yours were copied, and the node's own versions, which a job may have made, were renamed:"
+                + _listed(lines, len(self.backed_up))
+            )
+        return found
+
+
+def _listed(lines: Iterable[str], count: int) -> str:
+    shown = [line for _, line in zip(range(_MAX_SHOWN), lines, strict=False)]
+    more = [f"and {count - len(shown):,} more"] if count > len(shown) else []
+    return "".join(f"\n  {line}" for line in shown + more)
+
+
+@dataclass
+class Resolver:
+    """Settles `changes.conflicts`. It only reads the node."""
+
+    run: Callable[[bytes], Awaitable[bytes]]
+    source: Source
+    changes: Changes
+    report: Report
+    real_top: bytes
+    shared: Collection[bytes]  # paths that a bucket is copied to as well
+    is_new_node: bool
+    last_tree: str  # empty if nothing was synced here
+    was_interrupted: bool
+
+    # What syncs have put at, or beneath, the paths in conflict.
+    _earlier: defaultdict[bytes, set[Entry]] = field(default_factory=lambda: defaultdict(set))
+    _contents: dict[bytes, bytes] = field(default_factory=dict)  # links' targets and files' hashes
+    _trusts_whole_seconds: bool = False
+
+    async def resolve(self) -> None:
+        conflicts = self.changes.conflicts
+        await self._read_contents(
+            (entry.path, stat) for entry, stat in conflicts if self._may_equal(entry, stat)
+        )
+        await self._read_history(
+            {entry.path for entry, stat in conflicts if self._may_be_synced(entry, stat)}
+        )
+        left: set[bytes] = set()
+        for entry, stat in conflicts:
+            if not await self._settle(entry, stat):
+                left.add(entry.path)
+        self.changes.leave_out(left)
+
+    async def _settle(self, entry: Entry, stat: Stat) -> bool:
+        """False if the entry is not to be written."""
+        changes, path, kind = self.changes, entry.path, _kind(stat)
+        is_mount_point = path in changes.mounts
+        if self._equals(entry, stat):
+            if kind == FILE:
+                changes.overwrite(
+                    entry, stat, differs=path in changes.before and not changes.is_unchanged(entry)
+                )
+            return True
+        if is_within(path, self.shared) and kind == entry.kind == FILE and not self.is_new_node:
+            if not changes.is_unchanged(entry):
+                self.report.kept[path] = "a bucket's copy or a job has changed it"
+            return False
+        if is_mount_point and kind != entry.kind:
+            self.report.kept[path] = "it is a mount point on the node"
+            return False
+        if await self._is_expendable(entry, stat):
+            changes.overwrite(entry, stat)
+            return True
+        if kind != entry.kind:
+            theirs = "a socket, a pipe or a device" if kind is None else _KINDS[kind]
+            self.report.kept[path] = f"yours is {_KINDS[entry.kind]}, and the node has {theirs}"
+            self.report.has_kept_folder |= kind == FOLDER
+            return False
+        if changes.is_unchanged(entry) or is_mount_point:
+            self.report.kept[path] = "it was changed on the node"
+            return False
+        changes.back_up.append(path)
+        self.report.backed_up.append(path)
+        changes.overwrite(entry, stat)
+        return True
+
+    async def _is_expendable(self, entry: Entry, stat: Stat) -> bool:
+        """Whether nothing is lost if what the node has there goes."""
+        if S_ISDIR(stat.mode):
+            return await self._clear_folder(entry.path)
+        if self._is_synced(entry.path, stat):
+            return True
+        # A disk that is mounted there may hold the work of an earlier cluster.
+        is_images = self.is_new_node and not is_within(entry.path.rpartition(b"/")[0], self.changes.mounts)
+        if not S_ISREG(stat.mode) or entry.kind != FILE:
+            return is_images
+        is_blank = stat.size == 0 and entry.path not in self.changes.before
+        if is_images or is_blank or _CACHE.fullmatch(entry.path):
+            return True
+        if self._trusts_whole_seconds and not stat.mtime_ns % 10**9 and entry.path not in self.changes.before:
+            return True
+        return self.was_interrupted and await self._is_cut_short(entry, stat)
+
+    def _is_synced(self, path: bytes, stat: Stat) -> bool:
+        earlier = self._earlier.get(path, ())
+        if S_ISLNK(stat.mode):
+            return any(old.kind == LINK and old.content == self._contents.get(path) for old in earlier)
+        if S_ISDIR(stat.mode):
+            return any(old.kind == FOLDER for old in earlier)
+        digest = self._contents.get(path)
+        return any(is_copy_of(stat, old) or (old.kind, old.content) == (FILE, digest) for old in earlier)
+
+    async def _clear_folder(self, folder: bytes) -> bool:
+        """If syncs made all that is in the folder, has it removed name by name."""
+        if any(mount.startswith(folder + b"/") for mount in self.changes.mounts):
+            return False
+        stats: dict[bytes, Stat] = {}
+        for paths in _in_groups(sorted(path for path in self._earlier if path.startswith(folder + b"/"))):
+            stats |= parse_stats(await self.run(scripts.next_look(paths)))
+        await self._read_contents((path, stat) for path, stat in stats.items() if S_ISLNK(stat.mode))
+        if not all(self._is_synced(path, stat) for path, stat in stats.items()):
+            return False
+        folders = [folder, *sorted(path for path, stat in stats.items() if S_ISDIR(stat.mode))]
+        expected = Counter(path.rpartition(b"/")[0] for path in stats)
+        if not expected.keys() <= set(folders):  # Some were seen through a link.
+            return False
+        for paths in _in_groups(folders):
+            counts = (await self.run(scripts.counts(paths))).split(b"\0")[:-1]
+            if [whole(count) for count in counts] != [expected[path] for path in paths]:
+                return False
+        self.changes.drop_files += [path for path, stat in stats.items() if not S_ISDIR(stat.mode)]
+        self.changes.drop_folders += reversed(folders)
+        return True
+
+    def _may_be_synced(self, entry: Entry, stat: Stat) -> bool:
+        """Whether the history is worth a search. A sync leaves whole seconds wherever it may set the time."""
+        if self._equals(entry, stat):
+            return False
+        if not S_ISREG(stat.mode) or not stat.mtime_ns % 10**9 or entry.path in self.changes.mounts:
+            return True
+        old = self.changes.before.get(entry.path)
+        return old is not None and old.content == self._contents.get(entry.path)
+
+    def _may_equal(self, entry: Entry, stat: Stat) -> bool:
+        """Whether its content is worth reading."""
+        if not S_ISREG(stat.mode):
+            return S_ISLNK(stat.mode)
+        sizes = (entry.size, self.changes.before.get(entry.path, entry).size)
+        is_shorter = self.was_interrupted and stat.size < entry.size
+        fits = stat.size in sizes or is_shorter or entry.path in self.changes.mounts
+        return entry.kind == FILE and fits and stat.size <= _HASH_BYTES
+
+    def _equals(self, entry: Entry, stat: Stat) -> bool:
+        return _kind(stat) == entry.kind and self._contents.get(entry.path) == entry.content
+
+    async def _is_cut_short(self, entry: Entry, stat: Stat) -> bool:
+        """Whether the node has just the start of this file, as a broken connection leaves it."""
+        if entry.path not in self._contents or stat.size > entry.size:
+            return False
+        start = hashlib.sha256()
+        for span in archive.spans(entry, 0, stat.size):
+            start.update(*await self.source.read([span]))
+        return start.digest() == self._contents[entry.path]
+
+    async def _read_contents(self, wanted: Iterable[tuple[bytes, Stat]]) -> None:
+        stats = dict(wanted)
+        for paths in _in_groups(list(stats), lambda path: stats[path].size):
+            lines = (await self.run(scripts.contents(paths))).split(b"\0")
+            for path, line in zip(paths, lines, strict=False):
+                if S_ISLNK(stats[path].mode):
+                    self._contents[path] = line.removesuffix(b"\n")
+                elif digest := re.match(rb"[0-9a-f]{64}", line):
+                    self._contents[path] = bytes.fromhex(digest[0].decode())
+
+    async def _read_history(self, paths: set[bytes]) -> None:
+        if not paths:
+            return
+        self._note(self.changes.before.values(), paths)
+        own_file, _, history = (await self.run(scripts.history())).partition(b"\0")
+        top = self.real_top.rstrip(b"/") + b"/"
+        rows = (row.partition(b" ") for row in reversed(history.split(b"\0")))
+        overlapping = [
+            (tree.decode(errors="replace"), place)
+            for tree, _, place in dict.fromkeys(rows)
+            if place and (top.startswith(place + b"/") or place.startswith(top))
+        ]
+        # An older skyhop wrote no history.
+        has_gaps = self.last_tree.encode() not in history or len(overlapping) > _MAX_EARLIER_TREES
+        for tree, place in overlapping[:_MAX_EARLIER_TREES]:
+            if (manifest := await self.source.manifest(tree)) is None:
+                has_gaps |= bool(self.last_tree) and (top == place + b"/" or place[len(top) :] in paths)
+            else:
+                await asyncio.to_thread(self._note, _relative_to(top, manifest, place), paths)
+        # With a list missing, only the time tells: a sync leaves whole seconds, and a job's write does not.
+        has_fractions = any(stat.mtime_ns % 10**9 for stat in parse_stats(own_file).values())
+        self._trusts_whole_seconds = has_gaps and has_fractions
+
+    def _note(self, entries: Iterable[Entry], paths: set[bytes]) -> None:
+        for entry in entries:
+            if is_within(entry.path, paths):
+                self._earlier[entry.path].add(entry)
+
+
+def _relative_to(top: bytes, manifest: Manifest, place: bytes) -> Iterator[Entry]:
+    """The entries of a tree that was synced to `place`, with their paths from `top`."""
+    root = [Entry(b"", FOLDER, manifest.mode, 0, 0, b"")] if manifest.is_folder else []
+    for entry in root + manifest.entries:
+        path = place + b"/" + entry.path if entry.path else place
+        if path.startswith(top):
+            yield replace(entry, path=path[len(top) :])
+
+
+def _kind(stat: Stat) -> int | None:
+    return (
+        FILE if S_ISREG(stat.mode) else FOLDER if S_ISDIR(stat.mode) else LINK if S_ISLNK(stat.mode) else None
+    )
+
+
+def _in_groups(paths: Sequence[bytes], size: Callable[[bytes], int] = len) -> Iterator[list[bytes]]:
+    group: list[bytes] = []
+    total = 0
+    for path in paths:
+        if group and (len(group) == _PATHS_PER_SCRIPT or total + size(path) > _HASH_BYTES):
+            yield group
+            group, total = [], 0
+        group.append(path)
+        total += size(path)
+    if group:
+        yield group

@@ -1,0 +1,86 @@
+"""What a second sync does to a cluster's files, and what the user is told."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.scripts import FOREVER, LOCAL, said
+from tests.trees import fill
+from tests.waiting import until
+
+
+@pytest.fixture(scope="module")
+def sky(shared):
+    return shared
+
+
+def test_a_jobs_folder_outlives_the_link_that_it_replaced(sky, tmp_path):
+    fill(tmp_path, {"runs": Path("nowhere")})
+    script = "rm runs; mkdir runs; echo weights >runs/model.pt"
+    first = sky.run(
+        "launch", "-y", "-c", "kept", sky.task(resources=LOCAL, workdir=str(tmp_path), run=script)
+    )
+    assert "Warning" not in first.err
+    again = sky.task(resources=LOCAL, workdir=str(tmp_path), run="cat runs/model.pt")
+    for command in (("exec", "kept"), ("launch", "-y", "-c", "kept")):
+        result = sky.run(*command, again)
+        assert said(result) == ["weights"]
+        assert "~/sky_workdir/runs: yours is a link, and the node has a folder" in result.err
+
+
+def test_overlapping_destinations_are_the_same_after_launch_and_exec(sky, tmp_path):
+    app = {"cfg": "dev", "etc/a": "app", "etc/b": "app", "etc/deep/c": "app", "kind/x": "app", "via/d": "app"}
+    fill(tmp_path / "app", app | {"alias": Path("via")})
+    fill(tmp_path, {"prod": "prd", "etc/a": "etc", "etc/deep/c": "etc", "home/sky_workdir/etc/b": "home"})
+    mounts = {
+        "etc/deep/c": "prod",
+        "~/sky_workdir/cfg": "prod",
+        "~/./sky_workdir//etc": "etc",
+        "kind": "prod",
+        "alias/d": "prod",
+        "~": "home",
+    }
+    task = sky.task(
+        resources=LOCAL,
+        workdir=str(tmp_path / "app"),
+        file_mounts={path: str(tmp_path / source) for path, source in mounts.items()},
+        run="echo $(for f in cfg etc/a etc/b etc/deep/c kind via/d; do cat $f; echo; done)",
+    )
+    launch = ("launch", "-y", "-c", "overlap")
+    for number, command in enumerate((launch, ("exec", "overlap"), launch, ("exec", "overlap"))):
+        fill(tmp_path / "app", {"cfg": f"dev{number}", "etc/a": f"app{number}"})
+        result = sky.run(*command, task)
+        assert (said(result), "Warning" in result.err) == (["prd etc app prd prd prd"], False)
+    without = sky.task(resources=LOCAL, workdir=str(tmp_path / "app"), run="cat cfg")
+    assert said(sky.run(*launch, without)) == ["dev3"]
+
+
+def test_a_sync_names_the_jobs_whose_files_it_replaces(sky, tmp_path):
+    for name in ("one", "two"):
+        fill(tmp_path / name, {"code": name})
+    setup = sky.task(resources=LOCAL, workdir=str(tmp_path / "one"), run=FOREVER)
+    sky.run("launch", "-y", "-d", "-c", "shared", setup)
+    sky.wait_for_job("shared", 1, "RUNNING")
+    assert "Warning" not in sky.run("exec", "shared", "--workdir", tmp_path / "one", "true").err
+    sky.wait_for_job("shared", 2, "SUCCEEDED")
+    program = "import skyhop as s, sys; s.get(s.exec(s.Task(workdir=sys.argv[1], run='true'), 'shared'))"
+    done = subprocess.run(
+        [sys.executable, "-c", program, tmp_path / "two"], env=sky.env, capture_output=True, text=True
+    )
+    assert "such as ~/sky_workdir/code, that earlier jobs share: job 1 (running). " in done.stderr
+
+
+def test_a_pools_jobs_are_warned_in_their_logs(sky, tmp_path):
+    for name in ("one", "two"):
+        fill(tmp_path / name, {"code": name})
+    pool = sky.task(pool={"workers": 1}, resources=LOCAL | {"cpus": 2}, workdir=str(tmp_path / "one"))
+    sky.run("jobs", "pool", "apply", "-y", "-p", "p", pool)
+    submit = ("jobs", "launch", "-y", "--pool", "p", "--cpus", "0.5")
+    sky.run(*submit, "-d", f"touch {tmp_path}/started; {FOREVER}")
+    until((tmp_path / "started").exists)
+    assert "earlier jobs share: job 1 (" in sky.run(*submit, "--workdir", tmp_path / "two", "true").out
+    assert "Job 2 replaced files on this worker" in sky.run("jobs", "logs", 1, "--no-follow").out
+    sky.run("jobs", "cancel", "-y", 1)
+    sky.run("jobs", "pool", "down", "-y", "p")
