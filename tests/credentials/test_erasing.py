@@ -6,10 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from skyhop.control.clusters.credentials import refilled
+from skyhop.control.clusters.credentials import refilled, to_keep
 from skyhop.control.sweep import Sweeper
 from skyhop.placement.offers import Choice, Offer
 from skyhop.placement.plan import Access, ClusterPlan, RegistryLogin, Volume, VolumeMount
+from skyhop.spec.buckets import Bucket, BucketUse
 from skyhop.spec.errors import Unreachable
 from skyhop.spec.types import ResourceSpec, VolumeSpec
 from skyhop.store import managed_rows, old_secrets, resealing, rows, sealing, usage
@@ -82,6 +83,13 @@ def test_a_place_that_does_not_answer_is_tried_for_a_day(server):
     server.is_reachable = False
     assert server.sweep(NOW + 23 * HOUR) == {"gone"}
     assert server.sweep(NOW + 25 * HOUR) == set()
+
+
+def test_a_cluster_keeps_the_keys_of_mounts_alone():
+    bucket = Bucket("s3", "s3://data/a", "data", "a", keys={"secret_access_key": "hush"})
+    link = Bucket("http", "https://host/a", path="https://host/a?sig=hush")
+    assert to_keep(BucketUse("/a", bucket, "MOUNT")).bucket == bucket
+    assert "hush" not in rows.encode([to_keep(BucketUse("/a", each, "COPY")) for each in (bucket, link)])
 
 
 def test_gc_looks_in_the_same_place_with_the_callers_keys(server):

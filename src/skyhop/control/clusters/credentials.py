@@ -1,4 +1,4 @@
-"""Erasing the credentials in the row of a cluster that has ended. Pure."""
+"""Erasing the credentials in a cluster's row once nothing needs them. Pure."""
 
 from __future__ import annotations
 
@@ -8,10 +8,18 @@ from typing import Any
 from msgspec.structs import replace
 
 from skyhop.placement.plan import Access, ClusterPlan, RegistryLogin, VolumeMount
-from skyhop.spec.buckets import Bucket
+from skyhop.spec.buckets import Bucket, BucketUse
 from skyhop.spec.redaction import HIDDEN, hide_credentials, is_secret
 from skyhop.store.records import Cluster
 from skyhop.wire.variables import SECRET_VARIABLES
+
+
+def to_keep(use: BucketUse) -> BucketUse:
+    """`start` mounts a bucket again, but repeats no copy. So only the job that copies has the keys."""
+    if use.is_mount:
+        return use
+    path = "" if use.bucket.dialect == "http" else use.bucket.path  # a link's path may be signed
+    return replace(use, bucket=replace(use.bucket, keys={}, path=path))
 
 
 def erase_at_end(cluster: Cluster) -> None:
