@@ -22,7 +22,7 @@ from skyhop.providers.base import Phase
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.mounts import REMOTE_WORKDIR
-from skyhop.store import expiry, managed_rows, rows, service_rows, volumes
+from skyhop.store import expiry, managed_rows, old_secrets, rows, service_rows, volumes
 from skyhop.store.managed import Attempt
 from skyhop.wire.statuses import ClusterStatus
 
@@ -93,6 +93,7 @@ class Retention:
             for subject in await world.db.run(expiry.long_stories):
                 gone["events"] += await self._drain(expiry.forget_events, subject, now - periods.events)
         await world.db.run(volumes.forget_events)
+        await old_secrets.hide(world.db)
         if told := ", ".join(f"{kind}: {count}" for kind, count in gone.items() if count):
             _log.info("Removed, as past their retention: %s", told)
         await world.files.collect(await world.db.run(_trees_in_use), now - _UPLOADS_S)
