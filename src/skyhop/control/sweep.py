@@ -54,7 +54,6 @@ class Sweeper:
             end = now - _LATE_ARRIVAL_S
         await self._erase_credentials(start, end)
         self._done_until = end
-        await db.scrub()
 
     async def _erase_credentials(self, start: float, end: float) -> None:
         """Of the clusters that ended between the two times."""
