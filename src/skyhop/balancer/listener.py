@@ -21,15 +21,9 @@ from skyhop.providers.exhaustion import exhaustion, warn_once
 _MAX_FILES = 65536
 _OWN_FILES = 64  # the log, the server's link, imports and the providers' connections
 _FILES_PER_REPLICA = 6  # its probe, and the shell that proves its address
+_MAX_ARRIVING = 512  # asyncio gives each TLS handshake a buffer of 256 KiB
 _ACCEPTS_PER_TURN = 128
 _PAUSE_S = 0.05
-
-
-def raise_file_limit() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _MAX_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_FILES)
-    with suppress(ValueError, OSError):  # macOS has a lower limit than it shows
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 class Listener:
@@ -60,11 +54,11 @@ class Listener:
 
     def _accept(self) -> None:
         capacity = self._capacity()
-        room = capacity - len(self._clients) - len(self._arriving)
+        room = min(capacity - len(self._clients), _MAX_ARRIVING) - len(self._arriving)
         if room <= 0:
             warn_once(
-                "The load balancer has as many connections as its open-file limit allows. "
-                "Idle ones are closed, and new ones wait. `ulimit -Hn` sets the limit."
+                "The load balancer has as many connections as it can take. Idle ones are closed, and new ones "
+                "wait. It takes more if the server starts it with a higher `ulimit -n`."
             )
             self._make_room(capacity // 10 + 1)
         for _ in range(min(room, _ACCEPTS_PER_TURN)):

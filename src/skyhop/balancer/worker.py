@@ -21,7 +21,7 @@ from msgspec.structs import replace
 
 from skyhop.balancer.downstream import Downstream
 from skyhop.balancer.folder import Folder
-from skyhop.balancer.listener import Listener, raise_file_limit
+from skyhop.balancer.listener import Listener
 from skyhop.balancer.messages import MAX_LINE_BYTES, Orders
 from skyhop.balancer.replicas import Fleet
 from skyhop.balancer.tls import context_for
@@ -183,7 +183,6 @@ def main(folder: str, listener: str, lock: str, memory: str) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("asyncssh").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="asyncssh")
-    raise_file_limit()
     gc.freeze()
     worker = Worker(Folder(Path(folder)), socket.socket(fileno=int(listener)), int(lock), int(memory))
     asyncio.run(_serve(worker))
