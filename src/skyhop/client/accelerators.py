@@ -36,6 +36,7 @@ def label(context: str | None = None, cleanup: bool = False, output_stream: Text
         try:
             with Transport().open("POST", url("accelerators", "label"), call) as body:
                 while not (line := msgspec.json.decode(body.line(), type=LabelLine)).done:
+                    retries.progressed()
                     if line.text:
                         print(plain(line.text), file=output_stream or sys.stdout, flush=True)
             if line.failure:

@@ -8,10 +8,8 @@ import zlib
 from pathlib import Path
 from typing import IO
 
-from skyhop.client.transport import Broken, Retries, Transport, url
+from skyhop.client.transport import OLD_SERVER_CALL_S, Broken, Retries, Transport, url
 from skyhop.spec.errors import SkyhopError
-
-_SILENCE_S = 660  # the rows are copied before the first byte comes
 
 
 def save(path: Path, *, overwrite: bool) -> int:
@@ -33,14 +31,15 @@ def save(path: Path, *, overwrite: bool) -> int:
 
 
 def _fetch(file: IO[bytes]) -> None:
-    transport, retries = Transport(), Retries()
+    """Each try starts again, since a backup is of one moment. Getting further than before is progress."""
+    transport, retries, furthest = Transport(), Retries(), 0
     while True:
         file.seek(0)
         file.truncate()
         # Unpacked as it comes, since a proxy can make a reply that was cut short look whole.
         check = zlib.decompressobj(wbits=31)
         try:
-            with transport.open("GET", url("backup"), silence_s=_SILENCE_S) as body:
+            with transport.open("GET", url("backup"), old_server_s=OLD_SERVER_CALL_S) as body:
                 while piece := body.some():
                     file.write(piece)
                     while piece:
@@ -51,4 +50,7 @@ def _fetch(file: IO[bytes]) -> None:
                 raise Broken("the backup was cut short")
             return
         except (Broken, zlib.error) as error:
-            retries.pause(Broken(str(error)))
+            if file.tell() > furthest:
+                furthest = file.tell()
+                retries.progressed()
+            retries.pause(error if isinstance(error, Broken) else Broken(str(error)))

@@ -6,10 +6,9 @@ llhttp does the parsing. `http.client` imports `ssl` and `email`, which would be
 from __future__ import annotations
 
 import io
-import socket
 from collections import deque
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import httptools
 
@@ -20,8 +19,14 @@ _MAX_HEAD_BYTES = 1 << 20
 _READ_BYTES = 1 << 18
 
 
+class Connection(Protocol):
+    def sendall(self, data: bytes, /) -> None: ...
+
+    def recv(self, size: int, /) -> bytes: ...
+
+
 def send(
-    connection: socket.socket,
+    connection: Connection,
     method: str,
     target: str,
     headers: Mapping[str, str],
@@ -45,7 +50,7 @@ def send(
 class Reply(io.RawIOBase):
     """Made once the head has come. Reading gives the body, and fails if that is cut short."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._message = _Message()
         received = 0
@@ -56,6 +61,10 @@ class Reply(io.RawIOBase):
 
     def headers(self, name: str) -> list[str]:
         return self._message.headers.get(name.lower(), [])
+
+    def body_bytes(self) -> int:
+        """How many have arrived, read or not."""
+        return self._message.body_bytes
 
     def readable(self) -> bool:
         return True
@@ -100,7 +109,7 @@ class _Message:
 
     def __init__(self) -> None:
         self.parser = httptools.HttpResponseParser(self)
-        self.status, self.is_complete = 0, False
+        self.status, self.is_complete, self.body_bytes = 0, False, 0
         self.headers: dict[str, list[str]] = {}
         self.pieces: deque[memoryview] = deque()
 
@@ -118,6 +127,7 @@ class _Message:
     def on_body(self, body: bytes) -> None:
         if body and not self.is_complete:
             self.pieces.append(memoryview(body))
+            self.body_bytes += len(body)
 
     def on_message_complete(self) -> None:
         self.is_complete = bool(self.status)

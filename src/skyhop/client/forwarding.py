@@ -8,13 +8,18 @@ import selectors
 import socket
 import struct
 import threading
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 
 from skyhop.client.notices import say
+from skyhop.client.transport import Transport
 from skyhop.client.tunnels import Tunnel
 from skyhop.spec.errors import ClusterDoesNotExist, InvalidTaskError, SkyhopError
+from skyhop.spec.exhaustion import shortage
 from skyhop.wire.tunnels import Hold, Kind, Port
+
+_PAUSE_S = 1
 
 
 def parse_ports(text: str) -> tuple[int, int]:
@@ -51,6 +56,7 @@ class Forwarder:
         self._cluster, self._node = cluster, node
         self._hold = Tunnel.open(cluster, node, Hold())
         self._holding = threading.Lock()
+        self._told: set[str] = set()
         self._gone: SkyhopError | None = None
 
     def serve(self, listeners: Mapping[socket.socket, int]) -> None:
@@ -58,22 +64,51 @@ class Forwarder:
         with selectors.DefaultSelector() as selector:
             for listener, port in listeners.items():
                 selector.register(listener, selectors.EVENT_READ, (listener, port))
+            threading.Thread(target=self._keep_holding, daemon=True).start()
             while self._gone is None:
                 for key, _ in selector.select(timeout=1):
                     listener, port = key.data
-                    with suppress(ConnectionError):
-                        connection, _ = listener.accept()
-                        threading.Thread(target=self._carry, args=[connection, port], daemon=True).start()
+                    self._accept(listener, port)
         raise self._gone
+
+    def _accept(self, listener: socket.socket, port: int) -> None:
+        try:
+            connection, _ = listener.accept()
+        except ConnectionError:
+            return
+        except OSError as error:
+            if not (lacking := shortage(error)):
+                raise
+            if lacking not in self._told:
+                self._told.add(lacking)
+                say(f"This command is out of {lacking}. New connections wait until others end.")
+            time.sleep(_PAUSE_S)
+            return
+        threading.Thread(target=self._carry, args=[connection, port], daemon=True).start()
+
+    def _keep_holding(self) -> None:
+        """Replaces a hold whose connection was lost. If that fails, the next forwarded connection tries."""
+        tried = None
+        while self._gone is None:
+            time.sleep(_PAUSE_S)
+            if (hold := self._hold).ended.is_set() and hold is not tried:
+                tried = hold
+                # A local server that was stopped is not started again for this.
+                with suppress(SkyhopError, OSError):
+                    if Transport().remote:
+                        self._renew_hold()
+
+    def _renew_hold(self) -> None:
+        with self._holding:
+            if self._hold.ended.is_set():
+                self._hold.close()
+                self._hold = Tunnel.open(self._cluster, self._node, Hold())
 
     def _carry(self, connection: socket.socket, port: int) -> None:
         with connection, suppress(OSError):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             try:
-                with self._holding:
-                    if self._hold.ended.is_set():
-                        self._hold.close()
-                        self._hold = Tunnel.open(self._cluster, self._node, Hold())
+                self._renew_hold()
                 with Tunnel.open(self._cluster, self._node, Port(port)) as tunnel:
                     _splice(connection, tunnel)
             except SkyhopError as error:

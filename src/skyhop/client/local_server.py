@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 
 from skyhop._version import __version__
 from skyhop.spec.errors import ApiServerConnectionError
+from skyhop.spec.exhaustion import shortage
 from skyhop.wire import listening
 from skyhop.wire.home import Address, Home
 from skyhop.wire.listening import Listening
@@ -23,16 +24,22 @@ _STOP_LIMIT_S = 10
 
 
 def connect(home: Home, *, start: bool) -> socket.socket | None:
-    address = home.address()
-    if address and not (start and _is_older(address)) and (connection := _dial(address)):
-        return connection
-    if not start:
-        return None
     try:
+        address = home.address()
+        if address and not (start and _is_older(address)) and (connection := _dial(address)):
+            return connection
+        if not start:
+            return None
         home.make()
         with _start_lock(home):
             return _start(home)
     except OSError as error:
+        if lacking := shortage(error):
+            raise ApiServerConnectionError(
+                f"Cannot reach the server of {home.path}, because this command is out of {lacking}."
+            ) from None
+        if not start:
+            return None
         raise ApiServerConnectionError(
             f"Cannot start the server: {error.filename or home.path}: {error.strerror}. "
             "Set SKYHOP_HOME to a folder that you can write."
@@ -92,8 +99,9 @@ def is_running(home: Home) -> bool:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
-    except OSError:
-        pass
+    except OSError as error:
+        if shortage(error):
+            raise
     return False
 
 
@@ -163,8 +171,10 @@ def _dial(address: Address) -> socket.socket | None:
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.connect(address.socket)
-    except OSError:
+    except OSError as error:
         connection.close()
+        if shortage(error):
+            raise
         return None
     return connection
 

@@ -11,12 +11,14 @@ from urllib.parse import urlsplit
 import msgspec
 
 from skyhop.spec.errors import ApiServerConnectionError, InvalidSkyPilotConfigError, NotLoggedInError
+from skyhop.spec.exhaustion import shortage
 from skyhop.wire.home import Home
 
 ENDPOINT_VARIABLES = ("SKYHOP_API_SERVER_ENDPOINT", "SKYPILOT_API_SERVER_ENDPOINT")
 TOKEN_VARIABLES = ("SKYHOP_SERVICE_ACCOUNT_TOKEN", "SKYPILOT_SERVICE_ACCOUNT_TOKEN")
 
 _CONNECT_LIMIT_S = 10
+_UNSENT_BYTES = 128 << 10
 
 
 class Saved(msgspec.Struct, omit_defaults=True):
@@ -52,29 +54,33 @@ class Remote(msgspec.Struct, frozen=True):
             (name for name in TOKEN_VARIABLES if os.environ.get(name, "").strip() == self.token), None
         )
 
-    def connect(self) -> socket.socket:
+    def connect(self, limit_s: float = _CONNECT_LIMIT_S) -> socket.socket:
         """Raises OSError for what may pass."""
         parts = urlsplit(self.url)
         try:
             if parts.scheme == "https":
-                return self._connect_tls(parts.hostname or "", parts.port or 443)
-            connection = socket.create_connection((parts.hostname, parts.port or 80), _CONNECT_LIMIT_S)
+                connection = self._connect_tls(parts.hostname or "", parts.port or 443, limit_s)
+            else:
+                connection = socket.create_connection((parts.hostname, parts.port or 80), limit_s)
         except socket.gaierror as error:
             if error.errno == socket.EAI_AGAIN:
                 raise
             raise self._unusable(error) from None
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # With megabytes queued in the kernel, a slow link would look like one that has stopped.
+        with suppress(OSError):  # some sandboxes lack it
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         return connection
 
-    def _connect_tls(self, host: str, port: int) -> socket.socket:
+    def _connect_tls(self, host: str, port: int, limit_s: float) -> socket.socket:
         import ssl
         from http.client import HTTPException, HTTPSConnection
 
         if proxy := self._proxy():
-            connection = HTTPSConnection(proxy[0], proxy[1], timeout=_CONNECT_LIMIT_S)
+            connection = HTTPSConnection(proxy[0], proxy[1], timeout=limit_s)
             connection.set_tunnel(host, port, proxy[2])
         else:
-            connection = HTTPSConnection(host, port, timeout=_CONNECT_LIMIT_S)
+            connection = HTTPSConnection(host, port, timeout=limit_s)
         try:
             connection.connect()
         except HTTPException:
@@ -181,11 +187,16 @@ def _configured() -> tuple[str, dict[str, str]]:
     named = os.environ.get("SKYPILOT_CONFIG") or os.environ.get("SKYPILOT_GLOBAL_CONFIG")
     usual = (str(Home().path / "config.yaml"), "~/.sky/config.yaml", "~/.sky/skyconfig.yaml")
     for path in map(os.path.expanduser, [named] if named else usual):
-        with suppress(OSError), open(path, "rb") as file:
-            text = file.read(16 << 20).replace(b"\0", b"")
-            if b"api_server" not in text or not (b"endpoint" in text or b"service_account_token" in text):
-                break
-            from skyhop.spec.config import file_layer
+        try:
+            with open(path, "rb") as file:
+                text = file.read(16 << 20).replace(b"\0", b"")
+        except OSError as error:
+            if shortage(error):  # or the command would go to a local server in place of the team's
+                raise
+            continue
+        if b"api_server" not in text or not (b"endpoint" in text or b"service_account_token" in text):
+            break
+        from skyhop.spec.config import file_layer
 
-            return path, file_layer(path).data.get("api_server", {})
+        return path, file_layer(path).data.get("api_server", {})
     return "", {}

@@ -66,8 +66,8 @@ def refresh(only: str | None = None) -> None:
 def _ask_server(only: str | None) -> dict[str, int]:
     """How many nodes each cluster has."""
     query = url("clusters", name=only)
-    with Transport(start_server=False).open("GET", query, silence_s=_STATUS_LIMIT_S) as body:
-        records = msgspec.json.decode(body.whole(), type=list[ClusterRecord])
+    listed = Transport(start_server=False).glance(query, _STATUS_LIMIT_S)
+    records = msgspec.json.decode(listed, type=list[ClusterRecord])
     return {each.name: each.nodes for each in records if each.status != ClusterStatus.TERMINATING}
 
 

@@ -1,4 +1,4 @@
-"""HTTP to the server. Every call is safe to repeat, so a broken connection is simply tried again."""
+"""HTTP to the server. Every call is safe to repeat, so a broken or silent connection is simply replaced."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import socket
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import chain, count
 from typing import Any, Literal, TypeVar
 from urllib.parse import quote, unquote, urlencode
 
@@ -17,17 +19,21 @@ from skyhop._version import __version__
 from skyhop.client import exchange, local_server, remote
 from skyhop.client.notices import say, warn
 from skyhop.client.remote import Remote
+from skyhop.client.watchdog import Silent, Watchdog
 from skyhop.spec.errors import ApiServerConnectionError, APIVersionMismatchError, InvalidTaskError
-from skyhop.wire import versions
+from skyhop.spec.exhaustion import shortage
+from skyhop.wire import liveness, versions
 from skyhop.wire.home import Home
+from skyhop.wire.liveness import SILENCE_S, CallState
 from skyhop.wire.requests import WARNING_HEADER, Failure
 
 T = TypeVar("T")
 
 _RETRY_FOR_S = 60
-# Streams send a heartbeat every few seconds; other calls wait for a back end at most this long.
-_STREAM_SILENCE_S = 60
-_CALL_SILENCE_S = 660
+_LONGEST_TRY_S = 30
+_ASK_LIMIT_S = 5
+# A server before 0.3 cannot say that it is still at work on a call, which may wait this long for a back end.
+OLD_SERVER_CALL_S = 660
 _NOTICE_AFTER_S = 3
 _PROXY_ADVICE = {
     413: "A proxy before it limits the size of a request: an admin must lift that, for uploads.",
@@ -41,32 +47,51 @@ class Broken(Exception):
     """The connection failed or ended early."""
 
 
+class Silenced(Broken):
+    """The connection stayed open, and carried nothing."""
+
+
+class Unavailable(Broken):
+    """It is known why the call cannot be made now, and the address is not at fault."""
+
+
 class Retries:
     """Allows another try until failures have gone on for too long without progress."""
 
     def __init__(self) -> None:
-        self._deadline: float | None = None
-        self._pause_s = 0.0
+        self._failed_at: float | None = None
+        self._failing_s = self._pause_s = 0.0
         self._has_told = False
 
     def progressed(self) -> None:
-        self._deadline, self._pause_s = None, 0
+        self._failed_at, self._failing_s, self._pause_s = None, 0, 0
 
     def pause(self, error: Broken) -> None:
-        self._deadline = self._deadline or time.monotonic() + _RETRY_FOR_S
-        if time.monotonic() > self._deadline:
-            advice = "See `skyhop api logs`, or restart it with `skyhop api stop`"
-            if server := remote.find():
-                advice = f"Check its address, which is from {server.source}, or ask its admin"
-            raise ApiServerConnectionError(
-                f"The server has not answered for {_RETRY_FOR_S} s ({error}). {advice}; clusters and jobs "
-                "are not affected."
-            ) from None
-        if time.monotonic() > self._deadline - _RETRY_FOR_S + _NOTICE_AFTER_S and not self._has_told:
+        now = time.monotonic()
+        self._failing_s += min(now - (self._failed_at or now), _LONGEST_TRY_S)  # any more was spent suspended
+        self._failed_at = now
+        if self._failing_s > _RETRY_FOR_S:
+            raise _given_up(error) from None
+        if self._failing_s > _NOTICE_AFTER_S and not self._has_told:
             self._has_told = True
             say(f"Waiting for the server ({error}).")
         time.sleep(self._pause_s)
         self._pause_s = min(2, self._pause_s * 2 or 0.05)
+
+
+def _given_up(error: Broken) -> ApiServerConnectionError:
+    if isinstance(error, Unavailable):
+        return ApiServerConnectionError(
+            f"The server has been unavailable for {_RETRY_FOR_S} s ({error}). Try again later; clusters and "
+            "jobs are not affected."
+        )
+    advice = "See `skyhop api logs`, or restart it with `skyhop api stop`"
+    if server := remote.find():
+        advice = f"Check its address, which is from {server.source}, or ask its admin"
+    return ApiServerConnectionError(
+        f"The server has not answered for {_RETRY_FOR_S} s ({error}). {advice}; clusters and jobs are not "
+        "affected."
+    )
 
 
 class Body:
@@ -125,7 +150,7 @@ class Transport:
         with suppress(msgspec.MsgspecError, UnicodeError):
             failure = msgspec.json.decode(content, type=Failure)
             if status == 429:
-                return Broken(failure.message.rstrip("."))
+                return Unavailable(failure.message.rstrip("."))
             is_unknown = status in (404, 405) and failure.kind == "NotSupportedError"
             if is_unknown and (ahead := versions.lead(client=__version__, server=version)):
                 return APIVersionMismatchError(
@@ -139,7 +164,9 @@ class Transport:
         if self.remote is None or status >= 500 or status == 429:
             # What a server that is shutting down or has no leader, or a proxy before it, answers.
             said = content.decode(errors="replace").strip().partition("\n")[0][:200].rstrip(".")
-            return Broken(f"HTTP {status}" + f": {said}" * (bool(said) and "<" not in said))
+            if not said or "<" in said:
+                return Broken(f"HTTP {status}")
+            return (Unavailable if status == 503 else Broken)(f"HTTP {status}: {said}")
         advice = _PROXY_ADVICE.get(status, f"Check the address, which is from {self.remote.source}.")
         return ApiServerConnectionError(
             f"{self.remote.url} answered HTTP {status}, and not as skyhop. {advice}"
@@ -150,55 +177,175 @@ class Transport:
             encoded = None if body is None else msgspec.json.encode(body)
         except UnicodeError:
             raise InvalidTaskError("A value, path or variable is not valid UTF-8 text.") from None
-        return self._retried(method, path, lambda: encoded, reply)
+        id = new_call_id()
+        return self._retried(method, path, lambda _: (encoded, {liveness.CALL_HEADER: id}), reply)
 
     def send(self, path: str, chunks: Callable[[], Iterable[bytes]], *, reply: type[T]) -> T:
-        return self._retried("POST", path, lambda: _own_errors(chunks()), reply)
+        """Uploads what `chunks` gives, which must be the same each time. A new connection sends the rest."""
+        id, furthest = new_call_id(), 0
+        tries = count()
+
+        def rest(retries: Retries) -> tuple[Iterable[bytes], dict[str, str]]:
+            nonlocal furthest
+            offset = self._received_bytes(id) if next(tries) else 0
+            if offset > furthest:
+                furthest = offset
+                retries.progressed()
+            headers = {liveness.CALL_HEADER: id, liveness.OFFSET_HEADER: str(offset)}
+            return _own_errors(_after(offset, chunks())), headers
+
+        try:
+            return self._retried("POST", path, rest, reply)
+        except BaseException:
+            self.give_up(id)
+            raise
 
     @contextmanager
     def open(
-        self, method: str, path: str, content: Any = None, silence_s: float = _STREAM_SILENCE_S
+        self, method: str, path: str, content: bytes | None = None, old_server_s: float = SILENCE_S
     ) -> Iterator[Body]:
-        """One try. Raises the server's own error, or `Broken`."""
-        host, prefix = (self.remote.host, self.remote.prefix) if self.remote else ("skyhop", "")
-        connection = self.connect()
-        connection.settimeout(silence_s)
+        """One try at a stream. Raises the server's own error, or `Broken`."""
+        id = new_call_id()
         try:
-            with _translated(self.remote):
-                # A refusal may come before the whole body has gone.
-                with suppress(BrokenPipeError, ConnectionResetError):
-                    exchange.send(
-                        connection, method, prefix + path, {"Host": host, **self.headers()}, content
-                    )
-                reply = exchange.Reply(connection)
-            with io.BufferedReader(reply) as stream:
-                version = next(iter(reply.headers(versions.HEADER)), None)
-                if self.remote and (problem := versions.mismatch(client=__version__, server=version)):
-                    raise APIVersionMismatchError(problem)
-                for warning in reply.headers(WARNING_HEADER):
-                    warn(unquote(warning))
-                if reply.status >= 300:
-                    raise self.refusal(reply.status, Body(stream).whole(), version)
-                yield Body(stream)
-        except _Unreadable as error:
-            raise error.args[0] from None
-        finally:
-            connection.close()
+            with self._try(
+                method, path, content, {liveness.CALL_HEADER: id}, Retries(), old_server_s
+            ) as body:
+                yield body
+        except Silenced:
+            self.give_up(id)  # the server would go on writing to it
+            raise
 
-    def _retried(self, method: str, path: str, content: Callable[[], Any], reply: type[T]) -> T:
+    def glance(self, path: str, limit_s: float) -> bytes:
+        """One try at a GET that is not worth a wait. Raises the server's own error, or `Broken`."""
+        with self.connect() as connection:
+            connection.settimeout(limit_s)
+            with self._exchange(connection, "GET", path, None, {}) as body:
+                return body.whole()
+
+    def give_up(self, call_id: str) -> None:
+        """Lets the server free at once what it holds for the call."""
+        with suppress(OSError):
+            self._ask(liveness.END_HEADER, call_id)
+
+    def _retried(
+        self,
+        method: str,
+        path: str,
+        prepare: Callable[[Retries], tuple[bytes | Iterable[bytes] | None, dict[str, str]]],
+        reply: type[T],
+    ) -> T:
+        """`prepare` gives each try's body and headers."""
         retries = Retries()
+        old_server_s = SILENCE_S if method == "GET" else OLD_SERVER_CALL_S  # a read may be repeated once
         while True:
             try:
-                with self.open(method, path, content(), _CALL_SILENCE_S) as body:
+                with self._try(method, path, *prepare(retries), retries, old_server_s) as body:
                     return msgspec.json.decode(body.whole(), type=reply)
             except Broken as error:
                 if self.remote and not self._start_server:
                     raise ApiServerConnectionError(f"The server does not answer ({error}).") from None
+                if isinstance(error, Silenced):
+                    old_server_s = OLD_SERVER_CALL_S
                 retries.pause(error)
             except msgspec.DecodeError:
                 if self.remote is None:
                     raise
                 raise self.refusal(200, b"", None) from None
+
+    @contextmanager
+    def _try(
+        self,
+        method: str,
+        path: str,
+        content: bytes | Iterable[bytes] | None,
+        headers: dict[str, str],
+        retries: Retries,
+        old_server_s: float,
+    ) -> Iterator[Body]:
+        ask = partial(self._ask, liveness.ASK_HEADER, headers[liveness.CALL_HEADER])
+        with self.connect() as connection:
+            watched = Watchdog(connection, ask, retries.progressed, old_server_s)
+            with self._exchange(watched, method, path, content, headers) as body:
+                yield body
+
+    @contextmanager
+    def _exchange(
+        self,
+        connection: exchange.Connection,
+        method: str,
+        path: str,
+        content: bytes | Iterable[bytes] | None,
+        headers: dict[str, str],
+    ) -> Iterator[Body]:
+        try:
+            with _translated(self.remote):
+                # A refusal may come before the whole body has gone.
+                with suppress(BrokenPipeError, ConnectionResetError):
+                    self._request(connection, method, path, content, headers)
+                reply = exchange.Reply(connection)
+        except _Unreadable as error:
+            raise error.args[0] from None
+        if isinstance(connection, Watchdog):
+            connection.body_bytes = reply.body_bytes
+        with io.BufferedReader(reply) as stream:
+            version = next(iter(reply.headers(versions.HEADER)), None)
+            if self.remote and (problem := versions.mismatch(client=__version__, server=version)):
+                raise APIVersionMismatchError(problem)
+            for warning in reply.headers(WARNING_HEADER):
+                warn(unquote(warning))
+            if reply.status >= 300:
+                raise self.refusal(reply.status, Body(stream).whole(), version)
+            yield Body(stream)
+
+    def _request(
+        self,
+        connection: exchange.Connection,
+        method: str,
+        path: str,
+        content: bytes | Iterable[bytes] | None,
+        headers: dict[str, str],
+    ) -> None:
+        host, prefix = (self.remote.host, self.remote.prefix) if self.remote else ("skyhop", "")
+        exchange.send(connection, method, prefix + path, {"Host": host, **self.headers(), **headers}, content)
+
+    def _received_bytes(self, call_id: str) -> int:
+        """How much of an upload the server has."""
+        try:
+            with _translated(self.remote):
+                state = self._ask(liveness.ASK_HEADER, call_id)
+        except Broken:
+            if self.remote:
+                raise
+            return 0  # the next try starts the local server again
+        return state.received_bytes if state else 0
+
+    def _ask(self, header: str, call_id: str) -> CallState | None:
+        """On a connection of its own. None from a server that cannot tell. Raises OSError."""
+        try:
+            if self.remote:
+                connection: socket.socket | None = self.remote.connect(_ASK_LIMIT_S)
+            else:
+                connection = local_server.connect(self.home, start=False)
+        except ApiServerConnectionError as error:
+            raise ConnectionError(str(error)) from None
+        if connection is None:
+            raise ConnectionError("the server is not running")
+        with connection:
+            connection.settimeout(_ASK_LIMIT_S)
+            self._request(
+                connection, "GET", liveness.ASK_PATH, None, {header: call_id, "Cache-Control": "no-cache"}
+            )
+            with exchange.Reply(connection) as reply:
+                if reply.status >= 500 or reply.status == 429:
+                    raise ConnectionError(f"HTTP {reply.status}")
+                try:
+                    return msgspec.json.decode(reply.readall(), type=CallState)
+                except (msgspec.MsgspecError, UnicodeError):
+                    return None
+
+
+def new_call_id() -> str:
+    return os.urandom(16).hex()
 
 
 def url(*segments: object, **query: Any) -> str:
@@ -224,6 +371,16 @@ class _Unreadable(Exception):
     """Carries an error of the upload's source past the code that takes OSError for a broken connection."""
 
 
+def _after(offset: int, chunks: Iterable[bytes]) -> Iterable[bytes]:
+    """Skips at once, so that no connection waits while a large file is read again."""
+    rest = iter(chunks)
+    while offset and (chunk := next(rest, None)) is not None:
+        if len(chunk) > offset:
+            return chain([chunk[offset:]], rest)
+        offset -= len(chunk)
+    return rest
+
+
 def _own_errors(chunks: Iterable[bytes]) -> Iterator[bytes]:
     try:
         yield from chunks
@@ -237,4 +394,7 @@ def _translated(server: Remote | None = None) -> Iterator[None]:
         yield
     except OSError as error:
         cause = error.strerror or str(error) or type(error).__name__
-        raise Broken(f"{server.url}: {cause}" if server else cause) from None
+        if shortage(error):
+            raise Unavailable(f"on this machine: {cause}") from None
+        kind = Silenced if isinstance(error, Silent) else Broken
+        raise kind(f"{server.url}: {cause}" if server else cause) from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import queue
+import select
 import socket
 import ssl
 import threading
@@ -14,24 +15,26 @@ from wsproto import ConnectionType, WSConnection, events
 from wsproto.utilities import ProtocolError
 
 from skyhop.client import tls_pump
-from skyhop.client.transport import Broken, Retries, Transport, url
+from skyhop.client.transport import Broken, Retries, Transport, new_call_id, url
 from skyhop.spec.errors import ApiServerConnectionError, NotSupportedError
 from skyhop.spec.names import check_cluster_name
 from skyhop.wire import versions
+from skyhop.wire.liveness import CALL_HEADER, HEARTBEAT_S, SILENCE_S
 from skyhop.wire.requests import Failure
-from skyhop.wire.tunnels import CHUNK_BYTES, WINDOW_BYTES, Control, Kind, Purpose, message
+from skyhop.wire.tunnels import CHUNK_BYTES, WINDOW_BYTES, Control, Kind, Purpose, Shell, message
 
-_HANDSHAKE_S = 60
-_LOST = "The connection to the server broke. Try again; clusters and jobs are not affected."
+_ADVICE = "Try again; clusters and jobs are not affected."
 
 
 class Tunnel:
     """One thread may write while another reads. A third, its own, always listens to the server."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, transport: Transport) -> None:
         self.exit_code: int | None = None
         self.ended = threading.Event()
         self._socket = connection
+        self._transport, self._call_id = transport, new_call_id()
+        self._is_accepted = self._is_silent = False
         self._protocol = WSConnection(ConnectionType.CLIENT)
         self._sending = threading.Lock()
         self._received: queue.SimpleQueue[tuple[int, bytes] | None] = queue.SimpleQueue()
@@ -52,7 +55,9 @@ class Tunnel:
     @classmethod
     def _try(cls, transport: Transport, path: str, purpose: Purpose) -> Tunnel:
         connection = transport.connect()
-        tunnel = cls(tls_pump.plain(connection) if isinstance(connection, ssl.SSLSocket) else connection)
+        if isinstance(connection, ssl.SSLSocket):
+            connection = tls_pump.plain(connection)
+        tunnel = cls(connection, transport)
         try:
             tunnel._begin(transport, path, purpose)
         except BaseException:
@@ -96,7 +101,7 @@ class Tunnel:
                 if (taken := taken + len(body)) >= WINDOW_BYTES // 4:
                     self._send(message(Kind.CREDIT, taken))
                     taken = 0
-        raise ApiServerConnectionError(_LOST)
+        raise self._lost()
 
     def close(self) -> None:
         with suppress(OSError):
@@ -106,7 +111,8 @@ class Tunnel:
     def _begin(self, transport: Transport, path: str, purpose: Purpose) -> None:
         host, prefix = (server.host, server.prefix) if (server := transport.remote) else ("skyhop", "")
         headers = [(name.encode(), value.encode()) for name, value in transport.headers().items()]
-        self._socket.settimeout(_HANDSHAKE_S)
+        headers.append((CALL_HEADER.encode(), self._call_id.encode()))
+        self._socket.settimeout(None)
         self._send(events.Request(host, prefix + path, extra_headers=headers))
         incoming = self._events()
         answer = next(incoming, None)
@@ -114,27 +120,49 @@ class Tunnel:
             raise _refusal(transport, answer, incoming)
         if not isinstance(answer, events.AcceptConnection):
             raise Broken("the server did not answer")
-        self._socket.settimeout(None)
+        self._is_accepted = True
         self._send(message(Kind.OPEN, purpose))
         threading.Thread(target=self._listen, args=[incoming], daemon=True).start()
-        # Not tried again from here on, because a command may have started.
         kind, body = self._received.get() or (None, b"")
         if kind == Kind.FAILED:
             raise msgspec.json.decode(body, type=Failure).error()
         if kind != Kind.READY:
-            raise ApiServerConnectionError(_LOST)
+            # A shell is not tried again, because its command may have started.
+            raise self._lost() if isinstance(purpose, Shell) else Broken("the tunnel broke as it opened")
+
+    def _lost(self) -> ApiServerConnectionError:
+        what = f"was silent for {SILENCE_S} s" if self._is_silent else "broke"
+        return ApiServerConnectionError(f"The connection to the server {what}. {_ADVICE}")
 
     def _events(self) -> Iterator[events.Event]:
         with suppress(OSError, ProtocolError):
-            while data := self._socket.recv(2 * CHUNK_BYTES):
+            while self._wait_for_data() and (data := self._socket.recv(2 * CHUNK_BYTES)):
                 self._protocol.receive_data(data)
                 yield from self._protocol.events()
+
+    def _wait_for_data(self) -> bool:
+        """False once the connection is silent. Counting the waits leaves out time spent suspended."""
+        for _ in range(SILENCE_S // HEARTBEAT_S):
+            if self._is_ready(select.POLLIN, HEARTBEAT_S):
+                return True
+            if self._is_accepted:
+                self._send_if_free(events.Ping())
+        self._is_silent = True
+        self._transport.give_up(self._call_id)
+        return False
+
+    def _is_ready(self, event: int, limit_s: float) -> bool:
+        if (descriptor := self._socket.fileno()) < 0:
+            raise ConnectionAbortedError("closed by another thread")
+        poll = select.poll()
+        poll.register(descriptor, event)
+        return bool(poll.poll(limit_s * 1000))
 
     def _listen(self, incoming: Iterator[events.Event]) -> None:
         parts: list[bytes] = []
         for event in incoming:
             if isinstance(event, events.Ping):
-                self._send(event.response())
+                self._send_if_free(event.response())
             elif isinstance(event, events.CloseConnection):
                 break
             elif isinstance(event, events.BytesMessage):
@@ -157,6 +185,16 @@ class Tunnel:
         with self._credited:
             self._credit += size
             self._credited.notify_all()
+
+    def _send_if_free(self, event: events.Event) -> None:
+        """The listener must never block on a full connection. Data on its way is a sign of life too."""
+        if self._sending.acquire(blocking=False):
+            try:
+                with suppress(OSError, ProtocolError):
+                    if self._is_ready(select.POLLOUT, 0):
+                        self._socket.sendall(self._protocol.send(event))
+            finally:
+                self._sending.release()
 
     def _send(self, what: bytes | events.Event) -> None:
         """A failure shows on the reading side."""

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import gc
 import logging
 import os
 import resource
+import signal
 import socket
 import sys
 import warnings
@@ -14,9 +16,10 @@ from contextlib import suppress
 from functools import partial
 from logging.handlers import RotatingFileHandler
 
-from skyhop.server import logformat, replicas
+from skyhop.server import logformat, replicas, shortages
 from skyhop.server.claim import claim, publish
 from skyhop.spec.errors import SkyhopError
+from skyhop.spec.exhaustion import shortage
 from skyhop.wire import listening
 from skyhop.wire.home import Address, Home
 from skyhop.wire.listening import Listening
@@ -29,6 +32,7 @@ def main() -> int:
     home = Home()
     os.environ["SKYHOP_HOME"] = str(home.path)
     try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])  # `api start --foreground` blocks it
         listener, address = claim(home)
         _start_logging(home)
         _allow_many_files()
@@ -98,16 +102,32 @@ async def _serve(
         if public:
             _log.info("It listens on %s port %d", public.host, public.port)
         while not (await asyncio.wait([serving], timeout=_CHECK_INTERVAL_S))[0]:
-            if home.address() != address or not os.path.exists(address.socket):
+            if _was_removed(home, address):
                 _log.warning("Stopping, because the state folder or the socket was removed")
                 web.stop()
-            elif address.on_network_disk:
-                home.address_file.touch()
-        if home.address() == address:
-            home.address_file.unlink()
+        with suppress(OSError):  # the next server removes it
+            if home.address() == address:
+                home.address_file.unlink()
         with suppress(FileNotFoundError):
             os.unlink(address.socket)
     _log.info("Stopped")
+
+
+def _was_removed(home: Home, address: Address) -> bool:
+    """Only a file that is known to be gone counts. On a network disk, this also keeps the address fresh."""
+    try:
+        os.stat(address.socket)
+        if home.address() != address:
+            return True
+        if address.on_network_disk:
+            os.utime(home.address_file)
+    except (FileNotFoundError, NotADirectoryError):
+        return True
+    except OSError as error:
+        if shortage(error) or shortages.once("state folder"):
+            _log.warning("Cannot read the state folder", exc_info=error)
+        return error.errno == errno.ESTALE  # how NFS says that another host removed it
+    return False
 
 
 def _start_logging(home: Home) -> None:
@@ -116,6 +136,9 @@ def _start_logging(home: Home) -> None:
         handlers.append(logging.StreamHandler())
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", handlers=handlers)
     logformat.apply(handlers)
+    for handler in handlers:
+        handler.addFilter(shortages.SayOnce())
+    logging.raiseExceptions = False  # on a full disk, each line would become a traceback on stderr
     logging.captureWarnings(True)
     warnings.filterwarnings("ignore", module="asyncssh")  # of ciphers that it still offers, and we never use
     # FastAPI hides these itself, but with a filter that another thread can undo.
@@ -126,7 +149,9 @@ def _start_logging(home: Home) -> None:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Streams that are cut off at shutdown are not errors."""
+    """Streams that are cut off at shutdown are not errors, and anyone can send what is not HTTP."""
+    if record.levelno == logging.WARNING:
+        return shortages.once(str(record.msg))
     cancelled = record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError)
     return not cancelled and "graceful shutdown" not in record.getMessage()
 

@@ -5,8 +5,11 @@ from __future__ import annotations
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import PlainTextResponse
 
 from skyhop._version import __version__
+from skyhop.server import shortages
 from skyhop.server.calls import reply
 from skyhop.server.context import Context
 from skyhop.server.guard import enforce
@@ -38,6 +41,7 @@ from skyhop.server.routes import (
 from skyhop.server.team.gate import Gate
 from skyhop.server.team.state import Team
 from skyhop.spec import errors
+from skyhop.spec.exhaustion import shortage
 from skyhop.wire.requests import Failure
 
 # Tried in order, so the busiest come first.
@@ -87,7 +91,7 @@ def create_app(context: Context, team: Team) -> FastAPI:
     app.state.context, app.state.team = context, team
     for module in _ROUTES:
         app.include_router(module.router)
-    for kind in (errors.SkyhopError, HTTPException, RequestValidationError, Exception):
+    for kind in (errors.SkyhopError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _explain)
     return app
 
@@ -109,6 +113,12 @@ async def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         problems = "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors())
         return reply(Failure("SkyhopError", f"The request is not valid. {problems}."), 422)
+    if isinstance(error, ClientDisconnect):
+        return reply(Failure("RequestCancelled", "The client left before its request ended."), 400)
+    if (lacking := shortage(error)) == "disk space":
+        return reply(Failure("SkyhopError", shortages.explain(lacking)), 507)
+    if lacking:  # it may soon pass, and a client tries again after a reply that is not JSON
+        return PlainTextResponse(f"{shortages.explain(lacking)}\n", 503, {"Retry-After": "1"})
     cause = getattr(error, "orig", None) or error
     message = f"The server failed: {type(cause).__name__}: {cause}. `skyhop api logs` has the details."
     return reply(Failure("SkyhopError", message), 500)

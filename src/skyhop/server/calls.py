@@ -22,6 +22,7 @@ from skyhop.server.team.uploads import Uploads
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import InvalidTaskError, PermissionDeniedError
 from skyhop.store import records, rows
+from skyhop.wire import liveness
 from skyhop.wire.requests import Caller, RequestRecord
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ _MAX_ANONYMOUS_BYTES = 1 << 20
 _SUBJECT_FIELDS = ("cluster_name", "name", "names", "job_ids", "pool")
 REQUEST_ID = "[A-Za-z0-9_-]{8,64}"
 MAX_IDLE_MINUTES = 10 * 365 * 24 * 60
-HEARTBEAT_S = 5
+HEARTBEAT_S = liveness.HEARTBEAT_S
 # How long a reply waits for a server that has just started to learn what happened while it was off.
 CATCH_UP_S = 8
 

@@ -4,29 +4,28 @@ from __future__ import annotations
 
 import asyncio
 import socket
-from contextlib import AbstractContextManager, nullcontext
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from skyhop.server import shortages
+from skyhop.server.accepting import Acceptor, Slot
+from skyhop.server.protocols import KEEP_ALIVE_S, Http
+from skyhop.spec.exhaustion import Shortage
+from skyhop.wire.liveness import HEARTBEAT_S
 
-class _Secondary(uvicorn.Server):
-    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()
-
-
-def _without_delay(listener: socket.socket) -> socket.socket:
-    """asyncio leaves this out for what `socket.create_server` accepts, and a reply could wait 40 ms."""
-    if listener.family != socket.AF_UNIX:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+# Of the open-file limit. The rest is for the database, logs and nodes, or for a replica's relayed calls.
+_TCP_SHARE = 1 / 3
+_SOCKET_SHARE = 1 / 4
+_LOOPBACK_SHARE = 1 / 16
 
 
 class Listeners:
     def __init__(self) -> None:
-        self._main: uvicorn.Server | None = None
+        self._server: uvicorn.Server | None = None
         self._is_stopped = False
-        self._loopback: tuple[str, uvicorn.Server, asyncio.Task[None]] | None = None
+        self._accepting: list[asyncio.Task[None]] = []
+        self._loopback = ""
 
     async def serve(self, app: ASGIApp, sockets: list[socket.socket]) -> None:
         config = uvicorn.Config(
@@ -35,28 +34,56 @@ class Listeners:
             access_log=False,
             lifespan="off",
             ws="wsproto",
+            ws_ping_interval=HEARTBEAT_S,
             ws_ping_timeout=None,  # a client that is suspended keeps its tunnels
-            timeout_keep_alive=60,
+            timeout_keep_alive=KEEP_ALIVE_S,
             timeout_graceful_shutdown=0,  # streams never end by themselves, and their clients resume
         )
-        self._main = uvicorn.Server(config)
-        self._main.should_exit = self._is_stopped
-        await self._main.serve([_without_delay(each) for each in sockets])
-        if self._loopback:
-            _, server, serving = self._loopback
-            server.should_exit = True
-            await serving
+        self._server = _Server(config, self._accepting)
+        self._server.should_exit = self._is_stopped
+        for each in sockets:
+            self._accept(each, _SOCKET_SHARE if each.family == socket.AF_UNIX else _TCP_SHARE)
+        await self._server.serve(sockets=[])  # it would accept without limit
 
     async def open_loopback(self) -> str:
         """For a browser, which cannot reach a Unix socket. Calls there need a login like any over TCP."""
-        if self._loopback is None:
-            assert self._main is not None
-            tcp, server = socket.create_server(("127.0.0.1", 0)), _Secondary(self._main.config)
-            url = f"http://127.0.0.1:{tcp.getsockname()[1]}"
-            self._loopback = url, server, asyncio.create_task(server.serve([_without_delay(tcp)]))
-        return self._loopback[0]
+        if not self._loopback:
+            tcp = socket.create_server(("127.0.0.1", 0), backlog=1024)
+            self._loopback = f"http://127.0.0.1:{tcp.getsockname()[1]}"
+            self._accept(tcp, _LOOPBACK_SHARE)
+        return self._loopback
 
     def stop(self) -> None:
         self._is_stopped = True
-        if self._main:
-            self._main.should_exit = True
+        if self._server:
+            self._server.should_exit = True
+
+    def _accept(self, listener: socket.socket, share: float) -> None:
+        acceptor = Acceptor(listener, self._converse, share=share, refusal=_refusal)
+        self._accepting.append(asyncio.create_task(acceptor.run()))
+
+    async def _converse(self, connection: socket.socket, slot: Slot) -> None:
+        assert self._server is not None
+        closed = asyncio.Event()
+        http = Http(
+            slot, closed, config=self._server.config, server_state=self._server.server_state, app_state={}
+        )
+        await asyncio.get_running_loop().connect_accepted_socket(lambda: http, connection)
+        await closed.wait()
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, accepting: list[asyncio.Task[None]]) -> None:
+        super().__init__(config)
+        self._accepting = accepting
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for task in self._accepting:
+            task.cancel()
+        await super().shutdown(sockets)
+
+
+def _refusal(lacking: Shortage) -> bytes:
+    said = shortages.explain(lacking).encode()
+    head = b"HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nConnection: close\r\nContent-Length: %d"
+    return head % len(said) + b"\r\n\r\n" + said

@@ -20,6 +20,11 @@ _SHORTAGES: dict[int | None, Shortage] = {
     errno.EADDRNOTAVAIL: "network ports",  # from connect(); from bind() it means a wrong address
     errno.EAGAIN: "processes",  # from fork(); asyncio never lets a socket's own EAGAIN out
 }
+_OF_DATABASES: dict[str, Shortage] = {
+    "SQLITE_FULL": "disk space",
+    "SQLITE_IOERR_SHMSIZE": "disk space",
+    "53100": "disk space",  # PostgreSQL's disk_full
+}
 
 
 def shortage(error: BaseException | None) -> Shortage | None:
@@ -32,6 +37,8 @@ def shortage(error: BaseException | None) -> Shortage | None:
             return "memory"
         if isinstance(error, OSError) and error.errno in _SHORTAGES:
             return _SHORTAGES[error.errno]
+        if code := getattr(error, "sqlite_errorname", None) or getattr(error, "sqlstate", None):
+            return _OF_DATABASES.get(code)
         if isinstance(error, BaseExceptionGroup):
             return next(filter(None, map(shortage, error.exceptions)), None)
         error = error.__cause__

@@ -1,16 +1,22 @@
-"""Connections to PostgreSQL that notice a dead peer within seconds, and errors that show no password."""
+"""Connections to PostgreSQL that soon notice a dead or silent peer, and errors that show no password."""
 
 from __future__ import annotations
 
 import os
 import re
 import socket
-from typing import Any
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
 import psycopg
+from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
 
 from skyhop.spec.errors import InvalidSkyPilotConfigError
+
+T = TypeVar("T")
 
 # Ends the other sessions of one name. An account may do that to its own.
 END_SESSIONS = (
@@ -28,6 +34,13 @@ _DEFAULTS: dict[str, Any] = {
     "target_session_attrs": "read-write",
     "client_encoding": "utf8",
 }
+_CHECK_S = 5
+# Whether a session of one name has been running a statement for a while, and not waiting for its client.
+_IS_WORKING = (
+    "SELECT FROM pg_stat_activity WHERE application_name = %s AND datname = current_database() "
+    "AND state = 'active' AND wait_event_type IS DISTINCT FROM 'Client' "
+    "AND query_start < now() - interval '3 s'"
+)
 _PASSING = re.compile(r"starting up|shutting down|recovery|too many|slots|not yet accepting|not accepting")
 
 
@@ -47,8 +60,52 @@ def parse(url: str) -> dict[str, Any]:
     )
 
 
+class _Watched(psycopg.Connection[Any]):
+    """Breaks when a reply is overdue and the database is not working on it.
+
+    TCP's keepalive does not notice a stuck proxy, which answers it.
+    """
+
+    is_working: Callable[[], bool] = staticmethod(lambda: False)
+
+    def wait(self, gen: PQGen[T], *args: Any, **options: Any) -> T:
+        return super().wait(self._watching(gen), *args, **options)
+
+    def _watching(self, gen: PQGen[T]) -> PQGen[T]:
+        """psycopg resumes it with what the socket is ready for, and with nothing several times a second."""
+        quiet_since, misses = time.monotonic(), 0
+        try:
+            wanted = next(gen)
+            while True:
+                if ready := (yield wanted):
+                    quiet_since, misses = time.monotonic(), 0
+                elif time.monotonic() - quiet_since > _CHECK_S:
+                    # Twice, because the statement may have ended just now.
+                    misses, quiet_since = 0 if self.is_working() else misses + 1, time.monotonic()
+                    if misses == 2:
+                        self.close()
+                        raise psycopg.OperationalError("the connection went silent")
+                wanted = gen.send(ready)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+
+
+def _is_working(url: str, name: str) -> bool:
+    try:
+        with _dial(url, "skyhop check") as other:
+            return other.execute(_IS_WORKING, (name,)).fetchone() is not None
+    except psycopg.Error:
+        return False
+
+
+def _dial(url: str, name: str) -> _Watched:
+    return _Watched.connect(**{**_DEFAULTS, **parse(url), "application_name": name})
+
+
 def connect(url: str, name: str, **settings: str) -> psycopg.Connection[Any]:
-    connection = psycopg.connect(**{**_DEFAULTS, **parse(url), "application_name": name})
+    connection = _dial(url, name)
+    connection.is_working = partial(_is_working, url, name)
     for setting, value in settings.items():
         connection.execute("SELECT set_config(%s, %s, false)", (setting, value))
     connection.commit()

@@ -64,7 +64,8 @@ class Home:
             raise ApiServerConnectionError(f"Cannot make {self.run}: {error.strerror}. {advice}") from None
 
     def address(self) -> Address | None:
+        """None if no server has left one. Raises OSError if that cannot be told."""
         try:
             return msgspec.json.decode(self.address_file.read_bytes(), type=Address)
-        except (OSError, msgspec.MsgspecError):
+        except (FileNotFoundError, NotADirectoryError, msgspec.MsgspecError):
             return None

@@ -40,7 +40,7 @@ def first_token_notice(token: str, listening: Listening) -> str:
 def recall(home: Home) -> Listening | None:
     try:
         return msgspec.json.decode(_file(home).read_bytes(), type=Listening)
-    except (OSError, msgspec.MsgspecError):
+    except (FileNotFoundError, NotADirectoryError, msgspec.MsgspecError):
         return None
 
 

@@ -48,6 +48,7 @@ async def _leading(
 ) -> AsyncIterator[ASGIApp]:
     from skyhop.server.context import running
     from skyhop.server.metrics import Measured
+    from skyhop.server.resuming import Resumable
 
     async with running(home, db, stop) as context, make_app(context) as app:
-        yield Measured(app)
+        yield Resumable(Measured(app))

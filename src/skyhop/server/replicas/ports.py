@@ -5,24 +5,30 @@ from __future__ import annotations
 import asyncio
 import os
 import re
+import socket
+import time
 from contextlib import closing, suppress
 from functools import partial
 
 from skyhop.control.services import link
+from skyhop.server.accepting import Acceptor, Slot, Slots, Stall
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.wire.home import Home
+from skyhop.wire.liveness import SILENCE_S
 
 VARIABLE = "SKYHOP_REPLICA_PORTS"
 
 _MAX_PORTS = 1000
 _CONNECT_LIMIT_S = 2
+_SHARE = 1 / 8  # of the open-file limit, for all the ports together; each connection takes two files
 
 
 class Ports:
     def __init__(self, home: Home) -> None:
         self._balancers = home.run / "services"
         self._numbers = _numbers(os.environ.get(VARIABLE, "").strip())
-        self._listeners: dict[int, asyncio.Server] = {}
+        self._listeners: dict[int, asyncio.Task[None]] = {}
+        self._slots: Slots = {}
         self._leader = ""
 
     async def lead_to(self, host: str) -> None:
@@ -31,24 +37,33 @@ class Ports:
             await link.stop_all(self._balancers)
         self._leader = host
         listen = os.environ.get("SKYHOP_SERVE_LISTEN") or "127.0.0.1"
+        family = socket.AF_INET6 if ":" in listen else socket.AF_INET
         for port in self._numbers:
             if port not in self._listeners:
                 with suppress(OSError):
-                    self._listeners[port] = await asyncio.start_server(
-                        partial(self._pass, port), listen, port
-                    )
+                    listener = socket.create_server((listen, port), family=family, backlog=1024)
+                    acceptor = Acceptor(listener, partial(self._pass, port), share=_SHARE, slots=self._slots)
+                    self._listeners[port] = asyncio.create_task(acceptor.run())
 
     def close(self) -> None:
         while self._listeners:
-            self._listeners.popitem()[1].close()
+            self._listeners.popitem()[1].cancel()
 
-    async def _pass(self, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _pass(self, port: int, connection: socket.socket, slot: Slot) -> None:
+        reader, writer = await asyncio.open_connection(sock=connection)
+        # The balancer times out a connection that has sent something.
+        unused = Stall(time.monotonic(), SILENCE_S)
+        slot.stall, slot.drop = lambda: unused, writer.transport.abort
         with closing(writer), suppress(OSError, asyncio.CancelledError):
             if writer.get_extra_info("sockname")[0] == self._leader:  # one host: it would come back here
                 return
+            if not (first := await reader.read(1 << 16)):
+                return
+            slot.stall = lambda: None
             async with asyncio.timeout(_CONNECT_LIMIT_S):
                 answers, onward = await asyncio.open_connection(self._leader, port)
             with closing(onward):
+                onward.write(first)
                 asking = asyncio.create_task(_copy(reader, onward))
                 await _copy(answers, writer)
                 asking.cancel()

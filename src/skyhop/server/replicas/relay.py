@@ -2,6 +2,9 @@
 
 What travels is the call's ASGI messages, so uploads, streams and websockets all go the same way, and the
 leader sees the caller just as the follower did. Each end first proves that it has read the lease.
+
+Both ends ping, and take a line that stays silent for broken. A replica before 0.3 does not, so the follower
+offers that in the call's scope, and the leader accepts with its first ping.
 """
 
 from __future__ import annotations
@@ -19,6 +22,7 @@ import msgspec
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from skyhop.store.lease import Term
+from skyhop.wire.liveness import HEARTBEAT_S, SILENCE_S
 
 BROKEN = (OSError, EOFError)
 
@@ -26,6 +30,7 @@ _log = logging.getLogger(__name__)
 _GREETING_LIMIT_S = 2
 _NONCE_BYTES = 32  # as long as a proof
 _END = "skyhop.end"
+_PING = "skyhop.ping"
 _SCOPE_KEYS = (
     *("type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "query_string", "root_path"),
     *("headers", "client", "server", "subprotocols", "extensions"),
@@ -35,6 +40,8 @@ _SCOPE_KEYS = (
 class Line:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
+        self._pinging: asyncio.TimerHandle | None = None
+        self.is_trusted = False
         # asyncio leaves this out for what `socket.create_server` accepts, and each reply would wait 40 ms.
         with suppress(OSError):
             writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -47,20 +54,52 @@ class Line:
             proof = await self._reader.readexactly(_NONCE_BYTES)
         if not hmac.compare_digest(proof, hmac.digest(secret.encode(), other + asked, "sha256")):
             raise ConnectionRefusedError("what answers there is not the leader")
+        self.is_trusted = True
+
+    def start_pinging(self) -> None:
+        """From now on, the other end must ping too."""
+        if not self._writer.is_closing():
+            if not self._writer.transport.get_write_buffer_size():
+                self._write({"type": _PING})
+            self._pinging = asyncio.get_running_loop().call_later(HEARTBEAT_S, self.start_pinging)
 
     async def send(self, message: Message) -> None:
         if self._writer.is_closing():
             raise ConnectionResetError
-        encoded = msgspec.msgpack.encode(message)
-        self._writer.write(len(encoded).to_bytes(4) + encoded)
+        self._write(message)
         await self._writer.drain()
 
+    def _write(self, message: Message) -> None:
+        encoded = msgspec.msgpack.encode(message)
+        self._writer.write(len(encoded).to_bytes(4) + encoded)
+
     async def receive(self) -> Message:
-        size = int.from_bytes(await self._reader.readexactly(4))
-        message: Message = msgspec.msgpack.decode(await self._reader.readexactly(size))
-        return message
+        while True:
+            size = int.from_bytes(await self._read(4))
+            message: Message = msgspec.msgpack.decode(await self._read(size))
+            if message["type"] != _PING:
+                return message
+            if self._pinging is None:
+                self.start_pinging()
+
+    async def _read(self, size: int) -> bytes:
+        pieces = []
+        while size:
+            try:
+                async with asyncio.timeout(SILENCE_S if self._pinging else None):
+                    piece = await self._reader.read(size)
+            except TimeoutError:
+                self.close()  # which also ends a send that is stuck
+                raise
+            if not piece:
+                raise EOFError
+            pieces.append(piece)
+            size -= len(piece)
+        return b"".join(pieces)
 
     def close(self) -> None:
+        if self._pinging:
+            self._pinging.cancel()
         self._writer.transport.abort()
 
 
@@ -89,9 +128,11 @@ async def forward(line: Line, scope: Scope, receive: Receive, send: Send) -> Non
             while True:
                 await line.send(message := await receive())
                 if message["type"].endswith(".disconnect"):
-                    return
+                    # The leader ends the call now, unless the line went silent before its first ping.
+                    await asyncio.sleep(SILENCE_S)
+                    return line.close()
 
-    await line.send({key: scope[key] for key in _SCOPE_KEYS if key in scope})
+    await line.send({_PING: True, **{key: scope[key] for key in _SCOPE_KEYS if key in scope}})
     async with _beside(upward()):
         while (message := await line.receive())["type"] != _END:
             await send(message)
@@ -101,7 +142,9 @@ async def answer(app: ASGIApp, term: Term, line: Line) -> None:
     """The leader's end."""
     try:
         await line.greet(term.secret, b"leader", b"follower")
-        scope = await line.receive()
+        scope = await asyncio.wait_for(line.receive(), SILENCE_S)
+        if scope.pop(_PING, False):
+            line.start_pinging()
         scope["headers"] = [tuple(header) for header in scope["headers"]]
         for end in ("client", "server"):
             scope[end] = tuple(scope[end]) if scope.get(end) else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import socket
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
@@ -13,15 +14,19 @@ from sqlalchemy.exc import DBAPIError
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from skyhop.server import shortages
+from skyhop.server.accepting import Acceptor, Slot, Stall
 from skyhop.server.replicas import relay, supervisor
 from skyhop.server.replicas.election import NO_DATABASE, NO_LEADER, Election, View
 from skyhop.server.replicas.ports import Ports
+from skyhop.spec.exhaustion import shortage
 from skyhop.store import dialing
 from skyhop.store.database import Database
 from skyhop.store.lease import Term
 from skyhop.store.postgres import FencedDatabase
 from skyhop.store.signals import Signals
 from skyhop.wire.home import Home
+from skyhop.wire.liveness import SILENCE_S
 
 Lead = Callable[[Database], AbstractAsyncContextManager[ASGIApp]]
 
@@ -30,6 +35,7 @@ _POLL_S = 0.5
 _RENEW_S = 1.0
 _HOLD_S = 10  # how long a call waits for a leader, which covers a takeover
 _HUNG_S = 30  # a leader whose event loop stands still for this long stops renewing
+_RELAY_SHARE = 1 / 4  # of the open-file limit
 _UNREACHABLE = "this replica cannot reach the one that leads"
 
 
@@ -99,8 +105,12 @@ class Replica:
         """False if the leader was not reached, and the call is untouched."""
         try:
             line = await relay.dial(term)
-        except relay.BROKEN:
-            return False
+        except relay.BROKEN as error:
+            if not (lacking := shortage(error)):
+                return False
+            _log.warning("Cannot relay a call", exc_info=error)
+            await _unavailable(shortages.explain(lacking))(scope, receive, send)
+            return True
         has_begun = False
 
         async def pass_on(message: Message) -> None:
@@ -113,7 +123,7 @@ class Replica:
             await relay.forward(line, scope, receive, pass_on)
         except relay.BROKEN:
             if not has_begun:
-                await _unavailable("the replica that led has stopped")(scope, receive, send)
+                await _unavailable("the connection to the replica that leads was lost")(scope, receive, send)
         finally:
             del self._lines[line]
             line.close()
@@ -169,12 +179,15 @@ class Replica:
         stack.callback(db.close)
         app = await stack.enter_async_context(self._lead(db))
 
-        async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            with suppress(asyncio.CancelledError):  # asyncio logs a handler that ends so
-                await relay.answer(app, term, relay.Line(reader, writer))
+        async def answer(connection: socket.socket, slot: Slot) -> None:
+            line = relay.Line(*await asyncio.open_connection(sock=connection))
+            greeting = Stall(time.monotonic(), SILENCE_S)
+            slot.stall, slot.drop = lambda: None if line.is_trusted else greeting, line.close
+            await relay.answer(app, term, line)
 
-        listener = await asyncio.start_server(answer, sock=self._election.listener, backlog=1024)
-        stack.callback(listener.close)
+        assert self._election.listener is not None
+        accepting = asyncio.create_task(Acceptor(self._election.listener, answer, share=_RELAY_SHARE).run())
+        stack.callback(accepting.cancel)
         self._app = app
         self._changes.notify("")
         _log.info("Leading as %s, in epoch %d", term.holder, term.epoch)

@@ -11,6 +11,7 @@ from fastapi import APIRouter, Request, WebSocket
 
 from skyhop.placement.plan import role
 from skyhop.providers.base import Phase
+from skyhop.server import shortages
 from skyhop.server.calls import context
 from skyhop.server.guard import allow, who
 from skyhop.server.routes.clusters import latest
@@ -19,6 +20,7 @@ from skyhop.server.ssh.relay import first, splice
 from skyhop.server.ssh.visit import Node, Visit
 from skyhop.server.team.entry import must_enter
 from skyhop.spec.errors import ClusterDoesNotExist, ClusterNotUpError, InvalidTaskError, SkyhopError
+from skyhop.spec.exhaustion import shortage
 from skyhop.store import rows
 from skyhop.store.records import Cluster
 from skyhop.wire.requests import Failure
@@ -45,6 +47,10 @@ async def tunnel(socket: WebSocket, name: str, node: int = 0) -> None:
             await pipe.send(Kind.DONE, await first(_serve(pipe, found, purpose), pipe.listen()))
         except SkyhopError as error:
             await pipe.send(Kind.FAILED, Failure.of(error))
+        except OSError as error:
+            if not (lacking := shortage(error)):
+                raise
+            await pipe.send(Kind.FAILED, Failure("ApiServerConnectionError", shortages.explain(lacking)))
         # The client hangs up first. Closing on what it is still sending would reset what it has yet to read.
         with suppress(TimeoutError, SkyhopError):
             await asyncio.wait_for(pipe.listen(), 30)
@@ -79,18 +85,26 @@ async def _serve(pipe: Pipe, node: Node, purpose: Purpose) -> int:
         stream = await node.forward(purpose.port)
         try:
             await pipe.send(Kind.READY)
-            await splice(pipe, stream)
+            await first(splice(pipe, stream), pipe.watch(_ignore))
         finally:
             await stream.close()
         return 0
     async with Visit.open(node) as visit:
         await pipe.send(Kind.READY)
-        if isinstance(purpose, Shell):
-            return await visit.run(purpose, pipe)
-        if isinstance(purpose, Hold):
-            await visit.lost()
-        else:
-            # Large and slow to import, so only on first use, and off the loop.
-            bridge = await asyncio.to_thread(import_module, "skyhop.server.ssh.bridge")
-            await first(bridge.serve(pipe, visit), visit.lost())
-        return 0
+        return await first(_attend(pipe, visit, purpose), pipe.watch(visit.hold))
+
+
+async def _ignore(_: bool) -> None:
+    """A forwarded connection does not hold off autostop by itself."""
+
+
+async def _attend(pipe: Pipe, visit: Visit, purpose: Purpose) -> int:
+    if isinstance(purpose, Shell):
+        return await visit.run(purpose, pipe)
+    if isinstance(purpose, Hold):
+        await visit.lost()
+    else:
+        # Large and slow to import, so only on first use, and off the loop.
+        bridge = await asyncio.to_thread(import_module, "skyhop.server.ssh.bridge")
+        await first(bridge.serve(pipe, visit), visit.lost())
+    return 0

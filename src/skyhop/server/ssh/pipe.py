@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import msgspec
 from fastapi import WebSocket, WebSocketDisconnect
 
+from skyhop.server.protocols import SIGNS_OF_LIFE
 from skyhop.spec.errors import InvalidTaskError
+from skyhop.wire.liveness import SILENCE_S
 from skyhop.wire.tunnels import CHUNK_BYTES, WINDOW_BYTES, Control, Kind, Purpose, message
 
 _MAX_CONTROLS = 256
+_NOTHING = (0xFF, b"")  # of no kind
+_OPEN_S = 60
+_ABANDONED_S = 24 * 3600
 
 
 class Gone(Exception):
@@ -28,9 +34,16 @@ class Pipe:
         self._taken = 0  # those of them that have been read
         self._credit = WINDOW_BYTES
         self._credited = asyncio.Event()
+        self._heard = asyncio.Event()
 
     async def purpose(self) -> Purpose:
-        kind, body = await self._receive()
+        try:
+            async with asyncio.timeout(_OPEN_S):
+                while (first := await self._receive()) == _NOTHING:
+                    pass
+        except TimeoutError:
+            raise Gone from None
+        kind, body = first
         try:
             purpose: Purpose = msgspec.json.decode(body if kind == Kind.OPEN else b"", type=Purpose)
         except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
@@ -45,6 +58,31 @@ class Pipe:
                 self._take(kind, body)
             except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
                 raise InvalidTaskError(f"A message of the tunnel is not valid: {error}.") from None
+
+    async def watch(self, on_presence: Callable[[bool], Awaitable[None]]) -> int:
+        """Tells when the client falls silent, and when it is back. Raises `Gone` once it is long silent.
+
+        A silent client may only be suspended, so its tunnel stays. On the socket, it can be nothing else.
+        """
+        scope = self._socket.scope
+        if SIGNS_OF_LIFE not in scope.get("extensions", ()) or not scope.get("client"):
+            return await asyncio.Future[int]()
+        while True:
+            while await self._hears_within(SILENCE_S):
+                pass
+            await on_presence(False)
+            if not await self._hears_within(_ABANDONED_S):
+                raise Gone
+            await on_presence(True)
+
+    async def _hears_within(self, limit_s: float) -> bool:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._heard.wait(), limit_s)
+        was_heard = self._heard.is_set()
+        self._heard.clear()
+        if was_heard:
+            await asyncio.sleep(1)  # not a new timer for each message
+        return was_heard
 
     def _take(self, kind: int, body: bytes) -> None:
         if kind == Kind.DATA and body:
@@ -101,5 +139,6 @@ class Pipe:
         event = await self._socket.receive()
         if event["type"] != "websocket.receive":
             raise Gone
-        data = event.get("bytes") or b"\xff"
-        return data[0], data[1:]
+        self._heard.set()
+        data = event.get("bytes")
+        return (data[0], data[1:]) if data else _NOTHING

@@ -70,6 +70,11 @@ class Visit:
             self._news.clear()
         raise Unreachable(f"The connection to node {role(self.node.rank)} of {self.node.plan.name} broke.")
 
+    async def hold(self, is_held: bool) -> None:
+        """Whether this visit keeps the node from autostopping, as it does at first."""
+        change = b'true >"$root/holds/ssh.$$"' if is_held else b'rm -f "$root/holds/ssh.$$"'
+        await self.ask(change + b'; echo 1<>"$root/wake"')
+
     async def ask(self, text: bytes, payload: Payload | None = None) -> Reply:
         """Run sh text beside login.sh's functions. Giving up on the reply does not spend the shell."""
         asking = asyncio.ensure_future(self._session.run(text, payload))

@@ -1,0 +1,115 @@
+"""uvicorn's protocols, extended to tell when a client keeps the server waiting, and to refuse when busy.
+
+uvicorn itself times out only a connection that is idle after a reply.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from functools import partial
+from typing import Any
+
+from starlette.responses import PlainTextResponse
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.websockets.wsproto_impl import WSProtocol
+
+from skyhop.server.accepting import Slot, Stall
+from skyhop.server.shortages import once
+from skyhop.wire.liveness import ASK_PATH
+
+KEEP_ALIVE_S = 60
+# In a websocket's `extensions`: an empty message arrives whenever the client shows a sign of life.
+SIGNS_OF_LIFE = "skyhop.signs_of_life"
+
+_log = logging.getLogger(__name__)
+_REQUEST_S = 20  # for a request's head, and for each further piece of its body
+_UNREAD_S = 60  # for a client to take more of a reply
+_ALWAYS_ANSWERED = (ASK_PATH, "/api/v1/live", "/api/v1/ready")
+
+
+class Http(HttpToolsProtocol):
+    def __init__(self, slot: Slot, closed: asyncio.Event, **uvicorns: Any) -> None:
+        super().__init__(**uvicorns)
+        self._slot, self._closed = slot, closed
+        self._heard_at = self._drained_at = time.monotonic()
+        self._unsent = 0
+        self._serve, self.app = self.app, self._serve_unless_busy
+        self.ws_protocol_class = partial(_Websocket, slot, closed)  # type: ignore[assignment]
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._slot.stall, self._slot.drop = self._stall, transport.abort
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._closed.set()
+
+    def on_headers_complete(self) -> None:
+        self._heard_at = time.monotonic()
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._heard_at = time.monotonic()
+        super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        self._heard_at = time.monotonic()
+        super().on_response_complete()
+
+    def resume_writing(self) -> None:
+        self._unsent = 0
+        super().resume_writing()
+
+    def _stall(self) -> Stall | None:
+        now, before, self._unsent = time.monotonic(), self._unsent, self.transport.get_write_buffer_size()
+        if self._unsent:
+            if not before or self._unsent < before:
+                self._drained_at = now
+            return Stall(self._drained_at, _UNREAD_S)
+        if self.cycle is None:
+            return Stall(self._heard_at, _REQUEST_S)
+        if self.cycle.response_complete:
+            return Stall(self._heard_at, KEEP_ALIVE_S)
+        if self.cycle.more_body and not self.flow.read_paused and not self.cycle.waiting_for_100_continue:
+            return Stall(self._heard_at, _REQUEST_S)
+        self._heard_at = now  # the client is waiting for the server
+        return None
+
+    async def _serve_unless_busy(self, scope: Any, receive: Any, send: Any) -> None:
+        app = self._serve if scope["path"].endswith(_ALWAYS_ANSWERED) else _busy(self._slot) or self._serve
+        await app(scope, receive, send)
+
+
+class _Websocket(WSProtocol):
+    def __init__(self, slot: Slot, closed: asyncio.Event, **uvicorns: Any) -> None:
+        super().__init__(**uvicorns)
+        self._slot, self._closed = slot, closed
+        self._told_at = time.monotonic()
+        self._serve, self.app = self.app, self._serve_unless_busy
+        slot.stall = lambda: None  # its client may be suspended, and a tunnel cannot be resumed
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._closed.set()
+
+    def data_received(self, data: bytes) -> None:
+        """An application never sees the answers to pings, nor a message that is still arriving."""
+        if self.handshake_complete and self.queue.empty() and time.monotonic() - self._told_at > 1:
+            self._told_at = time.monotonic()
+            self.queue.put_nowait({"type": "websocket.receive", "bytes": b""})
+        super().data_received(data)
+
+    async def _serve_unless_busy(self, scope: Any, receive: Any, send: Any) -> None:
+        scope["extensions"][SIGNS_OF_LIFE] = {}
+        await (_busy(self._slot) or self._serve)(scope, receive, send)
+
+
+def _busy(slot: Slot) -> PlainTextResponse | None:
+    if not slot.acceptor.is_busy():
+        return None
+    said = f"The server is at its limit of {slot.acceptor.cap} connections. A higher `ulimit -n` raises it."
+    if once("calls"):
+        _log.warning(said)
+    return PlainTextResponse(f"{said}\n", 503, {"Retry-After": "1", "Connection": "close"})

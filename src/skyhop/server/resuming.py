@@ -1,0 +1,209 @@
+"""Lets a call outlive its connection. `wire/liveness.py` describes the headers.
+
+The application sees one call, whose body may come over several connections, and runs it once.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import time
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from skyhop.server.calls import REQUEST_ID, reply
+from skyhop.wire.liveness import ASK_HEADER, CALL_HEADER, END_HEADER, OFFSET_HEADER, CallState
+
+_RESUME_S = 300  # how long an upload waits for its client to come back, and a reply to be asked for again
+_KEPT_BYTES = 2 << 20  # of all replies that are kept
+_KEPT_REPLY_BYTES = 256 << 10
+_OVERHEAD_BYTES = 2 << 10  # what keeping a reply costs beside its body
+_TRY_AGAIN = (401, 429, 503)  # the call was not run
+
+_Key = tuple[str, str]  # the call's id, and the login that made it
+
+
+@dataclass(eq=False)
+class _Connection:
+    receive: Receive
+    position: int  # in the call's body
+
+
+class _Call:
+    def __init__(self, scope: Scope, connection: _Connection, *, is_upload: bool) -> None:
+        self.target = _target(scope)
+        self.received_bytes = 0
+        self.ended = asyncio.Event()
+        self._scope, self._is_upload = scope, is_upload
+        self._connection: _Connection | None = connection
+        self._is_given_up = self._has_body = self._was_cut_short = False
+        self._waiting_since: float | None = None
+        self._interrupt: asyncio.Timeout | None = None
+        self._head: Message | None = None
+        self._sent_bytes = 0
+        self.reply: _Reply | None = None  # if it was whole, and stands for any repeat
+
+    def state(self) -> CallState:
+        waiting_s = time.monotonic() - self._waiting_since if self._waiting_since else 0
+        return CallState(True, self.received_bytes, waiting_s, self._head is not None, self._sent_bytes)
+
+    def move_to(self, connection: _Connection) -> None:
+        self._connection = connection
+        self._wake()
+
+    def give_up(self) -> None:
+        self._is_given_up = True
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._interrupt and not self._interrupt.expired():
+            self._interrupt.reschedule(0)
+
+    async def receive(self) -> Message:
+        self._wait_afresh()
+        try:
+            return await self._next_message()
+        finally:
+            self._waiting_since = None
+
+    def _wait_afresh(self) -> None:
+        self._waiting_since = None if self._has_body else time.monotonic()
+
+    async def _next_message(self) -> Message:
+        while not self._is_given_up:
+            connection = self._connection
+            try:
+                async with asyncio.timeout(None if connection else _RESUME_S) as self._interrupt:
+                    message = await (connection.receive() if connection else asyncio.Future[Message]())
+            except TimeoutError:
+                self._is_given_up |= self._connection is None
+                self._wait_afresh()
+                continue
+            finally:
+                self._interrupt = None
+            assert connection is not None
+            if message["type"] == "http.request":
+                if piece := self._new_part(connection, message):
+                    return piece
+                self._wait_afresh()
+            elif connection is self._connection:
+                # Only a known user's upload is worth the wait, and the memory.
+                if self._has_body or not (self._is_upload and "skyhop.who" in self._scope):
+                    self._was_cut_short |= not self._has_body
+                    return message
+                self._connection = None
+        self._was_cut_short |= not self._has_body
+        return {"type": f"{self._scope['type']}.disconnect", "code": 1006}
+
+    def _new_part(self, connection: _Connection, message: Message) -> Message | None:
+        """Without what an earlier connection has already brought."""
+        body = message.get("body", b"")
+        new = body[self.received_bytes - connection.position :]
+        connection.position += len(body)
+        if self._has_body or (not new and message.get("more_body")):
+            return None
+        self.received_bytes += len(new)
+        self._has_body = not message.get("more_body")
+        return {**message, "body": new}
+
+    def note(self, message: Message) -> None:
+        """Of each message of the reply, before it is sent."""
+        if message["type"] == "http.response.start":
+            self._head = message
+        elif message["type"] == "http.response.body" and self._head:
+            is_whole = not self._sent_bytes and not message.get("more_body")
+            self._sent_bytes += len(message.get("body", b""))
+            if is_whole and not self._was_cut_short and self._head["status"] not in _TRY_AGAIN:
+                self.reply = _Reply(self.target, self._head, message, self.received_bytes, time.monotonic())
+
+
+@dataclass(frozen=True)
+class _Reply:
+    target: tuple[object, ...]
+    head: Message
+    body: Message
+    received_bytes: int
+    at: float
+
+    @property
+    def size(self) -> int:
+        return len(self.body.get("body", b"")) + _OVERHEAD_BYTES
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send(self.head)
+        await send(self.body)
+
+
+class Resumable:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._running: dict[_Key, _Call] = {}
+        self._kept: OrderedDict[_Key, _Reply] = OrderedDict()
+        self._kept_bytes = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        id = headers.get(CALL_HEADER) or headers.get(ASK_HEADER) or headers.get(END_HEADER) or ""
+        key, offset = (id, headers.get("authorization", "")), headers.get(OFFSET_HEADER)
+        if not re.fullmatch(REQUEST_ID, id) or not re.fullmatch("[0-9]{1,18}", offset or "0"):
+            await self._app(scope, receive, send)
+        elif CALL_HEADER in headers:
+            await self._serve(key, int(offset) if offset else None, scope, receive, send)
+        else:
+            if END_HEADER in headers and key in self._running:
+                self._running[key].give_up()
+            response = reply(self._state(key))
+            response.headers["Cache-Control"] = "no-store"
+            await response(scope, receive, send)
+
+    def _state(self, key: _Key) -> CallState:
+        if call := self._running.get(key):
+            return call.state()
+        if kept := self._kept.get(key):
+            return CallState(True, kept.received_bytes, 0, True, kept.size - _OVERHEAD_BYTES)
+        return CallState(is_known=False)
+
+    async def _serve(self, key: _Key, offset: int | None, scope: Scope, receive: Receive, send: Send) -> None:
+        connection, answer = _Connection(receive, offset or 0), self._kept.get(key)
+        while answer is None and (call := self._running.get(key)):
+            if call.target != _target(scope) or connection.position > call.received_bytes:
+                return await _cannot_resume(scope, receive, send)
+            call.move_to(connection)
+            await call.ended.wait()
+            answer = call.reply
+        if answer and answer.target == _target(scope):
+            return await answer(scope, receive, send)
+        if answer or connection.position:
+            return await _cannot_resume(scope, receive, send)
+        return await self._run(key, _Call(scope, connection, is_upload=offset is not None), scope, send)
+
+    async def _run(self, key: _Key, call: _Call, scope: Scope, send: Send) -> None:
+        async def noted(message: Message) -> None:
+            call.note(message)
+            await send(message)
+
+        self._running[key] = call
+        try:
+            await self._app(scope, call.receive, noted)
+        finally:
+            del self._running[key]
+            call.ended.set()
+            if call.reply and scope["method"] != "GET" and call.reply.size <= _KEPT_REPLY_BYTES:
+                self._keep(key, call.reply)
+
+    def _keep(self, key: _Key, kept: _Reply) -> None:
+        self._kept[key] = kept
+        self._kept_bytes += kept.size
+        while self._kept_bytes > _KEPT_BYTES or next(iter(self._kept.values())).at < kept.at - _RESUME_S:
+            self._kept_bytes -= self._kept.popitem(last=False)[1].size
+
+
+def _target(scope: Scope) -> tuple[object, ...]:
+    return scope.get("method"), scope["path"], scope["query_string"]
+
+
+_cannot_resume = PlainTextResponse("The server cannot resume this call\n", 503, {"Retry-After": "0"})
