@@ -23,7 +23,7 @@ from tests.waiting import eventually
 
 pytestmark = pytest.mark.anyio
 
-LIMIT = 128
+LIMIT = 300
 
 
 @pytest.fixture

@@ -57,8 +57,8 @@ class Listener:
         room = min(capacity - len(self._clients), _MAX_ARRIVING) - len(self._arriving)
         if room <= 0:
             warn_once(
-                "The load balancer has as many connections as it can take. Idle ones are closed, and new ones "
-                "wait. It takes more if the server starts it with a higher `ulimit -n`."
+                "The load balancer has as many connections as it can take. Idle ones are closed, and new "
+                "ones wait. It takes more if the server starts it with a higher `ulimit -n`."
             )
             self._make_room(capacity // 10 + 1)
         for _ in range(min(room, _ACCEPTS_PER_TURN)):
