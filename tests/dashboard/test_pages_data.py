@@ -36,7 +36,9 @@ def test_an_interval_is_shared_out_over_the_periods_that_it_touches():
         interval("backwards", 10, 9),
         interval("later", 80, 90),
     ]
-    assert cost.spread(intervals, [0, 24 * HOUR, 48 * HOUR, 72 * HOUR], "user", now=50 * HOUR) == [
+    found = {}
+    cost.spread(intervals, [0, 24 * HOUR, 48 * HOUR, 72 * HOUR], "user", 50 * HOUR, found)
+    assert list(found.values()) == [
         cost.Series("long", [144, 36, 0], [192, 48, 0], [48, 12, 0]),
         cost.Series("open", [0, 2, 4], [0, 0, 0], [0, 2, 4]),
     ]

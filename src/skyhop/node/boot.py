@@ -79,5 +79,5 @@ def boot(
         "SKYHOP_NODE_RESULT": result_file,
         "SKYHOP_NODE_INPUTS": inputs,
     }
-    text = script("unsent.sh", "supervisor.sh")
+    text = script("unsent.sh", "output.sh", "supervisor.sh")
     return Boot(("sh", "-c", _LOADER, "skyhop", text), {k: v for k, v in env.items() if v})

@@ -61,6 +61,7 @@ class Cursor:
     offset: int  # the server has all before this
     limit: int  # bytes to read from there
     overlap: int = 0  # bytes to read before it
+    is_live: bool = False  # its script still runs
 
     @property
     def path(self) -> str:
@@ -289,14 +290,18 @@ def _cut(blocks: bytes, offset: int, size: int, end: int) -> bytes:
 def _read_log(cursor: Cursor) -> str:
     """Ends with + if the log could be read. An empty one costs no process.
 
-    `.sent` tells the node what it need not report. It is kept while a log that was rotated is still empty,
-    since the supervisor takes the rest of the old file from there.
+    `.sent` tells the node what it need not report, and from where to rescue a log that was moved while it
+    was written (output.sh). Until the supervisor has done that, the file that took its place is not read.
     """
     log, read = cursor.path, _read(cursor.path, cursor.offset - cursor.overlap, cursor.overlap + cursor.limit)
-    note = f"echo {cursor.offset} >{log}.sent"
-    if not cursor.offset:
-        note = f"[ ! -s {log} ] || {note}"
-    return f"{note}\n[ -e {log} ] && {{ [ ! -s {log} ] || {read}; }} && printf + || printf %s -"
+    is_in_place = f"[ -e {log} ]"
+    if cursor.is_live and cursor.offset:
+        is_written = f'w=; read -r w <{log}.writer; [ ! -e "/proc/$w/fd/5" ] || [ {log} -ef "/proc/$w/fd/5" ]'
+        is_in_place = f"{{ {{ {is_written}; }} && {is_in_place} || ! echo 1<>wake; }}"
+    return (
+        f"echo {cursor.offset} >{log}.sent\n"
+        f"{is_in_place} && {{ [ ! -s {log} ] || {read}; }} && printf + || printf %s -"
+    )
 
 
 def _read_journal(offset: int, size: int) -> str:

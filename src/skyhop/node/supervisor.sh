@@ -2,7 +2,7 @@
 # A node: its queue, accelerator slots, logs and idle timer. docs/architecture.md describes the files.
 #
 # All state is in files or derived from them. A line on the `wake` pipe only says "look again".
-# boot.py puts unsent.sh first, and drops comment lines and indentation, so no string here may span lines.
+# boot.py puts unsent.sh and output.sh first, and drops comment lines and indentation, so no string here may span lines.
 
 root=$SKYHOP_NODE_ROOT
 slots=${SKYHOP_NODE_SLOTS:-8}
@@ -21,6 +21,7 @@ PATH=$PATH:/usr/bin:/bin
 probe=.skyhop.${HOSTNAME:-}.$$
 active=
 groups=
+runners=
 epoch=
 now=0
 idle_since=
@@ -255,20 +256,6 @@ count_oom_kills() {
 # shellcheck disable=SC1091
 buckets() { [ ! -e "$root/buckets/hooks.sh" ] || . "$root/buckets/hooks.sh"; }
 
-own_up() { printf '\n%s\n' "[skyhop: output is missing here: the node could not store it. Its disk may be full]"; }
-
-# keep_output PHASE: a full disk must not hold up the job, so output is dropped until there is room again.
-keep_output() {
-    until cat >>"$dir/$1.log"; do
-        true >"$dir/$1.dropped"
-        while :; do
-            [ $(($(dd bs=65536 count=1 | wc -c))) -gt 0 ] || return
-            ! own_up >>"$dir/$1.log" || break
-        done
-        rm -f "$dir/$1.dropped"
-    done
-}
-
 # The script's shell often ends at TERM, while the program that it started goes on to save its work.
 await_stop() {
     until [ -e "$dir/stopped" ] || is_removed; do
@@ -345,8 +332,29 @@ run_phase() {
 start_phase() {
     [ -s spare ] || printf %65536s '' 2>/dev/null >spare
     insist '' "jobs/$1/pid"
+    share=0 given=
+    [ ! -s "jobs/$1/devices" ] || read -r share given <"jobs/$1/devices"
     run_phase "$1" "$2" &
     insist "$2 $!" "jobs/$1/phase"
+    runners="$runners $1:$2:$!:$share:$given"
+}
+
+# restore_job KEY: its folder was emptied or removed while it ran, as by `rm -r ~/sky_logs/*/`.
+restore_job() {
+    phase=setup runner=2147483647 share=0 given=
+    for known in $runners; do
+        [ "${known%%:*}" != "$1" ] || IFS=: read -r _ phase runner share given <<END
+$known
+END
+    done
+    [ -d "jobs/$1" ] || mkdir "jobs/$1" || return
+    echo "$phase $runner" >"jobs/$1/phase"
+    echo "$share $given" >"jobs/$1/devices"
+    # No such group exists, so its processes are found by their environment.
+    echo 2147483647 >"jobs/$1/pid"
+    # Its scripts are gone. `run` must fail, and not pass for one that the task never had.
+    [ "$phase" != setup ] || true >"jobs/$1/run.sh"
+    [ -s "jobs/$1/$phase.log.writer" ] || find_writer "jobs/$1/$phase.log" >"jobs/$1/$phase.log.writer"
 }
 
 # stop_job KEY GRACE OUTCOME: of several orders, the first gives the outcome, and the longest the grace.
@@ -382,7 +390,9 @@ was_preempted() {
 }
 
 advance() {
+    [ -e "jobs/$1/phase" ] || restore_job "$1" || return 0
     read -r phase runner <"jobs/$1/phase"
+    reopen_if_moved "jobs/$1/$phase.log"
     # Asked first: a runner that has just gone has left its code.
     kill -0 "$runner" 2>/dev/null && running=yes || running=
     code=
@@ -496,10 +506,12 @@ advance_all() {
         [ -e "jobs/$key/ended" ] || advance "$key"
         [ -e "jobs/$key/ended" ] || still="$still $key"
     done
-    active=$still
+    active=$still still=
+    for known in $runners; do case "$active " in *" ${known%%:*} "*) still="$still $known" ;; esac; done
+    runners=$still
 }
 
-# True while the process behind a file of holds/ lives. `busy` is the server's, `ssh` a user's.
+# True while the process behind a file of holds/ lives. `busy` and `copy` are the server's, `ssh` a user's.
 # A file that holds a time lapses then, since a connection can outlive the laptop at its other end.
 held() {
     for path in "holds/$1".*; do
@@ -571,15 +583,19 @@ stop_jobs() {
     advance_all
 }
 
-# To stdout, which outlives a container. Logs come first, so that rotation takes them before the results.
+# To stdout, which outlives a container. The results come before the logs, in case the node is killed while it
+# prints those, and again after them, because rotation takes the beginning.
 report() {
+    [ -z "$result_file" ] || tail -c 4000 journal >"$result_file"
+    set -- unsent/*
+    [ ! -e "$1" ] || tail -n 20000 journal | sed '/^skyhop1 node [0-9]* retired/d'
     print_unsent
     tail -n 20000 journal
-    [ -z "$result_file" ] || tail -c 4000 journal >"$result_file"
 }
 
 retire() {
     record node retiring "$retiring"
+    killed_at=$((now + node_grace))
     [ "$retiring" = preemption ] && retiring_outcome=lost || retiring_outcome=cancelled
     close_queued "$retiring_outcome" queue/*
     stop_jobs
@@ -605,6 +621,8 @@ retire() {
         { [ -e "$1" ] && held session; } || break
         nap "$pause"
     done
+    # And one that is behind all the time that it needs, or that is left after a TERM. A report holds less.
+    while held copy && { [ -z "$signalled" ] || { read_clock; [ "$now" -lt $((killed_at - 5)) ]; }; }; do nap 0.1; done
     rm -f ready
     report
     kill "$ticker" 2>/dev/null

@@ -1,7 +1,8 @@
 #!/bin/sh
-# Goes before supervisor.sh, and before a script that reports for a supervisor that was killed.
+# Goes before supervisor.sh, and before a script that reports for a supervisor that has ended.
 
-# Prints the output that the server has not copied, as report.py reads it: each log's last 64 MiB at most.
+# Prints the output that the server has not copied, as report.py reads it: each log's last 64 MiB at most,
+# or as many bytes as $1 says.
 # It runs in the node's folder, and tells each log's size to `record`.
 print_unsent() {
     for path in unsent/*; do
@@ -13,7 +14,7 @@ print_unsent() {
             [ ! -s "$log.sent" ] || read -r offset <"$log.sent"
             # A log that is shorter than what was copied has been truncated.
             [ "$offset" -le "$size" ] && [ "$offset" -ge 1024 ] && offset=$((offset - 1024)) || offset=0
-            [ $((size - offset)) -le 67108864 ] || offset=$((size - 67108864))
+            [ $((size - offset)) -le "${1:-67108864}" ] || offset=$((size - ${1:-67108864}))
             read -r pid <"jobs/$key/$phase.pid"
             record "$key" size "$phase" "$size"
             block=$((offset / 4096))
@@ -26,10 +27,9 @@ print_unsent() {
     done
 }
 
-# print_if_killed COMMAND...: a supervisor that was killed, as by a reboot, made no report, but left its files.
-# It runs beside the file `report`. COMMAND changes to the node's folder, or to a copy of it.
-print_if_killed() (
-    ! grep -q '^skyhop1 node [0-9]* retired' report || exit 0
+# print_from_files COMMAND...: for a node that has ended and left its files. They hold more than its report does,
+# and are all there is if the supervisor was killed. COMMAND changes to the node's folder, or to a copy of it.
+print_from_files() (
     record() { :; }
-    "$@" && print_unsent
+    "$@" && print_unsent 1073741824
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 import os
 from collections.abc import AsyncIterator, Callable
@@ -18,6 +19,7 @@ from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.store import rows
 from skyhop.store.database import Database
 from skyhop.store.files import FileStore
+from skyhop.store.log_space import LogLimits
 from skyhop.store.logs import LogStore
 from skyhop.store.signals import Signals
 from skyhop.wire.home import Home
@@ -39,20 +41,23 @@ async def running(home: Home, db: Database, stop: Callable[[], None]) -> AsyncIt
     await keys.unlock(home, db)
     signals, installation = Signals(), await db.run(rows.installation)
     providers = registry.Providers(registry.installed(), installation, home.path / "providers")
-    world = World(
-        db, FileStore(home.path / "files", db), LogStore(home.path / "logs", signals), signals, providers
-    )
+    periods, limits = _log_settings(home)
+    logs = LogStore(home.path / "logs", signals, limits)
+    world = World(db, FileStore(home.path / "files", db), logs, signals, providers)
+    counting = asyncio.create_task(logs.count_usage())
     try:
-        async with plane.running(world, _retention(home)) as parts:
+        async with plane.running(world, periods) as parts:
             yield Context(**vars(parts), home=home, started_at=world.clock(), stop=stop)
     finally:
+        counting.cancel()
         await providers.close()
 
 
-def _retention(home: Home) -> Periods:
+def _log_settings(home: Home) -> tuple[Periods, LogLimits]:
     """A config that cannot be read must not keep the server down, nor cost anyone their logs."""
     try:
         own = [layer.data for layer in client_layers(os.environ, home.path) if layer.kind == "user"]
-        return Periods.of(merge(*own, server_layer(os.environ).data))
+        config = merge(*own, server_layer(os.environ).data)
+        return Periods.of(config), LogLimits.of(config)
     except InvalidSkyPilotConfigError:
-        return Periods(logs=math.inf, events=math.inf)
+        return Periods(logs=math.inf, events=math.inf), LogLimits(math.inf, math.inf)

@@ -107,6 +107,8 @@ _BY_KIND_OF_EVENT = no_meaning(Number(), "cluster_event_retention_hours covers e
 _API_SERVER = Fields(
     {
         "logs_retention_hours": Number(),
+        "max_log_gb": Number(),
+        "log_quota_gb": Number(),
         "endpoint": _ANY_URL,
         "service_account_token": Nullable(Text(r"sky_\S+", "A token starts with sky_.", secret=True)),
         "public_url": _URL,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -96,6 +96,19 @@ def find_jobs(
     ids = select(_jobs.id).where(*_filters(query, user, barred)).correlate(None)
     if paged:
         ids = ids.order_by(_jobs.id.desc()).offset(query.offset).limit(query.limit)
+    return _read(db, select(_jobs.id, _jobs.doc).where(_jobs.id.in_(ids)).order_by(_jobs.id.desc()))
+
+
+def find_job_ids(
+    db: Connection, query: JobsQuery, user: str, *, barred: Collection[str] | None
+) -> Sequence[int]:
+    """Of what `find_jobs` finds, for a listing that reads it a page at a time."""
+    ids = select(_jobs.id).where(*_filters(query, user, barred)).order_by(_jobs.id.desc())
+    return db.scalars(ids.offset(query.offset).limit(query.limit)).all()
+
+
+def jobs_with_ids(db: Connection, ids: Collection[int]) -> list[ManagedJob]:
+    """Newest first."""
     return _read(db, select(_jobs.id, _jobs.doc).where(_jobs.id.in_(ids)).order_by(_jobs.id.desc()))
 
 

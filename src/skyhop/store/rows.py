@@ -26,6 +26,8 @@ from skyhop.wire.requests import Event
 
 T = TypeVar("T")
 
+PAGE = 500  # rows of a long listing that one transaction reads
+
 # With `= true`, which an index can serve.
 _IS_OPEN = jobs.c.open == true()
 # Built once, because every pass of the reconciler runs them.
@@ -120,10 +122,12 @@ def open_jobs(db: Connection, cluster_id: str) -> list[Job]:
     return sorted(decode_all(db, Job, _OPEN_JOBS, key=cluster_id), key=lambda row: row.id)
 
 
-def listed_jobs(db: Connection, cluster_id: str) -> list[Job]:
-    """Newest first."""
-    query = select(jobs.c.doc).where(jobs.c.cluster_id == cluster_id, jobs.c.id > 0)
-    return decode_all(db, Job, query.order_by(jobs.c.id.desc()))
+def listed_jobs(
+    db: Connection, cluster_id: str, before: int = 2**31 - 1, limit: int | None = None
+) -> list[Job]:
+    """Newest first, of those with an id below `before`."""
+    query = select(jobs.c.doc).where(jobs.c.cluster_id == cluster_id, jobs.c.id > 0, jobs.c.id < before)
+    return decode_all(db, Job, query.order_by(jobs.c.id.desc()).limit(limit))
 
 
 def shares_taken(db: Connection, cluster_ids: Collection[str]) -> dict[str, float]:
@@ -177,6 +181,7 @@ def open_requests(db: Connection, subject: str) -> list[Request]:
 def find_requests(db: Connection, prefixes: Collection[str], *, finished_too: bool) -> Iterable[Request]:
     """Newest first, read as they are needed."""
     query = select(requests.c.id, requests.c.doc).order_by(requests.c.created_at.desc())
+    query = query.execution_options(yield_per=PAGE)  # or PostgreSQL's driver would fetch them all
     with db.execute(query if finished_too else query.where(requests.c.open)) as found:
         for request_id, doc in found:
             if not prefixes or request_id.startswith(tuple(prefixes)):

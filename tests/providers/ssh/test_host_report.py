@@ -12,10 +12,8 @@ from skyhop.providers.remote.survey import Hardware
 from tests.trees import fill, streamed
 
 
-@pytest.mark.parametrize(
-    ("report", "output"), [("cut sho", [b"last words\n"]), ("skyhop1 node 3 retired \n", [])]
-)
-def test_its_files_are_read_only_if_its_supervisor_was_killed(tmp_path, report, output):
+@pytest.mark.parametrize("report", ["cut sho", "skyhop1 node 3 retired \n"])
+def test_its_files_are_read_whether_or_not_its_supervisor_was_killed(tmp_path, report):
     name, key = NodeName("here", "cluster", 1, 0), job_key(1)
     files = {
         "report": report,
@@ -31,5 +29,5 @@ def test_its_files_are_read_only_if_its_supervisor_was_killed(tmp_path, report, 
         return [piece.data async for piece in read_report(streamed([printed]), journal)]
 
     journal = Journal()
-    assert asyncio.run(read()) == output
+    assert asyncio.run(read()) == [b"last words\n"]
     assert journal.parts[key].code == 3

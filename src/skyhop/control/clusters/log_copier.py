@@ -66,9 +66,9 @@ class LogCopier:
             target, part = uncopied[key]
             log = self._log(key, target)
             for stage in part.pids:
-                source = self._source(key, stage, target)
+                source, limit = self._source(key, stage, target), share // len(part.pids)
                 cursors.append(
-                    Cursor(key, stage, log.offset(source), share // len(part.pids), log.overlap(source))
+                    Cursor(key, stage, log.offset(source), limit, log.overlap(source), _is_live(part, stage))
                 )
         return cursors
 
@@ -145,8 +145,7 @@ class LogCopier:
             return True
         is_full = len(data) - cursor.overlap >= cursor.limit
         end = max(cursor.overlap, data.rfind(b"\n") + 1)
-        is_live = part.ending is None and cursor.stage == list(part.pids)[-1]
-        if target.shared and end < len(data) and (is_live or is_full):
+        if target.shared and end < len(data) and (cursor.is_live or is_full):
             if held is None or held[0] != start + end:
                 held = (start + end, self._clock())
             if self._clock() - held[1] < HOLD_S and (
@@ -170,3 +169,7 @@ class LogCopier:
 
     def _source(self, key: str, stage: str, target: Target) -> str:
         return f"{self._rank}/{key}/{stage}/{target.attempt}"
+
+
+def _is_live(part: Part, stage: Stage) -> bool:
+    return part.ending is None and stage == list(part.pids)[-1]

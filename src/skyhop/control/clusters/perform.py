@@ -97,9 +97,12 @@ class Performer:
             case actions.Go(job_id=job_id):
                 await link.driver.go(job_key(job_id))
             case actions.Cancel(job_id=job_id):
-                await link.driver.cancel(
-                    job_key(job_id), self.jobs[job_id].grace_s if job_id in self.jobs else DEFAULT_GRACE_S
+                job = self.jobs.get(job_id)
+                # One with no verdict is cancelled because its cluster is going.
+                grace_s = (
+                    DEFAULT_GRACE_S if job is None else job.grace_s if job.verdict else self.cluster.grace_s
                 )
+                await link.driver.cancel(job_key(job_id), grace_s)
             case actions.Withdraw(job_id=job_id):
                 await link.driver.withdraw(job_key(job_id))
             case actions.Retire(event=event):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from skyhop.control.clusters import contact, credentials, progress
-from skyhop.control.clusters.actions import Create, Discard, OpenPorts, Retire, Stop
+from skyhop.control.clusters.actions import Cancel, Create, Discard, OpenPorts, Retire, Stop
 from skyhop.control.clusters.step import Obstacle, Step
 from skyhop.placement.rank import place
 from skyhop.providers.base import Phase
@@ -11,6 +11,8 @@ from skyhop.store.records import Cluster, Goal
 from skyhop.wire.statuses import ClusterStatus
 
 _SPARE_S = 15
+# Output that the server has no room for keeps its node this long.
+_STALLED_S = 3600
 _FLUSHING = "Waiting for cached writes to reach their bucket."
 
 
@@ -35,9 +37,14 @@ def retire(step: Step) -> None:
             begin(step, "down", "Its stopped nodes are gone.")
         return
     hooks_s = sum(hook.timeout_s for hook in cluster.hooks)
-    deadline = max(cluster.goal_at, step.seen.since) + cluster.grace_s + hooks_s + _SPARE_S
     unfinished = [rank for rank in step.ranks if not _has_finished(step, rank)]
+    # The time counts from the last progress, so a backlog of output is copied however long that takes.
+    since = max(cluster.goal_at, step.seen.since, *(step.view(rank).advanced_at for rank in unfinished))
+    stalled = next(filter(None, (step.view(rank).stalled for rank in unfinished)), "")
+    deadline = since + cluster.grace_s + hooks_s + (_STALLED_S if stalled else _SPARE_S)
     if unfinished and not step.reached(deadline):
+        if stalled:
+            step.show(cluster.status, f"{stalled} `skyhop down --purge` gives it up.")
         return
     # The node itself gives up on writes that make no progress.
     if _has_mounts(cluster) and not all(contact.is_unreachable(step, rank, tries=8) for rank in unfinished):
@@ -77,7 +84,12 @@ def _has_finished(step: Step, rank: int) -> bool:
     has_hooks = bool(cluster.hooks) and cluster.established
     if not (has_hooks or _has_mounts(cluster) or any(rank in job.holders for job in step.open_jobs)):
         return True
-    if view.connected:
+    if view.connected and view.behind and not view.retiring:
+        # Its jobs end now, but the node only when they are copied: its last report could not hold it all.
+        held = (job.id for job in step.open_jobs if rank in job.holders)
+        unended = (job_id for job_id in held if job_id not in view.parts or not view.parts[job_id].ending)
+        step.actions += [Cancel(rank, node.uid, job_id) for job_id in unended]
+    elif view.connected:
         step.want(Retire(rank, node.uid, "down" if cluster.goal == "down" else "stop"))
     # A node that is retiring breaks the connection as it ends, and then has a report to be read.
     return not view.retiring and contact.is_unreachable(step, rank, tries=5)

@@ -50,19 +50,44 @@ async def run(job: ManagedJob, index: int, status: ManagedJobStatus, order: Task
     return f"event_callback for {status} {ending or 'said'}: {said}".rstrip(": ") if ending or said else ""
 
 
+class _Output:
+    """A pipe, of which the first bytes are kept and the rest dropped until its last writer has gone."""
+
+    def __init__(self) -> None:
+        self.kept = b""
+        self._reading, self.writing = os.pipe()
+        os.set_blocking(self._reading, False)
+        asyncio.get_running_loop().add_reader(self._reading, self.drain)
+
+    def drain(self) -> None:
+        if self._reading < 0:
+            return
+        with suppress(BlockingIOError):
+            if data := os.read(self._reading, 1 << 16):
+                self.kept += data[: _KEPT_BYTES - len(self.kept)]
+                return
+            asyncio.get_running_loop().remove_reader(self._reading)
+            os.close(self._reading)
+            self._reading = -1
+
+
 async def _shell(script: str, env: dict[str, str]) -> tuple[str, str]:
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file, tempfile.TemporaryFile() as output:
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
         file.write(script)
         file.flush()
-        process = await asyncio.create_subprocess_exec(
-            *(shutil.which("bash") or "/bin/sh", file.name),
-            env=env,
-            cwd=env["HOME"] if os.path.isdir(env.get("HOME", "")) else "/",
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
+        output = _Output()
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *(shutil.which("bash") or "/bin/sh", file.name),
+                env=env,
+                cwd=env["HOME"] if os.path.isdir(env.get("HOME", "")) else "/",
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=output.writing,
+                stderr=output.writing,
+                start_new_session=True,
+            )
+        finally:
+            os.close(output.writing)
         try:
             code = await asyncio.wait_for(process.wait(), LIMIT_S)
             ending = f"exited with code {code}" if code else ""
@@ -72,9 +97,9 @@ async def _shell(script: str, env: dict[str, str]) -> tuple[str, str]:
             if process.returncode is None:
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
-        output.seek(0)
+        output.drain()
         # Whole lines only, so that no part of a secret escapes being hidden by being cut.
-        kept = output.read(_KEPT_BYTES)
+        kept = output.kept
         return ending, (kept if len(kept) < _KEPT_BYTES else kept.rpartition(b"\n")[0]).decode(
             errors="replace"
         )

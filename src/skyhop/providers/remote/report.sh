@@ -16,14 +16,14 @@ fetch_unsent() {
     done
 }
 
-cat report
+[ -f node/journal ] || cat report
 echo
 if read -r engine name <container; then
-    print_if_killed fetch_unsent
+    grep -q '^skyhop1 node [0-9]* retired' report || print_from_files fetch_unsent
     rm -rf "fetched.$$"
     fetch journal
 fi
 [ -d node ] || exit 0
-print_if_killed cd ./node
+print_from_files cd ./node
 cat node/journal
 exit 0

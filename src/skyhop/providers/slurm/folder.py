@@ -52,9 +52,7 @@ exit 1
 
 _LAST_REPORT = b"""
 [ -d root ] || exit 0
-cat report
-echo
-print_if_killed cd ./root
+print_from_files cd ./root
 cat root/journal
 """
 

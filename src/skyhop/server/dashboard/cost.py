@@ -43,17 +43,23 @@ class CostPage(Struct):
 async def page(request: Request) -> Response:
     call, world, me = await body(request, CostCall), context(request).world, who(request)
     edges = sorted(call.edges)
-    found = await usage.load(world.db, edges[0])
-    seen = [each for each in found if me.sees(each.user, each.workspace)]
-    rate = sum(each.price * each.nodes for each in seen if each.ended_at is None)
-    return reply(CostPage(spread(seen, edges, call.by, world.clock()), rate))
+    found, rate, now = dict[str, Series](), 0.0, world.clock()
+    async for intervals in usage.by_cluster(world.db, edges[0]):
+        seen = [each for each in intervals if me.sees(each.user, each.workspace)]
+        rate += sum(each.price * each.nodes for each in seen if each.ended_at is None)
+        spread(seen, edges, call.by, now, found)
+    return reply(CostPage(list(found.values()), rate))
 
 
 def spread(
-    intervals: Iterable[usage.Interval], edges: Sequence[float], by: Grouping, now: float
-) -> list[Series]:
-    """Shares each interval out over the periods that it touches."""
-    periods, found = len(edges) - 1, dict[str, Series]()
+    intervals: Iterable[usage.Interval],
+    edges: Sequence[float],
+    by: Grouping,
+    now: float,
+    found: dict[str, Series],
+) -> None:
+    """Shares each interval out over the periods that it touches, and adds that to the series in `found`."""
+    periods = len(edges) - 1
     for each in intervals:
         name = getattr(each, by) if by != "gpu" else ", ".join(each.accelerators) or "No GPU"
         end = now if each.ended_at is None else each.ended_at
@@ -68,4 +74,3 @@ def spread(
             found[name].dollars[index] += hours * each.price
             found[name].gpu_hours[index] += hours * sum(each.accelerators.values())
             found[name].node_hours[index] += hours
-    return list(found.values())

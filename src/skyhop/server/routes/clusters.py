@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
@@ -21,6 +22,7 @@ from skyhop.server.routes import jobs as managed
 from skyhop.server.routes import services
 from skyhop.spec.errors import ClusterDoesNotExist, ClusterNotUpError, NoCapacity
 from skyhop.store import managed_rows, queues, rows
+from skyhop.store.database import Database
 from skyhop.store.records import Cluster, Job
 from skyhop.wire.clusters import ClusterRecord, JobRecord, Story
 from skyhop.wire.jobs import JobsQuery
@@ -106,17 +108,37 @@ async def queue(
                 shown = {job.id for job in jobs}
                 others = [job for job in rows.open_jobs(db, cluster.id) if job.id > 0 and job.id not in shown]
         else:
-            jobs = (rows.open_jobs if skip_finished else rows.listed_jobs)(db, cluster.id)
+            jobs = rows.open_jobs(db, cluster.id)
         jobs = sorted((job for job in jobs if job.id > 0), key=lambda job: -job.id)
         return describe.job_records(cluster, jobs + others)[: len(jobs)]
 
+    database = context(request).world.db
+    records = await database.run(read)
+    if not (id or newest or skip_finished):
+        records = await _with_finished(database, cluster, records)
     return reply(
         [
             r
-            for r in await context(request).world.db.run(read)
+            for r in records
             if (all_users or r.username == me) and not (skip_finished and r.status.is_terminal())
         ]
     )
+
+
+async def _with_finished(
+    database: Database, cluster: Cluster, unfinished: list[JobRecord]
+) -> list[JobRecord]:
+    """Newest first. A cluster may have run very many, so they are read a page at a time."""
+    found = {record.job_id: record for record in unfinished}
+    page = await database.run(partial(rows.listed_jobs, cluster_id=cluster.id, limit=rows.PAGE))
+    while True:
+        for record in describe.job_records(cluster, [job for job in page if job.sealed]):
+            found[record.job_id] = record
+        if len(page) < rows.PAGE:
+            return sorted(found.values(), key=lambda record: -record.job_id)
+        page = await database.run(
+            partial(rows.listed_jobs, cluster_id=cluster.id, before=page[-1].id, limit=rows.PAGE)
+        )
 
 
 @router.get("/{name}/story")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 from fastapi import APIRouter, Request, Response
@@ -27,6 +29,7 @@ from skyhop.wire.jobs import (
     JobsQuery,
     JobsSubmitted,
     JobsWaitCall,
+    ManagedJobRecord,
 )
 from skyhop.wire.requests import RequestRecord
 from skyhop.wire.statuses import RequestStatus
@@ -69,19 +72,25 @@ async def queue(request: Request) -> Response:
     query, ctx, me = await body(request, JobsQuery), context(request), who(request)
     await catch_up(ctx)
 
-    def read(db: Connection) -> JobsPage:
-        now, everything = ctx.world.clock(), JobsQuery(all_users=query.all_users)
-        found = [
-            record
-            for job in managed_rows.find_jobs(db, query, me.name, barred=me.hidden)
-            for record in describe.records(job, now)
+    def listed(db: Connection, ids: Sequence[int]) -> list[ManagedJobRecord]:
+        now = ctx.world.clock()
+        return [
+            record for job in managed_rows.jobs_with_ids(db, ids) for record in describe.records(job, now)
         ]
+
+    def read(db: Connection) -> tuple[JobsPage, Sequence[int]]:
+        everything = JobsQuery(all_users=query.all_users)
+        ids = managed_rows.find_job_ids(db, query, me.name, barred=me.hidden)
+        found = listed(db, ids[: rows.PAGE])
         counts = managed_rows.count_jobs(db, everything, me.name, barred=me.hidden)
         is_filtered = msgspec.structs.replace(query, limit=None, offset=0) != everything
         matching = managed_rows.count_jobs(db, query, me.name, barred=me.hidden) if is_filtered else counts
-        return JobsPage(found, sum(matching.values()), counts, sum(counts.values()))
+        return JobsPage(found, sum(matching.values()), counts, sum(counts.values())), ids
 
-    return reply(await ctx.world.db.run(read))
+    page, ids = await ctx.world.db.run(read)
+    for at in range(rows.PAGE, len(ids), rows.PAGE):
+        page.records.extend(await ctx.world.db.run(partial(listed, ids=ids[at : at + rows.PAGE])))
+    return reply(page)
 
 
 @router.get("/in-use")
