@@ -1,8 +1,12 @@
 """What is hidden from someone who may not own it, and what stays readable."""
 
+import io
+import logging
+
 import pytest
 import yaml
 
+from skyhop.server import logformat
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.redaction import hide_credentials, hide_in_command, hide_in_message, hide_in_script
 from skyhop.spec.task import parse_dag
@@ -72,6 +76,17 @@ def test_a_script_shows_no_credential(text):
 @pytest.mark.parametrize("text", HARMLESS)
 def test_what_holds_no_secret_stays(text):
     assert hide_in_script(text) == text
+
+
+@pytest.mark.parametrize("form", ["text", "json"])
+def test_the_servers_log_shows_no_credential(form, monkeypatch):
+    monkeypatch.setenv(logformat.VARIABLE, form)
+    monkeypatch.setattr(logformat, "calls", logging.Logger("calls"))
+    log, written = logging.Logger("test"), io.StringIO()
+    log.addHandler(logging.StreamHandler(written))
+    logformat.apply(log.handlers)
+    log.error("Cannot reach %s", "http://me:hush@proxy", exc_info=OSError("postgresql://app:hush@db"))
+    assert written.getvalue().count("<redacted>@") == 2 and "hush" not in written.getvalue()
 
 
 def test_only_the_secret_goes():

@@ -83,9 +83,8 @@ async def _serve(
 ) -> None:
     # Slow to import, so only once the folder is known to be ours.
     from skyhop.server.listeners import Listeners
-    from skyhop.server.team import keys, startup
+    from skyhop.server.team import startup
 
-    keys.load(home, is_team=public is not None)
     web = Listeners()
     make_app = partial(
         startup.application,
@@ -134,7 +133,7 @@ def _start_logging(home: Home) -> None:
     handlers: list[logging.Handler] = [RotatingFileHandler(home.server_log, maxBytes=10 << 20, backupCount=2)]
     if "--detached" not in sys.argv:
         handlers.append(logging.StreamHandler())
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", handlers=handlers)
+    logging.basicConfig(level=logging.INFO, handlers=handlers)
     logformat.apply(handlers)
     for handler in handlers:
         handler.addFilter(shortages.SayOnce())

@@ -42,6 +42,7 @@ from skyhop.server.team.gate import Gate
 from skyhop.server.team.state import Team
 from skyhop.spec import errors
 from skyhop.spec.exhaustion import shortage
+from skyhop.spec.redaction import hide_in_message
 from skyhop.wire.requests import Failure
 
 # Tried in order, so the busiest come first.
@@ -121,4 +122,4 @@ async def _explain(request: Request, error: Exception) -> Response:
         return PlainTextResponse(f"{shortages.explain(lacking)}\n", 503, {"Retry-After": "1"})
     cause = getattr(error, "orig", None) or error
     message = f"The server failed: {type(cause).__name__}: {cause}. `skyhop api logs` has the details."
-    return reply(Failure("SkyhopError", message), 500)
+    return reply(Failure("SkyhopError", hide_in_message(message)), 500)

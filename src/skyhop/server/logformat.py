@@ -1,4 +1,4 @@
-"""The server's log as one JSON object a line, for collectors."""
+"""The server's log as text, or as one JSON object a line for collectors. Neither shows a credential."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 
 from skyhop.spec.errors import InvalidSkyPilotConfigError
+from skyhop.spec.redaction import hide_in_message
 
 VARIABLE = "SKYHOP_LOG_FORMAT"
 
@@ -22,9 +23,13 @@ def apply(handlers: Iterable[logging.Handler]) -> None:
     if chosen not in ("text", "json"):
         raise InvalidSkyPilotConfigError(f"{VARIABLE} is {chosen!r}. Set it to text or json.")
     calls.setLevel(logging.INFO if chosen == "json" else logging.WARNING)
-    if chosen == "json":
-        for handler in handlers:
-            handler.setFormatter(_Json())
+    for handler in handlers:
+        handler.setFormatter(_Json() if chosen == "json" else _Text("%(asctime)s %(levelname)s %(message)s"))
+
+
+class _Text(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return hide_in_message(super().format(record))
 
 
 class _Json(logging.Formatter):
@@ -39,4 +44,6 @@ class _Json(logging.Formatter):
         }
         if record.exc_info:
             entry["exception"] = self.formatException(record.exc_info)
-        return json.dumps(entry)
+        return json.dumps(
+            {key: hide_in_message(value) if isinstance(value, str) else value for key, value in entry.items()}
+        )

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from skyhop.placement.plan import Access, ClusterPlan, RegistryLogin, VolumeMount
@@ -81,6 +83,13 @@ def _erased_mounts(mounts: Iterable[VolumeMount]) -> tuple[VolumeMount, ...]:
 
 
 def _erased(access: Access) -> Access:
+    return _erased_from_json(msgspec.json.encode(access))
+
+
+@lru_cache(maxsize=16)
+def _erased_from_json(encoded: bytes) -> Access:
+    """Cached, because a sweep's thousands of clusters share one config, and searching it is slow."""
+    access = msgspec.json.decode(encoded, type=Access)
     # The other variables are paths and addresses, of which a proxy's may hold a login.
     env = {
         name: HIDDEN if name in SECRET_VARIABLES or _has_login(name, value) else value

@@ -39,11 +39,6 @@ def find(home: Home) -> str | None:
     return in_variable() or in_file(home)
 
 
-def load(home: Home, *, is_team: bool) -> None:
-    """Refuses a key that is too short, also on a replica that does not lead yet."""
-    find(home)
-
-
 def opening(sealed: str, home: Home) -> str | None:
     """Which of this server's keys opens that text. The file is not read if the variable's does."""
     if (key := in_variable()) and sealing.opens(sealed, key):
