@@ -6,7 +6,7 @@ import asyncio
 import math
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from skyhop.control import plane
@@ -15,7 +15,7 @@ from skyhop.control.world import World
 from skyhop.providers import registry
 from skyhop.server.team import keys
 from skyhop.spec.config import client_layers, merge, server_layer
-from skyhop.spec.errors import InvalidSkyPilotConfigError
+from skyhop.spec.errors import InvalidSkyPilotConfigError, SkyhopError
 from skyhop.store import rows
 from skyhop.store.database import Database
 from skyhop.store.files import FileStore
@@ -23,6 +23,8 @@ from skyhop.store.log_space import LogLimits
 from skyhop.store.logs import LogStore
 from skyhop.store.signals import Signals
 from skyhop.wire.home import Home
+
+_SCRUB_EVERY_S = 60
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,22 @@ async def running(home: Home, db: Database, stop: Callable[[], None]) -> AsyncIt
     logs = LogStore(home.path / "logs", signals, limits)
     world = World(db, FileStore(home.path / "files", db), logs, signals, providers)
     counting = asyncio.create_task(logs.count_usage())
+    scrubbing = asyncio.create_task(_scrub_regularly(db))
     try:
         async with plane.running(world, periods) as parts:
             yield Context(**vars(parts), home=home, started_at=world.clock(), stop=stop)
     finally:
         counting.cancel()
+        scrubbing.cancel()
         await providers.close()
+
+
+async def _scrub_regularly(db: Database) -> None:
+    """An erased secret stays in the write-ahead log, which a quiet server would not overwrite for days."""
+    while True:
+        await asyncio.sleep(_SCRUB_EVERY_S)
+        with suppress(SkyhopError):  # a full disk, which the next write reports
+            await db.scrub()
 
 
 def _log_settings(home: Home) -> tuple[Periods, LogLimits]:

@@ -55,7 +55,7 @@ def parse(url: str) -> dict[str, Any]:
         except (psycopg.Error, UnicodeError):
             pass
     raise InvalidSkyPilotConfigError(
-        "The database's URL is not valid. Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+        "The database's URL is not valid. Write postgresql:// and then USER:PASSWORD@HOST:PORT/DATABASE, "
         "with @ / : ? and % in the password percent-encoded."
     )
 
