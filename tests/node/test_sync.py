@@ -5,6 +5,7 @@ import os
 import random
 import shlex
 import shutil
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -13,6 +14,7 @@ import pytest
 
 from skyhop.node import sync as syncing
 from skyhop.node.changes import is_within
+from skyhop.node.inputs import Recorder
 from skyhop.node.session import Payload
 from skyhop.node.sync import Unwritable, sync
 from skyhop.spec.errors import CommandError
@@ -227,6 +229,15 @@ def test_only_a_new_node_has_its_own_files_replaced_without_a_word(node, source)
     is_on_root_disk = node.home.stat().st_dev == Path("/").stat().st_dev
     assert bool(node.sync(source / "a", "~/.bashrc", is_new_node=True).backed_up) != is_on_root_disk
     assert node.sync(source / "a", "~/.profile").backed_up == [b".profile"]
+
+
+def test_files_that_a_node_unpacks_by_itself_overlap_as_in_a_sync(server, source, folder):
+    mounts = {"~/w/sub/b": source / "a", "~/w": source, "~/w/a": source / "sub"}
+    recorder, home = Recorder(), fill(folder / "home", {})
+    server.wait(recorder.copy_all(server.store, [(server.upload(it).tree, to) for to, it in mounts.items()]))
+    (folder / "inputs").write_bytes(recorder.archive())
+    subprocess.run(["sh", folder / "inputs"], env={**os.environ, "home": str(home)}, check=True)
+    assert ((home / "w/sub/b").read_text(), (home / "w/a/b").read_text()) == ("one", "two")
 
 
 def test_a_link_into_a_bucket_is_not_written_through(node, source):

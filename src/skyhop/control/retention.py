@@ -173,7 +173,7 @@ def _trees_in_use(db: Connection) -> set[str]:
     orders = [order for _, order in managed_rows.open_orders(db, '"tree":')]
     orders += [pool.order for pool in managed_rows.all_pools(db)]
     orders += [order for _, order in service_rows.orders(db)]
-    # `exec` needs the list of a file mount that lies in the workdir, to leave its files in place.
+    # By what was last copied into a workdir, the next sync tells a job's files from its own.
     mounts = (copy for cluster in rows.find_clusters(db) for copy in cluster.file_mounts)
     in_workdirs = {copy.tree for copy in mounts if REMOTE_WORKDIR.removeprefix("~") in copy.destination}
     return (

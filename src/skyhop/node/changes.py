@@ -145,7 +145,10 @@ class Changes:
     def _file(self, entry: Entry, stat: Stat) -> None:
         old = self.before.get(entry.path)
         if not is_copy_of(stat, old):
-            self.conflicts.append((entry, stat))
+            if is_copy_of(stat, entry):  # An earlier cluster's sync left it, or an interrupted one.
+                self.overwrite(entry, stat, differs=old is not None and not self.is_unchanged(entry))
+            else:
+                self.conflicts.append((entry, stat))
         elif old == entry and not self.resend:
             return  # A mode that a job gave it stays.
         elif not self.is_unchanged(entry):

@@ -10,11 +10,13 @@ import gzip
 import io
 import os
 import tarfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
 from skyhop.node.archive import spans
 from skyhop.node.driver import Assignment, Driver
+from skyhop.node.overlaps import NO_MASK, Layer, Mask, mask_of
 from skyhop.node.session import Reply, Session
 from skyhop.node.shell import quote
 from skyhop.node.sync import Source
@@ -60,14 +62,15 @@ async def raw_size(source: Source, tree: str) -> int:
     return sum(entry.size + 512 for entry in manifest.entries) if manifest else 0
 
 
-async def pack(source: Source, tree: str) -> Packed:
+async def pack(source: Source, tree: str, mask: Mask = NO_MASK) -> Packed:
     if (manifest := await source.manifest(tree)) is None:
         raise CommandError("The server no longer has the job's files. Submit it again.")
-    files = [entry for entry in manifest.entries if entry.kind == FILE]
+    entries = mask.split(manifest.entries)[0] if manifest.is_folder else manifest.entries
+    files = [entry for entry in entries if entry.kind == FILE]
     data = b"".join(await source.read([span for entry in files for span in spans(entry, 0, entry.size)]))
     if not manifest.is_folder:
         return Packed(await asyncio.to_thread(gzip.compress, data, 6, mtime=0), files[0].mode)
-    return Packed(await asyncio.to_thread(_tar, manifest.entries, io.BytesIO(data)))
+    return Packed(await asyncio.to_thread(_tar, entries, io.BytesIO(data)))
 
 
 def _tar(entries: list[Entry], contents: io.BytesIO) -> bytes:
@@ -98,6 +101,16 @@ class Recorder:
         # Not `( ) || exit`, under which the shell would ignore the script's `set -e`.
         self._steps.append(b"(\n" + script + b"\n)\n[ $? = 0 ] || exit 1\n")
         return Reply(0, b"")
+
+    async def copy_all(self, source: Source, copies: Sequence[tuple[str, str]]) -> None:
+        """Each is a tree and its destination. They overlap as in a sync, but the home is not known yet."""
+        paths = [os.fsencode(destination.removesuffix("/.")) for _, destination in copies]
+        layers = [
+            Layer(path, path, "upload", await source.manifest(tree))
+            for path, (tree, _) in zip(paths, copies, strict=True)
+        ]
+        for index, (tree, destination) in enumerate(copies):
+            self.copy(await pack(source, tree, mask_of(layers, index)), destination)
 
     def copy(self, packed: Packed, destination: str) -> None:
         path = b'"$home/"' + quote(destination[2:]) if destination.startswith("~/") else quote(destination)

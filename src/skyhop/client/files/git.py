@@ -52,6 +52,7 @@ _ALL_REFS = "+refs/heads/*:refs/remotes/origin/* +refs/tags/*:refs/tags/*"
 _MAX_SUBMODULE_DEPTH = 10
 # In a checkout's state: it has its submodules, which one by an older skyhop lacks.
 _WHOLE = "whole"
+_FETCHED_FROM = "skyhop.fetchedFrom"  # In a submodule's config, once it is checked out.
 
 
 class _GitFailed(Exception):
@@ -246,21 +247,18 @@ def _add_submodule(
     if not submodule.url:
         raise _GitFailed(".gitmodules gives no address for it.")
     for remote in _submodule_remotes(resolve_url(submodule.url, parent.url), own_url, parent):
-        # Set last, so one that has it is complete.
+        # An earlier command may have fetched it, and failed at another.
         with suppress(_GitFailed):
-            if (folder / ".git").is_dir() and remote.git(folder, "config", "remote.origin.url") == remote.url:
+            if (folder / ".git").is_dir() and remote.git(folder, "config", _FETCHED_FROM) == remote.url:
                 return remote
         notify(f"Fetching the submodule {remote.url}")
         try:
             _empty(folder)
             remote.git(folder, "init", "--quiet", "--template=")
-            fetch = ("fetch", "--quiet")
-            try:
-                remote.git(folder, *fetch, "--no-tags", "--depth=1", "--", remote.url, submodule.commit)
-            except _GitFailed:  # Some servers cannot cut history short, or serve a commit by its hash.
-                remote.git(folder, *fetch, "--", remote.url, *_ALL_REFS.split())
-            remote.git(folder, "checkout", "--quiet", "--force", "--detach", submodule.commit, "--")
             remote.git(folder, "remote", "add", "--", "origin", remote.url)
+            _fetch(remote, folder, submodule.commit, or_all=_ALL_REFS)
+            remote.git(folder, "checkout", "--quiet", "--force", "--detach", submodule.commit, "--")
+            remote.git(folder, "config", "--", _FETCHED_FROM, remote.url)
             return remote
         except _GitFailed as failure:
             _empty(folder)

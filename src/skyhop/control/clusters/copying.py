@@ -40,7 +40,7 @@ class Copier:
     is_confined: bool
 
     async def run(self) -> tuple[Copy, ...]:
-        """Returns the file mounts that the cluster has afterwards."""
+        """Returns the uploads that the cluster has afterwards."""
         reports: dict[int, list[Report]] = {rank: [] for rank in range(self.plan.num_nodes)}
         try:
             # All run to their end, because cancelling one would break its node's session.
@@ -58,7 +58,7 @@ class Copier:
             await self._warn(reports)
             raise
         await self._warn(reports)
-        return tuple(copy for copy in self._copies if copy.destination != REMOTE_WORKDIR)
+        return self._copies
 
     @property
     def _is_new(self) -> bool:
@@ -138,7 +138,7 @@ class Copier:
 
         def describe(db: Connection, job: Job) -> str:
             env = rows.payload(db, self.cluster.id, job.id).env if self.cluster.owner else {}
-            state = "queued" if job.status == JobStatus.PENDING else "running"
+            state = "queued" if job.status in (JobStatus.INIT, JobStatus.PENDING) else "running"
             return f"job {env.get(_MANAGED_ID, job.id)} ({state})"
 
         named = await self.world.db.run(lambda db: [describe(db, job) for job in jobs[:_MAX_NAMED_JOBS]])
@@ -150,7 +150,8 @@ class Copier:
         return [
             job
             for job in jobs
-            if job.id > 0 and job.delivered and job.verdict is None and not job.status.is_terminal()
+            if job.id > 0 and job.verdict is None and not job.status.is_terminal()
+            if job.delivered or (job.synced and job.submitted_at < self.job.submitted_at)
         ]
 
     def _write_to_log(self, job: Job, warnings: Sequence[str]) -> None:

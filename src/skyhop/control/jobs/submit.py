@@ -16,7 +16,7 @@ from skyhop.control import policy
 from skyhop.control.clusters.abilities import FIXED_AT_CREATION
 from skyhop.control.clusters.admission import check_uploads
 from skyhop.control.clusters.choose import NEEDS_SERVER
-from skyhop.control.clusters.submission import Submission, check_runnable
+from skyhop.control.clusters.submission import Submission, check_runnable, destination
 from skyhop.control.clusters.variables import overridden
 from skyhop.control.forecast import forecast
 from skyhop.control.jobs.apply import variables
@@ -30,6 +30,7 @@ from skyhop.placement.rank import describe, place
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.infra import format_infra
+from skyhop.spec.mounts import REMOTE_WORKDIR
 from skyhop.spec.names import MAX_NAME_CHARS, TASK_NAME
 from skyhop.spec.task import parse_dag
 from skyhop.spec.task_display import without_secrets
@@ -183,6 +184,9 @@ def _obstacle(dag: DagSpec, task: TaskSpec, call: JobsLaunchCall) -> str | None:
         return "It has several nodes."
     if task.buckets:
         return "It has buckets, which only the server can give to a new node."
+    places = [destination(path) for path in task.file_mounts] + ([REMOTE_WORKDIR] if task.workdir else [])
+    if any(f"{place}/".startswith(f"{destination(path)}/") for place in places for path in task.volumes):
+        return "It copies files onto a volume, where only the server can spare what the job has changed."
     return None if task.run or task.setup else "It has nothing to run."
 
 

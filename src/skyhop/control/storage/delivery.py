@@ -98,8 +98,8 @@ class _Node:
                 f"The node could not be examined: {reply.output[-300:].decode(errors='replace')}"
             )
         slots = await self._start_mounter(mounts[0]) if mounts else {}
-        # Copies first, since a mount may lie inside one.
-        for use in copies:
+        # Copies first, since a mount may lie inside one, and the deepest last, so that it wins.
+        for use in sorted(copies, key=lambda use: self.survey.place(use).count("/")):
             await self._copy(use)
         for use in mounts:
             await self._mount(use, slots)
