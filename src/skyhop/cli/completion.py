@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 from click.shell_completion import get_completion_class
 
+from skyhop.spec.paths import exists
 from skyhop.wire.home import Home
 
 _MARK = b" # skyhop completion"
@@ -62,7 +63,7 @@ def _paths(shell: str) -> tuple[str, Path, Path | None]:
 def _set_line(path: Path, line: bytes) -> None:
     """Every other byte stays. The file is replaced whole, and a link to it stays a link."""
     path = Path(os.path.realpath(path))
-    old = path.read_bytes() if path.exists() else b""
+    old = path.read_bytes() if exists(path) else b""
     kept = b"".join(each for each in old.splitlines(keepends=True) if not each.rstrip().endswith(_MARK))
     new = kept + (b"\n" if line and kept and not kept.endswith(b"\n") else b"") + line
     if new == old:
@@ -71,7 +72,7 @@ def _set_line(path: Path, line: bytes) -> None:
     try:
         draft.touch(mode=0o600)
         draft.write_bytes(new)
-        draft.chmod(path.stat().st_mode & 0o7777 if path.exists() else 0o644)
+        draft.chmod(path.stat().st_mode & 0o7777 if exists(path) else 0o644)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

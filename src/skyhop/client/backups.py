@@ -10,11 +10,12 @@ from typing import IO
 
 from skyhop.client.transport import OLD_SERVER_CALL_S, Broken, Retries, Transport, url
 from skyhop.spec.errors import SkyhopError
+from skyhop.spec.paths import exists
 
 
 def save(path: Path, *, overwrite: bool) -> int:
     """Returns the size. The file appears whole or not at all, and only its owner can read it."""
-    if path.exists() and not (overwrite and path.is_file()):
+    if exists(path) and not (overwrite and path.is_file()):
         raise SkyhopError(f"{path} exists. Choose another name, or add --overwrite if it is a file.")
     if not path.parent.is_dir():
         raise SkyhopError(f"There is no folder {path.parent}.")

@@ -15,6 +15,7 @@ from typing import Any
 
 from skyhop.client.notices import say, warn
 from skyhop.spec.errors import InvalidTaskError, SkyhopError
+from skyhop.spec.exhaustion import shortage
 
 DEFAULT_NAME = "skypilot"  # so that SkyPilot's cluster, and configs that name its context, go on working
 PORT_COUNT = 100
@@ -144,7 +145,9 @@ def _free_ports(name: str, asked: int | None, taken: Collection[int | None]) -> 
 def _can_bind(port: int) -> bool:
     try:
         socket.create_server(("127.0.0.1", port)).close()
-    except OSError:
+    except OSError as error:
+        if shortage(error):
+            raise
         return False
     return True
 

@@ -19,6 +19,7 @@ from skyhop.client.ssh_hosts import KnownNames, directives
 from skyhop.client.transport import Broken, Transport, url
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.names import check_cluster_name
+from skyhop.spec.paths import exists
 from skyhop.wire.clusters import ClusterRecord
 from skyhop.wire.home import Home
 from skyhop.wire.statuses import ClusterStatus
@@ -131,7 +132,7 @@ def _include(config: Path, pattern: str) -> None:
         return
     config.parent.mkdir(mode=0o700, exist_ok=True)
     target, content = Path(os.path.realpath(config)), b""
-    if target.exists():
+    if exists(target):
         if not (target.is_file() and target.stat().st_mode & stat.S_IWUSR and os.access(target, os.W_OK)):
             raise PermissionError(0, "it is read-only")
         content = target.read_bytes()

@@ -13,6 +13,8 @@ from fnmatch import fnmatchcase
 from itertools import pairwise
 from pathlib import Path
 
+from skyhop.spec.paths import is_absence, is_file
+
 _MAX_FILES = 200
 
 
@@ -83,6 +85,8 @@ def directives(path: Path) -> Iterator[tuple[str, list[str]]]:
 
 def _lines(path: Path) -> list[str]:
     try:
-        return path.read_text("utf-8-sig", "surrogateescape").splitlines() if path.is_file() else []
-    except OSError:
+        return path.read_text("utf-8-sig", "surrogateescape").splitlines() if is_file(path) else []
+    except OSError as error:
+        if not is_absence(error):
+            raise
         return []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import select
 import selectors
 import socket
 import ssl
@@ -40,3 +41,11 @@ def _pump(outer: socket.socket, inner: socket.socket) -> None:
                         if events := reading | selectors.EVENT_WRITE * bool(unsent[each]):
                             selector.register(each, events)
                     selector.select(1)
+                if unsent[outer] and _is_closed(inner):  # a silent connection would never take the rest
+                    return
+
+
+def _is_closed(inner: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(inner, select.POLLHUP)
+    return bool(poll.poll(0))

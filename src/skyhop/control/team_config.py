@@ -36,8 +36,8 @@ def current() -> dict[str, Any]:
             _last = stamps, merge(*(layer.data for layer in layers))
             for warning in layers[-1].warnings:  # no remote client reads that file, so none would show them
                 _log.warning("%s", warning)
-        except InvalidSkyPilotConfigError as error:
-            if exhaustion(error):  # no mistake in the file, so the next call reads it again
+        except (InvalidSkyPilotConfigError, OSError) as error:
+            if isinstance(error, OSError) or exhaustion(error):  # the next call reads the file again
                 if _last[0] is None:
                     raise
                 return _last[1]

@@ -60,9 +60,13 @@ def list_folder(folder: Path) -> list[Path]:
         return []
 
 
+def once(trouble: str) -> bool:
+    """False if it also came up in the last minute, so that lasting trouble takes one line of the log."""
+    before, now = _last_seen.get(trouble, -math.inf), time.monotonic()
+    _last_seen[trouble] = now
+    return now - before > _EPISODE_GAP_S
+
+
 def warn_once(message: object) -> None:
-    """Logs it unless it also came up in the last minute, so a lasting shortage takes one line."""
-    text, now = str(message), time.monotonic()
-    if now - _last_seen.get(text, -math.inf) > _EPISODE_GAP_S:
+    if once(text := str(message)):
         _log.warning("%s", text)
-    _last_seen[text] = now

@@ -16,6 +16,7 @@ from contextlib import suppress
 from functools import partial
 from logging.handlers import RotatingFileHandler
 
+from skyhop.providers.exhaustion import once
 from skyhop.server import logformat, replicas, shortages
 from skyhop.server.claim import claim, publish
 from skyhop.spec.errors import SkyhopError
@@ -123,7 +124,7 @@ def _was_removed(home: Home, address: Address) -> bool:
     except (FileNotFoundError, NotADirectoryError):
         return True
     except OSError as error:
-        if shortage(error) or shortages.once("state folder"):
+        if shortage(error) or once("state folder"):
             _log.warning("Cannot read the state folder", exc_info=error)
         return error.errno == errno.ESTALE  # how NFS says that another host removed it
     return False
@@ -150,7 +151,7 @@ def _start_logging(home: Home) -> None:
 def _is_news(record: logging.LogRecord) -> bool:
     """Streams that are cut off at shutdown are not errors, and anyone can send what is not HTTP."""
     if record.levelno == logging.WARNING:
-        return shortages.once(str(record.msg))
+        return once(str(record.msg))
     cancelled = record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError)
     return not cancelled and "graceful shutdown" not in record.getMessage()
 

@@ -18,7 +18,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from skyhop.server.shortages import once
+from skyhop.providers.exhaustion import once
 from skyhop.spec.exhaustion import Shortage, shortage
 
 _log = logging.getLogger(__name__)

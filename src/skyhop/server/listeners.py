@@ -85,5 +85,5 @@ class _Server(uvicorn.Server):
 
 def _refusal(lacking: Shortage) -> bytes:
     said = shortages.explain(lacking).encode()
-    head = b"HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nConnection: close\r\nContent-Length: %d"
-    return head % len(said) + b"\r\n\r\n" + said
+    head = b"HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nConnection: close\r\n"
+    return head + b"Content-Type: text/plain\r\nContent-Length: %d\r\n\r\n%b" % (len(said), said)

@@ -6,7 +6,6 @@ uvicorn itself times out only a connection that is idle after a reply.
 from __future__ import annotations
 
 import asyncio
-import logging
 import time
 from functools import partial
 from typing import Any
@@ -15,15 +14,14 @@ from starlette.responses import PlainTextResponse
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.wsproto_impl import WSProtocol
 
+from skyhop.providers.exhaustion import warn_once
 from skyhop.server.accepting import Slot, Stall
-from skyhop.server.shortages import once
 from skyhop.wire.liveness import ASK_PATH
 
 KEEP_ALIVE_S = 60
 # In a websocket's `extensions`: an empty message arrives whenever the client shows a sign of life.
 SIGNS_OF_LIFE = "skyhop.signs_of_life"
 
-_log = logging.getLogger(__name__)
 _REQUEST_S = 20  # for a request's head, and for each further piece of its body
 _UNREAD_S = 60  # for a client to take more of a reply
 _ALWAYS_ANSWERED = (ASK_PATH, "/api/v1/live", "/api/v1/ready")
@@ -110,6 +108,5 @@ def _busy(slot: Slot) -> PlainTextResponse | None:
     if not slot.acceptor.is_busy():
         return None
     said = f"The server is at its limit of {slot.acceptor.cap} connections. A higher `ulimit -n` raises it."
-    if once("calls"):
-        _log.warning(said)
+    warn_once(said)
     return PlainTextResponse(f"{said}\n", 503, {"Retry-After": "1", "Connection": "close"})

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import logging
-import math
-import time
 
+from skyhop.providers.exhaustion import once
 from skyhop.spec.exhaustion import Shortage, shortage
 
-_QUIET_S = 300
 _REMEDIES: dict[Shortage, str] = {
     "open files": "Raise its limit with `ulimit -n` if this lasts",
     "memory": "Give it more if this lasts",
@@ -16,15 +14,6 @@ _REMEDIES: dict[Shortage, str] = {
     "network ports": "See what holds this machine's ports if this lasts",
     "processes": "Raise its limit with `ulimit -u` if this lasts",
 }
-
-_last_seen: dict[str, float] = {}
-
-
-def once(trouble: str) -> bool:
-    """True the first time, and again only after the trouble has stayed away for some minutes."""
-    before, now = _last_seen.get(trouble, -math.inf), time.monotonic()
-    _last_seen[trouble] = now
-    return now - before > _QUIET_S
 
 
 def explain(lacking: Shortage) -> str:

@@ -11,6 +11,7 @@ from msgspec import Struct
 from skyhop.spec.config_keys import CLIENT_KEYS, CONFIG, SERVER_KEYS
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.spec.limits import plain
+from skyhop.spec.paths import exists
 from skyhop.spec.pod_config import combine_patches, copy_data
 from skyhop.spec.problems import Node, Place, Report
 from skyhop.spec.text_files import read_text
@@ -146,14 +147,15 @@ def _skyhop_home(env: Mapping[str, str]) -> str:
 
 
 def _first_existing(*paths: str) -> str | None:
-    return next((path for path in paths if os.path.lexists(path)), None)  # a broken link is an error
+    """A broken link counts, so that it is reported."""
+    return next((path for path in paths if exists(path, follow_symlinks=False)), None)
 
 
 def _named_file(variable: str, env: Mapping[str, str], cwd: str | os.PathLike[str]) -> str | None:
     if not env.get(variable):
         return None
     path = os.path.join(cwd, _expand(env[variable], env))
-    if not os.path.exists(path):
+    if not exists(path):
         raise InvalidSkyPilotConfigError(
             f"{variable} names {path}, which does not exist. Correct it or unset it."
         )

@@ -11,6 +11,7 @@ from typing import Any
 from skyhop.spec.documents import load_document
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.spec.limits import plain
+from skyhop.spec.paths import exists
 from skyhop.spec.problems import Place, Report, did_you_mean
 from skyhop.spec.shapes import Built, Either, Fields, ListOf, MapOf, Shape, Text, Whole
 from skyhop.spec.text_files import read_text
@@ -112,13 +113,13 @@ _POOLS = MapOf(
 
 def default_path(skyhop_home: str | os.PathLike[str]) -> str:
     own = os.path.join(skyhop_home, _NAME)
-    return own if os.path.exists(own) else os.path.expanduser(f"~/.sky/{_NAME}")
+    return own if exists(own) else os.path.expanduser(f"~/.sky/{_NAME}")
 
 
 def load_pools(path: str) -> tuple[dict[str, tuple[HostSpec, ...]], list[str]]:
     """Each pool's hosts, and the warnings. A value that a host lacks is its pool's."""
     report = Report(InvalidSkyPilotConfigError)
-    if not os.path.exists(path):
+    if not exists(path):
         report.root(path).stop(f"There is no such file. List your machines in it, as in:\n{_EXAMPLE}")
     data, at = load_document(read_text(path, report), path, report)
     if not data:

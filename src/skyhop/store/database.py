@@ -16,6 +16,7 @@ from sqlalchemy.exc import DatabaseError
 from sqlalchemy.pool import StaticPool
 
 from skyhop.spec.errors import SkyhopError
+from skyhop.spec.exhaustion import shortage
 
 T = TypeVar("T")
 
@@ -67,7 +68,8 @@ class Database:
         try:
             return cls(engine, threaded=threaded)
         except DatabaseError as error:
-            raise SkyhopError(f"Cannot open {path}: {error.orig}. Restore it from a backup.") from None
+            advice = f"Free some {lacking}" if (lacking := shortage(error)) else "Restore it from a backup"
+            raise SkyhopError(f"Cannot open {path}: {error.orig}. {advice}.") from None
 
     async def run(self, work: Callable[[Connection], T]) -> T:
         """Run `work` in one transaction."""

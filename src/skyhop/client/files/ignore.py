@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from skyhop.client.files.patterns import Patterns
 from skyhop.client.files.repository import Repository
+from skyhop.spec.paths import is_file
 
 SKYIGNORE, GITIGNORE = b".skyignore", b".gitignore"
 
@@ -30,7 +31,7 @@ class Rules(NamedTuple):
             rules = Rules(GITIGNORE, repository=repository)._with(repository.excludes())
         if self.file_name and self.file_name in names:
             path = os.path.join(folder, self.file_name)
-            if os.path.isfile(path):
+            if is_file(path):
                 with open(path, "rb") as file:
                     rules = rules._with(file.read())
         return rules
@@ -62,7 +63,7 @@ class Rules(NamedTuple):
 
 def rules_for(root: bytes) -> Rules:
     """The rules that reach a source folder, whose path has no symlinks, before its own files are read."""
-    if os.path.isfile(os.path.join(root, SKYIGNORE)):
+    if is_file(os.path.join(root, SKYIGNORE)):
         return Rules(SKYIGNORE)
     top = root
     way: list[bytes] = []

@@ -7,15 +7,19 @@ import re
 import struct
 from functools import cached_property
 
+from skyhop.spec.paths import is_absence, is_file
+
 
 def read(path: bytes) -> bytes:
     """A file that may not be there."""
     try:
-        if not os.path.isfile(path):
+        if not is_file(path):
             return b""
         with open(path, "rb") as file:
             return file.read()
-    except OSError:
+    except OSError as error:
+        if not is_absence(error):  # or ignored files would be uploaded, and tracked ones left out
+            raise
         return b""
 
 
@@ -30,7 +34,7 @@ class Repository:
         git_dir = os.path.join(folder, b".git")
         if (pointer := read(git_dir)).startswith(b"gitdir: "):
             git_dir = os.path.join(folder, pointer[8:].rstrip(b"\r\n"))
-        return cls(git_dir) if os.path.isfile(git_dir + b"/HEAD") else None
+        return cls(git_dir) if is_file(git_dir + b"/HEAD") else None
 
     def excludes(self) -> bytes:
         return read(os.path.join(self._shared, b"info/exclude"))

@@ -7,7 +7,6 @@ import hashlib
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 from stat import S_ISDIR, S_ISLNK, S_ISREG
@@ -16,6 +15,7 @@ from skyhop.client.files.cache import HashCache, Stamp
 from skyhop.client.files.gaps import missing_content
 from skyhop.client.files.ignore import Rules
 from skyhop.spec.errors import InvalidTaskError
+from skyhop.spec.paths import exists
 from skyhop.wire import files
 from skyhop.wire.files import FILE, FOLDER, LINK, MAX_MTIME, Entry, Manifest, show
 
@@ -164,7 +164,9 @@ class Scan:
     def _target(self, path: bytes) -> bytes:
         try:
             return os.readlink(self.locate(path))
-        except OSError:
+        except OSError as error:
+            if error.errno not in (*_GONE, errno.EINVAL):  # EINVAL: it is no longer a link
+                raise
             raise Changed(path) from None
 
 
@@ -178,7 +180,7 @@ def _entry(path: bytes, kind: int, mode: int, mtime_ns: int, size: int, content:
 def _identities(folders: Iterable[Path]) -> set[tuple[int, int]]:
     found = set()
     for folder in folders:
-        with suppress(OSError):
+        if exists(folder):
             stat = folder.stat()
             found.add((stat.st_dev, stat.st_ino))
     return found

@@ -12,6 +12,7 @@ from skyhop.client.files.cache import HashCache
 from skyhop.client.files.ignore import Rules, rules_for
 from skyhop.client.files.scan import CHUNK, Changed, Scan
 from skyhop.spec.errors import InvalidTaskError
+from skyhop.spec.exhaustion import shortage
 from skyhop.spec.types import GitSource
 from skyhop.wire import files
 from skyhop.wire.files import SIZE, Entry, Manifest, TreeStatus, Uploaded, show
@@ -21,7 +22,7 @@ T = TypeVar("T")
 
 _TREES = "/api/v1/files/trees"
 _ATTEMPTS = 4
-# What a broken connection can cost, beyond one large file.
+# What a restart of the server can cost, beyond one large file. After a broken connection, an upload resumes.
 _REQUEST_BYTES = 256 << 20
 
 
@@ -52,10 +53,10 @@ def upload(
 
 
 def unusable(error: OSError) -> InvalidTaskError:
-    return InvalidTaskError(
-        f"Cannot use {show(os.fsencode(error.filename))}: {error.strerror}. "
-        "Fix that, or leave it out with a .skyignore file."
-    )
+    advice = "Fix that, or leave it out with a .skyignore file"
+    if lacking := shortage(error):
+        advice = f"This machine is out of {lacking}; the file is not at fault"
+    return InvalidTaskError(f"Cannot use {show(os.fsencode(error.filename))}: {error.strerror}. {advice}.")
 
 
 def resolve(source: str) -> bytes:

@@ -3,6 +3,8 @@
 const ROOT = new URL("../api/v1/", document.baseURI);
 // The session's cookie is worth nothing without this. A cookie goes to every port of a host; storage does not.
 const PROOF_KEY = `skyhop session ${ROOT.pathname}`;
+// A browser waits for minutes on a connection that has gone silent. Pages ask again after a failure.
+const SILENCE_MS = 25_000;
 
 export class ApiError extends Error {
   /** `status` is 0 when the server could not be reached. */
@@ -34,17 +36,31 @@ export function address(where, query = {}) {
   return url;
 }
 
+/** The server says why in plain text, where a proxy sends a page. */
+function isUnavailable({ status, headers }) {
+  return status === 503 && headers.get("Content-Type")?.startsWith("text/plain");
+}
+
 export async function call(method, where, { query, body, signal } = {}) {
   const url = address(where, query);
   const headers = { "Content-Type": "application/json", "X-Skyhop-CSRF": proof.get() ?? "" };
+  const limit = new AbortController();
+  const giveUp = () => limit.abort();
+  const timer = setTimeout(giveUp, SILENCE_MS);
+  signal?.addEventListener("abort", giveUp);
   let response, answer;
   try {
-    response = await fetch(url, { method, headers, signal, body: JSON.stringify(body), cache: "no-store" });
-    answer = await response.json();
+    signal?.throwIfAborted();
+    const options = { method, headers, signal: limit.signal, body: JSON.stringify(body), cache: "no-store" };
+    response = await fetch(url, options);
+    answer = isUnavailable(response) ? { message: await response.text() } : await response.json();
   } catch {
     signal?.throwIfAborted();
     const said = response ? ` A proxy before it said: HTTP ${response.status}.` : "";
     throw new ApiError(`The server does not answer.${said}`, 0);
+  } finally {
+    clearTimeout(timer);
+    signal?.removeEventListener("abort", giveUp);
   }
   if (!response.ok) throw new ApiError(answer?.message ?? `HTTP ${response.status}`, response.status);
   return answer;

@@ -27,6 +27,7 @@ from skyhop.server.replicas import pairing
 from skyhop.server.team import keys
 from skyhop.spec.config import file_layer, server_layer
 from skyhop.spec.errors import SkyhopError
+from skyhop.spec.paths import exists
 from skyhop.store import dump, resealing, rows, sealing
 from skyhop.store.database import HEAD_REVISION, migrate
 from skyhop.wire.home import NO_BACKUP, Home
@@ -46,7 +47,7 @@ def restore(source: IO[bytes], home: Home, *, replace: bool) -> str:
     home.make()
     _exclude_servers(home)
     databases = [Path(f"{pairing.sqlite_file(home)}{suffix}") for suffix in _SQLITE_SUFFIXES]
-    old = [path for path in (*databases, pairing.marker(home)) if path.exists()]
+    old = [path for path in (*databases, pairing.marker(home)) if exists(path)]
     if old and not replace:
         raise SkyhopError(
             f"{home.path} holds a server's state. Set SKYHOP_HOME to a new folder, or add --replace, which "
@@ -78,7 +79,7 @@ def _opens(header: Header, key: str | None) -> bool:
 def _unread_config(restored: Path) -> str:
     """Or the server would start without its workspaces and quotas, and nobody would know."""
     named = os.environ.get(CONFIG_VARIABLE)
-    if not named or not restored.exists():
+    if not named or not exists(restored):
         return ""
     with suppress(SkyhopError):
         if file_layer(str(restored)).data == server_layer(os.environ).data:
@@ -226,7 +227,7 @@ def _move_in(stage: Path, home: Home, old: list[Path]) -> Path | None:
         for path in (stage / "home").rglob("*")
         if path.is_file()
     }
-    for path in (*old, *filter(Path.exists, staged)):
+    for path in (*old, *filter(exists, staged)):
         _move(path, aside / path.relative_to(home.path))
     for target, path in staged.items():
         _move(path, target)

@@ -25,7 +25,7 @@ JobNumber = Annotated[int, Path(ge=1, lt=2**31)]
 Offset = Annotated[int | None, Query(ge=0, lt=2**62)]
 
 # Under the time after which proxies give up on a quiet reply.
-_WAIT_S = 20
+_WAIT_S = 10  # less than a proxy or a page waits for a quiet connection
 _SEARCH_S = 0.3
 _SEARCH_MATCHES = 500
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from skyhop.server.claim import is_on_network_disk
 from skyhop.spec.errors import InvalidSkyPilotConfigError, NotSupportedError, SkyhopError
+from skyhop.spec.paths import exists
 from skyhop.wire.home import Home
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def database_url(home: Home) -> str | None:
     from skyhop.spec.config import client_layers, merge, server_layer
 
     # Settings that are shared with SkyPilot may name its database, and must not hide state that is here.
-    is_open_to_any = not sqlite_file(home).exists()
+    is_open_to_any = not exists(sqlite_file(home))
     url = next(
         filter(None, map(os.environ.get, URL_VARIABLES if is_open_to_any else URL_VARIABLES[:1])), None
     )
@@ -59,7 +60,7 @@ def marker(home: Home) -> Path:
 def open_sqlite(home: Home) -> Database:
     from skyhop.store.database import Database
 
-    if marker(home).exists():
+    if exists(marker(home)):
         raise SkyhopError(
             f"{home.path} belongs to a server on PostgreSQL. Give its URL in {URL_VARIABLES[0]}, or as `db` "
             "in a config file that `skyhop config show` can read. To move to SQLite, run `skyhop api backup` "
@@ -99,7 +100,7 @@ def pair(home: Home, db: Connection) -> None:
 
     if not inspect(db).has_table("lease"):
         postgres.exclude_others(db)
-    marked = marker(home).read_text().strip() if marker(home).exists() else None
+    marked = marker(home).read_text().strip() if exists(marker(home)) else None
     if inspect(db).has_table("lease"):
         if marked != (installation := rows.installation(db)):
             raise SkyhopError(
@@ -107,13 +108,13 @@ def pair(home: Home, db: Connection) -> None:
                 "same SKYHOP_HOME, on a shared disk, because logs, uploads and keys are there. If that "
                 f"folder is lost for good, write {installation} into {marker(home)} to go on without it."
             )
-    elif sqlite_file(home).exists():
+    elif exists(sqlite_file(home)):
         raise SkyhopError(
             f"{home.path} belongs to a server on SQLite, and the PostgreSQL database is empty. To move, run "
             "`skyhop api backup FILE` without the URL, then `skyhop api restore FILE` with the URL and a new "
             "SKYHOP_HOME."
         )
-    elif marked and (home.path / "files").exists():
+    elif marked and exists(home.path / "files"):
         raise SkyhopError(
             f"The database is empty, but {home.path} has been used with another. Correct the URL, or set "
             "SKYHOP_HOME to a new folder, in which `skyhop api restore` can also bring a backup back."
