@@ -84,3 +84,20 @@ def test_a_pools_jobs_are_warned_in_their_logs(sky, tmp_path):
     assert "Job 2 replaced files on this worker" in sky.run("jobs", "logs", 1, "--no-follow").out
     sky.run("jobs", "cancel", "-y", 1)
     sky.run("jobs", "pool", "down", "-y", "p")
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize("image", ["lab/busybox:1", "lab/debian:1"])
+def test_on_a_pod_by_another_spelling(lab, tmp_path, image):
+    fill(tmp_path, {"app/cfg": "dev", "app/log": "old", "prod": "prd"})
+    resources = {"infra": "kubernetes", "image_id": f"docker:{image}"}
+    [home] = said(lab.run("launch", "-y", "-c", "ask", lab.task(resources=resources, run="echo $HOME")))
+    mounts = dict.fromkeys((f"{home}/sky_workdir/cfg", "/etc/group"), str(tmp_path / "prod"))
+    fields = {"resources": resources, "workdir": str(tmp_path / "app"), "file_mounts": mounts}
+    first = lab.run("launch", "-y", "-c", "pod", lab.task(**fields, run="echo $(cat cfg); echo job >log"))
+    assert (said(first), "Warning" in first.err) == (["prd"], False)
+    lab.run("exec", "pod", "-d", FOREVER)
+    fill(tmp_path, {"app/cfg": "edited", "app/log": "new"})
+    again = lab.run("exec", "pod", lab.task(**fields, run="echo $(cat cfg log log.skyhop-*)"))
+    assert said(again) == ["prdnewjob"]
+    assert "log is now ~/sky_workdir/log.skyhop-" in again.err and "share: job 2 (" in again.err
