@@ -240,6 +240,23 @@ def test_files_that_a_node_unpacks_by_itself_overlap_as_in_a_sync(server, source
     assert ((home / "w/sub/b").read_text(), (home / "w/a/b").read_text()) == ("one", "two")
 
 
+@pytest.mark.parametrize("results", [{}, {"a": "the job's"}])
+def test_a_jobs_link_at_the_destination_is_followed_only_to_the_synced_folder(node, source, results):
+    node.sync(source)
+    (node.home / "work").rename(node.home / "moved")
+    before = snapshot(fill(node.home / "results", results))
+    node.give(fill(node.home, {"work": Path("results")}))
+    fill(source, {"a": "edited"})
+    assert "~/work: yours is a folder, and the node has a link to " in node.sync(source).warnings()[0]
+    assert snapshot(node.home / "results") == before
+    (node.home / "work").unlink()
+    node.give(fill(node.home, {"work": Path("moved")}))
+    for _ in range(2):
+        assert (node.sync(source).warnings(), snapshot(node.home / "moved")) == ([], snapshot(source))
+        for name in ("a", "sub/b"):
+            (node.home / "moved" / name).unlink()
+
+
 def test_a_link_into_a_bucket_is_not_written_through(node, source):
     fill(node.root, {"buckets/x/0/data": "saved", "buckets/slot.0": f"{node.home}/bucket\n"})
     node.give(fill(node.home, {"bucket": node.root / "buckets/x/0", "work": Path("bucket")}))

@@ -88,6 +88,7 @@ class Changes:
     replaced: list[bytes] = field(default_factory=list)  # Paths whose content a job could see change.
     # A file must be sent although its stat is right, so no later sync could tell that it was not.
     has_lookalike: bool = False
+    has_own_file: bool = False  # One is as the last sync left it.
     _made: set[bytes] = field(default_factory=set)
 
     def __bool__(self) -> bool:
@@ -144,7 +145,9 @@ class Changes:
 
     def _file(self, entry: Entry, stat: Stat) -> None:
         old = self.before.get(entry.path)
-        if not is_copy_of(stat, old):
+        is_own = is_copy_of(stat, old)
+        self.has_own_file |= is_own
+        if not is_own:
             if is_copy_of(stat, entry):  # An earlier cluster's sync left it, or an interrupted one.
                 self.overwrite(entry, stat, differs=old is not None and not self.is_unchanged(entry))
             else:

@@ -22,7 +22,7 @@ from skyhop.node.conflicts import Report, Resolver
 from skyhop.node.overlaps import NO_MASK, Mask
 from skyhop.node.session import Payload, Reply
 from skyhop.spec.errors import CommandError
-from skyhop.wire.files import FOLDER, LINK, Entry, Manifest, Span, show
+from skyhop.wire.files import FILE, FOLDER, LINK, Entry, Manifest, Span, show
 
 # Logs share the session, and wait while a script runs.
 PAYLOAD_BYTES = 32 << 20
@@ -95,7 +95,13 @@ class _Step:
 
 
 class _Sync:
-    """The node's record of a destination is "TREE MASK", or "TREE interrupted", and then perhaps "kept"."""
+    """The node's record of a destination is the last tree's id, and those of these words that apply:
+
+    interrupted   a later sync began, and did not end
+    MASK          a hash of the paths that other destinations supplied
+    kept          something of a job's was in the way
+    @PLACE        the destination was a link, and this is a hash of where it led
+    """
 
     def __init__(
         self,
@@ -119,6 +125,7 @@ class _Sync:
         self._where = show(destination.encode(errors="surrogateescape"))
         self._record: list[str] = []
         self._real_top = b""
+        self._link_word = ""
         if not manifest.is_folder and (not self._top or self._name in ("", "..")):
             raise self._not_a_file()
 
@@ -126,6 +133,9 @@ class _Sync:
         state, changes = await self._look()
         if state == "blocked" and self._manifest.is_folder:
             return await self._run_blocked()
+        if self._leads_elsewhere(changes):
+            reason = f"yours is a folder, and the node has a link to {show(self._real_top)}"
+            return Report(self._destination, kept={b"": reason})
         closed: list[Entry] = []
         while changes.closed_folders not in ([], closed):
             closed = changes.closed_folders
@@ -139,6 +149,12 @@ class _Sync:
             await self._write(changes, report, create=state in ("absent", "blocked"))
         return report
 
+    def _leads_elsewhere(self, changes: Changes) -> bool:
+        """Whether a job has made the destination a link to a folder that is not the synced one, moved."""
+        if not self._link_word or self._link_word in self._record or changes.has_own_file:
+            return False
+        return any(entry.kind == FILE for entry in changes.before.values())
+
     async def _run_blocked(self) -> Report:
         """A file or a dangling link is where the folder goes. It is judged like any entry of its parent."""
         parent, name = posixpath.split(self._destination)
@@ -147,7 +163,7 @@ class _Sync:
         output = await self._run(scripts.first_look([folder], whole_folder=False, when=False))
         changes = Changes()
         if 0 in output:
-            record, self._real_top, _, _, output = output.split(b"\0", 4)
+            record, self._real_top, _, _, _, output = output.split(b"\0", 5)
             last = await self._source.manifest(record.decode(errors="replace").partition(" ")[0])
             if last and not last.is_folder:
                 changes.before = {folder.path: replace(last.entries[0], path=folder.path)}
@@ -176,7 +192,9 @@ class _Sync:
             if output.endswith(b"blocked"):
                 return "blocked", changes
             return "absent" if output.endswith(b"absent") else "stale", changes
-        record, self._real_top, mountinfo, record_stat, output = output.split(b"\0", 4)
+        record, self._real_top, is_link, mountinfo, record_stat, output = output.split(b"\0", 5)
+        if is_link and self._manifest.is_folder:
+            self._link_word = f"@{hashlib.sha256(self._real_top).hexdigest()[:16]}"
         self._record = record.decode(errors="replace").split()
         last_tree, *notes = self._record or [""]
         before = self._manifest if last_tree == self._tree else await self._source.manifest(last_tree)
@@ -186,7 +204,7 @@ class _Sync:
         changes = Changes(
             before={entry.path: entry for entry in self._named(before)} if before and comparable else {},
             mounts=parse_mounts(mountinfo, self._real_top),
-            resend="".join(note for note in notes if note != _HAS_KEPT) != self._mask_id,
+            resend="".join(note for note in notes if note != _HAS_KEPT and note[0] != "@") != self._mask_id,
         )
         # A job's link that a sync has kept is older than the record, and so would pass for the sync's own.
         if not changes.resend and _HAS_KEPT not in notes:
@@ -216,10 +234,12 @@ class _Sync:
     async def _write(self, changes: Changes, report: Report, *, create: bool) -> None:
         mode = folder_mode(self._manifest.mode) if self._manifest.is_folder else 0o755
         name = self._name.encode(errors="surrogateescape")
-        unfinished = f"{next(iter(self._record), '-')} {_INTERRUPTED}"
+        unfinished = f"{next(iter(self._record), '-')} {_INTERRUPTED} {self._link_word}"
         before = scripts.begin(self._tree, name, unfinished, create_with=mode if create else None)
         before += scripts.make_way(changes, report.backup_suffix)
-        record = " ".join(filter(None, (self._tree, self._mask_id, _HAS_KEPT if report.kept else "")))
+        record = " ".join(
+            filter(None, (self._tree, self._mask_id, self._link_word, _HAS_KEPT if report.kept else ""))
+        )
         steps = await asyncio.to_thread(list, _steps(changes, self._shell.has_tar))
         # tar may take a broken connection for the end of the archive, and go on to write the record.
         if not steps or changes.has_lookalike or changes.replaced:

@@ -53,7 +53,7 @@ _STOP_IF_ABSENT = b"""
 _STOP_IF_EMPTY = b"""
 empty=yes
 for name in * .[!.]* ..?*; do if [ -e "$name" ] || [ -h "$name" ]; then empty=; break; fi; done
-if [ "$empty" ] && [ -r . ]; then printf empty; exit 0; fi
+if [ "$empty" ] && [ -r . ] && [ ! -h "$top" ]; then printf empty; exit 0; fi
 """
 
 _CHOOSE_STAT = b"""
@@ -66,7 +66,8 @@ esac
 
 _SURROUNDINGS = b"""
 last=; [ ! -f "$record" ] || read -r last <"$record" || :
-printf '%s\\000%s\\000' "$last" "$PWD"
+link=; [ ! -h "$top" ] || link=link
+printf '%s\\000%s\\000%s\\000' "$last" "$PWD" "$link"
 [ ! -r /proc/self/mountinfo ] || head -c 4194304 /proc/self/mountinfo
 printf '\\000'
 """
@@ -120,7 +121,7 @@ def prelude(destination: str, top: str, confine: bool) -> bytes:
 
 def first_look(entries: Sequence[Entry], *, whole_folder: bool, when: bool) -> bytes:
     """Prints "absent", "blocked", "empty", or these with NULs between them: the record, the folder's real
-    path, the mount table, the record's stat (if `when`), and the entries' stats."""
+    path, "link" if it is one, the mount table, the record's stat (if `when`), and the entries' stats."""
     stops = _STOP_IF_ABSENT + ENTER + (_STOP_IF_EMPTY if whole_folder else b"")
     record = b'cd "$root"; look "./synced/${record##*/}"; cd -P "$top"\n' if when else b""
     return (
