@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from skyhop.control.effects import Effect
 from skyhop.control.jobs.apply import variables
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.spec.redaction import hide_in_script, hide_values, is_secret
 from skyhop.store.managed import ManagedJob, TaskOrder
 from skyhop.wire.jobs import ManagedJobStatus
@@ -44,6 +45,7 @@ async def run(job: ManagedJob, index: int, status: ManagedJobStatus, order: Task
     try:
         ending, output = await _shell(order.task.event_callback or "", env)
     except OSError as error:
+        raise_if_exhausted(error)  # then it is run later
         ending, output = f"could not start ({error.strerror})", ""
     keys = (value for name, value in (order.access.env | order.task.envs).items() if is_secret(name, value))
     said = hide_in_script(hide_values(output.strip(), [*filter(None, (*order.task.secrets.values(), *keys))]))
