@@ -1,4 +1,4 @@
-"""Jobs of 2 MB each end while the server is off, on `local`, and it then copies them. It needs 5 GB of disk."""
+"""Jobs of 2 MB end while the server is off, on `local`, and it then copies them. It needs 5 GB of disk."""
 
 from bench import Row, at_most, sandbox
 from bench._growth import script, server_peak
@@ -35,7 +35,11 @@ def _backlog(title, clusters, jobs):
         sky.run("api", "stop")
         go.touch()
         ended = (sky.home.path / "providers").glob
-        until(lambda: len(list(ended("*/*/*/node/jobs/*/ended"))) == len(clusters) * jobs, timeout=900, interval=1)
+        until(
+            lambda: len(list(ended("*/*/*/node/jobs/*/ended"))) == len(clusters) * jobs,
+            timeout=900,
+            interval=1,
+        )
 
         def copy():
             for cluster in clusters:

@@ -123,10 +123,10 @@ def test_on_a_full_disk_large_output_waits_on_the_node_and_small_goes_on(node, m
 def test_a_node_that_retires_waits_for_a_server_that_is_behind(node):
     finished(node, [PRINT] * 3)
     server = Server(node, large_looks=0)
-    (node.root / "orders/retire").write_text("down 1\n")
 
     def retire_once_behind():
         if any(node.root.glob("holds/copy.*")):
+            (node.root / "orders/retire").write_text("down 1\n")
             (node.root / "wake").write_text("\n")
         return server.link.view().retiring
 
@@ -151,7 +151,9 @@ def test_a_silent_connection_is_given_up_and_the_copy_resumes_on_a_new_one(node,
 
 @pytest.mark.slow
 def test_a_script_that_says_nothing_is_not_taken_for_a_silent_connection(node):
-    assert node.do(node.driver.run(b"sleep %d; echo done" % (session.SILENCE_LIMIT_S + 2))).output == b"done\n"
+    assert (
+        node.do(node.driver.run(b"sleep %d; echo done" % (session.SILENCE_LIMIT_S + 2))).output == b"done\n"
+    )
 
 
 @pytest.mark.parametrize("rest", [b"short\n", PRINTED[::-1]], ids=["shorter", "longer"])

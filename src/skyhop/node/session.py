@@ -52,7 +52,7 @@ class Session:
         self._buffer = bytearray()
         self._stderr = b""
         self._turn = asyncio.Lock()
-        self._silence: asyncio.Timeout | None = None  # runs from the first heartbeat on
+        self._silence: asyncio.Timeout | None = None  # runs from the greeting on
         self._is_silent = False
         self._waiting: asyncio.Timeout | None = None
 
@@ -71,6 +71,7 @@ class Session:
             _, greeting = await session._read_through(token.encode())
             tar, _, session.home = greeting.decode(errors="replace").partition(" ")
             session.has_tar = tar == "yes"
+            session._hear()
             yield session
         finally:
             session.broken = True
@@ -130,7 +131,7 @@ class Session:
             if not chunk or len(self._buffer) > _MAX_REPLY_BYTES:
                 raise self._lost()
             self._buffer += chunk
-            if self._silence and self._silence.when() and not self._silence.expired():
+            if self.home:
                 self._hear()
 
     @asynccontextmanager
@@ -152,7 +153,7 @@ class Session:
         try:
             async with asyncio.timeout(None) as self._silence:
                 while chunk := await self._channel.read_stderr():
-                    if _HEARTBEAT in chunk and not self._silence.expired():
+                    if self.home:
                         self._hear()
                     if news := chunk.replace(_HEARTBEAT + b"\n", b"").replace(_HEARTBEAT, b""):
                         self._stderr = (self._stderr + news.strip())[-300:]
@@ -168,8 +169,8 @@ class Session:
         self._break()
 
     def _hear(self) -> None:
-        assert self._silence is not None
-        self._silence.reschedule(asyncio.get_running_loop().time() + SILENCE_LIMIT_S)
+        if self._silence and not self._silence.expired():
+            self._silence.reschedule(asyncio.get_running_loop().time() + SILENCE_LIMIT_S)
 
     def _break(self) -> None:
         self.broken = True

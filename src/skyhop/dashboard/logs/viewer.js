@@ -52,12 +52,17 @@ class Viewer {
   }
 
   async #watch() {
-    let seen;
+    let seen, removedBefore;
     while (!this.signal.aborted && this.#isLive !== false) {
       try {
-        const { size, is_live } = await get(`${this.path}/size`, { seen }, this.signal);
+        const { size, is_live, removed } = await get(`${this.path}/size`, { seen }, this.signal);
         [seen, this.#problem] = [size, ""];
-        await this.pane.grown(size);
+        const { pane } = this;
+        if (removed !== (removedBefore ?? removed)) {
+          await (pane.following ? pane.showEnd() : pane.showNear(pane.position));
+        }
+        removedBefore = removed;
+        await pane.grown(size);
         this.#search?.scan(size).catch(this.#fail);
         // A finished log is asked for again only if it could not be read.
         this.#isLive = is_live || Boolean(this.#problem);

@@ -33,6 +33,7 @@ _SEARCH_MATCHES = 500
 class Size(Struct):
     size: int
     is_live: bool
+    removed: int  # when this changes, so does what an offset means
 
 
 class Found(Struct):
@@ -89,7 +90,7 @@ async def size(request: Request, cluster_id: ClusterId, name: JobNumber, seen: O
                 await ctx.clusters.read_logs_now(cluster_id, wait=False)
                 if log.size == seen:
                     await changed.wait(_WAIT_S)
-    return reply(Size(log.size, is_live))
+    return reply(Size(log.size, is_live, log.log.size - log.size))
 
 
 @router.get("/search")
