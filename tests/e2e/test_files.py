@@ -6,13 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.scripts import FOREVER, LOCAL, said
+from tests.e2e.scripts import FOREVER, LOCAL, ON_LOCAL, said
 from tests.trees import fill
 from tests.waiting import until
 
 
 @pytest.fixture(scope="module")
 def sky(shared):
+    fill(shared.cwd, {"nvidia-smi": "#!/bin/sh\necho 0, NVIDIA L4\n"}).joinpath("nvidia-smi").chmod(0o755)
+    shared.env["PATH"] = f"{shared.cwd}:{shared.env['PATH']}"
     return shared
 
 
@@ -70,6 +72,19 @@ def test_a_sync_names_the_jobs_whose_files_it_replaces(sky, tmp_path):
         [sys.executable, "-c", program, tmp_path / "two"], env=sky.env, capture_output=True, text=True
     )
     assert "such as ~/sky_workdir/code, that earlier jobs share: job 1 (running). " in done.stderr
+    assert "Job 3 replaced files that this job shares" in sky.run("logs", "shared", 1, "--no-follow").out
+
+
+def test_a_queued_job_is_named_and_its_log_says_why_its_code_changed(sky, tmp_path, flags):
+    for name in ("one", "two"):
+        fill(tmp_path / name, {"code": name})
+    sky.run("launch", "-y", "-d", "-c", "queue", *ON_LOCAL, "--gpus", "L4:1", flags.gate())
+    submit = ("exec", "queue", "-d", "--gpus", "L4:1", "--workdir")
+    sky.run(*submit, tmp_path / "one", "cat code")
+    assert "job 2 (queued)" in sky.run(*submit, tmp_path / "two", "cat code").err
+    flags.open()
+    log = sky.run("logs", "queue", 2)
+    assert "Job 3 replaced files" in log.out and said(log) == ["two"]
 
 
 def test_a_pools_jobs_are_warned_in_their_logs(sky, tmp_path):
@@ -81,7 +96,7 @@ def test_a_pools_jobs_are_warned_in_their_logs(sky, tmp_path):
     sky.run(*submit, "-d", f"touch {tmp_path}/started; {FOREVER}")
     until((tmp_path / "started").exists)
     assert "earlier jobs share: job 1 (" in sky.run(*submit, "--workdir", tmp_path / "two", "true").out
-    assert "Job 2 replaced files on this worker" in sky.run("jobs", "logs", 1, "--no-follow").out
+    assert "Job 2 replaced files that this job shares" in sky.run("jobs", "logs", 1, "--no-follow").out
     sky.run("jobs", "cancel", "-y", 1)
     sky.run("jobs", "pool", "down", "-y", "p")
 

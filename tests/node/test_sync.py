@@ -257,6 +257,17 @@ def test_a_jobs_link_at_the_destination_is_followed_only_to_the_synced_folder(no
             (node.home / "moved" / name).unlink()
 
 
+def test_a_node_that_an_older_skyhop_synced_has_no_history(node, source):
+    node.sync(fill(source, {"dropped": "first"}))
+    (source / "dropped").unlink()
+    node.sync(source)
+    (node.root / "synced/history").unlink()
+    node.give(fill(node.home / "work", {"a": "the job's"}))
+    report = node.sync(fill(source, {"dropped": "again", "sub/b": "edited"}))
+    assert (set(report.kept), report.backed_up) == ({b"a"}, [])
+    assert snapshot(node.home / "work")["dropped"] == snapshot(source)["dropped"]
+
+
 def test_a_link_into_a_bucket_is_not_written_through(node, source):
     fill(node.root, {"buckets/x/0/data": "saved", "buckets/slot.0": f"{node.home}/bucket\n"})
     node.give(fill(node.home, {"bucket": node.root / "buckets/x/0", "work": Path("bucket")}))

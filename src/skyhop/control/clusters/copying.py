@@ -120,6 +120,12 @@ class Copier:
         if affected:
             example = replaced[0].show(replaced[0].replaced[0])
             warnings.append(_affected_warning(await self._name_jobs(affected), example))
+            own_id = self.payload.env.get(_MANAGED_ID, self.job.id) if self.cluster.owner else self.job.id
+            cause = f"Job {own_id}" if self.job.id > 0 else "A later launch"
+            for job in affected:
+                self._write_once(
+                    job, "replaced", [f"{cause} replaced files that this job shares, such as {example}."]
+                )
         if not warnings:
             return
         key, now = self.cluster.id, self.world.clock()
@@ -128,10 +134,7 @@ class Copier:
         self.world.signals.notify(key)
         # Nobody waits on the request of a managed job or a replica.
         if self.cluster.owner:
-            self._write_to_log(self.job, warnings)
-            for job in affected:
-                own_id = self.payload.env.get(_MANAGED_ID, self.job.id)
-                self._write_to_log(job, [f"Job {own_id} replaced files on this worker, such as {example}."])
+            self._write_once(self.job, "sync", warnings)
 
     async def _name_jobs(self, jobs: Sequence[Job]) -> str:
         """By the ids that the user knows, which on a pool's worker are those of the managed jobs."""
@@ -154,11 +157,10 @@ class Copier:
             if job.delivered or (job.synced and job.submitted_at < self.job.submitted_at)
         ]
 
-    def _write_to_log(self, job: Job, warnings: Sequence[str]) -> None:
-        text = "".join(f"Warning: {warning}\n" for warning in warnings).encode()
-        if job.id > 0:
-            log = self.world.logs.get(self.cluster.id, str(job.id))
-            log.append(f"sync/{self.job.id}", b"(skyhop) ", 0, text)
+    def _write_once(self, job: Job, source: str, warnings: Sequence[str]) -> None:
+        """Adds to the job's log, unless that has something from this source already."""
+        if job.id > 0 and not (log := self.world.logs.get(self.cluster.id, str(job.id))).offset(source):
+            log.append(source, b"(skyhop) ", 0, "".join(f"Warning: {each}\n" for each in warnings).encode())
 
 
 def _absolute(destination: str, home: bytes) -> bytes:
