@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -12,7 +11,7 @@ import click
 import skyhop
 from skyhop.cli import deployment, flags
 from skyhop.cli.tables import ago, duration, print_json, print_table
-from skyhop.client import remote
+from skyhop.client import remote, server_clock
 from skyhop.client.login import identity
 from skyhop.client.notices import plain, say
 from skyhop.client.transport import Transport, url
@@ -199,7 +198,9 @@ def _describe_local(server: ServerInfo | None) -> str:
 
 
 def _describe_login(me: Identity) -> str:
-    ending = f" Your token expires in {duration(me.expires_at - time.time())}." if me.expires_at else ""
+    ending = (
+        f" Your token expires in {duration(me.expires_at - server_clock.now())}." if me.expires_at else ""
+    )
     return f"You are {me.name}, with the role {me.role}.{ending}"
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 
 import click
@@ -10,6 +9,7 @@ import click
 import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import ago, duration, print_json, print_table
+from skyhop.client import server_clock
 from skyhop.wire.clusters import JobRecord
 
 
@@ -44,7 +44,7 @@ def queue(clusters: Sequence[str], skip_finished: bool, all_users: bool, output:
 
 
 def _row(job: JobRecord) -> list[object]:
-    lasted = job.start_at and duration((job.end_at or time.time()) - job.start_at)
+    lasted = job.start_at and duration((job.end_at or server_clock.now()) - job.start_at)
     times = [ago(job.submitted_at), ago(job.start_at), lasted]
     return [job.job_id, job.name, job.username, *times, job.resources, job.status, job.reason]
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Iterable, Mapping, Sequence
 
 import click
 import msgspec
 
+from skyhop.client import server_clock
 from skyhop.client.notices import paint, plain
 
 _GOOD = {"UP", "SUCCEEDED", "RUNNING", "READY", "IN_USE", "enabled", "healthy"}
@@ -40,7 +40,7 @@ def paint_status(status: str) -> str:
 
 
 def ago(moment: float | None) -> str:
-    return "-" if moment is None else f"{duration(time.time() - moment).split()[0]} ago"
+    return "-" if moment is None else f"{duration(server_clock.now() - moment).split()[0]} ago"
 
 
 def duration(seconds: float) -> str:

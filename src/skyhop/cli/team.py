@@ -9,7 +9,7 @@ import click
 
 from skyhop.cli import flags
 from skyhop.cli.tables import ago, duration, print_json, print_table
-from skyhop.client import team
+from skyhop.client import server_clock, team
 from skyhop.client.notices import say, warn
 from skyhop.wire.team import DEFAULT_TOKEN_DAYS, MAX_TOKEN_DAYS, NewToken, Role
 
@@ -141,7 +141,7 @@ def gpus(used: float, quota: int | None) -> str:
 
 
 def until(moment: float) -> str:
-    return f"in {duration(moment - time.time())}" if moment > time.time() else "expired"
+    return f"in {duration(moment - server_clock.now())}" if moment > server_clock.now() else "expired"
 
 
 def _moment(at: float) -> str:

@@ -16,7 +16,7 @@ from urllib.parse import quote, unquote, urlencode
 import msgspec
 
 from skyhop._version import __version__
-from skyhop.client import exchange, local_server, remote
+from skyhop.client import exchange, local_server, remote, server_clock
 from skyhop.client.notices import say, warn
 from skyhop.client.remote import Remote
 from skyhop.client.watchdog import Silent, Watchdog
@@ -288,6 +288,7 @@ class Transport:
         if isinstance(connection, Watchdog):
             connection.body_bytes = reply.body_bytes
         with io.BufferedReader(reply) as stream:
+            server_clock.note(next(iter(reply.headers("Date")), None) if self.remote else None)
             version = next(iter(reply.headers(versions.HEADER)), None)
             if self.remote and (problem := versions.mismatch(client=__version__, server=version)):
                 raise APIVersionMismatchError(problem)

@@ -11,8 +11,6 @@ from msgspec import Struct
 # Seconds between TERM and KILL that a node counts on, unless its back end says otherwise.
 NODE_GRACE_S = 30
 GRACE_VARIABLE = "SKYHOP_NODE_GRACE"
-# What `local` and plugins wait for, with 5 s to spare.
-SHUTDOWN_GRACE_S = NODE_GRACE_S - 5
 # How a supervisor that has both `inputs` and a `result_file` tells its job's result.
 EXIT_SUCCEEDED, EXIT_FAILED = 0, 100
 

@@ -85,6 +85,7 @@ class Answer:
 
     journal: bytes
     logs: Sequence[bytes | None]  # None: the file is gone, or cannot be read
+    node_time: int | None = None  # by the journal's clock
 
 
 class Driver:
@@ -195,19 +196,19 @@ class Driver:
         """Read what is new, and have the node send news when one of these logs grows again."""
         token = secrets.token_hex(12)
         logs = [cursor.path for cursor in query.logs]
-        lines = ["exec 2>/dev/null", f"echo {token} >watch"]
+        lines = ["exec 2>/dev/null", f"echo {token} >watch", f'read_clock; printf %s "$now" {token}']
         if query.copied:
             lines.append("rm -f " + " ".join(f"unsent/{key}" for key in query.copied))
         if query.busy and not 0 <= time.time() - self._held_at < BUSY_S / 8:
             self._held_at = time.time()
-            lines.append(f"echo $(($(date +%s) + {BUSY_S})) >holds/busy.$$")
+            lines.append(f"echo $((now + {BUSY_S})) >holds/busy.$$")
         elif query.busy:  # a payload leaves the hold without an end
-            lines.append(f"[ -s holds/busy.$$ ] || echo $(($(date +%s) + {BUSY_S})) >holds/busy.$$")
+            lines.append(f"[ -s holds/busy.$$ ] || echo $((now + {BUSY_S})) >holds/busy.$$")
         else:
             self._held_at = 0
             lines.append("[ ! -e holds/busy.$$ ] || { rm holds/busy.$$; echo 1<>wake; }")
         if query.is_behind:
-            lines.append(f"echo $(($(date +%s) + {BUSY_S})) >holds/copy.$$")
+            lines.append(f"echo $((now + {BUSY_S})) >holds/copy.$$")
         elif self._was_behind:
             lines.append("rm -f holds/copy.$$")
         self._was_behind = query.is_behind
@@ -221,16 +222,19 @@ class Driver:
         if watching:
             lines.append(_watcher(token, query.pauses_s))
         reply = await self._session.run("\n".join(lines).encode())
-        journal, *pieces = reply.output.split(token.encode())
-        if len(pieces) != len(query.logs):
+        pieces = reply.output.split(token.encode())
+        if len(pieces) != len(query.logs) + 2:
             raise CommandError(f"The node could not be read: {_text(reply.output)}")
+        node_time, journal, *pieces = pieces
         read = [
             _cut(piece, cursor.offset - cursor.overlap, cursor.overlap + cursor.limit, len(piece) - 1)
             if piece.endswith(b"+")
             else None
             for piece, cursor in zip(pieces, query.logs, strict=True)
         ]
-        return Answer(_cut(journal, query.journal_offset, query.journal_limit, len(journal)), read)
+        return Answer(
+            _cut(journal, query.journal_offset, query.journal_limit, len(journal)), read, whole(node_time)
+        )
 
     async def log_sizes(self, key: str) -> dict[Stage, int]:
         """Of those that can be found."""

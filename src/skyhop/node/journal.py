@@ -33,6 +33,8 @@ class Part:
     out_of_memory: bool = False  # the kernel killed something on the node while it ran
     bucket_fault: str = ""  # "died" or "unsaved"; the log has the details
     sizes: dict[Stage, int] = field(default_factory=dict)  # of its logs, told when the node retired
+    # Its times are by the node's clock, which was never compared with the server's.
+    is_node_time: bool = field(default=False, compare=False)
 
 
 def job_key(job_id: int) -> str:
@@ -66,6 +68,15 @@ class Journal:
         self.unsaved = False  # as it retired, some writes did not reach their bucket
         self.offset = 0
         self._unfinished = b""
+        self._ahead_s: float | None = None  # the node's clock, less the server's
+
+    def compare_clocks(self, node_time: int, asked_at: float, answered_at: float) -> None:
+        """The node's clock showed that whole second at some time between these two of the server's.
+
+        Later lines get the server's time. The estimate moves no more than it must, so clocks that agree
+        need no correction, and a slow answer does no harm.
+        """
+        self._ahead_s = min(max(self._ahead_s or 0, node_time - answered_at), node_time + 1 - asked_at)
 
     def feed(self, data: bytes) -> None:
         self.offset += len(data)
@@ -92,7 +103,10 @@ class Journal:
         if key == "node":
             self._apply_to_node(event, word)
             return
-        self.parts[key] = _advance(self.parts.get(key, Part()), float(at), event, word, int(digits or 0))
+        if event == "exit" and not digits:  # cut short, and no success
+            return
+        part = self.parts.get(key) or Part(is_node_time=self._ahead_s is None)
+        self.parts[key] = _advance(part, int(at) - (self._ahead_s or 0.0), event, word, int(digits or 0))
         self._named.add(key)
         if hook_event(key):
             self.hooks.add(key)

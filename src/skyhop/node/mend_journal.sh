@@ -4,13 +4,18 @@
 
 # say FILE EVENT [ARG...]: the event was when the file was written.
 say() {
-    at=$(date -r "$dir/$1" +%s || date +%s)
+    at=$(($(date -r "$dir/$1" +%s || date +%s) + ahead))
     shift
     echo "skyhop1 ${dir#*/} $at $*"
 }
 
 exec 2>/dev/null >>journal
-echo
+# The journal's clock, which session.sh reads, does not follow when the files' is set.
+read_clock
+# shellcheck disable=SC2154
+ahead=$((now - $(date +%s)))
+# Half a line is spoilt, so that `exit run 1` is never read for `exit run 137`.
+echo '!'
 for path in unsent/*; do
     dir=jobs/${path#*/} phase='' code='' outcome=''
     for stage in setup run; do

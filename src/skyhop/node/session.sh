@@ -18,6 +18,11 @@ done
 cd "$root" || exit 1
 read -r home <ready
 
+# Sets $now as the supervisor tells the time: one that has no clock file, or an empty one, asks `date`.
+epoch=
+[ ! -e clock ] || read -r epoch <clock
+read_clock() { [ -n "$epoch" ] && read -r now _ </proc/uptime && now=$((epoch + ${now%.*})) || now=$(date +%s); }
+
 # The newest session wins: an older one, whose server may be dead or paused, ends at its next request.
 echo "$me" >session
 : >"holds/session.$$"
@@ -32,7 +37,7 @@ heart=$!
 trap 'kill "$heart" 2>/dev/null; rm -f "holds/session.$$" "holds/busy.$$" "holds/copy.$$" "tmp/request.$$"; echo 1<>wake' EXIT
 # A session that went silent in the middle of a payload left a hold without an end.
 for hold in holds/busy.*; do
-    [ ! -e "$hold" ] || [ -s "$hold" ] || echo $(($(date +%s) + 240)) >"$hold"
+    [ ! -e "$hold" ] || [ -s "$hold" ] || { read_clock; echo $((now + 240)) >"$hold"; }
 done
 
 # run TOKEN SCRIPT

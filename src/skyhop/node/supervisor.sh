@@ -518,7 +518,8 @@ held() {
         [ -e "$path" ] || continue
         kill -0 "${path##*.}" 2>/dev/null || { rm -f "$path"; continue; }
         read -r lapse <"$path" || return 0
-        [ "$(date +%s)" -gt "$lapse" ] || return 0
+        read_clock
+        [ "$now" -gt "$lapse" ] || return 0
     done
     return 1
 }

@@ -95,6 +95,7 @@ class Cluster(Struct, omit_defaults=True):
     has_options: bool = False  # there was somewhere else to try when it was last placed
     has_room: bool = False  # the back end has found machines for all its nodes
     silent_since: float | None = None
+    grace_ends_at: float = 0  # as it is stopped or taken down
     node_uids: dict[int, str] = {}  # a rank that is here was made, and is not made again unasked
     stopped_uids: dict[int, str] = {}  # ranks to start, with the uid that they had
     node_ips: dict[int, str] = {}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import click
 import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import ago, duration, print_json, print_table
+from skyhop.client import remote, server_clock
 from skyhop.client.notices import say
 from skyhop.wire.jobs import ManagedJobRecord
 
@@ -71,6 +71,8 @@ def queue(limit: int, page: int, everything: bool, status: Sequence[str], **give
         raise click.UsageError("Give only one of --since and --after.")
     if everything:
         flags.warn_ignored(["limit", "page"], "--all lists every job")
+    if given["since"] and remote.find():
+        skyhop.api_info()  # its reply tells the server's time
     offset = 0 if everything else (page - 1) * limit
     request = skyhop.jobs.queue_v2(
         # A bare -s is SkyPilot's old spelling of --skip-finished.
@@ -78,7 +80,7 @@ def queue(limit: int, page: int, everything: bool, status: Sequence[str], **give
         all_users=given["all_users"],
         limit=None if everything else limit,
         statuses=[word.strip() for each in status if each != _NO_STATUS for word in each.split(",")],
-        submitted_after=time.time() - given["since"] if given["since"] else given["after"],
+        submitted_after=server_clock.now() - given["since"] if given["since"] else given["after"],
         submitted_before=given["before"],
         infra_match=given["infra"],
         name_match=given["name"],
@@ -118,7 +120,7 @@ def print_jobs(
             "REQUESTED": job.resources,
             **({"POOL": job.pool} if has_pools else {}),
             "SUBMITTED": ago(job.submitted_at),
-            "TOTAL": duration((job.end_at or time.time()) - job.submitted_at),
+            "TOTAL": duration((job.end_at or server_clock.now()) - job.submitted_at),
             "RAN": job.start_at and duration(job.job_duration),
             "RECOVERIES": job.recovery_count,
             "STATUS": job.status,

@@ -117,6 +117,7 @@ class Go(OnNode):
 @dataclass(frozen=True)
 class Cancel(OnNode):
     job_id: int
+    grace_s: int
 
 
 @dataclass(frozen=True)
@@ -127,3 +128,4 @@ class Withdraw(OnNode):
 @dataclass(frozen=True)
 class Retire(OnNode):
     event: str
+    grace_s: int

@@ -183,12 +183,10 @@ class Intake:
                 f"Cluster {name} is still launching. Use `skyhop down {name}` to end that."
             )
         self._require_stoppable(cluster.plan)
+        _give_grace(cluster, grace_s)
         if cluster.goal != "stopped":
             cluster.goal, cluster.goal_at, cluster.reason = "stopped", self.now, ""
-            cluster.status, cluster.grace_s = (
-                ClusterStatus.INIT,
-                DEFAULT_GRACE_S if grace_s is None else grace_s,
-            )
+            cluster.status = ClusterStatus.INIT
         return self._open(cluster, "stop")
 
     def down(self, name: str, grace_s: int | None = None, *, purge: bool = False) -> str:
@@ -336,12 +334,18 @@ class Intake:
 
 
 def take_down(cluster: Cluster, now: float, grace_s: int | None = None) -> None:
+    _give_grace(cluster, grace_s)
     if cluster.goal != "down":
         cluster.goal, cluster.goal_at, cluster.reason = "down", now, ""
-        cluster.status, cluster.grace_s = (
-            ClusterStatus.TERMINATING,
-            DEFAULT_GRACE_S if grace_s is None else grace_s,
-        )
+        cluster.status = ClusterStatus.TERMINATING
+
+
+def _give_grace(cluster: Cluster, grace_s: int | None) -> None:
+    """Once a cluster is on its way to being stopped or taken down, its grace only grows."""
+    if cluster.goal == "up":
+        cluster.grace_s, cluster.grace_ends_at = DEFAULT_GRACE_S if grace_s is None else grace_s, 0
+    elif grace_s is not None:
+        cluster.grace_s = max(cluster.grace_s, grace_s)
 
 
 def missing_cluster(db: Connection, name: str) -> ClusterDoesNotExist:

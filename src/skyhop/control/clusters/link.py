@@ -240,7 +240,10 @@ class Link:
         cursors = self._copier.cursors(uncopied, budget)
         pauses_s = self._pauses() if any(part.ending is None for _, part in uncopied.values()) else ()
         start, is_behind = self._journal.offset - len(overlap), bool(self._copier.behind)
+        asked_at = self._clock()
         answer = await driver.look(Query(start, budget, cursors, told, self._busy, pauses_s, is_behind))
+        if answer.node_time is not None:
+            self._journal.compare_clocks(answer.node_time, asked_at, self._clock())
         self._untold -= told
         whole = self._copier.store(cursors, answer.logs, uncopied)
         self._journal_behind = len(answer.journal) >= budget

@@ -32,7 +32,7 @@ from skyhop.providers.base import (
 )
 from skyhop.spec.errors import CommandError, Unreachable
 from skyhop.store import rows
-from skyhop.store.records import DEFAULT_GRACE_S, Cluster, Job, Payload
+from skyhop.store.records import Cluster, Job, Payload
 
 _DELETE_LIMIT_S = 90
 _RENTED_DELETE_LIMIT_S = 1200  # a cloud takes minutes to end a large machine
@@ -96,17 +96,12 @@ class Performer:
                 return await self._configure(rank, link.driver, serial)
             case actions.Go(job_id=job_id):
                 await link.driver.go(job_key(job_id))
-            case actions.Cancel(job_id=job_id):
-                job = self.jobs.get(job_id)
-                # One with no verdict is cancelled because its cluster is going.
-                grace_s = (
-                    DEFAULT_GRACE_S if job is None else job.grace_s if job.verdict else self.cluster.grace_s
-                )
+            case actions.Cancel(job_id=job_id, grace_s=grace_s):
                 await link.driver.cancel(job_key(job_id), grace_s)
             case actions.Withdraw(job_id=job_id):
                 await link.driver.withdraw(job_key(job_id))
-            case actions.Retire(event=event):
-                await link.driver.retire(event, self.cluster.grace_s)
+            case actions.Retire(event=event, grace_s=grace_s):
+                await link.driver.retire(event, grace_s)
         return None
 
     @property

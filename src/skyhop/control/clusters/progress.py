@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
-from skyhop.control.clusters import contact
+from skyhop.control.clusters import contact, grace
 from skyhop.control.clusters.actions import Cancel, Go
 from skyhop.control.clusters.step import Step
-from skyhop.node.boot import SHUTDOWN_GRACE_S
+from skyhop.node.boot import NODE_GRACE_S
 from skyhop.node.journal import Part
 from skyhop.placement.plan import role
 from skyhop.providers.base import Phase
 from skyhop.spec.errors import ClusterNotUpError, RequestCancelled
-from skyhop.store.records import Cause, Job
+from skyhop.store.records import DEFAULT_GRACE_S, Cause, Job
 from skyhop.wire.requests import Failure
 from skyhop.wire.statuses import JobStatus
 
@@ -66,12 +67,13 @@ def _note_cut_log(step: Step, job: Job) -> None:
 
 
 def _follow(step: Step, job: Job) -> None:
-    parts = {rank: step.view(rank).parts.get(job.id, _NOTHING_YET) for rank in job.holders}
+    parts = {rank: _part(step, job, rank) for rank in job.holders}
     if job.verdict is None and any(part.ending == "withdrawn" for part in parts.values()):
         job.passed_over += job.ranks
         job.ranks, job.holders, job.delivered = (), {}, False
         return
     _note_progress(job, parts)
+    grace.extend(step, job)
     if job.started_at and all(step.view(rank).connected for rank in parts):
         _note_alive(step, job)
     if job.verdict is None:
@@ -84,7 +86,10 @@ def _follow(step: Step, job: Job) -> None:
             step.actions += [Go(r, job.holders[r], job.id) for r in unended if "run" not in parts[r].pids]
         return
     step.actions += [
-        Cancel(rank, job.holders[rank], job.id) for rank in unended if not step.view(rank).retiring
+        Cancel(rank, job.holders[rank], job.id, job.grace_s)
+        for rank in unended
+        # A node that retires stops its jobs itself, but may not know of a longer grace.
+        if not step.view(rank).retiring or job.grace_s > DEFAULT_GRACE_S
     ]
     if job.cause in ("lost", "undelivered") and job.ended_at is None:
         # Its other nodes may take a while to stop it, or never answer; the result is already certain.
@@ -101,10 +106,27 @@ def _follow(step: Step, job: Job) -> None:
         step.caught_up &= any(contact.is_copying_for_long(step, rank) for rank in parts)
 
 
+def _part(step: Step, job: Job, rank: int) -> Part:
+    """The job's part on that node, with times that the server's clock allows.
+
+    A node that the server knows only from its last report may have had any time. There the part keeps its
+    length, and is moved to the job's known start, or else to between its submission and now.
+    """
+    part, now = step.view(rank).parts.get(job.id, _NOTHING_YET), step.seen.now
+    start, end = part.started_at, part.ended_at
+    if start and part.is_node_time:
+        lasted_s = max(0, (end or start) - start)
+        start = job.started_at or max(job.submitted_at, min(start, now - lasted_s))
+        end = end and start + lasted_s
+    start, end = start and min(start, now), end and min(end, now)
+    is_same = (start, end) == (part.started_at, part.ended_at)
+    return part if is_same else replace(part, started_at=start, ended_at=end)
+
+
 def _last_known_alive(step: Step, job: Job, parts: dict[int, Part]) -> float:
     """A node that went while the server was off may have gone at any time since it was last seen."""
     if ends := [part.ended_at for part in parts.values() if part.ended_at]:
-        return max(min(ends), job.started_at or 0)
+        return max(min(ends), job.started_at or job.submitted_at)
     if job.started_at is None or any(part is not _NOTHING_YET for part in parts.values()):
         return step.seen.now
     return max(job.started_at, job.seen_at)
@@ -206,7 +228,8 @@ def _is_settled(step: Step, job: Job, rank: int) -> bool:
     if node is None or node.phase != Phase.TERMINATING:
         return True
     job.ended_at = job.ended_at or step.seen.now
-    return step.reached(max(job.ended_at, step.seen.since) + SHUTDOWN_GRACE_S + 10)
+    grace_s = max(NODE_GRACE_S, grace.of_node(step, rank))
+    return step.reached(max(job.ended_at, step.seen.since) + grace_s + 5)
 
 
 def _goal_reason(step: Step) -> str:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from skyhop.control.clusters import contact, credentials, progress
+from skyhop.control.clusters import contact, credentials, grace, progress
 from skyhop.control.clusters.actions import Cancel, Create, Discard, OpenPorts, Retire, Stop
 from skyhop.control.clusters.step import Obstacle, Step
 from skyhop.placement.rank import place
 from skyhop.providers.base import Phase
-from skyhop.store.records import Cluster, Goal
+from skyhop.store.records import DEFAULT_GRACE_S, Cluster, Goal
 from skyhop.wire.statuses import ClusterStatus
 
 _SPARE_S = 15
@@ -19,6 +19,8 @@ _FLUSHING = "Waiting for cached writes to reach their bucket."
 def begin(step: Step, goal: Goal, reason: str) -> None:
     """An end that no user asked for."""
     cluster = step.cluster
+    if cluster.goal == "up":
+        cluster.grace_s, cluster.grace_ends_at = DEFAULT_GRACE_S, 0
     cluster.goal, cluster.goal_at, cluster.reason = goal, step.seen.now, reason
     cluster.status = ClusterStatus.GONE if goal == "down" else ClusterStatus.AUTOSTOPPING
     if cluster.established:
@@ -41,7 +43,8 @@ def retire(step: Step) -> None:
     # The time counts from the last progress, so a backlog of output is copied however long that takes.
     since = max(cluster.goal_at, step.seen.since, *(step.view(rank).advanced_at for rank in unfinished))
     stalled = next(filter(None, (step.view(rank).stalled for rank in unfinished)), "")
-    deadline = since + cluster.grace_s + hooks_s + (_STALLED_S if stalled else _SPARE_S)
+    deadline = max(since + cluster.grace_s, grace.ends_at(step)) + hooks_s
+    deadline += _STALLED_S if stalled else _SPARE_S
     if unfinished and not step.reached(deadline):
         if stalled:
             step.show(cluster.status, f"{stalled} `skyhop down --purge` gives it up.")
@@ -77,7 +80,9 @@ def _warn_of_unsaved(step: Step) -> None:
 
 def _has_finished(step: Step, rank: int) -> bool:
     cluster, node, view = step.cluster, step.node(rank), step.view(rank)
-    if node is None or node.phase in (Phase.PENDING, Phase.SILENT) or cluster.purged or view.retired:
+    if node is None or node.phase == Phase.PENDING or cluster.purged or view.retired:
+        return True
+    if node.phase == Phase.SILENT and not (view.connected and view.retiring):
         return True
     if node.phase == Phase.EXITED:
         return contact.has_reported(step, rank)
@@ -86,11 +91,13 @@ def _has_finished(step: Step, rank: int) -> bool:
         return True
     if view.connected and view.behind and not view.retiring:
         # Its jobs end now, but the node only when they are copied: its last report could not hold it all.
-        held = (job.id for job in step.open_jobs if rank in job.holders)
-        unended = (job_id for job_id in held if job_id not in view.parts or not view.parts[job_id].ending)
-        step.actions += [Cancel(rank, node.uid, job_id) for job_id in unended]
-    elif view.connected:
-        step.want(Retire(rank, node.uid, "down" if cluster.goal == "down" else "stop"))
+        step.actions += [
+            Cancel(rank, node.uid, job.id, job.grace_s if job.verdict else cluster.grace_s)
+            for job in step.open_jobs
+            if rank in job.holders and not (job.id in view.parts and view.parts[job.id].ending)
+        ]
+    elif view.connected and node.grace_s is None:  # else the back end's TERM retires it, as a preemption
+        step.want(Retire(rank, node.uid, "down" if cluster.goal == "down" else "stop", cluster.grace_s))
     # A node that is retiring breaks the connection as it ends, and then has a report to be read.
     return not view.retiring and contact.is_unreachable(step, rank, tries=5)
 

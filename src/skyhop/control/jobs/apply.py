@@ -59,10 +59,13 @@ class Applier:
 
     def _cancel(self, attempt: Attempt) -> None:
         job = rows.job(self.db, attempt.cluster_id, attempt.job_id)
-        if job and job.verdict is None and not job.sealed:
+        if job is None or job.sealed:
+            return
+        if job.verdict is None:
             job.verdict, job.cause, job.reason = JobStatus.CANCELLED, "cancelled", "Its managed job ended it."
-            job.grace_s = self.sheet.job.grace_s
-            rows.save_job(self.db, attempt.cluster_id, job)
+            job.grace_s = 0
+        job.grace_s = max(job.grace_s, self.sheet.job.grace_s)
+        rows.save_job(self.db, attempt.cluster_id, job)
 
     def _start(self, index: int) -> None:
         sheet, job = self.sheet, self.sheet.job

@@ -161,6 +161,9 @@ def _see_off(sheet: Sheet, task: TaskRun) -> None:
     if cluster and job:
         if job.holders and task.leaving not in task.history:
             task.history += (task.leaving,)
+        given_s = cluster.grace_s if sheet.job.pool is None else job.grace_s
+        if not job.sealed and given_s < sheet.job.grace_s:
+            sheet.changes.append(End(task.leaving))
         is_gone = cluster.ended_at is not None or (
             sheet.job.pool is not None and job.sealed and not task.was_silent
         )

@@ -37,10 +37,12 @@ def mark(
     db: Connection, job: ManagedJob, reason: str, task: int | str | None = None, grace_s: int | None = None
 ) -> bool:
     tasks = [each for each in chosen_tasks(job, task) if not each.status.is_terminal()]
+    # A later order may lengthen the grace of a task that is being cancelled, but never shortens it.
+    least_s = job.grace_s if any(each.cancel_reason is not None for each in tasks) else 0
     for each in tasks:
         each.cancel_reason = each.cancel_reason or reason
     if tasks:
-        job.grace_s = job.grace_s if grace_s is None else grace_s
+        job.grace_s = job.grace_s if grace_s is None else max(least_s, grace_s)
         managed_rows.save_job(db, job, status(job))
     return bool(tasks)
 

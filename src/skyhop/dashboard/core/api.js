@@ -1,5 +1,7 @@
 // Calls to the server. Addresses are relative, so that a proxy's path prefix needs no setting.
 
+import { noteServerTime } from "./format.js";
+
 const ROOT = new URL("../api/v1/", document.baseURI);
 // The session's cookie is worth nothing without this. A cookie goes to every port of a host; storage does not.
 const PROOF_KEY = `skyhop session ${ROOT.pathname}`;
@@ -53,6 +55,7 @@ export async function call(method, where, { query, body, signal } = {}) {
     signal?.throwIfAborted();
     const options = { method, headers, signal: limit.signal, body: JSON.stringify(body), cache: "no-store" };
     response = await fetch(url, options);
+    noteServerTime(response.headers.get("Date"));
     answer = isUnavailable(response) ? { message: await response.text() } : await response.json();
   } catch {
     signal?.throwIfAborted();

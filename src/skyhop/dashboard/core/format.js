@@ -7,7 +7,16 @@ const SPANS = [
   ["s", 1],
 ];
 
-export const now = () => Date.now() / 1000;
+let serverAhead = 0;
+
+/** The time on the server, by whose clock every record is stamped. */
+export const now = () => Date.now() / 1000 + serverAhead;
+
+/** Takes a reply's Date header. It is in whole seconds and a little old, so a small difference means none. */
+export function noteServerTime(date) {
+  const ahead = (Date.parse(date) - Date.now()) / 1000;
+  serverAhead = Math.abs(ahead) > 5 ? ahead : 0;
+}
 export const number = (value) => value.toLocaleString("en-US");
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);

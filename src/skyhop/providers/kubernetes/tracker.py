@@ -368,6 +368,7 @@ class Tracker:
             machine=dig(pod, "spec", "nodeName") or "",
             reason=text,
             out_of_memory=cause.out_of_memory,
+            grace_s=dig(pod, "metadata", "deletionGracePeriodSeconds"),
             failure=failure,
             # An autoscaler or a queue should see all that is wanted, not one node at a time.
             seeks_room=cause.phase is Phase.PENDING

@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from skyhop.node.boot import SHUTDOWN_GRACE_S, Boot, boot
+from skyhop.node.boot import NODE_GRACE_S, Boot, boot
 from skyhop.node.channel import Channel, Stream
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, role
@@ -223,7 +223,7 @@ class LocalProvider:
     async def _halt(self, node: NodeFolder) -> None:
         node.terminate()
         with suppress(TimeoutError):
-            async with asyncio.timeout(SHUTDOWN_GRACE_S + 5):
+            async with asyncio.timeout(NODE_GRACE_S):
                 pause_s = 0.01
                 while node.alive():
                     await asyncio.sleep(pause_s)
