@@ -174,8 +174,8 @@ def _trees_in_use(db: Connection) -> set[str]:
     orders += [pool.order for pool in managed_rows.all_pools(db)]
     orders += [order for _, order in service_rows.orders(db)]
     # By what was last copied into a workdir, the next sync tells a job's files from its own.
-    mounts = (copy for cluster in rows.find_clusters(db) for copy in cluster.file_mounts)
-    in_workdirs = {copy.tree for copy in mounts if REMOTE_WORKDIR.removeprefix("~") in copy.destination}
+    copies = (copy for cluster in rows.find_clusters(db) for copy in cluster.copies)
+    in_workdirs = {copy.tree for copy in copies if REMOTE_WORKDIR.removeprefix("~") in copy.destination}
     return (
         rows.trees_in_use(db)
         | in_workdirs

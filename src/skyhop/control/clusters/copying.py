@@ -70,7 +70,7 @@ class Copier:
         own = {copy.destination for copy in self.payload.copies}
         if self.job.is_launch and REMOTE_WORKDIR in own:
             return self.payload.copies
-        earlier = (copy for copy in self.cluster.file_mounts if copy.destination not in own)
+        earlier = (copy for copy in self.cluster.copies if copy.destination not in own)
         return (*self.payload.copies, *earlier)
 
     async def _copy_to(self, driver: Driver, reports: list[Report]) -> None:

@@ -93,7 +93,7 @@ def _sync(step: Step, job: Job) -> bool:
     if not (outcome := step.want(action)):
         return False
     if outcome.error is None:
-        job.synced, cluster.file_mounts = True, outcome.value
+        job.synced, cluster.copies = True, outcome.value
     elif isinstance(outcome.error, Unreachable):
         step.obstruct(Obstacle(outcome.error, outcome.failing_since))
     elif not isinstance(outcome.error, Unwritable):

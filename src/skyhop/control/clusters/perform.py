@@ -128,8 +128,8 @@ class Performer:
         for job in self.jobs.values():
             payload, alone = await self._payload(job.id), sole_job(job, self._plan)
             if payload.setup or payload.run:
-                for copy in payload.copies:
-                    recorder.copy(await inputs.pack(self.world.files, copy.tree), copy.destination)
+                copies = [(copy.tree, copy.destination) for copy in payload.copies]
+                await recorder.copy_all(self.world.files, copies)
                 await recorder.submit(assignment(self.cluster, self._plan, alone, payload, 0))
         return recorder.archive()
 
