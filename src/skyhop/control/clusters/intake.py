@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from skyhop.control import quotas
-from skyhop.control.clusters import peers
+from skyhop.control.clusters import credentials, peers
 from skyhop.control.clusters.abilities import FIXED_AT_CREATION, check_abilities, ignored
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.volumes import mounts as volumes
@@ -106,7 +106,7 @@ class Intake:
         # The node may refuse to replace a mount, so the earlier one is remembered too.
         again = {(use.destination, use.bucket.url, use.mode) for use in task.buckets}
         kept = (use for use in cluster.buckets if (use.destination, use.bucket.url, use.mode) not in again)
-        cluster.buckets = (*kept, *task.buckets)
+        cluster.buckets = (*kept, *map(credentials.to_keep, task.buckets))
         cluster.last_use, cluster.used_at = submission.command, self.now
         if is_new:
             volumes.claim(self.db, cluster)
