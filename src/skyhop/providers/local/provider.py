@@ -247,8 +247,16 @@ class LocalProvider:
     async def _watch(self) -> None:
         while self._running:
             await asyncio.sleep(max(_LOOK_INTERVAL_S, _LOOK_S_PER_NODE * len(self._running)))
-            for node in [node for node in self._running if not node.alive()]:
+            for node in [node for node in self._running if _needs_a_look(node)]:
                 self._host.wake(self._running.pop(node))
+
+
+def _needs_a_look(node: NodeFolder) -> bool:
+    """It has ended, or that cannot be told. `observe` then says why, and is repeated until it can."""
+    try:
+        return not node.alive()
+    except OSError:
+        return True
 
 
 def _owned(plan: ClusterPlan) -> Owned:
