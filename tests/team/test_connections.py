@@ -155,7 +155,10 @@ def test_a_suspended_client_loses_nothing_and_does_not_hold_off_autostop(server,
     sky = behind(server, relay)
     sky.run("exec", "dev", "-d", "--", "seq 2000000")
     server.owner.wait_for_job("dev", max(server.owner.job_statuses("dev")), "SUCCEEDED")
-    with sky.start("logs", "dev") as paged, sky.start("ssh", "dev", "cat", stdin=subprocess.PIPE) as shell:
+    with (
+        sky.start("logs", "dev", "--tail", 0) as paged,
+        sky.start("ssh", "dev", "cat", stdin=subprocess.PIPE) as shell,
+    ):
         until(lambda: holds(server))
         shell.send_signal(signal.SIGSTOP)
         until(lambda: not holds(server))

@@ -125,6 +125,8 @@ def _start(home: Home, flags: tuple[str, ...] = ()) -> socket.socket:
             child is not None and (code := child.poll()) is not None and code >= 0 and not _is_starting(home)
         ):
             said = complaints.read_text(errors="replace").strip()[-2000:]
+            if not said and not os.statvfs(home.run).f_bavail:  # it could not even write why
+                said = f"The disk of {home.path} is full."
             raise ApiServerConnectionError(f"The server could not start. {said}")
         elif (child is None or child.returncode is not None) and not _is_starting(home):
             with open(complaints, "wb") as stderr:

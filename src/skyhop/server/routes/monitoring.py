@@ -64,9 +64,9 @@ async def scrape(request: Request) -> Response:
 @allow("admin", reply="application/gzip")
 async def backup(request: Request) -> Response:
     """The database, logs, uploads and the back ends' keys, for `skyhop api restore`."""
-    return StreamingResponse(
-        _backup(context(request), _key_to_include(request)), media_type="application/gzip"
-    )
+    pieces = _backup(context(request), _key_to_include(request))
+    await anext(pieces)  # so that a failure to copy the rows, as on a full disk, can still be the reply
+    return StreamingResponse(pieces, media_type="application/gzip")
 
 
 def _key_to_include(request: Request) -> str:
@@ -82,6 +82,7 @@ async def _backup(ctx: Context, key: str) -> AsyncIterator[bytes]:
     async with ctx.files.keeping:
         with tempfile.TemporaryFile(dir=ctx.home.path) as spool:
             await ctx.world.db.run(partial(writing.write_rows, spool, key=key))
+            yield b""
             async for piece in iterate_in_threadpool(writing.archive(spool, ctx.home)):
                 yield piece
 
