@@ -16,10 +16,12 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from skyhop.providers.exhaustion import once
 from skyhop.spec.exhaustion import Shortage, shortage
+from skyhop.wire.liveness import SILENCE_S
 
 _log = logging.getLogger(__name__)
 _SWEEP_S = 5
@@ -37,10 +39,10 @@ class Stall(NamedTuple):
 
 @dataclass(eq=False)
 class Slot:
-    """One accepted connection. Whoever serves it fills in the two functions."""
+    """One accepted connection. It counts as stalled until whoever serves it replaces `stall`."""
 
     acceptor: Acceptor
-    stall: Callable[[], Stall | None] = lambda: None
+    stall: Callable[[], Stall | None]
     drop: Callable[[], None] = lambda: None
 
 
@@ -108,7 +110,8 @@ class Acceptor:
     async def _accept(self) -> None:
         try:
             for _ in range(self.cap - len(self._slots)):
-                connection, slot = self._listener.accept()[0], Slot(self)
+                connection, _ = self._listener.accept()
+                slot = Slot(self, partial(Stall, time.monotonic(), SILENCE_S))
                 self._slots[slot] = asyncio.create_task(self._hold(connection, slot))
         except (BlockingIOError, ConnectionError):
             pass

@@ -86,7 +86,11 @@ class _Websocket(WSProtocol):
         self._slot, self._closed = slot, closed
         self._told_at = time.monotonic()
         self._serve, self.app = self.app, self._serve_unless_busy
-        slot.stall = lambda: None  # its client may be suspended, and a tunnel cannot be resumed
+        slot.stall = self._stall
+
+    def _stall(self) -> Stall | None:
+        """Only once it is closing. Until then its client may be suspended, and a tunnel cannot be resumed."""
+        return Stall(self._told_at, _UNREAD_S) if self.transport.is_closing() else None
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)

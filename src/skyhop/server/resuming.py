@@ -16,6 +16,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from skyhop.server.calls import REQUEST_ID, reply
+from skyhop.server.guard import rule_of
 from skyhop.wire.liveness import ASK_HEADER, CALL_HEADER, END_HEADER, OFFSET_HEADER, CallState
 
 _RESUME_S = 300  # how long an upload waits for its client to come back, and a reply to be asked for again
@@ -192,7 +193,7 @@ class Resumable:
         finally:
             del self._running[key]
             call.ended.set()
-            if call.reply and scope["method"] != "GET" and call.reply.size <= _KEPT_REPLY_BYTES:
+            if call.reply and call.reply.size <= _KEPT_REPLY_BYTES and not _only_reads(scope):
                 self._keep(key, call.reply)
 
     def _keep(self, key: _Key, kept: _Reply) -> None:
@@ -200,6 +201,12 @@ class Resumable:
         self._kept_bytes += kept.size
         while self._kept_bytes > _KEPT_BYTES or next(iter(self._kept.values())).at < kept.at - _RESUME_S:
             self._kept_bytes -= self._kept.popitem(last=False)[1].size
+
+
+def _only_reads(scope: Scope) -> bool:
+    """Such a call may run again, and its large replies would push out those that matter."""
+    rule = rule_of(scope.get("endpoint"))
+    return scope["method"] == "GET" or (rule is not None and rule.least == "viewer" and not rule.audited)
 
 
 def _target(scope: Scope) -> tuple[object, ...]:

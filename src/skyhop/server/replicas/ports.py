@@ -6,15 +6,13 @@ import asyncio
 import os
 import re
 import socket
-import time
 from contextlib import closing, suppress
 from functools import partial
 
 from skyhop.control.services import link
-from skyhop.server.accepting import Acceptor, Slot, Slots, Stall
+from skyhop.server.accepting import Acceptor, Slot, Slots
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.wire.home import Home
-from skyhop.wire.liveness import SILENCE_S
 
 VARIABLE = "SKYHOP_REPLICA_PORTS"
 
@@ -51,15 +49,13 @@ class Ports:
 
     async def _pass(self, port: int, connection: socket.socket, slot: Slot) -> None:
         reader, writer = await asyncio.open_connection(sock=connection)
-        # The balancer times out a connection that has sent something.
-        unused = Stall(time.monotonic(), SILENCE_S)
-        slot.stall, slot.drop = lambda: unused, writer.transport.abort
+        slot.drop = writer.transport.abort
         with closing(writer), suppress(OSError, asyncio.CancelledError):
             if writer.get_extra_info("sockname")[0] == self._leader:  # one host: it would come back here
                 return
             if not (first := await reader.read(1 << 16)):
                 return
-            slot.stall = lambda: None
+            slot.stall = lambda: None  # from here on, the balancer times it out
             async with asyncio.timeout(_CONNECT_LIMIT_S):
                 answers, onward = await asyncio.open_connection(self._leader, port)
             with closing(onward):

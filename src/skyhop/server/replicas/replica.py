@@ -15,7 +15,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from skyhop.server import shortages
-from skyhop.server.accepting import Acceptor, Slot, Stall
+from skyhop.server.accepting import Acceptor, Slot
 from skyhop.server.replicas import relay, supervisor
 from skyhop.server.replicas.election import NO_DATABASE, NO_LEADER, Election, View
 from skyhop.server.replicas.ports import Ports
@@ -26,7 +26,6 @@ from skyhop.store.lease import Term
 from skyhop.store.postgres import FencedDatabase
 from skyhop.store.signals import Signals
 from skyhop.wire.home import Home
-from skyhop.wire.liveness import SILENCE_S
 
 Lead = Callable[[Database], AbstractAsyncContextManager[ASGIApp]]
 
@@ -181,7 +180,7 @@ class Replica:
 
         async def answer(connection: socket.socket, slot: Slot) -> None:
             line = relay.Line(*await asyncio.open_connection(sock=connection))
-            greeting = Stall(time.monotonic(), SILENCE_S)
+            greeting = slot.stall()
             slot.stall, slot.drop = lambda: None if line.is_trusted else greeting, line.close
             await relay.answer(app, term, line)
 
