@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import subprocess
+import threading
 from contextlib import ExitStack
 from urllib.parse import urlsplit
 
@@ -88,6 +89,23 @@ def test_an_upload_resumes_within_one_file(server, relay):
     assert digest in output_of(command)
     assert not marks
     assert relay.bytes_up < 30 * MIB  # starting again each time would make it 42
+
+
+def test_after_ctrl_c_the_files_that_arrived_are_not_sent_again(server, relay):
+    sky, has_passed, interrupted = behind(server, relay), [], threading.Event()
+    for number in range(16):
+        (sky.cwd / str(number)).write_bytes(os.urandom(MIB))
+    at_bytes(relay, [12 * MIB], lambda: has_passed.append(True) or (interrupted.wait() and relay.cut()))
+    packs = server.owner.home.path / "files"
+    with sky.start("exec", "dev", "--workdir", ".", "true") as first:
+        until(lambda: has_passed and sum(each.stat().st_size for each in packs.glob("scratch/*")) > 10 * MIB)
+        first.send_signal(signal.SIGINT)
+        first.wait()
+        interrupted.set()
+    until(lambda: "skyhop_http_requests_open 1\n" in metrics(server))
+    before = relay.bytes_up
+    sky.run("exec", "dev", "--workdir", ".", "true")
+    assert relay.bytes_up - before < 8 * MIB
 
 
 def test_a_call_whose_reply_is_lost_is_not_run_again(server, relay):

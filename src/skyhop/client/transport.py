@@ -32,6 +32,8 @@ T = TypeVar("T")
 _RETRY_FOR_S = 60
 _LONGEST_TRY_S = 30
 _ASK_LIMIT_S = 5
+_SETTLED_S = 0.02
+_SETTLING_PAUSES_S = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 # A server before 0.3 cannot say that it is still at work on a call, which may wait this long for a back end.
 OLD_SERVER_CALL_S = 660
 _NOTICE_AFTER_S = 3
@@ -68,7 +70,8 @@ class Retries:
 
     def pause(self, error: Broken) -> None:
         now = time.monotonic()
-        self._failing_s += min(now - (self._failed_at or now), _LONGEST_TRY_S)  # any more was spent suspended
+        began = self._failed_at or (now - SILENCE_S if isinstance(error, Silenced) else now)
+        self._failing_s += min(now - began, _LONGEST_TRY_S)  # any more was spent suspended
         self._failed_at = now
         if self._failing_s > _RETRY_FOR_S:
             raise _given_up(error) from None
@@ -310,10 +313,14 @@ class Transport:
         exchange.send(connection, method, prefix + path, {"Host": host, **self.headers(), **headers}, content)
 
     def _received_bytes(self, call_id: str) -> int:
-        """How much of an upload the server has."""
+        """How much of an upload the server has, once it has read what the last connection still brought."""
         try:
             with _translated(self.remote):
-                state = self._ask(liveness.ASK_HEADER, call_id)
+                for pause_s in _SETTLING_PAUSES_S:
+                    time.sleep(pause_s)
+                    state = self._ask(liveness.ASK_HEADER, call_id)
+                    if not state or not state.is_known or state.waiting_s >= _SETTLED_S:
+                        break
         except Broken:
             if self.remote:
                 raise

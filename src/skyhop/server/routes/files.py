@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
+from contextlib import suppress
 
 from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
@@ -11,7 +12,7 @@ from skyhop.server.calls import context, reply
 from skyhop.server.guard import allow, who
 from skyhop.server.team.state import team
 from skyhop.server.team.uploads import Uploads
-from skyhop.spec.errors import InvalidTaskError, RequestCancelled
+from skyhop.spec.errors import InvalidTaskError
 from skyhop.store.files import FileStore
 from skyhop.wire.files import MAX_MANIFEST_BYTES, TreeStatus
 
@@ -22,7 +23,7 @@ router = APIRouter(prefix="/api/v1/files")
 @allow("user", call="application/msgpack", reply=TreeStatus, audited=False)
 async def add_manifest(request: Request) -> Response:
     encoded = bytearray()
-    async for chunk in _body(request):
+    async for chunk in request.stream():
         encoded += chunk
         if len(encoded) > MAX_MANIFEST_BYTES:
             raise InvalidTaskError(
@@ -41,16 +42,15 @@ async def claim(tree: str, request: Request) -> Response:
 @router.post("/trees/{tree}/blobs")
 @allow("user", call="application/octet-stream", reply=dict[str, str], audited=False)
 async def add_blobs(tree: str, request: Request) -> Response:
-    await _store(request).add_blobs(tree, _body(request))
+    await _store(request).add_blobs(tree, _until_client_leaves(request))
     return reply({})
 
 
-async def _body(request: Request) -> AsyncIterator[bytes]:
-    try:
+async def _until_client_leaves(request: Request) -> AsyncIterator[bytes]:
+    """The files that arrived whole are then stored, and the next command need not send them."""
+    with suppress(ClientDisconnect):
         async for chunk in request.stream():
             yield chunk
-    except ClientDisconnect:
-        raise RequestCancelled("The client left before its upload ended.") from None
 
 
 def _store(request: Request) -> FileStore | Uploads:
