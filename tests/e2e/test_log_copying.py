@@ -50,6 +50,12 @@ def test_later_output_follows_a_line_that_marks_the_gap(dev, flags, damage):
     assert lines[5001:-2] == numbers(100001, 100000 + len(lines) - 5003)
 
 
+def test_a_log_that_is_deleted_as_the_job_ends_repeats_nothing(dev):
+    copied = f'until [ "$(cat {LOG}.sent 2>&1)" = $(wc -c <{LOG}) ] && [ -s {LOG} ]; do sleep 0.05; done'
+    result = dev.run("exec", "dev", f"echo before; {copied}; rm {LOG}; echo Traceback")
+    assert said(result) == ["before", GAP, "Traceback"]
+
+
 @pytest.mark.parametrize("what", ['"$SKYHOP_JOB"', '"$SKYHOP_JOB"/*', LOG])
 def test_a_job_that_removes_its_folder_and_fails_at_once_is_heard(dev, what):
     begun = 'until [ -s "$SKYHOP_JOB/pid" ] && [ -s "$SKYHOP_JOB/phase" ]; do sleep 0.01; done'

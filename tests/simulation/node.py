@@ -222,6 +222,9 @@ class Driver:
 
         return await self._call(read)
 
+    async def confirm(self, cursors):
+        await self._call()
+
     async def configure(self, serial, autostop, hooks, env, links):
         def apply():
             self._node.idle_timer = self._node.idle_timer and self._node.idle_timer.cancel()

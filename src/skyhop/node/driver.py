@@ -236,6 +236,10 @@ class Driver:
             _cut(journal, query.journal_offset, query.journal_limit, len(journal)), read, whole(node_time)
         )
 
+    async def confirm(self, cursors: Sequence[Cursor]) -> None:
+        """Tell the node that the server has these logs up to there, as the next look would."""
+        await self._session.run("\n".join(map(_note_sent, cursors)).encode())
+
     async def log_sizes(self, key: str) -> dict[Stage, int]:
         """Of those that can be found."""
         stages: tuple[Stage, ...] = ("setup", "run")
@@ -291,6 +295,10 @@ def _cut(blocks: bytes, offset: int, size: int, end: int) -> bytes:
     return blocks[offset % _BLOCK_BYTES : min(end, offset % _BLOCK_BYTES + size)]
 
 
+def _note_sent(cursor: Cursor) -> str:
+    return f"echo {cursor.offset} >{cursor.path}.sent"
+
+
 def _read_log(cursor: Cursor) -> str:
     """Ends with + if the log could be read. An empty one costs no process.
 
@@ -303,8 +311,7 @@ def _read_log(cursor: Cursor) -> str:
         is_written = f'w=; read -r w <{log}.writer; [ ! -e "/proc/$w/fd/5" ] || [ {log} -ef "/proc/$w/fd/5" ]'
         is_in_place = f"{{ {{ {is_written}; }} && {is_in_place} || ! echo 1<>wake; }}"
     return (
-        f"echo {cursor.offset} >{log}.sent\n"
-        f"{is_in_place} && {{ [ ! -s {log} ] || {read}; }} && printf + || printf %s -"
+        f"{_note_sent(cursor)}\n{is_in_place} && {{ [ ! -s {log} ] || {read}; }} && printf + || printf %s -"
     )
 
 

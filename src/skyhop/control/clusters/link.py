@@ -27,6 +27,7 @@ _PAUSES_UNFOLLOWED_S = (1.0,)
 # With this many followers in all, fewer and larger pieces leave the server time for other calls.
 _CROWD, _PAUSES_CROWDED_S = 50, (0.4,)
 _START_S = 1
+_CONFIRM_AFTER_S = 0.15
 # News is a hint. A look now and then makes up for one that was lost, and renews the hold on the idle timer.
 _HEARTBEAT_S = 60
 # So much of the journal is read again at each look, to tell that it is still the same file.
@@ -156,7 +157,7 @@ class Link:
                         ready()
                         self._wake()
                     if not has_more:
-                        await self._news.wait(self._rest_s())
+                        await self._rest(driver)
         finally:
             self._driver = None
 
@@ -272,12 +273,17 @@ class Link:
             part.pids and not copier.has_read(key) for key, (_, part) in uncopied.items()
         )
 
-    def _rest_s(self) -> float | None:
-        if self._copier.held:
-            return HOLD_S
-        if self._copier.behind:
-            return RETRY_S
-        return _HEARTBEAT_S if self._targets or self._busy else None
+    async def _rest(self, driver: Driver) -> None:
+        """Until there is news. A node that falls quiet is told how far its logs are stored."""
+        copier = self._copier
+        if copier.unconfirmed:
+            if await self._news.wait(_CONFIRM_AFTER_S):
+                return
+            await driver.confirm(copier.unconfirmed)
+        if copier.held or copier.behind:
+            await self._news.wait(HOLD_S if copier.held else RETRY_S)
+        else:
+            await self._news.wait(_HEARTBEAT_S if self._targets or self._busy else None)
 
     def _adopt_named(self) -> None:
         if started := self._among_parked(sorted(self._journal.take_named().difference(self._targets))):

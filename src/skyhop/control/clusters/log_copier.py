@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 
 from skyhop.control.clusters.assignment import Target
 from skyhop.control.clusters.read_budget import share_out
@@ -28,6 +29,7 @@ class LogCopier:
         self.held: dict[tuple[str, Stage], tuple[int, float]] = {}
         # Ended jobs' sizes. What they left running in the background may write for ever.
         self.final_sizes: dict[str, Mapping[Stage, int]] = {}
+        self.unconfirmed: list[Cursor] = []  # where the last look left the running jobs that it advanced
         self._owner = owner
         self._rank = rank
         self._store = store
@@ -78,6 +80,7 @@ class LogCopier:
         """Stores a look's answer. Returns the logs of which nothing is left on the node."""
         whole: set[tuple[str, Stage]] = set()
         behind: set[str] = set()
+        self.unconfirmed = []
         for cursor, data in zip(cursors, read, strict=True):
             self._read[cursor.key] = None
             if cursor.key in behind:  # all of a job's setup goes before any of its run
@@ -154,6 +157,8 @@ class LogCopier:
                 self.held[stream], data = held, data[:end]
         log.append(source, prefix, start, data)
         if len(data) > cursor.overlap:
+            if cursor.is_live:
+                self.unconfirmed.append(replace(cursor, offset=log.offset(source)))
             if cursor.key in self.behind:
                 self.stalled = ""
             if part.ending:
