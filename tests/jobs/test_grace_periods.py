@@ -61,9 +61,9 @@ def test_a_deleted_pods_job_and_its_peer_get_the_pods_grace(sky_k8s, kube, work_
         jobs.wait_for_line(job, "up", times=nodes)
     kube.kubectl("delete", "pod", "--wait=false", *flags, *(pod for pod in running(kube) if "-head" in pod))
     for job, nodes in sizes.items():
-        until(lambda job=job, nodes=nodes: jobs.lines(job).count("up") == 2 * nodes, timeout=240, interval=2)
-        assert jobs.lines(job).count("saved") == nodes
-    sky_k8s.run("jobs", "cancel", "-y", "--all")
+        jobs.wait_for_line(job, "up", times=2 * nodes)
+        assert jobs.lines(job, "--no-follow").count("saved") == nodes
+    sky_k8s.run("jobs", "cancel", "-y", "--all", "--graceful-timeout", 0)
 
 
 @pytest.mark.lab

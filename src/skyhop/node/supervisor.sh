@@ -49,8 +49,23 @@ nap() {
     while [ "$now" -lt "$nap_end" ]; do read_clock; done
 } 2>/dev/null
 
-# Waits while the node is out of processes, which would otherwise end this shell, and the node or job with it.
-await_free_process() { until command eval '(:)'; do nap 1; done; }
+# can_fork COUNT: so many more processes can exist at once.
+# shellcheck disable=SC2016
+can_fork() { [ "$1" = 0 ] || command eval '(can_fork $(($1 - 1)); exit $?)'; }
+
+# await_processes COUNT: a node that is out of processes would otherwise end this shell, and the node or job with it.
+await_processes() { until can_fork "$1"; do nap 1; done; }
+
+# A job may take the free process first, so the programs that keep the node's files are tried until they start.
+# shellcheck disable=SC2016
+run_when_able() {
+    until ran=; command eval 'command "$@"; ran=$?'; [ -n "$ran" ]; do nap 1; done
+    return "$ran"
+}
+rm() { run_when_able rm "$@"; }
+mv() { run_when_able mv "$@"; }
+mkdir() { run_when_able mkdir "$@"; }
+mkfifo() { run_when_able mkfifo "$@"; }
 
 # A write has failed for lack of room. The spare file is given up first, so that a full disk still takes a job's end.
 await_room() {
@@ -269,6 +284,8 @@ await_stop() {
 run_phase() {
     dir=$root/jobs/$1
     trap '' TERM
+    # The log's writer and its `cat`, the script's shell, and a command of it.
+    await_processes 4
     buckets before "$@"
     count_oom_kills
     until mkfifo "$dir/$2.pipe" || [ -p "$dir/$2.pipe" ]; do await_room || exit; done
@@ -316,7 +333,7 @@ run_phase() {
     # If nothing is left to hold the pipe open, it is the disk or the node that is slow.
     tree=
     for _ in 1 2 3 4 5 6 7 8 9 10; do
-        if [ -e "$dir/$2.drained" ] || { await_free_process; job_lives; }; then break; fi
+        if [ -e "$dir/$2.drained" ] || { await_processes 2; job_lives; }; then break; fi
         nap 1
     done
     buckets after "$@"
@@ -570,7 +587,7 @@ run_hooks() {
 # One pass of a node that retires. After a TERM, jobs get all that the back end grants, but for the time to flush
 # buckets and to report. boot.py's `job_grace_s` gives the same.
 stop_jobs() {
-    await_free_process
+    await_processes 1
     obey_orders
     allowed=${grace:-10}
     if [ -n "$signalled" ]; then
@@ -631,7 +648,7 @@ retire() {
 
 boot
 while :; do
-    await_free_process
+    await_processes 1
     obey_orders
     advance_all
     [ -n "$retiring" ] || { start_queued; check_idle; }
