@@ -119,7 +119,7 @@ def frames(log: LogRef, *, follow: bool, tail: int = 0) -> Generator[tuple[Frame
     while True:
         path = url("logs", log.cluster_id, log.name, follow=follow, tail=max(0, tail), offset=offset)
         try:
-            with transport.open("GET", path) as stream:
+            with transport.open("GET", path, retries=retries) as stream:
                 for kind, after, body in read_frames(stream):
                     if body or (after == offset and not tail):
                         retries.progressed()

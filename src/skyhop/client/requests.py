@@ -183,7 +183,7 @@ def _progress(request_id: str, after: int, *, follow: bool) -> Iterator[Progress
     while True:
         try:
             with transport.open(
-                "GET", url("requests", request_id, "progress", after=after, follow=follow)
+                "GET", url("requests", request_id, "progress", after=after, follow=follow), retries=retries
             ) as body:
                 while True:
                     step = msgspec.json.decode(body.line(), type=Progress)

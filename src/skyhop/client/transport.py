@@ -205,13 +205,22 @@ class Transport:
 
     @contextmanager
     def open(
-        self, method: str, path: str, content: bytes | None = None, old_server_s: float = SILENCE_S
+        self,
+        method: str,
+        path: str,
+        content: bytes | None = None,
+        *,
+        retries: Retries | None = None,
+        old_server_s: float = SILENCE_S,
     ) -> Iterator[Body]:
-        """One try at a stream. Raises the server's own error, or `Broken`."""
+        """One try at a stream. Raises the server's own error, or `Broken`.
+
+        `retries` counts it as progress when the stream is quiet and the server says that it is well.
+        """
         id = new_call_id()
         try:
             with self._try(
-                method, path, content, {liveness.CALL_HEADER: id}, Retries(), old_server_s
+                method, path, content, {liveness.CALL_HEADER: id}, retries or Retries(), old_server_s
             ) as body:
                 yield body
         except Silenced:

@@ -130,7 +130,9 @@ def _output(job_id: int, call: JobLogsCall) -> Iterator[tuple[Frame, bytes]]:
     while True:
         starts: dict[str, int] = {}
         try:
-            with transport.open("POST", url("jobs", job_id, "logs"), msgspec.json.encode(call)) as stream:
+            with transport.open(
+                "POST", url("jobs", job_id, "logs"), msgspec.json.encode(call), retries=retries
+            ) as stream:
                 for kind, offset, body in read_frames(stream):
                     if kind == Frame.SOURCE:
                         source = body.decode()
