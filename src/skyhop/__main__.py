@@ -1,7 +1,11 @@
 """The entry point of the `skyhop` command, and of `python -m skyhop`. Ctrl-C never prints a traceback."""
 
-import signal
 import sys
+
+try:
+    import signal
+except KeyboardInterrupt:
+    sys.exit(1)
 
 
 def main() -> None:

@@ -103,6 +103,8 @@ def test_entries_go_with_their_cluster(sky):
 
 @pytest.mark.parametrize("key", ["networking", "networking_mode"])
 @pytest.mark.parametrize("mode", ["portforward", "nodeport"])
-def test_skypilots_networking_keys_are_accepted(key, mode):
+def test_skypilots_networking_keys_are_accepted_with_a_warning(key, mode):
     layer = read_config({"kubernetes": {key: mode}}, "config")
-    assert layer.data == {"kubernetes": {key: mode}} and not layer.warnings
+    assert layer.data == {"kubernetes": {key: mode}}
+    [warning] = layer.warnings
+    assert f"kubernetes.{key}" in warning and "Ignored" in warning

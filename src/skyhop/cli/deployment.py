@@ -111,8 +111,11 @@ def deploy(
 
 
 def _offline(stdin: IO[bytes] | None, *arguments: str) -> None:
+    import signal
     import subprocess
 
+    # Ctrl-C is left to the child, which inherits the mask and lifts it once it can end cleanly.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     command = [sys.executable, "-P", "-m", "skyhop.server.offline", *arguments]
     sys.exit(subprocess.run(command, stdin=stdin or subprocess.DEVNULL, check=False).returncode)
 

@@ -55,7 +55,11 @@ def api_start(
     elif host or port:
         warn("The host and port are ignored without --deploy: the server listens on a socket of your own.")
     if foreground:
+        import signal
+
         command = local_server.server_command(*local_server.listen_flags(public) if public else ())
+        # The server inherits the mask, and lifts it once Ctrl-C can end it cleanly.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         os.execv(command[0], command)
     if public:
         local_server.deploy(Home(), public)
