@@ -63,7 +63,7 @@ def test_a_crowd_of_stalled_connections_locks_nobody_out(server):
     assert (log.count("make way"), log.count("out of open files")) == (1, 0), log
 
 
-def test_past_its_cap_of_calls_it_says_so_and_still_serves_its_owner(server):
+def test_past_its_cap_of_followers_it_says_so_and_still_answers_calls(server):
     server.owner.run("launch", "-y", "-d", "-c", "busy", "--infra", "local", "sleep 1000")
     log = server.call("admin", "GET", "clusters/busy/log")[1]
     follow = (
@@ -74,10 +74,11 @@ def test_past_its_cap_of_calls_it_says_so_and_still_serves_its_owner(server):
     with ExitStack() as stack:
         statuses = [connect(server, stack, follow.encode()).recv(12)[-3:] for _ in range(40)]
         assert statuses == [b"200"] * 28 + [b"503"] * 12
-        assert b"at its limit of 32 connections" in fetch(f"{server.url}/api/v1/clusters").body
+        assert b"at its limit of 32 connections" in fetch(f"{server.url}/api/v1/logs/any/1").body
+        assert server.call("admin", "GET", "clusters")[0] == 200  # followers leave room for short calls
         assert fetch(f"{server.url}/api/v1/live").status == 200
         assert "busy" in server.owner.statuses()
-    until(lambda: fetch(f"{server.url}/api/v1/clusters").status == 401)
+    until(lambda: fetch(f"{server.url}/api/v1/logs/any/1").status == 401)
     server.owner.run("down", "-y", "--all-users")
 
 

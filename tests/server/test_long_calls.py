@@ -8,11 +8,15 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
+import uvicorn
 from starlette.requests import Request
+from uvicorn.server import ServerState
+from wsproto.events import Pong
 
 from skyhop.client import transport, watchdog
 from skyhop.client.remote import Remote
 from skyhop.client.transport import Transport
+from skyhop.server import protocols
 from skyhop.server.calls import reply
 from skyhop.server.listeners import Listeners
 from skyhop.server.resuming import Resumable
@@ -93,3 +97,18 @@ def test_a_server_that_cannot_tell_how_a_call_stands_is_waited_for(monkeypatch, 
         until(lambda: len(checks) > 20)
         server.may_answer.set()
         assert (answer.result(60), server.runs, server.asks) == (len('"abc"'), 1, 1)
+
+
+def test_a_late_pong_does_not_hasten_the_pings():
+    async def interval_after_a_late_pong():
+        config = uvicorn.Config(reply(None), ws_ping_interval=5, ws_ping_timeout=None, log_config=None)
+        tunnel = protocols._Websocket(
+            SimpleNamespace(), asyncio.Event(), config=config, server_state=ServerState(), app_state={}
+        )
+        tunnel.pending_ping_payload, tunnel.ping_sent_at = b"ping", tunnel.loop.time() - 4.99
+        tunnel.handle_pong(Pong(b"ping"))
+        before = tunnel.loop.time()
+        tunnel.schedule_ping()
+        return tunnel.ping_timer.when() - before
+
+    assert asyncio.run(interval_after_a_late_pong()) > 4

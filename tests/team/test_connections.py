@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import subprocess
+import tarfile
 import threading
 from contextlib import ExitStack
 from urllib.parse import urlsplit
@@ -125,6 +126,24 @@ def test_a_calls_reply_goes_only_to_its_own_login(server):
     assert server.call(None, "POST", "tokens", {}, named)[0] == 401
 
 
+def test_a_backup_that_is_cut_starts_again(server, relay):
+    (ballast := server.owner.home.path / "files" / "ballast").write_bytes(os.urandom(16 * MIB))
+    passed = []
+
+    def cut_once(data, is_up):
+        passed.append(len(data))
+        if sum(passed) - len(data) < MIB <= sum(passed):
+            relay.cut()
+
+    relay.before_passing = cut_once
+    sky = behind(server, relay)
+    sky.run("api", "backup", "saved.tgz")
+    with tarfile.open(sky.cwd / "saved.tgz") as archive:
+        assert archive.extractfile("home/files/ballast").read() == ballast.read_bytes()
+    ballast.unlink()
+
+
+@pytest.mark.slow
 def test_every_kind_of_command_gets_past_a_silent_connection(server, tmp_path):
     """All at once, since each has to wait the silence out."""
     with ExitStack() as stack:

@@ -73,9 +73,9 @@ class Acceptor:
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         return max(8, int((limit if limit > 0 else 1 << 20) * self._share))
 
-    def is_busy(self) -> bool:
-        """Whether connections at work nearly fill the cap. The rest is for telling callers so."""
-        most = self.cap * 7 // 8
+    def is_busy(self, share: float) -> bool:
+        """Whether connections at work fill more than `share` of the cap."""
+        most = self.cap * share
         return len(self._slots) > most and sum(slot.stall() is None for slot in self._slots) > most
 
     async def run(self) -> None:

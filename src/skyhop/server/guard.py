@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from starlette.requests import HTTPConnection
+from starlette.types import Scope
 
 from skyhop.spec.errors import NotLoggedInError, PermissionDeniedError
 from skyhop.wire.team import DEFAULT_WORKSPACE, Role
@@ -87,6 +88,11 @@ def allow(
 def rule_of(endpoint: object) -> Rule | None:
     found = getattr(endpoint, "rule", None)
     return found if isinstance(found, Rule) else None
+
+
+def is_on_socket(scope: Scope) -> bool:
+    path, port = scope.get("server") or ("", 0)
+    return port is None and str(path).startswith("/")
 
 
 def who(request: HTTPConnection) -> Who:

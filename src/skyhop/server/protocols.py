@@ -25,6 +25,10 @@ SIGNS_OF_LIFE = "skyhop.signs_of_life"
 _REQUEST_S = 20  # for a request's head, and for each further piece of its body
 _UNREAD_S = 60  # for a client to take more of a reply
 _ALWAYS_ANSWERED = (ASK_PATH, "/api/v1/live", "/api/v1/ready")
+# Of the cap. Logs and tunnels may last for days, so they leave room for the call that would end them.
+# What is left above that is for telling callers that the server is busy.
+_SHARE_FOR_LASTING = 7 / 8
+_SHARE_FOR_CALLS = 15 / 16
 
 
 class Http(HttpToolsProtocol):
@@ -76,8 +80,7 @@ class Http(HttpToolsProtocol):
         return None
 
     async def _serve_unless_busy(self, scope: Any, receive: Any, send: Any) -> None:
-        app = self._serve if scope["path"].endswith(_ALWAYS_ANSWERED) else _busy(self._slot) or self._serve
-        await app(scope, receive, send)
+        await (_busy(self._slot, scope) or self._serve)(scope, receive, send)
 
 
 class _Websocket(WSProtocol):
@@ -96,6 +99,9 @@ class _Websocket(WSProtocol):
         super().connection_lost(exc)
         self._closed.set()
 
+    def handle_pong(self, event: object) -> None:
+        """Ignored. uvicorn would take the round trip off its interval, and flood a slow link with pings."""
+
     def data_received(self, data: bytes) -> None:
         """An application never sees the answers to pings, nor a message that is still arriving."""
         if self.handshake_complete and self.queue.empty() and time.monotonic() - self._told_at > 1:
@@ -105,11 +111,13 @@ class _Websocket(WSProtocol):
 
     async def _serve_unless_busy(self, scope: Any, receive: Any, send: Any) -> None:
         scope["extensions"][SIGNS_OF_LIFE] = {}
-        await (_busy(self._slot) or self._serve)(scope, receive, send)
+        await (_busy(self._slot, scope) or self._serve)(scope, receive, send)
 
 
-def _busy(slot: Slot) -> PlainTextResponse | None:
-    if not slot.acceptor.is_busy():
+def _busy(slot: Slot, scope: Any) -> PlainTextResponse | None:
+    is_lasting = scope["type"] == "websocket" or "logs" in scope["path"].split("/")
+    share = _SHARE_FOR_LASTING if is_lasting else _SHARE_FOR_CALLS
+    if scope["path"].endswith(_ALWAYS_ANSWERED) or not slot.acceptor.is_busy(share):
         return None
     said = f"The server is at its limit of {slot.acceptor.cap} connections. A higher `ulimit -n` raises it."
     warn_once(said)

@@ -6,9 +6,9 @@ The application sees one call, whose body may come over several connections, and
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import re
 import time
-from collections import OrderedDict
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
@@ -16,16 +16,13 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from skyhop.server.calls import REQUEST_ID, reply
-from skyhop.server.guard import rule_of
+from skyhop.server.guard import is_on_socket, rule_of
+from skyhop.server.kept_replies import KEPT_S, KeptReplies, Key, Reply
 from skyhop.wire.liveness import ASK_HEADER, CALL_HEADER, END_HEADER, OFFSET_HEADER, CallState
 
-_RESUME_S = 300  # how long an upload waits for its client to come back, and a reply to be asked for again
-_KEPT_BYTES = 2 << 20  # of all replies that are kept
-_KEPT_REPLY_BYTES = 256 << 10
-_OVERHEAD_BYTES = 2 << 10  # what keeping a reply costs beside its body
+_MAX_ABANDONED = 32  # uploads that wait, each for `KEPT_S`, for their clients to come back
+_LOGIN_HEADERS = ("authorization", "cookie", "x-skyhop-csrf", "x-skyhop-user")
 _TRY_AGAIN = (401, 429, 503)  # the call was not run
-
-_Key = tuple[str, str]  # the call's id, and the login that made it
 
 
 @dataclass(eq=False)
@@ -46,7 +43,11 @@ class _Call:
         self._interrupt: asyncio.Timeout | None = None
         self._head: Message | None = None
         self._sent_bytes = 0
-        self.reply: _Reply | None = None  # if it was whole, and stands for any repeat
+        self.reply: Reply | None = None  # if it was whole, and stands for any repeat
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self._connection is None and not self._is_given_up
 
     def state(self) -> CallState:
         waiting_s = time.monotonic() - self._waiting_since if self._waiting_since else 0
@@ -78,7 +79,7 @@ class _Call:
         while not self._is_given_up:
             connection = self._connection
             try:
-                async with asyncio.timeout(None if connection else _RESUME_S) as self._interrupt:
+                async with asyncio.timeout(None if connection else KEPT_S) as self._interrupt:
                     message = await (connection.receive() if connection else asyncio.Future[Message]())
             except TimeoutError:
                 self._is_given_up |= self._connection is None
@@ -117,39 +118,22 @@ class _Call:
             self._head = message
         elif message["type"] == "http.response.body" and self._head:
             is_whole = not self._sent_bytes and not message.get("more_body")
-            self._sent_bytes += len(message.get("body", b""))
-            if is_whole and not self._was_cut_short and self._head["status"] not in _TRY_AGAIN:
-                self.reply = _Reply(self.target, self._head, message, self.received_bytes, time.monotonic())
-
-
-@dataclass(frozen=True)
-class _Reply:
-    target: tuple[object, ...]
-    head: Message
-    body: Message
-    received_bytes: int
-    at: float
-
-    @property
-    def size(self) -> int:
-        return len(self.body.get("body", b"")) + _OVERHEAD_BYTES
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send(self.head)
-        await send(self.body)
+            body, status = message.get("body", b""), self._head["status"]
+            self._sent_bytes += len(body)
+            if is_whole and not self._was_cut_short and status not in _TRY_AGAIN:
+                self.reply = Reply(self.target, self.received_bytes, status, self._head["headers"], body)
 
 
 class Resumable:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._running: dict[_Key, _Call] = {}
-        self._kept: OrderedDict[_Key, _Reply] = OrderedDict()
-        self._kept_bytes = 0
+        self._running: dict[Key, _Call] = {}
+        self._kept = KeptReplies()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         id = headers.get(CALL_HEADER) or headers.get(ASK_HEADER) or headers.get(END_HEADER) or ""
-        key, offset = (id, headers.get("authorization", "")), headers.get(OFFSET_HEADER)
+        key, offset = Key(_login(scope, headers), id), headers.get(OFFSET_HEADER)
         if not re.fullmatch(REQUEST_ID, id) or not re.fullmatch("[0-9]{1,18}", offset or "0"):
             await self._app(scope, receive, send)
         elif CALL_HEADER in headers:
@@ -161,14 +145,14 @@ class Resumable:
             response.headers["Cache-Control"] = "no-store"
             await response(scope, receive, send)
 
-    def _state(self, key: _Key) -> CallState:
+    def _state(self, key: Key) -> CallState:
         if call := self._running.get(key):
             return call.state()
         if kept := self._kept.get(key):
-            return CallState(True, kept.received_bytes, 0, True, kept.size - _OVERHEAD_BYTES)
+            return CallState(True, kept.received_bytes, 0, True, len(kept.body))
         return CallState(is_known=False)
 
-    async def _serve(self, key: _Key, offset: int | None, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _serve(self, key: Key, offset: int | None, scope: Scope, receive: Receive, send: Send) -> None:
         connection, answer = _Connection(receive, offset or 0), self._kept.get(key)
         while answer is None and (call := self._running.get(key)):
             if call.target != _target(scope) or connection.position > call.received_bytes:
@@ -180,9 +164,11 @@ class Resumable:
             return await answer(scope, receive, send)
         if answer or connection.position:
             return await _cannot_resume(scope, receive, send)
+        if offset is not None:
+            self._limit_abandoned()
         return await self._run(key, _Call(scope, connection, is_upload=offset is not None), scope, send)
 
-    async def _run(self, key: _Key, call: _Call, scope: Scope, send: Send) -> None:
+    async def _run(self, key: Key, call: _Call, scope: Scope, send: Send) -> None:
         async def noted(message: Message) -> None:
             call.note(message)
             await send(message)
@@ -193,24 +179,36 @@ class Resumable:
         finally:
             del self._running[key]
             call.ended.set()
-            if call.reply and call.reply.size <= _KEPT_REPLY_BYTES and not _only_reads(scope):
-                self._keep(key, call.reply)
+            if call.reply and _is_worth_keeping(scope, call.reply.status):
+                self._kept.add(key, call.reply)
 
-    def _keep(self, key: _Key, kept: _Reply) -> None:
-        self._kept[key] = kept
-        self._kept_bytes += kept.size
-        while self._kept_bytes > _KEPT_BYTES or next(iter(self._kept.values())).at < kept.at - _RESUME_S:
-            self._kept_bytes -= self._kept.popitem(last=False)[1].size
+    def _limit_abandoned(self) -> None:
+        """Gives up the oldest. Each holds files and memory, and the cap on connections does not count it."""
+        abandoned = [call for call in self._running.values() if call.is_abandoned]
+        for call in abandoned[:-_MAX_ABANDONED]:
+            call.give_up()
 
 
-def _only_reads(scope: Scope) -> bool:
-    """Such a call may run again, and its large replies would push out those that matter."""
+def _is_worth_keeping(scope: Scope, status: int) -> bool:
+    """A call that only reads may run again, and so may one that failed without a login."""
     rule = rule_of(scope.get("endpoint"))
-    return scope["method"] == "GET" or (rule is not None and rule.least == "viewer" and not rule.audited)
+    if scope["method"] == "GET" or (rule is not None and rule.least == "viewer" and not rule.audited):
+        return False
+    return "skyhop.who" in scope or status < 400
 
 
-def _target(scope: Scope) -> tuple[object, ...]:
-    return scope.get("method"), scope["path"], scope["query_string"]
+def _login(scope: Scope, headers: Headers) -> bytes:
+    """All that could tell callers apart, since a repeated call is answered before its login is checked."""
+    return _hash(is_on_socket(scope), *map(headers.getlist, _LOGIN_HEADERS))
+
+
+def _target(scope: Scope) -> bytes:
+    return _hash(scope.get("method"), scope["path"], scope["query_string"])
+
+
+def _hash(*parts: object) -> bytes:
+    """So that what is kept has a fixed size, and holds no token."""
+    return hashlib.sha256(ascii(parts).encode()).digest()
 
 
 _cannot_resume = PlainTextResponse("The server cannot resume this call\n", 503, {"Retry-After": "0"})

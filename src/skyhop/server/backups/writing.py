@@ -23,6 +23,9 @@ from skyhop.store import dump, logs, rows, sealing
 from skyhop.wire.home import NO_BACKUP, Home
 from skyhop.wire.listening import CONFIG_VARIABLE
 
+# A deflate block that holds nothing. Any number of them may follow the first piece of `archive`.
+EMPTY_BLOCK = b"\x00\x00\x00\xff\xff"
+
 _BLOCK_BYTES = 1 << 20
 # A process's, a client's, or unfinished.
 _LEFT_OUT = ("run", "cache", "ssh", "files/scratch")
@@ -49,7 +52,7 @@ def write_rows(spool: IO[bytes], db: Connection, *, key: str = "") -> Header:
 
 
 def archive(spool: IO[bytes], home: Home) -> Iterator[bytes]:
-    """Blocks. `spool` is what `write_rows` wrote."""
+    """Blocks, except for the first piece, which is the gzip header. `spool` is what `write_rows` wrote."""
 
     def pieces() -> Iterator[bytes]:
         yield from iter(lambda: spool.read(_BLOCK_BYTES), b"")
@@ -59,6 +62,7 @@ def archive(spool: IO[bytes], home: Home) -> Iterator[bytes]:
         yield bytes(2 * tarfile.BLOCKSIZE)
 
     gzip = zlib.compressobj(1, wbits=31)
+    yield gzip.flush(zlib.Z_SYNC_FLUSH)
     yield from filter(None, map(gzip.compress, pieces()))
     yield gzip.flush()
 

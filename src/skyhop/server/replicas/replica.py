@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from skyhop.server import shortages
 from skyhop.server.accepting import Acceptor, Slot
+from skyhop.server.guard import is_on_socket
 from skyhop.server.replicas import relay, supervisor
 from skyhop.server.replicas.election import NO_DATABASE, NO_LEADER, Election, View
 from skyhop.server.replicas.ports import Ports
@@ -89,8 +90,7 @@ class Replica:
         if call == ("GET", "/api/v1/ready"):
             ready = {"status": "ready", "role": "leader" if self._app else "follower"}
             return _unavailable(trouble) if (trouble := self._trouble()) else JSONResponse(ready)
-        is_on_socket = not scope.get("client") and (scope.get("server") or (None, None))[1] is None
-        if call == ("POST", "/api/v1/server/stop") and is_on_socket:
+        if call == ("POST", "/api/v1/server/stop") and is_on_socket(scope):
             self._stop()
             return JSONResponse(None)
         return None

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import resource
 import shutil
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -17,10 +18,11 @@ from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import iterate_in_threadpool
 from fastapi.responses import StreamingResponse
 from sqlalchemy import Connection, func, select
+from starlette.background import BackgroundTask
 
 from skyhop._version import __version__
 from skyhop.server import metrics
-from skyhop.server.calls import context, reply
+from skyhop.server.calls import HEARTBEAT_S, context, reply
 from skyhop.server.context import Context
 from skyhop.server.guard import allow
 from skyhop.server.metrics import family, gauge
@@ -66,7 +68,12 @@ async def backup(request: Request) -> Response:
     """The database, logs, uploads and the back ends' keys, for `skyhop api restore`."""
     pieces = _backup(context(request), _key_to_include(request))
     await anext(pieces)  # so that a failure to copy the rows, as on a full disk, can still be the reply
-    return StreamingResponse(pieces, media_type="application/gzip")
+
+    async def close() -> None:
+        """If the client left midway, the next backup would otherwise wait for the garbage collector."""
+        await pieces.aclose()
+
+    return StreamingResponse(pieces, media_type="application/gzip", background=BackgroundTask(close))
 
 
 def _key_to_include(request: Request) -> str:
@@ -76,15 +83,33 @@ def _key_to_include(request: Request) -> str:
     return keys.in_file(context(request).home) or ""
 
 
-async def _backup(ctx: Context, key: str) -> AsyncIterator[bytes]:
+async def _backup(ctx: Context, key: str) -> AsyncGenerator[bytes]:
+    """The first piece is empty, and comes once the rows are copied or the reply cannot wait any longer."""
     from skyhop.server.backups import writing
 
-    async with ctx.files.keeping:
-        with tempfile.TemporaryFile(dir=ctx.home.path) as spool:
-            await ctx.world.db.run(partial(writing.write_rows, spool, key=key))
+    async def copy_rows() -> None:
+        await stack.enter_async_context(ctx.files.keeping)
+        await ctx.world.db.run(partial(writing.write_rows, spool, key=key))
+
+    async def are_rows_copied(within_s: float) -> bool:
+        if is_done := bool((await asyncio.wait([copying], timeout=within_s))[0]):
+            copying.result()
+        return is_done
+
+    async with AsyncExitStack() as stack:
+        spool = stack.enter_context(tempfile.TemporaryFile(dir=ctx.home.path))  # noqa: SIM115
+        copying = asyncio.create_task(copy_rows())
+        try:
+            await are_rows_copied(2 * HEARTBEAT_S)
             yield b""
-            async for piece in iterate_in_threadpool(writing.archive(spool, ctx.home)):
-                yield piece
+            pieces = writing.archive(spool, ctx.home)
+            yield next(pieces)  # the gzip header
+            while not await are_rows_copied(HEARTBEAT_S):
+                yield writing.EMPTY_BLOCK  # or a proxy would cut the connection as idle
+        finally:
+            copying.cancel()
+        async for piece in iterate_in_threadpool(pieces):
+            yield piece
 
 
 def _of_the_store(db: Connection) -> Iterator[str]:

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from skyhop._version import __version__
 from skyhop.control import team_config
-from skyhop.server.guard import Who, rule_of
+from skyhop.server.guard import Who, is_on_socket, rule_of
 from skyhop.server.team.logins import Login, digest
 from skyhop.server.team.state import Team, setting, team, who_is
 from skyhop.spec.errors import (
@@ -59,7 +59,7 @@ class _Passage:
     async def run(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, task = HTTPConnection(scope), asyncio.current_task()
         assert task is not None
-        is_remote, has_begun = not _is_on_socket(scope), False
+        is_remote, has_begun = not is_on_socket(scope), False
 
         async def answer(message: Message) -> None:
             nonlocal has_begun
@@ -192,13 +192,8 @@ class _Passage:
             _log.exception("Not in the audit log: %r", entry)
 
 
-def _is_on_socket(scope: Scope) -> bool:
-    path, port = scope.get("server") or ("", 0)
-    return port is None and str(path).startswith("/")
-
-
 def _address(request: HTTPConnection) -> str:
-    return "socket" if _is_on_socket(request.scope) else request.client.host if request.client else ""
+    return "socket" if is_on_socket(request.scope) else request.client.host if request.client else ""
 
 
 def _storable(text: str) -> str:
