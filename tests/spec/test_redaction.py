@@ -24,6 +24,7 @@ IN_ANY_TEXT = [
     "https://discord.com/api/webhooks/1/hush",
     "curl -H 'Authorization: Bearer hush' host",
     '{"authorization": "Basic hush"}',
+    "Authorization: ApiKey hush",
     *(f"use {prefix}{'hush' * 8}" for prefix in ("hf_", "ghp_", "github_pat_", "glpat-", "sk-ant-", "xoxb-")),
     "eyJhushhushhush.hushhushhush.hush",
     "-----BEGIN OPENSSH PRIVATE KEY-----\nhush\n-----END OPENSSH PRIVATE KEY-----",
@@ -48,6 +49,13 @@ IN_SCRIPTS = [
     "echo 'machine host login me password hush' >~/.netrc",
     "echo ${HF_TOKEN:-hush}",
     "./connect hush7Gq2LmX9vB4tRk1ZpW8s",
+    "./connect sk-hush-hush-hush-hush-hush",
+    ": ${API_KEY:=hush}; API_KEYS=(hush hush) PASSWORD=a\\ hush",
+    'curl -d "{\\"password\\": \\"hush\\"}" host',
+    "export http_proxy=me:hush@proxy:3128 ACCESSKEYID=hush SLACK_HOOK=hush OSS_SK=hush",
+    "echo hush > ~/.cache/huggingface/token; echo 'root:hush' | chpasswd",
+    "git config --global github.token hush; ngrok config add-authtoken hush; setenv HF_TOKEN hush",
+    "login('hush'); os.environ.setdefault('API_KEY', 'hush'); token: str = 'hush'",
 ]
 HARMLESS = [
     "train --max-tokens 512 --tokenizer gpt2 --model meta-llama/Llama-3.1-8B-Instruct",
@@ -55,6 +63,8 @@ HARMLESS = [
     'curl -H "Authorization: Bearer $TOKEN" http://host:8000/v1?model=a@b',
     "git clone ssh://git@host/repo && git checkout 3f786850e387550fdab836ed7e6dc881de23001b",
     "from transformers import Qwen2ForSequenceClassification",
+    "docker pull ubuntu:22.04@sha256:3f786850e387550fdab836ed7e6dc881; rsync -a me@host:/data .",
+    'echo "$HF_TOKEN" > token; git config user.name me; : ${KEY:=}',
     "mkdir -p out && pip install tokenizers==0.19 http://[::1]:80/a@1",
     "skyhop launch --secret HF_TOKEN --secret A=<redacted> task.yaml",
 ]
@@ -76,6 +86,25 @@ def test_a_script_shows_no_credential(text):
 @pytest.mark.parametrize("text", HARMLESS)
 def test_what_holds_no_secret_stays(text):
     assert hide_in_script(text) == text
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Cluster sk-learn-baseline-second-try does not exist.",
+        "Cannot read s3://xai-experiments-of-december-2026/webhooks/events.csv",
+        "Cannot pull docker://ubuntu:22.04@sha256:3f786850e387550fdab836ed7e6dc881",
+        "Bearer authentication failed.",
+    ],
+)
+def test_an_ordinary_error_still_names_what_it_is_about(message):
+    assert str(SkyhopError(message)) == message
+
+
+@pytest.mark.parametrize("key", ["0123456789abcdef" * 2, "3f2a9c1e-7b4d-4e8a-9c21-5d6e7f8a9b0c"])
+def test_a_key_of_hex_digits_is_hidden_under_any_name_and_in_a_hook(key):
+    task = {"envs": {"WANDB": key}}, {"config": {"hooks": [{"run": f"curl host/{key}"}]}}
+    assert not any(key in as_text(without_secrets(parse_dag([each]).dag)) for each in task)
 
 
 @pytest.mark.parametrize("form", ["text", "json"])
@@ -159,6 +188,7 @@ def test_one_steps_secret_is_hidden_in_the_others():
     [
         *("a", "A1", " ", "://", "://a:", "@", 'key="', "key='a", 'key=\\"', "--key "),
         *("eyJ-", "login ", "curl -u ", "echo ", "?a", "-----BEGIN PRIVATE KEY-----"),
+        *("config ", "a:", "a:b", "key=(", "sk-", "echo a>"),
     ],
 )
 def test_repetitive_input_does_not_hang(piece):

@@ -17,8 +17,13 @@ from typing import Any
 HIDDEN = "<redacted>"
 SHORTEST_SOUGHT = 4  # a shorter value, such as "1", would be found all over a script
 
-_SECRET_PART = r"token(?!s|i[sz])|passw|passphrase|passcode|secret|credential|webhook|authoriz|connection_str"
-_SECRET_WORD = r"[a-z]*(?:key|pwd)|(?:db|pg)?pass|pw|pat|o?auth|creds?|cookie|dsn|sig|signature|salt|jwt|sas"
+_SECRET_PART = (
+    r"token(?!s|i[sz])|passw|passphrase|passcode|secret|credential|authoriz|connection_str|(?:access|api)key"
+    r"|webhook|(?:slack|discord|teams)_hook"
+)
+_SECRET_WORD = (
+    r"[a-z]*(?:key|pwd)|(?:db|pg)?pass|pw|pat|o?auth|creds?|cookie|dsn|sig|signature|salt|jwt|sas|sk"
+)
 _COUNT_OR_SECRET = r"tokens|keys|bearer|private|session"  # MAX_TOKENS=512, but HF_TOKENS=a,b
 _PLAIN_VALUE = r"(?i)[\d._,]{1,9}k?|true|false|yes|no|none"
 # Settings that name a secret, or a Kubernetes label, and hold none.
@@ -27,6 +32,7 @@ _CHOICES = {("credentials", word) for word in ("auto", "mine", "node")}  # of `d
 
 _URL = r"://(?:(?!://)[^\s\"])*+"
 _LOGIN_IS_A_NAME = ("ssh", "abfs", "abfss", "wasb", "wasbs")
+_BARE_LOGIN = r"(?<![\w/:.-])[\w.-]++:[^\s:@/\"']++@(?!sha256:)(?=\w)"  # as in http_proxy=me:pw@proxy
 _PARAMETER = r"(?<=[?&;#])([\w.-]++)=([^&#;'`]*+)"
 _WEBHOOK_PATH = r"(?i)(^hooks\.[\w.]++/\w++/|/webhook\w{0,3}/)[^'`]++"
 _KNOWN_TOKEN = r"""(?x)
@@ -41,24 +47,38 @@ _KNOWN_TOKEN = r"""(?x)
     )
   | -----BEGIN[A-Z0-9 ]{1,30}PRIVATE\ KEY[A-Z ]{0,10}-----(?s:.*?)(?:-----END[A-Z0-9 ]{1,50}-----|\Z)
 """
+# Starts as a token does, but is more likely a name, such as sk-learn-baseline-second-try.
+_NAME_LIKE_A_TOKEN = r"(?:sk|xai)(?:[-_]++[a-z\d]{1,15}+){2,}+"
+_SCHEMES = r"(?i:bearer|basic|token|api-?key|key|bot)"
 _AUTHORIZATION = (
-    r"(?i)\b(authorization[\"']?[:=] {0,9}[\"']?(?:bearer|basic|token) {1,9}+|bearer (?=[\w.~+/-]{12}))"
+    rf"(?i)\b(authorization[\"']?[:=] {{0,9}}[\"']?{_SCHEMES} {{1,9}}+|bearer (?!auth)(?=[\w.~+/-]{{12}}))"
     r"(?!\$)[^\s\"']++"
 )
 
 # A name and what parts it from a value: X=, "x": and --x are the usual ones.
-_NAME = r"(?<![\w.-])([\w.-]++)(?:[\"']?\]?[ \t]*+([=:])(?![=?]|//)[ \t]*+|[ \t]++(?:\\\n[ \t]*+)?)"
-_VALUE = r"""\$?"(?:[^"\\]|\\.)*+"|\$?'[^']*+'|\\?["']?[^\s"']++"""
-_VARIABLE = r"\"?\$(?:\w++|\{\w++\})\"?|-\}|(?i:bearer|basic|token)"
-_SCHEME = r"[\"']?(?i:bearer|basic|token) (?:\$|<redacted>)"
+_NAME = r"""(?x)(?<![\w.-])([\w.-]++)(?:
+    (?:\\?["'])?\]?[ \t]*+(:=|:[ ]?str[ ]?=|[=:])(?![=?]|//)[ \t]*+
+  | [ \t]++(?:\\\n[ \t]*+)?
+)"""
+_VALUE = r"""\$?"(?:[^"\\]|\\.)*+"|\$?'[^']*+'|\([^()\n]*+\)|\\?["']?(?:\\ |[^\s"'])++"""
+_VARIABLE = rf"\"?\$(?:\w++|\{{\w++\}})\"?|-?\}}|{_SCHEMES}"
+_SCHEME = rf"[\"']?{_SCHEMES} (?:\$|<redacted>)"
 # Commands that take a secret by its position, or under a flag whose name does not tell.
 _ARGUMENT = r"""(?x)\b(
     (?:login|sshpass|mysql\w{0,5}|redis-cli)(?:[ \t]++[^\s;|&]{1,200}+){0,8}?[ \t]++-[pa][ \t]*+
   | (?:curl|wget)(?:[ \t]++[^\s;|&]{1,200}+){0,12}?[ \t]++(?:-u|--user|--proxy-user)[ =]?["']?[^\s:]{0,200}+:
   | wandb[ \t]++login[ \t]++(?:--relogin[ \t]++)?(?!-)
-  | echo[ \t]++(?=\S{1,4096}+[ \t]*+\|[^\n|]{0,200}--(?:password-stdin|with-token))
+  | echo[ \t]++(?:-n[ ])?(?=[^\s|>]{1,4096}+[ \t]*+(?:
+        \|[^\n|]{0,200}(?:--password-stdin|--with-token|chpasswd) | >[> ]{0,2}\S{0,200}(?:token|key|passw)
+    ))
+  | (?:config|setenv)(?:[ \t]++[^\s;|&]{1,200}+){0,6}?[ \t]++
+        \S{0,200}(?i:token|key|password|secret)[ \t]++(?!-)
+  | login\((?=["'])
+  | (?:setdefault|getenv|putenv|environ\.get)
+        \(["']\w{0,80}(?:TOKEN|KEY|PASSWORD|SECRET)\w{0,80}+["'],[ ]?(?=["'])
 )(?!"?\$)(?:"[^"\n]*+"|'[^'\n]*+'|[^\s"';]++)"""
-_LONG_WORD = r"(?<![A-Za-z0-9+])[A-Za-z0-9+]{20,}+"
+_UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+_LONG_WORD = rf"(?<![A-Za-z0-9+])(?:[A-Za-z0-9+]{{20,}}+|{_UUID})"
 _BEFORE_A_DIGEST = r"(?i)(?:sha\d*|commit|revision|checkout|--hard|ref|hash|@)[\"':= ]{0,3}$"
 _OWN_FLAGS = ("--secret", "--env", "--config")  # each takes NAME=VALUE
 
@@ -75,7 +95,7 @@ def hide_in_message(text: str) -> str:
     """Hides logins and signatures in URLs, authorization headers, and tokens of well-known shapes."""
     if "://" in text:
         text = re.sub(_URL, _hide_in_url, text)
-    return re.sub(_KNOWN_TOKEN, HIDDEN, re.sub(_AUTHORIZATION, rf"\1{HIDDEN}", text))
+    return re.sub(_KNOWN_TOKEN, _hide_unless_a_name, re.sub(_AUTHORIZATION, rf"\1{HIDDEN}", text))
 
 
 def hide_in_script(text: str) -> str:
@@ -155,16 +175,22 @@ def hide_values(value: Any, secrets: Collection[str]) -> Any:
     return hide(value)
 
 
+def _hide_unless_a_name(found: re.Match[str]) -> str:
+    return found[0] if re.fullmatch(_NAME_LIKE_A_TOKEN, found[0]) else HIDDEN
+
+
 def _hide_in_url(found: re.Match[str]) -> str:
     rest = found[0].removeprefix("://")
     authority = re.split(r"[/?#]", rest, maxsplit=1)[0]
     # A colon that no port follows starts a password, which may hold any character.
     has_odd_password = "@" not in authority and re.match(r"[^:\[]*+:(?!\d++$)", authority)
-    login, at, _ = (rest if has_odd_password else authority).rpartition("@")
+    login, at, host = (rest if has_odd_password else authority).rpartition("@")
     scheme = found.string[max(0, found.start() - 5) : found.start()].lower()
-    if at and (":" in login or not scheme.endswith(_LOGIN_IS_A_NAME)):
+    is_image = host.startswith("sha256:") and "@" not in login
+    if at and not is_image and (":" in login or not scheme.endswith(_LOGIN_IS_A_NAME)):
         rest = HIDDEN + rest[len(login) :]
-    rest = re.sub(_WEBHOOK_PATH, rf"\1{HIDDEN}", rest)
+    if scheme.endswith(("http", "https")):
+        rest = re.sub(_WEBHOOK_PATH, rf"\1{HIDDEN}", rest)
     return "://" + re.sub(_PARAMETER, _hide_parameter, rest)
 
 
@@ -174,7 +200,8 @@ def _hide_parameter(found: re.Match[str]) -> str:
 
 
 def _hide_in_setting(text: str) -> str:
-    text = re.sub(_ARGUMENT, rf"\1{HIDDEN}", hide_in_message(text))
+    text = re.sub(_KNOWN_TOKEN, HIDDEN, hide_in_message(text))  # here, also what may be a name
+    text = re.sub(_ARGUMENT, rf"\1{HIDDEN}", re.sub(_BARE_LOGIN, f"{HIDDEN}@", text))
     names, values = re.compile(_NAME), re.compile(_VALUE)
     parts: list[str] = []
     copied = at = 0
@@ -185,7 +212,7 @@ def _hide_in_setting(text: str) -> str:
         is_literal = not text.startswith(("$(", '"$(', "`") if sign else ("$(", '"$(', "`", "-"), at)
         if not (takes_value and is_literal and is_secret(name, "") and (found := values.match(text, at))):
             continue
-        value = found[0].rstrip(";,)")
+        value = found[0] if found[0].startswith("(") else found[0].rstrip(";,)")
         at = found.end()
         if value and _needs_hiding(name, value):
             parts += [text[copied : found.start()], HIDDEN]
@@ -215,5 +242,6 @@ def _hide_if_random(found: re.Match[str]) -> str:
     """A name such as Qwen2ForSequenceClassification has few digits, and seldom changes case."""
     word, before = found[0], found.string[max(0, found.start() - 16) : found.start()]
     changes = len(re.findall(r"\d[A-Za-z]|[a-z][A-Z]{2}|[A-Z]\d", word))
-    is_digest = re.fullmatch(r"[0-9a-f]++", word) and re.search(_BEFORE_A_DIGEST, before)
-    return HIDDEN if changes >= 3 and not is_digest else word
+    if re.fullmatch(r"[0-9a-f-]++", word):
+        return word if word.isdigit() or re.search(_BEFORE_A_DIGEST, before) else HIDDEN
+    return HIDDEN if changes >= 3 else word

@@ -66,6 +66,8 @@ def _hidden_field(key: str, field: Any) -> Any:
         return {path: _hidden_mount(mount) for path, mount in field.items()}
     if key == "managed_secrets":  # names alone
         return field
+    if key == "config" and "hooks" in field:
+        field = field | {"hooks": [hook | {"run": hide_in_script(hook["run"])} for hook in field["hooks"]]}
     return hide_in_script(field) if key in _SCRIPTS else hide_credentials(field)
 
 
