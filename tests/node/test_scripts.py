@@ -147,6 +147,14 @@ def test_debians_bashrc_is_read_past_its_guard(runner):
     )
 
 
+def test_a_bash_that_reads_bash_env_before_it_names_the_script(runner, tmp_path):
+    """As those before 5.2 do. To run this whole file under another bash, put that first on PATH."""
+    older = tmp_path / "bash"
+    older.write_text('#!/bin/sh\nexec bash -c ". $1"\n')
+    older.chmod(0o755)
+    assert runner.run("echo $A", f"A=kept; BASH={older}") == (0, "kept\n")
+
+
 def test_the_tasks_variables_win_over_bashrc(runner):
     assert runner.run("echo $A $B", "A=rc; export B=rc", {"A": "task", "B": "task"}) == (0, "task task\n")
 

@@ -7,11 +7,12 @@
 # which tells the supervisor that it did.
 # shellcheck disable=SC1090,SC1091,SC3043,SC3044,SC3045,SC3028,SC3038,SC3040,SC3047
 
+# The state's path comes in a variable: before bash 5.2, $0 is not yet the script's name here.
 if [ $# = 0 ]; then
     # One command at a time, so that a function that bash cannot read back costs no other.
-    while IFS= builtin read -r -d '' skyhop_command; do builtin eval "$skyhop_command"; done <"${0%.sh}.state"
-    builtin unset skyhop_command
-    builtin true >|"${0%.sh}.state"
+    while IFS= builtin read -r -d '' skyhop_command; do builtin eval "$skyhop_command"; done <"$skyhop_state"
+    builtin true >|"$skyhop_state"
+    builtin unset skyhop_command skyhop_state
     return 0
 fi
 
@@ -101,7 +102,7 @@ skyhop_start() {
         trap 'exit 143' TERM
         [ ! -e "$SKYHOP_JOB/stopping" ] || exit 143
         # shellcheck disable=SC2016
-        export BASH_ENV='$SKYHOP_JOB/enter.sh'
+        export BASH_ENV='$SKYHOP_JOB/enter.sh' skyhop_state
         exec -a bash "$BASH" "$SKYHOP_JOB/$skyhop_phase.sh"
         exit 126
     fi
