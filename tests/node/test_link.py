@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import time
+from contextlib import closing
 from functools import partial
 from types import SimpleNamespace
 
@@ -18,18 +19,21 @@ from skyhop.providers.process import spawn
 from skyhop.spec.errors import Unreachable
 from skyhop.store.logs import REPLACED, LogStore
 from skyhop.store.signals import Signals
-from tests.e2e.scripts import FOREVER
-from tests.node.test_supervisor import Node
+from tests.e2e.scripts import FOREVER, wait_for
+from tests.node.test_supervisor import SHELLS, Node
 from tests.store.test_logs import content
 from tests.trees import streamed
 from tests.waiting import until
 
 PRINT, PRINTED = "seq -f %099g 30000", b"".join(b"%099d\n" % number for number in range(1, 30001))
+TRUNCATE = (
+    'echo the first line; until [ -s "$SKYHOP_JOB/run.log" ]; do sleep 0.01; done; : >"$SKYHOP_JOB/run.log"'
+)
 
 
 class Server:
-    def __init__(self, node, large_looks=1):
-        self.node, self.logs = node, LogStore(node.folder / "logs", Signals())
+    def __init__(self, node, large_looks=1, logs="logs"):
+        self.node, self.logs = node, LogStore(node.folder / logs, Signals())
         self.is_silent = False
         turns = Turns(asyncio.Semaphore(large_looks), asyncio.Semaphore(1))
         cluster = SimpleNamespace(id="cluster", user="ada")
@@ -47,12 +51,15 @@ class Server:
         channel.read_stderr = partial(unless_silent, channel.read_stderr)
         return channel
 
+    def aim(self, jobs):
+        targets = {job_key(job): Target(str(job), "", job_id=job) for job in jobs}
+        self.link.aim(targets, lambda _: None, busy=True)
+
     def attend(self, jobs, is_done):
         """Stays connected until the condition holds."""
 
         async def run():
-            targets = {job_key(job): Target(str(job), "", job_id=job) for job in jobs}
-            self.link.aim(targets, lambda _: None, busy=True)
+            self.aim(jobs)
             connect = partial(Driver.connect, self.open, str(self.node.root))
             attending = asyncio.create_task(self.link.attend(connect, lambda: None))
             try:
@@ -170,3 +177,40 @@ def test_a_last_report_tells_of_a_log_that_was_replaced(node, rest):
         node.do(server.link.read_report(streamed([(node.folder / "report").read_bytes()])))
     assert server.output(1).startswith(before + REPLACED) and server.output(1).count(REPLACED) == 1
     assert server.output(1).endswith(rest[-1000:] + b"\nTraceback\n")
+
+
+@pytest.mark.parametrize("after", [b"after\n", b""])
+@pytest.mark.parametrize("shell", SHELLS)
+def test_a_truncation_before_the_first_copy_is_marked(tmp_path, shell, after):
+    with closing(Node(tmp_path, shell)) as node:
+        finished(node, [f"{TRUNCATE}; printf '{after.decode()}'", "seq 3"])
+        server = Server(node)
+        server.attend([1, 2], lambda: server.copied == {1, 2})
+        assert (server.output(1), server.output(2)) == (REPLACED + after, b"1\n2\n3\n")
+
+
+def test_a_running_jobs_truncation_before_the_first_copy_is_marked_when_it_ends(node):
+    node.submit(1, f"{TRUNCATE}; echo after; {wait_for(node.folder / 'go')}")
+    until(lambda: node.output(1) == "after\n")
+    server = Server(node)
+    server.attend([1], lambda: server.output(1))
+    (node.folder / "go").touch()
+    server.attend([1], lambda: server.copied == {1})
+    assert server.output(1).startswith(b"after\n[skyhop: output is missing above")
+
+
+def test_every_log_keeps_its_end_when_only_the_end_of_a_last_report_is_left(node):
+    finished(node, [f"{PRINT}; echo Traceback {number}" for number in (1, 2, 3)])
+    node.process.terminate()
+    node.process.wait(60)
+    report, server = (node.folder / "report").read_bytes(), Server(node)
+    server.aim([1, 2, 3])
+    node.do(server.link.read_report(streamed([report[-4_000_000:]])))
+    for number in (1, 2, 3):
+        assert server.output(number).endswith(PRINTED[-100_000:] + b"Traceback %d\n" % number)
+        assert b"bytes of output are missing" in server.output(number)
+
+    server = Server(node, logs="other")
+    server.aim([1, 2, 3])
+    node.do(server.link.read_report(streamed([report])))
+    assert server.output(2) == PRINTED + b"Traceback 2\n"

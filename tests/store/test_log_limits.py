@@ -94,3 +94,27 @@ def test_a_part_that_went_after_the_mark_was_written_counts_as_left_out(tmp_path
     start, left_out, _, end = NOTICE.split(content(started(tmp_path).get("cluster", "1")))
     assert LINES.startswith(start) and LINES.endswith(end)
     assert int(left_out) == len(LINES) - len(start) - len(end)
+
+
+@pytest.mark.parametrize("quiet_nodes", [1, 100])
+def test_the_last_lines_of_quiet_nodes_outlast_one_that_floods_the_log(tmp_path, quiet_nodes):
+    store = started(tmp_path, job=MIB)
+    last = [
+        b"(rank=%d) Traceback\n(rank=%d) KeyError: %d\n" % (rank, rank, rank) for rank in range(quiet_nodes)
+    ]
+    log = write(store, "1", LINES[:500_000])
+    for rank in range(quiet_nodes):
+        log.append(str(rank), b"(rank=%d) " % rank, 0, b"step\n" * 2000 + b"Traceback\n")
+    write(store, "1", LINES[:500_100])
+    for rank in range(quiet_nodes):
+        log.append(str(rank), b"(rank=%d) " % rank, log.offset(str(rank)), b"KeyError: %d\n" % rank)
+    write(started(tmp_path, job=MIB), "1", LINES)
+    log = started(tmp_path).get("cluster", "1")
+    whole = content(log)
+    assert [whole.count(each) for each in last] == [1] * quiet_nodes
+    assert whole.startswith(LINES[:100_000]) and whole.endswith(LINES[-400_000:])
+    assert all(
+        re.fullmatch(rb"\d{99}|\(rank=\d+\) \w.*|\[skyhop: .*\]|", line) for line in whole.split(b"\n")
+    )
+    assert content(log, asyncio.run(log.tail(10**6))[0]) == whole
+    assert _Kept(log).size == len(whole)

@@ -33,6 +33,7 @@ class Part:
     out_of_memory: bool = False  # the kernel killed something on the node while it ran
     bucket_fault: str = ""  # "died" or "unsaved"; the log has the details
     sizes: dict[Stage, int] = field(default_factory=dict)  # of its logs, told when the node retired
+    truncated: tuple[Stage, ...] = ()  # the logs that hold less than was written, told as each script ends
     # Its times are by the node's clock, which was never compared with the server's.
     is_node_time: bool = field(default=False, compare=False)
 
@@ -128,6 +129,8 @@ def _advance(part: Part, at: float, event: str, word: str, number: int) -> Part:
         return replace(part, sizes={**part.sizes, stage: number})
     if event in ("setup", "run"):
         return replace(part, pids={**part.pids, stage: number}, started_at=part.started_at or at)
+    if event == "truncated" and stage not in part.truncated:
+        return replace(part, truncated=(*part.truncated, stage))
     if event == "oom":
         return replace(part, out_of_memory=True)
     if event == "bucket":

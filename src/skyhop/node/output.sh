@@ -22,6 +22,8 @@ keep_output() {
 store_output() {
     while :; do
         moved='' status=1
+        read_field /proc/self/io wchar:
+        wrote_before=$field
         # shellcheck disable=SC2094
         {
             cat <&7 >&5 &
@@ -31,6 +33,7 @@ store_output() {
             wait $!
             status=$?
             true >"$log.writer"
+            [ "$status" != 0 ] || ! was_truncated || { stage=${log##*/} && record "${dir##*/}" truncated "${stage%.log}"; }
             if [ ! -e "$log" ] || { [ -n "$writer" ] && [ ! "$log" -ef /proc/self/fd/5 ]; }; then
                 moved=yes
                 [ ! -e "$root/unsent/${dir##*/}" ] || rescue_output
@@ -39,6 +42,23 @@ store_output() {
         [ "$status" != 0 ] || return 0
         [ -n "$moved" ] || return 1
     done
+}
+
+# read_field FILE NAME: sets $field from a file under /proc, or to nothing where there is none.
+read_field() {
+    field=
+    [ ! -r "$1" ] || while read -r name value; do [ "$name" != "$2" ] || field=$value; done <"$1"
+}
+
+# True if $log holds less than `cat` has just written. The server cannot tell that of a log that it had yet to read.
+# Linux adds a child's writes to its parent's count, so this takes no process unless the answer is likely yes.
+was_truncated() {
+    read_field /proc/self/io wchar:
+    { [ -n "$field" ] && [ -n "$writer" ] && [ "$log" -ef /proc/self/fd/5 ]; } || return 1
+    wrote=$((field - wrote_before - ${#writer} - 1))
+    read_field /proc/self/fdinfo/5 pos:
+    [ -s "$log" ] || field=0
+    [ "${field:-$wrote}" -lt "$wrote" ] && [ "$(($(wc -c <"$log")))" -lt "$wrote" ]
 }
 
 # Appends to the new $log what the server lacks of the old one, which descriptors 6 and 8 still hold.

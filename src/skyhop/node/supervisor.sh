@@ -607,7 +607,7 @@ report() {
     [ -z "$result_file" ] || tail -c 4000 journal >"$result_file"
     set -- unsent/*
     [ ! -e "$1" ] || tail -n 20000 journal | sed '/^skyhop1 node [0-9]* retired/d'
-    print_unsent
+    print_unsent_with_ends
     tail -n 20000 journal
 }
 

@@ -5,6 +5,7 @@
 # or as many bytes as $1 says.
 # It runs in the node's folder, and tells each log's size to `record`.
 print_unsent() {
+    printed=0
     for path in unsent/*; do
         key=${path#*/}
         for phase in setup run; do
@@ -15,6 +16,7 @@ print_unsent() {
             # A log that is shorter than what was copied has been truncated.
             [ "$offset" -le "$size" ] && [ "$offset" -ge 1024 ] && offset=$((offset - 1024)) || offset=0
             [ $((size - offset)) -le "${1:-67108864}" ] || offset=$((size - ${1:-67108864}))
+            printed=$((printed + size - offset))
             read -r pid <"jobs/$key/$phase.pid"
             record "$key" size "$phase" "$size"
             block=$((offset / 4096))
@@ -25,6 +27,15 @@ print_unsent() {
             done
         done
     done
+}
+
+# For stdout, of which a back end keeps only the end: 10 MiB on Kubernetes. So after a large backlog, every log's last
+# lines are printed again, in about 2 MiB together.
+print_unsent_with_ends() {
+    print_unsent
+    [ "$printed" -gt 1048576 ] || return 0
+    set -- unsent/*
+    [ $# = 1 ] || print_unsent $((2097152 / $# > 1024 ? 2097152 / $# : 1024))
 }
 
 # print_from_files COMMAND...: for a node that has ended and left its files. They hold more than its report does,

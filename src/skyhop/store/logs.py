@@ -3,9 +3,7 @@
 A log is one or more files, its parts, so that the middle of one that is over its limit can be removed, and
 the beginning of one that never ends. An offset counts the text as it is shown, and never changes its meaning.
 Parts are written as `log_blocks` describes. Those of 0.1.0 and 0.2.0 are plain text, and count for no limit.
-
-Beside the parts is the mark: how much of them counts, and how much of each source that holds. The mark is
-written second, so after a crash the copy resumes from it, and readers have never seen what lies past it.
+Beside them is the mark, which `log_mark` describes.
 """
 
 from __future__ import annotations
@@ -18,15 +16,15 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import dropwhile
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 import msgspec
 from msgspec.structs import replace
 
-from skyhop.store import log_blocks
+from skyhop.store import log_blocks, log_rescue
 from skyhop.store.log_blocks import Encoder, Extent
+from skyhop.store.log_mark import Mark, load_mark, log_files, part_path
 from skyhop.store.log_space import Limit, LogLimits, LogSpace, stall_notice
 from skyhop.store.signals import Signals
 
@@ -38,46 +36,6 @@ _CHECKED_BYTES = 1024
 _REMOVED = b"[skyhop: the output before this was past the server's retention, and is removed]\n"
 _MISSING = b"[skyhop: %d bytes of output are missing: the node ended before they were copied]\n"
 REPLACED = b"[skyhop: output may be missing here: the log on the node was truncated, replaced or removed]\n"
-_LEFT_OUT = b"\n[skyhop: %d bytes of output are left out here: %s. The start and the end are kept]\n"
-_LIMITS: dict[Limit, bytes] = {
-    "job": b"the log is over the server's limit for one job (api_server.max_log_gb)",
-    "user": b"this user's logs are over the server's limit (api_server.log_quota_gb)",
-}
-
-
-class _Mark(msgspec.Struct, omit_defaults=True):
-    size: int = 0
-    offsets: dict[str, int] = {}
-    mid_line: str | None = None  # the source whose line is unfinished
-    parts: tuple[int, ...] = (0,)  # the offset at which each file begins
-    extents: dict[int, Extent] = {}  # of the parts that are not plain text
-    checks: dict[str, tuple[int, int]] = {}  # the length and CRC of each source's last bytes
-    user: str = ""
-    left_out: int = 0  # bytes of output, after the first of `extents`
-    limit: Limit = "job"  # that it was last cut for
-
-    @property
-    def stored(self) -> int:
-        return sum(extent.stored for extent in self.extents.values())
-
-    @property
-    def notice(self) -> bytes:
-        """What is read where the middle was."""
-        return _LEFT_OUT % (self.left_out, _LIMITS[self.limit])
-
-    def end_of(self, index: int) -> int:
-        at = self.parts[index]
-        return at + self.extents[at].shown if at in self.extents else (*self.parts, self.size)[index + 1]
-
-    def without(self, removed: Iterable[int]) -> _Mark:
-        """After those parts went, from the beginning or from the middle."""
-        gone = set(removed)
-        extents = {at: extent for at, extent in self.extents.items() if at not in gone}
-        left_out = self.left_out + sum(self.extents[at].output for at in gone & self.extents.keys())
-        if min(self.extents, default=None) not in extents:
-            left_out = 0
-        parts = tuple(at for at in self.parts if at not in gone)
-        return replace(self, parts=parts, extents=extents, left_out=left_out)
 
 
 class Log:
@@ -91,7 +49,7 @@ class Log:
         self._is_written = False
         self._last_prefix: bytes | None = None
         self._last_read = (0, b"")  # what the other followers ask for next, unless it was large
-        self._mark = _load(path)
+        self._mark = load_mark(path)
 
     @property
     def start(self) -> int:
@@ -100,7 +58,7 @@ class Log:
 
     @property
     def files(self) -> list[Path]:
-        return _files(self._path, self._mark)
+        return log_files(self._path, self._mark)
 
     @property
     def size(self) -> int:
@@ -141,6 +99,14 @@ class Log:
         """Says that the source is no longer the file that was copied, and takes it from its start again."""
         self._write(source, prefix, REPLACED, 0, None)
 
+    def was_restarted(self, source: str) -> bool:
+        return source in self._mark.restarted
+
+    def say_once(self, name: str, prefix: bytes, line: bytes) -> None:
+        """Adds a line of ours, unless one of that name is there."""
+        if not self.offset(name):
+            self._write(name, prefix, line, len(line), None)
+
     def append(self, source: str, prefix: bytes, offset: int, data: bytes) -> None:
         """Add what the source holds from `offset` on. Bytes seen before are dropped; a gap is owned up to.
 
@@ -176,7 +142,7 @@ class Log:
         size = min(_READ_BYTES, end - offset)
         if (offset, size) == (last_offset, len(last)):
             return last
-        with open(_part(self._path, at), "rb") as file:
+        with open(part_path(self._path, at), "rb") as file:
             if at in mark.extents:
                 data = log_blocks.read(file.fileno(), mark.extents[at], offset - at, size)
             else:
@@ -187,13 +153,15 @@ class Log:
     async def shorten(self, before: float) -> bool:
         """Removes the parts that were full before then, if the log is still written to."""
         parts = self._mark.parts
-        old = [at for at in parts[:-1] if self._is_written and _part(self._path, at).stat().st_mtime < before]
+        old = [
+            at for at in parts[:-1] if self._is_written and part_path(self._path, at).stat().st_mtime < before
+        ]
         if not old:
             return False
         gone = parts[: parts.index(old[-1]) + 1]
         self._adopt(self._mark.without(gone))
         for at in gone:
-            await asyncio.to_thread(_part(self._path, at).unlink, missing_ok=True)
+            await asyncio.to_thread(part_path(self._path, at).unlink, missing_ok=True)
         return True
 
     def tail_offset(self, lines: int, *, within: int) -> int:
@@ -249,28 +217,36 @@ class Log:
     def _write(
         self, source: str, prefix: bytes, text: bytes, offset: int, check: tuple[int, int] | None
     ) -> None:
-        """Stores `text`, after which the source stands at `offset`. With no `check`, it is a line of ours."""
+        """Stores `text`, after which the source stands at `offset`.
+
+        With no `check` it is a line of ours, which may use the disk's reserve. One at offset 0 is a restart.
+        """
         old, (at, extent, _) = self._mark, self._next_part()
         encoder = Encoder(extent, self._last_prefix)
         continues = old.mid_line == source and check is not None
         if old.mid_line is not None and not continues:
             encoder.add(self._last_prefix or b"", b"\n", starts_line=False)
+        start = at + encoder.extent.shown
         encoder.add(prefix, text, starts_line=not continues)
+        size = at + encoder.extent.shown
         mark = replace(
             old,
-            size=at + encoder.extent.shown,
+            size=size,
             offsets={**old.offsets, source: offset},
             mid_line=None if text.endswith(b"\n") else source,
             parts=old.parts if at == old.parts[-1] else (*old.parts, at),
             extents={**old.extents, at: encoder.extent},
             checks={**old.checks, source: check or (0, 0)},
             user=old.user or self.user,
+            latest={**old.latest, source: log_rescue.extended(old.latest.get(source, ()), start, size)},
+            restarted=old.restarted if offset or source in old.restarted else (*old.restarted, source),
         )
         try:
-            self._space.check_room(old.stored, len(encoder.data))
+            if check:
+                self._space.check_room(old.stored, len(encoder.data))
             if not old.size:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
-            with open(os.open(_part(self._path, at), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            with open(os.open(part_path(self._path, at), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                 file.seek(extent.stored)
                 file.write(encoder.data)
             self._save(mark)
@@ -292,59 +268,33 @@ class Log:
             parts = sorted(self._mark.extents)
             if sum(self._mark.extents[at].stored for at in parts[2:]) < most // 2:
                 return
-            self._adopt(replace(self._mark.without([parts[1]]), limit=limit))
-            _part(self._path, parts[1]).unlink(missing_ok=True)
+            mark, hole = self._mark, range(self._mark.end_of(self._mark.parts.index(parts[0])), parts[2])
+            rescued = log_rescue.rescue(mark.rescued, mark.latest, hole, parts[1], self.read)
+            self._adopt(replace(mark.without([parts[1]]), limit=limit, rescued=rescued))
+            part_path(self._path, parts[1]).unlink(missing_ok=True)
             self._save(self._mark)
 
-    def _save(self, mark: _Mark) -> None:
+    def _save(self, mark: Mark) -> None:
         # In place, padded over the old one: a rename would cost a disk flush on ext4.
         with open(os.open(self._path.with_suffix(".mark"), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.write(msgspec.json.encode(mark).ljust(os.fstat(file.fileno()).st_size))
         self._adopt(mark)
 
-    def _adopt(self, mark: _Mark) -> None:
+    def _adopt(self, mark: Mark) -> None:
         self._space.used[mark.user] += mark.stored - self._mark.stored
         self._mark = mark
 
 
-def _part(path: Path, at: int) -> Path:
-    return path.with_suffix(f".log.{at}") if at else path
-
-
-def _files(path: Path, mark: _Mark) -> list[Path]:
-    """In the order in which they are safely written or removed: only the mark names the parts."""
-    return [*(_part(path, at) for at in mark.parts), path.with_suffix(".mark")]
-
-
-def _load(path: Path) -> _Mark:
-    """The mark, less the parts that were removed after it was written."""
-    with suppress(FileNotFoundError, msgspec.MsgspecError):
-        mark = msgspec.json.decode(path.with_suffix(".mark").read_bytes(), type=_Mark)
-        kept = set(dropwhile(lambda at: not _part(path, at).exists(), mark.parts))
-        mark = mark.without(set(mark.parts) - kept)
-        middle = sorted(mark.extents)[1:-1]
-        last_gone = max((at for at in middle if not _part(path, at).exists()), default=-1)
-        mark = mark.without(at for at in middle if at <= last_gone)
-        needed = (
-            (at, mark.extents[at].stored if at in mark.extents else mark.end_of(index) - at)
-            for index, at in enumerate(mark.parts)
-        )
-        # If one is short, the machine lost power: copy it all again.
-        if mark.parts and all(size <= _part(path, at).stat().st_size for at, size in needed):
-            return mark
-    return _Mark()
-
-
 def files_of(path: Path) -> list[Path]:
     """All of the log whose mark or first part this is, as they are now."""
-    return _files(path.with_suffix(".log"), _load(path.with_suffix(".log")))
+    return log_files(path.with_suffix(".log"), load_mark(path.with_suffix(".log")))
 
 
 def _usage(paths: Iterable[Path]) -> Counter[str]:
     """By user, of the logs with these marks."""
     used: Counter[str] = Counter()
     for path in paths:
-        mark = _load(path.with_suffix(".log"))
+        mark = load_mark(path.with_suffix(".log"))
         used[mark.user] += mark.stored
     return used
 
@@ -374,7 +324,8 @@ class LogStore:
 
         def read(owner: str) -> list[tuple[str, str, int]]:
             marks = (
-                (path.stem, _load(path.with_suffix(".log"))) for path in (self._root / owner).glob("*.mark")
+                (path.stem, load_mark(path.with_suffix(".log")))
+                for path in (self._root / owner).glob("*.mark")
             )
             return [(self.subject(owner, name), mark.user, mark.stored) for name, mark in marks]
 

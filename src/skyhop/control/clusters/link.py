@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from dataclasses import dataclass
 
 from skyhop.control.clusters.assignment import Target, hook_target
-from skyhop.control.clusters.log_copier import HOLD_S, RETRY_S, LogCopier
+from skyhop.control.clusters.log_copier import HOLD_S, RETRY_S, ROOM_PATIENCE_S, LogCopier
 from skyhop.control.clusters.read_budget import LARGE_BYTES, SMALL_BYTES
 from skyhop.control.clusters.step import View
 from skyhop.node.driver import Driver, Query
@@ -81,6 +81,7 @@ class Link:
         self._is_first_look = True
         self._awaits_turn = False
         self._changed_at = 0.0
+        self._report_stalled_at: float | None = None
 
     @property
     def driver(self) -> Driver:
@@ -162,8 +163,9 @@ class Link:
             self._driver = None
 
     async def read_report(self, chunks: AsyncIterator[bytes]) -> None:
-        """Where the store refuses a write it waits, since the node has nothing else left to do."""
+        """Where the store refuses a write it waits, but not for ever: the machine may still be rented."""
         self._copier.stalled = ""
+        given_up: set[str] = set()
         async with AsyncExitStack() as turn:
             async for piece in read_report(self._in_turn(chunks, turn), self._journal):
                 while target := self._target(piece.key):
@@ -171,15 +173,18 @@ class Link:
                         self._copier.store_piece(piece, target)
                         break
                     except OSError as error:
-                        await self._await_room(piece.key, error)
+                        if not await self._await_room(piece.key, error):
+                            given_up.add(piece.key)
+                            break
                 self._copier.stalled = ""
         for key, (target, part) in self._uncopied().items():
-            while True:
+            while key not in given_up:
                 try:
                     await self._complete(key, target, part)
                     break
                 except OSError as error:
-                    await self._await_room(key, error)
+                    if not await self._await_room(key, error):
+                        break
         self._copier.keep_only(())
         self._final = True
 
@@ -196,11 +201,16 @@ class Link:
             size += len(chunk)
             yield chunk
 
-    async def _await_room(self, key: str, error: OSError) -> None:
+    async def _await_room(self, key: str, error: OSError) -> bool:
+        """Returns whether to try again."""
+        self._report_stalled_at = self._report_stalled_at or self._clock()
+        if self._clock() > self._report_stalled_at + ROOM_PATIENCE_S:
+            return False
         if not self._copier.stalled:
             self._wake()
         self._copier.stall(key, error)
         await asyncio.sleep(RETRY_S)
+        return True
 
     async def _look(self, driver: Driver) -> tuple[bool, bool]:
         """Returns whether the journal has been read to its end, and whether there is more to do at once."""

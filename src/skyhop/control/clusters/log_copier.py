@@ -17,6 +17,9 @@ from skyhop.store.logs import REPLACED, Log, LogStore
 HOLD_S = 0.2
 # After the store refused a write, as on a full disk.
 RETRY_S = 2
+# How long output that cannot be stored keeps a node that would otherwise end, and that may cost money.
+ROOM_PATIENCE_S = 3600
+_TRUNCATED = b"[skyhop: output is missing above: the log on the node was truncated before it was copied]\n"
 
 Uncopied = Mapping[str, tuple[Target, Part]]  # by key
 
@@ -125,10 +128,13 @@ class LogCopier:
             log.append(
                 self._source(key, stage, target), target.prefix(stage, part.pids.get(stage, 0)), size, b""
             )
+        for stage in part.truncated:
+            if not log.was_restarted(source := self._source(key, stage, target)):
+                log.say_once(f"{source}/truncated", target.prefix(stage, part.pids.get(stage, 0)), _TRUNCATED)
         if target.job_id is None and (part.ending != "exit" or part.code):
             how = f"exited with code {part.code}" if part.ending == "exit" else "ran out of time"
             prefix = target.prefix("run", part.pids.get("run", 0))
-            log.append(self._source(key, "end", target), prefix, 0, f"[skyhop: the hook {how}]\n".encode())
+            log.say_once(self._source(key, "end", target), prefix, f"[skyhop: the hook {how}]\n".encode())
         await log.flush()
         self._logs.pop(key, None)
         self.behind.pop(key, None)
@@ -141,11 +147,13 @@ class LogCopier:
         if data is None:
             # While the job runs, the supervisor may yet put the file back, with what was written meanwhile.
             if part.ending == "exit" or (part.ending and cursor.offset):
-                log.append(f"{source}/gone", prefix, 0, REPLACED)
+                log.say_once(f"{source}/gone", prefix, REPLACED)
             return False
         if len(data) < cursor.overlap or log.differs(source, start, data):
             log.restart(source, prefix)
             return True
+        if cursor.stage in part.truncated and not cursor.offset and not log.was_restarted(source):
+            log.restart(source, prefix)
         is_full = len(data) - cursor.overlap >= cursor.limit
         end = max(cursor.overlap, data.rfind(b"\n") + 1)
         if target.shared and end < len(data) and (cursor.is_live or is_full):

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from skyhop.control.clusters import contact, grace
 from skyhop.control.clusters.actions import Cancel, Go
+from skyhop.control.clusters.log_copier import ROOM_PATIENCE_S
 from skyhop.control.clusters.step import Step
 from skyhop.node.boot import NODE_GRACE_S
 from skyhop.node.journal import Part
@@ -18,6 +19,7 @@ from skyhop.wire.requests import Failure
 from skyhop.wire.statuses import JobStatus
 
 CUT_SHORT = "Its node was lost or removed before the server could copy the last of its output."
+NO_ROOM = "The server had no room for the last of its output, which is given up."
 _NOTHING_YET = Part()
 _MIN_NOTE_INTERVAL_S = 600
 _BUCKET_FAULTS = {
@@ -63,7 +65,8 @@ def _note_cut_log(step: Step, job: Job) -> None:
     has_code = job.exit_code is not None and job.cause != "lost"
     views = [view for view in map(step.view, job.holders) if job.id not in view.copied]
     if any(has_code or view.parts.get(job.id, _NOTHING_YET).ending == "exit" for view in views):
-        job.reason = f"{job.reason} {CUT_SHORT}".strip()
+        why = NO_ROOM if any(view.stalled for view in views) else CUT_SHORT
+        job.reason = f"{job.reason} {why}".strip()
 
 
 def _follow(step: Step, job: Job) -> None:
@@ -220,7 +223,7 @@ def _is_lost(step: Step, job: Job, rank: int) -> bool:
 
 def _is_settled(step: Step, job: Job, rank: int) -> bool:
     """The job no longer runs there, and no more of its output will come."""
-    if job.id in step.view(rank).copied:
+    if job.id in step.view(rank).copied or _has_waited_for_room(step, job, rank):
         return True
     if not _is_lost(step, job, rank):
         return False
@@ -230,6 +233,17 @@ def _is_settled(step: Step, job: Job, rank: int) -> bool:
     job.ended_at = job.ended_at or step.seen.now
     grace_s = max(NODE_GRACE_S, grace.of_node(step, rank))
     return step.reached(max(job.ended_at, step.seen.since) + grace_s + 5)
+
+
+def _has_waited_for_room(step: Step, job: Job, rank: int) -> bool:
+    """Output that the server cannot store is given up once it alone keeps a cluster from ending by itself."""
+    cluster, view = step.cluster, step.view(rank)
+    ended_at = view.parts.get(job.id, _NOTHING_YET).ended_at
+    if not (view.stalled and ended_at and cluster.goal == "up" and (cluster.autostop or cluster.owner)):
+        return False
+    idle_s = cluster.autostop.idle_minutes * 60 if cluster.autostop else 0
+    deadline = max(ended_at, view.advanced_at, step.seen.since) + max(ROOM_PATIENCE_S, idle_s)
+    return step.reached(deadline) and all(each.verdict for each in step.open_jobs)
 
 
 def _goal_reason(step: Step) -> str:

@@ -18,7 +18,7 @@ from skyhop.control.clusters.backlog import Backlog, Reading
 from skyhop.control.clusters.decide import decide
 from skyhop.control.clusters.link import Link, Turns
 from skyhop.control.clusters.perform import Performer
-from skyhop.control.clusters.progress import CUT_SHORT
+from skyhop.control.clusters.progress import CUT_SHORT, NO_ROOM
 from skyhop.control.clusters.read_budget import LARGE_LOOKS
 from skyhop.control.clusters.step import Abilities, Obstacle, Seen, Step
 from skyhop.control.effects import Effects
@@ -40,9 +40,11 @@ _PACE_S = 0.0015
 _JOB_PACE_S, _UNPACED_JOBS = 0.0003, 100
 _LOOK_LIMIT_S = 2
 _DOUBT_INTERVAL_S = 10
-_CUT_SHORT_LINE = (
-    b"[skyhop: output may be missing here: the node was lost before the last of it was copied]\n"
-)
+# What ends a log, by what its job's reason says.
+_LAST_LINES = {
+    CUT_SHORT: b"[skyhop: output may be missing here: the node was lost before the last of it was copied]\n",
+    NO_ROOM: b"[skyhop: output is missing here: the server had no room for it]\n",
+}
 
 
 @dataclass
@@ -165,9 +167,10 @@ class ClusterRunner:
         except Exception:
             backlog.is_long = False  # it may have been stored all the same
             raise
-        for job in (job for job in step.jobs if job.sealed and CUT_SHORT in job.reason):
-            with suppress(OSError):  # its reason says so too
-                world.logs.get(key, str(job.id)).append("cut short", b"", 0, _CUT_SHORT_LINE)
+        for job in (job for job in step.jobs if job.sealed):
+            for line in (line for reason, line in _LAST_LINES.items() if reason in job.reason):
+                with suppress(OSError):  # its reason says so too
+                    world.logs.get(key, str(job.id)).say_once("cut short", b"", line)
         if backlog.note(reading, step):
             step.again()
         workers = len(seen.nodes) - 1 if seen.nodes else 0

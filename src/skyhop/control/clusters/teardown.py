@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from skyhop.control.clusters import contact, credentials, grace, progress
 from skyhop.control.clusters.actions import Cancel, Create, Discard, OpenPorts, Retire, Stop
+from skyhop.control.clusters.log_copier import ROOM_PATIENCE_S
 from skyhop.control.clusters.step import Obstacle, Step
 from skyhop.placement.rank import place
 from skyhop.providers.base import Phase
@@ -11,8 +12,6 @@ from skyhop.store.records import DEFAULT_GRACE_S, Cluster, Goal
 from skyhop.wire.statuses import ClusterStatus
 
 _SPARE_S = 15
-# Output that the server has no room for keeps its node this long.
-_STALLED_S = 3600
 _FLUSHING = "Waiting for cached writes to reach their bucket."
 
 
@@ -44,7 +43,7 @@ def retire(step: Step) -> None:
     since = max(cluster.goal_at, step.seen.since, *(step.view(rank).advanced_at for rank in unfinished))
     stalled = next(filter(None, (step.view(rank).stalled for rank in unfinished)), "")
     deadline = max(since + cluster.grace_s, grace.ends_at(step)) + hooks_s
-    deadline += _STALLED_S if stalled else _SPARE_S
+    deadline += ROOM_PATIENCE_S if stalled else _SPARE_S
     if unfinished and not step.reached(deadline):
         if stalled:
             step.show(cluster.status, f"{stalled} `skyhop down --purge` gives it up.")
