@@ -10,7 +10,8 @@ import pytest
 import yaml
 
 from skyhop.client.logs import read_frames
-from skyhop.client.transport import Body, Broken
+from skyhop.client.replies import Body
+from skyhop.client.retries import Broken
 from skyhop.node.changes import parse_mounts, parse_stats
 from skyhop.node.journal import Journal
 from skyhop.node.report import Piece, read_report, write_piece

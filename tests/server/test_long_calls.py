@@ -13,7 +13,7 @@ from starlette.requests import Request
 from uvicorn.server import ServerState
 from wsproto.events import Pong
 
-from skyhop.client import transport, watchdog
+from skyhop.client import retries, watchdog
 from skyhop.client.remote import Remote
 from skyhop.client.transport import Transport
 from skyhop.server import protocols
@@ -73,7 +73,7 @@ def test_a_long_call_is_waited_for_and_runs_once(fault, impatient):
 
 def test_patience_counts_from_the_last_progress(monkeypatch):
     """With none at all, two failures in a row end a call."""
-    monkeypatch.setattr(transport, "_RETRY_FOR_S", 0)
+    monkeypatch.setattr(retries, "_RETRY_FOR_S", 0)
     with serving(Resumable) as server:
         server.may_answer.set()
         marks = [3 << 20, 6 << 20, 9 << 20]

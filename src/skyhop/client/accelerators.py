@@ -10,7 +10,8 @@ import msgspec
 from skyhop.client.caller import caller
 from skyhop.client.notices import plain
 from skyhop.client.requests import RequestId, answered
-from skyhop.client.transport import Broken, Retries, Transport, url
+from skyhop.client.retries import Broken, Retries
+from skyhop.client.transport import Transport, url
 from skyhop.wire.accelerators import Inventory, LabelCall, LabelLine, ListCall
 
 

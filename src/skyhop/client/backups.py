@@ -8,7 +8,8 @@ import zlib
 from pathlib import Path
 from typing import IO
 
-from skyhop.client.transport import OLD_SERVER_CALL_S, Broken, Retries, Transport, url
+from skyhop.client.retries import Broken, Retries
+from skyhop.client.transport import OLD_SERVER_CALL_S, Transport, url
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.paths import exists
 

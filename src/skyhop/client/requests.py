@@ -12,7 +12,8 @@ import msgspec
 from skyhop.client.caller import new_request_id
 from skyhop.client.handles import ClusterHandle
 from skyhop.client.notices import StatusLine, paint, plain, warn
-from skyhop.client.transport import Broken, Retries, Transport, url, user_name
+from skyhop.client.retries import Broken, Retries
+from skyhop.client.transport import Transport, url, user_name
 from skyhop.spec.errors import ApiServerConnectionError, RequestNotFoundError, SkyhopError
 from skyhop.wire.clusters import Launched
 from skyhop.wire.requests import Event, Progress, RequestRecord

@@ -15,8 +15,9 @@ from pathlib import Path
 import msgspec
 
 from skyhop.client.notices import warn
+from skyhop.client.retries import Broken
 from skyhop.client.ssh_hosts import KnownNames, directives
-from skyhop.client.transport import Broken, Transport, url
+from skyhop.client.transport import Transport, url
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.names import check_cluster_name
 from skyhop.spec.paths import exists

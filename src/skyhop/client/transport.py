@@ -17,114 +17,24 @@ import msgspec
 
 from skyhop._version import __version__
 from skyhop.client import exchange, local_server, remote, server_clock
-from skyhop.client.notices import say, warn
+from skyhop.client.notices import warn
 from skyhop.client.remote import Remote
-from skyhop.client.watchdog import Silent, Watchdog
+from skyhop.client.replies import Body, refusal
+from skyhop.client.retries import Broken, Retries, Silenced, as_broken
+from skyhop.client.watchdog import Watchdog
 from skyhop.spec.errors import ApiServerConnectionError, APIVersionMismatchError, InvalidTaskError
-from skyhop.spec.exhaustion import shortage
 from skyhop.wire import liveness, versions
 from skyhop.wire.home import Home
 from skyhop.wire.liveness import SILENCE_S, CallState
-from skyhop.wire.requests import WARNING_HEADER, Failure
+from skyhop.wire.requests import WARNING_HEADER
 
 T = TypeVar("T")
 
-_RETRY_FOR_S = 60
-_LONGEST_TRY_S = 30
 _ASK_LIMIT_S = 5
 _SETTLED_S = 0.02
 _SETTLING_PAUSES_S = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 # A server before 0.3 cannot say that it is still at work on a call, which may wait this long for a back end.
 OLD_SERVER_CALL_S = 660
-_NOTICE_AFTER_S = 3
-_PROXY_ADVICE = {
-    413: "A proxy before it limits the size of a request: an admin must lift that, for uploads.",
-    **dict.fromkeys(
-        (301, 302, 303, 307, 308), "It redirects: give the final address, perhaps with https://."
-    ),
-}
-
-
-class Broken(Exception):
-    """The connection failed or ended early."""
-
-
-class Silenced(Broken):
-    """The connection stayed open, and carried nothing."""
-
-
-class Unavailable(Broken):
-    """It is known why the call cannot be made now, and the address is not at fault."""
-
-
-class Retries:
-    """Allows another try until failures have gone on for too long without progress."""
-
-    def __init__(self) -> None:
-        self._failed_at: float | None = None
-        self._failing_s = self._pause_s = 0.0
-        self._has_told = False
-
-    def progressed(self) -> None:
-        self._failed_at, self._failing_s, self._pause_s = None, 0, 0
-
-    def pause(self, error: Broken) -> None:
-        now = time.monotonic()
-        began = self._failed_at or (now - SILENCE_S if isinstance(error, Silenced) else now)
-        self._failing_s += min(now - began, _LONGEST_TRY_S)  # any more was spent suspended
-        self._failed_at = now
-        if self._failing_s > _RETRY_FOR_S:
-            raise _given_up(error) from None
-        if self._failing_s > _NOTICE_AFTER_S and not self._has_told:
-            self._has_told = True
-            say(f"Waiting for the server ({error}).")
-        time.sleep(self._pause_s)
-        self._pause_s = min(2, self._pause_s * 2 or 0.05)
-
-
-def _given_up(error: Broken) -> ApiServerConnectionError:
-    if isinstance(error, Unavailable):
-        return ApiServerConnectionError(
-            f"The server has been unavailable for {_RETRY_FOR_S} s ({error}). Try again later; clusters and "
-            "jobs are not affected."
-        )
-    advice = "See `skyhop api logs`, or restart it with `skyhop api stop`"
-    if server := remote.find():
-        advice = f"Check its address, which is from {server.source}, or ask its admin"
-    return ApiServerConnectionError(
-        f"The server has not answered for {_RETRY_FOR_S} s ({error}). {advice}; clusters and jobs are not "
-        "affected."
-    )
-
-
-class Body:
-    """A streamed reply. Only its own failures become `Broken`, not those of whoever consumes it."""
-
-    def __init__(self, response: io.BufferedIOBase) -> None:
-        self._response = response
-
-    def exactly(self, size: int) -> bytes:
-        with _translated():
-            data = self._response.read(size) if size else b""
-        if len(data) < size:
-            raise Broken("the stream ended early")
-        return data
-
-    def line(self) -> bytes:
-        with _translated():
-            line = self._response.readline()
-        if not line.endswith(b"\n"):
-            raise Broken("the stream ended early")
-        return line
-
-    def some(self) -> bytes:
-        """Empty at the end."""
-        with _translated():
-            return self._response.read1(1 << 20)
-
-    def whole(self) -> bytes:
-        with _translated():
-            return self._response.read()
 
 
 class Transport:
@@ -136,7 +46,7 @@ class Transport:
 
     def connect(self) -> socket.socket:
         if self.remote:
-            with _translated(self.remote):
+            with as_broken(self.remote):
                 return self.remote.connect()
         if connection := local_server.connect(self.home, start=self._start_server):
             return connection
@@ -147,33 +57,6 @@ class Transport:
             return {"X-Skyhop-User": quote(user_name(), errors="replace")}
         login = {"Authorization": f"Bearer {self.remote.token}"} if self.remote.token else {}
         return {versions.HEADER: __version__, **login}
-
-    def refusal(self, status: int, content: bytes, version: str | None) -> Exception:
-        """`version` is the header by which a server names its own."""
-        with suppress(msgspec.MsgspecError, UnicodeError):
-            failure = msgspec.json.decode(content, type=Failure)
-            if status == 429:
-                return Unavailable(failure.message.rstrip("."))
-            is_unknown = status in (404, 405) and failure.kind == "NotSupportedError"
-            if is_unknown and (ahead := versions.lead(client=__version__, server=version)):
-                return APIVersionMismatchError(
-                    f"The server, skyhop {version!s:.40}, does not know this call. "
-                    f"Upgrade the {'server' if ahead > 0 else 'client'}."
-                )
-            if status == 401 and self.remote and (variable := self.remote.token_variable):
-                said = f"{failure.message} First unset {variable}, which holds this token and beats a login."
-                return msgspec.structs.replace(failure, message=said).error()
-            return failure.error()
-        if self.remote is None or status >= 500 or status == 429:
-            # What a server that is shutting down or has no leader, or a proxy before it, answers.
-            said = content.decode(errors="replace").strip().partition("\n")[0][:200].rstrip(".")
-            if not said or "<" in said:
-                return Broken(f"HTTP {status}")
-            return (Unavailable if status == 503 else Broken)(f"HTTP {status}: {said}")
-        advice = _PROXY_ADVICE.get(status, f"Check the address, which is from {self.remote.source}.")
-        return ApiServerConnectionError(
-            f"{self.remote.url} answered HTTP {status}, and not as skyhop. {advice}"
-        )
 
     def call(self, method: str, path: str, body: object = None, *, reply: type[T]) -> T:
         try:
@@ -262,7 +145,7 @@ class Transport:
             except msgspec.DecodeError:
                 if self.remote is None:
                     raise
-                raise self.refusal(200, b"", None) from None
+                raise refusal(self.remote, 200, b"", None) from None
 
     @contextmanager
     def _try(
@@ -290,7 +173,7 @@ class Transport:
         headers: dict[str, str],
     ) -> Iterator[Body]:
         try:
-            with _translated(self.remote):
+            with as_broken(self.remote):
                 # A refusal may come before the whole body has gone.
                 with suppress(BrokenPipeError, ConnectionResetError):
                     self._request(connection, method, path, content, headers)
@@ -307,7 +190,7 @@ class Transport:
             for warning in reply.headers(WARNING_HEADER):
                 warn(unquote(warning))
             if reply.status >= 300:
-                raise self.refusal(reply.status, Body(stream).whole(), version)
+                raise refusal(self.remote, reply.status, Body(stream).whole(), version)
             yield Body(stream)
 
     def _request(
@@ -324,7 +207,7 @@ class Transport:
     def _received_bytes(self, call_id: str) -> int:
         """How much of an upload the server has, once it has read what the last connection still brought."""
         try:
-            with _translated(self.remote):
+            with as_broken(self.remote):
                 for pause_s in _SETTLING_PAUSES_S:
                     time.sleep(pause_s)
                     state = self._ask(liveness.ASK_HEADER, call_id)
@@ -403,15 +286,3 @@ def _own_errors(chunks: Iterable[bytes]) -> Iterator[bytes]:
         yield from chunks
     except OSError as error:
         raise _Unreadable(error) from None
-
-
-@contextmanager
-def _translated(server: Remote | None = None) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        cause = error.strerror or str(error) or type(error).__name__
-        if shortage(error):
-            raise Unavailable(f"on this machine: {cause}") from None
-        kind = Silenced if isinstance(error, Silent) else Broken
-        raise kind(f"{server.url}: {cause}" if server else cause) from None

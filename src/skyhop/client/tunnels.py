@@ -15,7 +15,9 @@ from wsproto import ConnectionType, WSConnection, events
 from wsproto.utilities import ProtocolError
 
 from skyhop.client import tls_pump
-from skyhop.client.transport import Broken, Retries, Transport, new_call_id, url
+from skyhop.client.replies import refusal
+from skyhop.client.retries import Broken, Retries
+from skyhop.client.transport import Transport, new_call_id, url
 from skyhop.spec.errors import ApiServerConnectionError, NotSupportedError
 from skyhop.spec.names import check_cluster_name
 from skyhop.wire import versions
@@ -117,7 +119,7 @@ class Tunnel:
         incoming = self._events()
         answer = next(incoming, None)
         if isinstance(answer, events.RejectConnection):
-            raise _refusal(transport, answer, incoming)
+            raise _rejection(transport, answer, incoming)
         if not isinstance(answer, events.AcceptConnection):
             raise Broken("the server did not answer")
         self._is_accepted = True
@@ -203,7 +205,7 @@ class Tunnel:
             self._socket.sendall(self._protocol.send(event))
 
 
-def _refusal(
+def _rejection(
     transport: Transport, answer: events.RejectConnection, rest: Iterator[events.Event]
 ) -> Exception:
     content = b""
@@ -214,4 +216,4 @@ def _refusal(
     version = dict(answer.headers).get(versions.HEADER.encode(), b"").decode(errors="replace")
     if answer.status_code == 404 and version:
         return NotSupportedError("The tunnel arrived as a plain request. A proxy must pass websockets on.")
-    return transport.refusal(answer.status_code, content, version)
+    return refusal(transport.remote, answer.status_code, content, version)

@@ -15,7 +15,8 @@ from skyhop.client.jobs.listing import find, wait_for, why
 from skyhop.client.logs import read_frames, writer
 from skyhop.client.notices import StatusLine, plain
 from skyhop.client.requests import get
-from skyhop.client.transport import Broken, Retries, Transport, url
+from skyhop.client.retries import Broken, Retries
+from skyhop.client.transport import Transport, url
 from skyhop.spec.errors import JobNotFoundError
 from skyhop.wire.frames import Frame
 from skyhop.wire.jobs import JobLogsCall, JobOutcome
