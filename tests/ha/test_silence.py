@@ -1,6 +1,7 @@
 """The connections inside a server on PostgreSQL, when they go silent."""
 
 import asyncio
+import os
 from contextlib import closing
 from urllib.parse import urlsplit
 
@@ -49,6 +50,19 @@ def test_a_follower_reads_the_lease_again(proxied):
 def test_a_long_statement_is_not_silence(proxied):
     with dialing.connect(proxied[1], "a long statement") as connection:
         assert connection.execute("SELECT 1 FROM pg_sleep(7)").fetchall() == [(1,)]
+
+
+@pytest.mark.lab
+def test_nor_is_it_when_the_database_has_no_room_for_the_check(tables_url, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(dialing, "_CHECK_S", 0.1)
+    role = f"one_{os.urandom(4).hex()}"
+    sql(tables_url, f"CREATE ROLE {role} LOGIN PASSWORD 'one' CONNECTION LIMIT 1")
+    url = f"postgresql://{role}:one@{tables_url.rpartition('@')[2]}"
+    try:
+        with dialing.connect(url, "a long statement") as connection:
+            assert connection.execute("SELECT 1 FROM pg_sleep(2)").fetchall() == [(1,)]
+    finally:
+        sql(tables_url, f"DROP ROLE {role}")
 
 
 def test_both_replicas_end_a_relayed_call_whose_line_is_silent(monkeypatch):

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import uvicorn
 from starlette.requests import Request
+from starlette.responses import PlainTextResponse
 from uvicorn.server import ServerState
 from wsproto.events import Pong
 
@@ -20,6 +21,7 @@ from skyhop.server import protocols
 from skyhop.server.calls import reply
 from skyhop.server.listeners import Listeners
 from skyhop.server.resuming import Resumable
+from skyhop.spec.errors import ApiServerConnectionError
 from skyhop.wire.liveness import ASK_PATH
 from tests.e2e.relay import Relay
 from tests.waiting import until
@@ -86,6 +88,22 @@ def test_patience_counts_from_the_last_progress(monkeypatch):
         server.relay.before_passing = cut
         assert server.client.send("/upload", lambda: [bytes(1 << 20)] * 12, reply=int) == 12 << 20
         assert (marks, server.runs) == ([], 1)
+
+
+def test_slow_tries_that_all_end_in_a_refusal_are_not_progress(monkeypatch, impatient):
+    monkeypatch.setattr(retries, "_RETRY_FOR_S", 0)
+    tries = []
+
+    async def refuse_late(scope, receive, send):
+        tries.append(asks := server.asks)
+        await Request(scope, receive).body()
+        await asyncio.to_thread(until, lambda: server.asks > asks + 1)
+        await (PlainTextResponse("Out of files", 503) if len(tries) < 4 else reply(0))(scope, receive, send)
+
+    with serving(lambda _: Resumable(refuse_late)) as server:
+        with pytest.raises(ApiServerConnectionError, match="Out of files"):
+            server.client.call("POST", "/slow", "abc", reply=int)
+        assert len(tries) == 2
 
 
 def test_a_server_that_cannot_tell_how_a_call_stands_is_waited_for(monkeypatch, impatient):

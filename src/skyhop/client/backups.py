@@ -20,6 +20,14 @@ def save(path: Path, *, overwrite: bool) -> int:
         raise SkyhopError(f"{path} exists. Choose another name, or add --overwrite if it is a file.")
     if not path.parent.is_dir():
         raise SkyhopError(f"There is no folder {path.parent}.")
+    try:
+        _write(path)
+    except OSError as error:
+        raise SkyhopError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+    return path.stat().st_size
+
+
+def _write(path: Path) -> None:
     handle, draft = tempfile.mkstemp(prefix=f".{path.name[:100]}.", dir=path.parent)
     try:
         with open(handle, "wb") as file:
@@ -29,7 +37,6 @@ def save(path: Path, *, overwrite: bool) -> int:
         os.replace(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)
-    return path.stat().st_size
 
 
 def _fetch(file: IO[bytes]) -> None:

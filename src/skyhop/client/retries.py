@@ -37,12 +37,19 @@ class Retries:
     def __init__(self) -> None:
         self._failed_at: float | None = None
         self._failing_s = self._pause_s = 0.0
-        self._has_told = False
+        self._has_told = self._was_at_work = False
 
     def progressed(self) -> None:
         self._failed_at, self._failing_s, self._pause_s = None, 0, 0
 
+    def server_is_at_work(self) -> None:
+        """It counts as progress, unless the server then refuses the call and so discards that work."""
+        self._was_at_work = True
+
     def pause(self, error: Broken) -> None:
+        if self._was_at_work and not isinstance(error, Unavailable):
+            self.progressed()
+        self._was_at_work = False
         now = time.monotonic()
         began = self._failed_at or (now - SILENCE_S if isinstance(error, Silenced) else now)
         self._failing_s += min(now - began, _LONGEST_TRY_S)  # any more was spent suspended

@@ -159,7 +159,7 @@ class Transport:
     ) -> Iterator[Body]:
         ask = partial(self._ask, liveness.ASK_HEADER, headers[liveness.CALL_HEADER])
         with self.connect() as connection:
-            watched = Watchdog(connection, ask, retries.progressed, old_server_s)
+            watched = Watchdog(connection, ask, retries.server_is_at_work, old_server_s)
             with self._exchange(watched, method, path, content, headers) as body:
                 yield body
 

@@ -15,6 +15,7 @@ from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
 
 from skyhop.spec.errors import InvalidSkyPilotConfigError
+from skyhop.spec.exhaustion import shortage
 
 T = TypeVar("T")
 
@@ -41,6 +42,7 @@ _IS_WORKING = (
     "AND state = 'active' AND wait_event_type IS DISTINCT FROM 'Client' "
     "AND query_start < now() - interval '3 s'"
 )
+_NO_ROOM = re.compile(r"[Tt]oo many|slots")  # a failure to connect has no code
 _PASSING = re.compile(r"starting up|shutting down|recovery|too many|slots|not yet accepting|not accepting")
 
 
@@ -95,8 +97,9 @@ def _is_working(url: str, name: str) -> bool:
     try:
         with _dial(url, "skyhop check") as other:
             return other.execute(_IS_WORKING, (name,)).fetchone() is not None
-    except psycopg.Error:
-        return False
+    except (psycopg.Error, OSError) as error:
+        # With no room for this connection, here or there, nothing is known against the other one.
+        return bool(shortage(error) or _NO_ROOM.search(str(error)))
 
 
 def _dial(url: str, name: str) -> _Watched:

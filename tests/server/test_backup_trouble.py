@@ -1,12 +1,18 @@
-"""A backup that is slow to begin does not leave its connection idle."""
+"""A backup that is slow to begin, or has no room."""
 
 import asyncio
+import errno
 import io
+import os
 import tarfile
 from types import SimpleNamespace
 
+import pytest
+
+from skyhop.client import backups
 from skyhop.server.backups import writing
 from skyhop.server.routes import monitoring
+from skyhop.spec.errors import SkyhopError
 from skyhop.wire.home import Home
 
 
@@ -31,3 +37,13 @@ def test_a_backup_that_waits_sends_heartbeats_and_is_still_whole(tmp_path, monke
 
     with tarfile.open(fileobj=io.BytesIO(asyncio.run(fetch()))) as archive:
         assert archive.extractfile("home/logs/one").read() == b"a log"
+
+
+def test_a_full_disk_at_the_client_names_the_file_and_leaves_nothing(tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(backups, "_fetch", fail)
+    with pytest.raises(SkyhopError, match=r"Cannot write .*saved\.tgz: No space"):
+        backups.save(tmp_path / "saved.tgz", overwrite=False)
+    assert not list(tmp_path.iterdir())
