@@ -107,6 +107,7 @@ def test_every_variable_of_a_job_is_either_the_tasks_to_set_or_warned_of(dev):
     ("words", "warning"),
     [
         ("exec dev --env GROUPS=4 true", "GROUPS is ignored: bash sets it"),
+        ("exec dev --env PWD=/data true", "PWD is ignored: bash sets it"),
         ("exec dev --use-spot true", "--use-spot is ignored"),
         ("exec dev other-image.yaml", "image_id is ignored"),
         ("launch -y -c dev --use-spot", "`use_spot` changed"),
@@ -121,6 +122,17 @@ def test_every_variable_of_a_job_is_either_the_tasks_to_set_or_warned_of(dev):
 def test_a_flag_without_effect_is_named(dev, words, warning):
     dev.task("other-image.yaml", resources={"image_id": "docker:other"}, run="true")
     assert warning in dev.run(*words.split(), code=None).err
+
+
+def test_exec_names_what_only_a_launch_would_change(dev):
+    fields = {"resources": {"ports": 8099, "autostop": 500}, "config": {"hooks": [{"run": "true"}]}}
+    said = dev.run("exec", "dev", dev.task(**fields, volumes={"~/data": "big"}, run="true")).err
+    named = re.findall(r"(\S+) is ignored", said)
+    assert named == ["~/data", "resources.ports", "resources.autostop", "config.hooks"]
+
+    launched = dev.task(**fields, run="true")
+    dev.run("launch", *LOCAL, "-c", "same", launched)
+    assert "ignored" not in dev.run("exec", "same", launched).err
 
 
 def test_the_longest_variable_reaches_a_program_and_a_longer_one_is_refused(dev):

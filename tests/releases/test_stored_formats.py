@@ -9,7 +9,7 @@ import pytest
 from msgspec import Meta, Struct, defstruct
 from sqlalchemy import Text
 
-from skyhop.store import team_tables
+from skyhop.store import log_blocks, sealing, team_tables
 from skyhop.store.sealing import Sealed
 from tests.releases import stored
 from tests.releases.test_promises import each_release
@@ -50,6 +50,22 @@ def test_every_struct_near_storage_is_walked(package):
     }
     assert structs
     assert {f"{kind.__module__}.{kind.__name__}" for kind in structs - walked} - NEVER_STORED == set()
+
+
+def test_a_row_that_an_earlier_release_encrypted_still_opens():
+    row = "sealed1:ysUPxJwI+YB9MBzl3QE1fds1CJK4FxJdHOmUgAJWnzU="
+    assert sealing.opens(row, "k" * 32) and not sealing.opens(row, "x" * 32)
+
+
+def test_a_stored_log_still_reads_the_same(tmp_path):
+    """The blocks are packed by hand, so the walk over the structs does not see their layout."""
+    first = bytes(8) + b"\x03\x02\x00\x04\x00> a\nb\n" + b"\x01\x00\x00\x01\x00c"
+    second = b"\x0b" + bytes(7) + b"\x02\x02\x00\x02\x00> d\n"
+    (path := tmp_path / "log").write_bytes(data := first.ljust(16384, b"\0") + second)
+    with path.open("rb") as file:
+        extent = log_blocks.Extent(stored=len(data), shown=13, output=7)
+        assert log_blocks.read(file.fileno(), extent, 0, 100) == b"> a\n> b\n> cd\n"
+        assert log_blocks.read(file.fileno(), extent, 11, 100) == b"d\n"
 
 
 FIELDS = {

@@ -14,9 +14,10 @@ from sqlalchemy import Connection
 from skyhop.control import quotas
 from skyhop.control.clusters import credentials, peers
 from skyhop.control.clusters.abilities import FIXED_AT_CREATION, check_abilities, ignored
+from skyhop.control.clusters.exec_warnings import ignored_by_exec
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.volumes import mounts as volumes
-from skyhop.placement.fit import fit, has_other_image
+from skyhop.placement.fit import fit
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.base import HasPorts, stop_obstacle
 from skyhop.providers.registry import Providers
@@ -136,9 +137,7 @@ class Intake:
             return []
         asked = fit(task.resources, task.num_nodes, plan, is_launch=submission.is_launch)
         if not submission.is_launch:
-            if has_other_image(asked, plan.choice):
-                return [f"resources.image_id is ignored: `exec` uses the image of cluster {cluster.name}."]
-            return []
+            return ignored_by_exec(submission, asked, cluster, plan.choice)
         provider, now_wanted = self.providers[plan.choice.offer.provider], submission.wanted()
         paths = (point.path for point in now_wanted.mount_points)
         check_abilities(provider, plan.choice.resources, must_stop=False, paths=paths)

@@ -13,11 +13,13 @@ _SET_ON_EACH_NODE = (
     *("SKYPILOT_NODE_RANK", "SKYPILOT_NODE_IPS", "SKYPILOT_NUM_GPUS_PER_NODE", "SKYPILOT_INTERNAL_JOB_ID"),
     *("SKYPILOT_SETUP_NODE_RANK", "SKYPILOT_SETUP_NODE_IPS", "SKYPILOT_SETUP_NUM_GPUS_PER_NODE"),
 )
-# Read-only in bash, or computed each time that a script reads them.
+# Read-only in bash, reset as it starts, or computed each time that a script reads them.
 _SET_BY_BASH = (
     *("UID", "EUID", "PPID", "GROUPS", "RANDOM", "SRANDOM", "SECONDS", "EPOCHSECONDS", "EPOCHREALTIME"),
     *("LINENO", "HISTCMD", "FUNCNAME", "PIPESTATUS", "DIRSTACK", "SHELLOPTS", "BASHOPTS", "BASHPID", "_"),
     *("BASH_ARGC", "BASH_ARGV", "BASH_COMMAND", "BASH_LINENO", "BASH_SOURCE", "BASH_VERSINFO"),
+    *("BASH", "BASH_VERSION", "BASH_SUBSHELL", "BASH_ARGV0", "PWD", "OLDPWD", "IFS", "OPTIND", "OPTERR"),
+    *("PS1", "PS2", "HISTFILE"),
 )
 
 

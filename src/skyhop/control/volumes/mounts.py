@@ -48,6 +48,16 @@ async def resolve(world: World, task: TaskSpec) -> tuple[TaskSpec, tuple[VolumeM
     return task, mounts
 
 
+def unmounted_paths(task: TaskSpec, cluster: Cluster) -> list[str]:
+    """Where the task asks for a volume that the cluster does not have there."""
+    names = {mount.path: mount.spec.name for mount in cluster.wanted.volumes}
+    return [
+        path
+        for path, use in task.volumes.items()
+        if _normalized(path) not in names or use.name not in (None, names[_normalized(path)])
+    ]
+
+
 def claim(db: Connection, cluster: Cluster) -> None:
     """In the transaction that adds `cluster`: refuses a volume that is going, or that cannot be shared."""
     for volume in (mount.volume for mount in cluster.wanted.volumes if mount.volume):
@@ -103,11 +113,14 @@ def _usable(db: Connection, name: str) -> NamedVolume:
     return row
 
 
-def _clean(path: str) -> str:
+def _normalized(path: str) -> str:
     if path.startswith("/"):
-        cleaned = "/" + posixpath.normpath(path).lstrip("/")
-    else:
-        cleaned = "~/" + posixpath.normpath(path[1:].lstrip("/"))
+        return "/" + posixpath.normpath(path).lstrip("/")
+    return "~/" + posixpath.normpath(path[1:].lstrip("/"))
+
+
+def _clean(path: str) -> str:
+    cleaned = _normalized(path)
     if not path.startswith(("/", "~/")) or cleaned.split("/")[1] in ("", ".", ".."):
         raise InvalidTaskError(f"A volume cannot be mounted at {path}. Choose a folder under / or under ~/.")
     return cleaned
