@@ -89,6 +89,20 @@ def test_a_log_over_its_limit_keeps_its_start_and_its_end(dev):
     assert sum(path.stat().st_size for path in stored) <= 4 << 20
 
 
+def test_a_node_that_floods_the_log_does_not_push_out_anothers_traceback(dev, flags):
+    head = f"seq 200000; {flags.gate(2)}; seq 1000000"
+    worker = f"{flags.gate(1)}; echo Traceback; echo KeyError"
+    script = f"if [ $SKYPILOT_NODE_RANK = 0 ]; then {head}; else {worker}; fi"
+    dev.run("launch", "-y", "-d", "-c", "two", "--num-nodes", 2, *ON_LOCAL, script)
+    for gate, last in enumerate(["200000", "KeyError"], 1):
+        until(lambda last=last: said(dev.run("logs", "two", "--no-follow", "--tail", 1, code=None)) == [last])
+        flags.open(gate)
+    dev.wait_for_job("two", 1, "SUCCEEDED")
+    result = dev.run("logs", "two", "--tail", 0)
+    assert "bytes of output are left out" in result.out and said(result)[-1] == "1000000"
+    assert re.findall(r"^\(worker1, .*\) (.*)", result.out, re.M) == ["Traceback", "KeyError"]
+
+
 def test_a_job_ends_although_what_it_left_behind_floods_its_log(dev, flags):
     flood = f"timeout 100 sh -c 'until [ -e {flags['go']} ]; do yes {'x' * 500} | head -c 3000000; done'"
     try:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.e2e.pods import inside, pods
+from tests.e2e.pods import have_ended, inside, pods
 from tests.e2e.scripts import FOREVER, ON_LAB, SMALL, read_until, said, wait_for
 from tests.e2e.test_log_copying import GAP, LOG, numbers
 from tests.waiting import until
@@ -22,6 +22,18 @@ def test_down_first_copies_a_backlog(lab, namespace):
     for job_id in (2, 3, 4):
         lines = said(lab.run("logs", "late", job_id, "--tail", 0, code=None))
         assert list(map(int, lines)) == list(range(1, 300001))
+
+
+def test_every_log_keeps_its_end_when_a_pod_ends_with_a_backlog(lab, namespace):
+    lab.run("launch", "-y", "-d", "-c", "gone", *ON_LAB, wait_for("/tmp/go"))
+    for job_id in (2, 3, 4):
+        lab.run("exec", "gone", "-d", f"{wait_for('/tmp/go')}; seq -f %099g 100000; echo Traceback {job_id}")
+    lab.run("autostop", "-y", "gone", "-i", 0, "--down")
+    lab.kill_server()
+    inside(namespace, pods(namespace, "gone")["head"], "touch /tmp/go")
+    until(lambda: have_ended(namespace, "gone"), timeout=200)
+    for job_id in (2, 3, 4):
+        assert said(lab.run("logs", "gone", job_id, "--tail", 1)) == [f"Traceback {job_id}"]
 
 
 def test_a_log_that_is_truncated_and_then_deleted_under_busybox(lab, namespace):
