@@ -1,4 +1,6 @@
 import errno
+import subprocess
+import sys
 
 import pytest
 
@@ -11,7 +13,7 @@ from skyhop.spec.exhaustion import shortage
         (errno.EMFILE, "open files"),
         (errno.ENOBUFS, "memory"),
         (errno.EDQUOT, "disk space"),
-        (errno.EADDRNOTAVAIL, "network ports"),
+        (errno.EADDRNOTAVAIL, None),
         (errno.EAGAIN, "processes"),
         (errno.ENOENT, None),
         (errno.ECONNREFUSED, None),
@@ -23,3 +25,34 @@ def test_a_shortage_is_found_however_it_is_wrapped(code: int, expected: str | No
     wrapped.__cause__ = error
     assert shortage(error) == shortage(wrapped) == expected
     assert shortage(ExceptionGroup("several", [TimeoutError(), wrapped])) == expected
+
+
+_CONNECT_UNTIL_IT_FAILS = """
+import errno, socket, sys
+from pathlib import Path
+from skyhop.spec.exhaustion import shortage
+
+Path("/proc/sys/net/ipv4/ip_local_port_range").write_text("40000 40099")
+if sys.argv[2] == "off":
+    Path("/proc/sys/net/ipv6/conf/lo/disable_ipv6").write_text("1")
+listener = socket.create_server(("", 80), family=socket.AF_INET6, dualstack_ipv6=True, backlog=200)
+held = []
+try:
+    while True:
+        held.append(socket.create_connection((sys.argv[1], 80)))
+except OSError as error:
+    print(errno.errorcode[error.errno], shortage(error))
+"""
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize(
+    ("address", "ipv6", "expected"),
+    [("::1", "off", None), ("127.0.0.1", "off", "network ports"), ("::1", "on", "network ports")],
+)
+def test_an_unusable_address_is_not_a_lack_of_ports(address: str, ipv6: str, expected: str | None) -> None:
+    alone = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
+    said = subprocess.check_output(
+        [*alone, sys.executable, "-c", _CONNECT_UNTIL_IT_FAILS, address, ipv6], text=True
+    )
+    assert said == f"EADDRNOTAVAIL {expected}\n"

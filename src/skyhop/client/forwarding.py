@@ -39,7 +39,7 @@ def listen(address: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         return socket.create_server((address, port), family=family, backlog=128)
     except (OSError, TypeError) as error:
-        if shortage(error) not in (None, "network ports"):  # for a listener, that one means a wrong address
+        if shortage(error):
             raise
         cause = {errno.EADDRINUSE: "it is in use", errno.EACCES: "that needs more rights"}.get(
             getattr(error, "errno", None) or 0

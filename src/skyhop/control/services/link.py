@@ -175,8 +175,7 @@ def listen(host: str, ports: Iterable[int]) -> socket.socket:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             return socket.create_server((host, port), family=family, backlog=4096)
         except OSError as error:
-            if error.errno != errno.EADDRNOTAVAIL:  # which here means a wrong address
-                raise_if_exhausted(error)
+            raise_if_exhausted(error)
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
             if error.errno != errno.EADDRINUSE:
                 break
