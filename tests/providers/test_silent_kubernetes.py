@@ -130,6 +130,18 @@ async def test_input_that_waits_for_the_pod_is_not_silence(client, echo):
     await process.close()
 
 
+async def test_a_slow_reply_is_no_sign_that_other_connections_are_silent(client, server, monkeypatch):
+    async def slow(_):
+        await asyncio.sleep(2 * api.KEPT_REPLY_TIMEOUT_S)
+        return web.json_response({"items": []})
+
+    await client.items(NODES)
+    before, server.intercept = client.pool.silent_at, slow
+    monkeypatch.setattr(api, "KEPT_REPLY_TIMEOUT_S", 0.05)
+    assert await client.items(NODES) == []
+    assert client.pool.silent_at == before
+
+
 async def test_a_blocked_writer_is_freed_once_another_connection_proves_silent(client, relay, echo):
     process = await streams.execute(client, "ns", "pod", "c", ["cat"], tty=False)
     relay.silence()

@@ -79,8 +79,12 @@ class Pool(aiohttp.TCPConnector):
                 raise
         finally:
             _on_reuse.reset(token)
-        self.note_silence()
-        return await send()
+        self.start_afresh()
+        began = time.monotonic()
+        answer = await send()
+        if time.monotonic() - began < patience_s:  # otherwise it is the server that is slow
+            self.silent_at = time.monotonic()
+        return answer
 
 
 async def read_body(response: aiohttp.ClientResponse, max_bytes: int) -> bytes:
