@@ -3,6 +3,7 @@
 import asyncio
 import uuid
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -19,6 +20,8 @@ class _Machine:
     public_ip: str
     private_ip: str = "127.0.0.3"
     is_on: bool = True
+    asked_to_go: bool = False
+    boots: int = 1
 
     def power_off(self):
         self.is_on = False
@@ -32,8 +35,11 @@ class _Machine:
     destroy = power_off
 
 
+@dataclass
 class _Paper:
-    def create(self, user_data, *, public=True, **_):
+    folder: Path
+
+    def create(self, user_data=None, *, public=True, **_):
         return _Machine("127.0.0.2" if public else "")
 
     def disk(self):
@@ -42,7 +48,7 @@ class _Paper:
 
 class Desk:
     def __init__(self, provider, stand_in, folder):
-        self.cloud, self.folder = stand_in(_Paper()), folder
+        self.cloud, self.folder = stand_in(_Paper(folder)), folder
         self.env = {"HOME": str(folder)} | self.cloud.env(folder)
         self.provider = provider(Host("abc123", folder / "state", lambda _: None))
         self._runner = asyncio.Runner()
@@ -85,7 +91,7 @@ class Desk:
         self.run(self.provider.close())
         self._runner.close()
         self.cloud.close()
-        assert not self.cloud.violations
+        assert not getattr(self.cloud, "violations", None)
 
 
 def desk_of(provider, stand_in):

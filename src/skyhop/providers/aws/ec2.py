@@ -23,6 +23,7 @@ from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unre
 
 Json = dict[str, Any]
 
+_SILENCE_S = 25
 _PAGE = 500  # the most that every listing takes
 
 
@@ -109,7 +110,7 @@ class Login:
         is_direct = proxy_bypass_environment(host, {"no": lower.get("no_proxy", "")})
         config = _sdk().config.Config(
             connect_timeout=10,
-            read_timeout=25,
+            read_timeout=_SILENCE_S,
             retries={"mode": "standard", "total_max_attempts": 1},  # it would also retry a lack of capacity
             proxies={}
             if is_direct
