@@ -1,9 +1,13 @@
 """The real balancer under a low open-file limit, and one in this process that runs out of files."""
 
 import asyncio
+import ctypes
 import errno
+import io
+import signal
 import socket
 import ssl
+import struct
 import subprocess
 import sys
 from contextlib import AsyncExitStack, ExitStack
@@ -12,13 +16,14 @@ import aiohttp
 import pytest
 from msgspec.structs import replace
 
-from skyhop.balancer import exchange
+from skyhop.balancer import exchange, upstream
+from skyhop.balancer import listener as listeners
 from skyhop.balancer.messages import Orders, Target
 from skyhop.control.services import link as links
 from skyhop.placement.offers import Offer
 from skyhop.spec.service_settings import Probe
 from skyhop.wire.services import Certificate
-from tests.serving.bench import PLAN, App, Bench
+from tests.serving.bench import HAS_TABLE, PLAN, App, Bench
 from tests.waiting import eventually
 
 pytestmark = pytest.mark.anyio
@@ -100,6 +105,7 @@ async def test_its_own_shortage_is_not_blamed_on_a_replica(bench, monkeypatch, c
         tries.append(None)
         raise OSError(code, "short")
 
+    monkeypatch.setattr("skyhop.spec.exhaustion._lacks_ports", lambda: True)
     monkeypatch.setattr(exchange, "_EXHAUSTED_PAUSES_S", (0.01,))
     with monkeypatch.context() as short:
         short.setattr(bench.provider, "forward", forward)
@@ -149,3 +155,99 @@ async def test_the_report_of_a_silent_balancer_is_not_trusted(tmp_path, monkeypa
         await holds(lambda: link.report and not link.problem)
         await link.close()
         writer.close()
+
+
+async def test_a_crowd_of_handshakes_costs_no_client_its_connection(bench, monkeypatch):
+    monkeypatch.setattr(listeners, "_MAX_ARRIVING", 2)
+    monkeypatch.setattr(listeners, "SPARED_IDLE_S", 0)
+    monkeypatch.setattr("skyhop.balancer.downstream.SPARED_IDLE_S", 0)
+    await bench.ask()
+    (kept,) = bench.clients
+    with ExitStack() as stack:
+        sock = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        stack.callback((front := listeners.Listener(sock, bench.fleet, bench.clients)).close)
+        front.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        crowd = [await asyncio.open_connection(*sock.getsockname()) for _ in range(3)]
+        assert await crowd[0][0].read() == b""
+        for _, writer in crowd:
+            writer.close()
+        await bench.until(lambda: not front._arriving)
+    assert bench.clients == {kept}
+
+
+def drop_packets(request):
+    """All that arrive for the replica's end of this connection, as when a firewall has forgotten it."""
+    return_nothing = ctypes.create_string_buffer(struct.pack("HBBI", 0x06, 0, 0, 0))
+    program = struct.pack("HP", 1, ctypes.addressof(return_nothing))
+    so_attach_filter = 26
+    request.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, so_attach_filter, program)
+
+
+@pytest.fixture
+async def direct(monkeypatch):
+    if not HAS_TABLE:
+        pytest.skip("It needs Linux")
+    monkeypatch.setattr(upstream, "_KEEPALIVE_S", 1)
+    monkeypatch.setattr(upstream, "_SILENCE_S", 0)
+    async with AsyncExitStack() as stack:
+        bench = await Bench().start(stack, "127.0.0.1")
+        bench.order("serve", "drain", stream_timeout_s=0)
+        yield bench
+
+
+async def test_a_kept_connection_that_went_silent_fails_one_request(direct):
+    direct.fleet._replicas[0]._safe_idle_s = 600
+    await asyncio.gather(direct.ask(), direct.ask())
+    for request in direct.apps[0].seen:
+        drop_packets(request)
+    asking = asyncio.create_task(direct.ask())
+    await direct.until(lambda: direct.skip(0) or asking.done())
+    status, text = await asking
+    assert status == 502 and "went silent" in text
+    assert await direct.ask() == (200, "a")
+
+
+async def test_of_slow_requests_only_that_on_a_silent_connection_fails(direct):
+    (app, _) = direct.apps
+    unread = asyncio.create_task(direct.ask("/slow", "POST", data=io.BytesIO(bytes(16 << 20))))
+    quiet = asyncio.create_task(direct.ask("/slow"))
+    await direct.until(lambda: len(app.seen) == 2)
+    cut = asyncio.create_task(direct.ask("/slow"))
+    await direct.until(lambda: len(app.seen) == 3)
+    drop_packets(app.seen[2])
+    await direct.until(lambda: direct.skip(0) or cut.done())
+    assert (await cut)[0] == 502 and not unread.done()
+    unread.cancel()
+    app.release.set()
+    assert await quiet == (200, "a")
+
+
+def test_a_frozen_worker_ends_and_says_where():
+    script = """if True:
+        import asyncio, threading
+        from skyhop.balancer import worker
+
+        class Frozen:
+            async def run(self, stopping):
+                threading.Event().wait()
+
+        worker._FROZEN_S = 1
+        asyncio.run(worker._serve(Frozen()))
+    """
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert ended.returncode == -signal.SIGALRM and "in run" in ended.stderr
+
+
+async def test_a_client_that_reads_slowly_is_seen_to_make_progress(bench):
+    loop = asyncio.get_running_loop()
+    with socket.socket() as slow:
+        slow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 32 << 10)
+        slow.connect(("127.0.0.1", bench.port))
+        slow.sendall(b"GET /flood HTTP/1.1\r\n\r\n")
+        slow.setblocking(False)
+        await bench.until(lambda: any(client.is_congested for client in bench.clients))
+        (client,) = bench.clients
+        before, left = client.spared_until(), 600_000
+        while left:
+            left -= len(await loop.sock_recv(slow, left))
+        await bench.until(lambda: client.spared_until() > before)

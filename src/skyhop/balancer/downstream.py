@@ -25,6 +25,7 @@ SPARED_IDLE_S = 1
 _SPARED_STALLED_S = 10  # in the middle of a body, its own or the response's
 _LINGER_S = 5
 _MAX_PIPELINED = 64
+_UNSENT_BYTES = 128 << 10
 
 
 class _Refused(Exception):
@@ -58,6 +59,8 @@ class Downstream(asyncio.Protocol):
             raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio would not, on macOS
             # Nothing else ends the websocket of a client that has vanished, and it keeps a replica up.
             raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            # With megabytes queued in the kernel, a slow reader would look like one that has stopped.
+            raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._everyone.discard(self)

@@ -143,6 +143,11 @@ class Exchange:
         if self in self._fleet.held:
             if quiet_s > orders.hold_s:
                 self.fail(503, f"No replica became ready in {orders.hold_s:g} s.")
+        elif self.upstream and self.upstream.is_silent():
+            assert self._replica is not None
+            self._replica.close_idle()
+            self._replica.suspect()
+            self.fail(502, "The connection to the replica went silent. It may have begun the request.")
         elif self.upstream and 0 < orders.stream_timeout_s < quiet_s and not self.upstream.is_tunnel:
             assert self._replica is not None
             self._replica.close_idle()  # if it was the connection that went silent, so have they

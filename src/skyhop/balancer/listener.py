@@ -11,7 +11,7 @@ import resource
 import socket
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from skyhop.balancer.downstream import HEAD_S, IDLE_S, SPARED_IDLE_S, Downstream
@@ -54,13 +54,16 @@ class Listener:
 
     def _accept(self) -> None:
         capacity = self._capacity()
-        room = min(capacity - len(self._clients), _MAX_ARRIVING) - len(self._arriving)
-        if room <= 0:
+        free = capacity - len(self._clients) - len(self._arriving)
+        room = min(free, _MAX_ARRIVING - len(self._arriving))
+        if free <= 0:
             warn_once(
                 "The load balancer has as many connections as it can take. Idle ones are closed, and new "
                 "ones wait. It takes more if the server starts it with a higher `ulimit -n`."
             )
-            self._make_room(capacity // 10 + 1)
+            self._make_room(capacity // 10 + 1, self._clients)
+        elif room <= 0:  # only handshakes are too many, and dropping a client would not help
+            self._make_room(_MAX_ARRIVING // 10 + 1, ())
         for _ in range(min(room, _ACCEPTS_PER_TURN)):
             try:
                 client, _ = self._socket.accept()
@@ -68,7 +71,7 @@ class Listener:
                 return
             except OSError as error:
                 warn_once(exhaustion(error) or f"A connection cannot be accepted: {error.strerror}.")
-                self._make_room(capacity // 10 + 1)
+                self._make_room(capacity // 10 + 1, self._clients)
                 return
             task = self._loop.create_task(self._serve(client))
             self._arriving[task] = time.monotonic()
@@ -81,21 +84,20 @@ class Listener:
                     client,
                     ssl=self.tls,
                     ssl_handshake_timeout=HEAD_S if self.tls else None,
-                    ssl_shutdown_timeout=IDLE_S
-                    if self.tls
-                    else None,  # a slow reader's last bytes wait in it
+                    # A slow reader's last bytes wait in the shutdown.
+                    ssl_shutdown_timeout=IDLE_S if self.tls else None,
                 )
         finally:
             del self._arriving[asyncio.current_task()]  # type: ignore[arg-type]
 
-    def _make_room(self, count: int) -> None:
-        """Drops up to `count` of the clients that have done nothing for longest, and accepts none for now."""
-        self._fleet.is_crowded = True
+    def _make_room(self, count: int, clients: Collection[Downstream]) -> None:
+        """Drops up to `count` of the handshakes and `clients` that are idle longest, and pauses accepting."""
+        self._fleet.is_crowded = bool(clients)
         self._loop.remove_reader(self._socket)
         self._pause = self._loop.call_later(_PAUSE_S, self._resume)
         drops: list[tuple[float, Callable[[], object]]] = [
             *((since + SPARED_IDLE_S, task.cancel) for task, since in self._arriving.items()),
-            *((client.spared_until(), client.drop) for client in self._clients),
+            *((client.spared_until(), client.drop) for client in clients),
         ]
         now = time.monotonic()
         for spared_until, drop in heapq.nsmallest(count, drops, key=lambda each: each[0]):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import os
+import socket
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import httptools
@@ -12,10 +14,14 @@ import httptools
 from skyhop.balancer import heads
 from skyhop.balancer.heads import Head
 from skyhop.balancer.reach import Wire
+from skyhop.providers.keepalive import enable_keepalive, is_unanswered
 
 if TYPE_CHECKING:
     from skyhop.balancer.exchange import Exchange
     from skyhop.balancer.replicas import Replica
+
+_KEEPALIVE_S = 5
+_SILENCE_S = 20
 
 
 class Upstream(Wire):
@@ -34,6 +40,11 @@ class Upstream(Wire):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self.transport = transport
+        if (
+            raw := transport.get_extra_info("socket")
+        ).family != socket.AF_UNIX:  # a forward has its own pings
+            with suppress(OSError):  # it has closed already
+                enable_keepalive(raw, idle_s=_KEEPALIVE_S, interval_s=_KEEPALIVE_S, count=5)
 
     def eof_received(self) -> None:
         self._end(is_clean=True)
@@ -59,6 +70,9 @@ class Upstream(Wire):
         except OSError as error:
             return isinstance(error, BlockingIOError)
         return False
+
+    def is_silent(self) -> bool:
+        return is_unanswered(self.transport.get_extra_info("socket"), _SILENCE_S)
 
     def pause(self, is_paused: bool) -> None:
         if is_paused != self._is_paused:

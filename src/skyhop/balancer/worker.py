@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import faulthandler
 import gc
 import logging
 import os
@@ -32,6 +33,7 @@ from skyhop.wire.services import Certificate
 _log = logging.getLogger("skyhop.balancer")
 
 _HEARTBEAT_S = 10
+_FROZEN_S = 60
 _MAX_LOG_BYTES = 10 << 20
 
 
@@ -172,7 +174,16 @@ def _log_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) ->
         loop.default_exception_handler(context)
 
 
+def _end_if_frozen() -> None:
+    """Keeps putting off an alarm. If the loop blocks, that ends the process, and the keeper starts anew."""
+    signal.alarm(_FROZEN_S)
+    asyncio.get_running_loop().call_later(_FROZEN_S / 10, _end_if_frozen)
+
+
 async def _serve(worker: Worker) -> None:
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    faulthandler.register(signal.SIGALRM, chain=True)  # so that the log says where it was stuck
+    _end_if_frozen()
     asyncio.get_running_loop().set_exception_handler(_log_loop_error)
     stopping = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)

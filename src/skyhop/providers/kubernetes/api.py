@@ -22,6 +22,7 @@ from yarl import URL
 from skyhop._version import __version__
 from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.http_pool import Pool, TooLarge, read_body
+from skyhop.providers.keepalive import enable_keepalive
 from skyhop.providers.kubernetes.credentials import Credentials, Login
 from skyhop.providers.kubernetes.kubeconfig import Context
 from skyhop.providers.kubernetes.objects import Json, Kind, dig, kind_of
@@ -55,12 +56,7 @@ class _Stalled(Unreachable):
 def _keepalive_socket(address: tuple[Any, ...]) -> socket.socket:
     """A partition sends nothing, so only probes can end a quiet watch or exec: after about 11 s."""
     sock = socket.socket(*address[:3])
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    # macOS calls the first one TCP_KEEPALIVE.
-    for name, value in (("TCP_KEEPIDLE", 5), ("TCP_KEEPALIVE", 5), ("TCP_KEEPINTVL", 2), ("TCP_KEEPCNT", 3)):
-        if hasattr(socket, name):
-            with suppress(OSError):
-                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    enable_keepalive(sock, idle_s=5, interval_s=2, count=3)
     return sock
 
 
