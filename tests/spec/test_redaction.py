@@ -65,6 +65,7 @@ HARMLESS = [
     "from transformers import Qwen2ForSequenceClassification",
     "docker pull ubuntu:22.04@sha256:3f786850e387550fdab836ed7e6dc881; rsync -a me@host:/data .",
     'echo "$HF_TOKEN" > token; git config user.name me; : ${KEY:=}',
+    "skyhop launch --config a.yaml --secret HF_TOKEN task.yaml; ssh -F ~/.ssh/config -i my_key me@host",
     "mkdir -p out && pip install tokenizers==0.19 http://[::1]:80/a@1",
     "skyhop launch --secret HF_TOKEN --secret A=<redacted> task.yaml",
 ]

@@ -71,7 +71,7 @@ _ARGUMENT = r"""(?x)\b(
   | echo[ \t]++(?:-n[ ])?(?=[^\s|>]{1,4096}+[ \t]*+(?:
         \|[^\n|]{0,200}(?:--password-stdin|--with-token|chpasswd) | >[> ]{0,2}\S{0,200}(?:token|key|passw)
     ))
-  | (?:config|setenv)(?:[ \t]++[^\s;|&]{1,200}+){0,6}?[ \t]++
+  | (?<![-/.])(?:config|setenv)(?:[ \t]++[^\s;|&]{1,200}+){0,6}?[ \t]++
         \S{0,200}(?i:token|key|password|secret)[ \t]++(?!-)
   | login\((?=["'])
   | (?:setdefault|getenv|putenv|environ\.get)
