@@ -1,5 +1,6 @@
 """What a second sync does to a cluster's files, and what the user is told."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -59,6 +60,13 @@ def test_overlapping_destinations_are_the_same_after_launch_and_exec(sky, tmp_pa
     assert said(sky.run(*launch, without)) == ["dev3"]
 
 
+def test_work_done_over_ssh_before_the_first_job_is_spared(sky, tmp_path):
+    sky.run("launch", "-y", "-c", "dev", sky.task(resources=LOCAL, file_mounts={"~/x": str(tmp_path)}))
+    sky.run("ssh", "dev", "--", "mkdir -p sky_workdir; echo by-hand >sky_workdir/notes")
+    result = sky.run("exec", "dev", "--workdir", fill(tmp_path, {"notes": "new-"}), "cat notes*")
+    assert said(result) == ["new-by-hand"]
+
+
 def test_a_sync_names_the_jobs_whose_files_it_replaces(sky, tmp_path):
     for name in ("one", "two"):
         fill(tmp_path / name, {"code": name})
@@ -99,6 +107,20 @@ def test_a_pools_jobs_are_warned_in_their_logs(sky, tmp_path):
     assert "Job 2 replaced files that this job shares" in sky.run("jobs", "logs", 1, "--no-follow").out
     sky.run("jobs", "cancel", "-y", 1)
     sky.run("jobs", "pool", "down", "-y", "p")
+
+
+def test_each_job_of_a_pool_gets_its_own_code(sky, tmp_path):
+    for name in ("one", "two"):
+        fill(tmp_path / name, {"code.py": f"name = '{name}'", "config": "template"})
+        os.utime(tmp_path / name / "code.py", (0, 1_000_000))
+    sky.run("jobs", "pool", "apply", "-y", "-p", "own", sky.task(pool={"workers": 1}, resources=LOCAL))
+    python = f"{sys.executable} -E -c 'import code; print(code.name)'"
+    for name in ("one", "two"):
+        script = f"echo saw $({python}) $(cat config); echo filled >config"
+        result = sky.run("jobs", "launch", "-y", "--pool", "own", "--workdir", tmp_path / name, script)
+        assert f"saw {name} template" in result.out
+    assert "config is now ~/sky_workdir/config.skyhop-" in result.out
+    sky.run("jobs", "pool", "down", "-y", "own")
 
 
 @pytest.mark.lab

@@ -19,6 +19,7 @@ from skyhop.node.session import Payload
 from skyhop.node.sync import Unwritable, sync
 from skyhop.spec.errors import CommandError
 from tests.trees import Node, fill, open_folder, serving, snapshot, streamed
+from tests.waiting import until
 
 # `bsdtar` has bash for its sh, as macOS has.
 FLAVOURS = [
@@ -257,15 +258,31 @@ def test_a_jobs_link_at_the_destination_is_followed_only_to_the_synced_folder(no
             (node.home / "moved" / name).unlink()
 
 
-def test_a_node_that_an_older_skyhop_synced_has_no_history(node, source):
-    node.sync(fill(source, {"dropped": "first"}))
-    (source / "dropped").unlink()
+@pytest.mark.parametrize("has_last_list", [True, False])
+def test_with_no_history_a_file_that_a_job_unpacked_is_still_told_from_a_synced_one(
+    node, source, has_last_list
+):
     node.sync(source)
     (node.root / "synced/history").unlink()
-    node.give(fill(node.home / "work", {"a": "the job's"}))
-    report = node.sync(fill(source, {"dropped": "again", "sub/b": "edited"}))
-    assert (set(report.kept), report.backed_up) == ({b"a"}, [])
-    assert snapshot(node.home / "work")["dropped"] == snapshot(source)["dropped"]
+    [record] = (node.root / "synced").iterdir()
+    if not has_last_list:
+        record.write_text("0" * 64 + "\n")
+    unpacked = fill(node.home / "work", {"model": "the job's"}) / "model"
+    os.utime(unpacked, (0, 1_000_000))
+    until(lambda: unpacked.chmod(0o644) or unpacked.stat().st_ctime_ns > record.stat().st_ctime_ns)
+    report = node.sync(fill(source, {"model": "the user's", "sub/b": "edited"}))
+    after = snapshot(node.home / "work")
+    assert after.pop(f"model{report.backup_suffix.decode()}")[-1] == b"the job's"
+    assert after == snapshot(source)
+
+
+def test_python_does_not_run_its_compiled_copy_of_a_module_that_looks_the_same(node, source):
+    node.sync(fill(source, {"sub/it's.py": "lr = 1"}))
+    compiled = ["sub/__pycache__/it's.cpython-311.pyc", "sub/__pycache__/other.cpython-311.pyc"]
+    node.give(fill(node.home / "work", dict.fromkeys(compiled, "")))
+    rewrite(source / "sub/it's.py", "lr = 2")
+    node.sync(source)
+    assert [(node.home / "work" / path).exists() for path in compiled] == [False, True]
 
 
 def test_a_link_into_a_bucket_is_not_written_through(node, source):
@@ -278,8 +295,9 @@ def test_a_link_into_a_bucket_is_not_written_through(node, source):
     assert list(snapshot(node.root / "buckets/x/0")) == ["data"]
 
 
-def test_the_start_of_a_file_that_a_cut_left_is_not_taken_for_a_jobs(node, source):
-    node.sync(source)
+@pytest.mark.parametrize("then", [{}, {"cut": "first"}, {"cut": "edited again"}])
+def test_the_start_of_a_file_that_a_cut_left_is_not_taken_for_a_jobs(node, source, then):
+    node.sync(fill(source, {"cut": "first"}))
     fill(source, {"cut": random.Random(1).randbytes(100_000)})
 
     class Breaking:
@@ -295,6 +313,7 @@ def test_the_start_of_a_file_that_a_cut_left_is_not_taken_for_a_jobs(node, sourc
         tree = node.server.upload(source).tree
         node.server.wait(sync(Breaking(), node.server.store, tree, "~/work", confine=True))
     node.give(fill(node.home / "work", {"cut": (source / "cut").read_bytes()[:5000]}))
+    fill(source, then)
     assert (node.sync(source).warnings(), snapshot(node.home / "work")) == ([], snapshot(source))
 
 

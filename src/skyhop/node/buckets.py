@@ -61,7 +61,10 @@ class Survey:
         )
 
     def place(self, use: BucketUse) -> str:
-        path = use.destination.removesuffix("/.")
+        return self.absolute(use.destination)
+
+    def absolute(self, path: str) -> str:
+        path = path.removesuffix("/.")
         return self.home.rstrip("/") + path[1:] if path.startswith("~") else path
 
 

@@ -85,6 +85,8 @@ class Changes:
     mounted_files: list[Entry] = field(default_factory=list)
     restamp: list[Entry] = field(default_factory=list)
     links: list[Entry] = field(default_factory=list)
+    # Python would take its compiled copy of these for current: it too looks only at size and mtime.
+    stale_modules: list[bytes] = field(default_factory=list)
     replaced: list[bytes] = field(default_factory=list)  # Paths whose content a job could see change.
     # A file must be sent although its stat is right, so no later sync could tell that it was not.
     has_lookalike: bool = False
@@ -127,6 +129,8 @@ class Changes:
             self.links.append(entry)
         else:
             self.has_lookalike |= is_copy_of(stat, entry)
+            if differs and entry.path.endswith(b".py") and is_copy_of(stat, entry):
+                self.stale_modules.append(entry.path)
             (self.mounted_files if entry.path in self.mounts else self.files).append(entry)
 
     def leave_out(self, paths: set[bytes]) -> None:

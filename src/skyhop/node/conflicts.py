@@ -12,6 +12,7 @@ import re
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 from typing import TYPE_CHECKING
@@ -22,6 +23,7 @@ from skyhop.node import archive
 from skyhop.node import sync_scripts as scripts
 from skyhop.node.changes import Changes, Stat, is_copy_of, is_within, parse_stats
 from skyhop.node.numbers import whole
+from skyhop.spec.errors import CommandError
 from skyhop.wire.files import FILE, FOLDER, LINK, Entry, Manifest, show
 
 if TYPE_CHECKING:
@@ -91,13 +93,14 @@ class Resolver:
     real_top: bytes
     shared: Collection[bytes]  # paths that a bucket is copied to as well
     is_new_node: bool
-    last_tree: str  # empty if nothing was synced here
+    restores: bool  # a file that only a job changed is renamed too
+    lacks_last_list: bool  # the last sync wrote all its files, and the server no longer knows which they were
     was_interrupted: bool
 
     # What syncs have put at, or beneath, the paths in conflict.
     _earlier: defaultdict[bytes, set[Entry]] = field(default_factory=lambda: defaultdict(set))
     _contents: dict[bytes, bytes] = field(default_factory=dict)  # links' targets and files' hashes
-    _trusts_whole_seconds: bool = False
+    _from_last_sync: set[bytes] = field(default_factory=set)  # by their times, if its list is gone
 
     async def resolve(self) -> None:
         conflicts = self.changes.conflicts
@@ -107,6 +110,8 @@ class Resolver:
         await self._read_history(
             {entry.path for entry, stat in conflicts if self._may_be_synced(entry, stat)}
         )
+        if self.lacks_last_list:
+            await self._read_change_times()
         left: set[bytes] = set()
         for entry, stat in conflicts:
             if not await self._settle(entry, stat):
@@ -138,7 +143,7 @@ class Resolver:
             self.report.kept[path] = f"yours is {_KINDS[entry.kind]}, and the node has {theirs}"
             self.report.has_kept_folder |= kind == FOLDER
             return False
-        if changes.is_unchanged(entry) or is_mount_point:
+        if (changes.is_unchanged(entry) and not self.restores) or is_mount_point:
             self.report.kept[path] = "it was changed on the node"
             return False
         changes.back_up.append(path)
@@ -157,11 +162,15 @@ class Resolver:
         if not S_ISREG(stat.mode) or entry.kind != FILE:
             return is_images
         is_blank = stat.size == 0 and entry.path not in self.changes.before
-        if is_images or is_blank or _CACHE.fullmatch(entry.path):
+        if is_images or is_blank or entry.path in self._from_last_sync or _CACHE.fullmatch(entry.path):
             return True
-        if self._trusts_whole_seconds and not stat.mtime_ns % 10**9 and entry.path not in self.changes.before:
-            return True
-        return self.was_interrupted and await self._is_cut_short(entry, stat)
+        if self.was_interrupted and entry.path in self._contents:
+            # The user may have edited the file again since.
+            for version in (entry, *self._earlier.get(entry.path, ())):
+                with suppress(CommandError):  # The source no longer has that version.
+                    if await self._is_start_of(version, stat):
+                        return True
+        return False
 
     def _is_synced(self, path: bytes, stat: Stat) -> bool:
         earlier = self._earlier.get(path, ())
@@ -198,7 +207,9 @@ class Resolver:
         """Whether the history is worth a search. A sync leaves whole seconds wherever it may set the time."""
         if self._equals(entry, stat):
             return False
-        if not S_ISREG(stat.mode) or not stat.mtime_ns % 10**9 or entry.path in self.changes.mounts:
+        if self.was_interrupted or entry.path in self.changes.mounts:
+            return True
+        if not S_ISREG(stat.mode) or not stat.mtime_ns % 10**9:
             return True
         old = self.changes.before.get(entry.path)
         return old is not None and old.content == self._contents.get(entry.path)
@@ -208,16 +219,15 @@ class Resolver:
         if not S_ISREG(stat.mode):
             return S_ISLNK(stat.mode)
         sizes = (entry.size, self.changes.before.get(entry.path, entry).size)
-        is_shorter = self.was_interrupted and stat.size < entry.size
-        fits = stat.size in sizes or is_shorter or entry.path in self.changes.mounts
+        fits = stat.size in sizes or self.was_interrupted or entry.path in self.changes.mounts
         return entry.kind == FILE and fits and stat.size <= _HASH_BYTES
 
     def _equals(self, entry: Entry, stat: Stat) -> bool:
         return _kind(stat) == entry.kind and self._contents.get(entry.path) == entry.content
 
-    async def _is_cut_short(self, entry: Entry, stat: Stat) -> bool:
+    async def _is_start_of(self, entry: Entry, stat: Stat) -> bool:
         """Whether the node has just the start of this file, as a broken connection leaves it."""
-        if entry.path not in self._contents or stat.size > entry.size:
+        if entry.kind != FILE or stat.size > entry.size:
             return False
         start = hashlib.sha256()
         for span in archive.spans(entry, 0, stat.size):
@@ -238,7 +248,7 @@ class Resolver:
         if not paths:
             return
         self._note(self.changes.before.values(), paths)
-        own_file, _, history = (await self.run(scripts.history())).partition(b"\0")
+        history = await self.run(scripts.history())
         top = self.real_top.rstrip(b"/") + b"/"
         rows = (row.partition(b" ") for row in reversed(history.split(b"\0")))
         overlapping = [
@@ -246,16 +256,19 @@ class Resolver:
             for tree, _, place in dict.fromkeys(rows)
             if place and (top.startswith(place + b"/") or place.startswith(top))
         ]
-        # An older skyhop wrote no history.
-        has_gaps = self.last_tree.encode() not in history or len(overlapping) > _MAX_EARLIER_TREES
         for tree, place in overlapping[:_MAX_EARLIER_TREES]:
-            if (manifest := await self.source.manifest(tree)) is None:
-                has_gaps |= bool(self.last_tree) and (top == place + b"/" or place[len(top) :] in paths)
-            else:
+            if manifest := await self.source.manifest(tree):
                 await asyncio.to_thread(self._note, _relative_to(top, manifest, place), paths)
-        # With a list missing, only the time tells: a sync leaves whole seconds, and a job's write does not.
-        has_fractions = any(stat.mtime_ns % 10**9 for stat in parse_stats(own_file).values())
-        self._trusts_whole_seconds = has_gaps and has_fractions
+
+    async def _read_change_times(self) -> None:
+        """A sync leaves whole seconds. So does a job's `tar -x`, but that leaves a later ctime as well."""
+        paths = [entry.path for entry, stat in self.changes.conflicts if not stat.mtime_ns % 10**9]
+        for group in _in_groups(paths):
+            record, _, files = (await self.run(scripts.change_times(group))).partition(b"\0")
+            synced_ns = max((stat.mtime_ns for stat in parse_stats(record).values()), default=0)
+            if synced_ns % 10**9:  # Otherwise this disk has only whole seconds.
+                stats = parse_stats(files)
+                self._from_last_sync |= {path for path, stat in stats.items() if stat.mtime_ns <= synced_ns}
 
     def _note(self, entries: Iterable[Entry], paths: set[bytes]) -> None:
         for entry in entries:

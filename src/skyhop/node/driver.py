@@ -113,9 +113,17 @@ class Driver:
         confine: bool,
         mask: Mask = NO_MASK,
         is_new_node: bool = False,
+        restores: bool = False,
     ) -> Report:
         return await sync(
-            self._session, source, tree, destination, confine=confine, mask=mask, is_new_node=is_new_node
+            self._session,
+            source,
+            tree,
+            destination,
+            confine=confine,
+            mask=mask,
+            is_new_node=is_new_node,
+            restores=restores,
         )
 
     async def run(self, text: bytes) -> Reply:

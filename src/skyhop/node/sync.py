@@ -63,16 +63,19 @@ async def sync(
     confine: bool,
     mask: Mask = NO_MASK,
     is_new_node: bool = False,
+    restores: bool = False,
 ) -> Report:
     """Merge a folder's contents into `destination`, or put a file at it. It is absolute, or starts with `~/`.
 
     With `confine`, a destination that resolves to outside the node's home is refused. `mask` is what other
-    destinations supply. On a new node no job has run, so the files in the way are the image's.
+    destinations supply. On a new node no job has run, so the files in the way are the image's. With
+    `restores`, a file that a job changed is renamed and copied again, even if the user has not changed it.
     """
     manifest = await source.manifest(tree)
     if manifest is None:
         raise CommandError(f"The server no longer has the files for {destination}. Run the command again.")
-    return await _Sync(shell, source, tree, manifest, _normal(destination), confine, mask, is_new_node).run()
+    destination = _normal(destination)
+    return await _Sync(shell, source, tree, manifest, destination, confine, mask, is_new_node, restores).run()
 
 
 def _normal(destination: str) -> str:
@@ -113,10 +116,11 @@ class _Sync:
         confine: bool,
         mask: Mask,
         is_new_node: bool,
+        restores: bool,
     ) -> None:
         self._shell, self._source, self._tree, self._manifest = shell, source, tree, manifest
         self._destination, self._confine = destination, confine
-        self._mask, self._is_new_node = mask, is_new_node
+        self._mask, self._is_new_node, self._restores = mask, is_new_node, restores
         # A single file is synced as a folder of one, into its parent.
         self._top, self._name = (destination, "") if manifest.is_folder else posixpath.split(destination)
         self._entries, hidden = mask.split(self._named(manifest))
@@ -124,6 +128,7 @@ class _Sync:
         self._prelude = scripts.prelude(destination, self._top, confine)
         self._where = show(destination.encode(errors="surrogateescape"))
         self._record: list[str] = []
+        self._lacks_last_list = False
         self._real_top = b""
         self._link_word = ""
         if not manifest.is_folder and (not self._top or self._name in ("", "..")):
@@ -198,6 +203,7 @@ class _Sync:
         self._record = record.decode(errors="replace").split()
         last_tree, *notes = self._record or [""]
         before = self._manifest if last_tree == self._tree else await self._source.manifest(last_tree)
+        self._lacks_last_list = before is None and last_tree not in ("", "-") and _HAS_KEPT not in notes
         comparable = before is not None and before.is_folder == self._manifest.is_folder
         # A disk that is mounted there may hold the work of an earlier cluster.
         self._is_new_node &= not is_within(self._real_top.lstrip(b"/"), parse_mounts(mountinfo, b"/"))
@@ -226,7 +232,8 @@ class _Sync:
                 real_top=self._real_top,
                 shared=self._mask.shared,
                 is_new_node=self._is_new_node and not changes.before,
-                last_tree=next(iter(self._record), "").strip("-"),
+                restores=self._restores,
+                lacks_last_list=self._lacks_last_list,
                 was_interrupted=_INTERRUPTED in self._record,
             ).resolve()
         return report

@@ -56,13 +56,16 @@ for name in * .[!.]* ..?*; do if [ -e "$name" ] || [ -h "$name" ]; then empty=; 
 if [ "$empty" ] && [ -r . ] && [ ! -h "$top" ]; then printf empty; exit 0; fi
 """
 
-_CHOOSE_STAT = b"""
+# The blanks are for the time, as coreutils, BusyBox and macOS spell it.
+_STAT_WITH_TIME = """
 case $(stat -c %.1Y / 2>/dev/null) in
-*.*) look() { stat -c '%f %s %.9Y %n//' "$@" 2>/dev/null || :; } ;;
-?*) look() { stat -c '%f %s %Y %y %n//' "$@" 2>/dev/null || :; } ;;
-*) stat -f %z / >/dev/null; look() { stat -f '%Xp %z %.9Fm %N//' "$@" 2>/dev/null || :; } ;;
+*.*) look() {{ stat -c '%f %s {} %n//' "$@" 2>/dev/null || :; }} ;;
+?*) look() {{ stat -c '%f %s {} %n//' "$@" 2>/dev/null || :; }} ;;
+*) stat -f %z / >/dev/null; look() {{ stat -f '%Xp %z {} %N//' "$@" 2>/dev/null || :; }} ;;
 esac
 """
+_CHOOSE_STAT = _STAT_WITH_TIME.format("%.9Y", "%Y %y", "%.9Fm").encode()
+_CHOOSE_CTIME_STAT = _STAT_WITH_TIME.format("%.9Z", "%Z %z", "%.9Fc").encode()
 
 _SURROUNDINGS = b"""
 last=; [ ! -f "$record" ] || read -r last <"$record" || :
@@ -134,9 +137,14 @@ def next_look(paths: Sequence[bytes]) -> bytes:
 
 
 def history() -> bytes:
-    """Prints the stat of a file that the node wrote, a NUL, and the newest "TREE PATH"s with a NUL each."""
-    text = b"""look ./ready; printf '\\000'; [ ! -f synced/history ] || tail -c %d synced/history\n"""
-    return b'cd "$root"\n' + _CHOOSE_STAT + text % HISTORY_BYTES
+    """Prints the newest "TREE PATH"s, with a NUL each."""
+    return b'cd "$root"; [ ! -f synced/history ] || tail -c %d synced/history\n' % HISTORY_BYTES
+
+
+def change_times(paths: Sequence[bytes]) -> bytes:
+    """Prints the record's stat, a NUL, and the paths' stats, all with the ctime in place of the mtime."""
+    record = b"""cd "$root"; look "./synced/${record##*/}"; printf '\\000'\n"""
+    return _CHOOSE_CTIME_STAT + record + ENTER + _each(b"look", paths)
 
 
 def contents(paths: Sequence[bytes]) -> bytes:
@@ -187,7 +195,13 @@ def make_way(changes: Changes, backup_suffix: bytes) -> bytes:
     text += _each(b"rm -f", changes.drop_files) + _each(b"rmdir", changes.drop_folders)
     text += _each(b"mkdir -p", _paths(changes.new_folders))
     text += open_folders([folder for folder in changes.new_folders if folder_mode(folder.mode) != 0o755])
-    return text + _stamp(changes.restamp)
+    return text + b"".join(map(_drop_compiled, changes.stale_modules)) + _stamp(changes.restamp)
+
+
+def _drop_compiled(module: bytes) -> bytes:
+    folder, slash, name = module.rpartition(b"/")
+    cache = _word(folder + slash + b"__pycache__")
+    return b"[ -h %s ] || rm -f %s/%s.*.pyc 2>/dev/null || :\n" % (cache, cache, quote(name[:-3]))
 
 
 def backup_name(path: bytes, suffix: bytes) -> bytes:

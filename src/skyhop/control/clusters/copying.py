@@ -42,9 +42,13 @@ class Copier:
     async def run(self) -> tuple[Copy, ...]:
         """Returns the uploads that the cluster has afterwards."""
         reports: dict[int, list[Report]] = {rank: [] for rank in range(self.plan.num_nodes)}
+        # A pool's job must not inherit what an earlier one did to its workdir, unless that one still runs.
+        restores = self.job.workdir is not None and not await self._earlier_jobs()
         try:
             # All run to their end, because cancelling one would break its node's session.
-            work = (self._copy_to(self.links[rank].driver, found) for rank, found in reports.items())
+            work = (
+                self._copy_to(self.links[rank].driver, found, restores) for rank, found in reports.items()
+            )
             for result in await asyncio.gather(*work, return_exceptions=True):
                 if isinstance(result, BaseException):
                     raise result
@@ -62,7 +66,8 @@ class Copier:
 
     @property
     def _is_new(self) -> bool:
-        return not self.cluster.has_run_jobs and abs(self.job.id) == 1
+        """Whether this launch made the cluster. After that, someone may have worked on it over SSH."""
+        return not self.cluster.has_run_jobs and self.job.submitted_at == self.cluster.created_at
 
     @property
     def _copies(self) -> tuple[Copy, ...]:
@@ -73,7 +78,7 @@ class Copier:
         earlier = (copy for copy in self.cluster.copies if copy.destination not in own)
         return (*self.payload.copies, *earlier)
 
-    async def _copy_to(self, driver: Driver, reports: list[Report]) -> None:
+    async def _copy_to(self, driver: Driver, reports: list[Report], restores: bool) -> None:
         layers = await self._layers(driver) if self.payload.copies else []
         for index, copy in enumerate(self.payload.copies):
             # Only `exec` defers to earlier mounts. A launch's own are what the user asks for now.
@@ -86,6 +91,7 @@ class Copier:
                 confine=self.is_confined,
                 mask=mask,
                 is_new_node=self._is_new,
+                restores=restores,
             )
             reports.append(report)
 
@@ -93,7 +99,7 @@ class Copier:
         return [*layers[: len(self.payload.copies)], *layers[len(self._copies) :]]
 
     async def _layers(self, driver: Driver) -> list[Layer]:
-        """Every destination as the node spells it, in the order of `_copies`. None if there is just one."""
+        """Every destination as the node spells it, in the order of `_copies`. Empty if there is just one."""
         copies = self._copies
         buckets = [use for use in self.cluster.buckets if not use.is_mount or use in self.payload.buckets]
         if len(copies) == 1 and not self.cluster.buckets:

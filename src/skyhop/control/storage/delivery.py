@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from skyhop.control.clusters.link import Link
 from skyhop.control.storage import rclone, relay, web
@@ -210,7 +210,7 @@ class _Node:
                     as_node=as_node,
                     certificates=certificates,
                     backup_suffix=report.backup_suffix,
-                    is_new_node=self.is_new,
+                    is_new_node=self.is_new and not self._touches_volume(use),
                 )
             )
             while chunk := await asyncio.wait_for(channel.read(), _COPY_SILENCE_S):
@@ -228,6 +228,12 @@ class _Node:
             raise buckets.failure(use, code, tail)
         buckets.read_notes(tail, report)
         self.reports.append(report)
+
+    def _touches_volume(self, use: BucketUse) -> bool:
+        """A volume may hold the work of an earlier cluster."""
+        place = PurePosixPath(self.survey.place(use))
+        volumes = (PurePosixPath(self.survey.absolute(volume.path)) for volume in self.plan.volumes)
+        return any(place.is_relative_to(volume) or volume.is_relative_to(place) for volume in volumes)
 
     async def _rclone(self) -> str:
         node = self.survey

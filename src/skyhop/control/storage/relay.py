@@ -97,7 +97,8 @@ class BucketSource(_Listed):
         await asyncio.gather(*self._blocks.values(), return_exceptions=True)
 
     async def _read(self, span: Span) -> bytes:
-        stored = self._stored[span.digest]
+        if (stored := self._stored.get(span.digest)) is None:
+            raise CommandError("The bucket no longer has that version of an object.")
         if span.size == stored.size:
             return await self._objects.read(stored, 0, span.size)
         first = span.start - span.start % _BLOCK_BYTES
