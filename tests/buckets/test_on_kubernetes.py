@@ -108,6 +108,23 @@ def test_an_unprivileged_pod_mounts_through_the_daemon_set(lab, bucket):
 
 
 @pytest.mark.lab
+@pytest.mark.parametrize("image", ["rclone", "busybox"])
+def test_a_copy_onto_a_volume_spares_an_earlier_clusters_work(lab, bucket, image):
+    s3_lab.write(f"{bucket}/model", b"base\n")
+    lab.run("volumes", "apply", "-y", "--name", image, "--type", "k8s-pvc", "--size", "1Gi")
+    fields = {
+        "resources": TINY | {"image_id": f"docker:lab/{image}:1"},
+        "volumes": {"/work": image},
+        "file_mounts": {"/work/in": f"s3://{bucket}"},
+    }
+    for run in ("echo trained >/work/in/model", "echo $(cat /work/in/model*)"):
+        result = lab.run("launch", "-y", "-c", "copy", lab.task(**fields, run=run))
+        lab.run("down", "-y", "copy")
+    assert "base trained" in result.out and "model is now /work/in/model.skyhop-" in result.err
+    lab.run("volumes", "delete", "-y", image)
+
+
+@pytest.mark.lab
 def test_a_preempted_job_resumes_from_its_checkpoints(lab, bucket):
     run = """
         if [ -e /ckpt/step ]; then echo "resumed from $(cat /ckpt/step)"; echo 3 >/ckpt/step; exit; fi
