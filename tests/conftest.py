@@ -2,6 +2,7 @@ import signal
 
 import pytest
 
+from skyhop.store import sealing
 from tests.kube import kube
 from tests.skyhop_cli import Skyhop
 
@@ -40,6 +41,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         lane = "hosts" if item.nodeid.startswith(_BESIDE_KUBERNETES) else "kubernetes"
         item.add_marker(pytest.mark.xdist_group(lane))
+
+
+@pytest.fixture(autouse=True)
+def _database_key_is_restored(monkeypatch):
+    """The key is the whole process's, so one test's would encrypt the rows that a later test writes."""
+    for name in ("_cipher", "_old_cipher"):
+        monkeypatch.setattr(sealing, name, getattr(sealing, name))
 
 
 @pytest.fixture

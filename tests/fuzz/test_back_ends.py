@@ -132,7 +132,10 @@ def test_the_frames_of_a_kubernetes_exec(dice):
         return [mangled(dice, frame) if dice.random() < 0.3 else frame for frame in frames]
 
     async def read(frames):
-        process, tunnel = streams.Process(_Frames(frames), "p"), streams.Tunnel(_Frames(frames), "p", 80)
+        process, tunnel = (
+            streams.Process(_Frames(frames), "p", None),
+            streams.Tunnel(_Frames(frames), "p", None, 80),
+        )
         await asyncio.gather(process._pump, tunnel._pump)
         assert isinstance(await process.wait(), int)
         assert await process.read() == b"".join(frame[1:] for frame in frames if frame[:1] == b"\x01")
@@ -160,7 +163,7 @@ def test_an_answer_of_slurms_that_is_cut_short_is_tried_again():
 )
 def test_an_exec_whose_status_makes_no_sense_has_no_exit_code(status):
     async def wait():
-        await streams.Process(_Frames([b"\x03" + status]), "p").wait()
+        await streams.Process(_Frames([b"\x03" + status]), "p", None).wait()
 
     with pytest.raises(Unreachable, match="Cannot run a command in pod p"):
         asyncio.run(wait())

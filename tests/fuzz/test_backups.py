@@ -12,7 +12,6 @@ from sqlalchemy import create_engine
 
 from skyhop.server.backups import restoring, writing
 from skyhop.spec.errors import SkyhopError
-from skyhop.store import sealing
 from skyhop.store.database import migrate
 from skyhop.wire.home import Home
 from tests.fuzz.junk import ROUNDS, mangled, spoiled, tally
@@ -27,7 +26,6 @@ def members(tmp_path, monkeypatch):
     monkeypatch.setattr(
         restoring, "_exclude_servers", lambda _: None
     )  # its locks last until the process ends
-    monkeypatch.setattr(sealing, "_cipher", None)  # a restore leaves its key in use
     (home := Home(tmp_path / "old")).make()
     (home.path / "server.yaml").write_text("{}")
     with create_engine("sqlite://").begin() as db:
