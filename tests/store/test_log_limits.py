@@ -118,3 +118,19 @@ def test_the_last_lines_of_quiet_nodes_outlast_one_that_floods_the_log(tmp_path,
     )
     assert content(log, asyncio.run(log.tail(10**6))[0]) == whole
     assert _Kept(log).size == len(whole)
+
+
+def test_a_traceback_that_came_line_by_line_during_a_flood_is_kept(tmp_path):
+    store, lines = started(tmp_path, job=MIB), [b"frame %d\n" % number for number in range(60)]
+    for number, line in enumerate(lines):
+        log = write(store, "1", LINES[: 500_000 + 10_000 * number])
+        log.append("quiet", b"", log.offset("quiet"), line)
+    assert b"".join(lines) in content(write(store, "1", LINES))
+
+
+def test_a_log_goes_on_after_a_part_was_removed_by_hand(tmp_path):
+    store = started(tmp_path, job=MIB)
+    write(store, "1", LINES[:200_000]).append("quiet", b"", 0, b"Traceback\n")
+    log = write(store, "1", LINES[:900_000])
+    log.files[1].unlink()
+    assert content(write(store, "1", LINES)).endswith(LINES[-400_000:])

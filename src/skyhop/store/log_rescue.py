@@ -12,20 +12,23 @@ Span = tuple[int, int]  # of offsets in the log
 _SOURCE_BYTES = 8 << 10
 # The mark holds these, and is written with each piece of output.
 _ALL_BYTES = 128 << 10
-_SPANS = 8
+_ALL_SPANS, _LEAST_SPANS = 512, 4
 
 
-def extended(spans: Sequence[Span], start: int, end: int) -> tuple[Span, ...]:
-    """Where a source's last lines are, once it has written from `start` to `end`."""
+def extended(
+    latest: Mapping[str, tuple[Span, ...]], source: str, start: int, end: int
+) -> dict[str, tuple[Span, ...]]:
+    """Where each source's last lines are, once this one has written from `start` to `end`."""
+    spans, most = latest.get(source, ()), max(_LEAST_SPANS, _ALL_SPANS // (len(latest) + 1))
     if spans and spans[-1][1] == start:
         spans, start = spans[:-1], spans[-1][0]
     # A byte more than is kept, to tell where the first whole line begins.
     kept, room = [], _SOURCE_BYTES + 1
-    for first, last in reversed([*spans, (start, end)][-_SPANS:]):
+    for first, last in reversed([*spans, (start, end)][-most:]):
         if room > 0:
             kept.append((max(first, last - room), last))
         room -= last - first
-    return tuple(reversed(kept))
+    return {**latest, source: tuple(reversed(kept))}
 
 
 def rescue(

@@ -238,7 +238,7 @@ class Log:
             extents={**old.extents, at: encoder.extent},
             checks={**old.checks, source: check or (0, 0)},
             user=old.user or self.user,
-            latest={**old.latest, source: log_rescue.extended(old.latest.get(source, ()), start, size)},
+            latest=log_rescue.extended(old.latest, source, start, size),
             restarted=old.restarted if offset or source in old.restarted else (*old.restarted, source),
         )
         try:
@@ -269,7 +269,10 @@ class Log:
             if sum(self._mark.extents[at].stored for at in parts[2:]) < most // 2:
                 return
             mark, hole = self._mark, range(self._mark.end_of(self._mark.parts.index(parts[0])), parts[2])
-            rescued = log_rescue.rescue(mark.rescued, mark.latest, hole, parts[1], self.read)
+            try:
+                rescued = log_rescue.rescue(mark.rescued, mark.latest, hole, parts[1], self.read)
+            except FileNotFoundError:  # somebody removed it to make room
+                rescued = mark.rescued
             self._adopt(replace(mark.without([parts[1]]), limit=limit, rescued=rescued))
             part_path(self._path, parts[1]).unlink(missing_ok=True)
             self._save(self._mark)
