@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -250,6 +251,13 @@ def test_scaling_waits_for_its_delays_and_sheds_the_least_advanced():
     assert world.numbers() == [1, 2, 3, 4]
     world.step(1)
     assert world.numbers() == [1, 4]
+
+
+def test_a_service_that_keeps_one_replica_for_a_long_request_can_be_read_back():
+    world = World(replica_policy=scaling(0, 3))
+    world.load(25, 9999)
+    world.load(0, 9999, in_flight=1)
+    assert msgspec.json.decode(msgspec.json.encode(world.service), type=Service).target == 1
 
 
 def test_from_zero_at_once_and_back_only_when_nothing_is_in_flight():

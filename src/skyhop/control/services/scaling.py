@@ -52,7 +52,7 @@ def _needed(step: Step, policy: ReplicaPolicy, traffic: Traffic) -> int:
         # What comes next is most likely what came last.
         qps = rates[-1] if rates else max(qps.values(), default=0)
     count += math.ceil(round(max(0, left) / max(qps, _LEAST_QPS), 6))
-    return max(count, bool(traffic.in_flight or traffic.held or traffic.requests_per_second))
+    return max(count, 1 if traffic.in_flight or traffic.held or traffic.requests_per_second else 0)
 
 
 def capacity(policy: ReplicaPolicy, choice: Choice) -> float:
