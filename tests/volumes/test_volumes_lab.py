@@ -9,6 +9,7 @@ import pytest
 
 from tests.kubernetes_e2e.cluster import SMALL, add_storage, launch, thing
 from tests.kubernetes_e2e.relay import Relay
+from tests.trees import fill
 from tests.waiting import until
 
 pytestmark = pytest.mark.lab
@@ -93,6 +94,23 @@ def test_ephemeral_and_host_path_on_two_nodes(sky_k8s, kube):
     assert kube.names() == [] and list(listed(sky)) == ["cache"]
     sky.run("volumes", "delete", "-y", "cache")
     assert len(list(folder.iterdir())) == 2
+
+
+def test_nodes_that_share_a_volume_do_not_take_each_others_sync_for_a_jobs_work(sky_k8s, kube, tmp_path):
+    config = {"storage_class_name": add_storage(kube), "access_mode": "ReadWriteMany"}
+    names = [f"file{number}" for number in range(50)]
+    for text in ("first", "second"):
+        source = fill(tmp_path / "code", dict.fromkeys(names, text))
+        launch(
+            sky_k8s,
+            "c",
+            num_nodes=2,
+            volumes={"/shared": {"size": "1Gi", "config": config}},
+            file_mounts={"/shared/code": str(source)},
+            run=f"cd /shared/code; [ {text} = second ] || for f in *; do printf job >$f; done",
+        )
+    found = [file.read_text() for file in (kube.folder / "disk/code").iterdir()]
+    assert sorted(found) == ["job"] * len(names) + ["second"] * len(names)
 
 
 def test_kill_during_apply_and_delete(sky_k8s, kube):

@@ -6,7 +6,8 @@ import asyncio
 import os
 import posixpath
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 
 from sqlalchemy import Connection
 
@@ -38,6 +39,8 @@ class Copier:
     job: Job
     payload: Payload
     is_confined: bool
+    # Nodes take turns at a volume that they share, or one would take another's half-written file for a job's.
+    _shared_volume: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def run(self) -> tuple[Copy, ...]:
         """Returns the uploads that the cluster has afterwards."""
@@ -84,16 +87,24 @@ class Copier:
             # Only `exec` defers to earlier mounts. A launch's own are what the user asks for now.
             rivals = layers if not self.job.is_launch else self._without_earlier(layers)
             mask = await asyncio.to_thread(mask_of, rivals, index) if layers else NO_MASK
-            report = await driver.sync(
-                self.world.files,
-                copy.tree,
-                copy.destination,
-                confine=self.is_confined,
-                mask=mask,
-                is_new_node=self._is_new,
-                restores=restores,
-            )
+            async with self._shared_volume if self._is_shared(copy) else nullcontext():
+                report = await driver.sync(
+                    self.world.files,
+                    copy.tree,
+                    copy.destination,
+                    confine=self.is_confined,
+                    mask=mask,
+                    is_new_node=self._is_new,
+                    restores=restores,
+                )
             reports.append(report)
+
+    def _is_shared(self, copy: Copy) -> bool:
+        return any(
+            f"{copy.destination}/".startswith(f"{volume.path}/")
+            for volume in self.plan.volumes
+            if volume.spec.config.get("access_mode") == "ReadWriteMany"
+        )
 
     def _without_earlier(self, layers: Sequence[Layer]) -> list[Layer]:
         return [*layers[: len(self.payload.copies)], *layers[len(self._copies) :]]
