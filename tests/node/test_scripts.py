@@ -115,6 +115,7 @@ def test_a_script_ends_as_under_bash(runner, tmp_path, script):
         ("alias hi='echo \"it'\\''s\"'", "hi there", "it's there"),
         ("PLAIN=$'a \"b\"\\n$c'", 'echo "$PLAIN"; printenv PLAIN || :', 'a "b"\n$c'),
         ("A=(x 'y z'); declare -i N=1", 'N+=1; echo "${A[1]}" $N', "y z 2"),
+        ("export A=(x y); declare -ra B=(z)", "echo ${A[1]} $B", "y z"),
         ("module() { export LOADED=$2; }", "module load cuda; printenv LOADED", "cuda"),
         ("f() { echo f; }; export -f f", "bash -c f", "f"),
         ("f() { cat <<E\n$1\nE\n}", "f doc", "doc"),
@@ -152,7 +153,33 @@ def test_a_bash_that_reads_bash_env_before_it_names_the_script(runner, tmp_path)
     older = tmp_path / "bash"
     older.write_text('#!/bin/sh\nexec bash -c ". $1"\n')
     older.chmod(0o755)
-    assert runner.run("echo $A", f"A=kept; BASH={older}") == (0, "kept\n")
+    assert runner.run("echo $A", f"A=kept; skyhop_bash={older}") == (0, "kept\n")
+
+
+@pytest.mark.parametrize(
+    "read", ["source {0}/.bashrc", 'cd {0}&&. "./.bashrc"', "true && source {0}/.profile"]
+)
+def test_a_script_reads_what_it_added_to_bashrc(runner, read):
+    folder = runner.node.folder
+    (folder / ".profile").write_text(f". {folder}/.bashrc")
+    (folder / "added").write_text("\n: $UNSET; false; exec true; declare NEW=yes; return\nNEW=no")
+    (folder / "other").write_text('declare -a OTHER=("$@"); return 3')
+    script = f"""set -eu
+        cat {folder}/added >>{folder}/.bashrc
+        {read.format(folder)}
+        source {folder}/other a b || echo $? ${{OTHER[1]}} $NEW $-
+        exec sh -c 'exit 5'"""
+    assert runner.run(script, GUARDS + Path("/etc/skel/.bashrc").read_text()) == (5, "3 b yes ehuB\n")
+
+
+def test_the_tasks_variables_are_not_in_the_saved_state(runner, tmp_path):
+    spy = tmp_path / "bash"
+    spy.write_text(f'#!/bin/sh\ncp "$skyhop_state" {tmp_path}/state\nexec bash "$@"\n')
+    spy.chmod(0o755)
+    env = {"TOKEN": "hunter2", "BASH": "none", **{f"PORT_{number}": "hunter2" for number in range(2000)}}
+    bashrc = f"TOKEN=rc PLAIN=kept skyhop_bash={spy}"
+    assert runner.run("echo $TOKEN $PORT_1999", bashrc, env) == (0, "hunter2 hunter2\n")
+    assert "kept" in (tmp_path / "state").read_text() and "hunter2" not in (tmp_path / "state").read_text()
 
 
 def test_the_tasks_variables_win_over_bashrc(runner):

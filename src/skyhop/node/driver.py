@@ -24,6 +24,8 @@ from skyhop.spec.errors import CommandError
 from skyhop.spec.types import Autostop, Hook
 
 BUSY_S = 240
+# `source` or `.` of .bashrc, or of a profile, which usually reads .bashrc in turn.
+_READS_BASHRC = re.compile(r"(?:\bsource|(?<![^\s;&|(])\.)[ \t]+\S*\.(?:bashrc|bash_profile|profile)\b")
 _BLOCK_BYTES = 4096
 _SHORT_JOURNAL_BYTES = 1024
 _MAKE_FOLDERS = (
@@ -284,6 +286,8 @@ def _stage(job: Assignment, extra: Mapping[str, str]) -> bytes:
     files: dict[str, str | bytes] = {"enter.sh": script("enter.sh"), "env": _exports(job.env), **extra}
     for stage, text in job.scripts.items():
         files |= {f"{stage}.sh": text, f"{stage}.env": _exports(job.stage_env.get(stage, {}))}
+        if _READS_BASHRC.search(text):
+            files["source.sh"] = script("source.sh")
     head = b"d=tmp/%s; mkdir -m 700 $d\n" % secrets.token_hex(8).encode()
     return head + b"".join(write_file(b"$d/" + name.encode(), content) for name, content in files.items())
 

@@ -24,7 +24,7 @@ fi
 # Job control would give each command a process group of its own, out of reach of the job's signals.
 set +m
 
-skyhop_phase=$1 skyhop_root=${SKYHOP_JOB%/jobs/*} skyhop_state=$SKYHOP_JOB/$1.state
+skyhop_phase=$1 skyhop_root=${SKYHOP_JOB%/jobs/*} skyhop_state=$SKYHOP_JOB/$1.state skyhop_bash=${BASH:-}
 { read -r skyhop_home; read -r skyhop_image_home; read -r skyhop_devices; } <"$skyhop_root/ready"
 PATH=$2:$skyhop_root/bin
 set --
@@ -39,17 +39,22 @@ skyhop_catch_exit() { trap 'skyhop_fail ".bashrc ended the shell before the scri
 # Prints commands, each ended by NUL, that define this shell's unexported variables, functions, aliases and shopts.
 # Options of `set` and traps stay behind, since they would change how the script ends.
 skyhop_print_state() {
-    local IFS skyhop_name skyhop_exported
-    IFS=$(printf '\n.') IFS=${IFS%.}
-    skyhop_exported=$IFS$(compgen -e)$IFS || return
+    unset IFS
+    # A subshell drops the exported ones, since a search for each name is slow in a large environment.
+    # An array is never passed on, even if it is marked for export.
+    # shellcheck disable=SC2046,SC2163
+    skyhop_unexported=$(
+        export -n $(compgen -A arrayvar) BASH_ENV
+        unset -v $(compgen -e) BASH_ENV POSIXLY_CORRECT 2>/dev/null
+        compgen -v
+    ) || return
     printf '%s\0' 'unset BASH_ENV' 'shopt -s extglob' || return
-    for skyhop_name in $(compgen -v); do
+    for skyhop_name in $skyhop_unexported ${BASH_ENV+BASH_ENV} ${POSIXLY_CORRECT+POSIXLY_CORRECT}; do
         case $skyhop_name in
-            BASH_ENV | POSIXLY_CORRECT) ;;
+            BASH_ENV) ;;
             BASH | BASH_* | BASHOPTS | BASHPID | COMP_WORDBREAKS | DIRSTACK | EPOCHREALTIME | EPOCHSECONDS) continue ;;
-            EUID | FUNCNAME | GROUPS | HISTCMD | IFS | LINENO | MAILCHECK | OPTIND | PIPESTATUS | PPID) continue ;;
+            EUID | FUNCNAME | GROUPS | HISTCMD | LINENO | MAILCHECK | OPTIND | PIPESTATUS | PPID) continue ;;
             PS1 | PS2 | RANDOM | SECONDS | SHELLOPTS | SRANDOM | UID | _ | skyhop_*) continue ;;
-            *) case $skyhop_exported in *"$IFS$skyhop_name$IFS"*) continue ;; esac ;;
         esac
         declare -p "$skyhop_name" && printf '\0' || return
     done
@@ -60,6 +65,8 @@ skyhop_print_state() {
     unset POSIXLY_CORRECT
     # A supervisor without a clock file ends a job as soon as its shell ends, so there the shell waits for its command.
     [ -e "$skyhop_root/clock" ] || printf '%s\0' "trap 'exit 143' TERM"
+    # shellcheck disable=SC2016
+    [ ! -e "$SKYHOP_JOB/source.sh" ] || alias source='\source "$SKYHOP_JOB/source.sh"' .=source
     if compgen -a >/dev/null; then alias -p; else shopt -u expand_aliases; fi
     echo 'shopt -u extglob' && shopt -s -p && printf '\0'
 }
@@ -103,7 +110,7 @@ skyhop_start() {
         [ ! -e "$SKYHOP_JOB/stopping" ] || exit 143
         # shellcheck disable=SC2016
         export BASH_ENV='$SKYHOP_JOB/enter.sh' skyhop_state
-        exec -a bash "$BASH" "$SKYHOP_JOB/$skyhop_phase.sh"
+        exec -a bash "$skyhop_bash" "$SKYHOP_JOB/$skyhop_phase.sh"
         exit 126
     fi
     [ -e "$skyhop_root/clock" ] || trap 'exit 143' TERM

@@ -165,7 +165,7 @@ await_news() {
 # close KEY EVENT [ARG...]: the job's last record. Its folder stays, so that the key cannot be used again.
 close() {
     mark_ended "$@"
-    rm -f "jobs/$1/env" "jobs/$1/"*.pipe
+    rm -f "jobs/$1/env" "jobs/$1/"*.state "jobs/$1/"*.pipe
 }
 
 mark_ended() {
