@@ -110,6 +110,7 @@ def test_every_variable_of_a_job_is_either_the_tasks_to_set_or_warned_of(dev):
         ("exec dev --env PWD=/data true", "PWD is ignored: bash sets it"),
         ("exec dev --use-spot true", "--use-spot is ignored"),
         ("exec dev other-image.yaml", "image_id is ignored"),
+        ("exec dev other-image.yaml", "resources.disk_size is ignored"),
         ("launch -y -c dev --use-spot", "`use_spot` changed"),
         ("launch -y -c dev --wait-for jobs", "--wait-for is ignored"),
         ("start -y dev --wait-for jobs", "--wait-for is ignored"),
@@ -120,7 +121,7 @@ def test_every_variable_of_a_job_is_either_the_tasks_to_set_or_warned_of(dev):
     ],
 )
 def test_a_flag_without_effect_is_named(dev, words, warning):
-    dev.task("other-image.yaml", resources={"image_id": "docker:other"}, run="true")
+    dev.task("other-image.yaml", resources={"image_id": "docker:other", "disk_size": 99}, run="true")
     assert warning in dev.run(*words.split(), code=None).err
 
 

@@ -94,7 +94,7 @@ def exec_(words: Sequence[str], cluster: str | None, **given: Any) -> None:
     if slips.is_yaml_file(name) and not cluster and not skyhop.get(skyhop.status([name])):
         raise click.UsageError(f"The cluster comes first: skyhop exec {entrypoint[0]} {name}")
     flags.warn_ignored(_FIXED_AT_LAUNCH, "`exec` uses the cluster as it is")
-    task = read_task(entrypoint, given)
+    task = read_task(entrypoint, given | dict.fromkeys(_FIXED_AT_LAUNCH))
     with may_have_arrived(f"queue {name}"):
         request = skyhop.exec(task, name)
     _follow(request, name, given)

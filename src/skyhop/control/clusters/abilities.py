@@ -34,6 +34,16 @@ def ignored(provider: Provider, asked: ResourceSpec) -> list[str]:
     return [f"resources.{name} is ignored on {display_name(provider.name)}." for name in fields]
 
 
+def changed_fields(asked: ResourceSpec, made_with: ResourceSpec) -> list[str]:
+    """The fields that a task sets, and that a cluster was made with otherwise."""
+    fixed = [
+        name
+        for name in FIXED_AT_CREATION
+        if getattr(asked, name) not in (None, False, getattr(made_with, name))
+    ]
+    return fixed if asked.labels.items() <= made_with.labels.items() else ["labels", *fixed]
+
+
 def check_abilities(
     provider: Provider,
     asked: ResourceSpec,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from skyhop.control.clusters.abilities import changed_fields
 from skyhop.control.clusters.submission import Submission, resolve_autostop
 from skyhop.control.volumes.mounts import unmounted_paths
 from skyhop.placement.fit import has_other_image
@@ -27,6 +28,7 @@ def ignored_by_exec(
         "resources.ports": not set(expand_ports(asked.ports)) <= set(expand_ports(choice.resources.ports)),
         "resources.autostop": autostop not in (None, cluster.autostop or "off"),
         "config.hooks": task.hooks not in ((), cluster.hooks),
+        **{f"resources.{name}": True for name in changed_fields(asked, choice.resources)},
     }
     advice = f"`exec` does not change the cluster. Use `skyhop launch -c {cluster.name}`."
     return notes + [f"{field} is ignored: {advice}" for field in differs if differs[field]]

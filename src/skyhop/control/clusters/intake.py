@@ -13,7 +13,7 @@ from sqlalchemy import Connection
 
 from skyhop.control import quotas
 from skyhop.control.clusters import credentials, peers
-from skyhop.control.clusters.abilities import FIXED_AT_CREATION, check_abilities, ignored
+from skyhop.control.clusters.abilities import changed_fields, check_abilities, ignored
 from skyhop.control.clusters.exec_warnings import ignored_by_exec
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.volumes import mounts as volumes
@@ -149,18 +149,10 @@ class Intake:
                 raise ResourcesMismatchError(
                     f"Cluster {cluster.name} was made without the volume at {mount.path}. Use a new cluster."
                 )
-        changed = {
-            "`config`": submission.access.overrides not in ({}, wanted.access.overrides),
-            "`labels`": not asked.labels.items() <= plan.choice.resources.labels.items(),
-        }
-        for name in FIXED_AT_CREATION:
-            if value := getattr(asked, name):
-                changed[f"`{name}`"] = value != getattr(plan.choice.resources, name)
-        notes = [
-            f"{what} changed, but running nodes keep what they were made with."
-            for what in changed
-            if changed[what]
-        ]
+        changed = changed_fields(asked, plan.choice.resources)
+        if submission.access.overrides not in ({}, wanted.access.overrides):
+            changed.insert(0, "config")
+        notes = [f"`{name}` changed, but running nodes keep what they were made with." for name in changed]
         return ignored(provider, asked) + notes
 
     def start(self, name: str, autostop: Autostop | None, *, retry_until_up: bool) -> str:
