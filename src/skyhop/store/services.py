@@ -53,7 +53,7 @@ class Service(Struct, omit_defaults=True):
     is_going: bool = False
     purged: bool = False
 
-    target: int = 0
+    target: int | bool = 0  # 0.2.0 could store `true` for 1
     drift: tuple[int, float] | None = None  # which way the load has pointed, and since when
     replicas: tuple[Replica, ...] = ()
     leaving: tuple[Replica, ...] = ()  # draining, and then until their clusters are gone
@@ -65,6 +65,9 @@ class Service(Struct, omit_defaults=True):
     losses: int = 0  # of nodes, in a row
     spot_retry_at: float = 0
     reason: str = ""
+
+    def __post_init__(self) -> None:
+        self.target = int(self.target)
 
     def at(self, number: int) -> Version:
         return next(each for each in self.versions if each.number == number)
