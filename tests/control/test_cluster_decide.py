@@ -1,0 +1,176 @@
+"""The cluster controller's decision, as tables and seeded properties."""
+
+import random
+from copy import deepcopy
+
+import pytest
+
+from skyhop.control.clusters import actions
+from skyhop.control.clusters.choose import Unplaced
+from skyhop.control.clusters.decide import decide
+from skyhop.control.clusters.step import Abilities, Obstacle, Seen, View
+from skyhop.control.effects import Outcome
+from skyhop.node.journal import Part
+from skyhop.providers.base import NodeState, Phase
+from skyhop.spec.errors import NoCapacity, Unreachable
+from skyhop.wire.statuses import ClusterStatus, JobStatus
+from tests.control.builders import NOW, new_cluster, new_job, plan, running_job, up_cluster
+
+RUNNING = Part({"run": 7}, started_at=NOW - 1)
+
+
+def ended(ending, code=0, stage="run", **fields):
+    return Part({stage: 7}, started_at=NOW - 1, ending=ending, ended_at=NOW, stage=stage, code=code, **fields)
+
+
+def observe(*nodes, **fields):
+    """Each node is a phase, None if it is gone, or the progress of job 1 on a running node."""
+    states, views = {}, {}
+    for rank, node in enumerate(nodes):
+        if node is None:
+            continue
+        phase, parts = (node, {}) if isinstance(node, Phase) else (Phase.RUNNING, {1: node})
+        states[rank] = NodeState(f"uid{rank}", phase, ip=f"10.0.0.{rank}")
+        views[rank] = View(
+            f"uid{rank}",
+            connected=phase == Phase.RUNNING,
+            final=phase == Phase.EXITED,
+            parts=parts,
+            copied=[key for key, part in parts.items() if part.ending],
+        )
+    return Seen(NOW, NOW - 100, states, views=views, **fields)
+
+
+def unobservable():
+    return Seen(NOW, NOW - 100, unknown=Obstacle(Unreachable("No answer."), NOW - 90))
+
+
+def kinds(step):
+    """Of the actions that change something."""
+    return {type(each) for each in step.actions} - {actions.Attend, actions.ReadReport}
+
+
+def test_a_new_cluster_is_placed_before_anything_is_created():
+    assert kinds(decide(new_cluster(), [new_job()], [], Seen(NOW, NOW))) == {actions.Place}
+
+
+@pytest.mark.parametrize(
+    ("cluster", "prospect", "retries"),
+    [
+        (new_cluster(), "later", False),
+        (new_cluster(retry_until_up=True), "later", True),
+        (new_cluster(retry_until_up=True), "unoffered", True),
+        (new_cluster(retry_until_up=True), "invalid", False),
+        (new_cluster(patience="room"), "later", True),
+        (new_cluster(patience="room"), "unoffered", False),
+        (new_cluster(patience="always"), "unoffered", True),
+    ],
+)
+def test_a_cluster_without_a_place_retries_only_if_that_was_asked_and_can_help(cluster, prospect, retries):
+    outcomes = {actions.Place(0): Outcome(error=Unplaced("No room.", prospect))}
+    result = decide(cluster, [new_job()], [], Seen(NOW, NOW, outcomes=outcomes)).cluster
+    assert (result.goal, result.retry_at > NOW) == (("up", True) if retries else ("down", False))
+
+
+@pytest.mark.parametrize(
+    ("outcome", "fails_over"),
+    [
+        (Outcome(error=NoCapacity("Full."), failures=1), True),
+        (Outcome(error=Unreachable("No answer."), failures=1), False),
+        (Outcome(error=Unreachable("No answer."), failures=3), True),
+    ],
+)
+def test_a_failed_create_keeps_its_plan_until_the_nodes_are_deleted(outcome, fails_over):
+    cluster = new_cluster(plan=plan())
+    step = decide(cluster, [], [], observe(outcomes={actions.Create(0, 0, (), ()): outcome}))
+    expected = (None, (cluster.plan,)) if fails_over else (cluster.plan, ())
+    assert (step.cluster.plan, step.cluster.discards) == expected
+
+
+@pytest.mark.parametrize(
+    ("nodes", "can_stop", "goal", "status"),
+    [
+        ([Phase.RUNNING, Phase.RUNNING], False, "up", ClusterStatus.UP),
+        ([Phase.RUNNING, Phase.SILENT], False, "up", ClusterStatus.UNKNOWN),
+        ([Phase.RUNNING, Phase.PENDING], False, "up", ClusterStatus.UNKNOWN),
+        ([Phase.RUNNING, None], False, "up", ClusterStatus.INIT),
+        ([Phase.EXITED, Phase.EXITED], True, "stopped", ClusterStatus.AUTOSTOPPING),
+        ([Phase.EXITED, Phase.EXITED], False, "down", ClusterStatus.GONE),
+        ([None, None], True, "down", ClusterStatus.GONE),
+    ],
+)
+def test_a_running_clusters_status_follows_its_nodes(nodes, can_stop, goal, status):
+    step = decide(up_cluster(2), [], [], observe(*nodes, abilities=Abilities(stop=can_stop)))
+    assert (step.cluster.goal, step.cluster.status) == (goal, status)
+    assert actions.Create not in kinds(step)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "verdict", "cause", "cancelled_ranks"),
+    [
+        ([RUNNING, RUNNING], None, None, []),
+        ([ended("exit"), RUNNING], None, None, []),
+        ([ended("exit"), ended("exit")], JobStatus.SUCCEEDED, None, []),
+        ([RUNNING, ended("exit", 3)], JobStatus.FAILED, "program", [0]),
+        ([ended("exit", 1, "setup"), RUNNING], JobStatus.FAILED_SETUP, "setup", [1]),
+        ([ended("exit", 137, out_of_memory=True), RUNNING], JobStatus.FAILED, "memory", [1]),
+        ([ended("exit"), None], JobStatus.FAILED, "lost", []),
+        ([ended("exit", 1), None], JobStatus.FAILED, "lost", []),
+        ([RUNNING, Phase.EXITED], JobStatus.FAILED, "lost", [0]),
+        ([RUNNING, Phase.SILENT], None, None, []),
+    ],
+)
+def test_a_jobs_result_comes_from_all_of_its_ranks(nodes, verdict, cause, cancelled_ranks):
+    step = decide(up_cluster(2), [running_job(2)], [], observe(*nodes))
+    assert (step.jobs[0].verdict, step.jobs[0].cause) == (verdict, cause)
+    assert [each.rank for each in step.actions if isinstance(each, actions.Cancel)] == cancelled_ranks
+
+
+def test_jobs_are_delivered_one_at_a_time_in_order():
+    step = decide(up_cluster(), [new_job(id=2), new_job(id=3)], [], observe(Phase.RUNNING))
+    assert [each.job_id for each in step.actions if isinstance(each, actions.Submit)] == [2]
+
+
+@pytest.mark.parametrize(
+    ("jobs", "node", "action"),
+    [([running_job()], RUNNING, actions.Retire), ([], Phase.RUNNING, actions.Discard)],
+)
+def test_down_lets_jobs_end_before_it_deletes_nodes(jobs, node, action):
+    step = decide(up_cluster(goal="down", goal_at=NOW), jobs, [], observe(node))
+    assert action in kinds(step) and (actions.Discard in kinds(step)) == (not jobs)
+    assert step.cluster.ended_at is None
+
+
+def random_case(seed):
+    dice = random.Random(seed)
+    count = dice.randint(1, 3)
+    choices = [None, *Phase, RUNNING, RUNNING, ended("exit"), ended("exit"), ended("exit", 1), ended("lost")]
+    nodes = [dice.choice(choices) for _ in range(count)]
+    goal = dice.choice(["up", "up", "stopped", "down"])
+    cluster = up_cluster(count, goal=goal, goal_at=NOW - dice.choice([0, 1000]))
+    jobs = [running_job(count), new_job(id=2)][: dice.randint(0, 2)]
+    return cluster, jobs, nodes, observe(*nodes, abilities=Abilities(stop=dice.random() < 0.5))
+
+
+def test_properties_of_any_pass():
+    for seed in range(1500):
+        cluster, jobs, nodes, seen = random_case(seed)
+        before = deepcopy((cluster, jobs))
+        step = decide(cluster, jobs, [], seen)
+        assert (cluster, jobs) == before, f"{seed}: the inputs were changed"
+        assert repr(step) == repr(decide(cluster, jobs, [], seen)), f"{seed}: not a function of its inputs"
+        assert actions.Create not in kinds(step), f"{seed}: a node was made again unasked"
+        assert cluster.plan in (step.cluster.plan, *step.cluster.discards), f"{seed}: nodes would leak"
+        assert step.wake_at is None or step.wake_at >= NOW, seed
+        if step.jobs and step.jobs[0].verdict == JobStatus.SUCCEEDED:
+            assert all(node == ended("exit") for node in nodes), f"{seed}: a false success"
+        assert all(job.status.is_terminal() for job in step.jobs if job.sealed), seed
+
+
+def test_a_back_end_that_does_not_answer_loses_nothing():
+    for seed in range(300):
+        cluster, jobs, _, _ = random_case(seed)
+        step = decide(cluster, jobs[:1], [], unobservable())
+        assert (step.cluster.status, step.cluster.plan) == (ClusterStatus.UNKNOWN, cluster.plan), seed
+        assert (step.jobs, kinds(step)) == (jobs[:1], set()), seed
+        assert step.wake_at is not None, seed

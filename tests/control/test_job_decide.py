@@ -1,0 +1,144 @@
+"""The managed job controller's decision, as tables and seeded properties."""
+
+import random
+from copy import deepcopy
+
+import pytest
+
+from skyhop.control.jobs.changes import End, Start
+from skyhop.control.jobs.decide import decide
+from skyhop.control.jobs.sheet import Situation
+from skyhop.spec.types import JobRecovery
+from skyhop.store.managed import Attempt, ManagedJob, TaskRun
+from skyhop.wire.jobs import ManagedJobStatus as Status
+from skyhop.wire.statuses import JobStatus
+from tests.control.builders import NOW, ended_job, new_cluster, new_job, running_job, up_cluster
+
+ATTEMPT = Attempt("id", "dev", 1, made_at=NOW - 1000)
+SUCCEEDED = ended_job(JobStatus.SUCCEEDED, exit_code=0)
+CRASHED = ended_job(JobStatus.FAILED, cause="program", exit_code=3)
+LOST = ended_job(JobStatus.FAILED, cause="lost")
+
+
+def task(name="train", **fields):
+    return TaskRun(name, "1x[CPU]", **fields)
+
+
+def running_task(**fields):
+    running = {"status": Status.RUNNING, "attempt": ATTEMPT, "history": (ATTEMPT,), "tries": 1}
+    return task(**running | {"started_at": NOW - 900, "running_since": NOW - 900} | fields)
+
+
+def managed(*tasks, **fields):
+    lanes = ("lane",) * len(tasks)
+    return ManagedJob(7, "train", "ada", NOW - 1000, tasks, lanes, "local", 32, lost_after_s=300, **fields)
+
+
+def seeing(job, cluster=None, now=NOW, **fields):
+    return Situation(now, {ATTEMPT: (cluster or up_cluster(), job)}, **fields)
+
+
+@pytest.mark.parametrize(("has_turn", "changes"), [(False, []), (True, [Start(0)])])
+def test_a_job_starts_only_in_its_turn(has_turn, changes):
+    assert decide(managed(task()), Situation(NOW, has_turn=has_turn)).changes == changes
+
+
+@pytest.mark.parametrize(
+    ("job", "fields", "verdict"),
+    [
+        (SUCCEEDED, {}, Status.SUCCEEDED),
+        (CRASHED, {}, Status.FAILED),
+        (ended_job(JobStatus.FAILED_SETUP, cause="setup", exit_code=1), {}, Status.FAILED_SETUP),
+        (CRASHED, {"recovery": JobRecovery(max_restarts_on_errors=1)}, None),
+        (
+            CRASHED,
+            {"recovery": JobRecovery(max_restarts_on_errors=1), "restarts_on_errors": 1},
+            Status.FAILED,
+        ),
+        (CRASHED, {"recovery": JobRecovery(recover_on_exit_codes=(3,))}, None),
+        (LOST, {}, None),
+        (running_job(), {"cancel_reason": "Cancelled by ada."}, Status.CANCELLED),
+    ],
+)
+def test_an_attempts_end_is_a_result_or_a_recovery(job, fields, verdict):
+    result = decide(managed(running_task(**fields)), seeing(job, has_turn=True))
+    [after] = result.job.tasks
+    assert (after.verdict, after.recoveries, result.changes) == (verdict, int(not verdict), [End(ATTEMPT)])
+    assert not after.status.is_terminal()  # until its cluster is gone
+
+
+@pytest.mark.parametrize(
+    ("prospect", "verdict"), [("invalid", "FAILED_PRECHECKS"), ("unoffered", "FAILED_NO_RESOURCE")]
+)
+def test_a_job_that_can_start_nowhere_fails(prospect, verdict):
+    refused = new_job(sealed=True, status=JobStatus.FAILED_DRIVER, cause="undelivered")
+    result = decide(managed(task(attempt=ATTEMPT)), seeing(refused, new_cluster(prospect=prospect)))
+    assert result.job.tasks[0].verdict == verdict
+
+
+@pytest.mark.parametrize(("ended_at", "changes"), [(None, []), (NOW, [Start(0)])])
+def test_the_next_attempt_waits_until_the_last_is_gone(ended_at, changes):
+    recovering = task(leaving=ATTEMPT, left_at=NOW - 1, recoveries=1, history=(ATTEMPT,))
+    result = decide(managed(recovering), seeing(LOST, up_cluster(ended_at=ended_at), has_turn=True))
+    assert result.changes == changes
+
+
+@pytest.mark.parametrize(
+    ("job", "cluster", "due_at"),
+    [
+        (managed(running_task()), up_cluster(silent_since=NOW - 100), NOW + 200),
+        (managed(running_task(), max_duration_s=1000), up_cluster(), NOW + 100),
+        (managed(running_task(ran_s=60), max_duration_s=1000), up_cluster(), NOW + 40),
+    ],
+)
+def test_a_time_limit_sets_a_timer_and_ends_the_attempt_then(job, cluster, due_at):
+    waiting = decide(job, seeing(running_job(), cluster))
+    assert (waiting.changes, waiting.wake_at) == ([], due_at)
+    assert decide(job, seeing(running_job(), cluster, now=due_at)).changes == [End(ATTEMPT)]
+
+
+@pytest.mark.parametrize(
+    ("first", "changes", "second"),
+    [(Status.SUCCEEDED, [Start(1)], Status.PENDING), (Status.FAILED, [], Status.CANCELLED)],
+)
+def test_a_pipeline_goes_on_only_after_a_success(first, changes, second):
+    done = task("prepare", status=first, verdict=first, history=(ATTEMPT,))
+    result = decide(managed(done, task(), lane_index=1), Situation(NOW, has_turn=True))
+    assert (result.changes, result.job.tasks[1].status) == (changes, second)
+
+
+@pytest.mark.parametrize(("linger_s", "verdict"), [(0, Status.CANCELLED), (60, None)])
+def test_a_groups_helpers_end_after_its_primary_task(linger_s, verdict):
+    primary = task("main", status=Status.SUCCEEDED, verdict=Status.SUCCEEDED, ended_at=NOW - 1)
+    job = managed(primary, running_task(is_primary=False, linger_s=linger_s), is_group=True)
+    assert decide(job, seeing(running_job())).job.tasks[1].verdict == verdict
+
+
+def test_properties_of_any_pass():
+    for seed in range(1500):
+        dice = random.Random(seed)
+        first = dice.choice(
+            [task(), running_task(), task(leaving=ATTEMPT, left_at=NOW - dice.choice([1, 99]))]
+        )
+        first.cancel_reason = dice.choice([None, None, "Cancelled by ada."])
+        job = managed(
+            first, *[task("evaluate")][: dice.randint(0, 1)], max_duration_s=dice.choice([None, 10])
+        )
+        queued = dice.choice([running_job(), SUCCEEDED, CRASHED, LOST])
+        cluster = up_cluster(
+            ended_at=dice.choice([None, NOW]), silent_since=dice.choice([None, NOW - 9, NOW - 999])
+        )
+        given = seeing(queued, cluster, has_turn=dice.random() < 0.7, outranked=dice.random() < 0.2)
+        before = deepcopy(job)
+        result = decide(job, given)
+        after = result.job.tasks[0]
+        assert job == before, f"{seed}: the input was changed"
+        assert result == decide(job, given), f"{seed}: not a function of its inputs"
+        assert after.verdict != Status.SUCCEEDED or queued is SUCCEEDED, f"{seed}: a false success"
+        if any(isinstance(each, Start) for each in result.changes):
+            assert given.has_turn and not after.cancel_reason, seed
+            assert not (first.attempt or first.leaving) or cluster.ended_at, f"{seed}: two attempts at once"
+        if first.attempt and not after.attempt:
+            assert End(ATTEMPT) in result.changes, f"{seed}: a cluster would leak"
+        if result.job.closed_at is not None:
+            assert all(each.status.is_terminal() and not each.leaving for each in result.job.tasks), seed
