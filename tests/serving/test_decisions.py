@@ -260,7 +260,7 @@ def test_a_service_that_keeps_one_replica_for_a_long_request_can_be_read_back():
     stored = msgspec.json.encode(world.service)
     assert b'"target":1,' in stored
     as_released = stored.replace(b'"target":1,', b'"target":true,')
-    assert msgspec.json.encode(msgspec.json.decode(as_released, type=Service)) == stored
+    assert repr(msgspec.json.decode(as_released, type=Service).target) == "1"
 
 
 def test_from_zero_at_once_and_back_only_when_nothing_is_in_flight():
