@@ -225,6 +225,9 @@ class Driver:
     async def confirm(self, cursors):
         await self._call()
 
+    async def log_sizes(self, key):
+        return {stage: len(log) for stage, log in self._node.jobs[key].logs.items()}
+
     async def configure(self, serial, autostop, hooks, env, links):
         def apply():
             self._node.idle_timer = self._node.idle_timer and self._node.idle_timer.cancel()

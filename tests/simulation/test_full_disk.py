@@ -11,7 +11,6 @@ from skyhop.spec.types import Autostop
 from skyhop.store import rows
 from skyhop.store.log_space import LogSpace
 from skyhop.wire.statuses import JobStatus
-from tests.simulation import node
 from tests.simulation.scenario import simulate
 from tests.simulation.users import task
 
@@ -23,11 +22,7 @@ def full_disk(monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    async def log_sizes(driver, key):
-        return {stage: len(log) for stage, log in driver._node.jobs[key].logs.items()}
-
     monkeypatch.setattr(LogSpace, "check_room", refuse)
-    monkeypatch.setattr(node.Driver, "log_sizes", log_sizes, raising=False)
     monkeypatch.setattr("skyhop.control.clusters.link.RETRY_S", 60)
 
 

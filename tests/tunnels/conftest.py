@@ -19,7 +19,6 @@ def local(tmp_path_factory):
 def lab_user(tmp_path_factory):
     namespace = Namespace.create(tmp_path_factory.mktemp("kube"))
     sky = new_user(tmp_path_factory.mktemp("lab"), KUBECONFIG=str(namespace.kubeconfig))
-    sky.configure(kubernetes={"networking": "nodeport", "networking_mode": "portforward"})
     sky.namespace = namespace
     try:
         yield sky
