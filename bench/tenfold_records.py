@@ -7,7 +7,7 @@ from contextlib import closing
 
 from bench import median, seconds
 from bench._growth import FLAT, LOCAL, WITH_THE_WORK, cpu_s, script, server_cpu, server_peak, tenfold
-from skyhop.store import sealing
+from skyhop.store import encryption
 
 _OLDER = "seal(json_set(unseal(doc), '$.id', id || n, '$.ended_at', ended_at - n))"
 _IDLE_S = 5
@@ -67,10 +67,10 @@ def long_lived_cluster(sky, count):
 def _repeat_rows(sky, count, keys, *then):
     """Copies the rows that one real job left, under new keys."""
     numbers = f"WITH RECURSIVE each(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM each WHERE n < {count})"
-    sealing.use_key((sky.home.path / "secret.key").read_text().strip())
+    encryption.use_key((sky.home.path / "secret.key").read_text().strip())
     with closing(sqlite3.connect(sky.home.path / "state.db")) as db, db:
-        db.create_function("seal", 1, sealing.seal)
-        db.create_function("unseal", 1, sealing.unseal)
+        db.create_function("seal", 1, encryption.seal)
+        db.create_function("unseal", 1, encryption.unseal)
         for table, changed in keys.items():
             columns = [changed.get(row[1], row[1]) for row in db.execute(f"PRAGMA table_info({table})")]
             db.execute(f"{numbers} INSERT INTO {table} SELECT {', '.join(columns)} FROM each, {table}")

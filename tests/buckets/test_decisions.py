@@ -11,12 +11,12 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
-from skyhop.control.storage import policy, signing
-from skyhop.control.storage.binding import Binder
-from skyhop.control.storage.delivery import logins
-from skyhop.control.storage.objects import Stored
-from skyhop.control.storage.relay import BucketSource
-from skyhop.control.storage.tuning import tuning
+from skyhop.control.buckets import policy, signing
+from skyhop.control.buckets.binding import Binder
+from skyhop.control.buckets.delivery import logins
+from skyhop.control.buckets.objects import Stored
+from skyhop.control.buckets.rclone_options import tuning
+from skyhop.control.buckets.server_copy import BucketSource
 from skyhop.node.boot import script
 from skyhop.placement.plan import Access
 from skyhop.providers.kubernetes import fuse

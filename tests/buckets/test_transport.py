@@ -10,9 +10,9 @@ from aiohttp.test_utils import TestServer as Server
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
-from skyhop.control.storage import signing
-from skyhop.control.storage.objects import opened
-from skyhop.control.storage.web import size_of
+from skyhop.control.buckets import signing
+from skyhop.control.buckets.objects import opened
+from skyhop.control.buckets.web import size_of
 from skyhop.spec.buckets import Bucket
 from skyhop.spec.errors import InvalidRequest
 

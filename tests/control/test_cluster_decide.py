@@ -9,7 +9,7 @@ from skyhop.control.clusters import actions
 from skyhop.control.clusters.choose import Unplaced
 from skyhop.control.clusters.decide import decide
 from skyhop.control.clusters.step import Abilities, Obstacle, Seen, View
-from skyhop.control.effects import Outcome
+from skyhop.control.runtime.effects import Outcome
 from skyhop.node.journal import Part
 from skyhop.providers.base import NodeState, Phase
 from skyhop.spec.errors import NoCapacity, Unreachable

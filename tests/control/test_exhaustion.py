@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import pytest
 import yaml
 
-from skyhop.control import effects
+from skyhop.control.runtime import effects
 from skyhop.providers import logins
 from skyhop.providers.base import Host
 from skyhop.providers.exhaustion import Exhausted

@@ -7,7 +7,7 @@ import pytest
 
 from skyhop.control.jobs.changes import End, Start
 from skyhop.control.jobs.decide import decide
-from skyhop.control.jobs.sheet import Situation
+from skyhop.control.jobs.step import Situation
 from skyhop.spec.types import JobRecovery
 from skyhop.store.managed import Attempt, ManagedJob, TaskRun
 from skyhop.wire.jobs import ManagedJobStatus as Status

@@ -8,13 +8,13 @@ from contextlib import closing
 
 import pytest
 
-from skyhop.control.retention import Periods, Retention
-from skyhop.control.world import World
+from skyhop.control.gc.retention import Periods, Retention
+from skyhop.control.runtime.dependencies import World
 from skyhop.placement.plan import Access
 from skyhop.providers.registry import Providers, installed
-from skyhop.server.team import keys
+from skyhop.server.auth import keys
 from skyhop.spec.types import TaskSpec
-from skyhop.store import expiry, managed_rows, rows, sealing
+from skyhop.store import encryption, expiry, managed_rows, rows
 from skyhop.store.database import Database
 from skyhop.store.files import FileStore
 from skyhop.store.logs import LogStore
@@ -148,7 +148,7 @@ def test_periods_have_a_floor_and_events_follow_logs():
 
 
 def test_an_idle_node_drops_the_folders_of_forgotten_jobs(sky, monkeypatch):
-    monkeypatch.setattr(sealing, "_cipher", None)
+    monkeypatch.setattr(encryption, "_cipher", None)
     sky.run("launch", "-y", "--infra", "local", "-c", "dev", "true")
     for _ in range(2):
         sky.run("exec", "dev", "true")

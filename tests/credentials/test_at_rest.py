@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 
 import pytest
 
-from skyhop.store import sealing
+from skyhop.store import encryption
 from tests.providers.kubernetes.test_kubeconfig import self_signed
 from tests.skyhop_cli import Skyhop
 from tests.waiting import until
@@ -32,15 +32,17 @@ def on_the_server(sky):
 
 def decrypted(sky):
     """What someone who has the key can read in the rows."""
-    sealing.use_key((sky.home.path / "secret.key").read_text().strip())
+    encryption.use_key((sky.home.path / "secret.key").read_text().strip())
     with closing(sqlite3.connect(sky.home.path / "state.db")) as db:
-        dump = re.sub(rf"{sealing.MARK}[^']+", lambda each: sealing.unseal(each[0]), "".join(db.iterdump()))
+        dump = re.sub(
+            rf"{encryption.MARK}[^']+", lambda each: encryption.unseal(each[0]), "".join(db.iterdump())
+        )
     return set(re.findall(r"hush-\w+", dump))
 
 
 @pytest.fixture(autouse=True)
 def _key_is_put_back(monkeypatch):
-    monkeypatch.setattr(sealing, "_cipher", None)
+    monkeypatch.setattr(encryption, "_cipher", None)
 
 
 def test_no_secret_is_plain_while_in_use_and_none_is_left_after(sky):
@@ -98,10 +100,10 @@ def test_a_service_and_a_pool_keep_theirs_encrypted_until_they_are_removed(sky):
 
 def make_plain(sky):
     """As an earlier release left it, with what it had deleted still in the file."""
-    sealing.use_key((key := sky.home.path / "secret.key").read_text().strip())
+    encryption.use_key((key := sky.home.path / "secret.key").read_text().strip())
     with closing(sqlite3.connect(sky.home.path / "state.db")) as db, db:
         db.execute("PRAGMA secure_delete=OFF")
-        db.create_function("unseal", 1, sealing.unseal)
+        db.create_function("unseal", 1, encryption.unseal)
         db.execute("UPDATE clusters SET doc = unseal(doc)")
         db.execute("INSERT INTO settings VALUES ('old', ?)", ["hush-deleted " * 5000])
         db.execute("DELETE FROM settings WHERE key != 'installation'")

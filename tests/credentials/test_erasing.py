@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import pytest
 
 from skyhop.control.clusters.credentials import refilled, to_keep
-from skyhop.control.sweep import Sweeper
+from skyhop.control.gc.late_creates import Sweeper
 from skyhop.placement.offers import Choice, Offer
 from skyhop.placement.plan import Access, ClusterPlan, RegistryLogin, Volume, VolumeMount
 from skyhop.spec.buckets import Bucket, BucketUse
 from skyhop.spec.errors import Unreachable
 from skyhop.spec.types import ResourceSpec, VolumeSpec
-from skyhop.store import managed_rows, old_secrets, resealing, rows, sealing, usage
+from skyhop.store import encryption, managed_rows, old_secrets, reencryption, rows, usage
 from skyhop.store.database import Database
 from skyhop.store.managed import ManagedJob
 from skyhop.store.records import Cluster, Job, Payload, Wanted
@@ -116,14 +116,14 @@ def test_what_an_earlier_release_kept_to_be_shown_loses_its_secrets(server):
 
 
 def test_every_page_of_rows_gets_the_new_key(server, monkeypatch):
-    monkeypatch.setattr(sealing, "_cipher", None)
+    monkeypatch.setattr(encryption, "_cipher", None)
     keys = [(name, number) for name in "ab" for number in range(120)]
     server.db.run_now(lambda db: [rows.add_job(db, c, Job(n, "me", 0), Payload(f"{c}{n}")) for c, n in keys])
-    server.db.run_now(lambda db: resealing.adopt(db, "first", None))
-    server.db.run_now(lambda db: resealing.adopt(db, "second", "first"))
-    sealing.use_key("second")
+    server.db.run_now(lambda db: reencryption.adopt(db, "first", None))
+    server.db.run_now(lambda db: reencryption.adopt(db, "second", "first"))
+    encryption.use_key("second")
     assert server.db.run_now(lambda db: [rows.payload(db, *key).setup for key in keys]) == [
         f"{name}{number}" for name, number in keys
     ]
     stored = server.db.run_now(lambda db: db.exec_driver_sql("SELECT payload FROM jobs").scalars().all())
-    assert all(each.startswith(sealing.MARK) for each in stored)
+    assert all(each.startswith(encryption.MARK) for each in stored)

@@ -5,7 +5,7 @@ import re
 import click
 import pytest
 
-from skyhop.cli import slips
+from skyhop.cli import usage_hints
 from skyhop.cli.jobs.launch import launch as jobs_launch
 from skyhop.cli.launch import exec_, launch
 from skyhop.cli.tunnels import shell
@@ -73,7 +73,7 @@ def test_a_flag_of_a_command_that_lacks_skyhops_value_gets_the_advice():
     ],
 )
 def test_lost_quotes_are_warned_of(words, is_warned, capsys):
-    slips.warn_of_lost_quotes(words)
+    usage_hints.warn_of_lost_quotes(words)
     assert ("quotes around the word after" in capsys.readouterr().err) == is_warned
 
 

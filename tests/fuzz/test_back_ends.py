@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import aiohttp
 import pytest
 
-from skyhop.control.storage.objects import Blobs, Objects
+from skyhop.control.buckets.objects import Blobs, Objects
 from skyhop.node import buckets
 from skyhop.providers.base import Owned
 from skyhop.providers.kubernetes import streams
 from skyhop.providers.kubernetes.refusals import Refusal
 from skyhop.providers.remote.nodes import read_line
 from skyhop.providers.remote.survey import read_survey
-from skyhop.providers.slurm import news, states, survey
+from skyhop.providers.slurm import poll, states, survey
 from skyhop.providers.slurm.folder import Folder
 from skyhop.providers.vm.api import Mark
 from skyhop.spec.errors import SkyhopError, Unreachable
@@ -75,7 +75,7 @@ def _text(data):
 
 
 def _allocation(data):
-    look = news.parse(data, ["/f"], ask_queue=True)
+    look = poll.parse(data, ["/f"], ask_queue=True)
     sight = states.Sight(look.news["/f"], look.listings["/f"], look.now)
     return states.nodes(states.Allocation(Folder("/", Owned("c", 1)), 2, True, 10), sight)
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from skyhop.client.exchange import Reply
-from skyhop.control.storage.filling import Filler
+from skyhop.control.buckets.upload import Filler
 from skyhop.node import archive
 from skyhop.node.session import Session
 from skyhop.providers.slurm.steps import Marked

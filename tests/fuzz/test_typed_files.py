@@ -25,7 +25,7 @@ from skyhop.spec.schema import json_schema
 from skyhop.spec.ssh_pools import load_pools
 from skyhop.spec.task import loads_dag, parse_task
 from skyhop.spec.volume import load_volume
-from skyhop.store import dialing
+from skyhop.store import pg_connect
 from tests.fuzz.junk import ROUNDS, WORDS, mangled, roughly, spoiled, tally
 
 KUBECONFIG = b"""\
@@ -148,7 +148,7 @@ def test_a_section_of_a_task(dice, key):
     [
         (b"kubernetes.pod_config.spec={a: [1]}", lambda text: flag_layer([text])),
         (b"8080:80", parse_ports),
-        (b"postgresql+psycopg://u:p%40@h:5432/d?sslmode=require", dialing.parse),
+        (b"postgresql+psycopg://u:p%40@h:5432/d?sslmode=require", pg_connect.parse),
     ],
     ids=["config", "ports", "database"],
 )

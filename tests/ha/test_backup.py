@@ -13,7 +13,7 @@ from skyhop.client import local_server
 from skyhop.server.backups import writing
 from skyhop.server.backups.restoring import restore
 from skyhop.spec.errors import SkyhopError
-from skyhop.store import sealing
+from skyhop.store import encryption
 from skyhop.wire.home import Home
 from tests.ha.cluster import Site
 from tests.postgres_lab import postgres_url, sql
@@ -108,7 +108,7 @@ def repacked(backup, *, header=None, extra=None):
 )
 def test_a_bad_backup_changes_nothing(old, tmp_path, monkeypatch, spoil, key, message):
     monkeypatch.setattr("os.environ", {"HOME": str(tmp_path), **key})
-    monkeypatch.setattr(sealing, "_cipher", None)
+    monkeypatch.setattr(encryption, "_cipher", None)
     with pytest.raises(SkyhopError, match=message):
         restore(io.BytesIO(spoil(old.backup)), Home(tmp_path / "new"), replace=False)
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["server.lock"]
@@ -130,7 +130,7 @@ def test_a_config_that_a_variable_names_is_saved(tmp_path, monkeypatch):
 def test_a_restore_warns_if_the_backups_rules_will_not_hold(old, tmp_path, monkeypatch, in_force, warns):
     (named := tmp_path / "named.yaml").write_text(in_force)
     monkeypatch.setattr("os.environ", {"HOME": str(tmp_path), "SKYHOP_SERVER_CONFIG": str(named), **KEY})
-    monkeypatch.setattr(sealing, "_cipher", None)
+    monkeypatch.setattr(encryption, "_cipher", None)
     backup = repacked(old.backup, extra={"home/server.yaml": b"rbac: {allow: [labels]}"})
     assert ("--server-config" in restore(io.BytesIO(backup), Home(tmp_path / "new"), replace=False)) == warns
 

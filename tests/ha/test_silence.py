@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 import psycopg
 import pytest
 
-from skyhop.server.replicas import relay
-from skyhop.store import dialing, rows
+from skyhop.server.ha import relay
+from skyhop.store import pg_connect, rows
 from skyhop.store.lease import Lease, Term
 from skyhop.store.postgres import FencedDatabase
 from skyhop.wire.requests import Event
@@ -20,7 +20,7 @@ from tests.postgres_lab import reused_url, sql, tables_url, take_lease  # noqa: 
 @pytest.fixture
 def proxied(tables_url, monkeypatch):  # noqa: F811
     """A relay to the database, and the URL through it."""
-    monkeypatch.setattr(dialing, "_CHECK_S", 1.6)
+    monkeypatch.setattr(pg_connect, "_CHECK_S", 1.6)
     parts = urlsplit(tables_url)
     with Relay(parts.hostname, parts.port) as made:
         yield made, tables_url.replace(f"{parts.hostname}:{parts.port}", f"127.0.0.1:{made.port}")
@@ -48,18 +48,18 @@ def test_a_follower_reads_the_lease_again(proxied):
 
 @pytest.mark.lab
 def test_a_long_statement_is_not_silence(proxied):
-    with dialing.connect(proxied[1], "a long statement") as connection:
+    with pg_connect.connect(proxied[1], "a long statement") as connection:
         assert connection.execute("SELECT 1 FROM pg_sleep(7)").fetchall() == [(1,)]
 
 
 @pytest.mark.lab
 def test_nor_is_it_when_the_database_has_no_room_for_the_check(tables_url, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(dialing, "_CHECK_S", 0.1)
+    monkeypatch.setattr(pg_connect, "_CHECK_S", 0.1)
     role = f"one_{os.urandom(4).hex()}"
     sql(tables_url, f"CREATE ROLE {role} LOGIN PASSWORD 'one' CONNECTION LIMIT 1")
     url = f"postgresql://{role}:one@{tables_url.rpartition('@')[2]}"
     try:
-        with dialing.connect(url, "a long statement") as connection:
+        with pg_connect.connect(url, "a long statement") as connection:
             assert connection.execute("SELECT 1 FROM pg_sleep(2)").fetchall() == [(1,)]
     finally:
         sql(tables_url, f"DROP ROLE {role}")

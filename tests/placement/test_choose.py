@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from skyhop.control.clusters import market
+from skyhop.control.clusters import offer_discovery
 from skyhop.control.clusters.choose import Unplaced, choose
 from skyhop.control.clusters.routing import route_of
 from skyhop.placement.failover import Shortages, refusal, said_once
@@ -184,7 +184,7 @@ def test_when_nothing_is_left_each_back_end_has_its_reason(backends):
 
 
 def test_a_cloud_whose_prices_hang_is_left_out_and_named(backends, monkeypatch):
-    monkeypatch.setattr(market, "CLOUD_STRAGGLER_S", 0.01)
+    monkeypatch.setattr(offer_discovery, "CLOUD_STRAGGLER_S", 0.01)
     backends.aws.offers = lambda *_: asyncio.Future()
     chosen = backends.choose(cluster(task("A100")))
     assert chosen.warnings == ["aws is left out. Its prices are still loading."]

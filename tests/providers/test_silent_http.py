@@ -7,8 +7,8 @@ import tempfile
 import pytest
 from aiohttp import web
 
-from skyhop.control.storage import transport
-from skyhop.control.storage import web as downloads
+from skyhop.control.buckets import transport
+from skyhop.control.buckets import web as downloads
 from skyhop.placement.plan import Access
 from skyhop.providers.vm import rest
 from skyhop.spec.buckets import Bucket

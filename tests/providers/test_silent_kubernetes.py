@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from skyhop.providers import http_pool, paging
-from skyhop.providers.kubernetes import api, kubeconfig, mirror, streams
+from skyhop.providers.kubernetes import api, informer, kubeconfig, streams
 from skyhop.spec.errors import Unreachable
 from tests.e2e.relay import Relay
 from tests.providers.kubernetes.stand_ins import ApiServer, node, write_kubeconfig
@@ -67,10 +67,10 @@ async def test_a_reply_that_stalls_is_asked_for_again(client, server, monkeypatc
 
 
 async def test_a_silent_watch_resumes_without_an_error_or_a_list(client, server, relay, monkeypatch):
-    monkeypatch.setattr(mirror, "_WATCH_S", (0, 0))
-    monkeypatch.setattr(mirror, "_LATE_END_S", 0.5)
+    monkeypatch.setattr(informer, "_WATCH_S", (0, 0))
+    monkeypatch.setattr(informer, "_LATE_END_S", 0.5)
     seen, health = [], []
-    watch = mirror.Mirror(
+    watch = informer.Mirror(
         client,
         NODES,
         {},

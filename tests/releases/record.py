@@ -14,10 +14,10 @@ from pathlib import Path
 import skyhop
 from skyhop.placement.plan import Access, Volume
 from skyhop.providers.local.folder import NodeFolder
-from skyhop.server.team import keys
+from skyhop.server.auth import keys
 from skyhop.spec.buckets import Bucket
 from skyhop.spec.types import VolumeSpec
-from skyhop.store import sealing, storage, volumes
+from skyhop.store import encryption, storage, volumes
 from skyhop.store.database import Database
 from skyhop.wire.team import MAX_TOKEN_DAYS
 from tests.releases import stored
@@ -86,11 +86,11 @@ def _dump(sky, top):
     """A sealed value that names the folder could not be moved to another, so it is kept plain."""
 
     def movable(found):
-        plain = sealing.unseal(found[0])
+        plain = encryption.unseal(found[0])
         return plain.replace("'", "''") if top in plain else found[0]
 
     with closing(sqlite3.connect(sky.home.path / "state.db")) as db:
-        return re.sub(rf"{sealing.MARK}[^']+", movable, "\n".join(db.iterdump())).encode()
+        return re.sub(rf"{encryption.MARK}[^']+", movable, "\n".join(db.iterdump())).encode()
 
 
 def _pack(sky, top, path, token):
@@ -135,7 +135,7 @@ def main():
             _use_pool_and_service(sky)
             token = _add_team(sky)
             sky.kill_server()
-            sealing.use_key(keys.find(sky.home))
+            encryption.use_key(keys.find(sky.home))
             _add_rows_of_other_back_ends(sky)
             _pack(sky, top, draft / "state.tar.xz", token)
         finally:

@@ -18,11 +18,11 @@ from skyhop.client import remote
 from skyhop.placement.offers import Offer
 from skyhop.providers.aws import lookup
 from skyhop.providers.kubernetes import accelerators
-from skyhop.providers.kubernetes import pins as kubernetes_pins
+from skyhop.providers.kubernetes import resolved_config as kubernetes_pins
 from skyhop.providers.kubernetes.hosting.values import Values
-from skyhop.providers.slurm import pins as slurm_pins
+from skyhop.providers.slurm import resolved_config as slurm_pins
 from skyhop.providers.ssh import records as ssh_records
-from skyhop.providers.vm import blueprint, notes
+from skyhop.providers.vm import intent_log, render
 from skyhop.server import backups
 from skyhop.store import accounts, dump, log_mark, managed, records, services, storage, usage, volumes
 from skyhop.wire import files, home, listening, requests, team
@@ -58,7 +58,7 @@ FILES = {
     "logs/mark": log_mark.Mark,
     "providers/prices": list[Offer],
     "providers/ssh/pools": ssh_records.Pools,
-    "providers/vm/note": notes.Note,
+    "providers/vm/note": intent_log.Note,
     "run/address": home.Address,
     "run/listening": listening.Listening,
 }
@@ -69,7 +69,7 @@ PINS = {
     "kubernetes/pins": kubernetes_pins.Pins,
     "slurm/pins": slurm_pins.Pins,
     "ssh/pins": ssh_records.Pins,
-    "vm/pins": blueprint.Pins,
+    "vm/pins": render.Pins,
 }
 ROOTS = COLUMNS | FILES | PINS
 

@@ -9,8 +9,8 @@ import pytest
 from msgspec import Meta, Struct, defstruct
 from sqlalchemy import Text
 
-from skyhop.store import log_blocks, sealing, team_tables
-from skyhop.store.sealing import Sealed
+from skyhop.store import encryption, log_blocks, team_tables
+from skyhop.store.encryption import Sealed
 from tests.releases import stored
 from tests.releases.test_promises import each_release
 
@@ -54,7 +54,7 @@ def test_every_struct_near_storage_is_walked(package):
 
 def test_a_row_that_an_earlier_release_encrypted_still_opens():
     row = "sealed1:ysUPxJwI+YB9MBzl3QE1fds1CJK4FxJdHOmUgAJWnzU="
-    assert sealing.opens(row, "k" * 32) and not sealing.opens(row, "x" * 32)
+    assert encryption.opens(row, "k" * 32) and not encryption.opens(row, "x" * 32)
 
 
 def test_a_stored_log_still_reads_the_same(tmp_path):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from skyhop.server import claim as module
-from skyhop.server.claim import claim, is_on_network_disk, publish
+from skyhop.server import instance_lock as module
+from skyhop.server.instance_lock import claim, is_on_network_disk, publish
 from skyhop.spec.errors import ApiServerConnectionError
 from skyhop.wire.home import Address, Home
 

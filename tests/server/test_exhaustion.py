@@ -11,7 +11,7 @@ import pytest
 from sqlalchemy.exc import OperationalError
 
 from skyhop.server.__main__ import _was_removed
-from skyhop.server.claim import publish
+from skyhop.server.instance_lock import publish
 from skyhop.spec.exhaustion import shortage
 from skyhop.store import rows
 from skyhop.store.database import Database

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from skyhop.balancer.messages import Health, Report
-from skyhop.control.services import intake
+from skyhop.control.services import commands
+from skyhop.control.services.controller import _crowded_places
 from skyhop.control.services.decide import SETTLE_S, decide
-from skyhop.control.services.runner import _crowded_places
 from skyhop.control.services.step import Facts, Seen
 from skyhop.placement.offers import Choice, Offer
 from skyhop.placement.plan import Access, ClusterPlan
@@ -28,7 +28,7 @@ from skyhop.wire.statuses import ClusterStatus, JobStatus
 @pytest.fixture(autouse=True, scope="module")
 def no_database():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(intake, "_save", lambda *_: None)
+        patch.setattr(commands, "_save", lambda *_: None)
         yield
 
 
@@ -36,7 +36,7 @@ def version(run="serve", resources=None, **section):
     data = {"run": run, "service": {"ports": 80, **section}, "resources": resources or {}}
     [task] = parse_task(data).dag.tasks
     order = TaskOrder(replace(task, service=None), Access())
-    return Version(1, 0, order, intake._settings(task, task.service, []), lost_after_s=300)
+    return Version(1, 0, order, commands._settings(task, task.service, []), lost_after_s=300)
 
 
 class World:
@@ -103,7 +103,7 @@ class World:
         self.step(seconds)
 
     def update(self, mode="rolling", **options):
-        intake.update(None, self.service, version(**options), mode)
+        commands.update(None, self.service, version(**options), mode)
         self.step()
 
     def numbers(self, **fields):
@@ -192,11 +192,11 @@ def test_replicas_are_kept_when_only_the_section_changes_but_for_what_the_probe_
 def test_rollback_skips_versions_that_never_worked_and_old_ones_are_forgotten():
     world = ready(1)
     with pytest.raises(InvalidTaskError, match="no earlier version"):
-        intake.roll_back(None, world.service, None, "rolling", 0)
+        commands.roll_back(None, world.service, None, "rolling", 0)
     for number in range(12):
         world.update(run=f"never starts {number}")
     assert [each.number for each in world.service.versions] == [1, *range(4, 14)]
-    intake.roll_back(None, world.service, None, "rolling", 0)
+    commands.roll_back(None, world.service, None, "rolling", 0)
     world.step()
     assert (world.service.version, world.running) == (1, [1])
 
@@ -365,7 +365,7 @@ def test_the_examples_in_the_docs_are_services():
     page = (Path(__file__).parents[2] / "docs/serving.md").read_text()
     examples = re.findall(r"^```yaml\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
     tasks = [loads_dag(example.replace(": null", ": given")).dag.tasks[0] for example in examples]
-    assert [intake._settings(task, task.service, []).ports for task in tasks] == [8080, 8000, 8000]
+    assert [commands._settings(task, task.service, []).ports for task in tasks] == [8080, 8000, 8000]
 
 
 @pytest.mark.parametrize(("before", "after"), [(2, 0), (0, 2)])
@@ -389,7 +389,7 @@ def test_rollback_does_not_return_to_a_version_that_was_rolled_back():
     for run in ("answers wrongly", "answers wrongly too"):
         world.update(run=run)
         world.start(*world.numbers())
-        intake.roll_back(None, world.service, None, "rolling", 0)
+        commands.roll_back(None, world.service, None, "rolling", 0)
         world.step()
         assert world.service.version == 1
         world.start(*world.numbers())

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from itertools import combinations, count
 from pathlib import Path
 
-from skyhop.control import sweep
 from skyhop.control.clusters.progress import CUT_SHORT
+from skyhop.control.gc import late_creates
 from skyhop.spec.types import Autostop
 from skyhop.store import managed_rows, rows
 from tests.simulation.clock import VirtualLoop
@@ -195,7 +195,7 @@ class Storm:
         await users.until(
             lambda: not read(rows.find_clusters) and not unfinished(), lambda: read(rows.find_clusters)
         )
-        await asyncio.sleep(2 * sweep.INTERVAL_S + 400)
+        await asyncio.sleep(2 * late_creates.INTERVAL_S + 400)
 
     def check(self):
         assert not self.cloud.all_nodes(), "nodes leaked"

@@ -4,8 +4,8 @@ import asyncio
 import random
 from functools import partial
 
-from skyhop.control import plane
-from skyhop.control.world import World
+from skyhop.control import manager
+from skyhop.control.runtime.dependencies import World
 from skyhop.providers.registry import Providers
 from skyhop.store.database import Database
 from skyhop.store.logs import LogStore
@@ -113,6 +113,6 @@ class System:
         world = World(
             _MortalDatabase(self.db, server), _NoFiles(), logs, signals, providers, server.connect, self.clock
         )
-        async with plane.running(world) as self.plane:
+        async with manager.running(world) as self.plane:
             self._is_up.set()
             await asyncio.Future()

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from skyhop.control.clusters import backlog, runner
+from skyhop.control.clusters import controller, queue_window
 from skyhop.spec.errors import AccessDenied
 from skyhop.store import rows
 from tests.simulation.cloud import Provider
@@ -40,7 +40,7 @@ class QueueStorm(Storm):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_in_a_storm_nothing_of_it_runs_twice_is_lost_or_sticks(seed, monkeypatch):
-    monkeypatch.setattr(backlog, "WINDOW", 1)
+    monkeypatch.setattr(queue_window, "WINDOW", 1)
     simulate(lambda users: QueueStorm(users).run(), seed, crash_rate=0.0005, fault_rate=0.005)
 
 
@@ -55,7 +55,7 @@ async def fill(users, count, nodes=1):
 
 
 def test_no_pass_reads_all_of_it_and_it_runs_in_order(monkeypatch):
-    sizes, decide = [], runner.decide
+    sizes, decide = [], controller.decide
 
     def counting(cluster, jobs, requests, seen):
         sizes.append(max(len(jobs), len(requests)))
@@ -70,9 +70,9 @@ def test_no_pass_reads_all_of_it_and_it_runs_in_order(monkeypatch):
         assert Counter(job.status for job in jobs) == {"SUCCEEDED": 60, "CANCELLED": 1}
         assert users.system.log(cluster_id, 61) == ["t59 run 0 begins", "t59 run 0 ends"]
 
-    monkeypatch.setattr(runner, "decide", counting)
+    monkeypatch.setattr(controller, "decide", counting)
     simulate(story)
-    assert max(sizes) <= 3 * backlog.WINDOW
+    assert max(sizes) <= 3 * queue_window.WINDOW
 
 
 def test_the_unread_jobs_count_when_a_node_is_chosen():
@@ -96,7 +96,7 @@ def test_all_of_it_is_lost_with_its_node():
 
 
 def test_the_ids_that_a_restore_skips_are_not_walked_through(monkeypatch):
-    passes, decide = [], runner.decide
+    passes, decide = [], controller.decide
 
     def skip_ids(db):
         cluster = rows.live_cluster(db, "a")
@@ -111,7 +111,7 @@ def test_the_ids_that_a_restore_skips_are_not_walked_through(monkeypatch):
         await asyncio.sleep(60)
         assert [run.token for run in users.system.cloud.runs] == ["first", "second"]
 
-    monkeypatch.setattr(runner, "decide", lambda *args: passes.append(1) or decide(*args))
+    monkeypatch.setattr(controller, "decide", lambda *args: passes.append(1) or decide(*args))
     simulate(story)
     assert len(passes) < 100
 
@@ -128,7 +128,7 @@ def test_a_launch_at_its_end_fails_if_its_ports_cannot_be_opened(monkeypatch):
         await asyncio.sleep(60)
         assert users.system.read(lambda db: rows.request(db, launch)).status == "FAILED"
 
-    monkeypatch.setattr(backlog, "WINDOW", 1)
+    monkeypatch.setattr(queue_window, "WINDOW", 1)
     for name in ("open_ports", "endpoints"):
         monkeypatch.setattr(Provider, name, refuse, raising=False)
     simulate(story)

@@ -3,10 +3,10 @@
 import asyncio
 from itertools import count
 
-from skyhop.control.clusters.intake import Intake
+from skyhop.control.clusters.commands import Intake
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.jobs import cancel, decide, submit
-from skyhop.control.pools import intake as pools
+from skyhop.control.pools import commands as pools
 from skyhop.placement.plan import Access
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.task import parse_task

@@ -7,7 +7,7 @@ import pytest
 
 from skyhop.client import remote
 from skyhop.client.files.ignore import rules_for
-from skyhop.server.replicas import pairing
+from skyhop.server.ha import pairing
 from skyhop.spec.config import server_layer
 from skyhop.spec.paths import exists, is_file
 from skyhop.wire import listening

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from skyhop.spec.errors import InvalidSkyPilotConfigError, InvalidTaskError
-from skyhop.store import dialing, postgres, rows
+from skyhop.store import pg_connect, postgres, rows
 from skyhop.store.database import Database
 from skyhop.store.lease import Lease
 from skyhop.store.postgres import Deposed, FencedDatabase
@@ -38,14 +38,14 @@ def events(url):
 )
 def test_a_bad_url_is_refused_without_its_password(url):
     with pytest.raises(InvalidSkyPilotConfigError, match="percent-encoded") as refusal:
-        dialing.parse(url)
+        pg_connect.parse(url)
     assert "hunter2" not in str(refusal.value)
 
 
 def test_urls_as_people_have_them():
     wanted = {"user": "u", "password": "p@", "host": "a,b", "port": "1,2", "dbname": "d"}
     for scheme in ("postgres", "postgresql+psycopg2", "PostgreSQL"):
-        assert dialing.parse(f"{scheme}://u:p%40@a:1,b:2/d\r\n") == wanted
+        assert pg_connect.parse(f"{scheme}://u:p%40@a:1,b:2/d\r\n") == wanted
 
 
 @pytest.mark.lab

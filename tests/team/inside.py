@@ -17,8 +17,8 @@ import yaml
 from skyhop.providers import registry
 from skyhop.server import context
 from skyhop.server.app import create_app
-from skyhop.server.team import logins, startup
-from skyhop.store import accounts, sealing
+from skyhop.server.auth import logins, startup
+from skyhop.store import accounts, encryption
 from skyhop.store.database import Database
 from skyhop.wire.home import Home
 from skyhop.wire.listening import Listening
@@ -116,7 +116,7 @@ async def serving(folder, config=None, providers=None, listening=PUBLIC, **world
         mock.patch.object(registry, "installed", lambda: providers or {}),
         mock.patch.object(context, "World", lambda *parts, **more: make_world(*parts, **more | world)),
         mock.patch.object(startup, "create_app", _reused_app),
-        mock.patch.object(sealing, "_cipher", None),
+        mock.patch.object(encryption, "_cipher", None),
         closing(Database.open(home.path / "state.db")) as db,
     ):
         async with (

@@ -5,7 +5,7 @@ import hashlib
 import pytest
 import yaml
 
-from skyhop.control import confinement
+from skyhop.control.admission import allowlist
 from skyhop.placement.plan import Access
 from skyhop.providers.slurm import sites
 from skyhop.spec.errors import InvalidRequest, PermissionDeniedError, SkyhopError
@@ -76,10 +76,10 @@ def test_a_pod_config_gains_no_privilege_unless_it_is_allowed(spec):
     config = _pod(spec)
     for given in (config, {"kubernetes": {"context_configs": {"a.b": config["kubernetes"]}}}):
         with pytest.raises(PermissionDeniedError, match=r"rbac\.allow"):
-            confinement.check_config(given, {}, "It")
+            allowlist.check_config(given, {}, "It")
         with pytest.raises(PermissionDeniedError):
-            confinement.sift_config(given, {})
-        confinement.check_config(given, {"rbac": {"allow": ["kubernetes.pod_config"]}}, "It")
+            allowlist.sift_config(given, {})
+        allowlist.check_config(given, {"rbac": {"allow": ["kubernetes.pod_config"]}}, "It")
 
 
 @pytest.mark.parametrize("spec", PRIVILEGED)
@@ -87,7 +87,7 @@ def test_the_entries_that_refusals_name_are_enough(spec):
     allowed = []
     for _ in range(5):
         try:
-            return confinement.check_config(_pod(spec), {"rbac": {"allow": allowed}}, "It")
+            return allowlist.check_config(_pod(spec), {"rbac": {"allow": allowed}}, "It")
         except PermissionDeniedError as error:
             allowed.append(str(error).split("`")[1])
     pytest.fail(f"Still refused with {allowed}")
@@ -95,7 +95,7 @@ def test_the_entries_that_refusals_name_are_enough(spec):
 
 def test_a_harmless_pod_config_is_kept_whole():
     config = {"kubernetes": {"pod_config": yaml.safe_load(HARMLESS)}}
-    assert confinement.sift_config(config, {}) == (config, [])
+    assert allowlist.sift_config(config, {}) == (config, [])
 
 
 @pytest.mark.parametrize(

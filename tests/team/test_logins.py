@@ -7,7 +7,7 @@ import time
 import pytest
 
 from skyhop._version import __version__
-from skyhop.server.team.rates import Rates
+from skyhop.server.auth.rates import Rates
 from skyhop.wire import versions
 from tests.team.inside import ended, serving
 from tests.team.walks import core

@@ -4,7 +4,7 @@ import asyncio
 import json
 
 from skyhop.placement.plan import Access
-from skyhop.server.team import workspaces
+from skyhop.server.auth import workspaces
 from skyhop.spec.service_settings import ReplicaPolicy, Settings
 from skyhop.spec.task import parse_task
 from skyhop.store import rows, service_rows

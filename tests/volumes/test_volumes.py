@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from skyhop.control.runtime.dependencies import World
 from skyhop.control.volumes import decide, mounts
+from skyhop.control.volumes.commands import VolumeIntake
+from skyhop.control.volumes.controller import VolumeRunner
 from skyhop.control.volumes.describe import listing
-from skyhop.control.volumes.intake import VolumeIntake
-from skyhop.control.volumes.runner import VolumeRunner
-from skyhop.control.world import World
 from skyhop.placement.plan import Access, Volume
 from skyhop.providers.base import VolumeState
 from skyhop.providers.registry import Providers

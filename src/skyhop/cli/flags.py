@@ -10,7 +10,7 @@ import click
 from click.core import ParameterSource
 
 import skyhop
-from skyhop.cli.slips import refuse_numbers
+from skyhop.cli.usage_hints import refuse_numbers
 from skyhop.client.caller import config_flags, in_workspace
 from skyhop.client.notices import say, warn
 from skyhop.spec.errors import SkyhopError

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import skyhop
-from skyhop.cli import flags, slips
+from skyhop.cli import flags, usage_hints
 from skyhop.cli.detaching import detaches, may_have_arrived
 from skyhop.cli.logs import show_job
 from skyhop.cli.task_flags import read_task, task_flags
@@ -30,7 +30,7 @@ _FIXED_AT_LAUNCH = (
 detach_run = click.option("-d", "--detach-run", is_flag=True, help="Return once the nodes hold the job.")
 
 
-@click.command(cls=slips.TakesCommand)
+@click.command(cls=usage_hints.TakesCommand)
 @click.argument("entrypoint", nargs=-1, type=click.Path(readable=False))
 @click.option("-c", "--cluster", shell_complete=flags.complete_cluster, help="The cluster to make or reuse.")
 @task_flags
@@ -53,7 +53,7 @@ def launch(entrypoint: Sequence[str], cluster: str | None, **given: Any) -> None
     ENTRYPOINT is a task file, or a command. Ctrl-C detaches, and the launch and the job go on.
     """
     if not cluster:
-        slips.warn_of_cluster_as_command(entrypoint)
+        usage_hints.warn_of_cluster_as_command(entrypoint)
     task, name = read_task(entrypoint, given), cluster or generate_cluster_name()
     autostop = {key: given[key] for key in ("idle_minutes_to_autostop", "down")}
     refuse_changes(given["clone_disk_from"], given["resize"])
@@ -75,7 +75,7 @@ def launch(entrypoint: Sequence[str], cluster: str | None, **given: Any) -> None
             write_timeline(skyhop.get(skyhop.why(name)), given["timeline"])
 
 
-@click.command("exec", cls=slips.TakesCommand)
+@click.command("exec", cls=usage_hints.TakesCommand)
 @click.argument("words", nargs=-1, metavar="CLUSTER ENTRYPOINT...", shell_complete=flags.complete_cluster)
 @click.option(
     "-c", "--cluster", shell_complete=flags.complete_cluster, help="The cluster, if not given first."
@@ -91,7 +91,7 @@ def exec_(words: Sequence[str], cluster: str | None, **given: Any) -> None:
     name, *entrypoint = [cluster, *words] if cluster else words or [""]
     if not entrypoint:
         raise click.UsageError("Give a cluster, and a task file or a command: skyhop exec dev -- nvidia-smi")
-    if slips.is_yaml_file(name) and not cluster and not skyhop.get(skyhop.status([name])):
+    if usage_hints.is_yaml_file(name) and not cluster and not skyhop.get(skyhop.status([name])):
         raise click.UsageError(f"The cluster comes first: skyhop exec {entrypoint[0]} {name}")
     flags.warn_ignored(_FIXED_AT_LAUNCH, "`exec` uses the cluster as it is")
     task = read_task(entrypoint, given | dict.fromkeys(_FIXED_AT_LAUNCH))

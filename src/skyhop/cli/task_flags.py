@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from skyhop.cli import slips
+from skyhop.cli import usage_hints
 from skyhop.cli.flags import stack
 from skyhop.client.notices import warn
 from skyhop.spec.task import Overrides, load_dag, parse_task
@@ -78,14 +78,14 @@ def read_task(entrypoint: Sequence[str], flags: Mapping[str, Any]) -> DagSpec:
             if (value := flags.get(key)) not in (None, ())
         },
     )
-    if len(entrypoint) == 1 and slips.is_task_file(entrypoint[0]):
+    if len(entrypoint) == 1 and usage_hints.is_task_file(entrypoint[0]):
         parsed = load_dag(entrypoint[0], overrides=overrides)
-    elif len(entrypoint) > 1 and slips.has_yaml_suffix(entrypoint[0]):
+    elif len(entrypoint) > 1 and usage_hints.has_yaml_suffix(entrypoint[0]):
         raise click.UsageError(
             f"Give one task file and nothing after it; {entrypoint[1]!r} is one word too many."
         )
     else:
-        slips.warn_of_lost_quotes(entrypoint)
+        usage_hints.warn_of_lost_quotes(entrypoint)
         data = {"name": "sky-cmd", "run": " ".join(entrypoint) or None}
         parsed = parse_task(data, overrides=overrides, check_paths=True)
     for warning in parsed.warnings:

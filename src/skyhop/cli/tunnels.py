@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import click
 
-from skyhop.cli import flags, slips
+from skyhop.cli import flags, usage_hints
 from skyhop.client.notices import paint, plain, warn
 from skyhop.client.tunnels import Tunnel
 from skyhop.spec.errors import ClusterDoesNotExist, SkyhopError
@@ -27,7 +27,7 @@ _node = click.option(
 )
 
 
-@click.command("ssh", cls=slips.TakesCommand)
+@click.command("ssh", cls=usage_hints.TakesCommand)
 @flags.cluster
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 @_node

@@ -14,7 +14,7 @@ from skyhop.control import team_config
 from skyhop.control.clusters.actions import Place
 from skyhop.control.clusters.choose import Chosen, Unplaced, choose
 from skyhop.control.clusters.step import Seen
-from skyhop.control.world import World
+from skyhop.control.runtime.dependencies import World
 from skyhop.placement.plan import ClusterPlan
 from skyhop.placement.rank import Refusal
 from skyhop.providers.exhaustion import raise_if_exhausted

@@ -17,8 +17,8 @@ from functools import partial
 from logging.handlers import RotatingFileHandler
 
 from skyhop.providers.exhaustion import once
-from skyhop.server import logformat, replicas, shortages
-from skyhop.server.claim import claim, publish
+from skyhop.server import ha, logformat, shortages
+from skyhop.server.instance_lock import claim, publish
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.exhaustion import shortage
 from skyhop.wire import listening
@@ -41,7 +41,7 @@ def main() -> int:
         if public:
             tcp, public = _deploy(home, public)
             listeners.append(tcp)
-        replicas.supervise(home)
+        ha.supervise(home)
         asyncio.run(_serve(home, listeners, address, public))
     except (SkyhopError, OSError) as error:
         print(error, file=sys.stderr)
@@ -83,8 +83,8 @@ async def _serve(
     home: Home, listeners: list[socket.socket], address: Address, public: Listening | None
 ) -> None:
     # Slow to import, so only once the folder is known to be ours.
+    from skyhop.server.auth import startup
     from skyhop.server.listeners import Listeners
-    from skyhop.server.team import startup
 
     web = Listeners()
     make_app = partial(
@@ -93,7 +93,7 @@ async def _serve(
         open_loopback=web.open_loopback,
         prints="--detached" not in sys.argv,
     )
-    async with replicas.serving(home, web.stop, make_app) as app:
+    async with ha.serving(home, web.stop, make_app) as app:
         gc.freeze()
         gc.set_threshold(10_000)  # a burst of calls holds thousands of objects that are about to go anyway
         serving = asyncio.create_task(web.serve(app, listeners))

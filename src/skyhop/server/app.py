@@ -10,6 +10,8 @@ from starlette.responses import PlainTextResponse
 
 from skyhop._version import __version__
 from skyhop.server import shortages
+from skyhop.server.auth.gate import Gate
+from skyhop.server.auth.state import Team
 from skyhop.server.calls import reply
 from skyhop.server.context import Context
 from skyhop.server.guard import enforce
@@ -27,19 +29,17 @@ from skyhop.server.routes import (
     login,
     logs,
     monitoring,
+    orphans,
     pools,
     requests,
     server,
     services,
     storage,
-    strays,
     tunnels,
     users,
     volumes,
     workspaces,
 )
-from skyhop.server.team.gate import Gate
-from skyhop.server.team.state import Team
 from skyhop.spec import errors
 from skyhop.spec.exhaustion import shortage
 from skyhop.spec.redaction import hide_in_message

@@ -13,12 +13,12 @@ from sqlalchemy import Connection
 
 from skyhop.control.clusters.describe import request_record
 from skyhop.placement.plan import Access
+from skyhop.server.auth import access as team_access
+from skyhop.server.auth.state import team
+from skyhop.server.auth.uploads import Uploads
 from skyhop.server.context import Context
 from skyhop.server.guard import audit, who
 from skyhop.server.shared_reads import SharedReads
-from skyhop.server.team import access as team_access
-from skyhop.server.team.state import team
-from skyhop.server.team.uploads import Uploads
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import InvalidTaskError, PermissionDeniedError
 from skyhop.store import records, rows

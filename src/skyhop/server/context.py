@@ -9,11 +9,11 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
-from skyhop.control import plane
-from skyhop.control.retention import Periods
-from skyhop.control.world import World
+from skyhop.control import manager
+from skyhop.control.gc.retention import Periods
+from skyhop.control.runtime.dependencies import World
 from skyhop.providers import registry
-from skyhop.server.team import keys
+from skyhop.server.auth import keys
 from skyhop.spec.config import client_layers, merge, server_layer
 from skyhop.spec.errors import InvalidSkyPilotConfigError, SkyhopError
 from skyhop.store import rows
@@ -28,7 +28,7 @@ _SCRUB_EVERY_S = 60
 
 
 @dataclass(frozen=True)
-class Context(plane.Plane):
+class Context(manager.Plane):
     home: Home
     started_at: float
     stop: Callable[[], None]
@@ -49,7 +49,7 @@ async def running(home: Home, db: Database, stop: Callable[[], None]) -> AsyncIt
     counting = asyncio.create_task(logs.count_usage())
     scrubbing = asyncio.create_task(_scrub_regularly(db))
     try:
-        async with plane.running(world, periods) as parts:
+        async with manager.running(world, periods) as parts:
             yield Context(**vars(parts), home=home, started_at=world.clock(), stop=stop)
     finally:
         counting.cancel()

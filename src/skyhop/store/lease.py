@@ -11,7 +11,7 @@ from typing import Any
 
 import psycopg
 
-from skyhop.store import dialing
+from skyhop.store import pg_connect
 
 DURATION_S = 6.0
 
@@ -57,7 +57,7 @@ class Lease:
     def take(self, expired: Term, holder: str, address: str) -> Term | None:
         """None if another replica was quicker, or the old leader has renewed."""
         # A leader that was paused in a transaction would keep its locks for as long as it sleeps.
-        self._ask(dialing.END_SESSIONS, expired.session_name)
+        self._ask(pg_connect.END_SESSIONS, expired.session_name)
         term = Term(expired.epoch + 1, holder, address, secrets.token_hex(32))
         taken = self._ask(
             "UPDATE lease SET epoch = %s, holder = %s, address = %s, secret = %s, last_commit = 0, "
@@ -76,7 +76,7 @@ class Lease:
 
     def local_host(self) -> str:
         """This machine's address on the way to the database, which other replicas can most likely reach."""
-        return dialing.local_host(self._connected())
+        return pg_connect.local_host(self._connected())
 
     def close(self) -> None:
         if self._connection is not None:
@@ -85,7 +85,7 @@ class Lease:
 
     def _connected(self) -> psycopg.Connection[Any]:
         if self._connection is None:
-            self._connection = dialing.connect(self._url, "skyhop lease", statement_timeout="2s")
+            self._connection = pg_connect.connect(self._url, "skyhop lease", statement_timeout="2s")
             self._connection.autocommit = True
         return self._connection
 

@@ -12,7 +12,7 @@ from sqlalchemy.exc import DataError, DBAPIError
 from sqlalchemy.pool import NullPool
 
 from skyhop.spec.errors import ApiServerConnectionError, InvalidTaskError
-from skyhop.store import dialing
+from skyhop.store import pg_connect
 from skyhop.store.database import Database
 from skyhop.store.lease import Term
 
@@ -44,7 +44,7 @@ class Deposed(ApiServerConnectionError):
 def engine(url: str, name: str = "skyhop") -> Engine:
     return create_engine(
         "postgresql+psycopg://",
-        creator=lambda: dialing.connect(url, name, idle_in_transaction_session_timeout="5min"),
+        creator=lambda: pg_connect.connect(url, name, idle_in_transaction_session_timeout="5min"),
         poolclass=NullPool,
         hide_parameters=True,
     )
@@ -78,11 +78,11 @@ class FencedDatabase(Database):
             except DBAPIError as error:
                 if isinstance(error, DataError) or getattr(error.orig, "sqlstate", None) == _TOO_LARGE:
                     raise InvalidTaskError(
-                        f"The database cannot hold a value in the request: {dialing.describe(error.orig)}."
+                        f"The database cannot hold a value in the request: {pg_connect.describe(error.orig)}."
                     ) from None
-                if not dialing.is_outage(error.orig):
+                if not pg_connect.is_outage(error.orig):
                     raise
-                _log.warning("The connection to the database broke: %s", dialing.describe(error.orig))
+                _log.warning("The connection to the database broke: %s", pg_connect.describe(error.orig))
                 if self._reconnect() == self._serial and committing:
                     return result
                 if tries == _MAX_TRIES:
@@ -96,14 +96,14 @@ class FencedDatabase(Database):
             try:
                 with connection.begin():
                     # The database may not know yet that the old session's client is gone.
-                    connection.exec_driver_sql(dialing.END_SESSIONS, (self._term.session_name,))
+                    connection.exec_driver_sql(pg_connect.END_SESSIONS, (self._term.session_name,))
                     epoch, serial = connection.exec_driver_sql(
                         "SELECT epoch, last_commit FROM lease FOR UPDATE"
                     ).one()
                 self._check(epoch == self._term.epoch)
                 return int(serial)
             except DBAPIError as error:
-                if not dialing.is_outage(error.orig):
+                if not pg_connect.is_outage(error.orig):
                     raise
                 time.sleep(_RETRY_PAUSE_S)
 

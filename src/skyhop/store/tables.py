@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from sqlalchemy import BigInteger, Boolean, Column, Float, Index, Integer, MetaData, String, Table, Text
 
-from skyhop.store.sealing import Sealed
+from skyhop.store.encryption import Sealed
 
 metadata = MetaData()
 

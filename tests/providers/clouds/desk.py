@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from skyhop.placement.offers import Choice
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.providers.base import Host
-from skyhop.providers.vm.blueprint import Blueprint, shared_order
+from skyhop.providers.vm.render import Blueprint, shared_order
 from skyhop.spec.types import ResourceSpec
 
 

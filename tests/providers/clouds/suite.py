@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from skyhop.placement.plan import Access
 from skyhop.providers.base import Owned, Phase, Stoppable
 from skyhop.providers.contract import ProviderContract, Subject, open_bench
-from skyhop.providers.vm.blueprint import Pins
+from skyhop.providers.vm.render import Pins
 from skyhop.spec.errors import AccessDenied, NoCapacity, QuotaExceeded
 from skyhop.spec.types import ResourceSpec
 from tests.waiting import eventually

@@ -5,7 +5,7 @@ import pytest
 from skyhop.exceptions import InvalidRequest
 from skyhop.providers.azure import AzureProvider
 from skyhop.providers.azure.requests import has_premium_disks
-from skyhop.providers.vm.blueprint import Blueprint
+from skyhop.providers.vm.render import Blueprint
 from tests.providers.clouds.desk import desk_of
 from tests.providers.clouds.fake_azure import SUBSCRIPTION, FakeAzure
 

@@ -15,7 +15,7 @@ from skyhop.exceptions import (
 from skyhop.placement.plan import Access, VolumeMount
 from skyhop.providers.gcp import GCPProvider
 from skyhop.providers.gcp.requests import boot_disk_type
-from skyhop.providers.vm.blueprint import Blueprint
+from skyhop.providers.vm.render import Blueprint
 from skyhop.spec.types import VolumeSpec
 from tests.providers.clouds.desk import desk_of
 from tests.providers.clouds.fake_gcp import PROJECT, FakeGCP

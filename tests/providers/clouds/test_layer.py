@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from skyhop.placement.plan import MountPoint, VolumeMount
 from skyhop.providers.aws import AWSProvider
 from skyhop.providers.base import Phase, WillNotStart
-from skyhop.providers.vm.blueprint import Blueprint
+from skyhop.providers.vm.render import Blueprint
 from skyhop.spec.errors import ProviderError, Unreachable
 from skyhop.spec.types import Accelerator
 from skyhop.spec.volume import parse_volume

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from skyhop.providers.kubernetes import errands, kubeconfig
+from skyhop.providers.kubernetes import helper_pod, kubeconfig
 from skyhop.providers.kubernetes.api import Api
 from skyhop.providers.kubernetes.settings import Settings
 from skyhop.spec.errors import InvalidRequest
@@ -86,7 +86,7 @@ async def test_an_errand_that_is_run_again_at_once_gets_its_own_answer(kube):
     try:
         for word in ("first", "second"):
             script = f"echo {word} >/dev/termination-log"
-            pod = errands.render("test", kube.name, settings, "label", "node1", script, {})
-            assert await errands.run(api, pod) == word
+            pod = helper_pod.render("test", kube.name, settings, "label", "node1", script, {})
+            assert await helper_pod.run(api, pod) == word
     finally:
         await api.close()

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from skyhop.providers.kubernetes import api
-from skyhop.providers.kubernetes.mirror import Mirror
+from skyhop.providers.kubernetes.informer import Mirror
 from tests.providers.kubernetes.plans import plan_for
 
 pytestmark = pytest.mark.lab

@@ -17,8 +17,8 @@ from skyhop.providers.slurm import (
     causes,
     containers,
     machines,
-    news,
     options,
+    poll,
     preparation,
     scripts,
     sites,
@@ -27,7 +27,7 @@ from skyhop.providers.slurm import (
     tracker,
 )
 from skyhop.providers.slurm.folder import Folder
-from skyhop.providers.slurm.news import Job, Listing, News
+from skyhop.providers.slurm.poll import Job, Listing, News
 from skyhop.providers.slurm.settings import Settings, shell_word
 from skyhop.providers.slurm.steps import Marked
 from skyhop.spec.config import file_layer, flag_layer
@@ -285,8 +285,8 @@ def test_racing_submissions_call_sbatch_once(tmp_path):
     assert os.stat(folder.path).st_mode & 0o777 == 0o700
 
     folders = [f"{tmp_path}/absent", folder.path]
-    output = subprocess.check_output(["sh", "-c", news.script(folders, ask_queue=False)], env=env)
-    absent, found = news.parse(output, folders, ask_queue=False).news.values()
+    output = subprocess.check_output(["sh", "-c", poll.script(folders, ask_queue=False)], env=env)
+    absent, found = poll.parse(output, folders, ask_queue=False).news.values()
     assert (absent.is_claimed, found.job_id, found.nonce) == (False, "42", "n")
 
 

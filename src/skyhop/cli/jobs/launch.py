@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import skyhop
-from skyhop.cli import flags, slips
+from skyhop.cli import flags, usage_hints
 from skyhop.cli.detaching import detaches, may_have_arrived
 from skyhop.cli.jobs.logs import show_job
 from skyhop.cli.jobs.queue import Duration
@@ -18,7 +18,7 @@ from skyhop.client.notices import say
 from skyhop.wire.jobs import JobLogsCall
 
 
-@click.command(cls=slips.TakesCommand)
+@click.command(cls=usage_hints.TakesCommand)
 @click.argument("entrypoint", nargs=-1, required=True, type=click.Path(readable=False))
 @task_flags
 @click.option("-c", "--cluster", hidden=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from skyhop.control.effects import Effect
+from skyhop.control.runtime.effects import Effect
 from skyhop.placement.plan import ClusterPlan
 
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from skyhop.control import policy
+from skyhop.control.buckets.admission import admit_buckets
 from skyhop.control.clusters.submission import Submission, check_runnable, resolve_autostop
-from skyhop.control.storage.admission import admit_buckets
+from skyhop.control.runtime.dependencies import World
 from skyhop.control.volumes import mounts
-from skyhop.control.world import World
 from skyhop.placement.plan import Access
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.names import check_cluster_name

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from sqlalchemy import Connection
 
 from skyhop.control.clusters.link import Link
-from skyhop.control.world import World
+from skyhop.control.runtime.dependencies import World
 from skyhop.node import sync_scripts
 from skyhop.node.conflicts import Report
 from skyhop.node.driver import Driver
@@ -56,7 +56,7 @@ class Copier:
                 if isinstance(result, BaseException):
                     raise result
             if self.payload.buckets:
-                from skyhop.control.storage.delivery import deliver
+                from skyhop.control.buckets.delivery import deliver
 
                 buckets, is_new = self.payload.buckets, self._is_new
                 await deliver(self.world, self.plan, self.links, buckets, reports, is_new_node=is_new)

@@ -6,7 +6,16 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 
-from skyhop.control.clusters import bringup, contact, delivery, progress, replies, steady, teardown, vanished
+from skyhop.control.clusters import (
+    delivery,
+    health,
+    lost_node,
+    node_connections,
+    progress,
+    provisioning,
+    request_completion,
+    teardown,
+)
 from skyhop.control.clusters.step import Seen, Step
 from skyhop.providers.base import Phase
 from skyhop.store.records import Cluster, Job, Request
@@ -19,14 +28,14 @@ def decide(cluster: Cluster, jobs: Sequence[Job], requests: Sequence[Request], s
     if cluster.plan is None:
         progress.follow(step)
         if cluster.goal == "up":
-            bringup.place(step)
+            provisioning.place(step)
     elif seen.nodes is None:
         _without_sight(step)
-    elif not vanished.is_being_traced(step):
+    elif not lost_node.is_being_traced(step):
         _with_sight(step)
     teardown.discard(step)
     delivery.give_up(step)
-    replies.finish(step)
+    request_completion.finish(step)
     return step
 
 
@@ -41,14 +50,14 @@ def _without_relapses(cluster: Cluster, seen: Seen) -> Seen:
 
 
 def _with_sight(step: Step) -> None:
-    bringup.note_new_nodes(step)
-    contact.keep(step)
+    provisioning.note_new_nodes(step)
+    node_connections.keep(step)
     progress.follow(step)
     if step.cluster.goal != "up":
         teardown.retire(step)
     elif step.cluster.bringing_up:
-        bringup.advance(step)
-    if step.cluster.goal == "up" and not step.cluster.bringing_up and steady.assess(step):
+        provisioning.advance(step)
+    if step.cluster.goal == "up" and not step.cluster.bringing_up and health.assess(step):
         delivery.deliver(step)
 
 
@@ -56,7 +65,7 @@ def _without_sight(step: Step) -> None:
     """The back end did not answer. Nothing is concluded about any node, and no record is lost."""
     unknown, cluster = step.seen.unknown, step.cluster
     assert unknown is not None
-    contact.keep_existing(step)
+    node_connections.keep_existing(step)
     progress.follow(step)
     if cluster.purged or (cluster.goal == "down" and not cluster.established):
         teardown.abandon(step, "its cluster was taken down")
@@ -65,7 +74,7 @@ def _without_sight(step: Step) -> None:
         step.show(ClusterStatus.UNKNOWN, str(unknown.error))
         step.obstruct(unknown)
     elif cluster.plan and not cluster.plan.unattended and step.reached(unknown.deadline(0)):
-        bringup.fail(step, unknown.error)
+        provisioning.fail(step, unknown.error)
     else:
         step.show(ClusterStatus.INIT, str(unknown.error))
     # Providers wake a cluster when they can see it again; this is for one that fails to.

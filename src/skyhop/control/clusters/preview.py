@@ -9,10 +9,10 @@ from sqlalchemy import Connection
 
 from skyhop.control import quotas
 from skyhop.control.clusters.choose import candidate, choose
-from skyhop.control.clusters.intake import Intake
+from skyhop.control.clusters.commands import Intake
 from skyhop.control.clusters.routing import route_of
 from skyhop.control.clusters.submission import Submission
-from skyhop.control.world import World
+from skyhop.control.runtime.dependencies import World
 from skyhop.providers.base import Validates
 from skyhop.spec.redaction import SHORTEST_SOUGHT, credentials_in, hide_values
 from skyhop.spec.task_dump import dump_task

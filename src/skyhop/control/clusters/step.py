@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from skyhop.control.clusters.load import Load
-from skyhop.control.effects import Effect, Outcome
+from skyhop.control.runtime.effects import Effect, Outcome
 from skyhop.node.journal import Part
 from skyhop.placement.plan import role
 from skyhop.providers.base import NodeState, Phase

@@ -8,13 +8,13 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from skyhop.control.clusters.intake import Intake, take_down
+from skyhop.control.clusters.commands import Intake, take_down
 from skyhop.control.clusters.routing import route_of
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.clusters.variables import with_variables
 from skyhop.control.jobs import attempts
 from skyhop.control.jobs.changes import Change, End, Hurry, Introduce, Start
-from skyhop.control.jobs.sheet import Sheet
+from skyhop.control.jobs.step import Sheet
 from skyhop.control.pools import workers
 from skyhop.providers.registry import Providers
 from skyhop.spec.errors import SkyhopError, VolumeInUseError

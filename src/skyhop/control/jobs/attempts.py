@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from skyhop.control.jobs.changes import End
-from skyhop.control.jobs.sheet import Sheet
+from skyhop.control.jobs.step import Sheet
 from skyhop.placement.rank import place, shape
 from skyhop.store.managed import TaskRun
 from skyhop.store.records import Cluster, Job

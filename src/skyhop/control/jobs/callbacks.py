@@ -10,8 +10,8 @@ import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 
-from skyhop.control.effects import Effect
 from skyhop.control.jobs.apply import variables
+from skyhop.control.runtime.effects import Effect
 from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.spec.redaction import hide_in_script, hide_values, is_secret
 from skyhop.store.managed import ManagedJob, TaskOrder

@@ -6,7 +6,7 @@ from copy import copy
 
 from skyhop.control.jobs import attempts
 from skyhop.control.jobs.changes import Hurry, Introduce, Start
-from skyhop.control.jobs.sheet import Sheet, Situation
+from skyhop.control.jobs.step import Sheet, Situation
 from skyhop.store.managed import ManagedJob, TaskRun, Turn
 from skyhop.store.records import Cluster
 from skyhop.wire.jobs import ManagedJobStatus as Status

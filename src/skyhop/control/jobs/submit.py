@@ -13,17 +13,17 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from skyhop.control import policy
+from skyhop.control.admission.preflight import forecast
+from skyhop.control.buckets.admission import admit_buckets
 from skyhop.control.clusters.abilities import FIXED_AT_CREATION
 from skyhop.control.clusters.admission import check_uploads
 from skyhop.control.clusters.choose import NEEDS_SERVER
 from skyhop.control.clusters.submission import Submission, check_runnable, destination
 from skyhop.control.clusters.variables import overridden
-from skyhop.control.forecast import forecast
 from skyhop.control.jobs.apply import variables
 from skyhop.control.pools import workers
-from skyhop.control.storage.admission import admit_buckets
+from skyhop.control.runtime.dependencies import World
 from skyhop.control.volumes import mounts
-from skyhop.control.world import World
 from skyhop.node import inputs
 from skyhop.placement.plan import Access
 from skyhop.placement.rank import describe, place

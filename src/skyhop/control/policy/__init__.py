@@ -30,9 +30,9 @@ async def apply(task: TaskSpec, access: Access, occasion: Occasion) -> tuple[Tas
     Where a policy changes the config, all of it goes out as `access.config`, with nothing left to beat it.
     """
     if access.confined:
-        from skyhop.control import confinement
+        from skyhop.control.admission import allowlist
 
-        confinement.check_task(task, access)
+        allowlist.check_task(task, access)
     if access.config.get("admin_policy"):
         from skyhop.control.policy.review import review  # a server with no policy pays nothing
 

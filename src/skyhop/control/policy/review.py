@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from skyhop.control.policy import Occasion, layered, remote, settle, workers
+from skyhop.control.policy import Occasion, config_merge, layered, remote, workers
 from skyhop.control.policy.answer import TIME_LIMIT_S
 from skyhop.placement.plan import Access
 from skyhop.spec import policy as public
@@ -34,7 +34,7 @@ class _Refused(Exception):
 
 async def review(task: TaskSpec, access: Access, occasion: Occasion) -> tuple[TaskSpec, Access, list[str]]:
     policy: str = access.config["admin_policy"]
-    shown = settle.flatten(access.config, layered(task, access).overrides)
+    shown = config_merge.flatten(access.config, layered(task, access).overrides)
     ask = remote.ask if is_url(policy) else workers.ask
     answer = await ask(policy, _request(task, shown, occasion).encode(), TIME_LIMIT_S)
     try:
@@ -45,7 +45,9 @@ async def review(task: TaskSpec, access: Access, occasion: Occasion) -> tuple[Ta
     except _Refused as refused:
         reason = hide_values(str(refused), _secrets(task, shown))[:_LONGEST_REASON]
         raise UserRequestRejectedByPolicy(f"The admin policy {_label(policy)} {reason}") from None
-    final = _settled(task, access, mutated, {*settle.differences(shown, config), *answer.assigned}, config)
+    final = _settled(
+        task, access, mutated, {*config_merge.differences(shown, config), *answer.assigned}, config
+    )
     if final == shown:
         return replace(mutated, config=task.config), layered(task, access), []
     return (
@@ -78,15 +80,19 @@ def _read(encoded: str) -> tuple[TaskSpec, dict[str, Any]]:
 
 
 def _settled(
-    task: TaskSpec, access: Access, mutated: TaskSpec, decided: Collection[settle.Path], config: settle.Config
+    task: TaskSpec,
+    access: Access,
+    mutated: TaskSpec,
+    decided: Collection[config_merge.Path],
+    config: config_merge.Config,
 ) -> dict[str, Any]:
     """A policy can set config in two places: the config itself, and the task's part of it."""
     before, after = (without_server_keys(each.config)[0] for each in (task, mutated))
-    in_task = set(settle.differences(before, after))
-    flags = settle.copy_paths(access.overrides, {}, in_task)
-    flat = settle.flatten(access.config, layered(mutated, replace(access, overrides=flags)).overrides)
-    final = settle.copy_paths(flat, config, decided)
-    return settle.enforce(final, {*decided, *in_task}, server_layer(os.environ).data)
+    in_task = set(config_merge.differences(before, after))
+    flags = config_merge.copy_paths(access.overrides, {}, in_task)
+    flat = config_merge.flatten(access.config, layered(mutated, replace(access, overrides=flags)).overrides)
+    final = config_merge.copy_paths(flat, config, decided)
+    return config_merge.enforce(final, {*decided, *in_task}, server_layer(os.environ).data)
 
 
 def _check_uploads(task: TaskSpec, mutated: TaskSpec, occasion: Occasion) -> None:

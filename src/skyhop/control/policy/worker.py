@@ -14,7 +14,7 @@ import msgspec
 
 from skyhop.control.policy import sky_modules
 from skyhop.control.policy.answer import TIME_LIMIT_S, Answer
-from skyhop.control.policy.settle import Path, leaves
+from skyhop.control.policy.config_merge import Path, leaves
 from skyhop.spec.objects import Task
 from skyhop.spec.policy import AdminPolicy, Config, MutatedUserRequest, UserRequest
 

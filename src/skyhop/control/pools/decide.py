@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from skyhop.control.drift import follow
 from skyhop.control.pools.workers import serving
+from skyhop.control.replicaset.hysteresis import follow
 from skyhop.store.managed import Pool, Worker
 from skyhop.store.records import Cluster, Job
 from skyhop.wire.statuses import ClusterStatus, JobStatus

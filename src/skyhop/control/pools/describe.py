@@ -5,8 +5,8 @@ from __future__ import annotations
 from sqlalchemy import Connection
 
 from skyhop.control.clusters.describe import cluster_record
+from skyhop.control.pools.controller import look
 from skyhop.control.pools.decide import MAX_FAILURES, Seen
-from skyhop.control.pools.runner import look
 from skyhop.store import managed_rows, rows
 from skyhop.store.managed import Pool, Worker
 from skyhop.wire.jobs import JobsQuery, ManagedJobStatus, PoolRecord, WorkerRecord

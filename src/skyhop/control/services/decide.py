@@ -7,7 +7,7 @@ from copy import copy
 from msgspec.structs import replace
 
 from skyhop.control.services import scaling
-from skyhop.control.services.examine import examine
+from skyhop.control.services.health import examine
 from skyhop.control.services.step import Facts, Step, dismiss
 from skyhop.store.services import Replica, Service
 from skyhop.wire.services import ReplicaStatus as Status

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from skyhop.control.drift import follow
+from skyhop.control.replicaset.hysteresis import follow
 from skyhop.control.services.step import Step
 from skyhop.placement.offers import Choice
 from skyhop.spec.service_settings import ReplicaPolicy

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field
 
-from skyhop.control.volumes.intake import APPLY, DELETE
+from skyhop.control.volumes.commands import APPLY, DELETE
 from skyhop.providers.base import VolumeState
 from skyhop.spec.errors import RequestCancelled, SkyhopError, Unreachable
 from skyhop.store.records import Request

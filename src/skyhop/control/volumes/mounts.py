@@ -10,10 +10,10 @@ from contextlib import suppress
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from skyhop.control import confinement
+from skyhop.control.admission import allowlist
+from skyhop.control.runtime.dependencies import World
 from skyhop.control.volumes import usage
 from skyhop.control.volumes.backend import provider_of
-from skyhop.control.world import World
 from skyhop.placement.plan import Volume, VolumeMount
 from skyhop.spec.errors import (
     InvalidTaskError,
@@ -64,7 +64,7 @@ def claim(db: Connection, cluster: Cluster) -> None:
         row = _usable(db, volume.spec.name)
         if (row.volume.name_on_backend, row.volume.pinned) != (volume.name_on_backend, volume.pinned):
             raise VolumeNotFoundError(f"Volume {row.name} was deleted and made anew meanwhile. Launch again.")
-        confinement.check_mount(volume, row.user, cluster.user, cluster.wanted.access)
+        allowlist.check_mount(volume, row.user, cluster.user, cluster.wanted.access)
         others = usage.holders(rows.find_clusters(db), row.name) if usage.is_exclusive(volume.spec) else ()
         for other in others:
             is_predecessor = cluster.owner and other.owner == cluster.owner and other.goal == "down"

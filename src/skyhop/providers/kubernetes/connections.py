@@ -13,7 +13,7 @@ from skyhop.providers.base import Host
 from skyhop.providers.kubernetes import kubeconfig, tracker
 from skyhop.providers.kubernetes.api import Api
 from skyhop.providers.kubernetes.machines import list_machines, list_usage
-from skyhop.providers.kubernetes.pins import Pins
+from skyhop.providers.kubernetes.resolved_config import Pins
 from skyhop.providers.kubernetes.shortfall import Room
 from skyhop.providers.kubernetes.tracker import Tracker
 from skyhop.spec.errors import AccessDenied

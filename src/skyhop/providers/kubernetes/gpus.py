@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 
-from skyhop.providers.kubernetes import accelerators, errands, ownership
+from skyhop.providers.kubernetes import accelerators, helper_pod, ownership
 from skyhop.providers.kubernetes.api import Api
 from skyhop.providers.kubernetes.connections import Connection
 from skyhop.providers.kubernetes.machines import UNLABELLED, Machine, list_machines, list_usage
@@ -75,7 +75,7 @@ async def label(
 ) -> AsyncIterator[str]:
     api, namespace = connection.api, settings.system_namespace
     if cleanup:
-        removed = await errands.clear(api, installation, namespace, _PURPOSE)
+        removed = await helper_pod.clear(api, installation, namespace, _PURPOSE)
         yield f"Removed {len(removed)} labelling pods from namespace {namespace}. Labels on nodes stay."
         return
     bare = [
@@ -94,7 +94,7 @@ async def label(
 
     async def one(machine: Machine) -> tuple[bool, str]:
         patch = _probe_patch(machine.resource(env) or "", runtime=runtime is not None)
-        pod = errands.render(installation, namespace, settings, _PURPOSE, machine.name, PROBE, patch)
+        pod = helper_pod.render(installation, namespace, settings, _PURPOSE, machine.name, PROBE, patch)
         try:
             async with slots:
                 return True, f"{machine.name}: {await _label_one(api, machine, pod)}"
@@ -128,7 +128,7 @@ def _probe_patch(resource: str, *, runtime: bool) -> Json:
 async def _label_one(api: Api, machine: Machine, pod: Json) -> str:
     if not machine.ready:
         raise InvalidRequest("The node is not ready.")
-    product = await errands.run(api, pod)
+    product = await helper_pod.run(api, pod)
     name = product_name(product)[:63].strip("-.")
     if not name:
         raise InvalidRequest("The driver gave no name.")

@@ -12,7 +12,7 @@ from skyhop.providers.kubernetes.credentials import read_token
 from skyhop.providers.kubernetes.kubeconfig import Context
 from skyhop.providers.kubernetes.mounts import NODE_ROOT
 from skyhop.providers.kubernetes.objects import SECRET, Json
-from skyhop.providers.kubernetes.pins import Pins
+from skyhop.providers.kubernetes.resolved_config import Pins
 from skyhop.providers.kubernetes.settings import Settings
 
 ACCOUNT = "skyhop-service-account"

@@ -9,8 +9,8 @@ from skyhop.node.boot import GRACE_VARIABLE, NODE_GRACE_S, boot
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.kubernetes import (
     accelerators,
+    early_ready,
     fuse,
-    head_start,
     identity,
     mounts,
     ownership,
@@ -28,8 +28,8 @@ from skyhop.providers.kubernetes.objects import (
     literal,
     memory_quantity,
 )
-from skyhop.providers.kubernetes.pins import Pins
 from skyhop.providers.kubernetes.pod_shape import check_shape
+from skyhop.providers.kubernetes.resolved_config import Pins
 from skyhop.providers.kubernetes.settings import DEFAULT_IMAGE, Settings
 from skyhop.spec.errors import InvalidRequest
 from skyhop.spec.pod_config import merge_pod_config
@@ -288,7 +288,7 @@ def _container(plan: ClusterPlan, pins: Pins, settings: Settings, rank: int) -> 
         "image": _image(plan, pins, settings),
         "command": command[:1],
         "args": command[1:],
-        "env": [*variables, head_start.address_variable()],
+        "env": [*variables, early_ready.address_variable()],
         "resources": _resources(plan, pins, settings),
         "terminationMessagePath": _TERMINATION_LOG,
         "terminationMessagePolicy": "FallbackToLogsOnError",

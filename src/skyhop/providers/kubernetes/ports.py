@@ -20,7 +20,7 @@ from skyhop.providers.kubernetes.objects import (
     kind_of,
     name_of,
 )
-from skyhop.providers.kubernetes.pins import Controller, Pins
+from skyhop.providers.kubernetes.resolved_config import Controller, Pins
 from skyhop.providers.kubernetes.settings import Settings
 from skyhop.spec.errors import InvalidRequest, NoCapacity
 from skyhop.spec.pod_config import merge_pod_config

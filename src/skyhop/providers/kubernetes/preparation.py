@@ -12,7 +12,7 @@ from skyhop.providers.kubernetes import accelerators, identity, pods, ports, reg
 from skyhop.providers.kubernetes.accelerators import Demand
 from skyhop.providers.kubernetes.connections import Connection, together
 from skyhop.providers.kubernetes.objects import RUNTIME_CLASS, Json, dig
-from skyhop.providers.kubernetes.pins import Pins
+from skyhop.providers.kubernetes.resolved_config import Pins
 from skyhop.providers.kubernetes.settings import Settings
 from skyhop.spec.errors import InvalidRequest, NoCapacity, ProviderError
 

@@ -37,8 +37,8 @@ from skyhop.providers.kubernetes import (
 from skyhop.providers.kubernetes.api import Api
 from skyhop.providers.kubernetes.connections import Connection, Connections, together
 from skyhop.providers.kubernetes.objects import POD, SECRET, SERVICE_ACCOUNT, Json, dig, kind_of, name_of
-from skyhop.providers.kubernetes.pins import Pins, pins_of
 from skyhop.providers.kubernetes.preparation import Preparation, render_pods, render_shared
+from skyhop.providers.kubernetes.resolved_config import Pins, pins_of
 from skyhop.providers.kubernetes.settings import Settings, allowed_contexts, default_contexts, settings_for
 from skyhop.spec.errors import AccessDenied, InvalidRequest, NoCapacity, ProviderError
 from skyhop.spec.types import VolumeSpec

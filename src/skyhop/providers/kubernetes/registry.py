@@ -9,7 +9,7 @@ import msgspec
 from skyhop.placement.plan import ClusterPlan, RegistryLogin
 from skyhop.providers.kubernetes import ownership
 from skyhop.providers.kubernetes.objects import SECRET, Json
-from skyhop.providers.kubernetes.pins import Pins
+from skyhop.providers.kubernetes.resolved_config import Pins
 from skyhop.providers.kubernetes.settings import Settings
 
 SECRET_TYPE = "kubernetes.io/dockerconfigjson"

@@ -10,7 +10,7 @@ from skyhop.providers.kubernetes import ownership, rights
 from skyhop.providers.kubernetes.api import Api
 from skyhop.providers.kubernetes.connections import together
 from skyhop.providers.kubernetes.objects import JOB, SECRET, Json, condition
-from skyhop.providers.kubernetes.pins import Pins
+from skyhop.providers.kubernetes.resolved_config import Pins
 from skyhop.providers.kubernetes.settings import Settings
 
 # A Secret holds 1 MiB.

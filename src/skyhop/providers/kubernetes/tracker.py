@@ -14,10 +14,10 @@ from typing import Any
 
 from skyhop.providers.base import Host, NodeState, Owned, Phase
 from skyhop.providers.exhaustion import raise_if_exhausted
-from skyhop.providers.kubernetes import head_start, ownership
+from skyhop.providers.kubernetes import early_ready, ownership
 from skyhop.providers.kubernetes.api import Api
 from skyhop.providers.kubernetes.causes import Cause, Event, Limits, diagnose, has_ended
-from skyhop.providers.kubernetes.mirror import Mirror
+from skyhop.providers.kubernetes.informer import Mirror
 from skyhop.providers.kubernetes.mounts import NODE_ROOT
 from skyhop.providers.kubernetes.objects import EVENT, POD, Json, dig, is_finished, name_of
 from skyhop.providers.kubernetes.shortfall import Room
@@ -39,7 +39,7 @@ class _Node:
     seen: object = None  # what the cluster was last woken for
     judged: tuple[Json, NodeState] | None = None  # stands until the pod changes or is reconsidered
     timer: asyncio.TimerHandle | None = None
-    early: head_start.HeadStart | None = None
+    early: early_ready.HeadStart | None = None
 
     @cached_property
     def subjects(self) -> list[str]:
@@ -281,14 +281,14 @@ class Tracker:
         for owned, rank in list(self._pending):
             cluster = self._clusters[owned]
             if about in (node := cluster.nodes[rank]).subjects:
-                may_ask = node.early is None and head_start.is_worth_having(cluster.size, len(self._pending))
-                if may_ask and head_start.is_last_start(node.pod, event):
-                    node.early = head_start.HeadStart()
+                may_ask = node.early is None and early_ready.is_worth_having(cluster.size, len(self._pending))
+                if may_ask and early_ready.is_last_start(node.pod, event):
+                    node.early = early_ready.HeadStart()
                     self._own(self._ask_address(owned, node))
                 self._reconsider(owned, rank)
 
     async def _ask_address(self, owned: Owned, node: _Node) -> None:
-        node.early = await head_start.ask(self._api, node.pod)
+        node.early = await early_ready.ask(self._api, node.pod)
         self._reconsider(owned, 0)
 
     def _reconsider(self, owned: Owned, rank: int) -> None:
@@ -341,7 +341,7 @@ class Tracker:
         # An event's name ends in the time at which it was first raised, which orders those of one second.
         records.sort(key=lambda record: (record["order"][:19], record["name"].rpartition(".")[2]))
         cause = diagnose(pod, node.eviction or [record["event"] for record in records], limits, cluster.room)
-        early = node.early or head_start.HeadStart()
+        early = node.early or early_ready.HeadStart()
         is_ahead = bool(early.ip) and cause.phase is Phase.PENDING
         if is_ahead:
             cause = early.cause(now)

@@ -11,7 +11,7 @@ import msgspec
 
 from skyhop.placement.plan import Access, ClusterPlan, Volume
 from skyhop.providers.base import VolumeState
-from skyhop.providers.kubernetes import errands, ownership
+from skyhop.providers.kubernetes import helper_pod, ownership
 from skyhop.providers.kubernetes.api import Api
 from skyhop.providers.kubernetes.connections import Connection, together
 from skyhop.providers.kubernetes.machines import UNFINISHED
@@ -28,7 +28,7 @@ from skyhop.providers.kubernetes.objects import (
     name_of,
     quantity,
 )
-from skyhop.providers.kubernetes.pins import Pins
+from skyhop.providers.kubernetes.resolved_config import Pins
 from skyhop.providers.kubernetes.settings import Settings, settings_for
 from skyhop.spec.errors import (
     AccessDenied,
@@ -289,9 +289,9 @@ async def _empty_host_path(connection: Connection, volume: Volume, installation:
     settings = settings_for(volume.access, pins.context)
     script = "cd /volume && rm -rf ./* ./.[!.]* ./..?*"
     await together(
-        errands.run(
+        helper_pod.run(
             connection.api,
-            errands.render(installation, pins.namespace, settings, "empty", m.name, script, patch),
+            helper_pod.render(installation, pins.namespace, settings, "empty", m.name, script, patch),
         )
         for m in machines
         if m.ready and m.allowed_by(settings.allowed_nodes)

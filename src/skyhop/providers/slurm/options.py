@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from skyhop.placement.plan import ClusterPlan
-from skyhop.providers.slurm.pins import Pins
+from skyhop.providers.slurm.resolved_config import Pins
 from skyhop.providers.slurm.settings import Settings
 from skyhop.spec.errors import InvalidRequest
 

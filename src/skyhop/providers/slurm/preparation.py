@@ -13,7 +13,7 @@ from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.base import Prepared
 from skyhop.providers.slurm import containers, options
 from skyhop.providers.slurm.login import Login, said
-from skyhop.providers.slurm.pins import Pins
+from skyhop.providers.slurm.resolved_config import Pins
 from skyhop.providers.slurm.settings import Settings, expand, variables
 from skyhop.providers.slurm.survey import Survey, login_shell_env
 from skyhop.spec.errors import InvalidRequest, NoCapacity, Unreachable

@@ -29,7 +29,7 @@ from skyhop.providers.slurm import (
 )
 from skyhop.providers.slurm.folder import Folder
 from skyhop.providers.slurm.login import Login, Logins, said
-from skyhop.providers.slurm.pins import Pins
+from skyhop.providers.slurm.resolved_config import Pins
 from skyhop.providers.slurm.settings import Settings
 from skyhop.providers.slurm.states import Allocation
 from skyhop.providers.slurm.steps import Port, Step

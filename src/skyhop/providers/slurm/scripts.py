@@ -11,7 +11,7 @@ from skyhop.node.shell import quote
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.slurm import containers
 from skyhop.providers.slurm.folder import INPUTS, Folder
-from skyhop.providers.slurm.pins import Pins
+from skyhop.providers.slurm.resolved_config import Pins
 from skyhop.providers.slurm.settings import Settings, shell_word
 
 _TELL = b'tell() { echo "${2:-}" >"$folder/news/.$1" && mv "$folder/news/.$1" "$folder/news/$1"; }\n'

@@ -12,7 +12,7 @@ from skyhop.placement.plan import role
 from skyhop.providers.base import NodeState, Phase
 from skyhop.providers.slurm import causes
 from skyhop.providers.slurm.folder import Folder
-from skyhop.providers.slurm.news import Job, Listing, News
+from skyhop.providers.slurm.poll import Job, Listing, News
 from skyhop.spec.errors import NoCapacity, ProviderError, Unreachable
 
 # How long a job whose submission got no answer may take to show in the queue.

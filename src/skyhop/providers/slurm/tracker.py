@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from skyhop.providers.base import NodeState, Phase
-from skyhop.providers.slurm import news, states
+from skyhop.providers.slurm import poll, states
 from skyhop.providers.slurm.login import Login, said
-from skyhop.providers.slurm.news import Job
+from skyhop.providers.slurm.poll import Job
 from skyhop.providers.slurm.states import Allocation, Sight
 from skyhop.spec.errors import ProviderError, Unreachable
 
@@ -134,12 +134,12 @@ class Tracker:
         was_failing = self.is_failing
         look, error = None, None
         try:
-            result = await self.login.run(news.script(list(watches), ask_queue=ask_queue))
+            result = await self.login.run(poll.script(list(watches), ask_queue=ask_queue))
             if result.code:
                 raise Unreachable(
                     f"Cannot see the jobs on {self.login.region}: {said(result.stderr)}. Try `squeue` there."
                 )
-            look = news.parse(result.stdout, list(watches), ask_queue=ask_queue)
+            look = poll.parse(result.stdout, list(watches), ask_queue=ask_queue)
         except ProviderError as raised:
             error = raised
         self._looked_at, self._look_error = began_at, error
@@ -154,7 +154,7 @@ class Tracker:
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._follow())
 
-    def _update(self, watch: _Watch, look: news.Look, path: str) -> bool:
+    def _update(self, watch: _Watch, look: poll.Look, path: str) -> bool:
         old = watch.sight
         listing = look.listings.get(path, old.listing if old else None)
         watch.sight = Sight(look.news[path], listing, look.now)

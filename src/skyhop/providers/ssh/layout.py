@@ -12,7 +12,7 @@ from skyhop.providers.base import NodeState, Phase
 from skyhop.providers.remote import containers
 from skyhop.providers.remote.containers import Container
 from skyhop.providers.remote.nodes import Claim, NodeName, NodeSpec, Seen
-from skyhop.providers.remote.tethers import leader_of
+from skyhop.providers.remote.worker_keepalive import leader_of
 from skyhop.providers.ssh.packing import Need
 from skyhop.providers.ssh.records import Pins, PoolHost
 

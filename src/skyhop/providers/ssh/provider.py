@@ -17,8 +17,8 @@ from skyhop.providers.base import Host, NodeState, Owned, Phase, Prepared
 from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.remote import containers
 from skyhop.providers.remote.machine import Machine
-from skyhop.providers.remote.tethers import Tethers
-from skyhop.providers.ssh import upkeep
+from skyhop.providers.remote.worker_keepalive import Tethers
+from skyhop.providers.ssh import pool_admin
 from skyhop.providers.ssh.fleet import Fleet
 from skyhop.providers.ssh.layout import Node, image_of, need_of, nodes_of
 from skyhop.providers.ssh.records import Pins, PoolHost, PoolStore
@@ -50,7 +50,7 @@ class SSHProvider:
     async def add_pools(
         self, access: Access, file: str, folder: str, pool: str | None
     ) -> Sequence[HostResult]:
-        return await upkeep.bring_up(self._fleet, self._store, access, file, folder, pool)
+        return await pool_admin.bring_up(self._fleet, self._store, access, file, folder, pool)
 
     def pools_in_use(self, pool: str | None) -> Sequence[str]:
         if pool:
@@ -58,7 +58,7 @@ class SSHProvider:
         return [pool] if pool else [*self._store.all()]
 
     async def remove_pool(self, access: Access, pool: str) -> Sequence[HostResult]:
-        return await upkeep.take_down(self._fleet, self._store, access, pool)
+        return await pool_admin.take_down(self._fleet, self._store, access, pool)
 
     async def check(self, access: Access) -> CheckResult:
         try:
@@ -71,7 +71,7 @@ class SSHProvider:
                 finding = Finding("No pool that is up is in ssh.allowed_node_pools.", "Add one there.")
             return CheckResult(self.name, "disabled", findings=(finding,))
         self._fleet.connections.forget_refusals()
-        found = await _all(upkeep.check_pool(self._fleet, access, *each) for each in pools.items())
+        found = await _all(pool_admin.check_pool(self._fleet, access, *each) for each in pools.items())
         findings = tuple(finding for each in found for finding in each)
         usable = tuple(pool for pool in pools if not any(f.blocking and f.region == pool for f in findings))
         return CheckResult(self.name, "enabled" if usable else "disabled", usable, findings)
@@ -97,7 +97,7 @@ class SSHProvider:
 
     async def accelerators(self, access: Access, region: str | None) -> RegionInventory:
         hosts = self._hosts(region)
-        counted = await _all(upkeep.count_gpus(self._fleet, access, host) for host in hosts)
+        counted = await _all(pool_admin.count_gpus(self._fleet, access, host) for host in hosts)
         nodes = tuple(node for each, _ in counted for node in each)
         return RegionInventory(self.name, region, nodes, tuple(note for _, note in counted if note))
 

@@ -15,10 +15,10 @@ from skyhop.providers.base import Host, NodeState, Phase, WillNotStart
 from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.remote import Connections, Remote
 from skyhop.providers.vm.api import Disk, Instance, Mark, Throttled
-from skyhop.providers.vm.blueprint import Blueprint
-from skyhop.providers.vm.notes import Note, Notes
-from skyhop.providers.vm.site import Site, patiently
-from skyhop.providers.vm.tender import Tender, copy_report, login_patience_s
+from skyhop.providers.vm.bootstrap import Tender, copy_report, login_patience_s
+from skyhop.providers.vm.instance_cache import Site, patiently
+from skyhop.providers.vm.intent_log import Note, Notes
+from skyhop.providers.vm.render import Blueprint
 from skyhop.spec.errors import ProviderError, Unreachable
 
 _PENDING_LIMIT_S = 1800  # bare metal, or a cloud that pulls a large image

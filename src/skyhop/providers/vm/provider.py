@@ -21,14 +21,14 @@ from skyhop.providers.base import Host, NodeState, Owned, Phase, Prepared
 from skyhop.providers.belongings import Belonging, Belongings
 from skyhop.providers.prices import PriceList
 from skyhop.providers.remote import Connections, Remote
-from skyhop.providers.remote.tethers import Tethers
+from skyhop.providers.remote.worker_keepalive import Tethers
 from skyhop.providers.vm import removal, settings
 from skyhop.providers.vm.api import Mark, Region
-from skyhop.providers.vm.blueprint import Blueprint, Pins, shared_order, volume_folder, wants_ecc_off
 from skyhop.providers.vm.cloud import Cloud
+from skyhop.providers.vm.instance_cache import Site, patiently
+from skyhop.providers.vm.intent_log import Notes
 from skyhop.providers.vm.machine import Listing, Machine, Yard
-from skyhop.providers.vm.notes import Notes
-from skyhop.providers.vm.site import Site, patiently
+from skyhop.providers.vm.render import Blueprint, Pins, shared_order, volume_folder, wants_ecc_off
 from skyhop.spec.errors import (
     AccessDenied,
     InvalidRequest,

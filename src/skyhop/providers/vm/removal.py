@@ -8,8 +8,8 @@ from functools import partial
 
 from skyhop.providers.belongings import Belonging, Belongings
 from skyhop.providers.vm.api import Instance, Item, Mark
+from skyhop.providers.vm.instance_cache import Site, patiently
 from skyhop.providers.vm.machine import Yard
-from skyhop.providers.vm.site import Site, patiently
 from skyhop.spec.errors import ProviderError
 
 _INSTANCE = "instance"

@@ -22,13 +22,13 @@ from sqlalchemy import URL, Connection, create_engine, inspect
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import NullPool
 
+from skyhop.server.auth import keys
 from skyhop.server.backups import FORMAT, HEADER_NAME, Header
-from skyhop.server.replicas import pairing
-from skyhop.server.team import keys
+from skyhop.server.ha import pairing
 from skyhop.spec.config import file_layer, server_layer
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.paths import exists
-from skyhop.store import dump, resealing, rows, sealing
+from skyhop.store import dump, encryption, reencryption, rows
 from skyhop.store.database import HEAD_REVISION, migrate
 from skyhop.wire.home import NO_BACKUP, Home
 from skyhop.wire.listening import CONFIG_VARIABLE
@@ -73,7 +73,7 @@ def key_test(source: IO[bytes]) -> Callable[[str | None], bool]:
 
 
 def _opens(header: Header, key: str | None) -> bool:
-    return bool(header.key) or sealing.opens(header.key_check, key)
+    return bool(header.key) or encryption.opens(header.key_check, key)
 
 
 def _unread_config(restored: Path) -> str:
@@ -119,7 +119,7 @@ def _database(url: str | None, stage: Path, sqlite_file: Path) -> Iterator[Conne
             yield db
         draft.replace(sqlite_file)
         return
-    from skyhop.store import dialing, postgres
+    from skyhop.store import pg_connect, postgres
 
     try:
         with postgres.engine(url).begin() as db:
@@ -131,7 +131,7 @@ def _database(url: str | None, stage: Path, sqlite_file: Path) -> Iterator[Conne
                 )
             yield db
     except DBAPIError as error:
-        raise SkyhopError(f"Cannot use the database: {dialing.describe(error.orig)}.") from None
+        raise SkyhopError(f"Cannot use the database: {pg_connect.describe(error.orig)}.") from None
 
 
 @contextmanager
@@ -167,7 +167,7 @@ def _unpack(source: IO[bytes], home: Home, db: Connection, stage: Path) -> Heade
         loader.finish(header.counters)
         migrate(db)
         # The folder's own key stays, because what the restore moves aside needs it.
-        resealing.adopt(db, keys.find(home) or keys.make(stage / "home"), old_key)
+        reencryption.adopt(db, keys.find(home) or keys.make(stage / "home"), old_key)
         _skip_job_ids(db)
     return header
 
@@ -195,12 +195,12 @@ def _check_version(header: Header) -> None:
 
 def _key_of(header: Header, home: Home) -> str | None:
     """The key that opens the backup's rows, or None if they are plain."""
-    if sealing.opens(header.key_check, None):
+    if encryption.opens(header.key_check, None):
         return None
     key = header.key or keys.opening(header.key_check, home)
-    if not key or not sealing.opens(header.key_check, key):
+    if not key or not encryption.opens(header.key_check, key):
         raise SkyhopError(
-            f"The backup's secrets are encrypted, and their key is not here. Set {sealing.KEY_VARIABLE} as "
+            f"The backup's secrets are encrypted, and their key is not here. Set {encryption.KEY_VARIABLE} as "
             f"it was for the old server, or copy that server's secret.key into {home.path}."
         )
     return key

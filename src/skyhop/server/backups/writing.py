@@ -19,7 +19,7 @@ from sqlalchemy import Connection
 
 from skyhop._version import __version__
 from skyhop.server.backups import FORMAT, HEADER_NAME, Header
-from skyhop.store import dump, logs, rows, sealing
+from skyhop.store import dump, encryption, logs, rows
 from skyhop.wire.home import NO_BACKUP, Home
 from skyhop.wire.listening import CONFIG_VARIABLE
 
@@ -39,7 +39,7 @@ def write_rows(spool: IO[bytes], db: Connection, *, key: str = "") -> Header:
         created_at=time.time(),
         installation=rows.installation(db),
         counters=dump.counters(db),
-        key_check=sealing.seal("skyhop"),
+        key_check=encryption.seal("skyhop"),
         key=key,
     )
     spool.seek(0)  # a transaction may be run again

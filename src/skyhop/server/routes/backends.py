@@ -6,7 +6,7 @@ import asyncio
 
 from fastapi import APIRouter, Request, Response
 
-from skyhop.control import confinement
+from skyhop.control.admission import allowlist
 from skyhop.placement.plan import Access
 from skyhop.providers.registry import Providers
 from skyhop.server.calls import access_of, body, context, reply
@@ -30,7 +30,7 @@ async def check(request: Request) -> Response:
 
 async def _check(providers: Providers, name: str, given: Access) -> CheckResult:
     try:
-        confinement.check_backend(name, given)
+        allowlist.check_backend(name, given)
         provider = providers[name]
     except SkyhopError as error:
         return CheckResult(name, "disabled", findings=(Finding(str(error), ""),))

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from skyhop.control.clusters import describe
-from skyhop.control.clusters.intake import missing_cluster
+from skyhop.control.clusters.commands import missing_cluster
 from skyhop.providers.base import HasPorts
 from skyhop.server.calls import CATCH_UP_S, context, reply, shared_reads, user
 from skyhop.server.guard import Who, allow, who
-from skyhop.server.namesakes import namesake
+from skyhop.server.name_hints import namesake
 from skyhop.server.routes import jobs as managed
 from skyhop.server.routes import services
 from skyhop.spec.errors import ClusterDoesNotExist, ClusterNotUpError, NoCapacity

@@ -8,10 +8,10 @@ from contextlib import suppress
 from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
 
+from skyhop.server.auth.state import team
+from skyhop.server.auth.uploads import Uploads
 from skyhop.server.calls import context, reply
 from skyhop.server.guard import allow, who
-from skyhop.server.team.state import team
-from skyhop.server.team.uploads import Uploads
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.store.files import FileStore
 from skyhop.wire.files import MAX_MANIFEST_BYTES, TreeStatus

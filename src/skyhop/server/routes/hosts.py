@@ -10,7 +10,7 @@ from contextlib import suppress
 from fastapi import APIRouter, Request, Response
 from sqlalchemy import Connection
 
-from skyhop.control.clusters.intake import take_down
+from skyhop.control.clusters.commands import take_down
 from skyhop.providers.pools import HasPools
 from skyhop.providers.registry import Providers
 from skyhop.server.calls import CATCH_UP_S, access_of, body, context, reply, warn_caller

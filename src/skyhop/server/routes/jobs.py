@@ -13,10 +13,10 @@ from sqlalchemy import Connection
 
 from skyhop.control.jobs import describe, submit
 from skyhop.control.jobs.cancel import cancel
+from skyhop.server.auth.entry import must_enter
 from skyhop.server.calls import access_of, body, context, record_once, replayed, reply, shared_reads, user
 from skyhop.server.context import Context
 from skyhop.server.guard import Who, allow, who
-from skyhop.server.team.entry import must_enter
 from skyhop.spec.errors import JobNotFoundError, SkyhopError
 from skyhop.store import managed_rows, records, rows
 from skyhop.store.managed import ManagedJob

@@ -9,8 +9,9 @@ from fastapi import APIRouter, Request, Response
 from sqlalchemy import Connection
 
 from skyhop.control.clusters.admission import admit
-from skyhop.control.clusters.intake import Intake
+from skyhop.control.clusters.commands import Intake
 from skyhop.control.clusters.preview import preview
+from skyhop.server.auth.entry import must_enter
 from skyhop.server.calls import (
     CATCH_UP_S,
     MAX_IDLE_MINUTES,
@@ -24,7 +25,6 @@ from skyhop.server.calls import (
 )
 from skyhop.server.guard import Who, allow, who
 from skyhop.server.routes.clusters import missing
-from skyhop.server.team.entry import must_enter
 from skyhop.spec.errors import InvalidTaskError, PermissionDeniedError
 from skyhop.store import rows
 from skyhop.wire.clusters import CancelCall, ClusterCall, DryRun, LaunchCall

@@ -11,11 +11,11 @@ from fastapi.responses import PlainTextResponse, RedirectResponse
 from sqlalchemy import Connection
 
 from skyhop.control import team_config
+from skyhop.server.auth import logins, workspaces
+from skyhop.server.auth.logins import SESSION_S, Login, digest
+from skyhop.server.auth.state import Errand, Ticket, team
 from skyhop.server.calls import body, reply
 from skyhop.server.guard import Who, allow, audit, who
-from skyhop.server.team import logins, workspaces
-from skyhop.server.team.logins import SESSION_S, Login, digest
-from skyhop.server.team.state import Errand, Ticket, team
 from skyhop.spec.errors import NotLoggedInError, SkyhopError
 from skyhop.store import accounts
 from skyhop.store.accounts import Token
@@ -111,7 +111,7 @@ async def begin_oidc(
     port: Annotated[int | None, Query(ge=1024, le=65535)] = None,
 ) -> Response:
     """Sends the browser to the provider. The command gives a `challenge`, and the `port` where it waits."""
-    from skyhop.server.team import oidc
+    from skyhop.server.auth import oidc
 
     state = team(request)
     provider = await oidc.discover(state.setting("oidc") if state.listening else None)
@@ -127,7 +127,7 @@ async def begin_oidc(
 @router.get("/login/oidc/callback")
 @allow("public", reply="text/plain", audited=True)
 async def finish_oidc(request: Request, state: str = "", code: str = "", error: str = "") -> Response:
-    from skyhop.server.team import oidc
+    from skyhop.server.auth import oidc
 
     ours, errand = team(request), None
     try:

@@ -22,12 +22,12 @@ from starlette.background import BackgroundTask
 
 from skyhop._version import __version__
 from skyhop.server import metrics
+from skyhop.server.auth import keys
+from skyhop.server.auth.state import team
 from skyhop.server.calls import HEARTBEAT_S, context, reply
 from skyhop.server.context import Context
 from skyhop.server.guard import allow
 from skyhop.server.metrics import family, gauge
-from skyhop.server.team import keys
-from skyhop.server.team.state import team
 from skyhop.store import rows, tables
 from skyhop.wire.jobs import ManagedJobStatus
 from skyhop.wire.statuses import ClusterStatus

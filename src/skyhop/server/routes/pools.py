@@ -8,13 +8,13 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy import Connection
 
-from skyhop.control.pools import intake
+from skyhop.control.pools import commands
+from skyhop.control.pools.controller import subject
 from skyhop.control.pools.describe import pool_record
-from skyhop.control.pools.runner import subject
+from skyhop.server.auth.entry import must_enter
 from skyhop.server.calls import access_of, body, context, record_once, replayed, reply, user
 from skyhop.server.guard import Who, allow, who
 from skyhop.server.routes.jobs import catch_up, finished
-from skyhop.server.team.entry import must_enter
 from skyhop.spec.errors import Unreachable
 from skyhop.store import managed_rows, rows
 from skyhop.wire.jobs import PoolApplyCall, PoolDownCall, PoolRecord
@@ -50,7 +50,7 @@ async def apply(request: Request) -> Response:
     call, ctx = await body(request, PoolApplyCall), context(request)
     if earlier := await replayed(request, call.caller):
         return reply(earlier)
-    order, warnings = await intake.admit(ctx.world, call, access_of(request, call.caller), user(request))
+    order, warnings = await commands.admit(ctx.world, call, access_of(request, call.caller), user(request))
 
     def write(db: Connection) -> None:
         _must_own(db, who(request), call.name)
@@ -58,7 +58,7 @@ async def apply(request: Request) -> Response:
         if pool and order is None and call.workers:  # new workers would be made as the old ones were
             kept = pool.order
             must_enter(who(request), f"Pool {pool.name}", pool.user, kept.access, kept.task.resources)
-        intake.apply(db, call, order, user(request), ctx.world.clock())
+        commands.apply(db, call, order, user(request), ctx.world.clock())
         rows.add_request(
             db, finished("jobs.pool_apply", call.caller.request_id, request, call.name, warnings)
         )
@@ -78,7 +78,7 @@ async def down(request: Request) -> Response:
     def write(db: Connection) -> list[int]:
         for name in call.names:
             _must_own(db, who(request), name)
-        return [job_id for name in call.names for job_id in intake.down(db, name, purge=call.purge)]
+        return [job_id for name in call.names for job_id in commands.down(db, name, purge=call.purge)]
 
     for job_id in await world.db.run(write):
         ctx.jobs.wake(job_id)

@@ -11,9 +11,9 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from sqlalchemy import Connection
 
+from skyhop.control.clusters.commands import Intake
 from skyhop.control.clusters.describe import request_record
-from skyhop.control.clusters.intake import Intake
-from skyhop.control.world import World
+from skyhop.control.runtime.dependencies import World
 from skyhop.server.calls import HEARTBEAT_S, context, reply, user
 from skyhop.server.guard import Who, allow, who
 from skyhop.spec.errors import RequestNotFoundError

@@ -14,13 +14,13 @@ from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy import Connection
 
 from skyhop.control.policy import Occasion
-from skyhop.control.services import describe, intake
+from skyhop.control.services import commands, describe
 from skyhop.control.services.link import listen
+from skyhop.server.auth.entry import must_enter
 from skyhop.server.calls import access_of, body, context, record_once, replayed, reply, user
 from skyhop.server.context import Context
 from skyhop.server.guard import allow, audit, who
 from skyhop.server.routes.jobs import finished
-from skyhop.server.team.entry import must_enter
 from skyhop.spec.errors import InvalidTaskError, Unreachable
 from skyhop.store import rows, service_rows
 from skyhop.store.services import Service
@@ -80,15 +80,15 @@ async def up(request: Request) -> Response:
     audit(request, call.name)
     if not (record := await replayed(request, call.caller)):
         occasion = Occasion("serve.up", user(request))
-        version, warnings = await intake.admit(ctx.world, call, access_of(request, call.caller), occasion)
+        version, warnings = await commands.admit(ctx.world, call, access_of(request, call.caller), occasion)
         asked = version.settings.load_balancer
         if who(request).remote and (asked.port or 1024) < 1024:
             raise InvalidTaskError("service.load_balancer.port must be 1024 or above on a team server.")
         if not await ctx.world.db.run(lambda db: service_rows.service(db, call.name)):
-            (await asyncio.to_thread(listen, intake.listen_host(version), [asked.port or 0])).close()
+            (await asyncio.to_thread(listen, commands.listen_host(version), [asked.port or 0])).close()
 
         def write(db: Connection) -> Served:
-            return Served(intake.create(db, call.name, version, user(request)).version, warnings)
+            return Served(commands.create(db, call.name, version, user(request)).version, warnings)
 
         record = await _record(request, "serve.up", call.caller, call.name, write)
     await _balancers(ctx, [call.name], _START_PATIENCE_S)
@@ -105,10 +105,10 @@ async def update(request: Request) -> Response:
         return reply(earlier)
     await ctx.world.db.run(lambda db: _own(db, request, call.name))
     occasion = Occasion("serve.update", user(request))
-    version, warnings = await intake.admit(ctx.world, call, access_of(request, call.caller), occasion)
+    version, warnings = await commands.admit(ctx.world, call, access_of(request, call.caller), occasion)
 
     def write(db: Connection) -> Served:
-        intake.update(db, service := _own(db, request, call.name), version, call.mode)
+        commands.update(db, service := _own(db, request, call.name), version, call.mode)
         return Served(service.version, warnings)
 
     return reply(await _record(request, "serve.update", call.caller, call.name, write))
@@ -122,7 +122,7 @@ async def rollback(request: Request) -> Response:
 
     def write(db: Connection) -> Served:
         service = _own(db, request, call.name)
-        intake.roll_back(db, service, call.version, call.mode, ctx.world.clock())
+        commands.roll_back(db, service, call.version, call.mode, ctx.world.clock())
         order = service.current.order
         must_enter(who(request), f"Service {call.name}", service.user, order.access, order.task.resources)
         return Served(service.version)
@@ -140,7 +140,7 @@ async def down(request: Request) -> Response:
     def write(db: Connection) -> set[str]:
         found = [_own(db, request, name, going_too=True) for name in call.names]
         for service in found:
-            intake.down(db, service, purge=call.purge)
+            commands.down(db, service, purge=call.purge)
         return {service.id for service in found}
 
     async def left() -> list[str]:
@@ -166,7 +166,7 @@ async def terminate_replica(request: Request) -> Response:
 
     def write(db: Connection) -> str | None:
         service = _own(db, request, call.name, going_too=True)
-        return intake.terminate(db, service, call.replica_id, purge=call.purge, now=ctx.world.clock())
+        return commands.terminate(db, service, call.replica_id, purge=call.purge, now=ctx.world.clock())
 
     if cluster_id := await ctx.world.db.run(write):
         ctx.clusters.wake(cluster_id)
@@ -185,7 +185,7 @@ async def log(
 ) -> Response:
     """What has come since `after`, or its last `tail` lines."""
     ctx = context(request)
-    service = await ctx.world.db.run(lambda db: intake.find(db, name, going_too=True))
+    service = await ctx.world.db.run(lambda db: commands.find(db, name, going_too=True))
     who(request).must_see(f"Service {name}", service.user, service.workspace)
     if source == "controller":
         events = await ctx.world.db.run(lambda db: rows.events_after(db, service_rows.subject(name), after))
@@ -234,7 +234,7 @@ def _read_from(path: Path, offset: int) -> LogPiece:
 
 
 def _own(db: Connection, request: Request, name: str, *, going_too: bool = False) -> Service:
-    service = intake.find(db, name, going_too=going_too)
+    service = commands.find(db, name, going_too=going_too)
     who(request).must_own(f"Service {name}", service.user)
     return service
 

@@ -6,8 +6,8 @@ from fastapi import APIRouter, Request, Response
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from skyhop.control.storage import named
-from skyhop.control.storage.policy import settle_login
+from skyhop.control.buckets import named
+from skyhop.control.buckets.policy import settle_login
 from skyhop.server.calls import access_of, body, context, reply, user
 from skyhop.server.guard import allow, who
 from skyhop.spec import stores
@@ -34,7 +34,7 @@ async def list_storage(request: Request) -> Response:
 @router.post("/storage/open")
 @allow("user", call=OpenCall, reply=Opened)
 async def open_storage(request: Request) -> Response:
-    from skyhop.control.storage.objects import opened
+    from skyhop.control.buckets.objects import opened
 
     call, world = await body(request, OpenCall), context(request).world
     if row := await world.db.run(lambda db: storage.get(db, call.name)):
@@ -68,8 +68,8 @@ async def open_storage(request: Request) -> Response:
 @router.post("/storage/{name}/objects")
 @allow("user", call="application/octet-stream", reply=dict[str, str], audited=False)
 async def put_objects(request: Request, name: str) -> Response:
-    from skyhop.control.storage.filling import Filler
-    from skyhop.control.storage.objects import opened
+    from skyhop.control.buckets.objects import opened
+    from skyhop.control.buckets.upload import Filler
 
     row = await context(request).world.db.run(lambda db: _touch(request, db, name, StorageStatus.INIT))
     chunks = request.stream()

@@ -12,13 +12,13 @@ from fastapi import APIRouter, Request, WebSocket
 from skyhop.placement.plan import role
 from skyhop.providers.base import Phase
 from skyhop.server import shortages
+from skyhop.server.auth.entry import must_enter
 from skyhop.server.calls import context
 from skyhop.server.guard import allow, who
 from skyhop.server.routes.clusters import latest
 from skyhop.server.ssh.pipe import Gone, Pipe
 from skyhop.server.ssh.relay import first, splice
 from skyhop.server.ssh.visit import Node, Visit
-from skyhop.server.team.entry import must_enter
 from skyhop.spec.errors import ClusterDoesNotExist, ClusterNotUpError, InvalidTaskError, SkyhopError
 from skyhop.spec.exhaustion import shortage
 from skyhop.store import rows

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from skyhop.control import quotas, team_config
+from skyhop.server.auth import logins
+from skyhop.server.auth.state import team
 from skyhop.server.calls import body, context, reply
 from skyhop.server.guard import allow, audit, who
-from skyhop.server.team import logins
-from skyhop.server.team.state import team
 from skyhop.spec.errors import InvalidRequest, NotSupportedError
 from skyhop.store import accounts, rows
 from skyhop.store.accounts import User

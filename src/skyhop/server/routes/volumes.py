@@ -9,13 +9,14 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy import Connection
 
-from skyhop.control import confinement, team_config
+from skyhop.control import team_config
+from skyhop.control.admission import allowlist
 from skyhop.control.volumes.backend import provider_of
+from skyhop.control.volumes.commands import VolumeIntake
 from skyhop.control.volumes.describe import listing
-from skyhop.control.volumes.intake import VolumeIntake
+from skyhop.server.auth import workspaces
 from skyhop.server.calls import CATCH_UP_S, access_of, body, context, record_once, replayed, reply, user
 from skyhop.server.guard import allow, who
-from skyhop.server.team import workspaces
 from skyhop.spec.volume import parse_volume
 from skyhop.store import volumes
 from skyhop.wire.requests import Caller, RequestRecord
@@ -49,7 +50,7 @@ async def apply(request: Request) -> Response:
     if earlier := await replayed(request, call.caller):
         return reply(earlier)
     spec, access = parse_volume(call.volume), access_of(request, call.caller)
-    confinement.check_volume(spec, access)
+    allowlist.check_volume(spec, access)
     if row := await world.db.run(lambda db: volumes.get(db, spec.name)):
         volume = row.volume
     else:

@@ -9,10 +9,10 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from skyhop.control import quotas, team_config
+from skyhop.server.auth import access, workspaces
+from skyhop.server.auth.state import team
 from skyhop.server.calls import access_of, body, context, reply
 from skyhop.server.guard import allow, who
-from skyhop.server.team import access, workspaces
-from skyhop.server.team.state import team
 from skyhop.spec.errors import PermissionDeniedError
 from skyhop.store import accounts, rows
 from skyhop.wire.requests import Caller

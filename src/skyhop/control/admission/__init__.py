@@ -1,0 +1,1 @@
+"""Checks a task, and completes it, before anything is stored or created."""

@@ -1,0 +1,195 @@
+"""Finds each bucket that a task names, and reports what is wrong with it before any node is made."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from skyhop.control.buckets import named, web
+from skyhop.control.buckets.objects import gathered, opened
+from skyhop.control.buckets.policy import may_ask, setting, settle_login
+from skyhop.control.buckets.rclone_options import MAX_WRITE_BACK_S, tuning
+from skyhop.control.buckets.transport import Missing
+from skyhop.control.clusters.submission import destination
+from skyhop.control.runtime.dependencies import World
+from skyhop.placement.plan import Access
+from skyhop.spec import stores
+from skyhop.spec.buckets import DEFAULT_FLUSH_TIMEOUT_S, MAX_MOUNTS, Bucket, BucketUse, Login
+from skyhop.spec.errors import AccessDenied, InvalidTaskError, NotSupportedError, SkyhopError, Unreachable
+from skyhop.spec.mounts import REMOTE_WORKDIR
+from skyhop.spec.types import StorageSpec, TaskSpec
+from skyhop.wire.files import Uploaded
+from skyhop.wire.sources import is_url
+
+MAX_ENTRIES = 256
+_LOOK_LIMIT_S = 12
+
+
+@dataclass
+class Binder:
+    world: World
+    uploads: Mapping[str, Uploaded]
+    access: Access
+    user: str
+    dryrun: bool
+    warnings: list[str] = field(default_factory=list)
+
+    async def bind(self, task: TaskSpec) -> tuple[TaskSpec, list[str]]:
+        entries = {
+            path: StorageSpec(source=source, mode="COPY") if isinstance(source, str) else source
+            for path, source in task.file_mounts.items()
+            if not isinstance(source, str) or is_url(source)
+        }
+        _check_destinations(task, entries)
+        uses = await gathered(self._explained(path, storage) for path, storage in entries.items())
+        return replace(task, buckets=tuple(uses)), list(dict.fromkeys(self.warnings))
+
+    async def _explained(self, path: str, storage: StorageSpec) -> BucketUse:
+        try:
+            return await self._bind(path, storage)
+        except SkyhopError as error:
+            kind = InvalidTaskError if isinstance(error, Missing) else type(error)
+            raise kind(f"file_mounts: {path}: {error}") from None
+
+    async def _bind(self, path: str, storage: StorageSpec) -> BucketUse:
+        upload = self.uploads.get(stores.login_key(storage))
+        sent = upload.login if upload else None
+        if storage.name is None:
+            address = stores.parse_url(str(storage.source))
+        else:
+            address = stores.Address(storage.store or (sent.store if sent else "s3"), storage.name)
+        _check_store(storage, address)
+        sent = sent if sent and sent.store == address.store else None
+        login = await settle_login(self.access, address.store, address.account, sent)
+        values, notes = tuning(storage, sequential=setting(self.access, "mount_cached", "sequential_upload"))
+        self.warnings += notes
+        patience_s = setting(self.access, "flush_timeout_seconds", default=DEFAULT_FLUSH_TIMEOUT_S)
+        has_own_delay = "vfs_write_back" in (storage.config.get("mount_cached") or {})
+        use = BucketUse(
+            destination(path),
+            stores.locate(address, login),
+            storage.mode,
+            storage.name,
+            credentials=setting(self.access, "credentials", default="auto"),
+            tuning=values,
+            flush_timeout_s=patience_s + MAX_WRITE_BACK_S * has_own_delay,
+        )
+        if login.is_temporary and use.is_mount and use.credentials != "node":
+            self.warnings.append(
+                f"Your credentials for {use.bucket.url} are temporary, and its mount stops working when they "
+                "expire. For long work, use a key that lasts or the node's own identity."
+            )
+        if storage.name is not None and not self.dryrun:
+            return replace(use, bucket=await self._claim(storage, login, use.bucket), seen=True)
+        return await self._checked(use, login) if storage.name is None else use
+
+    async def _claim(self, storage: StorageSpec, login: Login, bucket: Bucket) -> Bucket:
+        claim = named.Claim(self.world, self.access, self.user, login.store, bucket, storage.persistent)
+        row, found = await claim.settle()
+        if storage.source and row.user == self.user and stores.login_key(storage) not in self.uploads:
+            raise InvalidTaskError(
+                f"The storage {row.name} needs its `source`, which the client did not upload."
+            )
+        if not storage.persistent and not row.is_ours:
+            self.warnings.append(f"`persistent: false` is ignored: skyhop did not make {bucket.url}.")
+        return found
+
+    async def _checked(self, use: BucketUse, login: Login) -> BucketUse:
+        use = replace(use, is_file=use.bucket.dialect == "http")
+        if not may_ask(self.access, use.bucket):
+            return use
+        try:
+            async with asyncio.timeout(_LOOK_LIMIT_S):
+                return await self._look_twice(use)
+        except (Unreachable, TimeoutError) as error:
+            said = str(error) or f"{use.bucket.url} does not answer the server."
+            self.warnings.append(f"{said} The node will try.")
+        except AccessDenied as error:
+            if use.bucket.dialect == "http":
+                raise
+            has_identity = use.credentials == "auto" and not use.bucket.keys and not use.bucket.endpoint
+            advice = stores.LOGIN_ADVICE[login.store]
+            if has_identity:
+                self.warnings.append(f"{error} The node will try its own identity. If it has none: {advice}.")
+            elif use.credentials != "node":
+                raise AccessDenied(f"{error} {advice}.") from None
+        return use
+
+    async def _look_twice(self, use: BucketUse) -> BucketUse:
+        """A store refuses a bad key even for a bucket that anyone may read."""
+        try:
+            return await _look(use)
+        except AccessDenied as refusal:
+            if not use.bucket.keys:
+                raise
+            try:
+                public = await _look(replace(use, bucket=replace(use.bucket, keys={})))
+            except SkyhopError:
+                raise refusal from None
+            self.warnings.append(f"{refusal} It is public, so it is read without them, and not written.")
+            return replace(public, tuning=use.tuning | {"read_only": "true"})
+
+
+async def _look(use: BucketUse) -> BucketUse:
+    bucket = use.bucket
+    if bucket.dialect == "http":
+        await web.size_of(bucket)
+        return replace(use, seen=True)
+    async with opened(bucket, patient=False) as objects:
+        try:
+            found, more = await objects.page(f"{bucket.path}/" if bucket.path else "", most=1)
+        except (AccessDenied, Missing) as error:
+            # One object may be open to those who may not list its bucket.
+            if bucket.path and not use.is_mount and await objects.stat(bucket.path):
+                return replace(use, bucket=objects.bucket, seen=True, is_file=True)
+            if isinstance(error, Missing):
+                raise Missing(f"{error} Check its name, or give `name` to have a bucket made.") from None
+            raise
+        is_empty = bool(bucket.path) and not found and not more
+        is_file = is_empty and await objects.stat(bucket.path) is not None
+    if is_file and use.is_mount:
+        raise InvalidTaskError(
+            f"{bucket.url} is one object, and only a folder can be mounted. Use mode: COPY."
+        )
+    if is_empty and not is_file and not use.is_mount:
+        raise Missing(f"There is nothing to copy at {bucket.url}. Check the path.")
+    return replace(use, bucket=objects.bucket, seen=True, is_file=is_file)
+
+
+def _check_store(storage: StorageSpec, address: stores.Address) -> None:
+    if storage.store == "volume":
+        raise NotSupportedError(
+            "`store: volume` is not a bucket. Make a volume, and list it under `volumes`."
+        )
+    if address.store not in (*stores.SCHEMES, stores.WEB):
+        raise NotSupportedError(
+            f"skyhop has no store {address.store}. Use one of {', '.join(stores.SCHEMES)}."
+        )
+    if storage.store not in (None, address.store):
+        raise InvalidTaskError(f"The source is not in the store {storage.store}. Remove `store`.")
+    if address.store == stores.WEB and storage.mode != "COPY":
+        raise InvalidTaskError("A URL that is not a bucket's cannot be mounted. Use mode: COPY.")
+
+
+def _check_destinations(task: TaskSpec, entries: Mapping[str, StorageSpec]) -> None:
+    mounts = [path for path, storage in entries.items() if storage.mode != "COPY"]
+    if len(mounts) > MAX_MOUNTS or len(entries) > MAX_ENTRIES:
+        raise InvalidTaskError(
+            f"file_mounts may name {MAX_ENTRIES} buckets and URLs, and mount {MAX_MOUNTS}."
+        )
+    if unfit := next((path for path in entries if not path.isprintable()), None):
+        raise InvalidTaskError(f"file_mounts: {unfit!r} holds a control character.")
+    places = {path: destination(path).removesuffix("/.") for path in (*task.file_mounts, *task.volumes)}
+    for path in mounts:
+        if places[path] in ("/", "~", REMOTE_WORKDIR):
+            raise InvalidTaskError(
+                f"file_mounts: a bucket cannot be mounted at {path}. Choose a path below it."
+            )
+        for other, place in places.items():
+            if other != path and f"{place}/".startswith(f"{places[path]}/"):
+                raise InvalidTaskError(
+                    f"file_mounts: {other} lies inside the bucket mounted at {path}. Move one of them."
+                )

@@ -1,0 +1,98 @@
+"""Files behind plain URLs."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import IO
+from urllib.parse import quote, urlsplit
+
+import aiohttp
+from yarl import URL
+
+from skyhop.control.buckets.transport import NETWORK_ERRORS, Missing, describe, new_session, proxy_for
+from skyhop.providers.exhaustion import raise_if_exhausted
+from skyhop.providers.http_pool import SILENCE_S
+from skyhop.spec.buckets import Bucket
+from skyhop.spec.errors import AccessDenied, CommandError, Unreachable
+from skyhop.spec.exhaustion import shortage
+
+
+async def size_of(source: Bucket) -> int | None:
+    async with _get(source) as response:
+        return response.content_length
+
+
+async def download(source: Bucket, file: IO[bytes]) -> None:
+    """After a cut or a silence it goes on where it was, if the server can and the file is unchanged."""
+    resume: dict[str, str] = {}
+    furthest = 0
+    while True:
+        try:
+            async with _get(source, resume) as response:
+                if response.status != 206:
+                    file.seek(0)
+                    file.truncate()
+                elif not response.headers.get("content-range", "").startswith(f"bytes {file.tell()}-"):
+                    raise Missing(f"{source.url} sent another part than was asked for.")
+                etag = response.headers.get("etag", "")
+                version = "" if etag.startswith("W/") else etag or response.headers.get("last-modified", "")
+                async for chunk in response.content.iter_any():
+                    if not await asyncio.to_thread(_store, file, chunk):
+                        raise CommandError(f"{source.url} does not fit on the server's disk.")
+            return
+        except Unreachable:
+            if file.tell() <= furthest:
+                raise
+        furthest = file.tell()
+        resume = {"range": f"bytes={furthest}-", "if-range": version} if version else {}
+
+
+def _store(file: IO[bytes], chunk: bytes) -> bool:
+    """False if the disk is full. Waiting for room would only fill it again and again."""
+    try:
+        file.write(chunk)
+        file.flush()
+    except OSError as error:
+        if shortage(error) != "disk space":
+            raise
+        return False
+    return True
+
+
+def _as_written(link: str) -> URL:
+    """A signature may cover the link's very spelling, and aiohttp would turn its `%2F` into `/`."""
+    parts = urlsplit(link)
+    rest = parts.path + f"?{parts.query}" * bool(parts.query)
+    origin = URL(f"{parts.scheme}://{parts.netloc}")
+    return URL(str(origin).rstrip("/") + quote(rest, safe="%/?:@!$&'()*+,;=[]"), encoded=True)
+
+
+@asynccontextmanager
+async def _get(
+    source: Bucket, extra: Mapping[str, str] | None = None
+) -> AsyncIterator[aiohttp.ClientResponse]:
+    """Not HEAD, which a signed link does not allow."""
+    headers = {"accept-encoding": "identity", **(extra or {})}
+    timeout = aiohttp.ClientTimeout(sock_connect=5, sock_read=SILENCE_S)
+    try:
+        async with (
+            new_session() as session,
+            session.get(
+                _as_written(source.path), headers=headers, proxy=proxy_for(source.path), timeout=timeout
+            ) as response,
+        ):
+            said = f"{source.url} answered HTTP {response.status}."
+            if response.status in (401, 403):
+                raise AccessDenied(f"{said} Use a link that needs no login, or download it in `setup`.")
+            if response.status >= 500 or response.status in (408, 429):
+                raise Unreachable(said)
+            if response.status >= 300:
+                raise Missing(f"{said} Check the URL.")
+            yield response
+    except aiohttp.TooManyRedirects:
+        raise Missing(f"{source.url} redirects without end. Check the URL.") from None
+    except (*NETWORK_ERRORS, ValueError) as error:
+        raise_if_exhausted(error)
+        raise Unreachable(f"Cannot fetch {source.url}: {describe(error)}.") from None

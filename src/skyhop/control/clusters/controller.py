@@ -1,0 +1,277 @@
+"""The cluster reconciler's loop: look, decide and store in one transaction, then act."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from sqlalchemy import Connection
+
+from skyhop.control import quotas
+from skyhop.control.clusters import meter
+from skyhop.control.clusters.actions import OnNode
+from skyhop.control.clusters.assignment import Target, job_target
+from skyhop.control.clusters.decide import decide
+from skyhop.control.clusters.executor import Performer
+from skyhop.control.clusters.link import Link, Turns
+from skyhop.control.clusters.progress import CUT_SHORT, NO_ROOM
+from skyhop.control.clusters.queue_window import Backlog, Reading
+from skyhop.control.clusters.read_budget import LARGE_LOOKS
+from skyhop.control.clusters.step import Abilities, Obstacle, Seen, Step
+from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.effects import Effects
+from skyhop.control.runtime.workqueue import WorkQueue
+from skyhop.node.journal import job_key
+from skyhop.placement.plan import ClusterPlan
+from skyhop.placement.rank import place
+from skyhop.providers.base import HasPorts, RemembersExit, Stoppable, SuppliesMountPoints, stop_obstacle
+from skyhop.providers.exhaustion import exhaustion, warn_once
+from skyhop.spec.errors import SkyhopError
+from skyhop.store import rows
+from skyhop.store.records import Cluster
+from skyhop.wire.requests import Event
+
+# For each worker, between passes. A pass costs more the more nodes there are, and each node wakes it.
+_PACE_S = 0.0015
+# Likewise for each job past the first hundred, as when a long queue is cancelled and each end wakes it.
+_JOB_PACE_S, _UNPACED_JOBS = 0.0003, 100
+_LOOK_LIMIT_S = 2
+_DOUBT_INTERVAL_S = 10
+# What ends a log, by what its job's reason says.
+_LAST_LINES = {
+    CUT_SHORT: b"[skyhop: output may be missing here: the node was lost before the last of it was copied]\n",
+    NO_ROOM: b"[skyhop: output is missing here: the server had no room for it]\n",
+}
+
+
+@dataclass
+class _Memory:
+    """All that is kept between passes. Losing it costs only time."""
+
+    since: float
+    effects: Effects
+    plan: ClusterPlan | None
+    links: dict[int, Link] = field(default_factory=dict)
+    backlog: Backlog = field(default_factory=Backlog)
+    following: frozenset[int] = frozenset()
+    rest_until: float = 0
+    unknown: Obstacle | None = None
+
+
+class ClusterRunner:
+    def __init__(self, world: World) -> None:
+        self.on_change: list[Callable[[Cluster], None]] = []  # for reconcilers that own clusters
+        self._world = world
+        self._queue = WorkQueue(self._pass)
+        self._memories: dict[str, _Memory] = {}
+        self._behind: dict[str, asyncio.Event] = {}
+        self._refresh: set[str] = set()
+        self._doubted: dict[str, float] = {}  # when, by place
+        self._turns = Turns(asyncio.Semaphore(LARGE_LOOKS), asyncio.Semaphore(LARGE_LOOKS))
+        world.providers.wake = self.wake
+
+    async def start(self) -> None:
+        """Starting after a crash is an ordinary pass over every cluster that has not ended."""
+        for cluster in await self._world.db.run(rows.find_clusters):
+            self._behind[cluster.id] = asyncio.Event()
+            self.wake(cluster.id)
+
+    async def close(self) -> None:
+        await self._queue.close()
+        await asyncio.gather(*(memory.effects.close() for memory in self._memories.values()))
+
+    def wake(self, cluster_id: str) -> None:
+        self._queue.wake(cluster_id)
+
+    async def read_logs_now(self, cluster_id: str, *, wait: bool) -> None:
+        """Logs that nobody follows are copied at leisure."""
+        memory = self._memories.get(cluster_id)
+        links = list(memory.links.values()) if memory else []
+        if not wait:
+            for link in links:
+                link.hurry()
+            return
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LOOK_LIMIT_S):
+                for looked in [link.nudge() for link in links]:
+                    await looked.wait()
+
+    def refresh(self, cluster_id: str) -> None:
+        """Ask the back end itself, not a cache. `catch_up` waits for the answer."""
+        self._refresh.add(cluster_id)
+        self._behind.setdefault(cluster_id, asyncio.Event())
+        self.wake(cluster_id)
+
+    def doubt(self, clusters: Iterable[Cluster]) -> None:
+        """Check in the background that their back ends still answer: a quiet watch looks like a dead one."""
+        now = self._world.clock()
+        places = {
+            place(each.plan.choice.offer): each.id for each in clusters if each.plan and each.established
+        }
+        for where, cluster_id in places.items():
+            if now > self._doubted.setdefault(where, now) + _DOUBT_INTERVAL_S:
+                self._doubted[where] = now
+                self._refresh.add(cluster_id)
+                self.wake(cluster_id)
+
+    @property
+    def behind(self) -> Collection[str]:
+        """Clusters whose records may be out of date, because the server has just started."""
+        return self._behind.keys()
+
+    async def catch_up(self, cluster_ids: Collection[str], limit_s: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limit_s):
+                for event in [self._behind[key] for key in cluster_ids if key in self._behind]:
+                    await event.wait()
+
+    async def _pass(self, key: str) -> float | None:
+        world = self._world
+        if (memory := self._memories.get(key)) is None:
+            cluster = await world.db.run(lambda db: rows.cluster(db, key))
+            if cluster is None:
+                return None
+            effects = Effects(partial(self.wake, key), world.clock)
+            memory = self._memories[key] = _Memory(world.clock(), effects, cluster.plan)
+        if (pause_s := memory.rest_until - world.clock()) > 0:
+            await asyncio.sleep(pause_s)
+        seen = await self._look(key, memory)
+        step, changed = await self._decide(key, seen, memory)
+        retry_at = self._act(step, memory)
+        if step.caught_up and step.wake_at != seen.now and key in self._behind and key not in self._refresh:
+            self._behind.pop(key).set()
+        if changed:
+            world.signals.notify(key)
+            for listener in self.on_change:
+                listener(step.cluster)
+        if step.cluster.ended_at is not None and not memory.effects.running:
+            del self._memories[key]
+            if event := self._behind.pop(key, None):
+                event.set()
+            return None
+        if step.wake_at == seen.now:
+            self.wake(key)
+        moments = [moment for moment in (step.wake_at, retry_at) if moment is not None]
+        return min(moments) - world.clock() if moments else None
+
+    async def _decide(self, key: str, seen: Seen, memory: _Memory) -> tuple[Step, bool]:
+        world, backlog = self._world, memory.backlog
+        spans, memory.effects.spans = memory.effects.spans, []
+        try:
+            step, reading, changed = await world.db.run(
+                partial(_decide_and_store, key, seen, spans, backlog, world.clock)
+            )
+        except Exception:
+            backlog.is_long = False  # it may have been stored all the same
+            raise
+        for job in (job for job in step.jobs if job.sealed):
+            for line in (line for reason, line in _LAST_LINES.items() if reason in job.reason):
+                with suppress(OSError):  # its reason says so too
+                    world.logs.get(key, str(job.id)).say_once("cut short", b"", line)
+        if backlog.note(reading, step):
+            step.again()
+        workers = len(seen.nodes) - 1 if seen.nodes else 0
+        extra_jobs = max(0, len(step.open_jobs) - _UNPACED_JOBS)
+        memory.rest_until = seen.now + _PACE_S * workers + _JOB_PACE_S * extra_jobs
+        return step, changed
+
+    async def _look(self, key: str, memory: _Memory) -> Seen:
+        clock, effects = self._world.clock, memory.effects
+        seen = Seen(clock(), memory.since, outcomes=dict(effects.outcomes), running=list(effects.running))
+        fresh = key in self._refresh
+        self._refresh.discard(key)
+        if (plan := memory.plan) is None:
+            return seen
+        try:
+            provider = self._world.providers[plan.choice.offer.provider]
+            can_supply = isinstance(provider, SuppliesMountPoints) and not provider.supplies_mount_points(
+                plan
+            )
+            abilities = Abilities(
+                stop=isinstance(provider, Stoppable) and not stop_obstacle(provider, plan),
+                ports=isinstance(provider, HasPorts),
+                remembers_exit=plan.unattended and isinstance(provider, RemembersExit),
+                supply_mount_points=can_supply and bool(plan.mount_points) and not plan.supply_mount_points,
+            )
+            seen = replace(seen, nodes=await provider.observe(plan, fresh=fresh), abilities=abilities)
+            memory.unknown = None
+        except (SkyhopError, OSError, MemoryError) as error:
+            if exhausted := exhaustion(error):
+                warn_once(exhausted)
+                # It never grows old, so nothing is given up for it.
+                memory.unknown = Obstacle(exhausted, seen.now)
+            elif isinstance(error, SkyhopError):
+                memory.unknown = Obstacle(error, memory.unknown.since if memory.unknown else seen.now)
+            else:
+                raise
+        views = {
+            rank: replace(link.view(), following=memory.following) for rank, link in memory.links.items()
+        }
+        return replace(seen, now=clock(), unknown=memory.unknown, views=views)
+
+    def _act(self, step: Step, memory: _Memory) -> float | None:
+        world, cluster, backlog = self._world, step.cluster, memory.backlog
+        memory.plan = cluster.plan
+        memory.links = {
+            rank: link for rank, link in memory.links.items() if link.uid == cluster.node_uids.get(rank)
+        }
+        for action in step.actions:
+            if isinstance(action, OnNode) and action.rank not in memory.links:
+                wake = partial(self.wake, cluster.id)
+                memory.links[action.rank] = Link(
+                    cluster,
+                    action.rank,
+                    action.uid,
+                    world.logs,
+                    wake,
+                    world.clock,
+                    backlog.is_sealed,
+                    self._turns,
+                )
+        jobs = {job.id: job for job in step.open_jobs}
+        memory.following = frozenset(job.id for job in jobs.values() if job.holders)
+        targets: dict[int, dict[str, Target]] = {rank: {} for rank in memory.links}
+        for job in jobs.values():
+            for rank in job.holders.keys() & targets.keys():
+                targets[rank][job_key(job.id)] = job_target(cluster, job, rank)
+        for rank, link in memory.links.items():
+            parked = partial(_parked_target, cluster, backlog, rank)
+            link.aim(targets[rank], parked, busy=bool(jobs or backlog.parked or backlog.has_unread))
+        performer = Performer(world, cluster, jobs, dict(memory.links), memory.effects.recovered)
+        return memory.effects.keep(step.actions, performer)
+
+
+def _parked_target(cluster: Cluster, backlog: Backlog, rank: int, job_id: int) -> Target | None:
+    job = backlog.parked.get(job_id)
+    return job_target(cluster, job, rank) if job and rank in job.holders else None
+
+
+def _decide_and_store(
+    key: str,
+    seen: Seen,
+    spans: Sequence[Event],
+    backlog: Backlog,
+    clock: Callable[[], float],
+    db: Connection,
+) -> tuple[Step, Reading, bool]:
+    waited = Event(seen.now, "span", "wait for lock: the database", duration_s=clock() - seen.now)
+    cluster = rows.cluster(db, key)
+    assert cluster is not None
+    reading = backlog.read(db, cluster, seen)
+    jobs, requests = reading.jobs, reading.requests
+    step = decide(cluster, jobs, requests, quotas.vet(db, cluster, replace(seen, unread=reading.unread)))
+    meter.keep(db, step.cluster, seen.nodes, seen.now)
+    changed_jobs = [new for old, new in zip(jobs, step.jobs, strict=True) if new != old]
+    changed_requests = [new for old, new in zip(requests, step.requests, strict=True) if new != old]
+    if step.cluster != cluster:
+        rows.save_cluster(db, step.cluster)
+    for job in changed_jobs:
+        rows.save_job(db, key, job)
+    for request in changed_requests:
+        rows.save_request(db, request)
+    rows.add_events(db, key, [*spans, *step.events, *[waited] * bool(step.events)])
+    has_news = step.events or any(event.kind != "span" for event in spans)
+    return step, reading, bool(step.cluster != cluster or changed_jobs or changed_requests or has_news)

@@ -1,0 +1,181 @@
+"""Carries out actions. It stores nothing: the next decision reads the outcome."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from skyhop.control import quotas
+from skyhop.control.clusters import actions, peers
+from skyhop.control.clusters.assignment import assignment, cluster_env, sole_job
+from skyhop.control.clusters.copying import Copier
+from skyhop.control.clusters.link import Link
+from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.effects import Effect
+from skyhop.control.runtime.workqueue import backoff_s
+from skyhop.node import hosts, inputs
+from skyhop.node.driver import Driver
+from skyhop.node.journal import job_key
+from skyhop.placement.plan import ClusterPlan
+from skyhop.providers.base import (
+    HasPorts,
+    LinksVolumes,
+    Owned,
+    Provider,
+    RemembersExit,
+    RestartsNodes,
+    Stoppable,
+    is_confined,
+)
+from skyhop.spec.errors import CommandError, Unreachable
+from skyhop.store import rows
+from skyhop.store.records import Cluster, Job, Payload
+
+_DELETE_LIMIT_S = 90
+_RENTED_DELETE_LIMIT_S = 1200  # a cloud takes minutes to end a large machine
+
+
+@dataclass(frozen=True)
+class Performer:
+    """The cluster as it stood when the action was asked for."""
+
+    world: World
+    cluster: Cluster
+    jobs: Mapping[int, Job]
+    links: Mapping[int, Link]
+    recovered: Callable[[Effect], None]
+
+    async def __call__(self, action: Effect) -> Any:
+        match action:
+            case actions.Place():
+                shortages = self.world.shortages.recall(self.cluster.refusals, self.world.clock())
+                return await quotas.choose_within(self.world, self.cluster, shortages)
+            case actions.Create(make=make, start=start):
+                if start and isinstance(self._provider, Stoppable):
+                    await self._provider.start(self._plan, start)
+                if self._plan.unattended and make and isinstance(self._provider, RestartsNodes):
+                    await self._provider.stage_inputs(self._plan, await self._inputs())
+                await self._provider.ensure(self._plan, make)
+            case actions.AskExit() if isinstance(self._provider, RemembersExit):
+                return await self._provider.last_exit_code(self._plan)
+            case actions.Remove(rank=rank):
+                await delete(self.world, self._plan, ranks=[rank])
+            case actions.Discard(plan=plan):
+                await delete(self.world, plan)
+            case actions.Stop() if isinstance(self._provider, Stoppable):
+                await self._provider.stop(self._plan)
+            case actions.OpenPorts() if isinstance(self._provider, HasPorts):
+                await self._provider.open_ports(self._plan)
+            case actions.Sync(job_id=job_id):
+                payload = await self._payload(job_id)
+                job = self.jobs[job_id]
+                return await Copier(
+                    self.world, self.cluster, self._plan, self.links, job, payload, self._is_confined
+                ).run()
+            case actions.Submit(job_id=job_id):
+                job, payload = self.jobs[job_id], await self._payload(job_id)
+                await _together(self._submit(rank, job, payload) for rank in job.holders)
+            case actions.OnNode():
+                return await self._on_node(action)
+            case _:
+                raise AssertionError(action)
+        return None
+
+    async def _on_node(self, action: actions.OnNode) -> Any:
+        rank, link = action.rank, self.links[action.rank]
+        match action:
+            case actions.Attend(root=root):
+                connect = partial(self.world.connect, partial(self._provider.exec, self._plan, rank), root)
+                await link.attend(connect, partial(self.recovered, action))
+            case actions.ReadReport():
+                await link.read_report(self._provider.last_report(self._plan, rank))
+            case actions.Configure(serial=serial):
+                return await self._configure(rank, link.driver, serial)
+            case actions.Go(job_id=job_id):
+                await link.driver.go(job_key(job_id))
+            case actions.Cancel(job_id=job_id, grace_s=grace_s):
+                await link.driver.cancel(job_key(job_id), grace_s)
+            case actions.Withdraw(job_id=job_id):
+                await link.driver.withdraw(job_key(job_id))
+            case actions.Retire(event=event, grace_s=grace_s):
+                await link.driver.retire(event, grace_s)
+        return None
+
+    @property
+    def _plan(self) -> ClusterPlan:
+        assert self.cluster.plan is not None
+        return self.cluster.plan
+
+    @property
+    def _provider(self) -> Provider:
+        return self.world.providers[self._plan.choice.offer.provider]
+
+    @property
+    def _is_confined(self) -> bool:
+        return is_confined(self._provider, self._plan.choice.resources)
+
+    async def _payload(self, job_id: int) -> Payload:
+        return await self.world.db.run(lambda db: rows.payload(db, self.cluster.id, job_id))
+
+    async def _inputs(self) -> bytes:
+        """Everything that the server would do to the node, for the node to do by itself."""
+        recorder = inputs.Recorder()
+        driver = recorder.driver
+        await self._configure(0, driver, self.cluster.settings_serial)
+        for job in self.jobs.values():
+            payload, alone = await self._payload(job.id), sole_job(job, self._plan)
+            if payload.setup or payload.run:
+                copies = [(copy.tree, copy.destination) for copy in payload.copies]
+                await recorder.copy_all(self.world.files, copies)
+                await recorder.submit(assignment(self.cluster, self._plan, alone, payload, 0))
+        return recorder.archive()
+
+    async def _submit(self, rank: int, job: Job, payload: Payload) -> None:
+        # A job that was sealed meanwhile has lost its scripts, and must not run as an empty one.
+        if payload.setup or payload.run:
+            await self.links[rank].driver.submit(assignment(self.cluster, self._plan, job, payload, rank))
+
+    async def _configure(self, rank: int, driver: Driver, serial: int) -> str:
+        """Returns why the node's peers cannot reach it by SSH, if they cannot."""
+        cluster, provider = self.cluster, self._provider
+        links = provider.volume_links(self._plan) if isinstance(provider, LinksVolumes) else {}
+        env = {**cluster_env(self._plan), **cluster.hook_env}
+        has_ssh = await driver.configure(serial, cluster.autostop, cluster.hooks, env, links)
+        if cluster.peer_addresses:
+            written = await driver.run(
+                hosts.script(
+                    cluster.peer_addresses, confine=self._is_confined or not cluster.wanted.names_peers
+                )
+            )
+            if written.code:
+                raise CommandError(
+                    "The node's user cannot write the group's names to /etc/hosts. Use an image whose user "
+                    "is root, or set `inter_connection: false`."
+                )
+        if self._plan.num_nodes == 1:
+            return ""
+        return await peers.introduce(driver, cluster, provider, rank) if has_ssh else peers.NOT_INSTALLED
+
+
+async def delete(
+    world: World, plan: ClusterPlan, owned: Owned | None = None, ranks: Collection[int] | None = None
+) -> None:
+    """Returns once the back end shows it gone."""
+    provider = world.providers[plan.choice.offer.provider]
+    limit_s = _RENTED_DELETE_LIMIT_S if world.providers.is_rented(provider.name) else _DELETE_LIMIT_S
+    deadline, tries = world.clock() + limit_s, 0
+    while not await provider.delete(plan, owned or Owned(plan.cluster_id, plan.generation), ranks):
+        if world.clock() > deadline:
+            raise Unreachable(f"The back end still shows {plan.backend_name} after {limit_s} s.")
+        await asyncio.sleep(min(1, backoff_s(tries)))
+        tries += 1
+
+
+async def _together(work: Iterable[Awaitable[None]]) -> None:
+    """All run to their end, because cancelling one would break its node's session."""
+    for result in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result

@@ -1,0 +1,97 @@
+"""A cluster that has been up: is it still, and does it have its settings?"""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from skyhop.control.clusters import delivery, node_connections, teardown
+from skyhop.control.clusters.actions import Configure, OpenPorts, Remove
+from skyhop.control.clusters.step import Obstacle, Step
+from skyhop.placement.plan import role
+from skyhop.providers.base import Phase
+from skyhop.spec.errors import ClusterNotUpError, Unreachable
+from skyhop.wire.statuses import ClusterStatus
+
+
+def assess(step: Step) -> bool:
+    """True if it can take jobs now."""
+    nodes = {rank: node for rank in step.ranks if (node := step.node(rank))}
+    if any(
+        node.phase == Phase.EXITED and not node_connections.has_reported(step, rank)
+        for rank, node in nodes.items()
+    ):
+        return False
+    never_started = [rank for rank, node in nodes.items() if node.phase == Phase.PENDING]
+    for rank in never_started:
+        step.want(Remove(rank, nodes[rank].uid))
+    if ailing := [r for r in step.ranks if step.is_dead(r) or step.view(r).retiring or r in never_started]:
+        _decline(step, ailing)
+        return False
+    for rank, node in nodes.items():
+        if node.phase == Phase.SILENT:
+            reason = f"Node {role(rank)} does not answer: {node.reason}"
+            step.show(ClusterStatus.UNKNOWN, reason)
+            step.cluster.silent_since = step.cluster.silent_since or step.seen.now
+            step.obstruct(Obstacle(Unreachable(reason), step.cluster.silent_since))
+            return False
+    step.cluster.silent_since = None
+    step.show(ClusterStatus.UP)
+    return all([_open_ports(step), configure(step)]) and all(step.view(rank).connected for rank in step.ranks)
+
+
+def _decline(step: Step, ailing: list[int]) -> None:
+    """Nothing is resurrected here: only a new launch asks for that."""
+    cluster = step.cluster
+    retiring = {step.view(rank).retiring for rank in ailing}
+    if cluster.autostop and any((node := step.node(rank)) and node.is_off for rank in ailing):
+        retiring.add("autodown" if cluster.autostop.down else "autostop")  # it powered itself off
+    fate = step.fate(ailing[0])
+    sentence = f"{fate[0].upper()}{fate[1:]}."
+    delivery.refuse_all(
+        step, ClusterNotUpError(f"Cluster {cluster.name} is not up: {fate}. Launch it again.")
+    )
+    delivery.finish_begun(step, ailing)
+    if retiring & {"autostop", "autodown"}:
+        step.show(ClusterStatus.AUTOSTOPPING)
+        if not step.open_jobs:
+            stays = "autostop" in retiring and step.seen.abilities.stop
+            teardown.begin(step, "stopped" if stays else "down", "It autostopped.")
+    elif not all(step.is_dead(rank) for rank in step.ranks):
+        step.show(ClusterStatus.INIT, f"{sentence} Launch on this cluster again to replace it.")
+        configure(step)
+    elif step.seen.abilities.stop and step.seen.nodes:
+        teardown.begin(step, "stopped", sentence)
+    else:
+        cluster.expected_end = False
+        teardown.begin(step, "down", sentence)
+
+
+def configure(step: Step) -> bool:
+    cluster = step.cluster
+    if cluster.applied_serial < cluster.settings_serial:
+        views = {rank: step.view(rank) for rank in step.ranks if not step.is_dead(rank)}
+        # All at once, so that every node is being held awake before any gets a timer.
+        if not all(view.connected for view in views.values()):
+            return False
+        actions = [Configure(rank, view.uid, cluster.settings_serial) for rank, view in views.items()]
+        if not all(list(map(step.done, actions))):
+            return False
+        cluster.peer_problem = next(filter(None, (step.seen.outcomes[each].value for each in actions)), "")
+        cluster.applied_serial = cluster.settings_serial
+    return True
+
+
+def _open_ports(step: Step) -> bool:
+    cluster, plan = step.cluster, step.cluster.plan
+    assert plan is not None
+    ports = plan.choice.resources.ports
+    if ports == cluster.opened_ports or not step.seen.abilities.ports:
+        return True
+    outcome = step.want(OpenPorts(cluster.generation, ports))
+    if outcome and outcome.error is None:
+        cluster.opened_ports = ports
+    elif outcome and outcome.error and (outcome.failures >= 5 or not isinstance(outcome.error, Unreachable)):
+        resources = replace(plan.choice.resources, ports=cluster.opened_ports)
+        cluster.plan = replace(plan, choice=replace(plan.choice, resources=resources))
+        delivery.refuse_all(step, outcome.error)
+    return ports == cluster.opened_ports

@@ -1,0 +1,1 @@
+"""Garbage collection: removes what no record needs any more."""

@@ -1,0 +1,183 @@
+"""Removes what is past its time from the database, the state folder and long-lived nodes.
+
+Logs go before their rows, so that a crash between the two leaves nothing that the next round would miss.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from sqlalchemy import Connection
+
+from skyhop.control.runtime.dependencies import World
+from skyhop.node import old_jobs
+from skyhop.providers.base import Phase
+from skyhop.spec.config import get_nested
+from skyhop.spec.errors import SkyhopError
+from skyhop.spec.mounts import REMOTE_WORKDIR
+from skyhop.store import expiry, managed_rows, old_secrets, rows, service_rows, volumes
+from skyhop.store.managed import Attempt
+from skyhop.wire.statuses import ClusterStatus
+
+_log = logging.getLogger(__name__)
+
+_HOUR_S = 3600
+_DAY_S = 24 * _HOUR_S
+_UPLOADS_S = 7 * _DAY_S
+_FIRST_AFTER_S = 60  # the command that started the server comes first
+_NODES_LIMIT_S = 300
+
+
+@dataclass(frozen=True)
+class Periods:
+    """In seconds."""
+
+    logs: float = 30 * _DAY_S
+    events: float = 30 * _DAY_S
+    requests: float = 7 * _DAY_S
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> Periods:
+        def read(key: str, default_s: float) -> float:
+            hours: float = get_nested(config, ("api_server", key), default_s / _HOUR_S)
+            # For a while, a cluster's row tells where to look for strays, and a request's absorbs a retry.
+            return max(hours, 1) * _HOUR_S if hours >= 0 else math.inf
+
+        logs = read("logs_retention_hours", cls.logs)
+        return cls(
+            logs, read("cluster_event_retention_hours", logs), read("requests_retention_hours", cls.requests)
+        )
+
+
+class Retention:
+    def __init__(self, world: World, periods: Periods) -> None:
+        self._world = world
+        self._periods = periods
+
+    async def run(self) -> None:
+        await asyncio.sleep(_FIRST_AFTER_S)
+        while True:
+            try:
+                await self.apply()
+            except Exception:
+                _log.exception("Old records could not be removed, which will be tried again")
+            await asyncio.sleep(_HOUR_S)
+
+    async def apply(self) -> None:
+        world, periods, now = self._world, self._periods, self._world.clock()
+        # Earlier releases kept these for ever, so after an upgrade they get a whole period first.
+        trimming_s = now - await world.db.run(partial(expiry.trimming_since, now=now))
+        in_use = await world.db.run(_attempts_in_use)
+        gone = {
+            "clusters": await self._forget_clusters(now - periods.logs, in_use),
+            "managed jobs": await self._drain(expiry.forget_managed_jobs, now - periods.logs),
+            "requests": await self._drain(expiry.forget_requests, now - periods.requests),
+            "jobs of live clusters": 0,
+            "events": 0,
+        }
+        if trimming_s > periods.logs:
+            if not world.files.keeping.locked():  # a backup that lacked a middle part would void the log
+                gone["beginnings of large logs"] = await world.logs.shorten(now - periods.logs)
+            for cluster_id in await world.db.run(
+                partial(expiry.live_clusters, made_before=now - periods.logs)
+            ):
+                gone["jobs of live clusters"] += await self._trim(cluster_id, now - periods.logs, in_use)
+        if trimming_s > periods.events:
+            for subject in await world.db.run(expiry.long_stories):
+                gone["events"] += await self._drain(expiry.forget_events, subject, now - periods.events)
+        await world.db.run(volumes.forget_events)
+        await old_secrets.hide(world.db)
+        if told := ", ".join(f"{kind}: {count}" for kind, count in gone.items() if count):
+            _log.info("Removed, as past their retention: %s", told)
+        await world.files.collect(await world.db.run(_trees_in_use), now - _UPLOADS_S)
+
+    async def _drain(self, forget: Callable[..., int], *args: object) -> int:
+        total = 0
+        while count := await self._world.db.run(lambda db: forget(db, *args)):
+            total += count
+        return total
+
+    async def _forget_clusters(self, before: float, in_use: Collection[tuple[str, int]]) -> int:
+        world = self._world
+        spared = {cluster_id for cluster_id, _ in in_use} | world.logs.owners_in_use()
+        ended = await world.db.run(partial(expiry.ended_clusters, before=before))
+        old = [cluster_id for cluster_id in ended if cluster_id not in spared]
+        for at in range(0, len(old), expiry.PAGE):
+            page = old[at : at + expiry.PAGE]
+            await world.logs.remove(page)
+            await world.db.run(partial(expiry.forget_clusters, ids=page))
+        return len(old)
+
+    async def _trim(self, cluster_id: str, before: float, in_use: Collection[tuple[str, int]]) -> int:
+        """Drops a live cluster's jobs that ended before then."""
+        world, after = self._world, None
+        gone: list[int] = []
+        while page := await world.db.run(partial(expiry.sealed_jobs, cluster_id=cluster_id, after=after)):
+            old = [
+                job.id
+                for job in page
+                if (job.ended_at or job.submitted_at) < before
+                and (cluster_id, job.id) not in in_use
+                and not world.logs.is_in_use(cluster_id, str(job.id))
+            ]
+            if old:
+                await world.logs.remove_some(cluster_id, map(str, old))
+                await world.db.run(partial(expiry.forget_jobs, cluster_id=cluster_id, ids=old))
+                gone += old
+            after = page[-1].id
+            if after > 0 and page[-1].submitted_at >= before:
+                break
+        if gone and gone[-1] > 0:
+            await self._trim_nodes(cluster_id, gone[-1])
+        return len(gone)
+
+    async def _trim_nodes(self, cluster_id: str, last: int) -> None:
+        """A node that is away now catches up the next time that a job is dropped."""
+        world = self._world
+        cluster, kept = await world.db.run(
+            lambda db: (rows.cluster(db, cluster_id), expiry.job_ids_upto(db, cluster_id, last))
+        )
+        if cluster is None or (plan := cluster.plan) is None or cluster.status != ClusterStatus.UP:
+            return
+        with suppress(SkyhopError, TimeoutError):
+            async with asyncio.timeout(_NODES_LIMIT_S):
+                provider = world.providers[plan.choice.offer.provider]
+                for rank, node in (await provider.observe(plan)).items():
+                    if node.phase == Phase.RUNNING:
+                        await old_jobs.remove(partial(provider.exec, plan, rank), node.root, last, kept)
+
+
+def _attempts_in_use(db: Connection) -> set[tuple[str, int]]:
+    """A reconciler that found one of these missing would take it for lost, and run it again."""
+    return {(attempt.cluster_id, attempt.job_id) for attempt in _attempts(db) if attempt}
+
+
+def _attempts(db: Connection) -> Iterator[Attempt | None]:
+    for job in managed_rows.open_jobs(db):
+        for task in job.tasks:
+            yield from (task.attempt, task.leaving, task.last_left, *task.history)
+    for pool in managed_rows.all_pools(db):
+        yield from (worker.setup for worker in (*pool.workers, *pool.leaving, pool.last_failed) if worker)
+    for service in service_rows.all_services(db):
+        yield from (replica.attempt for replica in (*service.replicas, *service.leaving, *service.failed))
+
+
+def _trees_in_use(db: Connection) -> set[str]:
+    orders = [order for _, order in managed_rows.open_orders(db, '"tree":')]
+    orders += [pool.order for pool in managed_rows.all_pools(db)]
+    orders += [order for _, order in service_rows.orders(db)]
+    # By what was last copied into a workdir, the next sync tells a job's files from its own.
+    copies = (copy for cluster in rows.find_clusters(db) for copy in cluster.copies)
+    in_workdirs = {copy.tree for copy in copies if REMOTE_WORKDIR.removeprefix("~") in copy.destination}
+    return (
+        rows.trees_in_use(db)
+        | in_workdirs
+        | {upload.tree for order in orders for upload in order.uploads.values()}
+    )

@@ -1,0 +1,93 @@
+"""Requests about pools become their rows."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from skyhop.control import policy
+from skyhop.control.admission.preflight import forecast
+from skyhop.control.buckets.admission import admit_buckets
+from skyhop.control.clusters.admission import check_uploads
+from skyhop.control.clusters.submission import Submission, check_runnable
+from skyhop.control.jobs.cancel import mark
+from skyhop.control.jobs.submit import lost_after_s
+from skyhop.control.pools.workers import live_pool
+from skyhop.control.runtime.dependencies import World
+from skyhop.control.volumes import mounts
+from skyhop.placement.plan import Access
+from skyhop.spec.errors import ClusterNotUpError, InvalidTaskError
+from skyhop.spec.names import check_cluster_name
+from skyhop.spec.task import parse_task
+from skyhop.spec.types import Autostop
+from skyhop.store import managed_rows
+from skyhop.store.managed import Pool, TaskOrder
+from skyhop.wire.jobs import PoolApplyCall
+
+MAX_WORKERS = 10_000
+
+
+async def admit(
+    world: World, call: PoolApplyCall, access: Access, user: str
+) -> tuple[TaskOrder | None, list[str]]:
+    check_cluster_name(call.name)
+    if call.task is None:
+        return None, []
+    [task] = parse_task(call.task, substitute=False).dag.tasks
+    task, access, warnings = await policy.apply(task, access, policy.Occasion("jobs.pool_apply", user))
+    warnings += check_runnable(task, used=("pool",))
+    if task.pool is None and call.workers is None:
+        raise InvalidTaskError("The task has no `pool` section. Add `pool: {workers: 2}`, or give --workers.")
+    if task.run:
+        warnings.append("`run` is ignored: workers run `setup`, and each job brings its own `run`.")
+    if isinstance(task.resources[0].autostop, Autostop):
+        warnings.append("`autostop` is ignored: use min_workers and max_workers to free idle workers.")
+    task, volumes = await mounts.resolve(world, replace(task, run=None))
+    await check_uploads(world, call.uploads)
+    task, notes = await admit_buckets(world, task, call.uploads, access, user)
+    warnings += notes
+    Submission(task, access, call.uploads).payload(with_setup=True)
+    order = TaskOrder(task, access, call.uploads, volumes)
+    return order, warnings + (await forecast(world, order, call.name, user))[1]
+
+
+def apply(db: Connection, call: PoolApplyCall, order: TaskOrder | None, user: str, now: float) -> None:
+    """Workers are replaced only if something other than their number has changed."""
+    pool = managed_rows.pool(db, call.name)
+    if pool and pool.is_going:
+        raise ClusterNotUpError(f"Pool {call.name} is still being removed. Try again in a moment.")
+    if order is None:
+        pool, sizes = live_pool(db, call.name), {}
+        if call.workers is None:
+            raise InvalidTaskError("Give a task file, or --workers.")
+    else:
+        sizes, order = order.task.pool or {}, replace(order, task=replace(order.task, pool=None))
+        pool = pool or Pool(call.name, user, now, order, 0, 0, 0)
+        pool.version += _essence(order) != _essence(pool.order)
+        pool.order, pool.lost_after_s = order, lost_after_s(order.access)
+    fixed = call.workers if call.workers is not None else sizes.get("workers")
+    pool.min_workers, pool.max_workers = (
+        (sizes["min_workers"], sizes["max_workers"]) if fixed is None else (fixed, fixed)
+    )
+    if pool.max_workers > MAX_WORKERS:
+        raise InvalidTaskError(f"A pool has at most {MAX_WORKERS} workers.")
+    pool.queue_threshold = sizes.get("queue_length_threshold", 1)
+    pool.upscale_delay_s = sizes.get("upscale_delay_seconds", 0)
+    pool.downscale_delay_s = sizes.get("downscale_delay_seconds", 0)
+    pool.is_blue_green = call.mode == "blue_green"
+    pool.target = min(pool.max_workers, max(pool.min_workers, pool.target))
+    pool.failures, pool.retry_at, pool.reason, pool.last_failed = 0, 0, "", None
+    managed_rows.save_pool(db, pool)
+
+
+def down(db: Connection, name: str, *, purge: bool) -> list[int]:
+    """Returns the ids of its jobs, which are cancelled."""
+    pool = managed_rows.pool(db, name) or live_pool(db, name)
+    pool.is_going, pool.purged = True, pool.purged or purge
+    managed_rows.save_pool(db, pool)
+    return [job.id for job in managed_rows.open_jobs(db, name) if mark(db, job, f"Pool {name} was removed.")]
+
+
+def _essence(order: TaskOrder) -> object:
+    # The shell that the command was typed in is no reason to replace a worker.
+    return order.task, order.uploads, order.access.config, order.access.overrides

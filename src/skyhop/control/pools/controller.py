@@ -1,0 +1,108 @@
+"""The pools' loop."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from skyhop.control.clusters.commands import Intake, take_down
+from skyhop.control.clusters.controller import ClusterRunner
+from skyhop.control.clusters.submission import Submission
+from skyhop.control.jobs.controller import JobRunner
+from skyhop.control.pools.decide import MAX_FAILURES, Decision, Seen, decide
+from skyhop.control.pools.workers import free_name
+from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.workqueue import WorkQueue
+from skyhop.spec.errors import SkyhopError
+from skyhop.store import managed_rows, rows
+from skyhop.store.managed import Attempt, Pool, Worker
+from skyhop.store.records import Cluster
+
+# In one transaction; a large pool takes several passes, and holds nobody else up.
+_MAKE_AT_ONCE = 20
+
+
+def subject(name: str) -> str:
+    return f"pool/{name}"
+
+
+class PoolRunner:
+    def __init__(self, world: World, clusters: ClusterRunner, jobs: JobRunner) -> None:
+        self._world = world
+        self._clusters = clusters
+        self._jobs = jobs
+        self._queue = WorkQueue(self._pass)
+        clusters.on_change.append(self._cluster_changed)
+        jobs.on_pool_demand.append(self.wake)
+
+    async def start(self) -> None:
+        for pool in await self._world.db.run(managed_rows.all_pools):
+            self.wake(pool.name)
+
+    async def close(self) -> None:
+        await self._queue.close()
+
+    def wake(self, name: str) -> None:
+        self._queue.wake(name)
+
+    def _cluster_changed(self, cluster: Cluster) -> None:
+        kind, _, name = (cluster.owner or "").partition("/")
+        if kind == "pool":
+            self.wake(name)
+
+    async def _pass(self, name: str) -> float | None:
+        decision, woken = await self._world.db.run(partial(self._decide_and_store, name))
+        for cluster_id in woken:
+            self._clusters.wake(cluster_id)
+        self._jobs.offer_room(subject(name))
+        self._world.signals.notify(subject(name))
+        return min(decision.wake_at) - self._world.clock() if decision and decision.wake_at else None
+
+    def _decide_and_store(self, name: str, db: Connection) -> tuple[Decision | None, list[str]]:
+        if (before := managed_rows.pool(db, name)) is None:
+            return None, []
+        now, seen = self._world.clock(), look(db, before)
+        decision = decide(before, seen, managed_rows.waiting_on_pool(db, name), now)
+        pool, woken = decision.pool, []
+        for worker in pool.leaving if pool.purged else decision.remove:
+            cluster = seen[worker.number].cluster
+            take_down(cluster, now)
+            cluster.purged |= pool.purged
+            rows.save_cluster(db, cluster)
+            woken.append(cluster.id)
+        try:
+            woken += [self._make_worker(db, pool, now) for _ in range(min(decision.make, _MAKE_AT_ONCE))]
+        except SkyhopError as error:
+            pool.failures, pool.reason = MAX_FAILURES, str(error)
+            woken += [worker.setup.cluster_id for worker in pool.workers]
+        if pool.is_going and not pool.leaving:
+            managed_rows.remove_pool(db, name)
+        elif pool != before:
+            managed_rows.save_pool(db, pool)
+        return decision, woken
+
+    def _make_worker(self, db: Connection, pool: Pool, now: float) -> str:
+        order, number = pool.order, pool.workers_made + 1
+        key = f"{self._world.providers.installation}/{subject(pool.name)}/{pool.created_at}/{number}"
+        submission = Submission(
+            order.task, order.access, order.uploads, order.volumes, owner=subject(pool.name)
+        )
+        wanted = replace(submission.wanted(), patience="room")
+        intake = Intake(db, self._world.providers, key, pool.user, now)
+        cluster, setup, _ = intake.enqueue(free_name(db, pool.name, number), submission, wanted)
+        pool.workers += (Worker(number, pool.version, Attempt(cluster.id, cluster.name, setup.id, now)),)
+        pool.workers_made = number
+        return cluster.id
+
+
+def look(db: Connection, pool: Pool) -> dict[int, Seen]:
+    workers = (*pool.workers, *pool.leaving)
+    taken = rows.shares_taken(db, [worker.setup.cluster_id for worker in workers])
+    return {
+        worker.number: Seen(cluster, setup, cluster.id in taken)
+        for worker in workers
+        if (cluster := rows.cluster(db, worker.setup.cluster_id))
+        and (setup := rows.job(db, cluster.id, worker.setup.job_id))
+    }

@@ -1,0 +1,131 @@
+"""The I/O that decisions ask for, kept running in the background so that a slow call blocks no decision.
+
+Each pass names the effects that it wants now. One that is new starts. One that is no longer named is
+cancelled, and its outcome forgotten. One that succeeded does not run again while it stays named; one that
+failed does, after a pause. Nothing here is stored, so after a crash every effect simply runs again.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from skyhop.control.runtime.workqueue import backoff_s
+from skyhop.providers.exhaustion import exhaustion, warn_once
+from skyhop.spec.errors import SkyhopError
+from skyhop.wire.requests import Event
+
+_log = logging.getLogger(__name__)
+
+# How long an effect waits for the server's own shortage to pass. The limit is for what can never fit.
+_EXHAUSTED_PATIENCE_S = 900
+_EXHAUSTED_PAUSE_S = 3
+
+
+@dataclass(frozen=True)
+class Effect:
+    # False where stopping halfway would leave a call in flight, or spoil a shared connection.
+    interruptible: ClassVar[bool] = False
+    span: ClassVar[str | None] = None  # its name in a timeline
+
+
+@dataclass(frozen=True)
+class Outcome:
+    value: Any = None
+    error: SkyhopError | None = None
+    failures: int = 0  # in a row
+    failing_since: float = 0
+    at: float = 0
+
+
+class Effects:
+    """The effects of one key."""
+
+    def __init__(self, wake: Callable[[], None], clock: Callable[[], float]) -> None:
+        self.outcomes: dict[Effect, Outcome] = {}
+        self.running: dict[Effect, asyncio.Task[None]] = {}
+        self.spans: list[Event] = []
+        self._wake = wake
+        self._clock = clock
+        self._wanted: dict[Effect, Callable[[Any], Awaitable[Any]]] = {}  # each with how to perform it
+
+    def keep(self, wanted: Iterable[Effect], perform: Callable[[Any], Awaitable[Any]]) -> float | None:
+        """Returns when the first pause is over."""
+        named = self._wanted = dict.fromkeys(wanted, perform)
+        self.outcomes = {effect: outcome for effect, outcome in self.outcomes.items() if effect in named}
+        for effect, task in self.running.items():
+            if effect not in named and effect.interruptible and not task.cancelling():
+                task.cancel()
+        retries = []
+        for effect in named:
+            last = self.outcomes.get(effect)
+            if effect in self.running or (last and not last.error):
+                continue
+            if last and (due := last.at + backoff_s(last.failures)) > self._clock():
+                retries.append(due)
+            else:
+                self._start(effect, perform)
+        return min(retries, default=None)
+
+    def recovered(self, effect: Effect) -> None:
+        """For an effect that runs until it is cancelled: its earlier failures no longer count."""
+        self.outcomes.pop(effect, None)
+
+    async def close(self) -> None:
+        tasks = list(self.running.values())
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _start(self, effect: Effect, perform: Callable[[Any], Awaitable[Any]]) -> None:
+        def done(_: object) -> None:
+            del self.running[effect]
+            self._wake()
+
+        self.running[effect] = asyncio.create_task(self._run(effect, perform))
+        self.running[effect].add_done_callback(done)
+
+    async def _perform(self, effect: Effect, perform: Callable[[Any], Awaitable[Any]]) -> Outcome | None:
+        """Tries again while the server is out of files, memory, ports or disk. None if no longer wanted.
+
+        That is no outcome, because a decision would take it for a failure of the back end or of the job.
+        """
+        give_up_at = None
+        while True:
+            began = self._clock()
+            try:
+                return Outcome(await perform(effect), at=self._clock())
+            except Exception as error:
+                if not (exhausted := exhaustion(error)):
+                    raise
+            warn_once(exhausted)
+            self.outcomes.pop(effect, None)
+            if give_up_at is None or self._clock() - began > _EXHAUSTED_PATIENCE_S:
+                give_up_at = self._clock() + _EXHAUSTED_PATIENCE_S
+                self.spans.append(Event(self._clock(), "wait", str(exhausted)))
+                self._wake()
+            elif self._clock() > give_up_at:
+                raise exhausted
+            await asyncio.sleep(_EXHAUSTED_PAUSE_S)
+            if effect not in self._wanted:
+                return None
+            perform = self._wanted[effect]
+
+    async def _run(self, effect: Effect, perform: Callable[[Any], Awaitable[Any]]) -> None:
+        started = self._clock()
+        try:
+            if (outcome := await self._perform(effect, perform)) is None:
+                return
+        except Exception as error:
+            if not isinstance(error, SkyhopError):
+                _log.exception("%s failed", effect)
+                error = SkyhopError(f"{type(error).__name__}: {error}. `skyhop api logs` has the details.")
+            last = self.outcomes.get(effect) or Outcome(failing_since=self._clock())
+            self.outcomes[effect] = Outcome(None, error, last.failures + 1, last.failing_since, self._clock())
+        else:
+            self.outcomes[effect] = outcome
+            if effect.span:
+                self.spans.append(Event(started, "span", effect.span, duration_s=self._clock() - started))

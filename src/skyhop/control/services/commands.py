@@ -1,0 +1,248 @@
+"""Requests about services become their rows."""
+
+from __future__ import annotations
+
+import os
+import re
+import secrets
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from skyhop.control import policy
+from skyhop.control.admission.preflight import forecast
+from skyhop.control.buckets.admission import admit_buckets
+from skyhop.control.clusters.admission import check_uploads
+from skyhop.control.clusters.commands import take_down
+from skyhop.control.clusters.submission import Submission, check_runnable
+from skyhop.control.clusters.variables import overridden
+from skyhop.control.jobs.submit import lost_after_s
+from skyhop.control.runtime.dependencies import World
+from skyhop.control.services import ports
+from skyhop.control.services.ports import shares_machines
+from skyhop.control.services.step import dismiss
+from skyhop.control.volumes import mounts
+from skyhop.placement.plan import Access
+from skyhop.spec.errors import ClusterDoesNotExist, ClusterNotUpError, InvalidTaskError, NotSupportedError
+from skyhop.spec.names import check_cluster_name
+from skyhop.spec.ports import expand_ports
+from skyhop.spec.service_settings import Settings
+from skyhop.spec.task import parse_task
+from skyhop.spec.types import Autostop, TaskSpec
+from skyhop.store import rows, service_rows
+from skyhop.store.managed import TaskOrder
+from skyhop.store.services import Service, Version
+from skyhop.wire.services import Mode, ServeCall
+
+REPLICA_ID_VARIABLE = "SKYPILOT_SERVE_REPLICA_ID"
+MAX_REPLICAS = 1000
+LISTEN_VARIABLE = "SKYHOP_SERVE_LISTEN"
+_VERSIONS_KEPT = 10
+
+
+async def admit(
+    world: World, call: ServeCall, access: Access, occasion: policy.Occasion
+) -> tuple[Version, list[str]]:
+    """The version has no number yet. Also returns warnings."""
+    check_cluster_name(call.name)
+    [task] = parse_task(call.task, substitute=False).dag.tasks
+    task, access, warnings = await policy.apply(task, access, occasion)
+    warnings += check_runnable(task, used=("service", "job_recovery"))
+    warnings += overridden(task, (REPLICA_ID_VARIABLE, ports.VARIABLE), "skyhop sets it for each replica")
+    if (section := task.service) is None:
+        raise InvalidTaskError("The task has no `service` section. Add one: service: {ports: 8080}")
+    settings = _settings(task, section, warnings)
+    if ("tls" in section) != (call.certificate is not None):
+        raise InvalidTaskError("service.tls and the content of its files must be sent together.")
+    if call.certificate:
+        from skyhop.balancer.tls import context_for
+
+        context_for(call.certificate)
+    resources = tuple(replace(each, ports=(), autostop=None) for each in task.resources)
+    task, volumes = await mounts.resolve(world, replace(task, service=None, resources=resources))
+    await check_uploads(world, call.uploads)
+    task, notes = await admit_buckets(world, task, call.uploads, access, occasion.user)
+    warnings += notes
+    Submission(task, access, call.uploads).payload(with_setup=True)
+    shares = any(not each.cloud or shares_machines(world.providers, each.cloud) for each in resources)
+    order = TaskOrder(task, access, call.uploads, volumes)
+    warnings += (await forecast(world, order, call.name, occasion.user))[1]
+    return Version(
+        0, world.clock(), order, settings, lost_after_s(access), shares, call.certificate
+    ), warnings
+
+
+def _settings(task: TaskSpec, section: dict[str, Any], warnings: list[str]) -> Settings:
+    opened = sorted({port for each in task.resources for port in expand_ports(each.ports)})
+    if "ports" not in section and len(opened) != 1:
+        raise InvalidTaskError("Say which port the replicas listen on: set service.ports, such as 8080.")
+    settings = msgspec.convert({"ports": next(iter(opened), 0)} | section, Settings)
+    rules = settings.replica_policy
+    spot = {each.use_spot for each in task.resources}
+    if rules.max_replicas + rules.num_overprovision > MAX_REPLICAS:
+        raise InvalidTaskError(f"A service has at most {MAX_REPLICAS} replicas.")
+    if len(spot) > 1:
+        raise InvalidTaskError(
+            "A service's resources must be all spot or none. For a mix, set use_spot: true and "
+            "service.replica_policy.base_ondemand_fallback_replicas."
+        )
+    for key in ("base_ondemand_fallback_replicas", "dynamic_ondemand_fallback", "spot_placer"):
+        if getattr(rules, key) and spot != {True}:
+            raise InvalidTaskError(f"service.replica_policy.{key} needs resources.use_spot: true.")
+    if any(each.job_recovery for each in task.resources):
+        raise InvalidTaskError("A service replaces its replicas by itself. Remove resources.job_recovery.")
+    if re.fullmatch(r"\$(\w+|\{.*\})", settings.load_balancer.auth_token or ""):
+        raise InvalidTaskError(
+            "service.load_balancer.auth_token names a variable that the task does not have. "
+            "List it under `secrets`, and give its value with --secret."
+        )
+    for name, value in settings.readiness_probe.headers.items():
+        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) or re.search(r"[\0\r\n]", value):
+            raise InvalidTaskError(f"service.readiness_probe.headers: {name!r} is not one valid header line.")
+    if set(opened) - {settings.ports}:
+        warnings.append(f"Only port {settings.ports} is served. Replicas open no ports of their own.")
+    if any(isinstance(each.autostop, Autostop) for each in task.resources):
+        warnings.append("`autostop` is ignored: use min_replicas: 0 to free idle replicas.")
+    return settings
+
+
+def listen_host(version: Version) -> str:
+    return version.settings.load_balancer.host or os.environ.get(LISTEN_VARIABLE) or "127.0.0.1"
+
+
+def create(db: Connection, name: str, version: Version, user: str) -> Service:
+    if existing := service_rows.service(db, name):
+        if existing.is_going:
+            raise ClusterNotUpError(f"Service {name} is still being removed. Try again in a moment.")
+        raise InvalidTaskError(f"Service {name} exists already. Change it: skyhop serve update {name} FILE")
+    port = version.settings.load_balancer.port
+    if port and any(other.port == port for other in service_rows.all_services(db)):
+        raise InvalidTaskError(f"Another service has port {port}. Change service.load_balancer.port.")
+    service = Service(
+        name,
+        rows.installation(db)[:8] + secrets.token_hex(4),
+        user,
+        version.created_at,
+        (replace(version, number=1),),
+        listen_host(version),
+        port,
+        version.order.access.workspace,
+        target=version.settings.replica_policy.min_replicas,
+    )
+    _save(db, service, "Version 1 is starting.", version.created_at)
+    return service
+
+
+def update(db: Connection, service: Service, version: Version, mode: Mode) -> None:
+    asked = version.settings.load_balancer
+    if asked.host not in (None, service.host) or asked.port not in (None, service.port):
+        raise NotSupportedError(
+            f"A service keeps its address, and this one's is {service.host}, port {service.port}. "
+            "To move it, take it down and bring it up again."
+        )
+    if version.order.access.workspace != service.workspace:
+        raise NotSupportedError(
+            f"Service {service.name} is in workspace {service.workspace}, and stays there."
+        )
+    version = replace(version, number=service.versions[-1].number + 1)
+    service.versions += (version,)
+    _move_to(service, version, mode)
+    replicas = (*service.replicas, *service.leaving)
+    used = {service.fallback, *(each.version for each in replicas)}
+    used |= {each.number for each in service.versions[-_VERSIONS_KEPT:]}
+    service.versions = tuple(each for each in service.versions if each.number in used)
+    _save(db, service, f"Updating to version {version.number} ({mode}).", version.created_at)
+
+
+def roll_back(db: Connection, service: Service, number: int | None, mode: Mode, now: float) -> None:
+    """By default to the last earlier version that worked."""
+    earlier = [
+        each.number
+        for each in service.versions
+        if each.number < service.version and each.was_ready and not (each.failure or each.was_rolled_back)
+    ]
+    if number is None and not earlier:
+        raise InvalidTaskError(
+            f"Service {service.name} has no earlier version that worked. To name one, add --version."
+        )
+    number = earlier[-1] if number is None else number
+    if number not in (kept := [each.number for each in service.versions]):
+        listed = ", ".join(map(str, kept))
+        raise InvalidTaskError(f"Service {service.name} has no version {number}. It has {listed}.")
+    service.versions = tuple(
+        replace(each, was_rolled_back=each.number > number)
+        if number <= each.number <= service.version
+        else each
+        for each in service.versions
+    )
+    _move_to(service, service.at(number), mode)
+    _save(db, service, f"Rolling back to version {number} ({mode}).", now)
+
+
+def _move_to(service: Service, version: Version, mode: Mode) -> None:
+    """Replicas that would be made just the same are taken over."""
+    is_rolled_out = all(each.version == service.version for each in service.replicas)
+    if service.current.was_ready and (is_rolled_out or service.fallback is None):
+        service.fallback = service.version
+    if service.fallback == version.number:
+        service.fallback = None
+    alike = {each.number for each in service.versions if _essence(each) == _essence(version)}
+    service.replicas = tuple(
+        replace(each, version=version.number) if each.version in alike else each for each in service.replicas
+    )
+    was_ready = any(each.ready_at and each.version == version.number for each in service.replicas)
+    version = replace(version, was_ready=version.was_ready or was_ready, failure="")
+    service.versions = tuple(version if each.number == version.number else each for each in service.versions)
+    if was_ready and service.fallback in alike:  # nothing new is on trial
+        service.fallback = None
+    service.version, service.is_blue_green, service.failed = version.number, mode == "blue_green", ()
+    service.failures, service.retry_at, service.has_given_up, service.reason = 0, 0, False, ""
+    service.losses, service.spot_retry_at, service.drift = 0, 0, None
+
+
+def _essence(version: Version) -> object:
+    # A probe that asks something else is tried on new replicas: a wrong one would fail all the old at once.
+    order, probe = version.order, version.settings.readiness_probe
+    task = (order.task, order.uploads, order.access.config, order.access.overrides)
+    return task, version.settings.ports, probe.path, probe.post_data, probe.headers
+
+
+def down(db: Connection, service: Service, *, purge: bool) -> None:
+    service.is_going, service.purged = True, service.purged or purge
+    service_rows.save(db, service)
+
+
+def terminate(db: Connection, service: Service, number: int, *, purge: bool, now: float) -> str | None:
+    """Returns the id of a cluster to wake. A purged replica is not drained."""
+    known = {each.number: each for each in (*service.failed, *service.leaving, *service.replicas)}
+    if (replica := known.get(number)) is None:
+        raise ClusterDoesNotExist(
+            f"Service {service.name} has no replica {number}. `skyhop serve status` lists them."
+        )
+    if replica in service.replicas:
+        dismiss(service, replica, "It was removed by hand.", now)
+    service.failed = tuple(each for each in service.failed if each.number != number)
+    _save(db, service, f"Replica {number} was removed by hand.", now)
+    cluster = rows.cluster(db, replica.attempt.cluster_id)
+    if not purge or cluster is None or cluster.ended_at is not None:
+        return None
+    take_down(cluster, now)
+    cluster.purged = True
+    rows.save_cluster(db, cluster)
+    return cluster.id
+
+
+def find(db: Connection, name: str, *, going_too: bool = False) -> Service:
+    service = service_rows.service(db, name)
+    if service is None:
+        raise ClusterDoesNotExist(f"There is no service named {name}. `skyhop serve status` lists them.")
+    if service.is_going and not going_too:
+        raise ClusterNotUpError(f"Service {name} is being removed.")
+    return service
+
+
+def _save(db: Connection, service: Service, event: str, now: float) -> None:
+    service_rows.save(db, service)
+    service_rows.tell(db, service.name, [event], now)

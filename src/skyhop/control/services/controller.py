@@ -1,0 +1,213 @@
+"""The services' loop."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import replace as with_fields
+from functools import partial
+
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from skyhop.control.clusters.commands import Intake, take_down
+from skyhop.control.clusters.controller import ClusterRunner
+from skyhop.control.clusters.submission import Submission
+from skyhop.control.clusters.variables import with_variables
+from skyhop.control.pools.workers import free_name
+from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.workqueue import WorkQueue
+from skyhop.control.services import ports
+from skyhop.control.services.commands import REPLICA_ID_VARIABLE
+from skyhop.control.services.decide import MAX_FAILURES, decide
+from skyhop.control.services.health import MAX_PAUSE_S
+from skyhop.control.services.link import Link, listen, stop_all
+from skyhop.control.services.orders import orders_for
+from skyhop.control.services.step import Facts, Seen, Step
+from skyhop.spec.errors import SkyhopError
+from skyhop.store import rows, service_rows
+from skyhop.store.managed import Attempt
+from skyhop.store.records import Cluster
+from skyhop.store.service_rows import subject
+from skyhop.store.services import Replica, Service
+from skyhop.wire.home import Home
+from skyhop.wire.services import ReplicaStatus
+
+_ENDPOINT_PORTS = range(30001, 31000)
+_MAKE_AT_ONCE = 20
+_RESTART_PAUSE_S = 1
+_PREEMPTION_MEMORY_S = 3600
+
+
+class ServiceRunner:
+    def __init__(self, world: World, clusters: ClusterRunner) -> None:
+        self.links: dict[str, Link] = {}  # by the service's name
+        self._world = world
+        self._clusters = clusters
+        self._folder = Home().run / "services"
+        self._since = world.clock()
+        # Whether each provider's nodes share machines. Asked here, since a transaction is on another thread.
+        self._shared: dict[str, bool] = {}
+        self._queue = WorkQueue(self._pass)
+        clusters.on_change.append(self._cluster_changed)
+
+    async def start(self) -> None:
+        services = await self._world.db.run(service_rows.all_services)
+        for cluster in await self._world.db.run(rows.find_clusters) if services else ():
+            self._note_provider(cluster)
+        for service in services:
+            self.wake(service.name)
+        # Left here while another host reconciled, or by a database that has since been restored.
+        ours = self._world.providers.installation[:8]
+        await stop_all(self._folder, prefix=ours, but={service.id for service in services})
+
+    async def close(self) -> None:
+        await self._queue.close()
+        await asyncio.gather(*(link.close() for link in self.links.values()))
+
+    def wake(self, name: str) -> None:
+        self._queue.wake(name)
+
+    def _cluster_changed(self, cluster: Cluster) -> None:
+        kind, _, name = (cluster.owner or "").partition("/")
+        if kind == "service":
+            self._note_provider(cluster)
+            self.wake(name)
+
+    def _note_provider(self, cluster: Cluster) -> None:
+        if cluster.plan and (name := cluster.plan.choice.offer.provider) not in self._shared:
+            self._shared[name] = ports.shares_machines(self._world.providers, name)
+
+    async def _pass(self, name: str) -> float | None:
+        world = self._world
+        if (link := self.links.get(name)) is None:
+            if (row := await world.db.run(lambda db: service_rows.service(db, name))) is None:
+                return None
+            link = self.links[name] = Link(self._folder / row.id, partial(self.wake, name))
+        facts = Facts(0, {}, link.report, self._since, has_no_balancer=not link.is_running())
+        step, woken = await world.db.run(partial(self._decide_and_store, name, facts))
+        for cluster_id in woken:
+            self._clusters.wake(cluster_id)
+        service, rules = step.service, step.service.current.settings.replica_policy
+        link.minds_traffic = rules.min_replicas < rules.max_replicas
+        if service.is_going and not service.leaving:
+            await link.stop()
+            await world.db.run(lambda db: service_rows.remove(db, name))
+            del self.links[name]
+        elif link.is_running() or (not service.is_going and await self._start_balancer(service, link)):
+            link.tell(orders_for(service, step.facts.seen, world.providers))
+        else:
+            step.wake_at += [world.clock() + _RESTART_PAUSE_S] * (not service.is_going)
+        world.signals.notify(service_rows.CHANGED)
+        return min(step.wake_at) - world.clock() if step.wake_at else None
+
+    async def _start_balancer(self, service: Service, link: Link) -> bool:
+        db = self._world.db
+        taken = {each.port for each in await db.run(service_rows.all_services)}
+        choices = [service.port] if service.port else [port for port in _ENDPOINT_PORTS if port not in taken]
+        try:
+            with await asyncio.to_thread(listen, service.host, choices) as listener:
+                if service.port is None:
+                    await db.run(partial(_keep_port, service.name, listener.getsockname()[1]))
+                link.start(listener)
+        except (SkyhopError, OSError) as error:
+            link.problem = str(error)
+            return False
+        return True
+
+    def _decide_and_store(self, name: str, facts: Facts, db: Connection) -> tuple[Step, list[str]]:
+        before, now = service_rows.service(db, name), self._world.clock()
+        assert before is not None  # only a pass removes it
+        facts = with_fields(facts, now=now, seen=_look(db, before, self._shared))
+        if any(each.address is None and facts.seen[each.number].machine for each in _known(before, facts)):
+            taken = {(each.machine, each.port): each.attempt.cluster_name for each in _others(db, name)}
+            facts = with_fields(facts, taken_ports=taken)
+        step = decide(before, facts)
+        service, woken = step.service, []
+        for replica in step.take_down:
+            cluster = facts.seen[replica.number].cluster
+            take_down(cluster, now)
+            cluster.purged |= service.purged
+            rows.save_cluster(db, cluster)
+            woken.append(cluster.id)
+        others = _others(db, name) if step.make else []
+        try:
+            for is_spot in step.make[:_MAKE_AT_ONCE]:
+                woken.append(self._make_replica(db, service, others, is_spot, now))
+        except SkyhopError as error:
+            service.failures, service.reason = max(MAX_FAILURES, service.failures + 1), str(error)
+            service.retry_at = now + min(MAX_PAUSE_S, 5 * service.failures)
+            step.wake_at.append(now)
+        if service != before:
+            service_rows.save(db, service)
+        service_rows.tell(db, name, step.events, now)
+        return step, woken
+
+    def _make_replica(
+        self, db: Connection, service: Service, others: list[Replica], is_spot: bool, now: float
+    ) -> str:
+        version, number = service.current, service.replicas_made + 1
+        order, key = version.order, f"{subject(service.name)}/{service.id}/{number}"
+        neighbours = [*others, *service.replicas, *service.leaving]
+        port = ports.choose(version, key, {each.port for each in neighbours})
+        task = replace(
+            with_variables(order.task, {REPLICA_ID_VARIABLE: str(number), ports.VARIABLE: str(port)}),
+            setup=ports.guarded_setup(version, port),
+            resources=tuple(replace(each, use_spot=is_spot) for each in order.task.resources),
+        )
+        submission = Submission(task, order.access, order.uploads, order.volumes, owner=subject(service.name))
+        rivals = [each for each in neighbours if each.port == port and version.may_share_machine]
+        wanted = replace(
+            submission.wanted(),
+            patience="room",
+            crowded_places=_crowded_places(service, now) if is_spot else (),
+            apart_from=tuple(each.attempt.cluster_id for each in rivals),
+        )
+        intake = Intake(db, self._world.providers, key, service.user, now)
+        cluster, job, _ = intake.enqueue(free_name(db, service.name, number), submission, wanted)
+        attempt = Attempt(cluster.id, cluster.name, job.id, now)
+        service.replicas += (Replica(number, version.number, attempt, port, is_spot),)
+        service.replicas_made = number
+        return cluster.id
+
+
+def _look(db: Connection, service: Service, shared: Mapping[str, bool]) -> dict[int, Seen]:
+    return {
+        replica.number: Seen(cluster, job, _machine(cluster, shared))
+        for replica in (*service.replicas, *service.leaving)
+        if (cluster := rows.cluster(db, replica.attempt.cluster_id))
+        and (job := rows.job(db, cluster.id, replica.attempt.job_id))
+    }
+
+
+def _machine(cluster: Cluster, shared: Mapping[str, bool]) -> str | None:
+    if cluster.plan is None or not cluster.node_ips.get(0):
+        return None
+    offer = cluster.plan.choice.offer
+    return f"{offer.provider}/{offer.region}/{cluster.node_ips[0]}" if shared.get(offer.provider) else None
+
+
+def _known(service: Service, facts: Facts) -> list[Replica]:
+    return [each for each in service.replicas if each.number in facts.seen]
+
+
+def _others(db: Connection, name: str) -> list[Replica]:
+    services = (each for each in service_rows.all_services(db) if each.name != name)
+    return [replica for service in services for replica in (*service.replicas, *service.leaving)]
+
+
+def _crowded_places(service: Service, now: float) -> tuple[str, ...]:
+    """A place that has lately taken a replica back counts as holding two more."""
+    held = [each.place for each in service.replicas if each.is_spot and each.version == service.version]
+    lost = [
+        each.place
+        for each in service.failed
+        if each.status == ReplicaStatus.PREEMPTED and now < (each.left_at or 0) + _PREEMPTION_MEMORY_S
+    ]
+    return tuple(filter(None, held + 2 * lost))
+
+
+def _keep_port(name: str, port: int, db: Connection) -> None:
+    if service := service_rows.service(db, name):
+        service.port = port
+        service_rows.save(db, service)

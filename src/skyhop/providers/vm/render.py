@@ -1,0 +1,208 @@
+"""A prepared plan as orders for the cloud and scripts for its machines. Pure."""
+
+from __future__ import annotations
+
+import posixpath
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from skyhop.node.boot import boot, script
+from skyhop.placement.plan import ClusterPlan
+from skyhop.providers.keys import KeyPair, key_pair
+from skyhop.providers.remote import containers, nodes
+from skyhop.providers.remote.containers import Container
+from skyhop.providers.remote.nodes import Claim, NodeName, NodeSpec
+from skyhop.providers.remote.scripts import variables
+from skyhop.providers.remote.survey import Hardware
+from skyhop.providers.remote.target import Target
+from skyhop.providers.remote.worker_keepalive import leader_of
+from skyhop.providers.vm import settings
+from skyhop.providers.vm.api import Disk, Instance, Layout, Mark, Order
+from skyhop.spec.accelerators import maker
+
+REBOOTING = 75  # the exit code of `furnish_script` while the machine reboots
+_VOLUMES = "/mnt/skyhop"
+_FUSE = ("--device", "/dev/fuse", "--cap-add", "SYS_ADMIN", "--security-opt", "apparmor=unconfined")
+_IMAGE_ENV = "[ ! -r /etc/skyhop/env ] || . /etc/skyhop/env\n"
+# A connected server gets two minutes to copy the report, which cannot be read once the machine is off.
+_AWAIT_SERVER = (
+    'n=0; while [ $((n += 1)) -le 480 ] && grep -qs "skyhop-watc[h]" /proc/[0-9]*/cmdline; '
+    "do sleep 0.25; done\n"
+)
+
+
+class Pins(Struct, frozen=True):
+    """What a plan's `pinned` holds."""
+
+    secret: str
+    layout: Layout
+    account: Any = None
+
+    @classmethod
+    def of(cls, plan: ClusterPlan) -> Pins:
+        return msgspec.convert(plan.pinned, cls)
+
+
+def shared_order(plan: ClusterPlan) -> Order:
+    pins = Pins.of(plan)
+    public_key = key_pair(pins.secret, "login").public
+    return Order(plan, pins.layout, Mark.of(plan), plan.backend_name, settings.labels_of(plan), public_key)
+
+
+def volume_folder(plan: ClusterPlan, index: int) -> str:
+    """Where a node finds what the task asked for of one of its volumes."""
+    return posixpath.normpath(f"{_VOLUMES}/{index}/{plan.volumes[index].sub_path or ''}")
+
+
+def wants_ecc_off(plan: ClusterPlan) -> bool:
+    return _gpu_maker(plan) == "NVIDIA" and bool(settings.setting(plan.access, "nvidia_gpus", "disable_ecc"))
+
+
+def _gpu_maker(plan: ClusterPlan) -> str:
+    name = plan.choice.accelerator
+    made_by = (maker(name) or "NVIDIA") if name else ""
+    return made_by if made_by in ("NVIDIA", "AMD") else ""
+
+
+def _as_root(text: str) -> str:
+    return f'set -- sh -c {shlex.quote(text)}; [ "$(id -u)" = 0 ] || set -- sudo -n "$@"; "$@"\n'
+
+
+class Blueprint:
+    """One node."""
+
+    def __init__(self, plan: ClusterPlan, rank: int) -> None:
+        pins = Pins.of(plan)
+        self.plan, self.rank, self.layout = plan, rank, pins.layout
+        self.mark = Mark.of(plan, rank)
+        self.name = NodeName(plan.installation, plan.cluster_id, plan.generation, rank)
+        self.image = None if self.layout.is_container else settings.container_image(plan)
+        folder = f"{self.layout.home}/.skyhop" if self.layout.home else "/var/lib/skyhop"
+        self._hardware = Hardware(folder, "", 0, 0)  # the node has the whole machine, and claims none of it
+        self.root = containers.ROOT if self.image else f"{folder}/{self.name}/node"
+        self._secret = pins.secret
+
+    def order(self, token: str = "") -> Order:
+        """Without a token it is only to be shown, and holds no secret."""
+        return replace(
+            shared_order(self.plan),
+            mark=self.mark,
+            name=self.plan.node_name(self.rank),
+            user_data=self._user_data() if token else "<installs the host key and the login>",
+            token=token or "<chosen at launch>",
+        )
+
+    def target(self, instance: Instance) -> Target | None:
+        """None while it has no address."""
+        env, is_internal = self.plan.access.env, settings.uses_internal_ips(self.plan)
+        address = instance.private_ip if is_internal else instance.public_ip
+        if not address or (instance.ports and 22 not in instance.ports):
+            return None
+        return Target(
+            address,
+            instance.ports.get(22, 22),
+            self.layout.user,
+            agent=env.get("SSH_AUTH_SOCK"),
+            home=env.get("HOME"),
+            path=env.get("PATH"),
+            private_key=key_pair(self._secret, "login").private,
+            host_key=self._host_key.public if self.layout.runs_user_data else None,
+            pin_name=str(self.mark),
+            proxy_command=settings.proxy_command(self.plan),
+        )
+
+    def watch_script(self) -> str:
+        return nodes.watch_script(self._hardware)
+
+    def furnish_script(self, disks: Sequence[Disk]) -> str:
+        plan, layout = self.plan, self.layout
+        steps: list[Sequence[str]] = [("disable_ecc",)] * (wants_ecc_off(plan) and not layout.is_container)
+        steps += [("linger",), *(("own", path) for path in (layout.home, self._hardware.folder) if path)]
+        for index, (mount, disk) in enumerate(zip(plan.volumes, disks, strict=True)):
+            whole, part = f"{_VOLUMES}/{index}", volume_folder(plan, index)
+            steps.append(
+                ("show", disk.folder, whole) if disk.folder else ("mount_disk", whole, *disk.devices)
+            )
+            is_shown = mount.path.startswith("/") and not self.image
+            steps.append(("show", part, mount.path) if is_shown else ("own", part))
+        if plan.mounts_buckets and not layout.is_container:
+            steps.append(("need_fuse",))
+        if self.image:
+            steps.append(("need_docker", _gpu_maker(plan)))
+        else:
+            steps += [("own" if point.is_folder else "own_file", point.path) for point in plan.mount_points]
+        text = variables(user=layout.user) + script("prepare_host.sh", package=__package__)
+        return _as_root(text + "".join(f"{shlex.join(step)} || exit\n" for step in steps))
+
+    def start_script(self, uid: str) -> str:
+        plan, layout = self.plan, self.layout
+        devices = tuple(map(str, range(plan.choice.accelerator_count)))
+        home, leader = None if self.image else layout.home, leader_of(self.root) if self.rank else None
+        spec = NodeSpec(
+            self.name,
+            Claim(0, 0, devices),
+            devices,
+            boot(self.root, cpus=plan.choice.cpus, home=home, leader=leader),
+            self.container,
+            _AWAIT_SERVER + _as_root(layout.power_off) if layout.power_off else "",
+        )
+        start = nodes.start_script(self._hardware, spec, uid, again=True)
+        return f'{_IMAGE_ENV}ulimit -n "$(ulimit -Hn)" 2>/dev/null\n{start}'
+
+    def report_script(self) -> str:
+        return f"exec 2>/dev/null; {nodes.report_script(self._hardware, self.name)}"
+
+    def command(self, *, tty: bool) -> list[str]:
+        """What runs the words after it on the node."""
+        if self.container:
+            return containers.exec_prefix("docker", self.container.name, tty=tty)
+        enter = f'{_IMAGE_ENV}cd "$1" && export SKYHOP_NODE_ROOT="$2" && shift 2 && exec "$@"'
+        return ["sh", "-c", enter, "skyhop", self.layout.home or ".", self.root]
+
+    @cached_property
+    def container(self) -> Container | None:
+        plan = self.plan
+        if not self.image:
+            return None
+        paths = (it.path if it.is_folder else posixpath.dirname(it.path) for it in plan.mount_points)
+        options = containers.run_options(plan.access)
+        options += _FUSE if plan.mounts_buckets else ()
+        for index, mount in enumerate(plan.volumes):
+            source = volume_folder(plan, index)
+            target = (mount.path if mount.path.startswith("/") else source).replace('"', '""')
+            options += ["--mount", f'type=bind,source={source},"target={target}"']
+        return Container(
+            engine="docker",
+            name="sky_container",
+            image=containers.full_name(self.image, plan.registry_login, "docker"),
+            memory_mb=int(plan.choice.memory_gb * 1024),
+            maker=_gpu_maker(plan),
+            options=options,
+            mount_points=tuple(paths),
+            login=plan.registry_login,
+        )
+
+    @property
+    def _host_key(self) -> KeyPair:
+        return key_pair(self._secret, f"host {self.rank}")
+
+    def _user_data(self) -> str:
+        layout = self.layout
+        values = variables(
+            user=layout.user,
+            public_key=key_pair(self._secret, "login").public,
+            host_key=self._host_key.private,
+            host_public_key=self._host_key.public,
+            power_off=layout.power_off,
+            is_container="yes" * layout.is_container,
+        )
+        lines = "".join(f"sh -c {shlex.quote(line)}\n" for line in layout.first_boot)
+        return (
+            f"#!/bin/sh\n{values}first_boot() {{\n{lines}:\n}}\n{script('user_data.sh', package=__package__)}"
+        )

@@ -1,0 +1,179 @@
+"""OpenID Connect: the authorization code flow, with PKCE and a nonce."""
+
+from __future__ import annotations
+
+import base64
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from urllib.parse import quote_plus, urlencode
+
+import aiohttp
+import msgspec
+from joserfc import jwt
+from joserfc.errors import JoseError
+from joserfc.jwk import KeySet
+from msgspec import Struct
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from skyhop.server.auth.logins import user_name
+from skyhop.server.auth.state import Errand
+from skyhop.spec.errors import NotLoggedInError, NotSupportedError, Unreachable
+from skyhop.store import accounts
+from skyhop.store.accounts import User
+from skyhop.wire.team import Role, challenge_of
+
+T = TypeVar("T")
+
+SECRET_VARIABLE = "SKYHOP_OIDC_CLIENT_SECRET"
+
+# No `none`, and no HMAC, whose key would be the client's secret.
+_ALGORITHMS = [f"{family}{bits}" for family in ("RS", "PS", "ES") for bits in (256, 384, 512)]
+_LIMIT_S, _LEEWAY_S = 15, 60
+_MAX_REPLY_BYTES = 1 << 20
+
+
+class _Metadata(Struct):
+    issuer: str
+    authorization_endpoint: str
+    token_endpoint: str
+    jwks_uri: str
+    userinfo_endpoint: str | None = None
+    token_endpoint_auth_methods_supported: tuple[str, ...] = ("client_secret_basic",)
+
+
+class _Tokens(Struct):
+    id_token: str
+    access_token: str = ""
+
+
+@dataclass(frozen=True)
+class Person:
+    subject: str
+    email: str
+    is_verified: bool
+
+
+@dataclass(frozen=True)
+class Provider:
+    settings: Mapping[str, Any]
+    metadata: _Metadata
+
+    def login_url(self, errand: Errand, state: str) -> str:
+        query = {
+            "response_type": "code",
+            "client_id": self.settings["client_id"],
+            "redirect_uri": errand.redirect_uri,
+            "scope": "openid email",
+            "state": state,
+            "nonce": errand.nonce,
+            "code_challenge": challenge_of(errand.verifier),
+            "code_challenge_method": "S256",
+        }
+        url = self.metadata.authorization_endpoint
+        return f"{url}{'&' if '?' in url else '?'}{urlencode(query)}"
+
+    async def identify(self, errand: Errand, code: str) -> Person:
+        tokens = await self._exchange(errand, code)
+        claims = self._verify(tokens.id_token, await _fetch(self.metadata.jwks_uri, dict[str, Any]), errand)
+        if "email" not in claims and self.metadata.userinfo_endpoint:
+            headers = {"Authorization": f"Bearer {tokens.access_token}"}
+            more = await _fetch(self.metadata.userinfo_endpoint, dict[str, Any], headers)
+            claims = more if more.get("sub") == claims["sub"] else claims
+        email, verified = claims.get("email"), str(claims.get("email_verified")).lower()
+        if not isinstance(email, str) or "@" not in email or verified == "false":
+            raise NotLoggedInError("The OIDC provider gave no verified email address for you.")
+        domains = [each.lower() for each in self.settings.get("allowed_domains", ())]
+        if domains and (verified != "true" or email.rpartition("@")[2].lower() not in domains):
+            raise NotLoggedInError(f"Only verified addresses at {', '.join(domains)} may log in here.")
+        return Person(f"{self.metadata.issuer} {claims['sub']}", user_name(email), verified == "true")
+
+    async def _exchange(self, errand: Errand, code: str) -> _Tokens:
+        client, headers = self.settings["client_id"], {}
+        form = {
+            "grant_type": "authorization_code",
+            "code": code,
+            "redirect_uri": errand.redirect_uri,
+            "code_verifier": errand.verifier,
+        }
+        secret = os.environ.get(SECRET_VARIABLE) or self.settings.get("client_secret")
+        if secret and "client_secret_basic" in self.metadata.token_endpoint_auth_methods_supported:
+            pair = f"{quote_plus(client)}:{quote_plus(secret)}"
+            headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
+        else:
+            form |= {"client_id": client} | ({"client_secret": secret} if secret else {})
+        return await _fetch(self.metadata.token_endpoint, _Tokens, headers, form)
+
+    def _verify(self, id_token: str, keys: Any, errand: Errand) -> dict[str, Any]:
+        client = self.settings["client_id"]
+        expected = jwt.JWTClaimsRegistry(
+            leeway=_LEEWAY_S,
+            iss={"essential": True, "value": self.metadata.issuer},
+            aud={"essential": True, "value": client},
+            azp={"value": client},
+            nonce={"essential": True, "value": errand.nonce},
+            sub={"essential": True},
+            exp={"essential": True},
+        )
+        try:
+            claims = jwt.decode(id_token, KeySet.import_key_set(keys), _ALGORITHMS).claims
+            expected.validate(claims)
+        except (JoseError, ValueError, KeyError, TypeError) as error:
+            raise NotLoggedInError(f"The OIDC provider's ID token is not valid: {error}") from None
+        return claims
+
+
+async def discover(settings: Mapping[str, Any] | None) -> Provider:
+    """At each login, which is rare, so a provider's new keys and addresses hold at once."""
+    if not settings:
+        raise NotSupportedError("This server has no OIDC provider. Log in with a token.")
+    issuer = settings["issuer"].rstrip("/")
+    metadata = await _fetch(f"{issuer}/.well-known/openid-configuration", _Metadata)
+    if metadata.issuer.rstrip("/") != issuer:
+        raise NotSupportedError(f"The OIDC provider calls itself {metadata.issuer}. Set that as the issuer.")
+    return Provider(settings, metadata)
+
+
+def admit(db: Connection, person: Person, role: Role, now: float, *, is_member: bool) -> User:
+    """An account that an admin has added goes to the first who proves its address, and stays theirs.
+
+    So does a name that `is_member` of a workspace.
+    """
+    row = accounts.user(db, person.email)
+    if row is None:
+        if is_member and not person.is_verified:
+            raise NotLoggedInError(
+                f"A workspace names {person.email}, and the OIDC provider did not verify that this address "
+                "is yours. An admin can take it out until you have logged in once."
+            )
+        row = User(person.email, role, now)
+    elif row.removed:
+        raise NotLoggedInError(f"The user {row.name} was removed. An admin can add it again.")
+    elif row.subject != person.subject and (row.subject or row.kind == "service" or not person.is_verified):
+        raise NotLoggedInError(f"The name {row.name} is another account's. Ask an admin.")
+    accounts.save_user(db, row := replace(row, kind="oidc", subject=person.subject))
+    return row
+
+
+async def _fetch(
+    url: str, kind: type[T], headers: Mapping[str, str] | None = None, form: Mapping[str, str] | None = None
+) -> T:
+    content = b""
+    try:
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_LIMIT_S), trust_env=True) as session,
+            session.request("POST" if form else "GET", url, headers=headers, data=form) as response,
+        ):
+            while len(content) < _MAX_REPLY_BYTES and (more := await response.content.readany()):
+                content += more
+    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        raise Unreachable(f"The OIDC provider did not answer at {url}: {error or 'timed out'}.") from None
+    try:
+        if response.status == 200:
+            return msgspec.json.decode(content, type=kind)
+        problem = f"HTTP {response.status}, {msgspec.json.decode(content, type=dict).get('error')}"
+    except msgspec.MsgspecError as error:
+        problem = str(error) if response.status == 200 else f"HTTP {response.status}"
+    raise NotLoggedInError(f"The OIDC provider's answer at {url} is of no use: {problem[:200]}.")

@@ -1,0 +1,111 @@
+"""Which workspace a call is in, who may use it, and the config that holds there. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from skyhop.control.policy.config_merge import copy_paths, flatten, leaves
+from skyhop.placement.plan import Access
+from skyhop.providers.registry import ON_THE_SERVER
+from skyhop.spec.config import get_nested
+from skyhop.spec.errors import InvalidSkyPilotConfigError, PermissionDeniedError
+from skyhop.wire.team import DEFAULT_WORKSPACE, Role
+
+Config = Mapping[str, Any]
+
+_OWN_KEYS = ("private", "allowed_users", "read_access", "allowed_clouds", "gpu_quota", "allow")
+# They would beat a profile.
+_AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+
+
+def defined(config: Config) -> dict[str, Config]:
+    return {DEFAULT_WORKSPACE: {}} | {name: it or {} for name, it in config.get("workspaces", {}).items()}
+
+
+def is_private(workspace: Config) -> bool:
+    """Naming members is taken to mean it."""
+    return bool(workspace.get("private", "allowed_users" in workspace))
+
+
+def usable(config: Config, user: str, role: Role) -> list[str]:
+    return [
+        name
+        for name, workspace in defined(config).items()
+        if role == "admin"
+        or not is_private(workspace)
+        or user in map(str.lower, workspace.get("allowed_users", ()))
+    ]
+
+
+def is_named(config: Config, user: str) -> bool:
+    return any(user in map(str.lower, each.get("allowed_users", ())) for each in defined(config).values())
+
+
+def barred(config: Config, user: str, role: Role) -> frozenset[str]:
+    usual, mine = get_nested(config, ("workspace_config", "read_access")), usable(config, user, role)
+    return frozenset(
+        name
+        for name, workspace in defined(config).items()
+        if name not in mine and workspace.get("read_access", usual) != "all"
+    )
+
+
+def choose(config: Config, mine: Sequence[str], asked: str | None, preferred: str | None) -> str:
+    if asked is None:
+        for name in (preferred, DEFAULT_WORKSPACE, mine[0] if len(mine) == 1 else None):
+            if name in mine:
+                return str(name)
+    elif asked in mine:
+        return asked
+    advice = f"Yours are: {', '.join(mine)}." if mine else "You are in none yet: ask an admin."
+    if asked is None:
+        raise PermissionDeniedError(f"Choose a workspace with -w or `skyhop workspace use`. {advice}")
+    if asked in defined(config):
+        raise PermissionDeniedError(f"The workspace {asked} is private, and you are not a member. {advice}")
+    raise InvalidSkyPilotConfigError(f"There is no workspace named {asked}. {advice}")
+
+
+def backends(config: Config, name: str, installed: Collection[str]) -> list[str]:
+    workspace = defined(config)[name]
+    return [
+        backend
+        for backend in installed
+        if backend not in ON_THE_SERVER
+        and all(backend in each.get("allowed_clouds", installed) for each in (config, workspace))
+        and not get_nested(workspace, (backend, "disabled"))
+    ]
+
+
+def allowances(config: Config, name: str) -> list[str]:
+    return [*get_nested(config, ("rbac", "allow"), ()), *defined(config)[name].get("allow", ())]
+
+
+def enter(access: Access, name: str, installed: Collection[str]) -> Access:
+    """The workspace's settings beat the config's, and the flags'."""
+    config, env = access.config, access.env
+    if not (workspace := defined(config)[name]):
+        return replace(access, workspace=name)
+    sections = {
+        key: {inner: value for inner, value in section.items() if inner != "disabled"}
+        for key, section in workspace.items()
+        if key not in _OWN_KEYS
+    }
+    if profile := sections.get("aws", {}).pop("profile", None):
+        env = {key: value for key, value in env.items() if key not in _AWS_KEYS} | {"AWS_PROFILE": profile}
+    sections = {key: section for key, section in sections.items() if section}
+    settled = flatten(config, sections)
+    if (allowed := backends(config, name, installed)) != backends(
+        {**config, "workspaces": {}}, DEFAULT_WORKSPACE, installed
+    ):
+        stores = [each for each in config.get("allowed_clouds", ()) if each not in installed]
+        settled["allowed_clouds"] = [
+            *allowed,
+            *(s for s in stores if not get_nested(workspace, (s, "disabled"))),
+        ]
+    overrides = copy_paths(
+        access.overrides, {}, [path for path in leaves(sections) if "pod_config" not in path]
+    )
+    return replace(access, env=env, config=settled, overrides=overrides, workspace=name)
