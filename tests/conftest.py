@@ -47,7 +47,7 @@ def pytest_collection_modifyitems(items):
 def _database_key_is_restored(monkeypatch):
     """The key is the whole process's, so one test's would encrypt the rows that a later test writes."""
     for name in ("_cipher", "_old_cipher"):
-        monkeypatch.setattr(encryption, name, getattr(sealing, name))
+        monkeypatch.setattr(encryption, name, getattr(encryption, name))
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 from skyhop.placement.offers import Choice, Offer
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.spec.types import ResourceSpec
-from skyhop.store.records import Cluster, Job, Wanted
+from skyhop.store.records import Cluster, ClusterSpec, Job
 from skyhop.wire.statuses import ClusterStatus, JobStatus
 
 NOW = 10_000.0
@@ -16,7 +16,7 @@ def plan(num_nodes=1, **fields):
 
 
 def new_cluster(num_nodes=1, patience=None, **fields):
-    wanted = Wanted((ASKED,), num_nodes, Access(), patience=patience)
+    wanted = ClusterSpec((ASKED,), num_nodes, Access(), patience=patience)
     return Cluster(**{"id": "id", "name": "dev", "user": "ada", "created_at": NOW, "wanted": wanted} | fields)
 
 

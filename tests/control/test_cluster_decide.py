@@ -8,7 +8,7 @@ import pytest
 from skyhop.control.clusters import actions
 from skyhop.control.clusters.choose import Unplaced
 from skyhop.control.clusters.decide import decide
-from skyhop.control.clusters.step import Abilities, Obstacle, Seen, View
+from skyhop.control.clusters.step import Abilities, ObservedCluster, Obstacle, View
 from skyhop.control.runtime.effects import Outcome
 from skyhop.node.journal import Part
 from skyhop.providers.base import NodeState, Phase
@@ -38,20 +38,20 @@ def observe(*nodes, **fields):
             parts=parts,
             copied=[key for key, part in parts.items() if part.ending],
         )
-    return Seen(NOW, NOW - 100, states, views=views, **fields)
+    return ObservedCluster(NOW, NOW - 100, states, views=views, **fields)
 
 
 def unobservable():
-    return Seen(NOW, NOW - 100, unknown=Obstacle(Unreachable("No answer."), NOW - 90))
+    return ObservedCluster(NOW, NOW - 100, unknown=Obstacle(Unreachable("No answer."), NOW - 90))
 
 
 def kinds(step):
     """Of the actions that change something."""
-    return {type(each) for each in step.actions} - {actions.Attend, actions.ReadReport}
+    return {type(each) for each in step.actions} - {actions.WatchNode, actions.ReadReport}
 
 
 def test_a_new_cluster_is_placed_before_anything_is_created():
-    assert kinds(decide(new_cluster(), [new_job()], [], Seen(NOW, NOW))) == {actions.Place}
+    assert kinds(decide(new_cluster(), [new_job()], [], ObservedCluster(NOW, NOW))) == {actions.Place}
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_a_new_cluster_is_placed_before_anything_is_created():
 )
 def test_a_cluster_without_a_place_retries_only_if_that_was_asked_and_can_help(cluster, prospect, retries):
     outcomes = {actions.Place(0): Outcome(error=Unplaced("No room.", prospect))}
-    result = decide(cluster, [new_job()], [], Seen(NOW, NOW, outcomes=outcomes)).cluster
+    result = decide(cluster, [new_job()], [], ObservedCluster(NOW, NOW, outcomes=outcomes)).cluster
     assert (result.goal, result.retry_at > NOW) == (("up", True) if retries else ("down", False))
 
 

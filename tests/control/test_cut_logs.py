@@ -3,10 +3,10 @@
 import pytest
 
 from skyhop.control.clusters.progress import CUT_SHORT, close_all
-from skyhop.control.clusters.step import Seen, Step, View
+from skyhop.control.clusters.step import ClusterStep, ObservedCluster, View
 from skyhop.node.journal import Part
 from skyhop.placement.plan import Access
-from skyhop.store.records import Cluster, Job, Wanted
+from skyhop.store.records import Cluster, ClusterSpec, Job
 from skyhop.wire.statuses import JobStatus
 
 RUNNING, EXITED = Part({"run": 7}), Part({"run": 7}, ending="exit")
@@ -33,9 +33,9 @@ CANCELLED = "Cancelled because its cluster was stopped."
     ],
 )
 def test_closing_all_jobs(known, view, status, reason):
-    cluster = Cluster("id", "dev", "ann", 0, Wanted((), 1, Access()), node_uids={0: "u"})
+    cluster = Cluster("id", "dev", "ann", 0, ClusterSpec((), 1, Access()), node_uids={0: "u"})
     job = Job(1, "ann", 0, holders={0: "u"}, delivered=True, **known)
-    step = Step(cluster, [job], [], Seen(now=9, since=0, views={0: view}))
+    step = ClusterStep(cluster, [job], [], ObservedCluster(now=9, since=0, views={0: view}))
     for _ in range(2):  # every pass does it until the nodes have stopped
         close_all(step, "its cluster was stopped")
     assert (job.sealed, job.status, job.reason, job.ended_at) == (True, JobStatus(status), reason, 9)

@@ -7,7 +7,7 @@ import pytest
 
 from skyhop.control.jobs.changes import End, Start
 from skyhop.control.jobs.decide import decide
-from skyhop.control.jobs.step import Situation
+from skyhop.control.jobs.step import ObservedJob
 from skyhop.spec.types import JobRecovery
 from skyhop.store.managed import Attempt, ManagedJob, TaskRun
 from skyhop.wire.jobs import ManagedJobStatus as Status
@@ -35,12 +35,12 @@ def managed(*tasks, **fields):
 
 
 def seeing(job, cluster=None, now=NOW, **fields):
-    return Situation(now, {ATTEMPT: (cluster or up_cluster(), job)}, **fields)
+    return ObservedJob(now, {ATTEMPT: (cluster or up_cluster(), job)}, **fields)
 
 
 @pytest.mark.parametrize(("has_turn", "changes"), [(False, []), (True, [Start(0)])])
 def test_a_job_starts_only_in_its_turn(has_turn, changes):
-    assert decide(managed(task()), Situation(NOW, has_turn=has_turn)).changes == changes
+    assert decide(managed(task()), ObservedJob(NOW, has_turn=has_turn)).changes == changes
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_a_time_limit_sets_a_timer_and_ends_the_attempt_then(job, cluster, due_a
 )
 def test_a_pipeline_goes_on_only_after_a_success(first, changes, second):
     done = task("prepare", status=first, verdict=first, history=(ATTEMPT,))
-    result = decide(managed(done, task(), lane_index=1), Situation(NOW, has_turn=True))
+    result = decide(managed(done, task(), lane_index=1), ObservedJob(NOW, has_turn=True))
     assert (result.changes, result.job.tasks[1].status) == (changes, second)
 
 

@@ -5,23 +5,23 @@ from copy import deepcopy
 
 import pytest
 
-from skyhop.control.pools.decide import MAX_FAILURES, Seen, decide
+from skyhop.control.pools.decide import MAX_FAILURES, ObservedWorker, decide
 from skyhop.placement.plan import Access
 from skyhop.spec.types import TaskSpec
-from skyhop.store.managed import Attempt, Pool, TaskOrder, Worker
+from skyhop.store.managed import AdmittedTask, Attempt, Pool, Worker
 from skyhop.wire.statuses import JobStatus
 from tests.control.builders import NOW, ended_job, new_cluster, new_job, up_cluster
 
 SET_UP = ended_job(JobStatus.SUCCEEDED)
 STATES = {
-    "idle": Seen(up_cluster(), SET_UP, False),
-    "busy": Seen(up_cluster(), SET_UP, True),
-    "starting": Seen(new_cluster(has_room=True), new_job(), False),
-    "roomless": Seen(new_cluster(), new_job(), False),
-    "lost": Seen(up_cluster(goal="down"), SET_UP, False),
-    "silent": Seen(up_cluster(silent_since=NOW - 10), SET_UP, False),
-    "long-silent": Seen(up_cluster(silent_since=NOW - 1000), SET_UP, False),
-    "failed": Seen(up_cluster(), ended_job(JobStatus.FAILED_SETUP, cause="setup"), False),
+    "idle": ObservedWorker(up_cluster(), SET_UP, False),
+    "busy": ObservedWorker(up_cluster(), SET_UP, True),
+    "starting": ObservedWorker(new_cluster(has_room=True), new_job(), False),
+    "roomless": ObservedWorker(new_cluster(), new_job(), False),
+    "lost": ObservedWorker(up_cluster(goal="down"), SET_UP, False),
+    "silent": ObservedWorker(up_cluster(silent_since=NOW - 10), SET_UP, False),
+    "long-silent": ObservedWorker(up_cluster(silent_since=NOW - 1000), SET_UP, False),
+    "failed": ObservedWorker(up_cluster(), ended_job(JobStatus.FAILED_SETUP, cause="setup"), False),
 }
 
 
@@ -35,7 +35,7 @@ def pool_of(states, low, high, **fields):
             Worker(number, 1 if word.startswith("old-") else 2, setup, seen[number].setup is SET_UP)
         )
     fields = {"version": 2, "target": len(workers), "workers": tuple(workers)} | fields
-    return Pool("batch", "ada", 0, TaskOrder(TaskSpec(), Access()), low, high, 300, **fields), seen
+    return Pool("batch", "ada", 0, AdmittedTask(TaskSpec(), Access()), low, high, 300, **fields), seen
 
 
 @pytest.mark.parametrize(

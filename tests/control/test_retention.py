@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from skyhop.control.gc.retention import Periods, Retention
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
 from skyhop.providers.registry import Providers, installed
 from skyhop.server.auth import keys
@@ -18,8 +18,8 @@ from skyhop.store import encryption, expiry, managed_rows, rows
 from skyhop.store.database import Database
 from skyhop.store.files import FileStore
 from skyhop.store.logs import LogStore
-from skyhop.store.managed import Attempt, ManagedJob, Pool, TaskOrder, TaskRun, Worker
-from skyhop.store.records import Cluster, Job, Payload, Request, Wanted
+from skyhop.store.managed import AdmittedTask, Attempt, ManagedJob, Pool, TaskRun, Worker
+from skyhop.store.records import Cluster, ClusterSpec, Job, Payload, Request
 from skyhop.store.signals import Signals
 from skyhop.wire.jobs import ManagedJobStatus
 from skyhop.wire.requests import Event
@@ -37,14 +37,14 @@ class Server:
     def __init__(self, folder, db):
         self.day, self.logs, self.do = 0, folder / "logs", db.run_now
         files, logs = FileStore(folder / "files", db), LogStore(self.logs, Signals())
-        self.world = World(db, files, logs, Signals(), None, clock=lambda: self.day * DAY)
+        self.deps = Dependencies(db, files, logs, Signals(), None, clock=lambda: self.day * DAY)
 
     def tidy_on(self, day, **config):
         self.day = day
-        asyncio.run(Retention(self.world, Periods.of({"api_server": config})).apply())
+        asyncio.run(Retention(self.deps, Periods.of({"api_server": config})).apply())
 
     def cluster(self, name, ended_day=None):
-        cluster = Cluster(name, name, "ada", 0, Wanted((), 1, Access()))
+        cluster = Cluster(name, name, "ada", 0, ClusterSpec((), 1, Access()))
         cluster.ended_at = None if ended_day is None else ended_day * DAY
         self.do(lambda db: rows.add_cluster(db, cluster))
 
@@ -54,7 +54,7 @@ class Server:
             self.do(
                 lambda db, j=job: (rows.add_job(db, cluster, j, Payload()), rows.save_job(db, cluster, j))
             )
-            self.world.logs.get(cluster, str(number)).append("run", b"", 0, b"output\n")
+            self.deps.logs.get(cluster, str(number)).append("run", b"", 0, b"output\n")
 
     def managed_job(self, closed_day=None, **attempts):
         job = ManagedJob(0, "job", "ada", 0, (TaskRun("task", "", **attempts),), (), "any", 1, 1)
@@ -115,9 +115,9 @@ def test_what_a_managed_job_a_pool_or_a_reader_needs_stays(server):
         server.jobs(name, {1: 1})
     server.managed_job(attempt=Attempt("worker", "", 2, 0), history=(Attempt("preempted", "", 1, 0),))
     workers = (Worker(1, 1, Attempt("worker", "", 1, 0)),)
-    pool = Pool("pool", "ada", 0, TaskOrder(TaskSpec(), Access()), 1, 1, 1, workers=workers)
+    pool = Pool("pool", "ada", 0, AdmittedTask(TaskSpec(), Access()), 1, 1, 1, workers=workers)
     server.do(lambda db: managed_rows.save_pool(db, pool))
-    reading = [server.world.logs.get("worker", "3"), server.world.logs.get("read", "1")]
+    reading = [server.deps.logs.get("worker", "3"), server.deps.logs.get("read", "1")]
     server.tidy_on(99)
     assert [server.kept(name) for name in ("worker", "preempted", "read")] == [[1, 2, 3, 5], [1], [1]]
     reading.clear()
@@ -161,8 +161,10 @@ def test_an_idle_node_drops_the_folders_of_forgotten_jobs(sky, monkeypatch):
         stores = FileStore(home / "files", db), LogStore(home / "logs", Signals())
         reading = stores[1].get((await db.run(rows.find_clusters))[0].id, "1")
         for day in (0, 31):
-            world = World(db, *stores, Signals(), providers, clock=lambda day=day: time.time() + day * DAY)
-            await Retention(world, Periods()).apply()
+            deps = Dependencies(
+                db, *stores, Signals(), providers, clock=lambda day=day: time.time() + day * DAY
+            )
+            await Retention(deps, Periods()).apply()
         await providers.close()
         return reading
 
@@ -176,14 +178,14 @@ def test_an_idle_node_drops_the_folders_of_forgotten_jobs(sky, monkeypatch):
 
 def test_no_log_is_shortened_under_a_backup(server, monkeypatch):
     monkeypatch.setattr("skyhop.store.logs._PART_BYTES", 5)
-    log = server.world.logs.get("a", "1")
+    log = server.deps.logs.get("a", "1")
     for at in (0, 5):
         log.append("run", b"", at, b"line\n")
     os.utime(server.logs / "a/1.log", (0, 0))
     server.tidy_on(0)
-    asyncio.run(server.world.files.keeping.acquire())
+    asyncio.run(server.deps.files.keeping.acquire())
     server.tidy_on(40)
     assert (server.logs / "a/1.log").exists()
-    server.world.files.keeping.release()
+    server.deps.files.keeping.release()
     server.tidy_on(40)
     assert not (server.logs / "a/1.log").exists()

@@ -16,7 +16,7 @@ from skyhop.spec.types import ResourceSpec, VolumeSpec
 from skyhop.store import encryption, managed_rows, old_secrets, reencryption, rows, usage
 from skyhop.store.database import Database
 from skyhop.store.managed import ManagedJob
-from skyhop.store.records import Cluster, Job, Payload, Wanted
+from skyhop.store.records import Cluster, ClusterSpec, Job, Payload
 
 HOUR = 3600
 NOW = 1000 * HOUR
@@ -34,7 +34,7 @@ def cluster(name, ended_at):
     choice = Choice(Offer("cloud", "here"), ResourceSpec(), 1, 1)
     login, pinned = RegistryLogin("registry", "me", "hush"), {"secret": "hush", "layout": {"key": "name"}}
     plan = ClusterPlan("i", name, 0, name, "me", 1, choice, ACCESS, (), False, mounts, login, pinned=pinned)
-    wanted = Wanted((), 1, ACCESS, volumes=mounts)
+    wanted = ClusterSpec((), 1, ACCESS, volumes=mounts)
     return Cluster(
         name, name, "me", 0, wanted, given_up=(plan,), given_up_at=ended_at or 0, ended_at=ended_at
     )

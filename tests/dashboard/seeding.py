@@ -9,7 +9,7 @@ from skyhop.store import managed_rows, rows, usage
 from skyhop.store.database import Database
 from skyhop.store.logs import LogStore
 from skyhop.store.managed import Attempt, ManagedJob, TaskRun
-from skyhop.store.records import Cluster, Job, Payload, Wanted
+from skyhop.store.records import Cluster, ClusterSpec, Job, Payload
 from skyhop.store.signals import Signals
 from skyhop.wire.jobs import ManagedJobStatus
 from skyhop.wire.statuses import ClusterStatus, JobStatus
@@ -43,7 +43,7 @@ class History:
         return self._db.run_now(write)
 
     def job_with_log(self, name, blocks, user="tester"):
-        now, wanted = self._now, Wanted((), 1, Access())
+        now, wanted = self._now, ClusterSpec((), 1, Access())
         gone = {
             "goal": "down",
             "status": ClusterStatus.GONE,

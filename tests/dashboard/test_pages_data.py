@@ -12,7 +12,7 @@ from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.server.dashboard import cost, files, gpus
 from skyhop.server.guard import Who
 from skyhop.spec.types import ResourceSpec
-from skyhop.store.records import Cluster, Wanted
+from skyhop.store.records import Cluster, ClusterSpec
 from skyhop.store.usage import Interval
 from skyhop.wire.accelerators import AcceleratorRecord, Inventory
 from skyhop.wire.gpus import NodeInventory
@@ -47,7 +47,7 @@ def test_an_interval_is_shared_out_over_the_periods_that_it_touches():
 def cluster(name, user, provider, count, status=ClusterStatus.UP, **where):
     choice = Choice(Offer(provider, "main"), ResourceSpec(), 1, 1, "L4", count)
     plan = ClusterPlan("", name, 0, name, user, 1, choice, Access())
-    return Cluster(name, name, user, 0, Wanted((), 1, Access()), plan=plan, status=status, **where)
+    return Cluster(name, name, user, 0, ClusterSpec((), 1, Access()), plan=plan, status=status, **where)
 
 
 def holders(clusters, me=ADMIN):

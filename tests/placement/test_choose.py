@@ -17,7 +17,7 @@ from skyhop.providers.base import Prepared
 from skyhop.providers.registry import Providers
 from skyhop.spec.errors import AccessDenied, NoCapacity, QuotaExceeded
 from skyhop.spec.task import parse_task
-from skyhop.store.records import Cluster, Wanted
+from skyhop.store.records import Cluster, ClusterSpec
 
 
 class Owned:
@@ -97,7 +97,9 @@ def task(accelerators="L4", infra=None, **fields):
 
 def cluster(of=None, **wanted):
     of = of or task()
-    return Cluster("id", "dev", "me", 0, Wanted(of.resources, 1, Access(), of.resources_ordered, **wanted))
+    return Cluster(
+        "id", "dev", "me", 0, ClusterSpec(of.resources, 1, Access(), of.resources_ordered, **wanted)
+    )
 
 
 def test_no_cloud_is_even_built_while_what_the_team_owns_will_do(backends):

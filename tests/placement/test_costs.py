@@ -9,7 +9,7 @@ from skyhop.providers.base import NodeState, Phase
 from skyhop.spec.types import ResourceSpec
 from skyhop.store import usage
 from skyhop.store.database import Database
-from skyhop.store.records import Cluster, Wanted
+from skyhop.store.records import Cluster, ClusterSpec
 
 HOUR = 3600
 UP, QUEUED = NodeState("u", Phase.RUNNING), NodeState("u", Phase.PENDING, seeks_room=True)
@@ -19,7 +19,7 @@ def test_only_nodes_that_ran_in_the_period_are_charged(monkeypatch):
     monkeypatch.setattr(usage, "_PAGE", 2)
     access = Access(workspace="lab")
     choice = Choice(Offer("aws", "east", instance_type="m"), ResourceSpec(), 8, 32, price=2)
-    cluster = Cluster("id", "dev", "ann", 0, Wanted((), 2, access), owner="job/7")
+    cluster = Cluster("id", "dev", "ann", 0, ClusterSpec((), 2, access), owner="job/7")
     cluster.plan = ClusterPlan("i", "id", 0, "dev", "ann", 2, choice, access)
     off_since_5 = NodeState("u", Phase.EXITED, ended_at=5 * HOUR)
     history = {0: [QUEUED] * 2, 1: [UP] * 2, 2: None, 3: [UP], 9: [off_since_5], 10: [UP] * 2}

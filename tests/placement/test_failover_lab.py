@@ -12,7 +12,7 @@ pytestmark = pytest.mark.lab
 
 
 @pytest.fixture
-def world(kube, tmp_path):
+def deps(kube, tmp_path):
     with FakeAWS() as aws, FakeGCP() as gcp:
         sky = Skyhop(tmp_path, KUBECONFIG=str(kube.kubeconfig), **aws.env(tmp_path) | gcp.env(tmp_path))
         sky.configure(kubernetes={"default_image": "lab/busybox:1", "provision_timeout": 1})
@@ -45,8 +45,8 @@ def fill(kube):
     return max(int(it[:-1]) / 1000 if it.endswith("m") else int(it) for it in cpus) - 0.005
 
 
-def test_a_job_fails_over_to_spot_is_preempted_recovers_elsewhere_and_leaves_nothing(world, kube):
-    sky, aws, gcp = world
+def test_a_job_fails_over_to_spot_is_preempted_recovers_elsewhere_and_leaves_nothing(deps, kube):
+    sky, aws, gcp = deps
     on_kubernetes = {"infra": "k8s", "cpus": fill(kube), "memory": 0.03}
     before = kube.names("pods,jobs,services,secrets")
     aws.fail("capacity", 1000)

@@ -34,7 +34,7 @@ COLUMNS = {
     "jobs.doc": records.Job,
     "jobs.payload": records.Payload,
     "managed_jobs.doc": managed.ManagedJob,
-    "managed_jobs.spec": list[managed.TaskOrder],
+    "managed_jobs.spec": list[managed.AdmittedTask],
     "managed_jobs.task_file": list[dict[str, Any]],
     "pools.doc": managed.Pool,
     "requests.doc": records.Request,
@@ -69,7 +69,7 @@ PINS = {
     "kubernetes/pins": kubernetes_pins.Pins,
     "slurm/pins": slurm_pins.Pins,
     "ssh/pins": ssh_records.Pins,
-    "vm/pins": render.Pins,
+    "vm/pins": render.VmResolvedConfig,
 }
 ROOTS = COLUMNS | FILES | PINS
 

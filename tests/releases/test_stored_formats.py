@@ -10,7 +10,7 @@ from msgspec import Meta, Struct, defstruct
 from sqlalchemy import Text
 
 from skyhop.store import encryption, log_blocks, team_tables
-from skyhop.store.encryption import Sealed
+from skyhop.store.encryption import Encrypted
 from tests.releases import stored
 from tests.releases.test_promises import each_release
 
@@ -32,7 +32,7 @@ def test_what_a_release_stored_still_opens(release):
 
 def test_every_column_of_documents_is_walked():
     columns = (column for table in team_tables.metadata.tables.values() for column in table.columns)
-    assert {str(each) for each in columns if isinstance(each.type, Text | Sealed)} == set(stored.COLUMNS)
+    assert {str(each) for each in columns if isinstance(each.type, Text | Encrypted)} == set(stored.COLUMNS)
 
 
 @pytest.mark.parametrize("package", ["store", "providers", "placement", "balancer"])

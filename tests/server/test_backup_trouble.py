@@ -25,7 +25,7 @@ def test_a_backup_that_waits_sends_heartbeats_and_is_still_whole(tmp_path, monke
         keeping, pieces = asyncio.Lock(), []
         db = SimpleNamespace(run=lambda _: asyncio.sleep(0))
         ctx = SimpleNamespace(
-            home=Home(tmp_path), files=SimpleNamespace(keeping=keeping), world=SimpleNamespace(db=db)
+            home=Home(tmp_path), files=SimpleNamespace(keeping=keeping), deps=SimpleNamespace(db=db)
         )
         await keeping.acquire()  # as another backup does
         async for piece in monitoring._backup(ctx, ""):

@@ -13,13 +13,13 @@ from skyhop.balancer.messages import Health, Report
 from skyhop.control.services import commands
 from skyhop.control.services.controller import _crowded_places
 from skyhop.control.services.decide import SETTLE_S, decide
-from skyhop.control.services.step import Facts, Seen
+from skyhop.control.services.step import Facts, ObservedReplica
 from skyhop.placement.offers import Choice, Offer
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.spec.errors import InvalidTaskError, NotSupportedError
 from skyhop.spec.task import loads_dag, parse_task
-from skyhop.store.managed import Attempt, TaskOrder
-from skyhop.store.records import Cluster, Job, Wanted
+from skyhop.store.managed import AdmittedTask, Attempt
+from skyhop.store.records import Cluster, ClusterSpec, Job
 from skyhop.store.services import Replica, Service, Version
 from skyhop.wire.services import Traffic
 from skyhop.wire.statuses import ClusterStatus, JobStatus
@@ -35,7 +35,7 @@ def no_database():
 def version(run="serve", resources=None, **section):
     data = {"run": run, "service": {"ports": 80, **section}, "resources": resources or {}}
     [task] = parse_task(data).dag.tasks
-    order = TaskOrder(replace(task, service=None), Access())
+    order = AdmittedTask(replace(task, service=None), Access())
     return Version(1, 0, order, commands._settings(task, task.service, []), lost_after_s=300)
 
 
@@ -70,10 +70,10 @@ class World:
         offer = Offer("aws", "r", min("abc", key=lambda zone: crowded.count(f"aws/r/{zone}")))
         choice = Choice(offer, asked, 1, 1, asked.accelerator and asked.accelerator.name, 1)
         cluster = Cluster(
-            str(number), "web", "me", self.now, Wanted((), 1, Access()), node_ips={0: "10.0.0.1"}
+            str(number), "web", "me", self.now, ClusterSpec((), 1, Access()), node_ips={0: "10.0.0.1"}
         )
         cluster.plan = ClusterPlan("i", cluster.id, 0, "web", "me", 1, choice, Access())
-        self.seen[number] = Seen(cluster, Job(1, "me", self.now), self.machine)
+        self.seen[number] = ObservedReplica(cluster, Job(1, "me", self.now), self.machine)
         service.replicas += (
             Replica(number, service.version, Attempt(cluster.id, "web", 1, self.now), 80, is_spot),
         )

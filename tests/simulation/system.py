@@ -5,7 +5,7 @@ import random
 from functools import partial
 
 from skyhop.control import manager
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.providers.registry import Providers
 from skyhop.store.database import Database
 from skyhop.store.logs import LogStore
@@ -43,7 +43,7 @@ class System:
         self.crash_rate, self.fault_rate, self.crashes = crash_rate, fault_rate, 0
         self.db = Database.open(None, threaded=False)
         self.cloud = cloud.Cloud(self.rng, self.clock, **cloud_options)
-        self.server = self.plane = None
+        self.server = self.control = None
         self._is_up, self._killed, self._off_s = asyncio.Event(), asyncio.Event(), 0
 
     def clock(self):
@@ -69,12 +69,12 @@ class System:
             self._killed.set()
 
     async def ask(self, call):
-        """As the SDK does: `call(plane)` is repeated until a server lives to answer it."""
+        """As the SDK does: `call(control)` is repeated until a server lives to answer it."""
         while True:
             await self._is_up.wait()
             if self.server.is_dead:
                 continue
-            attempt = asyncio.create_task(call(self.plane))
+            attempt = asyncio.create_task(call(self.control))
             await asyncio.wait([attempt])
             if not attempt.cancelled():
                 return attempt.result()
@@ -110,9 +110,9 @@ class System:
         signals = Signals()
         providers = Providers({cloud.NAME: partial(cloud.Provider, server)}, "sim", self.folder)
         logs = LogStore(self.folder, signals)
-        world = World(
+        deps = Dependencies(
             _MortalDatabase(self.db, server), _NoFiles(), logs, signals, providers, server.connect, self.clock
         )
-        async with manager.running(world) as self.plane:
+        async with manager.running(deps) as self.control:
             self._is_up.set()
             await asyncio.Future()

@@ -46,7 +46,7 @@ def test_autostop_waits_for_an_hour(off_s, reason):
         assert not job().sealed and system.cloud.all_nodes()
         await users.until(lambda: not system.cloud.all_nodes())
         assert (job().status, job().exit_code) == (JobStatus.FAILED, 3) and job().reason.endswith(reason)
-        assert system.plane.world.logs.get(cluster_id, "1").read(0).startswith(b"[skyhop: ")
+        assert system.control.deps.logs.get(cluster_id, "1").read(0).startswith(b"[skyhop: ")
 
     simulate(scenario)
 

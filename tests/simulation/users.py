@@ -3,7 +3,7 @@
 import asyncio
 from itertools import count
 
-from skyhop.control.clusters.commands import Intake
+from skyhop.control.clusters.commands import ClusterCommands
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.jobs import cancel, decide, submit
 from skyhop.control.pools import commands as pools
@@ -39,14 +39,14 @@ class Users:
         """The request's id, or None if it was refused."""
         request_id = f"request-{next(self._ids)}"
 
-        async def call(plane):
+        async def call(control):
             def once(db):
                 earlier = rows.request(db, request_id)
-                intake = Intake(db, plane.world.providers, request_id, "me", plane.world.clock())
+                intake = ClusterCommands(db, control.deps.providers, request_id, "me", control.deps.clock())
                 return earlier.subject if earlier else write(intake)
 
-            await plane.clusters.catch_up(list(plane.clusters.behind), 8)
-            plane.clusters.wake(await plane.world.db.run(once))
+            await control.clusters.catch_up(list(control.clusters.behind), 8)
+            control.clusters.wake(await control.deps.db.run(once))
 
         try:
             await self.system.ask(call)
@@ -63,40 +63,40 @@ class Users:
     async def launch_jobs(self, documents, *, config=None, **options):
         call, stored = JobsLaunchCall(Caller(), documents, **options), []
 
-        async def once(plane):
+        async def once(control):
             if not stored:
-                admitted = await plane.submitter.admit(call, Access(config=config or {}), "me")
-                await plane.world.db.run(lambda db: stored.extend(submit.store(db, admitted)))
-                plane.jobs.added(stored)
+                admitted = await control.submitter.admit(call, Access(config=config or {}), "me")
+                await control.deps.db.run(lambda db: stored.extend(submit.store(db, admitted)))
+                control.jobs.added(stored)
 
         await self.system.ask(once)
         return [job.id for job in stored]
 
     async def cancel_job(self, job_id, **options):
-        async def call(plane):
-            await plane.world.db.run(lambda db: cancel.cancel(db, JobsCancelCall([job_id], **options), "me"))
-            plane.jobs.wake(job_id)
+        async def call(control):
+            await control.deps.db.run(lambda db: cancel.cancel(db, JobsCancelCall([job_id], **options), "me"))
+            control.jobs.wake(job_id)
 
         await self.system.ask(call)
 
     async def apply_pool(self, name, data, **options):
         call = PoolApplyCall(Caller(), name, data, **options)
 
-        async def apply(plane):
-            order, _ = await pools.admit(plane.world, call, Access(), "me")
-            await plane.world.db.run(lambda db: pools.apply(db, call, order, "me", plane.world.clock()))
-            plane.pools.wake(name)
+        async def apply(control):
+            order, _ = await pools.admit(control.deps, call, Access(), "me")
+            await control.deps.db.run(lambda db: pools.apply(db, call, order, "me", control.deps.clock()))
+            control.pools.wake(name)
 
         await self.system.ask(apply)
 
     async def remove_pool(self, name):
-        async def call(plane):
-            ids = await plane.world.db.run(
+        async def call(control):
+            ids = await control.deps.db.run(
                 lambda db: pools.down(db, name, purge=False) if managed_rows.pool(db, name) else []
             )
             for job_id in ids:
-                plane.jobs.wake(job_id)
-            plane.pools.wake(name)
+                control.jobs.wake(job_id)
+            control.pools.wake(name)
 
         await self.system.ask(call)
 

@@ -44,7 +44,7 @@ class Reply:
 
 class Server:
     def __init__(self, ctx, app):
-        self.ctx, self.app, self.db, self.tokens = ctx, app, ctx.world.db, {}
+        self.ctx, self.app, self.db, self.tokens = ctx, app, ctx.deps.db, {}
 
     async def call(self, user, method, url, body=None, headers=None, patience_s=None):
         """`user` may be a token too, or "socket". After `patience_s` the client hangs up on a stream."""
@@ -102,8 +102,8 @@ def configure(home, config):
 
 
 @asynccontextmanager
-async def serving(folder, config=None, providers=None, listening=PUBLIC, **world):
-    """With the users in `ROLES`, unless the folder has been served before. `world` overrides its fields."""
+async def serving(folder, config=None, providers=None, listening=PUBLIC, **deps):
+    """With the users in `ROLES`, unless the folder has been served before. `deps` overrides its fields."""
     home = Home(folder / "state")
     home.make()
     configure(home, config or {})
@@ -114,7 +114,7 @@ async def serving(folder, config=None, providers=None, listening=PUBLIC, **world
     with (
         mock.patch.dict(os.environ, env, clear=True),
         mock.patch.object(registry, "installed", lambda: providers or {}),
-        mock.patch.object(context, "World", lambda *parts, **more: make_world(*parts, **more | world)),
+        mock.patch.object(context, "World", lambda *parts, **more: make_world(*parts, **more | deps)),
         mock.patch.object(startup, "create_app", _reused_app),
         mock.patch.object(encryption, "_cipher", None),
         closing(Database.open(home.path / "state.db")) as db,
@@ -125,7 +125,7 @@ async def serving(folder, config=None, providers=None, listening=PUBLIC, **world
         ):
             server = Server(ctx, app)
             if is_new and listening:
-                server.tokens = await db.run(lambda connection: _add_users(connection, ctx.world.clock()))
+                server.tokens = await db.run(lambda connection: _add_users(connection, ctx.deps.clock()))
             yield server
 
 

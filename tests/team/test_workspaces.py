@@ -8,7 +8,7 @@ from skyhop.server.auth import workspaces
 from skyhop.spec.service_settings import ReplicaPolicy, Settings
 from skyhop.spec.task import parse_task
 from skyhop.store import rows, service_rows
-from skyhop.store.managed import TaskOrder
+from skyhop.store.managed import AdmittedTask
 from skyhop.store.services import Service, Version
 from skyhop.wire.statuses import ClusterStatus
 from tests.team.simulated import launch_call, simulated
@@ -170,7 +170,7 @@ async def test_a_former_member_cannot_roll_a_service_back(tmp_path):
     def add_service(db):
         [task] = parse_task({"run": "true"}).dag.tasks
         order, settings = (
-            TaskOrder(task, Access(workspace="lab")),
+            AdmittedTask(task, Access(workspace="lab")),
             Settings(80, replica_policy=ReplicaPolicy(0, 0)),
         )
         versions = tuple(Version(number, 0, order, settings, 300) for number in (1, 2))

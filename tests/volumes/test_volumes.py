@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.volumes import decide, mounts
 from skyhop.control.volumes.commands import VolumeIntake
-from skyhop.control.volumes.controller import VolumeRunner
+from skyhop.control.volumes.controller import VolumeController
 from skyhop.control.volumes.describe import listing
 from skyhop.placement.plan import Access, Volume
 from skyhop.providers.base import VolumeState
@@ -19,7 +19,7 @@ from skyhop.spec.task import parse_task
 from skyhop.spec.types import VolumeSpec
 from skyhop.store import rows
 from skyhop.store.database import Database
-from skyhop.store.records import Cluster, Wanted
+from skyhop.store.records import Cluster, ClusterSpec
 from skyhop.store.signals import Signals
 from tests.waiting import eventually
 
@@ -53,12 +53,12 @@ class Server:
     def __init__(self):
         self.disks, self.db = Disks(), Database.open(None, threaded=False)
         providers = Providers({"kubernetes": lambda _: self.disks}, "test", Path("unused"))
-        self.world = World(self.db, None, None, Signals(), providers)
-        self.runner = VolumeRunner(self.world, None)
+        self.deps = Dependencies(self.db, None, None, Signals(), providers)
+        self.runner = VolumeController(self.deps, None)
 
     async def restart(self):
         await self.runner.close()
-        self.runner = VolumeRunner(self.world, None)
+        self.runner = VolumeController(self.deps, None)
         await self.runner.start()
 
     async def apply(self, name, region="east", mode="ReadWriteOnce"):
@@ -72,7 +72,7 @@ class Server:
     async def ask(self, name, write):
         """The request's warnings."""
         key = secrets.token_hex(8)
-        await self.db.run(lambda db: write(VolumeIntake(db, key, "ada", self.world.clock())))
+        await self.db.run(lambda db: write(VolumeIntake(db, key, "ada", self.deps.clock())))
         self.runner.wake(name)
         await eventually(lambda: self.db.run(lambda db: rows.request(db, key).status.is_terminal()), 10, 0)
         if failure := self.db.run_now(lambda db: rows.request(db, key).failure):
@@ -93,10 +93,10 @@ class Server:
         await eventually(reached, 10, 0.01)
 
     async def resolve(self, **task):
-        return await mounts.resolve(self.world, parse_task(task).dag.tasks[0])
+        return await mounts.resolve(self.deps, parse_task(task).dag.tasks[0])
 
     def add(self, name, found, **fields):
-        cluster = Cluster(name, name, "ada", 1, Wanted((), 1, Access(), volumes=found), **fields)
+        cluster = Cluster(name, name, "ada", 1, ClusterSpec((), 1, Access(), volumes=found), **fields)
         self.db.run_now(lambda db: (mounts.claim(db, cluster), rows.add_cluster(db, cluster)))
         return cluster
 

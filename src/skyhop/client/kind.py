@@ -36,7 +36,7 @@ _INSTALL = {
 
 
 @dataclass(frozen=True)
-class Node:
+class KindNode:
     name: str
     running: bool
     has_gpus: bool
@@ -152,12 +152,12 @@ def _can_bind(port: int) -> bool:
     return True
 
 
-def _port_start(nodes: Sequence[Node]) -> int | None:
+def _port_start(nodes: Sequence[KindNode]) -> int | None:
     return next((node.port_start for node in nodes if node.port_start), None)
 
 
 def _warn_of_differences(
-    name: str, nodes: Sequence[Node], port_start: int | None, num_nodes: int | None, gpus: bool | None
+    name: str, nodes: Sequence[KindNode], port_start: int | None, num_nodes: int | None, gpus: bool | None
 ) -> None:
     for flag, asked, has in (
         ("--port-start", port_start, _port_start(nodes)),
@@ -185,13 +185,13 @@ def _docker_info() -> dict[str, Any]:
     return info
 
 
-def _nodes(name: str) -> list[Node]:
+def _nodes(name: str) -> list[KindNode]:
     names = _run("kind", "get", "nodes", "--name", name).split()
     nodes = []
     for found in _run_json("docker", "container", "inspect", *names) if names else ():
         bindings = (found["HostConfig"].get("PortBindings") or {}).get(f"{NODE_PORT_START}/tcp")
         nodes.append(
-            Node(
+            KindNode(
                 name=found["Name"].lstrip("/"),
                 running=found["State"]["Running"],
                 has_gpus=any(mount["Destination"] == _ALL_GPUS for mount in found.get("Mounts") or ()),
@@ -239,7 +239,7 @@ def _accepts_gpu_mounts() -> bool:
         return False
 
 
-def _install_operator(name: str, node: Node) -> None:
+def _install_operator(name: str, node: KindNode) -> None:
     """NVIDIA's operator offers the GPUs to Kubernetes and labels their node."""
     where = ("--kube-context", f"kind-{name}", "--namespace", "gpu-operator")
     if not shutil.which("helm"):

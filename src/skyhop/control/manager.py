@@ -9,45 +9,45 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
-from skyhop.control.clusters.controller import ClusterRunner
+from skyhop.control.clusters.controller import ClusterController
 from skyhop.control.gc import unused_buckets
 from skyhop.control.gc.late_creates import Sweeper
 from skyhop.control.gc.retention import Periods, Retention
-from skyhop.control.jobs.controller import JobRunner
+from skyhop.control.jobs.controller import JobController
 from skyhop.control.jobs.submit import Submitter
-from skyhop.control.pools.controller import PoolRunner
-from skyhop.control.runtime.dependencies import World
-from skyhop.control.services.controller import ServiceRunner
-from skyhop.control.volumes.controller import VolumeRunner
+from skyhop.control.pools.controller import PoolController
+from skyhop.control.runtime.dependencies import Dependencies
+from skyhop.control.services.controller import ServiceController
+from skyhop.control.volumes.controller import VolumeController
 from skyhop.store import managed_rows, rows, service_rows
 
 
 @dataclass(frozen=True)
-class Plane:
-    world: World
-    clusters: ClusterRunner
-    volumes: VolumeRunner
-    jobs: JobRunner
-    pools: PoolRunner
+class Manager:
+    deps: Dependencies
+    clusters: ClusterController
+    volumes: VolumeController
+    jobs: JobController
+    pools: PoolController
     submitter: Submitter
-    services: ServiceRunner
+    services: ServiceController
 
 
 @asynccontextmanager
-async def running(world: World, periods: Periods | None = None) -> AsyncIterator[Plane]:
-    clusters = ClusterRunner(world)
-    volumes, jobs = VolumeRunner(world, clusters), JobRunner(world, clusters)
-    pools = PoolRunner(world, clusters, jobs)
-    services = ServiceRunner(world, clusters)
+async def running(deps: Dependencies, periods: Periods | None = None) -> AsyncIterator[Manager]:
+    clusters = ClusterController(deps)
+    volumes, jobs = VolumeController(deps, clusters), JobController(deps, clusters)
+    pools = PoolController(deps, clusters, jobs)
+    services = ServiceController(deps, clusters)
     volumes.users.append(_volume_users)
     async with AsyncExitStack() as stack:
         for runner in (clusters, volumes, jobs, pools, services):
             stack.push_async_callback(runner.close)
             await runner.start()
-        stack.callback(asyncio.create_task(Sweeper(world).run()).cancel)
-        stack.callback(asyncio.create_task(Retention(world, periods or Periods()).run()).cancel)
-        stack.callback(asyncio.create_task(unused_buckets.run(world)).cancel)
-        yield Plane(world, clusters, volumes, jobs, pools, Submitter(world), services)
+        stack.callback(asyncio.create_task(Sweeper(deps).run()).cancel)
+        stack.callback(asyncio.create_task(Retention(deps, periods or Periods()).run()).cancel)
+        stack.callback(asyncio.create_task(unused_buckets.run(deps)).cancel)
+        yield Manager(deps, clusters, volumes, jobs, pools, Submitter(deps), services)
 
 
 def _volume_users(db: Connection, name: str) -> list[str]:

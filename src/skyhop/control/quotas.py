@@ -13,8 +13,8 @@ from sqlalchemy import Connection
 from skyhop.control import team_config
 from skyhop.control.clusters.actions import Place
 from skyhop.control.clusters.choose import Chosen, Unplaced, choose
-from skyhop.control.clusters.step import Seen
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.clusters.step import ObservedCluster
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import ClusterPlan
 from skyhop.placement.rank import Refusal
 from skyhop.providers.exhaustion import raise_if_exhausted
@@ -41,12 +41,12 @@ def used(clusters: Iterable[Cluster]) -> int:
 
 
 async def choose_within(
-    world: World, cluster: Cluster, shortages: Sequence[Refusal], *, thorough: bool = False
+    deps: Dependencies, cluster: Cluster, shortages: Sequence[Refusal], *, thorough: bool = False
 ) -> Chosen:
     """Prefers the alternatives that the quotas have room for. `vet` still has the last word."""
     wanted = cluster.wanted
     if len(wanted.resources) > 1 and _limits(cluster) != (None, None):
-        standing = await world.db.run(lambda db: _standing(db, cluster))
+        standing = await deps.db.run(lambda db: _standing(db, cluster))
         room = min((quota - taken for _, quota, taken in standing if quota is not None), default=math.inf)
         fitting = tuple(
             asked
@@ -56,13 +56,13 @@ async def choose_within(
         if 0 < len(fitting) < len(wanted.resources):
             narrowed = structs.replace(cluster, wanted=structs.replace(wanted, resources=fitting))
             try:
-                return await choose(world.providers, narrowed, shortages, thorough=thorough)
+                return await choose(deps.providers, narrowed, shortages, thorough=thorough)
             except SkyhopError as error:  # then it waits for room for a larger one
                 raise_if_exhausted(error)
-    return await choose(world.providers, cluster, shortages, thorough=thorough)
+    return await choose(deps.providers, cluster, shortages, thorough=thorough)
 
 
-def vet(db: Connection, cluster: Cluster, seen: Seen) -> Seen:
+def vet(db: Connection, cluster: Cluster, seen: ObservedCluster) -> ObservedCluster:
     """Turns a place that was just found, and would exceed a quota, into a failure to find one."""
     placing = Place(cluster.generation)
     outcome = seen.outcomes.get(placing)

@@ -62,7 +62,7 @@ _ROUTES = (
     tunnels,
     volumes,
     costs,
-    strays,
+    orphans,
     storage,
     services,
     login,

@@ -83,7 +83,7 @@ def reply(value: object, status: int = 200) -> Response:
 
 def access_of(request: Request, caller: Caller) -> Access:
     me, warn = who(request), partial(warn_caller, request)
-    preferred, installed = team(request).preferred.get(me.name), context(request).world.providers.names
+    preferred, installed = team(request).preferred.get(me.name), context(request).deps.providers.names
     if me.remote:
         return team_access.confined(caller, me, preferred, installed, warn)
     return team_access.owners(caller, preferred, installed, warn)
@@ -101,7 +101,7 @@ def _check_id(caller: Caller) -> None:
 async def replayed(request: Request, caller: Caller) -> RequestRecord | None:
     """The earlier request with this id, if the client is repeating one whose reply it lost."""
     _check_id(caller)
-    found = await context(request).world.db.run(lambda db: rows.request(db, caller.request_id))
+    found = await context(request).deps.db.run(lambda db: rows.request(db, caller.request_id))
     return _own_record(request, found) if found else None
 
 
@@ -119,7 +119,7 @@ async def record_once(
         assert found is not None
         return _own_record(request, found)
 
-    return await context(request).world.db.run(once)
+    return await context(request).deps.db.run(once)
 
 
 def _own_record(request: Request, found: records.Request) -> RequestRecord:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from skyhop.control import manager
 from skyhop.control.gc.retention import Periods
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.providers import registry
 from skyhop.server.auth import keys
 from skyhop.spec.config import client_layers, merge, server_layer
@@ -28,14 +28,14 @@ _SCRUB_EVERY_S = 60
 
 
 @dataclass(frozen=True)
-class Context(manager.Plane):
+class Context(manager.Manager):
     home: Home
     started_at: float
     stop: Callable[[], None]
 
     @property
     def files(self) -> FileStore:
-        return self.world.files
+        return self.deps.files
 
 
 @asynccontextmanager
@@ -45,12 +45,12 @@ async def running(home: Home, db: Database, stop: Callable[[], None]) -> AsyncIt
     providers = registry.Providers(registry.installed(), installation, home.path / "providers")
     periods, limits = _log_settings(home)
     logs = LogStore(home.path / "logs", signals, limits)
-    world = World(db, FileStore(home.path / "files", db), logs, signals, providers)
+    deps = Dependencies(db, FileStore(home.path / "files", db), logs, signals, providers)
     counting = asyncio.create_task(logs.count_usage())
     scrubbing = asyncio.create_task(_scrub_regularly(db))
     try:
-        async with manager.running(world, periods) as parts:
-            yield Context(**vars(parts), home=home, started_at=world.clock(), stop=stop)
+        async with manager.running(deps, periods) as parts:
+            yield Context(**vars(parts), home=home, started_at=deps.clock(), stop=stop)
     finally:
         counting.cancel()
         scrubbing.cancel()

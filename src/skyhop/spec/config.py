@@ -13,7 +13,7 @@ from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.spec.limits import plain
 from skyhop.spec.paths import exists
 from skyhop.spec.pod_config import combine_patches, copy_data
-from skyhop.spec.problems import Node, Place, Report
+from skyhop.spec.problems import DocumentNode, Place, Report
 from skyhop.spec.text_files import read_text
 
 PATCH_KEYS = frozenset({"pod_config", "custom_metadata"})
@@ -89,15 +89,15 @@ def _setting(text: str, at: Place) -> dict[str, Any]:
         at.error(f"{dotted!r} needs a key and a value, as in kubernetes.namespace=team.")
         return {}
     value, root = load_document(written, f"--config {dotted}", at.report)
-    node = root.node or Node(None, (1, 1))
+    node = root.node or DocumentNode(None, (1, 1))
     for key in reversed(keys):
-        value, inner, node = {key: value}, node, Node(None, node.position)
+        value, inner, node = {key: value}, node, DocumentNode(None, node.position)
         node.children[key] = (node.position, inner)
     setting: dict[str, Any] = _with_times(plain(value, at), node)
     return setting
 
 
-def _with_times(value: Any, node: Node, keys: tuple[str, ...] = ()) -> Any:
+def _with_times(value: Any, node: DocumentNode, keys: tuple[str, ...] = ()) -> Any:
     """YAML reads 4:00:00 in base 60, and settings are merged before anything could ask how it was written.
 
     Only sbatch takes such text. Elsewhere it stays a number, as it does in a file.

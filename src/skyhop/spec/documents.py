@@ -12,7 +12,7 @@ import yaml
 
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.limits import MAX_DEPTH, MAX_FILE_BYTES, MAX_VALUES, TOO_DEEP, TOO_MANY
-from skyhop.spec.problems import Node, Place, Position, Report
+from skyhop.spec.problems import DocumentNode, Place, Position, Report
 from skyhop.spec.text_files import TOO_BIG, place_after, tidy
 
 _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -82,10 +82,10 @@ class _Composer:
         self._loader = _Loader(text)
         self._source = source
         self._report = report
-        self._anchors: dict[str, Node] = {}
+        self._anchors: dict[str, DocumentNode] = {}
         self._values = 0
 
-    def documents(self) -> list[Node]:
+    def documents(self) -> list[DocumentNode]:
         found = []
         while not isinstance(event := self._loader.get_event(), yaml.StreamEndEvent):
             if isinstance(event, yaml.DocumentStartEvent):
@@ -97,14 +97,14 @@ class _Composer:
         self._at(position).stop(message)
 
     def _at(self, position: Position) -> Place:
-        return self._report.root(self._source, Node(None, position))
+        return self._report.root(self._source, DocumentNode(None, position))
 
     def _count(self, values: int, position: Position) -> None:
         self._values += values
         if self._values > MAX_VALUES:
             self.stop(position, TOO_MANY)
 
-    def _node(self, event: Any, depth: int) -> Node:
+    def _node(self, event: Any, depth: int) -> DocumentNode:
         position = _position(event.start_mark)
         self._count(1, position)
         if isinstance(event, yaml.AliasEvent):
@@ -127,8 +127,8 @@ class _Composer:
             self._anchors[event.anchor] = node
         return node
 
-    def _scalar(self, event: Any, position: Position) -> Node:
-        node = Node(event.value, position)
+    def _scalar(self, event: Any, position: Position) -> DocumentNode:
+        node = DocumentNode(event.value, position)
         node.written = event.value
         if event.tag == "!":
             self._at(position).warn(
@@ -152,17 +152,17 @@ class _Composer:
                 node.value = value
         return node
 
-    def _list(self, position: Position, depth: int) -> Node:
-        node = Node([], position)
+    def _list(self, position: Position, depth: int) -> DocumentNode:
+        node = DocumentNode([], position)
         while not isinstance(event := self._loader.get_event(), yaml.SequenceEndEvent):
             item = self._node(event, depth)
             node.children[len(node.value)] = (item.position, item)
             node.value.append(item.value)
         return node
 
-    def _map(self, position: Position, depth: int) -> Node:
-        own: dict[str | int, tuple[Position, Node]] = {}
-        node = Node(None, position)
+    def _map(self, position: Position, depth: int) -> DocumentNode:
+        own: dict[str | int, tuple[Position, DocumentNode]] = {}
+        node = DocumentNode(None, position)
         while not isinstance(event := self._loader.get_event(), yaml.MappingEndEvent):
             key = self._node(event, depth)
             if key.written is None:
@@ -182,7 +182,7 @@ class _Composer:
         node.value = {key: child.value for key, (_, child) in node.children.items()}
         return node
 
-    def _inherit(self, node: Node, position: Position, merged: Node) -> None:
+    def _inherit(self, node: DocumentNode, position: Position, merged: DocumentNode) -> None:
         is_list = isinstance(merged.value, list)
         for parent in reversed([child for _, child in merged.children.values()] if is_list else [merged]):
             if not isinstance(parent.value, dict):

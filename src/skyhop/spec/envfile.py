@@ -8,7 +8,7 @@ import re
 
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.limits import plain, spend
-from skyhop.spec.problems import Node, Place, Report
+from skyhop.spec.problems import DocumentNode, Place, Report
 from skyhop.spec.text_files import place_after, read_text
 
 _MAX_BLANKS = 256  # python-dotenv takes quadratic time over a run of blanks
@@ -30,7 +30,7 @@ def read_env_file(path: str | os.PathLike[str]) -> dict[str, str]:
     for binding in parse_stream(io.StringIO(text)):
         written = binding.original.string
         line = binding.original.line + written[: len(written) - len(written.lstrip())].count("\n")
-        at = report.root(source, Node(None, (line, 1)))
+        at = report.root(source, DocumentNode(None, (line, 1)))
         if binding.error:
             at.error("Expected NAME=value. Check for a missing = or an unclosed quote.")
         elif binding.key is None:

@@ -13,7 +13,7 @@ _MAX_MESSAGE_CHARS = 600
 Position = tuple[int, int]  # line and column, from 1
 
 
-class Node:
+class DocumentNode:
     """A value of a YAML file, and where it is written."""
 
     __slots__ = ("children", "position", "printed", "value", "written")
@@ -21,7 +21,7 @@ class Node:
     def __init__(self, value: Any, position: Position) -> None:
         self.value = value
         self.position = position
-        self.children: dict[str | int, tuple[Position, Node]] = {}  # with the position of the key
+        self.children: dict[str | int, tuple[Position, DocumentNode]] = {}  # with the position of the key
         self.written: str | None = None  # the text of a single value
         self.printed: str | None = None  # what Python prints for it, unless it is text
 
@@ -39,7 +39,7 @@ class Report:
         self.values_seen = 0
         self.chars_seen = 0
 
-    def root(self, source: str = "", node: Node | None = None) -> Place:
+    def root(self, source: str = "", node: DocumentNode | None = None) -> Place:
         position = node.position if node else None
         return Place(self, source, (), node, position, position)
 
@@ -86,7 +86,7 @@ class Place:
         report: Report,
         source: str,
         path: tuple[str | int, ...],
-        node: Node | None,
+        node: DocumentNode | None,
         key_position: Position | None,
         position: Position | None,
     ) -> None:

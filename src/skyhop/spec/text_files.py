@@ -6,7 +6,7 @@ import codecs
 import os
 
 from skyhop.spec.limits import MAX_FILE_BYTES
-from skyhop.spec.problems import Node, Place, Report
+from skyhop.spec.problems import DocumentNode, Place, Report
 
 # UTF-32 comes first because its little-endian mark starts with UTF-16's.
 _MARKS = (
@@ -46,4 +46,4 @@ def tidy(text: str) -> str:
 
 def place_after(text: str, source: str, report: Report) -> Place:
     """The place of the character that follows `text`, the start of a file."""
-    return report.root(source, Node(None, (text.count("\n") + 1, len(text) - text.rfind("\n"))))
+    return report.root(source, DocumentNode(None, (text.count("\n") + 1, len(text) - text.rfind("\n"))))

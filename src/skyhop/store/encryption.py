@@ -1,4 +1,4 @@
-"""Encryption at rest: a column of type `Sealed` is text to the code and AES-256-GCM in the database.
+"""Encryption at rest: a column of type `Encrypted` is text to the code and AES-256-GCM in the database.
 
 Every server has a key. Plain rows, which earlier releases stored, always open.
 """
@@ -26,7 +26,7 @@ _cipher: AESGCM | None = None
 _old_cipher: AESGCM | None = None
 
 
-class Sealed(TypeDecorator[str]):
+class Encrypted(TypeDecorator[str]):
     """SQL cannot look inside one: filter on other columns."""
 
     impl = Text

@@ -17,7 +17,7 @@ from skyhop.wire.jobs import ManagedJobStatus
 Turn = Literal["waiting", "seeking", "stalled", "launching"]
 
 
-class TaskOrder(Struct, frozen=True, omit_defaults=True):
+class AdmittedTask(Struct, frozen=True, omit_defaults=True):
     """A task as it was admitted: after the policy, with its volumes found and its files on the server."""
 
     task: TaskSpec
@@ -109,7 +109,7 @@ class Pool(Struct, omit_defaults=True):
     name: str
     user: str
     created_at: float
-    order: TaskOrder
+    order: AdmittedTask
     min_workers: int
     max_workers: int
     lost_after_s: float

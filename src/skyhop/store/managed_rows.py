@@ -20,7 +20,7 @@ from sqlalchemy import (
     update,
 )
 
-from skyhop.store.managed import ManagedJob, Pool, TaskOrder
+from skyhop.store.managed import AdmittedTask, ManagedJob, Pool
 from skyhop.store.rows import decode_all, decode_first, encode
 from skyhop.store.tables import managed_jobs, pools, services
 from skyhop.wire.jobs import JobsQuery, ManagedJobStatus
@@ -52,8 +52,8 @@ def job(db: Connection, job_id: int) -> ManagedJob | None:
     return next(iter(_read(db, _JOB, key=job_id)), None) if 0 < job_id < 2**31 else None
 
 
-def orders(db: Connection, job_id: int) -> list[TaskOrder]:
-    return decode_first(db, list[TaskOrder], _ORDERS, key=job_id) or []
+def orders(db: Connection, job_id: int) -> list[AdmittedTask]:
+    return decode_first(db, list[AdmittedTask], _ORDERS, key=job_id) or []
 
 
 def open_jobs(db: Connection, pool: str | None = None) -> list[ManagedJob]:
@@ -61,11 +61,11 @@ def open_jobs(db: Connection, pool: str | None = None) -> list[ManagedJob]:
     return _read(db, query if pool is None else query.where(_jobs.pool == pool))
 
 
-def open_orders(db: Connection, containing: str = "") -> Iterator[tuple[int, TaskOrder]]:
+def open_orders(db: Connection, containing: str = "") -> Iterator[tuple[int, AdmittedTask]]:
     """With the job's id. `containing` spares the decoding of those whose JSON lacks that text."""
     query = select(_jobs.id, _jobs.spec).where(_jobs.closed_at.is_(None), _jobs.spec.is_not(None))
     for job_id, spec in db.execute(query):
-        for order in msgspec.json.decode(spec, type=list[TaskOrder]) if containing in spec else ():
+        for order in msgspec.json.decode(spec, type=list[AdmittedTask]) if containing in spec else ():
             yield job_id, order
 
 

@@ -24,7 +24,7 @@ Goal = Literal["up", "stopped", "down"]
 Cause = Literal["program", "setup", "memory", "cancelled", "lost", "undelivered"]
 
 
-class Wanted(Struct, frozen=True, omit_defaults=True):
+class ClusterSpec(Struct, frozen=True, omit_defaults=True):
     """A cluster before it is placed."""
 
     resources: tuple[ResourceSpec, ...]
@@ -60,7 +60,7 @@ class Cluster(Struct, omit_defaults=True):
     name: str
     user: str
     created_at: float
-    wanted: Wanted
+    wanted: ClusterSpec
     secret: str = ""  # random; the cluster's own keys are derived from it
     owner: str | None = None  # the row that drives it, if no user does
     last_use: str = ""

@@ -39,7 +39,7 @@ def adopt(db: Connection, key: str, old_key: str | None) -> None:
     encryption.use_key(key, old_key)
     for table in metadata.tables.values():
         for column in table.columns:
-            if isinstance(column.type, encryption.Sealed):
+            if isinstance(column.type, encryption.Encrypted):
                 _rewrite(db, column)
     db.execute(delete(settings).where(settings.c.key.in_([_PROOF, _COMPACTED])))
     db.execute(insert(settings).values(key=_PROOF, value=encryption.seal(_PROOF)))

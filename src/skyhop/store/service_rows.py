@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from sqlalchemy import Connection, delete, insert, select, update
 
-from skyhop.store.managed import TaskOrder
+from skyhop.store.managed import AdmittedTask
 from skyhop.store.rows import add_events, decode_all, decode_first, encode
 from skyhop.store.services import Service
 from skyhop.store.tables import events, services
@@ -29,7 +29,7 @@ def all_services(db: Connection) -> list[Service]:
     return decode_all(db, Service, select(services.c.doc).order_by(services.c.name))
 
 
-def orders(db: Connection) -> list[tuple[str, TaskOrder]]:
+def orders(db: Connection) -> list[tuple[str, AdmittedTask]]:
     """With the service's name: every version that could be rolled back to."""
     return [(each.name, version.order) for each in all_services(db) for version in each.versions]
 

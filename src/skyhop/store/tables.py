@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from sqlalchemy import BigInteger, Boolean, Column, Float, Index, Integer, MetaData, String, Table, Text
 
-from skyhop.store.encryption import Sealed
+from skyhop.store.encryption import Encrypted
 
 metadata = MetaData()
 
@@ -28,7 +28,7 @@ clusters = Table(
     Column("owner", String),
     Column("created_at", Float, nullable=False),
     Column("ended_at", Float, index=True),
-    Column("doc", Sealed, nullable=False),
+    Column("doc", Encrypted, nullable=False),
 )
 
 jobs = Table(
@@ -39,7 +39,7 @@ jobs = Table(
     Column("open", Boolean, nullable=False),
     Column("doc", Text, nullable=False),
     # Scripts, values and secrets. Dropped when the job closes.
-    Column("payload", Sealed),
+    Column("payload", Encrypted),
     Index("ix_jobs_open", "open", "cluster_id"),
 )
 
@@ -75,9 +75,9 @@ managed_jobs = Table(
     Column("closed_at", Float, index=True),
     Column("doc", Text, nullable=False),
     # The tasks, with their secrets. Dropped when the job closes.
-    Column("spec", Sealed),
+    Column("spec", Encrypted),
     # The same without them, which stays to be shown.
-    Column("task_file", Sealed),
+    Column("task_file", Encrypted),
     Index("ix_managed_jobs_status", "user_name", "status"),
     Index("ix_managed_jobs_pool", "pool", "status"),
     sqlite_autoincrement=True,
@@ -87,28 +87,28 @@ pools = Table(
     "pools",
     metadata,
     Column("name", String, primary_key=True),
-    Column("doc", Sealed, nullable=False),
+    Column("doc", Encrypted, nullable=False),
 )
 
 services = Table(
     "services",
     metadata,
     Column("name", String, primary_key=True),
-    Column("doc", Sealed, nullable=False),
+    Column("doc", Encrypted, nullable=False),
 )
 
 storage = Table(
     "storage",
     metadata,
     Column("name", String, primary_key=True),
-    Column("doc", Sealed, nullable=False),
+    Column("doc", Encrypted, nullable=False),
 )
 
 volumes = Table(
     "volumes",
     metadata,
     Column("name", String, primary_key=True),
-    Column("doc", Sealed, nullable=False),
+    Column("doc", Encrypted, nullable=False),
 )
 
 blobs = Table(

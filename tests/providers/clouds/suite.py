@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from skyhop.placement.plan import Access
 from skyhop.providers.base import Owned, Phase, Stoppable
 from skyhop.providers.contract import ProviderContract, Subject, open_bench
-from skyhop.providers.vm.render import Pins
+from skyhop.providers.vm.render import VmResolvedConfig
 from skyhop.spec.errors import AccessDenied, NoCapacity, QuotaExceeded
 from skyhop.spec.types import ResourceSpec
 from tests.waiting import eventually
@@ -143,7 +143,7 @@ class VMContract(OnStandIn, ProviderContract):
         assert cloud.open_ports() == {22, 8080, 9000, 9001}
         assert set(await bench.provider.endpoints(plan)) == {8080, 9000, 9001}
 
-        secret = Pins.of(plan).secret
+        secret = VmResolvedConfig.of(plan).secret
         assert not any(word in str(bench.provider.render(plan)) for word in (secret, "PRIVATE KEY"))
         await bench.restart()
         provider, access = bench.provider, plan.access
@@ -170,7 +170,7 @@ class VMContract(OnStandIn, ProviderContract):
     @case
     async def test_autostop_with_the_server_off(self, bench, cloud):
         plan = await bench.plan()
-        before, layout = await ready(bench, plan), Pins.of(plan).layout
+        before, layout = await ready(bench, plan), VmResolvedConfig.of(plan).layout
         await bench.restart()
         (vm,) = cloud.machines()
         await asyncio.to_thread(set_timer, vm, "stop")

@@ -3,8 +3,8 @@
 from skyhop.placement.plan import Access, Volume
 from skyhop.spec.types import ResourceSpec, TaskSpec, VolumeSpec
 from skyhop.store import managed_rows, rows, volumes
-from skyhop.store.managed import ManagedJob, Pool, TaskOrder, TaskRun
-from skyhop.store.records import Cluster, Job, Payload, Request, Wanted
+from skyhop.store.managed import AdmittedTask, ManagedJob, Pool, TaskRun
+from skyhop.store.records import Cluster, ClusterSpec, Job, Payload, Request
 from tests.team.walk import ADMINS, CALLER, LOGGED_IN, OWNERS, PUBLIC, READERS, USERS, Walk
 
 _CLUSTER = {"caller": CALLER, "cluster_name": "alices"}
@@ -69,8 +69,8 @@ WALKS = [
 
 
 def seed(db):
-    order = TaskOrder(TaskSpec(run="true"), Access())
-    wanted = Wanted((ResourceSpec(),), 1, Access())
+    order = AdmittedTask(TaskSpec(run="true"), Access())
+    wanted = ClusterSpec((ResourceSpec(),), 1, Access())
     rows.add_cluster(db, Cluster("a11ce", "alices", "alice", 1, wanted, jobs_made=1))
     rows.add_job(db, "a11ce", Job(1, "alice", 1), Payload(run="true"))
     rows.add_request(db, Request("alices-request", "launch", "alice", 2**33, "a11ce", "alices", job_ids=(1,)))

@@ -2,7 +2,7 @@ from skyhop.placement.plan import Access
 from skyhop.spec.service_settings import ReplicaPolicy, Settings
 from skyhop.spec.task import parse_task
 from skyhop.store import service_rows
-from skyhop.store.managed import TaskOrder
+from skyhop.store.managed import AdmittedTask
 from skyhop.store.services import Service, Version
 from tests.team.walk import CALLER, LOGGED_IN, OWNERS, READERS, USERS, Walk
 
@@ -22,5 +22,7 @@ WALKS = [
 
 def seed(db):
     [task] = parse_task({"run": "true"}).dag.tasks
-    version = Version(1, 0, TaskOrder(task, Access()), Settings(80, replica_policy=ReplicaPolicy(0, 0)), 300)
+    version = Version(
+        1, 0, AdmittedTask(task, Access()), Settings(80, replica_policy=ReplicaPolicy(0, 0)), 300
+    )
     service_rows.save(db, Service("alices", "a11ce", "alice", 0, (version,), "127.0.0.1", None))

@@ -8,23 +8,23 @@ from msgspec.structs import replace
 
 from skyhop.control.clusters.choose import Chosen, Unplaced, choose, may_pass
 from skyhop.control.clusters.submission import Submission
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.spec.errors import SkyhopError
-from skyhop.store.managed import TaskOrder
+from skyhop.store.managed import AdmittedTask
 from skyhop.store.records import Cluster
 
 _LIMIT_S = 3
 
 
 async def forecast(
-    world: World, order: TaskOrder, name: str, user: str, *, owner: str | None = None
+    deps: Dependencies, order: AdmittedTask, name: str, user: str, *, owner: str | None = None
 ) -> tuple[Chosen | None, list[str]]:
     """Where it would go now, if that is known in time. Where waiting would not help, a warning says why."""
     wanted = Submission(order.task, order.access, order.uploads, order.volumes).wanted()
     wanted = replace(wanted, input_bytes=order.input_bytes)
-    trial = Cluster("forecast", name, user, world.clock(), wanted, owner=owner)
+    trial = Cluster("forecast", name, user, deps.clock(), wanted, owner=owner)
     try:
-        return await asyncio.wait_for(choose(world.providers, trial), _LIMIT_S), []
+        return await asyncio.wait_for(choose(deps.providers, trial), _LIMIT_S), []
     except TimeoutError:
         return None, []
     except SkyhopError as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
 from skyhop.spec.types import TaskSpec
 from skyhop.wire.files import Uploaded
@@ -12,7 +12,7 @@ from skyhop.wire.sources import is_url
 
 
 async def admit_buckets(
-    world: World,
+    deps: Dependencies,
     task: TaskSpec,
     uploads: Mapping[str, Uploaded],
     access: Access,
@@ -25,4 +25,4 @@ async def admit_buckets(
         return task, []
     from skyhop.control.buckets.binding import Binder
 
-    return await Binder(world, uploads, access, user, dryrun).bind(task)
+    return await Binder(deps, uploads, access, user, dryrun).bind(task)

@@ -14,7 +14,7 @@ from skyhop.control.buckets.policy import may_ask, setting, settle_login
 from skyhop.control.buckets.rclone_options import MAX_WRITE_BACK_S, tuning
 from skyhop.control.buckets.transport import Missing
 from skyhop.control.clusters.submission import destination
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
 from skyhop.spec import stores
 from skyhop.spec.buckets import DEFAULT_FLUSH_TIMEOUT_S, MAX_MOUNTS, Bucket, BucketUse, Login
@@ -30,7 +30,7 @@ _LOOK_LIMIT_S = 12
 
 @dataclass
 class Binder:
-    world: World
+    deps: Dependencies
     uploads: Mapping[str, Uploaded]
     access: Access
     user: str
@@ -87,7 +87,7 @@ class Binder:
         return await self._checked(use, login) if storage.name is None else use
 
     async def _claim(self, storage: StorageSpec, login: Login, bucket: Bucket) -> Bucket:
-        claim = named.Claim(self.world, self.access, self.user, login.store, bucket, storage.persistent)
+        claim = named.Claim(self.deps, self.access, self.user, login.store, bucket, storage.persistent)
         row, found = await claim.settle()
         if storage.source and row.user == self.user and stores.login_key(storage) not in self.uploads:
             raise InvalidTaskError(

@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from skyhop.control.buckets import rclone, server_copy, web
 from skyhop.control.buckets.objects import opened
 from skyhop.control.clusters.link import Link
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.node import buckets
 from skyhop.node.buckets import Denied, Survey
 from skyhop.node.conflicts import Report
@@ -41,7 +41,7 @@ _USE_COPY = "Use mode: COPY, which needs no FUSE."
 
 
 async def deliver(
-    world: World,
+    deps: Dependencies,
     plan: ClusterPlan,
     links: Mapping[int, Link],
     uses: Sequence[BucketUse],
@@ -52,7 +52,7 @@ async def deliver(
     """Adds what each node's copies did to its `reports`."""
     # All run to their end, because cancelling one would break its node's session.
     work = (
-        _Node(world, plan, rank, links[rank], reports[rank], is_new_node).furnish(uses)
+        _Node(deps, plan, rank, links[rank], reports[rank], is_new_node).furnish(uses)
         for rank in range(plan.num_nodes)
     )
     for result in await asyncio.gather(*work, return_exceptions=True):
@@ -75,7 +75,7 @@ def logins(use: BucketUse, identities: frozenset[str]) -> list[bool]:
 
 @dataclass
 class _Node:
-    world: World
+    deps: Dependencies
     plan: ClusterPlan
     rank: int
     link: Link
@@ -85,7 +85,7 @@ class _Node:
     told: str = ""
 
     def __post_init__(self) -> None:
-        self.provider = self.world.providers[self.plan.choice.offer.provider]
+        self.provider = self.deps.providers[self.plan.choice.offer.provider]
         self.is_confined = is_confined(self.provider, self.plan.choice.resources)
 
     async def furnish(self, uses: Sequence[BucketUse]) -> None:
@@ -120,14 +120,14 @@ class _Node:
         text = buckets.install(
             exchange=exchange.folder if exchange else None, rclone=None if exchange else await self._rclone()
         )
-        began = self.world.clock()
+        began = self.deps.clock()
         while (reply := await self.link.driver.run(text + buckets.await_mounter(10))).code:
             said, patience_s = reply.output[-300:].decode(errors="replace").strip(), _MOUNTER_PATIENCE_S * 1.0
             reason = f"The node's mounter has not started. It needs a writable /tmp. {said}"
             if isinstance(provider, MountsBuckets):
                 absence = await provider.absence(self.plan, self.rank)
                 reason, patience_s = absence.reason, absence.patience_s
-            if self.world.clock() - began >= patience_s:
+            if self.deps.clock() - began >= patience_s:
                 raise CommandError(f"{start}. {reason}")
             await self._tell(f"Waiting: {reason}")
         return exchange.slots if exchange else {}
@@ -256,16 +256,16 @@ class _Node:
         return path
 
     def _folder(self) -> Path:
-        folder = self.world.providers.state_dir.parent / "downloads"
+        folder = self.deps.providers.state_dir.parent / "downloads"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         return folder
 
     async def _tell(self, message: str) -> None:
         if message != self.told and self.rank == 0:
             self.told, key = message, self.plan.cluster_id
-            event = Event(self.world.clock(), "phase", message)
-            await self.world.db.run(lambda db: rows.add_events(db, key, [event]))
-            self.world.signals.notify(key)
+            event = Event(self.deps.clock(), "phase", message)
+            await self.deps.db.run(lambda db: rows.add_events(db, key, [event]))
+            self.deps.signals.notify(key)
 
 
 def _certificates() -> str:

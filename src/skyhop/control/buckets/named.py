@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 from sqlalchemy import Connection
 
 from skyhop.control.buckets.policy import may_ask
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
 from skyhop.spec.buckets import Bucket, BucketUse
 from skyhop.spec.errors import AccessDenied, InvalidTaskError, NotSupportedError, SkyhopError
@@ -38,7 +38,7 @@ async def turn(name: str) -> AsyncIterator[None]:
 class Claim:
     """A task that is about to use the storage of its bucket's name."""
 
-    world: World
+    deps: Dependencies
     access: Access
     user: str
     store: str
@@ -56,16 +56,16 @@ class Claim:
                 "an existing bucket's URL as `source`, or have an admin list it in data.allowed_endpoints."
             )
         async with turn(name):
-            row = await self.world.db.run(lambda db: storage.get(db, name))
+            row = await self.deps.db.run(lambda db: storage.get(db, name))
             if row and _place(row.bucket) != _place(self.bucket):
                 where = row.bucket.endpoint or row.bucket.url
                 raise InvalidTaskError(f"The storage {name} is in {where}. Use that store, or another name.")
-            row = row or NamedStorage(name, self.user, self.store, self.bucket, self.world.clock())
+            row = row or NamedStorage(name, self.user, self.store, self.bucket, self.deps.clock())
             bucket = await self._ensure(row)
             if row.user == self.user or not self.access.confined:
                 self._note(row, bucket)
-                await self.world.db.run(lambda db: storage.save(db, row))
-                self.world.signals.notify(SUBJECT)
+                await self.deps.db.run(lambda db: storage.save(db, row))
+                self.deps.signals.notify(SUBJECT)
         return row, bucket
 
     async def _ensure(self, row: NamedStorage) -> Bucket:
@@ -92,7 +92,7 @@ class Claim:
 
     def _note(self, row: NamedStorage, bucket: Bucket) -> None:
         row.bucket, row.workspace = bucket, self.access.workspace
-        row.claimed_at, row.is_admitted, row.reason = self.world.clock(), not self.filling, ""
+        row.claimed_at, row.is_admitted, row.reason = self.deps.clock(), not self.filling, ""
         row.last_use = self.command or row.last_use
         # What one task wants kept is not deleted for another.
         row.persistent |= self.persistent
@@ -120,7 +120,9 @@ def users(db: Connection, *, by_url: bool = True) -> dict[str, list[str]]:
     return {name: list(who) for name, who in found.items()}
 
 
-async def delete(world: World, name: str, check: Callable[[Connection, NamedStorage], bool]) -> bool | None:
+async def delete(
+    deps: Dependencies, name: str, check: Callable[[Connection, NamedStorage], bool]
+) -> bool | None:
     """Whether its bucket went too. None if there is no such storage, or `check` said no."""
     from skyhop.control.buckets.objects import opened
     from skyhop.control.buckets.transport import Missing
@@ -130,7 +132,7 @@ async def delete(world: World, name: str, check: Callable[[Connection, NamedStor
         return row if row and check(db, row) else None
 
     async with turn(name):
-        if (row := await world.db.run(look)) is None:
+        if (row := await deps.db.run(look)) is None:
             return None
         is_ours = row.is_ours
         try:
@@ -144,9 +146,9 @@ async def delete(world: World, name: str, check: Callable[[Connection, NamedStor
                         await objects.destroy()
         except SkyhopError as error:
             row.reason = f"It could not be deleted: {error}"
-            await world.db.run(lambda db: storage.save(db, row))
+            await deps.db.run(lambda db: storage.save(db, row))
             raise
-        await world.db.run(lambda db: storage.remove(db, name))
+        await deps.db.run(lambda db: storage.remove(db, name))
         return is_ours
 
 

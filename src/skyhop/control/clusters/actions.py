@@ -90,7 +90,7 @@ class OnNode(Effect):
 
 
 @dataclass(frozen=True)
-class Attend(OnNode):
+class WatchNode(OnNode):
     """Stay connected, and copy the journal and logs as they grow."""
 
     interruptible = True

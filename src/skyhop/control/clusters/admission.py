@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from skyhop.control import policy
 from skyhop.control.buckets.admission import admit_buckets
 from skyhop.control.clusters.submission import Submission, check_runnable, resolve_autostop
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.volumes import mounts
 from skyhop.placement.plan import Access
 from skyhop.spec.errors import InvalidTaskError
@@ -21,7 +21,7 @@ from skyhop.wire.files import Uploaded
 
 
 async def admit(
-    world: World, call: LaunchCall, access: Access, *, user: str, is_launch: bool, dryrun: bool = False
+    deps: Dependencies, call: LaunchCall, access: Access, *, user: str, is_launch: bool, dryrun: bool = False
 ) -> tuple[Submission, list[str]]:
     """Also returns warnings. The task is parsed again, because a client may send anything."""
     check_cluster_name(call.cluster_name)
@@ -40,11 +40,11 @@ async def admit(
         task = replace(task, resources=tuple(replace(each, autostop=flagged) for each in task.resources))
     task, access, warnings = await policy.apply(task, access, occasion)
     warnings += check_runnable(task)
-    task, volumes = await mounts.resolve(world, task) if is_launch else (task, ())
+    task, volumes = await mounts.resolve(deps, task) if is_launch else (task, ())
     if not dryrun:
-        await check_uploads(world, call.uploads)
+        await check_uploads(deps, call.uploads)
     if is_launch:
-        task, notes = await admit_buckets(world, task, call.uploads, access, user, dryrun=dryrun)
+        task, notes = await admit_buckets(deps, task, call.uploads, access, user, dryrun=dryrun)
         warnings += notes
     autostop = resolve_autostop(task, None, None, down=False)
     if call.wait_for and not isinstance(autostop, Autostop):
@@ -64,7 +64,7 @@ async def admit(
     return submission, warnings
 
 
-async def check_uploads(world: World, uploads: Mapping[str, Uploaded]) -> None:
+async def check_uploads(deps: Dependencies, uploads: Mapping[str, Uploaded]) -> None:
     for source, upload in uploads.items():
-        if upload.login is None and not await world.files.has_tree(upload.tree):
+        if upload.login is None and not await deps.files.has_tree(upload.tree):
             raise InvalidTaskError(f"The upload of {source} is not on the server. Run the command again.")

@@ -32,13 +32,13 @@ from skyhop.spec.errors import (
 from skyhop.spec.ports import expand_ports
 from skyhop.spec.types import Autostop
 from skyhop.store import queues, rows
-from skyhop.store.records import DEFAULT_GRACE_S, Cluster, Job, Payload, Request, Wanted
+from skyhop.store.records import DEFAULT_GRACE_S, Cluster, ClusterSpec, Job, Payload, Request
 from skyhop.wire.requests import Event, Failure
 from skyhop.wire.statuses import ClusterStatus, JobStatus, RequestStatus
 
 
 @dataclass(frozen=True)
-class Intake:
+class ClusterCommands:
     """One request. Its methods return the id of the cluster to wake."""
 
     db: Connection
@@ -68,7 +68,7 @@ class Intake:
         return existing
 
     def enqueue(
-        self, name: str, submission: Submission, wanted: Wanted | None = None
+        self, name: str, submission: Submission, wanted: ClusterSpec | None = None
     ) -> tuple[Cluster, Job, list[str]]:
         """As `submit`, for a reconciler, which needs no request to wait on. Also returns warnings."""
         task, notes = submission.task, []

@@ -15,13 +15,13 @@ from skyhop.control.clusters import meter
 from skyhop.control.clusters.actions import OnNode
 from skyhop.control.clusters.assignment import Target, job_target
 from skyhop.control.clusters.decide import decide
-from skyhop.control.clusters.executor import Performer
+from skyhop.control.clusters.executor import Executor
 from skyhop.control.clusters.link import Link, Turns
 from skyhop.control.clusters.progress import CUT_SHORT, NO_ROOM
 from skyhop.control.clusters.queue_window import Backlog, Reading
 from skyhop.control.clusters.read_budget import LARGE_LOOKS
-from skyhop.control.clusters.step import Abilities, Obstacle, Seen, Step
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.clusters.step import Abilities, ClusterStep, ObservedCluster, Obstacle
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.runtime.effects import Effects
 from skyhop.control.runtime.workqueue import WorkQueue
 from skyhop.node.journal import job_key
@@ -61,21 +61,21 @@ class _Memory:
     unknown: Obstacle | None = None
 
 
-class ClusterRunner:
-    def __init__(self, world: World) -> None:
+class ClusterController:
+    def __init__(self, deps: Dependencies) -> None:
         self.on_change: list[Callable[[Cluster], None]] = []  # for reconcilers that own clusters
-        self._world = world
+        self._deps = deps
         self._queue = WorkQueue(self._pass)
         self._memories: dict[str, _Memory] = {}
         self._behind: dict[str, asyncio.Event] = {}
         self._refresh: set[str] = set()
         self._doubted: dict[str, float] = {}  # when, by place
         self._turns = Turns(asyncio.Semaphore(LARGE_LOOKS), asyncio.Semaphore(LARGE_LOOKS))
-        world.providers.wake = self.wake
+        deps.providers.wake = self.wake
 
     async def start(self) -> None:
         """Starting after a crash is an ordinary pass over every cluster that has not ended."""
-        for cluster in await self._world.db.run(rows.find_clusters):
+        for cluster in await self._deps.db.run(rows.find_clusters):
             self._behind[cluster.id] = asyncio.Event()
             self.wake(cluster.id)
 
@@ -107,7 +107,7 @@ class ClusterRunner:
 
     def doubt(self, clusters: Iterable[Cluster]) -> None:
         """Check in the background that their back ends still answer: a quiet watch looks like a dead one."""
-        now = self._world.clock()
+        now = self._deps.clock()
         places = {
             place(each.plan.choice.offer): each.id for each in clusters if each.plan and each.established
         }
@@ -129,14 +129,14 @@ class ClusterRunner:
                     await event.wait()
 
     async def _pass(self, key: str) -> float | None:
-        world = self._world
+        deps = self._deps
         if (memory := self._memories.get(key)) is None:
-            cluster = await world.db.run(lambda db: rows.cluster(db, key))
+            cluster = await deps.db.run(lambda db: rows.cluster(db, key))
             if cluster is None:
                 return None
-            effects = Effects(partial(self.wake, key), world.clock)
-            memory = self._memories[key] = _Memory(world.clock(), effects, cluster.plan)
-        if (pause_s := memory.rest_until - world.clock()) > 0:
+            effects = Effects(partial(self.wake, key), deps.clock)
+            memory = self._memories[key] = _Memory(deps.clock(), effects, cluster.plan)
+        if (pause_s := memory.rest_until - deps.clock()) > 0:
             await asyncio.sleep(pause_s)
         seen = await self._look(key, memory)
         step, changed = await self._decide(key, seen, memory)
@@ -144,7 +144,7 @@ class ClusterRunner:
         if step.caught_up and step.wake_at != seen.now and key in self._behind and key not in self._refresh:
             self._behind.pop(key).set()
         if changed:
-            world.signals.notify(key)
+            deps.signals.notify(key)
             for listener in self.on_change:
                 listener(step.cluster)
         if step.cluster.ended_at is not None and not memory.effects.running:
@@ -155,14 +155,14 @@ class ClusterRunner:
         if step.wake_at == seen.now:
             self.wake(key)
         moments = [moment for moment in (step.wake_at, retry_at) if moment is not None]
-        return min(moments) - world.clock() if moments else None
+        return min(moments) - deps.clock() if moments else None
 
-    async def _decide(self, key: str, seen: Seen, memory: _Memory) -> tuple[Step, bool]:
-        world, backlog = self._world, memory.backlog
+    async def _decide(self, key: str, seen: ObservedCluster, memory: _Memory) -> tuple[ClusterStep, bool]:
+        deps, backlog = self._deps, memory.backlog
         spans, memory.effects.spans = memory.effects.spans, []
         try:
-            step, reading, changed = await world.db.run(
-                partial(_decide_and_store, key, seen, spans, backlog, world.clock)
+            step, reading, changed = await deps.db.run(
+                partial(_decide_and_store, key, seen, spans, backlog, deps.clock)
             )
         except Exception:
             backlog.is_long = False  # it may have been stored all the same
@@ -170,7 +170,7 @@ class ClusterRunner:
         for job in (job for job in step.jobs if job.sealed):
             for line in (line for reason, line in _LAST_LINES.items() if reason in job.reason):
                 with suppress(OSError):  # its reason says so too
-                    world.logs.get(key, str(job.id)).say_once("cut short", b"", line)
+                    deps.logs.get(key, str(job.id)).say_once("cut short", b"", line)
         if backlog.note(reading, step):
             step.again()
         workers = len(seen.nodes) - 1 if seen.nodes else 0
@@ -178,15 +178,17 @@ class ClusterRunner:
         memory.rest_until = seen.now + _PACE_S * workers + _JOB_PACE_S * extra_jobs
         return step, changed
 
-    async def _look(self, key: str, memory: _Memory) -> Seen:
-        clock, effects = self._world.clock, memory.effects
-        seen = Seen(clock(), memory.since, outcomes=dict(effects.outcomes), running=list(effects.running))
+    async def _look(self, key: str, memory: _Memory) -> ObservedCluster:
+        clock, effects = self._deps.clock, memory.effects
+        seen = ObservedCluster(
+            clock(), memory.since, outcomes=dict(effects.outcomes), running=list(effects.running)
+        )
         fresh = key in self._refresh
         self._refresh.discard(key)
         if (plan := memory.plan) is None:
             return seen
         try:
-            provider = self._world.providers[plan.choice.offer.provider]
+            provider = self._deps.providers[plan.choice.offer.provider]
             can_supply = isinstance(provider, SuppliesMountPoints) and not provider.supplies_mount_points(
                 plan
             )
@@ -212,8 +214,8 @@ class ClusterRunner:
         }
         return replace(seen, now=clock(), unknown=memory.unknown, views=views)
 
-    def _act(self, step: Step, memory: _Memory) -> float | None:
-        world, cluster, backlog = self._world, step.cluster, memory.backlog
+    def _act(self, step: ClusterStep, memory: _Memory) -> float | None:
+        deps, cluster, backlog = self._deps, step.cluster, memory.backlog
         memory.plan = cluster.plan
         memory.links = {
             rank: link for rank, link in memory.links.items() if link.uid == cluster.node_uids.get(rank)
@@ -225,9 +227,9 @@ class ClusterRunner:
                     cluster,
                     action.rank,
                     action.uid,
-                    world.logs,
+                    deps.logs,
                     wake,
-                    world.clock,
+                    deps.clock,
                     backlog.is_sealed,
                     self._turns,
                 )
@@ -240,7 +242,7 @@ class ClusterRunner:
         for rank, link in memory.links.items():
             parked = partial(_parked_target, cluster, backlog, rank)
             link.aim(targets[rank], parked, busy=bool(jobs or backlog.parked or backlog.has_unread))
-        performer = Performer(world, cluster, jobs, dict(memory.links), memory.effects.recovered)
+        performer = Executor(deps, cluster, jobs, dict(memory.links), memory.effects.recovered)
         return memory.effects.keep(step.actions, performer)
 
 
@@ -251,12 +253,12 @@ def _parked_target(cluster: Cluster, backlog: Backlog, rank: int, job_id: int) -
 
 def _decide_and_store(
     key: str,
-    seen: Seen,
+    seen: ObservedCluster,
     spans: Sequence[Event],
     backlog: Backlog,
     clock: Callable[[], float],
     db: Connection,
-) -> tuple[Step, Reading, bool]:
+) -> tuple[ClusterStep, Reading, bool]:
     waited = Event(seen.now, "span", "wait for lock: the database", duration_s=clock() - seen.now)
     cluster = rows.cluster(db, key)
     assert cluster is not None

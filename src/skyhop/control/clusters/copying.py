@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from sqlalchemy import Connection
 
 from skyhop.control.clusters.link import Link
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.node import sync_scripts
 from skyhop.node.conflicts import Report
 from skyhop.node.driver import Driver
@@ -32,7 +32,7 @@ _MANAGED_ID = "SKYPILOT_MANAGED_JOB_ID"
 
 @dataclass(frozen=True)
 class Copier:
-    world: World
+    deps: Dependencies
     cluster: Cluster
     plan: ClusterPlan
     links: Mapping[int, Link]
@@ -59,7 +59,7 @@ class Copier:
                 from skyhop.control.buckets.delivery import deliver
 
                 buckets, is_new = self.payload.buckets, self._is_new
-                await deliver(self.world, self.plan, self.links, buckets, reports, is_new_node=is_new)
+                await deliver(self.deps, self.plan, self.links, buckets, reports, is_new_node=is_new)
         except Exception:
             # Another try would find these files in place, and have nothing to say of them.
             await self._warn(reports)
@@ -89,7 +89,7 @@ class Copier:
             mask = await asyncio.to_thread(mask_of, rivals, index) if layers else NO_MASK
             async with self._shared_volume if self._is_shared(copy) else nullcontext():
                 report = await driver.sync(
-                    self.world.files,
+                    self.deps.files,
                     copy.tree,
                     copy.destination,
                     confine=self.is_confined,
@@ -123,7 +123,7 @@ class Copier:
             raise CommandError(f"The node could not be examined: {said}")
         paths = [(_absolute(each, home), real) for each, real in zip(destinations, found, strict=False)]
         layers = [
-            Layer(*paths[index], "upload", await self.world.files.manifest(copy.tree))
+            Layer(*paths[index], "upload", await self.deps.files.manifest(copy.tree))
             for index, copy in enumerate(copies)
         ]
         for use, (path, real) in zip(buckets, paths[len(copies) :], strict=True):
@@ -145,10 +145,10 @@ class Copier:
                 )
         if not warnings:
             return
-        key, now = self.cluster.id, self.world.clock()
+        key, now = self.cluster.id, self.deps.clock()
         events = [Event(now, "warning", warning, self.job.request_id) for warning in warnings]
-        await self.world.db.run(lambda db: rows.add_events(db, key, events))
-        self.world.signals.notify(key)
+        await self.deps.db.run(lambda db: rows.add_events(db, key, events))
+        self.deps.signals.notify(key)
         # Nobody waits on the request of a managed job or a replica.
         if self.cluster.owner:
             self._write_once(self.job, "sync", warnings)
@@ -161,12 +161,12 @@ class Copier:
             state = "queued" if job.status in (JobStatus.INIT, JobStatus.PENDING) else "running"
             return f"job {env.get(_MANAGED_ID, job.id)} ({state})"
 
-        named = await self.world.db.run(lambda db: [describe(db, job) for job in jobs[:_MAX_NAMED_JOBS]])
+        named = await self.deps.db.run(lambda db: [describe(db, job) for job in jobs[:_MAX_NAMED_JOBS]])
         more = len(jobs) - len(named)
         return ", ".join(named) + (f" and {more:,} later ones" if more else "")
 
     async def _earlier_jobs(self) -> list[Job]:
-        jobs = await self.world.db.run(lambda db: rows.open_jobs(db, self.cluster.id))
+        jobs = await self.deps.db.run(lambda db: rows.open_jobs(db, self.cluster.id))
         return [
             job
             for job in jobs
@@ -176,7 +176,7 @@ class Copier:
 
     def _write_once(self, job: Job, source: str, warnings: Sequence[str]) -> None:
         """Adds to the job's log, unless that has something from this source already."""
-        if job.id > 0 and not (log := self.world.logs.get(self.cluster.id, str(job.id))).offset(source):
+        if job.id > 0 and not (log := self.deps.logs.get(self.cluster.id, str(job.id))).offset(source):
             log.append(source, b"(skyhop) ", 0, "".join(f"Warning: {each}\n" for each in warnings).encode())
 
 

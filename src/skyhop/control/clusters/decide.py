@@ -16,15 +16,19 @@ from skyhop.control.clusters import (
     request_completion,
     teardown,
 )
-from skyhop.control.clusters.step import Seen, Step
+from skyhop.control.clusters.step import ClusterStep, ObservedCluster
 from skyhop.providers.base import Phase
 from skyhop.store.records import Cluster, Job, Request
 from skyhop.wire.statuses import ClusterStatus
 
 
-def decide(cluster: Cluster, jobs: Sequence[Job], requests: Sequence[Request], seen: Seen) -> Step:
+def decide(
+    cluster: Cluster, jobs: Sequence[Job], requests: Sequence[Request], seen: ObservedCluster
+) -> ClusterStep:
     seen = _without_relapses(cluster, seen)
-    step = Step(copy(cluster), [copy(job) for job in jobs], [copy(request) for request in requests], seen)
+    step = ClusterStep(
+        copy(cluster), [copy(job) for job in jobs], [copy(request) for request in requests], seen
+    )
     if cluster.plan is None:
         progress.follow(step)
         if cluster.goal == "up":
@@ -39,7 +43,7 @@ def decide(cluster: Cluster, jobs: Sequence[Job], requests: Sequence[Request], s
     return step
 
 
-def _without_relapses(cluster: Cluster, seen: Seen) -> Seen:
+def _without_relapses(cluster: Cluster, seen: ObservedCluster) -> ObservedCluster:
     """A node that has run is never taken for one that did not start: a back end's record can be behind."""
     behind = {
         rank: replace(node, phase=Phase.SILENT, failure=None)
@@ -49,7 +53,7 @@ def _without_relapses(cluster: Cluster, seen: Seen) -> Seen:
     return replace(seen, nodes={**(seen.nodes or {}), **behind}) if behind else seen
 
 
-def _with_sight(step: Step) -> None:
+def _with_sight(step: ClusterStep) -> None:
     provisioning.note_new_nodes(step)
     node_connections.keep(step)
     progress.follow(step)
@@ -61,7 +65,7 @@ def _with_sight(step: Step) -> None:
         delivery.deliver(step)
 
 
-def _without_sight(step: Step) -> None:
+def _without_sight(step: ClusterStep) -> None:
     """The back end did not answer. Nothing is concluded about any node, and no record is lost."""
     unknown, cluster = step.seen.unknown, step.cluster
     assert unknown is not None

@@ -10,7 +10,7 @@ from skyhop.control.clusters import teardown
 from skyhop.control.clusters.actions import Submit, Sync, Withdraw
 from skyhop.control.clusters.assignment import milli_devices
 from skyhop.control.clusters.load import Load
-from skyhop.control.clusters.step import Obstacle, Step
+from skyhop.control.clusters.step import ClusterStep, Obstacle
 from skyhop.node.driver import DiskTrouble
 from skyhop.node.sync import Unwritable
 from skyhop.placement.fit import fit
@@ -22,7 +22,7 @@ from skyhop.wire.statuses import JobStatus
 _TURN = "wait for lock: the cluster takes one job at a time"
 
 
-def deliver(step: Step) -> None:
+def deliver(step: ClusterStep) -> None:
     job = next(iter(_undelivered(step)), None)
     if job is None:
         _rebalance(step)
@@ -36,14 +36,14 @@ def deliver(step: Step) -> None:
             _submit(step, job)
 
 
-def assign_carried_job(step: Step) -> None:
+def assign_carried_job(step: ClusterStep) -> None:
     """The node came with its job. From here on its journal tells whether the job still needs delivering."""
     for job in _undelivered(step):
         _assign(step, job)
     step.again()
 
 
-def refuse(step: Step, job: Job, error: SkyhopError) -> None:
+def refuse(step: ClusterStep, job: Job, error: SkyhopError) -> None:
     """A node may hold it already, if a reply was lost. It is cancelled there before it is sealed."""
     job.verdict, job.cause = JobStatus.FAILED_DRIVER, "undelivered"
     job.failure, job.reason = Failure.of(error), str(error)
@@ -51,38 +51,38 @@ def refuse(step: Step, job: Job, error: SkyhopError) -> None:
     step.again()
 
 
-def refuse_all(step: Step, error: SkyhopError) -> None:
+def refuse_all(step: ClusterStep, error: SkyhopError) -> None:
     for job in _undelivered(step):
         if not job.holders:
             refuse(step, job, error)
 
 
-def finish_begun(step: Step, ailing: Collection[int]) -> None:
+def finish_begun(step: ClusterStep, ailing: Collection[int]) -> None:
     """A job that was on its way to sound nodes goes on, like one that had arrived."""
     for job in _undelivered(step):
         if job.holders and all(rank not in ailing and step.view(rank).connected for rank in job.holders):
             _submit(step, job)
 
 
-def give_up(step: Step) -> None:
+def give_up(step: ClusterStep) -> None:
     for job in _undelivered(step) if step.obstacle else ():
         # One that was taken back from a node had been accepted, and goes on waiting.
         if not job.passed_over and (error := step.gave_up(job.submitted_at)):
             refuse(step, job, error)
 
 
-def _may_be_carried(step: Step, job: Job) -> bool:
+def _may_be_carried(step: ClusterStep, job: Job) -> bool:
     """Whether the node may have queued the job by itself, and its journal is yet to be read for that."""
     plan = step.cluster.plan
     return bool(plan and plan.unattended) and job.id not in step.view(0).following
 
 
-def _undelivered(step: Step) -> list[Job]:
+def _undelivered(step: ClusterStep) -> list[Job]:
     waiting = (job for job in step.open_jobs if not job.delivered and job.verdict is None)
     return sorted(waiting, key=lambda job: (job.id > 0, abs(job.id)))
 
 
-def _sync(step: Step, job: Job) -> bool:
+def _sync(step: ClusterStep, job: Job) -> bool:
     cluster = step.cluster
     action = Sync(job.id, cluster.generation, cluster.revision)
     if action not in step.seen.running and action not in step.seen.outcomes:
@@ -106,7 +106,7 @@ def _sync(step: Step, job: Job) -> bool:
     return job.synced
 
 
-def _rebuild_with_mount_points(step: Step) -> None:
+def _rebuild_with_mount_points(step: ClusterStep) -> None:
     """Only a running node tells who the image's user is. Most can write anywhere, and are spared this."""
     cluster, plan = step.cluster, step.cluster.plan
     assert plan is not None
@@ -118,7 +118,7 @@ def _rebuild_with_mount_points(step: Step) -> None:
     step.again()
 
 
-def _assign(step: Step, job: Job) -> bool:
+def _assign(step: ClusterStep, job: Job) -> bool:
     cluster, plan = step.cluster, step.cluster.plan
     assert plan is not None
     try:
@@ -138,7 +138,7 @@ def _assign(step: Step, job: Job) -> bool:
     return True
 
 
-def _submit(step: Step, job: Job) -> None:
+def _submit(step: ClusterStep, job: Job) -> None:
     step.cluster.has_run_jobs = True
     outcome = step.want(Submit(job.id, tuple(job.holders.values())))
     if outcome and outcome.error is None:
@@ -151,7 +151,7 @@ def _submit(step: Step, job: Job) -> None:
         refuse(step, job, outcome.error)
 
 
-def _rebalance(step: Step) -> None:
+def _rebalance(step: ClusterStep) -> None:
     """Move the first job that waits on a full node to a node that has since found room."""
     plan = step.cluster.plan
     if plan is None or plan.num_nodes == 1:

@@ -13,7 +13,7 @@ from skyhop.control.clusters import actions, peers
 from skyhop.control.clusters.assignment import assignment, cluster_env, sole_job
 from skyhop.control.clusters.copying import Copier
 from skyhop.control.clusters.link import Link
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.runtime.effects import Effect
 from skyhop.control.runtime.workqueue import backoff_s
 from skyhop.node import hosts, inputs
@@ -39,10 +39,10 @@ _RENTED_DELETE_LIMIT_S = 1200  # a cloud takes minutes to end a large machine
 
 
 @dataclass(frozen=True)
-class Performer:
+class Executor:
     """The cluster as it stood when the action was asked for."""
 
-    world: World
+    deps: Dependencies
     cluster: Cluster
     jobs: Mapping[int, Job]
     links: Mapping[int, Link]
@@ -51,8 +51,8 @@ class Performer:
     async def __call__(self, action: Effect) -> Any:
         match action:
             case actions.Place():
-                shortages = self.world.shortages.recall(self.cluster.refusals, self.world.clock())
-                return await quotas.choose_within(self.world, self.cluster, shortages)
+                shortages = self.deps.shortages.recall(self.cluster.refusals, self.deps.clock())
+                return await quotas.choose_within(self.deps, self.cluster, shortages)
             case actions.Create(make=make, start=start):
                 if start and isinstance(self._provider, Stoppable):
                     await self._provider.start(self._plan, start)
@@ -62,9 +62,9 @@ class Performer:
             case actions.AskExit() if isinstance(self._provider, RemembersExit):
                 return await self._provider.last_exit_code(self._plan)
             case actions.Remove(rank=rank):
-                await delete(self.world, self._plan, ranks=[rank])
+                await delete(self.deps, self._plan, ranks=[rank])
             case actions.Discard(plan=plan):
-                await delete(self.world, plan)
+                await delete(self.deps, plan)
             case actions.Stop() if isinstance(self._provider, Stoppable):
                 await self._provider.stop(self._plan)
             case actions.OpenPorts() if isinstance(self._provider, HasPorts):
@@ -73,7 +73,7 @@ class Performer:
                 payload = await self._payload(job_id)
                 job = self.jobs[job_id]
                 return await Copier(
-                    self.world, self.cluster, self._plan, self.links, job, payload, self._is_confined
+                    self.deps, self.cluster, self._plan, self.links, job, payload, self._is_confined
                 ).run()
             case actions.Submit(job_id=job_id):
                 job, payload = self.jobs[job_id], await self._payload(job_id)
@@ -87,8 +87,8 @@ class Performer:
     async def _on_node(self, action: actions.OnNode) -> Any:
         rank, link = action.rank, self.links[action.rank]
         match action:
-            case actions.Attend(root=root):
-                connect = partial(self.world.connect, partial(self._provider.exec, self._plan, rank), root)
+            case actions.WatchNode(root=root):
+                connect = partial(self.deps.connect, partial(self._provider.exec, self._plan, rank), root)
                 await link.attend(connect, partial(self.recovered, action))
             case actions.ReadReport():
                 await link.read_report(self._provider.last_report(self._plan, rank))
@@ -111,14 +111,14 @@ class Performer:
 
     @property
     def _provider(self) -> Provider:
-        return self.world.providers[self._plan.choice.offer.provider]
+        return self.deps.providers[self._plan.choice.offer.provider]
 
     @property
     def _is_confined(self) -> bool:
         return is_confined(self._provider, self._plan.choice.resources)
 
     async def _payload(self, job_id: int) -> Payload:
-        return await self.world.db.run(lambda db: rows.payload(db, self.cluster.id, job_id))
+        return await self.deps.db.run(lambda db: rows.payload(db, self.cluster.id, job_id))
 
     async def _inputs(self) -> bytes:
         """Everything that the server would do to the node, for the node to do by itself."""
@@ -129,7 +129,7 @@ class Performer:
             payload, alone = await self._payload(job.id), sole_job(job, self._plan)
             if payload.setup or payload.run:
                 copies = [(copy.tree, copy.destination) for copy in payload.copies]
-                await recorder.copy_all(self.world.files, copies)
+                await recorder.copy_all(self.deps.files, copies)
                 await recorder.submit(assignment(self.cluster, self._plan, alone, payload, 0))
         return recorder.archive()
 
@@ -161,14 +161,14 @@ class Performer:
 
 
 async def delete(
-    world: World, plan: ClusterPlan, owned: Owned | None = None, ranks: Collection[int] | None = None
+    deps: Dependencies, plan: ClusterPlan, owned: Owned | None = None, ranks: Collection[int] | None = None
 ) -> None:
     """Returns once the back end shows it gone."""
-    provider = world.providers[plan.choice.offer.provider]
-    limit_s = _RENTED_DELETE_LIMIT_S if world.providers.is_rented(provider.name) else _DELETE_LIMIT_S
-    deadline, tries = world.clock() + limit_s, 0
+    provider = deps.providers[plan.choice.offer.provider]
+    limit_s = _RENTED_DELETE_LIMIT_S if deps.providers.is_rented(provider.name) else _DELETE_LIMIT_S
+    deadline, tries = deps.clock() + limit_s, 0
     while not await provider.delete(plan, owned or Owned(plan.cluster_id, plan.generation), ranks):
-        if world.clock() > deadline:
+        if deps.clock() > deadline:
             raise Unreachable(f"The back end still shows {plan.backend_name} after {limit_s} s.")
         await asyncio.sleep(min(1, backoff_s(tries)))
         tries += 1

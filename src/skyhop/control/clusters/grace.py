@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from skyhop.control.clusters.step import Step
+from skyhop.control.clusters.step import ClusterStep
 from skyhop.node.boot import NODE_GRACE_S, job_grace_s
 from skyhop.providers.base import Phase
 from skyhop.store.records import Job
 
 
-def of_node(step: Step, rank: int) -> int:
+def of_node(step: ClusterStep, rank: int) -> int:
     """What the back end allows a node that it is ending. 0 for any other node."""
     node = step.node(rank)
     if node is None or node.phase == Phase.EXITED:
@@ -18,7 +18,7 @@ def of_node(step: Step, rank: int) -> int:
     return NODE_GRACE_S if node.phase == Phase.TERMINATING or step.view(rank).retiring == "preemption" else 0
 
 
-def extend(step: Step, job: Job) -> None:
+def extend(step: ClusterStep, job: Job) -> None:
     """Gives the job its cluster's grace and that of any node that is ending.
 
     The job gets it on all its nodes, because ranks often save a checkpoint together.
@@ -29,7 +29,7 @@ def extend(step: Step, job: Job) -> None:
     job.grace_s = max(job.grace_s, granted, 0 if cluster.goal == "up" else cluster.grace_s)
 
 
-def ends_at(step: Step) -> float:
+def ends_at(step: ClusterStep) -> float:
     """When every grace is over on a cluster that is being stopped or taken down."""
     cluster = step.cluster
     graces = [*(job.grace_s for job in step.open_jobs), *(of_node(step, rank) for rank in step.ranks)]

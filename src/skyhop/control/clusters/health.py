@@ -6,14 +6,14 @@ from msgspec.structs import replace
 
 from skyhop.control.clusters import delivery, node_connections, teardown
 from skyhop.control.clusters.actions import Configure, OpenPorts, Remove
-from skyhop.control.clusters.step import Obstacle, Step
+from skyhop.control.clusters.step import ClusterStep, Obstacle
 from skyhop.placement.plan import role
 from skyhop.providers.base import Phase
 from skyhop.spec.errors import ClusterNotUpError, Unreachable
 from skyhop.wire.statuses import ClusterStatus
 
 
-def assess(step: Step) -> bool:
+def assess(step: ClusterStep) -> bool:
     """True if it can take jobs now."""
     nodes = {rank: node for rank in step.ranks if (node := step.node(rank))}
     if any(
@@ -39,7 +39,7 @@ def assess(step: Step) -> bool:
     return all([_open_ports(step), configure(step)]) and all(step.view(rank).connected for rank in step.ranks)
 
 
-def _decline(step: Step, ailing: list[int]) -> None:
+def _decline(step: ClusterStep, ailing: list[int]) -> None:
     """Nothing is resurrected here: only a new launch asks for that."""
     cluster = step.cluster
     retiring = {step.view(rank).retiring for rank in ailing}
@@ -66,7 +66,7 @@ def _decline(step: Step, ailing: list[int]) -> None:
         teardown.begin(step, "down", sentence)
 
 
-def configure(step: Step) -> bool:
+def configure(step: ClusterStep) -> bool:
     cluster = step.cluster
     if cluster.applied_serial < cluster.settings_serial:
         views = {rank: step.view(rank) for rank in step.ranks if not step.is_dead(rank)}
@@ -81,7 +81,7 @@ def configure(step: Step) -> bool:
     return True
 
 
-def _open_ports(step: Step) -> bool:
+def _open_ports(step: ClusterStep) -> bool:
     cluster, plan = step.cluster, step.cluster.plan
     assert plan is not None
     ports = plan.choice.resources.ports

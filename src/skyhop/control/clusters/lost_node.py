@@ -9,12 +9,12 @@ from __future__ import annotations
 from skyhop.control.clusters import teardown
 from skyhop.control.clusters.actions import AskExit
 from skyhop.control.clusters.progress import CUT_SHORT
-from skyhop.control.clusters.step import Step
+from skyhop.control.clusters.step import ClusterStep
 from skyhop.node.boot import EXIT_FAILED, EXIT_SUCCEEDED
 from skyhop.wire.statuses import JobStatus
 
 
-def is_being_traced(step: Step) -> bool:
+def is_being_traced(step: ClusterStep) -> bool:
     """True while nothing else should be concluded."""
     cluster, jobs = step.cluster, [job for job in step.open_jobs if job.verdict is None]
     if not (step.seen.abilities.remembers_exit and jobs and cluster.goal == "up") or step.seen.nodes:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from skyhop.control.clusters.actions import Attend, ReadReport
-from skyhop.control.clusters.step import Obstacle, Step
+from skyhop.control.clusters.actions import ReadReport, WatchNode
+from skyhop.control.clusters.step import ClusterStep, Obstacle
 from skyhop.providers.base import Phase
 from skyhop.wire.statuses import ClusterStatus
 
@@ -13,7 +13,7 @@ _REPORT_PATIENCE_S = 60
 _CATCH_UP_S = 3
 
 
-def keep(step: Step) -> None:
+def keep(step: ClusterStep) -> None:
     cluster = step.cluster
     has_work = bool(step.jobs or step.requests or cluster.bringing_up or cluster.goal != "up")
     wanted = has_work or cluster.applied_serial < cluster.settings_serial
@@ -27,24 +27,24 @@ def keep(step: Step) -> None:
             if cluster.established and cluster.status != ClusterStatus.STOPPED and not _is_spared(step, rank):
                 step.want(ReadReport(rank, node.uid))
                 step.caught_up &= has_reported(step, rank) or is_copying_for_long(step, rank)
-        elif wanted or step.view(rank).retiring or _lingers(step, Attend(rank, node.uid, node.root)):
-            outcome = step.want(Attend(rank, node.uid, node.root))
+        elif wanted or step.view(rank).retiring or _lingers(step, WatchNode(rank, node.uid, node.root)):
+            outcome = step.want(WatchNode(rank, node.uid, node.root))
             if outcome and outcome.error and node.phase != Phase.TERMINATING:
                 step.obstruct(Obstacle(outcome.error, outcome.failing_since))
             step.caught_up &= bool(outcome) or not step.jobs or step.view(rank).connected
 
 
-def _lingers(step: Step, attend: Attend) -> bool:
+def _lingers(step: ClusterStep, attend: WatchNode) -> bool:
     """A server that has just started opens none for the purpose: it may have hundreds of idle clusters."""
     is_ours = step.cluster.used_at >= step.seen.since or attend in step.seen.running
     return is_ours and not step.reached(step.cluster.used_at + LINGER_S)
 
 
-def keep_existing(step: Step) -> None:
-    step.actions += [action for action in step.seen.running if isinstance(action, Attend)]
+def keep_existing(step: ClusterStep) -> None:
+    step.actions += [action for action in step.seen.running if isinstance(action, WatchNode)]
 
 
-def has_reported(step: Step, rank: int) -> bool:
+def has_reported(step: ClusterStep, rank: int) -> bool:
     """Nothing more will be learnt from this exited node."""
     view = step.view(rank)
     outcome = step.seen.outcomes.get(ReadReport(rank, view.uid))
@@ -57,19 +57,19 @@ def has_reported(step: Step, rank: int) -> bool:
     return step.reached(max(outcome.failing_since, view.advanced_at) + _REPORT_PATIENCE_S)
 
 
-def _is_spared(step: Step, rank: int) -> bool:
+def _is_spared(step: ClusterStep, rank: int) -> bool:
     """A machine that is off is started for its report only if that may tell how a job ended."""
     node = step.node(rank)
     return bool(node and node.is_off) and not any(rank in job.holders for job in step.open_jobs)
 
 
-def is_copying_for_long(step: Step, rank: int) -> bool:
+def is_copying_for_long(step: ClusterStep, rank: int) -> bool:
     """The node answers, and only its output is late. `status` then neither waits nor says UNKNOWN."""
     view = step.view(rank)
     is_copying = view.stalled or view.advanced_at > step.seen.since
     return bool(is_copying) and step.reached(step.seen.since + _CATCH_UP_S)
 
 
-def is_unreachable(step: Step, rank: int, tries: int = 1) -> bool:
-    outcome = step.seen.outcomes.get(Attend(rank, step.view(rank).uid, ""))
+def is_unreachable(step: ClusterStep, rank: int, tries: int = 1) -> bool:
+    outcome = step.seen.outcomes.get(WatchNode(rank, step.view(rank).uid, ""))
     return bool(outcome and outcome.failures >= tries)

@@ -16,7 +16,7 @@ from skyhop.providers.renting import Rents
 from skyhop.spec.errors import NotSupportedError, SkyhopError, Unreachable
 from skyhop.spec.infra import display_name, format_infra
 from skyhop.spec.types import ResourceSpec
-from skyhop.store.records import Wanted
+from skyhop.store.records import ClusterSpec
 
 # Once some place fits, one that comes earlier in the order, or may be cheaper, gets this long to answer.
 STRAGGLER_S = 1.0
@@ -28,7 +28,7 @@ Place = tuple[str, str | None]
 class Market:
     """What the team owns is asked first. A cloud's module is not even imported before `ask_clouds`."""
 
-    def __init__(self, providers: Providers, wanted: Wanted, refusals: Sequence[Refusal] = ()) -> None:
+    def __init__(self, providers: Providers, wanted: ClusterSpec, refusals: Sequence[Refusal] = ()) -> None:
         self.places: list[Place] = []
         self.errors: list[tuple[str, SkyhopError]] = []
         self.misfits: Sequence[str] = ()
@@ -122,7 +122,7 @@ class Market:
 
     async def _options(self, stage: Stage) -> Sequence[Choice]:
         market = Market(
-            self._providers, Wanted(stage.resources, stage.num_nodes, self._wanted.access, stage.ordered)
+            self._providers, ClusterSpec(stage.resources, stage.num_nodes, self._wanted.access, stage.ordered)
         )
         await market.ask_owned()
         await market.ask_clouds()

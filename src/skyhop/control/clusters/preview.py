@@ -9,10 +9,10 @@ from sqlalchemy import Connection
 
 from skyhop.control import quotas
 from skyhop.control.clusters.choose import candidate, choose
-from skyhop.control.clusters.commands import Intake
+from skyhop.control.clusters.commands import ClusterCommands
 from skyhop.control.clusters.routing import route_of
 from skyhop.control.clusters.submission import Submission
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.providers.base import Validates
 from skyhop.spec.redaction import SHORTEST_SOUGHT, credentials_in, hide_values
 from skyhop.spec.task_dump import dump_task
@@ -22,25 +22,25 @@ from skyhop.wire.placement import Placed
 
 
 async def preview(
-    world: World, name: str, submission: Submission, *, request_id: str, user: str, with_objects: bool
+    deps: Dependencies, name: str, submission: Submission, *, request_id: str, user: str, with_objects: bool
 ) -> DryRun:
     def enqueue_and_undo(db: Connection) -> tuple[Cluster, bool, list[str]]:
-        intake = Intake(db, world.providers, request_id, user, world.clock())
+        intake = ClusterCommands(db, deps.providers, request_id, user, deps.clock())
         exists = intake.unowned(name) is not None
         with db.begin_nested() as savepoint:
             cluster, _, warnings = intake.enqueue(name, submission)
             savepoint.rollback()
         return cluster, exists, warnings
 
-    cluster, exists, warnings = await world.db.run(enqueue_and_undo)
+    cluster, exists, warnings = await deps.db.run(enqueue_and_undo)
     if (plan := cluster.plan) is None:
-        shortages = world.shortages.recall((), world.clock())
-        chosen = await quotas.choose_within(world, cluster, shortages, thorough=with_objects)
-        await world.db.run(lambda db: quotas.check_plan(db, cluster, chosen.plan))
+        shortages = deps.shortages.recall((), deps.clock())
+        chosen = await quotas.choose_within(deps, cluster, shortages, thorough=with_objects)
+        await deps.db.run(lambda db: quotas.check_plan(db, cluster, chosen.plan))
         plan, candidates, warnings = chosen.plan, list(chosen.candidates), list(chosen.warnings)
     else:
         candidates = [candidate(plan.choice, plan.num_nodes, chosen=True)]
-    provider = world.providers[plan.choice.offer.provider]
+    provider = deps.providers[plan.choice.offer.provider]
     if with_objects and not exists and isinstance(provider, Validates):
         await provider.validate(plan)
     objects = list(provider.render(plan)) if with_objects else []
@@ -51,17 +51,17 @@ async def preview(
 
 
 async def optimize(
-    world: World, submissions: Sequence[Submission], *, is_pipeline: bool, user: str
+    deps: Dependencies, submissions: Sequence[Submission], *, is_pipeline: bool, user: str
 ) -> list[Placed]:
     """Where each task would go now, if the steps before it went where this says."""
     steps = [submission.task for submission in submissions]
     placed: list[Placed] = []
     for index, submission in enumerate(submissions):
-        wanted, now = submission.wanted(), world.clock()
+        wanted, now = submission.wanted(), deps.clock()
         if is_pipeline:
             wanted = replace(wanted, route=route_of(steps, index, placed[-1].best.infra if placed else None))
         trial = Cluster("optimize", submission.task.name or f"task-{index}", user, now, wanted)
-        chosen = await choose(world.providers, trial, world.shortages.recall((), now))
+        chosen = await choose(deps.providers, trial, deps.shortages.recall((), now))
         asked, offer = chosen.plan.choice.resources, chosen.plan.choice.offer
         best = replace(asked, cloud=offer.provider, region=offer.region, zone=offer.zone)
         best = replace(best, instance_type=offer.instance_type or asked.instance_type)

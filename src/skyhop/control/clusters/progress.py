@@ -8,7 +8,7 @@ from dataclasses import replace
 from skyhop.control.clusters import grace, node_connections
 from skyhop.control.clusters.actions import Cancel, Go
 from skyhop.control.clusters.log_copier import ROOM_PATIENCE_S
-from skyhop.control.clusters.step import Step
+from skyhop.control.clusters.step import ClusterStep
 from skyhop.node.boot import NODE_GRACE_S
 from skyhop.node.journal import Part
 from skyhop.placement.plan import role
@@ -28,7 +28,7 @@ _BUCKET_FAULTS = {
 }
 
 
-def follow(step: Step) -> None:
+def follow(step: ClusterStep) -> None:
     running = {
         (rank, node.uid): step.view(rank).parts
         for rank in step.ranks
@@ -51,7 +51,7 @@ def _only_waits(job: Job, running: Mapping[tuple[int, str], Mapping[int, Part]])
     return all(holder in running and job.id not in running[holder] for holder in job.holders.items())
 
 
-def close_all(step: Step, reason: str) -> None:
+def close_all(step: ClusterStep, reason: str) -> None:
     """The nodes are going, whatever they still had to say."""
     for job in step.open_jobs:
         if job.verdict is None:
@@ -60,7 +60,7 @@ def close_all(step: Step, reason: str) -> None:
         _seal(step, job)
 
 
-def _note_cut_log(step: Step, job: Job) -> None:
+def _note_cut_log(step: ClusterStep, job: Job) -> None:
     # After a restart of the server, only the stored exit code tells that it had ended by itself.
     has_code = job.exit_code is not None and job.cause != "lost"
     views = [view for view in map(step.view, job.holders) if job.id not in view.copied]
@@ -69,7 +69,7 @@ def _note_cut_log(step: Step, job: Job) -> None:
         job.reason = f"{job.reason} {why}".strip()
 
 
-def _follow(step: Step, job: Job) -> None:
+def _follow(step: ClusterStep, job: Job) -> None:
     parts = {rank: _part(step, job, rank) for rank in job.holders}
     if job.verdict is None and any(part.ending == "withdrawn" for part in parts.values()):
         job.passed_over += job.ranks
@@ -109,7 +109,7 @@ def _follow(step: Step, job: Job) -> None:
         step.caught_up &= any(node_connections.is_copying_for_long(step, rank) for rank in parts)
 
 
-def _part(step: Step, job: Job, rank: int) -> Part:
+def _part(step: ClusterStep, job: Job, rank: int) -> Part:
     """The job's part on that node, with times that the server's clock allows.
 
     A node that the server knows only from its last report may have had any time. There the part keeps its
@@ -126,7 +126,7 @@ def _part(step: Step, job: Job, rank: int) -> Part:
     return part if is_same else replace(part, started_at=start, ended_at=end)
 
 
-def _last_known_alive(step: Step, job: Job, parts: dict[int, Part]) -> float:
+def _last_known_alive(step: ClusterStep, job: Job, parts: dict[int, Part]) -> float:
     """A node that went while the server was off may have gone at any time since it was last seen."""
     if ends := [part.ended_at for part in parts.values() if part.ended_at]:
         return max(min(ends), job.started_at or job.submitted_at)
@@ -150,7 +150,7 @@ def _note_progress(job: Job, parts: dict[int, Part]) -> None:
         job.status = JobStatus.PENDING if job.status == JobStatus.INIT else job.status
 
 
-def _note_alive(step: Step, job: Job) -> None:
+def _note_alive(step: ClusterStep, job: Job) -> None:
     """Seldom, since it costs a write: only often enough to tell roughly how long a lost job had run."""
     assert job.started_at is not None
     last = max(job.started_at, job.seen_at)
@@ -159,7 +159,7 @@ def _note_alive(step: Step, job: Job) -> None:
         step.again()
 
 
-def _look_for_verdict(step: Step, job: Job, parts: dict[int, Part]) -> None:
+def _look_for_verdict(step: ClusterStep, job: Job, parts: dict[int, Part]) -> None:
     # Lost nodes first: their peers often fail a moment later, and that is not the program's fault.
     for rank, part in parts.items():
         if part.ending == "lost" or (part.ending is None and _is_lost(step, job, rank)):
@@ -185,7 +185,7 @@ def _look_for_verdict(step: Step, job: Job, parts: dict[int, Part]) -> None:
         job.verdict, job.exit_code = JobStatus.SUCCEEDED, 0
 
 
-def _reconsider(step: Step, job: Job, parts: dict[int, Part]) -> None:
+def _reconsider(step: ClusterStep, job: Job, parts: dict[int, Part]) -> None:
     """A rank often fails because a peer's node is going, and does so before that is known."""
     for rank, part in parts.items():
         preempted = step.view(rank).retiring == "preemption" and (part.ending != "exit" or part.code != 0)
@@ -207,7 +207,7 @@ def _judge_exit(job: Job, rank: int, part: Part) -> None:
     job.exit_code = part.code
 
 
-def _is_lost(step: Step, job: Job, rank: int) -> bool:
+def _is_lost(step: ClusterStep, job: Job, rank: int) -> bool:
     if step.seen.nodes is None:
         return False
     node = step.node(rank)
@@ -221,7 +221,7 @@ def _is_lost(step: Step, job: Job, rank: int) -> bool:
     )
 
 
-def _is_settled(step: Step, job: Job, rank: int) -> bool:
+def _is_settled(step: ClusterStep, job: Job, rank: int) -> bool:
     """The job no longer runs there, and no more of its output will come."""
     if job.id in step.view(rank).copied or _has_waited_for_room(step, job, rank):
         return True
@@ -235,7 +235,7 @@ def _is_settled(step: Step, job: Job, rank: int) -> bool:
     return step.reached(max(job.ended_at, step.seen.since) + grace_s + 5)
 
 
-def _has_waited_for_room(step: Step, job: Job, rank: int) -> bool:
+def _has_waited_for_room(step: ClusterStep, job: Job, rank: int) -> bool:
     """Output that the server cannot store is given up once it alone keeps a cluster from ending by itself."""
     cluster, view = step.cluster, step.view(rank)
     ended_at = view.parts.get(job.id, _NOTHING_YET).ended_at
@@ -246,7 +246,7 @@ def _has_waited_for_room(step: Step, job: Job, rank: int) -> bool:
     return step.reached(deadline) and all(each.verdict for each in step.open_jobs)
 
 
-def _goal_reason(step: Step) -> str:
+def _goal_reason(step: ClusterStep) -> str:
     return f"Cancelled because its cluster was {'taken down' if step.cluster.goal == 'down' else 'stopped'}."
 
 
@@ -254,7 +254,7 @@ def _judge(job: Job, verdict: JobStatus, cause: Cause, reason: str) -> None:
     job.verdict, job.cause, job.reason = verdict, cause, reason
 
 
-def _seal(step: Step, job: Job) -> None:
+def _seal(step: ClusterStep, job: Job) -> None:
     assert job.verdict is not None
     job.status, job.sealed, job.ended_at = job.verdict, True, job.ended_at or step.seen.now
     if not job.delivered and job.failure is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from skyhop.control.clusters import delivery, teardown
 from skyhop.control.clusters.actions import Create, Discard, Place, Remove, Retire, Stop
 from skyhop.control.clusters.choose import Chosen, Unplaced, may_pass
-from skyhop.control.clusters.step import Step
+from skyhop.control.clusters.step import ClusterStep
 from skyhop.placement import rank as placement
 from skyhop.placement.failover import false_start, refusal
 from skyhop.placement.plan import role
@@ -24,7 +24,7 @@ _MAKE_PATIENCE_S = 120
 _MAX_RETRY_PAUSE_S = 60
 
 
-def place(step: Step) -> None:
+def place(step: ClusterStep) -> None:
     cluster = step.cluster
     # What was given back may be what the next try needs. A back end that cannot delete holds nobody up.
     # But a node that carried its job may be running it.
@@ -65,14 +65,14 @@ def _is_worth_retrying(cluster: Cluster, error: SkyhopError) -> bool:
     )
 
 
-def _pause(step: Step, error: SkyhopError) -> None:
+def _pause(step: ClusterStep, error: SkyhopError) -> None:
     cluster = step.cluster
     pause_s = min(_MAX_RETRY_PAUSE_S, 2 << min(cluster.retries, 10))
     cluster.retries, cluster.retry_at = cluster.retries + 1, step.seen.now + pause_s
     step.show(ClusterStatus.PENDING, f"{error}\nTrying again in {pause_s} s.")
 
 
-def note_new_nodes(step: Step) -> None:
+def note_new_nodes(step: ClusterStep) -> None:
     cluster = step.cluster
     if cluster.plan and cluster.plan.unattended:
         _adopt_restart(step)
@@ -83,7 +83,7 @@ def note_new_nodes(step: Step) -> None:
             cluster.node_uids = {**cluster.node_uids, rank: node.uid}
 
 
-def _adopt_restart(step: Step) -> None:
+def _adopt_restart(step: ClusterStep) -> None:
     """The back end has replaced the node, and the new one runs the job from its beginning."""
     cluster, node = step.cluster, (step.seen.nodes or {}).get(0)
     jobs = [job for job in step.open_jobs if job.verdict is None]
@@ -99,14 +99,14 @@ def _adopt_restart(step: Step) -> None:
     step.tell("info", "Its node was lost, and the back end has started the job again on a new one.")
 
 
-def advance(step: Step) -> None:
+def advance(step: ClusterStep) -> None:
     if step.cluster.bringing_up == "clear":
         _clear(step)
     else:
         _raise(step)
 
 
-def _clear(step: Step) -> None:
+def _clear(step: ClusterStep) -> None:
     """Make way for new nodes, once their forerunners' jobs are accounted for."""
     cluster, nodes = step.cluster, step.seen.nodes or {}
     if step.is_running(Stop, Retire, Create) or not step.reached(cluster.retry_at):
@@ -138,7 +138,7 @@ def _clear(step: Step) -> None:
     step.again()
 
 
-def _raise(step: Step) -> None:
+def _raise(step: ClusterStep) -> None:
     cluster = step.cluster
     missing = [rank for rank in step.ranks if rank not in cluster.node_uids]
     make = tuple(rank for rank in missing if rank not in cluster.stopped_uids)
@@ -167,19 +167,19 @@ def _raise(step: Step) -> None:
         step.show(ClusterStatus.INIT, _name_node(step, *waiting[0]) if waiting else "")
 
 
-def _should_exist(step: Step, created_at: float) -> bool:
+def _should_exist(step: ClusterStep, created_at: float) -> bool:
     """A node that the back end restarts is also made by the back end, a moment after it was asked."""
     assert step.cluster.plan is not None
     return not step.cluster.plan.unattended or step.reached(created_at + _MAKE_PATIENCE_S)
 
 
-def _ran_alone(step: Step, rank: int) -> bool:
+def _ran_alone(step: ClusterStep, rank: int) -> bool:
     """A node that brings its own job may have run it, or begun to, before the server could connect."""
     plan, node = step.cluster.plan, step.node(rank)
     return bool(plan and plan.unattended and node and step.is_dead(rank) and not node.failure)
 
 
-def _hopeless(step: Step, vanished: list[int]) -> SkyhopError | None:
+def _hopeless(step: ClusterStep, vanished: list[int]) -> SkyhopError | None:
     nodes = {rank: step.node(rank) for rank in step.cluster.node_uids}
     for node in nodes.values():
         if node and node.failure and not _keeps_its_turn(step, node):
@@ -190,18 +190,18 @@ def _hopeless(step: Step, vanished: list[int]) -> SkyhopError | None:
     return step.gave_up(0)
 
 
-def _keeps_its_turn(step: Step, node: NodeState) -> bool:
+def _keeps_its_turn(step: ClusterStep, node: NodeState) -> bool:
     """One node with nowhere else to go is best left in the back end's queue, to start when there is room."""
     cluster = step.cluster
     is_patient = cluster.wanted.patience is not None and not cluster.has_options and len(step.ranks) == 1
     return is_patient and node.seeks_room and isinstance(node.failure, NoCapacity)
 
 
-def _name_node(step: Step, rank: int, reason: str) -> str:
+def _name_node(step: ClusterStep, rank: int, reason: str) -> str:
     return f"{role(rank)}: {reason}" if len(step.ranks) > 1 else reason
 
 
-def fail(step: Step, error: SkyhopError) -> None:
+def fail(step: ClusterStep, error: SkyhopError) -> None:
     """A new cluster gives its nodes back and moves on. One that has been up stays where it is."""
     cluster, plan = step.cluster, step.cluster.plan
     assert plan is not None

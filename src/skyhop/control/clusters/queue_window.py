@@ -14,7 +14,7 @@ from itertools import islice
 from sqlalchemy import Connection
 
 from skyhop.control.clusters.load import Load
-from skyhop.control.clusters.step import Seen, Step
+from skyhop.control.clusters.step import ClusterStep, ObservedCluster
 from skyhop.providers.base import Phase
 from skyhop.store import queues, rows
 from skyhop.store.records import Cluster, Job, Request
@@ -49,12 +49,12 @@ class Backlog:
         """False if that is not known."""
         return job_id <= self._mark and job_id not in self._in_play and job_id not in self.parked
 
-    def read(self, db: Connection, cluster: Cluster, seen: Seen) -> Reading:
+    def read(self, db: Connection, cluster: Cluster, seen: ObservedCluster) -> Reading:
         if self.is_long and _is_calm(cluster, seen) and (part := self._read_part(db, cluster, seen)):
             return part
         return Reading(rows.open_jobs(db, cluster.id), rows.open_requests(db, cluster.id), cluster.jobs_made)
 
-    def note(self, reading: Reading, step: Step) -> bool:
+    def note(self, reading: Reading, step: ClusterStep) -> bool:
         """Once the pass is stored. True if there are new jobs for another pass to read."""
         if reading.asked is None:
             self.parked, self._load = {}, Load()
@@ -77,7 +77,7 @@ class Backlog:
         self.is_long = len(self.parked) > WINDOW or step.cluster.jobs_made - self._mark > WINDOW
         return self.has_unread and (self._mark > before or not self.is_long)
 
-    def _read_part(self, db: Connection, cluster: Cluster, seen: Seen) -> Reading | None:
+    def _read_part(self, db: Connection, cluster: Cluster, seen: ObservedCluster) -> Reading | None:
         # Besides a pass, only `cancel` changes a job that is on a node, and its request says which.
         requests = queues.other_open_requests(db, cluster.id)
         coming = queues.next_open_ids(db, cluster.id, self._mark, max(1, WINDOW))
@@ -95,7 +95,7 @@ class Backlog:
         return Reading(jobs, requests + queues.open_submissions(db, jobs), through, ids, unread)
 
 
-def _is_calm(cluster: Cluster, seen: Seen) -> bool:
+def _is_calm(cluster: Cluster, seen: ObservedCluster) -> bool:
     """The jobs of a cluster that has an owner are changed without a request, and are few."""
     if cluster.owner or cluster.goal != "up" or cluster.bringing_up or cluster.status != ClusterStatus.UP:
         return False
@@ -110,7 +110,7 @@ def _is_calm(cluster: Cluster, seen: Seen) -> bool:
     return True
 
 
-def _only_waits(step: Step, job: Job) -> bool:
+def _only_waits(step: ClusterStep, job: Job) -> bool:
     if job.status != JobStatus.PENDING or not (job.delivered and job.holders) or job.verdict is not None:
         return False
     views = ((uid, step.view(rank)) for rank, uid in job.holders.items())

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import to_builtins
 
 from skyhop.control.clusters.describe import handle
-from skyhop.control.clusters.step import Step
+from skyhop.control.clusters.step import ClusterStep
 from skyhop.spec.errors import ClusterNotUpError, RequestCancelled, SkyhopError
 from skyhop.store.records import Request
 from skyhop.wire.clusters import Launched
@@ -16,14 +16,14 @@ from skyhop.wire.requests import Failure
 from skyhop.wire.statuses import ClusterStatus, RequestStatus
 
 
-def finish(step: Step) -> None:
+def finish(step: ClusterStep) -> None:
     for request in step.requests:
         _JUDGES[request.name](step, request)
         if request.status.is_terminal():
             request.finished_at = step.seen.now
 
 
-def _launch(step: Step, request: Request) -> None:
+def _launch(step: ClusterStep, request: Request) -> None:
     cluster = step.cluster
     job = next(iter(step.jobs_of(request)), None)
     request.failure = request.failure or (job.failure if job else None)
@@ -35,7 +35,7 @@ def _launch(step: Step, request: Request) -> None:
         _succeed(request, Launched(job.id if job.id > 0 else None, handle(cluster)))
 
 
-def _start(step: Step, request: Request) -> None:
+def _start(step: ClusterStep, request: Request) -> None:
     cluster = step.cluster
     remount = next((job for job in step.jobs_of(request) if not job.delivered), None)
     if failure := cluster.failure or (remount and remount.failure):
@@ -48,7 +48,7 @@ def _start(step: Step, request: Request) -> None:
         _fail(request, error)
 
 
-def _autostop(step: Step, request: Request) -> None:
+def _autostop(step: ClusterStep, request: Request) -> None:
     cluster = step.cluster
     if cluster.applied_serial >= request.settings_serial or (cluster.goal != "up" and cluster.autostop):
         _succeed(request)
@@ -58,14 +58,14 @@ def _autostop(step: Step, request: Request) -> None:
         _wait(step, request, "The setting")
 
 
-def _cancel(step: Step, request: Request) -> None:
+def _cancel(step: ClusterStep, request: Request) -> None:
     if not all(job.sealed for job in step.jobs_of(request)):
         _wait(step, request, "The cancellation")
     else:
         _succeed(request, request.job_ids)
 
 
-def _stop(step: Step, request: Request) -> None:
+def _stop(step: ClusterStep, request: Request) -> None:
     if step.cluster.goal != "stopped":
         _fail(request, RequestCancelled(f"Cluster {step.cluster.name} was started or taken down meanwhile."))
     elif step.cluster.status == ClusterStatus.STOPPED:
@@ -74,14 +74,14 @@ def _stop(step: Step, request: Request) -> None:
         _wait(step, request, "The stop")
 
 
-def _down(step: Step, request: Request) -> None:
+def _down(step: ClusterStep, request: Request) -> None:
     if step.cluster.ended_at is not None:
         _succeed(request)
     else:
         _wait(step, request, "The removal")
 
 
-def _wait(step: Step, request: Request, what: str) -> None:
+def _wait(step: ClusterStep, request: Request, what: str) -> None:
     if error := step.gave_up(request.created_at):
         note = f"{what} is recorded, and takes effect as soon as that is mended."
         if request.name == "down":
@@ -98,7 +98,7 @@ def _fail(request: Request, error: SkyhopError) -> None:
     request.status = RequestStatus.CANCELLED if isinstance(error, RequestCancelled) else RequestStatus.FAILED
 
 
-_JUDGES: dict[str, Callable[[Step, Request], None]] = {
+_JUDGES: dict[str, Callable[[ClusterStep, Request], None]] = {
     "launch": _launch,
     "exec": _launch,
     "start": _start,

@@ -59,7 +59,7 @@ class Obstacle:
 
 
 @dataclass(frozen=True)
-class Seen:
+class ObservedCluster:
     """`outcomes` and `running` were noted before `nodes`, so what a finished action made is there."""
 
     now: float
@@ -74,11 +74,11 @@ class Seen:
 
 
 @dataclass
-class Step:
+class ClusterStep:
     cluster: Cluster
     jobs: Sequence[Job]  # the unsealed ones, oldest first, less what `backlog` leaves out
     requests: Sequence[Request]  # the unfinished ones
-    seen: Seen
+    seen: ObservedCluster
     actions: list[Effect] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     wake_at: float | None = None

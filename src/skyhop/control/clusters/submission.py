@@ -13,7 +13,7 @@ from skyhop.placement.plan import Access, MountPoint, RegistryLogin, VolumeMount
 from skyhop.spec.errors import InvalidTaskError, NotSupportedError
 from skyhop.spec.mounts import REMOTE_WORKDIR
 from skyhop.spec.types import Autostop, TaskSpec, WaitFor
-from skyhop.store.records import Copy, Payload, Wanted
+from skyhop.store.records import ClusterSpec, Copy, Payload
 from skyhop.wire.files import Uploaded
 from skyhop.wire.sources import is_url, source_key
 
@@ -34,10 +34,10 @@ class Submission:
     command: str = ""
     owner: str | None = None
 
-    def wanted(self) -> Wanted:
+    def wanted(self) -> ClusterSpec:
         task = self.task
         must_stop = isinstance(self.autostop, Autostop) and not self.autostop.down
-        return Wanted(
+        return ClusterSpec(
             resources=task.resources,
             num_nodes=task.num_nodes,
             access=self.access,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from skyhop.control.clusters import credentials, grace, node_connections, progress
 from skyhop.control.clusters.actions import Cancel, Create, Discard, OpenPorts, Retire, Stop
 from skyhop.control.clusters.log_copier import ROOM_PATIENCE_S
-from skyhop.control.clusters.step import Obstacle, Step
+from skyhop.control.clusters.step import ClusterStep, Obstacle
 from skyhop.placement.rank import place
 from skyhop.providers.base import Phase
 from skyhop.store.records import DEFAULT_GRACE_S, Cluster, Goal
@@ -15,7 +15,7 @@ _SPARE_S = 15
 _FLUSHING = "Waiting for cached writes to reach their bucket."
 
 
-def begin(step: Step, goal: Goal, reason: str) -> None:
+def begin(step: ClusterStep, goal: Goal, reason: str) -> None:
     """An end that no user asked for."""
     cluster = step.cluster
     if cluster.goal == "up":
@@ -27,7 +27,7 @@ def begin(step: Step, goal: Goal, reason: str) -> None:
     step.again()
 
 
-def retire(step: Step) -> None:
+def retire(step: ClusterStep) -> None:
     cluster = step.cluster
     cluster.bringing_up = None
     if cluster.status == ClusterStatus.UNKNOWN:
@@ -73,13 +73,13 @@ def _has_mounts(cluster: Cluster) -> bool:
     return cluster.established and any(use.is_mount for use in cluster.buckets)
 
 
-def _warn_of_unsaved(step: Step) -> None:
+def _warn_of_unsaved(step: ClusterStep) -> None:
     if any(step.view(rank).unsaved for rank in step.ranks):
         names = f"`skyhop logs {step.cluster.name} --hook` names the files"
         step.tell("warning", f"Some writes did not reach their bucket. {names}.")
 
 
-def _has_finished(step: Step, rank: int) -> bool:
+def _has_finished(step: ClusterStep, rank: int) -> bool:
     cluster, node, view = step.cluster, step.node(rank), step.view(rank)
     if node is None or node.phase == Phase.PENDING or cluster.purged or view.retired:
         return True
@@ -103,12 +103,12 @@ def _has_finished(step: Step, rank: int) -> bool:
     return not view.retiring and node_connections.is_unreachable(step, rank, tries=5)
 
 
-def abandon(step: Step, reason: str) -> None:
+def abandon(step: ClusterStep, reason: str) -> None:
     progress.close_all(step, reason)
     drop_plan(step)
 
 
-def drop_plan(step: Step) -> None:
+def drop_plan(step: ClusterStep) -> None:
     cluster = step.cluster
     assert cluster.plan is not None
     plan = cluster.plan
@@ -124,7 +124,7 @@ def drop_plan(step: Step) -> None:
     step.actions.clear()
 
 
-def discard(step: Step) -> None:
+def discard(step: ClusterStep) -> None:
     cluster = step.cluster
     # A create that is still in flight could land after the delete.
     if not step.is_running(Create, OpenPorts) or cluster.plan:

@@ -14,7 +14,7 @@ from sqlalchemy import Connection
 
 from skyhop.control.clusters import credentials
 from skyhop.control.clusters.executor import delete
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import ClusterPlan
 from skyhop.placement.rank import place
 from skyhop.providers.base import Owned
@@ -31,8 +31,8 @@ _PAUSE_S = 0.05  # between pages, so that a busy day's clusters hold up no comma
 
 
 class Sweeper:
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, deps: Dependencies) -> None:
+        self._deps = deps
         self._done_until: float | None = None  # what was given up before then needs no more sweeping
 
     async def run(self) -> None:
@@ -45,7 +45,7 @@ class Sweeper:
 
     async def apply(self) -> None:
         """A place that cannot be reached is tried for a day, which also covers a server that was off."""
-        db, now = self._world.db, self._world.clock()
+        db, now = self._deps.db, self._deps.clock()
         if self._done_until is None:
             self._done_until = await db.run(history.erased_until)
         start = min(self._done_until, now - _LATE_ARRIVAL_S)  # the clock may have been set back
@@ -58,27 +58,27 @@ class Sweeper:
     async def _erase_credentials(self, start: float, end: float) -> None:
         """Of the clusters that ended between the two times."""
         after: tuple[float, str] | None = (start, "")
-        while after := after and await self._world.db.run(partial(_erase_page, after, end)):
+        while after := after and await self._deps.db.run(partial(_erase_page, after, end)):
             await asyncio.sleep(_PAUSE_S)
 
     async def _remove_strays(self, since: float) -> bool:
         """Only where something was lately given up, so that an idle cluster costs no calls."""
         places: dict[str, ClusterPlan] = {}
-        async for cluster in history.clusters_since(self._world.db, since, pause_s=_PAUSE_S):
+        async for cluster in history.clusters_since(self._deps.db, since, pause_s=_PAUSE_S):
             plans = cluster.given_up if cluster.given_up_at > since else ()
             places |= {rows.encode([place(p.choice.offer), p.access, p.unattended]): p for p in plans}
         return all(await asyncio.gather(*map(self._sweep, places.values())))
 
     async def _sweep(self, plan: ClusterPlan) -> bool:
-        world = self._world
+        deps = self._deps
         try:
             # The back end first: whatever it shows was recorded before it was made.
-            found = await world.providers[plan.choice.offer.provider].list(plan)
-            for stray in await world.db.run(lambda db: [owned for owned in found if _is_stray(db, owned)]):
+            found = await deps.providers[plan.choice.offer.provider].list(plan)
+            for stray in await deps.db.run(lambda db: [owned for owned in found if _is_stray(db, owned)]):
                 _log.warning(
                     "Removing a stray: generation %d of cluster %s", stray.generation, stray.cluster_id
                 )
-                await delete(world, plan, stray)
+                await delete(deps, plan, stray)
         except SkyhopError as error:
             _log.info("Cannot sweep for %s: %s", plan.name, error)
             return False

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from skyhop.control.clusters import credentials
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.runtime.workqueue import backoff_s
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.placement.rank import rank
@@ -72,27 +72,32 @@ class _Found:
 
 
 async def collect(
-    world: World, access: Access, infra: str | None, *, dry_run: bool, only: Collection[str] | None = None
+    deps: Dependencies,
+    access: Access,
+    infra: str | None,
+    *,
+    dry_run: bool,
+    only: Collection[str] | None = None,
 ) -> GcReport:
-    search = _Search(world)
-    places = search.places(access, infra, await _known_places(world, access))
+    search = _Search(deps)
+    places = search.places(access, infra, await _known_places(deps, access))
     await asyncio.gather(*map(search.look, places))
     found = [each for each in search.found.values() if only is None or each.id in only]
-    reasons = await world.db.run(partial(_reasons, [each.thing for each in found]))
+    reasons = await deps.db.run(partial(_reasons, [each.thing for each in found]))
     strays = [(each, each.stray(why)) for each, why in zip(found, reasons, strict=True) if why]
     if not dry_run:
         turns = asyncio.Semaphore(_AT_ONCE)
         # Data cannot be brought back, so it goes only when it is asked for by its id.
         doomed = [(each, stray) for each, stray in strays if only is not None or not stray.holds_data]
-        await asyncio.gather(*(_remove(world, each, stray, turns) for each, stray in doomed))
+        await asyncio.gather(*(_remove(deps, each, stray, turns) for each, stray in doomed))
     listed = sorted((stray for _, stray in strays), key=lambda it: (it.infra, it.reason, it.kind, it.name))
     return GcReport(listed, sorted(search.searched), list(dict.fromkeys(search.problems)))
 
 
-async def _known_places(world: World, caller: Access) -> Iterable[_Place]:
+async def _known_places(deps: Dependencies, caller: Access) -> Iterable[_Place]:
     """Where clusters have been, with the credentials that they were made with, or else the caller's."""
     places: dict[_Key, _Place] = {}
-    async for cluster in clusters_since(world.db, 0):
+    async for cluster in clusters_since(deps.db, 0):
         for stored in filter(None, (*cluster.given_up, cluster.plan)):
             plan = credentials.refilled(stored, caller)
             place = _Place(plan.choice.offer.provider, plan.choice.offer.region, plan.access, plan)
@@ -102,7 +107,7 @@ async def _known_places(world: World, caller: Access) -> Iterable[_Place]:
 
 @dataclass
 class _Search:
-    world: World
+    deps: Dependencies
     found: dict[str, _Found] = field(default_factory=dict)
     searched: set[str] = field(default_factory=set)
     problems: list[str] = field(default_factory=list)
@@ -117,11 +122,11 @@ class _Search:
             place
             for (name, where, account), place in places.items()
             # A cloud that is searched in all its regions need not be in one of them.
-            if not (where and self.world.providers.is_rented(name) and (name, None, account) in places)
+            if not (where and self.deps.providers.is_rented(name) and (name, None, account) in places)
         ]
 
     def _set_up(self, access: Access, cloud: str | None, region: str | None) -> Iterator[_Place]:
-        providers = self.world.providers
+        providers = self.deps.providers
         allowed = [name.lower() for name in access.config.get("allowed_clouds", providers.names)]
         for name in [cloud] if cloud else providers.names:
             try:
@@ -142,14 +147,14 @@ class _Search:
             self.problems.append(f"{where}: It did not answer within {SEARCH_LIMIT_S} s.")
         except SkyhopError as error:
             # What the team would own, but has no region to its name, is not set up.
-            if place.region or place.plan or self.world.providers.is_rented(place.provider):
+            if place.region or place.plan or self.deps.providers.is_rented(place.provider):
                 self.problems.append(f"{where}: {error}")
         else:
             self.searched.add(where)
             self.found |= {each.id: each for each in found}
 
     async def _list(self, place: _Place) -> list[_Found]:
-        name, provider = place.provider, self.world.providers[place.provider]
+        name, provider = place.provider, self.deps.providers[place.provider]
         if isinstance(provider, ListsBelongings):
             has = await provider.belongings(place.access, place.region)
             self.problems += [f"{name}: {problem}" for problem in has.problems]
@@ -167,7 +172,7 @@ class _Search:
         choices = rank([tiny], await provider.offers(place.access, place.region), ordered=False).choices
         if not choices:
             return None
-        plan = ClusterPlan(self.world.providers.installation, "gc", 0, "gc", "", 1, choices[0], place.access)
+        plan = ClusterPlan(self.deps.providers.installation, "gc", 0, "gc", "", 1, choices[0], place.access)
         return (await provider.prepare(plan)).plan
 
 
@@ -200,7 +205,7 @@ def _reasons(things: Iterable[Belonging], db: Connection) -> list[str | None]:
     return list(map(reason, things))
 
 
-async def _remove(world: World, found: _Found, stray: Stray, turns: asyncio.Semaphore) -> None:
+async def _remove(deps: Dependencies, found: _Found, stray: Stray, turns: asyncio.Semaphore) -> None:
     """All go at once, and one that is held, such as a disk by its instance, is asked about again."""
     tries, obstacle = 0, f"It is still there after {REMOVAL_LIMIT_S} s. Run `skyhop gc` again."
     try:
@@ -209,7 +214,7 @@ async def _remove(world: World, found: _Found, stray: Stray, turns: asyncio.Sema
                 try:
                     async with turns:
                         # A volume that is made again under its old name takes its old disk back.
-                        if not any(await world.db.run(partial(_reasons, [found.thing]))):
+                        if not any(await deps.db.run(partial(_reasons, [found.thing]))):
                             raise SkyhopError("It has come into use again, and is kept.")
                         if await found.remove():
                             stray.status = "REMOVED"

@@ -16,7 +16,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.node import old_jobs
 from skyhop.providers.base import Phase
 from skyhop.spec.config import get_nested
@@ -57,8 +57,8 @@ class Periods:
 
 
 class Retention:
-    def __init__(self, world: World, periods: Periods) -> None:
-        self._world = world
+    def __init__(self, deps: Dependencies, periods: Periods) -> None:
+        self._deps = deps
         self._periods = periods
 
     async def run(self) -> None:
@@ -71,10 +71,10 @@ class Retention:
             await asyncio.sleep(_HOUR_S)
 
     async def apply(self) -> None:
-        world, periods, now = self._world, self._periods, self._world.clock()
+        deps, periods, now = self._deps, self._periods, self._deps.clock()
         # Earlier releases kept these for ever, so after an upgrade they get a whole period first.
-        trimming_s = now - await world.db.run(partial(expiry.trimming_since, now=now))
-        in_use = await world.db.run(_attempts_in_use)
+        trimming_s = now - await deps.db.run(partial(expiry.trimming_since, now=now))
+        in_use = await deps.db.run(_attempts_in_use)
         gone = {
             "clusters": await self._forget_clusters(now - periods.logs, in_use),
             "managed jobs": await self._drain(expiry.forget_managed_jobs, now - periods.logs),
@@ -83,53 +83,53 @@ class Retention:
             "events": 0,
         }
         if trimming_s > periods.logs:
-            if not world.files.keeping.locked():  # a backup that lacked a middle part would void the log
-                gone["beginnings of large logs"] = await world.logs.shorten(now - periods.logs)
-            for cluster_id in await world.db.run(
+            if not deps.files.keeping.locked():  # a backup that lacked a middle part would void the log
+                gone["beginnings of large logs"] = await deps.logs.shorten(now - periods.logs)
+            for cluster_id in await deps.db.run(
                 partial(expiry.live_clusters, made_before=now - periods.logs)
             ):
                 gone["jobs of live clusters"] += await self._trim(cluster_id, now - periods.logs, in_use)
         if trimming_s > periods.events:
-            for subject in await world.db.run(expiry.long_stories):
+            for subject in await deps.db.run(expiry.long_stories):
                 gone["events"] += await self._drain(expiry.forget_events, subject, now - periods.events)
-        await world.db.run(volumes.forget_events)
-        await old_secrets.hide(world.db)
+        await deps.db.run(volumes.forget_events)
+        await old_secrets.hide(deps.db)
         if told := ", ".join(f"{kind}: {count}" for kind, count in gone.items() if count):
             _log.info("Removed, as past their retention: %s", told)
-        await world.files.collect(await world.db.run(_trees_in_use), now - _UPLOADS_S)
+        await deps.files.collect(await deps.db.run(_trees_in_use), now - _UPLOADS_S)
 
     async def _drain(self, forget: Callable[..., int], *args: object) -> int:
         total = 0
-        while count := await self._world.db.run(lambda db: forget(db, *args)):
+        while count := await self._deps.db.run(lambda db: forget(db, *args)):
             total += count
         return total
 
     async def _forget_clusters(self, before: float, in_use: Collection[tuple[str, int]]) -> int:
-        world = self._world
-        spared = {cluster_id for cluster_id, _ in in_use} | world.logs.owners_in_use()
-        ended = await world.db.run(partial(expiry.ended_clusters, before=before))
+        deps = self._deps
+        spared = {cluster_id for cluster_id, _ in in_use} | deps.logs.owners_in_use()
+        ended = await deps.db.run(partial(expiry.ended_clusters, before=before))
         old = [cluster_id for cluster_id in ended if cluster_id not in spared]
         for at in range(0, len(old), expiry.PAGE):
             page = old[at : at + expiry.PAGE]
-            await world.logs.remove(page)
-            await world.db.run(partial(expiry.forget_clusters, ids=page))
+            await deps.logs.remove(page)
+            await deps.db.run(partial(expiry.forget_clusters, ids=page))
         return len(old)
 
     async def _trim(self, cluster_id: str, before: float, in_use: Collection[tuple[str, int]]) -> int:
         """Drops a live cluster's jobs that ended before then."""
-        world, after = self._world, None
+        deps, after = self._deps, None
         gone: list[int] = []
-        while page := await world.db.run(partial(expiry.sealed_jobs, cluster_id=cluster_id, after=after)):
+        while page := await deps.db.run(partial(expiry.sealed_jobs, cluster_id=cluster_id, after=after)):
             old = [
                 job.id
                 for job in page
                 if (job.ended_at or job.submitted_at) < before
                 and (cluster_id, job.id) not in in_use
-                and not world.logs.is_in_use(cluster_id, str(job.id))
+                and not deps.logs.is_in_use(cluster_id, str(job.id))
             ]
             if old:
-                await world.logs.remove_some(cluster_id, map(str, old))
-                await world.db.run(partial(expiry.forget_jobs, cluster_id=cluster_id, ids=old))
+                await deps.logs.remove_some(cluster_id, map(str, old))
+                await deps.db.run(partial(expiry.forget_jobs, cluster_id=cluster_id, ids=old))
                 gone += old
             after = page[-1].id
             if after > 0 and page[-1].submitted_at >= before:
@@ -140,15 +140,15 @@ class Retention:
 
     async def _trim_nodes(self, cluster_id: str, last: int) -> None:
         """A node that is away now catches up the next time that a job is dropped."""
-        world = self._world
-        cluster, kept = await world.db.run(
+        deps = self._deps
+        cluster, kept = await deps.db.run(
             lambda db: (rows.cluster(db, cluster_id), expiry.job_ids_upto(db, cluster_id, last))
         )
         if cluster is None or (plan := cluster.plan) is None or cluster.status != ClusterStatus.UP:
             return
         with suppress(SkyhopError, TimeoutError):
             async with asyncio.timeout(_NODES_LIMIT_S):
-                provider = world.providers[plan.choice.offer.provider]
+                provider = deps.providers[plan.choice.offer.provider]
                 for rank, node in (await provider.observe(plan)).items():
                     if node.phase == Phase.RUNNING:
                         await old_jobs.remove(partial(provider.exec, plan, rank), node.root, last, kept)

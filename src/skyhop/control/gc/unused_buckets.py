@@ -8,7 +8,7 @@ from functools import partial
 from sqlalchemy import Connection
 
 from skyhop.control.buckets import named
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import rows, storage
 from skyhop.store.storage import NamedStorage
@@ -22,33 +22,33 @@ _ADMISSION_S = 120
 _FILLING_S = 6 * 3600
 
 
-async def run(world: World) -> None:
+async def run(deps: Dependencies) -> None:
     retry_at: dict[str, float] = {}
-    with world.signals.watch(named.SUBJECT) as changed:
+    with deps.signals.watch(named.SUBJECT) as changed:
         while True:
             waiting = True
             try:
-                waiting = await _sweep(world, retry_at)
+                waiting = await _sweep(deps, retry_at)
             except Exception:
                 _log.exception("Looking for unused storage failed")
             await changed.wait(_LOOK_S if waiting else None)
 
 
-async def _sweep(world: World, retry_at: dict[str, float]) -> bool:
+async def _sweep(deps: Dependencies, retry_at: dict[str, float]) -> bool:
     """Whether there is any to look at again."""
 
     def look(db: Connection) -> tuple[list[NamedStorage], dict[str, list[str]]]:
         passing = [row for row in storage.find(db) if row.is_ours and not row.persistent]
         return passing, named.users(db) if passing else {}
 
-    passing, users = await world.db.run(look)
+    passing, users = await deps.db.run(look)
     for row in passing:
-        if row.name not in users and retry_at.get(row.name, 0) <= world.clock():
+        if row.name not in users and retry_at.get(row.name, 0) <= deps.clock():
             try:
-                await named.delete(world, row.name, partial(_is_over, world.clock()))
+                await named.delete(deps, row.name, partial(_is_over, deps.clock()))
             except SkyhopError as error:
                 _log.warning("Cannot delete the storage %s: %s", row.name, error)
-                retry_at[row.name] = world.clock() + _RETRY_S
+                retry_at[row.name] = deps.clock() + _RETRY_S
     return bool(passing)
 
 

@@ -8,19 +8,19 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from skyhop.control.clusters.commands import Intake, take_down
+from skyhop.control.clusters.commands import ClusterCommands, take_down
 from skyhop.control.clusters.routing import route_of
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.clusters.variables import with_variables
 from skyhop.control.jobs import attempts
 from skyhop.control.jobs.changes import Change, End, Hurry, Introduce, Start
-from skyhop.control.jobs.step import Sheet
+from skyhop.control.jobs.step import JobStep
 from skyhop.control.pools import workers
 from skyhop.providers.registry import Providers
 from skyhop.spec.errors import SkyhopError, VolumeInUseError
 from skyhop.spec.types import Autostop, TaskSpec
 from skyhop.store import managed_rows, rows
-from skyhop.store.managed import Attempt, ManagedJob, TaskOrder, TaskRun
+from skyhop.store.managed import AdmittedTask, Attempt, ManagedJob, TaskRun
 from skyhop.store.records import Cluster, Job
 from skyhop.wire.jobs import ManagedJobStatus
 from skyhop.wire.sources import source_key
@@ -35,7 +35,7 @@ _VOLUME_RETRY_S = 5
 class Applier:
     db: Connection
     providers: Providers
-    sheet: Sheet
+    sheet: JobStep
     woken: list[str] = field(default_factory=list)  # clusters
 
     def apply(self, change: Change) -> None:
@@ -71,7 +71,7 @@ class Applier:
         sheet, job = self.sheet, self.sheet.job
         task, order = job.tasks[index], managed_rows.orders(self.db, job.id)[index]
         key = f"{self.providers.installation}/{managed_rows.subject(job.id)}/{index}/{task.tries}"
-        intake = Intake(self.db, self.providers, key, job.user, sheet.now)
+        intake = ClusterCommands(self.db, self.providers, key, job.user, sheet.now)
         order = replace(order, task=with_variables(order.task, variables(job, index, order.task)))
         try:
             made = (
@@ -93,7 +93,9 @@ class Applier:
             self.woken.append(cluster.id)
         sheet.wake_at = sheet.now
 
-    def _on_new_cluster(self, intake: Intake, task: TaskRun, order: TaskOrder) -> tuple[Cluster, Job]:
+    def _on_new_cluster(
+        self, intake: ClusterCommands, task: TaskRun, order: AdmittedTask
+    ) -> tuple[Cluster, Job]:
         job = self.sheet.job
         submission = Submission(
             order.task,
@@ -122,7 +124,9 @@ class Applier:
         cluster, queued, _ = intake.enqueue(workers.free_name(self.db, task.name, job.id), submission, wanted)
         return cluster, queued
 
-    def _on_worker(self, intake: Intake, task: TaskRun, order: TaskOrder) -> tuple[Cluster, Job] | None:
+    def _on_worker(
+        self, intake: ClusterCommands, task: TaskRun, order: AdmittedTask
+    ) -> tuple[Cluster, Job] | None:
         assert self.sheet.job.pool is not None
         workdir = order.uploads[source_key(order.task.workdir)].tree if order.task.workdir else None
         found = workers.find_room(self.db, self.sheet.job.pool, order.task, workdir)

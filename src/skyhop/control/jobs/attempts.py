@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from skyhop.control.jobs.changes import End
-from skyhop.control.jobs.step import Sheet
+from skyhop.control.jobs.step import JobStep
 from skyhop.placement.rank import place, shape
 from skyhop.store.managed import TaskRun
 from skyhop.store.records import Cluster, Job
@@ -18,7 +18,7 @@ _FREE_QUICK_ENDS = 3
 _MAX_PAUSE_S = 300
 
 
-def advance(sheet: Sheet, task: TaskRun) -> None:
+def advance(sheet: JobStep, task: TaskRun) -> None:
     if task.attempt and task.attempt in sheet.given.rows:
         _follow(sheet, task, *sheet.given.rows[task.attempt])
     elif task.attempt:
@@ -31,24 +31,24 @@ def advance(sheet: Sheet, task: TaskRun) -> None:
         _publish(sheet, task, task.verdict)
 
 
-def conclude(sheet: Sheet, task: TaskRun, verdict: Status, reason: str) -> None:
+def conclude(sheet: JobStep, task: TaskRun, verdict: Status, reason: str) -> None:
     release(sheet, task)
     task.verdict, task.reason = verdict, reason
 
 
-def release(sheet: Sheet, task: TaskRun) -> None:
+def release(sheet: JobStep, task: TaskRun) -> None:
     _stop_clock(task, sheet.now)
     if task.attempt:
         sheet.changes.append(End(task.attempt))
         task.leaving, task.attempt, task.left_at, task.adopted_restarts = task.attempt, None, sheet.now, 0
 
 
-def show_waiting(sheet: Sheet, task: TaskRun, reason: str, *, has_room: bool = False) -> None:
+def show_waiting(sheet: JobStep, task: TaskRun, reason: str, *, has_room: bool = False) -> None:
     first = Status.STARTING if has_room else Status.PENDING
     sheet.show(task, Status.RECOVERING if task.recoveries else first, reason)
 
 
-def _follow(sheet: Sheet, task: TaskRun, cluster: Cluster, job: Job) -> None:
+def _follow(sheet: JobStep, task: TaskRun, cluster: Cluster, job: Job) -> None:
     _note(sheet, task, cluster, job)
     if job.sealed:
         _judge(sheet, task, cluster, job)
@@ -74,7 +74,7 @@ def _follow(sheet: Sheet, task: TaskRun, cluster: Cluster, job: Job) -> None:
         show_waiting(sheet, task, cluster.reason, has_room=cluster.has_room)
 
 
-def _is_overdue(sheet: Sheet, task: TaskRun, cluster: Cluster) -> bool:
+def _is_overdue(sheet: JobStep, task: TaskRun, cluster: Cluster) -> bool:
     job = sheet.job
     if job.max_duration_s is None or task.running_since is None:
         return False
@@ -84,7 +84,7 @@ def _is_overdue(sheet: Sheet, task: TaskRun, cluster: Cluster) -> bool:
     return sheet.reached(task.running_since + job.max_duration_s - ran_s)
 
 
-def _note(sheet: Sheet, task: TaskRun, cluster: Cluster, job: Job) -> None:
+def _note(sheet: JobStep, task: TaskRun, cluster: Cluster, job: Job) -> None:
     assert task.attempt is not None
     if plan := cluster.plan or next(reversed(cluster.given_up), None):
         task.infra, task.resources = place(plan.choice.offer), f"{plan.num_nodes}x({shape(plan.choice)})"
@@ -108,7 +108,7 @@ def _stop_clock(task: TaskRun, at: float) -> None:
         task.ran_s, task.running_since = task.ran_s + max(0, at - task.running_since), None
 
 
-def _judge(sheet: Sheet, task: TaskRun, cluster: Cluster, job: Job) -> None:
+def _judge(sheet: JobStep, task: TaskRun, cluster: Cluster, job: Job) -> None:
     task.exit_code = job.exit_code
     if job.status == JobStatus.SUCCEEDED:
         conclude(sheet, task, Status.SUCCEEDED, job.reason)
@@ -127,7 +127,7 @@ def _judge(sheet: Sheet, task: TaskRun, cluster: Cluster, job: Job) -> None:
         _recover(sheet, task, job.reason)
 
 
-def _judge_error(sheet: Sheet, task: TaskRun, job: Job) -> None:
+def _judge_error(sheet: JobStep, task: TaskRun, job: Job) -> None:
     recovery = task.recovery
     if job.exit_code in recovery.recover_on_exit_codes:
         _recover(sheet, task, f"{job.reason} That is in recover_on_exit_codes.")
@@ -143,7 +143,7 @@ def _judge_error(sheet: Sheet, task: TaskRun, job: Job) -> None:
         conclude(sheet, task, failed, job.reason)
 
 
-def _recover(sheet: Sheet, task: TaskRun, reason: str) -> None:
+def _recover(sheet: JobStep, task: TaskRun, reason: str) -> None:
     assert task.attempt is not None
     task.quick_ends = task.quick_ends + 1 if sheet.now - task.attempt.made_at < _LASTING_S else 0
     if task.quick_ends > _FREE_QUICK_ENDS:
@@ -155,7 +155,7 @@ def _recover(sheet: Sheet, task: TaskRun, reason: str) -> None:
     show_waiting(sheet, task, reason)
 
 
-def _see_off(sheet: Sheet, task: TaskRun) -> None:
+def _see_off(sheet: JobStep, task: TaskRun) -> None:
     assert task.leaving is not None
     cluster, job = sheet.given.rows.get(task.leaving, (None, None))
     if cluster and job:
@@ -183,7 +183,7 @@ def _see_off(sheet: Sheet, task: TaskRun) -> None:
     task.last_left, task.leaving, task.was_silent = task.leaving, None, False
 
 
-def _publish(sheet: Sheet, task: TaskRun, verdict: Status) -> None:
+def _publish(sheet: JobStep, task: TaskRun, verdict: Status) -> None:
     """Once nothing is left. A cancelled task may still be running until then, so it waits for ever."""
     task.ended_at = task.ended_at or sheet.now
     if task.leaving and verdict == Status.CANCELLED:

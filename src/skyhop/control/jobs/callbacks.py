@@ -14,7 +14,7 @@ from skyhop.control.jobs.apply import variables
 from skyhop.control.runtime.effects import Effect
 from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.spec.redaction import hide_in_script, hide_values, is_secret
-from skyhop.store.managed import ManagedJob, TaskOrder
+from skyhop.store.managed import AdmittedTask, ManagedJob
 from skyhop.wire.jobs import ManagedJobStatus
 
 LIMIT_S = 120
@@ -26,7 +26,7 @@ class Callback(Effect):
     serial: int
 
 
-async def run(job: ManagedJob, index: int, status: ManagedJobStatus, order: TaskOrder) -> str:
+async def run(job: ManagedJob, index: int, status: ManagedJobStatus, order: AdmittedTask) -> str:
     """Returns a line for the job's events. A callback that fails does not fail the job."""
     task = job.tasks[index]
     attempt = task.attempt or task.leaving or next(reversed(task.history), None)

@@ -9,13 +9,13 @@ from functools import partial
 
 from sqlalchemy import Connection
 
-from skyhop.control.clusters.controller import ClusterRunner
+from skyhop.control.clusters.controller import ClusterController
 from skyhop.control.jobs import callbacks
 from skyhop.control.jobs.apply import Applier
 from skyhop.control.jobs.decide import decide, status
 from skyhop.control.jobs.scheduler import Scheduler
-from skyhop.control.jobs.step import Sheet, Situation
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.jobs.step import JobStep, ObservedJob
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.runtime.effects import Effects
 from skyhop.control.runtime.workqueue import WorkQueue
 from skyhop.store import managed_rows, rows
@@ -29,10 +29,10 @@ _STREAM_HOLD_S = 5
 _LEEWAY_S, _MAX_LEEWAY_S = 0.005, 0.45
 
 
-class JobRunner:
-    def __init__(self, world: World, clusters: ClusterRunner) -> None:
+class JobController:
+    def __init__(self, deps: Dependencies, clusters: ClusterController) -> None:
         self.on_pool_demand: list[Callable[[str], None]] = []
-        self._world = world
+        self._deps = deps
         self._clusters = clusters
         self._queue = WorkQueue(self._pass)
         self._scheduler = Scheduler(self.wake)
@@ -45,7 +45,7 @@ class JobRunner:
         clusters.on_change.append(self._cluster_changed)
 
     async def start(self) -> None:
-        jobs = await self._world.db.run(managed_rows.open_jobs)
+        jobs = await self._deps.db.run(managed_rows.open_jobs)
         self._scheduler.restore(jobs)
         for job in jobs:
             if not _only_waits(job):
@@ -60,7 +60,7 @@ class JobRunner:
 
     def added(self, jobs: Collection[ManagedJob]) -> None:
         """A lone submission starts at once. A stream of them is taken in first, and then started in order."""
-        now, loop = self._world.clock(), asyncio.get_running_loop()
+        now, loop = self._deps.clock(), asyncio.get_running_loop()
         if not self._arrivals:
             self._arrivals_since = now
         self._arrivals += jobs
@@ -105,10 +105,10 @@ class JobRunner:
             listener(name)
 
     async def _pass(self, key: str) -> float | None:
-        world, job_id = self._world, int(key)
+        deps, job_id = self._deps, int(key)
         has_turn = self._scheduler.has_turn(job_id)
-        given = Situation(
-            world.clock(),
+        given = ObservedJob(
+            deps.clock(),
             has_turn=has_turn,
             outranked=self._scheduler.is_outranked(job_id),
             room_appeared=job_id in self._room_appeared,
@@ -117,7 +117,7 @@ class JobRunner:
         )
         self._room_appeared.discard(job_id)
         try:
-            done = await world.db.run(partial(self._decide_and_store, job_id, given))
+            done = await deps.db.run(partial(self._decide_and_store, job_id, given))
         except Exception:
             if given.room_appeared:  # nobody would say so again
                 self._room_appeared.add(job_id)
@@ -134,14 +134,14 @@ class JobRunner:
         if job.pool is not None:
             self._track(before, job)
         if job != before:
-            world.signals.notify(managed_rows.subject(job_id))
+            deps.signals.notify(managed_rows.subject(job_id))
         if sheet.wake_at == sheet.now:
             self.wake(job_id)
-        return None if sheet.wake_at is None else sheet.wake_at - world.clock()
+        return None if sheet.wake_at is None else sheet.wake_at - deps.clock()
 
     def _decide_and_store(
-        self, job_id: int, given: Situation, db: Connection
-    ) -> tuple[ManagedJob, Sheet, list[str]] | None:
+        self, job_id: int, given: ObservedJob, db: Connection
+    ) -> tuple[ManagedJob, JobStep, list[str]] | None:
         job = managed_rows.job(db, job_id)
         if job is None or job.closed_at is not None:
             return None
@@ -152,7 +152,7 @@ class JobRunner:
             and (queued := rows.job(db, attempt.cluster_id, attempt.job_id))
         }
         sheet = decide(job, replace(given, rows=found))
-        applier = Applier(db, self._world.providers, sheet)
+        applier = Applier(db, self._deps.providers, sheet)
         for change in sheet.changes:
             applier.apply(change)
         if sheet.job != job:
@@ -189,10 +189,10 @@ class JobRunner:
         serial, index, new_status = job.callbacks[0]
 
         async def perform(_: callbacks.Callback) -> str:
-            orders = await self._world.db.run(lambda db: managed_rows.orders(db, job.id))
+            orders = await self._deps.db.run(lambda db: managed_rows.orders(db, job.id))
             return await callbacks.run(job, index, new_status, orders[index])
 
-        effects = self._callbacks.setdefault(job.id, Effects(partial(self.wake, job.id), self._world.clock))
+        effects = self._callbacks.setdefault(job.id, Effects(partial(self.wake, job.id), self._deps.clock))
         effects.keep([callbacks.Callback(serial)], perform)
 
 

@@ -6,7 +6,7 @@ from copy import copy
 
 from skyhop.control.jobs import attempts
 from skyhop.control.jobs.changes import Hurry, Introduce, Start
-from skyhop.control.jobs.step import Sheet, Situation
+from skyhop.control.jobs.step import JobStep, ObservedJob
 from skyhop.store.managed import ManagedJob, TaskRun, Turn
 from skyhop.store.records import Cluster
 from skyhop.wire.jobs import ManagedJobStatus as Status
@@ -21,10 +21,10 @@ _RESERVATION_S = 30
 _PARTIAL_GROUP_S = 300
 
 
-def decide(job: ManagedJob, given: Situation) -> Sheet:
+def decide(job: ManagedJob, given: ObservedJob) -> JobStep:
     job = copy(job)
     job.tasks = tuple(map(copy, job.tasks))
-    sheet = Sheet(job, given)
+    sheet = JobStep(job, given)
     if given.callback_done and job.callbacks and job.callbacks[0][0] == given.callback_done[0]:
         job.callbacks = job.callbacks[1:]
         sheet.events += [Event(given.now, "info", said) for said in given.callback_done[1:] if said]
@@ -58,7 +58,7 @@ def deciding_task(job: ManagedJob) -> TaskRun:
     return min(job.tasks, key=weight)
 
 
-def _doomed(sheet: Sheet) -> list[TaskRun]:
+def _doomed(sheet: JobStep) -> list[TaskRun]:
     """Marks the tasks that others' results make pointless."""
     tasks = sheet.job.tasks
     primary = [task for task in tasks if task.is_primary]
@@ -92,11 +92,11 @@ def _due(job: ManagedJob) -> list[TaskRun]:
     return [current] if current and current.verdict is None else []
 
 
-def _cluster(sheet: Sheet, task: TaskRun) -> Cluster | None:
+def _cluster(sheet: JobStep, task: TaskRun) -> Cluster | None:
     return sheet.given.rows[task.attempt][0] if task.attempt else None
 
 
-def _introduce(sheet: Sheet) -> None:
+def _introduce(sheet: JobStep) -> None:
     """A group starts once every member has nodes. A member that recovers is announced again."""
     members = [(task, _cluster(sheet, task)) for task in _due(sheet.job)]
     up = [(task, cluster) for task, cluster in members if cluster and cluster.established]
@@ -123,7 +123,7 @@ def _introduce(sheet: Sheet) -> None:
             sheet.changes.append(Introduce(task.attempt, cluster.peer_addresses | addresses))
 
 
-def _take_turn(sheet: Sheet) -> Turn | None:
+def _take_turn(sheet: JobStep) -> Turn | None:
     job, given = sheet.job, sheet.given
     due = _due(job)
     if not due:
@@ -165,7 +165,7 @@ def _has_room(cluster: Cluster) -> bool:
     return cluster.has_room or cluster.established or cluster.goal != "up"
 
 
-def _is_ready(sheet: Sheet, task: TaskRun) -> bool:
+def _is_ready(sheet: JobStep, task: TaskRun) -> bool:
     if not sheet.reached(task.retry_at):
         return False
     return not task.leaving or not sheet.reached(task.left_at + _RESERVATION_S)

@@ -13,7 +13,7 @@ from skyhop.wire.requests import Event, EventKind
 
 
 @dataclass(frozen=True)
-class Situation:
+class ObservedJob:
     now: float
     rows: Mapping[Attempt, tuple[Cluster, Job]] = field(default_factory=dict)
     has_turn: bool = False
@@ -24,9 +24,9 @@ class Situation:
 
 
 @dataclass
-class Sheet:
+class JobStep:
     job: ManagedJob
-    given: Situation
+    given: ObservedJob
     changes: list[Change] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     wake_at: float | None = None

@@ -22,7 +22,7 @@ from skyhop.control.clusters.submission import Submission, check_runnable, desti
 from skyhop.control.clusters.variables import overridden
 from skyhop.control.jobs.apply import variables
 from skyhop.control.pools import workers
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.volumes import mounts
 from skyhop.node import inputs
 from skyhop.placement.plan import Access
@@ -36,7 +36,7 @@ from skyhop.spec.task import parse_dag
 from skyhop.spec.task_display import without_secrets
 from skyhop.spec.types import Autostop, DagSpec, JobRecovery, ResourceSpec, TaskSpec
 from skyhop.store import managed_rows, rows
-from skyhop.store.managed import ManagedJob, TaskOrder, TaskRun
+from skyhop.store.managed import AdmittedTask, ManagedJob, TaskRun
 from skyhop.wire.jobs import JobsLaunchCall
 
 K = TypeVar("K")
@@ -52,15 +52,15 @@ _FIXED_BY_POOL = ("image_id", "ports", "labels", "instance_type", *FIXED_AT_CREA
 @dataclass(frozen=True)
 class Admitted:
     job: ManagedJob  # a pattern: each of `num_jobs` gets its own id and rank
-    orders: Sequence[TaskOrder]
+    orders: Sequence[AdmittedTask]
     recovery: str
     warnings: Sequence[str]
     task_file: str
 
 
 class Submitter:
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, deps: Dependencies) -> None:
+        self._deps = deps
         self._packed_sizes: dict[str, int] = {}
         self._forecasts: dict[tuple[str, int, bool], tuple[float, list[str], str]] = {}
 
@@ -68,21 +68,21 @@ class Submitter:
         dag = _named(parse_dag(call.documents).dag, call.name)
         if call.pool is not None and dag.execution == "parallel":
             raise InvalidTaskError("A job group needs nodes of its own, and cannot run on a pool.")
-        await check_uploads(self._world, call.uploads)
+        await check_uploads(self._deps, call.uploads)
         orders, warnings = [], []
         for task in dag.tasks:
             task, its_access, notes = await policy.apply(task, access, policy.Occasion("jobs.launch", user))
             warnings += notes + _check(task, on_pool=call.pool is not None)
-            task, volumes = (task, ()) if call.pool else await mounts.resolve(self._world, task)
+            task, volumes = (task, ()) if call.pool else await mounts.resolve(self._deps, task)
             if not call.pool:
-                task, notes = await admit_buckets(self._world, task, call.uploads, its_access, user)
+                task, notes = await admit_buckets(self._deps, task, call.uploads, its_access, user)
                 warnings += notes
-            orders.append(TaskOrder(task, its_access, call.uploads, volumes))
+            orders.append(AdmittedTask(task, its_access, call.uploads, volumes))
         payloads = [
             Submission(o.task, o.access, o.uploads, is_launch=not call.pool).payload(with_setup=True)
             for o in orders
         ]
-        job = _job(dag, orders, call, user, self._world.clock())
+        job = _job(dag, orders, call, user, self._deps.clock())
         for order in orders:
             warnings += overridden(order.task, variables(job, 0, order.task), "skyhop sets it for each job")
         shown = rows.encode(without_secrets(replace(dag, tasks=tuple(order.task for order in orders))))
@@ -99,22 +99,22 @@ class Submitter:
 
     async def _packed_size(self, tree: str) -> int:
         if tree not in self._packed_sizes:
-            size = await inputs.raw_size(self._world.files, tree)
+            size = await inputs.raw_size(self._deps.files, tree)
             if size <= inputs.MAX_RAW_BYTES:
-                size = len((await inputs.pack(self._world.files, tree)).data)
+                size = len((await inputs.pack(self._deps.files, tree)).data)
             else:
                 size = 1 << 62
             _remember(self._packed_sizes, tree, size)
         return self._packed_sizes[tree]
 
-    async def _forecast(self, job: ManagedJob, order: TaskOrder) -> tuple[list[str], str]:
+    async def _forecast(self, job: ManagedJob, order: AdmittedTask) -> tuple[list[str], str]:
         """Warnings, and who would recover the job if it were placed now. A sweep asks the back end once."""
         # A lane ignores labels, but a warning does not.
         has_labels = any(asked.labels for asked in order.task.resources)
-        key, now = (job.lanes[0], (order.input_bytes or 0) >> 12, has_labels), self._world.clock()
+        key, now = (job.lanes[0], (order.input_bytes or 0) >> 12, has_labels), self._deps.clock()
         if key not in self._forecasts or self._forecasts[key][0] < now:
             chosen, notes = await forecast(
-                self._world, order, job.name, job.user, owner=managed_rows.subject(job.id)
+                self._deps, order, job.name, job.user, owner=managed_rows.subject(job.id)
             )
             recovery = "It has no place yet. Once it has, `skyhop why` says who recovers it."
             if chosen:
@@ -191,7 +191,7 @@ def _obstacle(dag: DagSpec, task: TaskSpec, call: JobsLaunchCall) -> str | None:
 
 
 def _job(
-    dag: DagSpec, orders: Sequence[TaskOrder], call: JobsLaunchCall, user: str, now: float
+    dag: DagSpec, orders: Sequence[AdmittedTask], call: JobsLaunchCall, user: str, now: float
 ) -> ManagedJob:
     is_group, config = dag.execution == "parallel", orders[0].access.config
     lanes = tuple(f"pool/{call.pool}" if call.pool else _lane([order], user) for order in orders)
@@ -238,7 +238,7 @@ def _summary(asked: ResourceSpec) -> str:
     return (describe(asked.accelerator) if asked.accelerator else cpus) + "[Spot]" * asked.use_spot
 
 
-def _lane(orders: Sequence[TaskOrder], user: str) -> str:
+def _lane(orders: Sequence[AdmittedTask], user: str) -> str:
     """Alike in all that decides whether there is room for them, and whether they could start there."""
     alike = [
         (

@@ -13,7 +13,7 @@ from skyhop.control.clusters.submission import Submission, check_runnable
 from skyhop.control.jobs.cancel import mark
 from skyhop.control.jobs.submit import lost_after_s
 from skyhop.control.pools.workers import live_pool
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.volumes import mounts
 from skyhop.placement.plan import Access
 from skyhop.spec.errors import ClusterNotUpError, InvalidTaskError
@@ -21,15 +21,15 @@ from skyhop.spec.names import check_cluster_name
 from skyhop.spec.task import parse_task
 from skyhop.spec.types import Autostop
 from skyhop.store import managed_rows
-from skyhop.store.managed import Pool, TaskOrder
+from skyhop.store.managed import AdmittedTask, Pool
 from skyhop.wire.jobs import PoolApplyCall
 
 MAX_WORKERS = 10_000
 
 
 async def admit(
-    world: World, call: PoolApplyCall, access: Access, user: str
-) -> tuple[TaskOrder | None, list[str]]:
+    deps: Dependencies, call: PoolApplyCall, access: Access, user: str
+) -> tuple[AdmittedTask | None, list[str]]:
     check_cluster_name(call.name)
     if call.task is None:
         return None, []
@@ -42,16 +42,16 @@ async def admit(
         warnings.append("`run` is ignored: workers run `setup`, and each job brings its own `run`.")
     if isinstance(task.resources[0].autostop, Autostop):
         warnings.append("`autostop` is ignored: use min_workers and max_workers to free idle workers.")
-    task, volumes = await mounts.resolve(world, replace(task, run=None))
-    await check_uploads(world, call.uploads)
-    task, notes = await admit_buckets(world, task, call.uploads, access, user)
+    task, volumes = await mounts.resolve(deps, replace(task, run=None))
+    await check_uploads(deps, call.uploads)
+    task, notes = await admit_buckets(deps, task, call.uploads, access, user)
     warnings += notes
     Submission(task, access, call.uploads).payload(with_setup=True)
-    order = TaskOrder(task, access, call.uploads, volumes)
-    return order, warnings + (await forecast(world, order, call.name, user))[1]
+    order = AdmittedTask(task, access, call.uploads, volumes)
+    return order, warnings + (await forecast(deps, order, call.name, user))[1]
 
 
-def apply(db: Connection, call: PoolApplyCall, order: TaskOrder | None, user: str, now: float) -> None:
+def apply(db: Connection, call: PoolApplyCall, order: AdmittedTask | None, user: str, now: float) -> None:
     """Workers are replaced only if something other than their number has changed."""
     pool = managed_rows.pool(db, call.name)
     if pool and pool.is_going:
@@ -88,6 +88,6 @@ def down(db: Connection, name: str, *, purge: bool) -> list[int]:
     return [job.id for job in managed_rows.open_jobs(db, name) if mark(db, job, f"Pool {name} was removed.")]
 
 
-def _essence(order: TaskOrder) -> object:
+def _essence(order: AdmittedTask) -> object:
     # The shell that the command was typed in is no reason to replace a worker.
     return order.task, order.uploads, order.access.config, order.access.overrides

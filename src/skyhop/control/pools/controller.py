@@ -7,13 +7,13 @@ from functools import partial
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from skyhop.control.clusters.commands import Intake, take_down
-from skyhop.control.clusters.controller import ClusterRunner
+from skyhop.control.clusters.commands import ClusterCommands, take_down
+from skyhop.control.clusters.controller import ClusterController
 from skyhop.control.clusters.submission import Submission
-from skyhop.control.jobs.controller import JobRunner
-from skyhop.control.pools.decide import MAX_FAILURES, Decision, Seen, decide
+from skyhop.control.jobs.controller import JobController
+from skyhop.control.pools.decide import MAX_FAILURES, Decision, ObservedWorker, decide
 from skyhop.control.pools.workers import free_name
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.runtime.workqueue import WorkQueue
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import managed_rows, rows
@@ -28,9 +28,9 @@ def subject(name: str) -> str:
     return f"pool/{name}"
 
 
-class PoolRunner:
-    def __init__(self, world: World, clusters: ClusterRunner, jobs: JobRunner) -> None:
-        self._world = world
+class PoolController:
+    def __init__(self, deps: Dependencies, clusters: ClusterController, jobs: JobController) -> None:
+        self._deps = deps
         self._clusters = clusters
         self._jobs = jobs
         self._queue = WorkQueue(self._pass)
@@ -38,7 +38,7 @@ class PoolRunner:
         jobs.on_pool_demand.append(self.wake)
 
     async def start(self) -> None:
-        for pool in await self._world.db.run(managed_rows.all_pools):
+        for pool in await self._deps.db.run(managed_rows.all_pools):
             self.wake(pool.name)
 
     async def close(self) -> None:
@@ -53,17 +53,17 @@ class PoolRunner:
             self.wake(name)
 
     async def _pass(self, name: str) -> float | None:
-        decision, woken = await self._world.db.run(partial(self._decide_and_store, name))
+        decision, woken = await self._deps.db.run(partial(self._decide_and_store, name))
         for cluster_id in woken:
             self._clusters.wake(cluster_id)
         self._jobs.offer_room(subject(name))
-        self._world.signals.notify(subject(name))
-        return min(decision.wake_at) - self._world.clock() if decision and decision.wake_at else None
+        self._deps.signals.notify(subject(name))
+        return min(decision.wake_at) - self._deps.clock() if decision and decision.wake_at else None
 
     def _decide_and_store(self, name: str, db: Connection) -> tuple[Decision | None, list[str]]:
         if (before := managed_rows.pool(db, name)) is None:
             return None, []
-        now, seen = self._world.clock(), look(db, before)
+        now, seen = self._deps.clock(), look(db, before)
         decision = decide(before, seen, managed_rows.waiting_on_pool(db, name), now)
         pool, woken = decision.pool, []
         for worker in pool.leaving if pool.purged else decision.remove:
@@ -85,23 +85,23 @@ class PoolRunner:
 
     def _make_worker(self, db: Connection, pool: Pool, now: float) -> str:
         order, number = pool.order, pool.workers_made + 1
-        key = f"{self._world.providers.installation}/{subject(pool.name)}/{pool.created_at}/{number}"
+        key = f"{self._deps.providers.installation}/{subject(pool.name)}/{pool.created_at}/{number}"
         submission = Submission(
             order.task, order.access, order.uploads, order.volumes, owner=subject(pool.name)
         )
         wanted = replace(submission.wanted(), patience="room")
-        intake = Intake(db, self._world.providers, key, pool.user, now)
+        intake = ClusterCommands(db, self._deps.providers, key, pool.user, now)
         cluster, setup, _ = intake.enqueue(free_name(db, pool.name, number), submission, wanted)
         pool.workers += (Worker(number, pool.version, Attempt(cluster.id, cluster.name, setup.id, now)),)
         pool.workers_made = number
         return cluster.id
 
 
-def look(db: Connection, pool: Pool) -> dict[int, Seen]:
+def look(db: Connection, pool: Pool) -> dict[int, ObservedWorker]:
     workers = (*pool.workers, *pool.leaving)
     taken = rows.shares_taken(db, [worker.setup.cluster_id for worker in workers])
     return {
-        worker.number: Seen(cluster, setup, cluster.id in taken)
+        worker.number: ObservedWorker(cluster, setup, cluster.id in taken)
         for worker in workers
         if (cluster := rows.cluster(db, worker.setup.cluster_id))
         and (setup := rows.job(db, cluster.id, worker.setup.job_id))

@@ -20,7 +20,7 @@ _NO_ROOM = "There is no room for new workers beside the old ones. Apply it again
 
 
 @dataclass(frozen=True)
-class Seen:
+class ObservedWorker:
     cluster: Cluster
     setup: Job
     is_busy: bool
@@ -34,7 +34,7 @@ class Decision:
     wake_at: list[float] = field(default_factory=list)
 
 
-def decide(pool: Pool, seen: Mapping[int, Seen], waiting_jobs: int, now: float) -> Decision:
+def decide(pool: Pool, seen: Mapping[int, ObservedWorker], waiting_jobs: int, now: float) -> Decision:
     """`seen` is by worker number."""
     pool = copy(pool)
     decision = Decision(pool)
@@ -66,7 +66,9 @@ def decide(pool: Pool, seen: Mapping[int, Seen], waiting_jobs: int, now: float) 
     return decision
 
 
-def _make_room(decision: Decision, current: list[Worker], seen: Mapping[int, Seen], now: float) -> None:
+def _make_room(
+    decision: Decision, current: list[Worker], seen: Mapping[int, ObservedWorker], now: float
+) -> None:
     """A pool that holds all the room can only be updated by giving some of it up first."""
     pool = decision.pool
     old = [worker for worker in pool.workers if worker.version != pool.version]
@@ -89,7 +91,7 @@ def _make_room(decision: Decision, current: list[Worker], seen: Mapping[int, See
     decision.wake_at += [pool.retry_at] * (now < pool.retry_at)
 
 
-def _examine(decision: Decision, worker: Worker, seen: Seen | None, now: float) -> Worker | None:
+def _examine(decision: Decision, worker: Worker, seen: ObservedWorker | None, now: float) -> Worker | None:
     """The worker as it now stands, or None if it is no more use."""
     pool = decision.pool
     if seen is None:

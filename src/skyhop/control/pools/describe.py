@@ -6,7 +6,7 @@ from sqlalchemy import Connection
 
 from skyhop.control.clusters.describe import cluster_record
 from skyhop.control.pools.controller import look
-from skyhop.control.pools.decide import MAX_FAILURES, Seen
+from skyhop.control.pools.decide import MAX_FAILURES, ObservedWorker
 from skyhop.store import managed_rows, rows
 from skyhop.store.managed import Pool, Worker
 from skyhop.wire.jobs import JobsQuery, ManagedJobStatus, PoolRecord, WorkerRecord
@@ -63,7 +63,7 @@ def pool_record(db: Connection, pool: Pool) -> PoolRecord:
     )
 
 
-def _status(worker: Worker, seen: Seen) -> str:
+def _status(worker: Worker, seen: ObservedWorker) -> str:
     if worker.is_ready:
         return "READY" if seen.cluster.status == ClusterStatus.UP else "NOT_READY"
     return "STARTING" if seen.cluster.established else "PROVISIONING"

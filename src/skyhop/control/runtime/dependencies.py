@@ -23,7 +23,7 @@ Connect = Callable[
 
 
 @dataclass(frozen=True)
-class World:
+class Dependencies:
     db: Database
     files: FileStore
     logs: LogStore

@@ -19,7 +19,7 @@ from skyhop.control.clusters.commands import take_down
 from skyhop.control.clusters.submission import Submission, check_runnable
 from skyhop.control.clusters.variables import overridden
 from skyhop.control.jobs.submit import lost_after_s
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.services import ports
 from skyhop.control.services.ports import shares_machines
 from skyhop.control.services.step import dismiss
@@ -32,7 +32,7 @@ from skyhop.spec.service_settings import Settings
 from skyhop.spec.task import parse_task
 from skyhop.spec.types import Autostop, TaskSpec
 from skyhop.store import rows, service_rows
-from skyhop.store.managed import TaskOrder
+from skyhop.store.managed import AdmittedTask
 from skyhop.store.services import Service, Version
 from skyhop.wire.services import Mode, ServeCall
 
@@ -43,7 +43,7 @@ _VERSIONS_KEPT = 10
 
 
 async def admit(
-    world: World, call: ServeCall, access: Access, occasion: policy.Occasion
+    deps: Dependencies, call: ServeCall, access: Access, occasion: policy.Occasion
 ) -> tuple[Version, list[str]]:
     """The version has no number yet. Also returns warnings."""
     check_cluster_name(call.name)
@@ -61,17 +61,15 @@ async def admit(
 
         context_for(call.certificate)
     resources = tuple(replace(each, ports=(), autostop=None) for each in task.resources)
-    task, volumes = await mounts.resolve(world, replace(task, service=None, resources=resources))
-    await check_uploads(world, call.uploads)
-    task, notes = await admit_buckets(world, task, call.uploads, access, occasion.user)
+    task, volumes = await mounts.resolve(deps, replace(task, service=None, resources=resources))
+    await check_uploads(deps, call.uploads)
+    task, notes = await admit_buckets(deps, task, call.uploads, access, occasion.user)
     warnings += notes
     Submission(task, access, call.uploads).payload(with_setup=True)
-    shares = any(not each.cloud or shares_machines(world.providers, each.cloud) for each in resources)
-    order = TaskOrder(task, access, call.uploads, volumes)
-    warnings += (await forecast(world, order, call.name, occasion.user))[1]
-    return Version(
-        0, world.clock(), order, settings, lost_after_s(access), shares, call.certificate
-    ), warnings
+    shares = any(not each.cloud or shares_machines(deps.providers, each.cloud) for each in resources)
+    order = AdmittedTask(task, access, call.uploads, volumes)
+    warnings += (await forecast(deps, order, call.name, occasion.user))[1]
+    return Version(0, deps.clock(), order, settings, lost_after_s(access), shares, call.certificate), warnings
 
 
 def _settings(task: TaskSpec, section: dict[str, Any], warnings: list[str]) -> Settings:

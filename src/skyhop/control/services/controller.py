@@ -10,12 +10,12 @@ from functools import partial
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from skyhop.control.clusters.commands import Intake, take_down
-from skyhop.control.clusters.controller import ClusterRunner
+from skyhop.control.clusters.commands import ClusterCommands, take_down
+from skyhop.control.clusters.controller import ClusterController
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.clusters.variables import with_variables
 from skyhop.control.pools.workers import free_name
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.runtime.workqueue import WorkQueue
 from skyhop.control.services import ports
 from skyhop.control.services.commands import REPLICA_ID_VARIABLE
@@ -23,7 +23,7 @@ from skyhop.control.services.decide import MAX_FAILURES, decide
 from skyhop.control.services.health import MAX_PAUSE_S
 from skyhop.control.services.link import Link, listen, stop_all
 from skyhop.control.services.orders import orders_for
-from skyhop.control.services.step import Facts, Seen, Step
+from skyhop.control.services.step import Facts, ObservedReplica, ServiceStep
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import rows, service_rows
 from skyhop.store.managed import Attempt
@@ -39,26 +39,26 @@ _RESTART_PAUSE_S = 1
 _PREEMPTION_MEMORY_S = 3600
 
 
-class ServiceRunner:
-    def __init__(self, world: World, clusters: ClusterRunner) -> None:
+class ServiceController:
+    def __init__(self, deps: Dependencies, clusters: ClusterController) -> None:
         self.links: dict[str, Link] = {}  # by the service's name
-        self._world = world
+        self._deps = deps
         self._clusters = clusters
         self._folder = Home().run / "services"
-        self._since = world.clock()
+        self._since = deps.clock()
         # Whether each provider's nodes share machines. Asked here, since a transaction is on another thread.
         self._shared: dict[str, bool] = {}
         self._queue = WorkQueue(self._pass)
         clusters.on_change.append(self._cluster_changed)
 
     async def start(self) -> None:
-        services = await self._world.db.run(service_rows.all_services)
-        for cluster in await self._world.db.run(rows.find_clusters) if services else ():
+        services = await self._deps.db.run(service_rows.all_services)
+        for cluster in await self._deps.db.run(rows.find_clusters) if services else ():
             self._note_provider(cluster)
         for service in services:
             self.wake(service.name)
         # Left here while another host reconciled, or by a database that has since been restored.
-        ours = self._world.providers.installation[:8]
+        ours = self._deps.providers.installation[:8]
         await stop_all(self._folder, prefix=ours, but={service.id for service in services})
 
     async def close(self) -> None:
@@ -76,33 +76,33 @@ class ServiceRunner:
 
     def _note_provider(self, cluster: Cluster) -> None:
         if cluster.plan and (name := cluster.plan.choice.offer.provider) not in self._shared:
-            self._shared[name] = ports.shares_machines(self._world.providers, name)
+            self._shared[name] = ports.shares_machines(self._deps.providers, name)
 
     async def _pass(self, name: str) -> float | None:
-        world = self._world
+        deps = self._deps
         if (link := self.links.get(name)) is None:
-            if (row := await world.db.run(lambda db: service_rows.service(db, name))) is None:
+            if (row := await deps.db.run(lambda db: service_rows.service(db, name))) is None:
                 return None
             link = self.links[name] = Link(self._folder / row.id, partial(self.wake, name))
         facts = Facts(0, {}, link.report, self._since, has_no_balancer=not link.is_running())
-        step, woken = await world.db.run(partial(self._decide_and_store, name, facts))
+        step, woken = await deps.db.run(partial(self._decide_and_store, name, facts))
         for cluster_id in woken:
             self._clusters.wake(cluster_id)
         service, rules = step.service, step.service.current.settings.replica_policy
         link.minds_traffic = rules.min_replicas < rules.max_replicas
         if service.is_going and not service.leaving:
             await link.stop()
-            await world.db.run(lambda db: service_rows.remove(db, name))
+            await deps.db.run(lambda db: service_rows.remove(db, name))
             del self.links[name]
         elif link.is_running() or (not service.is_going and await self._start_balancer(service, link)):
-            link.tell(orders_for(service, step.facts.seen, world.providers))
+            link.tell(orders_for(service, step.facts.seen, deps.providers))
         else:
-            step.wake_at += [world.clock() + _RESTART_PAUSE_S] * (not service.is_going)
-        world.signals.notify(service_rows.CHANGED)
-        return min(step.wake_at) - world.clock() if step.wake_at else None
+            step.wake_at += [deps.clock() + _RESTART_PAUSE_S] * (not service.is_going)
+        deps.signals.notify(service_rows.CHANGED)
+        return min(step.wake_at) - deps.clock() if step.wake_at else None
 
     async def _start_balancer(self, service: Service, link: Link) -> bool:
-        db = self._world.db
+        db = self._deps.db
         taken = {each.port for each in await db.run(service_rows.all_services)}
         choices = [service.port] if service.port else [port for port in _ENDPOINT_PORTS if port not in taken]
         try:
@@ -115,8 +115,8 @@ class ServiceRunner:
             return False
         return True
 
-    def _decide_and_store(self, name: str, facts: Facts, db: Connection) -> tuple[Step, list[str]]:
-        before, now = service_rows.service(db, name), self._world.clock()
+    def _decide_and_store(self, name: str, facts: Facts, db: Connection) -> tuple[ServiceStep, list[str]]:
+        before, now = service_rows.service(db, name), self._deps.clock()
         assert before is not None  # only a pass removes it
         facts = with_fields(facts, now=now, seen=_look(db, before, self._shared))
         if any(each.address is None and facts.seen[each.number].machine for each in _known(before, facts)):
@@ -163,7 +163,7 @@ class ServiceRunner:
             crowded_places=_crowded_places(service, now) if is_spot else (),
             apart_from=tuple(each.attempt.cluster_id for each in rivals),
         )
-        intake = Intake(db, self._world.providers, key, service.user, now)
+        intake = ClusterCommands(db, self._deps.providers, key, service.user, now)
         cluster, job, _ = intake.enqueue(free_name(db, service.name, number), submission, wanted)
         attempt = Attempt(cluster.id, cluster.name, job.id, now)
         service.replicas += (Replica(number, version.number, attempt, port, is_spot),)
@@ -171,9 +171,9 @@ class ServiceRunner:
         return cluster.id
 
 
-def _look(db: Connection, service: Service, shared: Mapping[str, bool]) -> dict[int, Seen]:
+def _look(db: Connection, service: Service, shared: Mapping[str, bool]) -> dict[int, ObservedReplica]:
     return {
-        replica.number: Seen(cluster, job, _machine(cluster, shared))
+        replica.number: ObservedReplica(cluster, job, _machine(cluster, shared))
         for replica in (*service.replicas, *service.leaving)
         if (cluster := rows.cluster(db, replica.attempt.cluster_id))
         and (job := rows.job(db, cluster.id, replica.attempt.job_id))

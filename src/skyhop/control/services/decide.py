@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from skyhop.control.services import scaling
 from skyhop.control.services.health import examine
-from skyhop.control.services.step import Facts, Step, dismiss
+from skyhop.control.services.step import Facts, ServiceStep, dismiss
 from skyhop.store.services import Replica, Service
 from skyhop.wire.services import ReplicaStatus as Status
 
@@ -29,9 +29,9 @@ _ADVANCE = [
 ]
 
 
-def decide(service: Service, facts: Facts) -> Step:
+def decide(service: Service, facts: Facts) -> ServiceStep:
     service = copy(service)
-    step = Step(service, facts)
+    step = ServiceStep(service, facts)
     service.replicas = tuple(each for each in service.replicas if each.number in facts.seen)
     service.leaving = tuple(
         each
@@ -58,7 +58,7 @@ def _ready_now(service: Service) -> list[Replica]:
     return [r for r in service.replicas if r.version == service.version and r.status == Status.READY]
 
 
-def _judge_version(step: Step) -> None:
+def _judge_version(step: ServiceStep) -> None:
     service, ready = step.service, _ready_now(step.service)
     if service.failures >= MAX_FAILURES and service.fallback is not None:
         failed = replace(service.current, failure=service.reason)
@@ -79,7 +79,7 @@ def _judge_version(step: Step) -> None:
         service.failures, service.losses, service.fallback = 0, 0, None
 
 
-def _trim(step: Step) -> None:
+def _trim(step: ServiceStep) -> None:
     """The least advanced go first, and of equals the newest."""
     service, now = step.service, step.facts.now
     ranked = sorted(service.replicas, key=lambda each: (_ADVANCE.index(each.status), each.number))
@@ -115,7 +115,7 @@ def _assign_requests(service: Service) -> None:
     )
 
 
-def _grow(step: Step) -> None:
+def _grow(step: ServiceStep) -> None:
     service = step.service
     current = [each for each in service.replicas if each.version == service.version]
     for is_spot, count in scaling.by_kind(service).items():
@@ -131,12 +131,12 @@ def _grow(step: Step) -> None:
             step.make.append(True)
 
 
-def _is_being_placed(step: Step, replica: Replica) -> bool:
+def _is_being_placed(step: ServiceStep, replica: Replica) -> bool:
     cluster = step.facts.seen[replica.number].cluster
     return not (cluster.plan or cluster.retries or step.reached(replica.attempt.made_at + _PLACING_S))
 
 
-def _is_port_being_freed(step: Step) -> bool:
+def _is_port_being_freed(step: ServiceStep) -> bool:
     port = step.service.current.settings.ports
     return any(
         each.machine and each.port == port and not step.reached((each.left_at or 0) + _PORT_RELEASE_S)
@@ -144,7 +144,7 @@ def _is_port_being_freed(step: Step) -> bool:
     )
 
 
-def _see_off(step: Step, replica: Replica) -> Replica:
+def _see_off(step: ServiceStep, replica: Replica) -> Replica:
     """A replica's cluster stays until the balancer has confirmed that nothing is in flight on it."""
     service, facts = step.service, step.facts
     if replica.status == Status.DRAINING and replica.address is not None and not service.purged:

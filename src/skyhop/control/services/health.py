@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from skyhop.control.services.ports import ADVICE, EXIT_PORT_TAKEN
-from skyhop.control.services.step import Seen, Step, dismiss
+from skyhop.control.services.step import ObservedReplica, ServiceStep, dismiss
 from skyhop.placement.rank import place
 from skyhop.store.services import Replica
 from skyhop.wire.services import ReplicaStatus as Status
@@ -15,7 +15,7 @@ MAX_PAUSE_S = 300
 _FAILURES_KEPT = 5
 
 
-def examine(step: Step) -> None:
+def examine(step: ServiceStep) -> None:
     service = step.service
     for before in service.replicas:
         seen = step.facts.seen[before.number]
@@ -37,7 +37,7 @@ def examine(step: Step) -> None:
                 service.has_given_up, service.reason = False, ""
 
 
-def _ending(step: Step, replica: Replica, seen: Seen) -> tuple[Status, str] | None:
+def _ending(step: ServiceStep, replica: Replica, seen: ObservedReplica) -> tuple[Status, str] | None:
     cluster, job = seen.cluster, seen.job
     has_failed = (job.verdict or job.status).is_terminal() and (
         job.verdict or job.status
@@ -63,7 +63,7 @@ def _ending(step: Step, replica: Replica, seen: Seen) -> tuple[Status, str] | No
     return _overdue(step, replica, seen)
 
 
-def _port_holder(step: Step, replica: Replica, seen: Seen) -> str | None:
+def _port_holder(step: ServiceStep, replica: Replica, seen: ObservedReplica) -> str | None:
     """Its probes would be answered by that other replica, so it is never shown to the balancer."""
     if replica.address is not None or not seen.machine:
         return None
@@ -73,7 +73,7 @@ def _port_holder(step: Step, replica: Replica, seen: Seen) -> str | None:
     return next(own, None) or step.facts.taken_ports.get(key)
 
 
-def _overdue(step: Step, replica: Replica, seen: Seen) -> tuple[Status, str] | None:
+def _overdue(step: ServiceStep, replica: Replica, seen: ObservedReplica) -> tuple[Status, str] | None:
     health, probe = step.facts.health(replica), step.service.at(replica.version).settings.readiness_probe
     # With the back end out of reach, it may be only the way to the replica that is broken.
     if not health.is_overdue or seen.cluster.status == ClusterStatus.UNKNOWN:
@@ -85,12 +85,12 @@ def _overdue(step: Step, replica: Replica, seen: Seen) -> tuple[Status, str] | N
     return Status.FAILED_PROBING, f"{waited} {_problem(step, replica, seen)}"
 
 
-def _problem(step: Step, replica: Replica, seen: Seen) -> str:
+def _problem(step: ServiceStep, replica: Replica, seen: ObservedReplica) -> str:
     problem = step.facts.health(replica).problem
     return problem + " Its `run` has ended." * bool(problem and seen.job.status == JobStatus.SUCCEEDED)
 
 
-def _standing(step: Step, replica: Replica, seen: Seen) -> Replica:
+def _standing(step: ServiceStep, replica: Replica, seen: ObservedReplica) -> Replica:
     cluster, health = seen.cluster, step.facts.health(replica)
     if cluster.plan:
         replica = replace(replica, place=place(cluster.plan.choice.offer))
@@ -110,7 +110,7 @@ def _standing(step: Step, replica: Replica, seen: Seen) -> Replica:
     return replace(replica, status=status, reason=_problem(step, replica, seen))
 
 
-def _bury(step: Step, replica: Replica) -> None:
+def _bury(step: ServiceStep, replica: Replica) -> None:
     service, now = step.service, step.facts.now
     step.events.append(f"Replica {replica.number} is {replica.status}. {replica.reason}")
     service.failed = (*service.failed, replace(replica, left_at=now))[-_FAILURES_KEPT:]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from skyhop.balancer.messages import Orders, Role, Target
 from skyhop.control.services.scaling import capacity
-from skyhop.control.services.step import Seen
+from skyhop.control.services.step import ObservedReplica
 from skyhop.providers.registry import Providers
 from skyhop.store.services import Replica, Service
 from skyhop.wire.services import ReplicaStatus
@@ -15,7 +15,7 @@ from skyhop.wire.services import ReplicaStatus
 _BRIEF_HOLD_S = 5
 
 
-def orders_for(service: Service, seen: Mapping[int, Seen], providers: Providers) -> Orders:
+def orders_for(service: Service, seen: Mapping[int, ObservedReplica], providers: Providers) -> Orders:
     settings = service.current.settings
     targets = tuple(
         Target(

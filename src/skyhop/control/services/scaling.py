@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from skyhop.control.replicaset.hysteresis import follow
-from skyhop.control.services.step import Step
+from skyhop.control.services.step import ServiceStep
 from skyhop.placement.offers import Choice
 from skyhop.spec.service_settings import ReplicaPolicy
 from skyhop.store.services import Service
@@ -14,7 +14,7 @@ from skyhop.wire.services import ReplicaStatus, Traffic
 _LEAST_QPS = 1e-6
 
 
-def aim(step: Step) -> None:
+def aim(step: ServiceStep) -> None:
     service, report, now = step.service, step.facts.report, step.facts.now
     policy = service.current.settings.replica_policy
     service.target = min(policy.max_replicas, max(policy.min_replicas, service.target))
@@ -40,7 +40,7 @@ def aim(step: Step) -> None:
     service.target, service.drift = wanted, None
 
 
-def _needed(step: Step, policy: ReplicaPolicy, traffic: Traffic) -> int:
+def _needed(step: ServiceStep, policy: ReplicaPolicy, traffic: Traffic) -> int:
     qps, left, count = policy.target_qps_per_replica, traffic.requests_per_second, 0
     if qps is None:
         return 0

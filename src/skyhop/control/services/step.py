@@ -14,7 +14,7 @@ from skyhop.wire.services import ReplicaStatus
 
 
 @dataclass(frozen=True)
-class Seen:
+class ObservedReplica:
     cluster: Cluster
     job: Job
     machine: str | None = None  # as in `Replica`
@@ -23,7 +23,7 @@ class Seen:
 @dataclass(frozen=True)
 class Facts:
     now: float
-    seen: Mapping[int, Seen]  # by replica number
+    seen: Mapping[int, ObservedReplica]  # by replica number
     report: Report | None  # None while the balancer is out of touch
     since: float = 0  # when this server started
     has_no_balancer: bool = False  # no process at all, so nothing is in flight
@@ -34,7 +34,7 @@ class Facts:
 
 
 @dataclass
-class Step:
+class ServiceStep:
     service: Service
     facts: Facts
     make: list[bool] = field(default_factory=list)  # for each new replica, whether it is spot

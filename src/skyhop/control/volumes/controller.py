@@ -9,8 +9,8 @@ from functools import partial
 
 from sqlalchemy import Connection
 
-from skyhop.control.clusters.controller import ClusterRunner
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.clusters.controller import ClusterController
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.runtime.workqueue import WorkQueue
 from skyhop.control.volumes import usage
 from skyhop.control.volumes.backend import provider_of
@@ -26,34 +26,34 @@ _log = logging.getLogger(__name__)
 _REFRESH_LIMIT_S = 10
 
 
-class VolumeRunner:
-    def __init__(self, world: World, clusters: ClusterRunner) -> None:
+class VolumeController:
+    def __init__(self, deps: Dependencies, clusters: ClusterController) -> None:
         self.users: list[usage.Users] = []  # for reconcilers whose rows name volumes
-        self._world = world
+        self._deps = deps
         self._clusters = clusters
         self._queue = WorkQueue(self._pass)
         self._since: dict[str, float] = {}
 
     async def start(self) -> None:
-        for row in await self._world.db.run(volumes.find):
+        for row in await self._deps.db.run(volumes.find):
             self.wake(row.name)
 
     async def close(self) -> None:
         await self._queue.close()
 
     def wake(self, name: str) -> None:
-        self._since[name] = self._world.clock()
+        self._since[name] = self._deps.clock()
         self._queue.wake(name)
 
     async def catch_up(self, limit_s: float) -> None:
         """So that a cluster which ended while the server was off is not taken for a user."""
         if self._clusters.behind:
-            found = await self._world.db.run(rows.find_clusters)
+            found = await self._deps.db.run(rows.find_clusters)
             await self._clusters.catch_up([each.id for each in found if each.wanted.volumes], limit_s)
 
     async def refresh(self, names: Collection[str]) -> dict[str, VolumeState | SkyhopError]:
         """Asks the back ends, side by side, and stores what they say."""
-        found = [row for row in await self._world.db.run(volumes.find) if row.name in names and row.made]
+        found = [row for row in await self._deps.db.run(volumes.find) if row.name in names and row.made]
         answers = await asyncio.gather(*map(self._observe, found))
 
         def store(db: Connection) -> None:
@@ -63,7 +63,7 @@ class VolumeRunner:
                     record_state(row, state)
                     volumes.save(db, row)
 
-        await self._world.db.run(store)
+        await self._deps.db.run(store)
         for row, state in zip(found, answers, strict=True):
             if isinstance(state, VolumeState) and not state.ready:
                 self.wake(row.name)
@@ -72,29 +72,27 @@ class VolumeRunner:
     async def _observe(self, row: NamedVolume) -> VolumeState | SkyhopError:
         try:
             async with asyncio.timeout(_REFRESH_LIMIT_S):
-                return await provider_of(self._world.providers, row.volume.spec).observe_volume(row.volume)
+                return await provider_of(self._deps.providers, row.volume.spec).observe_volume(row.volume)
         except TimeoutError:
             return SkyhopError(f"Its back end did not answer within {_REFRESH_LIMIT_S} s.")
         except SkyhopError as error:
             return error
 
     async def _pass(self, name: str) -> float | None:
-        world, subject, again_s = self._world, volumes.subject(name), None
-        row, requests = await world.db.run(
-            lambda db: (volumes.get(db, name), rows.open_requests(db, subject))
-        )
+        deps, subject, again_s = self._deps, volumes.subject(name), None
+        row, requests = await deps.db.run(lambda db: (volumes.get(db, name), rows.open_requests(db, subject)))
         if row and (requests or row.goal == "gone" or row.reason or not row.made):
             attempt = await self._attempt(row, asked=bool(requests))
-            since = self._since.setdefault(name, world.clock())
-            again_s = await world.db.run(partial(_store, row, requests, attempt, world.clock(), since))
-            world.signals.notify(subject)
+            since = self._since.setdefault(name, deps.clock())
+            again_s = await deps.db.run(partial(_store, row, requests, attempt, deps.clock(), since))
+            deps.signals.notify(subject)
         if again_s is None:
             self._since.pop(name, None)
         return again_s
 
     async def _attempt(self, row: NamedVolume, *, asked: bool) -> Attempt:
         try:
-            provider = provider_of(self._world.providers, row.volume.spec)
+            provider = provider_of(self._deps.providers, row.volume.spec)
             if row.goal == "gone":
                 return Attempt(gone=await provider.delete_volume(row.volume))
             # One that someone else deleted is not brought back, empty, unless a user applies it again.

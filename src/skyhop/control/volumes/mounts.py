@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from skyhop.control.admission import allowlist
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.volumes import usage
 from skyhop.control.volumes.backend import provider_of
 from skyhop.placement.plan import Volume, VolumeMount
@@ -35,16 +35,16 @@ _SETTLE_S = 5
 _PLACE = ("cloud", "region", "zone")
 
 
-async def resolve(world: World, task: TaskSpec) -> tuple[TaskSpec, tuple[VolumeMount, ...]]:
+async def resolve(deps: Dependencies, task: TaskSpec) -> tuple[TaskSpec, tuple[VolumeMount, ...]]:
     """The task, pinned to where its volumes are, and the mounts."""
     if not task.volumes:
         return task, ()
     names = sorted({use.name for use in task.volumes.values() if use.name is not None})
-    named = await world.db.run(lambda db: {name: _usable(db, name).volume for name in names})
+    named = await deps.db.run(lambda db: {name: _usable(db, name).volume for name in names})
     mounts = tuple(_mount(_clean(path), use, named) for path, use in task.volumes.items())
     _check_sharing(mounts, task.num_nodes)
     task = replace(task, resources=tuple(pin(asked, mounts) for asked in task.resources))
-    await asyncio.gather(*(_settle(world, each) for each in named.values() if usage.is_exclusive(each.spec)))
+    await asyncio.gather(*(_settle(deps, each) for each in named.values() if usage.is_exclusive(each.spec)))
     return task, mounts
 
 
@@ -151,17 +151,17 @@ def _check_sharing(mounts: Sequence[VolumeMount], num_nodes: int) -> None:
             )
 
 
-async def _settle(world: World, volume: Volume) -> None:
+async def _settle(deps: Dependencies, volume: Volume) -> None:
     """Lets the record of a holder whose node has ended, as while the server was off, catch up with that."""
 
     def running(db: Connection) -> list[Cluster]:
         found = usage.holders(rows.find_clusters(db), volume.spec.name)
         return [each for each in found if each.goal == "down" or (each.established and not each.bringing_up)]
 
-    if not (holders := await world.db.run(running)):
+    if not (holders := await deps.db.run(running)):
         return
-    with suppress(SkyhopError, TimeoutError), world.signals.watch(*(each.id for each in holders)) as changed:
+    with suppress(SkyhopError, TimeoutError), deps.signals.watch(*(each.id for each in holders)) as changed:
         async with asyncio.timeout(_SETTLE_S):
-            state = await provider_of(world.providers, volume.spec).observe_volume(volume)
-            while any(each.name not in state.used_by_clusters for each in await world.db.run(running)):
+            state = await provider_of(deps.providers, volume.spec).observe_volume(volume)
+            while any(each.name not in state.used_by_clusters for each in await deps.db.run(running)):
                 await changed.wait()

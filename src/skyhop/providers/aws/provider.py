@@ -20,7 +20,7 @@ from skyhop.providers.aws.lookup import MARK_TAG, check_tags
 from skyhop.providers.aws.region import TIERS, Ec2Region, disk_shape, tagged
 from skyhop.providers.base import Host, VolumeState
 from skyhop.providers.vm import Item, Mark, StoppableVMProvider, setting
-from skyhop.providers.vm.render import Pins
+from skyhop.providers.vm.render import VmResolvedConfig
 from skyhop.spec.errors import InvalidRequest, VolumeInUseError
 from skyhop.spec.types import VolumeSpec
 from skyhop.wire.backends import Finding
@@ -56,7 +56,7 @@ class AWSProvider(StoppableVMProvider):
         )
 
     def bucket_identities(self, plan: ClusterPlan) -> Collection[str]:
-        return ["s3"] if Pins.of(plan).layout.pinned.get("profile") else []
+        return ["s3"] if VmResolvedConfig.of(plan).layout.pinned.get("profile") else []
 
     async def prepare_volume(self, spec: VolumeSpec, access: Access) -> Volume:
         check_tags(spec.labels)

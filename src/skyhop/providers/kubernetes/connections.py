@@ -13,7 +13,7 @@ from skyhop.providers.base import Host
 from skyhop.providers.kubernetes import kubeconfig, tracker
 from skyhop.providers.kubernetes.api import Api
 from skyhop.providers.kubernetes.machines import list_machines, list_usage
-from skyhop.providers.kubernetes.resolved_config import Pins
+from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig
 from skyhop.providers.kubernetes.shortfall import Room
 from skyhop.providers.kubernetes.tracker import Tracker
 from skyhop.spec.errors import AccessDenied
@@ -112,7 +112,7 @@ class Connections:
         self._open[key].used_at = time.monotonic()
         return self._open[key]
 
-    def pinned(self, access: Access, pins: Pins) -> Connection:
+    def pinned(self, access: Access, pins: KubernetesResolvedConfig) -> Connection:
         """Refuses a context that now names another cluster, where everything of ours would look gone."""
         connection = self.to(access, pins.context)
         if pins.identity and set(pins.identity).isdisjoint(connection.api.context.identity()):

@@ -12,7 +12,7 @@ from skyhop.providers.kubernetes.credentials import read_token
 from skyhop.providers.kubernetes.kubeconfig import Context
 from skyhop.providers.kubernetes.mounts import NODE_ROOT
 from skyhop.providers.kubernetes.objects import SECRET, Json
-from skyhop.providers.kubernetes.resolved_config import Pins
+from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig
 from skyhop.providers.kubernetes.settings import Settings
 
 ACCOUNT = "skyhop-service-account"
@@ -47,7 +47,7 @@ def pod_patch(plan: ClusterPlan, settings: Settings) -> Json:
     return {"serviceAccountName": ACCOUNT if makes_account(settings) else settings.remote_identity}
 
 
-def render(plan: ClusterPlan, pins: Pins, settings: Settings) -> list[Json]:
+def render(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings) -> list[Json]:
     """The Secret's content is left out, since a dry run prints this. `fill_secret` adds it."""
     if makes_account(settings):  # shared by the namespace's clusters, and so never removed
         meta = ownership.metadata(

@@ -29,7 +29,7 @@ from skyhop.providers.kubernetes.objects import (
     memory_quantity,
 )
 from skyhop.providers.kubernetes.pod_shape import check_shape
-from skyhop.providers.kubernetes.resolved_config import Pins
+from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig
 from skyhop.providers.kubernetes.settings import DEFAULT_IMAGE, Settings
 from skyhop.spec.errors import InvalidRequest
 from skyhop.spec.pod_config import merge_pod_config
@@ -53,11 +53,11 @@ _DEFAULT_IMAGE_GPU_ENV = {
 }
 
 
-def render_pod(plan: ClusterPlan, pins: Pins, settings: Settings, rank: int) -> Json:
+def render_pod(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings, rank: int) -> Json:
     return _build(plan, pins, settings, rank)[0]
 
 
-def ignored_settings(plan: ClusterPlan, pins: Pins, settings: Settings) -> list[str]:
+def ignored_settings(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings) -> list[str]:
     warnings = [
         f"kubernetes.pod_config sets {field}, which is ignored: skyhop needs its own value."
         for field in _build(plan, pins, settings, 0)[1]
@@ -72,7 +72,7 @@ def supplies_mount_points(plan: ClusterPlan, settings: Settings) -> bool:
     return plan.supply_mount_points or mounts.is_restricted(_patched(bare, settings)["spec"])
 
 
-def render_headless_service(plan: ClusterPlan, pins: Pins, settings: Settings) -> Json:
+def render_headless_service(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings) -> Json:
     """Gives each pod a DNS name, which goes when its supervisor ends: that is how workers see the head go.
 
     Not with publishNotReadyAddresses, under which the name of a pod that has finished can stay for good.
@@ -109,7 +109,7 @@ def pull_policy(image: str) -> str:
     return "Always" if moving else "IfNotPresent"
 
 
-def _image(plan: ClusterPlan, pins: Pins, settings: Settings) -> str:
+def _image(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings) -> str:
     named = plan.choice.resources.image_id
     if isinstance(named, dict):
         named = named.get(pins.context) or named.get("docker")
@@ -124,7 +124,9 @@ def _patched(pod: Json, settings: Settings) -> Json:
     return merged
 
 
-def _build(plan: ClusterPlan, pins: Pins, settings: Settings, rank: int) -> tuple[Json, list[str]]:
+def _build(
+    plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings, rank: int
+) -> tuple[Json, list[str]]:
     """Also gives the fields of `pod_config` that had to be overruled."""
     own = ownership.cluster_metadata(plan, plan.node_name(rank), pins.namespace, settings)
     base = POD.new(
@@ -225,7 +227,7 @@ def _seconds(duration: int | str) -> str:
     return str(int(match[1]) * {"s": 1, "": 60, "m": 60, "h": 3600, "d": 86400, "w": 604800}[match[2]])
 
 
-def _spec(plan: ClusterPlan, pins: Pins, settings: Settings, rank: int) -> Json:
+def _spec(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings, rank: int) -> Json:
     volumes, volume_mounts = mounts.storage(plan)
     spec: Json = {
         "restartPolicy": "Never",
@@ -264,7 +266,7 @@ def _spec(plan: ClusterPlan, pins: Pins, settings: Settings, rank: int) -> Json:
     return merge_pod_config(spec, identity.pod_patch(plan, settings))
 
 
-def _container(plan: ClusterPlan, pins: Pins, settings: Settings, rank: int) -> Json:
+def _container(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings, rank: int) -> Json:
     choice = plan.choice
     head = f"{plan.node_name(0)}.{ownership.service_name(plan)}.{pins.namespace}.svc"
     start = boot(
@@ -295,7 +297,7 @@ def _container(plan: ClusterPlan, pins: Pins, settings: Settings, rank: int) -> 
     }
 
 
-def _resources(plan: ClusterPlan, pins: Pins, settings: Settings) -> Json:
+def _resources(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings) -> Json:
     choice = plan.choice
 
     def sized(factor: float) -> dict[str, str]:
@@ -319,11 +321,11 @@ def _has_label(key: str, values: list[str]) -> Json:
     return {"matchExpressions": [{"key": key, "operator": "In", "values": values}]}
 
 
-def _accelerator_terms(pins: Pins) -> list[Json]:
+def _accelerator_terms(pins: KubernetesResolvedConfig) -> list[Json]:
     return [_has_label(key, values) for key, values in pins.demand.labels.items()] if pins.demand else []
 
 
-def _allowed_terms(pins: Pins, settings: Settings) -> list[Json]:
+def _allowed_terms(pins: KubernetesResolvedConfig, settings: Settings) -> list[Json]:
     allowed = settings.allowed_nodes
     names = sorted({*allowed.names, *pins.allowed_nodes})
     by_name = [

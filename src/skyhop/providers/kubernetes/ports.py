@@ -20,7 +20,7 @@ from skyhop.providers.kubernetes.objects import (
     kind_of,
     name_of,
 )
-from skyhop.providers.kubernetes.resolved_config import Controller, Pins
+from skyhop.providers.kubernetes.resolved_config import Controller, KubernetesResolvedConfig
 from skyhop.providers.kubernetes.settings import Settings
 from skyhop.spec.errors import InvalidRequest, NoCapacity
 from skyhop.spec.pod_config import merge_pod_config
@@ -49,7 +49,7 @@ def _name(plan: ClusterPlan) -> str:
     return ownership.service_name(plan, "-ports")
 
 
-def _prefix(plan: ClusterPlan, pins: Pins, port: int | str) -> str:
+def _prefix(plan: ClusterPlan, pins: KubernetesResolvedConfig, port: int | str) -> str:
     return f"/skyhop/{pins.namespace}/{plan.backend_name}/{port}"
 
 
@@ -81,7 +81,7 @@ async def find_controller(api: Api, settings: Settings) -> Controller:
     return Controller(name_of(best), flavour(best))
 
 
-def warnings(pins: Pins, settings: Settings) -> list[str]:
+def warnings(pins: KubernetesResolvedConfig, settings: Settings) -> list[str]:
     if not pins.controller or pins.controller.flavour != "other" or settings.ingress.annotations:
         return []
     return [
@@ -90,7 +90,7 @@ def warnings(pins: Pins, settings: Settings) -> list[str]:
     ]
 
 
-def render(plan: ClusterPlan, pins: Pins, settings: Settings) -> list[Json]:
+def render(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings) -> list[Json]:
     ports = numbers(plan)
     if not ports or settings.ports == "podip":
         return []
@@ -119,7 +119,9 @@ def render(plan: ClusterPlan, pins: Pins, settings: Settings) -> list[Json]:
     return objects
 
 
-def _ingress(plan: ClusterPlan, pins: Pins, controller: Controller, settings: Settings, meta: Json) -> Json:
+def _ingress(
+    plan: ClusterPlan, pins: KubernetesResolvedConfig, controller: Controller, settings: Settings, meta: Json
+) -> Json:
     annotations = {}
     if controller.flavour == "nginx":
         annotations = {
@@ -177,7 +179,7 @@ async def create(api: Api, item: Json, *, dry_run: bool = False) -> bool:
         raise
 
 
-async def apply(api: Api, plan: ClusterPlan, pins: Pins, settings: Settings) -> None:
+async def apply(api: Api, plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings) -> None:
     wanted = {kind_of(item): item for item in render(plan, pins, settings)}
     labels = ownership.owner_labels(plan.installation, ownership.owned_by(plan))
     found = await removal.find(api, pins.namespace, labels, (INGRESS, MIDDLEWARE, SERVICE))
@@ -195,7 +197,7 @@ def _balancer(item: Json | None) -> str | None:
     return next((host for point in points if (host := point.get("ip") or point.get("hostname"))), None)
 
 
-async def balancer_endpoints(api: Api, plan: ClusterPlan, pins: Pins) -> dict[int, str]:
+async def balancer_endpoints(api: Api, plan: ClusterPlan, pins: KubernetesResolvedConfig) -> dict[int, str]:
     service = await api.get(SERVICE.path(pins.namespace, _name(plan)))
     if service is None:
         raise NoCapacity(
@@ -228,7 +230,9 @@ def _service_url(service: Json) -> str | None:
     return None
 
 
-async def _ingress_url(api: Api, plan: ClusterPlan, pins: Pins, settings: Settings) -> str | None:
+async def _ingress_url(
+    api: Api, plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings
+) -> str | None:
     usual = _USUAL_SERVICES.get(pins.controller.flavour, ()) if pins.controller else ()
     for place in [settings.ingress.service] if settings.ingress.service else usual:
         namespace, _, name = place.rpartition("/")
@@ -239,7 +243,9 @@ async def _ingress_url(api: Api, plan: ClusterPlan, pins: Pins, settings: Settin
     return f"http://{address(host, 80)}".removesuffix(":80") if host else None
 
 
-async def ingress_endpoints(api: Api, plan: ClusterPlan, pins: Pins, settings: Settings) -> dict[int, str]:
+async def ingress_endpoints(
+    api: Api, plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings
+) -> dict[int, str]:
     url = _configured_url(settings) or await _ingress_url(api, plan, pins, settings)
     if not url:
         raise NoCapacity(

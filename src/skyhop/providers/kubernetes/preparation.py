@@ -12,12 +12,12 @@ from skyhop.providers.kubernetes import accelerators, identity, pods, ports, reg
 from skyhop.providers.kubernetes.accelerators import Demand
 from skyhop.providers.kubernetes.connections import Connection, together
 from skyhop.providers.kubernetes.objects import RUNTIME_CLASS, Json, dig
-from skyhop.providers.kubernetes.resolved_config import Pins
+from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig
 from skyhop.providers.kubernetes.settings import Settings
 from skyhop.spec.errors import InvalidRequest, NoCapacity, ProviderError
 
 
-def render_shared(plan: ClusterPlan, pins: Pins, settings: Settings) -> list[Json]:
+def render_shared(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings) -> list[Json]:
     """What has to exist before the pods."""
     headless = [pods.render_headless_service(plan, pins, settings)] if pins.headless else []
     return [
@@ -29,14 +29,18 @@ def render_shared(plan: ClusterPlan, pins: Pins, settings: Settings) -> list[Jso
     ]
 
 
-def render_pods(plan: ClusterPlan, pins: Pins, settings: Settings, ranks: Collection[int]) -> list[Json]:
+def render_pods(
+    plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings, ranks: Collection[int]
+) -> list[Json]:
     return [pods.render_pod(plan, pins, settings, rank) for rank in sorted(ranks)]
 
 
 class Preparation:
     """The usual launch, of one node with no GPU, volume or port, needs no request here."""
 
-    def __init__(self, connection: Connection, plan: ClusterPlan, place: Pins, settings: Settings) -> None:
+    def __init__(
+        self, connection: Connection, plan: ClusterPlan, place: KubernetesResolvedConfig, settings: Settings
+    ) -> None:
         self._connection, self._api = connection, connection.api
         self._plan, self._settings = plan, settings
         self._pins = msgspec.structs.replace(place, demand=self._demand())

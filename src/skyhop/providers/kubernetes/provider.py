@@ -38,7 +38,7 @@ from skyhop.providers.kubernetes.api import Api
 from skyhop.providers.kubernetes.connections import Connection, Connections, together
 from skyhop.providers.kubernetes.objects import POD, SECRET, SERVICE_ACCOUNT, Json, dig, kind_of, name_of
 from skyhop.providers.kubernetes.preparation import Preparation, render_pods, render_shared
-from skyhop.providers.kubernetes.resolved_config import Pins, pins_of
+from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig, pins_of
 from skyhop.providers.kubernetes.settings import Settings, allowed_contexts, default_contexts, settings_for
 from skyhop.spec.errors import AccessDenied, InvalidRequest, NoCapacity, ProviderError
 from skyhop.spec.types import VolumeSpec
@@ -48,7 +48,7 @@ from skyhop.wire.gpus import RegionInventory
 _RIGHTS_LIFE_S = 60
 
 
-def _has_secrets(plan: ClusterPlan, pins: Pins) -> bool:
+def _has_secrets(plan: ClusterPlan, pins: KubernetesResolvedConfig) -> bool:
     return (
         plan.unattended
         or bool(plan.registry_login)
@@ -94,7 +94,7 @@ class KubernetesProvider:
         name = self._context(access, region)
         return self._connections.to(access, name), settings_for(access, name)
 
-    def _place(self, plan: ClusterPlan) -> tuple[Connection, Pins]:
+    def _place(self, plan: ClusterPlan) -> tuple[Connection, KubernetesResolvedConfig]:
         pins = pins_of(plan)
         return self._connections.pinned(plan.access, pins), pins
 
@@ -113,11 +113,13 @@ class KubernetesProvider:
         if plan.pinned:
             connection, before = self._place(plan)
             settings = settings_for(plan.access, before.context)
-            place = Pins(before.context, before.namespace, before.identity)
+            place = KubernetesResolvedConfig(before.context, before.namespace, before.identity)
         else:
             connection, settings = self._open(plan.access, plan.choice.offer.region)
             context = connection.api.context
-            place = Pins(context.name, settings.namespace or context.namespace, context.identity())
+            place = KubernetesResolvedConfig(
+                context.name, settings.namespace or context.namespace, context.identity()
+            )
         if plan.mounts_buckets:
             fuse.check_enabled(settings)
         connection.tracker(place.namespace)  # the watch opens meanwhile
@@ -305,7 +307,7 @@ class KubernetesProvider:
         """For each volume under `~`: its path relative to the home, and where it is really mounted."""
         return mounts.volume_links(plan)
 
-    async def _for_ports(self, plan: ClusterPlan) -> tuple[Api, Pins, Settings]:
+    async def _for_ports(self, plan: ClusterPlan) -> tuple[Api, KubernetesResolvedConfig, Settings]:
         connection, pins = self._place(plan)
         settings = settings_for(plan.access, pins.context)
         if settings.ports != "ingress" or not plan.choice.resources.ports:
@@ -339,7 +341,7 @@ class KubernetesProvider:
         connection, settings = self._open(access, spec.region)
         context = connection.api.context
         namespace = spec.config.get("namespace") or settings.namespace or context.namespace
-        place = Pins(context.name, namespace, context.identity())
+        place = KubernetesResolvedConfig(context.name, namespace, context.identity())
         return await volumes.prepare(connection.api, spec, access, place, self._installation)
 
     def _volume_connection(self, volume: Volume) -> Connection:

@@ -9,7 +9,7 @@ import msgspec
 from skyhop.placement.plan import ClusterPlan, RegistryLogin
 from skyhop.providers.kubernetes import ownership
 from skyhop.providers.kubernetes.objects import SECRET, Json
-from skyhop.providers.kubernetes.resolved_config import Pins
+from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig
 from skyhop.providers.kubernetes.settings import Settings
 
 SECRET_TYPE = "kubernetes.io/dockerconfigjson"
@@ -33,7 +33,7 @@ def qualified(image: str, login: RegistryLogin | None) -> str:
     return image if login is None or has_host or _server(login) == _HUB else f"{_server(login)}/{image}"
 
 
-def render(plan: ClusterPlan, pins: Pins, settings: Settings) -> list[Json]:
+def render(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings) -> list[Json]:
     """The content is left out, since a dry run prints this. `fill_secret` adds it."""
     meta = ownership.cluster_metadata(plan, secret_name(plan), pins.namespace, settings)
     secret = SECRET.new(meta, type=SECRET_TYPE, stringData={_KEY: "<the task's registry login>"})

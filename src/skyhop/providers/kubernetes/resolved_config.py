@@ -18,7 +18,7 @@ class Controller(Struct, frozen=True):
     flavour: str  # "nginx", "traefik" or "other"
 
 
-class Pins(Struct, frozen=True, omit_defaults=True):
+class KubernetesResolvedConfig(Struct, frozen=True, omit_defaults=True):
     context: str
     namespace: str
     identity: list[str] = []  # see `Context.identity`
@@ -32,5 +32,5 @@ class Pins(Struct, frozen=True, omit_defaults=True):
         return dict(msgspec.to_builtins(self))
 
 
-def pins_of(plan: ClusterPlan) -> Pins:
-    return msgspec.convert(plan.pinned, Pins)
+def pins_of(plan: ClusterPlan) -> KubernetesResolvedConfig:
+    return msgspec.convert(plan.pinned, KubernetesResolvedConfig)

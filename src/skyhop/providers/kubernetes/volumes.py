@@ -28,7 +28,7 @@ from skyhop.providers.kubernetes.objects import (
     name_of,
     quantity,
 )
-from skyhop.providers.kubernetes.resolved_config import Pins
+from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig
 from skyhop.providers.kubernetes.settings import Settings, settings_for
 from skyhop.spec.errors import (
     AccessDenied,
@@ -44,8 +44,8 @@ _EXCLUSIVE = ("ReadWriteOnce", "ReadWriteOncePod")
 _MODES = (*_EXCLUSIVE, "ReadWriteMany", "ReadOnlyMany")
 
 
-def place_of(volume: Volume) -> Pins:
-    return msgspec.convert(volume.pinned, Pins)
+def place_of(volume: Volume) -> KubernetesResolvedConfig:
+    return msgspec.convert(volume.pinned, KubernetesResolvedConfig)
 
 
 def _mode(spec: VolumeSpec) -> str:
@@ -78,7 +78,7 @@ def _named_claim(volume: Volume, installation: str) -> Json:
     return _claim(volume.spec, meta)
 
 
-def render_ephemeral(plan: ClusterPlan, pins: Pins, settings: Settings) -> list[Json]:
+def render_ephemeral(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings) -> list[Json]:
     return [
         _claim(
             mount.spec, ownership.cluster_metadata(plan, claim_name(plan, mount), pins.namespace, settings)
@@ -130,7 +130,9 @@ async def _find_existing(api: Api, namespace: str, name: str) -> Json:
     )
 
 
-async def prepare(api: Api, spec: VolumeSpec, access: Access, pins: Pins, installation: str) -> Volume:
+async def prepare(
+    api: Api, spec: VolumeSpec, access: Access, pins: KubernetesResolvedConfig, installation: str
+) -> Volume:
     if spec.type not in TYPES:
         raise InvalidRequest(
             f"Kubernetes has no volume type {spec.type!r}. Use {' or '.join(sorted(TYPES))}."
@@ -188,7 +190,7 @@ def _who(pod: Json) -> str:
     return f"pod {name_of(pod)}"
 
 
-async def check_mounts(api: Api, plan: ClusterPlan, pins: Pins) -> None:
+async def check_mounts(api: Api, plan: ClusterPlan, pins: KubernetesResolvedConfig) -> None:
     """Refuses volumes that are elsewhere, or that would have to be shared and cannot be."""
     exclusive: dict[str, VolumeSpec] = {}
     for mount in plan.volumes:

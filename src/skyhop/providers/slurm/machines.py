@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from skyhop.placement.offers import Offer
 from skyhop.providers.slurm.settings import Settings
-from skyhop.providers.slurm.survey import Node, Survey
+from skyhop.providers.slurm.survey import SlurmNode, Survey
 from skyhop.spec.accelerators import canonical_name, maker, product_name
 from skyhop.wire.gpus import NodeInventory, RegionInventory
 
@@ -23,7 +23,7 @@ def accelerator_name(gres_type: str) -> str:
     return plain if maker(plain) and gres_type.count("_") == 0 else product_name(gres_type.replace("_", " "))
 
 
-def _named_gpus(node: Node, settings: Settings) -> Iterator[tuple[str | None, str, int]]:
+def _named_gpus(node: SlurmNode, settings: Settings) -> Iterator[tuple[str | None, str, int]]:
     """The name, gres type and count of each kind. The config's map names those that Slurm does not."""
     if not any(node.gpus.values()):
         yield None, "", 0
@@ -40,7 +40,7 @@ def _named_gpus(node: Node, settings: Settings) -> Iterator[tuple[str | None, st
             yield name, kind, count
 
 
-def _from_features(node: Node) -> str:
+def _from_features(node: SlurmNode) -> str:
     named = (accelerator_name(each) for each in node.features if re.search(r"\d", each))
     return next((name for name in named if maker(name) and not name.startswith("AMD")), _UNNAMED)
 

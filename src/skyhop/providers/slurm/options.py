@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from skyhop.placement.plan import ClusterPlan
-from skyhop.providers.slurm.resolved_config import Pins
+from skyhop.providers.slurm.resolved_config import SlurmResolvedConfig
 from skyhop.providers.slurm.settings import Settings
 from skyhop.spec.errors import InvalidRequest
 
@@ -61,7 +61,7 @@ def warnings(plan: ClusterPlan) -> list[str]:
 
 
 def arguments(plan: ClusterPlan, folder: str) -> list[str]:
-    pins, choice = Pins.of(plan), plan.choice
+    pins, choice = SlurmResolvedConfig.of(plan), plan.choice
     theirs = {name: value for name, value in _configured(plan).items() if not _is_reserved(name)}
     if pins.max_time:
         theirs.setdefault("time", pins.max_time)

@@ -13,7 +13,7 @@ from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.base import Prepared
 from skyhop.providers.slurm import containers, options
 from skyhop.providers.slurm.login import Login, said
-from skyhop.providers.slurm.resolved_config import Pins
+from skyhop.providers.slurm.resolved_config import SlurmResolvedConfig
 from skyhop.providers.slurm.settings import Settings, expand, variables
 from skyhop.providers.slurm.survey import Survey, login_shell_env
 from skyhop.spec.errors import InvalidRequest, NoCapacity, Unreachable
@@ -92,7 +92,7 @@ def prepare(
     if timeout_s is None:
         choices = len(preferred[1]) if preferred else len(survey.partitions)
         timeout_s = _QUEUEING_TIMEOUT_S if asked.zone or choices == 1 else _FAILOVER_TIMEOUT_S
-    pins = Pins(
+    pins = SlurmResolvedConfig(
         base,
         exports=dict(survey.exports),
         max_time=survey.partitions[zone].max_time,

@@ -29,7 +29,7 @@ from skyhop.providers.slurm import (
 )
 from skyhop.providers.slurm.folder import Folder
 from skyhop.providers.slurm.login import Login, Logins, said
-from skyhop.providers.slurm.resolved_config import Pins
+from skyhop.providers.slurm.resolved_config import SlurmResolvedConfig
 from skyhop.providers.slurm.settings import Settings
 from skyhop.providers.slurm.states import Allocation
 from skyhop.providers.slurm.steps import Port, Step
@@ -137,7 +137,7 @@ class SlurmProvider:
         return await self._tracker(plan).observe(_allocation(plan), fresh=fresh)
 
     async def list(self, plan: ClusterPlan) -> Collection[Owned]:
-        tracker, base = self._tracker(plan), Pins.of(plan).base
+        tracker, base = self._tracker(plan), SlurmResolvedConfig.of(plan).base
         result = await tracker.login.run(folder.listing(base))
         await tracker.look(ask_queue=True)
         paths = (job.folder.rpartition("/") for job in tracker.jobs if not job.has_ended)
@@ -228,7 +228,7 @@ class SlurmProvider:
 
     def _tracker(self, plan: ClusterPlan, *, is_new: bool = False) -> Tracker:
         """Launches from different shells share one. It logs in as the latest did, whose agent lives."""
-        login = self._logins.get(plan.access, _region(plan), Pins.of(plan).exports)
+        login = self._logins.get(plan.access, _region(plan), SlurmResolvedConfig.of(plan).exports)
         key = login.region, plan.access.env.get("HOME")
         if key not in self._trackers:
             self._trackers[key] = Tracker(login, self._host.wake)
@@ -265,7 +265,7 @@ class SlurmProvider:
     async def _step(
         self, plan: ClusterPlan, rank: int, argv: Sequence[str], *, tty: bool, inside: bool
     ) -> Step:
-        tracker, allocation, pins = self._tracker(plan), _allocation(plan), Pins.of(plan)
+        tracker, allocation, pins = self._tracker(plan), _allocation(plan), SlurmResolvedConfig.of(plan)
         node = (await tracker.observe(allocation)).get(rank)
         if node is None or node.phase != Phase.RUNNING:
             raise Unreachable(f"Node {role(rank)} is not running" + (f": {node.reason}." if node else "."))
@@ -299,7 +299,7 @@ def _region(plan: ClusterPlan) -> str:
 
 
 def _allocation(plan: ClusterPlan, owned: Owned | None = None) -> Allocation:
-    pins = Pins.of(plan)
+    pins = SlurmResolvedConfig.of(plan)
     place = Folder(pins.base, owned or Owned(plan.cluster_id, plan.generation))
     return Allocation(place, plan.num_nodes, plan.unattended, pins.timeout_s)
 

@@ -9,7 +9,7 @@ import msgspec
 from skyhop.placement.plan import ClusterPlan
 
 
-class Pins(msgspec.Struct, frozen=True, omit_defaults=True):
+class SlurmResolvedConfig(msgspec.Struct, frozen=True, omit_defaults=True):
     base: str  # holds a folder for each of this installation's allocations on this Slurm cluster
     exports: dict[str, str] = {}
     max_time: str | None = None  # the partition's
@@ -20,7 +20,7 @@ class Pins(msgspec.Struct, frozen=True, omit_defaults=True):
     excluded: tuple[str, ...] = ()  # the nodes of the clusters that it must keep apart from
 
     @classmethod
-    def of(cls, plan: ClusterPlan) -> Pins:
+    def of(cls, plan: ClusterPlan) -> SlurmResolvedConfig:
         return msgspec.convert(plan.pinned, cls)
 
     def stored(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from skyhop.node.shell import quote
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.slurm import containers
 from skyhop.providers.slurm.folder import INPUTS, Folder
-from skyhop.providers.slurm.resolved_config import Pins
+from skyhop.providers.slurm.resolved_config import SlurmResolvedConfig
 from skyhop.providers.slurm.settings import Settings, shell_word
 
 _TELL = b'tell() { echo "${2:-}" >"$folder/news/.$1" && mv "$folder/news/.$1" "$folder/news/$1"; }\n'
@@ -59,7 +59,7 @@ def _plan(plan: ClusterPlan, folder: Folder, supervisor: str | None = None) -> b
             *(b"%s=%s\n" % (name.encode(), quote(value)) for name, value in values.items()),
             b"tmpdir=%s\n" % shell_word(tmpdir or ""),
             _TELL,
-            containers.functions(plan, Pins.of(plan).runtime, folder.path),
+            containers.functions(plan, SlurmResolvedConfig.of(plan).runtime, folder.path),
             b"supervise() { contain %s; }\n" % b" ".join(map(quote, words)),
         ]
     )

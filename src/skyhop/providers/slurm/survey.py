@@ -31,7 +31,7 @@ _GPUS = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::([^:,]+))??:(\d{1,9})(?![^(,])")
 
 
 @dataclass(frozen=True)
-class Node:
+class SlurmNode:
     name: str
     partition: str
     state: str  # as sinfo gives it, such as "mixed" or "down*"
@@ -64,7 +64,7 @@ class Survey:
     version: tuple[int, int]
     counts_memory: bool
     partitions: Mapping[str, Partition]
-    nodes: Sequence[Node]  # a node is here once for each of its partitions
+    nodes: Sequence[SlurmNode]  # a node is here once for each of its partitions
     runtime: str  # "pyxis", the path of apptainer or singularity, or empty
     env: Mapping[str, str]
     exports: Mapping[str, str]
@@ -130,12 +130,12 @@ def _partitions(text: str) -> Iterator[Partition]:
             )
 
 
-def _nodes(text: str) -> Iterator[Node]:
+def _nodes(text: str) -> Iterator[SlurmNode]:
     for line in text.splitlines():
         words = line.split()
         if len(words) >= 7:
             name, partition, state, cpus, memory, gres, used, *features = words
-            yield Node(
+            yield SlurmNode(
                 name,
                 partition.rstrip("*"),
                 state.lower(),

@@ -14,7 +14,7 @@ from skyhop.providers.remote.containers import Container
 from skyhop.providers.remote.nodes import Claim, NodeName, NodeSpec, Seen
 from skyhop.providers.remote.worker_keepalive import leader_of
 from skyhop.providers.ssh.packing import Need
-from skyhop.providers.ssh.records import Pins, PoolHost
+from skyhop.providers.ssh.records import PoolHost, SshResolvedConfig
 
 
 def image_of(plan: ClusterPlan) -> str | None:
@@ -25,13 +25,13 @@ def need_of(plan: ClusterPlan) -> Need:
     return Need.of(plan.choice, container=image_of(plan) is not None)
 
 
-def nodes_of(plan: ClusterPlan) -> list[Node]:
-    pins = Pins.of(plan)
-    return [Node(plan, pins, rank) for rank in range(plan.num_nodes)]
+def nodes_of(plan: ClusterPlan) -> list[PlacedNode]:
+    pins = SshResolvedConfig.of(plan)
+    return [PlacedNode(plan, pins, rank) for rank in range(plan.num_nodes)]
 
 
-class Node:
-    def __init__(self, plan: ClusterPlan, pins: Pins, rank: int) -> None:
+class PlacedNode:
+    def __init__(self, plan: ClusterPlan, pins: SshResolvedConfig, rank: int) -> None:
         self.name = NodeName(plan.installation, plan.cluster_id, plan.generation, rank)
         self.host: PoolHost = pins.hosts[rank]
         self.folder = f"{self.host.hardware.folder}/{self.name}"

@@ -20,8 +20,8 @@ from skyhop.providers.remote.machine import Machine
 from skyhop.providers.remote.worker_keepalive import Tethers
 from skyhop.providers.ssh import pool_admin
 from skyhop.providers.ssh.fleet import Fleet
-from skyhop.providers.ssh.layout import Node, image_of, need_of, nodes_of
-from skyhop.providers.ssh.records import Pins, PoolHost, PoolStore
+from skyhop.providers.ssh.layout import PlacedNode, image_of, need_of, nodes_of
+from skyhop.providers.ssh.records import PoolHost, PoolStore, SshResolvedConfig
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import InvalidRequest, ProviderError, SkyhopError, Unreachable
 from skyhop.spec.ports import expand_ports
@@ -113,7 +113,9 @@ class SSHProvider:
             containers.run_options(plan.access)
         if not plan.pinned:
             found = await self._fleet.find_room(plan, self._hosts(plan.choice.offer.region), need_of(plan))
-            pins = Pins(tuple(host for host, _ in found), tuple(claim.devices for _, claim in found))
+            pins = SshResolvedConfig(
+                tuple(host for host, _ in found), tuple(claim.devices for _, claim in found)
+            )
             plan = replace(plan, pinned=msgspec.json.decode(msgspec.json.encode(pins)))
         return Prepared(plan, warnings)
 
@@ -136,7 +138,7 @@ class SSHProvider:
         await _all(self._machine(plan, node).stop(node.name) for node in nodes_of(plan))
 
     async def observe(self, plan: ClusterPlan, *, fresh: bool = False) -> dict[int, NodeState]:
-        async def state(node: Node) -> NodeState | None:
+        async def state(node: PlacedNode) -> NodeState | None:
             machine = self._machine(plan, node)
             try:
                 seen = (await machine.look(fresh=fresh)).get(node.name)
@@ -216,13 +218,13 @@ class SSHProvider:
             )
         return pools[pool]
 
-    def _machine(self, plan: ClusterPlan, node: Node) -> Machine:
+    def _machine(self, plan: ClusterPlan, node: PlacedNode) -> Machine:
         return self._fleet.machine(node.host, plan.access)
 
     def _everywhere(self, plan: ClusterPlan) -> Collection[Machine]:
         """The pool's hosts, and the plan's own. Those of a pool that is down were cleared with it."""
         pool = self._store.all().get(plan.choice.offer.region or "", ())
-        hosts = (*pool, *Pins.of(plan).hosts) if pool else ()
+        hosts = (*pool, *SshResolvedConfig.of(plan).hosts) if pool else ()
         return {self._fleet.machine(host, plan.access) for host in hosts}
 
     async def _start(self, plan: ClusterPlan, ranks: Collection[int], *, again: bool) -> None:
@@ -232,8 +234,8 @@ class SSHProvider:
         finally:
             self._fleet.end_promise(plan)
 
-    async def _running(self, plan: ClusterPlan, rank: int) -> tuple[Node, Machine]:
-        node = Node(plan, Pins.of(plan), rank)
+    async def _running(self, plan: ClusterPlan, rank: int) -> tuple[PlacedNode, Machine]:
+        node = PlacedNode(plan, SshResolvedConfig.of(plan), rank)
         machine = self._machine(plan, node)
         seen = (await machine.look()).get(node.name)
         if seen is None or seen.state != "running":

@@ -69,14 +69,14 @@ class PoolHost(Struct, frozen=True):
         return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:16]
 
 
-class Pins(Struct, frozen=True, omit_defaults=True):
+class SshResolvedConfig(Struct, frozen=True, omit_defaults=True):
     """A plan's `pinned`. It names its hosts in full, so that a cluster outlives changes to its pool."""
 
     hosts: tuple[PoolHost, ...]  # by rank
     devices: tuple[tuple[str, ...], ...]  # those that were free; the host gives others if they no longer are
 
     @classmethod
-    def of(cls, plan: ClusterPlan) -> Pins:
+    def of(cls, plan: ClusterPlan) -> SshResolvedConfig:
         return msgspec.convert(plan.pinned, cls)
 
 

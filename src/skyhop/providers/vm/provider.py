@@ -28,7 +28,7 @@ from skyhop.providers.vm.cloud import Cloud
 from skyhop.providers.vm.instance_cache import Site, patiently
 from skyhop.providers.vm.intent_log import Notes
 from skyhop.providers.vm.machine import Listing, Machine, Yard
-from skyhop.providers.vm.render import Blueprint, Pins, shared_order, volume_folder, wants_ecc_off
+from skyhop.providers.vm.render import Blueprint, VmResolvedConfig, shared_order, volume_folder, wants_ecc_off
 from skyhop.spec.errors import (
     AccessDenied,
     InvalidRequest,
@@ -100,7 +100,9 @@ class VMProvider(Cloud):
             layout = await patiently(partial(region.prepare, plan))
             if not re.fullmatch(r"[A-Za-z_][\w.-]{0,31}", layout.user, re.ASCII):
                 raise InvalidRequest(f"{layout.user!r} is not a user's name. Correct it.", scope="provider")
-            pins = msgspec.json.decode(msgspec.json.encode(Pins(secrets.token_hex(32), layout, account)))
+            pins = msgspec.json.decode(
+                msgspec.json.encode(VmResolvedConfig(secrets.token_hex(32), layout, account))
+            )
             plan = replace(plan, pinned=pins)
         node = Blueprint(plan, 0)
         _ = node.container  # whatever is wrong with it is said before anything is made
@@ -285,7 +287,7 @@ class VMProvider(Cloud):
         return listing
 
     async def _confirm(self, plan: ClusterPlan) -> None:
-        await patiently(partial(self._site_of(plan).region.confirm, Pins.of(plan).layout))
+        await patiently(partial(self._site_of(plan).region.confirm, VmResolvedConfig.of(plan).layout))
 
     async def _share(self, plan: ClusterPlan) -> None:
         async with self._sharing.setdefault(Mark.of(plan), asyncio.Lock()):

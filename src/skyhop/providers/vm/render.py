@@ -37,7 +37,7 @@ _AWAIT_SERVER = (
 )
 
 
-class Pins(Struct, frozen=True):
+class VmResolvedConfig(Struct, frozen=True):
     """What a plan's `pinned` holds."""
 
     secret: str
@@ -45,12 +45,12 @@ class Pins(Struct, frozen=True):
     account: Any = None
 
     @classmethod
-    def of(cls, plan: ClusterPlan) -> Pins:
+    def of(cls, plan: ClusterPlan) -> VmResolvedConfig:
         return msgspec.convert(plan.pinned, cls)
 
 
 def shared_order(plan: ClusterPlan) -> Order:
-    pins = Pins.of(plan)
+    pins = VmResolvedConfig.of(plan)
     public_key = key_pair(pins.secret, "login").public
     return Order(plan, pins.layout, Mark.of(plan), plan.backend_name, settings.labels_of(plan), public_key)
 
@@ -78,7 +78,7 @@ class Blueprint:
     """One node."""
 
     def __init__(self, plan: ClusterPlan, rank: int) -> None:
-        pins = Pins.of(plan)
+        pins = VmResolvedConfig.of(plan)
         self.plan, self.rank, self.layout = plan, rank, pins.layout
         self.mark = Mark.of(plan, rank)
         self.name = NodeName(plan.installation, plan.cluster_id, plan.generation, rank)

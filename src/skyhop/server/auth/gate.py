@@ -153,7 +153,7 @@ class _Passage:
             return  # one page is dozens of small files
         else:
             caller, limit = f"{_address(request)} without a login", ANONYMOUS_PER_S
-        if not self._team.rates.admit(caller, limit, self._team.world.clock()):
+        if not self._team.rates.admit(caller, limit, self._team.deps.clock()):
             raise Unreachable(f"Too many requests from {caller}: the limit is {limit:g} a second.")
 
     def _headers(self, scope: Scope, message: Message, *, is_remote: bool) -> list[tuple[bytes, bytes]]:
@@ -168,7 +168,7 @@ class _Passage:
         return headers
 
     async def _audit(self, request: HTTPConnection, status: int) -> None:
-        scope, world = request.scope, self._team.world
+        scope, deps = request.scope, self._team.deps
         if self._team.listening is None:
             return
         rule, me = rule_of(scope.get("endpoint")), scope.get("skyhop.who")
@@ -178,7 +178,7 @@ class _Passage:
             return
         entry = AuditRecord(
             id=0,
-            at=world.clock(),
+            at=deps.clock(),
             user_name=me.name if me else "",
             action=_storable(f"{scope.get('method', 'WEBSOCKET')} {scope['path']}"),
             subject=_storable(scope.get("skyhop.subject", "")),
@@ -186,7 +186,7 @@ class _Passage:
             address=_storable(_address(request)),
         )
         try:
-            await world.db.run(lambda db: accounts.add_audit(db, entry))
+            await deps.db.run(lambda db: accounts.add_audit(db, entry))
         except Exception:
             # What was asked has been done by now, so the caller must hear of that.
             _log.exception("Not in the audit log: %r", entry)

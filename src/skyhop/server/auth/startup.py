@@ -26,11 +26,11 @@ async def application(
     prints: bool,
 ) -> AsyncIterator[ASGIApp]:
     """Unless it `prints`, the command that started the server asks for the first token."""
-    world = context.world
-    team = Team(world, listening, open_loopback, await world.db.run(accounts.preferred_workspaces))
+    deps = context.deps
+    team = Team(deps, listening, open_loopback, await deps.db.run(accounts.preferred_workspaces))
     given = os.environ.get(TOKEN_VARIABLE, "").strip()
     if listening and (prints or given):
-        token = await world.db.run(lambda db: logins.first_token(db, world.clock(), given))
+        token = await deps.db.run(lambda db: logins.first_token(db, deps.clock(), given))
         if token and not given:
             print(first_token_notice(token, listening), flush=True)
     upkeep = asyncio.create_task(team.upkeep()) if listening else None

@@ -12,7 +12,7 @@ from sqlalchemy import Connection
 from starlette.requests import HTTPConnection
 
 from skyhop.control import team_config
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.server.auth import workspaces
 from skyhop.server.auth.logins import Login, Logins, Once
 from skyhop.server.auth.rates import Rates
@@ -60,21 +60,21 @@ class Errand:
 
 @dataclass
 class Team:
-    world: World
+    deps: Dependencies
     listening: Listening | None  # None: it serves its owner alone
     open_loopback: Callable[[], Awaitable[str]]
     preferred: dict[str, str]  # each user's workspace
     streams: dict[asyncio.Task[Any], tuple[str, Who]] = field(default_factory=dict)  # with the token's hash
 
     def __post_init__(self) -> None:
-        clock = self.world.clock
-        self.logins = Logins(self.world.db, clock)
+        clock = self.deps.clock
+        self.logins = Logins(self.deps.db, clock)
         self.rates = Rates()
-        self.reads = SharedReads(self.world.db)
+        self.reads = SharedReads(self.deps.db)
         self.tickets: Once[Ticket] = Once(clock, _CODE_LIFE_S)
         self.errands: Once[Errand] = Once(clock, _OIDC_LIFE_S)
         # A browser sends a host's cookies to all its ports, so each server has its own name.
-        self.cookie = f"skyhop_{self.world.providers.installation[:8]}"
+        self.cookie = f"skyhop_{self.deps.providers.installation[:8]}"
 
     def setting(self, key: str) -> Any:
         return setting(team_config.current(), key)
@@ -94,7 +94,7 @@ class Team:
             await asyncio.sleep(_RECHECK_S)
             try:
                 await self._end_stale_streams()
-                if (now := self.world.clock()) > tidied_at + _TIDY_S:
+                if (now := self.deps.clock()) > tidied_at + _TIDY_S:
                     tidied_at = now
                     await self.logins.change(self._tidy)
             except Exception:
@@ -110,7 +110,7 @@ class Team:
                 task.cancel()
 
     def _tidy(self, db: Connection) -> None:
-        now = self.world.clock()
+        now = self.deps.clock()
         accounts.forget_tokens(db, now - _EXPIRED_SHOWN_S)
         accounts.forget_audit(db, now - self.setting("audit_retention_days") * 86400)
         grants.forget(db, now - 2 * _TIDY_S)

@@ -25,10 +25,10 @@ class Uploads:
 
     async def claim(self, tree: str) -> TreeStatus:
         if await self._held("tree", [tree]):
-            return await self.team.world.files.claim(tree)
+            return await self.team.deps.files.claim(tree)
         if not await self._held("manifest", [tree]):
             return TreeStatus(known=False)
-        return await self._own_status(tree, await self.team.world.files.claim(tree))
+        return await self._own_status(tree, await self.team.deps.files.claim(tree))
 
     async def add_manifest(self, encoded: bytes) -> TreeStatus:
         manifest = await asyncio.to_thread(files.decode, encoded)
@@ -39,7 +39,7 @@ class Uploads:
                 "Leave some out with a .skyignore file, or keep them in a bucket or on a volume."
             )
         await self._check_room(len(encoded))
-        status, tree = await self.team.world.files.add_manifest(encoded), files.tree_id(encoded)
+        status, tree = await self.team.deps.files.add_manifest(encoded), files.tree_id(encoded)
         await self._grant("manifest", {tree: len(encoded)})
         return await self._own_status(tree, status)
 
@@ -47,7 +47,7 @@ class Uploads:
         if not await self._held("manifest", [tree]):
             raise InvalidTaskError("The server has no list of these files. Run the command again.")
         await self._check_room(0)
-        await self._grant("blob", await self.team.world.files.add_blobs(tree, chunks))
+        await self._grant("blob", await self.team.deps.files.add_blobs(tree, chunks))
 
     async def check(self, uploads: Mapping[str, Uploaded]) -> None:
         held = await self._held("tree", [upload.tree for upload in uploads.values() if upload.tree])
@@ -56,7 +56,7 @@ class Uploads:
                 raise InvalidTaskError(f"The upload of {source} is not on the server. Run the command again.")
 
     async def _own_status(self, tree: str, status: TreeStatus) -> TreeStatus:
-        manifest = await self.team.world.files.manifest(tree)
+        manifest = await self.team.deps.files.manifest(tree)
         if manifest is None or not status.known:
             return TreeStatus(known=False)
         wanted = await asyncio.to_thread(_contents, manifest)
@@ -70,7 +70,7 @@ class Uploads:
     async def _check_room(self, size: int) -> None:
         quota_gb = self.team.setting("upload_quota_gb")
         if (
-            await self.team.world.db.run(partial(grants.stored_bytes, user=self.user)) + size
+            await self.team.deps.db.run(partial(grants.stored_bytes, user=self.user)) + size
             > quota_gb * 2**30
         ):
             raise InvalidTaskError(
@@ -81,16 +81,14 @@ class Uploads:
     async def _held(self, kind: grants.Kind, hashes: Collection[str]) -> set[str]:
         held: set[str] = set()
         for keys in _batches([hash for hash in hashes if hash.isascii() and hash.isalnum()]):
-            held |= await self.team.world.db.run(partial(grants.held, user=self.user, kind=kind, hashes=keys))
+            held |= await self.team.deps.db.run(partial(grants.held, user=self.user, kind=kind, hashes=keys))
         return held
 
     async def _grant(self, kind: grants.Kind, sizes: Mapping[str, int]) -> None:
-        world = self.team.world
+        deps = self.team.deps
         for keys in _batches(sizes):
             part = {key: sizes[key] for key in keys}
-            await world.db.run(
-                partial(grants.grant, user=self.user, kind=kind, sizes=part, now=world.clock())
-            )
+            await deps.db.run(partial(grants.grant, user=self.user, kind=kind, sizes=part, now=deps.clock()))
 
 
 def _batches(hashes: Collection[str]) -> list[list[str]]:

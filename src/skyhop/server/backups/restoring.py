@@ -200,7 +200,8 @@ def _key_of(header: Header, home: Home) -> str | None:
     key = header.key or keys.opening(header.key_check, home)
     if not key or not encryption.opens(header.key_check, key):
         raise SkyhopError(
-            f"The backup's secrets are encrypted, and their key is not here. Set {encryption.KEY_VARIABLE} as "
+            f"The backup's secrets are encrypted, and their key is not here. "
+            f"Set {encryption.KEY_VARIABLE} as "
             f"it was for the old server, or copy that server's secret.key into {home.path}."
         )
     return key

@@ -48,4 +48,4 @@ async def page(request: Request, name: str, offset: Annotated[int, Query(ge=0, l
         events = rows.events_after(db, cluster.id, limit=_MOST_EVENTS)
         return ClusterPage(cluster.id, describe.cluster_record(cluster), records, total, events)
 
-    return reply(await context(request).world.db.run(read))
+    return reply(await context(request).deps.db.run(read))

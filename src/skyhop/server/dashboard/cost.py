@@ -41,10 +41,10 @@ class CostPage(Struct):
 @router.post("/cost")
 @allow("viewer", call=CostCall, reply=CostPage)
 async def page(request: Request) -> Response:
-    call, world, me = await body(request, CostCall), context(request).world, who(request)
+    call, deps, me = await body(request, CostCall), context(request).deps, who(request)
     edges = sorted(call.edges)
-    found, rate, now = dict[str, Series](), 0.0, world.clock()
-    async for intervals in usage.by_cluster(world.db, edges[0]):
+    found, rate, now = dict[str, Series](), 0.0, deps.clock()
+    async for intervals in usage.by_cluster(deps.db, edges[0]):
         seen = [each for each in intervals if me.sees(each.user, each.workspace)]
         rate += sum(each.price * each.nodes for each in seen if each.ended_at is None)
         spread(seen, edges, call.by, now, found)

@@ -33,7 +33,7 @@ class Holder(Struct):
     owner: str | None = None  # what drives the cluster, such as `job/12`
 
 
-class Node(Struct):
+class GpuNode(Struct):
     infra: str
     name: str
     accelerator: str
@@ -44,7 +44,7 @@ class Node(Struct):
 
 
 class GpusPage(Struct):
-    nodes: list[Node]
+    nodes: list[GpuNode]
     places: list[PlaceRecord]
 
 
@@ -53,18 +53,18 @@ class GpusPage(Struct):
 async def page(request: Request) -> Response:
     ctx, me = context(request), who(request)
     try:
-        inventory = await survey(ctx.world.providers, access_of(request, _caller(request)), None, None)
+        inventory = await survey(ctx.deps.providers, access_of(request, _caller(request)), None, None)
     except NoCloudAccessError:
         inventory = Inventory([], [])
-    clusters = await ctx.world.db.run(rows.find_clusters)
+    clusters = await ctx.deps.db.run(rows.find_clusters)
     places = [PlaceRecord(each.name, each.status, each.notes, []) for each in inventory.places]
     return reply(GpusPage(nodes(inventory, clusters, me), places))
 
 
-def nodes(inventory: Inventory, clusters: Sequence[Cluster], me: Who) -> list[Node]:
+def nodes(inventory: Inventory, clusters: Sequence[Cluster], me: Who) -> list[GpuNode]:
     """The machines that back ends list, and then the rented ones that the caller may see."""
-    found: list[Node] = []
-    by_name: dict[tuple[str, str | None], list[Node]] = {}
+    found: list[GpuNode] = []
+    by_name: dict[tuple[str, str | None], list[GpuNode]] = {}
     for kind in inventory.accelerators:
         for machine in kind.nodes:
             found.append(node := _listed(kind.infra, kind.name, machine))
@@ -82,12 +82,12 @@ def nodes(inventory: Inventory, clusters: Sequence[Cluster], me: Who) -> list[No
     return found
 
 
-def _listed(infra: str, accelerator: str, machine: NodeInventory) -> Node:
+def _listed(infra: str, accelerator: str, machine: NodeInventory) -> GpuNode:
     takes_work = machine.ready and not machine.cordoned
-    return Node(infra, machine.name, accelerator, machine.total, machine.free, takes_work, [])
+    return GpuNode(infra, machine.name, accelerator, machine.total, machine.free, takes_work, [])
 
 
-def _own_nodes(cluster: Cluster, me: Who) -> Iterator[tuple[Node, str]]:
+def _own_nodes(cluster: Cluster, me: Who) -> Iterator[tuple[GpuNode, str]]:
     """Each as if it were a whole machine, as a rented one is, with the name or address of its host."""
     plan = cluster.plan
     if plan is None or not plan.choice.accelerator or cluster.status == ClusterStatus.STOPPED:
@@ -98,7 +98,10 @@ def _own_nodes(cluster: Cluster, me: Who) -> Iterator[tuple[Node, str]]:
     holder = Holder(count, cluster.user, cluster.name, cluster.owner) if is_seen else Holder(count)
     for rank in range(plan.num_nodes):
         if host := cluster.node_machines.get(rank) or cluster.node_ips.get(rank):
-            yield Node(infra, plan.node_name(rank), plan.choice.accelerator, count, 0, True, [holder]), host
+            yield (
+                GpuNode(infra, plan.node_name(rank), plan.choice.accelerator, count, 0, True, [holder]),
+                host,
+            )
 
 
 def _caller(request: Request) -> Caller:

@@ -56,14 +56,14 @@ class JobPage(Struct):
 async def page(request: Request, job_id: int) -> Response:
     ctx = context(request)
     await catch_up(ctx)
-    job, now = await _visible(request, job_id), ctx.world.clock()
+    job, now = await _visible(request, job_id), ctx.deps.clock()
 
     def read(db: Connection) -> JobPage:
         events = describe.story(db, job).events[-_MOST_EVENTS:]
         tasks = describe.records(job, now)
         return JobPage(describe.outcome(job), job.workspace, tasks, _attempts(db, job), events, now)
 
-    return reply(await ctx.world.db.run(read))
+    return reply(await ctx.deps.db.run(read))
 
 
 @router.get("/task-file")
@@ -79,7 +79,7 @@ async def task_file(request: Request, job_id: int) -> Response:
         dag = DagSpec(name=job.name, tasks=tasks, execution="parallel" if job.is_group else "serial")
         return task_display.without_secrets(dag) if tasks else []
 
-    documents = await context(request).world.db.run(read)
+    documents = await context(request).deps.db.run(read)
     return reply(await asyncio.to_thread(lambda: task_display.as_text(task_display.hidden(documents))))
 
 

@@ -82,8 +82,8 @@ async def piece(
 async def size(request: Request, cluster_id: ClusterId, name: JobNumber, seen: Offset = None) -> Response:
     """Waits a while for it to differ from `seen`."""
     ctx = context(request)
-    logs = ctx.world.logs
-    with ctx.world.signals.watch(cluster_id, logs.subject(cluster_id, str(name))) as changed:
+    logs = ctx.deps.logs
+    with ctx.deps.signals.watch(cluster_id, logs.subject(cluster_id, str(name))) as changed:
         log, is_live = await _open(request, cluster_id, name)
         if is_live:
             with logs.following(cluster_id):
@@ -120,7 +120,7 @@ async def search(
 
 async def _open(request: Request, cluster_id: str, job_id: int) -> tuple[_Kept, bool]:
     """With whether it may still grow. That is read first, so a log that may not is whole."""
-    world, me = context(request).world, who(request)
+    deps, me = context(request).deps, who(request)
 
     def is_live(db: Connection) -> bool:
         cluster, job = rows.cluster(db, cluster_id), rows.job(db, cluster_id, job_id)
@@ -131,5 +131,5 @@ async def _open(request: Request, cluster_id: str, job_id: int) -> tuple[_Kept, 
             me.must_see("This log", cluster.user, cluster.wanted.access.workspace)
         return not job.sealed
 
-    live = await world.db.run(is_live)
-    return _Kept(world.logs.get(cluster_id, str(job_id))), live
+    live = await deps.db.run(is_live)
+    return _Kept(deps.logs.get(cluster_id, str(job_id))), live

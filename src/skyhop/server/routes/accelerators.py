@@ -32,7 +32,7 @@ async def list_accelerators(request: Request) -> Response:
         wanted = None if call.accelerator is None else parse_accelerator(call.accelerator)
     except ValueError as error:
         raise InvalidTaskError(str(error)) from None
-    providers, access = context(request).world.providers, access_of(request, call.caller)
+    providers, access = context(request).deps.providers, access_of(request, call.caller)
     any_count = not re.search(r":\s*[\d.]+\s*$", call.accelerator or "")
     return reply(
         await listing(
@@ -45,7 +45,7 @@ async def list_accelerators(request: Request) -> Response:
 @allow("admin", call=LabelCall, reply="application/x-ndjson")
 async def label(request: Request) -> Response:
     """Lines of JSON. The work ends with the connection, and may be repeated."""
-    call, providers = await body(request, LabelCall), context(request).world.providers
+    call, providers = await body(request, LabelCall), context(request).deps.providers
     for name in providers.names:
         if isinstance(provider := providers[name], LabelsAccelerators):
             lines = provider.label_accelerators(access_of(request, call.caller), call.region, call.cleanup)
@@ -57,7 +57,7 @@ async def label(request: Request) -> Response:
 @allow("admin", call=ManifestCall, reply=list[dict[str, Any]])
 async def manifest(request: Request) -> Response:
     call = await body(request, ManifestCall)
-    provider = context(request).world.providers[parse_cloud(call.infra) or ""]
+    provider = context(request).deps.providers[parse_cloud(call.infra) or ""]
     if not isinstance(provider, PrintsManifests):
         raise NotSupportedError(f"{call.infra} has no manifests.")
     return reply(provider.manifest(call.kind, access_of(request, call.caller), call.options))

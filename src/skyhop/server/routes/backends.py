@@ -22,7 +22,7 @@ router = APIRouter(prefix="/api/v1")
 @router.post("/check")
 @allow("user", call=CheckCall, reply=list[CheckResult], audited=False)
 async def check(request: Request) -> Response:
-    call, providers = await body(request, CheckCall), context(request).world.providers
+    call, providers = await body(request, CheckCall), context(request).deps.providers
     names = dict.fromkeys(name for infra in call.infra if (name := parse_infra(infra)[0])) or providers.names
     given = access_of(request, call.caller)
     return reply(await asyncio.gather(*(_check(providers, name, given) for name in names)))

@@ -50,14 +50,12 @@ async def status(
     only = name[0] if name and len(name) == 1 and _PLAIN_NAME.fullmatch(name[0]) else None
 
     def read(db: Connection) -> list[tuple[Cluster, ClusterRecord]]:
-        since = ctx.world.clock() - _RECENTLY_S if gone else None
+        since = ctx.deps.clock() - _RECENTLY_S if gone else None
         clusters = rows.find_clusters(db, ended_since=since, owned=False, name=only)
         return [(cluster, describe.cluster_record(cluster)) for cluster in clusters]
 
     async def find() -> list[tuple[Cluster, ClusterRecord]]:
-        reading = (
-            ctx.world.db.run(read) if only else shared_reads(request).run(f"clusters, gone={gone}", read)
-        )
+        reading = ctx.deps.db.run(read) if only else shared_reads(request).run(f"clusters, gone={gone}", read)
         return [
             (cluster, record)
             for cluster, record in await reading
@@ -73,7 +71,7 @@ async def status(
             ctx.clusters.refresh(cluster.id)
     if ctx.clusters.behind:
         # Counted from the server's start, so that a back end which hangs slows only the first calls.
-        left_s = 2 * CATCH_UP_S if refresh else ctx.started_at + _STATUS_CATCH_UP_S - ctx.world.clock()
+        left_s = 2 * CATCH_UP_S if refresh else ctx.started_at + _STATUS_CATCH_UP_S - ctx.deps.clock()
         await ctx.clusters.catch_up([cluster.id for cluster, _ in found], left_s)
         found = await find()
     records = []
@@ -112,7 +110,7 @@ async def queue(
         jobs = sorted((job for job in jobs if job.id > 0), key=lambda job: -job.id)
         return describe.job_records(cluster, jobs + others)[: len(jobs)]
 
-    database = context(request).world.db
+    database = context(request).deps.db
     records = await database.run(read)
     if not (id or newest or skip_finished):
         records = await _with_finished(database, cluster, records)
@@ -147,7 +145,7 @@ async def story(request: Request, name: str) -> Response:
     """Of the cluster, or else of the service, or of the managed job with this id or name."""
     if told := await services.story(request, name):
         return reply(told)
-    if job_id := await context(request).world.db.run(lambda db: _job_meant(db, name, who(request))):
+    if job_id := await context(request).deps.db.run(lambda db: _job_meant(db, name, who(request))):
         return await managed.story(request, job_id)
     cluster = await latest(request, name)
 
@@ -158,7 +156,7 @@ async def story(request: Request, name: str) -> Response:
         ]
         return rows.events_after(db, cluster.id), waits[:10]
 
-    events, waits = await context(request).world.db.run(read)
+    events, waits = await context(request).deps.db.run(read)
     return reply(
         Story(cluster.name, cluster.status, "\n".join(filter(None, [cluster.reason, *waits])), events)
     )
@@ -169,18 +167,18 @@ async def story(request: Request, name: str) -> Response:
 async def endpoints(
     request: Request, name: str, wait_s: Annotated[float, Query(ge=0, le=600)] = 60
 ) -> Response:
-    cluster, world = await latest(request, name), context(request).world
+    cluster, deps = await latest(request, name), context(request).deps
     if cluster.plan is None or cluster.status not in (ClusterStatus.UP, ClusterStatus.UNKNOWN):
         raise ClusterNotUpError(f"Cluster {name} is {cluster.status}, so it has no endpoints.")
-    provider = world.providers[cluster.plan.choice.offer.provider]
+    provider = deps.providers[cluster.plan.choice.offer.provider]
     if not cluster.opened_ports or not isinstance(provider, HasPorts):
         return reply({})
-    deadline = world.clock() + wait_s
+    deadline = deps.clock() + wait_s
     while True:
         try:
             return reply(await provider.endpoints(cluster.plan))
         except NoCapacity:
-            if world.clock() >= deadline or await request.is_disconnected():
+            if deps.clock() >= deadline or await request.is_disconnected():
                 raise
         await asyncio.sleep(0.5)
 
@@ -217,8 +215,8 @@ async def latest(request: Request, name: str) -> Cluster:
             return cluster
         raise missing(db, me, name)
 
-    cluster = await ctx.world.db.run(find)
+    cluster = await ctx.deps.db.run(find)
     if cluster.id not in ctx.clusters.behind:
         return cluster
     await ctx.clusters.catch_up([cluster.id], CATCH_UP_S)
-    return await ctx.world.db.run(find)
+    return await ctx.deps.db.run(find)

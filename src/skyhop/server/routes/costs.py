@@ -28,11 +28,11 @@ async def report(request: Request, days: int = 30, limit: int = 0) -> Response:
         raise InvalidTaskError(f"The number of days must be from 1 to {_MAX_DAYS}, or 0 for all, not {days}.")
     ctx, me = context(request), who(request)
     await ctx.clusters.catch_up(list(ctx.clusters.behind), CATCH_UP_S)
-    now = ctx.world.clock()
+    now = ctx.deps.clock()
     since = now - days * _DAY_S if days else 0
-    statuses = {cluster.id: cluster.status for cluster in await ctx.world.db.run(rows.find_clusters)}
+    statuses = {cluster.id: cluster.status for cluster in await ctx.deps.db.run(rows.find_clusters)}
     tally = Tally(since, now, limit if limit > 0 else None)
-    async for intervals in usage.by_cluster(ctx.world.db, since):
+    async for intervals in usage.by_cluster(ctx.deps.db, since):
         if me.sees((first := intervals[0]).user, first.workspace):
             tally.add(intervals, statuses.get(first.cluster_id, ClusterStatus.GONE))
     return reply(tally.report())
@@ -41,10 +41,10 @@ async def report(request: Request, days: int = 30, limit: int = 0) -> Response:
 @router.post("/optimize")
 @allow("user", call=OptimizeCall, reply=list[Placed], audited=False)
 async def optimize_tasks(request: Request) -> Response:
-    call, world, user = await body(request, OptimizeCall), context(request).world, who(request).name
+    call, deps, user = await body(request, OptimizeCall), context(request).deps, who(request).name
     admitted = [
-        await admit(world, each, access_of(request, each.caller), user=user, is_launch=True, dryrun=True)
+        await admit(deps, each, access_of(request, each.caller), user=user, is_launch=True, dryrun=True)
         for each in call.tasks
     ]
     submissions = [submission for submission, _ in admitted]
-    return reply(await optimize(world, submissions, is_pipeline=call.is_pipeline, user=user))
+    return reply(await optimize(deps, submissions, is_pipeline=call.is_pipeline, user=user))

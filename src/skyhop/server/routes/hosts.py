@@ -32,7 +32,7 @@ _NAMED_CLUSTERS = 10
 @allow("admin", call=PoolsUpCall, reply=list[HostResult])
 async def up(request: Request) -> Response:
     call = await body(request, PoolsUpCall)
-    _, provider = _provider(context(request).world.providers)
+    _, provider = _provider(context(request).deps.providers)
     if who(request).remote:
         # The file names keys and commands, which would be the server's.
         call.file = ssh_pools.default_path(context(request).home.path)
@@ -45,14 +45,14 @@ async def up(request: Request) -> Response:
 @allow("admin", call=PoolsDownCall, reply=list[HostResult])
 async def down(request: Request) -> Response:
     call, ctx = await body(request, PoolsDownCall), context(request)
-    name, provider = _provider(ctx.world.providers)
+    name, provider = _provider(ctx.deps.providers)
     pools, given = provider.pools_in_use(call.pool), access_of(request, call.caller)
     places = {(name, pool) for pool in pools}
-    found = await ctx.world.db.run(lambda db: _clusters_at(db, places))
+    found = await ctx.deps.db.run(lambda db: _clusters_at(db, places))
     await ctx.clusters.catch_up([cluster.id for cluster in found], CATCH_UP_S)
     if call.force:
         await _evict(ctx, places)
-    if found := await ctx.world.db.run(lambda db: _clusters_at(db, places)):
+    if found := await ctx.deps.db.run(lambda db: _clusters_at(db, places)):
         names = ", ".join(cluster.name for cluster in found[:_NAMED_CLUSTERS])
         more = f" and {len(found) - _NAMED_CLUSTERS} more" * (len(found) > _NAMED_CLUSTERS)
         advice = "Take them down first, or add --force."
@@ -85,7 +85,7 @@ async def _evict(ctx: Context, places: Collection[tuple[str, str]]) -> None:
     def mark(db: Connection) -> list[str]:
         found = _clusters_at(db, places)
         for cluster in found:
-            take_down(cluster, ctx.world.clock())
+            take_down(cluster, ctx.deps.clock())
             rows.save_cluster(db, cluster)
         return [cluster.id for cluster in found]
 
@@ -96,10 +96,10 @@ async def _evict(ctx: Context, places: Collection[tuple[str, str]]) -> None:
             rows.save_cluster(db, cluster)
         return not left
 
-    ids = await ctx.world.db.run(mark)
+    ids = await ctx.deps.db.run(mark)
     for cluster_id in ids:
         ctx.clusters.wake(cluster_id)
     with suppress(TimeoutError):
         async with asyncio.timeout(_FORCE_LIMIT_S):
-            while not await ctx.world.db.run(have_ended):
+            while not await ctx.deps.db.run(have_ended):
                 await asyncio.sleep(0.2)

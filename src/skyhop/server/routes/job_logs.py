@@ -55,16 +55,16 @@ class _Reader:
         self._current = ""
 
     async def frames(self) -> AsyncIterator[bytes]:
-        world, told, is_first = self._ctx.world, "", True
+        deps, told, is_first = self._ctx.deps, "", True
         subject = managed_rows.subject(self._job_id)
         while True:
-            with world.signals.watch(subject) as job_changed, ExitStack() as stack:
+            with deps.signals.watch(subject) as job_changed, ExitStack() as stack:
                 sources, outcome = await self._look()
                 live = [source.attempt for source in sources if source.is_live]
-                subjects = (world.logs.subject(each.cluster_id, str(each.job_id)) for each in live)
-                changed = stack.enter_context(world.signals.watch(subject, *subjects))
+                subjects = (deps.logs.subject(each.cluster_id, str(each.job_id)) for each in live)
+                changed = stack.enter_context(deps.signals.watch(subject, *subjects))
                 for attempt in live:
-                    stack.enter_context(world.logs.following(attempt.cluster_id))
+                    stack.enter_context(deps.logs.following(attempt.cluster_id))
                     await self._ctx.clusters.read_logs_now(attempt.cluster_id, wait=not self._call.follow)
                 if is_first:
                     yield await self._skip_to_tail(sources) + frame(Frame.READY, 0)
@@ -84,14 +84,14 @@ class _Reader:
                         told = reason
 
     async def _look(self) -> tuple[list[_Source], JobOutcome]:
-        world = self._ctx.world
+        deps = self._ctx.deps
         job = await find(self._ctx, self._job_id)
         sources = []
         for task in chosen_tasks(job, self._call.task):
             for number, attempt in enumerate(task.history):
-                key = world.logs.subject(attempt.cluster_id, str(attempt.job_id))
+                key = deps.logs.subject(attempt.cluster_id, str(attempt.job_id))
                 banner = f"Attempt {number + 1} of {task.name} starts." if number else ""
-                log = world.logs.get(attempt.cluster_id, str(attempt.job_id))
+                log = deps.logs.get(attempt.cluster_id, str(attempt.job_id))
                 sources.append(_Source(key, attempt, log, banner, attempt in (task.attempt, task.leaving)))
         return sources, describe.outcome(job, self._call.task)
 

@@ -73,7 +73,7 @@ async def queue(request: Request) -> Response:
     await catch_up(ctx)
 
     def listed(db: Connection, ids: Sequence[int]) -> list[ManagedJobRecord]:
-        now = ctx.world.clock()
+        now = ctx.deps.clock()
         return [
             record for job in managed_rows.jobs_with_ids(db, ids) for record in describe.records(job, now)
         ]
@@ -87,9 +87,9 @@ async def queue(request: Request) -> Response:
         matching = managed_rows.count_jobs(db, query, me.name, barred=me.hidden) if is_filtered else counts
         return JobsPage(found, sum(matching.values()), counts, sum(counts.values())), ids
 
-    page, ids = await ctx.world.db.run(read)
+    page, ids = await ctx.deps.db.run(read)
     for at in range(rows.PAGE, len(ids), rows.PAGE):
-        page.records.extend(await ctx.world.db.run(partial(listed, ids=ids[at : at + rows.PAGE])))
+        page.records.extend(await ctx.deps.db.run(partial(listed, ids=ids[at : at + rows.PAGE])))
     return reply(page)
 
 
@@ -105,7 +105,7 @@ async def in_use(request: Request) -> Response:
 async def cancel_jobs(request: Request) -> Response:
     """Returns the ids of the jobs that are now being cancelled."""
     call, ctx = await body(request, JobsCancelCall), context(request)
-    ids = await ctx.world.db.run(lambda db: _cancel(db, call, who(request)))
+    ids = await ctx.deps.db.run(lambda db: _cancel(db, call, who(request)))
     for job_id in ids:
         ctx.jobs.wake(job_id)
     return reply(ids)
@@ -115,15 +115,15 @@ async def cancel_jobs(request: Request) -> Response:
 @allow("viewer", call=JobsWaitCall, reply=list[JobOutcome])
 async def wait(request: Request) -> Response:
     """Returns those that are unfinished when the time is up, or else the last."""
-    call, world = await body(request, JobsWaitCall), context(request).world
+    call, deps = await body(request, JobsWaitCall), context(request).deps
     outcomes: list[JobOutcome] = []
-    deadline = world.clock() + call.timeout_s
+    deadline = deps.clock() + call.timeout_s
     await catch_up(context(request))
     for job_id in call.job_ids:
-        with world.signals.watch(managed_rows.subject(job_id)) as changed:
+        with deps.signals.watch(managed_rows.subject(job_id)) as changed:
             while True:
                 outcome = describe.outcome(await find_visible(request, job_id), call.task)
-                if outcome.status.is_terminal() or not await changed.wait(deadline - world.clock()):
+                if outcome.status.is_terminal() or not await changed.wait(deadline - deps.clock()):
                     break
         outcomes.append(outcome)
     return reply([each for each in outcomes if not each.status.is_terminal()] or outcomes[-1:])
@@ -135,7 +135,7 @@ async def story(request: Request, job_id: int) -> Response:
     ctx = context(request)
     await catch_up(ctx)
     job = await find_visible(request, job_id)
-    return reply(await ctx.world.db.run(lambda db: describe.story(db, job)))
+    return reply(await ctx.deps.db.run(lambda db: describe.story(db, job)))
 
 
 def _cancel(db: Connection, call: JobsCancelCall, me: Who) -> list[int]:
@@ -153,7 +153,7 @@ def finished(
     name: str, request_id: str, request: Request, subject_name: str, result: object
 ) -> records.Request:
     """A request that was done in its own transaction. Storing it lets the call be repeated safely."""
-    now = context(request).world.clock()
+    now = context(request).deps.clock()
     row = records.Request(
         request_id, name, user(request), now, "", subject_name, status=RequestStatus.SUCCEEDED
     )
@@ -162,7 +162,7 @@ def finished(
 
 
 async def find(ctx: Context, job_id: int) -> ManagedJob:
-    if job := await ctx.world.db.run(lambda db: managed_rows.job(db, job_id)):
+    if job := await ctx.deps.db.run(lambda db: managed_rows.job(db, job_id)):
         return job
     raise JobNotFoundError(f"There is no managed job {job_id}. `skyhop jobs queue` lists them.")
 
@@ -175,7 +175,7 @@ async def find_visible(request: Request, job_id: int) -> ManagedJob:
 
 async def catch_up(ctx: Context) -> None:
     """A server that has just started learns what happened while it was off before it reports on jobs."""
-    if (left_s := ctx.started_at + _CATCH_UP_S - ctx.world.clock()) > 0:
+    if (left_s := ctx.started_at + _CATCH_UP_S - ctx.deps.clock()) > 0:
         with suppress(TimeoutError):
             async with asyncio.timeout(left_s):
                 await ctx.clusters.catch_up(list(ctx.clusters.behind), left_s)

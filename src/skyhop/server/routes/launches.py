@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from sqlalchemy import Connection
 
 from skyhop.control.clusters.admission import admit
-from skyhop.control.clusters.commands import Intake
+from skyhop.control.clusters.commands import ClusterCommands
 from skyhop.control.clusters.preview import preview
 from skyhop.server.auth.entry import must_enter
 from skyhop.server.calls import (
@@ -50,14 +50,14 @@ async def exec_(request: Request) -> Response:
 async def dryrun(
     request: Request, of: Literal["launch", "exec"] = "launch", objects: bool = True
 ) -> Response:
-    call, world, name = await body(request, LaunchCall), context(request).world, user(request)
+    call, deps, name = await body(request, LaunchCall), context(request).deps, user(request)
     await _catch_up(request, call.cluster_name)
-    await world.db.run(lambda db: _may_submit(db, who(request), call.cluster_name, is_launch=of == "launch"))
+    await deps.db.run(lambda db: _may_submit(db, who(request), call.cluster_name, is_launch=of == "launch"))
     submission, warnings = await admit(
-        world, call, access_of(request, call.caller), user=name, is_launch=of == "launch", dryrun=True
+        deps, call, access_of(request, call.caller), user=name, is_launch=of == "launch", dryrun=True
     )
     result = await preview(
-        world,
+        deps,
         call.cluster_name,
         submission,
         request_id=call.caller.request_id,
@@ -73,7 +73,7 @@ async def dryrun(
 async def start(request: Request) -> Response:
     call = await _cluster_call(request)
 
-    def write(intake: Intake) -> str:
+    def write(intake: ClusterCommands) -> str:
         _may_submit(intake.db, who(request), call.cluster_name, is_launch=False)
         return intake.start(call.cluster_name, call.autostop, retry_until_up=call.retry_until_up)
 
@@ -127,12 +127,12 @@ async def _submit(request: Request, *, is_launch: bool) -> Response:
     call = await body(request, LaunchCall)
     if earlier := await replayed(request, call.caller):
         return reply(earlier)
-    world = context(request).world
+    deps = context(request).deps
     submission, warnings = await admit(
-        world, call, access_of(request, call.caller), user=user(request), is_launch=is_launch
+        deps, call, access_of(request, call.caller), user=user(request), is_launch=is_launch
     )
 
-    def write(intake: Intake) -> str:
+    def write(intake: ClusterCommands) -> str:
         _may_submit(intake.db, who(request), call.cluster_name, is_launch=is_launch)
         return intake.submit(call.cluster_name, submission, warnings)
 
@@ -161,27 +161,29 @@ def _may_change(db: Connection, me: Who, name: str) -> None:
 
 
 async def _record(
-    request: Request, call: ClusterCall | CancelCall, write: Callable[[Intake], str]
+    request: Request, call: ClusterCall | CancelCall, write: Callable[[ClusterCommands], str]
 ) -> Response:
     if earlier := await replayed(request, call.caller):
         return reply(earlier)
 
-    def checked(intake: Intake) -> str:
+    def checked(intake: ClusterCommands) -> str:
         _may_change(intake.db, who(request), call.cluster_name)
         return write(intake)
 
     return await _write(request, call.caller, call.cluster_name, checked)
 
 
-async def _write(request: Request, caller: Caller, name: str, write: Callable[[Intake], str]) -> Response:
+async def _write(
+    request: Request, caller: Caller, name: str, write: Callable[[ClusterCommands], str]
+) -> Response:
     ctx, woken = context(request), []
     await _catch_up(request, name)
-    world = ctx.world
+    deps = ctx.deps
     record = await record_once(
         request,
         caller,
         lambda db: woken.append(
-            write(Intake(db, world.providers, caller.request_id, user(request), world.clock()))
+            write(ClusterCommands(db, deps.providers, caller.request_id, user(request), deps.clock()))
         ),
     )
     for cluster_id in woken:
@@ -192,5 +194,5 @@ async def _write(request: Request, caller: Caller, name: str, write: Callable[[I
 async def _catch_up(request: Request, name: str) -> None:
     """So that a cluster which ended while the server was off is not taken for a live one."""
     ctx = context(request)
-    if ctx.clusters.behind and (cluster := await ctx.world.db.run(lambda db: rows.live_cluster(db, name))):
+    if ctx.clusters.behind and (cluster := await ctx.deps.db.run(lambda db: rows.live_cluster(db, name))):
         await ctx.clusters.catch_up([cluster.id], CATCH_UP_S)

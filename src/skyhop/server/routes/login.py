@@ -57,7 +57,7 @@ async def link(request: Request) -> Response:
     caller, state = who(request), team(request)
     if caller.remote:
         return reply(LoginLink(state.tickets.put(Ticket(request.scope["skyhop.login"].token))))
-    now = state.world.clock()
+    now = state.deps.clock()
     source = Token("", caller.name, "", now, now + SESSION_S, is_owners=True)
     endpoint = state.listening.url() if state.listening else await state.open_loopback()
     return reply(LoginLink(state.tickets.put(Ticket(source)), endpoint))
@@ -78,7 +78,7 @@ async def open_session(request: Request) -> Response:
         raise NotLoggedInError("That cannot start a session. Use a token, or run `skyhop dashboard`.")
     if source.hash:
         await state.logins.find(source.hash)  # it may have been revoked since the code was made
-    cookie, csrf = await state.change(lambda db: logins.open_session(db, source, state.world.clock()))
+    cookie, csrf = await state.change(lambda db: logins.open_session(db, source, state.deps.clock()))
     request.scope["skyhop.who"] = caller = state.who(await state.logins.find(digest(cookie)))
     response = reply(Session(_identity(request, caller), csrf))
     response.set_cookie(
@@ -140,7 +140,7 @@ async def finish_oidc(request: Request, state: str = "", code: str = "", error: 
             )
         person = await (await oidc.discover(ours.setting("oidc"))).identify(errand, code)
         audit(request, person.email)
-        now, role = ours.world.clock(), logins.default_role(team_config.current())
+        now, role = ours.deps.clock(), logins.default_role(team_config.current())
         is_member = workspaces.is_named(team_config.current(), person.email)
         user = await ours.change(lambda db: oidc.admit(db, person, role, now, is_member=is_member))
     except SkyhopError as failure:
@@ -164,7 +164,7 @@ async def redeem(request: Request) -> Response:
     def write(db: Connection) -> NewToken:
         earlier = [row for row in accounts.find_tokens(db, name) if row.name == logins.OIDC_TOKEN]
         accounts.remove_tokens(db, name, earlier[: -logins.MAX_TOKENS // 2].__contains__)
-        return logins.issue(db, name, logins.OIDC_TOKEN, state.world.clock(), _OIDC_TOKEN_DAYS)
+        return logins.issue(db, name, logins.OIDC_TOKEN, state.deps.clock(), _OIDC_TOKEN_DAYS)
 
     return reply(await state.change(write))
 

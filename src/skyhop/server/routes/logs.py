@@ -40,18 +40,18 @@ async def find_log(
     hook: Literal["", "stop", "down", "preemption"] | None = None,
 ) -> Response:
     """Of the latest job by default. An empty `hook` means whichever event has a log."""
-    cluster, world = await latest(request, name), context(request).world
+    cluster, deps = await latest(request, name), context(request).deps
     if hook is not None:
-        namesakes = await world.db.run(lambda db: rows.find_clusters(db, ended_since=0, name=name))
+        namesakes = await deps.db.run(lambda db: rows.find_clusters(db, ended_since=0, name=name))
         # A managed job's attempts share a name, and the one that was preempted is seldom the latest.
         attempts = [each for each in namesakes if cluster.owner and each.owner == cluster.owner] or [cluster]
         for each, event in product(attempts, [hook] if hook else ["down", "preemption", "stop"]):
-            if world.logs.get(each.id, f"hook-{event}").size:
+            if deps.logs.get(each.id, f"hook-{event}").size:
                 return reply(LogRef(each.id, f"hook-{event}", f"hook-{event}"))
         raise JobNotFoundError(f"No {hook + ' ' if hook else ''}hook has written anything on cluster {name}.")
     job_id = cluster.jobs_made if job is None else job
     exists = 0 < job_id <= cluster.jobs_made
-    found = await world.db.run(lambda db: rows.job(db, cluster.id, job_id)) if exists else None
+    found = await deps.db.run(lambda db: rows.job(db, cluster.id, job_id)) if exists else None
     if found is None:
         raise JobNotFoundError(f"Cluster {name} has no job{'s' if job is None else f' {job}'}.")
     return reply(LogRef(cluster.id, str(found.id), describe.log_label(found)))
@@ -70,11 +70,11 @@ async def stream_log(
     """From byte `offset`, or the last `tail` lines."""
     ctx, me = context(request), who(request)
     if me.role != "admin":
-        if (cluster := await ctx.world.db.run(lambda db: rows.cluster(db, cluster_id))) is None:
+        if (cluster := await ctx.deps.db.run(lambda db: rows.cluster(db, cluster_id))) is None:
             raise ClusterDoesNotExist("The server no longer has that cluster's logs.")
         me.must_see("That log", cluster.user, cluster.wanted.access.workspace)
     if tail:
-        offset, _ = await ctx.world.logs.get(cluster_id, name).tail(tail)
+        offset, _ = await ctx.deps.logs.get(cluster_id, name).tail(tail)
     return StreamingResponse(
         _frames(ctx, cluster_id, name, offset, follow), media_type="application/octet-stream"
     )
@@ -83,8 +83,8 @@ async def stream_log(
 async def _frames(
     ctx: Context, cluster_id: str, name: str, offset: int, follow: bool
 ) -> AsyncIterator[bytes]:
-    world, told, explained = ctx.world, "", False
-    log, quiet_s = world.logs.get(cluster_id, name), _NOTICE_AFTER_S
+    deps, told, explained = ctx.deps, "", False
+    log, quiet_s = deps.logs.get(cluster_id, name), _NOTICE_AFTER_S
 
     def read_job(db: Connection, *, explain: bool = not follow) -> tuple[JobRecord | None, bool]:
         """Why it waits takes the whole queue to tell, so that is left until it can be shown."""
@@ -98,13 +98,13 @@ async def _frames(
         return next(r for r in describe.job_records(cluster, jobs) if r.job_id == job.id), job.sealed
 
     with (
-        world.signals.watch(cluster_id, world.logs.subject(cluster_id, name)) as changed,
-        world.signals.watch(cluster_id) as job_changed,
-        world.logs.following(cluster_id),
+        deps.signals.watch(cluster_id, deps.logs.subject(cluster_id, name)) as changed,
+        deps.signals.watch(cluster_id) as job_changed,
+        deps.logs.following(cluster_id),
     ):
         yield frame(Frame.DATA, offset)
         await ctx.clusters.read_logs_now(cluster_id, wait=not follow)
-        job, sealed = await world.db.run(read_job)
+        job, sealed = await deps.db.run(read_job)
         while True:
             # The job was read first: once it is sealed, what follows is all that there is.
             end = log.size
@@ -120,14 +120,14 @@ async def _frames(
             is_queued = not explained and job is not None and job.status == JobStatus.PENDING
             if not await changed.wait(quiet_s if is_queued or _reason(job, log) != told else HEARTBEAT_S):
                 if is_queued:
-                    (job, sealed), explained = await world.db.run(partial(read_job, explain=True)), True
+                    (job, sealed), explained = await deps.db.run(partial(read_job, explain=True)), True
                 if _reason(job, log) == told:
                     yield frame(Frame.DATA, offset)
                 else:
                     told = _reason(job, log)
                     yield frame(Frame.NOTICE, offset, told.encode())
             if job_changed.take():
-                (job, sealed), explained = await world.db.run(read_job), False
+                (job, sealed), explained = await deps.db.run(read_job), False
 
 
 def _reason(job: JobRecord | None, log: Log) -> str:

@@ -56,7 +56,7 @@ async def scrape(request: Request) -> Response:
     """For Prometheus. Nothing in it names a user, a cluster or a job."""
     ctx = context(request)
     tally: metrics.Tally = request.scope.get(metrics.SCOPE_KEY) or metrics.Tally()
-    stored = await ctx.world.db.run(lambda db: list(_of_the_store(db)))
+    stored = await ctx.deps.db.run(lambda db: list(_of_the_store(db)))
     return Response(
         "".join(chain(stored, _of_the_process(ctx), tally.lines())), media_type=metrics.MEDIA_TYPE
     )
@@ -89,7 +89,7 @@ async def _backup(ctx: Context, key: str) -> AsyncGenerator[bytes]:
 
     async def copy_rows() -> None:
         await stack.enter_async_context(ctx.files.keeping)
-        await ctx.world.db.run(partial(writing.write_rows, spool, key=key))
+        await ctx.deps.db.run(partial(writing.write_rows, spool, key=key))
 
     async def are_rows_copied(within_s: float) -> bool:
         if is_done := bool((await asyncio.wait([copying], timeout=within_s))[0]):

@@ -18,5 +18,5 @@ async def gc(request: Request) -> Response:
     """It may be repeated, or cut off, without harm."""
     call = await body(request, GcCall)
     only = None if call.only is None else set(call.only)
-    world, access = context(request).world, access_of(request, call.caller)
-    return reply(await collect(world, access, call.infra, dry_run=call.dry_run, only=only))
+    deps, access = context(request).deps, access_of(request, call.caller)
+    return reply(await collect(deps, access, call.infra, dry_run=call.dry_run, only=only))

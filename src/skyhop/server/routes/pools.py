@@ -40,7 +40,7 @@ async def status(request: Request, name: Annotated[list[str] | None, Query()] = 
         ]
 
     await catch_up(context(request))
-    return reply(await context(request).world.db.run(read))
+    return reply(await context(request).deps.db.run(read))
 
 
 @router.post("/apply")
@@ -50,7 +50,7 @@ async def apply(request: Request) -> Response:
     call, ctx = await body(request, PoolApplyCall), context(request)
     if earlier := await replayed(request, call.caller):
         return reply(earlier)
-    order, warnings = await commands.admit(ctx.world, call, access_of(request, call.caller), user(request))
+    order, warnings = await commands.admit(ctx.deps, call, access_of(request, call.caller), user(request))
 
     def write(db: Connection) -> None:
         _must_own(db, who(request), call.name)
@@ -58,7 +58,7 @@ async def apply(request: Request) -> Response:
         if pool and order is None and call.workers:  # new workers would be made as the old ones were
             kept = pool.order
             must_enter(who(request), f"Pool {pool.name}", pool.user, kept.access, kept.task.resources)
-        commands.apply(db, call, order, user(request), ctx.world.clock())
+        commands.apply(db, call, order, user(request), ctx.deps.clock())
         rows.add_request(
             db, finished("jobs.pool_apply", call.caller.request_id, request, call.name, warnings)
         )
@@ -73,23 +73,23 @@ async def apply(request: Request) -> Response:
 async def down(request: Request) -> Response:
     """Returns once the pools are gone."""
     call, ctx = await body(request, PoolDownCall), context(request)
-    world = ctx.world
+    deps = ctx.deps
 
     def write(db: Connection) -> list[int]:
         for name in call.names:
             _must_own(db, who(request), name)
         return [job_id for name in call.names for job_id in commands.down(db, name, purge=call.purge)]
 
-    for job_id in await world.db.run(write):
+    for job_id in await deps.db.run(write):
         ctx.jobs.wake(job_id)
-    deadline = world.clock() + _REMOVAL_PATIENCE_S
-    with world.signals.watch(*map(subject, call.names)) as changed:
+    deadline = deps.clock() + _REMOVAL_PATIENCE_S
+    with deps.signals.watch(*map(subject, call.names)) as changed:
         for name in call.names:
             ctx.pools.wake(name)
-        while left := await world.db.run(
+        while left := await deps.db.run(
             lambda db: [name for name in call.names if managed_rows.pool(db, name)]
         ):
-            if not await changed.wait(deadline - world.clock()):
+            if not await changed.wait(deadline - deps.clock()):
                 raise Unreachable(
                     f"Pool {left[0]} is still being removed, and will go on being. `skyhop jobs pool status` "
                     "says why. To forget it instead, add --purge."

@@ -11,9 +11,9 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from sqlalchemy import Connection
 
-from skyhop.control.clusters.commands import Intake
+from skyhop.control.clusters.commands import ClusterCommands
 from skyhop.control.clusters.describe import request_record
-from skyhop.control.runtime.dependencies import World
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.server.calls import HEARTBEAT_S, context, reply, user
 from skyhop.server.guard import Who, allow, who
 from skyhop.spec.errors import RequestNotFoundError
@@ -40,7 +40,7 @@ async def list_requests(
         wanted = (each for each in found if cluster in (None, each.subject_name) and me.owns(each.user))
         return list(islice(wanted, limit))
 
-    return reply([request_record(each) for each in await context(request).world.db.run(find)])
+    return reply([request_record(each) for each in await context(request).deps.db.run(find)])
 
 
 @router.get("/{request_id}/progress")
@@ -49,9 +49,9 @@ async def progress(
     request: Request, request_id: str, after: Annotated[int, Query(ge=0, lt=2**63)] = 0, follow: bool = True
 ) -> Response:
     """Lines of JSON: the events after the one numbered `after`, then the request."""
-    world = context(request).world
-    found = await world.db.run(lambda db: _find(db, who(request), request_id))
-    return StreamingResponse(_progress(world, found, after, follow), media_type="application/x-ndjson")
+    deps = context(request).deps
+    found = await deps.db.run(lambda db: _find(db, who(request), request_id))
+    return StreamingResponse(_progress(deps, found, after, follow), media_type="application/x-ndjson")
 
 
 @router.post("/{request_id}/cancel")
@@ -62,12 +62,14 @@ async def cancel(request: Request, request_id: str) -> Response:
     def write(db: Connection) -> records.Request:
         found = _find(db, who(request), request_id)
         if not found.status.is_terminal():
-            Intake(db, ctx.world.providers, found.id, user(request), ctx.world.clock()).cancel_request(found)
+            ClusterCommands(db, ctx.deps.providers, found.id, user(request), ctx.deps.clock()).cancel_request(
+                found
+            )
         return found
 
-    found = await ctx.world.db.run(write)
+    found = await ctx.deps.db.run(write)
     ctx.clusters.wake(found.subject)
-    ctx.world.signals.notify(found.subject)
+    ctx.deps.signals.notify(found.subject)
     return reply(request_record(found))
 
 
@@ -85,15 +87,17 @@ def _find(db: Connection, me: Who, prefix: str) -> records.Request:
     return found[0]
 
 
-async def _progress(world: World, first: records.Request, after: int, follow: bool) -> AsyncIterator[bytes]:
+async def _progress(
+    deps: Dependencies, first: records.Request, after: int, follow: bool
+) -> AsyncIterator[bytes]:
     after = max(after, first.after_event)
 
     def read(db: Connection) -> tuple[records.Request, list[Event]]:
         return rows.request(db, first.id) or first, rows.events_after(db, first.subject, after)
 
-    with world.signals.watch(first.subject) as changed:
+    with deps.signals.watch(first.subject) as changed:
         while True:
-            current, events = await world.db.run(read)
+            current, events = await deps.db.run(read)
             after = events[-1].id if events else after
             lines = [Progress(event) for event in events if _concerns(event, current)]
             if done := current.status.is_terminal() or not follow:

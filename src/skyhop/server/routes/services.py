@@ -65,10 +65,10 @@ async def status(
     def read(db: Connection) -> list[ServiceRecord]:
         return [describe.service_record(db, each, ctx.services.links.get(each.name)) for each in find(db)]
 
-    await _catch_up(ctx, await ctx.world.db.run(find))
-    records = await ctx.world.db.run(read)
+    await _catch_up(ctx, await ctx.deps.db.run(find))
+    records = await ctx.deps.db.run(read)
     for record in records:
-        describe.add_log_tails(record, ctx.world.logs)
+        describe.add_log_tails(record, ctx.deps.logs)
     return reply(records)
 
 
@@ -80,11 +80,11 @@ async def up(request: Request) -> Response:
     audit(request, call.name)
     if not (record := await replayed(request, call.caller)):
         occasion = Occasion("serve.up", user(request))
-        version, warnings = await commands.admit(ctx.world, call, access_of(request, call.caller), occasion)
+        version, warnings = await commands.admit(ctx.deps, call, access_of(request, call.caller), occasion)
         asked = version.settings.load_balancer
         if who(request).remote and (asked.port or 1024) < 1024:
             raise InvalidTaskError("service.load_balancer.port must be 1024 or above on a team server.")
-        if not await ctx.world.db.run(lambda db: service_rows.service(db, call.name)):
+        if not await ctx.deps.db.run(lambda db: service_rows.service(db, call.name)):
             (await asyncio.to_thread(listen, commands.listen_host(version), [asked.port or 0])).close()
 
         def write(db: Connection) -> Served:
@@ -103,9 +103,9 @@ async def update(request: Request) -> Response:
     audit(request, call.name)
     if earlier := await replayed(request, call.caller):
         return reply(earlier)
-    await ctx.world.db.run(lambda db: _own(db, request, call.name))
+    await ctx.deps.db.run(lambda db: _own(db, request, call.name))
     occasion = Occasion("serve.update", user(request))
-    version, warnings = await commands.admit(ctx.world, call, access_of(request, call.caller), occasion)
+    version, warnings = await commands.admit(ctx.deps, call, access_of(request, call.caller), occasion)
 
     def write(db: Connection) -> Served:
         commands.update(db, service := _own(db, request, call.name), version, call.mode)
@@ -122,7 +122,7 @@ async def rollback(request: Request) -> Response:
 
     def write(db: Connection) -> Served:
         service = _own(db, request, call.name)
-        commands.roll_back(db, service, call.version, call.mode, ctx.world.clock())
+        commands.roll_back(db, service, call.version, call.mode, ctx.deps.clock())
         order = service.current.order
         must_enter(who(request), f"Service {call.name}", service.user, order.access, order.task.resources)
         return Served(service.version)
@@ -144,9 +144,9 @@ async def down(request: Request) -> Response:
         return {service.id for service in found}
 
     async def left() -> list[str]:
-        return [each.name for each in await ctx.world.db.run(service_rows.all_services) if each.id in ids]
+        return [each.name for each in await ctx.deps.db.run(service_rows.all_services) if each.id in ids]
 
-    ids = await ctx.world.db.run(write)
+    ids = await ctx.deps.db.run(write)
     for name in call.names:
         ctx.services.wake(name)
     if names := await _wait(ctx, left, _REMOVAL_PATIENCE_S):
@@ -166,9 +166,9 @@ async def terminate_replica(request: Request) -> Response:
 
     def write(db: Connection) -> str | None:
         service = _own(db, request, call.name, going_too=True)
-        return commands.terminate(db, service, call.replica_id, purge=call.purge, now=ctx.world.clock())
+        return commands.terminate(db, service, call.replica_id, purge=call.purge, now=ctx.deps.clock())
 
-    if cluster_id := await ctx.world.db.run(write):
+    if cluster_id := await ctx.deps.db.run(write):
         ctx.clusters.wake(cluster_id)
     ctx.services.wake(call.name)
     return reply(None)
@@ -185,10 +185,10 @@ async def log(
 ) -> Response:
     """What has come since `after`, or its last `tail` lines."""
     ctx = context(request)
-    service = await ctx.world.db.run(lambda db: commands.find(db, name, going_too=True))
+    service = await ctx.deps.db.run(lambda db: commands.find(db, name, going_too=True))
     who(request).must_see(f"Service {name}", service.user, service.workspace)
     if source == "controller":
-        events = await ctx.world.db.run(lambda db: rows.events_after(db, service_rows.subject(name), after))
+        events = await ctx.deps.db.run(lambda db: rows.events_after(db, service_rows.subject(name), after))
         text = "".join(f"{time.strftime('%F %T', time.localtime(e.at))} {e.message}\n" for e in events)
         piece = LogPiece(text, events[-1].id if events else after)
     else:
@@ -213,15 +213,15 @@ async def story(request: Request, name: str) -> Story | None:
         )
         return None if is_live else service
 
-    if (service := await ctx.world.db.run(find)) is None:
+    if (service := await ctx.deps.db.run(find)) is None:
         return None
     await _catch_up(ctx, [service])
-    return await ctx.world.db.run(lambda db: describe.story(db, service, ctx.services.links.get(name)))
+    return await ctx.deps.db.run(lambda db: describe.story(db, service, ctx.services.links.get(name)))
 
 
 async def _catch_up(ctx: Context, services: list[Service]) -> None:
     """A server that has just started has not heard from the balancers."""
-    if (left_s := ctx.started_at + _CATCH_UP_S - ctx.world.clock()) > 0:
+    if (left_s := ctx.started_at + _CATCH_UP_S - ctx.deps.clock()) > 0:
         await _balancers(ctx, [each.name for each in services if not each.is_going], left_s)
 
 
@@ -263,8 +263,8 @@ async def _balancers(ctx: Context, names: list[str], limit_s: float) -> None:
 
 async def _wait(ctx: Context, left: Callable[[], Awaitable[list[str]]], limit_s: float) -> list[str]:
     """Until nothing is `left`, or the time is up."""
-    deadline = ctx.world.clock() + limit_s
-    with ctx.world.signals.watch(service_rows.CHANGED) as changed:
-        while (names := await left()) and (left_s := deadline - ctx.world.clock()) > 0:
+    deadline = ctx.deps.clock() + limit_s
+    with ctx.deps.signals.watch(service_rows.CHANGED) as changed:
+        while (names := await left()) and (left_s := deadline - ctx.deps.clock()) > 0:
             await changed.wait(left_s)
     return names

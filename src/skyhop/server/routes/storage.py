@@ -27,7 +27,7 @@ _MAX_LISTED = 1_000_000
 @allow("viewer", reply=list[StorageRecord])
 async def list_storage(request: Request) -> Response:
     me = who(request)
-    found, users = await context(request).world.db.run(lambda db: (storage.find(db), named.users(db)))
+    found, users = await context(request).deps.db.run(lambda db: (storage.find(db), named.users(db)))
     return reply([_record(row, users.get(row.name, [])) for row in found if me.sees(row.user, row.workspace)])
 
 
@@ -36,8 +36,8 @@ async def list_storage(request: Request) -> Response:
 async def open_storage(request: Request) -> Response:
     from skyhop.control.buckets.objects import opened
 
-    call, world = await body(request, OpenCall), context(request).world
-    if row := await world.db.run(lambda db: storage.get(db, call.name)):
+    call, deps = await body(request, OpenCall), context(request).deps
+    if row := await deps.db.run(lambda db: storage.get(db, call.name)):
         who(request).must_own(f"Storage {row.name}", row.user)
     if (store := call.login.store) not in stores.SCHEMES:
         raise NotSupportedError(f"skyhop has no store {store}. Use one of {', '.join(stores.SCHEMES)}.")
@@ -47,7 +47,7 @@ async def open_storage(request: Request) -> Response:
     )
     owner = row.user if row else user(request)
     _, bucket = await named.Claim(
-        world,
+        deps,
         access,
         owner,
         store,
@@ -71,7 +71,7 @@ async def put_objects(request: Request, name: str) -> Response:
     from skyhop.control.buckets.objects import opened
     from skyhop.control.buckets.upload import Filler
 
-    row = await context(request).world.db.run(lambda db: _touch(request, db, name, StorageStatus.INIT))
+    row = await context(request).deps.db.run(lambda db: _touch(request, db, name, StorageStatus.INIT))
     chunks = request.stream()
     try:
         async with opened(row.bucket) as objects:
@@ -87,7 +87,7 @@ async def put_objects(request: Request, name: str) -> Response:
 @allow("user", call=CloseCall, audited=False)
 async def close_storage(request: Request, name: str) -> Response:
     status = StorageStatus.READY if (await body(request, CloseCall)).is_whole else StorageStatus.UPLOAD_FAILED
-    await context(request).world.db.run(lambda db: _touch(request, db, name, status))
+    await context(request).deps.db.run(lambda db: _touch(request, db, name, status))
     return reply({})
 
 
@@ -110,7 +110,7 @@ async def delete_storage(request: Request) -> Response:
         urls.append(row.bucket.url)
         return True
 
-    if (with_bucket := await named.delete(context(request).world, call.name, check)) is None:
+    if (with_bucket := await named.delete(context(request).deps, call.name, check)) is None:
         raise _unknown(call.name)
     return reply(Deleted(urls[0], with_bucket))
 
@@ -119,7 +119,7 @@ def _touch(request: Request, db: Connection, name: str, status: StorageStatus) -
     if (row := storage.get(db, name)) is None:
         raise _unknown(name)
     who(request).must_own(f"Storage {name}", row.user)
-    row.status, row.claimed_at = status, context(request).world.clock()
+    row.status, row.claimed_at = status, context(request).deps.clock()
     storage.save(db, row)
     return row
 

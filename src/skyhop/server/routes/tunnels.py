@@ -18,7 +18,7 @@ from skyhop.server.guard import allow, who
 from skyhop.server.routes.clusters import latest
 from skyhop.server.ssh.pipe import Gone, Pipe
 from skyhop.server.ssh.relay import first, splice
-from skyhop.server.ssh.visit import Node, Visit
+from skyhop.server.ssh.visit import SshTarget, Visit
 from skyhop.spec.errors import ClusterDoesNotExist, ClusterNotUpError, InvalidTaskError, SkyhopError
 from skyhop.spec.exhaustion import shortage
 from skyhop.store import rows
@@ -36,7 +36,7 @@ async def tunnel(socket: WebSocket, name: str, node: int = 0) -> None:
     # A websocket has all of a request that finding a cluster needs.
     request = cast(Request, socket)
     # Before accepting it too, so that a refusal is audited as one.
-    if cluster := await context(request).world.db.run(lambda db: rows.latest_cluster(db, name)):
+    if cluster := await context(request).deps.db.run(lambda db: rows.latest_cluster(db, name)):
         _must_enter(request, cluster)
     await socket.accept()
     pipe = Pipe(socket)
@@ -61,7 +61,7 @@ def _must_enter(request: Request, cluster: Cluster) -> None:
     must_enter(who(request), f"Cluster {cluster.name}", cluster.user, wanted.access, wanted.resources)
 
 
-async def _find(request: Request, name: str, rank: int) -> Node:
+async def _find(request: Request, name: str, rank: int) -> SshTarget:
     """Any node that runs will do, even of a cluster that is not whole: that is when a shell helps most."""
     cluster = await latest(request, name)
     _must_enter(request, cluster)
@@ -73,14 +73,14 @@ async def _find(request: Request, name: str, rank: int) -> Node:
     if cluster.status == ClusterStatus.STOPPED:
         raise ClusterNotUpError(f"Cluster {name} is stopped. `skyhop start {name}` starts it.")
     if plan := cluster.plan:
-        provider = context(request).world.providers[plan.choice.offer.provider]
+        provider = context(request).deps.providers[plan.choice.offer.provider]
         state = (await provider.observe(plan)).get(rank)
         if state and state.phase in (Phase.RUNNING, Phase.TERMINATING):
-            return Node(provider, plan, rank, state)
+            return SshTarget(provider, plan, rank, state)
     raise ClusterNotUpError(f"Node {role(rank)} of {name} is not running. `skyhop why {name}` says why.")
 
 
-async def _serve(pipe: Pipe, node: Node, purpose: Purpose) -> int:
+async def _serve(pipe: Pipe, node: SshTarget, purpose: Purpose) -> int:
     if isinstance(purpose, Port):
         stream = await node.forward(purpose.port)
         try:

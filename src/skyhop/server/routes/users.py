@@ -47,7 +47,7 @@ async def list_users(request: Request) -> Response:
             if me.role == "admin" or u.name == me.name
         ]
 
-    return reply(await context(request).world.db.run(read))
+    return reply(await context(request).deps.db.run(read))
 
 
 @router.post("/users")
@@ -56,7 +56,7 @@ async def add_user(request: Request) -> Response:
     call, state = await body(request, UserCall), team(request)
     _require_team(request)
     name, role = logins.user_name(call.name), call.role or logins.default_role(team_config.current())
-    row = User(name, role, state.world.clock(), "service" if call.service_account else "person")
+    row = User(name, role, state.deps.clock(), "service" if call.service_account else "person")
     audit(request, f"{name} as {role}")
 
     def write(db: Connection) -> None:
@@ -97,7 +97,7 @@ async def list_tokens(request: Request, all_users: bool = False) -> Response:
     """With browsers' sessions. `all_users` counts for an admin only."""
     me = who(request)
     whose = None if all_users and me.role == "admin" else me.name
-    found = await context(request).world.db.run(lambda db: accounts.find_tokens(db, whose))
+    found = await context(request).deps.db.run(lambda db: accounts.find_tokens(db, whose))
     return reply([logins.record(row) for row in found])
 
 
@@ -113,7 +113,7 @@ async def create_token(request: Request) -> Response:
         me.must_be_admin("make a token for another user")
     if not call.name.isprintable():
         raise InvalidRequest("A token's name must be one line of printable characters.")
-    now = state.world.clock()
+    now = state.deps.clock()
 
     def write(db: Connection) -> NewToken:
         user = _require(db, name)
@@ -129,7 +129,7 @@ async def create_token(request: Request) -> Response:
 async def first_token(request: Request) -> Response:
     """Makes the user `admin` and a token, if there is no user yet."""
     _require_team(request)
-    now = context(request).world.clock()
+    now = context(request).deps.clock()
     return reply(await team(request).change(lambda db: logins.first_token(db, now)))
 
 
@@ -160,7 +160,7 @@ async def read_audit(
 ) -> Response:
     """Newest first. `before` is an entry's id."""
     user = user and user.lower()
-    return reply(await context(request).world.db.run(lambda db: accounts.find_audit(db, user, before, limit)))
+    return reply(await context(request).deps.db.run(lambda db: accounts.find_audit(db, user, before, limit)))
 
 
 def _require(db: Connection, name: str) -> User:

@@ -37,24 +37,24 @@ async def list_volumes(
         return not name or found in name or any(fnmatchcase(found, glob) for glob in name)
 
     await ctx.volumes.catch_up(CATCH_UP_S)
-    asked = await ctx.world.db.run(volumes.find) if refresh else []
+    asked = await ctx.deps.db.run(volumes.find) if refresh else []
     fresh = await ctx.volumes.refresh({row.name for row in asked if is_wanted(row.name)}) if asked else {}
-    records = await ctx.world.db.run(lambda db: listing(db, ctx.volumes.users, fresh))
+    records = await ctx.deps.db.run(lambda db: listing(db, ctx.volumes.users, fresh))
     return reply([record for record in records if is_wanted(record.name) and _is_visible(request, record)])
 
 
 @router.post("/volumes/apply")
 @allow("user", call=ApplyCall, reply=RequestRecord)
 async def apply(request: Request) -> Response:
-    call, world = await body(request, ApplyCall), context(request).world
+    call, deps = await body(request, ApplyCall), context(request).deps
     if earlier := await replayed(request, call.caller):
         return reply(earlier)
     spec, access = parse_volume(call.volume), access_of(request, call.caller)
     allowlist.check_volume(spec, access)
-    if row := await world.db.run(lambda db: volumes.get(db, spec.name)):
+    if row := await deps.db.run(lambda db: volumes.get(db, spec.name)):
         volume = row.volume
     else:
-        volume = await provider_of(world.providers, spec).prepare_volume(spec, access)
+        volume = await provider_of(deps.providers, spec).prepare_volume(spec, access)
     return await _write(
         request,
         call.caller,
@@ -92,7 +92,7 @@ async def _write(
     def checked(db: Connection) -> None:
         if row := volumes.get(db, name):
             who(request).must_own(f"Volume {name}", row.user)
-        write(VolumeIntake(db, caller.request_id, user(request), ctx.world.clock()))
+        write(VolumeIntake(db, caller.request_id, user(request), ctx.deps.clock()))
 
     record = await record_once(request, caller, checked)
     ctx.volumes.wake(name)

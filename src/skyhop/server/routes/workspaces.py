@@ -46,8 +46,8 @@ async def use(request: Request) -> Response:
     if call.name is not None:
         config = _config(request, call.caller)
         workspaces.choose(config, workspaces.usable(config, me.name, me.role), call.name, None)
-    await state.world.db.run(lambda db: accounts.prefer_workspace(db, me.name, call.name))
-    state.preferred = await state.world.db.run(accounts.preferred_workspaces)
+    await state.deps.db.run(lambda db: accounts.prefer_workspace(db, me.name, call.name))
+    state.preferred = await state.deps.db.run(accounts.preferred_workspaces)
     return reply(None)
 
 
@@ -56,14 +56,14 @@ def _config(request: Request, caller: Caller) -> Mapping[str, Any]:
 
 
 async def _records(request: Request, config: Mapping[str, Any]) -> list[WorkspaceRecord]:
-    me, world = who(request), context(request).world
-    clusters, defined = await world.db.run(rows.find_clusters), workspaces.defined(config)
+    me, deps = who(request), context(request).deps
+    clusters, defined = await deps.db.run(rows.find_clusters), workspaces.defined(config)
     return [
         WorkspaceRecord(
             name,
             private=workspaces.is_private(defined[name]),
             members=list(defined[name].get("allowed_users", ())),
-            backends=workspaces.backends(config, name, world.providers.names),
+            backends=workspaces.backends(config, name, deps.providers.names),
             gpus_used=quotas.used(each for each in clusters if each.wanted.access.workspace == name),
             gpu_quota=quotas.of_workspace(config, name),
         )

@@ -26,7 +26,7 @@ _SIGNALS = frozenset({"ABRT", "ALRM", "HUP", "INT", "KILL", "PIPE", "QUIT", "TER
 
 
 @dataclass(frozen=True)
-class Node:
+class SshTarget:
     provider: Provider
     plan: ClusterPlan
     rank: int
@@ -42,7 +42,7 @@ class Node:
 
 
 class Visit:
-    def __init__(self, node: Node, session: Session, news: asyncio.Event) -> None:
+    def __init__(self, node: SshTarget, session: Session, news: asyncio.Event) -> None:
         self.node = node
         self.home = session.home
         self._session = session
@@ -51,7 +51,7 @@ class Visit:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, node: Node) -> AsyncIterator[Visit]:
+    async def open(cls, node: SshTarget) -> AsyncIterator[Visit]:
         async def run(argv: Sequence[str]) -> Channel:
             return await node.exec(["sh", "-c", script("login.sh"), "skyhop-login", *argv[-2:]])
 
