@@ -7,7 +7,6 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from skyhop.spec.errors import Unreachable
 from skyhop.spec.exhaustion import shortage
@@ -50,14 +49,6 @@ def reporting_exhaustion() -> Iterator[None]:
     except Exception as error:
         raise_if_exhausted(error)
         raise
-
-
-def list_folder(folder: Path) -> list[Path]:
-    """Empty only if there is no such folder. From Python 3.12, `glob` is also empty when files run out."""
-    try:
-        return list(folder.iterdir())
-    except (FileNotFoundError, NotADirectoryError):
-        return []
 
 
 def once(trouble: str) -> bool:

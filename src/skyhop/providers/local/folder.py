@@ -12,10 +12,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from skyhop.common.files import list_folder
 from skyhop.node.boot import Boot
 from skyhop.node.journal import Stage
 from skyhop.node.report import OVERLAP_BYTES, Piece, write_piece
-from skyhop.providers.exhaustion import list_folder
 from skyhop.providers.local.processes import with_variable
 
 # The supervisor is not the server's child, so it outlives it. The shell that stays behind holds the lock

@@ -13,13 +13,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from skyhop.common.files import list_folder
 from skyhop.node.boot import NODE_GRACE_S, Boot, boot
 from skyhop.node.channel import Channel, Stream
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, role
 from skyhop.providers import process
 from skyhop.providers.base import Host, NodeState, Owned, Phase, Prepared
-from skyhop.providers.exhaustion import list_folder, raise_if_exhausted
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.local import machine
 from skyhop.providers.local.folder import NodeFolder
 from skyhop.spec.errors import InvalidRequest, NoCapacity, Unreachable

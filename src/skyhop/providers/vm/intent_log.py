@@ -9,7 +9,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from skyhop.providers.exhaustion import list_folder, raise_if_exhausted
+from skyhop.common.files import list_folder
+from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.vm.api import Mark
 from skyhop.spec.errors import NoCapacity
 

@@ -1,0 +1,1 @@
+"""Plumbing that every layer uses. It knows nothing of tasks or clusters, and is quick to import."""
