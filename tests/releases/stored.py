@@ -66,9 +66,9 @@ FILES = {
 PINS = {
     "aws/pins": lookup.Pinned,
     "kubernetes/demand": accelerators.Demand,
-    "kubernetes/pins": kubernetes_pins.Pins,
-    "slurm/pins": slurm_pins.Pins,
-    "ssh/pins": ssh_records.Pins,
+    "kubernetes/pins": kubernetes_pins.KubernetesResolvedConfig,
+    "slurm/pins": slurm_pins.SlurmResolvedConfig,
+    "ssh/pins": ssh_records.SshResolvedConfig,
     "vm/pins": render.VmResolvedConfig,
 }
 ROOTS = COLUMNS | FILES | PINS

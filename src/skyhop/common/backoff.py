@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class Backoff(NamedTuple):
-    """Pauses that grow from `first_s` to `max_s`. Jitter only shortens a pause, so `max_s` is a real limit."""
+    """Pauses that grow from `first_s` to `max_s`. Jitter only shortens them, so `max_s` is a limit."""
 
     first_s: float
     max_s: float
