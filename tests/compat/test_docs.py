@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import skyhop
-from skyhop.control import policy
-from skyhop.control.policy import sky_modules
+from skyhop.control.admission import policy
+from skyhop.control.admission.policy import sky_modules
 from skyhop.placement.plan import Access
 from skyhop.spec.types import TaskSpec
 

@@ -10,8 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import skyhop
-from skyhop.control import policy
-from skyhop.control.policy import review
+from skyhop.control.admission import policy
+from skyhop.control.admission.policy import review
 from skyhop.exceptions import UserRequestRejectedByPolicy
 from skyhop.placement.plan import Access
 from skyhop.providers.kubernetes.settings import settings_for

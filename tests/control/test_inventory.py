@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from skyhop.control import inventory
+from skyhop.control.reports import inventory
 from skyhop.placement.plan import Access
 from skyhop.providers.registry import Providers
 from skyhop.spec.errors import AccessDenied

@@ -1,8 +1,8 @@
 import asyncio
 from contextlib import closing
 
-from skyhop.control import costs
 from skyhop.control.clusters import meter
+from skyhop.control.reports import costs
 from skyhop.placement.offers import Choice, Offer
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.providers.base import NodeState, Phase

@@ -11,7 +11,7 @@ from importlib import import_module
 import msgspec
 
 import skyhop
-from skyhop.control.policy.sky_modules import _MODULES as POLICY_MODULES
+from skyhop.control.admission.policy.sky_modules import _MODULES as POLICY_MODULES
 from skyhop.placement.offers import Terms
 from skyhop.providers import base, contract, logins, vm
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from skyhop.control.policy.config_merge import copy_paths
+from skyhop.control.admission.policy.config_merge import copy_paths
 from skyhop.placement.plan import Access, Volume
 from skyhop.providers.registry import ON_THE_SERVER
 from skyhop.spec.config import get_nested, without_server_keys

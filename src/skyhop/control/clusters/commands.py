@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from skyhop.control import quotas
-from skyhop.control.clusters import credentials, peers
+from skyhop.control.clusters import credentials, peers, quotas
 from skyhop.control.clusters.abilities import changed_fields, check_abilities, ignored
 from skyhop.control.clusters.exec_warnings import ignored_by_exec
 from skyhop.control.clusters.submission import Submission

@@ -10,8 +10,7 @@ from functools import partial
 
 from sqlalchemy import Connection
 
-from skyhop.control import quotas
-from skyhop.control.clusters import meter
+from skyhop.control.clusters import meter, quotas
 from skyhop.control.clusters.actions import OnNode
 from skyhop.control.clusters.assignment import Target, job_target
 from skyhop.control.clusters.decide import decide

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from skyhop.control import quotas
-from skyhop.control.clusters import actions, peers
+from skyhop.control.clusters import actions, peers, quotas
 from skyhop.control.clusters.assignment import assignment, cluster_env, sole_job
 from skyhop.control.clusters.copying import Copier
 from skyhop.control.clusters.link import Link

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from skyhop.control import quotas
+from skyhop.control.clusters import quotas
 from skyhop.control.clusters.choose import candidate, choose
 from skyhop.control.clusters.commands import ClusterCommands
 from skyhop.control.clusters.routing import route_of

@@ -5,10 +5,10 @@ from __future__ import annotations
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from skyhop.control import policy
+from skyhop.control.admission import policy
+from skyhop.control.admission.launch import check_uploads
 from skyhop.control.admission.preflight import forecast
 from skyhop.control.buckets.admission import admit_buckets
-from skyhop.control.clusters.admission import check_uploads
 from skyhop.control.clusters.submission import Submission, check_runnable
 from skyhop.control.jobs.cancel import mark
 from skyhop.control.jobs.submit import lost_after_s

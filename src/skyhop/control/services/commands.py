@@ -11,10 +11,10 @@ import msgspec
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from skyhop.control import policy
+from skyhop.control.admission import policy
+from skyhop.control.admission.launch import check_uploads
 from skyhop.control.admission.preflight import forecast
 from skyhop.control.buckets.admission import admit_buckets
-from skyhop.control.clusters.admission import check_uploads
 from skyhop.control.clusters.commands import take_down
 from skyhop.control.clusters.submission import Submission, check_runnable
 from skyhop.control.clusters.variables import overridden

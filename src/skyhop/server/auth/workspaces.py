@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from skyhop.control.policy.config_merge import copy_paths, flatten, leaves
+from skyhop.control.admission.policy.config_merge import copy_paths, flatten, leaves
 from skyhop.placement.plan import Access
 from skyhop.providers.registry import ON_THE_SERVER
 from skyhop.spec.config import get_nested

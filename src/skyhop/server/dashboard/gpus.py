@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
-from skyhop.control.inventory import survey
+from skyhop.control.reports.inventory import survey
 from skyhop.server.calls import access_of, context, reply
 from skyhop.server.guard import Who, allow, who
 from skyhop.spec.config import client_layers, merge

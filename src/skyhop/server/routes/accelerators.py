@@ -11,7 +11,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
-from skyhop.control.pricing import listing
+from skyhop.control.reports.pricing import listing
 from skyhop.providers.inventory import LabelsAccelerators, PrintsManifests
 from skyhop.server.calls import HEARTBEAT_S, access_of, body, context, reply
 from skyhop.server.guard import allow

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from fastapi import APIRouter, Request, Response
 
-from skyhop.control.clusters.admission import admit
+from skyhop.control.admission.launch import admit
 from skyhop.control.clusters.preview import optimize
-from skyhop.control.costs import Tally
+from skyhop.control.reports.costs import Tally
 from skyhop.server.calls import CATCH_UP_S, access_of, body, context, reply
 from skyhop.server.guard import allow, who
 from skyhop.spec.errors import InvalidTaskError

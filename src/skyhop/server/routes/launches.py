@@ -8,7 +8,7 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 from sqlalchemy import Connection
 
-from skyhop.control.clusters.admission import admit
+from skyhop.control.admission.launch import admit
 from skyhop.control.clusters.commands import ClusterCommands
 from skyhop.control.clusters.preview import preview
 from skyhop.server.auth.entry import must_enter

@@ -13,7 +13,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy import Connection
 
-from skyhop.control.policy import Occasion
+from skyhop.control.admission.policy import Occasion
 from skyhop.control.services import commands, describe
 from skyhop.control.services.link import listen
 from skyhop.server.auth.entry import must_enter

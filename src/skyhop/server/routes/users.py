@@ -8,7 +8,8 @@ from fastapi import APIRouter, Query, Request, Response
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from skyhop.control import quotas, team_config
+from skyhop.control import team_config
+from skyhop.control.clusters import quotas
 from skyhop.server.auth import logins
 from skyhop.server.auth.state import team
 from skyhop.server.calls import body, context, reply

@@ -8,7 +8,8 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from skyhop.control import quotas, team_config
+from skyhop.control import team_config
+from skyhop.control.clusters import quotas
 from skyhop.server.auth import access, workspaces
 from skyhop.server.auth.state import team
 from skyhop.server.calls import access_of, body, context, reply

@@ -34,7 +34,7 @@ async def apply(task: TaskSpec, access: Access, occasion: Occasion) -> tuple[Tas
 
         allowlist.check_task(task, access)
     if access.config.get("admin_policy"):
-        from skyhop.control.policy.review import review  # a server with no policy pays nothing
+        from skyhop.control.admission.policy.review import review  # a server with no policy pays nothing
 
         return await review(task, access, occasion)
     return task, layered(task, access), []

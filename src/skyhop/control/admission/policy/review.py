@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from skyhop.control.policy import Occasion, config_merge, layered, remote, workers
-from skyhop.control.policy.answer import TIME_LIMIT_S
+from skyhop.control.admission.policy import Occasion, config_merge, layered, remote, workers
+from skyhop.control.admission.policy.answer import TIME_LIMIT_S
 from skyhop.placement.plan import Access
 from skyhop.spec import policy as public
 from skyhop.spec.config import read_config, server_layer, without_server_keys

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from functools import cache
 
-from skyhop.control.inventory import survey
+from skyhop.control.reports.inventory import survey
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access
 from skyhop.placement.rented import on_demand_price, spot_price

@@ -5,7 +5,7 @@ from __future__ import annotations
 import aiohttp
 import msgspec
 
-from skyhop.control.policy.answer import MAX_ANSWER_BYTES, TOO_LARGE, TOO_SLOW, Answer
+from skyhop.control.admission.policy.answer import MAX_ANSWER_BYTES, TOO_LARGE, TOO_SLOW, Answer
 
 
 async def ask(url: str, request: str, limit_s: float) -> Answer:

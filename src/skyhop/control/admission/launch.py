@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from skyhop.control import policy
+from skyhop.control.admission import policy
 from skyhop.control.buckets.admission import admit_buckets
 from skyhop.control.clusters.submission import Submission, check_runnable, resolve_autostop
 from skyhop.control.runtime.dependencies import Dependencies

@@ -12,9 +12,9 @@ from typing import Any
 
 import msgspec
 
-from skyhop.control.policy import sky_modules
-from skyhop.control.policy.answer import TIME_LIMIT_S, Answer
-from skyhop.control.policy.config_merge import Path, leaves
+from skyhop.control.admission.policy import sky_modules
+from skyhop.control.admission.policy.answer import TIME_LIMIT_S, Answer
+from skyhop.control.admission.policy.config_merge import Path, leaves
 from skyhop.spec.objects import Task
 from skyhop.spec.policy import AdminPolicy, Config, MutatedUserRequest, UserRequest
 

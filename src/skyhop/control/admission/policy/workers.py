@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from skyhop.control.policy.answer import MAX_ANSWER_BYTES, TOO_LARGE, TOO_SLOW, Answer
+from skyhop.control.admission.policy.answer import MAX_ANSWER_BYTES, TOO_LARGE, TOO_SLOW, Answer
 
 _MOST_AT_ONCE = 4
 _KEEP_IDLE_S = 300
@@ -30,7 +30,7 @@ class _Pool:
                 del self._idle[process]
                 keeper.cancel()
                 return process
-        command = (sys.executable, "-P", "-m", "skyhop.control.policy.worker", policy)
+        command = (sys.executable, "-P", "-m", "skyhop.control.admission.policy.worker", policy)
         return await asyncio.create_subprocess_exec(
             *command, stdin=PIPE, stdout=PIPE, limit=MAX_ANSWER_BYTES, start_new_session=True
         )
