@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import pytest
 from aiohttp import web
 
-from skyhop.providers import http_pool, paging
+from skyhop.net import http, paging
 from skyhop.providers.kubernetes import api, informer, kubeconfig, streams
 from skyhop.spec.errors import Unreachable
 from tests.e2e.relay import Relay
@@ -62,7 +62,7 @@ async def test_a_reply_that_stalls_is_asked_for_again(client, server, monkeypatc
         await asyncio.Future()
 
     server.intercept = stall
-    monkeypatch.setattr(http_pool, "SILENCE_S", 0.5)
+    monkeypatch.setattr(http, "SILENCE_S", 0.5)
     assert len(await client.items(NODES)) == 1
 
 

@@ -14,7 +14,7 @@ import httptools
 from skyhop.balancer import heads
 from skyhop.balancer.heads import Head
 from skyhop.balancer.reach import Wire
-from skyhop.providers.keepalive import enable_keepalive, is_unanswered
+from skyhop.net.keepalive import enable_keepalive, is_unanswered
 
 if TYPE_CHECKING:
     from skyhop.balancer.exchange import Exchange

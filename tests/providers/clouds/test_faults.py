@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from skyhop.providers import paging
+from skyhop.net import paging
 from skyhop.providers.aws import AWSProvider, ec2
 from skyhop.providers.azure import AzureProvider
 from skyhop.providers.base import Host, Phase

@@ -11,10 +11,10 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from skyhop.net.proxy import proxy_for
 from skyhop.placement.plan import Access
 from skyhop.providers.kubernetes import credentials, kubeconfig
 from skyhop.providers.kubernetes.credentials import Login
-from skyhop.providers.kubernetes.proxies import proxy_for
 from skyhop.providers.kubernetes.settings import settings_for
 from skyhop.spec.errors import AccessDenied, Unreachable
 from tests.providers.kubernetes.stand_ins import write_kubeconfig

@@ -18,8 +18,8 @@ from msgspec.structs import replace
 from yarl import URL
 
 from skyhop.control.buckets import signing
+from skyhop.net.http import SILENCE_S, ConnectionPool, TooLarge, read_body
 from skyhop.providers.exhaustion import raise_if_exhausted
-from skyhop.providers.http_pool import SILENCE_S, Pool, TooLarge, read_body
 from skyhop.spec.buckets import Bucket
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
 from skyhop.spec.stores import has_own_host
@@ -47,7 +47,7 @@ class Answer:
 
 def new_session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        connector=Pool(),
+        connector=ConnectionPool(),
         timeout=aiohttp.ClientTimeout(sock_connect=5),
         cookie_jar=aiohttp.DummyCookieJar(),
         # An object is copied as it is stored.
@@ -99,7 +99,7 @@ class Transport:
                 raise_if_exhausted(failure)
                 if isinstance(failure, TimeoutError):
                     quiet_s = min(2 * quiet_s, _MAX_QUIET_S)  # the store may be slow, and not silent
-                    if isinstance(pool := self._session.connector, Pool):
+                    if isinstance(pool := self._session.connector, ConnectionPool):
                         pool.note_silence()
                 error: ProviderError = Unreachable(f"Cannot reach {self.bucket.url}: {describe(failure)}.")
             else:

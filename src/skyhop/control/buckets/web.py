@@ -12,8 +12,8 @@ import aiohttp
 from yarl import URL
 
 from skyhop.control.buckets.transport import NETWORK_ERRORS, Missing, describe, new_session, proxy_for
+from skyhop.net.http import SILENCE_S
 from skyhop.providers.exhaustion import raise_if_exhausted
-from skyhop.providers.http_pool import SILENCE_S
 from skyhop.spec.buckets import Bucket
 from skyhop.spec.errors import AccessDenied, CommandError, Unreachable
 from skyhop.spec.exhaustion import shortage

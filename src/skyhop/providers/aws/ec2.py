@@ -14,10 +14,10 @@ from typing import Any
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
 from skyhop._version import __version__
+from skyhop.net.paging import PageBudget
 from skyhop.providers.aws import login
 from skyhop.providers.aws.errors import translate
 from skyhop.providers.exhaustion import raise_if_exhausted
-from skyhop.providers.paging import PageBudget
 from skyhop.providers.vm import Throttled
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
 

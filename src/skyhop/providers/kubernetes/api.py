@@ -20,14 +20,14 @@ import msgspec
 from yarl import URL
 
 from skyhop._version import __version__
+from skyhop.net.http import ConnectionPool, TooLarge, read_body
+from skyhop.net.keepalive import enable_keepalive
+from skyhop.net.paging import PageBudget
 from skyhop.providers.exhaustion import raise_if_exhausted
-from skyhop.providers.http_pool import Pool, TooLarge, read_body
-from skyhop.providers.keepalive import enable_keepalive
 from skyhop.providers.kubernetes.credentials import Credentials, Login
 from skyhop.providers.kubernetes.kubeconfig import Context
 from skyhop.providers.kubernetes.objects import Json, Kind, dig, kind_of
 from skyhop.providers.kubernetes.refusals import Refusal
-from skyhop.providers.paging import PageBudget
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
 
 CONNECT_TIMEOUT_S = 5.0
@@ -60,22 +60,24 @@ def _keepalive_socket(address: tuple[Any, ...]) -> socket.socket:
     return sock
 
 
-def _new_session(proxy: str | None) -> tuple[aiohttp.ClientSession, Pool, tuple[type[Exception], ...]]:
+def _new_session(
+    proxy: str | None,
+) -> tuple[aiohttp.ClientSession, ConnectionPool, tuple[type[Exception], ...]]:
     """Also gives its connections, and the errors that they can raise."""
     errors: tuple[type[Exception], ...] = (aiohttp.ClientError, OSError, EOFError)
     # No limit on connections: each watch and exec holds one.
     if proxy and proxy.startswith("socks5"):
         import aiohttp_socks as socks
 
-        class SocksPool(Pool, socks.ProxyConnector):
+        class SocksPool(ConnectionPool, socks.ProxyConnector):
             pass
 
         url = "socks5:" + proxy.partition(":")[2]
-        connector = cast(Pool, SocksPool.from_url(url, rdns=True, limit=0))
+        connector = cast(ConnectionPool, SocksPool.from_url(url, rdns=True, limit=0))
         errors += (socks.ProxyError, socks.ProxyConnectionError, socks.ProxyTimeoutError)
         proxy = None
     else:
-        connector = Pool(limit=0, keepalive_timeout=50, socket_factory=_keepalive_socket)
+        connector = ConnectionPool(limit=0, keepalive_timeout=50, socket_factory=_keepalive_socket)
     session = aiohttp.ClientSession(
         connector=connector,
         proxy=proxy,

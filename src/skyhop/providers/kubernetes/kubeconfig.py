@@ -17,8 +17,8 @@ import msgspec
 import yaml
 from msgspec import Struct
 
+from skyhop.net.proxy import proxy_for
 from skyhop.providers.exhaustion import raise_if_exhausted
-from skyhop.providers.kubernetes.proxies import proxy_for
 from skyhop.spec.errors import AccessDenied
 
 SERVICE_ACCOUNT_DIR = Path("/var/run/secrets/kubernetes.io/serviceaccount")

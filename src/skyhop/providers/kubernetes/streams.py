@@ -14,8 +14,8 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from skyhop.net.http import ConnectionPool
 from skyhop.providers.base import NeverConnected
-from skyhop.providers.http_pool import Pool
 from skyhop.providers.kubernetes.api import Api
 from skyhop.providers.kubernetes.objects import POD, dig
 from skyhop.spec.errors import Unreachable
@@ -68,7 +68,7 @@ class _Pipe:
 class _Connection:
     """Channel 0 carries what is written."""
 
-    def __init__(self, socket: Any, pod: str, pool: Pool) -> None:
+    def __init__(self, socket: Any, pod: str, pool: ConnectionPool) -> None:
         self._socket, self._pod, self._pool = socket, pod, pool
         self._heard_at = time.monotonic()
         self._quiet_ticks = 0
@@ -168,7 +168,7 @@ class _Connection:
 
 
 class Process(_Connection):
-    def __init__(self, socket: Any, pod: str, pool: Pool) -> None:
+    def __init__(self, socket: Any, pod: str, pool: ConnectionPool) -> None:
         self._code: int | None = None
         self._problem: str | None = None
         super().__init__(socket, pod, pool)
@@ -236,7 +236,7 @@ def _exit_code(status: object) -> int | None:
 
 
 class Tunnel(_Connection):
-    def __init__(self, socket: Any, pod: str, pool: Pool, port: int) -> None:
+    def __init__(self, socket: Any, pod: str, pool: ConnectionPool, port: int) -> None:
         self._port = port
         self._announced: set[int] = set()
         self._problem = b""

@@ -9,10 +9,10 @@ import uuid
 from typing import Any
 from urllib.parse import quote
 
+from skyhop.net.paging import PageBudget
 from skyhop.placement.plan import Access
 from skyhop.providers.base import LoginExpired
 from skyhop.providers.oci.login import find_profile, signed_headers
-from skyhop.providers.paging import PageBudget
 from skyhop.providers.vm import Reply, Rest
 from skyhop.spec.errors import (
     AccessDenied,

@@ -7,9 +7,9 @@ import tomllib
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from skyhop.net.paging import PageBudget
 from skyhop.placement.plan import Access
 from skyhop.providers.logins import NoLogin, home_path, read_login
-from skyhop.providers.paging import PageBudget
 from skyhop.providers.vm import Reply, Rest
 from skyhop.spec.errors import InvalidRequest, NoCapacity, ProviderError, QuotaExceeded, Unreachable
 

@@ -21,7 +21,7 @@ from skyhop.spec.errors import Unreachable
 if TYPE_CHECKING:
     import aiohttp
 
-    from skyhop.providers.http_pool import Pool
+    from skyhop.net.http import ConnectionPool
 
 # Gives more headers for one attempt, from its method, its whole address and its body.
 Sign = Callable[[str, str, bytes], Awaitable[Mapping[str, str]]]
@@ -64,7 +64,7 @@ class Rest:
         self._env = {name.lower(): value for name, value in access.env.items()}
         self._is_throttled = is_throttled
         self._session: aiohttp.ClientSession | None = None
-        self._pool: Pool | None = None
+        self._pool: ConnectionPool | None = None
 
     async def call(
         self,
@@ -111,9 +111,9 @@ class Rest:
         import aiohttp
         from yarl import URL
 
-        from skyhop.providers.http_pool import Pool, TooLarge, read_body
+        from skyhop.net.http import ConnectionPool, TooLarge, read_body
 
-        pool = self._pool = self._pool or Pool()
+        pool = self._pool = self._pool or ConnectionPool()
         self._session = self._session or aiohttp.ClientSession(
             connector=pool,
             headers={"user-agent": f"skyhop/{__version__}", "accept": "application/json"},

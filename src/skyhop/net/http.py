@@ -28,7 +28,7 @@ class TooLarge(Exception):
     """A reply is over its budget."""
 
 
-class Pool(aiohttp.TCPConnector):
+class ConnectionPool(aiohttp.TCPConnector):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.silent_at = -math.inf  # when one of its connections last proved silent

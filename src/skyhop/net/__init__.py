@@ -1,0 +1,1 @@
+"""Outbound connections: proxies, HTTP sessions, paged listings and TCP keepalive."""
