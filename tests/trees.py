@@ -11,8 +11,8 @@ from pathlib import Path
 from threading import Thread
 
 from skyhop.client.files import upload
-from skyhop.node.session import Session
-from skyhop.node.sync import sync
+from skyhop.node.session import NodeSession
+from skyhop.node.sync.transfer import sync
 from skyhop.providers.process import PipeChannel
 from skyhop.store.database import Database
 from skyhop.store.files import FileStore
@@ -153,7 +153,7 @@ class Node:
             )
             return PipeChannel(self._process)
 
-        async with Session.open(start, str(self.root), lambda: None) as session:
+        async with NodeSession.open(start, str(self.root), lambda: None) as session:
             yield session
         await self._process.wait()
 

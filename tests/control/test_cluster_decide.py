@@ -10,17 +10,19 @@ from skyhop.control.clusters.choose import Unplaced
 from skyhop.control.clusters.decide import decide
 from skyhop.control.clusters.step import Abilities, ObservedCluster, Obstacle, View
 from skyhop.control.runtime.effects import Outcome
-from skyhop.node.journal import Part
+from skyhop.node.journal import JobOnNode
 from skyhop.providers.base import NodeState, Phase
 from skyhop.spec.errors import NoCapacity, Unreachable
 from skyhop.wire.statuses import ClusterStatus, JobStatus
 from tests.control.builders import NOW, new_cluster, new_job, plan, running_job, up_cluster
 
-RUNNING = Part({"run": 7}, started_at=NOW - 1)
+RUNNING = JobOnNode({"run": 7}, started_at=NOW - 1)
 
 
 def ended(ending, code=0, stage="run", **fields):
-    return Part({stage: 7}, started_at=NOW - 1, ending=ending, ended_at=NOW, stage=stage, code=code, **fields)
+    return JobOnNode(
+        {stage: 7}, started_at=NOW - 1, ending=ending, ended_at=NOW, stage=stage, code=code, **fields
+    )
 
 
 def observe(*nodes, **fields):

@@ -4,12 +4,12 @@ import pytest
 
 from skyhop.control.clusters.progress import CUT_SHORT, close_all
 from skyhop.control.clusters.step import ClusterStep, ObservedCluster, View
-from skyhop.node.journal import Part
+from skyhop.node.journal import JobOnNode
 from skyhop.placement.plan import Access
 from skyhop.store.records import Cluster, ClusterSpec, Job
 from skyhop.wire.statuses import JobStatus
 
-RUNNING, EXITED = Part({"run": 7}), Part({"run": 7}, ending="exit")
+RUNNING, EXITED = JobOnNode({"run": 7}), JobOnNode({"run": 7}, ending="exit")
 SUCCEEDED = {"verdict": JobStatus.SUCCEEDED, "exit_code": 0}
 FAILED = {"verdict": JobStatus.FAILED, "exit_code": 3, "reason": "It failed."}
 CANCELLED = "Cancelled because its cluster was stopped."

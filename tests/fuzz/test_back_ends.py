@@ -96,7 +96,7 @@ OUTPUTS = {
     "host": (HOST, lambda data: read_survey(_text(data), "h")),
     "rocm-smi": (ROCM, lambda data: read_survey(_text(data), "h")),
     "host's node": (b"i.c.1.0 u running 1000 512 0,1 text", lambda data: read_line(_text(data))),
-    "mounts": (b"root=/r\nhome=/h\nfuse\nslot.1=/d\nidentity.s3\n", buckets.Survey.read),
+    "mounts": (b"root=/r\nhome=/h\nfuse\nslot.1=/d\nidentity.s3\n", buckets.BucketSupport.read),
     "machine's name": (b"skyhop-abc123-0123abcd-1-0", lambda data: Mark.parse(_text(data))),
     "refusal": (json.dumps(STATUS).encode(), lambda data: Refusal.read(403, data).error("c")),
     "s3": (LISTING, _listing(Objects)),

@@ -12,9 +12,9 @@ import yaml
 from skyhop.client.logs import read_frames
 from skyhop.client.replies import Body
 from skyhop.client.retries import Broken
-from skyhop.node.changes import parse_mounts, parse_stats
 from skyhop.node.journal import Journal
-from skyhop.node.report import Piece, read_report, write_piece
+from skyhop.node.report import LogChunk, format_chunk, read_report
+from skyhop.node.sync.diff import parse_mounts, parse_stats
 from skyhop.spec.config import merge, read_config
 from skyhop.spec.errors import InvalidSkyPilotConfigError, InvalidTaskError, SkyhopError
 from skyhop.spec.schema import json_schema
@@ -133,7 +133,9 @@ def test_a_stream_of_logs_gives_known_frames_and_then_breaks(dice):
 
 
 def test_what_a_node_sends(dice):
-    report = write_piece(Piece("000000001", "run", 0, 7, b"out\n" * 9)) + b"skyhop1 000000001 9 exit run 1\n"
+    report = (
+        format_chunk(LogChunk("000000001", "run", 0, 7, b"out\n" * 9)) + b"skyhop1 000000001 9 exit run 1\n"
+    )
     listing = b"81a4 12 1700000000.000000000 ./a/b//\n36 35 98:0 / /top/a\\040b rw - ext4 /dev/x rw\n"
 
     async def read_all():

@@ -10,8 +10,8 @@ import pytest
 
 from skyhop.client.exchange import Reply
 from skyhop.control.buckets.upload import Filler
-from skyhop.node import archive
-from skyhop.node.session import Session
+from skyhop.node.session import NodeSession
+from skyhop.node.sync import tar
 from skyhop.providers.slurm.steps import Marked
 from skyhop.server.ssh.pipe import Gone, Pipe
 from skyhop.spec.errors import InvalidTaskError, Unreachable
@@ -129,7 +129,7 @@ def test_the_replies_of_a_nodes_shell(dice, run, monkeypatch):
         async def write(_):
             pass
 
-        session = Session(SimpleNamespace(read=_reading(pieces(dice, data)), write=write), lambda: None)
+        session = NodeSession(SimpleNamespace(read=_reading(pieces(dice, data)), write=write), lambda: None)
         reply = await session.run(b"true")
         assert reply.output == data.partition(b"\ntoken ")[0]
 
@@ -173,12 +173,10 @@ def test_an_archive_for_a_node_holds_any_name_as_tarfile_reads_it(dice):
         return [link, files.Entry(name(), files.FILE, 0o644, 1, dice.choice((0, 1, 512, 513)), bytes(32))]
 
     def read(entries):
-        size = sum(map(archive.entry_size, entries))
-        parts = (
-            part if isinstance(part, bytes) else bytes(part.size) for part in archive.parts(entries, size)
-        )
+        size = sum(map(tar.entry_size, entries))
+        parts = (part if isinstance(part, bytes) else bytes(part.size) for part in tar.parts(entries, size))
         data = b"".join(parts)
-        assert len(data) == archive.total_size(size)
+        assert len(data) == tar.total_size(size)
         with tarfile.open(fileobj=io.BytesIO(data), encoding="latin-1") as packed:
             found = [(it.name.encode("latin-1"), it.size, it.linkname.encode("latin-1")) for it in packed]
         assert found == [(b"./" + it.path, it.size, it.content * (it.kind == files.LINK)) for it in entries]

@@ -6,8 +6,8 @@ from itertools import pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skyhop.node.journal import Journal, Part
-from skyhop.node.report import Piece, read_report, write_piece
+from skyhop.node.journal import JobOnNode, Journal
+from skyhop.node.report import LogChunk, format_chunk, read_report
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 
@@ -30,7 +30,7 @@ records = st.lists(
 cuts = st.lists(st.floats(0, 1), max_size=8)
 pieces = st.lists(
     st.builds(
-        Piece,
+        LogChunk,
         st.sampled_from(["000000001", "hook1.down.00"]),
         st.sampled_from(["setup", "run"]),
         st.integers(0, 2**40),
@@ -69,7 +69,7 @@ def test_a_jobs_story():
         b"skyhop1 node 1 boot \nskyhop1 000000001 2 setup 70\nskyhop1 000000001 3 run 80\n"
         b"skyhop1 000000001 4 exit run 3\nskyhop1 000000001 5 lost \nskyhop1 node 6 retiring autostop\n"
     )
-    assert journal.parts == {"000000001": Part({"setup": 70, "run": 80}, False, 2, "exit", 4, "run", 3)}
+    assert journal.parts == {"000000001": JobOnNode({"setup": 70, "run": 80}, False, 2, "exit", 4, "run", 3)}
     assert journal.retiring == "autostop"
     journal.feed(b"skyhop1 node 7 retired \nskyhop1 node 8 boot \n")
     assert (journal.retiring, journal.retired) == (None, False)
@@ -95,14 +95,14 @@ def test_an_ending_is_final(earlier, later):
 @seeded
 @given(pieces, records, cuts)
 def test_a_report_reads_back(written, lines, fractions):
-    found, journal = reported(*cut(b"".join([*map(write_piece, written), *lines]), fractions))
+    found, journal = reported(*cut(b"".join([*map(format_chunk, written), *lines]), fractions))
     assert (found, journal.parts) == (written, fed(*lines).parts)
 
 
 @seeded
 @given(pieces, records, st.floats(0, 1), st.floats(0, 1))
 def test_a_report_that_lost_either_end_invents_nothing(written, lines, a, b):
-    found, journal = reported(cut(b"".join([*map(write_piece, written), *lines]), [a, b])[1])
+    found, journal = reported(cut(b"".join([*map(format_chunk, written), *lines]), [a, b])[1])
     assert all(piece in written for piece in found)
     for key, part in journal.parts.items():
         if part.ending == "exit":

@@ -100,14 +100,14 @@ def test_a_backlog_is_copied_in_bounded_replies_behind_live_output(node, monkeyp
     finished(node, [PRINT] * 4)
     node.submit(5, f"echo live; {FOREVER}")
     until(lambda: node.output(5))
-    server, sizes, run = Server(node, large_looks), [], session.Session.run
+    server, sizes, run = Server(node, large_looks), [], session.NodeSession.run
 
     async def weighed(*args):
         reply = await run(*args)
         sizes.append((len(reply.output), server.logs.get("cluster", "5").size))
         return reply
 
-    monkeypatch.setattr(session.Session, "run", weighed)
+    monkeypatch.setattr(session.NodeSession, "run", weighed)
     server.attend(range(1, 6), lambda: server.copied == {1, 2, 3, 4})
     assert [server.output(job) for job in range(1, 6)] == [*[PRINTED] * 4, b"live\n"]
     assert max(size for size, _ in sizes) < budget + 2 * SMALL_BYTES

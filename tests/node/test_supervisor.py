@@ -10,8 +10,8 @@ from contextlib import AsyncExitStack, suppress
 import pytest
 
 from skyhop.node.boot import boot
-from skyhop.node.driver import Assignment, Cursor, Driver, Query
-from skyhop.node.journal import Journal, Part, job_key
+from skyhop.node.driver import Assignment, Driver, LogCursor, PollRequest
+from skyhop.node.journal import JobOnNode, Journal, job_key
 from skyhop.node.report import read_report
 from skyhop.providers.local.folder import NodeFolder
 from skyhop.providers.process import spawn
@@ -60,7 +60,7 @@ class Node:
     def part(self, number):
         journal = Journal()
         journal.feed((self.root / "journal").read_bytes())
-        return journal.parts.get(job_key(number), Part())
+        return journal.parts.get(job_key(number), JobOnNode())
 
     def ending(self, number):
         return until(lambda: self.part(number).ending, interval=0.01)
@@ -195,7 +195,7 @@ def test_the_newest_session_wins(node):
 
 
 def test_a_silent_servers_hold_on_the_idle_timer_lapses(node):
-    node.do(node.driver.look(Query(0, 4096, (), (), True, (1,))))
+    node.do(node.driver.look(PollRequest(0, 4096, (), (), True, (1,))))
     node.do(node.driver.configure(1, Autostop(0, True, "jobs"), (), {}))
     for number in (1, 2):
         node.submit(number, "true")
@@ -210,7 +210,9 @@ def test_the_last_report_holds_what_was_not_copied_and_a_gap_is_owned_up_to(node
     node.submit(1, "seq 300000; exit 3")
     node.ending(1)
     whole = until(lambda: (text := node.output(1)).endswith("300000\n") and text).encode()
-    node.do(node.driver.look(Query(0, 4096, [Cursor(job_key(1), "run", 5000, 4096)], (), False, (1,))))
+    node.do(
+        node.driver.look(PollRequest(0, 4096, [LogCursor(job_key(1), "run", 5000, 4096)], (), False, (1,)))
+    )
     node.do(node.driver.retire("down", 1))
     node.do(node._sessions.aclose())
     assert node.process.wait(60) == 0

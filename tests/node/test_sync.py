@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from skyhop.node import sync as syncing
-from skyhop.node.changes import is_within
 from skyhop.node.inputs import Recorder
-from skyhop.node.session import Payload
-from skyhop.node.sync import Unwritable, sync
+from skyhop.node.session import ScriptInput
+from skyhop.node.sync import transfer as syncing
+from skyhop.node.sync.diff import is_within
+from skyhop.node.sync.transfer import Unwritable, sync
 from skyhop.spec.errors import CommandError
 from tests.trees import Node, fill, open_folder, serving, snapshot, streamed
 from tests.waiting import until
@@ -346,7 +346,7 @@ def test_a_sync_that_was_cut_off_is_repaired(node, source, small_payloads, cut_a
             self.sent += payload is not None
             if self.sent < cut_at:
                 return await node.run(script, payload)
-            await node.run(script, Payload(10, streamed([bytes(10)])))
+            await node.run(script, ScriptInput(10, streamed([bytes(10)])))
             raise ConnectionError
 
     with pytest.raises(ConnectionError):

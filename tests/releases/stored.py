@@ -51,7 +51,7 @@ FILES = {
     "backup/header": backups.Header,
     "backup/rows": dump.Batch,
     "balancer/orders": messages.Orders,
-    "balancer/report": messages.Report,
+    "balancer/report": messages.BalancerReport,
     "deployment/values": Values,
     "files/manifest": files.Manifest,
     "login": remote.Saved,

@@ -10,8 +10,8 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from skyhop.balancer.downstream import Downstream
-from skyhop.balancer.messages import Orders, Target
-from skyhop.balancer.replicas import Fleet
+from skyhop.balancer.messages import Orders, ReplicaOrder
+from skyhop.balancer.router import Router
 from skyhop.placement.offers import Choice, Offer
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.providers import process
@@ -143,8 +143,10 @@ class Bench:
             await app.start()
             stack.push_async_callback(app.runner.cleanup)
         probe = Probe("/health")
-        targets = tuple(Target(n, "serve", PLAN, address, app.port, probe) for n, app in enumerate(self.apps))
-        self.fleet = Fleet(Orders("i", "", targets), {"loop": self.provider})
+        targets = tuple(
+            ReplicaOrder(n, "serve", PLAN, address, app.port, probe) for n, app in enumerate(self.apps)
+        )
+        self.fleet = Router(Orders("i", "", targets), {"loop": self.provider})
         front = await asyncio.get_running_loop().create_server(
             lambda: Downstream(self.fleet, self.clients), "127.0.0.1", 0
         )

@@ -11,8 +11,8 @@ import aiohttp
 import pytest
 from msgspec.structs import replace
 
+from skyhop.balancer.dialer import has_arrived, is_private, listens_widely
 from skyhop.balancer.meter import Meter
-from skyhop.balancer.reach import has_arrived, is_private, listens_widely
 from skyhop.spec.service_settings import Probe
 from tests.serving.bench import HAS_TABLE, Bench
 
@@ -151,7 +151,7 @@ async def test_requests_are_held_for_a_bounded_time(bench, monkeypatch):
     bench.skip(31)
     assert "in 30 s" in (await late)[1]
 
-    monkeypatch.setattr("skyhop.balancer.exchange.MAX_HELD", 2)
+    monkeypatch.setattr("skyhop.balancer.proxy.MAX_HELD", 2)
     held = [asyncio.create_task(bench.ask("/", "POST", data="!")) for _ in range(2)]
     await bench.until(lambda: bench.fleet.report().traffic.held == 2)
     assert "waiting already" in (await bench.ask())[1]

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from skyhop.balancer.messages import Health, Report
+from skyhop.balancer.messages import BalancerReport, ReplicaProbeResult
 from skyhop.control.services import commands
 from skyhop.control.services.controller import _crowded_places
 from skyhop.control.services.decide import SETTLE_S, decide
@@ -50,7 +50,10 @@ class World:
         """Passes until nothing changes. A cluster that is taken down is gone at once."""
         self.now += seconds
         for _ in range(20):
-            before, report = self.service, Report(self.health, self.traffic) if self.is_in_touch else None
+            before, report = (
+                self.service,
+                BalancerReport(self.health, self.traffic) if self.is_in_touch else None,
+            )
             step = decide(before, Facts(self.now, self.seen, report))
             self.service = step.service
             for replica in step.take_down:
@@ -82,19 +85,19 @@ class World:
         for number in numbers:
             self.seen[number].cluster.status, self.seen[number].cluster.bringing_up = ClusterStatus.UP, None
             self.seen[number].job.status = JobStatus.RUNNING
-            self.health[number] = Health(**{"is_ready": True, **health})
+            self.health[number] = ReplicaProbeResult(**{"is_ready": True, **health})
         self.step()
 
     def end(self, *numbers, cause="program"):
         for number in numbers:
             job = self.seen[number].job
             job.status, job.cause, job.reason = JobStatus.FAILED, cause, "It exited with 1."
-            self.health[number] = Health(False, is_drained=True)
+            self.health[number] = ReplicaProbeResult(False, is_drained=True)
         self.step()
 
     def drain(self):
         for replica in self.service.leaving:
-            self.health[replica.number] = Health(True, is_drained=True)
+            self.health[replica.number] = ReplicaProbeResult(True, is_drained=True)
         self.step()
 
     def load(self, rate, seconds=0, **more):
@@ -227,7 +230,7 @@ def test_probes_end_a_replica_unless_its_back_end_is_out_of_reach():
     world.start(1, 2, 3, is_ready=False)
     assert [r.status for r in world.service.replicas] == ["STARTING", "NOT_READY", "NOT_READY"]
     world.seen[3].cluster.status = ClusterStatus.UNKNOWN
-    world.health = dict.fromkeys((1, 2, 3), Health(False, "Nothing listens.", is_overdue=True))
+    world.health = dict.fromkeys((1, 2, 3), ReplicaProbeResult(False, "Nothing listens.", is_overdue=True))
     world.step()
     assert [r.status for r in world.service.failed] == ["FAILED_INITIAL_DELAY", "FAILED_PROBING"]
     assert world.numbers(status="UNKNOWN") == [3]

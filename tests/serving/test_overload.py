@@ -16,9 +16,9 @@ import aiohttp
 import pytest
 from msgspec.structs import replace
 
-from skyhop.balancer import exchange, upstream
 from skyhop.balancer import listener as listeners
-from skyhop.balancer.messages import Orders, Target
+from skyhop.balancer import proxy, upstream
+from skyhop.balancer.messages import Orders, ReplicaOrder
 from skyhop.control.services import link as links
 from skyhop.placement.offers import Offer
 from skyhop.spec.service_settings import Probe
@@ -72,7 +72,9 @@ async def test_a_crowd_of_idle_connections_harms_neither_clients_nor_replicas(tm
             link.start(listener)
         stack.push_async_callback(link.stop)
         plan = replace(PLAN, choice=replace(PLAN.choice, offer=Offer("local")))
-        target = Target(1, "serve", plan, "", app.port, Probe("/health", endpoint_probe_interval_seconds=0))
+        target = ReplicaOrder(
+            1, "serve", plan, "", app.port, Probe("/health", endpoint_probe_interval_seconds=0)
+        )
         certificate = new_certificate(tmp_path) if scheme == "https" else None
         link.tell(Orders("i", str(tmp_path), (target,), certificate=certificate))
         await holds(lambda: link.report and link.report.replicas[1].is_ready)
@@ -106,7 +108,7 @@ async def test_its_own_shortage_is_not_blamed_on_a_replica(bench, monkeypatch, c
         raise OSError(code, "short")
 
     monkeypatch.setattr("skyhop.spec.exhaustion._lacks_ports", lambda: True)
-    monkeypatch.setattr(exchange, "_EXHAUSTED_PAUSES_S", (0.01,))
+    monkeypatch.setattr(proxy, "_EXHAUSTED_PAUSES_S", (0.01,))
     with monkeypatch.context() as short:
         short.setattr(bench.provider, "forward", forward)
         for replica in bench.fleet._replicas.values():

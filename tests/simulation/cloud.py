@@ -154,9 +154,9 @@ class Server:
         return result
 
     @asynccontextmanager
-    async def connect(self, run, root, on_news):
+    async def connect(self, run, root, on_change):
         node = await run([])
-        driver = Driver(self, node, on_news)
+        driver = Driver(self, node, on_change)
         try:
             yield driver
         finally:

@@ -8,9 +8,9 @@ import base64
 import re
 from dataclasses import dataclass, field
 
-from skyhop.node.conflicts import Report
-from skyhop.node.driver import Answer, Assignment
-from skyhop.node.session import Reply
+from skyhop.node.driver import Assignment, PollResult
+from skyhop.node.session import ScriptResult
+from skyhop.node.sync.conflicts import SyncReport
 from skyhop.providers.base import Phase
 from skyhop.spec.errors import Unreachable
 
@@ -59,7 +59,7 @@ class Node:
     def record(self, key, *words):
         self.journal += f"skyhop1 {key} {int(self.cloud.clock())} {' '.join(map(str, words))}\n".encode()
         if self.driver:
-            self.driver.on_news()
+            self.driver.on_change()
 
     def boot(self, inputs):
         self.phase = Phase.RUNNING
@@ -176,7 +176,7 @@ class Node:
     def disconnect(self):
         driver, self.driver, self.busy = self.driver, None, False
         if driver:
-            driver.on_news()
+            driver.on_change()
         if self.is_alive:
             self.advance()
 
@@ -188,8 +188,8 @@ class Node:
 
 
 class Driver:
-    def __init__(self, server, node, on_news):
-        self._server, self._node, self.on_news = server, node, on_news
+    def __init__(self, server, node, on_change):
+        self._server, self._node, self.on_change = server, node, on_change
         node.disconnect()
         node.driver = self
 
@@ -218,7 +218,7 @@ class Driver:
                 node.jobs[each.key].logs[each.stage][each.offset - each.overlap : each.offset + each.limit]
                 for each in query.logs
             ]
-            return Answer(bytes(node.journal[query.journal_offset :][: query.journal_limit]), logs)
+            return PollResult(bytes(node.journal[query.journal_offset :][: query.journal_limit]), logs)
 
         return await self._call(read)
 
@@ -263,8 +263,8 @@ class Driver:
 
     async def sync(self, source, tree, destination, **options):
         await self._call()
-        return Report(destination)
+        return SyncReport(destination)
 
     async def run(self, text):
         await self._call()
-        return Reply(0, b"")
+        return ScriptResult(0, b"")

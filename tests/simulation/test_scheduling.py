@@ -6,7 +6,7 @@ from itertools import pairwise
 from unittest.mock import AsyncMock
 
 from skyhop.node import driver
-from skyhop.node.session import Reply
+from skyhop.node.session import ScriptResult
 from skyhop.providers.base import Phase
 from skyhop.store import managed_rows, rows
 from tests.simulation.cloud import NAME
@@ -275,7 +275,7 @@ def test_a_job_is_tried_again_if_its_node_has_no_room_for_it_but_not_for_other_r
     said = [b"sh: 5: printf: printf: I/O error", b"sh: write error: No space left on device", b""]
 
     async def refuse(self, order):
-        shell = AsyncMock(**{"run.return_value": Reply(1, said.pop())}) if said else None
+        shell = AsyncMock(**{"run.return_value": ScriptResult(1, said.pop())}) if said else None
         await (driver.Driver(shell).submit(order) if shell else submit(self, order))
 
     async def story(users):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from skyhop.control.clusters import peers
-from skyhop.node.session import Reply
+from skyhop.node.session import ScriptResult
 from tests.tunnels.clusters import Cluster, running
 
 pytestmark = pytest.mark.lab
@@ -65,7 +65,7 @@ def test_on_a_shared_machine_sshd_stays_inside_the_node_and_goes_with_it(sshd):
     async def run(text):
         with running(sshd.start("sh", stdin=subprocess.PIPE, stderr=subprocess.STDOUT)) as process:
             output, _ = process.communicate(node.encode() + text, timeout=120)
-        return Reply(process.returncode, output)
+        return ScriptResult(process.returncode, output)
 
     plan = SimpleNamespace(num_nodes=1, node_name=str, choice=SimpleNamespace(resources=None))
     cluster = SimpleNamespace(plan=plan, secret="s", node_ips={0: "127.0.0.1"})

@@ -14,12 +14,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from skyhop.balancer.folder import Folder
+from skyhop.balancer.folder import BalancerFolder
 
 _MAX_PAUSE_S = 5
 
 
-def main(folder: Folder, listener: int, lock: int) -> None:
+def main(folder: BalancerFolder, listener: int, lock: int) -> None:
     os.write(lock, b"%d\n" % os.getpgrp())
     pause_s = 0.0
     with tempfile.TemporaryFile(dir=folder.path) as memory:
@@ -41,4 +41,4 @@ def main(folder: Folder, listener: int, lock: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Folder(Path(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3]))
+    main(BalancerFolder(Path(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3]))

@@ -13,10 +13,10 @@ from contextlib import suppress
 
 import httptools
 
-from skyhop.balancer import heads
-from skyhop.balancer.exchange import Exchange
-from skyhop.balancer.heads import Head
-from skyhop.balancer.replicas import Fleet
+from skyhop.balancer import http1
+from skyhop.balancer.http1 import Head
+from skyhop.balancer.proxy import ProxiedRequest
+from skyhop.balancer.router import Router
 
 IDLE_S = 300
 HEAD_S = 30
@@ -35,14 +35,14 @@ class _Refused(Exception):
 class Downstream(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self, fleet: Fleet, everyone: set[Downstream]) -> None:
+    def __init__(self, fleet: Router, everyone: set[Downstream]) -> None:
         self.is_congested = False  # the client reads more slowly than the replica writes
         self._fleet, self._everyone = fleet, everyone
         self._parser = httptools.HttpRequestParser(self)
-        self._queue: deque[Exchange] = deque()
+        self._queue: deque[ProxiedRequest] = deque()
         self._head: Head | None = None
         self._head_bytes = 0  # read since the last sign of progress, which bounds trailers too
-        self._reading: Exchange | None = None
+        self._reading: ProxiedRequest | None = None
         self._again = b""
         self._is_paused = self._is_leaving = False
         self._idle_since = time.monotonic()
@@ -163,7 +163,7 @@ class Downstream(asyncio.Protocol):
         assert head is not None
         method, version = parser.get_method(), parser.get_http_version()
         is_chunked = b"transfer-encoding" in head.noted
-        lines = head.passed() + heads.CHUNKED * is_chunked
+        lines = head.passed() + http1.CHUNKED * is_chunked
         self._check(method, version, head, len(lines))
         is_tunnel = parser.should_upgrade()
         earlier = head.noted.get(b"x-forwarded-for")
@@ -171,17 +171,17 @@ class Downstream(asyncio.Protocol):
             # Java's client offers h2c with every request. llhttp stops at an offer, so parse it without.
             lines += b"Expect: 100-continue\r\n" * (b"expect" in head.noted)
             lines += b"X-Forwarded-For: %b\r\n" % earlier if earlier else b""
-            lines += b"" if parser.should_keep_alive() else heads.CLOSE
+            lines += b"" if parser.should_keep_alive() else http1.CLOSE
             self._again = b"%b %b HTTP/%b\r\n%b\r\n" % (method, head.start, version.encode(), lines)
             return
         text = b"%b %b HTTP/1.1\r\n%b%b%bX-Forwarded-For: %b\r\nX-Forwarded-Proto: %b\r\n\r\n" % (
             *(method, head.start, lines),
             b"" if b"host" in head.noted else b"Host: localhost\r\n",
-            heads.UPGRADE if is_tunnel else b"",
+            http1.UPGRADE if is_tunnel else b"",
             earlier + b", " + self._peer if earlier else self._peer,
             self._scheme,
         )
-        self._reading = exchange = Exchange(self._fleet, self, text)
+        self._reading = exchange = ProxiedRequest(self._fleet, self, text)
         exchange.is_head, exchange.is_chunked, exchange.is_tunnel = method == b"HEAD", is_chunked, is_tunnel
         exchange.is_modern = version == "1.1"
         exchange.may_keep = parser.should_keep_alive() and not is_tunnel and not self._fleet.is_crowded
@@ -191,7 +191,7 @@ class Downstream(asyncio.Protocol):
     def on_body(self, data: bytes) -> None:
         assert self._reading is not None
         self._head_bytes = 0
-        self._reading.feed(heads.chunk(data) if self._reading.is_chunked else data)
+        self._reading.feed(http1.chunk(data) if self._reading.is_chunked else data)
 
     def on_message_complete(self) -> None:
         if self._reading and not self._reading.is_tunnel:
@@ -199,8 +199,8 @@ class Downstream(asyncio.Protocol):
             self._reading = None
 
     def _check(self, method: bytes, version: str, head: Head, size: int) -> None:
-        if size + len(head.start) > heads.MAX_HEAD_BYTES:
-            raise _Refused(431, f"The request's head is over {heads.MAX_HEAD_BYTES >> 10} KiB, the limit.")
+        if size + len(head.start) > http1.MAX_HEAD_BYTES:
+            raise _Refused(431, f"The request's head is over {http1.MAX_HEAD_BYTES >> 10} KiB, the limit.")
         if token := self._fleet.orders.token:
             scheme, _, given = head.noted.get(b"authorization", b"").partition(b" ")
             if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), token.encode()):
@@ -214,8 +214,8 @@ class Downstream(asyncio.Protocol):
 
     def _parse(self, data: bytes) -> bool:
         while data:
-            if self._head_bytes > heads.MAX_HEAD_BYTES:
-                self._refuse(431, f"The request's head is over {heads.MAX_HEAD_BYTES >> 10} KiB, the limit.")
+            if self._head_bytes > http1.MAX_HEAD_BYTES:
+                self._refuse(431, f"The request's head is over {http1.MAX_HEAD_BYTES >> 10} KiB, the limit.")
                 return False
             self._head_bytes += len(data)
             try:
@@ -245,7 +245,7 @@ class Downstream(asyncio.Protocol):
     def _refuse(self, status: int, message: str) -> None:
         # Behind another request, an answer would be taken for that one's.
         if not self._queue or (self._queue[0] is self._reading and not self._reading.has_answer):
-            self.transport.write(heads.refusal(status, message))
+            self.transport.write(http1.refusal(status, message))
         self._leave(is_sending=True)
 
     def _leave(self, *, is_sending: bool) -> None:

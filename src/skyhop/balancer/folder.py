@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 
-class Folder:
+class BalancerFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.lock = path / "lock"  # held while any of its processes lives, and holds their group's id

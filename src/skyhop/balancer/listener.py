@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from skyhop.balancer.downstream import HEAD_S, IDLE_S, SPARED_IDLE_S, Downstream
-from skyhop.balancer.replicas import Fleet
+from skyhop.balancer.router import Router
 from skyhop.providers.exhaustion import exhaustion, warn_once
 
 _MAX_FILES = 65536
@@ -27,7 +27,7 @@ _PAUSE_S = 0.05
 
 
 class Listener:
-    def __init__(self, sock: socket.socket, fleet: Fleet, clients: set[Downstream]) -> None:
+    def __init__(self, sock: socket.socket, fleet: Router, clients: set[Downstream]) -> None:
         self.tls: ssl.SSLContext | None = None
         self._socket, self._fleet, self._clients = sock, fleet, clients
         self._loop = asyncio.get_running_loop()

@@ -19,7 +19,7 @@ MAX_LINE_BYTES = 256 << 20
 Role = Literal["serve", "standby", "drain"]  # a replica that drains never serves again
 
 
-class Target(Struct, frozen=True):
+class ReplicaOrder(Struct, frozen=True):
     number: int
     role: Role
     plan: ClusterPlan
@@ -33,7 +33,7 @@ class Target(Struct, frozen=True):
 class Orders(Struct, frozen=True):
     installation: str
     providers_folder: str
-    targets: tuple[Target, ...] = ()
+    targets: tuple[ReplicaOrder, ...] = ()
     policy: str = "least_load"
     token: str | None = None
     certificate: Certificate | None = None
@@ -43,7 +43,7 @@ class Orders(Struct, frozen=True):
     absence: str = "No replica is ready."  # what a client is told when there is none
 
 
-class Health(Struct, frozen=True):
+class ReplicaProbeResult(Struct, frozen=True):
     is_ready: bool | None = None  # None until its first probe has ended
     problem: str = ""
     is_overdue: bool = False  # it has failed its probes for longer than they allow
@@ -52,7 +52,7 @@ class Health(Struct, frozen=True):
     in_flight: int = 0
 
 
-class Report(Struct, frozen=True):
-    replicas: dict[int, Health]
+class BalancerReport(Struct, frozen=True):
+    replicas: dict[int, ReplicaProbeResult]
     traffic: Traffic
     heartbeat_s: float = 0  # it is sent at least this often; 0 from a balancer that sends only changes

@@ -11,24 +11,24 @@ from typing import TYPE_CHECKING
 
 import httptools
 
-from skyhop.balancer import heads
-from skyhop.balancer.heads import Head
-from skyhop.balancer.reach import Wire
+from skyhop.balancer import http1
+from skyhop.balancer.dialer import ReplicaConnection
+from skyhop.balancer.http1 import Head
 from skyhop.net.keepalive import enable_keepalive, is_unanswered
 
 if TYPE_CHECKING:
-    from skyhop.balancer.exchange import Exchange
-    from skyhop.balancer.replicas import Replica
+    from skyhop.balancer.proxy import ProxiedRequest
+    from skyhop.balancer.router import Endpoint
 
 _KEEPALIVE_S = 5
 _SILENCE_S = 20
 
 
-class Upstream(Wire):
+class Upstream(ReplicaConnection):
     transport: asyncio.Transport
 
-    def __init__(self, replica: Replica) -> None:
-        self.exchange: Exchange | None = None
+    def __init__(self, replica: Endpoint) -> None:
+        self.exchange: ProxiedRequest | None = None
         self.is_congested = self.is_tunnel = False
         self._replica = replica
         self._parser = httptools.HttpResponseParser(self)
@@ -116,7 +116,7 @@ class Upstream(Wire):
         assert head is not None and exchange is not None
         status = self._parser.get_status_code()
         if status == 101 and exchange.is_tunnel:
-            self.is_tunnel, framing = True, heads.UPGRADE
+            self.is_tunnel, framing = True, http1.UPGRADE
         elif status == 101 or head.word(b"transfer-encoding") not in (b"", b"chunked"):
             raise ValueError("a framing that was not asked for")
         elif status < 200:
@@ -130,15 +130,15 @@ class Upstream(Wire):
         if self._is_done:
             raise ValueError("a body where none may be")
         self._head_bytes = 0
-        self._output.append(heads.chunk(data) if self._rechunks else data)
+        self._output.append(http1.chunk(data) if self._rechunks else data)
 
     def on_message_complete(self) -> None:
         if self._parser.get_status_code() >= 200:
             self._is_done = True
             if self._rechunks:
-                self._output.append(heads.LAST_CHUNK)
+                self._output.append(http1.LAST_CHUNK)
 
-    def _frame(self, head: Head, exchange: Exchange, status: int) -> bytes:
+    def _frame(self, head: Head, exchange: ProxiedRequest, status: int) -> bytes:
         """Settles how each side will know the body's end, and gives the headers that tell the client."""
         self._is_done = exchange.is_head or status in (204, 304)
         is_sized = self._is_done or b"content-length" in head.noted
@@ -147,10 +147,10 @@ class Upstream(Wire):
         self._is_reusable = self._parser.should_keep_alive()
         self._keeps_client = exchange.may_keep and (is_sized or self._rechunks)
         keep = b"" if exchange.is_modern else b"Connection: keep-alive\r\n"
-        return heads.CHUNKED * self._rechunks + (keep if self._keeps_client else heads.CLOSE)
+        return http1.CHUNKED * self._rechunks + (keep if self._keeps_client else http1.CLOSE)
 
     def _parse(self, data: bytes) -> bool:
-        if self._head_bytes > heads.MAX_HEAD_BYTES:
+        if self._head_bytes > http1.MAX_HEAD_BYTES:
             return False
         self._head_bytes += len(data)
         try:
@@ -162,7 +162,7 @@ class Upstream(Wire):
             return False
         return True
 
-    def _finish(self, exchange: Exchange, *, may_reuse: bool) -> None:
+    def _finish(self, exchange: ProxiedRequest, *, may_reuse: bool) -> None:
         if may_reuse and self._is_reusable and exchange.is_whole and not self.is_congested:
             self.exchange = exchange.upstream = None
             self._is_done = self._ends_at_close = False
@@ -179,7 +179,7 @@ class Upstream(Wire):
         if self.is_tunnel:
             exchange.finish(keep=False)
         elif self._ends_at_close and is_clean and not self.is_broken:
-            exchange.client.transport.write(heads.LAST_CHUNK * self._rechunks)
+            exchange.client.transport.write(http1.LAST_CHUNK * self._rechunks)
             self._finish(exchange, may_reuse=False)
         else:
             exchange.broke(never_connected=self.never_connected)

@@ -21,10 +21,10 @@ import msgspec
 from msgspec.structs import replace
 
 from skyhop.balancer.downstream import Downstream
-from skyhop.balancer.folder import Folder
+from skyhop.balancer.folder import BalancerFolder
 from skyhop.balancer.listener import Listener
 from skyhop.balancer.messages import MAX_LINE_BYTES, Orders
-from skyhop.balancer.replicas import Fleet
+from skyhop.balancer.router import Router
 from skyhop.balancer.tls import context_for
 from skyhop.providers import registry
 from skyhop.providers.exhaustion import exhaustion, warn_once
@@ -37,11 +37,11 @@ _FROZEN_S = 60
 _MAX_LOG_BYTES = 10 << 20
 
 
-class Worker:
-    def __init__(self, folder: Folder, listener: socket.socket, lock: int, memory: int) -> None:
+class Balancer:
+    def __init__(self, folder: BalancerFolder, listener: socket.socket, lock: int, memory: int) -> None:
         self._folder, self._listener, self._lock, self._memory = folder, listener, lock, memory
         self._providers: registry.Providers | None = None
-        self._fleet: Fleet | None = None
+        self._fleet: Router | None = None
         self._front: Listener | None = None
         self._certificate: Certificate | None = None  # the one that `_front` serves
         self._control: asyncio.Server | None = None
@@ -120,7 +120,7 @@ class Worker:
             self._providers = registry.Providers(
                 registry.installed(), orders.installation, Path(orders.providers_folder), is_guest=True
             )
-            self._fleet = fleet = Fleet(orders, self._providers)
+            self._fleet = fleet = Router(orders, self._providers)
             self._reporter = asyncio.create_task(self._report(fleet))
         with suppress(OSError):  # `_keep_sockets_open` tries again, and says why
             self._open_front()
@@ -135,7 +135,7 @@ class Worker:
         self._front.tls, self._certificate = context, certificate
         _log.info("Serving %s on port %d", "HTTPS" if context else "HTTP", self._listener.getsockname()[1])
 
-    async def _report(self, fleet: Fleet) -> None:
+    async def _report(self, fleet: Router) -> None:
         """What has changed at once, and otherwise only often enough to show that it is alive."""
         told_at = 0.0
         while await fleet.news.wait():
@@ -180,7 +180,7 @@ def _end_if_frozen() -> None:
     asyncio.get_running_loop().call_later(_FROZEN_S / 10, _end_if_frozen)
 
 
-async def _serve(worker: Worker) -> None:
+async def _serve(worker: Balancer) -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     faulthandler.register(signal.SIGALRM, chain=True)  # so that the log says where it was stuck
     _end_if_frozen()
@@ -195,7 +195,9 @@ def main(folder: str, listener: str, lock: str, memory: str) -> None:
     logging.getLogger("asyncssh").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="asyncssh")
     gc.freeze()
-    worker = Worker(Folder(Path(folder)), socket.socket(fileno=int(listener)), int(lock), int(memory))
+    worker = Balancer(
+        BalancerFolder(Path(folder)), socket.socket(fileno=int(listener)), int(lock), int(memory)
+    )
     asyncio.run(_serve(worker))
 
 

@@ -33,7 +33,7 @@ class Boot(Struct, frozen=True):
 
 
 @cache
-def script(*names: str, package: str = __package__) -> str:
+def script(*names: str, package: str = f"{__package__}.scripts") -> str:
     """A package's shell files, one after the other, without comments or indentation: pod specs carry them."""
     text = "\n".join(resources.files(package).joinpath(name).read_text() for name in names)
     return "".join(f"{line}\n" for line in map(str.strip, text.splitlines()) if line and line[0] != "#")

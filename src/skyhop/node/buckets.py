@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from skyhop.node.boot import script
-from skyhop.node.conflicts import Report
 from skyhop.node.shell import quote, write_file
-from skyhop.node.sync import Unwritable
+from skyhop.node.sync.conflicts import SyncReport
+from skyhop.node.sync.transfer import Unwritable
 from skyhop.spec.buckets import MAX_MOUNTS, BucketUse
 from skyhop.spec.errors import CommandError
 from skyhop.spec.stores import has_own_host
@@ -30,7 +30,7 @@ class Denied(CommandError):
 
 
 @dataclass(frozen=True)
-class Survey:
+class BucketSupport:
     root: str
     home: str
     cache: str  # a folder of the node's user that outlives the node
@@ -44,7 +44,7 @@ class Survey:
     identities: frozenset[str]  # the dialects for which its environment holds a workload's identity
 
     @classmethod
-    def read(cls, output: bytes) -> Survey:
+    def read(cls, output: bytes) -> BucketSupport:
         found = dict(line.partition("=")[::2] for line in output.decode(errors="surrogateescape").split("\n"))
         return cls(
             root=found.get("root", ""),
@@ -68,8 +68,8 @@ class Survey:
         return self.home.rstrip("/") + path[1:] if path.startswith("~") else path
 
 
-def survey(pinned: str) -> bytes:
-    return _variables(pinned=pinned) + script("bucket_survey.sh").encode()
+def probe_script(pinned: str) -> bytes:
+    return _variables(pinned=pinned) + script("bucket_probe.sh").encode()
 
 
 def install(*, exchange: str | None, rclone: str | None) -> bytes:
@@ -96,7 +96,9 @@ def await_mounter(tenths: int) -> bytes:
     return _LIBRARY + b"b_has_mounter || { b_order; b_await_mounter %d; }\n" % tenths
 
 
-def mount(use: BucketUse, node: Survey, slots: Mapping[str, int], *, as_node: bool, may_sudo: bool) -> bytes:
+def mount(
+    use: BucketUse, node: BucketSupport, slots: Mapping[str, int], *, as_node: bool, may_sudo: bool
+) -> bytes:
     """`slots` are those that the back end has already put at their destinations."""
     tuning = {f"RCLONE_{name.upper()}": value for name, value in use.tuning.items()}
     login = _login(use, node, as_node=as_node)
@@ -126,7 +128,7 @@ def mount(use: BucketUse, node: Survey, slots: Mapping[str, int], *, as_node: bo
 
 def copy(
     use: BucketUse,
-    node: Survey,
+    node: BucketSupport,
     rclone: str,
     *,
     as_node: bool,
@@ -150,11 +152,11 @@ def copy(
         is_new_node="true" if is_new_node else "",
         settings="".join(f"{key} {value}\n" for key, value in settings.items()),
     )
-    text = script("bucket_mounter.sh", "bucket_spare.sh", "bucket_copy.sh")
+    text = script("bucket_mounter.sh", "bucket_conflicts.sh", "bucket_copy.sh")
     return b"{\n%s%s}\n" % (values, text.encode())
 
 
-def read_notes(output: bytes, report: Report) -> None:
+def read_notes(output: bytes, report: SyncReport) -> None:
     """Adds to the report what a copy printed as it ended."""
     for what, path in re.findall(rb"(?m)^skyhop-(changed|other-kind|renamed|replaced) (.*)$", output):
         if what == b"changed":
@@ -211,7 +213,7 @@ def _place(use: BucketUse) -> dict[str, str]:
     return {key: value for key, value in found.items() if value}
 
 
-def _login(use: BucketUse, node: Survey, *, as_node: bool) -> dict[str, str]:
+def _login(use: BucketUse, node: BucketSupport, *, as_node: bool) -> dict[str, str]:
     bucket = use.bucket
     # Only a node that is to use its machine's role may ask the metadata server.
     no_metadata = {"AWS_EC2_METADATA_DISABLED": "true"}

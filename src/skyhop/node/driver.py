@@ -13,13 +13,12 @@ from dataclasses import dataclass, field
 from skyhop.node import templates
 from skyhop.node.boot import script
 from skyhop.node.channel import Channel
-from skyhop.node.conflicts import Report
 from skyhop.node.journal import Stage, hook_key
-from skyhop.node.numbers import whole
-from skyhop.node.overlaps import NO_MASK, Mask
-from skyhop.node.session import Reply, Session
-from skyhop.node.shell import quote, write_file
-from skyhop.node.sync import Source, sync
+from skyhop.node.session import NodeSession, ScriptResult
+from skyhop.node.shell import parse_uint, quote, write_file
+from skyhop.node.sync.conflicts import SyncReport
+from skyhop.node.sync.overlaps import NO_MASK, Mask
+from skyhop.node.sync.transfer import FileSource, sync
 from skyhop.spec.errors import CommandError
 from skyhop.spec.types import Autostop, Hook
 
@@ -39,7 +38,7 @@ _WAKE = b"echo 1<>wake\n"
 _NO_ROOM = re.compile(rb"No space left|quota exceeded|I/O error|Input/output error|write error|\A\s*\Z", re.I)
 
 
-class DiskTrouble(CommandError):
+class NodeDiskError(CommandError):
     """The node cannot store even a job's scripts, which is no fault of the task."""
 
 
@@ -57,7 +56,7 @@ class Assignment:
 
 
 @dataclass(frozen=True)
-class Cursor:
+class LogCursor:
     key: str
     stage: Stage
     offset: int  # the server has all before this
@@ -71,10 +70,10 @@ class Cursor:
 
 
 @dataclass(frozen=True)
-class Query:
+class PollRequest:
     journal_offset: int
     journal_limit: int
-    logs: Sequence[Cursor]
+    logs: Sequence[LogCursor]
     copied: Collection[str]  # jobs that the node need not report when it ends
     busy: bool  # keep the idle timer from running while this session lasts, for `BUSY_S` at most
     pauses_s: Sequence[float]  # between looks for more output; the last one repeats. Empty: none will come
@@ -82,7 +81,7 @@ class Query:
 
 
 @dataclass(frozen=True)
-class Answer:
+class PollResult:
     """Anything shorter than was asked for reached the end of its file."""
 
     journal: bytes
@@ -91,7 +90,7 @@ class Answer:
 
 
 class Driver:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: NodeSession) -> None:
         self._session = session
         self._held_at = 0.0
         self._was_behind = False
@@ -101,14 +100,14 @@ class Driver:
     @classmethod
     @asynccontextmanager
     async def connect(
-        cls, run: Callable[[Sequence[str]], Awaitable[Channel]], root: str, on_news: Callable[[], None]
+        cls, run: Callable[[Sequence[str]], Awaitable[Channel]], root: str, on_change: Callable[[], None]
     ) -> AsyncIterator[Driver]:
-        async with Session.open(run, root, on_news) as session:
+        async with NodeSession.open(run, root, on_change) as session:
             yield cls(session)
 
     async def sync(
         self,
-        source: Source,
+        source: FileSource,
         tree: str,
         destination: str,
         *,
@@ -116,7 +115,7 @@ class Driver:
         mask: Mask = NO_MASK,
         is_new_node: bool = False,
         restores: bool = False,
-    ) -> Report:
+    ) -> SyncReport:
         return await sync(
             self._session,
             source,
@@ -128,7 +127,7 @@ class Driver:
             restores=restores,
         )
 
-    async def run(self, text: bytes) -> Reply:
+    async def run(self, text: bytes) -> ScriptResult:
         """Any sh text, with `$root` and `$home` set."""
         return await self._session.run(text)
 
@@ -202,7 +201,7 @@ class Driver:
         reply = await self._run("prepare its home folder, autostop and hooks", *steps)
         return reply.output.endswith(b"has-ssh\n")
 
-    async def look(self, query: Query) -> Answer:
+    async def look(self, query: PollRequest) -> PollResult:
         """Read what is new, and have the node send news when one of these logs grows again."""
         token = secrets.token_hex(12)
         logs = [cursor.path for cursor in query.logs]
@@ -242,11 +241,13 @@ class Driver:
             else None
             for piece, cursor in zip(pieces, query.logs, strict=True)
         ]
-        return Answer(
-            _cut(journal, query.journal_offset, query.journal_limit, len(journal)), read, whole(node_time)
+        return PollResult(
+            _cut(journal, query.journal_offset, query.journal_limit, len(journal)),
+            read,
+            parse_uint(node_time),
         )
 
-    async def confirm(self, cursors: Sequence[Cursor]) -> None:
+    async def confirm(self, cursors: Sequence[LogCursor]) -> None:
         """Tell the node that the server has these logs up to there, as the next look would."""
         await self._session.run("\n".join(map(_note_sent, cursors)).encode())
 
@@ -255,20 +256,20 @@ class Driver:
         stages: tuple[Stage, ...] = ("setup", "run")
         lines = (f'set -- $(ls -lnL jobs/{key}/{stage}.log); echo "$5"' for stage in stages)
         reply = await self._session.run("\n".join(["exec 2>/dev/null", *lines]).encode())
-        sizes = zip(stages, map(whole, reply.output.split(b"\n")), strict=False)
+        sizes = zip(stages, map(parse_uint, reply.output.split(b"\n")), strict=False)
         return {stage: size for stage, size in sizes if size is not None}
 
-    async def mend_journal(self) -> None:
-        await self._session.run(script("mend_journal.sh").encode())
+    async def repair_journal(self) -> None:
+        await self._session.run(script("repair_journal.sh").encode())
 
     async def _order(self, name: str, content: str) -> None:
         await self._run("pass an order", write_file(b"orders/" + name.encode(), content + "\n"), _WAKE)
 
-    async def _run(self, purpose: str, *steps: bytes) -> Reply:
+    async def _run(self, purpose: str, *steps: bytes) -> ScriptResult:
         reply = await self._session.run(b"set -e\n" + b"".join(steps))
         if reply.code and _NO_ROOM.search(reply.output):
             said = f" ({_text(reply.output)})" if reply.output.strip() else ""
-            raise DiskTrouble(f"The node could not {purpose}, because its disk is full or failing{said}.")
+            raise NodeDiskError(f"The node could not {purpose}, because its disk is full or failing{said}.")
         if reply.code:
             raise CommandError(f"The node could not {purpose}: {_text(reply.output)}")
         return reply
@@ -307,11 +308,11 @@ def _cut(blocks: bytes, offset: int, size: int, end: int) -> bytes:
     return blocks[offset % _BLOCK_BYTES : min(end, offset % _BLOCK_BYTES + size)]
 
 
-def _note_sent(cursor: Cursor) -> str:
+def _note_sent(cursor: LogCursor) -> str:
     return f"echo {cursor.offset} >{cursor.path}.sent"
 
 
-def _read_log(cursor: Cursor) -> str:
+def _read_log(cursor: LogCursor) -> str:
     """Ends with + if the log could be read. An empty one costs no process.
 
     `.sent` tells the node what it need not report, and from where to rescue a log that was moved while it

@@ -14,12 +14,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from skyhop.node.archive import spans
 from skyhop.node.driver import Assignment, Driver
-from skyhop.node.overlaps import NO_MASK, Layer, Mask, mask_of
-from skyhop.node.session import Reply, Session
+from skyhop.node.session import NodeSession, ScriptResult
 from skyhop.node.shell import quote
-from skyhop.node.sync import Source
+from skyhop.node.sync.overlaps import NO_MASK, Destination, Mask, mask_of
+from skyhop.node.sync.tar import spans
+from skyhop.node.sync.transfer import FileSource
 from skyhop.spec.errors import CommandError
 from skyhop.wire.files import FILE, FOLDER, Entry
 
@@ -57,12 +57,12 @@ class Packed:
     file_mode: int | None = None
 
 
-async def raw_size(source: Source, tree: str) -> int:
+async def raw_size(source: FileSource, tree: str) -> int:
     manifest = await source.manifest(tree)
     return sum(entry.size + 512 for entry in manifest.entries) if manifest else 0
 
 
-async def pack(source: Source, tree: str, mask: Mask = NO_MASK) -> Packed:
+async def pack(source: FileSource, tree: str, mask: Mask = NO_MASK) -> Packed:
     if (manifest := await source.manifest(tree)) is None:
         raise CommandError("The server no longer has the job's files. Submit it again.")
     entries = mask.split(manifest.entries)[0] if manifest.is_folder else manifest.entries
@@ -93,20 +93,20 @@ class Recorder:
     """Stands in for a session, and keeps the scripts that it is given."""
 
     def __init__(self) -> None:
-        self.driver = Driver(cast(Session, self))
+        self.driver = Driver(cast(NodeSession, self))
         self._steps: list[bytes] = []
         self._data = b""
 
-    async def run(self, script: bytes) -> Reply:
+    async def run(self, script: bytes) -> ScriptResult:
         # Not `( ) || exit`, under which the shell would ignore the script's `set -e`.
         self._steps.append(b"(\n" + script + b"\n)\n[ $? = 0 ] || exit 1\n")
-        return Reply(0, b"")
+        return ScriptResult(0, b"")
 
-    async def copy_all(self, source: Source, copies: Sequence[tuple[str, str]]) -> None:
+    async def copy_all(self, source: FileSource, copies: Sequence[tuple[str, str]]) -> None:
         """Each is a tree and its destination. They overlap as in a sync, but the home is not known yet."""
         paths = [os.fsencode(destination.removesuffix("/.")) for _, destination in copies]
         layers = [
-            Layer(path, path, "upload", await source.manifest(tree))
+            Destination(path, path, "upload", await source.manifest(tree))
             for path, (tree, _) in zip(paths, copies, strict=True)
         ]
         for index, (tree, destination) in enumerate(copies):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from skyhop.node.numbers import whole
+from skyhop.node.shell import parse_uint
 
 Stage = Literal["setup", "run"]
 Ending = Literal["exit", "cancelled", "lost", "withdrawn"]
@@ -20,7 +20,7 @@ _MAX_LINE_BYTES = 256
 
 
 @dataclass(frozen=True)
-class Part:
+class JobOnNode:
     """A job, as far as one node has it."""
 
     pids: dict[Stage, int] = field(default_factory=dict)  # of the stages that have started
@@ -45,7 +45,7 @@ def job_key(job_id: int) -> str:
 
 def job_id_of(key: str) -> int | None:
     """None for a hook's key."""
-    return whole(key)
+    return parse_uint(key)
 
 
 def hook_key(serial: int, event: str, index: int) -> str:
@@ -62,7 +62,7 @@ class Journal:
         """The lines of jobs for which `is_past` holds are skipped: a node may have run very many."""
         self._is_past = is_past
         self._named: set[str] = set()
-        self.parts: dict[str, Part] = {}
+        self.parts: dict[str, JobOnNode] = {}
         self.hooks: set[str] = set()
         self.retiring: str | None = None  # stop, down, autostop, autodown or preemption
         self.retired = False
@@ -106,7 +106,7 @@ class Journal:
             return
         if event == "exit" and not digits:  # cut short, and no success
             return
-        part = self.parts.get(key) or Part(is_node_time=self._ahead_s is None)
+        part = self.parts.get(key) or JobOnNode(is_node_time=self._ahead_s is None)
         self.parts[key] = _advance(part, int(at) - (self._ahead_s or 0.0), event, word, int(digits or 0))
         self._named.add(key)
         if hook_event(key):
@@ -123,7 +123,7 @@ class Journal:
             self.retired = True
 
 
-def _advance(part: Part, at: float, event: str, word: str, number: int) -> Part:
+def _advance(part: JobOnNode, at: float, event: str, word: str, number: int) -> JobOnNode:
     stage: Stage = "setup" if "setup" in (event, word) else "run"
     if event == "size":
         return replace(part, sizes={**part.sizes, stage: number})

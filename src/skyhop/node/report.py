@@ -20,7 +20,7 @@ OVERLAP_BYTES = 1024
 
 
 @dataclass(frozen=True)
-class Piece:
+class LogChunk:
     key: str
     stage: Stage
     offset: int
@@ -29,14 +29,14 @@ class Piece:
     size: int | None = None  # of the whole log; a supervisor of 0.2.0 does not say
 
 
-def write_piece(piece: Piece) -> bytes:
+def format_chunk(piece: LogChunk) -> bytes:
     """As unsent.sh prints it."""
     size = "" if piece.size is None else f" {piece.size}"
     header = f"skyhop1-log {piece.key} {piece.stage} {piece.offset} {piece.pid}{size}\n"
     return header.encode() + binascii.b2a_base64(piece.data)
 
 
-async def read_report(chunks: AsyncIterator[bytes], journal: Journal) -> AsyncIterator[Piece]:
+async def read_report(chunks: AsyncIterator[bytes], journal: Journal) -> AsyncIterator[LogChunk]:
     """Yields the output, and gives the journal's lines to `journal`."""
     header: re.Match[bytes] | None = None
     body = bytearray()
@@ -47,7 +47,7 @@ async def read_report(chunks: AsyncIterator[bytes], journal: Journal) -> AsyncIt
         if header and (data := _decode(body)):
             stage: Stage = "setup" if header[2] == b"setup" else "run"
             size = int(header[5]) if header[5] else None
-            yield Piece(header[1].decode(), stage, int(header[3]), int(header[4]), data, size)
+            yield LogChunk(header[1].decode(), stage, int(header[3]), int(header[4]), data, size)
         header, body = _HEADER.fullmatch(line), bytearray()
         journal.apply(line)
 

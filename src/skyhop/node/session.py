@@ -13,8 +13,7 @@ from dataclasses import dataclass
 
 from skyhop.node.boot import script
 from skyhop.node.channel import Channel
-from skyhop.node.numbers import whole
-from skyhop.node.shell import quote
+from skyhop.node.shell import parse_uint, quote
 from skyhop.spec.errors import Unreachable
 
 # The node's shell sends this on stderr every 5 s, also while a script runs.
@@ -29,26 +28,26 @@ _MAX_INLINE_BYTES = 16 << 10
 
 
 @dataclass(frozen=True)
-class Payload:
+class ScriptInput:
     size: int
     chunks: AsyncIterator[bytes]
 
 
 @dataclass(frozen=True)
-class Reply:
+class ScriptResult:
     code: int
     output: bytes
 
 
-class Session:
+class NodeSession:
     """After any error or cancellation the framing is unknown, so the session is spent."""
 
-    def __init__(self, channel: Channel, on_news: Callable[[], None]) -> None:
+    def __init__(self, channel: Channel, on_change: Callable[[], None]) -> None:
         self.has_tar = False
         self.home = ""
         self.broken = False
         self._channel = channel
-        self._on_news = on_news
+        self._on_change = on_change
         self._buffer = bytearray()
         self._stderr = b""
         self._turn = asyncio.Lock()
@@ -59,12 +58,12 @@ class Session:
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, run: Callable[[Sequence[str]], Awaitable[Channel]], root: str, on_news: Callable[[], None]
-    ) -> AsyncIterator[Session]:
-        """`on_news` is called when the node has something to read, and when the connection breaks."""
+        cls, run: Callable[[Sequence[str]], Awaitable[Channel]], root: str, on_change: Callable[[], None]
+    ) -> AsyncIterator[NodeSession]:
+        """`on_change` is called when the node has something to read, and when the connection breaks."""
         token = secrets.token_hex(12)
         channel = await run(["sh", "-c", script("session.sh"), "skyhop-session", root, token])
-        session = cls(channel, on_news)
+        session = cls(channel, on_change)
         relay = asyncio.create_task(session._relay())
         try:
             # Whatever comes before the token, such as a login banner, is not ours.
@@ -79,7 +78,7 @@ class Session:
             relay.cancel()
             await channel.close()
 
-    async def run(self, script: bytes, payload: Payload | None = None) -> Reply:
+    async def run(self, script: bytes, payload: ScriptInput | None = None) -> ScriptResult:
         """Run sh text in a subshell, in the node's folder, with `$root` and `$home` set."""
         async with self._turn:
             if self.broken:
@@ -97,7 +96,7 @@ class Session:
                 self._break()
                 raise
 
-    async def _ask(self, script: bytes, payload: Payload | None) -> Reply:
+    async def _ask(self, script: bytes, payload: ScriptInput | None) -> ScriptResult:
         token = secrets.token_hex(12).encode()
         word = quote(script).replace(b"\n", b"'\"$nl\"'")
         if payload is None:
@@ -107,7 +106,7 @@ class Session:
             async for chunk in payload.chunks:
                 await self._write(chunk)
         output, code = await self._read_through(token)
-        return Reply(1 if (number := whole(code)) is None else number, output)
+        return ScriptResult(1 if (number := parse_uint(code)) is None else number, output)
 
     async def _write(self, data: bytes) -> None:
         for at in range(0, len(data), _WRITE_BYTES):
@@ -157,7 +156,7 @@ class Session:
                         self._hear()
                     if news := chunk.replace(_HEARTBEAT + b"\n", b"").replace(_HEARTBEAT, b""):
                         self._stderr = (self._stderr + news.strip())[-300:]
-                        self._on_news()
+                        self._on_change()
         except Unreachable:
             pass
         except TimeoutError:
@@ -174,7 +173,7 @@ class Session:
 
     def _break(self) -> None:
         self.broken = True
-        self._on_news()
+        self._on_change()
 
     def _lost(self) -> Unreachable:
         if self._is_silent:
@@ -183,8 +182,8 @@ class Session:
         return Unreachable("The connection to the node broke" + (f": {said}" if said else "."))
 
 
-def _whole(data: bytes) -> Payload:
+def _whole(data: bytes) -> ScriptInput:
     async def chunks() -> AsyncIterator[bytes]:
         yield data
 
-    return Payload(len(data), chunks())
+    return ScriptInput(len(data), chunks())

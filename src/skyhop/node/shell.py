@@ -1,6 +1,8 @@
-"""Values as words of POSIX sh."""
+"""Quoting values for POSIX sh, and reading the numbers that a machine prints."""
 
 from __future__ import annotations
+
+_MAX_DIGITS = 18
 
 
 def quote(value: bytes | str) -> bytes:
@@ -12,3 +14,8 @@ def quote(value: bytes | str) -> bytes:
 def write_file(path: bytes, content: bytes | str) -> bytes:
     """A command that writes `content` to the word `path`. printf is built in, so no argv shows it."""
     return b"printf %s " + quote(content) + b" >" + path + b"\n"
+
+
+def parse_uint(text: str | bytes) -> int | None:
+    """None unless it is plain digits. `isdigit` alone passes some that `int` refuses, such as ²."""
+    return int(text) if text.isascii() and text.isdigit() and len(text) <= _MAX_DIGITS else None

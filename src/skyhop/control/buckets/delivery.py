@@ -17,9 +17,9 @@ from skyhop.control.buckets.objects import opened
 from skyhop.control.clusters.link import Link
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.node import buckets
-from skyhop.node.buckets import Denied, Survey
-from skyhop.node.conflicts import Report
+from skyhop.node.buckets import BucketSupport, Denied
 from skyhop.node.shell import quote
+from skyhop.node.sync.conflicts import SyncReport
 from skyhop.placement.plan import ClusterPlan, role
 from skyhop.providers.base import is_confined
 from skyhop.providers.buckets import HasIdentity, MountsBuckets
@@ -45,7 +45,7 @@ async def deliver(
     plan: ClusterPlan,
     links: Mapping[int, Link],
     uses: Sequence[BucketUse],
-    reports: Mapping[int, list[Report]],
+    reports: Mapping[int, list[SyncReport]],
     *,
     is_new_node: bool,
 ) -> None:
@@ -79,9 +79,9 @@ class _Node:
     plan: ClusterPlan
     rank: int
     link: Link
-    reports: list[Report]
+    reports: list[SyncReport]
     is_new: bool
-    survey: Survey = field(init=False)
+    survey: BucketSupport = field(init=False)
     told: str = ""
 
     def __post_init__(self) -> None:
@@ -91,8 +91,8 @@ class _Node:
     async def furnish(self, uses: Sequence[BucketUse]) -> None:
         mounts, copies = [use for use in uses if use.is_mount], [use for use in uses if not use.is_mount]
         needs_rclone = bool(copies) or not isinstance(self.provider, MountsBuckets)
-        reply = await self.link.driver.run(buckets.survey(rclone.stem(self.plan.access) * needs_rclone))
-        self.survey = Survey.read(reply.output)
+        reply = await self.link.driver.run(buckets.probe_script(rclone.stem(self.plan.access) * needs_rclone))
+        self.survey = BucketSupport.read(reply.output)
         if not self.survey.root:
             raise CommandError(
                 f"The node could not be examined: {reply.output[-300:].decode(errors='replace')}"
@@ -199,7 +199,7 @@ class _Node:
     async def _run_copy(self, use: BucketUse, program: str, *, as_node: bool) -> None:
         """On a channel of its own, so that other jobs' logs keep coming."""
         certificates = "" if self.survey.has_certificates else await asyncio.to_thread(_certificates)
-        report = Report(use.destination)
+        report = SyncReport(use.destination)
         channel, tail = await self.provider.exec(self.plan, self.rank, ["sh"]), b""
         try:
             await channel.write(

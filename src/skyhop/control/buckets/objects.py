@@ -15,7 +15,7 @@ from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
 from skyhop.control.buckets.transport import Answer, Missing, Transport, new_session
-from skyhop.node.numbers import whole
+from skyhop.node.shell import parse_uint
 from skyhop.spec.buckets import Bucket
 from skyhop.spec.errors import InvalidRequest, ProviderError, Unreachable
 
@@ -267,7 +267,7 @@ def _text(element: ElementTree.Element, name: str) -> str:
 
 
 def _number(element: ElementTree.Element, name: str) -> int:
-    return whole(_text(element, name)) or 0
+    return parse_uint(_text(element, name)) or 0
 
 
 def _etag(element: ElementTree.Element, name: str) -> str:

@@ -13,10 +13,10 @@ from sqlalchemy import Connection
 
 from skyhop.control.clusters.link import Link
 from skyhop.control.runtime.dependencies import Dependencies
-from skyhop.node import sync_scripts
-from skyhop.node.conflicts import Report
 from skyhop.node.driver import Driver
-from skyhop.node.overlaps import NO_MASK, Layer, mask_of
+from skyhop.node.sync import scripts
+from skyhop.node.sync.conflicts import SyncReport
+from skyhop.node.sync.overlaps import NO_MASK, Destination, mask_of
 from skyhop.placement.plan import ClusterPlan, role
 from skyhop.spec.errors import CommandError
 from skyhop.spec.mounts import REMOTE_WORKDIR
@@ -44,7 +44,7 @@ class Copier:
 
     async def run(self) -> tuple[Copy, ...]:
         """Returns the uploads that the cluster has afterwards."""
-        reports: dict[int, list[Report]] = {rank: [] for rank in range(self.plan.num_nodes)}
+        reports: dict[int, list[SyncReport]] = {rank: [] for rank in range(self.plan.num_nodes)}
         # A pool's job must not inherit what an earlier one did to its workdir, unless that one still runs.
         restores = self.job.workdir is not None and not await self._earlier_jobs()
         try:
@@ -81,7 +81,7 @@ class Copier:
         earlier = (copy for copy in self.cluster.copies if copy.destination not in own)
         return (*self.payload.copies, *earlier)
 
-    async def _copy_to(self, driver: Driver, reports: list[Report], restores: bool) -> None:
+    async def _copy_to(self, driver: Driver, reports: list[SyncReport], restores: bool) -> None:
         layers = await self._layers(driver) if self.payload.copies else []
         for index, copy in enumerate(self.payload.copies):
             # Only `exec` defers to earlier mounts. A launch's own are what the user asks for now.
@@ -106,31 +106,31 @@ class Copier:
             if volume.spec.config.get("access_mode") == "ReadWriteMany"
         )
 
-    def _without_earlier(self, layers: Sequence[Layer]) -> list[Layer]:
+    def _without_earlier(self, layers: Sequence[Destination]) -> list[Destination]:
         return [*layers[: len(self.payload.copies)], *layers[len(self._copies) :]]
 
-    async def _layers(self, driver: Driver) -> list[Layer]:
+    async def _layers(self, driver: Driver) -> list[Destination]:
         """Every destination as the node spells it, in the order of `_copies`. Empty if there is just one."""
         copies = self._copies
         buckets = [use for use in self.cluster.buckets if not use.is_mount or use in self.payload.buckets]
         if len(copies) == 1 and not self.cluster.buckets:
             return []
         destinations = [each.destination for each in copies] + [use.destination for use in buckets]
-        reply = await driver.run(sync_scripts.real_paths(destinations))
+        reply = await driver.run(scripts.real_paths(destinations))
         home, *found = reply.output.split(b"\0")[:-1] or [b""]
         if reply.code or len(found) < len(destinations):
             said = reply.output[-300:].decode(errors="replace")
             raise CommandError(f"The node could not be examined: {said}")
         paths = [(_absolute(each, home), real) for each, real in zip(destinations, found, strict=False)]
         layers = [
-            Layer(*paths[index], "upload", await self.deps.files.manifest(copy.tree))
+            Destination(*paths[index], "upload", await self.deps.files.manifest(copy.tree))
             for index, copy in enumerate(copies)
         ]
         for use, (path, real) in zip(buckets, paths[len(copies) :], strict=True):
-            layers.append(Layer(path, real, "bucket mount" if use.is_mount else "bucket copy"))
-        return layers + [Layer(path, path, "bucket mount") for path in found[len(destinations) :]]
+            layers.append(Destination(path, real, "bucket mount" if use.is_mount else "bucket copy"))
+        return layers + [Destination(path, path, "bucket mount") for path in found[len(destinations) :]]
 
-    async def _warn(self, reports: Mapping[int, list[Report]]) -> None:
+    async def _warn(self, reports: Mapping[int, list[SyncReport]]) -> None:
         warnings = _node_warnings(reports)
         replaced = [report for found in reports.values() for report in found if report.replaced]
         affected = await self._earlier_jobs() if replaced else []
@@ -185,7 +185,7 @@ def _absolute(destination: str, home: bytes) -> bytes:
     return posixpath.normpath(home.rstrip(b"/") + b"/" + path[2:] if path.startswith(b"~") else path)
 
 
-def _node_warnings(reports: Mapping[int, list[Report]]) -> list[str]:
+def _node_warnings(reports: Mapping[int, list[SyncReport]]) -> list[str]:
     ranks: dict[str, list[int]] = {}
     for rank, found in reports.items():
         for warning in (warning for report in found for warning in report.warnings()):

@@ -11,8 +11,8 @@ from skyhop.control.clusters.actions import Submit, Sync, Withdraw
 from skyhop.control.clusters.assignment import milli_devices
 from skyhop.control.clusters.load import Load
 from skyhop.control.clusters.step import ClusterStep, Obstacle
-from skyhop.node.driver import DiskTrouble
-from skyhop.node.sync import Unwritable
+from skyhop.node.driver import NodeDiskError
+from skyhop.node.sync.transfer import Unwritable
 from skyhop.placement.fit import fit
 from skyhop.spec.errors import CommandError, ResourcesMismatchError, SkyhopError, Unreachable
 from skyhop.store.records import Job
@@ -47,7 +47,7 @@ def refuse(step: ClusterStep, job: Job, error: SkyhopError) -> None:
     """A node may hold it already, if a reply was lost. It is cancelled there before it is sealed."""
     job.verdict, job.cause = JobStatus.FAILED_DRIVER, "undelivered"
     job.failure, job.reason = Failure.of(error), str(error)
-    job.node_at_fault = isinstance(error, DiskTrouble)
+    job.node_at_fault = isinstance(error, NodeDiskError)
     step.again()
 
 

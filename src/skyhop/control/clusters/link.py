@@ -12,8 +12,8 @@ from skyhop.control.clusters.assignment import Target, hook_target
 from skyhop.control.clusters.log_copier import HOLD_S, RETRY_S, ROOM_PATIENCE_S, LogCopier
 from skyhop.control.clusters.read_budget import LARGE_BYTES, SMALL_BYTES
 from skyhop.control.clusters.step import View
-from skyhop.node.driver import Driver, Query
-from skyhop.node.journal import Journal, Part, Stage, hook_event, job_id_of
+from skyhop.node.driver import Driver, PollRequest
+from skyhop.node.journal import JobOnNode, Journal, Stage, hook_event, job_id_of
 from skyhop.node.report import read_report
 from skyhop.spec.errors import Unreachable
 from skyhop.store.logs import LogStore
@@ -221,7 +221,7 @@ class Link:
         async with turns if is_large else nullcontext():
             asked, whole = await self._read(driver, LARGE_BYTES if is_large else SMALL_BYTES)
         if self._journal_damaged and not self._journal_behind:
-            await driver.mend_journal()
+            await driver.repair_journal()
             self._journal_damaged, self._journal_behind = False, True
         has_unread = False
         for key, (target, part) in self._uncopied().items():
@@ -252,7 +252,7 @@ class Link:
         pauses_s = self._pauses() if any(part.ending is None for _, part in uncopied.values()) else ()
         start, is_behind = self._journal.offset - len(overlap), bool(self._copier.behind)
         asked_at = self._clock()
-        answer = await driver.look(Query(start, budget, cursors, told, self._busy, pauses_s, is_behind))
+        answer = await driver.look(PollRequest(start, budget, cursors, told, self._busy, pauses_s, is_behind))
         if answer.node_time is not None:
             self._journal.compare_clocks(answer.node_time, asked_at, self._clock())
         self._untold -= told
@@ -271,12 +271,12 @@ class Link:
         self._is_first_look = False
         return {(cursor.key, cursor.stage) for cursor in cursors}, whole
 
-    async def _complete(self, key: str, target: Target, part: Part) -> None:
+    async def _complete(self, key: str, target: Target, part: JobOnNode) -> None:
         await self._copier.finish(key, target, part)
         self._copied.add(key)
         self._untold.add(key)
 
-    def _is_behind(self, uncopied: Mapping[str, tuple[Target, Part]]) -> bool:
+    def _is_behind(self, uncopied: Mapping[str, tuple[Target, JobOnNode]]) -> bool:
         """Until a job has been read once, there is no telling how much it holds."""
         copier = self._copier
         return bool(copier.behind) or any(
@@ -303,7 +303,7 @@ class Link:
         found = ((key, self._parked(job_id)) for key in keys if (job_id := job_id_of(key)) is not None)
         return {key: target for key, target in found if target}
 
-    def _uncopied(self) -> dict[str, tuple[Target, Part]]:
+    def _uncopied(self) -> dict[str, tuple[Target, JobOnNode]]:
         parts = self._journal.parts
         keys = (key for key in (*self._targets, *sorted(self._journal.hooks)) if key in parts)
         return {

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from skyhop.control.clusters.assignment import Target
 from skyhop.control.clusters.read_budget import share_out
-from skyhop.node.driver import Cursor
-from skyhop.node.journal import Part, Stage
-from skyhop.node.report import Piece
+from skyhop.node.driver import LogCursor
+from skyhop.node.journal import JobOnNode, Stage
+from skyhop.node.report import LogChunk
 from skyhop.store.log_space import stall_notice
 from skyhop.store.logs import REPLACED, Log, LogStore
 
@@ -21,7 +21,7 @@ RETRY_S = 2
 ROOM_PATIENCE_S = 3600
 _TRUNCATED = b"[skyhop: output is missing above: the log on the node was truncated before it was copied]\n"
 
-Uncopied = Mapping[str, tuple[Target, Part]]  # by key
+Uncopied = Mapping[str, tuple[Target, JobOnNode]]  # by key
 
 
 class LogCopier:
@@ -32,7 +32,7 @@ class LogCopier:
         self.held: dict[tuple[str, Stage], tuple[int, float]] = {}
         # Ended jobs' sizes. What they left running in the background may write for ever.
         self.final_sizes: dict[str, Mapping[Stage, int]] = {}
-        self.unconfirmed: list[Cursor] = []  # where the last look left the running jobs that it advanced
+        self.unconfirmed: list[LogCursor] = []  # where the last look left the running jobs that it advanced
         self._owner = owner
         self._rank = rank
         self._store = store
@@ -60,7 +60,7 @@ class LogCopier:
         if not self.behind:
             self.stalled = ""
 
-    def cursors(self, uncopied: Uncopied, extra_bytes: int) -> list[Cursor]:
+    def cursors(self, uncopied: Uncopied, extra_bytes: int) -> list[LogCursor]:
         """What the next look reads. Each begins with bytes that were read before, to tell a changed file."""
         self.keep_only(uncopied)
         running = [key for key, (_, part) in uncopied.items() if part.pids and part.ending is None]
@@ -73,12 +73,14 @@ class LogCopier:
             for stage in part.pids:
                 source, limit = self._source(key, stage, target), share // len(part.pids)
                 cursors.append(
-                    Cursor(key, stage, log.offset(source), limit, log.overlap(source), _is_live(part, stage))
+                    LogCursor(
+                        key, stage, log.offset(source), limit, log.overlap(source), _is_live(part, stage)
+                    )
                 )
         return cursors
 
     def store(
-        self, cursors: Sequence[Cursor], read: Sequence[bytes | None], uncopied: Uncopied
+        self, cursors: Sequence[LogCursor], read: Sequence[bytes | None], uncopied: Uncopied
     ) -> set[tuple[str, Stage]]:
         """Stores a look's answer. Returns the logs of which nothing is left on the node."""
         whole: set[tuple[str, Stage]] = set()
@@ -110,7 +112,7 @@ class LogCopier:
         self.stalled, self._retry_at = stall_notice(error), self._clock() + RETRY_S
         self.behind = {key: None, **self.behind}
 
-    def store_piece(self, piece: Piece, target: Target) -> None:
+    def store_piece(self, piece: LogChunk, target: Target) -> None:
         """Of the node's last report."""
         log, source = self._log(piece.key, target), self._source(piece.key, piece.stage, target)
         prefix, before = target.prefix(piece.stage, piece.pid), log.size
@@ -121,7 +123,7 @@ class LogCopier:
         if log.size > before:
             self.advanced_at = self._clock()
 
-    async def finish(self, key: str, target: Target, part: Part) -> None:
+    async def finish(self, key: str, target: Target, part: JobOnNode) -> None:
         """Adds what the log must say at its end, and makes it durable."""
         log = self._log(key, target)
         for stage, size in part.sizes.items():
@@ -139,7 +141,7 @@ class LogCopier:
         self._logs.pop(key, None)
         self.behind.pop(key, None)
 
-    def _store_output(self, cursor: Cursor, data: bytes | None, target: Target, part: Part) -> bool:
+    def _store_output(self, cursor: LogCursor, data: bytes | None, target: Target, part: JobOnNode) -> bool:
         """Returns whether the node has more."""
         stream, start = (cursor.key, cursor.stage), cursor.offset - cursor.overlap
         log, source = self._log(cursor.key, target), self._source(*stream, target)
@@ -184,5 +186,5 @@ class LogCopier:
         return f"{self._rank}/{key}/{stage}/{target.attempt}"
 
 
-def _is_live(part: Part, stage: Stage) -> bool:
+def _is_live(part: JobOnNode, stage: Stage) -> bool:
     return part.ending is None and stage == list(part.pids)[-1]

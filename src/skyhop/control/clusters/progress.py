@@ -10,7 +10,7 @@ from skyhop.control.clusters.actions import Cancel, Go
 from skyhop.control.clusters.log_copier import ROOM_PATIENCE_S
 from skyhop.control.clusters.step import ClusterStep
 from skyhop.node.boot import NODE_GRACE_S
-from skyhop.node.journal import Part
+from skyhop.node.journal import JobOnNode
 from skyhop.placement.plan import role
 from skyhop.providers.base import Phase
 from skyhop.spec.errors import ClusterNotUpError, RequestCancelled
@@ -20,7 +20,7 @@ from skyhop.wire.statuses import JobStatus
 
 CUT_SHORT = "Its node was lost or removed before the server could copy the last of its output."
 NO_ROOM = "The server had no room for the last of its output, which is given up."
-_NOTHING_YET = Part()
+_NOTHING_YET = JobOnNode()
 _MIN_NOTE_INTERVAL_S = 600
 _BUCKET_FAULTS = {
     "died": "A bucket's mount died (the log says why)",
@@ -45,7 +45,7 @@ def follow(step: ClusterStep) -> None:
             _seal(step, job)
 
 
-def _only_waits(job: Job, running: Mapping[tuple[int, str], Mapping[int, Part]]) -> bool:
+def _only_waits(job: Job, running: Mapping[tuple[int, str], Mapping[int, JobOnNode]]) -> bool:
     if job.status != JobStatus.PENDING or job.verdict is not None:
         return False
     return all(holder in running and job.id not in running[holder] for holder in job.holders.items())
@@ -109,7 +109,7 @@ def _follow(step: ClusterStep, job: Job) -> None:
         step.caught_up &= any(node_connections.is_copying_for_long(step, rank) for rank in parts)
 
 
-def _part(step: ClusterStep, job: Job, rank: int) -> Part:
+def _part(step: ClusterStep, job: Job, rank: int) -> JobOnNode:
     """The job's part on that node, with times that the server's clock allows.
 
     A node that the server knows only from its last report may have had any time. There the part keeps its
@@ -126,7 +126,7 @@ def _part(step: ClusterStep, job: Job, rank: int) -> Part:
     return part if is_same else replace(part, started_at=start, ended_at=end)
 
 
-def _last_known_alive(step: ClusterStep, job: Job, parts: dict[int, Part]) -> float:
+def _last_known_alive(step: ClusterStep, job: Job, parts: dict[int, JobOnNode]) -> float:
     """A node that went while the server was off may have gone at any time since it was last seen."""
     if ends := [part.ended_at for part in parts.values() if part.ended_at]:
         return max(min(ends), job.started_at or job.submitted_at)
@@ -135,7 +135,7 @@ def _last_known_alive(step: ClusterStep, job: Job, parts: dict[int, Part]) -> fl
     return max(job.started_at, job.seen_at)
 
 
-def _note_progress(job: Job, parts: dict[int, Part]) -> None:
+def _note_progress(job: Job, parts: dict[int, JobOnNode]) -> None:
     if job.status.is_terminal():
         return
     if starts := [part.started_at for part in parts.values() if part.started_at]:
@@ -159,7 +159,7 @@ def _note_alive(step: ClusterStep, job: Job) -> None:
         step.again()
 
 
-def _look_for_verdict(step: ClusterStep, job: Job, parts: dict[int, Part]) -> None:
+def _look_for_verdict(step: ClusterStep, job: Job, parts: dict[int, JobOnNode]) -> None:
     # Lost nodes first: their peers often fail a moment later, and that is not the program's fault.
     for rank, part in parts.items():
         if part.ending == "lost" or (part.ending is None and _is_lost(step, job, rank)):
@@ -185,7 +185,7 @@ def _look_for_verdict(step: ClusterStep, job: Job, parts: dict[int, Part]) -> No
         job.verdict, job.exit_code = JobStatus.SUCCEEDED, 0
 
 
-def _reconsider(step: ClusterStep, job: Job, parts: dict[int, Part]) -> None:
+def _reconsider(step: ClusterStep, job: Job, parts: dict[int, JobOnNode]) -> None:
     """A rank often fails because a peer's node is going, and does so before that is known."""
     for rank, part in parts.items():
         preempted = step.view(rank).retiring == "preemption" and (part.ending != "exit" or part.code != 0)
@@ -194,7 +194,7 @@ def _reconsider(step: ClusterStep, job: Job, parts: dict[int, Part]) -> None:
             return
 
 
-def _judge_exit(job: Job, rank: int, part: Part) -> None:
+def _judge_exit(job: Job, rank: int, part: JobOnNode) -> None:
     in_setup, several = part.stage == "setup", len(job.holders) > 1
     reason = f"`{part.stage}` exited with code {part.code}{f' on {role(rank)}' * several}"
     if part.bucket_fault in _BUCKET_FAULTS:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from skyhop.control.clusters.load import Load
 from skyhop.control.runtime.effects import Effect, Outcome
-from skyhop.node.journal import Part
+from skyhop.node.journal import JobOnNode
 from skyhop.placement.plan import role
 from skyhop.providers.base import NodeState, Phase
 from skyhop.spec.errors import AccessDenied, CommandError, InvalidRequest, SkyhopError
@@ -29,7 +29,7 @@ class View:
     connected: bool = False  # and has read all that there is
     final: bool = False  # its last report has been read
     following: Collection[int] = ()  # the jobs that `parts` would show
-    parts: Mapping[int, Part] = field(default_factory=dict)  # by job id
+    parts: Mapping[int, JobOnNode] = field(default_factory=dict)  # by job id
     copied: Collection[int] = ()  # jobs that ended there, and whose output is all stored
     retiring: str | None = None
     retired: bool = False  # and its hooks' output is stored

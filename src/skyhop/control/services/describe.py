@@ -8,7 +8,7 @@ import socket
 
 from sqlalchemy import Connection
 
-from skyhop.balancer.messages import Health
+from skyhop.balancer.messages import ReplicaProbeResult
 from skyhop.control.clusters.describe import cluster_record
 from skyhop.control.services import scaling
 from skyhop.control.services.link import Link
@@ -38,7 +38,7 @@ def service_record(db: Connection, service: Service, link: Link | None) -> Servi
     replicas = [
         record
         for number, replica in sorted(listed.items())
-        if (record := _replica_record(db, replica, healths.get(number, Health())))
+        if (record := _replica_record(db, replica, healths.get(number, ReplicaProbeResult())))
     ]
     serving = [r for r in service.replicas if r.status == ReplicaStatus.READY and r.takes_requests]
     status = _status(service, link, is_serving=bool(serving))
@@ -142,7 +142,7 @@ def _policy(policy: ReplicaPolicy) -> str:
     return f"{policy.min_replicas} to {policy.max_replicas}, at {rates} requests/s each"
 
 
-def _replica_record(db: Connection, replica: Replica, health: Health) -> ReplicaRecord | None:
+def _replica_record(db: Connection, replica: Replica, health: ReplicaProbeResult) -> ReplicaRecord | None:
     attempt = replica.attempt
     if (cluster := rows.cluster(db, attempt.cluster_id)) is None:
         return None

@@ -18,8 +18,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from skyhop.balancer.folder import Folder
-from skyhop.balancer.messages import MAX_LINE_BYTES, Health, Orders, Report
+from skyhop.balancer.folder import BalancerFolder
+from skyhop.balancer.messages import MAX_LINE_BYTES, BalancerReport, Orders, ReplicaProbeResult
 from skyhop.providers.exhaustion import exhaustion, raise_if_exhausted
 from skyhop.spec.errors import ResourcesUnavailableError
 
@@ -31,8 +31,8 @@ _NO_ANSWER = "It does not answer. See `skyhop serve logs --load-balancer`."
 
 class Link:
     def __init__(self, path: Path, wake: Callable[[], None]) -> None:
-        self.folder = Folder(path)
-        self.report: Report | None = None
+        self.folder = BalancerFolder(path)
+        self.report: BalancerReport | None = None
         self.problem = ""  # why the balancer does not run
         self.minds_traffic = True  # a change in the traffic alone calls for a pass
         self._wake = wake
@@ -133,7 +133,7 @@ class Link:
         try:
             with suppress(OSError, asyncio.IncompleteReadError, msgspec.MsgspecError):
                 while line := await self._next_line(reader):
-                    before, self.report = self.report, msgspec.json.decode(line, type=Report)
+                    before, self.report = self.report, msgspec.json.decode(line, type=BalancerReport)
                     self.problem = ""
                     if before == self.report:
                         continue
@@ -157,7 +157,7 @@ class Link:
         return await reader.readuntil()
 
 
-def _states(report: Report) -> dict[int, Health]:
+def _states(report: BalancerReport) -> dict[int, ReplicaProbeResult]:
     return {number: replace(health, in_flight=0) for number, health in report.replicas.items()}
 
 

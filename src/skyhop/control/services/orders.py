@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from skyhop.balancer.messages import Orders, Role, Target
+from skyhop.balancer.messages import Orders, ReplicaOrder, Role
 from skyhop.control.services.scaling import capacity
 from skyhop.control.services.step import ObservedReplica
 from skyhop.providers.registry import Providers
@@ -18,7 +18,7 @@ _BRIEF_HOLD_S = 5
 def orders_for(service: Service, seen: Mapping[int, ObservedReplica], providers: Providers) -> Orders:
     settings = service.current.settings
     targets = tuple(
-        Target(
+        ReplicaOrder(
             replica.number,
             _role(replica),
             plan,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from skyhop.balancer.messages import Health, Report
+from skyhop.balancer.messages import BalancerReport, ReplicaProbeResult
 from skyhop.store.records import Cluster, Job
 from skyhop.store.services import Replica, Service
 from skyhop.wire.services import ReplicaStatus
@@ -24,13 +24,13 @@ class ObservedReplica:
 class Facts:
     now: float
     seen: Mapping[int, ObservedReplica]  # by replica number
-    report: Report | None  # None while the balancer is out of touch
+    report: BalancerReport | None  # None while the balancer is out of touch
     since: float = 0  # when this server started
     has_no_balancer: bool = False  # no process at all, so nothing is in flight
     taken_ports: Mapping[tuple[str | None, int], str] = field(default_factory=dict)  # by other services
 
-    def health(self, replica: Replica) -> Health:
-        return (self.report and self.report.replicas.get(replica.number)) or Health()
+    def health(self, replica: Replica) -> ReplicaProbeResult:
+        return (self.report and self.report.replicas.get(replica.number)) or ReplicaProbeResult()
 
 
 @dataclass

@@ -15,7 +15,7 @@ from pathlib import Path
 from skyhop.common.files import list_folder
 from skyhop.node.boot import Boot
 from skyhop.node.journal import Stage
-from skyhop.node.report import OVERLAP_BYTES, Piece, write_piece
+from skyhop.node.report import OVERLAP_BYTES, LogChunk, format_chunk
 from skyhop.providers.local.processes import with_variable
 
 # The supervisor is not the server's child, so it outlives it. The shell that stays behind holds the lock
@@ -106,7 +106,7 @@ class NodeFolder:
                     end = os.fstat(log.fileno()).st_size
                     offset = log.seek(max(0, sent - OVERLAP_BYTES) if sent <= end else 0)
                     while offset < end and (data := log.read(min(_PIECE_BYTES, end - offset))):
-                        yield write_piece(Piece(unsent.name, stage, offset, pid, data, end))
+                        yield format_chunk(LogChunk(unsent.name, stage, offset, pid, data, end))
                         offset += len(data)
         with suppress(FileNotFoundError), open(root / "journal", "rb") as journal:
             yield from iter(lambda: journal.read(_PIECE_BYTES), b"")

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from skyhop.node.numbers import whole
+from skyhop.node.shell import parse_uint
 from skyhop.providers.remote.connections import Remote
 from skyhop.providers.remote.scripts import script
 from skyhop.spec.accelerators import product_name
@@ -56,7 +56,7 @@ def read_survey(output: str, host: str) -> Survey:
         raise InvalidRequest(f"{host} lacks {', '.join(said['missing'])}. Install util-linux and coreutils.")
     if one["read_only"] or not one["home"].startswith("/"):
         raise InvalidRequest(f"The home folder {one['home']} on {host} cannot be written. Use another user.")
-    cpus, memory_kb = whole(one["cpus"]), whole(one["memory_kb"])
+    cpus, memory_kb = parse_uint(one["cpus"]), parse_uint(one["memory_kb"])
     if cpus is None or memory_kb is None:
         raise InvalidRequest(f"{host} does not tell its CPUs and memory. Check that /proc is mounted.")
     nvidia = [found.groups() for line in said["nvidia"] if (found := re.fullmatch(r"(\d+), *(.+)", line))]

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from skyhop.node.numbers import whole
-from skyhop.node.shell import quote
+from skyhop.node.shell import parse_uint, quote
 
 _ENDED = frozenset({
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED",
@@ -64,12 +63,12 @@ class News:
 
     @property
     def claimed_at(self) -> int | None:
-        return whole(self.items.get("claimed", "").partition(" ")[2])
+        return parse_uint(self.items.get("claimed", "").partition(" ")[2])
 
     @property
     def start(self) -> int:
         """The latest one that has begun, or -1."""
-        numbers = (whole(name.removesuffix(".begun")) for name in self.items if name.endswith(".begun"))
+        numbers = (parse_uint(name.removesuffix(".begun")) for name in self.items if name.endswith(".begun"))
         return max((number for number in numbers if number is not None), default=-1)
 
     @property
@@ -108,12 +107,12 @@ def parse(output: bytes, folders: Sequence[str], *, ask_queue: bool) -> Look:
         kind, _, rest = line.partition(" ")
         if kind in stages:
             index, name, text = [*rest.split(" ", 2), "", ""][:3]
-            if (at := whole(index)) is not None and at < len(folders):
+            if (at := parse_uint(index)) is not None and at < len(folders):
                 stages[kind][at][name] = text
         elif kind == "job" and rest.count("|") >= 3:
             jobs.append(Job(*rest.split("|", 3)))
         elif kind == "now":
-            now = whole(rest) or now
+            now = parse_uint(rest) or now
     news = {folder: News(items) for folder, items in zip(folders, stages["after"], strict=True)}
     by_id = {(job.folder, job.id): job for job in jobs}
     running = {job.folder: job for job in jobs if not job.has_ended}

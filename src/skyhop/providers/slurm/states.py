@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from skyhop.node.numbers import whole
+from skyhop.node.shell import parse_uint
 from skyhop.placement.plan import role
 from skyhop.providers.base import NodeState, Phase
 from skyhop.providers.slurm import causes
@@ -95,7 +95,7 @@ def _node(allocation: Allocation, sight: Sight, rank: int) -> NodeState:
         failure = None if up else NoCapacity(f"{reason}.", scope="zone")
         return NodeState(uid, Phase.EXITED, root, address, reason, out_of_memory=is_oom, failure=failure)
     is_leaving = has_grace or news.of_start("ending") is not None or "cancelled" in news.items
-    grace_s = whole(news.of_start(f"{rank}.grace") or "")
+    grace_s = parse_uint(news.of_start(f"{rank}.grace") or "")
     if up and (ended is not None or is_leaving or (job and job.state in _LEAVING)):
         # A node that is called dead ends its cluster, which would leave the cause and the logs unread.
         return NodeState(
@@ -146,7 +146,7 @@ def _end(sight: Sight, rank: int) -> tuple[str, str]:
         cause = "JOB REQUEUE" if job.state in _QUEUED else job.state
     first, _, code = (news.of_start("failed") or "").partition(" ")
     is_unexplained = not cause or cause.startswith(("FAILED", "COMPLETED"))
-    if is_unexplained and whole(first) is not None and news.of_start(f"{first}.up"):
+    if is_unexplained and parse_uint(first) is not None and news.of_start(f"{first}.up"):
         what = "was told to stop, as on preemption" if code == _TERMINATED else f"ended with code {code}"
         return f"Slurm job {job_id} ended because the supervisor of {role(int(first))} {what}", cause
     lost = f"Slurm job {job_id} ended without a word, as when a node fails"

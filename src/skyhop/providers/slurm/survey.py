@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from skyhop.node.numbers import whole
+from skyhop.node.shell import parse_uint
 from skyhop.providers.slurm.login import Login, said
 from skyhop.spec.errors import AccessDenied, InvalidRequest, Unreachable
 
@@ -148,7 +148,7 @@ def _nodes(text: str) -> Iterator[SlurmNode]:
 
 
 def _number(text: str) -> int:
-    return whole(re.sub(r"\D.*", "", text)) or 0
+    return parse_uint(re.sub(r"\D.*", "", text)) or 0
 
 
 def gpus_in(gres: str) -> dict[str, int]:

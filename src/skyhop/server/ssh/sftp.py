@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 import asyncssh
 from asyncssh import SFTPAttrs, SFTPName, SFTPVFSAttrs
 
-from skyhop.node.session import Payload
+from skyhop.node.session import ScriptInput
 from skyhop.node.shell import quote
 from skyhop.server.ssh.visit import Visit
 from skyhop.spec.errors import SkyhopError
@@ -326,12 +326,12 @@ class NodeFiles(asyncssh.SFTPServer):
             seek = b"dd bs=1 seek=%d conv=notrunc </dev/null 2>/dev/null && " % file.start
             text = b"{ %scat; } 1<>%s" % (seek * bool(file.start), quote(file.path))
         try:
-            await self._run(text, Payload(len(data), _chunks(data)))
+            await self._run(text, ScriptInput(len(data), _chunks(data)))
         except (OSError, asyncssh.SFTPError) as error:
             # Kept for this file's next write or its close: clients ignore the failure of other requests.
             file.failure = error
 
-    async def _run(self, text: bytes, payload: Payload | None = None) -> bytes:
+    async def _run(self, text: bytes, payload: ScriptInput | None = None) -> bytes:
         try:
             reply = await self._visit.ask(text, payload)
         except SkyhopError as error:

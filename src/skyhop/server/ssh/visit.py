@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from skyhop.node.boot import script
 from skyhop.node.channel import Channel, Stream
-from skyhop.node.session import Payload, Reply, Session
+from skyhop.node.session import NodeSession, ScriptInput, ScriptResult
 from skyhop.node.shell import quote, write_file
 from skyhop.placement.plan import ClusterPlan, role
 from skyhop.providers.base import NodeState, Provider
@@ -42,7 +42,7 @@ class SshTarget:
 
 
 class Visit:
-    def __init__(self, node: SshTarget, session: Session, news: asyncio.Event) -> None:
+    def __init__(self, node: SshTarget, session: NodeSession, news: asyncio.Event) -> None:
         self.node = node
         self.home = session.home
         self._session = session
@@ -56,7 +56,7 @@ class Visit:
             return await node.exec(["sh", "-c", script("login.sh"), "skyhop-login", *argv[-2:]])
 
         news = asyncio.Event()
-        async with Session.open(run, node.state.root, news.set) as session:
+        async with NodeSession.open(run, node.state.root, news.set) as session:
             visit = cls(node, session, news)
             try:
                 yield visit
@@ -75,7 +75,7 @@ class Visit:
         change = b'true >"$root/holds/ssh.$$"' if is_held else b'rm -f "$root/holds/ssh.$$"'
         await self.ask(change + b'; echo 1<>"$root/wake"')
 
-    async def ask(self, text: bytes, payload: Payload | None = None) -> Reply:
+    async def ask(self, text: bytes, payload: ScriptInput | None = None) -> ScriptResult:
         """Run sh text beside login.sh's functions. Giving up on the reply does not spend the shell."""
         asking = asyncio.ensure_future(self._session.run(text, payload))
         asking.add_done_callback(lambda done: done.cancelled() or done.exception())

@@ -19,15 +19,14 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from skyhop.node import archive
-from skyhop.node import sync_scripts as scripts
-from skyhop.node.changes import Changes, Stat, is_copy_of, is_within, parse_stats
-from skyhop.node.numbers import whole
+from skyhop.node.shell import parse_uint
+from skyhop.node.sync import scripts, tar
+from skyhop.node.sync.diff import Changes, Stat, is_copy_of, is_within, parse_stats
 from skyhop.spec.errors import CommandError
 from skyhop.wire.files import FILE, FOLDER, LINK, Entry, Manifest, show
 
 if TYPE_CHECKING:
-    from skyhop.node.sync import Source
+    from skyhop.node.sync.transfer import FileSource
 
 _MAX_EARLIER_TREES = 64
 _PATHS_PER_SCRIPT = 500
@@ -40,7 +39,7 @@ _CACHE = re.compile(rb"(?s)(.*/)?(__pycache__/[^/]+\.pyc|\.git/(modules/.+/)?(in
 
 
 @dataclass
-class Report:
+class SyncReport:
     """What one sync did that the user should hear of. Paths are relative to `top`."""
 
     top: str
@@ -83,13 +82,13 @@ def _listed(lines: Iterable[str], count: int) -> str:
 
 
 @dataclass
-class Resolver:
+class ConflictResolver:
     """Settles `changes.conflicts`. It only reads the node."""
 
     run: Callable[[bytes], Awaitable[bytes]]
-    source: Source
+    source: FileSource
     changes: Changes
-    report: Report
+    report: SyncReport
     real_top: bytes
     shared: Collection[bytes]  # paths that a bucket is copied to as well
     is_new_node: bool
@@ -197,7 +196,7 @@ class Resolver:
             return False
         for paths in _in_groups(folders):
             counts = (await self.run(scripts.counts(paths))).split(b"\0")[:-1]
-            if [whole(count) for count in counts] != [expected[path] for path in paths]:
+            if [parse_uint(count) for count in counts] != [expected[path] for path in paths]:
                 return False
         self.changes.drop_files += [path for path, stat in stats.items() if not S_ISDIR(stat.mode)]
         self.changes.drop_folders += reversed(folders)
@@ -230,7 +229,7 @@ class Resolver:
         if entry.kind != FILE or stat.size > entry.size:
             return False
         start = hashlib.sha256()
-        for span in archive.spans(entry, 0, stat.size):
+        for span in tar.spans(entry, 0, stat.size):
             start.update(*await self.source.read([span]))
         return start.digest() == self._contents[entry.path]
 

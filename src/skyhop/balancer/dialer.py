@@ -16,7 +16,7 @@ from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack, ExitStack, suppress
 from typing import TypeVar
 
-from skyhop.balancer.messages import Target
+from skyhop.balancer.messages import ReplicaOrder
 from skyhop.node.channel import Channel, Stream
 from skyhop.providers.base import NeverConnected
 from skyhop.providers.exhaustion import exhaustion, raise_if_exhausted
@@ -37,17 +37,17 @@ _END = b"skyhop-end"
 _WITNESS = f"while read -r _; do cat /proc/net/tcp /proc/net/tcp6 2>/dev/null; echo {_END.decode()}; done"
 
 
-class Wire(asyncio.Protocol):
+class ReplicaConnection(asyncio.Protocol):
     # Set before the end of a forward, which a socket pair can only pass on as a clean one.
     is_broken = False
     never_connected = False
 
 
-W = TypeVar("W", bound=Wire)
+W = TypeVar("W", bound=ReplicaConnection)
 
 
-class Reach:
-    def __init__(self, providers: Providers, target: Target, on_lost: Callable[[], None]) -> None:
+class Dialer:
+    def __init__(self, providers: Providers, target: ReplicaOrder, on_lost: Callable[[], None]) -> None:
         self.is_direct = False
         self._providers, self._target, self._on_lost = providers, target, on_lost
         self._prover: asyncio.Task[None] | None = None
@@ -175,7 +175,7 @@ def is_private(address: str) -> bool:
     return not (parsed.is_global or parsed.is_link_local or parsed.is_unspecified or parsed.is_multicast)
 
 
-async def _relay(far: socket.socket, stream: Stream, wire: Wire) -> None:
+async def _relay(far: socket.socket, stream: Stream, wire: ReplicaConnection) -> None:
     loop = asyncio.get_running_loop()
 
     async def send() -> None:

@@ -14,13 +14,12 @@ from typing import Literal, Protocol
 
 from msgspec.structs import replace
 
-from skyhop.node import archive
-from skyhop.node import sync_scripts as scripts
-from skyhop.node.archive import Part
-from skyhop.node.changes import Changes, batches, folder_mode, is_within, parse_mounts, parse_stats
-from skyhop.node.conflicts import Report, Resolver
-from skyhop.node.overlaps import NO_MASK, Mask
-from skyhop.node.session import Payload, Reply
+from skyhop.node.session import ScriptInput, ScriptResult
+from skyhop.node.sync import scripts, tar
+from skyhop.node.sync.conflicts import ConflictResolver, SyncReport
+from skyhop.node.sync.diff import Changes, batches, folder_mode, is_within, parse_mounts, parse_stats
+from skyhop.node.sync.overlaps import NO_MASK, Mask
+from skyhop.node.sync.tar import TarPart
 from skyhop.spec.errors import CommandError
 from skyhop.wire.files import FILE, FOLDER, LINK, Entry, Manifest, Span, show
 
@@ -40,7 +39,7 @@ class Unwritable(CommandError):
     """The node's user may not write the destination, or its file system is read-only."""
 
 
-class Source(Protocol):
+class FileSource(Protocol):
     async def manifest(self, tree: str) -> Manifest | None:
         """None for a tree that is not, or no longer, stored."""
 
@@ -48,15 +47,15 @@ class Source(Protocol):
         """The bytes of each span. A call asks for a few megabytes at most."""
 
 
-class Shell(Protocol):
+class ScriptRunner(Protocol):
     has_tar: bool
 
-    async def run(self, script: bytes, payload: Payload | None = None) -> Reply: ...
+    async def run(self, script: bytes, payload: ScriptInput | None = None) -> ScriptResult: ...
 
 
 async def sync(
-    shell: Shell,
-    source: Source,
+    shell: ScriptRunner,
+    source: FileSource,
     tree: str,
     destination: str,
     *,
@@ -64,7 +63,7 @@ async def sync(
     mask: Mask = NO_MASK,
     is_new_node: bool = False,
     restores: bool = False,
-) -> Report:
+) -> SyncReport:
     """Merge a folder's contents into `destination`, or put a file at it. It is absolute, or starts with `~/`.
 
     With `confine`, a destination that resolves to outside the node's home is refused. `mask` is what other
@@ -92,7 +91,7 @@ class _Step:
     """A script with its stdin, or else the files that a script is yet to be made for."""
 
     script: bytes = b""
-    stdin: Iterable[Part] = ()
+    stdin: Iterable[TarPart] = ()
     size: int = 0
     printed: Sequence[Entry] = ()
 
@@ -108,8 +107,8 @@ class _Sync:
 
     def __init__(
         self,
-        shell: Shell,
-        source: Source,
+        shell: ScriptRunner,
+        source: FileSource,
         tree: str,
         manifest: Manifest,
         destination: str,
@@ -134,13 +133,13 @@ class _Sync:
         if not manifest.is_folder and (not self._top or self._name in ("", "..")):
             raise self._not_a_file()
 
-    async def run(self) -> Report:
+    async def run(self) -> SyncReport:
         state, changes = await self._look()
         if state == "blocked" and self._manifest.is_folder:
             return await self._run_blocked()
         if self._leads_elsewhere(changes):
             reason = f"yours is a folder, and the node has a link to {show(self._real_top)}"
-            return Report(self._destination, kept={b"": reason})
+            return SyncReport(self._destination, kept={b"": reason})
         closed: list[Entry] = []
         while changes.closed_folders not in ([], closed):
             closed = changes.closed_folders
@@ -160,7 +159,7 @@ class _Sync:
             return False
         return any(entry.kind == FILE for entry in changes.before.values())
 
-    async def _run_blocked(self) -> Report:
+    async def _run_blocked(self) -> SyncReport:
         """A file or a dangling link is where the folder goes. It is judged like any entry of its parent."""
         parent, name = posixpath.split(self._destination)
         folder = Entry(name.encode(errors="surrogateescape"), FOLDER, self._manifest.mode, 0, 0, b"")
@@ -221,10 +220,10 @@ class _Sync:
             changes.compare(batch, await asyncio.to_thread(parse_stats, output))
         return "current" if last_tree == self._tree and not changes.resend else "stale", changes
 
-    async def _resolve(self, changes: Changes, top: str) -> Report:
-        report = Report(top, replaced=changes.replaced)
+    async def _resolve(self, changes: Changes, top: str) -> SyncReport:
+        report = SyncReport(top, replaced=changes.replaced)
         if changes.conflicts:
-            await Resolver(
+            await ConflictResolver(
                 self._run,
                 self._source,
                 changes,
@@ -238,7 +237,7 @@ class _Sync:
             ).resolve()
         return report
 
-    async def _write(self, changes: Changes, report: Report, *, create: bool) -> None:
+    async def _write(self, changes: Changes, report: SyncReport, *, create: bool) -> None:
         mode = folder_mode(self._manifest.mode) if self._manifest.is_folder else 0o755
         name = self._name.encode(errors="surrogateescape")
         unfinished = f"{next(iter(self._record), '-')} {_INTERRUPTED} {self._link_word}"
@@ -256,7 +255,7 @@ class _Sync:
             if step is steps[-1]:
                 script += scripts.commit(record)
             async with aclosing(_stream(self._source, step.stdin)) as chunks:
-                await self._run(script, Payload(step.size, chunks) if step.size else None)
+                await self._run(script, ScriptInput(step.size, chunks) if step.size else None)
             before = scripts.ENTER
 
     async def _print(self, entries: Sequence[Entry]) -> bytes:
@@ -264,7 +263,7 @@ class _Sync:
         contents = [next(read) if entry.size else b"" for entry in entries]
         return await asyncio.to_thread(scripts.print_files, entries, contents)
 
-    async def _run(self, script: bytes, payload: Payload | None = None) -> bytes:
+    async def _run(self, script: bytes, payload: ScriptInput | None = None) -> bytes:
         reply = await self._shell.run(self._prelude + script, payload)
         if reply.code == 0:
             return reply.output
@@ -303,8 +302,8 @@ def _steps(changes: Changes, has_tar: bool) -> Iterator[_Step]:
     # Links come last: where case is ignored, a file could otherwise be written through one.
     if has_tar:
         entries = small + changes.links
-        for batch, size in batches(entries, map(archive.entry_size, entries), PAYLOAD_BYTES):
-            yield _Step(scripts.UNTAR, archive.parts(batch, size), archive.total_size(size))
+        for batch, size in batches(entries, map(tar.entry_size, entries), PAYLOAD_BYTES):
+            yield _Step(scripts.UNTAR, tar.parts(batch, size), tar.total_size(size))
     else:
         # Each entry also counts for the process that it may cost.
         for batch, _ in batches(small, (entry.size + 1024 for entry in small), _PRINTED_BYTES):
@@ -321,10 +320,10 @@ def _pieces(entry: Entry, part_name: bytes | None) -> Iterator[_Step]:
             script = scripts.piece(entry, part_name, first=first, last=last)
         else:
             script = scripts.piece_in_place(entry, first=first, last=last)
-        yield _Step(script, archive.spans(entry, start, end), end - start)
+        yield _Step(script, tar.spans(entry, start, end), end - start)
 
 
-async def _stream(source: Source, parts: Iterable[Part]) -> AsyncGenerator[bytes, None]:
+async def _stream(source: FileSource, parts: Iterable[TarPart]) -> AsyncGenerator[bytes, None]:
     """The parts as chunks. Each is read while the one before it is being sent."""
     remaining = iter(parts)
     ahead = asyncio.create_task(_next_chunk(source, remaining))
@@ -337,8 +336,8 @@ async def _stream(source: Source, parts: Iterable[Part]) -> AsyncGenerator[bytes
         await asyncio.gather(ahead, return_exceptions=True)
 
 
-async def _next_chunk(source: Source, remaining: Iterator[Part]) -> bytes:
-    taken: list[Part] = []
+async def _next_chunk(source: FileSource, remaining: Iterator[TarPart]) -> bytes:
+    taken: list[TarPart] = []
     spans: list[Span] = []
     size = 0
     for part in remaining:

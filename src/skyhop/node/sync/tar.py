@@ -19,7 +19,7 @@ _MAGIC = b"ustar  "
 _HEADER = Struct("100s48s8sc100s255s")
 _CHECKSUM_BASE = sum(b" " * 8 + _MAGIC)
 
-Part = bytes | Span
+TarPart = bytes | Span
 
 
 def entry_size(entry: Entry) -> int:
@@ -36,7 +36,7 @@ def total_size(entries_size: int) -> int:
     return -(-(entries_size + 2 * _BLOCK) // _RECORD) * _RECORD
 
 
-def parts(entries: Iterable[Entry], entries_size: int) -> Iterator[Part]:
+def parts(entries: Iterable[Entry], entries_size: int) -> Iterator[TarPart]:
     """The archive, with a span in the place of each run of content."""
     padding = b""
     for entry in entries:

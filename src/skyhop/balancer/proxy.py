@@ -7,9 +7,9 @@ import logging
 import time
 from typing import TYPE_CHECKING
 
-from skyhop.balancer import heads
-from skyhop.balancer.probing import explain
-from skyhop.balancer.replicas import Fleet, Replica
+from skyhop.balancer import http1
+from skyhop.balancer.probe import explain
+from skyhop.balancer.router import Endpoint, Router
 from skyhop.balancer.upstream import Upstream
 from skyhop.providers.exhaustion import exhaustion, warn_once
 
@@ -25,21 +25,21 @@ _BUFFER_BYTES = 256 << 10
 _REPLAY_BYTES = 1 << 20
 
 
-class Exchange:
+class ProxiedRequest:
     # Of the request.
     is_head = is_chunked = is_tunnel = is_modern = may_keep = awaits_leave = False
     is_whole = False
     has_answer = False  # the client has been sent the head of a response
     upstream: Upstream | None = None
-    _replica: Replica | None = None
+    _replica: Endpoint | None = None
     _dialling: asyncio.Task[None] | None = None
-    _tried: tuple[Replica, ...] = ()
+    _tried: tuple[Endpoint, ...] = ()
     _began_at = 0.0
     _is_over = False
     _exhausted_tries = 0
     _sent = 0  # how many of `_pieces` the replica has been sent
 
-    def __init__(self, fleet: Fleet, client: Downstream, head: bytes) -> None:
+    def __init__(self, fleet: Router, client: Downstream, head: bytes) -> None:
         self.client = client
         self.active_at = 0.0
         self._fleet = fleet
@@ -67,7 +67,7 @@ class Exchange:
     def end_request(self) -> None:
         self.is_whole = True
         if self.is_chunked:
-            self.feed(heads.LAST_CHUNK)
+            self.feed(http1.LAST_CHUNK)
 
     def advance(self) -> None:
         """It is its turn, or more of the request has come."""
@@ -127,7 +127,7 @@ class Exchange:
         if self.has_answer:  # only a reset can say that the response is not whole
             self.client.reset()
         else:
-            self.client.transport.write(heads.refusal(status, message, with_body=not self.is_head))
+            self.client.transport.write(http1.refusal(status, message, with_body=not self.is_head))
             self.finish(keep=False)
 
     def abandon(self) -> None:
@@ -153,7 +153,7 @@ class Exchange:
             self._replica.close_idle()  # if it was the connection that went silent, so have they
             self.fail(504, f"Nothing moved for {orders.stream_timeout_s:g} s (stream_timeout_seconds).")
 
-    async def _dial(self, replica: Replica) -> None:
+    async def _dial(self, replica: Endpoint) -> None:
         try:
             upstream = await replica.reach.connect(lambda: Upstream(replica))
         except Exception as error:  # a provider's bug too, or the request would wait for ever
@@ -185,7 +185,7 @@ class Exchange:
         self._dialling = None
         self.route()
 
-    def _retry(self, replica: Replica) -> None:
+    def _retry(self, replica: Endpoint) -> None:
         self._tried, self._sent = (*self._tried, replica), 0
         if len(self._tried) >= _MAX_TRIES:
             self.fail(502, f"No replica could be reached in {_MAX_TRIES} tries.")

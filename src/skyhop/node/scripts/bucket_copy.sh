@@ -1,5 +1,5 @@
 #!/bin/sh
-# Copies a bucket or a URL with rclone. It follows bucket_mounter.sh, bucket_spare.sh and what buckets.py sets:
+# Copies a bucket or a URL with rclone. It follows bucket_mounter.sh, bucket_conflicts.sh and what buckets.py sets:
 # $root, $rclone, $place, $is_file, $is_folder, $link, $certificates, $settings, $record, $suffix and $is_new_node.
 # If the server goes, rclone ends at its next report.
 # shellcheck disable=SC2154

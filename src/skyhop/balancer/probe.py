@@ -9,15 +9,15 @@ from urllib.parse import quote
 import httptools
 import msgspec
 
-from skyhop.balancer.messages import Target
-from skyhop.balancer.reach import Reach, Wire
+from skyhop.balancer.dialer import Dialer, ReplicaConnection
+from skyhop.balancer.messages import ReplicaOrder
 from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.spec.errors import SkyhopError
 
 _MAX_BODY_BYTES = 1 << 20
 
 
-async def probe(reach: Reach, target: Target) -> str:
+async def probe(reach: Dialer, target: ReplicaOrder) -> str:
     """What is wrong, or nothing. On a new connection, since that is what a request may need."""
     wire = None
     try:
@@ -49,11 +49,11 @@ def explain(error: Exception, port: int) -> str:
     return str(error) or repr(error)
 
 
-def _path(target: Target) -> str:
+def _path(target: ReplicaOrder) -> str:
     return target.probe.path.partition("?")[0]  # a query may hold a key
 
 
-def _request(target: Target) -> bytes:
+def _request(target: ReplicaOrder) -> bytes:
     asked = target.probe
     body = b"" if asked.post_data is None else msgspec.json.encode(asked.post_data)
     headers = {"Host": f"localhost:{target.port}", "User-Agent": "skyhop-probe", "Accept": "*/*"}
@@ -66,7 +66,7 @@ def _request(target: Target) -> bytes:
     return "\r\n".join(lines).encode() + body
 
 
-class _Answer(Wire):
+class _Answer(ReplicaConnection):
     """Reads the body too: a replica may log an error when its client hangs up early."""
 
     transport: asyncio.Transport

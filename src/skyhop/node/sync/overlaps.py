@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from skyhop.node.changes import is_within
+from skyhop.node.sync.diff import is_within
 from skyhop.wire.files import FILE, FOLDER, Entry, Manifest
 
 
 @dataclass(frozen=True)
-class Layer:
+class Destination:
     """One destination on a node. An upload's manifest is None once the server no longer has it."""
 
     path: bytes  # absolute
@@ -23,7 +23,7 @@ class Layer:
     kind: Literal["upload", "bucket copy", "bucket mount"]
     manifest: Manifest | None = None
 
-    def beneath(self, other: Layer) -> bytes | None:
+    def beneath(self, other: Destination) -> bytes | None:
         """Its path from the other's, if it is the same or lies inside."""
         for own, outer in ((self.path, other.path), (self.real_path, other.real_path)):
             if (own + b"/").startswith(outer.rstrip(b"/") + b"/"):
@@ -60,7 +60,7 @@ class Mask:
 NO_MASK = Mask()
 
 
-def mask_of(layers: Sequence[Layer], index: int) -> Mask:
+def mask_of(layers: Sequence[Destination], index: int) -> Mask:
     own = layers[index]
     taken: set[bytes] = set()
     folders: set[bytes] = set()

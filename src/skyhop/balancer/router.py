@@ -9,15 +9,15 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from skyhop.balancer.messages import Health, Orders, Report, Target
+from skyhop.balancer.dialer import Dialer
+from skyhop.balancer.messages import BalancerReport, Orders, ReplicaOrder, ReplicaProbeResult
 from skyhop.balancer.meter import Meter
-from skyhop.balancer.probing import probe
-from skyhop.balancer.reach import Reach
+from skyhop.balancer.probe import probe
 from skyhop.providers.exhaustion import exhaustion, warn_once
 from skyhop.providers.registry import Providers
 
 if TYPE_CHECKING:
-    from skyhop.balancer.exchange import Exchange
+    from skyhop.balancer.proxy import ProxiedRequest
     from skyhop.balancer.upstream import Upstream
 
 _log = logging.getLogger(__name__)
@@ -26,11 +26,11 @@ _EAGER_PROBE_S = 0.25
 _MAX_IDLE_S = 30
 
 
-class Replica:
-    def __init__(self, target: Target, providers: Providers, changed: Callable[[], None]) -> None:
+class Endpoint:
+    def __init__(self, target: ReplicaOrder, providers: Providers, changed: Callable[[], None]) -> None:
         self.target = target
-        self.reach = Reach(providers, target, lambda: self.fail("Its node has ended."))
-        self.exchanges: set[Exchange] = set()
+        self.reach = Dialer(providers, target, lambda: self.fail("Its node has ended."))
+        self.exchanges: set[ProxiedRequest] = set()
         self.is_ready: bool | None = None
         self.idle: dict[Upstream, float] = {}  # oldest first, each with the time of its last use
         # A request that meets the replica closing an idle connection might have been read, so it cannot
@@ -55,7 +55,7 @@ class Replica:
             upstream.transport.close()
         return None
 
-    def release(self, exchange: Exchange) -> None:
+    def release(self, exchange: ProxiedRequest) -> None:
         self.exchanges.discard(exchange)
         if self.target.role == "drain" and not self.exchanges:
             self._changed()
@@ -69,12 +69,12 @@ class Replica:
     def suspect(self) -> None:
         self._look_now.set()
 
-    def health(self) -> Health:
+    def health(self) -> ReplicaProbeResult:
         asked = self.target.probe
         was_ready = self._was_ready or self.target.was_ready
         allowed_s = asked.consecutive_failure_threshold_timeout if was_ready else asked.initial_delay_seconds
         failing_s = (self._unprobed_since or time.monotonic()) - self._failing_since
-        return Health(
+        return ReplicaProbeResult(
             self.is_ready,
             self._problem,
             is_overdue=self.is_ready is False and failing_s > allowed_s,
@@ -142,16 +142,16 @@ class Replica:
         self._changed()
 
 
-class Fleet:
+class Router:
     def __init__(self, orders: Orders, providers: Providers) -> None:
         self.orders = orders
         self.meter = Meter()
-        self.held: dict[Exchange, None] = {}  # in the order of their arrival
+        self.held: dict[ProxiedRequest, None] = {}  # in the order of their arrival
         self.news = asyncio.Event()  # the server should hear of it at once
         self.is_crowded = False  # clients wait for a connection, so none is kept after its response
         self._providers = providers
-        self._replicas: dict[int, Replica] = {}
-        self._serving: list[Replica] = []
+        self._replicas: dict[int, Endpoint] = {}
+        self._serving: list[Endpoint] = []
         self._turn = 0
         self.obey(orders)
 
@@ -167,13 +167,13 @@ class Fleet:
     def obey(self, orders: Orders) -> None:
         self.orders, old, self._replicas = orders, self._replicas, {}
         for target in orders.targets:
-            replica = old.pop(target.number, None) or Replica(target, self._providers, self._changed)
+            replica = old.pop(target.number, None) or Endpoint(target, self._providers, self._changed)
             replica.target, self._replicas[target.number] = target, replica
         self._changed()
         for replica in old.values():
             replica.close()
 
-    def choose(self, tried: Collection[Replica]) -> Replica | None:
+    def choose(self, tried: Collection[Endpoint]) -> Endpoint | None:
         serving = ([each for each in self._serving if each not in tried] if tried else None) or self._serving
         if not serving:
             return None
@@ -184,11 +184,11 @@ class Fleet:
         # From a moving start, so that equals take turns.
         return min(serving[start:] + serving[:start], key=_load)
 
-    def report(self) -> Report:
+    def report(self) -> BalancerReport:
         replicas = {number: replica.health() for number, replica in self._replicas.items()}
         in_flight = sum(each.in_flight for each in replicas.values())
         traffic = self.meter.traffic(self.orders.window_s, in_flight=in_flight, held=len(self.held))
-        return Report(replicas, traffic)
+        return BalancerReport(replicas, traffic)
 
     def tick(self, now: float) -> None:
         self.meter.tick(self.orders.window_s)
@@ -208,5 +208,5 @@ class Fleet:
                 exchange.route()
 
 
-def _load(replica: Replica) -> float:
+def _load(replica: Endpoint) -> float:
     return len(replica.exchanges) / replica.target.weight

@@ -12,8 +12,8 @@ import hashlib
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from skyhop.node.changes import Changes, folder_mode
 from skyhop.node.shell import quote
+from skyhop.node.sync.diff import Changes, folder_mode
 from skyhop.wire.files import Entry
 
 OUTSIDE, NO_RECORD = 91, 93  # Exit codes.
