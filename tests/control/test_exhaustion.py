@@ -14,7 +14,6 @@ import yaml
 from skyhop.control.runtime import effects
 from skyhop.providers import logins
 from skyhop.providers.base import Host
-from skyhop.providers.exhaustion import Exhausted
 from skyhop.providers.kubernetes import kubeconfig
 from skyhop.providers.local import LocalProvider
 from skyhop.providers.remote.connections import Connections, _load_asyncssh
@@ -22,6 +21,7 @@ from skyhop.providers.remote.machine import Ledger
 from skyhop.providers.remote.nodes import NodeName
 from skyhop.providers.remote.target import Target
 from skyhop.spec.errors import NoCapacity, Unreachable
+from skyhop.spec.exhaustion import Exhausted
 from tests.ports import free_port
 from tests.providers.kubernetes.stand_ins import write_kubeconfig
 from tests.waiting import eventually, until

@@ -12,7 +12,7 @@ from sqlalchemy.exc import OperationalError
 
 from skyhop.server.__main__ import _was_removed
 from skyhop.server.instance_lock import publish
-from skyhop.spec.exhaustion import shortage
+from skyhop.spec.exhaustion import exhausted_resource
 from skyhop.store import rows
 from skyhop.store.database import Database
 from skyhop.wire.home import Address, Home
@@ -131,7 +131,7 @@ def test_a_full_database_is_a_shortage_and_works_again_with_room(tmp_path):
     db.run_now(lambda connection: connection.exec_driver_sql("PRAGMA max_page_count=1").all())
     with pytest.raises(OperationalError) as full:
         db.run_now(add)
-    assert shortage(full.value) == "disk space"
+    assert exhausted_resource(full.value) == "disk space"
     db.run_now(lambda connection: connection.exec_driver_sql("PRAGMA max_page_count=99999").all())
     db.run_now(add)
     db.close()

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from skyhop.spec.exhaustion import shortage
+from skyhop.spec.exhaustion import exhausted_resource
 
 
 @pytest.mark.parametrize(
@@ -23,14 +23,14 @@ def test_a_shortage_is_found_however_it_is_wrapped(code: int, expected: str | No
     error = OSError(code, "the system's words")
     wrapped = RuntimeError("a library's words")
     wrapped.__cause__ = error
-    assert shortage(error) == shortage(wrapped) == expected
-    assert shortage(ExceptionGroup("several", [TimeoutError(), wrapped])) == expected
+    assert exhausted_resource(error) == exhausted_resource(wrapped) == expected
+    assert exhausted_resource(ExceptionGroup("several", [TimeoutError(), wrapped])) == expected
 
 
 _CONNECT_UNTIL_IT_FAILS = """
 import errno, socket, sys
 from pathlib import Path
-from skyhop.spec.exhaustion import shortage
+from skyhop.spec.exhaustion import exhausted_resource
 
 Path("/proc/sys/net/ipv4/ip_local_port_range").write_text("40000 40099")
 if sys.argv[2] == "off":
@@ -41,7 +41,7 @@ try:
     while True:
         held.append(socket.create_connection((sys.argv[1], 80)))
 except OSError as error:
-    print(errno.errorcode[error.errno], shortage(error))
+    print(errno.errorcode[error.errno], exhausted_resource(error))
 """
 
 

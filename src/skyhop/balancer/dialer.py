@@ -19,9 +19,9 @@ from typing import TypeVar
 from skyhop.balancer.messages import ReplicaOrder
 from skyhop.node.channel import Channel, Stream
 from skyhop.providers.base import NeverConnected
-from skyhop.providers.exhaustion import exhaustion, raise_if_exhausted
 from skyhop.providers.registry import Providers
 from skyhop.spec.errors import SkyhopError, Unreachable
+from skyhop.spec.exhaustion import as_exhausted, raise_if_exhausted
 
 _log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Dialer:
                 async with asyncio.timeout(_CONNECT_S):
                     return (await loop.create_connection(make, target.address, target.port))[1]
             except OSError as error:
-                if not exhaustion(error):
+                if not as_exhausted(error):
                     self._doubt()
                 raise
         async with asyncio.timeout(_FORWARD_S):

@@ -16,7 +16,8 @@ from contextlib import suppress
 
 from skyhop.balancer.downstream import HEAD_S, IDLE_S, SPARED_IDLE_S, Downstream
 from skyhop.balancer.router import Router
-from skyhop.providers.exhaustion import exhaustion, warn_once
+from skyhop.common.log_limit import warn_once
+from skyhop.spec.exhaustion import as_exhausted
 
 _MAX_FILES = 65536
 _OWN_FILES = 64  # the log, the server's link, imports and the providers' connections
@@ -70,7 +71,7 @@ class Listener:
             except (BlockingIOError, ConnectionAbortedError):
                 return
             except OSError as error:
-                warn_once(exhaustion(error) or f"A connection cannot be accepted: {error.strerror}.")
+                warn_once(as_exhausted(error) or f"A connection cannot be accepted: {error.strerror}.")
                 self._make_room(capacity // 10 + 1, self._clients)
                 return
             task = self._loop.create_task(self._serve(client))

@@ -11,8 +11,8 @@ import msgspec
 
 from skyhop.balancer.dialer import Dialer, ReplicaConnection
 from skyhop.balancer.messages import ReplicaOrder
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.spec.errors import SkyhopError
+from skyhop.spec.exhaustion import raise_if_exhausted
 
 _MAX_BODY_BYTES = 1 << 20
 

@@ -11,7 +11,8 @@ from skyhop.balancer import http1
 from skyhop.balancer.probe import explain
 from skyhop.balancer.router import Endpoint, Router
 from skyhop.balancer.upstream import Upstream
-from skyhop.providers.exhaustion import exhaustion, warn_once
+from skyhop.common.log_limit import warn_once
+from skyhop.spec.exhaustion import as_exhausted
 
 if TYPE_CHECKING:
     from skyhop.balancer.downstream import Downstream
@@ -157,7 +158,7 @@ class ProxiedRequest:
         try:
             upstream = await replica.reach.connect(lambda: Upstream(replica))
         except Exception as error:  # a provider's bug too, or the request would wait for ever
-            if exhausted := exhaustion(error):
+            if exhausted := as_exhausted(error):
                 warn_once(exhausted)
                 await self._wait_for_room()
                 return

@@ -13,8 +13,9 @@ from skyhop.balancer.dialer import Dialer
 from skyhop.balancer.messages import BalancerReport, Orders, ReplicaOrder, ReplicaProbeResult
 from skyhop.balancer.meter import Meter
 from skyhop.balancer.probe import probe
-from skyhop.providers.exhaustion import exhaustion, warn_once
+from skyhop.common.log_limit import warn_once
 from skyhop.providers.registry import Providers
+from skyhop.spec.exhaustion import as_exhausted
 
 if TYPE_CHECKING:
     from skyhop.balancer.proxy import ProxiedRequest
@@ -118,7 +119,7 @@ class Endpoint:
         try:
             problem = await probe(self.reach, self.target)
         except Exception as error:  # a provider's bug must not end the probing for good
-            if exhausted := exhaustion(error):
+            if exhausted := as_exhausted(error):
                 warn_once(exhausted)
                 self._unprobed_since = self._unprobed_since or time.monotonic()
                 return False

@@ -26,8 +26,9 @@ from skyhop.balancer.listener import Listener
 from skyhop.balancer.messages import MAX_LINE_BYTES, Orders
 from skyhop.balancer.router import Router
 from skyhop.balancer.tls import context_for
+from skyhop.common.log_limit import warn_once
 from skyhop.providers import registry
-from skyhop.providers.exhaustion import exhaustion, warn_once
+from skyhop.spec.exhaustion import as_exhausted
 from skyhop.wire.services import Certificate
 
 _log = logging.getLogger("skyhop.balancer")
@@ -85,7 +86,7 @@ class Balancer:
                 await self._open_control()
             self._open_front()
         except OSError as error:  # the clients that it has are still served, and it tries again
-            warn_once(exhaustion(error) or f"The load balancer cannot open a socket: {error}")
+            warn_once(as_exhausted(error) or f"The load balancer cannot open a socket: {error}")
 
     async def _open_control(self) -> None:
         """Only this user can open the folder that holds it."""
@@ -168,7 +169,7 @@ class Balancer:
 
 def _log_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
     """asyncio would log a traceback for each `accept` that finds no free file."""
-    if exhausted := exhaustion(context.get("exception")):
+    if exhausted := as_exhausted(context.get("exception")):
         warn_once(exhausted)
     else:
         loop.default_exception_handler(context)

@@ -16,7 +16,7 @@ from skyhop.client.notices import say
 from skyhop.client.transport import Transport
 from skyhop.client.tunnels import Tunnel
 from skyhop.spec.errors import ClusterDoesNotExist, InvalidTaskError, SkyhopError
-from skyhop.spec.exhaustion import shortage
+from skyhop.spec.exhaustion import exhausted_resource
 from skyhop.wire.tunnels import Hold, Kind, Port
 
 _PAUSE_S = 1
@@ -39,7 +39,7 @@ def listen(address: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         return socket.create_server((address, port), family=family, backlog=128)
     except (OSError, TypeError) as error:
-        if shortage(error):
+        if exhausted_resource(error):
             raise
         cause = {errno.EADDRINUSE: "it is in use", errno.EACCES: "that needs more rights"}.get(
             getattr(error, "errno", None) or 0
@@ -79,7 +79,7 @@ class Forwarder:
         except ConnectionError:
             return
         except OSError as error:
-            if not (lacking := shortage(error)):
+            if not (lacking := exhausted_resource(error)):
                 raise
             if lacking not in self._told:
                 self._told.add(lacking)

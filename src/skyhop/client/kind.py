@@ -15,7 +15,7 @@ from typing import Any
 
 from skyhop.client.notices import say, warn
 from skyhop.spec.errors import InvalidTaskError, SkyhopError
-from skyhop.spec.exhaustion import shortage
+from skyhop.spec.exhaustion import exhausted_resource
 
 DEFAULT_NAME = "skypilot"  # so that SkyPilot's cluster, and configs that name its context, go on working
 PORT_COUNT = 100
@@ -146,7 +146,7 @@ def _can_bind(port: int) -> bool:
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
-        if shortage(error):
+        if exhausted_resource(error):
             raise
         return False
     return True

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 
 from skyhop._version import __version__
 from skyhop.spec.errors import ApiServerConnectionError
-from skyhop.spec.exhaustion import shortage
+from skyhop.spec.exhaustion import exhausted_resource
 from skyhop.wire import listening
 from skyhop.wire.home import Address, Home
 from skyhop.wire.listening import Listening
@@ -34,7 +34,7 @@ def connect(home: Home, *, start: bool) -> socket.socket | None:
         with _start_lock(home):
             return _start(home)
     except OSError as error:
-        if lacking := shortage(error):
+        if lacking := exhausted_resource(error):
             raise ApiServerConnectionError(
                 f"Cannot reach the server of {home.path}, because this command is out of {lacking}."
             ) from None
@@ -100,7 +100,7 @@ def is_running(home: Home) -> bool:
     except BlockingIOError:
         return True
     except OSError as error:
-        if shortage(error):
+        if exhausted_resource(error):
             raise
     return False
 
@@ -175,7 +175,7 @@ def _dial(address: Address) -> socket.socket | None:
         connection.connect(address.socket)
     except OSError as error:
         connection.close()
-        if shortage(error):
+        if exhausted_resource(error):
             raise
         return None
     return connection

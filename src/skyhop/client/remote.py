@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from skyhop.spec.errors import ApiServerConnectionError, InvalidSkyPilotConfigError, NotLoggedInError
-from skyhop.spec.exhaustion import shortage
+from skyhop.spec.exhaustion import exhausted_resource
 from skyhop.wire.home import Home
 
 ENDPOINT_VARIABLES = ("SKYHOP_API_SERVER_ENDPOINT", "SKYPILOT_API_SERVER_ENDPOINT")
@@ -191,7 +191,7 @@ def _configured() -> tuple[str, dict[str, str]]:
             with open(path, "rb") as file:
                 text = file.read(16 << 20).replace(b"\0", b"")
         except OSError as error:
-            if shortage(error):  # or the command would go to a local server in place of the team's
+            if exhausted_resource(error):  # or the command would go to a local server in place of the team's
                 raise
             continue
         if b"api_server" not in text or not (b"endpoint" in text or b"service_account_token" in text):

@@ -11,7 +11,7 @@ from skyhop.client.notices import say
 from skyhop.client.remote import Remote
 from skyhop.client.watchdog import Silent
 from skyhop.spec.errors import ApiServerConnectionError
-from skyhop.spec.exhaustion import shortage
+from skyhop.spec.exhaustion import exhausted_resource
 from skyhop.wire.liveness import SILENCE_S
 
 _RETRY_FOR_S = 60
@@ -85,7 +85,7 @@ def as_broken(server: Remote | None = None) -> Iterator[None]:
         yield
     except OSError as error:
         cause = error.strerror or str(error) or type(error).__name__
-        if shortage(error):
+        if exhausted_resource(error):
             raise Unavailable(f"on this machine: {cause}") from None
         kind = Silenced if isinstance(error, Silent) else Broken
         raise kind(f"{server.url}: {cause}" if server else cause) from None

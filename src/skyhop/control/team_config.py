@@ -6,9 +6,9 @@ import logging
 import os
 from typing import Any
 
-from skyhop.providers.exhaustion import exhaustion
 from skyhop.spec.config import Layer, client_layers, merge, server_layer
 from skyhop.spec.errors import InvalidSkyPilotConfigError
+from skyhop.spec.exhaustion import as_exhausted
 from skyhop.wire.home import Home
 
 _log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def current() -> dict[str, Any]:
             for warning in layers[-1].warnings:  # no remote client reads that file, so none would show them
                 _log.warning("%s", warning)
         except (InvalidSkyPilotConfigError, OSError) as error:
-            if isinstance(error, OSError) or exhaustion(error):  # the next call reads the file again
+            if isinstance(error, OSError) or as_exhausted(error):  # the next call reads the file again
                 if _last[0] is None:
                     raise
                 return _last[1]

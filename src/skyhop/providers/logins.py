@@ -14,8 +14,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.spec.errors import AccessDenied, InvalidTaskError, Scope
+from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.spec.problems import Report
 from skyhop.spec.text_files import read_text
 from skyhop.wire.backends import Finding

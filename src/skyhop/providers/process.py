@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from signal import SIGHUP
 
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.spec.errors import Unreachable
+from skyhop.spec.exhaustion import raise_if_exhausted
 
 _READ_BYTES = 256 << 10
 

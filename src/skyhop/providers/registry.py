@@ -8,9 +8,9 @@ from importlib import import_module, metadata
 from pathlib import Path
 
 from skyhop.providers.base import Host, Provider
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.renting import Rents
 from skyhop.spec.errors import NotSupportedError
+from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.spec.infra import display_name
 
 Factory = Callable[[Host], Provider]

@@ -16,11 +16,11 @@ from contextlib import suppress
 from functools import partial
 from logging.handlers import RotatingFileHandler
 
-from skyhop.providers.exhaustion import once
-from skyhop.server import ha, logformat, shortages
+from skyhop.common.log_limit import should_log
+from skyhop.server import ha, logformat
 from skyhop.server.instance_lock import claim, publish
 from skyhop.spec.errors import SkyhopError
-from skyhop.spec.exhaustion import shortage
+from skyhop.spec.exhaustion import exhausted_resource
 from skyhop.wire import listening
 from skyhop.wire.home import Address, Home
 from skyhop.wire.listening import Listening
@@ -124,7 +124,7 @@ def _was_removed(home: Home, address: Address) -> bool:
     except (FileNotFoundError, NotADirectoryError):
         return True
     except OSError as error:
-        if shortage(error) or once("state folder"):
+        if exhausted_resource(error) or should_log("state folder"):
             _log.warning("Cannot read the state folder", exc_info=error)
         return error.errno == errno.ESTALE  # how NFS says that another host removed it
     return False
@@ -136,8 +136,6 @@ def _start_logging(home: Home) -> None:
         handlers.append(logging.StreamHandler())
     logging.basicConfig(level=logging.INFO, handlers=handlers)
     logformat.apply(handlers)
-    for handler in handlers:
-        handler.addFilter(shortages.SayOnce())
     logging.raiseExceptions = False  # on a full disk, each line would become a traceback on stderr
     logging.captureWarnings(True)
     warnings.filterwarnings("ignore", module="asyncssh")  # of ciphers that it still offers, and we never use
@@ -151,7 +149,7 @@ def _start_logging(home: Home) -> None:
 def _is_news(record: logging.LogRecord) -> bool:
     """Streams that are cut off at shutdown are not errors, and anyone can send what is not HTTP."""
     if record.levelno == logging.WARNING:
-        return once(str(record.msg))
+        return should_log(str(record.msg))
     cancelled = record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError)
     return not cancelled and "graceful shutdown" not in record.getMessage()
 

@@ -19,8 +19,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from skyhop.providers.exhaustion import once
-from skyhop.spec.exhaustion import Shortage, shortage
+from skyhop.common.log_limit import should_log
+from skyhop.spec.exhaustion import HostResource, exhausted_resource
 from skyhop.wire.liveness import SILENCE_S
 
 _log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Acceptor:
         serve: Callable[[socket.socket, Slot], Awaitable[None]],
         *,
         share: float,
-        refusal: Callable[[Shortage], bytes] | None = None,
+        refusal: Callable[[HostResource], bytes] | None = None,
         slots: Slots | None = None,
     ) -> None:
         """`serve` lasts as long as its connection. `refusal` tells a peer what the server is out of.
@@ -86,7 +86,7 @@ class Acceptor:
                 self._keep_spare()
                 await self._readable()
                 if len(self._slots) >= self.cap:
-                    if once("connections"):
+                    if should_log("connections"):
                         _log.warning(
                             "%d connections are open, the most that the open-file limit allows. Idle ones "
                             "now make way for new ones",
@@ -117,7 +117,7 @@ class Acceptor:
             pass
         except OSError as error:
             _log.error("Cannot accept a connection", exc_info=error)
-            if not await self._make_way() and (lacking := shortage(error)):
+            if not await self._make_way() and (lacking := exhausted_resource(error)):
                 self._refuse(lacking)
         if self._sweep is None:
             self._sweep = asyncio.get_running_loop().call_later(_SWEEP_S, self._drop_stalled)
@@ -150,7 +150,7 @@ class Acceptor:
         loop = asyncio.get_running_loop()
         self._sweep = loop.call_later(_SWEEP_S, self._drop_stalled) if self._slots else None
 
-    def _refuse(self, lacking: Shortage) -> None:
+    def _refuse(self, lacking: HostResource) -> None:
         if self._refusal is None:
             return
         self._drop_spare()

@@ -9,7 +9,6 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse
 
 from skyhop._version import __version__
-from skyhop.server import shortages
 from skyhop.server.auth.gate import Gate
 from skyhop.server.auth.state import Team
 from skyhop.server.calls import reply
@@ -41,7 +40,7 @@ from skyhop.server.routes import (
     workspaces,
 )
 from skyhop.spec import errors
-from skyhop.spec.exhaustion import shortage
+from skyhop.spec.exhaustion import exhausted_resource, server_exhausted_message
 from skyhop.spec.redaction import hide_in_message
 from skyhop.wire.requests import Failure
 
@@ -116,10 +115,10 @@ async def _explain(request: Request, error: Exception) -> Response:
         return reply(Failure("SkyhopError", f"The request is not valid. {problems}."), 422)
     if isinstance(error, ClientDisconnect):
         return reply(Failure("RequestCancelled", "The client left before its request ended."), 400)
-    if (lacking := shortage(error)) == "disk space":
-        return reply(Failure("SkyhopError", shortages.explain(lacking)), 507)
+    if (lacking := exhausted_resource(error)) == "disk space":
+        return reply(Failure("SkyhopError", server_exhausted_message(lacking)), 507)
     if lacking:  # it may soon pass, and a client tries again after a reply that is not JSON
-        return PlainTextResponse(f"{shortages.explain(lacking)}\n", 503, {"Retry-After": "1"})
+        return PlainTextResponse(f"{server_exhausted_message(lacking)}\n", 503, {"Retry-After": "1"})
     cause = getattr(error, "orig", None) or error
     message = f"The server failed: {type(cause).__name__}: {cause}. `skyhop api logs` has the details."
     return reply(Failure("SkyhopError", hide_in_message(message)), 500)

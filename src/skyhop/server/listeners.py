@@ -8,10 +8,9 @@ import socket
 import uvicorn
 from starlette.types import ASGIApp
 
-from skyhop.server import shortages
 from skyhop.server.accepting import Acceptor, Slot
 from skyhop.server.protocols import KEEP_ALIVE_S, Http
-from skyhop.spec.exhaustion import Shortage
+from skyhop.spec.exhaustion import HostResource, server_exhausted_message
 from skyhop.wire.liveness import HEARTBEAT_S
 
 # Of the open-file limit. The rest is for the database, logs and nodes, or for a replica's relayed calls.
@@ -83,7 +82,7 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def _refusal(lacking: Shortage) -> bytes:
-    said = shortages.explain(lacking).encode()
+def _refusal(lacking: HostResource) -> bytes:
+    said = server_exhausted_message(lacking).encode()
     head = b"HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nConnection: close\r\n"
     return head + b"Content-Type: text/plain\r\nContent-Length: %d\r\n\r\n%b" % (len(said), said)

@@ -9,7 +9,9 @@ import socket
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
+from skyhop.common.log_limit import should_log
 from skyhop.spec.errors import InvalidSkyPilotConfigError
+from skyhop.spec.exhaustion import exhausted_resource, server_exhausted_message
 from skyhop.spec.redaction import hide_in_message
 
 VARIABLE = "SKYHOP_LOG_FORMAT"
@@ -25,6 +27,17 @@ def apply(handlers: Iterable[logging.Handler]) -> None:
     calls.setLevel(logging.INFO if chosen == "json" else logging.WARNING)
     for handler in handlers:
         handler.setFormatter(_Json() if chosen == "json" else _Text("%(asctime)s %(levelname)s %(message)s"))
+        handler.addFilter(_summarize_exhaustion)
+
+
+def _summarize_exhaustion(record: logging.LogRecord) -> bool:
+    """Replaces all the tracebacks that one exhausted resource causes with a single line."""
+    if record.exc_info and (resource := exhausted_resource(record.exc_info[1])):
+        # Each handler filters the same record.
+        if not vars(record).setdefault("is_first", should_log(resource)):
+            return False
+        record.msg, record.args, record.exc_info = server_exhausted_message(resource), (), None
+    return True
 
 
 class _Text(logging.Formatter):

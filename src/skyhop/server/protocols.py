@@ -14,7 +14,7 @@ from starlette.responses import PlainTextResponse
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.wsproto_impl import WSProtocol
 
-from skyhop.providers.exhaustion import warn_once
+from skyhop.common.log_limit import warn_once
 from skyhop.server.accepting import Slot, Stall
 from skyhop.wire.liveness import ASK_PATH
 

@@ -16,7 +16,7 @@ from sqlalchemy.exc import DatabaseError
 from sqlalchemy.pool import StaticPool
 
 from skyhop.spec.errors import SkyhopError
-from skyhop.spec.exhaustion import shortage
+from skyhop.spec.exhaustion import exhausted_resource
 
 T = TypeVar("T")
 
@@ -68,7 +68,11 @@ class Database:
         try:
             return cls(engine, threaded=threaded)
         except DatabaseError as error:
-            advice = f"Free some {lacking}" if (lacking := shortage(error)) else "Restore it from a backup"
+            advice = (
+                f"Free some {lacking}"
+                if (lacking := exhausted_resource(error))
+                else "Restore it from a backup"
+            )
             raise SkyhopError(f"Cannot open {path}: {error.orig}. {advice}.") from None
 
     async def run(self, work: Callable[[Connection], T]) -> T:

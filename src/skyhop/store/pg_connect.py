@@ -15,7 +15,7 @@ from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
 
 from skyhop.spec.errors import InvalidSkyPilotConfigError
-from skyhop.spec.exhaustion import shortage
+from skyhop.spec.exhaustion import exhausted_resource
 
 T = TypeVar("T")
 
@@ -99,7 +99,7 @@ def _is_working(url: str, name: str) -> bool:
             return other.execute(_IS_WORKING, (name,)).fetchone() is not None
     except (psycopg.Error, OSError) as error:
         # With no room for this connection, here or there, nothing is known against the other one.
-        return bool(shortage(error) or _NO_ROOM.search(str(error)))
+        return bool(exhausted_resource(error) or _NO_ROOM.search(str(error)))
 
 
 def _dial(url: str, name: str) -> _Watched:

@@ -11,12 +11,12 @@ from skyhop.net import paging
 from skyhop.providers.aws import AWSProvider, ec2
 from skyhop.providers.azure import AzureProvider
 from skyhop.providers.base import Host, Phase
-from skyhop.providers.exhaustion import Exhausted
 from skyhop.providers.gcp import GCPProvider
 from skyhop.providers.oci import OCIProvider
 from skyhop.providers.remote import login
 from skyhop.providers.runpod import RunPodProvider
 from skyhop.spec.errors import Unreachable
+from skyhop.spec.exhaustion import Exhausted
 from tests.e2e.relay import Relay
 from tests.providers.clouds.desk import Desk
 from tests.providers.clouds.fake_aws import FakeAWS

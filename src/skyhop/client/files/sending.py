@@ -12,7 +12,7 @@ from skyhop.client.files.cache import HashCache
 from skyhop.client.files.ignore import Rules, rules_for
 from skyhop.client.files.scan import CHUNK, Changed, Scan
 from skyhop.spec.errors import InvalidTaskError
-from skyhop.spec.exhaustion import shortage
+from skyhop.spec.exhaustion import exhausted_resource
 from skyhop.spec.types import GitSource
 from skyhop.wire import files
 from skyhop.wire.files import SIZE, Entry, Manifest, TreeStatus, Uploaded, show
@@ -54,7 +54,7 @@ def upload(
 
 def unusable(error: OSError) -> InvalidTaskError:
     advice = "Fix that, or leave it out with a .skyignore file"
-    if lacking := shortage(error):
+    if lacking := exhausted_resource(error):
         advice = f"This machine is out of {lacking}; the file is not at fault"
     return InvalidTaskError(f"Cannot use {show(os.fsencode(error.filename))}: {error.strerror}. {advice}.")
 

@@ -19,9 +19,9 @@ from yarl import URL
 
 from skyhop.control.buckets import signing
 from skyhop.net.http import SILENCE_S, ConnectionPool, TooLarge, read_body
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.spec.buckets import Bucket
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
+from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.spec.stores import has_own_host
 
 NETWORK_ERRORS = (aiohttp.ClientError, TimeoutError, OSError)

@@ -13,10 +13,9 @@ from yarl import URL
 
 from skyhop.control.buckets.transport import NETWORK_ERRORS, Missing, describe, new_session, proxy_for
 from skyhop.net.http import SILENCE_S
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.spec.buckets import Bucket
 from skyhop.spec.errors import AccessDenied, CommandError, Unreachable
-from skyhop.spec.exhaustion import shortage
+from skyhop.spec.exhaustion import exhausted_resource, raise_if_exhausted
 
 
 async def size_of(source: Bucket) -> int | None:
@@ -55,7 +54,7 @@ def _store(file: IO[bytes], chunk: bytes) -> bool:
         file.write(chunk)
         file.flush()
     except OSError as error:
-        if shortage(error) != "disk space":
+        if exhausted_resource(error) != "disk space":
             raise
         return False
     return True

@@ -22,7 +22,6 @@ from skyhop.providers.base import (
     SuppliesMountPoints,
     stop_obstacle,
 )
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.registry import Providers
 from skyhop.providers.renting import HasZones
 from skyhop.spec.errors import (
@@ -37,6 +36,7 @@ from skyhop.spec.errors import (
     Unreachable,
     VolumeInUseError,
 )
+from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.spec.infra import display_name, format_infra
 from skyhop.store.records import Cluster
 from skyhop.wire.clusters import Candidate

@@ -10,6 +10,7 @@ from functools import partial
 
 from sqlalchemy import Connection
 
+from skyhop.common.log_limit import warn_once
 from skyhop.control.clusters import meter, quotas
 from skyhop.control.clusters.actions import OnNode
 from skyhop.control.clusters.assignment import Target, job_target
@@ -27,8 +28,8 @@ from skyhop.node.journal import job_key
 from skyhop.placement.plan import ClusterPlan
 from skyhop.placement.rank import place
 from skyhop.providers.base import HasPorts, RemembersExit, Stoppable, SuppliesMountPoints, stop_obstacle
-from skyhop.providers.exhaustion import exhaustion, warn_once
 from skyhop.spec.errors import SkyhopError
+from skyhop.spec.exhaustion import as_exhausted
 from skyhop.store import rows
 from skyhop.store.records import Cluster
 from skyhop.wire.requests import Event
@@ -200,7 +201,7 @@ class ClusterController:
             seen = replace(seen, nodes=await provider.observe(plan, fresh=fresh), abilities=abilities)
             memory.unknown = None
         except (SkyhopError, OSError, MemoryError) as error:
-            if exhausted := exhaustion(error):
+            if exhausted := as_exhausted(error):
                 warn_once(exhausted)
                 # It never grows old, so nothing is given up for it.
                 memory.unknown = Obstacle(exhausted, seen.now)

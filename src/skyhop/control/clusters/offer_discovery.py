@@ -10,10 +10,10 @@ from skyhop.placement.egress import Route, Stage, Surcharge, fetching, rent, sit
 from skyhop.placement.failover import after_loss
 from skyhop.placement.offers import Choice, Offer, Terms
 from skyhop.placement.rank import Refusal, rank
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.registry import Providers
 from skyhop.providers.renting import Rents
 from skyhop.spec.errors import NotSupportedError, SkyhopError, Unreachable
+from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.spec.infra import display_name, format_infra
 from skyhop.spec.types import ResourceSpec
 from skyhop.store.records import ClusterSpec

@@ -17,9 +17,9 @@ from skyhop.control.clusters.step import ObservedCluster
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import ClusterPlan
 from skyhop.placement.rank import Refusal
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import QuotaExceeded, SkyhopError
+from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.store import rows
 from skyhop.store.records import Cluster
 from skyhop.wire.statuses import ClusterStatus

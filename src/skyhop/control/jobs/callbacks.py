@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from skyhop.control.jobs.apply import variables
 from skyhop.control.runtime.effects import Effect
-from skyhop.providers.exhaustion import raise_if_exhausted
+from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.spec.redaction import hide_in_script, hide_values, is_secret
 from skyhop.store.managed import AdmittedTask, ManagedJob
 from skyhop.wire.jobs import ManagedJobStatus

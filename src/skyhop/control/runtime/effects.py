@@ -13,9 +13,10 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from skyhop.common.log_limit import warn_once
 from skyhop.control.runtime.workqueue import backoff_s
-from skyhop.providers.exhaustion import exhaustion, warn_once
 from skyhop.spec.errors import SkyhopError
+from skyhop.spec.exhaustion import as_exhausted
 from skyhop.wire.requests import Event
 
 _log = logging.getLogger(__name__)
@@ -99,7 +100,7 @@ class Effects:
             try:
                 return Outcome(await perform(effect), at=self._clock())
             except Exception as error:
-                if not (exhausted := exhaustion(error)):
+                if not (exhausted := as_exhausted(error)):
                     raise
             warn_once(exhausted)
             self.outcomes.pop(effect, None)

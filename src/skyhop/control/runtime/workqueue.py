@@ -6,7 +6,8 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from skyhop.providers.exhaustion import exhaustion, warn_once
+from skyhop.common.log_limit import warn_once
+from skyhop.spec.exhaustion import as_exhausted
 
 _log = logging.getLogger(__name__)
 _MAX_BACKOFF_S = 30
@@ -57,7 +58,7 @@ class WorkQueue:
                 delay_s = await self._handle(key)
                 self._failures.pop(key, None)
             except Exception as error:
-                if exhausted := exhaustion(error):
+                if exhausted := as_exhausted(error):
                     warn_once(exhausted)
                     delay_s = _EXHAUSTED_PAUSE_S
                 else:

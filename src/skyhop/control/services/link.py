@@ -20,8 +20,8 @@ from msgspec.structs import replace
 
 from skyhop.balancer.folder import BalancerFolder
 from skyhop.balancer.messages import MAX_LINE_BYTES, BalancerReport, Orders, ReplicaProbeResult
-from skyhop.providers.exhaustion import exhaustion, raise_if_exhausted
 from skyhop.spec.errors import ResourcesUnavailableError
+from skyhop.spec.exhaustion import as_exhausted, raise_if_exhausted
 
 _START_S = 30
 _STOP_S = 5
@@ -112,7 +112,7 @@ class Link:
                     break
                 reader, writer = await asyncio.open_unix_connection(self._address(), limit=MAX_LINE_BYTES)
             except OSError as error:
-                if exhaustion(error):
+                if as_exhausted(error):
                     deadline, pause_s = loop.time() + _START_S, 1
                 elif loop.time() > deadline:
                     self.problem, pause_s = _NO_ANSWER, 1

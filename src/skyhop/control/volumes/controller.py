@@ -16,8 +16,8 @@ from skyhop.control.volumes import usage
 from skyhop.control.volumes.backend import provider_of
 from skyhop.control.volumes.decide import Attempt, decide, record_state
 from skyhop.providers.base import VolumeState
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.spec.errors import SkyhopError
+from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.store import rows, volumes
 from skyhop.store.records import Request
 from skyhop.store.volumes import NamedVolume

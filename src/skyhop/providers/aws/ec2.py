@@ -17,9 +17,9 @@ from skyhop._version import __version__
 from skyhop.net.paging import PageBudget
 from skyhop.providers.aws import login
 from skyhop.providers.aws.errors import translate
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.vm import Throttled
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
+from skyhop.spec.exhaustion import raise_if_exhausted
 
 Json = dict[str, Any]
 

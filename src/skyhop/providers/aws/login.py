@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from skyhop.providers.base import LoginExpired
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.logins import NoLogin, home_path, read_ini
 from skyhop.spec.errors import AccessDenied, Unreachable
+from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.wire.backends import Finding
 
 FIX = "Run `aws configure` or `aws sso login`, or set AWS_PROFILE."

@@ -14,10 +14,10 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from skyhop.providers.base import LoginExpired
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.logins import NoLogin, home_path, read_ini, read_json, read_login
 from skyhop.providers.vm import Rest
 from skyhop.spec.errors import Unreachable
+from skyhop.spec.exhaustion import raise_if_exhausted
 
 _LOG_IN = "Install the Azure CLI, and run `az login`."
 _WORKLOAD = ("AZURE_FEDERATED_TOKEN_FILE", "AZURE_CLIENT_ID", "AZURE_TENANT_ID")

@@ -13,10 +13,10 @@ from typing import Any
 
 from skyhop.placement.plan import Access
 from skyhop.providers.base import LoginExpired
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.logins import NoLogin, home_path, read_ini, read_json, read_login
 from skyhop.providers.vm import setting
 from skyhop.spec.errors import Unreachable
+from skyhop.spec.exhaustion import raise_if_exhausted
 
 _LOG_IN = "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS to a key file."
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]

@@ -23,12 +23,12 @@ from skyhop._version import __version__
 from skyhop.net.http import ConnectionPool, TooLarge, read_body
 from skyhop.net.keepalive import enable_keepalive
 from skyhop.net.paging import PageBudget
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.kubernetes.credentials import Credentials, Login
 from skyhop.providers.kubernetes.kubeconfig import Context
 from skyhop.providers.kubernetes.objects import Json, Kind, dig, kind_of
 from skyhop.providers.kubernetes.refusals import Refusal
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
+from skyhop.spec.exhaustion import raise_if_exhausted
 
 CONNECT_TIMEOUT_S = 5.0
 REPLY_TIMEOUT_S = 30.0

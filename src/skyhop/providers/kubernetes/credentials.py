@@ -18,10 +18,10 @@ import msgspec
 from msgspec import Struct
 
 from skyhop.providers.base import LoginExpired
-from skyhop.providers.exhaustion import reporting_exhaustion
 from skyhop.providers.kubernetes.kubeconfig import Context, Plugin
 from skyhop.providers.kubernetes.objects import Json, dig
 from skyhop.spec.errors import AccessDenied, Unreachable
+from skyhop.spec.exhaustion import reporting_exhaustion
 
 PLUGIN_TIMEOUT_S = 60
 _REREAD_S = 60  # for files that something else rotates

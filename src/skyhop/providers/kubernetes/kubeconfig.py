@@ -18,8 +18,8 @@ import yaml
 from msgspec import Struct
 
 from skyhop.net.proxy import proxy_for
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.spec.errors import AccessDenied
+from skyhop.spec.exhaustion import raise_if_exhausted
 
 SERVICE_ACCOUNT_DIR = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _MAX_BYTES = 16 * 2**20

@@ -13,7 +13,6 @@ from functools import cached_property
 from typing import Any
 
 from skyhop.providers.base import Host, NodeState, Owned, Phase
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.kubernetes import early_ready, ownership
 from skyhop.providers.kubernetes.api import Api
 from skyhop.providers.kubernetes.causes import Cause, Event, Limits, diagnose, has_ended
@@ -22,6 +21,7 @@ from skyhop.providers.kubernetes.mounts import NODE_ROOT
 from skyhop.providers.kubernetes.objects import EVENT, POD, Json, dig, is_finished, name_of
 from skyhop.providers.kubernetes.shortfall import Room
 from skyhop.spec.errors import ProviderError, Unreachable
+from skyhop.spec.exhaustion import raise_if_exhausted
 
 IDLE_S = 60.0
 _ABANDONED_S = 3600.0  # for a broken watch that nobody asks about

@@ -7,7 +7,7 @@ import re
 import subprocess
 from collections.abc import Iterator
 
-from skyhop.providers.exhaustion import raise_if_exhausted
+from skyhop.spec.exhaustion import raise_if_exhausted
 
 
 def with_variable(*marks: str) -> Iterator[int]:

@@ -20,10 +20,10 @@ from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, role
 from skyhop.providers import process
 from skyhop.providers.base import Host, NodeState, Owned, Phase, Prepared
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.local import machine
 from skyhop.providers.local.folder import NodeFolder
 from skyhop.spec.errors import InvalidRequest, NoCapacity, Unreachable
+from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.spec.ports import expand_ports
 from skyhop.wire.backends import CheckResult, Finding
 from skyhop.wire.gpus import NodeInventory, RegionInventory

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.prices.catalog import edition
 from skyhop.spec.errors import Unreachable
+from skyhop.spec.exhaustion import raise_if_exhausted
 
 _log = logging.getLogger(__name__)
 

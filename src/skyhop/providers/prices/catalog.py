@@ -25,9 +25,9 @@ from msgspec.structs import replace
 
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.spec.accelerators import canonical_name, device_memory_gb
 from skyhop.spec.errors import Unreachable
+from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.spec.infra import display_name
 
 _URL = "https://dstack-gpu-pricing.s3.eu-west-1.amazonaws.com/v3"

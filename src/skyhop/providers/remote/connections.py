@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from skyhop.node.channel import Channel, Stream
-from skyhop.providers.exhaustion import reporting_exhaustion
 from skyhop.providers.remote import commands
 from skyhop.providers.remote.target import Target
 from skyhop.spec.errors import AccessDenied, ProviderError, Unreachable
+from skyhop.spec.exhaustion import reporting_exhaustion
 
 if TYPE_CHECKING:
     from asyncssh import SSHClientConnection

@@ -15,10 +15,10 @@ from urllib.parse import quote
 
 import asyncssh
 
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.remote.openssh import Route, expand, home_of
 from skyhop.providers.remote.target import Target
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
+from skyhop.spec.exhaustion import raise_if_exhausted
 
 CONNECT_TIMEOUT_S = 15
 _KEEPALIVE_S = 4

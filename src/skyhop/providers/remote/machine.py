@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from skyhop.providers.base import Host
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.remote import containers, nodes
 from skyhop.providers.remote.connections import Connections, Remote, Result
 from skyhop.providers.remote.nodes import NodeName, NodeSpec, Seen
@@ -19,6 +18,7 @@ from skyhop.providers.remote.survey import Hardware
 from skyhop.providers.remote.target import Target
 from skyhop.providers.remote.watching import Nodes, Watcher
 from skyhop.spec.errors import NoCapacity, ProviderError, Unreachable
+from skyhop.spec.exhaustion import raise_if_exhausted
 
 _START_LIMIT_S = 60
 _REMOVE_LIMIT_S = 600  # a home can hold millions of files

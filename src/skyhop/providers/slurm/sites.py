@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from skyhop.placement.plan import Access
-from skyhop.providers.exhaustion import reporting_exhaustion
 from skyhop.spec.config import get_nested, merge
 from skyhop.spec.errors import InvalidRequest
+from skyhop.spec.exhaustion import reporting_exhaustion
 from skyhop.spec.problems import Report
 from skyhop.spec.text_files import read_text
 

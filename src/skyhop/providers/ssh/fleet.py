@@ -10,13 +10,13 @@ from functools import partial
 
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.providers.base import Host
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.remote import Connections
 from skyhop.providers.remote.machine import Machine
 from skyhop.providers.remote.nodes import Claim
 from skyhop.providers.ssh.packing import Load, Need, pack
 from skyhop.providers.ssh.records import PoolHost
 from skyhop.spec.errors import InvalidRequest, NoCapacity, ProviderError
+from skyhop.spec.exhaustion import raise_if_exhausted
 
 _PROMISE_S = 20
 # Once there is room, hosts that have not answered get this long.

@@ -14,7 +14,6 @@ from skyhop.node.channel import Channel, Stream
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, role
 from skyhop.providers.base import Host, NodeState, Owned, Phase, Prepared
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.remote import containers
 from skyhop.providers.remote.machine import Machine
 from skyhop.providers.remote.worker_keepalive import Tethers
@@ -24,6 +23,7 @@ from skyhop.providers.ssh.layout import PlacedNode, image_of, need_of, nodes_of
 from skyhop.providers.ssh.records import PoolHost, PoolStore, SshResolvedConfig
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import InvalidRequest, ProviderError, SkyhopError, Unreachable
+from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.spec.ports import expand_ports
 from skyhop.spec.problems import did_you_mean
 from skyhop.spec.types import ResourceSpec

@@ -11,10 +11,10 @@ import msgspec
 from msgspec import Struct
 
 from skyhop.placement.plan import Access, ClusterPlan
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.remote import Target
 from skyhop.providers.remote.survey import Hardware
 from skyhop.spec.errors import AccessDenied, InvalidRequest, SkyhopError
+from skyhop.spec.exhaustion import raise_if_exhausted
 
 
 class Login(Struct, frozen=True, omit_defaults=True):

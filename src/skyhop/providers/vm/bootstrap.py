@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from skyhop.providers.base import Phase, WillNotStart
-from skyhop.providers.exhaustion import exhaustion
 from skyhop.providers.remote import Connections, Remote, Result, Target, containers
 from skyhop.providers.remote.nodes import Seen
 from skyhop.providers.remote.watching import Watcher
@@ -18,6 +17,7 @@ from skyhop.providers.vm.intent_log import Notes
 from skyhop.providers.vm.render import REBOOTING, Blueprint
 from skyhop.providers.vm.settings import setting
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
+from skyhop.spec.exhaustion import as_exhausted
 
 _LOGIN_PATIENCE_S = 600
 _FURNISH_LIMIT_S = 900  # it may install Docker
@@ -101,7 +101,7 @@ class Tender:
                     self.has_looked.set()
                     await self._raise(uid or self._notes[mark].instance_id)
             except (Unreachable, AccessDenied) as error:
-                if exhaustion(error):  # the machine has not had its chance
+                if as_exhausted(error):  # the machine has not had its chance
                     deadline = time.monotonic() + patience_s
                 # Without a note, this may be a node that has run for weeks.
                 self.doubt = None if self._notes[mark].asked_at else error
@@ -142,7 +142,7 @@ class Tender:
                 self._show(Phase(seen.state), seen.text)
             except ProviderError as error:
                 # Our own shortage must not count as the machine's silence, after which its job is moved.
-                self._set_doubt(exhaustion(error))
+                self._set_doubt(as_exhausted(error))
                 if not self.doubt:
                     self._show(Phase.SILENT, str(error))
             self.has_looked.set()

@@ -10,9 +10,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from skyhop.common.files import list_folder
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.vm.api import Mark
 from skyhop.spec.errors import NoCapacity
+from skyhop.spec.exhaustion import raise_if_exhausted
 
 
 class Note(Struct, frozen=True, omit_defaults=True):

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from skyhop.providers.base import Host, NodeState, Phase, WillNotStart
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.remote import Connections, Remote
 from skyhop.providers.vm.api import Disk, Instance, Mark, Throttled
 from skyhop.providers.vm.bootstrap import Tender, copy_report, login_patience_s
@@ -20,6 +19,7 @@ from skyhop.providers.vm.instance_cache import Site, patiently
 from skyhop.providers.vm.intent_log import Note, Notes
 from skyhop.providers.vm.render import Blueprint
 from skyhop.spec.errors import ProviderError, Unreachable
+from skyhop.spec.exhaustion import raise_if_exhausted
 
 _PENDING_LIMIT_S = 1800  # bare metal, or a cloud that pulls a large image
 _STOP_LIMIT_S = 900

@@ -14,9 +14,9 @@ from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined
 
 from skyhop._version import __version__
 from skyhop.placement.plan import Access
-from skyhop.providers.exhaustion import raise_if_exhausted
 from skyhop.providers.vm.api import Throttled
 from skyhop.spec.errors import Unreachable
+from skyhop.spec.exhaustion import raise_if_exhausted
 
 if TYPE_CHECKING:
     import aiohttp

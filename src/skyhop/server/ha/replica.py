@@ -14,13 +14,12 @@ from sqlalchemy.exc import DBAPIError
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from skyhop.server import shortages
 from skyhop.server.accepting import Acceptor, Slot
 from skyhop.server.guard import is_on_socket
 from skyhop.server.ha import relay, supervisor
 from skyhop.server.ha.election import NO_DATABASE, NO_LEADER, Election, View
 from skyhop.server.ha.ports import Ports
-from skyhop.spec.exhaustion import shortage
+from skyhop.spec.exhaustion import exhausted_resource, server_exhausted_message
 from skyhop.store import pg_connect
 from skyhop.store.database import Database
 from skyhop.store.lease import Term
@@ -105,10 +104,10 @@ class Replica:
         try:
             line = await relay.dial(term)
         except relay.BROKEN as error:
-            if not (lacking := shortage(error)):
+            if not (lacking := exhausted_resource(error)):
                 return False
             _log.warning("Cannot relay a call", exc_info=error)
-            await _unavailable(shortages.explain(lacking))(scope, receive, send)
+            await _unavailable(server_exhausted_message(lacking))(scope, receive, send)
             return True
         has_begun = False
 

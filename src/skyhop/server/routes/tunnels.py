@@ -11,7 +11,6 @@ from fastapi import APIRouter, Request, WebSocket
 
 from skyhop.placement.plan import role
 from skyhop.providers.base import Phase
-from skyhop.server import shortages
 from skyhop.server.auth.entry import must_enter
 from skyhop.server.calls import context
 from skyhop.server.guard import allow, who
@@ -20,7 +19,7 @@ from skyhop.server.ssh.pipe import Gone, Pipe
 from skyhop.server.ssh.relay import first, splice
 from skyhop.server.ssh.visit import SshTarget, Visit
 from skyhop.spec.errors import ClusterDoesNotExist, ClusterNotUpError, InvalidTaskError, SkyhopError
-from skyhop.spec.exhaustion import shortage
+from skyhop.spec.exhaustion import exhausted_resource, server_exhausted_message
 from skyhop.store import rows
 from skyhop.store.records import Cluster
 from skyhop.wire.requests import Failure
@@ -48,9 +47,11 @@ async def tunnel(socket: WebSocket, name: str, node: int = 0) -> None:
         except SkyhopError as error:
             await pipe.send(Kind.FAILED, Failure.of(error))
         except OSError as error:
-            if not (lacking := shortage(error)):
+            if not (lacking := exhausted_resource(error)):
                 raise
-            await pipe.send(Kind.FAILED, Failure("ApiServerConnectionError", shortages.explain(lacking)))
+            await pipe.send(
+                Kind.FAILED, Failure("ApiServerConnectionError", server_exhausted_message(lacking))
+            )
         # The client hangs up first. Closing on what it is still sending would reset what it has yet to read.
         with suppress(TimeoutError, SkyhopError):
             await asyncio.wait_for(pipe.listen(), 30)
