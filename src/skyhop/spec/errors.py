@@ -12,8 +12,8 @@
     └── ProviderError
         └── NoCapacity, QuotaExceeded, AccessDenied, InvalidRequest, Unreachable
 
-A message says what happened, where, and what to do next. Each class can be built from its message alone,
-which is how it crosses from the server to the client.
+An error's `message` says what happened and where, and its `hint` what to do next. `str(error)` shows both.
+Each class can be built from its message alone, which is how it crosses from the server to the client.
 """
 
 from __future__ import annotations
@@ -24,11 +24,37 @@ from typing import Literal
 class SkyhopError(Exception):
     """The root of the tree."""
 
-    def __str__(self) -> str:
-        """Messages quote URLs and other programs' output, and go on into statuses, events and logs."""
-        from skyhop.spec.redaction import hide_in_message
+    _hint = ""
 
-        return hide_in_message(super().__str__())
+    def __init__(self, *args: object, hint: str = "") -> None:
+        super().__init__(*args)
+        self._hint = hint
+
+    @property
+    def message(self) -> str:
+        """What happened, without the hint."""
+        return _redact(super().__str__())
+
+    @property
+    def hint(self) -> str:
+        """What the user can do about it. It may be empty."""
+        return self._hint and _redact(self._hint)
+
+    def __str__(self) -> str:
+        return with_hint(self.message, self.hint)
+
+
+def with_hint(message: str, hint: str) -> str:
+    """The two as one text. After a message of several lines, the hint gets a line of its own."""
+    separator = "\n" if "\n" in message else " "
+    return separator.join(filter(None, (message, hint)))
+
+
+def _redact(text: str) -> str:
+    """Hide credentials: errors quote URLs and other programs' output, and end up in events and logs."""
+    from skyhop.spec.redaction import hide_in_message
+
+    return hide_in_message(text)
 
 
 class InvalidTaskError(SkyhopError, ValueError):
@@ -121,8 +147,8 @@ Scope = Literal["zone", "region", "provider"]
 class ProviderError(SkyhopError):
     """A back end said no. `scope` is how much of it failover should skip."""
 
-    def __init__(self, message: str, *, scope: Scope = "region") -> None:
-        super().__init__(message)
+    def __init__(self, message: str, *, scope: Scope = "region", hint: str = "") -> None:
+        super().__init__(message, hint=hint)
         self.scope: Scope = scope
 
 

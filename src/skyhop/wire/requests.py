@@ -20,22 +20,28 @@ _SHOWN_COMMAND_CHARS = 300
 EventKind = Literal["phase", "wait", "warning", "info", "span"]
 
 
-class Failure(Struct, frozen=True):
+class Failure(Struct, frozen=True, omit_defaults=True):
     """An error in transit or at rest."""
 
     kind: str
-    message: str
+    message: str  # the cause and the hint together, which is all that older releases read
+    cause: str = ""  # these two are set only if the error has a hint
+    hint: str = ""
 
     @classmethod
     def of(cls, error: Exception) -> Failure:
         known = (base.__name__ for base in type(error).__mro__ if hasattr(errors, base.__name__))
-        return cls(next(known, "SkyhopError"), hide_in_message(str(error)))
+        kind = next(known, "SkyhopError")
+        if isinstance(error, errors.SkyhopError) and error.hint:
+            return cls(kind, str(error), error.message, error.hint)
+        return cls(kind, hide_in_message(str(error)))
 
     def error(self) -> errors.SkyhopError:
         kind = getattr(errors, self.kind, None)
-        if isinstance(kind, type) and issubclass(kind, errors.SkyhopError):
-            return kind(self.message)
-        return errors.SkyhopError(self.message)
+        known = (
+            kind if isinstance(kind, type) and issubclass(kind, errors.SkyhopError) else errors.SkyhopError
+        )
+        return known(self.cause or self.message, hint=self.hint)
 
 
 class Event(Record):
