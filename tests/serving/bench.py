@@ -146,25 +146,25 @@ class Bench:
         targets = tuple(
             ReplicaOrder(n, "serve", PLAN, address, app.port, probe) for n, app in enumerate(self.apps)
         )
-        self.fleet = Router(Orders("i", "", targets), {"loop": self.provider})
+        self.router = Router(Orders("i", "", targets), {"loop": self.provider})
         front = await asyncio.get_running_loop().create_server(
-            lambda: Downstream(self.fleet, self.clients), "127.0.0.1", 0
+            lambda: Downstream(self.router, self.clients), "127.0.0.1", 0
         )
         self.port = front.sockets[0].getsockname()[1]
         stack.push_async_callback(asyncio.sleep, 0.02)
         stack.callback(front.close)
-        stack.callback(self.fleet.close)
+        stack.push_async_callback(self.router.close)
         self.http = await stack.enter_async_context(aiohttp.ClientSession(f"http://127.0.0.1:{self.port}"))
         await self.until(lambda: all(h.is_ready and h.is_direct == bool(address) for h in self.health()))
         return self
 
     def health(self):
-        return list(self.fleet.report().replicas.values())
+        return list(self.router.report().replicas.values())
 
     def order(self, *roles, **fields):
-        targets = self.fleet.orders.targets
+        targets = self.router.orders.targets
         changed = tuple(replace(t, role=role) for t, role in zip(targets, roles, strict=False)) or targets
-        self.fleet.obey(replace(self.fleet.orders, **{"targets": changed, **fields}))
+        self.router.apply_orders(replace(self.router.orders, **{"targets": changed, **fields}))
 
     def skip(self, seconds):
         for client in list(self.clients):

@@ -48,7 +48,7 @@ async def test_round_robin_takes_turns_and_least_load_avoids_the_busy(bench):
 
 
 async def test_a_faster_accelerator_takes_more(bench):
-    a, b = bench.fleet.orders.targets
+    a, b = bench.router.orders.targets
     bench.order(targets=(replace(a, weight=3), b))
     waiting = [asyncio.create_task(bench.ask("/slow")) for _ in range(8)]
     await bench.until(lambda: sum(len(app.seen) for app in bench.apps) == 8)
@@ -76,7 +76,7 @@ async def test_a_client_that_leaves_is_passed_on(either, path):
     await either.until(lambda: either.apps[0].seen)
     asking.cancel()
     await either.until(either.apps[0].left.is_set)
-    assert either.fleet.report().traffic.in_flight == 0
+    assert either.router.report().traffic.in_flight == 0
 
 
 async def test_websockets(either):
@@ -147,13 +147,13 @@ async def test_requests_are_held_for_a_bounded_time(bench, monkeypatch):
     assert (await bench.ask())[0] == 503
     bench.order(hold_s=30)
     late = asyncio.create_task(bench.ask())
-    await bench.until(lambda: bench.fleet.held)
+    await bench.until(lambda: bench.router.held)
     bench.skip(31)
     assert "in 30 s" in (await late)[1]
 
     monkeypatch.setattr("skyhop.balancer.proxy.MAX_HELD", 2)
     held = [asyncio.create_task(bench.ask("/", "POST", data="!")) for _ in range(2)]
-    await bench.until(lambda: bench.fleet.report().traffic.held == 2)
+    await bench.until(lambda: bench.router.report().traffic.held == 2)
     assert "waiting already" in (await bench.ask())[1]
     bench.order("serve", "standby")
     assert await asyncio.gather(*held) == [(200, "a!")] * 2
@@ -169,7 +169,7 @@ async def test_a_token_guards_every_request_of_a_connection(bench):
 
 
 async def test_the_probe_is_as_the_task_gives_it(bench):
-    app, (a, _) = bench.apps[0], bench.fleet.orders.targets
+    app, (a, _) = bench.apps[0], bench.router.orders.targets
     probe = Probe("/health", {"n": 1}, {"x-key": "k"}, initial_delay_seconds=0)
     app.health = 204
     bench.order(targets=(replace(a, number=7, probe=probe),))
@@ -224,11 +224,11 @@ async def test_a_reset_by_the_client_frees_everything(bench):
         client.sendall(b"POST /digest HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\nhalf")
         await bench.until(lambda: any(app.seen for app in bench.apps))
         client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-    await bench.until(lambda: not bench.clients and not bench.fleet.report().traffic.in_flight)
+    await bench.until(lambda: not bench.clients and not bench.router.report().traffic.in_flight)
 
 
 async def test_an_address_that_is_another_hosts_gets_no_request(bench):
-    a, _ = bench.fleet.orders.targets
+    a, _ = bench.router.orders.targets
     bench.provider.is_another_host = True
     bench.order(targets=(replace(a, number=5, address="127.0.0.1"),))
     await bench.until(lambda: bench.provider.shells)

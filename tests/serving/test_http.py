@@ -38,7 +38,7 @@ class Scripted(Bench):
         server = await asyncio.start_server(self._attend, "127.0.0.1", 0)
         stack.callback(server.close)
         port = server.sockets[0].getsockname()[1]
-        self.order(targets=(replace(self.fleet.orders.targets[0], number=9, port=port),))
+        self.order(targets=(replace(self.router.orders.targets[0], number=9, port=port),))
         await self.until(lambda: all(h.is_ready and h.is_direct == bool(address) for h in self.health()))
         return self
 
@@ -66,7 +66,10 @@ async def tls(wire, tmp_path):
     files = write_certificate(tmp_path, "own")
     chain, key = ((tmp_path / name).read_text("utf-8-sig") for name in files.values())
     front = await asyncio.get_running_loop().create_server(
-        lambda: Downstream(wire.fleet, wire.clients), "127.0.0.1", 0, ssl=context_for(Certificate(chain, key))
+        lambda: Downstream(wire.router, wire.clients),
+        "127.0.0.1",
+        0,
+        ssl=context_for(Certificate(chain, key)),
     )
     with closing(front):
         context = ssl.create_default_context(cadata=chain)
@@ -182,7 +185,7 @@ async def test_events_are_not_delayed_and_a_client_that_vanishes_is_noticed(wire
     """asyncio leaves Nagle on where a socket names no protocol, like an inherited one on macOS."""
     listener = socket.create_server(("127.0.0.1", 0))
     loop = asyncio.get_running_loop()
-    with closing(await loop.create_server(lambda: Downstream(wire.fleet, wire.clients), sock=listener)):
+    with closing(await loop.create_server(lambda: Downstream(wire.router, wire.clients), sock=listener)):
         await wire.connect(listener.getsockname()[1])
         await wire.until(lambda: wire.clients)
     [accepted] = (client.transport.get_extra_info("socket") for client in wire.clients)

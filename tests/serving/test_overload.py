@@ -17,7 +17,7 @@ import pytest
 from msgspec.structs import replace
 
 from skyhop.balancer import listener as listeners
-from skyhop.balancer import proxy, upstream
+from skyhop.balancer import proxy
 from skyhop.balancer.messages import Orders, ReplicaOrder
 from skyhop.control.services import link as links
 from skyhop.placement.offers import Offer
@@ -111,8 +111,8 @@ async def test_its_own_shortage_is_not_blamed_on_a_replica(bench, monkeypatch, c
     monkeypatch.setattr(proxy, "_EXHAUSTED_PAUSES_S", (0.01,))
     with monkeypatch.context() as short:
         short.setattr(bench.provider, "forward", forward)
-        for replica in bench.fleet._replicas.values():
-            replica.suspect()
+        for replica in bench.router._replicas.values():
+            replica.probe_now()
         await bench.until(lambda: len(tries) > 2)
         status, text = await bench.ask()
         assert status == 503 and "overloaded" in text
@@ -161,13 +161,13 @@ async def test_the_report_of_a_silent_balancer_is_not_trusted(tmp_path, monkeypa
 
 async def test_a_crowd_of_handshakes_costs_no_client_its_connection(bench, monkeypatch):
     monkeypatch.setattr(listeners, "_MAX_ARRIVING", 2)
-    monkeypatch.setattr(listeners, "SPARED_IDLE_S", 0)
-    monkeypatch.setattr("skyhop.balancer.downstream.SPARED_IDLE_S", 0)
+    monkeypatch.setattr(listeners, "EVICT_IDLE_S", 0)
+    monkeypatch.setattr("skyhop.balancer.downstream.EVICT_IDLE_S", 0)
     await bench.ask()
     (kept,) = bench.clients
     with ExitStack() as stack:
         sock = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        stack.callback((front := listeners.Listener(sock, bench.fleet, bench.clients)).close)
+        stack.callback((front := listeners.Listener(sock, bench.router, bench.clients)).close)
         front.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         crowd = [await asyncio.open_connection(*sock.getsockname()) for _ in range(3)]
         assert await crowd[0][0].read() == b""
@@ -189,8 +189,8 @@ def drop_packets(request):
 async def direct(monkeypatch):
     if not HAS_TABLE:
         pytest.skip("It needs Linux")
-    monkeypatch.setattr(upstream, "_KEEPALIVE_S", 1)
-    monkeypatch.setattr(upstream, "_SILENCE_S", 0)
+    monkeypatch.setattr(proxy, "_KEEPALIVE_S", 1)
+    monkeypatch.setattr(proxy, "_SILENCE_S", 0)
     async with AsyncExitStack() as stack:
         bench = await Bench().start(stack, "127.0.0.1")
         bench.order("serve", "drain", stream_timeout_s=0)
@@ -198,7 +198,7 @@ async def direct(monkeypatch):
 
 
 async def test_a_kept_connection_that_went_silent_fails_one_request(direct):
-    direct.fleet._replicas[0]._safe_idle_s = 600
+    direct.router._replicas[0]._safe_idle_s = 600
     await asyncio.gather(direct.ask(), direct.ask())
     for request in direct.apps[0].seen:
         drop_packets(request)

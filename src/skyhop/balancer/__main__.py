@@ -1,4 +1,4 @@
-"""The keeper. It holds the listening socket, and starts the worker again if that dies.
+"""The balancer's parent process. It holds the listening socket, and starts the worker again if that dies.
 
 So clients wait in the socket's queue and are not refused, even with the server off. The worker leaves its
 orders in a file that has no name, since they hold secrets, and the next worker finds them there.
@@ -15,15 +15,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from skyhop.balancer.folder import BalancerFolder
+from skyhop.common.backoff import Backoff
 
-_MAX_PAUSE_S = 5
+_RESTART_BACKOFF = Backoff(0.05, 5)
 
 
 def main(folder: BalancerFolder, listener: int, lock: int) -> None:
     os.write(lock, b"%d\n" % os.getpgrp())
-    pause_s = 0.0
-    with tempfile.TemporaryFile(dir=folder.path) as memory:
-        files = (listener, lock, memory.fileno())
+    crashes = 0  # in a row, each soon after the start
+    with tempfile.TemporaryFile(dir=folder.path) as orders_file:
+        files = (listener, lock, orders_file.fileno())
         argv = [sys.executable, "-P", "-m", "skyhop.balancer.worker", str(folder.path), *map(str, files)]
         while folder.lock.exists():
             began = time.monotonic()
@@ -35,9 +36,8 @@ def main(folder: BalancerFolder, listener: int, lock: int) -> None:
                 problem = f"could not start: {error.strerror}"
             with suppress(OSError):  # the disk may be full
                 print(f"{time.strftime('%F %T')} The worker {problem}. Starting another.", flush=True)
-            time.sleep(
-                pause_s := 0 if time.monotonic() - began > 10 else min(_MAX_PAUSE_S, pause_s * 2 + 0.05)
-            )
+            crashes = crashes + 1 if time.monotonic() - began <= 10 else 0
+            time.sleep(_RESTART_BACKOFF.delay_s(crashes) if crashes else 0)
 
 
 if __name__ == "__main__":

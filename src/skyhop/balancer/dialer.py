@@ -1,8 +1,8 @@
-"""Connecting to a replica: at its own address once that is proved to be it, else by the provider's forward.
+"""Connects to a replica: at its own address once that is verified, else through the provider's port forward.
 
 A private address means one host on the cluster's network and another on a laptop's, and a pod's is soon
 given to the next pod. So no request goes to an address until the node itself has shown a connection from
-this process in its table. The shell that showed it stays open, and the proof ends with the node.
+this process in its table. The shell that showed it stays open, so the address is dropped when the node ends.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import ipaddress
 import logging
+import os
 import re
 import socket
 from collections.abc import Callable, Collection
@@ -17,6 +18,7 @@ from contextlib import AsyncExitStack, ExitStack, suppress
 from typing import TypeVar
 
 from skyhop.balancer.messages import ReplicaOrder
+from skyhop.common.tasks import TaskSet, cancel_and_wait
 from skyhop.node.channel import Channel, Stream
 from skyhop.providers.base import NeverConnected
 from skyhop.providers.registry import Providers
@@ -27,35 +29,50 @@ _log = logging.getLogger(__name__)
 
 _CONNECT_S = 2  # long enough for one lost SYN
 _FORWARD_S = 30
-_PROOF_S = 30
-_RETRY_PROOF_S = 30
+_VERIFY_TIMEOUT_S = 30
+_VERIFY_AGAIN_S = 30
 _READ_BYTES = 64 << 10
 _MAX_TABLE_BYTES = 32 << 20
 _LOOPBACK_6 = b"0" * 24 + b"01000000"
 _END = b"skyhop-end"
 # Once for each line on stdin, since a shell may take longer to open than a replica keeps a silent connection.
-_WITNESS = f"while read -r _; do cat /proc/net/tcp /proc/net/tcp6 2>/dev/null; echo {_END.decode()}; done"
+_PRINT_CONNECTIONS = (
+    f"while read -r _; do cat /proc/net/tcp /proc/net/tcp6 2>/dev/null; echo {_END.decode()}; done"
+)
 
 
 class ReplicaConnection(asyncio.Protocol):
     # Set before the end of a forward, which a socket pair can only pass on as a clean one.
     is_broken = False
     never_connected = False
+    transport: asyncio.Transport
+
+    def is_usable(self) -> bool:
+        """Whether it is open and has no stray bytes. The kernel knows of a close before the loop does."""
+        try:
+            if not self.transport.is_closing():
+                os.read(self.transport.get_extra_info("socket").fileno(), 1)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
 
 W = TypeVar("W", bound=ReplicaConnection)
 
 
 class Dialer:
-    def __init__(self, providers: Providers, target: ReplicaOrder, on_lost: Callable[[], None]) -> None:
+    def __init__(
+        self, providers: Providers, target: ReplicaOrder, tasks: TaskSet, on_lost: Callable[[], None]
+    ) -> None:
         self.is_direct = False
         self._providers, self._target, self._on_lost = providers, target, on_lost
-        self._prover: asyncio.Task[None] | None = None
-        self._prove_at = 0.0
+        self._verifier: asyncio.Task[None] | None = None
+        self._tasks = tasks
+        self._verify_at = 0.0
         self._relays: set[asyncio.Task[None]] = set()
 
     async def connect(self, make: Callable[[], W]) -> W:
-        """Raises `OSError` or `SkyhopError`, and then nothing has been sent."""
+        """Opens a connection. If that raises `OSError` or `SkyhopError`, nothing has been sent."""
         loop, target = asyncio.get_running_loop(), self._target
         if self.is_direct:
             try:
@@ -63,7 +80,7 @@ class Dialer:
                     return (await loop.create_connection(make, target.address, target.port))[1]
             except OSError as error:
                 if not as_exhausted(error):
-                    self._doubt()
+                    self._stop_dialing_directly()
                 raise
         async with asyncio.timeout(_FORWARD_S):
             stream = await self._providers[target.plan.choice.offer.provider].forward(
@@ -74,54 +91,54 @@ class Dialer:
             # A socket pair, so that the proxy has one kind of connection, with the same back-pressure.
             near, far = map(undo.enter_context, socket.socketpair())
             far.setblocking(False)
-            _, wire = await loop.create_connection(make, sock=near)
+            _, connection = await loop.create_connection(make, sock=near)
             undo.pop_all()
-        relay = asyncio.create_task(_relay(far, stream, wire))
+        relay = self._tasks.spawn(_relay(far, stream, connection))
         self._relays.add(relay)
         relay.add_done_callback(self._relays.discard)
-        return wire
+        return connection
 
-    def seek_direct(self) -> None:
-        """For when the replica is known to listen."""
+    def verify_address(self) -> None:
+        """Starts to check that the replica's address leads to it. Call it only while the replica listens."""
         now = asyncio.get_running_loop().time()
-        if (self._prover is None or self._prover.done()) and now >= self._prove_at:
-            self._prove_at = now + _RETRY_PROOF_S
-            self._prover = asyncio.create_task(self._prove())
+        if (self._verifier is None or self._verifier.done()) and now >= self._verify_at:
+            self._verify_at = now + _VERIFY_AGAIN_S
+            self._verifier = self._tasks.spawn(self._verify())
 
     def close(self) -> None:
-        for task in filter(None, (self._prover, *self._relays)):
+        for task in filter(None, (self._verifier, *self._relays)):
             task.cancel()
 
-    def _doubt(self) -> None:
-        self.is_direct, self._prove_at = False, 0
-        if self._prover:
-            self._prover.cancel()
+    def _stop_dialing_directly(self) -> None:
+        self.is_direct, self._verify_at = False, 0
+        if self._verifier:
+            self._verifier.cancel()
 
-    async def _prove(self) -> None:
+    async def _verify(self) -> None:
         target = self._target
         if not is_private(target.address):
             return
         provider = self._providers[target.plan.choice.offer.provider]
-        # A back end that cannot be reached takes nothing back: the replica may well be serving.
+        # A verified address stays in use if the back end cannot be reached: the replica may well be serving.
         with suppress(OSError, SkyhopError):
-            witness = await provider.exec(target.plan, 0, ["sh", "-c", _WITNESS])
+            shell = await provider.exec(target.plan, 0, ["sh", "-c", _PRINT_CONNECTIONS])
             try:
-                self.is_direct = await self._is_seen_by(witness)
+                self.is_direct = await self._is_seen_by(shell)
                 if not self.is_direct:
-                    self._prove_at += 10 * _RETRY_PROOF_S
+                    self._verify_at += 10 * _VERIFY_AGAIN_S
                     return
                 _log.info("Replica %d is reached directly, at %s", target.number, target.address)
-                while await witness.read():
+                while await shell.read():
                     pass
-                await witness.wait()
-                self.is_direct, self._prove_at = False, 0
+                await shell.wait()
+                self.is_direct, self._verify_at = False, 0
                 self._on_lost()
             finally:
-                await witness.close()
+                await shell.close()
 
-    async def _is_seen_by(self, witness: Channel) -> bool:
+    async def _is_seen_by(self, shell: Channel) -> bool:
         loop, target = asyncio.get_running_loop(), self._target
-        before = await _table(witness)
+        before = await _read_connections(shell)
         if not (ipaddress.ip_address(target.address).is_loopback or listens_widely(before, target.port)):
             return False
         with ExitStack() as stack:
@@ -136,14 +153,14 @@ class Dialer:
                     raise_if_exhausted(error)
                     return False
                 ports.append(own.getsockname()[1])
-            return has_arrived(before, await _table(witness), target.port, ports)
+            return has_arrived(before, await _read_connections(shell), target.port, ports)
 
 
-async def _table(witness: Channel) -> bytes:
+async def _read_connections(shell: Channel) -> bytes:
     table = bytearray()
-    async with asyncio.timeout(_PROOF_S):
-        await witness.write(b"\n")
-        while _END not in table[-32:] and (data := await witness.read()):
+    async with asyncio.timeout(_VERIFY_TIMEOUT_S):
+        await shell.write(b"\n")
+        while _END not in table[-32:] and (data := await shell.read()):
             table += data
             if len(table) > _MAX_TABLE_BYTES:
                 raise Unreachable("The node has too many connections to list.")
@@ -161,13 +178,13 @@ def has_arrived(before: bytes, after: bytes, port: int, sources: Collection[int]
 
 
 def listens_widely(table: bytes, port: int) -> bool:
-    """On more than its loopback. If not, its address is not even tried."""
+    """Whether the port is bound to more than loopback. If not, the node's address is not even tried."""
     found = re.findall(rb" ([0-9A-F]+):%04X [0-9A-F]+:0000 0A " % port, table)
     return any(not (address.endswith(b"7F") or address == _LOOPBACK_6) for address in found)
 
 
 def is_private(address: str) -> bool:
-    """Requests are plain text, so they do not cross the internet except in the provider's tunnel."""
+    """Whether the address may be dialed. Requests are plain text, so only a tunnel crosses the internet."""
     try:
         parsed = ipaddress.ip_address(address)
     except ValueError:
@@ -175,7 +192,7 @@ def is_private(address: str) -> bool:
     return not (parsed.is_global or parsed.is_link_local or parsed.is_unspecified or parsed.is_multicast)
 
 
-async def _relay(far: socket.socket, stream: Stream, wire: ReplicaConnection) -> None:
+async def _relay(far: socket.socket, stream: Stream, connection: ReplicaConnection) -> None:
     loop = asyncio.get_running_loop()
 
     async def send() -> None:
@@ -189,7 +206,7 @@ async def _relay(far: socket.socket, stream: Stream, wire: ReplicaConnection) ->
             while data := await stream.read():
                 await loop.sock_sendall(far, data)
         except (OSError, SkyhopError) as error:
-            wire.is_broken, wire.never_connected = True, isinstance(error, NeverConnected)
+            connection.is_broken, connection.never_connected = True, isinstance(error, NeverConnected)
         with suppress(OSError):
             far.shutdown(socket.SHUT_WR)
 
@@ -197,7 +214,6 @@ async def _relay(far: socket.socket, stream: Stream, wire: ReplicaConnection) ->
     try:
         await send()
     finally:
-        receiving.cancel()
-        await asyncio.wait([receiving])
+        await cancel_and_wait([receiving])
         far.close()
         await stream.close()

@@ -21,39 +21,39 @@ from skyhop.balancer.router import Router
 IDLE_S = 300
 HEAD_S = 30
 # While others wait for a connection, how long a client may keep its own without using it.
-SPARED_IDLE_S = 1
-_SPARED_STALLED_S = 10  # in the middle of a body, its own or the response's
+EVICT_IDLE_S = 1
+_EVICT_STALLED_S = 10  # in the middle of a body, its own or the response's
 _LINGER_S = 5
 _MAX_PIPELINED = 64
 _UNSENT_BYTES = 128 << 10
 
 
-class _Refused(Exception):
+class _RejectedRequest(Exception):
     """Carries a status and a message out of the parser."""
 
 
 class Downstream(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self, fleet: Router, everyone: set[Downstream]) -> None:
+    def __init__(self, router: Router, clients: set[Downstream]) -> None:
         self.is_congested = False  # the client reads more slowly than the replica writes
-        self._fleet, self._everyone = fleet, everyone
+        self._router, self._clients = router, clients
         self._parser = httptools.HttpRequestParser(self)
         self._queue: deque[ProxiedRequest] = deque()
         self._head: Head | None = None
         self._head_bytes = 0  # read since the last sign of progress, which bounds trailers too
         self._reading: ProxiedRequest | None = None
-        self._again = b""
-        self._is_paused = self._is_leaving = False
+        self._head_to_reparse = b""
+        self._is_paused = self._is_closing = False
         self._idle_since = time.monotonic()
         self._deadline = self._idle_since + HEAD_S
-        self._has_asked = False
+        self._has_been_served = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self.transport = transport
         self._peer = (transport.get_extra_info("peername") or ("unknown",))[0].encode()
         self._scheme = b"https" if transport.get_extra_info("sslcontext") else b"http"
-        self._everyone.add(self)
+        self._clients.add(self)
         with suppress(OSError, AttributeError):  # it has closed already
             raw = transport.get_extra_info("socket")
             raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio would not, on macOS
@@ -63,20 +63,20 @@ class Downstream(asyncio.Protocol):
             raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._everyone.discard(self)
+        self._clients.discard(self)
         self._abandon()
         del self._parser  # a cycle, which would keep the buffers until the collector runs
 
     def pause_writing(self) -> None:
         self.is_congested = True
-        self.regulate()
+        self.apply_backpressure()
 
     def resume_writing(self) -> None:
         self.is_congested = False
-        self.regulate()
+        self.apply_backpressure()
 
     def data_received(self, data: bytes) -> None:
-        if self._is_leaving:
+        if self._is_closing:
             return
         if self._reading and self._reading.is_tunnel:
             self._reading.feed(data)
@@ -85,16 +85,16 @@ class Downstream(asyncio.Protocol):
         self._advance()
 
     def finished(self, *, keep: bool) -> None:
-        """The first exchange has written all of its response."""
+        """Called when all of the first request's response has been written."""
         ended = self._queue.popleft()
-        self._idle_since, self._has_asked = time.monotonic(), True
+        self._idle_since, self._has_been_served = time.monotonic(), True
         self._deadline = self._idle_since + IDLE_S
         if not keep:
-            self._leave(is_sending=not (ended.is_whole or ended.is_tunnel))
+            self._close_gracefully(is_sending=not (ended.is_complete or ended.is_tunnel))
         elif self._queue:
             asyncio.get_running_loop().call_soon(self._advance)
         elif self._is_paused:
-            self.regulate()
+            self.apply_backpressure()
 
     def reset(self) -> None:
         self._abandon()
@@ -103,26 +103,26 @@ class Downstream(asyncio.Protocol):
             raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self.transport.abort()
 
-    def spared_until(self) -> float:
+    def evictable_at(self) -> float:
         """The time from which it may be dropped for a client that waits."""
         if self._queue:
             first = self._queue[0]
-            return first.active_at + _SPARED_STALLED_S if first.waits_for_client else math.inf
+            return first.active_at + _EVICT_STALLED_S if first.waits_for_client else math.inf
         # TLS does not tell how much waits beneath it.
-        may_be_reading = self._has_asked and (
+        may_be_reading = self._has_been_served and (
             self._scheme == b"https" or self.transport.get_write_buffer_size()
         )
-        return self._idle_since + (_SPARED_STALLED_S if may_be_reading else SPARED_IDLE_S)
+        return self._idle_since + (_EVICT_STALLED_S if may_be_reading else EVICT_IDLE_S)
 
     def drop(self) -> None:
-        """Only a reset can say that a response is not whole."""
+        """Closes it at once: with a reset if a response is unfinished, since nothing else can say so."""
         if self._queue or self.transport.get_write_buffer_size():
             self.reset()
         else:
             self.transport.abort()
 
-    def regulate(self) -> None:
-        """Neither side is read faster than the other takes it."""
+    def apply_backpressure(self) -> None:
+        """Pauses or resumes reading, so that neither side is read faster than the other takes it."""
         first = self._queue[0] if self._queue else None
         is_full = len(self._queue) > 1 or (first is not None and first.is_full)
         if is_full != self._is_paused:
@@ -136,10 +136,10 @@ class Downstream(asyncio.Protocol):
             if now > self._deadline:
                 self.transport.abort()
         elif (first := self._queue[0]).waits_for_client:
-            limit_s = (0 if first.is_tunnel else self._fleet.orders.stream_timeout_s) or IDLE_S
+            limit_s = (0 if first.is_tunnel else self._router.orders.stream_timeout_s) or IDLE_S
             if now - first.active_at <= limit_s:
                 return
-            if first.has_answer:
+            if first.response_started:
                 self.reset()
             else:
                 self._refuse(408, f"No more of the request came for {limit_s:g} s.")
@@ -162,31 +162,31 @@ class Downstream(asyncio.Protocol):
         head, parser, self._head, self._head_bytes = self._head, self._parser, None, 0
         assert head is not None
         method, version = parser.get_method(), parser.get_http_version()
-        is_chunked = b"transfer-encoding" in head.noted
-        lines = head.passed() + http1.CHUNKED * is_chunked
+        is_chunked = b"transfer-encoding" in head.inspected
+        lines = head.forwarded() + (http1.CHUNKED if is_chunked else b"")
         self._check(method, version, head, len(lines))
         is_tunnel = parser.should_upgrade()
-        earlier = head.noted.get(b"x-forwarded-for")
-        if is_tunnel and (head.word(b"upgrade") != b"websocket" or is_chunked or _has_length(head)):
+        earlier = head.inspected.get(b"x-forwarded-for")
+        if is_tunnel and (head.value(b"upgrade") != b"websocket" or is_chunked or _has_length(head)):
             # Java's client offers h2c with every request. llhttp stops at an offer, so parse it without.
-            lines += b"Expect: 100-continue\r\n" * (b"expect" in head.noted)
+            lines += b"Expect: 100-continue\r\n" if b"expect" in head.inspected else b""
             lines += b"X-Forwarded-For: %b\r\n" % earlier if earlier else b""
             lines += b"" if parser.should_keep_alive() else http1.CLOSE
-            self._again = b"%b %b HTTP/%b\r\n%b\r\n" % (method, head.start, version.encode(), lines)
+            self._head_to_reparse = b"%b %b HTTP/%b\r\n%b\r\n" % (method, head.start, version.encode(), lines)
             return
         text = b"%b %b HTTP/1.1\r\n%b%b%bX-Forwarded-For: %b\r\nX-Forwarded-Proto: %b\r\n\r\n" % (
             *(method, head.start, lines),
-            b"" if b"host" in head.noted else b"Host: localhost\r\n",
+            b"" if b"host" in head.inspected else b"Host: localhost\r\n",
             http1.UPGRADE if is_tunnel else b"",
             earlier + b", " + self._peer if earlier else self._peer,
             self._scheme,
         )
-        self._reading = exchange = ProxiedRequest(self._fleet, self, text)
-        exchange.is_head, exchange.is_chunked, exchange.is_tunnel = method == b"HEAD", is_chunked, is_tunnel
-        exchange.is_modern = version == "1.1"
-        exchange.may_keep = parser.should_keep_alive() and not is_tunnel and not self._fleet.is_crowded
-        exchange.awaits_leave = exchange.is_modern and b"expect" in head.noted
-        self._queue.append(exchange)
+        self._reading = request = ProxiedRequest(self._router, self, text)
+        request.is_head, request.is_chunked, request.is_tunnel = method == b"HEAD", is_chunked, is_tunnel
+        request.is_http11 = version == "1.1"
+        request.may_keep_alive = parser.should_keep_alive() and not is_tunnel and not self._router.is_crowded
+        request.expects_continue = request.is_http11 and b"expect" in head.inspected
+        self._queue.append(request)
 
     def on_body(self, data: bytes) -> None:
         assert self._reading is not None
@@ -200,17 +200,21 @@ class Downstream(asyncio.Protocol):
 
     def _check(self, method: bytes, version: str, head: Head, size: int) -> None:
         if size + len(head.start) > http1.MAX_HEAD_BYTES:
-            raise _Refused(431, f"The request's head is over {http1.MAX_HEAD_BYTES >> 10} KiB, the limit.")
-        if token := self._fleet.orders.token:
-            scheme, _, given = head.noted.get(b"authorization", b"").partition(b" ")
+            raise _RejectedRequest(
+                431, f"The request's head is over {http1.MAX_HEAD_BYTES >> 10} KiB, the limit."
+            )
+        if token := self._router.orders.token:
+            scheme, _, given = head.inspected.get(b"authorization", b"").partition(b" ")
             if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), token.encode()):
-                raise _Refused(401, "This service needs its token, as `Authorization: Bearer TOKEN`.")
+                raise _RejectedRequest(401, "This service needs its token, as `Authorization: Bearer TOKEN`.")
         if version not in ("1.1", "1.0"):
-            raise _Refused(505, "This service speaks HTTP/1.1.")
-        if method == b"CONNECT" or head.word(b"transfer-encoding") not in (b"", b"chunked"):
-            raise _Refused(501, "CONNECT, and transfer codings other than chunked, are not passed on.")
+            raise _RejectedRequest(505, "This service speaks HTTP/1.1.")
+        if method == b"CONNECT" or head.value(b"transfer-encoding") not in (b"", b"chunked"):
+            raise _RejectedRequest(
+                501, "CONNECT, and transfer codings other than chunked, are not passed on."
+            )
         if len(self._queue) >= _MAX_PIPELINED:
-            raise _Refused(429, f"At most {_MAX_PIPELINED} requests may be pipelined.")
+            raise _RejectedRequest(429, f"At most {_MAX_PIPELINED} requests may be pipelined.")
 
     def _parse(self, data: bytes) -> bool:
         while data:
@@ -222,13 +226,13 @@ class Downstream(asyncio.Protocol):
                 self._parser.feed_data(data)
                 break
             except httptools.HttpParserUpgrade as stop:
-                data, self._again = self._again + data[stop.args[0] :], b""
+                data, self._head_to_reparse = self._head_to_reparse + data[stop.args[0] :], b""
                 if self._reading:
                     self._reading.feed(data)
                     break
                 self._parser = httptools.HttpRequestParser(self)
             except httptools.HttpParserCallbackError as error:
-                if not isinstance(error.__context__, _Refused):
+                if not isinstance(error.__context__, _RejectedRequest):
                     raise
                 self._refuse(*error.__context__.args)
                 return False
@@ -240,19 +244,19 @@ class Downstream(asyncio.Protocol):
     def _advance(self) -> None:
         if self._queue:
             self._queue[0].advance()
-            self.regulate()
+            self.apply_backpressure()
 
     def _refuse(self, status: int, message: str) -> None:
         # Behind another request, an answer would be taken for that one's.
-        if not self._queue or (self._queue[0] is self._reading and not self._reading.has_answer):
-            self.transport.write(http1.refusal(status, message))
-        self._leave(is_sending=True)
+        if not self._queue or (self._queue[0] is self._reading and not self._reading.response_started):
+            self.transport.write(http1.error_response(status, message))
+        self._close_gracefully(is_sending=True)
 
-    def _leave(self, *, is_sending: bool) -> None:
-        """Closing on a client that is still sending would reset the answer that it has yet to read."""
+    def _close_gracefully(self, *, is_sending: bool) -> None:
+        """Closes after a while, since closing on a client that still sends would reset its unread answer."""
         self._abandon()
-        self._is_leaving = True
-        self.regulate()
+        self._is_closing = True
+        self.apply_backpressure()
         is_plain = self.transport.can_write_eof()
         # TLS cannot close one way only, and does not tell how much waits beneath it.
         is_flushed = not self.transport.get_write_buffer_size() and (is_plain or is_sending)
@@ -269,4 +273,4 @@ class Downstream(asyncio.Protocol):
 
 
 def _has_length(head: Head) -> bool:
-    return head.word(b"content-length") not in (b"", b"0")
+    return head.value(b"content-length") not in (b"", b"0")

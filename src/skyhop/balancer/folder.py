@@ -1,4 +1,4 @@
-"""A balancer's files. The keeper imports this, so it needs only the standard library."""
+"""A balancer's files. The parent process imports this, so it needs only the standard library."""
 
 from __future__ import annotations
 

@@ -13,39 +13,41 @@ CLOSE = b"Connection: close\r\n"
 UPGRADE = b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
 
 # These are about one connection, or are written anew.
-_NOT_PASSED = frozenset(
+_HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-connection te trailer transfer-encoding upgrade http2-settings expect "
     b"proxy-authorization x-forwarded-for x-forwarded-proto".split()
 )
-_NOTED = _NOT_PASSED | {b"content-length", b"authorization", b"host"}
+_INSPECTED = _HOP_BY_HOP | {b"content-length", b"authorization", b"host"}
 _NO_NAMES = (b"", b"keep-alive", b"close")
 
 
 class Head:
     """Collects the headers of one message."""
 
-    __slots__ = ("lines", "noted", "start")
+    __slots__ = ("inspected", "lines", "start")
 
     def __init__(self) -> None:
         self.start = b""  # a request's target, or a response's reason
         self.lines: list[bytes] = []
-        self.noted: dict[bytes, bytes] = {}
+        self.inspected: dict[bytes, bytes] = {}
 
     def add(self, name: bytes, value: bytes) -> None:
-        if (lower := name.lower()) in _NOTED:
-            self.noted[lower] = self.noted[lower] + b", " + value if lower in self.noted else value
-            if lower in _NOT_PASSED:
+        if (lower := name.lower()) in _INSPECTED:
+            self.inspected[lower] = (
+                self.inspected[lower] + b", " + value if lower in self.inspected else value
+            )
+            if lower in _HOP_BY_HOP:
                 return
         self.lines.append(b"%b: %b\r\n" % (name, value))
 
-    def word(self, name: bytes) -> bytes:
-        return self.noted.get(name, b"").strip().lower()
+    def value(self, name: bytes) -> bytes:
+        return self.inspected.get(name, b"").strip().lower()
 
-    def passed(self) -> bytes:
-        """Without those that `Connection` names, though it cannot take away the framing."""
-        if (connection := self.word(b"connection")) in _NO_NAMES:
+    def forwarded(self) -> bytes:
+        """The headers to pass on: not those that `Connection` names, unless they frame the message."""
+        if (connection := self.value(b"connection")) in _NO_NAMES:
             return b"".join(self.lines)
-        named = {name.strip() for name in connection.split(b",")} - _NOTED
+        named = {name.strip() for name in connection.split(b",")} - _INSPECTED
         return b"".join(line for line in self.lines if line.partition(b":")[0].lower() not in named)
 
 
@@ -53,12 +55,12 @@ def chunk(data: bytes) -> bytes:
     return b"%x\r\n%b\r\n" % (len(data), data)
 
 
-def refusal(status: int, message: str, *, with_body: bool = True) -> bytes:
-    """In the shape that OpenAI's clients show."""
+def error_response(status: int, message: str, *, with_body: bool = True) -> bytes:
+    """The balancer's own error, with a body in the shape that OpenAI's clients show."""
     phrase = HTTPStatus(status).phrase
     body = msgspec.json.encode(
         {"error": {"message": message, "type": "skyhop_load_balancer", "code": status}}
     )
     extra = {401: "WWW-Authenticate: Bearer\r\n", 503: "Retry-After: 1\r\n"}.get(status, "")
     head = f"HTTP/1.1 {status} {phrase}\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n"
-    return (head + extra).encode() + CLOSE + b"\r\n" + body * with_body
+    return (head + extra).encode() + CLOSE + b"\r\n" + (body if with_body else b"")

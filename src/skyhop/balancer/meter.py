@@ -29,7 +29,7 @@ class Meter:
         self.now.latencies[round(math.log2(latency_s + 1e-6) * _STEPS_PER_DOUBLING)] += 1
 
     def tick(self, window_s: int) -> None:
-        """Once a second."""
+        """Moves the window on. Call it once a second."""
         last, total, self.now = self.now, self._total, _Second()
         self._past.append(last)
         total.requests += last.requests

@@ -17,31 +17,31 @@ from skyhop.spec.exhaustion import raise_if_exhausted
 _MAX_BODY_BYTES = 1 << 20
 
 
-async def probe(reach: Dialer, target: ReplicaOrder) -> str:
-    """What is wrong, or nothing. On a new connection, since that is what a request may need."""
-    wire = None
+async def probe(dialer: Dialer, target: ReplicaOrder) -> str:
+    """Returns what is wrong, or "" if it is ready. It uses a new connection, as a request may have to."""
+    response = None
     try:
         async with asyncio.timeout(target.probe.timeout_seconds or None):
-            wire = await reach.connect(_Answer)
-            wire.transport.write(_request(target))
-            await wire.ended.wait()
+            response = await dialer.connect(_ProbeResponse)
+            response.transport.write(_request(target))
+            await response.ended.wait()
     except (OSError, SkyhopError) as error:
         raise_if_exhausted(error)
-        if wire is None:
-            return explain(error, target.port)
-        if not wire.status:
+        if response is None:
+            return describe_connect_error(error, target.port)
+        if not response.status:
             return f"{_path(target)} gave no answer in {target.probe.timeout_seconds:g} s."
     finally:
-        if wire:
-            wire.transport.abort()
-    if wire.never_connected:
-        return explain(ConnectionRefusedError(), target.port)
-    if not wire.status:
+        if response:
+            response.transport.abort()
+    if response.never_connected:
+        return describe_connect_error(ConnectionRefusedError(), target.port)
+    if not response.status:
         return f"Port {target.port} gave no HTTP response."
-    return "" if wire.status == 200 else f"{_path(target)} answered with status {wire.status}."
+    return "" if response.status == 200 else f"{_path(target)} answered with status {response.status}."
 
 
-def explain(error: Exception, port: int) -> str:
+def describe_connect_error(error: Exception, port: int) -> str:
     if isinstance(error, ConnectionRefusedError):
         return f"Nothing listens on port {port}."
     if isinstance(error, OSError):
@@ -66,10 +66,8 @@ def _request(target: ReplicaOrder) -> bytes:
     return "\r\n".join(lines).encode() + body
 
 
-class _Answer(ReplicaConnection):
-    """Reads the body too: a replica may log an error when its client hangs up early."""
-
-    transport: asyncio.Transport
+class _ProbeResponse(ReplicaConnection):
+    """Reads a probe's response, with its body: a replica may log an error when its client hangs up early."""
 
     def __init__(self) -> None:
         self.status = 0

@@ -7,19 +7,16 @@ import logging
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from skyhop.balancer.dialer import Dialer
+from skyhop.balancer.dialer import Dialer, ReplicaConnection
 from skyhop.balancer.messages import BalancerReport, Orders, ReplicaOrder, ReplicaProbeResult
 from skyhop.balancer.meter import Meter
 from skyhop.balancer.probe import probe
 from skyhop.common.log_limit import warn_once
+from skyhop.common.tasks import TaskSet
 from skyhop.providers.registry import Providers
 from skyhop.spec.exhaustion import as_exhausted
-
-if TYPE_CHECKING:
-    from skyhop.balancer.proxy import ProxiedRequest
-    from skyhop.balancer.upstream import Upstream
 
 _log = logging.getLogger(__name__)
 
@@ -27,13 +24,24 @@ _EAGER_PROBE_S = 0.25
 _MAX_IDLE_S = 30
 
 
+class Routable(Protocol):
+    """What the router needs of a request."""
+
+    def route(self) -> None: ...
+    def fail(self, status: int, message: str) -> None: ...
+
+
 class Endpoint:
-    def __init__(self, target: ReplicaOrder, providers: Providers, changed: Callable[[], None]) -> None:
+    """One replica: its readiness, its requests in flight and its idle connections."""
+
+    def __init__(
+        self, target: ReplicaOrder, providers: Providers, tasks: TaskSet, changed: Callable[[], None]
+    ) -> None:
         self.target = target
-        self.reach = Dialer(providers, target, lambda: self.fail("Its node has ended."))
-        self.exchanges: set[ProxiedRequest] = set()
+        self.dialer = Dialer(providers, target, tasks, lambda: self.fail("Its node has ended."))
+        self.requests: set[Routable] = set()
         self.is_ready: bool | None = None
-        self.idle: dict[Upstream, float] = {}  # oldest first, each with the time of its last use
+        self.idle: dict[ReplicaConnection, float] = {}  # oldest first, each with the time of its last use
         # A request that meets the replica closing an idle connection might have been read, so it cannot
         # be sent again. Hence a connection is reused only at an age which others are known to have outlived.
         self._safe_idle_s = 1.0
@@ -42,10 +50,10 @@ class Endpoint:
         self._failing_since = time.monotonic()
         self._unprobed_since: float | None = None  # while the balancer lacks the means to probe
         self._changed = changed
-        self._look_now = asyncio.Event()
-        self._watcher = asyncio.create_task(self._watch())
+        self._probe_due = asyncio.Event()
+        self._prober = tasks.spawn(self._probe_forever())
 
-    def take_idle(self) -> Upstream | None:
+    def take_idle(self) -> ReplicaConnection | None:
         while self.idle:
             upstream = next(reversed(self.idle))
             if time.monotonic() - self.idle[upstream] > self._safe_idle_s:
@@ -56,19 +64,19 @@ class Endpoint:
             upstream.transport.close()
         return None
 
-    def release(self, exchange: ProxiedRequest) -> None:
-        self.exchanges.discard(exchange)
-        if self.target.role == "drain" and not self.exchanges:
+    def release(self, request: Routable) -> None:
+        self.requests.discard(request)
+        if self.target.role == "drain" and not self.requests:
             self._changed()
 
     def fail(self, problem: str) -> None:
-        """It takes no request until a probe passes."""
+        """Takes it out of rotation until a probe passes."""
         if self.is_ready:
-            self._note(problem)
-            self._look_now.set()
+            self._set_problem(problem)
+            self._probe_due.set()
 
-    def suspect(self) -> None:
-        self._look_now.set()
+    def probe_now(self) -> None:
+        self._probe_due.set()
 
     def health(self) -> ReplicaProbeResult:
         asked = self.target.probe
@@ -79,9 +87,9 @@ class Endpoint:
             self.is_ready,
             self._problem,
             is_overdue=self.is_ready is False and failing_s > allowed_s,
-            is_drained=self.target.role == "drain" and not self.exchanges,
-            is_direct=self.reach.is_direct,
-            in_flight=len(self.exchanges),
+            is_drained=self.target.role == "drain" and not self.requests,
+            is_direct=self.dialer.is_direct,
+            in_flight=len(self.requests),
         )
 
     def tick(self, now: float) -> None:
@@ -91,33 +99,33 @@ class Endpoint:
                 upstream.transport.close()
 
     def close(self) -> None:
-        self._watcher.cancel()
-        for exchange in list(self.exchanges):
-            exchange.fail(502, "The replica was removed before it had answered.")
+        self._prober.cancel()
+        for request in list(self.requests):
+            request.fail(502, "The replica was removed before it had answered.")
         self.close_idle()
-        self.reach.close()
+        self.dialer.close()
 
     def close_idle(self) -> None:
         while self.idle:
             self.idle.popitem()[0].transport.close()
 
-    async def _watch(self) -> None:
+    async def _probe_forever(self) -> None:
         while self.target.role != "drain":
-            self._look_now.clear()
+            self._probe_due.clear()
             if not await self._probe():
                 await asyncio.sleep(_EAGER_PROBE_S)
                 continue
             await asyncio.sleep(_EAGER_PROBE_S if not self.is_ready else 0.05)
             if self.is_ready:
-                self.reach.seek_direct()
+                self.dialer.verify_address()
                 with suppress(TimeoutError):
                     interval_s = max(_EAGER_PROBE_S, self.target.probe.endpoint_probe_interval_seconds)
-                    await asyncio.wait_for(self._look_now.wait(), interval_s)
+                    await asyncio.wait_for(self._probe_due.wait(), interval_s)
 
     async def _probe(self) -> bool:
-        """False if the balancer has run out of something. That time does not count against the replica."""
+        """Probes once. False if the balancer lacked files or ports, which is not held against it."""
         try:
-            problem = await probe(self.reach, self.target)
+            problem = await probe(self.dialer, self.target)
         except Exception as error:  # a provider's bug must not end the probing for good
             if exhausted := as_exhausted(error):
                 warn_once(exhausted)
@@ -128,10 +136,10 @@ class Endpoint:
         if self._unprobed_since:
             self._failing_since += time.monotonic() - max(self._unprobed_since, self._failing_since)
             self._unprobed_since = None
-        self._note(problem)
+        self._set_problem(problem)
         return True
 
-    def _note(self, problem: str) -> None:
+    def _set_problem(self, problem: str) -> None:
         if (self.is_ready, self._problem) == (not problem, problem):
             return
         _log.info("Replica %d is %s", self.target.number, f"not ready. {problem}" if problem else "ready")
@@ -144,38 +152,46 @@ class Endpoint:
 
 
 class Router:
+    """Chooses a replica for each request, and holds requests while none is ready."""
+
     def __init__(self, orders: Orders, providers: Providers) -> None:
         self.orders = orders
         self.meter = Meter()
-        self.held: dict[ProxiedRequest, None] = {}  # in the order of their arrival
-        self.news = asyncio.Event()  # the server should hear of it at once
+        self.tasks = TaskSet()
+        self.held: dict[Routable, None] = {}  # in the order of their arrival
+        self.report_due = asyncio.Event()
         self.is_crowded = False  # clients wait for a connection, so none is kept after its response
         self._providers = providers
         self._replicas: dict[int, Endpoint] = {}
         self._serving: list[Endpoint] = []
         self._turn = 0
-        self.obey(orders)
+        self.apply_orders(orders)
 
     @property
     def is_direct(self) -> bool:
         """Whether no request needs a forward."""
-        return bool(self._serving) and all(replica.reach.is_direct for replica in self._serving)
+        return bool(self._serving) and all(replica.dialer.is_direct for replica in self._serving)
 
     def close_idle(self) -> None:
         for replica in self._replicas.values():
             replica.close_idle()
 
-    def obey(self, orders: Orders) -> None:
+    def apply_orders(self, orders: Orders) -> None:
         self.orders, old, self._replicas = orders, self._replicas, {}
         for target in orders.targets:
-            replica = old.pop(target.number, None) or Endpoint(target, self._providers, self._changed)
+            replica = old.pop(target.number, None) or Endpoint(
+                target, self._providers, self.tasks, self._changed
+            )
             replica.target, self._replicas[target.number] = target, replica
         self._changed()
         for replica in old.values():
             replica.close()
 
     def choose(self, tried: Collection[Endpoint]) -> Endpoint | None:
-        serving = ([each for each in self._serving if each not in tried] if tried else None) or self._serving
+        """The replica for a request: one that it has not `tried`, if there is any."""
+        serving = self._serving
+        if tried:
+            serving = [each for each in serving if each not in tried] or serving
         if not serving:
             return None
         self._turn += 1
@@ -196,18 +212,19 @@ class Router:
         for replica in self._replicas.values():
             replica.tick(now)
 
-    def close(self) -> None:
+    async def close(self) -> None:
         for replica in self._replicas.values():
             replica.close()
+        await self.tasks.close()
 
     def _changed(self) -> None:
         self._serving = [r for r in self._replicas.values() if r.is_ready and r.target.role == "serve"]
-        self.news.set()
+        self.report_due.set()
         if self._serving or not self.orders.hold_s:
             held, self.held = self.held, {}
-            for exchange in held:
-                exchange.route()
+            for request in held:
+                request.route()
 
 
 def _load(replica: Endpoint) -> float:
-    return len(replica.exchanges) / replica.target.weight
+    return len(replica.requests) / replica.target.weight

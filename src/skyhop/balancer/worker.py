@@ -39,39 +39,39 @@ _MAX_LOG_BYTES = 10 << 20
 
 
 class Balancer:
-    def __init__(self, folder: BalancerFolder, listener: socket.socket, lock: int, memory: int) -> None:
-        self._folder, self._listener, self._lock, self._memory = folder, listener, lock, memory
+    def __init__(self, folder: BalancerFolder, listener: socket.socket, lock: int, orders_file: int) -> None:
+        self._folder, self._listener, self._lock, self._orders_file = folder, listener, lock, orders_file
         self._providers: registry.Providers | None = None
-        self._fleet: Router | None = None
-        self._front: Listener | None = None
-        self._certificate: Certificate | None = None  # the one that `_front` serves
+        self._router: Router | None = None
+        self._acceptor: Listener | None = None
+        self._certificate: Certificate | None = None  # the one that `_acceptor` serves
         self._control: asyncio.Server | None = None
         self._clients: set[Downstream] = set()
         self._server: asyncio.StreamWriter | None = None
-        self._reporter: asyncio.Task[None] | None = None
-        self._told = b""
+        self._last_report = b""
         self._scratch = ExitStack()
 
     async def run(self, stopping: asyncio.Event) -> None:
         with suppress(msgspec.MsgspecError):
-            saved = os.pread(self._memory, os.fstat(self._memory).st_size, 0)
-            await self._obey(msgspec.json.decode(saved.partition(b"\n")[0], type=Orders))
+            saved = os.pread(self._orders_file, os.fstat(self._orders_file).st_size, 0)
+            await self._apply_orders(msgspec.json.decode(saved.partition(b"\n")[0], type=Orders))
         with self._scratch:
-            while not stopping.is_set() and self._is_wanted():
+            while not stopping.is_set() and self._holds_lock():
                 await self._keep_sockets_open()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(stopping.wait(), 1)
                 self._tick(time.monotonic())
         if self._server:
             self._server.close()
-        if self._front:
-            self._front.close()
-        if self._fleet and self._providers:
-            self._fleet.close()
+        if self._acceptor:
+            self._acceptor.close()
+        if self._router and self._providers:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._router.close(), 1)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._providers.close(), 2)
 
-    def _is_wanted(self) -> bool:
+    def _holds_lock(self) -> bool:
         try:
             return os.path.samestat(os.stat(self._folder.lock), os.fstat(self._lock))
         except (FileNotFoundError, NotADirectoryError):
@@ -84,12 +84,12 @@ class Balancer:
             # A cleaner of temporary folders may have taken the socket.
             if self._control is None or not self._folder.socket.exists():
                 await self._open_control()
-            self._open_front()
+            self._start_accepting()
         except OSError as error:  # the clients that it has are still served, and it tries again
             warn_once(as_exhausted(error) or f"The load balancer cannot open a socket: {error}")
 
     async def _open_control(self) -> None:
-        """Only this user can open the folder that holds it."""
+        """Opens the socket for the server's orders, in a folder that only this user can open."""
         if self._control:
             self._control.close()
             self._control = None
@@ -101,53 +101,55 @@ class Balancer:
             scratch = tempfile.TemporaryDirectory(prefix="skyhop-", dir="/tmp", ignore_cleanup_errors=True)
             control.bind(path := f"{self._scratch.enter_context(scratch)}/control")
             link.symlink_to(path)
-        self._control = await asyncio.start_unix_server(self._attend, sock=control, limit=MAX_LINE_BYTES)
+        self._control = await asyncio.start_unix_server(
+            self._serve_control, sock=control, limit=MAX_LINE_BYTES
+        )
 
-    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve_control(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if self._server:
             self._server.close()
-        self._server, self._told = writer, b""
+        self._server, self._last_report = writer, b""
         with closing(writer), suppress(OSError, asyncio.IncompleteReadError, asyncio.CancelledError):
             while line := await reader.readuntil():
                 # Saved first, so that no later worker can undo a drain that this one has confirmed.
                 with suppress(OSError):
-                    os.pwrite(self._memory, line, 0)
-                await self._obey(msgspec.json.decode(line, type=Orders))
+                    os.pwrite(self._orders_file, line, 0)
+                await self._apply_orders(msgspec.json.decode(line, type=Orders))
 
-    async def _obey(self, orders: Orders) -> None:
-        if fleet := self._fleet:
-            fleet.obey(orders)
+    async def _apply_orders(self, orders: Orders) -> None:
+        if router := self._router:
+            router.apply_orders(orders)
         else:
             self._providers = registry.Providers(
                 registry.installed(), orders.installation, Path(orders.providers_folder), is_guest=True
             )
-            self._fleet = fleet = Router(orders, self._providers)
-            self._reporter = asyncio.create_task(self._report(fleet))
+            self._router = router = Router(orders, self._providers)
+            router.tasks.spawn(self._report(router))
         with suppress(OSError):  # `_keep_sockets_open` tries again, and says why
-            self._open_front()
+            self._start_accepting()
 
-    def _open_front(self) -> None:
+    def _start_accepting(self) -> None:
         """Starts to accept clients, or changes the certificate, if the orders call for that."""
-        if self._fleet is None or (self._front and self._certificate == self._fleet.orders.certificate):
+        if self._router is None or (self._acceptor and self._certificate == self._router.orders.certificate):
             return
-        certificate = self._fleet.orders.certificate
+        certificate = self._router.orders.certificate
         context = context_for(certificate) if certificate else None
-        self._front = self._front or Listener(self._listener, self._fleet, self._clients)
-        self._front.tls, self._certificate = context, certificate
+        self._acceptor = self._acceptor or Listener(self._listener, self._router, self._clients)
+        self._acceptor.tls, self._certificate = context, certificate
         _log.info("Serving %s on port %d", "HTTPS" if context else "HTTP", self._listener.getsockname()[1])
 
-    async def _report(self, fleet: Router) -> None:
-        """What has changed at once, and otherwise only often enough to show that it is alive."""
-        told_at = 0.0
-        while await fleet.news.wait():
-            fleet.news.clear()
+    async def _report(self, router: Router) -> None:
+        """Reports each change to the server at once, and otherwise sends a heartbeat."""
+        reported_at = 0.0
+        while await router.report_due.wait():
+            router.report_due.clear()
             if (server := self._server) and not server.is_closing():
-                line = msgspec.json.encode(replace(fleet.report(), heartbeat_s=_HEARTBEAT_S)) + b"\n"
-                is_due = line != self._told or time.monotonic() - told_at > _HEARTBEAT_S
+                line = msgspec.json.encode(replace(router.report(), heartbeat_s=_HEARTBEAT_S)) + b"\n"
+                is_due = line != self._last_report or time.monotonic() - reported_at > _HEARTBEAT_S
                 # A server that is suspended reads nothing.
                 if is_due and not server.transport.get_write_buffer_size():
                     server.write(line)
-                    self._told, told_at = line, time.monotonic()
+                    self._last_report, reported_at = line, time.monotonic()
             await asyncio.sleep(0.02)
 
     def _tick(self, now: float) -> None:
@@ -159,16 +161,16 @@ class Balancer:
                 self._clients.discard(client)
                 with suppress(Exception):
                     client.reset()
-        if self._fleet:
-            self._fleet.tick(now)
-            self._fleet.news.set()
+        if self._router:
+            self._router.tick(now)
+            self._router.report_due.set()
         with suppress(OSError):
             if self._folder.log.stat().st_size > _MAX_LOG_BYTES:
                 self._folder.log.write_bytes(self._folder.log.read_bytes()[-_MAX_LOG_BYTES // 10 :])
 
 
 def _log_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """asyncio would log a traceback for each `accept` that finds no free file."""
+    """Logs a shortage once. asyncio would log a traceback for each `accept` that finds no free file."""
     if exhausted := as_exhausted(context.get("exception")):
         warn_once(exhausted)
     else:
@@ -176,7 +178,7 @@ def _log_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) ->
 
 
 def _end_if_frozen() -> None:
-    """Keeps putting off an alarm. If the loop blocks, that ends the process, and the keeper starts anew."""
+    """Keeps putting off an alarm, which ends the process if the loop blocks. Its parent starts another."""
     signal.alarm(_FROZEN_S)
     asyncio.get_running_loop().call_later(_FROZEN_S / 10, _end_if_frozen)
 
@@ -191,13 +193,13 @@ async def _serve(worker: Balancer) -> None:
     await worker.run(stopping)
 
 
-def main(folder: str, listener: str, lock: str, memory: str) -> None:
+def main(folder: str, listener: str, lock: str, orders_file: str) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("asyncssh").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="asyncssh")
     gc.freeze()
     worker = Balancer(
-        BalancerFolder(Path(folder)), socket.socket(fileno=int(listener)), int(lock), int(memory)
+        BalancerFolder(Path(folder)), socket.socket(fileno=int(listener)), int(lock), int(orders_file)
     )
     asyncio.run(_serve(worker))
 
