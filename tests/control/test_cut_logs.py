@@ -35,7 +35,7 @@ CANCELLED = "Cancelled because its cluster was stopped."
 def test_closing_all_jobs(known, view, status, reason):
     cluster = Cluster("id", "dev", "ann", 0, ClusterSpec((), 1, Access()), node_uids={0: "u"})
     job = Job(1, "ann", 0, holders={0: "u"}, delivered=True, **known)
-    step = ClusterStep(cluster, [job], [], ObservedCluster(now=9, since=0, views={0: view}))
+    step = ClusterStep(cluster, [job], [], ObservedCluster(now=9, since=0, views={0: view}), now=9)
     for _ in range(2):  # every pass does it until the nodes have stopped
         close_all(step, "its cluster was stopped")
     assert (job.sealed, job.status, job.reason, job.ended_at) == (True, JobStatus(status), reason, 9)

@@ -21,6 +21,7 @@ from sqlalchemy import (
 )
 
 from skyhop.store.managed import AdmittedTask, ManagedJob, Pool
+from skyhop.store.owner import OwnerRef
 from skyhop.store.rows import decode_all, decode_first, encode
 from skyhop.store.tables import managed_jobs, pools, services
 from skyhop.wire.jobs import JobsQuery, ManagedJobStatus
@@ -40,7 +41,7 @@ _ADD = insert(managed_jobs)
 
 def subject(job_id: int) -> str:
     """Under which a job's events are stored, and its changes signalled."""
-    return f"job/{job_id}"
+    return str(OwnerRef.job(job_id))
 
 
 def _read(db: Connection, query: Executable, **values: Any) -> list[ManagedJob]:

@@ -14,6 +14,7 @@ from skyhop.placement.plan import Access, ClusterPlan, MountPoint, RegistryLogin
 from skyhop.placement.rank import Prospect, Refusal
 from skyhop.spec.buckets import BucketUse
 from skyhop.spec.types import Autostop, Hook, ResourceSpec
+from skyhop.store.owner import OwnerRef
 from skyhop.wire.requests import Failure
 from skyhop.wire.statuses import ClusterStatus, JobStatus, RequestStatus
 
@@ -62,7 +63,7 @@ class Cluster(Struct, omit_defaults=True):
     created_at: float
     wanted: ClusterSpec
     secret: str = ""  # random; the cluster's own keys are derived from it
-    owner: str | None = None  # the row that drives it, if no user does
+    owner: str | None = None  # as text; read it through `owner_ref`
     last_use: str = ""
     used_at: float = 0
     jobs_made: int = 0
@@ -117,6 +118,11 @@ class Cluster(Struct, omit_defaults=True):
     prospect: Prospect | None = None  # of a launch that failed
     expected_end: bool = True
     ended_at: float | None = None
+
+    @property
+    def owner_ref(self) -> OwnerRef | None:
+        """The managed job, pool or service that drives it, if no user does."""
+        return OwnerRef.parse(self.owner) if self.owner else None
 
 
 class Payload(Struct, frozen=True, omit_defaults=True):

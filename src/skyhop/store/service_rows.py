@@ -7,6 +7,7 @@ from collections.abc import Collection
 from sqlalchemy import Connection, delete, insert, select, update
 
 from skyhop.store.managed import AdmittedTask
+from skyhop.store.owner import OwnerRef
 from skyhop.store.rows import add_events, decode_all, decode_first, encode
 from skyhop.store.services import Service
 from skyhop.store.tables import events, services
@@ -17,8 +18,8 @@ _EVENTS_KEPT = 2000
 
 
 def subject(name: str) -> str:
-    """The owner of its clusters, and the subject of its events."""
-    return f"service/{name}"
+    """Under which a service's events are stored."""
+    return str(OwnerRef.service(name))
 
 
 def service(db: Connection, name: str) -> Service | None:

@@ -102,7 +102,7 @@ class Claim:
 def users(db: Connection, *, by_url: bool = True) -> dict[str, list[str]]:
     """For each storage, what has it or will need it. A URL counts where the bucket would be deleted too."""
     having: list[tuple[str, Iterable[BucketUse]]] = [
-        (cluster.owner.replace("/", " ") if cluster.owner else f"cluster {cluster.name}", cluster.buckets)
+        (cluster.owner_ref.label if cluster.owner_ref else f"cluster {cluster.name}", cluster.buckets)
         for cluster in rows.find_clusters(db)
     ]
     having += [

@@ -38,6 +38,7 @@ from skyhop.spec.errors import (
 )
 from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.spec.infra import display_name, format_infra
+from skyhop.store.owner import OwnerKind
 from skyhop.store.records import Cluster
 from skyhop.wire.clusters import Candidate
 from skyhop.wire.prices import choices_table, dollars
@@ -218,7 +219,7 @@ async def _prepare(providers: Providers, cluster: Cluster, choice: Choice) -> tu
 
 
 def _is_managed_job(cluster: Cluster) -> bool:
-    return (cluster.owner or "").startswith("job/")
+    return cluster.owner_ref is not None and cluster.owner_ref.kind == OwnerKind.JOB
 
 
 async def _restart_obstacle(provider: Provider, plan: ClusterPlan, input_bytes: int) -> str | None:

@@ -59,9 +59,9 @@ class ClusterCommands:
     def unowned(self, name: str) -> Cluster | None:
         """The live cluster of that name, if any. Refuses one that a job, a pool or a service drives."""
         existing = rows.live_cluster(self.db, name)
-        if existing and existing.owner:
+        if existing and (owner := existing.owner_ref):
             raise NotSupportedError(
-                f"Cluster {name} belongs to {existing.owner.replace('/', ' ')}, and takes no other jobs. "
+                f"Cluster {name} belongs to {owner.label}, and takes no other jobs. "
                 f"To look inside: skyhop ssh {name}"
             )
         return existing
@@ -126,7 +126,7 @@ class ClusterCommands:
             self.now,
             submission.wanted(),
             secrets.token_hex(32),
-            submission.owner,
+            str(submission.owner) if submission.owner else None,
         )
 
     def check_fit(self, cluster: Cluster, submission: Submission) -> list[str]:

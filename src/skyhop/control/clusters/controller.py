@@ -172,7 +172,7 @@ class ClusterController:
                 with suppress(OSError):  # its reason says so too
                     deps.logs.get(key, str(job.id)).say_once("cut short", b"", line)
         if backlog.note(reading, step):
-            step.again()
+            step.requeue_now()
         workers = len(seen.nodes) - 1 if seen.nodes else 0
         extra_jobs = max(0, len(step.open_jobs) - _UNPACED_JOBS)
         memory.rest_until = seen.now + _PACE_S * workers + _JOB_PACE_S * extra_jobs

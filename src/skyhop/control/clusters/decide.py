@@ -27,7 +27,11 @@ def decide(
 ) -> ClusterStep:
     seen = _without_relapses(cluster, seen)
     step = ClusterStep(
-        copy(cluster), [copy(job) for job in jobs], [copy(request) for request in requests], seen
+        copy(cluster),
+        [copy(job) for job in jobs],
+        [copy(request) for request in requests],
+        seen,
+        now=seen.now,
     )
     if cluster.plan is None:
         progress.follow(step)
@@ -71,15 +75,18 @@ def _without_sight(step: ClusterStep) -> None:
     assert unknown is not None
     node_connections.keep_existing(step)
     progress.follow(step)
+    may_fail = cluster.plan is not None and not cluster.plan.unattended
     if cluster.purged or (cluster.goal == "down" and not cluster.established):
         teardown.abandon(step, "its cluster was taken down")
     elif cluster.established:
         cluster.silent_since = None
         step.show(ClusterStatus.UNKNOWN, str(unknown.error))
         step.obstruct(unknown)
-    elif cluster.plan and not cluster.plan.unattended and step.reached(unknown.deadline(0)):
+    elif may_fail and step.now >= unknown.deadline(0):
         provisioning.fail(step, unknown.error)
     else:
+        if may_fail:
+            step.requeue_at(unknown.deadline(0))
         step.show(ClusterStatus.INIT, str(unknown.error))
     # Providers wake a cluster when they can see it again; this is for one that fails to.
-    step.reached(step.seen.now + 10)
+    step.requeue_at(step.now + 10)

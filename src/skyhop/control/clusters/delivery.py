@@ -31,7 +31,7 @@ def deliver(step: ClusterStep) -> None:
     elif job.synced or _sync(step, job):
         if job.id < 0:
             job.delivered, job.sealed, job.status = True, True, JobStatus.SUCCEEDED
-            step.again()
+            step.requeue_now()
         elif job.holders or _assign(step, job):
             _submit(step, job)
 
@@ -40,7 +40,7 @@ def assign_carried_job(step: ClusterStep) -> None:
     """The node came with its job. From here on its journal tells whether the job still needs delivering."""
     for job in _undelivered(step):
         _assign(step, job)
-    step.again()
+    step.requeue_now()
 
 
 def refuse(step: ClusterStep, job: Job, error: SkyhopError) -> None:
@@ -48,7 +48,7 @@ def refuse(step: ClusterStep, job: Job, error: SkyhopError) -> None:
     job.verdict, job.cause = JobStatus.FAILED_DRIVER, "undelivered"
     job.failure, job.reason = Failure.of(error), str(error)
     job.node_at_fault = isinstance(error, NodeDiskError)
-    step.again()
+    step.requeue_now()
 
 
 def refuse_all(step: ClusterStep, error: SkyhopError) -> None:
@@ -67,7 +67,7 @@ def finish_begun(step: ClusterStep, ailing: Collection[int]) -> None:
 def give_up(step: ClusterStep) -> None:
     for job in _undelivered(step) if step.obstacle else ():
         # One that was taken back from a node had been accepted, and goes on waiting.
-        if not job.passed_over and (error := step.gave_up(job.submitted_at)):
+        if not job.passed_over and (error := step.wait_for_obstacle(job.submitted_at)):
             refuse(step, job, error)
 
 
@@ -115,7 +115,7 @@ def _rebuild_with_mount_points(step: ClusterStep) -> None:
     cluster.wanted = replace(cluster.wanted, supply_mount_points=True)
     for job in step.open_jobs:
         job.synced, job.holders, job.ranks = False, {}, ()
-    step.again()
+    step.requeue_now()
 
 
 def _assign(step: ClusterStep, job: Job) -> bool:
@@ -144,7 +144,7 @@ def _submit(step: ClusterStep, job: Job) -> None:
     if outcome and outcome.error is None:
         job.delivered = True
         job.status = JobStatus.PENDING if job.status == JobStatus.INIT else job.status
-        step.again()
+        step.requeue_now()
     elif outcome and isinstance(outcome.error, Unreachable):
         step.obstruct(Obstacle(outcome.error, outcome.failing_since))
     elif outcome and outcome.error:

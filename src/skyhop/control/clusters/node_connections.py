@@ -36,8 +36,11 @@ def keep(step: ClusterStep) -> None:
 
 def _lingers(step: ClusterStep, attend: WatchNode) -> bool:
     """A server that has just started opens none for the purpose: it may have hundreds of idle clusters."""
-    is_ours = step.cluster.used_at >= step.seen.since or attend in step.seen.running
-    return is_ours and not step.reached(step.cluster.used_at + LINGER_S)
+    if step.cluster.used_at < step.seen.since and attend not in step.seen.running:
+        return False
+    deadline = step.cluster.used_at + LINGER_S
+    step.requeue_at(deadline)
+    return step.now < deadline
 
 
 def keep_existing(step: ClusterStep) -> None:
@@ -54,7 +57,9 @@ def has_reported(step: ClusterStep, rank: int) -> bool:
         return True
     if outcome is None or outcome.error is None or view.stalled:
         return False
-    return step.reached(max(outcome.failing_since, view.advanced_at) + _REPORT_PATIENCE_S)
+    deadline = max(outcome.failing_since, view.advanced_at) + _REPORT_PATIENCE_S
+    step.requeue_at(deadline)
+    return step.now >= deadline
 
 
 def _is_spared(step: ClusterStep, rank: int) -> bool:
@@ -66,8 +71,11 @@ def _is_spared(step: ClusterStep, rank: int) -> bool:
 def is_copying_for_long(step: ClusterStep, rank: int) -> bool:
     """The node answers, and only its output is late. `status` then neither waits nor says UNKNOWN."""
     view = step.view(rank)
-    is_copying = view.stalled or view.advanced_at > step.seen.since
-    return bool(is_copying) and step.reached(step.seen.since + _CATCH_UP_S)
+    if not view.stalled and view.advanced_at <= step.seen.since:
+        return False
+    deadline = step.seen.since + _CATCH_UP_S
+    step.requeue_at(deadline)
+    return step.now >= deadline
 
 
 def is_unreachable(step: ClusterStep, rank: int, tries: int = 1) -> bool:

@@ -154,9 +154,11 @@ def _note_alive(step: ClusterStep, job: Job) -> None:
     """Seldom, since it costs a write: only often enough to tell roughly how long a lost job had run."""
     assert job.started_at is not None
     last = max(job.started_at, job.seen_at)
-    if step.reached(last + max(_MIN_NOTE_INTERVAL_S, (last - job.started_at) / 10)):
+    due_at = last + max(_MIN_NOTE_INTERVAL_S, (last - job.started_at) / 10)
+    step.requeue_at(due_at)
+    if step.now >= due_at:
         job.seen_at = step.seen.now
-        step.again()
+        step.requeue_now()
 
 
 def _look_for_verdict(step: ClusterStep, job: Job, parts: dict[int, JobOnNode]) -> None:
@@ -232,7 +234,9 @@ def _is_settled(step: ClusterStep, job: Job, rank: int) -> bool:
         return True
     job.ended_at = job.ended_at or step.seen.now
     grace_s = max(NODE_GRACE_S, grace.of_node(step, rank))
-    return step.reached(max(job.ended_at, step.seen.since) + grace_s + 5)
+    deadline = max(job.ended_at, step.seen.since) + grace_s + 5
+    step.requeue_at(deadline)
+    return step.now >= deadline
 
 
 def _has_waited_for_room(step: ClusterStep, job: Job, rank: int) -> bool:
@@ -243,7 +247,8 @@ def _has_waited_for_room(step: ClusterStep, job: Job, rank: int) -> bool:
         return False
     idle_s = cluster.autostop.idle_minutes * 60 if cluster.autostop else 0
     deadline = max(ended_at, view.advanced_at, step.seen.since) + max(ROOM_PATIENCE_S, idle_s)
-    return step.reached(deadline) and all(each.verdict for each in step.open_jobs)
+    step.requeue_at(deadline)
+    return step.now >= deadline and all(each.verdict for each in step.open_jobs)
 
 
 def _goal_reason(step: ClusterStep) -> str:

@@ -32,7 +32,8 @@ def place(step: ClusterStep) -> None:
         old.unattended or Discard(old.generation, old) not in step.seen.outcomes for old in cluster.discards
     ):
         return
-    if not step.reached(cluster.retry_at) or not (outcome := step.want(Place(cluster.generation))):
+    step.requeue_at(cluster.retry_at)
+    if step.now < cluster.retry_at or not (outcome := step.want(Place(cluster.generation))):
         return
     if outcome.error is None:
         prepared: Chosen = outcome.value
@@ -53,7 +54,7 @@ def place(step: ClusterStep) -> None:
         cluster.prospect = outcome.error.prospect if isinstance(outcome.error, Unplaced) else "invalid"
         delivery.refuse_all(step, outcome.error)
         teardown.begin(step, "down", f"The launch failed. {outcome.error}")
-    step.again()
+    step.requeue_now()
 
 
 def _is_worth_retrying(cluster: Cluster, error: SkyhopError) -> bool:
@@ -109,7 +110,8 @@ def advance(step: ClusterStep) -> None:
 def _clear(step: ClusterStep) -> None:
     """Make way for new nodes, once their forerunners' jobs are accounted for."""
     cluster, nodes = step.cluster, step.seen.nodes or {}
-    if step.is_running(Stop, Retire, Create) or not step.reached(cluster.retry_at):
+    step.requeue_at(cluster.retry_at)
+    if step.is_running(Stop, Retire, Create) or step.now < cluster.retry_at:
         return
     dead = [rank for rank in step.ranks if step.is_dead(rank) or nodes[rank].phase == Phase.PENDING]
     alive = [step.view(rank) for rank in step.ranks if rank not in dead]
@@ -135,7 +137,7 @@ def _clear(step: ClusterStep) -> None:
     cluster.stopped_uids, cluster.bringing_up = stopped, "raise"
     cluster.revision += 1
     cluster.settings_serial += 1
-    step.again()
+    step.requeue_now()
 
 
 def _raise(step: ClusterStep) -> None:
@@ -170,7 +172,11 @@ def _raise(step: ClusterStep) -> None:
 def _should_exist(step: ClusterStep, created_at: float) -> bool:
     """A node that the back end restarts is also made by the back end, a moment after it was asked."""
     assert step.cluster.plan is not None
-    return not step.cluster.plan.unattended or step.reached(created_at + _MAKE_PATIENCE_S)
+    if not step.cluster.plan.unattended:
+        return True
+    deadline = created_at + _MAKE_PATIENCE_S
+    step.requeue_at(deadline)
+    return step.now >= deadline
 
 
 def _ran_alone(step: ClusterStep, rank: int) -> bool:
@@ -187,7 +193,7 @@ def _hopeless(step: ClusterStep, vanished: list[int]) -> SkyhopError | None:
     for rank in (*nodes, *vanished):
         if step.is_dead(rank) and not _ran_alone(step, rank):
             return NoCapacity(f"While starting, {step.fate(rank)}.")
-    return step.gave_up(0)
+    return step.wait_for_obstacle(0)
 
 
 def _keeps_its_turn(step: ClusterStep, node: NodeState) -> bool:
@@ -206,7 +212,7 @@ def fail(step: ClusterStep, error: SkyhopError) -> None:
     cluster, plan = step.cluster, step.cluster.plan
     assert plan is not None
     step.obstacle = None
-    step.again()
+    step.requeue_now()
     if cluster.established:
         if cluster.retry_until_up and isinstance(error, NoCapacity):
             cluster.bringing_up = "clear"

@@ -44,7 +44,7 @@ def _start(step: ClusterStep, request: Request) -> None:
         _fail(request, RequestCancelled(f"Cluster {cluster.name} was stopped or taken down meanwhile."))
     elif not (cluster.bringing_up or remount) and cluster.applied_serial >= cluster.settings_serial:
         _succeed(request, handle(cluster))
-    elif error := step.gave_up(request.created_at):
+    elif error := step.wait_for_obstacle(request.created_at):
         _fail(request, error)
 
 
@@ -82,7 +82,7 @@ def _down(step: ClusterStep, request: Request) -> None:
 
 
 def _wait(step: ClusterStep, request: Request, what: str) -> None:
-    if error := step.gave_up(request.created_at):
+    if error := step.wait_for_obstacle(request.created_at):
         note = f"{what} is recorded, and takes effect as soon as that is mended."
         if request.name == "down":
             note += f" To forget the cluster instead: skyhop down --purge {step.cluster.name}"

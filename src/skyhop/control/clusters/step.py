@@ -8,6 +8,7 @@ from functools import cached_property
 
 from skyhop.control.clusters.load import Load
 from skyhop.control.runtime.effects import Effect, Outcome
+from skyhop.control.runtime.result import Result
 from skyhop.node.journal import JobOnNode
 from skyhop.placement.plan import role
 from skyhop.providers.base import NodeState, Phase
@@ -74,14 +75,13 @@ class ObservedCluster:
 
 
 @dataclass
-class ClusterStep:
+class ClusterStep(Result):
     cluster: Cluster
     jobs: Sequence[Job]  # the unsealed ones, oldest first, less what `backlog` leaves out
     requests: Sequence[Request]  # the unfinished ones
     seen: ObservedCluster
     actions: list[Effect] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
-    wake_at: float | None = None
     obstacle: Obstacle | None = None
     caught_up: bool = True  # the records reflect all that can be known
 
@@ -100,19 +100,13 @@ class ClusterStep:
     def obstruct(self, obstacle: Obstacle) -> None:
         self.obstacle = self.obstacle or obstacle
 
-    def gave_up(self, waiting_since: float) -> SkyhopError | None:
-        if self.obstacle and self.reached(self.obstacle.deadline(waiting_since)):
-            return self.obstacle.error
-        return None
-
-    def reached(self, moment: float) -> bool:
-        """If it has not been, there will be another pass when it is."""
-        if self.seen.now < moment:
-            self.wake_at = moment if self.wake_at is None else min(self.wake_at, moment)
-        return self.seen.now >= moment
-
-    def again(self) -> None:
-        self.wake_at = self.seen.now
+    def wait_for_obstacle(self, waiting_since: float) -> SkyhopError | None:
+        """Has someone wait until the obstacle's deadline, and returns its error once that has passed."""
+        if self.obstacle is None:
+            return None
+        deadline = self.obstacle.deadline(waiting_since)
+        self.requeue_at(deadline)
+        return self.obstacle.error if self.now >= deadline else None
 
     def is_running(self, *kinds: type[Effect]) -> bool:
         return any(isinstance(action, kinds) for action in self.seen.running)

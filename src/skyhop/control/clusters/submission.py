@@ -13,6 +13,7 @@ from skyhop.placement.plan import Access, MountPoint, RegistryLogin, VolumeMount
 from skyhop.spec.errors import InvalidTaskError, NotSupportedError
 from skyhop.spec.mounts import REMOTE_WORKDIR
 from skyhop.spec.types import Autostop, TaskSpec, WaitFor
+from skyhop.store.owner import OwnerRef
 from skyhop.store.records import ClusterSpec, Copy, Payload
 from skyhop.wire.files import Uploaded
 from skyhop.wire.sources import is_url, source_key
@@ -32,7 +33,7 @@ class Submission:
     no_setup: bool = False
     fast: bool = False
     command: str = ""
-    owner: str | None = None
+    owner: OwnerRef | None = None
 
     def wanted(self) -> ClusterSpec:
         task = self.task

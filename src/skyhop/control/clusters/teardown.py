@@ -24,7 +24,7 @@ def begin(step: ClusterStep, goal: Goal, reason: str) -> None:
     cluster.status = ClusterStatus.GONE if goal == "down" else ClusterStatus.AUTOSTOPPING
     if cluster.established:
         step.tell("info", reason)
-    step.again()
+    step.requeue_now()
 
 
 def retire(step: ClusterStep) -> None:
@@ -44,7 +44,8 @@ def retire(step: ClusterStep) -> None:
     stalled = next(filter(None, (step.view(rank).stalled for rank in unfinished)), "")
     deadline = max(since + cluster.grace_s, grace.ends_at(step)) + hooks_s
     deadline += ROOM_PATIENCE_S if stalled else _SPARE_S
-    if unfinished and not step.reached(deadline):
+    if unfinished and step.now < deadline:
+        step.requeue_at(deadline)
         if stalled:
             step.show(cluster.status, f"{stalled} `skyhop down --purge` gives it up.")
         return
@@ -132,7 +133,7 @@ def discard(step: ClusterStep) -> None:
             outcome = step.want(Discard(plan.generation, plan))
             if outcome and (outcome.error is None or cluster.purged):
                 cluster.discards = tuple(other for other in cluster.discards if other is not plan)
-                step.again()
+                step.requeue_now()
             elif outcome and outcome.error and cluster.goal == "down":
                 step.obstruct(Obstacle(outcome.error, outcome.failing_since))
                 step.show(ClusterStatus.TERMINATING, f"Still deleting: {outcome.error}")

@@ -21,6 +21,7 @@ from skyhop.spec.errors import SkyhopError, VolumeInUseError
 from skyhop.spec.types import Autostop, TaskSpec
 from skyhop.store import managed_rows, rows
 from skyhop.store.managed import AdmittedTask, Attempt, ManagedJob, TaskRun
+from skyhop.store.owner import OwnerRef
 from skyhop.store.records import Cluster, Job
 from skyhop.wire.jobs import ManagedJobStatus
 from skyhop.wire.sources import source_key
@@ -91,7 +92,7 @@ class Applier:
             cluster, queued = made
             task.attempt, task.tries = Attempt(cluster.id, cluster.name, queued.id, sheet.now), task.tries + 1
             self.woken.append(cluster.id)
-        sheet.wake_at = sheet.now
+        sheet.requeue_now()
 
     def _on_new_cluster(
         self, intake: ClusterCommands, task: TaskRun, order: AdmittedTask
@@ -103,7 +104,7 @@ class Applier:
             order.uploads,
             order.volumes,
             autostop=_AUTODOWN,
-            owner=managed_rows.subject(job.id),
+            owner=OwnerRef.job(job.id),
         )
         came_from = task.infra if task.history else None
         stays = task.recovery.strategy == "FAILOVER"

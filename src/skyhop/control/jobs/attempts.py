@@ -50,9 +50,12 @@ def show_waiting(sheet: JobStep, task: TaskRun, reason: str, *, has_room: bool =
 
 def _follow(sheet: JobStep, task: TaskRun, cluster: Cluster, job: Job) -> None:
     _note(sheet, task, cluster, job)
+    lost_at = None if cluster.silent_since is None else cluster.silent_since + sheet.job.lost_after_s
+    if lost_at is not None:
+        sheet.requeue_at(lost_at)
     if job.sealed:
         _judge(sheet, task, cluster, job)
-    elif cluster.silent_since is not None and sheet.reached(cluster.silent_since + sheet.job.lost_after_s):
+    elif lost_at is not None and sheet.now >= lost_at:
         task.was_silent = True
         if job.verdict == JobStatus.SUCCEEDED:
             conclude(sheet, task, Status.SUCCEEDED, "")
@@ -79,9 +82,12 @@ def _is_overdue(sheet: JobStep, task: TaskRun, cluster: Cluster) -> bool:
     if job.max_duration_s is None or task.running_since is None:
         return False
     if cluster.id in sheet.given.behind:  # it may have ended in time, while the server was off
-        return sheet.reached(sheet.now + 1)
+        sheet.requeue_at(sheet.now + 1)
+        return False
     ran_s = task.ran_s if job.is_group else sum(each.ran_s for each in job.tasks)
-    return sheet.reached(task.running_since + job.max_duration_s - ran_s)
+    deadline = task.running_since + job.max_duration_s - ran_s
+    sheet.requeue_at(deadline)
+    return sheet.now >= deadline
 
 
 def _note(sheet: JobStep, task: TaskRun, cluster: Cluster, job: Job) -> None:
@@ -168,9 +174,10 @@ def _see_off(sheet: JobStep, task: TaskRun) -> None:
             sheet.job.pool is not None and job.sealed and not task.was_silent
         )
         # Nobody can fence a machine that does not answer. A back end that does not is waited for.
-        if not is_gone and not (
-            task.was_silent and job.sealed and sheet.reached(task.left_at + _REMOVAL_PATIENCE_S)
-        ):
+        may_give_up, deadline = task.was_silent and job.sealed, task.left_at + _REMOVAL_PATIENCE_S
+        if not is_gone and not (may_give_up and sheet.now >= deadline):
+            if may_give_up:
+                sheet.requeue_at(deadline)
             if task.verdict is None and task.left_at < sheet.now:
                 show_waiting(
                     sheet, task, f"Waiting for the last attempt to be gone. {cluster.reason}".strip()
@@ -188,7 +195,8 @@ def _publish(sheet: JobStep, task: TaskRun, verdict: Status) -> None:
     task.ended_at = task.ended_at or sheet.now
     if task.leaving and verdict == Status.CANCELLED:
         sheet.show(task, Status.CANCELLING, task.reason)
-    elif task.leaving and not sheet.reached(task.left_at + _REMOVAL_PATIENCE_S):
+    elif task.leaving and sheet.now < (deadline := task.left_at + _REMOVAL_PATIENCE_S):
+        sheet.requeue_at(deadline)
         sheet.show(task, Status.WINDING_DOWN, task.reason)
     else:
         sheet.show(task, verdict, task.reason)

@@ -20,6 +20,7 @@ from skyhop.control.runtime.effects import Effects
 from skyhop.control.runtime.workqueue import WorkQueue
 from skyhop.store import managed_rows, rows
 from skyhop.store.managed import Attempt, ManagedJob
+from skyhop.store.owner import OwnerKind
 from skyhop.store.records import Cluster
 
 _STREAM_GAP_S = 0.05
@@ -92,9 +93,8 @@ class JobController:
         await self._queue.settle()
 
     def _cluster_changed(self, cluster: Cluster) -> None:
-        kind, _, owner = (cluster.owner or "").partition("/")
-        if kind == "job":
-            self.wake(int(owner))
+        if (owner := cluster.owner_ref) and owner.kind == OwnerKind.JOB:
+            self.wake(int(owner.name))
         for job_id in self._users.get(cluster.id, ()):
             self.wake(job_id)
         if cluster.ended_at is not None and cluster.was_up:

@@ -24,7 +24,7 @@ _PARTIAL_GROUP_S = 300
 def decide(job: ManagedJob, given: ObservedJob) -> JobStep:
     job = copy(job)
     job.tasks = tuple(map(copy, job.tasks))
-    sheet = JobStep(job, given)
+    sheet = JobStep(job, given, now=given.now)
     if given.callback_done and job.callbacks and job.callbacks[0][0] == given.callback_done[0]:
         job.callbacks = job.callbacks[1:]
         sheet.events += [Event(given.now, "info", said) for said in given.callback_done[1:] if said]
@@ -77,8 +77,10 @@ def _doomed(sheet: JobStep) -> list[TaskRun]:
             task.cancel_reason = f"Task {cause.name} did not succeed."
         elif not task.is_primary and all(each.verdict for each in primary):
             ended_at = max(each.ended_at or sheet.now for each in primary)
-            if spoilt or sheet.reached(ended_at + task.linger_s):
+            if spoilt or sheet.now >= ended_at + task.linger_s:
                 task.cancel_reason = "The group's primary tasks have ended."
+            else:
+                sheet.requeue_at(ended_at + task.linger_s)
         if task.cancel_reason is not None:
             doomed.append(task)
     return doomed
@@ -104,7 +106,9 @@ def _introduce(sheet: JobStep) -> None:
         placed = sum(cluster is not None and _has_room(cluster) for _, cluster in members)
         since = sheet.job.partial_since or sheet.now
         sheet.job.partial_since = since if 0 < placed < len(members) else None
-        if sheet.job.partial_since and sheet.reached(since + _PARTIAL_GROUP_S):
+        if sheet.job.partial_since and sheet.now < since + _PARTIAL_GROUP_S:
+            sheet.requeue_at(since + _PARTIAL_GROUP_S)
+        elif sheet.job.partial_since:
             sheet.job.partial_since = None
             for task, _ in members:
                 attempts.release(sheet, task)
@@ -151,9 +155,12 @@ def _take_turn(sheet: JobStep) -> Turn | None:
     for task in roomless if given.room_appeared else ():
         if task.attempt and given.rows[task.attempt][0].status == ClusterStatus.PENDING:
             sheet.changes.append(Hurry(task.attempt))
-    if starts or roomless:
+    if starts:
+        return "seeking"
+    if roomless:
         since = max((task.attempt.made_at for task in roomless if task.attempt), default=sheet.now)
-        return "stalled" if not starts and sheet.reached(since + _SEEKING_S) else "seeking"
+        sheet.requeue_at(since + _SEEKING_S)
+        return "stalled" if sheet.now >= since + _SEEKING_S else "seeking"
     if unstarted:
         return "stalled"
     return (
@@ -166,6 +173,10 @@ def _has_room(cluster: Cluster) -> bool:
 
 
 def _is_ready(sheet: JobStep, task: TaskRun) -> bool:
-    if not sheet.reached(task.retry_at):
+    if sheet.now < task.retry_at:
+        sheet.requeue_at(task.retry_at)
         return False
-    return not task.leaving or not sheet.reached(task.left_at + _RESERVATION_S)
+    if not task.leaving:
+        return True
+    sheet.requeue_at(task.left_at + _RESERVATION_S)
+    return sheet.now < task.left_at + _RESERVATION_S

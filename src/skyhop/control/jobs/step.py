@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from skyhop.control.jobs.changes import Change
+from skyhop.control.runtime.result import Result
 from skyhop.store.managed import Attempt, ManagedJob, TaskRun
 from skyhop.store.records import Cluster, Job
 from skyhop.wire.jobs import ManagedJobStatus
@@ -24,22 +25,11 @@ class ObservedJob:
 
 
 @dataclass
-class JobStep:
+class JobStep(Result):
     job: ManagedJob
     given: ObservedJob
     changes: list[Change] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
-    wake_at: float | None = None
-
-    @property
-    def now(self) -> float:
-        return self.given.now
-
-    def reached(self, moment: float) -> bool:
-        """If it has not been, there will be another pass when it is."""
-        if self.now < moment:
-            self.wake_at = moment if self.wake_at is None else min(self.wake_at, moment)
-        return self.now >= moment
 
     def tell(self, kind: EventKind, task: TaskRun, message: str) -> None:
         self.events.append(Event(self.now, kind, f"{task.name}: " * (len(self.job.tasks) > 1) + message))

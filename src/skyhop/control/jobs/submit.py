@@ -37,6 +37,7 @@ from skyhop.spec.task_display import without_secrets
 from skyhop.spec.types import Autostop, DagSpec, JobRecovery, ResourceSpec, TaskSpec
 from skyhop.store import managed_rows, rows
 from skyhop.store.managed import AdmittedTask, ManagedJob, TaskRun
+from skyhop.store.owner import OwnerRef
 from skyhop.wire.jobs import JobsLaunchCall
 
 K = TypeVar("K")
@@ -113,9 +114,7 @@ class Submitter:
         has_labels = any(asked.labels for asked in order.task.resources)
         key, now = (job.lanes[0], (order.input_bytes or 0) >> 12, has_labels), self._deps.clock()
         if key not in self._forecasts or self._forecasts[key][0] < now:
-            chosen, notes = await forecast(
-                self._deps, order, job.name, job.user, owner=managed_rows.subject(job.id)
-            )
+            chosen, notes = await forecast(self._deps, order, job.name, job.user, owner=OwnerRef.job(job.id))
             recovery = "It has no place yet. Once it has, `skyhop why` says who recovers it."
             if chosen:
                 notes = [note for note in chosen.warnings if not note.startswith(NEEDS_SERVER)]
@@ -194,7 +193,7 @@ def _job(
     dag: DagSpec, orders: Sequence[AdmittedTask], call: JobsLaunchCall, user: str, now: float
 ) -> ManagedJob:
     is_group, config = dag.execution == "parallel", orders[0].access.config
-    lanes = tuple(f"pool/{call.pool}" if call.pool else _lane([order], user) for order in orders)
+    lanes = tuple(str(OwnerRef.pool(call.pool)) if call.pool else _lane([order], user) for order in orders)
     places = {format_infra(asked.cloud, asked.region) for order in orders for asked in order.task.resources}
     return ManagedJob(
         id=0,
@@ -203,7 +202,7 @@ def _job(
         submitted_at=now,
         tasks=tuple(_run(dag, order.task) for order in orders),
         lanes=(_lane(orders, user),) if is_group else lanes,
-        backend=f"pool/{call.pool}" if call.pool else " ".join(sorted(places)),
+        backend=str(OwnerRef.pool(call.pool)) if call.pool else " ".join(sorted(places)),
         launch_limit=get_nested(config, ("jobs", "max_concurrent_launches"), DEFAULT_LAUNCH_LIMIT),
         lost_after_s=lost_after_s(orders[0].access),
         is_group=is_group,

@@ -18,6 +18,7 @@ from skyhop.control.runtime.workqueue import WorkQueue
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import managed_rows, rows
 from skyhop.store.managed import Attempt, Pool, Worker
+from skyhop.store.owner import OwnerKind, OwnerRef
 from skyhop.store.records import Cluster
 
 # In one transaction; a large pool takes several passes, and holds nobody else up.
@@ -25,7 +26,7 @@ _MAKE_AT_ONCE = 20
 
 
 def subject(name: str) -> str:
-    return f"pool/{name}"
+    return str(OwnerRef.pool(name))
 
 
 class PoolController:
@@ -48,9 +49,8 @@ class PoolController:
         self._queue.wake(name)
 
     def _cluster_changed(self, cluster: Cluster) -> None:
-        kind, _, name = (cluster.owner or "").partition("/")
-        if kind == "pool":
-            self.wake(name)
+        if (owner := cluster.owner_ref) and owner.kind == OwnerKind.POOL:
+            self.wake(owner.name)
 
     async def _pass(self, name: str) -> float | None:
         decision, woken = await self._deps.db.run(partial(self._decide_and_store, name))
@@ -58,7 +58,7 @@ class PoolController:
             self._clusters.wake(cluster_id)
         self._jobs.offer_room(subject(name))
         self._deps.signals.notify(subject(name))
-        return min(decision.wake_at) - self._deps.clock() if decision and decision.wake_at else None
+        return decision.wake_at - self._deps.clock() if decision and decision.wake_at else None
 
     def _decide_and_store(self, name: str, db: Connection) -> tuple[Decision | None, list[str]]:
         if (before := managed_rows.pool(db, name)) is None:
@@ -87,7 +87,7 @@ class PoolController:
         order, number = pool.order, pool.workers_made + 1
         key = f"{self._deps.providers.installation}/{subject(pool.name)}/{pool.created_at}/{number}"
         submission = Submission(
-            order.task, order.access, order.uploads, order.volumes, owner=subject(pool.name)
+            order.task, order.access, order.uploads, order.volumes, owner=OwnerRef.pool(pool.name)
         )
         wanted = replace(submission.wanted(), patience="room")
         intake = ClusterCommands(db, self._deps.providers, key, pool.user, now)

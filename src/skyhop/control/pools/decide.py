@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from skyhop.control.pools.workers import serving
 from skyhop.control.replicaset.hysteresis import follow
+from skyhop.control.runtime.result import Result
 from skyhop.store.managed import Pool, Worker
 from skyhop.store.records import Cluster, Job
 from skyhop.wire.statuses import ClusterStatus, JobStatus
@@ -27,17 +28,16 @@ class ObservedWorker:
 
 
 @dataclass
-class Decision:
+class Decision(Result):
     pool: Pool
     make: int = 0
     remove: list[Worker] = field(default_factory=list)
-    wake_at: list[float] = field(default_factory=list)
 
 
 def decide(pool: Pool, seen: Mapping[int, ObservedWorker], waiting_jobs: int, now: float) -> Decision:
     """`seen` is by worker number."""
     pool = copy(pool)
-    decision = Decision(pool)
+    decision = Decision(pool, now=now)
     pool.leaving = tuple(
         w for w in pool.leaving if w.number in seen and seen[w.number].cluster.ended_at is None
     )
@@ -62,7 +62,7 @@ def decide(pool: Pool, seen: Mapping[int, ObservedWorker], waiting_jobs: int, no
         if now >= pool.retry_at:
             decision.make = pool.target - len(current)
         else:
-            decision.wake_at.append(pool.retry_at)
+            decision.requeue_at(pool.retry_at)
     return decision
 
 
@@ -81,14 +81,14 @@ def _make_room(
     if not (old and stalled) or pool.failures:
         pool.draining = None
     elif now < min(stalled):
-        decision.wake_at.append(min(stalled))
+        decision.requeue_at(min(stalled))
     elif pool.is_blue_green:
         pool.reason = _NO_ROOM
     elif not (pool.leaving or is_starting or now < pool.retry_at or pool.draining in [w.number for w in old]):
         pool.draining = min(old, key=lambda worker: seen[worker.number].is_busy).number
     if pool.leaving and old and stalled:  # the room that is being freed gets time to be taken
         pool.retry_at = now + _STALLED_S
-    decision.wake_at += [pool.retry_at] * (now < pool.retry_at)
+    decision.requeue_at(pool.retry_at)
 
 
 def _examine(decision: Decision, worker: Worker, seen: ObservedWorker | None, now: float) -> Worker | None:
@@ -108,7 +108,8 @@ def _examine(decision: Decision, worker: Worker, seen: ObservedWorker | None, no
         else:
             pool.retry_at = max(pool.retry_at, now + 2)
     elif not is_lost and (silent_until is None or now < silent_until):
-        decision.wake_at += [silent_until] if silent_until else []
+        if silent_until is not None:
+            decision.requeue_at(silent_until)
         if setup.sealed and not worker.is_ready and worker.version == pool.version:
             pool.failures, pool.reason, pool.last_failed = 0, "", None
         return replace(worker, is_ready=setup.sealed)
@@ -135,4 +136,4 @@ def _aim(decision: Decision, waiting_jobs: int, *, busy: int, now: float) -> Non
     if now >= due:
         pool.target, pool.drift = wanted, None
     else:
-        decision.wake_at.append(due)
+        decision.requeue_at(due)

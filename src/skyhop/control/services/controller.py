@@ -27,6 +27,7 @@ from skyhop.control.services.step import Facts, ObservedReplica, ServiceStep
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import rows, service_rows
 from skyhop.store.managed import Attempt
+from skyhop.store.owner import OwnerKind, OwnerRef
 from skyhop.store.records import Cluster
 from skyhop.store.service_rows import subject
 from skyhop.store.services import Replica, Service
@@ -69,10 +70,9 @@ class ServiceController:
         self._queue.wake(name)
 
     def _cluster_changed(self, cluster: Cluster) -> None:
-        kind, _, name = (cluster.owner or "").partition("/")
-        if kind == "service":
+        if (owner := cluster.owner_ref) and owner.kind == OwnerKind.SERVICE:
             self._note_provider(cluster)
-            self.wake(name)
+            self.wake(owner.name)
 
     def _note_provider(self, cluster: Cluster) -> None:
         if cluster.plan and (name := cluster.plan.choice.offer.provider) not in self._shared:
@@ -96,10 +96,10 @@ class ServiceController:
             del self.links[name]
         elif link.is_running() or (not service.is_going and await self._start_balancer(service, link)):
             link.tell(orders_for(service, step.facts.seen, deps.providers))
-        else:
-            step.wake_at += [deps.clock() + _RESTART_PAUSE_S] * (not service.is_going)
+        elif not service.is_going:
+            step.requeue_at(deps.clock() + _RESTART_PAUSE_S)
         deps.signals.notify(service_rows.CHANGED)
-        return min(step.wake_at) - deps.clock() if step.wake_at else None
+        return step.wake_at - deps.clock() if step.wake_at else None
 
     async def _start_balancer(self, service: Service, link: Link) -> bool:
         db = self._deps.db
@@ -137,7 +137,7 @@ class ServiceController:
         except SkyhopError as error:
             service.failures, service.reason = max(MAX_FAILURES, service.failures + 1), str(error)
             service.retry_at = now + min(MAX_PAUSE_S, 5 * service.failures)
-            step.wake_at.append(now)
+            step.requeue_now()
         if service != before:
             service_rows.save(db, service)
         service_rows.tell(db, name, step.events, now)
@@ -155,7 +155,9 @@ class ServiceController:
             setup=ports.guarded_setup(version, port),
             resources=tuple(replace(each, use_spot=is_spot) for each in order.task.resources),
         )
-        submission = Submission(task, order.access, order.uploads, order.volumes, owner=subject(service.name))
+        submission = Submission(
+            task, order.access, order.uploads, order.volumes, owner=OwnerRef.service(service.name)
+        )
         rivals = [each for each in neighbours if each.port == port and version.may_share_machine]
         wanted = replace(
             submission.wanted(),

@@ -31,7 +31,7 @@ _ADVANCE = [
 
 def decide(service: Service, facts: Facts) -> ServiceStep:
     service = copy(service)
-    step = ServiceStep(service, facts)
+    step = ServiceStep(service, facts, now=facts.now)
     service.replicas = tuple(each for each in service.replicas if each.number in facts.seen)
     service.leaving = tuple(
         each
@@ -71,12 +71,13 @@ def _judge_version(step: ServiceStep) -> None:
     elif service.failures >= MAX_FAILURES and not service.current.was_ready and not service.has_given_up:
         service.has_given_up = True
         step.events.append(f"No replica has become ready in {MAX_FAILURES} tries, so no more are made.")
-    elif (
-        (service.failures or service.losses or service.fallback is not None)
-        and len(ready) >= max(1, scaling.total(service))
-        and step.reached(max(each.ready_at or 0 for each in ready) + SETTLE_S)
+    elif (service.failures or service.losses or service.fallback is not None) and len(ready) >= max(
+        1, scaling.total(service)
     ):
-        service.failures, service.losses, service.fallback = 0, 0, None
+        settled_at = max(each.ready_at or 0 for each in ready) + SETTLE_S
+        step.requeue_at(settled_at)
+        if step.now >= settled_at:
+            service.failures, service.losses, service.fallback = 0, 0, None
 
 
 def _trim(step: ServiceStep) -> None:
@@ -120,28 +121,37 @@ def _grow(step: ServiceStep) -> None:
     current = [each for each in service.replicas if each.version == service.version]
     for is_spot, count in scaling.by_kind(service).items():
         kind = [each for each in current if each.is_spot == is_spot]
-        if len(kind) >= count or service.has_given_up or not step.reached(service.retry_at):
+        if len(kind) >= count or service.has_given_up:
             continue
-        if _is_port_being_freed(step):
+        if step.now < service.retry_at:
+            step.requeue_at(service.retry_at)
+            continue
+        if step.now < (freed_at := _port_freed_at(service)):
+            step.requeue_at(freed_at)
             return
         if not is_spot:
             step.make += [False] * (count - len(kind))
+        elif step.now < service.spot_retry_at:
+            step.requeue_at(service.spot_retry_at)
         # One at a time, since each must know where the others are, to go somewhere else.
-        elif step.reached(service.spot_retry_at) and not any(_is_being_placed(step, each) for each in kind):
+        elif step.now < (placed_at := _placing_deadline(step, kind)):
+            step.requeue_at(placed_at)
+        else:
             step.make.append(True)
 
 
-def _is_being_placed(step: ServiceStep, replica: Replica) -> bool:
-    cluster = step.facts.seen[replica.number].cluster
-    return not (cluster.plan or cluster.retries or step.reached(replica.attempt.made_at + _PLACING_S))
+def _placing_deadline(step: ServiceStep, replicas: list[Replica]) -> float:
+    """Until when to wait for those of the replicas that are on their first try at finding a place."""
+    clusters = ((each, step.facts.seen[each.number].cluster) for each in replicas)
+    unplaced = (each for each, cluster in clusters if not cluster.plan and not cluster.retries)
+    return max((each.attempt.made_at + _PLACING_S for each in unplaced), default=0)
 
 
-def _is_port_being_freed(step: ServiceStep) -> bool:
-    port = step.service.current.settings.ports
-    return any(
-        each.machine and each.port == port and not step.reached((each.left_at or 0) + _PORT_RELEASE_S)
-        for each in step.service.leaving
-    )
+def _port_freed_at(service: Service) -> float:
+    """When the replicas that are leaving will have let go of the service's port on their shared machines."""
+    port = service.current.settings.ports
+    holders = (each for each in service.leaving if each.machine and each.port == port)
+    return max(((each.left_at or 0) + _PORT_RELEASE_S for each in holders), default=0)
 
 
 def _see_off(step: ServiceStep, replica: Replica) -> Replica:
@@ -153,7 +163,9 @@ def _see_off(step: ServiceStep, replica: Replica) -> Replica:
             limit_s = min(limit_s, _SHORT_DRAIN_S)
         if not (facts.health(replica).is_drained or facts.has_no_balancer):
             # The balancer may not have heard of it before this server started.
-            if not step.reached(max(replica.left_at or 0, facts.since) + limit_s):
+            deadline = max(replica.left_at or 0, facts.since) + limit_s
+            if step.now < deadline:
+                step.requeue_at(deadline)
                 return replica
             step.events.append(f"Replica {replica.number} has not drained in {limit_s:g} s, and is removed.")
     cluster = facts.seen[replica.number].cluster

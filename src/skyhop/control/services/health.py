@@ -56,7 +56,9 @@ def _ending(step: ServiceStep, replica: Replica, seen: ObservedReplica) -> tuple
         said = job.reason if has_failed else cluster.reason.partition(" Launch on")[0]
         return Status.PREEMPTED, said or "Its cluster was taken down."
     lost_after_s = step.service.at(replica.version).lost_after_s
-    if cluster.silent_since is not None and step.reached(cluster.silent_since + lost_after_s):
+    if cluster.silent_since is not None:
+        step.requeue_at(cluster.silent_since + lost_after_s)
+    if cluster.silent_since is not None and step.now >= cluster.silent_since + lost_after_s:
         return Status.PREEMPTED, f"It has been silent for {lost_after_s:g} s. {cluster.reason}"
     if holder := _port_holder(step, replica, seen):
         return Status.FAILED, f"Port {replica.port} on its machine belongs to {holder}. {ADVICE}"

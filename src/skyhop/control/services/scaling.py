@@ -33,7 +33,8 @@ def aim(step: ServiceStep) -> None:
     )
     if service.target == 0:  # a request is waiting, and a delay cannot help it
         wanted = 1
-    elif not step.reached(due):
+    elif now < due:
+        step.requeue_at(due)
         return
     rate = report.traffic.requests_per_second
     step.events.append(f"Scaling from {service.target} to {wanted}, at {rate:g} requests a second.")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from skyhop.balancer.messages import BalancerReport, ReplicaProbeResult
+from skyhop.control.runtime.result import Result
 from skyhop.store.records import Cluster, Job
 from skyhop.store.services import Replica, Service
 from skyhop.wire.services import ReplicaStatus
@@ -34,19 +35,12 @@ class Facts:
 
 
 @dataclass
-class ServiceStep:
+class ServiceStep(Result):
     service: Service
     facts: Facts
     make: list[bool] = field(default_factory=list)  # for each new replica, whether it is spot
     take_down: list[Replica] = field(default_factory=list)
     events: list[str] = field(default_factory=list)
-    wake_at: list[float] = field(default_factory=list)
-
-    def reached(self, moment: float) -> bool:
-        """If not, there will be a pass then."""
-        if self.facts.now < moment:
-            self.wake_at.append(moment)
-        return self.facts.now >= moment
 
 
 def dismiss(service: Service, replica: Replica, reason: str, now: float) -> None:
