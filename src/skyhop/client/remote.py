@@ -6,7 +6,7 @@ import os
 import re
 import socket
 from contextlib import suppress
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import msgspec
 
@@ -105,16 +105,18 @@ class Remote(msgspec.Struct, frozen=True):
         )
 
     def _proxy(self) -> tuple[str, int, dict[str, str]] | None:
-        named = os.environ.get("https_proxy") or os.environ.get("HTTPS_PROXY")
-        if not named or self.is_loopback:
-            return None
+        """The host and port of the HTTPS proxy, if there is one, and the headers that it needs."""
         from base64 import b64encode
-        from urllib.parse import unquote
-        from urllib.request import proxy_bypass
 
-        if proxy_bypass(self.host):
+        from skyhop.net.proxy import proxy_for
+
+        try:
+            proxy = proxy_for(self.url, os.environ)
+        except ValueError as error:
+            raise ApiServerConnectionError(f"Cannot connect to {self.url}: {error}.") from None
+        if not proxy:
             return None
-        parts = urlsplit(named if "://" in named else f"http://{named}")
+        parts = urlsplit(proxy)
         login = b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
         headers = {"Proxy-Authorization": f"Basic {login}"} if parts.username else {}
         return parts.hostname or "", parts.port or 80, headers

@@ -1,4 +1,8 @@
-"""Chooses the proxy for an API server as kubectl does."""
+"""Chooses the proxy for an address, from `https_proxy`, `http_proxy` and `no_proxy`.
+
+Nothing uses aiohttp's `trust_env` in its place. That reads only this process's variables, knows no CIDR
+ranges, and sends the passwords in `~/.netrc`.
+"""
 
 from __future__ import annotations
 
@@ -6,22 +10,31 @@ import ipaddress
 from collections.abc import Mapping
 from urllib.parse import SplitResult, urlsplit
 
+_ALWAYS_DIRECT = ("localhost", "127.0.0.0/8", "::1")
 
-def proxy_for(server: str, configured: str | None, env: Mapping[str, str]) -> str | None:
-    """Raises ValueError for an address that cannot be used, without quoting it: it may hold a password."""
-    target = _split(server, ("https", "http"), "its server")
+
+def proxy_for(
+    url: str, env: Mapping[str, str], *, configured: str | None = None, upper_case_first: bool = False
+) -> str | None:
+    """The proxy's URL, or None for a direct connection. A `configured` proxy beats the variables.
+
+    Of a variable that is set in both cases, curl takes the lower-case one, and kubectl the upper-case one.
+    Raises ValueError for an address that cannot be used, without quoting it: it may hold a password.
+    """
+
+    def variable(name: str) -> str:
+        first, second = (name.upper(), name) if upper_case_first else (name, name.upper())
+        return env.get(first) or env.get(second) or ""
+
+    target = _split(url, ("https", "http"), "the server")
     proxy = configured
-    if not proxy and not _exempt(target, _variable(env, "no_proxy")):
-        proxy = _variable(env, f"{target.scheme}_proxy")
+    if not proxy and not _is_exempt(target, variable("no_proxy")):
+        proxy = variable(f"{target.scheme}_proxy")
     if not proxy:
         return None
     proxy = proxy if "://" in proxy else f"http://{proxy}"
-    _split(proxy, ("http", "https", "socks5", "socks5h"), "its proxy")
+    _split(proxy, ("http", "https", "socks5", "socks5h"), "the proxy")
     return proxy
-
-
-def _variable(env: Mapping[str, str], name: str) -> str:
-    return env.get(name.upper()) or env.get(name) or ""
 
 
 def _split(url: str, schemes: tuple[str, ...], what: str) -> SplitResult:
@@ -34,15 +47,15 @@ def _split(url: str, schemes: tuple[str, ...], what: str) -> SplitResult:
     raise ValueError(f"{what} must be an address of the form {'|'.join(schemes)}://HOST[:PORT]")
 
 
-def _exempt(target: SplitResult, no_proxy: str) -> bool:
-    host = target.hostname or ""
+def _is_exempt(target: SplitResult, no_proxy: str) -> bool:
     port = target.port or (443 if target.scheme == "https" else 80)
-    rules = ["localhost", "127.0.0.0/8", "::1", *(rule.strip().lower() for rule in no_proxy.split(","))]
-    return any(_covers(rule.removesuffix(f":{port}"), host) for rule in rules if rule)
+    rules = [*_ALWAYS_DIRECT, *(rule.strip().lower() for rule in no_proxy.split(","))]
+    return any(_covers(rule.removesuffix(f":{port}"), target.hostname or "") for rule in rules if rule)
 
 
 def _covers(rule: str, host: str) -> bool:
+    """A rule is an address, a CIDR range, a domain with its subdomains, or `*`."""
     try:
         return ipaddress.ip_address(host) in ipaddress.ip_network(rule.strip("[]"), strict=False)
     except ValueError:
-        return rule in ("*", host) or host.endswith("." + rule.lstrip("*."))
+        return rule == "*" or f".{host}".endswith("." + rule.lstrip("*."))

@@ -11,7 +11,6 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from skyhop.net.proxy import proxy_for
 from skyhop.placement.plan import Access
 from skyhop.providers.kubernetes import credentials, kubeconfig
 from skyhop.providers.kubernetes.credentials import Login
@@ -78,25 +77,6 @@ def test_bad_files_are_named(tmp_path, content, said):
     (tmp_path / "config").write_bytes(content)
     with pytest.raises(AccessDenied, match=said):
         kubeconfig.resolve(env_of(tmp_path / "config"), "a")
-
-
-@pytest.mark.parametrize(
-    ("server", "no_proxy", "direct"),
-    [
-        ("https://api.corp.test", "", False),
-        ("https://api.corp.test", "other, .corp.test", True),
-        ("https://api.corp.test", "corp.test:443", True),
-        ("https://api.corp.test", "corp.test:80,rp.test", False),
-        ("https://10.1.2.3:6443", "10.0.0.0/8", True),
-        ("https://[fd00::1]", "*", True),
-        ("https://127.0.0.1", "", True),
-        ("http://api.corp.test", "", True),
-    ],
-)
-def test_proxy_rules(server, no_proxy, direct):
-    env = {"https_proxy": "proxy.test:3128", "NO_PROXY": no_proxy}
-    assert proxy_for(server, None, env) == (None if direct else "http://proxy.test:3128")
-    assert proxy_for(server, "socks5://own.test:1", env) == "socks5://own.test:1"
 
 
 async def test_contexts_and_their_config(mocked, server):

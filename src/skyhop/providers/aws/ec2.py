@@ -11,10 +11,10 @@ from functools import cache, partial
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
-from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
 from skyhop._version import __version__
-from skyhop.net.paging import PageBudget
+from skyhop.net.paging import paginate
+from skyhop.net.proxy import proxy_for
 from skyhop.providers.aws import login
 from skyhop.providers.aws.errors import translate
 from skyhop.providers.vm import Throttled
@@ -103,18 +103,12 @@ class Login:
         env, settings = self._env, login.profile(self._env)
         endpoint = env.get(f"AWS_ENDPOINT_URL_{service.upper()}") or env.get("AWS_ENDPOINT_URL")
         endpoint = endpoint or settings.get("endpoint_url")
-        lower = {name.lower(): value for name, value in env.items()}
-        host = (
-            endpoint.split("/")[2] if endpoint and "//" in endpoint else f"{service}.{region}.amazonaws.com"
-        )
-        is_direct = proxy_bypass_environment(host, {"no": lower.get("no_proxy", "")})
+        proxy = proxy_for(endpoint or f"https://{service}.{region}.amazonaws.com", env)
         config = _sdk().config.Config(
             connect_timeout=10,
             read_timeout=_SILENCE_S,
             retries={"mode": "standard", "total_max_attempts": 1},  # it would also retry a lack of capacity
-            proxies={}
-            if is_direct
-            else {it: lower[f"{it}_proxy"] for it in ("http", "https") if lower.get(f"{it}_proxy")},
+            proxies={"http": proxy, "https": proxy} if proxy else {},
             max_pool_connections=32,
             ignore_configured_endpoint_urls=True,
             user_agent_extra=f"skyhop/{__version__}",
@@ -149,15 +143,12 @@ class Ec2:
             raise Unreachable(str(error)) from None  # the first try may have taken effect
 
     async def pages(self, action: str, key: str, **params: Any) -> list[Json]:
-        found: list[Json] = []
-        budget = PageBudget(f"AWS's list of {key}")
-        while True:
-            page = await self.call(action, MaxResults=_PAGE, **params)
-            found += page[key]
-            if not (token := page.get("NextToken")):
-                return found
-            budget.check(token, len(found))
-            params["NextToken"] = token
+        async def get_page(token: str | None) -> tuple[list[Json], str | None]:
+            start = {"NextToken": token} if token else {}
+            page = await self.call(action, MaxResults=_PAGE, **params, **start)
+            return page[key], page.get("NextToken")
+
+        return await paginate(f"AWS's list of {key}", get_page)
 
     def forget_login(self) -> None:
         self._login.forget()

@@ -19,8 +19,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from skyhop._version import __version__
-from skyhop.net.http import ConnectionPool, TooLarge, read_body
+from skyhop.net.http import NETWORK_ERRORS, ConnectionPool, TooLarge, new_session, read_body
 from skyhop.net.keepalive import enable_keepalive
 from skyhop.net.paging import PageBudget
 from skyhop.providers.kubernetes.credentials import Credentials, Login
@@ -64,7 +63,7 @@ def _new_session(
     proxy: str | None,
 ) -> tuple[aiohttp.ClientSession, ConnectionPool, tuple[type[Exception], ...]]:
     """Also gives its connections, and the errors that they can raise."""
-    errors: tuple[type[Exception], ...] = (aiohttp.ClientError, OSError, EOFError)
+    errors: tuple[type[Exception], ...] = (*NETWORK_ERRORS, EOFError)
     # No limit on connections: each watch and exec holds one.
     if proxy and proxy.startswith("socks5"):
         import aiohttp_socks as socks
@@ -78,14 +77,8 @@ def _new_session(
         proxy = None
     else:
         connector = ConnectionPool(limit=0, keepalive_timeout=50, socket_factory=_keepalive_socket)
-    session = aiohttp.ClientSession(
-        connector=connector,
-        proxy=proxy,
-        headers={"User-Agent": f"skyhop/{__version__}"},
-        cookie_jar=aiohttp.DummyCookieJar(),
-        timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S, sock_connect=CONNECT_TIMEOUT_S),
-    )
-    return session, connector, errors
+    timeout = aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S, sock_connect=CONNECT_TIMEOUT_S)
+    return new_session(connector, proxy=proxy, timeout=timeout), connector, errors
 
 
 def _http_date(text: str | None) -> float | None:
@@ -381,7 +374,7 @@ class Api:
                 try:
                     response = await self.pool.send_again_if_silent(send, KEPT_REPLY_TIMEOUT_S)
                 except (aiohttp.ServerDisconnectedError, ConnectionResetError):
-                    self.pool.start_afresh()  # a pooled connection had been closed, so others may be too
+                    self.pool.retire_connections()  # a kept one had been closed, so others may be too
                     response = await send()
                 if date := _http_date(response.headers.get("Date")):
                     self._skew_s = date - time.time()

@@ -247,7 +247,7 @@ def resolve(env: Mapping[str, str], name: str) -> Context:
     )
     user = _anchored(*_entry(config, "user", str(names.user), User)) if names.user else User()
     try:
-        proxy = proxy_for(cluster.server, cluster.proxy_url, env)
+        proxy = proxy_for(cluster.server, env, configured=cluster.proxy_url, upper_case_first=True)
     except ValueError as error:
         raise AccessDenied(f"Context {name!r} cannot be used: {error}.") from None
     if proxy and proxy.startswith("socks") and cluster.tls_server_name:

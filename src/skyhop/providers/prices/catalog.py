@@ -23,6 +23,7 @@ from typing import IO
 
 from msgspec.structs import replace
 
+from skyhop.net.proxy import proxy_for
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access
 from skyhop.spec.accelerators import canonical_name, device_memory_gb
@@ -33,8 +34,8 @@ from skyhop.spec.infra import display_name
 _URL = "https://dstack-gpu-pricing.s3.eu-west-1.amazonaws.com/v3"
 _FILE_NAMES = {"lambda": "lambdalabs"}
 _LISTED_BY_ZONE = frozenset({"gcp"})
-_TIMEOUT_S = 20
 _MAX_BYTES = 128 << 20
+_TOO_LARGE = f"the catalog is larger than {_MAX_BYTES >> 20} MiB"
 _ACCELERATORS = {
     "A4500": "RTXA4500",
     "H100NVL": "H100-NVL",
@@ -51,8 +52,14 @@ async def catalog(access: Access, cloud: str, *, flags: Collection[str] = ()) ->
     handling, is left out unless all of them are in `flags`."""
     env = {**os.environ, **access.env}
     folder = env.get("GPUHUNT_CATALOG_DIR")
+    name = _FILE_NAMES.get(cloud, cloud)
     try:
-        return await asyncio.to_thread(lambda: _parse(_lines(env, cloud), cloud, flags, strict=bool(folder)))
+        if folder:
+            data = await asyncio.to_thread(_read_file, Path(folder) / f"{name}.csv")
+        else:
+            data = await asyncio.to_thread(_unzip, await _download_catalog(env, name), f"{name}.csv")
+        lines = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", newline="")
+        return await asyncio.to_thread(_parse, lines, cloud, flags, strict=bool(folder))
     except (OSError, ValueError, KeyError, csv.Error, zipfile.BadZipFile, zlib.error) as error:
         raise_if_exhausted(error)
         source = folder or env.get("GPUHUNT_CATALOG_URL") or _URL
@@ -74,36 +81,41 @@ def edition(access: Access) -> object:
         return folder
 
 
-def _lines(env: Mapping[str, str], cloud: str) -> Iterable[str]:
-    name = _FILE_NAMES.get(cloud, cloud)
-    if folder := env.get("GPUHUNT_CATALOG_DIR"):
-        with (Path(folder) / f"{name}.csv").open("rb") as file:
-            data = _read(file)
-    else:
-        base = f"{(env.get('GPUHUNT_CATALOG_URL') or _URL).rstrip('/')}/{name}"
-        version = _download(f"{base}/version").decode().strip()
-        if not re.fullmatch(r"[\w.-]{1,100}", version):
-            raise ValueError("the answer is not a catalog's version")
-        packed = io.BytesIO(_download(f"{base}/{version}/catalog.zip"))
-        with zipfile.ZipFile(packed) as archive, archive.open(f"{name}.csv") as member:
-            data = _read(member)
-    return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", newline="")
+async def _download_catalog(env: Mapping[str, str], name: str) -> bytes:
+    base = f"{(env.get('GPUHUNT_CATALOG_URL') or _URL).rstrip('/')}/{name}"
+    version = (await _download(f"{base}/version", env)).decode().strip()
+    if not re.fullmatch(r"[\w.-]{1,100}", version):
+        raise ValueError("the answer is not a catalog's version")
+    return await _download(f"{base}/{version}/catalog.zip", env)
 
 
-def _download(url: str) -> bytes:
-    import http.client
-    import urllib.request
+async def _download(url: str, env: Mapping[str, str]) -> bytes:
+    from skyhop.net.http import NETWORK_ERRORS, TooLarge, fetch
 
     try:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT_S) as reply:
-            return _read(reply)
-    except http.client.HTTPException as error:
-        raise OSError(f"the answer was cut short ({type(error).__name__})") from None
+        status, body = await fetch("GET", url, proxy=proxy_for(url, env), max_bytes=_MAX_BYTES)
+    except TooLarge:
+        raise ValueError(_TOO_LARGE) from None
+    except NETWORK_ERRORS as error:
+        raise OSError(getattr(error, "strerror", None) or type(error).__name__) from None
+    if status != 200:
+        raise OSError(f"HTTP {status}")
+    return body
+
+
+def _unzip(packed: bytes, name: str) -> bytes:
+    with zipfile.ZipFile(io.BytesIO(packed)) as archive, archive.open(name) as member:
+        return _read(member)
+
+
+def _read_file(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return _read(file)
 
 
 def _read(file: IO[bytes]) -> bytes:
     if len(data := file.read(_MAX_BYTES + 1)) > _MAX_BYTES:
-        raise ValueError(f"the catalog is larger than {_MAX_BYTES >> 20} MiB")
+        raise ValueError(_TOO_LARGE)
     return data
 
 

@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlencode, urlsplit
-from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
-from skyhop._version import __version__
+from skyhop.net.proxy import proxy_for
 from skyhop.placement.plan import Access
 from skyhop.providers.vm.api import Throttled
 from skyhop.spec.errors import Unreachable
@@ -61,7 +60,7 @@ class Rest:
     ) -> None:
         """`is_throttled` knows the cloud's other ways to say 429."""
         self._cloud = cloud
-        self._env = {name.lower(): value for name, value in access.env.items()}
+        self._env = access.env
         self._is_throttled = is_throttled
         self._session: aiohttp.ClientSession | None = None
         self._pool: ConnectionPool | None = None
@@ -111,22 +110,18 @@ class Rest:
         import aiohttp
         from yarl import URL
 
-        from skyhop.net.http import ConnectionPool, TooLarge, read_body
+        from skyhop.net.http import NETWORK_ERRORS, ConnectionPool, TooLarge, new_session, read_body
 
         pool = self._pool = self._pool or ConnectionPool()
-        self._session = self._session or aiohttp.ClientSession(
-            connector=pool,
-            headers={"user-agent": f"skyhop/{__version__}", "accept": "application/json"},
-            timeout=aiohttp.ClientTimeout(sock_connect=10),
-        )
+        self._session = self._session or new_session(pool, timeout=aiohttp.ClientTimeout(sock_connect=10))
         try:
             send = partial(
                 self._session.request,
                 method,
                 URL(url, encoded=True),  # as it was signed
-                headers=headers,
+                headers={"accept": "application/json", **headers},
                 data=data or None,
-                proxy=self._proxy(url),
+                proxy=proxy_for(url, self._env),
                 allow_redirects=False,
             )
             async with asyncio.timeout(_TIMEOUT_S):
@@ -139,7 +134,7 @@ class Rest:
             raise Unreachable(
                 f"A reply from {self._cloud} is over {_MAX_REPLY_BYTES >> 20} MiB, which is the limit."
             ) from None
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        except (*NETWORK_ERRORS, ValueError) as error:
             raise_if_exhausted(error)
             if isinstance(error, TimeoutError):
                 pool.note_silence()
@@ -164,10 +159,3 @@ class Rest:
     async def close(self) -> None:
         if self._session:
             await self._session.close()
-
-    def _proxy(self, url: str) -> str | None:
-        parts = urlsplit(url)
-        if proxy_bypass_environment(parts.netloc, {"no": self._env.get("no_proxy", "")}):
-            return None
-        proxy = self._env.get(f"{parts.scheme}_proxy")
-        return f"http://{proxy}" if proxy and "://" not in proxy else proxy or None

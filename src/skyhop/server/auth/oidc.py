@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import quote_plus, urlencode
 
-import aiohttp
 import msgspec
 from joserfc import jwt
 from joserfc.errors import JoseError
@@ -18,6 +17,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
+from skyhop.net.http import NETWORK_ERRORS, TooLarge, fetch
+from skyhop.net.proxy import proxy_for
 from skyhop.server.auth.logins import user_name
 from skyhop.server.auth.state import Errand
 from skyhop.spec.errors import NotLoggedInError, NotSupportedError, Unreachable
@@ -160,20 +161,24 @@ def admit(db: Connection, person: Person, role: Role, now: float, *, is_member: 
 async def _fetch(
     url: str, kind: type[T], headers: Mapping[str, str] | None = None, form: Mapping[str, str] | None = None
 ) -> T:
-    content = b""
     try:
-        async with (
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_LIMIT_S), trust_env=True) as session,
-            session.request("POST" if form else "GET", url, headers=headers, data=form) as response,
-        ):
-            while len(content) < _MAX_REPLY_BYTES and (more := await response.content.readany()):
-                content += more
-    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        status, content = await fetch(
+            "POST" if form else "GET",
+            url,
+            proxy=proxy_for(url, os.environ),
+            max_bytes=_MAX_REPLY_BYTES,
+            timeout_s=_LIMIT_S,
+            headers=headers,
+            data=form,
+        )
+    except TooLarge:
+        raise NotLoggedInError(f"The OIDC provider's answer at {url} is too large.") from None
+    except (*NETWORK_ERRORS, ValueError) as error:
         raise Unreachable(f"The OIDC provider did not answer at {url}: {error or 'timed out'}.") from None
     try:
-        if response.status == 200:
+        if status == 200:
             return msgspec.json.decode(content, type=kind)
-        problem = f"HTTP {response.status}, {msgspec.json.decode(content, type=dict).get('error')}"
+        problem = f"HTTP {status}, {msgspec.json.decode(content, type=dict).get('error')}"
     except msgspec.MsgspecError as error:
-        problem = str(error) if response.status == 200 else f"HTTP {response.status}"
+        problem = str(error) if status == 200 else f"HTTP {status}"
     raise NotLoggedInError(f"The OIDC provider's answer at {url} is of no use: {problem[:200]}.")

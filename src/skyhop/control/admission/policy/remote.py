@@ -6,30 +6,33 @@ import aiohttp
 import msgspec
 
 from skyhop.control.admission.policy.answer import MAX_ANSWER_BYTES, TOO_LARGE, TOO_SLOW, Answer
+from skyhop.net.http import TooLarge, fetch
 
 
 async def ask(url: str, request: str, limit_s: float) -> Answer:
     # The request holds the task's secrets, so it goes to this address alone: no redirect, no proxy.
     try:
-        async with (
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(limit_s)) as session,
-            session.post(url, json=request, allow_redirects=False) as response,
-        ):
-            body = bytearray()
-            async for chunk in response.content.iter_any():
-                body += chunk
-                if len(body) > MAX_ANSWER_BYTES:
-                    return Answer(refusal=TOO_LARGE)
+        status, body = await fetch(
+            "POST",
+            url,
+            proxy=None,
+            max_bytes=MAX_ANSWER_BYTES,
+            timeout_s=limit_s,
+            json=request,
+            allow_redirects=False,
+        )
+    except TooLarge:
+        return Answer(refusal=TOO_LARGE)
     except TimeoutError:
         return Answer(refusal=TOO_SLOW.format(f"{limit_s:g}"))
     except (aiohttp.ClientError, ValueError) as error:
         # Some of these quote the URL, which may hold a token.
         cause = error if isinstance(error, aiohttp.ClientConnectorError) else type(error).__name__
         return Answer(refusal=f"could not be reached, so the request is rejected: {cause}")
-    if response.status == 400:
+    if status == 400:
         return Answer(refusal=f"rejected the request: {body.decode(errors='replace')}")
-    if not 200 <= response.status < 300:
-        return Answer(refusal=f"answered with HTTP status {response.status}, so the request is rejected.")
+    if not 200 <= status < 300:
+        return Answer(refusal=f"answered with HTTP status {status}, so the request is rejected.")
     try:
         return Answer(mutated=msgspec.json.decode(body, type=str))
     except (msgspec.MsgspecError, UnicodeError):
