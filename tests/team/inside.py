@@ -110,11 +110,11 @@ async def serving(folder, config=None, providers=None, listening=PUBLIC, **deps)
     if is_new := not (home.path / "state.db").exists():
         shutil.copy(f"{_migrated().name}/state.db", home.path)
     env = {"HOME": str(folder), "SKYHOP_HOME": str(home.path), "PATH": os.environ["PATH"]}
-    make_world = context.World
+    make_world = context.Dependencies
     with (
         mock.patch.dict(os.environ, env, clear=True),
         mock.patch.object(registry, "installed", lambda: providers or {}),
-        mock.patch.object(context, "World", lambda *parts, **more: make_world(*parts, **more | deps)),
+        mock.patch.object(context, "Dependencies", lambda *parts, **more: make_world(*parts, **more | deps)),
         mock.patch.object(startup, "create_app", _reused_app),
         mock.patch.object(encryption, "_cipher", None),
         closing(Database.open(home.path / "state.db")) as db,
