@@ -6,8 +6,8 @@ from copy import deepcopy
 import pytest
 
 from skyhop.control.clusters import actions
-from skyhop.control.clusters.choose import Unplaced
 from skyhop.control.clusters.decide import decide
+from skyhop.control.clusters.placement.choose import Unplaced
 from skyhop.control.clusters.step import Abilities, ObservedCluster, Obstacle, View
 from skyhop.control.runtime.effects import Outcome
 from skyhop.node.journal import JobOnNode

@@ -2,7 +2,7 @@
 
 import pytest
 
-from skyhop.control.clusters.progress import CUT_SHORT, close_all
+from skyhop.control.clusters.jobs.progress import CUT_SHORT, close_all
 from skyhop.control.clusters.step import ClusterStep, ObservedCluster, View
 from skyhop.node.journal import JobOnNode
 from skyhop.placement.plan import Access

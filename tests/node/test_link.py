@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from skyhop.control.clusters.assignment import Target
-from skyhop.control.clusters.link import Link, Turns
+from skyhop.control.clusters.jobs.assignment import Target
+from skyhop.control.clusters.nodes.watcher import Link, Turns
 from skyhop.control.clusters.read_budget import LARGE_BYTES, SMALL_BYTES
 from skyhop.node import session
 from skyhop.node.driver import Driver

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from skyhop.control.clusters import offer_discovery
-from skyhop.control.clusters.choose import Unplaced, choose
+from skyhop.control.clusters.placement import offer_discovery
+from skyhop.control.clusters.placement.choose import Unplaced, choose
 from skyhop.control.clusters.routing import route_of
 from skyhop.placement.failover import Shortages, refusal, said_once
 from skyhop.placement.offers import Offer, Terms

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from itertools import combinations, count
 from pathlib import Path
 
-from skyhop.control.clusters.progress import CUT_SHORT
+from skyhop.control.clusters.jobs.progress import CUT_SHORT
 from skyhop.control.gc import late_creates
 from skyhop.spec.types import Autostop
 from skyhop.store import managed_rows, rows

@@ -5,8 +5,8 @@ import errno
 
 import pytest
 
-from skyhop.control.clusters.log_copier import ROOM_PATIENCE_S
-from skyhop.control.clusters.progress import CUT_SHORT, NO_ROOM
+from skyhop.control.clusters.jobs.progress import CUT_SHORT, NO_ROOM
+from skyhop.control.clusters.nodes.log_copier import ROOM_PATIENCE_S
 from skyhop.spec.types import Autostop
 from skyhop.store import rows
 from skyhop.store.log_space import LogSpace
@@ -23,7 +23,7 @@ def full_disk(monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(LogSpace, "check_room", refuse)
-    monkeypatch.setattr("skyhop.control.clusters.link.RETRY_S", 60)
+    monkeypatch.setattr("skyhop.control.clusters.nodes.watcher.RETRY_S", 60)
 
 
 async def start(users, **options):

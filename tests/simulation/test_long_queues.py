@@ -5,7 +5,8 @@ from collections import Counter
 
 import pytest
 
-from skyhop.control.clusters import controller, queue_window
+from skyhop.control.clusters import controller
+from skyhop.control.clusters.jobs import queue_window
 from skyhop.spec.errors import AccessDenied
 from skyhop.store import rows
 from tests.simulation.cloud import Provider

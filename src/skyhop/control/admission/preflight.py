@@ -6,7 +6,7 @@ import asyncio
 
 from msgspec.structs import replace
 
-from skyhop.control.clusters.choose import Chosen, Unplaced, choose, may_pass
+from skyhop.control.clusters.placement.choose import Chosen, Unplaced, choose, may_pass
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.spec.errors import SkyhopError

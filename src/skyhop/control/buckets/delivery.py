@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 
 from skyhop.control.buckets import rclone, server_copy, web
 from skyhop.control.buckets.objects import opened
-from skyhop.control.clusters.link import Link
+from skyhop.control.clusters.nodes.watcher import Link
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.node import buckets
 from skyhop.node.buckets import BucketSupport, Denied

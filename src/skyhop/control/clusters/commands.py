@@ -11,9 +11,11 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from skyhop.control.clusters import credentials, peers, quotas
-from skyhop.control.clusters.abilities import changed_fields, check_abilities, ignored
+from skyhop.control.clusters import credentials
 from skyhop.control.clusters.exec_warnings import ignored_by_exec
+from skyhop.control.clusters.nodes import peer_ssh
+from skyhop.control.clusters.placement import quotas
+from skyhop.control.clusters.placement.abilities import changed_fields, check_abilities, ignored
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.volumes import mounts as volumes
 from skyhop.placement.fit import fit
@@ -100,7 +102,7 @@ class ClusterCommands:
             asks=task.resources,
             is_launch=submission.is_launch,
             has_setup=payload.setup is not None,
-            uses_peer_ssh=peers.is_needed_by(f"{payload.setup}\n{payload.run}"),
+            uses_peer_ssh=peer_ssh.is_needed_by(f"{payload.setup}\n{payload.run}"),
             synced=not (payload.copies or payload.buckets),
         )
         # The node may refuse to replace a mount, so the earlier one is remembered too.

@@ -11,14 +11,15 @@ from functools import partial
 from sqlalchemy import Connection
 
 from skyhop.common.log_limit import warn_once
-from skyhop.control.clusters import meter, quotas
+from skyhop.control.clusters import meter
 from skyhop.control.clusters.actions import OnNode
-from skyhop.control.clusters.assignment import Target, job_target
 from skyhop.control.clusters.decide import decide
 from skyhop.control.clusters.executor import Executor
-from skyhop.control.clusters.link import Link, Turns
-from skyhop.control.clusters.progress import CUT_SHORT, NO_ROOM
-from skyhop.control.clusters.queue_window import Backlog, Reading
+from skyhop.control.clusters.jobs.assignment import Target, job_target
+from skyhop.control.clusters.jobs.progress import CUT_SHORT, NO_ROOM
+from skyhop.control.clusters.jobs.queue_window import Backlog, Reading
+from skyhop.control.clusters.nodes.watcher import Link, Turns
+from skyhop.control.clusters.placement import quotas
 from skyhop.control.clusters.read_budget import LARGE_LOOKS
 from skyhop.control.clusters.step import Abilities, ClusterStep, ObservedCluster, Obstacle
 from skyhop.control.runtime.dependencies import Dependencies

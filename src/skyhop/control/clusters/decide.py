@@ -6,16 +6,9 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 
-from skyhop.control.clusters import (
-    delivery,
-    health,
-    lost_node,
-    node_connections,
-    progress,
-    provisioning,
-    request_completion,
-    teardown,
-)
+from skyhop.control.clusters import health, lost_node, provisioning, request_completion, teardown
+from skyhop.control.clusters.jobs import delivery, progress
+from skyhop.control.clusters.nodes import connections
 from skyhop.control.clusters.step import ClusterStep, ObservedCluster
 from skyhop.providers.base import Phase
 from skyhop.store.records import Cluster, Job, Request
@@ -59,7 +52,7 @@ def _without_relapses(cluster: Cluster, seen: ObservedCluster) -> ObservedCluste
 
 def _with_sight(step: ClusterStep) -> None:
     provisioning.note_new_nodes(step)
-    node_connections.keep(step)
+    connections.keep(step)
     progress.follow(step)
     if step.cluster.goal != "up":
         teardown.retire(step)
@@ -73,7 +66,7 @@ def _without_sight(step: ClusterStep) -> None:
     """The back end did not answer. Nothing is concluded about any node, and no record is lost."""
     unknown, cluster = step.seen.unknown, step.cluster
     assert unknown is not None
-    node_connections.keep_existing(step)
+    connections.keep_existing(step)
     progress.follow(step)
     may_fail = cluster.plan is not None and not cluster.plan.unattended
     if cluster.purged or (cluster.goal == "down" and not cluster.established):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from skyhop.control.clusters.abilities import changed_fields
+from skyhop.control.clusters.placement.abilities import changed_fields
 from skyhop.control.clusters.submission import Submission, resolve_autostop
 from skyhop.control.volumes.mounts import unmounted_paths
 from skyhop.placement.fit import has_other_image

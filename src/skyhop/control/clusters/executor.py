@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from skyhop.control.clusters import actions, peers, quotas
-from skyhop.control.clusters.assignment import assignment, cluster_env, sole_job
-from skyhop.control.clusters.copying import Copier
-from skyhop.control.clusters.link import Link
+from skyhop.control.clusters import actions
+from skyhop.control.clusters.jobs.assignment import assignment, cluster_env, sole_job
+from skyhop.control.clusters.jobs.file_sync import Copier
+from skyhop.control.clusters.nodes import peer_ssh
+from skyhop.control.clusters.nodes.watcher import Link
+from skyhop.control.clusters.placement import quotas
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.runtime.effects import Effect
 from skyhop.control.runtime.workqueue import backoff_s
@@ -156,7 +158,9 @@ class Executor:
                 )
         if self._plan.num_nodes == 1:
             return ""
-        return await peers.introduce(driver, cluster, provider, rank) if has_ssh else peers.NOT_INSTALLED
+        return (
+            await peer_ssh.introduce(driver, cluster, provider, rank) if has_ssh else peer_ssh.NOT_INSTALLED
+        )
 
 
 async def delete(

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from skyhop.control.clusters import delivery, node_connections, teardown
+from skyhop.control.clusters import teardown
 from skyhop.control.clusters.actions import Configure, OpenPorts, Remove
+from skyhop.control.clusters.jobs import delivery
+from skyhop.control.clusters.nodes import connections
 from skyhop.control.clusters.step import ClusterStep, Obstacle
 from skyhop.placement.plan import role
 from skyhop.providers.base import Phase
@@ -17,7 +19,7 @@ def assess(step: ClusterStep) -> bool:
     """True if it can take jobs now."""
     nodes = {rank: node for rank in step.ranks if (node := step.node(rank))}
     if any(
-        node.phase == Phase.EXITED and not node_connections.has_reported(step, rank)
+        node.phase == Phase.EXITED and not connections.has_reported(step, rank)
         for rank, node in nodes.items()
     ):
         return False

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from skyhop.control.clusters import teardown
 from skyhop.control.clusters.actions import AskExit
-from skyhop.control.clusters.progress import CUT_SHORT
+from skyhop.control.clusters.jobs.progress import CUT_SHORT
 from skyhop.control.clusters.step import ClusterStep
 from skyhop.node.boot import EXIT_FAILED, EXIT_SUCCEEDED
 from skyhop.wire.statuses import JobStatus

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from skyhop.control.clusters import quotas
-from skyhop.control.clusters.choose import candidate, choose
 from skyhop.control.clusters.commands import ClusterCommands
+from skyhop.control.clusters.placement import quotas
+from skyhop.control.clusters.placement.choose import candidate, choose
 from skyhop.control.clusters.routing import route_of
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.runtime.dependencies import Dependencies

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from skyhop.control.clusters import delivery, teardown
+from skyhop.control.clusters import teardown
 from skyhop.control.clusters.actions import Create, Discard, Place, Remove, Retire, Stop
-from skyhop.control.clusters.choose import Chosen, Unplaced, may_pass
+from skyhop.control.clusters.jobs import delivery
+from skyhop.control.clusters.placement.choose import Chosen, Unplaced, may_pass
 from skyhop.control.clusters.step import ClusterStep
 from skyhop.placement import rank as placement
 from skyhop.placement.failover import false_start, refusal

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from skyhop.control.clusters import credentials, grace, node_connections, progress
+from skyhop.control.clusters import credentials, grace
 from skyhop.control.clusters.actions import Cancel, Create, Discard, OpenPorts, Retire, Stop
-from skyhop.control.clusters.log_copier import ROOM_PATIENCE_S
+from skyhop.control.clusters.jobs import progress
+from skyhop.control.clusters.nodes import connections
+from skyhop.control.clusters.nodes.log_copier import ROOM_PATIENCE_S
 from skyhop.control.clusters.step import ClusterStep, Obstacle
 from skyhop.placement.rank import place
 from skyhop.providers.base import Phase
@@ -51,7 +53,7 @@ def retire(step: ClusterStep) -> None:
         return
     # The node itself gives up on writes that make no progress.
     if _has_mounts(cluster) and not all(
-        node_connections.is_unreachable(step, rank, tries=8) for rank in unfinished
+        connections.is_unreachable(step, rank, tries=8) for rank in unfinished
     ):
         if not cluster.reason.endswith(_FLUSHING):
             step.show(cluster.status, f"{cluster.reason} {_FLUSHING}".strip())
@@ -87,7 +89,7 @@ def _has_finished(step: ClusterStep, rank: int) -> bool:
     if node.phase == Phase.SILENT and not (view.connected and view.retiring):
         return True
     if node.phase == Phase.EXITED:
-        return node_connections.has_reported(step, rank)
+        return connections.has_reported(step, rank)
     has_hooks = bool(cluster.hooks) and cluster.established
     if not (has_hooks or _has_mounts(cluster) or any(rank in job.holders for job in step.open_jobs)):
         return True
@@ -101,7 +103,7 @@ def _has_finished(step: ClusterStep, rank: int) -> bool:
     elif view.connected and node.grace_s is None:  # else the back end's TERM retires it, as a preemption
         step.want(Retire(rank, node.uid, "down" if cluster.goal == "down" else "stop", cluster.grace_s))
     # A node that is retiring breaks the connection as it ends, and then has a report to be read.
-    return not view.retiring and node_connections.is_unreachable(step, rank, tries=5)
+    return not view.retiring and connections.is_unreachable(step, rank, tries=5)
 
 
 def abandon(step: ClusterStep, reason: str) -> None:

@@ -16,8 +16,8 @@ from skyhop.control.admission import policy
 from skyhop.control.admission.launch import check_uploads
 from skyhop.control.admission.preflight import forecast
 from skyhop.control.buckets.admission import admit_buckets
-from skyhop.control.clusters.abilities import FIXED_AT_CREATION
-from skyhop.control.clusters.choose import NEEDS_SERVER
+from skyhop.control.clusters.placement.abilities import FIXED_AT_CREATION
+from skyhop.control.clusters.placement.choose import NEEDS_SERVER
 from skyhop.control.clusters.submission import Submission, check_runnable, destination
 from skyhop.control.clusters.variables import overridden
 from skyhop.control.jobs.apply import variables

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from skyhop.control import team_config
-from skyhop.control.clusters import quotas
+from skyhop.control.clusters.placement import quotas
 from skyhop.server.auth import logins
 from skyhop.server.auth.state import team
 from skyhop.server.calls import body, context, reply

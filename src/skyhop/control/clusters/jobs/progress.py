@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from skyhop.control.clusters import grace, node_connections
+from skyhop.control.clusters import grace
 from skyhop.control.clusters.actions import Cancel, Go
-from skyhop.control.clusters.log_copier import ROOM_PATIENCE_S
+from skyhop.control.clusters.nodes import connections
+from skyhop.control.clusters.nodes.log_copier import ROOM_PATIENCE_S
 from skyhop.control.clusters.step import ClusterStep
 from skyhop.node.boot import NODE_GRACE_S
 from skyhop.node.journal import JobOnNode
@@ -106,7 +107,7 @@ def _follow(step: ClusterStep, job: Job) -> None:
         job.ended_at = job.ended_at or (max(*ends, job.started_at or job.submitted_at) if ends else None)
         _seal(step, job)
     elif all(part.ending for part in parts.values()):
-        step.caught_up &= any(node_connections.is_copying_for_long(step, rank) for rank in parts)
+        step.caught_up &= any(connections.is_copying_for_long(step, rank) for rank in parts)
 
 
 def _part(step: ClusterStep, job: Job, rank: int) -> JobOnNode:
@@ -216,10 +217,10 @@ def _is_lost(step: ClusterStep, job: Job, rank: int) -> bool:
     if node is None or node.uid != job.holders[rank]:
         return True
     if node.phase == Phase.EXITED:
-        return node_connections.has_reported(step, rank)
+        return connections.has_reported(step, rank)
     # The job may have ended before the node was deleted, so read the journal first if that can be done.
     return node.phase == Phase.TERMINATING and (
-        step.view(rank).connected or node_connections.is_unreachable(step, rank)
+        step.view(rank).connected or connections.is_unreachable(step, rank)
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
-from skyhop.control.clusters.assignment import Target
+from skyhop.control.clusters.jobs.assignment import Target
 from skyhop.control.clusters.read_budget import share_out
 from skyhop.node.driver import LogCursor
 from skyhop.node.journal import JobOnNode, Stage

@@ -12,7 +12,7 @@ from sqlalchemy import Connection
 
 from skyhop.control import team_config
 from skyhop.control.clusters.actions import Place
-from skyhop.control.clusters.choose import Chosen, Unplaced, choose
+from skyhop.control.clusters.placement.choose import Chosen, Unplaced, choose
 from skyhop.control.clusters.step import ObservedCluster
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import ClusterPlan

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
 
-from skyhop.control.clusters.abilities import check_abilities
+from skyhop.control.clusters.placement.abilities import check_abilities
 from skyhop.placement.egress import Route, Stage, Surcharge, fetching, rent, site, surcharge
 from skyhop.placement.failover import after_loss
 from skyhop.placement.offers import Choice, Offer, Terms

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import Connection
 
-from skyhop.control.clusters.link import Link
+from skyhop.control.clusters.nodes.watcher import Link
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.node.driver import Driver
 from skyhop.node.sync import scripts

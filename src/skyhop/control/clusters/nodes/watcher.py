@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from dataclasses import dataclass
 
-from skyhop.control.clusters.assignment import Target, hook_target
-from skyhop.control.clusters.log_copier import HOLD_S, RETRY_S, ROOM_PATIENCE_S, LogCopier
+from skyhop.control.clusters.jobs.assignment import Target, hook_target
+from skyhop.control.clusters.nodes.log_copier import HOLD_S, RETRY_S, ROOM_PATIENCE_S, LogCopier
 from skyhop.control.clusters.read_budget import LARGE_BYTES, SMALL_BYTES
 from skyhop.control.clusters.step import View
 from skyhop.node.driver import Driver, PollRequest

@@ -8,8 +8,8 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from skyhop.control.clusters.abilities import ignored
-from skyhop.control.clusters.offer_discovery import Market
+from skyhop.control.clusters.placement.abilities import ignored
+from skyhop.control.clusters.placement.offer_discovery import Market
 from skyhop.placement.failover import refusal, said_once
 from skyhop.placement.offers import Choice
 from skyhop.placement.plan import ClusterPlan, MountPoint
