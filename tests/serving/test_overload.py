@@ -135,7 +135,7 @@ async def test_a_client_that_never_reads_is_dropped_but_one_that_waits_is_not(be
         deaf.sendall(b"GET /flood HTTP/1.1\r\n\r\n")
         await bench.until(lambda: sum(len(app.seen) for app in bench.apps) == 2)
         await bench.until(lambda: bench.skip(301) or len(bench.clients) == 1)
-    assert [client.spared_until() for client in bench.clients] == [float("inf")]
+    assert [client.evictable_at() for client in bench.clients] == [float("inf")]
     for app in bench.apps:
         app.release.set()
     assert (await waiting)[0] == 200
@@ -249,7 +249,7 @@ async def test_a_client_that_reads_slowly_is_seen_to_make_progress(bench):
         slow.setblocking(False)
         await bench.until(lambda: any(client.is_congested for client in bench.clients))
         (client,) = bench.clients
-        before, left = client.spared_until(), 600_000
+        before, left = client.evictable_at(), 600_000
         while left:
             left -= len(await loop.sock_recv(slow, left))
-        await bench.until(lambda: client.spared_until() > before)
+        await bench.until(lambda: client.evictable_at() > before)
