@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from skyhop.control.principal import Principal
 from skyhop.placement.offers import Choice, Offer
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.server.dashboard import cost, files, gpus
-from skyhop.server.guard import Who
 from skyhop.spec.types import ResourceSpec
 from skyhop.store.records import Cluster, ClusterSpec
 from skyhop.store.usage import Interval
@@ -19,7 +19,7 @@ from skyhop.wire.gpus import NodeInventory
 from skyhop.wire.statuses import ClusterStatus
 
 HOUR = 3600
-ADMIN = Who("admin", "admin")
+ADMIN = Principal("admin", "admin")
 
 
 def interval(user, start, end, **fields):
@@ -84,7 +84,7 @@ def test_a_user_learns_no_name_of_anothers():
         cluster("pod", "research", "kubernetes", 3, node_machines={0: "a"}),
         cluster("rented", "research", "aws", 8, node_ips={0: "10.0.0.1"}),
     ]
-    assert holders(clusters, Who("evals", "user")) == {("kubernetes/main", "a"): [gpus.Holder(3)]}
+    assert holders(clusters, Principal("evals", "user")) == {("kubernetes/main", "a"): [gpus.Holder(3)]}
 
 
 def fetch(name, **headers):

@@ -12,7 +12,7 @@ from fastapi import FastAPI
 from fastapi.responses import PlainTextResponse
 
 from skyhop.client.files import upload
-from skyhop.server.guard import Who
+from skyhop.control.principal import Principal
 from skyhop.server.routes import files as routes
 from skyhop.spec.errors import SkyhopError
 from skyhop.wire.files import SIZE, Span
@@ -46,7 +46,7 @@ def server(tmp_path):
         app.state.context = SimpleNamespace(files=server.store)
 
         async def as_owner(scope, receive, send):
-            await app({**scope, "skyhop.who": Who("tester", "admin", remote=False)}, receive, send)
+            await app({**scope, "skyhop.who": Principal("tester", "admin", remote=False)}, receive, send)
 
         web = uvicorn.Server(uvicorn.Config(as_owner, log_config=None, lifespan="off"))
         server.http = Http(listener.getsockname()[1])

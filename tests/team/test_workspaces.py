@@ -3,8 +3,8 @@
 import asyncio
 import json
 
+from skyhop.control.admission import workspaces
 from skyhop.placement.plan import Access
-from skyhop.server.auth import workspaces
 from skyhop.spec.service_settings import ReplicaPolicy, Settings
 from skyhop.spec.task import parse_task
 from skyhop.store import rows, service_rows

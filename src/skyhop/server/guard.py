@@ -1,6 +1,7 @@
-"""Who may call a route, and what they may see of other people's things.
+"""Checks the caller's role before a route runs.
 
-Every route says so with `@allow`. One that does not is refused to all but the owner of the server's socket.
+Every route names the least role that it needs with `@allow`. One that does not is refused to all but the
+owner of the server's socket.
 """
 
 from __future__ import annotations
@@ -12,8 +13,8 @@ from typing import Any, Literal, TypeVar
 from starlette.requests import HTTPConnection
 from starlette.types import Scope
 
+from skyhop.control.principal import Principal
 from skyhop.spec.errors import NotLoggedInError, PermissionDeniedError
-from skyhop.wire.team import DEFAULT_WORKSPACE, Role
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,45 +29,6 @@ class Rule:
     call: Any = None  # the body's type, or its media type
     reply: Any = None
     audited: bool = False
-
-
-@dataclass(frozen=True)
-class Who:
-    name: str
-    role: Role
-    remote: bool = True  # False: on the socket, so the server's files and commands are their own
-    barred: frozenset[str] = frozenset()  # the private workspaces that they are no member of
-    token_id: str | None = None
-    expires_at: float | None = None
-
-    @property
-    def sees_others(self) -> bool:
-        return self.role != "user"
-
-    @property
-    def hidden(self) -> frozenset[str] | None:
-        """The workspaces in which others' things are hidden from them, for a query. None: all."""
-        return self.barred if self.sees_others else None
-
-    def sees(self, owner: str, workspace: str = DEFAULT_WORKSPACE) -> bool:
-        return owner == self.name or (self.sees_others and workspace not in self.barred)
-
-    def owns(self, owner: str) -> bool:
-        return self.role == "admin" or (self.role == "user" and owner == self.name)
-
-    def must_see(self, what: str, owner: str, workspace: str = DEFAULT_WORKSPACE) -> None:
-        """Before a record or a log is read. `what` starts a sentence, such as "Cluster dev"."""
-        if not self.sees(owner, workspace):
-            raise _anothers(what)
-
-    def must_own(self, what: str, owner: str) -> None:
-        """Before something is changed, entered or removed."""
-        if not self.owns(owner):
-            raise _anothers(what)
-
-    def must_be_admin(self, doing: str) -> None:
-        if self.role != "admin":
-            raise PermissionDeniedError(f"Only an admin may {doing}. Your role is {self.role}.")
 
 
 def allow(
@@ -95,8 +57,8 @@ def is_on_socket(scope: Scope) -> bool:
     return port is None and str(path).startswith("/")
 
 
-def who(request: HTTPConnection) -> Who:
-    found: Who | None = request.scope.get("skyhop.who")
+def who(request: HTTPConnection) -> Principal:
+    found: Principal | None = request.scope.get("skyhop.who")
     if found is None:
         raise NotLoggedInError(
             request.scope.get("skyhop.refusal") or "This server needs a login. Run `skyhop api login`."
@@ -122,7 +84,3 @@ async def enforce(request: HTTPConnection) -> None:
     if _RANKS[caller.role] < _RANKS[rule.least]:
         needed = "an admin" if rule.least == "admin" else "a user or an admin"
         raise PermissionDeniedError(f"Only {needed} may do that. Your role is {caller.role}.")
-
-
-def _anothers(what: str) -> PermissionDeniedError:
-    return PermissionDeniedError(f"{what} belongs to another user.")

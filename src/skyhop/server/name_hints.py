@@ -6,12 +6,12 @@ import re
 
 from sqlalchemy import Connection
 
-from skyhop.server.guard import Who
+from skyhop.control.principal import Principal
 from skyhop.store import managed_rows, rows, service_rows
 from skyhop.wire.jobs import JobsQuery
 
 
-def namesake(db: Connection, me: Who, name: str) -> str | None:
+def namesake(db: Connection, me: Principal, name: str) -> str | None:
     """What it is and which command takes it, of the things that the caller may see."""
     service = service_rows.service(db, name)
     if service and me.sees(service.user, service.workspace):

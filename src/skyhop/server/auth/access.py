@@ -7,10 +7,9 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from skyhop.control import team_config
-from skyhop.control.admission import allowlist
+from skyhop.control.admission import allowlist, workspaces
+from skyhop.control.principal import Principal
 from skyhop.placement.plan import Access
-from skyhop.server.auth import workspaces
-from skyhop.server.guard import Who
 from skyhop.spec.config import merge, only_server_keys, read_config, server_layer, without_server_keys
 from skyhop.wire.requests import Caller
 from skyhop.wire.team import DEFAULT_WORKSPACE
@@ -44,7 +43,11 @@ def owners(
 
 
 def confined(
-    caller: Caller, me: Who, preferred: str | None, installed: Collection[str], warn: Callable[[str], None]
+    caller: Caller,
+    me: Principal,
+    preferred: str | None,
+    installed: Collection[str],
+    warn: Callable[[str], None],
 ) -> Access:
     """The server's own variables and config, with what is safe of the caller's."""
     servers = _passed_on(team_config.current())

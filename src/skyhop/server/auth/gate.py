@@ -16,9 +16,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from skyhop._version import __version__
 from skyhop.control import team_config
+from skyhop.control.principal import Principal
 from skyhop.server.auth.logins import Login, digest
 from skyhop.server.auth.state import Team, setting, team, who_is
-from skyhop.server.guard import Who, is_on_socket, rule_of
+from skyhop.server.guard import is_on_socket, rule_of
 from skyhop.spec.errors import (
     APIVersionMismatchError,
     NotLoggedInError,
@@ -87,7 +88,7 @@ class _Passage:
         """A call with no valid login goes on: `guard.enforce` knows whether its route is public."""
         if not is_remote:
             label = re.sub(r"[\x00-\x1f]", "", unquote(request.headers.get("x-skyhop-user", "")))
-            request.scope["skyhop.who"] = Who(label[:128] or "unknown", "admin", remote=False)
+            request.scope["skyhop.who"] = Principal(label[:128] or "unknown", "admin", remote=False)
             return None
         config = team_config.current()
         public_url = setting(config, "public_url") or ""

@@ -12,11 +12,11 @@ from sqlalchemy import Connection
 from starlette.requests import HTTPConnection
 
 from skyhop.control import team_config
+from skyhop.control.admission import workspaces
+from skyhop.control.principal import Principal
 from skyhop.control.runtime.dependencies import Dependencies
-from skyhop.server.auth import workspaces
 from skyhop.server.auth.logins import Login, Logins, Once
 from skyhop.server.auth.rates import Rates
-from skyhop.server.guard import Who
 from skyhop.server.shared_reads import SharedReads
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import NotLoggedInError
@@ -64,7 +64,9 @@ class Team:
     listening: Listening | None  # None: it serves its owner alone
     open_loopback: Callable[[], Awaitable[str]]
     preferred: dict[str, str]  # each user's workspace
-    streams: dict[asyncio.Task[Any], tuple[str, Who]] = field(default_factory=dict)  # with the token's hash
+    streams: dict[asyncio.Task[Any], tuple[str, Principal]] = field(
+        default_factory=dict
+    )  # with the token's hash
 
     def __post_init__(self) -> None:
         clock = self.deps.clock
@@ -79,7 +81,7 @@ class Team:
     def setting(self, key: str) -> Any:
         return setting(team_config.current(), key)
 
-    def who(self, login: Login) -> Who:
+    def who(self, login: Login) -> Principal:
         return who_is(team_config.current(), login)
 
     async def change(self, write: Callable[[Connection], T]) -> T:
@@ -120,9 +122,9 @@ def setting(config: Mapping[str, Any], key: str) -> Any:
     return get_nested(config, ("api_server", key), _DEFAULTS.get(key))
 
 
-def who_is(config: Mapping[str, Any], login: Login) -> Who:
+def who_is(config: Mapping[str, Any], login: Login) -> Principal:
     token, role = login.token, login.role
-    return Who(
+    return Principal(
         token.user, role, True, workspaces.barred(config, token.user, role), token.id, token.expires_at
     )
 

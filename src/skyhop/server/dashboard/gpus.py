@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
+from skyhop.control.principal import Principal
 from skyhop.control.reports.inventory import survey
 from skyhop.server.calls import access_of, context, reply
-from skyhop.server.guard import Who, allow, who
+from skyhop.server.guard import allow, who
 from skyhop.spec.config import client_layers, merge
 from skyhop.spec.errors import NoCloudAccessError
 from skyhop.spec.infra import format_infra
@@ -61,7 +62,7 @@ async def page(request: Request) -> Response:
     return reply(GpusPage(nodes(inventory, clusters, me), places))
 
 
-def nodes(inventory: Inventory, clusters: Sequence[Cluster], me: Who) -> list[GpuNode]:
+def nodes(inventory: Inventory, clusters: Sequence[Cluster], me: Principal) -> list[GpuNode]:
     """The machines that back ends list, and then the rented ones that the caller may see."""
     found: list[GpuNode] = []
     by_name: dict[tuple[str, str | None], list[GpuNode]] = {}
@@ -87,7 +88,7 @@ def _listed(infra: str, accelerator: str, machine: NodeInventory) -> GpuNode:
     return GpuNode(infra, machine.name, accelerator, machine.total, machine.free, takes_work, [])
 
 
-def _own_nodes(cluster: Cluster, me: Who) -> Iterator[tuple[GpuNode, str]]:
+def _own_nodes(cluster: Cluster, me: Principal) -> Iterator[tuple[GpuNode, str]]:
     """Each as if it were a whole machine, as a rented one is, with the name or address of its host."""
     plan = cluster.plan
     if plan is None or not plan.choice.accelerator or cluster.status == ClusterStatus.STOPPED:

@@ -14,9 +14,10 @@ from sqlalchemy import Connection
 
 from skyhop.control.clusters import describe
 from skyhop.control.clusters.commands import missing_cluster
+from skyhop.control.principal import Principal
 from skyhop.providers.base import HasPorts
 from skyhop.server.calls import CATCH_UP_S, context, reply, shared_reads, user
-from skyhop.server.guard import Who, allow, who
+from skyhop.server.guard import allow, who
 from skyhop.server.name_hints import namesake
 from skyhop.server.routes import jobs as managed
 from skyhop.server.routes import services
@@ -183,7 +184,7 @@ async def endpoints(
         await asyncio.sleep(0.5)
 
 
-def _job_meant(db: Connection, name: str, me: Who) -> int | None:
+def _job_meant(db: Connection, name: str, me: Principal) -> int | None:
     """No cluster's name is a number. A name means a live cluster first, and then whichever is newer."""
     if name.isascii() and name.isdecimal():
         return int(name[:18])
@@ -196,7 +197,7 @@ def _job_meant(db: Connection, name: str, me: Who) -> int | None:
     return next((job.id for job in managed_rows.find_jobs(db, newer, me.name)), None)
 
 
-def missing(db: Connection, me: Who, name: str) -> ClusterDoesNotExist:
+def missing(db: Connection, me: Principal, name: str) -> ClusterDoesNotExist:
     """Only an admin is offered names that may be another's."""
     if other := namesake(db, me, name):
         return ClusterDoesNotExist(f"There is no cluster named {name}. {other}")

@@ -11,12 +11,13 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from sqlalchemy import Connection
 
+from skyhop.control.admission.workspaces import must_enter
 from skyhop.control.jobs import describe, submit
 from skyhop.control.jobs.cancel import cancel
-from skyhop.server.auth.entry import must_enter
+from skyhop.control.principal import Principal
 from skyhop.server.calls import access_of, body, context, record_once, replayed, reply, shared_reads, user
 from skyhop.server.context import Context
-from skyhop.server.guard import Who, allow, who
+from skyhop.server.guard import allow, who
 from skyhop.spec.errors import JobNotFoundError, SkyhopError
 from skyhop.store import managed_rows, records, rows
 from skyhop.store.managed import ManagedJob
@@ -80,11 +81,15 @@ async def queue(request: Request) -> Response:
 
     def read(db: Connection) -> tuple[JobsPage, Sequence[int]]:
         everything = JobsQuery(all_users=query.all_users)
-        ids = managed_rows.find_job_ids(db, query, me.name, barred=me.hidden)
+        ids = managed_rows.find_job_ids(db, query, me.name, barred=me.hidden_workspaces)
         found = listed(db, ids[: rows.PAGE])
-        counts = managed_rows.count_jobs(db, everything, me.name, barred=me.hidden)
+        counts = managed_rows.count_jobs(db, everything, me.name, barred=me.hidden_workspaces)
         is_filtered = msgspec.structs.replace(query, limit=None, offset=0) != everything
-        matching = managed_rows.count_jobs(db, query, me.name, barred=me.hidden) if is_filtered else counts
+        matching = (
+            managed_rows.count_jobs(db, query, me.name, barred=me.hidden_workspaces)
+            if is_filtered
+            else counts
+        )
         return JobsPage(found, sum(matching.values()), counts, sum(counts.values())), ids
 
     page, ids = await ctx.deps.db.run(read)
@@ -138,7 +143,7 @@ async def story(request: Request, job_id: int) -> Response:
     return reply(await ctx.deps.db.run(lambda db: describe.story(db, job)))
 
 
-def _cancel(db: Connection, call: JobsCancelCall, me: Who) -> list[int]:
+def _cancel(db: Connection, call: JobsCancelCall, me: Principal) -> list[int]:
     """A refusal undoes the transaction, and so all that was marked."""
     if call.all_users:
         me.must_be_admin("cancel all users' jobs")

@@ -9,9 +9,10 @@ from fastapi import APIRouter, Request, Response
 from sqlalchemy import Connection
 
 from skyhop.control.admission.launch import admit
+from skyhop.control.admission.workspaces import must_enter
 from skyhop.control.clusters.commands import ClusterCommands
 from skyhop.control.clusters.preview import preview
-from skyhop.server.auth.entry import must_enter
+from skyhop.control.principal import Principal
 from skyhop.server.calls import (
     CATCH_UP_S,
     MAX_IDLE_MINUTES,
@@ -23,7 +24,7 @@ from skyhop.server.calls import (
     reply,
     user,
 )
-from skyhop.server.guard import Who, allow, who
+from skyhop.server.guard import allow, who
 from skyhop.server.routes.clusters import missing
 from skyhop.spec.errors import InvalidTaskError, PermissionDeniedError
 from skyhop.store import rows
@@ -139,7 +140,7 @@ async def _submit(request: Request, *, is_launch: bool) -> Response:
     return await _write(request, call.caller, call.cluster_name, write)
 
 
-def _may_submit(db: Connection, me: Who, name: str, *, is_launch: bool) -> None:
+def _may_submit(db: Connection, me: Principal, name: str, *, is_launch: bool) -> None:
     if not me.remote:
         return
     if cluster := rows.live_cluster(db, name):
@@ -150,7 +151,7 @@ def _may_submit(db: Connection, me: Who, name: str, *, is_launch: bool) -> None:
         _may_change(db, me, name)
 
 
-def _may_change(db: Connection, me: Who, name: str) -> None:
+def _may_change(db: Connection, me: Principal, name: str) -> None:
     """With none of that name alive, `down` acts on the newest that is still being removed."""
     if (latest := rows.latest_cluster(db, name)) is None:
         raise missing(db, me, name)

@@ -11,11 +11,13 @@ from fastapi.responses import PlainTextResponse, RedirectResponse
 from sqlalchemy import Connection
 
 from skyhop.control import team_config
-from skyhop.server.auth import logins, workspaces
+from skyhop.control.admission import workspaces
+from skyhop.control.principal import Principal
+from skyhop.server.auth import logins
 from skyhop.server.auth.logins import SESSION_S, Login, digest
 from skyhop.server.auth.state import Errand, Ticket, team
 from skyhop.server.calls import body, reply
-from skyhop.server.guard import Who, allow, audit, who
+from skyhop.server.guard import allow, audit, who
 from skyhop.spec.errors import NotLoggedInError, SkyhopError
 from skyhop.store import accounts
 from skyhop.store.accounts import Token
@@ -146,7 +148,7 @@ async def finish_oidc(request: Request, state: str = "", code: str = "", error: 
     except SkyhopError as failure:
         request.scope["skyhop.status"] = 401
         return _hand_over(errand, "error", str(failure))
-    request.scope["skyhop.who"] = Who(user.name, user.role)
+    request.scope["skyhop.who"] = Principal(user.name, user.role)
     source = Token("", user.name, "", now, now + SESSION_S)
     return _hand_over(errand, "code", ours.tickets.put(Ticket(source, errand.challenge)))
 
@@ -180,7 +182,7 @@ def _hand_over(errand: Errand | None, kind: str, value: str) -> Response:
     return PlainTextResponse(f"Paste this code into `skyhop api login`, and give it to nobody:\n\n{value}\n")
 
 
-def _identity(request: Request, caller: Who) -> Identity:
+def _identity(request: Request, caller: Principal) -> Identity:
     mine = workspaces.usable(team_config.current(), caller.name, caller.role)
     return Identity(caller.name, caller.role, mine, team(request).listening is not None, caller.expires_at)
 

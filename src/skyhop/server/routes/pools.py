@@ -8,12 +8,13 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy import Connection
 
+from skyhop.control.admission.workspaces import must_enter
 from skyhop.control.pools import commands
 from skyhop.control.pools.controller import subject
 from skyhop.control.pools.describe import pool_record
-from skyhop.server.auth.entry import must_enter
+from skyhop.control.principal import Principal
 from skyhop.server.calls import access_of, body, context, record_once, replayed, reply, user
-from skyhop.server.guard import Who, allow, who
+from skyhop.server.guard import allow, who
 from skyhop.server.routes.jobs import catch_up, finished
 from skyhop.spec.errors import Unreachable
 from skyhop.store import managed_rows, rows
@@ -97,6 +98,6 @@ async def down(request: Request) -> Response:
     return reply(None)
 
 
-def _must_own(db: Connection, me: Who, name: str) -> None:
+def _must_own(db: Connection, me: Principal, name: str) -> None:
     if pool := managed_rows.pool(db, name):
         me.must_own(f"Pool {name}", pool.user)

@@ -13,9 +13,10 @@ from sqlalchemy import Connection
 
 from skyhop.control.clusters.commands import ClusterCommands
 from skyhop.control.clusters.describe import request_record
+from skyhop.control.principal import Principal
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.server.calls import HEARTBEAT_S, context, reply, user
-from skyhop.server.guard import Who, allow, who
+from skyhop.server.guard import allow, who
 from skyhop.spec.errors import RequestNotFoundError
 from skyhop.store import records, rows
 from skyhop.wire.requests import Event, Progress, RequestRecord
@@ -73,7 +74,7 @@ async def cancel(request: Request, request_id: str) -> Response:
     return reply(request_record(found))
 
 
-def _find(db: Connection, me: Who, prefix: str) -> records.Request:
+def _find(db: Connection, me: Principal, prefix: str) -> records.Request:
     if exact := rows.request(db, prefix):
         me.must_own(f"Request {exact.id[:8]}", exact.user)
         return exact

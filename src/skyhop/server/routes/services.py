@@ -14,9 +14,9 @@ from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy import Connection
 
 from skyhop.control.admission.policy import Occasion
+from skyhop.control.admission.workspaces import must_enter
 from skyhop.control.services import commands, describe
 from skyhop.control.services.link import listen
-from skyhop.server.auth.entry import must_enter
 from skyhop.server.calls import access_of, body, context, record_once, replayed, reply, user
 from skyhop.server.context import Context
 from skyhop.server.guard import allow, audit, who

@@ -9,9 +9,9 @@ from typing import cast
 
 from fastapi import APIRouter, Request, WebSocket
 
+from skyhop.control.admission.workspaces import must_enter
 from skyhop.placement.plan import role
 from skyhop.providers.base import Phase
-from skyhop.server.auth.entry import must_enter
 from skyhop.server.calls import context
 from skyhop.server.guard import allow, who
 from skyhop.server.routes.clusters import latest

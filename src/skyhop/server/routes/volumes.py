@@ -10,11 +10,10 @@ from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy import Connection
 
 from skyhop.control import team_config
-from skyhop.control.admission import allowlist
+from skyhop.control.admission import allowlist, workspaces
 from skyhop.control.volumes.backend import provider_of
 from skyhop.control.volumes.commands import VolumeIntake
 from skyhop.control.volumes.describe import listing
-from skyhop.server.auth import workspaces
 from skyhop.server.calls import CATCH_UP_S, access_of, body, context, record_once, replayed, reply, user
 from skyhop.server.guard import allow, who
 from skyhop.spec.volume import parse_volume

@@ -9,8 +9,9 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from skyhop.control import team_config
+from skyhop.control.admission import workspaces
 from skyhop.control.clusters.placement import quotas
-from skyhop.server.auth import access, workspaces
+from skyhop.server.auth import access
 from skyhop.server.auth.state import team
 from skyhop.server.calls import access_of, body, context, reply
 from skyhop.server.guard import allow, who

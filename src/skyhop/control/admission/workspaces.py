@@ -1,17 +1,21 @@
-"""Which workspace a call is in, who may use it, and the config that holds there. Pure."""
+"""Which workspace a call is in, who may use it, and the config that holds there."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
+from skyhop.control import team_config
+from skyhop.control.admission import allowlist
 from skyhop.control.admission.policy.config_merge import copy_paths, flatten, leaves
+from skyhop.control.principal import Principal
 from skyhop.placement.plan import Access
 from skyhop.providers.registry import ON_THE_SERVER
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import InvalidSkyPilotConfigError, PermissionDeniedError
+from skyhop.spec.types import ResourceSpec
 from skyhop.wire.team import DEFAULT_WORKSPACE, Role
 
 Config = Mapping[str, Any]
@@ -109,3 +113,23 @@ def enter(access: Access, name: str, installed: Collection[str]) -> Access:
         access.overrides, {}, [path for path in leaves(sections) if "pod_config" not in path]
     )
     return replace(access, env=env, config=settled, overrides=overrides, workspace=name)
+
+
+def must_enter(
+    me: Principal, what: str, owner: str, access: Access, resources: Iterable[ResourceSpec]
+) -> None:
+    """Refuses anyone who may not run commands on nodes that exist.
+
+    `access` and `resources` are what the nodes were made with. The server's owner may have made them on the
+    server itself, so owning them is not enough.
+    """
+    me.must_own(what, owner)
+    if me.remote:
+        config = team_config.current()
+        mine = usable(config, me.name, me.role)
+        name = access.workspace if access.workspace in defined(config) else None
+        allowed = allowances(config, choose(config, mine, name, None))
+        for asked in resources:
+            allowlist.check_backend(
+                asked.cloud, replace(access, config={"rbac": {"allow": allowed}}, confined=True)
+            )
