@@ -7,20 +7,20 @@ from skyhop._version import __version__ as __version__
 
 # Each is imported on first use, so that a command pays only for what it needs.
 _EXPORTS = {
-    "skyhop.client.absent": "reload_config",
     "skyhop.client.storage": "storage_delete storage_ls",
-    "skyhop.client.api": "api_info api_server_logs api_start api_stop check",
+    "skyhop.client.api": "api_info api_server_logs api_start api_stop check reload_config",
     "skyhop.client.login": "api_login api_logout",
     "skyhop.client.clusters": "autostop cancel down endpoints job_status queue start status stop why",
     "skyhop.client.costs": "cost_report gc",
-    "skyhop.client.launching": "exec launch preview",
+    "skyhop.client.launching": "OptimizeTarget exec launch optimize preview",
     "skyhop.client.logs": "download_logs tail_logs",
-    "skyhop.client.optimizing": "OptimizeTarget optimize",
     "skyhop.client.requests": "RequestId api_cancel api_status get stream_and_get",
     "skyhop.spec.objects": (
-        "AWS DO GCP IBM OCI SCP SSH AutostopWaitFor Azure Cudo Dag Fluidstack Hyperbolic K8s Kubernetes "
-        "Lambda Local Mithril Nebius Paperspace PrimeIntellect Resources RunPod Seeweb Shadeform Slurm "
-        "Storage StorageMode StoreType Task Vast Verda Volume Vsphere Yotta DagExecution FileMountType "
+        "AutostopWaitFor Dag DagExecution FileMountType Resources Storage StorageMode StoreType Task Volume"
+    ),
+    "skyhop.spec.objects.clouds": (
+        "AWS DO GCP IBM OCI SCP SSH Azure Cudo Fluidstack Hyperbolic K8s Kubernetes Lambda Local Mithril "
+        "Nebius Paperspace PrimeIntellect RunPod Seeweb Shadeform Slurm Vast Verda Vsphere Yotta"
     ),
     "skyhop.spec.policy": (
         "AdminPolicy AdminPolicyRequestName Config MutatedUserRequest RequestOptions UserRequest "
@@ -35,9 +35,9 @@ _ABSENT = {
     "batch": "Use skyhop.jobs.",
     "list_accelerators": "Use skyhop.gpus.",
 }
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 
-__all__ = [*_HOMES, *_SUBMODULES]
+__all__ = [*_MODULE_OF, *_SUBMODULES]
 
 
 def __getattr__(name: str) -> object:
@@ -45,9 +45,9 @@ def __getattr__(name: str) -> object:
 
     if name in _SUBMODULES:
         return import_module(f"{__name__}.{name}")
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'skyhop' has no attribute {name!r}. {_ABSENT.get(name, '')}".strip(" "))
-    globals()[name] = value = getattr(import_module(_HOMES[name]), name)
+    globals()[name] = value = getattr(import_module(_MODULE_OF[name]), name)
     return value
 
 

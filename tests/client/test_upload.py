@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from skyhop.client.files import scan, sending, upload
+from skyhop.client.files import scan, sending
 from skyhop.client.files.cache import HashCache
+from skyhop.client.files.sending import upload
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.wire import files
 from skyhop.wire.files import LINK, Span

@@ -14,8 +14,7 @@ from skyhop.server.dashboard import cost, files, gpus
 from skyhop.spec.types import ResourceSpec
 from skyhop.store.records import Cluster, ClusterSpec
 from skyhop.store.usage import Interval
-from skyhop.wire.accelerators import AcceleratorRecord, Inventory
-from skyhop.wire.gpus import NodeInventory
+from skyhop.wire.gpus import AcceleratorRecord, Inventory, NodeInventory
 from skyhop.wire.statuses import ClusterStatus
 
 HOUR = 3600

@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from skyhop.client.logs import read_frames
-from skyhop.client.replies import Body
 from skyhop.client.retries import Broken
+from skyhop.client.transport import Body
 from skyhop.node.journal import Journal
 from skyhop.node.report import LogChunk, format_chunk, read_report
 from skyhop.node.sync.diff import parse_mounts, parse_stats

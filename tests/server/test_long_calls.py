@@ -14,7 +14,7 @@ from starlette.responses import PlainTextResponse
 from uvicorn.server import ServerState
 from wsproto.events import Pong
 
-from skyhop.client import retries, watchdog
+from skyhop.client import retries
 from skyhop.client.remote import Remote
 from skyhop.client.transport import Transport
 from skyhop.server import protocols
@@ -29,8 +29,8 @@ from tests.waiting import until
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(watchdog, "_CHECK_S", 0.05)
-    monkeypatch.setattr(watchdog, "SILENCE_S", 0.5)
+    monkeypatch.setattr(retries, "_CHECK_S", 0.05)
+    monkeypatch.setattr(retries, "SILENCE_S", 0.5)
 
 
 @contextmanager
@@ -108,8 +108,8 @@ def test_slow_tries_that_all_end_in_a_refusal_are_not_progress(monkeypatch, impa
 
 def test_a_server_that_cannot_tell_how_a_call_stands_is_waited_for(monkeypatch, impatient):
     """As 0.2.0, which would run a repeated call again."""
-    checks, check = [], watchdog.Watchdog._check
-    monkeypatch.setattr(watchdog.Watchdog, "_check", lambda self: checks.append(1) or check(self))
+    checks, check = [], retries.Watchdog._check
+    monkeypatch.setattr(retries.Watchdog, "_check", lambda self: checks.append(1) or check(self))
     with serving(lambda app: app) as server:
         answer = server.pool.submit(server.client.call, "POST", "/slow", "abc", reply=int)
         until(lambda: len(checks) > 20)

@@ -7,9 +7,9 @@ import pytest
 
 from skyhop.client import remote
 from skyhop.client.files.ignore import rules_for
+from skyhop.common.files import exists, is_file
 from skyhop.server.ha import pairing
 from skyhop.spec.config import server_layer
-from skyhop.spec.paths import exists, is_file
 from skyhop.wire import listening
 from skyhop.wire.home import Home
 

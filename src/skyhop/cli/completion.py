@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 from click.shell_completion import get_completion_class
 
-from skyhop.spec.paths import exists
+from skyhop.common.files import exists
 from skyhop.wire.home import Home
 
 _MARK = b" # skyhop completion"

@@ -38,3 +38,10 @@ def show(page: str | None, *, in_browser: bool) -> None:
 def _has_screen() -> bool:
     """With none, Python would start a text browser, which runs no scripts."""
     return sys.platform == "darwin" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))
+
+
+@click.command("dashboard")
+@flags.stack(no_browser, flags.config)
+def jobs_dashboard(no_browser: bool) -> None:
+    """Open the dashboard in a browser, at the list of jobs."""
+    show("jobs", in_browser=not no_browser)

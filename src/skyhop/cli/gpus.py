@@ -13,8 +13,7 @@ import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import print_json, print_table
 from skyhop.client.notices import say, warn
-from skyhop.wire.accelerators import AcceleratorRecord, Inventory
-from skyhop.wire.gpus import NodeInventory
+from skyhop.wire.gpus import AcceleratorRecord, Inventory, NodeInventory
 from skyhop.wire.prices import dollars, price_ages
 
 

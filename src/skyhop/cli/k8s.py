@@ -8,7 +8,9 @@ import click
 
 from skyhop.cli import flags
 from skyhop.cli.tables import print_json
-from skyhop.client.manifests import manifest
+from skyhop.client.caller import caller
+from skyhop.client.transport import Transport, url
+from skyhop.wire.gpus import ManifestCall
 
 
 @click.group()
@@ -52,7 +54,8 @@ def fuse(output: str, **options: Any) -> None:
 def _print(kind: str, options: dict[str, Any], output: str) -> None:
     import yaml
 
-    objects = manifest("k8s", kind, {key: value for key, value in options.items() if value})
+    call = ManifestCall(caller(), "k8s", kind, {key: value for key, value in options.items() if value})
+    objects = Transport().call("POST", url("manifests"), call, reply=list[dict[str, Any]])
     if output == "json":
         print_json({"apiVersion": "v1", "kind": "List", "items": objects})
     else:

@@ -11,7 +11,7 @@ import click
 
 import skyhop
 from skyhop.cli import flags, usage_hints
-from skyhop.cli.detaching import detaches, may_have_arrived
+from skyhop.cli.flags import detaches, may_have_arrived
 from skyhop.cli.logs import show_job
 from skyhop.cli.task_flags import read_task, task_flags
 from skyhop.client.launching import LaunchResult, generate_cluster_name, refuse_changes

@@ -10,7 +10,7 @@ import click
 
 import skyhop
 from skyhop.cli import flags
-from skyhop.cli.detaching import detaches
+from skyhop.cli.flags import detaches
 from skyhop.client.logs import copy_log, exit_code, find_log
 from skyhop.client.notices import paint, plain, say, warn
 from skyhop.spec.errors import JobNotFoundError

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import sys
+from collections.abc import Mapping
 from functools import partial
 from importlib import import_module
 
@@ -43,7 +44,7 @@ _COMMANDS = {
     "schema": "validate:schema",
     "config": "config:config",
     "api": "api:api",
-    "workspace": "workspace:workspace",
+    "workspace": "team:workspace",
     "users": "team:users",
     "tokens": "team:tokens",
     "audit": "team:audit",
@@ -60,16 +61,25 @@ _ABSENT = {
 }
 
 
-class _Commands(click.Group):
+class LazyGroup(click.Group):
+    """A group that imports a command's module only when that command is needed."""
+
+    listed: Mapping[str, str]  # by name: "MODULE:ATTRIBUTE" in this package
+    unlisted: Mapping[str, str] = {}
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return list(self.listed)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if not (target := _COMMANDS.get(cmd_name) or _HIDDEN.get(cmd_name)):
+        if not (target := self.listed.get(cmd_name) or self.unlisted.get(cmd_name)):
             return None
         module, _, name = target.partition(":")
         command: click.Command = getattr(import_module(f"skyhop.cli.{module}"), name)
         return command
+
+
+class _RootGroup(LazyGroup):
+    listed, unlisted = _COMMANDS, _HIDDEN
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
@@ -109,7 +119,7 @@ _completion_option = partial(
 
 
 @click.group(
-    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    cls=_RootGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
 )
 @click.version_option(__version__, "--version", "-v", prog_name="skyhop")
 @_completion_option("--install-shell-completion", help="Have Tab complete commands and cluster names.")

@@ -29,8 +29,8 @@ def validate(
 ) -> None:
     """Check a task or volume file, and report every error in it."""
     from skyhop.cli.task_flags import variables
-    from skyhop.spec.summary import summarise
     from skyhop.spec.task import Overrides, load_dag
+    from skyhop.spec.task_display import summarise
 
     if _is_volume(file):
         from skyhop.spec.volume import dump_volume, load_volume

@@ -12,7 +12,7 @@ from skyhop.client.notices import plain
 from skyhop.client.requests import RequestId, answered
 from skyhop.client.retries import Broken, Retries
 from skyhop.client.transport import Transport, url
-from skyhop.wire.accelerators import Inventory, LabelCall, LabelLine, ListCall
+from skyhop.wire.gpus import Inventory, LabelCall, LabelLine, ListCall
 
 
 def ls(

@@ -120,3 +120,7 @@ def check(
     with in_workspace(workspace):
         call = CheckCall(caller(), tuple(infra_list or ()))
     return answered(lambda: Transport().call("POST", url("check"), call, reply=list[CheckResult]))
+
+
+def reload_config() -> None:
+    """There is nothing to do: every call reads the config files afresh."""

@@ -10,8 +10,8 @@ from typing import IO
 
 from skyhop.client.retries import Broken, Retries
 from skyhop.client.transport import OLD_SERVER_CALL_S, Transport, url
+from skyhop.common.files import exists
 from skyhop.spec.errors import SkyhopError
-from skyhop.spec.paths import exists
 
 
 def save(path: Path, *, overwrite: bool) -> int:

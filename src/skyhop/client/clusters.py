@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from skyhop.client.caller import bare_caller
-from skyhop.client.handles import ClusterHandle
 from skyhop.client.notices import warn
-from skyhop.client.requests import RequestId, answered, submitted
+from skyhop.client.requests import ClusterHandle, RequestId, answered, submitted
 from skyhop.client.transport import Transport, url
 from skyhop.spec.errors import InvalidTaskError, NotSupportedError
 from skyhop.spec.names import check_cluster_name

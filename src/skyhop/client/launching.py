@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import os
 import re
 from collections.abc import Iterator
@@ -9,17 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from skyhop.client.caller import caller
 from skyhop.client.clusters import refresh_ssh_config, wait_for_word
-from skyhop.client.handles import ClusterHandle
 from skyhop.client.notices import say, warn
-from skyhop.client.requests import RequestId, answered, submitted
+from skyhop.client.requests import ClusterHandle, RequestId, answered, submitted
 from skyhop.client.transport import Transport, url, user_name
 from skyhop.spec.errors import NotSupportedError
 from skyhop.spec.names import check_cluster_name
 from skyhop.spec.task_dump import dump_task
 from skyhop.spec.types import DagSpec, GitSource, TaskSpec
 from skyhop.wire.clusters import DryRun, LaunchCall
-from skyhop.wire.files import Uploaded
-from skyhop.wire.sources import is_url, source_key
+from skyhop.wire.files import Uploaded, is_url, source_key
 
 if TYPE_CHECKING:
     from skyhop.spec.objects import AutostopWaitFor, Dag, Task
@@ -141,7 +140,7 @@ def _trees(task: TaskSpec, *, mounts: bool, dryrun: bool) -> dict[str, Uploaded]
     sources = dict.fromkeys(_sources(task, mounts=mounts))
     if dryrun or not sources:
         return {source_key(each): Uploaded("", not _is_file(each)) for each in sources}
-    from skyhop.client.files import upload
+    from skyhop.client.files.sending import upload
 
     transport = Transport()
     transport.home.make()
@@ -176,3 +175,31 @@ def _ignore(**arguments: Any) -> None:
     for name, value in arguments.items():
         if value is not None and getattr(value, "name", None) != "COST":
             warn(f"`{name}` is ignored.")
+
+
+class OptimizeTarget(enum.Enum):
+    COST = 0
+    TIME = 1
+
+
+def optimize(dag: Dag | Task, minimize: OptimizeTarget = OptimizeTarget.COST) -> RequestId[Dag]:
+    """A copy of the Dag, in which each task's `best_resources` says where a launch would go now.
+
+    A pipeline is placed as a whole, counting the egress of each step's `outputs`.
+    """
+    from skyhop.spec.objects import Resources, dag_from_spec
+    from skyhop.wire.placement import OptimizeCall, Placed
+
+    if minimize != OptimizeTarget.COST:
+        warn("`minimize` is ignored: skyhop does not rank resources by run time.")
+    spec, name = as_spec(dag), generate_cluster_name()
+    calls = [launch_call(DagSpec((task,)), name, is_launch=True, dryrun=True) for task in spec.tasks]
+
+    def ask() -> Dag:
+        call, result = OptimizeCall(calls, spec.execution == "serial"), dag_from_spec(spec)
+        placements = Transport().call("POST", url("optimize"), call, reply=list[Placed])
+        for task, placed in zip(result.tasks, placements, strict=True):
+            [task.best_resources] = Resources.from_yaml_config(placed.resources)
+        return result
+
+    return answered(ask)

@@ -12,9 +12,8 @@ from typing import IO, Any, Literal, overload
 import msgspec
 
 from skyhop.client.notices import StatusLine
-from skyhop.client.replies import Body
 from skyhop.client.retries import Broken, Retries
-from skyhop.client.transport import Transport, url
+from skyhop.client.transport import Body, Transport, url
 from skyhop.spec.errors import JobNotFoundError
 from skyhop.spec.names import check_cluster_name
 from skyhop.wire.clusters import JobRecord, LogRef

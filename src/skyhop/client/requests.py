@@ -5,23 +5,63 @@ from __future__ import annotations
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, TextIO, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, TextIO, TypeVar, overload
 
 import msgspec
+from msgspec import structs
 
 from skyhop.client.caller import new_request_id
-from skyhop.client.handles import ClusterHandle
 from skyhop.client.notices import StatusLine, paint, plain, warn
 from skyhop.client.retries import Broken, Retries
 from skyhop.client.transport import Transport, url, user_name
-from skyhop.spec.errors import ApiServerConnectionError, RequestNotFoundError, SkyhopError
-from skyhop.wire.clusters import Launched
+from skyhop.spec.errors import (
+    ApiServerConnectionError,
+    ClusterDoesNotExist,
+    RequestNotFoundError,
+    SkyhopError,
+)
+from skyhop.wire.clusters import ClusterRecord, Handle, Launched
 from skyhop.wire.requests import Event, Progress, RequestRecord
 from skyhop.wire.statuses import RequestStatus
+
+if TYPE_CHECKING:
+    from skyhop.spec.objects import Resources
+
 
 T = TypeVar("T")
 
 _MAX_ANSWERS = 256
+
+
+class ClusterHandle(Handle):
+    @classmethod
+    def of(cls, handle: Handle) -> ClusterHandle:
+        return cls(*structs.astuple(handle))
+
+    @property
+    def launched_resources(self) -> Resources:
+        """Where the cluster runs, and what each node has. It asks the server."""
+        from skyhop.spec.objects import Resources
+
+        path = url("clusters", name=self.cluster_name, all_users=True, gone=True)
+        for record in Transport().call("GET", path, reply=list[ClusterRecord]):
+            if record.handle and record.handle.cluster_name_on_cloud == self.cluster_name_on_cloud:
+                return Resources(
+                    record.cloud and record.cloud.lower(),
+                    region=record.region,
+                    zone=record.zone,
+                    cpus=record.cpus or None,
+                    memory=record.memory or None,
+                    accelerators=record.accelerators,
+                    labels=record.labels or None,
+                )
+        raise ClusterDoesNotExist(f"Cluster {self.cluster_name} is gone.")
+
+    def internal_ips(self) -> list[str]:
+        return list(self.node_ips)
+
+    def external_ips(self) -> list[str]:
+        return list(self.node_ips)
 
 
 class RequestId(str, Generic[T]):

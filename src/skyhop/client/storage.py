@@ -14,8 +14,7 @@ from skyhop.client.transport import Transport, url
 from skyhop.spec.buckets import Login
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.types import StorageSpec, TaskSpec
-from skyhop.wire.files import Uploaded
-from skyhop.wire.sources import is_url
+from skyhop.wire.files import Uploaded, is_url
 from skyhop.wire.storage import DeleteCall, Deleted, OpenCall, StorageRecord
 
 if TYPE_CHECKING:

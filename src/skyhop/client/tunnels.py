@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import queue
 import select
+import selectors
 import socket
 import ssl
 import threading
@@ -14,10 +15,8 @@ import msgspec
 from wsproto import ConnectionType, WSConnection, events
 from wsproto.utilities import ProtocolError
 
-from skyhop.client import tls_pump
-from skyhop.client.replies import refusal
 from skyhop.client.retries import Broken, Retries
-from skyhop.client.transport import Transport, new_call_id, url
+from skyhop.client.transport import Transport, new_call_id, refusal, url
 from skyhop.spec.errors import ApiServerConnectionError, NotSupportedError
 from skyhop.spec.names import check_cluster_name
 from skyhop.wire import versions
@@ -26,6 +25,8 @@ from skyhop.wire.requests import Failure
 from skyhop.wire.tunnels import CHUNK_BYTES, WINDOW_BYTES, Control, Kind, Purpose, Shell, message
 
 _ADVICE = "Try again; clusters and jobs are not affected."
+_TLS_CHUNK_BYTES = 256 << 10
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class Tunnel:
@@ -58,7 +59,7 @@ class Tunnel:
     def _try(cls, transport: Transport, path: str, purpose: Purpose) -> Tunnel:
         connection = transport.connect()
         if isinstance(connection, ssl.SSLSocket):
-            connection = tls_pump.plain(connection)
+            connection = _thread_safe_socket(connection)
         tunnel = cls(connection, transport)
         try:
             tunnel._begin(transport, path, purpose)
@@ -217,3 +218,44 @@ def _rejection(
     if answer.status_code == 404 and version:
         return NotSupportedError("The tunnel arrived as a plain request. A proxy must pass websockets on.")
     return refusal(transport.remote, answer.status_code, content, version)
+
+
+def _thread_safe_socket(connection: ssl.SSLSocket) -> socket.socket:
+    """A plain socket that stands for a TLS connection. Closing it closes both.
+
+    OpenSSL does not let one thread read while another writes, so a single thread relays both ways.
+    """
+    ours, theirs = socket.socketpair()
+    threading.Thread(target=_relay_tls, args=[connection, ours], daemon=True).start()
+    return theirs
+
+
+def _relay_tls(outer: socket.socket, inner: socket.socket) -> None:
+    other, unsent = {outer: inner, inner: outer}, {outer: b"", inner: b""}
+    outer.setblocking(False)
+    inner.setblocking(False)
+    with outer, inner, suppress(OSError):
+        while True:
+            has_moved = False
+            for source, target in other.items():
+                with suppress(*_WOULD_BLOCK):
+                    unsent[target] = unsent[target] or source.recv(_TLS_CHUNK_BYTES)
+                    if not unsent[target]:
+                        return
+                    unsent[target] = unsent[target][target.send(unsent[target]) :]
+                    has_moved = True
+            if not has_moved:
+                with selectors.PollSelector() as selector:
+                    for each in other:
+                        reading = selectors.EVENT_READ * (not unsent[other[each]])
+                        if events := reading | selectors.EVENT_WRITE * bool(unsent[each]):
+                            selector.register(each, events)
+                    selector.select(1)
+                if unsent[outer] and _is_closed(inner):  # a silent connection would never take the rest
+                    return
+
+
+def _is_closed(inner: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(inner, select.POLLHUP)
+    return bool(poll.poll(0))

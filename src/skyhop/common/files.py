@@ -1,12 +1,17 @@
-"""Writing a file atomically, listing a folder, and decoding a user's text."""
+"""Files: atomic writes, checks for existence that do not hide failures, and decoding a user's text."""
 
 from __future__ import annotations
 
+import errno
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+_Path = str | bytes | os.PathLike[str]
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EACCES, errno.EPERM)
 
 
 @contextmanager
@@ -48,3 +53,32 @@ def list_folder(folder: Path) -> list[Path]:
         return list(folder.iterdir())
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def is_absence(error: OSError) -> bool:
+    return error.errno in _ABSENT
+
+
+def exists(path: _Path, *, follow_symlinks: bool = True) -> bool:
+    """Whether a file is there. Raises OSError if the disk or the machine fails.
+
+    `os.path.exists`, and `Path.exists` from Python 3.14, say no then, which can do harm. A file in a folder
+    that we may not enter counts as absent, as it does for them.
+    """
+    return _mode(path, follow_symlinks) is not None
+
+
+def is_file(path: _Path) -> bool:
+    """As `exists`, for a regular file."""
+    return stat.S_ISREG(_mode(path, True) or 0)
+
+
+def _mode(path: _Path, follow_symlinks: bool) -> int | None:
+    try:
+        return os.stat(path, follow_symlinks=follow_symlinks).st_mode
+    except ValueError:  # no file has NUL in its name
+        return None
+    except OSError as error:
+        if is_absence(error):
+            return None
+        raise

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from skyhop.spec.ignored_keys import NO_INSTALL, later, no_meaning
 from skyhop.spec.problems import Place
 from skyhop.spec.quantities import parse_minutes
 from skyhop.spec.shapes import (
     ANY_MAP,
     FLAG,
     LABELS,
+    NO_INSTALL,
     TEXT,
     TEXTS,
     WORD,
@@ -26,6 +26,8 @@ from skyhop.spec.shapes import (
     Shape,
     Text,
     Whole,
+    later,
+    no_meaning,
 )
 
 

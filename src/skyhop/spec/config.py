@@ -8,10 +8,10 @@ from typing import Any
 
 from msgspec import Struct
 
+from skyhop.common.files import exists
 from skyhop.spec.config_keys import CLIENT_KEYS, CONFIG, SERVER_KEYS
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.spec.limits import plain
-from skyhop.spec.paths import exists
 from skyhop.spec.pod_config import combine_patches, copy_data
 from skyhop.spec.problems import DocumentNode, Place, Report
 from skyhop.spec.text_files import read_text

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from skyhop.spec.backend_keys import BACKENDS
-from skyhop.spec.ignored_keys import NO_INSTALL, later, no_meaning
 from skyhop.spec.infra import CLOUDS, parse_cloud, plugin_clouds
 from skyhop.spec.problems import Place, did_you_mean
 from skyhop.spec.shapes import (
     ANY_MAP,
     ANYTHING,
     FLAG,
+    NO_INSTALL,
     TEXT,
     TEXTS,
     WORD,
@@ -26,6 +26,8 @@ from skyhop.spec.shapes import (
     Shape,
     Text,
     Whole,
+    later,
+    no_meaning,
 )
 
 # What only a server may set. `*` stands for any one key.

@@ -14,6 +14,7 @@ from skyhop.spec.problems import Place, did_you_mean, one_of
 
 Schema = dict[str, Any]
 _LARGEST = 2**53  # beyond it, JSON readers disagree
+NO_INSTALL = "skyhop installs nothing on a node"
 
 
 def kind_of(value: object) -> str:
@@ -396,3 +397,11 @@ TEXT = Text()
 WORD = Text(r"\s*\S[\s\S]*", "It cannot be empty.")
 TEXTS = ListOf(TEXT)
 LABELS = MapOf(TEXT, key=WORD)
+
+
+def later(shape: Shape) -> Shape:
+    return Warned(shape, "Ignored: this is for a feature that skyhop does not run yet.")
+
+
+def no_meaning(shape: Shape, why: str) -> Shape:
+    return Warned(shape, f"Ignored: {why}.")

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from skyhop.common.files import exists
 from skyhop.spec.documents import load_document
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.spec.limits import plain
-from skyhop.spec.paths import exists
 from skyhop.spec.problems import Place, Report, did_you_mean
 from skyhop.spec.shapes import Built, Either, Fields, ListOf, MapOf, Shape, Text, Whole
 from skyhop.spec.text_files import read_text

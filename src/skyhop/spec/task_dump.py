@@ -7,7 +7,7 @@ from typing import Any
 from skyhop.spec.mounts import dump_storage
 from skyhop.spec.pod_config import copy_data
 from skyhop.spec.redaction import HIDDEN, hide_credentials, hide_values
-from skyhop.spec.resources_dump import dump_resource
+from skyhop.spec.resources import dump_resource
 from skyhop.spec.task_fields import SUBSTITUTED
 from skyhop.spec.types import DagSpec, GitSource, Hook, TaskSpec
 from skyhop.spec.volume import dump_volume_use

@@ -11,6 +11,7 @@ A blob carries no name. The server stores it under the hash that it computes its
 
 from __future__ import annotations
 
+import re
 import struct
 from typing import Annotated, Literal
 
@@ -19,6 +20,7 @@ from msgspec import Meta, Struct
 
 from skyhop.spec.buckets import Login
 from skyhop.spec.errors import InvalidTaskError
+from skyhop.spec.types import GitSource
 
 MAX_ENTRIES = 1_000_000
 MAX_MANIFEST_BYTES = 128 << 20
@@ -129,3 +131,14 @@ def check(manifest: Manifest) -> None:
 
 def _invalid(path: bytes, why: str) -> InvalidTaskError:
     return InvalidTaskError(f"The list of files is not valid: '{show(path[:200])}' {why}.")
+
+
+def source_key(source: str | GitSource) -> str:
+    if isinstance(source, str):
+        return source
+    # Without credentials, since the key may appear in a message.
+    return f"git {re.sub(r'://[^/]*@', '://', source.url)} {source.ref or 'HEAD'}"
+
+
+def is_url(source: str) -> bool:
+    return re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*://", source) is not None

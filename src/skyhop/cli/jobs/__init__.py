@@ -1,25 +1,23 @@
-"""`skyhop jobs`. Each command's module is imported when it runs, as in `cli.main`."""
-
-from __future__ import annotations
-
-from importlib import import_module
+"""`skyhop jobs`."""
 
 import click
 
-_COMMANDS = ("launch", "queue", "logs", "cancel", "pool", "dashboard")
+from skyhop.cli.main import LazyGroup
+
+_COMMANDS = {
+    "launch": "jobs.launch:launch",
+    "queue": "jobs.queue:queue",
+    "logs": "jobs.logs:logs",
+    "cancel": "jobs.queue:cancel",
+    "pool": "jobs.pool:pool",
+    "dashboard": "dashboard:jobs_dashboard",
+}
 
 
-class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
-            return None
-        command: click.Command = getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name)
-        return command
+class _JobsGroup(LazyGroup):
+    listed = _COMMANDS
 
 
-@click.group(cls=_Commands)
+@click.group(cls=_JobsGroup)
 def jobs() -> None:
     """Run jobs that recover from lost nodes, and clean up after themselves."""

@@ -10,7 +10,7 @@ import click
 
 import skyhop
 from skyhop.cli import flags, usage_hints
-from skyhop.cli.detaching import detaches, may_have_arrived
+from skyhop.cli.flags import detaches, may_have_arrived
 from skyhop.cli.jobs.logs import show_job
 from skyhop.cli.jobs.queue import Duration
 from skyhop.cli.task_flags import read_task, task_flags

@@ -9,7 +9,7 @@ import click
 
 import skyhop
 from skyhop.cli import flags
-from skyhop.cli.detaching import detaches
+from skyhop.cli.flags import detaches
 from skyhop.cli.logs import print_ending
 from skyhop.client.jobs.listing import find
 from skyhop.client.jobs.logs import copy_log, exit_code

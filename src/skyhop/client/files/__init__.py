@@ -1,5 +1,1 @@
-"""From a user's disk to the server."""
-
-from skyhop.client.files.sending import upload
-
-__all__ = ["upload"]
+"""Uploading the files of a task: ignore rules, hashing, git checkouts and buckets."""

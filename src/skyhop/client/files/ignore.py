@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from skyhop.client.files.patterns import Patterns
 from skyhop.client.files.repository import Repository
-from skyhop.spec.paths import is_file
+from skyhop.common.files import is_file
 
 SKYIGNORE, GITIGNORE = b".skyignore", b".gitignore"
 

@@ -7,7 +7,7 @@ import re
 import struct
 from functools import cached_property
 
-from skyhop.spec.paths import is_absence, is_file
+from skyhop.common.files import is_absence, is_file
 
 
 def read(path: bytes) -> bytes:

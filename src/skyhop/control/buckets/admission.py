@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
 from skyhop.spec.types import TaskSpec
-from skyhop.wire.files import Uploaded
-from skyhop.wire.sources import is_url
+from skyhop.wire.files import Uploaded, is_url
 
 
 async def admit_buckets(

@@ -21,8 +21,7 @@ from skyhop.spec.buckets import DEFAULT_FLUSH_TIMEOUT_S, MAX_MOUNTS, Bucket, Buc
 from skyhop.spec.errors import AccessDenied, InvalidTaskError, NotSupportedError, SkyhopError, Unreachable
 from skyhop.spec.mounts import REMOTE_WORKDIR
 from skyhop.spec.types import StorageSpec, TaskSpec
-from skyhop.wire.files import Uploaded
-from skyhop.wire.sources import is_url
+from skyhop.wire.files import Uploaded, is_url
 
 MAX_ENTRIES = 256
 _LOOK_LIMIT_S = 12

@@ -15,8 +15,7 @@ from skyhop.spec.mounts import REMOTE_WORKDIR
 from skyhop.spec.types import Autostop, TaskSpec, WaitFor
 from skyhop.store.owner import OwnerRef
 from skyhop.store.records import ClusterSpec, Copy, Payload
-from skyhop.wire.files import Uploaded
-from skyhop.wire.sources import is_url, source_key
+from skyhop.wire.files import Uploaded, is_url, source_key
 
 MAX_NODES = 1000
 

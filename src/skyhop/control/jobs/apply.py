@@ -23,8 +23,8 @@ from skyhop.store import managed_rows, rows
 from skyhop.store.managed import AdmittedTask, Attempt, ManagedJob, TaskRun
 from skyhop.store.owner import OwnerRef
 from skyhop.store.records import Cluster, Job
+from skyhop.wire.files import source_key
 from skyhop.wire.jobs import ManagedJobStatus
-from skyhop.wire.sources import source_key
 from skyhop.wire.statuses import JobStatus
 
 # With the server off, a job's nodes still go as soon as it has ended.

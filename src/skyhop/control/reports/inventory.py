@@ -13,8 +13,7 @@ from skyhop.spec.accelerators import satisfies
 from skyhop.spec.errors import NoCloudAccessError, NotSupportedError, SkyhopError
 from skyhop.spec.infra import display_name, format_infra, parse_infra
 from skyhop.spec.types import Accelerator
-from skyhop.wire.accelerators import AcceleratorRecord, Inventory, PlaceRecord
-from skyhop.wire.gpus import NodeInventory, RegionInventory
+from skyhop.wire.gpus import AcceleratorRecord, Inventory, NodeInventory, PlaceRecord, RegionInventory
 
 # Once some place has answered, the others get this long.
 STRAGGLER_S = 3

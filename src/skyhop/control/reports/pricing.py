@@ -16,7 +16,7 @@ from skyhop.spec.accelerators import satisfies
 from skyhop.spec.errors import NoCloudAccessError, SkyhopError
 from skyhop.spec.infra import format_infra, parse_infra
 from skyhop.spec.types import Accelerator
-from skyhop.wire.accelerators import AcceleratorRecord, Inventory, PlaceRecord
+from skyhop.wire.gpus import AcceleratorRecord, Inventory, PlaceRecord
 
 
 async def listing(

@@ -22,12 +22,12 @@ from sqlalchemy import URL, Connection, create_engine, inspect
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import NullPool
 
+from skyhop.common.files import exists
 from skyhop.server.auth import keys
 from skyhop.server.backups import FORMAT, HEADER_NAME, Header
 from skyhop.server.ha import pairing
 from skyhop.spec.config import file_layer, server_layer
 from skyhop.spec.errors import SkyhopError
-from skyhop.spec.paths import exists
 from skyhop.store import dump, encryption, reencryption, rows
 from skyhop.store.database import HEAD_REVISION, migrate
 from skyhop.wire.home import NO_BACKUP, Home

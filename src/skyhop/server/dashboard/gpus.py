@@ -17,8 +17,7 @@ from skyhop.spec.errors import NoCloudAccessError
 from skyhop.spec.infra import format_infra
 from skyhop.store import rows
 from skyhop.store.records import Cluster
-from skyhop.wire.accelerators import Inventory, PlaceRecord
-from skyhop.wire.gpus import NodeInventory
+from skyhop.wire.gpus import Inventory, NodeInventory, PlaceRecord
 from skyhop.wire.requests import Caller
 from skyhop.wire.statuses import ClusterStatus
 

@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from skyhop.common.files import exists
 from skyhop.server.instance_lock import is_on_network_disk
 from skyhop.spec.errors import InvalidSkyPilotConfigError, NotSupportedError, SkyhopError
-from skyhop.spec.paths import exists
 from skyhop.wire.home import Home
 
 if TYPE_CHECKING:

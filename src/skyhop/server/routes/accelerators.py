@@ -18,7 +18,7 @@ from skyhop.server.guard import allow
 from skyhop.spec.errors import InvalidTaskError, NotSupportedError, SkyhopError
 from skyhop.spec.infra import parse_cloud
 from skyhop.spec.quantities import parse_accelerator
-from skyhop.wire.accelerators import Inventory, LabelCall, LabelLine, ListCall, ManifestCall
+from skyhop.wire.gpus import Inventory, LabelCall, LabelLine, ListCall, ManifestCall
 from skyhop.wire.requests import Failure
 
 router = APIRouter(prefix="/api/v1")

@@ -1,91 +1,24 @@
 """The mutable objects of the SDK, as SkyPilot's scripts and admin policies know them."""
 
-from skyhop.spec.objects.clouds import (
-    AWS,
-    DO,
-    GCP,
-    IBM,
-    OCI,
-    SCP,
-    SSH,
-    Azure,
-    Cloud,
-    Cudo,
-    Fluidstack,
-    Hyperbolic,
-    K8s,
-    Kubernetes,
-    Lambda,
-    Local,
-    Mithril,
-    Nebius,
-    Paperspace,
-    PrimeIntellect,
-    RunPod,
-    Seeweb,
-    Shadeform,
-    Slurm,
-    Vast,
-    Verda,
-    Vsphere,
-    Yotta,
-    cloud_named,
-)
-from skyhop.spec.objects.convert import dag_from_spec, from_spec, to_spec
+from skyhop.spec.objects.convert import dag_from_spec, to_spec
 from skyhop.spec.objects.dag import Dag, DagExecution
-from skyhop.spec.objects.resources import AutostopConfig, AutostopWaitFor, DiskTier, NetworkTier, Resources
-from skyhop.spec.objects.service import SkyServiceSpec
+from skyhop.spec.objects.resources import AutostopWaitFor, Resources
 from skyhop.spec.objects.storage import FileMountType, Storage, StorageMode, StoreType
-from skyhop.spec.objects.task import SecretStr, Task
-from skyhop.spec.objects.volume import Volume, volume_to_spec
+from skyhop.spec.objects.task import Task, from_spec
+from skyhop.spec.objects.volume import Volume
 
 __all__ = [
-    "AWS",
-    "DO",
-    "GCP",
-    "IBM",
-    "OCI",
-    "SCP",
-    "SSH",
-    "AutostopConfig",
     "AutostopWaitFor",
-    "Azure",
-    "Cloud",
-    "Cudo",
     "Dag",
     "DagExecution",
-    "DiskTier",
     "FileMountType",
-    "Fluidstack",
-    "Hyperbolic",
-    "K8s",
-    "Kubernetes",
-    "Lambda",
-    "Local",
-    "Mithril",
-    "Nebius",
-    "NetworkTier",
-    "Paperspace",
-    "PrimeIntellect",
     "Resources",
-    "RunPod",
-    "SecretStr",
-    "Seeweb",
-    "Shadeform",
-    "SkyServiceSpec",
-    "Slurm",
     "Storage",
     "StorageMode",
     "StoreType",
     "Task",
-    "Vast",
-    "Verda",
     "Volume",
-    "Vsphere",
-    "Yotta",
-    "cloud_named",
     "dag_from_spec",
     "from_spec",
     "to_spec",
-    "volume_to_spec",
 ]

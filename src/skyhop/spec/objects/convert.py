@@ -11,8 +11,6 @@ from skyhop.spec.task import parse_dag
 from skyhop.spec.task_dump import dump_header
 from skyhop.spec.types import DagSpec
 
-__all__ = ["dag_from_spec", "from_spec", "to_spec"]
-
 
 def to_spec(task_or_dag: Task | Dag, *, check_paths: bool = False) -> DagSpec:
     """Checks the object as a task file is checked, and freezes it."""

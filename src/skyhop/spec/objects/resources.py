@@ -15,8 +15,7 @@ from skyhop.spec.infra import display_name, format_infra
 from skyhop.spec.objects.clouds import Cloud, cloud_named
 from skyhop.spec.pod_config import copy_data
 from skyhop.spec.problems import log_warnings
-from skyhop.spec.resources import ANY_REGION, DEFAULT_DISK_GB
-from skyhop.spec.resources_dump import dump_resource
+from skyhop.spec.resources import ANY_REGION, DEFAULT_DISK_GB, dump_resource
 from skyhop.spec.task import parse_task
 from skyhop.spec.task_dump import dump_hook
 from skyhop.spec.types import Autostop, ResourceSpec, TaskSpec

@@ -21,7 +21,7 @@ from skyhop.spec.objects import from_spec
 from skyhop.spec.redaction import SHORTEST_SOUGHT, credentials_in, hide_values
 from skyhop.spec.task import parse_task
 from skyhop.spec.types import TaskSpec
-from skyhop.wire.sources import is_url, source_key
+from skyhop.wire.files import is_url, source_key
 
 # Policies turn old clients away by these. They are those of the SkyPilot release whose formats skyhop reads.
 _CLIENT_API_VERSION, _CLIENT_VERSION = 62, "0.14.1"
