@@ -14,10 +14,10 @@ import yaml
 from skyhop.control.runtime import effects
 from skyhop.providers import logins
 from skyhop.providers.base import Host
-from skyhop.providers.kubernetes import kubeconfig
+from skyhop.providers.kubernetes.client import kubeconfig
 from skyhop.providers.local import LocalProvider
 from skyhop.providers.remote.connections import Connections, _load_asyncssh
-from skyhop.providers.remote.machine import Ledger
+from skyhop.providers.remote.node_host import Ledger
 from skyhop.providers.remote.nodes import NodeName
 from skyhop.providers.remote.target import Target
 from skyhop.spec.errors import NoCapacity, Unreachable

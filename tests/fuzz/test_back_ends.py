@@ -10,11 +10,11 @@ import pytest
 from skyhop.control.buckets.objects import Blobs, Objects
 from skyhop.node import buckets
 from skyhop.providers.base import Owned
-from skyhop.providers.kubernetes import streams
-from skyhop.providers.kubernetes.refusals import Refusal
+from skyhop.providers.kubernetes.client import streams
+from skyhop.providers.kubernetes.client.errors import Refusal
+from skyhop.providers.remote.hardware import read_survey
 from skyhop.providers.remote.nodes import read_line
-from skyhop.providers.remote.survey import read_survey
-from skyhop.providers.slurm import poll, states, survey
+from skyhop.providers.slurm import cluster_info, poll, states
 from skyhop.providers.slurm.folder import Folder
 from skyhop.providers.vm.api import Mark
 from skyhop.spec.errors import SkyhopError, Unreachable
@@ -91,7 +91,7 @@ def _listing(kind):
 
 
 OUTPUTS = {
-    "sinfo": (SLURM, lambda data: survey.parse(_text(data), {})),
+    "sinfo": (SLURM, lambda data: cluster_info.parse(_text(data), {})),
     "squeue": (NEWS, _allocation),
     "host": (HOST, lambda data: read_survey(_text(data), "h")),
     "rocm-smi": (ROCM, lambda data: read_survey(_text(data), "h")),
@@ -155,7 +155,7 @@ def test_digits_that_are_no_number_are_passed_over(name, number, digits):
 
 def test_an_answer_of_slurms_that_is_cut_short_is_tried_again():
     with pytest.raises(Unreachable, match="cut short"):
-        survey.parse(SLURM[:100].decode(), {})
+        cluster_info.parse(SLURM[:100].decode(), {})
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,11 @@ from skyhop.client.files.repository import Repository
 from skyhop.client.forwarding import parse_ports
 from skyhop.placement.plan import Access
 from skyhop.providers import logins
-from skyhop.providers.kubernetes import kubeconfig
+from skyhop.providers.kubernetes.client import kubeconfig
 from skyhop.providers.prices import catalog
 from skyhop.providers.remote import openssh
 from skyhop.providers.remote.target import Target
-from skyhop.providers.slurm import sites
+from skyhop.providers.slurm import login_node
 from skyhop.spec.bucket_logins import Logins
 from skyhop.spec.config import file_layer, flag_layer
 from skyhop.spec.envfile import read_env_file
@@ -98,7 +98,7 @@ FILES = YAML_FILES | {
         b"[default]\naws_access_key_id = a\naws_secret_access_key = b\ns3 =\n  endpoint_url = http://h\n",
         lambda path: Logins(_beside(path, HOME=1).env, {}).find("s3"),
     ),
-    ".slurm/config": (SSH_CONFIG, lambda path: sites.hosts(_beside(path, HOME=1))),
+    ".slurm/config": (SSH_CONFIG, lambda path: login_node.hosts(_beside(path, HOME=1))),
     "ssh_config": (
         SSH_CONFIG,
         lambda path: openssh.route(Target("a", config_files=(str(path),), home=str(path.parent))),

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from skyhop.net import http, paging
-from skyhop.providers.kubernetes import api, informer, kubeconfig, streams
+from skyhop.providers.kubernetes.client import api, informer, kubeconfig, streams
 from skyhop.spec.errors import Unreachable
 from tests.e2e.relay import Relay
 from tests.providers.kubernetes.stand_ins import ApiServer, node, write_kubeconfig

@@ -17,9 +17,9 @@ from tests.releases.test_promises import each_release
 # Structs, or modules of them, that come from users' files, replies or code, and are never written.
 NEVER_STORED = {
     "skyhop.placement.offers.Terms",
-    "skyhop.providers.kubernetes.credentials",
-    "skyhop.providers.kubernetes.kubeconfig",
-    "skyhop.providers.kubernetes.pod_shape",
+    "skyhop.providers.kubernetes.client.credentials",
+    "skyhop.providers.kubernetes.client.kubeconfig",
+    "skyhop.providers.kubernetes.pod.manifest",
     "skyhop.providers.kubernetes.settings",
 }
 

@@ -3,7 +3,7 @@ from aiohttp import web
 
 from skyhop.placement.rank import rank
 from skyhop.providers.kubernetes.accelerators import guess_demand, read_labels
-from skyhop.providers.kubernetes.machines import Machine, offers_of, requests_of
+from skyhop.providers.kubernetes.kube_nodes import Machine, offers_of, requests_of
 from skyhop.providers.kubernetes.settings import AllowedNodes, Settings
 from skyhop.spec.errors import InvalidRequest, NoCapacity
 from skyhop.spec.types import Accelerator, ResourceSpec

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from skyhop.providers.base import Phase
-from skyhop.providers.kubernetes import kubeconfig
+from skyhop.providers.kubernetes.client import kubeconfig
 from skyhop.spec.errors import AccessDenied, Unreachable
 from skyhop.spec.types import VolumeSpec
 from tests.providers.kubernetes.plans import NON_ROOT, plan_for, shell

@@ -10,7 +10,8 @@ import pytest
 from aiohttp import web
 
 from skyhop.providers.base import Phase
-from skyhop.providers.kubernetes import api, tracker
+from skyhop.providers.kubernetes.client import api
+from skyhop.providers.kubernetes.pod import tracker
 from skyhop.spec.errors import AccessDenied, InvalidRequest, Unreachable
 from tests.providers.kubernetes.plans import plan_for
 from tests.providers.kubernetes.stand_ins import node, status, write_kubeconfig

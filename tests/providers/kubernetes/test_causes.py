@@ -5,8 +5,8 @@ import math
 import pytest
 
 from skyhop.providers.base import Phase
-from skyhop.providers.kubernetes.causes import Event, Limits, diagnose
-from skyhop.providers.kubernetes.machines import Machine
+from skyhop.providers.kubernetes.kube_nodes import Machine
+from skyhop.providers.kubernetes.pod.diagnosis import Event, Limits, diagnose
 from tests.providers.kubernetes.stand_ins import node
 
 LIMITS = Limits(10, 100, hopeful=False)

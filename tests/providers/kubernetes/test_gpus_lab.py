@@ -5,8 +5,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from skyhop.providers.kubernetes import helper_pod, kubeconfig
-from skyhop.providers.kubernetes.api import Api
+from skyhop.providers.kubernetes.client import kubeconfig
+from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.pod import helper_pod
 from skyhop.providers.kubernetes.settings import Settings
 from skyhop.spec.errors import InvalidRequest
 from tests.providers.kubernetes.plans import plan_for

@@ -3,7 +3,7 @@
 import pytest
 
 from skyhop.providers.base import Phase
-from skyhop.providers.kubernetes import tracker
+from skyhop.providers.kubernetes.pod import tracker
 from tests.providers.kubernetes.plans import main, plan_for, shell
 
 pytestmark = pytest.mark.lab

@@ -10,10 +10,10 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from skyhop.providers.kubernetes.client import credentials, kubeconfig
+from skyhop.providers.kubernetes.client.credentials import CredentialCache
 
 from skyhop.placement.plan import Access
-from skyhop.providers.kubernetes import credentials, kubeconfig
-from skyhop.providers.kubernetes.credentials import Login
 from skyhop.providers.kubernetes.settings import settings_for
 from skyhop.spec.errors import AccessDenied, Unreachable
 from tests.providers.kubernetes.stand_ins import write_kubeconfig
@@ -114,7 +114,9 @@ def login(tmp_path, script, **plugin):
         "exec": {"apiVersion": "client.authentication.k8s.io/v1", "command": "sh", "args": ["-c", script]}
         | plugin
     }
-    return Login(kubeconfig.resolve(env_of(write_kubeconfig(tmp_path / "config", {"a": URL}, user)), "a"))
+    return CredentialCache(
+        kubeconfig.resolve(env_of(write_kubeconfig(tmp_path / "config", {"a": URL}, user)), "a")
+    )
 
 
 async def test_plugin_runs_once_for_many_and_again_on_expiry(tmp_path, monkeypatch):

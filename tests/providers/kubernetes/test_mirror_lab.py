@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from skyhop.providers.kubernetes import api
-from skyhop.providers.kubernetes.informer import Mirror
+from skyhop.providers.kubernetes.client import api
+from skyhop.providers.kubernetes.client.informer import Mirror
 from tests.providers.kubernetes.plans import plan_for
 
 pytestmark = pytest.mark.lab

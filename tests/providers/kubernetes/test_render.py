@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from skyhop.placement.plan import MountPoint
 from skyhop.providers import base, inventory
-from skyhop.providers.kubernetes import gpus, ownership, pods
-from skyhop.providers.kubernetes.objects import literal
+from skyhop.providers.kubernetes import gpus, ownership
+from skyhop.providers.kubernetes.client.objects import literal
+from skyhop.providers.kubernetes.pod import manifest
 from skyhop.providers.kubernetes.settings import settings_for
 from skyhop.spec.errors import InvalidRequest
 from tests.providers.kubernetes.plans import NON_ROOT, ephemeral, main, plan_for
@@ -163,7 +164,7 @@ async def test_queues_priorities_and_limits(mocked, server):
 )
 async def test_time_to_schedule(mocked, server, config, seconds):
     plan = await plan_for(mocked, server.access(**config), nodes=11)
-    assert pods.limits_for(plan, settings_for(plan.access, "mock")).scheduling_s == seconds
+    assert manifest.limits_for(plan, settings_for(plan.access, "mock")).scheduling_s == seconds
 
 
 @pytest.mark.parametrize(
@@ -177,7 +178,7 @@ async def test_time_to_schedule(mocked, server, config, seconds):
     ],
 )
 def test_pull_policy(image, policy):
-    assert pods.pull_policy(image) == policy
+    assert manifest.pull_policy(image) == policy
 
 
 @settings(derandomize=True, max_examples=200, database=None)

@@ -14,16 +14,13 @@ from skyhop.placement.plan import Access, ClusterPlan, MountPoint, VolumeMount
 from skyhop.placement.rank import rank
 from skyhop.providers.base import Owned, Phase
 from skyhop.providers.slurm import (
-    causes,
+    cluster_info,
     containers,
-    machines,
-    options,
+    login_node,
     poll,
     preparation,
-    scripts,
-    sites,
+    sbatch,
     states,
-    survey,
     tracker,
 )
 from skyhop.providers.slurm.folder import Folder
@@ -35,7 +32,7 @@ from skyhop.spec.errors import AccessDenied, InvalidRequest, NoCapacity, QuotaEx
 from skyhop.spec.types import ResourceSpec, VolumeSpec
 from tests.spec.reading import parsed
 
-SURVEY = survey.parse(
+SURVEY = cluster_info.parse(
     """A banner
 --skyhop--
 ClusterName             = big
@@ -64,7 +61,7 @@ HOSTILE = "a b'\"; $(touch x) `id`\n--hold"
 
 def plan_for(zone="cpu", gpu=None, slurm=None, task=None, resources=None, **fields):
     access = Access({}, {"slurm": slurm or {}}, {"slurm": task or {}})
-    offers = machines.offers(SURVEY, "big", Settings(access, "big"))
+    offers = cluster_info.offers(SURVEY, "big", Settings(access, "big"))
     offer = next(each for each in offers if each.zone == zone)
     choice = Choice(offer, resources or ResourceSpec(), 1.5, 0.5, gpu and offer.accelerator, gpu or 0)
     return ClusterPlan("i", "c", 1, "Name", "ada", fields.pop("num_nodes", 1), choice, access, **fields)
@@ -75,7 +72,7 @@ def prepared(plan, found=SURVEY):
 
 
 def arguments(**fields):
-    return options.arguments(prepared(plan_for(**fields)).plan, "/f")
+    return sbatch.arguments(prepared(plan_for(**fields)).plan, "/f")
 
 
 def test_an_unconfigured_provider_has_no_regions_and_loads_no_ssh(tmp_path):
@@ -100,19 +97,19 @@ def test_hosts_are_read_as_editors_save_them(tmp_path, encode):
     (tmp_path / ".slurm").mkdir()
     (tmp_path / ".slurm/config").write_bytes(encode(text))
     access = Access({"HOME": str(tmp_path)})
-    assert sites.allowed(access, None) == ["one", "two", "three"]
-    with open(sites.ssh_config(access, tmp_path / "state"), "rb") as copy:
+    assert login_node.allowed(access, None) == ["one", "two", "three"]
+    with open(login_node.ssh_config(access, tmp_path / "state"), "rb") as copy:
         assert copy.read() == text.replace("\r", "").encode()
 
     limited = Access(access.env, {"slurm": {"allowed_clusters": ["three", "gone", "one"]}})
-    assert sites.allowed(limited, None) == ["three", "one"]
+    assert login_node.allowed(limited, None) == ["three", "one"]
     with pytest.raises(InvalidRequest, match="allowed_clusters"):
-        sites.allowed(limited, "two")
+        login_node.allowed(limited, "two")
 
 
 def test_offers_name_gpus_by_type_feature_or_map():
     def offered(**slurm):
-        found = machines.offers(SURVEY, "big", Settings(Access({}, {"slurm": slurm}), "big"))
+        found = cluster_info.offers(SURVEY, "big", Settings(Access({}, {"slurm": slurm}), "big"))
         return [(each.zone, each.accelerator, each.accelerator_count) for each in found]
 
     gpus = [("gpu", "A100-80GB", 4), ("gpu", "MIG-1g.10gb", 7)]
@@ -125,7 +122,7 @@ def test_offers_name_gpus_by_type_feature_or_map():
 
 
 def test_the_inventory_counts_what_is_free():
-    found = machines.inventory(SURVEY, "big", Settings(Access(), "big"))
+    found = cluster_info.inventory(SURVEY, "big", Settings(Access(), "big"))
     rows = {node.name: (node.total, node.free, node.cordoned, node.ready) for node in found.nodes}
     assert (rows["g1"], rows["g2"], rows["o1"]) == (
         (4, 1, False, True),
@@ -142,7 +139,7 @@ def test_arguments_follow_the_task_and_the_partition():
     per_cpu = arguments(slurm={"sbatch_options": {"mem_per_cpu": "1G"}})
     assert not any(each.startswith("--mem=") for each in per_cpu)
     uncounted = prepared(plan_for(), replace(SURVEY, counts_memory=False)).plan
-    assert not any(each.startswith("--mem") for each in options.arguments(uncounted, "/f"))
+    assert not any(each.startswith("--mem") for each in sbatch.arguments(uncounted, "/f"))
 
 
 def test_the_narrower_config_wins_and_values_stay_values():
@@ -166,7 +163,7 @@ def test_the_narrower_config_wins_and_values_stay_values():
 @pytest.mark.parametrize("key", ["job_name", "J", "--mem", "wrap", "wra", "no-requeue", "array"])
 def test_options_that_skyhop_decides_are_ignored_with_a_warning(key):
     result = prepared(plan_for(slurm={"sbatch_options": {key: "theirs"}}))
-    assert len(result.warnings) == 1 and "theirs" not in " ".join(options.arguments(result.plan, "/f"))
+    assert len(result.warnings) == 1 and "theirs" not in " ".join(sbatch.arguments(result.plan, "/f"))
 
 
 def _volume(path, kind="host-path"):
@@ -224,7 +221,7 @@ def test_only_variables_expand_in_a_path(tmp_path):
     ],
 )
 def test_refusals_are_typed(complaint, kind):
-    error = causes.refusal("big", f"sbatch: error: Batch job submission failed: {complaint}")
+    error = states.refusal("big", f"sbatch: error: Batch job submission failed: {complaint}")
     assert type(error) is kind and complaint in str(error)
 
 
@@ -308,7 +305,7 @@ def test_only_what_is_between_the_marks_is_output(size):
 
 
 def test_a_partition_that_is_not_there_is_named():
-    offers = machines.offers(SURVEY, "big", Settings(Access(), "big"))
+    offers = cluster_info.offers(SURVEY, "big", Settings(Access(), "big"))
     asked = ResourceSpec(cloud="slurm", region="big", zone="gpus")
     assert rank([asked], offers, ordered=False).reasons == [
         "slurm/big: it has no 'gpus'. Use cpu, gpu or old."
@@ -328,12 +325,12 @@ def test_a_host_path_may_name_the_nodes_variables():
 
 
 def test_a_dry_run_is_short():
-    shown = scripts.outline(prepared(plan_for(num_nodes=1)).plan, Folder("/f", Owned("c", 1)))
+    shown = sbatch.outline(prepared(plan_for(num_nodes=1)).plan, Folder("/f", Owned("c", 1)))
     assert "nodes='1'" in shown["plan.sh"] and "".join(shown.values()).count("\n") < 30
 
 
 def test_a_failure_is_told_without_sruns_chatter():
     exited = "srun: error: node1: task 0: Exited with exit code 255"
     said = f"FATAL:   no image {exited} srun: launch/slurm: _step_signal: Terminating StepId=7.0 "
-    assert causes.ending("7", f"FAILED {said}") == "Slurm job 7 failed: FATAL: no image"
-    assert causes.ending("7", f"FAILED {exited}") == f"Slurm job 7 failed: {exited}"
+    assert states.ending("7", f"FAILED {said}") == "Slurm job 7 failed: FATAL: no image"
+    assert states.ending("7", f"FAILED {exited}") == f"Slurm job 7 failed: {exited}"

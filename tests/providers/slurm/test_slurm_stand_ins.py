@@ -9,8 +9,8 @@ import pytest
 from skyhop.placement.plan import Access
 from skyhop.providers.base import Phase
 from skyhop.providers.contract import Subject, open_bench
-from skyhop.providers.slurm import SlurmProvider, preparation, states, survey
-from skyhop.providers.slurm.login import Login
+from skyhop.providers.slurm import SlurmProvider, cluster_info, preparation, states
+from skyhop.providers.slurm.login_node import Login
 from skyhop.providers.slurm.settings import Settings
 from skyhop.spec.errors import Unreachable
 from tests.slurm_lab import LOCAL_PATH, RUN
@@ -174,7 +174,7 @@ def test_a_login_shell_supplies_slurm_and_the_workdirs_variables(slurm, tmp_path
     config = {"slurm": {"cluster_configs": {"site": {"workdir": "$SCRATCH/sky"}}}}
 
     async def main():
-        found = await survey.take(login)
+        found = await cluster_info.take(login)
         assert found.name == "lab" and found.exports["PATH"].startswith(str(RUN))
         assert await preparation.workdir(login, found, Settings(Access({}, config), "site")) == "/big/ada/sky"
 

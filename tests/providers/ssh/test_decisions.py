@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from skyhop.node.boot import boot
 from skyhop.placement.plan import Access, RegistryLogin
-from skyhop.providers.remote import commands
+from skyhop.providers.remote import connections
 from skyhop.providers.remote.containers import Container, full_name, run_options
+from skyhop.providers.remote.hardware import Hardware, read_survey
 from skyhop.providers.remote.nodes import Claim
-from skyhop.providers.remote.survey import Hardware, read_survey
-from skyhop.providers.ssh.packing import Load, Need, pack
+from skyhop.providers.ssh.allocator import Load, Need, pack
 from skyhop.providers.ssh.records import Login, PoolHost
 from skyhop.spec.errors import InvalidRequest
 
@@ -84,7 +84,7 @@ def test_a_survey_says_what_is_wrong():
     )
 )
 def test_a_command_line_carries_any_words(words):
-    line = commands.for_argv(["printf", "%s|", *words], "m" * 24, tty=True)
+    line = connections.for_argv(["printf", "%s|", *words], "m" * 24, tty=True)
     # Nothing that csh or fish would read differently.
     assert not any(special in line for special in ("!", "\n", "\\\\", "\\'"))
     printed = subprocess.run(["sh", "-c", line], capture_output=True, check=True).stdout

@@ -7,8 +7,8 @@ import pytest
 
 from skyhop.node.journal import Journal, job_key
 from skyhop.node.report import read_report
+from skyhop.providers.remote.hardware import Hardware
 from skyhop.providers.remote.nodes import NodeName, report_script
-from skyhop.providers.remote.survey import Hardware
 from tests.trees import fill, streamed
 
 

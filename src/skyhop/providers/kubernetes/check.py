@@ -6,10 +6,12 @@ import asyncio
 import shlex
 
 from skyhop.placement.plan import Access
-from skyhop.providers.kubernetes import identity, kubeconfig, ports, rights
-from skyhop.providers.kubernetes.api import Api
+from skyhop.providers.kubernetes import ports, rbac
+from skyhop.providers.kubernetes.client import kubeconfig
+from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.objects import NAMESPACE
 from skyhop.providers.kubernetes.connections import Connection, Connections, together
-from skyhop.providers.kubernetes.objects import NAMESPACE
+from skyhop.providers.kubernetes.pod import identity
 from skyhop.providers.kubernetes.settings import Settings, allowed_contexts, default_contexts, settings_for
 from skyhop.spec.errors import InvalidRequest, SkyhopError
 from skyhop.wire.backends import CheckResult, Finding
@@ -70,7 +72,7 @@ async def _check_context(connections: Connections, access: Access, name: str) ->
     return [finding for part in parts for finding in part]
 
 
-def _is_wanted(feature: rights.Feature, settings: Settings) -> bool:
+def _is_wanted(feature: rbac.Feature, settings: Settings) -> bool:
     return {
         "ports": settings.ports == "loadbalancer",
         "ingress": settings.ports == "ingress",
@@ -79,12 +81,12 @@ def _is_wanted(feature: rights.Feature, settings: Settings) -> bool:
 
 
 async def _check_rights(api: Api, namespace: str, settings: Settings) -> list[Finding]:
-    features = [feature for feature in rights.FEATURES if _is_wanted(feature, settings)]
+    features = [feature for feature in rbac.FEATURES if _is_wanted(feature, settings)]
     asked = [
         (feature, right, verb) for feature in features for right in feature.rights for verb in right.verbs
     ]
-    answers = await together(rights.may(api, namespace, right, verb) for _, right, verb in asked)
-    lacking: dict[rights.Feature, dict[rights.Right, list[str]]] = {}
+    answers = await together(rbac.may(api, namespace, right, verb) for _, right, verb in asked)
+    lacking: dict[rbac.Feature, dict[rbac.Right, list[str]]] = {}
     for (feature, right, verb), allowed in zip(asked, answers, strict=True):
         if not allowed:
             lacking.setdefault(feature, {}).setdefault(right, []).append(verb)
@@ -101,7 +103,7 @@ async def _check_rights(api: Api, namespace: str, settings: Settings) -> list[Fi
             Finding(
                 f"Missing rights in namespace {namespace!r}: {listed}. Without them, {feature.loss}.",
                 f"Have an administrator apply the output of `{command}`.",
-                blocking=feature is rights.LAUNCH,
+                blocking=feature is rbac.LAUNCH,
             )
         )
     return findings

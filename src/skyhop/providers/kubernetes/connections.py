@@ -10,12 +10,12 @@ from typing import Any, Generic, TypeVar
 
 from skyhop.placement.plan import Access
 from skyhop.providers.base import Host
-from skyhop.providers.kubernetes import kubeconfig, tracker
-from skyhop.providers.kubernetes.api import Api
-from skyhop.providers.kubernetes.machines import list_machines, list_usage
+from skyhop.providers.kubernetes.client import kubeconfig
+from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.kube_nodes import Room, list_machines, list_usage
+from skyhop.providers.kubernetes.pod import tracker
+from skyhop.providers.kubernetes.pod.tracker import Tracker
 from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig
-from skyhop.providers.kubernetes.shortfall import Room
-from skyhop.providers.kubernetes.tracker import Tracker
 from skyhop.spec.errors import AccessDenied
 
 _T = TypeVar("_T")

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from skyhop.node.boot import script
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.providers.buckets import Absence, Exchange
-from skyhop.providers.kubernetes import mounts, ownership
-from skyhop.providers.kubernetes.api import Api
-from skyhop.providers.kubernetes.objects import (
+from skyhop.providers.kubernetes import ownership
+from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.objects import (
     DAEMON_SET,
     EVENT,
     NAMESPACE,
@@ -22,6 +22,7 @@ from skyhop.providers.kubernetes.objects import (
     literal,
     name_of,
 )
+from skyhop.providers.kubernetes.pod import mounts
 from skyhop.providers.kubernetes.settings import Settings, settings_for
 from skyhop.spec.buckets import MAX_MOUNTS
 from skyhop.spec.errors import AccessDenied, InvalidRequest, NotSupportedError, ProviderError

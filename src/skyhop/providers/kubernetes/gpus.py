@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 
-from skyhop.providers.kubernetes import accelerators, helper_pod, ownership
-from skyhop.providers.kubernetes.api import Api
+from skyhop.providers.kubernetes import accelerators, ownership
+from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.objects import NAMESPACE, NODE, RUNTIME_CLASS, Json
 from skyhop.providers.kubernetes.connections import Connection
-from skyhop.providers.kubernetes.machines import UNLABELLED, Machine, list_machines, list_usage
-from skyhop.providers.kubernetes.objects import NAMESPACE, NODE, RUNTIME_CLASS, Json
+from skyhop.providers.kubernetes.kube_nodes import UNLABELLED, Machine, list_machines, list_usage
+from skyhop.providers.kubernetes.pod import helper_pod
 from skyhop.providers.kubernetes.settings import Settings
 from skyhop.spec.accelerators import product_name
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError

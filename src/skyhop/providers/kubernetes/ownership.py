@@ -7,7 +7,7 @@ import re
 
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.base import Owned
-from skyhop.providers.kubernetes.objects import Json, dig, labels_of
+from skyhop.providers.kubernetes.client.objects import Json, dig, labels_of
 from skyhop.providers.kubernetes.settings import Settings
 from skyhop.spec.pod_config import merge_pod_config
 

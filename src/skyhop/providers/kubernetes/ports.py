@@ -7,9 +7,8 @@ from urllib.parse import urlsplit
 
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.kubernetes import ownership, removal
-from skyhop.providers.kubernetes.api import Api
-from skyhop.providers.kubernetes.connections import together
-from skyhop.providers.kubernetes.objects import (
+from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.objects import (
     EVENT,
     INGRESS,
     INGRESS_CLASS,
@@ -20,6 +19,7 @@ from skyhop.providers.kubernetes.objects import (
     kind_of,
     name_of,
 )
+from skyhop.providers.kubernetes.connections import together
 from skyhop.providers.kubernetes.resolved_config import Controller, KubernetesResolvedConfig
 from skyhop.providers.kubernetes.settings import Settings
 from skyhop.spec.errors import InvalidRequest, NoCapacity

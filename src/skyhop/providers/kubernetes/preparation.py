@@ -8,10 +8,11 @@ import msgspec
 
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.base import Prepared
-from skyhop.providers.kubernetes import accelerators, identity, pods, ports, registry, rights, volumes
+from skyhop.providers.kubernetes import accelerators, ports, rbac, volumes
 from skyhop.providers.kubernetes.accelerators import Demand
+from skyhop.providers.kubernetes.client.objects import RUNTIME_CLASS, Json, dig
 from skyhop.providers.kubernetes.connections import Connection, together
-from skyhop.providers.kubernetes.objects import RUNTIME_CLASS, Json, dig
+from skyhop.providers.kubernetes.pod import identity, manifest
 from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig
 from skyhop.providers.kubernetes.settings import Settings
 from skyhop.spec.errors import InvalidRequest, NoCapacity, ProviderError
@@ -19,10 +20,10 @@ from skyhop.spec.errors import InvalidRequest, NoCapacity, ProviderError
 
 def render_shared(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings) -> list[Json]:
     """What has to exist before the pods."""
-    headless = [pods.render_headless_service(plan, pins, settings)] if pins.headless else []
+    headless = [manifest.render_headless_service(plan, pins, settings)] if pins.headless else []
     return [
         *identity.render(plan, pins, settings),
-        *registry.render(plan, pins, settings),
+        *identity.render_registry_secret(plan, pins, settings),
         *volumes.render_ephemeral(plan, pins, settings),
         *headless,
         *ports.render(plan, pins, settings),
@@ -32,7 +33,7 @@ def render_shared(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: S
 def render_pods(
     plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings, ranks: Collection[int]
 ) -> list[Json]:
-    return [pods.render_pod(plan, pins, settings, rank) for rank in sorted(ranks)]
+    return [manifest.render_pod(plan, pins, settings, rank) for rank in sorted(ranks)]
 
 
 class Preparation:
@@ -61,7 +62,7 @@ class Preparation:
         render_shared(plan, pins, settings)  # for what it refuses
         warnings = (
             *self._warnings,
-            *pods.ignored_settings(plan, pins, settings),
+            *manifest.ignored_settings(plan, pins, settings),
             *identity.warnings(self._api.context, settings),
             *ports.warnings(pins, settings),
         )
@@ -108,9 +109,9 @@ class Preparation:
     async def _headless(self) -> None:
         if self._plan.num_nodes == 1:
             return
-        right = rights.Right("services", ("create", "delete", "list"))
+        right = rbac.Right("services", ("create", "delete", "list"))
         if all(
-            await together(rights.may(self._api, self._pins.namespace, right, verb) for verb in right.verbs)
+            await together(rbac.may(self._api, self._pins.namespace, right, verb) for verb in right.verbs)
         ):
             self._pin(headless=True)
         else:

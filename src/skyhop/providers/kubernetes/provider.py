@@ -15,28 +15,29 @@ from skyhop.providers.base import Host, NodeState, Owned, Prepared, VolumeState
 from skyhop.providers.belongings import Belonging, Belongings
 from skyhop.providers.buckets import Absence, Exchange
 from skyhop.providers.kubernetes import (
-    belongings,
-    causes,
     check,
     fuse,
     gpus,
-    identity,
-    kubeconfig,
-    machines,
-    mounts,
+    kube_nodes,
     ownership,
-    pods,
     ports,
     rbac,
-    registry,
     removal,
-    restarts,
-    streams,
     volumes,
 )
-from skyhop.providers.kubernetes.api import Api
+from skyhop.providers.kubernetes.client import kubeconfig, streams
+from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.objects import (
+    POD,
+    SECRET,
+    SERVICE_ACCOUNT,
+    Json,
+    dig,
+    kind_of,
+    name_of,
+)
 from skyhop.providers.kubernetes.connections import Connection, Connections, together
-from skyhop.providers.kubernetes.objects import POD, SECRET, SERVICE_ACCOUNT, Json, dig, kind_of, name_of
+from skyhop.providers.kubernetes.pod import batch_job, diagnosis, identity, manifest, mounts
 from skyhop.providers.kubernetes.preparation import Preparation, render_pods, render_shared
 from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig, pins_of
 from skyhop.providers.kubernetes.settings import Settings, allowed_contexts, default_contexts, settings_for
@@ -63,7 +64,7 @@ class KubernetesProvider:
         {"image_id", "labels", "ports", "disk_size", "use_spot", "priority_class", "registry_login"}
     )
     volume_types = volumes.TYPES
-    max_input_bytes = restarts.MAX_INPUT_BYTES
+    max_input_bytes = batch_job.MAX_INPUT_BYTES
 
     def __init__(self, host: Host) -> None:
         self._installation = host.installation
@@ -107,7 +108,9 @@ class KubernetesProvider:
 
     async def offers(self, access: Access, region: str | None) -> Sequence[Offer]:
         connection, settings = self._open(access, region)
-        return machines.offers_of(await connection.machines.get(), connection.api.name, settings, access.env)
+        return kube_nodes.offers_of(
+            await connection.machines.get(), connection.api.name, settings, access.env
+        )
 
     async def prepare(self, plan: ClusterPlan) -> Prepared:
         if plan.pinned:
@@ -131,8 +134,8 @@ class KubernetesProvider:
         nodes = render_pods(plan, pins, settings, range(plan.num_nodes))
         if plan.unattended:
             nodes = [
-                restarts.render_secret(plan, pins, settings),
-                restarts.render_job(plan, pins, settings, nodes[0]),
+                batch_job.render_secret(plan, pins, settings),
+                batch_job.render_job(plan, pins, settings, nodes[0]),
             ]
         return [*render_shared(plan, pins, settings), *nodes]
 
@@ -144,18 +147,18 @@ class KubernetesProvider:
         }
         if key in self._may_restart and not settings.queue:
             return None
-        if not (obstacle := await restarts.obstacle(connection.api, pins, settings)):
+        if not (obstacle := await batch_job.obstacle(connection.api, pins, settings)):
             self._may_restart[key] = time.monotonic() + _RIGHTS_LIFE_S
         return obstacle
 
     async def last_exit_code(self, plan: ClusterPlan) -> int | None:
         connection, pins = self._place(plan)
-        return await restarts.last_exit_code(connection.api, plan, pins)
+        return await batch_job.last_exit_code(connection.api, plan, pins)
 
     async def stage_inputs(self, plan: ClusterPlan, archive: bytes) -> None:
         connection, pins = self._place(plan)
         await connection.api.create(
-            restarts.render_secret(plan, pins, settings_for(plan.access, pins.context), archive)
+            batch_job.render_secret(plan, pins, settings_for(plan.access, pins.context), archive)
         )
 
     async def validate(self, plan: ClusterPlan) -> None:
@@ -185,7 +188,7 @@ class KubernetesProvider:
             # A Job only retries a pod that quota or admission refuses, and tells nobody.
             await api.create(nodes[0], dry_run=True)
         if plan.unattended:
-            nodes = [restarts.render_job(plan, pins, settings, pod) for pod in nodes]
+            nodes = [batch_job.render_job(plan, pins, settings, pod) for pod in nodes]
         tracker.creating(owned)
         try:
             await together(map(api.create, nodes))
@@ -193,8 +196,8 @@ class KubernetesProvider:
             tracker.creating(owned)
 
     async def _create(self, api: Api, plan: ClusterPlan, item: Json, *, dry_run: bool = False) -> None:
-        if plan.registry_login and item.get("type") == registry.SECRET_TYPE:
-            item = registry.fill_secret(item, plan.registry_login)
+        if plan.registry_login and item.get("type") == identity.REGISTRY_SECRET_TYPE:
+            item = identity.fill_registry_secret(item, plan.registry_login)
         elif kind_of(item) is SECRET:
             item = identity.fill_secret(item, api.context)
         if (
@@ -212,8 +215,8 @@ class KubernetesProvider:
     async def observe(self, plan: ClusterPlan, *, fresh: bool = False) -> dict[int, NodeState]:
         connection, pins = self._place(plan)
 
-        def limits() -> causes.Limits:
-            return pods.limits_for(plan, settings_for(plan.access, pins.context))
+        def limits() -> diagnosis.Limits:
+            return manifest.limits_for(plan, settings_for(plan.access, pins.context))
 
         tracker = connection.tracker(pins.namespace)
         return await tracker.observe(ownership.owned_by(plan), plan.num_nodes, limits, fresh=fresh)
@@ -239,15 +242,17 @@ class KubernetesProvider:
         return gone
 
     async def belongings(self, access: Access, region: str | None) -> Belongings:
-        return await belongings.find(*self._open(access, region), self._installation)
+        return await removal.list_belongings(*self._open(access, region), self._installation)
 
     async def remove(self, access: Access, belonging: Belonging) -> bool:
-        return await belongings.remove(self._open(access, belonging.region)[0], belonging, self._installation)
+        return await removal.remove_belonging(
+            self._open(access, belonging.region)[0], belonging, self._installation
+        )
 
     async def exec(self, plan: ClusterPlan, rank: int, argv: Sequence[str], *, tty: bool = False) -> Channel:
         connection, pins = self._place(plan)
         return await streams.execute(
-            connection.api, pins.namespace, await self._pod_name(plan, rank), pods.MAIN, argv, tty=tty
+            connection.api, pins.namespace, await self._pod_name(plan, rank), manifest.MAIN, argv, tty=tty
         )
 
     async def forward(self, plan: ClusterPlan, rank: int, port: int) -> Stream:
@@ -271,7 +276,7 @@ class KubernetesProvider:
         path, begun = f"{POD.path(pins.namespace, name_of(pod))}/log", False
         try:
             async with connection.api.stream(
-                path, {"container": pods.MAIN}, quiet_s=30, tolerate=(400, 403, 404)
+                path, {"container": manifest.MAIN}, quiet_s=30, tolerate=(400, 403, 404)
             ) as log:
                 async for chunk in log:
                     if not begun and chunk.startswith(b"unable to retrieve container logs"):
@@ -281,12 +286,12 @@ class KubernetesProvider:
         except ProviderError:
             if begun:
                 raise
-        if not begun and (message := dig(causes.main_status(pod), "state", "terminated", "message")):
+        if not begun and (message := dig(diagnosis.main_status(pod), "state", "terminated", "message")):
             yield message.encode()
 
     def supplies_mount_points(self, plan: ClusterPlan) -> bool:
         context = plan.pinned.get("context") or plan.choice.offer.region or ""
-        return pods.supplies_mount_points(plan, settings_for(plan.access, context))
+        return manifest.supplies_mount_points(plan, settings_for(plan.access, context))
 
     def exchange(self, plan: ClusterPlan) -> Exchange:
         return fuse.exchange(plan, supplied=self.supplies_mount_points(plan))
@@ -300,7 +305,7 @@ class KubernetesProvider:
     def bucket_identities(self, plan: ClusterPlan) -> Collection[str]:
         """GKE knows a pod by its address. Other clouds' identities show in the pod's variables."""
         pins = pins_of(plan)
-        pod = pods.render_pod(plan, pins, settings_for(plan.access, pins.context), 0)
+        pod = manifest.render_pod(plan, pins, settings_for(plan.access, pins.context), 0)
         return ("gcs",) if pins.context.startswith("gke_") and pod["spec"].get("serviceAccountName") else ()
 
     def volume_links(self, plan: ClusterPlan) -> dict[str, str]:

@@ -6,11 +6,10 @@ import asyncio
 from collections.abc import Collection, Sequence
 
 from skyhop.providers.base import Owned
+from skyhop.providers.belongings import Belonging, Belongings
 from skyhop.providers.kubernetes import ownership
-from skyhop.providers.kubernetes.api import Api
-from skyhop.providers.kubernetes.causes import is_silent
-from skyhop.providers.kubernetes.connections import together
-from skyhop.providers.kubernetes.objects import (
+from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.objects import (
     CLAIM,
     INGRESS,
     JOB,
@@ -23,9 +22,13 @@ from skyhop.providers.kubernetes.objects import (
     dig,
     epoch_s,
     is_finished,
+    labels_of,
     name_of,
 )
-from skyhop.providers.kubernetes.tracker import Tracker
+from skyhop.providers.kubernetes.connections import Connection, together
+from skyhop.providers.kubernetes.pod.diagnosis import is_silent
+from skyhop.providers.kubernetes.pod.tracker import Tracker
+from skyhop.providers.kubernetes.settings import Settings
 
 WAIT_S = 5.0
 _OVERSTAY_S = 120  # for a pod whose node is not known to be lost, and may only be slow to unmount a volume
@@ -107,3 +110,40 @@ class Removal:
             }
             path = POD.path(self._namespace, name_of(pod))
             await self._api.request("PATCH", path, {"metadata": rest}, tolerate=(403, 404, 409, 422))
+
+
+_SIDE_KINDS = side_kinds(secrets=True, jobs=True)
+
+
+async def list_belongings(connection: Connection, settings: Settings, installation: str) -> Belongings:
+    context = connection.api.context
+    namespace = settings.namespace or context.namespace
+    labels = ownership.owner_labels(installation)
+    found = []
+    for kind, item in await find(connection.api, namespace, labels, (POD, *_SIDE_KINDS)):
+        name, details = (
+            f"{namespace}/{name_of(item)}",
+            {"namespace": namespace, "uid": item["metadata"]["uid"]},
+        )
+        if owned := ownership.owner_of(item):
+            found.append(
+                Belonging(kind.name, name, context.name, owned.cluster_id, owned.generation, None, details)
+            )
+        elif kind is CLAIM and ownership.VOLUME in labels_of(item):
+            found.append(Belonging(kind.name, name, context.name, volume=name_of(item), details=details))
+    return Belongings(found)
+
+
+async def remove_belonging(connection: Connection, thing: Belonging, installation: str) -> bool:
+    """A cluster's objects go together, since their order matters."""
+    api, namespace = connection.api, thing.details["namespace"]
+    if thing.cluster_id is not None and thing.generation is not None:
+        owned, tracker = Owned(thing.cluster_id, thing.generation), connection.tracker(namespace)
+        if gone := await Removal(api, tracker, namespace, installation, owned).run(_SIDE_KINDS, None):
+            tracker.forget(owned)
+        return gone
+    claims = await find(api, namespace, ownership.owner_labels(installation), [CLAIM])
+    left = [item for _, item in claims if item["metadata"]["uid"] == thing.details["uid"]]
+    for item in left:
+        await api.delete(CLAIM, item)
+    return not left

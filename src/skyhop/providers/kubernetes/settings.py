@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from skyhop.placement.plan import Access
-from skyhop.providers.kubernetes import kubeconfig
+from skyhop.providers.kubernetes.client import kubeconfig
 from skyhop.spec.config import get_nested, merge
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 

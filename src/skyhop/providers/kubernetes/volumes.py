@@ -11,12 +11,9 @@ import msgspec
 
 from skyhop.placement.plan import Access, ClusterPlan, Volume
 from skyhop.providers.base import VolumeState
-from skyhop.providers.kubernetes import helper_pod, ownership
-from skyhop.providers.kubernetes.api import Api
-from skyhop.providers.kubernetes.connections import Connection, together
-from skyhop.providers.kubernetes.machines import UNFINISHED
-from skyhop.providers.kubernetes.mounts import HOST_PATH_TYPE, claim_name
-from skyhop.providers.kubernetes.objects import (
+from skyhop.providers.kubernetes import ownership
+from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.objects import (
     CLAIM,
     EVENT,
     GIB,
@@ -28,6 +25,10 @@ from skyhop.providers.kubernetes.objects import (
     name_of,
     quantity,
 )
+from skyhop.providers.kubernetes.connections import Connection, together
+from skyhop.providers.kubernetes.kube_nodes import UNFINISHED
+from skyhop.providers.kubernetes.pod import helper_pod
+from skyhop.providers.kubernetes.pod.mounts import HOST_PATH_TYPE, claim_name
 from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig
 from skyhop.providers.kubernetes.settings import Settings, settings_for
 from skyhop.spec.errors import (

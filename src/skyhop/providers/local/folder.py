@@ -16,7 +16,7 @@ from skyhop.common.files import list_folder
 from skyhop.node.boot import Boot
 from skyhop.node.journal import Stage
 from skyhop.node.report import OVERLAP_BYTES, LogChunk, format_chunk
-from skyhop.providers.local.processes import with_variable
+from skyhop.providers.local.machine import with_variable
 
 # The supervisor is not the server's child, so it outlives it. The shell that stays behind holds the lock
 # for exactly as long as the supervisor lives; as a descriptor of the supervisor's, jobs would inherit it.

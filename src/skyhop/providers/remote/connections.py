@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import re
+import secrets
+import shlex
 import time
 import warnings
 from collections.abc import Awaitable, Callable, Sequence
@@ -14,7 +17,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from skyhop.node.channel import Channel, Stream
-from skyhop.providers.remote import commands
 from skyhop.providers.remote.target import Target
 from skyhop.spec.errors import AccessDenied, ProviderError, Unreachable
 from skyhop.spec.exhaustion import reporting_exhaustion
@@ -71,14 +73,14 @@ class Remote:
     async def run(self, script: str | bytes, *, stdin: bytes = b"", timeout_s: float) -> Result:
         """Run POSIX sh text. It travels as input, so no process list shows it."""
         text = script.encode(errors="surrogateescape") if isinstance(script, str) else script
-        mark = commands.new_mark()
-        channel = await self._session(commands.for_script(len(text), mark, more_input=bool(stdin)), mark)
+        mark = new_mark()
+        channel = await self._session(for_script(len(text), mark, more_input=bool(stdin)), mark)
         return await communicate(channel, text + stdin, timeout_s, f"A command on {self.target.host}")
 
     async def exec(self, argv: Sequence[str], *, tty: bool = False) -> Channel:
         """Start a process in the user's home. Close the channel, even after the process has ended."""
-        mark = commands.new_mark()
-        return await self._session(commands.for_argv(argv, mark, tty=tty), mark, tty=tty)
+        mark = new_mark()
+        return await self._session(for_argv(argv, mark, tty=tty), mark, tty=tty)
 
     async def forward(self, port: int, host: str = "127.0.0.1") -> Stream:
         """Connect to a TCP port as seen from the host."""
@@ -326,3 +328,33 @@ class Connections:
     async def close(self) -> None:
         for remote in list(self._remotes.values()):
             await remote.close()
+
+
+# What sh, csh or fish would act on inside single quotes, or printf in its format.
+_SPECIAL = re.compile(rb"[^ -~]|['\\!%]")
+
+
+def new_mark() -> str:
+    return secrets.token_hex(12)
+
+
+def for_argv(argv: Sequence[str], mark: str, *, tty: bool) -> str:
+    return _portable(f"{_announce(mark, tty=tty)}; exec {shlex.join(argv)}")
+
+
+def for_script(size: int, mark: str, *, more_input: bool) -> str:
+    """Runs the first `size` bytes of stdin. Of the standard tools, only dd never reads ahead."""
+    reader = f"dd bs=1 count={size} 2>/dev/null" if more_input else "cat"
+    return _portable(f'{_announce(mark, tty=False)}; set --; eval "$({reader})"')
+
+
+def _announce(mark: str, *, tty: bool) -> str:
+    # In two halves, in case the login shell prints the command.
+    printing = f"printf %s%s {mark[:8]} {mark[8:]}"
+    return printing if tty else f"{printing}; {printing} >&2"
+
+
+def _portable(script: str) -> str:
+    raw = script.encode(errors="surrogateescape")
+    escaped = _SPECIAL.sub(lambda found: b"\\%03o" % found[0][0], raw).decode()
+    return f"""exec /bin/sh -c 'eval "$(printf "$1")"' sh '{escaped}'"""

@@ -10,8 +10,7 @@ from typing import NamedTuple
 from skyhop.node.boot import NODE_GRACE_S, Boot
 from skyhop.node.boot import script as node_script
 from skyhop.providers.remote.containers import ROOT, Container
-from skyhop.providers.remote.scripts import script, variables
-from skyhop.providers.remote.survey import Hardware
+from skyhop.providers.remote.hardware import Hardware
 
 HALT_LIMIT_S = NODE_GRACE_S
 NO_ROOM = 3  # the exit code of a start whose claim failed
@@ -139,3 +138,11 @@ def report_script(host: Hardware, name: NodeName) -> str:
 
 def _lifecycle(host: Hardware) -> str:
     return variables(base=host.folder, grace=HALT_LIMIT_S) + script("state.sh", "lifecycle.sh")
+
+
+def script(*names: str) -> str:
+    return node_script(*names, package=__package__)
+
+
+def variables(**values: object) -> str:
+    return "".join(f"{name}={shlex.quote(str(value))}\n" for name, value in values.items())

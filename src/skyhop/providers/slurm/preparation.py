@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.base import Prepared
-from skyhop.providers.slurm import containers, options
-from skyhop.providers.slurm.login import Login, said
+from skyhop.providers.slurm import containers, sbatch
+from skyhop.providers.slurm.cluster_info import Survey, login_shell_env
+from skyhop.providers.slurm.login_node import Login, said
 from skyhop.providers.slurm.resolved_config import SlurmResolvedConfig
 from skyhop.providers.slurm.settings import Settings, expand, variables
-from skyhop.providers.slurm.survey import Survey, login_shell_env
 from skyhop.spec.errors import InvalidRequest, NoCapacity, Unreachable
 from skyhop.wire.backends import Finding
 
@@ -102,7 +102,7 @@ def prepare(
         timeout_s=timeout_s,
         excluded=excluded,
     )
-    warnings = options.warnings(plan)
+    warnings = sbatch.warnings(plan)
     if asked.memory and not survey.counts_memory:
         warnings.append(f"resources.memory is not reserved: {region} does not schedule by memory.")
     return Prepared(replace(plan, pinned=pins.stored()), warnings)

@@ -16,24 +16,14 @@ from skyhop.node.shell import quote
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, Volume, role
 from skyhop.providers.base import Host, NodeState, Owned, Phase, Prepared, VolumeState
-from skyhop.providers.slurm import (
-    causes,
-    containers,
-    folder,
-    machines,
-    options,
-    preparation,
-    scripts,
-    sites,
-    survey,
-)
+from skyhop.providers.slurm import cluster_info, containers, folder, login_node, preparation, sbatch, states
+from skyhop.providers.slurm.cluster_info import Survey
 from skyhop.providers.slurm.folder import Folder
-from skyhop.providers.slurm.login import Login, Logins, said
+from skyhop.providers.slurm.login_node import Login, Logins, said
 from skyhop.providers.slurm.resolved_config import SlurmResolvedConfig
 from skyhop.providers.slurm.settings import Settings
 from skyhop.providers.slurm.states import Allocation
 from skyhop.providers.slurm.steps import Port, Step
-from skyhop.providers.slurm.survey import Survey
 from skyhop.providers.slurm.tracker import Tracker
 from skyhop.spec.errors import NotSupportedError, ProviderError, Unreachable
 from skyhop.spec.types import ResourceSpec, VolumeSpec
@@ -61,16 +51,16 @@ class SlurmProvider:
     async def check(self, access: Access) -> CheckResult:
         self._logins.forget_refusals()
         try:
-            regions = sites.allowed(access, None)
-            is_filtered = not regions and sites.known(access)
+            regions = login_node.allowed(access, None)
+            is_filtered = not regions and login_node.known(access)
         except ProviderError as error:
             return CheckResult(
-                self.name, "disabled", findings=(Finding(str(error), f"Correct {sites.CONFIG}."),)
+                self.name, "disabled", findings=(Finding(str(error), f"Correct {login_node.CONFIG}."),)
             )
         if not regions:
-            finding = Finding("No Slurm cluster is set up.", sites.HOW_TO_SET_UP)
+            finding = Finding("No Slurm cluster is set up.", login_node.HOW_TO_SET_UP)
             if is_filtered:
-                fix = f"List one of {', '.join(sites.known(access))} there."
+                fix = f"List one of {', '.join(login_node.known(access))} there."
                 finding = Finding("slurm.allowed_clusters names no cluster that is set up.", fix)
             return CheckResult(self.name, "disabled", findings=(finding,))
         found = await asyncio.gather(*(self._examine(access, region) for region in regions))
@@ -80,16 +70,16 @@ class SlurmProvider:
         return CheckResult(self.name, "enabled" if usable else "disabled", usable, findings)
 
     def regions(self, access: Access, named: str | None) -> Sequence[str | None]:
-        return sites.allowed(access, named)
+        return login_node.allowed(access, named)
 
     async def offers(self, access: Access, region: str | None) -> Sequence[Offer]:
         assert region is not None
-        return machines.offers(await self._survey(access, region), region, Settings(access, region))
+        return cluster_info.offers(await self._survey(access, region), region, Settings(access, region))
 
     async def accelerators(self, access: Access, region: str | None) -> RegionInventory:
         assert region is not None
         found = await self._survey(access, region, fresh=True)
-        return machines.inventory(found, region, Settings(access, region))
+        return cluster_info.inventory(found, region, Settings(access, region))
 
     async def prepare(self, plan: ClusterPlan) -> Prepared:
         region = _region(plan)
@@ -101,16 +91,16 @@ class SlurmProvider:
 
     def render(self, plan: ClusterPlan) -> Sequence[dict[str, Any]]:
         place = _allocation(plan).folder
-        command = ["sbatch", *options.arguments(plan, place.path), "batch.sh"]
-        return [{"command": command, "folder": place.path, "files": scripts.outline(plan, place)}]
+        command = ["sbatch", *sbatch.arguments(plan, place.path), "batch.sh"]
+        return [{"command": command, "folder": place.path, "files": sbatch.outline(plan, place)}]
 
     async def validate(self, plan: ClusterPlan) -> None:
-        words = b" ".join(map(quote, options.arguments(plan, _allocation(plan).folder.path)))
+        words = b" ".join(map(quote, sbatch.arguments(plan, _allocation(plan).folder.path)))
         result = await self._tracker(plan, is_new=True).login.run(
             b"sbatch --test-only %s --wrap=true\n" % words
         )
         if result.code:
-            raise causes.refusal(_region(plan), said(result.stderr))
+            raise states.refusal(_region(plan), said(result.stderr))
 
     async def ensure(self, plan: ClusterPlan, ranks: Collection[int]) -> None:
         """All nodes come at once, whichever are asked for."""
@@ -119,7 +109,7 @@ class SlurmProvider:
         tracker, allocation = self._tracker(plan, is_new=True), _allocation(plan)
         place = allocation.folder
         script = place.submit(
-            scripts.files(plan, place), options.arguments(plan, place.path), secrets.token_hex(4)
+            sbatch.files(plan, place), sbatch.arguments(plan, place.path), secrets.token_hex(4)
         )
         async with self._turn(place):
             try:
@@ -129,7 +119,7 @@ class SlurmProvider:
                 raise
             sight = await tracker.sight(allocation, fresh=True)
         if result.code == folder.REFUSED:
-            raise causes.refusal(_region(plan), said(result.stderr))
+            raise states.refusal(_region(plan), said(result.stderr))
         if "claimed" not in sight.news.items:
             raise Unreachable(f"The submission of the job to {_region(plan)} was cut off. Launch again.")
 
@@ -202,7 +192,7 @@ class SlurmProvider:
             script, stdin=archive, timeout_s=_BULK_TIMEOUT_S
         )
         if result.code:
-            raise causes.refusal(_region(plan), f"cannot create the job's inputs: {said(result.stderr)}")
+            raise states.refusal(_region(plan), f"cannot create the job's inputs: {said(result.stderr)}")
 
     def volume_links(self, plan: ClusterPlan) -> dict[str, str]:
         return containers.links(plan)
@@ -245,7 +235,7 @@ class SlurmProvider:
         taken_at, task = self._surveys.get(login, (0.0, None))
         is_stale = fresh or time.monotonic() - taken_at > _SURVEY_STANDS_S
         if task is None or (task.done() and (task.exception() or is_stale)):
-            task = asyncio.create_task(survey.take(login))
+            task = asyncio.create_task(cluster_info.take(login))
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
             self._surveys[login] = time.monotonic(), task
         return await asyncio.shield(task)
@@ -283,7 +273,7 @@ class SlurmProvider:
             argv = [
                 "sh",
                 "-c",
-                scripts.enter(),
+                sbatch.enter(),
                 "sh",
                 place.path,
                 place.node(sight.news.start, rank),

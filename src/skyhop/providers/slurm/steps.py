@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from skyhop.node.channel import Channel
-from skyhop.providers.slurm.login import Login, said
+from skyhop.providers.slurm.login_node import Login, said
 from skyhop.spec.errors import Unreachable
 
 _START_TIMEOUT_S = 90

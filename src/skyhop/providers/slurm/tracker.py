@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from skyhop.providers.base import NodeState, Phase
 from skyhop.providers.slurm import poll, states
-from skyhop.providers.slurm.login import Login, said
+from skyhop.providers.slurm.login_node import Login, said
 from skyhop.providers.slurm.poll import Job
 from skyhop.providers.slurm.states import Allocation, Sight
 from skyhop.spec.errors import ProviderError, Unreachable

@@ -13,7 +13,7 @@ from skyhop.providers.remote import containers
 from skyhop.providers.remote.containers import Container
 from skyhop.providers.remote.nodes import Claim, NodeName, NodeSpec, Seen
 from skyhop.providers.remote.worker_keepalive import leader_of
-from skyhop.providers.ssh.packing import Need
+from skyhop.providers.ssh.allocator import Need
 from skyhop.providers.ssh.records import PoolHost, SshResolvedConfig
 
 

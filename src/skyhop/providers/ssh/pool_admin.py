@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from skyhop.placement.plan import Access
-from skyhop.providers.remote.survey import Survey, survey
-from skyhop.providers.ssh.fleet import Fleet
+from skyhop.providers.remote.hardware import Survey, survey
+from skyhop.providers.ssh.allocator import Fleet
 from skyhop.providers.ssh.records import Login, PoolHost, PoolStore
 from skyhop.spec.errors import ProviderError
 from skyhop.wire.backends import Finding

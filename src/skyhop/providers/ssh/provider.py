@@ -15,10 +15,10 @@ from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, role
 from skyhop.providers.base import Host, NodeState, Owned, Phase, Prepared
 from skyhop.providers.remote import containers
-from skyhop.providers.remote.machine import Machine
+from skyhop.providers.remote.node_host import Machine
 from skyhop.providers.remote.worker_keepalive import Tethers
 from skyhop.providers.ssh import pool_admin
-from skyhop.providers.ssh.fleet import Fleet
+from skyhop.providers.ssh.allocator import Fleet
 from skyhop.providers.ssh.layout import PlacedNode, image_of, need_of, nodes_of
 from skyhop.providers.ssh.records import PoolHost, PoolStore, SshResolvedConfig
 from skyhop.spec.config import get_nested

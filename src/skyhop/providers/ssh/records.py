@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.providers.remote import Target
-from skyhop.providers.remote.survey import Hardware
+from skyhop.providers.remote.hardware import Hardware
 from skyhop.spec.errors import AccessDenied, InvalidRequest, SkyhopError
 from skyhop.spec.exhaustion import raise_if_exhausted
 

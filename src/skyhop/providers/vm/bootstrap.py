@@ -11,7 +11,7 @@ from pathlib import Path
 from skyhop.providers.base import Phase, WillNotStart
 from skyhop.providers.remote import Connections, Remote, Result, Target, containers
 from skyhop.providers.remote.nodes import Seen
-from skyhop.providers.remote.watching import Watcher
+from skyhop.providers.remote.watcher import Watcher
 from skyhop.providers.vm.api import Disk
 from skyhop.providers.vm.intent_log import Notes
 from skyhop.providers.vm.render import REBOOTING, Blueprint

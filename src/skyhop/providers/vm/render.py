@@ -17,9 +17,8 @@ from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.keys import KeyPair, key_pair
 from skyhop.providers.remote import containers, nodes
 from skyhop.providers.remote.containers import Container
-from skyhop.providers.remote.nodes import Claim, NodeName, NodeSpec
-from skyhop.providers.remote.scripts import variables
-from skyhop.providers.remote.survey import Hardware
+from skyhop.providers.remote.hardware import Hardware
+from skyhop.providers.remote.nodes import Claim, NodeName, NodeSpec, variables
 from skyhop.providers.remote.target import Target
 from skyhop.providers.remote.worker_keepalive import leader_of
 from skyhop.providers.vm import settings

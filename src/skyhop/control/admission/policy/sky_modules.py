@@ -76,7 +76,7 @@ def _status(*args: Any, **kwargs: Any) -> Any:
 
 
 def _context_names() -> list[str]:
-    from skyhop.providers.kubernetes import kubeconfig
+    from skyhop.providers.kubernetes.client import kubeconfig
 
     return kubeconfig.load(os.environ).contexts
 

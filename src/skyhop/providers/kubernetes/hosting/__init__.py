@@ -10,8 +10,8 @@ from functools import partial
 
 import yaml
 
-from skyhop.providers.kubernetes import kubeconfig
-from skyhop.providers.kubernetes.api import Api
+from skyhop.providers.kubernetes.client import kubeconfig
+from skyhop.providers.kubernetes.client.api import Api
 from skyhop.providers.kubernetes.hosting import manifests, values
 from skyhop.providers.kubernetes.hosting.installer import Installer, KeyTest
 from skyhop.spec.errors import AccessDenied

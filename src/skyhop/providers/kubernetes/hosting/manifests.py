@@ -5,9 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 
-from skyhop.providers.kubernetes import rights
-from skyhop.providers.kubernetes.hosting.values import Release, Values
-from skyhop.providers.kubernetes.objects import (
+from skyhop.providers.kubernetes import rbac
+from skyhop.providers.kubernetes.client.objects import (
     CLAIM,
     CLUSTER_ROLE,
     CLUSTER_ROLE_BINDING,
@@ -21,6 +20,7 @@ from skyhop.providers.kubernetes.objects import (
     Json,
     Kind,
 )
+from skyhop.providers.kubernetes.hosting.values import Release, Values
 
 CONFIG_MAP = Kind("ConfigMap", "configmaps")
 DEPLOYMENT = Kind("Deployment", "deployments", "apps/v1")
@@ -70,9 +70,9 @@ def grant_name(release: Release) -> str:
 
 
 def rules_by_option() -> dict[str, dict[str, list[Json]]]:
-    """The chart has a copy, in rights.json. `base` is always granted."""
+    """The chart has a copy, in rbac.json. `base` is always granted."""
     table: dict[str, dict[str, list[Json]]] = {}
-    for feature in rights.FEATURES:
+    for feature in rbac.FEATURES:
         rules = table.setdefault(feature.option or "base", {"namespace": [], "cluster": []})
         for right in feature.rights:
             rule = {"apiGroups": [right.group], "resources": [right.resource], "verbs": list(right.verbs)}

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from skyhop.providers.kubernetes import rights
-from skyhop.providers.kubernetes.objects import quantity
+from skyhop.providers.kubernetes import rbac
+from skyhop.providers.kubernetes.client.objects import quantity
 from skyhop.spec.config import file_layer
 from skyhop.spec.errors import InvalidRequest
 from skyhop.wire.deployment import Order
@@ -74,8 +74,8 @@ def _check(release: Release, values: Values) -> None:
         )
     if "db" in values.config:
         raise InvalidRequest("The server's config is no place for `db`, a secret. Give --db-secret instead.")
-    if unknown := [option for option in values.rights if option not in rights.OPTIONS]:
-        raise InvalidRequest(f"--rights has no {unknown[0]!r}. Choose from {', '.join(rights.OPTIONS)}.")
+    if unknown := [option for option in values.rights if option not in rbac.OPTIONS]:
+        raise InvalidRequest(f"--rights has no {unknown[0]!r}. Choose from {', '.join(rbac.OPTIONS)}.")
     _check_name("--task-namespace", values.task_namespace, _LABEL, 63)
     names = {
         "--claim": values.claim,

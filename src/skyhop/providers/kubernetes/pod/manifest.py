@@ -4,22 +4,15 @@ from __future__ import annotations
 
 import math
 import re
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
 
 from skyhop.node.boot import GRACE_VARIABLE, NODE_GRACE_S, boot
 from skyhop.placement.plan import ClusterPlan
-from skyhop.providers.kubernetes import (
-    accelerators,
-    early_ready,
-    fuse,
-    identity,
-    mounts,
-    ownership,
-    registry,
-    restarts,
-)
-from skyhop.providers.kubernetes.causes import SCALE_UP_PATIENCE_S, Limits
-from skyhop.providers.kubernetes.machines import SPOT_LABELS
-from skyhop.providers.kubernetes.objects import (
+from skyhop.providers.kubernetes import accelerators, fuse, ownership
+from skyhop.providers.kubernetes.client.objects import (
     POD,
     SERVICE,
     Json,
@@ -28,7 +21,9 @@ from skyhop.providers.kubernetes.objects import (
     literal,
     memory_quantity,
 )
-from skyhop.providers.kubernetes.pod_shape import check_shape
+from skyhop.providers.kubernetes.kube_nodes import SPOT_LABELS
+from skyhop.providers.kubernetes.pod import batch_job, early_ready, identity, mounts
+from skyhop.providers.kubernetes.pod.diagnosis import SCALE_UP_PATIENCE_S, Limits
 from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig
 from skyhop.providers.kubernetes.settings import DEFAULT_IMAGE, Settings
 from skyhop.spec.errors import InvalidRequest
@@ -115,7 +110,7 @@ def _image(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings
         named = named.get(pins.context) or named.get("docker")
     if not named or named.startswith("skypilot:"):  # a tag for one of SkyPilot's own default images
         return (settings.default_gpu_image if pins.demand else None) or settings.default_image
-    return registry.qualified(named.removeprefix("docker:"), plan.registry_login)
+    return identity.qualify_image(named.removeprefix("docker:"), plan.registry_login)
 
 
 def _patched(pod: Json, settings: Settings) -> Json:
@@ -143,7 +138,7 @@ def _build(
     if plan.registry_login:  # after the merge, which would replace it
         spec["imagePullSecrets"] = [
             *(spec.get("imagePullSecrets") or ()),
-            {"name": registry.secret_name(plan)},
+            {"name": identity.registry_secret_name(plan)},
         ]
     if not spec.get("runtimeClassName"):
         spec.pop("runtimeClassName", None)
@@ -275,7 +270,7 @@ def _container(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Sett
         devices=[str(index) for index in range(choice.accelerator_count)],
         leader=head if rank and pins.headless else None,
         result_file=_TERMINATION_LOG,
-        inputs=restarts.INPUTS_PATH if plan.unattended else None,
+        inputs=batch_job.INPUTS_PATH if plan.unattended else None,
     )
     env = dict(start.env)
     if not pins.demand:  # CUDA's images ask for every GPU of the node, and NVIDIA's runtime would grant it
@@ -342,3 +337,55 @@ def _require_nodes(spec: Json, terms: list[Json]) -> None:
     both = [merge_pod_config(old, new) for old in before for new in terms]
     spec["affinity"] = merge_pod_config(spec.get("affinity") or {}, {"nodeAffinity": {_REQUIRED: {}}})
     spec["affinity"]["nodeAffinity"][_REQUIRED]["nodeSelectorTerms"] = both
+
+
+_Map = dict[str, Any]
+
+
+class _Mount(Struct, rename="camel"):
+    mount_path: str
+
+
+class _Sizes(Struct):
+    requests: _Map | None = None
+    limits: _Map | None = None
+
+
+class _Container(Struct, rename="camel"):
+    env: list[_Map] | None = None
+    resources: _Sizes | None = None
+    security_context: _Map | None = None
+    volume_mounts: list[_Mount] | None = None
+
+
+class _Selector(Struct, rename="camel"):
+    node_selector_terms: list[_Map] | None = None
+
+
+class _NodeAffinity(Struct, rename="camel"):
+    required_during_scheduling_ignored_during_execution: _Selector | None = None
+
+
+class _Affinity(Struct, rename="camel"):
+    node_affinity: _NodeAffinity | None = None
+
+
+class _Spec(Struct, rename="camel"):
+    containers: Annotated[list[_Container], Meta(min_length=1)]
+    affinity: _Affinity | None = None
+    image_pull_secrets: list[_Map] | None = None
+    init_containers: list[_Map] | None = None
+    security_context: _Map | None = None
+
+
+class _Pod(Struct):
+    spec: _Spec
+
+
+def check_shape(pod: Json) -> None:
+    try:
+        msgspec.convert(pod, _Pod)
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(
+            f"kubernetes.pod_config does not give a valid pod: {error}. Fix it there."
+        ) from None

@@ -6,12 +6,12 @@ import base64
 
 import msgspec
 
-from skyhop.placement.plan import ClusterPlan
+from skyhop.placement.plan import ClusterPlan, RegistryLogin
 from skyhop.providers.kubernetes import ownership, rbac
-from skyhop.providers.kubernetes.credentials import read_token
-from skyhop.providers.kubernetes.kubeconfig import Context
-from skyhop.providers.kubernetes.mounts import NODE_ROOT
-from skyhop.providers.kubernetes.objects import SECRET, Json
+from skyhop.providers.kubernetes.client.credentials import read_token
+from skyhop.providers.kubernetes.client.kubeconfig import Context
+from skyhop.providers.kubernetes.client.objects import SECRET, Json
+from skyhop.providers.kubernetes.pod.mounts import NODE_ROOT
 from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig
 from skyhop.providers.kubernetes.settings import Settings
 
@@ -104,3 +104,39 @@ def fill_secret(secret: Json, context: Context) -> Json:
         "users": [{"name": name, "user": user}],
     }
     return secret | {"stringData": {"config": msgspec.json.encode(document).decode()}}
+
+
+REGISTRY_SECRET_TYPE = "kubernetes.io/dockerconfigjson"
+_KEY = ".dockerconfigjson"
+_HUB = "docker.io"  # what an image with no host is pulled from
+
+
+def registry_secret_name(plan: ClusterPlan) -> str:
+    return f"{plan.backend_name}-registry"
+
+
+def _server(login: RegistryLogin) -> str:
+    server = login.server.rpartition("://")[2].strip("/")
+    return _HUB if not server or f".{server.partition('/')[0]}".endswith(f".{_HUB}") else server
+
+
+def qualify_image(image: str, login: RegistryLogin | None) -> str:
+    """An image that names no registry is in the one that the task logs in to."""
+    first, slash, _ = image.partition("/")
+    has_host = slash and ("." in first or ":" in first or first == "localhost")
+    return image if login is None or has_host or _server(login) == _HUB else f"{_server(login)}/{image}"
+
+
+def render_registry_secret(
+    plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings
+) -> list[Json]:
+    """The content is left out, since a dry run prints this. `fill_secret` adds it."""
+    meta = ownership.cluster_metadata(plan, registry_secret_name(plan), pins.namespace, settings)
+    secret = SECRET.new(meta, type=REGISTRY_SECRET_TYPE, stringData={_KEY: "<the task's registry login>"})
+    return [secret] if plan.registry_login else []
+
+
+def fill_registry_secret(secret: Json, login: RegistryLogin) -> Json:
+    auth = base64.b64encode(f"{login.username}:{login.password}".encode()).decode()
+    config = {"auths": {_server(login).partition("/")[0]: {"auth": auth}}}
+    return secret | {"stringData": {_KEY: msgspec.json.encode(config).decode()}}

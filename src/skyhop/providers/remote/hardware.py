@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
+from skyhop.node.boot import script
 from skyhop.node.shell import parse_uint
 from skyhop.providers.remote.connections import Remote
-from skyhop.providers.remote.scripts import script
 from skyhop.spec.accelerators import product_name
 from skyhop.spec.errors import InvalidRequest
 
@@ -40,7 +40,7 @@ class Survey:
 
 
 async def survey(remote: Remote) -> Survey:
-    result = await remote.run(script("survey.sh"), timeout_s=75)
+    result = await remote.run(script("survey.sh", package=__package__), timeout_s=75)
     return read_survey(result.stdout.decode(errors="replace"), remote.target.host)
 
 

@@ -16,8 +16,8 @@ import msgspec
 
 from skyhop.net.http import ConnectionPool
 from skyhop.providers.base import NeverConnected
-from skyhop.providers.kubernetes.api import Api
-from skyhop.providers.kubernetes.objects import POD, dig
+from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.objects import POD, dig
 from skyhop.spec.errors import Unreachable
 
 _V5, _V4 = "v5.channel.k8s.io", "v4.channel.k8s.io"

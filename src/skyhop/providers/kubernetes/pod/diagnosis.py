@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from skyhop.providers.base import Phase, WillNotStart
-from skyhop.providers.kubernetes import shortfall
-from skyhop.providers.kubernetes.objects import Json, condition, dig, is_finished
+from skyhop.providers.kubernetes import kube_nodes
+from skyhop.providers.kubernetes.client.objects import Json, condition, dig, is_finished
 from skyhop.spec.errors import InvalidRequest, NoCapacity, ProviderError
 
 PULL_PATIENCE_S = 30.0
@@ -52,7 +52,9 @@ class Cause:
     wants_room: bool = False  # would say more, given the nodes' free resources
 
 
-def diagnose(pod: Json, events: Sequence[Event], limits: Limits, room: shortfall.Room | None = None) -> Cause:
+def diagnose(
+    pod: Json, events: Sequence[Event], limits: Limits, room: kube_nodes.Room | None = None
+) -> Cause:
     """`events` are those of the pod and its claims, oldest first."""
     status = pod.get("status") or {}
     main = main_status(pod)
@@ -183,13 +185,13 @@ def _latest(events: Sequence[Event], *reasons: str) -> Event | None:
     return next((event for event in reversed(events) if event.reason in reasons), None)
 
 
-def _unscheduled(pod: Json, events: Sequence[Event], limits: Limits, room: shortfall.Room | None) -> Cause:
+def _unscheduled(pod: Json, events: Sequence[Event], limits: Limits, room: kube_nodes.Room | None) -> Cause:
     verdict = condition(pod, "PodScheduled")  # still about the gates, just after a queue has lifted them
     said = "" if verdict.get("reason") == "SchedulingGated" else verdict.get("message", "")
     lacking = sorted(set(re.findall(r"Insufficient ([\w./-]*\w)", said.partition("preemption:")[0])))
     text, advice, hopeless = _unschedulable(pod, said, events)
     if lacking:
-        text = f"{shortfall.describe(pod['spec'], lacking, room or (None, None))} {text}".strip()
+        text = f"{kube_nodes.describe(pod['spec'], lacking, room or (None, None))} {text}".strip()
         advice, hopeless = "Ask for less, or wait longer by raising kubernetes.provision_timeout.", False
     patience = limits.scheduling_s
     if scaling := _latest(events, "TriggeredScaleUp", "Nominated"):

@@ -13,10 +13,10 @@ from pathlib import Path
 from skyhop.providers.base import Host
 from skyhop.providers.remote import containers, nodes
 from skyhop.providers.remote.connections import Connections, Remote, Result
+from skyhop.providers.remote.hardware import Hardware
 from skyhop.providers.remote.nodes import NodeName, NodeSpec, Seen
-from skyhop.providers.remote.survey import Hardware
 from skyhop.providers.remote.target import Target
-from skyhop.providers.remote.watching import Nodes, Watcher
+from skyhop.providers.remote.watcher import Nodes, Watcher
 from skyhop.spec.errors import NoCapacity, ProviderError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 

@@ -18,8 +18,8 @@ import msgspec
 from msgspec import Struct
 
 from skyhop.providers.base import LoginExpired
-from skyhop.providers.kubernetes.kubeconfig import Context, Plugin
-from skyhop.providers.kubernetes.objects import Json, dig
+from skyhop.providers.kubernetes.client.kubeconfig import Context, Plugin
+from skyhop.providers.kubernetes.client.objects import Json, dig
 from skyhop.spec.errors import AccessDenied, Unreachable
 from skyhop.spec.exhaustion import reporting_exhaustion
 

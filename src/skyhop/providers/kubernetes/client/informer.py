@@ -8,8 +8,8 @@ import random
 import time
 from collections.abc import AsyncIterator, Callable
 
-from skyhop.providers.kubernetes.api import Api, Query
-from skyhop.providers.kubernetes.objects import Json, name_of
+from skyhop.providers.kubernetes.client.api import Api, Query
+from skyhop.providers.kubernetes.client.objects import Json, name_of
 from skyhop.spec.errors import AccessDenied, ProviderError, Unreachable
 
 _log = logging.getLogger(__name__)

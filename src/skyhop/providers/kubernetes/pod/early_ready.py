@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from ipaddress import ip_address
 
 from skyhop.providers.base import Phase
-from skyhop.providers.kubernetes import streams
-from skyhop.providers.kubernetes.api import Api
-from skyhop.providers.kubernetes.causes import Cause
-from skyhop.providers.kubernetes.objects import Json, dig, name_of
+from skyhop.providers.kubernetes.client import streams
+from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.objects import Json, dig, name_of
+from skyhop.providers.kubernetes.pod.diagnosis import Cause
 from skyhop.spec.errors import SkyhopError
 
 ADDRESS_VARIABLE = "SKYHOP_NODE_IP"

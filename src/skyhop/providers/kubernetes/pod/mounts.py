@@ -6,7 +6,7 @@ import posixpath
 from collections.abc import Collection, Sequence
 
 from skyhop.placement.plan import ClusterPlan, MountPoint, VolumeMount
-from skyhop.providers.kubernetes.objects import Json, dig, literal
+from skyhop.providers.kubernetes.client.objects import Json, dig, literal
 from skyhop.providers.kubernetes.ownership import digest
 from skyhop.spec.errors import InvalidRequest
 

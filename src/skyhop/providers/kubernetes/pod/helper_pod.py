@@ -9,11 +9,11 @@ from contextlib import suppress
 
 from skyhop.providers.base import Phase
 from skyhop.providers.kubernetes import ownership
-from skyhop.providers.kubernetes.api import Api
-from skyhop.providers.kubernetes.causes import Limits, diagnose, main_status
-from skyhop.providers.kubernetes.informer import Mirror
-from skyhop.providers.kubernetes.objects import POD, Json, dig, literal, name_of
-from skyhop.providers.kubernetes.pods import pull_policy
+from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.informer import Mirror
+from skyhop.providers.kubernetes.client.objects import POD, Json, dig, literal, name_of
+from skyhop.providers.kubernetes.pod.diagnosis import Limits, diagnose, main_status
+from skyhop.providers.kubernetes.pod.manifest import pull_policy
 from skyhop.providers.kubernetes.settings import Settings
 from skyhop.spec.errors import InvalidRequest, NoCapacity, ProviderError
 from skyhop.spec.pod_config import merge_pod_config

@@ -6,10 +6,10 @@ import base64
 import re
 
 from skyhop.placement.plan import ClusterPlan
-from skyhop.providers.kubernetes import ownership, rights
-from skyhop.providers.kubernetes.api import Api
+from skyhop.providers.kubernetes import ownership, rbac
+from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.objects import JOB, SECRET, Json, condition
 from skyhop.providers.kubernetes.connections import together
-from skyhop.providers.kubernetes.objects import JOB, SECRET, Json, condition
 from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig
 from skyhop.providers.kubernetes.settings import Settings
 
@@ -24,8 +24,8 @@ PREEMPTED = 143
 async def obstacle(api: Api, pins: KubernetesResolvedConfig, settings: Settings) -> str | None:
     if settings.queue:
         return "Its pod goes through a Kueue queue as a plain pod."
-    asked = [(right, verb) for right in rights.RESTARTS.rights for verb in right.verbs]
-    if not all(await together(rights.may(api, pins.namespace, right, verb) for right, verb in asked)):
+    asked = [(right, verb) for right in rbac.RESTARTS.rights for verb in right.verbs]
+    if not all(await together(rbac.may(api, pins.namespace, right, verb) for right, verb in asked)):
         return (
             f"You may not manage Jobs and Secrets in namespace {pins.namespace!r}. "
             "`skyhop k8s rbac --jobs` prints what an administrator would grant."

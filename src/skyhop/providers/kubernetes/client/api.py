@@ -17,15 +17,15 @@ from weakref import WeakSet
 
 import aiohttp
 import msgspec
+from skyhop.providers.kubernetes.client.credentials import CredentialCache, KubeCredentials
+from skyhop.providers.kubernetes.client.errors import ApiStatus
+from skyhop.providers.kubernetes.client.kubeconfig import KubeContext
+from skyhop.providers.kubernetes.client.objects import Json, ResourceKind, dig, kind_of
 from yarl import URL
 
 from skyhop.net.http import NETWORK_ERRORS, ConnectionPool, TooLarge, new_session, read_body
 from skyhop.net.keepalive import enable_keepalive
 from skyhop.net.paging import PageBudget
-from skyhop.providers.kubernetes.credentials import Credentials, Login
-from skyhop.providers.kubernetes.kubeconfig import Context
-from skyhop.providers.kubernetes.objects import Json, Kind, dig, kind_of
-from skyhop.providers.kubernetes.refusals import Refusal
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 
@@ -88,12 +88,12 @@ def _http_date(text: str | None) -> float | None:
         return None
 
 
-class Api:
+class KubeApi:
     """`lookup` gives the context as the kubeconfig has it now, so new credentials apply at once."""
 
-    def __init__(self, lookup: Callable[[], Context]) -> None:
+    def __init__(self, lookup: Callable[[], KubeContext]) -> None:
         self._lookup = lookup
-        self._login = Login(lookup())
+        self._login = CredentialCache(lookup())
         self.name = self._login.context.name
         self._session, self.pool, self._network_errors = _new_session(self._login.context.proxy)
         # A websocket takes no kept connection, which may be silent: an exec is not safe to send twice.
@@ -111,10 +111,10 @@ class Api:
         return any(not opened.closed for opened in self._websockets)
 
     @property
-    def context(self) -> Context:
+    def context(self) -> KubeContext:
         context = self._lookup()
         if context != self._login.context:
-            self._login = Login(context)
+            self._login = CredentialCache(context)
             self.forgive()
         return context
 
@@ -184,7 +184,7 @@ class Api:
         path = kind_of(item).path(item["metadata"].get("namespace"))
         return await self.request("POST", path, item, query=query, tolerate=(409, *tolerate)) is not None
 
-    async def delete(self, item_kind: Kind, item: Json, *, force: bool = False) -> None:
+    async def delete(self, item_kind: ResourceKind, item: Json, *, force: bool = False) -> None:
         meta = item["metadata"]
         options: Json = {"propagationPolicy": "Background", "preconditions": {"uid": meta["uid"]}}
         if force:
@@ -290,7 +290,7 @@ class Api:
         # aiohttp drops the body of a refused upgrade.
         *_, pod, action = path.split("/")
         if status == 401:
-            return Refusal(status, "", "").error(self.name)
+            return ApiStatus(status, "", "").error(self.name)
         if status == 403:
             return AccessDenied(
                 f"Kubernetes context {self.name!r} forbids {action} on pod {pod}. "
@@ -307,14 +307,14 @@ class Api:
         )
         return URL(self._login.context.cluster.server + path + suffix, encoded=True)
 
-    async def _ready(self, budget: float, *, probing: bool = False) -> tuple[Credentials, dict[str, Any]]:
+    async def _ready(self, budget: float, *, probing: bool = False) -> tuple[KubeCredentials, dict[str, Any]]:
         cluster = self.context.cluster
         if self._dead and not probing:
             self._wanted_at = time.monotonic()
             raise Unreachable(self._dead)
         while (wait := self._held_until - time.monotonic()) > 0:
             if self._held_until > budget:
-                raise Refusal(429, "", f"too many requests, wait {wait:.0f} s").error(self.name)
+                raise ApiStatus(429, "", f"too many requests, wait {wait:.0f} s").error(self.name)
             await asyncio.sleep(wait + random.uniform(0, 0.1))
         credentials = await self._login.credentials()
         options: dict[str, Any] = {"headers": list(credentials.headers), "ssl": credentials.tls}
@@ -365,7 +365,7 @@ class Api:
 
     async def _attempt(
         self, method: str, url: URL, data: bytes | None, options: dict[str, Any]
-    ) -> tuple[aiohttp.ClientResponse, Refusal | None]:
+    ) -> tuple[aiohttp.ClientResponse, ApiStatus | None]:
         def send() -> Any:
             return self._session.request(method, url, data=data, allow_redirects=False, **options)
 
@@ -381,7 +381,7 @@ class Api:
                 if response.status < 300:
                     return response, None
                 async with response:
-                    return response, Refusal.read(
+                    return response, ApiStatus.read(
                         response.status, await read_body(response, _MAX_REFUSAL_BYTES)
                     )
 

@@ -13,13 +13,14 @@ from functools import cached_property
 from typing import Any
 
 from skyhop.providers.base import Host, NodeState, Owned, Phase
-from skyhop.providers.kubernetes import early_ready, ownership
-from skyhop.providers.kubernetes.api import Api
-from skyhop.providers.kubernetes.causes import Cause, Event, Limits, diagnose, has_ended
-from skyhop.providers.kubernetes.informer import Mirror
-from skyhop.providers.kubernetes.mounts import NODE_ROOT
-from skyhop.providers.kubernetes.objects import EVENT, POD, Json, dig, is_finished, name_of
-from skyhop.providers.kubernetes.shortfall import Room
+from skyhop.providers.kubernetes import ownership
+from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.informer import Mirror
+from skyhop.providers.kubernetes.client.objects import EVENT, POD, Json, dig, is_finished, name_of
+from skyhop.providers.kubernetes.kube_nodes import Room
+from skyhop.providers.kubernetes.pod import early_ready
+from skyhop.providers.kubernetes.pod.diagnosis import Cause, Event, Limits, diagnose, has_ended
+from skyhop.providers.kubernetes.pod.mounts import NODE_ROOT
 from skyhop.spec.errors import ProviderError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 

@@ -1,0 +1,1 @@
+"""A client of the Kubernetes API. It knows nothing of plans or clusters."""

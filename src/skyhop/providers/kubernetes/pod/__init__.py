@@ -1,0 +1,1 @@
+"""A node's pod: its manifest, and what state it is in."""
