@@ -20,7 +20,7 @@ from skyhop.control.buckets.server_copy import BucketSource
 from skyhop.node.boot import script
 from skyhop.placement.plan import Access
 from skyhop.providers.kubernetes import fuse
-from skyhop.providers.kubernetes.settings import Fuse, Settings
+from skyhop.providers.kubernetes.settings import Fuse, KubeSettings
 from skyhop.spec import stores
 from skyhop.spec.bucket_logins import Logins
 from skyhop.spec.buckets import Bucket, BucketUse, Login
@@ -244,11 +244,11 @@ def test_the_mounter_takes_only_listed_settings(key, value, is_taken):
 
 
 def test_the_daemon_set():
-    _, current = fuse.render(Settings())
+    _, current = fuse.render(KubeSettings())
     pod = current["spec"]["template"]["spec"]
     assert pod["tolerations"] == [{"operator": "Exists"}] and not pod["automountServiceAccountToken"]
     assert pod["containers"][0]["command"][:2] == ["env", "-i"] and "livenessProbe" in pod["containers"][0]
-    _, mirrored = fuse.render(Settings(fuse=Fuse(image="mirror/rclone:1")))
+    _, mirrored = fuse.render(KubeSettings(fuse=Fuse(image="mirror/rclone:1")))
     assert fuse._is_outdated(mirrored, current) and not fuse._is_outdated(current, current)
     mirrored["metadata"]["annotations"]["skyhop/fuse-revision"] = str(fuse.REVISION + 1)
     assert not fuse._is_outdated(mirrored, current)

@@ -16,10 +16,10 @@ from skyhop.providers import logins
 from skyhop.providers.base import Host
 from skyhop.providers.kubernetes.client import kubeconfig
 from skyhop.providers.local import LocalProvider
-from skyhop.providers.remote.connections import Connections, _load_asyncssh
-from skyhop.providers.remote.node_host import Ledger
+from skyhop.providers.remote.connections import SshConnections, _load_asyncssh
+from skyhop.providers.remote.node_host import KnownNodes
 from skyhop.providers.remote.nodes import NodeName
-from skyhop.providers.remote.target import Target
+from skyhop.providers.remote.target import SshDestination
 from skyhop.spec.errors import NoCapacity, Unreachable
 from skyhop.spec.exhaustion import Exhausted
 from tests.ports import free_port
@@ -62,20 +62,20 @@ def test_a_login_is_not_missing(tmp_path):
 
 def test_a_ledger_is_neither_empty_nor_taken_for_written(tmp_path):
     path, uids = tmp_path / "host.json", {NodeName("installation", "cluster", 0, 0): "uid"}
-    ledger = Ledger(path, is_read_only=False)
+    ledger = KnownNodes(path, is_read_only=False)
     with pytest.raises(OSError, match="Too many open files"), out_of_files():
         ledger.update(uids)
     ledger.update(dict(uids))
     with pytest.raises(Exhausted), out_of_files():
-        Ledger(path, is_read_only=False)
-    assert Ledger(path, is_read_only=False).uids == uids
+        KnownNodes(path, is_read_only=False)
+    assert KnownNodes(path, is_read_only=False).uids == uids
 
 
 @pytest.mark.anyio
 async def test_a_host_has_not_refused_the_login(tmp_path):
     _load_asyncssh()
-    connections = Connections(tmp_path)
-    target = Target("127.0.0.1", port=free_port(), config_files=(), home=str(tmp_path))
+    connections = SshConnections(tmp_path)
+    target = SshDestination("127.0.0.1", port=free_port(), config_files=(), home=str(tmp_path))
     with pytest.raises(Unreachable, match="refused"):
         await connections.get(target)
     with pytest.raises(Exhausted), out_of_files():

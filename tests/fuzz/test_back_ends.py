@@ -11,11 +11,11 @@ from skyhop.control.buckets.objects import Blobs, Objects
 from skyhop.node import buckets
 from skyhop.providers.base import Owned
 from skyhop.providers.kubernetes.client import streams
-from skyhop.providers.kubernetes.client.errors import Refusal
-from skyhop.providers.remote.hardware import read_survey
+from skyhop.providers.kubernetes.client.errors import ApiStatus
+from skyhop.providers.remote.hardware import parse_probe
 from skyhop.providers.remote.nodes import read_line
 from skyhop.providers.slurm import cluster_info, poll, states
-from skyhop.providers.slurm.folder import Folder
+from skyhop.providers.slurm.folder import AllocationFolder
 from skyhop.providers.vm.api import Mark
 from skyhop.spec.errors import SkyhopError, Unreachable
 from tests.fuzz.junk import ROUNDS, mangled, spoiled, tally
@@ -76,8 +76,8 @@ def _text(data):
 
 def _allocation(data):
     look = poll.parse(data, ["/f"], ask_queue=True)
-    sight = states.Sight(look.news["/f"], look.listings["/f"], look.now)
-    return states.nodes(states.Allocation(Folder("/", Owned("c", 1)), 2, True, 10), sight)
+    sight = states.ObservedAllocation(look.news["/f"], look.listings["/f"], look.now)
+    return states.nodes(states.Allocation(AllocationFolder("/", Owned("c", 1)), 2, True, 10), sight)
 
 
 def _listing(kind):
@@ -93,12 +93,12 @@ def _listing(kind):
 OUTPUTS = {
     "sinfo": (SLURM, lambda data: cluster_info.parse(_text(data), {})),
     "squeue": (NEWS, _allocation),
-    "host": (HOST, lambda data: read_survey(_text(data), "h")),
-    "rocm-smi": (ROCM, lambda data: read_survey(_text(data), "h")),
+    "host": (HOST, lambda data: parse_probe(_text(data), "h")),
+    "rocm-smi": (ROCM, lambda data: parse_probe(_text(data), "h")),
     "host's node": (b"i.c.1.0 u running 1000 512 0,1 text", lambda data: read_line(_text(data))),
     "mounts": (b"root=/r\nhome=/h\nfuse\nslot.1=/d\nidentity.s3\n", buckets.BucketSupport.read),
     "machine's name": (b"skyhop-abc123-0123abcd-1-0", lambda data: Mark.parse(_text(data))),
-    "refusal": (json.dumps(STATUS).encode(), lambda data: Refusal.read(403, data).error("c")),
+    "refusal": (json.dumps(STATUS).encode(), lambda data: ApiStatus.read(403, data).error("c")),
     "s3": (LISTING, _listing(Objects)),
     "azure": (BLOBS, _listing(Blobs)),
 }
@@ -133,8 +133,8 @@ def test_the_frames_of_a_kubernetes_exec(dice):
 
     async def read(frames):
         process, tunnel = (
-            streams.Process(_Frames(frames), "p", None),
-            streams.Tunnel(_Frames(frames), "p", None, 80),
+            streams.ExecStream(_Frames(frames), "p", None),
+            streams.PortForward(_Frames(frames), "p", None, 80),
         )
         await asyncio.gather(process._pump, tunnel._pump)
         assert isinstance(await process.wait(), int)
@@ -163,7 +163,7 @@ def test_an_answer_of_slurms_that_is_cut_short_is_tried_again():
 )
 def test_an_exec_whose_status_makes_no_sense_has_no_exit_code(status):
     async def wait():
-        await streams.Process(_Frames([b"\x03" + status]), "p", None).wait()
+        await streams.ExecStream(_Frames([b"\x03" + status]), "p", None).wait()
 
     with pytest.raises(Unreachable, match="Cannot run a command in pod p"):
         asyncio.run(wait())

@@ -12,7 +12,7 @@ from skyhop.client.exchange import Reply
 from skyhop.control.buckets.upload import Filler
 from skyhop.node.session import NodeSession
 from skyhop.node.sync import tar
-from skyhop.providers.slurm.steps import Marked
+from skyhop.providers.slurm.steps import MarkedOutput
 from skyhop.server.ssh.pipe import Gone, Pipe
 from skyhop.spec.errors import InvalidTaskError, Unreachable
 from skyhop.wire import files
@@ -139,7 +139,7 @@ def test_the_replies_of_a_nodes_shell(dice, run, monkeypatch):
 
 def test_a_slurm_steps_output_is_the_same_however_it_is_cut(dice, run):
     async def read(data):
-        marked, found = Marked(_reading(pieces(dice, data)), b"<mark>", has_end=True), b""
+        marked, found = MarkedOutput(_reading(pieces(dice, data)), b"<mark>", has_end=True), b""
         while chunk := await marked.read():
             found += chunk
         assert found == data.partition(b"<mark>")[2].partition(b"<mark>")[0]

@@ -15,7 +15,7 @@ from skyhop.providers import logins
 from skyhop.providers.kubernetes.client import kubeconfig
 from skyhop.providers.prices import catalog
 from skyhop.providers.remote import openssh
-from skyhop.providers.remote.target import Target
+from skyhop.providers.remote.target import SshDestination
 from skyhop.providers.slurm import login_node
 from skyhop.spec.bucket_logins import Logins
 from skyhop.spec.config import file_layer, flag_layer
@@ -101,7 +101,7 @@ FILES = YAML_FILES | {
     ".slurm/config": (SSH_CONFIG, lambda path: login_node.hosts(_beside(path, HOME=1))),
     "ssh_config": (
         SSH_CONFIG,
-        lambda path: openssh.route(Target("a", config_files=(str(path),), home=str(path.parent))),
+        lambda path: openssh.route(SshDestination("a", config_files=(str(path),), home=str(path.parent))),
     ),
     "aws.csv": (CATALOG, lambda path: asyncio.run(catalog(_beside(path, GPUHUNT_CATALOG_DIR=0), "aws"))),
 }

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from skyhop.providers.kubernetes.hosting import manifests
-from skyhop.providers.kubernetes.hosting.values import Values, release, settle
+from skyhop.providers.kubernetes.hosting.values import Values, merge_values, release
 from skyhop.spec.errors import InvalidRequest
 from skyhop.wire.deployment import Order
 from tests.ha.cluster import CHART, Site, helm
@@ -33,7 +33,7 @@ EVERYTHING = {
 
 def render(values, **order):
     order = Order("k8s", values=values, **order)
-    return manifests.render(release(order), settle(release(order), order, {}))
+    return manifests.render(release(order), merge_values(release(order), order, {}))
 
 
 def test_the_chart_has_the_same_defaults_and_rights():

@@ -39,7 +39,7 @@ def relay(server):
 @pytest.fixture
 async def client(relay, tmp_path):
     path = write_kubeconfig(tmp_path / "relayed", {"mock": f"http://127.0.0.1:{relay.port}"})
-    client = api.Api(partial(kubeconfig.resolve, {"KUBECONFIG": str(path)}, "mock"))
+    client = api.KubeApi(partial(kubeconfig.resolve, {"KUBECONFIG": str(path)}, "mock"))
     yield client
     await client.close()
 
@@ -70,7 +70,7 @@ async def test_a_silent_watch_resumes_without_an_error_or_a_list(client, server,
     monkeypatch.setattr(informer, "_WATCH_S", (0, 0))
     monkeypatch.setattr(informer, "_LATE_END_S", 0.5)
     seen, health = [], []
-    watch = informer.Mirror(
+    watch = informer.Informer(
         client,
         NODES,
         {},

@@ -65,7 +65,7 @@ FILES = {
 # What each provider keeps in the `pinned` and `details` of a plan, which the rows hold as plain JSON.
 PINS = {
     "aws/pins": lookup.Pinned,
-    "kubernetes/demand": accelerators.Demand,
+    "kubernetes/demand": accelerators.AcceleratorRequest,
     "kubernetes/pins": kubernetes_pins.KubernetesResolvedConfig,
     "slurm/pins": slurm_pins.SlurmResolvedConfig,
     "ssh/pins": ssh_records.SshResolvedConfig,

@@ -2,9 +2,9 @@ import pytest
 from aiohttp import web
 
 from skyhop.placement.rank import rank
-from skyhop.providers.kubernetes.accelerators import guess_demand, read_labels
-from skyhop.providers.kubernetes.kube_nodes import Machine, offers_of, requests_of
-from skyhop.providers.kubernetes.settings import AllowedNodes, Settings
+from skyhop.providers.kubernetes.accelerators import guess_request, read_labels
+from skyhop.providers.kubernetes.kube_nodes import KubeNode, offers_of, requests_of
+from skyhop.providers.kubernetes.settings import AllowedNodes, KubeSettings
 from skyhop.spec.errors import InvalidRequest, NoCapacity
 from skyhop.spec.types import Accelerator, ResourceSpec
 from tests.providers.kubernetes.plans import plan_for
@@ -48,14 +48,16 @@ def test_names(key, value, name):
 
 @pytest.mark.parametrize("name", ["A10", "A100", "A100-80GB", "H100", "H200", "L4", "L40S", "T4", "Trainium"])
 def test_every_guessed_label_reads_back_as_that_accelerator(name):
-    labels = guess_demand(name, 1, None, {}).labels
+    labels = guess_request(name, 1, None, {}).labels
     read = {read_labels({key: value}).name for key, values in labels.items() for value in values}
     assert len(labels) >= 5 and read - {"H100-80GB"} == {name}
 
 
 @pytest.mark.parametrize(("devices", "said"), [(NVIDIA, "skyhop gpus label"), ({}, "it has no accelerators")])
 def test_a_refusal_tells_unlabelled_gpus_from_none(devices, said):
-    offers = offers_of([Machine.read(node("plain")), Machine.read(node(**devices))], "c", Settings(), {})
+    offers = offers_of(
+        [KubeNode.read(node("plain")), KubeNode.read(node(**devices))], "c", KubeSettings(), {}
+    )
     assert said in str(rank([ResourceSpec(accelerator=Accelerator("H100"))], offers, ordered=False))
 
 
@@ -63,7 +65,10 @@ def test_a_refusal_tells_unlabelled_gpus_from_none(devices, said):
 def test_a_context_with_no_node_to_offer_says_why(name, said):
     with pytest.raises(NoCapacity, match=said):
         offers_of(
-            [Machine.read(node(ready=False))], "c", Settings(allowed_nodes=AllowedNodes(names=[name])), {}
+            [KubeNode.read(node(ready=False))],
+            "c",
+            KubeSettings(allowed_nodes=AllowedNodes(names=[name])),
+            {},
         )
 
 

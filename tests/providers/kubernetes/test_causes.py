@@ -5,11 +5,11 @@ import math
 import pytest
 
 from skyhop.providers.base import Phase
-from skyhop.providers.kubernetes.kube_nodes import Machine
-from skyhop.providers.kubernetes.pod.diagnosis import Event, Limits, diagnose
+from skyhop.providers.kubernetes.kube_nodes import KubeNode
+from skyhop.providers.kubernetes.pod.diagnosis import PendingTimeouts, PodEvent, diagnose
 from tests.providers.kubernetes.stand_ins import node
 
-LIMITS = Limits(10, 100, hopeful=False)
+LIMITS = PendingTimeouts(10, 100, hopeful=False)
 
 
 def pod(state=None, *, on="n1", **status):
@@ -32,7 +32,7 @@ def pulling(message, reason="ErrImagePull"):
 
 
 RUNS = {"running": {"startedAt": "t"}}
-FAILED_PULL = Event("Failed", 'Failed to pull image "img:1": dial tcp: i/o timeout')
+FAILED_PULL = PodEvent("Failed", 'Failed to pull image "img:1": dial tcp: i/o timeout')
 
 
 @pytest.mark.parametrize(
@@ -40,8 +40,20 @@ FAILED_PULL = Event("Failed", 'Failed to pull image "img:1": dial tcp: i/o timeo
     [
         (pod(RUNS), [], Phase.PENDING, "Starting on node n1", 3600),
         (pod() | {"status": {}}, [], Phase.PENDING, "Starting on node n1", 120),
-        (pod(), [Event("NodeNotReady", "Node is not ready")], Phase.PENDING, "lost touch with node n1", 120),
-        (pod(), [Event("NodeNotReady", ""), Event("Pulling", "Pulling it")], Phase.PENDING, "Pulling", 3600),
+        (
+            pod(),
+            [PodEvent("NodeNotReady", "Node is not ready")],
+            Phase.PENDING,
+            "lost touch with node n1",
+            120,
+        ),
+        (
+            pod(),
+            [PodEvent("NodeNotReady", ""), PodEvent("Pulling", "Pulling it")],
+            Phase.PENDING,
+            "Pulling",
+            3600,
+        ),
         (
             pod(RUNS, podIP="a", conditions=conditions(Ready=False, ContainersReady=False)),
             [],
@@ -88,26 +100,26 @@ FAILED_PULL = Event("Failed", 'Failed to pull image "img:1": dial tcp: i/o timeo
         (pulling("429 Too Many Requests"), [], Phase.PENDING, "429", 30),
         (
             pulling("Back-off", "ImagePullBackOff"),
-            [Event("Pulling", 'Pulling image "img:1"'), FAILED_PULL],
+            [PodEvent("Pulling", 'Pulling image "img:1"'), FAILED_PULL],
             Phase.PENDING,
             "i/o timeout",
             30,
         ),
         (
             pulling("Back-off", "ImagePullBackOff"),
-            [FAILED_PULL, Event("Pulling", 'Pulling image "img:1"', 2)],
+            [FAILED_PULL, PodEvent("Pulling", 'Pulling image "img:1"', 2)],
             Phase.PENDING,
             "i/o timeout",
             3600,
         ),
         (
             pod(),
-            [Event("FailedMount", "slow"), Event("Pulling", "Pulling image")],
+            [PodEvent("FailedMount", "slow"), PodEvent("Pulling", "Pulling image")],
             Phase.PENDING,
             "Pulling image.",
             3600,
         ),
-        (pod(), [Event("FailedAttachVolume", "Multi-Attach error")], Phase.PENDING, "Multi-Attach", 600),
+        (pod(), [PodEvent("FailedAttachVolume", "Multi-Attach error")], Phase.PENDING, "Multi-Attach", 600),
         (
             unschedulable("9 node(s) had untolerated taint {a: b}"),
             [],
@@ -138,7 +150,7 @@ FAILED_PULL = Event("Failed", 'Failed to pull image "img:1": dial tcp: i/o timeo
         ),
         (
             unschedulable("9 Insufficient cpu"),
-            [Event("Nominated", "on nodeclaim/x")],
+            [PodEvent("Nominated", "on nodeclaim/x")],
             Phase.PENDING,
             "autoscaler",
             900,
@@ -162,7 +174,7 @@ def test_the_reason_does_not_change_with_the_count_of_nodes():
 
 def test_free_room_counts_only_nodes_that_would_take_the_pod():
     tainted = node("b", spec={"taints": [{"key": "a", "effect": "NoSchedule"}]}, cpu="64")
-    machines = [Machine.read(item) for item in (node("a"), tainted, node("c", ready=False, cpu="64"))]
+    machines = [KubeNode.read(item) for item in (node("a"), tainted, node("c", ready=False, cpu="64"))]
     subject = unschedulable("1 Insufficient cpu")
     said = [
         diagnose(subject, [], LIMITS, room).text
@@ -177,5 +189,5 @@ def test_free_room_counts_only_nodes_that_would_take_the_pod():
 
 def test_a_pod_that_was_just_admitted_waits_for_the_scheduler():
     stale = {"type": "PodScheduled", "reason": "SchedulingGated", "message": "Scheduling is blocked"}
-    cause = diagnose(pod(on=None, conditions=[stale]), (), Limits(10, 10, hopeful=True))
+    cause = diagnose(pod(on=None, conditions=[stale]), (), PendingTimeouts(10, 10, hopeful=True))
     assert cause.text == "Waiting for the scheduler."

@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 import pytest
 
 from skyhop.providers.kubernetes.client import kubeconfig
-from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.pod import helper_pod
-from skyhop.providers.kubernetes.settings import Settings
+from skyhop.providers.kubernetes.settings import KubeSettings
 from skyhop.spec.errors import InvalidRequest
 from tests.providers.kubernetes.plans import plan_for
 from tests.providers.kubernetes.stand_ins import node
@@ -82,8 +82,8 @@ async def test_labelling(bench, kube):
 
 
 async def test_an_errand_that_is_run_again_at_once_gets_its_own_answer(kube):
-    api = Api(lambda: kubeconfig.resolve(kube.access().env, kube.context))
-    settings = Settings(default_image="lab/busybox:1")
+    api = KubeApi(lambda: kubeconfig.resolve(kube.access().env, kube.context))
+    settings = KubeSettings(default_image="lab/busybox:1")
     try:
         for word in ("first", "second"):
             script = f"echo {word} >/dev/termination-log"

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from skyhop.providers.kubernetes.client import api
-from skyhop.providers.kubernetes.client.informer import Mirror
+from skyhop.providers.kubernetes.client.informer import Informer
 from tests.providers.kubernetes.plans import plan_for
 
 pytestmark = pytest.mark.lab
@@ -20,7 +20,7 @@ async def test_the_rest_of_a_long_list_is_put_off_but_not_lost(bench, kube, monk
     connection, _ = bench.provider._place(await plan_for(bench, kube.access()))
     monkeypatch.setattr(api, "PAGE_SIZE", 2)
     changes = asyncio.Queue()
-    mirror = Mirror(
+    mirror = Informer(
         connection.api,
         f"/api/v1/namespaces/{kube.name}/configmaps",
         {"labelSelector": "a=b"},

@@ -7,12 +7,12 @@ from pathlib import Path
 from skyhop.node.journal import Journal, job_key
 from skyhop.node.report import read_report
 from skyhop.providers.base import Owned
-from skyhop.providers.slurm.folder import Folder
+from skyhop.providers.slurm.folder import AllocationFolder
 from tests.trees import fill, streamed
 
 
 def test_output_and_results_come_from_its_files(tmp_path):
-    folder, key = Folder(str(tmp_path), Owned("cluster", 1)), job_key(1)
+    folder, key = AllocationFolder(str(tmp_path), Owned("cluster", 1)), job_key(1)
     files = {
         "report": "cut sho",
         f"root/unsent/{key}": "",

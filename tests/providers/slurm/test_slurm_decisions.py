@@ -23,10 +23,10 @@ from skyhop.providers.slurm import (
     states,
     tracker,
 )
-from skyhop.providers.slurm.folder import Folder
-from skyhop.providers.slurm.poll import Job, Listing, News
-from skyhop.providers.slurm.settings import Settings, shell_word
-from skyhop.providers.slurm.steps import Marked
+from skyhop.providers.slurm.folder import AllocationFolder
+from skyhop.providers.slurm.poll import QueueEntry, SlurmJob, StatusFiles
+from skyhop.providers.slurm.settings import SlurmSettings, shell_word
+from skyhop.providers.slurm.steps import MarkedOutput
 from skyhop.spec.config import file_layer, flag_layer
 from skyhop.spec.errors import AccessDenied, InvalidRequest, NoCapacity, QuotaExceeded, Unreachable
 from skyhop.spec.types import ResourceSpec, VolumeSpec
@@ -61,14 +61,14 @@ HOSTILE = "a b'\"; $(touch x) `id`\n--hold"
 
 def plan_for(zone="cpu", gpu=None, slurm=None, task=None, resources=None, **fields):
     access = Access({}, {"slurm": slurm or {}}, {"slurm": task or {}})
-    offers = cluster_info.offers(SURVEY, "big", Settings(access, "big"))
+    offers = cluster_info.offers(SURVEY, "big", SlurmSettings(access, "big"))
     offer = next(each for each in offers if each.zone == zone)
     choice = Choice(offer, resources or ResourceSpec(), 1.5, 0.5, gpu and offer.accelerator, gpu or 0)
     return ClusterPlan("i", "c", 1, "Name", "ada", fields.pop("num_nodes", 1), choice, access, **fields)
 
 
 def prepared(plan, found=SURVEY):
-    return preparation.prepare(plan, found, Settings(plan.access, "big"), "/home/ada")
+    return preparation.prepare(plan, found, SlurmSettings(plan.access, "big"), "/home/ada")
 
 
 def arguments(**fields):
@@ -109,7 +109,7 @@ def test_hosts_are_read_as_editors_save_them(tmp_path, encode):
 
 def test_offers_name_gpus_by_type_feature_or_map():
     def offered(**slurm):
-        found = cluster_info.offers(SURVEY, "big", Settings(Access({}, {"slurm": slurm}), "big"))
+        found = cluster_info.offers(SURVEY, "big", SlurmSettings(Access({}, {"slurm": slurm}), "big"))
         return [(each.zone, each.accelerator, each.accelerator_count) for each in found]
 
     gpus = [("gpu", "A100-80GB", 4), ("gpu", "MIG-1g.10gb", 7)]
@@ -122,7 +122,7 @@ def test_offers_name_gpus_by_type_feature_or_map():
 
 
 def test_the_inventory_counts_what_is_free():
-    found = cluster_info.inventory(SURVEY, "big", Settings(Access(), "big"))
+    found = cluster_info.inventory(SURVEY, "big", SlurmSettings(Access(), "big"))
     rows = {node.name: (node.total, node.free, node.cordoned, node.ready) for node in found.nodes}
     assert (rows["g1"], rows["g2"], rows["o1"]) == (
         (4, 1, False, True),
@@ -232,10 +232,10 @@ AGAIN = {**UP, "0.0.ended": "143", "0.over": "PREEMPTION", "1.begun": "7 g2", "1
 
 def node(items, listed=None, before=None, now=1001, **fields):
     """`listed` is what squeue said: a state and a reason, or nothing for a job that it does not know."""
-    job = Job("7", *[*listed.split(), "None"][:2], "/b/c-1") if listed else None
-    listing = None if listed is None else Listing(News(items if before is None else before), job)
-    allocation = states.Allocation(Folder("/b", Owned("c", 1)), 1, **fields)
-    return states.nodes(allocation, states.Sight(News(items), listing, now))[0]
+    job = SlurmJob("7", *[*listed.split(), "None"][:2], "/b/c-1") if listed else None
+    listing = None if listed is None else QueueEntry(StatusFiles(items if before is None else before), job)
+    allocation = states.Allocation(AllocationFolder("/b", Owned("c", 1)), 1, **fields)
+    return states.nodes(allocation, states.ObservedAllocation(StatusFiles(items), listing, now))[0]
 
 
 @pytest.mark.parametrize(
@@ -273,7 +273,7 @@ def test_a_long_wait_costs_two_squeue_calls_a_minute():
 def test_racing_submissions_call_sbatch_once(tmp_path):
     (tmp_path / "sbatch").write_text(f'#!/bin/sh\nprintf "%s|" "$@" >>{tmp_path}/calls\necho "42;big"\n')
     (tmp_path / "sbatch").chmod(0o755)
-    folder = Folder(f"{tmp_path}/it's here/.skyhop-slurm-i/big", Owned("c", 1))
+    folder = AllocationFolder(f"{tmp_path}/it's here/.skyhop-slurm-i/big", Owned("c", 1))
     env = {"PATH": f"{tmp_path}{os.pathsep}{os.defpath}"}
     script = folder.submit({"batch.sh": HOSTILE.encode()}, [HOSTILE], "n")
     racers = [subprocess.Popen(["sh", "-c", script], env=env) for _ in range(8)]
@@ -296,7 +296,7 @@ def test_only_what_is_between_the_marks_is_output(size):
         async def read():
             return chunks.pop(0) if chunks else b""
 
-        marked, output = Marked(read, b"\x01MARK", has_end=True), b""
+        marked, output = MarkedOutput(read, b"\x01MARK", has_end=True), b""
         while part := await marked.read():
             output += part
         assert (marked.before, output, marked.after[:2]) == (b"srun: noise", b"a\x01MAb\x01", b"7 ")
@@ -305,7 +305,7 @@ def test_only_what_is_between_the_marks_is_output(size):
 
 
 def test_a_partition_that_is_not_there_is_named():
-    offers = cluster_info.offers(SURVEY, "big", Settings(Access(), "big"))
+    offers = cluster_info.offers(SURVEY, "big", SlurmSettings(Access(), "big"))
     asked = ResourceSpec(cloud="slurm", region="big", zone="gpus")
     assert rank([asked], offers, ordered=False).reasons == [
         "slurm/big: it has no 'gpus'. Use cpu, gpu or old."
@@ -325,7 +325,7 @@ def test_a_host_path_may_name_the_nodes_variables():
 
 
 def test_a_dry_run_is_short():
-    shown = sbatch.outline(prepared(plan_for(num_nodes=1)).plan, Folder("/f", Owned("c", 1)))
+    shown = sbatch.outline(prepared(plan_for(num_nodes=1)).plan, AllocationFolder("/f", Owned("c", 1)))
     assert "nodes='1'" in shown["plan.sh"] and "".join(shown.values()).count("\n") < 30
 
 

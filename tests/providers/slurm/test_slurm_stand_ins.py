@@ -10,8 +10,8 @@ from skyhop.placement.plan import Access
 from skyhop.providers.base import Phase
 from skyhop.providers.contract import Subject, open_bench
 from skyhop.providers.slurm import SlurmProvider, cluster_info, preparation, states
-from skyhop.providers.slurm.login_node import Login
-from skyhop.providers.slurm.settings import Settings
+from skyhop.providers.slurm.login_node import LoginNode
+from skyhop.providers.slurm.settings import SlurmSettings
 from skyhop.spec.errors import Unreachable
 from tests.slurm_lab import LOCAL_PATH, RUN
 
@@ -170,12 +170,15 @@ def test_one_squeue_serves_all_and_its_failure_loses_nothing(slurm, tmp_path):
 
 def test_a_login_shell_supplies_slurm_and_the_workdirs_variables(slurm, tmp_path):
     (tmp_path / ".bash_profile").write_text(f"echo hello; export PATH={RUN}/bin:$PATH SCRATCH=/big/ada\n")
-    login = Login("site", None, (("HOME", str(tmp_path)), ("PATH", os.defpath)))
+    login = LoginNode("site", None, (("HOME", str(tmp_path)), ("PATH", os.defpath)))
     config = {"slurm": {"cluster_configs": {"site": {"workdir": "$SCRATCH/sky"}}}}
 
     async def main():
         found = await cluster_info.take(login)
         assert found.name == "lab" and found.exports["PATH"].startswith(str(RUN))
-        assert await preparation.workdir(login, found, Settings(Access({}, config), "site")) == "/big/ada/sky"
+        assert (
+            await preparation.workdir(login, found, SlurmSettings(Access({}, config), "site"))
+            == "/big/ada/sky"
+        )
 
     asyncio.run(main())

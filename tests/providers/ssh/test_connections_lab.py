@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from skyhop.providers.remote import Connections, Target
+from skyhop.providers.remote.connections import SshConnections
+from skyhop.providers.remote.target import SshDestination
 from skyhop.spec.errors import AccessDenied, InvalidRequest, Unreachable
 from tests.ssh_lab import KEY, PASSWORD, address, lab, on
 from tests.waiting import eventually, until
@@ -26,10 +27,10 @@ def use(tmp_path):
         (tmp_path / ".ssh").mkdir(exist_ok=True)
         (tmp_path / ".ssh/config").write_text(config)
         usual = {} if config else {"user": "user", "identity_file": KEY}
-        target = Target(host, config_files=("~/.ssh/config",), home=str(tmp_path))
+        target = SshDestination(host, config_files=("~/.ssh/config",), home=str(tmp_path))
 
         async def main():
-            connections = Connections(tmp_path)
+            connections = SshConnections(tmp_path)
             try:
                 return await work(await connections.get(replace(target, **usual | fields)))
             finally:

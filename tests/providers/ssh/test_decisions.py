@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from skyhop.node.boot import boot
 from skyhop.placement.plan import Access, RegistryLogin
 from skyhop.providers.remote import connections
-from skyhop.providers.remote.containers import Container, full_name, run_options
-from skyhop.providers.remote.hardware import Hardware, read_survey
-from skyhop.providers.remote.nodes import Claim
-from skyhop.providers.ssh.allocator import Load, Need, pack
-from skyhop.providers.ssh.records import Login, PoolHost
+from skyhop.providers.remote.containers import ContainerSpec, full_name, run_options
+from skyhop.providers.remote.hardware import Hardware, parse_probe
+from skyhop.providers.remote.nodes import ResourceClaim
+from skyhop.providers.ssh.allocator import HostLoad, NodeRequest, pack
+from skyhop.providers.ssh.records import HostLogin, PoolHost
 from skyhop.spec.errors import InvalidRequest
 
 LINUX = "system Linux\nhome /home/a b\nname gpu1.example.org\nmachine 1\nboot 2\ncpus 8\nmemory_kb 2097152\n"
@@ -23,58 +23,60 @@ LINUX = "system Linux\nhome /home/a b\nname gpu1.example.org\nmachine 1\nboot 2\
 
 def host(name, gpus=0):
     devices = {"L4": tuple(map(str, range(gpus)))} if gpus else {}
-    return PoolHost(Login(name, name, "lab"), Hardware("/", name, 8, 8192, devices))
+    return PoolHost(HostLogin(name, name, "lab"), Hardware("/", name, 8, 8192, devices))
 
 
 def placed(loads, gpus=0, num_nodes=1):
-    need = Need(1000, 1024, "L4" if gpus else None, gpus, container=False)
+    need = NodeRequest(1000, 1024, "L4" if gpus else None, gpus, container=False)
     return [(each.login.name, "".join(claim.devices)) for each, claim in pack(loads, need, num_nodes)]
 
 
 def holding(devices="", millicpus=1000):
-    return [Claim(millicpus, 1024, tuple(devices))]
+    return [ResourceClaim(millicpus, 1024, tuple(devices))]
 
 
 def test_gpus_are_packed_and_cpu_tasks_keep_off_them():
-    loads = [Load(host("whole", 4)), Load(host("half", 4), holding("02")), Load(host("plain"))]
+    loads = [HostLoad(host("whole", 4)), HostLoad(host("half", 4), holding("02")), HostLoad(host("plain"))]
     assert placed(loads, 2) == [("half", "13")]
     assert placed(loads, 3) == [("whole", "012")]
     assert placed(loads, 2, num_nodes=3) == [("half", "13"), ("whole", "01")]
     assert placed(loads) == [("plain", "")]
-    assert placed([Load(host("busy", 4), holding(millicpus=7500))], 1) == []
+    assert placed([HostLoad(host("busy", 4), holding(millicpus=7500))], 1) == []
 
 
 def test_promises_and_stopped_nodes_steer_but_refuse_nothing():
-    promised = Load(host("promised", 2), promised=holding("01"))
-    assert placed([promised, Load(host("free", 4))], 2) == [("free", "01")]
+    promised = HostLoad(host("promised", 2), promised=holding("01"))
+    assert placed([promised, HostLoad(host("free", 4))], 2) == [("free", "01")]
     assert placed([promised], 2) == [("promised", "01")]
-    assert placed([Load(host("a", 3), stopped=holding("01"))], 2) == [("a", "20")]
+    assert placed([HostLoad(host("a", 3), stopped=holding("01"))], 2) == [("a", "20")]
 
 
 def test_a_host_with_a_rival_is_full():
-    assert placed([Load(host("taken"), has_rival=True), Load(host("free"))], num_nodes=2) == [("free", "")]
+    assert placed([HostLoad(host("taken"), has_rival=True), HostLoad(host("free"))], num_nodes=2) == [
+        ("free", "")
+    ]
 
 
 def test_a_survey_names_each_kind_of_gpu():
     said = "address 127.0.0.1\naddress 10.0.0.5\n"
     said += "nvidia 0, NVIDIA A100-SXM4-80GB\nnvidia 1, Tesla T4\nnvidia 2, Tesla T4"
-    hardware = read_survey(LINUX + said, "a").hardware
+    hardware = parse_probe(LINUX + said, "a").hardware
     assert hardware.gpus == {"A100-80GB": ("0",), "T4": ("1", "2")}
     assert (hardware.address, hardware.cpus, hardware.memory_mb) == ("10.0.0.5", 8, 2048)
     assert hardware.folder.startswith("/home/a b/.skyhop-nodes/gpu1-")
 
     said = "rocm device,Card Series,Card Model,Card Vendor\n"
     said += 'rocm card0,AMD Instinct MI300X OAM,0x74a1,"AMD, Inc."'
-    hardware = read_survey(LINUX + said, "a").hardware
+    hardware = parse_probe(LINUX + said, "a").hardware
     assert (hardware.gpus, hardware.amd) == ({"MI300X": ("0",)}, True)
 
 
 def test_a_survey_says_what_is_wrong():
-    broken = read_survey(LINUX + "nvidia Failed to initialize NVML: Driver/library version mismatch", "a")
+    broken = parse_probe(LINUX + "nvidia Failed to initialize NVML: Driver/library version mismatch", "a")
     assert not broken.hardware.gpus and "version mismatch" in broken.notes[0]
     for said, message in [("system Darwin", "must run Linux"), (LINUX + "missing flock", "lacks flock")]:
         with pytest.raises(InvalidRequest, match=message):
-            read_survey(said, "a")
+            parse_probe(said, "a")
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)
@@ -102,10 +104,10 @@ def test_image_names_and_logins():
     with pytest.raises(InvalidRequest, match="not the name of an image"):
         full_name("--privileged", None, "docker")
     for login, server in [(private, "r.example.org"), (hub, "https://index.docker.io/v1/")]:
-        container = Container("docker", "n", "app", 64, "", login=login)
+        container = ContainerSpec("docker", "n", "app", 64, "", login=login)
         assert json.loads(container.credentials()) == {"auths": {server: {"auth": "YTpi"}}}
     floating = {"a": True, "a:latest": True, "r:5000/a": True, "a:1": False, "a@sha256:0": False}
-    assert {image: Container("docker", "n", image, 64, "").is_floating for image in floating} == floating
+    assert {image: ContainerSpec("docker", "n", image, 64, "").is_floating for image in floating} == floating
 
 
 def test_run_options_are_words():
@@ -118,7 +120,9 @@ def test_run_options_are_words():
     for value, message in [("-e 'open", "cannot be split"), ("--name=mine", "cannot have --name")]:
         with pytest.raises(InvalidRequest, match=message):
             options(value)
-    words = Container("docker", "n", "app", 64, "AMD", options("--net=none")).arguments(boot("/r", cpus=1))
+    words = ContainerSpec("docker", "n", "app", 64, "AMD", options("--net=none")).arguments(
+        boot("/r", cpus=1)
+    )
     assert "--network" not in words and "/dev/kfd" in words
 
 

@@ -2,12 +2,12 @@ import asyncssh
 import pytest
 
 from skyhop.providers.remote import openssh
-from skyhop.providers.remote.target import Target
+from skyhop.providers.remote.target import SshDestination
 
 
 def options(tmp_path, config):
     (tmp_path / "config").write_text(config)
-    route = openssh.route(Target("a", config_files=(str(tmp_path / "config"),), home=str(tmp_path)))
+    route = openssh.route(SshDestination("a", config_files=(str(tmp_path / "config"),), home=str(tmp_path)))
     return asyncssh.SSHClientConnectionOptions(
         config=None, client_keys=None, known_hosts=None, **route.options
     )

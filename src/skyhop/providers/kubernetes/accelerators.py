@@ -15,7 +15,7 @@ OWN_LABEL = "skypilot.co/accelerator"  # the key that SkyPilot reads, so one lab
 TPU_LABEL, TOPOLOGY_LABEL = "cloud.google.com/gke-tpu-accelerator", "cloud.google.com/gke-tpu-topology"
 
 
-class Demand(Struct, frozen=True, omit_defaults=True):
+class AcceleratorRequest(Struct, frozen=True, omit_defaults=True):
     """How a pod asks for accelerators."""
 
     resource: str
@@ -55,7 +55,7 @@ def _write_product(name: str) -> list[str]:
     return [*(product for product in _PRODUCTS if product_name(product) in fitting), f"NVIDIA-{name}"]
 
 
-class Scheme(NamedTuple):
+class LabelScheme(NamedTuple):
     key: str
     read: Callable[[str], str]
     write: Callable[[str], list[str]]
@@ -72,28 +72,30 @@ def _upper(name: str) -> list[str]:
 
 # Each node is read by the first of these that it carries.
 SCHEMES = (
-    Scheme(OWN_LABEL, str.upper, _lower, "generic"),
-    Scheme("cloud.google.com/gke-accelerator", _read_gke, _write_gke, "gke"),
-    Scheme(TPU_LABEL, str.lower, lambda _: []),
-    Scheme("karpenter.k8s.aws/instance-gpu-name", str.upper, _lower, "karpenter"),
-    Scheme("karpenter.k8s.aws/instance-accelerator-name", str.upper, _lower, "karpenter"),
-    Scheme("nvidia.com/gpu.product", product_name, _write_product),
-    Scheme("gpu.nvidia.com/class", lambda v: "H100" if v == "H100_NVLINK_80GB" else v, _upper, "coreweave"),
-    Scheme("nebius.com/gpu-name", str.upper, lambda name: [name.upper()], "nebius"),
-    Scheme("amd.com/gpu.product-name", product_name, lambda _: []),
+    LabelScheme(OWN_LABEL, str.upper, _lower, "generic"),
+    LabelScheme("cloud.google.com/gke-accelerator", _read_gke, _write_gke, "gke"),
+    LabelScheme(TPU_LABEL, str.lower, lambda _: []),
+    LabelScheme("karpenter.k8s.aws/instance-gpu-name", str.upper, _lower, "karpenter"),
+    LabelScheme("karpenter.k8s.aws/instance-accelerator-name", str.upper, _lower, "karpenter"),
+    LabelScheme("nvidia.com/gpu.product", product_name, _write_product),
+    LabelScheme(
+        "gpu.nvidia.com/class", lambda v: "H100" if v == "H100_NVLINK_80GB" else v, _upper, "coreweave"
+    ),
+    LabelScheme("nebius.com/gpu-name", str.upper, lambda name: [name.upper()], "nebius"),
+    LabelScheme("amd.com/gpu.product-name", product_name, lambda _: []),
 )
 
 
-class Marking(NamedTuple):
+class AcceleratorLabel(NamedTuple):
     name: str
     key: str
     value: str
 
 
-def read_labels(labels: Mapping[str, str]) -> Marking | None:
+def read_labels(labels: Mapping[str, str]) -> AcceleratorLabel | None:
     for scheme in SCHEMES:
         if value := labels.get(scheme.key):
-            return Marking(canonical_name(scheme.read(value)), scheme.key, value)
+            return AcceleratorLabel(canonical_name(scheme.read(value)), scheme.key, value)
     return None
 
 
@@ -117,7 +119,7 @@ def tpu_alias(label: str, chips: int) -> str | None:
     return next((f"tpu-{family}-{chips}" for family, known in _TPU_FAMILIES.items() if known == label), None)
 
 
-def _guess_tpu(name: str, count: int) -> Demand:
+def _guess_tpu(name: str, count: int) -> AcceleratorRequest:
     match = re.fullmatch(r"tpu-(\w+)-(\d+)", name)
     label, chips = (
         (_TPU_FAMILIES[match[1]], int(match[2])) if match and match[1] in _TPU_FAMILIES else (name, 1)
@@ -127,10 +129,12 @@ def _guess_tpu(name: str, count: int) -> Demand:
     if chips * count not in topologies:
         sizes = " or ".join(map(str, topologies))
         raise ValueError(f"{chips * count} chips of {label} do not make one host. Ask for {sizes}.")
-    return Demand(TPU, {TPU_LABEL: [label]}, chips, topologies[chips * count])
+    return AcceleratorRequest(TPU, {TPU_LABEL: [label]}, chips, topologies[chips * count])
 
 
-def guess_demand(name: str | None, count: int, autoscaler: str | None, env: Mapping[str, str]) -> Demand:
+def guess_request(
+    name: str | None, count: int, autoscaler: str | None, env: Mapping[str, str]
+) -> AcceleratorRequest:
     """For nodes that cannot be seen: by the autoscaler's scheme, or else by all of them.
 
     Raises ValueError for a TPU slice that spans hosts.
@@ -148,7 +152,7 @@ def guess_demand(name: str | None, count: int, autoscaler: str | None, env: Mapp
             scheme.autoscaler != "karpenter" or scheme.key.endswith("accelerator-name") == (made_by == "AWS")
         )
     }
-    return Demand(NEURON if made_by == "AWS" else gpu_key, gather_labels(labels.items()))
+    return AcceleratorRequest(NEURON if made_by == "AWS" else gpu_key, gather_labels(labels.items()))
 
 
 def gather_labels(pairs: Iterable[tuple[str, Iterable[str]]]) -> dict[str, list[str]]:

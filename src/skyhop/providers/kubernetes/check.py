@@ -8,16 +8,21 @@ import shlex
 from skyhop.placement.plan import Access
 from skyhop.providers.kubernetes import ports, rbac
 from skyhop.providers.kubernetes.client import kubeconfig
-from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import NAMESPACE
-from skyhop.providers.kubernetes.connections import Connection, Connections, together
+from skyhop.providers.kubernetes.connections import KubeConnection, KubeConnections, together
 from skyhop.providers.kubernetes.pod import identity
-from skyhop.providers.kubernetes.settings import Settings, allowed_contexts, default_contexts, settings_for
+from skyhop.providers.kubernetes.settings import (
+    KubeSettings,
+    allowed_contexts,
+    default_contexts,
+    settings_for,
+)
 from skyhop.spec.errors import InvalidRequest, SkyhopError
 from skyhop.wire.backends import CheckResult, Finding
 
 
-async def check(connections: Connections, access: Access) -> CheckResult:
+async def check(connections: KubeConnections, access: Access) -> CheckResult:
     config = kubeconfig.load(access.env)
     contexts = default_contexts(access)
     findings = [
@@ -51,7 +56,7 @@ def _as_finding(error: SkyhopError, *, blocking: bool = True) -> Finding:
     return Finding(f"{problem}." if stop else fix, fix if stop else "Fix that, and check again.", blocking)
 
 
-async def _check_context(connections: Connections, access: Access, name: str) -> list[Finding]:
+async def _check_context(connections: KubeConnections, access: Access, name: str) -> list[Finding]:
     try:
         settings = settings_for(access, name)
         connection = connections.to(access, name)
@@ -72,7 +77,7 @@ async def _check_context(connections: Connections, access: Access, name: str) ->
     return [finding for part in parts for finding in part]
 
 
-def _is_wanted(feature: rbac.Feature, settings: Settings) -> bool:
+def _is_wanted(feature: rbac.Feature, settings: KubeSettings) -> bool:
     return {
         "ports": settings.ports == "loadbalancer",
         "ingress": settings.ports == "ingress",
@@ -80,7 +85,7 @@ def _is_wanted(feature: rbac.Feature, settings: Settings) -> bool:
     }.get(feature.option or "", True)
 
 
-async def _check_rights(api: Api, namespace: str, settings: Settings) -> list[Finding]:
+async def _check_rights(api: KubeApi, namespace: str, settings: KubeSettings) -> list[Finding]:
     features = [feature for feature in rbac.FEATURES if _is_wanted(feature, settings)]
     asked = [
         (feature, right, verb) for feature in features for right in feature.rights for verb in right.verbs
@@ -109,7 +114,7 @@ async def _check_rights(api: Api, namespace: str, settings: Settings) -> list[Fi
     return findings
 
 
-async def _check_namespace(api: Api, namespace: str) -> list[Finding]:
+async def _check_namespace(api: KubeApi, namespace: str) -> list[Finding]:
     try:
         await api.get(NAMESPACE.path(None, namespace), tolerate=(403,))
     except InvalidRequest:
@@ -119,7 +124,7 @@ async def _check_namespace(api: Api, namespace: str) -> list[Finding]:
     return []
 
 
-async def _check_nodes(connection: Connection, access: Access, settings: Settings) -> list[Finding]:
+async def _check_nodes(connection: KubeConnection, access: Access, settings: KubeSettings) -> list[Finding]:
     connection.machines.expire()
     machines = await connection.machines.get()
     if machines is None:
@@ -145,7 +150,7 @@ async def _check_nodes(connection: Connection, access: Access, settings: Setting
     return findings
 
 
-async def _check_ingress(api: Api, settings: Settings) -> list[Finding]:
+async def _check_ingress(api: KubeApi, settings: KubeSettings) -> list[Finding]:
     if settings.ports == "ingress":
         try:
             await ports.find_controller(api, settings)

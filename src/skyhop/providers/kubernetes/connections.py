@@ -11,10 +11,10 @@ from typing import Any, Generic, TypeVar
 from skyhop.placement.plan import Access
 from skyhop.providers.base import Host
 from skyhop.providers.kubernetes.client import kubeconfig
-from skyhop.providers.kubernetes.client.api import Api
-from skyhop.providers.kubernetes.kube_nodes import Room, list_machines, list_usage
+from skyhop.providers.kubernetes.client.api import KubeApi
+from skyhop.providers.kubernetes.kube_nodes import NodeCapacity, list_nodes, list_usage
 from skyhop.providers.kubernetes.pod import tracker
-from skyhop.providers.kubernetes.pod.tracker import Tracker
+from skyhop.providers.kubernetes.pod.tracker import PodTracker
 from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig
 from skyhop.spec.errors import AccessDenied
 
@@ -60,21 +60,21 @@ class _Recent(Generic[_T]):
             await asyncio.gather(self._task, return_exceptions=True)
 
 
-class Connection:
-    def __init__(self, api: Api, host: Host) -> None:
+class KubeConnection:
+    def __init__(self, api: KubeApi, host: Host) -> None:
         self.api, self._host = api, host
-        self.machines = _Recent(partial(list_machines, api))
+        self.machines = _Recent(partial(list_nodes, api))
         self.usage = _Recent(partial(list_usage, api))
         self.used_at = time.monotonic()
-        self._trackers: dict[str, Tracker] = {}
+        self._trackers: dict[str, PodTracker] = {}
 
-    def tracker(self, namespace: str) -> Tracker:
+    def tracker(self, namespace: str) -> PodTracker:
         if namespace not in self._trackers:
-            self._trackers[namespace] = Tracker(self.api, namespace, self._host, self.room)
+            self._trackers[namespace] = PodTracker(self.api, namespace, self._host, self.room)
         self._trackers[namespace].touch()
         return self._trackers[namespace]
 
-    async def room(self) -> Room:
+    async def room(self) -> NodeCapacity:
         machines = await self.machines.get()
         return machines, await self.usage.get() if machines else None
 
@@ -97,22 +97,24 @@ class Connection:
         await self.api.close()
 
 
-class Connections:
+class KubeConnections:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._open: dict[object, Connection] = {}
+        self._open: dict[object, KubeConnection] = {}
         self._janitor: asyncio.Task[None] | None = None
 
-    def to(self, access: Access, name: str) -> Connection:
+    def to(self, access: Access, name: str) -> KubeConnection:
         context = kubeconfig.resolve(access.env, name)
         key = (name, kubeconfig.load(access.env).paths, context.proxy, context.plugin_env)
         if key not in self._open:
-            self._open[key] = Connection(Api(partial(kubeconfig.resolve, access.env, name)), self._host)
+            self._open[key] = KubeConnection(
+                KubeApi(partial(kubeconfig.resolve, access.env, name)), self._host
+            )
             self._janitor = self._janitor or asyncio.create_task(self._trim_forever())
         self._open[key].used_at = time.monotonic()
         return self._open[key]
 
-    def pinned(self, access: Access, pins: KubernetesResolvedConfig) -> Connection:
+    def pinned(self, access: Access, pins: KubernetesResolvedConfig) -> KubeConnection:
         """Refuses a context that now names another cluster, where everything of ours would look gone."""
         connection = self.to(access, pins.context)
         if pins.identity and set(pins.identity).isdisjoint(connection.api.context.identity()):

@@ -10,7 +10,7 @@ from skyhop.node.boot import script
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.providers.buckets import Absence, Exchange
 from skyhop.providers.kubernetes import ownership
-from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import (
     DAEMON_SET,
     EVENT,
@@ -23,7 +23,7 @@ from skyhop.providers.kubernetes.client.objects import (
     name_of,
 )
 from skyhop.providers.kubernetes.pod import mounts
-from skyhop.providers.kubernetes.settings import Settings, settings_for
+from skyhop.providers.kubernetes.settings import KubeSettings, settings_for
 from skyhop.spec.buckets import MAX_MOUNTS
 from skyhop.spec.errors import AccessDenied, InvalidRequest, NotSupportedError, ProviderError
 
@@ -48,19 +48,19 @@ done
 """
 
 
-def shared_settings(access: Access, context: str) -> Settings:
+def shared_settings(access: Access, context: str) -> KubeSettings:
     """No task has a say in what serves everyone."""
     return settings_for(replace(access, overrides={}), context)
 
 
-def check_enabled(settings: Settings) -> None:
+def check_enabled(settings: KubeSettings) -> None:
     if not settings.fuse.enabled:
         raise NotSupportedError(
             f"kubernetes.fuse.enabled is false, so no DaemonSet mounts buckets. {_WITHOUT_IT}"
         )
 
 
-def render(settings: Settings) -> list[Json]:
+def render(settings: KubeSettings) -> list[Json]:
     """The namespace and the DaemonSet. They carry no installation's label, since all of them share it."""
     namespace = settings.system_namespace
     open_to_it = {"pod-security.kubernetes.io/enforce": "privileged"}
@@ -82,7 +82,7 @@ def render(settings: Settings) -> list[Json]:
     ]
 
 
-def _pod_spec(settings: Settings) -> Json:
+def _pod_spec(settings: KubeSettings) -> Json:
     text = script("bucket_mounter.sh") + script("fuse.sh", package=__package__)
     # With no variables, so that an identity which a webhook gives this pod reaches no bucket.
     path = "PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -116,7 +116,7 @@ def _pod_spec(settings: Settings) -> Json:
     }
 
 
-def _volume(settings: Settings) -> str:
+def _volume(settings: KubeSettings) -> str:
     """By this name, a DaemonSet knows its pods from those of one in another namespace."""
     return f"skyhop-buckets-{ownership.digest(settings.system_namespace)}"
 
@@ -136,7 +136,7 @@ def exchange(plan: ClusterPlan, *, supplied: bool) -> Exchange:
     )
 
 
-def attach(spec: Json, plan: ClusterPlan, settings: Settings, *, supplied: bool) -> None:
+def attach(spec: Json, plan: ClusterPlan, settings: KubeSettings, *, supplied: bool) -> None:
     """A pod that may not make a link at a destination gets that bucket's slot mounted there."""
     entry = {"name": _volume(settings), "mountPropagation": "HostToContainer"}
     whole = entry | {"mountPath": FOLDER, "readOnly": True}
@@ -150,7 +150,7 @@ def attach(spec: Json, plan: ClusterPlan, settings: Settings, *, supplied: bool)
         mounts.add_init_container(spec, "skyhop-buckets", (_AWAIT_MOUNTER, complaint), dict(whole))
 
 
-async def ensure(api: Api, settings: Settings) -> None:
+async def ensure(api: KubeApi, settings: KubeSettings) -> None:
     namespace, wanted = render(settings)
     path = DAEMON_SET.path(settings.system_namespace, NAME)
     try:
@@ -189,7 +189,7 @@ def _is_outdated(found: Json, wanted: Json) -> bool:
     return not is_newer and essence(found) != essence(wanted)
 
 
-async def absence(api: Api, settings: Settings, machine: str) -> Absence:
+async def absence(api: KubeApi, settings: KubeSettings, machine: str) -> Absence:
     start = f"{_title(settings)} is not ready on node {machine}"
     query = ownership.selector(_SELECTOR) | {"fieldSelector": f"spec.nodeName={machine}"}
     try:
@@ -213,11 +213,11 @@ async def absence(api: Api, settings: Settings, machine: str) -> Absence:
     return Absence(said, _PULL_PATIENCE_S)
 
 
-async def _refusal(api: Api, settings: Settings) -> str:
+async def _refusal(api: KubeApi, settings: KubeSettings) -> str:
     query = {"fieldSelector": f"involvedObject.name={NAME},reason=FailedCreate"}
     events = await api.items(EVENT.path(settings.system_namespace), query, tolerate=(403, 404))
     return f"{str(events[-1].get('message'))[:400]}. " if events else ""
 
 
-def _title(settings: Settings) -> str:
+def _title(settings: KubeSettings) -> str:
     return f"The DaemonSet {settings.system_namespace}/{NAME}"

@@ -6,12 +6,12 @@ import asyncio
 from collections.abc import AsyncIterator, Mapping
 
 from skyhop.providers.kubernetes import accelerators, ownership
-from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import NAMESPACE, NODE, RUNTIME_CLASS, Json
-from skyhop.providers.kubernetes.connections import Connection
-from skyhop.providers.kubernetes.kube_nodes import UNLABELLED, Machine, list_machines, list_usage
+from skyhop.providers.kubernetes.connections import KubeConnection
+from skyhop.providers.kubernetes.kube_nodes import UNLABELLED, KubeNode, list_nodes, list_usage
 from skyhop.providers.kubernetes.pod import helper_pod
-from skyhop.providers.kubernetes.settings import Settings
+from skyhop.providers.kubernetes.settings import KubeSettings
 from skyhop.spec.accelerators import product_name
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError
 from skyhop.wire.gpus import NodeInventory, RegionInventory
@@ -28,8 +28,8 @@ echo "$name" | head -n 1 >/dev/termination-log
 """
 
 
-async def _machines(api: Api, settings: Settings) -> list[Machine]:
-    machines = await list_machines(api)
+async def _machines(api: KubeApi, settings: KubeSettings) -> list[KubeNode]:
+    machines = await list_nodes(api)
     if machines is None:
         raise AccessDenied(
             f"You may not list the nodes of Kubernetes context {api.name!r}. Tasks can still ask for "
@@ -39,7 +39,7 @@ async def _machines(api: Api, settings: Settings) -> list[Machine]:
     return sorted((m for m in machines if m.allowed_by(settings.allowed_nodes)), key=lambda m: m.name)
 
 
-async def inventory(api: Api, settings: Settings, env: Mapping[str, str]) -> RegionInventory:
+async def inventory(api: KubeApi, settings: KubeSettings, env: Mapping[str, str]) -> RegionInventory:
     machines = await _machines(api, settings)
     usage = await list_usage(api) if any(machine.resource(env) for machine in machines) else {}
     nodes = []
@@ -72,7 +72,12 @@ async def inventory(api: Api, settings: Settings, env: Mapping[str, str]) -> Reg
 
 
 async def label(
-    connection: Connection, settings: Settings, env: Mapping[str, str], installation: str, *, cleanup: bool
+    connection: KubeConnection,
+    settings: KubeSettings,
+    env: Mapping[str, str],
+    installation: str,
+    *,
+    cleanup: bool,
 ) -> AsyncIterator[str]:
     api, namespace = connection.api, settings.system_namespace
     if cleanup:
@@ -93,7 +98,7 @@ async def label(
     runtime = await api.get(RUNTIME_CLASS.path(None, "nvidia"), tolerate=(403, 404))
     slots = asyncio.Semaphore(_AT_ONCE)
 
-    async def one(machine: Machine) -> tuple[bool, str]:
+    async def one(machine: KubeNode) -> tuple[bool, str]:
         patch = _probe_patch(machine.resource(env) or "", runtime=runtime is not None)
         pod = helper_pod.render(installation, namespace, settings, _PURPOSE, machine.name, PROBE, patch)
         try:
@@ -126,7 +131,7 @@ def _probe_patch(resource: str, *, runtime: bool) -> Json:
     return patch | ({"runtimeClassName": "nvidia"} if runtime and resource != accelerators.AMD else {})
 
 
-async def _label_one(api: Api, machine: Machine, pod: Json) -> str:
+async def _label_one(api: KubeApi, machine: KubeNode, pod: Json) -> str:
     if not machine.ready:
         raise InvalidRequest("The node is not ready.")
     product = await helper_pod.run(api, pod)

@@ -11,8 +11,8 @@ import msgspec
 
 from skyhop.placement.offers import Offer
 from skyhop.providers.kubernetes import accelerators
-from skyhop.providers.kubernetes.accelerators import Demand, Marking
-from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.accelerators import AcceleratorLabel, AcceleratorRequest
+from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import (
     GIB,
     NODE,
@@ -24,7 +24,7 @@ from skyhop.providers.kubernetes.client.objects import (
     name_of,
     quantity,
 )
-from skyhop.providers.kubernetes.settings import AllowedNodes, Settings
+from skyhop.providers.kubernetes.settings import AllowedNodes, KubeSettings
 from skyhop.spec.errors import NoCapacity
 
 # The label, which is also the taint where there is one, by the autoscaler that makes such nodes.
@@ -37,7 +37,7 @@ UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 
 
 @dataclass(frozen=True)
-class Machine:
+class KubeNode:
     name: str
     labels: dict[str, str]
     allocatable: dict[str, float]
@@ -45,10 +45,10 @@ class Machine:
     addresses: list[str]  # external ones first
     ready: bool
     cordoned: bool
-    marking: Marking | None
+    marking: AcceleratorLabel | None
 
     @classmethod
-    def read(cls, node: Json) -> Machine:
+    def read(cls, node: Json) -> KubeNode:
         addresses = dig(node, "status", "addresses") or ()
         return cls(
             name=name_of(node),
@@ -87,14 +87,14 @@ class Machine:
         )
 
 
-async def list_machines(api: Api) -> list[Machine] | None:
+async def list_nodes(api: KubeApi) -> list[KubeNode] | None:
     """None for a user who may not list nodes."""
     pages = api.pages(NODE.path(), tolerate=(403,))
-    listed = [[Machine.read(node) for node in page["items"]] async for page in pages]
+    listed = [[KubeNode.read(node) for node in page["items"]] async for page in pages]
     return [machine for page in listed for machine in page] if listed else None
 
 
-async def list_usage(api: Api) -> dict[str, dict[str, float]] | None:
+async def list_usage(api: KubeApi) -> dict[str, dict[str, float]] | None:
     """What pods hold on each node. None for a user who may not list the pods of all namespaces."""
     usage: dict[str, dict[str, float]] | None = None
     async for page in api.pages(POD.path(), UNFINISHED, tolerate=(403,)):
@@ -132,7 +132,9 @@ def _amounts(quantities: Json) -> Counter[str]:
     return Counter({key: round(quantity(text) * 1e9) for key, text in quantities.items()})
 
 
-def _demands(machine: Machine, env: Mapping[str, str]) -> list[tuple[str | None, int, Demand | None]]:
+def _demands(
+    machine: KubeNode, env: Mapping[str, str]
+) -> list[tuple[str | None, int, AcceleratorRequest | None]]:
     """The names and counts under which a node's accelerators can be asked for."""
     resource, marking = machine.resource(env), machine.marking
     if not resource or not marking or machine.multi_host_tpu:
@@ -140,16 +142,16 @@ def _demands(machine: Machine, env: Mapping[str, str]) -> list[tuple[str | None,
     count = int(machine.allocatable[resource])
     topology = machine.labels.get(accelerators.TOPOLOGY_LABEL)
     labels = {marking.key: [marking.value]}
-    ways: list[tuple[str | None, int, Demand | None]] = [
-        (marking.name, count, Demand(resource, labels, 1, topology))
+    ways: list[tuple[str | None, int, AcceleratorRequest | None]] = [
+        (marking.name, count, AcceleratorRequest(resource, labels, 1, topology))
     ]
     if alias := accelerators.tpu_alias(marking.name, count):
-        ways.append((alias, 1, Demand(resource, labels, count, topology)))
+        ways.append((alias, 1, AcceleratorRequest(resource, labels, count, topology)))
     return ways
 
 
 def offers_of(
-    machines: Sequence[Machine] | None, context: str, settings: Settings, env: Mapping[str, str]
+    machines: Sequence[KubeNode] | None, context: str, settings: KubeSettings, env: Mapping[str, str]
 ) -> list[Offer]:
     """One offer for each shape of node. It reaches every node with that accelerator, however labelled."""
     usable = [
@@ -197,14 +199,14 @@ def offers_of(
     return list(offers.values())
 
 
-def _why_none(machines: Sequence[Machine], allowed: AllowedNodes) -> str:
+def _why_none(machines: Sequence[KubeNode], allowed: AllowedNodes) -> str:
     if any(machine.allowed_by(allowed) for machine in machines):
         return "Every node that may be used is cordoned or not ready. `kubectl get nodes` shows which."
     return "No node matches kubernetes.allowed_nodes. Compare it with `kubectl get nodes --show-labels`."
 
 
 Usage = Mapping[str, Mapping[str, float]]
-Room = tuple[Sequence[Machine] | None, Usage | None]  # None for what the user may not list
+NodeCapacity = tuple[Sequence[KubeNode] | None, Usage | None]  # None for what the user may not list
 
 _BYTES = {"memory": "memory", "ephemeral-storage": "disk"}
 
@@ -219,7 +221,7 @@ def _amount(resource: str, value: float) -> str:
     return f"{round(value / GIB, 2):g} GB" if resource in _BYTES else f"{round(value, 3):g}"
 
 
-def describe(spec: Json, lacking: Sequence[str], room: Room) -> str:
+def describe(spec: Json, lacking: Sequence[str], room: NodeCapacity) -> str:
     machines, usage = room
     asked = requests_of(spec)
     suitable = [machine for machine in machines or () if _takes(machine, spec)]
@@ -236,7 +238,7 @@ def describe(spec: Json, lacking: Sequence[str], room: Room) -> str:
     return "Too little " + "; too little ".join(parts) + "."
 
 
-def _takes(machine: Machine, spec: Json) -> bool:
+def _takes(machine: KubeNode, spec: Json) -> bool:
     required = dig(spec, "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution")
     terms = dig(required, "nodeSelectorTerms")
     tolerations = spec.get("tolerations") or ()
@@ -259,7 +261,7 @@ def _tolerates(toleration: Json, taint: Json) -> bool:
     )
 
 
-def _meets(machine: Machine, term: Json) -> bool:
+def _meets(machine: KubeNode, term: Json) -> bool:
     by_label = (_holds(rule, machine.labels.get(rule["key"])) for rule in term.get("matchExpressions") or ())
     return all(by_label) and all(_holds(rule, machine.name) for rule in term.get("matchFields") or ())
 

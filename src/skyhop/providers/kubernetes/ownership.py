@@ -8,7 +8,7 @@ import re
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.base import Owned
 from skyhop.providers.kubernetes.client.objects import Json, dig, labels_of
-from skyhop.providers.kubernetes.settings import Settings
+from skyhop.providers.kubernetes.settings import KubeSettings
 from skyhop.spec.pod_config import merge_pod_config
 
 INSTALLATION = "skyhop/installation"
@@ -57,7 +57,7 @@ def selector(labels: dict[str, str]) -> dict[str, str]:
 
 
 def metadata(
-    name: str, namespace: str | None, settings: Settings, labels: dict[str, str], **exact: str
+    name: str, namespace: str | None, settings: KubeSettings, labels: dict[str, str], **exact: str
 ) -> Json:
     """With `custom_metadata`, which cannot replace `labels`. `exact` is text for labels of the same name."""
     texts = {f"skyhop/{key.replace('_', '-')}": text for key, text in exact.items()}
@@ -69,7 +69,7 @@ def metadata(
     return merge_pod_config(settings.custom_metadata, own)
 
 
-def cluster_metadata(plan: ClusterPlan, name: str, namespace: str, settings: Settings) -> Json:
+def cluster_metadata(plan: ClusterPlan, name: str, namespace: str, settings: KubeSettings) -> Json:
     labels = owner_labels(plan.installation, owned_by(plan))
     return metadata(
         name, namespace, settings, labels, cluster_id=plan.cluster_id, cluster=plan.name, user=plan.user

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.kubernetes import ownership, removal
-from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import (
     EVENT,
     INGRESS,
@@ -20,8 +20,8 @@ from skyhop.providers.kubernetes.client.objects import (
     name_of,
 )
 from skyhop.providers.kubernetes.connections import together
-from skyhop.providers.kubernetes.resolved_config import Controller, KubernetesResolvedConfig
-from skyhop.providers.kubernetes.settings import Settings
+from skyhop.providers.kubernetes.resolved_config import IngressController, KubernetesResolvedConfig
+from skyhop.providers.kubernetes.settings import KubeSettings
 from skyhop.spec.errors import InvalidRequest, NoCapacity
 from skyhop.spec.pod_config import merge_pod_config
 from skyhop.spec.ports import expand_ports
@@ -53,12 +53,14 @@ def _prefix(plan: ClusterPlan, pins: KubernetesResolvedConfig, port: int | str) 
     return f"/skyhop/{pins.namespace}/{plan.backend_name}/{port}"
 
 
-async def find_controller(api: Api, settings: Settings) -> Controller:
+async def find_controller(api: KubeApi, settings: KubeSettings) -> IngressController:
     wanted = settings.ingress.class_name
     pages = [page["items"] async for page in api.pages(INGRESS_CLASS.path(), tolerate=(403,))]
     if not pages:  # may not look, so go by the name
         name = wanted or "nginx"
-        return Controller(name, next((flavour for flavour in _FLAVOURS.values() if flavour in name), "other"))
+        return IngressController(
+            name, next((flavour for flavour in _FLAVOURS.values() if flavour in name), "other")
+        )
     classes = [item for page in pages for item in page if wanted in (None, name_of(item))]
     if not classes:
         known = ", ".join(name_of(item) for page in pages for item in page)
@@ -78,10 +80,10 @@ async def find_controller(api: Api, settings: Settings) -> Controller:
         )
 
     best = max(classes, key=lambda item: (flavour(item) != "other", is_default(item)))
-    return Controller(name_of(best), flavour(best))
+    return IngressController(name_of(best), flavour(best))
 
 
-def warnings(pins: KubernetesResolvedConfig, settings: Settings) -> list[str]:
+def warnings(pins: KubernetesResolvedConfig, settings: KubeSettings) -> list[str]:
     if not pins.controller or pins.controller.flavour != "other" or settings.ingress.annotations:
         return []
     return [
@@ -90,7 +92,7 @@ def warnings(pins: KubernetesResolvedConfig, settings: Settings) -> list[str]:
     ]
 
 
-def render(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings) -> list[Json]:
+def render(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings) -> list[Json]:
     ports = numbers(plan)
     if not ports or settings.ports == "podip":
         return []
@@ -120,7 +122,11 @@ def render(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings
 
 
 def _ingress(
-    plan: ClusterPlan, pins: KubernetesResolvedConfig, controller: Controller, settings: Settings, meta: Json
+    plan: ClusterPlan,
+    pins: KubernetesResolvedConfig,
+    controller: IngressController,
+    settings: KubeSettings,
+    meta: Json,
 ) -> Json:
     annotations = {}
     if controller.flavour == "nginx":
@@ -150,7 +156,7 @@ def _ingress(
     return INGRESS.new(meta, spec={"ingressClassName": controller.class_name, "rules": [rule]})
 
 
-def _configured_url(settings: Settings) -> str:
+def _configured_url(settings: KubeSettings) -> str:
     host = (settings.ingress.host or "").rstrip("/")
     return f"http://{host}" if host and "://" not in host else host
 
@@ -167,7 +173,7 @@ def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-async def create(api: Api, item: Json, *, dry_run: bool = False) -> bool:
+async def create(api: KubeApi, item: Json, *, dry_run: bool = False) -> bool:
     try:
         return await api.create(item, dry_run=dry_run)
     except InvalidRequest as error:
@@ -179,7 +185,9 @@ async def create(api: Api, item: Json, *, dry_run: bool = False) -> bool:
         raise
 
 
-async def apply(api: Api, plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings) -> None:
+async def apply(
+    api: KubeApi, plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings
+) -> None:
     wanted = {kind_of(item): item for item in render(plan, pins, settings)}
     labels = ownership.owner_labels(plan.installation, ownership.owned_by(plan))
     found = await removal.find(api, pins.namespace, labels, (INGRESS, MIDDLEWARE, SERVICE))
@@ -197,7 +205,9 @@ def _balancer(item: Json | None) -> str | None:
     return next((host for point in points if (host := point.get("ip") or point.get("hostname"))), None)
 
 
-async def balancer_endpoints(api: Api, plan: ClusterPlan, pins: KubernetesResolvedConfig) -> dict[int, str]:
+async def balancer_endpoints(
+    api: KubeApi, plan: ClusterPlan, pins: KubernetesResolvedConfig
+) -> dict[int, str]:
     service = await api.get(SERVICE.path(pins.namespace, _name(plan)))
     if service is None:
         raise NoCapacity(
@@ -231,7 +241,7 @@ def _service_url(service: Json) -> str | None:
 
 
 async def _ingress_url(
-    api: Api, plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings
+    api: KubeApi, plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings
 ) -> str | None:
     usual = _USUAL_SERVICES.get(pins.controller.flavour, ()) if pins.controller else ()
     for place in [settings.ingress.service] if settings.ingress.service else usual:
@@ -244,7 +254,7 @@ async def _ingress_url(
 
 
 async def ingress_endpoints(
-    api: Api, plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings
+    api: KubeApi, plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings
 ) -> dict[int, str]:
     url = _configured_url(settings) or await _ingress_url(api, plan, pins, settings)
     if not url:

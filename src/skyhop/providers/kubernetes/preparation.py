@@ -9,16 +9,16 @@ import msgspec
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.base import Prepared
 from skyhop.providers.kubernetes import accelerators, ports, rbac, volumes
-from skyhop.providers.kubernetes.accelerators import Demand
+from skyhop.providers.kubernetes.accelerators import AcceleratorRequest
 from skyhop.providers.kubernetes.client.objects import RUNTIME_CLASS, Json, dig
-from skyhop.providers.kubernetes.connections import Connection, together
+from skyhop.providers.kubernetes.connections import KubeConnection, together
 from skyhop.providers.kubernetes.pod import identity, manifest
 from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig
-from skyhop.providers.kubernetes.settings import Settings
+from skyhop.providers.kubernetes.settings import KubeSettings
 from skyhop.spec.errors import InvalidRequest, NoCapacity, ProviderError
 
 
-def render_shared(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings) -> list[Json]:
+def render_shared(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings) -> list[Json]:
     """What has to exist before the pods."""
     headless = [manifest.render_headless_service(plan, pins, settings)] if pins.headless else []
     return [
@@ -31,7 +31,7 @@ def render_shared(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: S
 
 
 def render_pods(
-    plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings, ranks: Collection[int]
+    plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings, ranks: Collection[int]
 ) -> list[Json]:
     return [manifest.render_pod(plan, pins, settings, rank) for rank in sorted(ranks)]
 
@@ -40,7 +40,11 @@ class Preparation:
     """The usual launch, of one node with no GPU, volume or port, needs no request here."""
 
     def __init__(
-        self, connection: Connection, plan: ClusterPlan, place: KubernetesResolvedConfig, settings: Settings
+        self,
+        connection: KubeConnection,
+        plan: ClusterPlan,
+        place: KubernetesResolvedConfig,
+        settings: KubeSettings,
     ) -> None:
         self._connection, self._api = connection, connection.api
         self._plan, self._settings = plan, settings
@@ -71,16 +75,16 @@ class Preparation:
     def _pin(self, **found: object) -> None:
         self._pins = msgspec.structs.replace(self._pins, **found)
 
-    def _demand(self) -> Demand | None:
+    def _demand(self) -> AcceleratorRequest | None:
         choice, autoscaler = self._plan.choice, self._settings.autoscaler
         if not choice.accelerator_count:
             return None
         details = choice.offer.details.get("demand")
-        seen = msgspec.convert(details, Demand) if details else None
+        seen = msgspec.convert(details, AcceleratorRequest) if details else None
         if seen and (not autoscaler or seen.topology):
             return seen
         try:
-            guessed = accelerators.guess_demand(
+            guessed = accelerators.guess_request(
                 choice.accelerator, choice.accelerator_count, autoscaler, self._plan.access.env
             )
         except ValueError as error:

@@ -26,7 +26,7 @@ from skyhop.providers.kubernetes import (
     volumes,
 )
 from skyhop.providers.kubernetes.client import kubeconfig, streams
-from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import (
     POD,
     SECRET,
@@ -36,11 +36,16 @@ from skyhop.providers.kubernetes.client.objects import (
     kind_of,
     name_of,
 )
-from skyhop.providers.kubernetes.connections import Connection, Connections, together
+from skyhop.providers.kubernetes.connections import KubeConnection, KubeConnections, together
 from skyhop.providers.kubernetes.pod import batch_job, diagnosis, identity, manifest, mounts
 from skyhop.providers.kubernetes.preparation import Preparation, render_pods, render_shared
 from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig, pins_of
-from skyhop.providers.kubernetes.settings import Settings, allowed_contexts, default_contexts, settings_for
+from skyhop.providers.kubernetes.settings import (
+    KubeSettings,
+    allowed_contexts,
+    default_contexts,
+    settings_for,
+)
 from skyhop.spec.errors import AccessDenied, InvalidRequest, NoCapacity, ProviderError
 from skyhop.spec.types import VolumeSpec
 from skyhop.wire.backends import CheckResult
@@ -68,8 +73,8 @@ class KubernetesProvider:
 
     def __init__(self, host: Host) -> None:
         self._installation = host.installation
-        self._connections = Connections(host)
-        self._may_restart: dict[tuple[Connection, str], float] = {}  # until when that is taken as known
+        self._connections = KubeConnections(host)
+        self._may_restart: dict[tuple[KubeConnection, str], float] = {}  # until when that is taken as known
 
     async def close(self) -> None:
         await self._connections.close()
@@ -91,11 +96,11 @@ class KubernetesProvider:
             )
         return name
 
-    def _open(self, access: Access, region: str | None) -> tuple[Connection, Settings]:
+    def _open(self, access: Access, region: str | None) -> tuple[KubeConnection, KubeSettings]:
         name = self._context(access, region)
         return self._connections.to(access, name), settings_for(access, name)
 
-    def _place(self, plan: ClusterPlan) -> tuple[Connection, KubernetesResolvedConfig]:
+    def _place(self, plan: ClusterPlan) -> tuple[KubeConnection, KubernetesResolvedConfig]:
         pins = pins_of(plan)
         return self._connections.pinned(plan.access, pins), pins
 
@@ -195,7 +200,7 @@ class KubernetesProvider:
         finally:
             tracker.creating(owned)
 
-    async def _create(self, api: Api, plan: ClusterPlan, item: Json, *, dry_run: bool = False) -> None:
+    async def _create(self, api: KubeApi, plan: ClusterPlan, item: Json, *, dry_run: bool = False) -> None:
         if plan.registry_login and item.get("type") == identity.REGISTRY_SECRET_TYPE:
             item = identity.fill_registry_secret(item, plan.registry_login)
         elif kind_of(item) is SECRET:
@@ -215,7 +220,7 @@ class KubernetesProvider:
     async def observe(self, plan: ClusterPlan, *, fresh: bool = False) -> dict[int, NodeState]:
         connection, pins = self._place(plan)
 
-        def limits() -> diagnosis.Limits:
+        def limits() -> diagnosis.PendingTimeouts:
             return manifest.limits_for(plan, settings_for(plan.access, pins.context))
 
         tracker = connection.tracker(pins.namespace)
@@ -234,9 +239,9 @@ class KubernetesProvider:
         secrets = stray or _has_secrets(plan, pins)
         kinds = removal.side_kinds(secrets=secrets, jobs=stray or plan.unattended) if ranks is None else ()
         tracker = connection.tracker(pins.namespace)
-        gone = await removal.Removal(connection.api, tracker, pins.namespace, self._installation, owned).run(
-            kinds, ranks
-        )
+        gone = await removal.ClusterRemoval(
+            connection.api, tracker, pins.namespace, self._installation, owned
+        ).run(kinds, ranks)
         if gone and ranks is None:
             tracker.forget(owned)
         return gone
@@ -312,7 +317,7 @@ class KubernetesProvider:
         """For each volume under `~`: its path relative to the home, and where it is really mounted."""
         return mounts.volume_links(plan)
 
-    async def _for_ports(self, plan: ClusterPlan) -> tuple[Api, KubernetesResolvedConfig, Settings]:
+    async def _for_ports(self, plan: ClusterPlan) -> tuple[KubeApi, KubernetesResolvedConfig, KubeSettings]:
         connection, pins = self._place(plan)
         settings = settings_for(plan.access, pins.context)
         if settings.ports != "ingress" or not plan.choice.resources.ports:
@@ -349,7 +354,7 @@ class KubernetesProvider:
         place = KubernetesResolvedConfig(context.name, namespace, context.identity())
         return await volumes.prepare(connection.api, spec, access, place, self._installation)
 
-    def _volume_connection(self, volume: Volume) -> Connection:
+    def _volume_connection(self, volume: Volume) -> KubeConnection:
         return self._connections.pinned(volume.access, volumes.place_of(volume))
 
     async def ensure_volume(self, volume: Volume) -> None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import (
     ACCESS_REVIEW,
     CLUSTER_ROLE,
@@ -15,7 +15,7 @@ from skyhop.providers.kubernetes.client.objects import (
     ROLE_BINDING,
     SERVICE_ACCOUNT,
     Json,
-    Kind,
+    ResourceKind,
     dig,
 )
 from skyhop.spec.errors import InvalidRequest
@@ -112,7 +112,7 @@ def rules(options: Iterable[str] = (), *, cluster_wide: bool = False) -> list[Js
     ]
 
 
-async def may(api: Api, namespace: str, right: Right, verb: str) -> bool:
+async def may(api: KubeApi, namespace: str, right: Right, verb: str) -> bool:
     resource, _, subresource = right.resource.partition("/")
     attributes = {"group": right.group, "resource": resource, "subresource": subresource, "verb": verb}
     if not right.cluster_wide:
@@ -126,7 +126,9 @@ _SUBJECTS = {"service_account": "ServiceAccount", "user": "User", "group": "Grou
 _DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 
 
-def _grant(role: Kind, binding: Kind, meta: Json, rules: list[Json], subjects: list[Json]) -> list[Json]:
+def _grant(
+    role: ResourceKind, binding: ResourceKind, meta: Json, rules: list[Json], subjects: list[Json]
+) -> list[Json]:
     reference = {"apiGroup": role.group, "kind": role.name, "name": meta["name"]}
     return [
         role.new(copy_data(meta), rules=rules),

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from skyhop.providers.base import Owned
 from skyhop.providers.belongings import Belonging, Belongings
 from skyhop.providers.kubernetes import ownership
-from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import (
     CLAIM,
     INGRESS,
@@ -18,17 +18,17 @@ from skyhop.providers.kubernetes.client.objects import (
     SECRET,
     SERVICE,
     Json,
-    Kind,
+    ResourceKind,
     dig,
     epoch_s,
     is_finished,
     labels_of,
     name_of,
 )
-from skyhop.providers.kubernetes.connections import Connection, together
+from skyhop.providers.kubernetes.connections import KubeConnection, together
 from skyhop.providers.kubernetes.pod.diagnosis import is_silent
-from skyhop.providers.kubernetes.pod.tracker import Tracker
-from skyhop.providers.kubernetes.settings import Settings
+from skyhop.providers.kubernetes.pod.tracker import PodTracker
+from skyhop.providers.kubernetes.settings import KubeSettings
 
 WAIT_S = 5.0
 _OVERSTAY_S = 120  # for a pod whose node is not known to be lost, and may only be slow to unmount a volume
@@ -37,14 +37,14 @@ _FRONT = (INGRESS, MIDDLEWARE, SERVICE)
 _FIRST = (JOB, *_FRONT)
 
 
-def side_kinds(*, secrets: bool, jobs: bool) -> tuple[Kind, ...]:
+def side_kinds(*, secrets: bool, jobs: bool) -> tuple[ResourceKind, ...]:
     # Listing Secrets draws a security team's eye, so it is done only where one may have been made.
     return (*_FRONT, CLAIM, *[SECRET] * secrets, *[JOB] * jobs)
 
 
 async def find(
-    api: Api, namespace: str, labels: dict[str, str], kinds: Sequence[Kind]
-) -> list[tuple[Kind, Json]]:
+    api: KubeApi, namespace: str, labels: dict[str, str], kinds: Sequence[ResourceKind]
+) -> list[tuple[ResourceKind, Json]]:
     """A kind other than pods that the user may not list, or the server lacks, is taken to have none."""
     query = ownership.selector(labels)
     lists = await together(
@@ -54,12 +54,14 @@ async def find(
     return [(kind, item) for kind, items in zip(kinds, lists, strict=True) for item in items]
 
 
-class Removal:
-    def __init__(self, api: Api, tracker: Tracker, namespace: str, installation: str, owned: Owned) -> None:
+class ClusterRemoval:
+    def __init__(
+        self, api: KubeApi, tracker: PodTracker, namespace: str, installation: str, owned: Owned
+    ) -> None:
         self._api, self._tracker, self._namespace, self._owned = api, tracker, namespace, owned
         self._labels = ownership.owner_labels(installation, owned)
 
-    async def run(self, kinds: Sequence[Kind], ranks: Collection[int] | None) -> bool:
+    async def run(self, kinds: Sequence[ResourceKind], ranks: Collection[int] | None) -> bool:
         pods, others = await self._look(kinds, ranks)
         if not pods and not others:
             return True
@@ -79,15 +81,15 @@ class Removal:
         return not pods and not others
 
     async def _look(
-        self, kinds: Sequence[Kind], ranks: Collection[int] | None
-    ) -> tuple[list[Json], list[tuple[Kind, Json]]]:
-        async def pods() -> list[tuple[Kind, Json]]:
+        self, kinds: Sequence[ResourceKind], ranks: Collection[int] | None
+    ) -> tuple[list[Json], list[tuple[ResourceKind, Json]]]:
+        async def pods() -> list[tuple[ResourceKind, Json]]:
             return [(POD, pod) for pod in await self._tracker.list_pods(self._owned)]
 
         listed, others = await together([pods(), find(self._api, self._namespace, self._labels, kinds)])
         return [pod for _, pod in listed if ranks is None or ownership.rank_of(pod) in ranks], others
 
-    async def _delete(self, kind: Kind, item: Json) -> None:
+    async def _delete(self, kind: ResourceKind, item: Json) -> None:
         if not dig(item, "metadata", "deletionTimestamp"):
             await self._api.delete(kind, item)
 
@@ -115,7 +117,9 @@ class Removal:
 _SIDE_KINDS = side_kinds(secrets=True, jobs=True)
 
 
-async def list_belongings(connection: Connection, settings: Settings, installation: str) -> Belongings:
+async def list_belongings(
+    connection: KubeConnection, settings: KubeSettings, installation: str
+) -> Belongings:
     context = connection.api.context
     namespace = settings.namespace or context.namespace
     labels = ownership.owner_labels(installation)
@@ -134,12 +138,12 @@ async def list_belongings(connection: Connection, settings: Settings, installati
     return Belongings(found)
 
 
-async def remove_belonging(connection: Connection, thing: Belonging, installation: str) -> bool:
+async def remove_belonging(connection: KubeConnection, thing: Belonging, installation: str) -> bool:
     """A cluster's objects go together, since their order matters."""
     api, namespace = connection.api, thing.details["namespace"]
     if thing.cluster_id is not None and thing.generation is not None:
         owned, tracker = Owned(thing.cluster_id, thing.generation), connection.tracker(namespace)
-        if gone := await Removal(api, tracker, namespace, installation, owned).run(_SIDE_KINDS, None):
+        if gone := await ClusterRemoval(api, tracker, namespace, installation, owned).run(_SIDE_KINDS, None):
             tracker.forget(owned)
         return gone
     claims = await find(api, namespace, ownership.owner_labels(installation), [CLAIM])

@@ -8,10 +8,10 @@ import msgspec
 from msgspec import Struct
 
 from skyhop.placement.plan import ClusterPlan
-from skyhop.providers.kubernetes.accelerators import Demand
+from skyhop.providers.kubernetes.accelerators import AcceleratorRequest
 
 
-class Controller(Struct, frozen=True):
+class IngressController(Struct, frozen=True):
     """An ingress controller."""
 
     class_name: str
@@ -22,11 +22,11 @@ class KubernetesResolvedConfig(Struct, frozen=True, omit_defaults=True):
     context: str
     namespace: str
     identity: list[str] = []  # see `Context.identity`
-    demand: Demand | None = None
+    demand: AcceleratorRequest | None = None
     runtime_class: str | None = None
     allowed_nodes: list[str] = []  # those that the config allows by address
     headless: bool = False
-    controller: Controller | None = None
+    controller: IngressController | None = None
 
     def stored(self) -> dict[str, Any]:
         return dict(msgspec.to_builtins(self))

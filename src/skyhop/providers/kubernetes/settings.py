@@ -54,7 +54,7 @@ class Fuse(Struct, frozen=True):
     kubelet_dir: str = "/var/lib/kubelet"
 
 
-class Settings(Struct, frozen=True):
+class KubeSettings(Struct, frozen=True):
     namespace: str | None = None
     system_namespace: str = "skyhop-system"
     default_image: str = DEFAULT_IMAGE
@@ -79,7 +79,7 @@ class Settings(Struct, frozen=True):
         return self.quota.queue or self.kueue.local_queue_name
 
 
-def settings_for(access: Access, context: str) -> Settings:
+def settings_for(access: Access, context: str) -> KubeSettings:
     """Weakest first: the general values, the context's, then the same two from the task and flags."""
     layers = []
     for config in (access.config, access.overrides):
@@ -95,7 +95,7 @@ def settings_for(access: Access, context: str) -> Settings:
     for key in values.keys() & {"autoscaler", "ports"}:
         values[key] = str(values[key]).lower()
     try:
-        return msgspec.convert(values, Settings)
+        return msgspec.convert(values, KubeSettings)
     except msgspec.ValidationError as error:
         raise InvalidSkyPilotConfigError(
             f"The kubernetes config for {context!r} is not valid: {error}."

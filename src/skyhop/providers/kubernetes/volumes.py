@@ -12,7 +12,7 @@ import msgspec
 from skyhop.placement.plan import Access, ClusterPlan, Volume
 from skyhop.providers.base import VolumeState
 from skyhop.providers.kubernetes import ownership
-from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import (
     CLAIM,
     EVENT,
@@ -25,12 +25,12 @@ from skyhop.providers.kubernetes.client.objects import (
     name_of,
     quantity,
 )
-from skyhop.providers.kubernetes.connections import Connection, together
+from skyhop.providers.kubernetes.connections import KubeConnection, together
 from skyhop.providers.kubernetes.kube_nodes import UNFINISHED
 from skyhop.providers.kubernetes.pod import helper_pod
 from skyhop.providers.kubernetes.pod.mounts import HOST_PATH_TYPE, claim_name
 from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig
-from skyhop.providers.kubernetes.settings import Settings, settings_for
+from skyhop.providers.kubernetes.settings import KubeSettings, settings_for
 from skyhop.spec.errors import (
     AccessDenied,
     InvalidRequest,
@@ -79,7 +79,7 @@ def _named_claim(volume: Volume, installation: str) -> Json:
     return _claim(volume.spec, meta)
 
 
-def render_ephemeral(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings) -> list[Json]:
+def render_ephemeral(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings) -> list[Json]:
     return [
         _claim(
             mount.spec, ownership.cluster_metadata(plan, claim_name(plan, mount), pins.namespace, settings)
@@ -98,7 +98,7 @@ def _host_path(spec: VolumeSpec) -> str:
     return path
 
 
-async def _check_class(api: Api, spec: VolumeSpec) -> None:
+async def _check_class(api: KubeApi, spec: VolumeSpec) -> None:
     if not (wanted := spec.config.get("storage_class_name")):
         return
     pages = [page["items"] async for page in api.pages(STORAGE_CLASS.path(), tolerate=(403,), brief=True)]
@@ -110,7 +110,7 @@ async def _check_class(api: Api, spec: VolumeSpec) -> None:
         )
 
 
-async def _find_existing(api: Api, namespace: str, name: str) -> Json:
+async def _find_existing(api: KubeApi, namespace: str, name: str) -> Json:
     """By its own name, or by the name that skyhop or SkyPilot knew it under."""
     if claim := await api.get(CLAIM.path(namespace, name)):
         return claim
@@ -132,7 +132,7 @@ async def _find_existing(api: Api, namespace: str, name: str) -> Json:
 
 
 async def prepare(
-    api: Api, spec: VolumeSpec, access: Access, pins: KubernetesResolvedConfig, installation: str
+    api: KubeApi, spec: VolumeSpec, access: Access, pins: KubernetesResolvedConfig, installation: str
 ) -> Volume:
     if spec.type not in TYPES:
         raise InvalidRequest(
@@ -168,12 +168,12 @@ def _size_gb(claim: Json) -> int:
     return math.ceil(quantity(size) / GIB)
 
 
-async def ensure(api: Api, volume: Volume, installation: str) -> None:
+async def ensure(api: KubeApi, volume: Volume, installation: str) -> None:
     if volume.spec.type != HOST_PATH_TYPE and not volume.spec.use_existing:
         await api.create(_named_claim(volume, installation))
 
 
-async def _users(api: Api, namespace: str, sources: Collection[str]) -> list[tuple[str, Json]]:
+async def _users(api: KubeApi, namespace: str, sources: Collection[str]) -> list[tuple[str, Json]]:
     """Each of these claims or host paths that an unfinished pod mounts, with that pod's metadata."""
     found = []
     async for page in api.pages(POD.path(namespace), UNFINISHED):
@@ -191,7 +191,7 @@ def _who(pod: Json) -> str:
     return f"pod {name_of(pod)}"
 
 
-async def check_mounts(api: Api, plan: ClusterPlan, pins: KubernetesResolvedConfig) -> None:
+async def check_mounts(api: KubeApi, plan: ClusterPlan, pins: KubernetesResolvedConfig) -> None:
     """Refuses volumes that are elsewhere, or that would have to be shared and cannot be."""
     exclusive: dict[str, VolumeSpec] = {}
     for mount in plan.volumes:
@@ -228,7 +228,7 @@ async def check_mounts(api: Api, plan: ClusterPlan, pins: KubernetesResolvedConf
             )
 
 
-async def observe(api: Api, volume: Volume) -> VolumeState:
+async def observe(api: KubeApi, volume: Volume) -> VolumeState:
     namespace, name = place_of(volume).namespace, volume.name_on_backend
     pods = [pod for _, pod in await _users(api, namespace, [name])]
     clusters = sorted({cluster for pod in pods if (cluster := ownership.text_of(pod, ownership.CLUSTER))})
@@ -240,7 +240,7 @@ async def observe(api: Api, volume: Volume) -> VolumeState:
     return VolumeState(not reason, reason, size_gb, sorted(set(map(name_of, pods))), clusters)
 
 
-async def _unready(api: Api, claim: Json) -> str:
+async def _unready(api: KubeApi, claim: Json) -> str:
     meta, phase = claim["metadata"], dig(claim, "status", "phase")
     if meta.get("deletionTimestamp"):
         return f"The claim {meta['name']} is being deleted."
@@ -254,7 +254,7 @@ async def _unready(api: Api, claim: Json) -> str:
     return f"The claim {meta['name']} is not bound yet. {last.get('message', '')}".strip()
 
 
-async def delete(connection: Connection, volume: Volume, installation: str) -> bool:
+async def delete(connection: KubeConnection, volume: Volume, installation: str) -> bool:
     """A claim that was only registered is forgotten, and stays."""
     api, namespace = connection.api, place_of(volume).namespace
     if users := await _users(api, namespace, [volume.name_on_backend]):
@@ -275,7 +275,7 @@ async def delete(connection: Connection, volume: Volume, installation: str) -> b
     return False
 
 
-async def _empty_host_path(connection: Connection, volume: Volume, installation: str) -> None:
+async def _empty_host_path(connection: KubeConnection, volume: Volume, installation: str) -> None:
     pins = place_of(volume)
     machines = await connection.machines.get()
     if machines is None:

@@ -73,7 +73,7 @@ class _Output:
         return after
 
 
-class Session(ForwardedPort):
+class SshSession(ForwardedPort):
     def __init__(
         self,
         host: str,

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from skyhop.node.channel import Channel, Stream
-from skyhop.providers.remote.target import Target
+from skyhop.providers.remote.target import SshDestination
 from skyhop.spec.errors import AccessDenied, ProviderError, Unreachable
 from skyhop.spec.exhaustion import reporting_exhaustion
 
@@ -33,7 +33,7 @@ _REFUSAL_STANDS_S = (30, 60, 300)
 _IDLE_S = 300
 
 
-class Result(NamedTuple):
+class CommandResult(NamedTuple):
     code: int
     stdout: bytes
     stderr: bytes
@@ -57,10 +57,10 @@ def _load_asyncssh() -> None:
         import_module("skyhop.providers.remote.login")
 
 
-class Remote:
+class SshClient:
     """One host. It has one connection, and another for every ten processes that run at once."""
 
-    def __init__(self, target: Target, connections: Connections) -> None:
+    def __init__(self, target: SshDestination, connections: SshConnections) -> None:
         self.target = target
         self.direct_address: str | None = None  # its HostName, once connected, unless through a proxy
         self._connections = connections
@@ -68,9 +68,9 @@ class Remote:
         self._dialing: asyncio.Task[None] | None = None
         self._refusal: tuple[float, AccessDenied] | None = None
         self._refusals = 0  # in a row
-        self._jump: Remote | None = None
+        self._jump: SshClient | None = None
 
-    async def run(self, script: str | bytes, *, stdin: bytes = b"", timeout_s: float) -> Result:
+    async def run(self, script: str | bytes, *, stdin: bytes = b"", timeout_s: float) -> CommandResult:
         """Run POSIX sh text. It travels as input, so no process list shows it."""
         text = script.encode(errors="surrogateescape") if isinstance(script, str) else script
         mark = new_mark()
@@ -140,7 +140,7 @@ class Remote:
             release = partial(self._release, login, session=True)
             import asyncssh
 
-            from skyhop.providers.remote.channels import Session
+            from skyhop.providers.remote.channels import SshSession
 
             try:
                 async with asyncio.timeout(_OPEN_TIMEOUT_S):
@@ -150,7 +150,7 @@ class Remote:
                         term_type="xterm-256color" if tty else None,
                         term_size=(80, 24),
                     )
-                return Session(self.target.host, process, mark, release, tty=tty)
+                return SshSession(self.target.host, process, mark, release, tty=tty)
             except BaseException as error:
                 release()
                 if not isinstance(error, OSError | asyncssh.Error):
@@ -256,7 +256,7 @@ class Remote:
                 leave_tunnel()
 
 
-async def communicate(channel: Channel, stdin: bytes, timeout_s: float, what: str) -> Result:
+async def communicate(channel: Channel, stdin: bytes, timeout_s: float, what: str) -> CommandResult:
     """Runs a command to its end, and closes the channel. The time counts from the last input that it took."""
     loop = asyncio.get_running_loop()
 
@@ -281,7 +281,7 @@ async def communicate(channel: Channel, stdin: bytes, timeout_s: float, what: st
     try:
         async with asyncio.timeout(timeout_s) as limit:
             stdout, stderr = await asyncio.gather(*outputs)
-            return Result(await channel.wait(), stdout, stderr)
+            return CommandResult(await channel.wait(), stdout, stderr)
     except TimeoutError:
         raise Unreachable(f"{what} did not end in {timeout_s:g} s.") from None
     finally:
@@ -290,32 +290,32 @@ async def communicate(channel: Channel, stdin: bytes, timeout_s: float, what: st
         await channel.close()
 
 
-class Connections:
+class SshConnections:
     """Host keys are pinned under `state_dir` on first use."""
 
     def __init__(self, state_dir: Path) -> None:
         self.pins = state_dir / "host_keys"
-        self._remotes: dict[Target, Remote] = {}
+        self._remotes: dict[SshDestination, SshClient] = {}
 
-    def remote(self, target: Target) -> Remote:
+    def remote(self, target: SshDestination) -> SshClient:
         """As `get`, but it connects only when it is used."""
         if target not in self._remotes:
-            self._remotes[target] = Remote(target, self)
+            self._remotes[target] = SshClient(target, self)
         return self._remotes[target]
 
-    async def get(self, target: Target) -> Remote:
+    async def get(self, target: SshDestination) -> SshClient:
         """Connect unless connected. The result may be kept: it reconnects whenever it must."""
         remote = self.remote(target)
         remote._release(await remote._acquire(session=False), session=False)
         return remote
 
-    async def drop(self, target: Target) -> None:
+    async def drop(self, target: SshDestination) -> None:
         """Close the host's connections, with all that runs over them. `Remote.renew` is gentler."""
         if remote := self._remotes.get(target):
             remote.forget_refusal()
             await remote.close()
 
-    async def forget(self, target: Target) -> None:
+    async def forget(self, target: SshDestination) -> None:
         """As `drop`, for a host that will not come back."""
         if remote := self._remotes.pop(target, None):
             await remote.close()

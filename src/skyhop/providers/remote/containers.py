@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from skyhop.node.boot import Boot
 from skyhop.placement.plan import Access, RegistryLogin
-from skyhop.providers.remote.connections import Remote
+from skyhop.providers.remote.connections import SshClient
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import AccessDenied, InvalidRequest, NoCapacity, ProviderError
 from skyhop.spec.types import ResourceSpec
@@ -28,7 +28,7 @@ _REFUSED = re.compile(r"denied|unauthorized|authentication|auth credentials|not 
 
 
 @dataclass(frozen=True)
-class Container:
+class ContainerSpec:
     engine: str
     name: str
     image: str
@@ -116,7 +116,7 @@ def run_options(access: Access) -> list[str]:
     return words
 
 
-async def wait_for_engine(remote: Remote, engine: str, waiting: Callable[[str], None]) -> None:
+async def wait_for_engine(remote: SshClient, engine: str, waiting: Callable[[str], None]) -> None:
     """Each try is a new login, because only that picks up a group that the user has just joined."""
     host, deadline = remote.target.host, time.monotonic() + ENGINE_PATIENCE_S
     while (result := await remote.run(f"{engine} version", timeout_s=60)).code:

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from skyhop.node.boot import script
 from skyhop.node.shell import parse_uint
-from skyhop.providers.remote.connections import Remote
+from skyhop.providers.remote.connections import SshClient
 from skyhop.spec.accelerators import product_name
 from skyhop.spec.errors import InvalidRequest
 
@@ -33,18 +33,18 @@ class Hardware(Struct, frozen=True, omit_defaults=True):
 
 
 @dataclass(frozen=True)
-class Survey:
+class HardwareProbe:
     hardware: Hardware
     boot_id: str  # tells two names of one host from two hosts
     notes: list[str]
 
 
-async def survey(remote: Remote) -> Survey:
+async def probe_hardware(remote: SshClient) -> HardwareProbe:
     result = await remote.run(script("survey.sh", package=__package__), timeout_s=75)
-    return read_survey(result.stdout.decode(errors="replace"), remote.target.host)
+    return parse_probe(result.stdout.decode(errors="replace"), remote.target.host)
 
 
-def read_survey(output: str, host: str) -> Survey:
+def parse_probe(output: str, host: str) -> HardwareProbe:
     said: defaultdict[str, list[str]] = defaultdict(list)
     for line in output.splitlines():
         key, _, value = line.partition(" ")
@@ -78,7 +78,7 @@ def read_survey(output: str, host: str) -> Survey:
         engine=one["engine"] or None,
         amd=bool(amd),
     )
-    return Survey(hardware, one["boot"], notes)
+    return HardwareProbe(hardware, one["boot"], notes)
 
 
 def _amd_cards(lines: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -15,8 +15,8 @@ from urllib.parse import quote
 
 import asyncssh
 
-from skyhop.providers.remote.openssh import Route, expand, home_of
-from skyhop.providers.remote.target import Target
+from skyhop.providers.remote.openssh import SshRoute, expand, home_of
+from skyhop.providers.remote.target import SshDestination
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 
@@ -63,7 +63,7 @@ def _pinned(pin: Path) -> list[asyncssh.SSHKey]:
         raise InvalidRequest(f"The host key in {pin} cannot be read: {error}. Delete the file.") from None
 
 
-def _load_keys(target: Target, route: Route) -> tuple[list[Any], list[str]]:
+def _load_keys(target: SshDestination, route: SshRoute) -> tuple[list[Any], list[str]]:
     """The keys that can be used, and what is wrong with the others."""
     if target.private_key:
         return [asyncssh.import_private_key(target.private_key)], []
@@ -86,7 +86,7 @@ def _load_keys(target: Target, route: Route) -> tuple[list[Any], list[str]]:
     return keys, problems
 
 
-def _public_halves(route: Route) -> set[bytes]:
+def _public_halves(route: SshRoute) -> set[bytes]:
     found = set()
     for path in (name for key in route.keys for name in (key, f"{key}.pub")):
         try:
@@ -96,7 +96,9 @@ def _public_halves(route: Route) -> set[bytes]:
     return found
 
 
-async def _keys(target: Target, route: Route, stack: AsyncExitStack) -> tuple[list[Any], list[str]]:
+async def _keys(
+    target: SshDestination, route: SshRoute, stack: AsyncExitStack
+) -> tuple[list[Any], list[str]]:
     """Those that the user named come first, because sshd allows only six tries."""
     keys, problems = await asyncio.to_thread(_load_keys, target, route)
     if not route.agent or target.private_key:
@@ -115,7 +117,7 @@ async def _keys(target: Target, route: Route, stack: AsyncExitStack) -> tuple[li
 
 
 @asynccontextmanager
-async def _proxy(target: Target, command: str, client: _Client) -> AsyncIterator[socket.socket]:
+async def _proxy(target: SshDestination, command: str, client: _Client) -> AsyncIterator[socket.socket]:
     """A socket to a ProxyCommand, which ends when the socket closes."""
     given = {"HOME": target.home, "PATH": target.path, "SSH_AUTH_SOCK": target.agent}
     env = os.environ | {name: value for name, value in given.items() if value}
@@ -140,7 +142,7 @@ async def _proxy(target: Target, command: str, client: _Client) -> AsyncIterator
 
 
 async def log_in(
-    target: Target, route: Route, pins: Path, tunnel: asyncssh.SSHClientConnection | None
+    target: SshDestination, route: SshRoute, pins: Path, tunnel: asyncssh.SSHClientConnection | None
 ) -> asyncssh.SSHClientConnection:
     pin = pins / quote(route.key_name, safe="@,")
     client = _Client(None if target.host_key else pin)
@@ -183,7 +185,7 @@ async def log_in(
         raise _explain(error, target, route, problems) from None
 
 
-def _explain(error: Exception, target: Target, route: Route, problems: list[str]) -> ProviderError:
+def _explain(error: Exception, target: SshDestination, route: SshRoute, problems: list[str]) -> ProviderError:
     where = f"{target.host} (port {route.port})"
     if route.host != target.host:
         where = f"{target.host} ({route.host}, port {route.port})"

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from skyhop.providers.base import Host
 from skyhop.providers.remote import containers, nodes
-from skyhop.providers.remote.connections import Connections, Remote, Result
+from skyhop.providers.remote.connections import CommandResult, SshClient, SshConnections
 from skyhop.providers.remote.hardware import Hardware
-from skyhop.providers.remote.nodes import NodeName, NodeSpec, Seen
-from skyhop.providers.remote.target import Target
-from skyhop.providers.remote.watcher import Nodes, Watcher
+from skyhop.providers.remote.nodes import HostedNode, NodeName, NodeSpec
+from skyhop.providers.remote.target import SshDestination
+from skyhop.providers.remote.watcher import HostWatcher, Nodes
 from skyhop.spec.errors import NoCapacity, ProviderError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 
@@ -24,7 +24,7 @@ _START_LIMIT_S = 60
 _REMOVE_LIMIT_S = 600  # a home can hold millions of files
 
 
-class Ledger:
+class KnownNodes:
     """The uid of each node that may be on a host, for when the host cannot be asked. Written ahead."""
 
     def __init__(self, path: Path, *, is_read_only: bool) -> None:
@@ -55,29 +55,29 @@ class Ledger:
         os.replace(draft, self._path)
 
 
-class Machine:
+class NodeHost:
     def __init__(
         self,
         server: Host,
-        connections: Connections,
+        connections: SshConnections,
         hardware: Hardware,
-        target: Callable[[], Target],
+        target: Callable[[], SshDestination],
         key: str,
     ) -> None:
         self.hardware = hardware
         self.target = target  # asked at each reconnection, because agents and passwords change
-        self.ledger = Ledger(server.state_dir / "nodes" / f"{key}.json", is_read_only=server.is_guest)
+        self.ledger = KnownNodes(server.state_dir / "nodes" / f"{key}.json", is_read_only=server.is_guest)
         self.waiting: Nodes = {}  # not on the host yet, because its container engine is not ready
         self.unconfirmed: set[NodeName] = set()  # written ahead in the ledger, and not yet seen on the host
         self._server = server
         self._connections = connections
-        self._remote: Remote | None = None
-        self._watcher = Watcher(
+        self._remote: SshClient | None = None
+        self._watcher = HostWatcher(
             self._reconnect, nodes.watch_script(hardware), self._changed, lambda: bool(self.ledger.uids)
         )
 
     @property
-    def remote(self) -> Remote:
+    def remote(self) -> SshClient:
         return self._remote or self._reconnect()
 
     @property
@@ -163,7 +163,7 @@ class Machine:
 
     async def _wait_for_engine(self, node: NodeSpec, engine: str, uid: str) -> None:
         def waiting(reason: str) -> None:
-            self.waiting[node.name] = Seen(uid, "pending", node.claim, reason)
+            self.waiting[node.name] = HostedNode(uid, "pending", node.claim, reason)
             self._server.wake(node.name.cluster_id)
 
         await containers.wait_for_engine(self.remote, engine, waiting)
@@ -177,7 +177,7 @@ class Machine:
             raise_if_exhausted(error)
             raise NoCapacity(f"Cannot write in {self._server.state_dir}: {error.strerror}.") from None
 
-    def _reconnect(self) -> Remote:
+    def _reconnect(self) -> SshClient:
         before, self._remote = self._remote, self._connections.remote(self.target())
         if before and before is not self._remote:
             before.renew()
@@ -196,6 +196,6 @@ class Machine:
                 self._server.wake(name.cluster_id)
 
 
-def _said(result: Result) -> str:
+def _said(result: CommandResult) -> str:
     lines = result.stderr.decode(errors="replace").strip().splitlines()
     return lines[-1][:400] if lines else f"exit code {result.code}."

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from skyhop.node.boot import NODE_GRACE_S, Boot
 from skyhop.node.boot import script as node_script
-from skyhop.providers.remote.containers import ROOT, Container
+from skyhop.providers.remote.containers import ROOT, ContainerSpec
 from skyhop.providers.remote.hardware import Hardware
 
 HALT_LIMIT_S = NODE_GRACE_S
@@ -33,17 +33,17 @@ class NodeName(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Claim:
+class ResourceClaim:
     millicpus: int
     memory_mb: int
     devices: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class Seen:
+class HostedNode:
     uid: str
     state: str  # pending, running, exited, rebooted or failed
-    claim: Claim
+    claim: ResourceClaim
     text: str = ""  # why it is pending, or failed
 
     @property
@@ -54,19 +54,19 @@ class Seen:
 @dataclass(frozen=True)
 class NodeSpec:
     name: NodeName
-    claim: Claim  # with the devices that it would like
+    claim: ResourceClaim  # with the devices that it would like
     devices: Sequence[str]  # all that would do
     boot: Boot
-    container: Container | None = None
+    container: ContainerSpec | None = None
     epilogue: str = ""  # what the keeper runs once the node has ended, unless the host is shutting down
 
 
-def read_line(line: str) -> tuple[NodeName, Seen] | None:
+def read_line(line: str) -> tuple[NodeName, HostedNode] | None:
     """None for a folder that is not a node's."""
     try:
         name, uid, state, cpus, memory, devices, text = line.split(" ", 6)
-        claim = Claim(int(cpus), int(memory), () if devices == "-" else tuple(devices.split(",")))
-        return NodeName.parse(name), Seen(uid, state, claim, text)
+        claim = ResourceClaim(int(cpus), int(memory), () if devices == "-" else tuple(devices.split(",")))
+        return NodeName.parse(name), HostedNode(uid, state, claim, text)
     except ValueError:
         return None
 

@@ -16,7 +16,7 @@ from asyncssh.encryption import get_encryption_algs
 from asyncssh.kex import get_kex_algs
 from asyncssh.mac import get_mac_algs
 
-from skyhop.providers.remote.target import Target
+from skyhop.providers.remote.target import SshDestination
 from skyhop.spec.errors import InvalidRequest
 
 _DEFAULT_KEYS = ("id_ed25519", "id_ecdsa", "id_rsa")
@@ -36,7 +36,7 @@ _ALGORITHMS = {
 
 
 @dataclass(frozen=True)
-class Route:
+class SshRoute:
     host: str
     port: int
     user: str
@@ -44,7 +44,7 @@ class Route:
     certificates: tuple[str, ...]
     keys_only: bool  # of the agent's keys, offer only those in `keys`
     agent: str | None
-    jump: Target | None
+    jump: SshDestination | None
     proxy_command: str | None
     key_name: str  # what the host's key is pinned under
     options: dict[str, Any]
@@ -53,7 +53,7 @@ class Route:
 class _Config(SSHClientConfig):
     """asyncssh's reader, with the user's home in place of this process's."""
 
-    def __init__(self, target: Target, home: str, *, final: bool) -> None:
+    def __init__(self, target: SshDestination, home: str, *, final: bool) -> None:
         unset: Any = ()
         nothing: Any = None
         user, port = target.user or unset, target.port or unset
@@ -100,7 +100,7 @@ def _local_user() -> str:
         return str(os.getuid())
 
 
-def home_of(target: Target) -> str:
+def home_of(target: SshDestination) -> str:
     return target.home or os.path.expanduser("~")
 
 
@@ -108,7 +108,7 @@ def expand(path: str, home: str) -> str:
     return home + path[1:] if path == "~" or path.startswith("~/") else os.path.expanduser(path)
 
 
-def _read(target: Target, home: str, *, final: bool = False) -> _Config:
+def _read(target: SshDestination, home: str, *, final: bool = False) -> _Config:
     config = _Config(target, home, final=final)
     for name in target.config_files:
         try:
@@ -120,7 +120,7 @@ def _read(target: Target, home: str, *, final: bool = False) -> _Config:
     return _read(target, home, final=True) if config.has_match_final() and not final else config
 
 
-def route(target: Target) -> Route:
+def route(target: SshDestination) -> SshRoute:
     """Blocks: it reads files, and `Match exec` runs commands."""
     home = home_of(target)
     found: dict[str, Any] = _read(target, home).get_options(False)
@@ -135,7 +135,7 @@ def route(target: Target) -> Route:
         jumps, command = None, re.sub(r"%([hpr%])", lambda token: tokens[token[1]], target.proxy_command)
     # Private addresses repeat behind different jump hosts.
     name = f"{host}_{port}" + (f"_via_{jumps}" if jumps else "")
-    return Route(
+    return SshRoute(
         host=host,
         port=port,
         user=user,
@@ -168,8 +168,8 @@ def _usable(algorithms: str, known: list[str]) -> str:
     return "" if change else algorithms
 
 
-def refuse_loops(target: Target) -> None:
-    hop: Target | None = target
+def refuse_loops(target: SshDestination) -> None:
+    hop: SshDestination | None = target
     for _ in range(_MAX_JUMPS + 1):
         if not (hop := hop and (hop.via or route(hop).jump)):
             return
@@ -178,9 +178,9 @@ def refuse_loops(target: Target) -> None:
     )
 
 
-def _jump(jumps: str, target: Target) -> Target:
+def _jump(jumps: str, target: SshDestination) -> SshDestination:
     """The last hop of a ProxyJump, which is reached through the others."""
-    hop: Target | None = None
+    hop: SshDestination | None = None
     shared = replace(target, identity_file=None, password=None, default_user=None)
     for text in jumps.split(","):
         parts = _JUMP.fullmatch(text.strip())

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Target:
+class SshDestination:
     """What is set here beats the config files, as on ssh's command line."""
 
     host: str  # a name, an address, or a Host of the config files
@@ -18,7 +18,7 @@ class Target:
     agent: str | None = None  # the user's SSH_AUTH_SOCK
     home: str | None = None  # the user's HOME on this machine, for `~` and the default keys
     path: str | None = None  # the user's PATH, for a ProxyCommand
-    via: Target | None = None  # a jump host
+    via: SshDestination | None = None  # a jump host
     default_user: str | None = None  # unless `user` is set, or a Host block that names the host has one
     private_key: str | None = field(default=None, repr=False)  # in OpenSSH's format; no other is then offered
     host_key: str | None = None  # known beforehand, as a line of a .pub file; it takes the place of a pin

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from skyhop.node.channel import Channel
-from skyhop.providers.remote.connections import Remote
-from skyhop.providers.remote.nodes import NodeName, Seen, read_line
+from skyhop.providers.remote.connections import SshClient
+from skyhop.providers.remote.nodes import HostedNode, NodeName, read_line
 from skyhop.spec.errors import ProviderError, Unreachable
 
 _SILENCE_S = 60  # it speaks every 20
@@ -19,15 +19,15 @@ _MAX_PAUSE_S = 8
 _STARTING_S = 0.1
 _MAX_LISTING_BYTES = 8 << 20
 
-Nodes = dict[NodeName, Seen]
+Nodes = dict[NodeName, HostedNode]
 
 
-class Watcher:
+class HostWatcher:
     """It runs from the first `look` for as long as `is_needed`, and some minutes more."""
 
     def __init__(
         self,
-        connect: Callable[[], Remote],
+        connect: Callable[[], SshClient],
         script: str,
         on_change: Callable[[Nodes], None],
         is_needed: Callable[[], bool],
@@ -88,7 +88,7 @@ class Watcher:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._ask_now.wait(), pause_s)
 
-    async def _follow(self, remote: Remote) -> None:
+    async def _follow(self, remote: SshClient) -> None:
         channel = await remote.exec(["sh", "-c", self._script, "skyhop-watch"])
         asking = asyncio.create_task(self._keep_asking(channel))
         unread = b""

@@ -19,7 +19,7 @@ def leader_of(root: str) -> str:
     return f"{root}/leader"
 
 
-class Tethers:
+class WorkerKeepalives:
     def __init__(self) -> None:
         self._tasks: dict[NodeName, asyncio.Task[None]] = {}
 

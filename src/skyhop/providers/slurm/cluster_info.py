@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 from skyhop.node.shell import parse_uint
 from skyhop.placement.offers import Offer
-from skyhop.providers.slurm.info import SlurmNode, Survey
-from skyhop.providers.slurm.login_node import Login, said
-from skyhop.providers.slurm.settings import Settings
+from skyhop.providers.slurm.login_node import LoginNode, said
+from skyhop.providers.slurm.settings import SlurmSettings
 from skyhop.spec.accelerators import canonical_name, maker, product_name
 from skyhop.spec.errors import AccessDenied, InvalidRequest, Unreachable
 from skyhop.wire.gpus import NodeInventory, RegionInventory
@@ -64,7 +63,7 @@ class Partition:
 
 
 @dataclass(frozen=True)
-class Survey:
+class ClusterInfo:
     name: str  # Slurm's own ClusterName
     version: tuple[int, int]
     counts_memory: bool
@@ -75,13 +74,15 @@ class Survey:
     exports: Mapping[str, str]
 
 
-async def take(login: Login) -> Survey:
+async def take(login: LoginNode) -> ClusterInfo:
     exports: dict[str, str] = {}
     result = await login.run(_SCRIPT)
     if result.code == _NO_SLURM:
         env = await login_shell_env(login)
         exports = {name: env[name] for name in _NEEDED if name in env}
-        result = await Login(login.region, login.remote, login.local_env, tuple(exports.items())).run(_SCRIPT)
+        result = await LoginNode(login.region, login.remote, login.local_env, tuple(exports.items())).run(
+            _SCRIPT
+        )
     if result.code == _NO_SLURM:
         raise InvalidRequest(
             f"sbatch is not on PATH on {login.region}, even in a login shell. Point its Host at a login "
@@ -94,19 +95,19 @@ async def take(login: Login) -> Survey:
     return parse(result.stdout.decode(errors="replace"), exports)
 
 
-async def login_shell_env(login: Login) -> dict[str, str]:
+async def login_shell_env(login: LoginNode) -> dict[str, str]:
     result = await login.run(b"""bash -lc 'printf "\\n--skyhop--\\n"; env' </dev/null""")
     return _env(result.stdout.decode(errors="replace").rpartition(_MARK)[2])
 
 
-def parse(output: str, exports: Mapping[str, str]) -> Survey:
+def parse(output: str, exports: Mapping[str, str]) -> ClusterInfo:
     try:
         _, config, partitions, nodes, runtime, env = output.split(_MARK, 5)
     except ValueError:
         raise Unreachable("The login node's answer about Slurm was cut short. Check `sinfo` there.") from None
     values = dict(re.findall(r"^(\w+) *= (.*)$", config, re.MULTILINE))
     version = re.match(r"(\d{1,9})\.(\d{1,9})", values.get("SLURM_VERSION", ""))
-    return Survey(
+    return ClusterInfo(
         name=values.get("ClusterName", "").strip(),
         version=(int(version[1]), int(version[2])) if version else (0, 0),
         counts_memory="MEMORY" in values.get("SelectTypeParameters", ""),
@@ -177,7 +178,7 @@ def accelerator_name(gres_type: str) -> str:
     return plain if maker(plain) and gres_type.count("_") == 0 else product_name(gres_type.replace("_", " "))
 
 
-def _named_gpus(node: SlurmNode, settings: Settings) -> Iterator[tuple[str | None, str, int]]:
+def _named_gpus(node: SlurmNode, settings: SlurmSettings) -> Iterator[tuple[str | None, str, int]]:
     """The name, gres type and count of each kind. The config's map names those that Slurm does not."""
     if not any(node.gpus.values()):
         yield None, "", 0
@@ -199,7 +200,7 @@ def _from_features(node: SlurmNode) -> str:
     return next((name for name in named if maker(name) and not name.startswith("AMD")), _UNNAMED)
 
 
-def offers(info: Survey, region: str, settings: Settings) -> list[Offer]:
+def offers(info: ClusterInfo, region: str, settings: SlurmSettings) -> list[Offer]:
     """The `cpu_partition` comes first, then the default one, then those without GPUs."""
     with_gpus = {node.partition for node in info.nodes if any(node.gpus.values())}
     open_ones = [each for each in info.partitions.values() if each.is_open]
@@ -227,7 +228,7 @@ def offers(info: Survey, region: str, settings: Settings) -> list[Offer]:
     ]
 
 
-def inventory(info: Survey, region: str, settings: Settings) -> RegionInventory:
+def inventory(info: ClusterInfo, region: str, settings: SlurmSettings) -> RegionInventory:
     rows: dict[tuple[str, str], NodeInventory] = {}
     partitions: dict[str, dict[str, None]] = {}
     for node in info.nodes:

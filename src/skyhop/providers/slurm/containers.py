@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from skyhop.node.shell import quote
 from skyhop.placement.plan import ClusterPlan
-from skyhop.providers.slurm.settings import Settings, shell_word
+from skyhop.providers.slurm.settings import SlurmSettings, shell_word
 from skyhop.spec.errors import InvalidRequest
 
 PYXIS = "pyxis"
@@ -20,7 +20,7 @@ _OWN_HOSTS = b'[ -e "$node/hosts" ] || cat /etc/hosts >"$node/hosts"'
 
 
 @dataclass(frozen=True)
-class Mount:
+class BindMount:
     source: str  # may hold variables of the compute node
     target: str
     writable: bool
@@ -42,18 +42,18 @@ def links(plan: ClusterPlan) -> dict[str, str]:
     return {path[2:]: f"{_LINKED}/{index}" for index, path in enumerate(paths)}
 
 
-def mounts(plan: ClusterPlan) -> list[Mount]:
+def mounts(plan: ClusterPlan) -> list[BindMount]:
     found = {}
     for target, entry in (
-        Settings(plan.access, plan.choice.offer.region or "").merged("container_mounts").items()
+        SlurmSettings(plan.access, plan.choice.offer.region or "").merged("container_mounts").items()
     ):
         entry = {"host_path": entry} if isinstance(entry, str) else entry
-        found[target] = Mount(entry["host_path"], target, entry.get("mode") == "rw")
+        found[target] = BindMount(entry["host_path"], target, entry.get("mode") == "rw")
     linked = links(plan)
     for volume in plan.volumes:
         target = linked[volume.path[2:]] if volume.path.startswith("~/") else volume.path
         config = volume.spec.config
-        found[target] = Mount(config["host_path"], target, config.get("mode") == "rw")
+        found[target] = BindMount(config["host_path"], target, config.get("mode") == "rw")
     return list(found.values())
 
 
@@ -97,7 +97,7 @@ def refuse_unusable(plan: ClusterPlan, runtime: str, base: str) -> None:
 def _binds(plan: ClusterPlan, folder: str) -> bytes:
     """One word of sh."""
     words = [quote(f"{folder}:{folder}")]
-    if Settings(plan.access, plan.choice.offer.region or "").value("tmpdir"):
+    if SlurmSettings(plan.access, plan.choice.offer.region or "").value("tmpdir"):
         words.append(b'"$tmpdir:$tmpdir"')
     for each in mounts(plan):
         words.append(shell_word(each.source) + quote(f":{each.target}" + ("" if each.writable else ":ro")))

@@ -58,7 +58,7 @@ cat root/journal
 
 
 @dataclass(frozen=True)
-class Folder:
+class AllocationFolder:
     base: str
     owned: Owned
 

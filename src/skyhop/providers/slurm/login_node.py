@@ -14,8 +14,8 @@ from skyhop.node.channel import Channel
 from skyhop.node.shell import quote
 from skyhop.placement.plan import Access
 from skyhop.providers import process
-from skyhop.providers.remote import Connections, Remote, Result, Target
-from skyhop.providers.remote.connections import communicate
+from skyhop.providers.remote.connections import CommandResult, SshClient, SshConnections, communicate
+from skyhop.providers.remote.target import SshDestination
 from skyhop.spec.config import get_nested, merge
 from skyhop.spec.errors import InvalidRequest
 from skyhop.spec.exhaustion import reporting_exhaustion
@@ -97,15 +97,15 @@ Variables = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)
-class Login:
+class LoginNode:
     """Equal for all who reach the same cluster as the same user."""
 
     region: str
-    remote: Remote | None = None
+    remote: SshClient | None = None
     local_env: Variables = ()
     exports: Variables = ()  # what a login shell has, and Slurm's commands need
 
-    async def run(self, script: bytes, *, stdin: bytes = b"", timeout_s: float = _TIMEOUT_S) -> Result:
+    async def run(self, script: bytes, *, stdin: bytes = b"", timeout_s: float = _TIMEOUT_S) -> CommandResult:
         exports = b"".join(b"export %s=%s\n" % (name.encode(), quote(value)) for name, value in self.exports)
         if self.remote:
             return await self.remote.run(exports + script, stdin=stdin, timeout_s=timeout_s)
@@ -122,7 +122,7 @@ class Login:
         terminal = {"TERM": "xterm-256color"} if tty else {}
         return await process.spawn(argv, dict(self.local_env) | terminal, "/", tty=tty)
 
-    async def _run_here(self, argv: Sequence[str], stdin: bytes, timeout_s: float) -> Result:
+    async def _run_here(self, argv: Sequence[str], stdin: bytes, timeout_s: float) -> CommandResult:
         channel = await process.spawn(argv, dict(self.local_env), "/", tty=False)
         return await communicate(channel, stdin, timeout_s, "A Slurm command on this machine")
 
@@ -132,25 +132,27 @@ def said(output: bytes) -> str:
     return " ".join(output[-600:].decode(errors="replace").split()).rstrip(".") or "it gave no reason"
 
 
-class Logins:
+class LoginNodes:
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir
-        self._connections = Connections(state_dir)
+        self._connections = SshConnections(state_dir)
 
-    def get(self, access: Access, region: str, exports: Mapping[str, str] | None = None) -> Login:
+    def get(self, access: Access, region: str, exports: Mapping[str, str] | None = None) -> LoginNode:
         env, variables = access.env, tuple(sorted((exports or {}).items()))
         if region in hosts(access):
-            target = Target(
+            target = SshDestination(
                 region,
                 config_files=(ssh_config(access, self._state_dir),),
                 agent=env.get("SSH_AUTH_SOCK"),
                 home=env.get("HOME"),
                 path=env.get("PATH"),
             )
-            return Login(region, self._connections.remote(target), exports=variables)
+            return LoginNode(region, self._connections.remote(target), exports=variables)
         if region != LOCAL:
             raise InvalidRequest(f"{CONFIG} has no Host {region} any more. Put it back.")
-        return Login(region, None, tuple((name, env[name]) for name in _PASSED_ON if name in env), variables)
+        return LoginNode(
+            region, None, tuple((name, env[name]) for name in _PASSED_ON if name in env), variables
+        )
 
     def forget_refusals(self) -> None:
         self._connections.forget_refusals()

@@ -36,7 +36,7 @@ squeue --noheader --all --states=all --user="$(id -u)" --format='job %i|%T|%r|%Z
 
 
 @dataclass(frozen=True)
-class Job:
+class SlurmJob:
     id: str
     state: str
     reason: str
@@ -48,7 +48,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class News:
+class StatusFiles:
     """The files of `news/`, by name."""
 
     items: Mapping[str, str] = field(default_factory=dict)
@@ -80,19 +80,19 @@ class News:
 
 
 @dataclass(frozen=True)
-class Listing:
+class QueueEntry:
     """What squeue said of one allocation. It speaks only of what the news held just before."""
 
-    before: News
-    job: Job | None
+    before: StatusFiles
+    job: SlurmJob | None
 
 
 @dataclass(frozen=True)
-class Look:
+class SlurmPoll:
     now: int  # by the login node's clock
-    news: Mapping[str, News]
-    listings: Mapping[str, Listing]
-    jobs: Sequence[Job]
+    news: Mapping[str, StatusFiles]
+    listings: Mapping[str, QueueEntry]
+    jobs: Sequence[SlurmJob]
 
 
 def script(folders: Sequence[str], *, ask_queue: bool) -> bytes:
@@ -100,7 +100,7 @@ def script(folders: Sequence[str], *, ask_queue: bool) -> bytes:
     return setting + _READ_NEWS + _ASK_QUEUE * ask_queue + b'stage=after; look "$@"; echo "now $(date +%s)"\n'
 
 
-def parse(output: bytes, folders: Sequence[str], *, ask_queue: bool) -> Look:
+def parse(output: bytes, folders: Sequence[str], *, ask_queue: bool) -> SlurmPoll:
     stages: dict[str, list[dict[str, str]]] = {name: [{} for _ in folders] for name in ("before", "after")}
     now, jobs = 0, []
     for line in output.decode(errors="replace").split("\n"):
@@ -110,15 +110,17 @@ def parse(output: bytes, folders: Sequence[str], *, ask_queue: bool) -> Look:
             if (at := parse_uint(index)) is not None and at < len(folders):
                 stages[kind][at][name] = text
         elif kind == "job" and rest.count("|") >= 3:
-            jobs.append(Job(*rest.split("|", 3)))
+            jobs.append(SlurmJob(*rest.split("|", 3)))
         elif kind == "now":
             now = parse_uint(rest) or now
-    news = {folder: News(items) for folder, items in zip(folders, stages["after"], strict=True)}
+    news = {folder: StatusFiles(items) for folder, items in zip(folders, stages["after"], strict=True)}
     by_id = {(job.folder, job.id): job for job in jobs}
     running = {job.folder: job for job in jobs if not job.has_ended}
     listings = {
-        folder: Listing(News(items), by_id.get((folder, news[folder].job_id)) or running.get(folder))
+        folder: QueueEntry(
+            StatusFiles(items), by_id.get((folder, news[folder].job_id)) or running.get(folder)
+        )
         for folder, items in zip(folders, stages["before"], strict=True)
         if ask_queue
     }
-    return Look(now, news, listings, jobs)
+    return SlurmPoll(now, news, listings, jobs)

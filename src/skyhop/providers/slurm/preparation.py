@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.base import Prepared
 from skyhop.providers.slurm import containers, sbatch
-from skyhop.providers.slurm.cluster_info import Survey, login_shell_env
-from skyhop.providers.slurm.login_node import Login, said
+from skyhop.providers.slurm.cluster_info import ClusterInfo, login_shell_env
+from skyhop.providers.slurm.login_node import LoginNode, said
 from skyhop.providers.slurm.resolved_config import SlurmResolvedConfig
-from skyhop.providers.slurm.settings import Settings, expand, variables
+from skyhop.providers.slurm.settings import SlurmSettings, expand, variables
 from skyhop.spec.errors import InvalidRequest, NoCapacity, Unreachable
 from skyhop.wire.backends import Finding
 
@@ -32,7 +32,7 @@ done
 """
 
 
-async def workdir(login: Login, survey: Survey, settings: Settings) -> str:
+async def workdir(login: LoginNode, survey: ClusterInfo, settings: SlurmSettings) -> str:
     written = settings.value("workdir") or "~"
     key = f"slurm.cluster_configs.{login.region}.workdir"
     env: Mapping[str, str] = survey.env
@@ -52,7 +52,7 @@ async def workdir(login: Login, survey: Survey, settings: Settings) -> str:
     return "/" + posixpath.normpath(path).strip("/")
 
 
-async def nodes_of(login: Login, cluster_ids: Collection[str], survey: Survey) -> tuple[str, ...]:
+async def nodes_of(login: LoginNode, cluster_ids: Collection[str], survey: ClusterInfo) -> tuple[str, ...]:
     result = await replace_fields(login, exports=tuple(survey.exports.items())).run(_NODES_BY_FOLDER)
     if result.code:
         raise Unreachable(f"squeue failed on {login.region}: {said(result.stderr)}.")
@@ -62,7 +62,7 @@ async def nodes_of(login: Login, cluster_ids: Collection[str], survey: Survey) -
     )
 
 
-def refuse_old(survey: Survey, region: str) -> None:
+def refuse_old(survey: ClusterInfo, region: str) -> None:
     if (0, 0) < survey.version < OLDEST:
         raise InvalidRequest(
             f"{region} runs Slurm {survey.version[0]}.{survey.version[1]:02}. skyhop needs 20.11 or later."
@@ -70,7 +70,11 @@ def refuse_old(survey: Survey, region: str) -> None:
 
 
 def prepare(
-    plan: ClusterPlan, survey: Survey, settings: Settings, workdir: str, excluded: tuple[str, ...] = ()
+    plan: ClusterPlan,
+    survey: ClusterInfo,
+    settings: SlurmSettings,
+    workdir: str,
+    excluded: tuple[str, ...] = (),
 ) -> Prepared:
     offer, asked = plan.choice.offer, plan.choice.resources
     region, zone = offer.region or "", offer.zone or ""
@@ -108,7 +112,7 @@ def prepare(
     return Prepared(replace(plan, pinned=pins.stored()), warnings)
 
 
-def _preferred(plan: ClusterPlan, settings: Settings) -> tuple[str, list[str]] | None:
+def _preferred(plan: ClusterPlan, settings: SlurmSettings) -> tuple[str, list[str]] | None:
     """The config key that limits the partitions of this task, and those partitions."""
     if not plan.choice.accelerator:
         partition = settings.value("cpu_partition")
@@ -117,7 +121,7 @@ def _preferred(plan: ClusterPlan, settings: Settings) -> tuple[str, list[str]] |
     return ("gpu_partition_map", partitions) if partitions else None
 
 
-def _refuse_too_many_nodes(plan: ClusterPlan, survey: Survey, excluded: Collection[str]) -> None:
+def _refuse_too_many_nodes(plan: ClusterPlan, survey: ClusterInfo, excluded: Collection[str]) -> None:
     """Slurm would take such a job, and keep it pending for ever."""
     choice = plan.choice
     kind = choice.offer.details.get("gres_type", "")
@@ -137,7 +141,9 @@ def _refuse_too_many_nodes(plan: ClusterPlan, survey: Survey, excluded: Collecti
         )
 
 
-def findings(survey: Survey, region: str, settings: Settings, unwritable: str | None) -> list[Finding]:
+def findings(
+    survey: ClusterInfo, region: str, settings: SlurmSettings, unwritable: str | None
+) -> list[Finding]:
     found = []
     if unwritable:
         fix = f"Set slurm.cluster_configs.{region}.workdir to a folder of yours that all nodes share."

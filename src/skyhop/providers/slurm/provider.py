@@ -17,14 +17,14 @@ from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, Volume, role
 from skyhop.providers.base import Host, NodeState, Owned, Phase, Prepared, VolumeState
 from skyhop.providers.slurm import cluster_info, containers, folder, login_node, preparation, sbatch, states
-from skyhop.providers.slurm.cluster_info import Survey
-from skyhop.providers.slurm.folder import Folder
-from skyhop.providers.slurm.login_node import Login, Logins, said
+from skyhop.providers.slurm.cluster_info import ClusterInfo
+from skyhop.providers.slurm.folder import AllocationFolder
+from skyhop.providers.slurm.login_node import LoginNode, LoginNodes, said
 from skyhop.providers.slurm.resolved_config import SlurmResolvedConfig
-from skyhop.providers.slurm.settings import Settings
+from skyhop.providers.slurm.settings import SlurmSettings
 from skyhop.providers.slurm.states import Allocation
-from skyhop.providers.slurm.steps import Port, Step
-from skyhop.providers.slurm.tracker import Tracker
+from skyhop.providers.slurm.steps import SrunStep, StepPort
+from skyhop.providers.slurm.tracker import AllocationTracker
 from skyhop.spec.errors import NotSupportedError, ProviderError, Unreachable
 from skyhop.spec.types import ResourceSpec, VolumeSpec
 from skyhop.wire.backends import CheckResult, Finding
@@ -43,9 +43,9 @@ class SlurmProvider:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._logins = Logins(host.state_dir)
-        self._trackers: dict[tuple[str, str | None], Tracker] = {}
-        self._surveys: dict[Login, tuple[float, asyncio.Task[Survey]]] = {}
+        self._logins = LoginNodes(host.state_dir)
+        self._trackers: dict[tuple[str, str | None], AllocationTracker] = {}
+        self._surveys: dict[LoginNode, tuple[float, asyncio.Task[ClusterInfo]]] = {}
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def check(self, access: Access) -> CheckResult:
@@ -74,16 +74,16 @@ class SlurmProvider:
 
     async def offers(self, access: Access, region: str | None) -> Sequence[Offer]:
         assert region is not None
-        return cluster_info.offers(await self._survey(access, region), region, Settings(access, region))
+        return cluster_info.offers(await self._survey(access, region), region, SlurmSettings(access, region))
 
     async def accelerators(self, access: Access, region: str | None) -> RegionInventory:
         assert region is not None
         found = await self._survey(access, region, fresh=True)
-        return cluster_info.inventory(found, region, Settings(access, region))
+        return cluster_info.inventory(found, region, SlurmSettings(access, region))
 
     async def prepare(self, plan: ClusterPlan) -> Prepared:
         region = _region(plan)
-        found, settings = await self._survey(plan.access, region), Settings(plan.access, region)
+        found, settings = await self._survey(plan.access, region), SlurmSettings(plan.access, region)
         login = self._logins.get(plan.access, region)
         workdir = await preparation.workdir(login, found, settings)
         excluded = await preparation.nodes_of(login, plan.apart_from, found) if plan.apart_from else ()
@@ -161,8 +161,8 @@ class SlurmProvider:
 
     async def forward(self, plan: ClusterPlan, rank: int, port: int) -> Stream:
         # Containers share the node's network, and their images may lack the tools.
-        return await Port.over(
-            await self._step(plan, rank, Port.command(port), tty=False, inside=False), port
+        return await StepPort.over(
+            await self._step(plan, rank, StepPort.command(port), tty=False, inside=False), port
         )
 
     async def last_report(self, plan: ClusterPlan, rank: int) -> AsyncIterator[bytes]:
@@ -216,20 +216,20 @@ class SlurmProvider:
             await tracker.close()
         await self._logins.close()
 
-    def _tracker(self, plan: ClusterPlan, *, is_new: bool = False) -> Tracker:
+    def _tracker(self, plan: ClusterPlan, *, is_new: bool = False) -> AllocationTracker:
         """Launches from different shells share one. It logs in as the latest did, whose agent lives."""
         login = self._logins.get(plan.access, _region(plan), SlurmResolvedConfig.of(plan).exports)
         key = login.region, plan.access.env.get("HOME")
         if key not in self._trackers:
-            self._trackers[key] = Tracker(login, self._host.wake)
+            self._trackers[key] = AllocationTracker(login, self._host.wake)
         elif is_new or self._trackers[key].is_failing:
             self._trackers[key].login = login
         return self._trackers[key]
 
-    def _turn(self, place: Folder) -> asyncio.Lock:
+    def _turn(self, place: AllocationFolder) -> asyncio.Lock:
         return self._turns.setdefault(place.path, asyncio.Lock())
 
-    async def _survey(self, access: Access, region: str, *, fresh: bool = False) -> Survey:
+    async def _survey(self, access: Access, region: str, *, fresh: bool = False) -> ClusterInfo:
         """Shared by all who launch at about the same time. A failure is not kept."""
         login = self._logins.get(access, region)
         taken_at, task = self._surveys.get(login, (0.0, None))
@@ -241,7 +241,7 @@ class SlurmProvider:
         return await asyncio.shield(task)
 
     async def _examine(self, access: Access, region: str) -> Sequence[Finding]:
-        settings = Settings(access, region)
+        settings = SlurmSettings(access, region)
         try:
             found, login = await self._survey(access, region, fresh=True), self._logins.get(access, region)
             preparation.refuse_old(found, region)
@@ -254,7 +254,7 @@ class SlurmProvider:
 
     async def _step(
         self, plan: ClusterPlan, rank: int, argv: Sequence[str], *, tty: bool, inside: bool
-    ) -> Step:
+    ) -> SrunStep:
         tracker, allocation, pins = self._tracker(plan), _allocation(plan), SlurmResolvedConfig.of(plan)
         node = (await tracker.observe(allocation)).get(rank)
         if node is None or node.phase != Phase.RUNNING:
@@ -280,7 +280,7 @@ class SlurmProvider:
                 place.home(rank),
                 *argv,
             ]
-        return await Step.start(tracker.login, srun, argv, partial(tracker.stir, allocation), tty=tty)
+        return await SrunStep.start(tracker.login, srun, argv, partial(tracker.stir, allocation), tty=tty)
 
 
 def _region(plan: ClusterPlan) -> str:
@@ -290,7 +290,7 @@ def _region(plan: ClusterPlan) -> str:
 
 def _allocation(plan: ClusterPlan, owned: Owned | None = None) -> Allocation:
     pins = SlurmResolvedConfig.of(plan)
-    place = Folder(pins.base, owned or Owned(plan.cluster_id, plan.generation))
+    place = AllocationFolder(pins.base, owned or Owned(plan.cluster_id, plan.generation))
     return Allocation(place, plan.num_nodes, plan.unattended, pins.timeout_s)
 
 

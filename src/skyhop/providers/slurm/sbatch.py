@@ -13,9 +13,9 @@ from skyhop.node.boot import boot, script
 from skyhop.node.shell import quote
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.slurm import containers
-from skyhop.providers.slurm.folder import INPUTS, Folder
+from skyhop.providers.slurm.folder import INPUTS, AllocationFolder
 from skyhop.providers.slurm.resolved_config import SlurmResolvedConfig
-from skyhop.providers.slurm.settings import Settings, shell_word
+from skyhop.providers.slurm.settings import SlurmSettings, shell_word
 from skyhop.spec.errors import InvalidRequest
 
 _LONG_NAMES = {
@@ -35,8 +35,8 @@ _RESERVED = (
 _QUOTA_OPTIONS = {"queue": "qos", "account": "account"}
 
 
-def _settings(plan: ClusterPlan) -> Settings:
-    return Settings(plan.access, plan.choice.offer.region or "", plan.choice.offer.zone)
+def _settings(plan: ClusterPlan) -> SlurmSettings:
+    return SlurmSettings(plan.access, plan.choice.offer.region or "", plan.choice.offer.zone)
 
 
 def _is_reserved(name: str) -> bool:
@@ -109,7 +109,7 @@ def enter() -> str:
     return script("enter.sh", package=__package__)
 
 
-def files(plan: ClusterPlan, folder: Folder) -> dict[str, bytes]:
+def files(plan: ClusterPlan, folder: AllocationFolder) -> dict[str, bytes]:
     return {
         "plan.sh": _plan_script(plan, folder),
         "batch.sh": _source("batch.sh"),
@@ -117,7 +117,7 @@ def files(plan: ClusterPlan, folder: Folder) -> dict[str, bytes]:
     }
 
 
-def outline(plan: ClusterPlan, folder: Folder) -> dict[str, str]:
+def outline(plan: ClusterPlan, folder: AllocationFolder) -> dict[str, str]:
     """`files` for a reader: without the hundreds of lines that are the same for every job."""
     return {
         "plan.sh": os.fsdecode(_plan_script(plan, folder, supervisor="<the supervisor>")),
@@ -126,7 +126,7 @@ def outline(plan: ClusterPlan, folder: Folder) -> dict[str, str]:
     }
 
 
-def _plan_script(plan: ClusterPlan, folder: Folder, supervisor: str | None = None) -> bytes:
+def _plan_script(plan: ClusterPlan, folder: AllocationFolder, supervisor: str | None = None) -> bytes:
     choice = plan.choice
     values = {
         "folder": folder.path,
@@ -135,7 +135,7 @@ def _plan_script(plan: ClusterPlan, folder: Folder, supervisor: str | None = Non
         # For a site whose gres.conf names no device files, so that Slurm sets no variable.
         "assumed_devices": ",".join(map(str, range(choice.accelerator_count))),
     }
-    tmpdir = Settings(plan.access, choice.offer.region or "").value("tmpdir")
+    tmpdir = SlurmSettings(plan.access, choice.offer.region or "").value("tmpdir")
     # The root, home, leader and devices differ by node and start, so node.sh sets them.
     command = boot("", cpus=choice.cpus, inputs=f"{folder.path}/{INPUTS}" if plan.unattended else None)
     argv = (*command.argv[:-1], supervisor or command.argv[-1])

@@ -13,7 +13,7 @@ from skyhop.spec.config import get_nested
 _VARIABLE = re.compile(r"\$(?:\{([A-Za-z_]\w*)\}|([A-Za-z_]\w*))", re.ASCII)
 
 
-class Settings:
+class SlurmSettings:
     """The partition's value beats the cluster's, which beats the general one. A task's beats them all."""
 
     def __init__(self, access: Access, cluster: str, partition: str | None = None) -> None:

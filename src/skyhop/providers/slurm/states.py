@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from skyhop.node.shell import parse_uint
 from skyhop.placement.plan import role
 from skyhop.providers.base import NodeState, Phase
-from skyhop.providers.slurm.folder import Folder
-from skyhop.providers.slurm.poll import Job, Listing, News
+from skyhop.providers.slurm.folder import AllocationFolder
+from skyhop.providers.slurm.poll import QueueEntry, SlurmJob, StatusFiles
 from skyhop.spec.errors import (
     AccessDenied,
     InvalidRequest,
@@ -126,16 +126,16 @@ _LEAVING = frozenset({"COMPLETING", "STAGE_OUT"})
 class Allocation:
     """What the plan says of it."""
 
-    folder: Folder
+    folder: AllocationFolder
     num_nodes: int
     unattended: bool = False
     timeout_s: int = -1
 
 
 @dataclass(frozen=True)
-class Sight:
-    news: News
-    listing: Listing | None
+class ObservedAllocation:
+    news: StatusFiles
+    listing: QueueEntry | None
     now: int
 
     @property
@@ -144,7 +144,7 @@ class Sight:
         return bool(before and before.is_claimed and (before.nonce, before.start) == (news.nonce, news.start))
 
     @property
-    def job(self) -> Job | None:
+    def job(self) -> SlurmJob | None:
         return self.listing.job if self.listing and self._is_listing_current else None
 
     @property
@@ -168,13 +168,13 @@ class Sight:
         return self.now - (self.news.claimed_at or self.now)
 
 
-def nodes(allocation: Allocation, sight: Sight) -> dict[int, NodeState]:
+def nodes(allocation: Allocation, sight: ObservedAllocation) -> dict[int, NodeState]:
     if "claimed" not in sight.news.items:
         return {}
     return {rank: _node(allocation, sight, rank) for rank in range(allocation.num_nodes)}
 
 
-def _node(allocation: Allocation, sight: Sight, rank: int) -> NodeState:
+def _node(allocation: Allocation, sight: ObservedAllocation, rank: int) -> NodeState:
     news, job = sight.news, sight.job
     is_queued = job is not None and job.state in _QUEUED
     if news.start < 0 or (is_queued and allocation.unattended and news.of_start("0.ended") != "0"):
@@ -207,7 +207,7 @@ def _node(allocation: Allocation, sight: Sight, rank: int) -> NodeState:
     return NodeState(uid, Phase.PENDING, reason=f"Slurm job {sight.job_id} is starting on {where}")
 
 
-def _waiting(allocation: Allocation, sight: Sight, uid: str) -> NodeState:
+def _waiting(allocation: Allocation, sight: ObservedAllocation, uid: str) -> NodeState:
     job, job_id = sight.job, sight.job_id
     failure: ProviderError | None = None
     if sight.is_gone:
@@ -234,7 +234,7 @@ def _waiting(allocation: Allocation, sight: Sight, uid: str) -> NodeState:
     return NodeState(uid, Phase.PENDING, reason=reason, failure=failure)
 
 
-def _end(sight: Sight, rank: int) -> tuple[str, str]:
+def _end(sight: ObservedAllocation, rank: int) -> tuple[str, str]:
     """The reason for the user, and Slurm's cause."""
     news, job, job_id = sight.news, sight.job, sight.job_id
     if news.of_start(f"{rank}.ended") == "0":

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from skyhop.node.channel import Channel
-from skyhop.providers.slurm.login_node import Login, said
+from skyhop.providers.slurm.login_node import LoginNode, said
 from skyhop.spec.errors import Unreachable
 
 _START_TIMEOUT_S = 90
@@ -42,7 +42,7 @@ printf +; cat <&0 >&3 2>&- & cat <&3; kill $!' bash "$1"
 """
 
 
-class Marked:
+class MarkedOutput:
     """What an output carries after a mark and, if it `has_end`, before the next."""
 
     def __init__(self, read: Callable[[], Awaitable[bytes]], mark: bytes, *, has_end: bool) -> None:
@@ -90,24 +90,24 @@ class Marked:
         self._ready += data
 
 
-class Step:
+class SrunStep:
     def __init__(self, channel: Channel, mark: bytes, on_break: Callable[[], None], *, tty: bool) -> None:
         self._channel = channel
         self._on_break = on_break
-        self._stdout = Marked(channel.read, mark, has_end=tty)
-        self._stderr = Marked(channel.read_stderr, mark, has_end=True)
+        self._stdout = MarkedOutput(channel.read, mark, has_end=tty)
+        self._stderr = MarkedOutput(channel.read_stderr, mark, has_end=True)
         self._with_code = self._stdout if tty else self._stderr
 
     @classmethod
     async def start(
         cls,
-        login: Login,
+        login: LoginNode,
         srun: Sequence[str],
         argv: Sequence[str],
         on_break: Callable[[], None],
         *,
         tty: bool,
-    ) -> Step:
+    ) -> SrunStep:
         """`on_break` is called when the process could not start, or was cut off."""
         token = secrets.token_hex(12)
         mode, wrapper = ("--pty", _ON_TERMINAL) if tty else ("--unbuffered", _PIPED)
@@ -156,10 +156,10 @@ class Step:
         await self._channel.close()
 
 
-class Port:
+class StepPort:
     """A TCP connection that a step makes on its node's loopback."""
 
-    def __init__(self, step: Step, first: bytes) -> None:
+    def __init__(self, step: SrunStep, first: bytes) -> None:
         self._step, self._first = step, first
 
     @staticmethod
@@ -167,7 +167,7 @@ class Port:
         return ["sh", "-c", _CONNECT, "skyhop-forward", str(port)]
 
     @classmethod
-    async def over(cls, step: Step, port: int) -> Port:
+    async def over(cls, step: SrunStep, port: int) -> StepPort:
         first = b""
         try:
             with suppress(TimeoutError):

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from skyhop.providers.base import NodeState, Phase
 from skyhop.providers.slurm import poll, states
-from skyhop.providers.slurm.login_node import Login, said
-from skyhop.providers.slurm.poll import Job
-from skyhop.providers.slurm.states import Allocation, Sight
+from skyhop.providers.slurm.login_node import LoginNode, said
+from skyhop.providers.slurm.poll import SlurmJob
+from skyhop.providers.slurm.states import Allocation, ObservedAllocation
 from skyhop.spec.errors import ProviderError, Unreachable
 
 # docs/slurm.md states these. Each pause grows with the time since something happened.
@@ -26,7 +26,7 @@ _KEPT_S = 900  # how long an allocation that has ended is remembered after anyon
 @dataclass
 class _Watch:
     allocation: Allocation
-    sight: Sight | None = None
+    sight: ObservedAllocation | None = None
     nodes: dict[int, NodeState] | None = None
     stirred_at: float = -math.inf
     alert_until: float = -math.inf
@@ -50,10 +50,10 @@ def pause_s(gaps: tuple[float, float, float], quiet_s: float | None, share: floa
     return idle if quiet_s is None else min(most, max(least, quiet_s * share))
 
 
-class Tracker:
-    def __init__(self, login: Login, wake: Callable[[str], None]) -> None:
+class AllocationTracker:
+    def __init__(self, login: LoginNode, wake: Callable[[str], None]) -> None:
         self.login = login
-        self.jobs: Sequence[Job] = ()  # all of the user's, as of the latest squeue
+        self.jobs: Sequence[SlurmJob] = ()  # all of the user's, as of the latest squeue
         self._wake = wake
         self._watches: dict[str, _Watch] = {}
         self._turn = asyncio.Lock()
@@ -81,7 +81,7 @@ class Tracker:
             raise type(error)(str(error), scope=error.scope)
         return dict(watch.nodes or {})
 
-    async def sight(self, allocation: Allocation, *, fresh: bool = False) -> Sight:
+    async def sight(self, allocation: Allocation, *, fresh: bool = False) -> ObservedAllocation:
         watch = self._watch(allocation)
         if fresh or watch.sight is None:
             await self.look()
@@ -154,10 +154,10 @@ class Tracker:
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._follow())
 
-    def _update(self, watch: _Watch, look: poll.Look, path: str) -> bool:
+    def _update(self, watch: _Watch, look: poll.SlurmPoll, path: str) -> bool:
         old = watch.sight
         listing = look.listings.get(path, old.listing if old else None)
-        watch.sight = Sight(look.news[path], listing, look.now)
+        watch.sight = ObservedAllocation(look.news[path], listing, look.now)
         if old is None or old.news != watch.sight.news:
             watch.stirred_at = self._clock()
         before, watch.nodes = watch.nodes, states.nodes(watch.allocation, watch.sight)

@@ -13,16 +13,16 @@ from functools import partial
 from skyhop.placement.offers import Choice
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.providers.base import Host
-from skyhop.providers.remote import Connections
-from skyhop.providers.remote.node_host import Machine
-from skyhop.providers.remote.nodes import Claim
+from skyhop.providers.remote.connections import SshConnections
+from skyhop.providers.remote.node_host import NodeHost
+from skyhop.providers.remote.nodes import ResourceClaim
 from skyhop.providers.ssh.records import PoolHost
 from skyhop.spec.errors import InvalidRequest, NoCapacity, ProviderError
 from skyhop.spec.exhaustion import raise_if_exhausted
 
 
 @dataclass(frozen=True)
-class Need:
+class NodeRequest:
     """Of one node."""
 
     millicpus: int
@@ -32,27 +32,29 @@ class Need:
     container: bool
 
     @classmethod
-    def of(cls, choice: Choice, *, container: bool) -> Need:
+    def of(cls, choice: Choice, *, container: bool) -> NodeRequest:
         cpus, memory = math.ceil(round(choice.cpus * 1000, 3)), math.floor(choice.memory_gb * 1024)
         return cls(cpus, memory, choice.accelerator, choice.accelerator_count, container)
 
 
 @dataclass(frozen=True)
-class Load:
+class HostLoad:
     """What is, or may soon be, in use on a host."""
 
     host: PoolHost
-    held: Sequence[Claim] = ()
+    held: Sequence[ResourceClaim] = ()
     # By plans that have not been carried out. A dry run's never is, so these only steer.
-    promised: Sequence[Claim] = ()
-    stopped: Sequence[Claim] = ()  # free, but a stopped container can only start with the same devices
+    promised: Sequence[ResourceClaim] = ()
+    stopped: Sequence[
+        ResourceClaim
+    ] = ()  # free, but a stopped container can only start with the same devices
     has_rival: bool = False  # a cluster that this one must keep apart from is there, or on its way
 
-    def free_devices(self, accelerator: str | None, claims: Iterable[Claim]) -> list[str]:
+    def free_devices(self, accelerator: str | None, claims: Iterable[ResourceClaim]) -> list[str]:
         taken = _devices(claims)
         return [each for each in self.host.hardware.gpus.get(accelerator or "", ()) if each not in taken]
 
-    def shortage(self, need: Need, claims: Sequence[Claim]) -> str | None:
+    def shortage(self, need: NodeRequest, claims: Sequence[ResourceClaim]) -> str | None:
         hardware = self.host.hardware
         cpus = hardware.cpus * 1000 - sum(claim.millicpus for claim in claims)
         memory = hardware.memory_mb - sum(claim.memory_mb for claim in claims)
@@ -72,10 +74,12 @@ class Load:
         return None
 
 
-def pack(loads: Sequence[Load], need: Need, num_nodes: int) -> list[tuple[PoolHost, Claim]]:
+def pack(
+    loads: Sequence[HostLoad], need: NodeRequest, num_nodes: int
+) -> list[tuple[PoolHost, ResourceClaim]]:
     """A host and a claim for each rank; fewer if there is no room. GPUs are packed, to leave hosts whole."""
 
-    def order(load: Load) -> tuple[int, int]:
+    def order(load: HostLoad) -> tuple[int, int]:
         claims = [*load.held, *load.promised]
         contested = len(load.promised) if load.shortage(need, claims) else 0
         if need.count:
@@ -86,13 +90,13 @@ def pack(loads: Sequence[Load], need: Need, num_nodes: int) -> list[tuple[PoolHo
     return [(load.host, _claim(load, need)) for load in fitting[:num_nodes]]
 
 
-def _claim(load: Load, need: Need) -> Claim:
+def _claim(load: HostLoad, need: NodeRequest) -> ResourceClaim:
     promised, stopped = _devices(load.promised), _devices(load.stopped)
     free = sorted(load.free_devices(need.accelerator, load.held), key=lambda d: (d in stopped, d in promised))
-    return Claim(need.millicpus, need.memory_mb, tuple(free[: need.count]))
+    return ResourceClaim(need.millicpus, need.memory_mb, tuple(free[: need.count]))
 
 
-def _devices(claims: Iterable[Claim]) -> set[str]:
+def _devices(claims: Iterable[ResourceClaim]) -> set[str]:
     return {device for claim in claims for device in claim.devices}
 
 
@@ -102,18 +106,20 @@ _STRAGGLER_S = 0.15
 _NAMED_HOSTS = 8
 
 
-class Fleet:
+class HostAllocator:
     def __init__(self, server: Host) -> None:
-        self.connections = Connections(server.state_dir)
+        self.connections = SshConnections(server.state_dir)
         self._server = server
-        self._machines: dict[str, Machine] = {}
-        self._promises: dict[str, tuple[float, dict[str, Claim]]] = {}  # by cluster: expiry, claims by host
+        self._machines: dict[str, NodeHost] = {}
+        self._promises: dict[
+            str, tuple[float, dict[str, ResourceClaim]]
+        ] = {}  # by cluster: expiry, claims by host
 
-    def machine(self, host: PoolHost, access: Access, *, current: bool = False) -> Machine:
+    def machine(self, host: PoolHost, access: Access, *, current: bool = False) -> NodeHost:
         """`current` says that both are up to date, and not from an old plan."""
         target = partial(host.login.target, access)
         if host.key not in self._machines:
-            self._machines[host.key] = Machine(
+            self._machines[host.key] = NodeHost(
                 self._server, self.connections, host.hardware, target, host.key
             )
         machine = self._machines[host.key]
@@ -133,10 +139,10 @@ class Fleet:
         self._promises.pop(plan.cluster_id, None)
 
     async def find_room(
-        self, plan: ClusterPlan, hosts: Sequence[PoolHost], need: Need
-    ) -> list[tuple[PoolHost, Claim]]:
+        self, plan: ClusterPlan, hosts: Sequence[PoolHost], need: NodeRequest
+    ) -> list[tuple[PoolHost, ResourceClaim]]:
         self.end_promise(plan)
-        misfits = {host.login.name: Load(host).shortage(need, ()) for host in hosts}
+        misfits = {host.login.name: HostLoad(host).shortage(need, ()) for host in hosts}
         able = [host for host in hosts if not misfits[host.login.name]]
         if len(able) < plan.num_nodes:
             raise InvalidRequest(_shortfall(plan, len(able), misfits, "could ever run it"))
@@ -152,8 +158,14 @@ class Fleet:
         raise NoCapacity(_shortfall(plan, len(found), errors | busy, "can take it now"))
 
     async def _loads(
-        self, plan: ClusterPlan, hosts: Sequence[PoolHost], need: Need, errors: dict[str, str], *, fresh: bool
-    ) -> list[Load]:
+        self,
+        plan: ClusterPlan,
+        hosts: Sequence[PoolHost],
+        need: NodeRequest,
+        errors: dict[str, str],
+        *,
+        fresh: bool,
+    ) -> list[HostLoad]:
         machines = {host.key: self.machine(host, plan.access, current=True) for host in hosts}
         answered = set()
         loop = asyncio.get_running_loop()
@@ -180,12 +192,12 @@ class Fleet:
         self._promises = {key: promise for key, promise in self._promises.items() if promise[0] > now}
         return [self._load(plan, host, machines[host.key]) for host in hosts if host.key in answered]
 
-    def _load(self, plan: ClusterPlan, host: PoolHost, machine: Machine) -> Load:
+    def _load(self, plan: ClusterPlan, host: PoolHost, machine: NodeHost) -> HostLoad:
         nodes = machine.last_seen
         made = {name.cluster_id for name, seen in nodes.items() if seen.is_live}
         promises = (claims for key, (_, claims) in self._promises.items() if key not in made)
         awaited = {key for key, (_, claims) in self._promises.items() if host.key in claims}
-        return Load(
+        return HostLoad(
             host,
             held=[seen.claim for seen in nodes.values() if seen.is_live],
             promised=[claims[host.key] for claims in promises if host.key in claims],

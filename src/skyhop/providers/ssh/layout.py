@@ -10,10 +10,10 @@ from skyhop.node.boot import boot
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.base import NodeState, Phase
 from skyhop.providers.remote import containers
-from skyhop.providers.remote.containers import Container
-from skyhop.providers.remote.nodes import Claim, NodeName, NodeSpec, Seen
+from skyhop.providers.remote.containers import ContainerSpec
+from skyhop.providers.remote.nodes import HostedNode, NodeName, NodeSpec, ResourceClaim
 from skyhop.providers.remote.worker_keepalive import leader_of
-from skyhop.providers.ssh.allocator import Need
+from skyhop.providers.ssh.allocator import NodeRequest
 from skyhop.providers.ssh.records import PoolHost, SshResolvedConfig
 
 
@@ -21,8 +21,8 @@ def image_of(plan: ClusterPlan) -> str | None:
     return containers.named_image(plan.choice.resources, plan.choice.offer.region)
 
 
-def need_of(plan: ClusterPlan) -> Need:
-    return Need.of(plan.choice, container=image_of(plan) is not None)
+def need_of(plan: ClusterPlan) -> NodeRequest:
+    return NodeRequest.of(plan.choice, container=image_of(plan) is not None)
 
 
 def nodes_of(plan: ClusterPlan) -> list[PlacedNode]:
@@ -42,14 +42,14 @@ class PlacedNode:
         self._pins = pins
 
     @cached_property
-    def container(self) -> Container | None:
+    def container(self) -> ContainerSpec | None:
         plan, hardware = self._plan, self.host.hardware
         if not self.image or not hardware.engine:
             return None
         paths = (
             point.path if point.is_folder else posixpath.dirname(point.path) for point in plan.mount_points
         )
-        return Container(
+        return ContainerSpec(
             engine=hardware.engine,
             name=f"skyhop-{plan.node_name(self.name.rank)}",
             image=containers.full_name(self.image, plan.registry_login, hardware.engine),
@@ -65,7 +65,7 @@ class PlacedNode:
         leader = leader_of(self.root) if rank else None
         return NodeSpec(
             self.name,
-            Claim(need.millicpus, need.memory_mb, self._pins.devices[rank]),
+            ResourceClaim(need.millicpus, need.memory_mb, self._pins.devices[rank]),
             self.host.hardware.gpus.get(need.accelerator or "", ()),
             boot(
                 self.root, cpus=self._plan.choice.cpus, home=None if self.image else self.home, leader=leader
@@ -94,7 +94,7 @@ class PlacedNode:
         enter = 'cd "$1" && export SKYHOP_NODE_ROOT="$2" && shift 2 && exec "$@"'
         return ["sh", "-c", enter, "skyhop", self.home, self.root]
 
-    def state(self, seen: Seen) -> NodeState:
+    def state(self, seen: HostedNode) -> NodeState:
         where = (self.root, self.host.hardware.address)
         if seen.is_live:
             return NodeState(seen.uid, Phase(seen.state), *where, reason=seen.text)

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from skyhop.placement.plan import Access
-from skyhop.providers.remote.hardware import Survey, survey
-from skyhop.providers.ssh.allocator import Fleet
-from skyhop.providers.ssh.records import Login, PoolHost, PoolStore
+from skyhop.providers.remote.hardware import HardwareProbe, probe_hardware
+from skyhop.providers.ssh.allocator import HostAllocator
+from skyhop.providers.ssh.records import HostLogin, PoolHost, PoolStore
 from skyhop.spec.errors import ProviderError
 from skyhop.wire.backends import Finding
 from skyhop.wire.gpus import NodeInventory
@@ -26,7 +26,7 @@ _AT_ONCE = 64  # well inside the usual limit on open files
 
 
 async def bring_up(
-    fleet: Fleet, store: PoolStore, access: Access, file: str, folder: str, named: str | None
+    fleet: HostAllocator, store: PoolStore, access: Access, file: str, folder: str, named: str | None
 ) -> list[HostResult]:
     from skyhop.spec.ssh_pools import load_pools, select
 
@@ -38,11 +38,11 @@ async def bring_up(
     fleet.connections.forget_refusals()
     turns = asyncio.Semaphore(_AT_ONCE)
 
-    async def visit(login: Login) -> Survey | ProviderError:
+    async def visit(login: HostLogin) -> HardwareProbe | ProviderError:
         async with turns:
             remote = fleet.connections.remote(login.target(access))
             try:
-                found = await survey(remote)
+                found = await probe_hardware(remote)
             except ProviderError as error:
                 return error
         key = login.identity_file
@@ -61,16 +61,16 @@ async def bring_up(
     return results
 
 
-def _login(spec: HostSpec, pool: str, file: str, places: Sequence[str]) -> Login:
+def _login(spec: HostSpec, pool: str, file: str, places: Sequence[str]) -> HostLogin:
     key = spec.identity_file
     if key and not key.startswith(("/", "~")):
         paths = [os.path.normpath(os.path.join(place, key)) for place in places]
         key = next(filter(os.path.exists, paths), paths[0])
-    return Login(spec.name, spec.host, pool, spec.port, spec.user, key, file if spec.password else None)
+    return HostLogin(spec.name, spec.host, pool, spec.port, spec.user, key, file if spec.password else None)
 
 
 def _settle(
-    logins: Sequence[Login], surveys: Sequence[Survey | ProviderError], before: Sequence[PoolHost]
+    logins: Sequence[HostLogin], surveys: Sequence[HardwareProbe | ProviderError], before: Sequence[PoolHost]
 ) -> tuple[tuple[PoolHost, ...], list[HostResult]]:
     """The pool's hosts from now on. One that has worked before stays while it is down."""
     known = {(host.login.name, host.login.user): host.hardware for host in before}
@@ -110,7 +110,7 @@ def _without_name(folder: str) -> tuple[str, str]:
     return os.path.dirname(folder), folder.rpartition("-")[2]
 
 
-async def take_down(fleet: Fleet, store: PoolStore, access: Access, pool: str) -> list[HostResult]:
+async def take_down(fleet: HostAllocator, store: PoolStore, access: Access, pool: str) -> list[HostResult]:
     hosts = store.all().get(pool, ())
     store.put(pool, ())
     # By folder too: another pool may know the machine by another name.
@@ -132,7 +132,9 @@ async def take_down(fleet: Fleet, store: PoolStore, access: Access, pool: str) -
     return await asyncio.gather(*map(clear, hosts))
 
 
-async def check_pool(fleet: Fleet, access: Access, pool: str, hosts: Sequence[PoolHost]) -> list[Finding]:
+async def check_pool(
+    fleet: HostAllocator, access: Access, pool: str, hosts: Sequence[PoolHost]
+) -> list[Finding]:
     """A finding for each host that cannot be used. They block only if none can."""
     looks = (fleet.machine(host, access, current=True).look(fresh=True) for host in hosts)
     problems = []
@@ -144,7 +146,7 @@ async def check_pool(fleet: Fleet, access: Access, pool: str, hosts: Sequence[Po
     return [Finding(problem, "", len(problems) == len(hosts), pool) for problem in problems]
 
 
-async def count_gpus(fleet: Fleet, access: Access, host: PoolHost) -> tuple[list[NodeInventory], str]:
+async def count_gpus(fleet: HostAllocator, access: Access, host: PoolHost) -> tuple[list[NodeInventory], str]:
     """A row for each kind, and why the host cannot be used, if it cannot."""
     try:
         nodes, problem = await fleet.machine(host, access, current=True).look(fresh=True), ""

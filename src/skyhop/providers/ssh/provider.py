@@ -15,10 +15,10 @@ from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, role
 from skyhop.providers.base import Host, NodeState, Owned, Phase, Prepared
 from skyhop.providers.remote import containers
-from skyhop.providers.remote.node_host import Machine
-from skyhop.providers.remote.worker_keepalive import Tethers
+from skyhop.providers.remote.node_host import NodeHost
+from skyhop.providers.remote.worker_keepalive import WorkerKeepalives
 from skyhop.providers.ssh import pool_admin
-from skyhop.providers.ssh.allocator import Fleet
+from skyhop.providers.ssh.allocator import HostAllocator
 from skyhop.providers.ssh.layout import PlacedNode, image_of, need_of, nodes_of
 from skyhop.providers.ssh.records import PoolHost, PoolStore, SshResolvedConfig
 from skyhop.spec.config import get_nested
@@ -44,8 +44,8 @@ class SSHProvider:
     def __init__(self, host: Host) -> None:
         self._installation = host.installation
         self._store = PoolStore(host.state_dir)
-        self._fleet = Fleet(host)
-        self._tethers = Tethers()
+        self._fleet = HostAllocator(host)
+        self._tethers = WorkerKeepalives()
 
     async def add_pools(
         self, access: Access, file: str, folder: str, pool: str | None
@@ -163,7 +163,7 @@ class SSHProvider:
         return {rank: found for rank, found in enumerate(states) if found}
 
     async def list(self, plan: ClusterPlan) -> Collection[Owned]:
-        async def owned(machine: Machine) -> set[Owned]:
+        async def owned(machine: NodeHost) -> set[Owned]:
             try:
                 names = [*await machine.look(fresh=True)]
             except ProviderError as error:
@@ -218,10 +218,10 @@ class SSHProvider:
             )
         return pools[pool]
 
-    def _machine(self, plan: ClusterPlan, node: PlacedNode) -> Machine:
+    def _machine(self, plan: ClusterPlan, node: PlacedNode) -> NodeHost:
         return self._fleet.machine(node.host, plan.access)
 
-    def _everywhere(self, plan: ClusterPlan) -> Collection[Machine]:
+    def _everywhere(self, plan: ClusterPlan) -> Collection[NodeHost]:
         """The pool's hosts, and the plan's own. Those of a pool that is down were cleared with it."""
         pool = self._store.all().get(plan.choice.offer.region or "", ())
         hosts = (*pool, *SshResolvedConfig.of(plan).hosts) if pool else ()
@@ -234,7 +234,7 @@ class SSHProvider:
         finally:
             self._fleet.end_promise(plan)
 
-    async def _running(self, plan: ClusterPlan, rank: int) -> tuple[PlacedNode, Machine]:
+    async def _running(self, plan: ClusterPlan, rank: int) -> tuple[PlacedNode, NodeHost]:
         node = PlacedNode(plan, SshResolvedConfig.of(plan), rank)
         machine = self._machine(plan, node)
         seen = (await machine.look()).get(node.name)

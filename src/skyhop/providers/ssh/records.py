@@ -11,13 +11,13 @@ import msgspec
 from msgspec import Struct
 
 from skyhop.placement.plan import Access, ClusterPlan
-from skyhop.providers.remote import Target
 from skyhop.providers.remote.hardware import Hardware
+from skyhop.providers.remote.target import SshDestination
 from skyhop.spec.errors import AccessDenied, InvalidRequest, SkyhopError
 from skyhop.spec.exhaustion import raise_if_exhausted
 
 
-class Login(Struct, frozen=True, omit_defaults=True):
+class HostLogin(Struct, frozen=True, omit_defaults=True):
     name: str  # unique in its pool
     host: str
     pool: str
@@ -26,8 +26,8 @@ class Login(Struct, frozen=True, omit_defaults=True):
     identity_file: str | None = None
     password_in: str | None = None  # the pools file, if that has a password for it
 
-    def target(self, access: Access) -> Target:
-        return Target(
+    def target(self, access: Access) -> SshDestination:
+        return SshDestination(
             self.host,
             self.port,
             identity_file=self.identity_file,
@@ -59,7 +59,7 @@ def _passwords(path: str, _changed: int) -> dict[tuple[str, str], str | None]:
 
 
 class PoolHost(Struct, frozen=True):
-    login: Login
+    login: HostLogin
     hardware: Hardware
 
     @property

@@ -9,9 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from skyhop.providers.base import Phase, WillNotStart
-from skyhop.providers.remote import Connections, Remote, Result, Target, containers
-from skyhop.providers.remote.nodes import Seen
-from skyhop.providers.remote.watcher import Watcher
+from skyhop.providers.remote import containers
+from skyhop.providers.remote.connections import CommandResult, SshClient, SshConnections
+from skyhop.providers.remote.nodes import HostedNode
+from skyhop.providers.remote.target import SshDestination
+from skyhop.providers.remote.watcher import HostWatcher
 from skyhop.providers.vm.api import Disk
 from skyhop.providers.vm.intent_log import Notes
 from skyhop.providers.vm.render import REBOOTING, Blueprint
@@ -35,8 +37,8 @@ class Tender:
     def __init__(
         self,
         node: Blueprint,
-        target: Target,
-        connections: Connections,
+        target: SshDestination,
+        connections: SshConnections,
         notes: Notes,
         attach: Callable[[], Awaitable[Sequence[Disk]]],
         changed: Callable[[], None],
@@ -52,7 +54,9 @@ class Tender:
         self._attach = attach
         self._changed = changed
         self._news = asyncio.Event()
-        self._watcher = Watcher(self._connect, node.watch_script(), lambda _: self._news.set(), lambda: True)
+        self._watcher = HostWatcher(
+            self._connect, node.watch_script(), lambda _: self._news.set(), lambda: True
+        )
         self._task = asyncio.create_task(self._tend())
         self._task.add_done_callback(lambda _: self.has_looked.set())
 
@@ -62,7 +66,7 @@ class Tender:
         await self._watcher.close()
         await self._connections.forget(self.remote.target)
 
-    def _connect(self) -> Remote:
+    def _connect(self) -> SshClient:
         # Until its user data has run, a machine shows another host key and refuses the login.
         self.remote.forget_refusal()
         return self.remote
@@ -114,7 +118,7 @@ class Tender:
                     ) from None
                 await asyncio.sleep(pause_s := min(_MAX_PAUSE_S, pause_s * 1.5))
 
-    async def _look(self, *, fresh: bool) -> Seen | None:
+    async def _look(self, *, fresh: bool) -> HostedNode | None:
         return (await self._watcher.look(fresh=fresh)).get(self._node.name)
 
     async def _raise(self, uid: str) -> None:
@@ -151,7 +155,7 @@ class Tender:
                     self._news.wait(), _MAX_PAUSE_S if self.phase is Phase.SILENT or self.doubt else None
                 )
 
-    async def _end(self, seen: Seen | None) -> None:
+    async def _end(self, seen: HostedNode | None) -> None:
         node = self._node
         if seen and seen.state == "failed":
             self.failure = containers.failure(seen.text, node.image or "", self.remote.target.host)
@@ -165,13 +169,13 @@ class Tender:
         self._show(Phase.EXITED, reason)
 
 
-def _check(result: Result, what: str) -> None:
+def _check(result: CommandResult, what: str) -> None:
     if result.code:
         said = result.stderr.decode(errors="replace").strip().splitlines() or [f"exit code {result.code}."]
         raise InvalidRequest(f"The machine cannot be {what}: {said[-1][:400]}")
 
 
-async def copy_report(node: Blueprint, remote: Remote, path: Path) -> None:
+async def copy_report(node: Blueprint, remote: SshClient, path: Path) -> None:
     channel = await remote.exec(["sh", "-c", node.report_script()])
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from skyhop.providers.base import Host, NodeState, Phase, WillNotStart
-from skyhop.providers.remote import Connections, Remote
+from skyhop.providers.remote.connections import SshClient, SshConnections
 from skyhop.providers.vm.api import Disk, Instance, Mark, Throttled
 from skyhop.providers.vm.bootstrap import Tender, copy_report, login_patience_s
 from skyhop.providers.vm.instance_cache import Site, patiently
@@ -36,7 +36,7 @@ class Yard:
     cloud: str  # its name, for people
     settle_s: float
     notes: Notes
-    connections: Connections
+    connections: SshConnections
 
     def is_settling(self, note: Note) -> bool:
         """The cloud may not yet show what was last asked of it."""
@@ -56,7 +56,7 @@ class Machine:
         self._turn = asyncio.Lock()  # for calls that change the instance
 
     @property
-    def remote(self) -> Remote | None:
+    def remote(self) -> SshClient | None:
         """If the node runs."""
         return self._tender.remote if self._tender and self._tender.phase is Phase.RUNNING else None
 

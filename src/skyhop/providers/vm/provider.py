@@ -20,8 +20,8 @@ from skyhop.placement.plan import Access, ClusterPlan, role
 from skyhop.providers.base import Host, NodeState, Owned, Phase, Prepared
 from skyhop.providers.belongings import Belonging, Belongings
 from skyhop.providers.prices import PriceList
-from skyhop.providers.remote import Connections, Remote
-from skyhop.providers.remote.worker_keepalive import Tethers
+from skyhop.providers.remote.connections import SshClient, SshConnections
+from skyhop.providers.remote.worker_keepalive import WorkerKeepalives
 from skyhop.providers.vm import removal, settings
 from skyhop.providers.vm.api import Mark, Region
 from skyhop.providers.vm.cloud import Cloud
@@ -60,7 +60,7 @@ class VMProvider(Cloud):
         self._retired: set[asyncio.Task[None]] = set()
         self._machines: dict[Mark, Machine] = {}
         self._sharing: dict[Mark, asyncio.Lock] = {}
-        self._tethers = Tethers()
+        self._tethers = WorkerKeepalives()
 
     def region(self, access: Access, name: str | None, account: Any = None) -> Region:
         """What `connect` gave, for a cloud's own methods. By default, for the account that is current."""
@@ -233,7 +233,9 @@ class VMProvider(Cloud):
     @cached_property
     def _yard(self) -> Yard:
         folder = self._host.state_dir
-        return Yard(self._host, self._title, self.settle_s, Notes(folder / "machines"), Connections(folder))
+        return Yard(
+            self._host, self._title, self.settle_s, Notes(folder / "machines"), SshConnections(folder)
+        )
 
     def _missing(self, access: Access) -> Finding | None:
         finding = self.missing_credentials(access)
@@ -293,14 +295,14 @@ class VMProvider(Cloud):
         async with self._sharing.setdefault(Mark.of(plan), asyncio.Lock()):
             await patiently(partial(self._site_of(plan).region.share, shared_order(plan)))
 
-    async def _remote(self, plan: ClusterPlan, rank: int) -> Remote:
+    async def _remote(self, plan: ClusterPlan, rank: int) -> SshClient:
         machine = self._machines.get(Mark.of(plan, rank))
         remote = machine.remote if machine else await self._unobserved_remote(Blueprint(plan, rank))
         if remote is None:
             raise Unreachable(f"Node {role(rank)} is not running on {self._title}, or does not answer.")
         return remote
 
-    async def _unobserved_remote(self, node: Blueprint) -> Remote | None:
+    async def _unobserved_remote(self, node: Blueprint) -> SshClient | None:
         """For a process that only connects, as a load balancer does. It asks the cloud for an address."""
         for fresh in (False, True):
             listed = (await self._site_of(node.plan).look(fresh=fresh)).get(node.mark, ())

@@ -16,10 +16,10 @@ from skyhop.node.boot import boot, script
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.keys import KeyPair, key_pair
 from skyhop.providers.remote import containers, nodes
-from skyhop.providers.remote.containers import Container
+from skyhop.providers.remote.containers import ContainerSpec
 from skyhop.providers.remote.hardware import Hardware
-from skyhop.providers.remote.nodes import Claim, NodeName, NodeSpec, variables
-from skyhop.providers.remote.target import Target
+from skyhop.providers.remote.nodes import NodeName, NodeSpec, ResourceClaim, variables
+from skyhop.providers.remote.target import SshDestination
 from skyhop.providers.remote.worker_keepalive import leader_of
 from skyhop.providers.vm import settings
 from skyhop.providers.vm.api import Disk, Instance, Layout, Mark, Order
@@ -97,13 +97,13 @@ class Blueprint:
             token=token or "<chosen at launch>",
         )
 
-    def target(self, instance: Instance) -> Target | None:
+    def target(self, instance: Instance) -> SshDestination | None:
         """None while it has no address."""
         env, is_internal = self.plan.access.env, settings.uses_internal_ips(self.plan)
         address = instance.private_ip if is_internal else instance.public_ip
         if not address or (instance.ports and 22 not in instance.ports):
             return None
-        return Target(
+        return SshDestination(
             address,
             instance.ports.get(22, 22),
             self.layout.user,
@@ -145,7 +145,7 @@ class Blueprint:
         home, leader = None if self.image else layout.home, leader_of(self.root) if self.rank else None
         spec = NodeSpec(
             self.name,
-            Claim(0, 0, devices),
+            ResourceClaim(0, 0, devices),
             devices,
             boot(self.root, cpus=plan.choice.cpus, home=home, leader=leader),
             self.container,
@@ -165,7 +165,7 @@ class Blueprint:
         return ["sh", "-c", enter, "skyhop", self.layout.home or ".", self.root]
 
     @cached_property
-    def container(self) -> Container | None:
+    def container(self) -> ContainerSpec | None:
         plan = self.plan
         if not self.image:
             return None
@@ -176,7 +176,7 @@ class Blueprint:
             source = volume_folder(plan, index)
             target = (mount.path if mount.path.startswith("/") else source).replace('"', '""')
             options += ["--mount", f'type=bind,source={source},"target={target}"']
-        return Container(
+        return ContainerSpec(
             engine="docker",
             name="sky_container",
             image=containers.full_name(self.image, plan.registry_login, "docker"),

@@ -18,7 +18,7 @@ import msgspec
 from msgspec import Struct
 
 from skyhop.providers.base import LoginExpired
-from skyhop.providers.kubernetes.client.kubeconfig import Context, Plugin
+from skyhop.providers.kubernetes.client.kubeconfig import ExecPlugin, KubeContext
 from skyhop.providers.kubernetes.client.objects import Json, dig
 from skyhop.spec.errors import AccessDenied, Unreachable
 from skyhop.spec.exhaustion import reporting_exhaustion
@@ -29,7 +29,7 @@ _RENEW_EARLY_S = 10
 
 
 @dataclass(frozen=True)
-class Credentials:
+class KubeCredentials:
     headers: tuple[tuple[str, str], ...] = field(repr=False)
     tls: ssl.SSLContext
     expires_at: float
@@ -46,16 +46,16 @@ class _PluginReply(Struct):
     status: _Issued
 
 
-class Login:
+class CredentialCache:
     """The credentials of one context. However many callers need them, a plugin runs once."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: KubeContext) -> None:
         self.context = context
-        self._held: Credentials | None = None
-        self._renewal: asyncio.Task[Credentials] | None = None
+        self._held: KubeCredentials | None = None
+        self._renewal: asyncio.Task[KubeCredentials] | None = None
         self._tls: tuple[object, ssl.SSLContext] | None = None
 
-    async def credentials(self) -> Credentials:
+    async def credentials(self) -> KubeCredentials:
         if self._held is None or time.time() >= self._held.expires_at:
             if self._renewal is None or self._renewal.done():
                 self._renewal = asyncio.create_task(self._obtain())
@@ -64,7 +64,7 @@ class Login:
                 self._held = await asyncio.shield(self._renewal)
         return self._held
 
-    def refused(self, credentials: Credentials) -> None:
+    def refused(self, credentials: KubeCredentials) -> None:
         if self._held is credentials:
             self._held = None
 
@@ -73,7 +73,7 @@ class Login:
             self._renewal.cancel()
             await asyncio.gather(self._renewal, return_exceptions=True)
 
-    async def _obtain(self) -> Credentials:
+    async def _obtain(self) -> KubeCredentials:
         context, user = self.context, self.context.user
         token = read_token(context)
         certificate = context.pem(user.client_certificate_data, user.client_certificate, "client certificate")
@@ -89,10 +89,10 @@ class Login:
         material = (context.authority(), certificate, key)
         if self._tls is None or self._tls[0] != material:  # connections are pooled by TLS context
             self._tls = material, _tls_context(context, *material)
-        return Credentials(_headers(context, token), self._tls[1], expires_at)
+        return KubeCredentials(_headers(context, token), self._tls[1], expires_at)
 
 
-def read_token(context: Context) -> str | None:
+def read_token(context: KubeContext) -> str | None:
     user = context.user
     if user.token_file:
         return (context.pem(None, user.token_file, "token") or b"").decode(errors="replace").strip()
@@ -102,7 +102,7 @@ def read_token(context: Context) -> str | None:
     return user.token or (str(provided) if provided else None)
 
 
-def _headers(context: Context, token: str | None) -> tuple[tuple[str, str], ...]:
+def _headers(context: KubeContext, token: str | None) -> tuple[tuple[str, str], ...]:
     user = context.user
     headers = []
     if token:
@@ -119,7 +119,7 @@ def _headers(context: Context, token: str | None) -> tuple[tuple[str, str], ...]
 
 
 def _tls_context(
-    context: Context, authority: bytes | None, certificate: bytes | None, key: bytes | None
+    context: KubeContext, authority: bytes | None, certificate: bytes | None, key: bytes | None
 ) -> ssl.SSLContext:
     # Not `create_default_context`: from Python 3.13 its strict mode refuses the CAs of many real clusters.
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -148,7 +148,7 @@ def _tls_context(
     return tls
 
 
-def _plugin_input(context: Context, plugin: Plugin) -> str:
+def _plugin_input(context: KubeContext, plugin: ExecPlugin) -> str:
     spec: Json = {"interactive": False}
     if plugin.provide_cluster_info:
         extensions = {item.get("name"): item.get("extension") for item in context.cluster.extensions or ()}
@@ -164,7 +164,7 @@ def _plugin_input(context: Context, plugin: Plugin) -> str:
     return msgspec.json.encode(request).decode()
 
 
-async def _run_plugin(context: Context, plugin: Plugin) -> _Issued:
+async def _run_plugin(context: KubeContext, plugin: ExecPlugin) -> _Issued:
     who = f"The login plugin {plugin.command!r} of context {context.name!r}"
     env = {**os.environ, **dict(context.plugin_env), **{item.name: item.value for item in plugin.env or ()}}
     env["KUBERNETES_EXEC_INFO"] = _plugin_input(context, plugin)

@@ -26,13 +26,13 @@ _ADVICE = {
 
 
 @dataclass(frozen=True)
-class Refusal:
+class ApiStatus:
     status: int
     reason: str
     message: str
 
     @classmethod
-    def read(cls, status: int, body: bytes) -> Refusal:
+    def read(cls, status: int, body: bytes) -> ApiStatus:
         try:
             answer = msgspec.json.decode(body, type=dict)
         except (msgspec.DecodeError, UnicodeError):  # from a proxy or a load balancer

@@ -8,7 +8,7 @@ import random
 import time
 from collections.abc import AsyncIterator, Callable
 
-from skyhop.providers.kubernetes.client.api import Api, Query
+from skyhop.providers.kubernetes.client.api import KubeApi, Query
 from skyhop.providers.kubernetes.client.objects import Json, name_of
 from skyhop.spec.errors import AccessDenied, ProviderError, Unreachable
 
@@ -25,7 +25,7 @@ class _Overlong(Unreachable):
     """An event is larger than any object can be. Resuming would meet it again, so the mirror lists."""
 
 
-class Mirror:
+class Informer:
     """
     keep: cuts an object down to what is worth holding, or drops it with None.
     on_change: called with an object that came, changed or went, and whether it is still there.
@@ -35,7 +35,7 @@ class Mirror:
 
     def __init__(
         self,
-        api: Api,
+        api: KubeApi,
         path: str,
         query: Query,
         *,

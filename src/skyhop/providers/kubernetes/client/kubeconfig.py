@@ -27,7 +27,7 @@ _MAX_DEPTH = 50
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
-class Cluster(Struct, frozen=True, rename="kebab", omit_defaults=True):
+class KubeconfigCluster(Struct, frozen=True, rename="kebab", omit_defaults=True):
     server: str
     certificate_authority: str | None = None
     certificate_authority_data: str | None = None
@@ -42,7 +42,7 @@ class Variable(Struct, frozen=True):
     value: str
 
 
-class Plugin(Struct, frozen=True, rename="camel", omit_defaults=True):
+class ExecPlugin(Struct, frozen=True, rename="camel", omit_defaults=True):
     command: str
     api_version: str
     args: list[str] | None = None
@@ -52,7 +52,7 @@ class Plugin(Struct, frozen=True, rename="camel", omit_defaults=True):
     interactive_mode: str | None = None
 
 
-class User(Struct, frozen=True, rename="kebab", omit_defaults=True):
+class KubeconfigUser(Struct, frozen=True, rename="kebab", omit_defaults=True):
     token: str | None = None
     token_file: str | None = msgspec.field(default=None, name="tokenFile")
     client_certificate: str | None = None
@@ -64,15 +64,15 @@ class User(Struct, frozen=True, rename="kebab", omit_defaults=True):
     act_as: str | None = msgspec.field(default=None, name="as")
     as_groups: list[str] | None = None
     auth_provider: dict[str, Any] | None = None
-    exec: Plugin | None = None
+    exec: ExecPlugin | None = None
 
 
 @dataclass(frozen=True)
-class Context:
+class KubeContext:
     name: str
     namespace: str
-    cluster: Cluster = field(repr=False)
-    user: User = field(repr=False)
+    cluster: KubeconfigCluster = field(repr=False)
+    user: KubeconfigUser = field(repr=False)
     proxy: str | None = field(default=None, repr=False)
     plugin_env: tuple[tuple[str, str], ...] = field(default=(), repr=False)
 
@@ -201,13 +201,17 @@ def _own(env: Mapping[str, str], name: str) -> str | None:
     return env.get(name) or os.environ.get(name)
 
 
-def _in_cluster(env: Mapping[str, str], name: str) -> Context:
+def _in_cluster(env: Mapping[str, str], name: str) -> KubeContext:
     host = _own(env, "KUBERNETES_SERVICE_HOST") or ""
     address = f"{f'[{host}]' if ':' in host else host}:{_own(env, 'KUBERNETES_SERVICE_PORT') or 443}"
     own = SERVICE_ACCOUNT_DIR / "namespace"
     namespace = _own(env, "SKYPILOT_IN_CLUSTER_NAMESPACE") or (own.exists() and own.read_text().strip())
-    cluster = Cluster(f"https://{address}", certificate_authority=str(SERVICE_ACCOUNT_DIR / "ca.crt"))
-    return Context(name, namespace or "default", cluster, User(token_file=str(SERVICE_ACCOUNT_DIR / "token")))
+    cluster = KubeconfigCluster(
+        f"https://{address}", certificate_authority=str(SERVICE_ACCOUNT_DIR / "ca.crt")
+    )
+    return KubeContext(
+        name, namespace or "default", cluster, KubeconfigUser(token_file=str(SERVICE_ACCOUNT_DIR / "token"))
+    )
 
 
 class _Names(Struct):
@@ -232,20 +236,24 @@ def _entry(config: Kubeconfig, kind: str, name: str, type_: type[_T]) -> tuple[_
         raise AccessDenied(f"The {kind} {name!r} in {entry.file} is not valid: {error}.") from None
 
 
-def resolve(env: Mapping[str, str], name: str) -> Context:
+def resolve(env: Mapping[str, str], name: str) -> KubeContext:
     """Raises AccessDenied when the files do not describe that context fully."""
     if name == in_cluster_name(env):
         return _in_cluster(env, name)
     config = load(env)
     names, _ = _entry(config, "context", name, _Names)
-    cluster, folder = _entry(config, "cluster", str(names.cluster), Cluster)
+    cluster, folder = _entry(config, "cluster", str(names.cluster), KubeconfigCluster)
     server = cluster.server if "://" in cluster.server else f"https://{cluster.server}"
     cluster = msgspec.structs.replace(
         cluster,
         server=server.rstrip("/"),
         certificate_authority=_beside(folder, cluster.certificate_authority),
     )
-    user = _anchored(*_entry(config, "user", str(names.user), User)) if names.user else User()
+    user = (
+        _anchored(*_entry(config, "user", str(names.user), KubeconfigUser))
+        if names.user
+        else KubeconfigUser()
+    )
     try:
         proxy = proxy_for(cluster.server, env, configured=cluster.proxy_url, upper_case_first=True)
     except ValueError as error:
@@ -256,14 +264,14 @@ def resolve(env: Mapping[str, str], name: str) -> Context:
             "Use an HTTP proxy, or give the server by a name that is in its certificate."
         )
     plugin_env = tuple(sorted(env.items())) if user.exec else ()
-    return Context(name, str(names.namespace or "default"), cluster, user, proxy, plugin_env)
+    return KubeContext(name, str(names.namespace or "default"), cluster, user, proxy, plugin_env)
 
 
 def _beside(folder: Path, path: str | None) -> str | None:
     return str(folder / path) if path else None
 
 
-def _anchored(user: User, folder: Path) -> User:
+def _anchored(user: KubeconfigUser, folder: Path) -> KubeconfigUser:
     """Relative paths are relative to the file that holds them."""
     plugin = user.exec
     if plugin and os.sep in plugin.command:

@@ -11,7 +11,7 @@ from urllib.parse import quote
 Json = dict[str, Any]
 
 
-class Kind(NamedTuple):
+class ResourceKind(NamedTuple):
     name: str
     plural: str
     api_version: str = "v1"
@@ -34,31 +34,31 @@ class Kind(NamedTuple):
 
 
 _RBAC = "rbac.authorization.k8s.io/v1"
-ACCESS_REVIEW = Kind("SelfSubjectAccessReview", "selfsubjectaccessreviews", "authorization.k8s.io/v1")
-CLAIM = Kind("PersistentVolumeClaim", "persistentvolumeclaims")
-CLUSTER_ROLE = Kind("ClusterRole", "clusterroles", _RBAC)
-CLUSTER_ROLE_BINDING = Kind("ClusterRoleBinding", "clusterrolebindings", _RBAC)
-DAEMON_SET = Kind("DaemonSet", "daemonsets", "apps/v1")
-EVENT = Kind("Event", "events")
-INGRESS = Kind("Ingress", "ingresses", "networking.k8s.io/v1")
-INGRESS_CLASS = Kind("IngressClass", "ingressclasses", "networking.k8s.io/v1")
-JOB = Kind("Job", "jobs", "batch/v1")
-MIDDLEWARE = Kind("Middleware", "middlewares", "traefik.io/v1alpha1")
-NAMESPACE = Kind("Namespace", "namespaces")
-NODE = Kind("Node", "nodes")
-POD = Kind("Pod", "pods")
-ROLE = Kind("Role", "roles", _RBAC)
-ROLE_BINDING = Kind("RoleBinding", "rolebindings", _RBAC)
-RUNTIME_CLASS = Kind("RuntimeClass", "runtimeclasses", "node.k8s.io/v1")
-SECRET = Kind("Secret", "secrets")
-SERVICE = Kind("Service", "services")
-SERVICE_ACCOUNT = Kind("ServiceAccount", "serviceaccounts")
-STORAGE_CLASS = Kind("StorageClass", "storageclasses", "storage.k8s.io/v1")
+ACCESS_REVIEW = ResourceKind("SelfSubjectAccessReview", "selfsubjectaccessreviews", "authorization.k8s.io/v1")
+CLAIM = ResourceKind("PersistentVolumeClaim", "persistentvolumeclaims")
+CLUSTER_ROLE = ResourceKind("ClusterRole", "clusterroles", _RBAC)
+CLUSTER_ROLE_BINDING = ResourceKind("ClusterRoleBinding", "clusterrolebindings", _RBAC)
+DAEMON_SET = ResourceKind("DaemonSet", "daemonsets", "apps/v1")
+EVENT = ResourceKind("Event", "events")
+INGRESS = ResourceKind("Ingress", "ingresses", "networking.k8s.io/v1")
+INGRESS_CLASS = ResourceKind("IngressClass", "ingressclasses", "networking.k8s.io/v1")
+JOB = ResourceKind("Job", "jobs", "batch/v1")
+MIDDLEWARE = ResourceKind("Middleware", "middlewares", "traefik.io/v1alpha1")
+NAMESPACE = ResourceKind("Namespace", "namespaces")
+NODE = ResourceKind("Node", "nodes")
+POD = ResourceKind("Pod", "pods")
+ROLE = ResourceKind("Role", "roles", _RBAC)
+ROLE_BINDING = ResourceKind("RoleBinding", "rolebindings", _RBAC)
+RUNTIME_CLASS = ResourceKind("RuntimeClass", "runtimeclasses", "node.k8s.io/v1")
+SECRET = ResourceKind("Secret", "secrets")
+SERVICE = ResourceKind("Service", "services")
+SERVICE_ACCOUNT = ResourceKind("ServiceAccount", "serviceaccounts")
+STORAGE_CLASS = ResourceKind("StorageClass", "storageclasses", "storage.k8s.io/v1")
 
-_KINDS = {kind.name: kind for kind in list(globals().values()) if isinstance(kind, Kind)}
+_KINDS = {kind.name: kind for kind in list(globals().values()) if isinstance(kind, ResourceKind)}
 
 
-def kind_of(item: Json) -> Kind:
+def kind_of(item: Json) -> ResourceKind:
     return _KINDS[item["kind"]]
 
 

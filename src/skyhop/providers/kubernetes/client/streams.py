@@ -16,7 +16,7 @@ import msgspec
 
 from skyhop.net.http import ConnectionPool
 from skyhop.providers.base import NeverConnected
-from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import POD, dig
 from skyhop.spec.errors import Unreachable
 
@@ -167,7 +167,7 @@ class _Connection:
             await asyncio.wait_for(self._socket.close(), 0.2)
 
 
-class Process(_Connection):
+class ExecStream(_Connection):
     def __init__(self, socket: Any, pod: str, pool: ConnectionPool) -> None:
         self._code: int | None = None
         self._problem: str | None = None
@@ -235,7 +235,7 @@ def _exit_code(status: object) -> int | None:
     return None
 
 
-class Tunnel(_Connection):
+class PortForward(_Connection):
     def __init__(self, socket: Any, pod: str, pool: ConnectionPool, port: int) -> None:
         self._port = port
         self._announced: set[int] = set()
@@ -278,13 +278,15 @@ class Tunnel(_Connection):
 
 
 async def execute(
-    api: Api, namespace: str, pod: str, container: str, argv: Sequence[str], *, tty: bool
-) -> Process:
+    api: KubeApi, namespace: str, pod: str, container: str, argv: Sequence[str], *, tty: bool
+) -> ExecStream:
     query: dict[str, str | Sequence[str]] = {"container": container, "command": list(argv)}
     query |= dict.fromkeys(("stdin", "stdout", "tty" if tty else "stderr"), "true")
-    return Process(await api.websocket(f"{POD.path(namespace, pod)}/exec", query, (_V5, _V4)), pod, api.pool)
+    return ExecStream(
+        await api.websocket(f"{POD.path(namespace, pod)}/exec", query, (_V5, _V4)), pod, api.pool
+    )
 
 
-async def forward(api: Api, namespace: str, pod: str, port: int) -> Tunnel:
+async def forward(api: KubeApi, namespace: str, pod: str, port: int) -> PortForward:
     socket = await api.websocket(f"{POD.path(namespace, pod)}/portforward", {"ports": port}, (_V4,))
-    return Tunnel(socket, pod, api.pool, port)
+    return PortForward(socket, pod, api.pool, port)

@@ -11,7 +11,7 @@ from functools import partial
 import yaml
 
 from skyhop.providers.kubernetes.client import kubeconfig
-from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.hosting import manifests, values
 from skyhop.providers.kubernetes.hosting.installer import Installer, KeyTest
 from skyhop.spec.errors import AccessDenied
@@ -22,14 +22,14 @@ async def carry_out(order: Order, context: str | None, opens_backup: KeyTest | N
     """Returns what to tell the user."""
     release = values.release(order)
     if order.action == "print":
-        objects = manifests.render(release, values.settle(release, order, {}))
+        objects = manifests.render(release, values.merge_values(release, order, {}))
         return yaml.safe_dump_all(objects, sort_keys=False, explicit_start=True).rstrip()
     context = context or kubeconfig.load(os.environ).current
     if context is None:
         raise AccessDenied(
             "The kubeconfig has no current context. Set KUBECONFIG, or give --infra k8s/CONTEXT."
         )
-    api = Api(partial(kubeconfig.resolve, os.environ, context))
+    api = KubeApi(partial(kubeconfig.resolve, os.environ, context))
     try:
         installer = Installer(api, release, order, opens_backup)
         return await (installer.remove() if order.action == "remove" else installer.apply())

@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 
 from skyhop.providers.kubernetes.client import streams
-from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import (
     CLAIM,
     CLUSTER_ROLE,
@@ -32,7 +32,7 @@ from skyhop.providers.kubernetes.client.objects import (
 )
 from skyhop.providers.kubernetes.hosting import manifests
 from skyhop.providers.kubernetes.hosting.manifests import CONFIG_MAP, DEPLOYMENT, KEY, MODE, PORT, TOKEN
-from skyhop.providers.kubernetes.hosting.values import Release, Values, settle
+from skyhop.providers.kubernetes.hosting.values import Release, Values, merge_values
 from skyhop.spec.errors import CommandError, InvalidRequest, Unreachable
 from skyhop.wire.deployment import Order
 
@@ -45,7 +45,7 @@ KeyTest = Callable[[str | None], bool]
 
 
 class Installer:
-    def __init__(self, api: Api, release: Release, order: Order, opens_backup: KeyTest | None) -> None:
+    def __init__(self, api: KubeApi, release: Release, order: Order, opens_backup: KeyTest | None) -> None:
         self._api, self._release, self._order = api, release, order
         self._opens_backup = opens_backup
         self._keys_path = SECRET.path(release.namespace, f"{release.name}-keys")
@@ -54,7 +54,7 @@ class Installer:
         api, release, order = self._api, self._release, self._order
         deployment, keys = await self._installed()
         before = _stored_values(keys)
-        values = settle(release, order, before)
+        values = merge_values(release, order, before)
         await self._check(values, deployment, keys)
         key = self._backups_key(keys) or secrets.token_hex(32)
         *others, wanted = objects = manifests.render(release, values, key, f"sky_{secrets.token_hex(20)}")
@@ -78,7 +78,7 @@ class Installer:
         deployment, keys = await self._installed()
         if deployment is None and keys is None:
             return f"There is no server {release.name} in namespace {release.namespace}."
-        values = settle(release, order, {"image": "any", **_stored_values(keys)})
+        values = merge_values(release, order, {"image": "any", **_stored_values(keys)})
         objects = manifests.render(release, values)
         wide = {"name": manifests.grant_name(release)}
         await self._delete([CLUSTER_ROLE.new(wide), CLUSTER_ROLE_BINDING.new(wide), *objects])
@@ -246,7 +246,7 @@ _PAUSE_S = 0.5
 _RESTORE = 'head -c "$1" | { skyhop api restore --replace -; code=$?; cat >/dev/null; exit $code; }'
 
 
-async def wait_for_deployment(api: Api, release: Release, claim: str, limit_s: float) -> None:
+async def wait_for_deployment(api: KubeApi, release: Release, claim: str, limit_s: float) -> None:
     async def obstacle() -> str | None:
         found = await api.get(manifests.DEPLOYMENT.path(release.namespace, release.name), tolerate=()) or {}
         status, wanted = found.get("status", {}), found["spec"]["replicas"]
@@ -261,14 +261,14 @@ async def wait_for_deployment(api: Api, release: Release, claim: str, limit_s: f
     await _wait("the server", obstacle, limit_s, release.namespace)
 
 
-async def wait_for_no_pods(api: Api, release: Release, limit_s: float) -> None:
+async def wait_for_no_pods(api: KubeApi, release: Release, limit_s: float) -> None:
     async def obstacle() -> str | None:
         return "its pods are ending" if await _server_pods(api, release) else None
 
     await _wait("the removal", obstacle, limit_s, release.namespace)
 
 
-async def restore(api: Api, pod: Json, limit_s: float) -> None:
+async def restore(api: KubeApi, pod: Json, limit_s: float) -> None:
     """Runs `skyhop api restore` in `pod`, on the file that is this process's stdin."""
     namespace, name = pod["metadata"]["namespace"], name_of(pod)
     path = POD.path(namespace, name)
@@ -299,12 +299,12 @@ async def restore(api: Api, pod: Json, limit_s: float) -> None:
         await old_one()
 
 
-async def _server_pods(api: Api, release: Release) -> list[Json]:
+async def _server_pods(api: KubeApi, release: Release) -> list[Json]:
     selector = ",".join(f"{key}={value}" for key, value in manifests.labels(release).items())
     return await api.items(POD.path(release.namespace), {"labelSelector": selector})
 
 
-async def _why_unbound(api: Api, namespace: str, name: str) -> str | None:
+async def _why_unbound(api: KubeApi, namespace: str, name: str) -> str | None:
     claim = await api.get(CLAIM.path(namespace, name))
     if dig(claim, "status", "phase") != "Pending":
         return None

@@ -18,12 +18,12 @@ from skyhop.providers.kubernetes.client.objects import (
     SERVICE,
     SERVICE_ACCOUNT,
     Json,
-    Kind,
+    ResourceKind,
 )
 from skyhop.providers.kubernetes.hosting.values import Release, Values
 
-CONFIG_MAP = Kind("ConfigMap", "configmaps")
-DEPLOYMENT = Kind("Deployment", "deployments", "apps/v1")
+CONFIG_MAP = ResourceKind("ConfigMap", "configmaps")
+DEPLOYMENT = ResourceKind("Deployment", "deployments", "apps/v1")
 
 MODE = "skyhop/database"
 CONTAINER = "server"

@@ -50,7 +50,7 @@ def release(order: Order) -> Release:
     return Release(order.name, order.namespace)
 
 
-def settle(release: Release, order: Order, installed: Mapping[str, Any]) -> Values:
+def merge_values(release: Release, order: Order, installed: Mapping[str, Any]) -> Values:
     """What the order gives, over what is installed, over the defaults."""
     given = {**installed, **order.values}
     if order.config_file:

@@ -7,11 +7,11 @@ import re
 
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.kubernetes import ownership, rbac
-from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import JOB, SECRET, Json, condition
 from skyhop.providers.kubernetes.connections import together
 from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig
-from skyhop.providers.kubernetes.settings import Settings
+from skyhop.providers.kubernetes.settings import KubeSettings
 
 # A Secret holds 1 MiB.
 MAX_INPUT_BYTES = 1000 << 10
@@ -21,7 +21,7 @@ INPUTS_PATH = f"{_FOLDER}/{_KEY}"
 PREEMPTED = 143
 
 
-async def obstacle(api: Api, pins: KubernetesResolvedConfig, settings: Settings) -> str | None:
+async def obstacle(api: KubeApi, pins: KubernetesResolvedConfig, settings: KubeSettings) -> str | None:
     if settings.queue:
         return "Its pod goes through a Kueue queue as a plain pod."
     asked = [(right, verb) for right in rbac.RESTARTS.rights for verb in right.verbs]
@@ -33,7 +33,7 @@ async def obstacle(api: Api, pins: KubernetesResolvedConfig, settings: Settings)
     return None
 
 
-async def last_exit_code(api: Api, plan: ClusterPlan, pins: KubernetesResolvedConfig) -> int | None:
+async def last_exit_code(api: KubeApi, plan: ClusterPlan, pins: KubernetesResolvedConfig) -> int | None:
     query = ownership.selector(ownership.owner_labels(plan.installation, ownership.owned_by(plan)))
     for job in await api.items(JOB.path(pins.namespace), query, tolerate=(403, 404)):
         if condition(job, "Complete").get("status") == "True":
@@ -44,7 +44,7 @@ async def last_exit_code(api: Api, plan: ClusterPlan, pins: KubernetesResolvedCo
 
 
 def render_secret(
-    plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings, archive: bytes | None = None
+    plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings, archive: bytes | None = None
 ) -> Json:
     """Without the archive, it is fit to be shown."""
     meta = ownership.cluster_metadata(plan, _secret_name(plan), pins.namespace, settings)
@@ -52,7 +52,7 @@ def render_secret(
     return SECRET.new(meta, immutable=True, data={_KEY: base64.b64encode(archive or b"").decode()})
 
 
-def render_job(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings, pod: Json) -> Json:
+def render_job(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings, pod: Json) -> Json:
     spec, main = pod["spec"], pod["spec"]["containers"][0]
     spec["volumes"].append({"name": "skyhop-inputs", "secret": {"secretName": _secret_name(plan)}})
     main["volumeMounts"].append({"name": "skyhop-inputs", "mountPath": _FOLDER, "readOnly": True})

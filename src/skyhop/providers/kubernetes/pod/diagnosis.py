@@ -22,7 +22,7 @@ _MOUNT_S = 600.0
 _START_S = 3600.0  # which includes pulling a large image
 
 
-class Limits(NamedTuple):
+class PendingTimeouts(NamedTuple):
     """In seconds; infinite for no limit."""
 
     scheduling_s: float
@@ -31,14 +31,14 @@ class Limits(NamedTuple):
     has_queue: bool = False  # an autoscaler or a queue takes note of pods that wait
 
 
-class Event(NamedTuple):
+class PodEvent(NamedTuple):
     reason: str
     message: str
     count_: int = 1
 
 
 @dataclass(frozen=True)
-class Cause:
+class Diagnosis:
     """The node fails with `error` once `clock` has run for `patience_s`. Causes may share a clock."""
 
     phase: Phase
@@ -53,20 +53,27 @@ class Cause:
 
 
 def diagnose(
-    pod: Json, events: Sequence[Event], limits: Limits, room: kube_nodes.Room | None = None
-) -> Cause:
+    pod: Json,
+    events: Sequence[PodEvent],
+    limits: PendingTimeouts,
+    room: kube_nodes.NodeCapacity | None = None,
+) -> Diagnosis:
     """`events` are those of the pod and its claims, oldest first."""
     status = pod.get("status") or {}
     main = main_status(pod)
     if dig(pod, "metadata", "deletionTimestamp"):
-        return Cause(Phase.TERMINATING, _disruption(pod) or "The pod is being deleted.")
+        return Diagnosis(Phase.TERMINATING, _disruption(pod) or "The pod is being deleted.")
     if has_ended(pod):
         evicted = _latest(events, "Evicted")
-        return Cause(Phase.EXITED, _sentence(f"Evicted: {evicted.message}")) if evicted else _ended(pod, main)
+        return (
+            Diagnosis(Phase.EXITED, _sentence(f"Evicted: {evicted.message}"))
+            if evicted
+            else _ended(pod, main)
+        )
     if is_silent(pod):
-        return Cause(Phase.SILENT, _lost_touch(dig(pod, "spec", "nodeName")))
+        return Diagnosis(Phase.SILENT, _lost_touch(dig(pod, "spec", "nodeName")))
     if dig(main, "state", "running") and status.get("podIP"):
-        return Cause(Phase.RUNNING)
+        return Diagnosis(Phase.RUNNING)
     if gates := dig(pod, "spec", "schedulingGates"):
         return _gated(pod, gates, limits)
     if not dig(pod, "spec", "nodeName"):
@@ -101,8 +108,8 @@ def _sentence(text: object) -> str:
     return " ".join(str(text or "").split())[:600].rstrip(".") + "."
 
 
-def _fatal(phase: Phase, text: str, advice: str, error: type[ProviderError] = InvalidRequest) -> Cause:
-    return Cause(phase, text, advice, error, patience_s=0, clock="fatal")
+def _fatal(phase: Phase, text: str, advice: str, error: type[ProviderError] = InvalidRequest) -> Diagnosis:
+    return Diagnosis(phase, text, advice, error, patience_s=0, clock="fatal")
 
 
 def _disruption(pod: Json) -> str:
@@ -118,7 +125,7 @@ def _disruption(pod: Json) -> str:
     return _sentence(f"{what}: {target.get('message', target.get('reason'))}")
 
 
-def _no_shell(pod: Json, phase: Phase) -> Cause:
+def _no_shell(pod: Json, phase: Phase) -> Diagnosis:
     image = pod["spec"]["containers"][0].get("image")
     advice = "Use an image with `sh`, such as the `debug` variant of a distroless one, or add BusyBox to it."
     return _fatal(phase, f"The image {image} has no shell: `sh` is not on its PATH.", advice)
@@ -128,13 +135,13 @@ def _lacks_shell(message: str) -> bool:
     return bool(re.search(r"[\"`]sh[\"`].*not found", message))
 
 
-def _ended(pod: Json, main: Json) -> Cause:
+def _ended(pod: Json, main: Json) -> Diagnosis:
     status = pod["status"]
     end = dig(main, "state", "terminated") or {}
     if reason := status.get("reason"):  # the kubelet's own decision
         text = _sentence(f"{reason}: {status.get('message', '').strip()}".rstrip(": "))
         if reason == "Evicted" or end.get("startedAt"):
-            return Cause(Phase.EXITED, text)
+            return Diagnosis(Phase.EXITED, text)
         return _fatal(
             Phase.EXITED, f"Node {pod['spec'].get('nodeName')} refused the pod. {text}", "", NoCapacity
         )
@@ -149,14 +156,14 @@ def _ended(pod: Json, main: Json) -> Cause:
     return _exited(pod, end)
 
 
-def _exited(pod: Json, end: Json) -> Cause:
+def _exited(pod: Json, end: Json) -> Diagnosis:
     message, code = end.get("message", ""), end.get("exitCode")
     if code == 143:
-        return Cause(Phase.EXITED, _disruption(pod) or "The pod was told to stop.")
+        return Diagnosis(Phase.EXITED, _disruption(pod) or "The pod was told to stop.")
     if code and end.get("reason") == "OOMKilled":  # the runtime says so even if only a job was ever killed
         limit = dig(pod["spec"]["containers"][0], "resources", "limits", "memory")
         where = f"at the container's limit of {limit}" if limit else "on the node"
-        return Cause(
+        return Diagnosis(
             Phase.EXITED, f"OOMKilled: out of memory {where}. Ask for more memory.", out_of_memory=True
         )
     if end.get("reason") in ("StartError", "ContainerCannotRun"):
@@ -168,24 +175,26 @@ def _exited(pod: Json, end: Json) -> Cause:
         advice = "Use a multi-platform image, or choose nodes by the label kubernetes.io/arch."
         return _fatal(Phase.EXITED, "The image is built for another kind of CPU than the node has.", advice)
     if disruption := _disruption(pod):
-        return Cause(Phase.EXITED, disruption)
-    return Cause(Phase.EXITED, f"The container ended with exit code {code}." if code else "")
+        return Diagnosis(Phase.EXITED, disruption)
+    return Diagnosis(Phase.EXITED, f"The container ended with exit code {code}." if code else "")
 
 
-def _gated(pod: Json, gates: list[Json], limits: Limits) -> Cause:
+def _gated(pod: Json, gates: list[Json], limits: PendingTimeouts) -> Diagnosis:
     queue = dig(pod, "metadata", "labels", "kueue.x-k8s.io/queue-name")
     holder = f"queue {queue}" if queue else ", ".join(gate["name"] for gate in gates)
     advice = "Try again later, or raise kubernetes.kueue.admission_timeout."
-    return Cause(
+    return Diagnosis(
         Phase.PENDING, f"Waiting to be admitted by {holder}.", advice, NoCapacity, limits.admission_s, "gate"
     )
 
 
-def _latest(events: Sequence[Event], *reasons: str) -> Event | None:
+def _latest(events: Sequence[PodEvent], *reasons: str) -> PodEvent | None:
     return next((event for event in reversed(events) if event.reason in reasons), None)
 
 
-def _unscheduled(pod: Json, events: Sequence[Event], limits: Limits, room: kube_nodes.Room | None) -> Cause:
+def _unscheduled(
+    pod: Json, events: Sequence[PodEvent], limits: PendingTimeouts, room: kube_nodes.NodeCapacity | None
+) -> Diagnosis:
     verdict = condition(pod, "PodScheduled")  # still about the gates, just after a queue has lifted them
     said = "" if verdict.get("reason") == "SchedulingGated" else verdict.get("message", "")
     lacking = sorted(set(re.findall(r"Insufficient ([\w./-]*\w)", said.partition("preemption:")[0])))
@@ -203,14 +212,16 @@ def _unscheduled(pod: Json, events: Sequence[Event], limits: Limits, room: kube_
     elif missing := re.search(r'persistentvolumeclaim "([^"]+)" (not found|is being deleted)', said):
         text = f"The volume's claim {missing[1]} {missing[2].replace('not found', 'does not exist')}."
         advice = "Create it with `skyhop volumes apply`."
-        return Cause(Phase.PENDING, text, advice, InvalidRequest, _HOPELESS_S, "no-claim")
+        return Diagnosis(Phase.PENDING, text, advice, InvalidRequest, _HOPELESS_S, "no-claim")
     elif hopeless and not limits.hopeful:
-        return Cause(Phase.PENDING, text, advice, NoCapacity, _HOPELESS_S, "no-such-node")
+        return Diagnosis(Phase.PENDING, text, advice, NoCapacity, _HOPELESS_S, "no-such-node")
     elif declined := _latest(events, "NotTriggerScaleUp"):
         text += " The autoscaler will add none: " + _sentence(declined.message.split(":", 1)[-1].strip())
     elif not said:  # a busy scheduler has not said no
         patience = max(patience, _RUNTIME_TROUBLE_S)
-    return Cause(Phase.PENDING, text, advice, NoCapacity, patience, "scheduling", wants_room=bool(lacking))
+    return Diagnosis(
+        Phase.PENDING, text, advice, NoCapacity, patience, "scheduling", wants_room=bool(lacking)
+    )
 
 
 _PASSING_TAINTS = re.compile(
@@ -218,7 +229,7 @@ _PASSING_TAINTS = re.compile(
 )
 
 
-def _unschedulable(pod: Json, said: str, events: Sequence[Event]) -> tuple[str, str, bool]:
+def _unschedulable(pod: Json, said: str, events: Sequence[PodEvent]) -> tuple[str, str, bool]:
     """The scheduler's message without its changing counts, advice, and whether waiting is futile."""
     if not said:
         return "Waiting for the scheduler.", "Check that the cluster's scheduler is running.", False
@@ -280,7 +291,7 @@ _PULL_DENIED = re.compile(
 )
 
 
-def _starting(pod: Json, events: Sequence[Event]) -> Cause:
+def _starting(pod: Json, events: Sequence[PodEvent]) -> Diagnosis:
     status = pod.get("status") or {}
     inits = status.get("initContainerStatuses") or []
     for container in (*inits, main_status(pod)):
@@ -294,22 +305,22 @@ def _starting(pod: Json, events: Sequence[Event]) -> Cause:
     text = f"Starting on node {node}."
     # Kubernetes itself would wait five minutes and more before it gave such a pod up.
     if last and last.reason == "NodeNotReady":
-        return Cause(Phase.PENDING, _lost_touch(node), "", NoCapacity, _RUNTIME_TROUBLE_S, "lost")
+        return Diagnosis(Phase.PENDING, _lost_touch(node), "", NoCapacity, _RUNTIME_TROUBLE_S, "lost")
     if not last and not inits and not main_status(pod):
         advice = "Its kubelet has not taken the pod up, so the node may be down."
-        return Cause(Phase.PENDING, text, advice, NoCapacity, _RUNTIME_TROUBLE_S, "untaken")
+        return Diagnosis(Phase.PENDING, text, advice, NoCapacity, _RUNTIME_TROUBLE_S, "untaken")
     if running := next(
         (init["name"] for init in inits if dig(init, "state", "running") and not init.get("ready")), None
     ):
         text = f"Waiting for the init container {running}."
     elif last and last.reason == "Pulling":
         text = _sentence(last.message)
-    return Cause(
+    return Diagnosis(
         Phase.PENDING, text, "`kubectl describe` on the node may say more.", NoCapacity, _START_S, "start"
     )
 
 
-def _node_trouble(event: Event) -> Cause:
+def _node_trouble(event: PodEvent) -> Diagnosis:
     if event.reason == "FailedCreatePodSandBox":
         text = _sentence(f"The node cannot set up the pod: {event.message.rpartition('desc = ')[2]}")
         if "no runtime for" in event.message:
@@ -317,18 +328,18 @@ def _node_trouble(event: Event) -> Cause:
                 Phase.PENDING, text, "Set runtimeClassName in kubernetes.pod_config; '' removes it."
             )
         advice = "Tell the cluster's administrator."
-        return Cause(Phase.PENDING, text, advice, NoCapacity, _RUNTIME_TROUBLE_S, "sandbox", steady=True)
+        return Diagnosis(Phase.PENDING, text, advice, NoCapacity, _RUNTIME_TROUBLE_S, "sandbox", steady=True)
     text = _sentence(f"A volume cannot be mounted: {event.message}")
     if re.search(
         r'(secret|configmap) "[^"]+" not found|hostPath type check failed|non-existent', event.message
     ):
         return _fatal(Phase.PENDING, text, "Create what is missing, or fix the volume's definition.")
-    return Cause(
+    return Diagnosis(
         Phase.PENDING, text, "Check the volume and its driver.", NoCapacity, _MOUNT_S, "mount", steady=True
     )
 
 
-def _container_trouble(pod: Json, container: Json, events: Sequence[Event]) -> Cause | None:
+def _container_trouble(pod: Json, container: Json, events: Sequence[PodEvent]) -> Diagnosis | None:
     waiting = dig(container, "state", "waiting") or {}
     reason, message = waiting.get("reason"), waiting.get("message", "")
     if reason in ("ErrImagePull", "ImagePullBackOff", "RegistryUnavailable"):
@@ -347,10 +358,10 @@ def _container_trouble(pod: Json, container: Json, events: Sequence[Event]) -> C
     )
     if reason in certain and "timed out" not in message:
         return _fatal(Phase.PENDING, text, advice)
-    return Cause(Phase.PENDING, text, advice, WillNotStart, _RUNTIME_TROUBLE_S, "container", steady=True)
+    return Diagnosis(Phase.PENDING, text, advice, WillNotStart, _RUNTIME_TROUBLE_S, "container", steady=True)
 
 
-def _pull_trouble(image: str, message: str, events: Sequence[Event]) -> Cause:
+def _pull_trouble(image: str, message: str, events: Sequence[PodEvent]) -> Diagnosis:
     failures = [event for event in events if "Failed to pull image" in event.message]
     detail = (failures[-1].message if failures else message).rpartition("ErrImagePull: ")[2]
     # The runtime repeats the image's name at each layer of its error.
@@ -368,4 +379,4 @@ def _pull_trouble(image: str, message: str, events: Sequence[Event]) -> Cause:
     retrying = begun > max(1, sum(event.count_ for event in failures))
     advice = "Check its name, and that the nodes can reach its registry."
     patience = _START_S if retrying else PULL_PATIENCE_S
-    return Cause(Phase.PENDING, text, advice, WillNotStart, patience, "pull", steady=True)
+    return Diagnosis(Phase.PENDING, text, advice, WillNotStart, patience, "pull", steady=True)

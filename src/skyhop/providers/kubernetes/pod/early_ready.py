@@ -14,9 +14,9 @@ from ipaddress import ip_address
 
 from skyhop.providers.base import Phase
 from skyhop.providers.kubernetes.client import streams
-from skyhop.providers.kubernetes.client.api import Api
+from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import Json, dig, name_of
-from skyhop.providers.kubernetes.pod.diagnosis import Cause
+from skyhop.providers.kubernetes.pod.diagnosis import Diagnosis
 from skyhop.spec.errors import SkyhopError
 
 ADDRESS_VARIABLE = "SKYHOP_NODE_IP"
@@ -24,18 +24,18 @@ _LIMIT_S = 2
 _FEW_PODS = 3  # with more starting at once, a head start for one would only slow the others
 # Kubernetes marks no pod as lost that was never reported ready.
 STATUS_PATIENCE_S = 120
-_UNREPORTED = Cause(
+_UNREPORTED = Diagnosis(
     Phase.SILENT, "Its kubelet has not reported on the pod since it started, so the node may be down."
 )
 
 
 @dataclass(frozen=True)
-class HeadStart:
+class EarlyAddress:
     ip: str = ""  # empty while the pod is asked, or if it did not say
     until: float = 0
 
-    def cause(self, now: float) -> Cause:
-        return Cause(Phase.RUNNING) if now < self.until else _UNREPORTED
+    def cause(self, now: float) -> Diagnosis:
+        return Diagnosis(Phase.RUNNING) if now < self.until else _UNREPORTED
 
 
 def address_variable() -> Json:
@@ -55,11 +55,11 @@ def is_last_start(pod: Json, event: Json) -> bool:
     return bool(event["event"].reason == "Started" and event["part"] == f"spec.containers{{{main['name']}}}")
 
 
-async def ask(api: Api, pod: Json) -> HeadStart:
-    return HeadStart(await _ask_address(api, pod), time.monotonic() + STATUS_PATIENCE_S)
+async def ask(api: KubeApi, pod: Json) -> EarlyAddress:
+    return EarlyAddress(await _ask_address(api, pod), time.monotonic() + STATUS_PATIENCE_S)
 
 
-async def _ask_address(api: Api, pod: Json) -> str:
+async def _ask_address(api: KubeApi, pod: Json) -> str:
     """Empty if anything is amiss, which the pod's status will then tell."""
     where = pod["metadata"]["namespace"], name_of(pod), pod["spec"]["containers"][0]["name"]
     with suppress(SkyhopError, TimeoutError, ValueError):

@@ -9,21 +9,27 @@ from contextlib import suppress
 
 from skyhop.providers.base import Phase
 from skyhop.providers.kubernetes import ownership
-from skyhop.providers.kubernetes.client.api import Api
-from skyhop.providers.kubernetes.client.informer import Mirror
+from skyhop.providers.kubernetes.client.api import KubeApi
+from skyhop.providers.kubernetes.client.informer import Informer
 from skyhop.providers.kubernetes.client.objects import POD, Json, dig, literal, name_of
-from skyhop.providers.kubernetes.pod.diagnosis import Limits, diagnose, main_status
+from skyhop.providers.kubernetes.pod.diagnosis import PendingTimeouts, diagnose, main_status
 from skyhop.providers.kubernetes.pod.manifest import pull_policy
-from skyhop.providers.kubernetes.settings import Settings
+from skyhop.providers.kubernetes.settings import KubeSettings
 from skyhop.spec.errors import InvalidRequest, NoCapacity, ProviderError
 from skyhop.spec.pod_config import merge_pod_config
 
 TIMEOUT_S = 600
-_NO_LIMITS = Limits(math.inf, math.inf, hopeful=True)
+_NO_LIMITS = PendingTimeouts(math.inf, math.inf, hopeful=True)
 
 
 def render(
-    installation: str, namespace: str, settings: Settings, purpose: str, node: str, script: str, patch: Json
+    installation: str,
+    namespace: str,
+    settings: KubeSettings,
+    purpose: str,
+    node: str,
+    script: str,
+    patch: Json,
 ) -> Json:
     """What `script` writes to /dev/termination-log is its answer. `patch` is laid over the pod's spec."""
     name = ownership.dns_name(f"skyhop-{purpose}-{node}", f"{installation}/{purpose}/{node}/{patch}")
@@ -53,7 +59,7 @@ def render(
     return POD.new(ownership.metadata(name, namespace, settings, labels), spec=merge_pod_config(spec, patch))
 
 
-async def run(api: Api, pod: Json) -> str:
+async def run(api: KubeApi, pod: Json) -> str:
     """The command's answer. Raises a ProviderError that says why it could not run, or failed."""
     namespace, name = pod["metadata"]["namespace"], name_of(pod)
     if not await api.create(pod):
@@ -64,7 +70,7 @@ async def run(api: Api, pod: Json) -> str:
         await api.create(pod)
     seen: asyncio.Queue[tuple[Json, bool]] = asyncio.Queue()
     query = {"fieldSelector": f"metadata.name={name}"}
-    mirror = Mirror(
+    mirror = Informer(
         api, POD.path(namespace), query, keep=lambda p: p, on_change=lambda *change: seen.put_nowait(change)
     )
     try:
@@ -97,7 +103,7 @@ async def _outcome(seen: asyncio.Queue[tuple[Json, bool]]) -> str:
         raise NoCapacity(reason) from None
 
 
-async def clear(api: Api, installation: str, namespace: str, purpose: str) -> Sequence[str]:
+async def clear(api: KubeApi, installation: str, namespace: str, purpose: str) -> Sequence[str]:
     """Removes the pods that interrupted runs left, and gives their names."""
     query = ownership.selector(ownership.owner_labels(installation) | {ownership.ERRAND: purpose})
     pods = await api.items(POD.path(namespace), query, brief=True)

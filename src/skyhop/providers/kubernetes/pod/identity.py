@@ -9,21 +9,21 @@ import msgspec
 from skyhop.placement.plan import ClusterPlan, RegistryLogin
 from skyhop.providers.kubernetes import ownership, rbac
 from skyhop.providers.kubernetes.client.credentials import read_token
-from skyhop.providers.kubernetes.client.kubeconfig import Context
+from skyhop.providers.kubernetes.client.kubeconfig import KubeContext
 from skyhop.providers.kubernetes.client.objects import SECRET, Json
 from skyhop.providers.kubernetes.pod.mounts import NODE_ROOT
 from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig
-from skyhop.providers.kubernetes.settings import Settings
+from skyhop.providers.kubernetes.settings import KubeSettings
 
 ACCOUNT = "skyhop-service-account"
 _FOLDER = f"{NODE_ROOT}/kube"
 
 
-def makes_account(settings: Settings) -> bool:
+def makes_account(settings: KubeSettings) -> bool:
     return settings.remote_identity.upper() == "SERVICE_ACCOUNT"
 
 
-def uploads_kubeconfig(settings: Settings) -> bool:
+def uploads_kubeconfig(settings: KubeSettings) -> bool:
     return settings.remote_identity.upper() == "LOCAL_CREDENTIALS"
 
 
@@ -31,7 +31,7 @@ def _secret_name(plan: ClusterPlan) -> str:
     return f"{plan.backend_name}-kubeconfig"
 
 
-def pod_patch(plan: ClusterPlan, settings: Settings) -> Json:
+def pod_patch(plan: ClusterPlan, settings: KubeSettings) -> Json:
     """To lay over a pod's spec."""
     if uploads_kubeconfig(settings):
         main = {
@@ -47,7 +47,7 @@ def pod_patch(plan: ClusterPlan, settings: Settings) -> Json:
     return {"serviceAccountName": ACCOUNT if makes_account(settings) else settings.remote_identity}
 
 
-def render(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings) -> list[Json]:
+def render(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings) -> list[Json]:
     """The Secret's content is left out, since a dry run prints this. `fill_secret` adds it."""
     if makes_account(settings):  # shared by the namespace's clusters, and so never removed
         meta = ownership.metadata(
@@ -60,7 +60,7 @@ def render(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings
     return []
 
 
-def warnings(context: Context, settings: Settings) -> list[str]:
+def warnings(context: KubeContext, settings: KubeSettings) -> list[str]:
     if not uploads_kubeconfig(settings) or not context.user.exec:
         return []
     return [
@@ -70,7 +70,7 @@ def warnings(context: Context, settings: Settings) -> list[str]:
     ]
 
 
-def fill_secret(secret: Json, context: Context) -> Json:
+def fill_secret(secret: Json, context: KubeContext) -> Json:
     """With a kubeconfig of that one context, and every file that it names inlined."""
 
     def inlined(data: str | None, path: str | None) -> str | None:
@@ -128,7 +128,7 @@ def qualify_image(image: str, login: RegistryLogin | None) -> str:
 
 
 def render_registry_secret(
-    plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings
+    plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings
 ) -> list[Json]:
     """The content is left out, since a dry run prints this. `fill_secret` adds it."""
     meta = ownership.cluster_metadata(plan, registry_secret_name(plan), pins.namespace, settings)

@@ -23,9 +23,9 @@ from skyhop.providers.kubernetes.client.objects import (
 )
 from skyhop.providers.kubernetes.kube_nodes import SPOT_LABELS
 from skyhop.providers.kubernetes.pod import batch_job, early_ready, identity, mounts
-from skyhop.providers.kubernetes.pod.diagnosis import SCALE_UP_PATIENCE_S, Limits
+from skyhop.providers.kubernetes.pod.diagnosis import SCALE_UP_PATIENCE_S, PendingTimeouts
 from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig
-from skyhop.providers.kubernetes.settings import DEFAULT_IMAGE, Settings
+from skyhop.providers.kubernetes.settings import DEFAULT_IMAGE, KubeSettings
 from skyhop.spec.errors import InvalidRequest
 from skyhop.spec.pod_config import merge_pod_config
 
@@ -48,11 +48,11 @@ _DEFAULT_IMAGE_GPU_ENV = {
 }
 
 
-def render_pod(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings, rank: int) -> Json:
+def render_pod(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings, rank: int) -> Json:
     return _build(plan, pins, settings, rank)[0]
 
 
-def ignored_settings(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings) -> list[str]:
+def ignored_settings(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings) -> list[str]:
     warnings = [
         f"kubernetes.pod_config sets {field}, which is ignored: skyhop needs its own value."
         for field in _build(plan, pins, settings, 0)[1]
@@ -62,12 +62,14 @@ def ignored_settings(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings
     return warnings
 
 
-def supplies_mount_points(plan: ClusterPlan, settings: Settings) -> bool:
+def supplies_mount_points(plan: ClusterPlan, settings: KubeSettings) -> bool:
     bare = {"spec": {"containers": [{"name": MAIN}]}}
     return plan.supply_mount_points or mounts.is_restricted(_patched(bare, settings)["spec"])
 
 
-def render_headless_service(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings) -> Json:
+def render_headless_service(
+    plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings
+) -> Json:
     """Gives each pod a DNS name, which goes when its supervisor ends: that is how workers see the head go.
 
     Not with publishNotReadyAddresses, under which the name of a pod that has finished can stay for good.
@@ -77,7 +79,7 @@ def render_headless_service(plan: ClusterPlan, pins: KubernetesResolvedConfig, s
     return SERVICE.new(meta, spec={"clusterIP": "None", "selector": owner})
 
 
-def limits_for(plan: ClusterPlan, settings: Settings) -> Limits:
+def limits_for(plan: ClusterPlan, settings: KubeSettings) -> PendingTimeouts:
     waits = [min(60.0, 10 + 0.2 * (plan.num_nodes - 1))]
     for mount in plan.volumes:
         if mount.spec.type != mounts.HOST_PATH_TYPE:  # storage may have to be made first
@@ -90,7 +92,7 @@ def limits_for(plan: ClusterPlan, settings: Settings) -> Limits:
         return default if seconds is None else math.inf if seconds < 0 else seconds
 
     hopeful = bool(settings.autoscaler or settings.queue or settings.dws.enabled)
-    return Limits(
+    return PendingTimeouts(
         chosen(settings.provision_timeout, max(waits)),
         chosen(settings.kueue.admission_timeout, _DAY_S),
         hopeful or settings.provision_timeout is not None,
@@ -104,7 +106,7 @@ def pull_policy(image: str) -> str:
     return "Always" if moving else "IfNotPresent"
 
 
-def _image(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings) -> str:
+def _image(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings) -> str:
     named = plan.choice.resources.image_id
     if isinstance(named, dict):
         named = named.get(pins.context) or named.get("docker")
@@ -113,14 +115,14 @@ def _image(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings
     return identity.qualify_image(named.removeprefix("docker:"), plan.registry_login)
 
 
-def _patched(pod: Json, settings: Settings) -> Json:
+def _patched(pod: Json, settings: KubeSettings) -> Json:
     merged = merge_pod_config(pod, settings.pod_config)
     check_shape(merged)
     return merged
 
 
 def _build(
-    plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings, rank: int
+    plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings, rank: int
 ) -> tuple[Json, list[str]]:
     """Also gives the fields of `pod_config` that had to be overruled."""
     own = ownership.cluster_metadata(plan, plan.node_name(rank), pins.namespace, settings)
@@ -194,7 +196,7 @@ def _restore(pod: Json, base: Json, plan: ClusterPlan, rank: int) -> list[str]:
     return overruled
 
 
-def _pod_metadata(plan: ClusterPlan, settings: Settings) -> Json:
+def _pod_metadata(plan: ClusterPlan, settings: KubeSettings) -> Json:
     labels = dict(plan.choice.resources.labels)
     annotations = {"kubectl.kubernetes.io/default-container": MAIN}
     if settings.autoscaler:  # a pod that is moved loses its work
@@ -222,7 +224,7 @@ def _seconds(duration: int | str) -> str:
     return str(int(match[1]) * {"s": 1, "": 60, "m": 60, "h": 3600, "d": 86400, "w": 604800}[match[2]])
 
 
-def _spec(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings, rank: int) -> Json:
+def _spec(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings, rank: int) -> Json:
     volumes, volume_mounts = mounts.storage(plan)
     spec: Json = {
         "restartPolicy": "Never",
@@ -261,7 +263,7 @@ def _spec(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings,
     return merge_pod_config(spec, identity.pod_patch(plan, settings))
 
 
-def _container(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings, rank: int) -> Json:
+def _container(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings, rank: int) -> Json:
     choice = plan.choice
     head = f"{plan.node_name(0)}.{ownership.service_name(plan)}.{pins.namespace}.svc"
     start = boot(
@@ -292,7 +294,7 @@ def _container(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Sett
     }
 
 
-def _resources(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Settings) -> Json:
+def _resources(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings) -> Json:
     choice = plan.choice
 
     def sized(factor: float) -> dict[str, str]:
@@ -320,7 +322,7 @@ def _accelerator_terms(pins: KubernetesResolvedConfig) -> list[Json]:
     return [_has_label(key, values) for key, values in pins.demand.labels.items()] if pins.demand else []
 
 
-def _allowed_terms(pins: KubernetesResolvedConfig, settings: Settings) -> list[Json]:
+def _allowed_terms(pins: KubernetesResolvedConfig, settings: KubeSettings) -> list[Json]:
     allowed = settings.allowed_nodes
     names = sorted({*allowed.names, *pins.allowed_nodes})
     by_name = [

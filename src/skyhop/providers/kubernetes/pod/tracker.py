@@ -14,12 +14,18 @@ from typing import Any
 
 from skyhop.providers.base import Host, NodeState, Owned, Phase
 from skyhop.providers.kubernetes import ownership
-from skyhop.providers.kubernetes.client.api import Api
-from skyhop.providers.kubernetes.client.informer import Mirror
+from skyhop.providers.kubernetes.client.api import KubeApi
+from skyhop.providers.kubernetes.client.informer import Informer
 from skyhop.providers.kubernetes.client.objects import EVENT, POD, Json, dig, is_finished, name_of
-from skyhop.providers.kubernetes.kube_nodes import Room
+from skyhop.providers.kubernetes.kube_nodes import NodeCapacity
 from skyhop.providers.kubernetes.pod import early_ready
-from skyhop.providers.kubernetes.pod.diagnosis import Cause, Event, Limits, diagnose, has_ended
+from skyhop.providers.kubernetes.pod.diagnosis import (
+    Diagnosis,
+    PendingTimeouts,
+    PodEvent,
+    diagnose,
+    has_ended,
+)
 from skyhop.providers.kubernetes.pod.mounts import NODE_ROOT
 from skyhop.spec.errors import ProviderError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
@@ -36,11 +42,11 @@ _OUR_POD = re.compile(r"-[0-9a-f]{8}-(head|worker\d+)(-[a-z0-9]{5})?$")
 class _Node:
     pod: Json
     clocks: dict[str, tuple[float, str]] = field(default_factory=dict)  # when each began, and its first text
-    eviction: list[Event] | None = None  # looked up once, if the pod ends and does not say why
+    eviction: list[PodEvent] | None = None  # looked up once, if the pod ends and does not say why
     seen: object = None  # what the cluster was last woken for
     judged: tuple[Json, NodeState] | None = None  # stands until the pod changes or is reconsidered
     timer: asyncio.TimerHandle | None = None
-    early: early_ready.HeadStart | None = None
+    early: early_ready.EarlyAddress | None = None
 
     @cached_property
     def subjects(self) -> list[str]:
@@ -57,11 +63,11 @@ class _Node:
 @dataclass
 class _Cluster:
     nodes: dict[int, _Node] = field(default_factory=dict)
-    limits: Limits | None = None  # set once it has been observed
+    limits: PendingTimeouts | None = None  # set once it has been observed
     size: int = 0
     absent: set[int] = field(default_factory=set)  # confirmed by a live list
     epoch: int = 0  # rises whenever such a confirmation goes out of date
-    room: Room | None = None
+    room: NodeCapacity | None = None
     asked_for_room: bool = False
     observed_at: float = 0.0
 
@@ -95,22 +101,24 @@ def _slim_event(event: Json) -> Json | None:
             or event.get("eventTime")
             or ""
         ),
-        "event": Event(event.get("reason", ""), event.get("message", "")[:2000], count),
+        "event": PodEvent(event.get("reason", ""), event.get("message", "")[:2000], count),
     }
 
 
-class Tracker:
-    def __init__(self, api: Api, namespace: str, host: Host, room: Callable[[], Awaitable[Room]]) -> None:
+class PodTracker:
+    def __init__(
+        self, api: KubeApi, namespace: str, host: Host, room: Callable[[], Awaitable[NodeCapacity]]
+    ) -> None:
         self._api, self._namespace, self._host, self._room = api, namespace, host, room
         self._clusters: dict[Owned, _Cluster] = {}
         self._pending: set[tuple[Owned, int]] = set()
         self._events: dict[str, dict[str, Json]] = {}  # by pod uid or claim name, then by the event's name
-        self._event_mirror: Mirror | None = None
+        self._event_mirror: Informer | None = None
         self._changed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._used_at = time.monotonic()
         query = ownership.selector(ownership.owner_labels(host.installation))
-        self._mirror = Mirror(
+        self._mirror = Informer(
             api,
             POD.path(namespace),
             query,
@@ -163,7 +171,7 @@ class Tracker:
                 del self._clusters[owned]
 
     async def observe(
-        self, owned: Owned, num_nodes: int, limits: Callable[[], Limits], *, fresh: bool
+        self, owned: Owned, num_nodes: int, limits: Callable[[], PendingTimeouts], *, fresh: bool
     ) -> dict[int, NodeState]:
         cluster = self._clusters.setdefault(owned, _Cluster())
         cluster.observed_at, cluster.size = time.monotonic(), num_nodes
@@ -193,7 +201,7 @@ class Tracker:
                 states[rank] = self._judge(cluster, node, known)[0]
         return {rank: states[rank] for rank in sorted(live if fresh else states)}
 
-    async def _ask_about_evictions(self, cluster: _Cluster, limits: Limits) -> None:
+    async def _ask_about_evictions(self, cluster: _Cluster, limits: PendingTimeouts) -> None:
         """A pod that is evicted for using too much disk, and exits cleanly, shows that only in an event."""
 
         async def ask(node: _Node) -> None:
@@ -203,7 +211,7 @@ class Tracker:
                 events = await self._api.items(EVENT.path(self._namespace), query)
             except ProviderError as error:
                 raise_if_exhausted(error)
-            node.eviction = [Event("Evicted", event.get("message", "")) for event in events]
+            node.eviction = [PodEvent("Evicted", event.get("message", "")) for event in events]
 
         ended = (node for node in cluster.nodes.values() if node.eviction is None and has_ended(node.pod))
         await asyncio.gather(*(ask(node) for node in ended if not diagnose(node.pod, (), limits).text))
@@ -284,7 +292,7 @@ class Tracker:
             if about in (node := cluster.nodes[rank]).subjects:
                 may_ask = node.early is None and early_ready.is_worth_having(cluster.size, len(self._pending))
                 if may_ask and early_ready.is_last_start(node.pod, event):
-                    node.early = early_ready.HeadStart()
+                    node.early = early_ready.EarlyAddress()
                     self._own(self._ask_address(owned, node))
                 self._reconsider(owned, rank)
 
@@ -299,7 +307,7 @@ class Tracker:
             if cluster.limits:
                 self._refresh(owned, cluster, rank, cluster.limits)
 
-    def _refresh(self, owned: Owned, cluster: _Cluster, rank: int, limits: Limits) -> NodeState:
+    def _refresh(self, owned: Owned, cluster: _Cluster, rank: int, limits: PendingTimeouts) -> NodeState:
         """The node's state. Wakes the cluster if that is news, and sets up for its next change."""
         node = cluster.nodes[rank]
         if node.judged and node.judged[0] is node.pod:
@@ -309,7 +317,7 @@ class Tracker:
         self._set_pending(owned, rank, state.phase is Phase.PENDING)
         if state.phase is Phase.PENDING and self._event_mirror is None:
             path = EVENT.path(self._namespace)
-            self._event_mirror = Mirror(
+            self._event_mirror = Informer(
                 self._api,
                 path,
                 {},
@@ -335,14 +343,16 @@ class Tracker:
             self._host.wake(owned.cluster_id)
         return state
 
-    def _judge(self, cluster: _Cluster, node: _Node, limits: Limits) -> tuple[NodeState, Cause, float]:
+    def _judge(
+        self, cluster: _Cluster, node: _Node, limits: PendingTimeouts
+    ) -> tuple[NodeState, Diagnosis, float]:
         """Also gives the time at which it must be judged again, if nothing changes."""
         pod, now = node.pod, time.monotonic()
         records = [event for subject in node.subjects for event in self._events.get(subject, {}).values()]
         # An event's name ends in the time at which it was first raised, which orders those of one second.
         records.sort(key=lambda record: (record["order"][:19], record["name"].rpartition(".")[2]))
         cause = diagnose(pod, node.eviction or [record["event"] for record in records], limits, cluster.room)
-        early = node.early or early_ready.HeadStart()
+        early = node.early or early_ready.EarlyAddress()
         is_ahead = bool(early.ip) and cause.phase is Phase.PENDING
         if is_ahead:
             cause = early.cause(now)
