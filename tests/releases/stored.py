@@ -89,7 +89,7 @@ _KEY_READ = re.compile(r"""(pinned|offer\.details)(\[|\.get\()["'](\w+)""")
 def stored_formats():
     found = describe(ROOTS)
     for folder in Path(providers.__file__).parent.iterdir():
-        for file in folder.glob("*.py"):
+        for file in folder.rglob("*.py"):
             # Some providers read these maps by key, with no struct. An old row must have the key, too.
             for holder, how, key in _KEY_READ.findall(file.read_text()):
                 root = f"{folder.name}/{'pins' if holder == 'pinned' else 'details'}"

@@ -10,10 +10,10 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from skyhop.providers.kubernetes.client import credentials, kubeconfig
-from skyhop.providers.kubernetes.client.credentials import CredentialCache
 
 from skyhop.placement.plan import Access
+from skyhop.providers.kubernetes.client import credentials, kubeconfig
+from skyhop.providers.kubernetes.client.credentials import CredentialCache
 from skyhop.providers.kubernetes.settings import settings_for
 from skyhop.spec.errors import AccessDenied, Unreachable
 from tests.providers.kubernetes.stand_ins import write_kubeconfig

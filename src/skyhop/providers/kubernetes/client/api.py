@@ -17,15 +17,15 @@ from weakref import WeakSet
 
 import aiohttp
 import msgspec
-from skyhop.providers.kubernetes.client.credentials import CredentialCache, KubeCredentials
-from skyhop.providers.kubernetes.client.errors import ApiStatus
-from skyhop.providers.kubernetes.client.kubeconfig import KubeContext
-from skyhop.providers.kubernetes.client.objects import Json, ResourceKind, dig, kind_of
 from yarl import URL
 
 from skyhop.net.http import NETWORK_ERRORS, ConnectionPool, TooLarge, new_session, read_body
 from skyhop.net.keepalive import enable_keepalive
 from skyhop.net.paging import PageBudget
+from skyhop.providers.kubernetes.client.credentials import CredentialCache, KubeCredentials
+from skyhop.providers.kubernetes.client.errors import ApiStatus
+from skyhop.providers.kubernetes.client.kubeconfig import KubeContext
+from skyhop.providers.kubernetes.client.objects import Json, ResourceKind, dig, kind_of
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 
