@@ -46,7 +46,7 @@ def applying(task=None, config=None, flags=None, occasion=LAUNCH, name="rules.Po
 
 
 def apply(*args, **options):
-    return asyncio.run(applying(*args, **options))[:2]
+    return asyncio.run(applying(*args, **options))
 
 
 def refusal(*args, **options):
@@ -113,7 +113,7 @@ def test_no_layer_gets_round_what_it_set(write, setter):
         found = []
         for values in (MINE, MINE_HERE, DECOY) if setter == "config" else (MINE, MINE_HERE):
             for layer in ({"task": {"config": values}}, {"config": values}, {"flags": values}):
-                _, access, _ = await applying(**layer)
+                _, access = await applying(**layer)
                 found.append(settings_for(access, "lab").namespace)
         return found
 

@@ -28,7 +28,7 @@ def test_only_nodes_that_ran_in_the_period_are_charged(monkeypatch):
             db.run_now(lambda c, n=nodes, h=hour: meter.keep(c, cluster, n and dict(enumerate(n)), h * HOUR))
 
         def report(since):
-            tally = costs.Tally(since * HOUR, 11 * HOUR)
+            tally = costs.CostTally(since * HOUR, 11 * HOUR)
             tally.add(asyncio.run(usage.load(db, since * HOUR)), "GONE")
             return tally.report()
 
@@ -40,7 +40,7 @@ def test_only_nodes_that_ran_in_the_period_are_charged(monkeypatch):
 
 
 def test_a_short_report_has_the_dearest_rows_and_the_whole_total():
-    tally = costs.Tally(0, HOUR, limit=2)
+    tally = costs.CostTally(0, HOUR, limit=2)
     for price in (3, 9, 1, 4, 2, 8, 5):
         tally.add(
             [usage.Interval(f"{price}", "dev", "ann", "default", 0, 1, "aws", "", 1, 1, price=price)], "UP"

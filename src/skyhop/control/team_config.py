@@ -6,7 +6,8 @@ import logging
 import os
 from typing import Any
 
-from skyhop.spec.config import Layer, client_layers, merge, server_layer
+from skyhop.placement.plan import Access
+from skyhop.spec.config import Layer, client_layers, get_nested, merge, server_layer
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.spec.exhaustion import as_exhausted
 from skyhop.wire.home import Home
@@ -15,6 +16,11 @@ _log = logging.getLogger(__name__)
 
 _VARIABLES = ("SKYHOP_SERVER_CONFIG", "SKYPILOT_CONFIG", "SKYPILOT_GLOBAL_CONFIG")
 _last: tuple[object, dict[str, Any]] = (None, {})
+
+
+def allows(access: Access, what: str) -> bool:
+    """Whether the caller may use something that `rbac.allow` guards. The server's owner may use anything."""
+    return not access.confined or what in get_nested(access.config, ("rbac", "allow"), [])
 
 
 def read() -> dict[str, Any]:
@@ -27,7 +33,10 @@ def _layers() -> list[Layer]:
 
 
 def current() -> dict[str, Any]:
-    """Read again when a file changes. A mistake in one leaves the rules as they were. Do not change it."""
+    """The team's config, cached until a file changes, so callers must not modify it.
+
+    A mistake in a file leaves the rules as they were.
+    """
     global _last
     stamps = _stamps()
     if stamps != _last[0]:

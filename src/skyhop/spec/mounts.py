@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.pod_config import copy_data
 from skyhop.spec.problems import Place, one_of
 from skyhop.spec.resources import DISK
@@ -32,6 +33,19 @@ from skyhop.spec.volume import VOLUME_USE
 STORES = ("s3", "gcs", "azure", "r2", "ibm", "oci", "nebius", "coreweave", "vastdata", "hf", "volume")
 _SCHEMES = ("s3", "gs", "https", "r2", "cos", "oci", "nebius", "cw", "vastdata", "hf")
 REMOTE_WORKDIR = "~/sky_workdir"
+
+
+def resolve_destination(path: str) -> str:
+    """Where a mount's destination is on a node: an absolute path, or one under `~/`."""
+    if path.startswith("/"):
+        return "/" + posixpath.normpath(path).lstrip("/")
+    in_home = path == "~" or path.startswith("~/")
+    relative = posixpath.normpath(path[2:].lstrip("/") if in_home else f"{REMOTE_WORKDIR[2:]}/{path}")
+    if relative.split("/")[0] == "..":
+        raise InvalidTaskError(
+            f"The mount destination {path} leads out of the home folder. Use a path under ~/."
+        )
+    return f"~/{relative}"
 
 
 def url_scheme(source: str) -> str | None:

@@ -7,10 +7,13 @@ from typing import Literal
 from msgspec import Struct
 
 from skyhop.placement.plan import Access, VolumeMount
+from skyhop.spec.config import get_nested
 from skyhop.spec.types import JobRecovery, TaskSpec
 from skyhop.store.records import DEFAULT_GRACE_S
 from skyhop.wire.files import Uploaded
 from skyhop.wire.jobs import ManagedJobStatus
+
+DEFAULT_LOST_AFTER_S = 300
 
 # waiting: for its turn. seeking: it has its turn, and looks for room. stalled: there is none for now.
 # launching: it has found room.
@@ -24,7 +27,13 @@ class AdmittedTask(Struct, frozen=True, omit_defaults=True):
     access: Access
     uploads: dict[str, Uploaded] = {}
     volumes: tuple[VolumeMount, ...] = ()
-    input_bytes: int | None = None
+    input_bytes: int | None = None  # as in `ClusterSpec`
+
+    def lost_after_s(self) -> float:
+        """How long one of its nodes may be unreachable before it counts as lost."""
+        key = ("jobs", "lost_after_seconds")
+        configured = get_nested(self.access.config, key, DEFAULT_LOST_AFTER_S)
+        return float(get_nested(self.access.overrides, key, configured))
 
 
 class Attempt(Struct, frozen=True):

@@ -52,7 +52,7 @@ def launch(
         result = msgspec.convert(request.result, JobsSubmitted)
         for warning in result.warnings:
             warn(warning)
-        if result.recovery not in _said:
+        if result.recovery and result.recovery not in _said:
             _said.add(result.recovery)
             say(result.recovery)
         return result.job_ids, None

@@ -1,4 +1,4 @@
-"""What a team server lets a remote caller ask for: only what is listed here, or in `rbac.allow`. Pure."""
+"""The allowlist: a team server's remote caller may ask only for what is listed here, or in `rbac.allow`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from functools import lru_cache
 from typing import Any, NoReturn
 
 from skyhop.control.admission.policy.config_merge import copy_paths
-from skyhop.placement.plan import Access, Volume
+from skyhop.control.team_config import allows
+from skyhop.placement.plan import Access
 from skyhop.providers.registry import ON_THE_SERVER
 from skyhop.spec.config import get_nested, without_server_keys
 from skyhop.spec.errors import PermissionDeniedError
@@ -62,15 +63,6 @@ _DEVICE_VARIABLE = re.compile(r"(?:NVIDIA|AMD|HABANA)_VISIBLE_DEVICES|NVIDIA_MIG
 _VOLUME_SETTINGS = ("access_mode", "storage_class_name")
 
 
-def allowed(access: Access) -> list[str]:
-    found: list[str] = get_nested(access.config, ("rbac", "allow"), [])
-    return found
-
-
-def allows(access: Access, what: str) -> bool:
-    return not access.confined or what in allowed(access)
-
-
 def check_task(task: TaskSpec, access: Access) -> None:
     if not access.confined:
         return
@@ -106,28 +98,20 @@ def check_volume(spec: VolumeSpec, access: Access) -> None:
     _check_volume_config(spec.config, access)
 
 
-def check_mount(volume: Volume, owner: str, user: str, access: Access) -> None:
-    is_shared = allows(access, "volumes.shared") and volume.access.workspace == access.workspace
-    if access.confined and owner != user and not is_shared:
-        raise PermissionDeniedError(
-            f"Volume {volume.spec.name} belongs to another user. Members of one workspace can mount each "
-            "other's volumes if an admin adds `volumes.shared` to its `allow`."
-        )
-
-
 def check_config(config: Mapping[str, Any], servers: Mapping[str, Any], source: str) -> None:
     for path, entry in _forbidden(config, servers):
         _refuse(f"{source} sets {'.'.join(path)}.", entry)
 
 
 def sift_config(config: Mapping[str, Any], servers: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """A config file serves its owner's own server too, so what they may not set here is left out, and named.
+    """A user's config file without what they may not set here, and the names of what was left out.
 
-    Not so in a `pod_config`, which would make a pod that nobody asked for.
+    It is not refused, since it serves the user's own server too. A `pod_config` is the exception: with parts
+    left out, it would make a pod that nobody asked for.
     """
     dropped: dict[Path, bool] = {}
     for path, entry in _forbidden(config, servers):
-        whole = _down_to_list(config, path)
+        whole = _path_through_maps(config, path)
         dropped[whole] = differs = get_nested(config, whole) != get_nested(servers, whole, ...)
         if differs and "pod_config" in path:
             _refuse(f"Your config file sets {'.'.join(path)}.", entry)
@@ -150,25 +134,28 @@ def _check_volume_config(config: Mapping[str, Any], access: Access) -> None:
 
 def _refuse(what: str, entry: str) -> NoReturn:
     raise PermissionDeniedError(
-        f"{what} This server does not allow that. Leave it out, or ask an admin to add `{entry}` to "
-        "rbac.allow in the server's config."
+        f"{what} This server does not allow that.",
+        hint=f"Leave it out, or ask an admin to add `{entry}` to rbac.allow in the server's config.",
     )
 
 
 def _forbidden(config: Mapping[str, Any], servers: Mapping[str, Any]) -> Iterator[tuple[Path, str]]:
-    """Each with the entry of `rbac.allow` that would allow it."""
+    """The paths that are not allowed, each with the entry of `rbac.allow` that would allow it."""
     extra = tuple(get_nested(servers, ("rbac", "allow"), ()))
     for path, value in _leaves(config, ()):
-        if not _covers(extra, general := _general(path)) and not _is_safe(general, value):
+        if not _covers(extra, general := _without_context(path)) and not _is_safe(general, value):
             yield path, ".".join(general)
     for place, spec in _pod_specs(config):
-        for inner, entry in _overreach(spec):
-            if entry not in extra and not _covers(extra, _general((*place, *inner))):
+        for inner, entry in _takeovers(spec):
+            if entry not in extra and not _covers(extra, _without_context((*place, *inner))):
                 yield (*place, *inner), entry
 
 
-def _overreach(spec: Mapping[str, Any]) -> Iterator[tuple[Path, str]]:
-    """Items merge by name, so safe fields could still take over a container or a volume of the server's."""
+def _takeovers(spec: Mapping[str, Any]) -> Iterator[tuple[Path, str]]:
+    """The allowed fields of a pod that reach too far with these values, each with its `rbac.allow` entry.
+
+    Items merge by name, so safe fields could still take over a container or a volume of the server's.
+    """
     for toleration in _items(spec, "tolerations"):
         if toleration.get("key") in (None, "", *_CONTROL_PLANE):
             yield ("tolerations",), f"{_POD}.tolerations"
@@ -188,7 +175,7 @@ def _is_safe(path: Path, value: object) -> bool:
         return True
     if value is None or any(key.startswith("$") for key in path):  # these take away what the server set
         return False
-    known = _patterns((*_SETTINGS, *_POD_FIELDS, *_HARDENING, _METADATA))
+    known = _expand_patterns((*_SETTINGS, *_POD_FIELDS, *_HARDENING, _METADATA))
     if value in ({}, []) and any(each[: len(path)] == path for each in known):
         return True
     if _covers((_METADATA,), path):
@@ -202,17 +189,17 @@ def _covers(entries: tuple[str, ...], path: Path) -> bool:
     return any(
         len(pattern) <= len(path)
         and all(want in ("*", key) for want, key in zip(pattern, path, strict=False))
-        for pattern in _patterns(entries)
+        for pattern in _expand_patterns(entries)
     )
 
 
 @lru_cache(maxsize=64)
-def _patterns(entries: tuple[str, ...]) -> list[Path]:
+def _expand_patterns(entries: tuple[str, ...]) -> list[Path]:
     patterns = []
     for entry in entries:
         if choice := re.search(r"\{([^{}]*)\}", entry):
             before, after = entry[: choice.start()], entry[choice.end() :]
-            patterns += _patterns(tuple(before + each + after for each in choice[1].split(",")))
+            patterns += _expand_patterns(tuple(before + each + after for each in choice[1].split(",")))
         elif label := re.fullmatch(r"(.*?\.(?:labels|annotations|requests|limits))\.(.+)", entry):
             patterns.append((*label[1].split("."), label[2]))  # such a key may hold dots
         else:
@@ -220,8 +207,8 @@ def _patterns(entries: tuple[str, ...]) -> list[Path]:
     return patterns
 
 
-def _general(path: Path) -> Path:
-    """A value for one context is judged as the general one is."""
+def _without_context(path: Path) -> Path:
+    """Drops `context_configs.NAME`, since a value for one context is judged as the general one is."""
     return (path[0], *path[3:]) if path[1:2] == ("context_configs",) else path
 
 
@@ -236,7 +223,7 @@ def _leaves(value: object, path: Path) -> Iterator[tuple[Path, object]]:
         yield path, value
 
 
-def _down_to_list(config: Mapping[str, Any], path: Path) -> Path:
+def _path_through_maps(config: Mapping[str, Any], path: Path) -> Path:
     """The start of `path` that leads through maps alone."""
     ends = (n for n in range(1, len(path)) if not isinstance(get_nested(config, path[:n]), Mapping))
     return path[: next(ends, len(path))]

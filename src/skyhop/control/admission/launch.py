@@ -1,70 +1,56 @@
-"""From a client's call to the submission that the server will act on."""
+"""Admission of `launch` and `exec`: from a client's call to the submission that the server acts on."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from msgspec.structs import replace
 
-from skyhop.control.admission import policy
-from skyhop.control.buckets.admission import admit_buckets
-from skyhop.control.clusters.submission import Submission, check_runnable, resolve_autostop
+from skyhop.control.admission.chain import Admission, parse_one
+from skyhop.control.admission.policy import Occasion
+from skyhop.control.clusters.submission import Submission, resolve_autostop
 from skyhop.control.runtime.dependencies import Dependencies
-from skyhop.control.volumes import mounts
 from skyhop.placement.plan import Access
-from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.names import check_cluster_name
-from skyhop.spec.task import parse_task
 from skyhop.spec.types import Autostop
+from skyhop.store.managed import AdmittedTask
 from skyhop.wire.clusters import LaunchCall
-from skyhop.wire.files import Uploaded
+
+
+class _LaunchAdmission(Admission):
+    async def preflight(self, first: AdmittedTask) -> AdmittedTask:
+        """Skips the forecast: the caller follows the real placement, and learns its result at once."""
+        return first
 
 
 async def admit(
     deps: Dependencies, call: LaunchCall, access: Access, *, user: str, is_launch: bool, dryrun: bool = False
 ) -> tuple[Submission, list[str]]:
-    """Also returns warnings. The task is parsed again, because a client may send anything."""
-    check_cluster_name(call.cluster_name)
-    [task] = parse_task(call.task, substitute=False).dag.tasks
-    occasion = policy.Occasion(
-        "launch" if is_launch else "exec",
-        user,
-        call.cluster_name,
-        call.idle_minutes_to_autostop,
-        call.down,
-        dryrun,
-    )
+    """The submission, and warnings."""
+    name, idle_minutes = call.cluster_name, call.idle_minutes_to_autostop
+    check_cluster_name(name)
+    task = parse_one(call.task)
     # The flags go into the task first, so that a policy has the last word.
-    if is_launch or call.down:
-        flagged = resolve_autostop(task, call.idle_minutes_to_autostop, call.wait_for, down=call.down)
+    sets_autostop = is_launch or call.down
+    if sets_autostop:
+        flagged = resolve_autostop(task, idle_minutes, call.wait_for, down=call.down)
         task = replace(task, resources=tuple(replace(each, autostop=flagged) for each in task.resources))
-    task, access, warnings = await policy.apply(task, access, occasion)
-    warnings += check_runnable(task)
-    task, volumes = await mounts.resolve(deps, task) if is_launch else (task, ())
-    if not dryrun:
-        await check_uploads(deps, call.uploads)
-    if is_launch:
-        task, notes = await admit_buckets(deps, task, call.uploads, access, user, dryrun=dryrun)
-        warnings += notes
-    autostop = resolve_autostop(task, None, None, down=False)
+    occasion = Occasion("launch" if is_launch else "exec", user, name, idle_minutes, call.down, dryrun)
+    admission = _LaunchAdmission(deps, name, access, call.uploads, occasion, has_own_nodes=is_launch)
+    [admitted] = await admission.admit([task])
+    autostop = resolve_autostop(admitted.task, None, None, down=False)
     if call.wait_for and not isinstance(autostop, Autostop):
-        warnings.append("--wait-for is ignored: this sets no autostop. Give idle minutes too, with -i.")
+        admission.warnings.append(
+            "--wait-for is ignored: this sets no autostop. Give idle minutes too, with -i."
+        )
     submission = Submission(
-        task,
-        access,
+        admitted.task,
+        admitted.access,
         call.uploads,
-        volumes,
+        admitted.volumes,
         is_launch=is_launch,
-        autostop=autostop if is_launch or call.down else None,
+        autostop=autostop if sets_autostop else None,
         retry_until_up=call.retry_until_up,
         no_setup=call.no_setup,
         fast=call.fast,
         command=call.caller.command_to_show(),
     )
-    return submission, warnings
-
-
-async def check_uploads(deps: Dependencies, uploads: Mapping[str, Uploaded]) -> None:
-    for source, upload in uploads.items():
-        if upload.login is None and not await deps.files.has_tree(upload.tree):
-            raise InvalidTaskError(f"The upload of {source} is not on the server. Run the command again.")
+    return submission, admission.warnings

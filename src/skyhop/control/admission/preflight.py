@@ -1,8 +1,9 @@
-"""Looking for a place ahead of time, for work whose command returns before it has one."""
+"""Preflight: looking for a place ahead of time, for work whose command returns before it has one."""
 
 from __future__ import annotations
 
 import asyncio
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,22 +15,26 @@ from skyhop.store.managed import AdmittedTask
 from skyhop.store.owner import OwnerRef
 from skyhop.store.records import Cluster
 
-_LIMIT_S = 3
+_TIMEOUT_S = 3
+
+
+class Forecast(NamedTuple):
+    chosen: Chosen | None = None  # where it would go now, if that is known in time
+    warnings: tuple[str, ...] = ()  # why it can go nowhere, if waiting would not help
 
 
 async def forecast(
-    deps: Dependencies, order: AdmittedTask, name: str, user: str, *, owner: OwnerRef | None = None
-) -> tuple[Chosen | None, list[str]]:
-    """Where it would go now, if that is known in time. Where waiting would not help, a warning says why."""
-    wanted = Submission(order.task, order.access, order.uploads, order.volumes).wanted()
-    wanted = replace(wanted, input_bytes=order.input_bytes)
+    deps: Dependencies, admitted: AdmittedTask, name: str, user: str, *, owner: OwnerRef | None = None
+) -> Forecast:
+    """Runs placement for the task, and creates nothing."""
+    wanted = replace(Submission.of(admitted).wanted(), input_bytes=admitted.input_bytes)
     trial = Cluster("forecast", name, user, deps.clock(), wanted, owner=str(owner) if owner else None)
     try:
-        return await asyncio.wait_for(choose(deps.providers, trial), _LIMIT_S), []
+        return Forecast(await asyncio.wait_for(choose(deps.providers, trial), _TIMEOUT_S))
     except TimeoutError:
-        return None, []
+        return Forecast()
     except SkyhopError as error:
         if may_pass(error) or (isinstance(error, Unplaced) and error.prospect == "later"):
-            return None, []
-        reasons = f" {error}".removeprefix(f" Cluster {name} cannot be placed.")
-        return None, [f"As things stand, it can start nowhere.{reasons}"]
+            return Forecast()
+        why = error.places if isinstance(error, Unplaced) else f" {error}"
+        return Forecast(warnings=(f"As things stand, it can start nowhere.{why}",))

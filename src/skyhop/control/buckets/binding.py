@@ -13,13 +13,12 @@ from skyhop.control.buckets.objects import gathered, opened
 from skyhop.control.buckets.policy import may_ask, setting, settle_login
 from skyhop.control.buckets.rclone_options import MAX_WRITE_BACK_S, tuning
 from skyhop.control.buckets.transport import Missing
-from skyhop.control.clusters.submission import destination
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
 from skyhop.spec import stores
 from skyhop.spec.buckets import DEFAULT_FLUSH_TIMEOUT_S, MAX_MOUNTS, Bucket, BucketUse, Login
 from skyhop.spec.errors import AccessDenied, InvalidTaskError, NotSupportedError, SkyhopError, Unreachable
-from skyhop.spec.mounts import REMOTE_WORKDIR
+from skyhop.spec.mounts import REMOTE_WORKDIR, resolve_destination
 from skyhop.spec.types import StorageSpec, TaskSpec
 from skyhop.wire.files import Uploaded, is_url
 
@@ -68,7 +67,7 @@ class Binder:
         patience_s = setting(self.access, "flush_timeout_seconds", default=DEFAULT_FLUSH_TIMEOUT_S)
         has_own_delay = "vfs_write_back" in (storage.config.get("mount_cached") or {})
         use = BucketUse(
-            destination(path),
+            resolve_destination(path),
             stores.locate(address, login),
             storage.mode,
             storage.name,
@@ -181,7 +180,9 @@ def _check_destinations(task: TaskSpec, entries: Mapping[str, StorageSpec]) -> N
         )
     if unfit := next((path for path in entries if not path.isprintable()), None):
         raise InvalidTaskError(f"file_mounts: {unfit!r} holds a control character.")
-    places = {path: destination(path).removesuffix("/.") for path in (*task.file_mounts, *task.volumes)}
+    places = {
+        path: resolve_destination(path).removesuffix("/.") for path in (*task.file_mounts, *task.volumes)
+    }
     for path in mounts:
         if places[path] in ("/", "~", REMOTE_WORKDIR):
             raise InvalidTaskError(

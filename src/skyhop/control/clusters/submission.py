@@ -1,23 +1,20 @@
-"""A task as the reconciler needs it: the cluster that it wants, and the job that it runs. Pure."""
+"""A task as the cluster controller needs it: the cluster that it wants, and the job that it runs. Pure."""
 
 from __future__ import annotations
 
-import posixpath
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from skyhop.control.clusters.routing import route_of
-from skyhop.control.clusters.variables import overridden_on_nodes
 from skyhop.placement.plan import Access, MountPoint, RegistryLogin, VolumeMount
-from skyhop.spec.errors import InvalidTaskError, NotSupportedError
-from skyhop.spec.mounts import REMOTE_WORKDIR
+from skyhop.spec.errors import InvalidTaskError
+from skyhop.spec.mounts import REMOTE_WORKDIR, resolve_destination
 from skyhop.spec.types import Autostop, TaskSpec, WaitFor
+from skyhop.store.managed import AdmittedTask
 from skyhop.store.owner import OwnerRef
 from skyhop.store.records import ClusterSpec, Copy, Payload
 from skyhop.wire.files import Uploaded, is_url, source_key
-
-MAX_NODES = 1000
 
 
 @dataclass(frozen=True)
@@ -33,6 +30,11 @@ class Submission:
     fast: bool = False
     command: str = ""
     owner: OwnerRef | None = None
+
+    @classmethod
+    def of(cls, admitted: AdmittedTask, owner: OwnerRef | None = None) -> Submission:
+        """The launch of a task that a managed job, a pool or a service has stored."""
+        return cls(admitted.task, admitted.access, admitted.uploads, admitted.volumes, owner=owner)
 
     def wanted(self) -> ClusterSpec:
         task = self.task
@@ -58,19 +60,18 @@ class Submission:
             *(MountPoint(use.destination, not use.is_file, use.is_mount) for use in buckets),
         )
 
+    def copies(self) -> tuple[Copy, ...]:
+        """The uploads that go to the nodes: the workdir, and then the file mounts."""
+        copies = [Copy(upload.tree, path) for path, upload in self._mounts()]
+        if self.task.workdir is not None:
+            copies.insert(0, Copy(self._upload(source_key(self.task.workdir)).tree, REMOTE_WORKDIR))
+        return tuple(copies)
+
     def payload(self, *, with_setup: bool) -> Payload:
         task = self.task
-        copies = [Copy(upload.tree, path) for path, upload in self._mounts()]
-        if task.workdir is not None:
-            copies.insert(0, Copy(self._upload(source_key(task.workdir)).tree, REMOTE_WORKDIR))
         setup = task.setup if with_setup else None
-        return Payload(
-            setup or None,
-            task.run or None,
-            {**_serve_port(task), **task.envs, **task.secrets},
-            tuple(copies),
-            task.buckets,
-        )
+        env = {**_serve_port(task), **task.envs, **task.secrets}
+        return Payload(setup or None, task.run or None, env, self.copies(), task.buckets)
 
     def _registry_login(self) -> RegistryLogin | None:
         values = {**self.task.envs, **self.task.secrets}
@@ -80,7 +81,7 @@ class Submission:
     def _mounts(self) -> list[tuple[str, Uploaded]]:
         sources = self.task.file_mounts.items() if self.is_launch else ()
         return [
-            (destination(path), self._upload(source))
+            (resolve_destination(path), self._upload(source))
             for path, source in sources
             if isinstance(source, str) and not is_url(source)
         ]
@@ -92,30 +93,17 @@ class Submission:
 
 
 def _serve_port(task: TaskSpec) -> dict[str, str]:
-    """So that a service's file can be tried on a plain cluster."""
+    """Sets the variable that a replica gets, so that a service's file can be tried on a plain cluster."""
     if task.service is None:
         return {}
     port = task.service.get("ports") or next(iter(task.resources[0].ports), "").partition("-")[0]
     return {"SKYHOP_SERVE_PORT": str(port)} if port else {}
 
 
-def destination(path: str) -> str:
-    """Absolute, or under `~/`."""
-    if path.startswith("/"):
-        return "/" + posixpath.normpath(path).lstrip("/")
-    in_home = path == "~" or path.startswith("~/")
-    relative = posixpath.normpath(path[2:].lstrip("/") if in_home else f"{REMOTE_WORKDIR[2:]}/{path}")
-    if relative.split("/")[0] == "..":
-        raise InvalidTaskError(
-            f"The mount destination {path} leads out of the home folder. Use a path under ~/."
-        )
-    return f"~/{relative}"
-
-
 def resolve_autostop(
     task: TaskSpec, idle_minutes: int | None, wait_for: WaitFor | None, *, down: bool
 ) -> Autostop | Literal["off"] | None:
-    """Flags beat the file."""
+    """The autostop that holds, from the task's and from the flags, which win."""
     written = task.resources[0].autostop
     if idle_minutes is None and not down:
         if not isinstance(written, Autostop):
@@ -128,24 +116,3 @@ def resolve_autostop(
         wait_for = wait_for or written.wait_for
     # As in SkyPilot, a launch never asks for less than a minute.
     return Autostop(max(1, idle_minutes or 0), down, wait_for or "jobs_and_ssh")
-
-
-def check_runnable(task: TaskSpec, *, used: Collection[str] = ()) -> list[str]:
-    """Refuses what cannot run yet, and returns warnings for what is ignored, unless it is among `used`."""
-    if task.num_nodes > MAX_NODES:
-        raise InvalidTaskError(f"num_nodes is {task.num_nodes}; the limit is {MAX_NODES}.")
-    if task.managed_secrets:
-        raise NotSupportedError(
-            f"The server holds no secrets. Pass {', '.join(task.managed_secrets)} with --secret NAME=VALUE."
-        )
-    asked = task.resources[0]
-    unused = {
-        "`service` is ignored: this runs the task once. To serve it, use `skyhop serve up`.": task.service,
-        "`pool` is ignored: this runs the task once.": task.pool,
-        "`event_callback` is ignored: it is for managed jobs.": task.event_callback,
-        "`job_recovery` is ignored: it is for managed jobs.": asked.job_recovery,
-    }
-    ignored = [
-        warning for warning, present in unused.items() if present and warning.split("`")[1] not in used
-    ]
-    return ignored + overridden_on_nodes(task)

@@ -1,4 +1,4 @@
-"""From a client's call to stored jobs."""
+"""Submitting managed jobs: their part of admission, and the rows that are stored for them."""
 
 from __future__ import annotations
 
@@ -12,25 +12,24 @@ import msgspec
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from skyhop.control.admission import policy
-from skyhop.control.admission.launch import check_uploads
-from skyhop.control.admission.preflight import forecast
-from skyhop.control.buckets.admission import admit_buckets
+from skyhop.control.admission.chain import Admission
+from skyhop.control.admission.policy import Occasion
+from skyhop.control.admission.preflight import Forecast, forecast
 from skyhop.control.clusters.placement.abilities import FIXED_AT_CREATION
-from skyhop.control.clusters.placement.choose import NEEDS_SERVER
-from skyhop.control.clusters.submission import Submission, check_runnable, destination
+from skyhop.control.clusters.placement.choose import needs_server
+from skyhop.control.clusters.submission import Submission
 from skyhop.control.clusters.variables import overridden
 from skyhop.control.jobs.apply import variables
 from skyhop.control.pools import workers
 from skyhop.control.runtime.dependencies import Dependencies
-from skyhop.control.volumes import mounts
 from skyhop.node import inputs
 from skyhop.placement.plan import Access
 from skyhop.placement.rank import describe, place
+from skyhop.providers.base import RestartsNodes
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.infra import format_infra
-from skyhop.spec.mounts import REMOTE_WORKDIR
+from skyhop.spec.mounts import REMOTE_WORKDIR, resolve_destination
 from skyhop.spec.names import MAX_NAME_CHARS, TASK_NAME
 from skyhop.spec.task import parse_dag
 from skyhop.spec.task_display import without_secrets
@@ -40,111 +39,129 @@ from skyhop.store.managed import AdmittedTask, ManagedJob, TaskRun
 from skyhop.store.owner import OwnerRef
 from skyhop.wire.jobs import JobsLaunchCall
 
-K = TypeVar("K")
-V = TypeVar("V")
+_K = TypeVar("_K")
+_V = TypeVar("_V")
 
 DEFAULT_LAUNCH_LIMIT = 32
-DEFAULT_LOST_AFTER_S = 300
 _FORECAST_LIFE_S = 5
 _MAX_REMEMBERED = 256
 _FIXED_BY_POOL = ("image_id", "ports", "labels", "instance_type", *FIXED_AT_CREATION)
 
 
 @dataclass(frozen=True)
-class Admitted:
-    job: ManagedJob  # a pattern: each of `num_jobs` gets its own id and rank
-    orders: Sequence[AdmittedTask]
-    recovery: str
+class AdmittedJob:
+    job: ManagedJob  # a template: each of `num_jobs` gets its own id and rank
+    tasks: Sequence[AdmittedTask]
+    recovery: str  # who recovers it, where that is worth saying
     warnings: Sequence[str]
     task_file: str
 
 
 class Submitter:
+    """Admits managed jobs. It caches their preflight, so that a sweep packs and asks the back end once."""
+
     def __init__(self, deps: Dependencies) -> None:
         self._deps = deps
         self._packed_sizes: dict[str, int] = {}
-        self._forecasts: dict[tuple[str, int, bool], tuple[float, list[str], str]] = {}
+        self._forecasts: dict[object, tuple[float, Forecast]] = {}
 
-    async def admit(self, call: JobsLaunchCall, access: Access, user: str) -> Admitted:
-        dag = _named(parse_dag(call.documents).dag, call.name)
+    async def admit(self, call: JobsLaunchCall, access: Access, user: str) -> AdmittedJob:
+        dag = _with_names(parse_dag(call.documents).dag, call.name)
         if call.pool is not None and dag.execution == "parallel":
             raise InvalidTaskError("A job group needs nodes of its own, and cannot run on a pool.")
-        await check_uploads(self._deps, call.uploads)
-        orders, warnings = [], []
-        for task in dag.tasks:
-            task, its_access, notes = await policy.apply(task, access, policy.Occasion("jobs.launch", user))
-            warnings += notes + _check(task, on_pool=call.pool is not None)
-            task, volumes = (task, ()) if call.pool else await mounts.resolve(self._deps, task)
-            if not call.pool:
-                task, notes = await admit_buckets(self._deps, task, call.uploads, its_access, user)
-                warnings += notes
-            orders.append(AdmittedTask(task, its_access, call.uploads, volumes))
-        payloads = [
-            Submission(o.task, o.access, o.uploads, is_launch=not call.pool).payload(with_setup=True)
-            for o in orders
-        ]
-        job = _job(dag, orders, call, user, self._deps.clock())
-        for order in orders:
-            warnings += overridden(order.task, variables(job, 0, order.task), "skyhop sets it for each job")
-        shown = rows.encode(without_secrets(replace(dag, tasks=tuple(order.task for order in orders))))
-        if obstacle := _obstacle(dag, orders[0].task, call):
-            if not call.pool:
-                warnings += (await self._forecast(job, orders[0]))[0]
-            return Admitted(job, orders, f"{NEEDS_SERVER} {obstacle}", list(dict.fromkeys(warnings)), shown)
+        admission = _JobAdmission(
+            self._deps,
+            dag.name or "",
+            access,
+            call.uploads,
+            Occasion("jobs.launch", user),
+            has_own_nodes=call.pool is None,
+            dag=dag,
+            cache=self,
+        )
+        tasks = await admission.admit(dag.tasks)
+        job, warnings = _new_job(dag, tasks, call, user, self._deps.clock()), admission.warnings
+        for each in tasks:
+            warnings += overridden(each.task, variables(job, 0, each.task), "skyhop sets it for each job")
+        shown = rows.encode(without_secrets(replace(dag, tasks=tuple(each.task for each in tasks))))
+        return AdmittedJob(job, tasks, admission.recovery, list(dict.fromkeys(warnings)), shown)
+
+    async def input_bytes(self, admitted: AdmittedTask) -> int:
+        """How much a back end must hold to restart the task by itself: its scripts and its files."""
+        payload, files = Submission.of(admitted).payload(with_setup=True), self._deps.files
         # Twice, because the recorded scripts quote what is already quoted.
-        size = inputs.OVERHEAD_BYTES + 2 * len(msgspec.json.encode([payloads[0], orders[0].task.hooks]))
-        size += sum([await self._packed_size(copy.tree) for copy in payloads[0].copies])
-        orders = [replace(orders[0], input_bytes=size)]
-        notes, recovery = await self._forecast(job, orders[0])
-        return Admitted(job, orders, recovery, warnings + notes, shown)
+        total = inputs.OVERHEAD_BYTES + 2 * len(msgspec.json.encode([payload, admitted.task.hooks]))
+        for tree in (copy.tree for copy in payload.copies):
+            if tree not in self._packed_sizes:
+                is_packable = await inputs.raw_size(files, tree) <= inputs.MAX_RAW_BYTES
+                size = len((await inputs.pack(files, tree)).data) if is_packable else 1 << 62
+                _remember(self._packed_sizes, tree, size)
+            total += self._packed_sizes[tree]
+        return total
 
-    async def _packed_size(self, tree: str) -> int:
-        if tree not in self._packed_sizes:
-            size = await inputs.raw_size(self._deps.files, tree)
-            if size <= inputs.MAX_RAW_BYTES:
-                size = len((await inputs.pack(self._deps.files, tree)).data)
-            else:
-                size = 1 << 62
-            _remember(self._packed_sizes, tree, size)
-        return self._packed_sizes[tree]
-
-    async def _forecast(self, job: ManagedJob, order: AdmittedTask) -> tuple[list[str], str]:
-        """Warnings, and who would recover the job if it were placed now. A sweep asks the back end once."""
+    async def forecast(self, admitted: AdmittedTask, name: str, user: str) -> Forecast:
         # A lane ignores labels, but a warning does not.
-        has_labels = any(asked.labels for asked in order.task.resources)
-        key, now = (job.lanes[0], (order.input_bytes or 0) >> 12, has_labels), self._deps.clock()
+        has_labels = any(asked.labels for asked in admitted.task.resources)
+        key = (_lane([admitted], user), (admitted.input_bytes or 0) >> 12, has_labels)
+        now = self._deps.clock()
         if key not in self._forecasts or self._forecasts[key][0] < now:
-            chosen, notes = await forecast(self._deps, order, job.name, job.user, owner=OwnerRef.job(job.id))
-            recovery = "It has no place yet. Once it has, `skyhop why` says who recovers it."
-            if chosen:
-                notes = [note for note in chosen.warnings if not note.startswith(NEEDS_SERVER)]
-                recovery = next((note for note in chosen.warnings if note.startswith(NEEDS_SERVER)), "") or (
-                    f"If its node is lost, {place(chosen.plan.choice.offer)} restarts it, "
-                    "even while the server is off."
-                )
-            _remember(self._forecasts, key, (now + _FORECAST_LIFE_S, notes, recovery))
-        return self._forecasts[key][1:]
+            found = await forecast(self._deps, admitted, name, user, owner=OwnerRef.job(0))
+            _remember(self._forecasts, key, (now + _FORECAST_LIFE_S, found))
+        return self._forecasts[key][1]
 
 
-def store(db: Connection, admitted: Admitted) -> list[ManagedJob]:
-    pattern, spec = admitted.job, rows.encode(admitted.orders)
-    if pattern.pool is not None:
-        for order in admitted.orders:
-            workers.check_fit(db, pattern.pool, order.task)
-    jobs = [replace(pattern, rank=rank, recovered_by=admitted.recovery) for rank in range(pattern.num_jobs)]
+@dataclass(kw_only=True)
+class _JobAdmission(Admission):
+    reads = ("event_callback", "job_recovery")
+
+    dag: DagSpec
+    cache: Submitter
+    recovery: str = ""
+
+    def validate(self, task: TaskSpec) -> TaskSpec:
+        if isinstance(task.resources[0].autostop, Autostop):
+            self.warnings.append("`autostop` is ignored: a managed job's cluster goes when the job ends.")
+        if not self.has_own_nodes:
+            self.warnings += _ignored_on_pool(task)
+        return task
+
+    async def preflight(self, first: AdmittedTask) -> AdmittedTask:
+        """Also finds out who would recover the job. Nothing is said where only the server ever does."""
+        obstacle = _restart_obstacle(self.dag, first.task)
+        if not obstacle:
+            first = replace(first, input_bytes=await self.cache.input_bytes(first))
+        chosen, warnings = await self.cache.forecast(first, self.name, self.occasion.user)
+        self.warnings += warnings
+        if chosen is None:
+            return first
+        self.warnings += chosen.warnings
+        offer = chosen.plan.choice.offer
+        if chosen.plan.unattended:
+            self.recovery = f"{place(offer)} restarts this job even while the server is off."
+        elif isinstance(self.deps.providers[offer.provider], RestartsNodes):
+            self.recovery = needs_server(obstacle or chosen.restart_obstacle)
+        return first
+
+
+def store(db: Connection, admitted: AdmittedJob) -> list[ManagedJob]:
+    template, spec = admitted.job, rows.encode(admitted.tasks)
+    if template.pool is not None:
+        for each in admitted.tasks:
+            workers.check_fit(db, template.pool, each.task)
+    jobs = [replace(template, rank=rank, recovered_by=admitted.recovery) for rank in range(template.num_jobs)]
     for job in jobs:
         managed_rows.add_job(db, job, spec, admitted.task_file)
     return jobs
 
 
-def _remember(cache: dict[K, V], key: K, value: V) -> None:
+def _remember(cache: dict[_K, _V], key: _K, value: _V) -> None:
     if len(cache) >= _MAX_REMEMBERED:
         del cache[next(iter(cache))]
     cache[key] = value
 
 
-def _named(dag: DagSpec, given: str | None) -> DagSpec:
-    """A name that the call gives is a lone task's name too."""
+def _with_names(dag: DagSpec, given: str | None) -> DagSpec:
+    """Gives the job and each task a name. A lone task has its job's."""
     name = given or dag.name or dag.tasks[0].name or "sky-job"
     if not re.fullmatch(TASK_NAME, name) or len(name) > MAX_NAME_CHARS:
         raise InvalidTaskError(
@@ -156,72 +173,69 @@ def _named(dag: DagSpec, given: str | None) -> DagSpec:
     return replace(dag, name=name, tasks=tasks)
 
 
-def _check(task: TaskSpec, *, on_pool: bool) -> list[str]:
-    warnings = check_runnable(task, used=("event_callback", "job_recovery"))
-    if isinstance(task.resources[0].autostop, Autostop):
-        warnings.append("`autostop` is ignored: a managed job's cluster goes when the job ends.")
-    for field in ("setup", "file_mounts", "volumes", "hooks") if on_pool else ():
-        if getattr(task, field):
-            warnings.append(f"`{field}` is ignored: a pool's workers have the pool's own.")
-    for field in _FIXED_BY_POOL if on_pool else ():
-        if any(getattr(asked, field) for asked in task.resources):
-            warnings.append(f"resources.{field} is ignored: a pool's workers have the pool's own.")
-    if on_pool and task.resources[0].priority_class:
+def _ignored_on_pool(task: TaskSpec) -> list[str]:
+    fields = [f"`{name}`" for name in ("setup", "file_mounts", "volumes", "hooks") if getattr(task, name)]
+    fields += [
+        f"resources.{name}"
+        for name in _FIXED_BY_POOL
+        if any(getattr(asked, name) for asked in task.resources)
+    ]
+    warnings = [f"{field} is ignored: a pool's workers have the pool's own." for field in fields]
+    if task.resources[0].priority_class:
         warnings.append(
             "`priority_class` is ignored: a pool's jobs are ordered by a `priority` that is a number."
         )
     return warnings
 
 
-def _obstacle(dag: DagSpec, task: TaskSpec, call: JobsLaunchCall) -> str | None:
-    """Why no back end could restart this job by itself."""
-    if call.pool is not None:
-        return "It runs on a pool."
+def _restart_obstacle(dag: DagSpec, task: TaskSpec) -> str:
+    """Why no back end could restart this job by itself, if none could."""
     if len(dag.tasks) > 1 or dag.execution == "parallel":
         return "It has several tasks."
     if task.num_nodes > 1:
         return "It has several nodes."
     if task.buckets:
         return "It has buckets, which only the server can give to a new node."
-    places = [destination(path) for path in task.file_mounts] + ([REMOTE_WORKDIR] if task.workdir else [])
-    if any(f"{place}/".startswith(f"{destination(path)}/") for place in places for path in task.volumes):
+    copied = [*map(resolve_destination, task.file_mounts), *([REMOTE_WORKDIR] if task.workdir else [])]
+    if any(
+        f"{path}/".startswith(f"{resolve_destination(volume)}/") for path in copied for volume in task.volumes
+    ):
         return "It copies files onto a volume, where only the server can spare what the job has changed."
-    return None if task.run or task.setup else "It has nothing to run."
+    return "" if task.run or task.setup else "It has nothing to run."
 
 
-def _job(
-    dag: DagSpec, orders: Sequence[AdmittedTask], call: JobsLaunchCall, user: str, now: float
+def _new_job(
+    dag: DagSpec, tasks: Sequence[AdmittedTask], call: JobsLaunchCall, user: str, now: float
 ) -> ManagedJob:
-    is_group, config = dag.execution == "parallel", orders[0].access.config
-    lanes = tuple(str(OwnerRef.pool(call.pool)) if call.pool else _lane([order], user) for order in orders)
-    places = {format_infra(asked.cloud, asked.region) for order in orders for asked in order.task.resources}
+    is_group, config = dag.execution == "parallel", tasks[0].access.config
+    lanes = tuple(
+        str(OwnerRef.pool(call.pool)) if call.pool else _lane([admitted], user) for admitted in tasks
+    )
+    places = {
+        format_infra(asked.cloud, asked.region) for admitted in tasks for asked in admitted.task.resources
+    }
     return ManagedJob(
         id=0,
         name=dag.name or "",
         user=user,
         submitted_at=now,
-        tasks=tuple(_run(dag, order.task) for order in orders),
-        lanes=(_lane(orders, user),) if is_group else lanes,
+        tasks=tuple(_new_task(dag, admitted.task) for admitted in tasks),
+        lanes=(_lane(tasks, user),) if is_group else lanes,
         backend=str(OwnerRef.pool(call.pool)) if call.pool else " ".join(sorted(places)),
         launch_limit=get_nested(config, ("jobs", "max_concurrent_launches"), DEFAULT_LAUNCH_LIMIT),
-        lost_after_s=lost_after_s(orders[0].access),
+        lost_after_s=tasks[0].lost_after_s(),
         is_group=is_group,
         names_peers=is_group and dag.inter_connection is not False,
-        priority=max(asked.priority or 0 for order in orders for asked in order.task.resources),
+        priority=max(asked.priority or 0 for admitted in tasks for asked in admitted.task.resources),
         pool=call.pool,
         num_jobs=call.num_jobs,
-        workspace=orders[0].access.workspace,
+        workspace=tasks[0].access.workspace,
         max_duration_s=call.max_duration_s,
-        has_callback=tuple(index for index, order in enumerate(orders) if order.task.event_callback),
+        has_callback=tuple(index for index, admitted in enumerate(tasks) if admitted.task.event_callback),
     )
 
 
-def lost_after_s(access: Access) -> float:
-    key = ("jobs", "lost_after_seconds")
-    return float(get_nested(access.overrides, key, get_nested(access.config, key, DEFAULT_LOST_AFTER_S)))
-
-
-def _run(dag: DagSpec, task: TaskSpec) -> TaskRun:
+def _new_task(dag: DagSpec, task: TaskSpec) -> TaskRun:
     name, delays = task.name or "", dag.termination_delay_s
     return TaskRun(
         name,
@@ -233,22 +247,28 @@ def _run(dag: DagSpec, task: TaskSpec) -> TaskRun:
 
 
 def _summary(asked: ResourceSpec) -> str:
-    cpus = f"CPU:{asked.cpus.value:g}{'+' * asked.cpus.at_least}" if asked.cpus else "CPU"
-    return (describe(asked.accelerator) if asked.accelerator else cpus) + "[Spot]" * asked.use_spot
+    if asked.accelerator:
+        size = describe(asked.accelerator)
+    else:
+        size = f"CPU:{asked.cpus.value:g}{'+' if asked.cpus.at_least else ''}" if asked.cpus else "CPU"
+    return f"{size}[Spot]" if asked.use_spot else size
 
 
-def _lane(orders: Sequence[AdmittedTask], user: str) -> str:
-    """Alike in all that decides whether there is room for them, and whether they could start there."""
+def _lane(tasks: Sequence[AdmittedTask], user: str) -> str:
+    """A hash of all that decides whether there is room for the tasks, and whether they could start there."""
     alike = [
         (
-            order.task.num_nodes,
-            [replace(asked, priority=None, labels={}, job_recovery=None) for asked in order.task.resources],
-            order.access.env.get("KUBECONFIG"),
-            order.access.config,
-            (order.access.workspace, order.access.confined and user),  # each may have a quota
-            order.access.overrides,
-            [mount.spec.name for mount in order.volumes if mount.volume],
+            admitted.task.num_nodes,
+            [
+                replace(asked, priority=None, labels={}, job_recovery=None)
+                for asked in admitted.task.resources
+            ],
+            admitted.access.env.get("KUBECONFIG"),
+            admitted.access.config,
+            (admitted.access.workspace, admitted.access.confined and user),  # each may have a quota
+            admitted.access.overrides,
+            [mount.spec.name for mount in admitted.volumes if mount.volume],
         )
-        for order in orders
+        for admitted in tasks
     ]
     return hashlib.sha256(msgspec.json.encode(alike, order="sorted")).hexdigest()[:16]

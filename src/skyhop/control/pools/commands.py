@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from skyhop.control.admission import policy
-from skyhop.control.admission.launch import check_uploads
-from skyhop.control.admission.preflight import forecast
-from skyhop.control.buckets.admission import admit_buckets
-from skyhop.control.clusters.submission import Submission, check_runnable
+from skyhop.control.admission.chain import Admission, parse_one
+from skyhop.control.admission.policy import Occasion
 from skyhop.control.jobs.cancel import mark
-from skyhop.control.jobs.submit import lost_after_s
 from skyhop.control.pools.workers import live_pool
 from skyhop.control.runtime.dependencies import Dependencies
-from skyhop.control.volumes import mounts
 from skyhop.placement.plan import Access
 from skyhop.spec.errors import ClusterNotUpError, InvalidTaskError
 from skyhop.spec.names import check_cluster_name
-from skyhop.spec.task import parse_task
-from skyhop.spec.types import Autostop
+from skyhop.spec.types import Autostop, TaskSpec
 from skyhop.store import managed_rows
 from skyhop.store.managed import AdmittedTask, Pool
 from skyhop.wire.jobs import PoolApplyCall
@@ -27,28 +23,39 @@ from skyhop.wire.jobs import PoolApplyCall
 MAX_WORKERS = 10_000
 
 
+@dataclass(kw_only=True)
+class _PoolAdmission(Admission):
+    reads = ("pool",)
+
+    has_size: bool  # from --workers
+
+    def validate(self, task: TaskSpec) -> TaskSpec:
+        if task.pool is None and not self.has_size:
+            raise InvalidTaskError(
+                "The task has no `pool` section. Add `pool: {workers: 2}`, or give --workers."
+            )
+        if task.run:
+            self.warnings.append("`run` is ignored: workers run `setup`, and each job brings its own `run`.")
+        if isinstance(task.resources[0].autostop, Autostop):
+            self.warnings.append(
+                "`autostop` is ignored: use min_workers and max_workers to free idle workers."
+            )
+        return replace(task, run=None)
+
+
 async def admit(
     deps: Dependencies, call: PoolApplyCall, access: Access, user: str
 ) -> tuple[AdmittedTask | None, list[str]]:
+    """The workers' task, unless the call only changes their number, and warnings."""
     check_cluster_name(call.name)
     if call.task is None:
         return None, []
-    [task] = parse_task(call.task, substitute=False).dag.tasks
-    task, access, warnings = await policy.apply(task, access, policy.Occasion("jobs.pool_apply", user))
-    warnings += check_runnable(task, used=("pool",))
-    if task.pool is None and call.workers is None:
-        raise InvalidTaskError("The task has no `pool` section. Add `pool: {workers: 2}`, or give --workers.")
-    if task.run:
-        warnings.append("`run` is ignored: workers run `setup`, and each job brings its own `run`.")
-    if isinstance(task.resources[0].autostop, Autostop):
-        warnings.append("`autostop` is ignored: use min_workers and max_workers to free idle workers.")
-    task, volumes = await mounts.resolve(deps, replace(task, run=None))
-    await check_uploads(deps, call.uploads)
-    task, notes = await admit_buckets(deps, task, call.uploads, access, user)
-    warnings += notes
-    Submission(task, access, call.uploads).payload(with_setup=True)
-    order = AdmittedTask(task, access, call.uploads, volumes)
-    return order, warnings + (await forecast(deps, order, call.name, user))[1]
+    occasion = Occasion("jobs.pool_apply", user)
+    admission = _PoolAdmission(
+        deps, call.name, access, call.uploads, occasion, has_size=call.workers is not None
+    )
+    [admitted] = await admission.admit([parse_one(call.task)])
+    return admitted, admission.warnings
 
 
 def apply(db: Connection, call: PoolApplyCall, order: AdmittedTask | None, user: str, now: float) -> None:
@@ -64,7 +71,7 @@ def apply(db: Connection, call: PoolApplyCall, order: AdmittedTask | None, user:
         sizes, order = order.task.pool or {}, replace(order, task=replace(order.task, pool=None))
         pool = pool or Pool(call.name, user, now, order, 0, 0, 0)
         pool.version += _essence(order) != _essence(pool.order)
-        pool.order, pool.lost_after_s = order, lost_after_s(order.access)
+        pool.order, pool.lost_after_s = order, order.lost_after_s()
     fixed = call.workers if call.workers is not None else sizes.get("workers")
     pool.min_workers, pool.max_workers = (
         (sizes["min_workers"], sizes["max_workers"]) if fixed is None else (fixed, fixed)

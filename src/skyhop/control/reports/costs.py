@@ -1,4 +1,4 @@
-"""Sums up usage intervals. Pure."""
+"""The cost report: usage intervals summed by cluster, job and user. Pure."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from skyhop.store.usage import Interval
 from skyhop.wire.placement import ClusterCost, CostReport, CostSum
 
 
-class Tally:
-    """Takes one cluster at a time, and with a `limit` keeps only so many of the dearest."""
+class CostTally:
+    """Adds up costs one cluster at a time. With a `limit`, it keeps only so many of the most expensive."""
 
     def __init__(self, since: float, now: float, limit: int | None = None) -> None:
         self._since, self._now, self._limit = since, now, limit
@@ -19,10 +19,10 @@ class Tally:
         self._users: dict[str, CostSum] = {}
 
     def add(self, intervals: Sequence[Interval], status: str) -> None:
-        cluster = _cluster(intervals, status, self._since, self._now)
+        cluster = _cluster_cost(intervals, status, self._since, self._now)
         self._clusters.append(cluster)
         if self._limit and len(self._clusters) > 2 * self._limit:
-            self._clusters = self._dearest()
+            self._clusters = self._most_expensive()
         for sums, name in ((self._jobs, cluster.owner), (self._users, cluster.user_name)):
             if name is not None:
                 total = sums.setdefault(name, CostSum(name, 0, 0, 0))
@@ -38,9 +38,9 @@ class Tally:
         counts = {"cluster": sum(it.clusters for it in users), "job": len(jobs), "user": len(users)}
         limit, total = self._limit, sum(it.total_cost for it in users)
         left_out = {name: count - limit for name, count in counts.items() if limit and count > limit}
-        return CostReport(self._dearest(), jobs[:limit], users[:limit], total, left_out)
+        return CostReport(self._most_expensive(), jobs[:limit], users[:limit], total, left_out)
 
-    def _dearest(self) -> list[ClusterCost]:
+    def _most_expensive(self) -> list[ClusterCost]:
         return sorted(self._clusters, key=lambda it: (-it.total_cost, -it.launched_at))[: self._limit]
 
 
@@ -54,7 +54,7 @@ def _cost(interval: Interval, since: float, until: float) -> float:
     return interval.price * interval.nodes * (end - start) / 3600
 
 
-def _cluster(intervals: Sequence[Interval], status: str, since: float, now: float) -> ClusterCost:
+def _cluster_cost(intervals: Sequence[Interval], status: str, since: float, now: float) -> ClusterCost:
     last, spans = intervals[-1], [_span(it, since, now) for it in intervals]
     size = (
         {"instance_type": last.instance_type}

@@ -5,36 +5,30 @@ from __future__ import annotations
 import os
 import re
 import secrets
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from skyhop.control.admission import policy
-from skyhop.control.admission.launch import check_uploads
-from skyhop.control.admission.preflight import forecast
-from skyhop.control.buckets.admission import admit_buckets
+from skyhop.control.admission.chain import Admission, parse_one
+from skyhop.control.admission.policy import Occasion
 from skyhop.control.clusters.commands import take_down
-from skyhop.control.clusters.submission import Submission, check_runnable
 from skyhop.control.clusters.variables import overridden
-from skyhop.control.jobs.submit import lost_after_s
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.services import ports
 from skyhop.control.services.ports import shares_machines
 from skyhop.control.services.step import dismiss
-from skyhop.control.volumes import mounts
 from skyhop.placement.plan import Access
 from skyhop.spec.errors import ClusterDoesNotExist, ClusterNotUpError, InvalidTaskError, NotSupportedError
 from skyhop.spec.names import check_cluster_name
 from skyhop.spec.ports import expand_ports
 from skyhop.spec.service_settings import Settings
-from skyhop.spec.task import parse_task
 from skyhop.spec.types import Autostop, TaskSpec
 from skyhop.store import rows, service_rows
-from skyhop.store.managed import AdmittedTask
 from skyhop.store.services import Service, Version
-from skyhop.wire.services import Mode, ServeCall
+from skyhop.wire.services import Certificate, Mode, ServeCall
 
 REPLICA_ID_VARIABLE = "SKYPILOT_SERVE_REPLICA_ID"
 MAX_REPLICAS = 1000
@@ -42,34 +36,45 @@ LISTEN_VARIABLE = "SKYHOP_SERVE_LISTEN"
 _VERSIONS_KEPT = 10
 
 
-async def admit(
-    deps: Dependencies, call: ServeCall, access: Access, occasion: policy.Occasion
-) -> tuple[Version, list[str]]:
-    """The version has no number yet. Also returns warnings."""
-    check_cluster_name(call.name)
-    [task] = parse_task(call.task, substitute=False).dag.tasks
-    task, access, warnings = await policy.apply(task, access, occasion)
-    warnings += check_runnable(task, used=("service", "job_recovery"))
-    warnings += overridden(task, (REPLICA_ID_VARIABLE, ports.VARIABLE), "skyhop sets it for each replica")
-    if (section := task.service) is None:
-        raise InvalidTaskError("The task has no `service` section. Add one: service: {ports: 8080}")
-    settings = _settings(task, section, warnings)
-    if ("tls" in section) != (call.certificate is not None):
-        raise InvalidTaskError("service.tls and the content of its files must be sent together.")
-    if call.certificate:
-        from skyhop.balancer.tls import context_for
+@dataclass(kw_only=True)
+class _ServiceAdmission(Admission):
+    reads = ("service", "job_recovery")
 
-        context_for(call.certificate)
-    resources = tuple(replace(each, ports=(), autostop=None) for each in task.resources)
-    task, volumes = await mounts.resolve(deps, replace(task, service=None, resources=resources))
-    await check_uploads(deps, call.uploads)
-    task, notes = await admit_buckets(deps, task, call.uploads, access, occasion.user)
-    warnings += notes
-    Submission(task, access, call.uploads).payload(with_setup=True)
-    shares = any(not each.cloud or shares_machines(deps.providers, each.cloud) for each in resources)
-    order = AdmittedTask(task, access, call.uploads, volumes)
-    warnings += (await forecast(deps, order, call.name, occasion.user))[1]
-    return Version(0, deps.clock(), order, settings, lost_after_s(access), shares, call.certificate), warnings
+    certificate: Certificate | None
+    settings: Settings = field(init=False)
+
+    def validate(self, task: TaskSpec) -> TaskSpec:
+        set_by_us = (REPLICA_ID_VARIABLE, ports.VARIABLE)
+        self.warnings += overridden(task, set_by_us, "skyhop sets it for each replica")
+        if (section := task.service) is None:
+            raise InvalidTaskError("The task has no `service` section. Add one: service: {ports: 8080}")
+        self.settings = _settings(task, section, self.warnings)
+        if ("tls" in section) != (self.certificate is not None):
+            raise InvalidTaskError("service.tls and the content of its files must be sent together.")
+        if self.certificate:
+            from skyhop.balancer.tls import context_for
+
+            context_for(self.certificate)
+        resources = tuple(replace(each, ports=(), autostop=None) for each in task.resources)
+        return replace(task, service=None, resources=resources)
+
+
+async def admit(
+    deps: Dependencies, call: ServeCall, access: Access, occasion: Occasion
+) -> tuple[Version, list[str]]:
+    """A new version, which has no number yet, and warnings."""
+    check_cluster_name(call.name)
+    admission = _ServiceAdmission(
+        deps, call.name, access, call.uploads, occasion, certificate=call.certificate
+    )
+    [order] = await admission.admit([parse_one(call.task)])
+    shares = any(
+        not each.cloud or shares_machines(deps.providers, each.cloud) for each in order.task.resources
+    )
+    version = Version(
+        0, deps.clock(), order, admission.settings, order.lost_after_s(), shares, call.certificate
+    )
+    return version, admission.warnings
 
 
 def _settings(task: TaskSpec, section: dict[str, Any], warnings: list[str]) -> Settings:

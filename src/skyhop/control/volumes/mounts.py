@@ -10,13 +10,14 @@ from contextlib import suppress
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from skyhop.control.admission import allowlist
+from skyhop.control import team_config
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.volumes import usage
 from skyhop.control.volumes.backend import provider_of
 from skyhop.placement.plan import Volume, VolumeMount
 from skyhop.spec.errors import (
     InvalidTaskError,
+    PermissionDeniedError,
     SkyhopError,
     VolumeInUseError,
     VolumeNotFoundError,
@@ -64,7 +65,7 @@ def claim(db: Connection, cluster: Cluster) -> None:
         row = _usable(db, volume.spec.name)
         if (row.volume.name_on_backend, row.volume.pinned) != (volume.name_on_backend, volume.pinned):
             raise VolumeNotFoundError(f"Volume {row.name} was deleted and made anew meanwhile. Launch again.")
-        allowlist.check_mount(volume, row.user, cluster.user, cluster.wanted.access)
+        _check_permission(volume, row.user, cluster)
         others = usage.holders(rows.find_clusters(db), row.name) if usage.is_exclusive(volume.spec) else ()
         for other in others:
             is_predecessor = cluster.owner and other.owner == cluster.owner and other.goal == "down"
@@ -76,6 +77,17 @@ def claim(db: Connection, cluster: Cluster) -> None:
                 )
         row.attached_at, row.last_use = cluster.created_at, cluster.last_use or row.last_use
         volumes.save(db, row)
+
+
+def _check_permission(volume: Volume, owner: str, cluster: Cluster) -> None:
+    access = cluster.wanted.access
+    is_shared = team_config.allows(access, "volumes.shared") and volume.access.workspace == access.workspace
+    if access.confined and owner != cluster.user and not is_shared:
+        raise PermissionDeniedError(
+            f"Volume {volume.spec.name} belongs to another user.",
+            hint="Members of one workspace can mount each other's volumes if an admin adds `volumes.shared` "
+            "to its `allow`.",
+        )
 
 
 def pin(asked: ResourceSpec, mounts: Sequence[VolumeMount]) -> ResourceSpec:

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from skyhop.control.admission.launch import admit
 from skyhop.control.clusters.preview import optimize
-from skyhop.control.reports.costs import Tally
+from skyhop.control.reports.costs import CostTally
 from skyhop.server.calls import CATCH_UP_S, access_of, body, context, reply
 from skyhop.server.guard import allow, who
 from skyhop.spec.errors import InvalidTaskError
@@ -31,7 +31,7 @@ async def report(request: Request, days: int = 30, limit: int = 0) -> Response:
     now = ctx.deps.clock()
     since = now - days * _DAY_S if days else 0
     statuses = {cluster.id: cluster.status for cluster in await ctx.deps.db.run(rows.find_clusters)}
-    tally = Tally(since, now, limit if limit > 0 else None)
+    tally = CostTally(since, now, limit if limit > 0 else None)
     async for intervals in usage.by_cluster(ctx.deps.db, since):
         if me.sees((first := intervals[0]).user, first.workspace):
             tally.add(intervals, statuses.get(first.cluster_id, ClusterStatus.GONE))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from skyhop.spec.config import merge, without_server_keys
@@ -13,10 +14,26 @@ if TYPE_CHECKING:
     from skyhop.placement.plan import Access
     from skyhop.spec.types import TaskSpec
 
+TIME_LIMIT_S = 30
+MAX_ANSWER_BYTES = 16 << 20
+TOO_SLOW = "did not answer in {} s, so the request is rejected."
+TOO_LARGE = f"answered with more than {MAX_ANSWER_BYTES >> 20} MiB, so the request is rejected."
+
+
+class PolicyAnswer(Struct, omit_defaults=True):
+    """What comes back from a policy, whether it runs in a worker process or at a URL."""
+
+    mutated: str = ""  # an encoded `MutatedUserRequest`
+    refusal: str = ""  # ends the sentence "The admin policy NAME ..."
+    assigned: list[tuple[str, ...]] = []  # config paths that it set, even to the value that they had
+    outdated: bool = False  # its source has changed since this worker imported it, and nothing was run
+
 
 @dataclass(frozen=True)
 class Occasion:
-    request_name: str  # launch, exec, jobs.launch or jobs.pool_apply
+    """What a policy is told about the call, besides the task and the config."""
+
+    request_name: str  # a value of `AdminPolicyRequestName`, such as launch or serve.up
     user: str
     cluster_name: str | None = None
     idle_minutes_to_autostop: int | None = None
@@ -24,21 +41,19 @@ class Occasion:
     dryrun: bool = False
 
 
-async def apply(task: TaskSpec, access: Access, occasion: Occasion) -> tuple[TaskSpec, Access, list[str]]:
-    """`access.overrides` comes in as `--config` alone, and goes out with the task's `config` under it.
+async def apply(task: TaskSpec, access: Access, occasion: Occasion) -> tuple[TaskSpec, Access]:
+    """The task and the config that hold after the admin policy, if the config names one.
 
-    Where a policy changes the config, all of it goes out as `access.config`, with nothing left to beat it.
+    `access.overrides` comes in as `--config` alone, and goes out with the task's `config` under it. Where a
+    policy changes the config, all of it goes out as `access.config`, with nothing left to beat it.
     """
-    if access.confined:
-        from skyhop.control.admission import allowlist
-
-        allowlist.check_task(task, access)
     if access.config.get("admin_policy"):
         from skyhop.control.admission.policy.review import review  # a server with no policy pays nothing
 
         return await review(task, access, occasion)
-    return task, layered(task, access), []
+    return task, with_task_config(task, access)
 
 
-def layered(task: TaskSpec, access: Access) -> Access:
+def with_task_config(task: TaskSpec, access: Access) -> Access:
+    """Puts the task's `config` under the overrides from `--config`."""
     return replace(access, overrides=merge(without_server_keys(task.config)[0], access.overrides))

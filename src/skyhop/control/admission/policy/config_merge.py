@@ -1,4 +1,4 @@
-"""The one config that a policy is shown, and the one that holds afterwards. Pure.
+"""Merges config for the admin policy: the one that it is shown, and the one that holds afterwards. Pure.
 
 A value for one context beats the general one, and that must not be a way round a value that a policy set.
 """
@@ -23,7 +23,7 @@ def flatten(config: Config, overrides: Config) -> dict[str, Any]:
     """One config that means what the two do: an override beats a context's value below it."""
     flat = merge(config)
     for path in leaves(overrides):
-        for place, inner in _rivals(config, path):
+        for place, inner in _narrower_values(config, path):
             _put(flat, place, inner, _at(overrides, path))
     return merge(flat, overrides)
 
@@ -59,7 +59,7 @@ def enforce(config: Config, decided: Collection[Path], servers: Config) -> dict[
     """Makes the values at `decided` hold in each context, unless the policy or the server set its own."""
     result = merge(config)
     for path in decided:
-        for place, inner in _rivals(config, path):
+        for place, inner in _narrower_values(config, path):
             whole = (*place, *inner)
             if whole not in decided and (
                 _at(servers, whole) is _ABSENT or _at(servers, whole) != _at(config, whole)
@@ -68,12 +68,12 @@ def enforce(config: Config, decided: Collection[Path], servers: Config) -> dict[
     return result
 
 
-def _rivals(config: Config, path: Path) -> Iterator[tuple[Path, Path]]:
-    """Each narrower place that has a say in the value at `path`, and that value's path inside it."""
+def _narrower_values(config: Config, path: Path) -> Iterator[tuple[Path, Path]]:
+    """Each context, cluster or region that overrides the value at `path`, and the value's path inside it."""
     for depth in range(1, len(path)):
         inner = path[depth:]
         for place in _places(config, path[:depth]):
-            if _has_a_say(_at(config, place), inner):
+            if _affects(_at(config, place), inner):
                 yield place, inner
 
 
@@ -85,8 +85,8 @@ def _places(config: Config, section: Path) -> Iterator[Path]:
             yield from _places(config, (*section, key, name))
 
 
-def _has_a_say(value: Any, path: Path) -> bool:
-    """A null or a single value on the way counts, since it clears all that is below."""
+def _affects(value: Any, path: Path) -> bool:
+    """Whether `value` sets `path`. A null or a scalar on the way counts, since it clears all below it."""
     for key in path:
         if not isinstance(value, dict):
             return True
@@ -103,7 +103,7 @@ def _at(value: Any, path: Path) -> Any:
 
 
 def _put(config: dict[str, Any], place: Path, inner: Path, value: Any) -> None:
-    """As a higher layer would, so the lists of a pod keep the entries that `value` does not speak of."""
+    """Merges `value` in as a higher layer would, so that a pod's lists keep their other entries."""
     if value is _ABSENT:
         _replace(config, (*place, *inner), value)
         return

@@ -5,11 +5,11 @@ from __future__ import annotations
 import aiohttp
 import msgspec
 
-from skyhop.control.admission.policy.answer import MAX_ANSWER_BYTES, TOO_LARGE, TOO_SLOW, Answer
+from skyhop.control.admission.policy import MAX_ANSWER_BYTES, TOO_LARGE, TOO_SLOW, PolicyAnswer
 from skyhop.net.http import TooLarge, fetch
 
 
-async def ask(url: str, request: str, limit_s: float) -> Answer:
+async def ask(url: str, request: str, limit_s: float) -> PolicyAnswer:
     # The request holds the task's secrets, so it goes to this address alone: no redirect, no proxy.
     try:
         status, body = await fetch(
@@ -22,18 +22,18 @@ async def ask(url: str, request: str, limit_s: float) -> Answer:
             allow_redirects=False,
         )
     except TooLarge:
-        return Answer(refusal=TOO_LARGE)
+        return PolicyAnswer(refusal=TOO_LARGE)
     except TimeoutError:
-        return Answer(refusal=TOO_SLOW.format(f"{limit_s:g}"))
+        return PolicyAnswer(refusal=TOO_SLOW.format(f"{limit_s:g}"))
     except (aiohttp.ClientError, ValueError) as error:
         # Some of these quote the URL, which may hold a token.
         cause = error if isinstance(error, aiohttp.ClientConnectorError) else type(error).__name__
-        return Answer(refusal=f"could not be reached, so the request is rejected: {cause}")
+        return PolicyAnswer(refusal=f"could not be reached, so the request is rejected: {cause}")
     if status == 400:
-        return Answer(refusal=f"rejected the request: {body.decode(errors='replace')}")
+        return PolicyAnswer(refusal=f"rejected the request: {body.decode(errors='replace')}")
     if not 200 <= status < 300:
-        return Answer(refusal=f"answered with HTTP status {status}, so the request is rejected.")
+        return PolicyAnswer(refusal=f"answered with HTTP status {status}, so the request is rejected.")
     try:
-        return Answer(mutated=msgspec.json.decode(body, type=str))
+        return PolicyAnswer(mutated=msgspec.json.decode(body, type=str))
     except (msgspec.MsgspecError, UnicodeError):
-        return Answer(refusal="did not answer with a JSON string, so the request is rejected.")
+        return PolicyAnswer(refusal="did not answer with a JSON string, so the request is rejected.")

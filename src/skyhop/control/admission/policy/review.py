@@ -1,4 +1,4 @@
-"""Shows a request to the policy, and holds the request to its answer."""
+"""Sends a task to the admin policy, checks the answer, and works out the config that then holds."""
 
 from __future__ import annotations
 
@@ -11,8 +11,14 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from skyhop.control.admission.policy import Occasion, config_merge, layered, remote, workers
-from skyhop.control.admission.policy.answer import TIME_LIMIT_S
+from skyhop.control.admission.policy import (
+    TIME_LIMIT_S,
+    Occasion,
+    config_merge,
+    remote,
+    with_task_config,
+    workers,
+)
 from skyhop.placement.plan import Access
 from skyhop.spec import policy as public
 from skyhop.spec.config import read_config, server_layer, without_server_keys
@@ -29,31 +35,30 @@ _LONGEST_REASON = 4000
 
 
 class _Refused(Exception):
-    """Ends the sentence "The admin policy NAME ..."."""
+    """A refusal, whose text ends the sentence "The admin policy NAME ..."."""
 
 
-async def review(task: TaskSpec, access: Access, occasion: Occasion) -> tuple[TaskSpec, Access, list[str]]:
+async def review(task: TaskSpec, access: Access, occasion: Occasion) -> tuple[TaskSpec, Access]:
     policy: str = access.config["admin_policy"]
-    shown = config_merge.flatten(access.config, layered(task, access).overrides)
+    shown = config_merge.flatten(access.config, with_task_config(task, access).overrides)
     ask = remote.ask if is_url(policy) else workers.ask
     answer = await ask(policy, _request(task, shown, occasion).encode(), TIME_LIMIT_S)
     try:
         if answer.refusal:
             raise _Refused(answer.refusal)
         mutated, config = _read(answer.mutated)
-        _check_uploads(task, mutated, occasion)
+        _check_no_new_uploads(task, mutated, occasion)
     except _Refused as refused:
         reason = hide_values(str(refused), _secrets(task, shown))[:_LONGEST_REASON]
         raise UserRequestRejectedByPolicy(f"The admin policy {_label(policy)} {reason}") from None
-    final = _settled(
+    final = _final_config(
         task, access, mutated, {*config_merge.differences(shown, config), *answer.assigned}, config
     )
     if final == shown:
-        return replace(mutated, config=task.config), layered(task, access), []
+        return replace(mutated, config=task.config), with_task_config(task, access)
     return (
         replace(mutated, config={}),
         replace(access, config=final | {"admin_policy": policy}, overrides={}),
-        [],
     )
 
 
@@ -79,23 +84,25 @@ def _read(encoded: str) -> tuple[TaskSpec, dict[str, Any]]:
         raise _Refused(f"gave an answer that is not valid, so the request is rejected. {error}") from None
 
 
-def _settled(
+def _final_config(
     task: TaskSpec,
     access: Access,
     mutated: TaskSpec,
     decided: Collection[config_merge.Path],
     config: config_merge.Config,
 ) -> dict[str, Any]:
-    """A policy can set config in two places: the config itself, and the task's part of it."""
+    """Merges what the policy set, which can be in two places: the config itself, and the task's `config`."""
     before, after = (without_server_keys(each.config)[0] for each in (task, mutated))
     in_task = set(config_merge.differences(before, after))
     flags = config_merge.copy_paths(access.overrides, {}, in_task)
-    flat = config_merge.flatten(access.config, layered(mutated, replace(access, overrides=flags)).overrides)
+    flat = config_merge.flatten(
+        access.config, with_task_config(mutated, replace(access, overrides=flags)).overrides
+    )
     final = config_merge.copy_paths(flat, config, decided)
     return config_merge.enforce(final, {*decided, *in_task}, server_layer(os.environ).data)
 
 
-def _check_uploads(task: TaskSpec, mutated: TaskSpec, occasion: Occasion) -> None:
+def _check_no_new_uploads(task: TaskSpec, mutated: TaskSpec, occasion: Occasion) -> None:
     def sources(each: TaskSpec) -> set[str]:
         mounts = each.file_mounts.values() if occasion.request_name != "exec" else ()
         local = {source for source in mounts if isinstance(source, str) and not is_url(source)}
@@ -109,14 +116,14 @@ def _check_uploads(task: TaskSpec, mutated: TaskSpec, occasion: Occasion) -> Non
 
 
 def _secrets(task: TaskSpec, config: dict[str, Any]) -> set[str]:
-    """With the forms that they take in Python's and JSON's quotes."""
+    """The values to hide in a refusal, also as Python and JSON would quote them."""
     found = (each for each in credentials_in([config, task.envs]) if len(each) >= SHORTEST_SOUGHT)
     plain = [value for value in (*task.secrets.values(), *found) if value]
     return {form for value in plain for form in (value, repr(value)[1:-1], json.dumps(value)[1:-1])}
 
 
 def _label(policy: str) -> str:
-    """A URL's user, path and query may hold a token."""
+    """Names the policy in a message. A URL's user, path and query are left out: they may hold a token."""
     try:
         return f"at {urlsplit(policy).netloc.rpartition('@')[2]}" if is_url(policy) else policy
     except ValueError:

@@ -40,9 +40,8 @@ _MODULES = {
 
 class _Alias(ModuleType):
     def __getattr__(self, name: str) -> Any:
-        for source in (
-            () if name.startswith("__") and name != "__version__" else _MODULES.get(self.__name__, ())
-        ):
+        is_special = name.startswith("__") and name != "__version__"
+        for source in () if is_special else _MODULES.get(self.__name__, ()):
             if source == _HERE and name in _OWN:
                 return _OWN[name]
             if source != _HERE and hasattr(module := importlib.import_module(source), name):
@@ -51,7 +50,7 @@ class _Alias(ModuleType):
 
 
 def install() -> None:
-    """Even where SkyPilot is installed, since its objects are not the ones that the policy is given."""
+    """Registers the aliases, even where SkyPilot is installed: the policy is given skyhop's objects."""
     for name in _MODULES:
         _module(name)
 
@@ -67,7 +66,7 @@ def _module(name: str) -> ModuleType:
 
 
 def _status(*args: Any, **kwargs: Any) -> Any:
-    """Policies read `accelerators` with `ast.literal_eval`, because SkyPilot gives the text of a dict."""
+    """`sky.status` with `accelerators` as the text of a dict, which policies parse, as SkyPilot gives it."""
     sdk: Any = importlib.import_module("skyhop")
     request = sdk.status(*args, **kwargs)
     for record in sdk.get(request):

@@ -1,4 +1,4 @@
-"""Runs one policy class: a request on each line of stdin, an answer on each line of stdout."""
+"""The process that runs one policy class: a request per line of stdin, an answer per line of stdout."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from typing import Any
 
 import msgspec
 
-from skyhop.control.admission.policy import sky_modules
-from skyhop.control.admission.policy.answer import TIME_LIMIT_S, Answer
+from skyhop.control.admission.policy import TIME_LIMIT_S, PolicyAnswer, sky_modules
 from skyhop.control.admission.policy.config_merge import Path, leaves
 from skyhop.spec.objects import Task
 from skyhop.spec.policy import AdminPolicy, Config, MutatedUserRequest, UserRequest
 
-_MISTAKES = (AttributeError, LookupError, NameError, TypeError)
+_INSTALL_ADVICE = " Install it beside skyhop, or run `skyhop api stop` and set PYTHONPATH."
+_BUGS = (AttributeError, LookupError, NameError, TypeError)
 
 
-class _Watched(Config):
-    """Notes what is set. A user can give the same value first, and then comparing shows nothing."""
+class _RecordingConfig(Config):
+    """Records the paths that the policy sets. A comparison misses one to which the user gave that value."""
 
     assigned: list[Path]
 
@@ -40,53 +40,52 @@ def main(name: str) -> None:
     sources: dict[str, int] | None = None
     for line in requests:
         signal.alarm(2 * TIME_LIMIT_S)  # for when the server is no longer there to end a policy that hangs
-        if sources is not None and (not sources or sources != _stamps(sources)):
-            answer = Answer(outdated=True)
+        if sources is not None and (not sources or sources != _modified_times(sources)):
+            answer = PolicyAnswer(outdated=True)
         else:
-            answer = _answer(name, line)
-            sources = _stamps(_files_of(name.partition(".")[0]))
+            answer = _apply_policy(name, line)
+            sources = _modified_times(_files_of(name.partition(".")[0]))
         signal.alarm(0)
         answers.write(msgspec.json.encode(answer) + b"\n")
         answers.flush()
     os._exit(0)  # without waiting for threads that the policy started
 
 
-def _answer(name: str, line: bytes) -> Answer:
+def _apply_policy(name: str, line: bytes) -> PolicyAnswer:
     module, _, attribute = name.rpartition(".")
     try:
         policy = getattr(importlib.import_module(module), attribute)
     except Exception as error:
         missing = isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] != "sky"
-        advice = " Install it beside skyhop, or run `skyhop api stop` and set PYTHONPATH." * missing
-        return Answer(refusal=f"could not be loaded: {type(error).__name__}: {_text(error)}.{advice}")
+        advice = _INSTALL_ADVICE if missing else ""
+        return PolicyAnswer(refusal=f"could not be loaded: {type(error).__name__}: {_text(error)}.{advice}")
     if not (isinstance(policy, type) and issubclass(policy, AdminPolicy)):
-        return Answer(refusal="could not be loaded: it is not a subclass of sky.AdminPolicy.")
+        return PolicyAnswer(refusal="could not be loaded: it is not a subclass of sky.AdminPolicy.")
     try:
         request = UserRequest.decode(line)
-        request.skypilot_config = _Watched(request.skypilot_config)
+        request.skypilot_config = _RecordingConfig(request.skypilot_config)
         mutated = policy().apply(request)
         if not (
             isinstance(mutated, MutatedUserRequest)
             and isinstance(mutated.task, Task)
             and isinstance(mutated.skypilot_config, dict)
         ):
-            return Answer(refusal="did not return MutatedUserRequest(task, skypilot_config).")
-        return Answer(mutated.encode(), assigned=getattr(mutated.skypilot_config, "assigned", []))
+            return PolicyAnswer(refusal="did not return MutatedUserRequest(task, skypilot_config).")
+        return PolicyAnswer(mutated.encode(), assigned=getattr(mutated.skypilot_config, "assigned", []))
     except Exception as error:
-        return Answer(
-            refusal=f"rejected the request: {type(error).__name__}: {_text(error)}{_line(error, name)}"
-        )
+        where = _bug_location(error, name)
+        return PolicyAnswer(refusal=f"rejected the request: {type(error).__name__}: {_text(error)}{where}")
 
 
-def _line(error: Exception, name: str) -> str:
-    """Where in the policy, for what looks like its own mistake and not like its verdict."""
+def _bug_location(error: Exception, name: str) -> str:
+    """The policy's file and line, if the error looks like a bug and not like a refusal."""
     package = name.partition(".")[0]
     lines = [
         f" ({os.path.basename(frame.f_code.co_filename)}, line {number})"
         for frame, number in traceback.walk_tb(error.__traceback__)
         if frame.f_globals.get("__name__", "").partition(".")[0] == package
     ]
-    return lines[-1] if lines and isinstance(error, _MISTAKES) else ""
+    return lines[-1] if lines and isinstance(error, _BUGS) else ""
 
 
 def _text(error: Exception) -> str:
@@ -98,7 +97,7 @@ def _files_of(package: str) -> list[str]:
     return [path for module in ours if (path := getattr(module, "__file__", None))]
 
 
-def _stamps(paths: list[str] | dict[str, int]) -> dict[str, int]:
+def _modified_times(paths: list[str] | dict[str, int]) -> dict[str, int]:
     return {path: os.stat(path).st_mtime_ns if os.path.exists(path) else 0 for path in paths}
 
 

@@ -12,23 +12,25 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from skyhop.control.admission.policy.answer import MAX_ANSWER_BYTES, TOO_LARGE, TOO_SLOW, Answer
+from skyhop.common.tasks import TaskSet
+from skyhop.control.admission.policy import MAX_ANSWER_BYTES, TOO_LARGE, TOO_SLOW, PolicyAnswer
 
-_MOST_AT_ONCE = 4
+_MAX_AT_ONCE = 4
 _KEEP_IDLE_S = 300
 
 
-class _Pool:
+class _WorkerProcesses:
     def __init__(self) -> None:
-        self.turns = asyncio.Semaphore(_MOST_AT_ONCE)
+        self.slots = asyncio.Semaphore(_MAX_AT_ONCE)
+        self.expiries = TaskSet()
         self._idle: dict[Process, tuple[str, asyncio.Task[None]]] = {}
 
     async def take(self, policy: str) -> Process:
-        """The latest used, so that those which a burst started can expire."""
-        for process, (loaded, keeper) in reversed(self._idle.items()):
+        """An idle worker, or a new one. The latest used goes first, so that a burst's others expire."""
+        for process, (loaded, expiry) in reversed(self._idle.items()):
             if loaded == policy and process.returncode is None:
                 del self._idle[process]
-                keeper.cancel()
+                expiry.cancel()
                 return process
         command = (sys.executable, "-P", "-m", "skyhop.control.admission.policy.worker", policy)
         return await asyncio.create_subprocess_exec(
@@ -36,7 +38,7 @@ class _Pool:
         )
 
     def keep(self, policy: str, process: Process) -> None:
-        self._idle[process] = policy, asyncio.create_task(self._expire(process))
+        self._idle[process] = policy, self.expiries.spawn(self._expire(process))
 
     async def _expire(self, process: Process) -> None:
         try:
@@ -44,24 +46,30 @@ class _Pool:
         finally:  # also when the server stops
             if self._idle.get(process, (None, None))[1] is asyncio.current_task():
                 del self._idle[process]
-                await _end(process)
+                await _kill(process)
 
 
-_pools: WeakKeyDictionary[asyncio.AbstractEventLoop, _Pool] = WeakKeyDictionary()
+_pools: WeakKeyDictionary[asyncio.AbstractEventLoop, _WorkerProcesses] = WeakKeyDictionary()
 
 
-async def ask(policy: str, request: str, limit_s: float) -> Answer:
-    pool = _pools.setdefault(asyncio.get_running_loop(), _Pool())
+async def ask(policy: str, request: str, limit_s: float) -> PolicyAnswer:
+    pool = _pools.setdefault(asyncio.get_running_loop(), _WorkerProcesses())
     try:
-        async with asyncio.timeout(limit_s), pool.turns:
+        async with asyncio.timeout(limit_s), pool.slots:
             while (answer := await _ask_one(pool, policy, request)).outdated:
                 pass
             return answer
     except TimeoutError:
-        return Answer(refusal=TOO_SLOW.format(f"{limit_s:g}"))
+        return PolicyAnswer(refusal=TOO_SLOW.format(f"{limit_s:g}"))
 
 
-async def _ask_one(pool: _Pool, policy: str, request: str) -> Answer:
+async def close() -> None:
+    """Ends the idle workers, as the server stops."""
+    if pool := _pools.pop(asyncio.get_running_loop(), None):
+        await pool.expiries.close()
+
+
+async def _ask_one(pool: _WorkerProcesses, policy: str, request: str) -> PolicyAnswer:
     process, reusable = await pool.take(policy), False
     assert process.stdin and process.stdout
     try:
@@ -69,23 +77,23 @@ async def _ask_one(pool: _Pool, policy: str, request: str) -> Answer:
         try:
             line = await process.stdout.readline()
         except ValueError:
-            return Answer(refusal=TOO_LARGE)
+            return PolicyAnswer(refusal=TOO_LARGE)
         if not line.endswith(b"\n"):
             code = await process.wait()
             how = f"exited with code {code}" if code >= 0 else f"was ended by signal {-code}"
-            return Answer(refusal=f"{how} before it answered, so the request is rejected.")
-        answer = msgspec.json.decode(line, type=Answer)
+            return PolicyAnswer(refusal=f"{how} before it answered, so the request is rejected.")
+        answer = msgspec.json.decode(line, type=PolicyAnswer)
         reusable = not answer.outdated
         return answer
     finally:
         if reusable:
             pool.keep(policy, process)
         else:
-            await _end(process)
+            await _kill(process)
 
 
-async def _end(process: Process) -> None:
-    """With whatever it started."""
+async def _kill(process: Process) -> None:
+    """Ends the worker, and whatever it started."""
     if process.returncode is None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)

@@ -17,7 +17,6 @@ from skyhop.placement.rank import Prospect, Refusal, place, shape
 from skyhop.providers.base import (
     LoginExpired,
     Prepared,
-    Provider,
     RestartsNodes,
     SuppliesMountPoints,
     stop_obstacle,
@@ -43,7 +42,6 @@ from skyhop.store.records import Cluster
 from skyhop.wire.clusters import Candidate
 from skyhop.wire.prices import choices_table, dollars
 
-NEEDS_SERVER = "If a node is lost, this job recovers only while the server runs."
 _MAX_CANDIDATES = 500
 _REFUSALS_SHOWN = 4  # of one cloud
 
@@ -52,6 +50,7 @@ _REFUSALS_SHOWN = 4  # of one cloud
 class Chosen(Prepared):
     candidates: Sequence[Candidate] = ()  # the chosen one first
     has_options: bool = False
+    restart_obstacle: str = ""  # why a back end that restarts nodes cannot do so for this managed job
 
     def news(self, cluster: Cluster, now: float) -> list[str]:
         """The table of choices: at the first try, and when money is first to be spent."""
@@ -60,7 +59,8 @@ class Chosen(Prepared):
             is_new = not any(old.choice.price is not None for old in cluster.given_up)
         else:
             is_new = not cluster.generation and len(self.candidates) > 1
-        return [f"The choices:\n{choices_table(self.candidates, now)}"] if is_new else []
+        events = [f"The choices:\n{choices_table(self.candidates, now)}"] if is_new else []
+        return [*events, needs_server(self.restart_obstacle)] if self.restart_obstacle else events
 
     @property
     def summary(self) -> str:
@@ -69,10 +69,15 @@ class Chosen(Prepared):
         return f"{best.resources_str} on {best.infra}{price}"
 
 
+def needs_server(obstacle: str) -> str:
+    return f"This job recovers only while the server runs. {obstacle}"
+
+
 class Unplaced(ResourcesUnavailableError):
-    def __init__(self, message: str, prospect: Prospect) -> None:
+    def __init__(self, message: str, prospect: Prospect, places: str = "") -> None:
         super().__init__(message)
         self.prospect: Prospect = prospect
+        self.places = places  # the part of the message that says why each place will not do
 
 
 async def choose(
@@ -114,6 +119,9 @@ class _Search:
                 return None
             try:
                 plan, warnings = await _prepare(self.providers, self.cluster, choice)
+                plan, obstacle = await _arrange_restarts(
+                    self.providers, plan, self.cluster.wanted.input_bytes
+                )
             except SkyhopError as error:
                 self._refused(choice, error)
             else:
@@ -122,7 +130,7 @@ class _Search:
                     candidate(it, plan.num_nodes, chosen=it is choice, egress=market.egress(it))
                     for it in (choice, *others[:_MAX_CANDIDATES])
                 ]
-                return Chosen(plan, [*warnings, *market.warnings], candidates, market.has_options())
+                return Chosen(plan, [*warnings, *market.warnings], candidates, market.has_options(), obstacle)
         return None
 
     async def _in_turn(self, ranked: Sequence[Choice]) -> AsyncIterator[tuple[Choice, Choice]]:
@@ -209,29 +217,28 @@ async def _prepare(providers: Providers, cluster: Cluster, choice: Choice) -> tu
         points = (*plan.mount_points, MountPoint("/etc/hosts", is_folder=False))
         plan = replace(plan, mount_points=points, supply_mount_points=True)
     prepared = await provider.prepare(plan)
-    plan, warnings = prepared.plan, [*warnings, *prepared.warnings]
-    if wanted.input_bytes is not None:
-        if obstacle := await _restart_obstacle(provider, plan, wanted.input_bytes):
-            warnings.append(f"{NEEDS_SERVER} {obstacle}")
-        else:
-            plan = replace(plan, unattended=True)
-    return plan, warnings
+    return prepared.plan, [*warnings, *prepared.warnings]
 
 
 def _is_managed_job(cluster: Cluster) -> bool:
     return cluster.owner_ref is not None and cluster.owner_ref.kind == OwnerKind.JOB
 
 
-async def _restart_obstacle(provider: Provider, plan: ClusterPlan, input_bytes: int) -> str | None:
-    name = display_name(provider.name)
-    if not isinstance(provider, RestartsNodes):
-        return f"{name} does not restart nodes by itself."
+async def _arrange_restarts(
+    providers: Providers, plan: ClusterPlan, input_bytes: int | None
+) -> tuple[ClusterPlan, str]:
+    """Has the back end restart a managed job's node, if it restarts any. Also returns what prevents that."""
+    provider = providers[plan.choice.offer.provider]
+    if input_bytes is None or not isinstance(provider, RestartsNodes):
+        return plan, ""
     if input_bytes > provider.max_input_bytes:
-        return (
-            f"Its files, compressed, are more than the {provider.max_input_bytes >> 10} KiB that {name} can "
-            "hold for it. Leave some out with .skyignore, or keep them on a volume or in the image."
+        return plan, (
+            f"Its files, compressed, are more than the {provider.max_input_bytes >> 10} KiB that "
+            f"{display_name(provider.name)} can hold for it. Leave some out with .skyignore, or keep them on "
+            "a volume or in the image."
         )
-    return await provider.restart_obstacle(plan)
+    obstacle = await provider.restart_obstacle(plan)
+    return (plan, obstacle) if obstacle else (replace(plan, unattended=True), "")
 
 
 def _explain(cluster: Cluster, market: Market, unprepared: Sequence[Refusal]) -> SkyhopError:
@@ -249,12 +256,12 @@ def _explain(cluster: Cluster, market: Market, unprepared: Sequence[Refusal]) ->
     prospect: Prospect = "unoffered" if market.misfits or not reasons else "invalid"
     if any(no.may_pass for no in refusals) or any(may_pass(error) for _, error in errors):
         prospect = "later"
-    message = f"Cluster {cluster.name} cannot be placed.{listed or ' No back end has a machine to offer.'}"
+    places = listed or " No back end has a machine to offer."
     if errors and len(errors) == len(reasons) and not any(asked.cloud for asked in cluster.wanted.resources):
-        message += f"\n{advice}"
+        places += f"\n{advice}"
     elif market.not_set_up:
-        message += f"\nNot set up: {', '.join(market.not_set_up)}. `skyhop check` says what they need."
-    return Unplaced(message, prospect)
+        places += f"\nNot set up: {', '.join(market.not_set_up)}. `skyhop check` says what they need."
+    return Unplaced(f"Cluster {cluster.name} cannot be placed.{places}", prospect, places)
 
 
 def _refusal_lines(refusals: Sequence[Refusal]) -> list[str]:

@@ -1,0 +1,130 @@
+"""The admission chain: the checks and changes that every task passes before anything is stored.
+
+Launches, `exec`, managed jobs, pools and services all go through `Admission.admit`, so a rule that is added
+there holds for each of them. A kind of work subclasses `Admission` for what only it checks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, final
+
+from msgspec.structs import replace
+
+from skyhop.control.admission import allowlist, policy
+from skyhop.control.admission.preflight import forecast
+from skyhop.control.clusters.submission import Submission
+from skyhop.control.clusters.variables import overridden_on_nodes
+from skyhop.control.runtime.dependencies import Dependencies
+from skyhop.control.volumes import mounts
+from skyhop.placement.plan import Access
+from skyhop.spec.errors import InvalidTaskError, NotSupportedError
+from skyhop.spec.task import parse_task
+from skyhop.spec.types import TaskSpec
+from skyhop.store.managed import AdmittedTask
+from skyhop.wire.files import Uploaded, is_url
+
+MAX_NODES = 1000
+
+
+@dataclass
+class Admission:
+    """One call's way through the chain. What is ignored or doubtful is collected in `warnings`."""
+
+    # Of the fields that only some kinds of work read, those that this kind does.
+    reads: ClassVar[tuple[str, ...]] = ()
+
+    deps: Dependencies
+    name: str  # of the cluster, job, pool or service
+    access: Access
+    uploads: dict[str, Uploaded]
+    occasion: policy.Occasion
+    # False for `exec` and for a job on a pool, which run on nodes that have their mounts already.
+    has_own_nodes: bool = True
+    warnings: list[str] = field(default_factory=list)
+
+    @final
+    async def admit(self, specs: Sequence[TaskSpec]) -> list[AdmittedTask]:
+        """Raises if any task is refused. Each step takes all the tasks, before the next step begins."""
+        # 1. Allowlist: what a team's user may ask for. Before the policy, which may add anything.
+        for spec in specs:
+            allowlist.check_task(spec, self.access)
+        # 2. Admin policy: it may change or refuse a task and its config. The later steps check its result.
+        tasks = [await self._apply_policy(spec) for spec in specs]
+        # 3. Runnable: what no kind of work can run, and then this kind's own rules.
+        for each in tasks:
+            self._check_runnable(each.task)
+        tasks = [replace(each, task=self.validate(each.task)) for each in tasks]
+        # 4. Volumes: find them, and pin the task to where they are.
+        if self.has_own_nodes:
+            tasks = [await self._resolve_volumes(each) for each in tasks]
+        # 5. Uploads: every local file that a task names is on the server. A dry run uploads nothing.
+        if not self.occasion.dryrun:
+            await self._check_uploads(tasks)
+        # 6. Buckets: last of the steps that refuse, because it creates the named ones.
+        if self.has_own_nodes:
+            tasks = [await self._bind_buckets(each) for each in tasks]
+        # 7. Preflight: warn if there is no place where it could ever start.
+        if self.has_own_nodes:
+            tasks[0] = await self.preflight(tasks[0])
+        self.warnings = list(dict.fromkeys(self.warnings))
+        return tasks
+
+    def validate(self, task: TaskSpec) -> TaskSpec:
+        """Applies this kind's own rules, and returns the task as its nodes will get it."""
+        return task
+
+    async def preflight(self, first: AdmittedTask) -> AdmittedTask:
+        """Looks for a place for the task that starts first. It refuses nothing, since places come and go."""
+        self.warnings += (await forecast(self.deps, first, self.name, self.occasion.user)).warnings
+        return first
+
+    async def _apply_policy(self, spec: TaskSpec) -> AdmittedTask:
+        task, access = await policy.apply(spec, self.access, self.occasion)
+        return AdmittedTask(task, access, self.uploads)
+
+    def _check_runnable(self, task: TaskSpec) -> None:
+        if task.num_nodes > MAX_NODES:
+            raise InvalidTaskError(f"num_nodes is {task.num_nodes}; the limit is {MAX_NODES}.")
+        if task.managed_secrets:
+            names = ", ".join(task.managed_secrets)
+            raise NotSupportedError(f"The server holds no secrets. Pass {names} with --secret NAME=VALUE.")
+        for name, value, why in (
+            ("service", task.service, "this runs the task once. To serve it, use `skyhop serve up`."),
+            ("pool", task.pool, "this runs the task once."),
+            ("event_callback", task.event_callback, "it is for managed jobs."),
+            ("job_recovery", task.resources[0].job_recovery, "it is for managed jobs."),
+        ):
+            if value and name not in self.reads:
+                self.warnings.append(f"`{name}` is ignored: {why}")
+        self.warnings += overridden_on_nodes(task)
+
+    async def _resolve_volumes(self, admitted: AdmittedTask) -> AdmittedTask:
+        task, volumes = await mounts.resolve(self.deps, admitted.task)
+        return replace(admitted, task=task, volumes=volumes)
+
+    async def _check_uploads(self, tasks: Sequence[AdmittedTask]) -> None:
+        for source, upload in self.uploads.items():
+            if upload.login is None and not await self.deps.files.has_tree(upload.tree):
+                raise InvalidTaskError(f"The upload of {source} is not on the server. Run the command again.")
+        for each in tasks:  # building the copies refuses a source that is not among the uploads
+            Submission(each.task, each.access, each.uploads, is_launch=self.has_own_nodes).copies()
+
+    async def _bind_buckets(self, admitted: AdmittedTask) -> AdmittedTask:
+        if all(
+            isinstance(source, str) and not is_url(source) for source in admitted.task.file_mounts.values()
+        ):
+            return admitted
+        from skyhop.control.buckets.binding import Binder  # slow to import, and most tasks have no bucket
+
+        binder = Binder(self.deps, self.uploads, admitted.access, self.occasion.user, self.occasion.dryrun)
+        task, warnings = await binder.bind(admitted.task)
+        self.warnings += warnings
+        return replace(admitted, task=task)
+
+
+def parse_one(document: dict[str, Any]) -> TaskSpec:
+    """Parses the task of a call. The client has done so too, but a client may send anything."""
+    [task] = parse_task(document, substitute=False).dag.tasks
+    return task
