@@ -71,7 +71,7 @@ def rows(options):
         for number in range(CLUSTERS):
             sky.run("launch", "-y", "-d", "-c", f"talker-{number}", *size, JOB)
         until(lambda: list(sky.statuses().values()) == ["UP"] * CLUSTERS)
-        yield from asyncio.run(measure(sky, Server(listening.recall(sky.home).port)))
+        yield from asyncio.run(measure(sky, Server(listening.load(sky.home).port)))
 
 
 async def measure(sky, server):

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from threading import Thread
 
-from skyhop.client.files.sending import upload
+from skyhop.client.files.upload_tree import upload
 from skyhop.node.session import NodeSession
 from skyhop.node.sync.transfer import sync
 from skyhop.providers.process import PipeChannel

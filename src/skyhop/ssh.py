@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 
 from skyhop.client.caller import caller
-from skyhop.client.notices import warn
-from skyhop.client.requests import RequestId, answered
+from skyhop.client.console import warn
+from skyhop.client.requests import RequestId, run_now
 from skyhop.client.transport import Transport, url
 from skyhop.wire.home import Home
 from skyhop.wire.hosts import HostResult, PoolsDownCall, PoolsUpCall
@@ -29,7 +29,7 @@ def up(infra: str | None = None, file: str | os.PathLike[str] | None = None) -> 
             warn(warning)
         ssh_pools.select(pools, _pool(infra), path)
     call = PoolsUpCall(caller(), path, os.getcwd(), _pool(infra))
-    return answered(lambda: transport.call("POST", url("hosts", "up"), call, reply=list[HostResult]))
+    return run_now(lambda: transport.call("POST", url("hosts", "up"), call, reply=list[HostResult]))
 
 
 def down(infra: str | None = None, force: bool = False) -> RequestId[list[HostResult]]:
@@ -38,7 +38,7 @@ def down(infra: str | None = None, force: bool = False) -> RequestId[list[HostRe
     It is refused while a pool has clusters, unless `force` takes them down first.
     """
     call = PoolsDownCall(caller(), _pool(infra), force)
-    return answered(lambda: Transport().call("POST", url("hosts", "down"), call, reply=list[HostResult]))
+    return run_now(lambda: Transport().call("POST", url("hosts", "down"), call, reply=list[HostResult]))
 
 
 def _pool(infra: str | None) -> str | None:

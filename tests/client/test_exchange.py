@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
-from skyhop.client import exchange
+from skyhop.client import http_exchange
 
 OK = b"HTTP/1.1 200 OK\r\n"
 CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n"
@@ -22,7 +22,7 @@ class Dripping:
 
 
 def read(data, step=1 << 20):
-    reply = exchange.Reply(Dripping(data, step))
+    reply = http_exchange.HttpResponse(Dripping(data, step))
     return reply.status, io.BufferedReader(reply, 2).read()
 
 
@@ -60,7 +60,7 @@ def test_a_reply_that_is_cut_or_foreign_is_a_broken_connection(data, cause):
 
 
 def test_headers_are_found_in_any_case_and_may_repeat():
-    reply = exchange.Reply(Dripping(OK + b"X-Note: one\r\nx-note: two\r\n\r\n", 3))
+    reply = http_exchange.HttpResponse(Dripping(OK + b"X-Note: one\r\nx-note: two\r\n\r\n", 3))
     assert (reply.headers("X-NOTE"), reply.headers("other")) == (["one", "two"], [])
 
 
@@ -79,9 +79,9 @@ def test_a_request_is_understood(content, on_the_wire):
     ours, theirs = socket.socketpair()
     with ours, theirs, ThreadPoolExecutor(1) as pool:
         pool.submit(Echo, theirs, ("test", 0), None).add_done_callback(lambda _: theirs.close())
-        exchange.send(ours, "POST", "/a?b=c", {"Host": "here"}, content)
+        http_exchange.send(ours, "POST", "/a?b=c", {"Host": "here"}, content)
         ours.shutdown(socket.SHUT_WR)
-        reply = exchange.Reply(ours)
+        reply = http_exchange.HttpResponse(ours)
         length = None if isinstance(content, list) else len(on_the_wire)
         assert (reply.status, reply.headers("seen")) == (201, [f"/a?b=c here {length}"])
         assert reply.readall() == on_the_wire

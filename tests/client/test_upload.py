@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from skyhop.client.files import scan, sending
+from skyhop.client.files import scan, upload_tree
 from skyhop.client.files.cache import HashCache
-from skyhop.client.files.sending import upload
+from skyhop.client.files.upload_tree import upload
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.wire import files
 from skyhop.wire.files import LINK, Span
@@ -174,7 +174,7 @@ def test_a_damaged_or_wrong_cache_does_no_harm(server, source, later):
 
 def test_a_large_source_gets_a_notice_and_several_requests(server, source, monkeypatch):
     monkeypatch.setattr(scan, "LARGE_BYTES", 100)
-    monkeypatch.setattr(sending, "_REQUEST_BYTES", 100)
+    monkeypatch.setattr(upload_tree, "_REQUEST_BYTES", 100)
     uploaded = server.upload(fill(source, {"data/x": "x" * 90, "data/y": "y" * 90}))
     (notice,) = server.notices
     assert "does not need data" in notice

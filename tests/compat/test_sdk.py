@@ -106,9 +106,9 @@ def test_handles_records_and_optimize(script):
 
 def test_a_lost_reply_runs_the_job_once(script):
     script("""
-        from skyhop.client import exchange
+        from skyhop.client import http_exchange
 
-        real, sent = exchange.Reply, []
+        real, sent = http_exchange.HttpResponse, []
 
         def lose_the_first_two(connection):
             sent.append(real(connection))
@@ -116,7 +116,7 @@ def test_a_lost_reply_runs_the_job_once(script):
                 raise ConnectionResetError
             return sent[-1]
 
-        exchange.Reply = lose_the_first_two
+        http_exchange.HttpResponse = lose_the_first_two
         request = sky.launch(sky.Task(run="true", resources=sky.Resources(infra="local")), "dev")
         assert len(sent) >= 3 and sky.get(request)[0] == 1
         assert [job.job_id for job in sky.get(sky.queue("dev"))] == [1]
@@ -127,17 +127,17 @@ def test_a_lost_reply_runs_the_job_once(script):
 def test_a_call_outlasts_a_server_that_dies_under_it(script):
     script("""
         import os, signal
-        from skyhop.client import exchange
+        from skyhop.client import http_exchange
 
-        first, real = sky.api_info().pid, exchange.Reply
+        first, real = sky.api_info().pid, http_exchange.HttpResponse
         os.kill(first, signal.SIGSTOP)  # so that it takes the call and never answers
 
         def kill_the_server(connection):
-            exchange.Reply = real
+            http_exchange.HttpResponse = real
             os.kill(first, signal.SIGKILL)
             return real(connection)
 
-        exchange.Reply = kill_the_server
+        http_exchange.HttpResponse = kill_the_server
         request = sky.launch(sky.Task(run="true", resources=sky.Resources(infra="local")), "dev")
         assert sky.get(request)[0] == 1
         assert sky.api_info().pid != first

@@ -3,11 +3,11 @@
 import yaml
 
 from skyhop.spec.task import parse_dag
-from skyhop.spec.task_display import as_text, without_secrets
+from skyhop.spec.task_display import to_yaml_text, without_secrets
 
 
 def shown(*documents):
-    return as_text(without_secrets(parse_dag(list(documents)).dag))
+    return to_yaml_text(without_secrets(parse_dag(list(documents)).dag))
 
 
 def test_no_secret_is_left_wherever_it_was_written():

@@ -9,7 +9,7 @@ from skyhop.cli import usage_hints
 from skyhop.cli.jobs.launch import launch as jobs_launch
 from skyhop.cli.launch import exec_, launch
 from skyhop.cli.tunnels import shell
-from skyhop.client import notices
+from skyhop.client import console
 from skyhop.control.clusters.variables import overridden_on_nodes
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.limits import MAX_VARIABLE_BYTES
@@ -21,7 +21,7 @@ LOCAL = ("-y", "--infra", "local")
 
 @pytest.fixture(autouse=True)
 def _nothing_warned_yet(monkeypatch):
-    monkeypatch.setattr(notices, "_warned", set())
+    monkeypatch.setattr(console, "_warned", set())
 
 
 @pytest.fixture(scope="module")

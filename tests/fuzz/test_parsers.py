@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from skyhop.client.logs import read_frames
-from skyhop.client.retries import Broken
-from skyhop.client.transport import Body
+from skyhop.client.retries import ConnectionLost
+from skyhop.client.transport import ResponseBody
 from skyhop.node.journal import Journal
 from skyhop.node.report import LogChunk, format_chunk, read_report
 from skyhop.node.sync.diff import parse_mounts, parse_stats
@@ -122,8 +122,8 @@ def test_a_stream_of_logs_gives_known_frames_and_then_breaks(dice):
 
     def read(data):
         found = []
-        with pytest.raises(Broken):
-            found.extend(read_frames(Body(io.BytesIO(data))))
+        with pytest.raises(ConnectionLost):
+            found.extend(read_frames(ResponseBody(io.BytesIO(data))))
         return found
 
     assert read(stream) == [(Frame.DATA, 3, b"abc"), (Frame.END, 3, b"null")]

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from skyhop.client.exchange import Reply
+from skyhop.client.http_exchange import HttpResponse
 from skyhop.control.buckets.upload import Filler
 from skyhop.node.session import NodeSession
 from skyhop.node.sync import tar
@@ -92,7 +92,7 @@ def test_the_balancer_passes_on_one_framing_or_refuses(dice, run):
 def test_a_servers_reply(dice):
     def read(data):
         chunks = iter(pieces(dice, data))
-        with Reply(SimpleNamespace(recv=lambda _: next(chunks, b""))) as reply:
+        with HttpResponse(SimpleNamespace(recv=lambda _: next(chunks, b""))) as reply:
             assert reply.status >= 200 and len(reply.readall()) < len(data)
 
     assert tally(ROUNDS, lambda: mangled(dice, dice.choice(RESPONSES)), read, OSError)

@@ -7,8 +7,8 @@ import struct
 import pytest
 import yaml
 
+from skyhop.client.files.git_index import Repository
 from skyhop.client.files.patterns import Patterns
-from skyhop.client.files.repository import Repository
 from skyhop.client.forwarding import parse_ports
 from skyhop.placement.plan import Access
 from skyhop.providers import logins

@@ -54,12 +54,12 @@ FILES = {
     "balancer/report": messages.BalancerReport,
     "deployment/values": Values,
     "files/manifest": files.Manifest,
-    "login": remote.Saved,
+    "login": remote.SavedLogin,
     "logs/mark": log_mark.Mark,
     "providers/prices": list[Offer],
     "providers/ssh/pools": ssh_records.Pools,
     "providers/vm/note": intent_log.Note,
-    "run/address": home.Address,
+    "run/address": home.ServerAddress,
     "run/listening": listening.Listening,
 }
 # What each provider keeps in the `pinned` and `details` of a plan, which the rows hold as plain JSON.

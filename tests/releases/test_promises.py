@@ -119,7 +119,7 @@ def check_pool_service_and_storage(sky):
 
 def check_team(sky, token):
     sky.run("api", "start", *DEPLOY)
-    port = listening.recall(sky.home).port
+    port = listening.load(sky.home).port
     status, users = get(port, "/api/v1/users", Authorization=f"Bearer {token}")
     assert (status, [(each["name"], each["role"]) for each in json.loads(users)]) == (
         200,

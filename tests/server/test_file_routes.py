@@ -11,7 +11,7 @@ import uvicorn
 from fastapi import FastAPI
 from fastapi.responses import PlainTextResponse
 
-from skyhop.client.files.sending import upload
+from skyhop.client.files.upload_tree import upload
 from skyhop.control.principal import Principal
 from skyhop.server.routes import files as routes
 from skyhop.spec.errors import SkyhopError

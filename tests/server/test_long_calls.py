@@ -15,7 +15,7 @@ from uvicorn.server import ServerState
 from wsproto.events import Pong
 
 from skyhop.client import retries
-from skyhop.client.remote import Remote
+from skyhop.client.remote import RemoteServer
 from skyhop.client.transport import Transport
 from skyhop.server import protocols
 from skyhop.server.calls import reply
@@ -52,7 +52,7 @@ def serving(wrap):
 
     web, listener = Listeners(), socket.create_server(("127.0.0.1", 0))
     with Relay(*listener.getsockname()) as seen.relay, ThreadPoolExecutor(2) as seen.pool:
-        seen.client = Transport(server=Remote(f"http://127.0.0.1:{seen.relay.port}", None, "a test"))
+        seen.client = Transport(server=RemoteServer(f"http://127.0.0.1:{seen.relay.port}", None, "a test"))
         served = seen.pool.submit(asyncio.run, web.serve(counted, [listener]))
         try:
             yield seen

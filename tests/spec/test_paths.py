@@ -43,7 +43,7 @@ def test_a_failed_look_decides_nothing(tmp_path, monkeypatch, decide, code):
         decide(Home(tmp_path))
 
 
-@pytest.mark.parametrize("read", [Home.address, listening.recall, lambda _: remote._configured()])
+@pytest.mark.parametrize("read", [Home.address, listening.load, lambda _: remote._configured()])
 def test_out_of_files_a_setting_is_not_taken_for_unset(tmp_path, monkeypatch, read):
     def fail(*_, **__):
         raise OSError(errno.EMFILE, "failed")

@@ -10,7 +10,7 @@ from skyhop.server import logformat
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.redaction import hide_credentials, hide_in_command, hide_in_message, hide_in_script
 from skyhop.spec.task import parse_dag
-from skyhop.spec.task_display import as_text, hidden, without_secrets
+from skyhop.spec.task_display import redact_documents, to_yaml_text, without_secrets
 from skyhop.wire.requests import Caller, Failure
 
 IN_ANY_TEXT = [
@@ -105,7 +105,7 @@ def test_an_ordinary_error_still_names_what_it_is_about(message):
 @pytest.mark.parametrize("key", ["0123456789abcdef" * 2, "3f2a9c1e-7b4d-4e8a-9c21-5d6e7f8a9b0c"])
 def test_a_key_of_hex_digits_is_hidden_under_any_name_and_in_a_hook(key):
     task = {"envs": {"WANDB": key}}, {"config": {"hooks": [{"run": f"curl host/{key}"}]}}
-    assert not any(key in as_text(without_secrets(parse_dag([each]).dag)) for each in task)
+    assert not any(key in to_yaml_text(without_secrets(parse_dag([each]).dag)) for each in task)
 
 
 @pytest.mark.parametrize("form", ["text", "json"])
@@ -173,15 +173,15 @@ TASK = {
 
 
 def test_a_task_file_is_hidden_when_stored_and_when_an_earlier_release_stored_it():
-    for documents in (without_secrets(parse_dag([TASK]).dag), hidden([TASK])):
-        assert "hush" not in as_text(documents)
-        assert yaml.safe_load(as_text(documents))["envs"]["LR"] == "0.1"
-        assert hidden(documents) == documents
+    for documents in (without_secrets(parse_dag([TASK]).dag), redact_documents([TASK])):
+        assert "hush" not in to_yaml_text(documents)
+        assert yaml.safe_load(to_yaml_text(documents))["envs"]["LR"] == "0.1"
+        assert redact_documents(documents) == documents
 
 
 def test_one_steps_secret_is_hidden_in_the_others():
     steps = [{"name": "both"}, {"name": "a", "secrets": {"A": "hush"}}, {"name": "b", "run": "use hush"}]
-    assert "hush" not in as_text(without_secrets(parse_dag(steps).dag))
+    assert "hush" not in to_yaml_text(without_secrets(parse_dag(steps).dag))
 
 
 @pytest.mark.parametrize(

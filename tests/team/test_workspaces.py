@@ -5,7 +5,7 @@ import json
 
 from skyhop.control.admission import workspaces
 from skyhop.placement.plan import Access
-from skyhop.spec.service_settings import ReplicaPolicy, Settings
+from skyhop.spec.service_settings import ReplicaPolicy, ServiceSettings
 from skyhop.spec.task import parse_task
 from skyhop.store import rows, service_rows
 from skyhop.store.managed import AdmittedTask
@@ -171,7 +171,7 @@ async def test_a_former_member_cannot_roll_a_service_back(tmp_path):
         [task] = parse_task({"run": "true"}).dag.tasks
         order, settings = (
             AdmittedTask(task, Access(workspace="lab")),
-            Settings(80, replica_policy=ReplicaPolicy(0, 0)),
+            ServiceSettings(80, replica_policy=ReplicaPolicy(0, 0)),
         )
         versions = tuple(Version(number, 0, order, settings, 300) for number in (1, 2))
         service_rows.save(db, Service("s", "a11ce", "alice", 0, versions, "127.0.0.1", None))

@@ -14,8 +14,8 @@ import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import ago, duration, print_json, print_table
 from skyhop.client import remote, server_clock
+from skyhop.client.console import inform, printable
 from skyhop.client.login import identity
-from skyhop.client.notices import plain, say
 from skyhop.client.transport import Transport, url
 from skyhop.spec.errors import ApiServerConnectionError, NotLoggedInError, SkyhopError
 from skyhop.wire import listening
@@ -68,12 +68,12 @@ def info(output: str) -> None:
             lines.append(_describe_login(me))
         except NotLoggedInError as error:
             lines.append(f"You are not logged in. {error}")
-    elif server and (public := listening.recall(Home())):
+    elif server and (public := listening.load(Home())):
         about["endpoint"] = public.url()
     if output == "json":
         print_json([about])
     else:
-        click.echo(plain("\n".join(lines)))
+        click.echo(printable("\n".join(lines)))
 
 
 @api.command()
@@ -131,7 +131,7 @@ def logs(
         skyhop.stream_and_get(request_id, log_path, tail, follow is not False, sys.stdout)
     else:
         if follow:
-            say("Following the server's log. Ctrl-C ends that.")
+            inform("Following the server's log. Ctrl-C ends that.")
         skyhop.api_server_logs(bool(follow), tail)
 
 
@@ -160,7 +160,7 @@ def cancel(request_ids: Sequence[str], mine: bool, all_users: bool, yes: bool) -
 @flags.config
 def login(endpoint: str | None, token: str | None, relogin: bool, no_browser: bool) -> None:
     """Log in to a team's server. Commands then go there."""
-    click.echo(plain(_describe_login(skyhop.api_login(endpoint, relogin, token, no_browser))))
+    click.echo(printable(_describe_login(skyhop.api_login(endpoint, relogin, token, no_browser))))
 
 
 @api.command()
@@ -190,7 +190,7 @@ def _describe(server: ServerInfo | None) -> str:
 def _describe_local(server: ServerInfo | None) -> str:
     if server is None:
         return "The server is not running."
-    started, public = ago(server.started_at), listening.recall(Home())
+    started, public = ago(server.started_at), listening.load(Home())
     where = f" It listens on {public.url(public.host)}." if public else ""
     return f"The server is running: version {server.version}, pid {server.pid}, started {started}.{where}"
 
@@ -205,7 +205,7 @@ def _describe_login(me: Identity) -> str:
 def _note_remote() -> None:
     with suppress(SkyhopError):
         if team := remote.find():
-            say(f"That is this machine's. Other commands go to {team.url}, because of {team.source}.")
+            inform(f"That is this machine's. Other commands go to {team.url}, because of {team.source}.")
 
 
 @api.command()

@@ -11,7 +11,7 @@ import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import paint_status, print_json
 from skyhop.client import remote
-from skyhop.client.notices import plain, say
+from skyhop.client.console import inform, printable
 from skyhop.spec.infra import display_name
 
 
@@ -30,13 +30,13 @@ def check(infra: Sequence[str], verbose: bool, output: str) -> None:
         regions = result.regions if verbose or len(result.regions) <= 10 else (*result.regions[:10], "...")
         where = f" ({', '.join(regions)})" if regions else ""
         caveat = "" if result.is_proven else " [not yet run against the real service]"
-        click.echo(f"{display_name(result.name)}: {paint_status(result.status)}{plain(where)}{caveat}")
+        click.echo(f"{display_name(result.name)}: {paint_status(result.status)}{printable(where)}{caveat}")
         for finding in result.findings:
             region = f"{finding.region}: " if finding.region else ""
-            click.echo(plain(f"  {'Problem' if finding.blocking else 'Note'}: {region}{finding.problem}"))
+            click.echo(printable(f"  {'Problem' if finding.blocking else 'Note'}: {region}{finding.problem}"))
             if finding.fix:
-                click.echo(plain(f"    Fix: {finding.fix}"))
+                click.echo(printable(f"    Fix: {finding.fix}"))
     fixes = [finding.fix for result in results for finding in result.findings]
     if output == "table" and any(fixes) and (server := remote.find()):
-        say(f"The server at {server.url} holds the credentials, so its admin makes these fixes there.")
+        inform(f"The server at {server.url} holds the credentials, so its admin makes these fixes there.")
     sys.exit(0 if any(result.status == "enabled" for result in results) else 1)

@@ -10,8 +10,8 @@ import click
 import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import ago, duration, print_json, print_table
+from skyhop.client.console import inform, warn
 from skyhop.client.costs import DEFAULT_DAYS, fetch_report
-from skyhop.client.notices import say, warn
 from skyhop.wire.placement import ClusterCost, CostSum, Stray
 from skyhop.wire.prices import dollars
 
@@ -113,9 +113,9 @@ def gc(dry_run: bool, infra: str | None, volumes: bool, yes: bool, output: str) 
     elif report.searched:
         click.echo(f"Nothing is left over in {', '.join(report.searched)}.")
     if kept:
-        say(f"Volumes with no record are kept ({kept}). To remove them with their data, add --volumes.")
+        inform(f"Volumes with no record are kept ({kept}). To remove them with their data, add --volumes.")
     if report.strays and dry_run:
-        say("Dry run: nothing was removed.")
+        inform("Dry run: nothing was removed.")
     for problem in report.problems:
         warn(f"Not searched: {problem}")
     sys.exit(1 if report.problems or any(stray.status == "FAILED" for stray in report.strays) else 0)

@@ -10,8 +10,8 @@ from urllib.parse import quote, urlsplit
 import click
 
 from skyhop.cli import flags
+from skyhop.client.console import inform
 from skyhop.client.login import browser_url
-from skyhop.client.notices import say
 
 no_browser = click.option("--no-browser", is_flag=True, help="Only print the link.")
 
@@ -28,11 +28,13 @@ def show(page: str | None, *, in_browser: bool) -> None:
     url = browser_url() + (f"&page={quote(page.strip('/'), errors='replace')}" if page else "")
     click.echo(url)
     if in_browser and _has_screen() and webbrowser.open(url):
-        say("Opened it in your browser. The link logs in once.")
+        inform("Opened it in your browser. The link logs in once.")
         return
-    say("Open that link in a browser. It logs in once, within two minutes.")
+    inform("Open that link in a browser. It logs in once, within two minutes.")
     if (place := urlsplit(url)).hostname in ("127.0.0.1", "localhost"):
-        say(f"From another machine, first run there: ssh -NL {place.port}:127.0.0.1:{place.port} THIS_HOST")
+        inform(
+            f"From another machine, first run there: ssh -NL {place.port}:127.0.0.1:{place.port} THIS_HOST"
+        )
 
 
 def _has_screen() -> bool:

@@ -13,7 +13,7 @@ from click.core import ParameterSource
 import skyhop
 from skyhop.cli.usage_hints import refuse_numbers
 from skyhop.client.caller import config_flags, in_workspace
-from skyhop.client.notices import say, warn
+from skyhop.client.console import inform, warn
 from skyhop.spec.errors import SkyhopError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -104,11 +104,11 @@ def warn_ignored(names: Iterable[str], why: str) -> None:
             warn(f"{typed} is ignored: {why}.")
 
 
-def announce(request_id: str) -> None:
+def print_request_id(request_id: str) -> None:
     """For --async. A request that was refused at once has no id to follow, and raises here."""
     skyhop.stream_and_get(request_id, follow=False, tail=1)
     click.echo(f"Submitted request: {request_id}")
-    say(f"Follow it with: skyhop api logs {request_id[:8]}")
+    inform(f"Follow it with: skyhop api logs {request_id[:8]}")
 
 
 def is_glob(name: str) -> bool:
@@ -116,22 +116,22 @@ def is_glob(name: str) -> bool:
 
 
 def print_none(kind: str, names: Sequence[str]) -> None:
-    """In place of an empty table. Plain names are left to `say_missing`."""
+    """In place of an empty table. Plain names are left to `report_missing`."""
     if not names:
         click.echo(f"No existing {kind}s.")
     elif any(map(is_glob, names)):
         click.echo(f"No {kind} matches.")
 
 
-def say_missing(kind: str, names: Sequence[str], found: Iterable[str]) -> None:
+def report_missing(kind: str, names: Sequence[str], found: Iterable[str]) -> None:
     """A glob that matches nothing is no mistake."""
     known = set(found)
     for name in names:
         if name not in known and not is_glob(name):
-            say(f"{kind} {name} not found.")
+            inform(f"{kind} {name} not found.")
 
 
-def expand(names: Sequence[str], *, all_users: bool = False) -> list[str]:
+def expand_cluster_globs(names: Sequence[str], *, all_users: bool = False) -> list[str]:
     """Globs become the clusters that they match; plain names stay, whether or not they exist."""
     found: dict[str, None] = {}
     for name in names:
@@ -141,16 +141,16 @@ def expand(names: Sequence[str], *, all_users: bool = False) -> list[str]:
             else [name]
         )
         if not matches and name != "*":
-            say(f"No cluster matches {name}.")
+            inform(f"No cluster matches {name}.")
         found |= dict.fromkeys(matches)
     return list(found)
 
 
-def detaches(what: str, cancel: str) -> AbstractContextManager[None]:
+def detach_on_interrupt(what: str, cancel: str) -> AbstractContextManager[None]:
     return _on_interrupt(f"Detached; the {what} goes on. To end it: skyhop {cancel}")
 
 
-def may_have_arrived(listing: str) -> AbstractContextManager[None]:
+def interruptible_submit(listing: str) -> AbstractContextManager[None]:
     """For the time in which a call is being sent. The server acts on one that it has, answered or not."""
     return _on_interrupt(
         f"Interrupted. If the server had the task already, it goes on: see `skyhop {listing}`."
@@ -162,5 +162,5 @@ def _on_interrupt(message: str) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        say(f"\n{message}")
+        inform(f"\n{message}")
         sys.exit(1)

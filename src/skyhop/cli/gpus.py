@@ -12,7 +12,7 @@ import click
 import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import print_json, print_table
-from skyhop.client.notices import say, warn
+from skyhop.client.console import inform, warn
 from skyhop.wire.gpus import AcceleratorRecord, Inventory, NodeInventory
 from skyhop.wire.prices import dollars, price_ages
 
@@ -57,14 +57,14 @@ def list_gpus(
         elif not found.accelerators:
             click.echo(f"No node has {accelerator or 'accelerators'} on {', '.join(answered)}.")
             if accelerator:
-                say("`skyhop gpus list` shows what there is.")
+                inform("`skyhop gpus list` shows what there is.")
         _print_nodes(found, everything=everything)
         if rented := [each for each in found.accelerators if each.instance_type]:
             click.echo("\n" * bool(owned), nl=False)
             _print_prices(rented)
     for place in found.places:
         for note in place.notes:
-            (say if place.status == "UP" else warn)(f"{place.name}: {note}")
+            (inform if place.status == "UP" else warn)(f"{place.name}: {note}")
     sys.exit(0 if answered else 1)
 
 

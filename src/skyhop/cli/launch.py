@@ -11,11 +11,11 @@ import click
 
 import skyhop
 from skyhop.cli import flags, usage_hints
-from skyhop.cli.flags import detaches, may_have_arrived
+from skyhop.cli.flags import detach_on_interrupt, interruptible_submit
 from skyhop.cli.logs import show_job
 from skyhop.cli.task_flags import read_task, task_flags
-from skyhop.client.launching import LaunchResult, generate_cluster_name, refuse_changes
-from skyhop.client.notices import plain, say, warn
+from skyhop.client.console import inform, printable, warn
+from skyhop.client.launching import LaunchResult, generate_cluster_name, reject_clone_and_resize
 from skyhop.client.requests import RequestId
 from skyhop.spec.errors import ResourcesUnavailableError
 from skyhop.spec.types import DagSpec
@@ -56,7 +56,7 @@ def launch(entrypoint: Sequence[str], cluster: str | None, **given: Any) -> None
         usage_hints.warn_of_cluster_as_command(entrypoint)
     task, name = read_task(entrypoint, given), cluster or generate_cluster_name()
     autostop = {key: given[key] for key in ("idle_minutes_to_autostop", "down")}
-    refuse_changes(given["clone_disk_from"], given["resize"])
+    reject_clone_and_resize(given["clone_disk_from"], given["resize"])
     if given["dryrun"]:
         flags.warn_ignored(["timeline"], "a dry run launches nothing")
         _print_dry_run(skyhop.get(skyhop.preview(task, name, **autostop)))
@@ -64,7 +64,7 @@ def launch(entrypoint: Sequence[str], cluster: str | None, **given: Any) -> None
     if not given["yes"]:
         _ask(task, name, autostop, retrying=given["retry_until_up"])
     passed_on = ("wait_for", "retry_until_up", "no_setup", "fast")
-    with may_have_arrived("status"):
+    with interruptible_submit("status"):
         request = skyhop.launch(task, name, **autostop, **{key: given[key] for key in passed_on})
     try:
         _follow(request, name, given)
@@ -95,7 +95,7 @@ def exec_(words: Sequence[str], cluster: str | None, **given: Any) -> None:
         raise click.UsageError(f"The cluster comes first: skyhop exec {entrypoint[0]} {name}")
     flags.warn_ignored(_FIXED_AT_LAUNCH, "`exec` uses the cluster as it is")
     task = read_task(entrypoint, given | dict.fromkeys(_FIXED_AT_LAUNCH))
-    with may_have_arrived(f"queue {name}"):
+    with interruptible_submit(f"queue {name}"):
         request = skyhop.exec(task, name)
     _follow(request, name, given)
 
@@ -110,12 +110,12 @@ def _ask(task: DagSpec, name: str, autostop: dict[str, Any], *, retrying: bool) 
     except ResourcesUnavailableError as error:
         if not retrying:
             raise
-        say(str(error))
+        inform(str(error))
     flags.confirm(f"Launch the new cluster {name}?", yes=False)
 
 
 def _print_candidates(plan: DryRun) -> None:
-    click.echo(plain(choices_table(plan.candidates, time.time())))
+    click.echo(printable(choices_table(plan.candidates, time.time())))
 
 
 def _print_dry_run(plan: DryRun) -> None:
@@ -136,21 +136,21 @@ def _print_dry_run(plan: DryRun) -> None:
     with redirect_stdout(sys.stderr):
         _print_candidates(plan)
     click.echo(yaml.dump_all(plan.objects, Dumper=Dumper, sort_keys=False, explicit_start=True), nl=False)
-    say(f"Dry run: {'the cluster exists, and ' * plan.exists}nothing was created.")
+    inform(f"Dry run: {'the cluster exists, and ' * plan.exists}nothing was created.")
 
 
 def _follow(request: RequestId[LaunchResult], name: str, given: dict[str, Any]) -> None:
     if given["asynchronous"]:
-        flags.announce(request)
+        flags.print_request_id(request)
         return
-    with detaches("launch", f"api cancel {request[:8]}"):
+    with detach_on_interrupt("launch", f"api cancel {request[:8]}"):
         job_id, _ = skyhop.stream_and_get(request)
     if job_id is None:
         click.echo(f"Cluster {name} is up. The task has nothing to run.")
         return
-    with detaches("job", f"cancel {name} {job_id}"):
+    with detach_on_interrupt("job", f"cancel {name} {job_id}"):
         click.echo(f"Job submitted, ID: {job_id}")
         if given["detach_run"]:
-            say(f"Follow it with: skyhop logs {name} {job_id}")
+            inform(f"Follow it with: skyhop logs {name} {job_id}")
         else:
             show_job(name, job_id, follow=True, tail=0, summary=sys.stdout)

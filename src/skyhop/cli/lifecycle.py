@@ -10,7 +10,7 @@ import click
 
 import skyhop
 from skyhop.cli import flags
-from skyhop.client.notices import paint, plain, say
+from skyhop.client.console import inform, paint, printable
 from skyhop.spec.errors import ClusterDoesNotExist, SkyhopError
 
 _DEFAULT_IDLE_MINUTES = 5
@@ -108,25 +108,25 @@ def _for_each(
     for name, request in [(name, ask(name)) for name in names]:
         try:
             if given["asynchronous"]:
-                flags.announce(request)
+                flags.print_request_id(request)
             else:
                 skyhop.stream_and_get(request)
                 click.echo(f"Cluster {name} {done}.")
         except SkyhopError as error:
             if gone_is_fine and isinstance(error, ClusterDoesNotExist):
-                say(str(error))
+                inform(str(error))
             else:
                 failed = True
-                print(paint("Error:", "red", sys.stderr), f"{name}: {plain(str(error))}", file=sys.stderr)
+                print(paint("Error:", "red", sys.stderr), f"{name}: {printable(str(error))}", file=sys.stderr)
     sys.exit(failed * 1)
 
 
 def _chosen(names: Sequence[str], *, everything: bool, all_users: bool) -> list[str]:
     if names and not everything:
-        return flags.expand(names)
-    found = flags.expand(["*", *names], all_users=all_users)
+        return flags.expand_cluster_globs(names)
+    found = flags.expand_cluster_globs(["*", *names], all_users=all_users)
     if len(found) > 1 and not everything:
         raise click.UsageError(f"Name the clusters, or give --all. There are: {', '.join(found)}.")
     if not found:
-        say("No existing clusters.")
+        inform("No existing clusters.")
     return found

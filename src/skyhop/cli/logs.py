@@ -10,9 +10,9 @@ import click
 
 import skyhop
 from skyhop.cli import flags
-from skyhop.cli.flags import detaches
+from skyhop.cli.flags import detach_on_interrupt
+from skyhop.client.console import inform, paint, printable, warn
 from skyhop.client.logs import copy_log, exit_code, find_log
-from skyhop.client.notices import paint, plain, say, warn
 from skyhop.spec.errors import JobNotFoundError
 from skyhop.wire.statuses import JobExitCode, JobStatus
 
@@ -86,14 +86,14 @@ def logs(
             lines = _FOLLOW_FROM_LINES * follow if tail is None else tail
             show_job(cluster, job_id, follow=follow, tail=lines, summary=sys.stderr)
     except JobNotFoundError as error:
-        say(str(error))
+        inform(str(error))
         sys.exit(JobExitCode.NOT_FOUND)
 
 
 def show_job(cluster: str, job_id: int | None, *, follow: bool, tail: int, summary: TextIO) -> NoReturn:
     """Print the log and how the job ended, and exit with its code."""
     log = find_log(cluster, job_id)
-    with detaches("job", f"cancel {cluster} {log.name}"):
+    with detach_on_interrupt("job", f"cancel {cluster} {log.name}"):
         job = copy_log(log, sys.stdout, follow=follow, tail=tail, end_line=summary is sys.stdout)
     if job and job.status.is_terminal():
         print_ending(job.status, job.reason, summary)
@@ -103,4 +103,4 @@ def show_job(cluster: str, job_id: int | None, *, follow: bool, tail: int, summa
 def print_ending(status: str, reason: str, output: TextIO) -> None:
     colour = "green" if status == JobStatus.SUCCEEDED else "red"
     finished = paint(f"Job finished (status: {status}).", colour, output)
-    print(f"{finished} {plain(reason)}".rstrip(), file=output, flush=True)
+    print(f"{finished} {printable(reason)}".rstrip(), file=output, flush=True)

@@ -134,7 +134,7 @@ def main() -> None:
     try:
         cli(prog_name="skyhop")
     except (SkyhopError, OSError) as error:
-        from skyhop.client.notices import paint, plain
+        from skyhop.client.console import paint, printable
 
         text = (
             f"{error.filename or ''}: {error.strerror or error}.".lstrip(": ")
@@ -143,7 +143,7 @@ def main() -> None:
         )
         if os.environ.get("SKYPILOT_DEBUG", "").lower() in ("1", "true"):
             raise
-        print(paint("Error:", "red", sys.stderr), plain(text), file=sys.stderr)
+        print(paint("Error:", "red", sys.stderr), printable(text), file=sys.stderr)
         sys.exit(1)
     finally:
         gc.freeze()  # and so does the last collection, at exit

@@ -19,7 +19,7 @@ from skyhop.wire.clusters import JobRecord
 @flags.stack(flags.all_users, flags.output, flags.config)
 def queue(clusters: Sequence[str], skip_finished: bool, all_users: bool, output: str) -> None:
     """List the jobs of these clusters, or of all. It works after `down` too."""
-    names = flags.expand(clusters or ["*"], all_users=all_users)
+    names = flags.expand_cluster_globs(clusters or ["*"], all_users=all_users)
     queues = {name: skyhop.get(skyhop.queue(name, skip_finished, all_users)) for name in names}
     if output == "json":
         print_json([job for jobs in queues.values() for job in jobs])
@@ -61,7 +61,7 @@ def cancel(
 
     Their processes get TERM, and KILL 10 s later.
     """
-    names = flags.expand([cluster], all_users=all_users)
+    names = flags.expand_cluster_globs([cluster], all_users=all_users)
     # Naming the cluster and the job leaves nothing to be mistaken about.
     if names and (mine or all_users or not job_ids or flags.is_glob(cluster)):
         which = "all jobs" if mine or all_users else "these jobs" if job_ids else "the latest running job"
@@ -69,7 +69,7 @@ def cancel(
     for name in names:
         request = skyhop.cancel(name, mine, all_users, job_ids)
         if asynchronous:
-            flags.announce(request)
+            flags.print_request_id(request)
         elif cancelled := skyhop.stream_and_get(request):
             click.echo(f"Cancelled job {', '.join(map(str, cancelled))} on {name}.")
         else:

@@ -12,7 +12,7 @@ from skyhop.cli import flags
 from skyhop.cli.service_tables import print_reasons, print_replicas, print_services
 from skyhop.cli.tables import print_json
 from skyhop.cli.task_flags import read_task, task_flags
-from skyhop.client.notices import say, warn
+from skyhop.client.console import inform, warn
 from skyhop.client.services import generate_name
 from skyhop.spec.errors import SkyhopError
 
@@ -40,9 +40,9 @@ def up(file: str, **given: Any) -> None:
     flags.confirm(f"Start service {name}?", yes=given["yes"])
     _, endpoint = skyhop.get(request := skyhop.serve.up(task, name))
     if given["asynchronous"]:
-        flags.announce(request)
+        flags.print_request_id(request)
     click.echo(f"Service {name} listens at {endpoint}")
-    say(f"See when its replicas are ready with: skyhop serve status {name}")
+    inform(f"See when its replicas are ready with: skyhop serve status {name}")
 
 
 # Here -n names the service, and not the task.
@@ -66,7 +66,7 @@ def update(service: str, file: str, mode: str, **given: Any) -> None:
     flags.confirm(f"Update service {service}?", yes=given["yes"])
     skyhop.get(request := skyhop.serve.update(task, service, mode))
     if given["asynchronous"]:
-        flags.announce(request)
+        flags.print_request_id(request)
     [record] = skyhop.get(skyhop.serve.status(service))
     click.echo(f"Service {service} is moving to version {record.versions[-1].version}.")
 
@@ -106,7 +106,7 @@ def status(names: Sequence[str], endpoint: bool, verbose: bool, all_users: bool,
         print_reasons(services, logs=True)
     else:
         flags.print_none("service", names)
-    flags.say_missing("Service", names, (each.name for each in services))
+    flags.report_missing("Service", names, (each.name for each in services))
 
 
 @serve.command()
@@ -131,13 +131,13 @@ def down(
     if asynchronous:
         warn("--async is ignored. Ctrl-C detaches, and the removal goes on.")
     found = [each.name for each in skyhop.get(skyhop.serve.status(names or None))]
-    flags.say_missing("Service", names, found)
+    flags.report_missing("Service", names, found)
     if found:
         flags.confirm(f"Remove service {', '.join(found)}?", yes=yes)
         skyhop.get(skyhop.serve.down(found, purge=purge))
         click.echo(f"Service {', '.join(found)} is removed.")
     elif everything or any(map(flags.is_glob, names)):
-        say("No services to remove.")
+        inform("No services to remove.")
 
 
 @serve.command()

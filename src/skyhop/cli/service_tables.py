@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import click
 
 from skyhop.cli.tables import ago, print_table
-from skyhop.client.notices import plain, say
+from skyhop.client.console import inform, printable
 from skyhop.wire.services import ReplicaRecord, ServiceRecord, ServiceStatus
 
 
@@ -66,12 +66,14 @@ def print_replicas(services: Sequence[ServiceRecord], *, verbose: bool) -> None:
 def print_reasons(services: Sequence[ServiceRecord], *, logs: bool) -> None:
     for service in services:
         if service.reason:
-            say(f"{service.name}: {service.reason}")
+            inform(f"{service.name}: {service.reason}")
         failed = [replica for replica in service.replica_info if replica.log_tail]
         if logs and failed and service.reason and service.status != ServiceStatus.CONTROLLER_FAILED:
             number = failed[-1].replica_id
-            say(f"The end of replica {number}'s log (all of it: skyhop serve logs {service.name} {number}):")
-            say(textwrap.indent(plain(failed[-1].log_tail.rstrip()), "  "))
+            inform(
+                f"The end of replica {number}'s log (all of it: skyhop serve logs {service.name} {number}):"
+            )
+            inform(textwrap.indent(printable(failed[-1].log_tail.rstrip()), "  "))
 
 
 def _latency(ms: float | None) -> str | None:

@@ -12,7 +12,7 @@ import click
 import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import print_json, print_table
-from skyhop.client.notices import plain, say, warn
+from skyhop.client.console import inform, printable, warn
 
 if TYPE_CHECKING:
     from skyhop.wire.hosts import HostResult
@@ -72,7 +72,7 @@ def down(infra: str | None, force: bool, output: str) -> None:
     if output == "table" and results:
         print_table(("POOL", "HOST", "STATUS"), ((r.pool, r.host, r.status) for r in results), whole=True)
     elif output == "table":
-        say("No pool is up.")
+        inform("No pool is up.")
     _finish(results, output)
 
 
@@ -87,5 +87,5 @@ def _finish(results: Sequence[HostResult], output: str) -> None:
         print_json(results)
     for result in results if output == "table" else ():
         for line in filter(None, (result.reason, *result.notes)):
-            click.echo(plain(f"{result.pool}/{result.host}: {line}"))
+            click.echo(printable(f"{result.pool}/{result.host}: {line}"))
     sys.exit(1 if any(result.status == "FAILED" for result in results) else 0)

@@ -10,7 +10,7 @@ import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import ago, print_json, print_rows
 from skyhop.client.clusters import managed_in_use, refresh_ssh_config
-from skyhop.client.notices import say
+from skyhop.client.console import inform
 from skyhop.spec.errors import ClusterNotUpError, NoCapacity, SkyhopError
 from skyhop.wire.clusters import ClusterRecord
 from skyhop.wire.statuses import ClusterStatus
@@ -59,8 +59,8 @@ def status(
     latest = {cluster.name: cluster for cluster in reversed(found)}
     for cluster in latest.values():
         if cluster.status == ClusterStatus.GONE and (cluster.name in clusters or not cluster.expected):
-            say(f"Cluster {cluster.name} is gone ({ago(cluster.gone_at)}). {cluster.reason}")
-    flags.say_missing("Cluster", clusters, latest)
+            inform(f"Cluster {cluster.name} is gone ({ago(cluster.gone_at)}). {cluster.reason}")
+    flags.report_missing("Cluster", clusters, latest)
 
 
 def _print_managed(*, jobs: bool, services: bool, pools: bool, all_users: bool) -> None:
@@ -107,7 +107,7 @@ def _print_clusters(clusters: Sequence[ClusterRecord], *, verbose: bool, all_use
     print_rows([columns(cluster) for cluster in clusters], whole=True)
     for cluster in clusters:
         if cluster.reason and cluster.status != ClusterStatus.STOPPED:
-            say(f"{cluster.name}: {cluster.reason}")
+            inform(f"{cluster.name}: {cluster.reason}")
 
 
 def _the_one(live: Sequence[ClusterRecord], names: Sequence[str]) -> ClusterRecord:
@@ -127,7 +127,7 @@ def _print_addresses(cluster: ClusterRecord, *, ip: bool, port: int | None, outp
     try:
         found = skyhop.get(skyhop.endpoints(cluster.name, port, timeout=2))
     except NoCapacity as error:
-        say(f"Waiting up to 60 s. {error}")
+        inform(f"Waiting up to 60 s. {error}")
         found = skyhop.get(skyhop.endpoints(cluster.name, port))
     if not found:
         which = "any port" if port is None else f"port {port}"

@@ -12,9 +12,9 @@ import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import ago, print_json, print_rows
 from skyhop.client import storage as sdk
-from skyhop.client.notices import paint, plain, say
+from skyhop.client.console import inform, paint, printable
+from skyhop.spec.diagnostics import did_you_mean
 from skyhop.spec.errors import SkyhopError
-from skyhop.spec.problems import did_you_mean
 from skyhop.wire.storage import StorageRecord
 
 
@@ -36,7 +36,7 @@ def ls(verbose: bool, output: str) -> None:
         click.echo("No existing storage.")
     for record in found:
         if record.error_message:
-            say(f"{record.name}: {record.error_message}")
+            inform(f"{record.name}: {record.error_message}")
 
 
 @storage.command()
@@ -51,14 +51,14 @@ def delete(names: Sequence[str], everything: bool, purge: bool, yes: bool, async
     if bool(names) == everything:
         raise click.UsageError("Name the storage, or give --all, but not both.")
     if asynchronous:
-        say("--async is ignored: deleting storage waits for the store's answer.")
+        inform("--async is ignored: deleting storage waits for the store's answer.")
     known = skyhop.get(sdk.storage_ls())
     for name in names:
         if not any(fnmatchcase(record.name, name) for record in known):
-            say(f"Storage {name} not found.{did_you_mean(name, [record.name for record in known])}")
+            inform(f"Storage {name} not found.{did_you_mean(name, [record.name for record in known])}")
     chosen = [record for record in known if any(fnmatchcase(record.name, name) for name in names or "*")]
     if not chosen:
-        say("No storage to delete.")
+        inform("No storage to delete.")
         return
     doomed = [record.url for record in chosen if record.is_sky_managed and not purge]
     loss = f" All that is in {', '.join(doomed)} will be lost." * bool(doomed)
@@ -69,14 +69,14 @@ def delete(names: Sequence[str], everything: bool, purge: bool, yes: bool, async
             result = sdk.delete(record.name, purge=purge)
         except SkyhopError as error:
             failed = True
-            print(paint("Error:", "red", sys.stderr), plain(str(error)), file=sys.stderr)
+            print(paint("Error:", "red", sys.stderr), printable(str(error)), file=sys.stderr)
         else:
             fate = (
                 "is deleted"
                 if result.with_bucket
                 else "stays" + ", since skyhop did not make it" * (not purge)
             )
-            click.echo(plain(f"Storage {record.name} is removed. Its bucket {result.url} {fate}."))
+            click.echo(printable(f"Storage {record.name} is removed. Its bucket {result.url} {fate}."))
     sys.exit(failed * 1)
 
 

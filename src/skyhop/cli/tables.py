@@ -9,7 +9,7 @@ import click
 import msgspec
 
 from skyhop.client import server_clock
-from skyhop.client.notices import paint, plain
+from skyhop.client.console import paint, printable
 
 _GOOD = {"UP", "SUCCEEDED", "RUNNING", "READY", "IN_USE", "enabled", "healthy"}
 _NEUTRAL = {"STOPPED", "CANCELLED", "GONE", "disabled"}
@@ -55,7 +55,7 @@ def duration(seconds: float) -> str:
 
 
 def _cell(value: object, whole: bool) -> str:
-    text = "-" if value in (None, "") else plain(" ".join(str(value).split()))
+    text = "-" if value in (None, "") else printable(" ".join(str(value).split()))
     return text if whole or len(text) <= _WIDEST else text[: _WIDEST - 3] + "..."
 
 

@@ -10,7 +10,7 @@ import click
 
 from skyhop.cli import usage_hints
 from skyhop.cli.flags import stack
-from skyhop.client.notices import warn
+from skyhop.client.console import warn
 from skyhop.spec.task import Overrides, load_dag, parse_task
 from skyhop.spec.types import DagSpec
 

@@ -10,7 +10,7 @@ import click
 from skyhop.cli import flags
 from skyhop.cli.tables import ago, duration, print_json, print_table
 from skyhop.client import server_clock, team
-from skyhop.client.notices import plain, say, warn
+from skyhop.client.console import inform, printable, warn
 from skyhop.wire.team import DEFAULT_TOKEN_DAYS, MAX_TOKEN_DAYS, NewToken, Role
 
 _ROLE = click.Choice(["admin", "user", "viewer"], case_sensitive=False)
@@ -51,7 +51,7 @@ def add(
 ) -> None:
     """Add a user, and print their first token."""
     user = team.add_user(name, role, service_account=service_account)
-    say(f"Added {user.name}, with the role {user.role}.")
+    inform(f"Added {user.name}, with the role {user.role}.")
     if not no_token:
         _show(team.create_token("first", user.name, days), output)
     elif output == "json":
@@ -154,7 +154,7 @@ def _show(made: NewToken, output: str) -> None:
         return
     record = made.record
     whose = f"{record.user_name} with the role {made.role}" if made.role else record.user_name
-    say(f"Token {record.id}, of {whose}, expires {until(record.expires_at)}. It is shown only now:")
+    inform(f"Token {record.id}, of {whose}, expires {until(record.expires_at)}. It is shown only now:")
     click.echo(made.token)
 
 
@@ -201,7 +201,7 @@ def info(output: str) -> None:
 
 def _describe(name: str | None) -> str:
     return (
-        f"You are in the workspace {plain(name)}."
+        f"You are in the workspace {printable(name)}."
         if name
         else "Choose a workspace: skyhop workspace use NAME"
     )

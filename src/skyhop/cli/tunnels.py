@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import click
 
 from skyhop.cli import flags, usage_hints
-from skyhop.client.notices import paint, plain, warn
+from skyhop.client.console import paint, printable, warn
 from skyhop.client.tunnels import Tunnel
 from skyhop.spec.errors import ClusterDoesNotExist, SkyhopError
 from skyhop.wire.tunnels import Control, Kind, Resize, Shell, Signal, Ssh
@@ -48,14 +48,14 @@ def shell(cluster: str, command: tuple[str, ...], node: int, terminal: bool | No
     asked = Shell(
         os.fsencode(" ".join(command)) if command else None,
         _size() if terminal else None,
-        {"TERM": plain(os.environ.get("TERM") or "dumb")} if terminal else {},
+        {"TERM": printable(os.environ.get("TERM") or "dumb")} if terminal else {},
     )
     try:
         with Tunnel.open(cluster, node, asked) as tunnel, _raw(terminal and os.isatty(0)):
             _pass_signals(tunnel, terminal)
             code = _attach(tunnel)
     except SkyhopError as error:
-        print(paint("Error:", "red", sys.stderr), plain(str(error)), file=sys.stderr)
+        print(paint("Error:", "red", sys.stderr), printable(str(error)), file=sys.stderr)
         code = _NOT_CONNECTED
     sys.exit(code)
 

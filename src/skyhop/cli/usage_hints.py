@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import click
 
-from skyhop.client.notices import warn
+from skyhop.client.console import warn
 from skyhop.spec.errors import InvalidClusterNameError
 
 # What a number in a cluster's place was meant as, by command.

@@ -56,14 +56,14 @@ def validate(
 
 def _is_volume(file: str) -> bool:
     """No task has a `type`. A pipe can be read only once, so it is taken for a task."""
-    from skyhop.spec.documents import load_document
+    from skyhop.spec.diagnostics import Diagnostics
     from skyhop.spec.errors import InvalidTaskError
-    from skyhop.spec.problems import Report
     from skyhop.spec.text_files import read_text
+    from skyhop.spec.yaml_documents import load_document
 
     if not os.path.isfile(file):
         return False
-    report = Report(InvalidTaskError)
+    report = Diagnostics(InvalidTaskError)
     try:
         text = read_text(file, report)
         data = load_document(text, file, report)[0] if re.search(r"(?m)^type *:", text) else None

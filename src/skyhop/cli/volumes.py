@@ -12,7 +12,7 @@ import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import ago, print_json, print_rows
 from skyhop.client import volumes as sdk
-from skyhop.client.notices import paint, plain, say
+from skyhop.client.console import inform, paint, printable
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.infra import format_infra
 from skyhop.wire.volumes import VolumeRecord
@@ -44,11 +44,11 @@ def apply(file: str | None, yes: bool, asynchronous: bool, **overrides: Any) -> 
     fields = dump_volume(spec)
     request = sdk.apply(skyhop.Volume(**fields), yaml.safe_dump(fields, sort_keys=False))
     if asynchronous:
-        flags.announce(request)
+        flags.print_request_id(request)
         return
     skyhop.stream_and_get(request)
     for record in skyhop.get(sdk.ls(names=[spec.name])):
-        click.echo(plain(f"Volume {record.name} is {record.status} on {_infra(record)}."))
+        click.echo(printable(f"Volume {record.name} is {record.status} on {_infra(record)}."))
 
 
 @volumes.command()
@@ -66,8 +66,8 @@ def ls(names: Sequence[str], refresh: bool, verbose: bool, output: str) -> None:
         flags.print_none("volume", names)
     for record in found:
         if record.error_message:
-            say(f"{record.name}: {record.error_message}")
-    flags.say_missing("Volume", names, (record.name for record in found))
+            inform(f"{record.name}: {record.error_message}")
+    flags.report_missing("Volume", names, (record.name for record in found))
 
 
 @volumes.command()
@@ -80,27 +80,27 @@ def delete(names: Sequence[str], everything: bool, purge: bool, yes: bool, async
     if bool(names) == everything:
         raise click.UsageError("Name the volumes, or give --all, but not both.")
     found = skyhop.get(sdk.ls(names=names or None))
-    flags.say_missing("Volume", names, (record.name for record in found))
+    flags.report_missing("Volume", names, (record.name for record in found))
     for record in found:
         if record.is_ephemeral and record.name in names:
             raise SkyhopError(
                 f"{record.name} is ephemeral. It goes with `skyhop down {record.usedby_clusters[0]}`."
             )
     if not (chosen := [record.name for record in found if not record.is_ephemeral]):
-        say("No volumes to delete.")
+        inform("No volumes to delete.")
         return
     flags.confirm(f"Delete {', '.join(chosen)}?", yes=yes)
     failed = False
     for name, request in [(name, sdk.delete([name], purge)) for name in chosen]:
         try:
             if asynchronous:
-                flags.announce(request)
+                flags.print_request_id(request)
             else:
                 skyhop.stream_and_get(request)
-                click.echo(plain(f"Volume {name} is removed."))
+                click.echo(printable(f"Volume {name} is removed."))
         except SkyhopError as error:
             failed = True
-            print(paint("Error:", "red", sys.stderr), plain(str(error)), file=sys.stderr)
+            print(paint("Error:", "red", sys.stderr), printable(str(error)), file=sys.stderr)
     sys.exit(failed * 1)
 
 

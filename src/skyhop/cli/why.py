@@ -12,7 +12,7 @@ import click
 import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import paint_status, print_json
-from skyhop.client.notices import plain, say
+from skyhop.client.console import inform, printable
 from skyhop.wire.clusters import Story
 from skyhop.wire.requests import Event
 
@@ -29,7 +29,7 @@ def why(cluster: str, timeline: str | None, output: str) -> None:
     else:
         print_events(story.events)
         gap = "\n" * any(event.kind != "span" for event in story.events)
-        click.echo(f"{gap}{story.name} is {paint_status(story.status)}. {plain(story.reason)}".rstrip())
+        click.echo(f"{gap}{story.name} is {paint_status(story.status)}. {printable(story.reason)}".rstrip())
     if timeline:
         write_timeline(story, timeline)
 
@@ -38,7 +38,7 @@ def print_events(events: Sequence[Event]) -> None:
     for event in events:
         if event.kind != "span":
             stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.at))
-            text = "Warning: " * (event.kind == "warning") + plain(event.message)
+            text = "Warning: " * (event.kind == "warning") + printable(event.message)
             click.echo(f"{stamp}  " + text.replace("\n", "\n" + " " * (len(stamp) + 2)))
 
 
@@ -61,4 +61,4 @@ def write_timeline(story: Story, path: str) -> None:
     ]
     with open(path, "w", encoding="utf-8") as file:
         json.dump({"traceEvents": trace}, file)
-    say(f"Wrote {path}. Open it in chrome://tracing or Perfetto.")
+    inform(f"Wrote {path}. Open it in chrome://tracing or Perfetto.")

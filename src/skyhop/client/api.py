@@ -12,8 +12,8 @@ from typing import Any
 
 from skyhop.client import local_server
 from skyhop.client.caller import caller, in_workspace
-from skyhop.client.notices import warn
-from skyhop.client.requests import RequestId, answered
+from skyhop.client.console import warn
+from skyhop.client.requests import RequestId, run_now
 from skyhop.client.transport import Transport, url
 from skyhop.spec.errors import InvalidSkyPilotConfigError, SkyhopError
 from skyhop.wire import listening
@@ -49,7 +49,7 @@ def api_start(
     if deploy or enable_basic_auth or host not in (None, *_LOOPBACK):
         if not 0 <= (port or 0) <= 65535:
             raise InvalidSkyPilotConfigError(f"The port must be from 0 to 65535, not {port}.")
-        public = listening.asked_for(
+        public = listening.from_flags(
             (host or DEFAULT_HOST).strip("[]"), DEFAULT_PORT if port is None else port
         )
     elif host or port:
@@ -65,14 +65,14 @@ def api_start(
         local_server.deploy(Home(), public)
     Transport(server="local").call("GET", url("health"), reply=ServerInfo)
     if public and (token := Transport(server="local").call("POST", url("tokens", "first"), reply=_TEXT)):
-        print(listening.first_token_notice(token, listening.recall(Home()) or public), flush=True)
+        print(listening.first_token_notice(token, listening.load(Home()) or public), flush=True)
 
 
 def api_stop() -> bool:
     """Stop this machine's server, if it runs. Jobs, queues and autostop go on without it."""
     was_running = local_server.stop(Home())
     with suppress(NotADirectoryError):
-        listening.remember(Home(), None)
+        listening.save(Home(), None)
     return was_running
 
 
@@ -119,7 +119,7 @@ def check(
     """Whether each back end can be used, with every problem and its fix, `verbose` or not."""
     with in_workspace(workspace):
         call = CheckCall(caller(), tuple(infra_list or ()))
-    return answered(lambda: Transport().call("POST", url("check"), call, reply=list[CheckResult]))
+    return run_now(lambda: Transport().call("POST", url("check"), call, reply=list[CheckResult]))
 
 
 def reload_config() -> None:

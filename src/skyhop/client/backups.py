@@ -8,7 +8,7 @@ import zlib
 from pathlib import Path
 from typing import IO
 
-from skyhop.client.retries import Broken, Retries
+from skyhop.client.retries import ConnectionLost, Retries
 from skyhop.client.transport import OLD_SERVER_CALL_S, Transport, url
 from skyhop.common.files import exists
 from skyhop.spec.errors import SkyhopError
@@ -56,10 +56,10 @@ def _fetch(file: IO[bytes]) -> None:
                         piece = check.unconsumed_tail
             check.flush()
             if not check.eof:
-                raise Broken("the backup was cut short")
+                raise ConnectionLost("the backup was cut short")
             return
-        except (Broken, zlib.error) as error:
+        except (ConnectionLost, zlib.error) as error:
             if file.tell() > furthest:
                 furthest = file.tell()
                 retries.progressed()
-            retries.pause(error if isinstance(error, Broken) else Broken(str(error)))
+            retries.pause(error if isinstance(error, ConnectionLost) else ConnectionLost(str(error)))

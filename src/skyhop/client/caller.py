@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from skyhop.client import remote
-from skyhop.client.notices import warn
+from skyhop.client.console import warn
 from skyhop.spec.redaction import hide_in_command
 from skyhop.wire.requests import MAX_COMMAND_CHARS, Caller
 from skyhop.wire.variables import backend_env

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from skyhop.client.caller import bare_caller
-from skyhop.client.notices import warn
-from skyhop.client.requests import ClusterHandle, RequestId, answered, submitted
+from skyhop.client.console import warn
+from skyhop.client.requests import ClusterHandle, RequestId, run_now, submit_request
 from skyhop.client.transport import Transport, url
 from skyhop.spec.errors import InvalidTaskError, NotSupportedError
 from skyhop.spec.names import check_cluster_name
@@ -36,7 +36,7 @@ def status(
     that went within the last hour.
     """
     if cluster_names is not None and not cluster_names:
-        return answered(list)
+        return run_now(list)
     forced = refresh in (True, StatusRefreshMode.FORCE)
     path = url("clusters", name=cluster_names, refresh=forced, all_users=all_users, gone=include_gone)
 
@@ -46,7 +46,7 @@ def status(
             record.handle = record.handle and ClusterHandle.of(record.handle)
         return records
 
-    return answered(ask)
+    return run_now(ask)
 
 
 def managed_in_use() -> list[str]:
@@ -59,7 +59,7 @@ def queue(
 ) -> RequestId[list[JobRecord]]:
     """A cluster's jobs, newest first. It works after `down`, until the name is used again."""
     path = _cluster_url(cluster_name, "jobs", skip_finished=skip_finished, all_users=all_users)
-    return answered(lambda: Transport().call("GET", path, reply=list[JobRecord]))
+    return run_now(lambda: Transport().call("GET", path, reply=list[JobRecord]))
 
 
 def job_status(
@@ -76,7 +76,7 @@ def job_status(
         ids: Sequence[int | None] = named or [jobs[0].job_id if jobs else None]
         return {each: known.get(each) for each in ids}
 
-    return answered(ask)
+    return run_now(ask)
 
 
 def why(cluster_name: str) -> RequestId[Story]:
@@ -87,7 +87,7 @@ def why(cluster_name: str) -> RequestId[Story]:
         if name[:1].isdecimal() and "/" not in name
         else _cluster_url(name, "story")
     )
-    return answered(lambda: Transport().call("GET", path, reply=Story))
+    return run_now(lambda: Transport().call("GET", path, reply=Story))
 
 
 def endpoints(
@@ -103,7 +103,7 @@ def endpoints(
             number: address for number, address in found.items() if port is None or str(port) == str(number)
         }
 
-    return answered(ask)
+    return run_now(ask)
 
 
 def cancel(
@@ -111,7 +111,7 @@ def cancel(
 ) -> RequestId[list[int]]:
     """Cancel jobs; by default the latest that is running. The result is their ids, once they have ended."""
     call = CancelCall(bare_caller(), cluster_name, tuple(map(int, job_ids or ())), all, all_users)
-    return submitted(url("clusters", "cancel"), call)
+    return submit_request(url("clusters", "cancel"), call)
 
 
 def start(
@@ -126,7 +126,7 @@ def start(
     if down and idle_minutes_to_autostop is None:
         raise InvalidTaskError("`down` needs idle minutes: say how long the cluster may idle, with -i.")
     setting = _autostop(idle_minutes_to_autostop, wait_for, down)
-    return submitted(
+    return submit_request(
         url("clusters", "start"), ClusterCall(bare_caller(), cluster_name, setting, retry_until_up)
     )
 
@@ -138,7 +138,7 @@ def stop(
     if purge:
         raise InvalidTaskError("A cluster that is forgotten cannot be started again. Use down(purge=True).")
     call = ClusterCall(bare_caller(), cluster_name, grace_s=grace_seconds(graceful, graceful_timeout))
-    return submitted(url("clusters", "stop"), call)
+    return submit_request(url("clusters", "stop"), call)
 
 
 def down(
@@ -151,7 +151,7 @@ def down(
     call = ClusterCall(
         bare_caller(), cluster_name, purge=purge, grace_s=grace_seconds(graceful, graceful_timeout)
     )
-    request = submitted(url("clusters", "down"), call)
+    request = submit_request(url("clusters", "down"), call)
     refresh_ssh_config(cluster_name)
     return request
 
@@ -168,7 +168,7 @@ def autostop(
     if hook is not None or hook_timeout is not None:
         raise NotSupportedError("`autostop` takes no hook. Put it in the task's `config.hooks`, and launch.")
     call = ClusterCall(bare_caller(), cluster_name, _autostop(idle_minutes, wait_for, down))
-    return submitted(url("clusters", "autostop"), call)
+    return submit_request(url("clusters", "autostop"), call)
 
 
 def refresh_ssh_config(only: str | None = None) -> None:
@@ -178,7 +178,7 @@ def refresh_ssh_config(only: str | None = None) -> None:
     ssh_config.refresh(only)
 
 
-def wait_for_word(given: AutostopWaitFor | str | None) -> WaitFor | None:
+def parse_wait_for(given: AutostopWaitFor | str | None) -> WaitFor | None:
     words: tuple[WaitFor, ...] = ("jobs_and_ssh", "jobs", "none")
     for word in words:
         if str(getattr(given, "value", given)).lower() == word and given is not None:
@@ -193,7 +193,7 @@ def _autostop(minutes: int | None, wait_for: AutostopWaitFor | str | None, down:
         if wait_for is not None:
             warn("--wait-for is ignored: this sets no autostop. Give idle minutes too, with -i.")
         return None
-    return Autostop(minutes, down, wait_for_word(wait_for) or "jobs_and_ssh")
+    return Autostop(minutes, down, parse_wait_for(wait_for) or "jobs_and_ssh")
 
 
 def grace_seconds(graceful: bool, timeout: int | None) -> int | None:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from skyhop.client.caller import caller
-from skyhop.client.requests import RequestId, answered
+from skyhop.client.requests import RequestId, run_now
 from skyhop.client.transport import Transport, url
 from skyhop.wire.placement import CostReport, GcCall, GcReport
 
@@ -26,7 +26,7 @@ def cost_report(days: int | None = None) -> RequestId[list[dict[str, Any]]]:
             for cluster in fetch_report(DEFAULT_DAYS if days is None else days).clusters
         ]
 
-    return answered(ask)
+    return run_now(ask)
 
 
 def fetch_report(days: int, limit: int | None = None) -> CostReport:
@@ -41,4 +41,4 @@ def gc(
     `only` limits that to these ids of an earlier dry run. A stray that `holds_data` goes only if it is named.
     """
     call = GcCall(caller(), dry_run, infra, None if only is None else list(only))
-    return answered(lambda: Transport().call("POST", url("gc"), call, reply=GcReport))
+    return run_now(lambda: Transport().call("POST", url("gc"), call, reply=GcReport))

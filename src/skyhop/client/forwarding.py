@@ -12,7 +12,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from skyhop.client.notices import say
+from skyhop.client.console import inform
 from skyhop.client.transport import Transport
 from skyhop.client.tunnels import Tunnel
 from skyhop.spec.errors import ClusterDoesNotExist, InvalidTaskError, SkyhopError
@@ -83,7 +83,7 @@ class Forwarder:
                 raise
             if lacking not in self._told:
                 self._told.add(lacking)
-                say(f"This command is out of {lacking}. New connections wait until others end.")
+                inform(f"This command is out of {lacking}. New connections wait until others end.")
             time.sleep(_PAUSE_S)
             return
         threading.Thread(target=self._carry, args=[connection, port], daemon=True).start()
@@ -117,7 +117,7 @@ class Forwarder:
                 if isinstance(error, ClusterDoesNotExist):
                     self._gone = error
                 else:
-                    say(f"Port {port}: {error}")
+                    inform(f"Port {port}: {error}")
                 # A reset, so that the failure is not taken for the end of a reply.
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 

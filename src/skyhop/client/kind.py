@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from skyhop.client.notices import say, warn
+from skyhop.client.console import inform, warn
 from skyhop.spec.errors import InvalidTaskError, SkyhopError
 from skyhop.spec.exhaustion import exhausted_resource
 
@@ -63,7 +63,7 @@ def up(name: str, port_start: int | None, num_nodes: int | None, gpus: bool | No
         nodes = _nodes(name)
         _warn_of_differences(name, nodes, port_start, num_nodes, gpus)
         if stopped := [node.name for node in nodes if not node.running]:
-            say(f"Starting {', '.join(stopped)}.")
+            inform(f"Starting {', '.join(stopped)}.")
             _run("docker", "start", *stopped)
     else:
         with_gpus = _wants_gpus(gpus, docker)
@@ -245,7 +245,7 @@ def _install_operator(name: str, node: KindNode) -> None:
     if not shutil.which("helm"):
         warn(f"NVIDIA's GPU operator cannot be checked. {_missing('helm')}")
     elif not _run("helm", "list", "--deployed", "--short", *where).strip():
-        say("Installing NVIDIA's GPU operator.")
+        inform("Installing NVIDIA's GPU operator.")
         _run("docker", "exec", node.name, "sh", "-c", _LDCONFIG)  # the operator's toolkit calls that name
         chart = ("gpu-operator", "gpu-operator", "--repo", "https://helm.ngc.nvidia.com/nvidia")
         options = ("--create-namespace", "--set", "driver.enabled=false", "--wait", "--timeout", "15m")

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from skyhop.client.caller import caller
-from skyhop.client.clusters import refresh_ssh_config, wait_for_word
-from skyhop.client.notices import say, warn
-from skyhop.client.requests import ClusterHandle, RequestId, answered, submitted
+from skyhop.client.clusters import parse_wait_for, refresh_ssh_config
+from skyhop.client.console import inform, warn
+from skyhop.client.requests import ClusterHandle, RequestId, run_now, submit_request
 from skyhop.client.transport import Transport, url, user_name
 from skyhop.spec.errors import NotSupportedError
 from skyhop.spec.names import check_cluster_name
@@ -46,18 +46,18 @@ def launch(
     The result is the job's id and the cluster's handle, once the nodes hold the job. The id is None if
     the task has nothing to run, and both are None on a dry run.
     """
-    refuse_changes(clone_disk_from, resize)
+    reject_clone_and_resize(clone_disk_from, resize)
     _ignore(backend=backend, optimize_target=optimize_target)
     call = launch_call(task, cluster_name or generate_cluster_name(), is_launch=True, dryrun=dryrun)
     call.idle_minutes_to_autostop, call.wait_for, call.down = (
         idle_minutes_to_autostop,
-        wait_for_word(wait_for),
+        parse_wait_for(wait_for),
         down,
     )
     call.retry_until_up, call.no_setup, call.fast = retry_until_up, no_setup, fast
     if dryrun:
         return _dry(call, "launch")
-    request = submitted(url("clusters", "launch"), call)
+    request = submit_request(url("clusters", "launch"), call)
     refresh_ssh_config(call.cluster_name)
     return request
 
@@ -76,7 +76,7 @@ def exec(
     _ignore(backend=backend)
     call = launch_call(task, cluster_name or "", is_launch=False, dryrun=dryrun)
     call.down = down
-    return _dry(call, "exec") if dryrun else submitted(url("clusters", "exec"), call)
+    return _dry(call, "exec") if dryrun else submit_request(url("clusters", "exec"), call)
 
 
 def preview(
@@ -90,12 +90,12 @@ def preview(
     """Where a launch would go and, with `objects`, exactly what it would create."""
     call = launch_call(task, cluster_name, is_launch=True, dryrun=True)
     call.idle_minutes_to_autostop, call.down = idle_minutes_to_autostop, down
-    return answered(
+    return run_now(
         lambda: Transport().call("POST", url("clusters", "dryrun", objects=objects), call, reply=DryRun)
     )
 
 
-def refuse_changes(clone_disk_from: str | None, resize: bool) -> None:
+def reject_clone_and_resize(clone_disk_from: str | None, resize: bool) -> None:
     if clone_disk_from or resize:
         what = "clone a cluster's disk" if clone_disk_from else "resize a cluster"
         raise NotSupportedError(f"skyhop cannot {what}. Launch a new one, and keep data on a volume.")
@@ -116,7 +116,9 @@ def launch_call(
             "A cluster takes one task at a time. Run a pipeline or a group with `skyhop jobs launch`."
         )
     [task] = dag.tasks
-    return LaunchCall(caller(), cluster_name, dump_task(task), uploads(task, mounts=is_launch, dryrun=dryrun))
+    return LaunchCall(
+        caller(), cluster_name, dump_task(task), upload_task_files(task, mounts=is_launch, dryrun=dryrun)
+    )
 
 
 def as_spec(given: Task | Dag | DagSpec) -> DagSpec:
@@ -127,7 +129,7 @@ def as_spec(given: Task | Dag | DagSpec) -> DagSpec:
     return to_spec(given)
 
 
-def uploads(task: TaskSpec, *, mounts: bool, dryrun: bool = False) -> dict[str, Uploaded]:
+def upload_task_files(task: TaskSpec, *, mounts: bool, dryrun: bool = False) -> dict[str, Uploaded]:
     found = _trees(task, mounts=mounts, dryrun=dryrun)
     if mounts and any(not isinstance(each, str) or is_url(each) for each in task.file_mounts.values()):
         from skyhop.client import storage
@@ -140,12 +142,12 @@ def _trees(task: TaskSpec, *, mounts: bool, dryrun: bool) -> dict[str, Uploaded]
     sources = dict.fromkeys(_sources(task, mounts=mounts))
     if dryrun or not sources:
         return {source_key(each): Uploaded("", not _is_file(each)) for each in sources}
-    from skyhop.client.files.sending import upload
+    from skyhop.client.files.upload_tree import upload
 
     transport = Transport()
     transport.home.make()
     cache_dir = transport.home.path / "cache"
-    return {source_key(each): upload(transport, each, cache_dir=cache_dir, notify=say) for each in sources}
+    return {source_key(each): upload(transport, each, cache_dir=cache_dir, notify=inform) for each in sources}
 
 
 def _sources(task: TaskSpec, *, mounts: bool) -> Iterator[str | GitSource]:
@@ -165,10 +167,10 @@ def _dry(call: LaunchCall, of: str) -> RequestId[LaunchResult]:
         result = Transport().call("POST", url("clusters", "dryrun", of=of), call, reply=DryRun)
         for warning in result.warnings:
             warn(warning)
-        say(f"Dry run: {result.candidates[0].resources_str} on {result.candidates[0].infra}.")
+        inform(f"Dry run: {result.candidates[0].resources_str} on {result.candidates[0].infra}.")
         return None, None
 
-    return answered(ask)
+    return run_now(ask)
 
 
 def _ignore(**arguments: Any) -> None:
@@ -202,4 +204,4 @@ def optimize(dag: Dag | Task, minimize: OptimizeTarget = OptimizeTarget.COST) ->
             [task.best_resources] = Resources.from_yaml_config(placed.resources)
         return result
 
-    return answered(ask)
+    return run_now(ask)

@@ -16,7 +16,7 @@ from skyhop._version import __version__
 from skyhop.spec.errors import ApiServerConnectionError
 from skyhop.spec.exhaustion import exhausted_resource
 from skyhop.wire import listening
-from skyhop.wire.home import Address, Home
+from skyhop.wire.home import Home, ServerAddress
 from skyhop.wire.listening import Listening
 
 _START_LIMIT_S = 120
@@ -50,12 +50,12 @@ def deploy(home: Home, public: Listening) -> None:
     """Starts the server with a TCP port too, in place of one that has none or another."""
     home.make()
     with _start_lock(home):
-        if (before := listening.recall(home)) != public:
+        if (before := listening.load(home)) != public:
             stop(home)
         try:
             _start(home, listen_flags(public)).close()
         except ApiServerConnectionError:
-            listening.remember(home, before)
+            listening.save(home, before)
             raise
 
 
@@ -169,7 +169,7 @@ def _start_lock(home: Home) -> Iterator[None]:
         yield
 
 
-def _dial(address: Address) -> socket.socket | None:
+def _dial(address: ServerAddress) -> socket.socket | None:
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.connect(address.socket)
@@ -181,7 +181,7 @@ def _dial(address: Address) -> socket.socket | None:
     return connection
 
 
-def _is_older(address: Address) -> bool:
+def _is_older(address: ServerAddress) -> bool:
     """A newer server serves this client too, and two versions must not keep restarting each other."""
 
     def numbers(version: str) -> list[int]:

@@ -10,8 +10,8 @@ from urllib.parse import parse_qs, quote, urlsplit
 from msgspec.structs import replace
 
 from skyhop.client import remote
-from skyhop.client.notices import say, warn
-from skyhop.client.remote import Remote
+from skyhop.client.console import inform, warn
+from skyhop.client.remote import RemoteServer
 from skyhop.client.transport import Transport, url
 from skyhop.spec.errors import NotLoggedInError, SkyhopError
 from skyhop.wire.team import Identity, LoginLink, LoginOptions, NewToken, RedeemCall, challenge_of
@@ -40,7 +40,7 @@ def api_login(
         )
         server = replace(server, token=remote.clean_token(token))
     identity = _once(server).call("GET", url("me"), reply=Identity)
-    remote.save(remote.Saved(server.url, {**remote.load().tokens, server.url: server.token or ""}))
+    remote.save(remote.SavedLogin(server.url, {**remote.load().tokens, server.url: server.token or ""}))
     if (in_effect := remote.find()) and in_effect.url != server.url:
         warn(f"{in_effect.source} is set, so commands go to {in_effect.url} until you unset it.")
     elif in_effect and in_effect.token != server.token:
@@ -55,7 +55,7 @@ def api_logout() -> None:
         with suppress(SkyhopError):
             _once(replace(server, token=token)).call("POST", url("logout"), reply=type(None))
     if server:
-        remote.save(remote.Saved(saved.endpoint if saved.endpoint != server.url else None, saved.tokens))
+        remote.save(remote.SavedLogin(saved.endpoint if saved.endpoint != server.url else None, saved.tokens))
     if still := remote.find():
         warn(f"Commands still go to {still.url}, because of {still.source}.")
 
@@ -72,11 +72,11 @@ def browser_url(page: str = "") -> str:
     return f"{root}/dashboard/{page}#code={quote(link.code)}"
 
 
-def _once(server: Remote) -> Transport:
+def _once(server: RemoteServer) -> Transport:
     return Transport(start_server=False, server=server)
 
 
-def _is_logged_in(server: Remote) -> bool:
+def _is_logged_in(server: RemoteServer) -> bool:
     with suppress(NotLoggedInError):
         return bool(server.token and _once(server).call("GET", url("me"), reply=Identity))
     return False
@@ -91,11 +91,11 @@ def _ask(what: str) -> str:
     raise NotLoggedInError(f"No {what.lower()} was given. Pass a token with --token, or on standard input.")
 
 
-def _by_oidc(server: Remote, *, no_browser: bool) -> str:
+def _by_oidc(server: RemoteServer, *, no_browser: bool) -> str:
     verifier = os.urandom(32).hex()
     start = server.url + url("login", "oidc", challenge=challenge_of(verifier))
     if no_browser or not (code := _through_browser(start)):
-        say(f"Open this in a browser, and log in:\n\n  {start}\n")
+        inform(f"Open this in a browser, and log in:\n\n  {start}\n")
         code = _ask("Code")
     return _once(server).call("POST", url("login", "token"), RedeemCall(code, verifier), reply=NewToken).token
 
@@ -130,7 +130,7 @@ def _through_browser(start: str) -> str | None:
         try:
             if not webbrowser.open(f"{start}&port={listener.server_address[1]}"):
                 return None
-            say("Log in with the browser that has opened. If none has, add --no-browser.")
+            inform("Log in with the browser that has opened. If none has, add --no-browser.")
             answer = answers.get(timeout=_BROWSER_LIMIT_S)
         except queue.Empty:
             raise NotLoggedInError("The browser did not come back. Try again with --no-browser.") from None

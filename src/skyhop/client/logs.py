@@ -11,9 +11,9 @@ from typing import IO, Any, Literal, overload
 
 import msgspec
 
-from skyhop.client.notices import StatusLine
-from skyhop.client.retries import Broken, Retries
-from skyhop.client.transport import Body, Transport, url
+from skyhop.client.console import StatusLine
+from skyhop.client.retries import ConnectionLost, Retries
+from skyhop.client.transport import ResponseBody, Transport, url
 from skyhop.spec.errors import JobNotFoundError
 from skyhop.spec.names import check_cluster_name
 from skyhop.wire.clusters import JobRecord, LogRef
@@ -129,16 +129,16 @@ def frames(log: LogRef, *, follow: bool, tail: int = 0) -> Generator[tuple[Frame
                         yield kind, body
                     if kind == Frame.END:
                         return
-        except Broken as error:
+        except ConnectionLost as error:
             retries.pause(error)
 
 
-def read_frames(stream: Body) -> Iterator[tuple[Frame, int, bytes]]:
+def read_frames(stream: ResponseBody) -> Iterator[tuple[Frame, int, bytes]]:
     """Each with the offset after it, until the stream breaks. A newer server's own kinds are skipped."""
     while True:
         kind, offset, size = HEADER.unpack(stream.exactly(HEADER.size))
         if size > _MAX_FRAME_BYTES:
-            raise Broken("the reply is not a stream of logs")
+            raise ConnectionLost("the reply is not a stream of logs")
         body = stream.exactly(size)
         if kind in _KINDS:
             yield Frame(kind), offset, body

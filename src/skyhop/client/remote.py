@@ -21,14 +21,14 @@ _CONNECT_LIMIT_S = 10
 _UNSENT_BYTES = 128 << 10
 
 
-class Saved(msgspec.Struct, omit_defaults=True):
+class SavedLogin(msgspec.Struct, omit_defaults=True):
     """What `api login` keeps. A token goes only to the server that it was given for."""
 
     endpoint: str | None = None
     tokens: dict[str, str] = {}
 
 
-class Remote(msgspec.Struct, frozen=True):
+class RemoteServer(msgspec.Struct, frozen=True):
     url: str  # with its path prefix, and no slash at the end
     token: str | None
     source: str  # what named it
@@ -122,7 +122,7 @@ class Remote(msgspec.Struct, frozen=True):
         return parts.hostname or "", parts.port or 80, headers
 
 
-def find() -> Remote | None:
+def find() -> RemoteServer | None:
     """The variables beat `api login`, which beats the user's config file."""
     saved = load()
     source = next((name for name in ENDPOINT_VARIABLES if os.environ.get(name, "").strip()), None)
@@ -132,14 +132,14 @@ def find() -> Remote | None:
     return at(settings["endpoint"], path) if "endpoint" in settings else None
 
 
-def at(endpoint: str, source: str) -> Remote:
+def at(endpoint: str, source: str) -> RemoteServer:
     url = clean_url(endpoint, source)
     token = next(filter(None, map(os.environ.get, TOKEN_VARIABLES)), None) or load().tokens.get(url)
     if token is None:
         path, settings = _configured()
         if clean_url(settings.get("endpoint", url), path) == url:
             token = settings.get("service_account_token")
-    return Remote(url, token and clean_token(token), source)
+    return RemoteServer(url, token and clean_token(token), source)
 
 
 def clean_url(endpoint: str, source: str) -> str:
@@ -165,17 +165,17 @@ def clean_token(token: str) -> str:
     return token
 
 
-def load() -> Saved:
+def load() -> SavedLogin:
     path = Home().path / "login.json"
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Saved)
+        return msgspec.json.decode(path.read_bytes(), type=SavedLogin)
     except (FileNotFoundError, NotADirectoryError):
-        return Saved()
+        return SavedLogin()
     except (msgspec.MsgspecError, UnicodeError):
         raise NotLoggedInError(f"{path} is damaged. Remove it, and run `skyhop api login` again.") from None
 
 
-def save(saved: Saved) -> None:
+def save(saved: SavedLogin) -> None:
     home = Home()
     home.make()
     draft = home.path / f"login.{os.getpid()}.part"

@@ -11,8 +11,8 @@ import msgspec
 from msgspec import structs
 
 from skyhop.client.caller import new_request_id
-from skyhop.client.notices import StatusLine, paint, plain, warn
-from skyhop.client.retries import Broken, Retries
+from skyhop.client.console import StatusLine, paint, printable, warn
+from skyhop.client.retries import ConnectionLost, Retries
 from skyhop.client.transport import Transport, url, user_name
 from skyhop.spec.errors import (
     ApiServerConnectionError,
@@ -74,7 +74,7 @@ class RequestId(str, Generic[T]):
 _answers: OrderedDict[str, RequestId[Any]] = OrderedDict()
 
 
-def answered(ask: Callable[[], T], known_as: str | None = None) -> RequestId[T]:
+def run_now(ask: Callable[[], T], known_as: str | None = None) -> RequestId[T]:
     """For a call that the server answers at once, and does not store. As with any, `get` raises its error."""
     request_id: RequestId[T] = RequestId(known_as or new_request_id())
     try:
@@ -86,9 +86,9 @@ def answered(ask: Callable[[], T], known_as: str | None = None) -> RequestId[T]:
     return _remembered(request_id)
 
 
-def submitted(path: str, call: object) -> RequestId[Any]:
+def submit_request(path: str, call: object) -> RequestId[Any]:
     """For a call that changes something."""
-    sent = answered(lambda: Transport().call("POST", path, call, reply=RequestRecord))
+    sent = run_now(lambda: Transport().call("POST", path, call, reply=RequestRecord))
     assert sent._answer is not None
     record, error = sent._answer
     return sent if error else RequestId(record.request_id)
@@ -156,9 +156,9 @@ def stream_and_get(
 
         def show(event: Event) -> None:
             if event.kind == "warning":
-                line.keep(f"{paint('Warning:', 'yellow', stream)} {plain(event.message)}")
+                line.keep(f"{paint('Warning:', 'yellow', stream)} {printable(event.message)}")
             elif event.kind == "info":
-                line.keep(plain(event.message))
+                line.keep(printable(event.message))
             else:
                 line.show(event.message)
 
@@ -198,7 +198,7 @@ def api_cancel(
         ]
         return [record.request_id for record in records if record.status == RequestStatus.CANCELLED]
 
-    return answered(cancel)
+    return run_now(cancel)
 
 
 def _answer_of(request_id: str) -> tuple[Any, SkyhopError | None] | None:
@@ -233,7 +233,7 @@ def _progress(request_id: str, after: int, *, follow: bool) -> Iterator[Progress
                     yield step
                     if step.request:
                         return
-        except Broken as error:
+        except ConnectionLost as error:
             retries.pause(error)
 
 

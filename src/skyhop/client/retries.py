@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from skyhop.client import remote
-from skyhop.client.notices import say
-from skyhop.client.remote import Remote
+from skyhop.client.console import inform
+from skyhop.client.remote import RemoteServer
 from skyhop.spec.errors import ApiServerConnectionError
 from skyhop.spec.exhaustion import exhausted_resource
 from skyhop.wire.liveness import HEARTBEAT_S, SILENCE_S, CallState
@@ -21,15 +21,15 @@ _CHECK_S = HEARTBEAT_S + 1
 _SEND_BYTES = 256 << 10
 
 
-class Broken(Exception):
+class ConnectionLost(Exception):
     """The connection failed or ended early."""
 
 
-class Silenced(Broken):
+class ConnectionSilent(ConnectionLost):
     """The connection stayed open, and carried nothing."""
 
 
-class Unavailable(Broken):
+class ServerUnavailable(ConnectionLost):
     """It is known why the call cannot be made now, and the address is not at fault."""
 
 
@@ -48,25 +48,25 @@ class Retries:
         """It counts as progress, unless the server then refuses the call and so discards that work."""
         self._was_at_work = True
 
-    def pause(self, error: Broken) -> None:
-        if self._was_at_work and not isinstance(error, Unavailable):
+    def pause(self, error: ConnectionLost) -> None:
+        if self._was_at_work and not isinstance(error, ServerUnavailable):
             self.progressed()
         self._was_at_work = False
         now = time.monotonic()
-        began = self._failed_at or (now - SILENCE_S if isinstance(error, Silenced) else now)
+        began = self._failed_at or (now - SILENCE_S if isinstance(error, ConnectionSilent) else now)
         self._failing_s += min(now - began, _LONGEST_TRY_S)  # any more was spent suspended
         self._failed_at = now
         if self._failing_s > _RETRY_FOR_S:
             raise _given_up(error) from None
         if self._failing_s > _NOTICE_AFTER_S and not self._has_told:
             self._has_told = True
-            say(f"Waiting for the server ({error}).")
+            inform(f"Waiting for the server ({error}).")
         time.sleep(self._pause_s)
         self._pause_s = min(2, self._pause_s * 2 or 0.05)
 
 
-def _given_up(error: Broken) -> ApiServerConnectionError:
-    if isinstance(error, Unavailable):
+def _given_up(error: ConnectionLost) -> ApiServerConnectionError:
+    if isinstance(error, ServerUnavailable):
         return ApiServerConnectionError(
             f"The server has been unavailable for {_RETRY_FOR_S} s ({error}). Try again later; clusters and "
             "jobs are not affected."
@@ -81,24 +81,24 @@ def _given_up(error: Broken) -> ApiServerConnectionError:
 
 
 @contextmanager
-def as_broken(server: Remote | None = None) -> Iterator[None]:
-    """Turns an OSError of the connection into `Broken`."""
+def wrap_os_errors(server: RemoteServer | None = None) -> Iterator[None]:
+    """Turns an OSError of the connection into `ConnectionLost`."""
     try:
         yield
     except OSError as error:
         cause = error.strerror or str(error) or type(error).__name__
         if exhausted_resource(error):
-            raise Unavailable(f"on this machine: {cause}") from None
-        kind = Silenced if isinstance(error, Silent) else Broken
+            raise ServerUnavailable(f"on this machine: {cause}") from None
+        kind = ConnectionSilent if isinstance(error, SilenceTimeout) else ConnectionLost
         raise kind(f"{server.url}: {cause}" if server else cause) from None
 
 
-class Silent(TimeoutError):
+class SilenceTimeout(TimeoutError):
     """The connection is open, and carries nothing."""
 
 
 class Watchdog:
-    """Sends and receives on a socket for as long as the call makes progress, and then raises `Silent`.
+    """Sends and receives on a socket while the call makes progress, and then raises `SilenceTimeout`.
 
     Only time spent waiting here counts, so being suspended or blocked on output is not silence.
     """
@@ -159,7 +159,7 @@ class Watchdog:
         self._checked_at, self._has_sent_more = now, False
         # The limit is met at a check, which may come that much later.
         if self._silent_s > (self._old_server_s if self._is_old_server else SILENCE_S - _CHECK_S / 2):
-            raise Silent(f"the connection was silent for {self._silent_s:.0f} s")
+            raise SilenceTimeout(f"the connection was silent for {self._silent_s:.0f} s")
         return state
 
     def _state(self) -> CallState:

@@ -16,8 +16,8 @@ from typing import IO, TYPE_CHECKING, Any
 import msgspec
 
 from skyhop.client.caller import bare_caller, caller
-from skyhop.client.notices import warn
-from skyhop.client.requests import RequestId, answered
+from skyhop.client.console import warn
+from skyhop.client.requests import RequestId, run_now
 from skyhop.client.transport import Transport, url
 from skyhop.spec.errors import ClusterDoesNotExist, InvalidTaskError, JobNotFoundError, SkyhopError
 from skyhop.spec.names import check_cluster_name
@@ -53,7 +53,7 @@ def up(task: Task | Dag | DagSpec, service_name: str | None = None) -> RequestId
             raise SkyhopError(f"Service {call.name} is stored, but has no endpoint yet. {record.reason}")
         return call.name, record.endpoint
 
-    return answered(start, call.caller.request_id)
+    return run_now(start, call.caller.request_id)
 
 
 def update(task: Task | Dag | DagSpec, service_name: str, mode: str | Enum = "rolling") -> RequestId[None]:
@@ -63,20 +63,20 @@ def update(task: Task | Dag | DagSpec, service_name: str, mode: str | Enum = "ro
     def send() -> None:
         _send("update", call)
 
-    return answered(send, call.caller.request_id)
+    return run_now(send, call.caller.request_id)
 
 
 def rollback(service_name: str, version: int | None = None, mode: str | Enum = "rolling") -> RequestId[int]:
     """Move a service to a version that it had; by default the last that worked. The result is that one."""
     call = RollbackCall(bare_caller(), service_name, version, _mode(mode))
-    return answered(lambda: _send("rollback", call).version, call.caller.request_id)
+    return run_now(lambda: _send("rollback", call).version, call.caller.request_id)
 
 
 def status(
     service_names: str | Sequence[str] | None = None, *, all_users: bool = False
 ) -> RequestId[list[ServiceRecord]]:
     """Names may be globs."""
-    return answered(lambda: _status(service_names, all_users=all_users))
+    return run_now(lambda: _status(service_names, all_users=all_users))
 
 
 def down(
@@ -95,13 +95,13 @@ def down(
         ]
         Transport().call("POST", url("services", "down"), ServeDownCall(names, purge), reply=type(None))
 
-    return answered(remove)
+    return run_now(remove)
 
 
 def terminate_replica(service_name: str, replica_id: int, purge: bool = False) -> RequestId[None]:
     """Drain and remove one replica, which is then replaced."""
     call = TerminateReplicaCall(service_name, replica_id, purge)
-    return answered(
+    return run_now(
         lambda: Transport().call("POST", url("services", "terminate-replica"), call, reply=type(None))
     )
 
@@ -158,7 +158,7 @@ def generate_name() -> str:
 
 
 def _call(given: Task | Dag | DagSpec, name: str, mode: Mode) -> ServeCall:
-    from skyhop.client.launching import as_spec, uploads
+    from skyhop.client.launching import as_spec, upload_task_files
     from skyhop.spec.task_dump import dump_task
 
     check_cluster_name(name)
@@ -167,16 +167,16 @@ def _call(given: Task | Dag | DagSpec, name: str, mode: Mode) -> ServeCall:
         raise InvalidTaskError("A service is made from one task, and this file has several.")
     files = (task.service or {}).get("tls")
     certificate = Certificate(_pem(files, "certfile"), _pem(files, "keyfile")) if files else None
-    sent = uploads(task, mounts=True) if task.service else {}
+    sent = upload_task_files(task, mounts=True) if task.service else {}
     return ServeCall(caller(), name, dump_task(task), sent, certificate, mode)
 
 
 def _pem(files: dict[str, str], key: str) -> str:
-    from skyhop.spec.problems import Report
+    from skyhop.spec.diagnostics import Diagnostics
     from skyhop.spec.text_files import read_text
 
     try:
-        return read_text(files[key], Report(InvalidTaskError))
+        return read_text(files[key], Diagnostics(InvalidTaskError))
     except InvalidTaskError as error:
         raise InvalidTaskError(f"service.tls.{key} must be a PEM file on this machine. {error}") from None
 

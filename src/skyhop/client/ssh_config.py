@@ -18,8 +18,8 @@ from pathlib import Path
 
 import msgspec
 
-from skyhop.client.notices import warn
-from skyhop.client.retries import Broken
+from skyhop.client.console import warn
+from skyhop.client.retries import ConnectionLost
 from skyhop.client.transport import Transport, url
 from skyhop.common.files import exists, is_absence, is_file
 from skyhop.spec.errors import SkyhopError
@@ -64,7 +64,7 @@ def refresh(only: str | None = None) -> None:
                 clusters |= {name: nodes for name, nodes in had.items() if name != only}
             if had or clusters:
                 _write(home, clusters, had)
-    except (SkyhopError, Broken, msgspec.MsgspecError):
+    except (SkyhopError, ConnectionLost, msgspec.MsgspecError):
         pass  # The server cannot say just now. The entries stay as they are.
     except (OSError, RuntimeError, ValueError) as error:
         warn(f"Cannot update the entries for `ssh CLUSTER`: {error}. `skyhop ssh CLUSTER` needs none.")

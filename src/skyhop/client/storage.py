@@ -9,7 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from skyhop.client.caller import bare_caller, caller
-from skyhop.client.requests import RequestId, answered
+from skyhop.client.requests import RequestId, run_now
 from skyhop.client.transport import Transport, url
 from skyhop.spec.buckets import Login
 from skyhop.spec.errors import SkyhopError
@@ -27,7 +27,7 @@ _DEFAULT_STORES = ("s3", "gcs", "azure", "r2", "nebius", "coreweave", "vastdata"
 
 def storage_ls() -> RequestId[list[StorageRecord]]:
     """The buckets that tasks have asked for by `name`."""
-    return answered(_records)
+    return run_now(_records)
 
 
 def storage_delete(name: str) -> RequestId[None]:
@@ -36,7 +36,7 @@ def storage_delete(name: str) -> RequestId[None]:
     def forget_result() -> None:
         delete(name)
 
-    return answered(forget_result)
+    return run_now(forget_result)
 
 
 def delete(name: str, *, purge: bool = False) -> Deleted:
@@ -72,9 +72,9 @@ def prepare(task: TaskSpec, *, dryrun: bool) -> dict[str, Uploaded]:
 
 
 def _fill(name: str, source: str | tuple[str, ...], login: Login, *, persistent: bool) -> None:
-    from skyhop.client.files.filling import fill
+    from skyhop.client.files.upload_bucket import upload_to_bucket
 
-    fill(Transport(), OpenCall(caller(), name, login, persistent), source)
+    upload_to_bucket(Transport(), OpenCall(caller(), name, login, persistent), source)
 
 
 def _stores(task: TaskSpec, storage: StorageSpec) -> Iterator[str]:

@@ -16,10 +16,17 @@ from urllib.parse import quote, unquote, urlencode
 import msgspec
 
 from skyhop._version import __version__
-from skyhop.client import exchange, local_server, remote, server_clock
-from skyhop.client.notices import warn
-from skyhop.client.remote import Remote
-from skyhop.client.retries import Broken, Retries, Silenced, Unavailable, Watchdog, as_broken
+from skyhop.client import http_exchange, local_server, remote, server_clock
+from skyhop.client.console import warn
+from skyhop.client.remote import RemoteServer
+from skyhop.client.retries import (
+    ConnectionLost,
+    ConnectionSilent,
+    Retries,
+    ServerUnavailable,
+    Watchdog,
+    wrap_os_errors,
+)
 from skyhop.spec.errors import ApiServerConnectionError, APIVersionMismatchError, InvalidTaskError
 from skyhop.wire import liveness, versions
 from skyhop.wire.home import Home
@@ -42,7 +49,9 @@ _PROXY_ADVICE = {
 
 
 class Transport:
-    def __init__(self, *, start_server: bool = True, server: Remote | Literal["local"] | None = None) -> None:
+    def __init__(
+        self, *, start_server: bool = True, server: RemoteServer | Literal["local"] | None = None
+    ) -> None:
         """Without `start_server`, a remote server that does not answer is not waited for either."""
         self.home = Home()
         self.remote = None if server == "local" else server or remote.find()
@@ -50,7 +59,7 @@ class Transport:
 
     def connect(self) -> socket.socket:
         if self.remote:
-            with as_broken(self.remote):
+            with wrap_os_errors(self.remote):
                 return self.remote.connect()
         if connection := local_server.connect(self.home, start=self._start_server):
             return connection
@@ -99,8 +108,8 @@ class Transport:
         *,
         retries: Retries | None = None,
         old_server_s: float = SILENCE_S,
-    ) -> Iterator[Body]:
-        """One try at a stream. Raises the server's own error, or `Broken`.
+    ) -> Iterator[ResponseBody]:
+        """One try at a stream. Raises the server's own error, or `ConnectionLost`.
 
         `retries` counts it as progress when the stream is quiet and the server says that it is well.
         """
@@ -110,12 +119,12 @@ class Transport:
                 method, path, content, {liveness.CALL_HEADER: id}, retries or Retries(), old_server_s
             ) as body:
                 yield body
-        except Silenced:
+        except ConnectionSilent:
             self.give_up(id)  # the server would go on writing to it
             raise
 
     def glance(self, path: str, limit_s: float) -> bytes:
-        """One try at a GET that is not worth a wait. Raises the server's own error, or `Broken`."""
+        """One try at a GET that is not worth a wait. Raises the server's own error, or `ConnectionLost`."""
         with self.connect() as connection:
             connection.settimeout(limit_s)
             with self._exchange(connection, "GET", path, None, {}) as body:
@@ -140,16 +149,16 @@ class Transport:
             try:
                 with self._try(method, path, *prepare(retries), retries, old_server_s) as body:
                     return msgspec.json.decode(body.whole(), type=reply)
-            except Broken as error:
+            except ConnectionLost as error:
                 if self.remote and not self._start_server:
                     raise ApiServerConnectionError(f"The server does not answer ({error}).") from None
-                if isinstance(error, Silenced):
+                if isinstance(error, ConnectionSilent):
                     old_server_s = OLD_SERVER_CALL_S
                 retries.pause(error)
             except msgspec.DecodeError:
                 if self.remote is None:
                     raise
-                raise refusal(self.remote, 200, b"", None) from None
+                raise response_error(self.remote, 200, b"", None) from None
 
     @contextmanager
     def _try(
@@ -160,7 +169,7 @@ class Transport:
         headers: dict[str, str],
         retries: Retries,
         old_server_s: float,
-    ) -> Iterator[Body]:
+    ) -> Iterator[ResponseBody]:
         ask = partial(self._ask, liveness.ASK_HEADER, headers[liveness.CALL_HEADER])
         with self.connect() as connection:
             watched = Watchdog(connection, ask, retries.server_is_at_work, old_server_s)
@@ -170,18 +179,18 @@ class Transport:
     @contextmanager
     def _exchange(
         self,
-        connection: exchange.Connection,
+        connection: http_exchange.SocketLike,
         method: str,
         path: str,
         content: bytes | Iterable[bytes] | None,
         headers: dict[str, str],
-    ) -> Iterator[Body]:
+    ) -> Iterator[ResponseBody]:
         try:
-            with as_broken(self.remote):
+            with wrap_os_errors(self.remote):
                 # A refusal may come before the whole body has gone.
                 with suppress(BrokenPipeError, ConnectionResetError):
                     self._request(connection, method, path, content, headers)
-                reply = exchange.Reply(connection)
+                reply = http_exchange.HttpResponse(connection)
         except _Unreadable as error:
             raise error.args[0] from None
         if isinstance(connection, Watchdog):
@@ -194,30 +203,32 @@ class Transport:
             for warning in reply.headers(WARNING_HEADER):
                 warn(unquote(warning))
             if reply.status >= 300:
-                raise refusal(self.remote, reply.status, Body(stream).whole(), version)
-            yield Body(stream)
+                raise response_error(self.remote, reply.status, ResponseBody(stream).whole(), version)
+            yield ResponseBody(stream)
 
     def _request(
         self,
-        connection: exchange.Connection,
+        connection: http_exchange.SocketLike,
         method: str,
         path: str,
         content: bytes | Iterable[bytes] | None,
         headers: dict[str, str],
     ) -> None:
         host, prefix = (self.remote.host, self.remote.prefix) if self.remote else ("skyhop", "")
-        exchange.send(connection, method, prefix + path, {"Host": host, **self.headers(), **headers}, content)
+        http_exchange.send(
+            connection, method, prefix + path, {"Host": host, **self.headers(), **headers}, content
+        )
 
     def _received_bytes(self, call_id: str) -> int:
         """How much of an upload the server has, once it has read what the last connection still brought."""
         try:
-            with as_broken(self.remote):
+            with wrap_os_errors(self.remote):
                 for pause_s in _SETTLING_PAUSES_S:
                     time.sleep(pause_s)
                     state = self._ask(liveness.ASK_HEADER, call_id)
                     if not state or not state.is_known or state.waiting_s >= _SETTLED_S:
                         break
-        except Broken:
+        except ConnectionLost:
             if self.remote:
                 raise
             return 0  # the next try starts the local server again
@@ -239,7 +250,7 @@ class Transport:
             self._request(
                 connection, "GET", liveness.ASK_PATH, None, {header: call_id, "Cache-Control": "no-cache"}
             )
-            with exchange.Reply(connection) as reply:
+            with http_exchange.HttpResponse(connection) as reply:
                 if reply.status >= 500 or reply.status == 429:
                     raise ConnectionError(f"HTTP {reply.status}")
                 try:
@@ -292,44 +303,46 @@ def _own_errors(chunks: Iterable[bytes]) -> Iterator[bytes]:
         raise _Unreadable(error) from None
 
 
-class Body:
-    """A streamed reply. Only its own failures become `Broken`, not those of whoever consumes it."""
+class ResponseBody:
+    """A streamed reply. Only its own failures become `ConnectionLost`, not those of whoever consumes it."""
 
     def __init__(self, response: io.BufferedIOBase) -> None:
         self._response = response
 
     def exactly(self, size: int) -> bytes:
-        with as_broken():
+        with wrap_os_errors():
             data = self._response.read(size) if size else b""
         if len(data) < size:
-            raise Broken("the stream ended early")
+            raise ConnectionLost("the stream ended early")
         return data
 
     def line(self) -> bytes:
-        with as_broken():
+        with wrap_os_errors():
             line = self._response.readline()
         if not line.endswith(b"\n"):
-            raise Broken("the stream ended early")
+            raise ConnectionLost("the stream ended early")
         return line
 
     def some(self) -> bytes:
         """Empty at the end."""
-        with as_broken():
+        with wrap_os_errors():
             return self._response.read1(1 << 20)
 
     def whole(self) -> bytes:
-        with as_broken():
+        with wrap_os_errors():
             return self._response.read()
 
 
-def refusal(server: Remote | None, status: int, content: bytes, version: str | None) -> Exception:
-    """What to raise: `Broken` if another try may work. `version` is the server's, from its header."""
+def response_error(
+    server: RemoteServer | None, status: int, content: bytes, version: str | None
+) -> Exception:
+    """What to raise: `ConnectionLost` if another try may work. `version` is the server's, from its header."""
     with suppress(msgspec.MsgspecError, UnicodeError):
         failure = msgspec.json.decode(content, type=Failure)
         if status == 429:
-            return Unavailable(failure.message.rstrip("."))
+            return ServerUnavailable(failure.message.rstrip("."))
         is_unknown = status in (404, 405) and failure.kind == "NotSupportedError"
-        if is_unknown and (ahead := versions.lead(client=__version__, server=version)):
+        if is_unknown and (ahead := versions.releases_ahead(client=__version__, server=version)):
             return APIVersionMismatchError(
                 f"The server, skyhop {version!s:.40}, does not know this call. "
                 f"Upgrade the {'server' if ahead > 0 else 'client'}."
@@ -342,7 +355,7 @@ def refusal(server: Remote | None, status: int, content: bytes, version: str | N
         # What a server that is shutting down or has no leader, or a proxy before it, answers.
         said = content.decode(errors="replace").strip().partition("\n")[0][:200].rstrip(".")
         if not said or "<" in said:
-            return Broken(f"HTTP {status}")
-        return (Unavailable if status == 503 else Broken)(f"HTTP {status}: {said}")
+            return ConnectionLost(f"HTTP {status}")
+        return (ServerUnavailable if status == 503 else ConnectionLost)(f"HTTP {status}: {said}")
     advice = _PROXY_ADVICE.get(status, f"Check the address, which is from {server.source}.")
     return ApiServerConnectionError(f"{server.url} answered HTTP {status}, and not as skyhop. {advice}")

@@ -15,8 +15,8 @@ import msgspec
 from wsproto import ConnectionType, WSConnection, events
 from wsproto.utilities import ProtocolError
 
-from skyhop.client.retries import Broken, Retries
-from skyhop.client.transport import Transport, new_call_id, refusal, url
+from skyhop.client.retries import ConnectionLost, Retries
+from skyhop.client.transport import Transport, new_call_id, response_error, url
 from skyhop.spec.errors import ApiServerConnectionError, NotSupportedError
 from skyhop.spec.names import check_cluster_name
 from skyhop.wire import versions
@@ -52,7 +52,7 @@ class Tunnel:
         while True:
             try:
                 return cls._try(transport, url("clusters", cluster, "tunnel", node=node), purpose)
-            except Broken as error:
+            except ConnectionLost as error:
                 retries.pause(error)
 
     @classmethod
@@ -122,7 +122,7 @@ class Tunnel:
         if isinstance(answer, events.RejectConnection):
             raise _rejection(transport, answer, incoming)
         if not isinstance(answer, events.AcceptConnection):
-            raise Broken("the server did not answer")
+            raise ConnectionLost("the server did not answer")
         self._is_accepted = True
         self._send(message(Kind.OPEN, purpose))
         threading.Thread(target=self._listen, args=[incoming], daemon=True).start()
@@ -131,7 +131,11 @@ class Tunnel:
             raise msgspec.json.decode(body, type=Failure).error()
         if kind != Kind.READY:
             # A shell is not tried again, because its command may have started.
-            raise self._lost() if isinstance(purpose, Shell) else Broken("the tunnel broke as it opened")
+            raise (
+                self._lost()
+                if isinstance(purpose, Shell)
+                else ConnectionLost("the tunnel broke as it opened")
+            )
 
     def _lost(self) -> ApiServerConnectionError:
         what = f"was silent for {SILENCE_S} s" if self._is_silent else "broke"
@@ -217,7 +221,7 @@ def _rejection(
     version = dict(answer.headers).get(versions.HEADER.encode(), b"").decode(errors="replace")
     if answer.status_code == 404 and version:
         return NotSupportedError("The tunnel arrived as a plain request. A proxy must pass websockets on.")
-    return refusal(transport.remote, answer.status_code, content, version)
+    return response_error(transport.remote, answer.status_code, content, version)
 
 
 def _thread_safe_socket(connection: ssl.SSLSocket) -> socket.socket:

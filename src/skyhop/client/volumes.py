@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from skyhop.client.caller import bare_caller, caller
-from skyhop.client.requests import RequestId, answered, get, submitted
+from skyhop.client.requests import RequestId, get, run_now, submit_request
 from skyhop.client.transport import Transport, url
 from skyhop.wire.volumes import ApplyCall, DeleteCall, VolumeRecord
 
@@ -26,15 +26,15 @@ def apply(volume: Volume, creation_yaml: str | None = None) -> RequestId[None]:
     from skyhop.spec.volume import dump_volume
 
     call = ApplyCall(caller(), dump_volume(volume_to_spec(volume)), creation_yaml)
-    return submitted(url("volumes", "apply"), call)
+    return submit_request(url("volumes", "apply"), call)
 
 
 def ls(refresh: bool = False, names: Sequence[str] | str | None = None) -> RequestId[list[VolumeRecord]]:
     """Volumes by name, which may be globs. `refresh` asks the back ends, and so finds others' pods too."""
     if names is not None and not names:
-        return answered(list)
+        return run_now(list)
     path = url("volumes", name=names, refresh=refresh)
-    return answered(lambda: Transport().call("GET", path, reply=list[VolumeRecord]))
+    return run_now(lambda: Transport().call("GET", path, reply=list[VolumeRecord]))
 
 
 def delete(names: Sequence[str] | str, purge: bool = False) -> RequestId[None]:
@@ -44,12 +44,12 @@ def delete(names: Sequence[str] | str, purge: bool = False) -> RequestId[None]:
     with several names this returns once they are done, and the result is the first error if there is one.
     """
     requests: list[RequestId[None]] = [
-        submitted(url("volumes", "delete"), DeleteCall(bare_caller(), name, purge))
+        submit_request(url("volumes", "delete"), DeleteCall(bare_caller(), name, purge))
         for name in dict.fromkeys([names] if isinstance(names, str) else names)
     ]
 
     def wait_for_all() -> None:
-        for finished in [answered(partial(get, each)) for each in requests]:
+        for finished in [run_now(partial(get, each)) for each in requests]:
             get(finished)
 
-    return requests[0] if len(requests) == 1 else answered(wait_for_all)
+    return requests[0] if len(requests) == 1 else run_now(wait_for_all)

@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from skyhop.placement.plan import Access
-from skyhop.spec.config import Layer, client_layers, get_nested, merge, server_layer
+from skyhop.spec.config import ConfigLayer, client_layers, get_nested, merge, server_layer
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.spec.exhaustion import as_exhausted
 from skyhop.wire.home import Home
@@ -27,7 +27,7 @@ def read() -> dict[str, Any]:
     return merge(*(layer.data for layer in _layers()))
 
 
-def _layers() -> list[Layer]:
+def _layers() -> list[ConfigLayer]:
     own = [layer for layer in client_layers(os.environ, Home().path) if layer.kind == "user"]
     return [*own, server_layer(os.environ)]
 

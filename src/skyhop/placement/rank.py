@@ -16,9 +16,9 @@ from skyhop.placement.offers import Choice, Offer, Terms
 from skyhop.placement.rented import rent
 from skyhop.spec.accelerators import describe as describe
 from skyhop.spec.accelerators import satisfies
+from skyhop.spec.diagnostics import join_with_or
 from skyhop.spec.errors import Scope
 from skyhop.spec.infra import format_infra
-from skyhop.spec.problems import one_of
 from skyhop.spec.types import Accelerator, ResourceSpec
 
 # Why nothing could be placed: it may work later, no place offers that size, or the request is at fault.
@@ -114,7 +114,7 @@ def _no_such_zone(asked: ResourceSpec, offers: Sequence[Offer]) -> str | None:
     zones = dict.fromkeys(offer.zone for offer in offers if offer.zone and is_at(anywhere, offer))
     if not zones or asked.zone in zones:
         return None
-    return f"{format_infra(asked.cloud, asked.region)}: it has no {asked.zone!r}. Use {one_of(zones)}."
+    return f"{format_infra(asked.cloud, asked.region)}: it has no {asked.zone!r}. Use {join_with_or(zones)}."
 
 
 def place(offer: Offer) -> str:

@@ -14,9 +14,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from skyhop.spec.diagnostics import Diagnostics
 from skyhop.spec.errors import AccessDenied, InvalidTaskError, Scope
 from skyhop.spec.exhaustion import raise_if_exhausted
-from skyhop.spec.problems import Report
 from skyhop.spec.text_files import read_text
 from skyhop.wire.backends import Finding
 
@@ -38,7 +38,7 @@ def home_path(env: Mapping[str, str], path: str) -> Path:
 
 def read_login(path: Path) -> str:
     try:
-        return read_text(path, Report(InvalidTaskError))
+        return read_text(path, Diagnostics(InvalidTaskError))
     except InvalidTaskError as error:
         raise_if_exhausted(error)
         raise NoLogin(" ".join(str(error).split()), "Mend the file.") from None

@@ -22,7 +22,7 @@ from skyhop.server.instance_lock import claim, publish
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.exhaustion import exhausted_resource
 from skyhop.wire import listening
-from skyhop.wire.home import Address, Home
+from skyhop.wire.home import Home, ServerAddress
 from skyhop.wire.listening import Listening
 
 _log = logging.getLogger("skyhop.server")
@@ -37,7 +37,7 @@ def main() -> int:
         listener, address = claim(home)
         _start_logging(home)
         _allow_many_files()
-        listeners, public = [listener], _asked_to_listen() or listening.recall(home)
+        listeners, public = [listener], _asked_to_listen() or listening.load(home)
         if public:
             tcp, public = _deploy(home, public)
             listeners.append(tcp)
@@ -55,7 +55,7 @@ def _asked_to_listen() -> Listening | None:
     if "--listen" not in sys.argv:
         return None
     host, port = sys.argv[sys.argv.index("--listen") + 1 :][:2]
-    return listening.asked_for(host, int(port))
+    return listening.from_flags(host, int(port))
 
 
 def _deploy(home: Home, public: Listening) -> tuple[socket.socket, Listening]:
@@ -75,12 +75,12 @@ def _deploy(home: Home, public: Listening) -> tuple[socket.socket, Listening]:
             "Give another --host or --port to `skyhop api start --deploy`."
         ) from None
     public = Listening(public.host, tcp.getsockname()[1], public.config)
-    listening.remember(home, public)
+    listening.save(home, public)
     return tcp, public
 
 
 async def _serve(
-    home: Home, listeners: list[socket.socket], address: Address, public: Listening | None
+    home: Home, listeners: list[socket.socket], address: ServerAddress, public: Listening | None
 ) -> None:
     # Slow to import, so only once the folder is known to be ours.
     from skyhop.server.auth import startup
@@ -113,7 +113,7 @@ async def _serve(
     _log.info("Stopped")
 
 
-def _was_removed(home: Home, address: Address) -> bool:
+def _was_removed(home: Home, address: ServerAddress) -> bool:
     """Only a file that is known to be gone counts. On a network disk, this also keeps the address fresh."""
     try:
         os.stat(address.socket)

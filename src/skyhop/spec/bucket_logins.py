@@ -17,7 +17,7 @@ import yaml
 from skyhop.spec.buckets import Login
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import AccessDenied
-from skyhop.spec.text_files import tidy
+from skyhop.spec.text_files import normalise_newlines
 
 # The stores that speak S3 and have files of their own: the profile, its credentials and its config.
 _OWN_FILES = {
@@ -222,7 +222,9 @@ def _text(path: Path) -> str:
         return ""
     except OSError as error:
         raise AccessDenied(f"Cannot read {path}: {error.strerror}.") from None
-    return tidy(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", "replace"))
+    return normalise_newlines(
+        raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", "replace")
+    )
 
 
 def _json(text: str, what: str) -> dict[str, Any]:

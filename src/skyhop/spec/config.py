@@ -10,16 +10,16 @@ from msgspec import Struct
 
 from skyhop.common.files import exists
 from skyhop.spec.config_keys import CLIENT_KEYS, CONFIG, SERVER_KEYS
+from skyhop.spec.diagnostics import Diagnostics, DocumentNode, Location
 from skyhop.spec.errors import InvalidSkyPilotConfigError
-from skyhop.spec.limits import plain
+from skyhop.spec.limits import plain_copy
 from skyhop.spec.pod_config import combine_patches, copy_data
-from skyhop.spec.problems import DocumentNode, Place, Report
 from skyhop.spec.text_files import read_text
 
 PATCH_KEYS = frozenset({"pod_config", "custom_metadata"})
 
 
-class Layer(Struct, frozen=True):
+class ConfigLayer(Struct, frozen=True):
     source: str  # a path, or `--config`
     data: dict[str, Any] = {}  # checked, with fixed words in their one spelling and nulls left out
     warnings: Sequence[str] = ()
@@ -29,7 +29,7 @@ class Layer(Struct, frozen=True):
         return f"Layer(source={self.source!r})"  # never the tokens
 
 
-def client_layers(env: Mapping[str, str], cwd: str | os.PathLike[str]) -> list[Layer]:
+def client_layers(env: Mapping[str, str], cwd: str | os.PathLike[str]) -> list[ConfigLayer]:
     """The user's file and then the project's, where they exist."""
     if only := _named_file("SKYPILOT_CONFIG", env, cwd):
         return [file_layer(only, "user")]
@@ -40,7 +40,7 @@ def client_layers(env: Mapping[str, str], cwd: str | os.PathLike[str]) -> list[L
     return [file_layer(path, kind) for kind, path in (("user", user), ("project", project)) if path]
 
 
-def unread_files(env: Mapping[str, str], cwd: str, layers: Sequence[Layer]) -> list[str]:
+def unread_files(env: Mapping[str, str], cwd: str, layers: Sequence[ConfigLayer]) -> list[str]:
     """Files that look like config and are none of `layers`: another comes first, or the name ends in .yml."""
     usual = [
         *_user_paths(env),
@@ -57,14 +57,14 @@ def _user_paths(env: Mapping[str, str]) -> list[str]:
     return [os.path.join(_skyhop_home(env), "config.yaml"), *theirs]
 
 
-def server_layer(env: Mapping[str, str]) -> Layer:
+def server_layer(env: Mapping[str, str]) -> ConfigLayer:
     """The server's file. The layer is empty when there is none."""
     default = os.path.join(_skyhop_home(env), "server.yaml")
     path = _named_file("SKYHOP_SERVER_CONFIG", env, "") or _first_existing(default)
-    return file_layer(path, "server") if path else Layer(default, kind="server")
+    return file_layer(path, "server") if path else ConfigLayer(default, kind="server")
 
 
-def flag_layer(values: Sequence[str]) -> Layer:
+def flag_layer(values: Sequence[str]) -> ConfigLayer:
     """What `--config` gave: one file, or any number of `dotted.key=value`."""
     files = [value for value in values if "=" not in value or os.path.isfile(os.path.expanduser(value))]
     if files and not os.path.exists(os.path.expanduser(files[0])):
@@ -75,13 +75,13 @@ def flag_layer(values: Sequence[str]) -> Layer:
         )
     if files:
         return file_layer(files[0], "flag")
-    report = Report(InvalidSkyPilotConfigError)
+    report = Diagnostics(InvalidSkyPilotConfigError)
     settings = [_setting(value, report.root("--config")) for value in values]
     return _layer(merge(*settings), report.root("--config"), "flag")
 
 
-def _setting(text: str, at: Place) -> dict[str, Any]:
-    from skyhop.spec.documents import load_document
+def _setting(text: str, at: Location) -> dict[str, Any]:
+    from skyhop.spec.yaml_documents import load_document
 
     dotted, _, written = text.partition("=")
     keys = dotted.strip().split(".")
@@ -93,7 +93,7 @@ def _setting(text: str, at: Place) -> dict[str, Any]:
     for key in reversed(keys):
         value, inner, node = {key: value}, node, DocumentNode(None, node.position)
         node.children[key] = (node.position, inner)
-    setting: dict[str, Any] = _with_times(plain(value, at), node)
+    setting: dict[str, Any] = _with_times(plain_copy(value, at), node)
     return setting
 
 
@@ -112,18 +112,18 @@ def _with_times(value: Any, node: DocumentNode, keys: tuple[str, ...] = ()) -> A
     return node.written if is_time else value
 
 
-def file_layer(path: str, kind: str = "") -> Layer:
-    from skyhop.spec.documents import load_document
+def file_layer(path: str, kind: str = "") -> ConfigLayer:
+    from skyhop.spec.yaml_documents import load_document
 
-    report = Report(InvalidSkyPilotConfigError)
+    report = Diagnostics(InvalidSkyPilotConfigError)
     data, at = load_document(read_text(path, report), path, report)
-    return _layer({} if data is None else plain(data, at), at, kind)
+    return _layer({} if data is None else plain_copy(data, at), at, kind)
 
 
-def read_config(data: object, source: str) -> Layer:
+def read_config(data: object, source: str) -> ConfigLayer:
     """Checks and normalises config that came as data. Raises InvalidSkyPilotConfigError with every error."""
-    at = Report(InvalidSkyPilotConfigError).root(source)
-    return _layer(plain(data, at), at, "")
+    at = Diagnostics(InvalidSkyPilotConfigError).root(source)
+    return _layer(plain_copy(data, at), at, "")
 
 
 def check_config(data: object, source: str) -> list[str]:
@@ -131,9 +131,9 @@ def check_config(data: object, source: str) -> list[str]:
     return list(read_config(data, source).warnings)
 
 
-def _layer(data: object, at: Place, kind: str) -> Layer:
+def _layer(data: object, at: Location, kind: str) -> ConfigLayer:
     checked = CONFIG.read(data, at)
-    return Layer(at.source, checked, at.report.finish(), kind)
+    return ConfigLayer(at.source, checked, at.report.finish(), kind)
 
 
 def _expand(path: str, env: Mapping[str, str]) -> str:

@@ -1,33 +1,33 @@
-"""Every config key. A bare shape takes effect; `later` and `no_meaning` accept a key with one warning."""
+"""Every config key. A bare one takes effect; `unimplemented` and `ignored` accept a key with one warning."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from skyhop.spec.backend_keys import BACKENDS
+from skyhop.spec.diagnostics import Location, did_you_mean
 from skyhop.spec.infra import CLOUDS, parse_cloud, plugin_clouds
-from skyhop.spec.problems import Place, did_you_mean
-from skyhop.spec.shapes import (
+from skyhop.spec.validators import (
     ANY_MAP,
     ANYTHING,
-    FLAG,
+    BOOL,
     NO_INSTALL,
+    NON_EMPTY,
     TEXT,
     TEXTS,
-    WORD,
-    Built,
-    Choice,
+    Converted,
     Fields,
-    Grammar,
+    Integer,
     ListOf,
     MapOf,
     Nullable,
     Number,
-    Shape,
+    OneOf,
+    ParsedBy,
     Text,
-    Whole,
-    later,
-    no_meaning,
+    Validator,
+    ignored,
+    unimplemented,
 )
 
 # What only a server may set. `*` stands for any one key.
@@ -75,29 +75,29 @@ def _no_wildcard() -> str:
 
 
 _DEPLOY = "`skyhop api deploy --infra k8s` keeps that server up"
-_CONTROLLER: dict[str, Shape] = {
-    "controller": no_meaning(
+_CONTROLLER: dict[str, Validator] = {
+    "controller": ignored(
         Fields(
             {
                 "resources": ANY_MAP,
                 "autostop": ANYTHING,
-                "high_availability": FLAG,
-                "consolidation_mode": FLAG,
-                "controller_logs_gc_retention_hours": Whole(),
-                "task_logs_gc_retention_hours": Whole(),
+                "high_availability": BOOL,
+                "consolidation_mode": BOOL,
+                "controller_logs_gc_retention_hours": Integer(),
+                "task_logs_gc_retention_hours": Integer(),
             }
         ),
         f"{_NO_CONTROLLER}. For `high_availability`, {_DEPLOY}",
     ),
-    "bucket": no_meaning(TEXT, "skyhop's server keeps a job's files itself"),
-    "force_disable_cloud_bucket": no_meaning(FLAG, "skyhop's server keeps a job's files itself"),
+    "bucket": ignored(TEXT, "skyhop's server keeps a job's files itself"),
+    "force_disable_cloud_bucket": ignored(BOOL, "skyhop's server keeps a job's files itself"),
 }
 _JOBS = Fields(
     {
-        "max_concurrent_launches": Whole(1),
+        "max_concurrent_launches": Integer(1),
         "lost_after_seconds": Number(1),
-        "status_check": no_meaning(
-            Fields({"min_elapsed_seconds": Number(0), "min_retries": Whole(0)}),
+        "status_check": ignored(
+            Fields({"min_elapsed_seconds": Number(0), "min_retries": Integer(0)}),
             "jobs.lost_after_seconds says when skyhop gives a node up",
         ),
         **_CONTROLLER,
@@ -105,7 +105,7 @@ _JOBS = Fields(
 )
 _ANY_URL = Text(r"https?://\S+", "Start it with http:// or https://.", secret=True)
 _URL = Text(r"https?://[^\s@?#]+", "Write http:// or https://, a host and perhaps a path.", secret=True)
-_BY_KIND_OF_EVENT = no_meaning(Number(), "cluster_event_retention_hours covers every kind of event")
+_BY_KIND_OF_EVENT = ignored(Number(), "cluster_event_retention_hours covers every kind of event")
 _API_SERVER = Fields(
     {
         "logs_retention_hours": Number(),
@@ -117,7 +117,7 @@ _API_SERVER = Fields(
         "oidc": Fields(
             {
                 "issuer": _URL,
-                "client_id": WORD,
+                "client_id": NON_EMPTY,
                 "client_secret": Text(r"\S+", "Give it with no spaces.", secret=True),
                 "allowed_domains": TEXTS,
             },
@@ -132,28 +132,28 @@ _API_SERVER = Fields(
         "cluster_debug_event_retention_hours": _BY_KIND_OF_EVENT,
         "cluster_terminal_event_retention_hours": _BY_KIND_OF_EVENT,
         "launch_attempt_retention_hours": _BY_KIND_OF_EVENT,
-        "daemon_log_max_bytes": no_meaning(Whole(0), _NO_WORKERS),
+        "daemon_log_max_bytes": ignored(Integer(0), _NO_WORKERS),
     }
 )
 _DATA = Fields(
     {
-        "s3": Fields({"endpoint": _URL, "region": WORD, "profile": WORD}),
-        "gcs": Fields({"endpoint": _URL, "project": WORD}),
+        "s3": Fields({"endpoint": _URL, "region": NON_EMPTY, "profile": NON_EMPTY}),
+        "gcs": Fields({"endpoint": _URL, "project": NON_EMPTY}),
         "azure": Fields({"endpoint": _URL}),
-        "credentials": Choice("auto", "mine", "node"),
-        "flush_timeout_seconds": Whole(1, 86400),
-        "mount_cached": Fields({"sequential_upload": FLAG}),
+        "credentials": OneOf("auto", "mine", "node"),
+        "flush_timeout_seconds": Integer(1, 86400),
+        "mount_cached": Fields({"sequential_upload": BOOL}),
         "allowed_endpoints": ListOf(_URL),
-        "server_credentials": FLAG,
+        "server_credentials": BOOL,
         "rclone": Fields({"url": _URL, "sha256": Text(r"[0-9a-f]{64}", "Give 64 hexadecimal digits.")}),
     }
 )
-_READ_ACCESS = Choice("allowed_users", "all")
+_READ_ACCESS = OneOf("allowed_users", "all")
 
 
-def _workspace_section(section: dict[str, Any], at: Place) -> dict[str, Any]:
+def _workspace_section(section: dict[str, Any], at: Location) -> dict[str, Any]:
     """A back end's own section, with `disabled` and the account to use."""
-    own = {"disabled": FLAG, "profile": WORD, "project_id": WORD}
+    own = {"disabled": BOOL, "profile": NON_EMPTY, "project_id": NON_EMPTY}
     rest = {key: value for key, value in section.items() if key not in own}
     checked = {key: shape.read(section[key], at / key) for key, shape in own.items() if key in section}
     shape = SECTIONS.get(str(at.path[-1]), ANY_MAP)
@@ -172,7 +172,7 @@ _ALLOWANCES = (
 )
 
 
-def _allowance(entry: str, at: Place) -> str:
+def _allowance(entry: str, at: Location) -> str:
     """Only the first two words are checked: below them, a back end may take any key."""
     first, *rest = entry.split(".")
     shape, known = SECTIONS.get(first), [*_ALLOWANCES, *SECTIONS, "volumes"]
@@ -185,21 +185,21 @@ def _allowance(entry: str, at: Place) -> str:
     return entry
 
 
-_ALLOW = ListOf(Built(TEXT, _allowance))
+_ALLOW = ListOf(Converted(TEXT, _allowance))
 _WORKSPACE = Fields(
     {
-        "private": FLAG,
+        "private": BOOL,
         "allowed_users": TEXTS,
         "read_access": _READ_ACCESS,
-        "allowed_clouds": ListOf(Grammar(_allowed_cloud, numbers=False)),
-        "gpu_quota": Whole(0),
+        "allowed_clouds": ListOf(ParsedBy(_allowed_cloud, numbers=False)),
+        "gpu_quota": Integer(0),
         "allow": _ALLOW,
-        **dict.fromkeys([*CLOUDS, *_STORAGE_CLOUDS], Built(ANY_MAP, _workspace_section)),
+        **dict.fromkeys([*CLOUDS, *_STORAGE_CLOUDS], Converted(ANY_MAP, _workspace_section)),
     }
 )
 
-SECTIONS: dict[str, Shape] = {
-    "allowed_clouds": ListOf(Grammar(_allowed_cloud, numbers=False)),
+SECTIONS: dict[str, Validator] = {
+    "allowed_clouds": ListOf(ParsedBy(_allowed_cloud, numbers=False)),
     "admin_policy": Text(
         r"[a-zA-Z_]\w*(?:\.[a-zA-Z_]\w*)+|https?://\S+", "Write package.module.Class, or a URL.", secret=True
     ),
@@ -207,36 +207,36 @@ SECTIONS: dict[str, Shape] = {
     "jobs": _JOBS,
     "serve": Fields(_CONTROLLER),
     "api_server": _API_SERVER,
-    "nvidia_gpus": Fields({"disable_ecc": FLAG}),
+    "nvidia_gpus": Fields({"disable_ecc": BOOL}),
     "db": Text(r"(?i:postgres(?:ql)?(?:\+\w+)?)://\S*", "Start it with postgresql://.", secret=True),
-    "workspace": later(TEXT),
+    "workspace": unimplemented(TEXT),
     "active_workspace": TEXT,
-    "workspaces": MapOf(Nullable(_WORKSPACE), key=WORD),
+    "workspaces": MapOf(Nullable(_WORKSPACE), key=NON_EMPTY),
     "workspace_config": Fields({"read_access": _READ_ACCESS}),
     "rbac": Fields(
         {
-            "default_role": Choice("admin", "user", "viewer"),
+            "default_role": OneOf("admin", "user", "viewer"),
             "allow": _ALLOW,
-            "gpu_quotas": MapOf(Whole(0)),
-            "restrict_config_to_admins": no_meaning(FLAG, "no route shows or changes the server's config"),
-            "roles": no_meaning(ANY_MAP, "the three roles are fixed"),
+            "gpu_quotas": MapOf(Integer(0)),
+            "restrict_config_to_admins": ignored(BOOL, "no route shows or changes the server's config"),
+            "roles": ignored(ANY_MAP, "the three roles are fixed"),
         }
     ),
-    "logs": later(
-        Fields({"store": Choice("gcp", "aws"), "gcp": ANY_MAP, "aws": ANY_MAP}, required=["store"])
+    "logs": unimplemented(
+        Fields({"store": OneOf("gcp", "aws"), "gcp": ANY_MAP, "aws": ANY_MAP}, required=["store"])
     ),
     "data": _DATA,
-    "dashboard": later(Fields({"external_links": ListOf(ANY_MAP)})),
-    "metrics": later(
-        Fields({"prometheus": Fields({"namespace": TEXT, "service": TEXT, "port": Whole(1, 65535)})})
+    "dashboard": unimplemented(Fields({"external_links": ListOf(ANY_MAP)})),
+    "metrics": unimplemented(
+        Fields({"prometheus": Fields({"namespace": TEXT, "service": TEXT, "port": Integer(1, 65535)})})
     ),
-    "provision": Fields({"ssh_timeout": Whole(1), "install_conda": no_meaning(FLAG, NO_INSTALL)}),
-    "daemons": no_meaning(ANY_MAP, _NO_WORKERS),
-    "plugins": no_meaning(ANY_MAP, "skyhop does not load SkyPilot's plugins"),
+    "provision": Fields({"ssh_timeout": Integer(1), "install_conda": ignored(BOOL, NO_INSTALL)}),
+    "daemons": ignored(ANY_MAP, _NO_WORKERS),
+    "plugins": ignored(ANY_MAP, "skyhop does not load SkyPilot's plugins"),
 }
 
 
-def plugin_section(key: str) -> Shape | None:
+def plugin_section(key: str) -> Validator | None:
     """A provider from another package checks its own section."""
     return ANY_MAP if key in plugin_clouds() else None
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from skyhop.spec.config import PATCH_KEYS, Layer, get_nested, merge, split_server_keys
+from skyhop.spec.config import PATCH_KEYS, ConfigLayer, get_nested, merge, split_server_keys
 from skyhop.spec.config_keys import CONFIG
 from skyhop.spec.redaction import hide_credentials
-from skyhop.spec.shapes import Fields, MapOf, Shape, Warned, Wrapper
+from skyhop.spec.validators import Fields, MapOf, Validator, WithWarning, Wrapper
 
 _ADMINISTRATORS = ("server", "user")  # whoever starts a local server is its administrator
 
@@ -24,9 +24,9 @@ class Setting(Struct, frozen=True):
     status: str  # effective or ignored
 
 
-def settings(layers: Sequence[Layer]) -> list[Setting]:
+def settings(layers: Sequence[ConfigLayer]) -> list[Setting]:
     """The values of `layers`, lowest first, once merged. Keys that their layer may not set come last."""
-    allowed: list[Layer] = []
+    allowed: list[ConfigLayer] = []
     refused = []
     for layer in layers:
         anyones, servers, _ = split_server_keys(layer.data)
@@ -54,7 +54,7 @@ def _leaves(data: Mapping[str, Any], path: Path = ()) -> Iterator[tuple[Path, An
             yield (*path, key), value
 
 
-def _source(path: Path, value: object, layers: list[Layer]) -> str:
+def _source(path: Path, value: object, layers: list[ConfigLayer]) -> str:
     holders = [layer for layer in layers if _holds(layer.data, path)]
     if isinstance(value, list) and PATCH_KEYS & set(path):
         # Most lists of a pod merge, so several layers may have a part in one.
@@ -70,7 +70,7 @@ def _holds(data: Mapping[str, Any], path: Path) -> bool:
 
 
 def _warns(path: Path) -> bool:
-    shape: Shape | None = CONFIG
+    shape: Validator | None = CONFIG
     for key in path:
         while isinstance(shape, Wrapper):
             shape = shape.inner
@@ -78,6 +78,6 @@ def _warns(path: Path) -> bool:
             shape = shape.shapes.get(key)
         else:
             shape = shape.value if isinstance(shape, MapOf) else None
-        if isinstance(shape, Warned):
+        if isinstance(shape, WithWarning):
             return True
     return False

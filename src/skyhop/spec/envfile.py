@@ -6,10 +6,10 @@ import io
 import os
 import re
 
+from skyhop.spec.diagnostics import Diagnostics, DocumentNode, Location
 from skyhop.spec.errors import InvalidTaskError
-from skyhop.spec.limits import plain, spend
-from skyhop.spec.problems import DocumentNode, Place, Report
-from skyhop.spec.text_files import place_after, read_text
+from skyhop.spec.limits import count_size, plain_copy
+from skyhop.spec.text_files import location_after, read_text
 
 _MAX_BLANKS = 256  # python-dotenv takes quadratic time over a run of blanks
 _REFERENCE = r"\$\{([^${}:]*)(?::-([^{}]*))?\}"
@@ -19,11 +19,11 @@ def read_env_file(path: str | os.PathLike[str]) -> dict[str, str]:
     """The file's variables. `${NAME}` and `${NAME:-default}` come from earlier lines or the environment."""
     from dotenv.parser import parse_stream
 
-    report = Report(InvalidTaskError)
+    report = Diagnostics(InvalidTaskError)
     source = os.fspath(path)
     text = read_text(path, report)
     if blanks := re.search(rf"(?<![^\S\n])[^\S\n]{{{_MAX_BLANKS + 1}}}", text):
-        place_after(text[: blanks.start()], source, report).stop(
+        location_after(text[: blanks.start()], source, report).stop(
             f"There are more than {_MAX_BLANKS} blanks in a row, which is the limit."
         )
     values: dict[str, str] = {}
@@ -40,15 +40,15 @@ def read_env_file(path: str | os.PathLike[str]) -> dict[str, str]:
         elif not (binding.key.isascii() and binding.key.isidentifier()):
             at.error("The name is not valid. Use letters, digits and _, and do not start with a digit.")
         else:
-            values[binding.key] = _filled(plain(binding.value, at), values, at)
+            values[binding.key] = _filled(plain_copy(binding.value, at), values, at)
     report.finish()
     return values
 
 
-def _filled(value: str, earlier: dict[str, str], at: Place) -> str:
+def _filled(value: str, earlier: dict[str, str], at: Location) -> str:
     def fill(match: re.Match[str]) -> str:
         found = earlier.get(match[1], os.environ.get(match[1], match[2] or ""))
-        spend(at, chars=len(found))
+        count_size(at, chars=len(found))
         return found
 
     return re.sub(_REFERENCE, fill, value)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 
+from skyhop.spec.diagnostics import did_you_mean
 from skyhop.spec.errors import InvalidTaskError
-from skyhop.spec.problems import did_you_mean
 
 _DISPLAY_NAMES = (
     "AWS", "Azure", "Cudo", "DO", "Fluidstack", "GCP", "Hyperbolic", "IBM", "Kubernetes", "Lambda", "Local",

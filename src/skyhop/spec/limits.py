@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from skyhop.spec.problems import Place
+from skyhop.spec.diagnostics import Location
 
 MAX_FILE_BYTES = 1 << 20
 MAX_DEPTH = 50
@@ -24,7 +24,7 @@ TOO_MANY = f"There are more than {MAX_VALUES:,} values with repeats written out,
 TOO_LONG = f"There is more than {MAX_CHARS >> 20} MiB of text with repeats written out, which is the limit."
 
 
-def spend(at: Place, *, values: int = 0, chars: int = 0) -> None:
+def count_size(at: Location, *, values: int = 0, chars: int = 0) -> None:
     """Counts toward the limits of the whole input, and stops reading it once they are passed."""
     report = at.report
     report.values_seen += values
@@ -35,7 +35,7 @@ def spend(at: Place, *, values: int = 0, chars: int = 0) -> None:
         at.stop(TOO_LONG)
 
 
-def plain(value: Any, at: Place) -> Any:
+def plain_copy(value: Any, at: Location) -> Any:
     """A copy of `value` made of dicts with text keys, lists, text, numbers, booleans and None.
 
     It is within the limits, and its text can be given to a process.
@@ -44,7 +44,7 @@ def plain(value: Any, at: Place) -> Any:
         value = value.value
     elif isinstance(value, os.PathLike):
         value = os.fspath(value)
-    spend(at, values=1)
+    count_size(at, values=1)
     if isinstance(value, str):
         return _text(value, at)
     if isinstance(value, int) and value.bit_length() > 1024:
@@ -56,15 +56,15 @@ def plain(value: Any, at: Place) -> Any:
         at.stop(TOO_DEEP)
     if isinstance(value, Mapping):
         items = (("null" if key is None else str(key), item) for key, item in value.items())
-        return {_text(key, (at / key).key): plain(item, at / key) for key, item in items}
+        return {_text(key, (at / key).key): plain_copy(item, at / key) for key, item in items}
     if isinstance(value, list | tuple):
-        return [plain(item, at / index) for index, item in enumerate(value)]
+        return [plain_copy(item, at / index) for index, item in enumerate(value)]
     at.error(f"A Python {type(value).__name__} cannot be used here. Give text, a number, a list or a dict.")
     return None
 
 
-def _text(text: str, at: Place) -> str:
-    spend(at, chars=len(text))
+def _text(text: str, at: Location) -> str:
+    count_size(at, chars=len(text))
     if "\0" in text:
         at.error("This holds a NUL character, which no command, path or variable can carry. Remove it.")
         text = text.replace("\0", "?")  # reading goes on, and may hand it to the file system

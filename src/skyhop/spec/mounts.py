@@ -8,26 +8,26 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from skyhop.spec.diagnostics import Location, join_with_or
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.pod_config import copy_data
-from skyhop.spec.problems import Place, one_of
 from skyhop.spec.resources import DISK
-from skyhop.spec.shapes import (
-    FLAG,
+from skyhop.spec.types import StorageSpec, TaskSpec
+from skyhop.spec.validators import (
+    BOOL,
+    NON_EMPTY,
     TEXT,
     TEXTS,
-    WORD,
-    Built,
-    Choice,
+    Converted,
     Either,
     Fields,
+    Integer,
     ListOf,
     MapOf,
+    OneOf,
     Text,
-    Warned,
-    Whole,
+    WithWarning,
 )
-from skyhop.spec.types import StorageSpec, TaskSpec
 from skyhop.spec.volume import VOLUME_USE
 
 STORES = ("s3", "gcs", "azure", "r2", "ibm", "oci", "nebius", "coreweave", "vastdata", "hf", "volume")
@@ -54,25 +54,25 @@ def url_scheme(source: str) -> str | None:
     return match[1].lower() if match else None
 
 
-def _no_final_slash(path: str, at: Place) -> str:
+def _no_final_slash(path: str, at: Location) -> str:
     if path.endswith("/"):
         at.error(f"A mount path cannot end with a slash. Write {path.rstrip('/') or '/data'!r}.")
     return path
 
 
-def _destination(path: str, at: Place) -> str:
+def _destination(path: str, at: Location) -> str:
     if url_scheme(path):
         at.error("The key is the path on the node, so it cannot be a URL. Write `/path/on/node: source`.")
     return path
 
 
-def _copied(source: str, at: Place) -> str:
+def _copied(source: str, at: Location) -> str:
     if url_scheme(source) not in (None, "http", *_SCHEMES):
         at.warn(f"Only local paths and buckets can be copied. Download {source!r} in setup instead.")
     return _no_final_slash(source, at)
 
 
-def _storage(fields: dict[str, Any], at: Place) -> StorageSpec:
+def _storage(fields: dict[str, Any], at: Location) -> StorageSpec:
     fields = {key: value for key, value in fields.items() if not key.startswith("_")}
     if isinstance(fields.get("source"), list):
         fields["source"] = tuple(fields["source"])
@@ -93,13 +93,13 @@ def _storage(fields: dict[str, Any], at: Place) -> StorageSpec:
     return storage
 
 
-def _disk(disk: StorageSpec, at: Place) -> StorageSpec:
+def _disk(disk: StorageSpec, at: Location) -> StorageSpec:
     if disk.name is None and disk.config.get("storage_type") != "instance":
         at.error("A network disk needs a name. Add one.")
     return disk
 
 
-def _check_source(storage: StorageSpec, at: Place) -> None:
+def _check_source(storage: StorageSpec, at: Location) -> None:
     source = storage.source
     if storage.name is not None and url_scheme(storage.name):
         (at / "name").error("A name cannot be a URL. To use an existing bucket, give the URL as source.")
@@ -108,7 +108,9 @@ def _check_source(storage: StorageSpec, at: Place) -> None:
             at.error("A bucket needs a name or a source. Add one.")
     elif isinstance(source, str) and (scheme := url_scheme(source)):
         if scheme not in _SCHEMES:
-            (at / "source").error(f"A bucket's URL starts with {one_of(f'{each}://' for each in _SCHEMES)}.")
+            (at / "source").error(
+                f"A bucket's URL starts with {join_with_or(f'{each}://' for each in _SCHEMES)}."
+            )
         elif storage.name is not None:
             (at / "name").key.error("A bucket given by its URL has a name already. Remove this one.")
         elif not source.partition("://")[2].strip("/"):
@@ -117,7 +119,7 @@ def _check_source(storage: StorageSpec, at: Place) -> None:
         _check_upload(storage, [source] if isinstance(source, str) else list(source), at)
 
 
-def _check_upload(storage: StorageSpec, paths: list[str], at: Place) -> None:
+def _check_upload(storage: StorageSpec, paths: list[str], at: Location) -> None:
     if storage.name is None:
         at.error("A local source is uploaded to a bucket, which needs a name. Add one.")
     for path in paths:
@@ -135,44 +137,45 @@ _DURATION = Text(
 )
 _MOUNT_CACHED = Fields(
     {
-        "transfers": Whole(1),
+        "transfers": Integer(1),
         "buffer_size": _BYTES,
         "vfs_cache_max_size": _BYTES,
         "vfs_cache_max_age": _DURATION,
         "vfs_read_ahead": _BYTES,
         "vfs_read_chunk_size": _BYTES,
-        "vfs_read_chunk_streams": Whole(0),
+        "vfs_read_chunk_streams": Integer(0),
         "vfs_write_back": _DURATION,
-        "read_only": FLAG,
+        "read_only": BOOL,
     }
 )
-STORAGE = Built(
+STORAGE = Converted(
     Fields(
         {
             "name": TEXT,
-            "source": Either(TEXT, ListOf(WORD, least=1)),
-            "store": Choice(*STORES),
-            "persistent": FLAG,
-            "mode": Choice("MOUNT", "COPY", "MOUNT_CACHED"),
-            "type": Choice("MODEL_CHECKPOINT_RO", "MODEL_CHECKPOINT_RW", "DATASET_RO", "DATASET_RW"),
+            "source": Either(TEXT, ListOf(NON_EMPTY, least=1)),
+            "store": OneOf(*STORES),
+            "persistent": BOOL,
+            "mode": OneOf("MOUNT", "COPY", "MOUNT_CACHED"),
+            "type": OneOf("MODEL_CHECKPOINT_RO", "MODEL_CHECKPOINT_RW", "DATASET_RO", "DATASET_RW"),
             "config": Fields(
                 {
-                    "mount": Fields({"read_only": FLAG, "hf_mount_args": TEXTS}),
+                    "mount": Fields({"read_only": BOOL, "hf_mount_args": TEXTS}),
                     "mount_cached": _MOUNT_CACHED,
                     **DISK,
                 },
                 lenient=True,
             ),
-            "_bucket_sub_path": Warned(TEXT, "This is ignored: the whole bucket is used."),
-            "_force_delete": FLAG,
-            "_is_sky_managed": FLAG,
+            "_bucket_sub_path": WithWarning(TEXT, "This is ignored: the whole bucket is used."),
+            "_force_delete": BOOL,
+            "_is_sky_managed": BOOL,
         }
     ),
     _storage,
 )
-FILE_MOUNTS = MapOf(Either(Built(WORD, _copied), STORAGE), key=Built(WORD, _destination))
+FILE_MOUNTS = MapOf(Either(Converted(NON_EMPTY, _copied), STORAGE), key=Converted(NON_EMPTY, _destination))
 VOLUMES = MapOf(
-    VOLUME_USE, key=Built(Text(r"[/~][\s\S]*", "A volume's mount path starts with / or ~."), _no_final_slash)
+    VOLUME_USE,
+    key=Converted(Text(r"[/~][\s\S]*", "A volume's mount path starts with / or ~."), _no_final_slash),
 )
 
 
@@ -186,7 +189,7 @@ def disk_as_storage(disk: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def check_destinations(task: TaskSpec, at: Place) -> None:
+def check_destinations(task: TaskSpec, at: Location) -> None:
     for field, paths in (("file_mounts", task.file_mounts), ("volumes", task.volumes)):
         if task.workdir is not None and REMOTE_WORKDIR in paths:
             (at / field / REMOTE_WORKDIR).key.error("The workdir goes there. Mount this at a path below it.")
@@ -199,9 +202,9 @@ def check_destinations(task: TaskSpec, at: Place) -> None:
 
 
 def check_local_paths(
-    task: TaskSpec, at: Place, workdir_at: Place, complain: Callable[[Place, str], None]
+    task: TaskSpec, at: Location, workdir_at: Location, complain: Callable[[Location, str], None]
 ) -> None:
-    def check(path: str, place: Place, *, if_file: str = "") -> None:
+    def check(path: str, place: Location, *, if_file: str = "") -> None:
         full = os.path.expanduser(path)
         if not os.path.exists(full):
             relative = "" if os.path.isabs(full) else " A relative path starts at the current directory."

@@ -15,11 +15,11 @@ from typing import Any
 import msgspec
 
 from skyhop.spec.config import get_nested, merge
+from skyhop.spec.diagnostics import Diagnostics
 from skyhop.spec.errors import InvalidSkyPilotConfigError, InvalidTaskError, SkyhopError
-from skyhop.spec.limits import plain
+from skyhop.spec.limits import plain_copy
 from skyhop.spec.objects import Task, from_spec
 from skyhop.spec.pod_config import copy_data
-from skyhop.spec.problems import Report
 from skyhop.spec.task import parse_task
 
 
@@ -186,18 +186,18 @@ class AdminPolicy(abc.ABC):
 
 
 def _to_yaml(data: Mapping[str, Any]) -> str:
-    from skyhop.spec.documents import dump_document
+    from skyhop.spec.yaml_documents import dump_document
 
     return dump_document(copy_data(data))
 
 
 def _from_yaml(text: str, source: str, error: type[SkyhopError]) -> dict[str, Any]:
-    from skyhop.spec.documents import load_document
+    from skyhop.spec.yaml_documents import load_document
 
-    data, at = load_document(text, source, Report(error))
+    data, at = load_document(text, source, Diagnostics(error))
     if not isinstance(data, dict | None):
         at.stop("Expected a map.")
-    copied: dict[str, Any] = plain(data or {}, at)
+    copied: dict[str, Any] = plain_copy(data or {}, at)
     at.report.finish()
     return copied
 

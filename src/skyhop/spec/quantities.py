@@ -6,7 +6,7 @@ import math
 import re
 
 from skyhop.spec.accelerators import MAKERS, canonical_name
-from skyhop.spec.problems import did_you_mean, one_of
+from skyhop.spec.diagnostics import did_you_mean, join_with_or
 from skyhop.spec.types import Accelerator, Amount
 
 _NUMBER = r"((?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]{1,3})?)"
@@ -98,7 +98,7 @@ def _maker(text: str) -> str:
     for name in MAKERS:
         if name.lower() == text.lower():
             return name
-    raise ValueError(f"{text!r} is not one of the makers {one_of(MAKERS)}.{did_you_mean(text, MAKERS)}")
+    raise ValueError(f"{text!r} is not one of the makers {join_with_or(MAKERS)}.{did_you_mean(text, MAKERS)}")
 
 
 def parse_accelerator(text: str) -> Accelerator:

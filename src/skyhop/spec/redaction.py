@@ -15,7 +15,7 @@ from functools import lru_cache
 from typing import Any
 
 HIDDEN = "<redacted>"
-SHORTEST_SOUGHT = 4  # a shorter value, such as "1", would be found all over a script
+MIN_SECRET_CHARS = 4  # a shorter value, such as "1", would be found all over a script
 
 _SECRET_PART = (
     r"token(?!s|i[sz])|passw|passphrase|passcode|secret|credential|authoriz|connection_str|(?:access|api)key"

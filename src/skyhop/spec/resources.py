@@ -9,35 +9,35 @@ from typing import Any
 from msgspec import Struct, structs
 
 from skyhop.spec import quantities
+from skyhop.spec.diagnostics import Location
 from skyhop.spec.infra import ZERO_MEMORY_MEANS_ALL, format_infra, parse_cloud, parse_infra
-from skyhop.spec.limits import MAX_ALTERNATIVES, plain, spend
+from skyhop.spec.limits import MAX_ALTERNATIVES, count_size, plain_copy
 from skyhop.spec.ports import merge_ports
-from skyhop.spec.problems import Place
-from skyhop.spec.shapes import (
+from skyhop.spec.types import Accelerator, Autostop, Hook, JobRecovery, ResourceSpec
+from skyhop.spec.validators import (
     ANY_MAP,
-    FLAG,
+    BOOL,
     LABELS,
+    NON_EMPTY,
     TEXT,
-    WORD,
-    Built,
-    Choice,
+    Converted,
     Either,
     Fields,
-    Grammar,
+    Integer,
     ListOf,
     MapOf,
     Nullable,
     Number,
-    Shape,
-    Warned,
-    Whole,
+    OneOf,
+    ParsedBy,
+    Validator,
+    WithWarning,
 )
-from skyhop.spec.types import Accelerator, Autostop, Hook, JobRecovery, ResourceSpec
 
 DEFAULT_DISK_GB = 256
 ANY_REGION = "*"  # as a key of `image_id`
-DISK_TIER = Choice("low", "medium", "high", "ultra", "best")
-DISK_SIZE = Grammar(quantities.parse_disk_size)
+DISK_TIER = OneOf("low", "medium", "high", "ultra", "best")
+DISK_SIZE = ParsedBy(quantities.parse_disk_size)
 _PLACE = ("cloud", "region", "zone")
 _FLAG_NAMES = {"accelerators": "gpus"}
 
@@ -47,7 +47,7 @@ class _Accelerators(Struct, frozen=True):
     ordered: bool = False
 
 
-def _accelerators(read: Any, at: Place) -> _Accelerators | None:
+def _accelerators(read: Any, at: Location) -> _Accelerators | None:
     choices = [read] if isinstance(read, Accelerator) else read
     if isinstance(read, dict):
         # In `{A100:4, L4}` YAML sees two keys with no values.
@@ -58,7 +58,7 @@ def _accelerators(read: Any, at: Place) -> _Accelerators | None:
     return _Accelerators(tuple(dict.fromkeys(choices)), ordered=isinstance(read, list))
 
 
-def _ports(read: Any, at: Place) -> tuple[str, ...]:
+def _ports(read: Any, at: Location) -> tuple[str, ...]:
     return merge_ports(port for ports in (read if isinstance(read, list) else [read]) for port in ports)
 
 
@@ -72,7 +72,7 @@ def _image(text: str) -> str | None:
     return text.strip() or None
 
 
-def _images(images: dict[str, str], at: Place) -> dict[str, str] | None:
+def _images(images: dict[str, str], at: Location) -> dict[str, str] | None:
     images = {
         ANY_REGION if key in ("null", "~") else key.strip(): image for key, image in images.items() if image
     }
@@ -83,7 +83,7 @@ def _images(images: dict[str, str], at: Place) -> dict[str, str] | None:
     return images or None
 
 
-def _autostop(read: Any, at: Place) -> tuple[Autostop | str, Hook | None]:
+def _autostop(read: Any, at: Location) -> tuple[Autostop | str, Hook | None]:
     if read is False or (read.get("idle_minutes", 0) if isinstance(read, dict) else read) < 0:
         return "off", None
     if not isinstance(read, dict):
@@ -95,7 +95,7 @@ def _autostop(read: Any, at: Place) -> tuple[Autostop | str, Hook | None]:
     ) if script.strip() else None
 
 
-def _job_recovery(read: str | dict[str, Any], at: Place) -> JobRecovery:
+def _job_recovery(read: str | dict[str, Any], at: Location) -> JobRecovery:
     fields: dict[str, Any] = {"strategy": read} if isinstance(read, str) else read
     codes = fields.pop("recover_on_exit_codes", [])
     return JobRecovery(
@@ -107,10 +107,10 @@ def _place_name(text: str) -> str | None:
     return None if text.strip() in ("", "*") else text.strip()
 
 
-_OPTIONAL_TEXT = Grammar(lambda text: text.strip() or None, numbers=False)
-_ACCELERATOR = Grammar(quantities.parse_accelerator, numbers=False)
-_ONE_ACCELERATOR = Built(Either(_ACCELERATOR, MapOf(Nullable(Number()), most=1)), _accelerators)
-_SOME_ACCELERATORS = Built(
+_OPTIONAL_TEXT = ParsedBy(lambda text: text.strip() or None, numbers=False)
+_ACCELERATOR = ParsedBy(quantities.parse_accelerator, numbers=False)
+_ONE_ACCELERATOR = Converted(Either(_ACCELERATOR, MapOf(Nullable(Number()), most=1)), _accelerators)
+_SOME_ACCELERATORS = Converted(
     Either(
         _ACCELERATOR,
         MapOf(Nullable(Number()), most=MAX_ALTERNATIVES),
@@ -118,16 +118,16 @@ _SOME_ACCELERATORS = Built(
     ),
     _accelerators,
 )
-_IMAGE = Grammar(_image, numbers=False)
-_STRATEGY = Choice("EAGER_NEXT_REGION", "FAILOVER", "NONE")
-_EXIT_CODE = Whole(0, 255)
-_JOB_RECOVERY = Built(
+_IMAGE = ParsedBy(_image, numbers=False)
+_STRATEGY = OneOf("EAGER_NEXT_REGION", "FAILOVER", "NONE")
+_EXIT_CODE = Integer(0, 255)
+_JOB_RECOVERY = Converted(
     Either(
         _STRATEGY,
         Fields(
             {
                 "strategy": _STRATEGY,
-                "max_restarts_on_errors": Whole(0),
+                "max_restarts_on_errors": Integer(0),
                 "recover_on_exit_codes": Either(_EXIT_CODE, ListOf(_EXIT_CODE)),
             }
         ),
@@ -136,57 +136,60 @@ _JOB_RECOVERY = Built(
 )
 _AUTOSTOP_FIELDS = Fields(
     {
-        "idle_minutes": Whole(),
-        "down": FLAG,
-        "wait_for": Choice("jobs_and_ssh", "jobs", "none"),
-        "hook": Warned(TEXT, "This is an old spelling. Move the script to config.hooks."),
-        "hook_timeout": Whole(1),
+        "idle_minutes": Integer(),
+        "down": BOOL,
+        "wait_for": OneOf("jobs_and_ssh", "jobs", "none"),
+        "hook": WithWarning(TEXT, "This is an old spelling. Move the script to config.hooks."),
+        "hook_timeout": Integer(1),
     }
 )
-DISK: dict[str, Shape] = {
+DISK: dict[str, Validator] = {
     "disk_size": DISK_SIZE,
     "disk_tier": DISK_TIER,
-    "storage_type": Choice("network", "instance"),
-    "attach_mode": Choice("read_write", "read_only"),
+    "storage_type": OneOf("network", "instance"),
+    "attach_mode": OneOf("read_write", "read_only"),
 }
 
-_FIELDS: dict[str, Shape] = {
-    "infra": Grammar(parse_infra, numbers=False),
-    "cloud": Grammar(parse_cloud, numbers=False),
-    "region": Grammar(_place_name, numbers=False),
-    "zone": Grammar(_place_name, numbers=False),
+_FIELDS: dict[str, Validator] = {
+    "infra": ParsedBy(parse_infra, numbers=False),
+    "cloud": ParsedBy(parse_cloud, numbers=False),
+    "region": ParsedBy(_place_name, numbers=False),
+    "zone": ParsedBy(_place_name, numbers=False),
     "accelerators": _ONE_ACCELERATOR,
     "gpus": _ONE_ACCELERATOR,
     "accelerator_args": Fields(
-        {"runtime_version": TEXT, "tpu_name": TEXT, "tpu_vm": FLAG, "gcp_queued_resource": FLAG}
+        {"runtime_version": TEXT, "tpu_name": TEXT, "tpu_vm": BOOL, "gcp_queued_resource": BOOL}
     ),
-    "cpus": Grammar(quantities.parse_cpus),
-    "memory": Grammar(quantities.parse_memory),
+    "cpus": ParsedBy(quantities.parse_cpus),
+    "memory": ParsedBy(quantities.parse_memory),
     "disk_size": DISK_SIZE,
     "disk_tier": DISK_TIER,
-    "network_tier": Choice("standard", "best"),
-    "local_disk": Grammar(quantities.parse_local_disk),
+    "network_tier": OneOf("standard", "best"),
+    "local_disk": ParsedBy(quantities.parse_local_disk),
     "instance_type": _OPTIONAL_TEXT,
-    "use_spot": FLAG,
-    "max_hourly_cost": Grammar(quantities.parse_positive),
-    "ports": Built(Either(Grammar(_port_list), ListOf(Grammar(_port_list))), _ports),
-    "image_id": Either(_IMAGE, Built(MapOf(_IMAGE, key=WORD), _images)),
+    "use_spot": BOOL,
+    "max_hourly_cost": ParsedBy(quantities.parse_positive),
+    "ports": Converted(Either(ParsedBy(_port_list), ListOf(ParsedBy(_port_list))), _ports),
+    "image_id": Either(_IMAGE, Converted(MapOf(_IMAGE, key=NON_EMPTY), _images)),
     "labels": LABELS,
-    "autostop": Built(
-        Either(FLAG, Whole(), Grammar(quantities.parse_minutes, numbers=False), _AUTOSTOP_FIELDS), _autostop
+    "autostop": Converted(
+        Either(BOOL, Integer(), ParsedBy(quantities.parse_minutes, numbers=False), _AUTOSTOP_FIELDS),
+        _autostop,
     ),
     "job_recovery": _JOB_RECOVERY,
-    "priority": Whole(-1000, 1000),
+    "priority": Integer(-1000, 1000),
     "priority_class": _OPTIONAL_TEXT,
-    "volumes": ListOf(Fields({"path": WORD, "name": WORD, "auto_delete": FLAG, **DISK}, required=["path"])),
-    "spot_recovery": Warned(_JOB_RECOVERY, "This is an old spelling. Write job_recovery."),
-    "ephemeral_storage": Warned(DISK_SIZE, "This is ignored. Use disk_size."),
+    "volumes": ListOf(
+        Fields({"path": NON_EMPTY, "name": NON_EMPTY, "auto_delete": BOOL, **DISK}, required=["path"])
+    ),
+    "spot_recovery": WithWarning(_JOB_RECOVERY, "This is an old spelling. Write job_recovery."),
+    "ephemeral_storage": WithWarning(DISK_SIZE, "This is ignored. Use disk_size."),
     "_cluster_config_overrides": ANY_MAP,
     "_docker_login_config": ANY_MAP,  # a copy of the SKYPILOT_DOCKER_* variables
     "_docker_username_for_runpod": TEXT,
-    "_is_image_managed": FLAG,
-    "_no_missing_accel_warnings": FLAG,
-    "_requires_fuse": FLAG,
+    "_is_image_managed": BOOL,
+    "_no_missing_accel_warnings": BOOL,
+    "_requires_fuse": BOOL,
 }
 _ADVICE = {
     "hooks": "Move it to config.hooks, at the top level of the task.",
@@ -204,7 +207,7 @@ RESOURCES = Fields(
         "gpus": _SOME_ACCELERATORS,
         "any_of": _ALTERNATIVES,
         "ordered": _ALTERNATIVES,
-        "candidates": Warned(
+        "candidates": WithWarning(
             _ALTERNATIVES, "This is an old spelling, read as any_of: one of them is launched."
         ),
     },
@@ -212,20 +215,20 @@ RESOURCES = Fields(
 )
 
 
-class Resolved(Struct):
+class ResolvedResources(Struct):
     """The alternatives, and what is written among them but belongs to the whole task."""
 
     alternatives: list[ResourceSpec] = []
     ordered: bool = False
     hooks: list[Hook] = []
-    configs: list[tuple[dict[str, Any], Place]] = []
+    configs: list[tuple[dict[str, Any], Location]] = []
     disks: dict[str, dict[str, Any]] = {}  # by mount path
 
 
-def flag_resources(given: Mapping[str, Any], at: Place) -> dict[str, Any]:
+def flag_resources(given: Mapping[str, Any], at: Location) -> dict[str, Any]:
     """Reads resource flags into fields to lay over each alternative. None clears a field."""
     flags: dict[str, Any] = {}
-    for key, value in plain(given, at).items():
+    for key, value in plain_copy(given, at).items():
         if value is None or value == []:
             continue
         flag = at.report.root("--" + _FLAG_NAMES.get(key, key).replace("_", "-"))
@@ -258,7 +261,7 @@ def _priority_flag(value: object) -> tuple[str, object]:
     return ("priority", int(text)) if re.fullmatch(r"[-+]?[0-9]{1,18}", text) else ("priority_class", text)
 
 
-def _respell(fields: dict[str, Any], at: Place) -> None:
+def _respell(fields: dict[str, Any], at: Location) -> None:
     for old, new in (("gpus", "accelerators"), ("spot_recovery", "job_recovery"), ("candidates", "any_of")):
         if old in fields and new in fields:
             (at / old).key.error(f"{old!r} is another name for {new!r}, which is also here. Keep only one.")
@@ -266,7 +269,7 @@ def _respell(fields: dict[str, Any], at: Place) -> None:
             fields[new] = fields.pop(old)
 
 
-def _split_infra(fields: dict[str, Any], at: Place) -> dict[str, Any]:
+def _split_infra(fields: dict[str, Any], at: Location) -> dict[str, Any]:
     if "infra" not in fields:
         return fields
     infra = fields.pop("infra")
@@ -279,7 +282,7 @@ def _split_infra(fields: dict[str, Any], at: Place) -> dict[str, Any]:
     return fields | dict(zip(_PLACE, infra, strict=True))
 
 
-def resolve(fields: dict[str, Any], flags: dict[str, Any], at: Place) -> Resolved:
+def resolve(fields: dict[str, Any], flags: dict[str, Any], at: Location) -> ResolvedResources:
     """Spells out every alternative of `fields`, which have been read through RESOURCES."""
     _respell(fields, at)
     any_of, ordered = fields.pop("any_of", None), fields.pop("ordered", None)
@@ -291,7 +294,7 @@ def resolve(fields: dict[str, Any], flags: dict[str, Any], at: Place) -> Resolve
             f"These accelerators cannot be combined with {'ordered' if ordered else 'any_of'}. "
             "Give each entry of the list its own."
         )
-    resolved = Resolved(ordered=bool(ordered) or (shared.ordered and not any_of))
+    resolved = ResolvedResources(ordered=bool(ordered) or (shared.ordered and not any_of))
     for index, entry in enumerate(ordered or any_of or [{}]):
         place = at / ("ordered" if ordered else "any_of") / index if ordered or any_of else at
         _respell(entry, place)
@@ -303,7 +306,7 @@ def resolve(fields: dict[str, Any], flags: dict[str, Any], at: Place) -> Resolve
     return resolved
 
 
-def _add(resolved: Resolved, fields: dict[str, Any], at: Place) -> None:
+def _add(resolved: ResolvedResources, fields: dict[str, Any], at: Location) -> None:
     fields["autostop"], hook = fields.get("autostop", (None, None))
     if hook and hook not in resolved.hooks:
         resolved.hooks.append(hook)
@@ -326,22 +329,22 @@ def _add(resolved: Resolved, fields: dict[str, Any], at: Place) -> None:
     for accelerator in fields["accelerators"].choices if "accelerators" in fields else (None,):
         alternative = structs.replace(base, accelerator=accelerator)
         if resolved.alternatives:
-            plain(dump_resource(alternative), at)  # each is written out in full, so each counts
+            plain_copy(dump_resource(alternative), at)  # each is written out in full, so each counts
         if alternative not in resolved.alternatives:
             resolved.alternatives.append(alternative)
         if len(resolved.alternatives) > MAX_ALTERNATIVES:
             at.stop(f"The resources come to more than {MAX_ALTERNATIVES} alternatives, which is the limit.")
-    spend(at, values=len(fields.get("volumes", [])))
+    count_size(at, values=len(fields.get("volumes", [])))
 
 
-def _image_for_region(images: dict[str, str], region: str | None, at: Place) -> str | dict[str, str]:
+def _image_for_region(images: dict[str, str], region: str | None, at: Location) -> str | dict[str, str]:
     regions = images.keys() - {"docker"}
     if region and regions and not regions & {region, ANY_REGION}:
         at.error(f"There is no image for the region {region!r}. Add one.")
     return next(iter(images.values())) if set(images) in ({ANY_REGION}, {region}) else images
 
 
-def _check_agreement(alternatives: list[ResourceSpec], at: Place) -> None:
+def _check_agreement(alternatives: list[ResourceSpec], at: Location) -> None:
     if len({each.job_recovery or JobRecovery() for each in alternatives}) > 1:
         at.error("job_recovery differs between the alternatives. Write it once, beside the list.")
     if len({each.priority for each in alternatives} - {None}) > 1:

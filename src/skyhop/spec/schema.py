@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from skyhop.spec.config_keys import CONFIG
-from skyhop.spec.shapes import Fields, Schema, Shape
 from skyhop.spec.task import GROUP_HEADER
 from skyhop.spec.task_fields import SUBSTITUTED, TASK
+from skyhop.spec.validators import Fields, Schema, Validator
 from skyhop.spec.volume import VOLUME
 
 # An editor checks each document of a file alone, so a header's keys are allowed beside a task's.
-_FILES: dict[str, Shape] = {
+_FILES: dict[str, Validator] = {
     "task": Fields({**TASK.shapes, **GROUP_HEADER.shapes}),
     "config": CONFIG,
     "volume": VOLUME,

@@ -6,24 +6,24 @@ from typing import Any
 
 import msgspec
 
-from skyhop.spec.limits import plain
-from skyhop.spec.problems import Place
-from skyhop.spec.shapes import (
+from skyhop.spec.diagnostics import Location
+from skyhop.spec.limits import plain_copy
+from skyhop.spec.validators import (
     ANY_MAP,
     ANYTHING,
-    FLAG,
+    BOOL,
     LABELS,
+    NON_EMPTY,
     TEXT,
-    WORD,
-    Built,
-    Choice,
+    Converted,
     Either,
     Fields,
+    Integer,
     ListOf,
     MapOf,
     Number,
+    OneOf,
     Text,
-    Whole,
 )
 
 _PROBE_DEFAULTS = {
@@ -36,19 +36,19 @@ _PROBE_DEFAULTS = {
 _DELAY_DEFAULTS = {"upscale_delay_seconds": 300, "downscale_delay_seconds": 1200}
 _BY_ACCELERATOR = "instance_aware_least_load"
 _SECONDS = Number(0)
-_COUNT = Whole(0)
+_COUNT = Integer(0)
 
 
-def _post_data(text: str, at: Place) -> Any:
+def _post_data(text: str, at: Location) -> Any:
     try:
         data = msgspec.json.decode(text.encode(errors="replace"))
     except (msgspec.DecodeError, RecursionError):
         at.error("This is not valid JSON. Write it as a map, or correct it.")
         return None
-    return plain(data, at) if isinstance(data, dict | list) else text
+    return plain_copy(data, at) if isinstance(data, dict | list) else text
 
 
-def _replica_policy(policy: dict[str, Any], at: Place) -> dict[str, Any]:
+def _replica_policy(policy: dict[str, Any], at: Location) -> dict[str, Any]:
     least = policy["min_replicas"]
     most = policy.get("max_replicas", least)
     if most < least:
@@ -60,7 +60,7 @@ def _replica_policy(policy: dict[str, Any], at: Place) -> dict[str, Any]:
     return {"min_replicas": least, "max_replicas": most, **_DELAY_DEFAULTS, **policy}
 
 
-def _service(fields: dict[str, Any], at: Place) -> dict[str, Any]:
+def _service(fields: dict[str, Any], at: Location) -> dict[str, Any]:
     if "pool" in fields:  # how SkyPilot writes a pool out
         for key in fields.keys() - {"pool"}:
             (at / key).key.error("A pool cannot have this. Remove it.")
@@ -85,7 +85,7 @@ def _service(fields: dict[str, Any], at: Place) -> dict[str, Any]:
     }
 
 
-def _pool(fields: dict[str, Any], at: Place) -> dict[str, Any]:
+def _pool(fields: dict[str, Any], at: Location) -> dict[str, Any]:
     if "max_workers" not in fields:
         for key in fields.keys() - {"workers"}:
             (at / key).key.error("This is for a pool that scales, which needs max_workers. Add it.")
@@ -98,13 +98,13 @@ def _pool(fields: dict[str, Any], at: Place) -> dict[str, Any]:
     return {"min_workers": least, "queue_length_threshold": 1, **_DELAY_DEFAULTS, **fields}
 
 
-POOL = Built(
+POOL = Converted(
     Fields(
         {
             "workers": _COUNT,
             "min_workers": _COUNT,
             "max_workers": _COUNT,
-            "queue_length_threshold": Whole(1),
+            "queue_length_threshold": Integer(1),
             **dict.fromkeys(_DELAY_DEFAULTS, _SECONDS),
         }
     ),
@@ -115,7 +115,7 @@ _PROBE = Fields(
     {
         **dict.fromkeys(_PROBE_DEFAULTS, _SECONDS),
         "path": _PATH,
-        "post_data": Either(ANY_MAP, ListOf(ANYTHING), Built(TEXT, _post_data)),
+        "post_data": Either(ANY_MAP, ListOf(ANYTHING), Converted(TEXT, _post_data)),
         "headers": LABELS,
     },
     required=["path"],
@@ -124,34 +124,34 @@ _REPLICA_POLICY = Fields(
     {
         "min_replicas": _COUNT,
         "max_replicas": _COUNT,
-        "target_qps_per_replica": Either(Number(0), MapOf(Number(0), key=WORD)),
+        "target_qps_per_replica": Either(Number(0), MapOf(Number(0), key=NON_EMPTY)),
         **dict.fromkeys(_DELAY_DEFAULTS, _SECONDS),
-        "qps_window_seconds": Whole(1, 3600),
+        "qps_window_seconds": Integer(1, 3600),
         "num_overprovision": _COUNT,
         "base_ondemand_fallback_replicas": _COUNT,
-        "dynamic_ondemand_fallback": FLAG,
-        "spot_placer": Choice("dynamic_fallback"),
+        "dynamic_ondemand_fallback": BOOL,
+        "spot_placer": OneOf("dynamic_fallback"),
     },
     required=["min_replicas"],
 )
 _LOAD_BALANCER = Fields(
     {
         "host": Text(r"[A-Za-z0-9.:-]{1,253}", "Give an address of the server's machine, such as 0.0.0.0."),
-        "port": Whole(1, 65535),
+        "port": Integer(1, 65535),
         "auth_token": Text(r"[!-~]{1,4096}", "A token is printable ASCII, with no spaces.", secret=True),
         **{f"{what}_timeout_seconds": _SECONDS for what in ("stream", "hold", "drain")},
     }
 )
-SERVICE = Built(
+SERVICE = Converted(
     Fields(
         {
             "readiness_probe": Either(_PATH, _PROBE),
             "replicas": _COUNT,
-            "replica_policy": Built(_REPLICA_POLICY, _replica_policy),
-            "ports": Whole(1, 65535),
-            "load_balancing_policy": Choice("least_load", "round_robin", _BY_ACCELERATOR),
+            "replica_policy": Converted(_REPLICA_POLICY, _replica_policy),
+            "ports": Integer(1, 65535),
+            "load_balancing_policy": OneOf("least_load", "round_robin", _BY_ACCELERATOR),
             "load_balancer": _LOAD_BALANCER,
-            "tls": Fields({"keyfile": WORD, "certfile": WORD}, required=["keyfile", "certfile"]),
+            "tls": Fields({"keyfile": NON_EMPTY, "certfile": NON_EMPTY}, required=["keyfile", "certfile"]),
             "workers": _COUNT,
             "pool": POOL,
         }

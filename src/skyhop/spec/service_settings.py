@@ -39,7 +39,7 @@ class Balancing(Struct, frozen=True):
     drain_timeout_seconds: float = 300
 
 
-class Settings(Struct, frozen=True):
+class ServiceSettings(Struct, frozen=True):
     ports: int
     readiness_probe: Probe = Probe()
     replica_policy: ReplicaPolicy = ReplicaPolicy()

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from skyhop.common.files import exists
-from skyhop.spec.documents import load_document
+from skyhop.spec.diagnostics import Diagnostics, Location, did_you_mean
 from skyhop.spec.errors import InvalidSkyPilotConfigError
-from skyhop.spec.limits import plain
-from skyhop.spec.problems import Place, Report, did_you_mean
-from skyhop.spec.shapes import Built, Either, Fields, ListOf, MapOf, Shape, Text, Whole
+from skyhop.spec.limits import plain_copy
 from skyhop.spec.text_files import read_text
+from skyhop.spec.validators import Converted, Either, Fields, Integer, ListOf, MapOf, Text, Validator
+from skyhop.spec.yaml_documents import load_document
 
 MAX_HOSTS = 1000
 _NAME = "ssh_node_pools.yaml"
@@ -49,20 +49,20 @@ class _AsWritten(Text):
     def fits(self, value: object) -> bool:
         return isinstance(value, str | int | float)
 
-    def convert(self, value: Any, at: Place) -> str | None:
+    def convert(self, value: Any, at: Location) -> str | None:
         written = at.node.written if at.node and not isinstance(value, str) else None
         return super().convert(written or str(value), at)
 
 
 class _Secret(_AsWritten):
-    def read(self, value: Any, at: Place) -> Any:
+    def read(self, value: Any, at: Location) -> Any:
         if self.fits(value):
             return self.convert(value, at)
         at.error("Expected text. Put the password in quotes.")
         return None
 
 
-def _address(text: str, at: Place) -> dict[str, Any]:
+def _address(text: str, at: Location) -> dict[str, Any]:
     found = _HOST.fullmatch(text.strip())
     if found is None or not 0 < int(found["port"] or 22) < 65536:
         # Not quoted: people write user:password@host.
@@ -76,14 +76,14 @@ def _address(text: str, at: Place) -> dict[str, Any]:
     return {key: value for key, value in parts.items() if value}
 
 
-def _host(fields: dict[str, Any], at: Place) -> dict[str, Any]:
+def _host(fields: dict[str, Any], at: Location) -> dict[str, Any]:
     if "ip" not in fields:
         at.warn("This host has no `ip`, and is skipped.")
         return {}
     return {**fields.pop("ip"), **fields}
 
 
-def _pool(fields: dict[str, Any], at: Place) -> tuple[HostSpec, ...]:
+def _pool(fields: dict[str, Any], at: Location) -> tuple[HostSpec, ...]:
     hosts: dict[str, HostSpec] = {}
     for index, own in enumerate(fields.pop("hosts")):
         if own:
@@ -95,16 +95,16 @@ def _pool(fields: dict[str, Any], at: Place) -> tuple[HostSpec, ...]:
     return tuple(hosts.values())
 
 
-_ADDRESS = Built(_AsWritten(), _address)
-_LOGIN: dict[str, Shape] = {
+_ADDRESS = Converted(_AsWritten(), _address)
+_LOGIN: dict[str, Validator] = {
     "user": _AsWritten(f"(?:{_USER})?", "Give a user name."),
     "identity_file": Text(r"[^\0\n]*", "Give the path of a private key.", secret=True),
     "password": _Secret(),
-    "port": Whole(1, 65535),
+    "port": Integer(1, 65535),
 }
-_ENTRY = Either(_ADDRESS, Built(Fields({"ip": _ADDRESS, **_LOGIN}, lenient=True), _host))
+_ENTRY = Either(_ADDRESS, Converted(Fields({"ip": _ADDRESS, **_LOGIN}, lenient=True), _host))
 _POOLS = MapOf(
-    Built(
+    Converted(
         Fields({"hosts": ListOf(_ENTRY, most=MAX_HOSTS), **_LOGIN}, required=["hosts"], lenient=True), _pool
     ),
     key=Text(r"\w[\w.-]{0,62}", "Name a pool with at most 63 letters, digits, dots, dashes and underscores."),
@@ -118,7 +118,7 @@ def default_path(skyhop_home: str | os.PathLike[str]) -> str:
 
 def load_pools(path: str) -> tuple[dict[str, tuple[HostSpec, ...]], list[str]]:
     """Each pool's hosts, and the warnings. A value that a host lacks is its pool's."""
-    report = Report(InvalidSkyPilotConfigError)
+    report = Diagnostics(InvalidSkyPilotConfigError)
     if not exists(path):
         report.root(path).stop(f"There is no such file. List your machines in it, as in:\n{_EXAMPLE}")
     data, at = load_document(read_text(path, report), path, report)
@@ -126,7 +126,7 @@ def load_pools(path: str) -> tuple[dict[str, tuple[HostSpec, ...]], list[str]]:
         at.stop("The file has no pools. Write a pool's name, and under it `hosts`.")
     if isinstance(data, dict) and isinstance(data.get("hosts"), list):
         at.stop("`hosts` belongs under a pool's name. Add the name, and indent the rest.")
-    pools = _POOLS.read(plain(data, at), at)
+    pools = _POOLS.read(plain_copy(data, at), at)
     return pools, report.finish()
 
 

@@ -9,23 +9,43 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from skyhop.spec.diagnostics import Diagnostics, Location, did_you_mean
 from skyhop.spec.errors import InvalidTaskError
-from skyhop.spec.limits import MAX_TASKS, plain
-from skyhop.spec.problems import Place, Report, did_you_mean
+from skyhop.spec.limits import MAX_TASKS, plain_copy
 from skyhop.spec.quantities import parse_seconds
 from skyhop.spec.resources import flag_resources, place_flags
-from skyhop.spec.shapes import FLAG, TEXTS, WORD, Choice, Either, Fields, Grammar, MapOf, Shape, Text
 from skyhop.spec.task_dump import dump_dag, dump_task
-from skyhop.spec.task_fields import GIT_WORD, NAME, NUM_NODES, Flags, read_task
+from skyhop.spec.task_fields import GIT_WORD, NAME, NUM_NODES, CheckedOverrides, read_task
 from skyhop.spec.text_files import read_text
 from skyhop.spec.types import DagSpec
+from skyhop.spec.validators import (
+    BOOL,
+    NON_EMPTY,
+    TEXTS,
+    Either,
+    Fields,
+    MapOf,
+    OneOf,
+    ParsedBy,
+    Text,
+    Validator,
+)
 from skyhop.spec.variables import flag_variables
 
-__all__ = ["Overrides", "Parsed", "dump_dag", "dump_task", "load_dag", "loads_dag", "parse_dag", "parse_task"]
+__all__ = [
+    "Overrides",
+    "ParsedDag",
+    "dump_dag",
+    "dump_task",
+    "load_dag",
+    "loads_dag",
+    "parse_dag",
+    "parse_task",
+]
 
-_DELAY = Grammar(parse_seconds)
+_DELAY = ParsedBy(parse_seconds)
 _PIPELINE_HEADER = Fields(
-    {"name": Text(r"[^\x00-\x1f\x7f]+", "Keep it to one line."), "execution": Choice("serial", "parallel")},
+    {"name": Text(r"[^\x00-\x1f\x7f]+", "Keep it to one line."), "execution": OneOf("serial", "parallel")},
     advice=dict.fromkeys(
         ("primary_tasks", "termination_delay", "inter_connection"), "It needs execution: parallel."
     ),
@@ -35,12 +55,12 @@ GROUP_HEADER = Fields(
         **_PIPELINE_HEADER.shapes,
         "primary_tasks": TEXTS,
         "termination_delay": Either(_DELAY, MapOf(_DELAY)),
-        "inter_connection": FLAG,
+        "inter_connection": BOOL,
     },
     lenient=True,
 )
 
-BadPath = Callable[[Place, str], None] | None
+BadPath = Callable[[Location, str], None] | None
 
 
 class Overrides(Struct, frozen=True):
@@ -59,7 +79,7 @@ class Overrides(Struct, frozen=True):
         return f"Overrides(name={self.name!r})"  # never the secrets
 
 
-class Parsed(Struct, frozen=True):
+class ParsedDag(Struct, frozen=True):
     dag: DagSpec
     warnings: Sequence[str] = ()
 
@@ -69,12 +89,12 @@ _NO_OVERRIDES = Overrides()
 
 def load_dag(
     path: str | os.PathLike[str], *, overrides: Overrides = _NO_OVERRIDES, check_paths: bool | None = True
-) -> Parsed:
+) -> ParsedDag:
     """Reads a task file. Raises InvalidTaskError with every error, each at its file, line and column.
 
     A missing local path is an error with `check_paths`, a warning without, and not looked for with None.
     """
-    text = read_text(path, Report(InvalidTaskError))
+    text = read_text(path, Diagnostics(InvalidTaskError))
     return loads_dag(text, overrides=overrides, check_paths=check_paths, source=os.fspath(path))
 
 
@@ -84,15 +104,15 @@ def loads_dag(
     overrides: Overrides = _NO_OVERRIDES,
     check_paths: bool | None = True,
     source: str = "<task>",
-) -> Parsed:
+) -> ParsedDag:
     """As `load_dag`, from the file's text."""
-    from skyhop.spec.documents import load_documents, value_of
+    from skyhop.spec.yaml_documents import load_documents, value_of
 
-    report = Report(InvalidTaskError)
-    documents = [(plain(value_of(root), root), root) for root in load_documents(text, source, report)]
+    report = Diagnostics(InvalidTaskError)
+    documents = [(plain_copy(value_of(root), root), root) for root in load_documents(text, source, report)]
     if not any(data != {} for data, _ in documents):
         report.root(source).stop("The file holds no task. Add at least `run:` or `setup:`.")
-    bad_path = None if check_paths is None else Place.error if check_paths else Place.warn
+    bad_path = None if check_paths is None else Location.error if check_paths else Location.warn
     return _read_dag(documents, overrides, substitute=True, bad_path=bad_path)
 
 
@@ -102,13 +122,13 @@ def parse_task(
     overrides: Overrides = _NO_OVERRIDES,
     substitute: bool = True,
     check_paths: bool = False,
-) -> Parsed:
+) -> ParsedDag:
     """Reads one task from data of any kind. Without `check_paths` it never looks at the file system."""
-    at = Report(InvalidTaskError).root()
+    at = Diagnostics(InvalidTaskError).root()
     flags = _flags(overrides, at.report)
-    bad_path = Place.error if check_paths else None
-    task = read_task(plain(data, at), at, flags, substitute=substitute, bad_path=bad_path)
-    return Parsed(DagSpec((task,), name=task.name), at.report.finish())
+    bad_path = Location.error if check_paths else None
+    task = read_task(plain_copy(data, at), at, flags, substitute=substitute, bad_path=bad_path)
+    return ParsedDag(DagSpec((task,), name=task.name), at.report.finish())
 
 
 def parse_dag(
@@ -117,29 +137,31 @@ def parse_dag(
     overrides: Overrides = _NO_OVERRIDES,
     substitute: bool = False,
     check_paths: bool = False,
-) -> Parsed:
+) -> ParsedDag:
     """As `parse_task`, for the documents of a whole file, such as `dump_dag` gives."""
-    report = Report(InvalidTaskError)
+    report = Diagnostics(InvalidTaskError)
     if not isinstance(documents, list | tuple) or not documents:
         report.root().stop("Expected a list of one or more tasks.")
     roots = (
         report.root(f"document {index + 1}" if len(documents) > 2 else "") for index in range(len(documents))
     )
-    copies = [(plain(data, root), root) for data, root in zip(documents, roots, strict=True)]
-    return _read_dag(copies, overrides, substitute=substitute, bad_path=Place.error if check_paths else None)
+    copies = [(plain_copy(data, root), root) for data, root in zip(documents, roots, strict=True)]
+    return _read_dag(
+        copies, overrides, substitute=substitute, bad_path=Location.error if check_paths else None
+    )
 
 
-def _flags(overrides: Overrides, report: Report) -> Flags:
-    def read(flag: str, value: object, shape: Shape) -> Any:
+def _flags(overrides: Overrides, report: Diagnostics) -> CheckedOverrides:
+    def read(flag: str, value: object, shape: Validator) -> Any:
         at = report.root(flag)
-        return None if value is None else shape.read(plain(value, at), at)
+        return None if value is None else shape.read(plain_copy(value, at), at)
 
     if overrides.workdir is not None and overrides.git_url is not None:
         report.root().error("--workdir and --git-url cannot both be given. Keep only one.")
-    return Flags(
+    return CheckedOverrides(
         name=read("--name", overrides.name, NAME),
         num_nodes=read("--num-nodes", overrides.num_nodes, NUM_NODES),
-        workdir=read("--workdir", overrides.workdir, WORD),
+        workdir=read("--workdir", overrides.workdir, NON_EMPTY),
         git_url=read("--git-url", overrides.git_url, GIT_WORD),
         git_ref=read("--git-ref", overrides.git_ref, GIT_WORD),
         envs=flag_variables(overrides.envs, report.root("--env")),
@@ -149,8 +171,8 @@ def _flags(overrides: Overrides, report: Report) -> Flags:
 
 
 def _read_dag(
-    documents: list[tuple[Any, Place]], overrides: Overrides, *, substitute: bool, bad_path: BadPath
-) -> Parsed:
+    documents: list[tuple[Any, Location]], overrides: Overrides, *, substitute: bool, bad_path: BadPath
+) -> ParsedDag:
     first, header_at = documents[0]
     report = header_at.report
     header = None
@@ -181,11 +203,11 @@ def _read_dag(
     if header.get("execution") == "parallel":
         _check_group_names(dag, documents, header_at)
         dag = _group(dag, header, header_at)
-    return Parsed(dag, report.finish())
+    return ParsedDag(dag, report.finish())
 
 
-def _check_group_names(dag: DagSpec, documents: list[tuple[Any, Place]], header_at: Place) -> None:
-    def check(name: str, at: Place) -> None:
+def _check_group_names(dag: DagSpec, documents: list[tuple[Any, Location]], header_at: Location) -> None:
+    def check(name: str, at: Location) -> None:
         if not re.fullmatch(r"[\w-]+", name):
             (at / "name").error(
                 "A name in a job group becomes part of a host name. Use letters, digits, - and _."
@@ -206,7 +228,7 @@ def _check_group_names(dag: DagSpec, documents: list[tuple[Any, Place]], header_
             at.error("Each task of a job group needs a name. Add one.")
 
 
-def _group(dag: DagSpec, header: dict[str, Any], at: Place) -> DagSpec:
+def _group(dag: DagSpec, header: dict[str, Any], at: Location) -> DagSpec:
     primary = header.get("primary_tasks", [])
     delays = header.get("termination_delay", {})
     delays = delays if isinstance(delays, dict) else {"default": delays}
@@ -224,6 +246,6 @@ def _group(dag: DagSpec, header: dict[str, Any], at: Place) -> DagSpec:
     )
 
 
-def _check_member(name: str, names: set[str], at: Place) -> None:
+def _check_member(name: str, names: set[str], at: Location) -> None:
     if name not in names:
         at.error(f"The group has no task called {name!r}.{did_you_mean(name, names)}")

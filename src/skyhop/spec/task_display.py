@@ -11,7 +11,7 @@ import yaml
 from skyhop.spec.infra import display_name, format_infra
 from skyhop.spec.redaction import (
     HIDDEN,
-    SHORTEST_SOUGHT,
+    MIN_SECRET_CHARS,
     hide_credentials,
     hide_in_script,
     hide_values,
@@ -54,10 +54,10 @@ def without_secrets(dag: DagSpec) -> list[dict[str, Any]]:
     secrets = _sought(value for task in dag.tasks for value in task.secrets.values())
     tasks = [_in_order(dump_task(task, hide_secrets=True)) for task in dag.tasks]
     documents = [dump_header(dag), *tasks] if len(tasks) > 1 or dag.execution == "parallel" else tasks
-    return hidden(documents, secrets)
+    return redact_documents(documents, secrets)
 
 
-def hidden(documents: list[dict[str, Any]], secrets: Iterable[str] = ()) -> list[dict[str, Any]]:
+def redact_documents(documents: list[dict[str, Any]], secrets: Iterable[str] = ()) -> list[dict[str, Any]]:
     """Also for files that an earlier release kept, with less hidden. People put keys under `envs` too."""
     envs = (pair for document in documents for pair in document.get("envs", {}).items())
     values = {*secrets, *_sought(value for name, value in envs if _hidden_variable(name, value) == HIDDEN)}
@@ -67,7 +67,7 @@ def hidden(documents: list[dict[str, Any]], secrets: Iterable[str] = ()) -> list
     ]
 
 
-def as_text(documents: list[dict[str, Any]]) -> str:
+def to_yaml_text(documents: list[dict[str, Any]]) -> str:
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
 
 
@@ -79,7 +79,7 @@ def _in_order(data: dict[str, Any]) -> dict[str, Any]:
 def _sought(values: Iterable[str]) -> set[str]:
     """With the form that each takes in a URL."""
     kept = (each.strip() for each in values)
-    kept = (each for each in kept if len(each) >= SHORTEST_SOUGHT and each.lower() not in _NOT_SOUGHT)
+    kept = (each for each in kept if len(each) >= MIN_SECRET_CHARS and each.lower() not in _NOT_SOUGHT)
     return {form for each in kept for form in (each, quote(each, safe="", errors="replace"))}
 
 

@@ -9,43 +9,43 @@ from msgspec import Struct, structs
 
 from skyhop.spec import config, mounts, resources, variables
 from skyhop.spec.config_keys import CONFIG, SECTIONS, plugin_section
+from skyhop.spec.diagnostics import Location
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.spec.names import TASK_NAME
-from skyhop.spec.problems import Place
 from skyhop.spec.service import POOL, SERVICE
-from skyhop.spec.shapes import (
+from skyhop.spec.types import GitSource, Hook, TaskSpec
+from skyhop.spec.validators import (
     ANY_MAP,
     ANYTHING,
-    FLAG,
+    BOOL,
+    NON_EMPTY,
     TEXT,
     TEXTS,
-    WORD,
-    Built,
-    Choice,
+    Converted,
     Either,
     Fields,
+    Integer,
     ListOf,
     MapOf,
     Number,
-    Shape,
+    OneOf,
     Text,
-    Warned,
-    Whole,
+    Validator,
+    WithWarning,
 )
-from skyhop.spec.types import GitSource, Hook, TaskSpec
 
 MAX_HOOKS = 32
 _MAX_HOOK_CHARS = 16 << 10
 SUBSTITUTED = ("file_mounts", "volumes", "workdir", "service")
 
 
-def _script(text: str, at: Place | None = None) -> str:
+def _script(text: str, at: Location | None = None) -> str:
     """A shell takes a carriage return before a line's end for part of the command."""
     *lines, last = text.split("\n")
     return "\n".join([*(line.rstrip("\r") for line in lines), last])
 
 
-def _hook(fields: dict[str, Any], at: Place) -> Hook:
+def _hook(fields: dict[str, Any], at: Location) -> Hook:
     if len(fields["run"]) > _MAX_HOOK_CHARS:
         (at / "run").error(
             f"A hook holds at most {_MAX_HOOK_CHARS:,} characters. Call a script in the workdir."
@@ -55,31 +55,37 @@ def _hook(fields: dict[str, Any], at: Place) -> Hook:
     return Hook(_script(fields["run"]), events, fields.get("timeout", default.timeout_s))
 
 
-def _server_access(is_wanted: bool, at: Place) -> bool:
+def _server_access(is_wanted: bool, at: Location) -> bool:
     if is_wanted:
         at.warn("This is ignored: a job gets no token for the server. Pass one with --secret.")
     return is_wanted
 
 
 NAME = Text(TASK_NAME, "Use letters and digits, joined by one or two of . _ -")
-NUM_NODES = Whole(1, 10_000)
+NUM_NODES = Integer(1, 10_000)
 GIT_WORD = Text(r"[^-\s]\S*", "Write it as one word that does not start with a dash.", secret=True)
-_SCRIPT = Built(TEXT, _script)
+_SCRIPT = Converted(TEXT, _script)
 _HOOK = Fields(
-    {"run": WORD, "events": ListOf(Choice("stop", "preemption", "down"), least=1), "timeout": Whole(1)},
+    {"run": NON_EMPTY, "events": ListOf(OneOf("stop", "preemption", "down"), least=1), "timeout": Integer(1)},
     required=["run"],
 )
-HOOKS = ListOf(Built(_HOOK, _hook), most=MAX_HOOKS)
+HOOKS = ListOf(Converted(_HOOK, _hook), most=MAX_HOOKS)
 _GIT = Fields(
     {"url": GIT_WORD, "ref": Text(r"(?:[^-\s]\S*)?", "Give a branch, tag or commit.")}, required=["url"]
 )
 _EGRESS = MapOf(Number(0), most=1)
 _WRITTEN_OUT_VOLUME = Fields(
-    {"path": WORD, "volume_name": TEXT, "sub_path": TEXT, "is_ephemeral": FLAG, "volume_config": ANY_MAP},
+    {
+        "path": NON_EMPTY,
+        "volume_name": TEXT,
+        "sub_path": TEXT,
+        "is_ephemeral": BOOL,
+        "volume_config": ANY_MAP,
+    },
     required=["path"],
 )
 
-_VARIABLES: dict[str, Shape] = {
+_VARIABLES: dict[str, Validator] = {
     "envs": variables.ENVS,
     "secrets": variables.SECRETS,
     "managed_secrets": variables.MANAGED_SECRETS,
@@ -90,8 +96,8 @@ TASK = Fields(
         "num_nodes": NUM_NODES,
         "resources": resources.RESOURCES,
         "workdir": Either(
-            Built(TEXT, lambda path, _: path or "."),
-            Built(_GIT, lambda git, _: GitSource(git["url"], git.get("ref") or None)),
+            Converted(TEXT, lambda path, _: path or "."),
+            Converted(_GIT, lambda git, _: GitSource(git["url"], git.get("ref") or None)),
         ),
         **_VARIABLES,
         "file_mounts": mounts.FILE_MOUNTS,
@@ -102,10 +108,10 @@ TASK = Fields(
         "service": SERVICE,
         "pool": POOL,
         "event_callback": _SCRIPT,
-        "api_server_access": Built(FLAG, _server_access),
+        "api_server_access": Converted(BOOL, _server_access),
         "inputs": _EGRESS,
         "outputs": _EGRESS,
-        "experimental": Warned(
+        "experimental": WithWarning(
             Fields({"config_overrides": CONFIG}), "This is an old spelling. Move config_overrides to config."
         ),
         "volume_mounts": ListOf(_WRITTEN_OUT_VOLUME),
@@ -122,7 +128,7 @@ TASK = Fields(
 )
 
 
-class Flags(Struct, frozen=True):
+class CheckedOverrides(Struct, frozen=True):
     """What the command line changes in one task, checked already."""
 
     name: str | None = None
@@ -137,7 +143,12 @@ class Flags(Struct, frozen=True):
 
 
 def read_task(
-    data: Any, at: Place, flags: Flags, *, substitute: bool, bad_path: Callable[[Place, str], None] | None
+    data: Any,
+    at: Location,
+    flags: CheckedOverrides,
+    *,
+    substitute: bool,
+    bad_path: Callable[[Location, str], None] | None,
 ) -> TaskSpec:
     """Reads plain data, reporting to `at`. Local paths are looked at only if there is `bad_path` to tell."""
     if not isinstance(data, dict):
@@ -182,14 +193,16 @@ def read_task(
 _AS_READ = ("setup", "run", "event_callback", "api_server_access", "inputs", "outputs")
 
 
-def _resources(written: dict[str, Any], flags: Flags, at: Place) -> resources.Resolved:
+def _resources(written: dict[str, Any], flags: CheckedOverrides, at: Location) -> resources.ResolvedResources:
     if flags.place and resources.names_a_place(written):
         at.warn("--infra is ignored for this task, which names its own place.")
         return resources.resolve(written, flags.resources, at)
     return resources.resolve(written, flags.place | flags.resources, at)
 
 
-def _workdir(written: str | GitSource | None, flags: Flags, at: Place) -> str | GitSource | None:
+def _workdir(
+    written: str | GitSource | None, flags: CheckedOverrides, at: Location
+) -> str | GitSource | None:
     if flags.workdir:
         return flags.workdir
     git = written if isinstance(written, GitSource) else None
@@ -201,7 +214,7 @@ def _workdir(written: str | GitSource | None, flags: Flags, at: Place) -> str | 
 
 
 def _config(
-    fields: dict[str, Any], resolved: resources.Resolved, at: Place
+    fields: dict[str, Any], resolved: resources.ResolvedResources, at: Location
 ) -> tuple[dict[str, Any], tuple[Hook, ...]]:
     written = fields.get("config", {})
     hooks = (
@@ -232,7 +245,7 @@ def _config(
 
 
 def _service_and_pool(
-    fields: dict[str, Any], at: Place
+    fields: dict[str, Any], at: Location
 ) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
     service, pool = fields.get("service"), fields.get("pool")
     if service is not None and pool is not None:
@@ -240,12 +253,12 @@ def _service_and_pool(
     return (None, service["pool"]) if service and "pool" in service else (service, pool)
 
 
-def _disks(resolved: resources.Resolved, at: Place) -> dict[str, Any]:
+def _disks(resolved: resources.ResolvedResources, at: Location) -> dict[str, Any]:
     disks = {path: mounts.disk_as_storage(disk) for path, disk in resolved.disks.items()}
     return mounts.FILE_MOUNTS.convert(disks, at / "resources" / "volumes") or {}
 
 
-def _written_out_volumes(entries: list[dict[str, Any]], at: Place) -> dict[str, Any]:
+def _written_out_volumes(entries: list[dict[str, Any]], at: Location) -> dict[str, Any]:
     """`volume_mounts` is `volumes` as SkyPilot writes it out once it has looked them up."""
     volumes = {}
     for entry in entries:

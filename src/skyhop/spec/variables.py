@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from skyhop.spec.limits import MAX_ENVIRONMENT_BYTES, MAX_VARIABLE_BYTES, plain, spend
-from skyhop.spec.problems import Place, did_you_mean
-from skyhop.spec.shapes import WORD, Either, Fields, ListOf, MapOf, Nullable, Shape, Text
+from skyhop.spec.diagnostics import Location, did_you_mean
+from skyhop.spec.limits import MAX_ENVIRONMENT_BYTES, MAX_VARIABLE_BYTES, count_size, plain_copy
+from skyhop.spec.validators import NON_EMPTY, Either, Fields, ListOf, MapOf, Nullable, Text, Validator
 
 _NAME = r"[a-zA-Z_][a-zA-Z0-9_]*"
 _NAME_ADVICE = "A variable's name has letters, digits and _, and does not start with a digit."
@@ -22,13 +22,13 @@ _OVERHEAD_BYTES = 9  # for each variable: its pointer, and the NUL that ends it
 _DOCKER_LOGIN = ("SKYPILOT_DOCKER_USERNAME", "SKYPILOT_DOCKER_PASSWORD", "SKYPILOT_DOCKER_SERVER")
 
 
-class _Value(Shape):
+class _Value(Validator):
     """Any value, made into text as Python prints it."""
 
     def __init__(self, *, secret: bool) -> None:
         self._secret = secret
 
-    def convert(self, value: Any, at: Place) -> str | None:
+    def convert(self, value: Any, at: Location) -> str | None:
         if value is None:
             return None
         node = at.node
@@ -44,12 +44,12 @@ class _Value(Shape):
 _VARIABLE_NAME = Text(_NAME, _NAME_ADVICE)
 ENVS = MapOf(_Value(secret=False), key=_VARIABLE_NAME)
 SECRETS = Either(
-    MapOf(_Value(secret=True), key=WORD),
+    MapOf(_Value(secret=True), key=NON_EMPTY),
     ListOf(Text(rf"{_HELD}\S+", "Write `NAME: value` without a dash, or `- secrets:NAME`.", secret=True)),
 )
 _REFERRED = Text(_HELD_NAME, "Give the name of a secret that the server holds.", secret=True)
 MANAGED_SECRETS = ListOf(
-    Either(_REFERRED, MapOf(Nullable(Fields({"mount_path": WORD})), key=_REFERRED, most=1))
+    Either(_REFERRED, MapOf(Nullable(Fields({"mount_path": NON_EMPTY})), key=_REFERRED, most=1))
 )
 
 
@@ -60,14 +60,14 @@ class Variables(Struct):
     substituted_secrets: dict[str, None] = {}  # names, in the order of use
 
 
-def flag_variables(values: Mapping[str, object], at: Place) -> dict[str, str]:
+def flag_variables(values: Mapping[str, object], at: Location) -> dict[str, str]:
     """Checks what `--env` or `--secret` gave."""
-    read = ENVS.read(plain(values, at), at) or {}
+    read = ENVS.read(plain_copy(values, at), at) or {}
     return {name: value for name, value in read.items() if value is not None}
 
 
 def read_variables(
-    fields: dict[str, Any], envs: dict[str, str], secrets: dict[str, str], at: Place
+    fields: dict[str, Any], envs: dict[str, str], secrets: dict[str, str], at: Location
 ) -> Variables:
     """Lays the flags' values over the three fields, which have been read through their shapes."""
     variables = Variables({}, {}, {})
@@ -93,7 +93,7 @@ def read_variables(
     return variables
 
 
-def _check_exportable(variables: Variables, at: Place) -> None:
+def _check_exportable(variables: Variables, at: Location) -> None:
     """Refuses variables with which the job's programs could not be started."""
     advice = "Put it in a file, and send that with `workdir` or `file_mounts`."
     sizes: dict[str, int] = {}
@@ -115,7 +115,7 @@ def _check_exportable(variables: Variables, at: Place) -> None:
         )
 
 
-def _add_secret(variables: Variables, name: str, value: str | None, at: Place) -> None:
+def _add_secret(variables: Variables, name: str, value: str | None, at: Location) -> None:
     if not re.fullmatch(_HELD_NAME, name):
         at.unnamed.error("This is not a secret's name. Write `NAME: value`, with a colon and a space.")
     elif value is None:
@@ -139,7 +139,7 @@ def _add_held(variables: Variables, name: str, mount_path: str | None) -> None:
         variables.managed_secrets[name] = mount_path
 
 
-def _check_docker_login(variables: Variables, at: Place) -> None:
+def _check_docker_login(variables: Variables, at: Location) -> None:
     for field, values in (("envs", variables.envs), ("secrets", variables.secrets)):
         missing = [name for name in _DOCKER_LOGIN if name not in values]
         if 0 < len(missing) < len(_DOCKER_LOGIN):
@@ -156,7 +156,7 @@ def names_in(value: object) -> set[str]:
     return {match[1] or match[2] for match in re.finditer(_REFERENCE, repr(value))}
 
 
-def substitute(value: Any, variables: Variables, at: Place) -> Any:
+def substitute(value: Any, variables: Variables, at: Location) -> Any:
     """Fills `$NAME` and `${NAME}` in, in keys and values. What is filled in is not read again."""
     if isinstance(value, str):
         return re.sub(_REFERENCE, lambda match: _fill(match, variables, at), value) if "$" in value else value
@@ -177,7 +177,7 @@ def substitute(value: Any, variables: Variables, at: Place) -> Any:
     return filled
 
 
-def _fill(match: re.Match[str], variables: Variables, at: Place) -> str:
+def _fill(match: re.Match[str], variables: Variables, at: Location) -> str:
     name = match[1] or match[2]
     value = variables.secrets.get(name, variables.envs.get(name))
     if match[2] and not match[3]:
@@ -191,7 +191,7 @@ def _fill(match: re.Match[str], variables: Variables, at: Place) -> str:
             advice = did_you_mean(name, list(variables.envs)[:200])
             at.warn(f"${name} is not in envs or secrets, so it stays as written.{advice}")
         return match[0]
-    spend(at, chars=len(value))
+    count_size(at, chars=len(value))
     if value and name in variables.secrets:
         at.report.secrets[name] = value
         variables.substituted_secrets[name] = None

@@ -7,15 +7,15 @@ import posixpath
 from collections.abc import Mapping
 from typing import Any
 
+from skyhop.spec.diagnostics import Diagnostics, Location, log_warnings
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.infra import display_name, format_infra, parse_infra
-from skyhop.spec.limits import plain
+from skyhop.spec.limits import plain_copy
 from skyhop.spec.pod_config import copy_data
-from skyhop.spec.problems import Place, Report, log_warnings
 from skyhop.spec.quantities import parse_volume_size
-from skyhop.spec.shapes import FLAG, LABELS, WORD, Built, Choice, Either, Fields, Grammar, Text
 from skyhop.spec.text_files import read_text
 from skyhop.spec.types import VolumeSpec, VolumeUse
+from skyhop.spec.validators import BOOL, LABELS, NON_EMPTY, Converted, Either, Fields, OneOf, ParsedBy, Text
 
 _CLOUD_OF_TYPE = {
     "k8s-pvc": "kubernetes",
@@ -38,13 +38,13 @@ def _host_path(text: str) -> str:
     return text
 
 
-def _sub_path(text: str, at: Place) -> str:
+def _sub_path(text: str, at: Location) -> str:
     if ".." in text.split("/"):
         at.error("The path cannot leave the volume. Remove the .. from it.")
     return text
 
 
-def _volume_use(fields: str | dict[str, Any], at: Place) -> VolumeUse | None:
+def _volume_use(fields: str | dict[str, Any], at: Location) -> VolumeUse | None:
     if isinstance(fields, str):
         return VolumeUse(name=fields)
     kind = next((key for key in _USE_KEYS if key in fields), None)
@@ -57,33 +57,33 @@ def _volume_use(fields: str | dict[str, Any], at: Place) -> VolumeUse | None:
     return VolumeUse(size_gb=fields.pop("size", None), **fields)
 
 
-_SIZE = Grammar(parse_volume_size)
-_HOST_PATH = Grammar(_host_path, numbers=False)
+_SIZE = ParsedBy(parse_volume_size)
+_HOST_PATH = ParsedBy(_host_path, numbers=False)
 _CONFIG = Fields(
     {
         "storage_class_name": Text(),
-        "access_mode": Choice("ReadWriteOnce", "ReadWriteOncePod", "ReadWriteMany", "ReadOnlyMany"),
-        "namespace": WORD,
+        "access_mode": OneOf("ReadWriteOnce", "ReadWriteOncePod", "ReadWriteMany", "ReadOnlyMany"),
+        "namespace": NON_EMPTY,
         "host_path": _HOST_PATH,
-        "cleanup_on_deletion": FLAG,
-        "disk_tier": Choice("low", "medium", "high", "ultra", "best"),
+        "cleanup_on_deletion": BOOL,
+        "disk_tier": OneOf("low", "medium", "high", "ultra", "best"),
     },
     lenient=True,
 )
 _SUB_PATH = Text(r"[a-zA-Z0-9._-][a-zA-Z0-9./_-]*", "Give a relative path of letters, digits and . _ - /.")
-VOLUME_USE = Built(
+VOLUME_USE = Converted(
     Either(
-        WORD,
+        NON_EMPTY,
         Fields(
             {
-                "name": WORD,
-                "sub_path": Built(_SUB_PATH, _sub_path),
+                "name": NON_EMPTY,
+                "sub_path": Converted(_SUB_PATH, _sub_path),
                 "size": _SIZE,
-                "type": Choice("k8s-pvc"),
+                "type": OneOf("k8s-pvc"),
                 "labels": LABELS,
                 "config": _CONFIG,
                 "host_path": _HOST_PATH,
-                "mode": Choice("ro", "rw"),
+                "mode": OneOf("ro", "rw"),
             },
             lenient=True,
         ),
@@ -101,7 +101,7 @@ def dump_volume_use(use: VolumeUse) -> str | dict[str, Any]:
     return {key: copy_data(value) for key, value in fields.items() if value}
 
 
-def _volume(fields: dict[str, Any], at: Place) -> VolumeSpec:
+def _volume(fields: dict[str, Any], at: Location) -> VolumeSpec:
     cloud, region, zone = fields.pop("infra", (None, None, None))
     home = _CLOUD_OF_TYPE[fields["type"]]
     if cloud not in (None, home):
@@ -128,31 +128,31 @@ def _volume(fields: dict[str, Any], at: Place) -> VolumeSpec:
 _VOLUME_FIELDS = Fields(
     {
         "name": Text(r"\S{1,253}", "Write it as one word of at most 253 characters."),
-        "type": Choice(*_CLOUD_OF_TYPE),
-        "infra": Grammar(parse_infra, numbers=False),
+        "type": OneOf(*_CLOUD_OF_TYPE),
+        "infra": ParsedBy(parse_infra, numbers=False),
         "size": _SIZE,
-        "use_existing": FLAG,
+        "use_existing": BOOL,
         "labels": LABELS,
         "config": _CONFIG,
     },
     required=["name", "type"],
     lenient=True,
 )
-VOLUME = Built(_VOLUME_FIELDS, _volume)
+VOLUME = Converted(_VOLUME_FIELDS, _volume)
 
 
 def load_volume(
     path: str | os.PathLike[str] | None, overrides: Mapping[str, Any] | None = None
 ) -> VolumeSpec:
     """Reads a volume file with the flags' values laid over it. Warnings go to the `skyhop` logger."""
-    report = Report(InvalidTaskError)
+    report = Diagnostics(InvalidTaskError)
     data, at = None, report.root()
     if path is not None:
-        from skyhop.spec.documents import load_document
+        from skyhop.spec.yaml_documents import load_document
 
         data, at = load_document(read_text(path, report), os.fspath(path), report)
-    data = {} if data is None else plain(data, at)
-    for key, value in plain(overrides or {}, report.root()).items():
+    data = {} if data is None else plain_copy(data, at)
+    for key, value in plain_copy(overrides or {}, report.root()).items():
         if value is not None and isinstance(data, dict):
             data[key] = value
             if at.node:
@@ -162,11 +162,11 @@ def load_volume(
 
 def parse_volume(data: object) -> VolumeSpec:
     """Reads what `dump_volume` wrote, or any other data."""
-    at = Report(InvalidTaskError).root()
-    return _finish(VOLUME.read(plain(data, at), at), at.report)
+    at = Diagnostics(InvalidTaskError).root()
+    return _finish(VOLUME.read(plain_copy(data, at), at), at.report)
 
 
-def _finish(volume: VolumeSpec, report: Report) -> VolumeSpec:
+def _finish(volume: VolumeSpec, report: Diagnostics) -> VolumeSpec:
     log_warnings(report.finish())
     return volume
 

@@ -47,7 +47,7 @@ def _change_page(column: Column[Any], change: Callable[[str], str], after: int, 
 
 
 def _hide_in_task_file(stored: str) -> str:
-    return encode(task_display.hidden(msgspec.json.decode(stored)))
+    return encode(task_display.redact_documents(msgspec.json.decode(stored)))
 
 
 def _hide_in_field(name: str, hide_in: Callable[[str], str], stored: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from skyhop.spec.service_settings import Settings
+from skyhop.spec.service_settings import ServiceSettings
 from skyhop.store.managed import AdmittedTask, Attempt
 from skyhop.wire.services import Certificate, ReplicaStatus
 
@@ -13,7 +13,7 @@ class Version(Struct, frozen=True, omit_defaults=True):
     number: int
     created_at: float
     order: AdmittedTask  # what a replica runs: without `service`, and with no port to open
-    settings: Settings
+    settings: ServiceSettings
     lost_after_s: float
     may_share_machine: bool = False  # a replica's ports may be those of a machine that others use too
     certificate: Certificate | None = None

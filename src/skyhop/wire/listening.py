@@ -25,7 +25,7 @@ class Listening(msgspec.Struct, frozen=True):
         return f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
 
 
-def asked_for(host: str, port: int) -> Listening:
+def from_flags(host: str, port: int) -> Listening:
     named = os.environ.get(CONFIG_VARIABLE)
     return Listening(host, port, os.path.abspath(os.path.expanduser(named)) if named else None)
 
@@ -37,14 +37,14 @@ def first_token_notice(token: str, listening: Listening) -> str:
     )
 
 
-def recall(home: Home) -> Listening | None:
+def load(home: Home) -> Listening | None:
     try:
         return msgspec.json.decode(_file(home).read_bytes(), type=Listening)
     except (FileNotFoundError, NotADirectoryError, msgspec.MsgspecError):
         return None
 
 
-def remember(home: Home, listening: Listening | None) -> None:
+def save(home: Home, listening: Listening | None) -> None:
     if listening is None:
         _file(home).unlink(missing_ok=True)
         return

@@ -9,7 +9,7 @@ HEADER = "x-skyhop-version"
 
 def mismatch(*, client: str | None, server: str | None) -> str | None:
     """A peer that names no version, such as curl, is taken to know what it does."""
-    if abs(ahead := lead(client=client, server=server)) <= 1:
+    if abs(ahead := releases_ahead(client=client, server=server)) <= 1:
         return None
     return (
         f"The client is skyhop {client!s:.40} and the server is skyhop {server!s:.40}: more than one release "
@@ -17,7 +17,7 @@ def mismatch(*, client: str | None, server: str | None) -> str | None:
     )
 
 
-def lead(*, client: str | None, server: str | None) -> int:
+def releases_ahead(*, client: str | None, server: str | None) -> int:
     """By how many releases the client is newer. Across major versions, 2 stands for any more than 1."""
     ours, theirs = _release(client), _release(server)
     if ours is None or theirs is None:

@@ -63,7 +63,7 @@ def team(tmp_path_factory):
         past.job_with_log("of-research", [b"some output\n"], "research")
         past.job_with_log("of-evals", [b"other output\n"], "evals")
     sky.run("api", "start", "--deploy", "--host", "127.0.0.1", "--port", 0)
-    with proxy_to(listening.recall(sky.home).port) as address:
+    with proxy_to(listening.load(sky.home).port) as address:
         sky.url = f"{address}{PREFIX}/"
         yield sky
     sky.clean_up()

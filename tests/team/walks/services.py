@@ -1,5 +1,5 @@
 from skyhop.placement.plan import Access
-from skyhop.spec.service_settings import ReplicaPolicy, Settings
+from skyhop.spec.service_settings import ReplicaPolicy, ServiceSettings
 from skyhop.spec.task import parse_task
 from skyhop.store import service_rows
 from skyhop.store.managed import AdmittedTask
@@ -23,6 +23,6 @@ WALKS = [
 def seed(db):
     [task] = parse_task({"run": "true"}).dag.tasks
     version = Version(
-        1, 0, AdmittedTask(task, Access()), Settings(80, replica_policy=ReplicaPolicy(0, 0)), 300
+        1, 0, AdmittedTask(task, Access()), ServiceSettings(80, replica_policy=ReplicaPolicy(0, 0)), 300
     )
     service_rows.save(db, Service("alices", "a11ce", "alice", 0, (version,), "127.0.0.1", None))

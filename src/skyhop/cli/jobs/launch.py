@@ -10,11 +10,11 @@ import click
 
 import skyhop
 from skyhop.cli import flags, usage_hints
-from skyhop.cli.flags import detaches, may_have_arrived
+from skyhop.cli.flags import detach_on_interrupt, interruptible_submit
 from skyhop.cli.jobs.logs import show_job
 from skyhop.cli.jobs.queue import Duration
 from skyhop.cli.task_flags import read_task, task_flags
-from skyhop.client.notices import say
+from skyhop.client.console import inform
 from skyhop.wire.jobs import JobLogsCall
 
 
@@ -49,21 +49,21 @@ def launch(entrypoint: Sequence[str], **given: Any) -> None:
     flags.confirm(
         f"Launch {f'{count} managed jobs' if count else 'the managed job'} {shown}?", yes=given["yes"]
     )
-    with may_have_arrived("jobs queue"):
+    with interruptible_submit("jobs queue"):
         request = skyhop.jobs.launch(
             task, name, given["pool"], count, given["job_group"], max_duration=given["max_duration"]
         )
     if given["asynchronous"]:
-        flags.announce(request)
+        flags.print_request_id(request)
         return
     ids, _ = skyhop.get(request)
     if len(ids) > 1:
         click.echo(f"Managed jobs submitted, IDs: {ids[0]}-{ids[-1]}")
-        say("List them with: skyhop jobs queue")
+        inform("List them with: skyhop jobs queue")
         return
-    with detaches("job", f"jobs cancel {ids[0]}"):
+    with detach_on_interrupt("job", f"jobs cancel {ids[0]}"):
         click.echo(f"Managed job submitted, ID: {ids[0]}")
         if given["detach_run"]:
-            say(f"Follow it with: skyhop jobs logs {ids[0]}")
+            inform(f"Follow it with: skyhop jobs logs {ids[0]}")
         else:
             show_job(ids[0], JobLogsCall(follow=True), summary=sys.stdout)

@@ -9,11 +9,11 @@ import click
 
 import skyhop
 from skyhop.cli import flags
-from skyhop.cli.flags import detaches
+from skyhop.cli.flags import detach_on_interrupt
 from skyhop.cli.logs import print_ending
+from skyhop.client.console import inform
 from skyhop.client.jobs.listing import find
 from skyhop.client.jobs.logs import copy_log, exit_code
-from skyhop.client.notices import say
 from skyhop.spec.errors import JobNotFoundError
 from skyhop.wire.jobs import JobLogsCall
 from skyhop.wire.statuses import JobExitCode
@@ -60,13 +60,13 @@ def logs(
                 found, JobLogsCall(follow, max(0, tail), task), summary=sys.stderr, controller=controller
             )
     except JobNotFoundError as error:
-        say(str(error))
+        inform(str(error))
         sys.exit(JobExitCode.NOT_FOUND)
 
 
 def show_job(job_id: int, call: JobLogsCall, *, summary: TextIO, controller: bool = False) -> NoReturn:
     """Print the log and how the job ended, and exit with its code."""
-    with detaches("job", f"jobs cancel {job_id}"):
+    with detach_on_interrupt("job", f"jobs cancel {job_id}"):
         job = copy_log(job_id, call, sys.stdout, controller=controller)
     if job.status.is_terminal():
         print_ending(job.status, job.reason, summary)

@@ -12,7 +12,7 @@ import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import ago, print_json, print_table
 from skyhop.cli.task_flags import read_task, task_flags
-from skyhop.client.notices import say, warn
+from skyhop.client.console import inform, warn
 from skyhop.spec.errors import SkyhopError
 from skyhop.wire.jobs import PoolRecord
 
@@ -51,7 +51,7 @@ def apply(file: str | None, pool_name: str | None, workers: int | None, mode: st
     flags.confirm(f"Apply pool {name}?", yes=given["yes"])
     skyhop.get(skyhop.jobs.pool_apply(task, name, mode, workers))
     click.echo(f"Pool {name} is applied.")
-    say(f"Send it jobs with: skyhop jobs launch --pool {name} FILE")
+    inform(f"Send it jobs with: skyhop jobs launch --pool {name} FILE")
 
 
 @pool.command()
@@ -129,7 +129,7 @@ def down(names: Sequence[str], everything: bool, purge: bool, yes: bool, asynchr
         warn("--async is ignored. Ctrl-C detaches, and the removal goes on.")
     found = [each.name for each in skyhop.get(skyhop.jobs.pool_status(names or None))]
     if not found:
-        say("No such pool." if names else "No pools.")
+        inform("No such pool." if names else "No pools.")
         return
     flags.confirm(f"Remove pool {', '.join(found)}, and cancel its jobs?", yes=yes)
     skyhop.get(skyhop.jobs.pool_down(found, purge=purge))
@@ -158,13 +158,13 @@ def logs(
     if not (chosen := [worker for worker in known if not workers or worker.replica_id in workers]):
         raise SkyhopError(f"There is no such worker of a pool {name}. `skyhop jobs pool status` lists them.")
     for missing in sorted(set(workers) - {worker.replica_id for worker in chosen}):
-        say(f"Pool {name} has no worker {missing}.")
+        inform(f"Pool {name} has no worker {missing}.")
     for worker in chosen:
-        say(f"Worker {worker.replica_id}:")
+        inform(f"Worker {worker.replica_id}:")
         if controller:
             print_events(skyhop.get(skyhop.why(worker.name)).events)
         elif not worker.has_setup:
-            say("It has no setup.")
+            inform("It has no setup.")
         elif sync_down:
             click.echo(skyhop.download_logs(worker.name, [1])["1"])
         else:

@@ -13,8 +13,8 @@ from skyhop.cli import flags
 from skyhop.cli.tables import ago, duration, print_json, print_table
 from skyhop.client import remote, server_clock
 from skyhop.client.clusters import grace_seconds
+from skyhop.client.console import inform
 from skyhop.client.jobs.listing import wait_for
-from skyhop.client.notices import say
 from skyhop.wire.jobs import ManagedJobRecord
 
 _UNITS_S = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -99,7 +99,7 @@ def queue(limit: int, page: int, everything: bool, status: Sequence[str], **give
     else:
         click.echo("No managed jobs match." if counts else "No managed jobs.")
     if records and (shown := offset + len({record.job_id for record in records})) < total:
-        say(f"{total - shown} more. See them with --page {page + 1}, or --all.")
+        inform(f"{total - shown} more. See them with --page {page + 1}, or --all.")
 
 
 def print_jobs(
@@ -181,4 +181,4 @@ def cancel(job_ids: Sequence[int], name: str | None, pool: str | None, mine: boo
     left = [job for job in wait_for(ids, task, patience_s) if not job.status.is_terminal()]
     click.echo(f"{'Cancelling' if left else 'Cancelled'} job {listed}.")
     if left and patience_s:
-        say(f"Job {left[0].job_id} is not gone yet. To see why: skyhop why {left[0].job_id}")
+        inform(f"Job {left[0].job_id} is not gone yet. To see why: skyhop why {left[0].job_id}")

@@ -61,9 +61,9 @@ class HashCache:
             draft.replace(self._file)
             self._added = False
             if not self._old:
-                for path in unused(folder, "*"):
+                for path in stale_files(folder, "*"):
                     path.unlink()
 
 
-def unused(folder: Path, pattern: str) -> list[Path]:
+def stale_files(folder: Path, pattern: str) -> list[Path]:
     return [path for path in folder.glob(pattern) if path.stat().st_mtime < time.time() - UNUSED_FOR_S]

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from skyhop.client.files.cache import unused
+from skyhop.client.files.cache import stale_files
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.types import GitSource
 
@@ -347,7 +347,7 @@ def _no_such(remote: _Remote, ref: str) -> InvalidTaskError:
 
 def _prune(clones: Path) -> None:
     with suppress(OSError):
-        for state in unused(clones, "*.state"):
+        for state in stale_files(clones, "*.state"):
             with state.open("a") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 lock.truncate(0)  # The file stays: another client may be waiting for its lock.

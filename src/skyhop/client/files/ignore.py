@@ -6,8 +6,8 @@ import os
 from collections.abc import Container
 from typing import NamedTuple
 
+from skyhop.client.files.git_index import Repository
 from skyhop.client.files.patterns import Patterns
-from skyhop.client.files.repository import Repository
 from skyhop.common.files import is_file
 
 SKYIGNORE, GITIGNORE = b".skyignore", b".gitignore"

@@ -13,8 +13,8 @@ from pathlib import Path
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 
 from skyhop.client.files.cache import HashCache, Stamp
+from skyhop.client.files.git_index import read_optional
 from skyhop.client.files.ignore import Rules
-from skyhop.client.files.repository import read
 from skyhop.common.files import exists
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.wire import files
@@ -33,7 +33,7 @@ _POINTER_BYTES = range(120, 1024)
 _SUBMODULE_PATH = rb'(?m)^\s*path\s*=\s*"?(.+?)"?\s*$'
 
 
-class Changed(Exception):
+class FileChanged(Exception):
     """A file changed between two looks at it. The argument is its path."""
 
 
@@ -99,7 +99,7 @@ class Scan:
             try:
                 names = os.listdir(folder)
             except (FileNotFoundError, NotADirectoryError):
-                raise Changed(prefix[:-1]) from None
+                raise FileChanged(prefix[:-1]) from None
             rules = rules.reading(folder, names)
             for name in names:
                 try:
@@ -156,14 +156,14 @@ class Scan:
             try:
                 while size:
                     if not (chunk := os.read(fd, min(size, CHUNK))):
-                        raise Changed(path)
+                        raise FileChanged(path)
                     size -= len(chunk)
                     yield chunk
             finally:
                 os.close(fd)
         except OSError as error:
             if error.errno in _GONE:
-                raise Changed(path) from None
+                raise FileChanged(path) from None
             raise OSError(error.errno, error.strerror, self.locate(path)) from None
 
     def _target(self, path: bytes) -> bytes:
@@ -172,7 +172,7 @@ class Scan:
         except OSError as error:
             if error.errno not in (*_GONE, errno.EINVAL):  # EINVAL: it is no longer a link
                 raise
-            raise Changed(path) from None
+            raise FileChanged(path) from None
 
 
 def _entry(path: bytes, kind: int, mode: int, mtime_ns: int, size: int, content: bytes) -> Entry:
@@ -198,7 +198,7 @@ def missing_content(entries: Sequence[Entry], locate: Callable[[bytes], bytes]) 
         path.removesuffix(b".gitmodules") + name
         for path in own
         if path.endswith(b".gitmodules")
-        for name in re.findall(_SUBMODULE_PATH, read(locate(path)))
+        for name in re.findall(_SUBMODULE_PATH, read_optional(locate(path)))
     }
     if submodules:
         empty = submodules & {entry.path for entry in entries if entry.kind == FOLDER}
@@ -208,9 +208,9 @@ def missing_content(entries: Sequence[Entry], locate: Callable[[bytes], bytes]) 
                 "If the job needs it, run: git submodule update --init --recursive"
             )
     attributes = [locate(path) for path in own if path.endswith(b".gitattributes")]
-    if any(b"filter=lfs" in read(path) for path in (*attributes, *_attributes_above(locate(b"")))):
+    if any(b"filter=lfs" in read_optional(path) for path in (*attributes, *_attributes_above(locate(b"")))):
         small = (locate(e.path) for e in entries if e.kind == FILE and e.size in _POINTER_BYTES)
-        if pointers := [path for path in small if read(path).startswith(_POINTER)]:
+        if pointers := [path for path in small if read_optional(path).startswith(_POINTER)]:
             yield (
                 f"Warning: {len(pointers):,} file(s), such as {show(pointers[0])}, are Git LFS pointers, and "
                 "arrive without their content. Run `git lfs install`, and in a local folder `git lfs pull`."

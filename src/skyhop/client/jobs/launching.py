@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from skyhop.client.caller import caller
-from skyhop.client.launching import as_spec, uploads
-from skyhop.client.notices import say, warn
-from skyhop.client.requests import RequestId, answered
+from skyhop.client.console import inform, warn
+from skyhop.client.launching import as_spec, upload_task_files
+from skyhop.client.requests import RequestId, run_now
 from skyhop.client.transport import Transport, url
 from skyhop.spec.errors import InvalidTaskError, NotSupportedError
 from skyhop.spec.task_dump import dump_dag
@@ -44,7 +44,9 @@ def launch(
     if num_jobs is not None and not 1 <= num_jobs <= MAX_NUM_JOBS:
         raise InvalidTaskError(f"The number of jobs must be from 1 to {MAX_NUM_JOBS}, not {num_jobs}.")
     dag = as_spec(task)
-    sent = {key: tree for each in dag.tasks for key, tree in uploads(each, mounts=pool is None).items()}
+    sent = {
+        key: tree for each in dag.tasks for key, tree in upload_task_files(each, mounts=pool is None).items()
+    }
     call = JobsLaunchCall(caller(), dump_dag(dag), sent, name, pool, num_jobs or 1, max_duration)
 
     def submit() -> tuple[list[int], None]:
@@ -54,7 +56,7 @@ def launch(
             warn(warning)
         if result.recovery and result.recovery not in _said:
             _said.add(result.recovery)
-            say(result.recovery)
+            inform(result.recovery)
         return result.job_ids, None
 
-    return answered(submit, call.caller.request_id)
+    return run_now(submit, call.caller.request_id)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from skyhop.client.clusters import grace_seconds
-from skyhop.client.notices import warn
-from skyhop.client.requests import RequestId, answered
+from skyhop.client.console import warn
+from skyhop.client.requests import RequestId, run_now
 from skyhop.client.transport import Transport, url
 from skyhop.spec.errors import InvalidTaskError, JobNotFoundError
 from skyhop.wire.clusters import Story
@@ -38,7 +38,7 @@ def queue(
     if version == 2:
         return queue_v2(refresh, skip_finished, all_users, job_ids)
     query = JobsQuery(_ids(job_ids), skip_finished=skip_finished, all_users=all_users)
-    return answered(lambda: _page(query).records)
+    return run_now(lambda: _page(query).records)
 
 
 def queue_v2(
@@ -83,7 +83,7 @@ def queue_v2(
         page = _page(query)
         return page.records, page.total, page.counts, page.unfiltered_total
 
-    return answered(ask)
+    return run_now(ask)
 
 
 def cancel(
@@ -99,7 +99,7 @@ def cancel(
     """Cancel jobs in any state. The result is their ids; they are CANCELLED once nothing is left of them."""
     grace_s = grace_seconds(graceful, graceful_timeout)
     call = JobsCancelCall(_ids(job_ids) or [], name, pool, all, all_users, task, grace_s)
-    return answered(lambda: Transport().call("POST", url("jobs", "cancel"), call, reply=list[int]))
+    return run_now(lambda: Transport().call("POST", url("jobs", "cancel"), call, reply=list[int]))
 
 
 def wait(
@@ -114,12 +114,12 @@ def wait(
     def ask() -> int:
         return wait_for([find(name, job_id)], task, timeout)[0].status.exit_code()
 
-    return answered(ask)
+    return run_now(ask)
 
 
 def why(name: str | None = None, job_id: int | None = None) -> RequestId[Story]:
     """The job's present reason, and the events of all its attempts."""
-    return answered(lambda: Transport().call("GET", url("jobs", find(name, job_id), "story"), reply=Story))
+    return run_now(lambda: Transport().call("GET", url("jobs", find(name, job_id), "story"), reply=Story))
 
 
 def wait_for(job_ids: list[int], task: str | int | None, timeout_s: float | None) -> list[JobOutcome]:

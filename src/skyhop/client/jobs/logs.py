@@ -11,11 +11,11 @@ from typing import IO, Any, Literal, overload
 
 import msgspec
 
+from skyhop.client.console import StatusLine, printable
 from skyhop.client.jobs.listing import find, wait_for, why
 from skyhop.client.logs import read_frames, writer
-from skyhop.client.notices import StatusLine, plain
 from skyhop.client.requests import get
-from skyhop.client.retries import Broken, Retries
+from skyhop.client.retries import ConnectionLost, Retries
 from skyhop.client.transport import Transport, url
 from skyhop.spec.errors import JobNotFoundError
 from skyhop.wire.frames import Frame
@@ -109,7 +109,7 @@ def copy_log(job_id: int, call: JobLogsCall, output: IO[Any], *, controller: boo
                 write(b"\n")
                 mid_line = False
             if kind == Frame.NOTE:
-                line.keep(plain(body.decode()))
+                line.keep(printable(body.decode()))
             elif kind == Frame.END:
                 return msgspec.json.decode(body, type=JobOutcome)
     raise AssertionError("frames end with END")
@@ -151,7 +151,7 @@ def _output(job_id: int, call: JobLogsCall) -> Iterator[tuple[Frame, bytes]]:
                         yield kind, body
                     if kind == Frame.END:
                         return
-        except Broken as error:
+        except ConnectionLost as error:
             retries.pause(error)
 
 
@@ -164,7 +164,7 @@ def _events(job_id: int, call: JobLogsCall) -> Iterator[tuple[Frame, bytes]]:
         ]
         for event in events[-call.tail :] if after < 0 else events:
             stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.at))
-            yield Frame.DATA, f"{stamp}  {plain(event.message)}\n".encode()
+            yield Frame.DATA, f"{stamp}  {printable(event.message)}\n".encode()
         if job.status.is_terminal() or not call.follow:
             yield Frame.END, msgspec.json.encode(job)
             return

@@ -7,9 +7,9 @@ from enum import Enum
 from typing import TYPE_CHECKING
 
 from skyhop.client.caller import caller
-from skyhop.client.launching import as_spec, uploads
-from skyhop.client.notices import warn
-from skyhop.client.requests import RequestId, answered
+from skyhop.client.console import warn
+from skyhop.client.launching import as_spec, upload_task_files
+from skyhop.client.requests import RequestId, run_now
 from skyhop.client.transport import Transport, url
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.task_dump import dump_task
@@ -38,18 +38,18 @@ def pool_apply(
         first, *others = as_spec(task).tasks
         if others:
             raise InvalidTaskError("A pool is made from one task, and this file has several.")
-        call.task, call.uploads = dump_task(first), uploads(first, mounts=True)
+        call.task, call.uploads = dump_task(first), upload_task_files(first, mounts=True)
 
     def apply() -> None:
         for warning in Transport().call("POST", url("pools", "apply"), call, reply=RequestRecord).result:
             warn(warning)
 
-    return answered(apply, call.caller.request_id)
+    return run_now(apply, call.caller.request_id)
 
 
 def pool_status(pool_names: str | Sequence[str] | None = None) -> RequestId[list[PoolRecord]]:
     """Names may be globs."""
-    return answered(lambda: _status(pool_names))
+    return run_now(lambda: _status(pool_names))
 
 
 def pool_down(
@@ -67,7 +67,7 @@ def pool_down(
         )
         Transport().call("POST", url("pools", "down"), PoolDownCall(list(names), purge), reply=type(None))
 
-    return answered(down)
+    return run_now(down)
 
 
 def _status(names: str | Sequence[str] | None) -> list[PoolRecord]:

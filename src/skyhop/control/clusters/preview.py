@@ -14,7 +14,7 @@ from skyhop.control.clusters.routing import route_of
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.providers.base import Validates
-from skyhop.spec.redaction import SHORTEST_SOUGHT, credentials_in, hide_values
+from skyhop.spec.redaction import MIN_SECRET_CHARS, credentials_in, hide_values
 from skyhop.spec.task_dump import dump_task
 from skyhop.store.records import Cluster
 from skyhop.wire.clusters import DryRun
@@ -46,7 +46,7 @@ async def preview(
     objects = list(provider.render(plan)) if with_objects else []
     # They repeat the config, which may be the server's or that of the cluster's owner.
     secrets = credentials_in([plan.access.config, plan.access.overrides]) if objects else set()
-    sought = [each for each in secrets if len(each) >= SHORTEST_SOUGHT]
+    sought = [each for each in secrets if len(each) >= MIN_SECRET_CHARS]
     return DryRun(name, exists, candidates, warnings, hide_values(objects, sought))
 
 

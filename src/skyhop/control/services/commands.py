@@ -24,7 +24,7 @@ from skyhop.placement.plan import Access
 from skyhop.spec.errors import ClusterDoesNotExist, ClusterNotUpError, InvalidTaskError, NotSupportedError
 from skyhop.spec.names import check_cluster_name
 from skyhop.spec.ports import expand_ports
-from skyhop.spec.service_settings import Settings
+from skyhop.spec.service_settings import ServiceSettings
 from skyhop.spec.types import Autostop, TaskSpec
 from skyhop.store import rows, service_rows
 from skyhop.store.services import Service, Version
@@ -41,7 +41,7 @@ class _ServiceAdmission(Admission):
     reads = ("service", "job_recovery")
 
     certificate: Certificate | None
-    settings: Settings = field(init=False)
+    settings: ServiceSettings = field(init=False)
 
     def validate(self, task: TaskSpec) -> TaskSpec:
         set_by_us = (REPLICA_ID_VARIABLE, ports.VARIABLE)
@@ -77,11 +77,11 @@ async def admit(
     return version, admission.warnings
 
 
-def _settings(task: TaskSpec, section: dict[str, Any], warnings: list[str]) -> Settings:
+def _settings(task: TaskSpec, section: dict[str, Any], warnings: list[str]) -> ServiceSettings:
     opened = sorted({port for each in task.resources for port in expand_ports(each.ports)})
     if "ports" not in section and len(opened) != 1:
         raise InvalidTaskError("Say which port the replicas listen on: set service.ports, such as 8080.")
-    settings = msgspec.convert({"ports": next(iter(opened), 0)} | section, Settings)
+    settings = msgspec.convert({"ports": next(iter(opened), 0)} | section, ServiceSettings)
     rules = settings.replica_policy
     spot = {each.use_spot for each in task.resources}
     if rules.max_replicas + rules.num_overprovision > MAX_REPLICAS:

@@ -17,9 +17,9 @@ from skyhop.providers import process
 from skyhop.providers.remote.connections import CommandResult, SshClient, SshConnections, communicate
 from skyhop.providers.remote.target import SshDestination
 from skyhop.spec.config import get_nested, merge
+from skyhop.spec.diagnostics import Diagnostics
 from skyhop.spec.errors import InvalidRequest
 from skyhop.spec.exhaustion import reporting_exhaustion
-from skyhop.spec.problems import Report
 from skyhop.spec.text_files import read_text
 
 LOCAL = "local"
@@ -38,7 +38,7 @@ def _config_path(access: Access) -> Path | None:
 @reporting_exhaustion()
 def hosts(access: Access) -> list[str]:
     path = _config_path(access)
-    text = read_text(path, Report(InvalidRequest)) if path else ""
+    text = read_text(path, Diagnostics(InvalidRequest)) if path else ""
     names = (word.strip("\"'") for line in _HOST_LINE.findall(text) for word in line.split())
     return list(dict.fromkeys(name for name in names if name and not re.search(r"[*?!]", name)))
 
@@ -74,7 +74,7 @@ def ssh_config(access: Access, state_dir: Path) -> str:
     """The path of the config as SSH can read it: a copy, if an editor left a byte-order mark or the like."""
     path = _config_path(access)
     assert path is not None
-    text = read_text(path, Report(InvalidRequest)).replace("\xa0", " ")
+    text = read_text(path, Diagnostics(InvalidRequest)).replace("\xa0", " ")
     # asyncssh decodes by the locale, which may be ASCII.
     lines = ("" if not line.isascii() and line.lstrip()[:1] == "#" else line for line in text.split("\n"))
     tidy = "\n".join(lines).encode()

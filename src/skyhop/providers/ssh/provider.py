@@ -22,10 +22,10 @@ from skyhop.providers.ssh.allocator import HostAllocator
 from skyhop.providers.ssh.layout import PlacedNode, image_of, need_of, nodes_of
 from skyhop.providers.ssh.records import PoolHost, PoolStore, SshResolvedConfig
 from skyhop.spec.config import get_nested
+from skyhop.spec.diagnostics import did_you_mean
 from skyhop.spec.errors import InvalidRequest, ProviderError, SkyhopError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.spec.ports import expand_ports
-from skyhop.spec.problems import did_you_mean
 from skyhop.spec.types import ResourceSpec
 from skyhop.wire.backends import CheckResult, Finding
 from skyhop.wire.gpus import RegionInventory

@@ -80,7 +80,9 @@ async def task_file(request: Request, job_id: int) -> Response:
         return task_display.without_secrets(dag) if tasks else []
 
     documents = await context(request).deps.db.run(read)
-    return reply(await asyncio.to_thread(lambda: task_display.as_text(task_display.hidden(documents))))
+    return reply(
+        await asyncio.to_thread(lambda: task_display.to_yaml_text(task_display.redact_documents(documents)))
+    )
 
 
 async def _visible(request: Request, job_id: int) -> ManagedJob:

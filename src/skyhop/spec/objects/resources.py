@@ -10,11 +10,11 @@ from typing import Any
 from msgspec import Struct
 
 from skyhop.spec import config as configs
+from skyhop.spec.diagnostics import log_warnings
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.infra import display_name, format_infra
 from skyhop.spec.objects.clouds import Cloud, cloud_named
 from skyhop.spec.pod_config import copy_data
-from skyhop.spec.problems import log_warnings
 from skyhop.spec.resources import ANY_REGION, DEFAULT_DISK_GB, dump_resource
 from skyhop.spec.task import parse_task
 from skyhop.spec.task_dump import dump_hook

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from skyhop.spec.diagnostics import Diagnostics
 from skyhop.spec.errors import InvalidTaskError
-from skyhop.spec.limits import plain
+from skyhop.spec.limits import plain_copy
 from skyhop.spec.pod_config import copy_data
-from skyhop.spec.problems import Report
 from skyhop.spec.service import SERVICE
 
 
@@ -16,8 +16,8 @@ class SkyServiceSpec:
     """Takes the keys of a `service` section, or `{"pool": {...}}`, and checks them at once."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        at = Report(InvalidTaskError).root() / "service"
-        self._config: dict[str, Any] = SERVICE.read(plain(config, at), at)
+        at = Diagnostics(InvalidTaskError).root() / "service"
+        self._config: dict[str, Any] = SERVICE.read(plain_copy(config, at), at)
         at.report.finish()
 
     @classmethod

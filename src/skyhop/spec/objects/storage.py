@@ -6,11 +6,11 @@ import enum
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from skyhop.spec.diagnostics import Diagnostics, log_warnings
 from skyhop.spec.errors import InvalidTaskError
-from skyhop.spec.limits import plain
+from skyhop.spec.limits import plain_copy
 from skyhop.spec.mounts import STORAGE
 from skyhop.spec.pod_config import copy_data
-from skyhop.spec.problems import Report, log_warnings
 from skyhop.spec.types import StorageSpec
 
 
@@ -70,8 +70,8 @@ class Storage:
 
     @classmethod
     def from_yaml_config(cls, config: Mapping[str, Any]) -> Storage:
-        at = Report(InvalidTaskError).root()
-        spec = STORAGE.read(plain(config, at), at)
+        at = Diagnostics(InvalidTaskError).root()
+        spec = STORAGE.read(plain_copy(config, at), at)
         log_warnings(at.report.finish())
         return storage_from_spec(spec)
 
@@ -87,7 +87,7 @@ class Storage:
             "type": self.file_mount_type,
             "config": self.config or None,
         }
-        data: dict[str, Any] = plain(fields, (at := Report(InvalidTaskError).root()))
+        data: dict[str, Any] = plain_copy(fields, (at := Diagnostics(InvalidTaskError).root()))
         at.report.finish()
         if data["store"] == StoreType.VOLUME.value:
             data["store"] = "volume"  # the only spelling in which SkyPilot reads it as a disk

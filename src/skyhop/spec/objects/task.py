@@ -7,15 +7,15 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from skyhop.spec.diagnostics import log_warnings
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.objects.dag import current_dag
 from skyhop.spec.objects.resources import Resources, in_order, resources_of, with_hooks
 from skyhop.spec.objects.service import SkyServiceSpec
 from skyhop.spec.objects.storage import Storage, storage_from_spec
 from skyhop.spec.pod_config import copy_data
-from skyhop.spec.problems import log_warnings
 from skyhop.spec.redaction import HIDDEN
-from skyhop.spec.task import Overrides, Parsed, dump_task, load_dag, loads_dag, parse_task
+from skyhop.spec.task import Overrides, ParsedDag, dump_task, load_dag, loads_dag, parse_task
 from skyhop.spec.task_dump import dump_managed_secrets
 from skyhop.spec.task_fields import SUBSTITUTED
 from skyhop.spec.types import TaskSpec
@@ -279,7 +279,7 @@ def _resources_section(resources: object, alternatives: list[dict[str, Any]]) ->
     return {"ordered" if isinstance(resources, list) else "any_of": alternatives}
 
 
-def _only_task(parsed: Parsed) -> Task:
+def _only_task(parsed: ParsedDag) -> Task:
     if len(parsed.dag.tasks) > 1:
         raise InvalidTaskError(f"The file holds {len(parsed.dag.tasks)} tasks, and a Task is only one.")
     task = from_spec(parsed.dag.tasks[0])

@@ -24,7 +24,7 @@ from skyhop.spec import policy as public
 from skyhop.spec.config import read_config, server_layer, without_server_keys
 from skyhop.spec.errors import SkyhopError, UserRequestRejectedByPolicy
 from skyhop.spec.objects import from_spec
-from skyhop.spec.redaction import SHORTEST_SOUGHT, credentials_in, hide_values
+from skyhop.spec.redaction import MIN_SECRET_CHARS, credentials_in, hide_values
 from skyhop.spec.task import parse_task
 from skyhop.spec.types import TaskSpec
 from skyhop.wire.files import is_url, source_key
@@ -117,7 +117,7 @@ def _check_no_new_uploads(task: TaskSpec, mutated: TaskSpec, occasion: Occasion)
 
 def _secrets(task: TaskSpec, config: dict[str, Any]) -> set[str]:
     """The values to hide in a refusal, also as Python and JSON would quote them."""
-    found = (each for each in credentials_in([config, task.envs]) if len(each) >= SHORTEST_SOUGHT)
+    found = (each for each in credentials_in([config, task.envs]) if len(each) >= MIN_SECRET_CHARS)
     plain = [value for value in (*task.secrets.values(), *found) if value]
     return {form for value in plain for form in (value, repr(value)[1:-1], json.dumps(value)[1:-1])}
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from skyhop.common.files import is_absence, is_file
 
 
-def read(path: bytes) -> bytes:
+def read_optional(path: bytes) -> bytes:
     """A file that may not be there."""
     try:
         if not is_file(path):
@@ -26,28 +26,28 @@ def read(path: bytes) -> bytes:
 class Repository:
     def __init__(self, git_dir: bytes) -> None:
         self._own = git_dir
-        self._shared = os.path.join(git_dir, read(git_dir + b"/commondir").rstrip(b"\r\n"))
+        self._shared = os.path.join(git_dir, read_optional(git_dir + b"/commondir").rstrip(b"\r\n"))
 
     @classmethod
     def at(cls, folder: bytes) -> Repository | None:
         """The repository whose top is `folder`. In a submodule or a worktree, .git names the real one."""
         git_dir = os.path.join(folder, b".git")
-        if (pointer := read(git_dir)).startswith(b"gitdir: "):
+        if (pointer := read_optional(git_dir)).startswith(b"gitdir: "):
             git_dir = os.path.join(folder, pointer[8:].rstrip(b"\r\n"))
         return cls(git_dir) if is_file(git_dir + b"/HEAD") else None
 
     def excludes(self) -> bytes:
-        return read(os.path.join(self._shared, b"info/exclude"))
+        return read_optional(os.path.join(self._shared, b"info/exclude"))
 
     @cached_property
     def tracked(self) -> set[bytes]:
         """Every path in the index, and the folders above them."""
-        config = read(os.path.join(self._shared, b"config"))
+        config = read_optional(os.path.join(self._shared, b"config"))
         hash_size = 32 if re.search(rb"(?i)objectformat\s*=\s*sha256", config) else 20
-        paths, extensions = _parse_index(read(self._own + b"/index"), hash_size)
+        paths, extensions = _parse_index(read_optional(self._own + b"/index"), hash_size)
         if extensions.startswith(b"link"):  # A split index keeps most paths in a second file.
             name = extensions[8 : 8 + hash_size].hex().encode()
-            paths += _parse_index(read(self._own + b"/sharedindex." + name), hash_size)[0]
+            paths += _parse_index(read_optional(self._own + b"/sharedindex." + name), hash_size)[0]
         found = set(paths)
         for folder in {path.rpartition(b"/")[0] for path in paths}:
             while folder and folder not in found:

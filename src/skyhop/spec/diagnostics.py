@@ -26,7 +26,7 @@ class DocumentNode:
         self.printed: str | None = None  # what Python prints for it, unless it is text
 
 
-class Report:
+class Diagnostics:
     """All that is wrong with one input. It raises `error` at the end, or at once when there is too much."""
 
     def __init__(self, error: type[SkyhopError]) -> None:
@@ -39,9 +39,9 @@ class Report:
         self.values_seen = 0
         self.chars_seen = 0
 
-    def root(self, source: str = "", node: DocumentNode | None = None) -> Place:
+    def root(self, source: str = "", node: DocumentNode | None = None) -> Location:
         position = node.position if node else None
-        return Place(self, source, (), node, position, position)
+        return Location(self, source, (), node, position, position)
 
     def add_error(self, line: str, position: Position | None) -> None:
         self.error_count += 1
@@ -76,14 +76,14 @@ class Report:
         return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
 
 
-class Place:
+class Location:
     """Somewhere in an input. `place / key` is the place of that key's value."""
 
     __slots__ = ("_key_position", "_position", "node", "path", "report", "source")
 
     def __init__(
         self,
-        report: Report,
+        report: Diagnostics,
         source: str,
         path: tuple[str | int, ...],
         node: DocumentNode | None,
@@ -97,24 +97,28 @@ class Place:
         self._key_position = key_position
         self._position = position
 
-    def __truediv__(self, key: str | int) -> Place:
+    def __truediv__(self, key: str | int) -> Location:
         path = (*self.path, key)
         if self.node is None or key not in self.node.children:
-            return Place(self.report, self.source, path, None, self._position, self._position)
+            return Location(self.report, self.source, path, None, self._position, self._position)
         key_position, node = self.node.children[key]
         # A map or list starts on the line below its key, and the key is what a reader looks for.
         position = key_position if node.written is None else node.position
-        return Place(self.report, self.source, path, node, key_position, position)
+        return Location(self.report, self.source, path, node, key_position, position)
 
     @property
-    def key(self) -> Place:
+    def key(self) -> Location:
         """The same place, pointing at the key rather than its value."""
-        return Place(self.report, self.source, self.path, self.node, self._key_position, self._key_position)
+        return Location(
+            self.report, self.source, self.path, self.node, self._key_position, self._key_position
+        )
 
     @property
-    def unnamed(self) -> Place:
+    def unnamed(self) -> Location:
         """The same place without its last key in messages, for a key that may hold a secret."""
-        return Place(self.report, self.source, self.path[:-1], self.node, self._key_position, self._position)
+        return Location(
+            self.report, self.source, self.path[:-1], self.node, self._key_position, self._position
+        )
 
     def error(self, message: str) -> None:
         self.report.add_error(self._line(message), self._position)
@@ -146,7 +150,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_spelling[close[0]]!r}?" if close else ""
 
 
-def one_of(words: Iterable[str]) -> str:
+def join_with_or(words: Iterable[str]) -> str:
     """`a, b or c`."""
     *others, last = words
     return f"{', '.join(others)} or {last}" if others else last

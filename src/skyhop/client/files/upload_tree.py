@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 
 from skyhop.client.files.cache import HashCache
 from skyhop.client.files.ignore import Rules, rules_for
-from skyhop.client.files.scan import CHUNK, Changed, Scan
+from skyhop.client.files.scan import CHUNK, FileChanged, Scan
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.exhaustion import exhausted_resource
 from skyhop.spec.types import GitSource
@@ -49,10 +49,10 @@ def upload(
     except OSError as error:
         if error.filename is None:
             raise
-        raise unusable(error) from None
+        raise unreadable_error(error) from None
 
 
-def unusable(error: OSError) -> InvalidTaskError:
+def unreadable_error(error: OSError) -> InvalidTaskError:
     advice = "Fix that, or leave it out with a .skyignore file"
     if lacking := exhausted_resource(error):
         advice = f"This machine is out of {lacking}; the file is not at fault"
@@ -81,7 +81,7 @@ def _upload(
         scan = Scan(root, hashes, notify)
         try:
             return _offer(transport, scan, scan.manifest(rules, never))
-        except Changed as changed:
+        except FileChanged as changed:
             paths: tuple[bytes, ...] = changed.args
         for path in paths:
             hashes.forget(path)
@@ -106,7 +106,7 @@ def _offer(transport: Transport, scan: Scan, manifest: Manifest) -> Uploaded:
                 raise body.error
         status = transport.call("POST", f"{_TREES}/{tree}", reply=TreeStatus)
     if status.missing or not status.known:  # What was sent no longer had the hash that was listed.
-        raise Changed(*[manifest.entries[index].path for index in status.missing] or [b""])
+        raise FileChanged(*[manifest.entries[index].path for index in status.missing] or [b""])
     return Uploaded(tree, manifest.is_folder)
 
 
@@ -141,7 +141,7 @@ class _Body:
                     if len(buffer) >= CHUNK:
                         yield bytes(buffer)
                         buffer.clear()
-        except (Changed, OSError) as error:
+        except (FileChanged, OSError) as error:
             self.error = error
         if buffer:
             yield bytes(buffer)

@@ -23,20 +23,20 @@ def paint(text: str, colour: str, stream: TextIO) -> str:
     )
 
 
-def plain(text: str) -> str:
+def printable(text: str) -> str:
     """Text from a back end or another user, without what a terminal would act on."""
     return text if text.isprintable() else "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text)
 
 
-def say(message: str) -> None:
-    print(plain(message), file=sys.stderr, flush=True)
+def inform(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:
     """Each warning is given once."""
     if message not in _warned:
         _warned.add(message)
-        print(paint("Warning:", "yellow", sys.stderr), plain(message), file=sys.stderr, flush=True)
+        print(paint("Warning:", "yellow", sys.stderr), printable(message), file=sys.stderr, flush=True)
 
 
 class StatusLine:
@@ -65,7 +65,7 @@ class StatusLine:
         with self._lock:
             self._erase()
             if text and not self._live and text != self._text:
-                print(plain(text), file=self._stream, flush=True)
+                print(printable(text), file=self._stream, flush=True)
             self._text, self._since = text, time.monotonic()
 
     def keep(self, text: str) -> None:
@@ -88,7 +88,7 @@ class StatusLine:
                     room = max(
                         20, (os.get_terminal_size(self._stream.fileno()).columns or 80) - len(waited) - 3
                     )
-                    text = plain(" ".join(self._text.split()))
+                    text = printable(" ".join(self._text.split()))
                     text = text if len(text) <= room else text[: room - 1] + "…"
                     line = f"{_SPINNER[turns % len(_SPINNER)]} {text}{paint(waited, 'dim', self._stream)}"
                     print(f"\r{line}\x1b[K", end="", file=self._stream, flush=True)

@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 
 import yaml
 
+from skyhop.spec.diagnostics import Diagnostics, DocumentNode, Location, Position
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.limits import MAX_DEPTH, MAX_FILE_BYTES, MAX_VALUES, TOO_DEEP, TOO_MANY
-from skyhop.spec.problems import DocumentNode, Place, Position, Report
-from skyhop.spec.text_files import TOO_BIG, place_after, tidy
+from skyhop.spec.text_files import TOO_BIG, location_after, normalise_newlines
 
 _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
@@ -32,13 +32,13 @@ _ADVICE = {
 }
 
 
-def load_documents(text: str, source: str, report: Report) -> list[Place]:
+def load_documents(text: str, source: str, report: Diagnostics) -> list[Location]:
     """The root of each document that is not empty. `place.node.value` still shares what aliases share."""
     if len(text) > MAX_FILE_BYTES:
         report.root(source).stop(TOO_BIG)
-    text = tidy(text)
+    text = normalise_newlines(text)
     if found := re.search(_UNPRINTABLE, text):
-        place_after(text[: found.start()], source, report).stop(
+        location_after(text[: found.start()], source, report).stop(
             f"YAML cannot hold the control character U+{ord(found[0]):04X}. Remove or escape it."
         )
     composer = _Composer(text, source, report)
@@ -78,7 +78,7 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
 class _Composer:
     """Builds nodes from the parser's events, so that it can stop as soon as a limit is passed."""
 
-    def __init__(self, text: str, source: str, report: Report) -> None:
+    def __init__(self, text: str, source: str, report: Diagnostics) -> None:
         self._loader = _Loader(text)
         self._source = source
         self._report = report
@@ -96,7 +96,7 @@ class _Composer:
     def stop(self, position: Position, message: str) -> NoReturn:
         self._at(position).stop(message)
 
-    def _at(self, position: Position) -> Place:
+    def _at(self, position: Position) -> Location:
         return self._report.root(self._source, DocumentNode(None, position))
 
     def _count(self, values: int, position: Position) -> None:
@@ -191,7 +191,7 @@ class _Composer:
             node.children.update(parent.children)
 
 
-def load_document(text: str, source: str, report: Report) -> tuple[Any, Place]:
+def load_document(text: str, source: str, report: Diagnostics) -> tuple[Any, Location]:
     """The value of a file that holds at most one document."""
     roots = load_documents(text, source, report)
     if len(roots) > 1:
@@ -199,7 +199,7 @@ def load_document(text: str, source: str, report: Report) -> tuple[Any, Place]:
     return (value_of(roots[0]), roots[0]) if roots else (None, report.root(source))
 
 
-def value_of(root: Place) -> Any:
+def value_of(root: Location) -> Any:
     assert root.node is not None
     return root.node.value
 

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from skyhop.spec.problems import Place, did_you_mean, one_of
+from skyhop.spec.diagnostics import Location, did_you_mean, join_with_or
 
 Schema = dict[str, Any]
 _LARGEST = 2**53  # beyond it, JSON readers disagree
@@ -24,14 +24,14 @@ def kind_of(value: object) -> str:
     return next((name for kind, name in kinds.items() if isinstance(value, kind)), "nothing")
 
 
-class Shape:
+class Validator:
     wants = "any value"
     types: tuple[type, ...] = (object,)
 
     def fits(self, value: object) -> bool:
         return isinstance(value, self.types) and not (isinstance(value, bool) and int in self.types)
 
-    def read(self, value: Any, at: Place) -> Any:
+    def read(self, value: Any, at: Location) -> Any:
         if self.fits(value):
             return self.convert(value, at)
         at.error(f"Expected {self.wants}, but found {kind_of(value)}.{self._advice(value)}")
@@ -55,7 +55,7 @@ class Shape:
             return " Put it in quotes, or start a block of lines with |."
         return ""
 
-    def convert(self, value: Any, at: Place) -> Any:
+    def convert(self, value: Any, at: Location) -> Any:
         """Checks and normalises a value that fits."""
         return value
 
@@ -63,10 +63,10 @@ class Shape:
         return {}
 
 
-class Anything(Shape):
+class Anything(Validator):
     """Passed on as it is, so long as JSON can hold it."""
 
-    def convert(self, value: Any, at: Place) -> Any:
+    def convert(self, value: Any, at: Location) -> Any:
         if isinstance(value, float) and not math.isfinite(value):
             at.error("Expected a finite number. Put it in quotes if it is text.")
         elif isinstance(value, dict | list):
@@ -75,7 +75,7 @@ class Anything(Shape):
         return value
 
 
-class Flag(Shape):
+class Boolean(Validator):
     wants = "true or false"
     types = (bool,)
 
@@ -83,7 +83,7 @@ class Flag(Shape):
         return {"type": "boolean"}
 
 
-class Text(Shape):
+class Text(Validator):
     """Text that matches `pattern` in full. `advice` says what that means."""
 
     wants = "text"
@@ -94,7 +94,7 @@ class Text(Shape):
         self._advice_text = advice
         self._secret = secret
 
-    def convert(self, value: str, at: Place) -> str | None:
+    def convert(self, value: str, at: Location) -> str | None:
         if self._pattern is None or re.fullmatch(self._pattern, value):
             return value
         at.error(f"{'The value' if self._secret else repr(value)} is not valid. {self._advice_text}")
@@ -104,16 +104,16 @@ class Text(Shape):
         return {"type": "string"} | ({"pattern": f"^(?:{self._pattern})$"} if self._pattern else {})
 
 
-class Choice(Shape):
+class OneOf(Validator):
     """One of some words, in any letter case. It comes back spelled as it is here."""
 
     types = (str,)
 
     def __init__(self, *words: str) -> None:
         self._words = {word.lower(): word for word in words}
-        self.wants = one_of(words)
+        self.wants = join_with_or(words)
 
-    def convert(self, value: str, at: Place) -> str | None:
+    def convert(self, value: str, at: Location) -> str | None:
         if (word := self._words.get(value.strip().lower())) is None:
             at.error(f"{value!r} is not one of {self.wants}.{did_you_mean(value, self._words.values())}")
         return word
@@ -126,7 +126,7 @@ class Choice(Shape):
         return {"anyOf": [{"enum": list(self._words.values())}, pattern]}
 
 
-def _warn_of_other_base(value: object, at: Place) -> None:
+def _warn_of_other_base(value: object, at: Location) -> None:
     written = at.node.written if at.node else None
     if written and not isinstance(value, str) and re.match(r"[-+]?(0[0-9_]+$|[0-9_]+:)", written):
         base = "base 60" if ":" in written else "octal"
@@ -134,7 +134,7 @@ def _warn_of_other_base(value: object, at: Place) -> None:
             at.warn(f"YAML reads {written} as {base}, which is {value}. Write it as a plain number.")
 
 
-class Number(Shape):
+class Number(Validator):
     wants = "a number"
     types = (int, float)
     _json_type = "number"
@@ -143,7 +143,7 @@ class Number(Shape):
         self._least = least
         self._most = most
 
-    def convert(self, value: float, at: Place) -> float | None:
+    def convert(self, value: float, at: Location) -> float | None:
         _warn_of_other_base(value, at)
         if self._least <= value <= self._most:
             return int(value) if value == int(value) else value
@@ -156,7 +156,7 @@ class Number(Shape):
         return {"type": self._json_type} | {key: n for key, n in bounds.items() if abs(n) != _LARGEST}
 
 
-class Whole(Number):
+class Integer(Number):
     wants = "a whole number"
     _json_type = "integer"
 
@@ -164,7 +164,7 @@ class Whole(Number):
         return super().fits(value) and (not isinstance(value, float) or value.is_integer())
 
 
-class Grammar(Shape):
+class ParsedBy(Validator):
     """Text, or a number taken as its text, that `parse` understands or refuses with a ValueError."""
 
     def __init__(self, parse: Callable[[str], Any], *, numbers: bool = True) -> None:
@@ -172,7 +172,7 @@ class Grammar(Shape):
         self.types = (str, int, float) if numbers else (str,)
         self.wants = "a number or text" if numbers else "text"
 
-    def convert(self, value: str | float, at: Place) -> Any:
+    def convert(self, value: str | float, at: Location) -> Any:
         _warn_of_other_base(value, at)
         try:
             return self._parse(str(value))
@@ -185,16 +185,16 @@ class Grammar(Shape):
         return {"type": ["string", "number"] if int in self.types else "string"}
 
 
-class ListOf(Shape):
+class ListOf(Validator):
     wants = "a list"
     types = (list,)
 
-    def __init__(self, item: Shape, *, least: int = 0, most: int | None = None) -> None:
+    def __init__(self, item: Validator, *, least: int = 0, most: int | None = None) -> None:
         self._item = item
         self._least = least
         self._most = most
 
-    def convert(self, value: list[Any], at: Place) -> list[Any] | None:
+    def convert(self, value: list[Any], at: Location) -> list[Any] | None:
         if len(value) < self._least:
             at.error("The list is empty. Add an entry, or remove the key.")
             return None
@@ -210,18 +210,18 @@ class ListOf(Shape):
         return {"type": "array", "items": self._item.schema()} | {key: n for key, n in sizes.items() if n}
 
 
-class MapOf(Shape):
+class MapOf(Validator):
     """A map whose keys the user chooses. Entries with errors are left out."""
 
     wants = "a map"
     types = (dict,)
 
-    def __init__(self, value: Shape, *, key: Shape | None = None, most: int | None = None) -> None:
+    def __init__(self, value: Validator, *, key: Validator | None = None, most: int | None = None) -> None:
         self.value = value
         self._key = key or Text()
         self._most = most
 
-    def convert(self, value: dict[str, Any], at: Place) -> dict[str, Any] | None:
+    def convert(self, value: dict[str, Any], at: Location) -> dict[str, Any] | None:
         if self._most is not None and len(value) > self._most:
             at.error(f"The map has {len(value)} entries, and the limit is {self._most}.")
             return None
@@ -240,7 +240,7 @@ class MapOf(Shape):
         return schema | ({"maxProperties": self._most} if self._most else {})
 
 
-class Fields(Shape):
+class Fields(Validator):
     """A map with known keys. A null counts as absent, unless the key's shape takes it.
 
     An unknown key is an error, or with `lenient` a warning. `others` may find a shape for it first.
@@ -252,12 +252,12 @@ class Fields(Shape):
 
     def __init__(
         self,
-        shapes: Mapping[str, Shape],
+        shapes: Mapping[str, Validator],
         *,
         required: Iterable[str] = (),
         lenient: bool = False,
         advice: Mapping[str, str] | None = None,
-        others: Callable[[str], Shape | None] | None = None,
+        others: Callable[[str], Validator | None] | None = None,
     ) -> None:
         self.shapes = shapes
         self._required = tuple(required)
@@ -265,7 +265,7 @@ class Fields(Shape):
         self._key_advice = advice or {}
         self._others = others
 
-    def convert(self, value: dict[str, Any], at: Place) -> dict[str, Any]:
+    def convert(self, value: dict[str, Any], at: Location) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         for key, item in value.items():
             shape = self.shapes.get(key) or (self._others(key) if self._others else None)
@@ -281,7 +281,7 @@ class Fields(Shape):
                 at.error(f"{key!r} is missing. Add it.")
         return fields
 
-    def _unknown(self, key: str, at: Place) -> None:
+    def _unknown(self, key: str, at: Location) -> None:
         if not self._lenient:
             at.error(f"Unknown key.{self._suggest(key)}")
         elif not at.report.warned_enough:
@@ -317,32 +317,32 @@ def or_null(schema: Schema) -> Schema:
     return schema | {"type": list(dict.fromkeys([*types, "null"]))}
 
 
-class Either(Shape):
+class Either(Validator):
     """The first of the shapes that takes the value's type."""
 
-    def __init__(self, *shapes: Shape) -> None:
+    def __init__(self, *shapes: Validator) -> None:
         self._shapes = shapes
-        self.wants = one_of(dict.fromkeys(shape.wants for shape in shapes))
+        self.wants = join_with_or(dict.fromkeys(shape.wants for shape in shapes))
 
     def fits(self, value: object) -> bool:
         return any(shape.fits(value) for shape in self._shapes)
 
-    def convert(self, value: Any, at: Place) -> Any:
+    def convert(self, value: Any, at: Location) -> Any:
         return next(shape for shape in self._shapes if shape.fits(value)).convert(value, at)
 
     def schema(self) -> Schema:
         return {"anyOf": [shape.schema() for shape in self._shapes]}
 
 
-class Wrapper(Shape):
-    def __init__(self, inner: Shape) -> None:
+class Wrapper(Validator):
+    def __init__(self, inner: Validator) -> None:
         self.inner = inner
         self.wants = inner.wants
 
     def fits(self, value: object) -> bool:
         return self.inner.fits(value)
 
-    def convert(self, value: Any, at: Place) -> Any:
+    def convert(self, value: Any, at: Location) -> Any:
         return self.inner.convert(value, at)
 
     def schema(self) -> Schema:
@@ -355,34 +355,34 @@ class Nullable(Wrapper):
     def fits(self, value: object) -> bool:
         return value is None or self.inner.fits(value)
 
-    def convert(self, value: Any, at: Place) -> Any:
+    def convert(self, value: Any, at: Location) -> Any:
         return None if value is None else self.inner.convert(value, at)
 
     def schema(self) -> Schema:
         return or_null(self.inner.schema())
 
 
-class Built(Wrapper):
+class Converted(Wrapper):
     """Hands a value without errors to `build`, which applies the rules that span its fields."""
 
-    def __init__(self, inner: Shape, build: Callable[[Any, Place], Any]) -> None:
+    def __init__(self, inner: Validator, build: Callable[[Any, Location], Any]) -> None:
         super().__init__(inner)
         self._build = build
 
-    def convert(self, value: Any, at: Place) -> Any:
+    def convert(self, value: Any, at: Location) -> Any:
         errors = at.report.error_count
         read = self.inner.convert(value, at)
         return self._build(read, at) if at.report.error_count == errors else None
 
 
-class Warned(Wrapper):
+class WithWarning(Wrapper):
     """Accepted, with one warning."""
 
-    def __init__(self, inner: Shape, warning: str) -> None:
+    def __init__(self, inner: Validator, warning: str) -> None:
         super().__init__(inner)
         self.warning = warning
 
-    def convert(self, value: Any, at: Place) -> Any:
+    def convert(self, value: Any, at: Location) -> Any:
         at.key.warn(self.warning)
         return self.inner.convert(value, at)
 
@@ -392,16 +392,16 @@ class Warned(Wrapper):
 
 ANYTHING = Anything()
 ANY_MAP = MapOf(ANYTHING)
-FLAG = Flag()
+BOOL = Boolean()
 TEXT = Text()
-WORD = Text(r"\s*\S[\s\S]*", "It cannot be empty.")
+NON_EMPTY = Text(r"\s*\S[\s\S]*", "It cannot be empty.")
 TEXTS = ListOf(TEXT)
-LABELS = MapOf(TEXT, key=WORD)
+LABELS = MapOf(TEXT, key=NON_EMPTY)
 
 
-def later(shape: Shape) -> Shape:
-    return Warned(shape, "Ignored: this is for a feature that skyhop does not run yet.")
+def unimplemented(shape: Validator) -> Validator:
+    return WithWarning(shape, "Ignored: this is for a feature that skyhop does not run yet.")
 
 
-def no_meaning(shape: Shape, why: str) -> Shape:
-    return Warned(shape, f"Ignored: {why}.")
+def ignored(shape: Validator, why: str) -> Validator:
+    return WithWarning(shape, f"Ignored: {why}.")

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from skyhop.client.console import StatusLine, inform
 from skyhop.client.files.cache import HashCache
 from skyhop.client.files.ignore import Rules, rules_for
-from skyhop.client.files.scan import CHUNK, Changed, Scan
-from skyhop.client.files.sending import resolve, unusable
-from skyhop.client.notices import StatusLine, say
+from skyhop.client.files.scan import CHUNK, FileChanged, Scan
+from skyhop.client.files.upload_tree import resolve, unreadable_error
 from skyhop.client.transport import Transport, url
 from skyhop.spec.errors import InvalidTaskError, SkyhopError
 from skyhop.wire.files import FILE, LINK, Entry, show
@@ -36,7 +36,7 @@ class _File(NamedTuple):
     scan: Scan
 
 
-def fill(transport: Transport, call: OpenCall, source: str | Sequence[str]) -> None:
+def upload_to_bucket(transport: Transport, call: OpenCall, source: str | Sequence[str]) -> None:
     """A folder's contents go to the top of the bucket, and each path of a list under its own name."""
     transport.home.make()
     cache_dir = transport.home.path / "cache"
@@ -50,14 +50,14 @@ def fill(transport: Transport, call: OpenCall, source: str | Sequence[str]) -> N
         finally:
             with suppress(SkyhopError):
                 transport.call("POST", url("storage", call.name, "close"), CloseCall(is_whole), reply=dict)
-    except Changed as changed:
+    except FileChanged as changed:
         raise InvalidTaskError(
             f"{show(changed.args[0])} changed as it was uploaded to {call.name}. Run the command again."
         ) from None
     except OSError as error:
         if error.filename is None:
             raise
-        raise unusable(error) from None
+        raise unreadable_error(error) from None
 
 
 def _files(source: str | Sequence[str], cache_dir: Path) -> Iterator[_File]:
@@ -68,10 +68,10 @@ def _files(source: str | Sequence[str], cache_dir: Path) -> Iterator[_File]:
             if isinstance(source, str)
             else os.fsencode(os.path.basename(os.path.abspath(os.path.expanduser(path))))
         )
-        scan = Scan(root, HashCache(cache_dir, root), say)
+        scan = Scan(root, HashCache(cache_dir, root), inform)
         manifest = scan.manifest(rules_for(root) if os.path.isdir(root) else Rules(), [cache_dir.parent])
         if links := [entry for entry in manifest.entries if entry.kind == LINK]:
-            say(f"Skipped {len(links)} link(s), such as {show(scan.locate(links[0].path))}.")
+            inform(f"Skipped {len(links)} link(s), such as {show(scan.locate(links[0].path))}.")
         for entry in manifest.entries:
             if entry.kind == FILE:
                 key = b"/".join(filter(None, (top, entry.path))) or os.path.basename(root)
@@ -103,7 +103,7 @@ def _send(transport: Transport, name: str, opened: Opened, files: Sequence[_File
                     )
                     ledger |= {file.key: (file.entry.content, etags[file.key]) for file in batch}
         unchanged = len(files) - len(missing)
-        say(f"{opened.url}: {len(missing):,} file(s) uploaded, {unchanged:,} unchanged.")
+        inform(f"{opened.url}: {len(missing):,} file(s) uploaded, {unchanged:,} unchanged.")
     finally:
         with suppress(OSError):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

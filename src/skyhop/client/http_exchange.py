@@ -19,14 +19,14 @@ _MAX_HEAD_BYTES = 1 << 20
 _READ_BYTES = 1 << 18
 
 
-class Connection(Protocol):
+class SocketLike(Protocol):
     def sendall(self, data: bytes, /) -> None: ...
 
     def recv(self, size: int, /) -> bytes: ...
 
 
 def send(
-    connection: Connection,
+    connection: SocketLike,
     method: str,
     target: str,
     headers: Mapping[str, str],
@@ -47,10 +47,10 @@ def send(
         connection.sendall(b"0\r\n\r\n")
 
 
-class Reply(io.RawIOBase):
+class HttpResponse(io.RawIOBase):
     """Made once the head has come. Reading gives the body, and fails if that is cut short."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: SocketLike) -> None:
         self._connection = connection
         self._message = _Message()
         received = 0

@@ -8,9 +8,9 @@ from typing import TextIO
 import msgspec
 
 from skyhop.client.caller import caller
-from skyhop.client.notices import plain
-from skyhop.client.requests import RequestId, answered
-from skyhop.client.retries import Broken, Retries
+from skyhop.client.console import printable
+from skyhop.client.requests import RequestId, run_now
+from skyhop.client.retries import ConnectionLost, Retries
 from skyhop.client.transport import Transport, url
 from skyhop.wire.gpus import Inventory, LabelCall, LabelLine, ListCall
 
@@ -24,7 +24,7 @@ def ls(
     A cloud's machines come with their prices, in the cheapest region or in `all_regions`.
     """
     call = ListCall(caller(), accelerator, infra, all_regions)
-    return answered(lambda: Transport().call("POST", url("accelerators"), call, reply=Inventory))
+    return run_now(lambda: Transport().call("POST", url("accelerators"), call, reply=Inventory))
 
 
 def label(context: str | None = None, cleanup: bool = False, output_stream: TextIO | None = None) -> None:
@@ -39,9 +39,9 @@ def label(context: str | None = None, cleanup: bool = False, output_stream: Text
                 while not (line := msgspec.json.decode(body.line(), type=LabelLine)).done:
                     retries.progressed()
                     if line.text:
-                        print(plain(line.text), file=output_stream or sys.stdout, flush=True)
+                        print(printable(line.text), file=output_stream or sys.stdout, flush=True)
             if line.failure:
                 raise line.failure.error()
             return
-        except Broken as error:
+        except ConnectionLost as error:
             retries.pause(error)
