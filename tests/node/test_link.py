@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from skyhop.control.clusters.jobs.assignment import Target
+from skyhop.control.clusters.nodes.log_copier import LARGE_BYTES, SMALL_BYTES
 from skyhop.control.clusters.nodes.watcher import Link, Turns
-from skyhop.control.clusters.read_budget import LARGE_BYTES, SMALL_BYTES
 from skyhop.node import session
 from skyhop.node.driver import Driver
 from skyhop.node.journal import job_key

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from skyhop.control.clusters.placement import offer_discovery
 from skyhop.control.clusters.placement.choose import Unplaced, choose
-from skyhop.control.clusters.routing import route_of
+from skyhop.control.clusters.placement.offer_discovery import route_of
 from skyhop.placement.failover import Shortages, refusal, said_once
 from skyhop.placement.offers import Offer, Terms
 from skyhop.placement.plan import Access

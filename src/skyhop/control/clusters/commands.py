@@ -12,13 +12,14 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from skyhop.control.clusters import credentials
-from skyhop.control.clusters.exec_warnings import ignored_by_exec
 from skyhop.control.clusters.nodes import peer_ssh
 from skyhop.control.clusters.placement import quotas
 from skyhop.control.clusters.placement.abilities import changed_fields, check_abilities, ignored
-from skyhop.control.clusters.submission import Submission
+from skyhop.control.clusters.submission import Submission, resolve_autostop
 from skyhop.control.volumes import mounts as volumes
-from skyhop.placement.fit import fit
+from skyhop.control.volumes.mounts import unmounted_paths
+from skyhop.placement.fit import fit, has_other_image
+from skyhop.placement.offers import Choice
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.base import HasPorts, stop_obstacle
 from skyhop.providers.registry import Providers
@@ -31,7 +32,7 @@ from skyhop.spec.errors import (
     ResourcesMismatchError,
 )
 from skyhop.spec.ports import expand_ports
-from skyhop.spec.types import Autostop
+from skyhop.spec.types import Autostop, ResourceSpec
 from skyhop.store import queues, rows
 from skyhop.store.records import DEFAULT_GRACE_S, Cluster, ClusterSpec, Job, Payload, Request
 from skyhop.wire.requests import Event, Failure
@@ -350,3 +351,25 @@ def missing_cluster(db: Connection, name: str) -> ClusterDoesNotExist:
 
 def _needs_nodes(cluster: Cluster) -> bool:
     return cluster.goal != "up" or cluster.bringing_up == "raise"
+
+
+def ignored_by_exec(
+    submission: Submission, asked: ResourceSpec, cluster: Cluster, choice: Choice
+) -> list[str]:
+    """Nothing for what the cluster already has, because people `exec` the file that they launched."""
+    task, notes = submission.task, []
+    if has_other_image(asked, choice):
+        notes.append(f"resources.image_id is ignored: `exec` uses the image of cluster {cluster.name}.")
+    notes += [
+        f"The volume at {path} is ignored: cluster {cluster.name} was made without it."
+        for path in unmounted_paths(task, cluster)
+    ]
+    autostop = None if submission.autostop else resolve_autostop(task, None, None, down=False)
+    differs = {
+        "resources.ports": not set(expand_ports(asked.ports)) <= set(expand_ports(choice.resources.ports)),
+        "resources.autostop": autostop not in (None, cluster.autostop or "off"),
+        "config.hooks": task.hooks not in ((), cluster.hooks),
+        **{f"resources.{name}": True for name in changed_fields(asked, choice.resources)},
+    }
+    advice = f"`exec` does not change the cluster. Use `skyhop launch -c {cluster.name}`."
+    return notes + [f"{field} is ignored: {advice}" for field in differs if differs[field]]

@@ -18,9 +18,9 @@ from skyhop.control.clusters.executor import Executor
 from skyhop.control.clusters.jobs.assignment import Target, job_target
 from skyhop.control.clusters.jobs.progress import CUT_SHORT, NO_ROOM
 from skyhop.control.clusters.jobs.queue_window import Backlog, Reading
+from skyhop.control.clusters.nodes.log_copier import LARGE_LOOKS
 from skyhop.control.clusters.nodes.watcher import Link, Turns
 from skyhop.control.clusters.placement import quotas
-from skyhop.control.clusters.read_budget import LARGE_LOOKS
 from skyhop.control.clusters.step import Abilities, ClusterStep, ObservedCluster, Obstacle
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.runtime.effects import Effects

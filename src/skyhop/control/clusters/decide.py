@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 
-from skyhop.control.clusters import health, lost_node, provisioning, request_completion, teardown
+from skyhop.control.clusters import health, provisioning, request_completion, teardown
 from skyhop.control.clusters.jobs import delivery, progress
 from skyhop.control.clusters.nodes import connections
 from skyhop.control.clusters.step import ClusterStep, ObservedCluster
@@ -32,7 +32,7 @@ def decide(
             provisioning.place(step)
     elif seen.nodes is None:
         _without_sight(step)
-    elif not lost_node.is_being_traced(step):
+    elif not health.is_being_traced(step):
         _with_sight(step)
     teardown.discard(step)
     delivery.give_up(step)

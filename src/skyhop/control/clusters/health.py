@@ -5,14 +5,16 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from skyhop.control.clusters import teardown
-from skyhop.control.clusters.actions import Configure, OpenPorts, Remove
+from skyhop.control.clusters.actions import AskExit, Configure, OpenPorts, Remove
 from skyhop.control.clusters.jobs import delivery
+from skyhop.control.clusters.jobs.progress import CUT_SHORT
 from skyhop.control.clusters.nodes import connections
 from skyhop.control.clusters.step import ClusterStep, Obstacle
+from skyhop.node.boot import EXIT_FAILED, EXIT_SUCCEEDED
 from skyhop.placement.plan import role
 from skyhop.providers.base import Phase
 from skyhop.spec.errors import ClusterNotUpError, Unreachable
-from skyhop.wire.statuses import ClusterStatus
+from skyhop.wire.statuses import ClusterStatus, JobStatus
 
 
 def assess(step: ClusterStep) -> bool:
@@ -97,3 +99,28 @@ def _open_ports(step: ClusterStep) -> bool:
         cluster.plan = replace(plan, choice=replace(plan.choice, resources=resources))
         delivery.refuse_all(step, outcome.error)
     return ports == cluster.opened_ports
+
+
+def is_being_traced(step: ClusterStep) -> bool:
+    """True while nothing else should be concluded."""
+    cluster, jobs = step.cluster, [job for job in step.open_jobs if job.verdict is None]
+    if not (step.seen.abilities.remembers_exit and jobs and cluster.goal == "up") or step.seen.nodes:
+        return False
+    # Otherwise this server has been watching all along, and the node has yet to be made.
+    if not cluster.node_uids and step.seen.since < cluster.created_at + 1:
+        return False
+    outcome = step.want(AskExit(cluster.generation, cluster.revision))
+    if outcome is None or outcome.error:
+        step.caught_up = outcome is not None
+        return True
+    if outcome.value not in (EXIT_SUCCEEDED, EXIT_FAILED):
+        return False
+    for job in jobs:
+        job.delivered, job.sealed, job.ended_at = True, True, job.started_at or step.seen.now
+        if outcome.value == EXIT_SUCCEEDED:
+            job.status, job.reason, job.exit_code = JobStatus.SUCCEEDED, CUT_SHORT, 0
+        else:
+            job.status, job.reason, job.cause = JobStatus.FAILED, f"It failed. {CUT_SHORT}", "program"
+        job.verdict = job.status
+    teardown.begin(step, "down", "Its job ended.")
+    return True

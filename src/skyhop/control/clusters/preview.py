@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from skyhop.control.clusters.commands import ClusterCommands
 from skyhop.control.clusters.placement import quotas
 from skyhop.control.clusters.placement.choose import candidate, choose
-from skyhop.control.clusters.routing import route_of
+from skyhop.control.clusters.placement.offer_discovery import route_of
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.providers.base import Validates

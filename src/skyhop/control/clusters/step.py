@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from skyhop.control.clusters.load import Load
+from skyhop.control.clusters.jobs.assignment import Load
 from skyhop.control.runtime.effects import Effect, Outcome
 from skyhop.control.runtime.result import Result
 from skyhop.node.journal import JobOnNode

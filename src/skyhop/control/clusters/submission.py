@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from skyhop.control.clusters.routing import route_of
+from skyhop.control.clusters.placement.offer_discovery import route_of
 from skyhop.placement.plan import Access, MountPoint, RegistryLogin, VolumeMount
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.mounts import REMOTE_WORKDIR, resolve_destination

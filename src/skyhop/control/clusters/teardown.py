@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from skyhop.control.clusters import credentials, grace
+from skyhop.control.clusters import credentials
 from skyhop.control.clusters.actions import Cancel, Create, Discard, OpenPorts, Retire, Stop
 from skyhop.control.clusters.jobs import progress
 from skyhop.control.clusters.nodes import connections
@@ -44,7 +44,7 @@ def retire(step: ClusterStep) -> None:
     # The time counts from the last progress, so a backlog of output is copied however long that takes.
     since = max(cluster.goal_at, step.seen.since, *(step.view(rank).advanced_at for rank in unfinished))
     stalled = next(filter(None, (step.view(rank).stalled for rank in unfinished)), "")
-    deadline = max(since + cluster.grace_s, grace.ends_at(step)) + hooks_s
+    deadline = max(since + cluster.grace_s, progress.grace_ends_at(step)) + hooks_s
     deadline += ROOM_PATIENCE_S if stalled else _SPARE_S
     if unfinished and step.now < deadline:
         step.requeue_at(deadline)

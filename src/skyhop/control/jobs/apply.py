@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from skyhop.control.clusters.commands import ClusterCommands, take_down
-from skyhop.control.clusters.routing import route_of
+from skyhop.control.clusters.jobs.assignment import with_variables
+from skyhop.control.clusters.placement.offer_discovery import route_of
 from skyhop.control.clusters.submission import Submission
-from skyhop.control.clusters.variables import with_variables
 from skyhop.control.jobs import attempts
 from skyhop.control.jobs.changes import Change, End, Hurry, Introduce, Start
 from skyhop.control.jobs.step import JobStep
@@ -60,7 +60,7 @@ class Applier:
 
     def _cancel(self, attempt: Attempt) -> None:
         job = rows.job(self.db, attempt.cluster_id, attempt.job_id)
-        if job is None or job.sealed:
+        if job is None or job.finished:
             return
         if job.verdict is None:
             job.verdict, job.cause, job.reason = JobStatus.CANCELLED, "cancelled", "Its managed job ended it."
@@ -111,7 +111,7 @@ class Applier:
         wanted = replace(
             submission.wanted(),
             # The only machine of its kind may be the one that was lost, and may come back.
-            patience="always" if task.history else "room",
+            wait_policy="always" if task.history else "room",
             input_bytes=order.input_bytes,
             first_place=came_from if stays else None,
             last_place=None if stays else came_from,

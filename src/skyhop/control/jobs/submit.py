@@ -15,10 +15,10 @@ from sqlalchemy import Connection
 from skyhop.control.admission.chain import Admission
 from skyhop.control.admission.policy import Occasion
 from skyhop.control.admission.preflight import Forecast, forecast
+from skyhop.control.clusters.jobs.assignment import overridden
 from skyhop.control.clusters.placement.abilities import FIXED_AT_CREATION
 from skyhop.control.clusters.placement.choose import needs_server
 from skyhop.control.clusters.submission import Submission
-from skyhop.control.clusters.variables import overridden
 from skyhop.control.jobs.apply import variables
 from skyhop.control.pools import workers
 from skyhop.control.runtime.dependencies import Dependencies

@@ -15,7 +15,7 @@ from sqlalchemy import Connection
 from skyhop.control.admission.chain import Admission, parse_one
 from skyhop.control.admission.policy import Occasion
 from skyhop.control.clusters.commands import take_down
-from skyhop.control.clusters.variables import overridden
+from skyhop.control.clusters.jobs.assignment import overridden
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.services import ports
 from skyhop.control.services.ports import shares_machines

@@ -12,8 +12,8 @@ from sqlalchemy import Connection
 
 from skyhop.control.clusters.commands import ClusterCommands, take_down
 from skyhop.control.clusters.controller import ClusterController
+from skyhop.control.clusters.jobs.assignment import with_variables
 from skyhop.control.clusters.submission import Submission
-from skyhop.control.clusters.variables import with_variables
 from skyhop.control.pools.workers import free_name
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.runtime.workqueue import WorkQueue

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import json
 import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from datetime import UTC, datetime
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from skyhop.control.clusters.describe import log_label
+from skyhop.node.boot import job_slots
 from skyhop.node.driver import Assignment
 from skyhop.node.journal import Stage, job_key
 from skyhop.placement.fit import fit
 from skyhop.placement.plan import ClusterPlan, role
 from skyhop.spec.infra import display_name
-from skyhop.spec.types import ResourceSpec
+from skyhop.spec.types import ResourceSpec, TaskSpec
 from skyhop.store.records import Cluster, Job, Payload
 
 
@@ -98,3 +101,63 @@ def job_target(cluster: Cluster, job: Job, rank: int) -> Target:
 
 def hook_target(event: str, rank: int, user: str) -> Target:
     return Target(f"hook-{event}", f"{event} hook, {role(rank)}", user=user)
+
+
+class Load:
+    def __init__(self) -> None:
+        self._milli: Counter[int] = Counter()
+        self._jobs: Counter[int] = Counter()
+
+    def add(self, job: Job, times: int = 1) -> None:
+        for rank in job.ranks:
+            self._milli[rank] += times * job.milli_devices
+            self._jobs[rank] += times
+
+    def plus(self, jobs: Iterable[Job], times: int = 1) -> Load:
+        total = Load()
+        total._milli, total._jobs = self._milli.copy(), self._jobs.copy()
+        for job in jobs:
+            total.add(job, times)
+        return total
+
+    def has_room(self, plan: ClusterPlan, rank: int, job: Job) -> bool:
+        devices_fit = self._milli[rank] + job.milli_devices <= plan.choice.accelerator_count * 1000
+        return devices_fit and self._jobs[rank] < job_slots(plan.choice.cpus)
+
+    def order(self, plan: ClusterPlan, rank: int, job: Job) -> tuple[int, int, int]:
+        """The lowest rank with room, so that small jobs run on the head; else the least loaded."""
+        return (0, 0, rank) if self.has_room(plan, rank, job) else (self._milli[rank], self._jobs[rank], rank)
+
+
+# As `assignment` gives them to `setup` and `run`.
+_SET_ON_EACH_NODE = (
+    *("SKYPILOT_NODE_RANK", "SKYPILOT_NODE_IPS", "SKYPILOT_NUM_GPUS_PER_NODE", "SKYPILOT_INTERNAL_JOB_ID"),
+    *("SKYPILOT_SETUP_NODE_RANK", "SKYPILOT_SETUP_NODE_IPS", "SKYPILOT_SETUP_NUM_GPUS_PER_NODE"),
+)
+# Read-only in bash, reset as it starts, or computed each time that a script reads them.
+_SET_BY_BASH = (
+    *("UID", "EUID", "PPID", "GROUPS", "RANDOM", "SRANDOM", "SECONDS", "EPOCHSECONDS", "EPOCHREALTIME"),
+    *("LINENO", "HISTCMD", "FUNCNAME", "PIPESTATUS", "DIRSTACK", "SHELLOPTS", "BASHOPTS", "BASHPID", "_"),
+    *("BASH_ARGC", "BASH_ARGV", "BASH_COMMAND", "BASH_LINENO", "BASH_SOURCE", "BASH_VERSINFO"),
+    *("BASH", "BASH_VERSION", "BASH_SUBSHELL", "BASH_ARGV0", "PWD", "OLDPWD", "IFS", "OPTIND", "OPTERR"),
+    *("PS1", "PS2", "HISTFILE"),
+)
+
+
+def with_variables(task: TaskSpec, values: Mapping[str, str]) -> TaskSpec:
+    """`values` replace the task's own of the same names, secrets too."""
+    secrets = {name: value for name, value in task.secrets.items() if name not in values}
+    return replace(task, envs={**task.envs, **values}, secrets=secrets)
+
+
+def overridden(task: TaskSpec, names: Collection[str], why: str) -> list[str]:
+    """A warning for each of `names` that the task sets."""
+    given = task.envs.keys() | task.secrets.keys()
+    return [f"The task's {name} is ignored: {why}." for name in names if name in given]
+
+
+def overridden_on_nodes(task: TaskSpec) -> list[str]:
+    return [
+        *overridden(task, _SET_ON_EACH_NODE, "skyhop sets it on each node. Use another name"),
+        *overridden(task, _SET_BY_BASH, "bash sets it. Use another name"),
+    ]

@@ -8,8 +8,7 @@ from msgspec.structs import replace
 
 from skyhop.control.clusters import teardown
 from skyhop.control.clusters.actions import Submit, Sync, Withdraw
-from skyhop.control.clusters.jobs.assignment import milli_devices
-from skyhop.control.clusters.load import Load
+from skyhop.control.clusters.jobs.assignment import Load, milli_devices
 from skyhop.control.clusters.step import ClusterStep, Obstacle
 from skyhop.node.driver import NodeDiskError
 from skyhop.node.sync.transfer import Unwritable

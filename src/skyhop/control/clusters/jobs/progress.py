@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from skyhop.control.clusters import grace
 from skyhop.control.clusters.actions import Cancel, Go
 from skyhop.control.clusters.nodes import connections
 from skyhop.control.clusters.nodes.log_copier import ROOM_PATIENCE_S
 from skyhop.control.clusters.step import ClusterStep
-from skyhop.node.boot import NODE_GRACE_S
+from skyhop.node.boot import NODE_GRACE_S, job_grace_s
 from skyhop.node.journal import JobOnNode
 from skyhop.placement.plan import role
 from skyhop.providers.base import Phase
@@ -77,7 +76,7 @@ def _follow(step: ClusterStep, job: Job) -> None:
         job.ranks, job.holders, job.delivered = (), {}, False
         return
     _note_progress(job, parts)
-    grace.extend(step, job)
+    _extend_grace(step, job)
     if job.started_at and all(step.view(rank).connected for rank in parts):
         _note_alive(step, job)
     if job.verdict is None:
@@ -234,7 +233,7 @@ def _is_settled(step: ClusterStep, job: Job, rank: int) -> bool:
     if node is None or node.phase != Phase.TERMINATING:
         return True
     job.ended_at = job.ended_at or step.seen.now
-    grace_s = max(NODE_GRACE_S, grace.of_node(step, rank))
+    grace_s = max(NODE_GRACE_S, node_grace_s(step, rank))
     deadline = max(job.ended_at, step.seen.since) + grace_s + 5
     step.requeue_at(deadline)
     return step.now >= deadline
@@ -269,3 +268,35 @@ def _seal(step: ClusterStep, job: Job) -> None:
         )
     if job.id > 0 and job.cause in ("lost", "memory"):
         step.tell("info", f"Job {job.id} failed. {job.reason}", job.request_id or "")
+
+
+def node_grace_s(step: ClusterStep, rank: int) -> int:
+    """What the back end allows a node that it is ending. 0 for any other node."""
+    node = step.node(rank)
+    if node is None or node.phase == Phase.EXITED:
+        return 0
+    if node.grace_s is not None:
+        return node.grace_s
+    return NODE_GRACE_S if node.phase == Phase.TERMINATING or step.view(rank).retiring == "preemption" else 0
+
+
+def _extend_grace(step: ClusterStep, job: Job) -> None:
+    """Gives the job its cluster's grace and that of any node that is ending.
+
+    The job gets it on all its nodes, because ranks often save a checkpoint together.
+    """
+    cluster = step.cluster
+    has_mounts = any(use.is_mount for use in cluster.buckets)
+    granted = job_grace_s(max(node_grace_s(step, rank) for rank in job.holders), has_mounts=has_mounts)
+    job.grace_s = max(job.grace_s, granted, 0 if cluster.goal == "up" else cluster.grace_s)
+
+
+def grace_ends_at(step: ClusterStep) -> float:
+    """When every grace is over on a cluster that is being stopped or taken down."""
+    cluster = step.cluster
+    graces = [*(job.grace_s for job in step.open_jobs), *(node_grace_s(step, rank) for rank in step.ranks)]
+    # Kept, so that the hooks that follow a job's long grace do not find the time already spent.
+    cluster.grace_ends_at = max(
+        cluster.grace_ends_at, max(cluster.goal_at, step.seen.since) + max(cluster.grace_s, *graces)
+    )
+    return cluster.grace_ends_at

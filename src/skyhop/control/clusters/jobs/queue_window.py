@@ -13,7 +13,7 @@ from itertools import islice
 
 from sqlalchemy import Connection
 
-from skyhop.control.clusters.load import Load
+from skyhop.control.clusters.jobs.assignment import Load
 from skyhop.control.clusters.step import ClusterStep, ObservedCluster
 from skyhop.providers.base import Phase
 from skyhop.store import queues, rows

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from skyhop.control.clusters.jobs.assignment import Target
-from skyhop.control.clusters.read_budget import share_out
 from skyhop.node.driver import LogCursor
 from skyhop.node.journal import JobOnNode, Stage
 from skyhop.node.report import LogChunk
@@ -188,3 +187,33 @@ class LogCopier:
 
 def _is_live(part: JobOnNode, stage: Stage) -> bool:
     return part.ending is None and stage == list(part.pids)[-1]
+
+
+LARGE_LOOKS = 8
+SMALL_BYTES = 64 << 10
+LARGE_BYTES = 2 << 20
+_LEAST_BYTES = 4096
+_ENDED_JOBS = 16
+
+
+def share_out(
+    running: Sequence[str], ended: Sequence[str], behind: Sequence[str], extra: int
+) -> dict[str, int]:
+    """The bytes to read of each job, by its key. `behind` are those that had more than their last share.
+
+    Running jobs are in every look, so a backlog never holds up live output. Jobs that ended are taken newest
+    first, which is where a user waits. Those that are behind get `extra` twice: the running ones together,
+    and the last of the others alone.
+    """
+    lagging, live = set(behind), set(running)
+    quiet = [key for key in running if key not in lagging]
+    quiet += [key for key in ended if key not in lagging][-_ENDED_JOBS:]
+    shares = _evenly(SMALL_BYTES, quiet)
+    if extra:
+        shares |= _evenly(extra, [key for key in running if key in lagging])
+        shares |= _evenly(extra, [key for key in behind if key not in live][-1:])
+    return shares
+
+
+def _evenly(budget: int, keys: Sequence[str]) -> dict[str, int]:
+    return {key: max(_LEAST_BYTES, budget // len(keys)) for key in keys}

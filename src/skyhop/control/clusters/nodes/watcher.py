@@ -9,8 +9,14 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from dataclasses import dataclass
 
 from skyhop.control.clusters.jobs.assignment import Target, hook_target
-from skyhop.control.clusters.nodes.log_copier import HOLD_S, RETRY_S, ROOM_PATIENCE_S, LogCopier
-from skyhop.control.clusters.read_budget import LARGE_BYTES, SMALL_BYTES
+from skyhop.control.clusters.nodes.log_copier import (
+    HOLD_S,
+    LARGE_BYTES,
+    RETRY_S,
+    ROOM_PATIENCE_S,
+    SMALL_BYTES,
+    LogCopier,
+)
 from skyhop.control.clusters.step import View
 from skyhop.node.driver import Driver, PollRequest
 from skyhop.node.journal import JobOnNode, Journal, Stage, hook_event, job_id_of

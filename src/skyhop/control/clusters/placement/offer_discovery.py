@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 
 from skyhop.control.clusters.placement.abilities import check_abilities
-from skyhop.placement.egress import Route, Stage, Surcharge, fetching, rent, site, surcharge
+from skyhop.placement.egress import Route, Source, Stage, Surcharge, fetching, rent, site, surcharge
 from skyhop.placement.failover import after_loss
 from skyhop.placement.offers import Choice, Offer, Terms
 from skyhop.placement.rank import Refusal, rank
+from skyhop.providers.bucket_homes import home_of
 from skyhop.providers.registry import Providers
 from skyhop.providers.renting import Rents
 from skyhop.spec.errors import NotSupportedError, SkyhopError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
-from skyhop.spec.infra import display_name, format_infra
-from skyhop.spec.types import ResourceSpec
+from skyhop.spec.infra import display_name, format_infra, parse_infra
+from skyhop.spec.types import ResourceSpec, TaskSpec
 from skyhop.store.records import ClusterSpec
 
 # Once some place fits, one that comes earlier in the order, or may be cheaper, gets this long to answer.
@@ -232,3 +234,24 @@ def _sells_nothing(cloud: str, region: str | None) -> str:
         f"It lists no machines in {region}. See `skyhop gpus list --infra {cloud} --all-regions`. "
         f"A zone is written {cloud}/REGION/ZONE."
     )
+
+
+def route_of(steps: Sequence[TaskSpec], index: int = 0, came_from: str | None = None) -> Route:
+    """For one step of a pipeline. `came_from` is the place where the step before it ran."""
+    read_gb = _output_gb(steps[index - 1]) if index else 0
+    provider, region, _ = parse_infra(came_from or "")
+    if read_gb and provider:
+        sources = [Source(provider, region, read_gb, is_output=True)]
+    else:
+        inputs = steps[index].inputs.items()
+        sources = [Source(cloud, None, gb) for url, gb in inputs if gb and (cloud := home_of(url))]
+    later = []
+    for before, step in pairwise(steps[index:]):
+        if not (gb := _output_gb(before)):
+            break  # what follows does not depend on where this runs
+        later.append(Stage(step.resources, step.resources_ordered, step.num_nodes, gb))
+    return Route(tuple(sources), tuple(later))
+
+
+def _output_gb(task: TaskSpec) -> float:
+    return sum(task.outputs.values())
