@@ -15,9 +15,9 @@ def plan(num_nodes=1, **fields):
     return ClusterPlan("test", "id", 0, "dev", "ada", num_nodes, choice, Access(), **fields)
 
 
-def new_cluster(num_nodes=1, patience=None, **fields):
-    wanted = ClusterSpec((ASKED,), num_nodes, Access(), patience=patience)
-    return Cluster(**{"id": "id", "name": "dev", "user": "ada", "created_at": NOW, "wanted": wanted} | fields)
+def new_cluster(num_nodes=1, wait_policy=None, **fields):
+    wanted = ClusterSpec((ASKED,), num_nodes, Access(), wait_policy=wait_policy)
+    return Cluster(**{"id": "id", "name": "dev", "user": "ada", "created_at": NOW, "spec": wanted} | fields)
 
 
 def up_cluster(num_nodes=1, **fields):
@@ -37,7 +37,9 @@ def up_cluster(num_nodes=1, **fields):
 
 
 def new_job(**fields):
-    return Job(**{"id": 1, "user": "ada", "submitted_at": NOW - 1, "asks": (ASKED,), "synced": True} | fields)
+    return Job(
+        **{"id": 1, "user": "ada", "submitted_at": NOW - 1, "requested": (ASKED,), "synced": True} | fields
+    )
 
 
 def running_job(num_nodes=1, **fields):
@@ -45,7 +47,7 @@ def running_job(num_nodes=1, **fields):
         "num_nodes": num_nodes,
         "status": JobStatus.RUNNING,
         "ranks": tuple(range(num_nodes)),
-        "holders": {rank: f"uid{rank}" for rank in range(num_nodes)},
+        "node_uids": {rank: f"uid{rank}" for rank in range(num_nodes)},
         "delivered": True,
         "started_at": NOW - 1,
     }
@@ -53,4 +55,4 @@ def running_job(num_nodes=1, **fields):
 
 
 def ended_job(status, **fields):
-    return running_job(**{"status": status, "verdict": status, "ended_at": NOW, "sealed": True} | fields)
+    return running_job(**{"status": status, "verdict": status, "ended_at": NOW, "finished": True} | fields)

@@ -7,8 +7,8 @@ import pytest
 
 from skyhop.control.clusters import actions
 from skyhop.control.clusters.decide import decide
-from skyhop.control.clusters.placement.choose import Unplaced
-from skyhop.control.clusters.step import Abilities, ObservedCluster, Obstacle, View
+from skyhop.control.clusters.placement.choose import Unschedulable
+from skyhop.control.clusters.step import BackendAbilities, Blocker, NodeView, ObservedCluster
 from skyhop.control.runtime.effects import Outcome
 from skyhop.node.journal import JobOnNode
 from skyhop.providers.base import NodeState, Phase
@@ -33,7 +33,7 @@ def observe(*nodes, **fields):
             continue
         phase, parts = (node, {}) if isinstance(node, Phase) else (Phase.RUNNING, {1: node})
         states[rank] = NodeState(f"uid{rank}", phase, ip=f"10.0.0.{rank}")
-        views[rank] = View(
+        views[rank] = NodeView(
             f"uid{rank}",
             connected=phase == Phase.RUNNING,
             final=phase == Phase.EXITED,
@@ -44,7 +44,7 @@ def observe(*nodes, **fields):
 
 
 def unobservable():
-    return ObservedCluster(NOW, NOW - 100, unknown=Obstacle(Unreachable("No answer."), NOW - 90))
+    return ObservedCluster(NOW, NOW - 100, unknown=Blocker(Unreachable("No answer."), NOW - 90))
 
 
 def kinds(step):
@@ -53,7 +53,7 @@ def kinds(step):
 
 
 def test_a_new_cluster_is_placed_before_anything_is_created():
-    assert kinds(decide(new_cluster(), [new_job()], [], ObservedCluster(NOW, NOW))) == {actions.Place}
+    assert kinds(decide(new_cluster(), [new_job()], [], ObservedCluster(NOW, NOW))) == {actions.ChoosePlace}
 
 
 @pytest.mark.parametrize(
@@ -63,13 +63,13 @@ def test_a_new_cluster_is_placed_before_anything_is_created():
         (new_cluster(retry_until_up=True), "later", True),
         (new_cluster(retry_until_up=True), "unoffered", True),
         (new_cluster(retry_until_up=True), "invalid", False),
-        (new_cluster(patience="room"), "later", True),
-        (new_cluster(patience="room"), "unoffered", False),
-        (new_cluster(patience="always"), "unoffered", True),
+        (new_cluster(wait_policy="room"), "later", True),
+        (new_cluster(wait_policy="room"), "unoffered", False),
+        (new_cluster(wait_policy="always"), "unoffered", True),
     ],
 )
 def test_a_cluster_without_a_place_retries_only_if_that_was_asked_and_can_help(cluster, prospect, retries):
-    outcomes = {actions.Place(0): Outcome(error=Unplaced("No room.", prospect))}
+    outcomes = {actions.ChoosePlace(0): Outcome(error=Unschedulable("No room.", prospect))}
     result = decide(cluster, [new_job()], [], ObservedCluster(NOW, NOW, outcomes=outcomes)).cluster
     assert (result.goal, result.retry_at > NOW) == (("up", True) if retries else ("down", False))
 
@@ -84,9 +84,9 @@ def test_a_cluster_without_a_place_retries_only_if_that_was_asked_and_can_help(c
 )
 def test_a_failed_create_keeps_its_plan_until_the_nodes_are_deleted(outcome, fails_over):
     cluster = new_cluster(plan=plan())
-    step = decide(cluster, [], [], observe(outcomes={actions.Create(0, 0, (), ()): outcome}))
+    step = decide(cluster, [], [], observe(outcomes={actions.CreateNodes(0, 0, (), ()): outcome}))
     expected = (None, (cluster.plan,)) if fails_over else (cluster.plan, ())
-    assert (step.cluster.plan, step.cluster.discards) == expected
+    assert (step.cluster.plan, step.cluster.plans_to_delete) == expected
 
 
 @pytest.mark.parametrize(
@@ -102,9 +102,9 @@ def test_a_failed_create_keeps_its_plan_until_the_nodes_are_deleted(outcome, fai
     ],
 )
 def test_a_running_clusters_status_follows_its_nodes(nodes, can_stop, goal, status):
-    step = decide(up_cluster(2), [], [], observe(*nodes, abilities=Abilities(stop=can_stop)))
+    step = decide(up_cluster(2), [], [], observe(*nodes, abilities=BackendAbilities(stop=can_stop)))
     assert (step.cluster.goal, step.cluster.status) == (goal, status)
-    assert actions.Create not in kinds(step)
+    assert actions.CreateNodes not in kinds(step)
 
 
 @pytest.mark.parametrize(
@@ -125,21 +125,21 @@ def test_a_running_clusters_status_follows_its_nodes(nodes, can_stop, goal, stat
 def test_a_jobs_result_comes_from_all_of_its_ranks(nodes, verdict, cause, cancelled_ranks):
     step = decide(up_cluster(2), [running_job(2)], [], observe(*nodes))
     assert (step.jobs[0].verdict, step.jobs[0].cause) == (verdict, cause)
-    assert [each.rank for each in step.actions if isinstance(each, actions.Cancel)] == cancelled_ranks
+    assert [each.rank for each in step.actions if isinstance(each, actions.CancelJob)] == cancelled_ranks
 
 
 def test_jobs_are_delivered_one_at_a_time_in_order():
     step = decide(up_cluster(), [new_job(id=2), new_job(id=3)], [], observe(Phase.RUNNING))
-    assert [each.job_id for each in step.actions if isinstance(each, actions.Submit)] == [2]
+    assert [each.job_id for each in step.actions if isinstance(each, actions.SubmitJob)] == [2]
 
 
 @pytest.mark.parametrize(
     ("jobs", "node", "action"),
-    [([running_job()], RUNNING, actions.Retire), ([], Phase.RUNNING, actions.Discard)],
+    [([running_job()], RUNNING, actions.RetireNode), ([], Phase.RUNNING, actions.DeleteGeneration)],
 )
 def test_down_lets_jobs_end_before_it_deletes_nodes(jobs, node, action):
     step = decide(up_cluster(goal="down", goal_at=NOW), jobs, [], observe(node))
-    assert action in kinds(step) and (actions.Discard in kinds(step)) == (not jobs)
+    assert action in kinds(step) and (actions.DeleteGeneration in kinds(step)) == (not jobs)
     assert step.cluster.ended_at is None
 
 
@@ -151,7 +151,7 @@ def random_case(seed):
     goal = dice.choice(["up", "up", "stopped", "down"])
     cluster = up_cluster(count, goal=goal, goal_at=NOW - dice.choice([0, 1000]))
     jobs = [running_job(count), new_job(id=2)][: dice.randint(0, 2)]
-    return cluster, jobs, nodes, observe(*nodes, abilities=Abilities(stop=dice.random() < 0.5))
+    return cluster, jobs, nodes, observe(*nodes, abilities=BackendAbilities(stop=dice.random() < 0.5))
 
 
 def test_properties_of_any_pass():
@@ -161,12 +161,12 @@ def test_properties_of_any_pass():
         step = decide(cluster, jobs, [], seen)
         assert (cluster, jobs) == before, f"{seed}: the inputs were changed"
         assert repr(step) == repr(decide(cluster, jobs, [], seen)), f"{seed}: not a function of its inputs"
-        assert actions.Create not in kinds(step), f"{seed}: a node was made again unasked"
-        assert cluster.plan in (step.cluster.plan, *step.cluster.discards), f"{seed}: nodes would leak"
+        assert actions.CreateNodes not in kinds(step), f"{seed}: a node was made again unasked"
+        assert cluster.plan in (step.cluster.plan, *step.cluster.plans_to_delete), f"{seed}: nodes would leak"
         assert step.wake_at is None or step.wake_at >= NOW, seed
         if step.jobs and step.jobs[0].verdict == JobStatus.SUCCEEDED:
             assert all(node == ended("exit") for node in nodes), f"{seed}: a false success"
-        assert all(job.status.is_terminal() for job in step.jobs if job.sealed), seed
+        assert all(job.status.is_terminal() for job in step.jobs if job.finished), seed
 
 
 def test_a_back_end_that_does_not_answer_loses_nothing():

@@ -3,7 +3,7 @@
 import pytest
 
 from skyhop.control.clusters.jobs.progress import CUT_SHORT, close_all
-from skyhop.control.clusters.step import ClusterStep, ObservedCluster, View
+from skyhop.control.clusters.step import ClusterStep, NodeView, ObservedCluster
 from skyhop.node.journal import JobOnNode
 from skyhop.placement.plan import Access
 from skyhop.store.records import Cluster, ClusterSpec, Job
@@ -18,24 +18,26 @@ CANCELLED = "Cancelled because its cluster was stopped."
 @pytest.mark.parametrize(
     ("known", "view", "status", "reason"),
     [
-        pytest.param(SUCCEEDED, View("u", parts={1: EXITED}), "SUCCEEDED", CUT_SHORT, id="not copied"),
-        pytest.param(SUCCEEDED, View("u", parts={1: EXITED}, copied={1}), "SUCCEEDED", "", id="copied"),
-        pytest.param({}, View("u", parts={1: RUNNING}), "CANCELLED", CANCELLED, id="still running"),
+        pytest.param(SUCCEEDED, NodeView("u", parts={1: EXITED}), "SUCCEEDED", CUT_SHORT, id="not copied"),
+        pytest.param(SUCCEEDED, NodeView("u", parts={1: EXITED}, copied={1}), "SUCCEEDED", "", id="copied"),
+        pytest.param({}, NodeView("u", parts={1: RUNNING}), "CANCELLED", CANCELLED, id="still running"),
         pytest.param(
             {},
-            View("u", parts={1: EXITED}),
+            NodeView("u", parts={1: EXITED}),
             "CANCELLED",
             f"{CANCELLED} {CUT_SHORT}",
             id="only one rank ended",
         ),
-        pytest.param(FAILED, View("u"), "FAILED", f"It failed. {CUT_SHORT}", id="the server restarted"),
-        pytest.param(FAILED | {"cause": "lost"}, View("u"), "FAILED", "It failed.", id="lost with its node"),
+        pytest.param(FAILED, NodeView("u"), "FAILED", f"It failed. {CUT_SHORT}", id="the server restarted"),
+        pytest.param(
+            FAILED | {"cause": "lost"}, NodeView("u"), "FAILED", "It failed.", id="lost with its node"
+        ),
     ],
 )
 def test_closing_all_jobs(known, view, status, reason):
     cluster = Cluster("id", "dev", "ann", 0, ClusterSpec((), 1, Access()), node_uids={0: "u"})
-    job = Job(1, "ann", 0, holders={0: "u"}, delivered=True, **known)
+    job = Job(1, "ann", 0, node_uids={0: "u"}, delivered=True, **known)
     step = ClusterStep(cluster, [job], [], ObservedCluster(now=9, since=0, views={0: view}), now=9)
     for _ in range(2):  # every pass does it until the nodes have stopped
         close_all(step, "its cluster was stopped")
-    assert (job.sealed, job.status, job.reason, job.ended_at) == (True, JobStatus(status), reason, 9)
+    assert (job.finished, job.status, job.reason, job.ended_at) == (True, JobStatus(status), reason, 9)

@@ -71,8 +71,8 @@ def test_an_attempts_end_is_a_result_or_a_recovery(job, fields, verdict):
     ("prospect", "verdict"), [("invalid", "FAILED_PRECHECKS"), ("unoffered", "FAILED_NO_RESOURCE")]
 )
 def test_a_job_that_can_start_nowhere_fails(prospect, verdict):
-    refused = new_job(sealed=True, status=JobStatus.FAILED_DRIVER, cause="undelivered")
-    result = decide(managed(task(attempt=ATTEMPT)), seeing(refused, new_cluster(prospect=prospect)))
+    refused = new_job(finished=True, status=JobStatus.FAILED_DRIVER, cause="undelivered")
+    result = decide(managed(task(attempt=ATTEMPT)), seeing(refused, new_cluster(unschedulable=prospect)))
     assert result.job.tasks[0].verdict == verdict
 
 

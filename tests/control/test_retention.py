@@ -50,7 +50,7 @@ class Server:
 
     def jobs(self, cluster, ended_days):
         for number, day in ended_days.items():
-            job = Job(number, "ada", 0, ended_at=day and day * DAY, sealed=day is not None)
+            job = Job(number, "ada", 0, ended_at=day and day * DAY, finished=day is not None)
             self.do(
                 lambda db, j=job: (rows.add_job(db, cluster, j, Payload()), rows.save_job(db, cluster, j))
             )

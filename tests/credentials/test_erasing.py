@@ -36,7 +36,7 @@ def cluster(name, ended_at):
     plan = ClusterPlan("i", name, 0, name, "me", 1, choice, ACCESS, (), False, mounts, login, pinned=pinned)
     wanted = ClusterSpec((), 1, ACCESS, volumes=mounts)
     return Cluster(
-        name, name, "me", 0, wanted, given_up=(plan,), given_up_at=ended_at or 0, ended_at=ended_at
+        name, name, "me", 0, wanted, abandoned_plans=(plan,), abandoned_at=ended_at or 0, ended_at=ended_at
     )
 
 
@@ -95,7 +95,7 @@ def test_a_cluster_keeps_the_keys_of_mounts_alone():
 def test_gc_looks_in_the_same_place_with_the_callers_keys(server):
     server.add(cluster("gone", 1))
     server.sweep(NOW)
-    [plan] = server.db.run_now(lambda db: rows.cluster(db, "gone")).given_up
+    [plan] = server.db.run_now(lambda db: rows.cluster(db, "gone")).abandoned_plans
     access = refilled(plan, Access({"AWS_SECRET_ACCESS_KEY": "new", "AWS_PROFILE": "other"})).access
     assert access.env == {"AWS_SECRET_ACCESS_KEY": "new", "AWS_PROFILE": "work"}
     assert access.config["kubernetes"]["namespace"] == "ours"

@@ -52,7 +52,7 @@ class History:
             "jobs_made": 1,
         }
         cluster = Cluster(secrets.token_hex(8), name, user, now - 60, wanted, **gone)
-        ran = {"holders": {0: ""}, "started_at": now - 50, "ended_at": now, "sealed": True}
+        ran = {"node_uids": {0: ""}, "started_at": now - 50, "ended_at": now, "finished": True}
         job = Job(1, user, now - 60, status=JobStatus.SUCCEEDED, **ran)
 
         def write(db):

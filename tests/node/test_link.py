@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from skyhop.control.clusters.jobs.assignment import Target
+from skyhop.control.clusters.jobs.assignment import LogTarget
 from skyhop.control.clusters.nodes.log_copier import LARGE_BYTES, SMALL_BYTES
-from skyhop.control.clusters.nodes.watcher import Link, Turns
+from skyhop.control.clusters.nodes.watcher import NodeWatcher, ReadLimits
 from skyhop.node import session
 from skyhop.node.driver import Driver
 from skyhop.node.journal import job_key
@@ -35,9 +35,9 @@ class Server:
     def __init__(self, node, large_looks=1, logs="logs"):
         self.node, self.logs = node, LogStore(node.folder / logs, Signals())
         self.is_silent = False
-        turns = Turns(asyncio.Semaphore(large_looks), asyncio.Semaphore(1))
+        turns = ReadLimits(asyncio.Semaphore(large_looks), asyncio.Semaphore(1))
         cluster = SimpleNamespace(id="cluster", user="ada")
-        self.link = Link(cluster, 0, "uid", self.logs, lambda: None, time.time, lambda _: False, turns)
+        self.link = NodeWatcher(cluster, 0, "uid", self.logs, lambda: None, time.time, lambda _: False, turns)
 
     async def open(self, argv):
         """A channel that passes nothing on once `is_silent` is set, as a proxy that is stuck."""
@@ -52,8 +52,8 @@ class Server:
         return channel
 
     def aim(self, jobs):
-        targets = {job_key(job): Target(str(job), "", job_id=job) for job in jobs}
-        self.link.aim(targets, lambda _: None, busy=True)
+        targets = {job_key(job): LogTarget(str(job), "", job_id=job) for job in jobs}
+        self.link.set_targets(targets, lambda _: None, busy=True)
 
     def attend(self, jobs, is_done):
         """Stays connected until the condition holds."""
@@ -61,7 +61,7 @@ class Server:
         async def run():
             self.aim(jobs)
             connect = partial(Driver.connect, self.open, str(self.node.root))
-            attending = asyncio.create_task(self.link.attend(connect, lambda: None))
+            attending = asyncio.create_task(self.link.watch(connect, lambda: None))
             try:
                 async with asyncio.timeout(100):
                     while not is_done():
@@ -78,7 +78,7 @@ class Server:
         return set(self.link.view().copied)
 
     def output(self, job):
-        prefix = Target("", "").prefix("run", self.node.part(job).pids.get("run", 0))
+        prefix = LogTarget("", "").prefix("run", self.node.part(job).pids.get("run", 0))
         return content(self.logs.get("cluster", str(job))).replace(prefix, b"")
 
 

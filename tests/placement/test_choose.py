@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from skyhop.control.clusters.placement import offer_discovery
-from skyhop.control.clusters.placement.choose import Unplaced, choose
+from skyhop.control.clusters.placement.choose import Unschedulable, choose
 from skyhop.control.clusters.placement.offer_discovery import route_of
 from skyhop.placement.failover import Shortages, refusal, said_once
 from skyhop.placement.offers import Offer, Terms
@@ -81,7 +81,7 @@ class Backends:
         tried = []
         for error in errors:
             choice = self.choose(cluster).plan.choice
-            cluster.refusals += (refusal(choice, error, may_pass=True, at=0),)
+            cluster.refusals += (refusal(choice, error, is_transient=True, at=0),)
             tried.append(place(choice.offer))
         return tried
 
@@ -104,7 +104,7 @@ def cluster(of=None, **wanted):
 
 def test_no_cloud_is_even_built_while_what_the_team_owns_will_do(backends):
     assert (backends.where(cluster()), backends.built) == ("kubernetes/lab", ["kubernetes"])
-    assert backends.choose(cluster(patience="room")).has_options
+    assert backends.choose(cluster(wait_policy="room")).has_alternatives
     assert "offers" not in backends.aws.calls
     listed = backends.choose(cluster(), thorough=True).candidates
     assert [(it.infra, it.price) for it in listed] == [
@@ -119,8 +119,8 @@ def test_no_cloud_is_even_built_while_what_the_team_owns_will_do(backends):
 def test_one_that_has_waited_keeps_its_turn_unless_a_cloud_fits(backends, clouds_fit):
     if not clouds_fit:
         backends.aws._offers = backends.gcp._offers = [gpu("aws", "west", 9, "H100")]
-    chosen = backends.choose(replace(cluster(patience="room"), generation=1))
-    assert (chosen.plan.choice.offer.provider, chosen.has_options) == ("kubernetes", clouds_fit)
+    chosen = backends.choose(replace(cluster(wait_policy="room"), generation=1))
+    assert (chosen.plan.choice.offer.provider, chosen.has_alternatives) == ("kubernetes", clouds_fit)
 
 
 def test_the_tasks_own_order_comes_before_ownership(backends):
@@ -171,9 +171,9 @@ def test_replicas_spread_over_zones(backends):
 
 def test_when_nothing_is_left_each_back_end_has_its_reason(backends):
     backends.refuse(wish := cluster(task("H100")), ZONE, ZONE)
-    with pytest.raises(Unplaced) as raised:
+    with pytest.raises(Unschedulable) as raised:
         backends.choose(wish)
-    assert raised.value.prospect == "later"
+    assert raised.value.kind == "later"
     for words in (
         "aws/west (west-a, west-b): Sold out.",
         "lab: no node has H100",
@@ -181,7 +181,7 @@ def test_when_nothing_is_left_each_back_end_has_its_reason(backends):
         "Not set up: oci.",
     ):
         assert words in str(raised.value)
-    with pytest.raises(Unplaced, match="is not sold in east-z"):
+    with pytest.raises(Unschedulable, match="is not sold in east-z"):
         backends.choose(cluster(task(infra="aws/east/east-z")))
 
 
@@ -209,7 +209,7 @@ def test_inputs_choose_among_clouds_only(backends):
     reader = task(inputs={"gs://data": 1000})
     wish = cluster(reader, route=route_of([reader]))
     assert backends.refuse(wish, ZONE, ZONE) == ["kubernetes/lab", "gcp/asia/asia-a"]
-    wish.wanted = replace(wish.wanted, access=Access(config={"allowed_clouds": ["aws"]}))
+    wish.spec = replace(wish.spec, access=Access(config={"allowed_clouds": ["aws"]}))
     assert backends.choose(wish).candidates[0].egress == 100
 
 

@@ -25,7 +25,9 @@ def test_only_nodes_that_ran_in_the_period_are_charged(monkeypatch):
     history = {0: [QUEUED] * 2, 1: [UP] * 2, 2: None, 3: [UP], 9: [off_since_5], 10: [UP] * 2}
     with closing(Database.open(None, threaded=False)) as db:
         for hour, nodes in history.items():
-            db.run_now(lambda c, n=nodes, h=hour: meter.keep(c, cluster, n and dict(enumerate(n)), h * HOUR))
+            db.run_now(
+                lambda c, n=nodes, h=hour: meter.update(c, cluster, n and dict(enumerate(n)), h * HOUR)
+            )
 
         def report(since):
             tally = costs.CostTally(since * HOUR, 11 * HOUR)

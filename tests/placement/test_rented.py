@@ -238,13 +238,15 @@ def test_a_pipeline_placed_step_by_step_costs_what_brute_force_finds(steps):
     path = []
     for index, (options, gb, nodes) in enumerate(steps):
         later = steps[index + 1 :]
-        route = egress.Route(
-            tuple(egress.Source(*egress.site(before), gb, True) for before in path[-1:]),
-            tuple(egress.Stage((), False, its_nodes, its_gb) for _, its_gb, its_nodes in later),
+        route = egress.DataRoute(
+            tuple(egress.DataSource(*egress.site(before), gb, True) for before in path[-1:]),
+            tuple(egress.PipelineStep((), False, its_nodes, its_gb) for _, its_gb, its_nodes in later),
         )
         extra = egress.surcharge(route, [its for its, *_ in later], CLOUDS)
         path.append(
-            min((egress.rent(it, nodes) + extra(egress.site(it)), n, it) for n, it in enumerate(options))[2]
+            min(
+                (egress.rent_cost(it, nodes) + extra(egress.site(it)), n, it) for n, it in enumerate(options)
+            )[2]
         )
     assert bill(path) == pytest.approx(min(map(bill, itertools.product(*(its for its, *_ in steps)))))
 
@@ -252,7 +254,7 @@ def test_a_pipeline_placed_step_by_step_costs_what_brute_force_finds(steps):
 def test_only_a_clouds_shortage_is_remembered_and_only_for_a_while():
     cloud, own = at("aws/east/a", 1), at("kubernetes/lab", None)
     news = [
-        refusal(choice, error, may_pass=True, at=100)
+        refusal(choice, error, is_transient=True, at=100)
         for choice, error in [
             (cloud, QuotaExceeded("q")),
             (cloud, AccessDenied("no")),
@@ -279,9 +281,9 @@ def test_a_recovery_moves_on_by_region_and_never_rents_to_avoid_an_owned_place(f
 
 def test_a_task_that_will_not_start_is_not_tried_in_every_region():
     def skips(tried, other, is_repeat):
-        return false_start(tried, NoCapacity("No such image."), may_pass=True, is_repeat=is_repeat).covers(
-            other
-        )
+        return false_start(
+            tried, NoCapacity("No such image."), is_transient=True, is_repeat=is_repeat
+        ).covers(other)
 
     assert [skips(at("aws/east", 1), at("aws/west", 1), again) for again in (False, True)] == [False, True]
     assert not skips(at("kubernetes/a", None), at("kubernetes/b", None), True)

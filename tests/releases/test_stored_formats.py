@@ -49,6 +49,7 @@ def test_every_struct_near_storage_is_walked(package):
         if inspect.isclass(kind) and issubclass(kind, Struct) and kind.__module__ == name
     }
     assert structs
+    walked |= {base for kind in walked for base in kind.__mro__}
     assert {f"{kind.__module__}.{kind.__name__}" for kind in structs - walked} - NEVER_STORED == set()
 
 

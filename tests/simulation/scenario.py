@@ -215,7 +215,7 @@ class Storm:
 
     def check_cluster_job(self, request, data):
         job = self.system.read(lambda db: rows.job(db, request.subject, request.job_ids[0]))
-        assert job.sealed
+        assert job.finished
         assert job.status.is_terminal()
         starts = Counter((run.stage, run.rank) for run in self.runs(data))
         assert max(starts.values(), default=1) == 1, f"an attempt ran twice: {self.runs(data)}"
@@ -233,7 +233,7 @@ class Storm:
         )
         # A node that dies just after its job takes the uncopied output with it. The job must say so.
         if CUT_SHORT in job.reason:
-            assert self.lost_nodes & set(job.holders.values()), f"a log was cut short for no reason: {job}"
+            assert self.lost_nodes & set(job.node_uids.values()), f"a log was cut short for no reason: {job}"
             return
         for run in runs:
             assert f"{run.token} {run.stage} {run.rank} ends" in lines, f"a log has a gap: {lines}"

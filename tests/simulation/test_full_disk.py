@@ -6,7 +6,7 @@ import errno
 import pytest
 
 from skyhop.control.clusters.jobs.progress import CUT_SHORT, NO_ROOM
-from skyhop.control.clusters.nodes.log_copier import ROOM_PATIENCE_S
+from skyhop.control.clusters.nodes.log_copier import DISK_FULL_TIMEOUT_S
 from skyhop.spec.types import Autostop
 from skyhop.store import rows
 from skyhop.store.log_space import LogSpace
@@ -42,8 +42,8 @@ def test_autostop_waits_for_an_hour(off_s, reason):
         await users.until(lambda: job().status == JobStatus.RUNNING)
         if off_s:
             system.kill_server(off_s)
-        await asyncio.sleep(ROOM_PATIENCE_S)
-        assert not job().sealed and system.cloud.all_nodes()
+        await asyncio.sleep(DISK_FULL_TIMEOUT_S)
+        assert not job().finished and system.cloud.all_nodes()
         await users.until(lambda: not system.cloud.all_nodes())
         assert (job().status, job().exit_code) == (JobStatus.FAILED, 3) and job().reason.endswith(reason)
         assert system.control.deps.logs.get(cluster_id, "1").read(0).startswith(b"[skyhop: ")
@@ -64,10 +64,10 @@ def test_a_managed_job_ends_with_its_own_result():
 def test_a_cluster_without_autostop_gives_nothing_up(monkeypatch):
     async def scenario(users):
         cluster_id, job = await start(users)
-        await asyncio.sleep(2 * ROOM_PATIENCE_S)
-        assert not job().sealed
+        await asyncio.sleep(2 * DISK_FULL_TIMEOUT_S)
+        assert not job().finished
         monkeypatch.setattr(LogSpace, "check_room", lambda *_: None)
-        await users.until(lambda: job().sealed)
+        await users.until(lambda: job().finished)
         assert "first run 0 begins" in users.system.log(cluster_id, 1)
 
     simulate(scenario)

@@ -91,7 +91,7 @@ def test_all_of_it_is_lost_with_its_node():
         cloud.vanish(*cloud.all_nodes())
         await asyncio.sleep(60)
         jobs = users.system.read(lambda db: rows.listed_jobs(db, cluster_id))
-        assert [(job.cause, job.sealed) for job in jobs] == [("lost", True)] * 31
+        assert [(job.cause, job.finished) for job in jobs] == [("lost", True)] * 31
 
     simulate(story)
 

@@ -8,7 +8,7 @@ def test_only_what_is_asked_for_is_read(db):
     def check(connection):
         for number in (-1, 1, 2, 3, 4):
             rows.add_job(connection, "c", Job(number, "ada", 0, request_id=f"r{number}"), Payload())
-        rows.save_job(connection, "c", Job(2, "ada", 0, sealed=True))
+        rows.save_job(connection, "c", Job(2, "ada", 0, finished=True))
         rows.add_job(connection, "other", Job(5, "ada", 0), Payload())
         for key, name in (
             ("r-1", "start"),

@@ -141,7 +141,7 @@ async def test_back_ends_get_the_servers_variables_and_config_and_not_the_caller
         reply = await server.call("bob", "POST", "clusters/launch", call)
         assert "admin_policy" in reply.headers["x-skyhop-warning"]
         assert "ssh_proxy_command" in reply.headers["x-skyhop-warning"]
-        access = (await server.db.run(lambda db: rows.live_cluster(db, "c"))).wanted.access
+        access = (await server.db.run(lambda db: rows.live_cluster(db, "c"))).spec.access
         assert access.confined and access.env["HOME"] == str(tmp_path) and "KUBECONFIG" not in access.env
         assert access.config == {"aws": {"vpc_name": "ours", "labels": {"a": "b"}}, "rbac": {"allow": []}}
 

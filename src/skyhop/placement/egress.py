@@ -17,7 +17,7 @@ Surcharge = Callable[[Site], float]
 STEP_HOURS = 1
 
 
-class Source(Struct, frozen=True, omit_defaults=True):
+class DataSource(Struct, frozen=True, omit_defaults=True):
     """Data that a task reads. A bucket's region is not known, and is taken to be the reader's."""
 
     provider: str
@@ -26,7 +26,7 @@ class Source(Struct, frozen=True, omit_defaults=True):
     is_output: bool = False  # of the step before, as opposed to a bucket
 
 
-class Stage(Struct, frozen=True, omit_defaults=True):
+class PipelineStep(Struct, frozen=True, omit_defaults=True):
     """A step that is still to come."""
 
     resources: tuple[ResourceSpec, ...]
@@ -35,18 +35,18 @@ class Stage(Struct, frozen=True, omit_defaults=True):
     reads_gb: float  # from the step before it
 
 
-class Route(Struct, frozen=True, omit_defaults=True):
+class DataRoute(Struct, frozen=True, omit_defaults=True):
     """The data that goes into a task, and the steps that its own output goes through."""
 
-    sources: tuple[Source, ...] = ()
-    later: tuple[Stage, ...] = ()
+    sources: tuple[DataSource, ...] = ()
+    later: tuple[PipelineStep, ...] = ()
 
 
 def site(choice: Choice) -> Site:
     return choice.offer.provider, choice.offer.region
 
 
-def rent(choice: Choice, num_nodes: int) -> float:
+def rent_cost(choice: Choice, num_nodes: int) -> float:
     return (choice.price or 0) * num_nodes * STEP_HOURS
 
 
@@ -59,20 +59,20 @@ def egress(gb: float, origin: Site, to: Site, terms: Mapping[str, Terms]) -> flo
     return 0 if origin[1] in (None, to[1]) else gb * rates.region_egress_per_gb
 
 
-def fetching(route: Route, to: Site, terms: Mapping[str, Terms]) -> float:
+def fetch_cost(route: DataRoute, to: Site, terms: Mapping[str, Terms]) -> float:
     return sum(egress(source.gb, (source.provider, source.region), to, terms) for source in route.sources)
 
 
-def surcharge(route: Route, options: Sequence[Sequence[Choice]], terms: Mapping[str, Terms]) -> Surcharge:
+def surcharge(route: DataRoute, options: Sequence[Sequence[Choice]], terms: Mapping[str, Terms]) -> Surcharge:
     """All that running a task at a site costs besides its own rent: bringing its data there, and the cheapest
     way through the later steps from there. `options` holds the choices for each of those."""
     onward: Surcharge = _nothing
     for stage, choices in reversed(list(zip(route.later, options, strict=True))):
         rents: dict[Site, float] = {}
         for choice in sorted(choices, key=lambda it: it.price or 0, reverse=True):
-            rents[site(choice)] = rent(choice, stage.num_nodes)
+            rents[site(choice)] = rent_cost(choice, stage.num_nodes)
         onward = _cheapest_way(stage.reads_gb, {at: cost + onward(at) for at, cost in rents.items()}, terms)
-    return cache(lambda at: fetching(route, at, terms) + onward(at))
+    return cache(lambda at: fetch_cost(route, at, terms) + onward(at))
 
 
 def _nothing(_: Site) -> float:

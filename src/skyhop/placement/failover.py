@@ -15,7 +15,7 @@ from skyhop.spec.infra import format_infra
 REMEMBERED_S = 600
 
 
-def refusal(choice: Choice, error: SkyhopError, *, may_pass: bool, at: float | None = None) -> Refusal:
+def refusal(choice: Choice, error: SkyhopError, *, is_transient: bool, at: float | None = None) -> Refusal:
     """With `at`, a cloud's shortage is one for `Shortages` to remember."""
     offer, is_rented = choice.offer, choice.price is not None
     scope = error.scope if isinstance(error, ProviderError) else "region"
@@ -23,15 +23,17 @@ def refusal(choice: Choice, error: SkyhopError, *, may_pass: bool, at: float | N
     is_short = is_rented and isinstance(error, NoCapacity | QuotaExceeded)
     its_shape = shape(choice) if is_short or isinstance(error, NoCapacity | InvalidRequest) else None
     short_at = at if is_short else None
-    return Refusal(offer.provider, offer.region, offer.zone, scope, str(error), its_shape, may_pass, short_at)
+    return Refusal(
+        offer.provider, offer.region, offer.zone, scope, str(error), its_shape, is_transient, short_at
+    )
 
 
-def false_start(choice: Choice, error: SkyhopError, *, may_pass: bool, is_repeat: bool) -> Refusal:
+def false_start(choice: Choice, error: SkyhopError, *, is_transient: bool, is_repeat: bool) -> Refusal:
     """A node that found room and did not start, for its image say, tells nothing about the next task's.
 
     When that happens again the task is at fault, and no more machines of that cloud are rented to prove it.
     """
-    plain = refusal(choice, error, may_pass=may_pass)
+    plain = refusal(choice, error, is_transient=is_transient)
     return replace(plain, scope="provider") if is_repeat and choice.price is not None else plain
 
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from skyhop.placement.offers import Choice, Offer, Terms
-from skyhop.placement.rented import rent
+from skyhop.placement.rented import cheapest_machines
 from skyhop.spec.accelerators import describe as describe
 from skyhop.spec.accelerators import satisfies
 from skyhop.spec.diagnostics import join_with_or
@@ -22,7 +22,7 @@ from skyhop.spec.infra import format_infra
 from skyhop.spec.types import Accelerator, ResourceSpec
 
 # Why nothing could be placed: it may work later, no place offers that size, or the request is at fault.
-Prospect = Literal["later", "unoffered", "invalid"]
+UnschedulableKind = Literal["later", "unoffered", "invalid"]
 
 
 class Refusal(Struct, frozen=True, omit_defaults=True):
@@ -34,7 +34,7 @@ class Refusal(Struct, frozen=True, omit_defaults=True):
     scope: Scope
     message: str
     shape: str | None = None  # what it had no room for; None if it would refuse anything
-    may_pass: bool = False
+    is_transient: bool = field(default=False, name="may_pass")
     short_at: float | None = None  # when a cloud had none of these to give
 
     def covers(self, choice: Choice) -> bool:
@@ -70,7 +70,7 @@ def rank(
     reasons = []
     for name, machines in clouds.items():
         for asked in (asked for asked in alternatives if asked.cloud in (None, name)):
-            found = rent(asked, machines, (terms or {}).get(name, Terms()), num_nodes)
+            found = cheapest_machines(asked, machines, (terms or {}).get(name, Terms()), num_nodes)
             if isinstance(found, str):
                 reasons.append(f"{format_infra(name, asked.region, asked.zone)}: {found}")
             else:

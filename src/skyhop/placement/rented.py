@@ -31,7 +31,9 @@ class _Need:
     distance: Callable[[Offer], float] | None = None  # given, the nearest offers are named
 
 
-def rent(asked: ResourceSpec, offers: Sequence[Offer], terms: Terms, num_nodes: int) -> list[Choice] | str:
+def cheapest_machines(
+    asked: ResourceSpec, offers: Sequence[Offer], terms: Terms, num_nodes: int
+) -> list[Choice] | str:
     """The cheapest machine in each place, for each accelerator that would do; or else why there is none."""
     if obstacle := _obstacle(asked, terms, num_nodes):
         return obstacle

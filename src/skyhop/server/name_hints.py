@@ -21,7 +21,7 @@ def namesake(db: Connection, me: Principal, name: str) -> str | None:
         return f"It is a pool: use `skyhop jobs pool` with status, logs or down {name}."
     if worker := re.fullmatch(r"(.+)-worker(\d+)", name):
         cluster = rows.live_cluster(db, worker[1])
-        if cluster and me.sees(cluster.user, cluster.wanted.access.workspace):
+        if cluster and me.sees(cluster.user, cluster.spec.access.workspace):
             return f"For that node of {cluster.name}, write: {cluster.name} --node {worker[2]}"
     for job in managed_rows.find_jobs(db, JobsQuery(name=name, limit=1), me.name):
         return f"It is a managed job: use `skyhop jobs` with logs or cancel {job.id}."

@@ -1,20 +1,22 @@
-"""What the rows hold. These are a stored format: add fields with defaults, and never rename one.
+"""What the rows hold. These are a stored format: add fields with defaults, and keep their JSON names.
 
 Fields are replaced, never changed in place, so that a shallow copy of a record is a true one.
 """
+# ruff: noqa: RUF012 (msgspec gives each record its own copy of an empty default)
 
 from __future__ import annotations
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from skyhop.placement.egress import Route
+from skyhop.placement.egress import DataRoute
 from skyhop.placement.plan import Access, ClusterPlan, MountPoint, RegistryLogin, VolumeMount
-from skyhop.placement.rank import Prospect, Refusal
+from skyhop.placement.rank import Refusal, UnschedulableKind
 from skyhop.spec.buckets import BucketUse
 from skyhop.spec.types import Autostop, Hook, ResourceSpec
 from skyhop.store.owner import OwnerRef
+from skyhop.wire.reasons import NO_REASON, HasReason, Reason
 from skyhop.wire.requests import Failure
 from skyhop.wire.statuses import ClusterStatus, JobStatus, RequestStatus
 
@@ -26,7 +28,7 @@ Cause = Literal["program", "setup", "memory", "cancelled", "lost", "undelivered"
 
 
 class ClusterSpec(Struct, frozen=True, omit_defaults=True):
-    """A cluster before it is placed."""
+    """The nodes that a cluster is to have, before it is placed."""
 
     resources: tuple[ResourceSpec, ...]
     num_nodes: int
@@ -40,13 +42,13 @@ class ClusterSpec(Struct, frozen=True, omit_defaults=True):
     mounts_buckets: bool = False
     # The rest is for clusters that a managed job or a pool drives.
     # "room": wait for as long as some place could have room later. "always": even while none offers the size.
-    patience: Literal["room", "always"] | None = None
+    wait_policy: Literal["room", "always"] | None = field(default=None, name="patience")
     input_bytes: int | None = None  # set: have the back end restart its one job, if it can hold this much
     first_place: str | None = None
     last_place: str | None = None
     has_peers: bool = False  # no job starts until it has been told their addresses
     names_peers: bool = False  # in /etc/hosts
-    route: Route = Route()  # its data, and the steps of its pipeline that are to come
+    route: DataRoute = DataRoute()  # its data, and the steps of its pipeline that are to come
     crowded_places: tuple[str, ...] = ()  # the more often a place is here, the later it is tried
     apart_from: tuple[str, ...] = ()  # as in `ClusterPlan`
 
@@ -56,68 +58,84 @@ class Copy(Struct, frozen=True):
     destination: str
 
 
-class Cluster(Struct, omit_defaults=True):
+class ClusterState(HasReason, kw_only=True):
+    """A cluster's status: what its controller has observed and done. `phase()` sums it up in one word."""
+
+    status: ClusterStatus = ClusterStatus.INIT
+    end_reason: Reason = NO_REASON  # why it is ending unasked, kept while `reason` says what that waits for
+    expected_end: bool = True
+    ended_at: float | None = None
+    failure: Failure | None = None  # of the launch, or of the last attempt to repair it
+
+    # Placement.
+    generation: int = 0
+    plan: ClusterPlan | None = None
+    refusals: tuple[Refusal, ...] = ()
+    retry_at: float = 0
+    retries: int = 0
+    start_failures: int = field(default=0, name="false_starts")
+    # There was somewhere else to try when it was last placed.
+    has_alternatives: bool = field(default=False, name="has_options")
+    unschedulable: UnschedulableKind | None = field(default=None, name="prospect")  # of a launch that failed
+    # Kept until the back end shows nothing of them.
+    plans_to_delete: tuple[ClusterPlan, ...] = field(default=(), name="discards")
+    # The last one in each place, where the garbage collector looks for creates that landed late.
+    abandoned_plans: tuple[ClusterPlan, ...] = field(default=(), name="given_up")
+    abandoned_at: float = field(default=0, name="given_up_at")
+
+    # Nodes.
+    has_room: bool = False  # the back end has found machines for all its nodes
+    established: bool = False  # all its nodes have run at once, so it no longer fails over
+    was_up: bool = False  # in any generation
+    revision: int = 0  # rises when ranks are cleared to be made again
+    node_uids: dict[int, str] = {}  # a rank that is here was made, and is not made again unasked
+    stopped_uids: dict[int, str] = {}  # ranks to start, with the uid that they had
+    up_uids: tuple[str, ...] = ()  # of the nodes with which it last came up
+    node_ips: dict[int, str] = {}
+    node_machines: dict[int, str] = {}  # where the back end names them
+    silent_since: float | None = None
+    grace_ends_at: float = 0  # as it is stopped or taken down
+    metered: int = 0  # the nodes in its open usage interval
+
+    # What has been applied to the nodes.
+    applied_serial: int = 0
+    has_run_jobs: bool = False
+    copies: tuple[Copy, ...] = ()  # the workdir and file mounts, as last copied
+    opened_ports: tuple[str, ...] = ()
+    peer_problem: str = ""  # why its nodes cannot reach each other by SSH
+
+
+class Cluster(ClusterState, omit_defaults=True):
+    """A cluster's identity and what is wanted of it, which commands write. Its status is in the base class.
+
+    The controller changes `goal` only for an end that nobody asked for, such as an autostop.
+    """
+
     id: str
     name: str
     user: str
     created_at: float
-    wanted: ClusterSpec
+    spec: ClusterSpec = field(name="wanted")
     secret: str = ""  # random; the cluster's own keys are derived from it
     owner: str | None = None  # as text; read it through `owner_ref`
     last_use: str = ""
     used_at: float = 0
     jobs_made: int = 0
 
-    # Written by requests.
     goal: Goal = "up"
     goal_at: float = 0
     grace_s: int = DEFAULT_GRACE_S
     retry_until_up: bool = False
-    # "clear": someone asked for its dead or stopped nodes back. "raise": nodes are being made or started.
-    bringing_up: Literal["clear", "raise"] | None = "raise"
     purged: bool = False
+    # A request for nodes, which the controller steps through: "clear" dead ones away, then "raise" new ones.
+    bringing_up: Literal["clear", "raise"] | None = "raise"
     autostop: Autostop | None = None
     hooks: tuple[Hook, ...] = ()
     hook_env: dict[str, str] = {}
-    settings_serial: int = 1  # rises when the three above change, or a node needs them again
+    peer_addresses: dict[str, str] = {}  # by host name
+    settings_serial: int = 1  # rises when the four above change, or a node needs them again
     setup_digest: str = ""
     buckets: tuple[BucketUse, ...] = ()  # of all its launches, oldest first
-    peer_addresses: dict[str, str] = {}  # by host name; a change also raises `settings_serial`
-
-    # Written by the reconciler.
-    status: ClusterStatus = ClusterStatus.INIT
-    reason: str = ""
-    generation: int = 0
-    plan: ClusterPlan | None = None
-    refusals: tuple[Refusal, ...] = ()
-    retry_at: float = 0
-    retries: int = 0
-    false_starts: int = 0
-    has_options: bool = False  # there was somewhere else to try when it was last placed
-    has_room: bool = False  # the back end has found machines for all its nodes
-    silent_since: float | None = None
-    grace_ends_at: float = 0  # as it is stopped or taken down
-    node_uids: dict[int, str] = {}  # a rank that is here was made, and is not made again unasked
-    stopped_uids: dict[int, str] = {}  # ranks to start, with the uid that they had
-    node_ips: dict[int, str] = {}
-    up_uids: tuple[str, ...] = ()  # of the nodes with which it last came up
-    node_machines: dict[int, str] = {}  # where the back end names them
-    revision: int = 0  # rises when ranks are cleared to be made again
-    established: bool = False  # all its nodes have run at once, so it no longer fails over
-    was_up: bool = False  # in any generation
-    has_run_jobs: bool = False
-    copies: tuple[Copy, ...] = ()  # the workdir and file mounts, as last copied
-    metered: int = 0  # the nodes in its open usage interval
-    applied_serial: int = 0
-    peer_problem: str = ""  # why its nodes cannot reach each other by SSH
-    opened_ports: tuple[str, ...] = ()
-    discards: tuple[ClusterPlan, ...] = ()  # kept until the back end shows nothing of them
-    given_up: tuple[ClusterPlan, ...] = ()  # the last one in each place, where the sweep looks for strays
-    given_up_at: float = 0
-    failure: Failure | None = None  # of the launch, or of the last attempt to revive it
-    prospect: Prospect | None = None  # of a launch that failed
-    expected_end: bool = True
-    ended_at: float | None = None
 
     @property
     def owner_ref(self) -> OwnerRef | None:
@@ -138,29 +156,31 @@ class Payload(Struct, frozen=True, omit_defaults=True):
         return "Payload(...)"
 
 
-class Job(Struct, omit_defaults=True):
+class Job(HasReason, omit_defaults=True):
+    """A job on a cluster: first what was submitted, then its status."""
+
     id: int  # negative for a launch with nothing to run, which only copies files and is never listed
     user: str
     submitted_at: float
     name: str | None = None
     request_id: str | None = None
     num_nodes: int = 1
-    asks: tuple[ResourceSpec, ...] = ()
+    requested: tuple[ResourceSpec, ...] = field(default=(), name="asks")
     is_launch: bool = False
     has_setup: bool = False
     uses_peer_ssh: bool = False
-    synced: bool = False
 
     status: JobStatus = JobStatus.INIT
-    reason: str = ""
+    synced: bool = False
     resources: str = ""
     milli_devices: int = 0
     share: float = 0  # of a pool's worker
     workdir: str | None = None  # the tree that it needs there
     grace_s: int = DEFAULT_GRACE_S
     ranks: tuple[int, ...] = ()  # the nodes that run it, in the job's rank order
-    holders: dict[int, str] = {}  # those and the nodes that only set up, each with its uid
-    passed_over: tuple[int, ...] = ()  # nodes that gave it back, and so cannot take it again
+    node_uids: dict[int, str] = field(default={}, name="holders")  # of those, and of nodes that only set up
+    # Nodes that it was withdrawn from, which cannot take it again.
+    excluded_ranks: tuple[int, ...] = field(default=(), name="passed_over")
     delivered: bool = False
     restarts: int = 0  # by the back end itself
     verdict: JobStatus | None = None  # known before its other ranks have stopped
@@ -171,7 +191,7 @@ class Job(Struct, omit_defaults=True):
     started_at: float | None = None
     seen_at: float = 0  # a time at which it still ran
     ended_at: float | None = None
-    sealed: bool = False  # nothing of it runs, and its log is whole
+    finished: bool = field(default=False, name="sealed")  # nothing of it runs, and its log is whole
 
 
 class Request(Struct, omit_defaults=True):

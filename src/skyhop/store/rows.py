@@ -156,7 +156,7 @@ def add_job(db: Connection, cluster_id: str, row: Job, payload: Payload) -> None
 
 
 def save_job(db: Connection, cluster_id: str, row: Job) -> None:
-    closing = {"open": False, "payload": None} if row.sealed else {}
+    closing = {"open": False, "payload": None} if row.finished else {}
     db.execute(_SAVE_JOB, {"key": cluster_id, "number": row.id, "doc": encode(row), **closing})
 
 

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from skyhop.control.admission import allowlist, policy
 from skyhop.control.admission.preflight import forecast
+from skyhop.control.clusters.jobs.assignment import overridden_on_nodes
 from skyhop.control.clusters.submission import Submission
-from skyhop.control.clusters.variables import overridden_on_nodes
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.volumes import mounts
 from skyhop.placement.plan import Access

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from skyhop.control.clusters.placement.choose import Chosen, Unplaced, choose, may_pass
+from skyhop.control.clusters.placement.choose import Placement, Unschedulable, choose, is_transient
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.spec.errors import SkyhopError
@@ -19,7 +19,7 @@ _TIMEOUT_S = 3
 
 
 class Forecast(NamedTuple):
-    chosen: Chosen | None = None  # where it would go now, if that is known in time
+    chosen: Placement | None = None  # where it would go now, if that is known in time
     warnings: tuple[str, ...] = ()  # why it can go nowhere, if waiting would not help
 
 
@@ -34,7 +34,7 @@ async def forecast(
     except TimeoutError:
         return Forecast()
     except SkyhopError as error:
-        if may_pass(error) or (isinstance(error, Unplaced) and error.prospect == "later"):
+        if is_transient(error) or (isinstance(error, Unschedulable) and error.kind == "later"):
             return Forecast()
-        why = error.places if isinstance(error, Unplaced) else f" {error}"
+        why = error.places if isinstance(error, Unschedulable) else f" {error}"
         return Forecast(warnings=(f"As things stand, it can start nowhere.{why}",))

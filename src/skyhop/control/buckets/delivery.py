@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 
 from skyhop.control.buckets import rclone, server_copy, web
 from skyhop.control.buckets.objects import opened
-from skyhop.control.clusters.nodes.watcher import Link
+from skyhop.control.clusters.nodes.watcher import NodeWatcher
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.node import buckets
 from skyhop.node.buckets import BucketSupport, Denied
@@ -43,7 +43,7 @@ _USE_COPY = "Use mode: COPY, which needs no FUSE."
 async def deliver(
     deps: Dependencies,
     plan: ClusterPlan,
-    links: Mapping[int, Link],
+    links: Mapping[int, NodeWatcher],
     uses: Sequence[BucketUse],
     reports: Mapping[int, list[SyncReport]],
     *,
@@ -78,7 +78,7 @@ class _Node:
     deps: Dependencies
     plan: ClusterPlan
     rank: int
-    link: Link
+    link: NodeWatcher
     reports: list[SyncReport]
     is_new: bool
     survey: BucketSupport = field(init=False)

@@ -9,7 +9,7 @@ from skyhop.placement.plan import ClusterPlan
 
 
 @dataclass(frozen=True)
-class Place(Effect):
+class ChoosePlace(Effect):
     """Choose where to try next."""
 
     interruptible = True
@@ -18,7 +18,7 @@ class Place(Effect):
 
 
 @dataclass(frozen=True)
-class Create(Effect):
+class CreateNodes(Effect):
     span = "create nodes"
     generation: int
     revision: int
@@ -27,14 +27,14 @@ class Create(Effect):
 
 
 @dataclass(frozen=True)
-class AskExit(Effect):
+class ReadExitCode(Effect):
     interruptible = True
     generation: int
     revision: int
 
 
 @dataclass(frozen=True)
-class Remove(Effect):
+class DeleteNode(Effect):
     """Delete one node of a cluster that lives on."""
 
     span = "remove a node"
@@ -43,13 +43,13 @@ class Remove(Effect):
 
 
 @dataclass(frozen=True)
-class Stop(Effect):
+class StopNodes(Effect):
     span = "stop nodes"
     revision: int
 
 
 @dataclass(frozen=True)
-class Discard(Effect):
+class DeleteGeneration(Effect):
     """Delete a whole generation, and see it gone."""
 
     interruptible = True
@@ -66,7 +66,7 @@ class OpenPorts(Effect):
 
 
 @dataclass(frozen=True)
-class Sync(Effect):
+class SyncFiles(Effect):
     """Copy a job's files to every node."""
 
     interruptible = True
@@ -77,7 +77,7 @@ class Sync(Effect):
 
 
 @dataclass(frozen=True)
-class Submit(Effect):
+class SubmitJob(Effect):
     span = "submit the job"
     job_id: int
     uids: tuple[str, ...]
@@ -104,28 +104,28 @@ class ReadReport(OnNode):
 
 
 @dataclass(frozen=True)
-class Configure(OnNode):
+class ConfigureNode(OnNode):
     span = "configure a node"
     serial: int
 
 
 @dataclass(frozen=True)
-class Go(OnNode):
+class StartRun(OnNode):
     job_id: int
 
 
 @dataclass(frozen=True)
-class Cancel(OnNode):
+class CancelJob(OnNode):
     job_id: int
     grace_s: int
 
 
 @dataclass(frozen=True)
-class Withdraw(OnNode):
+class WithdrawJob(OnNode):
     job_id: int
 
 
 @dataclass(frozen=True)
-class Retire(OnNode):
+class RetireNode(OnNode):
     event: str
     grace_s: int

@@ -76,7 +76,7 @@ class ClusterCommands:
         task, notes = submission.task, []
         is_new = submission.is_launch and rows.live_cluster(self.db, name) is None
         cluster = self.new_cluster(name, submission) if is_new else self.live(name)
-        cluster.wanted = wanted or cluster.wanted
+        cluster.spec = wanted or cluster.spec
         if not is_new:
             notes += self.check_fit(cluster, submission)
         skips_setup = submission.no_setup or not submission.is_launch
@@ -100,7 +100,7 @@ class ClusterCommands:
             name=task.name,
             request_id=self.request_id,
             num_nodes=task.num_nodes,
-            asks=task.resources,
+            requested=task.resources,
             is_launch=submission.is_launch,
             has_setup=payload.setup is not None,
             uses_peer_ssh=peer_ssh.is_needed_by(f"{payload.setup}\n{payload.run}"),
@@ -134,7 +134,7 @@ class ClusterCommands:
 
     def check_fit(self, cluster: Cluster, submission: Submission) -> list[str]:
         """Returns warnings. A cluster that has no place yet is checked when its jobs are delivered."""
-        task, wanted, plan = submission.task, cluster.wanted, cluster.plan
+        task, wanted, plan = submission.task, cluster.spec, cluster.plan
         if plan is None:
             return []
         asked = fit(task.resources, task.num_nodes, plan, is_launch=submission.is_launch)
@@ -272,7 +272,7 @@ class ClusterCommands:
         must_stop = autostop is not None and not autostop.down
         if must_stop:
             self._require_stoppable(cluster.plan)
-        cluster.wanted = replace(cluster.wanted, must_stop=must_stop)
+        cluster.spec = replace(cluster.spec, must_stop=must_stop)
         cluster.autostop = autostop
         cluster.settings_serial += 1
 

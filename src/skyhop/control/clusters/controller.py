@@ -15,13 +15,13 @@ from skyhop.control.clusters import meter
 from skyhop.control.clusters.actions import OnNode
 from skyhop.control.clusters.decide import decide
 from skyhop.control.clusters.executor import Executor
-from skyhop.control.clusters.jobs.assignment import Target, job_target
+from skyhop.control.clusters.jobs.assignment import LogTarget, job_target
 from skyhop.control.clusters.jobs.progress import CUT_SHORT, NO_ROOM
-from skyhop.control.clusters.jobs.queue_window import Backlog, Reading
-from skyhop.control.clusters.nodes.log_copier import LARGE_LOOKS
-from skyhop.control.clusters.nodes.watcher import Link, Turns
+from skyhop.control.clusters.jobs.queue_window import QueueSnapshot, QueueWindow
+from skyhop.control.clusters.nodes.log_copier import MAX_LARGE_POLLS
+from skyhop.control.clusters.nodes.watcher import NodeWatcher, ReadLimits
 from skyhop.control.clusters.placement import quotas
-from skyhop.control.clusters.step import Abilities, ClusterStep, ObservedCluster, Obstacle
+from skyhop.control.clusters.step import BackendAbilities, Blocker, ClusterStep, ObservedCluster
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.runtime.effects import Effects
 from skyhop.control.runtime.workqueue import WorkQueue
@@ -55,11 +55,11 @@ class _Memory:
     since: float
     effects: Effects
     plan: ClusterPlan | None
-    links: dict[int, Link] = field(default_factory=dict)
-    backlog: Backlog = field(default_factory=Backlog)
+    links: dict[int, NodeWatcher] = field(default_factory=dict)
+    backlog: QueueWindow = field(default_factory=QueueWindow)
     following: frozenset[int] = frozenset()
     rest_until: float = 0
-    unknown: Obstacle | None = None
+    unknown: Blocker | None = None
 
 
 class ClusterController:
@@ -71,7 +71,7 @@ class ClusterController:
         self._behind: dict[str, asyncio.Event] = {}
         self._refresh: set[str] = set()
         self._doubted: dict[str, float] = {}  # when, by place
-        self._turns = Turns(asyncio.Semaphore(LARGE_LOOKS), asyncio.Semaphore(LARGE_LOOKS))
+        self._turns = ReadLimits(asyncio.Semaphore(MAX_LARGE_POLLS), asyncio.Semaphore(MAX_LARGE_POLLS))
         deps.providers.wake = self.wake
 
     async def start(self) -> None:
@@ -93,11 +93,11 @@ class ClusterController:
         links = list(memory.links.values()) if memory else []
         if not wait:
             for link in links:
-                link.hurry()
+                link.poll_if_writing()
             return
         with suppress(TimeoutError):
             async with asyncio.timeout(_LOOK_LIMIT_S):
-                for looked in [link.nudge() for link in links]:
+                for looked in [link.poll_now() for link in links]:
                     await looked.wait()
 
     def refresh(self, cluster_id: str) -> None:
@@ -168,11 +168,11 @@ class ClusterController:
         except Exception:
             backlog.is_long = False  # it may have been stored all the same
             raise
-        for job in (job for job in step.jobs if job.sealed):
+        for job in (job for job in step.jobs if job.finished):
             for line in (line for reason, line in _LAST_LINES.items() if reason in job.reason):
                 with suppress(OSError):  # its reason says so too
                     deps.logs.get(key, str(job.id)).say_once("cut short", b"", line)
-        if backlog.note(reading, step):
+        if backlog.update(reading, step):
             step.requeue_now()
         workers = len(seen.nodes) - 1 if seen.nodes else 0
         extra_jobs = max(0, len(step.open_jobs) - _UNPACED_JOBS)
@@ -193,7 +193,7 @@ class ClusterController:
             can_supply = isinstance(provider, SuppliesMountPoints) and not provider.supplies_mount_points(
                 plan
             )
-            abilities = Abilities(
+            abilities = BackendAbilities(
                 stop=isinstance(provider, Stoppable) and not stop_obstacle(provider, plan),
                 ports=isinstance(provider, HasPorts),
                 remembers_exit=plan.unattended and isinstance(provider, RemembersExit),
@@ -205,9 +205,9 @@ class ClusterController:
             if exhausted := as_exhausted(error):
                 warn_once(exhausted)
                 # It never grows old, so nothing is given up for it.
-                memory.unknown = Obstacle(exhausted, seen.now)
+                memory.unknown = Blocker(exhausted, seen.now)
             elif isinstance(error, SkyhopError):
-                memory.unknown = Obstacle(error, memory.unknown.since if memory.unknown else seen.now)
+                memory.unknown = Blocker(error, memory.unknown.since if memory.unknown else seen.now)
             else:
                 raise
         views = {
@@ -224,49 +224,49 @@ class ClusterController:
         for action in step.actions:
             if isinstance(action, OnNode) and action.rank not in memory.links:
                 wake = partial(self.wake, cluster.id)
-                memory.links[action.rank] = Link(
+                memory.links[action.rank] = NodeWatcher(
                     cluster,
                     action.rank,
                     action.uid,
                     deps.logs,
                     wake,
                     deps.clock,
-                    backlog.is_sealed,
+                    backlog.is_finished,
                     self._turns,
                 )
         jobs = {job.id: job for job in step.open_jobs}
-        memory.following = frozenset(job.id for job in jobs.values() if job.holders)
-        targets: dict[int, dict[str, Target]] = {rank: {} for rank in memory.links}
+        memory.following = frozenset(job.id for job in jobs.values() if job.node_uids)
+        targets: dict[int, dict[str, LogTarget]] = {rank: {} for rank in memory.links}
         for job in jobs.values():
-            for rank in job.holders.keys() & targets.keys():
+            for rank in job.node_uids.keys() & targets.keys():
                 targets[rank][job_key(job.id)] = job_target(cluster, job, rank)
         for rank, link in memory.links.items():
             parked = partial(_parked_target, cluster, backlog, rank)
-            link.aim(targets[rank], parked, busy=bool(jobs or backlog.parked or backlog.has_unread))
+            link.set_targets(targets[rank], parked, busy=bool(jobs or backlog.parked or backlog.has_unread))
         performer = Executor(deps, cluster, jobs, dict(memory.links), memory.effects.recovered)
         return memory.effects.keep(step.actions, performer)
 
 
-def _parked_target(cluster: Cluster, backlog: Backlog, rank: int, job_id: int) -> Target | None:
+def _parked_target(cluster: Cluster, backlog: QueueWindow, rank: int, job_id: int) -> LogTarget | None:
     job = backlog.parked.get(job_id)
-    return job_target(cluster, job, rank) if job and rank in job.holders else None
+    return job_target(cluster, job, rank) if job and rank in job.node_uids else None
 
 
 def _decide_and_store(
     key: str,
     seen: ObservedCluster,
     spans: Sequence[Event],
-    backlog: Backlog,
+    backlog: QueueWindow,
     clock: Callable[[], float],
     db: Connection,
-) -> tuple[ClusterStep, Reading, bool]:
+) -> tuple[ClusterStep, QueueSnapshot, bool]:
     waited = Event(seen.now, "span", "wait for lock: the database", duration_s=clock() - seen.now)
     cluster = rows.cluster(db, key)
     assert cluster is not None
     reading = backlog.read(db, cluster, seen)
     jobs, requests = reading.jobs, reading.requests
-    step = decide(cluster, jobs, requests, quotas.vet(db, cluster, replace(seen, unread=reading.unread)))
-    meter.keep(db, step.cluster, seen.nodes, seen.now)
+    step = decide(cluster, jobs, requests, quotas.enforce(db, cluster, replace(seen, unread=reading.unread)))
+    meter.update(db, step.cluster, seen.nodes, seen.now)
     changed_jobs = [new for old, new in zip(jobs, step.jobs, strict=True) if new != old]
     changed_requests = [new for old, new in zip(requests, step.requests, strict=True) if new != old]
     if step.cluster != cluster:

@@ -26,14 +26,14 @@ def to_keep(use: BucketUse) -> BucketUse:
 
 def erase_at_end(cluster: Cluster) -> None:
     """Erases all but what the sweep needs to look in the places where the cluster was."""
-    wanted = cluster.wanted
-    cluster.wanted = replace(
+    wanted = cluster.spec
+    cluster.spec = replace(
         wanted, access=_erased(wanted.access), volumes=_erased_mounts(wanted.volumes), registry_login=None
     )
     # A blank login still tells the sweep that there may be an object which held it.
-    cluster.given_up = tuple(
+    cluster.abandoned_plans = tuple(
         replace(plan, registry_login=RegistryLogin("", "", "") if plan.registry_login else None)
-        for plan in cluster.given_up
+        for plan in cluster.abandoned_plans
     )
     cluster.hooks, cluster.hook_env, cluster.secret = (), {}, ""
     cluster.buckets = tuple(
@@ -44,7 +44,7 @@ def erase_at_end(cluster: Cluster) -> None:
 def erase_after_sweep(cluster: Cluster) -> None:
     """Erases the rest, and what an earlier release did not erase at the cluster's end."""
     erase_at_end(cluster)
-    cluster.given_up = tuple(map(_erased_plan, cluster.given_up))
+    cluster.abandoned_plans = tuple(map(_erased_plan, cluster.abandoned_plans))
 
 
 def refilled(plan: ClusterPlan, caller: Access) -> ClusterPlan:

@@ -16,21 +16,21 @@ from skyhop.wire.statuses import ClusterStatus
 
 
 def decide(
-    cluster: Cluster, jobs: Sequence[Job], requests: Sequence[Request], seen: ObservedCluster
+    cluster: Cluster, jobs: Sequence[Job], requests: Sequence[Request], observed: ObservedCluster
 ) -> ClusterStep:
-    seen = _without_relapses(cluster, seen)
+    observed = _without_relapses(cluster, observed)
     step = ClusterStep(
         copy(cluster),
         [copy(job) for job in jobs],
         [copy(request) for request in requests],
-        seen,
-        now=seen.now,
+        observed,
+        now=observed.now,
     )
     if cluster.plan is None:
         progress.follow(step)
         if cluster.goal == "up":
             provisioning.place(step)
-    elif seen.nodes is None:
+    elif observed.nodes is None:
         _without_sight(step)
     elif not health.is_being_traced(step):
         _with_sight(step)
@@ -40,14 +40,14 @@ def decide(
     return step
 
 
-def _without_relapses(cluster: Cluster, seen: ObservedCluster) -> ObservedCluster:
+def _without_relapses(cluster: Cluster, observed: ObservedCluster) -> ObservedCluster:
     """A node that has run is never taken for one that did not start: a back end's record can be behind."""
     behind = {
         rank: replace(node, phase=Phase.SILENT, failure=None)
-        for rank, node in (seen.nodes or {}).items()
+        for rank, node in (observed.nodes or {}).items()
         if node.phase == Phase.PENDING and node.uid in cluster.up_uids
     }
-    return replace(seen, nodes={**(seen.nodes or {}), **behind}) if behind else seen
+    return replace(observed, nodes={**(observed.nodes or {}), **behind}) if behind else observed
 
 
 def _with_sight(step: ClusterStep) -> None:
@@ -64,7 +64,7 @@ def _with_sight(step: ClusterStep) -> None:
 
 def _without_sight(step: ClusterStep) -> None:
     """The back end did not answer. Nothing is concluded about any node, and no record is lost."""
-    unknown, cluster = step.seen.unknown, step.cluster
+    unknown, cluster = step.observed.unknown, step.cluster
     assert unknown is not None
     connections.keep_existing(step)
     progress.follow(step)
@@ -73,13 +73,13 @@ def _without_sight(step: ClusterStep) -> None:
         teardown.abandon(step, "its cluster was taken down")
     elif cluster.established:
         cluster.silent_since = None
-        step.show(ClusterStatus.UNKNOWN, str(unknown.error))
-        step.obstruct(unknown)
+        step.set_status(ClusterStatus.UNKNOWN, str(unknown.error))
+        step.block(unknown)
     elif may_fail and step.now >= unknown.deadline(0):
         provisioning.fail(step, unknown.error)
     else:
         if may_fail:
             step.requeue_at(unknown.deadline(0))
-        step.show(ClusterStatus.INIT, str(unknown.error))
+        step.set_status(ClusterStatus.INIT, str(unknown.error))
     # Providers wake a cluster when they can see it again; this is for one that fails to.
     step.requeue_at(step.now + 10)

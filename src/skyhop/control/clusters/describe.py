@@ -32,15 +32,15 @@ def cluster_record(cluster: Cluster) -> ClusterRecord:
         autostop=cluster.autostop.idle_minutes if cluster.autostop else -1,
         to_down=bool(cluster.autostop and cluster.autostop.down),
         user_name=cluster.user,
-        workspace=cluster.wanted.access.workspace,
-        nodes=cluster.wanted.num_nodes,
+        workspace=cluster.spec.access.workspace,
+        nodes=cluster.spec.num_nodes,
         infra="-",
         resources_str="-",
         handle=handle(cluster),
         gone_at=cluster.goal_at if cluster.status == ClusterStatus.GONE else None,
         expected=cluster.expected_end,
     )
-    if plan := cluster.plan or next(reversed(cluster.given_up), None):
+    if plan := cluster.plan or next(reversed(cluster.abandoned_plans), None):
         choice, offer = plan.choice, plan.choice.offer
         record.infra, record.resources_str = place(offer), f"{plan.num_nodes}x({shape(choice)})"
         record.cloud, record.region, record.zone = display_name(offer.provider), offer.region, offer.zone
@@ -57,7 +57,7 @@ def log_label(job: Job) -> str:
 
 def job_records(cluster: Cluster, jobs: Sequence[Job]) -> list[JobRecord]:
     """`jobs` must hold all the unsealed ones, since those explain each other's waits."""
-    waits = _waits(cluster, sorted((job for job in jobs if not job.sealed), key=lambda job: job.id))
+    waits = _waits(cluster, sorted((job for job in jobs if not job.finished), key=lambda job: job.id))
     return [
         JobRecord(
             job_id=job.id,
@@ -86,15 +86,15 @@ def _waits(cluster: Cluster, unsealed: Sequence[Job]) -> dict[int, str]:
         if cluster.status != ClusterStatus.UP:
             waits[job.id] = cluster.reason
         elif job.status == JobStatus.PENDING:
-            ahead = [first_waiting[rank] for rank in job.holders if rank in first_waiting]
-            running = {other.id: other for rank in job.holders for other in started.get(rank, ())}
+            ahead = [first_waiting[rank] for rank in job.node_uids if rank in first_waiting]
+            running = {other.id: other for rank in job.node_uids for other in started.get(rank, ())}
             holding = [other.id for other in running.values() if other.milli_devices and job.milli_devices]
             if ahead:
                 waits[job.id] = f"Queued behind job {min(ahead)}."
             elif running:
                 what = "accelerators" if holding else "a free slot"
                 waits[job.id] = f"Waiting for {what}, held by job {', '.join(map(str, holding or running))}."
-        for rank in job.holders:
+        for rank in job.node_uids:
             if job.status == JobStatus.PENDING:
                 first_waiting.setdefault(rank, job.id)
             else:

@@ -10,9 +10,9 @@ from typing import Any
 
 from skyhop.control.clusters import actions
 from skyhop.control.clusters.jobs.assignment import assignment, cluster_env, sole_job
-from skyhop.control.clusters.jobs.file_sync import Copier
+from skyhop.control.clusters.jobs.file_sync import FileSync
 from skyhop.control.clusters.nodes import peer_ssh
-from skyhop.control.clusters.nodes.watcher import Link
+from skyhop.control.clusters.nodes.watcher import NodeWatcher
 from skyhop.control.clusters.placement import quotas
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.runtime.effects import Effect
@@ -46,39 +46,39 @@ class Executor:
     deps: Dependencies
     cluster: Cluster
     jobs: Mapping[int, Job]
-    links: Mapping[int, Link]
+    links: Mapping[int, NodeWatcher]
     recovered: Callable[[Effect], None]
 
     async def __call__(self, action: Effect) -> Any:
         match action:
-            case actions.Place():
+            case actions.ChoosePlace():
                 shortages = self.deps.shortages.recall(self.cluster.refusals, self.deps.clock())
                 return await quotas.choose_within(self.deps, self.cluster, shortages)
-            case actions.Create(make=make, start=start):
+            case actions.CreateNodes(make=make, start=start):
                 if start and isinstance(self._provider, Stoppable):
                     await self._provider.start(self._plan, start)
                 if self._plan.unattended and make and isinstance(self._provider, RestartsNodes):
                     await self._provider.stage_inputs(self._plan, await self._inputs())
                 await self._provider.ensure(self._plan, make)
-            case actions.AskExit() if isinstance(self._provider, RemembersExit):
+            case actions.ReadExitCode() if isinstance(self._provider, RemembersExit):
                 return await self._provider.last_exit_code(self._plan)
-            case actions.Remove(rank=rank):
+            case actions.DeleteNode(rank=rank):
                 await delete(self.deps, self._plan, ranks=[rank])
-            case actions.Discard(plan=plan):
+            case actions.DeleteGeneration(plan=plan):
                 await delete(self.deps, plan)
-            case actions.Stop() if isinstance(self._provider, Stoppable):
+            case actions.StopNodes() if isinstance(self._provider, Stoppable):
                 await self._provider.stop(self._plan)
             case actions.OpenPorts() if isinstance(self._provider, HasPorts):
                 await self._provider.open_ports(self._plan)
-            case actions.Sync(job_id=job_id):
+            case actions.SyncFiles(job_id=job_id):
                 payload = await self._payload(job_id)
                 job = self.jobs[job_id]
-                return await Copier(
+                return await FileSync(
                     self.deps, self.cluster, self._plan, self.links, job, payload, self._is_confined
                 ).run()
-            case actions.Submit(job_id=job_id):
+            case actions.SubmitJob(job_id=job_id):
                 job, payload = self.jobs[job_id], await self._payload(job_id)
-                await _together(self._submit(rank, job, payload) for rank in job.holders)
+                await _together(self._submit(rank, job, payload) for rank in job.node_uids)
             case actions.OnNode():
                 return await self._on_node(action)
             case _:
@@ -90,18 +90,18 @@ class Executor:
         match action:
             case actions.WatchNode(root=root):
                 connect = partial(self.deps.connect, partial(self._provider.exec, self._plan, rank), root)
-                await link.attend(connect, partial(self.recovered, action))
+                await link.watch(connect, partial(self.recovered, action))
             case actions.ReadReport():
                 await link.read_report(self._provider.last_report(self._plan, rank))
-            case actions.Configure(serial=serial):
+            case actions.ConfigureNode(serial=serial):
                 return await self._configure(rank, link.driver, serial)
-            case actions.Go(job_id=job_id):
+            case actions.StartRun(job_id=job_id):
                 await link.driver.go(job_key(job_id))
-            case actions.Cancel(job_id=job_id, grace_s=grace_s):
+            case actions.CancelJob(job_id=job_id, grace_s=grace_s):
                 await link.driver.cancel(job_key(job_id), grace_s)
-            case actions.Withdraw(job_id=job_id):
+            case actions.WithdrawJob(job_id=job_id):
                 await link.driver.withdraw(job_key(job_id))
-            case actions.Retire(event=event, grace_s=grace_s):
+            case actions.RetireNode(event=event, grace_s=grace_s):
                 await link.driver.retire(event, grace_s)
         return None
 
@@ -148,7 +148,7 @@ class Executor:
         if cluster.peer_addresses:
             written = await driver.run(
                 hosts.script(
-                    cluster.peer_addresses, confine=self._is_confined or not cluster.wanted.names_peers
+                    cluster.peer_addresses, confine=self._is_confined or not cluster.spec.names_peers
                 )
             )
             if written.code:

@@ -14,7 +14,7 @@ from skyhop.store.records import Cluster
 from skyhop.wire.statuses import ClusterStatus
 
 
-def keep(db: Connection, cluster: Cluster, nodes: Mapping[int, NodeState] | None, now: float) -> None:
+def update(db: Connection, cluster: Cluster, nodes: Mapping[int, NodeState] | None, now: float) -> None:
     """In the transaction that stores `cluster`, whose `metered` it sets. `nodes` is None while unknown."""
     if cluster.plan is None or cluster.status == ClusterStatus.STOPPED:
         count = 0

@@ -20,7 +20,7 @@ def finish(step: ClusterStep) -> None:
     for request in step.requests:
         _JUDGES[request.name](step, request)
         if request.status.is_terminal():
-            request.finished_at = step.seen.now
+            request.finished_at = step.now
 
 
 def _launch(step: ClusterStep, request: Request) -> None:
@@ -29,7 +29,7 @@ def _launch(step: ClusterStep, request: Request) -> None:
     request.failure = request.failure or (job.failure if job else None)
     if request.failure:
         # A launch that failed returns once it has left nothing behind, or cannot see to that yet.
-        if cluster.goal != "down" or cluster.ended_at is not None or step.obstacle or not cluster.failure:
+        if cluster.goal != "down" or cluster.ended_at is not None or step.blocker or not cluster.failure:
             _fail(request, request.failure.error())
     elif job and job.delivered:
         _succeed(request, Launched(job.id if job.id > 0 else None, handle(cluster)))
@@ -44,7 +44,7 @@ def _start(step: ClusterStep, request: Request) -> None:
         _fail(request, RequestCancelled(f"Cluster {cluster.name} was stopped or taken down meanwhile."))
     elif not (cluster.bringing_up or remount) and cluster.applied_serial >= cluster.settings_serial:
         _succeed(request, handle(cluster))
-    elif error := step.wait_for_obstacle(request.created_at):
+    elif error := step.wait_for_blocker(request.created_at):
         _fail(request, error)
 
 
@@ -59,7 +59,7 @@ def _autostop(step: ClusterStep, request: Request) -> None:
 
 
 def _cancel(step: ClusterStep, request: Request) -> None:
-    if not all(job.sealed for job in step.jobs_of(request)):
+    if not all(job.finished for job in step.jobs_of(request)):
         _wait(step, request, "The cancellation")
     else:
         _succeed(request, request.job_ids)
@@ -82,7 +82,7 @@ def _down(step: ClusterStep, request: Request) -> None:
 
 
 def _wait(step: ClusterStep, request: Request, what: str) -> None:
-    if error := step.wait_for_obstacle(request.created_at):
+    if error := step.wait_for_blocker(request.created_at):
         note = f"{what} is recorded, and takes effect as soon as that is mended."
         if request.name == "down":
             note += f" To forget the cluster instead: skyhop down --purge {step.cluster.name}"

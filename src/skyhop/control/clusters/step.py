@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from skyhop.control.clusters.jobs.assignment import Load
+from skyhop.control.clusters.jobs.assignment import NodeLoad
 from skyhop.control.runtime.effects import Effect, Outcome
 from skyhop.control.runtime.result import Result
 from skyhop.node.journal import JobOnNode
@@ -23,7 +23,7 @@ MIN_WAIT_S = 10
 
 
 @dataclass(frozen=True)
-class View:
+class NodeView:
     """What the server has read from a node."""
 
     uid: str
@@ -41,7 +41,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Abilities:
+class BackendAbilities:
     stop: bool = False
     ports: bool = False
     remembers_exit: bool = False  # of this plan's nodes
@@ -49,7 +49,7 @@ class Abilities:
 
 
 @dataclass(frozen=True)
-class Obstacle:
+class Blocker:
     error: SkyhopError
     since: float
 
@@ -66,12 +66,12 @@ class ObservedCluster:
     now: float
     since: float  # when this server began to look
     nodes: Mapping[int, NodeState] | None = None  # None: unknown, or there is no plan
-    unknown: Obstacle | None = None
-    views: Mapping[int, View] = field(default_factory=dict)
+    unknown: Blocker | None = None
+    views: Mapping[int, NodeView] = field(default_factory=dict)
     outcomes: Mapping[Effect, Outcome] = field(default_factory=dict)
     running: Collection[Effect] = ()
-    abilities: Abilities = Abilities()
-    unread: Load = field(default_factory=Load)  # of the waiting jobs that the pass was spared
+    abilities: BackendAbilities = BackendAbilities()
+    unread: NodeLoad = field(default_factory=NodeLoad)  # of the waiting jobs that the pass was spared
 
 
 @dataclass
@@ -79,53 +79,53 @@ class ClusterStep(Result):
     cluster: Cluster
     jobs: Sequence[Job]  # the unsealed ones, oldest first, less what `backlog` leaves out
     requests: Sequence[Request]  # the unfinished ones
-    seen: ObservedCluster
+    observed: ObservedCluster
     actions: list[Effect] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
-    obstacle: Obstacle | None = None
+    blocker: Blocker | None = None
     caught_up: bool = True  # the records reflect all that can be known
 
-    def want(self, action: Effect) -> Outcome | None:
+    def run(self, action: Effect) -> Outcome | None:
         """Have `action` run, or stay done. Its outcome, if it has one yet."""
         self.actions.append(action)
-        return self.seen.outcomes.get(action)
+        return self.observed.outcomes.get(action)
 
-    def done(self, action: Effect) -> bool:
-        """As `want`, where a failure holds up everyone who waits."""
-        outcome = self.want(action)
+    def run_blocking(self, action: Effect) -> bool:
+        """As `run`, where a failure holds up everyone who waits."""
+        outcome = self.run(action)
         if outcome and outcome.error:
-            self.obstruct(Obstacle(outcome.error, outcome.failing_since))
+            self.block(Blocker(outcome.error, outcome.failing_since))
         return outcome is not None and outcome.error is None
 
-    def obstruct(self, obstacle: Obstacle) -> None:
-        self.obstacle = self.obstacle or obstacle
+    def block(self, blocker: Blocker) -> None:
+        self.blocker = self.blocker or blocker
 
-    def wait_for_obstacle(self, waiting_since: float) -> SkyhopError | None:
-        """Has someone wait until the obstacle's deadline, and returns its error once that has passed."""
-        if self.obstacle is None:
+    def wait_for_blocker(self, waiting_since: float) -> SkyhopError | None:
+        """Has someone wait until the blocker's deadline, and returns its error once that has passed."""
+        if self.blocker is None:
             return None
-        deadline = self.obstacle.deadline(waiting_since)
+        deadline = self.blocker.deadline(waiting_since)
         self.requeue_at(deadline)
-        return self.obstacle.error if self.now >= deadline else None
+        return self.blocker.error if self.now >= deadline else None
 
     def is_running(self, *kinds: type[Effect]) -> bool:
-        return any(isinstance(action, kinds) for action in self.seen.running)
+        return any(isinstance(action, kinds) for action in self.observed.running)
 
-    def tell(self, kind: EventKind, message: str, request_id: str | None = None) -> None:
-        self.events.append(Event(self.seen.now, kind, message, request_id))
+    def emit(self, kind: EventKind, message: str, request_id: str | None = None) -> None:
+        self.events.append(Event(self.now, kind, message, request_id))
 
-    def show(self, status: ClusterStatus, reason: str = "") -> None:
+    def set_status(self, status: ClusterStatus, reason: str = "") -> None:
         if reason and reason != self.cluster.reason:
-            self.tell("wait", reason)
+            self.emit("wait", reason)
         self.cluster.status, self.cluster.reason = status, reason
 
     @property
     def ranks(self) -> range:
-        return range(self.cluster.wanted.num_nodes)
+        return range(self.cluster.spec.num_nodes)
 
     @property
     def open_jobs(self) -> list[Job]:
-        return [job for job in self.jobs if not job.sealed]
+        return [job for job in self.jobs if not job.finished]
 
     def jobs_of(self, request: Request) -> list[Job]:
         return [self._by_id[job_id] for job_id in request.job_ids if job_id in self._by_id]
@@ -136,13 +136,13 @@ class ClusterStep(Result):
 
     def node(self, rank: int) -> NodeState | None:
         """The node that the record knows by that rank, if it still exists."""
-        found = (self.seen.nodes or {}).get(rank)
+        found = (self.observed.nodes or {}).get(rank)
         return found if found and found.uid == self.cluster.node_uids.get(rank) else None
 
-    def view(self, rank: int) -> View:
+    def view(self, rank: int) -> NodeView:
         uid = self.cluster.node_uids.get(rank, "")
-        found = self.seen.views.get(rank)
-        return found if found and found.uid == uid else View(uid)
+        found = self.observed.views.get(rank)
+        return found if found and found.uid == uid else NodeView(uid)
 
     def is_dead(self, rank: int) -> bool:
         node = self.node(rank)

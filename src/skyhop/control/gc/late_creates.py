@@ -65,7 +65,7 @@ class Sweeper:
         """Only where something was lately given up, so that an idle cluster costs no calls."""
         places: dict[str, ClusterPlan] = {}
         async for cluster in history.clusters_since(self._deps.db, since, pause_s=_PAUSE_S):
-            plans = cluster.given_up if cluster.given_up_at > since else ()
+            plans = cluster.abandoned_plans if cluster.abandoned_at > since else ()
             places |= {rows.encode([place(p.choice.offer), p.access, p.unattended]): p for p in plans}
         return all(await asyncio.gather(*map(self._sweep, places.values())))
 
@@ -108,5 +108,5 @@ def _is_stray(db: Connection, owned: Owned) -> bool:
     if cluster is None:
         return False
     return owned.generation < cluster.generation and all(
-        p.generation != owned.generation for p in cluster.discards
+        p.generation != owned.generation for p in cluster.plans_to_delete
     )

@@ -98,7 +98,7 @@ async def _known_places(deps: Dependencies, caller: Access) -> Iterable[_Place]:
     """Where clusters have been, with the credentials that they were made with, or else the caller's."""
     places: dict[_Key, _Place] = {}
     async for cluster in clusters_since(deps.db, 0):
-        for stored in filter(None, (*cluster.given_up, cluster.plan)):
+        for stored in filter(None, (*cluster.abandoned_plans, cluster.plan)):
             plan = credentials.refilled(stored, caller)
             place = _Place(plan.choice.offer.provider, plan.choice.offer.region, plan.access, plan)
             places[place.key] = place
@@ -197,7 +197,7 @@ def _reasons(things: Iterable[Belonging], db: Connection) -> list[str | None]:
         if cluster.ended_at is not None:
             return f"Cluster {cluster.name} is gone."
         # The reconciler is still removing its discards.
-        needed = min([cluster.generation, *(plan.generation for plan in cluster.discards)])
+        needed = min([cluster.generation, *(plan.generation for plan in cluster.plans_to_delete)])
         if thing.generation is None or thing.generation >= needed:
             return None
         return f"Cluster {cluster.name} has moved on."

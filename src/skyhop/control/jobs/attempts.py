@@ -53,7 +53,7 @@ def _follow(sheet: JobStep, task: TaskRun, cluster: Cluster, job: Job) -> None:
     lost_at = None if cluster.silent_since is None else cluster.silent_since + sheet.job.lost_after_s
     if lost_at is not None:
         sheet.requeue_at(lost_at)
-    if job.sealed:
+    if job.finished:
         _judge(sheet, task, cluster, job)
     elif lost_at is not None and sheet.now >= lost_at:
         task.was_silent = True
@@ -92,7 +92,7 @@ def _is_overdue(sheet: JobStep, task: TaskRun, cluster: Cluster) -> bool:
 
 def _note(sheet: JobStep, task: TaskRun, cluster: Cluster, job: Job) -> None:
     assert task.attempt is not None
-    if plan := cluster.plan or next(reversed(cluster.given_up), None):
+    if plan := cluster.plan or next(reversed(cluster.abandoned_plans), None):
         task.infra, task.resources = place(plan.choice.offer), f"{plan.num_nodes}x({shape(plan.choice)})"
     if job.restarts > task.adopted_restarts:
         task.recoveries += job.restarts - task.adopted_restarts
@@ -102,10 +102,10 @@ def _note(sheet: JobStep, task: TaskRun, cluster: Cluster, job: Job) -> None:
     if job.started_at is not None and task.running_since is None:
         task.running_since, task.started_at = job.started_at, task.started_at or job.started_at
         sheet.show(task, Status.RUNNING)
-    if job.holders and task.attempt not in task.history:
+    if job.node_uids and task.attempt not in task.history:
         task.history += (task.attempt,)
         sheet.tell("info", task, f"Attempt {len(task.history)} is on {cluster.name} ({task.infra}).")
-    if job.ended_at is not None and (job.sealed or job.cause == "lost"):
+    if job.ended_at is not None and (job.finished or job.cause == "lost"):
         _stop_clock(task, job.ended_at)
 
 
@@ -120,8 +120,8 @@ def _judge(sheet: JobStep, task: TaskRun, cluster: Cluster, job: Job) -> None:
         conclude(sheet, task, Status.SUCCEEDED, job.reason)
     elif job.cause in ("program", "setup", "memory"):
         _judge_error(sheet, task, job)
-    elif cluster.prospect is not None:
-        failed = Status.FAILED_PRECHECKS if cluster.prospect == "invalid" else Status.FAILED_NO_RESOURCE
+    elif cluster.unschedulable is not None:
+        failed = Status.FAILED_PRECHECKS if cluster.unschedulable == "invalid" else Status.FAILED_NO_RESOURCE
         conclude(sheet, task, failed, job.reason)
     elif job.node_at_fault:
         _recover(sheet, task, job.reason)
@@ -165,16 +165,16 @@ def _see_off(sheet: JobStep, task: TaskRun) -> None:
     assert task.leaving is not None
     cluster, job = sheet.given.rows.get(task.leaving, (None, None))
     if cluster and job:
-        if job.holders and task.leaving not in task.history:
+        if job.node_uids and task.leaving not in task.history:
             task.history += (task.leaving,)
         given_s = cluster.grace_s if sheet.job.pool is None else job.grace_s
-        if not job.sealed and given_s < sheet.job.grace_s:
+        if not job.finished and given_s < sheet.job.grace_s:
             sheet.changes.append(End(task.leaving))
         is_gone = cluster.ended_at is not None or (
-            sheet.job.pool is not None and job.sealed and not task.was_silent
+            sheet.job.pool is not None and job.finished and not task.was_silent
         )
         # Nobody can fence a machine that does not answer. A back end that does not is waited for.
-        may_give_up, deadline = task.was_silent and job.sealed, task.left_at + _REMOVAL_PATIENCE_S
+        may_give_up, deadline = task.was_silent and job.finished, task.left_at + _REMOVAL_PATIENCE_S
         if not is_gone and not (may_give_up and sheet.now >= deadline):
             if may_give_up:
                 sheet.requeue_at(deadline)

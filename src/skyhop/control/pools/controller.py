@@ -89,7 +89,7 @@ class PoolController:
         submission = Submission(
             order.task, order.access, order.uploads, order.volumes, owner=OwnerRef.pool(pool.name)
         )
-        wanted = replace(submission.wanted(), patience="room")
+        wanted = replace(submission.wanted(), wait_policy="room")
         intake = ClusterCommands(db, self._deps.providers, key, pool.user, now)
         cluster, setup, _ = intake.enqueue(free_name(db, pool.name, number), submission, wanted)
         pool.workers += (Worker(number, pool.version, Attempt(cluster.id, cluster.name, setup.id, now)),)

@@ -99,8 +99,10 @@ def _examine(decision: Decision, worker: Worker, seen: ObservedWorker | None, no
     cluster, setup = seen.cluster, seen.setup
     silent_until = None if cluster.silent_since is None else cluster.silent_since + pool.lost_after_s
     is_lost = cluster.goal != "up" or (cluster.status == ClusterStatus.INIT and not cluster.bringing_up)
-    if setup.sealed and setup.status != JobStatus.SUCCEEDED:
-        if worker.version == pool.version and (cluster.prospect or setup.cause not in ("lost", "cancelled")):
+    if setup.finished and setup.status != JobStatus.SUCCEEDED:
+        if worker.version == pool.version and (
+            cluster.unschedulable or setup.cause not in ("lost", "cancelled")
+        ):
             # Workers that fail side by side count once.
             pool.failures += now >= pool.retry_at and worker.setup.made_at >= pool.retry_at
             pool.retry_at, pool.last_failed = now + 2**pool.failures, worker
@@ -110,9 +112,9 @@ def _examine(decision: Decision, worker: Worker, seen: ObservedWorker | None, no
     elif not is_lost and (silent_until is None or now < silent_until):
         if silent_until is not None:
             decision.requeue_at(silent_until)
-        if setup.sealed and not worker.is_ready and worker.version == pool.version:
+        if setup.finished and not worker.is_ready and worker.version == pool.version:
             pool.failures, pool.reason, pool.last_failed = 0, "", None
-        return replace(worker, is_ready=setup.sealed)
+        return replace(worker, is_ready=setup.finished)
     decision.remove.append(worker)
     return None
 

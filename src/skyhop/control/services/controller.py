@@ -161,7 +161,7 @@ class ServiceController:
         rivals = [each for each in neighbours if each.port == port and version.may_share_machine]
         wanted = replace(
             submission.wanted(),
-            patience="room",
+            wait_policy="room",
             crowded_places=_crowded_places(service, now) if is_spot else (),
             apart_from=tuple(each.attempt.cluster_id for each in rivals),
         )

@@ -42,7 +42,7 @@ def _ending(step: ServiceStep, replica: Replica, seen: ObservedReplica) -> tuple
     has_failed = (job.verdict or job.status).is_terminal() and (
         job.verdict or job.status
     ) != JobStatus.SUCCEEDED
-    if cluster.prospect or (has_failed and job.cause == "undelivered" and not cluster.was_up):
+    if cluster.unschedulable or (has_failed and job.cause == "undelivered" and not cluster.was_up):
         return Status.FAILED_PROVISION, cluster.failure.message if cluster.failure else job.reason
     if has_failed and (job.cause, job.exit_code) == ("setup", EXIT_PORT_TAKEN) and seen.machine:
         return Status.FAILED, f"Port {replica.port} is in use on its machine. {ADVICE}"

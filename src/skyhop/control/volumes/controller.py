@@ -49,7 +49,7 @@ class VolumeController:
         """So that a cluster which ended while the server was off is not taken for a user."""
         if self._clusters.behind:
             found = await self._deps.db.run(rows.find_clusters)
-            await self._clusters.catch_up([each.id for each in found if each.wanted.volumes], limit_s)
+            await self._clusters.catch_up([each.id for each in found if each.spec.volumes], limit_s)
 
     async def refresh(self, names: Collection[str]) -> dict[str, VolumeState | SkyhopError]:
         """Asks the back ends, side by side, and stores what they say."""

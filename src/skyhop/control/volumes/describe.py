@@ -24,7 +24,7 @@ def listing(
     db: Connection, others: Sequence[usage.Users], fresh: Mapping[str, VolumeState | SkyhopError]
 ) -> list[VolumeRecord]:
     """Named volumes, then the ephemeral ones of clusters."""
-    clusters = [cluster for cluster in rows.find_clusters(db) if cluster.wanted.volumes]
+    clusters = [cluster for cluster in rows.find_clusters(db) if cluster.spec.volumes]
     holders: dict[str, list[Cluster]] = {}
     for cluster in clusters:
         for name in usage.names_mounted(cluster):
@@ -41,7 +41,7 @@ def listing(
     return named + [
         _ephemeral(cluster, mount)
         for cluster in clusters
-        for mount in cluster.wanted.volumes
+        for mount in cluster.spec.volumes
         if mount.volume is None and not usage.is_folder(mount.spec)
     ]
 
@@ -86,7 +86,7 @@ def _ephemeral(cluster: Cluster, mount: VolumeMount) -> VolumeRecord:
         region=cluster.plan.choice.offer.region if cluster.plan else None,
         name_on_cloud="",
         user_name=cluster.user,
-        workspace=cluster.wanted.access.workspace,
+        workspace=cluster.spec.access.workspace,
         launched_at=int(cluster.created_at),
         last_attached_at=int(cluster.created_at),
         usedby_pods=_nodes(cluster),

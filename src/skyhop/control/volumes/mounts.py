@@ -51,7 +51,7 @@ async def resolve(deps: Dependencies, task: TaskSpec) -> tuple[TaskSpec, tuple[V
 
 def unmounted_paths(task: TaskSpec, cluster: Cluster) -> list[str]:
     """Where the task asks for a volume that the cluster does not have there."""
-    names = {mount.path: mount.spec.name for mount in cluster.wanted.volumes}
+    names = {mount.path: mount.spec.name for mount in cluster.spec.volumes}
     return [
         path
         for path, use in task.volumes.items()
@@ -61,7 +61,7 @@ def unmounted_paths(task: TaskSpec, cluster: Cluster) -> list[str]:
 
 def claim(db: Connection, cluster: Cluster) -> None:
     """In the transaction that adds `cluster`: refuses a volume that is going, or that cannot be shared."""
-    for volume in (mount.volume for mount in cluster.wanted.volumes if mount.volume):
+    for volume in (mount.volume for mount in cluster.spec.volumes if mount.volume):
         row = _usable(db, volume.spec.name)
         if (row.volume.name_on_backend, row.volume.pinned) != (volume.name_on_backend, volume.pinned):
             raise VolumeNotFoundError(f"Volume {row.name} was deleted and made anew meanwhile. Launch again.")
@@ -80,7 +80,7 @@ def claim(db: Connection, cluster: Cluster) -> None:
 
 
 def _check_permission(volume: Volume, owner: str, cluster: Cluster) -> None:
-    access = cluster.wanted.access
+    access = cluster.spec.access
     is_shared = team_config.allows(access, "volumes.shared") and volume.access.workspace == access.workspace
     if access.confined and owner != cluster.user and not is_shared:
         raise PermissionDeniedError(

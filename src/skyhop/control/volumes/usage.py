@@ -26,7 +26,7 @@ def require(db: Connection, name: str) -> NamedVolume:
 
 
 def names_mounted(cluster: Cluster) -> set[str]:
-    return {mount.spec.name for mount in cluster.wanted.volumes if mount.volume}
+    return {mount.spec.name for mount in cluster.spec.volumes if mount.volume}
 
 
 def holders(clusters: Iterable[Cluster], name: str) -> list[Cluster]:

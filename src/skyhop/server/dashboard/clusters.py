@@ -35,7 +35,7 @@ class ClusterPage(Struct):
 @allow("viewer", reply=ClusterPage)
 async def page(request: Request, name: str, offset: Annotated[int, Query(ge=0, lt=2**31)] = 0) -> Response:
     cluster, jobs = await latest(request, name), tables.jobs.c
-    who(request).must_see(f"Cluster {name}", cluster.user, cluster.wanted.access.workspace)
+    who(request).must_see(f"Cluster {name}", cluster.user, cluster.spec.access.workspace)
     listed = (jobs.cluster_id == cluster.id) & (jobs.id > 0)
 
     def read(db: Connection) -> ClusterPage:

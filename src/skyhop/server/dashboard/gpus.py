@@ -94,7 +94,7 @@ def _own_nodes(cluster: Cluster, me: Principal) -> Iterator[tuple[GpuNode, str]]
         return
     count, offer = plan.choice.accelerator_count, plan.choice.offer
     infra = format_infra(offer.provider, offer.region)
-    is_seen = me.sees(cluster.user, cluster.wanted.access.workspace)
+    is_seen = me.sees(cluster.user, cluster.spec.access.workspace)
     holder = Holder(count, cluster.user, cluster.name, cluster.owner) if is_seen else Holder(count)
     for rank in range(plan.num_nodes):
         if host := cluster.node_machines.get(rank) or cluster.node_ips.get(rank):

@@ -111,11 +111,11 @@ def _attempt(db: Connection, task_id: int, number: int, attempt: Attempt) -> Att
         task_id,
         number,
         status="LOST" if job.cause == "lost" else job.status,
-        reason=job.reason or ("" if job.sealed else cluster.reason),
+        reason=job.reason or ("" if job.finished else cluster.reason),
         infra=cluster_record(cluster).infra,
         made_at=attempt.made_at,
         started_at=job.started_at,
         ended_at=job.ended_at or cluster.ended_at,
         restarts=job.restarts,
-        log=LogRef(cluster.id, str(job.id), cluster.name) if job.holders else None,
+        log=LogRef(cluster.id, str(job.id), cluster.name) if job.node_uids else None,
     )

@@ -128,8 +128,8 @@ async def _open(request: Request, cluster_id: str, job_id: int) -> tuple[_Kept, 
             raise JobNotFoundError("This log is no longer kept.")
         # On a pool's worker, the job's user is not the cluster's.
         if job.user != me.name:
-            me.must_see("This log", cluster.user, cluster.wanted.access.workspace)
-        return not job.sealed
+            me.must_see("This log", cluster.user, cluster.spec.access.workspace)
+        return not job.finished
 
     live = await deps.db.run(is_live)
     return _Kept(deps.logs.get(cluster_id, str(job_id))), live

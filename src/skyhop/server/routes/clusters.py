@@ -62,7 +62,7 @@ async def status(
             for cluster, record in await reading
             if (not name or any(fnmatchcase(cluster.name, pattern) for pattern in name))
             and (all_users or cluster.user == me.name or cluster.name in (name or ()))
-            and me.sees(cluster.user, cluster.wanted.access.workspace)
+            and me.sees(cluster.user, cluster.spec.access.workspace)
         ]
 
     found = await find()
@@ -131,7 +131,7 @@ async def _with_finished(
     found = {record.job_id: record for record in unfinished}
     page = await database.run(partial(rows.listed_jobs, cluster_id=cluster.id, limit=rows.PAGE))
     while True:
-        for record in describe.job_records(cluster, [job for job in page if job.sealed]):
+        for record in describe.job_records(cluster, [job for job in page if job.finished]):
             found[record.job_id] = record
         if len(page) < rows.PAGE:
             return sorted(found.values(), key=lambda record: -record.job_id)
@@ -189,7 +189,7 @@ def _job_meant(db: Connection, name: str, me: Principal) -> int | None:
     if name.isascii() and name.isdecimal():
         return int(name[:18])
     cluster = rows.latest_cluster(db, name)
-    if cluster and not me.sees(cluster.user, cluster.wanted.access.workspace):
+    if cluster and not me.sees(cluster.user, cluster.spec.access.workspace):
         cluster = None
     if cluster and cluster.goal != "down":
         return None
@@ -212,7 +212,7 @@ async def latest(request: Request, name: str) -> Cluster:
 
     def find(db: Connection) -> Cluster:
         if cluster := rows.latest_cluster(db, name):
-            me.must_see(f"Cluster {name}", cluster.user, cluster.wanted.access.workspace)
+            me.must_see(f"Cluster {name}", cluster.user, cluster.spec.access.workspace)
             return cluster
         raise missing(db, me, name)
 

@@ -146,7 +146,7 @@ def _may_submit(db: Connection, me: Principal, name: str, *, is_launch: bool) ->
     if cluster := rows.live_cluster(db, name):
         if is_launch and not me.owns(cluster.user):
             raise PermissionDeniedError(f"Another user has a cluster named {name}. Choose another with -c.")
-        must_enter(me, f"Cluster {name}", cluster.user, cluster.wanted.access, cluster.wanted.resources)
+        must_enter(me, f"Cluster {name}", cluster.user, cluster.spec.access, cluster.spec.resources)
     elif not is_launch:
         _may_change(db, me, name)
 

@@ -72,7 +72,7 @@ async def stream_log(
     if me.role != "admin":
         if (cluster := await ctx.deps.db.run(lambda db: rows.cluster(db, cluster_id))) is None:
             raise ClusterDoesNotExist("The server no longer has that cluster's logs.")
-        me.must_see("That log", cluster.user, cluster.wanted.access.workspace)
+        me.must_see("That log", cluster.user, cluster.spec.access.workspace)
     if tail:
         offset, _ = await ctx.deps.logs.get(cluster_id, name).tail(tail)
     return StreamingResponse(
@@ -95,7 +95,7 @@ async def _frames(
         if cluster is None or job is None:
             return None, True
         jobs = rows.open_jobs(db, cluster_id) if explain and job.status == JobStatus.PENDING else [job]
-        return next(r for r in describe.job_records(cluster, jobs) if r.job_id == job.id), job.sealed
+        return next(r for r in describe.job_records(cluster, jobs) if r.job_id == job.id), job.finished
 
     with (
         deps.signals.watch(cluster_id, deps.logs.subject(cluster_id, name)) as changed,

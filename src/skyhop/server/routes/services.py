@@ -208,9 +208,7 @@ async def story(request: Request, name: str) -> Story | None:
         if service is None or not me.sees(service.user, service.workspace):
             return None
         cluster = rows.latest_cluster(db, name)
-        is_live = (
-            cluster and cluster.goal != "down" and me.sees(cluster.user, cluster.wanted.access.workspace)
-        )
+        is_live = cluster and cluster.goal != "down" and me.sees(cluster.user, cluster.spec.access.workspace)
         return None if is_live else service
 
     if (service := await ctx.deps.db.run(find)) is None:

@@ -58,7 +58,7 @@ async def tunnel(socket: WebSocket, name: str, node: int = 0) -> None:
 
 
 def _must_enter(request: Request, cluster: Cluster) -> None:
-    wanted = cluster.wanted
+    wanted = cluster.spec
     must_enter(who(request), f"Cluster {cluster.name}", cluster.user, wanted.access, wanted.resources)
 
 
@@ -68,7 +68,7 @@ async def _find(request: Request, name: str, rank: int) -> SshTarget:
     _must_enter(request, cluster)
     if cluster.status == ClusterStatus.GONE:
         raise ClusterDoesNotExist(f"Cluster {name} is gone. `skyhop why {name}` says why.")
-    if not 0 <= rank < (count := cluster.wanted.num_nodes):
+    if not 0 <= rank < (count := cluster.spec.num_nodes):
         nodes = "only node 0" if count == 1 else f"nodes 0 to {count - 1}"
         raise InvalidTaskError(f"Cluster {name} has no node {rank}. It has {nodes}.")
     if cluster.status == ClusterStatus.STOPPED:

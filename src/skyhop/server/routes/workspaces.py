@@ -66,7 +66,7 @@ async def _records(request: Request, config: Mapping[str, Any]) -> list[Workspac
             private=workspaces.is_private(defined[name]),
             members=list(defined[name].get("allowed_users", ())),
             backends=workspaces.backends(config, name, deps.providers.names),
-            gpus_used=quotas.used(each for each in clusters if each.wanted.access.workspace == name),
+            gpus_used=quotas.used(each for each in clusters if each.spec.access.workspace == name),
             gpu_quota=quotas.of_workspace(config, name),
         )
         for name in workspaces.usable(config, me.name, me.role)

@@ -51,13 +51,13 @@ def assignment(cluster: Cluster, plan: ClusterPlan, job: Job, payload: Payload, 
         **payload.env,
     }
     need = job.milli_devices if runs else 0
-    return Assignment(job_key(job.id), log_label(job), scripts, env, stage_env, need, len(job.holders) > 1)
+    return Assignment(job_key(job.id), log_label(job), scripts, env, stage_env, need, len(job.node_uids) > 1)
 
 
 def sole_job(job: Job, plan: ClusterPlan) -> Job:
     """The job as it will be assigned on a cluster of one node that has yet to be made."""
-    asked = fit(job.asks, 1, plan, is_launch=True)
-    return replace(job, ranks=(0,), holders={0: ""}, milli_devices=milli_devices(asked))
+    asked = fit(job.requested, 1, plan, is_launch=True)
+    return replace(job, ranks=(0,), node_uids={0: ""}, milli_devices=milli_devices(asked))
 
 
 def milli_devices(asked: ResourceSpec) -> int:
@@ -75,7 +75,7 @@ def cluster_env(plan: ClusterPlan) -> dict[str, str]:
     return {"SKYPILOT_CLUSTER_INFO": json.dumps(info)}
 
 
-class Target(Struct, frozen=True):
+class LogTarget(Struct, frozen=True):
     """Where one node's output of a job or hook goes, and what stands before each line."""
 
     log_name: str
@@ -91,19 +91,19 @@ class Target(Struct, frozen=True):
         return f"({label} pid={pid}{self.suffix}) ".encode()
 
 
-def job_target(cluster: Cluster, job: Job, rank: int) -> Target:
-    if cluster.wanted.num_nodes == 1:
-        return Target(str(job.id), job.name or "task", job_id=job.id, attempt=job.restarts, user=job.user)
+def job_target(cluster: Cluster, job: Job, rank: int) -> LogTarget:
+    if cluster.spec.num_nodes == 1:
+        return LogTarget(str(job.id), job.name or "task", job_id=job.id, attempt=job.restarts, user=job.user)
     label = f"{role(rank)}, rank={job.ranks.index(rank) if rank in job.ranks else '-'}"
     suffix = f", ip={cluster.node_ips.get(rank)}" if rank else ""
-    return Target(str(job.id), label, suffix, len(job.holders) > 1, job.id, user=job.user)
+    return LogTarget(str(job.id), label, suffix, len(job.node_uids) > 1, job.id, user=job.user)
 
 
-def hook_target(event: str, rank: int, user: str) -> Target:
-    return Target(f"hook-{event}", f"{event} hook, {role(rank)}", user=user)
+def hook_target(event: str, rank: int, user: str) -> LogTarget:
+    return LogTarget(f"hook-{event}", f"{event} hook, {role(rank)}", user=user)
 
 
-class Load:
+class NodeLoad:
     def __init__(self) -> None:
         self._milli: Counter[int] = Counter()
         self._jobs: Counter[int] = Counter()
@@ -113,8 +113,8 @@ class Load:
             self._milli[rank] += times * job.milli_devices
             self._jobs[rank] += times
 
-    def plus(self, jobs: Iterable[Job], times: int = 1) -> Load:
-        total = Load()
+    def plus(self, jobs: Iterable[Job], times: int = 1) -> NodeLoad:
+        total = NodeLoad()
         total._milli, total._jobs = self._milli.copy(), self._jobs.copy()
         for job in jobs:
             total.add(job, times)

@@ -7,9 +7,9 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from skyhop.control.clusters import teardown
-from skyhop.control.clusters.actions import Submit, Sync, Withdraw
-from skyhop.control.clusters.jobs.assignment import Load, milli_devices
-from skyhop.control.clusters.step import ClusterStep, Obstacle
+from skyhop.control.clusters.actions import SubmitJob, SyncFiles, WithdrawJob
+from skyhop.control.clusters.jobs.assignment import NodeLoad, milli_devices
+from skyhop.control.clusters.step import Blocker, ClusterStep
 from skyhop.node.driver import NodeDiskError
 from skyhop.node.sync.transfer import Unwritable
 from skyhop.placement.fit import fit
@@ -25,13 +25,13 @@ def deliver(step: ClusterStep) -> None:
     job = next(iter(_undelivered(step)), None)
     if job is None:
         _rebalance(step)
-    elif _may_be_carried(step, job) or (step.cluster.wanted.has_peers and not step.cluster.peer_addresses):
+    elif _may_be_carried(step, job) or (step.cluster.spec.has_peers and not step.cluster.peer_addresses):
         return
     elif job.synced or _sync(step, job):
         if job.id < 0:
-            job.delivered, job.sealed, job.status = True, True, JobStatus.SUCCEEDED
+            job.delivered, job.finished, job.status = True, True, JobStatus.SUCCEEDED
             step.requeue_now()
-        elif job.holders or _assign(step, job):
+        elif job.node_uids or _assign(step, job):
             _submit(step, job)
 
 
@@ -52,21 +52,21 @@ def refuse(step: ClusterStep, job: Job, error: SkyhopError) -> None:
 
 def refuse_all(step: ClusterStep, error: SkyhopError) -> None:
     for job in _undelivered(step):
-        if not job.holders:
+        if not job.node_uids:
             refuse(step, job, error)
 
 
 def finish_begun(step: ClusterStep, ailing: Collection[int]) -> None:
     """A job that was on its way to sound nodes goes on, like one that had arrived."""
     for job in _undelivered(step):
-        if job.holders and all(rank not in ailing and step.view(rank).connected for rank in job.holders):
+        if job.node_uids and all(rank not in ailing and step.view(rank).connected for rank in job.node_uids):
             _submit(step, job)
 
 
 def give_up(step: ClusterStep) -> None:
-    for job in _undelivered(step) if step.obstacle else ():
+    for job in _undelivered(step) if step.blocker else ():
         # One that was taken back from a node had been accepted, and goes on waiting.
-        if not job.passed_over and (error := step.wait_for_obstacle(job.submitted_at)):
+        if not job.excluded_ranks and (error := step.wait_for_blocker(job.submitted_at)):
             refuse(step, job, error)
 
 
@@ -83,21 +83,19 @@ def _undelivered(step: ClusterStep) -> list[Job]:
 
 def _sync(step: ClusterStep, job: Job) -> bool:
     cluster = step.cluster
-    action = Sync(job.id, cluster.generation, cluster.revision)
-    if action not in step.seen.running and action not in step.seen.outcomes:
-        step.tell("phase", "Copying files", job.request_id)
-        step.events.append(
-            Event(job.submitted_at, "span", _TURN, duration_s=step.seen.now - job.submitted_at)
-        )
-    if not (outcome := step.want(action)):
+    action = SyncFiles(job.id, cluster.generation, cluster.revision)
+    if action not in step.observed.running and action not in step.observed.outcomes:
+        step.emit("phase", "Copying files", job.request_id)
+        step.events.append(Event(job.submitted_at, "span", _TURN, duration_s=step.now - job.submitted_at))
+    if not (outcome := step.run(action)):
         return False
     if outcome.error is None:
         job.synced, cluster.copies = True, outcome.value
     elif isinstance(outcome.error, Unreachable):
-        step.obstruct(Obstacle(outcome.error, outcome.failing_since))
+        step.block(Blocker(outcome.error, outcome.failing_since))
     elif not isinstance(outcome.error, Unwritable):
         refuse(step, job, outcome.error)
-    elif step.seen.abilities.supply_mount_points and not cluster.has_run_jobs:
+    elif step.observed.abilities.supply_mount_points and not cluster.has_run_jobs:
         _rebuild_with_mount_points(step)
     else:
         advice = "Use a destination under ~/, or launch this task on a new cluster."
@@ -109,11 +107,11 @@ def _rebuild_with_mount_points(step: ClusterStep) -> None:
     """Only a running node tells who the image's user is. Most can write anywhere, and are spared this."""
     cluster, plan = step.cluster, step.cluster.plan
     assert plan is not None
-    step.tell("phase", "The image's user cannot write the mount destinations: making nodes that can")
+    step.emit("phase", "The image's user cannot write the mount destinations: making nodes that can")
     teardown.drop_plan(step)
-    cluster.wanted = replace(cluster.wanted, supply_mount_points=True)
+    cluster.spec = replace(cluster.spec, supply_mount_points=True)
     for job in step.open_jobs:
-        job.synced, job.holders, job.ranks = False, {}, ()
+        job.synced, job.node_uids, job.ranks = False, {}, ()
     step.requeue_now()
 
 
@@ -121,31 +119,31 @@ def _assign(step: ClusterStep, job: Job) -> bool:
     cluster, plan = step.cluster, step.cluster.plan
     assert plan is not None
     try:
-        asked = fit(job.asks, job.num_nodes, plan, is_launch=job.is_launch)
+        asked = fit(job.requested, job.num_nodes, plan, is_launch=job.is_launch)
     except ResourcesMismatchError as error:
         refuse(step, job, error)
         return False
     count = asked.accelerator.count if asked.accelerator else 0
     job.milli_devices = milli_devices(asked)
     job.resources = f"{job.num_nodes}x[{f'{plan.choice.accelerator}:{count:g}' if count else 'CPU'}]"
-    load = step.seen.unread.plus(step.open_jobs)
-    able = [rank for rank in step.ranks if rank not in job.passed_over]
+    load = step.observed.unread.plus(step.open_jobs)
+    able = [rank for rank in step.ranks if rank not in job.excluded_ranks]
     job.ranks = tuple(sorted(sorted(able, key=lambda rank: load.order(plan, rank, job))[: job.num_nodes]))
-    job.holders = {rank: cluster.node_uids[rank] for rank in (step.ranks if job.has_setup else job.ranks)}
+    job.node_uids = {rank: cluster.node_uids[rank] for rank in (step.ranks if job.has_setup else job.ranks)}
     if job.uses_peer_ssh and job.num_nodes > 1 and cluster.peer_problem:
-        step.tell("warning", cluster.peer_problem, job.request_id)
+        step.emit("warning", cluster.peer_problem, job.request_id)
     return True
 
 
 def _submit(step: ClusterStep, job: Job) -> None:
     step.cluster.has_run_jobs = True
-    outcome = step.want(Submit(job.id, tuple(job.holders.values())))
+    outcome = step.run(SubmitJob(job.id, tuple(job.node_uids.values())))
     if outcome and outcome.error is None:
         job.delivered = True
         job.status = JobStatus.PENDING if job.status == JobStatus.INIT else job.status
         step.requeue_now()
     elif outcome and isinstance(outcome.error, Unreachable):
-        step.obstruct(Obstacle(outcome.error, outcome.failing_since))
+        step.block(Blocker(outcome.error, outcome.failing_since))
     elif outcome and outcome.error:
         refuse(step, job, outcome.error)
 
@@ -155,14 +153,14 @@ def _rebalance(step: ClusterStep) -> None:
     plan = step.cluster.plan
     if plan is None or plan.num_nodes == 1:
         return
-    ahead = Load()
+    ahead = NodeLoad()
     for job in step.open_jobs:
-        if job.status == JobStatus.PENDING and job.verdict is None and len(job.holders) == 1:
-            [(rank, uid)] = job.holders.items()
+        if job.status == JobStatus.PENDING and job.verdict is None and len(job.node_uids) == 1:
+            [(rank, uid)] = job.node_uids.items()
             if not ahead.has_room(plan, rank, job):
-                load = step.seen.unread.plus(step.open_jobs)
-                others = (other for other in step.ranks if other not in job.passed_over)
+                load = step.observed.unread.plus(step.open_jobs)
+                others = (other for other in step.ranks if other not in job.excluded_ranks)
                 if any(load.has_room(plan, other, job) for other in others):
-                    step.want(Withdraw(rank, uid, job.id))
+                    step.run(WithdrawJob(rank, uid, job.id))
                 return
         ahead.add(job)

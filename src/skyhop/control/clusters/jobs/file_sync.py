@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import Connection
 
-from skyhop.control.clusters.nodes.watcher import Link
+from skyhop.control.clusters.nodes.watcher import NodeWatcher
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.node.driver import Driver
 from skyhop.node.sync import scripts
@@ -31,11 +31,11 @@ _MANAGED_ID = "SKYPILOT_MANAGED_JOB_ID"
 
 
 @dataclass(frozen=True)
-class Copier:
+class FileSync:
     deps: Dependencies
     cluster: Cluster
     plan: ClusterPlan
-    links: Mapping[int, Link]
+    links: Mapping[int, NodeWatcher]
     job: Job
     payload: Payload
     is_confined: bool

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from skyhop.control.clusters.actions import Cancel, Go
+from skyhop.control.clusters.actions import CancelJob, StartRun
 from skyhop.control.clusters.nodes import connections
-from skyhop.control.clusters.nodes.log_copier import ROOM_PATIENCE_S
+from skyhop.control.clusters.nodes.log_copier import DISK_FULL_TIMEOUT_S
 from skyhop.control.clusters.step import ClusterStep
 from skyhop.node.boot import NODE_GRACE_S, job_grace_s
 from skyhop.node.journal import JobOnNode
@@ -35,7 +35,7 @@ def follow(step: ClusterStep) -> None:
         if (node := step.node(rank)) and node.phase == Phase.RUNNING
     }
     for job in step.jobs:
-        if job.holders:
+        if job.node_uids:
             if not _only_waits(job, running):
                 _follow(step, job)
         elif job.verdict is not None:
@@ -48,7 +48,7 @@ def follow(step: ClusterStep) -> None:
 def _only_waits(job: Job, running: Mapping[tuple[int, str], Mapping[int, JobOnNode]]) -> bool:
     if job.status != JobStatus.PENDING or job.verdict is not None:
         return False
-    return all(holder in running and job.id not in running[holder] for holder in job.holders.items())
+    return all(holder in running and job.id not in running[holder] for holder in job.node_uids.items())
 
 
 def close_all(step: ClusterStep, reason: str) -> None:
@@ -63,17 +63,17 @@ def close_all(step: ClusterStep, reason: str) -> None:
 def _note_cut_log(step: ClusterStep, job: Job) -> None:
     # After a restart of the server, only the stored exit code tells that it had ended by itself.
     has_code = job.exit_code is not None and job.cause != "lost"
-    views = [view for view in map(step.view, job.holders) if job.id not in view.copied]
+    views = [view for view in map(step.view, job.node_uids) if job.id not in view.copied]
     if any(has_code or view.parts.get(job.id, _NOTHING_YET).ending == "exit" for view in views):
         why = NO_ROOM if any(view.stalled for view in views) else CUT_SHORT
         job.reason = f"{job.reason} {why}".strip()
 
 
 def _follow(step: ClusterStep, job: Job) -> None:
-    parts = {rank: _part(step, job, rank) for rank in job.holders}
+    parts = {rank: _part(step, job, rank) for rank in job.node_uids}
     if job.verdict is None and any(part.ending == "withdrawn" for part in parts.values()):
-        job.passed_over += job.ranks
-        job.ranks, job.holders, job.delivered = (), {}, False
+        job.excluded_ranks += job.ranks
+        job.ranks, job.node_uids, job.delivered = (), {}, False
         return
     _note_progress(job, parts)
     _extend_grace(step, job)
@@ -86,10 +86,12 @@ def _follow(step: ClusterStep, job: Job) -> None:
     unended = [rank for rank, part in parts.items() if part.ending is None and step.view(rank).connected]
     if job.verdict is None:
         if all(part.ready for part in parts.values()):
-            step.actions += [Go(r, job.holders[r], job.id) for r in unended if "run" not in parts[r].pids]
+            step.actions += [
+                StartRun(r, job.node_uids[r], job.id) for r in unended if "run" not in parts[r].pids
+            ]
         return
     step.actions += [
-        Cancel(rank, job.holders[rank], job.id, job.grace_s)
+        CancelJob(rank, job.node_uids[rank], job.id, job.grace_s)
         for rank in unended
         # A node that retires stops its jobs itself, but may not know of a longer grace.
         if not step.view(rank).retiring or job.grace_s > DEFAULT_GRACE_S
@@ -97,10 +99,10 @@ def _follow(step: ClusterStep, job: Job) -> None:
     if job.cause in ("lost", "undelivered") and job.ended_at is None:
         # Its other nodes may take a while to stop it, or never answer; the result is already certain.
         job.status, job.ended_at = job.verdict, _last_known_alive(step, job, parts)
-    if all(_is_settled(step, job, rank) for rank in job.holders):
+    if all(_is_settled(step, job, rank) for rank in job.node_uids):
         if job.cause == "cancelled" and any(part.bucket_fault == "unsaved" for part in parts.values()):
             job.reason += f" {_BUCKET_FAULTS['unsaved']}."
-            step.tell("warning", f"Job {job.id}: {job.reason}")
+            step.emit("warning", f"Job {job.id}: {job.reason}")
         _note_cut_log(step, job)
         ends = [part.ended_at for part in parts.values() if part.ended_at]
         job.ended_at = job.ended_at or (max(*ends, job.started_at or job.submitted_at) if ends else None)
@@ -115,7 +117,7 @@ def _part(step: ClusterStep, job: Job, rank: int) -> JobOnNode:
     A node that the server knows only from its last report may have had any time. There the part keeps its
     length, and is moved to the job's known start, or else to between its submission and now.
     """
-    part, now = step.view(rank).parts.get(job.id, _NOTHING_YET), step.seen.now
+    part, now = step.view(rank).parts.get(job.id, _NOTHING_YET), step.now
     start, end = part.started_at, part.ended_at
     if start and part.is_node_time:
         lasted_s = max(0, (end or start) - start)
@@ -131,7 +133,7 @@ def _last_known_alive(step: ClusterStep, job: Job, parts: dict[int, JobOnNode]) 
     if ends := [part.ended_at for part in parts.values() if part.ended_at]:
         return max(min(ends), job.started_at or job.submitted_at)
     if job.started_at is None or any(part is not _NOTHING_YET for part in parts.values()):
-        return step.seen.now
+        return step.now
     return max(job.started_at, job.seen_at)
 
 
@@ -157,7 +159,7 @@ def _note_alive(step: ClusterStep, job: Job) -> None:
     due_at = last + max(_MIN_NOTE_INTERVAL_S, (last - job.started_at) / 10)
     step.requeue_at(due_at)
     if step.now >= due_at:
-        job.seen_at = step.seen.now
+        job.seen_at = step.now
         step.requeue_now()
 
 
@@ -197,7 +199,7 @@ def _reconsider(step: ClusterStep, job: Job, parts: dict[int, JobOnNode]) -> Non
 
 
 def _judge_exit(job: Job, rank: int, part: JobOnNode) -> None:
-    in_setup, several = part.stage == "setup", len(job.holders) > 1
+    in_setup, several = part.stage == "setup", len(job.node_uids) > 1
     reason = f"`{part.stage}` exited with code {part.code}{f' on {role(rank)}' * several}"
     if part.bucket_fault in _BUCKET_FAULTS:
         reason = _BUCKET_FAULTS[part.bucket_fault] + f" on {role(rank)}" * several
@@ -210,10 +212,10 @@ def _judge_exit(job: Job, rank: int, part: JobOnNode) -> None:
 
 
 def _is_lost(step: ClusterStep, job: Job, rank: int) -> bool:
-    if step.seen.nodes is None:
+    if step.observed.nodes is None:
         return False
     node = step.node(rank)
-    if node is None or node.uid != job.holders[rank]:
+    if node is None or node.uid != job.node_uids[rank]:
         return True
     if node.phase == Phase.EXITED:
         return connections.has_reported(step, rank)
@@ -232,9 +234,9 @@ def _is_settled(step: ClusterStep, job: Job, rank: int) -> bool:
     node = step.node(rank)
     if node is None or node.phase != Phase.TERMINATING:
         return True
-    job.ended_at = job.ended_at or step.seen.now
+    job.ended_at = job.ended_at or step.now
     grace_s = max(NODE_GRACE_S, node_grace_s(step, rank))
-    deadline = max(job.ended_at, step.seen.since) + grace_s + 5
+    deadline = max(job.ended_at, step.observed.since) + grace_s + 5
     step.requeue_at(deadline)
     return step.now >= deadline
 
@@ -246,7 +248,7 @@ def _has_waited_for_room(step: ClusterStep, job: Job, rank: int) -> bool:
     if not (view.stalled and ended_at and cluster.goal == "up" and (cluster.autostop or cluster.owner)):
         return False
     idle_s = cluster.autostop.idle_minutes * 60 if cluster.autostop else 0
-    deadline = max(ended_at, view.advanced_at, step.seen.since) + max(ROOM_PATIENCE_S, idle_s)
+    deadline = max(ended_at, view.advanced_at, step.observed.since) + max(DISK_FULL_TIMEOUT_S, idle_s)
     step.requeue_at(deadline)
     return step.now >= deadline and all(each.verdict for each in step.open_jobs)
 
@@ -261,13 +263,13 @@ def _judge(job: Job, verdict: JobStatus, cause: Cause, reason: str) -> None:
 
 def _seal(step: ClusterStep, job: Job) -> None:
     assert job.verdict is not None
-    job.status, job.sealed, job.ended_at = job.verdict, True, job.ended_at or step.seen.now
+    job.status, job.finished, job.ended_at = job.verdict, True, job.ended_at or step.now
     if not job.delivered and job.failure is None:
         job.failure = Failure.of(
             (RequestCancelled if job.cause == "cancelled" else ClusterNotUpError)(job.reason)
         )
     if job.id > 0 and job.cause in ("lost", "memory"):
-        step.tell("info", f"Job {job.id} failed. {job.reason}", job.request_id or "")
+        step.emit("info", f"Job {job.id} failed. {job.reason}", job.request_id or "")
 
 
 def node_grace_s(step: ClusterStep, rank: int) -> int:
@@ -287,7 +289,7 @@ def _extend_grace(step: ClusterStep, job: Job) -> None:
     """
     cluster = step.cluster
     has_mounts = any(use.is_mount for use in cluster.buckets)
-    granted = job_grace_s(max(node_grace_s(step, rank) for rank in job.holders), has_mounts=has_mounts)
+    granted = job_grace_s(max(node_grace_s(step, rank) for rank in job.node_uids), has_mounts=has_mounts)
     job.grace_s = max(job.grace_s, granted, 0 if cluster.goal == "up" else cluster.grace_s)
 
 
@@ -297,6 +299,6 @@ def grace_ends_at(step: ClusterStep) -> float:
     graces = [*(job.grace_s for job in step.open_jobs), *(node_grace_s(step, rank) for rank in step.ranks)]
     # Kept, so that the hooks that follow a job's long grace do not find the time already spent.
     cluster.grace_ends_at = max(
-        cluster.grace_ends_at, max(cluster.goal_at, step.seen.since) + max(cluster.grace_s, *graces)
+        cluster.grace_ends_at, max(cluster.goal_at, step.observed.since) + max(cluster.grace_s, *graces)
     )
     return cluster.grace_ends_at

@@ -13,7 +13,7 @@ from itertools import islice
 
 from sqlalchemy import Connection
 
-from skyhop.control.clusters.jobs.assignment import Load
+from skyhop.control.clusters.jobs.assignment import NodeLoad
 from skyhop.control.clusters.step import ClusterStep, ObservedCluster
 from skyhop.providers.base import Phase
 from skyhop.store import queues, rows
@@ -26,42 +26,44 @@ _MAX_IDS = 500  # in one query
 
 
 @dataclass(frozen=True)
-class Reading:
+class QueueSnapshot:
     jobs: Sequence[Job]
     requests: Sequence[Request]
     through: int  # no job up to this id was left out, unless it is parked
     asked: frozenset[int] | None = None  # None: all were read
-    unread: Load = field(default_factory=Load)  # of the parked jobs that were left out
+    unread: NodeLoad = field(default_factory=NodeLoad)  # of the parked jobs that were left out
 
 
-class Backlog:
-    """One cluster's. Only `note` changes it, and the next full reading rebuilds it."""
+class QueueWindow:
+    """One cluster's. Only `update` changes it, and the next full reading rebuilds it."""
 
     def __init__(self) -> None:
         self.parked: dict[int, Job] = {}
         self.is_long = False  # False also has the next pass read everything
         self.has_unread = False  # there may be open jobs that it has yet to hear of
-        self._load = Load()
+        self._load = NodeLoad()
         self._in_play: set[int] = set()
         self._mark = 0  # every open job up to this id is parked or in play, and no later one is on a node
 
-    def is_sealed(self, job_id: int) -> bool:
+    def is_finished(self, job_id: int) -> bool:
         """False if that is not known."""
         return job_id <= self._mark and job_id not in self._in_play and job_id not in self.parked
 
-    def read(self, db: Connection, cluster: Cluster, seen: ObservedCluster) -> Reading:
-        if self.is_long and _is_calm(cluster, seen) and (part := self._read_part(db, cluster, seen)):
+    def read(self, db: Connection, cluster: Cluster, observed: ObservedCluster) -> QueueSnapshot:
+        if self.is_long and _is_calm(cluster, observed) and (part := self._read_part(db, cluster, observed)):
             return part
-        return Reading(rows.open_jobs(db, cluster.id), rows.open_requests(db, cluster.id), cluster.jobs_made)
+        return QueueSnapshot(
+            rows.open_jobs(db, cluster.id), rows.open_requests(db, cluster.id), cluster.jobs_made
+        )
 
-    def note(self, reading: Reading, step: ClusterStep) -> bool:
+    def update(self, reading: QueueSnapshot, step: ClusterStep) -> bool:
         """Once the pass is stored. True if there are new jobs for another pass to read."""
         if reading.asked is None:
-            self.parked, self._load = {}, Load()
+            self.parked, self._load = {}, NodeLoad()
         jobs, before = step.open_jobs, self._mark
         # In order, so this stops at the first that has no node yet.
         later = [job for job in jobs if before < job.id <= reading.through]
-        last_given = max((job.id for job in later if job.holders), default=before)
+        last_given = max((job.id for job in later if job.node_uids), default=before)
         self._mark = next((job.id - 1 for job in later if job.id > last_given), max(before, reading.through))
         known = {job.id: job for job in jobs if job.id <= self._mark}
         waiting = {job_id: job for job_id, job in known.items() if _only_waits(step, job)}
@@ -77,7 +79,7 @@ class Backlog:
         self.is_long = len(self.parked) > WINDOW or step.cluster.jobs_made - self._mark > WINDOW
         return self.has_unread and (self._mark > before or not self.is_long)
 
-    def _read_part(self, db: Connection, cluster: Cluster, seen: ObservedCluster) -> Reading | None:
+    def _read_part(self, db: Connection, cluster: Cluster, observed: ObservedCluster) -> QueueSnapshot | None:
         # Besides a pass, only `cancel` changes a job that is on a node, and its request says which.
         requests = queues.other_open_requests(db, cluster.id)
         coming = queues.next_open_ids(db, cluster.id, self._mark, max(1, WINDOW))
@@ -86,23 +88,27 @@ class Backlog:
             self._in_play,
             islice(self.parked, WINDOW),
             coming,
-            *(view.parts for view in seen.views.values()),
+            *(view.parts for view in observed.views.values()),
             *(request.job_ids for request in requests),
         )
         if len(ids) > _MAX_IDS or not (jobs := queues.some_open_jobs(db, cluster.id, ids)):
             return None
         unread = self._load.plus((self.parked[job_id] for job_id in ids if job_id in self.parked), -1)
-        return Reading(jobs, requests + queues.open_submissions(db, jobs), through, ids, unread)
+        return QueueSnapshot(jobs, requests + queues.open_submissions(db, jobs), through, ids, unread)
 
 
-def _is_calm(cluster: Cluster, seen: ObservedCluster) -> bool:
+def _is_calm(cluster: Cluster, observed: ObservedCluster) -> bool:
     """The jobs of a cluster that has an owner are changed without a request, and are few."""
     if cluster.owner or cluster.goal != "up" or cluster.bringing_up or cluster.status != ClusterStatus.UP:
         return False
-    if seen.abilities.ports and cluster.plan and cluster.plan.choice.resources.ports != cluster.opened_ports:
+    if (
+        observed.abilities.ports
+        and cluster.plan
+        and cluster.plan.choice.resources.ports != cluster.opened_ports
+    ):
         return False  # if they cannot be opened, the launch that asked for them must be among the refused
-    for rank in range(cluster.wanted.num_nodes):
-        node, view = (seen.nodes or {}).get(rank), seen.views.get(rank)
+    for rank in range(cluster.spec.num_nodes):
+        node, view = (observed.nodes or {}).get(rank), observed.views.get(rank)
         if not (node and view and node.phase == Phase.RUNNING) or view.retiring:
             return False
         if not node.uid == view.uid == cluster.node_uids.get(rank):
@@ -111,7 +117,7 @@ def _is_calm(cluster: Cluster, seen: ObservedCluster) -> bool:
 
 
 def _only_waits(step: ClusterStep, job: Job) -> bool:
-    if job.status != JobStatus.PENDING or not (job.delivered and job.holders) or job.verdict is not None:
+    if job.status != JobStatus.PENDING or not (job.delivered and job.node_uids) or job.verdict is not None:
         return False
-    views = ((uid, step.view(rank)) for rank, uid in job.holders.items())
+    views = ((uid, step.view(rank)) for rank, uid in job.node_uids.items())
     return all(view.uid == uid and job.id not in view.parts for uid, view in views)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from skyhop.control.clusters.actions import ReadReport, WatchNode
-from skyhop.control.clusters.step import ClusterStep, Obstacle
+from skyhop.control.clusters.step import Blocker, ClusterStep
 from skyhop.providers.base import Phase
 from skyhop.wire.statuses import ClusterStatus
 
@@ -17,26 +17,26 @@ def keep(step: ClusterStep) -> None:
     cluster = step.cluster
     has_work = bool(step.jobs or step.requests or cluster.bringing_up or cluster.goal != "up")
     wanted = has_work or cluster.applied_serial < cluster.settings_serial
-    if step.jobs and step.seen.now - cluster.used_at > LINGER_S / 2:
-        cluster.used_at = step.seen.now
+    if step.jobs and step.now - cluster.used_at > LINGER_S / 2:
+        cluster.used_at = step.now
     for rank in step.ranks:
         node = step.node(rank)
         if node is None or node.phase == Phase.PENDING:
             continue
         if node.phase == Phase.EXITED:
             if cluster.established and cluster.status != ClusterStatus.STOPPED and not _is_spared(step, rank):
-                step.want(ReadReport(rank, node.uid))
+                step.run(ReadReport(rank, node.uid))
                 step.caught_up &= has_reported(step, rank) or is_copying_for_long(step, rank)
         elif wanted or step.view(rank).retiring or _lingers(step, WatchNode(rank, node.uid, node.root)):
-            outcome = step.want(WatchNode(rank, node.uid, node.root))
+            outcome = step.run(WatchNode(rank, node.uid, node.root))
             if outcome and outcome.error and node.phase != Phase.TERMINATING:
-                step.obstruct(Obstacle(outcome.error, outcome.failing_since))
+                step.block(Blocker(outcome.error, outcome.failing_since))
             step.caught_up &= bool(outcome) or not step.jobs or step.view(rank).connected
 
 
 def _lingers(step: ClusterStep, attend: WatchNode) -> bool:
     """A server that has just started opens none for the purpose: it may have hundreds of idle clusters."""
-    if step.cluster.used_at < step.seen.since and attend not in step.seen.running:
+    if step.cluster.used_at < step.observed.since and attend not in step.observed.running:
         return False
     deadline = step.cluster.used_at + LINGER_S
     step.requeue_at(deadline)
@@ -44,13 +44,13 @@ def _lingers(step: ClusterStep, attend: WatchNode) -> bool:
 
 
 def keep_existing(step: ClusterStep) -> None:
-    step.actions += [action for action in step.seen.running if isinstance(action, WatchNode)]
+    step.actions += [action for action in step.observed.running if isinstance(action, WatchNode)]
 
 
 def has_reported(step: ClusterStep, rank: int) -> bool:
     """Nothing more will be learnt from this exited node."""
     view = step.view(rank)
-    outcome = step.seen.outcomes.get(ReadReport(rank, view.uid))
+    outcome = step.observed.outcomes.get(ReadReport(rank, view.uid))
     if view.final or not step.cluster.established or step.cluster.status == ClusterStatus.STOPPED:
         return True
     if _is_spared(step, rank):
@@ -65,19 +65,19 @@ def has_reported(step: ClusterStep, rank: int) -> bool:
 def _is_spared(step: ClusterStep, rank: int) -> bool:
     """A machine that is off is started for its report only if that may tell how a job ended."""
     node = step.node(rank)
-    return bool(node and node.is_off) and not any(rank in job.holders for job in step.open_jobs)
+    return bool(node and node.is_off) and not any(rank in job.node_uids for job in step.open_jobs)
 
 
 def is_copying_for_long(step: ClusterStep, rank: int) -> bool:
     """The node answers, and only its output is late. `status` then neither waits nor says UNKNOWN."""
     view = step.view(rank)
-    if not view.stalled and view.advanced_at <= step.seen.since:
+    if not view.stalled and view.advanced_at <= step.observed.since:
         return False
-    deadline = step.seen.since + _CATCH_UP_S
+    deadline = step.observed.since + _CATCH_UP_S
     step.requeue_at(deadline)
     return step.now >= deadline
 
 
 def is_unreachable(step: ClusterStep, rank: int, tries: int = 1) -> bool:
-    outcome = step.seen.outcomes.get(WatchNode(rank, step.view(rank).uid, ""))
+    outcome = step.observed.outcomes.get(WatchNode(rank, step.view(rank).uid, ""))
     return bool(outcome and outcome.failures >= tries)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
-from skyhop.control.clusters.jobs.assignment import Target
+from skyhop.control.clusters.jobs.assignment import LogTarget
 from skyhop.node.driver import LogCursor
 from skyhop.node.journal import JobOnNode, Stage
 from skyhop.node.report import LogChunk
@@ -17,10 +17,10 @@ HOLD_S = 0.2
 # After the store refused a write, as on a full disk.
 RETRY_S = 2
 # How long output that cannot be stored keeps a node that would otherwise end, and that may cost money.
-ROOM_PATIENCE_S = 3600
+DISK_FULL_TIMEOUT_S = 3600
 _TRUNCATED = b"[skyhop: output is missing above: the log on the node was truncated before it was copied]\n"
 
-Uncopied = Mapping[str, tuple[Target, JobOnNode]]  # by key
+Uncopied = Mapping[str, tuple[LogTarget, JobOnNode]]  # by key
 
 
 class LogCopier:
@@ -111,7 +111,7 @@ class LogCopier:
         self.stalled, self._retry_at = stall_notice(error), self._clock() + RETRY_S
         self.behind = {key: None, **self.behind}
 
-    def store_piece(self, piece: LogChunk, target: Target) -> None:
+    def store_piece(self, piece: LogChunk, target: LogTarget) -> None:
         """Of the node's last report."""
         log, source = self._log(piece.key, target), self._source(piece.key, piece.stage, target)
         prefix, before = target.prefix(piece.stage, piece.pid), log.size
@@ -122,7 +122,7 @@ class LogCopier:
         if log.size > before:
             self.advanced_at = self._clock()
 
-    async def finish(self, key: str, target: Target, part: JobOnNode) -> None:
+    async def finish(self, key: str, target: LogTarget, part: JobOnNode) -> None:
         """Adds what the log must say at its end, and makes it durable."""
         log = self._log(key, target)
         for stage, size in part.sizes.items():
@@ -140,7 +140,9 @@ class LogCopier:
         self._logs.pop(key, None)
         self.behind.pop(key, None)
 
-    def _store_output(self, cursor: LogCursor, data: bytes | None, target: Target, part: JobOnNode) -> bool:
+    def _store_output(
+        self, cursor: LogCursor, data: bytes | None, target: LogTarget, part: JobOnNode
+    ) -> bool:
         """Returns whether the node has more."""
         stream, start = (cursor.key, cursor.stage), cursor.offset - cursor.overlap
         log, source = self._log(cursor.key, target), self._source(*stream, target)
@@ -175,13 +177,13 @@ class LogCopier:
         final_size = self.final_sizes.get(cursor.key, {}).get(cursor.stage)
         return is_full and (final_size is None or log.offset(source) < final_size)
 
-    def _log(self, key: str, target: Target) -> Log:
+    def _log(self, key: str, target: LogTarget) -> Log:
         if key not in self._logs:
             self._logs[key] = self._store.get(self._owner, target.log_name)
             self._logs[key].user = target.user
         return self._logs[key]
 
-    def _source(self, key: str, stage: str, target: Target) -> str:
+    def _source(self, key: str, stage: str, target: LogTarget) -> str:
         return f"{self._rank}/{key}/{stage}/{target.attempt}"
 
 
@@ -189,7 +191,7 @@ def _is_live(part: JobOnNode, stage: Stage) -> bool:
     return part.ending is None and stage == list(part.pids)[-1]
 
 
-LARGE_LOOKS = 8
+MAX_LARGE_POLLS = 8
 SMALL_BYTES = 64 << 10
 LARGE_BYTES = 2 << 20
 _LEAST_BYTES = 4096

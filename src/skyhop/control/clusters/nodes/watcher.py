@@ -8,16 +8,16 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from dataclasses import dataclass
 
-from skyhop.control.clusters.jobs.assignment import Target, hook_target
+from skyhop.control.clusters.jobs.assignment import LogTarget, hook_target
 from skyhop.control.clusters.nodes.log_copier import (
+    DISK_FULL_TIMEOUT_S,
     HOLD_S,
     LARGE_BYTES,
     RETRY_S,
-    ROOM_PATIENCE_S,
     SMALL_BYTES,
     LogCopier,
 )
-from skyhop.control.clusters.step import View
+from skyhop.control.clusters.step import NodeView
 from skyhop.node.driver import Driver, PollRequest
 from skyhop.node.journal import JobOnNode, Journal, Stage, hook_event, job_id_of
 from skyhop.node.report import read_report
@@ -42,14 +42,14 @@ _FIRST_LINE = re.compile(rb"skyhop1 node \d+ boot")
 
 
 @dataclass(frozen=True)
-class Turns:
+class ReadLimits:
     """Shared by all of a server's links, which bounds the memory that copying takes."""
 
     large_looks: asyncio.Semaphore
     large_reports: asyncio.Semaphore
 
 
-class Link:
+class NodeWatcher:
     def __init__(
         self,
         cluster: Cluster,
@@ -58,8 +58,8 @@ class Link:
         logs: LogStore,
         wake: Callable[[], None],
         clock: Callable[[], float],
-        is_sealed: Callable[[int], bool],
-        turns: Turns,
+        is_finished: Callable[[int], bool],
+        turns: ReadLimits,
     ) -> None:
         self.uid = uid
         self._owner = cluster.id
@@ -69,15 +69,15 @@ class Link:
         self._store = logs
         self._wake = wake
         self._clock = clock
-        self._is_sealed = is_sealed
-        self._journal = Journal(is_sealed)
+        self._is_finished = is_finished
+        self._journal = Journal(is_finished)
         self._news = Signal()
         self._next_look = asyncio.Event()
         self._driver: Driver | None = None
         self._final = False
         self._busy = False
-        self._targets: Mapping[str, Target] = {}
-        self._parked: Callable[[int], Target | None] = lambda job_id: None
+        self._targets: Mapping[str, LogTarget] = {}
+        self._parked: Callable[[int], LogTarget | None] = lambda job_id: None
         self._copier = LogCopier(cluster.id, rank, logs, clock)
         self._copied: set[str] = set()
         self._untold: set[str] = set()
@@ -95,8 +95,8 @@ class Link:
             raise Unreachable("The connection to the node broke.")
         return self._driver
 
-    def aim(
-        self, targets: Mapping[str, Target], parked: Callable[[int], Target | None], *, busy: bool
+    def set_targets(
+        self, targets: Mapping[str, LogTarget], parked: Callable[[int], LogTarget | None], *, busy: bool
     ) -> None:
         """Set the jobs to copy, and whether the node is kept from idling.
 
@@ -106,19 +106,19 @@ class Link:
         dropped = [key for key in self._targets if key not in targets and key in parts]
         targets = {**targets, **self._among_parked(dropped)}
         for key in dropped:
-            if self._is_sealed(int(key)):
+            if self._is_finished(int(key)):
                 del parts[key]
         if busy != self._busy or any(key in parts for key in targets.keys() - self._targets.keys()):
             self._news.set()
         self._targets, self._busy = targets, busy
         self._copied &= targets.keys() | self._journal.hooks
 
-    def hurry(self) -> None:
+    def poll_if_writing(self) -> None:
         """Look now if a job is writing. One that has yet to start sends news when it does."""
         if self._copier.has_begun:
             self._news.set()
 
-    def nudge(self) -> asyncio.Event:
+    def poll_now(self) -> asyncio.Event:
         """Look now. The event is set once that is done."""
         self._news.set()
         if self._driver is None:
@@ -126,13 +126,13 @@ class Link:
             return nothing_to_wait_for
         return self._next_look
 
-    def view(self) -> View:
+    def view(self) -> NodeView:
         journal = self._journal
         ids = {key: target.job_id for key, target in self._targets.items() if target.job_id is not None}
         # Half a journal may end in an earlier boot.
         trusted = self._final or (self._changed_at > 0 and not self._journal_damaged)
         uncopied = self._uncopied()
-        return View(
+        return NodeView(
             self.uid,
             connected=self._driver is not None,
             final=self._final,
@@ -146,7 +146,7 @@ class Link:
             stalled=self._copier.stalled,
         )
 
-    async def attend(
+    async def watch(
         self,
         connect: Callable[[Callable[[], None]], AbstractAsyncContextManager[Driver]],
         ready: Callable[[], None],
@@ -210,7 +210,7 @@ class Link:
     async def _await_room(self, key: str, error: OSError) -> bool:
         """Returns whether to try again."""
         self._report_stalled_at = self._report_stalled_at or self._clock()
-        if self._clock() > self._report_stalled_at + ROOM_PATIENCE_S:
+        if self._clock() > self._report_stalled_at + DISK_FULL_TIMEOUT_S:
             return False
         if not self._copier.stalled:
             self._wake()
@@ -277,12 +277,12 @@ class Link:
         self._is_first_look = False
         return {(cursor.key, cursor.stage) for cursor in cursors}, whole
 
-    async def _complete(self, key: str, target: Target, part: JobOnNode) -> None:
+    async def _complete(self, key: str, target: LogTarget, part: JobOnNode) -> None:
         await self._copier.finish(key, target, part)
         self._copied.add(key)
         self._untold.add(key)
 
-    def _is_behind(self, uncopied: Mapping[str, tuple[Target, JobOnNode]]) -> bool:
+    def _is_behind(self, uncopied: Mapping[str, tuple[LogTarget, JobOnNode]]) -> bool:
         """Until a job has been read once, there is no telling how much it holds."""
         copier = self._copier
         return bool(copier.behind) or any(
@@ -305,11 +305,11 @@ class Link:
         if started := self._among_parked(sorted(self._journal.take_named().difference(self._targets))):
             self._targets = {**self._targets, **started}
 
-    def _among_parked(self, keys: Iterable[str]) -> dict[str, Target]:
+    def _among_parked(self, keys: Iterable[str]) -> dict[str, LogTarget]:
         found = ((key, self._parked(job_id)) for key in keys if (job_id := job_id_of(key)) is not None)
         return {key: target for key, target in found if target}
 
-    def _uncopied(self) -> dict[str, tuple[Target, JobOnNode]]:
+    def _uncopied(self) -> dict[str, tuple[LogTarget, JobOnNode]]:
         parts = self._journal.parts
         keys = (key for key in (*self._targets, *sorted(self._journal.hooks)) if key in parts)
         return {
@@ -318,7 +318,7 @@ class Link:
             if key not in self._copied and (target := self._target(key))
         }
 
-    def _target(self, key: str) -> Target | None:
+    def _target(self, key: str) -> LogTarget | None:
         event = hook_event(key)
         return hook_target(event, self._rank, self._user) if event else self._targets.get(key)
 

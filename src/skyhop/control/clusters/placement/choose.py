@@ -9,11 +9,11 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from skyhop.control.clusters.placement.abilities import ignored
-from skyhop.control.clusters.placement.offer_discovery import Market
+from skyhop.control.clusters.placement.offer_discovery import OfferDiscovery
 from skyhop.placement.failover import refusal, said_once
 from skyhop.placement.offers import Choice
 from skyhop.placement.plan import ClusterPlan, MountPoint
-from skyhop.placement.rank import Prospect, Refusal, place, shape
+from skyhop.placement.rank import Refusal, UnschedulableKind, place, shape
 from skyhop.providers.base import (
     LoginExpired,
     Prepared,
@@ -47,16 +47,16 @@ _REFUSALS_SHOWN = 4  # of one cloud
 
 
 @dataclass(frozen=True)
-class Chosen(Prepared):
+class Placement(Prepared):
     candidates: Sequence[Candidate] = ()  # the chosen one first
-    has_options: bool = False
+    has_alternatives: bool = False
     restart_obstacle: str = ""  # why a back end that restarts nodes cannot do so for this managed job
 
     def news(self, cluster: Cluster, now: float) -> list[str]:
         """The table of choices: at the first try, and when money is first to be spent."""
         is_rented = self.plan.choice.price is not None
         if is_rented:
-            is_new = not any(old.choice.price is not None for old in cluster.given_up)
+            is_new = not any(old.choice.price is not None for old in cluster.abandoned_plans)
         else:
             is_new = not cluster.generation and len(self.candidates) > 1
         events = [f"The choices:\n{choices_table(self.candidates, now)}"] if is_new else []
@@ -73,25 +73,25 @@ def needs_server(obstacle: str) -> str:
     return f"This job recovers only while the server runs. {obstacle}"
 
 
-class Unplaced(ResourcesUnavailableError):
-    def __init__(self, message: str, prospect: Prospect, places: str = "") -> None:
+class Unschedulable(ResourcesUnavailableError):
+    def __init__(self, message: str, kind: UnschedulableKind, places: str = "") -> None:
         super().__init__(message)
-        self.prospect: Prospect = prospect
+        self.kind: UnschedulableKind = kind
         self.places = places  # the part of the message that says why each place will not do
 
 
 async def choose(
     providers: Providers, cluster: Cluster, shortages: Sequence[Refusal] = (), *, thorough: bool = False
-) -> Chosen:
-    """Raises `Unplaced`, with a reason for each place, when none is left to try.
+) -> Placement:
+    """Raises `Unschedulable`, with a reason for each place, when none is left to try.
 
     What `shortages` cover is tried last. If `thorough`, clouds are listed even if they cannot come first.
     """
-    market = Market(providers, cluster.wanted, cluster.refusals)
+    market = OfferDiscovery(providers, cluster.spec, cluster.refusals)
     search = _Search(providers, cluster, market, shortages)
     await market.ask_owned()
     # Once it has had to wait, it leaves a queue again only for a cloud that is known to fit.
-    has_waited = cluster.wanted.patience is not None and cluster.generation > 0
+    has_waited = cluster.spec.wait_policy is not None and cluster.generation > 0
     if not (thorough or has_waited) and (chosen := await search.first()):
         return chosen
     await market.ask_clouds()
@@ -106,12 +106,12 @@ class _Search:
 
     providers: Providers
     cluster: Cluster
-    market: Market
+    market: OfferDiscovery
     shortages: Sequence[Refusal]
     refusals: list[Refusal] = field(default_factory=list)  # by clouds, before anything was created
     failed: list[Choice] = field(default_factory=list)  # the team's own
 
-    async def first(self) -> Chosen | None:
+    async def first(self) -> Placement | None:
         market = self.market
         ranked = [choice for choice in market.choices() if choice not in self.failed]
         async for listed, choice in self._in_turn(ranked):
@@ -119,9 +119,7 @@ class _Search:
                 return None
             try:
                 plan, warnings = await _prepare(self.providers, self.cluster, choice)
-                plan, obstacle = await _arrange_restarts(
-                    self.providers, plan, self.cluster.wanted.input_bytes
-                )
+                plan, obstacle = await _arrange_restarts(self.providers, plan, self.cluster.spec.input_bytes)
             except SkyhopError as error:
                 self._refused(choice, error)
             else:
@@ -130,7 +128,9 @@ class _Search:
                     candidate(it, plan.num_nodes, chosen=it is choice, egress=market.egress(it))
                     for it in (choice, *others[:_MAX_CANDIDATES])
                 ]
-                return Chosen(plan, [*warnings, *market.warnings], candidates, market.has_options(), obstacle)
+                return Placement(
+                    plan, [*warnings, *market.warnings], candidates, market.has_alternatives(), obstacle
+                )
         return None
 
     async def _in_turn(self, ranked: Sequence[Choice]) -> AsyncIterator[tuple[Choice, Choice]]:
@@ -148,9 +148,7 @@ class _Search:
                     yield listed, choice
 
     def _handicap(self, choice: Choice) -> tuple[bool, int]:
-        return _is_among(choice, self.shortages), self.cluster.wanted.crowded_places.count(
-            place(choice.offer)
-        )
+        return _is_among(choice, self.shortages), self.cluster.spec.crowded_places.count(place(choice.offer))
 
     async def _zones(self, listed: Choice) -> AsyncIterator[Choice]:
         offer, named = listed.offer, listed.resources.zone
@@ -162,7 +160,7 @@ class _Search:
             return
         try:
             zones = (
-                await provider.zones(self.cluster.wanted.access, offer)
+                await provider.zones(self.cluster.spec.access, offer)
                 if isinstance(provider, HasZones)
                 else ()
             )
@@ -185,7 +183,7 @@ class _Search:
         if choice.price is None:
             self.failed.append(choice)
         elif isinstance(error, ProviderError):
-            self.refusals.append(refusal(choice, error, may_pass=may_pass(error)))
+            self.refusals.append(refusal(choice, error, is_transient=is_transient(error)))
         else:  # such as a volume that is in use: no other zone would do better
             self.refusals.append(Refusal(choice.offer.provider, None, None, "provider", "", shape(choice)))
 
@@ -201,7 +199,7 @@ def candidate(choice: Choice, num_nodes: int, *, chosen: bool, egress: float = 0
 
 
 async def _prepare(providers: Providers, cluster: Cluster, choice: Choice) -> tuple[ClusterPlan, list[str]]:
-    wanted, provider = cluster.wanted, providers[choice.offer.provider]
+    wanted, provider = cluster.spec, providers[choice.offer.provider]
     # A managed job's priority is for the server's own queue.
     asked = replace(choice.resources, priority=None) if _is_managed_job(cluster) else choice.resources
     plan, warnings = _plan(providers, cluster, choice), ignored(provider, asked)
@@ -241,7 +239,7 @@ async def _arrange_restarts(
     return (plan, obstacle) if obstacle else (replace(plan, unattended=True), "")
 
 
-def _explain(cluster: Cluster, market: Market, unprepared: Sequence[Refusal]) -> SkyhopError:
+def _explain(cluster: Cluster, market: OfferDiscovery, unprepared: Sequence[Refusal]) -> SkyhopError:
     refusals, errors = [*cluster.refusals, *unprepared], market.errors
     reasons = [*_refusal_lines(refusals), *market.misfits, *(f"{where}: {error}" for where, error in errors)]
     reasons = list(dict.fromkeys(reasons))
@@ -249,19 +247,19 @@ def _explain(cluster: Cluster, market: Market, unprepared: Sequence[Refusal]) ->
         return errors[0][1]
     listed = "".join(f"\n  {reason}" for reason in said_once(reasons))
     advice = "`skyhop check` says what is missing."
-    if not cluster.wanted.access.confined:
+    if not cluster.spec.access.confined:
         advice += " To run on this machine, add `--infra local`."
     if not market.places and not any(isinstance(error, NotSupportedError) for _, error in errors):
         return NoCloudAccessError(f"No back end is set up for this task.{listed}\n{advice}")
-    prospect: Prospect = "unoffered" if market.misfits or not reasons else "invalid"
-    if any(no.may_pass for no in refusals) or any(may_pass(error) for _, error in errors):
+    prospect: UnschedulableKind = "unoffered" if market.misfits or not reasons else "invalid"
+    if any(no.is_transient for no in refusals) or any(is_transient(error) for _, error in errors):
         prospect = "later"
     places = listed or " No back end has a machine to offer."
-    if errors and len(errors) == len(reasons) and not any(asked.cloud for asked in cluster.wanted.resources):
+    if errors and len(errors) == len(reasons) and not any(asked.cloud for asked in cluster.spec.resources):
         places += f"\n{advice}"
     elif market.not_set_up:
         places += f"\nNot set up: {', '.join(market.not_set_up)}. `skyhop check` says what they need."
-    return Unplaced(f"Cluster {cluster.name} cannot be placed.{places}", prospect, places)
+    return Unschedulable(f"Cluster {cluster.name} cannot be placed.{places}", prospect, places)
 
 
 def _refusal_lines(refusals: Sequence[Refusal]) -> list[str]:
@@ -280,12 +278,12 @@ def _refusal_lines(refusals: Sequence[Refusal]) -> list[str]:
     return lines
 
 
-def may_pass(error: SkyhopError) -> bool:
+def is_transient(error: SkyhopError) -> bool:
     return isinstance(error, NoCapacity | QuotaExceeded | Unreachable | LoginExpired | VolumeInUseError)
 
 
 def _plan(providers: Providers, cluster: Cluster, choice: Choice) -> ClusterPlan:
-    wanted = cluster.wanted
+    wanted = cluster.spec
     return ClusterPlan(
         installation=providers.installation,
         cluster_id=cluster.id,

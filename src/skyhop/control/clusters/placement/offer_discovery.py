@@ -7,7 +7,16 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 
 from skyhop.control.clusters.placement.abilities import check_abilities
-from skyhop.placement.egress import Route, Source, Stage, Surcharge, fetching, rent, site, surcharge
+from skyhop.placement.egress import (
+    DataRoute,
+    DataSource,
+    PipelineStep,
+    Surcharge,
+    fetch_cost,
+    rent_cost,
+    site,
+    surcharge,
+)
 from skyhop.placement.failover import after_loss
 from skyhop.placement.offers import Choice, Offer, Terms
 from skyhop.placement.rank import Refusal, rank
@@ -27,7 +36,7 @@ CLOUD_STRAGGLER_S = 15.0
 Place = tuple[str, str | None]
 
 
-class Market:
+class OfferDiscovery:
     """What the team owns is asked first. A cloud's module is not even imported before `ask_clouds`."""
 
     def __init__(self, providers: Providers, wanted: ClusterSpec, refusals: Sequence[Refusal] = ()) -> None:
@@ -61,16 +70,16 @@ class Market:
                 self.warnings.append(f"{name} is left out. {failure}")
             elif not self._answers[where]:
                 self.errors.append((name, SkyhopError(_sells_nothing(*where))))
-        if places and self._wanted.route != Route():
+        if places and self._wanted.route != DataRoute():
             self._surcharge = await self._weigh_route()
 
-    def has_options(self) -> bool:
+    def has_alternatives(self) -> bool:
         """Whether there may be somewhere else to go. Only a cluster that can wait in a queue cares."""
         if self._fitting > 1 or sum(not self._providers.is_rented(name) for name, _ in self.places) > 1:
             return True
-        if self.has_asked_clouds or self._wanted.patience is None:
+        if self.has_asked_clouds or self._wanted.wait_policy is None:
             return False
-        return bool(Market(self._providers, self._wanted)._places(rented=True))
+        return bool(OfferDiscovery(self._providers, self._wanted)._places(rented=True))
 
     def is_settled(self, best: Choice) -> bool:
         """Whether no cloud could come before this choice, which is the team's own."""
@@ -102,13 +111,13 @@ class Market:
 
     def egress(self, choice: Choice) -> float:
         """What bringing the task's data there would cost."""
-        return fetching(self._wanted.route, site(choice), self._rates)
+        return fetch_cost(self._wanted.route, site(choice), self._rates)
 
     def _cost_order(self, choice: Choice) -> tuple[int, bool, float]:
         # Only the bill for fetching the last step's output can outweigh owning a machine.
         owned_first = not any(source.is_output for source in self._wanted.route.sources)
         assert self._surcharge is not None
-        cost = rent(choice, self._wanted.num_nodes) + self._surcharge(site(choice))
+        cost = rent_cost(choice, self._wanted.num_nodes) + self._surcharge(site(choice))
         return self.turn(choice), owned_first and choice.price is not None, cost
 
     async def _weigh_route(self) -> Surcharge:
@@ -122,8 +131,8 @@ class Market:
         self._rates = self._terms(names)
         return surcharge(route, options, self._rates)
 
-    async def _options(self, stage: Stage) -> Sequence[Choice]:
-        market = Market(
+    async def _options(self, stage: PipelineStep) -> Sequence[Choice]:
+        market = OfferDiscovery(
             self._providers, ClusterSpec(stage.resources, stage.num_nodes, self._wanted.access, stage.ordered)
         )
         await market.ask_owned()
@@ -236,21 +245,21 @@ def _sells_nothing(cloud: str, region: str | None) -> str:
     )
 
 
-def route_of(steps: Sequence[TaskSpec], index: int = 0, came_from: str | None = None) -> Route:
+def route_of(steps: Sequence[TaskSpec], index: int = 0, came_from: str | None = None) -> DataRoute:
     """For one step of a pipeline. `came_from` is the place where the step before it ran."""
     read_gb = _output_gb(steps[index - 1]) if index else 0
     provider, region, _ = parse_infra(came_from or "")
     if read_gb and provider:
-        sources = [Source(provider, region, read_gb, is_output=True)]
+        sources = [DataSource(provider, region, read_gb, is_output=True)]
     else:
         inputs = steps[index].inputs.items()
-        sources = [Source(cloud, None, gb) for url, gb in inputs if gb and (cloud := home_of(url))]
+        sources = [DataSource(cloud, None, gb) for url, gb in inputs if gb and (cloud := home_of(url))]
     later = []
     for before, step in pairwise(steps[index:]):
         if not (gb := _output_gb(before)):
             break  # what follows does not depend on where this runs
-        later.append(Stage(step.resources, step.resources_ordered, step.num_nodes, gb))
-    return Route(tuple(sources), tuple(later))
+        later.append(PipelineStep(step.resources, step.resources_ordered, step.num_nodes, gb))
+    return DataRoute(tuple(sources), tuple(later))
 
 
 def _output_gb(task: TaskSpec) -> float:

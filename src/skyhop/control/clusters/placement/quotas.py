@@ -11,8 +11,8 @@ from msgspec import structs
 from sqlalchemy import Connection
 
 from skyhop.control import team_config
-from skyhop.control.clusters.actions import Place
-from skyhop.control.clusters.placement.choose import Chosen, Unplaced, choose
+from skyhop.control.clusters.actions import ChoosePlace
+from skyhop.control.clusters.placement.choose import Placement, Unschedulable, choose
 from skyhop.control.clusters.step import ObservedCluster
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import ClusterPlan
@@ -42,9 +42,9 @@ def used(clusters: Iterable[Cluster]) -> int:
 
 async def choose_within(
     deps: Dependencies, cluster: Cluster, shortages: Sequence[Refusal], *, thorough: bool = False
-) -> Chosen:
-    """Prefers the alternatives that the quotas have room for. `vet` still has the last word."""
-    wanted = cluster.wanted
+) -> Placement:
+    """Prefers the alternatives that the quotas have room for. `enforce` still has the last word."""
+    wanted = cluster.spec
     if len(wanted.resources) > 1 and _limits(cluster) != (None, None):
         standing = await deps.db.run(lambda db: _standing(db, cluster))
         room = min((quota - taken for _, quota, taken in standing if quota is not None), default=math.inf)
@@ -54,7 +54,7 @@ async def choose_within(
             if not asked.accelerator or math.ceil(asked.accelerator.count) * wanted.num_nodes <= room
         )
         if 0 < len(fitting) < len(wanted.resources):
-            narrowed = structs.replace(cluster, wanted=structs.replace(wanted, resources=fitting))
+            narrowed = structs.replace(cluster, spec=structs.replace(wanted, resources=fitting))
             try:
                 return await choose(deps.providers, narrowed, shortages, thorough=thorough)
             except SkyhopError as error:  # then it waits for room for a larger one
@@ -62,14 +62,14 @@ async def choose_within(
     return await choose(deps.providers, cluster, shortages, thorough=thorough)
 
 
-def vet(db: Connection, cluster: Cluster, seen: ObservedCluster) -> ObservedCluster:
+def enforce(db: Connection, cluster: Cluster, observed: ObservedCluster) -> ObservedCluster:
     """Turns a place that was just found, and would exceed a quota, into a failure to find one."""
-    placing = Place(cluster.generation)
-    outcome = seen.outcomes.get(placing)
+    placing = ChoosePlace(cluster.generation)
+    outcome = observed.outcomes.get(placing)
     if cluster.plan is None and outcome and outcome.error is None:
         for error in _excesses(db, cluster, outcome.value.plan):
-            return replace(seen, outcomes={**seen.outcomes, placing: replace(outcome, error=error)})
-    return seen
+            return replace(observed, outcomes={**observed.outcomes, placing: replace(outcome, error=error)})
+    return observed
 
 
 def check_plan(db: Connection, cluster: Cluster, plan: ClusterPlan) -> None:
@@ -84,36 +84,38 @@ def check_start(db: Connection, cluster: Cluster) -> None:
 
 
 def _limits(cluster: Cluster) -> tuple[int | None, int | None]:
-    access = cluster.wanted.access
+    access = cluster.spec.access
     config = team_config.current() if access.confined else access.config
     return of_user(config, cluster.user), of_workspace(config, access.workspace)
 
 
 def _standing(db: Connection, cluster: Cluster) -> list[tuple[str, int | None, int]]:
     """Whose each quota is, its size, and what other clusters hold of it."""
-    access, user = cluster.wanted.access, cluster.user
+    access, user = cluster.spec.access, cluster.user
     own, shared = _limits(cluster)
     if own is None and shared is None:
         return []
     others = [each for each in rows.find_clusters(db) if each.id != cluster.id]
-    in_workspace = (each for each in others if each.wanted.access.workspace == access.workspace)
+    in_workspace = (each for each in others if each.spec.access.workspace == access.workspace)
     return [
         (f"user {user}", own, used(each for each in others if each.user == user)),
         (f"workspace {access.workspace}", shared, used(in_workspace)),
     ]
 
 
-def _excesses(db: Connection, cluster: Cluster, plan: ClusterPlan) -> Iterator[Unplaced]:
+def _excesses(db: Connection, cluster: Cluster, plan: ClusterPlan) -> Iterator[Unschedulable]:
     if not (asked := _gpus(plan)):
         return
     quotas = _standing(db, cluster)
     needs = f"Cluster {cluster.name} needs {asked} GPU{'s' * (asked != 1)}"
     for whose, quota, _ in quotas:
         if quota is not None and asked > quota:
-            yield Unplaced(f"{needs}, but the quota of {whose} is {quota}. Ask an admin for more.", "invalid")
+            yield Unschedulable(
+                f"{needs}, but the quota of {whose} is {quota}. Ask an admin for more.", "invalid"
+            )
     for whose, quota, taken in quotas:
         if quota is not None and taken + asked > quota:
-            yield Unplaced(
+            yield Unschedulable(
                 f"{needs}, but {whose} has {taken} in use of a quota of {quota}. It can start once some "
                 "are free.",
                 "later",
