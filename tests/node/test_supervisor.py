@@ -195,7 +195,7 @@ def test_the_newest_session_wins(node):
 
 
 def test_a_silent_servers_hold_on_the_idle_timer_lapses(node):
-    node.do(node.driver.look(PollRequest(0, 4096, (), (), True, (1,))))
+    node.do(node.driver.poll(PollRequest(0, 4096, (), (), True, (1,))))
     node.do(node.driver.configure(1, Autostop(0, True, "jobs"), (), {}))
     for number in (1, 2):
         node.submit(number, "true")
@@ -211,7 +211,7 @@ def test_the_last_report_holds_what_was_not_copied_and_a_gap_is_owned_up_to(node
     node.ending(1)
     whole = until(lambda: (text := node.output(1)).endswith("300000\n") and text).encode()
     node.do(
-        node.driver.look(PollRequest(0, 4096, [LogCursor(job_key(1), "run", 5000, 4096)], (), False, (1,)))
+        node.driver.poll(PollRequest(0, 4096, [LogCursor(job_key(1), "run", 5000, 4096)], (), False, (1,)))
     )
     node.do(node.driver.retire("down", 1))
     node.do(node._sessions.aclose())

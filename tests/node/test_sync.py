@@ -71,7 +71,7 @@ def source(folder):
 @pytest.fixture
 def small_payloads(monkeypatch):
     monkeypatch.setattr(syncing, "PAYLOAD_BYTES", 150_000)
-    monkeypatch.setattr(syncing, "LOOK_ENTRIES", 7)
+    monkeypatch.setattr(syncing, "SCAN_ENTRIES", 7)
 
 
 def rewrite(path, text):

@@ -1,14 +1,17 @@
 """A model of the supervisor, and the driver that reaches it.
 
 A script is `sim TOKEN SECONDS CODE`: it prints two lines, that far apart, and exits with the code.
+tests/node/test_conformance.py holds the model to the real supervisor.
 """
 
 import asyncio
-import base64
+import math
 import re
 from dataclasses import dataclass, field
 
+from skyhop.node.boot import job_slots
 from skyhop.node.driver import Assignment, PollResult
+from skyhop.node.report import LogChunk, format_chunk
 from skyhop.node.session import ScriptResult
 from skyhop.node.sync.conflicts import SyncReport
 from skyhop.providers.base import Phase
@@ -40,6 +43,7 @@ class Held:
     stopping: bool = False
     ended: bool = False
     logs: dict = field(default_factory=dict)
+    devices: dict = field(default_factory=dict)  # thousandths, by device
 
 
 class Node:
@@ -83,11 +87,21 @@ class Node:
     def active(self):
         return [job for job in self.jobs.values() if job.stage and not job.ended]
 
+    def give_devices(self, job):
+        """False if there is no room. A fraction goes to the fullest device that fits."""
+        share, count = min(job.order.milli_devices, 1000), math.ceil(job.order.milli_devices / 1000)
+        used = [
+            sum(other.devices.get(device, 0) for other in self.active())
+            for device in range(math.ceil(self.plan.choice.accelerator_count))
+        ]
+        fitting = sorted((d for d in range(len(used)) if used[d] + share <= 1000), key=lambda d: -used[d])
+        job.devices = dict.fromkeys(fitting[:count], share)
+        return len(fitting) >= count
+
     def advance(self):
-        room = self.plan.choice.accelerator_count * 1000
-        while self.queue and not self.retiring:
+        while self.queue and not self.retiring and len(self.active()) < job_slots(self.plan.choice.cpus or 1):
             job = self.jobs[self.queue[0]]
-            if sum(each.order.milli_devices for each in (*self.active(), job)) > room:
+            if not self.give_devices(job):
                 break
             self.queue.pop(0)
             self.begin(job, "setup") if "setup" in job.order.scripts else self.gate(job)
@@ -180,11 +194,18 @@ class Node:
         if self.is_alive:
             self.advance()
 
+    def read_log(self, cursor):
+        if cursor.key not in self.jobs or (log := self.jobs[cursor.key].logs.get(cursor.stage)) is None:
+            return None
+        return log[cursor.offset - cursor.overlap : cursor.offset + cursor.limit]
+
     def report(self):
+        sizes = ""
         for key in sorted(self.unsent):
             for stage, log in self.jobs[key].logs.items():
-                yield f"skyhop1-log {key} {stage} 0 100\n".encode() + base64.b64encode(log) + b"\n"
-        yield bytes(self.journal)
+                yield format_chunk(LogChunk(key, stage, 0, 100, log, len(log)))
+                sizes += f"skyhop1 {key} {int(self.cloud.clock())} size {stage} {len(log)}\n"
+        yield bytes(self.journal) + sizes.encode()
 
 
 class Driver:
@@ -208,16 +229,13 @@ class Driver:
                 self._node.disconnect()
             raise
 
-    async def look(self, query):
+    async def poll(self, query):
         node = self._node
 
         def read():
             node.busy = query.busy
             node.unsent -= set(query.copied)
-            logs = [
-                node.jobs[each.key].logs[each.stage][each.offset - each.overlap : each.offset + each.limit]
-                for each in query.logs
-            ]
+            logs = [node.read_log(cursor) for cursor in query.logs]
             return PollResult(bytes(node.journal[query.journal_offset :][: query.journal_limit]), logs)
 
         return await self._call(read)

@@ -1,1 +1,1 @@
-"""The scripts that run on a node, and the typed reader and writer of their files. Internal."""
+"""The scripts that run on a node, and the driver through which the server uses them."""

@@ -59,7 +59,8 @@ def boot(
     result_file: str | None = None,
     inputs: str | None = None,
 ) -> Boot:
-    """
+    """The command that starts a node's supervisor.
+
     root: a folder that this node alone writes.
     devices: the ids that jobs may be given in CUDA_VISIBLE_DEVICES.
     home: the jobs' HOME, for a node that shares its machine. By default the image's, if it is writable.

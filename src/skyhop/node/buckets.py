@@ -22,6 +22,7 @@ _IDENTITY_VARIABLES = {
     "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
     "azure": "AZURE_CLIENT_ID AZURE_TENANT_ID AZURE_AUTHORITY_HOST AZURE_FEDERATED_TOKEN_FILE",
 }
+_QUERY_LOGIN_OR_LOG_PREFIX = re.compile(r"\?[^\s\"]+|(?<=://)[^/@\s]+@|^[\d/]+ [\d:]+ [A-Z]+ ?: ")
 _LIBRARY = b"set -- library; . ./buckets/hooks.sh\n"
 
 
@@ -31,6 +32,8 @@ class Denied(CommandError):
 
 @dataclass(frozen=True)
 class BucketSupport:
+    """What a node has for copying and mounting buckets, as `probe_script` prints it."""
+
     root: str
     home: str
     cache: str  # a folder of the node's user that outlives the node
@@ -73,7 +76,7 @@ def probe_script(pinned: str) -> bytes:
 
 
 def install(*, exchange: str | None, rclone: str | None) -> bytes:
-    """With an `exchange`, the back end has a mounter there. Otherwise the node runs its own."""
+    """Installs the mount scripts. With an `exchange` folder the back end's mounter is used, else its own."""
     files = {"hooks.sh": script("bucket_hooks.sh")}
     if exchange is None:
         files |= {
@@ -92,31 +95,31 @@ def install(*, exchange: str | None, rclone: str | None) -> bytes:
 
 
 def await_mounter(tenths: int) -> bytes:
-    """Fails if there is none after that long."""
+    """Starts the mounter if need be, and fails if it is not up after that many tenths of a second."""
     return _LIBRARY + b"b_has_mounter || { b_order; b_await_mounter %d; }\n" % tenths
 
 
 def mount(
     use: BucketUse, node: BucketSupport, slots: Mapping[str, int], *, as_node: bool, may_sudo: bool
 ) -> bytes:
-    """`slots` are those that the back end has already put at their destinations."""
+    """Mounts one bucket. `slots` are those that the back end has already put at their destinations."""
     tuning = {f"RCLONE_{name.upper()}": value for name, value in use.tuning.items()}
-    login = _login(use, node, as_node=as_node)
+    login = _login_settings(use, node, as_node=as_node)
     sends = (
         b'b_send "set $slot" %s\n' % quote(f"{key} {value}")
-        for key, value in (_place(use) | login | tuning).items()
+        for key, value in (_remote_settings(use) | login | tuning).items()
     )
     values = _variables(
         new_place=node.place(use),
         new_url=use.bucket.url,
-        new_remote=_place(use)["remote"],
-        new_patience=0 if use.tuning.get("read_only") == "true" else use.flush_timeout_s,
-        new_settings=_digest(_place(use) | tuning),
+        new_remote=_remote_settings(use)["remote"],
+        new_flush_timeout=0 if use.tuning.get("read_only") == "true" else use.flush_timeout_s,
+        new_settings=_digest(_remote_settings(use) | tuning),
         new_login=_digest({**login, "patience": str(use.flush_timeout_s)}),
         fixed=slots.get(use.destination, ""),
         reserved=len(slots),
-        sudo="sudo -n" * may_sudo,
-        with_identity=_IDENTITY_VARIABLES.get(use.bucket.dialect, "") * as_node,
+        sudo="sudo -n" if may_sudo else "",
+        with_identity=_IDENTITY_VARIABLES.get(use.bucket.dialect, "") if as_node else "",
     )
     return b"%s%ssend_settings() {\n%s}\n%s" % (
         _LIBRARY,
@@ -136,16 +139,17 @@ def copy(
     backup_suffix: bytes,
     is_new_node: bool,
 ) -> bytes:
-    """For the stdin of `sh`. In braces, so that a script which is cut short does not run."""
+    """Copies one bucket, as the stdin of `sh`. In braces, so that a script that is cut short does not run."""
+    is_folder = not use.is_file and (use.seen or not use.bucket.path)
     is_link = use.bucket.dialect == "http"
-    settings = {} if is_link else _place(use) | _login(use, node, as_node=as_node)
+    settings = {} if is_link else _remote_settings(use) | _login_settings(use, node, as_node=as_node)
     values = _variables(
         root=node.root,
         rclone=rclone,
         place=node.place(use),
-        is_file="true" * use.is_file,
-        is_folder="true" * (not use.is_file and (use.seen or not use.bucket.path)),
-        link=use.bucket.path * is_link,
+        is_file="true" if use.is_file else "",
+        is_folder="true" if is_folder else "",
+        link=use.bucket.path if is_link else "",
         certificates=certificates,
         record=f"{node.root}/synced/bucket.{_digest({'place': node.place(use)})}",
         suffix=backup_suffix.decode(),
@@ -175,23 +179,21 @@ def failure(use: BucketUse, code: int, output: bytes) -> CommandError:
         else f"Cannot copy {use.bucket.url} to {where}"
     )
     lines = output.decode(errors="replace").strip().splitlines()
-    said = re.sub(r"\?[^\s\"]+|(?<=://)[^/@\s]+@|^[\d/]+ [\d:]+ [A-Z]+ ?: ", "", lines[-1] if lines else "")[
-        :900
-    ]
+    cause = _QUERY_LOGIN_OR_LOG_PREFIX.sub("", lines[-1] if lines else "")[:900]
     kind, reason = {
         _IN_THE_WAY: (CommandError, "that path exists, and is not an empty folder. Choose another."),
         _UNWRITABLE: (Unwritable, "the node's user may not write there."),
         _BUSY: (CommandError, "a running job uses another mount there. Wait for it, or choose another path."),
         _FULL: (CommandError, f"a node has room for {MAX_MOUNTS} mounts. Use a new cluster."),
-        _DENIED: (Denied, f"the node could not read it. {said}"),
+        _DENIED: (Denied, f"the node could not read it. {cause}"),
         _NO_AWK: (Denied, "the node has no awk."),
         _MOUNTED: (CommandError, "a bucket is mounted there. Choose another path, or a new cluster."),
         _NOTHING: (CommandError, "there is nothing at that path in the bucket."),
-    }.get(code, (CommandError, said or f"exit code {code}."))
+    }.get(code, (CommandError, cause or f"exit code {code}."))
     return kind(f"{start}: {reason}")
 
 
-def _place(use: BucketUse) -> dict[str, str]:
+def _remote_settings(use: BucketUse) -> dict[str, str]:
     bucket = use.bucket
     found = {"remote": f"{bucket.name}/{bucket.path}".rstrip("/"), "endpoint": bucket.endpoint}
     if bucket.dialect == "s3":
@@ -213,7 +215,7 @@ def _place(use: BucketUse) -> dict[str, str]:
     return {key: value for key, value in found.items() if value}
 
 
-def _login(use: BucketUse, node: BucketSupport, *, as_node: bool) -> dict[str, str]:
+def _login_settings(use: BucketUse, node: BucketSupport, *, as_node: bool) -> dict[str, str]:
     bucket = use.bucket
     # Only a node that is to use its machine's role may ask the metadata server.
     no_metadata = {"AWS_EC2_METADATA_DISABLED": "true"}

@@ -6,19 +6,20 @@ import asyncio
 import re
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from skyhop.node import templates
 from skyhop.node.boot import script
 from skyhop.node.channel import Channel
-from skyhop.node.journal import Stage, hook_key
+from skyhop.node.journal import Stage, hook_key, job_key
 from skyhop.node.session import NodeSession, ScriptResult
 from skyhop.node.shell import parse_uint, quote, write_file
 from skyhop.node.sync.conflicts import SyncReport
+from skyhop.node.sync.diff import FileSource
 from skyhop.node.sync.overlaps import NO_MASK, Mask
-from skyhop.node.sync.transfer import FileSource, sync
+from skyhop.node.sync.transfer import sync
 from skyhop.spec.errors import CommandError
 from skyhop.spec.types import Autostop, Hook
 
@@ -36,6 +37,25 @@ _HAS_SSH = (
 _WAKE = b"echo 1<>wake\n"
 # dash says "I/O error" for any write that fails, and BusyBox's shell may say nothing.
 _NO_ROOM = re.compile(rb"No space left|quota exceeded|I/O error|Input/output error|write error|\A\s*\Z", re.I)
+# In braces, so that none of it runs if it is cut short. Keys are compared with a 1 in front, because some
+# shells take a leading 0 for octal.
+_REMOVE_OLD_JOBS = b"""{
+export LC_ALL=C PATH="$PATH:/usr/bin:/bin"
+root=%s last=%s kept='%s'
+cd "$root" && read -r home <ready || exit
+for path in jobs/[0-9]*; do
+    key=${path#jobs/}
+    [ "1$key" -le "1$last" ] || break
+    case " $kept " in *" $key "*) continue ;; esac
+    [ ! -e "$path/ended" ] || rm -rf "unsent/$key" "buckets/busy.$key" "$path"
+done
+for path in "$home"/sky_logs/[0-9]*; do
+    [ ! -e "$path" ] || continue
+    case $(readlink "$path") in "$root"/jobs/*) rm -f "$path" ;; esac
+done
+exit
+} 2>/dev/null
+"""
 
 
 class NodeDiskError(CommandError):
@@ -57,6 +77,8 @@ class Assignment:
 
 @dataclass(frozen=True)
 class LogCursor:
+    """The range of one log that a poll reads."""
+
     key: str
     stage: Stage
     offset: int  # the server has all before this
@@ -76,13 +98,13 @@ class PollRequest:
     logs: Sequence[LogCursor]
     copied: Collection[str]  # jobs that the node need not report when it ends
     busy: bool  # keep the idle timer from running while this session lasts, for `BUSY_S` at most
-    pauses_s: Sequence[float]  # between looks for more output; the last one repeats. Empty: none will come
+    pauses_s: Sequence[float]  # between checks for more output; the last one repeats. Empty: none will come
     is_behind: bool = False  # a node that retires waits for the server to catch up, for `BUSY_S` at most
 
 
 @dataclass(frozen=True)
 class PollResult:
-    """Anything shorter than was asked for reached the end of its file."""
+    """What a poll read. Anything shorter than was asked for reached the end of its file."""
 
     journal: bytes
     logs: Sequence[bytes | None]  # None: the file is gone, or cannot be read
@@ -90,6 +112,8 @@ class PollResult:
 
 
 class Driver:
+    """The server's interface to one node's supervisor. tests/node/test_conformance.py has its contract."""
+
     def __init__(self, session: NodeSession) -> None:
         self._session = session
         self._held_at = 0.0
@@ -116,19 +140,11 @@ class Driver:
         is_new_node: bool = False,
         restores: bool = False,
     ) -> SyncReport:
-        return await sync(
-            self._session,
-            source,
-            tree,
-            destination,
-            confine=confine,
-            mask=mask,
-            is_new_node=is_new_node,
-            restores=restores,
-        )
+        options = {"confine": confine, "is_new_node": is_new_node, "restores": restores}
+        return await sync(self._session, source, tree, destination, mask=mask, **options)
 
     async def run(self, text: bytes) -> ScriptResult:
-        """Any sh text, with `$root` and `$home` set."""
+        """Run any sh text, with `$root` and `$home` set."""
         return await self._session.run(text)
 
     async def submit(self, job: Assignment) -> None:
@@ -139,7 +155,7 @@ class Driver:
             "queue the job",
             # In this order, because a job only ever moves from the queue to jobs/.
             b"[ ! -d queue/%s ] && [ ! -d jobs/%s ] || { %s exit; }\n" % (key, key, _WAKE),
-            _stage(job, files),
+            _write_job_folder(job, files),
             b': >unsent/%s\nmv "$d" queue/%s\n' % (key, key),
             _WAKE,
             b'set +e; [ -d "$home/sky_logs" ] || mkdir "$home/sky_logs"\n',
@@ -147,10 +163,11 @@ class Driver:
         )
 
     async def go(self, key: str) -> None:
+        """Let a gated job start its `run`."""
         await self._run("start the job", b": >jobs/%s/go\n" % key.encode(), _WAKE)
 
     async def cancel(self, key: str, grace_s: int) -> None:
-        """Also bars a job that has yet to arrive. Calls that are made together go as one request."""
+        """Cancel the job, even if it has yet to arrive. Calls that are made together go as one request."""
         self._cancels[key] = grace_s
         self._cancelling = self._cancelling or asyncio.create_task(self._send_cancels())
         await self._cancelling
@@ -178,7 +195,7 @@ class Driver:
         env: Mapping[str, str],
         links: Mapping[str, str] | None = None,
     ) -> bool:
-        """Furnish the home folder, and replace the hooks and the idle timer's setting, which restarts it.
+        """Prepare the home folder, and replace the hooks and the idle timer's setting, which restarts it.
 
         `links` are paths under the home, with where they are mounted. Returns whether the node has ssh and
         sshd. It is one request, because a large cluster pays for each many times over.
@@ -190,7 +207,7 @@ class Driver:
                 key = hook_key(serial, event, index)
                 job = Assignment(key, key, {"run": hook.run}, env)
                 steps += [
-                    _stage(job, {"timeout": f"{hook.timeout_s}\n"}),
+                    _write_job_folder(job, {"timeout": f"{hook.timeout_s}\n"}),
                     b'mv "$d" hooks/%s\n' % key.encode(),
                 ]
         if autostop:
@@ -201,58 +218,60 @@ class Driver:
         reply = await self._run("prepare its home folder, autostop and hooks", *steps)
         return reply.output.endswith(b"has-ssh\n")
 
-    async def look(self, query: PollRequest) -> PollResult:
-        """Read what is new, and have the node send news when one of these logs grows again."""
+    async def poll(self, request: PollRequest) -> PollResult:
+        """Read what is new, and have the node say when one of these logs grows again."""
         token = secrets.token_hex(12)
-        logs = [cursor.path for cursor in query.logs]
+        logs = [cursor.path for cursor in request.logs]
         lines = ["exec 2>/dev/null", f"echo {token} >watch", f'read_clock; printf %s "$now" {token}']
-        if query.copied:
-            lines.append("rm -f " + " ".join(f"unsent/{key}" for key in query.copied))
-        if query.busy and not 0 <= time.time() - self._held_at < BUSY_S / 8:
+        if request.copied:
+            lines.append("rm -f " + " ".join(f"unsent/{key}" for key in request.copied))
+        if request.busy and not 0 <= time.time() - self._held_at < BUSY_S / 8:
             self._held_at = time.time()
             lines.append(f"echo $((now + {BUSY_S})) >holds/busy.$$")
-        elif query.busy:  # a payload leaves the hold without an end
+        elif request.busy:  # a payload leaves the hold without an end
             lines.append(f"[ -s holds/busy.$$ ] || echo $((now + {BUSY_S})) >holds/busy.$$")
         else:
             self._held_at = 0
             lines.append("[ ! -e holds/busy.$$ ] || { rm holds/busy.$$; echo 1<>wake; }")
-        if query.is_behind:
+        if request.is_behind:
             lines.append(f"echo $((now + {BUSY_S})) >holds/copy.$$")
         elif self._was_behind:
             lines.append("rm -f holds/copy.$$")
-        self._was_behind = query.is_behind
-        watching = logs and query.pauses_s
+        self._was_behind = request.is_behind
+        watching = logs and request.pauses_s
         if watching:
             has_output = " || ".join(f"[ -s {log} ]" for log in logs)
             lines.append(f"sizes() {{ {has_output} && ls -lni {' '.join(logs)}; }}; before=$(sizes)")
-        lines.append(_read_journal(query.journal_offset, query.journal_limit))
-        for cursor in query.logs:
+        lines.append(_read_journal(request.journal_offset, request.journal_limit))
+        for cursor in request.logs:
             lines += [f"printf {token}", _read_log(cursor)]
         if watching:
-            lines.append(_watcher(token, query.pauses_s))
+            lines.append(_watch_logs(token, request.pauses_s))
         reply = await self._session.run("\n".join(lines).encode())
         pieces = reply.output.split(token.encode())
-        if len(pieces) != len(query.logs) + 2:
-            raise CommandError(f"The node could not be read: {_text(reply.output)}")
+        if len(pieces) != len(request.logs) + 2:
+            raise CommandError(f"The node could not be read: {_last_output(reply.output)}")
         node_time, journal, *pieces = pieces
         read = [
-            _cut(piece, cursor.offset - cursor.overlap, cursor.overlap + cursor.limit, len(piece) - 1)
+            _slice_blocks(
+                piece, cursor.offset - cursor.overlap, cursor.overlap + cursor.limit, len(piece) - 1
+            )
             if piece.endswith(b"+")
             else None
-            for piece, cursor in zip(pieces, query.logs, strict=True)
+            for piece, cursor in zip(pieces, request.logs, strict=True)
         ]
         return PollResult(
-            _cut(journal, query.journal_offset, query.journal_limit, len(journal)),
+            _slice_blocks(journal, request.journal_offset, request.journal_limit, len(journal)),
             read,
             parse_uint(node_time),
         )
 
     async def confirm(self, cursors: Sequence[LogCursor]) -> None:
-        """Tell the node that the server has these logs up to there, as the next look would."""
-        await self._session.run("\n".join(map(_note_sent, cursors)).encode())
+        """Tell the node that the server has these logs up to there, as the next poll would."""
+        await self._session.run("\n".join(map(_record_sent, cursors)).encode())
 
     async def log_sizes(self, key: str) -> dict[Stage, int]:
-        """Of those that can be found."""
+        """The sizes of those of the job's logs that exist."""
         stages: tuple[Stage, ...] = ("setup", "run")
         lines = (f'set -- $(ls -lnL jobs/{key}/{stage}.log); echo "$5"' for stage in stages)
         reply = await self._session.run("\n".join(["exec 2>/dev/null", *lines]).encode())
@@ -268,11 +287,28 @@ class Driver:
     async def _run(self, purpose: str, *steps: bytes) -> ScriptResult:
         reply = await self._session.run(b"set -e\n" + b"".join(steps))
         if reply.code and _NO_ROOM.search(reply.output):
-            said = f" ({_text(reply.output)})" if reply.output.strip() else ""
-            raise NodeDiskError(f"The node could not {purpose}, because its disk is full or failing{said}.")
+            cause = f" ({_last_output(reply.output)})" if reply.output.strip() else ""
+            raise NodeDiskError(f"The node could not {purpose}, because its disk is full or failing{cause}.")
         if reply.code:
-            raise CommandError(f"The node could not {purpose}: {_text(reply.output)}")
+            raise CommandError(f"The node could not {purpose}: {_last_output(reply.output)}")
         return reply
+
+
+async def remove_old_jobs(
+    run: Callable[[Sequence[str]], Awaitable[Channel]], root: str, last: int, kept: Iterable[int]
+) -> None:
+    """Removes the folders of ended jobs up to `last`, but for the `kept`. The server has forgotten them.
+
+    It opens a shell of its own, since an idle node has no session.
+    """
+    keys = " ".join(job_key(job_id) for job_id in kept if job_id > 0)
+    channel = await run(["sh"])
+    try:
+        await channel.write(_REMOVE_OLD_JOBS % (quote(root), job_key(last).encode(), keys.encode()))
+        while await channel.read():
+            pass
+    finally:
+        await channel.close()
 
 
 def _link(path: str, target: str) -> bytes:
@@ -282,7 +318,7 @@ def _link(path: str, target: str) -> bytes:
     )
 
 
-def _stage(job: Assignment, extra: Mapping[str, str]) -> bytes:
+def _write_job_folder(job: Assignment, extra: Mapping[str, str]) -> bytes:
     """Writes the job's folder as `$d`, out of the supervisor's sight."""
     files: dict[str, str | bytes] = {"enter.sh": script("enter.sh"), "env": _exports(job.env), **extra}
     for stage, text in job.scripts.items():
@@ -297,40 +333,43 @@ def _exports(env: Mapping[str, str]) -> bytes:
     return b"".join(b"export %s\n" % quote(f"{name}={value}") for name, value in env.items())
 
 
-def _read(path: str, offset: int, size: int) -> str:
+def _read_blocks(path: str, offset: int, size: int) -> str:
     # dd, because BusyBox's tail reads its way to an offset instead of seeking.
     first, last = offset // _BLOCK_BYTES, (offset + size - 1) // _BLOCK_BYTES
     return f"dd if={path} bs={_BLOCK_BYTES} skip={first} count={last - first + 1}"
 
 
-def _cut(blocks: bytes, offset: int, size: int, end: int) -> bytes:
-    """The bytes that `_read` was asked for, out of `blocks[:end]`."""
+def _slice_blocks(blocks: bytes, offset: int, size: int, end: int) -> bytes:
+    """The bytes that `_read_blocks` was asked for, out of `blocks[:end]`."""
     return blocks[offset % _BLOCK_BYTES : min(end, offset % _BLOCK_BYTES + size)]
 
 
-def _note_sent(cursor: LogCursor) -> str:
+def _record_sent(cursor: LogCursor) -> str:
     return f"echo {cursor.offset} >{cursor.path}.sent"
 
 
 def _read_log(cursor: LogCursor) -> str:
-    """Ends with + if the log could be read. An empty one costs no process.
+    """sh text that prints the range, then + if the log could be read. An empty log costs no process.
 
     `.sent` tells the node what it need not report, and from where to rescue a log that was moved while it
     was written (output.sh). Until the supervisor has done that, the file that took its place is not read.
     """
-    log, read = cursor.path, _read(cursor.path, cursor.offset - cursor.overlap, cursor.overlap + cursor.limit)
+    log, read = (
+        cursor.path,
+        _read_blocks(cursor.path, cursor.offset - cursor.overlap, cursor.overlap + cursor.limit),
+    )
     is_in_place = f"[ -e {log} ]"
     if cursor.is_live and cursor.offset:
         is_written = f'w=; read -r w <{log}.writer; [ ! -e "/proc/$w/fd/5" ] || [ {log} -ef "/proc/$w/fd/5" ]'
         is_in_place = f"{{ {{ {is_written}; }} && {is_in_place} || ! echo 1<>wake; }}"
     return (
-        f"{_note_sent(cursor)}\n{is_in_place} && {{ [ ! -s {log} ] || {read}; }} && printf + || printf %s -"
+        f"{_record_sent(cursor)}\n{is_in_place} && {{ [ ! -s {log} ] || {read}; }} && printf + || printf %s -"
     )
 
 
 def _read_journal(offset: int, size: int) -> str:
-    """A new node's few lines are read by the shell itself, which saves a process at every look."""
-    by_process = _read("journal", offset, size)
+    """sh text that prints the range. The shell itself reads a short journal, which saves a process."""
+    by_process = _read_blocks("journal", offset, size)
     if offset >= _SHORT_JOURNAL_BYTES:
         return by_process
     is_short = f"[ ${{#t}} -lt {_SHORT_JOURNAL_BYTES} ]"
@@ -340,8 +379,8 @@ def _read_journal(offset: int, size: int) -> str:
     )
 
 
-def _watcher(token: str, pauses_s: Sequence[float]) -> str:
-    """A loop that pokes once, unless a later look replaces it or the session ends."""
+def _watch_logs(token: str, pauses_s: Sequence[float]) -> str:
+    """A background loop that notifies once, unless a later poll replaces it or the session ends."""
     return (
         f"set -- {' '.join(f'{pause:g}' for pause in pauses_s)}\n"
         "while sleep $1 || sleep 1; read -r newest <watch && kill -0 $$ && "
@@ -352,5 +391,5 @@ def _watcher(token: str, pauses_s: Sequence[float]) -> str:
     )
 
 
-def _text(output: bytes) -> str:
+def _last_output(output: bytes) -> str:
     return output[-500:].decode(errors="replace").strip() or "it gave no reason; its disk may be full"

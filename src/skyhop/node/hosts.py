@@ -8,7 +8,7 @@ from skyhop.node.shell import write_file
 
 
 def script(addresses: Mapping[str, str], *, confine: bool) -> bytes:
-    """Writes them to ~/sky_group_hosts and, unless the machine is shared, to /etc/hosts."""
+    """sh text that writes them to ~/sky_group_hosts and, on a node of its own, to /etc/hosts."""
     lines = "".join(f"{address} {name}\n" for name, address in addresses.items())
     text = write_file(b'"$home/sky_group_hosts"', lines)
     if confine:

@@ -17,9 +17,9 @@ from typing import cast
 from skyhop.node.driver import Assignment, Driver
 from skyhop.node.session import NodeSession, ScriptResult
 from skyhop.node.shell import quote
+from skyhop.node.sync.diff import FileSource
 from skyhop.node.sync.overlaps import NO_MASK, Destination, Mask, mask_of
 from skyhop.node.sync.tar import spans
-from skyhop.node.sync.transfer import FileSource
 from skyhop.spec.errors import CommandError
 from skyhop.wire.files import FILE, FOLDER, Entry
 
@@ -103,14 +103,14 @@ class Recorder:
         return ScriptResult(0, b"")
 
     async def copy_all(self, source: FileSource, copies: Sequence[tuple[str, str]]) -> None:
-        """Each is a tree and its destination. They overlap as in a sync, but the home is not known yet."""
+        """Packs each tree for its destination. They overlap as in a sync, but the home is not known yet."""
         paths = [os.fsencode(destination.removesuffix("/.")) for _, destination in copies]
-        layers = [
+        destinations = [
             Destination(path, path, "upload", await source.manifest(tree))
             for path, (tree, _) in zip(paths, copies, strict=True)
         ]
         for index, (tree, destination) in enumerate(copies):
-            self.copy(await pack(source, tree, mask_of(layers, index)), destination)
+            self.copy(await pack(source, tree, mask_of(destinations, index)), destination)
 
     def copy(self, packed: Packed, destination: str) -> None:
         path = b'"$home/"' + quote(destination[2:]) if destination.startswith("~/") else quote(destination)
@@ -129,5 +129,5 @@ class Recorder:
         self._steps.append(_OWN_ADDRESS % ((job.key.encode(),) * 3))
 
     def archive(self) -> bytes:
-        body, needs_tar = b"".join(self._steps) + b"exit 0\n", b"yes" * bool(self._data)
+        body, needs_tar = b"".join(self._steps) + b"exit 0\n", b"yes" if self._data else b""
         return _HEAD % (len(_HEAD % (0, needs_tar)) + len(body), needs_tar) + body + self._data

@@ -21,7 +21,7 @@ _MAX_LINE_BYTES = 256
 
 @dataclass(frozen=True)
 class JobOnNode:
-    """A job, as far as one node has it."""
+    """What one node's journal says of one job."""
 
     pids: dict[Stage, int] = field(default_factory=dict)  # of the stages that have started
     ready: bool = False  # it reached the gate
@@ -39,12 +39,12 @@ class JobOnNode:
 
 
 def job_key(job_id: int) -> str:
-    """Padded, because the supervisor takes its queue in the order of the names."""
+    """A job's name on a node. Padded, because the supervisor takes its queue in the order of the names."""
     return f"{job_id:09d}"
 
 
 def job_id_of(key: str) -> int | None:
-    """None for a hook's key."""
+    """The job with this key, or None for a hook's key."""
     return parse_uint(key)
 
 
@@ -58,6 +58,8 @@ def hook_event(key: str) -> str | None:
 
 
 class Journal:
+    """The state of a node and its jobs, built from the journal's bytes as they arrive."""
+
     def __init__(self, is_past: Callable[[int], bool] = lambda job_id: False) -> None:
         """The lines of jobs for which `is_past` holds are skipped: a node may have run very many."""
         self._is_past = is_past
@@ -72,7 +74,7 @@ class Journal:
         self._ahead_s: float | None = None  # the node's clock, less the server's
 
     def compare_clocks(self, node_time: int, asked_at: float, answered_at: float) -> None:
-        """The node's clock showed that whole second at some time between these two of the server's.
+        """Estimates the clock skew, from a second that the node's clock showed between two of the server's.
 
         Later lines get the server's time. The estimate moves no more than it must, so clocks that agree
         need no correction, and a slow answer does no harm.
@@ -87,7 +89,7 @@ class Journal:
             self.apply(line)
 
     def rewind(self) -> None:
-        """For a file that was truncated or replaced. What it told before still holds."""
+        """Starts again at the top of a truncated or replaced file. The events read so far still hold."""
         self.offset, self._unfinished = 0, b""
 
     def take_named(self) -> set[str]:
@@ -107,7 +109,7 @@ class Journal:
         if event == "exit" and not digits:  # cut short, and no success
             return
         part = self.parts.get(key) or JobOnNode(is_node_time=self._ahead_s is None)
-        self.parts[key] = _advance(part, int(at) - (self._ahead_s or 0.0), event, word, int(digits or 0))
+        self.parts[key] = _apply_to_job(part, int(at) - (self._ahead_s or 0.0), event, word, int(digits or 0))
         self._named.add(key)
         if hook_event(key):
             self.hooks.add(key)
@@ -123,7 +125,7 @@ class Journal:
             self.retired = True
 
 
-def _advance(part: JobOnNode, at: float, event: str, word: str, number: int) -> JobOnNode:
+def _apply_to_job(part: JobOnNode, at: float, event: str, word: str, number: int) -> JobOnNode:
     stage: Stage = "setup" if "setup" in (event, word) else "run"
     if event == "size":
         return replace(part, sizes={**part.sizes, stage: number})

@@ -21,6 +21,8 @@ OVERLAP_BYTES = 1024
 
 @dataclass(frozen=True)
 class LogChunk:
+    """Part of a job's log, out of a node's last report."""
+
     key: str
     stage: Stage
     offset: int
@@ -30,7 +32,7 @@ class LogChunk:
 
 
 def format_chunk(piece: LogChunk) -> bytes:
-    """As unsent.sh prints it."""
+    """A chunk as unsent.sh prints it."""
     size = "" if piece.size is None else f" {piece.size}"
     header = f"skyhop1-log {piece.key} {piece.stage} {piece.offset} {piece.pid}{size}\n"
     return header.encode() + binascii.b2a_base64(piece.data)

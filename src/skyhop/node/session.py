@@ -1,4 +1,4 @@
-"""One long-lived shell on a node, which runs the server's scripts in turn and relays the node's news.
+"""One long-lived shell on a node, which runs the server's scripts in turn and says when something changed.
 
 Opening an exec channel costs tens of milliseconds on a real back end; a request on an open one costs a fork.
 """
@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+from skyhop.common.tasks import cancel_and_wait
 from skyhop.node.boot import script
 from skyhop.node.channel import Channel
 from skyhop.node.shell import parse_uint, quote
@@ -40,7 +41,7 @@ class ScriptResult:
 
 
 class NodeSession:
-    """After any error or cancellation the framing is unknown, so the session is spent."""
+    """A shell on a node. After any error or cancellation the framing is unknown, so it is `broken`."""
 
     def __init__(self, channel: Channel, on_change: Callable[[], None]) -> None:
         self.has_tar = False
@@ -50,7 +51,7 @@ class NodeSession:
         self._on_change = on_change
         self._buffer = bytearray()
         self._stderr = b""
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._silence: asyncio.Timeout | None = None  # runs from the greeting on
         self._is_silent = False
         self._waiting: asyncio.Timeout | None = None
@@ -64,39 +65,40 @@ class NodeSession:
         token = secrets.token_hex(12)
         channel = await run(["sh", "-c", script("session.sh"), "skyhop-session", root, token])
         session = cls(channel, on_change)
-        relay = asyncio.create_task(session._relay())
+        watcher = asyncio.create_task(session._watch_stderr())
         try:
             # Whatever comes before the token, such as a login banner, is not ours.
             _, greeting = await session._read_through(token.encode())
             tar, _, session.home = greeting.decode(errors="replace").partition(" ")
             session.has_tar = tar == "yes"
-            session._hear()
+            session._reset_silence_timer()
             yield session
         finally:
             session.broken = True
             session._buffer = bytearray()  # an error's traceback keeps the session for a long time
-            relay.cancel()
+            watcher.cancel()
             await channel.close()
+            await cancel_and_wait([watcher])
 
     async def run(self, script: bytes, payload: ScriptInput | None = None) -> ScriptResult:
         """Run sh text in a subshell, in the node's folder, with `$root` and `$home` set."""
-        async with self._turn:
+        async with self._lock:
             if self.broken:
-                raise self._lost()
+                raise self._lost_error()
             try:
                 if len(script) > _MAX_INLINE_BYTES:
                     # In braces, a script that is cut short is a syntax error and none of it runs.
                     text = b"{\nrm -f tmp/request.$$\n" + script + b"\n}\n"
-                    stored = await self._ask(b"umask 077; cat >tmp/request.$$", _whole(text))
+                    stored = await self._request(b"umask 077; cat >tmp/request.$$", _input_of(text))
                     if stored.code:
                         return stored
                     script = b". ./tmp/request.$$"
-                return await self._ask(script, payload)
+                return await self._request(script, payload)
             except BaseException:
-                self._break()
+                self._mark_broken()
                 raise
 
-    async def _ask(self, script: bytes, payload: ScriptInput | None) -> ScriptResult:
+    async def _request(self, script: bytes, payload: ScriptInput | None) -> ScriptResult:
         token = secrets.token_hex(12).encode()
         word = quote(script).replace(b"\n", b"'\"$nl\"'")
         if payload is None:
@@ -110,7 +112,7 @@ class NodeSession:
 
     async def _write(self, data: bytes) -> None:
         for at in range(0, len(data), _WRITE_BYTES):
-            async with self._patience():
+            async with self._stall_timeout():
                 await self._channel.write(data[at : at + _WRITE_BYTES])
 
     async def _read_through(self, token: bytes) -> tuple[bytes, bytes]:
@@ -125,37 +127,37 @@ class NodeSession:
                 self._buffer = self._buffer[end + 1 :]
                 return found
             searched = start if start >= 0 else max(0, len(self._buffer) - len(mark))
-            async with self._patience():
+            async with self._stall_timeout():
                 chunk = await self._channel.read()
             if not chunk or len(self._buffer) > _MAX_REPLY_BYTES:
-                raise self._lost()
+                raise self._lost_error()
             self._buffer += chunk
             if self.home:
-                self._hear()
+                self._reset_silence_timer()
 
     @asynccontextmanager
-    async def _patience(self) -> AsyncIterator[None]:
+    async def _stall_timeout(self) -> AsyncIterator[None]:
         if self._is_silent:
-            raise self._lost()
+            raise self._lost_error()
         try:
             async with asyncio.timeout(_STALL_LIMIT_S) as self._waiting:
                 yield
         except TimeoutError:
             if self._is_silent:
-                raise self._lost() from None
+                raise self._lost_error() from None
             raise Unreachable(f"The node did not answer for {_STALL_LIMIT_S} s.") from None
         finally:
             self._waiting = None
 
-    async def _relay(self) -> None:
-        """Passes on the node's news, and ends the session when nothing at all comes any more."""
+    async def _watch_stderr(self) -> None:
+        """Passes on the node's change notices, and ends the session when its heartbeat stops."""
         try:
             async with asyncio.timeout(None) as self._silence:
                 while chunk := await self._channel.read_stderr():
                     if self.home:
-                        self._hear()
-                    if news := chunk.replace(_HEARTBEAT + b"\n", b"").replace(_HEARTBEAT, b""):
-                        self._stderr = (self._stderr + news.strip())[-300:]
+                        self._reset_silence_timer()
+                    if notice := chunk.replace(_HEARTBEAT + b"\n", b"").replace(_HEARTBEAT, b""):
+                        self._stderr = (self._stderr + notice.strip())[-300:]
                         self._on_change()
         except Unreachable:
             pass
@@ -165,24 +167,25 @@ class NodeSession:
                 self._waiting.reschedule(0)
         finally:
             self._silence = None
-        self._break()
+        self._mark_broken()
 
-    def _hear(self) -> None:
+    def _reset_silence_timer(self) -> None:
         if self._silence and not self._silence.expired():
             self._silence.reschedule(asyncio.get_running_loop().time() + SILENCE_LIMIT_S)
 
-    def _break(self) -> None:
+    def _mark_broken(self) -> None:
         self.broken = True
         self._on_change()
 
-    def _lost(self) -> Unreachable:
+    def _lost_error(self) -> Unreachable:
         if self._is_silent:
             return Unreachable(f"The connection to the node was silent for {SILENCE_LIMIT_S} s.")
-        said = (self._stderr or bytes(self._buffer[:300]) * (not self.home)).decode(errors="replace").strip()
-        return Unreachable("The connection to the node broke" + (f": {said}" if said else "."))
+        before_greeting = b"" if self.home else bytes(self._buffer[:300])
+        cause = (self._stderr or before_greeting).decode(errors="replace").strip()
+        return Unreachable("The connection to the node broke" + (f": {cause}" if cause else "."))
 
 
-def _whole(data: bytes) -> ScriptInput:
+def _input_of(data: bytes) -> ScriptInput:
     async def chunks() -> AsyncIterator[bytes]:
         yield data
 

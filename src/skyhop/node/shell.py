@@ -17,5 +17,5 @@ def write_file(path: bytes, content: bytes | str) -> bytes:
 
 
 def parse_uint(text: str | bytes) -> int | None:
-    """None unless it is plain digits. `isdigit` alone passes some that `int` refuses, such as ²."""
+    """The number, or None unless it is plain digits. `isdigit` alone would pass ², which `int` refuses."""
     return int(text) if text.isascii() and text.isdigit() and len(text) <= _MAX_DIGITS else None

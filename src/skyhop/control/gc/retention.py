@@ -17,7 +17,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from skyhop.control.runtime.dependencies import Dependencies
-from skyhop.node import old_jobs
+from skyhop.node import driver
 from skyhop.providers.base import Phase
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import SkyhopError
@@ -151,7 +151,9 @@ class Retention:
                 provider = deps.providers[plan.choice.offer.provider]
                 for rank, node in (await provider.observe(plan)).items():
                     if node.phase == Phase.RUNNING:
-                        await old_jobs.remove(partial(provider.exec, plan, rank), node.root, last, kept)
+                        await driver.remove_old_jobs(
+                            partial(provider.exec, plan, rank), node.root, last, kept
+                        )
 
 
 def _attempts_in_use(db: Connection) -> set[tuple[str, int]]:

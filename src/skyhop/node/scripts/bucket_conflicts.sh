@@ -9,7 +9,7 @@
 # note WHAT PATH: for the server, which warns the user.
 note() { printf 'skyhop-%s %s\n' "$1" "$2" >>"$own/notes"; }
 
-# list OUTPUT ARG...: a dot for each thousand names shows the server that it goes on.
+# list OUTPUT ARG...: writes a listing. A dot for each thousand names shows the server that it goes on.
 list() {
     output=$1; shift
     : >"$output"
@@ -17,7 +17,7 @@ list() {
         output=$output awk '{ print >ENVIRON["output"] } NR % 1000 == 0 { print "."; fflush() }'
 }
 
-# Fails if the file is to stay as it is.
+# Prepares for one file's copy. Fails if the node's file is to stay as it is.
 make_way_for_file() {
     [ -z "$is_new_node" ] && { [ -h "$place" ] || [ -s "$place" ]; } || return 0
     if [ -h "$place" ]; then

@@ -6,18 +6,19 @@
 #                     read-only), the bucket with its sub-path, and digests of its settings and of its login
 #   buckets/busy.KEY  a job that is using them
 #
+# The file stays on a node through an upgrade, so what bucket_mount.sh and buckets.py call keeps its name.
 # Comment lines and indentation are dropped before this is sent, so no string here may span lines.
 # shellcheck disable=SC2154,SC2034,SC2119,SC3013
 
 b=$root/buckets
 
-b_nap() { sleep "$1" 2>/dev/null || sleep 1; }
+b_sleep() { sleep "$1" 2>/dev/null || sleep 1; }
 
 b_send() { printf '%s\n' "$*" 1<>"$b/x/inbox"; }
 
 b_read() {
     slot=${1##*.}
-    { IFS= read -r place; IFS= read -r url; read -r patience; IFS= read -r remote; read -r settings login; } <"$1"
+    { IFS= read -r place; IFS= read -r url; read -r flush_timeout; IFS= read -r remote; read -r settings login; } <"$1"
 }
 
 # b_ask VERB: about $slot. Leaves the reply in the file $reply, and its first line in $word and $rest.
@@ -28,7 +29,7 @@ b_ask() {
     b_send "$1 $slot $token"
     until [ -e "$b/x/status/reply.$token" ]; do
         [ $((tries += 1)) -le 1000 ] || return 1
-        if [ "$tries" -le 100 ]; then b_nap 0.01; else b_nap 0.1; fi
+        if [ "$tries" -le 100 ]; then b_sleep 0.01; else b_sleep 0.1; fi
     done
     cat "$b/x/status/reply.$token" >"$reply"
     b_send "forget $slot $token"
@@ -40,7 +41,7 @@ b_has_mounter() {
     [ ! -e "$b/mounter.sh" ] || { read -r pid <"$b/mounter.pid" && grep -qF "$b" "/proc/$pid/cmdline"; }
 } 2>/dev/null
 
-# Only the supervisor starts processes that must outlive a job or a connection.
+# Asks the supervisor to start the mounter: only it starts processes that must outlive a job or a connection.
 b_order() {
     echo now >"$root/orders/buckets"
     echo 1<>"$root/wake"
@@ -51,7 +52,7 @@ b_await_mounter() {
     tries=0
     until b_has_mounter; do
         [ $((tries += 1)) -le $(($1 * 5)) ] || return 1
-        b_nap 0.02
+        b_sleep 0.02
     done
 }
 
@@ -69,7 +70,7 @@ b_serve() {
     fi
 }
 
-# A workload's token expires, and the mounter reads no file of the node's.
+# Sends the mounter fresh workload tokens: they expire, and it reads no file of the node's.
 b_relay_tokens() {
     for file in "$b"/token.*; do
         IFS= read -r source <"$file" && b_send "token ${file##*.} - $(cat "$source")"
@@ -102,7 +103,7 @@ b_is_up() {
     [ -d "$b/x/$slot/." ] || { detail='Its mounter was ended.'; return 1; }
 }
 
-b_revive() {
+b_remount() {
     ! b_is_up || return 0
     b_has_mounter || { b_order; b_await_mounter 300; }
     b_relay_tokens 2>/dev/null
@@ -138,7 +139,7 @@ b_before() {
     for each in "$b"/slot.*; do
         [ -e "$each" ] || continue
         b_read "$each"
-        b_revive || { printf 'skyhop: The mount of %s at %s died, and does not start again. %s\n' "$url" "$place" "$rest"; return 1; }
+        b_remount || { printf 'skyhop: The mount of %s at %s died, and does not start again. %s\n' "$url" "$place" "$rest"; return 1; }
         b_link || { printf 'skyhop: %s no longer leads to %s. Move what is there out of the way.\n' "$place" "$url"; return 1; }
         b_is_up
         echo "$slot $detail" >>"$b/busy.$1"
@@ -171,14 +172,14 @@ b_open_files() {
     done
 }
 
-# b_is_own PID: one with no job's mark, as after sudo, is this job's unless someone else is at work.
+# b_is_own PID: whether it is this job's. One with no job's mark, as after sudo, is, unless someone else is at work.
 b_is_own() {
     grep -qF "SKYHOP_JOB=$dir" "/proc/$1/environ" && return 0
     [ -z "$shared" ] && ! held ssh && ! grep -qF SKYHOP_JOB= "/proc/$1/environ"
 }
 
-# b_awaited KEY: of the files in $reply, those that this job must wait for. Other jobs wait for their own.
-b_awaited() {
+# b_pending_files KEY: of the files in $reply, those that this job must wait for. Other jobs wait for their own.
+b_pending_files() {
     shared='' held=/
     ! b_others_are_busy "$1" || shared=yes
     if [ -n "$1" ] && [ $((now - began)) -ge 2 ]; then
@@ -200,15 +201,15 @@ b_flush() {
     b_ask pending || { printf 'skyhop: Cannot tell whether the writes to %s reached %s. %s\n' "$place" "$url" "$rest"; return 1; }
     : >"$reply.began"
     b_read_clock
-    began=$now since=$began told=$((began - 28)) fewest=999999 was_moved=0 had_failed=0 pause=0.05 revivals=0 setbacks=0
-    while b_read_clock; b_awaited "$1" >"$reply.left"; do
-        count=$(($(wc -l <"$reply.left"))) moved=${rest% *} failed=${rest#* } limit=$patience
+    began=$now since=$began reported_at=$((began - 28)) fewest=999999 was_moved=0 had_failed=0 pause=0.05 remounts=0 failed_uploads=0
+    while b_read_clock; b_pending_files "$1" >"$reply.left"; do
+        count=$(($(wc -l <"$reply.left"))) moved=${rest% *} failed=${rest#* } limit=$flush_timeout
         { read -r _; IFS= read -r error; } <"$reply"
         # Each retry reads the file again, which is no progress.
-        [ "$failed" = "$had_failed" ] || setbacks=$((setbacks + 1))
-        if [ "$count" -lt "$fewest" ] || { [ "$setbacks" -lt 6 ] && [ $((moved - was_moved)) -gt 65536 ]; }; then
+        [ "$failed" = "$had_failed" ] || failed_uploads=$((failed_uploads + 1))
+        if [ "$count" -lt "$fewest" ] || { [ "$failed_uploads" -lt 6 ] && [ $((moved - was_moved)) -gt 65536 ]; }; then
             since=$now
-            [ "$count" -ge "$fewest" ] || fewest=$count setbacks=0
+            [ "$count" -ge "$fewest" ] || fewest=$count failed_uploads=0
         fi
         was_moved=$moved had_failed=$failed
         # Waiting does not mend a refusal.
@@ -216,24 +217,24 @@ b_flush() {
             *AccessDenied* | *NoSuchBucket* | *AuthorizationPermissionMismatch* | *'Error 403'*) limit=8 ;;
             *ExpiredToken* | *InvalidAccessKeyId* | *SignatureDoesNotMatch*) limit=8 ;;
         esac
-        [ "$limit" -le "$patience" ] || limit=$patience
-        if [ $((now - since)) -gt "$limit" ] || { [ "$word" != up ] && { [ $((revivals += 1)) -gt 3 ] || ! b_revive; }; }; then
-            b_name_unsaved
+        [ "$limit" -le "$flush_timeout" ] || limit=$flush_timeout
+        if [ $((now - since)) -gt "$limit" ] || { [ "$word" != up ] && { [ $((remounts += 1)) -gt 3 ] || ! b_remount; }; }; then
+            b_print_unsaved
             return 1
         fi
-        if [ $((now - told)) -ge 30 ]; then
-            told=$now
+        if [ $((now - reported_at)) -ge 30 ]; then
+            reported_at=$now
             IFS= read -r name <"$reply.left"
             printf 'skyhop: Waiting for %s file(s) to reach %s, such as %s\n' "$count" "$url" "$place/$name"
         fi
         [ $((now - began)) -lt 3 ] || pause=0.5
-        b_nap "$pause"
-        b_ask pending || { error=$rest; b_name_unsaved; return 1; }
+        b_sleep "$pause"
+        b_ask pending || { error=$rest; b_print_unsaved; return 1; }
     done
     rm -f "$reply" "$reply.began" "$reply.left" "$b/gave-up"
 }
 
-b_name_unsaved() {
+b_print_unsaved() {
     printf 'skyhop: %s file(s) did not reach %s:\n' "$count" "$url"
     head -n 100 "$reply.left" | while IFS= read -r name; do printf 'skyhop:   %s\n' "$place/$name"; done
     b_open_files | head -n 10 | while read -r pid _ name; do
@@ -243,7 +244,7 @@ b_name_unsaved() {
     : >"$b/gave-up"
 }
 
-# Fails if the job must.
+# Checks and flushes the mounts after a script. Fails if the job must fail.
 b_after() {
     : >"$dir/$2.over"
     fault=''
@@ -257,7 +258,7 @@ b_after() {
         for each in "$b"/slot.*; do
             [ -e "$each" ] || continue
             b_read "$each"
-            [ "$patience" = 0 ] || b_flush "$1" || fault=unsaved
+            [ "$flush_timeout" = 0 ] || b_flush "$1" || fault=unsaved
         done
         rm -f "$b/busy.$1"
     fi
@@ -280,8 +281,8 @@ b_retire() {
     for each in "$b"/slot.*; do
         [ -e "$each" ] || continue
         b_read "$each"
-        [ "$patience" != 0 ] || continue
-        [ ! -e "$b/gave-up" ] || [ "$patience" -le 10 ] || patience=10
+        [ "$flush_timeout" != 0 ] || continue
+        [ ! -e "$b/gave-up" ] || [ "$flush_timeout" -le 10 ] || flush_timeout=10
         b_close_files
         b_flush '' || b_report_unsaved
     done >"$b/retiring"
@@ -289,11 +290,11 @@ b_retire() {
     b_send 'quit 0'
     for pause in 0.02 0.05 0.1 0.2 0.5 1 1; do
         [ -p "$b/x/inbox" ] && [ -e "$b/mounter.sh" ] || return 0
-        b_nap "$pause"
+        b_sleep "$pause"
     done
 }
 
-# As a hook's log, which the server keeps.
+# Reports unsaved files as a hook's log, which the server keeps.
 b_report_unsaved() {
     key=hook$(date +%s).${retiring#auto}.$((100 + slot))
     mkdir -p "jobs/$key" && cp "$b/retiring" "jobs/$key/run.log" && echo $$ >"jobs/$key/run.pid"

@@ -45,7 +45,7 @@ send_variables $with_identity
 [ ! -e "$b/token.$slot" ] || { b_relay_tokens; b_order; }
 
 if b_ask mount && [ "$word" = ok ]; then
-    printf '%s\n' "$place" "$new_url" "$new_patience" "$new_remote" "$new_settings $new_login" >"$b/next"
+    printf '%s\n' "$place" "$new_url" "$new_flush_timeout" "$new_remote" "$new_settings $new_login" >"$b/next"
     rm -f "$reply"
     mv "$b/next" "$b/slot.$slot"
     exit

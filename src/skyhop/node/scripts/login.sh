@@ -10,7 +10,7 @@ read -r home <ready || exit 1
 visit=$root/tmp/ssh.$me
 
 # Prints the processes of leader $1's group or session, but for those that ignore HUP as nohup's do.
-members() {
+session_members() {
     for path in /proc/[0-9]*; do
         read -r stat <"$path/stat" || continue
         # shellcheck disable=SC2086
@@ -29,14 +29,14 @@ hang_up() {
     read -r leader <"$1.gone/pid"
     rm -rf "$1.gone"
     [ -n "$leader" ] || return 0
-    kill -HUP "-$leader" "$leader" $(members "$leader")
+    kill -HUP "-$leader" "$leader" $(session_members "$leader")
     (
         trap '' HUP
         for pause in 0.05 0.25 0.7 1; do
             sleep "$pause" || sleep 1
-            [ -n "$(members "$leader")" ] || exit
+            [ -n "$(session_members "$leader")" ] || exit
         done
-        kill -KILL $(members "$leader")
+        kill -KILL $(session_members "$leader")
     ) &
 } </dev/null >/dev/null 2>&1
 
@@ -46,7 +46,7 @@ signal() {
     read -r leader <"$1/pid" && { kill "-$2" "-$leader" || kill "-$2" "$leader"; }
 }
 
-leave() {
+clean_up() {
     trap '' HUP PIPE TERM
     for folder in "$visit"/*; do hang_up "$folder"; done
     rm -rf "$visit" "$root/holds/ssh.$$" "$root/tmp/request.$$"
@@ -76,8 +76,8 @@ feed() {
 }
 
 while kill -0 $$ && printf '\006\n' >&4; do sleep 5 4>&-; done 4>&2 >/dev/null 2>&1 &
-heart=$!
-trap 'kill "$heart" 2>/dev/null; leave' EXIT
+heartbeat=$!
+trap 'kill "$heartbeat" 2>/dev/null; clean_up' EXIT
 trap exit HUP PIPE TERM
 mkdir -m 700 "$visit" || exit 1
 : >"holds/ssh.$$"

@@ -8,7 +8,7 @@ echo $$ >"$2/pid" || exit 255
 SHELL=$(command -v bash || command -v sh)
 PATH=$PATH:$skyhop_root/bin
 [ ! -d "$skyhop_root/ssh/bin" ] || PATH=$skyhop_root/ssh/bin:$PATH
-# By trying, since BusyBox's `test -w` says yes on a read-only file system.
+# Tested by creating a file, since BusyBox's `test -w` says yes on a read-only file system.
 if skyhop_probe=$(mktemp 2>/dev/null); then rm -f "$skyhop_probe"; else export TMPDIR="$skyhop_root/tmp"; fi
 CUDA_VISIBLE_DEVICES=
 for skyhop_device in $skyhop_devices; do
@@ -24,7 +24,7 @@ cd "$HOME" || exit 255
 case $#$SHELL in [!0]*/bash) set -- --norc "$@" ;; esac
 [ ! -t 0 ] || exec "$SHELL" "$@"
 
-# Signals are for the command. This shell's remarks on how it ended are for nobody.
+# Signals are for the command. This shell's own message on how the command ended is hidden.
 trap : ABRT ALRM INT PIPE QUIT TERM USR1 USR2
 exec 9>&2 2>/dev/null
 (exec "$SHELL" "$@" 2>&9 9>&-)

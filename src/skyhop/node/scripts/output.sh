@@ -2,16 +2,16 @@
 # Goes before supervisor.sh. It writes a job's output to its log, whatever becomes of that file or its disk.
 # shellcheck disable=SC2154,SC3013
 
-own_up() { printf '\n%s\n' "[skyhop: output is missing here: the node could not store it. Its disk may be full]"; }
+print_gap_notice() { printf '\n%s\n' "[skyhop: output is missing here: the node could not store it. Its disk may be full]"; }
 
-# keep_output PHASE: a full disk must not hold up the job, so output is dropped until there is room again.
-keep_output() {
+# write_log PHASE: copies stdin to the log. A full disk must not hold up the job, so output is then dropped.
+write_log() {
     log=$dir/$1.log
-    until store_output 7<&0; do
+    until append_to_log 7<&0; do
         true >"$dir/$1.dropped"
         while :; do
             [ $(($(dd bs=65536 count=1 | wc -c))) -gt 0 ] || return
-            ! own_up >>"$log" || break
+            ! print_gap_notice >>"$log" || break
         done
         rm -f "$dir/$1.dropped"
     done
@@ -19,7 +19,7 @@ keep_output() {
 
 # Appends what comes on descriptor 7 to $log, and fails if a write does. A log that is removed or replaced is
 # opened afresh, once `reopen_if_moved` or the end of the output has ended `cat`.
-store_output() {
+append_to_log() {
     while :; do
         moved='' status=1
         read_field /proc/self/io wchar:
@@ -36,7 +36,7 @@ store_output() {
             [ "$status" != 0 ] || ! was_truncated || { stage=${log##*/} && record "${dir##*/}" truncated "${stage%.log}"; }
             if [ ! -e "$log" ] || { [ -n "$writer" ] && [ ! "$log" -ef /proc/self/fd/5 ]; }; then
                 moved=yes
-                [ ! -e "$root/unsent/${dir##*/}" ] || rescue_output
+                [ ! -e "$root/unsent/${dir##*/}" ] || append_unsent_output
             fi
         } 5>>"$log" 6<"$log" 8<"$log"
         [ "$status" != 0 ] || return 0
@@ -63,7 +63,7 @@ was_truncated() {
 
 # Appends to the new $log what the server lacks of the old one, which descriptors 6 and 8 still hold.
 # It takes the last 16 MiB at most, since the log may have been removed to make room.
-rescue_output() {
+append_unsent_output() {
     sent=0
     [ ! -s "$log.sent" ] || read -r sent <"$log.sent"
     [ -d "$dir" ] || mkdir "$dir"
@@ -76,13 +76,13 @@ rescue_output() {
     tail -c "$rest" <&8 >>"$log"
 }
 
-# reopen_if_moved LOG
+# reopen_if_moved LOG: ends the writer of a log that was removed or replaced, which makes it open the new file.
 reopen_if_moved() {
     { read -r writer <"$1.writer"; } 2>/dev/null || return 0
     [ -z "$writer" ] || [ ! -e "/proc/$writer/fd/5" ] || [ "$1" -ef "/proc/$writer/fd/5" ] || kill -KILL "$writer"
 }
 
-# find_writer LOG: for one whose `.writer` was removed with it. The kernel still knows the file's name.
+# find_writer LOG: prints the process that writes a removed log. The kernel still knows the file's name.
 find_writer() {
     for link in /proc/[0-9]*/fd/5; do
         { [ -f "$link" ] && [ "$link" -ef "${link%5}1" ]; } || continue

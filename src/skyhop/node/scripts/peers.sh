@@ -4,7 +4,7 @@
 # shellcheck disable=SC2154,SC2016,SC2030,SC2031
 
 fail() { echo "$*"; exit 1; }
-word() { printf "'%s'" "$(printf %s "$1" | sed "s/'/'\\\\''/g")"; }
+quote() { printf "'%s'" "$(printf %s "$1" | sed "s/'/'\\\\''/g")"; }
 
 sshd=$(PATH=$PATH:/usr/sbin:/sbin:/usr/local/sbin; command -v sshd)
 uid=$(id -u)
@@ -40,10 +40,10 @@ if ! include_config; then
     mkdir -p "$dir/bin"
     for tool in ssh scp sftp; do
         path=$(command -v $tool) || continue
-        printf '#!/bin/sh\nexec %s -F %s "$@"\n' "$(word "$path")" "$(word "$dir/all_config")" >"$dir/bin/$tool.part"
+        printf '#!/bin/sh\nexec %s -F %s "$@"\n' "$(quote "$path")" "$(quote "$dir/all_config")" >"$dir/bin/$tool.part"
         chmod +x "$dir/bin/$tool.part" && mv "$dir/bin/$tool.part" "$dir/bin/$tool"
     done
-    line="PATH=$(word "$dir/bin"):\$PATH"
+    line="PATH=$(quote "$dir/bin"):\$PATH"
     grep -qxF "$line" "$home/.bashrc" 2>/dev/null || printf '\n%s\n' "$line" >>"$home/.bashrc" || exit 1
     path=$dir/bin:$PATH:$root/bin
 else
@@ -62,7 +62,7 @@ fi
 
 {
     printf '%s\n' "Port $port" "ListenAddress $address" "HostKey \"$quoted/host_key\"" "PidFile \"$quoted/pid\""
-    printf '%s\n' "AuthorizedKeysFile \"$tokens/authorized_keys\"" "ForceCommand exec /bin/sh $(word "$dir/enter")"
+    printf '%s\n' "AuthorizedKeysFile \"$tokens/authorized_keys\"" "ForceCommand exec /bin/sh $(quote "$dir/enter")"
     printf '%s\n' 'AuthenticationMethods publickey' 'PermitRootLogin yes' 'StrictModes no' 'PermitUserRC no'
     printf '%s\n' 'UseDNS no' 'PrintMotd no' 'MaxStartups 1000' 'LogLevel ERROR'
     for path in /usr/lib/openssh /usr/libexec/openssh /usr/lib/ssh /usr/libexec; do

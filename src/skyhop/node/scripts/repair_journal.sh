@@ -2,8 +2,8 @@
 # Records again what became of the jobs that the server still follows, after the journal lost lines.
 # It goes by the jobs' own files. A line that the journal still has comes first, and so counts.
 
-# say FILE EVENT [ARG...]: the event was when the file was written.
-say() {
+# print_event FILE EVENT [ARG...]: the event was when the file was written.
+print_event() {
     at=$(($(date -r "$dir/$1" +%s || date +%s) + ahead))
     shift
     echo "skyhop1 ${dir#*/} $at $*"
@@ -19,19 +19,19 @@ echo '!'
 for path in unsent/*; do
     dir=jobs/${path#*/} phase='' code='' outcome=''
     for stage in setup run; do
-        ! read -r pid <"$dir/$stage.pid" || say "$stage.pid" "$stage" "$pid"
+        ! read -r pid <"$dir/$stage.pid" || print_event "$stage.pid" "$stage" "$pid"
     done
-    ! read -r phase _ <"$dir/phase" || [ "$phase" != ready ] || say phase ready
+    ! read -r phase _ <"$dir/phase" || [ "$phase" != ready ] || print_event phase ready
     [ -e "$dir/ended" ] || continue
     read -r outcome _ <"$dir/stopping"
     read -r phase code <"$dir/code"
     if [ -n "$outcome" ]; then
-        say ended "$outcome"
+        print_event ended "$outcome"
     elif [ "$phase $code" = "setup 0" ] && [ ! -e "$dir/run.sh" ]; then
-        say ended exit run 0
+        print_event ended exit run 0
     elif [ -n "$code" ] && [ "$phase $code" != "setup 0" ]; then
-        say ended exit "$phase" "$code"
+        print_event ended exit "$phase" "$code"
     else
-        say ended lost
+        print_event ended lost
     fi
 done

@@ -1,7 +1,7 @@
 #!/bin/sh
-# The server's hand on a node. It comes with each connection, so only the files are a lasting contract.
-# Requests are lines on stdin; replies end with the request's token on stdout; news is a byte on stderr.
-# There too goes a heartbeat, by which the server tells a slow script from a connection that went silent.
+# The shell that runs the server's scripts on a node. It comes with each connection, so only the files are a lasting contract.
+# Requests are lines on stdin; replies end with the request's token on stdout; a change is a byte on stderr.
+# Stderr also carries a heartbeat, by which the server tells a slow script from a connection that went silent.
 
 root=$1 me=$2
 # For requests, which cannot hold a newline of their own.
@@ -33,8 +33,8 @@ exec 4<>poke 5<poke
 cat <&5 >&2 4>&- &
 exec 5<&-
 while kill -0 $$ && printf '\006\n' >&4; do sleep 5 4>&-; done >/dev/null 2>&1 &
-heart=$!
-trap 'kill "$heart" 2>/dev/null; rm -f "holds/session.$$" "holds/busy.$$" "holds/copy.$$" "tmp/request.$$"; echo 1<>wake' EXIT
+heartbeat=$!
+trap 'kill "$heartbeat" 2>/dev/null; rm -f "holds/session.$$" "holds/busy.$$" "holds/copy.$$" "tmp/request.$$"; echo 1<>wake' EXIT
 # A session that went silent in the middle of a payload left a hold without an end.
 for hold in holds/busy.*; do
     [ ! -e "$hold" ] || [ -s "$hold" ] || { read_clock; echo $((now + 240)) >"$hold"; }

@@ -1,7 +1,9 @@
 #!/bin/sh
 # A node: its queue, accelerator slots, logs and idle timer. docs/architecture.md describes the files.
 #
-# All state is in files or derived from them. A line on the `wake` pipe only says "look again".
+# All state is in files or derived from them. A line on the `wake` pipe only says "check again".
+# bucket_hooks.sh runs in this shell, and may be another release's. So `record`, `close`, `terminate` and `held` keep
+# their names.
 # boot.py puts unsent.sh and output.sh first, and drops comment lines and indentation, so no string here may span lines.
 
 root=$SKYHOP_NODE_ROOT
@@ -40,50 +42,51 @@ read_clock() {
     fi
 }
 
-# Without `command`, a fork that fails would end this shell. A node that is out of processes can only wait busily.
+# sleep_for SECONDS. Without `command`, a fork that fails would end this shell.
+# A node that is out of processes can only wait busily.
 # shellcheck disable=SC2016
-nap() {
+sleep_for() {
     ! command eval 'sleep "$1" || sleep 1' || return 0
     read_clock
-    nap_end=$((now + 1))
-    while [ "$now" -lt "$nap_end" ]; do read_clock; done
+    sleep_end=$((now + 1))
+    while [ "$now" -lt "$sleep_end" ]; do read_clock; done
 } 2>/dev/null
 
 # can_fork COUNT: so many more processes can exist at once.
 # shellcheck disable=SC2016
 can_fork() { [ "$1" = 0 ] || command eval '(can_fork $(($1 - 1)); exit $?)'; }
 
-# await_processes COUNT: a node that is out of processes would otherwise end this shell, and the node or job with it.
-await_processes() { until can_fork "$1"; do nap 1; done; }
+# wait_for_free_processes COUNT: a fork that fails would end this shell, and the node or job with it.
+wait_for_free_processes() { until can_fork "$1"; do sleep_for 1; done; }
 
 # A job may take the free process first, so the programs that keep the node's files are tried until they start.
 # shellcheck disable=SC2016
-run_when_able() {
-    until ran=; command eval 'command "$@"; ran=$?'; [ -n "$ran" ]; do nap 1; done
+run_retrying_fork() {
+    until ran=; command eval 'command "$@"; ran=$?'; [ -n "$ran" ]; do sleep_for 1; done
     return "$ran"
 }
-rm() { run_when_able rm "$@"; }
-mv() { run_when_able mv "$@"; }
-mkdir() { run_when_able mkdir "$@"; }
-mkfifo() { run_when_able mkfifo "$@"; }
+rm() { run_retrying_fork rm "$@"; }
+mv() { run_retrying_fork mv "$@"; }
+mkdir() { run_retrying_fork mkdir "$@"; }
+mkfifo() { run_retrying_fork mkfifo "$@"; }
 
-# A write has failed for lack of room. The spare file is given up first, so that a full disk still takes a job's end.
-await_room() {
+# For after a failed write. It removes the spare file first, so that a full disk can still record a job's end.
+wait_for_disk_space() {
     ! is_removed || return 1
-    if [ -s "$root/spare" ]; then rm -f "$root/spare"; else nap 1; fi
+    if [ -s "$root/spare" ]; then rm -f "$root/spare"; else sleep_for 1; fi
 }
 
-# insist TEXT FILE: waits for room on the disk.
-insist() { until { [ -z "$1" ] || echo "$1"; } >"$2"; do await_room || return; done; }
+# write_or_wait TEXT FILE: writes the file, and waits for as long as the disk is full.
+write_or_wait() { until { [ -z "$1" ] || echo "$1"; } >"$2"; do wait_for_disk_space || return; done; }
 
-# By trying, because BusyBox's `test -w` overlooks a read-only file system.
+# can_write FOLDER NAME: tests by creating a file, because BusyBox's `test -w` overlooks a read-only file system.
 can_write() {
     set -C
     true 2>/dev/null >"$1/$probe.$2" || { set +C; return 1; }
     set +C
 }
 
-# record KEY EVENT [ARG...]
+# record KEY EVENT [ARG...]: appends a line to the journal, and tells the server.
 record() {
     subject=$1 event=$2
     shift 2
@@ -91,7 +94,7 @@ record() {
     line="skyhop1 $subject $now $event $*"
     # Half a line may have been written. It is spoilt, so that `exit run 1` is never read for `exit run 137`.
     until echo "$line" >>"$root/journal"; do
-        until await_room || return; echo '!' >>"$root/journal"; do :; done
+        until wait_for_disk_space || return; echo '!' >>"$root/journal"; do :; done
     done
     [ ! -p "$root/poke" ] || echo 1<>"$root/poke"
 }
@@ -136,18 +139,18 @@ boot() {
 
 # The tick drives the idle timer, and lets this shell reap orphans when it is process 1.
 start_ticker() {
-    while nap 5 3>&-; kill -0 $$; do echo >&3; done >/dev/null 2>&1 &
+    while sleep_for 5 3>&-; kill -0 $$; do echo >&3; done >/dev/null 2>&1 &
     ticker=$!
 }
 
-# Only if the folder is known to be gone: a network disk may fail for a while, and come back.
+# True only if the node's folder is known to be gone: a network disk may fail for a while, and come back.
 is_removed() {
     [ ! -d "$root/jobs" ] || [ ! -d jobs ] || return 1
     case $(LC_ALL=C ls -d "$root/jobs" jobs 2>&1) in *'No such file'*) ;; *) return 1 ;; esac
 }
 
-# Without its folder the node can neither be reached nor tell of its jobs, so it ends, and they with it.
-await_news() {
+# Blocks until the next wake or tick. A node whose folder is gone cannot be reached, so it ends with its jobs.
+wait_for_wake() {
     read -r _ <&3
     is_removed || return 0
     echo "skyhop: the node's folder, $root, was removed" >&2
@@ -156,13 +159,13 @@ await_news() {
         for known in $groups; do [ "${known%:*}" != "$key" ] || group=${known#*:}; done
         dir=$root/jobs/$key
         read_clock
-        end_processes "$now" 2
+        kill_job_processes "$now" 2
     done
     kill "$ticker" 2>/dev/null
     exit 1
 }
 
-# close KEY EVENT [ARG...]: the job's last record. Its folder stays, so that the key cannot be used again.
+# close KEY EVENT [ARG...]: records the job's end. Its folder stays, so that the key cannot be used again.
 close() {
     mark_ended "$@"
     rm -f "jobs/$1/env" "jobs/$1/"*.state "jobs/$1/"*.pipe
@@ -170,9 +173,9 @@ close() {
 
 mark_ended() {
     [ -d "jobs/$1" ] || mv "queue/$1" "jobs/$1" 2>/dev/null ||
-        until mkdir -p "jobs/$1"; do await_room || return; done
+        until mkdir -p "jobs/$1"; do wait_for_disk_space || return; done
     record "$@"
-    insist '' "jobs/$1/ended"
+    write_or_wait '' "jobs/$1/ended"
 }
 
 # close_queued EVENT PATH...: as `close`, for two processes in all. A preempted node has no time for more.
@@ -202,7 +205,7 @@ find_processes() {
 # True while any process of the job in $dir lives: those of $group, those that have its environment, those
 # already in $tree, and their descendants. Not every kernel lists a process's children.
 # shellcheck disable=SC2086
-job_lives() {
+job_is_alive() {
     if [ ! -d /proc/self ]; then
         kill -0 "-$group"
         return
@@ -220,16 +223,16 @@ job_lives() {
     [ -n "$tree" ]
 }
 
-# terminate KEY GRACE
+# terminate KEY GRACE: ends the job's processes, once they have started.
 terminate() {
     dir=$root/jobs/$1
     read_clock
     set -- "$now" "$2"
     until read -r group <"$dir/pid" || [ -e "$dir/code" ]; do
         is_in_grace "$@" || return
-        nap 0.01
+        sleep_for 0.01
     done
-    [ -z "$group" ] || end_processes "$@"
+    [ -z "$group" ] || kill_job_processes "$@"
 } 2>/dev/null
 
 # is_in_grace SINCE GRACE: a later order may have given the job in $dir longer.
@@ -240,23 +243,23 @@ is_in_grace() {
     [ "$now" -le $(($1 + $2)) ] || [ "$now" -le $(($1 + longest)) ]
 }
 
-# end_processes SINCE GRACE: those of $dir and $group get TERM, and KILL when the grace is over.
+# kill_job_processes SINCE GRACE: those of $dir and $group get TERM, and KILL when the grace is over.
 # shellcheck disable=SC2086
-end_processes() {
-    tree='' strays=''
-    job_lives
+kill_job_processes() {
+    tree='' outside_group=''
+    job_is_alive
     # Each gets TERM once: the group as a whole, and the rest one by one.
     for pid in $tree; do
         read -r stat <"/proc/$pid/stat"
         stat=${stat##*) ? }
-        case ${stat#* } in "$group "*) ;; *) strays="$strays $pid" ;; esac
+        case ${stat#* } in "$group "*) ;; *) outside_group="$outside_group $pid" ;; esac
     done
-    kill -TERM "-$group" $strays
-    while job_lives && is_in_grace "$@"; do nap 0.05; done
+    kill -TERM "-$group" $outside_group
+    while job_is_alive && is_in_grace "$@"; do sleep_for 0.05; done
     kill -KILL "-$group" $tree
     read_clock
     deadline=$((now + 5))
-    while job_lives && [ "$now" -le "$deadline" ]; do kill -KILL $tree; nap 0.05; read_clock; done
+    while job_is_alive && [ "$now" -le "$deadline" ]; do kill -KILL $tree; sleep_for 0.05; read_clock; done
 } 2>/dev/null
 
 count_oom_kills() {
@@ -271,12 +274,12 @@ count_oom_kills() {
 # shellcheck disable=SC1091
 buckets() { [ ! -e "$root/buckets/hooks.sh" ] || . "$root/buckets/hooks.sh"; }
 
-# The script's shell often ends at TERM, while the program that it started goes on to save its work.
-await_stop() {
+# Waits for the whole job to stop. Its shell often ends at TERM, while the program goes on to save its work.
+wait_until_stopped() {
     until [ -e "$dir/stopped" ] || is_removed; do
         read -r _ stopper <"$dir/stopping"
         [ -z "$stopper" ] || kill -0 "$stopper" || break
-        nap 0.05
+        sleep_for 0.05
     done
 }
 
@@ -285,17 +288,17 @@ run_phase() {
     dir=$root/jobs/$1
     trap '' TERM
     # The log's writer and its `cat`, the script's shell, and a command of it.
-    await_processes 4
+    wait_for_free_processes 4
     buckets before "$@"
     count_oom_kills
-    until mkfifo "$dir/$2.pipe" || [ -p "$dir/$2.pipe" ]; do await_room || exit; done
+    until mkfifo "$dir/$2.pipe" || [ -p "$dir/$2.pipe" ]; do wait_for_disk_space || exit; done
     # Through a pipe, because `>/dev/stderr` in a script would truncate a file.
-    { keep_output "$2"; true >"$dir/$2.drained"; } <"$dir/$2.pipe" &
+    { write_log "$2"; true >"$dir/$2.drained"; } <"$dir/$2.pipe" &
     (
         trap - TERM HUP
         export SKYHOP_JOB="$dir"
         set -- sh "$dir/enter.sh" "$2" "$image_path"
-        # What sh starts in the background is deaf to INT and QUIT, and sh cannot undo that.
+        # What sh starts in the background ignores INT and QUIT, and sh cannot undo that.
         [ -z "$env_resets_signals" ] || set -- env --default-signal "$@"
         [ -n "$env_resets_signals" ] && command -v setsid >/dev/null && exec setsid "$@"
         # shellcheck disable=SC2016
@@ -305,8 +308,8 @@ run_phase() {
     ) </dev/null >"$dir/$2.pipe" 2>&1 &
     group=$!
     record "$1" "$2" "$group"
-    insist "$group" "$dir/$2.pid"
-    insist "$group" "$dir/pid"
+    write_or_wait "$group" "$dir/$2.pid"
+    write_or_wait "$group" "$dir/pid"
     wait "$group"
     code=$?
     if [ "$code" = 0 ] && [ -s "$dir/$2.state" ]; then
@@ -321,42 +324,43 @@ run_phase() {
         [ "$code" = 143 ] && pauses='1 1 1' || pauses=
         for pause in 0.01 0.04 0.15 0.3 0.5 $pauses; do
             { kill -0 "-$group" && [ ! -e "$dir/stopping" ]; } || break
-            nap "$pause"
+            sleep_for "$pause"
         done
         [ -e "$dir/stopping" ] || kill -HUP "-$group"
     fi
-    [ ! -e "$dir/stopping" ] || await_stop
+    [ ! -e "$dir/stopping" ] || wait_until_stopped
     for pause in 0.002 0.01 0.04 0.15 0.3 0.5; do
         [ ! -e "$dir/$2.drained" ] || break
-        nap "$pause"
+        sleep_for "$pause"
     done
     # If nothing is left to hold the pipe open, it is the disk or the node that is slow.
     tree=
     for _ in 1 2 3 4 5 6 7 8 9 10; do
-        if [ -e "$dir/$2.drained" ] || { await_processes 2; job_lives; }; then break; fi
-        nap 1
+        if [ -e "$dir/$2.drained" ] || { wait_for_free_processes 2; job_is_alive; }; then break; fi
+        sleep_for 1
     done
     buckets after "$@"
     if [ -e "$dir/$2.dropped" ]; then
-        insist room "$dir/$2.dropped"
+        write_or_wait room "$dir/$2.dropped"
         rm "$dir/$2.dropped"
-        own_up >>"$dir/$2.log"
+        print_gap_notice >>"$dir/$2.log"
     fi
-    insist "$2 $code" "$dir/code"
+    write_or_wait "$2 $code" "$dir/code"
     wake
 } >/dev/null 2>&1 3>&-
 
 start_phase() {
     [ -s spare ] || printf %65536s '' 2>/dev/null >spare
-    insist '' "jobs/$1/pid"
+    write_or_wait '' "jobs/$1/pid"
     share=0 given=
     [ ! -s "jobs/$1/devices" ] || read -r share given <"jobs/$1/devices"
     run_phase "$1" "$2" &
-    insist "$2 $!" "jobs/$1/phase"
+    write_or_wait "$2 $!" "jobs/$1/phase"
     runners="$runners $1:$2:$!:$share:$given"
 }
 
-# restore_job KEY: its folder was emptied or removed while it ran, as by `rm -r ~/sky_logs/*/`.
+# restore_job KEY: rebuilds the files of a job whose folder was emptied or removed while it ran,
+# as by `rm -r ~/sky_logs/*/`.
 restore_job() {
     phase=setup runner=2147483647 share=0 given=
     for known in $runners; do
@@ -374,23 +378,24 @@ END
     [ -s "jobs/$1/$phase.log.writer" ] || find_writer "jobs/$1/$phase.log" >"jobs/$1/$phase.log.writer"
 }
 
-# stop_job KEY GRACE OUTCOME: of several orders, the first gives the outcome, and the longest the grace.
+# stop_job KEY GRACE OUTCOME: starts to stop it.
+# Of several orders, the first gives the outcome, and the longest the grace.
 stop_job() {
     longest=-1
     [ ! -s "jobs/$1/grace" ] || while read -r granted; do longest=$granted; done <"jobs/$1/grace"
     [ "$2" -le "$longest" ] || echo "$2" >>"jobs/$1/grace"
     [ ! -e "jobs/$1/stopping" ] || return 0
     # Before the signal, for a script that is too young to hear it.
-    insist '' "jobs/$1/stopping"
+    write_or_wait '' "jobs/$1/stopping"
     # Slurm's TERM comes to every process, and more than once.
     { trap '' TERM; terminate "$1" "$2"; true >"jobs/$1/stopped"; wake; } >/dev/null 3>&- &
-    insist "$3 $!" "jobs/$1/stopping"
+    write_or_wait "$3 $!" "jobs/$1/stopping"
 }
 
-# Setup is over. A job that spans nodes waits here until the server has seen all of them get this far.
+# Starts `run` after setup. A job that spans nodes first waits until the server has seen all of them get this far.
 pass_gate() {
     if [ -e "jobs/$1/gated" ] && [ ! -e "jobs/$1/go" ]; then
-        [ "$phase" = ready ] || { insist ready "jobs/$1/phase"; record "$1" ready; }
+        [ "$phase" = ready ] || { write_or_wait ready "jobs/$1/phase"; record "$1" ready; }
     elif [ -e "jobs/$1/run.sh" ]; then
         [ ! -e "jobs/$1/code" ] || rm "jobs/$1/code"
         start_phase "$1" run
@@ -399,14 +404,16 @@ pass_gate() {
     fi
 }
 
+# True if the job ended because the node is preempted.
 # Slurm signals every process at once, so a job can end of its TERM a moment before this shell hears its own.
 was_preempted() {
     case $1 in hook*) return 1 ;; esac
-    [ "$code" != 143 ] || [ -n "$retiring" ] || nap 0.3
+    [ "$code" != 143 ] || [ -n "$retiring" ] || sleep_for 0.3
     [ "$retiring" = preemption ]
 }
 
-advance() {
+# advance_job KEY: moves an active job on to its next phase, or records its end.
+advance_job() {
     [ -e "jobs/$1/phase" ] || restore_job "$1" || return 0
     read -r phase runner <"jobs/$1/phase"
     reopen_if_moved "jobs/$1/$phase.log"
@@ -450,7 +457,7 @@ choose_devices() {
     [ "$left" -le 0 ]
 }
 
-# First in, first out: a job that does not fit holds back the rest.
+# Starts queued jobs, first in, first out: a job that does not fit holds back the rest.
 start_queued() {
     # Before the queue is listed, which is slow if it is long.
     # shellcheck disable=SC2086
@@ -466,7 +473,7 @@ start_queued() {
         { [ $# -lt "$slots" ] && choose_devices "$need"; } || return 0
         # The claim: a key is started by this one rename, or never.
         mv "$path" "jobs/$key" || return 0
-        insist "$share $given" "jobs/$key/devices"
+        write_or_wait "$share $given" "jobs/$key/devices"
         active="$active $key"
         if [ -e "jobs/$key/setup.sh" ]; then
             start_phase "$key" setup
@@ -478,9 +485,10 @@ start_queued() {
     done
 }
 
+# Carries out what the server has left in orders/, and removes it.
 # shellcheck disable=SC2086
-obey_orders() {
-    unwanted=
+apply_orders() {
+    cancelled_paths=
     for path in orders/*; do
         [ -s "$path" ] || continue
         read -r word grace_asked <"$path"
@@ -496,8 +504,8 @@ obey_orders() {
                     *" $key "*) [ -e "jobs/$key/ended" ] || cancel "$key" "$word" cancelled ;;
                     *)
                         if [ -d "queue/$key" ] && [ ! -d "jobs/$key" ]; then
-                            unwanted="$unwanted queue/$key"
-                            [ ${#unwanted} -lt 16000 ] || { close_queued cancelled $unwanted; unwanted=; }
+                            cancelled_paths="$cancelled_paths queue/$key"
+                            [ ${#cancelled_paths} -lt 16000 ] || { close_queued cancelled $cancelled_paths; cancelled_paths=; }
                             continue
                         fi
                         [ -d "jobs/$key" ] || close "$key" cancelled
@@ -507,7 +515,7 @@ obey_orders() {
         esac
         rm -f "$path"
     done
-    close_queued cancelled $unwanted
+    close_queued cancelled $cancelled_paths
 }
 
 # cancel KEY GRACE OUTCOME
@@ -516,11 +524,11 @@ cancel() {
     if [ "$phase" = ready ]; then close "$1" "$3"; else stop_job "$@"; fi
 }
 
-advance_all() {
+advance_jobs() {
     still='' groups=''
     for key in $active; do
         [ ! -s "jobs/$key/pid" ] || { read -r group <"jobs/$key/pid" && groups="$groups $key:$group"; }
-        [ -e "jobs/$key/ended" ] || advance "$key"
+        [ -e "jobs/$key/ended" ] || advance_job "$key"
         [ -e "jobs/$key/ended" ] || still="$still $key"
     done
     active=$still still=
@@ -534,14 +542,14 @@ held() {
     for path in "holds/$1".*; do
         [ -e "$path" ] || continue
         kill -0 "${path##*.}" 2>/dev/null || { rm -f "$path"; continue; }
-        read -r lapse <"$path" || return 0
+        read -r expires_at <"$path" || return 0
         read_clock
-        [ "$now" -gt "$lapse" ] || return 0
+        [ "$now" -gt "$expires_at" ] || return 0
     done
     return 1
 }
 
-leader_lives() {
+head_is_alive() {
     case $leader in
         '') return 1 ;;
         /*) [ -e "$leader/ready" ] ;;
@@ -562,7 +570,7 @@ check_idle() {
     read_clock
     : "${idle_since:=$now}"
     [ $((now - idle_since)) -ge "$limit" ] || return 0
-    if [ "$wait_for" = none ] || ! leader_lives; then retiring=auto$action; fi
+    if [ "$wait_for" = none ] || ! head_is_alive; then retiring=auto$action; fi
 }
 
 run_hooks() {
@@ -570,7 +578,7 @@ run_hooks() {
         [ -d "$hook" ] || continue
         hook=${hook#*/}
         mv "hooks/$hook" "jobs/$hook"
-        insist '' "unsent/$hook"
+        write_or_wait '' "unsent/$hook"
         read -r limit <"jobs/$hook/timeout"
         read_clock
         deadline=$((now + limit))
@@ -579,7 +587,7 @@ run_hooks() {
         until stop_jobs; [ -e "jobs/$hook/ended" ]; do
             read_clock
             [ "$now" -le "$deadline" ] || stop_job "$hook" 2 cancelled
-            nap 0.1
+            sleep_for 0.1
         done
     done
 }
@@ -587,8 +595,8 @@ run_hooks() {
 # One pass of a node that retires. After a TERM, jobs get all that the back end grants, but for the time to flush
 # buckets and to report. boot.py's `job_grace_s` gives the same.
 stop_jobs() {
-    await_processes 1
-    obey_orders
+    wait_for_free_processes 1
+    apply_orders
     allowed=${grace:-10}
     if [ -n "$signalled" ]; then
         [ -e buckets/hooks.sh ] && most=$((node_grace - 8)) || most=$((node_grace - 4))
@@ -598,12 +606,13 @@ stop_jobs() {
     for key in $active; do
         case $key in hook*) ;; *) [ -e "jobs/$key/ended" ] || cancel "$key" "$allowed" "$retiring_outcome" ;; esac
     done
-    advance_all
+    advance_jobs
 }
 
-# To stdout, which outlives a container. The results come before the logs, in case the node is killed while it
-# prints those, and again after them, because rotation takes the beginning.
-report() {
+# Prints the journal and uncopied logs to stdout, which outlives a container.
+# The results come before the logs, in case the node is killed while it prints those, and again after them,
+# because rotation takes the beginning.
+print_last_report() {
     [ -z "$result_file" ] || tail -c 4000 journal >"$result_file"
     set -- unsent/*
     [ ! -e "$1" ] || tail -n 20000 journal | sed '/^skyhop1 node [0-9]* retired/d'
@@ -611,6 +620,7 @@ report() {
     tail -n 20000 journal
 }
 
+# Shuts the node down: stops its jobs, runs the hooks, flushes buckets, and lets the server copy the logs.
 retire() {
     record node retiring "$retiring"
     killed_at=$((now + node_grace))
@@ -621,40 +631,40 @@ retire() {
     if [ "$retiring" = preemption ]; then
         # Slurm signals twice, and the second would end a hook that had just begun.
         set -- hooks/*.preemption.*
-        [ ! -e "$1" ] || [ -z "${SLURM_JOB_ID:-}" ] || nap 1
+        [ ! -e "$1" ] || [ -z "${SLURM_JOB_ID:-}" ] || sleep_for 1
         run_hooks preemption
     fi
-    until stop_jobs; [ -z "$active" ]; do await_news; done
+    until stop_jobs; [ -z "$active" ]; do wait_for_wake; done
     run_hooks "${retiring#auto}"
     buckets retire
     record node retired
     # A short job that came with the node ends before the server can connect, and the report is slow to get out.
     for pause in 0.1 0.1 0.2; do
         if [ -z "$inputs" ] || [ -e session ] || [ "$retiring" = preemption ]; then break; fi
-        nap "$pause"
+        sleep_for "$pause"
     done
     # Give a connected server a moment to copy the rest.
     for pause in 0.02 0.05 0.1 0.3 0.5 1; do
         set -- unsent/*
         { [ -e "$1" ] && held session; } || break
-        nap "$pause"
+        sleep_for "$pause"
     done
     # And one that is behind all the time that it needs, or that is left after a TERM. A report holds less.
-    while held copy && { [ -z "$signalled" ] || { read_clock; [ "$now" -lt $((killed_at - 5)) ]; }; }; do nap 0.1; done
+    while held copy && { [ -z "$signalled" ] || { read_clock; [ "$now" -lt $((killed_at - 5)) ]; }; }; do sleep_for 0.1; done
     rm -f ready
-    report
+    print_last_report
     kill "$ticker" 2>/dev/null
 }
 
 boot
 while :; do
-    await_processes 1
-    obey_orders
-    advance_all
+    wait_for_free_processes 1
+    apply_orders
+    advance_jobs
     [ -n "$retiring" ] || { start_queued; check_idle; }
     [ -z "$retiring" ] || break
     kill -0 "$ticker" 2>/dev/null || start_ticker
-    await_news
+    wait_for_wake
 done
 retire
 # A back end that restarts nodes does so after a failure only.

@@ -15,18 +15,14 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator,
 from contextlib import suppress
 from dataclasses import dataclass, field
 from stat import S_ISDIR, S_ISLNK, S_ISREG
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from skyhop.node.shell import parse_uint
 from skyhop.node.sync import scripts, tar
-from skyhop.node.sync.diff import Changes, Stat, is_copy_of, is_within, parse_stats
+from skyhop.node.sync.diff import Changes, FileSource, Stat, is_copy_of, is_within, parse_stats
 from skyhop.spec.errors import CommandError
 from skyhop.wire.files import FILE, FOLDER, LINK, Entry, Manifest, show
-
-if TYPE_CHECKING:
-    from skyhop.node.sync.transfer import FileSource
 
 _MAX_EARLIER_TREES = 64
 _PATHS_PER_SCRIPT = 500
@@ -83,7 +79,7 @@ def _listed(lines: Iterable[str], count: int) -> str:
 
 @dataclass
 class ConflictResolver:
-    """Settles `changes.conflicts`. It only reads the node."""
+    """Resolves `changes.conflicts`. It only reads the node."""
 
     run: Callable[[bytes], Awaitable[bytes]]
     source: FileSource
@@ -113,12 +109,12 @@ class ConflictResolver:
             await self._read_change_times()
         left: set[bytes] = set()
         for entry, stat in conflicts:
-            if not await self._settle(entry, stat):
+            if not await self._resolve_one(entry, stat):
                 left.add(entry.path)
         self.changes.leave_out(left)
 
-    async def _settle(self, entry: Entry, stat: Stat) -> bool:
-        """False if the entry is not to be written."""
+    async def _resolve_one(self, entry: Entry, stat: Stat) -> bool:
+        """Decides one conflict. False if the entry is not to be written."""
         changes, path, kind = self.changes, entry.path, _kind(stat)
         is_mount_point = path in changes.mounts
         if self._equals(entry, stat):
@@ -134,7 +130,7 @@ class ConflictResolver:
         if is_mount_point and kind != entry.kind:
             self.report.kept[path] = "it is a mount point on the node"
             return False
-        if await self._is_expendable(entry, stat):
+        if await self._may_overwrite(entry, stat):
             changes.overwrite(entry, stat)
             return True
         if kind != entry.kind:
@@ -150,7 +146,7 @@ class ConflictResolver:
         changes.overwrite(entry, stat)
         return True
 
-    async def _is_expendable(self, entry: Entry, stat: Stat) -> bool:
+    async def _may_overwrite(self, entry: Entry, stat: Stat) -> bool:
         """Whether nothing is lost if what the node has there goes."""
         if S_ISDIR(stat.mode):
             return await self._clear_folder(entry.path)
@@ -186,7 +182,7 @@ class ConflictResolver:
             return False
         stats: dict[bytes, Stat] = {}
         for paths in _in_groups(sorted(path for path in self._earlier if path.startswith(folder + b"/"))):
-            stats |= parse_stats(await self.run(scripts.next_look(paths)))
+            stats |= parse_stats(await self.run(scripts.next_scan(paths)))
         await self._read_contents((path, stat) for path, stat in stats.items() if S_ISLNK(stat.mode))
         if not all(self._is_synced(path, stat) for path, stat in stats.items()):
             return False
@@ -246,7 +242,7 @@ class ConflictResolver:
     async def _read_history(self, paths: set[bytes]) -> None:
         if not paths:
             return
-        self._note(self.changes.before.values(), paths)
+        self._add_earlier(self.changes.before.values(), paths)
         history = await self.run(scripts.history())
         top = self.real_top.rstrip(b"/") + b"/"
         rows = (row.partition(b" ") for row in reversed(history.split(b"\0")))
@@ -257,10 +253,10 @@ class ConflictResolver:
         ]
         for tree, place in overlapping[:_MAX_EARLIER_TREES]:
             if manifest := await self.source.manifest(tree):
-                await asyncio.to_thread(self._note, _relative_to(top, manifest, place), paths)
+                await asyncio.to_thread(self._add_earlier, _relative_to(top, manifest, place), paths)
 
     async def _read_change_times(self) -> None:
-        """A sync leaves whole seconds. So does a job's `tar -x`, but that leaves a later ctime as well."""
+        """Finds the last sync's files by their times: whole seconds, and no later ctime (`tar -x`)."""
         paths = [entry.path for entry, stat in self.changes.conflicts if not stat.mtime_ns % 10**9]
         for group in _in_groups(paths):
             record, _, files = (await self.run(scripts.change_times(group))).partition(b"\0")
@@ -269,7 +265,7 @@ class ConflictResolver:
                 stats = parse_stats(files)
                 self._from_last_sync |= {path for path, stat in stats.items() if stat.mtime_ns <= synced_ns}
 
-    def _note(self, entries: Iterable[Entry], paths: set[bytes]) -> None:
+    def _add_earlier(self, entries: Iterable[Entry], paths: set[bytes]) -> None:
         for entry in entries:
             if is_within(entry.path, paths):
                 self._earlier[entry.path].add(entry)

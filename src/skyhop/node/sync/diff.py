@@ -6,9 +6,9 @@ import re
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from stat import S_ISDIR, S_ISLNK, S_ISREG
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from skyhop.wire.files import FILE, FOLDER, LINK, Entry
+from skyhop.wire.files import FILE, FOLDER, LINK, Entry, Manifest, Span
 
 # Under this size, a file is sent again for less than the two processes that would set its mode and mtime.
 _RESTAMP_BYTES = 1 << 20
@@ -17,6 +17,14 @@ _STAT = re.compile(
     rb"(?m)^([0-9a-fA-F]{1,8}) (\d{1,20}) (-?\d{1,20})(?: [\d-]+ [\d:]+)?(?:\.(\d{9}))?[^/\n]*+"
     rb"/([^/]++(?:/[^/]++)*+)//$"
 )
+
+
+class FileSource(Protocol):
+    async def manifest(self, tree: str) -> Manifest | None:
+        """A tree's entries, or None if it is not, or no longer, stored."""
+
+    async def read(self, spans: Sequence[Span]) -> list[bytes]:
+        """The bytes of each span. A call asks for a few megabytes at most."""
 
 
 class Stat(NamedTuple):
@@ -57,13 +65,15 @@ def is_copy_of(stat: Stat, entry: Entry | None) -> bool:
 
 
 def folder_mode(mode: int) -> int:
-    """Folders stay open to their owner, or the next sync could not write in them."""
+    """A folder's mode on the node: always open to its owner, or the next sync could not write in it."""
     return mode | 0o700
 
 
 @dataclass
 class Changes:
-    """`before` is the last tree that was synced here in full, and `synced_ns` the node's time then.
+    """The difference between a tree and a node's folder.
+
+    `before` is the last tree that was synced here in full, and `synced_ns` the node's time then.
 
     With `resend`, a file that looks right may still hold something else, as after an interrupted sync.
     """
@@ -89,7 +99,7 @@ class Changes:
     stale_modules: list[bytes] = field(default_factory=list)
     replaced: list[bytes] = field(default_factory=list)  # Paths whose content a job could see change.
     # A file must be sent although its stat is right, so no later sync could tell that it was not.
-    has_lookalike: bool = False
+    has_change_with_same_stat: bool = False
     has_own_file: bool = False  # One is as the last sync left it.
     _made: set[bytes] = field(default_factory=set)
 
@@ -125,10 +135,10 @@ class Changes:
         if entry.kind == FOLDER:  # It is among `new_folders` already.
             self.drop_files.append(entry.path)
         elif entry.kind == LINK:
-            self.has_lookalike |= S_ISLNK(stat.mode) and stat.size == len(entry.content)
+            self.has_change_with_same_stat |= S_ISLNK(stat.mode) and stat.size == len(entry.content)
             self.links.append(entry)
         else:
-            self.has_lookalike |= is_copy_of(stat, entry)
+            self.has_change_with_same_stat |= is_copy_of(stat, entry)
             if differs and entry.path.endswith(b".py") and is_copy_of(stat, entry):
                 self.stale_modules.append(entry.path)
             (self.mounted_files if entry.path in self.mounts else self.files).append(entry)

@@ -32,7 +32,7 @@ case $PWD/ in "$inside"*) ;; *) exit %d ;; esac
 )
 
 # By name, and by where the path really leads, since a job may have made a link into a bucket.
-_SPARE_BUCKETS = b"""
+_REFUSE_MOUNTED_BUCKETS = b"""
 for slot in "$root"/buckets/slot.*; do
     [ -e "$slot" ] && IFS= read -r place <"$slot" || continue
     near=$top
@@ -59,15 +59,15 @@ if [ "$empty" ] && [ -r . ] && [ ! -h "$top" ]; then printf empty; exit 0; fi
 # The blanks are for the time, as coreutils, BusyBox and macOS spell it.
 _STAT_WITH_TIME = """
 case $(stat -c %.1Y / 2>/dev/null) in
-*.*) look() {{ stat -c '%f %s {} %n//' "$@" 2>/dev/null || :; }} ;;
-?*) look() {{ stat -c '%f %s {} %n//' "$@" 2>/dev/null || :; }} ;;
-*) stat -f %z / >/dev/null; look() {{ stat -f '%Xp %z {} %N//' "$@" 2>/dev/null || :; }} ;;
+*.*) stat_paths() {{ stat -c '%f %s {} %n//' "$@" 2>/dev/null || :; }} ;;
+?*) stat_paths() {{ stat -c '%f %s {} %n//' "$@" 2>/dev/null || :; }} ;;
+*) stat -f %z / >/dev/null; stat_paths() {{ stat -f '%Xp %z {} %N//' "$@" 2>/dev/null || :; }} ;;
 esac
 """
 _CHOOSE_STAT = _STAT_WITH_TIME.format("%.9Y", "%Y %y", "%.9Fm").encode()
 _CHOOSE_CTIME_STAT = _STAT_WITH_TIME.format("%.9Z", "%Z %z", "%.9Fc").encode()
 
-_SURROUNDINGS = b"""
+_PRINT_DESTINATION_INFO = b"""
 last=; [ ! -f "$record" ] || read -r last <"$record" || :
 link=; [ ! -h "$top" ] || link=link
 printf '%s\\000%s\\000%s\\000' "$last" "$PWD" "$link"
@@ -119,21 +119,26 @@ def prelude(destination: str, top: str, confine: bool) -> bytes:
     key = hashlib.sha256(quote(destination)).hexdigest()[:32].encode()
     start = b"set -e; export LC_ALL=C TZ=UTC0; umask 022\n"
     start += b'top=%s record="$root/synced/%s"\n' % (_absolute(top), key)
-    return start + _SPARE_BUCKETS + (_CONFINE if confine else b"")
+    return start + _REFUSE_MOUNTED_BUCKETS + (_CONFINE if confine else b"")
 
 
-def first_look(entries: Sequence[Entry], *, whole_folder: bool, when: bool) -> bytes:
+def first_scan(entries: Sequence[Entry], *, whole_folder: bool, with_record_stat: bool) -> bytes:
     """Prints "absent", "blocked", "empty", or these with NULs between them: the record, the folder's real
-    path, "link" if it is one, the mount table, the record's stat (if `when`), and the entries' stats."""
+    path, "link" if it is one, the mount table, the record's stat (if asked for), and the entries' stats."""
     stops = _STOP_IF_ABSENT + ENTER + (_STOP_IF_EMPTY if whole_folder else b"")
-    record = b'cd "$root"; look "./synced/${record##*/}"; cd -P "$top"\n' if when else b""
+    record = b'cd "$root"; stat_paths "./synced/${record##*/}"; cd -P "$top"\n' if with_record_stat else b""
     return (
-        stops + _CHOOSE_STAT + _SURROUNDINGS + record + b"printf '\\000'\n" + _each(b"look", _paths(entries))
+        stops
+        + _CHOOSE_STAT
+        + _PRINT_DESTINATION_INFO
+        + record
+        + b"printf '\\000'\n"
+        + _each(b"stat_paths", _paths(entries))
     )
 
 
-def next_look(paths: Sequence[bytes]) -> bytes:
-    return ENTER + _CHOOSE_STAT + _each(b"look", paths)
+def next_scan(paths: Sequence[bytes]) -> bytes:
+    return ENTER + _CHOOSE_STAT + _each(b"stat_paths", paths)
 
 
 def history() -> bytes:
@@ -143,8 +148,8 @@ def history() -> bytes:
 
 def change_times(paths: Sequence[bytes]) -> bytes:
     """Prints the record's stat, a NUL, and the paths' stats, all with the ctime in place of the mtime."""
-    record = b"""cd "$root"; look "./synced/${record##*/}"; printf '\\000'\n"""
-    return _CHOOSE_CTIME_STAT + record + ENTER + _each(b"look", paths)
+    record = b"""cd "$root"; stat_paths "./synced/${record##*/}"; printf '\\000'\n"""
+    return _CHOOSE_CTIME_STAT + record + ENTER + _each(b"stat_paths", paths)
 
 
 def contents(paths: Sequence[bytes]) -> bytes:
@@ -172,7 +177,7 @@ done
 
 
 def open_folders(folders: Sequence[Entry]) -> bytes:
-    """A folder that is another user's, such as a mount point, stays as it is."""
+    """Sets the folders' modes. One that is another user's, such as a mount point, stays as it is."""
     return _grouped(folders, lambda e: b"chmod %o" % folder_mode(e.mode), after=b" 2>/dev/null || :")
 
 
@@ -185,7 +190,7 @@ def begin(tree: str, name: bytes, record: str, *, create_with: int | None) -> by
     return text + ENTER + note % (quote(tree), quote(b"/" + name if name else b""), NO_RECORD)
 
 
-def make_way(changes: Changes, backup_suffix: bytes) -> bytes:
+def prepare_paths(changes: Changes, backup_suffix: bytes) -> bytes:
     """Renames or removes what is in the way, and makes the folders."""
     text = open_folders(changes.chmod_folders)
     text += b"".join(
@@ -195,7 +200,7 @@ def make_way(changes: Changes, backup_suffix: bytes) -> bytes:
     text += _each(b"rm -f", changes.drop_files) + _each(b"rmdir", changes.drop_folders)
     text += _each(b"mkdir -p", _paths(changes.new_folders))
     text += open_folders([folder for folder in changes.new_folders if folder_mode(folder.mode) != 0o755])
-    return text + b"".join(map(_drop_compiled, changes.stale_modules)) + _stamp(changes.restamp)
+    return text + b"".join(map(_drop_compiled, changes.stale_modules)) + _set_mode_and_time(changes.restamp)
 
 
 def _drop_compiled(module: bytes) -> bytes:
@@ -205,7 +210,7 @@ def _drop_compiled(module: bytes) -> bytes:
 
 
 def backup_name(path: bytes, suffix: bytes) -> bytes:
-    """A name holds 255 bytes. One that is cut to make room gets a hash, so that it stays distinct."""
+    """The path with the suffix. A name that must be cut to 255 bytes gets a hash, to stay distinct."""
     folder, slash, name = path.rpartition(b"/")
     if len(name + suffix) > 255:
         name = name[:200].decode(errors="ignore").encode() + hashlib.sha256(name).hexdigest()[:8].encode()
@@ -233,7 +238,7 @@ def piece(entry: Entry, part_name: bytes, *, first: bool, last: bool) -> bytes:
 
 
 def piece_in_place(entry: Entry, *, first: bool, last: bool) -> bytes:
-    """For a file that is a mount point. It cannot be replaced, and may be another user's."""
+    """Writes stdin into a file that is a mount point, which cannot be replaced and may be another user's."""
     text = b'set -- %s; [ -w "$1" ] || chmod u+w "$1"\n' % _word(entry.path)
     text += b'cat >"$1"\n' if first else b'cat >>"$1"\n'
     if last:
@@ -243,13 +248,13 @@ def piece_in_place(entry: Entry, *, first: bool, last: bool) -> bytes:
 
 
 def print_files(entries: Sequence[Entry], contents: Iterable[bytes]) -> bytes:
-    """For a node with no tar. printf is built into the shell, so a file costs no process."""
+    """Writes files on a node with no tar. printf is built into the shell, so a file costs no process."""
     lines = [_each(b"rm -f", _paths(entries)), b"umask 077\n"]
     for entry, content in zip(entries, contents, strict=True):
         for at in range(0, len(content) or 1, _PRINTF_BYTES):
             escaped = content[at : at + _PRINTF_BYTES].decode("latin-1").translate(_ESCAPES).encode()
             lines.append(b"printf '%s' %s%s\n" % (escaped, b">>" if at else b">", _word(entry.path)))
-    return b"".join(lines) + _stamp(entries)
+    return b"".join(lines) + _set_mode_and_time(entries)
 
 
 def make_links(links: Sequence[Entry]) -> bytes:
@@ -258,11 +263,11 @@ def make_links(links: Sequence[Entry]) -> bytes:
 
 
 def _check_size(word: bytes, size: int) -> bytes:
-    """A connection that breaks looks like the end of stdin."""
+    """Fails unless the file is whole, since a connection that breaks looks like the end of stdin."""
     return b"[ $(wc -c <%s) -eq %d ] || { echo 'a file was cut short'; exit 1; }\n" % (word, size)
 
 
-def _stamp(entries: Sequence[Entry]) -> bytes:
+def _set_mode_and_time(entries: Sequence[Entry]) -> bytes:
     return _grouped(entries, lambda entry: b"chmod %o" % entry.mode) + _grouped(entries, _touch)
 
 

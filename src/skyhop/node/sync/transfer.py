@@ -1,4 +1,4 @@
-"""Puts an uploaded tree on a node: one look at what is there, then scripts that write the difference."""
+"""Puts an uploaded tree on a node: one scan of what is there, then scripts that write the difference."""
 
 from __future__ import annotations
 
@@ -17,7 +17,15 @@ from msgspec.structs import replace
 from skyhop.node.session import ScriptInput, ScriptResult
 from skyhop.node.sync import scripts, tar
 from skyhop.node.sync.conflicts import ConflictResolver, SyncReport
-from skyhop.node.sync.diff import Changes, batches, folder_mode, is_within, parse_mounts, parse_stats
+from skyhop.node.sync.diff import (
+    Changes,
+    FileSource,
+    batches,
+    folder_mode,
+    is_within,
+    parse_mounts,
+    parse_stats,
+)
 from skyhop.node.sync.overlaps import NO_MASK, Mask
 from skyhop.node.sync.tar import TarPart
 from skyhop.spec.errors import CommandError
@@ -25,8 +33,8 @@ from skyhop.wire.files import FILE, FOLDER, LINK, Entry, Manifest, Span, show
 
 # Logs share the session, and wait while a script runs.
 PAYLOAD_BYTES = 32 << 20
-LOOK_ENTRIES = 25_000
-_LOOK_BYTES = 2 << 20
+SCAN_ENTRIES = 25_000
+_SCAN_BYTES = 2 << 20
 _CHUNK_BYTES = 1 << 20
 _INTERRUPTED, _HAS_KEPT = "interrupted", "kept"
 # Without tar: the largest file that goes inside a script, and how much one script holds.
@@ -37,14 +45,6 @@ _DENIED = rb"(?m): (Permission denied|Read-only file system|Operation not permit
 
 class Unwritable(CommandError):
     """The node's user may not write the destination, or its file system is read-only."""
-
-
-class FileSource(Protocol):
-    async def manifest(self, tree: str) -> Manifest | None:
-        """None for a tree that is not, or no longer, stored."""
-
-    async def read(self, spans: Sequence[Span]) -> list[bytes]:
-        """The bytes of each span. A call asks for a few megabytes at most."""
 
 
 class ScriptRunner(Protocol):
@@ -73,11 +73,11 @@ async def sync(
     manifest = await source.manifest(tree)
     if manifest is None:
         raise CommandError(f"The server no longer has the files for {destination}. Run the command again.")
-    destination = _normal(destination)
+    destination = _normalize(destination)
     return await _Sync(shell, source, tree, manifest, destination, confine, mask, is_new_node, restores).run()
 
 
-def _normal(destination: str) -> str:
+def _normalize(destination: str) -> str:
     if "\0" in destination or not f"{destination}/".startswith(("/", "~/")) or not destination:
         raise CommandError(f"Cannot copy files to {destination!r}: the path must start with / or ~/.")
     if destination.startswith("/"):
@@ -87,7 +87,7 @@ def _normal(destination: str) -> str:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _WriteStep:
     """A script with its stdin, or else the files that a script is yet to be made for."""
 
     script: bytes = b""
@@ -97,7 +97,9 @@ class _Step:
 
 
 class _Sync:
-    """The node's record of a destination is the last tree's id, and those of these words that apply:
+    """One sync of one tree to one destination.
+
+    The node's record of a destination is the last tree's id, and those of these words that apply:
 
     interrupted   a later sync began, and did not end
     MASK          a hash of the paths that other destinations supplied
@@ -122,7 +124,7 @@ class _Sync:
         self._mask, self._is_new_node, self._restores = mask, is_new_node, restores
         # A single file is synced as a folder of one, into its parent.
         self._top, self._name = (destination, "") if manifest.is_folder else posixpath.split(destination)
-        self._entries, hidden = mask.split(self._named(manifest))
+        self._entries, hidden = mask.split(self._entries_of(manifest))
         self._mask_id = hashlib.sha256(b"\0".join(hidden)).hexdigest()[:16] if hidden else ""
         self._prelude = scripts.prelude(destination, self._top, confine)
         self._where = show(destination.encode(errors="surrogateescape"))
@@ -134,7 +136,7 @@ class _Sync:
             raise self._not_a_file()
 
     async def run(self) -> SyncReport:
-        state, changes = await self._look()
+        state, changes = await self._scan()
         if state == "blocked" and self._manifest.is_folder:
             return await self._run_blocked()
         if self._leads_elsewhere(changes):
@@ -144,7 +146,7 @@ class _Sync:
         while changes.closed_folders not in ([], closed):
             closed = changes.closed_folders
             await self._run(scripts.ENTER + scripts.open_folders(closed))
-            state, changes = await self._look()
+            state, changes = await self._scan()
         report = await self._resolve(changes, self._top)
         if not self._manifest.is_folder and report.has_kept_folder and not changes.before:
             # A file that was sent to ~/.ssh or /tmp was more likely meant to go in it than to replace it.
@@ -160,11 +162,11 @@ class _Sync:
         return any(entry.kind == FILE for entry in changes.before.values())
 
     async def _run_blocked(self) -> SyncReport:
-        """A file or a dangling link is where the folder goes. It is judged like any entry of its parent."""
+        """Syncs to where a file or a dangling link is in the way. That is judged like any other conflict."""
         parent, name = posixpath.split(self._destination)
         folder = Entry(name.encode(errors="surrogateescape"), FOLDER, self._manifest.mode, 0, 0, b"")
         own_prelude, self._prelude = self._prelude, scripts.prelude(self._destination, parent, self._confine)
-        output = await self._run(scripts.first_look([folder], whole_folder=False, when=False))
+        output = await self._run(scripts.first_scan([folder], whole_folder=False, with_record_stat=False))
         changes = Changes()
         if 0 in output:
             record, self._real_top, _, _, _, output = output.split(b"\0", 5)
@@ -174,21 +176,21 @@ class _Sync:
             changes.compare([folder], parse_stats(output))
         report = await self._resolve(changes, parent)
         if not report.kept:
-            await self._run(scripts.ENTER + scripts.make_way(changes, report.backup_suffix))
+            await self._run(scripts.ENTER + scripts.prepare_paths(changes, report.backup_suffix))
             self._prelude, changes = own_prelude, Changes()
             changes.compare(self._entries, {})
             await self._write(changes, report, create=True)
         return report
 
-    async def _look(self) -> tuple[Literal["absent", "blocked", "stale", "current"], Changes]:
+    async def _scan(self) -> tuple[Literal["absent", "blocked", "stale", "current"], Changes]:
         entries = self._entries
         has_links = any(entry.kind == LINK for entry in entries)
         # A reply has a line for each entry, so this bounds it too.
-        least = _LOOK_BYTES // LOOK_ENTRIES
+        least = _SCAN_BYTES // SCAN_ENTRIES
         sizes = (max(least, len(entry.path)) for entry in entries)
-        first, *rest = [batch for batch, _ in batches(entries, sizes, _LOOK_BYTES)] or [[]]
+        first, *rest = [batch for batch, _ in batches(entries, sizes, _SCAN_BYTES)] or [[]]
         output = await self._run(
-            scripts.first_look(first, whole_folder=self._manifest.is_folder, when=has_links)
+            scripts.first_scan(first, whole_folder=self._manifest.is_folder, with_record_stat=has_links)
         )
         if 0 not in output:
             changes = Changes()
@@ -207,7 +209,7 @@ class _Sync:
         # A disk that is mounted there may hold the work of an earlier cluster.
         self._is_new_node &= not is_within(self._real_top.lstrip(b"/"), parse_mounts(mountinfo, b"/"))
         changes = Changes(
-            before={entry.path: entry for entry in self._named(before)} if before and comparable else {},
+            before={entry.path: entry for entry in self._entries_of(before)} if before and comparable else {},
             mounts=parse_mounts(mountinfo, self._real_top),
             resend="".join(note for note in notes if note != _HAS_KEPT and note[0] != "@") != self._mask_id,
         )
@@ -216,7 +218,7 @@ class _Sync:
             changes.synced_ns = max((stat.mtime_ns for stat in parse_stats(record_stat).values()), default=0)
         changes.compare(first, await asyncio.to_thread(parse_stats, output))
         for batch in rest:
-            output = await self._run(scripts.next_look([entry.path for entry in batch]))
+            output = await self._run(scripts.next_scan([entry.path for entry in batch]))
             changes.compare(batch, await asyncio.to_thread(parse_stats, output))
         return "current" if last_tree == self._tree and not changes.resend else "stale", changes
 
@@ -242,14 +244,14 @@ class _Sync:
         name = self._name.encode(errors="surrogateescape")
         unfinished = f"{next(iter(self._record), '-')} {_INTERRUPTED} {self._link_word}"
         before = scripts.begin(self._tree, name, unfinished, create_with=mode if create else None)
-        before += scripts.make_way(changes, report.backup_suffix)
+        before += scripts.prepare_paths(changes, report.backup_suffix)
         record = " ".join(
             filter(None, (self._tree, self._mask_id, self._link_word, _HAS_KEPT if report.kept else ""))
         )
         steps = await asyncio.to_thread(list, _steps(changes, self._shell.has_tar))
         # tar may take a broken connection for the end of the archive, and go on to write the record.
-        if not steps or changes.has_lookalike or changes.replaced:
-            steps.append(_Step())
+        if not steps or changes.has_change_with_same_stat or changes.replaced:
+            steps.append(_WriteStep())
         for step in steps:
             script = before + (await self._print(step.printed) if step.printed else step.script)
             if step is steps[-1]:
@@ -273,12 +275,12 @@ class _Sync:
                 "this machine's files. Use a destination under ~/."
             )
         lines = reply.output.strip().split(b"\n")
-        said = "\n".join(show(line[:500]) for line in lines[:5]) or f"exit code {reply.code}"
+        cause = "\n".join(show(line[:500]) for line in lines[:5]) or f"exit code {reply.code}"
         if reply.code != scripts.NO_RECORD and re.search(_DENIED, reply.output):
-            raise Unwritable(f"Cannot write {self._where} on the node: {said}\nChoose another destination.")
-        raise CommandError(f"Cannot copy files to {self._where} on the node: {said}")
+            raise Unwritable(f"Cannot write {self._where} on the node: {cause}\nChoose another destination.")
+        raise CommandError(f"Cannot copy files to {self._where} on the node: {cause}")
 
-    def _named(self, manifest: Manifest) -> list[Entry]:
+    def _entries_of(self, manifest: Manifest) -> list[Entry]:
         if manifest.is_folder:
             return manifest.entries
         return [replace(manifest.entries[0], path=self._name.encode(errors="surrogateescape"))]
@@ -290,7 +292,7 @@ class _Sync:
         )
 
 
-def _steps(changes: Changes, has_tar: bool) -> Iterator[_Step]:
+def _steps(changes: Changes, has_tar: bool) -> Iterator[_WriteStep]:
     limit = PAYLOAD_BYTES if has_tar else _PRINTED_FILE_BYTES
     small = [entry for entry in changes.files if entry.size <= limit]
     part_name = b".skyhop-%s.part" % secrets.token_hex(6).encode()
@@ -303,16 +305,16 @@ def _steps(changes: Changes, has_tar: bool) -> Iterator[_Step]:
     if has_tar:
         entries = small + changes.links
         for batch, size in batches(entries, map(tar.entry_size, entries), PAYLOAD_BYTES):
-            yield _Step(scripts.UNTAR, tar.parts(batch, size), tar.total_size(size))
+            yield _WriteStep(scripts.UNTAR, tar.parts(batch, size), tar.total_size(size))
     else:
         # Each entry also counts for the process that it may cost.
         for batch, _ in batches(small, (entry.size + 1024 for entry in small), _PRINTED_BYTES):
-            yield _Step(printed=batch)
+            yield _WriteStep(printed=batch)
         for batch, _ in batches(changes.links, (1024 for _ in changes.links), _PRINTED_BYTES):
-            yield _Step(scripts.make_links(batch))
+            yield _WriteStep(scripts.make_links(batch))
 
 
-def _pieces(entry: Entry, part_name: bytes | None) -> Iterator[_Step]:
+def _pieces(entry: Entry, part_name: bytes | None) -> Iterator[_WriteStep]:
     for start in range(0, entry.size or 1, PAYLOAD_BYTES):
         end = min(start + PAYLOAD_BYTES, entry.size)
         first, last = start == 0, end == entry.size
@@ -320,7 +322,7 @@ def _pieces(entry: Entry, part_name: bytes | None) -> Iterator[_Step]:
             script = scripts.piece(entry, part_name, first=first, last=last)
         else:
             script = scripts.piece_in_place(entry, first=first, last=last)
-        yield _Step(script, tar.spans(entry, start, end), end - start)
+        yield _WriteStep(script, tar.spans(entry, start, end), end - start)
 
 
 async def _stream(source: FileSource, parts: Iterable[TarPart]) -> AsyncGenerator[bytes, None]:

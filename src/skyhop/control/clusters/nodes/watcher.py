@@ -258,7 +258,7 @@ class NodeWatcher:
         pauses_s = self._pauses() if any(part.ending is None for _, part in uncopied.values()) else ()
         start, is_behind = self._journal.offset - len(overlap), bool(self._copier.behind)
         asked_at = self._clock()
-        answer = await driver.look(PollRequest(start, budget, cursors, told, self._busy, pauses_s, is_behind))
+        answer = await driver.poll(PollRequest(start, budget, cursors, told, self._busy, pauses_s, is_behind))
         if answer.node_time is not None:
             self._journal.compare_clocks(answer.node_time, asked_at, self._clock())
         self._untold -= told
