@@ -20,7 +20,7 @@ export function changed(filters) {
   return link(segments, { ...Object.fromEntries(params), page: "", ...filters });
 }
 
-/** For typing, which should not fill the browser's history. */
+/** Changes the address without a history entry, as typing in a filter should. */
 export function replace(filters) {
   location.replace(changed(filters));
 }

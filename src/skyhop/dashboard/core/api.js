@@ -3,7 +3,7 @@
 import { noteServerTime } from "./format.js";
 
 const ROOT = new URL("../api/v1/", document.baseURI);
-// The session's cookie is worth nothing without this. A cookie goes to every port of a host; storage does not.
+// A session needs this proof beside its cookie: a cookie goes to every port of a host, and storage does not.
 const PROOF_KEY = `skyhop session ${ROOT.pathname}`;
 // A browser waits for minutes on a connection that has gone silent. Pages ask again after a failure.
 const SILENCE_MS = 25_000;
@@ -38,7 +38,7 @@ export function address(where, query = {}) {
   return url;
 }
 
-/** The server says why in plain text, where a proxy sends a page. */
+/** Whether a proxy says that the server is away. A proxy sends a page, where the server sends plain text. */
 function isUnavailable({ status, headers }) {
   return status === 503 && headers.get("Content-Type")?.startsWith("text/plain");
 }

@@ -44,7 +44,7 @@ export function moment(at) {
   return new Date(at * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 }
 
-/** With the day, unless that is today. */
+/** A time of day, with the date unless that is today. */
 export function clock(at) {
   const date = new Date(at * 1000);
   const day = date.toDateString() === new Date().toDateString() ? {} : { month: "short", day: "numeric" };

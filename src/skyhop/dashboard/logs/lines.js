@@ -7,7 +7,7 @@ import { readLine } from "./colours.js";
 const SOURCE = /^\([^()\n]* pid=[^()\n]*\) /;
 const FLAGS = ["bold", "dim", "italic", "underline"];
 
-/** With `sought` marked. Also returns the style in which the text ends. */
+/** Draws the lines with `sought` marked. Also returns the style in which the text ends. */
 export function drawLines(text, sought, style = {}) {
   const lines = text ? text.replace(/\n$/, "").split("\n") : [];
   const elements = lines.map((line) => {
@@ -20,7 +20,7 @@ export function drawLines(text, sought, style = {}) {
   return { elements, style };
 }
 
-/** The server ignores the case of ASCII letters only, and folding no others keeps every position. */
+/** Lower-cases ASCII letters only, as the server's search does. That keeps every position. */
 function folded(text) {
   return text.replace(/[A-Z]+/g, (letters) => letters.toLowerCase());
 }

@@ -6,8 +6,8 @@ import { sum } from "../core/format.js";
 import { drawLines } from "./lines.js";
 
 const MARGIN_PX = 600;
-const MOST_LINES = 2000;
-const MOST_BYTES = 1 << 20;
+const MAX_LINES = 2000;
+const MAX_BYTES = 1 << 20;
 // A follower that is further behind skips to the end.
 const SKIP_BYTES = 128 << 10;
 
@@ -157,7 +157,7 @@ export class Pane {
 
   #canDrop(piece, outOfViewPx) {
     const lines = sum(this.#pieces, ({ element }) => element.childElementCount);
-    const isFull = lines > MOST_LINES || this.#readTo - this.#pieces[0].start > MOST_BYTES;
+    const isFull = lines > MAX_LINES || this.#readTo - this.#pieces[0].start > MAX_BYTES;
     return isFull && outOfViewPx - piece.element.offsetHeight > 2 * MARGIN_PX;
   }
 

@@ -57,7 +57,7 @@ export function autostop({ autostop, to_down }) {
   return autostop >= 0 && `${to_down ? "Down" : "Stop"} after ${autostop} min idle`;
 }
 
-/** The server writes a dash for a cluster that has no place yet. */
+/** The value, or nothing for the dash that the server writes until a cluster has a place. */
 export const known = (text) => text !== "-" && text;
 
 function columns(me) {

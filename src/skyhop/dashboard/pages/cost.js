@@ -114,7 +114,7 @@ function view({ labels, grouping, series, dollars_per_hour }) {
 
 const totalOf = (series, measure) => sum(series[measure], (value) => value);
 
-/** The smallest share the last colour. */
+/** One series for each colour. The smallest groups are summed into the last. */
 function drawn(ranked, measure) {
   const own = ranked.map((each) => ({ name: each.name, values: each[measure] }));
   if (own.length <= COLOURS) return own;

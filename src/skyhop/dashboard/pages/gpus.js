@@ -7,7 +7,7 @@ import { empty, header } from "../parts/layout.js";
 import { choices, matchesSearch, noted, pagedTable, searchBox } from "../parts/lists.js";
 import { notice } from "../parts/status.js";
 
-const MOST_SQUARES = 32;
+const MAX_SQUARES = 32;
 
 export function gpusPage() {
   // Each load asks the back ends themselves.
@@ -63,7 +63,7 @@ function squares(node) {
   const kinds = node.holders.flatMap((holder, index) => Array(holder.count).fill(`held series-${index % 6}`));
   kinds.push(...Array(foreign(node)).fill("foreign"));
   const rest = node.takes_work && node.free !== null ? "free" : "off";
-  const drawn = Math.min(node.total, MOST_SQUARES);
+  const drawn = Math.min(node.total, MAX_SQUARES);
   const square = (_, index) => h("i", { class: kinds[Math.floor((index * node.total) / drawn)] ?? rest });
   return h("span.squares", { "aria-hidden": "true" }, Array.from({ length: drawn }, square));
 }

@@ -74,7 +74,7 @@ function factsOf(job, { workspace }, me) {
   ];
 }
 
-/** Unless the address names one: the last with a log, of the task that gives the job its status. */
+/** The attempt to show: the one in the address, or the last with a log of the task that decides the status. */
 function chosenAttempt(attempts, job) {
   const started = attempts.filter(({ log }) => log);
   return (

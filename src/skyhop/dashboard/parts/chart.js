@@ -4,7 +4,7 @@ import { h } from "../core/dom.js";
 import { sum } from "../core/format.js";
 
 const STEPS = 4;
-const MOST_LABELS = 10;
+const MAX_LABELS = 10;
 
 /** `series` are {name, values}, with a value for each label. */
 export function chart(labels, series, format) {
@@ -25,7 +25,7 @@ export function chart(labels, series, format) {
     return h(".column", { role: "img", title: lines.join("\n") }, parts.map(block));
   }
 
-  const every = Math.ceil(labels.length / MOST_LABELS);
+  const every = Math.ceil(labels.length / MAX_LABELS);
   return h(
     ".chart",
     h(

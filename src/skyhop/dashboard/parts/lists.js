@@ -98,7 +98,7 @@ export function pager(total) {
   return total > PAGE_SIZE && h("footer.pager", h("span.muted", range), steps);
 }
 
-/** For a list that came whole. */
+/** Pages a list that was loaded whole. */
 export function pagedTable(things, columns, rows, ...rest) {
   const page = rows.slice(pageStart(), pageStart() + PAGE_SIZE);
   return page.length ? [table(columns, page, ...rest), pager(rows.length)] : noMatch(things);
