@@ -77,11 +77,17 @@ def test_patterns(lines, path, ignored):
     [
         *("é.log\r\nout/\r\n".encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16")),
         "\ufeffé.log\nout/".encode("utf-16-be"),
+        "é.log\nout/\n".encode("utf-16") + b"x",
         "é.log\n".encode() + "out/\r\n".encode("utf-16-le"),
     ],
 )
 def test_ignore_files_as_editors_save_them(server, top, name, data):
     assert server.paths(fill(top, {name: data, "é.log": "", "out/x": "", "a": ""})) == {name, "a"}
+
+
+def test_a_name_that_is_not_utf_8_matches_its_line():
+    patterns = Patterns(b"caf\xe9.log\n")
+    assert [patterns.ignores(name, name, False) for name in (b"caf\xe9.log", b"cafe.log")] == [True, None]
 
 
 def test_skyignore_replaces_gitignore(server, top):

@@ -47,7 +47,7 @@ def test_the_stub_says_what_the_package_does():
     stub = Path(skyhop.__file__).with_suffix(".pyi").read_text()
     declared = {name: module for module, name in re.findall(r"^from (\S+) import (\w+) as \2$", stub, re.M)}
     del declared["__version__"]
-    assert declared == skyhop._HOMES | dict.fromkeys(skyhop._SUBMODULES, "skyhop")
+    assert declared == skyhop._MODULE_OF | dict.fromkeys(skyhop._SUBMODULES, "skyhop")
     assert all(hasattr(skyhop, name) for name in skyhop.__all__)
 
 

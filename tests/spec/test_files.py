@@ -25,6 +25,11 @@ def test_any_marked_encoding_and_line_end(tmp_path, encoding, newline):
     assert read_env_file(saved('A=café\nB="x\ny"\n')) == {"A": "café", "B": "x\ny"}
 
 
+def test_utf_16_needs_no_mark(tmp_path):
+    (tmp_path / "t.yaml").write_bytes(TASK.encode("utf-16-le"))
+    assert load_dag(tmp_path / "t.yaml").dag.tasks == (task(TASK),)
+
+
 def test_a_script_with_crlf_runs():
     script = parse_task({"run": "echo one \\\r\n two\r\necho three\r\n"}).dag.tasks[0].run
     assert subprocess.run(["sh", "-c", script], capture_output=True, check=True).stdout == b"one two\nthree\n"
@@ -34,10 +39,12 @@ def test_a_script_with_crlf_runs():
     ("content", "message"),
     [
         (TASK.encode("cp1252"), ":2:9: The byte 0xE9 is not valid UTF-8"),
-        (TASK.encode("utf-16-le"), "UTF-16 with no byte-order mark"),
+        (b"\xef\xbb\xbf" + TASK.encode("cp1252"), ":2:9: The byte 0xE9 is not valid UTF-8"),
+        (TASK.encode("utf-16") + b"x", ":7:1: The byte 0x78 is not valid UTF-16"),
+        (b"\x7fELF\x02\x01\0\0", ":1:1: YAML cannot hold the control character"),
         (b"#" * (2**20 + 1), "larger than 1 MiB"),
     ],
-    ids=["cp1252", "unmarked", "big"],
+    ids=["cp1252", "marked cp1252", "cut utf-16", "binary", "big"],
 )
 def test_unreadable_files_name_the_cause(tmp_path, content, message):
     (tmp_path / "t.yaml").write_bytes(content)

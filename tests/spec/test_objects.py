@@ -4,10 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from skyhop.spec import objects as sky
+import skyhop as sky
 from skyhop.spec import policy
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.objects import from_spec, to_spec
+from skyhop.spec.objects.resources import DiskTier
+from skyhop.spec.objects.volume import volume_to_spec
 from tests.spec.reading import task
 
 
@@ -19,7 +21,7 @@ def test_a_built_task_is_the_same_as_its_file():
     built = sky.Task(
         "a", run=["one", "two"], envs={"N": 1}, secrets={"S": "s"}, workdir=Path("w"), num_nodes=2
     )
-    built.set_resources(sky.Resources(cloud=sky.AWS(), accelerators={"l4": 2}, disk_tier=sky.DiskTier.BEST))
+    built.set_resources(sky.Resources(cloud=sky.AWS(), accelerators={"l4": 2}, disk_tier=DiskTier.BEST))
     built.set_storage_mounts({"/b": sky.Storage(name="b$N", stores=[sky.StoreType.S3])})
     built.update_file_mounts({"/f": "f"}).update_envs([("M", "m")]).set_volumes({"/v": "v"})
     assert spec_of(built) == task(
@@ -106,7 +108,7 @@ def test_validate_looks_at_local_paths(tmp_path):
 def test_volumes():
     volume = sky.Volume.from_yaml_config({"name": "a", "type": "k8s-pvc", "infra": "k8s/c", "size": "1Gi"})
     volume.size = "2Gi"
-    assert (volume.region, sky.volume_to_spec(volume).size_gb) == ("c", 2)
+    assert (volume.region, volume_to_spec(volume).size_gb) == ("c", 2)
 
 
 class Thrifty(policy.AdminPolicy):

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 from click.shell_completion import get_completion_class
 
-from skyhop.common.files import exists
+from skyhop.common.files import exists, update_file
 from skyhop.wire.home import Home
 
 _MARK = b" # skyhop completion"
@@ -66,13 +66,5 @@ def _set_line(path: Path, line: bytes) -> None:
     old = path.read_bytes() if exists(path) else b""
     kept = b"".join(each for each in old.splitlines(keepends=True) if not each.rstrip().endswith(_MARK))
     new = kept + (b"\n" if line and kept and not kept.endswith(b"\n") else b"") + line
-    if new == old:
-        return
-    draft = path.with_name(f"{path.name}.skyhop-{os.getpid()}")
-    try:
-        draft.touch(mode=0o600)
-        draft.write_bytes(new)
-        draft.chmod(path.stat().st_mode & 0o7777 if exists(path) else 0o644)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    if new != old:
+        update_file(path, new, mode=0o644)

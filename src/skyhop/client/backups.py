@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
-import tempfile
 import zlib
 from pathlib import Path
 from typing import IO
 
 from skyhop.client.retries import ConnectionLost, Retries
 from skyhop.client.transport import OLD_SERVER_CALL_S, Transport, url
-from skyhop.common.files import exists
+from skyhop.common.files import exists, open_atomic
 from skyhop.spec.errors import SkyhopError
 
 
@@ -21,22 +19,11 @@ def save(path: Path, *, overwrite: bool) -> int:
     if not path.parent.is_dir():
         raise SkyhopError(f"There is no folder {path.parent}.")
     try:
-        _write(path)
+        with open_atomic(path) as file:
+            _fetch(file)
     except OSError as error:
         raise SkyhopError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
     return path.stat().st_size
-
-
-def _write(path: Path) -> None:
-    handle, draft = tempfile.mkstemp(prefix=f".{path.name[:100]}.", dir=path.parent)
-    try:
-        with open(handle, "wb") as file:
-            _fetch(file)
-            file.flush()
-            os.fsync(file)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
 
 
 def _fetch(file: IO[bytes]) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from skyhop._version import __version__
+from skyhop.spec.config_files import SERVER_CONFIG_VARIABLE
 from skyhop.spec.errors import ApiServerConnectionError
 from skyhop.spec.exhaustion import exhausted_resource
 from skyhop.wire import listening
@@ -155,7 +156,7 @@ def _server_env(home: Home) -> dict[str, str]:
     env = {
         name: value for name, value in os.environ.items() if name not in ("SKYHOP_JOB", "SKYHOP_NODE_ROOT")
     }
-    for name in ("PYTHONPATH", "SKYHOP_SERVER_CONFIG"):
+    for name in ("PYTHONPATH", SERVER_CONFIG_VARIABLE):
         if env.get(name):
             paths = env[name].split(os.pathsep)
             env[name] = os.pathsep.join(os.path.abspath(os.path.expanduser(path)) for path in paths)

@@ -10,6 +10,8 @@ from urllib.parse import unquote, urlsplit
 
 import msgspec
 
+from skyhop.common.files import decode_text, write_atomic
+from skyhop.spec import config_files
 from skyhop.spec.errors import ApiServerConnectionError, InvalidSkyPilotConfigError, NotLoggedInError
 from skyhop.spec.exhaustion import exhausted_resource
 from skyhop.wire.home import Home
@@ -178,25 +180,20 @@ def load() -> SavedLogin:
 def save(saved: SavedLogin) -> None:
     home = Home()
     home.make()
-    draft = home.path / f"login.{os.getpid()}.part"
-    with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-        file.write(msgspec.json.encode(saved))
-    draft.replace(home.path / "login.json")
+    write_atomic(home.path / "login.json", msgspec.json.encode(saved))
 
 
 def _configured() -> tuple[str, dict[str, str]]:
     """The user's file and its `api_server`. Most files have none, and need not be parsed, or be valid."""
-    named = os.environ.get("SKYPILOT_CONFIG") or os.environ.get("SKYPILOT_GLOBAL_CONFIG")
-    usual = (str(Home().path / "config.yaml"), "~/.sky/config.yaml", "~/.sky/skyconfig.yaml")
-    for path in map(os.path.expanduser, [named] if named else usual):
+    for path in config_files.candidates("user", os.environ):
         try:
             with open(path, "rb") as file:
-                text = file.read(16 << 20).replace(b"\0", b"")
+                text = decode_text(file.read(16 << 20), "replace")
         except OSError as error:
             if exhausted_resource(error):  # or the command would go to a local server in place of the team's
                 raise
             continue
-        if b"api_server" not in text or not (b"endpoint" in text or b"service_account_token" in text):
+        if "api_server" not in text or not ("endpoint" in text or "service_account_token" in text):
             break
         from skyhop.spec.config import file_layer
 

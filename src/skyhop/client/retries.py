@@ -38,11 +38,11 @@ class Retries:
 
     def __init__(self) -> None:
         self._failed_at: float | None = None
-        self._failing_s = self._pause_s = 0.0
+        self._failing_s, self._failures = 0.0, 0
         self._has_told = self._was_at_work = False
 
     def progressed(self) -> None:
-        self._failed_at, self._failing_s, self._pause_s = None, 0, 0
+        self._failed_at, self._failing_s, self._failures = None, 0, 0
 
     def server_is_at_work(self) -> None:
         """It counts as progress, unless the server then refuses the call and so discards that work."""
@@ -61,8 +61,15 @@ class Retries:
         if self._failing_s > _NOTICE_AFTER_S and not self._has_told:
             self._has_told = True
             inform(f"Waiting for the server ({error}).")
-        time.sleep(self._pause_s)
-        self._pause_s = min(2, self._pause_s * 2 or 0.05)
+        if self._failures:  # the first retry is immediate
+            back_off(self._failures)
+        self._failures += 1
+
+
+def back_off(failures: int) -> None:
+    from skyhop.common.backoff import Backoff  # not at the top, since most commands never retry
+
+    time.sleep(Backoff(first_s=0.05, max_s=2).delay_s(failures))
 
 
 def _given_up(error: ConnectionLost) -> ApiServerConnectionError:

@@ -21,7 +21,7 @@ import msgspec
 from skyhop.client.console import warn
 from skyhop.client.retries import ConnectionLost
 from skyhop.client.transport import Transport, url
-from skyhop.common.files import exists, is_absence, is_file
+from skyhop.common.files import exists, is_absence, is_file, update_file
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.names import check_cluster_name
 from skyhop.wire.clusters import ClusterRecord
@@ -103,8 +103,8 @@ def _write(home: Home, clusters: Mapping[str, int], had: Mapping[str, int]) -> N
             aliases = [alias] * (not owner) + [alias + _SUFFIX] * (alias + _SUFFIX not in clusters)
             if aliases:
                 blocks.append(_entry(proxy, aliases, name, rank))
-    _replace(entries, os.fsencode("\n".join(blocks)))
-    _replace(entries.with_name("clusters.json"), msgspec.json.encode(dict(sorted(clusters.items()))))
+    update_file(entries, os.fsencode("\n".join(blocks)))
+    update_file(entries.with_name("clusters.json"), msgspec.json.encode(dict(sorted(clusters.items()))))
     if clusters and os.environ.get(OPT_OUT, "").lower() in ("", "0", "false"):
         pattern = _pattern(entries)
         try:
@@ -143,29 +143,7 @@ def _include(config: Path, pattern: str) -> None:
             raise PermissionError(0, "it is read-only")
         content = target.read_bytes()
     ending = b"\r\n" if content.partition(b"\n")[0].endswith(b"\r") else b"\n"
-    _replace(target, os.fsencode(f'Include "{pattern}"') + ending + content)
-
-
-def _replace(path: Path, content: bytes) -> None:
-    """All at once, keeping the mode and the owner."""
-    before = None
-    with suppress(FileNotFoundError):
-        before = path.stat()
-        if path.read_bytes() == content:
-            return
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(content)
-            file.flush()
-            if before:
-                with suppress(PermissionError):
-                    os.fchown(file.fileno(), before.st_uid, before.st_gid)
-                os.fchmod(file.fileno(), stat.S_IMODE(before.st_mode))
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    update_file(target, os.fsencode(f'Include "{pattern}"') + ending + content)
 
 
 class KnownNames:

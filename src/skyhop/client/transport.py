@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import os
 import socket
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -25,6 +24,7 @@ from skyhop.client.retries import (
     Retries,
     ServerUnavailable,
     Watchdog,
+    back_off,
     wrap_os_errors,
 )
 from skyhop.spec.errors import ApiServerConnectionError, APIVersionMismatchError, InvalidTaskError
@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 _ASK_LIMIT_S = 5
 _SETTLED_S = 0.02
-_SETTLING_PAUSES_S = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
+_SETTLING_TRIES = 6
 # A server before 0.3 cannot say that it is still at work on a call, which may wait this long for a back end.
 OLD_SERVER_CALL_S = 660
 _PROXY_ADVICE = {
@@ -223,8 +223,8 @@ class Transport:
         """How much of an upload the server has, once it has read what the last connection still brought."""
         try:
             with wrap_os_errors(self.remote):
-                for pause_s in _SETTLING_PAUSES_S:
-                    time.sleep(pause_s)
+                for attempt in range(_SETTLING_TRIES):
+                    back_off(attempt + 1)
                     state = self._ask(liveness.ASK_HEADER, call_id)
                     if not state or not state.is_known or state.waiting_s >= _SETTLED_S:
                         break

@@ -6,7 +6,7 @@ import errno
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -38,6 +38,21 @@ def write_atomic(path: Path, data: bytes, *, mode: int = 0o600, fsync: bool = Tr
     """Replaces `path` with `data`, as `open_atomic` does."""
     with open_atomic(path, mode=mode, fsync=fsync) as file:
         file.write(data)
+
+
+def update_file(path: Path, data: bytes, *, mode: int = 0o600) -> None:
+    """As `write_atomic`, but a file that exists keeps its mode and owner, and an equal one is left alone."""
+    before = None
+    with suppress(FileNotFoundError):
+        before = path.stat()
+        if path.read_bytes() == data:
+            return
+    with open_atomic(path, mode=0o600 if before else mode) as file:
+        file.write(data)
+        if before:
+            with suppress(PermissionError):
+                os.fchown(file.fileno(), before.st_uid, before.st_gid)
+            os.fchmod(file.fileno(), stat.S_IMODE(before.st_mode))
 
 
 def decode_text(data: bytes, errors: str = "strict") -> str:

@@ -7,6 +7,7 @@ import os
 from typing import Any
 
 from skyhop.placement.plan import Access
+from skyhop.spec import config_files
 from skyhop.spec.config import ConfigLayer, client_layers, get_nested, merge, server_layer
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.spec.exhaustion import as_exhausted
@@ -14,7 +15,6 @@ from skyhop.wire.home import Home
 
 _log = logging.getLogger(__name__)
 
-_VARIABLES = ("SKYHOP_SERVER_CONFIG", "SKYPILOT_CONFIG", "SKYPILOT_GLOBAL_CONFIG")
 _last: tuple[object, dict[str, Any]] = (None, {})
 
 
@@ -56,12 +56,11 @@ def current() -> dict[str, Any]:
 
 
 def _stamps() -> list[object]:
-    home = os.environ.get("SKYHOP_HOME") or "~/.skyhop"
-    usual = (f"{home}/server.yaml", f"{home}/config.yaml", "~/.sky/config.yaml", "~/.sky/skyconfig.yaml")
+    users = config_files.candidates("user", os.environ, config_files.skyhop_home(os.environ))
     stamps: list[object] = []
-    for path in (*usual, *filter(None, map(os.environ.get, _VARIABLES))):
+    for path in (*config_files.candidates("server", os.environ), *users):
         try:
-            found = os.stat(os.path.expanduser(path))
+            found = os.stat(path)
         except OSError:
             continue
         stamps.append((path, found.st_ino, found.st_mtime_ns, found.st_size))

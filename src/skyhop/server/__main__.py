@@ -19,6 +19,7 @@ from logging.handlers import RotatingFileHandler
 from skyhop.common.log_limit import should_log
 from skyhop.server import ha, logformat
 from skyhop.server.instance_lock import claim, publish
+from skyhop.spec.config_files import SERVER_CONFIG_VARIABLE
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.exhaustion import exhausted_resource
 from skyhop.wire import listening
@@ -62,7 +63,7 @@ def _deploy(home: Home, public: Listening) -> tuple[socket.socket, Listening]:
     from skyhop.control import team_config
 
     if public.config:  # the command that starts it again after a crash may lack the variable
-        os.environ[listening.CONFIG_VARIABLE] = public.config
+        os.environ[SERVER_CONFIG_VARIABLE] = public.config
     team_config.read()  # with a mistake in it, the server would run without its rules
     family = socket.AF_INET6 if ":" in public.host else socket.AF_INET
     try:

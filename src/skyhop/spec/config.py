@@ -1,4 +1,4 @@
-"""Config is a plain, validated dict. This module finds its layers, checks them and merges them."""
+"""Config is a plain, validated dict. This module reads its layers, checks them and merges them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from skyhop.common.files import exists
+from skyhop.spec import config_files
 from skyhop.spec.config_keys import CLIENT_KEYS, CONFIG, SERVER_KEYS
 from skyhop.spec.diagnostics import Diagnostics, DocumentNode, Location
 from skyhop.spec.errors import InvalidSkyPilotConfigError
@@ -17,6 +17,8 @@ from skyhop.spec.pod_config import combine_patches, copy_data
 from skyhop.spec.text_files import read_text
 
 PATCH_KEYS = frozenset({"pod_config", "custom_metadata"})
+_CLIENT_FILES: tuple[config_files.ConfigKind, ...] = ("user", "project")
+_ALL_FILES: tuple[config_files.ConfigKind, ...] = (*_CLIENT_FILES, "server")
 
 
 class ConfigLayer(Struct, frozen=True):
@@ -31,37 +33,23 @@ class ConfigLayer(Struct, frozen=True):
 
 def client_layers(env: Mapping[str, str], cwd: str | os.PathLike[str]) -> list[ConfigLayer]:
     """The user's file and then the project's, where they exist."""
-    if only := _named_file("SKYPILOT_CONFIG", env, cwd):
-        return [file_layer(only, "user")]
-    user = _named_file("SKYPILOT_GLOBAL_CONFIG", env, cwd) or _first_existing(*_user_paths(env))
-    project = _named_file("SKYPILOT_PROJECT_CONFIG", env, cwd) or _first_existing(
-        os.path.join(cwd, ".sky.yaml")
-    )
-    return [file_layer(path, kind) for kind, path in (("user", user), ("project", project)) if path]
+    paths = {kind: config_files.find(kind, env, os.fspath(cwd)) for kind in _CLIENT_FILES}
+    return [file_layer(path, kind) for kind, path in paths.items() if path]
 
 
 def unread_files(env: Mapping[str, str], cwd: str, layers: Sequence[ConfigLayer]) -> list[str]:
     """Files that look like config and are none of `layers`: another comes first, or the name ends in .yml."""
-    usual = [
-        *_user_paths(env),
-        os.path.join(cwd, ".sky.yaml"),
-        os.path.join(_skyhop_home(env), "server.yaml"),
-    ]
+    usual = [path for kind in _ALL_FILES for path in config_files.default_paths(kind, env, cwd)]
     read = {os.path.realpath(layer.source) for layer in layers}
     found = filter(os.path.exists, [*usual, *(path.removesuffix(".yaml") + ".yml" for path in usual)])
     return [path for path in found if os.path.realpath(path) not in read]
 
 
-def _user_paths(env: Mapping[str, str]) -> list[str]:
-    theirs = [_expand(f"~/.sky/{name}", env) for name in ("config.yaml", "skyconfig.yaml")]
-    return [os.path.join(_skyhop_home(env), "config.yaml"), *theirs]
-
-
 def server_layer(env: Mapping[str, str]) -> ConfigLayer:
     """The server's file. The layer is empty when there is none."""
-    default = os.path.join(_skyhop_home(env), "server.yaml")
-    path = _named_file("SKYHOP_SERVER_CONFIG", env, "") or _first_existing(default)
-    return file_layer(path, "server") if path else ConfigLayer(default, kind="server")
+    if path := config_files.find("server", env):
+        return file_layer(path, "server")
+    return ConfigLayer(config_files.candidates("server", env)[0], kind="server")
 
 
 def flag_layer(values: Sequence[str]) -> ConfigLayer:
@@ -134,32 +122,6 @@ def check_config(data: object, source: str) -> list[str]:
 def _layer(data: object, at: Location, kind: str) -> ConfigLayer:
     checked = CONFIG.read(data, at)
     return ConfigLayer(at.source, checked, at.report.finish(), kind)
-
-
-def _expand(path: str, env: Mapping[str, str]) -> str:
-    if env.get("HOME") and (path == "~" or path.startswith("~/")):
-        return env["HOME"].rstrip("/") + path[1:]
-    return os.path.expanduser(path)
-
-
-def _skyhop_home(env: Mapping[str, str]) -> str:
-    return _expand(env.get("SKYHOP_HOME") or "~/.skyhop", env)
-
-
-def _first_existing(*paths: str) -> str | None:
-    """A broken link counts, so that it is reported."""
-    return next((path for path in paths if exists(path, follow_symlinks=False)), None)
-
-
-def _named_file(variable: str, env: Mapping[str, str], cwd: str | os.PathLike[str]) -> str | None:
-    if not env.get(variable):
-        return None
-    path = os.path.join(cwd, _expand(env[variable], env))
-    if not exists(path):
-        raise InvalidSkyPilotConfigError(
-            f"{variable} names {path}, which does not exist. Correct it or unset it."
-        )
-    return path
 
 
 def merge(*configs: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 
+from skyhop.common.files import decode_text
 from skyhop.spec.diagnostics import Diagnostics, DocumentNode, Location
 from skyhop.spec.limits import MAX_FILE_BYTES
 
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 TOO_BIG = f"The file is larger than {MAX_FILE_BYTES >> 20} MiB, which is the limit."
 
 
@@ -28,15 +21,14 @@ def read_text(path: str | os.PathLike[str], report: Diagnostics) -> str:
         report.root(source).stop(f"Cannot read the file: {getattr(error, 'strerror', None) or error}.")
     if len(raw) > MAX_FILE_BYTES:
         report.root(source).stop(TOO_BIG)
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in raw[:4]:
-        report.root(source).stop("The file is binary, or UTF-16 with no byte-order mark. Save it as UTF-8.")
     try:
-        return normalise_newlines(raw.decode(encoding))
+        return normalise_newlines(decode_text(raw))
     except UnicodeDecodeError as error:
-        location_after(
-            normalise_newlines(raw[: error.start].decode(encoding, "replace")), source, report
-        ).stop(f"The byte 0x{raw[error.start]:02X} is not valid {encoding.upper()}. Save the file as UTF-8.")
+        before = normalise_newlines(error.object[: error.start].decode(error.encoding))
+        byte, encoding = error.object[error.start], error.encoding.upper()
+        location_after(before, source, report).stop(
+            f"The byte 0x{byte:02X} is not valid {encoding}. Save the file as UTF-8."
+        )
 
 
 def normalise_newlines(text: str) -> str:

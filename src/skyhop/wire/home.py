@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from skyhop.spec.config_files import skyhop_home
 from skyhop.spec.errors import ApiServerConnectionError
 
 API_VERSION = 1
@@ -24,7 +25,7 @@ class ServerAddress(msgspec.Struct, frozen=True):
 
 class Home:
     def __init__(self, path: str | Path | None = None) -> None:
-        chosen = path or os.environ.get("SKYHOP_HOME") or "~/.skyhop"
+        chosen = path or skyhop_home(os.environ)
         self.path = Path(os.path.abspath(os.path.expanduser(chosen)))
         # Replicas share the folder, and each keeps what is about its own process apart.
         apart = None if path else os.environ.get("SKYHOP_RUN_DIR")

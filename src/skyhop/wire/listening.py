@@ -8,11 +8,12 @@ from pathlib import Path
 
 import msgspec
 
+from skyhop.common.files import write_atomic
+from skyhop.spec.config_files import SERVER_CONFIG_VARIABLE
 from skyhop.wire.home import Home
 
 DEFAULT_HOST, DEFAULT_PORT = "0.0.0.0", 46580
 TOKEN_VARIABLE = "SKYHOP_ADMIN_TOKEN"
-CONFIG_VARIABLE = "SKYHOP_SERVER_CONFIG"
 
 
 class Listening(msgspec.Struct, frozen=True):
@@ -26,7 +27,7 @@ class Listening(msgspec.Struct, frozen=True):
 
 
 def from_flags(host: str, port: int) -> Listening:
-    named = os.environ.get(CONFIG_VARIABLE)
+    named = os.environ.get(SERVER_CONFIG_VARIABLE)
     return Listening(host, port, os.path.abspath(os.path.expanduser(named)) if named else None)
 
 
@@ -47,10 +48,8 @@ def load(home: Home) -> Listening | None:
 def save(home: Home, listening: Listening | None) -> None:
     if listening is None:
         _file(home).unlink(missing_ok=True)
-        return
-    draft = _file(home).with_suffix(".part")
-    draft.write_bytes(msgspec.json.encode(listening))
-    draft.replace(_file(home))
+    else:
+        write_atomic(_file(home), msgspec.json.encode(listening))
 
 
 def _file(home: Home) -> Path:

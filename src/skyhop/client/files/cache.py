@@ -10,6 +10,8 @@ from pathlib import Path
 
 import msgspec
 
+from skyhop.common.files import write_atomic
+
 UNUSED_FOR_S = 30 * 86400
 
 Stamp = tuple[int, int, int, int]  # Inode, size, and mtime and ctime in nanoseconds.
@@ -56,9 +58,7 @@ class HashCache:
                 return
             folder = self._file.parent
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            draft = folder / f"{os.urandom(8).hex()}.part"
-            draft.write_bytes(msgspec.msgpack.encode(self._new))
-            draft.replace(self._file)
+            write_atomic(self._file, msgspec.msgpack.encode(self._new), fsync=False)
             self._added = False
             if not self._old:
                 for path in stale_files(folder, "*"):

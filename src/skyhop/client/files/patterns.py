@@ -6,9 +6,10 @@ pathspec is not used: it lacks `[[:class:]]`, and takes about a second to put 20
 
 from __future__ import annotations
 
-import codecs
 import re
 from typing import NamedTuple
+
+from skyhop.common.files import decode_text
 
 _CLASSES = {
     b"alnum": rb"0-9A-Za-z",
@@ -41,7 +42,10 @@ class Patterns:
 
     def __init__(self, data: bytes, *, loose: bool = False) -> None:
         """`loose` also takes indented lines and a leading `./`, as .skyignore files have them."""
-        rules = [rule for line in _lines(data) if (rule := _parse(line, loose))]
+        # PowerShell's `>>` appends UTF-16 to a file of any encoding. No name holds a NUL.
+        text = decode_text(data, "replace").replace("\0", "")
+        self._has_replaced_bytes = "\ufffd" in text
+        rules = [rule for line in text.encode().splitlines() if (rule := _parse(line, loose))]
         # The last matching line decides, so runs of lines with one verdict are tried last to first.
         runs: list[list[_Rule]] = []
         for rule in reversed(rules):
@@ -56,6 +60,8 @@ class Patterns:
 
     def ignores(self, path: bytes, name: bytes, is_folder: bool) -> bool | None:
         """None when no line matches. `path` starts at the ignore file's folder, and ends in `name`."""
+        if self._has_replaced_bytes:  # so that a name that is not UTF-8 still matches its line
+            path, name = (each.decode(errors="replace").encode() for each in (path, name))
         for run in self._for_folders if is_folder else self._for_files:
             if (
                 name in run.names
@@ -84,13 +90,6 @@ class _Run:
         self.suffixes = tuple(suffixes)
         self.name_globs = re.compile(b"|".join(name_globs), re.DOTALL).fullmatch if name_globs else None
         self.path_globs = re.compile(b"|".join(path_globs), re.DOTALL).fullmatch if path_globs else None
-
-
-def _lines(data: bytes) -> list[bytes]:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = data.decode("utf-16", "replace").encode()
-    # PowerShell's `>>` appends UTF-16 to a file of any encoding. No name holds a NUL.
-    return data.removeprefix(codecs.BOM_UTF8).replace(b"\0", b"").splitlines()
 
 
 def _parse(line: bytes, loose: bool) -> _Rule | None:

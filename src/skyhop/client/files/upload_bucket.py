@@ -18,6 +18,7 @@ from skyhop.client.files.ignore import Rules, rules_for
 from skyhop.client.files.scan import CHUNK, FileChanged, Scan
 from skyhop.client.files.upload_tree import resolve, unreadable_error
 from skyhop.client.transport import Transport, url
+from skyhop.common.files import write_atomic
 from skyhop.spec.errors import InvalidTaskError, SkyhopError
 from skyhop.wire.files import FILE, LINK, Entry, show
 from skyhop.wire.storage import MAX_BATCH_OBJECTS, OBJECT_HEAD, CloseCall, OpenCall, Opened
@@ -107,7 +108,7 @@ def _send(transport: Transport, name: str, opened: Opened, files: Sequence[_File
     finally:
         with suppress(OSError):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            path.write_bytes(msgspec.msgpack.encode(ledger))
+            write_atomic(path, msgspec.msgpack.encode(ledger), fsync=False)
 
 
 def _is_there(file: _File, opened: Opened, ledger: Ledger) -> bool:

@@ -27,11 +27,11 @@ from skyhop.server.auth import keys
 from skyhop.server.backups import FORMAT, HEADER_NAME, Header
 from skyhop.server.ha import pairing
 from skyhop.spec.config import file_layer, server_layer
+from skyhop.spec.config_files import SERVER_CONFIG_VARIABLE
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import dump, encryption, reencryption, rows
 from skyhop.store.database import HEAD_REVISION, migrate
 from skyhop.wire.home import NO_BACKUP, Home
-from skyhop.wire.listening import CONFIG_VARIABLE
 
 _MAX_HEADER_BYTES = 1 << 20
 _MAX_BATCH_BYTES = 2 << 30
@@ -78,7 +78,7 @@ def _opens(header: Header, key: str | None) -> bool:
 
 def _unread_config(restored: Path) -> str:
     """Or the server would start without its workspaces and quotas, and nobody would know."""
-    named = os.environ.get(CONFIG_VARIABLE)
+    named = os.environ.get(SERVER_CONFIG_VARIABLE)
     if not named or not exists(restored):
         return ""
     with suppress(SkyhopError):

@@ -19,9 +19,9 @@ from sqlalchemy import Connection
 
 from skyhop._version import __version__
 from skyhop.server.backups import FORMAT, HEADER_NAME, Header
+from skyhop.spec import config_files
 from skyhop.store import dump, encryption, logs, rows
 from skyhop.wire.home import NO_BACKUP, Home
-from skyhop.wire.listening import CONFIG_VARIABLE
 
 # A deflate block that holds nothing. Any number of them may follow the first piece of `archive`.
 EMPTY_BLOCK = b"\x00\x00\x00\xff\xff"
@@ -69,7 +69,7 @@ def archive(spool: IO[bytes], home: Home) -> Iterator[bytes]:
 
 def _config_file(home: Home) -> Path:
     """Often a link, as in a pod. No other file at the top of the state folder is saved."""
-    return Path(os.environ.get(CONFIG_VARIABLE) or home.path / "server.yaml").expanduser().resolve()
+    return Path(config_files.candidates("server", os.environ | {"SKYHOP_HOME": str(home.path)})[0]).resolve()
 
 
 def _paths(home: Home) -> Iterator[Path]:
