@@ -25,13 +25,13 @@ class _NoFiles:
 
 class _MortalDatabase:
     def __init__(self, db, server):
-        self._db, self._server = db, server
+        self._db, self._server, self.on_commit = db, server, db.on_commit
 
-    async def run(self, work):
+    async def run(self, work, **options):
         # The real one hands the work to a thread, so others run before and after it.
         await asyncio.sleep(0)
         self._server.step()
-        result = self._db.run_now(work)
+        result = await self._db.run(work, **options)
         await asyncio.sleep(self._server.cloud.delay(0.005))
         self._server.step()
         return result

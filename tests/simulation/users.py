@@ -46,7 +46,7 @@ class Users:
                 return earlier.subject if earlier else write(intake)
 
             await control.clusters.catch_up(list(control.clusters.behind), 8)
-            control.clusters.wake(await control.deps.db.run(once))
+            await control.deps.db.run(once)
 
         try:
             await self.system.ask(call)
@@ -67,7 +67,6 @@ class Users:
             if not stored:
                 admitted = await control.submitter.admit(call, Access(config=config or {}), "me")
                 await control.deps.db.run(lambda db: stored.extend(submit.store(db, admitted)))
-                control.jobs.added(stored)
 
         await self.system.ask(once)
         return [job.id for job in stored]
@@ -75,7 +74,6 @@ class Users:
     async def cancel_job(self, job_id, **options):
         async def call(control):
             await control.deps.db.run(lambda db: cancel.cancel(db, JobsCancelCall([job_id], **options), "me"))
-            control.jobs.wake(job_id)
 
         await self.system.ask(call)
 
@@ -85,18 +83,14 @@ class Users:
         async def apply(control):
             order, _ = await pools.admit(control.deps, call, Access(), "me")
             await control.deps.db.run(lambda db: pools.apply(db, call, order, "me", control.deps.clock()))
-            control.pools.wake(name)
 
         await self.system.ask(apply)
 
     async def remove_pool(self, name):
         async def call(control):
-            ids = await control.deps.db.run(
+            await control.deps.db.run(
                 lambda db: pools.down(db, name, purge=False) if managed_rows.pool(db, name) else []
             )
-            for job_id in ids:
-                control.jobs.wake(job_id)
-            control.pools.wake(name)
 
         await self.system.ask(call)
 

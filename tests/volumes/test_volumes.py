@@ -73,7 +73,6 @@ class Server:
         """The request's warnings."""
         key = secrets.token_hex(8)
         await self.db.run(lambda db: write(VolumeIntake(db, key, "ada", self.deps.clock())))
-        self.runner.wake(name)
         await eventually(lambda: self.db.run(lambda db: rows.request(db, key).status.is_terminal()), 10, 0)
         if failure := self.db.run_now(lambda db: rows.request(db, key).failure):
             raise failure.error()
@@ -104,6 +103,7 @@ class Server:
 def with_server(test):
     async def main():
         server = Server()
+        await server.runner.start()
         try:
             await test(server)
         finally:
@@ -155,7 +155,7 @@ async def test_a_volume_that_someone_deleted_comes_back_only_when_applied(server
 async def test_a_volume_that_binds_late(server):
     server.disks.unready = "Still provisioning."
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decide, "BIND_PATIENCE_S", 0)
+        patch.setattr(decide, "BIND_TIMEOUT_S", 0)
         assert "Still provisioning" in await server.apply("data")
     server.disks.unready = ""
     await server.reach(data="READY")

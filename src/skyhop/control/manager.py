@@ -1,21 +1,23 @@
-"""All the reconcilers, wired to each other, for as long as a server runs."""
+"""All the controllers, wired to each other, for as long as a server runs."""
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from sqlalchemy import Connection
 
 from skyhop.control.clusters.controller import ClusterController
-from skyhop.control.gc import unused_buckets
+from skyhop.control.gc import late_creates, retention
 from skyhop.control.gc.late_creates import Sweeper
 from skyhop.control.gc.retention import Periods, Retention
+from skyhop.control.gc.unused_buckets import UnusedBucketController
 from skyhop.control.jobs.controller import JobController
 from skyhop.control.jobs.submit import Submitter
 from skyhop.control.pools.controller import PoolController
+from skyhop.control.runtime.controller import Controller, Periodic
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.services.controller import ServiceController
 from skyhop.control.volumes.controller import VolumeController
@@ -31,6 +33,7 @@ class Manager:
     pools: PoolController
     submitter: Submitter
     services: ServiceController
+    controllers: tuple[Controller[Any], ...]  # all of them, with the garbage collectors
 
 
 @asynccontextmanager
@@ -40,14 +43,23 @@ async def running(deps: Dependencies, periods: Periods | None = None) -> AsyncIt
     pools = PoolController(deps, clusters, jobs)
     services = ServiceController(deps, clusters)
     volumes.users.append(_volume_users)
+    collectors = (
+        UnusedBucketController(deps),
+        Periodic(deps, "late_creates", Sweeper(deps).apply, interval_s=late_creates.INTERVAL_S),
+        Periodic(
+            deps,
+            "retention",
+            Retention(deps, periods or Periods()).apply,
+            interval_s=retention.INTERVAL_S,
+            first_after_s=retention.FIRST_AFTER_S,
+        ),
+    )
+    controllers = (clusters, volumes, jobs, pools, services, *collectors)
     async with AsyncExitStack() as stack:
-        for runner in (clusters, volumes, jobs, pools, services):
-            stack.push_async_callback(runner.close)
-            await runner.start()
-        stack.callback(asyncio.create_task(Sweeper(deps).run()).cancel)
-        stack.callback(asyncio.create_task(Retention(deps, periods or Periods()).run()).cancel)
-        stack.callback(asyncio.create_task(unused_buckets.run(deps)).cancel)
-        yield Manager(deps, clusters, volumes, jobs, pools, Submitter(deps), services)
+        for controller in controllers:
+            stack.push_async_callback(controller.close)
+            await controller.start()
+        yield Manager(deps, clusters, volumes, jobs, pools, Submitter(deps), services, controllers)
 
 
 def _volume_users(db: Connection, name: str) -> list[str]:

@@ -7,6 +7,8 @@ import os
 import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,6 +19,7 @@ from sqlalchemy.pool import StaticPool
 
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.exhaustion import exhausted_resource
+from skyhop.store.writes import RowRef, Writes, run_and_record
 
 T = TypeVar("T")
 
@@ -29,6 +32,7 @@ class Database:
 
     def __init__(self, engine: Engine, *, threaded: bool = True) -> None:
         """Without a thread, transactions run on the caller's: a simulation then repeats exactly."""
+        self.on_commit: dict[str, Callable[[Writes], None]] = {}  # by the kind of row
         self._engine = engine
         self._thread = ThreadPoolExecutor(1, "database") if threaded else None
         self._connection = engine.connect()
@@ -75,14 +79,32 @@ class Database:
             )
             raise SkyhopError(f"Cannot open {path}: {error.orig}. {advice}.") from None
 
-    async def run(self, work: Callable[[Connection], T]) -> T:
-        """Run `work` in one transaction."""
-        if self._thread is None:
-            return self.run_now(work)
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self.run_now, work)
+    async def run(self, work: Callable[[Connection], T], *, writer: RowRef | None = None) -> T:
+        """Runs `work` in one transaction, and then tells `on_commit` of the rows that it wrote.
+
+        A pass names its own row as the `writer`, which is left out so that it does not wake itself.
+        """
+        loop = asyncio.get_running_loop()
+
+        def transact() -> T:
+            result, writes = self.run_now(partial(run_and_record, work))
+            if writer:
+                writes.pop(writer, None)
+            # From here and not by the caller, which may have been cancelled during the commit.
+            if writes:
+                with suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(self._announce, writes)
+            return result
+
+        return transact() if self._thread is None else await loop.run_in_executor(self._thread, transact)
+
+    def _announce(self, writes: Writes) -> None:
+        for kind, listener in self.on_commit.items():
+            if of_kind := {ref: row for ref, row in writes.items() if ref.kind == kind}:
+                listener(of_kind)
 
     def run_now(self, work: Callable[[Connection], T]) -> T:
-        """As `run`, before the event loop starts."""
+        """Runs `work` in one transaction on this thread, and wakes nobody. For when no controller runs."""
         with self._connection.begin():
             return work(self._connection)
 

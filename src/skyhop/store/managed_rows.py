@@ -20,6 +20,7 @@ from sqlalchemy import (
     update,
 )
 
+from skyhop.store import writes
 from skyhop.store.managed import AdmittedTask, ManagedJob, Pool
 from skyhop.store.owner import OwnerRef
 from skyhop.store.rows import decode_all, decode_first, encode
@@ -82,11 +83,13 @@ def add_job(db: Connection, row: ManagedJob, spec: str, task_file: str | None = 
     ).inserted_primary_key
     assert key is not None
     row.id = key[0]
+    writes.record(db, "job", row.id, new_row=row)
 
 
 def save_job(db: Connection, row: ManagedJob, status: ManagedJobStatus) -> None:
     closing: dict[str, Any] = {} if row.closed_at is None else {"closed_at": row.closed_at, "spec": None}
     db.execute(_SAVE, {"key": row.id, "status": status.value, "doc": encode(row), **closing})
+    writes.record(db, "job", row.id)
 
 
 def find_jobs(
@@ -175,6 +178,7 @@ def all_pools(db: Connection) -> list[Pool]:
 def save_pool(db: Connection, row: Pool) -> None:
     if not db.execute(update(pools).where(pools.c.name == row.name).values(doc=encode(row))).rowcount:
         db.execute(insert(pools).values(name=row.name, doc=encode(row)))
+    writes.record(db, "pool", row.name)
 
 
 def remove_pool(db: Connection, name: str) -> None:

@@ -20,6 +20,7 @@ from sqlalchemy import (
 )
 
 from skyhop.spec.redaction import hide_in_message
+from skyhop.store import writes
 from skyhop.store.records import Cluster, Job, Payload, Request
 from skyhop.store.tables import clusters, events, jobs, requests, settings
 from skyhop.wire.requests import Event
@@ -100,10 +101,13 @@ def add_cluster(db: Connection, row: Cluster) -> None:
         insert(clusters),
         {"id": row.id, "name": row.name, "owner": row.owner, "created_at": row.created_at, **_state(row)},
     )
+    writes.record(db, "cluster", row.id)
 
 
 def save_cluster(db: Connection, row: Cluster) -> None:
     db.execute(_SAVE_CLUSTER, {"key": row.id, **_state(row)})
+    if row.ended_at is None:  # an ended one needs no pass, as when its credentials are erased
+        writes.record(db, "cluster", row.id)
 
 
 def _state(row: Cluster) -> dict[str, Any]:
@@ -153,11 +157,13 @@ def add_job(db: Connection, cluster_id: str, row: Job, payload: Payload) -> None
         "payload": encode(payload),
     }
     db.execute(insert(jobs), values)
+    writes.record(db, "cluster", cluster_id)
 
 
 def save_job(db: Connection, cluster_id: str, row: Job) -> None:
     closing = {"open": False, "payload": None} if row.finished else {}
     db.execute(_SAVE_JOB, {"key": cluster_id, "number": row.id, "doc": encode(row), **closing})
+    writes.record(db, "cluster", cluster_id)
 
 
 def payload(db: Connection, cluster_id: str, job_id: int) -> Payload:
@@ -191,6 +197,7 @@ def find_requests(db: Connection, prefixes: Collection[str], *, finished_too: bo
 def add_request(db: Connection, row: Request) -> None:
     if not row.status.is_terminal():
         row.after_event = db.execute(_LAST_EVENT).scalar() or 0
+        writes.record_subject(db, row.subject)
     db.execute(
         _ADD_REQUEST,
         {"id": row.id, "subject": row.subject, "created_at": row.created_at, **_progress(row)},
@@ -199,6 +206,7 @@ def add_request(db: Connection, row: Request) -> None:
 
 def save_request(db: Connection, row: Request) -> None:
     db.execute(_SAVE_REQUEST, {"key": row.id, **_progress(row)})
+    writes.record_subject(db, row.subject)
 
 
 def _progress(row: Request) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from sqlalchemy import Connection, delete, insert, select, update
 
+from skyhop.store import writes
 from skyhop.store.managed import AdmittedTask
 from skyhop.store.owner import OwnerRef
 from skyhop.store.rows import add_events, decode_all, decode_first, encode
@@ -38,6 +39,7 @@ def orders(db: Connection) -> list[tuple[str, AdmittedTask]]:
 def save(db: Connection, row: Service) -> None:
     if not db.execute(update(services).where(services.c.name == row.name).values(doc=encode(row))).rowcount:
         db.execute(insert(services).values(name=row.name, doc=encode(row)))
+    writes.record(db, "service", row.name)
 
 
 def tell(db: Connection, name: str, messages: Collection[str], now: float) -> None:

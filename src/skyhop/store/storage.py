@@ -6,6 +6,7 @@ from msgspec import Struct
 from sqlalchemy import Connection, delete, insert, select, update
 
 from skyhop.spec.buckets import Bucket
+from skyhop.store import writes
 from skyhop.store.rows import decode_all, decode_first, encode
 from skyhop.store.tables import storage
 from skyhop.wire.storage import StorageStatus
@@ -39,6 +40,7 @@ def find(db: Connection) -> list[NamedStorage]:
 def save(db: Connection, row: NamedStorage) -> None:
     if not db.execute(update(storage).where(storage.c.name == row.name).values(doc=encode(row))).rowcount:
         db.execute(insert(storage), {"name": row.name, "doc": encode(row)})
+    writes.record(db, "storage", row.name)
 
 
 def remove(db: Connection, name: str) -> None:

@@ -8,6 +8,7 @@ from msgspec import Struct
 from sqlalchemy import Connection, delete, insert, select, update
 
 from skyhop.placement.plan import Volume
+from skyhop.store import writes
 from skyhop.store.rows import decode_all, decode_first, encode
 from skyhop.store.tables import events, requests, volumes
 
@@ -49,10 +50,12 @@ def find(db: Connection) -> list[NamedVolume]:
 
 def add(db: Connection, row: NamedVolume) -> None:
     db.execute(insert(volumes), {"name": row.name, "doc": encode(row)})
+    writes.record(db, "volume", row.name)
 
 
 def save(db: Connection, row: NamedVolume) -> None:
     db.execute(update(volumes).where(volumes.c.name == row.name).values(doc=encode(row)))
+    writes.record(db, "volume", row.name)
 
 
 def remove(db: Connection, name: str) -> None:

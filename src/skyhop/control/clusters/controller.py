@@ -1,4 +1,4 @@
-"""The cluster reconciler's loop: look, decide and store in one transaction, then act."""
+"""The cluster controller. A pass observes the nodes, decides and stores in one transaction, then acts."""
 
 from __future__ import annotations
 
@@ -22,9 +22,8 @@ from skyhop.control.clusters.nodes.log_copier import MAX_LARGE_POLLS
 from skyhop.control.clusters.nodes.watcher import NodeWatcher, ReadLimits
 from skyhop.control.clusters.placement import quotas
 from skyhop.control.clusters.step import BackendAbilities, Blocker, ClusterStep, ObservedCluster
+from skyhop.control.runtime.controller import Controller
 from skyhop.control.runtime.dependencies import Dependencies
-from skyhop.control.runtime.effects import Effects
-from skyhop.control.runtime.workqueue import WorkQueue
 from skyhop.node.journal import job_key
 from skyhop.placement.plan import ClusterPlan
 from skyhop.placement.rank import place
@@ -39,8 +38,8 @@ from skyhop.wire.requests import Event
 _PACE_S = 0.0015
 # Likewise for each job past the first hundred, as when a long queue is cancelled and each end wakes it.
 _JOB_PACE_S, _UNPACED_JOBS = 0.0003, 100
-_LOOK_LIMIT_S = 2
-_DOUBT_INTERVAL_S = 10
+_POLL_LIMIT_S = 2
+_BACKEND_CHECK_INTERVAL_S = 10
 # What ends a log, by what its job's reason says.
 _LAST_LINES = {
     CUT_SHORT: b"[skyhop: output may be missing here: the node was lost before the last of it was copied]\n",
@@ -53,7 +52,6 @@ class _Memory:
     """All that is kept between passes. Losing it costs only time."""
 
     since: float
-    effects: Effects
     plan: ClusterPlan | None
     links: dict[int, NodeWatcher] = field(default_factory=dict)
     backlog: QueueWindow = field(default_factory=QueueWindow)
@@ -62,33 +60,21 @@ class _Memory:
     unknown: Blocker | None = None
 
 
-class ClusterController:
+class ClusterController(Controller[str]):
+    kind = "cluster"
+
     def __init__(self, deps: Dependencies) -> None:
-        self.on_change: list[Callable[[Cluster], None]] = []  # for reconcilers that own clusters
-        self._deps = deps
-        self._queue = WorkQueue(self._pass)
+        super().__init__(deps)
+        self.on_change: list[Callable[[Cluster], None]] = []  # for controllers that own clusters
         self._memories: dict[str, _Memory] = {}
         self._behind: dict[str, asyncio.Event] = {}
         self._refresh: set[str] = set()
-        self._doubted: dict[str, float] = {}  # when, by place
+        self._backend_checked_at: dict[str, float] = {}  # by place
         self._turns = ReadLimits(asyncio.Semaphore(MAX_LARGE_POLLS), asyncio.Semaphore(MAX_LARGE_POLLS))
         deps.providers.wake = self.wake
 
-    async def start(self) -> None:
-        """Starting after a crash is an ordinary pass over every cluster that has not ended."""
-        for cluster in await self._deps.db.run(rows.find_clusters):
-            self._behind[cluster.id] = asyncio.Event()
-            self.wake(cluster.id)
-
-    async def close(self) -> None:
-        await self._queue.close()
-        await asyncio.gather(*(memory.effects.close() for memory in self._memories.values()))
-
-    def wake(self, cluster_id: str) -> None:
-        self._queue.wake(cluster_id)
-
     async def read_logs_now(self, cluster_id: str, *, wait: bool) -> None:
-        """Logs that nobody follows are copied at leisure."""
+        """Polls the cluster's nodes at once. Logs that nobody follows are otherwise copied seldom."""
         memory = self._memories.get(cluster_id)
         links = list(memory.links.values()) if memory else []
         if not wait:
@@ -96,7 +82,7 @@ class ClusterController:
                 link.poll_if_writing()
             return
         with suppress(TimeoutError):
-            async with asyncio.timeout(_LOOK_LIMIT_S):
+            async with asyncio.timeout(_POLL_LIMIT_S):
                 for looked in [link.poll_now() for link in links]:
                     await looked.wait()
 
@@ -113,8 +99,8 @@ class ClusterController:
             place(each.plan.choice.offer): each.id for each in clusters if each.plan and each.established
         }
         for where, cluster_id in places.items():
-            if now > self._doubted.setdefault(where, now) + _DOUBT_INTERVAL_S:
-                self._doubted[where] = now
+            if now > self._backend_checked_at.setdefault(where, now) + _BACKEND_CHECK_INTERVAL_S:
+                self._backend_checked_at[where] = now
                 self._refresh.add(cluster_id)
                 self.wake(cluster_id)
 
@@ -129,41 +115,42 @@ class ClusterController:
                 for event in [self._behind[key] for key in cluster_ids if key in self._behind]:
                     await event.wait()
 
-    async def _pass(self, key: str) -> float | None:
-        deps = self._deps
+    async def _initial_keys(self) -> Iterable[str]:
+        self._behind = {each.id: asyncio.Event() for each in await self._deps.db.run(rows.find_clusters)}
+        return list(self._behind)
+
+    async def _reconcile(self, key: str) -> ClusterStep | None:
+        deps, effects = self._deps, self._effects_of(key)
         if (memory := self._memories.get(key)) is None:
-            cluster = await deps.db.run(lambda db: rows.cluster(db, key))
+            cluster = await self._transact(key, lambda db: rows.cluster(db, key))
             if cluster is None:
                 return None
-            effects = Effects(partial(self.wake, key), deps.clock)
-            memory = self._memories[key] = _Memory(deps.clock(), effects, cluster.plan)
+            memory = self._memories[key] = _Memory(deps.clock(), cluster.plan)
         if (pause_s := memory.rest_until - deps.clock()) > 0:
             await asyncio.sleep(pause_s)
-        seen = await self._look(key, memory)
+        seen = await self._observe(key, memory)
         step, changed = await self._decide(key, seen, memory)
-        retry_at = self._act(step, memory)
+        self._act(step, memory)
         if step.caught_up and step.wake_at != seen.now and key in self._behind and key not in self._refresh:
             self._behind.pop(key).set()
         if changed:
             deps.signals.notify(key)
             for listener in self.on_change:
                 listener(step.cluster)
-        if step.cluster.ended_at is not None and not memory.effects.running:
-            del self._memories[key]
-            if event := self._behind.pop(key, None):
-                event.set()
-            return None
-        if step.wake_at == seen.now:
-            self.wake(key)
-        moments = [moment for moment in (step.wake_at, retry_at) if moment is not None]
-        return min(moments) - deps.clock() if moments else None
+        if step.cluster.ended_at is None or effects.running:
+            return step
+        del self._memories[key]
+        effects.clear()
+        if event := self._behind.pop(key, None):
+            event.set()
+        return None
 
     async def _decide(self, key: str, seen: ObservedCluster, memory: _Memory) -> tuple[ClusterStep, bool]:
-        deps, backlog = self._deps, memory.backlog
-        spans, memory.effects.spans = memory.effects.spans, []
+        deps, backlog, effects = self._deps, memory.backlog, self._effects_of(key)
+        spans, effects.spans = effects.spans, []
         try:
-            step, reading, changed = await deps.db.run(
-                partial(_decide_and_store, key, seen, spans, backlog, deps.clock)
+            step, reading, changed = await self._transact(
+                key, partial(_decide_and_store, key, seen, spans, backlog, deps.clock)
             )
         except Exception:
             backlog.is_long = False  # it may have been stored all the same
@@ -179,8 +166,8 @@ class ClusterController:
         memory.rest_until = seen.now + _PACE_S * workers + _JOB_PACE_S * extra_jobs
         return step, changed
 
-    async def _look(self, key: str, memory: _Memory) -> ObservedCluster:
-        clock, effects = self._deps.clock, memory.effects
+    async def _observe(self, key: str, memory: _Memory) -> ObservedCluster:
+        clock, effects = self._deps.clock, self._effects_of(key)
         seen = ObservedCluster(
             clock(), memory.since, outcomes=dict(effects.outcomes), running=list(effects.running)
         )
@@ -215,7 +202,7 @@ class ClusterController:
         }
         return replace(seen, now=clock(), unknown=memory.unknown, views=views)
 
-    def _act(self, step: ClusterStep, memory: _Memory) -> float | None:
+    def _act(self, step: ClusterStep, memory: _Memory) -> None:
         deps, cluster, backlog = self._deps, step.cluster, memory.backlog
         memory.plan = cluster.plan
         memory.links = {
@@ -243,8 +230,8 @@ class ClusterController:
         for rank, link in memory.links.items():
             parked = partial(_parked_target, cluster, backlog, rank)
             link.set_targets(targets[rank], parked, busy=bool(jobs or backlog.parked or backlog.has_unread))
-        performer = Executor(deps, cluster, jobs, dict(memory.links), memory.effects.recovered)
-        return memory.effects.keep(step.actions, performer)
+        effects = self._effects_of(cluster.id)
+        effects.keep(step.actions, Executor(deps, cluster, jobs, dict(memory.links), effects.recovered))
 
 
 def _parked_target(cluster: Cluster, backlog: QueueWindow, rank: int, job_id: int) -> LogTarget | None:
@@ -275,6 +262,6 @@ def _decide_and_store(
         rows.save_job(db, key, job)
     for request in changed_requests:
         rows.save_request(db, request)
-    rows.add_events(db, key, [*spans, *step.events, *[waited] * bool(step.events)])
+    rows.add_events(db, key, [*spans, *step.events, waited] if step.events else spans)
     has_news = step.events or any(event.kind != "span" for event in spans)
     return step, reading, bool(step.cluster != cluster or changed_jobs or changed_requests or has_news)

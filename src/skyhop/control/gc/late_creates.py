@@ -35,14 +35,6 @@ class Sweeper:
         self._deps = deps
         self._done_until: float | None = None  # what was given up before then needs no more sweeping
 
-    async def run(self) -> None:
-        while True:
-            try:
-                await self.apply()
-            except Exception:
-                _log.exception("The sweep failed, and will be tried again")
-            await asyncio.sleep(INTERVAL_S)
-
     async def apply(self) -> None:
         """A place that cannot be reached is tried for a day, which also covers a server that was off."""
         db, now = self._deps.db, self._deps.clock()

@@ -16,9 +16,9 @@ import msgspec
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
+from skyhop.common.backoff import Backoff
 from skyhop.control.clusters import credentials
 from skyhop.control.runtime.dependencies import Dependencies
-from skyhop.control.runtime.workqueue import backoff_s
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.placement.rank import rank
 from skyhop.providers.base import Owned, Provider
@@ -32,6 +32,7 @@ from skyhop.wire.placement import GcReport, Stray
 
 SEARCH_LIMIT_S = 120
 REMOVAL_LIMIT_S = 420
+_REMOVAL_RETRY = Backoff(0.1, 5)
 _AT_ONCE = 16
 _HOLDS_DATA = "It holds the data of a volume that has no record."
 # These differ from shell to shell, and do not change which account is reached.
@@ -222,7 +223,7 @@ async def _remove(deps: Dependencies, found: _Found, stray: Stray, turns: asynci
                 except Unreachable:
                     if tries > 3:
                         raise
-                await asyncio.sleep(min(5, backoff_s(tries)))
                 tries += 1
+                await asyncio.sleep(_REMOVAL_RETRY.delay_s(tries))
     except (TimeoutError, SkyhopError) as error:
         stray.status, stray.reason = "FAILED", str(error) or obstacle

@@ -31,7 +31,8 @@ _log = logging.getLogger(__name__)
 _HOUR_S = 3600
 _DAY_S = 24 * _HOUR_S
 _UPLOADS_S = 7 * _DAY_S
-_FIRST_AFTER_S = 60  # the command that started the server comes first
+INTERVAL_S = _HOUR_S
+FIRST_AFTER_S = 60  # the command that started the server comes first
 _NODES_LIMIT_S = 300
 
 
@@ -60,15 +61,6 @@ class Retention:
     def __init__(self, deps: Dependencies, periods: Periods) -> None:
         self._deps = deps
         self._periods = periods
-
-    async def run(self) -> None:
-        await asyncio.sleep(_FIRST_AFTER_S)
-        while True:
-            try:
-                await self.apply()
-            except Exception:
-                _log.exception("Old records could not be removed, which will be tried again")
-            await asyncio.sleep(_HOUR_S)
 
     async def apply(self) -> None:
         deps, periods, now = self._deps, self._periods, self._deps.clock()

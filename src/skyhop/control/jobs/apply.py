@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
@@ -37,7 +37,6 @@ class Applier:
     db: Connection
     providers: Providers
     sheet: JobStep
-    woken: list[str] = field(default_factory=list)  # clusters
 
     def apply(self, change: Change) -> None:
         if isinstance(change, Start):
@@ -56,7 +55,6 @@ class Applier:
                 cluster.peer_addresses = dict(addresses)
                 cluster.settings_serial += 1
         rows.save_cluster(self.db, cluster)
-        self.woken.append(cluster.id)
 
     def _cancel(self, attempt: Attempt) -> None:
         job = rows.job(self.db, attempt.cluster_id, attempt.job_id)
@@ -91,7 +89,6 @@ class Applier:
                 return
             cluster, queued = made
             task.attempt, task.tries = Attempt(cluster.id, cluster.name, queued.id, sheet.now), task.tries + 1
-            self.woken.append(cluster.id)
         sheet.requeue_now()
 
     def _on_new_cluster(

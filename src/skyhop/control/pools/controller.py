@@ -1,7 +1,8 @@
-"""The pools' loop."""
+"""The pool controller."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial
 
 from msgspec.structs import replace
@@ -13,8 +14,8 @@ from skyhop.control.clusters.submission import Submission
 from skyhop.control.jobs.controller import JobController
 from skyhop.control.pools.decide import MAX_FAILURES, Decision, ObservedWorker, decide
 from skyhop.control.pools.workers import free_name
+from skyhop.control.runtime.controller import Controller
 from skyhop.control.runtime.dependencies import Dependencies
-from skyhop.control.runtime.workqueue import WorkQueue
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import managed_rows, rows
 from skyhop.store.managed import Attempt, Pool, Worker
@@ -29,61 +30,51 @@ def subject(name: str) -> str:
     return str(OwnerRef.pool(name))
 
 
-class PoolController:
+class PoolController(Controller[str]):
+    kind = "pool"
+
     def __init__(self, deps: Dependencies, clusters: ClusterController, jobs: JobController) -> None:
-        self._deps = deps
-        self._clusters = clusters
+        super().__init__(deps)
         self._jobs = jobs
-        self._queue = WorkQueue(self._pass)
         clusters.on_change.append(self._cluster_changed)
         jobs.on_pool_demand.append(self.wake)
 
-    async def start(self) -> None:
-        for pool in await self._deps.db.run(managed_rows.all_pools):
-            self.wake(pool.name)
-
-    async def close(self) -> None:
-        await self._queue.close()
-
-    def wake(self, name: str) -> None:
-        self._queue.wake(name)
+    async def _initial_keys(self) -> Iterable[str]:
+        return [pool.name for pool in await self._deps.db.run(managed_rows.all_pools)]
 
     def _cluster_changed(self, cluster: Cluster) -> None:
         if (owner := cluster.owner_ref) and owner.kind == OwnerKind.POOL:
             self.wake(owner.name)
 
-    async def _pass(self, name: str) -> float | None:
-        decision, woken = await self._deps.db.run(partial(self._decide_and_store, name))
-        for cluster_id in woken:
-            self._clusters.wake(cluster_id)
+    async def _reconcile(self, name: str) -> Decision | None:
+        decision = await self._transact(name, partial(self._decide_and_store, name))
         self._jobs.offer_room(subject(name))
         self._deps.signals.notify(subject(name))
-        return decision.wake_at - self._deps.clock() if decision and decision.wake_at else None
+        return decision
 
-    def _decide_and_store(self, name: str, db: Connection) -> tuple[Decision | None, list[str]]:
+    def _decide_and_store(self, name: str, db: Connection) -> Decision | None:
         if (before := managed_rows.pool(db, name)) is None:
-            return None, []
+            return None
         now, seen = self._deps.clock(), look(db, before)
         decision = decide(before, seen, managed_rows.waiting_on_pool(db, name), now)
-        pool, woken = decision.pool, []
+        pool = decision.pool
         for worker in pool.leaving if pool.purged else decision.remove:
             cluster = seen[worker.number].cluster
             take_down(cluster, now)
             cluster.purged |= pool.purged
             rows.save_cluster(db, cluster)
-            woken.append(cluster.id)
         try:
-            woken += [self._make_worker(db, pool, now) for _ in range(min(decision.make, _MAKE_AT_ONCE))]
+            for _ in range(min(decision.make, _MAKE_AT_ONCE)):
+                self._make_worker(db, pool, now)
         except SkyhopError as error:
             pool.failures, pool.reason = MAX_FAILURES, str(error)
-            woken += [worker.setup.cluster_id for worker in pool.workers]
         if pool.is_going and not pool.leaving:
             managed_rows.remove_pool(db, name)
         elif pool != before:
             managed_rows.save_pool(db, pool)
-        return decision, woken
+        return decision
 
-    def _make_worker(self, db: Connection, pool: Pool, now: float) -> str:
+    def _make_worker(self, db: Connection, pool: Pool, now: float) -> None:
         order, number = pool.order, pool.workers_made + 1
         key = f"{self._deps.providers.installation}/{subject(pool.name)}/{pool.created_at}/{number}"
         submission = Submission(
@@ -94,7 +85,6 @@ class PoolController:
         cluster, setup, _ = intake.enqueue(free_name(db, pool.name, number), submission, wanted)
         pool.workers += (Worker(number, pool.version, Attempt(cluster.id, cluster.name, setup.id, now)),)
         pool.workers_made = number
-        return cluster.id
 
 
 def look(db: Connection, pool: Pool) -> dict[int, ObservedWorker]:

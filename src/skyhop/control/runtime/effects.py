@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from skyhop.common.log_limit import warn_once
-from skyhop.control.runtime.workqueue import backoff_s
+from skyhop.common.tasks import cancel_and_wait
+from skyhop.control.runtime.workqueue import RETRY
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.exhaustion import as_exhausted
 from skyhop.wire.requests import Event
@@ -22,7 +23,7 @@ from skyhop.wire.requests import Event
 _log = logging.getLogger(__name__)
 
 # How long an effect waits for the server's own shortage to pass. The limit is for what can never fit.
-_EXHAUSTED_PATIENCE_S = 900
+_EXHAUSTED_TIMEOUT_S = 900
 _EXHAUSTED_PAUSE_S = 3
 
 
@@ -49,12 +50,17 @@ class Effects:
         self.outcomes: dict[Effect, Outcome] = {}
         self.running: dict[Effect, asyncio.Task[None]] = {}
         self.spans: list[Event] = []
+        self.retry_at: float | None = None  # when the first pause after a failure is over
         self._wake = wake
         self._clock = clock
         self._wanted: dict[Effect, Callable[[Any], Awaitable[Any]]] = {}  # each with how to perform it
 
-    def keep(self, wanted: Iterable[Effect], perform: Callable[[Any], Awaitable[Any]]) -> float | None:
-        """Returns when the first pause is over."""
+    @property
+    def is_idle(self) -> bool:
+        return not (self._wanted or self.running or self.spans)
+
+    def keep(self, wanted: Iterable[Effect], perform: Callable[[Any], Awaitable[Any]]) -> None:
+        """Names the effects that are wanted now, and starts those that are due."""
         named = self._wanted = dict.fromkeys(wanted, perform)
         self.outcomes = {effect: outcome for effect, outcome in self.outcomes.items() if effect in named}
         for effect, task in self.running.items():
@@ -65,21 +71,22 @@ class Effects:
             last = self.outcomes.get(effect)
             if effect in self.running or (last and not last.error):
                 continue
-            if last and (due := last.at + backoff_s(last.failures)) > self._clock():
+            if last and (due := last.at + RETRY.delay_s(last.failures, last.at)) > self._clock():
                 retries.append(due)
             else:
                 self._start(effect, perform)
-        return min(retries, default=None)
+        self.retry_at = min(retries, default=None)
+
+    def clear(self) -> None:
+        """Forgets them all, once none is running."""
+        self._wanted, self.outcomes, self.spans, self.retry_at = {}, {}, [], None
 
     def recovered(self, effect: Effect) -> None:
         """For an effect that runs until it is cancelled: its earlier failures no longer count."""
         self.outcomes.pop(effect, None)
 
     async def close(self) -> None:
-        tasks = list(self.running.values())
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_and_wait(self.running.values())
 
     def _start(self, effect: Effect, perform: Callable[[Any], Awaitable[Any]]) -> None:
         def done(_: object) -> None:
@@ -104,8 +111,8 @@ class Effects:
                     raise
             warn_once(exhausted)
             self.outcomes.pop(effect, None)
-            if give_up_at is None or self._clock() - began > _EXHAUSTED_PATIENCE_S:
-                give_up_at = self._clock() + _EXHAUSTED_PATIENCE_S
+            if give_up_at is None or self._clock() - began > _EXHAUSTED_TIMEOUT_S:
+                give_up_at = self._clock() + _EXHAUSTED_TIMEOUT_S
                 self.spans.append(Event(self._clock(), "wait", str(exhausted)))
                 self._wake()
             elif self._clock() > give_up_at:

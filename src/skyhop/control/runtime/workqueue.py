@@ -4,41 +4,60 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections import Counter
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Generic, TypeVar
 
+from skyhop.common.backoff import Backoff
 from skyhop.common.log_limit import warn_once
+from skyhop.common.tasks import cancel_and_wait
 from skyhop.spec.exhaustion import as_exhausted
 
 _log = logging.getLogger(__name__)
-_MAX_BACKOFF_S = 30
+K = TypeVar("K", bound=Hashable)
+
+RETRY = Backoff(0.2, 30)  # after a pass or an effect that failed
 _EXHAUSTED_PAUSE_S = 2.0
 
 
 def backoff_s(failures: int) -> float:
-    return min(_MAX_BACKOFF_S, 0.1 * 2.0 ** min(failures, 16))
+    return min(30, 0.1 * 2.0 ** min(failures, 16))
 
 
-class WorkQueue:
+class WorkQueue(Generic[K]):
     """A key that is not being handled costs no task, only at most one timer."""
 
-    def __init__(self, handle: Callable[[str], Awaitable[float | None]]) -> None:
+    def __init__(self, name: str, handle: Callable[[K], Awaitable[float | None]]) -> None:
         """`handle` returns the seconds after which it wants another pass, if it does."""
+        self._name = name
         self._handle = handle
-        self._dirty: set[str] = set()
-        self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._timers: dict[str, asyncio.TimerHandle] = {}
-        self._failures: dict[str, int] = {}
+        self._dirty: set[K] = set()
+        self._tasks: dict[K, asyncio.Task[None]] = {}
+        self._timers: dict[K, asyncio.TimerHandle] = {}
+        self._failures: Counter[K] = Counter()
         self._closed = False
 
-    def wake(self, key: str) -> None:
+    @property
+    def depth(self) -> int:
+        """How many keys have a pass that is due or under way."""
+        return len(self._tasks)
+
+    def wake(self, key: K) -> None:
         if self._closed:
             return
         self._dirty.add(key)
         if key not in self._tasks:
             self._tasks[key] = asyncio.create_task(self._drain(key))
 
+    def wake_after(self, delay_s: float | None, key: K) -> None:
+        """Replaces the key's timer. None leaves it without one."""
+        if timer := self._timers.pop(key, None):
+            timer.cancel()
+        if delay_s is not None and not self._closed:
+            self._timers[key] = asyncio.get_running_loop().call_later(max(delay_s, 0.001), self.wake, key)
+
     async def settle(self) -> None:
-        """Wait for the passes that are due now."""
+        """Waits for the passes that are due now."""
         if self._tasks:
             await asyncio.wait(list(self._tasks.values()))
 
@@ -46,11 +65,9 @@ class WorkQueue:
         self._closed = True
         for timer in self._timers.values():
             timer.cancel()
-        for task in self._tasks.values():
-            task.cancel()
-        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        await cancel_and_wait(self._tasks.values())
 
-    async def _drain(self, key: str) -> None:
+    async def _drain(self, key: K) -> None:
         delay_s = None
         while key in self._dirty:
             self._dirty.remove(key)
@@ -62,12 +79,9 @@ class WorkQueue:
                     warn_once(exhausted)
                     delay_s = _EXHAUSTED_PAUSE_S
                 else:
-                    _log.exception("A pass over %s failed, and will be tried again", key)
-                    self._failures[key] = self._failures.get(key, 0) + 1
-                    delay_s = backoff_s(self._failures[key])
+                    _log.exception("A pass over %s %s failed, and will be tried again", self._name, key)
+                    self._failures[key] += 1
+                    delay_s = RETRY.delay_s(self._failures[key], key)
                 self._dirty.discard(key)
-        if timer := self._timers.pop(key, None):
-            timer.cancel()
-        if delay_s is not None:
-            self._timers[key] = asyncio.get_running_loop().call_later(max(delay_s, 0.001), self.wake, key)
+        self.wake_after(delay_s, key)
         del self._tasks[key]

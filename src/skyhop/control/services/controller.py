@@ -1,9 +1,9 @@
-"""The services' loop."""
+"""The service controller."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace as with_fields
 from functools import partial
 
@@ -15,8 +15,8 @@ from skyhop.control.clusters.controller import ClusterController
 from skyhop.control.clusters.jobs.assignment import with_variables
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.pools.workers import free_name
+from skyhop.control.runtime.controller import Controller
 from skyhop.control.runtime.dependencies import Dependencies
-from skyhop.control.runtime.workqueue import WorkQueue
 from skyhop.control.services import ports
 from skyhop.control.services.commands import REPLICA_ID_VARIABLE
 from skyhop.control.services.decide import MAX_FAILURES, decide
@@ -40,34 +40,30 @@ _RESTART_PAUSE_S = 1
 _PREEMPTION_MEMORY_S = 3600
 
 
-class ServiceController:
+class ServiceController(Controller[str]):
+    kind = "service"
+
     def __init__(self, deps: Dependencies, clusters: ClusterController) -> None:
+        super().__init__(deps)
         self.links: dict[str, Link] = {}  # by the service's name
-        self._deps = deps
-        self._clusters = clusters
         self._folder = Home().run / "services"
         self._since = deps.clock()
         # Whether each provider's nodes share machines. Asked here, since a transaction is on another thread.
         self._shared: dict[str, bool] = {}
-        self._queue = WorkQueue(self._pass)
         clusters.on_change.append(self._cluster_changed)
 
-    async def start(self) -> None:
+    async def _initial_keys(self) -> Iterable[str]:
         services = await self._deps.db.run(service_rows.all_services)
         for cluster in await self._deps.db.run(rows.find_clusters) if services else ():
             self._note_provider(cluster)
-        for service in services:
-            self.wake(service.name)
         # Left here while another host reconciled, or by a database that has since been restored.
         ours = self._deps.providers.installation[:8]
         await stop_all(self._folder, prefix=ours, but={service.id for service in services})
+        return [service.name for service in services]
 
     async def close(self) -> None:
-        await self._queue.close()
+        await super().close()
         await asyncio.gather(*(link.close() for link in self.links.values()))
-
-    def wake(self, name: str) -> None:
-        self._queue.wake(name)
 
     def _cluster_changed(self, cluster: Cluster) -> None:
         if (owner := cluster.owner_ref) and owner.kind == OwnerKind.SERVICE:
@@ -78,44 +74,43 @@ class ServiceController:
         if cluster.plan and (name := cluster.plan.choice.offer.provider) not in self._shared:
             self._shared[name] = ports.shares_machines(self._deps.providers, name)
 
-    async def _pass(self, name: str) -> float | None:
+    async def _reconcile(self, name: str) -> ServiceStep | None:
         deps = self._deps
         if (link := self.links.get(name)) is None:
-            if (row := await deps.db.run(lambda db: service_rows.service(db, name))) is None:
+            if (row := await self._transact(name, lambda db: service_rows.service(db, name))) is None:
                 return None
             link = self.links[name] = Link(self._folder / row.id, partial(self.wake, name))
         facts = Facts(0, {}, link.report, self._since, has_no_balancer=not link.is_running())
-        step, woken = await deps.db.run(partial(self._decide_and_store, name, facts))
-        for cluster_id in woken:
-            self._clusters.wake(cluster_id)
+        step = await self._transact(name, partial(self._decide_and_store, name, facts))
         service, rules = step.service, step.service.current.settings.replica_policy
         link.minds_traffic = rules.min_replicas < rules.max_replicas
         if service.is_going and not service.leaving:
             await link.stop()
-            await deps.db.run(lambda db: service_rows.remove(db, name))
+            await self._transact(name, lambda db: service_rows.remove(db, name))
             del self.links[name]
         elif link.is_running() or (not service.is_going and await self._start_balancer(service, link)):
             link.tell(orders_for(service, step.facts.seen, deps.providers))
         elif not service.is_going:
             step.requeue_at(deps.clock() + _RESTART_PAUSE_S)
         deps.signals.notify(service_rows.CHANGED)
-        return step.wake_at - deps.clock() if step.wake_at else None
+        return step
 
     async def _start_balancer(self, service: Service, link: Link) -> bool:
-        db = self._deps.db
-        taken = {each.port for each in await db.run(service_rows.all_services)}
+        taken = {each.port for each in await self._transact(service.name, service_rows.all_services)}
         choices = [service.port] if service.port else [port for port in _ENDPOINT_PORTS if port not in taken]
         try:
             with await asyncio.to_thread(listen, service.host, choices) as listener:
                 if service.port is None:
-                    await db.run(partial(_keep_port, service.name, listener.getsockname()[1]))
+                    await self._transact(
+                        service.name, partial(_keep_port, service.name, listener.getsockname()[1])
+                    )
                 link.start(listener)
         except (SkyhopError, OSError) as error:
             link.problem = str(error)
             return False
         return True
 
-    def _decide_and_store(self, name: str, facts: Facts, db: Connection) -> tuple[ServiceStep, list[str]]:
+    def _decide_and_store(self, name: str, facts: Facts, db: Connection) -> ServiceStep:
         before, now = service_rows.service(db, name), self._deps.clock()
         assert before is not None  # only a pass removes it
         facts = with_fields(facts, now=now, seen=_look(db, before, self._shared))
@@ -123,17 +118,16 @@ class ServiceController:
             taken = {(each.machine, each.port): each.attempt.cluster_name for each in _others(db, name)}
             facts = with_fields(facts, taken_ports=taken)
         step = decide(before, facts)
-        service, woken = step.service, []
+        service = step.service
         for replica in step.take_down:
             cluster = facts.seen[replica.number].cluster
             take_down(cluster, now)
             cluster.purged |= service.purged
             rows.save_cluster(db, cluster)
-            woken.append(cluster.id)
         others = _others(db, name) if step.make else []
         try:
             for is_spot in step.make[:_MAKE_AT_ONCE]:
-                woken.append(self._make_replica(db, service, others, is_spot, now))
+                self._make_replica(db, service, others, is_spot, now)
         except SkyhopError as error:
             service.failures, service.reason = max(MAX_FAILURES, service.failures + 1), str(error)
             service.retry_at = now + min(MAX_PAUSE_S, 5 * service.failures)
@@ -141,11 +135,11 @@ class ServiceController:
         if service != before:
             service_rows.save(db, service)
         service_rows.tell(db, name, step.events, now)
-        return step, woken
+        return step
 
     def _make_replica(
         self, db: Connection, service: Service, others: list[Replica], is_spot: bool, now: float
-    ) -> str:
+    ) -> None:
         version, number = service.current, service.replicas_made + 1
         order, key = version.order, f"{subject(service.name)}/{service.id}/{number}"
         neighbours = [*others, *service.replicas, *service.leaving]
@@ -170,7 +164,6 @@ class ServiceController:
         attempt = Attempt(cluster.id, cluster.name, job.id, now)
         service.replicas += (Replica(number, version.number, attempt, port, is_spot),)
         service.replicas_made = number
-        return cluster.id
 
 
 def _look(db: Connection, service: Service, shared: Mapping[str, bool]) -> dict[int, ObservedReplica]:

@@ -1,4 +1,4 @@
-"""What follows for a volume and its requests from one attempt at the back end. Pure."""
+"""One pass over a volume: what to ask of the back end, and what its answer means for the rows. Pure."""
 
 from __future__ import annotations
 
@@ -6,6 +6,10 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+from skyhop.control.runtime.effects import Effect, Outcome
+from skyhop.control.runtime.result import Result
 from skyhop.control.volumes.commands import APPLY, DELETE
 from skyhop.providers.base import VolumeState
 from skyhop.spec.errors import RequestCancelled, SkyhopError, Unreachable
@@ -14,49 +18,73 @@ from skyhop.store.volumes import NamedVolume
 from skyhop.wire.requests import Event, Failure
 from skyhop.wire.statuses import RequestStatus
 
-BIND_PATIENCE_S = 3
-DELETE_PATIENCE_S = 60
+# How long a request waits for the back end. The work goes on after that.
+BIND_TIMEOUT_S = 3
+DELETE_TIMEOUT_S = 60
 _LONGEST_PAUSE_S = 120
 
 
 @dataclass(frozen=True)
-class Attempt:
-    state: VolumeState | None = None  # of one that should be present
-    gone: bool = False  # of one that should be gone
-    error: SkyhopError | None = None
+class SyncVolume(Effect):
+    """Takes the volume to its goal. Its value is a `VolumeState`, or for "gone" whether it is gone."""
+
+    goal: str
+    request_ids: frozenset[str]  # those that were open when it began
 
 
 @dataclass
-class Verdict:
+class VolumeStep(Result):
     row: NamedVolume | None  # None: forget it
-    requests: list[Request]
-    now: float
+    finished: list[Request] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
-    again_s: float | None = None
 
     def finish(self, request: Request, error: SkyhopError | None = None, note: str = "") -> None:
-        request.status, request.finished_at = RequestStatus.SUCCEEDED, self.now
+        request = replace(
+            request, status=RequestStatus.SUCCEEDED, finished_at=max(self.now, request.created_at)
+        )
         if error:
             cancelled = isinstance(error, RequestCancelled)
             request.status = RequestStatus.CANCELLED if cancelled else RequestStatus.FAILED
             request.failure = Failure(Failure.of(error).kind, f"{error}\n{note}".strip())
+        self.finished.append(request)
 
     def warn(self, request: Request, message: str) -> None:
         self.events.append(Event(self.now, "warning", message, request.id))
 
-    def look_again(self, since: float) -> None:
-        """The longer something has lasted, the less often it is looked at."""
-        self.again_s = min(_LONGEST_PAUSE_S, max(0.1, (self.now - since) / 2))
+    def poll_again(self, since: float) -> None:
+        """The longer something has lasted, the less often it is polled."""
+        self.requeue_at(self.now + min(_LONGEST_PAUSE_S, max(0.1, (self.now - since) / 2)))
+
+
+def next_effect(row: NamedVolume, requests: Sequence[Request]) -> SyncVolume | None:
+    """None for a volume that is ready, and that nobody waits for."""
+    if requests or row.goal == "gone" or row.reason or not row.made:
+        return SyncVolume(row.goal, frozenset(request.id for request in requests))
+    return None
 
 
 def decide(
-    row: NamedVolume, requests: Sequence[Request], attempt: Attempt, now: float, since: float
-) -> Verdict:
+    row: NamedVolume,
+    requests: Sequence[Request],
+    effect: SyncVolume,
+    outcome: Outcome,
+    now: float,
+    since: float,
+) -> VolumeStep:
     """`since` is when this server began to work on the present goal."""
     row = copy(row)
-    verdict = Verdict(row, [copy(request) for request in requests], now)
-    (_present if row.goal == "present" else _gone)(verdict, row, attempt, since)
-    return verdict
+    step = VolumeStep(row, now=now)
+    if row.goal != effect.goal:
+        step.requeue_now()
+    elif row.goal == "gone":
+        _after_delete(step, row, requests, outcome, since)
+    else:
+        # An apply that came during the effect gets one of its own. A delete is answered by any.
+        answered = [request for request in requests if request.id in effect.request_ids]
+        _after_apply(step, row, answered, outcome, since)
+        if len(answered) < len(requests):
+            step.requeue_now()
+    return step
 
 
 def record_state(row: NamedVolume, state: VolumeState) -> None:
@@ -64,50 +92,55 @@ def record_state(row: NamedVolume, state: VolumeState) -> None:
     row.size_gb = state.size_gb or row.size_gb
 
 
-def _present(verdict: Verdict, row: NamedVolume, attempt: Attempt, since: float) -> None:
-    if attempt.state:
+def _after_apply(
+    step: VolumeStep, row: NamedVolume, requests: Sequence[Request], outcome: Outcome, since: float
+) -> None:
+    if not outcome.error:
         row.made = True
-        record_state(row, attempt.state)
+        record_state(row, outcome.value)
     elif not row.made:
-        row.reason = str(attempt.error)
-    for request in verdict.requests:
-        if attempt.error:
+        row.reason = str(outcome.error)
+    for request in requests:
+        if outcome.error:
             note = f"It is recorded, and skyhop keeps trying. To give up: skyhop volumes delete {row.name}"
-            verdict.finish(request, attempt.error, "" if row.made else note)
+            step.finish(request, outcome.error, "" if row.made else note)
         elif not row.reason:
-            verdict.finish(request)
-        elif verdict.now - request.created_at >= BIND_PATIENCE_S:
-            verdict.warn(request, f"Volume {row.name} is not ready yet. {row.reason}")
-            verdict.finish(request)
+            step.finish(request)
+        elif step.now - request.created_at >= BIND_TIMEOUT_S:
+            step.warn(request, f"Volume {row.name} is not ready yet. {row.reason}")
+            step.finish(request)
     if row.reason:
-        verdict.look_again(since)
+        step.poll_again(since)
 
 
-def _gone(verdict: Verdict, row: NamedVolume, attempt: Attempt, since: float) -> None:
-    error, deletes = attempt.error, [request for request in verdict.requests if request.name == DELETE]
-    for request in verdict.requests:
+def _after_delete(
+    step: VolumeStep, row: NamedVolume, requests: Sequence[Request], outcome: Outcome, since: float
+) -> None:
+    error, is_gone, backend_name = outcome.error, bool(outcome.value), row.volume.name_on_backend
+    deletes = [request for request in requests if request.name == DELETE]
+    for request in requests:
         if request.name == APPLY:
-            verdict.finish(request, RequestCancelled(f"Volume {row.name} was deleted meanwhile."))
+            step.finish(request, RequestCancelled(f"Volume {row.name} was deleted meanwhile."))
     purge = f"To forget it instead: skyhop volumes delete --purge {row.name}"
-    if attempt.gone or row.purged:
-        verdict.row = None
+    if is_gone or row.purged:
+        step.row = None
         for request in deletes:
-            if not attempt.gone:
-                left = f"Volume {row.name} is forgotten, but {row.volume.name_on_backend} may still exist."
-                verdict.warn(request, f"{left} {error or ''}".strip())
+            if not is_gone:
+                left = f"Volume {row.name} is forgotten, but {backend_name} may still exist."
+                step.warn(request, f"{left} {error or ''}".strip())
             elif row.volume.spec.use_existing:
-                kept = f"{row.volume.name_on_backend} and its data stay, since skyhop only registered it."
-                verdict.events.append(Event(verdict.now, "info", kept, request.id))
-            verdict.finish(request)
-    elif error and not isinstance(error, Unreachable):
+                kept = f"{backend_name} and its data stay, since skyhop only registered it."
+                step.events.append(Event(step.now, "info", kept, request.id))
+            step.finish(request)
+        return
+    if error and not isinstance(error, Unreachable):
         # Data must not vanish days later, when whatever refused this happens to end.
         row.goal = "present"
         for request in deletes:
-            verdict.finish(request, error, purge)
-        verdict.look_again(since)
+            step.finish(request, error, purge)
     else:
-        error = error or SkyhopError(f"The back end has not finished deleting {row.volume.name_on_backend}.")
+        unfinished = SkyhopError(f"The back end has not finished deleting {backend_name}.")
         for request in deletes:
-            if attempt.error or verdict.now - request.created_at >= DELETE_PATIENCE_S:
-                verdict.finish(request, error, f"The deletion is recorded, and goes on. {purge}")
-        verdict.look_again(since)
+            if error or step.now - request.created_at >= DELETE_TIMEOUT_S:
+                step.finish(request, error or unfinished, f"The deletion is recorded, and goes on. {purge}")
+    step.poll_again(since)
