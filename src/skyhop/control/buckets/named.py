@@ -22,8 +22,6 @@ from skyhop.store import managed_rows, rows, service_rows, storage
 from skyhop.store.storage import NamedStorage
 from skyhop.wire.storage import StorageStatus
 
-SUBJECT = "storage"  # signalled when a row changes
-
 _turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
 
@@ -65,7 +63,6 @@ class Claim:
             if row.user == self.user or not self.access.confined:
                 self._note(row, bucket)
                 await self.deps.db.run(lambda db: storage.save(db, row))
-                self.deps.signals.notify(SUBJECT)
         return row, bucket
 
     async def _ensure(self, row: NamedStorage) -> Bucket:

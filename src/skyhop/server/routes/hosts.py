@@ -97,8 +97,6 @@ async def _evict(ctx: Context, places: Collection[tuple[str, str]]) -> None:
         return not left
 
     ids = await ctx.deps.db.run(mark)
-    for cluster_id in ids:
-        ctx.clusters.wake(cluster_id)
     with suppress(TimeoutError):
         async with asyncio.timeout(_FORCE_LIMIT_S):
             while not await ctx.deps.db.run(have_ended):

@@ -52,18 +52,16 @@ async def launch(request: Request) -> Response:
         if earlier := await replayed(request, call.caller):
             return reply(earlier)
         raise
-    added: list[ManagedJob] = []
 
     def write(db: Connection) -> None:
         if call.pool and (pool := managed_rows.pool(db, call.pool)):
             order = pool.order
             must_enter(who(request), f"Pool {pool.name}", pool.user, order.access, order.task.resources)
-        added.extend(submit.store(db, admitted))
+        added = submit.store(db, admitted)
         result = JobsSubmitted([job.id for job in added], admitted.recovery, list(admitted.warnings))
         rows.add_request(db, finished("jobs.launch", call.caller.request_id, request, added[0].name, result))
 
     record = await record_once(request, call.caller, write)
-    ctx.jobs.added(added)
     return reply(record)
 
 
@@ -111,8 +109,6 @@ async def cancel_jobs(request: Request) -> Response:
     """Returns the ids of the jobs that are now being cancelled."""
     call, ctx = await body(request, JobsCancelCall), context(request)
     ids = await ctx.deps.db.run(lambda db: _cancel(db, call, who(request)))
-    for job_id in ids:
-        ctx.jobs.wake(job_id)
     return reply(ids)
 
 

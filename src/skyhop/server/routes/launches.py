@@ -177,18 +177,14 @@ async def _record(
 async def _write(
     request: Request, caller: Caller, name: str, write: Callable[[ClusterCommands], str]
 ) -> Response:
-    ctx, woken = context(request), []
+    ctx = context(request)
     await _catch_up(request, name)
     deps = ctx.deps
     record = await record_once(
         request,
         caller,
-        lambda db: woken.append(
-            write(ClusterCommands(db, deps.providers, caller.request_id, user(request), deps.clock()))
-        ),
+        lambda db: write(ClusterCommands(db, deps.providers, caller.request_id, user(request), deps.clock())),
     )
-    for cluster_id in woken:
-        ctx.clusters.wake(cluster_id)
     return reply(record)
 
 

@@ -65,7 +65,6 @@ async def apply(request: Request) -> Response:
         )
 
     record = await record_once(request, call.caller, write)
-    ctx.pools.wake(call.name)
     return reply(record)
 
 
@@ -81,12 +80,9 @@ async def down(request: Request) -> Response:
             _must_own(db, who(request), name)
         return [job_id for name in call.names for job_id in commands.down(db, name, purge=call.purge)]
 
-    for job_id in await deps.db.run(write):
-        ctx.jobs.wake(job_id)
+    await deps.db.run(write)
     deadline = deps.clock() + _REMOVAL_PATIENCE_S
     with deps.signals.watch(*map(subject, call.names)) as changed:
-        for name in call.names:
-            ctx.pools.wake(name)
         while left := await deps.db.run(
             lambda db: [name for name in call.names if managed_rows.pool(db, name)]
         ):

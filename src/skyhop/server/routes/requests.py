@@ -69,7 +69,6 @@ async def cancel(request: Request, request_id: str) -> Response:
         return found
 
     found = await ctx.deps.db.run(write)
-    ctx.clusters.wake(found.subject)
     ctx.deps.signals.notify(found.subject)
     return reply(request_record(found))
 

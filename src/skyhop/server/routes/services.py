@@ -147,8 +147,6 @@ async def down(request: Request) -> Response:
         return [each.name for each in await ctx.deps.db.run(service_rows.all_services) if each.id in ids]
 
     ids = await ctx.deps.db.run(write)
-    for name in call.names:
-        ctx.services.wake(name)
     if names := await _wait(ctx, left, _REMOVAL_PATIENCE_S):
         raise Unreachable(
             f"Service {names[0]} is still being removed, and will go on being. `skyhop serve status` says "
@@ -168,9 +166,7 @@ async def terminate_replica(request: Request) -> Response:
         service = _own(db, request, call.name, going_too=True)
         return commands.terminate(db, service, call.replica_id, purge=call.purge, now=ctx.deps.clock())
 
-    if cluster_id := await ctx.deps.db.run(write):
-        ctx.clusters.wake(cluster_id)
-    ctx.services.wake(call.name)
+    await ctx.deps.db.run(write)
     return reply(None)
 
 
@@ -240,13 +236,11 @@ def _own(db: Connection, request: Request, name: str, *, going_too: bool = False
 async def _record(
     request: Request, what: str, caller: Caller, name: str, write: Callable[[Connection], Served]
 ) -> RequestRecord:
-    record = await record_once(
+    return await record_once(
         request,
         caller,
         lambda db: rows.add_request(db, finished(what, caller.request_id, request, name, write(db))),
     )
-    context(request).services.wake(name)
-    return record
 
 
 async def _balancers(ctx: Context, names: list[str], limit_s: float) -> None:

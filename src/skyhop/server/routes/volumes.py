@@ -94,5 +94,4 @@ async def _write(
         write(VolumeIntake(db, caller.request_id, user(request), ctx.deps.clock()))
 
     record = await record_once(request, caller, checked)
-    ctx.volumes.wake(name)
     return reply(record)
