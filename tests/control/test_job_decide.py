@@ -5,7 +5,7 @@ from copy import deepcopy
 
 import pytest
 
-from skyhop.control.jobs.changes import End, Start
+from skyhop.control.jobs.changes import EndAttempt, StartAttempt
 from skyhop.control.jobs.decide import decide
 from skyhop.control.jobs.step import ObservedJob
 from skyhop.spec.types import JobRecovery
@@ -38,7 +38,7 @@ def seeing(job, cluster=None, now=NOW, **fields):
     return ObservedJob(now, {ATTEMPT: (cluster or up_cluster(), job)}, **fields)
 
 
-@pytest.mark.parametrize(("has_turn", "changes"), [(False, []), (True, [Start(0)])])
+@pytest.mark.parametrize(("has_turn", "changes"), [(False, []), (True, [StartAttempt(0)])])
 def test_a_job_starts_only_in_its_turn(has_turn, changes):
     assert decide(managed(task()), ObservedJob(NOW, has_turn=has_turn)).changes == changes
 
@@ -63,7 +63,11 @@ def test_a_job_starts_only_in_its_turn(has_turn, changes):
 def test_an_attempts_end_is_a_result_or_a_recovery(job, fields, verdict):
     result = decide(managed(running_task(**fields)), seeing(job, has_turn=True))
     [after] = result.job.tasks
-    assert (after.verdict, after.recoveries, result.changes) == (verdict, int(not verdict), [End(ATTEMPT)])
+    assert (after.verdict, after.recoveries, result.changes) == (
+        verdict,
+        int(not verdict),
+        [EndAttempt(ATTEMPT)],
+    )
     assert not after.status.is_terminal()  # until its cluster is gone
 
 
@@ -76,7 +80,7 @@ def test_a_job_that_can_start_nowhere_fails(prospect, verdict):
     assert result.job.tasks[0].verdict == verdict
 
 
-@pytest.mark.parametrize(("ended_at", "changes"), [(None, []), (NOW, [Start(0)])])
+@pytest.mark.parametrize(("ended_at", "changes"), [(None, []), (NOW, [StartAttempt(0)])])
 def test_the_next_attempt_waits_until_the_last_is_gone(ended_at, changes):
     recovering = task(leaving=ATTEMPT, left_at=NOW - 1, recoveries=1, history=(ATTEMPT,))
     result = decide(managed(recovering), seeing(LOST, up_cluster(ended_at=ended_at), has_turn=True))
@@ -94,12 +98,12 @@ def test_the_next_attempt_waits_until_the_last_is_gone(ended_at, changes):
 def test_a_time_limit_sets_a_timer_and_ends_the_attempt_then(job, cluster, due_at):
     waiting = decide(job, seeing(running_job(), cluster))
     assert (waiting.changes, waiting.wake_at) == ([], due_at)
-    assert decide(job, seeing(running_job(), cluster, now=due_at)).changes == [End(ATTEMPT)]
+    assert decide(job, seeing(running_job(), cluster, now=due_at)).changes == [EndAttempt(ATTEMPT)]
 
 
 @pytest.mark.parametrize(
     ("first", "changes", "second"),
-    [(Status.SUCCEEDED, [Start(1)], Status.PENDING), (Status.FAILED, [], Status.CANCELLED)],
+    [(Status.SUCCEEDED, [StartAttempt(1)], Status.PENDING), (Status.FAILED, [], Status.CANCELLED)],
 )
 def test_a_pipeline_goes_on_only_after_a_success(first, changes, second):
     done = task("prepare", status=first, verdict=first, history=(ATTEMPT,))
@@ -135,10 +139,10 @@ def test_properties_of_any_pass():
         assert job == before, f"{seed}: the input was changed"
         assert result == decide(job, given), f"{seed}: not a function of its inputs"
         assert after.verdict != Status.SUCCEEDED or queued is SUCCEEDED, f"{seed}: a false success"
-        if any(isinstance(each, Start) for each in result.changes):
+        if any(isinstance(each, StartAttempt) for each in result.changes):
             assert given.has_turn and not after.cancel_reason, seed
             assert not (first.attempt or first.leaving) or cluster.ended_at, f"{seed}: two attempts at once"
         if first.attempt and not after.attempt:
-            assert End(ATTEMPT) in result.changes, f"{seed}: a cluster would leak"
+            assert EndAttempt(ATTEMPT) in result.changes, f"{seed}: a cluster would leak"
         if result.job.closed_at is not None:
             assert all(each.status.is_terminal() and not each.leaving for each in result.job.tasks), seed

@@ -18,7 +18,7 @@ from skyhop.store import encryption, expiry, managed_rows, rows
 from skyhop.store.database import Database
 from skyhop.store.files import FileStore
 from skyhop.store.logs import LogStore
-from skyhop.store.managed import AdmittedTask, Attempt, ManagedJob, Pool, TaskRun, Worker
+from skyhop.store.managed import AdmittedTask, Attempt, ManagedJob, Pool, PoolWorker, TaskRun
 from skyhop.store.records import Cluster, ClusterSpec, Job, Payload, Request
 from skyhop.store.signals import Signals
 from skyhop.wire.jobs import ManagedJobStatus
@@ -114,7 +114,7 @@ def test_what_a_managed_job_a_pool_or_a_reader_needs_stays(server):
         server.cluster(name, 1)
         server.jobs(name, {1: 1})
     server.managed_job(attempt=Attempt("worker", "", 2, 0), history=(Attempt("preempted", "", 1, 0),))
-    workers = (Worker(1, 1, Attempt("worker", "", 1, 0)),)
+    workers = (PoolWorker(1, 1, Attempt("worker", "", 1, 0)),)
     pool = Pool("pool", "ada", 0, AdmittedTask(TaskSpec(), Access()), 1, 1, 1, workers=workers)
     server.do(lambda db: managed_rows.save_pool(db, pool))
     reading = [server.deps.logs.get("worker", "3"), server.deps.logs.get("read", "1")]

@@ -13,7 +13,7 @@ from skyhop.balancer.messages import BalancerReport, ReplicaProbeResult
 from skyhop.control.services import commands
 from skyhop.control.services.controller import _crowded_places
 from skyhop.control.services.decide import SETTLE_S, decide
-from skyhop.control.services.step import Facts, ObservedReplica
+from skyhop.control.services.step import ObservedReplica, ObservedService
 from skyhop.placement.offers import Choice, Offer
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.spec.errors import InvalidTaskError, NotSupportedError
@@ -54,7 +54,7 @@ class World:
                 self.service,
                 BalancerReport(self.health, self.traffic) if self.is_in_touch else None,
             )
-            step = decide(before, Facts(self.now, self.seen, report))
+            step = decide(before, ObservedService(self.now, self.seen, report))
             self.service = step.service
             for replica in step.take_down:
                 cluster = self.seen[replica.number].cluster

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from skyhop.balancer import listener as listeners
 from skyhop.balancer import proxy
 from skyhop.balancer.messages import Orders, ReplicaOrder
-from skyhop.control.services import link as links
+from skyhop.control.services import balancer_link as links
 from skyhop.placement.offers import Offer
 from skyhop.spec.service_settings import Probe
 from skyhop.wire.services import Certificate

@@ -107,7 +107,7 @@ class ManagedJob(Struct, omit_defaults=True):
     closed_at: float | None = None  # nothing is left of it, and nothing left to do
 
 
-class Worker(Struct, frozen=True, omit_defaults=True):
+class PoolWorker(Struct, frozen=True, omit_defaults=True):
     number: int
     version: int
     setup: Attempt
@@ -132,11 +132,11 @@ class Pool(Struct, omit_defaults=True):
 
     target: int = 0
     drift: tuple[int, float] | None = None  # which way the load has pointed, and since when
-    workers: tuple[Worker, ...] = ()
-    leaving: tuple[Worker, ...] = ()
+    workers: tuple[PoolWorker, ...] = ()
+    leaving: tuple[PoolWorker, ...] = ()
     draining: int | None = None  # an old worker that takes no more jobs, to make room for a new one
     workers_made: int = 0
     failures: int = 0  # of this version's workers, in a row
-    last_failed: Worker | None = None
+    last_failed: PoolWorker | None = None
     retry_at: float = 0
     reason: str = ""

@@ -12,10 +12,9 @@ from skyhop.control.clusters.commands import ClusterCommands, take_down
 from skyhop.control.clusters.jobs.assignment import with_variables
 from skyhop.control.clusters.placement.offer_discovery import route_of
 from skyhop.control.clusters.submission import Submission
-from skyhop.control.jobs import attempts
-from skyhop.control.jobs.changes import Change, End, Hurry, Introduce, Start
+from skyhop.control.jobs import attempts, pool_workers
+from skyhop.control.jobs.changes import AnnouncePeers, Change, EndAttempt, RetryNow, StartAttempt
 from skyhop.control.jobs.step import JobStep
-from skyhop.control.pools import workers
 from skyhop.providers.registry import Providers
 from skyhop.spec.errors import SkyhopError, VolumeInUseError
 from skyhop.spec.types import Autostop, TaskSpec
@@ -39,19 +38,19 @@ class Applier:
     sheet: JobStep
 
     def apply(self, change: Change) -> None:
-        if isinstance(change, Start):
+        if isinstance(change, StartAttempt):
             self._start(change.index)
             return
         if (cluster := rows.cluster(self.db, change.attempt.cluster_id)) is None:
             return
         match change:
-            case End(attempt) if self.sheet.job.pool is not None:
+            case EndAttempt(attempt) if self.sheet.job.pool is not None:
                 self._cancel(attempt)
-            case End():
+            case EndAttempt():
                 take_down(cluster, self.sheet.now, self.sheet.job.grace_s)
-            case Hurry():
+            case RetryNow():
                 cluster.retry_at = 0
-            case Introduce(addresses=addresses):
+            case AnnouncePeers(addresses=addresses):
                 cluster.peer_addresses = dict(addresses)
                 cluster.settings_serial += 1
         rows.save_cluster(self.db, cluster)
@@ -119,7 +118,9 @@ class Applier:
             index = next(number for number, each in enumerate(job.tasks) if each is task)
             steps = [each.task for each in managed_rows.orders(self.db, job.id)]
             wanted = replace(wanted, route=route_of(steps, index, job.tasks[index - 1].infra))
-        cluster, queued, _ = intake.enqueue(workers.free_name(self.db, task.name, job.id), submission, wanted)
+        cluster, queued, _ = intake.enqueue(
+            pool_workers.free_name(self.db, task.name, job.id), submission, wanted
+        )
         return cluster, queued
 
     def _on_worker(
@@ -127,7 +128,7 @@ class Applier:
     ) -> tuple[Cluster, Job] | None:
         assert self.sheet.job.pool is not None
         workdir = order.uploads[source_key(order.task.workdir)].tree if order.task.workdir else None
-        found = workers.find_room(self.db, self.sheet.job.pool, order.task, workdir)
+        found = pool_workers.find_room(self.db, self.sheet.job.pool, order.task, workdir)
         if isinstance(found, str):
             attempts.show_waiting(self.sheet, task, found)
             return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from skyhop.control.jobs.changes import End
+from skyhop.control.jobs.changes import EndAttempt
 from skyhop.control.jobs.step import JobStep
 from skyhop.placement.rank import place, shape
 from skyhop.store.managed import TaskRun
@@ -39,7 +39,7 @@ def conclude(sheet: JobStep, task: TaskRun, verdict: Status, reason: str) -> Non
 def release(sheet: JobStep, task: TaskRun) -> None:
     _stop_clock(task, sheet.now)
     if task.attempt:
-        sheet.changes.append(End(task.attempt))
+        sheet.changes.append(EndAttempt(task.attempt))
         task.leaving, task.attempt, task.left_at, task.adopted_restarts = task.attempt, None, sheet.now, 0
 
 
@@ -169,7 +169,7 @@ def _see_off(sheet: JobStep, task: TaskRun) -> None:
             task.history += (task.leaving,)
         given_s = cluster.grace_s if sheet.job.pool is None else job.grace_s
         if not job.finished and given_s < sheet.job.grace_s:
-            sheet.changes.append(End(task.leaving))
+            sheet.changes.append(EndAttempt(task.leaving))
         is_gone = cluster.ended_at is not None or (
             sheet.job.pool is not None and job.finished and not task.was_silent
         )

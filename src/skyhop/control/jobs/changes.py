@@ -9,32 +9,32 @@ from skyhop.store.managed import Attempt
 
 
 @dataclass(frozen=True)
-class Start:
+class StartAttempt:
     """Make an attempt at this task."""
 
     index: int
 
 
 @dataclass(frozen=True)
-class End:
+class EndAttempt:
     """Take the attempt's cluster down or, on a pool's worker, cancel its job."""
 
     attempt: Attempt
 
 
 @dataclass(frozen=True)
-class Hurry:
+class RetryNow:
     """Cut short the cluster's pause between tries, because room has appeared."""
 
     attempt: Attempt
 
 
 @dataclass(frozen=True)
-class Introduce:
+class AnnouncePeers:
     """Tell a member of a group where its peers are."""
 
     attempt: Attempt
     addresses: Mapping[str, str]
 
 
-Change = Start | End | Hurry | Introduce
+Change = StartAttempt | EndAttempt | RetryNow | AnnouncePeers

@@ -5,7 +5,7 @@ from __future__ import annotations
 from copy import copy
 
 from skyhop.control.jobs import attempts
-from skyhop.control.jobs.changes import Hurry, Introduce, Start
+from skyhop.control.jobs.changes import AnnouncePeers, RetryNow, StartAttempt
 from skyhop.control.jobs.step import JobStep, ObservedJob
 from skyhop.store.managed import ManagedJob, TaskRun, Turn
 from skyhop.store.records import Cluster
@@ -124,7 +124,7 @@ def _introduce(sheet: JobStep) -> None:
     }
     for task, cluster in up:
         if task.attempt and not addresses.items() <= cluster.peer_addresses.items():
-            sheet.changes.append(Introduce(task.attempt, cluster.peer_addresses | addresses))
+            sheet.changes.append(AnnouncePeers(task.attempt, cluster.peer_addresses | addresses))
 
 
 def _take_turn(sheet: JobStep) -> Turn | None:
@@ -147,14 +147,14 @@ def _take_turn(sheet: JobStep) -> Turn | None:
             attempts.show_waiting(sheet, task, task.reason if task.recoveries else "")
         return "waiting"
     starts = [
-        Start(number)
+        StartAttempt(number)
         for number, task in enumerate(job.tasks)
         if any(task is each for each in unstarted) and not task.leaving
     ]
     sheet.changes += starts
     for task in roomless if given.room_appeared else ():
         if task.attempt and given.rows[task.attempt][0].status == ClusterStatus.PENDING:
-            sheet.changes.append(Hurry(task.attempt))
+            sheet.changes.append(RetryNow(task.attempt))
     if starts:
         return "seeking"
     if roomless:

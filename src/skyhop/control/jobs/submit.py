@@ -19,8 +19,8 @@ from skyhop.control.clusters.jobs.assignment import overridden
 from skyhop.control.clusters.placement.abilities import FIXED_AT_CREATION
 from skyhop.control.clusters.placement.choose import needs_server
 from skyhop.control.clusters.submission import Submission
+from skyhop.control.jobs import pool_workers
 from skyhop.control.jobs.apply import variables
-from skyhop.control.pools import workers
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.node import inputs
 from skyhop.placement.plan import Access
@@ -147,7 +147,7 @@ def store(db: Connection, admitted: AdmittedJob) -> list[ManagedJob]:
     template, spec = admitted.job, rows.encode(admitted.tasks)
     if template.pool is not None:
         for each in admitted.tasks:
-            workers.check_fit(db, template.pool, each.task)
+            pool_workers.check_fit(db, template.pool, each.task)
     jobs = [replace(template, rank=rank, recovered_by=admitted.recovery) for rank in range(template.num_jobs)]
     for job in jobs:
         managed_rows.add_job(db, job, spec, admitted.task_file)

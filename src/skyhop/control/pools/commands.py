@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from skyhop.control.admission.chain import Admission, parse_one
 from skyhop.control.admission.policy import Occasion
 from skyhop.control.jobs.cancel import mark
-from skyhop.control.pools.workers import live_pool
+from skyhop.control.jobs.pool_workers import live_pool
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
 from skyhop.spec.errors import ClusterNotUpError, InvalidTaskError

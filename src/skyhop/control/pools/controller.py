@@ -12,13 +12,13 @@ from skyhop.control.clusters.commands import ClusterCommands, take_down
 from skyhop.control.clusters.controller import ClusterController
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.jobs.controller import JobController
-from skyhop.control.pools.decide import MAX_FAILURES, Decision, ObservedWorker, decide
-from skyhop.control.pools.workers import free_name
+from skyhop.control.jobs.pool_workers import free_name
+from skyhop.control.pools.decide import MAX_FAILURES, ObservedWorker, PoolStep, decide
 from skyhop.control.runtime.controller import Controller
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import managed_rows, rows
-from skyhop.store.managed import Attempt, Pool, Worker
+from skyhop.store.managed import Attempt, Pool, PoolWorker
 from skyhop.store.owner import OwnerKind, OwnerRef
 from skyhop.store.records import Cluster
 
@@ -46,13 +46,13 @@ class PoolController(Controller[str]):
         if (owner := cluster.owner_ref) and owner.kind == OwnerKind.POOL:
             self.wake(owner.name)
 
-    async def _reconcile(self, name: str) -> Decision | None:
+    async def _reconcile(self, name: str) -> PoolStep | None:
         decision = await self._transact(name, partial(self._decide_and_store, name))
         self._jobs.offer_room(subject(name))
         self._deps.signals.notify(subject(name))
         return decision
 
-    def _decide_and_store(self, name: str, db: Connection) -> Decision | None:
+    def _decide_and_store(self, name: str, db: Connection) -> PoolStep | None:
         if (before := managed_rows.pool(db, name)) is None:
             return None
         now, seen = self._deps.clock(), look(db, before)
@@ -83,7 +83,7 @@ class PoolController(Controller[str]):
         wanted = replace(submission.wanted(), wait_policy="room")
         intake = ClusterCommands(db, self._deps.providers, key, pool.user, now)
         cluster, setup, _ = intake.enqueue(free_name(db, pool.name, number), submission, wanted)
-        pool.workers += (Worker(number, pool.version, Attempt(cluster.id, cluster.name, setup.id, now)),)
+        pool.workers += (PoolWorker(number, pool.version, Attempt(cluster.id, cluster.name, setup.id, now)),)
         pool.workers_made = number
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from skyhop.control.pools.workers import serving
+from skyhop.control.jobs.pool_workers import serving
 from skyhop.control.replicaset.hysteresis import follow
 from skyhop.control.runtime.result import Result
-from skyhop.store.managed import Pool, Worker
+from skyhop.store.managed import Pool, PoolWorker
 from skyhop.store.records import Cluster, Job
 from skyhop.wire.statuses import ClusterStatus, JobStatus
 
@@ -28,16 +28,16 @@ class ObservedWorker:
 
 
 @dataclass
-class Decision(Result):
+class PoolStep(Result):
     pool: Pool
     make: int = 0
-    remove: list[Worker] = field(default_factory=list)
+    remove: list[PoolWorker] = field(default_factory=list)
 
 
-def decide(pool: Pool, seen: Mapping[int, ObservedWorker], waiting_jobs: int, now: float) -> Decision:
+def decide(pool: Pool, seen: Mapping[int, ObservedWorker], waiting_jobs: int, now: float) -> PoolStep:
     """`seen` is by worker number."""
     pool = copy(pool)
-    decision = Decision(pool, now=now)
+    decision = PoolStep(pool, now=now)
     pool.leaving = tuple(
         w for w in pool.leaving if w.number in seen and seen[w.number].cluster.ended_at is None
     )
@@ -67,7 +67,7 @@ def decide(pool: Pool, seen: Mapping[int, ObservedWorker], waiting_jobs: int, no
 
 
 def _make_room(
-    decision: Decision, current: list[Worker], seen: Mapping[int, ObservedWorker], now: float
+    decision: PoolStep, current: list[PoolWorker], seen: Mapping[int, ObservedWorker], now: float
 ) -> None:
     """A pool that holds all the room can only be updated by giving some of it up first."""
     pool = decision.pool
@@ -91,7 +91,9 @@ def _make_room(
     decision.requeue_at(pool.retry_at)
 
 
-def _examine(decision: Decision, worker: Worker, seen: ObservedWorker | None, now: float) -> Worker | None:
+def _examine(
+    decision: PoolStep, worker: PoolWorker, seen: ObservedWorker | None, now: float
+) -> PoolWorker | None:
     """The worker as it now stands, or None if it is no more use."""
     pool = decision.pool
     if seen is None:
@@ -119,7 +121,7 @@ def _examine(decision: Decision, worker: Worker, seen: ObservedWorker | None, no
     return None
 
 
-def _aim(decision: Decision, waiting_jobs: int, *, busy: int, now: float) -> None:
+def _aim(decision: PoolStep, waiting_jobs: int, *, busy: int, now: float) -> None:
     pool = decision.pool
     if pool.is_going:
         pool.target = 0

@@ -8,7 +8,7 @@ from skyhop.control.clusters.describe import cluster_record
 from skyhop.control.pools.controller import look
 from skyhop.control.pools.decide import MAX_FAILURES, ObservedWorker
 from skyhop.store import managed_rows, rows
-from skyhop.store.managed import Pool, Worker
+from skyhop.store.managed import Pool, PoolWorker
 from skyhop.wire.jobs import JobsQuery, ManagedJobStatus, PoolRecord, WorkerRecord
 from skyhop.wire.statuses import ClusterStatus
 
@@ -63,7 +63,7 @@ def pool_record(db: Connection, pool: Pool) -> PoolRecord:
     )
 
 
-def _status(worker: Worker, seen: ObservedWorker) -> str:
+def _status(worker: PoolWorker, seen: ObservedWorker) -> str:
     if worker.is_ready:
         return "READY" if seen.cluster.status == ClusterStatus.UP else "NOT_READY"
     return "STARTING" if seen.cluster.established else "PROVISIONING"

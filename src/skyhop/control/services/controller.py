@@ -14,16 +14,16 @@ from skyhop.control.clusters.commands import ClusterCommands, take_down
 from skyhop.control.clusters.controller import ClusterController
 from skyhop.control.clusters.jobs.assignment import with_variables
 from skyhop.control.clusters.submission import Submission
-from skyhop.control.pools.workers import free_name
+from skyhop.control.jobs.pool_workers import free_name
 from skyhop.control.runtime.controller import Controller
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.services import ports
+from skyhop.control.services.balancer_link import BalancerLink, listen, stop_all
 from skyhop.control.services.commands import REPLICA_ID_VARIABLE
 from skyhop.control.services.decide import MAX_FAILURES, decide
 from skyhop.control.services.health import MAX_PAUSE_S
-from skyhop.control.services.link import Link, listen, stop_all
 from skyhop.control.services.orders import orders_for
-from skyhop.control.services.step import Facts, ObservedReplica, ServiceStep
+from skyhop.control.services.step import ObservedReplica, ObservedService, ServiceStep
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import rows, service_rows
 from skyhop.store.managed import Attempt
@@ -45,7 +45,7 @@ class ServiceController(Controller[str]):
 
     def __init__(self, deps: Dependencies, clusters: ClusterController) -> None:
         super().__init__(deps)
-        self.links: dict[str, Link] = {}  # by the service's name
+        self.links: dict[str, BalancerLink] = {}  # by the service's name
         self._folder = Home().run / "services"
         self._since = deps.clock()
         # Whether each provider's nodes share machines. Asked here, since a transaction is on another thread.
@@ -79,8 +79,8 @@ class ServiceController(Controller[str]):
         if (link := self.links.get(name)) is None:
             if (row := await self._transact(name, lambda db: service_rows.service(db, name))) is None:
                 return None
-            link = self.links[name] = Link(self._folder / row.id, partial(self.wake, name))
-        facts = Facts(0, {}, link.report, self._since, has_no_balancer=not link.is_running())
+            link = self.links[name] = BalancerLink(self._folder / row.id, partial(self.wake, name))
+        facts = ObservedService(0, {}, link.report, self._since, has_no_balancer=not link.is_running())
         step = await self._transact(name, partial(self._decide_and_store, name, facts))
         service, rules = step.service, step.service.current.settings.replica_policy
         link.minds_traffic = rules.min_replicas < rules.max_replicas
@@ -95,7 +95,7 @@ class ServiceController(Controller[str]):
         deps.signals.notify(service_rows.CHANGED)
         return step
 
-    async def _start_balancer(self, service: Service, link: Link) -> bool:
+    async def _start_balancer(self, service: Service, link: BalancerLink) -> bool:
         taken = {each.port for each in await self._transact(service.name, service_rows.all_services)}
         choices = [service.port] if service.port else [port for port in _ENDPOINT_PORTS if port not in taken]
         try:
@@ -110,7 +110,7 @@ class ServiceController(Controller[str]):
             return False
         return True
 
-    def _decide_and_store(self, name: str, facts: Facts, db: Connection) -> ServiceStep:
+    def _decide_and_store(self, name: str, facts: ObservedService, db: Connection) -> ServiceStep:
         before, now = service_rows.service(db, name), self._deps.clock()
         assert before is not None  # only a pass removes it
         facts = with_fields(facts, now=now, seen=_look(db, before, self._shared))
@@ -182,7 +182,7 @@ def _machine(cluster: Cluster, shared: Mapping[str, bool]) -> str | None:
     return f"{offer.provider}/{offer.region}/{cluster.node_ips[0]}" if shared.get(offer.provider) else None
 
 
-def _known(service: Service, facts: Facts) -> list[Replica]:
+def _known(service: Service, facts: ObservedService) -> list[Replica]:
     return [each for each in service.replicas if each.number in facts.seen]
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from skyhop.control.services import scaling
 from skyhop.control.services.health import examine
-from skyhop.control.services.step import Facts, ServiceStep, dismiss
+from skyhop.control.services.step import ObservedService, ServiceStep, dismiss
 from skyhop.store.services import Replica, Service
 from skyhop.wire.services import ReplicaStatus as Status
 
@@ -29,7 +29,7 @@ _ADVANCE = [
 ]
 
 
-def decide(service: Service, facts: Facts) -> ServiceStep:
+def decide(service: Service, facts: ObservedService) -> ServiceStep:
     service = copy(service)
     step = ServiceStep(service, facts, now=facts.now)
     service.replicas = tuple(each for each in service.replicas if each.number in facts.seen)

@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 from skyhop.balancer.messages import ReplicaProbeResult
 from skyhop.control.clusters.describe import cluster_record
 from skyhop.control.services import scaling
-from skyhop.control.services.link import Link
+from skyhop.control.services.balancer_link import BalancerLink
 from skyhop.spec.service_settings import ReplicaPolicy
 from skyhop.store import rows, service_rows
 from skyhop.store.logs import LogStore
@@ -31,7 +31,7 @@ _TAIL_LINES, _TAIL_BYTES = 10, 4000
 _WAITS_TOLD = 10
 
 
-def service_record(db: Connection, service: Service, link: Link | None) -> ServiceRecord:
+def service_record(db: Connection, service: Service, link: BalancerLink | None) -> ServiceRecord:
     report, settings = link.report if link else None, service.current.settings
     healths = report.replicas if report else {}
     listed = {each.number: each for each in (*service.replicas, *service.leaving, *service.failed)}
@@ -62,7 +62,7 @@ def service_record(db: Connection, service: Service, link: Link | None) -> Servi
     )
 
 
-def story(db: Connection, service: Service, link: Link | None) -> Story:
+def story(db: Connection, service: Service, link: BalancerLink | None) -> Story:
     record = service_record(db, service, link)
     waits = [
         f"Replica {each.replica_id} ({each.name}) is {each.status}. {each.reason}".rstrip()
@@ -100,7 +100,7 @@ def _joined(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _status(service: Service, link: Link | None, *, is_serving: bool) -> ServiceStatus:
+def _status(service: Service, link: BalancerLink | None, *, is_serving: bool) -> ServiceStatus:
     if service.is_going:
         return ServiceStatus.SHUTTING_DOWN
     if link is None or link.report is None:

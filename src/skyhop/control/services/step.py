@@ -22,7 +22,7 @@ class ObservedReplica:
 
 
 @dataclass(frozen=True)
-class Facts:
+class ObservedService:
     now: float
     seen: Mapping[int, ObservedReplica]  # by replica number
     report: BalancerReport | None  # None while the balancer is out of touch
@@ -37,7 +37,7 @@ class Facts:
 @dataclass
 class ServiceStep(Result):
     service: Service
-    facts: Facts
+    facts: ObservedService
     make: list[bool] = field(default_factory=list)  # for each new replica, whether it is spot
     take_down: list[Replica] = field(default_factory=list)
     events: list[str] = field(default_factory=list)

@@ -9,7 +9,7 @@ import socket
 from contextlib import closing, suppress
 from functools import partial
 
-from skyhop.control.services import link
+from skyhop.control.services import balancer_link
 from skyhop.server.accepting import Acceptor, Slot, Slots
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.wire.home import Home
@@ -32,7 +32,7 @@ class Ports:
     async def lead_to(self, host: str) -> None:
         """A port that is taken is tried again at the next call."""
         if not self._leader:  # those of an earlier term here would go on with old routes
-            await link.stop_all(self._balancers)
+            await balancer_link.stop_all(self._balancers)
         self._leader = host
         listen = os.environ.get("SKYHOP_SERVE_LISTEN") or "127.0.0.1"
         family = socket.AF_INET6 if ":" in listen else socket.AF_INET

@@ -16,7 +16,7 @@ from sqlalchemy import Connection
 from skyhop.control.admission.policy import Occasion
 from skyhop.control.admission.workspaces import must_enter
 from skyhop.control.services import commands, describe
-from skyhop.control.services.link import listen
+from skyhop.control.services.balancer_link import listen
 from skyhop.server.calls import access_of, body, context, record_once, replayed, reply, user
 from skyhop.server.context import Context
 from skyhop.server.guard import allow, audit, who

@@ -12,7 +12,7 @@ from skyhop.placement.plan import ClusterPlan
 from skyhop.spec.errors import ClusterDoesNotExist, ResourcesMismatchError
 from skyhop.spec.types import TaskSpec
 from skyhop.store import managed_rows, rows
-from skyhop.store.managed import Pool, Worker
+from skyhop.store.managed import Pool, PoolWorker
 from skyhop.store.records import Cluster
 from skyhop.wire.statuses import ClusterStatus
 
@@ -69,7 +69,7 @@ def find_room(db: Connection, name: str, task: TaskSpec, workdir: str | None) ->
     return f"Waiting for a free worker of pool {name}. {pool.reason}".strip()
 
 
-def serving(pool: Pool) -> list[Worker]:
+def serving(pool: Pool) -> list[PoolWorker]:
     """The workers that take new jobs. An old version's do until enough of the new one's are ready."""
     ready = [worker for worker in pool.workers if worker.is_ready and worker.number != pool.draining]
     new = [worker for worker in ready if worker.version == pool.version]

@@ -29,7 +29,7 @@ _HEARTBEATS_MISSED = 2.5
 _NO_ANSWER = "It does not answer. See `skyhop serve logs --load-balancer`."
 
 
-class Link:
+class BalancerLink:
     def __init__(self, path: Path, wake: Callable[[], None]) -> None:
         self.folder = BalancerFolder(path)
         self.report: BalancerReport | None = None
@@ -164,7 +164,7 @@ def _states(report: BalancerReport) -> dict[int, ReplicaProbeResult]:
 async def stop_all(folder: Path, *, prefix: str = "", but: Collection[str] = ()) -> None:
     """The balancers on this host, for a server that no longer reconciles them."""
     paths = [path for path in folder.glob(f"{prefix}*") if path.name not in but]
-    await asyncio.gather(*(Link(path, lambda: None).stop() for path in paths))
+    await asyncio.gather(*(BalancerLink(path, lambda: None).stop() for path in paths))
 
 
 def listen(host: str, ports: Iterable[int]) -> socket.socket:
