@@ -6,7 +6,7 @@ import pytest
 
 from skyhop.common.backoff import Backoff
 from skyhop.common.files import decode_text, open_atomic, write_atomic
-from skyhop.common.tasks import TaskSet
+from skyhop.common.tasks import SharedCall, TaskSet, gather_all
 
 
 def test_pauses_double_up_to_the_limit():
@@ -68,3 +68,36 @@ def test_a_task_set_outlives_a_failure_and_waits_for_its_tasks(caplog):
 
     asyncio.run(main())
     assert "broken" in caplog.text
+
+
+@pytest.mark.anyio
+async def test_gather_all_raises_only_when_all_have_ended():
+    ended = []
+
+    async def work(fails):
+        if fails:
+            raise ValueError
+        for _ in range(5):
+            await asyncio.sleep(0)
+        ended.append(True)
+
+    with pytest.raises(ValueError):
+        await gather_all(map(work, (True, False)))
+    assert ended
+
+
+@pytest.mark.anyio
+async def test_a_shared_call_runs_once_and_keeps_no_error():
+    outcomes = iter([ValueError(), 1, 2])
+
+    async def call():
+        if isinstance(outcome := next(outcomes), Exception):
+            raise outcome
+        return outcome
+
+    shared = SharedCall(call, ttl_s=60)
+    with pytest.raises(ValueError):
+        await shared.get()
+    assert [*await asyncio.gather(shared.get(), shared.get()), await shared.get()] == [1, 1, 1]
+    shared.expire()
+    assert await shared.get() == 2

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Iterable
-from typing import Any, Self, TypeVar
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, Generic, Self, TypeVar
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -17,6 +18,16 @@ async def cancel_and_wait(tasks: Iterable[asyncio.Future[Any] | None]) -> None:
     for task in others:
         task.cancel()
     await asyncio.gather(*others, return_exceptions=True)
+
+
+async def gather_all(work: Iterable[Awaitable[_T]]) -> list[_T]:
+    """Runs them at once. Unlike `asyncio.gather`, it raises the first error only when all have ended."""
+    results = []
+    for result in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+        results.append(result)
+    return results
 
 
 class TaskSet:
@@ -50,3 +61,33 @@ class TaskSet:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             _log.error("A background task failed", exc_info=error)
+
+
+class SharedCall(Generic[_T]):
+    """A call that runs once for all who ask meanwhile. A result, but no error, is kept for `ttl_s`.
+
+    A caller that is cancelled leaves the call running for the others.
+    """
+
+    def __init__(self, call: Callable[[], Awaitable[_T]], *, ttl_s: float = 0) -> None:
+        self._call, self._ttl_s = call, ttl_s
+        self._task: asyncio.Task[_T] | None = None
+        self._expires_at = 0.0
+
+    async def get(self) -> _T:
+        if self._task is None or (self._task.done() and time.monotonic() >= self._expires_at):
+            self._task = asyncio.create_task(self._run())
+            # Marks the error as retrieved, in case every caller has left.
+            self._task.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(self._task)
+
+    def expire(self) -> None:
+        self._expires_at = 0.0
+
+    async def close(self) -> None:
+        await cancel_and_wait([self._task])
+
+    async def _run(self) -> _T:
+        result = await self._call()
+        self._expires_at = time.monotonic() + self._ttl_s
+        return result

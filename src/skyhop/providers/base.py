@@ -68,6 +68,8 @@ class NodeState:
     ended_at: float | None = None  # when it EXITED, if the back end knows: its cost is counted until then
     machine: str = ""  # the host that it shares, by its name in the list of accelerators
     grace_s: int | None = None  # it is being ended, and the back end allows this long between TERM and KILL
+    reason_code: str = ""  # one of docs/reasons.md. If empty, the server derives it from `phase`
+    hint: str = ""  # what the user can do about `reason`
 
 
 @dataclass(frozen=True)

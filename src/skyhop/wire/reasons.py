@@ -46,6 +46,16 @@ class ReasonCode(StrEnum):
     JOB_FINISHED = "JobFinished"
     TAKEN_DOWN = "TakenDown"
 
+    # Nodes, from their back end.
+    WAITING_IN_QUEUE = "WaitingInQueue"
+    HELD = "Held"
+    PULLING_IMAGE = "PullingImage"
+    IMAGE_PULL_FAILED = "ImagePullFailed"
+    CONTAINER_FAILED = "ContainerFailed"
+    EVICTED = "Evicted"
+    PREEMPTED = "Preempted"
+    TIME_LIMIT = "TimeLimit"
+
     # Jobs on a cluster.
     QUEUED = "Queued"
     NODE_BUSY = "NodeBusy"
