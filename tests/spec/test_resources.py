@@ -1,6 +1,6 @@
 import pytest
 
-from skyhop.spec import accelerators, infra
+from skyhop.spec import accelerators, declarations, infra
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.ports import expand_ports
 from skyhop.spec.quantities import parse_accelerator
@@ -193,14 +193,13 @@ def test_infra_and_ports_are_written_back():
     assert expand_ports(["443", "80-82", "81"]) == [80, 81, 82, 443]
 
 
-def test_a_package_can_add_a_back_end(tmp_path, monkeypatch, request):
+def test_a_package_can_add_a_back_end(tmp_path, monkeypatch):
     with pytest.raises(InvalidTaskError):
         infra.parse_infra("acme/west")
     (tmp_path / "acme-1.dist-info").mkdir()
     (tmp_path / "acme-1.dist-info/METADATA").write_text("Name: acme\nVersion: 1\n")
     (tmp_path / "acme-1.dist-info/entry_points.txt").write_text("[skyhop.providers]\nacme = acme:Provider\n")
     monkeypatch.syspath_prepend(tmp_path)
-    infra.plugin_clouds.cache_clear()
-    request.addfinalizer(infra.plugin_clouds.cache_clear)
+    monkeypatch.setattr(declarations, "_installed", {})
     only = task("resources: {infra: Acme/west}\nconfig: {acme: {size: 1}}")
     assert (only.resources[0].cloud, only.config) == ("acme", {"acme": {"size": 1}})

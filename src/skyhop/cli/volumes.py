@@ -27,7 +27,7 @@ def volumes() -> None:
 @click.argument("file", required=False, type=click.Path(readable=False))
 @click.option("-n", "--name", help="The name that tasks mount it by.")
 @click.option("--infra", help="Where it is, such as k8s or k8s/CONTEXT.")
-@click.option("--type", help="k8s-pvc, k8s-hostpath, aws-ebs, gcp-pd or runpod-network-volume.")
+@click.option("--type", help="Such as k8s-pvc, k8s-hostpath, aws-ebs or gcp-pd.")
 @click.option("--size", help="Such as 100Gi.")
 @click.option("--use-existing/--no-use-existing", default=None, help="Register a claim that exists.")
 @flags.stack(flags.yes, flags.asynchronous, flags.config, flags.workspace)

@@ -11,8 +11,8 @@ from contextvars import ContextVar
 from skyhop.client import remote
 from skyhop.client.console import warn
 from skyhop.spec.redaction import hide_in_command
+from skyhop.wire.home import Home
 from skyhop.wire.requests import MAX_COMMAND_CHARS, Caller
-from skyhop.wire.variables import backend_env
 
 _flag_values: ContextVar[Sequence[str]] = ContextVar("config_flags", default=())
 _workspace: ContextVar[str | None] = ContextVar("workspace", default=None)
@@ -50,6 +50,7 @@ def bare_caller() -> Caller:
 
 def caller() -> Caller:
     from skyhop.spec.config import client_layers, flag_layer, merge, without_server_keys
+    from skyhop.wire.variables import backend_env
 
     layers = client_layers(os.environ, os.getcwd())
     flags = flag_layer(_flag_values.get())
@@ -74,7 +75,7 @@ def caller() -> Caller:
         config.pop(key, None)
     if workspace := _workspace.get():
         overrides["active_workspace"] = workspace
-    env = {} if remote.find() else backend_env(os.environ)
+    env = {} if remote.find() else backend_env(os.environ, Home().path / "cache")
     return Caller(new_request_id(), env, config, overrides, _command(sys.argv))
 
 

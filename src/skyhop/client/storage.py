@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from skyhop.spec.bucket_logins import Logins
 
 # Where new storage goes when the task does not say: beside its nodes, or else the first with a login.
-_CLOUDS_STORES = {"aws": "s3", "gcp": "gcs", "azure": "azure"}
 _DEFAULT_STORES = ("s3", "gcs", "azure", "r2", "nebius", "coreweave", "vastdata", "ibm", "oci")
 
 
@@ -78,12 +77,15 @@ def _fill(name: str, source: str | tuple[str, ...], login: Login, *, persistent:
 
 
 def _stores(task: TaskSpec, storage: StorageSpec) -> Iterator[str]:
+    from skyhop.spec import declarations
+
+    cloud = task.resources[0].cloud
     if storage.store:
         yield storage.store
     elif known := [record for record in _records() if record.name == storage.name]:
         yield known[0].store[0].lower()
-    elif near := _CLOUDS_STORES.get(task.resources[0].cloud or ""):
-        yield near
+    elif cloud and (provider := declarations.find(cloud)) and provider.default_store:
+        yield provider.default_store
     else:
         yield from _DEFAULT_STORES
 

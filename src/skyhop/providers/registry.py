@@ -2,59 +2,61 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
-from importlib import import_module, metadata
+from importlib import import_module
 from pathlib import Path
 
 from skyhop.providers.base import Host, Provider
 from skyhop.providers.renting import Rents
+from skyhop.spec import declarations
 from skyhop.spec.errors import NotSupportedError
 from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.spec.infra import display_name
 
 Factory = Callable[[Host], Provider]
 
-# In failover order.
-_BUILT_IN = {
-    "kubernetes": "skyhop.providers.kubernetes:KubernetesProvider",
-    "ssh": "skyhop.providers.ssh:SSHProvider",
-    "slurm": "skyhop.providers.slurm:SlurmProvider",
-    "aws": "skyhop.providers.aws:AWSProvider",
-    "gcp": "skyhop.providers.gcp:GCPProvider",
-    "azure": "skyhop.providers.azure:AzureProvider",
-    "oci": "skyhop.providers.oci:OCIProvider",
-    "lambda": "skyhop.providers.lambda_cloud:LambdaProvider",
-    "runpod": "skyhop.providers.runpod:RunPodProvider",
-    "local": "skyhop.providers.local:LocalProvider",
-}
-
-# Known without importing them, so that a launch on what the team owns never does.
-_RENTED = frozenset({"aws", "azure", "gcp", "lambda", "oci", "runpod"})
-# They run tasks as the server's own user, so a team may not use them.
-ON_THE_SERVER = ("local",)
-
 
 def installed() -> dict[str, Factory]:
-    plugins = {point.name.lower(): point.value for point in metadata.entry_points(group="skyhop.providers")}
-    targets = {**_BUILT_IN, **{name: target for name, target in plugins.items() if name not in _BUILT_IN}}
-    return {name: partial(_build, target) for name, target in targets.items()}
+    """The built-in providers and the plugins, in failover order."""
+    return {name: partial(_build, declared) for name, declared in declarations.installed().items()}
 
 
-def _build(target: str, host: Host) -> Provider:
-    module, _, name = target.partition(":")
+def runs_on_server(name: str) -> bool:
+    """Whether it runs tasks as the server's own user, so that a team may not use it."""
+    declared = declarations.installed().get(name)
+    return bool(declared and declared.runs_on_server)
+
+
+def bucket_host(url: str) -> str | None:
+    """The provider that holds a bucket, and so charges for what is read from it."""
+    for name, declared in declarations.installed().items():
+        if declared.bucket_url_pattern and re.match(declared.bucket_url_pattern, url, re.IGNORECASE):
+            return name
+    return None
+
+
+def _build(declared: declarations.Declaration, host: Host) -> Provider:
+    if isinstance(declared, declarations.BrokenPlugin):
+        raise _cannot_load(declared.provider, declared.cause)
+    module, _, name = declared.provider.partition(":")
     try:
         factory: Factory = getattr(import_module(module), name)
         return factory(host)
     except Exception as error:
         raise_if_exhausted(error)
         # One broken plugin must not stop launches elsewhere. A built-in's fault is a bug, or passes.
-        if target in _BUILT_IN.values() and not isinstance(error, ImportError | AttributeError):
+        if declared.name in declarations.built_in() and not isinstance(error, ImportError | AttributeError):
             raise
-        raise NotSupportedError(
-            f"The provider {target} cannot be loaded: {type(error).__name__}: {error}. "
-            "Correct or reinstall it, and run `skyhop api stop`."
-        ) from None
+        raise _cannot_load(declared.provider, f"{type(error).__name__}: {error}") from None
+
+
+def _cannot_load(target: str, cause: str) -> NotSupportedError:
+    return NotSupportedError(
+        f"The provider {target} cannot be loaded: {cause}.",
+        hint="Correct or reinstall it, and run `skyhop api stop`.",
+    )
 
 
 class Providers:
@@ -72,7 +74,7 @@ class Providers:
     def __getitem__(self, name: str) -> Provider:
         if name not in self._built:
             if name not in self._factories:
-                if name not in _BUILT_IN and name in installed():
+                if name not in declarations.built_in() and name in declarations.entry_points():
                     raise NotSupportedError(
                         f"The plugin {name} was installed after the server started. Run `skyhop api stop`."
                     )
@@ -85,8 +87,10 @@ class Providers:
         return self._built[name]
 
     def is_rented(self, name: str) -> bool:
-        if name in _RENTED or name in _BUILT_IN:
-            return name in _RENTED
+        """Known from the declaration if it says, so that a launch on owned machines imports no cloud."""
+        declared = declarations.installed().get(name)
+        if declared and declared.rented is not None:
+            return declared.rented
         try:
             return isinstance(self[name], Rents)
         except NotSupportedError:

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from skyhop.spec import config_files
-from skyhop.spec.config_keys import CLIENT_KEYS, CONFIG, SERVER_KEYS
+from skyhop.spec.config_keys import CLIENT_KEYS, CONFIG, server_keys
 from skyhop.spec.diagnostics import Diagnostics, DocumentNode, Location
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.spec.limits import plain_copy
@@ -164,7 +164,7 @@ def split_server_keys(
 ) -> tuple[dict[str, Any], dict[str, Any], list[tuple[str, ...]]]:
     """What anyone may set, what only a server may set, and the paths of the second part."""
     found: list[tuple[str, ...]] = []
-    anyones, servers = _split(data, [tuple(key.split(".")) for key in SERVER_KEYS], (), found)
+    anyones, servers = _split(data, [tuple(key.split(".")) for key in server_keys(data)], (), found)
     return anyones, servers, found
 
 

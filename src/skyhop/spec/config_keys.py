@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
-from skyhop.spec.backend_keys import BACKENDS
+from skyhop.spec import declarations
+from skyhop.spec.declarations import IDENTITY, NAME_BY_CLUSTER, SSH_KEYS, TEXT_OR_TEXTS
 from skyhop.spec.diagnostics import Location, did_you_mean
-from skyhop.spec.infra import CLOUDS, parse_cloud, plugin_clouds
+from skyhop.spec.infra import CLOUDS_WITHOUT_PROVIDER, parse_cloud
 from skyhop.spec.validators import (
     ANY_MAP,
     ANYTHING,
@@ -26,12 +28,13 @@ from skyhop.spec.validators import (
     ParsedBy,
     Text,
     Validator,
+    WithWarning,
     ignored,
     unimplemented,
 )
 
-# What only a server may set. `*` stands for any one key.
-SERVER_KEYS = (
+# What only a server may set, besides what providers declare. `*` stands for any one key.
+_SERVER_KEYS = (
     "admin_policy",
     "allowed_clouds",
     "api_server",
@@ -41,19 +44,12 @@ SERVER_KEYS = (
     "jobs.controller.controller_logs_gc_retention_hours",
     "jobs.controller.task_logs_gc_retention_hours",
     "jobs.max_concurrent_launches",
-    "kubernetes.context_configs.*.system_namespace",
-    "kubernetes.system_namespace",
-    "kubernetes.context_configs.*.fuse",
-    "kubernetes.fuse",
     "data.allowed_endpoints",
     "data.rclone",
     "data.server_credentials",
     "metrics",
     "rbac",
     "serve.controller.consolidation_mode",
-    "slurm.cluster_configs",
-    "slurm.submit_as_user",
-    "slurm.username_map",
     "workspace_config",
     "workspaces",
 )
@@ -63,6 +59,7 @@ CLIENT_KEYS = ("api_server.endpoint", "api_server.service_account_token")
 
 _STORAGE_CLOUDS = ("cloudflare", "coreweave", "huggingface", "vastdata")
 _NO_CONTROLLER = "skyhop has no controller machine, because its server runs jobs and services"
+_NO_PROVIDER = "Ignored: this is for a back end that skyhop does not run yet."
 _NO_WORKERS = "skyhop's server has no such background workers"
 
 
@@ -151,41 +148,74 @@ _DATA = Fields(
 _READ_ACCESS = OneOf("allowed_users", "all")
 
 
+_NEBIUS_REGION = Fields(
+    {
+        **dict.fromkeys(("project_id", "subnet_id", "fabric"), TEXT),
+        "disk_encrypted": BOOL,
+        "filesystems": ListOf(
+            Fields(
+                {"filesystem_id": TEXT, "mount_path": TEXT, "attach_mode": OneOf("READ_WRITE", "READ_ONLY")}
+            )
+        ),
+    }
+)
+_NEBIUS = Fields(
+    {
+        **SSH_KEYS,
+        **dict.fromkeys(("use_static_ip_address", "disk_encrypted", "use_personal_pricing"), BOOL),
+        "tenant_id": TEXT,
+        "domain": TEXT,
+        "security_group_name": NAME_BY_CLUSTER,
+        "remote_identity": IDENTITY,
+        "region_configs": MapOf(_NEBIUS_REGION),
+    },
+    lenient=True,
+)
+_VAST = Fields({"datacenter_only": BOOL, "create_instance_kwargs": ANY_MAP, "remote_identity": IDENTITY})
+
+
+class _UnlessPlugin(WithWarning):
+    """SkyPilot's section for a cloud that is not built in. A plugin of that name declares its own."""
+
+    def convert(self, value: Any, at: Location) -> Any:
+        declared = plugin_section(str(at.path[-1]))
+        return declared.read(value, at) if declared else super().convert(value, at)
+
+
 def _workspace_section(section: dict[str, Any], at: Location) -> dict[str, Any]:
     """A back end's own section, with `disabled` and the account to use."""
     own = {"disabled": BOOL, "profile": NON_EMPTY, "project_id": NON_EMPTY}
     rest = {key: value for key, value in section.items() if key not in own}
     checked = {key: shape.read(section[key], at / key) for key, shape in own.items() if key in section}
-    shape = SECTIONS.get(str(at.path[-1]), ANY_MAP)
+    name = str(at.path[-1])
+    shape = SECTIONS.get(name) or plugin_section(name) or ANY_MAP
     return {**(shape.read(rest, at) or {} if rest else {}), **checked}
 
 
-# What `rbac.allow` may name besides config keys.
-_ALLOWANCES = (
-    "sidecars",
-    "labels",
-    "priority_class",
-    "service.host",
-    "local",
-    "slurm.local",
-    "event_callback",
-)
+# What `rbac.allow` may name, besides config keys and what providers declare.
+_ALLOWANCES = ["sidecars", "labels", "priority_class", "service.host", "event_callback"]
 
 
 def _allowance(entry: str, at: Location) -> str:
     """Only the first two words are checked: below them, a back end may take any key."""
     first, *rest = entry.split(".")
-    shape, known = SECTIONS.get(first), [*_ALLOWANCES, *SECTIONS, "volumes"]
-    if entry in _ALLOWANCES or first == "volumes" or plugin_section(first) or {*"*{"} & {*entry}:
+    shape, words = SECTIONS.get(first) or plugin_section(first), [*_ALLOWANCES]
+    for provider in declarations.installed().values():
+        words += [provider.name, *provider.allowances] if provider.runs_on_server else provider.allowances
+    if entry in words or first == "volumes" or {*"*{"} & {*entry}:
         return entry
+    known = [*words, *SECTIONS, "volumes"]
     if isinstance(shape, Fields) and rest:
-        first, known = f"{first}.{rest[0]}", [*_ALLOWANCES, *(f"{first}.{key}" for key in shape.shapes)]
+        first, known = f"{first}.{rest[0]}", [*words, *(f"{first}.{key}" for key in shape.shapes)]
+    elif shape:
+        return entry
     if first not in known:
         at.warn(f"There is no {first!r:.100}, so this allows nothing.{did_you_mean(first, known)}")
     return entry
 
 
 _ALLOW = ListOf(Converted(TEXT, _allowance))
+_WORKSPACE_SECTION = Converted(ANY_MAP, _workspace_section)
 _WORKSPACE = Fields(
     {
         "private": BOOL,
@@ -194,8 +224,11 @@ _WORKSPACE = Fields(
         "allowed_clouds": ListOf(ParsedBy(_allowed_cloud, numbers=False)),
         "gpu_quota": Integer(0),
         "allow": _ALLOW,
-        **dict.fromkeys([*CLOUDS, *_STORAGE_CLOUDS], Converted(ANY_MAP, _workspace_section)),
-    }
+        **dict.fromkeys(
+            [*declarations.built_in(), *CLOUDS_WITHOUT_PROVIDER, *_STORAGE_CLOUDS], _WORKSPACE_SECTION
+        ),
+    },
+    others=lambda name: _WORKSPACE_SECTION if name in declarations.installed() else None,
 )
 
 SECTIONS: dict[str, Validator] = {
@@ -203,7 +236,10 @@ SECTIONS: dict[str, Validator] = {
     "admin_policy": Text(
         r"[a-zA-Z_]\w*(?:\.[a-zA-Z_]\w*)+|https?://\S+", "Write package.module.Class, or a URL.", secret=True
     ),
-    **BACKENDS,
+    **{name: each.config for name, each in declarations.built_in().items() if each.config},
+    "nebius": _UnlessPlugin(_NEBIUS, _NO_PROVIDER),
+    "vast": _UnlessPlugin(_VAST, _NO_PROVIDER),
+    "docker": Fields({"run_options": TEXT_OR_TEXTS}),
     "jobs": _JOBS,
     "serve": Fields(_CONTROLLER),
     "api_server": _API_SERVER,
@@ -237,8 +273,18 @@ SECTIONS: dict[str, Validator] = {
 
 
 def plugin_section(key: str) -> Validator | None:
-    """A provider from another package checks its own section."""
-    return ANY_MAP if key in plugin_clouds() else None
+    plugin = declarations.installed().get(key)
+    return plugin.config if plugin else None
+
+
+def server_keys(sections: Iterable[str]) -> list[str]:
+    """The dotted keys that only a server may set, in a config that has these sections."""
+    keys = [*_SERVER_KEYS]
+    for name in sections:
+        may_be_plugin = name not in SECTIONS or name in CLOUDS_WITHOUT_PROVIDER
+        if provider := (declarations.installed() if may_be_plugin else declarations.built_in()).get(name):
+            keys += [f"{name}.{key}" for key in provider.server_keys]
+    return keys
 
 
 CONFIG = Fields(SECTIONS, others=plugin_section, advice={"spot": "It is now called 'jobs'."})

@@ -2,41 +2,29 @@
 
 from __future__ import annotations
 
-import functools
-
+from skyhop.spec import declarations
 from skyhop.spec.diagnostics import did_you_mean
 from skyhop.spec.errors import InvalidTaskError
 
-_DISPLAY_NAMES = (
-    "AWS", "Azure", "Cudo", "DO", "Fluidstack", "GCP", "Hyperbolic", "IBM", "Kubernetes", "Lambda", "Local",
-    "Mithril", "Nebius", "OCI", "Paperspace", "PrimeIntellect", "RunPod", "SCP", "Seeweb", "Shadeform",
-    "Slurm", "SSH", "Vast", "Verda", "vSphere", "Yotta",
+# SkyPilot's files may name these too, and a plugin may bring one of them.
+_TITLES = (
+    "Cudo", "DO", "Fluidstack", "Hyperbolic", "IBM", "Mithril", "Nebius", "Paperspace", "PrimeIntellect",
+    "SCP", "Seeweb", "Shadeform", "Vast", "Verda", "vSphere", "Yotta",
 )  # fmt: skip
-CLOUDS = {name.lower(): name for name in _DISPLAY_NAMES}
-_ALIASES = {"k8s": "kubernetes"}
-
-# Facts of the task file's grammar, which must be known where no provider is installed.
-_REGION_HAS_SLASHES = frozenset({"kubernetes", "ssh"})  # a context or a pool, and no zones
-ZERO_MEMORY_MEANS_ALL = frozenset({"slurm"})
-
-
-@functools.cache
-def plugin_clouds() -> frozenset[str]:
-    """Back ends that other packages add. Reading the entry points is slow, so ask only after a miss."""
-    from importlib.metadata import entry_points
-
-    return frozenset(entry.name.lower() for entry in entry_points(group="skyhop.providers"))
+CLOUDS_WITHOUT_PROVIDER = {title.lower(): title for title in _TITLES}
 
 
 def parse_cloud(text: str) -> str | None:
     """The lower-case name of a back end. None for `*`."""
     name = text.strip().lower()
-    name = _ALIASES.get(name, name)
     if name == "*":
         return None
-    if name in CLOUDS or name in plugin_clouds():
+    if name in CLOUDS_WITHOUT_PROVIDER:
         return name
-    known = sorted({*CLOUDS, *_ALIASES, *plugin_clouds()})
+    if provider := declarations.find(name):
+        return provider.name
+    names = (word for each in declarations.installed().values() for word in (each.name, *each.aliases))
+    known = sorted({*names, *CLOUDS_WITHOUT_PROVIDER})
     advice = did_you_mean(name, known) or f" The back ends are {', '.join(known)}."
     advice += " A pool, context or region goes after its back end, as in ssh/POOL."
     raise InvalidTaskError(f"{text!r} is not a known back end.{advice}")
@@ -48,7 +36,8 @@ def parse_infra(text: str) -> tuple[str | None, str | None, str | None]:
     if parts == [""]:
         return None, None, None
     cloud = parse_cloud(parts[0])
-    if cloud in _REGION_HAS_SLASHES and len(parts) > 1:
+    provider = declarations.find(cloud) if cloud and len(parts) > 1 else None
+    if provider and provider.region_has_slashes:
         parts = [parts[0], text.strip().strip("/").partition("/")[2].strip()]
     if len(parts) > 3 or not all(parts):
         raise InvalidTaskError(f"{text!r} is not valid. Write cloud, cloud/region or cloud/region/zone.")
@@ -67,4 +56,5 @@ def format_infra(cloud: str | None, region: str | None = None, zone: str | None 
 def display_name(cloud: str) -> str:
     """`kubernetes` becomes `Kubernetes`, and `aws` becomes `AWS`."""
     name = cloud.lower()
-    return CLOUDS.get(_ALIASES.get(name, name), cloud)
+    provider = declarations.find(name)
+    return (provider and provider.title) or CLOUDS_WITHOUT_PROVIDER.get(name, cloud)

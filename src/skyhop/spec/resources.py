@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from skyhop.spec import quantities
+from skyhop.spec import declarations, quantities
 from skyhop.spec.diagnostics import Location
-from skyhop.spec.infra import ZERO_MEMORY_MEANS_ALL, format_infra, parse_cloud, parse_infra
+from skyhop.spec.infra import format_infra, parse_cloud, parse_infra
 from skyhop.spec.limits import MAX_ALTERNATIVES, count_size, plain_copy
 from skyhop.spec.ports import merge_ports
 from skyhop.spec.types import Accelerator, Autostop, Hook, JobRecovery, ResourceSpec
@@ -319,12 +319,10 @@ def _add(resolved: ResolvedResources, fields: dict[str, Any], at: Location) -> N
         ]  # SkyPilot's reading: many files spell the default out, and ask for nothing by it
     if isinstance(fields.get("image_id"), dict):
         fields["image_id"] = _image_for_region(fields["image_id"], fields.get("region"), at / "image_id")
-    if (
-        "memory" in fields
-        and fields["memory"].value == 0
-        and fields.get("cloud") not in ZERO_MEMORY_MEANS_ALL
-    ):
-        (at / "memory").error("Memory must be more than 0, except on Slurm, where 0 is all of a node's.")
+    if "memory" in fields and fields["memory"].value == 0:
+        provider = declarations.find(fields.get("cloud") or "")
+        if not (provider and provider.zero_memory_means_all):
+            (at / "memory").error("Memory must be more than 0, except on Slurm, where 0 is all of a node's.")
     base = ResourceSpec(**{key: fields[key] for key in ResourceSpec.__struct_fields__ if key in fields})
     for accelerator in fields["accelerators"].choices if "accelerators" in fields else (None,):
         alternative = structs.replace(base, accelerator=accelerator)

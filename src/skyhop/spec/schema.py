@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from skyhop.spec import declarations
 from skyhop.spec.config_keys import CONFIG
 from skyhop.spec.task import GROUP_HEADER
 from skyhop.spec.task_fields import SUBSTITUTED, TASK
@@ -22,6 +23,9 @@ def json_schema(kind: str) -> Schema:
     """The schema of a `task`, `config` or `volume` file. Rules that span fields are left to the parser."""
     header: Schema = {"$schema": "http://json-schema.org/draft-07/schema#", "title": f"skyhop {kind} file"}
     schema = header | _FILES[kind].schema()
+    if kind == "config":  # with the plugins' sections
+        sections = {name: each.config for name, each in declarations.installed().items() if each.config}
+        schema["properties"] |= Fields(sections).schema()["properties"]
     if kind == "task":
         schema["properties"] |= {key: _with_variables(schema["properties"][key]) for key in SUBSTITUTED}
     return schema

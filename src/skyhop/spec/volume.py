@@ -7,6 +7,7 @@ import posixpath
 from collections.abc import Mapping
 from typing import Any
 
+from skyhop.spec import declarations
 from skyhop.spec.diagnostics import Diagnostics, Location, log_warnings
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.infra import display_name, format_infra, parse_infra
@@ -15,16 +16,20 @@ from skyhop.spec.pod_config import copy_data
 from skyhop.spec.quantities import parse_volume_size
 from skyhop.spec.text_files import read_text
 from skyhop.spec.types import VolumeSpec, VolumeUse
-from skyhop.spec.validators import BOOL, LABELS, NON_EMPTY, Converted, Either, Fields, OneOf, ParsedBy, Text
+from skyhop.spec.validators import (
+    BOOL,
+    LABELS,
+    NON_EMPTY,
+    Converted,
+    Either,
+    Fields,
+    OneOf,
+    ParsedBy,
+    Schema,
+    Text,
+    Validator,
+)
 
-_CLOUD_OF_TYPE = {
-    "k8s-pvc": "kubernetes",
-    "k8s-hostpath": "kubernetes",
-    "runpod-network-volume": "runpod",
-    "aws-ebs": "aws",
-    "gcp-pd": "gcp",
-}
-_DISKS = ("aws-ebs", "gcp-pd")  # which one machine holds at a time
 _USE_KEYS = {
     "size": ("size", "type", "labels", "config"),
     "name": ("name", "sub_path"),
@@ -101,14 +106,29 @@ def dump_volume_use(use: VolumeUse) -> str | dict[str, Any]:
     return {key: copy_data(value) for key, value in fields.items() if value}
 
 
+def _providers_by_type() -> dict[str, declarations.Declaration]:
+    return {kind: each for each in declarations.installed().values() for kind in each.volume_types}
+
+
+class _VolumeType(Validator):
+    """One of the types that providers declare. Plugins are looked for only when a volume is read."""
+
+    def read(self, value: Any, at: Location) -> Any:
+        return OneOf(*_providers_by_type()).read(value, at)
+
+    def schema(self) -> Schema:
+        return OneOf(*_providers_by_type()).schema()
+
+
 def _volume(fields: dict[str, Any], at: Location) -> VolumeSpec:
     cloud, region, zone = fields.pop("infra", (None, None, None))
-    home = _CLOUD_OF_TYPE[fields["type"]]
+    provider = _providers_by_type()[fields["type"]]
+    home = provider.name
     if cloud not in (None, home):
         (at / "infra").error(
             f"A {fields['type']} volume lives on {display_name(home)}. Change infra or type."
         )
-    if fields["type"] in _DISKS:
+    if fields["type"] in provider.disk_volume_types:
         fields["config"] = {"access_mode": "ReadWriteOnce", **fields.get("config", {})}
         if fields["config"]["access_mode"].endswith("Many"):
             (at / "config").error(
@@ -128,7 +148,7 @@ def _volume(fields: dict[str, Any], at: Location) -> VolumeSpec:
 _VOLUME_FIELDS = Fields(
     {
         "name": Text(r"\S{1,253}", "Write it as one word of at most 253 characters."),
-        "type": OneOf(*_CLOUD_OF_TYPE),
+        "type": _VolumeType(),
         "infra": ParsedBy(parse_infra, numbers=False),
         "size": _SIZE,
         "use_existing": BOOL,

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from skyhop.providers.registry import installed
+from skyhop.spec import declarations
 from skyhop.spec.types import Amount, ResourceSpec
 from tests.providers.clouds.fake_scp import REGION, FakeSCP
 from tests.providers.clouds.suite import VMContract, asking, case, configured
@@ -27,6 +28,7 @@ class TestSCP(VMContract):
         (record / "entry_points.txt").write_text(f"[{group}]\nscp = {points['scp']}\n")
         monkeypatch.syspath_prepend(record.parent)
         monkeypatch.syspath_prepend(PLUGIN)
+        monkeypatch.setattr(declarations, "_installed", {})
         self.provider = installed()["scp"]
 
     @case

@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 from skyhop.control.admission.policy.config_merge import copy_paths
 from skyhop.control.team_config import allows
 from skyhop.placement.plan import Access
-from skyhop.providers.registry import ON_THE_SERVER
+from skyhop.providers.registry import runs_on_server
+from skyhop.spec import declarations
 from skyhop.spec.config import get_nested, without_server_keys
 from skyhop.spec.errors import PermissionDeniedError
 from skyhop.spec.pod_config import MAIN_CONTAINER
@@ -22,15 +23,7 @@ Path = tuple[str, ...]
 _SETTINGS = (
     "{active_workspace,workspace,provision,daemons,plugins,dashboard,nvidia_gpus}",
     "data.{credentials,flush_timeout_seconds,mount_cached,s3,gcs,azure}",
-    "{azure.storage_account,aws.disk_encrypted}",
     "{jobs,serve}.{controller,bucket,force_disable_cloud_bucket,status_check,lost_after_seconds}",
-    "{kubernetes,ssh,slurm}.{provision_timeout,max_inline_command_length}",
-    "kubernetes.{default_image,default_gpu_image,dws,apt_mirrors,high_availability,kueue.admission_timeout}",
-    "ssh.{pod_config,custom_metadata}",  # ignored there
-    "slurm.cpu_partition",
-    "slurm.sbatch_options.{time,time-min,begin,deadline,constraint,exclude,nodelist,comment,contiguous,tmp}",
-    "{aws,gcp,azure}.labels",
-    "gcp.{enable_gvnic,enable_gpu_direct,managed_instance_group,placement_policy}",
 )
 _POD = "kubernetes.pod_config.spec"
 _CONTAINER = f"{_POD}.{{containers,initContainers}}"
@@ -81,7 +74,7 @@ def check_task(task: TaskSpec, access: Access) -> None:
 
 
 def check_backend(name: str | None, access: Access) -> None:
-    if name in ON_THE_SERVER and not allows(access, name):
+    if name and runs_on_server(name) and not allows(access, name):
         _refuse(f"The {name} back end runs tasks on the server itself.", name)
 
 
@@ -170,12 +163,18 @@ def _takeovers(spec: Mapping[str, Any]) -> Iterator[tuple[Path, str]]:
                 yield (kind, "env"), f"{_POD}.{kind}.env"
 
 
+def _settings() -> tuple[str, ...]:
+    """`_SETTINGS`, and the keys that providers declare as safe."""
+    providers = declarations.installed().values()
+    return (*_SETTINGS, *(f"{each.name}.{key}" for each in providers for key in each.team_keys))
+
+
 def _is_safe(path: Path, value: object) -> bool:
-    if _covers(_SETTINGS, path):
+    if _covers(settings := _settings(), path):
         return True
     if value is None or any(key.startswith("$") for key in path):  # these take away what the server set
         return False
-    known = _expand_patterns((*_SETTINGS, *_POD_FIELDS, *_HARDENING, _METADATA))
+    known = _expand_patterns((*settings, *_POD_FIELDS, *_HARDENING, _METADATA))
     if value in ({}, []) and any(each[: len(path)] == path for each in known):
         return True
     if _covers((_METADATA,), path):

@@ -12,7 +12,8 @@ from skyhop.control.admission import allowlist
 from skyhop.control.admission.policy.config_merge import copy_paths, flatten, leaves
 from skyhop.control.principal import Principal
 from skyhop.placement.plan import Access
-from skyhop.providers.registry import ON_THE_SERVER
+from skyhop.providers.registry import runs_on_server
+from skyhop.spec import declarations
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import InvalidSkyPilotConfigError, PermissionDeniedError
 from skyhop.spec.types import ResourceSpec
@@ -21,8 +22,6 @@ from skyhop.wire.team import DEFAULT_WORKSPACE, Role
 Config = Mapping[str, Any]
 
 _OWN_KEYS = ("private", "allowed_users", "read_access", "allowed_clouds", "gpu_quota", "allow")
-# They would beat a profile.
-_AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
 def defined(config: Config) -> dict[str, Config]:
@@ -77,7 +76,7 @@ def backends(config: Config, name: str, installed: Collection[str]) -> list[str]
     return [
         backend
         for backend in installed
-        if backend not in ON_THE_SERVER
+        if not runs_on_server(backend)
         and all(backend in each.get("allowed_clouds", installed) for each in (config, workspace))
         and not get_nested(workspace, (backend, "disabled"))
     ]
@@ -97,8 +96,11 @@ def enter(access: Access, name: str, installed: Collection[str]) -> Access:
         for key, section in workspace.items()
         if key not in _OWN_KEYS
     }
-    if profile := sections.get("aws", {}).pop("profile", None):
-        env = {key: value for key, value in env.items() if key not in _AWS_KEYS} | {"AWS_PROFILE": profile}
+    for provider in declarations.installed().values():
+        if provider.profile_variable and (profile := sections.get(provider.name, {}).pop("profile", None)):
+            # The keys would beat a profile.
+            env = {key: value for key, value in env.items() if key not in provider.secret_variables}
+            env[provider.profile_variable] = profile
     sections = {key: section for key, section in sections.items() if section}
     settled = flatten(config, sections)
     if (allowed := backends(config, name, installed)) != backends(

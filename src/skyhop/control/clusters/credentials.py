@@ -13,7 +13,7 @@ from skyhop.placement.plan import Access, ClusterPlan, RegistryLogin, VolumeMoun
 from skyhop.spec.buckets import Bucket, BucketUse
 from skyhop.spec.redaction import HIDDEN, hide_credentials, is_secret
 from skyhop.store.records import Cluster
-from skyhop.wire.variables import SECRET_VARIABLES
+from skyhop.wire.variables import is_secret_variable
 
 
 def to_keep(use: BucketUse) -> BucketUse:
@@ -92,7 +92,7 @@ def _erased_from_json(encoded: bytes) -> Access:
     access = msgspec.json.decode(encoded, type=Access)
     # The other variables are paths and addresses, of which a proxy's may hold a login.
     env = {
-        name: HIDDEN if name in SECRET_VARIABLES or _has_login(name, value) else value
+        name: HIDDEN if is_secret_variable(name) or _has_login(name, value) else value
         for name, value in access.env.items()
     }
     return replace(

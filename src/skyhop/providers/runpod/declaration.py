@@ -1,0 +1,16 @@
+"""What skyhop knows of RunPod without importing the provider."""
+
+from __future__ import annotations
+
+from skyhop.spec.declarations import Declaration
+
+DECLARATION = Declaration(
+    name="runpod",
+    title="RunPod",
+    provider="skyhop.providers.runpod:RunPodProvider",
+    failover_order=90,
+    rented=True,
+    variables=["RUNPOD_API_BASE_URL"],
+    secret_variables=["RUNPOD_API_KEY"],
+    volume_types=["runpod-network-volume"],
+)
