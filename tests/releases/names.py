@@ -13,7 +13,7 @@ import msgspec
 import skyhop
 from skyhop.control.admission.policy.sky_modules import _MODULES as POLICY_MODULES
 from skyhop.placement.offers import Terms
-from skyhop.providers import base, contract, logins, vm
+from skyhop.providers import base, contract, declaration, logins, vm
 
 # The tail of a line that a later release may lose but not gain: what a caller must give.
 NEEDED = " is needed"
@@ -21,7 +21,11 @@ NEEDED = " is needed"
 
 def names():
     sdk = dict(_exported(skyhop))
-    plugins = dict([*_exported(base), *_exported(vm), *_exported(logins), *_exported(contract)])
+    plugins = {
+        path: value
+        for module in (base, vm, logins, contract, declaration)
+        for path, value in _exported(module)
+    }
     suite = plugins.pop(f"{contract.__name__}.ProviderContract")  # its tests may change
     # A plugin imports these from where they are defined, and makes them.
     for kind in (Terms, *_mentioned(plugins.values())):
