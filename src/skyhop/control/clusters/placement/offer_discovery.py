@@ -20,8 +20,7 @@ from skyhop.placement.egress import (
 from skyhop.placement.failover import after_loss
 from skyhop.placement.offers import Choice, Offer, Terms
 from skyhop.placement.rank import Refusal, rank
-from skyhop.providers.bucket_homes import home_of
-from skyhop.providers.registry import Providers
+from skyhop.providers.registry import Providers, bucket_host
 from skyhop.providers.renting import Rents
 from skyhop.spec.errors import NotSupportedError, SkyhopError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
@@ -253,7 +252,7 @@ def route_of(steps: Sequence[TaskSpec], index: int = 0, came_from: str | None = 
         sources = [DataSource(provider, region, read_gb, is_output=True)]
     else:
         inputs = steps[index].inputs.items()
-        sources = [DataSource(cloud, None, gb) for url, gb in inputs if gb and (cloud := home_of(url))]
+        sources = [DataSource(cloud, None, gb) for url, gb in inputs if gb and (cloud := bucket_host(url))]
     later = []
     for before, step in pairwise(steps[index:]):
         if not (gb := _output_gb(before)):
