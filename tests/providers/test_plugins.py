@@ -137,7 +137,7 @@ def test_a_cluster_on_it_gets_its_key_and_config(tmp_path, request):
     assert "at least 1" in sky.run(*launch, "acme.size=0", code=None).err
     launched = sky.run(*launch, "acme.size=3")
     assert "hello" in launched.out
-    assert "ACME" in sky.run("status").out
+    assert "acme/east" in sky.run("status").out and "ACME" in sky.run("check", "acme").out
     assert "hush" not in launched.err + sky.run("status", "-o", "json").out
     sky.run("down", "-y", "a")
     assert {*(sky.cwd / "calls").read_text().splitlines()} == {"create hush-1 3", "delete hush-1 3"}
