@@ -34,7 +34,7 @@ def get(sky, path):
 @pytest.fixture(scope="module")
 def old(tmp_path_factory):
     """A server that has run a job with an upload, and has been backed up."""
-    sky = Skyhop(tmp_path_factory.mktemp("old"), SKYHOP_LOG_FORMAT="json", **KEY)
+    sky = Skyhop(tmp_path_factory.mktemp("old"), SKYHOP_LOG_FORMAT="json", SKYHOP_LOG_LEVEL="debug", **KEY)
     (sky.cwd / "data").mkdir()
     (sky.cwd / "data" / "words").write_text("from the upload\n")
     sky.run("jobs", "launch", "-y", "-n", "first", "--infra", "local", "--workdir", "data", "cat words")
@@ -169,7 +169,10 @@ def test_metrics_parse_and_name_nothing(old):
     }
     assert found["skyhop_managed_jobs", "SUCCEEDED"] == 1
     assert found["skyhop_http_requests_total", "GET", "other", "404"] == 1
-    assert found["skyhop_http_request_duration_seconds_bucket", "/api/v1/backup", "+Inf"] == 1
+    assert found["skyhop_http_request_duration_seconds_bucket", "+Inf", "/api/v1/backup"] == 1
+    assert found["skyhop_controller_queue_depth", "pool"] == 0
+    assert found["skyhop_controller_pass_duration_seconds_count", "job"] > 0
+    assert found["skyhop_controller_database_wait_seconds_count", "cluster"] > 0
     assert found["process_resident_memory_bytes",] > 1e6
     assert "first" not in text
     assert json.loads(get(old, "/api/v1/ready")) == {"status": "ready", "role": "leader"}
@@ -177,5 +180,6 @@ def test_metrics_parse_and_name_nothing(old):
 
 def test_every_line_of_a_structured_log_is_json(old):
     entries = [json.loads(line) for line in old.home.server_log.read_text().splitlines()]
+    assert any(entry["message"].startswith("Pass over job 1 took") for entry in entries)
     (call,) = (entry for entry in entries if entry.get("route") == "/api/v1/backup")
     assert (call["level"], call["status"], call["user"]) == ("info", 200, "tester")

@@ -110,7 +110,7 @@ def test_a_key_of_hex_digits_is_hidden_under_any_name_and_in_a_hook(key):
 
 @pytest.mark.parametrize("form", ["text", "json"])
 def test_the_servers_log_shows_no_credential(form, monkeypatch):
-    monkeypatch.setenv(logformat.VARIABLE, form)
+    monkeypatch.setenv("SKYHOP_LOG_FORMAT", form)
     monkeypatch.setattr(logformat, "calls", logging.Logger("calls"))
     log, written = logging.Logger("test"), io.StringIO()
     log.addHandler(logging.StreamHandler(written))

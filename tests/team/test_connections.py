@@ -103,7 +103,7 @@ def test_after_ctrl_c_the_files_that_arrived_are_not_sent_again(server, relay):
         first.send_signal(signal.SIGINT)
         first.wait()
         interrupted.set()
-    until(lambda: "skyhop_http_requests_open 1\n" in metrics(server))
+    until(lambda: "skyhop_http_requests_open 1.0\n" in metrics(server))
     before = relay.bytes_up
     sky.run("exec", "dev", "--workdir", ".", "true")
     assert relay.bytes_up - before < 8 * MIB
@@ -203,7 +203,7 @@ def test_a_suspended_client_loses_nothing_and_does_not_hold_off_autostop(server,
         until(lambda: holds(server))
         assert shell.communicate(b"still here")[0] == b"still here"
         # The server drops the reader that takes nothing, which leaves only the call that asks.
-        until(lambda: "skyhop_http_requests_open 1\n" in metrics(server), timeout=120, interval=1)
+        until(lambda: "skyhop_http_requests_open 1.0\n" in metrics(server), timeout=120, interval=1)
         numbers = [line.split()[-1] for line in output_of(paged).splitlines() if b"SUCCEEDED" not in line]
         assert numbers == [b"%d" % number for number in range(1, 2_000_001)]
 

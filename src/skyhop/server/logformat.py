@@ -14,20 +14,25 @@ from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.spec.exhaustion import exhausted_resource, server_exhausted_message
 from skyhop.spec.redaction import hide_in_message
 
-VARIABLE = "SKYHOP_LOG_FORMAT"
-
 # A line for each call. Only a structured log has them: a terminal's would show little else.
 calls = logging.getLogger("skyhop.calls")
 
 
 def apply(handlers: Iterable[logging.Handler]) -> None:
-    chosen = os.environ.get(VARIABLE, "").strip().lower() or "text"
-    if chosen not in ("text", "json"):
-        raise InvalidSkyPilotConfigError(f"{VARIABLE} is {chosen!r}. Set it to text or json.")
+    chosen = _choice("SKYHOP_LOG_FORMAT", "text", "json")
+    # Only skyhop's own loggers: those of libraries would show what they send.
+    logging.getLogger("skyhop").setLevel(_choice("SKYHOP_LOG_LEVEL", "info", "debug").upper())
     calls.setLevel(logging.INFO if chosen == "json" else logging.WARNING)
     for handler in handlers:
         handler.setFormatter(_Json() if chosen == "json" else _Text("%(asctime)s %(levelname)s %(message)s"))
         handler.addFilter(_summarize_exhaustion)
+
+
+def _choice(variable: str, default: str, other: str) -> str:
+    chosen = os.environ.get(variable, "").strip().lower() or default
+    if chosen not in (default, other):
+        raise InvalidSkyPilotConfigError(f"{variable} is {chosen!r}. Set it to {default} or {other}.")
+    return chosen
 
 
 def _summarize_exhaustion(record: logging.LogRecord) -> bool:

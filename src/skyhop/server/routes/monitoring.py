@@ -3,34 +3,24 @@
 from __future__ import annotations
 
 import asyncio
-import resource
-import shutil
-import sys
 import tempfile
-from collections import Counter
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack
 from functools import partial
-from itertools import chain
-from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import iterate_in_threadpool
 from fastapi.responses import StreamingResponse
-from sqlalchemy import Connection, func, select
 from starlette.background import BackgroundTask
 
-from skyhop._version import __version__
+from skyhop.common.tasks import cancel_and_wait
 from skyhop.server import metrics
 from skyhop.server.auth import keys
 from skyhop.server.auth.state import team
 from skyhop.server.calls import HEARTBEAT_S, context, reply
 from skyhop.server.context import Context
 from skyhop.server.guard import allow
-from skyhop.server.metrics import family, gauge
-from skyhop.store import rows, tables
-from skyhop.wire.jobs import ManagedJobStatus
-from skyhop.wire.statuses import ClusterStatus
+from skyhop.store import totals
 
 router = APIRouter()
 
@@ -54,12 +44,11 @@ async def ready() -> Response:
 @allow("viewer", reply="text/plain")
 async def scrape(request: Request) -> Response:
     """For Prometheus. Nothing in it names a user, a cluster or a job."""
-    ctx = context(request)
-    tally: metrics.Tally = request.scope.get(metrics.SCOPE_KEY) or metrics.Tally()
-    stored = await ctx.deps.db.run(lambda db: list(_of_the_store(db)))
-    return Response(
-        "".join(chain(stored, _of_the_process(ctx), tally.lines())), media_type=metrics.MEDIA_TYPE
-    )
+    from skyhop.server.prometheus import Scrape
+
+    ctx, calls = context(request), request.scope.get(metrics.SCOPE_KEY) or metrics.CallMetrics()
+    text = Scrape(ctx, await ctx.deps.db.run(totals.count), calls).render()
+    return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
 @router.get("/api/v1/backup")
@@ -107,35 +96,6 @@ async def _backup(ctx: Context, key: str) -> AsyncGenerator[bytes]:
             while not await are_rows_copied(HEARTBEAT_S):
                 yield writing.EMPTY_BLOCK  # or a proxy would cut the connection as idle
         finally:
-            copying.cancel()
+            await cancel_and_wait([copying])
         async for piece in iterate_in_threadpool(pieces):
             yield piece
-
-
-def _of_the_store(db: Connection) -> Iterator[str]:
-    clusters = Counter(cluster.status for cluster in rows.find_clusters(db))
-    samples = [({"status": status.value}, clusters[status]) for status in ClusterStatus]
-    yield from family("skyhop_clusters", "gauge", "Clusters, with those of jobs and services.", samples)
-    column = tables.managed_jobs.c.status
-    jobs = {status: count for status, count in db.execute(select(column, func.count()).group_by(column))}  # noqa: C416
-    samples = [({"status": status.value}, jobs.get(status.value, 0)) for status in ManagedJobStatus]
-    yield from family("skyhop_managed_jobs", "gauge", "Managed jobs on record.", samples)
-    for name, table in (("jobs", tables.jobs), ("requests", tables.requests)):
-        count = db.execute(select(func.count()).where(table.c.open)).scalar_one()
-        yield from gauge(f"skyhop_open_{name}", f"Unfinished {name}.", count)
-    epoch = db.execute(select(tables.lease.c.epoch)).scalar_one()
-    yield from gauge("skyhop_leader_epoch", "Rises with each takeover. It is 0 on SQLite.", epoch)
-
-
-def _of_the_process(ctx: Context) -> Iterator[str]:
-    yield from family("skyhop_build_info", "gauge", "The version.", [({"version": __version__}, 1)])
-    free = shutil.disk_usage(ctx.home.path).free
-    yield from gauge("skyhop_state_free_bytes", "Room on the state folder's disk.", free)
-    yield from gauge("process_start_time_seconds", "When this process began to lead.", ctx.started_at)
-    used = resource.getrusage(resource.RUSAGE_SELF)
-    seconds: list[metrics.Sample] = [({}, used.ru_utime + used.ru_stime)]
-    yield from family("process_cpu_seconds_total", "counter", "User and system time.", seconds)
-    resident = used.ru_maxrss * (1 if sys.platform == "darwin" else 1024)  # the peak, for want of /proc
-    with suppress(OSError):
-        resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-    yield from gauge("process_resident_memory_bytes", "Memory in use.", resident)
