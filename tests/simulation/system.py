@@ -27,6 +27,9 @@ class _MortalDatabase:
     def __init__(self, db, server):
         self._db, self._server, self.on_commit = db, server, db.on_commit
 
+    async def scrub(self):
+        pass
+
     async def run(self, work, **options):
         # The real one hands the work to a thread, so others run before and after it.
         await asyncio.sleep(0)

@@ -1,4 +1,4 @@
-"""The real store, intake and reconciler, over a back end that fails on demand."""
+"""The real store, commands and controller, over a back end that fails on demand."""
 
 import asyncio
 import secrets
@@ -8,7 +8,7 @@ import pytest
 
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.volumes import decide, mounts
-from skyhop.control.volumes.commands import VolumeIntake
+from skyhop.control.volumes.commands import VolumeCommands
 from skyhop.control.volumes.controller import VolumeController
 from skyhop.control.volumes.describe import listing
 from skyhop.placement.plan import Access, Volume
@@ -17,8 +17,9 @@ from skyhop.providers.registry import Providers
 from skyhop.spec import errors
 from skyhop.spec.task import parse_task
 from skyhop.spec.types import VolumeSpec
-from skyhop.store import rows
+from skyhop.store import managed_rows, rows
 from skyhop.store.database import Database
+from skyhop.store.managed import AdmittedTask, Pool
 from skyhop.store.records import Cluster, ClusterSpec
 from skyhop.store.signals import Signals
 from tests.waiting import eventually
@@ -54,25 +55,25 @@ class Server:
         self.disks, self.db = Disks(), Database.open(None, threaded=False)
         providers = Providers({"kubernetes": lambda _: self.disks}, "test", Path("unused"))
         self.deps = Dependencies(self.db, None, None, Signals(), providers)
-        self.runner = VolumeController(self.deps, None)
+        self.controller = VolumeController(self.deps)
 
     async def restart(self):
-        await self.runner.close()
-        self.runner = VolumeController(self.deps, None)
-        await self.runner.start()
+        await self.controller.close()
+        self.controller = VolumeController(self.deps)
+        await self.controller.start()
 
     async def apply(self, name, region="east", mode="ReadWriteOnce"):
         spec = VolumeSpec(name, "k8s-pvc", "kubernetes", region, size_gb=1, config={"access_mode": mode})
         volume = await self.disks.prepare_volume(spec, Access())
-        return await self.ask(name, lambda intake: intake.apply(spec, volume, "", None))
+        return await self.ask(name, lambda commands: commands.apply(spec, volume, "", None))
 
     async def delete(self, name, purge=False):
-        return await self.ask(name, lambda intake: intake.delete(name, self.runner.users, purge=purge))
+        return await self.ask(name, lambda commands: commands.delete(name, purge=purge))
 
     async def ask(self, name, write):
         """The request's warnings."""
         key = secrets.token_hex(8)
-        await self.db.run(lambda db: write(VolumeIntake(db, key, "ada", self.deps.clock())))
+        await self.db.run(lambda db: write(VolumeCommands(db, key, "ada", self.deps.clock())))
         await eventually(lambda: self.db.run(lambda db: rows.request(db, key).status.is_terminal()), 10, 0)
         if failure := self.db.run_now(lambda db: rows.request(db, key).failure):
             raise failure.error()
@@ -80,10 +81,7 @@ class Server:
         return " ".join(event.message for event in events if event.request_id == key)
 
     async def statuses(self):
-        return {
-            each.name: each.status
-            for each in await self.db.run(lambda db: listing(db, self.runner.users, {}))
-        }
+        return {each.name: each.status for each in await self.db.run(lambda db: listing(db, {}))}
 
     async def reach(self, **statuses):
         async def reached():
@@ -103,11 +101,11 @@ class Server:
 def with_server(test):
     async def main():
         server = Server()
-        await server.runner.start()
+        await server.controller.start()
         try:
             await test(server)
         finally:
-            await server.runner.close()
+            await server.controller.close()
             server.db.close()
 
     return lambda: asyncio.run(main())
@@ -143,9 +141,9 @@ async def test_a_refused_delete_is_not_carried_out_later_and_purge_says_what_is_
 async def test_a_volume_that_someone_deleted_comes_back_only_when_applied(server):
     await server.apply("data")
     server.disks.names.clear()
-    await server.runner.refresh({"data"})
+    await server.controller.refresh({"data"})
     await server.restart()
-    await server.runner.refresh({"data"})
+    await server.controller.refresh({"data"})
     assert (await server.statuses(), server.disks.names) == ({"data": "NOT_READY"}, set())
     assert "exists already" in await server.apply("data")
     assert await server.statuses() == {"data": "READY"}
@@ -184,13 +182,14 @@ async def test_who_may_take_a_read_write_once_volume(server):
 
 
 @with_server
-async def test_delete_against_waiting_jobs_and_a_launch_on_its_way(server):
+async def test_delete_against_a_pool_and_a_launch_on_its_way(server):
     await server.apply("data")
-    _, found = await server.resolve(volumes={"/d": "data"})
-    server.runner.users.append(lambda db, name: [f"job 7, for {name}"])
-    with pytest.raises(errors.VolumeInUseError, match="in use by job 7, for data"):
+    task, found = await server.resolve(volumes={"/d": "data"})
+    pool = Pool("warm", "ada", 1, AdmittedTask(task, Access(), {}, volumes=found), 0, 0, 1)
+    server.db.run_now(lambda db: managed_rows.save_pool(db, pool))
+    with pytest.raises(errors.VolumeInUseError, match="in use by pool warm"):
         await server.delete("data")
-    server.runner.users.clear()
+    server.db.run_now(lambda db: managed_rows.remove_pool(db, "warm"))
     await server.delete("data")
     with pytest.raises(errors.VolumeNotFoundError):
         server.add("late", found)

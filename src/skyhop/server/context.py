@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+from skyhop.common.tasks import TaskSet
 from skyhop.control import manager
 from skyhop.control.gc.retention import Periods
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.providers import registry
 from skyhop.server.auth import keys
 from skyhop.spec.config import client_layers, merge, server_layer
-from skyhop.spec.errors import InvalidSkyPilotConfigError, SkyhopError
+from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.store import rows
 from skyhop.store.database import Database
 from skyhop.store.files import FileStore
@@ -23,8 +23,6 @@ from skyhop.store.log_space import LogLimits
 from skyhop.store.logs import LogStore
 from skyhop.store.signals import Signals
 from skyhop.wire.home import Home
-
-_SCRUB_EVERY_S = 60
 
 
 @dataclass(frozen=True)
@@ -46,23 +44,12 @@ async def running(home: Home, db: Database, stop: Callable[[], None]) -> AsyncIt
     periods, limits = _log_settings(home)
     logs = LogStore(home.path / "logs", signals, limits)
     deps = Dependencies(db, FileStore(home.path / "files", db), logs, signals, providers)
-    counting = asyncio.create_task(logs.count_usage())
-    scrubbing = asyncio.create_task(_scrub_regularly(db))
     try:
-        async with manager.running(deps, periods) as parts:
+        async with TaskSet() as tasks, manager.running(deps, periods) as parts:
+            tasks.spawn(logs.count_usage())
             yield Context(**vars(parts), home=home, started_at=deps.clock(), stop=stop)
     finally:
-        counting.cancel()
-        scrubbing.cancel()
         await providers.close()
-
-
-async def _scrub_regularly(db: Database) -> None:
-    """An erased secret stays in the write-ahead log, which a quiet server would not overwrite for days."""
-    while True:
-        await asyncio.sleep(_SCRUB_EVERY_S)
-        with suppress(SkyhopError):  # a full disk, which the next write reports
-            await db.scrub()
 
 
 def _log_settings(home: Home) -> tuple[Periods, LogLimits]:

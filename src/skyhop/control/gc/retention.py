@@ -23,6 +23,7 @@ from skyhop.spec.config import get_nested
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.mounts import REMOTE_WORKDIR
 from skyhop.store import expiry, managed_rows, old_secrets, rows, service_rows, volumes
+from skyhop.store.database import Database
 from skyhop.store.managed import Attempt
 from skyhop.wire.statuses import ClusterStatus
 
@@ -31,8 +32,6 @@ _log = logging.getLogger(__name__)
 _HOUR_S = 3600
 _DAY_S = 24 * _HOUR_S
 _UPLOADS_S = 7 * _DAY_S
-INTERVAL_S = _HOUR_S
-FIRST_AFTER_S = 60  # the command that started the server comes first
 _NODES_LIMIT_S = 300
 
 
@@ -146,6 +145,12 @@ class Retention:
                         await driver.remove_old_jobs(
                             partial(provider.exec, plan, rank), node.root, last, kept
                         )
+
+
+async def scrub(db: Database) -> None:
+    """Overwrites erased secrets in the write-ahead log, where a quiet server would keep them for days."""
+    with suppress(SkyhopError):  # a full disk, which the next write reports
+        await db.scrub()
 
 
 def _attempts_in_use(db: Connection) -> set[tuple[str, int]]:

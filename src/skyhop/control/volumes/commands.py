@@ -1,8 +1,7 @@
-"""Requests about volumes become desired state, each inside one transaction."""
+"""The commands on volumes. Each writes what is wanted, inside one transaction."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sqlalchemy import Connection
@@ -20,54 +19,56 @@ APPLY, DELETE = "volumes.apply", "volumes.delete"
 
 
 @dataclass(frozen=True)
-class VolumeIntake:
+class VolumeCommands:
     db: Connection
     request_id: str
     user: str
     now: float
 
     def apply(self, asked: VolumeSpec, volume: Volume, command: str, creation_yaml: str | None) -> None:
-        """A volume that exists stays as it is."""
+        """Adds the volume. One that exists stays as it is."""
         row = volumes.get(self.db, asked.name)
         if row and row.goal == "gone":
             raise InvalidRequest(f"Volume {row.name} is still being deleted. Apply it once that is done.")
-        self._open(APPLY, asked.name)
+        self._add_request(APPLY, asked.name)
         if row is None:
             self._check_unregistered(volume)
             volumes.add(self.db, NamedVolume(volume, self.user, self.now, command, creation_yaml))
             return
-        told = [Event(self.now, "info", f"Volume {row.name} exists already.", self.request_id)]
-        if changed := differences(asked, row.volume.spec):
+        events = [Event(self.now, "info", f"Volume {row.name} exists already.", self.request_id)]
+        if changed := _differences(asked, row.volume.spec):
             warning = f"It keeps its {', '.join(changed)}. To change that, delete it and apply it again."
-            told.append(Event(self.now, "warning", warning, self.request_id))
-        rows.add_events(self.db, volumes.subject(row.name), told)
+            events.append(Event(self.now, "warning", warning, self.request_id))
+        rows.add_events(self.db, volumes.subject(row.name), events)
 
-    def delete(self, name: str, others: Sequence[usage.Users], *, purge: bool) -> None:
+    def delete(self, name: str, *, purge: bool) -> None:
         row = usage.require(self.db, name)
-        users = [usage.who(cluster) for cluster in usage.holders(rows.find_clusters(self.db), name)]
-        users += [user for find in others for user in find(self.db, name)]
+        users = [
+            usage.describe_holder(cluster) for cluster in usage.holders(rows.find_clusters(self.db), name)
+        ]
+        users += usage.workloads(self.db, name)
         if users:
             listed = ", ".join(users[:5]) + (f" and {len(users) - 5} more" if len(users) > 5 else "")
             raise VolumeInUseError(f"Volume {name} is in use by {listed}. End that first.")
         row.goal, row.purged = "gone", row.purged or purge
         volumes.save(self.db, row)
-        self._open(DELETE, name)
+        self._add_request(DELETE, name)
 
     def _check_unregistered(self, volume: Volume) -> None:
-        """Under two names, neither the lock on it nor the check before deleting it would hold."""
+        """Refuses a second name, which would evade the lock on it and the check before its delete."""
         for row in () if usage.is_folder(volume.spec) else volumes.find(self.db):
             if _identity(row.volume) == _identity(volume):
                 raise InvalidRequest(
                     f"{volume.name_on_backend} is already registered, as volume {row.name}. Use that name."
                 )
 
-    def _open(self, verb: str, name: str) -> None:
+    def _add_request(self, verb: str, name: str) -> None:
         rows.add_request(
             self.db, Request(self.request_id, verb, self.user, self.now, volumes.subject(name), name)
         )
 
 
-def differences(asked: VolumeSpec, have: VolumeSpec) -> list[str]:
+def _differences(asked: VolumeSpec, have: VolumeSpec) -> list[str]:
     """What `asked` sets, and `have` has otherwise."""
     compared = {
         "type": (asked.type, have.type),

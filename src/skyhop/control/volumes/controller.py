@@ -8,15 +8,15 @@ from functools import partial
 
 from sqlalchemy import Connection
 
-from skyhop.control.clusters.controller import ClusterController
 from skyhop.control.runtime.controller import Controller
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.runtime.effects import Outcome
-from skyhop.control.volumes import usage
-from skyhop.control.volumes.backend import provider_of
 from skyhop.control.volumes.decide import SyncVolume, VolumeStep, decide, next_effect, record_state
-from skyhop.providers.base import VolumeState
-from skyhop.spec.errors import SkyhopError
+from skyhop.providers.base import HasVolumes, VolumeState
+from skyhop.providers.registry import Providers
+from skyhop.spec.errors import NotSupportedError, SkyhopError
+from skyhop.spec.infra import display_name
+from skyhop.spec.types import VolumeSpec
 from skyhop.store import rows, volumes
 from skyhop.store.records import Request
 from skyhop.store.volumes import NamedVolume
@@ -28,17 +28,9 @@ _REFRESH_LIMIT_S = 10
 class VolumeController(Controller[str]):
     kind = "volume"
 
-    def __init__(self, deps: Dependencies, clusters: ClusterController) -> None:
+    def __init__(self, deps: Dependencies) -> None:
         super().__init__(deps)
-        self.users: list[usage.Users] = []  # for controllers whose rows name volumes
-        self._clusters = clusters
         self._since: dict[str, float] = {}  # when the work on each volume's present goal began
-
-    async def catch_up(self, limit_s: float) -> None:
-        """So that a cluster which ended while the server was off is not taken for a user."""
-        if self._clusters.behind:
-            found = await self._deps.db.run(rows.find_clusters)
-            await self._clusters.catch_up([each.id for each in found if each.spec.volumes], limit_s)
 
     async def refresh(self, names: Collection[str]) -> dict[str, VolumeState | SkyhopError]:
         """Asks the back ends, side by side, and stores what they say."""
@@ -98,6 +90,16 @@ class VolumeController(Controller[str]):
         if effect.request_ids or not row.made:
             await provider.ensure_volume(row.volume)
         return await provider.observe_volume(row.volume)
+
+
+def provider_of(providers: Providers, spec: VolumeSpec) -> HasVolumes:
+    provider = providers[spec.cloud] if spec.cloud in providers.names else None
+    if not isinstance(provider, HasVolumes) or spec.type not in provider.volume_types:
+        raise NotSupportedError(
+            f"skyhop cannot keep {spec.type} volumes on {display_name(spec.cloud or 'any back end')}. "
+            "Choose another type."
+        )
+    return provider
 
 
 def _read(name: str, db: Connection) -> tuple[NamedVolume | None, list[Request]]:

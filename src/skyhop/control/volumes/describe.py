@@ -20,9 +20,7 @@ from skyhop.store.volumes import NamedVolume
 from skyhop.wire.volumes import VolumeRecord, VolumeStatus
 
 
-def listing(
-    db: Connection, others: Sequence[usage.Users], fresh: Mapping[str, VolumeState | SkyhopError]
-) -> list[VolumeRecord]:
+def listing(db: Connection, fresh: Mapping[str, VolumeState | SkyhopError]) -> list[VolumeRecord]:
     """Named volumes, then the ephemeral ones of clusters."""
     clusters = [cluster for cluster in rows.find_clusters(db) if cluster.spec.volumes]
     holders: dict[str, list[Cluster]] = {}
@@ -30,12 +28,7 @@ def listing(
         for name in usage.names_mounted(cluster):
             holders.setdefault(name, []).append(cluster)
     named = [
-        _named(
-            row,
-            holders.get(row.name, []),
-            [user for find in others for user in find(db, row.name)],
-            fresh.get(row.name),
-        )
+        _named(row, holders.get(row.name, []), usage.workloads(db, row.name), fresh.get(row.name))
         for row in volumes.find(db)
     ]
     return named + [
@@ -53,9 +46,11 @@ def _named(
     pods = [pod for cluster in holders for pod in _nodes(cluster)]
     if isinstance(fresh, VolumeState):
         clusters, pods = clusters | set(fresh.used_by_clusters), list(fresh.used_by_pods)
-    reason = (
-        "It is being deleted." if row.goal == "gone" else row.reason or "It is being made." * (not row.made)
-    )
+    reason = row.reason
+    if row.goal == "gone":
+        reason = "It is being deleted."
+    elif not row.made and not reason:
+        reason = "It is being made."
     usable = VolumeStatus.IN_USE if clusters or pods or jobs else VolumeStatus.READY
     failed = isinstance(fresh, SkyhopError)
     return VolumeRecord(

@@ -13,7 +13,7 @@ from sqlalchemy import Connection
 from skyhop.control import team_config
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.volumes import usage
-from skyhop.control.volumes.backend import provider_of
+from skyhop.control.volumes.controller import provider_of
 from skyhop.placement.plan import Volume, VolumeMount
 from skyhop.spec.errors import (
     InvalidTaskError,
@@ -32,7 +32,7 @@ from skyhop.store.volumes import NamedVolume
 
 HOST_PATH = "host-path"  # the type of a task's `{host_path, mode}` entry; its config holds those two
 _EPHEMERAL_TYPE = "k8s-pvc"
-_SETTLE_S = 5
+_STALE_HOLDER_TIMEOUT_S = 5
 _PLACE = ("cloud", "region", "zone")
 
 
@@ -45,7 +45,9 @@ async def resolve(deps: Dependencies, task: TaskSpec) -> tuple[TaskSpec, tuple[V
     mounts = tuple(_mount(_clean(path), use, named) for path, use in task.volumes.items())
     _check_sharing(mounts, task.num_nodes)
     task = replace(task, resources=tuple(pin(asked, mounts) for asked in task.resources))
-    await asyncio.gather(*(_settle(deps, each) for each in named.values() if usage.is_exclusive(each.spec)))
+    await asyncio.gather(
+        *(_wait_for_stale_holders(deps, each) for each in named.values() if usage.is_exclusive(each.spec))
+    )
     return task, mounts
 
 
@@ -73,7 +75,7 @@ def claim(db: Connection, cluster: Cluster) -> None:
                 remedy = "Wait for that" if other.goal == "down" else "Take that down first"
                 raise VolumeInUseError(
                     f"Volume {row.name} is {volume.spec.config['access_mode']} and in use by "
-                    f"{usage.who(other)}. {remedy}, or use a ReadWriteMany volume."
+                    f"{usage.describe_holder(other)}. {remedy}, or use a ReadWriteMany volume."
                 )
         row.attached_at, row.last_use = cluster.created_at, cluster.last_use or row.last_use
         volumes.save(db, row)
@@ -163,8 +165,8 @@ def _check_sharing(mounts: Sequence[VolumeMount], num_nodes: int) -> None:
             )
 
 
-async def _settle(deps: Dependencies, volume: Volume) -> None:
-    """Lets the record of a holder whose node has ended, as while the server was off, catch up with that."""
+async def _wait_for_stale_holders(deps: Dependencies, volume: Volume) -> None:
+    """Waits until no record holds the volume for a node that has ended, as while the server was off."""
 
     def running(db: Connection) -> list[Cluster]:
         found = usage.holders(rows.find_clusters(db), volume.spec.name)
@@ -173,7 +175,7 @@ async def _settle(deps: Dependencies, volume: Volume) -> None:
     if not (holders := await deps.db.run(running)):
         return
     with suppress(SkyhopError, TimeoutError), deps.signals.watch(*(each.id for each in holders)) as changed:
-        async with asyncio.timeout(_SETTLE_S):
+        async with asyncio.timeout(_STALE_HOLDER_TIMEOUT_S):
             state = await provider_of(deps.providers, volume.spec).observe_volume(volume)
             while any(each.name not in state.used_by_clusters for each in await deps.db.run(running)):
                 await changed.wait()

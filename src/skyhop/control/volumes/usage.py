@@ -1,20 +1,17 @@
-"""Who uses a volume, by the records."""
+"""Which clusters, jobs, pools and services use a volume, by the records."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from difflib import get_close_matches
 
 from sqlalchemy import Connection
 
 from skyhop.spec.errors import VolumeNotFoundError
 from skyhop.spec.types import VolumeSpec
-from skyhop.store import volumes
+from skyhop.store import managed_rows, rows, service_rows, volumes
 from skyhop.store.records import Cluster
 from skyhop.store.volumes import NamedVolume
-
-# Given a volume's name, describes the unfinished work that names it, such as "managed job 3 of user ada".
-Users = Callable[[Connection, str], list[str]]
 
 
 def require(db: Connection, name: str) -> NamedVolume:
@@ -30,16 +27,26 @@ def names_mounted(cluster: Cluster) -> set[str]:
 
 
 def holders(clusters: Iterable[Cluster], name: str) -> list[Cluster]:
-    """A cluster holds its volumes from the moment it is asked for until nothing of it is left."""
+    """The clusters that hold the volume: each from the moment it is asked for until nothing of it is left."""
     return [cluster for cluster in clusters if cluster.ended_at is None and name in names_mounted(cluster)]
 
 
-def who(cluster: Cluster) -> str:
-    return f"cluster {cluster.name} of user {cluster.user}" + " (being removed)" * (cluster.goal == "down")
+def describe_holder(cluster: Cluster) -> str:
+    label = f"cluster {cluster.name} of user {cluster.user}"
+    return f"{label} (being removed)" if cluster.goal == "down" else label
+
+
+def workloads(db: Connection, name: str) -> list[str]:
+    """Jobs, pools and services that will need the volume, whether or not they have a cluster now."""
+    tasks = [(f"managed job {id_}", task) for id_, task in managed_rows.open_orders(db, rows.encode(name))]
+    tasks += [(f"pool {pool.name}", pool.order) for pool in managed_rows.all_pools(db)]
+    tasks += [(f"service {service}", task) for service, task in service_rows.orders(db)]
+    users = (who for who, task in tasks for mount in task.volumes if mount.volume and mount.spec.name == name)
+    return list(dict.fromkeys(users))
 
 
 def is_folder(spec: VolumeSpec) -> bool:
-    """A folder on each machine, which any number of users may share."""
+    """Whether it is a folder on each machine, which any number of users may share."""
     return "host_path" in spec.config
 
 

@@ -11,8 +11,8 @@ from sqlalchemy import Connection
 
 from skyhop.control import team_config
 from skyhop.control.admission import allowlist, workspaces
-from skyhop.control.volumes.backend import provider_of
-from skyhop.control.volumes.commands import VolumeIntake
+from skyhop.control.volumes.commands import VolumeCommands
+from skyhop.control.volumes.controller import provider_of
 from skyhop.control.volumes.describe import listing
 from skyhop.server.calls import CATCH_UP_S, access_of, body, context, record_once, replayed, reply, user
 from skyhop.server.guard import allow, who
@@ -35,10 +35,10 @@ async def list_volumes(
     def is_wanted(found: str) -> bool:
         return not name or found in name or any(fnmatchcase(found, glob) for glob in name)
 
-    await ctx.volumes.catch_up(CATCH_UP_S)
+    await ctx.catch_up_volume_users(CATCH_UP_S)
     asked = await ctx.deps.db.run(volumes.find) if refresh else []
     fresh = await ctx.volumes.refresh({row.name for row in asked if is_wanted(row.name)}) if asked else {}
-    records = await ctx.deps.db.run(lambda db: listing(db, ctx.volumes.users, fresh))
+    records = await ctx.deps.db.run(lambda db: listing(db, fresh))
     return reply([record for record in records if is_wanted(record.name) and _is_visible(request, record)])
 
 
@@ -65,13 +65,11 @@ async def apply(request: Request) -> Response:
 @router.post("/volumes/delete")
 @allow("user", call=DeleteCall, reply=RequestRecord)
 async def delete(request: Request) -> Response:
-    call, runner = await body(request, DeleteCall), context(request).volumes
+    call = await body(request, DeleteCall)
     if earlier := await replayed(request, call.caller):
         return reply(earlier)
-    await runner.catch_up(CATCH_UP_S)
-    return await _write(
-        request, call.caller, call.name, lambda it: it.delete(call.name, runner.users, purge=call.purge)
-    )
+    await context(request).catch_up_volume_users(CATCH_UP_S)
+    return await _write(request, call.caller, call.name, lambda it: it.delete(call.name, purge=call.purge))
 
 
 def _is_visible(request: Request, record: VolumeRecord) -> bool:
@@ -84,14 +82,14 @@ def _is_visible(request: Request, record: VolumeRecord) -> bool:
 
 
 async def _write(
-    request: Request, caller: Caller, name: str, write: Callable[[VolumeIntake], None]
+    request: Request, caller: Caller, name: str, write: Callable[[VolumeCommands], None]
 ) -> Response:
     ctx = context(request)
 
     def checked(db: Connection) -> None:
         if row := volumes.get(db, name):
             who(request).must_own(f"Volume {name}", row.user)
-        write(VolumeIntake(db, caller.request_id, user(request), ctx.deps.clock()))
+        write(VolumeCommands(db, caller.request_id, user(request), ctx.deps.clock()))
 
     record = await record_once(request, caller, checked)
     return reply(record)
