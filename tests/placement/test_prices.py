@@ -8,7 +8,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from skyhop.placement.plan import Access
-from skyhop.providers.prices import PriceList, cache, catalog
+from skyhop.providers.prices import PriceList, catalog
 from skyhop.spec.errors import AccessDenied, Unreachable
 from tests.catalogs import machine, write_catalog
 
@@ -100,7 +100,7 @@ def test_the_feed_is_downloaded(tmp_path, monkeypatch):
 
 
 def test_prices_are_fetched_once_and_outlast_the_feed(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_PATIENCE_S", 0.01)
+    monkeypatch.setattr("skyhop.providers.prices._REFRESH_WAIT_S", 0.01)
     monkeypatch.delenv("GPUHUNT_CATALOG_DIR", raising=False)
     offers, now, answers = load(write_catalog(tmp_path, "gcp", G2)), [1000], []
 

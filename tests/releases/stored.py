@@ -58,13 +58,13 @@ FILES = {
     "logs/mark": log_mark.Mark,
     "providers/prices": list[Offer],
     "providers/ssh/pools": ssh_records.Pools,
-    "providers/vm/note": intent_log.Note,
+    "providers/vm/note": intent_log.MachineIntent,
     "run/address": home.ServerAddress,
     "run/listening": listening.Listening,
 }
 # What each provider keeps in the `pinned` and `details` of a plan, which the rows hold as plain JSON.
 PINS = {
-    "aws/pins": lookup.Pinned,
+    "aws/pins": lookup.AwsResolvedConfig,
     "kubernetes/demand": accelerators.AcceleratorRequest,
     "kubernetes/pins": kubernetes_pins.KubernetesResolvedConfig,
     "slurm/pins": slurm_pins.SlurmResolvedConfig,

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from skyhop.placement.offers import Choice
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.providers.base import Host
-from skyhop.providers.vm.render import Blueprint, shared_order
+from skyhop.providers.vm.render import NodeTemplate, shared_order
 from skyhop.spec.types import ResourceSpec
 
 
@@ -81,7 +81,7 @@ class Desk:
     def create(self, plan, rank=0):
         """What the cloud was asked for."""
         self.share(plan)
-        self.run(self.region(plan).create(order := Blueprint(plan, rank).order(str(uuid.uuid4()))))
+        self.run(self.region(plan).create(order := NodeTemplate(plan, rank).order(str(uuid.uuid4()))))
         return self.region(plan).render(order)
 
     def instances(self, plan):

@@ -5,7 +5,7 @@ import pytest
 from skyhop.exceptions import InvalidRequest
 from skyhop.providers.azure import AzureProvider
 from skyhop.providers.azure.requests import has_premium_disks
-from skyhop.providers.vm.render import Blueprint
+from skyhop.providers.vm.render import NodeTemplate
 from tests.providers.clouds.desk import desk_of
 from tests.providers.clouds.fake_azure import SUBSCRIPTION, FakeAzure
 
@@ -98,7 +98,7 @@ def test_a_label_that_it_does_not_take_rules_out_the_whole_cloud(desk):
 
 def test_a_machine_is_listed_under_the_id_that_its_create_gave(desk):
     desk.share(plan := desk.plan())
-    made = desk.run(desk.region(plan).create(Blueprint(plan, 0).order("token")))
+    made = desk.run(desk.region(plan).create(NodeTemplate(plan, 0).order("token")))
     assert [it.id for it in desk.instances(plan)] == [made]
 
 

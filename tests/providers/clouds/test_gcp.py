@@ -15,7 +15,7 @@ from skyhop.exceptions import (
 from skyhop.placement.plan import Access, VolumeMount
 from skyhop.providers.gcp import GCPProvider
 from skyhop.providers.gcp.requests import boot_disk_type
-from skyhop.providers.vm.render import Blueprint
+from skyhop.providers.vm.render import NodeTemplate
 from skyhop.spec.types import VolumeSpec
 from tests.providers.clouds.desk import desk_of
 from tests.providers.clouds.fake_gcp import PROJECT, FakeGCP
@@ -166,7 +166,7 @@ def test_a_volume_is_held_by_one_cluster_and_outlives_it(desk):
     desk.create(plan := desk.plan(plan=mounted))
     region, (instance,) = desk.region(plan), desk.instances(plan)
     for _ in range(2):
-        desk.run(region.attach(Blueprint(plan, 0).order(), instance))
+        desk.run(region.attach(NodeTemplate(plan, 0).order(), instance))
     with pytest.raises(VolumeInUseError):
         desk.plan(plan=mounted | {"name": "other"})
     with pytest.raises(VolumeInUseError):

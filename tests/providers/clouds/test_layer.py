@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from skyhop.placement.plan import MountPoint, VolumeMount
 from skyhop.providers.aws import AWSProvider
 from skyhop.providers.base import Phase, WillNotStart
-from skyhop.providers.vm.render import Blueprint
+from skyhop.providers.vm.render import NodeTemplate
 from skyhop.spec.errors import ProviderError, Unreachable
 from skyhop.spec.types import Accelerator
 from skyhop.spec.volume import parse_volume
@@ -174,7 +174,7 @@ class TestLostCreates(OnStandIn):
         (first,) = cloud.machines()
 
         await bench.provider.region(plan.access, "us-east-1").create(
-            Blueprint(plan, 0).order("another token")
+            NodeTemplate(plan, 0).order("another token")
         )
         assert await bench.provider.observe(plan, fresh=True) == before
         assert cloud.machines() == [first]

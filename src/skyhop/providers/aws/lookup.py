@@ -23,7 +23,7 @@ _SKYPILOT_PROFILE = "skypilot-v1"
 _CLOSED_DRIVER = ("V100", "V100-32GB", "M60", "K80")  # NVIDIA's open one needs Turing or later
 
 
-class Pinned(Struct, frozen=True):
+class AwsResolvedConfig(Struct, frozen=True):
     account: str
     image: str
     root_device: str
@@ -34,7 +34,7 @@ class Pinned(Struct, frozen=True):
     profile: str | None = None
 
     @classmethod
-    def of(cls, layout: Layout) -> Pinned:
+    def of(cls, layout: Layout) -> AwsResolvedConfig:
         return msgspec.convert(layout.pinned, cls)
 
 
@@ -55,7 +55,9 @@ async def layout(ec2: Ec2, plan: ClusterPlan) -> Layout:
     image, (vpc, subnet) = await asyncio.gather(_image(ec2, plan, warnings), _network(ec2, plan))
     group = await _named_group(ec2, plan, vpc, warnings)
     root, disk_gb = image["RootDeviceName"], _disk_gb(plan, image)
-    pinned = Pinned(account, image["ImageId"], root, disk_gb, vpc, subnet, group, _profile(plan, warnings))
+    pinned = AwsResolvedConfig(
+        account, image["ImageId"], root, disk_gb, vpc, subnet, group, _profile(plan, warnings)
+    )
     if plan.access.env.get("AWS_SESSION_TOKEN"):
         warnings.append(
             "This cluster keeps the AWS_SESSION_TOKEN that it is launched with, and cannot be managed "

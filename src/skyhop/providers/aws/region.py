@@ -10,7 +10,7 @@ from typing import Any
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.aws import lookup
 from skyhop.providers.aws.ec2 import Ec2, Json, tags_of, where
-from skyhop.providers.aws.lookup import MARK_TAG, Pinned
+from skyhop.providers.aws.lookup import MARK_TAG, AwsResolvedConfig
 from skyhop.providers.vm import (
     Disk,
     Instance,
@@ -91,7 +91,7 @@ class Ec2Region(Region):
             )
 
     def render(self, order: Order, group: str = "<the cluster's security group>") -> Json:
-        plan, pinned, asked = order.plan, Pinned.of(order.layout), order.plan.choice.resources
+        plan, pinned, asked = order.plan, AwsResolvedConfig.of(order.layout), order.plan.choice.resources
         disk = {"VolumeSize": pinned.disk_gb, "DeleteOnTermination": True}
         disk |= disk_shape(asked.disk_tier, pinned.disk_gb)
         disk |= {"Encrypted": True} if setting(plan.access, "aws", "disk_encrypted") else {}
@@ -128,7 +128,7 @@ class Ec2Region(Region):
         return request | {"InstanceInitiatedShutdownBehavior": "stop"}
 
     async def create(self, order: Order) -> str:
-        group = Pinned.of(order.layout).group or (await self._listed_group(order))["GroupId"]
+        group = AwsResolvedConfig.of(order.layout).group or (await self._listed_group(order))["GroupId"]
         made = await self.ec2.call("RunInstances", early=[_NO_GROUP], **self.render(order, group))
         return str(made["Instances"][0]["InstanceId"])
 
@@ -152,13 +152,13 @@ class Ec2Region(Region):
         await self.ec2.call("StartInstances", InstanceIds=[instance_id], early=_NOT_YET)
 
     def render_shared(self, order: Order) -> Sequence[Json]:
-        if Pinned.of(order.layout).group:
+        if AwsResolvedConfig.of(order.layout).group:
             return ()
         rules = [*map(_permission, sorted(_rules(order.plan))), _among("<this group>")]
         return [_group_request(order), {"GroupId": "<this group>", "IpPermissions": rules}]
 
     async def share(self, order: Order) -> None:
-        if Pinned.of(order.layout).group:
+        if AwsResolvedConfig.of(order.layout).group:
             return
         if not await self._groups(order):
             await self.ec2.call(
@@ -247,7 +247,9 @@ class Ec2Region(Region):
         await self.ec2.call("CancelSpotInstanceRequests", SpotInstanceRequestIds=[spot_request], fine=unknown)
 
     async def _groups(self, order: Order) -> list[Json]:
-        filters = where(vpc_id=Pinned.of(order.layout).vpc, group_name=_group_request(order)["GroupName"])
+        filters = where(
+            vpc_id=AwsResolvedConfig.of(order.layout).vpc, group_name=_group_request(order)["GroupName"]
+        )
         return await self.ec2.pages("DescribeSecurityGroups", "SecurityGroups", Filters=filters)
 
     async def _listed_group(self, order: Order) -> Json:
@@ -306,7 +308,7 @@ def _group_request(order: Order) -> Json:
     return {
         "GroupName": f"skyhop-{plan.backend_name}",
         "Description": "The machines of one skyhop cluster",
-        "VpcId": Pinned.of(order.layout).vpc,
+        "VpcId": AwsResolvedConfig.of(order.layout).vpc,
         "TagSpecifications": tagged(order.labels, plan.backend_name, Mark.of(plan), "security-group"),
     }
 

@@ -76,7 +76,7 @@ def refusal(status: int, code: str, message: str) -> ProviderError:
     return InvalidRequest(said, scope="zone") if 400 <= status < 500 else Unreachable(said)
 
 
-class Api:
+class ResourceManagerApi:
     def __init__(self, access: Access, account: Mapping[str, str]) -> None:
         self.root = f"/subscriptions/{account['subscription']}"
         self._endpoint = account["endpoint"]

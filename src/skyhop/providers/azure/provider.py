@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from skyhop.placement.offers import Offer, Terms
 from skyhop.placement.plan import Access, ClusterPlan
-from skyhop.providers.azure.api import Api
+from skyhop.providers.azure.api import ResourceManagerApi
 from skyhop.providers.azure.login import find_account
 from skyhop.providers.azure.requests import has_premium_disks
 from skyhop.providers.azure.subscription import NO_IDENTITY, Subscription, identity_name
@@ -34,7 +34,7 @@ class AzureProvider(StoppableVMProvider):
         return find_account(access.env)
 
     def connect(self, access: Access, region: str | None, account: Any) -> Subscription:
-        return Subscription(Api(access, account))
+        return Subscription(ResourceManagerApi(access, account))
 
     async def verify(self, access: Access) -> Sequence[str]:
         subscription = self.region(access, None)

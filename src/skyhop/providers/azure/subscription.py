@@ -19,15 +19,14 @@ from skyhop.providers.azure.api import (
     MACHINES,
     NETWORKS,
     PLACEMENTS,
-    Api,
     Conflict,
     Json,
     NotFound,
+    ResourceManagerApi,
     refusal,
 )
-from skyhop.providers.label_rules import LabelRule
 from skyhop.providers.vm import Instance, Item, Layout, Mark, Order, Region, machine_image, setting
-from skyhop.providers.vm.settings import name_for_cluster
+from skyhop.providers.vm.settings import LabelRule, name_for_cluster
 from skyhop.spec.errors import InvalidRequest
 
 NO_IDENTITY = ("", "NO_UPLOAD", "LOCAL_CREDENTIALS", "SERVICE_ACCOUNT")
@@ -107,7 +106,7 @@ def _path(instance_id: str) -> str:
 
 
 class Subscription(Region):
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: ResourceManagerApi) -> None:
         self.api = api
         self._sharing = asyncio.Lock()
 

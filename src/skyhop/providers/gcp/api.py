@@ -71,7 +71,7 @@ def _reason(reply: Reply) -> str:
     return str(reply.get("error", "errors", 0, "reason"))
 
 
-class Api:
+class ComputeApi:
     def __init__(self, access: Access, project: str) -> None:
         self.project = project
         self._endpoint = (access.env.get("CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE") or _ENDPOINT).rstrip("/")

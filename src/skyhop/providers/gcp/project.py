@@ -10,9 +10,18 @@ from typing import Literal
 
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.gcp import requests, volumes
-from skyhop.providers.gcp.api import AlreadyExists, Api, Busy, Json, NotFound, last, region_of, relative
-from skyhop.providers.label_rules import LabelRule
+from skyhop.providers.gcp.api import (
+    AlreadyExists,
+    Busy,
+    ComputeApi,
+    Json,
+    NotFound,
+    last,
+    region_of,
+    relative,
+)
 from skyhop.providers.vm import Disk, Instance, Item, Layout, Mark, Order, Region, machine_image, setting
+from skyhop.providers.vm.settings import LabelRule
 from skyhop.spec.errors import InvalidRequest
 from skyhop.spec.resources import DEFAULT_DISK_GB
 
@@ -55,7 +64,7 @@ def _instance(raw: Json, mark: Mark) -> Instance:
 
 
 class Project(Region):
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: ComputeApi) -> None:
         self.api = api
 
     async def prepare(self, plan: ClusterPlan) -> Layout:

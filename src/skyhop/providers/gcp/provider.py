@@ -9,7 +9,7 @@ from skyhop.placement.offers import Offer, Terms
 from skyhop.placement.plan import Access, ClusterPlan, Volume
 from skyhop.providers.base import VolumeState
 from skyhop.providers.gcp import volumes
-from skyhop.providers.gcp.api import Api
+from skyhop.providers.gcp.api import ComputeApi
 from skyhop.providers.gcp.login import find_project
 from skyhop.providers.gcp.project import Project
 from skyhop.providers.logins import problem_of
@@ -36,7 +36,7 @@ class GCPProvider(StoppableVMProvider):
         return find_project(access)
 
     def connect(self, access: Access, region: str | None, account: Any) -> Project:
-        return Project(Api(access, account))
+        return Project(ComputeApi(access, account))
 
     async def verify(self, access: Access) -> Sequence[str]:
         return [region["name"] for region in await self._api(access).items("regions")]
@@ -47,7 +47,7 @@ class GCPProvider(StoppableVMProvider):
     def bucket_identities(self, plan: ClusterPlan) -> Collection[str]:
         return ["gcs"] if setting(plan.access, "gcp", "remote_identity") == "SERVICE_ACCOUNT" else []
 
-    def _api(self, access: Access, project: str | None = None) -> Api:
+    def _api(self, access: Access, project: str | None = None) -> ComputeApi:
         region = self.region(access, None, account=project)
         assert isinstance(region, Project)
         return region.api

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from skyhop.placement.plan import Access, ClusterPlan, Volume
 from skyhop.providers.base import VolumeState
 from skyhop.providers.gcp import requests
-from skyhop.providers.gcp.api import AlreadyExists, Api, Busy, NotFound, last, region_of
+from skyhop.providers.gcp.api import AlreadyExists, Busy, ComputeApi, NotFound, last, region_of
 from skyhop.providers.vm import Disk, Mark
 from skyhop.spec.errors import (
     InvalidRequest,
@@ -35,7 +35,7 @@ def _of(plan: ClusterPlan) -> list[Volume]:
     return [mount.volume for mount in plan.volumes if mount.volume]
 
 
-async def prepare(api: Api, spec: VolumeSpec, access: Access, installation: str) -> Volume:
+async def prepare(api: ComputeApi, spec: VolumeSpec, access: Access, installation: str) -> Volume:
     if not spec.zone:
         raise InvalidRequest(
             f"Volume {spec.name!r} needs a zone, as in infra: gcp/us-central1/us-central1-a."
@@ -58,7 +58,7 @@ async def prepare(api: Api, spec: VolumeSpec, access: Access, installation: str)
     return Volume(spec, name, access, {"project": api.project})
 
 
-async def ensure(api: Api, volume: Volume, installation: str) -> None:
+async def ensure(api: ComputeApi, volume: Volume, installation: str) -> None:
     spec = volume.spec
     if spec.use_existing:
         return
@@ -73,7 +73,7 @@ async def ensure(api: Api, volume: Volume, installation: str) -> None:
         await api.change("POST", f"zones/{spec.zone}/disks", body)
 
 
-async def observe(api: Api, volume: Volume) -> VolumeState:
+async def observe(api: ComputeApi, volume: Volume) -> VolumeState:
     if not (disk := await api.find(_path(volume))):
         return VolumeState(False, f"GCP has no disk {volume.name_on_backend} in {volume.spec.zone}.")
     is_ready = disk["status"] == "READY"
@@ -81,7 +81,7 @@ async def observe(api: Api, volume: Volume) -> VolumeState:
     return VolumeState(is_ready, reason, int(disk["sizeGb"]), [last(it) for it in disk.get("users", [])])
 
 
-async def delete(api: Api, volume: Volume) -> bool:
+async def delete(api: ComputeApi, volume: Volume) -> bool:
     """One that was only registered is forgotten, and stays."""
     if volume.spec.use_existing or not (disk := await api.find(_path(volume))):
         return True
@@ -94,7 +94,7 @@ async def delete(api: Api, volume: Volume) -> bool:
     return not await api.find(_path(volume))
 
 
-async def check(api: Api, plan: ClusterPlan) -> None:
+async def check(api: ComputeApi, plan: ClusterPlan) -> None:
     offer = plan.choice.offer
     for volume in _of(plan):
         name, zone = volume.spec.name, volume.spec.zone
@@ -115,7 +115,7 @@ async def check(api: Api, plan: ClusterPlan) -> None:
                 )
 
 
-async def attach(api: Api, plan: ClusterPlan, instance: str) -> Sequence[Disk]:
+async def attach(api: ComputeApi, plan: ClusterPlan, instance: str) -> Sequence[Disk]:
     if not (wanted := _of(plan)):
         return ()
     present = {disk["deviceName"] for disk in (await api.call("GET", instance))["disks"]}

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from skyhop.placement.plan import ClusterPlan
-from skyhop.providers.label_rules import LabelRule
-from skyhop.providers.lambda_cloud.api import Api
+from skyhop.providers.lambda_cloud.api import LambdaApi
 from skyhop.providers.vm import Instance, Item, Layout, Mark, Order, Region, machine_image, ssh_sources
+from skyhop.providers.vm.settings import LabelRule
 from skyhop.spec.errors import InvalidRequest, NoCapacity, Unreachable
 from skyhop.spec.ports import port_bounds
 
@@ -68,7 +68,7 @@ def _rules(plan: ClusterPlan) -> list[Json]:
 
 
 class Account(Region):
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: LambdaApi) -> None:
         self.api = api
         self._stock: Json = {}
         self._stock_until = 0.0

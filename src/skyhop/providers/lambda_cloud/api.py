@@ -48,7 +48,7 @@ def refusal(reply: Reply) -> ProviderError:
     return Unreachable(said)
 
 
-class Api:
+class LambdaApi:
     def __init__(self, access: Access) -> None:
         self._access = access
         self._rest = Rest("Lambda", access)

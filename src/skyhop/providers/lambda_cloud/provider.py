@@ -9,7 +9,7 @@ from typing import Any
 from skyhop.placement.offers import Offer, Terms
 from skyhop.placement.plan import Access
 from skyhop.providers.lambda_cloud.account import Account, Json
-from skyhop.providers.lambda_cloud.api import Api, find_login
+from skyhop.providers.lambda_cloud.api import LambdaApi, find_login
 from skyhop.providers.logins import problem_of
 from skyhop.providers.vm import VMProvider
 from skyhop.spec.accelerators import canonical_name
@@ -47,7 +47,7 @@ class LambdaProvider(VMProvider):
         return problem_of(lambda: find_login(access))
 
     def connect(self, access: Access, region: str | None, account: Any) -> Account:
-        return Account(Api(access))
+        return Account(LambdaApi(access))
 
     def _account(self, access: Access) -> Account:
         account = self.region(access, None)

@@ -64,7 +64,7 @@ def refusal(reply: Reply) -> ProviderError:
     return InvalidRequest(said, scope="zone") if 400 <= reply.status < 500 else Unreachable(said)
 
 
-class Api:
+class OciApi:
     def __init__(self, access: Access, profile: str, region: str) -> None:
         self._access = access
         self._profile = profile

@@ -12,9 +12,8 @@ from functools import partial
 from typing import Any, Literal
 
 from skyhop.placement.plan import Access, ClusterPlan
-from skyhop.providers.label_rules import LabelRule
 from skyhop.providers.oci import network
-from skyhop.providers.oci.api import Api, Conflict, Json, NotFound
+from skyhop.providers.oci.api import Conflict, Json, NotFound, OciApi
 from skyhop.providers.vm import (
     Instance,
     Item,
@@ -27,6 +26,7 @@ from skyhop.providers.vm import (
     setting,
     uses_internal_ips,
 )
+from skyhop.providers.vm.settings import LabelRule
 from skyhop.spec.errors import AccessDenied, InvalidRequest
 from skyhop.spec.resources import DEFAULT_DISK_GB
 
@@ -73,7 +73,7 @@ def _marked(found: Sequence[Json], installation: str) -> list[tuple[Json, Mark]]
 
 
 class Compartment(Region):
-    def __init__(self, api: Api, compartment: str) -> None:
+    def __init__(self, api: OciApi, compartment: str) -> None:
         self.api = api
         self._id = compartment
         self._vnics: dict[str, Json] = {}  # by instance: its addresses stay while it runs

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from skyhop.placement.plan import ClusterPlan
-from skyhop.providers.oci.api import Api, Json
+from skyhop.providers.oci.api import Json, OciApi
 from skyhop.providers.vm import ssh_sources, uses_internal_ips
 from skyhop.spec.errors import InvalidRequest
 from skyhop.spec.ports import port_bounds
@@ -12,7 +12,9 @@ _ANYWHERE = "0.0.0.0/0"
 _RULES_A_CALL = 25
 
 
-async def named_subnet(api: Api, plan: ClusterPlan, subnet_id: str | None, vcn_id: str | None) -> Json | None:
+async def named_subnet(
+    api: OciApi, plan: ClusterPlan, subnet_id: str | None, vcn_id: str | None
+) -> Json | None:
     if subnet_id:
         subnets = [await api.call("GET", f"subnets/{subnet_id}")]
     elif vcn_id:
@@ -31,7 +33,7 @@ async def named_subnet(api: Api, plan: ClusterPlan, subnet_id: str | None, vcn_i
     )
 
 
-async def own_subnet(api: Api, compartment: str) -> Json:
+async def own_subnet(api: OciApi, compartment: str) -> Json:
     """It costs nothing, and stays. The subnet is made last, so that it stands for the whole."""
     named = {"compartmentId": compartment, "displayName": "skyhop"}
     vcn = await api.ensure("vcns", {**named, "cidrBlocks": ["10.77.0.0/16"], "dnsLabel": "skyhop"})
@@ -76,7 +78,7 @@ def _gist(rule: Json) -> tuple[object, ...]:
     return rule["direction"], rule["protocol"], peer, bounds.get("min"), bounds.get("max")
 
 
-async def set_rules(api: Api, plan: ClusterPlan, group_id: str) -> None:
+async def set_rules(api: OciApi, plan: ClusterPlan, group_id: str) -> None:
     path = f"networkSecurityGroups/{group_id}"
     present = await api.items(f"{path}/securityRules")
     wanted = {_gist(rule): rule for rule in rules_of(plan, group_id)}

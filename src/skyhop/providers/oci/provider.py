@@ -8,7 +8,7 @@ from typing import Any
 from skyhop.placement.offers import Offer, Terms
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.providers.logins import problem_of
-from skyhop.providers.oci.api import Api
+from skyhop.providers.oci.api import OciApi
 from skyhop.providers.oci.compartment import Compartment, region_setting, zone_of
 from skyhop.providers.oci.login import find_profile
 from skyhop.providers.prices import catalog
@@ -41,7 +41,7 @@ class OCIProvider(StoppableVMProvider):
 
     def connect(self, access: Access, region: str | None, account: Any) -> Compartment:
         compartment = account["compartments"].get(region, account["compartments"]["default"])
-        return Compartment(Api(access, account["profile"], region or ""), compartment)
+        return Compartment(OciApi(access, account["profile"], region or ""), compartment)
 
     def _compartment(self, access: Access, region: str | None) -> Compartment:
         compartment = self.region(access, region)

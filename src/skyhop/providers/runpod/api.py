@@ -36,7 +36,7 @@ def read_key(env: Mapping[str, str]) -> str | None:
     return key.strip() if key else None
 
 
-class Api:
+class RunPodApi:
     def __init__(self, access: Access) -> None:
         self._env = access.env
         self._url = f"{(access.env.get('RUNPOD_API_BASE_URL') or _URL).rstrip('/')}/v2"

@@ -8,7 +8,7 @@ from typing import Any
 
 from skyhop.placement.plan import ClusterPlan, RegistryLogin
 from skyhop.providers.remote.containers import full_name
-from skyhop.providers.runpod.api import Api, Json
+from skyhop.providers.runpod.api import Json, RunPodApi
 from skyhop.providers.vm import (
     Disk,
     Instance,
@@ -57,7 +57,7 @@ def _folders(plan: ClusterPlan) -> dict[str, str]:
 
 
 class Pods(Region):
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: RunPodApi) -> None:
         self.api = api
         self._mapped: dict[tuple[str, str], list[Json]] = {}  # ports, by a pod's id and start
 

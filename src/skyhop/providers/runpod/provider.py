@@ -13,7 +13,7 @@ from skyhop.placement.offers import Offer, Terms
 from skyhop.placement.plan import Access, ClusterPlan, Volume
 from skyhop.providers.base import VolumeState
 from skyhop.providers.prices import catalog
-from skyhop.providers.runpod.api import FIX, Api, Json, read_key
+from skyhop.providers.runpod.api import FIX, Json, RunPodApi, read_key
 from skyhop.providers.runpod.pods import VOLUME, Pods, keeps_home
 from skyhop.providers.vm import Item, Mark, StoppableVMProvider
 from skyhop.spec.errors import AccessDenied, InvalidRequest, VolumeInUseError
@@ -42,7 +42,7 @@ class RunPodProvider(StoppableVMProvider):
         return ()
 
     def connect(self, access: Access, region: str | None, account: Any) -> Pods:
-        return Pods(Api(access))
+        return Pods(RunPodApi(access))
 
     async def fetch_offers(self, access: Access) -> Sequence[Offer]:
         """The API sells no spot pods. The Community Cloud, listed by country, may give no public address."""

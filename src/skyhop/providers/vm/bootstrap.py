@@ -15,8 +15,8 @@ from skyhop.providers.remote.nodes import HostedNode
 from skyhop.providers.remote.target import SshDestination
 from skyhop.providers.remote.watcher import HostWatcher
 from skyhop.providers.vm.api import Disk
-from skyhop.providers.vm.intent_log import Notes
-from skyhop.providers.vm.render import REBOOTING, Blueprint
+from skyhop.providers.vm.intent_log import IntentLog
+from skyhop.providers.vm.render import REBOOTING, NodeTemplate
 from skyhop.providers.vm.settings import setting
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
 from skyhop.spec.exhaustion import as_exhausted
@@ -27,19 +27,19 @@ _STEP_LIMIT_S = 60
 _MAX_PAUSE_S = 3
 
 
-def login_patience_s(node: Blueprint) -> float:
+def login_patience_s(node: NodeTemplate) -> float:
     return float(setting(node.plan.access, "provision", "ssh_timeout", default=_LOGIN_PATIENCE_S))
 
 
-class Tender:
+class Bootstrapper:
     """It lives for one start of one machine at one address."""
 
     def __init__(
         self,
-        node: Blueprint,
+        node: NodeTemplate,
         target: SshDestination,
         connections: SshConnections,
-        notes: Notes,
+        notes: IntentLog,
         attach: Callable[[], Awaitable[Sequence[Disk]]],
         changed: Callable[[], None],
     ) -> None:
@@ -175,7 +175,7 @@ def _check(result: CommandResult, what: str) -> None:
         raise InvalidRequest(f"The machine cannot be {what}: {said[-1][:400]}")
 
 
-async def copy_report(node: Blueprint, remote: SshClient, path: Path) -> None:
+async def copy_report(node: NodeTemplate, remote: SshClient, path: Path) -> None:
     channel = await remote.exec(["sh", "-c", node.report_script()])
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -34,7 +34,7 @@ async def patiently(call: Callable[[], Awaitable[T]]) -> T:
         pause_s = min(15, pause_s * 2)
 
 
-class Site:
+class InstanceCache:
     def __init__(self, region: Region, installation: str, wake: Callable[[str], None]) -> None:
         self.region = region
         self.used_at = time.monotonic()

@@ -15,7 +15,7 @@ from skyhop.spec.errors import NoCapacity
 from skyhop.spec.exhaustion import raise_if_exhausted
 
 
-class Note(Struct, frozen=True, omit_defaults=True):
+class MachineIntent(Struct, frozen=True, omit_defaults=True):
     """Losing it loses no machine: the cloud and the machine itself can tell what matters."""
 
     token: str = ""
@@ -28,19 +28,19 @@ class Note(Struct, frozen=True, omit_defaults=True):
     may_have_report: bool = False  # it went off unwatched, with whatever its jobs did
 
 
-class Notes:
+class IntentLog:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._notes: dict[Mark, Note] = {}
+        self._notes: dict[Mark, MachineIntent] = {}
         for path in list_folder(folder):
             try:
                 if path.suffix == ".json" and (mark := Mark.parse(path.stem)):
-                    self._notes[mark] = msgspec.json.decode(path.read_bytes(), type=Note)
+                    self._notes[mark] = msgspec.json.decode(path.read_bytes(), type=MachineIntent)
             except (OSError, msgspec.DecodeError) as error:
                 raise_if_exhausted(error)  # otherwise the note is lost
 
-    def __getitem__(self, mark: Mark) -> Note:
-        return self._notes.get(mark, Note())
+    def __getitem__(self, mark: Mark) -> MachineIntent:
+        return self._notes.get(mark, MachineIntent())
 
     def marks(self) -> list[Mark]:
         return [*self._notes]
@@ -49,7 +49,7 @@ class Notes:
         """Where a copy of the node's last report is kept."""
         return self._folder / f"{mark}.report"
 
-    def write_ahead(self, mark: Mark, note: Note) -> None:
+    def write_ahead(self, mark: Mark, note: MachineIntent) -> None:
         try:
             self._write(mark, note)
         except OSError as error:
@@ -69,7 +69,7 @@ class Notes:
             with suppress(OSError):
                 (self._folder / f"{mark}.{suffix}").unlink()
 
-    def _write(self, mark: Mark, note: Note) -> None:
+    def _write(self, mark: Mark, note: MachineIntent) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         draft = self._folder / f"{mark}.draft"
         draft.write_bytes(msgspec.json.encode(note))

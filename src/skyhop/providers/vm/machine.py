@@ -14,10 +14,10 @@ from functools import partial
 from skyhop.providers.base import Host, NodeState, Phase, WillNotStart
 from skyhop.providers.remote.connections import SshClient, SshConnections
 from skyhop.providers.vm.api import Disk, Instance, Mark, Throttled
-from skyhop.providers.vm.bootstrap import Tender, copy_report, login_patience_s
-from skyhop.providers.vm.instance_cache import Site, patiently
-from skyhop.providers.vm.intent_log import Note, Notes
-from skyhop.providers.vm.render import Blueprint
+from skyhop.providers.vm.bootstrap import Bootstrapper, copy_report, login_patience_s
+from skyhop.providers.vm.instance_cache import InstanceCache, patiently
+from skyhop.providers.vm.intent_log import IntentLog, MachineIntent
+from skyhop.providers.vm.render import NodeTemplate
 from skyhop.spec.errors import ProviderError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 
@@ -29,28 +29,28 @@ Listing = dict[Mark, list[Instance]]
 
 
 @dataclass(frozen=True)
-class Yard:
+class MachineContext:
     """What all of a provider's machines share."""
 
     host: Host
     cloud: str  # its name, for people
     settle_s: float
-    notes: Notes
+    notes: IntentLog
     connections: SshConnections
 
-    def is_settling(self, note: Note) -> bool:
+    def is_settling(self, note: MachineIntent) -> bool:
         """The cloud may not yet show what was last asked of it."""
         return 0 <= time.time() - note.asked_at < self.settle_s
 
 
-class Machine:
-    def __init__(self, yard: Yard, site: Site, node: Blueprint) -> None:
+class RentedMachine:
+    def __init__(self, yard: MachineContext, site: InstanceCache, node: NodeTemplate) -> None:
         self.site = site
         self.node = node
         self.instance: Instance | None = None  # as last observed
         self.is_changing = False  # the cloud is expected to say something new of it soon
         self._yard = yard
-        self._tender: Tender | None = None
+        self._tender: Bootstrapper | None = None
         self._heard_at = 0.0  # by the wall clock, which a sleeping laptop does not stop
         self._terminated: set[str] = set()
         self._turn = asyncio.Lock()  # for calls that change the instance
@@ -61,7 +61,7 @@ class Machine:
         return self._tender.remote if self._tender and self._tender.phase is Phase.RUNNING else None
 
     @property
-    def _note(self) -> Note:
+    def _note(self) -> MachineIntent:
         return self._yard.notes[self.node.mark]
 
     def _update(self, **changes: object) -> None:
@@ -87,7 +87,7 @@ class Machine:
             token = (not note.instance_id and note.token) or str(uuid.uuid4())
             await self.close()
             notes.drop(mark)
-            notes.write_ahead(mark, Note(token, asked_at=time.time()))
+            notes.write_ahead(mark, MachineIntent(token, asked_at=time.time()))
             try:
                 made = await patiently(partial(self.site.region.create, self.node.order(token)))
             except (Unreachable, asyncio.CancelledError) as error:
@@ -128,7 +128,9 @@ class Machine:
             notes, mark = self._yard.notes, self.node.mark
             notes.report(mark).unlink(missing_ok=True)
             uid = secrets.token_hex(8)
-            notes.write_ahead(mark, Note(instance_id=found.id, asked_at=time.time(), listed=True, uid=uid))
+            notes.write_ahead(
+                mark, MachineIntent(instance_id=found.id, asked_at=time.time(), listed=True, uid=uid)
+            )
             with suppress(ProviderError):
                 await self.site.look(fresh=True)
 
@@ -226,7 +228,9 @@ class Machine:
         if target and not self._tender and not self._note.ended:
             wake = partial(self._yard.host.wake, self.node.mark.cluster_id)
             attach = partial(self._attach, found)
-            self._tender = Tender(self.node, target, self._yard.connections, self._yard.notes, attach, wake)
+            self._tender = Bootstrapper(
+                self.node, target, self._yard.connections, self._yard.notes, attach, wake
+            )
         # Only the machine can tell whether a node that ran before still does.
         if self._tender and (self._note.raised or not self._note.asked_at):
             await self._tender.has_looked.wait()

@@ -23,12 +23,17 @@ from skyhop.providers.prices import PriceList
 from skyhop.providers.remote.connections import SshClient, SshConnections
 from skyhop.providers.remote.worker_keepalive import WorkerKeepalives
 from skyhop.providers.vm import removal, settings
-from skyhop.providers.vm.api import Mark, Region
-from skyhop.providers.vm.cloud import Cloud
-from skyhop.providers.vm.instance_cache import Site, patiently
-from skyhop.providers.vm.intent_log import Notes
-from skyhop.providers.vm.machine import Listing, Machine, Yard
-from skyhop.providers.vm.render import Blueprint, VmResolvedConfig, shared_order, volume_folder, wants_ecc_off
+from skyhop.providers.vm.api import Cloud, Mark, Region
+from skyhop.providers.vm.instance_cache import InstanceCache, patiently
+from skyhop.providers.vm.intent_log import IntentLog
+from skyhop.providers.vm.machine import Listing, MachineContext, RentedMachine
+from skyhop.providers.vm.render import (
+    NodeTemplate,
+    VmResolvedConfig,
+    shared_order,
+    volume_folder,
+    wants_ecc_off,
+)
 from skyhop.spec.errors import (
     AccessDenied,
     InvalidRequest,
@@ -56,9 +61,9 @@ class VMProvider(Cloud):
         self.installation = host.installation
         self._host = host
         self._prices = PriceList(host.state_dir, self.fetch_offers, max_age_s=self.prices_last_s)
-        self._sites: dict[bytes, Site] = {}
+        self._sites: dict[bytes, InstanceCache] = {}
         self._retired: set[asyncio.Task[None]] = set()
-        self._machines: dict[Mark, Machine] = {}
+        self._machines: dict[Mark, RentedMachine] = {}
         self._sharing: dict[Mark, asyncio.Lock] = {}
         self._tethers = WorkerKeepalives()
 
@@ -104,7 +109,7 @@ class VMProvider(Cloud):
                 msgspec.json.encode(VmResolvedConfig(secrets.token_hex(32), layout, account))
             )
             plan = replace(plan, pinned=pins)
-        node = Blueprint(plan, 0)
+        node = NodeTemplate(plan, 0)
         _ = node.container  # whatever is wrong with it is said before anything is made
         warnings = [*node.layout.warnings]
         if "skypilot:" in str(plan.choice.resources.image_id):
@@ -117,7 +122,7 @@ class VMProvider(Cloud):
 
     def render(self, plan: ClusterPlan) -> Sequence[dict[str, Any]]:
         region = self._site_of(plan).region
-        orders = (Blueprint(plan, rank).order() for rank in range(plan.num_nodes))
+        orders = (NodeTemplate(plan, rank).order() for rank in range(plan.num_nodes))
         return [*region.render_shared(shared_order(plan)), *map(region.render, orders)]
 
     async def ensure(self, plan: ClusterPlan, ranks: Collection[int]) -> None:
@@ -128,7 +133,7 @@ class VMProvider(Cloud):
             return
         await self._share(plan)
 
-        async def create(machine: Machine) -> None:
+        async def create(machine: RentedMachine) -> None:
             async with turns:
                 await machine.create()
 
@@ -183,7 +188,7 @@ class VMProvider(Cloud):
 
     async def exec(self, plan: ClusterPlan, rank: int, argv: Sequence[str], *, tty: bool = False) -> Channel:
         remote = await self._remote(plan, rank)
-        return await remote.exec([*Blueprint(plan, rank).command(tty=tty), *argv], tty=tty)
+        return await remote.exec([*NodeTemplate(plan, rank).command(tty=tty), *argv], tty=tty)
 
     async def forward(self, plan: ClusterPlan, rank: int, port: int) -> Stream:
         return await (await self._remote(plan, rank)).forward(port, "localhost")
@@ -231,10 +236,10 @@ class VMProvider(Cloud):
         return display_name(self.name)
 
     @cached_property
-    def _yard(self) -> Yard:
+    def _yard(self) -> MachineContext:
         folder = self._host.state_dir
-        return Yard(
-            self._host, self._title, self.settle_s, Notes(folder / "machines"), SshConnections(folder)
+        return MachineContext(
+            self._host, self._title, self.settle_s, IntentLog(folder / "machines"), SshConnections(folder)
         )
 
     def _missing(self, access: Access) -> Finding | None:
@@ -250,7 +255,7 @@ class VMProvider(Cloud):
         if finding := self._missing(access):
             raise AccessDenied(f"{finding.problem} {finding.fix}", scope="provider")
 
-    def _site(self, access: Access, region: str | None, account: Any = None) -> Site:
+    def _site(self, access: Access, region: str | None, account: Any = None) -> InstanceCache:
         account = self.account(access) if account is None else account
         region = region if self.is_regional else None
         env = {name: value for name, value in access.env.items() if name not in _INCIDENTAL}
@@ -258,7 +263,9 @@ class VMProvider(Cloud):
         if key not in self._sites:
             self._require_setup(access)
             self._retire_idle_sites()
-            self._sites[key] = Site(self.connect(access, region, account), self.installation, self._host.wake)
+            self._sites[key] = InstanceCache(
+                self.connect(access, region, account), self.installation, self._host.wake
+            )
         self._sites[key].used_at = time.monotonic()
         return self._sites[key]
 
@@ -268,19 +275,19 @@ class VMProvider(Cloud):
                 self._retired.add(closing := asyncio.create_task(self._sites.pop(key).close()))
                 closing.add_done_callback(self._retired.discard)
 
-    def _site_of(self, plan: ClusterPlan) -> Site:
+    def _site_of(self, plan: ClusterPlan) -> InstanceCache:
         return self._site(plan.access, plan.choice.offer.region, plan.pinned.get("account"))
 
-    def _machine(self, plan: ClusterPlan, rank: int) -> Machine:
+    def _machine(self, plan: ClusterPlan, rank: int) -> RentedMachine:
         mark, site = Mark.of(plan, rank), self._site_of(plan)
         if mark not in self._machines:
-            self._machines[mark] = Machine(self._yard, site, Blueprint(plan, rank))
+            self._machines[mark] = RentedMachine(self._yard, site, NodeTemplate(plan, rank))
         machine = self._machines[mark]
         if machine.site is not site:  # the cluster has been given other credentials
             machine.site.unwatch(Mark.of(plan))
             machine.site = site
         if machine.node.plan is not plan and machine.node.plan != plan:
-            machine.node = Blueprint(plan, rank)
+            machine.node = NodeTemplate(plan, rank)
         return machine
 
     async def _look(self, plan: ClusterPlan, *, fresh: bool) -> Listing:
@@ -297,12 +304,12 @@ class VMProvider(Cloud):
 
     async def _remote(self, plan: ClusterPlan, rank: int) -> SshClient:
         machine = self._machines.get(Mark.of(plan, rank))
-        remote = machine.remote if machine else await self._unobserved_remote(Blueprint(plan, rank))
+        remote = machine.remote if machine else await self._unobserved_remote(NodeTemplate(plan, rank))
         if remote is None:
             raise Unreachable(f"Node {role(rank)} is not running on {self._title}, or does not answer.")
         return remote
 
-    async def _unobserved_remote(self, node: Blueprint) -> SshClient | None:
+    async def _unobserved_remote(self, node: NodeTemplate) -> SshClient | None:
         """For a process that only connects, as a load balancer does. It asks the cloud for an address."""
         for fresh in (False, True):
             listed = (await self._site_of(node.plan).look(fresh=fresh)).get(node.mark, ())

@@ -8,8 +8,8 @@ from functools import partial
 
 from skyhop.providers.belongings import Belonging, Belongings
 from skyhop.providers.vm.api import Instance, Item, Mark
-from skyhop.providers.vm.instance_cache import Site, patiently
-from skyhop.providers.vm.machine import Yard
+from skyhop.providers.vm.instance_cache import InstanceCache, patiently
+from skyhop.providers.vm.machine import MachineContext
 from skyhop.spec.errors import ProviderError
 
 _INSTANCE = "instance"
@@ -23,7 +23,7 @@ def _needs_terminating(instance: Instance) -> bool:
     return instance.state != "terminating" or instance.preempted
 
 
-async def delete(yard: Yard, site: Site, is_meant: Callable[[Mark], bool]) -> bool:
+async def delete(yard: MachineContext, site: InstanceCache, is_meant: Callable[[Mark], bool]) -> bool:
     """True once nothing is left, and nothing that was asked for can still turn up."""
     notes = yard.notes
     # Asked before the listing, which must be late enough to show them.
@@ -47,11 +47,11 @@ async def delete(yard: Yard, site: Site, is_meant: Callable[[Mark], bool]) -> bo
     return not items
 
 
-async def belongings(sites: Mapping[str | None, Site]) -> Belongings:
+async def belongings(sites: Mapping[str | None, InstanceCache]) -> Belongings:
     found: dict[tuple[str, str], Belonging] = {}  # what is global shows in every region
     problems = []
 
-    async def search(name: str | None, site: Site) -> None:
+    async def search(name: str | None, site: InstanceCache) -> None:
         try:
             listed: list[Instance | Item] = [
                 it for each in (await site.look(fresh=True)).values() for it in each
@@ -74,7 +74,7 @@ def _belonging(it: Instance | Item, site: str | None) -> Belonging:
     return Belonging(kind, it.id, it.region or site, cluster_id, generation, volume, {"site": site})
 
 
-async def remove(site: Site, belonging: Belonging) -> bool:
+async def remove(site: InstanceCache, belonging: Belonging) -> bool:
     """Only what is listed now, and so carries this installation's mark."""
     if belonging.kind == _INSTANCE:
         listing = await site.look(fresh=True)

@@ -73,7 +73,7 @@ def _as_root(text: str) -> str:
     return f'set -- sh -c {shlex.quote(text)}; [ "$(id -u)" = 0 ] || set -- sudo -n "$@"; "$@"\n'
 
 
-class Blueprint:
+class NodeTemplate:
     """One node."""
 
     def __init__(self, plan: ClusterPlan, rank: int) -> None:

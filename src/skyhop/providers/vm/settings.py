@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.spec.config import get_nested
+from skyhop.spec.errors import InvalidRequest
 
 _ANYWHERE = ("0.0.0.0/0",)
 
@@ -60,3 +62,15 @@ def proxy_command(plan: ClusterPlan) -> str | None:
     offer = plan.choice.offer
     command = setting(plan.access, offer.provider, "ssh_proxy_command")
     return (command.get(offer.region) if isinstance(command, dict) else command) or None
+
+
+class LabelRule(NamedTuple):
+    key: str  # a pattern
+    value: str
+    in_words: str
+
+    def check(self, plan: ClusterPlan) -> None:
+        for key, value in labels_of(plan).items():
+            if not (re.fullmatch(self.key, key) and re.fullmatch(self.value, value, re.DOTALL)):
+                message = f"The label {key}={value!r} is not valid. {self.in_words}"
+                raise InvalidRequest(message, scope="provider")
