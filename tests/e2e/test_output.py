@@ -108,7 +108,7 @@ def test_a_terminal_shows_what_is_waited_for(sky, flags):
             while chunk := terminal.read1():
                 rest += chunk
     assert job.returncode == 0
-    assert re.search(rb"\r\x1b\[K\(sky-cmd, pid=\d+\) ran\r\n", rest)
+    assert re.search(rb"\r\x1b\[J\(sky-cmd, pid=\d+\) ran\r\n", rest)
 
 
 def test_ctrl_c_detaches(sky, flags):

@@ -100,6 +100,7 @@ def test_a_lost_node_recovers_all_ranks_from_the_captured_files_and_a_follower_m
     assert len(set((tmp_path / "ids").read_text().split())) == 1
     assert jobs.records(job)[0]["recovery_count"] == 1
     told = sky.run("why", job).out
+    assert sky.json("jobs", "why", job)[0]["name"] == sky.json("why", job)[0]["name"]
     assert "Attempt 2" in told
     assert "worker1" in told
     assert "warned" in sky.run("logs", f"sky-job-{job}", "--hook").out

@@ -59,7 +59,7 @@ FILES = {
     "providers/prices": list[Offer],
     "providers/ssh/pools": ssh_records.Pools,
     "providers/vm/note": intent_log.MachineIntent,
-    "run/address": home.ServerAddress,
+    "run/address": home.Address,
     "run/listening": listening.Listening,
 }
 # What each provider keeps in the `pinned` and `details` of a plan, which the rows hold as plain JSON.

@@ -8,7 +8,7 @@ import pytest
 from skyhop.server import instance_lock as module
 from skyhop.server.instance_lock import claim, is_on_network_disk, publish
 from skyhop.spec.errors import ApiServerConnectionError
-from skyhop.wire.home import Home, ServerAddress
+from skyhop.wire.home import Address, Home
 
 
 def claimed(home):
@@ -36,7 +36,7 @@ def test_a_client_that_is_only_looking_does_not_turn_the_server_away(tmp_path, m
 def test_a_killed_servers_address_is_withdrawn(tmp_path):
     home = Home(tmp_path)
     home.make()
-    publish(home, ServerAddress("socket", socket.gethostname(), 1, "0.1.0"))
+    publish(home, Address("socket", socket.gethostname(), 1, "0.1.0"))
     claimed(home)
     assert home.address() is None
 
@@ -51,7 +51,7 @@ def test_another_hosts_claim_lasts_while_it_is_fresh(tmp_path, monkeypatch):
     fresh, stale = Home(tmp_path / "fresh"), Home(tmp_path / "stale")
     for home in (fresh, stale):
         home.make()
-        publish(home, ServerAddress("socket", "login7", 1, "0.1.0", True))
+        publish(home, Address("socket", "login7", 1, "0.1.0", True))
     os.utime(stale.address_file, (0, 0))
     with pytest.raises(ApiServerConnectionError, match="host login7"):
         claim(fresh)

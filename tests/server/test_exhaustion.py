@@ -15,7 +15,7 @@ from skyhop.server.instance_lock import publish
 from skyhop.spec.exhaustion import exhausted_resource
 from skyhop.store import rows
 from skyhop.store.database import Database
-from skyhop.wire.home import Home, ServerAddress
+from skyhop.wire.home import Address, Home
 from skyhop.wire.requests import Event
 from tests.team.servers import TeamServer, fetch
 from tests.waiting import until
@@ -107,7 +107,7 @@ def test_stalled_connections_time_out(server):
 
 
 def test_only_a_file_that_is_gone_stops_the_server(tmp_path, monkeypatch):
-    home, address = Home(tmp_path), ServerAddress(str(tmp_path), "host", 1, "0.3.0")
+    home, address = Home(tmp_path), Address(str(tmp_path), "host", 1, "0.3.0")
     home.make()
     publish(home, address)
 

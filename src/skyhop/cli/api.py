@@ -1,4 +1,4 @@
-"""`skyhop api`: the server, and the requests that it has been sent."""
+"""`skyhop api`: starting, deploying and backing up the server, logging in, and requests."""
 
 from __future__ import annotations
 
@@ -43,21 +43,24 @@ def start(
         deploy=deploy, host=host, port=port, foreground=foreground, enable_basic_auth=enable_basic_auth
     )
     click.echo(_describe_local(Transport(server="local").call("GET", url("health"), reply=ServerInfo)))
-    _note_remote()
+    _mention_team_server()
 
 
 @api.command()
 def stop() -> None:
     """Stop this machine's server."""
     click.echo("The server is stopped." if skyhop.api_stop() else "The server is not running.")
-    _note_remote()
+    _mention_team_server()
 
 
 @api.command()
 @flags.stack(flags.output, flags.config)
 def info(output: str) -> None:
-    """Say which server commands go to, whether it runs, and who you are there. It starts none."""
-    server, team = _server(), remote.find()
+    """Show which server commands go to, and your login.
+
+    It also says whether the server runs, and starts none.
+    """
+    server, team = _server_info(), remote.find()
     about: dict[str, object] = dict(server.items()) if server else {"name": "server", "status": "stopped"}
     lines = [_describe(server)]
     if team:
@@ -88,25 +91,23 @@ def status(
     """Show the server and its unfinished requests. Ids may be prefixes."""
     if limit.lower() not in ("all", "none") and not (limit.isdecimal() and int(limit)):
         raise click.BadParameter("Give a number above 0, or `all`.", param_hint="--limit")
-    server = _server()
-    most = min(int(limit), 1_000_000) if limit.isdecimal() else None
+    server = _server_info()
+    max_rows = min(int(limit), 1_000_000) if limit.isdecimal() else None
     # Only what is asked for by name is worth starting a server for.
-    asked = server or request_ids or all_status
-    requests = skyhop.api_status(request_ids or None, all_status, most, cluster_name=cluster) if asked else []
+    needs_server = server or request_ids or all_status
+    requests = (
+        skyhop.api_status(request_ids or None, all_status, max_rows, cluster_name=cluster)
+        if needs_server
+        else []
+    )
     if output == "json":
         print_json(requests)
         return
-    click.echo(_describe(server or _server()))
+    click.echo(_describe(server or _server_info()))
     if requests:
+        id_chars = None if verbose else 8
         rows = (
-            [
-                r.request_id[: None if verbose else 8],
-                r.user_name,
-                r.name,
-                r.cluster_name,
-                ago(r.created_at),
-                r.status,
-            ]
+            [r.request_id[:id_chars], r.user_name, r.name, r.cluster_name, ago(r.created_at), r.status]
             for r in requests
         )
         print_table(["ID", "USER", "NAME", "CLUSTER", "CREATED", "STATUS"], rows)
@@ -171,7 +172,7 @@ def logout() -> None:
     click.echo(f"Logged out of {team.url}." if team else "You are not logged in to a team's server.")
 
 
-def _server() -> ServerInfo | None:
+def _server_info() -> ServerInfo | None:
     try:
         return skyhop.api_info(start=False)
     except ApiServerConnectionError:
@@ -202,7 +203,7 @@ def _describe_login(me: Identity) -> str:
     return f"You are {me.name}, with the role {me.role}.{ending}"
 
 
-def _note_remote() -> None:
+def _mention_team_server() -> None:
     with suppress(SkyhopError):
         if team := remote.find():
             inform(f"That is this machine's. Other commands go to {team.url}, because of {team.source}.")
@@ -212,7 +213,10 @@ def _note_remote() -> None:
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--overwrite", is_flag=True, help="Replace FILE, once the new backup is whole.")
 def backup(file: Path, overwrite: bool) -> None:
-    """Save the server's database, logs, uploads and keys of back ends, while it runs."""
+    """Back up the server while it runs.
+
+    The backup holds its database, logs, uploads and the keys of back ends.
+    """
     from skyhop.client import backups
 
     size = backups.save(file.expanduser(), overwrite=overwrite)
@@ -227,11 +231,12 @@ def backup(file: Path, overwrite: bool) -> None:
 @click.argument("file", type=click.File("rb"))
 @click.option("--replace", is_flag=True, help="Move the state that is in SKYHOP_HOME aside.")
 def restore(file: IO[bytes], replace: bool) -> None:
-    """Load a backup into this machine's SKYHOP_HOME, and into PostgreSQL if SKYHOP_DB_URL is set.
+    """Restore a backup on this machine.
 
-    The server that it was made of must have stopped for good.
+    It goes into SKYHOP_HOME, and into PostgreSQL if SKYHOP_DB_URL is set. The server that it was made of must
+    have stopped for good.
     """
-    _offline(file, "restore", *["--replace"] * replace)
+    _run_offline(file, "restore", *(["--replace"] if replace else []))
 
 
 @api.command()
@@ -291,8 +296,8 @@ def deploy(
     if remove and (values or server_config or archive or dryrun):
         raise click.UsageError("--remove takes only --infra, --namespace, --name and --delete-data.")
     if remove:
-        fate = "DELETE its volume and its key" if delete_data else "keep its volume and its key"
-        flags.confirm(f"Remove server {name} from namespace {namespace}, and {fate}?", yes=yes)
+        effect = "DELETE its volume and its key" if delete_data else "keep its volume and its key"
+        flags.confirm(f"Remove server {name} from namespace {namespace}, and {effect}?", yes=yes)
     order = Order(
         infra,
         "remove" if remove else "print" if dryrun else "apply",
@@ -304,10 +309,11 @@ def deploy(
         delete_data=delete_data,
         timeout_s=timeout,
     )
-    _offline(archive, "deploy", msgspec.json.encode(order).decode())
+    _run_offline(archive, "deploy", msgspec.json.encode(order).decode())
 
 
-def _offline(stdin: IO[bytes] | None, *arguments: str) -> None:
+def _run_offline(stdin: IO[bytes] | None, *arguments: str) -> None:
+    """Runs a command of `skyhop.server.offline` in a child process, and exits with its code."""
     import signal
     import subprocess
 

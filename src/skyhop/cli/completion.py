@@ -61,7 +61,7 @@ def _paths(shell: str) -> tuple[str, Path, Path | None]:
 
 
 def _set_line(path: Path, line: bytes) -> None:
-    """Every other byte stays. The file is replaced whole, and a link to it stays a link."""
+    """Replaces skyhop's line in a startup file. Every other byte stays, and a link stays a link."""
     path = Path(os.path.realpath(path))
     old = path.read_bytes() if exists(path) else b""
     kept = b"".join(each for each in old.splitlines(keepends=True) if not each.rstrip().endswith(_MARK))

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 import click
 
+from skyhop.common.text import display_width, padding
+
 _WIDEST_COLUMN = 60  # a longer cell pushes its own row out, and no other
 
 
@@ -40,9 +42,10 @@ def show(overrides: Sequence[str], output: str) -> None:
     else:
         rows = [("NAME", "VALUE", "STATUS", "SOURCE")]
         rows += [(each.name, _cell(each.value), each.status, each.source) for each in found]
-        widths = [min(_WIDEST_COLUMN, max(map(len, column))) for column in zip(*rows, strict=True)]
+        widths = [min(_WIDEST_COLUMN, max(map(display_width, column))) for column in zip(*rows, strict=True)]
         for row in rows:
-            click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+            cells = (cell + padding(cell, width) for cell, width in zip(row, widths, strict=True))
+            click.echo("  ".join(cells).rstrip())
 
 
 def _cell(value: object) -> str:

@@ -21,10 +21,10 @@ no_browser = click.option("--no-browser", is_flag=True, help="Only print the lin
 @flags.stack(no_browser, flags.config)
 def dashboard(page: str | None, no_browser: bool) -> None:
     """Open the dashboard in a browser. PAGE is where it starts, such as `gpus` or `jobs/12`."""
-    show(page, in_browser=not no_browser)
+    _open_dashboard(page, in_browser=not no_browser)
 
 
-def show(page: str | None, *, in_browser: bool) -> None:
+def _open_dashboard(page: str | None, *, in_browser: bool) -> None:
     url = browser_url() + (f"&page={quote(page.strip('/'), errors='replace')}" if page else "")
     click.echo(url)
     if in_browser and _has_screen() and webbrowser.open(url):
@@ -38,7 +38,7 @@ def show(page: str | None, *, in_browser: bool) -> None:
 
 
 def _has_screen() -> bool:
-    """With none, Python would start a text browser, which runs no scripts."""
+    """Whether a graphical browser can open. Otherwise Python starts a text one, which runs no scripts."""
     return sys.platform == "darwin" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))
 
 
@@ -46,4 +46,4 @@ def _has_screen() -> bool:
 @flags.stack(no_browser, flags.config)
 def jobs_dashboard(no_browser: bool) -> None:
     """Open the dashboard in a browser, at the list of jobs."""
-    show("jobs", in_browser=not no_browser)
+    _open_dashboard("jobs", in_browser=not no_browser)

@@ -1,4 +1,4 @@
-"""Flags and prompts that many commands share."""
+"""Flags, prompts and messages that many commands share."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def stack(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Combines several option decorators into one."""
+
     def apply(function: F) -> F:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -42,7 +44,7 @@ def _use_workspace(ctx: click.Context, _: click.Parameter, name: str | None) -> 
 
 
 def complete_cluster(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
-    """Live names, if a server runs. Pressing Tab never starts one."""
+    """Completes a cluster's name, if a server runs. Pressing Tab never starts one."""
     try:
         skyhop.api_info(start=False)
         return [cluster.name for cluster in skyhop.get(skyhop.status()) if cluster.name.startswith(typed)]
@@ -87,6 +89,11 @@ cluster = click.argument("cluster", shell_complete=complete_cluster, callback=re
 clusters = click.argument("clusters", nargs=-1, shell_complete=complete_cluster, callback=refuse_numbers)
 
 
+def update_mode(help: str) -> Callable[[F], F]:
+    modes = click.Choice(["rolling", "blue_green"], case_sensitive=False)
+    return click.option("--mode", type=modes, default="rolling", help=help)
+
+
 def confirm(question: str, *, yes: bool) -> None:
     if yes:
         return
@@ -105,7 +112,7 @@ def warn_ignored(names: Iterable[str], why: str) -> None:
 
 
 def print_request_id(request_id: str) -> None:
-    """For --async. A request that was refused at once has no id to follow, and raises here."""
+    """Prints the id for --async. A request that was refused at once has none, and raises here."""
     skyhop.stream_and_get(request_id, follow=False, tail=1)
     click.echo(f"Submitted request: {request_id}")
     inform(f"Follow it with: skyhop api logs {request_id[:8]}")
@@ -116,7 +123,7 @@ def is_glob(name: str) -> bool:
 
 
 def print_none(kind: str, names: Sequence[str]) -> None:
-    """In place of an empty table. Plain names are left to `report_missing`."""
+    """Says that a listing is empty. Names that are not globs are left to `report_missing`."""
     if not names:
         click.echo(f"No existing {kind}s.")
     elif any(map(is_glob, names)):
@@ -124,7 +131,7 @@ def print_none(kind: str, names: Sequence[str]) -> None:
 
 
 def report_missing(kind: str, names: Sequence[str], found: Iterable[str]) -> None:
-    """A glob that matches nothing is no mistake."""
+    """Names what was asked for and not found. A glob that matches nothing is no mistake."""
     known = set(found)
     for name in names:
         if name not in known and not is_glob(name):
@@ -147,11 +154,12 @@ def expand_cluster_globs(names: Sequence[str], *, all_users: bool = False) -> li
 
 
 def detach_on_interrupt(what: str, cancel: str) -> AbstractContextManager[None]:
+    """On Ctrl-C, says that the work goes on and how to `cancel` it, and exits."""
     return _on_interrupt(f"Detached; the {what} goes on. To end it: skyhop {cancel}")
 
 
 def interruptible_submit(listing: str) -> AbstractContextManager[None]:
-    """For the time in which a call is being sent. The server acts on one that it has, answered or not."""
+    """On Ctrl-C while a call is being sent, says that the server may have it already, and exits."""
     return _on_interrupt(
         f"Interrupted. If the server had the task already, it goes on: see `skyhop {listing}`."
     )

@@ -11,7 +11,7 @@ import click
 
 import skyhop
 from skyhop.cli import flags
-from skyhop.cli.tables import print_json, print_table
+from skyhop.cli.tables import print_json, print_rows, print_table
 from skyhop.client.console import inform, warn
 from skyhop.wire.gpus import AcceleratorRecord, Inventory, NodeInventory
 from skyhop.wire.prices import dollars, price_ages
@@ -39,9 +39,9 @@ def list_gpus(
     region: str | None,
     output: str,
 ) -> None:
-    """Show the accelerators of each place and node, how many are free, and the clouds' prices.
+    """Show accelerators, how many are free, and their prices.
 
-    Exits with 1 if no place answers.
+    It lists each place and node, and the clouds' machines. Exits with 1 if no place answers.
     """
     if cloud or region:
         if infra:
@@ -60,7 +60,8 @@ def list_gpus(
                 inform("`skyhop gpus list` shows what there is.")
         _print_nodes(found, everything=everything)
         if rented := [each for each in found.accelerators if each.instance_type]:
-            click.echo("\n" * bool(owned), nl=False)
+            if owned:
+                click.echo()
             _print_prices(rented)
     for place in found.places:
         for note in place.notes:
@@ -102,20 +103,19 @@ def _print_nodes(found: Inventory, *, everything: bool) -> None:
 
 
 def _print_prices(rented: Sequence[AcceleratorRecord]) -> None:
-    rows = (
-        [
-            *(
-                f"{it.name}:{it.max_per_node}",
-                it.infra,
-                it.instance_type,
-                f"{it.cpus:g}",
-                f"{it.memory:g} GB",
-            ),
-            *(price and dollars(price) for price in (it.price, it.spot_price)),
-        ]
+    rows = [
+        {
+            "GPU": f"{it.name}:{it.max_per_node}",
+            "INFRA": it.infra,
+            "INSTANCE": it.instance_type,
+            "CPUS": f"{it.cpus:g}",
+            "MEMORY": f"{it.memory:g} GB",
+            "$/HOUR": it.price and dollars(it.price),
+            "SPOT": it.spot_price and dollars(it.spot_price),
+        }
         for it in sorted(rented, key=lambda it: (it.name, it.max_per_node, it.price or math.inf))
-    )
-    print_table(["GPU", "INFRA", "INSTANCE", "CPUS", "MEMORY", "$/HOUR", "SPOT"], rows, whole=True)
+    ]
+    print_rows(rows, whole=True)
     click.echo(price_ages(((it.infra, it.priced_at) for it in rented), time.time()))
 
 

@@ -10,6 +10,7 @@ import click
 from skyhop.cli import flags
 from skyhop.cli.check import check
 from skyhop.client import kind
+from skyhop.common.text import plural
 
 _name = click.option("--name", default=kind.DEFAULT_NAME, show_default=True, help="Its context is kind-NAME.")
 
@@ -29,10 +30,9 @@ def up(name: str, port_start: int | None, num_nodes: int | None, gpus: bool | No
     """Make the cluster unless it exists, and switch to its context."""
     cluster = kind.up(name, port_start, num_nodes, gpus)
     devices = ", ".join(f"{count}x {device}" for device, count in Counter(cluster.gpus).items())
-    nodes = f"{cluster.num_nodes} node{'s' * (cluster.num_nodes != 1)}"
     click.echo(
         f"Local cluster {name} {'is up' if cluster.is_new else 'exists already'}: "
-        f"{nodes}, {cluster.cpus} CPUs, {devices or 'no GPUs'}."
+        f"{plural(cluster.num_nodes, 'node')}, {cluster.cpus} CPUs, {devices or 'no GPUs'}."
     )
     if cluster.port_start:
         click.echo(

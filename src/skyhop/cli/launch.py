@@ -62,12 +62,12 @@ def launch(entrypoint: Sequence[str], cluster: str | None, **given: Any) -> None
         _print_dry_run(skyhop.get(skyhop.preview(task, name, **autostop)))
         return
     if not given["yes"]:
-        _ask(task, name, autostop, retrying=given["retry_until_up"])
+        _confirm_launch(task, name, autostop, retrying=given["retry_until_up"])
     passed_on = ("wait_for", "retry_until_up", "no_setup", "fast")
     with interruptible_submit("status"):
         request = skyhop.launch(task, name, **autostop, **{key: given[key] for key in passed_on})
     try:
-        _follow(request, name, given)
+        _follow_request(request, name, given)
     finally:
         if given["timeline"]:
             from skyhop.cli.why import write_timeline
@@ -84,9 +84,10 @@ def launch(entrypoint: Sequence[str], cluster: str | None, **given: Any) -> None
 @detach_run
 @flags.stack(flags.asynchronous, flags.config)
 def exec_(words: Sequence[str], cluster: str | None, **given: Any) -> None:
-    """Run a task or a command on a cluster, without setup or file mounts.
+    """Run a task or a command on a cluster that is up.
 
-    Put `--` before a command that has flags: skyhop exec dev -- ls -l
+    No setup runs, and no file mounts are copied. A workdir is copied only if the task file or --workdir names
+    one. Put `--` before a command that has flags: skyhop exec dev -- ls -l
     """
     name, *entrypoint = [cluster, *words] if cluster else words or [""]
     if not entrypoint:
@@ -97,10 +98,10 @@ def exec_(words: Sequence[str], cluster: str | None, **given: Any) -> None:
     task = read_task(entrypoint, given | dict.fromkeys(_FIXED_AT_LAUNCH))
     with interruptible_submit(f"queue {name}"):
         request = skyhop.exec(task, name)
-    _follow(request, name, given)
+    _follow_request(request, name, given)
 
 
-def _ask(task: DagSpec, name: str, autostop: dict[str, Any], *, retrying: bool) -> None:
+def _confirm_launch(task: DagSpec, name: str, autostop: dict[str, Any], *, retrying: bool) -> None:
     existing = skyhop.get(skyhop.status([name]))
     if existing and existing[0].status != "TERMINATING":
         flags.confirm(f"Start the stopped cluster {name}?", yes=existing[0].status != "STOPPED")
@@ -119,7 +120,7 @@ def _print_candidates(plan: DryRun) -> None:
 
 
 def _print_dry_run(plan: DryRun) -> None:
-    """Only the objects go to stdout, so that they can be piped."""
+    """Prints the plan. Only the objects go to stdout, so that they can be piped."""
     from contextlib import redirect_stdout
 
     import yaml
@@ -136,10 +137,10 @@ def _print_dry_run(plan: DryRun) -> None:
     with redirect_stdout(sys.stderr):
         _print_candidates(plan)
     click.echo(yaml.dump_all(plan.objects, Dumper=Dumper, sort_keys=False, explicit_start=True), nl=False)
-    inform(f"Dry run: {'the cluster exists, and ' * plan.exists}nothing was created.")
+    inform(f"Dry run: {'the cluster exists, and ' if plan.exists else ''}nothing was created.")
 
 
-def _follow(request: RequestId[LaunchResult], name: str, given: dict[str, Any]) -> None:
+def _follow_request(request: RequestId[LaunchResult], name: str, given: dict[str, Any]) -> None:
     if given["asynchronous"]:
         flags.print_request_id(request)
         return

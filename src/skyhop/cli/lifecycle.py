@@ -10,12 +10,12 @@ import click
 
 import skyhop
 from skyhop.cli import flags
-from skyhop.client.console import inform, paint, printable
+from skyhop.client.console import inform, print_error
 from skyhop.spec.errors import ClusterDoesNotExist, SkyhopError
 
 _DEFAULT_IDLE_MINUTES = 5
 
-_shared = flags.stack(
+_cluster_flags = flags.stack(
     flags.clusters,
     click.option("-a", "--all", "mine", is_flag=True, help="All of your clusters."),
     flags.all_users,
@@ -23,7 +23,7 @@ _shared = flags.stack(
     flags.asynchronous,
     flags.config,
 )
-_graceful = flags.stack(
+_graceful_flags = flags.stack(
     click.option("--graceful", is_flag=True, help="Give jobs 300 s between TERM and KILL, in place of 10."),
     click.option(
         "--graceful-timeout", type=click.IntRange(min=0), metavar="SECONDS", help="Give them this long."
@@ -32,13 +32,16 @@ _graceful = flags.stack(
 
 
 @click.command()
-@_shared
+@_cluster_flags
 @click.option("-i", "--idle-minutes", type=int, help="5 by default. With 0, as soon as the queue is empty.")
 @flags.wait_for
 @click.option("--cancel", is_flag=True, help="Turn autostop off.")
 @click.option("--down", is_flag=True, help="Remove the cluster, in place of stopping it.")
 def autostop(idle_minutes: int | None, wait_for: str | None, cancel: bool, down: bool, **given: Any) -> None:
-    """Have clusters stop by themselves when idle, even while the server is off."""
+    """Have clusters stop by themselves when idle.
+
+    It works even while the server is off.
+    """
     if cancel and idle_minutes is not None:
         raise click.UsageError("Give only one of --idle-minutes and --cancel.")
     minutes = -1 if cancel else _DEFAULT_IDLE_MINUTES if idle_minutes is None else idle_minutes
@@ -55,15 +58,15 @@ def autostop(idle_minutes: int | None, wait_for: str | None, cancel: bool, down:
 
 
 @click.command()
-@_shared
-@_graceful
+@_cluster_flags
+@_graceful_flags
 def stop(graceful: bool, graceful_timeout: int | None, **given: Any) -> None:
-    """Cancel the jobs of clusters and stop their nodes, keeping the disks."""
+    """Stop clusters, keeping their disks. Their jobs are cancelled."""
     _for_each(given, "Stop", "is stopped", lambda name: skyhop.stop(name, False, graceful, graceful_timeout))
 
 
 @click.command()
-@_shared
+@_cluster_flags
 @flags.idle_minutes_to_autostop
 @flags.wait_for
 @click.option("--down", is_flag=True, help="With -i: remove the cluster, in place of stopping it.")
@@ -80,8 +83,8 @@ def start(**given: Any) -> None:
 
 
 @click.command()
-@_shared
-@_graceful
+@_cluster_flags
+@_graceful_flags
 @click.option("-p", "--purge", is_flag=True, help="Forget the cluster even if its back end cannot remove it.")
 def down(graceful: bool, graceful_timeout: int | None, purge: bool, **given: Any) -> None:
     """Cancel the jobs of clusters and remove their nodes. Logs stay."""
@@ -95,17 +98,17 @@ def down(graceful: bool, graceful_timeout: int | None, purge: bool, **given: Any
 
 
 def _for_each(
-    given: dict[str, Any], verb: str, done: str, ask: Callable[[str], str], *, gone_is_fine: bool = False
+    given: dict[str, Any], verb: str, done: str, send: Callable[[str], str], *, gone_is_fine: bool = False
 ) -> None:
-    """All are asked for before any is waited for, and one that fails does not stop the rest."""
-    names = _chosen(
+    """Sends a request for each chosen cluster, and then waits for them all. A failure stops no other."""
+    names = _choose_clusters(
         given["clusters"], everything=given["mine"] or given["all_users"], all_users=given["all_users"]
     )
     if not names:
         return
     flags.confirm(f"{verb} {', '.join(names)}?", yes=given["yes"])
     failed = False
-    for name, request in [(name, ask(name)) for name in names]:
+    for name, request in [(name, send(name)) for name in names]:
         try:
             if given["asynchronous"]:
                 flags.print_request_id(request)
@@ -117,11 +120,11 @@ def _for_each(
                 inform(str(error))
             else:
                 failed = True
-                print(paint("Error:", "red", sys.stderr), f"{name}: {printable(str(error))}", file=sys.stderr)
-    sys.exit(failed * 1)
+                print_error(f"{name}: {error}")
+    sys.exit(1 if failed else 0)
 
 
-def _chosen(names: Sequence[str], *, everything: bool, all_users: bool) -> list[str]:
+def _choose_clusters(names: Sequence[str], *, everything: bool, all_users: bool) -> list[str]:
     if names and not everything:
         return flags.expand_cluster_globs(names)
     found = flags.expand_cluster_globs(["*", *names], all_users=all_users)

@@ -83,8 +83,9 @@ def logs(
             )
             sys.exit(JobExitCode.from_job_status(status))
         else:
-            lines = _FOLLOW_FROM_LINES * follow if tail is None else tail
-            show_job(cluster, job_id, follow=follow, tail=lines, summary=sys.stderr)
+            if tail is None:
+                tail = _FOLLOW_FROM_LINES if follow else 0
+            show_job(cluster, job_id, follow=follow, tail=tail, summary=sys.stderr)
     except JobNotFoundError as error:
         inform(str(error))
         sys.exit(JobExitCode.NOT_FOUND)

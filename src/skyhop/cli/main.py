@@ -49,7 +49,7 @@ _COMMANDS = {
     "tokens": "team:tokens",
     "audit": "team:audit",
 }
-# Other spellings, and what only other programs call.
+# Aliases, and commands that only other programs call.
 _HIDDEN = {
     "volume": "volumes:volumes",
     "show-gpus": "gpus:list_gpus",
@@ -134,16 +134,14 @@ def main() -> None:
     try:
         cli(prog_name="skyhop")
     except (SkyhopError, OSError) as error:
-        from skyhop.client.console import paint, printable
+        from skyhop.client.console import print_error
 
-        text = (
-            f"{error.filename or ''}: {error.strerror or error}.".lstrip(": ")
-            if isinstance(error, OSError)
-            else str(error)
-        )
         if os.environ.get("SKYPILOT_DEBUG", "").lower() in ("1", "true"):
             raise
-        print(paint("Error:", "red", sys.stderr), printable(text), file=sys.stderr)
+        if isinstance(error, OSError):
+            print_error(f"{error.filename or ''}: {error.strerror or error}.".lstrip(": "))
+        else:
+            print_error(error)
         sys.exit(1)
     finally:
-        gc.freeze()  # and so does the last collection, at exit
+        gc.freeze()  # spares the collection at exit too

@@ -8,7 +8,7 @@ import click
 
 import skyhop
 from skyhop.cli import flags
-from skyhop.cli.tables import ago, duration, print_json, print_table
+from skyhop.cli.tables import ago, duration, print_json, print_rows
 from skyhop.client import server_clock
 from skyhop.wire.clusters import JobRecord
 
@@ -27,26 +27,25 @@ def queue(clusters: Sequence[str], skip_finished: bool, all_users: bool, output:
     if not queues:
         click.echo("No existing clusters.")
     for index, (name, jobs) in enumerate(queues.items()):
-        click.echo("\n" * bool(index) + f"Job queue of cluster {name}" + ": empty" * (not jobs))
+        if index:
+            click.echo()
+        click.echo(f"Job queue of cluster {name}{'' if jobs else ': empty'}")
         if jobs:
-            header = [
-                "ID",
-                "NAME",
-                "USER",
-                "SUBMITTED",
-                "STARTED",
-                "DURATION",
-                "RESOURCES",
-                "STATUS",
-                "REASON",
-            ]
-            print_table(header, map(_row, jobs))
+            print_rows([_row(job) for job in jobs])
 
 
-def _row(job: JobRecord) -> list[object]:
-    lasted = job.start_at and duration((job.end_at or server_clock.now()) - job.start_at)
-    times = [ago(job.submitted_at), ago(job.start_at), lasted]
-    return [job.job_id, job.name, job.username, *times, job.resources, job.status, job.reason]
+def _row(job: JobRecord) -> dict[str, object]:
+    return {
+        "ID": job.job_id,
+        "NAME": job.name,
+        "USER": job.username,
+        "SUBMITTED": ago(job.submitted_at),
+        "STARTED": ago(job.start_at),
+        "DURATION": job.start_at and duration((job.end_at or server_clock.now()) - job.start_at),
+        "RESOURCES": job.resources,
+        "STATUS": job.status,
+        "REASON": job.reason,
+    }
 
 
 @click.command()

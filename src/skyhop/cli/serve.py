@@ -17,12 +17,7 @@ from skyhop.client.services import generate_name
 from skyhop.spec.errors import SkyhopError
 
 _file = click.argument("file", type=click.Path(readable=False))
-_mode = click.option(
-    "--mode",
-    type=click.Choice(["rolling", "blue_green"], case_sensitive=False),
-    default="rolling",
-    help="New replicas take requests as each is ready, or once all are.",
-)
+_mode = flags.update_mode("New replicas take requests as each is ready, or once all are.")
 
 
 @click.group()
@@ -77,7 +72,7 @@ def update(service: str, file: str, mode: str, **given: Any) -> None:
 @_mode
 @flags.stack(flags.yes, flags.config)
 def rollback(service: str, version: int | None, mode: str, yes: bool) -> None:
-    """Move a service back to a version that it had, with that version's files."""
+    """Move a service back to an earlier version, with its files."""
     flags.confirm(f"Roll service {service} back?", yes=yes)
     reached = skyhop.get(skyhop.serve.rollback(service, version, mode))
     click.echo(f"Service {service} is moving to version {reached}.")
@@ -159,7 +154,8 @@ def logs(
     tail: int,
 ) -> None:
     """Show the output of replicas; of all the service's by default."""
-    targets = ["controller"] * controller + ["load_balancer"] * load_balancer + ["replica"] * bool(replicas)
+    asked = {"controller": controller, "load_balancer": load_balancer, "replica": bool(replicas)}
+    targets = [target for target, is_asked in asked.items() if is_asked]
     if sync_down:
         click.echo(skyhop.serve.sync_down_logs(service, targets=targets, replica_ids=replicas, tail=tail))
     elif len(targets) > 1:

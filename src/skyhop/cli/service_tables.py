@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import click
 
-from skyhop.cli.tables import ago, print_table
+from skyhop.cli.tables import ago, print_rows
 from skyhop.client.console import inform, printable
 from skyhop.wire.services import ReplicaRecord, ServiceRecord, ServiceStatus
 
@@ -39,7 +39,7 @@ def print_services(
             **(more if verbose else {}),
         }
 
-    _print([columns(service) for service in services], whole=True)
+    print_rows([columns(service) for service in services], whole=True)
 
 
 def print_replicas(services: Sequence[ServiceRecord], *, verbose: bool) -> None:
@@ -60,7 +60,7 @@ def print_replicas(services: Sequence[ServiceRecord], *, verbose: bool) -> None:
 
     if rows := [columns(service, replica) for service in services for replica in service.replica_info]:
         click.echo()
-        _print(rows, whole=verbose)
+        print_rows(rows, whole=verbose)
 
 
 def print_reasons(services: Sequence[ServiceRecord], *, logs: bool) -> None:
@@ -78,7 +78,3 @@ def print_reasons(services: Sequence[ServiceRecord], *, logs: bool) -> None:
 
 def _latency(ms: float | None) -> str | None:
     return None if ms is None else f"{ms / 1000:.1f}s" if ms >= 1000 else f"{ms:.{int(ms < 10)}f}ms"
-
-
-def _print(rows: Sequence[Mapping[str, object]], *, whole: bool) -> None:
-    print_table(list(rows[0]), [list(row.values()) for row in rows], whole=whole)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class _PoolsOrShell(click.Group):
-    """Any first word but a subcommand's begins the arguments of the shell command."""
+    """`skyhop ssh` opens a shell, unless its first word is one of the subcommands."""
 
     def make_context(
         self, info_name: str | None, args: list[str], parent: click.Context | None = None, **extra: Any
@@ -35,14 +35,14 @@ def ssh() -> None:
     """Open a shell on a cluster, or set up pools of SSH hosts."""
 
 
-def _never_async(ctx: click.Context, _: click.Parameter, given: bool) -> None:
+def _warn_of_async(ctx: click.Context, _: click.Parameter, given: bool) -> None:
     if given and not ctx.resilient_parsing:
         warn("--async is ignored: nothing is installed, so there is little to wait for.")
 
 
 _common = flags.stack(
     click.option("--infra", metavar="POOL", help="Only this pool. By default all."),
-    click.option("--async/--no-async", expose_value=False, callback=_never_async, hidden=True),
+    click.option("--async/--no-async", expose_value=False, callback=_warn_of_async, hidden=True),
     flags.output,
     flags.config,
 )
@@ -60,7 +60,7 @@ def up(infra: str | None, file: str | None, output: str) -> None:
     if output == "table":
         header = ("POOL", "HOST", "STATUS", "CPUS", "MEMORY", "ACCELERATORS", "CONTAINERS")
         print_table(header, map(_row, results), whole=True)
-    _finish(results, output)
+    _report_and_exit(results, output)
 
 
 @ssh.command()
@@ -73,7 +73,7 @@ def down(infra: str | None, force: bool, output: str) -> None:
         print_table(("POOL", "HOST", "STATUS"), ((r.pool, r.host, r.status) for r in results), whole=True)
     elif output == "table":
         inform("No pool is up.")
-    _finish(results, output)
+    _report_and_exit(results, output)
 
 
 def _row(result: HostResult) -> Sequence[object]:
@@ -82,7 +82,7 @@ def _row(result: HostResult) -> Sequence[object]:
     return result.pool, result.host, result.status, result.cpus, memory, accelerators, result.container_engine
 
 
-def _finish(results: Sequence[HostResult], output: str) -> None:
+def _report_and_exit(results: Sequence[HostResult], output: str) -> None:
     if output == "json":
         print_json(results)
     for result in results if output == "table" else ():

@@ -45,7 +45,7 @@ def status(
     found = skyhop.get(skyhop.status(clusters or None, refresh, all_users, include_gone=True))
     live = [cluster for cluster in found if cluster.status != ClusterStatus.GONE]
     if ip or endpoints or endpoint is not None:
-        _print_addresses(_the_one(live, clusters), ip=ip, port=endpoint, output=output)
+        _print_addresses(_only_cluster(live, clusters), ip=ip, port=endpoint, output=output)
         return
     if output == "json":
         print_json(live)
@@ -64,8 +64,8 @@ def status(
 
 
 def _print_managed(*, jobs: bool, services: bool, pools: bool, all_users: bool) -> None:
-    has = managed_in_use()
-    if jobs and "jobs" in has:
+    in_use = managed_in_use()
+    if jobs and "jobs" in in_use:
         from skyhop.cli.jobs.queue import print_jobs
 
         page = skyhop.jobs.queue_v2(skip_finished=True, all_users=all_users, limit=_SHOWN_JOBS)
@@ -73,13 +73,13 @@ def _print_managed(*, jobs: bool, services: bool, pools: bool, all_users: bool) 
         if records:
             click.echo(f"\nUnfinished managed jobs: {total}. `skyhop jobs queue` lists more.")
             print_jobs(records, all_users=all_users)
-    if services and "services" in has and (found := skyhop.get(skyhop.serve.status(all_users=all_users))):
+    if services and "services" in in_use and (found := skyhop.get(skyhop.serve.status(all_users=all_users))):
         from skyhop.cli.service_tables import print_reasons, print_services
 
         click.echo("\nServices")
         print_services(found, all_users=all_users)
         print_reasons(found, logs=False)
-    if pools and "pools" in has:
+    if pools and "pools" in in_use:
         from skyhop.cli.jobs.pool import print_pools
 
         click.echo("\nPools")
@@ -88,20 +88,17 @@ def _print_managed(*, jobs: bool, services: bool, pools: bool, all_users: bool) 
 
 def _print_clusters(clusters: Sequence[ClusterRecord], *, verbose: bool, all_users: bool) -> None:
     def columns(cluster: ClusterRecord) -> dict[str, object]:
-        autostop = f"{cluster.autostop}m{' (down)' * cluster.to_down}" if cluster.autostop >= 0 else None
+        autostop = f"{cluster.autostop}m (down)" if cluster.to_down else f"{cluster.autostop}m"
+        more = {"HEAD_IP": cluster.handle and cluster.handle.head_ip, "COMMAND": cluster.last_use}
         return {
             "NAME": cluster.name,
             **({"USER": cluster.user_name} if all_users else {}),
             "INFRA": cluster.infra,
             "RESOURCES": cluster.resources_str,
             "STATUS": cluster.status,
-            "AUTOSTOP": autostop,
+            "AUTOSTOP": autostop if cluster.autostop >= 0 else None,
             "LAUNCHED": ago(cluster.launched_at),
-            **(
-                {"HEAD_IP": cluster.handle and cluster.handle.head_ip, "COMMAND": cluster.last_use}
-                if verbose
-                else {}
-            ),
+            **(more if verbose else {}),
         }
 
     print_rows([columns(cluster) for cluster in clusters], whole=True)
@@ -110,7 +107,7 @@ def _print_clusters(clusters: Sequence[ClusterRecord], *, verbose: bool, all_use
             inform(f"{cluster.name}: {cluster.reason}")
 
 
-def _the_one(live: Sequence[ClusterRecord], names: Sequence[str]) -> ClusterRecord:
+def _only_cluster(live: Sequence[ClusterRecord], names: Sequence[str]) -> ClusterRecord:
     if len(names) != 1 or len(live) > 1:
         raise click.UsageError("--ip, --endpoint and --endpoints take exactly one cluster.")
     if not live:

@@ -12,7 +12,7 @@ import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import ago, print_json, print_rows
 from skyhop.client import storage as sdk
-from skyhop.client.console import inform, paint, printable
+from skyhop.client.console import inform, print_error, printable
 from skyhop.spec.diagnostics import did_you_mean
 from skyhop.spec.errors import SkyhopError
 from skyhop.wire.storage import StorageRecord
@@ -20,7 +20,7 @@ from skyhop.wire.storage import StorageRecord
 
 @click.group()
 def storage() -> None:
-    """List and delete the buckets that tasks have asked for by name."""
+    """List and delete named buckets."""
 
 
 @storage.command()
@@ -60,8 +60,8 @@ def delete(names: Sequence[str], everything: bool, purge: bool, yes: bool, async
     if not chosen:
         inform("No storage to delete.")
         return
-    doomed = [record.url for record in chosen if record.is_sky_managed and not purge]
-    loss = f" All that is in {', '.join(doomed)} will be lost." * bool(doomed)
+    deleted_urls = [record.url for record in chosen if record.is_sky_managed and not purge]
+    loss = f" All that is in {', '.join(deleted_urls)} will be lost." if deleted_urls else ""
     flags.confirm(f"Delete {', '.join(record.name for record in chosen)}?{loss}", yes=yes)
     failed = False
     for record in chosen:
@@ -69,15 +69,12 @@ def delete(names: Sequence[str], everything: bool, purge: bool, yes: bool, async
             result = sdk.delete(record.name, purge=purge)
         except SkyhopError as error:
             failed = True
-            print(paint("Error:", "red", sys.stderr), printable(str(error)), file=sys.stderr)
+            print_error(error)
         else:
-            fate = (
-                "is deleted"
-                if result.with_bucket
-                else "stays" + ", since skyhop did not make it" * (not purge)
-            )
-            click.echo(printable(f"Storage {record.name} is removed. Its bucket {result.url} {fate}."))
-    sys.exit(failed * 1)
+            stays = "stays" if purge else "stays, since skyhop did not make it"
+            outcome = "is deleted" if result.with_bucket else stays
+            click.echo(printable(f"Storage {record.name} is removed. Its bucket {result.url} {outcome}."))
+    sys.exit(1 if failed else 0)
 
 
 def _columns(record: StorageRecord, *, verbose: bool) -> dict[str, object]:

@@ -10,10 +10,11 @@ import msgspec
 
 from skyhop.client import server_clock
 from skyhop.client.console import paint, printable
+from skyhop.common.text import display_width, padding
 
 _GOOD = {"UP", "SUCCEEDED", "RUNNING", "READY", "IN_USE", "enabled", "healthy"}
 _NEUTRAL = {"STOPPED", "CANCELLED", "GONE", "disabled"}
-_WIDEST = 60
+_MAX_CELL_CHARS = 60
 
 
 def print_json(value: object) -> None:
@@ -21,17 +22,22 @@ def print_json(value: object) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, whole: bool = False) -> None:
-    """Long cells are cut, unless `whole`."""
+    """Prints aligned columns. Long cells are cut, unless `whole`."""
     cells = [list(header), *([_cell(value, whole) for value in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(display_width, column)) for column in zip(*cells, strict=True)]
     lines = []
     for number, row in enumerate(cells):
         padded = (
-            (paint_status(cell) if number and title == "STATUS" else cell) + " " * (width - len(cell))
+            (paint_status(cell) if number and title == "STATUS" else cell) + padding(cell, width)
             for title, cell, width in zip(header, row, widths, strict=True)
         )
         lines.append("  ".join(padded).rstrip())
     click.echo("\n".join(lines))
+
+
+def print_rows(rows: Sequence[Mapping[str, object]], *, whole: bool = False) -> None:
+    """As `print_table`, with the first row's keys as the headings."""
+    print_table(list(rows[0]), [list(row.values()) for row in rows], whole=whole)
 
 
 def paint_status(status: str) -> str:
@@ -40,25 +46,20 @@ def paint_status(status: str) -> str:
 
 
 def ago(moment: float | None) -> str:
-    return "-" if moment is None else f"{duration(server_clock.now() - moment).split()[0]} ago"
+    return "-" if moment is None else f"{duration(server_clock.now() - moment, units=1)} ago"
 
 
-def duration(seconds: float) -> str:
-    """The two largest units."""
+def duration(seconds: float, units: int = 2) -> str:
+    """The time in its largest `units`, as in `2h 5m`."""
     left = max(0, int(seconds))
     parts: list[str] = []
     for unit, size in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
         if left >= size or parts:
             parts.append(f"{left // size}{unit}")
             left %= size
-    return " ".join(parts[:2]) or "0s"
+    return " ".join(parts[:units]) or "0s"
 
 
 def _cell(value: object, whole: bool) -> str:
     text = "-" if value in (None, "") else printable(" ".join(str(value).split()))
-    return text if whole or len(text) <= _WIDEST else text[: _WIDEST - 3] + "..."
-
-
-def print_rows(rows: Sequence[Mapping[str, object]], *, whole: bool) -> None:
-    """The first row's keys are the headings."""
-    print_table(list(rows[0]), [list(row.values()) for row in rows], whole=whole)
+    return text if whole or len(text) <= _MAX_CELL_CHARS else text[: _MAX_CELL_CHARS - 3] + "..."

@@ -12,21 +12,10 @@ from skyhop.cli import usage_hints
 from skyhop.cli.flags import stack
 from skyhop.client.console import warn
 from skyhop.spec.task import Overrides, load_dag, parse_task
-from skyhop.spec.types import DagSpec
+from skyhop.spec.types import DagSpec, ResourceSpec
 
-_RESOURCES = (
-    *("infra", "cloud", "region", "zone", "cpus", "memory", "accelerators", "instance_type", "use_spot"),
-    *(
-        "disk_size",
-        "disk_tier",
-        "network_tier",
-        "local_disk",
-        "image_id",
-        "ports",
-        "priority",
-        "job_recovery",
-    ),
-)
+# A flag whose parameter has one of these names overrides that field of `resources`.
+_RESOURCES = ("infra", "accelerators", *ResourceSpec.__struct_fields__)
 
 task_flags = stack(
     click.option("-n", "--name", help="The task's name."),
@@ -63,15 +52,15 @@ task_flags = stack(
 
 
 def read_task(entrypoint: Sequence[str], flags: Mapping[str, Any]) -> DagSpec:
-    """From a task file, or else a command. A resource flag set to `none` clears the file's value."""
+    """Reads a task file, or else a command, and applies the flags. `none` clears a resource's value."""
     overrides = Overrides(
         name=flags["name"],
         workdir=flags["workdir"],
         git_url=flags["git_url"],
         git_ref=flags["git_ref"],
         num_nodes=flags["num_nodes"],
-        envs=variables("--env", flags["env"], flags["env_file"]),
-        secrets=variables("--secret", flags["secret"], flags["secret_file"]),
+        envs=read_variable_flags("--env", flags["env"], flags["env_file"]),
+        secrets=read_variable_flags("--secret", flags["secret"], flags["secret_file"]),
         resources={
             key: list(value) if isinstance(value, tuple) else value
             for key in _RESOURCES
@@ -93,8 +82,8 @@ def read_task(entrypoint: Sequence[str], flags: Mapping[str, Any]) -> DagSpec:
     return parsed.dag
 
 
-def variables(flag: str, given: Sequence[str], files: Sequence[str]) -> dict[str, str]:
-    """A later file beats an earlier one, and a flag beats them all."""
+def read_variable_flags(flag: str, given: Sequence[str], files: Sequence[str]) -> dict[str, str]:
+    """Collects the variables of `flag` and its files. A later file beats an earlier one, and a flag all."""
     values: dict[str, str] = {}
     for file in files:
         from skyhop.spec.envfile import read_env_file

@@ -1,4 +1,4 @@
-"""`skyhop users`, `tokens` and `audit`, for a team's server."""
+"""`skyhop users`, `tokens`, `audit` and `workspace`, for a team's server."""
 
 from __future__ import annotations
 
@@ -31,12 +31,12 @@ def users() -> None:
 @users.command("ls")
 @flags.output
 def list_users(output: str) -> None:
-    """List them. Only an admin sees others."""
+    """List users. Only an admin sees others."""
     found = team.users()
     if output == "json":
         print_json(found)
         return
-    rows = ([u.name, u.role, u.kind, gpus(u.gpus_used, u.gpu_quota), ago(u.created_at)] for u in found)
+    rows = ([u.name, u.role, u.kind, _gpu_usage(u.gpus_used, u.gpu_quota), ago(u.created_at)] for u in found)
     print_table(["NAME", "ROLE", "KIND", "GPUS", "ADDED"], rows, whole=True)
 
 
@@ -53,7 +53,7 @@ def add(
     user = team.add_user(name, role, service_account=service_account)
     inform(f"Added {user.name}, with the role {user.role}.")
     if not no_token:
-        _show(team.create_token("first", user.name, days), output)
+        _print_token(team.create_token("first", user.name, days), output)
     elif output == "json":
         print_json(user)
 
@@ -91,7 +91,7 @@ def list_tokens(all_users: bool, output: str) -> None:
         print_json(found)
         return
     rows = (
-        [t.id, t.name, t.user_name, ago(t.created_at), ago(t.last_used_at), until(t.expires_at)]
+        [t.id, t.name, t.user_name, ago(t.created_at), ago(t.last_used_at), _expiry(t.expires_at)]
         for t in found
     )
     print_table(["ID", "NAME", "USER", "CREATED", "USED", "EXPIRES"], rows)
@@ -106,7 +106,7 @@ def create(name: str, user: str | None, days: float, output: str) -> None:
     made = team.create_token(name, user, days)
     if user is None and name.lower() in {each.name for each in team.users()} - {made.record.user_name}:
         warn(f"This token is yours, and only named {name}. For one of that user, add --user {name}.")
-    _show(made, output)
+    _print_token(made, output)
 
 
 @tokens.command()
@@ -130,31 +130,39 @@ def audit(user: str | None, before: int | None, limit: int, output: str) -> None
         print_json(found)
         return
     rows = (
-        [e.id, _moment(e.at), e.user_name, e.action.replace("/api/v1/", ""), e.subject, e.status, e.address]
+        [
+            e.id,
+            _timestamp(e.at),
+            e.user_name,
+            e.action.replace("/api/v1/", ""),
+            e.subject,
+            e.status,
+            e.address,
+        ]
         for e in found
     )
     print_table(["ID", "TIME", "USER", "ACTION", "SUBJECT", "RESULT", "FROM"], rows)
 
 
-def gpus(used: float, quota: int | None) -> str:
+def _gpu_usage(used: float, quota: int | None) -> str:
     return f"{used:g}" if quota is None else f"{used:g} of {quota}"
 
 
-def until(moment: float) -> str:
+def _expiry(moment: float) -> str:
     return f"in {duration(moment - server_clock.now())}" if moment > server_clock.now() else "expired"
 
 
-def _moment(at: float) -> str:
+def _timestamp(at: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
 
 
-def _show(made: NewToken, output: str) -> None:
+def _print_token(made: NewToken, output: str) -> None:
     if output == "json":
         print_json(made)
         return
     record = made.record
     whose = f"{record.user_name} with the role {made.role}" if made.role else record.user_name
-    inform(f"Token {record.id}, of {whose}, expires {until(record.expires_at)}. It is shown only now:")
+    inform(f"Token {record.id}, of {whose}, expires {_expiry(record.expires_at)}. It is shown only now:")
     click.echo(made.token)
 
 
@@ -168,38 +176,41 @@ def workspace() -> None:
 @click.option("--clear", is_flag=True, help="Forget the choice.")
 @flags.config
 def use(name: str | None, clear: bool) -> None:
-    """Launch in this workspace from now on, unless -w or the config names another."""
+    """Choose the workspace to launch in from now on.
+
+    -w, or `active_workspace` in the config, beats this choice.
+    """
     if (name is None) != clear:
         raise click.UsageError("Give a workspace's name, or --clear.")
     team.use_workspace(name)
     active = team.workspace_info().name
     if name is not None and active != name:
         warn("`active_workspace` in your config beats this choice.")
-    click.echo(_describe(active))
+    click.echo(_describe_workspace(active))
 
 
 @workspace.command()
 @flags.stack(flags.output, flags.config, flags.workspace)
 def info(output: str) -> None:
-    """Show the workspace that a launch would be in, and all that you may use."""
+    """Show the active workspace, and all that you may use."""
     found = team.workspace_info()
     if output == "json":
         print_json(found)
         return
-    click.echo(_describe(found.name))
+    click.echo(_describe_workspace(found.name))
     rows = (
         [
             each.name,
             ", ".join(each.backends),
             (", ".join(each.members) or "admins") if each.private else "everyone",
-            gpus(each.gpus_used, each.gpu_quota),
+            _gpu_usage(each.gpus_used, each.gpu_quota),
         ]
         for each in found.workspaces
     )
     print_table(["NAME", "BACK ENDS", "MEMBERS", "GPUS"], rows, whole=True)
 
 
-def _describe(name: str | None) -> str:
+def _describe_workspace(name: str | None) -> str:
     return (
         f"You are in the workspace {printable(name)}."
         if name

@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import click
 
 from skyhop.cli import flags, usage_hints
-from skyhop.client.console import paint, printable, warn
+from skyhop.client.console import print_error, printable, warn
 from skyhop.client.tunnels import Tunnel
 from skyhop.spec.errors import ClusterDoesNotExist, SkyhopError
 from skyhop.wire.tunnels import Control, Kind, Resize, Shell, Signal, Ssh
@@ -47,15 +47,15 @@ def shell(cluster: str, command: tuple[str, ...], node: int, terminal: bool | No
         terminal = os.isatty(0) and os.isatty(1)
     asked = Shell(
         os.fsencode(" ".join(command)) if command else None,
-        _size() if terminal else None,
+        _terminal_size() if terminal else None,
         {"TERM": printable(os.environ.get("TERM") or "dumb")} if terminal else {},
     )
     try:
-        with Tunnel.open(cluster, node, asked) as tunnel, _raw(terminal and os.isatty(0)):
-            _pass_signals(tunnel, terminal)
+        with Tunnel.open(cluster, node, asked) as tunnel, _raw_terminal(terminal and os.isatty(0)):
+            _forward_signals(tunnel, terminal)
             code = _attach(tunnel)
     except SkyhopError as error:
-        print(paint("Error:", "red", sys.stderr), printable(str(error)), file=sys.stderr)
+        print_error(error)
         code = _NOT_CONNECTED
     sys.exit(code)
 
@@ -133,7 +133,7 @@ def _write(descriptor: int, data: bytes) -> None:
             select.select([], [descriptor], [])
 
 
-def _pass_signals(tunnel: Tunnel, terminal: bool) -> None:
+def _forward_signals(tunnel: Tunnel, terminal: bool) -> None:
     def send(control: Control) -> None:
         # From a thread, because the code that a signal interrupts may itself be sending.
         threading.Thread(target=tunnel.control, args=[control], daemon=True).start()
@@ -148,11 +148,11 @@ def _pass_signals(tunnel: Tunnel, terminal: bool) -> None:
     signal.signal(signal.SIGINT, interrupt)
     signal.signal(signal.SIGTERM, leave)
     if terminal:
-        signal.signal(signal.SIGWINCH, lambda *_: send(_size()))
-        send(_size())
+        signal.signal(signal.SIGWINCH, lambda *_: send(_terminal_size()))
+        send(_terminal_size())
 
 
-def _size() -> Resize:
+def _terminal_size() -> Resize:
     for descriptor in (0, 1, 2):
         with suppress(OSError):
             return Resize(*os.get_terminal_size(descriptor))
@@ -160,7 +160,7 @@ def _size() -> Resize:
 
 
 @contextmanager
-def _raw(wanted: bool) -> Iterator[None]:
+def _raw_terminal(wanted: bool) -> Iterator[None]:
     if not wanted:
         yield
         return

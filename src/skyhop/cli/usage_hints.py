@@ -1,4 +1,4 @@
-"""Command lines that parse, or nearly, but are not what was meant."""
+"""Catches command lines that parse, or nearly, but are not what the user meant."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _CLUSTER_FIRST = ("exec", "ssh")
 def refuse_numbers(
     ctx: click.Context, _: click.Parameter, given: str | tuple[str, ...] | None
 ) -> str | tuple[str, ...] | None:
-    """Before anything is done, or `down dev 2` would remove dev and only then find that 2 is no cluster."""
+    """Rejects a number given as a cluster's name, before `down dev 2` can remove dev and then fail on 2."""
     advice = None if ctx.resilient_parsing else _NUMBER_ADVICE.get(ctx.command.name or "")
     for name in (given,) if isinstance(given, str) else given or ():
         if advice and name.isdecimal():
@@ -38,7 +38,7 @@ def refuse_numbers(
 
 
 class TakesCommand(click.Command):
-    """One whose last words may be the user's own command, with flags of its own."""
+    """A command whose last words may be the user's own command, with flags of its own."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
@@ -49,7 +49,7 @@ class TakesCommand(click.Command):
             raise click.UsageError(f"{error.format_message()} {_SEPARATOR_ADVICE}", ctx) from None
 
     def _warn_of_flags_in_command(self, ctx: click.Context, args: list[str]) -> None:
-        """`exec dev train.py --name x` gives --name to skyhop. It could be meant: only warn."""
+        """Warns that `exec dev train.py --name x` gives --name to skyhop. That could be meant."""
         words, options = self._split(ctx, args, interspersed=True)
         rest, _ = self._split(ctx, args, interspersed=False)
         if rest != words and self.name in _CLUSTER_FIRST and "cluster" not in [each.name for each in options]:
@@ -78,7 +78,7 @@ class TakesCommand(click.Command):
 
 
 def warn_of_lost_quotes(words: Sequence[str]) -> None:
-    """`exec dev -- sh -c 'exit 3'` runs `sh -c exit 3`, which succeeds."""
+    """Warns that `exec dev -- sh -c 'exit 3'` runs `sh -c exit 3`, which succeeds."""
     for before, word in pairwise(words):
         is_one_word = word.split() == [word] or word.startswith(("'", '"'))
         if not is_one_word and words[0] != "echo":
@@ -94,7 +94,7 @@ def has_yaml_suffix(word: str) -> bool:
 
 
 def is_task_file(word: str) -> bool:
-    """Without the usual suffix: a pipe, or a file that is not a script."""
+    """Whether the word names a task: a YAML file, a pipe, or any other file that is not a script."""
     if has_yaml_suffix(word):
         return True
     if not os.path.exists(word) or os.path.isdir(word) or word.endswith((".sh", ".py")):
@@ -107,7 +107,7 @@ def is_yaml_file(word: str) -> bool:
 
 
 def warn_of_cluster_as_command(words: Sequence[str]) -> None:
-    """`exec` takes the cluster first, so people try that with `launch`. It could be meant: only warn."""
+    """Warns of `launch CLUSTER FILE`, which people try since `exec` takes the cluster first."""
     if len(words) == 2 and is_yaml_file(words[1]):
         from shutil import which
 

@@ -28,7 +28,7 @@ def validate(
     output: str,
 ) -> None:
     """Check a task or volume file, and report every error in it."""
-    from skyhop.cli.task_flags import variables
+    from skyhop.cli.task_flags import read_variable_flags
     from skyhop.spec.task import Overrides, load_dag
     from skyhop.spec.task_display import summarise
 
@@ -39,7 +39,8 @@ def validate(
         click.echo(fields if output == "json" else f"{click.format_filename(file)} is valid: a volume.")
         return
     overrides = Overrides(
-        envs=variables("--env", envs, env_files), secrets=variables("--secret", secrets, secret_files)
+        envs=read_variable_flags("--env", envs, env_files),
+        secrets=read_variable_flags("--secret", secrets, secret_files),
     )
     parsed = load_dag(file, overrides=overrides, check_paths=False)
     for warning in parsed.warnings:
@@ -55,7 +56,7 @@ def validate(
 
 
 def _is_volume(file: str) -> bool:
-    """No task has a `type`. A pipe can be read only once, so it is taken for a task."""
+    """Whether the file describes a volume, which has a `type`. A pipe, read only once, counts as a task."""
     from skyhop.spec.diagnostics import Diagnostics
     from skyhop.spec.errors import InvalidTaskError
     from skyhop.spec.text_files import read_text
@@ -75,7 +76,7 @@ def _is_volume(file: str) -> bool:
 @click.command()
 @click.argument("kind", type=click.Choice(["task", "config", "volume"]), default="task")
 def schema(kind: str) -> None:
-    """Print the JSON Schema of a task, config or volume file, for editors."""
+    """Print a file's JSON Schema, for editors."""
     from skyhop.spec.schema import json_schema
 
     click.echo(json.dumps(json_schema(kind), indent=2))

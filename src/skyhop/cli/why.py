@@ -1,4 +1,4 @@
-"""`skyhop why`, and the timeline of a cluster."""
+"""`skyhop why` and `skyhop jobs why`, and the timeline of a cluster."""
 
 from __future__ import annotations
 
@@ -22,28 +22,45 @@ from skyhop.wire.requests import Event
 @click.option("--timeline", type=click.Path(dir_okay=False), help="Also write a Chrome trace here.")
 @flags.stack(flags.output, flags.config)
 def why(cluster: str, timeline: str | None, output: str) -> None:
-    """Say why a cluster, a service, or a managed job with this name or id, waits, failed or is gone."""
+    """Say why something waits, failed or is gone.
+
+    CLUSTER is the name of a cluster or a service, or the name or id of a managed job.
+    """
     story = skyhop.get(skyhop.why(cluster))
-    if output == "json":
-        print_json([story])
-    else:
-        print_events(story.events)
-        gap = "\n" * any(event.kind != "span" for event in story.events)
-        click.echo(f"{gap}{story.name} is {paint_status(story.status)}. {printable(story.reason)}".rstrip())
+    _print_story(story, output)
     if timeline:
         write_timeline(story, timeline)
+
+
+@click.command("why")
+@click.argument("job", required=False)
+@flags.stack(flags.output, flags.config)
+def jobs_why(job: str | None, output: str) -> None:
+    """Say why a managed job waits or failed. JOB is its id or name; the latest job by default."""
+    request = skyhop.jobs.why(job_id=int(job)) if job and job.isdecimal() else skyhop.jobs.why(job)
+    _print_story(skyhop.get(request), output)
+
+
+def _print_story(story: Story, output: str) -> None:
+    if output == "json":
+        print_json([story])
+        return
+    print_events(story.events)
+    if any(event.kind != "span" for event in story.events):
+        click.echo()
+    click.echo(f"{story.name} is {paint_status(story.status)}. {printable(story.reason)}".rstrip())
 
 
 def print_events(events: Sequence[Event]) -> None:
     for event in events:
         if event.kind != "span":
             stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.at))
-            text = "Warning: " * (event.kind == "warning") + printable(event.message)
+            text = printable(f"Warning: {event.message}" if event.kind == "warning" else event.message)
             click.echo(f"{stamp}  " + text.replace("\n", "\n" + " " * (len(stamp) + 2)))
 
 
 def write_timeline(story: Story, path: str) -> None:
-    """Phases and waits go on the first row; each kind of work, and of waiting for a lock, has its own."""
+    """Writes a Chrome trace. Phases and waits share the first row, and each kind of span has its own."""
     marks = [event for event in story.events if event.kind in ("phase", "wait")]
     spans = [event for event in story.events if event.kind == "span"]
     last = Event(max((event.at + event.duration_s for event in story.events), default=0), "phase", "")

@@ -11,7 +11,7 @@ from skyhop.client.requests import ClusterHandle, RequestId, run_now, submit_req
 from skyhop.client.transport import Transport, url
 from skyhop.spec.errors import InvalidTaskError, NotSupportedError
 from skyhop.spec.names import check_cluster_name
-from skyhop.spec.types import Autostop, WaitFor
+from skyhop.spec.types import WAIT_FOR_IGNORED, Autostop, WaitFor
 from skyhop.wire.clusters import CancelCall, ClusterCall, ClusterRecord, JobRecord, Story
 from skyhop.wire.statuses import JobStatus, StatusRefreshMode
 
@@ -191,7 +191,7 @@ def parse_wait_for(given: AutostopWaitFor | str | None) -> WaitFor | None:
 def _autostop(minutes: int | None, wait_for: AutostopWaitFor | str | None, down: bool) -> Autostop | None:
     if minutes is None or minutes < 0:
         if wait_for is not None:
-            warn("--wait-for is ignored: this sets no autostop. Give idle minutes too, with -i.")
+            warn(WAIT_FOR_IGNORED)
         return None
     return Autostop(minutes, down, parse_wait_for(wait_for) or "jobs_and_ssh")
 

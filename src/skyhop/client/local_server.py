@@ -17,7 +17,7 @@ from skyhop.spec.config_files import SERVER_CONFIG_VARIABLE
 from skyhop.spec.errors import ApiServerConnectionError
 from skyhop.spec.exhaustion import exhausted_resource
 from skyhop.wire import listening
-from skyhop.wire.home import Home, ServerAddress
+from skyhop.wire.home import Address, Home
 from skyhop.wire.listening import Listening
 
 _START_LIMIT_S = 120
@@ -170,7 +170,7 @@ def _start_lock(home: Home) -> Iterator[None]:
         yield
 
 
-def _dial(address: ServerAddress) -> socket.socket | None:
+def _dial(address: Address) -> socket.socket | None:
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.connect(address.socket)
@@ -182,7 +182,7 @@ def _dial(address: ServerAddress) -> socket.socket | None:
     return connection
 
 
-def _is_older(address: ServerAddress) -> bool:
+def _is_older(address: Address) -> bool:
     """A newer server serves this client too, and two versions must not keep restarting each other."""
 
     def numbers(version: str) -> list[int]:

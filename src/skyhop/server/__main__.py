@@ -23,7 +23,7 @@ from skyhop.spec.config_files import SERVER_CONFIG_VARIABLE
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.exhaustion import exhausted_resource
 from skyhop.wire import listening
-from skyhop.wire.home import Home, ServerAddress
+from skyhop.wire.home import Address, Home
 from skyhop.wire.listening import Listening
 
 _log = logging.getLogger("skyhop.server")
@@ -81,7 +81,7 @@ def _deploy(home: Home, public: Listening) -> tuple[socket.socket, Listening]:
 
 
 async def _serve(
-    home: Home, listeners: list[socket.socket], address: ServerAddress, public: Listening | None
+    home: Home, listeners: list[socket.socket], address: Address, public: Listening | None
 ) -> None:
     # Slow to import, so only once the folder is known to be ours.
     from skyhop.server.auth import startup
@@ -114,7 +114,7 @@ async def _serve(
     _log.info("Stopped")
 
 
-def _was_removed(home: Home, address: ServerAddress) -> bool:
+def _was_removed(home: Home, address: Address) -> bool:
     """Only a file that is known to be gone counts. On a network disk, this also keeps the address fresh."""
     try:
         os.stat(address.socket)

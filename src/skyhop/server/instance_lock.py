@@ -17,7 +17,7 @@ import msgspec
 
 from skyhop._version import __version__
 from skyhop.spec.errors import ApiServerConnectionError
-from skyhop.wire.home import Home, ServerAddress
+from skyhop.wire.home import Address, Home
 
 _NETWORK_TYPES = re.compile(
     r"nfs\d*|cifs|smb\w*|lustre|gpfs|beegfs|ceph|afs|panfs|wekafs|fuse\.(sshfs|glusterfs)"
@@ -27,7 +27,7 @@ _MAX_SOCKET_PATH = 100
 _STALE_S = 60
 
 
-def claim(home: Home) -> tuple[socket.socket, ServerAddress]:
+def claim(home: Home) -> tuple[socket.socket, Address]:
     home.make()
     on_network_disk = is_on_network_disk(home.run)
     # Never closed: the lock lasts exactly as long as the process.
@@ -46,7 +46,7 @@ def claim(home: Home) -> tuple[socket.socket, ServerAddress]:
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(str(path))
     listener.listen(1024)
-    return listener, ServerAddress(str(path), socket.gethostname(), os.getpid(), __version__, on_network_disk)
+    return listener, Address(str(path), socket.gethostname(), os.getpid(), __version__, on_network_disk)
 
 
 def _take(lock: int) -> bool:
@@ -59,7 +59,7 @@ def _take(lock: int) -> bool:
     return False
 
 
-def publish(home: Home, address: ServerAddress) -> None:
+def publish(home: Home, address: Address) -> None:
     draft = home.address_file.with_suffix(".part")
     draft.write_bytes(msgspec.json.encode(address))
     draft.replace(home.address_file)
@@ -97,7 +97,7 @@ def _socket_path(home: Home, *, on_network_disk: bool) -> Path:
     return folder / f"{hashlib.sha256(os.fsencode(home.run)).hexdigest()[:16]}.sock"
 
 
-def _taken(home: Home, other: ServerAddress | None) -> ApiServerConnectionError:
+def _taken(home: Home, other: Address | None) -> ApiServerConnectionError:
     if other and other.host != socket.gethostname():
         return ApiServerConnectionError(
             f"A server on host {other.host} is using {home.path}. Run skyhop there, run `skyhop api stop` "

@@ -10,6 +10,8 @@ from skyhop.spec.buckets import BucketUse
 
 WaitFor = Literal["jobs_and_ssh", "jobs", "none"]
 HookEvent = Literal["stop", "preemption", "down"]
+# The server warns of a launch, whose task may set an autostop, and the client of other calls.
+WAIT_FOR_IGNORED = "--wait-for is ignored: this sets no autostop. Give idle minutes too, with -i."
 
 
 class Amount(Struct, frozen=True, omit_defaults=True):

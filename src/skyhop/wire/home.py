@@ -15,7 +15,7 @@ API_VERSION = 1
 NO_BACKUP = ".no-backup"  # a folder that holds a file of this name is left out of backups
 
 
-class ServerAddress(msgspec.Struct, frozen=True):
+class Address(msgspec.Struct, frozen=True):
     socket: str
     host: str
     pid: int
@@ -64,9 +64,9 @@ class Home:
             advice = "Set SKYHOP_RUN_DIR to a folder that you can write."
             raise ApiServerConnectionError(f"Cannot make {self.run}: {error.strerror}. {advice}") from None
 
-    def address(self) -> ServerAddress | None:
+    def address(self) -> Address | None:
         """None if no server has left one. Raises OSError if that cannot be told."""
         try:
-            return msgspec.json.decode(self.address_file.read_bytes(), type=ServerAddress)
+            return msgspec.json.decode(self.address_file.read_bytes(), type=Address)
         except (FileNotFoundError, NotADirectoryError, msgspec.MsgspecError):
             return None

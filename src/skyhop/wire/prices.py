@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from skyhop.common.text import display_width, padding, plural
+
 if TYPE_CHECKING:
     from skyhop.wire.clusters import Candidate
 
@@ -16,7 +18,7 @@ def dollars(amount: float) -> str:
 
 
 def price_ages(fetched: Iterable[tuple[str, float | None]], now: float) -> str:
-    """From pairs of a place and the time of its prices. Empty if none has any."""
+    """Says how old each cloud's prices are, from pairs of a place and a time. Empty if none has any."""
     clouds = {infra.partition("/")[0]: at for infra, at in fetched if at is not None}
     ages = ", ".join(f"{cloud} {_age(now - at)}" for cloud, at in clouds.items())
     return f"Age of prices: {ages}." if ages else ""
@@ -25,12 +27,12 @@ def price_ages(fetched: Iterable[tuple[str, float | None]], now: float) -> str:
 def _age(seconds: float) -> str:
     for unit, size in (("day", 86400), ("hour", 3600), ("minute", 60)):
         if (count := int(seconds // size)) > 0:
-            return f"{count} {unit}{'s' * (count > 1)}"
+            return plural(count, unit)
     return "under a minute"
 
 
 def choices_table(candidates: Sequence[Candidate], now: float) -> str:
-    """Of each cloud's machine, only the best place has a row."""
+    """The places that a launch could go. A cloud's machine type has one row, for its best place."""
     rented: dict[tuple[str, str], list[Candidate]] = {}
     shown: list[list[Candidate]] = []
     for each in candidates:
@@ -42,7 +44,7 @@ def choices_table(candidates: Sequence[Candidate], now: float) -> str:
         elif len(rented) < _MAX_RENTED_ROWS:
             shown.append(rented.setdefault(key, [each]))
     columns = {
-        "INFRA": [it.infra + f" (+{len(rest)} more)" * bool(rest) for it, *rest in shown],
+        "INFRA": [f"{it.infra} (+{len(rest)} more)" if rest else it.infra for it, *rest in shown],
         "RESOURCES": [it.resources_str for it, *_ in shown],
         "$/HOUR": ["owned" if it.price is None else dollars(it.price) for it, *_ in shown] if rented else [],
         "EGRESS": [dollars(it.egress) for it, *_ in shown] if any(it.egress for it in candidates) else [],
@@ -54,4 +56,5 @@ def choices_table(candidates: Sequence[Candidate], now: float) -> str:
 
 
 def _pad(cells: Sequence[str]) -> list[str]:
-    return [cell.ljust(max(map(len, cells))) for cell in cells]
+    width = max(map(display_width, cells))
+    return [cell + padding(cell, width) for cell in cells]

@@ -9,6 +9,7 @@ _COMMANDS = {
     "queue": "jobs.queue:queue",
     "logs": "jobs.logs:logs",
     "cancel": "jobs.queue:cancel",
+    "why": "why:jobs_why",
     "pool": "jobs.pool:pool",
     "dashboard": "dashboard:jobs_dashboard",
 }
@@ -20,4 +21,4 @@ class _JobsGroup(LazyGroup):
 
 @click.group(cls=_JobsGroup)
 def jobs() -> None:
-    """Run jobs that recover from lost nodes, and clean up after themselves."""
+    """Run managed jobs, which recover from lost nodes."""

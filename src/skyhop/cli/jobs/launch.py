@@ -36,7 +36,7 @@ from skyhop.wire.jobs import JobLogsCall
 @click.option("-d", "--detach-run", is_flag=True, help="Return once the job is stored.")
 @flags.stack(flags.yes, flags.asynchronous, flags.config, flags.workspace)
 def launch(entrypoint: Sequence[str], **given: Any) -> None:
-    """Submit a task, a pipeline or a job group, and follow its output.
+    """Submit a task, a pipeline or a job group, and follow it.
 
     ENTRYPOINT is a task file, or a command. Ctrl-C detaches, and the job goes on.
     """

@@ -10,11 +10,11 @@ import click
 
 import skyhop
 from skyhop.cli import flags
-from skyhop.cli.tables import ago, print_json, print_table
+from skyhop.cli.tables import ago, print_json, print_rows, print_table
 from skyhop.cli.task_flags import read_task, task_flags
 from skyhop.client.console import inform, warn
 from skyhop.spec.errors import SkyhopError
-from skyhop.wire.jobs import PoolRecord
+from skyhop.wire.jobs import PoolRecord, WorkerRecord
 
 _SHOWN_WORKERS = 10
 
@@ -30,16 +30,14 @@ def pool() -> None:
 @click.option(
     "--workers", type=click.IntRange(min=0, max=10_000), help="A fixed number, in place of the file's."
 )
-@click.option(
-    "--mode",
-    type=click.Choice(["rolling", "blue_green"], case_sensitive=False),
-    default="rolling",
-    help="New workers take jobs as each is ready, or once all are.",
-)
+@flags.update_mode("New workers take jobs as each is ready, or once all are.")
 @task_flags
 @flags.stack(flags.yes, flags.asynchronous, flags.config)
 def apply(file: str | None, pool_name: str | None, workers: int | None, mode: str, **given: Any) -> None:
-    """Make a pool from a task file with a `pool` section, or update one. It does not wait for the workers."""
+    """Make or update a pool.
+
+    FILE is a task file with a `pool` section. The command does not wait for the workers.
+    """
     task = read_task([file], given) if file else None
     name = pool_name or (task and (task.name or task.tasks[0].name))
     if not name or (task is None and workers is None):
@@ -67,37 +65,26 @@ def status(names: Sequence[str], everything: bool, verbose: bool, output: str) -
         print_json(pools)
     elif pools:
         print_pools(pools, whole=verbose)
-        rows = [
-            [
-                each.name,
-                w.replica_id,
-                w.version,
-                w.infra,
-                w.resources_str,
-                ago(w.launched_at),
-                w.status,
-                ", ".join(map(str, w.used_by)),
-                w.reason,
-            ]
-            for each in pools
-            for w in each.replica_info[: None if everything else _SHOWN_WORKERS]
-        ]
-        if rows:
+        limit = None if everything else _SHOWN_WORKERS
+        if rows := [_worker_row(each, worker) for each in pools for worker in each.replica_info[:limit]]:
             click.echo()
-            header = [
-                "POOL",
-                "WORKER",
-                "VERSION",
-                "INFRA",
-                "RESOURCES",
-                "LAUNCHED",
-                "STATUS",
-                "JOBS",
-                "REASON",
-            ]
-            print_table(header, rows, whole=verbose)
+            print_rows(rows, whole=verbose)
     else:
         click.echo("No pools.")
+
+
+def _worker_row(owner: PoolRecord, worker: WorkerRecord) -> dict[str, object]:
+    return {
+        "POOL": owner.name,
+        "WORKER": worker.replica_id,
+        "VERSION": worker.version,
+        "INFRA": worker.infra,
+        "RESOURCES": worker.resources_str,
+        "LAUNCHED": ago(worker.launched_at),
+        "STATUS": worker.status,
+        "JOBS": ", ".join(map(str, worker.used_by)),
+        "REASON": worker.reason,
+    }
 
 
 def print_pools(pools: Sequence[PoolRecord], *, whole: bool = False) -> None:

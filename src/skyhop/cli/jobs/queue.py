@@ -1,4 +1,4 @@
-"""`skyhop jobs queue`."""
+"""`skyhop jobs queue` and `skyhop jobs cancel`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import click
 
 import skyhop
 from skyhop.cli import flags
-from skyhop.cli.tables import ago, duration, print_json, print_table
+from skyhop.cli.tables import ago, duration, print_json, print_rows
 from skyhop.client import remote, server_clock
 from skyhop.client.clusters import grace_seconds
 from skyhop.client.console import inform
@@ -19,11 +19,11 @@ from skyhop.wire.jobs import ManagedJobRecord
 
 _UNITS_S = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _NO_STATUS = "\0"
-_PATIENCE_S = 60
+_CANCEL_TIMEOUT_S = 60
 
 
 class Duration(click.ParamType[float]):
-    """Seconds, from such as `45`, `90m` or `1h30m`."""
+    """A length of time such as `45`, `90m` or `1h30m`, converted to seconds."""
 
     name = "duration"
 
@@ -36,7 +36,7 @@ class Duration(click.ParamType[float]):
         return seconds
 
 
-def _moment(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
+def _parse_time(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
     if text is None:
         return None
     from datetime import datetime
@@ -64,12 +64,15 @@ def _moment(ctx: click.Context, param: click.Parameter, text: str | None) -> flo
 @click.option("-p", "--pool", help="Only this pool's.")
 @click.option("--infra", help="Only jobs that last ran there.")
 @click.option("--since", type=Duration(), help="Only jobs submitted within this time, such as 2h.")
-@click.option("--after", callback=_moment, help="Only jobs submitted after this local time.")
-@click.option("--before", callback=_moment, help="Only jobs submitted before this local time.")
+@click.option("--after", callback=_parse_time, help="Only jobs submitted after this local time.")
+@click.option("--before", callback=_parse_time, help="Only jobs submitted before this local time.")
 @click.option("-r", "--refresh", is_flag=True, expose_value=False, hidden=True)
 @flags.stack(flags.verbose, flags.all_users, flags.output, flags.config)
 def queue(limit: int, page: int, everything: bool, status: Sequence[str], **given: Any) -> None:
-    """List managed jobs, newest first, each with why it waits or failed."""
+    """List managed jobs, newest first.
+
+    Each row says why the job waits or failed.
+    """
     if given["since"] and given["after"]:
         raise click.UsageError("Give only one of --since and --after.")
     if everything:
@@ -105,7 +108,7 @@ def queue(limit: int, page: int, everything: bool, status: Sequence[str], **give
 def print_jobs(
     records: Sequence[ManagedJobRecord], *, verbose: bool = False, all_users: bool = False
 ) -> None:
-    several = {record.job_id for record in records if record.task_id}
+    multi_task_ids = {record.job_id for record in records if record.task_id}
     has_pools = any(record.pool for record in records)
 
     def columns(job: ManagedJobRecord) -> dict[str, object]:
@@ -117,8 +120,8 @@ def print_jobs(
         }
         return {
             "ID": job.job_id,
-            **({"TASK": job.task_id if job.job_id in several else None} if several else {}),
-            "NAME": f"{job.job_name}/{job.task_name}" if job.job_id in several else job.job_name,
+            **({"TASK": job.task_id if job.job_id in multi_task_ids else None} if multi_task_ids else {}),
+            "NAME": f"{job.job_name}/{job.task_name}" if job.job_id in multi_task_ids else job.job_name,
             **({"USER": job.user_name} if all_users else {}),
             "REQUESTED": job.resources,
             **({"POOL": job.pool} if has_pools else {}),
@@ -131,8 +134,7 @@ def print_jobs(
             "REASON": job.reason,
         }
 
-    rows = [columns(record) for record in records]
-    print_table(list(rows[0]), [list(row.values()) for row in rows], whole=verbose)
+    print_rows([columns(record) for record in records], whole=verbose)
 
 
 class _JobId(click.IntRange):
@@ -155,21 +157,14 @@ class _JobId(click.IntRange):
 @flags.stack(flags.all_users, flags.yes, flags.asynchronous, flags.config)
 def cancel(job_ids: Sequence[int], name: str | None, pool: str | None, mine: bool, **given: Any) -> None:
     """Cancel managed jobs, and wait until nothing is left of them."""
-    everyones, task = given["all_users"], given["task"]
-    if sum(map(bool, (job_ids, name, pool, mine or everyones))) != 1:
+    all_users, task = given["all_users"], given["task"]
+    if sum(map(bool, (job_ids, name, pool, mine or all_users))) != 1:
         raise click.UsageError("Give exactly one of: job ids, --name, --pool and --all.")
-    which = (
-        f"named {name}"
-        if name
-        else f"of pool {pool}"
-        if pool
-        else "of all users"
-        if everyones
-        else "of yours"
-    )
+    whose = "of all users" if all_users else "of yours"
+    which = f"named {name}" if name else f"of pool {pool}" if pool else whose
     flags.confirm(f"Cancel all managed jobs {which}?", yes=given["yes"] or bool(job_ids))
     graceful = {key: given[key] for key in ("graceful", "graceful_timeout")}
-    ids = skyhop.get(skyhop.jobs.cancel(name, job_ids, mine, everyones, pool, **graceful, task=task))
+    ids = skyhop.get(skyhop.jobs.cancel(name, job_ids, mine, all_users, pool, **graceful, task=task))
     if not ids:
         click.echo(
             f"Nothing to cancel: {'it has already ended' if job_ids else 'no such job waits or runs'}."
@@ -177,8 +172,8 @@ def cancel(job_ids: Sequence[int], name: str | None, pool: str | None, mine: boo
         return
     listed = ", ".join(map(str, ids)) if len(ids) <= 20 else f"{ids[0]} to {ids[-1]}, {len(ids)} in all"
     grace_s = grace_seconds(given["graceful"], given["graceful_timeout"])
-    patience_s = 0 if given["asynchronous"] else _PATIENCE_S + (grace_s or 0)
-    left = [job for job in wait_for(ids, task, patience_s) if not job.status.is_terminal()]
+    timeout_s = 0 if given["asynchronous"] else _CANCEL_TIMEOUT_S + (grace_s or 0)
+    left = [job for job in wait_for(ids, task, timeout_s) if not job.status.is_terminal()]
     click.echo(f"{'Cancelling' if left else 'Cancelled'} job {listed}.")
-    if left and patience_s:
+    if left and timeout_s:
         inform(f"Job {left[0].job_id} is not gone yet. To see why: skyhop why {left[0].job_id}")

@@ -10,7 +10,7 @@ from skyhop.control.clusters.submission import Submission, resolve_autostop
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
 from skyhop.spec.names import check_cluster_name
-from skyhop.spec.types import Autostop
+from skyhop.spec.types import WAIT_FOR_IGNORED, Autostop
 from skyhop.store.managed import AdmittedTask
 from skyhop.wire.clusters import LaunchCall
 
@@ -38,9 +38,7 @@ async def admit(
     [admitted] = await admission.admit([task])
     autostop = resolve_autostop(admitted.task, None, None, down=False)
     if call.wait_for and not isinstance(autostop, Autostop):
-        admission.warnings.append(
-            "--wait-for is ignored: this sets no autostop. Give idle minutes too, with -i."
-        )
+        admission.warnings.append(WAIT_FOR_IGNORED)
     submission = Submission(
         admitted.task,
         admitted.access,
