@@ -2,6 +2,8 @@
 
 import random
 from copy import deepcopy
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +15,7 @@ from skyhop.control.runtime.effects import Outcome
 from skyhop.node.journal import JobOnNode
 from skyhop.providers.base import NodeState, Phase
 from skyhop.spec.errors import NoCapacity, Unreachable
+from skyhop.wire.reasons import Reason
 from skyhop.wire.statuses import ClusterStatus, JobStatus
 from tests.control.builders import NOW, new_cluster, new_job, plan, running_job, up_cluster
 
@@ -126,6 +129,70 @@ def test_a_jobs_result_comes_from_all_of_its_ranks(nodes, verdict, cause, cancel
     step = decide(up_cluster(2), [running_job(2)], [], observe(*nodes))
     assert (step.jobs[0].verdict, step.jobs[0].cause) == (verdict, cause)
     assert [each.rank for each in step.actions if isinstance(each, actions.CancelJob)] == cancelled_ranks
+
+
+@pytest.mark.parametrize(
+    ("nodes", "code", "message", "hint"),
+    [
+        ([RUNNING, None], "NodeLost", "worker1 was lost.", ""),
+        ([None], "NodeLost", "Its node was lost.", ""),
+        ([ended("exit", 3)], "RunFailed", "`run` exited with code 3.", ""),
+        ([ended("exit", 1, "setup")], "SetupFailed", "`setup` exited with code 1.", ""),
+        ([ended("exit", 137, out_of_memory=True)], "OutOfMemory", "(OOM).", "Ask for more `memory`."),
+        ([ended("exit", 1, bucket_fault="died")], "BucketFailed", "(the log says why).", ""),
+    ],
+)
+def test_a_failed_job_has_a_code_and_keeps_its_hint_apart(nodes, code, message, hint):
+    [job] = decide(up_cluster(len(nodes)), [running_job(len(nodes))], [], observe(*nodes)).jobs
+    assert (job.reason_code, job.hint) == (code, hint) and job.reason.endswith(message)
+
+
+def test_a_lost_node_has_its_back_ends_cause():
+    observed = observe(Phase.RUNNING, Phase.EXITED)
+    observed.nodes[1] = replace(observed.nodes[1], reason="the disk was full", reason_code="Evicted")
+    cluster = decide(up_cluster(2), [], [], observed).cluster
+    assert (cluster.reason_code, cluster.reason) == ("Evicted", "worker1 was lost. The disk was full.")
+
+
+@pytest.mark.parametrize(("owner", "is_advised"), [(None, True), ("job/7", False)])
+def test_only_a_users_own_cluster_advises_a_launch_and_names_its_job(owner, is_advised):
+    step = decide(up_cluster(2, owner=owner), [running_job(2)], [], observe(ended("cancelled"), None))
+    story = " ".join(event.message for event in step.events)
+    assert (step.cluster.reason_code, step.cluster.reason) == ("NodeLost", "worker1 was lost.")
+    assert [bool(step.cluster.hint), "Launch on" in story, "Job 1 failed" in story] == [is_advised] * 3
+
+
+@pytest.mark.parametrize(("kind", "is_advised"), [("later", True), ("unoffered", False)])
+def test_a_failed_launch_gives_its_cause_once_and_advises_waiting_if_that_can_help(kind, is_advised):
+    full = {actions.CreateNodes(0, 0, (), ()): Outcome(error=NoCapacity("Full."), failures=1)}
+    first = decide(new_cluster(plan=plan()), [new_job()], [], observe(outcomes=full))
+    outcomes = {
+        actions.DeleteGeneration(0, plan()): Outcome(),
+        actions.ChoosePlace(1): Outcome(error=Unschedulable("No place. Full.", kind, " Full.")),
+    }
+    second = decide(first.cluster, first.jobs, [], ObservedCluster(NOW, NOW, outcomes=outcomes))
+    error = second.jobs[0].failure.error()
+    assert not any("Full." in event.message for event in first.events + second.events)
+    assert (error.message, "--retry-until-up" in error.hint) == ("No place. Full.", is_advised)
+    assert second.cluster.reason_code == "Unschedulable"
+
+
+@pytest.mark.parametrize(
+    ("fields", "code", "message"),
+    [
+        ({"end_reason": Reason("Autostopped", "It autostopped.")}, "Autostopped", "It autostopped."),
+        ({"reason": "Waiting for cached writes to reach their bucket."}, "TakenDown", "It was taken down."),
+    ],
+    ids=["autostopped", "stored without a code"],
+)
+def test_the_wait_for_cached_writes_is_not_the_reason_that_a_cluster_ends_with(fields, code, message):
+    mount = SimpleNamespace(is_mount=True)
+    cluster = up_cluster(goal="down", status=ClusterStatus.GONE, buckets=(mount,), **fields)
+    flushing = decide(cluster, [], [], replace(observe(Phase.RUNNING), since=0)).cluster
+    assert flushing.reason_code == "FlushingWrites"
+    flushing.buckets, deleted = (), {actions.DeleteGeneration(0, plan()): Outcome()}
+    gone = decide(flushing, [], [], observe(None, outcomes=deleted)).cluster
+    assert (gone.ended_at, gone.reason_code, gone.reason) == (NOW, code, message)
 
 
 def test_jobs_are_delivered_one_at_a_time_in_order():

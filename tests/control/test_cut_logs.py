@@ -2,7 +2,7 @@
 
 import pytest
 
-from skyhop.control.clusters.jobs.progress import CUT_SHORT, close_all
+from skyhop.control.clusters.jobs.progress import finish_all
 from skyhop.control.clusters.step import ClusterStep, NodeView, ObservedCluster
 from skyhop.node.journal import JobOnNode
 from skyhop.placement.plan import Access
@@ -12,6 +12,7 @@ from skyhop.wire.statuses import JobStatus
 RUNNING, EXITED = JobOnNode({"run": 7}), JobOnNode({"run": 7}, ending="exit")
 SUCCEEDED = {"verdict": JobStatus.SUCCEEDED, "exit_code": 0}
 FAILED = {"verdict": JobStatus.FAILED, "exit_code": 3, "reason": "It failed."}
+CUT_SHORT = "Its node was lost or removed before the server could copy the last of its output."
 CANCELLED = "Cancelled because its cluster was stopped."
 
 
@@ -39,5 +40,6 @@ def test_closing_all_jobs(known, view, status, reason):
     job = Job(1, "ann", 0, node_uids={0: "u"}, delivered=True, **known)
     step = ClusterStep(cluster, [job], [], ObservedCluster(now=9, since=0, views={0: view}), now=9)
     for _ in range(2):  # every pass does it until the nodes have stopped
-        close_all(step, "its cluster was stopped")
+        finish_all(step)
     assert (job.finished, job.status, job.reason, job.ended_at) == (True, JobStatus(status), reason, 9)
+    assert (job.id in step.log_trailers) == reason.endswith(CUT_SHORT)

@@ -75,7 +75,7 @@ def test_preemption_runs_its_hook_and_fails_the_job(sky):
     sky.run("launch", "-y", "-d", "-c", "dev", with_hooks(sky, run=FOREVER))
     sky.wait_for_job("dev", 1, "RUNNING")
     signal_supervisor(nodes(sky)[0], signal.SIGTERM)
-    assert "Its end was not seen" in sky.run("logs", "dev", code=100).err
+    assert "Its node was lost." in sky.run("logs", "dev", code=100).err
     until(lambda: sky.statuses() == {"dev": "STOPPED"})
     assert said(sky.run("logs", "dev", "--hook")) == ["preemption hook"]
 

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from skyhop.control.clusters.placement import offer_discovery
 from skyhop.control.clusters.placement.choose import Unschedulable, choose
 from skyhop.control.clusters.placement.offer_discovery import route_of
-from skyhop.placement.failover import Shortages, refusal, said_once
+from skyhop.placement.failover import Shortages, merge_zones, refusal
 from skyhop.placement.offers import Offer, Terms
 from skyhop.placement.plan import Access
-from skyhop.placement.rank import place
+from skyhop.placement.rank import RuledOut, place
 from skyhop.providers.base import Prepared
 from skyhop.providers.registry import Providers
 from skyhop.spec.errors import AccessDenied, NoCapacity, QuotaExceeded
@@ -215,13 +215,13 @@ def test_inputs_choose_among_clouds_only(backends):
 
 def test_a_reason_is_given_once_for_a_regions_zones():
     lines = [
-        "slurm/lab/a: no: never",
-        "aws: far",
-        "slurm/lab/b: full",
-        "slurm/lab/c: no: never",
-        "slurm/other/a: full",
+        RuledOut("no: never", "slurm", "lab", "a"),
+        RuledOut("far", "aws"),
+        RuledOut("full", "slurm", "lab", "b"),
+        RuledOut("no: never", "slurm", "lab", "c"),
+        RuledOut("full", "slurm", "other", "a"),
     ]
-    assert said_once(lines) == [
+    assert merge_zones(lines) == [
         "slurm/lab (a, c): no: never",
         "aws: far",
         "slurm/lab/b: full",

@@ -59,7 +59,7 @@ def test_a_list_of_accelerators_beats_the_order_of_places_and_a_map_does_not():
 def test_a_place_that_cannot_serve_says_why(resources, reason):
     ranking = ranked([A], **resources)
     assert ranking.choices == []
-    assert reason in ranking.reasons[0]
+    assert reason in ranking.reasons[0].why
 
 
 @settings(derandomize=True, deadline=None)
@@ -71,7 +71,7 @@ def test_every_place_gives_what_was_asked_within_its_means_or_a_reason(cpus, mem
         assert 0 < choice.memory_gb == (memory or choice.memory_gb) <= choice.offer.memory_gb
         assert choice.accelerator_count == gpus <= choice.offer.accelerator_count
     answered = [place(choice.offer) for choice in ranking.choices] + [
-        r.partition(":")[0] for r in ranking.reasons
+        f"{r.provider}/{r.region}" for r in ranking.reasons
     ]
     assert sorted(answered) == ["kubernetes/a", "kubernetes/b", "kubernetes/c"]
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from skyhop.placement import egress
-from skyhop.placement.failover import REMEMBERED_S, Shortages, after_loss, false_start, refusal
+from skyhop.placement.failover import REMEMBERED_S, Shortages, after_loss, refusal, start_refusal
 from skyhop.placement.offers import Choice, Offer, Terms
 from skyhop.placement.rank import place, rank
 from skyhop.spec.errors import AccessDenied, NoCapacity, QuotaExceeded
@@ -103,7 +103,7 @@ def test_what_the_team_owns_comes_first_and_then_the_cheapest(resources, expecte
 def test_a_cloud_that_cannot_serve_names_the_requirement_and_the_nearest_offers(resources, words):
     ranking = ranked(AWS, **resources)
     [reason] = ranking.reasons
-    assert (ranking.choices, [word for word in words if word not in reason]) == ([], [])
+    assert (ranking.choices, [word for word in words if word not in str(reason)]) == ([], [])
 
 
 PRICES = [None, 0.1, 0.5, 1.0, 2.0, 7.0]
@@ -205,7 +205,9 @@ def test_ranking_agrees_with_brute_force(seed):
     assert all(price_if_it_serves(it.resources, it.offer) == it.price for it in ranking.choices if it.price)
     for cloud in {offer.provider for offer in offers}:
         if any(asked.cloud in (None, cloud) for asked in asks):
-            assert any(line.startswith(cloud) for line in (*ranking.reasons, *(where for *_, where in got)))
+            assert any(
+                str(line).startswith(cloud) for line in (*ranking.reasons, *(where for *_, where in got))
+            )
 
 
 def at(where, price):
@@ -281,7 +283,7 @@ def test_a_recovery_moves_on_by_region_and_never_rents_to_avoid_an_owned_place(f
 
 def test_a_task_that_will_not_start_is_not_tried_in_every_region():
     def skips(tried, other, is_repeat):
-        return false_start(
+        return start_refusal(
             tried, NoCapacity("No such image."), is_transient=True, is_repeat=is_repeat
         ).covers(other)
 

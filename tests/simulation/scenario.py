@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from itertools import combinations, count
 from pathlib import Path
 
-from skyhop.control.clusters.jobs.progress import CUT_SHORT
 from skyhop.control.gc import late_creates
 from skyhop.spec.types import Autostop
 from skyhop.store import managed_rows, rows
@@ -232,7 +231,7 @@ class Storm:
             self.system.read(lambda db: rows.job(db, cluster_id, job_id)),
         )
         # A node that dies just after its job takes the uncopied output with it. The job must say so.
-        if CUT_SHORT in job.reason:
+        if "before the server could copy the last of its output" in job.reason:
             assert self.lost_nodes & set(job.node_uids.values()), f"a log was cut short for no reason: {job}"
             return
         for run in runs:

@@ -5,7 +5,6 @@ import errno
 
 import pytest
 
-from skyhop.control.clusters.jobs.progress import CUT_SHORT, NO_ROOM
 from skyhop.control.clusters.nodes.log_copier import DISK_FULL_TIMEOUT_S
 from skyhop.spec.types import Autostop
 from skyhop.store import rows
@@ -14,6 +13,8 @@ from skyhop.wire.statuses import JobStatus
 from tests.simulation.scenario import simulate
 from tests.simulation.users import task
 
+NO_ROOM = "The server had no room for the last of its output, which is given up."
+CUT_SHORT = "Its node was lost or removed before the server could copy the last of its output."
 AUTODOWN = Autostop(1, down=True)
 
 

@@ -51,7 +51,7 @@ def rent_cost(choice: Choice, num_nodes: int) -> float:
 
 
 def egress(gb: float, origin: Site, to: Site, terms: Mapping[str, Terms]) -> float:
-    """Leaving what the team owns is free."""
+    """What moving the data costs. Leaving what the team owns is free."""
     if (rates := terms.get(origin[0])) is None:
         return 0
     if origin[0] != to[0]:
@@ -66,7 +66,7 @@ def fetch_cost(route: DataRoute, to: Site, terms: Mapping[str, Terms]) -> float:
 def surcharge(route: DataRoute, options: Sequence[Sequence[Choice]], terms: Mapping[str, Terms]) -> Surcharge:
     """All that running a task at a site costs besides its own rent: bringing its data there, and the cheapest
     way through the later steps from there. `options` holds the choices for each of those."""
-    onward: Surcharge = _nothing
+    onward: Surcharge = _no_surcharge
     for stage, choices in reversed(list(zip(route.later, options, strict=True))):
         rents: dict[Site, float] = {}
         for choice in sorted(choices, key=lambda it: it.price or 0, reverse=True):
@@ -75,7 +75,7 @@ def surcharge(route: DataRoute, options: Sequence[Sequence[Choice]], terms: Mapp
     return cache(lambda at: fetch_cost(route, at, terms) + onward(at))
 
 
-def _nothing(_: Site) -> float:
+def _no_surcharge(_: Site) -> float:
     return 0
 
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -26,7 +26,7 @@ UnschedulableKind = Literal["later", "unoffered", "invalid"]
 
 
 class Refusal(Struct, frozen=True, omit_defaults=True):
-    """A place that was tried, and said no."""
+    """A place that was tried and failed, with how much of it failover is to skip."""
 
     provider: str
     region: str | None
@@ -36,6 +36,7 @@ class Refusal(Struct, frozen=True, omit_defaults=True):
     shape: str | None = None  # what it had no room for; None if it would refuse anything
     is_transient: bool = field(default=False, name="may_pass")
     short_at: float | None = None  # when a cloud had none of these to give
+    hint: str = ""
 
     def covers(self, choice: Choice) -> bool:
         offer = choice.offer
@@ -47,10 +48,22 @@ class Refusal(Struct, frozen=True, omit_defaults=True):
         )
 
 
+class RuledOut(NamedTuple):
+    """Why one place cannot be used. It is one line of a failed launch's error."""
+
+    why: str
+    provider: str | None
+    region: str | None = None
+    zone: str | None = None
+
+    def __str__(self) -> str:
+        return f"{format_infra(self.provider, self.region, self.zone)}: {self.why}"
+
+
 @dataclass(frozen=True)
 class Ranking:
     choices: Sequence[Choice]
-    reasons: Sequence[str]  # one for each place and alternative that nothing fits
+    reasons: Sequence[RuledOut]  # one for each place and alternative that nothing fits
 
 
 def rank(
@@ -61,7 +74,7 @@ def rank(
     terms: Mapping[str, Terms] | None = None,
     num_nodes: int = 1,
 ) -> Ranking:
-    """By the task's own order, if any; then what the team owns, as `offers` lists it; then by price."""
+    """Sorts by the task's order, if any; then what the team owns, as `offers` lists it; then by price."""
     clouds: dict[str, list[Offer]] = defaultdict(list)
     owned: list[Offer] = []
     for offer in offers:
@@ -72,7 +85,7 @@ def rank(
         for asked in (asked for asked in alternatives if asked.cloud in (None, name)):
             found = cheapest_machines(asked, machines, (terms or {}).get(name, Terms()), num_nodes)
             if isinstance(found, str):
-                reasons.append(f"{format_infra(name, asked.region, asked.zone)}: {found}")
+                reasons.append(RuledOut(found, name, asked.region, asked.zone))
             else:
                 rented += found
     # An instance type that a cloud sells is not stood in for by something of the team's own.
@@ -81,11 +94,11 @@ def rank(
         for asked in alternatives
         if not (asked.instance_type and any(it.resources is asked for it in rented))
     ]
-    cut = _rank_owned(for_owned, owned)
-    choices = [*cut.choices, *sorted(rented, key=lambda choice: choice.price or 0)]
+    own = _rank_owned(for_owned, owned)
+    choices = [*own.choices, *sorted(rented, key=lambda choice: choice.price or 0)]
     if ordered:
         choices.sort(key=lambda choice: alternatives.index(choice.resources))
-    return Ranking(choices, list(dict.fromkeys([*cut.reasons, *reasons])))
+    return Ranking(choices, list(dict.fromkeys([*own.reasons, *reasons])))
 
 
 def _rank_owned(alternatives: Sequence[ResourceSpec], offers: Sequence[Offer]) -> Ranking:
@@ -96,7 +109,7 @@ def _rank_owned(alternatives: Sequence[ResourceSpec], offers: Sequence[Offer]) -
     reasons = []
     for name, asked in product(places, alternatives):
         here = [offer for offer in places[name] if is_at(asked, offer)]
-        fitting = [choice for offer in here if (choice := _cut(asked, offer))]
+        fitting = [choice for offer in here if (choice := _size_node(asked, offer))]
         # The exact name first, so that H100 is not served by H100-MEGA while an H100 is there.
         fitting.sort(key=lambda choice: choice.accelerator != (asked.accelerator and asked.accelerator.name))
         distinct: dict[str, Choice] = {}
@@ -104,17 +117,17 @@ def _rank_owned(alternatives: Sequence[ResourceSpec], offers: Sequence[Offer]) -
             distinct.setdefault(shape(choice), choice)
         choices += distinct.values()
         if here and not fitting:
-            reasons.append(f"{name}: {_shortfall(asked, here)}")
+            reasons.append(RuledOut(_shortfall(asked, here), here[0].provider, here[0].region, here[0].zone))
     reasons += filter(None, (_no_such_zone(asked, offers) for asked in alternatives if asked.zone))
     return Ranking(choices, reasons)
 
 
-def _no_such_zone(asked: ResourceSpec, offers: Sequence[Offer]) -> str | None:
+def _no_such_zone(asked: ResourceSpec, offers: Sequence[Offer]) -> RuledOut | None:
     anywhere = replace(asked, zone=None)
     zones = dict.fromkeys(offer.zone for offer in offers if offer.zone and is_at(anywhere, offer))
     if not zones or asked.zone in zones:
         return None
-    return f"{format_infra(asked.cloud, asked.region)}: it has no {asked.zone!r}. Use {join_with_or(zones)}."
+    return RuledOut(f"it has no {asked.zone!r}. Use {join_with_or(zones)}.", asked.cloud, asked.region)
 
 
 def place(offer: Offer) -> str:
@@ -124,9 +137,8 @@ def place(offer: Offer) -> str:
 def shape(choice: Choice) -> str:
     gpus = f"gpus={choice.accelerator}:{choice.accelerator_count}, " if choice.accelerator else ""
     kind = f", {choice.offer.instance_type}" if choice.offer.instance_type else ""
-    return (
-        f"{gpus}cpus={choice.cpus:g}, mem={choice.memory_gb:g}{kind}" + ", spot" * choice.resources.use_spot
-    )
+    spot = ", spot" if choice.resources.use_spot else ""
+    return f"{gpus}cpus={choice.cpus:g}, mem={choice.memory_gb:g}{kind}{spot}"
 
 
 def is_at(asked: ResourceSpec, offer: Offer) -> bool:
@@ -143,7 +155,8 @@ def size(asked: ResourceSpec) -> tuple[float, float]:
     return cpus, asked.memory.value * (cpus if asked.memory.per_cpu else 1)
 
 
-def _cut(asked: ResourceSpec, offer: Offer) -> Choice | None:
+def _size_node(asked: ResourceSpec, offer: Offer) -> Choice | None:
+    """The node that an owned machine would give the request, or None if it is too small."""
     if (asked.use_spot and not offer.spot) or not _has_devices(asked.accelerator, offer):
         return None
     cpus, memory_gb = size(asked)

@@ -23,8 +23,11 @@ _NEAREST = 3
 
 
 @dataclass(frozen=True)
-class _Need:
-    """`keep` takes a whole list, since a call for each of 50,000 offers would be most of the time."""
+class _Filter:
+    """One requirement, with what to say if no offer meets it.
+
+    `keep` takes a whole list, since a call for each of 50,000 offers would be most of the time.
+    """
 
     keep: Callable[[Sequence[Offer]], list[Offer]]
     miss: str
@@ -37,11 +40,11 @@ def cheapest_machines(
     """The cheapest machine in each place, for each accelerator that would do; or else why there is none."""
     if obstacle := _obstacle(asked, terms, num_nodes):
         return obstacle
-    for need in _needs(asked, terms):
-        if not (kept := need.keep(offers)):
-            return need.miss + (_nearest(offers, need.distance, asked) if need.distance else "")
+    for each in _filters(asked, terms):
+        if not (kept := each.keep(offers)):
+            return each.miss + (_nearest(offers, each.distance, asked) if each.distance else "")
         offers = kept
-    if not (offers := _usual(asked, offers)):
+    if not (offers := _apply_defaults(asked, offers)):
         return "it has no such machine without accelerators. To rent one that has some, name it with --infra."
     cheapest: dict[tuple[str | None, ...], Offer] = {}
     price = spot_price if asked.use_spot else on_demand_price
@@ -66,7 +69,7 @@ def _obstacle(asked: ResourceSpec, terms: Terms, num_nodes: int) -> str | None:
     images = asked.image_id if isinstance(asked.image_id, dict) else {"*": asked.image_id or ""}
     is_container = {key == "docker" or name.startswith("docker:") for key, name in images.items() if name}
     if terms.max_nodes is not None and num_nodes > terms.max_nodes:
-        return f"a cluster there has at most {terms.max_nodes} node{'s' * (terms.max_nodes > 1)}."
+        return f"a cluster there has at most {terms.max_nodes} {'nodes' if terms.max_nodes > 1 else 'node'}."
     if asked.ports and not terms.opens_ports:
         return "it cannot open `ports`."
     if True in is_container and not terms.container_images:
@@ -78,26 +81,26 @@ def _obstacle(asked: ResourceSpec, terms: Terms, num_nodes: int) -> str | None:
     return None
 
 
-def _needs(asked: ResourceSpec, terms: Terms) -> Iterator[_Need]:
-    yield from _place_needs(asked)
+def _filters(asked: ResourceSpec, terms: Terms) -> Iterator[_Filter]:
+    yield from _place_filters(asked)
     if name := asked.instance_type:
         likeness = cache(lambda other: SequenceMatcher(None, name.lower(), other.lower()).ratio())
-        yield _Need(
+        yield _Filter(
             lambda offers: [it for it in offers if it.instance_type == name],
             f"it has no instance type {name}.",
             lambda it: -likeness(it.instance_type),
         )
     if asked.accelerator:
-        yield _accelerator_need(asked.accelerator)
+        yield _accelerator_filter(asked.accelerator)
     if asked.cpus:
-        yield _cpu_need(asked.cpus)
+        yield _cpu_filter(asked.cpus)
     if asked.memory:
-        yield _memory_need(asked.memory)
-    yield from _disk_needs(asked, terms)
-    yield from _price_needs(asked)
+        yield _memory_filter(asked.memory)
+    yield from _disk_filters(asked, terms)
+    yield from _price_filters(asked)
 
 
-def _place_needs(asked: ResourceSpec) -> Iterator[_Need]:
+def _place_filters(asked: ResourceSpec) -> Iterator[_Filter]:
     region, zone, images = asked.region, asked.zone, asked.image_id
 
     def in_zone(offers: Sequence[Offer]) -> list[Offer]:
@@ -106,19 +109,19 @@ def _place_needs(asked: ResourceSpec) -> Iterator[_Need]:
         return [it for it in possible if str(zone).startswith(it.region or "")] or possible
 
     if region:
-        yield _Need(
+        yield _Filter(
             lambda offers: [it for it in offers if it.region == region], f"it has no region {region}."
         )
     if zone:
-        yield _Need(in_zone, f"it has no zone {zone}.")
+        yield _Filter(in_zone, f"it has no zone {zone}.")
     if isinstance(images, dict) and "*" not in images and images.keys() - {"docker"}:
-        yield _Need(
+        yield _Filter(
             lambda offers: [it for it in offers if it.region in images],
             "`image_id` names an image for none of its regions.",
         )
 
 
-def _accelerator_need(wanted: Accelerator) -> _Need:
+def _accelerator_filter(wanted: Accelerator) -> _Filter:
     count = math.ceil(wanted.count)
     wanted_gb = wanted.memory.value if wanted.memory else device_memory_gb(wanted.name or "")
 
@@ -134,48 +137,48 @@ def _accelerator_need(wanted: Accelerator) -> _Need:
         other_kind = 0 if satisfies(wanted, name) else 100 + 10 * _gap(device_memory_gb(name), wanted_gb)
         return other_kind + _gap(has, count)
 
-    return _Need(
+    return _Filter(
         keep, f"no machine has {describe(wanted)}.", lambda it: distance(it.accelerator, it.accelerator_count)
     )
 
 
-def _cpu_need(cpus: Amount) -> _Need:
+def _cpu_filter(cpus: Amount) -> _Filter:
     least, most = cpus.value, math.inf if cpus.at_least else cpus.value
     exactly = f"exactly {least:g} CPUs; for at least that many, write `cpus: {least:g}+`"
-    return _Need(
+    return _Filter(
         lambda offers: [it for it in offers if least <= (it.cpus or 0) <= most],
         f"no such machine has {f'{least:g} CPUs or more' if cpus.at_least else exactly}.",
         lambda it: _gap(it.cpus, least),
     )
 
 
-def _memory_need(memory: Amount) -> _Need:
+def _memory_filter(memory: Amount) -> _Filter:
     value, least = memory.value, memory.value * (1 - MEMORY_SLACK)
     if memory.per_cpu:
-        return _Need(
+        return _Filter(
             lambda offers: [it for it in offers if (it.memory_gb or 0) >= least * (it.cpus or 0)],
             f"no such machine has {value:g} GB of memory for each CPU.",
             lambda it: _gap((it.memory_gb or 0) / (it.cpus or 1), value),
         )
     least, most = (value, math.inf) if memory.at_least else (least, value * (1 + MEMORY_SLACK))
     exactly = f"exactly {value:g} GB of memory; for at least that much, write `memory: {value:g}+`"
-    return _Need(
+    return _Filter(
         lambda offers: [it for it in offers if least <= (it.memory_gb or 0) <= most],
         f"no such machine has {f'{value:g} GB of memory or more' if memory.at_least else exactly}.",
         lambda it: _gap(it.memory_gb, value),
     )
 
 
-def _disk_needs(asked: ResourceSpec, terms: Terms) -> Iterator[_Need]:
+def _disk_filters(asked: ResourceSpec, terms: Terms) -> Iterator[_Filter]:
     size, tier, largest = asked.disk_size, asked.disk_tier, terms.max_disk_gb or math.inf
     if size:
-        yield _Need(
+        yield _Filter(
             lambda offers: [it for it in offers if size <= (it.disk_gb or largest)],
             f"no such machine can have a disk of {size} GB. Lower `disk_size`.",
         )
     if tier and tier != "best":
         usual = terms.disk_tiers
-        yield _Need(
+        yield _Filter(
             lambda offers: [
                 it for it in offers if tier in (usual if it.disk_tiers is None else it.disk_tiers)
             ],
@@ -183,29 +186,29 @@ def _disk_needs(asked: ResourceSpec, terms: Terms) -> Iterator[_Need]:
         )
 
 
-def _price_needs(asked: ResourceSpec) -> Iterator[_Need]:
+def _price_filters(asked: ResourceSpec) -> Iterator[_Filter]:
     if asked.use_spot:
-        yield _Need(
+        yield _Filter(
             lambda offers: [it for it in offers if it.spot_price is not None],
             "no such machine is sold as spot. Drop `use_spot`.",
             lambda _: 0,
         )
     else:
-        yield _Need(
+        yield _Filter(
             lambda offers: [it for it in offers if it.price is not None],
             "such machines are sold only as spot. Add `use_spot: true`.",
         )
     if (most := asked.max_hourly_cost) is not None:
         price = spot_price if asked.use_spot else on_demand_price
-        yield _Need(
+        yield _Filter(
             lambda offers: [it for it in offers if price(it) <= most],
             f"every such machine costs more than `max_hourly_cost`, {dollars(most)}.",
             price,
         )
 
 
-def _usual(asked: ResourceSpec, offers: Sequence[Offer]) -> Sequence[Offer]:
-    """What a task leaves unsaid is filled in, as far as that leaves a machine."""
+def _apply_defaults(asked: ResourceSpec, offers: Sequence[Offer]) -> Sequence[Offer]:
+    """Narrows the offers by the defaults for what the task leaves out, as far as that leaves a machine."""
     if asked.instance_type:
         fewest = min(it.accelerator_count for it in offers)
         return [it for it in offers if it.accelerator_count == fewest]
@@ -222,7 +225,7 @@ def _usual(asked: ResourceSpec, offers: Sequence[Offer]) -> Sequence[Offer]:
 
 
 def _gap(has: float | None, wanted: float | None) -> float:
-    """Too little is further off than too much."""
+    """How far an amount is from the wanted one. Too little is further off than too much."""
     if not has or not wanted:
         return 10
     return math.log(has / wanted) if has >= wanted else 2 * math.log(wanted / has)
@@ -237,11 +240,12 @@ def _nearest(offers: Sequence[Offer], distance: Callable[[Offer], float], asked:
     kinds = {(it.instance_type, it.accelerator, it.accelerator_count): it for it in dearest_first}
     sold = (it for it in kinds.values() if price(it) < math.inf)
     near = sorted(sold, key=lambda it: (distance(it), price(it)))
-    lines = [
-        f"\n    {it.instance_type}: {f'{it.accelerator}:{it.accelerator_count}, ' * bool(it.accelerator)}"
-        f"{it.cpus:g} CPUs, {it.memory_gb:g} GB, {dollars(price(it))} an hour{' as spot' * spot} "
-        f"in {format_infra(it.provider, it.region)}"
-        for it in near[:_NEAREST]
-        if distance(it) < math.inf
-    ]
+    lines = []
+    for it in (it for it in near[:_NEAREST] if distance(it) < math.inf):
+        gpus = f"{it.accelerator}:{it.accelerator_count}, " if it.accelerator else ""
+        cost = f"{dollars(price(it))} an hour{' as spot' if spot else ''}"
+        where = format_infra(it.provider, it.region)
+        lines.append(
+            f"\n    {it.instance_type}: {gpus}{it.cpus:g} CPUs, {it.memory_gb:g} GB, {cost} in {where}"
+        )
     return " The nearest:" + "".join(lines) if lines else ""

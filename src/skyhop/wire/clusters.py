@@ -89,6 +89,8 @@ class ClusterRecord(Record):
     handle: Handle | None = None
     gone_at: float | None = None
     expected: bool = True  # False: it went without anyone asking
+    reason_code: str = ""  # see docs/reasons.md
+    hint: str = ""
 
 
 class JobRecord(Record):
@@ -105,6 +107,8 @@ class JobRecord(Record):
     end_at: float | None
     resources: str
     log_path: str
+    reason_code: str = ""
+    hint: str = ""
 
 
 class Candidate(Record):
@@ -132,6 +136,8 @@ class Story(Record):
     status: str
     reason: str
     events: list[Event]
+    reason_code: str = ""
+    hint: str = ""
 
 
 class LogRef(Struct, frozen=True):

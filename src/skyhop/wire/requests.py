@@ -29,12 +29,15 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     hint: str = ""
 
     @classmethod
-    def of(cls, error: Exception) -> Failure:
+    def of(cls, error: Exception, *, hint: str = "") -> Failure:
+        """`hint` is added to the error's own."""
         known = (base.__name__ for base in type(error).__mro__ if hasattr(errors, base.__name__))
         kind = next(known, "SkyhopError")
-        if isinstance(error, errors.SkyhopError) and error.hint:
-            return cls(kind, str(error), error.message, error.hint)
-        return cls(kind, hide_in_message(str(error)))
+        if isinstance(error, errors.SkyhopError):
+            cause, hint = error.message, f"{error.hint} {hint}".strip()
+        else:
+            cause = hide_in_message(str(error))
+        return cls(kind, errors.with_hint(cause, hint), cause, hint) if hint else cls(kind, cause)
 
     def error(self) -> errors.SkyhopError:
         kind = getattr(errors, self.kind, None)

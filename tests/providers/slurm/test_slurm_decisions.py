@@ -307,7 +307,7 @@ def test_only_what_is_between_the_marks_is_output(size):
 def test_a_partition_that_is_not_there_is_named():
     offers = cluster_info.offers(SURVEY, "big", SlurmSettings(Access(), "big"))
     asked = ResourceSpec(cloud="slurm", region="big", zone="gpus")
-    assert rank([asked], offers, ordered=False).reasons == [
+    assert list(map(str, rank([asked], offers, ordered=False).reasons)) == [
         "slurm/big: it has no 'gpus'. Use cpu, gpu or old."
     ]
 

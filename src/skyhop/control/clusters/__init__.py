@@ -1,5 +1,5 @@
-"""Clusters and their jobs.
+"""Clusters and the jobs on them.
 
-`intake` writes what users want. `decide` compares that with what is seen, and is pure. `runner` gathers what
-is seen, stores the decision, and has `perform` carry out its `actions`.
+`commands` writes what users want. `controller` observes the nodes and calls the pure `decide`, which by the
+cluster's `phase` goes to `provisioning`, `health` or `teardown`. `executor` runs the `actions` that result.
 """

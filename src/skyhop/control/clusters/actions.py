@@ -28,6 +28,8 @@ class CreateNodes(Effect):
 
 @dataclass(frozen=True)
 class ReadExitCode(Effect):
+    """Ask the back end how the supervisor of a node that is gone exited."""
+
     interruptible = True
     generation: int
     revision: int
@@ -111,6 +113,8 @@ class ConfigureNode(OnNode):
 
 @dataclass(frozen=True)
 class StartRun(OnNode):
+    """Let a rank go from `setup` to `run`, once all ranks are ready."""
+
     job_id: int
 
 
@@ -122,10 +126,14 @@ class CancelJob(OnNode):
 
 @dataclass(frozen=True)
 class WithdrawJob(OnNode):
+    """Take a job that has not started out of the node's queue, to move it."""
+
     job_id: int
 
 
 @dataclass(frozen=True)
 class RetireNode(OnNode):
+    """Have the node stop its jobs, run its hooks and end."""
+
     event: str
     grace_s: int

@@ -12,7 +12,9 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from skyhop.control.clusters import credentials
+from skyhop.control.clusters.jobs import progress
 from skyhop.control.clusters.nodes import peer_ssh
+from skyhop.control.clusters.phase import phase
 from skyhop.control.clusters.placement import quotas
 from skyhop.control.clusters.placement.abilities import changed_fields, check_abilities, ignored
 from skyhop.control.clusters.submission import Submission, resolve_autostop
@@ -34,7 +36,8 @@ from skyhop.spec.errors import (
 from skyhop.spec.ports import expand_ports
 from skyhop.spec.types import Autostop, ResourceSpec
 from skyhop.store import queues, rows
-from skyhop.store.records import DEFAULT_GRACE_S, Cluster, ClusterSpec, Job, Payload, Request
+from skyhop.store.records import DEFAULT_GRACE_S, Cluster, ClusterSpec, Goal, Job, Payload, Request
+from skyhop.wire.reasons import NO_REASON
 from skyhop.wire.requests import Event, Failure
 from skyhop.wire.statuses import ClusterStatus, JobStatus, RequestStatus
 
@@ -54,7 +57,7 @@ class ClusterCommands:
         existing = self.unowned(name)
         cluster, job, notes = self.enqueue(name, submission)
         kind = "launch" if submission.is_launch else "exec"
-        self._open(cluster, kind, job_ids=(job.id,), made_cluster=existing is None)
+        self._add_request(cluster, kind, job_ids=(job.id,), made_cluster=existing is None)
         events = [Event(self.now, "warning", note, self.request_id) for note in (*warnings, *notes)]
         rows.add_events(self.db, cluster.id, events)
         return cluster.id
@@ -64,8 +67,8 @@ class ClusterCommands:
         existing = rows.live_cluster(self.db, name)
         if existing and (owner := existing.owner_ref):
             raise NotSupportedError(
-                f"Cluster {name} belongs to {owner.label}, and takes no other jobs. "
-                f"To look inside: skyhop ssh {name}"
+                f"Cluster {name} belongs to {owner.label}, and takes no other jobs.",
+                hint=f"To look inside: skyhop ssh {name}",
             )
         return existing
 
@@ -139,7 +142,7 @@ class ClusterCommands:
             return []
         asked = fit(task.resources, task.num_nodes, plan, is_launch=submission.is_launch)
         if not submission.is_launch:
-            return ignored_by_exec(submission, asked, cluster, plan.choice)
+            return _ignored_by_exec(submission, asked, cluster, plan.choice)
         provider, now_wanted = self.providers[plan.choice.offer.provider], submission.wanted()
         paths = (point.path for point in now_wanted.mount_points)
         check_abilities(provider, plan.choice.resources, must_stop=False, paths=paths)
@@ -149,7 +152,8 @@ class ClusterCommands:
         for mount in submission.volumes:
             if (mount.path, mount.spec.name, mount.sub_path) not in mounted:
                 raise ResourcesMismatchError(
-                    f"Cluster {cluster.name} was made without the volume at {mount.path}. Use a new cluster."
+                    f"Cluster {cluster.name} was made without the volume at {mount.path}.",
+                    hint="Use a new cluster.",
                 )
         changed = changed_fields(asked, plan.choice.resources)
         if submission.access.overrides not in ({}, wanted.access.overrides):
@@ -164,23 +168,22 @@ class ClusterCommands:
             self._set_autostop(cluster, autostop)
         latest = {use.destination: use for use in cluster.buckets}
         if not (mounts := tuple(use for use in latest.values() if use.is_mount)):
-            return self._open(cluster, "start")
+            return self._add_request(cluster, "start")
         job = Job(self._next_job_id(cluster, runs=False), self.user, self.now, request_id=self.request_id)
         rows.add_job(self.db, cluster.id, job, Payload(buckets=mounts))
-        return self._open(cluster, "start", job_ids=(job.id,))
+        return self._add_request(cluster, "start", job_ids=(job.id,))
 
     def stop(self, name: str, grace_s: int | None) -> str:
         cluster = self.live(name)
         if not cluster.established:
             raise ClusterNotUpError(
-                f"Cluster {name} is still launching. Use `skyhop down {name}` to end that."
+                f"Cluster {name} is still launching.", hint=f"Use `skyhop down {name}` to end that."
             )
         self._require_stoppable(cluster.plan)
         _give_grace(cluster, grace_s)
         if cluster.goal != "stopped":
-            cluster.goal, cluster.goal_at, cluster.reason = "stopped", self.now, ""
-            cluster.status = ClusterStatus.INIT
-        return self._open(cluster, "stop")
+            _set_goal(cluster, "stopped", self.now)
+        return self._add_request(cluster, "stop")
 
     def down(self, name: str, grace_s: int | None = None, *, purge: bool = False) -> str:
         """With none of that name alive, it waits for one that is still being removed."""
@@ -188,21 +191,21 @@ class ClusterCommands:
         cluster = rows.live_cluster(self.db, name) or (remains[0] if remains else self.live(name))
         take_down(cluster, self.now, grace_s)
         cluster.purged |= purge
-        return self._open(cluster, "down")
+        return self._add_request(cluster, "down")
 
     def autostop(self, name: str, autostop: Autostop | None) -> str:
         cluster = self.live(name)
         if cluster.goal != "up":
             self._require_up(cluster)
         self._set_autostop(cluster, autostop)
-        return self._open(cluster, "autostop", settings_serial=cluster.settings_serial)
+        return self._add_request(cluster, "autostop", settings_serial=cluster.settings_serial)
 
     def cancel(self, name: str, job_ids: Collection[int], *, mine: bool, everyones: bool) -> str:
         """With nothing named, the latest job that is running."""
         cluster = self.live(name)
         if unknown := [job_id for job_id in job_ids if not 0 < job_id <= cluster.jobs_made]:
             raise JobNotFoundError(
-                f"Cluster {name} has no job {unknown[0]}. `skyhop queue {name}` lists them."
+                f"Cluster {name} has no job {unknown[0]}.", hint=f"`skyhop queue {name}` lists them."
             )
         named = set(job_ids)
         if len(named) == 1 and not (mine or everyones):
@@ -215,7 +218,7 @@ class ClusterCommands:
             chosen = [job for job in jobs if job.status in (JobStatus.RUNNING, JobStatus.SETTING_UP)][-1:]
         for job in chosen:
             self._cancel(cluster.id, job)
-        return self._open(cluster, "cancel", job_ids=tuple(job.id for job in chosen))
+        return self._add_request(cluster, "cancel", job_ids=tuple(job.id for job in chosen))
 
     def cancel_request(self, request: Request) -> None:
         """A launch takes its job with it, and the cluster that it made if nobody else waits for that."""
@@ -241,7 +244,7 @@ class ClusterCommands:
         if cluster := rows.live_cluster(self.db, name):
             return cluster
         if last := rows.latest_cluster(self.db, name):
-            raise ClusterDoesNotExist(f"Cluster {name} is gone. {last.reason}".strip())
+            raise ClusterDoesNotExist(f"Cluster {name} is gone. {last.reason}".strip(), hint=last.hint)
         raise missing_cluster(self.db, name)
 
     def _relaunch(self, cluster: Cluster, submission: Submission) -> None:
@@ -262,11 +265,12 @@ class ClusterCommands:
     def _bring_up(self, cluster: Cluster, *, retry_until_up: bool) -> None:
         quotas.check_start(self.db, cluster)
         if cluster.goal != "up":
-            cluster.status, cluster.reason, cluster.autostop = ClusterStatus.INIT, "", None
+            _set_goal(cluster, "up", self.now)
+            cluster.autostop = None
         cluster.retry_until_up = retry_until_up or (
             cluster.retry_until_up and cluster.bringing_up is not None
         )
-        cluster.goal, cluster.failure, cluster.bringing_up = "up", None, cluster.bringing_up or "clear"
+        cluster.failure, cluster.bringing_up = None, cluster.bringing_up or "clear"
 
     def _set_autostop(self, cluster: Cluster, autostop: Autostop | None) -> None:
         must_stop = autostop is not None and not autostop.down
@@ -284,13 +288,14 @@ class ClusterCommands:
                 raise NotSupportedError(obstacle)
 
     def _require_up(self, cluster: Cluster) -> None:
-        """One that is launching will be, and one that is unknown may be."""
+        """Accepts one that is launching, which will be up, and one that is unknown, which may be."""
         if cluster.goal != "up":
             raise ClusterNotUpError(
-                f"Cluster {cluster.name} is stopped. Start it: skyhop start {cluster.name}"
+                f"Cluster {cluster.name} is stopped.", hint=f"Start it: skyhop start {cluster.name}"
             )
-        if cluster.status not in (ClusterStatus.UP, ClusterStatus.UNKNOWN) and not cluster.bringing_up:
-            raise ClusterNotUpError(f"Cluster {cluster.name} is {cluster.status}. {cluster.reason}".strip())
+        if phase(cluster).is_lost:
+            message = f"Cluster {cluster.name} is {cluster.status}. {cluster.reason}".strip()
+            raise ClusterNotUpError(message, hint=cluster.hint)
 
     def _next_job_id(self, cluster: Cluster, *, runs: bool) -> int:
         cluster.jobs_made += runs
@@ -298,14 +303,10 @@ class ClusterCommands:
 
     def _cancel(self, cluster_id: str, job: Job) -> None:
         if job.verdict is None:
-            job.verdict, job.cause, job.reason = (
-                JobStatus.CANCELLED,
-                "cancelled",
-                f"Cancelled by {self.user}.",
-            )
+            progress.cancel(job, f"Cancelled by {self.user}.")
             rows.save_job(self.db, cluster_id, job)
 
-    def _open(
+    def _add_request(
         self,
         cluster: Cluster,
         name: str,
@@ -317,11 +318,8 @@ class ClusterCommands:
         cluster.used_at = self.now
         rows.save_cluster(self.db, cluster)
         request = Request(self.request_id, name, self.user, self.now, cluster.id, cluster.name)
-        request.job_ids, request.settings_serial, request.made_cluster = (
-            job_ids,
-            settings_serial,
-            made_cluster,
-        )
+        request.job_ids, request.settings_serial = job_ids, settings_serial
+        request.made_cluster = made_cluster
         rows.add_request(self.db, request)
         return cluster.id
 
@@ -329,8 +327,13 @@ class ClusterCommands:
 def take_down(cluster: Cluster, now: float, grace_s: int | None = None) -> None:
     _give_grace(cluster, grace_s)
     if cluster.goal != "down":
-        cluster.goal, cluster.goal_at, cluster.reason = "down", now, ""
-        cluster.status = ClusterStatus.TERMINATING
+        _set_goal(cluster, "down", now)
+
+
+def _set_goal(cluster: Cluster, goal: Goal, now: float) -> None:
+    cluster.goal, cluster.goal_at, cluster.end_reason = goal, now, NO_REASON
+    cluster.status = ClusterStatus.TERMINATING if goal == "down" else ClusterStatus.INIT
+    cluster.set_reason(NO_REASON)
 
 
 def _give_grace(cluster: Cluster, grace_s: int | None) -> None:
@@ -346,17 +349,20 @@ def missing_cluster(db: Connection, name: str) -> ClusterDoesNotExist:
 
     close = get_close_matches(name, [cluster.name for cluster in rows.find_clusters(db)], n=1)
     advice = f"Did you mean {close[0]}?" if close else "`skyhop status` lists the clusters."
-    return ClusterDoesNotExist(f"There is no cluster named {name}. {advice}")
+    return ClusterDoesNotExist(f"There is no cluster named {name}.", hint=advice)
 
 
 def _needs_nodes(cluster: Cluster) -> bool:
     return cluster.goal != "up" or cluster.bringing_up == "raise"
 
 
-def ignored_by_exec(
+def _ignored_by_exec(
     submission: Submission, asked: ResourceSpec, cluster: Cluster, choice: Choice
 ) -> list[str]:
-    """Nothing for what the cluster already has, because people `exec` the file that they launched."""
+    """Warnings for what the task asks for that only `launch` gives a cluster.
+
+    None for what the cluster already has, because people `exec` the file that they launched.
+    """
     task, notes = submission.task, []
     if has_other_image(asked, choice):
         notes.append(f"resources.image_id is ignored: `exec` uses the image of cluster {cluster.name}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
@@ -9,77 +10,87 @@ from dataclasses import replace
 from skyhop.control.clusters import health, provisioning, request_completion, teardown
 from skyhop.control.clusters.jobs import delivery, progress
 from skyhop.control.clusters.nodes import connections
+from skyhop.control.clusters.phase import ClusterPhase, phase
 from skyhop.control.clusters.step import ClusterStep, ObservedCluster
 from skyhop.providers.base import Phase
 from skyhop.store.records import Cluster, Job, Request
+from skyhop.wire.reasons import Reason
 from skyhop.wire.statuses import ClusterStatus
+
+# Providers wake a cluster when they can observe it again. This is for one that fails to.
+_REOBSERVE_S = 10
 
 
 def decide(
     cluster: Cluster, jobs: Sequence[Job], requests: Sequence[Request], observed: ObservedCluster
 ) -> ClusterStep:
-    observed = _without_relapses(cluster, observed)
-    step = ClusterStep(
-        copy(cluster),
-        [copy(job) for job in jobs],
-        [copy(request) for request in requests],
-        observed,
-        now=observed.now,
-    )
+    observed = _correct_stale_nodes(cluster, observed)
+    jobs, requests = [copy(job) for job in jobs], [copy(request) for request in requests]
+    step = ClusterStep(copy(cluster), jobs, requests, observed, now=observed.now)
     if cluster.plan is None:
-        progress.follow(step)
-        if cluster.goal == "up":
-            provisioning.place(step)
+        progress.update_jobs(step)
+        if phase(cluster) == ClusterPhase.PENDING:
+            provisioning.choose_place(step)
     elif observed.nodes is None:
-        _without_sight(step)
-    elif not health.is_being_traced(step):
-        _with_sight(step)
-    teardown.discard(step)
-    delivery.give_up(step)
+        _reconcile_unobserved(step)
+    elif not health.recover_exit_code(step):
+        _reconcile_observed(step)
+    teardown.delete_old_plans(step)
+    delivery.time_out_blocked(step)
     request_completion.finish(step)
+    if not step.caught_up:
+        step.requeue_at(observed.since + connections.CATCH_UP_S)
+    if step.wake_at == math.inf:
+        step.wake_at = None
     return step
 
 
-def _without_relapses(cluster: Cluster, observed: ObservedCluster) -> ObservedCluster:
-    """A node that has run is never taken for one that did not start: a back end's record can be behind."""
-    behind = {
+def _reconcile_observed(step: ClusterStep) -> None:
+    provisioning.record_new_nodes(step)
+    connections.maintain(step)
+    progress.update_jobs(step)
+    match phase(step.cluster):
+        case ClusterPhase.REPAIRING:
+            provisioning.clear_dead_nodes(step)
+        case ClusterPhase.PROVISIONING:
+            provisioning.create_nodes(step)
+        case ClusterPhase.STOPPING | ClusterPhase.TERMINATING:
+            teardown.shut_down(step)
+        case ClusterPhase.STOPPED:
+            teardown.check_stopped(step)
+    # Not one of the cases, so that a cluster that has just come up gets its first job in the same pass.
+    if phase(step.cluster).is_running and health.check(step):
+        delivery.deliver(step)
+
+
+def _reconcile_unobserved(step: ClusterStep) -> None:
+    """The back end did not answer. Nothing is concluded about any node, and no record is lost."""
+    unknown, cluster = step.observed.unknown, step.cluster
+    assert unknown is not None and cluster.plan is not None
+    connections.keep_existing(step)
+    progress.update_jobs(step)
+    # A node that carries its own job may be running it, so that is never given up unseen.
+    fails_at = math.inf if cluster.plan.unattended else unknown.deadline(0)
+    if cluster.purged or (cluster.goal == "down" and not cluster.established):
+        progress.finish_all(step)
+        teardown.drop_plan(step)
+    elif cluster.established:
+        cluster.silent_since = None
+        step.set_status(ClusterStatus.UNKNOWN, Reason.from_error(unknown.error))
+        step.block(unknown)
+    elif step.now >= fails_at:
+        provisioning.fail(step, unknown.error)
+    else:
+        step.set_status(ClusterStatus.INIT, Reason.from_error(unknown.error))
+        step.requeue_at(fails_at)
+    step.requeue_at(step.now + _REOBSERVE_S)
+
+
+def _correct_stale_nodes(cluster: Cluster, observed: ObservedCluster) -> ObservedCluster:
+    """Marks as silent a pending node that has already run: a back end's record of it can be behind."""
+    stale = {
         rank: replace(node, phase=Phase.SILENT, failure=None)
         for rank, node in (observed.nodes or {}).items()
         if node.phase == Phase.PENDING and node.uid in cluster.up_uids
     }
-    return replace(observed, nodes={**(observed.nodes or {}), **behind}) if behind else observed
-
-
-def _with_sight(step: ClusterStep) -> None:
-    provisioning.note_new_nodes(step)
-    connections.keep(step)
-    progress.follow(step)
-    if step.cluster.goal != "up":
-        teardown.retire(step)
-    elif step.cluster.bringing_up:
-        provisioning.advance(step)
-    if step.cluster.goal == "up" and not step.cluster.bringing_up and health.assess(step):
-        delivery.deliver(step)
-
-
-def _without_sight(step: ClusterStep) -> None:
-    """The back end did not answer. Nothing is concluded about any node, and no record is lost."""
-    unknown, cluster = step.observed.unknown, step.cluster
-    assert unknown is not None
-    connections.keep_existing(step)
-    progress.follow(step)
-    may_fail = cluster.plan is not None and not cluster.plan.unattended
-    if cluster.purged or (cluster.goal == "down" and not cluster.established):
-        teardown.abandon(step, "its cluster was taken down")
-    elif cluster.established:
-        cluster.silent_since = None
-        step.set_status(ClusterStatus.UNKNOWN, str(unknown.error))
-        step.block(unknown)
-    elif may_fail and step.now >= unknown.deadline(0):
-        provisioning.fail(step, unknown.error)
-    else:
-        if may_fail:
-            step.requeue_at(unknown.deadline(0))
-        step.set_status(ClusterStatus.INIT, str(unknown.error))
-    # Providers wake a cluster when they can see it again; this is for one that fails to.
-    step.requeue_at(step.now + 10)
+    return replace(observed, nodes={**(observed.nodes or {}), **stale}) if stale else observed

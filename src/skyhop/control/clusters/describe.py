@@ -9,6 +9,7 @@ from skyhop.spec.infra import display_name
 from skyhop.spec.redaction import hide_in_stored_command
 from skyhop.store.records import Cluster, Job, Request
 from skyhop.wire.clusters import ClusterRecord, Handle, JobRecord
+from skyhop.wire.reasons import NO_REASON, Reason, ReasonCode
 from skyhop.wire.requests import RequestRecord
 from skyhop.wire.statuses import ClusterStatus, JobStatus
 
@@ -27,6 +28,8 @@ def cluster_record(cluster: Cluster) -> ClusterRecord:
         name=cluster.name,
         status=cluster.status,
         reason=cluster.reason,
+        reason_code=cluster.reason_code,
+        hint=cluster.hint,
         launched_at=int(cluster.created_at),
         last_use=hide_in_stored_command(cluster.last_use),
         autostop=cluster.autostop.idle_minutes if cluster.autostop else -1,
@@ -56,15 +59,18 @@ def log_label(job: Job) -> str:
 
 
 def job_records(cluster: Cluster, jobs: Sequence[Job]) -> list[JobRecord]:
-    """`jobs` must hold all the unsealed ones, since those explain each other's waits."""
-    waits = _waits(cluster, sorted((job for job in jobs if not job.finished), key=lambda job: job.id))
+    """`jobs` must hold all the unfinished ones, since those explain each other's waits."""
+    waits = _wait_reasons(cluster, sorted((job for job in jobs if not job.finished), key=lambda job: job.id))
+    reasons = [Reason.of(job) or waits.get(job.id, NO_REASON) for job in jobs]
     return [
         JobRecord(
             job_id=job.id,
             name=job.name,
             job_name=job.name,
             status=job.status,
-            reason=job.reason or waits.get(job.id, ""),
+            reason=reason.message,
+            reason_code=reason.code,
+            hint=reason.hint,
             exit_code=job.exit_code,
             cluster_name=cluster.name,
             username=job.user,
@@ -74,26 +80,27 @@ def job_records(cluster: Cluster, jobs: Sequence[Job]) -> list[JobRecord]:
             resources=job.resources,
             log_path=f"~/sky_logs/{log_label(job)}",
         )
-        for job in jobs
+        for job, reason in zip(jobs, reasons, strict=True)
     ]
 
 
-def _waits(cluster: Cluster, unsealed: Sequence[Job]) -> dict[int, str]:
+def _wait_reasons(cluster: Cluster, unfinished: Sequence[Job]) -> dict[int, Reason]:
     waits = {}
     started: dict[int, list[Job]] = {}
     first_waiting: dict[int, int] = {}
-    for job in unsealed:
+    for job in unfinished:
         if cluster.status != ClusterStatus.UP:
-            waits[job.id] = cluster.reason
+            waits[job.id] = Reason.of(cluster)
         elif job.status == JobStatus.PENDING:
             ahead = [first_waiting[rank] for rank in job.node_uids if rank in first_waiting]
             running = {other.id: other for rank in job.node_uids for other in started.get(rank, ())}
             holding = [other.id for other in running.values() if other.milli_devices and job.milli_devices]
             if ahead:
-                waits[job.id] = f"Queued behind job {min(ahead)}."
+                waits[job.id] = Reason(ReasonCode.QUEUED, f"Queued behind job {min(ahead)}.")
             elif running:
                 what = "accelerators" if holding else "a free slot"
-                waits[job.id] = f"Waiting for {what}, held by job {', '.join(map(str, holding or running))}."
+                ids = ", ".join(map(str, holding or running))
+                waits[job.id] = Reason(ReasonCode.NODE_BUSY, f"Waiting for {what}, held by job {ids}.")
         for rank in job.node_uids:
             if job.status == JobStatus.PENDING:
                 first_waiting.setdefault(rank, job.id)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from skyhop.common.backoff import Backoff
+from skyhop.common.tasks import gather_all
 from skyhop.control.clusters import actions
 from skyhop.control.clusters.jobs.assignment import assignment, cluster_env, sole_job
 from skyhop.control.clusters.jobs.file_sync import FileSync
@@ -16,7 +18,6 @@ from skyhop.control.clusters.nodes.watcher import NodeWatcher
 from skyhop.control.clusters.placement import quotas
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.runtime.effects import Effect
-from skyhop.control.runtime.workqueue import backoff_s
 from skyhop.node import hosts, inputs
 from skyhop.node.driver import Driver
 from skyhop.node.journal import job_key
@@ -35,18 +36,19 @@ from skyhop.spec.errors import CommandError, Unreachable
 from skyhop.store import rows
 from skyhop.store.records import Cluster, Job, Payload
 
+_DELETE_POLL = Backoff(first_s=0.1, max_s=1)
 _DELETE_LIMIT_S = 90
 _RENTED_DELETE_LIMIT_S = 1200  # a cloud takes minutes to end a large machine
 
 
 @dataclass(frozen=True)
 class Executor:
-    """The cluster as it stood when the action was asked for."""
+    """Runs an action against the cluster as it stood when the action was asked for."""
 
     deps: Dependencies
     cluster: Cluster
     jobs: Mapping[int, Job]
-    links: Mapping[int, NodeWatcher]
+    watchers: Mapping[int, NodeWatcher]
     recovered: Callable[[Effect], None]
 
     async def __call__(self, action: Effect) -> Any:
@@ -74,11 +76,11 @@ class Executor:
                 payload = await self._payload(job_id)
                 job = self.jobs[job_id]
                 return await FileSync(
-                    self.deps, self.cluster, self._plan, self.links, job, payload, self._is_confined
+                    self.deps, self.cluster, self._plan, self.watchers, job, payload, self._is_confined
                 ).run()
             case actions.SubmitJob(job_id=job_id):
                 job, payload = self.jobs[job_id], await self._payload(job_id)
-                await _together(self._submit(rank, job, payload) for rank in job.node_uids)
+                await gather_all(self._submit(rank, job, payload) for rank in job.node_uids)
             case actions.OnNode():
                 return await self._on_node(action)
             case _:
@@ -86,23 +88,23 @@ class Executor:
         return None
 
     async def _on_node(self, action: actions.OnNode) -> Any:
-        rank, link = action.rank, self.links[action.rank]
+        rank, watcher = action.rank, self.watchers[action.rank]
         match action:
             case actions.WatchNode(root=root):
                 connect = partial(self.deps.connect, partial(self._provider.exec, self._plan, rank), root)
-                await link.watch(connect, partial(self.recovered, action))
+                await watcher.watch(connect, partial(self.recovered, action))
             case actions.ReadReport():
-                await link.read_report(self._provider.last_report(self._plan, rank))
+                await watcher.read_report(self._provider.last_report(self._plan, rank))
             case actions.ConfigureNode(serial=serial):
-                return await self._configure(rank, link.driver, serial)
+                return await self._configure(rank, watcher.driver, serial)
             case actions.StartRun(job_id=job_id):
-                await link.driver.go(job_key(job_id))
+                await watcher.driver.go(job_key(job_id))
             case actions.CancelJob(job_id=job_id, grace_s=grace_s):
-                await link.driver.cancel(job_key(job_id), grace_s)
+                await watcher.driver.cancel(job_key(job_id), grace_s)
             case actions.WithdrawJob(job_id=job_id):
-                await link.driver.withdraw(job_key(job_id))
+                await watcher.driver.withdraw(job_key(job_id))
             case actions.RetireNode(event=event, grace_s=grace_s):
-                await link.driver.retire(event, grace_s)
+                await watcher.driver.retire(event, grace_s)
         return None
 
     @property
@@ -122,7 +124,7 @@ class Executor:
         return await self.deps.db.run(lambda db: rows.payload(db, self.cluster.id, job_id))
 
     async def _inputs(self) -> bytes:
-        """Everything that the server would do to the node, for the node to do by itself."""
+        """An archive of everything that the server would do to the node, for the node to do by itself."""
         recorder = inputs.Recorder()
         driver = recorder.driver
         await self._configure(0, driver, self.cluster.settings_serial)
@@ -135,12 +137,12 @@ class Executor:
         return recorder.archive()
 
     async def _submit(self, rank: int, job: Job, payload: Payload) -> None:
-        # A job that was sealed meanwhile has lost its scripts, and must not run as an empty one.
+        # A job that finished meanwhile has lost its scripts, and must not run as an empty one.
         if payload.setup or payload.run:
-            await self.links[rank].driver.submit(assignment(self.cluster, self._plan, job, payload, rank))
+            await self.watchers[rank].driver.submit(assignment(self.cluster, self._plan, job, payload, rank))
 
     async def _configure(self, rank: int, driver: Driver, serial: int) -> str:
-        """Returns why the node's peers cannot reach it by SSH, if they cannot."""
+        """Applies the cluster's settings. Returns why the node's peers cannot reach it by SSH, if so."""
         cluster, provider = self.cluster, self._provider
         links = provider.volume_links(self._plan) if isinstance(provider, LinksVolumes) else {}
         env = {**cluster_env(self._plan), **cluster.hook_env}
@@ -153,32 +155,23 @@ class Executor:
             )
             if written.code:
                 raise CommandError(
-                    "The node's user cannot write the group's names to /etc/hosts. Use an image whose user "
-                    "is root, or set `inter_connection: false`."
+                    "The node's user cannot write the group's names to /etc/hosts.",
+                    hint="Use an image whose user is root, or set `inter_connection: false`.",
                 )
         if self._plan.num_nodes == 1:
             return ""
-        return (
-            await peer_ssh.introduce(driver, cluster, provider, rank) if has_ssh else peer_ssh.NOT_INSTALLED
-        )
+        return await peer_ssh.set_up(driver, cluster, provider, rank) if has_ssh else peer_ssh.NOT_INSTALLED
 
 
 async def delete(
     deps: Dependencies, plan: ClusterPlan, owned: Owned | None = None, ranks: Collection[int] | None = None
 ) -> None:
-    """Returns once the back end shows it gone."""
+    """Deletes the plan's nodes, and returns once the back end shows them gone."""
     provider = deps.providers[plan.choice.offer.provider]
     limit_s = _RENTED_DELETE_LIMIT_S if deps.providers.is_rented(provider.name) else _DELETE_LIMIT_S
     deadline, tries = deps.clock() + limit_s, 0
     while not await provider.delete(plan, owned or Owned(plan.cluster_id, plan.generation), ranks):
         if deps.clock() > deadline:
             raise Unreachable(f"The back end still shows {plan.backend_name} after {limit_s} s.")
-        await asyncio.sleep(min(1, backoff_s(tries)))
+        await asyncio.sleep(_DELETE_POLL.delay_s(tries + 1, plan.cluster_id))
         tries += 1
-
-
-async def _together(work: Iterable[Awaitable[None]]) -> None:
-    """All run to their end, because cancelling one would break its node's session."""
-    for result in await asyncio.gather(*work, return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result

@@ -1,4 +1,4 @@
-"""A cluster that has been up: is it still, and does it have its settings?"""
+"""A cluster that has come up: whether its nodes still run, and whether they have their settings."""
 
 from __future__ import annotations
 
@@ -6,20 +6,21 @@ from msgspec.structs import replace
 
 from skyhop.control.clusters import teardown
 from skyhop.control.clusters.actions import ConfigureNode, DeleteNode, OpenPorts, ReadExitCode
-from skyhop.control.clusters.jobs import delivery
-from skyhop.control.clusters.jobs.progress import CUT_SHORT
+from skyhop.control.clusters.jobs import delivery, progress
 from skyhop.control.clusters.nodes import connections
-from skyhop.control.clusters.step import Blocker, ClusterStep
+from skyhop.control.clusters.step import Blocker, ClusterStep, node_reason
 from skyhop.node.boot import EXIT_FAILED, EXIT_SUCCEEDED
-from skyhop.placement.plan import role
 from skyhop.providers.base import Phase
 from skyhop.spec.errors import ClusterNotUpError, Unreachable
+from skyhop.wire.reasons import Reason, ReasonCode
 from skyhop.wire.statuses import ClusterStatus, JobStatus
 
+_OPEN_PORTS_TRIES = 5
 
-def assess(step: ClusterStep) -> bool:
-    """True if it can take jobs now."""
-    nodes = {rank: node for rank in step.ranks if (node := step.node(rank))}
+
+def check(step: ClusterStep) -> bool:
+    """Sets the status from the nodes. Returns whether the cluster can take jobs now."""
+    nodes = step.nodes()
     if any(
         node.phase == Phase.EXITED and not connections.has_reported(step, rank)
         for rank, node in nodes.items()
@@ -28,49 +29,52 @@ def assess(step: ClusterStep) -> bool:
     never_started = [rank for rank, node in nodes.items() if node.phase == Phase.PENDING]
     for rank in never_started:
         step.run(DeleteNode(rank, nodes[rank].uid))
-    if ailing := [r for r in step.ranks if step.is_dead(r) or step.view(r).retiring or r in never_started]:
-        _decline(step, ailing)
+    if unhealthy := [r for r in step.ranks if step.is_dead(r) or step.view(r).retiring or r in never_started]:
+        _handle_unhealthy(step, unhealthy)
         return False
     for rank, node in nodes.items():
         if node.phase == Phase.SILENT:
-            reason = f"Node {role(rank)} does not answer: {node.reason}"
+            reason = node_reason(node, ReasonCode.NODE_UNREACHABLE)
+            reason = reason.reword(before=f"{step.node_label(rank)} does not answer.")
             step.set_status(ClusterStatus.UNKNOWN, reason)
             step.cluster.silent_since = step.cluster.silent_since or step.now
-            step.block(Blocker(Unreachable(reason), step.cluster.silent_since))
+            step.block(Blocker(Unreachable(reason.message, hint=reason.hint), step.cluster.silent_since))
             return False
     step.cluster.silent_since = None
     step.set_status(ClusterStatus.UP)
-    return all([_open_ports(step), configure(step)]) and all(step.view(rank).connected for rank in step.ranks)
+    has_ports, is_configured = _open_ports(step), _configure(step)
+    return has_ports and is_configured and all(step.view(rank).connected for rank in step.ranks)
 
 
-def _decline(step: ClusterStep, ailing: list[int]) -> None:
-    """Nothing is resurrected here: only a new launch asks for that."""
+def _handle_unhealthy(step: ClusterStep, unhealthy: list[int]) -> None:
+    """Degrades, stops or ends the cluster. No node is replaced: only `launch` or `start` asks for that."""
     cluster = step.cluster
-    retiring = {step.view(rank).retiring for rank in ailing}
-    if cluster.autostop and any((node := step.node(rank)) and node.is_off for rank in ailing):
+    retiring = {step.view(rank).retiring for rank in unhealthy}
+    if cluster.autostop and any((node := step.node(rank)) and node.is_off for rank in unhealthy):
         retiring.add("autodown" if cluster.autostop.down else "autostop")  # it powered itself off
-    fate = step.fate(ailing[0])
-    sentence = f"{fate[0].upper()}{fate[1:]}."
-    delivery.refuse_all(
-        step, ClusterNotUpError(f"Cluster {cluster.name} is not up: {fate}. Launch it again.")
-    )
-    delivery.finish_begun(step, ailing)
+    loss = step.loss_reason(unhealthy[0])
+    message = f"Cluster {cluster.name} is not up. {loss.message}"
+    delivery.fail_waiting(step, ClusterNotUpError(message, hint=step.user_hint("Launch it again.")))
+    delivery.continue_assigned(step, unhealthy)
     if retiring & {"autostop", "autodown"}:
         step.set_status(ClusterStatus.AUTOSTOPPING)
         if not step.open_jobs:
             stays = "autostop" in retiring and step.observed.abilities.stop
-            teardown.begin(step, "stopped" if stays else "down", "It autostopped.")
+            teardown.begin(
+                step, "stopped" if stays else "down", Reason(ReasonCode.AUTOSTOPPED, "It autostopped.")
+            )
     elif not all(step.is_dead(rank) for rank in step.ranks):
-        step.set_status(ClusterStatus.INIT, f"{sentence} Launch on this cluster again to replace it.")
-        configure(step)
+        hint = f"{loss.hint} {step.user_hint('Launch on this cluster again to replace it.')}".strip()
+        step.set_status(ClusterStatus.INIT, replace(loss, hint=hint))
+        _configure(step)
     elif step.observed.abilities.stop and step.observed.nodes:
-        teardown.begin(step, "stopped", sentence)
+        teardown.begin(step, "stopped", loss)
     else:
         cluster.expected_end = False
-        teardown.begin(step, "down", sentence)
+        teardown.begin(step, "down", loss)
 
 
-def configure(step: ClusterStep) -> bool:
+def _configure(step: ClusterStep) -> bool:
     cluster = step.cluster
     if cluster.applied_serial < cluster.settings_serial:
         views = {rank: step.view(rank) for rank in step.ranks if not step.is_dead(rank)}
@@ -78,7 +82,8 @@ def configure(step: ClusterStep) -> bool:
         if not all(view.connected for view in views.values()):
             return False
         actions = [ConfigureNode(rank, view.uid, cluster.settings_serial) for rank, view in views.items()]
-        if not all(list(map(step.run_blocking, actions))):
+        done = [step.run_blocking(action) for action in actions]
+        if not all(done):
             return False
         cluster.peer_problem = next(
             filter(None, (step.observed.outcomes[each].value for each in actions)), ""
@@ -96,15 +101,23 @@ def _open_ports(step: ClusterStep) -> bool:
     outcome = step.run(OpenPorts(cluster.generation, ports))
     if outcome and outcome.error is None:
         cluster.opened_ports = ports
-    elif outcome and outcome.error and (outcome.failures >= 5 or not isinstance(outcome.error, Unreachable)):
+    elif (
+        outcome
+        and outcome.error
+        and (outcome.failures >= _OPEN_PORTS_TRIES or not isinstance(outcome.error, Unreachable))
+    ):
         resources = replace(plan.choice.resources, ports=cluster.opened_ports)
         cluster.plan = replace(plan, choice=replace(plan.choice, resources=resources))
-        delivery.refuse_all(step, outcome.error)
+        delivery.fail_waiting(step, outcome.error)
     return ports == cluster.opened_ports
 
 
-def is_being_traced(step: ClusterStep) -> bool:
-    """True while nothing else should be concluded."""
+def recover_exit_code(step: ClusterStep) -> bool:
+    """Asks the back end how a job ended whose node carried it, and went before the server saw its end.
+
+    An autoscaler removes a finished pod with its machine, which is no reason to run the job again.
+    Returns True while nothing else should be concluded.
+    """
     cluster, jobs = step.cluster, [job for job in step.open_jobs if job.verdict is None]
     if not (step.observed.abilities.remembers_exit and jobs and cluster.goal == "up") or step.observed.nodes:
         return False
@@ -120,9 +133,11 @@ def is_being_traced(step: ClusterStep) -> bool:
     for job in jobs:
         job.delivered, job.finished, job.ended_at = True, True, job.started_at or step.now
         if outcome.value == EXIT_SUCCEEDED:
-            job.status, job.reason, job.exit_code = JobStatus.SUCCEEDED, CUT_SHORT, 0
+            job.status, job.exit_code = JobStatus.SUCCEEDED, 0
         else:
-            job.status, job.reason, job.cause = JobStatus.FAILED, f"It failed. {CUT_SHORT}", "program"
+            job.status, job.cause = JobStatus.FAILED, "program"
+            job.set_reason(Reason(ReasonCode.RUN_FAILED, "It failed."))
         job.verdict = job.status
-    teardown.begin(step, "down", "Its job ended.")
+        progress.mark_log_incomplete(step, job, is_disk_full=False)
+    teardown.begin(step, "down", Reason(ReasonCode.JOB_FINISHED, "Its job ended."))
     return True

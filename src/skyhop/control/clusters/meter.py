@@ -15,7 +15,10 @@ from skyhop.wire.statuses import ClusterStatus
 
 
 def update(db: Connection, cluster: Cluster, nodes: Mapping[int, NodeState] | None, now: float) -> None:
-    """In the transaction that stores `cluster`, whose `metered` it sets. `nodes` is None while unknown."""
+    """Opens and closes intervals, in the transaction that stores `cluster`, whose `metered` it sets.
+
+    `nodes` is None while they are unknown.
+    """
     if cluster.plan is None or cluster.status == ClusterStatus.STOPPED:
         count = 0
     elif nodes is None:

@@ -30,6 +30,11 @@ class ClusterPhase(StrEnum):
         return self in (ClusterPhase.PENDING, ClusterPhase.PROVISIONING, ClusterPhase.REPAIRING)
 
     @property
+    def is_running(self) -> bool:
+        """Whether it has come up and nothing else is asked of it, however its nodes are doing."""
+        return self == ClusterPhase.DEGRADED or self in _PHASE_BY_STATUS.values()
+
+    @property
     def is_lost(self) -> bool:
         """Whether it will not become ready unless somebody asks, so that its owner should replace it."""
         return not self.is_starting and self not in (ClusterPhase.READY, ClusterPhase.UNKNOWN)

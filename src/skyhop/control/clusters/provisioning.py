@@ -1,7 +1,10 @@
-"""From a wish to running nodes: placement, creation, failover, and bringing dead nodes back when asked."""
+"""The phases before Ready: choosing a place, creating nodes, failing over, and replacing dead nodes."""
 
 from __future__ import annotations
 
+import math
+
+from skyhop.common.backoff import Backoff
 from skyhop.control.clusters import teardown
 from skyhop.control.clusters.actions import (
     ChoosePlace,
@@ -13,76 +16,96 @@ from skyhop.control.clusters.actions import (
 )
 from skyhop.control.clusters.jobs import delivery
 from skyhop.control.clusters.placement.choose import Placement, Unschedulable, is_transient
-from skyhop.control.clusters.step import ClusterStep
-from skyhop.placement import rank as placement
-from skyhop.placement.failover import false_start, refusal
+from skyhop.control.clusters.step import ClusterStep, node_reason
+from skyhop.placement.failover import refusal, start_refusal
 from skyhop.placement.plan import role
+from skyhop.placement.rank import place
 from skyhop.providers.base import NodeState, Phase, WillNotStart
-from skyhop.spec.errors import (
-    NoCapacity,
-    SkyhopError,
-    Unreachable,
-)
+from skyhop.spec.errors import NoCapacity, SkyhopError, Unreachable
+from skyhop.spec.infra import format_infra
 from skyhop.store.records import Cluster
+from skyhop.wire.reasons import NO_REASON, Reason, ReasonCode
 from skyhop.wire.requests import Failure
 from skyhop.wire.statuses import ClusterStatus, JobStatus
 
 _CREATE_TRIES = 3
-_MAKE_PATIENCE_S = 120
-_MAX_RETRY_PAUSE_S = 60
+# A node that the back end restarts is also made by the back end, a moment after it was asked.
+_UNATTENDED_CREATE_TIMEOUT_S = 120
+_RETRY = Backoff(first_s=2, max_s=60)
+_RETRY_HINT = "To keep trying, add `-r` (--retry-until-up), or use `skyhop jobs launch`."
 
 
-def place(step: ClusterStep) -> None:
-    cluster = step.cluster
-    # What was given back may be what the next try needs. A back end that cannot delete holds nobody up.
-    # But a node that carried its job may be running it.
-    if any(
-        old.unattended or DeleteGeneration(old.generation, old) not in step.observed.outcomes
-        for old in cluster.plans_to_delete
-    ):
-        return
+def choose_place(step: ClusterStep) -> None:
+    cluster, outcomes = step.cluster, step.observed.outcomes
+    # The next try may need what the last one held, so its deletion is tried first. If that fails it holds
+    # nobody up, unless its node carried the job and may be running it.
+    for old in cluster.plans_to_delete:
+        if old.unattended or DeleteGeneration(old.generation, old) not in outcomes:
+            return
     step.requeue_at(cluster.retry_at)
     if step.now < cluster.retry_at or not (outcome := step.run(ChoosePlace(cluster.generation))):
         return
-    if outcome.error is None:
-        prepared: Placement = outcome.value
-        cluster.has_alternatives = prepared.has_alternatives
-        cluster.plan = prepared.plan
-        for warning in prepared.warnings:
-            step.emit("warning", warning)
-        for table in prepared.news(cluster, step.now):
-            step.emit("info", table)
-        step.emit("phase", f"Launching {prepared.summary}")
-        step.set_status(ClusterStatus.INIT)
-    elif _is_worth_retrying(cluster, outcome.error):
+    error = outcome.error
+    if not (isinstance(error, Unschedulable) and error.places):  # which says it itself
+        _report_last_refusal(step)
+    if error is None:
+        _accept_placement(step, outcome.value)
+    elif _is_worth_retrying(cluster, error):
         cluster.generation += 1
         cluster.refusals = ()
-        _pause(step, outcome.error)
+        _retry_later(step, error)
     else:
-        cluster.failure = Failure.of(outcome.error)
-        cluster.unschedulable = outcome.error.kind if isinstance(outcome.error, Unschedulable) else "invalid"
-        delivery.refuse_all(step, outcome.error)
-        teardown.begin(step, "down", f"The launch failed. {outcome.error}")
+        cluster.unschedulable = error.kind if isinstance(error, Unschedulable) else "invalid"
+        failure = _fail_launch(step, error, retry_may_help=cluster.unschedulable == "later")
+        teardown.begin(step, "down", failure.reword(before="The launch failed."))
     step.requeue_now()
 
 
+def _report_last_refusal(step: ClusterStep) -> None:
+    if step.cluster.refusals:
+        *earlier, last = step.cluster.refusals
+        why = "the same reason." if earlier and earlier[-1].message == last.message else last.message
+        step.emit("info", f"Could not launch on {format_infra(last.provider, last.region, last.zone)}: {why}")
+
+
+def _accept_placement(step: ClusterStep, placement: Placement) -> None:
+    step.cluster.plan, step.cluster.has_alternatives = placement.plan, placement.has_alternatives
+    for warning in placement.warnings:
+        step.emit("warning", warning)
+    for notice in placement.notices(step.cluster, step.now):
+        step.emit("info", notice)
+    step.emit("phase", f"Launching {placement.summary}")
+    step.set_status(ClusterStatus.INIT)
+
+
 def _is_worth_retrying(cluster: Cluster, error: SkyhopError) -> bool:
-    patience = "always" if cluster.retry_until_up else cluster.spec.wait_policy
     if not isinstance(error, Unschedulable):
         return cluster.spec.wait_policy is not None and is_transient(error)
-    return patience is not None and (
-        error.kind == "later" or (error.kind, patience) == ("unoffered", "always")
-    )
+    policy = "always" if cluster.retry_until_up else cluster.spec.wait_policy
+    if error.kind == "unoffered":
+        return policy == "always"
+    return error.kind == "later" and policy is not None
 
 
-def _pause(step: ClusterStep, error: SkyhopError) -> None:
+def _retry_later(step: ClusterStep, error: SkyhopError) -> None:
     cluster = step.cluster
-    pause_s = min(_MAX_RETRY_PAUSE_S, 2 << min(cluster.retries, 10))
-    cluster.retries, cluster.retry_at = cluster.retries + 1, step.now + pause_s
-    step.set_status(ClusterStatus.PENDING, f"{error}\nTrying again in {pause_s} s.")
+    cluster.retries += 1
+    cluster.retry_at = step.now + _RETRY.delay_s(cluster.retries, key=cluster.id)
+    # Without the jitter, so that a long wait keeps one reason and makes no new events.
+    pause_s = _RETRY._replace(jitter=0).delay_s(cluster.retries)
+    message = f"{error.message}\nTrying again in {pause_s:g} s."
+    step.set_status(ClusterStatus.PENDING, Reason(ReasonCode.WAITING_FOR_CAPACITY, message, error.hint))
 
 
-def note_new_nodes(step: ClusterStep) -> None:
+def _fail_launch(step: ClusterStep, error: SkyhopError, *, retry_may_help: bool) -> Reason:
+    """Fails the jobs and requests that wait for nodes, and returns their reason."""
+    step.cluster.failure = Failure.of(error, hint=step.user_hint(_RETRY_HINT) if retry_may_help else "")
+    error = step.cluster.failure.error()
+    delivery.fail_waiting(step, error)
+    return Reason.from_error(error)
+
+
+def record_new_nodes(step: ClusterStep) -> None:
     cluster = step.cluster
     if cluster.plan and cluster.plan.unattended:
         _adopt_restart(step)
@@ -109,15 +132,8 @@ def _adopt_restart(step: ClusterStep) -> None:
     step.emit("info", "Its node was lost, and the back end has started the job again on a new one.")
 
 
-def advance(step: ClusterStep) -> None:
-    if step.cluster.bringing_up == "clear":
-        _clear(step)
-    else:
-        _raise(step)
-
-
-def _clear(step: ClusterStep) -> None:
-    """Make way for new nodes, once their forerunners' jobs are accounted for."""
+def clear_dead_nodes(step: ClusterStep) -> None:
+    """Deletes dead nodes once their jobs are finished, and marks them and stopped ones to be provisioned."""
     cluster, nodes = step.cluster, step.observed.nodes or {}
     step.requeue_at(cluster.retry_at)
     if step.is_running(StopNodes, RetireNode, CreateNodes) or step.now < cluster.retry_at:
@@ -137,8 +153,8 @@ def _clear(step: ClusterStep) -> None:
         for rank in dead
         if rank in nodes and nodes[rank].phase == Phase.EXITED and step.observed.abilities.stop
     }
-    if remains := [rank for rank in dead if rank in nodes and rank not in stopped]:
-        for rank in remains:
+    if undeleted := [rank for rank in dead if rank in nodes and rank not in stopped]:
+        for rank in undeleted:
             step.run_blocking(DeleteNode(rank, nodes[rank].uid))
         return
     step.emit("phase", f"{'Starting' if stopped else 'Replacing'} {', '.join(map(role, dead))}")
@@ -149,43 +165,34 @@ def _clear(step: ClusterStep) -> None:
     step.requeue_now()
 
 
-def _raise(step: ClusterStep) -> None:
+def create_nodes(step: ClusterStep) -> None:
     cluster = step.cluster
     missing = [rank for rank in step.ranks if rank not in cluster.node_uids]
     make = tuple(rank for rank in missing if rank not in cluster.stopped_uids)
     start = tuple(rank for rank in missing if rank in cluster.stopped_uids)
     created = step.run(CreateNodes(cluster.generation, cluster.revision, make, start))
-    nodes = [node for rank in step.ranks if (node := step.node(rank))]
-    cluster.node_machines = {
-        rank: node.machine for rank in step.ranks if (node := step.node(rank)) and node.machine
-    }
-    cluster.has_room = not missing and not any(node.seeks_room for node in nodes)
+    nodes = step.nodes()
+    cluster.node_machines = {rank: node.machine for rank, node in nodes.items() if node.machine}
+    cluster.has_room = not missing and not any(node.seeks_room for node in nodes.values())
+    may_lag = created and cluster.plan and cluster.plan.unattended
+    appear_by = created.at + (_UNATTENDED_CREATE_TIMEOUT_S if may_lag else 0) if created else math.inf
+    if missing:
+        step.requeue_at(appear_by)
     if created and created.error:
         if not isinstance(created.error, Unreachable) or created.failures >= _CREATE_TRIES:
             fail(step, created.error)
-    elif error := _hopeless(step, missing if created and _should_exist(step, created.at) else []):
+    elif error := _start_error(step, missing if step.now >= appear_by else []):
         fail(step, error)
     elif created and all(step.view(rank).connected or _ran_alone(step, rank) for rank in step.ranks):
         cluster.bringing_up, cluster.established, cluster.was_up = None, True, True
         cluster.refusals, cluster.retries = (), 0
-        cluster.node_ips = {rank: node.ip for rank in step.ranks if (node := step.node(rank))}
-        cluster.up_uids = tuple(node.uid for node in nodes)
+        cluster.node_ips = {rank: node.ip for rank, node in nodes.items()}
+        cluster.up_uids = tuple(node.uid for node in nodes.values())
         step.emit("phase", "Nodes are up")
         if cluster.plan and cluster.plan.unattended:
             delivery.assign_carried_job(step)
     else:
-        waiting = [(rank, node.reason) for rank in step.ranks if (node := step.node(rank)) and node.reason]
-        step.set_status(ClusterStatus.INIT, _name_node(step, *waiting[0]) if waiting else "")
-
-
-def _should_exist(step: ClusterStep, created_at: float) -> bool:
-    """A node that the back end restarts is also made by the back end, a moment after it was asked."""
-    assert step.cluster.plan is not None
-    if not step.cluster.plan.unattended:
-        return True
-    deadline = created_at + _MAKE_PATIENCE_S
-    step.requeue_at(deadline)
-    return step.now >= deadline
+        step.set_status(ClusterStatus.INIT, _wait_reason(step))
 
 
 def _ran_alone(step: ClusterStep, rank: int) -> bool:
@@ -194,28 +201,35 @@ def _ran_alone(step: ClusterStep, rank: int) -> bool:
     return bool(plan and plan.unattended and node and step.is_dead(rank) and not node.failure)
 
 
-def _hopeless(step: ClusterStep, vanished: list[int]) -> SkyhopError | None:
+def _start_error(step: ClusterStep, vanished: list[int]) -> SkyhopError | None:
+    """Why the nodes will not come up, if that is known."""
     nodes = {rank: step.node(rank) for rank in step.cluster.node_uids}
     for node in nodes.values():
-        if node and node.failure and not _keeps_its_turn(step, node):
+        if node and node.failure and not _stays_queued(step, node):
             return node.failure
     for rank in (*nodes, *vanished):
         if step.is_dead(rank) and not _ran_alone(step, rank):
-            return NoCapacity(f"While starting, {step.fate(rank)}.")
+            loss = node_reason(step.node(rank), ReasonCode.NODE_LOST)
+            loss = loss.reword(before=f"{step.node_label(rank)} was lost as it started.")
+            return NoCapacity(loss.message, hint=loss.hint)
     return step.wait_for_blocker(0)
 
 
-def _keeps_its_turn(step: ClusterStep, node: NodeState) -> bool:
+def _stays_queued(step: ClusterStep, node: NodeState) -> bool:
     """One node with nowhere else to go is best left in the back end's queue, to start when there is room."""
     cluster = step.cluster
-    is_patient = (
-        cluster.spec.wait_policy is not None and not cluster.has_alternatives and len(step.ranks) == 1
-    )
-    return is_patient and node.seeks_room and isinstance(node.failure, NoCapacity)
+    may_wait = cluster.spec.wait_policy is not None and not cluster.has_alternatives and len(step.ranks) == 1
+    return may_wait and node.seeks_room and isinstance(node.failure, NoCapacity)
 
 
-def _name_node(step: ClusterStep, rank: int, reason: str) -> str:
-    return f"{role(rank)}: {reason}" if len(step.ranks) > 1 else reason
+def _wait_reason(step: ClusterStep) -> Reason:
+    """That of the first node for which the back end gives one."""
+    for rank, node in step.nodes().items():
+        code = ReasonCode.WAITING_FOR_CAPACITY if node.seeks_room else ReasonCode.NODE_STARTING
+        if node.reason:
+            reason = Reason(node.reason_code or code, node.reason, node.hint)
+            return reason.reword(before=f"{role(rank)}:") if len(step.ranks) > 1 else reason
+    return NO_REASON
 
 
 def fail(step: ClusterStep, error: SkyhopError) -> None:
@@ -227,22 +241,20 @@ def fail(step: ClusterStep, error: SkyhopError) -> None:
     if cluster.established:
         if cluster.retry_until_up and isinstance(error, NoCapacity):
             cluster.bringing_up = "clear"
-            _pause(step, error)
+            _retry_later(step, error)
         else:
-            cluster.bringing_up, cluster.failure = None, Failure.of(error)
-            delivery.refuse_all(step, error)
+            cluster.bringing_up = None
+            _fail_launch(step, error, retry_may_help=isinstance(error, NoCapacity))
         return
-    cluster.start_failures += isinstance(error, WillNotStart)
-    # What has never started is likely a mistake. What has run before, or was asked to keep trying, is not.
-    gives_up = (
-        isinstance(error, WillNotStart) and cluster.start_failures > 1 and cluster.spec.wait_policy == "room"
-    )
-    offer, passes = plan.choice.offer, is_transient(error) and not gives_up
-    is_repeat = bool(cluster.refusals) and cluster.refusals[-1].message == str(error)
-    cluster.refusals += (
-        false_start(plan.choice, error, is_transient=passes, is_repeat=cluster.start_failures > 1)
-        if isinstance(error, WillNotStart)
-        else refusal(plan.choice, error, is_transient=passes, at=step.now),
-    )
-    step.emit("info", f"Giving up on {placement.place(offer)}: {'the same reason.' if is_repeat else error}")
+    if isinstance(error, WillNotStart):
+        cluster.start_failures += 1
+        is_repeat = cluster.start_failures > 1
+        # What has never started is likely a mistake. What has run before, or is to keep trying, is not.
+        is_mistake = is_repeat and cluster.spec.wait_policy == "room"
+        refused = start_refusal(plan.choice, error, is_transient=not is_mistake, is_repeat=is_repeat)
+    else:
+        refused = refusal(plan.choice, error, is_transient=is_transient(error), at=step.now)
+    cluster.refusals += (refused,)
+    # The cause follows once, with the next place or in the launch's error.
+    step.emit("phase", f"Giving up on {place(plan.choice.offer)}")
     teardown.drop_plan(step)

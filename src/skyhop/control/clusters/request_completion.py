@@ -1,4 +1,4 @@
-"""When each kind of request is finished. A request only waits: the work follows from the records."""
+"""Finishes the requests that wait on a cluster, once its records show that they succeeded or failed."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from skyhop.wire.statuses import ClusterStatus, RequestStatus
 
 def finish(step: ClusterStep) -> None:
     for request in step.requests:
-        _JUDGES[request.name](step, request)
+        _CHECKS[request.name](step, request)
         if request.status.is_terminal():
             request.finished_at = step.now
 
@@ -28,7 +28,7 @@ def _launch(step: ClusterStep, request: Request) -> None:
     job = next(iter(step.jobs_of(request)), None)
     request.failure = request.failure or (job.failure if job else None)
     if request.failure:
-        # A launch that failed returns once it has left nothing behind, or cannot see to that yet.
+        # A launch that failed returns once it has left nothing behind, or cannot clean up yet.
         if cluster.goal != "down" or cluster.ended_at is not None or step.blocker or not cluster.failure:
             _fail(request, request.failure.error())
     elif job and job.delivered:
@@ -83,10 +83,10 @@ def _down(step: ClusterStep, request: Request) -> None:
 
 def _wait(step: ClusterStep, request: Request, what: str) -> None:
     if error := step.wait_for_blocker(request.created_at):
-        note = f"{what} is recorded, and takes effect as soon as that is mended."
+        note = f"{what} is recorded, and takes effect as soon as that is fixed."
         if request.name == "down":
             note += f" To forget the cluster instead: skyhop down --purge {step.cluster.name}"
-        _fail(request, Failure(Failure.of(error).kind, f"{error}\n{note}").error())
+        _fail(request, Failure.of(error, hint=note).error())
 
 
 def _succeed(request: Request, result: Any = None) -> None:
@@ -98,7 +98,7 @@ def _fail(request: Request, error: SkyhopError) -> None:
     request.status = RequestStatus.CANCELLED if isinstance(error, RequestCancelled) else RequestStatus.FAILED
 
 
-_JUDGES: dict[str, Callable[[ClusterStep, Request], None]] = {
+_CHECKS: dict[str, Callable[[ClusterStep, Request], None]] = {
     "launch": _launch,
     "exec": _launch,
     "start": _start,

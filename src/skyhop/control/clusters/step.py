@@ -1,4 +1,4 @@
-"""The inputs of one decision, and the sheet on which its parts write their results."""
+"""The inputs of one pass over a cluster, and `ClusterStep`, in which the pass collects its results."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ from skyhop.placement.plan import role
 from skyhop.providers.base import NodeState, Phase
 from skyhop.spec.errors import AccessDenied, CommandError, InvalidRequest, SkyhopError
 from skyhop.store.records import Cluster, Job, Request
+from skyhop.wire.reasons import NO_REASON, Reason, ReasonCode
 from skyhop.wire.requests import Event, EventKind
 from skyhop.wire.statuses import ClusterStatus
 
-# Those who wait are told of a failure that may pass once it has lasted this long, and they have waited a bit.
-PATIENCE_S = 30
-MIN_WAIT_S = 10
+# A transient error fails a request or a job once it has lasted this long, and that has waited a little.
+_TRANSIENT_TIMEOUT_S = 30
+_MIN_WAIT_S = 10
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,13 @@ class NodeView:
     retiring: str | None = None
     retired: bool = False  # and its hooks' output is stored
     unsaved: bool = False  # as it retired, some writes did not reach their bucket
-    behind: bool = False  # it holds more output than a look copies
+    behind: bool = False  # it holds more output than one poll copies
     advanced_at: float = 0  # when output of a job that has ended was last stored
     stalled: str = ""  # why the server cannot store its output
+
+    @property
+    def is_autostopping(self) -> bool:
+        return self.retiring in ("autostop", "autodown")
 
 
 @dataclass(frozen=True)
@@ -50,13 +55,15 @@ class BackendAbilities:
 
 @dataclass(frozen=True)
 class Blocker:
+    """An error that holds up the requests and the undelivered jobs of a cluster."""
+
     error: SkyhopError
     since: float
 
     def deadline(self, waiting_since: float) -> float:
         if isinstance(self.error, AccessDenied | InvalidRequest | CommandError):
             return self.since
-        return max(self.since + PATIENCE_S, waiting_since + MIN_WAIT_S)
+        return max(self.since + _TRANSIENT_TIMEOUT_S, waiting_since + _MIN_WAIT_S)
 
 
 @dataclass(frozen=True)
@@ -64,34 +71,35 @@ class ObservedCluster:
     """`outcomes` and `running` were noted before `nodes`, so what a finished action made is there."""
 
     now: float
-    since: float  # when this server began to look
+    since: float  # when this server began to watch the cluster
     nodes: Mapping[int, NodeState] | None = None  # None: unknown, or there is no plan
     unknown: Blocker | None = None
     views: Mapping[int, NodeView] = field(default_factory=dict)
     outcomes: Mapping[Effect, Outcome] = field(default_factory=dict)
     running: Collection[Effect] = ()
     abilities: BackendAbilities = BackendAbilities()
-    unread: NodeLoad = field(default_factory=NodeLoad)  # of the waiting jobs that the pass was spared
+    unread: NodeLoad = field(default_factory=NodeLoad)  # of the waiting jobs that the pass did not read
 
 
 @dataclass
 class ClusterStep(Result):
     cluster: Cluster
-    jobs: Sequence[Job]  # the unsealed ones, oldest first, less what `backlog` leaves out
+    jobs: Sequence[Job]  # the unfinished ones, oldest first, less what `QueueWindow` leaves out
     requests: Sequence[Request]  # the unfinished ones
     observed: ObservedCluster
     actions: list[Effect] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
+    log_trailers: dict[int, bytes] = field(default_factory=dict)  # a last line for a job's log, by its id
     blocker: Blocker | None = None
     caught_up: bool = True  # the records reflect all that can be known
 
     def run(self, action: Effect) -> Outcome | None:
-        """Have `action` run, or stay done. Its outcome, if it has one yet."""
+        """Asks for the action to run, or to stay done. Returns its outcome, if it has one yet."""
         self.actions.append(action)
         return self.observed.outcomes.get(action)
 
     def run_blocking(self, action: Effect) -> bool:
-        """As `run`, where a failure holds up everyone who waits."""
+        """As `run`, but a failure becomes the blocker. Returns whether the action has succeeded."""
         outcome = self.run(action)
         if outcome and outcome.error:
             self.block(Blocker(outcome.error, outcome.failing_since))
@@ -114,10 +122,15 @@ class ClusterStep(Result):
     def emit(self, kind: EventKind, message: str, request_id: str | None = None) -> None:
         self.events.append(Event(self.now, kind, message, request_id))
 
-    def set_status(self, status: ClusterStatus, reason: str = "") -> None:
-        if reason and reason != self.cluster.reason:
-            self.emit("wait", reason)
-        self.cluster.status, self.cluster.reason = status, reason
+    def set_status(self, status: ClusterStatus, reason: Reason = NO_REASON) -> None:
+        if reason and reason.message != self.cluster.reason:
+            self.emit("wait", str(reason))
+        self.cluster.status = status
+        self.cluster.set_reason(reason)
+
+    def user_hint(self, hint: str) -> str:
+        """The hint, unless a managed job, a pool or a service owns the cluster and does that by itself."""
+        return "" if self.cluster.owner else hint
 
     @property
     def ranks(self) -> range:
@@ -148,11 +161,24 @@ class ClusterStep(Result):
         node = self.node(rank)
         return node is None or node.phase in (Phase.TERMINATING, Phase.EXITED)
 
-    def fate(self, rank: int) -> str:
+    def nodes(self) -> dict[int, NodeState]:
+        return {rank: node for rank in self.ranks if (node := self.node(rank))}
+
+    def node_label(self, rank: int) -> str:
+        return role(rank) if len(self.ranks) > 1 else "Its node"
+
+    def loss_reason(self, rank: int) -> Reason:
         """What became of a dead or dying node."""
-        node, retiring = self.node(rank), self.view(rank).retiring
-        if retiring in ("autostop", "autodown"):
-            return f"node {role(rank)} autostopped"
-        if node is None:
-            return f"node {role(rank)} is gone"
-        return f"node {role(rank)} ended: {node.reason.rstrip('.') or 'it was shut down'}"
+        node, label = self.node(rank), self.node_label(rank)
+        if self.view(rank).is_autostopping:
+            return Reason(ReasonCode.AUTOSTOPPED, f"{label} autostopped.")
+        code = ReasonCode.OUT_OF_MEMORY if node and node.out_of_memory else ReasonCode.NODE_LOST
+        return node_reason(node, code).reword(before=f"{label} was lost.")
+
+
+def node_reason(node: NodeState | None, default_code: ReasonCode) -> Reason:
+    """What the back end says of a node, as a sentence."""
+    if node is None:
+        return Reason(default_code)
+    message = node.reason and f"{node.reason[0].upper()}{node.reason[1:].rstrip('.')}."
+    return Reason(node.reason_code or default_code, message, node.hint)

@@ -18,65 +18,86 @@ from skyhop.control.clusters.step import Blocker, ClusterStep
 from skyhop.placement.rank import place
 from skyhop.providers.base import Phase
 from skyhop.store.records import DEFAULT_GRACE_S, Cluster, Goal
+from skyhop.wire.reasons import NO_REASON, Reason, ReasonCode
 from skyhop.wire.statuses import ClusterStatus
 
-_SPARE_S = 15
-_FLUSHING = "Waiting for cached writes to reach their bucket."
+_SPARE_S = 15  # for nodes to end, beyond their graces and hooks
+_TAKEN_DOWN = Reason(ReasonCode.TAKEN_DOWN, "It was taken down.")
 
 
-def begin(step: ClusterStep, goal: Goal, reason: str) -> None:
-    """An end that no user asked for."""
+def begin(step: ClusterStep, goal: Goal, reason: Reason) -> None:
+    """Starts an end that no user asked for."""
     cluster = step.cluster
     if cluster.goal == "up":
         cluster.grace_s, cluster.grace_ends_at = DEFAULT_GRACE_S, 0
-    cluster.goal, cluster.goal_at, cluster.reason = goal, step.now, reason
+    cluster.goal, cluster.goal_at, cluster.end_reason = goal, step.now, reason
     cluster.status = ClusterStatus.GONE if goal == "down" else ClusterStatus.AUTOSTOPPING
+    cluster.set_reason(reason)
     if cluster.established:
-        step.emit("info", reason)
+        step.emit("info", str(reason))
     step.requeue_now()
 
 
-def retire(step: ClusterStep) -> None:
+def check_stopped(step: ClusterStep) -> None:
+    if not step.observed.nodes:
+        step.cluster.expected_end = False
+        begin(step, "down", Reason(ReasonCode.NODE_LOST, "Its stopped nodes are gone."))
+
+
+def shut_down(step: ClusterStep) -> None:
     cluster = step.cluster
     cluster.bringing_up = None
     if cluster.status == ClusterStatus.UNKNOWN:
         step.set_status(ClusterStatus.TERMINATING if cluster.goal == "down" else ClusterStatus.INIT)
-    if cluster.status == ClusterStatus.STOPPED and cluster.goal == "stopped":
-        if not step.observed.nodes:
-            cluster.expected_end = False
-            begin(step, "down", "Its stopped nodes are gone.")
+    if not _drain_nodes(step):
         return
-    hooks_s = sum(hook.timeout_s for hook in cluster.hooks)
-    unfinished = [rank for rank in step.ranks if not _has_finished(step, rank)]
-    # The time counts from the last progress, so a backlog of output is copied however long that takes.
-    since = max(cluster.goal_at, step.observed.since, *(step.view(rank).advanced_at for rank in unfinished))
-    stalled = next(filter(None, (step.view(rank).stalled for rank in unfinished)), "")
-    deadline = max(since + cluster.grace_s, progress.grace_ends_at(step)) + hooks_s
-    deadline += DISK_FULL_TIMEOUT_S if stalled else _SPARE_S
-    if unfinished and step.now < deadline:
-        step.requeue_at(deadline)
-        if stalled:
-            step.set_status(cluster.status, f"{stalled} `skyhop down --purge` gives it up.")
-        return
-    # The node itself gives up on writes that make no progress.
-    if _has_mounts(cluster) and not all(
-        connections.is_unreachable(step, rank, tries=8) for rank in unfinished
-    ):
-        if not cluster.reason.endswith(_FLUSHING):
-            step.set_status(cluster.status, f"{cluster.reason} {_FLUSHING}".strip())
-        return
-    cluster.reason = cluster.reason.removesuffix(_FLUSHING).strip()
+    if cluster.reason_code in (ReasonCode.FLUSHING_WRITES, ReasonCode.SERVER_DISK_FULL):
+        cluster.set_reason(cluster.end_reason)
     step.blocker = None
     if cluster.goal == "down":
         _warn_of_unsaved(step)
-        abandon(step, "its cluster was taken down")
+        progress.finish_all(step)
+        drop_plan(step)
         return
-    progress.close_all(step, "its cluster was stopped")
+    progress.finish_all(step)
     if not step.is_running(CreateNodes) and step.run_blocking(StopNodes(cluster.revision)):
         cluster.status, cluster.autostop = ClusterStatus.STOPPED, None
         cluster.applied_serial = cluster.settings_serial
         _warn_of_unsaved(step)
         step.emit("phase", "Stopped")
+
+
+def _drain_nodes(step: ClusterStep) -> bool:
+    """Has each node end its jobs, run its hooks and flush its mounts. Returns whether the wait is over."""
+    cluster = step.cluster
+    busy = [rank for rank in step.ranks if not _drain_node(step, rank)]
+    # The time counts from the last progress, so a backlog of output is copied however long that takes.
+    since = max(cluster.goal_at, step.observed.since, *(step.view(rank).advanced_at for rank in busy))
+    stalled = next(filter(None, (step.view(rank).stalled for rank in busy)), "")
+    deadline = max(since + cluster.grace_s, _extend_grace(step))
+    deadline += sum(hook.timeout_s for hook in cluster.hooks) + (DISK_FULL_TIMEOUT_S if stalled else _SPARE_S)
+    if busy and step.now < deadline:
+        step.requeue_at(deadline)
+        if stalled:
+            hint = "`skyhop down --purge` gives it up."
+            step.set_status(cluster.status, Reason(ReasonCode.SERVER_DISK_FULL, stalled, hint))
+        return False
+    # No deadline here: the node itself gives up on writes that make no progress.
+    if _has_mounts(cluster) and not all(connections.is_unreachable(step, rank, tries=8) for rank in busy):
+        flushing = Reason(ReasonCode.FLUSHING_WRITES, "Waiting for cached writes to reach their bucket.")
+        step.set_status(cluster.status, flushing.reword(before=cluster.end_reason.message))
+        return False
+    return True
+
+
+def _extend_grace(step: ClusterStep) -> float:
+    """Records and returns when the last grace ends: the cluster's, a job's or a node's."""
+    cluster = step.cluster
+    graces = [job.grace_s for job in step.open_jobs] + [progress.node_grace_s(step, r) for r in step.ranks]
+    ends_at = max(cluster.goal_at, step.observed.since) + max(cluster.grace_s, *graces)
+    # Stored, so that the hooks that follow a job's long grace do not find the time already spent.
+    cluster.grace_ends_at = max(cluster.grace_ends_at, ends_at)
+    return cluster.grace_ends_at
 
 
 def _has_mounts(cluster: Cluster) -> bool:
@@ -89,7 +110,8 @@ def _warn_of_unsaved(step: ClusterStep) -> None:
         step.emit("warning", f"Some writes did not reach their bucket. {names}.")
 
 
-def _has_finished(step: ClusterStep, rank: int) -> bool:
+def _drain_node(step: ClusterStep, rank: int) -> bool:
+    """Asks the node to end, if it has anything to finish first. Returns whether it is done."""
     cluster, node, view = step.cluster, step.node(rank), step.view(rank)
     if node is None or node.phase == Phase.PENDING or cluster.purged or view.retired:
         return True
@@ -113,12 +135,8 @@ def _has_finished(step: ClusterStep, rank: int) -> bool:
     return not view.retiring and connections.is_unreachable(step, rank, tries=5)
 
 
-def abandon(step: ClusterStep, reason: str) -> None:
-    progress.close_all(step, reason)
-    drop_plan(step)
-
-
 def drop_plan(step: ClusterStep) -> None:
+    """Queues the plan's nodes for deletion, and leaves the cluster without a place."""
     cluster = step.cluster
     assert cluster.plan is not None
     plan = cluster.plan
@@ -136,7 +154,8 @@ def drop_plan(step: ClusterStep) -> None:
     step.actions.clear()
 
 
-def discard(step: ClusterStep) -> None:
+def delete_old_plans(step: ClusterStep) -> None:
+    """Deletes what dropped plans made. A cluster that is taken down ends once nothing of them is left."""
     cluster = step.cluster
     # A create that is still in flight could land after the delete.
     if not step.is_running(CreateNodes, OpenPorts) or cluster.plan:
@@ -149,16 +168,19 @@ def discard(step: ClusterStep) -> None:
                 step.requeue_now()
             elif outcome and outcome.error and cluster.goal == "down":
                 step.block(Blocker(outcome.error, outcome.failing_since))
-                step.set_status(ClusterStatus.TERMINATING, f"Still deleting: {outcome.error}")
+                message = f"Still deleting: {outcome.error.message}"
+                reason = Reason(ReasonCode.DELETE_FAILED, message, outcome.error.hint)
+                step.set_status(ClusterStatus.TERMINATING, reason)
     if (
         cluster.goal == "down"
         and cluster.plan is None
         and not cluster.plans_to_delete
         and cluster.ended_at is None
     ):
-        progress.close_all(step, "its cluster was taken down")
-        if cluster.status != ClusterStatus.GONE:
-            cluster.reason = cluster.failure.message if cluster.failure else "It was taken down."
+        progress.finish_all(step)
+        if cluster.status != ClusterStatus.GONE or not cluster.reason:
+            failure = Reason.from_error(cluster.failure.error()) if cluster.failure else NO_REASON
+            cluster.set_reason(cluster.end_reason or failure or _TAKEN_DOWN)
         cluster.status, cluster.ended_at = ClusterStatus.GONE, step.now
         credentials.erase_at_end(cluster)
         if cluster.abandoned_plans:

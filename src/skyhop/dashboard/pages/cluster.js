@@ -40,7 +40,7 @@ function view({ id, cluster, jobs, total_jobs, events }, me, logFor) {
   );
   return [
     header(cluster.name, { under: ["Clusters", "clusters"], beside: badge(cluster.status), actions }),
-    reasonNotice(cluster.status, cluster.reason),
+    reasonNotice(cluster.status, `${cluster.reason} ${cluster.hint}`.trim()),
     facts([
       ["Resources", known(cluster.resources_str)],
       ["Where", known(cluster.infra)],

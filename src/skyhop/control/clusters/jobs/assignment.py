@@ -1,4 +1,4 @@
-"""The run-time contract: what each node is given of a job, and how its output is labelled. Pure."""
+"""What each node is given of a job: its scripts, variables, share of the load and log labels. Pure."""
 
 from __future__ import annotations
 
@@ -104,6 +104,8 @@ def hook_target(event: str, rank: int, user: str) -> LogTarget:
 
 
 class NodeLoad:
+    """The jobs and accelerators that each node has been given, running or not."""
+
     def __init__(self) -> None:
         self._milli: Counter[int] = Counter()
         self._jobs: Counter[int] = Counter()
@@ -157,6 +159,7 @@ def overridden(task: TaskSpec, names: Collection[str], why: str) -> list[str]:
 
 
 def overridden_on_nodes(task: TaskSpec) -> list[str]:
+    """Warnings for variables that the task's scripts would not get, because skyhop or bash sets them too."""
     return [
         *overridden(task, _SET_ON_EACH_NODE, "skyhop sets it on each node. Use another name"),
         *overridden(task, _SET_BY_BASH, "bash sets it. Use another name"),

@@ -1,4 +1,4 @@
-"""Getting jobs onto nodes, one after the other so that every node queues them in the same order."""
+"""Gets jobs onto nodes: copies files, assigns ranks and submits. One at a time, so nodes keep one order."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ from skyhop.node.sync.transfer import Unwritable
 from skyhop.placement.fit import fit
 from skyhop.spec.errors import CommandError, ResourcesMismatchError, SkyhopError, Unreachable
 from skyhop.store.records import Job
+from skyhop.wire.reasons import Reason
 from skyhop.wire.requests import Event, Failure
 from skyhop.wire.statuses import JobStatus
 
-_TURN = "wait for lock: the cluster takes one job at a time"
+_DELIVERY_SPAN = "wait for lock: the cluster takes one job at a time"
 
 
 def deliver(step: ClusterStep) -> None:
@@ -36,38 +37,41 @@ def deliver(step: ClusterStep) -> None:
 
 
 def assign_carried_job(step: ClusterStep) -> None:
-    """The node came with its job. From here on its journal tells whether the job still needs delivering."""
+    """Assigns the job that the node came with. Its journal then tells whether that still needs delivering."""
     for job in _undelivered(step):
         _assign(step, job)
     step.requeue_now()
 
 
-def refuse(step: ClusterStep, job: Job, error: SkyhopError) -> None:
-    """A node may hold it already, if a reply was lost. It is cancelled there before it is sealed."""
+def _fail(step: ClusterStep, job: Job, error: SkyhopError) -> None:
+    """Fails an undelivered job. A node may hold it if a reply was lost, so it is also cancelled there."""
     job.verdict, job.cause = JobStatus.FAILED_DRIVER, "undelivered"
-    job.failure, job.reason = Failure.of(error), str(error)
+    job.failure = Failure.of(error)
+    job.set_reason(Reason.from_error(error))
     job.node_at_fault = isinstance(error, NodeDiskError)
     step.requeue_now()
 
 
-def refuse_all(step: ClusterStep, error: SkyhopError) -> None:
+def fail_waiting(step: ClusterStep, error: SkyhopError) -> None:
     for job in _undelivered(step):
         if not job.node_uids:
-            refuse(step, job, error)
+            _fail(step, job, error)
 
 
-def finish_begun(step: ClusterStep, ailing: Collection[int]) -> None:
-    """A job that was on its way to sound nodes goes on, like one that had arrived."""
+def continue_assigned(step: ClusterStep, unhealthy: Collection[int]) -> None:
+    """Goes on submitting the jobs whose own nodes are all healthy."""
     for job in _undelivered(step):
-        if job.node_uids and all(rank not in ailing and step.view(rank).connected for rank in job.node_uids):
+        if job.node_uids and all(
+            rank not in unhealthy and step.view(rank).connected for rank in job.node_uids
+        ):
             _submit(step, job)
 
 
-def give_up(step: ClusterStep) -> None:
+def time_out_blocked(step: ClusterStep) -> None:
     for job in _undelivered(step) if step.blocker else ():
         # One that was taken back from a node had been accepted, and goes on waiting.
         if not job.excluded_ranks and (error := step.wait_for_blocker(job.submitted_at)):
-            refuse(step, job, error)
+            _fail(step, job, error)
 
 
 def _may_be_carried(step: ClusterStep, job: Job) -> bool:
@@ -86,7 +90,9 @@ def _sync(step: ClusterStep, job: Job) -> bool:
     action = SyncFiles(job.id, cluster.generation, cluster.revision)
     if action not in step.observed.running and action not in step.observed.outcomes:
         step.emit("phase", "Copying files", job.request_id)
-        step.events.append(Event(job.submitted_at, "span", _TURN, duration_s=step.now - job.submitted_at))
+        step.events.append(
+            Event(job.submitted_at, "span", _DELIVERY_SPAN, duration_s=step.now - job.submitted_at)
+        )
     if not (outcome := step.run(action)):
         return False
     if outcome.error is None:
@@ -94,17 +100,20 @@ def _sync(step: ClusterStep, job: Job) -> bool:
     elif isinstance(outcome.error, Unreachable):
         step.block(Blocker(outcome.error, outcome.failing_since))
     elif not isinstance(outcome.error, Unwritable):
-        refuse(step, job, outcome.error)
+        _fail(step, job, outcome.error)
     elif step.observed.abilities.supply_mount_points and not cluster.has_run_jobs:
         _rebuild_with_mount_points(step)
     else:
-        advice = "Use a destination under ~/, or launch this task on a new cluster."
-        refuse(step, job, CommandError(f"{outcome.error} {advice}"))
+        hint = "Use a destination under ~/, or launch this task on a new cluster."
+        _fail(step, job, CommandError(str(outcome.error), hint=hint))
     return job.synced
 
 
 def _rebuild_with_mount_points(step: ClusterStep) -> None:
-    """Only a running node tells who the image's user is. Most can write anywhere, and are spared this."""
+    """Replaces the nodes with ones whose mount points the provider supplies.
+
+    Only a running node tells who the image's user is, and most can write anywhere.
+    """
     cluster, plan = step.cluster, step.cluster.plan
     assert plan is not None
     step.emit("phase", "The image's user cannot write the mount destinations: making nodes that can")
@@ -121,14 +130,14 @@ def _assign(step: ClusterStep, job: Job) -> bool:
     try:
         asked = fit(job.requested, job.num_nodes, plan, is_launch=job.is_launch)
     except ResourcesMismatchError as error:
-        refuse(step, job, error)
+        _fail(step, job, error)
         return False
     count = asked.accelerator.count if asked.accelerator else 0
     job.milli_devices = milli_devices(asked)
     job.resources = f"{job.num_nodes}x[{f'{plan.choice.accelerator}:{count:g}' if count else 'CPU'}]"
     load = step.observed.unread.plus(step.open_jobs)
-    able = [rank for rank in step.ranks if rank not in job.excluded_ranks]
-    job.ranks = tuple(sorted(sorted(able, key=lambda rank: load.order(plan, rank, job))[: job.num_nodes]))
+    eligible = [rank for rank in step.ranks if rank not in job.excluded_ranks]
+    job.ranks = tuple(sorted(sorted(eligible, key=lambda rank: load.order(plan, rank, job))[: job.num_nodes]))
     job.node_uids = {rank: cluster.node_uids[rank] for rank in (step.ranks if job.has_setup else job.ranks)}
     if job.uses_peer_ssh and job.num_nodes > 1 and cluster.peer_problem:
         step.emit("warning", cluster.peer_problem, job.request_id)
@@ -145,7 +154,7 @@ def _submit(step: ClusterStep, job: Job) -> None:
     elif outcome and isinstance(outcome.error, Unreachable):
         step.block(Blocker(outcome.error, outcome.failing_since))
     elif outcome and outcome.error:
-        refuse(step, job, outcome.error)
+        _fail(step, job, outcome.error)
 
 
 def _rebalance(step: ClusterStep) -> None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import Connection
 
+from skyhop.common.tasks import gather_all
 from skyhop.control.clusters.nodes.watcher import NodeWatcher
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.node.driver import Driver
@@ -35,7 +36,7 @@ class FileSync:
     deps: Dependencies
     cluster: Cluster
     plan: ClusterPlan
-    links: Mapping[int, NodeWatcher]
+    watchers: Mapping[int, NodeWatcher]
     job: Job
     payload: Payload
     is_confined: bool
@@ -43,23 +44,20 @@ class FileSync:
     _shared_volume: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def run(self) -> tuple[Copy, ...]:
-        """Returns the uploads that the cluster has afterwards."""
+        """Copies everything, and returns the uploads that the cluster has afterwards."""
         reports: dict[int, list[SyncReport]] = {rank: [] for rank in range(self.plan.num_nodes)}
         # A pool's job must not inherit what an earlier one did to its workdir, unless that one still runs.
         restores = self.job.workdir is not None and not await self._earlier_jobs()
         try:
             # All run to their end, because cancelling one would break its node's session.
-            work = (
-                self._copy_to(self.links[rank].driver, found, restores) for rank, found in reports.items()
+            await gather_all(
+                self._copy_to(self.watchers[rank].driver, found, restores) for rank, found in reports.items()
             )
-            for result in await asyncio.gather(*work, return_exceptions=True):
-                if isinstance(result, BaseException):
-                    raise result
             if self.payload.buckets:
                 from skyhop.control.buckets.delivery import deliver
 
                 buckets, is_new = self.payload.buckets, self._is_new
-                await deliver(self.deps, self.plan, self.links, buckets, reports, is_new_node=is_new)
+                await deliver(self.deps, self.plan, self.watchers, buckets, reports, is_new_node=is_new)
         except Exception:
             # Another try would find these files in place, and have nothing to say of them.
             await self._warn(reports)
@@ -82,11 +80,11 @@ class FileSync:
         return (*self.payload.copies, *earlier)
 
     async def _copy_to(self, driver: Driver, reports: list[SyncReport], restores: bool) -> None:
-        layers = await self._layers(driver) if self.payload.copies else []
+        targets = await self._targets(driver) if self.payload.copies else []
         for index, copy in enumerate(self.payload.copies):
             # Only `exec` defers to earlier mounts. A launch's own are what the user asks for now.
-            rivals = layers if not self.job.is_launch else self._without_earlier(layers)
-            mask = await asyncio.to_thread(mask_of, rivals, index) if layers else NO_MASK
+            overlapping = targets if not self.job.is_launch else self._without_earlier(targets)
+            mask = await asyncio.to_thread(mask_of, overlapping, index) if targets else NO_MASK
             async with self._shared_volume if self._is_shared(copy) else nullcontext():
                 report = await driver.sync(
                     self.deps.files,
@@ -106,10 +104,10 @@ class FileSync:
             if volume.spec.config.get("access_mode") == "ReadWriteMany"
         )
 
-    def _without_earlier(self, layers: Sequence[Destination]) -> list[Destination]:
-        return [*layers[: len(self.payload.copies)], *layers[len(self._copies) :]]
+    def _without_earlier(self, targets: Sequence[Destination]) -> list[Destination]:
+        return [*targets[: len(self.payload.copies)], *targets[len(self._copies) :]]
 
-    async def _layers(self, driver: Driver) -> list[Destination]:
+    async def _targets(self, driver: Driver) -> list[Destination]:
         """Every destination as the node spells it, in the order of `_copies`. Empty if there is just one."""
         copies = self._copies
         buckets = [use for use in self.cluster.buckets if not use.is_mount or use in self.payload.buckets]
@@ -119,16 +117,16 @@ class FileSync:
         reply = await driver.run(scripts.real_paths(destinations))
         home, *found = reply.output.split(b"\0")[:-1] or [b""]
         if reply.code or len(found) < len(destinations):
-            said = reply.output[-300:].decode(errors="replace")
-            raise CommandError(f"The node could not be examined: {said}")
+            output = reply.output[-300:].decode(errors="replace")
+            raise CommandError(f"The node could not be examined: {output}")
         paths = [(_absolute(each, home), real) for each, real in zip(destinations, found, strict=False)]
-        layers = [
+        targets = [
             Destination(*paths[index], "upload", await self.deps.files.manifest(copy.tree))
             for index, copy in enumerate(copies)
         ]
         for use, (path, real) in zip(buckets, paths[len(copies) :], strict=True):
-            layers.append(Destination(path, real, "bucket mount" if use.is_mount else "bucket copy"))
-        return layers + [Destination(path, path, "bucket mount") for path in found[len(destinations) :]]
+            targets.append(Destination(path, real, "bucket mount" if use.is_mount else "bucket copy"))
+        return targets + [Destination(path, path, "bucket mount") for path in found[len(destinations) :]]
 
     async def _warn(self, reports: Mapping[int, list[SyncReport]]) -> None:
         warnings = _node_warnings(reports)
@@ -154,7 +152,7 @@ class FileSync:
             self._write_once(self.job, "sync", warnings)
 
     async def _name_jobs(self, jobs: Sequence[Job]) -> str:
-        """By the ids that the user knows, which on a pool's worker are those of the managed jobs."""
+        """Lists the jobs by the ids that the user knows, on a pool's worker the managed jobs'."""
 
         def describe(db: Connection, job: Job) -> str:
             env = rows.payload(db, self.cluster.id, job.id).env if self.cluster.owner else {}

@@ -1,7 +1,8 @@
-"""Jobs that nodes hold: from each node's part to the job's status, and what the nodes must be told."""
+"""Follows the jobs that are on nodes: sets each one's status from its ranks, and starts or cancels those."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -15,20 +16,19 @@ from skyhop.placement.plan import role
 from skyhop.providers.base import Phase
 from skyhop.spec.errors import ClusterNotUpError, RequestCancelled
 from skyhop.store.records import DEFAULT_GRACE_S, Cause, Job
+from skyhop.wire.reasons import Reason, ReasonCode
 from skyhop.wire.requests import Failure
 from skyhop.wire.statuses import JobStatus
 
-CUT_SHORT = "Its node was lost or removed before the server could copy the last of its output."
-NO_ROOM = "The server had no room for the last of its output, which is given up."
-_NOTHING_YET = JobOnNode()
-_MIN_NOTE_INTERVAL_S = 600
+_NOT_STARTED = JobOnNode()
+_MIN_HEARTBEAT_INTERVAL_S = 600
 _BUCKET_FAULTS = {
     "died": "A bucket's mount died (the log says why)",
     "unsaved": "Some writes did not reach their bucket (the log names the files)",
 }
 
 
-def follow(step: ClusterStep) -> None:
+def update_jobs(step: ClusterStep) -> None:
     running = {
         (rank, node.uid): step.view(rank).parts
         for rank in step.ranks
@@ -36,53 +36,67 @@ def follow(step: ClusterStep) -> None:
     }
     for job in step.jobs:
         if job.node_uids:
-            if not _only_waits(job, running):
-                _follow(step, job)
+            if not _is_still_queued(job, running):
+                _update_job(step, job)
         elif job.verdict is not None:
-            _seal(step, job)
+            _finish(step, job)
         elif step.cluster.goal != "up":
-            _judge(job, JobStatus.CANCELLED, "cancelled", _goal_reason(step))
-            _seal(step, job)
+            _cancel_with_cluster(step, job)
+            _finish(step, job)
 
 
-def _only_waits(job: Job, running: Mapping[tuple[int, str], Mapping[int, JobOnNode]]) -> bool:
+def _is_still_queued(job: Job, running: Mapping[tuple[int, str], Mapping[int, JobOnNode]]) -> bool:
     if job.status != JobStatus.PENDING or job.verdict is not None:
         return False
     return all(holder in running and job.id not in running[holder] for holder in job.node_uids.items())
 
 
-def close_all(step: ClusterStep, reason: str) -> None:
-    """The nodes are going, whatever they still had to say."""
+def finish_all(step: ClusterStep) -> None:
+    """Finishes every job without waiting for its nodes, which are going."""
     for job in step.open_jobs:
         if job.verdict is None:
-            _judge(job, JobStatus.CANCELLED, "cancelled", f"Cancelled because {reason}.")
-        _note_cut_log(step, job)
-        _seal(step, job)
+            _cancel_with_cluster(step, job)
+        _check_log(step, job)
+        _finish(step, job)
 
 
-def _note_cut_log(step: ClusterStep, job: Job) -> None:
+def _check_log(step: ClusterStep, job: Job) -> None:
     # After a restart of the server, only the stored exit code tells that it had ended by itself.
     has_code = job.exit_code is not None and job.cause != "lost"
     views = [view for view in map(step.view, job.node_uids) if job.id not in view.copied]
-    if any(has_code or view.parts.get(job.id, _NOTHING_YET).ending == "exit" for view in views):
-        why = NO_ROOM if any(view.stalled for view in views) else CUT_SHORT
-        job.reason = f"{job.reason} {why}".strip()
+    if any(has_code or view.parts.get(job.id, _NOT_STARTED).ending == "exit" for view in views):
+        mark_log_incomplete(step, job, is_disk_full=any(view.stalled for view in views))
 
 
-def _follow(step: ClusterStep, job: Job) -> None:
+def mark_log_incomplete(step: ClusterStep, job: Job, *, is_disk_full: bool) -> None:
+    """Says so in the job's reason, and in the last line of its log."""
+    if is_disk_full:
+        message = "The server had no room for the last of its output, which is given up."
+        trailer = b"[skyhop: output is missing here: the server had no room for it]\n"
+    else:
+        message = "Its node was lost or removed before the server could copy the last of its output."
+        trailer = (
+            b"[skyhop: output may be missing here: the node was lost before the last of it was copied]\n"
+        )
+    reason = Reason.of(job) or Reason(ReasonCode.LOG_INCOMPLETE)
+    job.set_reason(reason.reword(after=message))
+    step.log_trailers[job.id] = trailer
+
+
+def _update_job(step: ClusterStep, job: Job) -> None:
     parts = {rank: _part(step, job, rank) for rank in job.node_uids}
     if job.verdict is None and any(part.ending == "withdrawn" for part in parts.values()):
         job.excluded_ranks += job.ranks
         job.ranks, job.node_uids, job.delivered = (), {}, False
         return
-    _note_progress(job, parts)
+    _update_status(job, parts)
     _extend_grace(step, job)
     if job.started_at and all(step.view(rank).connected for rank in parts):
-        _note_alive(step, job)
+        _record_heartbeat(step, job)
     if job.verdict is None:
-        _look_for_verdict(step, job, parts)
+        _find_verdict(step, job, parts)
     elif job.cause in ("program", "setup"):
-        _reconsider(step, job, parts)
+        _blame_lost_peer(step, job, parts)
     unended = [rank for rank, part in parts.items() if part.ending is None and step.view(rank).connected]
     if job.verdict is None:
         if all(part.ready for part in parts.values()):
@@ -99,16 +113,19 @@ def _follow(step: ClusterStep, job: Job) -> None:
     if job.cause in ("lost", "undelivered") and job.ended_at is None:
         # Its other nodes may take a while to stop it, or never answer; the result is already certain.
         job.status, job.ended_at = job.verdict, _last_known_alive(step, job, parts)
-    if all(_is_settled(step, job, rank) for rank in job.node_uids):
-        if job.cause == "cancelled" and any(part.bucket_fault == "unsaved" for part in parts.values()):
-            job.reason += f" {_BUCKET_FAULTS['unsaved']}."
-            step.emit("warning", f"Job {job.id}: {job.reason}")
-        _note_cut_log(step, job)
-        ends = [part.ended_at for part in parts.values() if part.ended_at]
-        job.ended_at = job.ended_at or (max(*ends, job.started_at or job.submitted_at) if ends else None)
-        _seal(step, job)
-    elif all(part.ending for part in parts.values()):
-        step.caught_up &= any(connections.is_copying_for_long(step, rank) for rank in parts)
+    deadlines = (_settle_deadline(step, job, rank) for rank in job.node_uids)
+    if deadline := next((each for each in deadlines if each > step.now), None):
+        step.requeue_at(deadline)
+        if all(part.ending for part in parts.values()):
+            step.caught_up &= any(connections.is_copying_for_long(step, rank) for rank in parts)
+        return
+    if job.cause == "cancelled" and any(part.bucket_fault == "unsaved" for part in parts.values()):
+        job.set_reason(Reason.of(job).reword(after=f"{_BUCKET_FAULTS['unsaved']}."))
+        step.emit("warning", f"Job {job.id}: {job.reason}")
+    _check_log(step, job)
+    ends = [part.ended_at for part in parts.values() if part.ended_at]
+    job.ended_at = job.ended_at or (max(*ends, job.started_at or job.submitted_at) if ends else None)
+    _finish(step, job)
 
 
 def _part(step: ClusterStep, job: Job, rank: int) -> JobOnNode:
@@ -117,7 +134,7 @@ def _part(step: ClusterStep, job: Job, rank: int) -> JobOnNode:
     A node that the server knows only from its last report may have had any time. There the part keeps its
     length, and is moved to the job's known start, or else to between its submission and now.
     """
-    part, now = step.view(rank).parts.get(job.id, _NOTHING_YET), step.now
+    part, now = step.view(rank).parts.get(job.id, _NOT_STARTED), step.now
     start, end = part.started_at, part.ended_at
     if start and part.is_node_time:
         lasted_s = max(0, (end or start) - start)
@@ -129,15 +146,15 @@ def _part(step: ClusterStep, job: Job, rank: int) -> JobOnNode:
 
 
 def _last_known_alive(step: ClusterStep, job: Job, parts: dict[int, JobOnNode]) -> float:
-    """A node that went while the server was off may have gone at any time since it was last seen."""
+    """When a lost job ended. If its node went while the server was off, that is when it was last seen."""
     if ends := [part.ended_at for part in parts.values() if part.ended_at]:
         return max(min(ends), job.started_at or job.submitted_at)
-    if job.started_at is None or any(part is not _NOTHING_YET for part in parts.values()):
+    if job.started_at is None or any(part is not _NOT_STARTED for part in parts.values()):
         return step.now
     return max(job.started_at, job.seen_at)
 
 
-def _note_progress(job: Job, parts: dict[int, JobOnNode]) -> None:
+def _update_status(job: Job, parts: dict[int, JobOnNode]) -> None:
     if job.status.is_terminal():
         return
     if starts := [part.started_at for part in parts.values() if part.started_at]:
@@ -147,67 +164,76 @@ def _note_progress(job: Job, parts: dict[int, JobOnNode]) -> None:
         job.status = JobStatus.RUNNING
     elif starts and job.status != JobStatus.RUNNING:
         job.status = JobStatus.SETTING_UP
-    if all(part is not _NOTHING_YET and part.ending in (None, "exit") for part in parts.values()):
+    if all(part is not _NOT_STARTED and part.ending in (None, "exit") for part in parts.values()):
         job.delivered = True
         job.status = JobStatus.PENDING if job.status == JobStatus.INIT else job.status
 
 
-def _note_alive(step: ClusterStep, job: Job) -> None:
-    """Seldom, since it costs a write: only often enough to tell roughly how long a lost job had run."""
+def _record_heartbeat(step: ClusterStep, job: Job) -> None:
+    """Records that the job still runs: seldom, since it costs a write, but enough to time a lost job."""
     assert job.started_at is not None
     last = max(job.started_at, job.seen_at)
-    due_at = last + max(_MIN_NOTE_INTERVAL_S, (last - job.started_at) / 10)
+    due_at = last + max(_MIN_HEARTBEAT_INTERVAL_S, (last - job.started_at) / 10)
     step.requeue_at(due_at)
     if step.now >= due_at:
         job.seen_at = step.now
         step.requeue_now()
 
 
-def _look_for_verdict(step: ClusterStep, job: Job, parts: dict[int, JobOnNode]) -> None:
+def _find_verdict(step: ClusterStep, job: Job, parts: dict[int, JobOnNode]) -> None:
     # Lost nodes first: their peers often fail a moment later, and that is not the program's fault.
     for rank, part in parts.items():
         if part.ending == "lost" or (part.ending is None and _is_lost(step, job, rank)):
-            ailing = step.is_dead(rank) or step.view(rank).retiring
-            fate = step.fate(rank) if ailing else f"its process vanished from node {role(rank)}"
-            if step.cluster.goal != "up" and step.cluster.expected_end:
-                _judge(job, JobStatus.CANCELLED, "cancelled", _goal_reason(step))
-            else:
-                node = step.node(rank)
-                cause: Cause = "memory" if node and node.out_of_memory else "lost"
-                _judge(job, JobStatus.FAILED, cause, f"Its end was not seen: {fate}.")
+            _fail_with_node(step, job, rank)
             return
     for rank, part in sorted(parts.items(), key=lambda item: item[1].ended_at or 0):
         if part.ending == "cancelled":
-            autostopped = (step.view(rank).retiring or "").startswith("auto")
-            reason = "Cancelled because its cluster autostopped." if autostopped else _goal_reason(step)
-            _judge(job, JobStatus.CANCELLED, "cancelled", reason)
+            _cancel_with_cluster(step, job, autostopped=step.view(rank).is_autostopping)
             return
         if part.ending == "exit" and part.code:
-            _judge_exit(job, rank, part)
+            _fail_with_exit_code(job, rank, part)
             return
     if all(part.ending == "exit" for part in parts.values()):
         job.verdict, job.exit_code = JobStatus.SUCCEEDED, 0
 
 
-def _reconsider(step: ClusterStep, job: Job, parts: dict[int, JobOnNode]) -> None:
-    """A rank often fails because a peer's node is going, and does so before that is known."""
+def _blame_lost_peer(step: ClusterStep, job: Job, parts: dict[int, JobOnNode]) -> None:
+    """Turns a failure into a loss: a rank often fails because a peer is going, before that is known."""
     for rank, part in parts.items():
         preempted = step.view(rank).retiring == "preemption" and (part.ending != "exit" or part.code != 0)
         if step.cluster.goal == "up" and (preempted or (part.ending is None and _is_lost(step, job, rank))):
-            _judge(job, JobStatus.FAILED, "lost", f"{job.reason} The likely cause: {step.fate(rank)}.")
+            reason = step.loss_reason(rank).reword(after=f"That is probably why {job.reason}")
+            _set_verdict(job, JobStatus.FAILED, "lost", reason)
             return
 
 
-def _judge_exit(job: Job, rank: int, part: JobOnNode) -> None:
-    in_setup, several = part.stage == "setup", len(job.node_uids) > 1
-    reason = f"`{part.stage}` exited with code {part.code}{f' on {role(rank)}' * several}"
+def _fail_with_node(step: ClusterStep, job: Job, rank: int) -> None:
+    node = step.node(rank)
+    if step.cluster.goal != "up" and step.cluster.expected_end:
+        _cancel_with_cluster(step, job)
+    elif step.is_dead(rank) or step.view(rank).retiring:
+        cause: Cause = "memory" if node and node.out_of_memory else "lost"
+        _set_verdict(job, JobStatus.FAILED, cause, step.loss_reason(rank))
+    else:
+        reason = Reason(ReasonCode.NODE_LOST, f"Its process on {role(rank)} was lost, with no exit code.")
+        _set_verdict(job, JobStatus.FAILED, "lost", reason)
+
+
+def _fail_with_exit_code(job: Job, rank: int, part: JobOnNode) -> None:
+    in_setup, is_multinode = part.stage == "setup", len(job.node_uids) > 1
+    cause: Cause = "setup" if in_setup else "program"
+    code = ReasonCode.SETUP_FAILED if in_setup else ReasonCode.RUN_FAILED
+    message, hint = f"`{part.stage}` exited with code {part.code}", ""
     if part.bucket_fault in _BUCKET_FAULTS:
-        reason = _BUCKET_FAULTS[part.bucket_fault] + f" on {role(rank)}" * several
+        code, message = ReasonCode.BUCKET_FAILED, _BUCKET_FAULTS[part.bucket_fault]
+    if is_multinode:
+        message += f" on {role(rank)}"
     if part.out_of_memory:
-        reason += ": a process was killed for lack of memory (OOM). Ask for more `memory`"
-    reason += ". The other nodes were stopped." if several else "."
-    cause: Cause = "memory" if part.out_of_memory else "setup" if in_setup else "program"
-    _judge(job, JobStatus.FAILED_SETUP if in_setup else JobStatus.FAILED, cause, reason)
+        code, cause, hint = ReasonCode.OUT_OF_MEMORY, "memory", "Ask for more `memory`."
+        message += ": a process was killed for lack of memory (OOM)"
+    message += ". The other nodes were stopped." if is_multinode else "."
+    status = JobStatus.FAILED_SETUP if in_setup else JobStatus.FAILED
+    _set_verdict(job, status, cause, Reason(code, message, hint))
     job.exit_code = part.code
 
 
@@ -225,55 +251,60 @@ def _is_lost(step: ClusterStep, job: Job, rank: int) -> bool:
     )
 
 
-def _is_settled(step: ClusterStep, job: Job, rank: int) -> bool:
-    """The job no longer runs there, and no more of its output will come."""
-    if job.id in step.view(rank).copied or _has_waited_for_room(step, job, rank):
-        return True
-    if not _is_lost(step, job, rank):
-        return False
+def _settle_deadline(step: ClusterStep, job: Job, rank: int) -> float:
+    """From when the job no longer runs there, and no more of its output will come. Infinite if unknown."""
+    if job.id in step.view(rank).copied:
+        return step.now
+    deadline = _disk_full_deadline(step, job, rank)
+    if step.now >= deadline or not _is_lost(step, job, rank):
+        return deadline
     node = step.node(rank)
     if node is None or node.phase != Phase.TERMINATING:
-        return True
+        return step.now
     job.ended_at = job.ended_at or step.now
     grace_s = max(NODE_GRACE_S, node_grace_s(step, rank))
-    deadline = max(job.ended_at, step.observed.since) + grace_s + 5
-    step.requeue_at(deadline)
-    return step.now >= deadline
+    return min(deadline, max(job.ended_at, step.observed.since) + grace_s + 5)
 
 
-def _has_waited_for_room(step: ClusterStep, job: Job, rank: int) -> bool:
-    """Output that the server cannot store is given up once it alone keeps a cluster from ending by itself."""
+def _disk_full_deadline(step: ClusterStep, job: Job, rank: int) -> float:
+    """When to give up output that the server cannot store, if that alone keeps the cluster from ending."""
     cluster, view = step.cluster, step.view(rank)
-    ended_at = view.parts.get(job.id, _NOTHING_YET).ended_at
-    if not (view.stalled and ended_at and cluster.goal == "up" and (cluster.autostop or cluster.owner)):
-        return False
+    ended_at = view.parts.get(job.id, _NOT_STARTED).ended_at
+    ends_by_itself = cluster.goal == "up" and (cluster.autostop or cluster.owner)
+    if not (view.stalled and ended_at and ends_by_itself and all(each.verdict for each in step.open_jobs)):
+        return math.inf
     idle_s = cluster.autostop.idle_minutes * 60 if cluster.autostop else 0
-    deadline = max(ended_at, view.advanced_at, step.observed.since) + max(DISK_FULL_TIMEOUT_S, idle_s)
-    step.requeue_at(deadline)
-    return step.now >= deadline and all(each.verdict for each in step.open_jobs)
+    return max(ended_at, view.advanced_at, step.observed.since) + max(DISK_FULL_TIMEOUT_S, idle_s)
 
 
-def _goal_reason(step: ClusterStep) -> str:
-    return f"Cancelled because its cluster was {'taken down' if step.cluster.goal == 'down' else 'stopped'}."
+def _cancel_with_cluster(step: ClusterStep, job: Job, *, autostopped: bool = False) -> None:
+    asked = "was taken down" if step.cluster.goal == "down" else "was stopped"
+    cancel(job, f"Cancelled because its cluster {'autostopped' if autostopped else asked}.")
 
 
-def _judge(job: Job, verdict: JobStatus, cause: Cause, reason: str) -> None:
-    job.verdict, job.cause, job.reason = verdict, cause, reason
+def cancel(job: Job, message: str) -> None:
+    """Marks the job as cancelled. It finishes once it has stopped on its nodes."""
+    _set_verdict(job, JobStatus.CANCELLED, "cancelled", Reason(ReasonCode.CANCELLED, message))
 
 
-def _seal(step: ClusterStep, job: Job) -> None:
+def _set_verdict(job: Job, verdict: JobStatus, cause: Cause, reason: Reason) -> None:
+    job.verdict, job.cause = verdict, cause
+    job.set_reason(reason)
+
+
+def _finish(step: ClusterStep, job: Job) -> None:
     assert job.verdict is not None
     job.status, job.finished, job.ended_at = job.verdict, True, job.ended_at or step.now
     if not job.delivered and job.failure is None:
-        job.failure = Failure.of(
-            (RequestCancelled if job.cause == "cancelled" else ClusterNotUpError)(job.reason)
-        )
-    if job.id > 0 and job.cause in ("lost", "memory"):
-        step.emit("info", f"Job {job.id} failed. {job.reason}", job.request_id or "")
+        kind = RequestCancelled if job.cause == "cancelled" else ClusterNotUpError
+        job.failure = Failure.of(kind(job.reason, hint=job.hint))
+    # An owner reports it in its own words, and under an id that the user knows.
+    if job.id > 0 and job.cause in ("lost", "memory") and not step.cluster.owner:
+        step.emit("info", f"Job {job.id} failed. {Reason.of(job)}", job.request_id or "")
 
 
 def node_grace_s(step: ClusterStep, rank: int) -> int:
-    """What the back end allows a node that it is ending. 0 for any other node."""
+    """The time between TERM and KILL that the back end allows a node that it is ending, or else 0."""
     node = step.node(rank)
     if node is None or node.phase == Phase.EXITED:
         return 0
@@ -283,7 +314,7 @@ def node_grace_s(step: ClusterStep, rank: int) -> int:
 
 
 def _extend_grace(step: ClusterStep, job: Job) -> None:
-    """Gives the job its cluster's grace and that of any node that is ending.
+    """Gives the job the longest grace of its own, its cluster's and that of any node that is ending.
 
     The job gets it on all its nodes, because ranks often save a checkpoint together.
     """
@@ -291,14 +322,3 @@ def _extend_grace(step: ClusterStep, job: Job) -> None:
     has_mounts = any(use.is_mount for use in cluster.buckets)
     granted = job_grace_s(max(node_grace_s(step, rank) for rank in job.node_uids), has_mounts=has_mounts)
     job.grace_s = max(job.grace_s, granted, 0 if cluster.goal == "up" else cluster.grace_s)
-
-
-def grace_ends_at(step: ClusterStep) -> float:
-    """When every grace is over on a cluster that is being stopped or taken down."""
-    cluster = step.cluster
-    graces = [*(job.grace_s for job in step.open_jobs), *(node_grace_s(step, rank) for rank in step.ranks)]
-    # Kept, so that the hooks that follow a job's long grace do not find the time already spent.
-    cluster.grace_ends_at = max(
-        cluster.grace_ends_at, max(cluster.goal_at, step.observed.since) + max(cluster.grace_s, *graces)
-    )
-    return cluster.grace_ends_at

@@ -1,4 +1,4 @@
-"""What spares a pass the middle of a long queue.
+"""Lets a pass read only the jobs of a long queue that can need a decision.
 
 While all of a cluster's nodes run, two kinds of job need no decision: those that wait on a node whose journal
 has not named them, and those that are far from their turn to be delivered. A pass leaves both unread. In any
@@ -14,11 +14,12 @@ from itertools import islice
 from sqlalchemy import Connection
 
 from skyhop.control.clusters.jobs.assignment import NodeLoad
+from skyhop.control.clusters.phase import ClusterPhase, phase
 from skyhop.control.clusters.step import ClusterStep, ObservedCluster
 from skyhop.providers.base import Phase
 from skyhop.store import queues, rows
 from skyhop.store.records import Cluster, Job, Request
-from skyhop.wire.statuses import ClusterStatus, JobStatus
+from skyhop.wire.statuses import JobStatus
 
 # How many of each kind a pass reads all the same: the first that wait on nodes, and the next to be delivered.
 WINDOW = 8
@@ -35,47 +36,51 @@ class QueueSnapshot:
 
 
 class QueueWindow:
-    """One cluster's. Only `update` changes it, and the next full reading rebuilds it."""
+    """Which of a cluster's jobs a pass reads. Only `update` changes it, and a full read rebuilds it."""
 
     def __init__(self) -> None:
-        self.parked: dict[int, Job] = {}
+        self.parked: dict[int, Job] = {}  # queued on a node, and left unread until its journal names them
         self.is_long = False  # False also has the next pass read everything
         self.has_unread = False  # there may be open jobs that it has yet to hear of
         self._load = NodeLoad()
-        self._in_play: set[int] = set()
-        self._mark = 0  # every open job up to this id is parked or in play, and no later one is on a node
+        self._active: set[int] = set()
+        self._mark = 0  # every open job up to this id is parked or active, and no later one is on a node
 
     def is_finished(self, job_id: int) -> bool:
-        """False if that is not known."""
-        return job_id <= self._mark and job_id not in self._in_play and job_id not in self.parked
+        """Whether the job is known to have finished."""
+        return job_id <= self._mark and job_id not in self._active and job_id not in self.parked
 
     def read(self, db: Connection, cluster: Cluster, observed: ObservedCluster) -> QueueSnapshot:
-        if self.is_long and _is_calm(cluster, observed) and (part := self._read_part(db, cluster, observed)):
+        if (
+            self.is_long
+            and _may_skip_jobs(cluster, observed)
+            and (part := self._read_part(db, cluster, observed))
+        ):
             return part
         return QueueSnapshot(
             rows.open_jobs(db, cluster.id), rows.open_requests(db, cluster.id), cluster.jobs_made
         )
 
-    def update(self, reading: QueueSnapshot, step: ClusterStep) -> bool:
-        """Once the pass is stored. True if there are new jobs for another pass to read."""
-        if reading.asked is None:
+    def update(self, snapshot: QueueSnapshot, step: ClusterStep) -> bool:
+        """Takes in a pass that has been stored. Returns whether there are new jobs for another to read."""
+        if snapshot.asked is None:
             self.parked, self._load = {}, NodeLoad()
         jobs, before = step.open_jobs, self._mark
         # In order, so this stops at the first that has no node yet.
-        later = [job for job in jobs if before < job.id <= reading.through]
+        later = [job for job in jobs if before < job.id <= snapshot.through]
         last_given = max((job.id for job in later if job.node_uids), default=before)
-        self._mark = next((job.id - 1 for job in later if job.id > last_given), max(before, reading.through))
+        self._mark = next((job.id - 1 for job in later if job.id > last_given), max(before, snapshot.through))
         known = {job.id: job for job in jobs if job.id <= self._mark}
-        waiting = {job_id: job for job_id, job in known.items() if _only_waits(step, job)}
-        for job_id in (reading.asked or frozenset()) - waiting.keys():
+        waiting = {job_id: job for job_id, job in known.items() if _is_still_queued(step, job)}
+        for job_id in (snapshot.asked or frozenset()) - waiting.keys():
             if left := self.parked.pop(job_id, None):
                 self._load.add(left, -1)
         for job in waiting.values():
             if job.id not in self.parked:
                 self.parked[job.id] = job
                 self._load.add(job)
-        self._in_play = known.keys() - waiting.keys()
-        self.has_unread = reading.through < step.cluster.jobs_made
+        self._active = known.keys() - waiting.keys()
+        self.has_unread = snapshot.through < step.cluster.jobs_made
         self.is_long = len(self.parked) > WINDOW or step.cluster.jobs_made - self._mark > WINDOW
         return self.has_unread and (self._mark > before or not self.is_long)
 
@@ -85,7 +90,7 @@ class QueueWindow:
         coming = queues.next_open_ids(db, cluster.id, self._mark, max(1, WINDOW))
         through = coming[-1] if len(coming) == max(1, WINDOW) else cluster.jobs_made
         ids = frozenset().union(
-            self._in_play,
+            self._active,
             islice(self.parked, WINDOW),
             coming,
             *(view.parts for view in observed.views.values()),
@@ -97,9 +102,9 @@ class QueueWindow:
         return QueueSnapshot(jobs, requests + queues.open_submissions(db, jobs), through, ids, unread)
 
 
-def _is_calm(cluster: Cluster, observed: ObservedCluster) -> bool:
-    """The jobs of a cluster that has an owner are changed without a request, and are few."""
-    if cluster.owner or cluster.goal != "up" or cluster.bringing_up or cluster.status != ClusterStatus.UP:
+def _may_skip_jobs(cluster: Cluster, observed: ObservedCluster) -> bool:
+    # The jobs of a cluster that has an owner are changed without a request, and are few.
+    if cluster.owner or phase(cluster) != ClusterPhase.READY:
         return False
     if (
         observed.abilities.ports
@@ -116,7 +121,7 @@ def _is_calm(cluster: Cluster, observed: ObservedCluster) -> bool:
     return True
 
 
-def _only_waits(step: ClusterStep, job: Job) -> bool:
+def _is_still_queued(step: ClusterStep, job: Job) -> bool:
     if job.status != JobStatus.PENDING or not (job.delivered and job.node_uids) or job.verdict is not None:
         return False
     views = ((uid, step.view(rank)) for rank, uid in job.node_uids.items())

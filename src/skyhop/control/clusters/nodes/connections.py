@@ -1,46 +1,49 @@
-"""Which nodes the server should be connected to, and whose last report it should read."""
+"""Decides which nodes the server stays connected to, and whose last report it reads. Pure."""
 
 from __future__ import annotations
 
+import math
+
 from skyhop.control.clusters.actions import ReadReport, WatchNode
+from skyhop.control.clusters.phase import phase
 from skyhop.control.clusters.step import Blocker, ClusterStep
-from skyhop.providers.base import Phase
+from skyhop.providers.base import NodeState, Phase
 from skyhop.wire.statuses import ClusterStatus
 
 # A connection stays this long after the last use, so that the next `exec` need not open one.
 LINGER_S = 300
-_REPORT_PATIENCE_S = 60
-_CATCH_UP_S = 3
+_REPORT_TIMEOUT_S = 60
+# How long `status` waits for a server that has just started to copy the output of jobs that ended.
+CATCH_UP_S = 3
 
 
-def keep(step: ClusterStep) -> None:
+def maintain(step: ClusterStep) -> None:
     cluster = step.cluster
-    has_work = bool(step.jobs or step.requests or cluster.bringing_up or cluster.goal != "up")
-    wanted = has_work or cluster.applied_serial < cluster.settings_serial
+    has_work = bool(step.jobs or step.requests) or not phase(cluster).is_running
+    has_work |= cluster.applied_serial < cluster.settings_serial
     if step.jobs and step.now - cluster.used_at > LINGER_S / 2:
         cluster.used_at = step.now
-    for rank in step.ranks:
-        node = step.node(rank)
-        if node is None or node.phase == Phase.PENDING:
-            continue
-        if node.phase == Phase.EXITED:
-            if cluster.established and cluster.status != ClusterStatus.STOPPED and not _is_spared(step, rank):
-                step.run(ReadReport(rank, node.uid))
-                step.caught_up &= has_reported(step, rank) or is_copying_for_long(step, rank)
-        elif wanted or step.view(rank).retiring or _lingers(step, WatchNode(rank, node.uid, node.root)):
-            outcome = step.run(WatchNode(rank, node.uid, node.root))
-            if outcome and outcome.error and node.phase != Phase.TERMINATING:
-                step.block(Blocker(outcome.error, outcome.failing_since))
-            step.caught_up &= bool(outcome) or not step.jobs or step.view(rank).connected
+    for rank, node in step.nodes().items():
+        if node.phase == Phase.EXITED and _needs_report(step, rank):
+            step.run(ReadReport(rank, node.uid))
+            step.requeue_at(_report_deadline(step, rank))
+            step.caught_up &= has_reported(step, rank) or is_copying_for_long(step, rank)
+        elif node.phase not in (Phase.PENDING, Phase.EXITED):
+            _watch(step, rank, node, is_needed=has_work or bool(step.view(rank).retiring))
 
 
-def _lingers(step: ClusterStep, attend: WatchNode) -> bool:
-    """A server that has just started opens none for the purpose: it may have hundreds of idle clusters."""
-    if step.cluster.used_at < step.observed.since and attend not in step.observed.running:
-        return False
-    deadline = step.cluster.used_at + LINGER_S
-    step.requeue_at(deadline)
-    return step.now < deadline
+def _watch(step: ClusterStep, rank: int, node: NodeState, *, is_needed: bool) -> None:
+    watch, used_at = WatchNode(rank, node.uid, node.root), step.cluster.used_at
+    if not is_needed:
+        # A server that has just started opens none only to linger: it may have hundreds of idle clusters.
+        was_open = used_at >= step.observed.since or watch in step.observed.running
+        if not was_open or step.now >= used_at + LINGER_S:
+            return
+        step.requeue_at(used_at + LINGER_S)
+    outcome = step.run(watch)
+    if outcome and outcome.error and node.phase != Phase.TERMINATING:
+        step.block(Blocker(outcome.error, outcome.failing_since))
+    step.caught_up &= bool(outcome) or not step.jobs or step.view(rank).connected
 
 
 def keep_existing(step: ClusterStep) -> None:
@@ -48,34 +51,32 @@ def keep_existing(step: ClusterStep) -> None:
 
 
 def has_reported(step: ClusterStep, rank: int) -> bool:
-    """Nothing more will be learnt from this exited node."""
+    """Whether nothing more will be learnt from this exited node."""
+    return not _needs_report(step, rank) or step.now >= _report_deadline(step, rank)
+
+
+def _needs_report(step: ClusterStep, rank: int) -> bool:
+    if not step.cluster.established or step.cluster.status == ClusterStatus.STOPPED:
+        return False
+    # A machine that is off is started for its report only if that may tell how a job ended.
+    node = step.node(rank)
+    return not (node and node.is_off) or any(rank in job.node_uids for job in step.open_jobs)
+
+
+def _report_deadline(step: ClusterStep, rank: int) -> float:
     view = step.view(rank)
     outcome = step.observed.outcomes.get(ReadReport(rank, view.uid))
-    if view.final or not step.cluster.established or step.cluster.status == ClusterStatus.STOPPED:
-        return True
-    if _is_spared(step, rank):
-        return True
+    if view.final:
+        return step.now
     if outcome is None or outcome.error is None or view.stalled:
-        return False
-    deadline = max(outcome.failing_since, view.advanced_at) + _REPORT_PATIENCE_S
-    step.requeue_at(deadline)
-    return step.now >= deadline
-
-
-def _is_spared(step: ClusterStep, rank: int) -> bool:
-    """A machine that is off is started for its report only if that may tell how a job ended."""
-    node = step.node(rank)
-    return bool(node and node.is_off) and not any(rank in job.node_uids for job in step.open_jobs)
+        return math.inf
+    return max(outcome.failing_since, view.advanced_at) + _REPORT_TIMEOUT_S
 
 
 def is_copying_for_long(step: ClusterStep, rank: int) -> bool:
-    """The node answers, and only its output is late. `status` then neither waits nor says UNKNOWN."""
-    view = step.view(rank)
-    if not view.stalled and view.advanced_at <= step.observed.since:
-        return False
-    deadline = step.observed.since + _CATCH_UP_S
-    step.requeue_at(deadline)
-    return step.now >= deadline
+    """Whether the node answers, and only its output is late. `status` then neither waits nor says UNKNOWN."""
+    view, since = step.view(rank), step.observed.since
+    return (bool(view.stalled) or view.advanced_at > since) and step.now >= since + CATCH_UP_S
 
 
 def is_unreachable(step: ClusterStep, rank: int, tries: int = 1) -> bool:

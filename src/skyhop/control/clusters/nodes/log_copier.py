@@ -1,4 +1,8 @@
-"""Copies one node's logs into the store, a budget at a time, and knows how far behind it is."""
+"""Copies one node's logs into the store, a budget at a time, and knows how far behind it is.
+
+A poll is small, so that a server with many nodes can have one under way on each. Only a few polls in the
+whole server may be large at a time. One that finds no slot is small instead, so a slow node delays no other.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,11 @@ from skyhop.node.report import LogChunk
 from skyhop.store.log_space import stall_notice
 from skyhop.store.logs import REPLACED, Log, LogStore
 
+MAX_LARGE_POLLS = 8
+SMALL_BYTES = 64 << 10
+LARGE_BYTES = 2 << 20
+_MIN_SHARE_BYTES = 4096
+_MAX_ENDED_JOBS = 16
 # Where nodes share a log, an unfinished line waits this long for its end, so that lines do not interleave.
 HOLD_S = 0.2
 # After the store refused a write, as on a full disk.
@@ -31,7 +40,7 @@ class LogCopier:
         self.held: dict[tuple[str, Stage], tuple[int, float]] = {}
         # Ended jobs' sizes. What they left running in the background may write for ever.
         self.final_sizes: dict[str, Mapping[Stage, int]] = {}
-        self.unconfirmed: list[LogCursor] = []  # where the last look left the running jobs that it advanced
+        self.unconfirmed: list[LogCursor] = []  # where the last poll left the running jobs that it advanced
         self._owner = owner
         self._rank = rank
         self._store = store
@@ -60,11 +69,11 @@ class LogCopier:
             self.stalled = ""
 
     def cursors(self, uncopied: Uncopied, extra_bytes: int) -> list[LogCursor]:
-        """What the next look reads. Each begins with bytes that were read before, to tell a changed file."""
+        """What the next poll reads. Each begins with bytes that were read before, to tell a changed file."""
         self.keep_only(uncopied)
         running = [key for key, (_, part) in uncopied.items() if part.pids and part.ending is None]
         ended = [key for key, (_, part) in uncopied.items() if part.pids and part.ending]
-        shares = share_out(running, ended, list(self.behind), extra_bytes if self.can_catch_up else 0)
+        shares = _split_budget(running, ended, list(self.behind), extra_bytes if self.can_catch_up else 0)
         cursors = []
         for key, share in shares.items():
             target, part = uncopied[key]
@@ -81,7 +90,7 @@ class LogCopier:
     def store(
         self, cursors: Sequence[LogCursor], read: Sequence[bytes | None], uncopied: Uncopied
     ) -> set[tuple[str, Stage]]:
-        """Stores a look's answer. Returns the logs of which nothing is left on the node."""
+        """Stores a poll's answer. Returns the logs of which nothing is left on the node."""
         whole: set[tuple[str, Stage]] = set()
         behind: set[str] = set()
         self.unconfirmed = []
@@ -112,7 +121,7 @@ class LogCopier:
         self.behind = {key: None, **self.behind}
 
     def store_piece(self, piece: LogChunk, target: LogTarget) -> None:
-        """Of the node's last report."""
+        """Stores a chunk of the node's last report."""
         log, source = self._log(piece.key, target), self._source(piece.key, piece.stage, target)
         prefix, before = target.prefix(piece.stage, piece.pid), log.size
         has_shrunk = piece.size is not None and piece.size < log.offset(source)
@@ -143,7 +152,7 @@ class LogCopier:
     def _store_output(
         self, cursor: LogCursor, data: bytes | None, target: LogTarget, part: JobOnNode
     ) -> bool:
-        """Returns whether the node has more."""
+        """Stores what was read of one log. Returns whether the node has more."""
         stream, start = (cursor.key, cursor.stage), cursor.offset - cursor.overlap
         log, source = self._log(cursor.key, target), self._source(*stream, target)
         prefix, held = target.prefix(cursor.stage, part.pids[cursor.stage]), self.held.pop(stream, None)
@@ -191,25 +200,18 @@ def _is_live(part: JobOnNode, stage: Stage) -> bool:
     return part.ending is None and stage == list(part.pids)[-1]
 
 
-MAX_LARGE_POLLS = 8
-SMALL_BYTES = 64 << 10
-LARGE_BYTES = 2 << 20
-_LEAST_BYTES = 4096
-_ENDED_JOBS = 16
-
-
-def share_out(
+def _split_budget(
     running: Sequence[str], ended: Sequence[str], behind: Sequence[str], extra: int
 ) -> dict[str, int]:
     """The bytes to read of each job, by its key. `behind` are those that had more than their last share.
 
-    Running jobs are in every look, so a backlog never holds up live output. Jobs that ended are taken newest
+    Running jobs are in every poll, so a backlog never holds up live output. Jobs that ended are taken newest
     first, which is where a user waits. Those that are behind get `extra` twice: the running ones together,
     and the last of the others alone.
     """
     lagging, live = set(behind), set(running)
     quiet = [key for key in running if key not in lagging]
-    quiet += [key for key in ended if key not in lagging][-_ENDED_JOBS:]
+    quiet += [key for key in ended if key not in lagging][-_MAX_ENDED_JOBS:]
     shares = _evenly(SMALL_BYTES, quiet)
     if extra:
         shares |= _evenly(extra, [key for key in running if key in lagging])
@@ -218,4 +220,4 @@ def share_out(
 
 
 def _evenly(budget: int, keys: Sequence[str]) -> dict[str, int]:
-    return {key: max(_LEAST_BYTES, budget // len(keys)) for key in keys}
+    return {key: max(_MIN_SHARE_BYTES, budget // len(keys)) for key in keys}

@@ -26,8 +26,8 @@ def is_needed_by(script: str) -> bool:
     return re.search(r"\b(mpirun|mpiexec|deepspeed|pdsh|horovodrun)\b", script) is not None
 
 
-async def introduce(driver: Driver, cluster: Cluster, provider: Provider, rank: int) -> str:
-    """Let this node and its peers reach each other. Returns a warning if they cannot. Safe to repeat."""
+async def set_up(driver: Driver, cluster: Cluster, provider: Provider, rank: int) -> str:
+    """Lets this node and its peers reach each other. Returns a warning if they cannot. Safe to repeat."""
     plan = cluster.plan
     assert plan is not None
     if not cluster.secret or not all(cluster.node_ips.get(each) for each in range(plan.num_nodes)):
@@ -35,8 +35,8 @@ async def introduce(driver: Driver, cluster: Cluster, provider: Provider, rank: 
     settings = {
         "address": cluster.node_ips[rank],
         "port": str(_port(cluster, rank)),
-        "confined": "yes" * is_confined(provider, plan.choice.resources),
-        "shared": "yes" * isinstance(provider, SharesMachine),
+        "confined": "yes" if is_confined(provider, plan.choice.resources) else "",
+        "shared": "yes" if isinstance(provider, SharesMachine) else "",
     }
     text = b'dir=$root/ssh mask=$(umask); umask 077; mkdir -p "$dir" || exit\n'
     text += b"".join(b"%s=%s\n" % (name.encode(), quote(value)) for name, value in settings.items())
@@ -44,8 +44,8 @@ async def introduce(driver: Driver, cluster: Cluster, provider: Provider, rank: 
         # Whole or not at all, because a job may be using them.
         text += write_file(b'"$dir/part"', content) + b'mv "$dir/part" "$dir/%s"\n' % name.encode()
     reply = await driver.run(text + script("peers.sh").encode())
-    said = " ".join(reply.output[-400:].decode(errors="replace").split()).rstrip(".")
-    return _WARNING.format(said or "a node's disk may be full") if reply.code else ""
+    problem = " ".join(reply.output[-400:].decode(errors="replace").split()).rstrip(".")
+    return _WARNING.format(problem or "a node's disk may be full") if reply.code else ""
 
 
 def _files(cluster: Cluster, plan: ClusterPlan) -> dict[str, str]:
@@ -68,6 +68,6 @@ def _files(cluster: Cluster, plan: ClusterPlan) -> dict[str, str]:
 
 
 def _port(cluster: Cluster, rank: int) -> int:
-    """It differs by cluster and by rank, because nodes may share a network stack."""
+    """The node's SSH port. It differs by cluster and by rank, because nodes may share a network stack."""
     seed = hmac.digest(cluster.secret.encode(), b"peers: port", "sha256")
     return _PORTS[(int.from_bytes(seed) + rank) % len(_PORTS)]

@@ -1,4 +1,4 @@
-"""The server's copy of one node: its journal in memory, and its logs in the store."""
+"""Polls one node, and keeps the server's copy of it: its journal in memory, and its logs in the store."""
 
 from __future__ import annotations
 
@@ -31,21 +31,21 @@ _PAUSES_AT_START_S = (0.005, 0.01, 0.02, 0.03, 0.05, 0.05, 0.1, 0.1, 0.2)
 _PAUSES_FOLLOWED_S = (0.05, 0.1, 0.1, 0.2)
 _PAUSES_UNFOLLOWED_S = (1.0,)
 # With this many followers in all, fewer and larger pieces leave the server time for other calls.
-_CROWD, _PAUSES_CROWDED_S = 50, (0.4,)
+_MANY_FOLLOWERS, _PAUSES_CROWDED_S = 50, (0.4,)
 _START_S = 1
 _CONFIRM_AFTER_S = 0.15
-# News is a hint. A look now and then makes up for one that was lost, and renews the hold on the idle timer.
+# A node's signal can be lost. A poll now and then makes up for that, and renews the hold on the idle timer.
 _HEARTBEAT_S = 60
-# So much of the journal is read again at each look, to tell that it is still the same file.
+# So much of the journal is read again at each poll, to tell that it is still the same file.
 _JOURNAL_OVERLAP_BYTES = 128
 _FIRST_LINE = re.compile(rb"skyhop1 node \d+ boot")
 
 
 @dataclass(frozen=True)
 class ReadLimits:
-    """Shared by all of a server's links, which bounds the memory that copying takes."""
+    """Shared by all of a server's watchers, to bound the memory that copying takes."""
 
-    large_looks: asyncio.Semaphore
+    large_polls: asyncio.Semaphore
     large_reports: asyncio.Semaphore
 
 
@@ -59,20 +59,20 @@ class NodeWatcher:
         wake: Callable[[], None],
         clock: Callable[[], float],
         is_finished: Callable[[int], bool],
-        turns: ReadLimits,
+        limits: ReadLimits,
     ) -> None:
         self.uid = uid
         self._owner = cluster.id
         self._user = cluster.user
-        self._turns = turns
+        self._limits = limits
         self._rank = rank
         self._store = logs
         self._wake = wake
         self._clock = clock
         self._is_finished = is_finished
         self._journal = Journal(is_finished)
-        self._news = Signal()
-        self._next_look = asyncio.Event()
+        self._changed = Signal()
+        self._next_poll = asyncio.Event()
         self._driver: Driver | None = None
         self._final = False
         self._busy = False
@@ -80,12 +80,12 @@ class NodeWatcher:
         self._parked: Callable[[int], LogTarget | None] = lambda job_id: None
         self._copier = LogCopier(cluster.id, rank, logs, clock)
         self._copied: set[str] = set()
-        self._untold: set[str] = set()
+        self._unacked: set[str] = set()
         self._journal_tail = b""
         self._journal_behind = False
         self._journal_damaged = False  # it lost lines, which the node has yet to record again
-        self._is_first_look = True
-        self._awaits_turn = False
+        self._is_first_poll = True
+        self._awaits_slot = False
         self._changed_at = 0.0
         self._report_stalled_at: float | None = None
 
@@ -98,33 +98,33 @@ class NodeWatcher:
     def set_targets(
         self, targets: Mapping[str, LogTarget], parked: Callable[[int], LogTarget | None], *, busy: bool
     ) -> None:
-        """Set the jobs to copy, and whether the node is kept from idling.
+        """Sets the jobs to copy, and whether the node is kept from idling.
 
         `parked` knows the rest of a long queue. One of those is copied too, once the journal names it.
         """
         parts, self._parked = self._journal.parts, parked
         dropped = [key for key in self._targets if key not in targets and key in parts]
-        targets = {**targets, **self._among_parked(dropped)}
+        targets = {**targets, **self._parked_targets(dropped)}
         for key in dropped:
             if self._is_finished(int(key)):
                 del parts[key]
         if busy != self._busy or any(key in parts for key in targets.keys() - self._targets.keys()):
-            self._news.set()
+            self._changed.set()
         self._targets, self._busy = targets, busy
         self._copied &= targets.keys() | self._journal.hooks
 
     def poll_if_writing(self) -> None:
-        """Look now if a job is writing. One that has yet to start sends news when it does."""
+        """Polls now if a job is writing. One that has yet to start signals when it does."""
         if self._copier.has_begun:
-            self._news.set()
+            self._changed.set()
 
     def poll_now(self) -> asyncio.Event:
-        """Look now. The event is set once that is done."""
-        self._news.set()
+        """Polls now. The event is set once that is done."""
+        self._changed.set()
         if self._driver is None:
             (nothing_to_wait_for := asyncio.Event()).set()
             return nothing_to_wait_for
-        return self._next_look
+        return self._next_poll
 
     def view(self) -> NodeView:
         journal = self._journal
@@ -142,7 +142,7 @@ class NodeWatcher:
             unsaved=journal.unsaved,
             retired=trusted and journal.retired and not uncopied,
             behind=self._is_behind(uncopied),
-            advanced_at=self._clock() if self._awaits_turn else self._copier.advanced_at,
+            advanced_at=self._clock() if self._awaits_slot else self._copier.advanced_at,
             stalled=self._copier.stalled,
         )
 
@@ -151,35 +151,38 @@ class NodeWatcher:
         connect: Callable[[Callable[[], None]], AbstractAsyncContextManager[Driver]],
         ready: Callable[[], None],
     ) -> None:
-        """Runs until it is cancelled or the connection breaks."""
+        """Connects and polls, until it is cancelled or the connection breaks."""
         try:
-            async with connect(self._news.set) as driver:
+            async with connect(self._changed.set) as driver:
                 while True:
-                    looked, self._next_look = self._next_look, asyncio.Event()
-                    self._news.take()  # this look covers it
-                    journal_ended, has_more = await self._look(driver)
-                    looked.set()
+                    polled, self._next_poll = self._next_poll, asyncio.Event()
+                    self._changed.take()  # this poll covers it
+                    journal_ended, has_more = await self._poll(driver)
+                    polled.set()
                     if journal_ended and self._driver is None:
                         self._driver, self._changed_at = driver, self._clock()
                         ready()
                         self._wake()
                     if not has_more:
-                        await self._rest(driver)
+                        await self._wait_for_change(driver)
         finally:
             self._driver = None
 
     async def read_report(self, chunks: AsyncIterator[bytes]) -> None:
-        """Where the store refuses a write it waits, but not for ever: the machine may still be rented."""
+        """Stores an exited node's last report.
+
+        If the store refuses a write it waits, but not for ever: the machine may still be rented.
+        """
         self._copier.stalled = ""
         given_up: set[str] = set()
-        async with AsyncExitStack() as turn:
-            async for piece in read_report(self._in_turn(chunks, turn), self._journal):
+        async with AsyncExitStack() as slot:
+            async for piece in read_report(self._throttled(chunks, slot), self._journal):
                 while target := self._target(piece.key):
                     try:
                         self._copier.store_piece(piece, target)
                         break
                     except OSError as error:
-                        if not await self._await_room(piece.key, error):
+                        if not await self._wait_for_disk(piece.key, error):
                             given_up.add(piece.key)
                             break
                 self._copier.stalled = ""
@@ -189,26 +192,26 @@ class NodeWatcher:
                     await self._complete(key, target, part)
                     break
                 except OSError as error:
-                    if not await self._await_room(key, error):
+                    if not await self._wait_for_disk(key, error):
                         break
         self._copier.keep_only(())
         self._final = True
 
-    async def _in_turn(self, chunks: AsyncIterator[bytes], turn: AsyncExitStack) -> AsyncIterator[bytes]:
-        """A report that proves large waits for its turn, which then lasts as long as `turn`."""
+    async def _throttled(self, chunks: AsyncIterator[bytes], slot: AsyncExitStack) -> AsyncIterator[bytes]:
+        """Passes the chunks on. A report that proves large first takes a slot, which `slot` releases."""
         size = 0
         async for chunk in chunks:
             if size <= SMALL_BYTES < size + len(chunk):
-                self._awaits_turn = True
+                self._awaits_slot = True
                 try:
-                    await turn.enter_async_context(self._turns.large_reports)
+                    await slot.enter_async_context(self._limits.large_reports)
                 finally:
-                    self._awaits_turn, self._copier.advanced_at = False, self._clock()
+                    self._awaits_slot, self._copier.advanced_at = False, self._clock()
             size += len(chunk)
             yield chunk
 
-    async def _await_room(self, key: str, error: OSError) -> bool:
-        """Returns whether to try again."""
+    async def _wait_for_disk(self, key: str, error: OSError) -> bool:
+        """Pauses after the store refused a write. Returns whether to try again."""
         self._report_stalled_at = self._report_stalled_at or self._clock()
         if self._clock() > self._report_stalled_at + DISK_FULL_TIMEOUT_S:
             return False
@@ -218,13 +221,13 @@ class NodeWatcher:
         await asyncio.sleep(RETRY_S)
         return True
 
-    async def _look(self, driver: Driver) -> tuple[bool, bool]:
+    async def _poll(self, driver: Driver) -> tuple[bool, bool]:
         """Returns whether the journal has been read to its end, and whether there is more to do at once."""
-        copier, turns = self._copier, self._turns.large_looks
+        copier, slots = self._copier, self._limits.large_polls
         before = (self._journal.offset, copier.stalled, self._is_behind(self._uncopied()))
-        is_large = (copier.can_catch_up or self._journal_behind) and not turns.locked()
+        is_large = (copier.can_catch_up or self._journal_behind) and not slots.locked()
         was_behind = set(copier.behind)
-        async with turns if is_large else nullcontext():
+        async with slots if is_large else nullcontext():
             asked, whole = await self._read(driver, LARGE_BYTES if is_large else SMALL_BYTES)
         if self._journal_damaged and not self._journal_behind:
             await driver.repair_journal()
@@ -242,26 +245,28 @@ class NodeWatcher:
             elif part.ending and key in was_behind and key in dict(asked) and key not in copier.final_sizes:
                 copier.final_sizes[key] = await driver.log_sizes(key)
         after = (self._journal.offset, copier.stalled, self._is_behind(self._uncopied()))
-        if self._driver and (self._untold or after != before):
+        if self._driver and (self._unacked or after != before):
             self._wake()
-        # A busy node is told what was copied at its next look, unless it waits for that to end.
-        must_tell = self._untold and (self._journal.retiring or not self._busy)
-        has_more = has_unread or self._journal_behind or copier.can_catch_up or must_tell
+        # A busy node is told what was copied at its next poll, unless it waits for that to end.
+        must_ack = self._unacked and (self._journal.retiring or not self._busy)
+        has_more = has_unread or self._journal_behind or copier.can_catch_up or must_ack
         return not self._journal_behind, bool(has_more or (was_behind and not copier.behind))
 
     async def _read(
         self, driver: Driver, budget: int
     ) -> tuple[set[tuple[str, Stage]], set[tuple[str, Stage]]]:
         """Copies what is new. Returns the logs that it read, and those of them that it read to their ends."""
-        uncopied, told, overlap = self._uncopied(), frozenset(self._untold), self._journal_tail
+        uncopied, acked, overlap = self._uncopied(), frozenset(self._unacked), self._journal_tail
         cursors = self._copier.cursors(uncopied, budget)
         pauses_s = self._pauses() if any(part.ending is None for _, part in uncopied.values()) else ()
         start, is_behind = self._journal.offset - len(overlap), bool(self._copier.behind)
         asked_at = self._clock()
-        answer = await driver.poll(PollRequest(start, budget, cursors, told, self._busy, pauses_s, is_behind))
+        answer = await driver.poll(
+            PollRequest(start, budget, cursors, acked, self._busy, pauses_s, is_behind)
+        )
         if answer.node_time is not None:
             self._journal.compare_clocks(answer.node_time, asked_at, self._clock())
-        self._untold -= told
+        self._unacked -= acked
         whole = self._copier.store(cursors, answer.logs, uncopied)
         self._journal_behind = len(answer.journal) >= budget
         if not answer.journal.startswith(overlap):
@@ -270,42 +275,42 @@ class NodeWatcher:
         elif len(answer.journal) > len(overlap):
             self._journal.feed(answer.journal[len(overlap) :])
             self._journal_tail = answer.journal[-_JOURNAL_OVERLAP_BYTES:]
-            self._adopt_named()
+            self._add_started_jobs()
             self._changed_at = self._changed_at and self._clock()
-        if self._is_first_look and not _FIRST_LINE.match(answer.journal):
+        if self._is_first_poll and not _FIRST_LINE.match(answer.journal):
             self._journal_damaged = True  # before this server came
-        self._is_first_look = False
+        self._is_first_poll = False
         return {(cursor.key, cursor.stage) for cursor in cursors}, whole
 
     async def _complete(self, key: str, target: LogTarget, part: JobOnNode) -> None:
         await self._copier.finish(key, target, part)
         self._copied.add(key)
-        self._untold.add(key)
+        self._unacked.add(key)
 
     def _is_behind(self, uncopied: Mapping[str, tuple[LogTarget, JobOnNode]]) -> bool:
-        """Until a job has been read once, there is no telling how much it holds."""
+        """Whether it may hold more output than a poll copies. That is unknown until a job has been read."""
         copier = self._copier
         return bool(copier.behind) or any(
             part.pids and not copier.has_read(key) for key, (_, part) in uncopied.items()
         )
 
-    async def _rest(self, driver: Driver) -> None:
-        """Until there is news. A node that falls quiet is told how far its logs are stored."""
+    async def _wait_for_change(self, driver: Driver) -> None:
+        """Waits for the node's signal. A node that falls quiet is told how far its logs are stored."""
         copier = self._copier
         if copier.unconfirmed:
-            if await self._news.wait(_CONFIRM_AFTER_S):
+            if await self._changed.wait(_CONFIRM_AFTER_S):
                 return
             await driver.confirm(copier.unconfirmed)
         if copier.held or copier.behind:
-            await self._news.wait(HOLD_S if copier.held else RETRY_S)
+            await self._changed.wait(HOLD_S if copier.held else RETRY_S)
         else:
-            await self._news.wait(_HEARTBEAT_S if self._targets or self._busy else None)
+            await self._changed.wait(_HEARTBEAT_S if self._targets or self._busy else None)
 
-    def _adopt_named(self) -> None:
-        if started := self._among_parked(sorted(self._journal.take_named().difference(self._targets))):
+    def _add_started_jobs(self) -> None:
+        if started := self._parked_targets(sorted(self._journal.take_named().difference(self._targets))):
             self._targets = {**self._targets, **started}
 
-    def _among_parked(self, keys: Iterable[str]) -> dict[str, LogTarget]:
+    def _parked_targets(self, keys: Iterable[str]) -> dict[str, LogTarget]:
         found = ((key, self._parked(job_id)) for key in keys if (job_id := job_id_of(key)) is not None)
         return {key: target for key, target in found if target}
 
@@ -325,7 +330,7 @@ class NodeWatcher:
     def _pauses(self) -> tuple[float, ...]:
         followed = self._store.is_followed(self._owner)
         steady = _PAUSES_FOLLOWED_S if followed else _PAUSES_UNFOLLOWED_S
-        if followed and self._store.followers >= _CROWD:
+        if followed and self._store.followers >= _MANY_FOLLOWERS:
             return _PAUSES_CROWDED_S
         # Ranks are slower to start, and may be many to a machine.
         if any(target.shared for target in self._targets.values()):

@@ -1,4 +1,4 @@
-"""What a back end cannot do for a task, and what it passes over."""
+"""What a back end cannot do for a task, and which of its fields it ignores."""
 
 from __future__ import annotations
 
@@ -52,20 +52,20 @@ def check_abilities(
     paths: Iterable[str] = (),
     volumes: bool = False,
 ) -> None:
-    """Says what the back end cannot do, before anything is created."""
+    """Raises if the back end cannot do what is asked, before anything is created."""
     name = display_name(provider.name)
     if must_stop and not isinstance(provider, Stoppable):
         raise NotSupportedError(
-            f"{name} cannot stop a cluster, since its nodes keep no disk. Use `skyhop down`, or autostop "
-            "with --down (`down: true` in a task file)."
+            f"{name} cannot stop a cluster, since its nodes keep no disk.",
+            hint="Use `skyhop down`, or autostop with --down (`down: true` in a task file).",
         )
     if volumes and not isinstance(provider, HasVolumes):
         raise NotSupportedError(
-            f"{name} has no volumes. Remove `volumes` from the task, or pick another --infra."
+            f"{name} has no volumes.", hint="Remove `volumes` from the task, or pick another --infra."
         )
     if is_confined(provider, asked):
         for path in paths:
             raise NotSupportedError(
-                f"On {name}, the mount destination {path} would be the machine's real {path}. "
-                f"Use ~/{posixpath.normpath(path).lstrip('/')} instead."
+                f"On {name}, the mount destination {path} would be the machine's real {path}.",
+                hint=f"Use ~/{posixpath.normpath(path).lstrip('/')} instead.",
             )

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from skyhop.control.clusters.placement.abilities import ignored
 from skyhop.control.clusters.placement.offer_discovery import OfferDiscovery
-from skyhop.placement.failover import refusal, said_once
+from skyhop.placement.failover import merge_zones, refusal
 from skyhop.placement.offers import Choice
 from skyhop.placement.plan import ClusterPlan, MountPoint
-from skyhop.placement.rank import Refusal, UnschedulableKind, place, shape
+from skyhop.placement.rank import Refusal, RuledOut, UnschedulableKind, place, shape
 from skyhop.providers.base import (
     LoginExpired,
     Prepared,
@@ -34,9 +34,10 @@ from skyhop.spec.errors import (
     SkyhopError,
     Unreachable,
     VolumeInUseError,
+    with_hint,
 )
 from skyhop.spec.exhaustion import raise_if_exhausted
-from skyhop.spec.infra import display_name, format_infra
+from skyhop.spec.infra import display_name
 from skyhop.store.owner import OwnerKind
 from skyhop.store.records import Cluster
 from skyhop.wire.clusters import Candidate
@@ -52,8 +53,8 @@ class Placement(Prepared):
     has_alternatives: bool = False
     restart_obstacle: str = ""  # why a back end that restarts nodes cannot do so for this managed job
 
-    def news(self, cluster: Cluster, now: float) -> list[str]:
-        """The table of choices: at the first try, and when money is first to be spent."""
+    def notices(self, cluster: Cluster, now: float) -> list[str]:
+        """What to tell the user. The table of choices comes at the first try, and before the first rental."""
         is_rented = self.plan.choice.price is not None
         if is_rented:
             is_new = not any(old.choice.price is not None for old in cluster.abandoned_plans)
@@ -74,8 +75,8 @@ def needs_server(obstacle: str) -> str:
 
 
 class Unschedulable(ResourcesUnavailableError):
-    def __init__(self, message: str, kind: UnschedulableKind, places: str = "") -> None:
-        super().__init__(message)
+    def __init__(self, message: str, kind: UnschedulableKind, places: str = "", *, hint: str = "") -> None:
+        super().__init__(message, hint=hint)
         self.kind: UnschedulableKind = kind
         self.places = places  # the part of the message that says why each place will not do
 
@@ -83,21 +84,21 @@ class Unschedulable(ResourcesUnavailableError):
 async def choose(
     providers: Providers, cluster: Cluster, shortages: Sequence[Refusal] = (), *, thorough: bool = False
 ) -> Placement:
-    """Raises `Unschedulable`, with a reason for each place, when none is left to try.
+    """Plans the cluster in the best place. Raises `Unschedulable`, with each place's reason, if none is left.
 
     What `shortages` cover is tried last. If `thorough`, clouds are listed even if they cannot come first.
     """
-    market = OfferDiscovery(providers, cluster.spec, cluster.refusals)
-    search = _Search(providers, cluster, market, shortages)
-    await market.ask_owned()
+    discovery = OfferDiscovery(providers, cluster.spec, cluster.refusals)
+    search = _Search(providers, cluster, discovery, shortages)
+    await discovery.ask_owned()
     # Once it has had to wait, it leaves a queue again only for a cloud that is known to fit.
     has_waited = cluster.spec.wait_policy is not None and cluster.generation > 0
     if not (thorough or has_waited) and (chosen := await search.first()):
         return chosen
-    await market.ask_clouds()
+    await discovery.ask_clouds()
     if chosen := await search.first():
         return chosen
-    raise _explain(cluster, market, search.refusals)
+    raise _placement_error(cluster, discovery, search.refusals)
 
 
 @dataclass
@@ -106,53 +107,53 @@ class _Search:
 
     providers: Providers
     cluster: Cluster
-    market: OfferDiscovery
+    discovery: OfferDiscovery
     shortages: Sequence[Refusal]
     refusals: list[Refusal] = field(default_factory=list)  # by clouds, before anything was created
     failed: list[Choice] = field(default_factory=list)  # the team's own
 
     async def first(self) -> Placement | None:
-        market = self.market
-        ranked = [choice for choice in market.choices() if choice not in self.failed]
-        async for listed, choice in self._in_turn(ranked):
-            if not market.has_asked_clouds and not market.is_settled(choice):
+        discovery = self.discovery
+        ranked = [choice for choice in discovery.choices() if choice not in self.failed]
+        async for listed, choice in self._in_order(ranked):
+            if not discovery.has_asked_clouds and not discovery.is_final(choice):
                 return None
             try:
                 plan, warnings = await _prepare(self.providers, self.cluster, choice)
                 plan, obstacle = await _arrange_restarts(self.providers, plan, self.cluster.spec.input_bytes)
             except SkyhopError as error:
-                self._refused(choice, error)
+                self._record_error(choice, error)
             else:
-                others = [it for it in ranked if it is not listed and self._is_open(it)]
+                others = [it for it in ranked if it is not listed and self._is_allowed(it)]
                 candidates = [
-                    candidate(it, plan.num_nodes, chosen=it is choice, egress=market.egress(it))
+                    candidate(it, plan.num_nodes, chosen=it is choice, egress=discovery.egress(it))
                     for it in (choice, *others[:_MAX_CANDIDATES])
                 ]
                 return Placement(
-                    plan, [*warnings, *market.warnings], candidates, market.has_alternatives(), obstacle
+                    plan, [*warnings, *discovery.warnings], candidates, discovery.has_alternatives(), obstacle
                 )
         return None
 
-    async def _in_turn(self, ranked: Sequence[Choice]) -> AsyncIterator[tuple[Choice, Choice]]:
-        """Each entry of the list, with each of its zones."""
-        for _, equals in groupby(ranked, lambda it: (self.market.turn(it), it.price is None)):
+    async def _in_order(self, ranked: Sequence[Choice]) -> AsyncIterator[tuple[Choice, Choice]]:
+        """Yields each entry with each of its zones. Among equals, those with a penalty come last."""
+        for _, equals in groupby(ranked, lambda it: (self.discovery.preference(it), it.price is None)):
             later = []
             for listed in equals:
                 async for choice in self._zones(listed):
-                    if any(self._handicap(choice)):
+                    if any(self._penalty(choice)):
                         later.append((listed, choice))
                     else:
                         yield listed, choice
-            for listed, choice in sorted(later, key=lambda pair: self._handicap(pair[1])):
-                if self._is_open(choice):
+            for listed, choice in sorted(later, key=lambda pair: self._penalty(pair[1])):
+                if self._is_allowed(choice):
                     yield listed, choice
 
-    def _handicap(self, choice: Choice) -> tuple[bool, int]:
+    def _penalty(self, choice: Choice) -> tuple[bool, int]:
         return _is_among(choice, self.shortages), self.cluster.spec.crowded_places.count(place(choice.offer))
 
     async def _zones(self, listed: Choice) -> AsyncIterator[Choice]:
         offer, named = listed.offer, listed.resources.zone
-        if not self._is_open(listed):
+        if not self._is_allowed(listed):
             return
         provider = self.providers[offer.provider]
         if listed.price is None or offer.zone or not (named or isinstance(provider, HasZones)):
@@ -167,19 +168,19 @@ class _Search:
             if not (zones := [zone for zone in zones if named in (None, zone)]):
                 raise InvalidRequest(f"{offer.instance_type} is not sold in {named or 'any of its zones'}.")
         except SkyhopError as error:
-            self._refused(listed, error)
+            self._record_error(listed, error)
             return
         for zone in zones:
-            if self._is_open(choice := replace(listed, offer=replace(offer, zone=zone))):
+            if self._is_allowed(choice := replace(listed, offer=replace(offer, zone=zone))):
                 yield choice
 
-    def _is_open(self, choice: Choice) -> bool:
+    def _is_allowed(self, choice: Choice) -> bool:
         return choice not in self.failed and not _is_among(choice, (*self.cluster.refusals, *self.refusals))
 
-    def _refused(self, choice: Choice, error: SkyhopError) -> None:
+    def _record_error(self, choice: Choice, error: SkyhopError) -> None:
         raise_if_exhausted(error)  # which is no reason to go to the next place
         if choice.price is None or not isinstance(error, ProviderError):
-            self.market.errors.append((place(choice.offer), error))
+            self.discovery.add_error(error, choice.offer.provider, choice.offer.region, choice.offer.zone)
         if choice.price is None:
             self.failed.append(choice)
         elif isinstance(error, ProviderError):
@@ -199,19 +200,19 @@ def candidate(choice: Choice, num_nodes: int, *, chosen: bool, egress: float = 0
 
 
 async def _prepare(providers: Providers, cluster: Cluster, choice: Choice) -> tuple[ClusterPlan, list[str]]:
-    wanted, provider = cluster.spec, providers[choice.offer.provider]
+    spec, provider = cluster.spec, providers[choice.offer.provider]
     # A managed job's priority is for the server's own queue.
     asked = replace(choice.resources, priority=None) if _is_managed_job(cluster) else choice.resources
     plan, warnings = _plan(providers, cluster, choice), ignored(provider, asked)
-    if wanted.must_stop and (obstacle := stop_obstacle(provider, plan)):
+    if spec.must_stop and (obstacle := stop_obstacle(provider, plan)):
         raise NotSupportedError(obstacle)
-    if wanted.registry_login and "registry_login" in provider.honours:
-        plan = replace(plan, registry_login=wanted.registry_login)
-    elif wanted.registry_login:
+    if spec.registry_login and "registry_login" in provider.honours:
+        plan = replace(plan, registry_login=spec.registry_login)
+    elif spec.registry_login:
         warnings.append(
             f"The SKYPILOT_DOCKER_* login is not used to pull images on {display_name(provider.name)}."
         )
-    if wanted.names_peers and isinstance(provider, SuppliesMountPoints):
+    if spec.names_peers and isinstance(provider, SuppliesMountPoints):
         points = (*plan.mount_points, MountPoint("/etc/hosts", is_folder=False))
         plan = replace(plan, mount_points=points, supply_mount_points=True)
     prepared = await provider.prepare(plan)
@@ -239,42 +240,43 @@ async def _arrange_restarts(
     return (plan, obstacle) if obstacle else (replace(plan, unattended=True), "")
 
 
-def _explain(cluster: Cluster, market: OfferDiscovery, unprepared: Sequence[Refusal]) -> SkyhopError:
-    refusals, errors = [*cluster.refusals, *unprepared], market.errors
-    reasons = [*_refusal_lines(refusals), *market.misfits, *(f"{where}: {error}" for where, error in errors)]
-    reasons = list(dict.fromkeys(reasons))
-    if len(reasons) == len(errors) == 1 and isinstance(errors[0][1], NotSupportedError | VolumeInUseError):
-        return errors[0][1]
-    listed = "".join(f"\n  {reason}" for reason in said_once(reasons))
-    advice = "`skyhop check` says what is missing."
+def _placement_error(
+    cluster: Cluster, discovery: OfferDiscovery, unprepared: Sequence[Refusal]
+) -> SkyhopError:
+    refusals, errors = [*cluster.refusals, *unprepared], [error for _, error in discovery.errors]
+    refused = _refusal_lines(refusals)
+    others = list(dict.fromkeys([*discovery.misfits, *(where for where, _ in discovery.errors)]))
+    are_all_errors = bool(errors) and not refused and len(others) == len(errors)
+    if are_all_errors and len(errors) == 1 and isinstance(errors[0], NotSupportedError | VolumeInUseError):
+        return errors[0]
+    places = "".join(f"\n  {line}" for line in dict.fromkeys([*refused, *merge_zones(others)]))
+    hint = "`skyhop check` says what is missing."
     if not cluster.spec.access.confined:
-        advice += " To run on this machine, add `--infra local`."
-    if not market.places and not any(isinstance(error, NotSupportedError) for _, error in errors):
-        return NoCloudAccessError(f"No back end is set up for this task.{listed}\n{advice}")
-    prospect: UnschedulableKind = "unoffered" if market.misfits or not reasons else "invalid"
-    if any(no.is_transient for no in refusals) or any(is_transient(error) for _, error in errors):
-        prospect = "later"
-    places = listed or " No back end has a machine to offer."
-    if errors and len(errors) == len(reasons) and not any(asked.cloud for asked in cluster.spec.resources):
-        places += f"\n{advice}"
-    elif market.not_set_up:
-        places += f"\nNot set up: {', '.join(market.not_set_up)}. `skyhop check` says what they need."
-    return Unschedulable(f"Cluster {cluster.name} cannot be placed.{places}", prospect, places)
+        hint += " To run on this machine, add `--infra local`."
+    if not discovery.places and not any(isinstance(error, NotSupportedError) for error in errors):
+        return NoCloudAccessError(f"No back end is set up for this task.{places}", hint=hint)
+    kind: UnschedulableKind = "unoffered" if discovery.misfits or not places else "invalid"
+    if any(each.is_transient for each in refusals) or any(map(is_transient, errors)):
+        kind = "later"
+    if not are_all_errors or any(asked.cloud for asked in cluster.spec.resources):
+        names = ", ".join(discovery.not_set_up)
+        hint = f"Not set up: {names}. `skyhop check` says what they need." if names else ""
+    places = places or " No back end has a machine to offer."
+    return Unschedulable(f"Cluster {cluster.name} cannot be placed.{places}", kind, places, hint=hint)
 
 
 def _refusal_lines(refusals: Sequence[Refusal]) -> list[str]:
-    """A cloud may have refused in dozens of zones."""
-    by_provider: dict[str, list[str]] = {}
-    for no in refusals:
-        if no.message:
-            line = f"{format_infra(no.provider, no.region, no.zone)}: {no.message}"
-            by_provider.setdefault(no.provider, []).append(line)
+    """A line for each refusal, up to a limit, since a cloud may have refused in dozens of zones."""
+    by_provider: dict[str, list[RuledOut]] = {}
+    for each in (each for each in refusals if each.message):
+        where = RuledOut(with_hint(each.message, each.hint), each.provider, each.region, each.zone)
+        by_provider.setdefault(each.provider, []).append(where)
     lines = []
-    for provider, each in by_provider.items():
-        said = said_once(each)
-        if len(said) > 2 * _REFUSALS_SHOWN:
-            said[_REFUSALS_SHOWN:] = [f"{provider}: and {len(said) - _REFUSALS_SHOWN} more refusals."]
-        lines += said
+    for provider, places in by_provider.items():
+        merged = merge_zones(places)
+        if len(merged) > 2 * _REFUSALS_SHOWN:
+            merged[_REFUSALS_SHOWN:] = [f"{provider}: and {len(merged) - _REFUSALS_SHOWN} more refusals."]
+        lines += merged
     return lines
 
 
@@ -283,19 +285,19 @@ def is_transient(error: SkyhopError) -> bool:
 
 
 def _plan(providers: Providers, cluster: Cluster, choice: Choice) -> ClusterPlan:
-    wanted = cluster.spec
+    spec = cluster.spec
     return ClusterPlan(
         installation=providers.installation,
         cluster_id=cluster.id,
         generation=cluster.generation,
         name=cluster.name,
         user=cluster.user,
-        num_nodes=wanted.num_nodes,
+        num_nodes=spec.num_nodes,
         choice=choice,
-        access=wanted.access,
-        mount_points=wanted.mount_points,
-        supply_mount_points=wanted.supply_mount_points,
-        volumes=wanted.volumes,
-        mounts_buckets=wanted.mounts_buckets,
-        apart_from=wanted.apart_from,
+        access=spec.access,
+        mount_points=spec.mount_points,
+        supply_mount_points=spec.supply_mount_points,
+        volumes=spec.volumes,
+        mounts_buckets=spec.mounts_buckets,
+        apart_from=spec.apart_from,
     )

@@ -43,18 +43,21 @@ def used(clusters: Iterable[Cluster]) -> int:
 async def choose_within(
     deps: Dependencies, cluster: Cluster, shortages: Sequence[Refusal], *, thorough: bool = False
 ) -> Placement:
-    """Prefers the alternatives that the quotas have room for. `enforce` still has the last word."""
-    wanted = cluster.spec
-    if len(wanted.resources) > 1 and _limits(cluster) != (None, None):
-        standing = await deps.db.run(lambda db: _standing(db, cluster))
-        room = min((quota - taken for _, quota, taken in standing if quota is not None), default=math.inf)
+    """Places the cluster, preferring the alternatives that the quotas have room for.
+
+    `enforce` still has the last word.
+    """
+    spec = cluster.spec
+    if len(spec.resources) > 1 and _limits(cluster) != (None, None):
+        usage = await deps.db.run(lambda db: _usage(db, cluster))
+        room = min((quota - taken for _, quota, taken in usage if quota is not None), default=math.inf)
         fitting = tuple(
             asked
-            for asked in wanted.resources
-            if not asked.accelerator or math.ceil(asked.accelerator.count) * wanted.num_nodes <= room
+            for asked in spec.resources
+            if not asked.accelerator or math.ceil(asked.accelerator.count) * spec.num_nodes <= room
         )
-        if 0 < len(fitting) < len(wanted.resources):
-            narrowed = structs.replace(cluster, spec=structs.replace(wanted, resources=fitting))
+        if 0 < len(fitting) < len(spec.resources):
+            narrowed = structs.replace(cluster, spec=structs.replace(spec, resources=fitting))
             try:
                 return await choose(deps.providers, narrowed, shortages, thorough=thorough)
             except SkyhopError as error:  # then it waits for room for a larger one
@@ -67,20 +70,20 @@ def enforce(db: Connection, cluster: Cluster, observed: ObservedCluster) -> Obse
     placing = ChoosePlace(cluster.generation)
     outcome = observed.outcomes.get(placing)
     if cluster.plan is None and outcome and outcome.error is None:
-        for error in _excesses(db, cluster, outcome.value.plan):
+        for error in _violations(db, cluster, outcome.value.plan):
             return replace(observed, outcomes={**observed.outcomes, placing: replace(outcome, error=error)})
     return observed
 
 
 def check_plan(db: Connection, cluster: Cluster, plan: ClusterPlan) -> None:
-    for error in _excesses(db, cluster, plan):
+    for error in _violations(db, cluster, plan):
         raise error
 
 
 def check_start(db: Connection, cluster: Cluster) -> None:
     if cluster.plan and _is_stopped(cluster):
-        for error in _excesses(db, cluster, cluster.plan):
-            raise QuotaExceeded(str(error))
+        for error in _violations(db, cluster, cluster.plan):
+            raise QuotaExceeded(error.message, hint=error.hint)
 
 
 def _limits(cluster: Cluster) -> tuple[int | None, int | None]:
@@ -89,7 +92,7 @@ def _limits(cluster: Cluster) -> tuple[int | None, int | None]:
     return of_user(config, cluster.user), of_workspace(config, access.workspace)
 
 
-def _standing(db: Connection, cluster: Cluster) -> list[tuple[str, int | None, int]]:
+def _usage(db: Connection, cluster: Cluster) -> list[tuple[str, int | None, int]]:
     """Whose each quota is, its size, and what other clusters hold of it."""
     access, user = cluster.spec.access, cluster.user
     own, shared = _limits(cluster)
@@ -103,15 +106,15 @@ def _standing(db: Connection, cluster: Cluster) -> list[tuple[str, int | None, i
     ]
 
 
-def _excesses(db: Connection, cluster: Cluster, plan: ClusterPlan) -> Iterator[Unschedulable]:
+def _violations(db: Connection, cluster: Cluster, plan: ClusterPlan) -> Iterator[Unschedulable]:
     if not (asked := _gpus(plan)):
         return
-    quotas = _standing(db, cluster)
-    needs = f"Cluster {cluster.name} needs {asked} GPU{'s' * (asked != 1)}"
+    quotas = _usage(db, cluster)
+    needs = f"Cluster {cluster.name} needs {asked} {'GPU' if asked == 1 else 'GPUs'}"
     for whose, quota, _ in quotas:
         if quota is not None and asked > quota:
             yield Unschedulable(
-                f"{needs}, but the quota of {whose} is {quota}. Ask an admin for more.", "invalid"
+                f"{needs}, but the quota of {whose} is {quota}.", "invalid", hint="Ask an admin for more."
             )
     for whose, quota, taken in quotas:
         if quota is not None and taken + asked > quota:
