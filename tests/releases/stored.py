@@ -24,7 +24,7 @@ from skyhop.providers.slurm import resolved_config as slurm_pins
 from skyhop.providers.ssh import records as ssh_records
 from skyhop.providers.vm import intent_log, render
 from skyhop.server import backups
-from skyhop.store import accounts, dump, log_mark, managed, records, services, storage, usage, volumes
+from skyhop.store import accounts, dump, log_format, managed, records, services, storage, usage, volumes
 from skyhop.wire import files, home, listening, requests, team
 
 COLUMNS = {
@@ -55,7 +55,7 @@ FILES = {
     "deployment/values": Values,
     "files/manifest": files.Manifest,
     "login": remote.SavedLogin,
-    "logs/mark": log_mark.Mark,
+    "logs/mark": log_format.Mark,
     "providers/prices": list[Offer],
     "providers/ssh/pools": ssh_records.Pools,
     "providers/vm/note": intent_log.MachineIntent,

@@ -9,7 +9,7 @@ import pytest
 from msgspec import Meta, Struct, defstruct
 from sqlalchemy import Text
 
-from skyhop.store import encryption, log_blocks, team_tables
+from skyhop.store import encryption, log_format, tables
 from skyhop.store.encryption import Encrypted
 from tests.releases import stored
 from tests.releases.test_promises import each_release
@@ -31,7 +31,7 @@ def test_what_a_release_stored_still_opens(release):
 
 
 def test_every_column_of_documents_is_walked():
-    columns = (column for table in team_tables.metadata.tables.values() for column in table.columns)
+    columns = (column for table in tables.metadata.tables.values() for column in table.columns)
     assert {str(each) for each in columns if isinstance(each.type, Text | Encrypted)} == set(stored.COLUMNS)
 
 
@@ -64,9 +64,9 @@ def test_a_stored_log_still_reads_the_same(tmp_path):
     second = b"\x0b" + bytes(7) + b"\x02\x02\x00\x02\x00> d\n"
     (path := tmp_path / "log").write_bytes(data := first.ljust(16384, b"\0") + second)
     with path.open("rb") as file:
-        extent = log_blocks.Extent(stored=len(data), shown=13, output=7)
-        assert log_blocks.read(file.fileno(), extent, 0, 100) == b"> a\n> b\n> cd\n"
-        assert log_blocks.read(file.fileno(), extent, 11, 100) == b"d\n"
+        extent = log_format.Extent(stored=len(data), shown=13, output=7)
+        assert log_format.read_part(file.fileno(), extent, 0, 100) == b"> a\n> b\n> cd\n"
+        assert log_format.read_part(file.fileno(), extent, 11, 100) == b"d\n"
 
 
 FIELDS = {

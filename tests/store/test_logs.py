@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from skyhop.server.backups import writing
-from skyhop.store import log_blocks, logs
+from skyhop.store import log_format, logs
 from skyhop.store.logs import LogStore
 from skyhop.store.signals import Signals
 from skyhop.wire.home import Home
@@ -35,7 +35,7 @@ def content(log, offset=0):
     return b"".join(pieces)
 
 
-@patch.object(log_blocks, "BLOCK_BYTES", 24)
+@patch.object(log_format, "BLOCK_BYTES", 24)
 @patch.object(logs, "_PART_BYTES", 40)
 @seeded
 @given(output, st.lists(st.tuples(st.integers(0, 5), st.integers(0, 20), st.booleans()), max_size=12))

@@ -11,8 +11,7 @@ from sqlalchemy import Connection, delete, insert, select, update
 
 from skyhop.spec.redaction import hide_in_message
 from skyhop.store.rows import decode_all, decode_first, encode
-from skyhop.store.tables import settings
-from skyhop.store.team_tables import audit, tokens, users
+from skyhop.store.tables import audit, settings, tokens, users
 from skyhop.wire.team import AuditRecord, Role
 
 _PREFERENCE = "workspace/"

@@ -1,18 +1,25 @@
-"""Finding and dropping rows that are past their time. Each call does one page, to keep transactions short."""
+"""The queries of garbage collection: finding ended clusters, and dropping rows that are past their time.
+
+Each call does one page, to keep transactions short and because the rows may not all fit in memory.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Collection, Sequence
+from functools import partial
 
 import msgspec
 from sqlalchemy import Connection, delete, false, func, insert, select
 
 from skyhop.store import managed_rows, rows
-from skyhop.store.records import Job
+from skyhop.store.database import Database
+from skyhop.store.records import Cluster, Job
 from skyhop.store.tables import clusters, events, jobs, managed_jobs, requests, settings
 from skyhop.wire.requests import Event
 
 PAGE = 200
+_ERASED_UNTIL = "credentials_erased_until"
 EVENTS_KEPT = 200  # of one subject, however old, so that `why` always has a story
 
 
@@ -83,3 +90,34 @@ def forget_events(db: Connection, subject: str, before: float) -> int:
     if ids := [id_ for id_, doc in oldest if msgspec.json.decode(doc, type=Event).at < before]:
         db.execute(delete(events).where(events.c.id.in_(ids)))
     return len(ids)
+
+
+async def clusters_since(db: Database, ended_since: float, pause_s: float = 0) -> AsyncIterator[Cluster]:
+    """Those that have not ended, and then those that did so lately. One that ends meanwhile comes twice."""
+    for cluster in await db.run(rows.find_clusters):
+        yield cluster
+    after = (ended_since, "")
+    while page := await db.run(partial(ended_after, *after)):
+        for cluster in page:
+            yield cluster
+        after = (page[-1].ended_at or 0, page[-1].id)
+        if pause_s and len(page) == PAGE:
+            await asyncio.sleep(pause_s)
+
+
+def erased_until(db: Connection) -> float:
+    """The clusters that ended before this time have lost their credentials."""
+    return float(db.scalar(select(settings.c.value).where(settings.c.key == _ERASED_UNTIL)) or 0)
+
+
+def note_erased_until(db: Connection, moment: float) -> None:
+    db.execute(delete(settings).where(settings.c.key == _ERASED_UNTIL))
+    db.execute(insert(settings).values(key=_ERASED_UNTIL, value=repr(moment)))
+
+
+def ended_after(ended_at: float, cluster_id: str, db: Connection) -> list[Cluster]:
+    """One page, in the order of their ends and ids."""
+    columns = clusters.c
+    later = (columns.ended_at >= ended_at) & ((columns.ended_at > ended_at) | (columns.id > cluster_id))
+    query = select(columns.doc).where(later).order_by(columns.ended_at, columns.id)
+    return rows.decode_all(db, Cluster, query.limit(PAGE))

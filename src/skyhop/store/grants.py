@@ -7,8 +7,7 @@ from typing import Literal
 
 from sqlalchemy import Connection, delete, func, insert, select
 
-from skyhop.store.tables import blobs, trees
-from skyhop.store.team_tables import grants
+from skyhop.store.tables import blobs, grants, trees
 
 # A tree is granted once its manifest and all its blobs are.
 Kind = Literal["blob", "manifest", "tree"]

@@ -2,8 +2,7 @@
 
 A log is one or more files, its parts, so that the middle of one that is over its limit can be removed, and
 the beginning of one that never ends. An offset counts the text as it is shown, and never changes its meaning.
-Parts are written as `log_blocks` describes. Those of 0.1.0 and 0.2.0 are plain text, and count for no limit.
-Beside them is the mark, which `log_mark` describes.
+`log_format` describes the files. The parts of 0.1.0 and 0.2.0 are plain text, and count for no limit.
 """
 
 from __future__ import annotations
@@ -22,9 +21,8 @@ from weakref import WeakValueDictionary
 import msgspec
 from msgspec.structs import replace
 
-from skyhop.store import log_blocks, log_rescue
-from skyhop.store.log_blocks import Encoder, Extent
-from skyhop.store.log_mark import Mark, load_mark, log_files, part_path
+from skyhop.store import log_format
+from skyhop.store.log_format import Encoder, Extent, Mark, load_mark, log_files, part_path
 from skyhop.store.log_space import Limit, LogLimits, LogSpace, stall_notice
 from skyhop.store.signals import Signals
 
@@ -144,7 +142,7 @@ class Log:
             return last
         with open(part_path(self._path, at), "rb") as file:
             if at in mark.extents:
-                data = log_blocks.read(file.fileno(), mark.extents[at], offset - at, size)
+                data = log_format.read_part(file.fileno(), mark.extents[at], offset - at, size)
             else:
                 data = os.pread(file.fileno(), size, offset - at)
         self._last_read = (offset, data if size <= 4096 else b"")
@@ -238,7 +236,7 @@ class Log:
             extents={**old.extents, at: encoder.extent},
             checks={**old.checks, source: check or (0, 0)},
             user=old.user or self.user,
-            latest=log_rescue.extended(old.latest, source, start, size),
+            latest=log_format.track_last_lines(old.latest, source, start, size),
             restarted=old.restarted if offset or source in old.restarted else (*old.restarted, source),
         )
         try:
@@ -270,7 +268,7 @@ class Log:
                 return
             mark, hole = self._mark, range(self._mark.end_of(self._mark.parts.index(parts[0])), parts[2])
             try:
-                rescued = log_rescue.rescue(mark.rescued, mark.latest, hole, parts[1], self.read)
+                rescued = log_format.rescue_last_lines(mark.rescued, mark.latest, hole, parts[1], self.read)
             except FileNotFoundError:  # somebody removed it to make room
                 rescued = mark.rescued
             self._adopt(replace(mark.without([parts[1]]), limit=limit, rescued=rescued))

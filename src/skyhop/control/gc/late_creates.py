@@ -19,7 +19,7 @@ from skyhop.placement.plan import ClusterPlan
 from skyhop.placement.rank import place
 from skyhop.providers.base import Owned
 from skyhop.spec.errors import SkyhopError
-from skyhop.store import history, rows
+from skyhop.store import expiry, rows
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Sweeper:
         """A place that cannot be reached is tried for a day, which also covers a server that was off."""
         db, now = self._deps.db, self._deps.clock()
         if self._done_until is None:
-            self._done_until = await db.run(history.erased_until)
+            self._done_until = await db.run(expiry.erased_until)
         start = min(self._done_until, now - _LATE_ARRIVAL_S)  # the clock may have been set back
         end = max(start, now - _DAY_S)
         if await self._remove_strays(since=end):
@@ -56,7 +56,7 @@ class Sweeper:
     async def _remove_strays(self, since: float) -> bool:
         """Only where something was lately given up, so that an idle cluster costs no calls."""
         places: dict[str, ClusterPlan] = {}
-        async for cluster in history.clusters_since(self._deps.db, since, pause_s=_PAUSE_S):
+        async for cluster in expiry.clusters_since(self._deps.db, since, pause_s=_PAUSE_S):
             plans = cluster.abandoned_plans if cluster.abandoned_at > since else ()
             places |= {rows.encode([place(p.choice.offer), p.access, p.unattended]): p for p in plans}
         return all(await asyncio.gather(*map(self._sweep, places.values())))
@@ -82,7 +82,7 @@ class Sweeper:
 
 def _erase_page(after: tuple[float, str], end: float, db: Connection) -> tuple[float, str] | None:
     """Returns where the next page starts, or None if nothing was left."""
-    page = [each for each in history.ended_after(*after, db) if (each.ended_at or 0) < end]
+    page = [each for each in expiry.ended_after(*after, db) if (each.ended_at or 0) < end]
     if not page:
         return None
     for cluster in page:
@@ -90,7 +90,7 @@ def _erase_page(after: tuple[float, str], end: float, db: Connection) -> tuple[f
         if erased != cluster:
             rows.save_cluster(db, erased)
     last = page[-1].ended_at or 0
-    history.note_erased_until(db, last)
+    expiry.note_erased_until(db, last)
     return last, page[-1].id
 
 

@@ -27,7 +27,7 @@ from skyhop.spec.errors import SkyhopError, Unreachable
 from skyhop.spec.infra import format_infra, parse_infra
 from skyhop.spec.types import Amount, ResourceSpec
 from skyhop.store import rows, volumes
-from skyhop.store.history import clusters_since
+from skyhop.store.expiry import clusters_since
 from skyhop.wire.placement import GcReport, Stray
 
 SEARCH_LIMIT_S = 120
