@@ -9,7 +9,7 @@ from bench import median, seconds
 from bench._growth import FLAT, LOCAL, WITH_THE_WORK, cpu_s, script, server_cpu, server_peak, tenfold
 from skyhop.store import encryption
 
-_OLDER = "seal(json_set(unseal(doc), '$.id', id || n, '$.ended_at', ended_at - n))"
+_OLDER = "encrypt(json_set(decrypt(doc), '$.id', id || n, '$.ended_at', ended_at - n))"
 _IDLE_S = 5
 
 
@@ -49,7 +49,7 @@ def long_lived_cluster(sky, count):
         "jobs": {"id": "id + n", "doc": "json_set(doc, '$.id', id + n)"},
         "requests": {"id": "id || n"},
     }
-    counted = f"UPDATE clusters SET doc = seal(json_set(unseal(doc), '$.jobs_made', {count}))"
+    counted = f"UPDATE clusters SET doc = encrypt(json_set(decrypt(doc), '$.jobs_made', {count}))"
     _repeat_rows(sky, count - 1, keys, counted)
     [journal] = sky.home.path.glob("providers/local/*/*/node/journal")
     lines = "".join(line for line in journal.read_text().splitlines(True) if " 000000001 " in line)
@@ -69,8 +69,8 @@ def _repeat_rows(sky, count, keys, *then):
     numbers = f"WITH RECURSIVE each(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM each WHERE n < {count})"
     encryption.use_key((sky.home.path / "secret.key").read_text().strip())
     with closing(sqlite3.connect(sky.home.path / "state.db")) as db, db:
-        db.create_function("seal", 1, encryption.seal)
-        db.create_function("unseal", 1, encryption.unseal)
+        db.create_function("encrypt", 1, encryption.encrypt)
+        db.create_function("decrypt", 1, encryption.decrypt)
         for table, changed in keys.items():
             columns = [changed.get(row[1], row[1]) for row in db.execute(f"PRAGMA table_info({table})")]
             db.execute(f"{numbers} INSERT INTO {table} SELECT {', '.join(columns)} FROM each, {table}")

@@ -35,7 +35,7 @@ def decrypted(sky):
     encryption.use_key((sky.home.path / "secret.key").read_text().strip())
     with closing(sqlite3.connect(sky.home.path / "state.db")) as db:
         dump = re.sub(
-            rf"{encryption.MARK}[^']+", lambda each: encryption.unseal(each[0]), "".join(db.iterdump())
+            rf"{encryption.PREFIX}[^']+", lambda each: encryption.decrypt(each[0]), "".join(db.iterdump())
         )
     return set(re.findall(r"hush-\w+", dump))
 
@@ -103,8 +103,8 @@ def make_plain(sky):
     encryption.use_key((key := sky.home.path / "secret.key").read_text().strip())
     with closing(sqlite3.connect(sky.home.path / "state.db")) as db, db:
         db.execute("PRAGMA secure_delete=OFF")
-        db.create_function("unseal", 1, encryption.unseal)
-        db.execute("UPDATE clusters SET doc = unseal(doc)")
+        db.create_function("decrypt", 1, encryption.decrypt)
+        db.execute("UPDATE clusters SET doc = decrypt(doc)")
         db.execute("INSERT INTO settings VALUES ('old', ?)", ["hush-deleted " * 5000])
         db.execute("DELETE FROM settings WHERE key != 'installation'")
     key.unlink()

@@ -112,18 +112,20 @@ def test_what_an_earlier_release_kept_to_be_shown_loses_its_secrets(server):
     asyncio.run(old_secrets.hide(server.db))
     kept = server.db.run_now(lambda db: managed_rows.task_file(db, 1))
     assert kept == '[{"envs":{"HF_TOKEN_RO":"<redacted>","LR":"1"}}]'
-    assert [each.last_use for each in asyncio.run(usage.load(server.db, 0))] == ["train --token <redacted>"]
+    assert [each.last_use for each in asyncio.run(anext(usage.by_cluster(server.db, 0)))] == [
+        "train --token <redacted>"
+    ]
 
 
 def test_every_page_of_rows_gets_the_new_key(server, monkeypatch):
     monkeypatch.setattr(encryption, "_cipher", None)
     keys = [(name, number) for name in "ab" for number in range(120)]
     server.db.run_now(lambda db: [rows.add_job(db, c, Job(n, "me", 0), Payload(f"{c}{n}")) for c, n in keys])
-    server.db.run_now(lambda db: reencryption.adopt(db, "first", None))
-    server.db.run_now(lambda db: reencryption.adopt(db, "second", "first"))
+    server.db.run_now(lambda db: reencryption.use_key(db, "first", None))
+    server.db.run_now(lambda db: reencryption.use_key(db, "second", "first"))
     encryption.use_key("second")
     assert server.db.run_now(lambda db: [rows.payload(db, *key).setup for key in keys]) == [
         f"{name}{number}" for name, number in keys
     ]
     stored = server.db.run_now(lambda db: db.exec_driver_sql("SELECT payload FROM jobs").scalars().all())
-    assert all(each.startswith(encryption.MARK) for each in stored)
+    assert all(each.startswith(encryption.PREFIX) for each in stored)

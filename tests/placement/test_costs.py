@@ -31,7 +31,7 @@ def test_only_nodes_that_ran_in_the_period_are_charged(monkeypatch):
 
         def report(since):
             tally = costs.CostTally(since * HOUR, 11 * HOUR)
-            tally.add(asyncio.run(usage.load(db, since * HOUR)), "GONE")
+            tally.add(asyncio.run(anext(usage.by_cluster(db, since * HOUR))), "GONE")
             return tally.report()
 
         assert [report(since).total_cost for since in (0, 2, 6)] == [16, 12, 4]

@@ -66,7 +66,7 @@ def _use_pool_and_service(sky):
 
 
 def _add_team(sky):
-    """This seals the database too, with a key that serves nothing else. Returns a token."""
+    """This encrypts the database too, with a key that serves nothing else. Returns a token."""
     sky.run("api", "start", *DEPLOY)
     sky.run("users", "add", "alice", "--role", "viewer", "--no-token")
     return sky.json("tokens", "create", "kept", "--user", "alice", "--days", MAX_TOKEN_DAYS)["token"]
@@ -83,14 +83,14 @@ def _add_rows_of_other_back_ends(sky):
 
 
 def _dump(sky, top):
-    """A sealed value that names the folder could not be moved to another, so it is kept plain."""
+    """An encrypted value that names the folder could not be moved to another, so it is kept plain."""
 
     def movable(found):
-        plain = encryption.unseal(found[0])
+        plain = encryption.decrypt(found[0])
         return plain.replace("'", "''") if top in plain else found[0]
 
     with closing(sqlite3.connect(sky.home.path / "state.db")) as db:
-        return re.sub(rf"{encryption.MARK}[^']+", movable, "\n".join(db.iterdump())).encode()
+        return re.sub(rf"{encryption.PREFIX}[^']+", movable, "\n".join(db.iterdump())).encode()
 
 
 def _pack(sky, top, path, token):

@@ -55,7 +55,7 @@ def test_every_struct_near_storage_is_walked(package):
 
 def test_a_row_that_an_earlier_release_encrypted_still_opens():
     row = "sealed1:ysUPxJwI+YB9MBzl3QE1fds1CJK4FxJdHOmUgAJWnzU="
-    assert encryption.opens(row, "k" * 32) and not encryption.opens(row, "x" * 32)
+    assert encryption.can_decrypt(row, "k" * 32) and not encryption.can_decrypt(row, "x" * 32)
 
 
 def test_a_stored_log_still_reads_the_same(tmp_path):

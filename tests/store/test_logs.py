@@ -71,7 +71,7 @@ def test_each_line_belongs_to_one_source(writes):
 
 def test_tail_across_blocks(monkeypatch):
     monkeypatch.setattr(logs, "_READ_BYTES", 7)
-    monkeypatch.setattr(logs, "_LOOK_BACK_BYTES", 17)
+    monkeypatch.setattr(logs, "_SCAN_BYTES", 17)
 
     @seeded
     @given(output, st.integers(1, 12))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import import_module
@@ -65,11 +66,12 @@ class Providers:
     ) -> None:
         self.names = tuple(factories)
         self.installation = installation
-        self.wake: Callable[[str], None] = lambda _: None  # set by the reconciler
+        self.wake: Callable[[str], None] = lambda _: None  # set by the cluster controller
         self._factories = factories
         self.state_dir = state_dir
         self._is_guest = is_guest
         self._built: dict[str, Provider] = {}
+        self._building = threading.Lock()  # commands ask for providers on the database's thread too
 
     def __getitem__(self, name: str) -> Provider:
         if name not in self._built:
@@ -83,7 +85,9 @@ class Providers:
                     "with --infra."
                 )
             host = Host(self.installation, self.state_dir / name, lambda key: self.wake(key), self._is_guest)
-            self._built[name] = self._factories[name](host)
+            with self._building:
+                if name not in self._built:
+                    self._built[name] = self._factories[name](host)
         return self._built[name]
 
     def is_rented(self, name: str) -> bool:
@@ -97,5 +101,5 @@ class Providers:
             return False
 
     async def close(self) -> None:
-        for provider in self._built.values():
+        for provider in list(self._built.values()):
             await provider.close()

@@ -10,7 +10,7 @@ from msgspec import Struct
 from sqlalchemy import Connection, delete, insert, select, update
 
 from skyhop.spec.redaction import hide_in_message
-from skyhop.store.rows import decode_all, decode_first, encode
+from skyhop.store.rows import decode_all, decode_first, encode, save_named, save_setting
 from skyhop.store.tables import audit, settings, tokens, users
 from skyhop.wire.team import AuditRecord, Role
 
@@ -54,8 +54,7 @@ def all_users(db: Connection) -> list[User]:
 
 
 def save_user(db: Connection, row: User) -> None:
-    if not db.execute(update(users).where(users.c.name == row.name).values(doc=encode(row))).rowcount:
-        db.execute(insert(users).values(name=row.name, doc=encode(row)))
+    save_named(db, users, row.name, row)
 
 
 def token(db: Connection, hash: str) -> Token | None:
@@ -82,7 +81,7 @@ def save_token(db: Connection, row: Token) -> None:
 
 
 def remove_tokens(db: Connection, user_name: str, which: Callable[[Token], bool]) -> None:
-    """With the sessions that came from them."""
+    """Removes the chosen tokens, and the sessions that came from them."""
     found = find_tokens(db, user_name)
     going = {row.hash for row in found if which(row)}
     going |= {row.hash for row in found if row.parent in going}
@@ -118,12 +117,10 @@ def forget_audit(db: Connection, before: float) -> None:
 
 
 def preferred_workspaces(db: Connection) -> dict[str, str]:
-    """By user."""
+    """Each user's default workspace, by name."""
     found = db.execute(select(settings.c.key, settings.c.value).where(settings.c.key.startswith(_PREFERENCE)))
     return {key.removeprefix(_PREFERENCE): value for key, value in found}
 
 
 def prefer_workspace(db: Connection, user_name: str, workspace: str | None) -> None:
-    db.execute(delete(settings).where(settings.c.key == _PREFERENCE + user_name))
-    if workspace is not None:
-        db.execute(insert(settings).values(key=_PREFERENCE + user_name, value=workspace))
+    save_setting(db, _PREFERENCE + user_name, workspace)

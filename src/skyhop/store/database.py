@@ -28,7 +28,7 @@ _WAL_BYTES = 16 << 20  # what it shrinks back to after a large transaction
 
 
 class Database:
-    """Transactions run one at a time, so reading a row and writing it back cannot race."""
+    """Runs transactions one at a time, so reading a row and writing it back cannot race."""
 
     def __init__(self, engine: Engine, *, threaded: bool = True) -> None:
         """Without a thread, transactions run on the caller's: a simulation then repeats exactly."""
@@ -118,7 +118,7 @@ class Database:
         await self.scrub()
 
     async def _run_on_sqlite(self, statement: str) -> None:
-        """For what cannot run in a transaction."""
+        """Runs a statement that cannot be part of a transaction."""
 
         def execute() -> None:
             try:

@@ -1,6 +1,6 @@
 """Encryption at rest: a column of type `Encrypted` is text to the code and AES-256-GCM in the database.
 
-Every server has a key. Plain rows, which earlier releases stored, always open.
+Every server has a key. Plain rows, which earlier releases stored, can always be read.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 KEY_VARIABLE = "SKYHOP_ENCRYPTION_KEY"
-MARK = "sealed1:"  # no JSON starts so
+PREFIX = "sealed1:"  # no JSON starts so
 
 _NONCE_BYTES = 12
 _cipher: AESGCM | None = None
@@ -27,40 +27,40 @@ _old_cipher: AESGCM | None = None
 
 
 class Encrypted(TypeDecorator[str]):
-    """SQL cannot look inside one: filter on other columns."""
+    """A text column that is stored encrypted. SQL cannot look inside one, so filter on other columns."""
 
     impl = Text
     cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
-        return None if value is None else seal(value)
+        return None if value is None else encrypt(value)
 
     def process_result_value(self, value: str | None, dialect: Dialect) -> str | None:
-        return None if value is None else unseal(value)
+        return None if value is None else decrypt(value)
 
 
 def use_key(key: str | None, old_key: str | None = None) -> None:
-    """For the whole process. `old_key` only decrypts."""
+    """Sets the key for the whole process. `old_key` only decrypts."""
     global _cipher, _old_cipher
     _cipher, _old_cipher = _cipher_of(key), _cipher_of(old_key)
 
 
-def opens(stored: str, key: str | None) -> bool:
-    return not stored.startswith(MARK) or _decrypt(stored, _cipher_of(key)) is not None
+def can_decrypt(stored: str, key: str | None) -> bool:
+    return not stored.startswith(PREFIX) or _try_decrypt(stored, _cipher_of(key)) is not None
 
 
-def seal(text: str) -> str:
+def encrypt(text: str) -> str:
     if _cipher is None:
         return text
     nonce = os.urandom(_NONCE_BYTES)
-    return MARK + base64.b64encode(nonce + _cipher.encrypt(nonce, text.encode(), None)).decode()
+    return PREFIX + base64.b64encode(nonce + _cipher.encrypt(nonce, text.encode(), None)).decode()
 
 
-def unseal(stored: str) -> str:
-    if not stored.startswith(MARK):
+def decrypt(stored: str) -> str:
+    if not stored.startswith(PREFIX):
         return stored
     for cipher in (_cipher, _old_cipher):
-        if (text := _decrypt(stored, cipher)) is not None:
+        if (text := _try_decrypt(stored, cipher)) is not None:
             return text
     raise SkyhopError(
         "The database was encrypted with a key that this server does not have. "
@@ -69,7 +69,7 @@ def unseal(stored: str) -> str:
 
 
 def _cipher_of(key: str | None) -> AESGCM | None:
-    """The key is random text, not a password, so one hash is enough."""
+    """Derives the cipher with one hash, which is enough since the key is random text and no password."""
     if key is None:
         return None
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -77,11 +77,11 @@ def _cipher_of(key: str | None) -> AESGCM | None:
     return AESGCM(hashlib.sha256(key.encode()).digest())
 
 
-def _decrypt(stored: str, cipher: AESGCM | None) -> str | None:
+def _try_decrypt(stored: str, cipher: AESGCM | None) -> str | None:
     if cipher is not None:
         from cryptography.exceptions import InvalidTag
 
         with suppress(InvalidTag, ValueError):
-            raw = base64.b64decode(stored[len(MARK) :])
+            raw = base64.b64decode(stored[len(PREFIX) :])
             return cipher.decrypt(raw[:_NONCE_BYTES], raw[_NONCE_BYTES:], None).decode()
     return None

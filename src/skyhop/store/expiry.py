@@ -10,12 +10,12 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from functools import partial
 
 import msgspec
-from sqlalchemy import Connection, delete, false, func, insert, select
+from sqlalchemy import Connection, delete, false, func, select
 
 from skyhop.store import managed_rows, rows
 from skyhop.store.database import Database
 from skyhop.store.records import Cluster, Job
-from skyhop.store.tables import clusters, events, jobs, managed_jobs, requests, settings
+from skyhop.store.tables import clusters, events, jobs, managed_jobs, requests
 from skyhop.wire.requests import Event
 
 PAGE = 200
@@ -25,9 +25,8 @@ EVENTS_KEPT = 200  # of one subject, however old, so that `why` always has a sto
 
 def trimming_since(db: Connection, now: float) -> float:
     """When a server that trims live clusters' history first opened this database."""
-    found = db.scalar(select(settings.c.value).where(settings.c.key == "trimming_since"))
-    if found is None:
-        db.execute(insert(settings).values(key="trimming_since", value=repr(now)))
+    if (found := rows.setting(db, "trimming_since")) is None:
+        rows.save_setting(db, "trimming_since", repr(now))
     return float(found or now)
 
 
@@ -49,7 +48,7 @@ def ended_clusters(db: Connection, before: float) -> Sequence[str]:
 
 
 def forget_clusters(db: Connection, ids: Collection[str]) -> None:
-    """With all that is theirs."""
+    """Drops the clusters with their jobs, requests and events."""
     for column in (jobs.c.cluster_id, requests.c.subject, events.c.subject, clusters.c.id):
         db.execute(delete(column.table).where(column.in_(ids)))
 
@@ -59,8 +58,8 @@ def live_clusters(db: Connection, made_before: float) -> Sequence[str]:
     return db.scalars(select(clusters.c.id).where(is_wanted)).all()
 
 
-def sealed_jobs(db: Connection, cluster_id: str, after: int | None) -> list[Job]:
-    """In the order of their ids, without the first and the last, from which the next ids follow."""
+def finished_jobs(db: Connection, cluster_id: str, after: int | None) -> list[Job]:
+    """A page of them, by id. The first and the last are left out, since the next ids follow from them."""
     own = jobs.c.cluster_id == cluster_id
     first, last = (db.scalar(select(end(jobs.c.id)).where(own)) or 0 for end in (func.min, func.max))
     between = (jobs.c.id > (min(first, 0) if after is None else after)) & (jobs.c.id < last)
@@ -76,8 +75,7 @@ def job_ids_upto(db: Connection, cluster_id: str, last: int) -> Sequence[int]:
     return db.scalars(select(jobs.c.id).where(jobs.c.cluster_id == cluster_id, jobs.c.id <= last)).all()
 
 
-def long_stories(db: Connection) -> Sequence[str]:
-    """The subjects that have events to spare."""
+def subjects_with_spare_events(db: Connection) -> Sequence[str]:
     subjects = select(events.c.subject).group_by(events.c.subject)
     return db.scalars(subjects.having(func.count() > EVENTS_KEPT)).all()
 
@@ -93,7 +91,7 @@ def forget_events(db: Connection, subject: str, before: float) -> int:
 
 
 async def clusters_since(db: Database, ended_since: float, pause_s: float = 0) -> AsyncIterator[Cluster]:
-    """Those that have not ended, and then those that did so lately. One that ends meanwhile comes twice."""
+    """The live clusters, and then those that ended since that time. One that ends meanwhile comes twice."""
     for cluster in await db.run(rows.find_clusters):
         yield cluster
     after = (ended_since, "")
@@ -107,16 +105,15 @@ async def clusters_since(db: Database, ended_since: float, pause_s: float = 0) -
 
 def erased_until(db: Connection) -> float:
     """The clusters that ended before this time have lost their credentials."""
-    return float(db.scalar(select(settings.c.value).where(settings.c.key == _ERASED_UNTIL)) or 0)
+    return float(rows.setting(db, _ERASED_UNTIL) or 0)
 
 
-def note_erased_until(db: Connection, moment: float) -> None:
-    db.execute(delete(settings).where(settings.c.key == _ERASED_UNTIL))
-    db.execute(insert(settings).values(key=_ERASED_UNTIL, value=repr(moment)))
+def save_erased_until(db: Connection, moment: float) -> None:
+    rows.save_setting(db, _ERASED_UNTIL, repr(moment))
 
 
 def ended_after(ended_at: float, cluster_id: str, db: Connection) -> list[Cluster]:
-    """One page, in the order of their ends and ids."""
+    """The next page of ended clusters, in the order of their ends and ids."""
     columns = clusters.c
     later = (columns.ended_at >= ended_at) & ((columns.ended_at > ended_at) | (columns.id > cluster_id))
     query = select(columns.doc).where(later).order_by(columns.ended_at, columns.id)

@@ -71,7 +71,7 @@ class FileStore:
             return await self._complete(tree, manifest) if manifest else TreeStatus(known=False)
 
     async def add_manifest(self, encoded: bytes) -> TreeStatus:
-        tree, manifest = await asyncio.to_thread(_checked, encoded)
+        tree, manifest = await asyncio.to_thread(_decode_manifest, encoded)
         draft = self._scratch / secrets.token_hex(12)
         with self._writing(draft.name, tree):
             try:
@@ -90,7 +90,7 @@ class FileStore:
         writer = PackWriter(self._scratch, len(manifest.entries), sum(e.size for e in manifest.entries))
         with self._writing(writer.name, tree):
             try:
-                await _pour(chunks, writer)
+                await _write_stream(chunks, writer)
                 async with self._changing:
                     await self._index(writer.places)
                     await asyncio.to_thread(os.utime, self._trees / tree)
@@ -143,13 +143,13 @@ class FileStore:
         # Most of the reading happens while uploads go on. Only trees that came meanwhile hold them up.
         read: set[str] = set()
         needed: set[bytes] = set()
-        await asyncio.to_thread(self._mark, read, needed)
+        await asyncio.to_thread(self._mark_needed, read, needed)
         async with self._changing:
-            await asyncio.to_thread(self._mark, read, needed)
+            await asyncio.to_thread(self._mark_needed, read, needed)
             live = await self._drop_packs(needed)
         for pack in await asyncio.to_thread(packs.mostly_waste, self._packs, live):
             async with self._changing:
-                await asyncio.to_thread(self._mark, read, needed)
+                await asyncio.to_thread(self._mark_needed, read, needed)
                 await self._repack(pack, needed)
         self._may_have_waste = False
 
@@ -170,7 +170,7 @@ class FileStore:
         return live
 
     async def _repack(self, pack: str, needed: set[bytes]) -> None:
-        """Otherwise one file that never changes would keep all that were uploaded with it."""
+        """Rewrites a pack without its waste, or one file in use would keep all that were uploaded with it."""
         held = await self._db.run(partial(_blobs_in, pack))
         runs = [(pack, start, size) for hash, start, size in held if bytes.fromhex(hash) in needed]
         writer = PackWriter(self._scratch, len(runs), sum(size for _, _, size in runs))
@@ -205,7 +205,7 @@ class FileStore:
             await asyncio.to_thread(os.utime, self._trees / tree)
         except FileNotFoundError:
             return TreeStatus(known=False)
-        wanted = await asyncio.to_thread(_wanted, manifest)
+        wanted = await asyncio.to_thread(_contents, manifest)
         places = await self._locate(wanted)
         missing = []
         for hash, index in wanted.items():
@@ -226,7 +226,7 @@ class FileStore:
             await self._db.run(partial(_add_blobs, rows[at : at + _ROWS_PER_INSERT]))
 
     async def _locate(self, hashes: Iterable[str]) -> dict[str, Place]:
-        """In several transactions, so that a large tree does not hold up the rest of the server."""
+        """Finds the blobs in several transactions, so that a large tree does not hold up the server."""
         keys = sorted(hashes)  # The index is then read once, in order.
         places: dict[str, Place] = {}
         for at in range(0, len(keys), _KEYS_PER_QUERY):
@@ -241,7 +241,7 @@ class FileStore:
         return files.decode(encoded) if files.tree_id(encoded) == tree else None
 
     def _drop_files(self, dropped: set[str], stored: set[str], receiving: dict[str, str]) -> bool:
-        """Returns whether a manifest was among them."""
+        """Deletes dropped and abandoned files. Returns whether a manifest was among them."""
         abandoned, any_gone = time.time() - ABANDONED_AFTER_S, False
         for path in self._trees.iterdir():
             if path.name in stored or path.name in receiving.values():
@@ -255,7 +255,8 @@ class FileStore:
                     path.unlink()
         return any_gone
 
-    def _mark(self, read: set[str], needed: set[bytes]) -> None:
+    def _mark_needed(self, read: set[str], needed: set[bytes]) -> None:
+        """Adds to `needed` the contents of every tree that is not yet in `read`."""
         for tree in set(os.listdir(self._trees)) - read:
             if manifest := self._load(tree):
                 read.add(tree)
@@ -266,13 +267,13 @@ def _is_id(text: str) -> bool:
     return re.fullmatch("[0-9a-f]{64}", text) is not None
 
 
-def _checked(encoded: bytes) -> tuple[str, Manifest]:
+def _decode_manifest(encoded: bytes) -> tuple[str, Manifest]:
     manifest = files.decode(encoded)
     files.check(manifest)
     return files.tree_id(encoded), manifest
 
 
-def _wanted(manifest: Manifest) -> dict[str, int]:
+def _contents(manifest: Manifest) -> dict[str, int]:
     """Each content's hash, and the first entry that has it. An empty file needs no blob."""
     wanted: dict[str, int] = {}
     for index, entry in enumerate(manifest.entries):
@@ -287,7 +288,7 @@ def _wrong_size(path: bytes) -> InvalidTaskError:
     return InvalidTaskError(f"The list of files is not valid: '{files.show(path)}' has the wrong size.")
 
 
-async def _pour(chunks: AsyncIterable[bytes], writer: PackWriter) -> None:
+async def _write_stream(chunks: AsyncIterable[bytes], writer: PackWriter) -> None:
     pending: list[bytes] = []
     size = 0
     stream = aiter(chunks)
@@ -335,17 +336,19 @@ def _drop_trees(keep: set[str], unused_since: float, connection: Connection) -> 
 
 
 def _find_blobs(hashes: list[str], connection: Connection) -> dict[str, Place]:
-    query = f"SELECT hash, pack, start, size FROM blobs WHERE hash IN ({_marks(len(hashes), connection)})"
+    query = (
+        f"SELECT hash, pack, start, size FROM blobs WHERE hash IN ({_placeholders(len(hashes), connection)})"
+    )
     rows = connection.exec_driver_sql(query, tuple(hashes)).all()
     return {hash: (pack, start, size) for hash, pack, start, size in rows}
 
 
 def _add_blobs(rows: list[tuple[str, str, int, int]], connection: Connection) -> None:
-    query = f"INSERT INTO blobs (hash, pack, start, size) VALUES ({_marks(4, connection)})"
+    query = f"INSERT INTO blobs (hash, pack, start, size) VALUES ({_placeholders(4, connection)})"
     connection.exec_driver_sql(query, rows)
 
 
-def _marks(count: int, connection: Connection) -> str:
+def _placeholders(count: int, connection: Connection) -> str:
     return ",".join(["?" if connection.dialect.paramstyle == "qmark" else "%s"] * count)
 
 

@@ -34,32 +34,32 @@ class Term:
 
 
 @dataclass(frozen=True)
-class Standing:
+class LeaseState:
     term: Term
     expired: bool
     revision: str  # of the tables
 
 
 class Lease:
-    """Its calls block, and raise `psycopg.Error`. The next one then connects again."""
+    """Reads and writes the lease. Calls block, and after a `psycopg.Error` the next connects again."""
 
     def __init__(self, url: str) -> None:
         self._url = url
         self._connection: psycopg.Connection[Any] | None = None
 
-    def read(self) -> Standing:
-        ((*term, expired, revision),) = self._ask(
+    def read(self) -> LeaseState:
+        ((*term, expired, revision),) = self._query(
             f"SELECT epoch, holder, address, secret, expires_at < {_NOW}, version_num "
             "FROM lease, alembic_version"
         )
-        return Standing(Term(*term), expired, revision)
+        return LeaseState(Term(*term), expired, revision)
 
     def take(self, expired: Term, holder: str, address: str) -> Term | None:
-        """None if another replica was quicker, or the old leader has renewed."""
+        """Takes an expired lease. None if another replica was quicker, or the old leader has renewed."""
         # A leader that was paused in a transaction would keep its locks for as long as it sleeps.
-        self._ask(pg_connect.END_SESSIONS, expired.session_name)
+        self._query(pg_connect.END_SESSIONS, expired.session_name)
         term = Term(expired.epoch + 1, holder, address, secrets.token_hex(32))
-        taken = self._ask(
+        taken = self._query(
             "UPDATE lease SET epoch = %s, holder = %s, address = %s, secret = %s, last_commit = 0, "
             f"expires_at = {_NOW} + {DURATION_S} WHERE epoch = %s AND expires_at < {_NOW} RETURNING 1",
             *(term.epoch, term.holder, term.address, term.secret, expired.epoch),
@@ -68,11 +68,11 @@ class Lease:
 
     def renew(self, term: Term) -> bool:
         query = f"UPDATE lease SET expires_at = {_NOW} + {DURATION_S} WHERE epoch = %s AND holder = %s"
-        return bool(self._ask(f"{query} RETURNING 1", term.epoch, term.holder))
+        return bool(self._query(f"{query} RETURNING 1", term.epoch, term.holder))
 
     def release(self, holder: str) -> None:
-        """Only once the holder can no longer act."""
-        self._ask("UPDATE lease SET expires_at = 0 WHERE holder = %s RETURNING 1", holder)
+        """Ends the lease early. Call it only once the holder can no longer act."""
+        self._query("UPDATE lease SET expires_at = 0 WHERE holder = %s RETURNING 1", holder)
 
     def local_host(self) -> str:
         """This machine's address on the way to the database, which other replicas can most likely reach."""
@@ -89,7 +89,7 @@ class Lease:
             self._connection.autocommit = True
         return self._connection
 
-    def _ask(self, query: str, *values: object) -> list[Any]:
+    def _query(self, query: str, *values: object) -> list[Any]:
         try:
             return self._connected().execute(query, values).fetchall()
         except psycopg.Error:

@@ -152,7 +152,7 @@ class Mark(msgspec.Struct, omit_defaults=True):
         return at + self.extents[at].shown if at in self.extents else (*self.parts, self.size)[index + 1]
 
     def without(self, removed: Iterable[int]) -> Mark:
-        """After those parts went, from the beginning or from the middle."""
+        """The mark after those parts were removed, from the beginning or from the middle."""
         gone = set(removed)
         extents = {at: extent for at, extent in self.extents.items() if at not in gone}
         left_out = self.left_out + sum(self.extents[at].output for at in gone & self.extents.keys())
@@ -168,7 +168,7 @@ def part_path(path: Path, at: int) -> Path:
 
 
 def log_files(path: Path, mark: Mark) -> list[Path]:
-    """In the order in which they are safely written or removed: only the mark names the parts."""
+    """The parts and then the mark: the safe order to write or remove them, as only the mark names parts."""
     return [*(part_path(path, at) for at in mark.parts), path.with_suffix(".mark")]
 
 

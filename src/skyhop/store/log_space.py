@@ -66,7 +66,7 @@ class LogSpace:
             if disk.total and disk.free - more < min(_RESERVE_BYTES, disk.total * _RESERVE_SHARE):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    def note_failure(self, error: OSError) -> None:
+    def log_failure(self, error: OSError) -> None:
         """Warns once for a spell of failures, however long it lasts."""
         if time.monotonic() - self._failed_at > _WARN_AGAIN_AFTER_S:
             _log.warning(

@@ -27,7 +27,7 @@ from skyhop.store.log_space import Limit, LogLimits, LogSpace, stall_notice
 from skyhop.store.signals import Signals
 
 _READ_BYTES = 256 << 10
-_LOOK_BACK_BYTES = 32 << 20
+_SCAN_BYTES = 32 << 20
 _PART_BYTES = 256 << 20
 _PARTS_IN_LIMIT = 8
 _CHECKED_BYTES = 1024
@@ -106,7 +106,7 @@ class Log:
             self._write(name, prefix, line, len(line), None)
 
     def append(self, source: str, prefix: bytes, offset: int, data: bytes) -> None:
-        """Add what the source holds from `offset` on. Bytes seen before are dropped; a gap is owned up to.
+        """Add what the source holds from `offset` on. Bytes seen before are dropped; a line marks a gap.
 
         After an `OSError` it holds what `offset()` says, so the call can be repeated.
         """
@@ -127,7 +127,7 @@ class Log:
             await asyncio.to_thread(sync)
 
     def read(self, offset: int) -> bytes:
-        """Empty at the end, and where `seek` would move on."""
+        """Some text from `offset` on. It is empty at the end, and where `seek` would move on."""
         mark, (last_offset, last) = self._mark, self._last_read
         if not self.start <= offset < mark.size or offset in self.hole:
             return b""
@@ -164,7 +164,7 @@ class Log:
 
     def tail_offset(self, lines: int, *, within: int) -> int:
         """Where the last `lines` lines begin, but at most `within` bytes from the end."""
-        return self._look_back(lines, self.size - 1, within - 1)[0]
+        return self._scan_back(lines, self.size - 1, within - 1)[0]
 
     async def tail(self, lines: int) -> tuple[int, int]:
         """Where the last `lines` lines begin, and how many of them it lacks. That may be gigabytes back."""
@@ -172,11 +172,11 @@ class Log:
             return 0, lines
         start = self.size - 1  # a newline at the very end begins no line
         while start > self.start and lines:
-            start, lines = await asyncio.to_thread(self._look_back, lines, start, _LOOK_BACK_BYTES)
+            start, lines = await asyncio.to_thread(self._scan_back, lines, start, _SCAN_BYTES)
         return start, max(0, lines - 1)
 
-    def _look_back(self, lines: int, end: int, most_bytes: int) -> tuple[int, int]:
-        """Just after that many newlines before `end`, or else where it gave up, and how many were left."""
+    def _scan_back(self, lines: int, end: int, most_bytes: int) -> tuple[int, int]:
+        """The offset after that many newlines before `end`, or where it gave up; and how many were left."""
         floor = max(self.start, end - most_bytes)
         while end > floor:
             if end - 1 in (hole := self.hole):
@@ -252,7 +252,7 @@ class Log:
             self._cut_to_limit()
         except OSError as error:
             self.trouble = stall_notice(error)
-            self._space.note_failure(error)
+            self._space.log_failure(error)
             raise
         else:
             self.trouble = ""
@@ -287,12 +287,12 @@ class Log:
 
 
 def files_of(path: Path) -> list[Path]:
-    """All of the log whose mark or first part this is, as they are now."""
+    """The present files of the log whose mark or first part this is."""
     return log_files(path.with_suffix(".log"), load_mark(path.with_suffix(".log")))
 
 
 def _usage(paths: Iterable[Path]) -> Counter[str]:
-    """By user, of the logs with these marks."""
+    """The bytes that each user stores in the logs with these marks."""
     used: Counter[str] = Counter()
     for path in paths:
         mark = load_mark(path.with_suffix(".log"))
@@ -311,7 +311,7 @@ class LogStore:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def get(self, owner: str, name: str) -> Log:
-        """The log's growth is signalled under `subject(owner, name)`."""
+        """Opens the log. Its growth is signalled under `subject(owner, name)`."""
         subject = self.subject(owner, name)
         if (log := self._open.get(subject)) is None:
             path = self._root / owner / f"{name}.log"
@@ -367,7 +367,7 @@ class LogStore:
         return owner in self._followers
 
     def is_in_use(self, owner: str, name: str) -> bool:
-        """Something is reading or writing it."""
+        """Whether something is reading or writing the log."""
         return self.subject(owner, name) in self._open
 
     def owners_in_use(self) -> set[str]:
@@ -381,7 +381,8 @@ class LogStore:
                 shutil.rmtree(self._root / owner, ignore_errors=True)
             return freed
 
-        self._free(await asyncio.to_thread(remove_all))
+        freed = await asyncio.to_thread(remove_all)
+        self._space.used -= freed
 
     async def remove_some(self, owner: str, names: Iterable[str]) -> None:
         def remove_all() -> Counter[str]:
@@ -392,11 +393,9 @@ class LogStore:
                     path.unlink(missing_ok=True)
             return freed
 
-        self._free(await asyncio.to_thread(remove_all))
-
-    def _free(self, freed: Counter[str]) -> None:
+        freed = await asyncio.to_thread(remove_all)
         self._space.used -= freed
 
     async def shorten(self, before: float) -> int:
-        """Removes the old parts of running jobs' logs, and says of how many."""
+        """Removes the old parts of running jobs' logs, and returns how many logs had any."""
         return sum([await log.shorten(before) for log in list(self._open.values())])

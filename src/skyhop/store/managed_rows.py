@@ -23,7 +23,8 @@ from sqlalchemy import (
 from skyhop.store import writes
 from skyhop.store.managed import AdmittedTask, ManagedJob, Pool
 from skyhop.store.owner import OwnerRef
-from skyhop.store.rows import decode_all, decode_first, encode
+from skyhop.store.rows import decode_all, decode_first, encode, save_named
+from skyhop.store.service_rows import all_services
 from skyhop.store.tables import managed_jobs, pools, services
 from skyhop.wire.jobs import JobsQuery, ManagedJobStatus
 
@@ -71,12 +72,23 @@ def open_orders(db: Connection, containing: str = "") -> Iterator[tuple[int, Adm
             yield job_id, order
 
 
+def admitted_tasks(db: Connection, containing: str) -> Iterator[tuple[OwnerRef, AdmittedTask]]:
+    """The tasks that may yet run: of open jobs, of pools, and of every version of a service.
+
+    `containing` spares the decoding of the jobs whose JSON lacks that text.
+    """
+    yield from ((OwnerRef.job(job_id), task) for job_id, task in open_orders(db, containing))
+    yield from ((OwnerRef.pool(each.name), each.order) for each in all_pools(db))
+    for service in all_services(db):
+        yield from ((OwnerRef.service(service.name), version.order) for version in service.versions)
+
+
 def task_file(db: Connection, job_id: int) -> str | None:
     return db.execute(select(_jobs.task_file).where(_jobs.id == job_id)).scalar()
 
 
 def add_job(db: Connection, row: ManagedJob, spec: str, task_file: str | None = None) -> None:
-    """Gives the row its id."""
+    """Stores a new job, and gives the row its id."""
     values = {"name": row.name, "user_name": row.user, "pool": row.pool, "submitted_at": row.submitted_at}
     key = db.execute(
         _ADD, {**values, "status": "PENDING", "doc": encode(row), "spec": spec, "task_file": task_file}
@@ -106,7 +118,7 @@ def find_jobs(
 def find_job_ids(
     db: Connection, query: JobsQuery, user: str, *, barred: Collection[str] | None
 ) -> Sequence[int]:
-    """Of what `find_jobs` finds, for a listing that reads it a page at a time."""
+    """The ids of what `find_jobs` finds, for a listing that reads it a page at a time."""
     ids = select(_jobs.id).where(*_filters(query, user, barred)).order_by(_jobs.id.desc())
     return db.scalars(ids.offset(query.offset).limit(query.limit)).all()
 
@@ -119,7 +131,7 @@ def jobs_with_ids(db: Connection, ids: Collection[int]) -> list[ManagedJob]:
 def count_jobs(
     db: Connection, query: JobsQuery, user: str, *, barred: Collection[str] | None = ()
 ) -> dict[str, int]:
-    """By status."""
+    """How many jobs match, by status."""
     counted = select(_jobs.status, func.count()).where(*_filters(query, user, barred)).group_by(_jobs.status)
     return {status: count for status, count in db.execute(counted)}  # noqa: C416
 
@@ -176,8 +188,7 @@ def all_pools(db: Connection) -> list[Pool]:
 
 
 def save_pool(db: Connection, row: Pool) -> None:
-    if not db.execute(update(pools).where(pools.c.name == row.name).values(doc=encode(row))).rowcount:
-        db.execute(insert(pools).values(name=row.name, doc=encode(row)))
+    save_named(db, pools, row.name, row)
     writes.record(db, "pool", row.name)
 
 

@@ -8,13 +8,13 @@ from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
-from sqlalchemy import Column, Connection, insert, select, update
+from sqlalchemy import Column, Connection, select, update
 
 from skyhop.spec import task_display
 from skyhop.spec.redaction import hide_in_message, hide_in_stored_command
 from skyhop.store.database import Database
-from skyhop.store.rows import encode
-from skyhop.store.tables import events, managed_jobs, settings, usage
+from skyhop.store.rows import encode, save_setting, setting
+from skyhop.store.tables import events, managed_jobs, usage
 
 _DONE = "old_secrets_hidden"
 _PAGE = 100
@@ -22,8 +22,8 @@ _PAUSE_S = 0.01  # between pages, so that no command is held up
 
 
 async def hide(db: Database) -> None:
-    """Once for a database. It is safe to repeat, so a crash only starts it again."""
-    if await db.run(lambda connection: connection.scalar(select(settings).where(settings.c.key == _DONE))):
+    """Redacts the rows, once for a database. It is safe to repeat, so a crash only starts it again."""
+    if await db.run(partial(setting, key=_DONE)):
         return
     for column, change in (
         (managed_jobs.c.task_file, lru_cache(maxsize=1)(_hide_in_task_file)),  # a sweep's jobs share one
@@ -33,7 +33,7 @@ async def hide(db: Database) -> None:
         after = 0
         while after := await db.run(partial(_change_page, column, change, after)):
             await asyncio.sleep(_PAUSE_S)
-    await db.run(lambda connection: connection.execute(insert(settings).values(key=_DONE, value="yes")))
+    await db.run(partial(save_setting, key=_DONE, value="yes"))
 
 
 def _change_page(column: Column[Any], change: Callable[[str], str], after: int, db: Connection) -> int:

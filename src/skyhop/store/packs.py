@@ -6,7 +6,7 @@ import hashlib
 import os
 import secrets
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -59,12 +59,12 @@ class PackWriter:
                 return
             self.places.setdefault(self._hasher.hexdigest(), self._place)
             if self._file is not self._shared:
-                _seal(self._file)
+                _sync_and_close(self._file)
             self._file = None
 
     def finish(self) -> None:
         if self._shared:
-            _seal(self._shared)
+            _sync_and_close(self._shared)
 
     def discard(self) -> None:
         """Remove what is still in the scratch folder."""
@@ -118,7 +118,7 @@ def mostly_waste(folder: Path, live_bytes: Mapping[str, int]) -> list[str]:
 
 
 def copy(folder: Path, places: Sequence[Place], writer: PackWriter) -> None:
-    """For small blobs, each of which is read whole."""
+    """Feeds those blobs to `writer`. Each is read whole, so they must be small."""
     for place in places:
         writer.feed(SIZE.pack(place[2]) + read(folder, [place])[0])
     writer.finish()
@@ -127,7 +127,7 @@ def copy(folder: Path, places: Sequence[Place], writer: PackWriter) -> None:
 def write(draft: Path, data: bytes) -> None:
     with open(draft, "xb") as file:
         file.write(data)
-        _seal(file)
+        _sync_and_close(file)
 
 
 def publish(moves: Sequence[tuple[Path, Path]]) -> None:
@@ -135,13 +135,14 @@ def publish(moves: Sequence[tuple[Path, Path]]) -> None:
     for draft, target in moves:
         draft.replace(target)
     if moves:
-        with ExitStack() as stack:
-            fd = os.open(moves[0][1].parent, os.O_RDONLY)
-            stack.callback(os.close, fd)
-            os.fsync(fd)
+        folder = os.open(moves[0][1].parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
-def _seal(file: BinaryIO) -> None:
+def _sync_and_close(file: BinaryIO) -> None:
     file.flush()
     os.fsync(file.fileno())
     file.close()

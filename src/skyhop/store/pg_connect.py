@@ -62,7 +62,7 @@ def parse(url: str) -> dict[str, Any]:
     )
 
 
-class _Watched(psycopg.Connection[Any]):
+class _WatchedConnection(psycopg.Connection[Any]):
     """Breaks when a reply is overdue and the database is not working on it.
 
     TCP's keepalive does not notice a stuck proxy, which answers it.
@@ -74,7 +74,7 @@ class _Watched(psycopg.Connection[Any]):
         return super().wait(self._watching(gen), *args, **options)
 
     def _watching(self, gen: PQGen[T]) -> PQGen[T]:
-        """psycopg resumes it with what the socket is ready for, and with nothing several times a second."""
+        """Times a wait. psycopg resumes it with the socket's state, or with none several times a second."""
         quiet_since, misses = time.monotonic(), 0
         try:
             wanted = next(gen)
@@ -95,19 +95,19 @@ class _Watched(psycopg.Connection[Any]):
 
 def _is_working(url: str, name: str) -> bool:
     try:
-        with _dial(url, "skyhop check") as other:
+        with _open(url, "skyhop check") as other:
             return other.execute(_IS_WORKING, (name,)).fetchone() is not None
     except (psycopg.Error, OSError) as error:
         # With no room for this connection, here or there, nothing is known against the other one.
         return bool(exhausted_resource(error) or _NO_ROOM.search(str(error)))
 
 
-def _dial(url: str, name: str) -> _Watched:
-    return _Watched.connect(**{**_DEFAULTS, **parse(url), "application_name": name})
+def _open(url: str, name: str) -> _WatchedConnection:
+    return _WatchedConnection.connect(**{**_DEFAULTS, **parse(url), "application_name": name})
 
 
 def connect(url: str, name: str, **settings: str) -> psycopg.Connection[Any]:
-    connection = _dial(url, name)
+    connection = _open(url, name)
     connection.is_working = partial(_is_working, url, name)
     for setting, value in settings.items():
         connection.execute("SELECT set_config(%s, %s, false)", (setting, value))
@@ -127,8 +127,10 @@ def is_outage(error: BaseException | None) -> bool:
 
 def is_refusal(error: BaseException | None) -> bool:
     """Whether the database answered, and waiting will not change the answer."""
-    said = str(error)
-    return not is_outage(error) or (("FATAL" in said or "fe_sendauth" in said) and not _PASSING.search(said))
+    message = str(error)
+    return not is_outage(error) or (
+        ("FATAL" in message or "fe_sendauth" in message) and not _PASSING.search(message)
+    )
 
 
 def describe(error: BaseException | None) -> str:

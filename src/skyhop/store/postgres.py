@@ -51,7 +51,7 @@ def engine(url: str, name: str = "skyhop") -> Engine:
 
 
 def exclude_others(connection: Connection) -> None:
-    """Until the transaction ends. For making the tables, when there is no lease to hold yet."""
+    """Locks other replicas out until the transaction ends, to make the tables before there is a lease."""
     connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_SET_UP_LOCK})")
 
 

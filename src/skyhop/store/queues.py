@@ -30,13 +30,13 @@ _NOT_SUBMISSIONS = select(requests.c.doc).where(
 
 
 def some_open_jobs(db: Connection, cluster_id: str, ids: Collection[int]) -> list[Job]:
-    """Those with these ids, and those that only copy files. Oldest first."""
+    """The open jobs with these ids, and those that only copy files. Oldest first."""
     numbered = decode_all(db, Job, _NUMBERED, key=cluster_id, ids=[each for each in ids if each > 0])
     return sorted(numbered + decode_all(db, Job, _UNLISTED, key=cluster_id), key=lambda job: job.id)
 
 
 def next_open_ids(db: Connection, cluster_id: str, after: int, count: int) -> Sequence[int]:
-    """They need not be close together: a restore skips many ids."""
+    """The ids of the next open jobs. They need not be close together, since a restore skips many."""
     return db.scalars(_NEXT_IDS, {"key": cluster_id, "after": after, "count": count}).all()
 
 
@@ -48,12 +48,12 @@ def open_submissions(db: Connection, of_jobs: Collection[Job]) -> list[Request]:
 
 
 def other_open_requests(db: Connection, cluster_id: str) -> list[Request]:
-    """All but launches and execs."""
+    """The open requests, but for launches and execs."""
     return decode_all(db, Request, _NOT_SUBMISSIONS, key=cluster_id)
 
 
 def named_or_latest_jobs(db: Connection, cluster_id: str, ids: Collection[int]) -> list[Job]:
-    """Those with these ids, and with none the latest."""
+    """The jobs with these ids. With no ids, the latest job."""
     query = select(jobs.c.doc).where(jobs.c.cluster_id == cluster_id, jobs.c.id > 0)
     if not ids:
         return decode_all(db, Job, query.order_by(jobs.c.id.desc()).limit(1))

@@ -4,35 +4,24 @@ from __future__ import annotations
 
 from typing import Any
 
-from sqlalchemy import (
-    Column,
-    Connection,
-    Text,
-    bindparam,
-    delete,
-    insert,
-    select,
-    tuple_,
-    type_coerce,
-    update,
-)
+from sqlalchemy import Column, Connection, Text, bindparam, select, tuple_, type_coerce, update
 
 from skyhop.store import encryption
-from skyhop.store.tables import metadata, settings
+from skyhop.store.rows import save_setting, setting
+from skyhop.store.tables import metadata
 
-_PROOF = "sealed"  # a known text, encrypted as the rows are
+_KEY_CHECK = "sealed"  # a known text, encrypted as the rows are
 _COMPACTED = "compacted"  # the file has been rewritten since the rows were encrypted
 _PAGE = 100
 
 
-def proof(db: Connection) -> str | None:
-    """What tells whether a key is this database's. None if it has never had one."""
-    found: str | None = db.scalar(select(settings.c.value).where(settings.c.key == _PROOF))
-    return found
+def key_check(db: Connection) -> str | None:
+    """An encrypted text that tells whether a key is this database's. None if it has never had one."""
+    return setting(db, _KEY_CHECK)
 
 
-def adopt(db: Connection, key: str, old_key: str | None) -> None:
-    """Puts `key` in use. `old_key` opens the rows now, and is None if they are plain."""
+def use_key(db: Connection, key: str, old_key: str | None) -> None:
+    """Encrypts all rows with `key`, unless that is their `old_key`, which is None for plain rows."""
     if key == old_key:
         encryption.use_key(key)
         return
@@ -41,22 +30,21 @@ def adopt(db: Connection, key: str, old_key: str | None) -> None:
         for column in table.columns:
             if isinstance(column.type, encryption.Encrypted):
                 _rewrite(db, column)
-    db.execute(delete(settings).where(settings.c.key.in_([_PROOF, _COMPACTED])))
-    db.execute(insert(settings).values(key=_PROOF, value=encryption.seal(_PROOF)))
+    save_setting(db, _COMPACTED, None)
+    save_setting(db, _KEY_CHECK, encryption.encrypt(_KEY_CHECK))
 
 
-def has_remains(db: Connection) -> bool:
-    """Whether unused parts of the file may still hold rows as they were before `adopt`."""
-    return db.scalar(select(settings.c.value).where(settings.c.key == _COMPACTED)) is None
+def needs_compaction(db: Connection) -> bool:
+    """Whether unused parts of the file may still hold rows as they were before `use_key`."""
+    return setting(db, _COMPACTED) is None
 
 
-def note_no_remains(db: Connection) -> None:
-    db.execute(delete(settings).where(settings.c.key == _COMPACTED))
-    db.execute(insert(settings).values(key=_COMPACTED, value="yes"))
+def save_compacted(db: Connection) -> None:
+    save_setting(db, _COMPACTED, "yes")
 
 
 def _rewrite(db: Connection, column: Column[Any]) -> None:
-    """The column's type decrypts each value as it is read, and encrypts it as it is written."""
+    """Reads and writes back every value, which the column's type thereby decrypts and encrypts."""
     keys = list(column.table.primary_key)
     names = [f"key_{key.name}" for key in keys]
     first = select(column, *keys).where(type_coerce(column, Text).is_not(None)).order_by(*keys).limit(_PAGE)

@@ -11,7 +11,9 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Executable,
+    Table,
     bindparam,
+    delete,
     func,
     insert,
     select,
@@ -31,7 +33,7 @@ PAGE = 500  # rows of a long listing that one transaction reads
 
 # With `= true`, which an index can serve.
 _IS_OPEN = jobs.c.open == true()
-# Built once, because every pass of the reconciler runs them.
+# Built once, because every pass of the cluster controller runs them.
 _CLUSTER = select(clusters.c.doc).where(clusters.c.id == bindparam("key"))
 _OPEN_JOBS = select(jobs.c.doc).where(jobs.c.cluster_id == bindparam("key"), _IS_OPEN)
 _OPEN_REQUESTS = select(requests.c.doc).where(requests.c.subject == bindparam("key"), requests.c.open)
@@ -57,13 +59,29 @@ def decode_first(db: Connection, kind: type[T], query: Executable, **values: Any
     return next(iter(decode_all(db, kind, query, **values)), None)
 
 
+def save_named(db: Connection, table: Table, name: str, row: object) -> None:
+    """Adds or replaces a row of a table that holds only a name and a document."""
+    if not db.execute(update(table).where(table.c.name == name).values(doc=encode(row))).rowcount:
+        db.execute(insert(table).values(name=name, doc=encode(row)))
+
+
+def setting(db: Connection, key: str) -> str | None:
+    found: str | None = db.scalar(select(settings.c.value).where(settings.c.key == key))
+    return found
+
+
+def save_setting(db: Connection, key: str, value: str | None) -> None:
+    """None removes it."""
+    db.execute(delete(settings).where(settings.c.key == key))
+    if value is not None:
+        db.execute(insert(settings).values(key=key, value=value))
+
+
 def installation(db: Connection) -> str:
     """The id on everything that this database's server creates."""
-    found = db.execute(select(settings.c.value).where(settings.c.key == "installation")).scalar()
-    if found is None:
-        found = secrets.token_hex(8)
-        db.execute(insert(settings).values(key="installation", value=found))
-    return str(found)
+    if (found := setting(db, "installation")) is None:
+        save_setting(db, "installation", found := secrets.token_hex(8))
+    return found
 
 
 def cluster(db: Connection, cluster_id: str) -> Cluster | None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import Connection, delete, select
 
 from skyhop.store import writes
 from skyhop.store.managed import AdmittedTask
 from skyhop.store.owner import OwnerRef
-from skyhop.store.rows import add_events, decode_all, decode_first, encode
+from skyhop.store.rows import add_events, decode_all, decode_first, save_named
 from skyhop.store.services import Service
 from skyhop.store.tables import events, services
 from skyhop.wire.requests import Event
@@ -37,13 +37,12 @@ def orders(db: Connection) -> list[tuple[str, AdmittedTask]]:
 
 
 def save(db: Connection, row: Service) -> None:
-    if not db.execute(update(services).where(services.c.name == row.name).values(doc=encode(row))).rowcount:
-        db.execute(insert(services).values(name=row.name, doc=encode(row)))
+    save_named(db, services, row.name, row)
     writes.record(db, "service", row.name)
 
 
 def tell(db: Connection, name: str, messages: Collection[str], now: float) -> None:
-    """Adds to its events. A service may live for years, so only the latest are kept."""
+    """Adds to the service's events. A service may live for years, so only the latest are kept."""
     if messages:
         add_events(db, subject(name), [Event(now, "info", message) for message in messages])
         own = events.c.subject == subject(name)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 
 class Signal:
-    """Remembers a change that came while its owner was reading, so none is missed."""
+    """One waiter's signal. It remembers a change that came during a read, so none is missed."""
 
     def __init__(self) -> None:
         self._event = asyncio.Event()
@@ -23,7 +23,7 @@ class Signal:
         return changed
 
     async def wait(self, timeout_s: float | None = None) -> bool:
-        """False if the time ran out first."""
+        """Waits for a change. False if the time ran out first."""
         try:
             async with asyncio.timeout(timeout_s):
                 await self._event.wait()

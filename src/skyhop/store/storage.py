@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from msgspec import Struct
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import Connection, delete, select
 
 from skyhop.spec.buckets import Bucket
 from skyhop.store import writes
-from skyhop.store.rows import decode_all, decode_first, encode
+from skyhop.store.rows import decode_all, decode_first, save_named
 from skyhop.store.tables import storage
 from skyhop.wire.storage import StorageStatus
 
@@ -38,8 +38,7 @@ def find(db: Connection) -> list[NamedStorage]:
 
 
 def save(db: Connection, row: NamedStorage) -> None:
-    if not db.execute(update(storage).where(storage.c.name == row.name).values(doc=encode(row))).rowcount:
-        db.execute(insert(storage), {"name": row.name, "doc": encode(row)})
+    save_named(db, storage, row.name, row)
     writes.record(db, "storage", row.name)
 
 

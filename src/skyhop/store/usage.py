@@ -54,7 +54,7 @@ def end(db: Connection, cluster_id: str, at: float) -> None:
 
 
 async def by_cluster(db: Database, moment: float) -> AsyncIterator[list[Interval]]:
-    """Those that are open or ended after `moment`, each cluster's oldest first. It is read in pages."""
+    """Each cluster's intervals that are open or ended after `moment`, oldest first, read in pages."""
     after, pending = ("", 0), list[Interval]()
     while page := await db.run(partial(_page, moment, *after)):
         after = (page[-1][1].cluster_id, page[-1][0])
@@ -65,10 +65,6 @@ async def by_cluster(db: Database, moment: float) -> AsyncIterator[list[Interval
             pending.append(interval)
     if pending:
         yield pending
-
-
-async def load(db: Database, moment: float) -> list[Interval]:
-    return [interval async for intervals in by_cluster(db, moment) for interval in intervals]
 
 
 def _page(moment: float, cluster_id: str, key: int, db: Connection) -> list[tuple[int, Interval]]:

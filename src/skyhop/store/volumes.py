@@ -36,7 +36,7 @@ class NamedVolume(Struct, omit_defaults=True):
 
 
 def subject(name: str) -> str:
-    """What a volume's requests, events and signals go by."""
+    """The subject of a volume's requests, events and signals."""
     return f"volume/{name}"
 
 
@@ -63,6 +63,6 @@ def remove(db: Connection, name: str) -> None:
 
 
 def forget_events(db: Connection) -> None:
-    """Drops those that no request is left to show."""
+    """Drops the events of volumes that have no request left to show them."""
     unasked = events.c.subject.not_in(select(requests.c.subject))
     db.execute(delete(events).where(events.c.subject.startswith(subject("")), unasked))

@@ -1,7 +1,7 @@
 """`gc`: finds what this installation has in the back ends that no record needs, and removes it.
 
 The back ends are read first and the records after. Whatever a launch has made was recorded before it was
-made, and a generation that was given up never comes back.
+made, and a generation that was abandoned never comes back.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ from skyhop.spec.infra import format_infra, parse_infra
 from skyhop.spec.types import Amount, ResourceSpec
 from skyhop.store import rows, volumes
 from skyhop.store.expiry import clusters_since
+from skyhop.store.records import Cluster
 from skyhop.wire.placement import GcReport, Stray
 
 SEARCH_LIMIT_S = 120
@@ -66,7 +67,7 @@ class _Found:
         key = [self.provider, thing.region, thing.kind, thing.name, thing.cluster_id, thing.generation]
         return hashlib.sha256(msgspec.json.encode(key)).hexdigest()[:16]
 
-    def stray(self, reason: str) -> Stray:
+    def describe(self, reason: str) -> Stray:
         thing = self.thing
         infra = format_infra(self.provider, thing.region)
         return Stray(self.id, infra, thing.kind, thing.name, reason, holds_data=thing.volume is not None)
@@ -80,19 +81,19 @@ async def collect(
     dry_run: bool,
     only: Collection[str] | None = None,
 ) -> GcReport:
-    search = _Search(deps)
-    places = search.places(access, infra, await _known_places(deps, access))
-    await asyncio.gather(*map(search.look, places))
-    found = [each for each in search.found.values() if only is None or each.id in only]
+    finder = _Finder(deps)
+    places = finder.places(access, infra, await _known_places(deps, access))
+    await asyncio.gather(*map(finder.search, places))
+    found = [each for each in finder.found.values() if only is None or each.id in only]
     reasons = await deps.db.run(partial(_reasons, [each.thing for each in found]))
-    strays = [(each, each.stray(why)) for each, why in zip(found, reasons, strict=True) if why]
+    orphans = [(each, each.describe(why)) for each, why in zip(found, reasons, strict=True) if why]
     if not dry_run:
-        turns = asyncio.Semaphore(_AT_ONCE)
+        slots = asyncio.Semaphore(_AT_ONCE)
         # Data cannot be brought back, so it goes only when it is asked for by its id.
-        doomed = [(each, stray) for each, stray in strays if only is not None or not stray.holds_data]
-        await asyncio.gather(*(_remove(deps, each, stray, turns) for each, stray in doomed))
-    listed = sorted((stray for _, stray in strays), key=lambda it: (it.infra, it.reason, it.kind, it.name))
-    return GcReport(listed, sorted(search.searched), list(dict.fromkeys(search.problems)))
+        to_remove = [(each, orphan) for each, orphan in orphans if only is not None or not orphan.holds_data]
+        await asyncio.gather(*(_remove(deps, each, orphan, slots) for each, orphan in to_remove))
+    listed = sorted((orphan for _, orphan in orphans), key=lambda it: (it.infra, it.reason, it.kind, it.name))
+    return GcReport(listed, sorted(finder.searched), list(dict.fromkeys(finder.problems)))
 
 
 async def _known_places(deps: Dependencies, caller: Access) -> Iterable[_Place]:
@@ -107,7 +108,7 @@ async def _known_places(deps: Dependencies, caller: Access) -> Iterable[_Place]:
 
 
 @dataclass
-class _Search:
+class _Finder:
     deps: Dependencies
     found: dict[str, _Found] = field(default_factory=dict)
     searched: set[str] = field(default_factory=set)
@@ -116,7 +117,7 @@ class _Search:
     def places(self, access: Access, infra: str | None, known: Iterable[_Place]) -> list[_Place]:
         cloud, region, _ = parse_infra(infra or "")
         places: dict[_Key, _Place] = {}
-        for place in (*known, *self._set_up(access, cloud, region)):
+        for place in (*known, *self._configured_places(access, cloud, region)):
             if cloud in (None, place.provider) and region in (None, place.region):
                 places.setdefault(place.key, place)
         return [
@@ -126,7 +127,7 @@ class _Search:
             if not (where and self.deps.providers.is_rented(name) and (name, None, account) in places)
         ]
 
-    def _set_up(self, access: Access, cloud: str | None, region: str | None) -> Iterator[_Place]:
+    def _configured_places(self, access: Access, cloud: str | None, region: str | None) -> Iterator[_Place]:
         providers = self.deps.providers
         allowed = [name.lower() for name in access.config.get("allowed_clouds", providers.names)]
         for name in [cloud] if cloud else providers.names:
@@ -139,7 +140,7 @@ class _Search:
                 if cloud:
                     raise
 
-    async def look(self, place: _Place) -> None:
+    async def search(self, place: _Place) -> None:
         where = format_infra(place.provider, place.region)
         try:
             async with asyncio.timeout(SEARCH_LIMIT_S):
@@ -160,14 +161,14 @@ class _Search:
             has = await provider.belongings(place.access, place.region)
             self.problems += [f"{name}: {problem}" for problem in has.problems]
             return [_Found(name, it, partial(provider.remove, place.access, it)) for it in has.found]
-        if (plan := place.plan or await self._probe(provider, place)) is None:
+        if (plan := place.plan or await self._probe_plan(provider, place)) is None:
             return []
         return [
             _Found(name, _nodes(owned, place.region), partial(provider.delete, plan, owned))
             for owned in await provider.list(plan)
         ]
 
-    async def _probe(self, provider: Provider, place: _Place) -> ClusterPlan | None:
+    async def _probe_plan(self, provider: Provider, place: _Place) -> ClusterPlan | None:
         """A plan that is never carried out, since `list` takes one to say where to look."""
         tiny = ResourceSpec(cpus=Amount(0.001, at_least=True), memory=Amount(0.001, at_least=True))
         choices = rank([tiny], await provider.offers(place.access, place.region), ordered=False).choices
@@ -183,8 +184,15 @@ def _nodes(owned: Owned, region: str | None) -> Belonging:
     )
 
 
+def is_abandoned(cluster: Cluster, generation: int) -> bool:
+    """Whether the cluster has given that generation up, and its controller is done with removing it."""
+    return generation < cluster.generation and all(
+        plan.generation != generation for plan in cluster.plans_to_delete
+    )
+
+
 def _reasons(things: Iterable[Belonging], db: Connection) -> list[str | None]:
-    """For each, why it is a stray, or None if it is not."""
+    """For each, why it is an orphan, or None if it is not."""
     kept_volumes = {row.volume.name_on_backend for row in volumes.find(db)}
 
     def reason(thing: Belonging) -> str | None:
@@ -197,28 +205,26 @@ def _reasons(things: Iterable[Belonging], db: Connection) -> list[str | None]:
             return "Its cluster has no record."
         if cluster.ended_at is not None:
             return f"Cluster {cluster.name} is gone."
-        # The reconciler is still removing its discards.
-        needed = min([cluster.generation, *(plan.generation for plan in cluster.plans_to_delete)])
-        if thing.generation is None or thing.generation >= needed:
-            return None
-        return f"Cluster {cluster.name} has moved on."
+        if thing.generation is not None and is_abandoned(cluster, thing.generation):
+            return f"Cluster {cluster.name} has moved on."
+        return None
 
     return list(map(reason, things))
 
 
-async def _remove(deps: Dependencies, found: _Found, stray: Stray, turns: asyncio.Semaphore) -> None:
-    """All go at once, and one that is held, such as a disk by its instance, is asked about again."""
+async def _remove(deps: Dependencies, found: _Found, orphan: Stray, slots: asyncio.Semaphore) -> None:
+    """Removes one orphan. All go at once, so one that is held, as a disk by its instance, is retried."""
     tries, obstacle = 0, f"It is still there after {REMOVAL_LIMIT_S} s. Run `skyhop gc` again."
     try:
         async with asyncio.timeout(REMOVAL_LIMIT_S):
             while True:
                 try:
-                    async with turns:
+                    async with slots:
                         # A volume that is made again under its old name takes its old disk back.
                         if not any(await deps.db.run(partial(_reasons, [found.thing]))):
                             raise SkyhopError("It has come into use again, and is kept.")
                         if await found.remove():
-                            stray.status = "REMOVED"
+                            orphan.status = "REMOVED"
                             return
                 except Unreachable:
                     if tries > 3:
@@ -226,4 +232,4 @@ async def _remove(deps: Dependencies, found: _Found, stray: Stray, turns: asynci
                 tries += 1
                 await asyncio.sleep(_REMOVAL_RETRY.delay_s(tries))
     except (TimeoutError, SkyhopError) as error:
-        stray.status, stray.reason = "FAILED", str(error) or obstacle
+        orphan.status, orphan.reason = "FAILED", str(error) or obstacle

@@ -37,7 +37,7 @@ _NODES_LIMIT_S = 300
 
 @dataclass(frozen=True)
 class Periods:
-    """In seconds."""
+    """How long each kind of record is kept, in seconds."""
 
     logs: float = 30 * _DAY_S
     events: float = 30 * _DAY_S
@@ -47,7 +47,7 @@ class Periods:
     def of(cls, config: Mapping[str, Any]) -> Periods:
         def read(key: str, default_s: float) -> float:
             hours: float = get_nested(config, ("api_server", key), default_s / _HOUR_S)
-            # For a while, a cluster's row tells where to look for strays, and a request's absorbs a retry.
+            # For a while, a cluster's row tells where to sweep, and a request's absorbs a retry.
             return max(hours, 1) * _HOUR_S if hours >= 0 else math.inf
 
         logs = read("logs_retention_hours", cls.logs)
@@ -68,8 +68,8 @@ class Retention:
         in_use = await deps.db.run(_attempts_in_use)
         gone = {
             "clusters": await self._forget_clusters(now - periods.logs, in_use),
-            "managed jobs": await self._drain(expiry.forget_managed_jobs, now - periods.logs),
-            "requests": await self._drain(expiry.forget_requests, now - periods.requests),
+            "managed jobs": await self._forget_all(expiry.forget_managed_jobs, now - periods.logs),
+            "requests": await self._forget_all(expiry.forget_requests, now - periods.requests),
             "jobs of live clusters": 0,
             "events": 0,
         }
@@ -81,15 +81,15 @@ class Retention:
             ):
                 gone["jobs of live clusters"] += await self._trim(cluster_id, now - periods.logs, in_use)
         if trimming_s > periods.events:
-            for subject in await deps.db.run(expiry.long_stories):
-                gone["events"] += await self._drain(expiry.forget_events, subject, now - periods.events)
+            for subject in await deps.db.run(expiry.subjects_with_spare_events):
+                gone["events"] += await self._forget_all(expiry.forget_events, subject, now - periods.events)
         await deps.db.run(volumes.forget_events)
         await old_secrets.hide(deps.db)
-        if told := ", ".join(f"{kind}: {count}" for kind, count in gone.items() if count):
-            _log.info("Removed, as past their retention: %s", told)
+        if summary := ", ".join(f"{kind}: {count}" for kind, count in gone.items() if count):
+            _log.info("Removed, as past their retention: %s", summary)
         await deps.files.collect(await deps.db.run(_trees_in_use), now - _UPLOADS_S)
 
-    async def _drain(self, forget: Callable[..., int], *args: object) -> int:
+    async def _forget_all(self, forget: Callable[..., int], *args: object) -> int:
         total = 0
         while count := await self._deps.db.run(lambda db: forget(db, *args)):
             total += count
@@ -110,7 +110,7 @@ class Retention:
         """Drops a live cluster's jobs that ended before then."""
         deps, after = self._deps, None
         gone: list[int] = []
-        while page := await deps.db.run(partial(expiry.sealed_jobs, cluster_id=cluster_id, after=after)):
+        while page := await deps.db.run(partial(expiry.finished_jobs, cluster_id=cluster_id, after=after)):
             old = [
                 job.id
                 for job in page
@@ -130,7 +130,7 @@ class Retention:
         return len(gone)
 
     async def _trim_nodes(self, cluster_id: str, last: int) -> None:
-        """A node that is away now catches up the next time that a job is dropped."""
+        """Removes the jobs' folders from the nodes. One that is away catches up when the next is dropped."""
         deps = self._deps
         cluster, kept = await deps.db.run(
             lambda db: (rows.cluster(db, cluster_id), expiry.job_ids_upto(db, cluster_id, last))
@@ -154,7 +154,7 @@ async def scrub(db: Database) -> None:
 
 
 def _attempts_in_use(db: Connection) -> set[tuple[str, int]]:
-    """A reconciler that found one of these missing would take it for lost, and run it again."""
+    """The jobs that a controller refers to. It would take a missing one for lost, and run it again."""
     return {(attempt.cluster_id, attempt.job_id) for attempt in _attempts(db) if attempt}
 
 
@@ -169,14 +169,9 @@ def _attempts(db: Connection) -> Iterator[Attempt | None]:
 
 
 def _trees_in_use(db: Connection) -> set[str]:
-    orders = [order for _, order in managed_rows.open_orders(db, '"tree":')]
-    orders += [pool.order for pool in managed_rows.all_pools(db)]
-    orders += [order for _, order in service_rows.orders(db)]
+    tasks = managed_rows.admitted_tasks(db, '"tree":')
+    uploads = {upload.tree for _, task in tasks for upload in task.uploads.values()}
     # By what was last copied into a workdir, the next sync tells a job's files from its own.
     copies = (copy for cluster in rows.find_clusters(db) for copy in cluster.copies)
     in_workdirs = {copy.tree for copy in copies if REMOTE_WORKDIR.removeprefix("~") in copy.destination}
-    return (
-        rows.trees_in_use(db)
-        | in_workdirs
-        | {upload.tree for order in orders for upload in order.uploads.values()}
-    )
+    return rows.trees_in_use(db) | in_workdirs | uploads

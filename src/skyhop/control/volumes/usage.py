@@ -9,7 +9,8 @@ from sqlalchemy import Connection
 
 from skyhop.spec.errors import VolumeNotFoundError
 from skyhop.spec.types import VolumeSpec
-from skyhop.store import managed_rows, rows, service_rows, volumes
+from skyhop.store import managed_rows, rows, volumes
+from skyhop.store.owner import OwnerKind
 from skyhop.store.records import Cluster
 from skyhop.store.volumes import NamedVolume
 
@@ -38,10 +39,11 @@ def describe_holder(cluster: Cluster) -> str:
 
 def workloads(db: Connection, name: str) -> list[str]:
     """Jobs, pools and services that will need the volume, whether or not they have a cluster now."""
-    tasks = [(f"managed job {id_}", task) for id_, task in managed_rows.open_orders(db, rows.encode(name))]
-    tasks += [(f"pool {pool.name}", pool.order) for pool in managed_rows.all_pools(db)]
-    tasks += [(f"service {service}", task) for service, task in service_rows.orders(db)]
-    users = (who for who, task in tasks for mount in task.volumes if mount.volume and mount.spec.name == name)
+    users = (
+        f"managed {owner.label}" if owner.kind == OwnerKind.JOB else owner.label
+        for owner, task in managed_rows.admitted_tasks(db, rows.encode(name))
+        if any(mount.volume and mount.spec.name == name for mount in task.volumes)
+    )
     return list(dict.fromkeys(users))
 
 

@@ -39,11 +39,11 @@ def find(home: Home) -> str | None:
     return in_variable() or in_file(home)
 
 
-def opening(sealed: str, home: Home) -> str | None:
+def opening(encrypted: str, home: Home) -> str | None:
     """Which of this server's keys opens that text. The file is not read if the variable's does."""
-    if (key := in_variable()) and encryption.opens(sealed, key):
+    if (key := in_variable()) and encryption.can_decrypt(encrypted, key):
         return key
-    return key if (key := in_file(home)) and encryption.opens(sealed, key) else None
+    return key if (key := in_file(home)) and encryption.can_decrypt(encrypted, key) else None
 
 
 def make(folder: Path) -> str:
@@ -67,7 +67,7 @@ async def unlock(home: Home, db: Database) -> None:
     Only the server that holds the lock or the lease calls it, before anything reads a row.
     """
     old_key = None
-    if (proof := await db.run(reencryption.proof)) and not (old_key := opening(proof, home)):
+    if (proof := await db.run(reencryption.key_check)) and not (old_key := opening(proof, home)):
         raise SkyhopError(
             "The database was encrypted with a key that this server does not have. Put its key back as "
             f"{home.path / FILE_NAME}, or set {encryption.KEY_VARIABLE} to it. If it is lost for good, run "
@@ -77,8 +77,8 @@ async def unlock(home: Home, db: Database) -> None:
     key = find(home) or make(home.path)
 
     def adopt(connection: Connection) -> bool:
-        reencryption.adopt(connection, key, old_key)
-        return reencryption.has_remains(connection)
+        reencryption.use_key(connection, key, old_key)
+        return reencryption.needs_compaction(connection)
 
     if await db.run(adopt):
         try:
@@ -86,7 +86,7 @@ async def unlock(home: Home, db: Database) -> None:
         except SkyhopError as error:
             _log.warning("%s Its file may hold unencrypted secrets until a later start succeeds.", error)
         else:
-            await db.run(reencryption.note_no_remains)
+            await db.run(reencryption.save_compacted)
 
 
 def _checked(key: str, source: str) -> str:

@@ -20,5 +20,5 @@ class Header(msgspec.Struct, frozen=True):
     created_at: float
     installation: str
     counters: dict[str, int]
-    key_check: str  # some text, sealed as the rows are
+    key_check: str  # some text, encrypted as the rows are
     key: str = ""  # of a personal server that made it itself, and whose user may not know of it

@@ -73,7 +73,7 @@ def key_test(source: IO[bytes]) -> Callable[[str | None], bool]:
 
 
 def _opens(header: Header, key: str | None) -> bool:
-    return bool(header.key) or encryption.opens(header.key_check, key)
+    return bool(header.key) or encryption.can_decrypt(header.key_check, key)
 
 
 def _unread_config(restored: Path) -> str:
@@ -167,7 +167,7 @@ def _unpack(source: IO[bytes], home: Home, db: Connection, stage: Path) -> Heade
         loader.finish(header.counters)
         migrate(db)
         # The folder's own key stays, because what the restore moves aside needs it.
-        reencryption.adopt(db, keys.find(home) or keys.make(stage / "home"), old_key)
+        reencryption.use_key(db, keys.find(home) or keys.make(stage / "home"), old_key)
         _skip_job_ids(db)
     return header
 
@@ -195,10 +195,10 @@ def _check_version(header: Header) -> None:
 
 def _key_of(header: Header, home: Home) -> str | None:
     """The key that opens the backup's rows, or None if they are plain."""
-    if encryption.opens(header.key_check, None):
+    if encryption.can_decrypt(header.key_check, None):
         return None
     key = header.key or keys.opening(header.key_check, home)
-    if not key or not encryption.opens(header.key_check, key):
+    if not key or not encryption.can_decrypt(header.key_check, key):
         raise SkyhopError(
             f"The backup's secrets are encrypted, and their key is not here. "
             f"Set {encryption.KEY_VARIABLE} as "

@@ -39,7 +39,7 @@ def write_rows(spool: IO[bytes], db: Connection, *, key: str = "") -> Header:
         created_at=time.time(),
         installation=rows.installation(db),
         counters=dump.counters(db),
-        key_check=encryption.seal("skyhop"),
+        key_check=encryption.encrypt("skyhop"),
         key=key,
     )
     spool.seek(0)  # a transaction may be run again
