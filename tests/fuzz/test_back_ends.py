@@ -19,6 +19,7 @@ from skyhop.providers.slurm.folder import AllocationFolder
 from skyhop.providers.vm.api import Mark
 from skyhop.spec.errors import SkyhopError, Unreachable
 from tests.fuzz.junk import ROUNDS, mangled, spoiled, tally
+from tests.providers.test_error_text import NODE_IS_DOWN
 
 SLURM = b"""
 --skyhop--
@@ -98,7 +99,7 @@ OUTPUTS = {
     "host's node": (b"i.c.1.0 u running 1000 512 0,1 text", lambda data: read_line(_text(data))),
     "mounts": (b"root=/r\nhome=/h\nfuse\nslot.1=/d\nidentity.s3\n", buckets.BucketSupport.read),
     "machine's name": (b"skyhop-abc123-0123abcd-1-0", lambda data: Mark.parse(_text(data))),
-    "refusal": (json.dumps(STATUS).encode(), lambda data: ApiStatus.read(403, data).error("c")),
+    "refusal": (json.dumps(STATUS).encode(), lambda data: ApiStatus.read(403, data).to_error("c")),
     "s3": (LISTING, _listing(Objects)),
     "azure": (BLOBS, _listing(Blobs)),
 }
@@ -136,7 +137,7 @@ def test_the_frames_of_a_kubernetes_exec(dice):
             streams.ExecStream(_Frames(frames), "p", None),
             streams.PortForward(_Frames(frames), "p", None, 80),
         )
-        await asyncio.gather(process._pump, tunnel._pump)
+        await asyncio.gather(process._reader, tunnel._reader)
         assert isinstance(await process.wait(), int)
         assert await process.read() == b"".join(frame[1:] for frame in frames if frame[:1] == b"\x01")
 
@@ -167,3 +168,14 @@ def test_an_exec_whose_status_makes_no_sense_has_no_exit_code(status):
 
     with pytest.raises(Unreachable, match="Cannot run a command in pod p"):
         asyncio.run(wait())
+
+
+def test_an_exec_on_a_node_that_is_down_gives_the_cause_and_not_the_script():
+    status = json.dumps({"status": "Failure", "reason": "InternalError", "message": NODE_IS_DOWN}).encode()
+
+    async def wait():
+        await streams.ExecStream(_Frames([b"\x03" + status]), "p", None).wait()
+
+    with pytest.raises(Unreachable) as raised:
+        asyncio.run(wait())
+    assert str(raised.value) == "Cannot run a command in pod p: its node does not answer (no route to host)."

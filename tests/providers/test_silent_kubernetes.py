@@ -74,16 +74,17 @@ async def test_a_silent_watch_resumes_without_an_error_or_a_list(client, server,
         client,
         NODES,
         {},
-        keep=lambda item: item,
+        transform=lambda item: item,
         on_change=lambda item, _: seen.append(item["metadata"]["name"]),
         on_health=lambda: health.append(watch.error),
     )
     server.objects["nodes"] = []
-    await watch.current()
+    running = asyncio.create_task(watch.run())
+    await watch.wait_synced()
     relay.silence()
     server.objects["nodes"] = [{"metadata": {"name": "late", "resourceVersion": "2"}}]
     await holds(lambda: seen == ["late"])
-    watch.task.cancel()
+    running.cancel()
     assert not health
     assert sum("limit" in request.query for request in server.requests) == 1
 

@@ -100,7 +100,7 @@ async def test_a_silent_context_is_remembered_and_holds_up_no_other(mocked, serv
         assert (result.status, result.regions) == ("enabled", ("live",))
         assert (result.findings[0].region, result.findings[0].blocking) == ("dead", True)
 
-        monkeypatch.setattr(api.KubeApi, "_attempt", None)  # it must not even try
+        monkeypatch.setattr(api.KubeApi, "_send_once", None)  # it must not even try
         with pytest.raises(Unreachable, match="no answer in time"):
             await mocked.provider.offers(access, "dead")
 

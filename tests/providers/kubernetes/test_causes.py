@@ -7,9 +7,10 @@ import pytest
 from skyhop.providers.base import Phase
 from skyhop.providers.kubernetes.kube_nodes import KubeNode
 from skyhop.providers.kubernetes.pod.diagnosis import PendingTimeouts, PodEvent, diagnose
+from skyhop.wire.reasons import ReasonCode
 from tests.providers.kubernetes.stand_ins import node
 
-LIMITS = PendingTimeouts(10, 100, hopeful=False)
+LIMITS = PendingTimeouts(10, 100, may_wait=False)
 
 
 def pod(state=None, *, on="n1", **status):
@@ -36,7 +37,7 @@ FAILED_PULL = PodEvent("Failed", 'Failed to pull image "img:1": dial tcp: i/o ti
 
 
 @pytest.mark.parametrize(
-    ("subject", "events", "phase", "said", "patience_s"),
+    ("subject", "events", "phase", "said", "timeout_s"),
     [
         (pod(RUNS), [], Phase.PENDING, "Starting on node n1", 3600),
         (pod() | {"status": {}}, [], Phase.PENDING, "Starting on node n1", 120),
@@ -157,19 +158,19 @@ FAILED_PULL = PodEvent("Failed", 'Failed to pull image "img:1": dial tcp: i/o ti
         ),
     ],
 )
-def test_states(subject, events, phase, said, patience_s):
+def test_states(subject, events, phase, said, timeout_s):
     cause = diagnose(subject, events, LIMITS)
-    assert (cause.phase, cause.patience_s) == (phase, patience_s)
-    assert said in cause.text
+    assert (cause.phase, cause.timeout_s) == (phase, timeout_s)
+    assert said in cause.message
 
 
 def test_a_clean_exit_is_no_oom_kill_though_a_job_had_one():
-    assert diagnose(pod({"terminated": {"exitCode": 0, "reason": "OOMKilled"}}), [], LIMITS).text == ""
+    assert diagnose(pod({"terminated": {"exitCode": 0, "reason": "OOMKilled"}}), [], LIMITS).message == ""
 
 
 def test_the_reason_does_not_change_with_the_count_of_nodes():
     messages = (f"{n} Insufficient cpu, {9 - n} node(s) were unschedulable" for n in (2, 7))
-    assert len({diagnose(unschedulable(message), [], LIMITS).text for message in messages}) == 1
+    assert len({diagnose(unschedulable(message), [], LIMITS).message for message in messages}) == 1
 
 
 def test_free_room_counts_only_nodes_that_would_take_the_pod():
@@ -177,7 +178,7 @@ def test_free_room_counts_only_nodes_that_would_take_the_pod():
     machines = [KubeNode.read(item) for item in (node("a"), tainted, node("c", ready=False, cpu="64"))]
     subject = unschedulable("1 Insufficient cpu")
     said = [
-        diagnose(subject, [], LIMITS, room).text
+        diagnose(subject, [], LIMITS, room).message
         for room in ((machines, {"a": {"cpu": 6.5}}), (machines, None), (None, None))
     ]
     assert said == [
@@ -189,5 +190,36 @@ def test_free_room_counts_only_nodes_that_would_take_the_pod():
 
 def test_a_pod_that_was_just_admitted_waits_for_the_scheduler():
     stale = {"type": "PodScheduled", "reason": "SchedulingGated", "message": "Scheduling is blocked"}
-    cause = diagnose(pod(on=None, conditions=[stale]), (), PendingTimeouts(10, 10, hopeful=True))
-    assert cause.text == "Waiting for the scheduler."
+    cause = diagnose(pod(on=None, conditions=[stale]), (), PendingTimeouts(10, 10, may_wait=True))
+    assert cause.message == "Waiting for the scheduler."
+
+
+def test_a_wait_for_gpus_does_not_mention_the_nodes_without_them():
+    clauses = (
+        "1 Insufficient nvidia.com/gpu, 7 node(s) didn't match Pod's node affinity/selector, "
+        "1 node(s) had untolerated taint {node-role.kubernetes.io/control-plane: }"
+    )
+    assert diagnose(unschedulable(clauses), [], LIMITS).message == "Too little GPU: asked for 0."
+
+
+def disrupted(reason):
+    target = {"type": "DisruptionTarget", "status": "True", "reason": reason, "message": "m"}
+    return pod({"terminated": {"exitCode": 143}}, conditions=[target])
+
+
+@pytest.mark.parametrize(
+    ("subject", "code", "has_hint"),
+    [
+        (pulling("manifest unknown"), ReasonCode.IMAGE_PULL_FAILED, True),
+        (unschedulable("9 Insufficient cpu"), ReasonCode.WAITING_FOR_CAPACITY, True),
+        (unschedulable("9 node(s) had untolerated taint {a: b}"), ReasonCode.UNSCHEDULABLE, True),
+        (pod({"terminated": {"exitCode": 137, "reason": "OOMKilled"}}), ReasonCode.OUT_OF_MEMORY, True),
+        (pod(phase="Failed", reason="Evicted", message="Low on memory."), ReasonCode.EVICTED, False),
+        (disrupted("EvictionByEvictionAPI"), ReasonCode.EVICTED, False),
+        (disrupted("PreemptionByScheduler"), ReasonCode.PREEMPTED, False),
+        (pod(phase="Unknown"), ReasonCode.NODE_UNREACHABLE, False),
+    ],
+)
+def test_reason_codes(subject, code, has_hint):
+    found = diagnose(subject, [], LIMITS)
+    assert (found.code, bool(found.hint)) == (code, has_hint)

@@ -148,7 +148,7 @@ async def test_what_can_never_start(bench, kube, pod_config, said):
 
 
 async def test_pull_that_fails_on_the_network_gets_time(bench, monkeypatch):
-    monkeypatch.setattr(diagnosis, "PULL_PATIENCE_S", 2)
+    monkeypatch.setattr(diagnosis, "PULL_TIMEOUT_S", 2)
     plan = await plan_for(bench, resources={"image_id": "docker:localhost:1/absent:1"})
     await bench.provider.ensure(plan, [0])
     waiting = (await bench.until(plan, lambda nodes: "Cannot pull" in nodes[0].reason))[0]
@@ -226,7 +226,7 @@ async def test_eviction_by_the_kubelet(bench, kube):
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 async def test_lost_node_is_silent_and_its_pod_can_be_deleted(bench, kube, monkeypatch):
-    monkeypatch.setattr(manifest, "GRACE_S", 2)
+    monkeypatch.setattr(manifest, "NODE_GRACE_S", 2)
     lab = Path(__file__).parents[3] / "lab" / "kube-lab"
     plan = await plan_for(bench, kube.access(pod_config={"spec": {"nodeName": "node2"}}))
     await bench.running(plan)

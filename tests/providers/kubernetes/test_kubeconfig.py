@@ -126,11 +126,11 @@ async def test_plugin_runs_once_for_many_and_again_on_expiry(tmp_path, monkeypat
     user = login(
         tmp_path, script, env=[{"name": "RUNS", "value": f"{tmp_path}/runs"}], provideClusterInfo=True
     )
-    held = await asyncio.gather(*(user.credentials() for _ in range(10)))
+    held = await asyncio.gather(*(user.get() for _ in range(10)))
     assert held[9].headers == (("Authorization", "Bearer t"),)
     assert json.loads((tmp_path / "runs").read_text())["spec"]["cluster"]["server"] == URL
     monkeypatch.setattr(credentials.time, "time", expiry.timestamp)
-    await user.credentials()
+    await user.get()
     assert len((tmp_path / "runs").read_text().splitlines()) == 2
 
 
@@ -144,13 +144,13 @@ async def test_plugin_runs_once_for_many_and_again_on_expiry(tmp_path, monkeypat
 )
 async def test_plugin_failures(tmp_path, script, plugin, said):
     with pytest.raises(AccessDenied, match=said):
-        await login(tmp_path, script, **plugin).credentials()
+        await login(tmp_path, script, **plugin).get()
 
 
 async def test_plugin_that_hangs(tmp_path, monkeypatch):
     monkeypatch.setattr(credentials, "PLUGIN_TIMEOUT_S", 0.1)
     with pytest.raises(Unreachable, match="run it in a terminal"):
-        await login(tmp_path, "sleep 600").credentials()
+        await login(tmp_path, "sleep 600").get()
 
 
 def self_signed():

@@ -17,21 +17,22 @@ async def test_the_rest_of_a_long_list_is_put_off_but_not_lost(bench, kube, monk
 
     for name in "abc":
         make(name)
-    connection, _ = bench.provider._place(await plan_for(bench, kube.access()))
+    connection, _ = bench.provider._connect(await plan_for(bench, kube.access()))
     monkeypatch.setattr(api, "PAGE_SIZE", 2)
     changes = asyncio.Queue()
-    mirror = Informer(
+    informer = Informer(
         connection.api,
         f"/api/v1/namespaces/{kube.name}/configmaps",
         {"labelSelector": "a=b"},
-        keep=lambda item: item,
+        transform=lambda item: item,
         on_change=lambda item, present: changes.put_nowait((item["metadata"]["name"], present)),
-        put_off_s=0.5,
+        defer_pages_s=0.5,
     )
+    running = asyncio.create_task(informer.run())
     try:
         assert [await changes.get() for _ in "ab"] == [("a", True), ("b", True)]
         assert changes.empty()
         make("d")
         assert {await changes.get() for _ in "cd"} == {("c", True), ("d", True)}
     finally:
-        mirror.task.cancel()
+        running.cancel()

@@ -11,7 +11,7 @@ from skyhop.providers import base, inventory
 from skyhop.providers.kubernetes import gpus, ownership
 from skyhop.providers.kubernetes.client.objects import literal
 from skyhop.providers.kubernetes.pod import manifest
-from skyhop.providers.kubernetes.settings import settings_for
+from skyhop.providers.kubernetes.resolved_config import KubePlan
 from skyhop.spec.errors import InvalidRequest
 from tests.providers.kubernetes.plans import NON_ROOT, ephemeral, main, plan_for
 from tests.providers.kubernetes.stand_ins import node
@@ -164,7 +164,7 @@ async def test_queues_priorities_and_limits(mocked, server):
 )
 async def test_time_to_schedule(mocked, server, config, seconds):
     plan = await plan_for(mocked, server.access(**config), nodes=11)
-    assert manifest.limits_for(plan, settings_for(plan.access, "mock")).scheduling_s == seconds
+    assert manifest.pending_timeouts(KubePlan(plan)).scheduling_s == seconds
 
 
 @pytest.mark.parametrize(

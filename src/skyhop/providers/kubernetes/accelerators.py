@@ -87,7 +87,7 @@ SCHEMES = (
 
 
 class AcceleratorLabel(NamedTuple):
-    name: str
+    name: str  # canonical
     key: str
     value: str
 
@@ -100,7 +100,7 @@ def read_labels(labels: Mapping[str, str]) -> AcceleratorLabel | None:
 
 
 def resource_keys(env: Mapping[str, str]) -> tuple[str, ...]:
-    """A node's accelerators are counted by the first of these that it has."""
+    """The extended resources that count accelerators. A node is read by the first that it has."""
     custom = env.get("CUSTOM_GPU_RESOURCE_KEY")
     return (*((custom,) if custom else (AMD, NVIDIA)), TPU, NEURON)
 
@@ -135,7 +135,7 @@ def _guess_tpu(name: str, count: int) -> AcceleratorRequest:
 def guess_request(
     name: str | None, count: int, autoscaler: str | None, env: Mapping[str, str]
 ) -> AcceleratorRequest:
-    """For nodes that cannot be seen: by the autoscaler's scheme, or else by all of them.
+    """The request for nodes that cannot be listed: by the autoscaler's label scheme, or else by all.
 
     Raises ValueError for a TPU slice that spans hosts.
     """
@@ -152,12 +152,12 @@ def guess_request(
             scheme.autoscaler != "karpenter" or scheme.key.endswith("accelerator-name") == (made_by == "AWS")
         )
     }
-    return AcceleratorRequest(NEURON if made_by == "AWS" else gpu_key, gather_labels(labels.items()))
+    return AcceleratorRequest(NEURON if made_by == "AWS" else gpu_key, merge_labels(labels.items()))
 
 
-def gather_labels(pairs: Iterable[tuple[str, Iterable[str]]]) -> dict[str, list[str]]:
-    gathered: dict[str, set[str]] = {}
+def merge_labels(pairs: Iterable[tuple[str, Iterable[str]]]) -> dict[str, list[str]]:
+    merged: dict[str, set[str]] = {}
     for key, values in pairs:
         for value in values:
-            gathered.setdefault(key, set()).add(value.replace(" ", "-"))
-    return {key: sorted(values) for key, values in sorted(gathered.items())}
+            merged.setdefault(key, set()).add(value.replace(" ", "-"))
+    return {key: sorted(values) for key, values in sorted(merged.items())}

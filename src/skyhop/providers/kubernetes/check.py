@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import shlex
 
+from skyhop.common.tasks import gather_all
 from skyhop.placement.plan import Access
 from skyhop.providers.kubernetes import ports, rbac
 from skyhop.providers.kubernetes.client import kubeconfig
 from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import NAMESPACE
-from skyhop.providers.kubernetes.connections import KubeConnection, KubeConnections, together
+from skyhop.providers.kubernetes.connections import KubeConnection, KubeConnections
 from skyhop.providers.kubernetes.pod import identity
 from skyhop.providers.kubernetes.settings import (
     KubeSettings,
@@ -51,46 +52,39 @@ def _no_context(access: Access, config: kubeconfig.Kubeconfig) -> Finding:
 
 
 def _as_finding(error: SkyhopError, *, blocking: bool = True) -> Finding:
-    """Errors end with their remedy."""
-    problem, stop, fix = str(error).rpartition(". ")
-    return Finding(f"{problem}." if stop else fix, fix if stop else "Fix that, and check again.", blocking)
+    return Finding(error.message, error.hint or "Fix that, and check again.", blocking)
 
 
 async def _check_context(connections: KubeConnections, access: Access, name: str) -> list[Finding]:
     try:
         settings = settings_for(access, name)
-        connection = connections.to(access, name)
+        connection = connections.for_context(access, name)
         api = connection.api
         namespace = settings.namespace or api.context.namespace
-        api.forgive()
+        api.clear_unreachable()
         await api.ping()
-        parts = await together(
-            [
-                _check_rights(api, namespace, settings),
-                _check_namespace(api, namespace),
-                _check_nodes(connection, access, settings),
-                _check_ingress(api, settings),
-            ]
-        )
+        checks = [_check_rights(api, namespace, settings), _check_namespace(api, namespace)]
+        checks += [_check_nodes(connection, access, settings), _check_ingress(api, settings)]
+        parts = await gather_all(checks)
     except SkyhopError as error:
         return [_as_finding(error)]
     return [finding for part in parts for finding in part]
 
 
-def _is_wanted(feature: rbac.Feature, settings: KubeSettings) -> bool:
+def _is_configured(feature: rbac.Feature, settings: KubeSettings) -> bool:
     return {
         "ports": settings.ports == "loadbalancer",
         "ingress": settings.ports == "ingress",
-        "identity": identity.makes_account(settings) or identity.uploads_kubeconfig(settings),
+        "identity": identity.creates_account(settings) or identity.uploads_kubeconfig(settings),
     }.get(feature.option or "", True)
 
 
 async def _check_rights(api: KubeApi, namespace: str, settings: KubeSettings) -> list[Finding]:
-    features = [feature for feature in rbac.FEATURES if _is_wanted(feature, settings)]
+    features = [feature for feature in rbac.FEATURES if _is_configured(feature, settings)]
     asked = [
         (feature, right, verb) for feature in features for right in feature.rights for verb in right.verbs
     ]
-    answers = await together(rbac.may(api, namespace, right, verb) for _, right, verb in asked)
+    answers = await gather_all(rbac.is_allowed(api, namespace, right, verb) for _, right, verb in asked)
     lacking: dict[rbac.Feature, dict[rbac.Right, list[str]]] = {}
     for (feature, right, verb), allowed in zip(asked, answers, strict=True):
         if not allowed:
@@ -98,11 +92,11 @@ async def _check_rights(api: KubeApi, namespace: str, settings: KubeSettings) ->
     findings = []
     for feature, missing in lacking.items():
         listed = "; ".join(
-            f"{', '.join(verbs)} on {right.resource}{' (cluster-wide)' * right.cluster_wide}"
+            f"{', '.join(verbs)} on {right.resource}{' (cluster-wide)' if right.cluster_wide else ''}"
             for right, verbs in missing.items()
         )
         command = f"skyhop k8s rbac --namespace {shlex.quote(namespace)}" + (
-            f" --{feature.option}" * bool(feature.option)
+            f" --{feature.option}" if feature.option else ""
         )
         findings.append(
             Finding(
@@ -125,24 +119,20 @@ async def _check_namespace(api: KubeApi, namespace: str) -> list[Finding]:
 
 
 async def _check_nodes(connection: KubeConnection, access: Access, settings: KubeSettings) -> list[Finding]:
-    connection.machines.expire()
-    machines = await connection.machines.get()
-    if machines is None:
+    connection.nodes.expire()
+    nodes = await connection.nodes.get()
+    if nodes is None:
         return []
-    allowed = [machine for machine in machines if machine.allowed_by(settings.allowed_nodes)]
+    allowed = [node for node in nodes if node.allowed_by(settings.allowed_nodes)]
     findings = []
-    if not settings.autoscaler and not any(machine.usable for machine in allowed):
+    if not settings.autoscaler and not any(node.usable for node in allowed):
         fix = "Check the nodes and kubernetes.allowed_nodes, or set kubernetes.autoscaler if there is one."
         findings.append(Finding("No node is ready to take pods.", fix, blocking=False))
-    unnamed = [m.name for m in allowed if m.resource(access.env) and not m.marking]
-    unserved = [m.name for m in allowed if m.marking and m.usable and not m.resource(access.env)]
+    unnamed = [m.name for m in allowed if m.resource(access.env) and not m.accelerator_label]
+    unserved = [m.name for m in allowed if m.accelerator_label and m.usable and not m.resource(access.env)]
     for names, problem, fix in (
         (unnamed, "have GPUs, but no label that names them", "Run `skyhop gpus label`."),
-        (
-            unserved,
-            "are labelled with an accelerator, but offer none",
-            "Install its maker's device plugin there.",
-        ),
+        (unserved, "are labelled with an accelerator, but offer none", "Install its device plugin there."),
     ):
         if names:
             shown = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

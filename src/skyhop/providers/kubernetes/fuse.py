@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from skyhop.node.boot import script
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.providers.buckets import Absence, Exchange
+from skyhop.providers.error_text import extract_cause
 from skyhop.providers.kubernetes import ownership
 from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import (
@@ -34,11 +35,11 @@ REVISION = 1
 _REVISION_KEY = "skyhop/fuse-revision"
 _SELECTOR = {"app.kubernetes.io/name": NAME}
 _YEAR_S = 365 * 86400
-_PULL_PATIENCE_S = 300
-_PATIENCE_S = 20
-_HOPELESS = ("ImagePullBackOff", "InvalidImageName", "CrashLoopBackOff", "ErrImageNeverPull")
-_WITHOUT_IT = "Without it, use mode: COPY, or a volume of a CSI driver."
-_ADVICE = f"An administrator installs it with `skyhop k8s fuse | kubectl apply -f -`. {_WITHOUT_IT}"
+_PULL_TIMEOUT_S = 300
+_TIMEOUT_S = 20
+_FATAL_WAITS = ("ImagePullBackOff", "InvalidImageName", "CrashLoopBackOff", "ErrImageNeverPull")
+_ALTERNATIVES = "Without it, use mode: COPY, or a volume of a CSI driver."
+_INSTALL_HINT = f"An administrator installs it with `skyhop k8s fuse | kubectl apply -f -`. {_ALTERNATIVES}"
 _AWAIT_MOUNTER = f"""\
 n=0
 until [ -e {FOLDER}/status/ready ]; do
@@ -49,21 +50,21 @@ done
 
 
 def shared_settings(access: Access, context: str) -> KubeSettings:
-    """No task has a say in what serves everyone."""
+    """The settings without a task's overrides, since the DaemonSet serves everyone."""
     return settings_for(replace(access, overrides={}), context)
 
 
 def check_enabled(settings: KubeSettings) -> None:
     if not settings.fuse.enabled:
         raise NotSupportedError(
-            f"kubernetes.fuse.enabled is false, so no DaemonSet mounts buckets. {_WITHOUT_IT}"
+            "kubernetes.fuse.enabled is false, so no DaemonSet mounts buckets.", hint=f"{_ALTERNATIVES}"
         )
 
 
 def render(settings: KubeSettings) -> list[Json]:
     """The namespace and the DaemonSet. They carry no installation's label, since all of them share it."""
     namespace = settings.system_namespace
-    open_to_it = {"pod-security.kubernetes.io/enforce": "privileged"}
+    labels = {"pod-security.kubernetes.io/enforce": "privileged"}
     meta = ownership.metadata(NAME, namespace, settings, _SELECTOR)
     template = {key: dict(meta[key]) for key in ("labels", "annotations") if meta.get(key)}
     meta["annotations"] = (meta.get("annotations") or {}) | {_REVISION_KEY: str(REVISION)}
@@ -77,7 +78,7 @@ def render(settings: KubeSettings) -> list[Json]:
         "template": {"metadata": template, "spec": _pod_spec(settings)},
     }
     return [
-        NAMESPACE.new(ownership.metadata(namespace, None, settings, open_to_it)),
+        NAMESPACE.new(ownership.metadata(namespace, None, settings, labels)),
         DAEMON_SET.new(meta, spec=spec),
     ]
 
@@ -117,7 +118,7 @@ def _pod_spec(settings: KubeSettings) -> Json:
 
 
 def _volume(settings: KubeSettings) -> str:
-    """By this name, a DaemonSet knows its pods from those of one in another namespace."""
+    """The pods' volume. By its name, a DaemonSet tells its pods from those of another namespace's."""
     return f"skyhop-buckets-{ownership.digest(settings.system_namespace)}"
 
 
@@ -128,8 +129,8 @@ def _slots(points: list[str]) -> dict[str, int]:
 def exchange(plan: ClusterPlan, *, supplied: bool) -> Exchange:
     if not plan.mounts_buckets:
         raise NotSupportedError(
-            f"Cluster {plan.name} was made without buckets, and a pod cannot gain a mount. "
-            "Use a new cluster, or mode: COPY."
+            f"Cluster {plan.name} was made without buckets, and a pod cannot gain a mount.",
+            hint="Use a new cluster, or mode: COPY.",
         )
     return Exchange(
         FOLDER, _slots([point.path for point in plan.mount_points if point.is_bucket and supplied])
@@ -137,7 +138,10 @@ def exchange(plan: ClusterPlan, *, supplied: bool) -> Exchange:
 
 
 def attach(spec: Json, plan: ClusterPlan, settings: KubeSettings, *, supplied: bool) -> None:
-    """A pod that may not make a link at a destination gets that bucket's slot mounted there."""
+    """Adds the buckets' volume to a pod.
+
+    One that may not make a link at a destination gets the bucket's slot mounted there.
+    """
     entry = {"name": _volume(settings), "mountPropagation": "HostToContainer"}
     whole = entry | {"mountPath": FOLDER, "readOnly": True}
     slots = exchange(plan, supplied=supplied).slots
@@ -146,8 +150,8 @@ def attach(spec: Json, plan: ClusterPlan, settings: KubeSettings, *, supplied: b
     spec["containers"][0]["volumeMounts"] += [whole, *placed]
     # The kubelet looks a subPath up as the container starts, and by then the slots must be there.
     if slots:
-        complaint = f"{_title(settings)} is not ready on this pod's node. {_ADVICE}"
-        mounts.add_init_container(spec, "skyhop-buckets", (_AWAIT_MOUNTER, complaint), dict(whole))
+        error_text = f"{_daemon_set_name(settings)} is not ready on this pod's node. {_INSTALL_HINT}"
+        mounts.add_init_container(spec, "skyhop-buckets", (_AWAIT_MOUNTER, error_text), dict(whole))
 
 
 async def ensure(api: KubeApi, settings: KubeSettings) -> None:
@@ -157,7 +161,7 @@ async def ensure(api: KubeApi, settings: KubeSettings) -> None:
         try:
             found = await api.get(path)
         except AccessDenied as error:
-            # Whoever may not look takes it to be there. Their pod tells soon enough.
+            # Whoever may not read it assumes that it exists. Their pod will show if it does not.
             if type(error) is AccessDenied:
                 return
             raise
@@ -166,7 +170,8 @@ async def ensure(api: KubeApi, settings: KubeSettings) -> None:
             await api.create(wanted)
     except (AccessDenied, InvalidRequest) as error:
         raise type(error)(
-            f"{_title(settings)}, which mounts buckets, cannot be made. {_ADVICE}\n{error}"
+            f"{_daemon_set_name(settings)}, which mounts buckets, cannot be made. {error.message}",
+            hint=_INSTALL_HINT,
         ) from None
     if found is not None and _is_outdated(found, wanted):
         wanted["metadata"]["resourceVersion"] = found["metadata"]["resourceVersion"]
@@ -176,7 +181,7 @@ async def ensure(api: KubeApi, settings: KubeSettings) -> None:
 
 
 def _is_outdated(found: Json, wanted: Json) -> bool:
-    def essence(item: Json) -> object:
+    def compared_fields(item: Json) -> object:
         pod = item["spec"]["template"]["spec"]
         return (
             pod["containers"][0]["image"],
@@ -186,38 +191,42 @@ def _is_outdated(found: Json, wanted: Json) -> bool:
 
     revision = dig(found, "metadata", "annotations", _REVISION_KEY) or ""
     is_newer = revision.isdecimal() and int(revision) > REVISION
-    return not is_newer and essence(found) != essence(wanted)
+    return not is_newer and compared_fields(found) != compared_fields(wanted)
 
 
-async def absence(api: KubeApi, settings: KubeSettings, machine: str) -> Absence:
-    start = f"{_title(settings)} is not ready on node {machine}"
-    query = ownership.selector(_SELECTOR) | {"fieldSelector": f"spec.nodeName={machine}"}
+async def absence(api: KubeApi, settings: KubeSettings, node: str) -> Absence:
+    start = f"{_daemon_set_name(settings)} is not ready on node {node}"
+    query = ownership.selector(_SELECTOR) | {"fieldSelector": f"spec.nodeName={node}"}
     try:
         pods = await api.items(POD.path(settings.system_namespace), query)
     except ProviderError:
-        return Absence(f"{start}, and you may not look at why. {_ADVICE}", 2 * _PATIENCE_S)
+        return Absence(f"{start}, and you may not look at why. {_INSTALL_HINT}", 2 * _TIMEOUT_S)
     pod = next((pod for pod in pods if not dig(pod, "metadata", "deletionTimestamp")), None)
     if pod is None:
-        return Absence(f"{start}: it has no pod there. {await _refusal(api, settings)}{_ADVICE}", _PATIENCE_S)
-    if condition(pod, "Ready").get("status") == "True":
-        advice = "Check kubernetes.fuse.kubelet_dir, and that the pod's runtime shares the node's kernel."
         return Absence(
-            f"{start}: its pod {name_of(pod)} runs, but has not found this one. {advice}", _PATIENCE_S
+            f"{start}: it has no pod there. {await _create_failure(api, settings)}{_INSTALL_HINT}", _TIMEOUT_S
+        )
+    if condition(pod, "Ready").get("status") == "True":
+        hint = "Check kubernetes.fuse.kubelet_dir, and that the pod's runtime shares the node's kernel."
+        return Absence(
+            f"{start}: its pod {name_of(pod)} runs, but has not found this one. {hint}", _TIMEOUT_S
         )
     statuses: list[Mapping[str, object]] = dig(pod, "status", "containerStatuses") or [{}]
     waiting = dig(statuses[0], "state", "waiting") or {}
     reason = waiting.get("reason") or "it is starting"
-    said = f"{start}: {reason}{': ' + waiting['message'].rstrip('.') if waiting.get('message') else ''}."
-    if reason in _HOPELESS:
-        return Absence(f"{said} kubernetes.fuse.image can name a mirror. {_WITHOUT_IT}", 0)
-    return Absence(said, _PULL_PATIENCE_S)
+    message = (
+        f"{start}: {reason}{': ' + extract_cause(waiting['message']) if waiting.get('message') else ''}."
+    )
+    if reason in _FATAL_WAITS:
+        return Absence(f"{message} kubernetes.fuse.image can name a mirror. {_ALTERNATIVES}", 0)
+    return Absence(message, _PULL_TIMEOUT_S)
 
 
-async def _refusal(api: KubeApi, settings: KubeSettings) -> str:
+async def _create_failure(api: KubeApi, settings: KubeSettings) -> str:
     query = {"fieldSelector": f"involvedObject.name={NAME},reason=FailedCreate"}
     events = await api.items(EVENT.path(settings.system_namespace), query, tolerate=(403, 404))
-    return f"{str(events[-1].get('message'))[:400]}. " if events else ""
+    return f"{extract_cause(str(events[-1].get('message')))}. " if events else ""
 
 
-def _title(settings: KubeSettings) -> str:
+def _daemon_set_name(settings: KubeSettings) -> str:
     return f"The DaemonSet {settings.system_namespace}/{NAME}"

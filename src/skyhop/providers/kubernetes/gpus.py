@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 
+from skyhop.common.tasks import TaskSet
 from skyhop.providers.kubernetes import accelerators, ownership
 from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import NAMESPACE, NODE, RUNTIME_CLASS, Json
@@ -17,7 +18,7 @@ from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError
 from skyhop.wire.gpus import NodeInventory, RegionInventory
 
 _PURPOSE = "label"
-_AT_ONCE = 16
+_MAX_CONCURRENT = 16
 PROBE = """\
 PATH=$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 export LD_LIBRARY_PATH
@@ -28,35 +29,35 @@ echo "$name" | head -n 1 >/dev/termination-log
 """
 
 
-async def _machines(api: KubeApi, settings: KubeSettings) -> list[KubeNode]:
-    machines = await list_nodes(api)
-    if machines is None:
+async def _allowed_nodes(api: KubeApi, settings: KubeSettings) -> list[KubeNode]:
+    nodes = await list_nodes(api)
+    if nodes is None:
         raise AccessDenied(
             f"You may not list the nodes of Kubernetes context {api.name!r}. Tasks can still ask for "
-            "accelerators by name. To see them, have an administrator apply the output of `skyhop k8s rbac "
-            "--nodes`."
+            "accelerators by name.",
+            hint="To see them, have an administrator apply the output of `skyhop k8s rbac --nodes`.",
         )
-    return sorted((m for m in machines if m.allowed_by(settings.allowed_nodes)), key=lambda m: m.name)
+    return sorted((m for m in nodes if m.allowed_by(settings.allowed_nodes)), key=lambda m: m.name)
 
 
 async def inventory(api: KubeApi, settings: KubeSettings, env: Mapping[str, str]) -> RegionInventory:
-    machines = await _machines(api, settings)
-    usage = await list_usage(api) if any(machine.resource(env) for machine in machines) else {}
-    nodes = []
-    for machine in machines:
-        resource = machine.resource(env) or ""
-        total = int(machine.allocatable.get(resource, 0))
-        held = None if usage is None else int(usage.get(machine.name, {}).get(resource, 0))
-        nodes.append(
+    nodes = await _allowed_nodes(api, settings)
+    usage = await list_usage(api) if any(node.resource(env) for node in nodes) else {}
+    rows = []
+    for node in nodes:
+        resource = node.resource(env) or ""
+        total = int(node.allocatable.get(resource, 0))
+        held = None if usage is None else int(usage.get(node.name, {}).get(resource, 0))
+        rows.append(
             NodeInventory(
-                name=machine.name,
-                accelerator=machine.marking.name if machine.marking else None,
+                name=node.name,
+                accelerator=node.accelerator_label.name if node.accelerator_label else None,
                 total=total,
-                free=None if held is None else max(0, total - held) if machine.usable else 0,
-                address=next(iter(machine.addresses), None),
-                cordoned=machine.cordoned,
-                ready=machine.ready,
-                multi_host_tpu=machine.multi_host_tpu,
+                free=None if held is None else max(0, total - held) if node.usable else 0,
+                address=next(iter(node.addresses), None),
+                cordoned=node.cordoned,
+                ready=node.ready,
+                multi_host_tpu=node.multi_host_tpu,
             )
         )
     notes = []
@@ -64,11 +65,11 @@ async def inventory(api: KubeApi, settings: KubeSettings, env: Mapping[str, str]
         notes.append(
             "Free counts need the right to list the pods of all namespaces (`skyhop k8s rbac --nodes`)."
         )
-    if any(node.total and not node.accelerator for node in nodes):
+    if any(node.total and not node.accelerator for node in rows):
         notes.append(UNLABELLED)
     if settings.autoscaler:
         notes.append(f"The {settings.autoscaler} autoscaler may add nodes that are not listed here.")
-    return RegionInventory("kubernetes", api.name, tuple(nodes), tuple(notes))
+    return RegionInventory("kubernetes", api.name, tuple(rows), tuple(notes))
 
 
 async def label(
@@ -81,48 +82,48 @@ async def label(
 ) -> AsyncIterator[str]:
     api, namespace = connection.api, settings.system_namespace
     if cleanup:
-        removed = await helper_pod.clear(api, installation, namespace, _PURPOSE)
+        removed = await helper_pod.delete_leftovers(api, installation, namespace, _PURPOSE)
         yield f"Removed {len(removed)} labelling pods from namespace {namespace}. Labels on nodes stay."
         return
-    bare = [
-        machine for machine in await _machines(api, settings) if machine.resource(env) and not machine.marking
+    unlabelled = [
+        node
+        for node in await _allowed_nodes(api, settings)
+        if node.resource(env) and not node.accelerator_label
     ]
-    if not bare:
+    if not unlabelled:
         yield f"Every node with GPUs in context {api.name!r} has a label already."
         return
-    nodes = f"{len(bare)} node{'s' * (len(bare) != 1)}"
+    nodes = "1 node" if len(unlabelled) == 1 else f"{len(unlabelled)} nodes"
     yield f"Asking {nodes} which GPUs are there, with pods in namespace {namespace}."
     if not await api.get(NAMESPACE.path(None, namespace), tolerate=(403, 404)):
         meta = ownership.metadata(namespace, None, settings, ownership.owner_labels(installation))
         await api.create(NAMESPACE.new(meta), tolerate=(403,))  # it may exist unseen
     runtime = await api.get(RUNTIME_CLASS.path(None, "nvidia"), tolerate=(403, 404))
-    slots = asyncio.Semaphore(_AT_ONCE)
+    slots = asyncio.Semaphore(_MAX_CONCURRENT)
 
-    async def one(machine: KubeNode) -> tuple[bool, str]:
-        patch = _probe_patch(machine.resource(env) or "", runtime=runtime is not None)
-        pod = helper_pod.render(installation, namespace, settings, _PURPOSE, machine.name, PROBE, patch)
+    async def try_to_label(node: KubeNode) -> tuple[bool, str]:
+        patch = _probe_patch(node.resource(env) or "", runtime=runtime is not None)
+        pod = helper_pod.render(installation, namespace, settings, _PURPOSE, node.name, PROBE, patch)
         try:
             async with slots:
-                return True, f"{machine.name}: {await _label_one(api, machine, pod)}"
+                return True, f"{node.name}: {await _label_node(api, node, pod)}"
         except ProviderError as error:
-            return False, f"{machine.name}: not labelled. {error}"
+            return False, f"{node.name}: not labelled. {error}"
 
-    tasks = [asyncio.create_task(one(machine)) for machine in bare]
-    failed = 0
+    tasks, failed = TaskSet(), 0
     try:
-        for finished in asyncio.as_completed(tasks):
+        for finished in asyncio.as_completed([tasks.spawn(try_to_label(node)) for node in unlabelled]):
             labelled, line = await finished
             failed += not labelled
             yield line
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        connection.machines.expire()
+        await tasks.close()
+        connection.nodes.expire()
     if failed:
         raise InvalidRequest(
-            f"{failed} of {nodes} could not be labelled. Run this again, or set the label yourself: "
-            f"kubectl label node NODE {accelerators.OWN_LABEL}=h100"
+            f"{failed} of {nodes} could not be labelled.",
+            hint="Run this again, or set the label yourself: kubectl label node NODE "
+            f"{accelerators.OWN_LABEL}=h100",
         )
 
 
@@ -131,13 +132,13 @@ def _probe_patch(resource: str, *, runtime: bool) -> Json:
     return patch | ({"runtimeClassName": "nvidia"} if runtime and resource != accelerators.AMD else {})
 
 
-async def _label_one(api: KubeApi, machine: KubeNode, pod: Json) -> str:
-    if not machine.ready:
+async def _label_node(api: KubeApi, node: KubeNode, pod: Json) -> str:
+    if not node.ready:
         raise InvalidRequest("The node is not ready.")
     product = await helper_pod.run(api, pod)
     name = product_name(product)[:63].strip("-.")
     if not name:
         raise InvalidRequest("The driver gave no name.")
     patch = {"metadata": {"labels": {accelerators.OWN_LABEL: name.lower()}}}
-    await api.request("PATCH", NODE.path(None, machine.name), patch)
+    await api.request("PATCH", NODE.path(None, node.name), patch)
     return f"{name} ({product})"

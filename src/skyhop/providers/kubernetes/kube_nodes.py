@@ -1,4 +1,4 @@
-"""A context's nodes: what they offer, and how much of each is free."""
+"""A context's nodes: what they offer, how much is free, and what a waiting pod is short of."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ SPOT_LABELS = {
     "karpenter": ("karpenter.sh/capacity-type", "spot"),
 }
 UNLABELLED = "Some nodes have GPUs but no label that names them. Run `skyhop gpus label`."
-UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
+UNFINISHED_PODS = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class KubeNode:
     addresses: list[str]  # external ones first
     ready: bool
     cordoned: bool
-    marking: AcceleratorLabel | None
+    accelerator_label: AcceleratorLabel | None
 
     @classmethod
     def read(cls, node: Json) -> KubeNode:
@@ -62,7 +62,7 @@ class KubeNode:
             ],
             ready=condition(node, "Ready").get("status") == "True",
             cordoned=bool(dig(node, "spec", "unschedulable")),
-            marking=accelerators.read_labels(labels_of(node)),
+            accelerator_label=accelerators.read_labels(labels_of(node)),
         )
 
     @property
@@ -88,16 +88,16 @@ class KubeNode:
 
 
 async def list_nodes(api: KubeApi) -> list[KubeNode] | None:
-    """None for a user who may not list nodes."""
+    """All nodes, or None for a user who may not list them."""
     pages = api.pages(NODE.path(), tolerate=(403,))
     listed = [[KubeNode.read(node) for node in page["items"]] async for page in pages]
-    return [machine for page in listed for machine in page] if listed else None
+    return [node for page in listed for node in page] if listed else None
 
 
 async def list_usage(api: KubeApi) -> dict[str, dict[str, float]] | None:
     """What pods hold on each node. None for a user who may not list the pods of all namespaces."""
     usage: dict[str, dict[str, float]] | None = None
-    async for page in api.pages(POD.path(), UNFINISHED, tolerate=(403,)):
+    async for page in api.pages(POD.path(), UNFINISHED_PODS, tolerate=(403,)):
         usage = usage or {}
         for pod in page.pop("items"):
             if node := dig(pod, "spec", "nodeName"):
@@ -110,7 +110,7 @@ async def list_usage(api: KubeApi) -> dict[str, dict[str, float]] | None:
 def requests_of(spec: Json) -> dict[str, float]:
     """What the scheduler sets aside for a pod."""
 
-    def asked(container: Json) -> Counter[str]:
+    def requested(container: Json) -> Counter[str]:
         given = (dig(container, "resources", "limits") or {}) | (
             dig(container, "resources", "requests") or {}
         )
@@ -119,11 +119,11 @@ def requests_of(spec: Json) -> dict[str, float]:
     lasting, peak = Counter[str](), Counter[str]()
     for container in spec.get("initContainers") or ():
         if container.get("restartPolicy") == "Always":
-            lasting += asked(container)
+            lasting += requested(container)
         else:
-            peak |= lasting + asked(container)
+            peak |= lasting + requested(container)
     for container in spec.get("containers") or ():
-        lasting += asked(container)
+        lasting += requested(container)
     total = Counter({**(lasting | peak), **_amounts(dig(spec, "resources", "requests") or {})})
     return {key: nanos / 1e9 for key, nanos in (total + _amounts(spec.get("overhead") or {})).items()}
 
@@ -132,50 +132,51 @@ def _amounts(quantities: Json) -> Counter[str]:
     return Counter({key: round(quantity(text) * 1e9) for key, text in quantities.items()})
 
 
-def _demands(
-    machine: KubeNode, env: Mapping[str, str]
+def _accelerator_requests(
+    node: KubeNode, env: Mapping[str, str]
 ) -> list[tuple[str | None, int, AcceleratorRequest | None]]:
     """The names and counts under which a node's accelerators can be asked for."""
-    resource, marking = machine.resource(env), machine.marking
-    if not resource or not marking or machine.multi_host_tpu:
+    resource, accelerator_label = node.resource(env), node.accelerator_label
+    if not resource or not accelerator_label or node.multi_host_tpu:
         return [(None, 0, None)]
-    count = int(machine.allocatable[resource])
-    topology = machine.labels.get(accelerators.TOPOLOGY_LABEL)
-    labels = {marking.key: [marking.value]}
+    count = int(node.allocatable[resource])
+    topology = node.labels.get(accelerators.TOPOLOGY_LABEL)
+    labels = {accelerator_label.key: [accelerator_label.value]}
     ways: list[tuple[str | None, int, AcceleratorRequest | None]] = [
-        (marking.name, count, AcceleratorRequest(resource, labels, 1, topology))
+        (accelerator_label.name, count, AcceleratorRequest(resource, labels, 1, topology))
     ]
-    if alias := accelerators.tpu_alias(marking.name, count):
+    if alias := accelerators.tpu_alias(accelerator_label.name, count):
         ways.append((alias, 1, AcceleratorRequest(resource, labels, count, topology)))
     return ways
 
 
 def offers_of(
-    machines: Sequence[KubeNode] | None, context: str, settings: KubeSettings, env: Mapping[str, str]
+    nodes: Sequence[KubeNode] | None, context: str, settings: KubeSettings, env: Mapping[str, str]
 ) -> list[Offer]:
-    """One offer for each shape of node. It reaches every node with that accelerator, however labelled."""
-    usable = [
-        machine for machine in machines or () if machine.usable and machine.allowed_by(settings.allowed_nodes)
-    ]
-    ways = [(machine, *way) for machine in usable for way in _demands(machine, env)]
+    """One offer for each shape of node.
+
+    Its request matches every node with that accelerator, however labelled.
+    """
+    usable = [node for node in nodes or () if node.usable and node.allowed_by(settings.allowed_nodes)]
+    ways = [(node, *way) for node in usable for way in _accelerator_requests(node, env)]
     alike: dict[object, list[tuple[str, list[str]]]] = defaultdict(list)
-    for _, name, _, demand in ways:
-        if demand:
-            alike[name, demand.resource, demand.topology] += demand.labels.items()
-    advice = UNLABELLED if any(machine.resource(env) and not machine.marking for machine in usable) else ""
+    for _, name, _, request in ways:
+        if request:
+            alike[name, request.resource, request.topology] += request.labels.items()
+    advice = UNLABELLED if any(node.resource(env) and not node.accelerator_label for node in usable) else ""
     offers: dict[object, Offer] = {}
-    for machine, name, count, demand in ways:
+    for node, name, count, request in ways:
         spot = next(
-            (owner for owner, (key, value) in SPOT_LABELS.items() if machine.labels.get(key) == value), None
+            (owner for owner, (key, value) in SPOT_LABELS.items() if node.labels.get(key) == value), None
         )
-        cpus, memory_gb = machine.allocatable.get("cpu", 0), machine.allocatable.get("memory", 0) / GIB
-        kind = demand and (name, demand.resource, demand.topology)
+        cpus, memory_gb = node.allocatable.get("cpu", 0), node.allocatable.get("memory", 0) / GIB
+        kind = request and (name, request.resource, request.topology)
         shape = (kind, count, cpus, round(memory_gb, 1), spot)
         if shape in offers:
             continue
         details: Json = {"spot": spot} if spot else {}
-        if demand:
-            wide = msgspec.structs.replace(demand, labels=accelerators.gather_labels(alike[kind]))
+        if request:
+            wide = msgspec.structs.replace(request, labels=accelerators.merge_labels(alike[kind]))
             details["demand"] = msgspec.to_builtins(wide)
         offers[shape] = Offer(
             "kubernetes",
@@ -190,17 +191,17 @@ def offers_of(
             details,
             unnamed_advice=advice,
         )
-    if machines is None or settings.autoscaler:
+    if nodes is None or settings.autoscaler:
         scales_spot = settings.autoscaler in SPOT_LABELS
         details = {"spot": settings.autoscaler} if scales_spot else {}
         offers[None] = Offer("kubernetes", context, any_accelerator=True, spot=scales_spot, details=details)
-    if machines and not offers:
-        raise NoCapacity(_why_none(machines, settings.allowed_nodes))
+    if nodes and not offers:
+        raise NoCapacity(_explain_no_offers(nodes, settings.allowed_nodes))
     return list(offers.values())
 
 
-def _why_none(machines: Sequence[KubeNode], allowed: AllowedNodes) -> str:
-    if any(machine.allowed_by(allowed) for machine in machines):
+def _explain_no_offers(nodes: Sequence[KubeNode], allowed: AllowedNodes) -> str:
+    if any(node.allowed_by(allowed) for node in nodes):
         return "Every node that may be used is cordoned or not ready. `kubectl get nodes` shows which."
     return "No node matches kubernetes.allowed_nodes. Compare it with `kubectl get nodes --show-labels`."
 
@@ -211,7 +212,7 @@ NodeCapacity = tuple[Sequence[KubeNode] | None, Usage | None]  # None for what t
 _BYTES = {"memory": "memory", "ephemeral-storage": "disk"}
 
 
-def noun(resource: str) -> str:
+def _resource_name(resource: str) -> str:
     if resource == "cpu":
         return "CPU"
     return _BYTES.get(resource) or ("GPU" if resource.endswith("/gpu") else resource)
@@ -221,13 +222,14 @@ def _amount(resource: str, value: float) -> str:
     return f"{round(value / GIB, 2):g} GB" if resource in _BYTES else f"{round(value, 3):g}"
 
 
-def describe(spec: Json, lacking: Sequence[str], room: NodeCapacity) -> str:
-    machines, usage = room
-    asked = requests_of(spec)
-    suitable = [machine for machine in machines or () if _takes(machine, spec)]
+def describe_shortage(spec: Json, lacking: Sequence[str], capacity: NodeCapacity) -> str:
+    """Compares what the pod asks for with the most that is free on a node that would accept it."""
+    nodes, usage = capacity
+    requested = requests_of(spec)
+    suitable = [node for node in nodes or () if _accepts_pod(node, spec)]
     parts = []
     for key in lacking:
-        text = f"{noun(key)}: asked for {_amount(key, asked.get(key, 0))}"
+        text = f"{_resource_name(key)}: asked for {_amount(key, requested.get(key, 0))}"
         if suitable and usage is not None:
             free = max(m.allocatable.get(key, 0) - usage.get(m.name, {}).get(key, 0) for m in suitable)
             text += f", the most free on one node is {_amount(key, max(free, 0))}"
@@ -238,17 +240,17 @@ def describe(spec: Json, lacking: Sequence[str], room: NodeCapacity) -> str:
     return "Too little " + "; too little ".join(parts) + "."
 
 
-def _takes(machine: KubeNode, spec: Json) -> bool:
+def _accepts_pod(node: KubeNode, spec: Json) -> bool:
     required = dig(spec, "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution")
     terms = dig(required, "nodeSelectorTerms")
     tolerations = spec.get("tolerations") or ()
     return (
-        machine.usable
-        and (spec.get("nodeSelector") or {}).items() <= machine.labels.items()
-        and (not terms or any(_meets(machine, term) for term in terms))
+        node.usable
+        and (spec.get("nodeSelector") or {}).items() <= node.labels.items()
+        and (not terms or any(_matches_term(node, term) for term in terms))
         and all(
             taint["effect"] == "PreferNoSchedule" or any(_tolerates(t, taint) for t in tolerations)
-            for taint in machine.taints
+            for taint in node.taints
         )
     )
 
@@ -261,12 +263,14 @@ def _tolerates(toleration: Json, taint: Json) -> bool:
     )
 
 
-def _meets(machine: KubeNode, term: Json) -> bool:
-    by_label = (_holds(rule, machine.labels.get(rule["key"])) for rule in term.get("matchExpressions") or ())
-    return all(by_label) and all(_holds(rule, machine.name) for rule in term.get("matchFields") or ())
+def _matches_term(node: KubeNode, term: Json) -> bool:
+    by_label = (
+        _matches_rule(rule, node.labels.get(rule["key"])) for rule in term.get("matchExpressions") or ()
+    )
+    return all(by_label) and all(_matches_rule(rule, node.name) for rule in term.get("matchFields") or ())
 
 
-def _holds(rule: Json, value: str | None) -> bool:
+def _matches_rule(rule: Json, value: str | None) -> bool:
     operator, values = str(rule["operator"]), list(rule.get("values") or ())
     if operator in ("In", "NotIn"):
         return (value in values) == (operator == "In")

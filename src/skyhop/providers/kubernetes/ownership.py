@@ -18,7 +18,7 @@ RANK = "skyhop/rank"
 CLUSTER = "skyhop/cluster"
 USER = "skyhop/user"
 VOLUME = "skyhop/volume"
-ERRAND = "skyhop/errand"
+HELPER = "skyhop/errand"  # on a helper pod: its purpose
 
 
 def digest(text: str) -> str:
@@ -48,10 +48,6 @@ def owner_labels(installation: str, owned: Owned | None = None) -> dict[str, str
     return labels
 
 
-def owned_by(plan: ClusterPlan) -> Owned:
-    return Owned(plan.cluster_id, plan.generation)
-
-
 def selector(labels: dict[str, str]) -> dict[str, str]:
     return {"labelSelector": ",".join(f"{key}={value}" for key, value in labels.items())}
 
@@ -59,7 +55,10 @@ def selector(labels: dict[str, str]) -> dict[str, str]:
 def metadata(
     name: str, namespace: str | None, settings: KubeSettings, labels: dict[str, str], **exact: str
 ) -> Json:
-    """With `custom_metadata`, which cannot replace `labels`. `exact` is text for labels of the same name."""
+    """An object's metadata, over `custom_metadata`, which cannot replace `labels`.
+
+    Each of `exact` becomes a label, and also an annotation if a label cannot hold its text.
+    """
     texts = {f"skyhop/{key.replace('_', '-')}": text for key, text in exact.items()}
     own: Json = {"name": name, "labels": {key: label_value(text) for key, text in texts.items()} | labels}
     if namespace:
@@ -69,15 +68,8 @@ def metadata(
     return merge_pod_config(settings.custom_metadata, own)
 
 
-def cluster_metadata(plan: ClusterPlan, name: str, namespace: str, settings: KubeSettings) -> Json:
-    labels = owner_labels(plan.installation, owned_by(plan))
-    return metadata(
-        name, namespace, settings, labels, cluster_id=plan.cluster_id, cluster=plan.name, user=plan.user
-    )
-
-
 def text_of(item: Json, label: str) -> str | None:
-    """The text behind one of the labels above."""
+    """The full text of one of the labels above."""
     return dig(item, "metadata", "annotations", label) or labels_of(item).get(label)
 
 

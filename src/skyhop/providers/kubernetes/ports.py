@@ -5,9 +5,12 @@ from __future__ import annotations
 import ipaddress
 from urllib.parse import urlsplit
 
+from skyhop.common.tasks import gather_all
 from skyhop.placement.plan import ClusterPlan
+from skyhop.providers.error_text import extract_cause
 from skyhop.providers.kubernetes import ownership, removal
 from skyhop.providers.kubernetes.client.api import KubeApi
+from skyhop.providers.kubernetes.client.errors import UnknownKind
 from skyhop.providers.kubernetes.client.objects import (
     EVENT,
     INGRESS,
@@ -19,8 +22,7 @@ from skyhop.providers.kubernetes.client.objects import (
     kind_of,
     name_of,
 )
-from skyhop.providers.kubernetes.connections import together
-from skyhop.providers.kubernetes.resolved_config import IngressController, KubernetesResolvedConfig
+from skyhop.providers.kubernetes.resolved_config import IngressController, KubePlan
 from skyhop.providers.kubernetes.settings import KubeSettings
 from skyhop.spec.errors import InvalidRequest, NoCapacity
 from skyhop.spec.pod_config import merge_pod_config
@@ -38,19 +40,19 @@ _MATCHES = {
     "other": (("", "Prefix"),),
 }
 _OTHER_MODES = "or set kubernetes.ports to loadbalancer or podip"
-_KEPT_CONFIG = "A cluster keeps its config, so after a change take it down and launch it again."
+_RELAUNCH_HINT = "A cluster keeps its config, so after a change take it down and launch it again."
 
 
-def numbers(plan: ClusterPlan) -> list[int]:
+def port_numbers(plan: ClusterPlan) -> list[int]:
     return expand_ports(plan.choice.resources.ports)
 
 
-def _name(plan: ClusterPlan) -> str:
+def _service_name(plan: ClusterPlan) -> str:
     return ownership.service_name(plan, "-ports")
 
 
-def _prefix(plan: ClusterPlan, pins: KubernetesResolvedConfig, port: int | str) -> str:
-    return f"/skyhop/{pins.namespace}/{plan.backend_name}/{port}"
+def _path_prefix(kube: KubePlan, port: int | str) -> str:
+    return f"/skyhop/{kube.namespace}/{kube.plan.backend_name}/{port}"
 
 
 async def find_controller(api: KubeApi, settings: KubeSettings) -> IngressController:
@@ -66,9 +68,9 @@ async def find_controller(api: KubeApi, settings: KubeSettings) -> IngressContro
         known = ", ".join(name_of(item) for page in pages for item in page)
         lack = f"no IngressClass {wanted!r} (it has {known})" if known else "no ingress controller"
         raise InvalidRequest(
-            f"Kubernetes context {api.name!r} has {lack}, so ports cannot be opened in ingress mode. "
-            "Install traefik or ingress-nginx, name a class in kubernetes.ingress.class_name, "
-            f"{_OTHER_MODES}."
+            f"Kubernetes context {api.name!r} has {lack}, so ports cannot be opened in ingress mode.",
+            hint="Install traefik or ingress-nginx, name a class in kubernetes.ingress.class_name, "
+            f"{_OTHER_MODES}.",
         )
 
     def flavour(item: Json) -> str:
@@ -83,75 +85,68 @@ async def find_controller(api: KubeApi, settings: KubeSettings) -> IngressContro
     return IngressController(name_of(best), flavour(best))
 
 
-def warnings(pins: KubernetesResolvedConfig, settings: KubeSettings) -> list[str]:
-    if not pins.controller or pins.controller.flavour != "other" or settings.ingress.annotations:
+def warnings(kube: KubePlan) -> list[str]:
+    controller = kube.resolved.controller
+    if not controller or controller.flavour != "other" or kube.settings.ingress.annotations:
         return []
     return [
-        f"skyhop cannot tell ingress class {pins.controller.class_name!r} to strip the path prefix, so the "
+        f"skyhop cannot tell ingress class {controller.class_name!r} to strip the path prefix, so the "
         "task will see it in each request. Set kubernetes.ingress.annotations to what that controller needs."
     ]
 
 
-def render(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings) -> list[Json]:
-    ports = numbers(plan)
-    if not ports or settings.ports == "podip":
+def render(kube: KubePlan) -> list[Json]:
+    ports = port_numbers(kube.plan)
+    if not ports or kube.settings.ports == "podip":
         return []
     if len(ports) > MAX_PORTS:
         raise InvalidRequest(
-            f"The task opens {len(ports)} ports. Open at most {MAX_PORTS}, or use podip mode."
+            f"The task opens {len(ports)} ports.", hint=f"Open at most {MAX_PORTS}, or use podip mode."
         )
 
     def meta() -> Json:
-        return ownership.cluster_metadata(plan, _name(plan), pins.namespace, settings)
+        return kube.metadata(_service_name(kube.plan))
 
-    head = ownership.owner_labels(plan.installation, ownership.owned_by(plan)) | {ownership.RANK: "0"}
+    head = kube.owner_labels | {ownership.RANK: "0"}
     spec = {
-        "type": "ClusterIP" if pins.controller else "LoadBalancer",
+        "type": "ClusterIP" if kube.resolved.controller else "LoadBalancer",
         "selector": head,
         "ports": [{"name": f"port-{port}", "port": port, "targetPort": port} for port in ports],
     }
     objects = [SERVICE.new(meta(), spec=spec)]
-    if pins.controller and pins.controller.flavour == "traefik":
-        longest_first = [
-            _prefix(plan, pins, port) for port in reversed(ports)
-        ]  # or /80 would cut /8080 short
+    if kube.resolved.controller and kube.resolved.controller.flavour == "traefik":
+        longest_first = [_path_prefix(kube, port) for port in reversed(ports)]  # or /80 would cut /8080 short
         objects.append(MIDDLEWARE.new(meta(), spec={"stripPrefix": {"prefixes": longest_first}}))
-    if pins.controller:
-        objects.append(_ingress(plan, pins, pins.controller, settings, meta()))
+    if kube.resolved.controller:
+        objects.append(_ingress(kube, kube.resolved.controller, meta()))
     return objects
 
 
-def _ingress(
-    plan: ClusterPlan,
-    pins: KubernetesResolvedConfig,
-    controller: IngressController,
-    settings: KubeSettings,
-    meta: Json,
-) -> Json:
+def _ingress(kube: KubePlan, controller: IngressController, meta: Json) -> Json:
     annotations = {}
     if controller.flavour == "nginx":
         annotations = {
             "nginx.ingress.kubernetes.io/use-regex": "true",
             "nginx.ingress.kubernetes.io/rewrite-target": "/$2",
         }
-    for key, value in settings.ingress.annotations.items():
-        annotations[key] = value.replace("{prefix}", _prefix(plan, pins, "").rstrip("/"))
+    for key, value in kube.settings.ingress.annotations.items():
+        annotations[key] = value.replace("{prefix}", _path_prefix(kube, "").rstrip("/"))
     meta = merge_pod_config(meta, {"annotations": annotations})
     if controller.flavour == "traefik":  # after the user's own, which may be what asks for a login
         key = "traefik.ingress.kubernetes.io/router.middlewares"
-        chain = (meta["annotations"].get(key), f"{pins.namespace}-{_name(plan)}@kubernetescrd")
+        chain = (meta["annotations"].get(key), f"{kube.namespace}-{_service_name(kube.plan)}@kubernetescrd")
         meta["annotations"][key] = ",".join(filter(None, chain))
     paths = [
         {
-            "path": _prefix(plan, pins, port) + suffix,
+            "path": _path_prefix(kube, port) + suffix,
             "pathType": path_type,
-            "backend": {"service": {"name": _name(plan), "port": {"number": port}}},
+            "backend": {"service": {"name": _service_name(kube.plan), "port": {"number": port}}},
         }
-        for port in numbers(plan)
+        for port in port_numbers(kube.plan)
         for suffix, path_type in _MATCHES[controller.flavour]
     ]
     rule: Json = {"http": {"paths": paths}}
-    if (host := urlsplit(_configured_url(settings)).hostname) and not _is_ip(host):
+    if (host := urlsplit(_configured_url(kube.settings)).hostname) and not _is_ip(host):
         rule["host"] = host
     return INGRESS.new(meta, spec={"ingressClassName": controller.class_name, "rules": [rule]})
 
@@ -169,98 +164,92 @@ def _is_ip(host: str) -> bool:
     return True
 
 
-def address(host: str, port: int) -> str:
+def host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 async def create(api: KubeApi, item: Json, *, dry_run: bool = False) -> bool:
     try:
         return await api.create(item, dry_run=dry_run)
-    except InvalidRequest as error:
-        if kind_of(item) is MIDDLEWARE and "page not found" in str(error):
+    except UnknownKind:
+        if kind_of(item) is MIDDLEWARE:
             raise InvalidRequest(
-                f"Kubernetes context {api.name!r} lacks traefik's Middleware resource, which strips the path "
-                f"prefix. Install traefik's CRDs, {_OTHER_MODES}."
+                f"Kubernetes context {api.name!r} lacks traefik's Middleware resource, which strips the "
+                "path prefix.",
+                hint=f"Install traefik's CRDs, {_OTHER_MODES}.",
             ) from None
         raise
 
 
-async def apply(
-    api: KubeApi, plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings
-) -> None:
-    wanted = {kind_of(item): item for item in render(plan, pins, settings)}
-    labels = ownership.owner_labels(plan.installation, ownership.owned_by(plan))
-    found = await removal.find(api, pins.namespace, labels, (INGRESS, MIDDLEWARE, SERVICE))
-    existing = {kind: item for kind, item in found if name_of(item) == _name(plan)}
+async def apply(api: KubeApi, kube: KubePlan) -> None:
+    wanted = {kind_of(item): item for item in render(kube)}
+    found = await removal.find(api, kube.namespace, kube.owner_labels, (INGRESS, MIDDLEWARE, SERVICE))
+    existing = {kind: item for kind, item in found if name_of(item) == _service_name(kube.plan)}
     for kind, item in wanted.items():
         if kind in existing:
-            await api.request("PATCH", kind.path(pins.namespace, _name(plan)), item)
+            await api.request("PATCH", kind.path(kube.namespace, _service_name(kube.plan)), item)
         else:
             await create(api, item)
-    await together(api.delete(kind, item) for kind, item in existing.items() if kind not in wanted)
+    await gather_all(api.delete(kind, item) for kind, item in existing.items() if kind not in wanted)
 
 
-def _balancer(item: Json | None) -> str | None:
+def _balancer_address(item: Json | None) -> str | None:
     points = dig(item, "status", "loadBalancer", "ingress") or ()
     return next((host for point in points if (host := point.get("ip") or point.get("hostname"))), None)
 
 
-async def balancer_endpoints(
-    api: KubeApi, plan: ClusterPlan, pins: KubernetesResolvedConfig
-) -> dict[int, str]:
-    service = await api.get(SERVICE.path(pins.namespace, _name(plan)))
+async def balancer_endpoints(api: KubeApi, kube: KubePlan) -> dict[int, str]:
+    service = await api.get(SERVICE.path(kube.namespace, _service_name(kube.plan)))
     if service is None:
         raise NoCapacity(
-            f"The Service {_name(plan)} does not exist. Launch the task again to open its ports."
+            f"The Service {_service_name(kube.plan)} does not exist.",
+            hint="Launch the task again to open its ports.",
         )
-    if host := _balancer(service):
-        return {port: address(host, port) for port in numbers(plan)}
+    if host := _balancer_address(service):
+        return {port: host_and_port(host, port) for port in port_numbers(kube.plan)}
     query = {"fieldSelector": f"involvedObject.uid={service['metadata']['uid']}"}
-    events = await api.items(EVENT.path(pins.namespace), query, tolerate=(403,))
+    events = await api.items(EVENT.path(kube.namespace), query, tolerate=(403,))
     events.sort(key=lambda event: (event.get("type") == "Warning", event.get("lastTimestamp") or ""))
-    cause = (
-        f"Its controller says: {events[-1].get('message', '').rstrip('.')}."
-        if events
-        else "No controller has taken it up, so the cluster probably has no load balancers. Install "
-        "one such as MetalLB, set kubernetes.ports to ingress or podip, or use `skyhop port-forward`. "
-        + _KEPT_CONFIG
+    message = f"The Service {_service_name(kube.plan)} in context {api.name!r} has no address yet."
+    if events:
+        raise NoCapacity(f"{message} Its controller says: {extract_cause(events[-1].get('message', ''))}.")
+    raise NoCapacity(
+        f"{message} No controller has taken it up, so the cluster probably has no load balancers.",
+        hint="Install one such as MetalLB, set kubernetes.ports to ingress or podip, or use "
+        f"`skyhop port-forward`. {_RELAUNCH_HINT}",
     )
-    raise NoCapacity(f"The Service {_name(plan)} in context {api.name!r} has no address yet. {cause}")
 
 
 def _service_url(service: Json) -> str | None:
     ports = service["spec"].get("ports") or [{}]
-    plain = next((p for p in ports if p.get("port") == 80 or p.get("name") in ("http", "web")), ports[0])
-    scheme = "https" if plain.get("port") == 443 else "http"
-    if host := _balancer(service) or next(iter(service["spec"].get("externalIPs") or ()), None):
-        return f"{scheme}://{address(host, plain['port'])}".removesuffix(":80")
+    http_port = next((p for p in ports if p.get("port") == 80 or p.get("name") in ("http", "web")), ports[0])
+    scheme = "https" if http_port.get("port") == 443 else "http"
+    if host := _balancer_address(service) or next(iter(service["spec"].get("externalIPs") or ()), None):
+        return f"{scheme}://{host_and_port(host, http_port['port'])}".removesuffix(":80")
     named = dig(service, "metadata", "annotations", "skypilot.co/external-ip")
-    if plain.get("nodePort") and (named or service["spec"].get("type") == "NodePort"):
-        return f"{scheme}://{address(named or 'localhost', plain['nodePort'])}"
+    if http_port.get("nodePort") and (named or service["spec"].get("type") == "NodePort"):
+        return f"{scheme}://{host_and_port(named or 'localhost', http_port['nodePort'])}"
     return None
 
 
-async def _ingress_url(
-    api: KubeApi, plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings
-) -> str | None:
-    usual = _USUAL_SERVICES.get(pins.controller.flavour, ()) if pins.controller else ()
-    for place in [settings.ingress.service] if settings.ingress.service else usual:
+async def _ingress_url(api: KubeApi, kube: KubePlan) -> str | None:
+    usual = _USUAL_SERVICES.get(kube.resolved.controller.flavour, ()) if kube.resolved.controller else ()
+    for place in [kube.settings.ingress.service] if kube.settings.ingress.service else usual:
         namespace, _, name = place.rpartition("/")
-        service = await api.get(SERVICE.path(namespace or pins.namespace, name), tolerate=(403, 404))
+        service = await api.get(SERVICE.path(namespace or kube.namespace, name), tolerate=(403, 404))
         if service and (url := _service_url(service)):
             return url
-    host = _balancer(await api.get(INGRESS.path(pins.namespace, _name(plan))))
-    return f"http://{address(host, 80)}".removesuffix(":80") if host else None
+    host = _balancer_address(await api.get(INGRESS.path(kube.namespace, _service_name(kube.plan))))
+    return f"http://{host_and_port(host, 80)}".removesuffix(":80") if host else None
 
 
-async def ingress_endpoints(
-    api: KubeApi, plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings
-) -> dict[int, str]:
-    url = _configured_url(settings) or await _ingress_url(api, plan, pins, settings)
+async def ingress_endpoints(api: KubeApi, kube: KubePlan) -> dict[int, str]:
+    url = _configured_url(kube.settings) or await _ingress_url(api, kube)
     if not url:
         raise NoCapacity(
-            f"The ingress controller of context {api.name!r} has published no address for {_name(plan)}. "
-            "Check that it runs, or give its address in kubernetes.ingress.host or its Service in .service. "
-            + _KEPT_CONFIG
+            f"The ingress controller of context {api.name!r} has published no address for "
+            f"{_service_name(kube.plan)}.",
+            hint="Check that it runs, or give its address in kubernetes.ingress.host or its Service in "
+            f".service. {_RELAUNCH_HINT}",
         )
-    return {port: url + _prefix(plan, pins, port) for port in numbers(plan)}
+    return {port: url + _path_prefix(kube, port) for port in port_numbers(kube.plan)}

@@ -1,13 +1,15 @@
-"""The provider's interface, mapped onto the modules beside this one."""
+"""The `kubernetes` provider. A region is a context, and a node a pod."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import AsyncIterator, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
 
+from skyhop.common.tasks import gather_all
 from skyhop.node.channel import Channel, Stream
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, Volume
@@ -36,10 +38,10 @@ from skyhop.providers.kubernetes.client.objects import (
     kind_of,
     name_of,
 )
-from skyhop.providers.kubernetes.connections import KubeConnection, KubeConnections, together
+from skyhop.providers.kubernetes.connections import KubeConnection, KubeConnections
 from skyhop.providers.kubernetes.pod import batch_job, diagnosis, identity, manifest, mounts
 from skyhop.providers.kubernetes.preparation import Preparation, render_pods, render_shared
-from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig, pins_of
+from skyhop.providers.kubernetes.resolved_config import KubePlan, KubernetesResolvedConfig
 from skyhop.providers.kubernetes.settings import (
     KubeSettings,
     allowed_contexts,
@@ -51,23 +53,19 @@ from skyhop.spec.types import VolumeSpec
 from skyhop.wire.backends import CheckResult
 from skyhop.wire.gpus import RegionInventory
 
-_RIGHTS_LIFE_S = 60
+_RIGHTS_TTL_S = 60
 
 
-def _has_secrets(plan: ClusterPlan, pins: KubernetesResolvedConfig) -> bool:
+def _has_secrets(kube: KubePlan) -> bool:
     return (
-        plan.unattended
-        or bool(plan.registry_login)
-        or identity.uploads_kubeconfig(settings_for(plan.access, pins.context))
+        kube.plan.unattended or bool(kube.plan.registry_login) or identity.uploads_kubeconfig(kube.settings)
     )
 
 
 class KubernetesProvider:
     name = "kubernetes"
     explicit_only = False
-    honours = frozenset(
-        {"image_id", "labels", "ports", "disk_size", "use_spot", "priority_class", "registry_login"}
-    )
+    honours = frozenset({"image_id", "labels", "ports", "disk_size", "priority_class", "registry_login"})
     volume_types = volumes.TYPES
     max_input_bytes = batch_job.MAX_INPUT_BYTES
 
@@ -83,26 +81,27 @@ class KubernetesProvider:
         """The context to make something new in, which the config must allow."""
         name = region or next(iter(default_contexts(access)), None)
         if name is None:
-            problems = kubeconfig.load(access.env).problems or (
-                "No Kubernetes context is current or allowed.",
+            problem = (
+                " ".join(kubeconfig.load(access.env).problems)
+                or "No Kubernetes context is current or allowed."
             )
-            raise AccessDenied(f"{' '.join(problems)} Run `skyhop check kubernetes`.", scope="provider")
+            raise AccessDenied(problem, hint="Run `skyhop check kubernetes`.", scope="provider")
         allowed = allowed_contexts(access)
         if allowed is not None and name not in allowed:
             kubeconfig.resolve(access.env, name)  # that it does not exist would be the better message
             raise AccessDenied(
-                f"Context {name!r} is not in kubernetes.allowed_contexts ({', '.join(allowed)}). Add it "
-                "there."
+                f"Context {name!r} is not in kubernetes.allowed_contexts ({', '.join(allowed)}).",
+                hint="Add it there.",
             )
         return name
 
     def _open(self, access: Access, region: str | None) -> tuple[KubeConnection, KubeSettings]:
         name = self._context(access, region)
-        return self._connections.to(access, name), settings_for(access, name)
+        return self._connections.for_context(access, name), settings_for(access, name)
 
-    def _place(self, plan: ClusterPlan) -> tuple[KubeConnection, KubernetesResolvedConfig]:
-        pins = pins_of(plan)
-        return self._connections.pinned(plan.access, pins), pins
+    def _connect(self, plan: ClusterPlan) -> tuple[KubeConnection, KubePlan]:
+        kube = KubePlan(plan)
+        return self._connections.for_resolved(plan.access, kube.resolved), kube
 
     async def check(self, access: Access) -> CheckResult:
         return await check.check(self._connections, access)
@@ -113,14 +112,12 @@ class KubernetesProvider:
 
     async def offers(self, access: Access, region: str | None) -> Sequence[Offer]:
         connection, settings = self._open(access, region)
-        return kube_nodes.offers_of(
-            await connection.machines.get(), connection.api.name, settings, access.env
-        )
+        return kube_nodes.offers_of(await connection.nodes.get(), connection.api.name, settings, access.env)
 
     async def prepare(self, plan: ClusterPlan) -> Prepared:
         if plan.pinned:
-            connection, before = self._place(plan)
-            settings = settings_for(plan.access, before.context)
+            connection, kube = self._connect(plan)
+            settings, before = kube.settings, kube.resolved
             place = KubernetesResolvedConfig(before.context, before.namespace, before.identity)
         else:
             connection, settings = self._open(plan.access, plan.choice.offer.region)
@@ -134,80 +131,70 @@ class KubernetesProvider:
         return await Preparation(connection, plan, place, settings).run()
 
     def render(self, plan: ClusterPlan) -> Sequence[dict[str, Any]]:
-        pins = pins_of(plan)
-        settings = settings_for(plan.access, pins.context)
-        nodes = render_pods(plan, pins, settings, range(plan.num_nodes))
+        kube = KubePlan(plan)
+        nodes = render_pods(kube, range(plan.num_nodes))
         if plan.unattended:
-            nodes = [
-                batch_job.render_secret(plan, pins, settings),
-                batch_job.render_job(plan, pins, settings, nodes[0]),
-            ]
-        return [*render_shared(plan, pins, settings), *nodes]
+            nodes = [batch_job.render_secret(kube), batch_job.render_job(kube, nodes[0])]
+        return [*render_shared(kube), *nodes]
 
     async def restart_obstacle(self, plan: ClusterPlan) -> str | None:
-        connection, pins = self._place(plan)
-        settings, key = settings_for(plan.access, pins.context), (connection, pins.namespace)
-        self._may_restart = {
-            each: until for each, until in self._may_restart.items() if until > time.monotonic()
-        }
-        if key in self._may_restart and not settings.queue:
+        connection, kube = self._connect(plan)
+        key, now = (connection, kube.namespace), time.monotonic()
+        self._may_restart = {each: until for each, until in self._may_restart.items() if until > now}
+        if key in self._may_restart and not kube.settings.queue:
             return None
-        if not (obstacle := await batch_job.obstacle(connection.api, pins, settings)):
-            self._may_restart[key] = time.monotonic() + _RIGHTS_LIFE_S
+        if not (obstacle := await batch_job.explain_unusable(connection.api, kube)):
+            self._may_restart[key] = time.monotonic() + _RIGHTS_TTL_S
         return obstacle
 
     async def last_exit_code(self, plan: ClusterPlan) -> int | None:
-        connection, pins = self._place(plan)
-        return await batch_job.last_exit_code(connection.api, plan, pins)
+        connection, kube = self._connect(plan)
+        return await batch_job.last_exit_code(connection.api, kube)
 
     async def stage_inputs(self, plan: ClusterPlan, archive: bytes) -> None:
-        connection, pins = self._place(plan)
-        await connection.api.create(
-            batch_job.render_secret(plan, pins, settings_for(plan.access, pins.context), archive)
-        )
+        connection, kube = self._connect(plan)
+        await connection.api.create(batch_job.render_secret(kube, archive))
 
     async def validate(self, plan: ClusterPlan) -> None:
-        connection, pins = self._place(plan)
-        settings = settings_for(plan.access, pins.context)
-        shared = render_shared(plan, pins, settings)
-        alike = render_pods(
-            plan, pins, settings, range(min(plan.num_nodes, 2))
-        )  # workers differ only in name
-        if identity.makes_account(settings):  # admission would miss the account and role that were not made
+        connection, kube = self._connect(plan)
+        shared = render_shared(kube)
+        sample_pods = render_pods(kube, range(min(plan.num_nodes, 2)))  # workers differ only in name
+        if identity.creates_account(
+            kube.settings
+        ):  # admission would miss the account and role that were not made
             shared = [item for item in shared if item["kind"] != "RoleBinding"]
-            for pod in alike:
+            for pod in sample_pods:
                 if pod["spec"]["serviceAccountName"] == identity.ACCOUNT:
                     del pod["spec"]["serviceAccountName"]
-        await together(self._create(connection.api, plan, item, dry_run=True) for item in (*shared, *alike))
+        await gather_all(
+            self._create(connection.api, plan, item, dry_run=True) for item in (*shared, *sample_pods)
+        )
 
     async def ensure(self, plan: ClusterPlan, ranks: Collection[int]) -> None:
-        connection, pins = self._place(plan)
-        settings = settings_for(plan.access, pins.context)
-        api, tracker, owned = connection.api, connection.tracker(pins.namespace), ownership.owned_by(plan)
+        connection, kube = self._connect(plan)
+        api, tracker, owned = connection.api, connection.tracker(kube.namespace), kube.owned
         if plan.mounts_buckets:
-            await fuse.ensure(api, fuse.shared_settings(plan.access, pins.context))
-        for item in render_shared(plan, pins, settings):
+            await fuse.ensure(api, fuse.shared_settings(plan.access, kube.resolved.context))
+        for item in render_shared(kube):
             await self._create(api, plan, item)
-        nodes = render_pods(plan, pins, settings, ranks)
+        nodes = render_pods(kube, ranks)
         if plan.unattended and nodes:
             # A Job only retries a pod that quota or admission refuses, and tells nobody.
             await api.create(nodes[0], dry_run=True)
         if plan.unattended:
-            nodes = [batch_job.render_job(plan, pins, settings, pod) for pod in nodes]
-        tracker.creating(owned)
+            nodes = [batch_job.render_job(kube, pod) for pod in nodes]
+        tracker.forget_absence(owned)
         try:
-            await together(map(api.create, nodes))
+            await gather_all(map(api.create, nodes))
         finally:
-            tracker.creating(owned)
+            tracker.forget_absence(owned)
 
     async def _create(self, api: KubeApi, plan: ClusterPlan, item: Json, *, dry_run: bool = False) -> None:
         if plan.registry_login and item.get("type") == identity.REGISTRY_SECRET_TYPE:
             item = identity.fill_registry_secret(item, plan.registry_login)
         elif kind_of(item) is SECRET:
-            item = identity.fill_secret(item, api.context)
-        if (
-            dig(item, "spec", "clusterIP") == "None"
-        ):  # the cluster works without it, as when a quota forbids it
+            item = identity.fill_kubeconfig_secret(item, api.context)
+        if dig(item, "spec", "clusterIP") == "None":  # the cluster works without it, so a quota may forbid it
             await api.create(item, dry_run=dry_run, tolerate=(403,))
             return
         try:
@@ -218,33 +205,30 @@ class KubernetesProvider:
                 raise  # otherwise an administrator has set the account up
 
     async def observe(self, plan: ClusterPlan, *, fresh: bool = False) -> dict[int, NodeState]:
-        connection, pins = self._place(plan)
-
-        def limits() -> diagnosis.PendingTimeouts:
-            return manifest.limits_for(plan, settings_for(plan.access, pins.context))
-
-        tracker = connection.tracker(pins.namespace)
-        return await tracker.observe(ownership.owned_by(plan), plan.num_nodes, limits, fresh=fresh)
+        connection, kube = self._connect(plan)
+        timeouts = partial(manifest.pending_timeouts, kube)
+        return await connection.tracker(kube.namespace).observe(
+            kube.owned, plan.num_nodes, timeouts, fresh=fresh
+        )
 
     async def list(self, plan: ClusterPlan) -> Collection[Owned]:
-        connection, pins = self._place(plan)
-        kinds = removal.side_kinds(secrets=_has_secrets(plan, pins), jobs=plan.unattended)
+        connection, kube = self._connect(plan)
+        kinds = removal.supporting_kinds(secrets=_has_secrets(kube), jobs=plan.unattended)
         labels = ownership.owner_labels(self._installation)
-        found = await removal.find(connection.api, pins.namespace, labels, (POD, *kinds))
+        found = await removal.find(connection.api, kube.namespace, labels, (POD, *kinds))
         return {owner for _, item in found if (owner := ownership.owner_of(item))}
 
     async def delete(self, plan: ClusterPlan, owned: Owned, ranks: Collection[int] | None = None) -> bool:
-        connection, pins = self._place(plan)
-        stray = owned != ownership.owned_by(plan)
-        secrets = stray or _has_secrets(plan, pins)
-        kinds = removal.side_kinds(secrets=secrets, jobs=stray or plan.unattended) if ranks is None else ()
-        tracker = connection.tracker(pins.namespace)
-        gone = await removal.ClusterRemoval(
-            connection.api, tracker, pins.namespace, self._installation, owned
-        ).run(kinds, ranks)
-        if gone and ranks is None:
-            tracker.forget(owned)
-        return gone
+        connection, kube = self._connect(plan)
+        is_orphan = owned != kube.owned
+        secrets = is_orphan or _has_secrets(kube)
+        kinds = (
+            removal.supporting_kinds(secrets=secrets, jobs=is_orphan or plan.unattended)
+            if ranks is None
+            else ()
+        )
+        deleting = removal.ClusterRemoval(connection, kube.namespace, self._installation, owned)
+        return await deleting.run(kinds, ranks)
 
     async def belongings(self, access: Access, region: str | None) -> Belongings:
         return await removal.list_belongings(*self._open(access, region), self._installation)
@@ -255,30 +239,26 @@ class KubernetesProvider:
         )
 
     async def exec(self, plan: ClusterPlan, rank: int, argv: Sequence[str], *, tty: bool = False) -> Channel:
-        connection, pins = self._place(plan)
-        return await streams.execute(
-            connection.api, pins.namespace, await self._pod_name(plan, rank), manifest.MAIN, argv, tty=tty
-        )
+        return await streams.execute(*await self._locate_pod(plan, rank), manifest.MAIN, argv, tty=tty)
 
     async def forward(self, plan: ClusterPlan, rank: int, port: int) -> Stream:
-        connection, pins = self._place(plan)
-        return await streams.forward(connection.api, pins.namespace, await self._pod_name(plan, rank), port)
+        return await streams.forward(*await self._locate_pod(plan, rank), port)
 
-    async def _pod_name(self, plan: ClusterPlan, rank: int) -> str:
-        connection, pins = self._place(plan)
-        tracker = connection.tracker(pins.namespace)
-        return (
-            await tracker.latest_name(ownership.owned_by(plan)) if plan.unattended else None
-        ) or plan.node_name(rank)
+    async def _locate_pod(self, plan: ClusterPlan, rank: int) -> tuple[KubeApi, str, str]:
+        """The API, the namespace and the name of a node's pod."""
+        connection, kube = self._connect(plan)
+        tracker = connection.tracker(kube.namespace)
+        of_job = await tracker.latest_pod_name(kube.owned) if plan.unattended else None
+        return connection.api, kube.namespace, of_job or plan.node_name(rank)
 
     async def last_report(self, plan: ClusterPlan, rank: int) -> AsyncIterator[bytes]:
         """The container's log or, where that is lost or may not be read, its termination message."""
-        connection, pins = self._place(plan)
-        listed = await connection.tracker(pins.namespace).list_pods(ownership.owned_by(plan))
+        connection, kube = self._connect(plan)
+        listed = await connection.tracker(kube.namespace).list_pods(kube.owned)
         pod = next((pod for pod in reversed(listed) if ownership.rank_of(pod) == rank), None)
         if pod is None:
             return
-        path, begun = f"{POD.path(pins.namespace, name_of(pod))}/log", False
+        path, begun = f"{POD.path(kube.namespace, name_of(pod))}/log", False
         try:
             async with connection.api.stream(
                 path, {"container": manifest.MAIN}, quiet_s=30, tolerate=(400, 403, 404)
@@ -302,50 +282,50 @@ class KubernetesProvider:
         return fuse.exchange(plan, supplied=self.supplies_mount_points(plan))
 
     async def absence(self, plan: ClusterPlan, rank: int) -> Absence:
-        connection, pins = self._place(plan)
+        connection, kube = self._connect(plan)
         node = (await self.observe(plan)).get(rank)
-        settings = fuse.shared_settings(plan.access, pins.context)
+        settings = fuse.shared_settings(plan.access, kube.resolved.context)
         return await fuse.absence(connection.api, settings, node.machine if node else "")
 
     def bucket_identities(self, plan: ClusterPlan) -> Collection[str]:
         """GKE knows a pod by its address. Other clouds' identities show in the pod's variables."""
-        pins = pins_of(plan)
-        pod = manifest.render_pod(plan, pins, settings_for(plan.access, pins.context), 0)
-        return ("gcs",) if pins.context.startswith("gke_") and pod["spec"].get("serviceAccountName") else ()
+        kube = KubePlan(plan)
+        has_account = manifest.render_pod(kube, 0)["spec"].get("serviceAccountName")
+        return ("gcs",) if kube.resolved.context.startswith("gke_") and has_account else ()
 
     def volume_links(self, plan: ClusterPlan) -> dict[str, str]:
-        """For each volume under `~`: its path relative to the home, and where it is really mounted."""
         return mounts.volume_links(plan)
 
-    async def _for_ports(self, plan: ClusterPlan) -> tuple[KubeApi, KubernetesResolvedConfig, KubeSettings]:
-        connection, pins = self._place(plan)
-        settings = settings_for(plan.access, pins.context)
-        if settings.ports != "ingress" or not plan.choice.resources.ports:
-            pins = msgspec.structs.replace(pins, controller=None)
-        elif pins.controller is None:  # the ports were added after `prepare`
-            pins = msgspec.structs.replace(
-                pins, controller=await ports.find_controller(connection.api, settings)
+    async def _connect_for_ports(self, plan: ClusterPlan) -> tuple[KubeApi, KubePlan]:
+        """As `_connect`, with the ingress controller that the plan's present ports need."""
+        connection, kube = self._connect(plan)
+        controller = None
+        if kube.settings.ports == "ingress" and plan.choice.resources.ports:
+            # There is none yet if the ports were added after `prepare`.
+            controller = kube.resolved.controller or await ports.find_controller(
+                connection.api, kube.settings
             )
-        return connection.api, pins, settings
+        kube.resolved = msgspec.structs.replace(kube.resolved, controller=controller)
+        return connection.api, kube
 
     async def open_ports(self, plan: ClusterPlan) -> None:
-        api, pins, settings = await self._for_ports(plan)
-        await ports.apply(api, plan, pins, settings)
+        api, kube = await self._connect_for_ports(plan)
+        await ports.apply(api, kube)
 
     async def endpoints(self, plan: ClusterPlan) -> dict[int, str]:
         if not plan.choice.resources.ports:
             return {}
-        api, pins, settings = await self._for_ports(plan)
-        if settings.ports == "ingress":
-            return await ports.ingress_endpoints(api, plan, pins, settings)
-        if settings.ports != "podip":
-            return await ports.balancer_endpoints(api, plan, pins)
+        api, kube = await self._connect_for_ports(plan)
+        if kube.settings.ports == "ingress":
+            return await ports.ingress_endpoints(api, kube)
+        if kube.settings.ports != "podip":
+            return await ports.balancer_endpoints(api, kube)
         head = (await self.observe(plan)).get(0)
         if head is None or not head.ip:
             raise NoCapacity(
                 f"The pod {plan.node_name(0)} has no IP yet. {head.reason if head else ''}".strip()
             )
-        return {port: ports.address(head.ip, port) for port in ports.numbers(plan)}
+        return {port: ports.host_and_port(head.ip, port) for port in ports.port_numbers(plan)}
 
     async def prepare_volume(self, spec: VolumeSpec, access: Access) -> Volume:
         connection, settings = self._open(access, spec.region)
@@ -355,7 +335,7 @@ class KubernetesProvider:
         return await volumes.prepare(connection.api, spec, access, place, self._installation)
 
     def _volume_connection(self, volume: Volume) -> KubeConnection:
-        return self._connections.pinned(volume.access, volumes.place_of(volume))
+        return self._connections.for_resolved(volume.access, volumes.resolved_config_of(volume))
 
     async def ensure_volume(self, volume: Volume) -> None:
         await volumes.ensure(self._volume_connection(volume).api, volume, self._installation)
@@ -386,4 +366,4 @@ class KubernetesProvider:
         if not namespace:
             name = self._context(access, options.get("context"))
             namespace = settings_for(access, name).namespace or kubeconfig.resolve(access.env, name).namespace
-        return rbac.least_rbac(str(namespace), options)
+        return rbac.render_minimal(str(namespace), options)

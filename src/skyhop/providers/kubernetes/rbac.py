@@ -1,4 +1,7 @@
-"""RBAC objects that grant what `rights` lists."""
+"""The rights that each feature needs, and the RBAC objects that grant them.
+
+This one table is behind `check`, `k8s rbac`, pods' own accounts and a deployed server's role.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from skyhop.common.tasks import gather_all
 from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import (
     ACCESS_REVIEW,
@@ -36,7 +40,7 @@ class Feature(NamedTuple):
 
 
 _NETWORKING, _RBAC = "networking.k8s.io", "rbac.authorization.k8s.io"
-_KEEP = ("create", "delete", "get", "list", "patch")
+_MANAGE = ("create", "delete", "get", "list", "patch")
 
 # A websocket is opened with GET, and newer servers ask for `create` as well.
 LAUNCH = Feature(
@@ -65,12 +69,12 @@ FEATURES = (
         (Right("persistentvolumeclaims", ("create", "delete", "get", "list")),),
         "volumes",
     ),
-    Feature("`ports` cannot be opened", (Right("services", _KEEP),), "ports"),
+    Feature("`ports` cannot be opened", (Right("services", _MANAGE),), "ports"),
     Feature(
         "`ports` cannot be opened in ingress mode",
         (
-            Right("services", _KEEP),
-            Right("ingresses", _KEEP, _NETWORKING),
+            Right("services", _MANAGE),
+            Right("ingresses", _MANAGE, _NETWORKING),
             Right("middlewares", ("create", "delete", "list", "patch"), "traefik.io"),
             Right("ingressclasses", ("list",), _NETWORKING, cluster_wide=True),
         ),
@@ -112,7 +116,12 @@ def rules(options: Iterable[str] = (), *, cluster_wide: bool = False) -> list[Js
     ]
 
 
-async def may(api: KubeApi, namespace: str, right: Right, verb: str) -> bool:
+async def has_rights(api: KubeApi, namespace: str, rights: Iterable[Right]) -> bool:
+    checks = (is_allowed(api, namespace, right, verb) for right in rights for verb in right.verbs)
+    return all(await gather_all(checks))
+
+
+async def is_allowed(api: KubeApi, namespace: str, right: Right, verb: str) -> bool:
     resource, _, subresource = right.resource.partition("/")
     attributes = {"group": right.group, "resource": resource, "subresource": subresource, "verb": verb}
     if not right.cluster_wide:
@@ -126,7 +135,7 @@ _SUBJECTS = {"service_account": "ServiceAccount", "user": "User", "group": "Grou
 _DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 
 
-def _grant(
+def render_grant(
     role: ResourceKind, binding: ResourceKind, meta: Json, rules: list[Json], subjects: list[Json]
 ) -> list[Json]:
     reference = {"apiGroup": role.group, "kind": role.name, "name": meta["name"]}
@@ -136,14 +145,14 @@ def _grant(
     ]
 
 
-def account_with_role(meta: Json) -> list[Json]:
+def render_account(meta: Json) -> list[Json]:
     """An account that can launch clusters in its own namespace."""
     subject = {"kind": "ServiceAccount", "name": meta["name"], "namespace": meta["namespace"]}
-    return [SERVICE_ACCOUNT.new(meta), *_grant(ROLE, ROLE_BINDING, meta, rules(), [subject])]
+    return [SERVICE_ACCOUNT.new(meta), *render_grant(ROLE, ROLE_BINDING, meta, rules(), [subject])]
 
 
-def least_rbac(namespace: str, options: Mapping[str, Any]) -> list[Json]:
-    """See `PrintsManifests` for the options."""
+def render_minimal(namespace: str, options: Mapping[str, Any]) -> list[Json]:
+    """The least that a user needs. `PrintsManifests` lists the options."""
     known = ("context", "namespace", "name", *_SUBJECTS, *OPTIONS)
     if unknown := sorted(options.keys() - set(known)):
         raise InvalidRequest(f"There is no RBAC option {unknown[0]!r}. The options are {', '.join(known)}.")
@@ -152,16 +161,20 @@ def least_rbac(namespace: str, options: Mapping[str, Any]) -> list[Json]:
     named = named or {"ServiceAccount": name}
     for text in (namespace, name, named.get("ServiceAccount", name)):
         if not _DNS_LABEL.fullmatch(text):
-            raise InvalidRequest(f"{text!r} is not a Kubernetes name. Use up to 63 of a-z, 0-9 and '-'.")
+            raise InvalidRequest(
+                f"{text!r} is not a Kubernetes name.", hint="Use up to 63 of a-z, 0-9 and '-'."
+            )
     subjects = [
         {"kind": kind, "name": who}
         | ({"namespace": namespace} if kind == "ServiceAccount" else {"apiGroup": ROLE.group})
         for kind, who in named.items()
     ]
     parts = [option for option in OPTIONS if options.get(option)]
-    objects = _grant(ROLE, ROLE_BINDING, {"name": name, "namespace": namespace}, rules(parts), subjects)
+    objects = render_grant(ROLE, ROLE_BINDING, {"name": name, "namespace": namespace}, rules(parts), subjects)
     if account := named.get("ServiceAccount"):
         objects.insert(0, SERVICE_ACCOUNT.new({"name": account, "namespace": namespace}))
     if wide := rules(parts, cluster_wide=True):
-        objects += _grant(CLUSTER_ROLE, CLUSTER_ROLE_BINDING, {"name": f"{name}-{namespace}"}, wide, subjects)
+        objects += render_grant(
+            CLUSTER_ROLE, CLUSTER_ROLE_BINDING, {"name": f"{name}-{namespace}"}, wide, subjects
+        )
     return objects

@@ -1,28 +1,33 @@
-"""What `prepare` looks up and a plan keeps. It is stored, so fields are only ever added, with defaults."""
+"""What `prepare` looks up and a plan keeps, and a plan together with that."""
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from skyhop.placement.plan import ClusterPlan
+from skyhop.providers.base import Owned
+from skyhop.providers.kubernetes import ownership
 from skyhop.providers.kubernetes.accelerators import AcceleratorRequest
+from skyhop.providers.kubernetes.client.objects import Json
+from skyhop.providers.kubernetes.settings import KubeSettings, settings_for
 
 
 class IngressController(Struct, frozen=True):
-    """An ingress controller."""
-
     class_name: str
     flavour: str  # "nginx", "traefik" or "other"
 
 
 class KubernetesResolvedConfig(Struct, frozen=True, omit_defaults=True):
+    """It is stored, so fields are only ever added, with defaults."""
+
     context: str
     namespace: str
-    identity: list[str] = []  # see `Context.identity`
-    demand: AcceleratorRequest | None = None
+    identity: list[str] = []  # see `KubeContext.identity`
+    accelerator: AcceleratorRequest | None = msgspec.field(default=None, name="demand")
     runtime_class: str | None = None
     allowed_nodes: list[str] = []  # those that the config allows by address
     headless: bool = False
@@ -32,5 +37,24 @@ class KubernetesResolvedConfig(Struct, frozen=True, omit_defaults=True):
         return dict(msgspec.to_builtins(self))
 
 
-def pins_of(plan: ClusterPlan) -> KubernetesResolvedConfig:
-    return msgspec.convert(plan.pinned, KubernetesResolvedConfig)
+class KubePlan:
+    """A prepared plan with its resolved config and settings: all that its objects are rendered from."""
+
+    def __init__(self, plan: ClusterPlan) -> None:
+        self.plan = plan
+        self.resolved = msgspec.convert(plan.pinned, KubernetesResolvedConfig)
+        self.namespace = self.resolved.namespace
+        self.owned = Owned(plan.cluster_id, plan.generation)
+
+    @cached_property
+    def settings(self) -> KubeSettings:
+        return settings_for(self.plan.access, self.resolved.context)
+
+    @property
+    def owner_labels(self) -> dict[str, str]:
+        return ownership.owner_labels(self.plan.installation, self.owned)
+
+    def metadata(self, name: str) -> Json:
+        """The metadata of an object that belongs to this cluster."""
+        texts = {"cluster_id": self.plan.cluster_id, "cluster": self.plan.name, "user": self.plan.user}
+        return ownership.metadata(name, self.namespace, self.settings, self.owner_labels, **texts)

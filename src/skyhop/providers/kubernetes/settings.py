@@ -80,7 +80,10 @@ class KubeSettings(Struct, frozen=True):
 
 
 def settings_for(access: Access, context: str) -> KubeSettings:
-    """Weakest first: the general values, the context's, then the same two from the task and flags."""
+    """The context's settings.
+
+    Weakest first: the general values, the context's, then the same two from the task and flags.
+    """
     layers = []
     for config in (access.config, access.overrides):
         general = dict(config.get("kubernetes") or {})
@@ -103,7 +106,7 @@ def settings_for(access: Access, context: str) -> KubeSettings:
 
 
 def allowed_contexts(access: Access) -> list[str] | None:
-    """In failover order. None when the config does not say."""
+    """The allowed contexts in failover order, or None when the config does not limit them."""
     key = ("kubernetes", "allowed_contexts")
     allowed = get_nested(access.overrides, key, get_nested(access.config, key))
     if allowed != "all":

@@ -9,8 +9,11 @@ from collections.abc import Collection
 
 import msgspec
 
-from skyhop.placement.plan import Access, ClusterPlan, Volume
+from skyhop.common.backoff import Backoff
+from skyhop.common.tasks import gather_all
+from skyhop.placement.plan import Access, Volume
 from skyhop.providers.base import VolumeState
+from skyhop.providers.error_text import extract_cause
 from skyhop.providers.kubernetes import ownership
 from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import (
@@ -25,12 +28,12 @@ from skyhop.providers.kubernetes.client.objects import (
     name_of,
     quantity,
 )
-from skyhop.providers.kubernetes.connections import KubeConnection, together
-from skyhop.providers.kubernetes.kube_nodes import UNFINISHED
+from skyhop.providers.kubernetes.connections import KubeConnection
+from skyhop.providers.kubernetes.kube_nodes import UNFINISHED_PODS
 from skyhop.providers.kubernetes.pod import helper_pod
 from skyhop.providers.kubernetes.pod.mounts import HOST_PATH_TYPE, claim_name
-from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig
-from skyhop.providers.kubernetes.settings import KubeSettings, settings_for
+from skyhop.providers.kubernetes.resolved_config import KubePlan, KubernetesResolvedConfig
+from skyhop.providers.kubernetes.settings import settings_for
 from skyhop.spec.errors import (
     AccessDenied,
     InvalidRequest,
@@ -42,49 +45,51 @@ from skyhop.spec.types import VolumeSpec
 
 TYPES = frozenset({"k8s-pvc", HOST_PATH_TYPE})
 _EXCLUSIVE = ("ReadWriteOnce", "ReadWriteOncePod")
+_DELETE_BACKOFF = Backoff(0.06, 1)
 _MODES = (*_EXCLUSIVE, "ReadWriteMany", "ReadOnlyMany")
 
 
-def place_of(volume: Volume) -> KubernetesResolvedConfig:
+def resolved_config_of(volume: Volume) -> KubernetesResolvedConfig:
     return msgspec.convert(volume.pinned, KubernetesResolvedConfig)
 
 
-def _mode(spec: VolumeSpec) -> str:
+def _access_mode(spec: VolumeSpec) -> str:
     mode = str(spec.config.get("access_mode") or "ReadWriteOnce")
     if mode not in _MODES:
         raise InvalidRequest(
-            f"Volume {spec.name!r} has access_mode {mode!r}. Use one of {', '.join(_MODES)}."
+            f"Volume {spec.name!r} has access_mode {mode!r}.", hint=f"Use one of {', '.join(_MODES)}."
         )
     return mode
 
 
-def _claim(spec: VolumeSpec, meta: Json) -> Json:
+def _render_claim(spec: VolumeSpec, meta: Json) -> Json:
     if not spec.size_gb:
         raise InvalidRequest(
             f"Volume {spec.name!r} needs a size, unless use_existing names a claim that exists."
         )
-    wanted: Json = {"accessModes": [_mode(spec)], "resources": {"requests": {"storage": f"{spec.size_gb}Gi"}}}
+    wanted: Json = {
+        "accessModes": [_access_mode(spec)],
+        "resources": {"requests": {"storage": f"{spec.size_gb}Gi"}},
+    }
     if (storage_class := spec.config.get("storage_class_name")) is not None:
         wanted["storageClassName"] = storage_class
     return CLAIM.new(meta | {"labels": spec.labels | meta["labels"]}, spec=wanted)
 
 
 def _named_claim(volume: Volume, installation: str) -> Json:
-    pins = place_of(volume)
-    settings = settings_for(volume.access, pins.context)
+    resolved = resolved_config_of(volume)
+    settings = settings_for(volume.access, resolved.context)
     labels = ownership.owner_labels(installation)
     meta = ownership.metadata(
-        volume.name_on_backend, pins.namespace, settings, labels, volume=volume.spec.name
+        volume.name_on_backend, resolved.namespace, settings, labels, volume=volume.spec.name
     )
-    return _claim(volume.spec, meta)
+    return _render_claim(volume.spec, meta)
 
 
-def render_ephemeral(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings) -> list[Json]:
+def render_ephemeral(kube: KubePlan) -> list[Json]:
     return [
-        _claim(
-            mount.spec, ownership.cluster_metadata(plan, claim_name(plan, mount), pins.namespace, settings)
-        )
-        for mount in plan.volumes
+        _render_claim(mount.spec, kube.metadata(claim_name(kube.plan, mount)))
+        for mount in kube.plan.volumes
         if mount.volume is None and mount.spec.type != HOST_PATH_TYPE
     ]
 
@@ -101,7 +106,9 @@ def _host_path(spec: VolumeSpec) -> str:
 async def _check_class(api: KubeApi, spec: VolumeSpec) -> None:
     if not (wanted := spec.config.get("storage_class_name")):
         return
-    pages = [page["items"] async for page in api.pages(STORAGE_CLASS.path(), tolerate=(403,), brief=True)]
+    pages = [
+        page["items"] async for page in api.pages(STORAGE_CLASS.path(), tolerate=(403,), metadata_only=True)
+    ]
     known = [name_of(item) for page in pages for item in page]
     if pages and wanted not in known:
         raise InvalidRequest(
@@ -111,7 +118,7 @@ async def _check_class(api: KubeApi, spec: VolumeSpec) -> None:
 
 
 async def _find_existing(api: KubeApi, namespace: str, name: str) -> Json:
-    """By its own name, or by the name that skyhop or SkyPilot knew it under."""
+    """The claim of that name, or the one that skyhop or SkyPilot labelled with it."""
     if claim := await api.get(CLAIM.path(namespace, name)):
         return claim
     for label in (ownership.VOLUME, "skypilot-name"):
@@ -121,44 +128,44 @@ async def _find_existing(api: KubeApi, namespace: str, name: str) -> Json:
         if len(claims) > 1:
             names = ", ".join(map(name_of, claims))
             raise InvalidRequest(
-                f"Several claims in namespace {namespace!r} are called {name!r}. Use one of {names}."
+                f"Several claims in namespace {namespace!r} are called {name!r}.", hint=f"Use one of {names}."
             )
         if claims:
             return claims[0]
     raise VolumeNotFoundError(
-        f"There is no claim {name!r} in namespace {namespace!r} of context {api.name!r}. "
-        "Check config.namespace, or drop use_existing to create it."
+        f"There is no claim {name!r} in namespace {namespace!r} of context {api.name!r}.",
+        hint="Check config.namespace, or drop use_existing to create it.",
     )
 
 
 async def prepare(
-    api: KubeApi, spec: VolumeSpec, access: Access, pins: KubernetesResolvedConfig, installation: str
+    api: KubeApi, spec: VolumeSpec, access: Access, resolved: KubernetesResolvedConfig, installation: str
 ) -> Volume:
     if spec.type not in TYPES:
         raise InvalidRequest(
-            f"Kubernetes has no volume type {spec.type!r}. Use {' or '.join(sorted(TYPES))}."
+            f"Kubernetes has no volume type {spec.type!r}.", hint=f"Use {' or '.join(sorted(TYPES))}."
         )
-    spec = msgspec.structs.replace(spec, cloud="kubernetes", region=pins.context)
+    spec = msgspec.structs.replace(spec, cloud="kubernetes", region=resolved.context)
     if spec.type == HOST_PATH_TYPE:
-        return Volume(spec, _host_path(spec), access, pins.stored())
+        return Volume(spec, _host_path(spec), access, resolved.stored())
     name = ownership.dns_name(spec.name, f"{installation}/{spec.name}")
     if spec.use_existing:
-        claim: Json | None = await _find_existing(api, pins.namespace, spec.name)
+        claim: Json | None = await _find_existing(api, resolved.namespace, spec.name)
     else:
-        claim = await api.get(CLAIM.path(pins.namespace, name))
+        claim = await api.get(CLAIM.path(resolved.namespace, name))
     if claim is None:
-        config = spec.config | {"access_mode": _mode(spec), "namespace": pins.namespace}
-        volume = Volume(msgspec.structs.replace(spec, config=config), name, access, pins.stored())
-        await together(
+        config = spec.config | {"access_mode": _access_mode(spec), "namespace": resolved.namespace}
+        volume = Volume(msgspec.structs.replace(spec, config=config), name, access, resolved.stored())
+        await gather_all(
             [_check_class(api, spec), api.create(_named_claim(volume, installation), dry_run=True)]
         )
         return volume
     modes = claim["spec"]["accessModes"]
     mode = next(mode for mode in (spec.config.get("access_mode"), "ReadWriteMany", *modes) if mode in modes)
-    actual = {"access_mode": mode, "namespace": pins.namespace}
+    actual = {"access_mode": mode, "namespace": resolved.namespace}
     actual |= {"storage_class_name": name} if (name := claim["spec"].get("storageClassName")) else {}
     spec = msgspec.structs.replace(spec, size_gb=_size_gb(claim), config=spec.config | actual)
-    return Volume(spec, name_of(claim), access, pins.stored())
+    return Volume(spec, name_of(claim), access, resolved.stored())
 
 
 def _size_gb(claim: Json) -> int:
@@ -173,74 +180,77 @@ async def ensure(api: KubeApi, volume: Volume, installation: str) -> None:
         await api.create(_named_claim(volume, installation))
 
 
-async def _users(api: KubeApi, namespace: str, sources: Collection[str]) -> list[tuple[str, Json]]:
+async def _pods_mounting(api: KubeApi, namespace: str, sources: Collection[str]) -> list[tuple[str, Json]]:
     """Each of these claims or host paths that an unfinished pod mounts, with that pod's metadata."""
     found = []
-    async for page in api.pages(POD.path(namespace), UNFINISHED):
+    async for page in api.pages(POD.path(namespace), UNFINISHED_PODS):
         for pod in page["items"]:
             for volume in pod["spec"].get("volumes") or ():
                 source = dig(volume, "persistentVolumeClaim", "claimName") or dig(volume, "hostPath", "path")
-                if source in sources and ownership.ERRAND not in labels_of(pod):
+                if source in sources and ownership.HELPER not in labels_of(pod):
                     found.append((source, {"metadata": pod["metadata"]}))
     return found
 
 
-def _who(pod: Json) -> str:
+def _describe_pod(pod: Json) -> str:
     if cluster := ownership.text_of(pod, ownership.CLUSTER):
         return f"cluster {cluster!r} of user {ownership.text_of(pod, ownership.USER)!r} (pod {name_of(pod)})"
     return f"pod {name_of(pod)}"
 
 
-async def check_mounts(api: KubeApi, plan: ClusterPlan, pins: KubernetesResolvedConfig) -> None:
+async def check_mounts(api: KubeApi, kube: KubePlan) -> None:
     """Refuses volumes that are elsewhere, or that would have to be shared and cannot be."""
-    exclusive: dict[str, VolumeSpec] = {}
-    for mount in plan.volumes:
+    exclusive: dict[str, VolumeSpec] = {}  # by claim
+    for mount in kube.plan.volumes:
         spec, is_claim = mount.spec, mount.spec.type != HOST_PATH_TYPE
         if spec.type not in TYPES:
             raise InvalidRequest(
-                f"Kubernetes has no {spec.type} volumes, like the one at {mount.path}. For a folder on the "
-                f"nodes, apply a volume of type {HOST_PATH_TYPE} and mount it by name."
+                f"Kubernetes has no {spec.type} volumes, like the one at {mount.path}.",
+                hint=f"For a folder on the nodes, apply a volume of type {HOST_PATH_TYPE} and mount it by "
+                "name.",
             )
-        place = place_of(mount.volume) if mount.volume else pins
-        if place.context != pins.context or (is_claim and place.namespace != pins.namespace):
+        place = resolved_config_of(mount.volume) if mount.volume else kube.resolved
+        if place.context != kube.resolved.context or (is_claim and place.namespace != kube.namespace):
             raise VolumeTopologyConflictError(
-                f"Volume {spec.name!r} is in namespace {place.namespace!r} of context {place.context!r}, but "
-                f"the cluster would be in {pins.namespace!r} of {pins.context!r}. Set infra and "
-                "kubernetes.namespace to match the volume."
+                f"Volume {spec.name!r} is in namespace {place.namespace!r} of context {place.context!r}, "
+                f"but the cluster would be in {kube.namespace!r} of {kube.resolved.context!r}.",
+                hint="Set infra and kubernetes.namespace to match the volume.",
             )
         if not is_claim:
             _host_path(spec)
-        elif _mode(spec) in _EXCLUSIVE and plan.num_nodes > 1:
+        elif _access_mode(spec) in _EXCLUSIVE and kube.plan.num_nodes > 1:
             raise InvalidRequest(
-                f"The volume at {mount.path} is {_mode(spec)}, so {plan.num_nodes} nodes cannot share it. "
-                "Use one whose access_mode is ReadWriteMany."
+                f"The volume at {mount.path} is {_access_mode(spec)}, so {kube.plan.num_nodes} nodes cannot "
+                "share it.",
+                hint="Use one whose access_mode is ReadWriteMany.",
             )
-        elif mount.volume and _mode(spec) in _EXCLUSIVE:
+        elif mount.volume and _access_mode(spec) in _EXCLUSIVE:
             exclusive[mount.volume.name_on_backend] = spec
         elif not mount.volume:
             await _check_class(api, spec)
-    for claim, pod in await _users(api, pins.namespace, exclusive) if exclusive else ():
+    for claim, pod in await _pods_mounting(api, kube.namespace, exclusive) if exclusive else ():
         owner = ownership.owner_of(pod)
-        if not owner or owner.cluster_id != plan.cluster_id:
+        if not owner or owner.cluster_id != kube.plan.cluster_id:
             raise VolumeInUseError(
-                f"Volume {exclusive[claim].name!r} is {_mode(exclusive[claim])} and in use by {_who(pod)}. "
-                "Take that down first, or use a ReadWriteMany volume."
+                f"Volume {exclusive[claim].name!r} is {_access_mode(exclusive[claim])} and in use by "
+                f"{_describe_pod(pod)}.",
+                hint="Take that down first, or use a ReadWriteMany volume.",
             )
 
 
 async def observe(api: KubeApi, volume: Volume) -> VolumeState:
-    namespace, name = place_of(volume).namespace, volume.name_on_backend
-    pods = [pod for _, pod in await _users(api, namespace, [name])]
+    namespace, name = resolved_config_of(volume).namespace, volume.name_on_backend
+    pods = [pod for _, pod in await _pods_mounting(api, namespace, [name])]
     clusters = sorted({cluster for pod in pods if (cluster := ownership.text_of(pod, ownership.CLUSTER))})
     reason, size_gb = "", None
     if volume.spec.type != HOST_PATH_TYPE:
         claim = await api.get(CLAIM.path(namespace, name))
-        reason = await _unready(api, claim) if claim else f"The claim {name} does not exist."
+        reason = await _explain_unready(api, claim) if claim else f"The claim {name} does not exist."
         size_gb = _size_gb(claim) if claim else None
     return VolumeState(not reason, reason, size_gb, sorted(set(map(name_of, pods))), clusters)
 
 
-async def _unready(api: KubeApi, claim: Json) -> str:
+async def _explain_unready(api: KubeApi, claim: Json) -> str:
     meta, phase = claim["metadata"], dig(claim, "status", "phase")
     if meta.get("deletionTimestamp"):
         return f"The claim {meta['name']} is being deleted."
@@ -251,37 +261,39 @@ async def _unready(api: KubeApi, claim: Json) -> str:
     last = max(events, key=lambda e: (e.get("type") == "Warning", e.get("lastTimestamp") or ""), default={})
     if last.get("reason") in ("WaitForFirstConsumer", "WaitForPodScheduled"):  # as ready as it gets unmounted
         return ""
-    return f"The claim {meta['name']} is not bound yet. {last.get('message', '')}".strip()
+    return f"The claim {meta['name']} is not bound yet. {extract_cause(last.get('message', ''))}".strip()
 
 
 async def delete(connection: KubeConnection, volume: Volume, installation: str) -> bool:
-    """A claim that was only registered is forgotten, and stays."""
-    api, namespace = connection.api, place_of(volume).namespace
-    if users := await _users(api, namespace, [volume.name_on_backend]):
-        who = ", ".join(sorted({_who(pod) for _, pod in users})[:5])
-        raise VolumeInUseError(f"Volume {volume.spec.name!r} is in use by {who}. Take that down first.")
+    """Deletes the volume, and returns whether it is gone. A claim that was only registered stays."""
+    api, namespace = connection.api, resolved_config_of(volume).namespace
+    if users := await _pods_mounting(api, namespace, [volume.name_on_backend]):
+        who = ", ".join(sorted({_describe_pod(pod) for _, pod in users})[:5])
+        raise VolumeInUseError(
+            f"Volume {volume.spec.name!r} is in use by {who}.", hint="Take that down first."
+        )
     if volume.spec.type == HOST_PATH_TYPE:
         if volume.spec.config.get("cleanup_on_deletion"):
             await _empty_host_path(connection, volume, installation)
         return True
-    for pause in (0.05, 0.1, 0.25, 0.5, 1.0):
+    for attempt in range(1, 6):
         claim = await api.get(CLAIM.path(namespace, volume.name_on_backend))
         ours = claim and ownership.owner_labels(installation).items() <= labels_of(claim).items()
         if claim is None or not ours or volume.spec.use_existing:
             return True
         if not dig(claim, "metadata", "deletionTimestamp"):
             await api.delete(CLAIM, claim)
-        await asyncio.sleep(pause)
+        await asyncio.sleep(_DELETE_BACKOFF.delay_s(attempt))
     return False
 
 
 async def _empty_host_path(connection: KubeConnection, volume: Volume, installation: str) -> None:
-    pins = place_of(volume)
-    machines = await connection.machines.get()
-    if machines is None:
+    resolved = resolved_config_of(volume)
+    nodes = await connection.nodes.get()
+    if nodes is None:
         raise AccessDenied(
-            f"Emptying volume {volume.spec.name!r} on every node needs the right to list nodes. "
-            "Get it (`skyhop k8s rbac --nodes`), or use --purge to leave the files."
+            f"Emptying volume {volume.spec.name!r} on every node needs the right to list nodes.",
+            hint="Get it (`skyhop k8s rbac --nodes`), or use --purge to leave the files.",
         )
     patch = {
         "volumes": [
@@ -289,13 +301,13 @@ async def _empty_host_path(connection: KubeConnection, volume: Volume, installat
         ],
         "containers": [{"volumeMounts": [{"name": "volume", "mountPath": "/volume"}]}],
     }
-    settings = settings_for(volume.access, pins.context)
+    settings = settings_for(volume.access, resolved.context)
     script = "cd /volume && rm -rf ./* ./.[!.]* ./..?*"
-    await together(
+    await gather_all(
         helper_pod.run(
             connection.api,
-            helper_pod.render(installation, pins.namespace, settings, "empty", m.name, script, patch),
+            helper_pod.render(installation, resolved.namespace, settings, "empty", m.name, script, patch),
         )
-        for m in machines
+        for m in nodes
         if m.ready and m.allowed_by(settings.allowed_nodes)
     )

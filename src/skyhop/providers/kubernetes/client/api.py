@@ -19,6 +19,8 @@ import aiohttp
 import msgspec
 from yarl import URL
 
+from skyhop.common.backoff import Backoff
+from skyhop.common.tasks import cancel_and_wait
 from skyhop.net.http import NETWORK_ERRORS, ConnectionPool, TooLarge, new_session, read_body
 from skyhop.net.keepalive import enable_keepalive
 from skyhop.net.paging import PageBudget
@@ -33,27 +35,28 @@ CONNECT_TIMEOUT_S = 5.0
 REPLY_TIMEOUT_S = 30.0
 KEPT_REPLY_TIMEOUT_S = 5.0  # on a kept connection, before the request goes again on a new one
 MAX_REPLY_BYTES = 32 << 20
-_MAX_REFUSAL_BYTES = 1 << 20
+_MAX_ERROR_BYTES = 1 << 20
 THROTTLE_BUDGET_S = 60.0  # how long one request may be held back by 429s
 PAGE_SIZE = 250
 _IN_FLIGHT = 16
-_RETRY_PAUSES_S = (0.05, 0.2, 0.5, 1.0)
+_MAX_RETRIES = 4
+_RETRY_BACKOFF = Backoff(0.06, 1.2, factor=3)
 _PROBE_FOR_S = 300  # after the last call that found the server dead
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
 
 Query = Mapping[str, str | int | Sequence[str]]
 
 
-class _Oversized(Unreachable):
-    """A reply is over its budget."""
+class _ReplyTooLarge(Unreachable):
+    """A reply is over `MAX_REPLY_BYTES`."""
 
 
-class _Stalled(Unreachable):
+class _ReplyStalled(Unreachable):
     """The connection went silent in the middle of a reply."""
 
 
 def _keepalive_socket(address: tuple[Any, ...]) -> socket.socket:
-    """A partition sends nothing, so only probes can end a quiet watch or exec: after about 11 s."""
+    """A socket with TCP keepalive. Only that ends a quiet watch or exec in a partition: after about 11 s."""
     sock = socket.socket(*address[:3])
     enable_keepalive(sock, idle_s=5, interval_s=2, count=3)
     return sock
@@ -62,7 +65,7 @@ def _keepalive_socket(address: tuple[Any, ...]) -> socket.socket:
 def _new_session(
     proxy: str | None,
 ) -> tuple[aiohttp.ClientSession, ConnectionPool, tuple[type[Exception], ...]]:
-    """Also gives its connections, and the errors that they can raise."""
+    """A session, its connection pool, and the errors that it can raise."""
     errors: tuple[type[Exception], ...] = (*NETWORK_ERRORS, EOFError)
     # No limit on connections: each watch and exec holds one.
     if proxy and proxy.startswith("socks5"):
@@ -89,20 +92,24 @@ def _http_date(text: str | None) -> float | None:
 
 
 class KubeApi:
-    """`lookup` gives the context as the kubeconfig has it now, so new credentials apply at once."""
+    """A client for one context.
+
+    `lookup` gives the context as the kubeconfig has it now, so new credentials apply at once.
+    """
 
     def __init__(self, lookup: Callable[[], KubeContext]) -> None:
         self._lookup = lookup
-        self._login = CredentialCache(lookup())
-        self.name = self._login.context.name
-        self._session, self.pool, self._network_errors = _new_session(self._login.context.proxy)
+        self._credentials = CredentialCache(lookup())
+        self._replaced_credentials: WeakSet[CredentialCache] = WeakSet()  # whose plugin may still run
+        self.name = self._credentials.context.name
+        self._session, self.pool, self._network_errors = _new_session(self._credentials.context.proxy)
         # A websocket takes no kept connection, which may be silent: an exec is not safe to send twice.
-        self._upgrades, _, _ = _new_session(self._login.context.proxy)
+        self._websocket_session, _, _ = _new_session(self._credentials.context.proxy)
         self._slots = asyncio.Semaphore(_IN_FLIGHT)
-        self._held_until = 0.0  # a 429 holds back every request, not only the one that got it
+        self._throttled_until = 0.0  # a 429 holds back every request, not only the one that got it
         self._skew_s = 0.0
-        self._dead: str | None = None
-        self._wanted_at = 0.0
+        self._unreachable_message: str | None = None
+        self._last_call_at = 0.0
         self._probe: asyncio.Task[None] | None = None
         self._websockets: WeakSet[Any] = WeakSet()
 
@@ -113,26 +120,26 @@ class KubeApi:
     @property
     def context(self) -> KubeContext:
         context = self._lookup()
-        if context != self._login.context:
-            self._login = CredentialCache(context)
-            self.forgive()
+        if context != self._credentials.context:
+            self._replaced_credentials.add(self._credentials)
+            self._credentials = CredentialCache(context)
+            self.clear_unreachable()
         return context
 
     def now(self) -> float:
         """The time by the server's clock, to within a second or two."""
         return time.time() + self._skew_s
 
-    def forgive(self) -> None:
-        """Let the next call try the server, even if it is thought to be dead."""
-        self._dead = None
+    def clear_unreachable(self) -> None:
+        """Lets the next call try the server, even if it is marked unreachable."""
+        self._unreachable_message = None
 
     async def close(self) -> None:
-        if self._probe:
-            self._probe.cancel()
-            await asyncio.gather(self._probe, return_exceptions=True)
-        await self._login.close()
+        await cancel_and_wait([self._probe])
+        for credentials in (self._credentials, *self._replaced_credentials):
+            await credentials.close()
         await self._session.close()
-        await self._upgrades.close()
+        await self._websocket_session.close()
 
     async def request(
         self,
@@ -146,38 +153,38 @@ class KubeApi:
     ) -> Json | None:
         """The reply, or None for a status in `tolerate`."""
 
-        async def ask() -> Json | None:
+        async def send_and_read() -> Json | None:
             response = await self._send(method, path, body, query, tolerate, accept)
             if response is None:
                 return None
-            with self._translating(on_timeout=_Stalled):
+            with self._translate_errors(on_timeout=_ReplyStalled):
                 async with response:
                     return self.decode(await read_body(response, MAX_REPLY_BYTES))
 
         async with self._slots:
-            with suppress(_Stalled):
-                return await ask()
-            return await ask()
+            with suppress(_ReplyStalled):
+                return await send_and_read()
+            return await send_and_read()
 
     async def get(self, path: str, *, tolerate: Collection[int] = (404,)) -> Json | None:
         return await self.request("GET", path, tolerate=tolerate)
 
     async def ping(self) -> None:
         """Raises within a few seconds unless the server answers, if only to refuse."""
-        with self._translating(silence_is_death=True):
-            await self._knock(probing=False)
+        with self._translate_errors(remember_timeout=True):
+            await self._get_version(probing=False)
 
-    async def _knock(self, *, probing: bool) -> None:
-        _, options = await self._ready(time.monotonic() + THROTTLE_BUDGET_S, probing=probing)
+    async def _get_version(self, *, probing: bool) -> None:
+        _, options = await self._request_options(time.monotonic() + THROTTLE_BUDGET_S, probing=probing)
         url = self._url("/version", None)
         send = partial(self._session.get, url, allow_redirects=False, **options)
         async with asyncio.timeout(CONNECT_TIMEOUT_S):
             # The question is about the server, and not about an old connection.
             async with await self.pool.send_on_new(send) as response:
-                await read_body(response, _MAX_REFUSAL_BYTES)
+                await read_body(response, _MAX_ERROR_BYTES)
 
     async def create(self, item: Json, *, dry_run: bool = False, tolerate: Collection[int] = ()) -> bool:
-        """Whether it was made now. That it exists already is no error."""
+        """Creates the object. False if it exists already, or for a status in `tolerate`."""
         query = {"fieldValidation": "Strict", "fieldManager": "skyhop"} | (
             {"dryRun": "All"} if dry_run else {}
         )
@@ -195,16 +202,21 @@ class KubeApi:
         )
 
     async def pages(
-        self, path: str, query: Query | None = None, *, tolerate: Collection[int] = (), brief: bool = False
+        self,
+        path: str,
+        query: Query | None = None,
+        *,
+        tolerate: Collection[int] = (),
+        metadata_only: bool = False,
     ) -> AsyncIterator[Json]:
         """A list, one page in memory at a time. No page at all for a status in `tolerate`."""
         query, size, budget = query or {}, PAGE_SIZE, self._budget(path)
-        accept = _METADATA_ONLY if brief else "application/json"
+        accept = _METADATA_ONLY if metadata_only else "application/json"
         while True:
             try:
                 sized = {**query, "limit": size}
                 page = await self.request("GET", path, query=sized, tolerate=tolerate, accept=accept)
-            except _Oversized:
+            except _ReplyTooLarge:
                 if not (size := size // 4):
                     raise
                 continue
@@ -218,12 +230,17 @@ class KubeApi:
             query, tolerate = {**query, "continue": token}, ()
 
     async def items(
-        self, path: str, query: Query | None = None, *, tolerate: Collection[int] = (), brief: bool = False
+        self,
+        path: str,
+        query: Query | None = None,
+        *,
+        tolerate: Collection[int] = (),
+        metadata_only: bool = False,
     ) -> list[Json]:
-        """A short list, whole. `brief` asks for metadata only."""
+        """A short list, whole."""
         found: list[Json] = []
         budget = self._budget(path)
-        async for page in self.pages(path, query, tolerate=tolerate, brief=brief):
+        async for page in self.pages(path, query, tolerate=tolerate, metadata_only=metadata_only):
             found += page["items"]
             budget.check(dig(page, "metadata", "continue"), len(found))
         return found
@@ -240,7 +257,7 @@ class KubeApi:
 
         async def chunks() -> AsyncIterator[bytes]:
             while response is not None:
-                with self._translating():
+                with self._translate_errors():
                     async with asyncio.timeout(quiet_s):
                         chunk = await response.content.readany()
                 if not chunk:
@@ -257,12 +274,12 @@ class KubeApi:
         budget = time.monotonic() + THROTTLE_BUDGET_S
         renewed = False
         while True:
-            credentials, options = await self._ready(budget)
-            with self._translating():
+            credentials, options = await self._request_options(budget)
+            with self._translate_errors():
                 try:
                     async with asyncio.timeout(REPLY_TIMEOUT_S):
                         # Without `autoping`, its reader sees the answers to its pings.
-                        opened = await self._upgrades.ws_connect(
+                        opened = await self._websocket_session.ws_connect(
                             self._url(path, query), protocols=protocols, autoping=False, **options
                         )
                     self._websockets.add(opened)
@@ -270,9 +287,9 @@ class KubeApi:
                 except aiohttp.WSServerHandshakeError as error:
                     status, headers = error.status, error.headers
             if status == 429:
-                self._hold(headers)
+                self._throttle(headers)
             elif status == 401 and not renewed:
-                self._login.refused(credentials)
+                self._credentials.invalidate(credentials)
                 renewed = True
             else:
                 raise self._handshake_error(status, path)
@@ -282,51 +299,57 @@ class KubeApi:
             return msgspec.json.decode(data, type=dict)
         except msgspec.DecodeError:
             raise Unreachable(
-                f"What answers for context {self.name!r} is not a Kubernetes API server. "
-                "Check its address in the kubeconfig, and any proxy or login page in between."
+                f"What answers for context {self.name!r} is not a Kubernetes API server.",
+                hint="Check its address in the kubeconfig, and any proxy or login page in between.",
             ) from None
 
     def _handshake_error(self, status: int, path: str) -> ProviderError:
         # aiohttp drops the body of a refused upgrade.
         *_, pod, action = path.split("/")
         if status == 401:
-            return ApiStatus(status, "", "").error(self.name)
+            return ApiStatus(status, "", "").to_error(self.name)
         if status == 403:
             return AccessDenied(
-                f"Kubernetes context {self.name!r} forbids {action} on pod {pod}. "
-                "`skyhop check kubernetes` lists the missing rights."
+                f"Kubernetes context {self.name!r} forbids {action} on pod {pod}.",
+                hint="`skyhop check kubernetes` lists the missing rights.",
             )
         if status in (414, 431):
             return InvalidRequest(f"The command is too long for Kubernetes context {self.name!r}.")
-        cause = "it does not exist" if status == 404 else f"HTTP {status}; it or its node may not be running"
-        return Unreachable(f"Cannot {action} on pod {pod} in Kubernetes context {self.name!r}: {cause}.")
+        cause = "it does not exist" if status == 404 else f"it or its node may be down (HTTP {status})"
+        return Unreachable(f"Cannot connect to pod {pod} in Kubernetes context {self.name!r}: {cause}.")
 
     def _url(self, path: str, query: Query | None) -> URL:
         suffix = (
             "?" + urlencode(query, doseq=True, quote_via=quote, errors="surrogateescape") if query else ""
         )
-        return URL(self._login.context.cluster.server + path + suffix, encoded=True)
+        return URL(self._credentials.context.cluster.server + path + suffix, encoded=True)
 
-    async def _ready(self, budget: float, *, probing: bool = False) -> tuple[KubeCredentials, dict[str, Any]]:
+    async def _request_options(
+        self, budget: float, *, probing: bool = False
+    ) -> tuple[KubeCredentials, dict[str, Any]]:
+        """The credentials and aiohttp's options for a request.
+
+        Waits out throttling, until `budget` at most.
+        """
         cluster = self.context.cluster
-        if self._dead and not probing:
-            self._wanted_at = time.monotonic()
-            raise Unreachable(self._dead)
-        while (wait := self._held_until - time.monotonic()) > 0:
-            if self._held_until > budget:
-                raise ApiStatus(429, "", f"too many requests, wait {wait:.0f} s").error(self.name)
+        if self._unreachable_message and not probing:
+            self._last_call_at = time.monotonic()
+            raise Unreachable(self._unreachable_message)
+        while (wait := self._throttled_until - time.monotonic()) > 0:
+            if self._throttled_until > budget:
+                raise ApiStatus(429, "", f"too many requests, wait {wait:.0f} s").to_error(self.name)
             await asyncio.sleep(wait + random.uniform(0, 0.1))
-        credentials = await self._login.credentials()
+        credentials = await self._credentials.get()
         options: dict[str, Any] = {"headers": list(credentials.headers), "ssl": credentials.tls}
         if cluster.tls_server_name and cluster.server.startswith("https"):
             options["server_hostname"] = cluster.tls_server_name
         return credentials, options
 
-    def _hold(self, headers: Mapping[str, str] | None) -> None:
+    def _throttle(self, headers: Mapping[str, str] | None) -> None:
         text = (headers or {}).get("Retry-After", "").strip()
         until = _http_date(text)
         wait = int(text) if text.isdecimal() else until - self.now() if until else 1
-        self._held_until = max(self._held_until, time.monotonic() + min(max(wait, 0.1), 600))
+        self._throttled_until = max(self._throttled_until, time.monotonic() + min(max(wait, 0.1), 600))
 
     async def _send(
         self,
@@ -337,39 +360,45 @@ class KubeApi:
         tolerate: Collection[int],
         accept: str,
     ) -> aiohttp.ClientResponse | None:
-        """Every request here is safe to repeat, since objects are made under names chosen beforehand."""
+        """Sends a request, with retries.
+
+        Each is safe to repeat, since objects are created under names chosen beforehand.
+        """
         budget = time.monotonic() + THROTTLE_BUDGET_S
-        pauses = list(_RETRY_PAUSES_S)
+        retries = 0
         data = None if body is None else msgspec.json.encode(body)
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         renewed = False
         while True:
-            credentials, options = await self._ready(budget)
+            credentials, options = await self._request_options(budget)
             options["headers"] += [("Accept", accept), ("Content-Type", content_type)]
-            response, refusal = await self._attempt(method, self._url(path, query), data, options)
-            if refusal is None:
+            response, error_status = await self._send_once(method, self._url(path, query), data, options)
+            if error_status is None:
                 return response
-            if refusal.status == 401 and not renewed:
-                self._login.refused(credentials)
+            if error_status.status == 401 and not renewed:
+                self._credentials.invalidate(credentials)
                 renewed = True
-            elif refusal.status == 429:
-                self._hold(response.headers)
-            elif refusal.status in tolerate and (method != "POST" or not refusal.transient):
+            elif error_status.status == 429:
+                self._throttle(response.headers)
+            elif error_status.status in tolerate and (method != "POST" or not error_status.transient):
                 return None
-            elif refusal.transient and pauses:
+            elif error_status.transient and retries < _MAX_RETRIES:
                 if "Retry-After" in response.headers:
-                    self._hold(response.headers)
-                await asyncio.sleep(pauses.pop(0) * random.uniform(0.8, 1.2))
+                    self._throttle(response.headers)
+                retries += 1
+                await asyncio.sleep(_RETRY_BACKOFF.delay_s(retries))
             else:
-                raise refusal.error(self.name)
+                raise error_status.to_error(self.name)
 
-    async def _attempt(
+    async def _send_once(
         self, method: str, url: URL, data: bytes | None, options: dict[str, Any]
     ) -> tuple[aiohttp.ClientResponse, ApiStatus | None]:
         def send() -> Any:
             return self._session.request(method, url, data=data, allow_redirects=False, **options)
 
-        with self._translating(silence_is_death=method == "GET"):  # a write may only be held up by a webhook
+        with self._translate_errors(
+            remember_timeout=method == "GET"
+        ):  # a write may only be held up by a webhook
             async with asyncio.timeout(REPLY_TIMEOUT_S):
                 try:
                     response = await self.pool.send_again_if_silent(send, KEPT_REPLY_TIMEOUT_S)
@@ -382,37 +411,39 @@ class KubeApi:
                     return response, None
                 async with response:
                     return response, ApiStatus.read(
-                        response.status, await read_body(response, _MAX_REFUSAL_BYTES)
+                        response.status, await read_body(response, _MAX_ERROR_BYTES)
                     )
 
     @contextmanager
-    def _translating(
-        self, *, silence_is_death: bool = False, on_timeout: type[Unreachable] = Unreachable
+    def _translate_errors(
+        self, *, remember_timeout: bool = False, on_timeout: type[Unreachable] = Unreachable
     ) -> Iterator[None]:
         try:
             yield
         except ssl.SSLCertVerificationError as error:
             cause = getattr(getattr(error, "certificate_error", error), "verify_message", "").rstrip(".")
             raise AccessDenied(
-                f"The certificate of Kubernetes context {self.name!r} is not trusted: {cause}. "
-                "Fetch the kubeconfig again, or fix its certificate-authority or tls-server-name."
+                f"The certificate of Kubernetes context {self.name!r} is not trusted: {cause}.",
+                hint="Fetch the kubeconfig again, or fix its certificate-authority or tls-server-name.",
             ) from None
         except TooLarge:
-            raise _Oversized(f"A reply from Kubernetes context {self.name!r} is too large to read.") from None
+            raise _ReplyTooLarge(
+                f"A reply from Kubernetes context {self.name!r} is too large to read."
+            ) from None
         except self._network_errors as error:
             raise_if_exhausted(error)
-            message = self._unreachable(error)
+            message = self._describe_failure(error)
             if isinstance(error, aiohttp.ConnectionTimeoutError) or (
-                silence_is_death and isinstance(error, TimeoutError)
+                remember_timeout and isinstance(error, TimeoutError)
             ):
-                self._mark_dead(message)
+                self._mark_unreachable(message)
             if isinstance(error, TimeoutError):
                 self.pool.note_silence()
                 raise on_timeout(message) from None
             raise Unreachable(message) from None
 
-    def _unreachable(self, error: Exception) -> str:
-        context = self._login.context
+    def _describe_failure(self, error: Exception) -> str:
+        context = self._credentials.context
         if isinstance(error, TimeoutError):
             cause = "no answer in time"
         elif isinstance(error, aiohttp.ClientHttpProxyError):
@@ -429,21 +460,24 @@ class KubeApi:
             "Check the network or VPN, and that the cluster is up."
         )
 
-    def _mark_dead(self, message: str) -> None:
-        """Only silence is remembered. A refused connection is as quick to try again as to recall."""
-        self._dead, self._wanted_at = message, time.monotonic()
+    def _mark_unreachable(self, message: str) -> None:
+        """Makes calls fail at once until a probe gets an answer.
+
+        Only timeouts are remembered, since a refused connection fails quickly anyway.
+        """
+        self._unreachable_message, self._last_call_at = message, time.monotonic()
         if self._probe is None or self._probe.done():
             self._probe = asyncio.create_task(self._probe_until_alive())
 
     async def _probe_until_alive(self) -> None:
         answers: tuple[type[Exception], ...] = (ProviderError, TooLarge, *self._network_errors)
         try:
-            while self._dead and time.monotonic() - self._wanted_at < _PROBE_FOR_S:
+            while self._unreachable_message and time.monotonic() - self._last_call_at < _PROBE_FOR_S:
                 try:
-                    return await self._knock(probing=True)
+                    return await self._get_version(probing=True)
                 except TimeoutError:
                     await asyncio.sleep(0.1)
                 except answers:
                     return None
         finally:
-            self._dead = None
+            self._unreachable_message = None

@@ -17,7 +17,9 @@ from datetime import datetime
 import msgspec
 from msgspec import Struct
 
+from skyhop.common.tasks import SharedCall
 from skyhop.providers.base import LoginExpired
+from skyhop.providers.error_text import extract_cause
 from skyhop.providers.kubernetes.client.kubeconfig import ExecPlugin, KubeContext
 from skyhop.providers.kubernetes.client.objects import Json, dig
 from skyhop.spec.errors import AccessDenied, Unreachable
@@ -35,15 +37,15 @@ class KubeCredentials:
     expires_at: float
 
 
-class _Issued(Struct, rename="camel"):
+class _ExecCredentialStatus(Struct, rename="camel"):
     token: str | None = None
     client_certificate_data: str | None = None
     client_key_data: str | None = None
     expiration_timestamp: datetime | None = None
 
 
-class _PluginReply(Struct):
-    status: _Issued
+class _ExecCredential(Struct):
+    status: _ExecCredentialStatus
 
 
 class CredentialCache:
@@ -51,29 +53,24 @@ class CredentialCache:
 
     def __init__(self, context: KubeContext) -> None:
         self.context = context
-        self._held: KubeCredentials | None = None
-        self._renewal: asyncio.Task[KubeCredentials] | None = None
+        self._cached: KubeCredentials | None = None
+        self._renewal = SharedCall(self._load)
         self._tls: tuple[object, ssl.SSLContext] | None = None
 
-    async def credentials(self) -> KubeCredentials:
-        if self._held is None or time.time() >= self._held.expires_at:
-            if self._renewal is None or self._renewal.done():
-                self._renewal = asyncio.create_task(self._obtain())
-                self._renewal.add_done_callback(lambda task: task.cancelled() or task.exception())
+    async def get(self) -> KubeCredentials:
+        if self._cached is None or time.time() >= self._cached.expires_at:
             with reporting_exhaustion():
-                self._held = await asyncio.shield(self._renewal)
-        return self._held
+                self._cached = await self._renewal.get()
+        return self._cached
 
-    def refused(self, credentials: KubeCredentials) -> None:
-        if self._held is credentials:
-            self._held = None
+    def invalidate(self, credentials: KubeCredentials) -> None:
+        if self._cached is credentials:
+            self._cached = None
 
     async def close(self) -> None:
-        if self._renewal:
-            self._renewal.cancel()
-            await asyncio.gather(self._renewal, return_exceptions=True)
+        await self._renewal.close()
 
-    async def _obtain(self) -> KubeCredentials:
+    async def _load(self) -> KubeCredentials:
         context, user = self.context, self.context.user
         token = read_token(context)
         certificate = context.pem(user.client_certificate_data, user.client_certificate, "client certificate")
@@ -135,15 +132,14 @@ def _tls_context(
             tls.load_default_certs()
         if certificate:
             what = "client certificate or key"
-            with (
-                tempfile.NamedTemporaryFile() as file
-            ):  # `ssl` reads these from a file only; its mode is 0600
+            with tempfile.NamedTemporaryFile() as file:  # `ssl` reads only files. Its mode is 0600
                 file.write(certificate + b"\n" + (key or b""))
                 file.flush()
                 tls.load_cert_chain(file.name, password="")
     except (ssl.SSLError, ValueError):
         raise AccessDenied(
-            f"The {what} of context {context.name!r} is not valid, unencrypted PEM. Fix it in the kubeconfig."
+            f"The {what} of context {context.name!r} is not valid, unencrypted PEM.",
+            hint="Fix it in the kubeconfig.",
         ) from None
     return tls
 
@@ -164,7 +160,7 @@ def _plugin_input(context: KubeContext, plugin: ExecPlugin) -> str:
     return msgspec.json.encode(request).decode()
 
 
-async def _run_plugin(context: KubeContext, plugin: ExecPlugin) -> _Issued:
+async def _run_plugin(context: KubeContext, plugin: ExecPlugin) -> _ExecCredentialStatus:
     who = f"The login plugin {plugin.command!r} of context {context.name!r}"
     env = {**os.environ, **dict(context.plugin_env), **{item.name: item.value for item in plugin.env or ()}}
     env["KUBERNETES_EXEC_INFO"] = _plugin_input(context, plugin)
@@ -180,12 +176,13 @@ async def _run_plugin(context: KubeContext, plugin: ExecPlugin) -> _Issued:
         )
     except (OSError, ValueError) as error:
         hint = " ".join((plugin.install_hint or "Install it, or put it on PATH.").split())
-        raise AccessDenied(f"{who} cannot be run ({getattr(error, 'strerror', error)}). {hint}") from None
+        raise AccessDenied(f"{who} cannot be run ({getattr(error, 'strerror', error)}).", hint=hint) from None
     try:
         output, errors = await asyncio.wait_for(process.communicate(), PLUGIN_TIMEOUT_S)
     except TimeoutError:
         raise Unreachable(
-            f"{who} gave no answer in {PLUGIN_TIMEOUT_S} s. If it asks questions, run it in a terminal first."
+            f"{who} gave no answer in {PLUGIN_TIMEOUT_S} s.",
+            hint="If it asks questions, run it in a terminal first.",
         ) from None
     finally:
         if process.returncode is None:
@@ -193,10 +190,12 @@ async def _run_plugin(context: KubeContext, plugin: ExecPlugin) -> _Issued:
                 os.killpg(process.pid, signal.SIGKILL)
             await process.wait()
     if process.returncode:
-        said = " ".join(errors.decode(errors="replace").split())[-400:].rstrip(".") or "it printed no reason"
-        raise LoginExpired(f"{who} failed with exit code {process.returncode}: {said}. Log in again.")
+        cause = extract_cause(errors) or "it printed no reason"
+        raise LoginExpired(
+            f"{who} failed with exit code {process.returncode}: {cause}.", hint="Log in again."
+        )
     with suppress(msgspec.DecodeError):
-        issued = msgspec.json.decode(output, type=_PluginReply).status
+        issued = msgspec.json.decode(output, type=_ExecCredential).status
         if issued.token or issued.client_certificate_data:
             return issued
     raise AccessDenied(f"{who} did not print an ExecCredential with a token or a certificate.")

@@ -1,4 +1,4 @@
-"""What an API server's error means: worth another try, or which error with what advice."""
+"""Turns an API server's error reply into a retry, or into one of skyhop's errors with a hint."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import msgspec
 
 from skyhop.providers.base import LoginExpired
+from skyhop.providers.error_text import extract_cause
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, QuotaExceeded, Unreachable
 
 # A controller has not caught up with a namespace, account or quota that was just made.
 _TOO_EARLY = re.compile(r"error looking up service account|status unknown for quota")
-_ADVICE = {
+_HINTS = {
     "violates PodSecurity": "Set a securityContext that meets the policy in kubernetes.pod_config.",
     "strict decoding error": "Check the spelling in kubernetes.pod_config and custom_metadata.",
     "cannot be handled as": "Check the types of the values in kubernetes.pod_config and custom_metadata.",
@@ -25,6 +26,10 @@ _ADVICE = {
 }
 
 
+class UnknownKind(InvalidRequest):
+    """The API server does not serve this kind of object, as when its CRD is not installed."""
+
+
 @dataclass(frozen=True)
 class ApiStatus:
     status: int
@@ -34,11 +39,12 @@ class ApiStatus:
     @classmethod
     def read(cls, status: int, body: bytes) -> ApiStatus:
         try:
-            answer = msgspec.json.decode(body, type=dict)
+            document = msgspec.json.decode(body, type=dict)
         except (msgspec.DecodeError, UnicodeError):  # from a proxy or a load balancer
-            answer = {"message": re.sub(r"<[^<>]*>", " ", body[:500].decode(errors="replace"))}
-        message = " ".join(str(answer.get("message") or "").split())[:1500].rstrip(".")
-        return cls(status, str(answer.get("reason") or ""), message or f"HTTP {status}")
+            document = {"message": re.sub(r"<[^<>]*>", " ", extract_cause(body[:5000]))}
+        # A policy lists its violations, a line for each, and all of them matter.
+        message = extract_cause(" ".join(str(document.get("message") or "").split()), max_chars=1500)
+        return cls(status, str(document.get("reason") or ""), message or f"HTTP {status}")
 
     @property
     def transient(self) -> bool:
@@ -46,19 +52,23 @@ class ApiStatus:
             return self.reason == "Conflict"  # as when many pods are counted against one quota at once
         return self.status >= 500 or (self.status == 403 and bool(_TOO_EARLY.search(self.message)))
 
-    def error(self, context: str) -> ProviderError:
-        said = f"Kubernetes context {context!r} answered: {self.message}."
+    def to_error(self, context: str) -> ProviderError:
+        text = f"Kubernetes context {context!r} answered: {self.message}."
         if self.status == 401:
-            return LoginExpired(f"Kubernetes context {context!r} refused the credentials. Log in again.")
+            return LoginExpired(
+                f"Kubernetes context {context!r} refused the credentials.", hint="Log in again."
+            )
         if self.status == 403 and "exceeded quota" in self.message:
-            return QuotaExceeded(f"{said} Ask for less, free some of the quota, or have it raised.")
+            return QuotaExceeded(text, hint="Ask for less, free some of the quota, or have it raised.")
         if self.status == 429:
-            return Unreachable(f"{said} It is overloaded; try again later.")
+            return Unreachable(f"{text} It is overloaded.", hint="Try again later.")
         if self.status >= 500 or self.status in (408, 409, 410):
-            return Unreachable(f"{said} Try again later.")
+            return Unreachable(text, hint="Try again later.")
         if self.status == 403 and re.search(r"cannot \w+ (resource|path)|not currently held", self.message):
-            return AccessDenied(f"{said} `skyhop check kubernetes` lists the missing rights.")
+            return AccessDenied(text, hint="`skyhop check kubernetes` lists the missing rights.")
         if self.status in (403, 407) and not self.reason:
-            return AccessDenied(f"{said} Check the credentials, and any proxy in between.")
-        advice = next((advice for sign, advice in _ADVICE.items() if sign in self.message), "")
-        return InvalidRequest(f"{said} {advice}".strip())
+            return AccessDenied(text, hint="Check the credentials, and any proxy in between.")
+        if "page not found" in self.message:
+            return UnknownKind(text)
+        hint = next((hint for phrase, hint in _HINTS.items() if phrase in self.message), "")
+        return InvalidRequest(text, hint=hint)

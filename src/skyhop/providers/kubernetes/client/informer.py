@@ -7,7 +7,9 @@ import logging
 import random
 import time
 from collections.abc import AsyncIterator, Callable
+from copy import copy
 
+from skyhop.common.backoff import Backoff
 from skyhop.providers.kubernetes.client.api import KubeApi, Query
 from skyhop.providers.kubernetes.client.objects import Json, name_of
 from skyhop.spec.errors import AccessDenied, ProviderError, Unreachable
@@ -18,19 +20,20 @@ _log = logging.getLogger(__name__)
 _WATCH_S = (12, 18)
 _LATE_END_S = 5
 _MAX_EVENT_BYTES = 16 << 20
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S, _DENIED_PAUSE_S = 0.1, 3.0, 30.0
+_BACKOFF, _DENIED_BACKOFF = Backoff(0.1, 3), Backoff(0.1, 30)
 
 
-class _Overlong(Unreachable):
-    """An event is larger than any object can be. Resuming would meet it again, so the mirror lists."""
+class _EventTooLarge(Unreachable):
+    """An event is larger than any object can be. Resuming would meet it again, so the informer lists."""
 
 
 class Informer:
-    """
-    keep: cuts an object down to what is worth holding, or drops it with None.
+    """Lists and watches for as long as its owner runs `run`.
+
+    transform: cuts an object down to what is worth holding, or drops it with None.
     on_change: called with an object that came, changed or went, and whether it is still there.
     on_health: called when `error` is set or cleared, and after a gap in which changes may have been missed.
-    put_off_s: if the first list has several pages, the rest is read only after watching for this long.
+    defer_pages_s: if the first list has several pages, the rest is read after watching for this long.
     """
 
     def __init__(
@@ -39,78 +42,80 @@ class Informer:
         path: str,
         query: Query,
         *,
-        keep: Callable[[Json], Json | None],
+        transform: Callable[[Json], Json | None],
         on_change: Callable[[Json, bool], None],
         on_health: Callable[[], None] = lambda: None,
-        put_off_s: float = 0,
+        defer_pages_s: float = 0,
     ) -> None:
         self._api, self._path, self._query = api, path, query
-        self._keep, self._on_change, self._on_health = keep, on_change, on_health
-        self._put_off_s = put_off_s
+        self._transform, self._on_change, self._on_health = transform, on_change, on_health
+        self._defer_pages_s = defer_pages_s
         self._items: dict[str, Json] = {}
         self._version: str | None = None
-        self._tried = asyncio.Event()
-        self._hurry = asyncio.Event()
-        self._leash: asyncio.Timeout | None = None
+        self._first_list_done = asyncio.Event()
+        self._retry_now = asyncio.Event()
+        self._interrupt: asyncio.Timeout | None = None
         self.error: ProviderError | None = None
-        self.task = asyncio.create_task(self._run())
 
-    async def current(self) -> None:
+    async def wait_synced(self) -> None:
         """Waits for the first list. Raises while the copy cannot be trusted."""
-        await self._tried.wait()
+        await self._first_list_done.wait()
         if self.error:
-            raise type(self.error)(str(self.error))
+            raise copy(self.error)
 
-    def hurry(self) -> None:
-        """There is reason to think that the server answers again."""
-        self._hurry.set()
+    def retry_now(self) -> None:
+        """Cuts the back-off short, because the server seems to answer again."""
+        self._retry_now.set()
 
-    def distrust(self, error: ProviderError) -> None:
-        """A call went unanswered, so the watch may be quiet only because nothing gets through."""
+    def invalidate(self, error: ProviderError) -> None:
+        """Marks the copy as stale and lists again.
+
+        After another call's timeout, the watch may be quiet only because nothing gets through.
+        """
         self._set_error(error)
-        if self._leash and not self._leash.expired():
-            self._leash.reschedule(0)
+        if self._interrupt and not self._interrupt.expired():
+            self._interrupt.reschedule(0)
 
     def _set_error(self, error: ProviderError | None) -> None:
-        changed = self._tried.is_set() and (error is None) != (self.error is None)
+        changed = self._first_list_done.is_set() and (error is None) != (self.error is None)
         self.error = error
-        self._tried.set()
+        self._first_list_done.set()
         if changed:
             self._on_health()
 
-    async def _run(self) -> None:
-        pause = _FIRST_PAUSE_S
+    async def run(self) -> None:
+        failures = 0
         try:
             while True:
                 started = time.monotonic()
-                await self._follow_until_distrusted()
-                if time.monotonic() - started > _LONGEST_PAUSE_S and self.error is None:
-                    pause = _FIRST_PAUSE_S
+                await self._sync_until_interrupted()
+                if time.monotonic() - started > _BACKOFF.max_s and self.error is None:
+                    failures = 0
                     continue
-                self._hurry.clear()
+                self._retry_now.clear()
+                backoff = _DENIED_BACKOFF if isinstance(self.error, AccessDenied) else _BACKOFF
                 try:
-                    await asyncio.wait_for(self._hurry.wait(), pause * random.uniform(0.8, 1.2))
+                    await asyncio.wait_for(self._retry_now.wait(), backoff.delay_s(failures + 1))
                 except TimeoutError:
-                    longest = _DENIED_PAUSE_S if isinstance(self.error, AccessDenied) else _LONGEST_PAUSE_S
-                    pause = min(pause * 2, longest)
+                    failures += 1
         finally:
             self.error = Unreachable(f"The watch on Kubernetes context {self._api.name!r} was closed.")
-            self._tried.set()
+            self._first_list_done.set()
 
-    async def _follow_until_distrusted(self) -> None:
+    async def _sync_until_interrupted(self) -> None:
         try:
-            async with asyncio.timeout(None) as self._leash:
-                await self._follow()
+            async with asyncio.timeout(None) as self._interrupt:
+                await self._list_and_watch()
         except TimeoutError:
             self._version = None
         finally:
-            self._leash = None
+            self._interrupt = None
 
-    async def _follow(self) -> None:
+    async def _list_and_watch(self) -> None:
         try:
             if self._version is None:
                 await self._list()
-                if self._tried.is_set() and self.error is None:
+                if self._first_list_done.is_set() and self.error is None:
                     self._on_health()
             await self._watch()
         except ProviderError as error:
@@ -125,12 +130,12 @@ class Informer:
 
     async def _list(self) -> None:
         listed: dict[str, Json] = {}
-        put_off_s, self._put_off_s = self._put_off_s, 0
+        defer_pages_s, self._defer_pages_s = self._defer_pages_s, 0
         async for page in self._api.pages(self._path, self._query):
-            listed.update((name_of(item), kept) for item in page["items"] if (kept := self._keep(item)))
+            listed.update((name_of(item), kept) for item in page["items"] if (kept := self._transform(item)))
             self._version = page["metadata"]["resourceVersion"]
-            if put_off_s and page["metadata"].get("continue") and self._leash:
-                self._leash.reschedule(asyncio.get_running_loop().time() + put_off_s)
+            if defer_pages_s and page["metadata"].get("continue") and self._interrupt:
+                self._interrupt.reschedule(asyncio.get_running_loop().time() + defer_pages_s)
                 break
         before, self._items = self._items, listed
         for name, item in before.items():
@@ -158,15 +163,15 @@ class Informer:
                         self._version = None
                         return
                     self._apply(event["type"], event["object"])
-            except _Overlong:
+            except _EventTooLarge:
                 raise
             except Unreachable:
-                # Proxies cut idle streams, or stop passing them on. A quick look tells if the server is well.
+                # Proxies cut idle streams, or stop passing them on. A ping tells if the server is well.
                 await self._api.ping()
 
     def _apply(self, change: str, item: Json) -> None:
         self._version = item["metadata"]["resourceVersion"]
-        kept = None if change == "BOOKMARK" else self._keep(item)
+        kept = None if change == "BOOKMARK" else self._transform(item)
         if kept is None:
             return
         if change == "DELETED":
@@ -187,4 +192,4 @@ async def _lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
             start.clear()
         start += rest
         if len(start) > _MAX_EVENT_BYTES:
-            raise _Overlong(f"A Kubernetes watch sent a line of over {_MAX_EVENT_BYTES >> 20} MiB.")
+            raise _EventTooLarge(f"A Kubernetes watch sent a line of over {_MAX_EVENT_BYTES >> 20} MiB.")

@@ -37,7 +37,7 @@ class KubeconfigCluster(Struct, frozen=True, rename="kebab", omit_defaults=True)
     extensions: list[dict[str, Any]] | None = None
 
 
-class Variable(Struct, frozen=True):
+class ExecVariable(Struct, frozen=True):
     name: str
     value: str
 
@@ -46,7 +46,7 @@ class ExecPlugin(Struct, frozen=True, rename="camel", omit_defaults=True):
     command: str
     api_version: str
     args: list[str] | None = None
-    env: list[Variable] | None = None
+    env: list[ExecVariable] | None = None
     install_hint: str | None = None
     provide_cluster_info: bool | None = None
     interactive_mode: str | None = None
@@ -87,7 +87,9 @@ class KubeContext:
         except OSError as error:
             raise_if_exhausted(error)
             cause = f"cannot be read from {path}: {error.strerror}"
-        raise AccessDenied(f"The {what} of context {self.name!r} {cause}. Fix that in the kubeconfig.")
+        raise AccessDenied(
+            f"The {what} of context {self.name!r} {cause}.", hint="Fix that in the kubeconfig."
+        )
 
     def authority(self) -> bytes | None:
         cluster = self.cluster
@@ -95,11 +97,11 @@ class KubeContext:
 
     def identity(self) -> list[str]:
         """Digests of the address and the CA. While either stays, it is the same Kubernetes cluster."""
-        marks = (self.cluster.server.encode(), self.authority())
-        return [hashlib.sha256(mark).hexdigest()[:16] for mark in marks if mark]
+        parts = (self.cluster.server.encode(), self.authority())
+        return [hashlib.sha256(part).hexdigest()[:16] for part in parts if part]
 
 
-class _Entry(NamedTuple):
+class _NamedEntry(NamedTuple):
     body: Any
     file: Path
 
@@ -110,7 +112,7 @@ class Kubeconfig:
 
     paths: tuple[Path, ...]
     current: str | None
-    entries: dict[str, dict[str, _Entry]] = field(repr=False)  # by "context", "cluster" or "user"
+    entries: dict[str, dict[str, _NamedEntry]] = field(repr=False)  # by "context", "cluster" or "user"
     problems: tuple[str, ...]  # one for each file that was left out
 
     @property
@@ -119,14 +121,14 @@ class Kubeconfig:
 
 
 def load(env: Mapping[str, str]) -> Kubeconfig:
-    """Cheap to repeat: files are read again only when they have changed."""
+    """The merged kubeconfig of these variables. Files are read again only when they have changed."""
     listed = [part for part in env.get("KUBECONFIG", "").split(os.pathsep) if part]
     home = env.get("HOME") or os.path.expanduser("~")
     paths = [Path(home + part[1:] if part.startswith("~/") else part) for part in listed]
-    return _merge(tuple((path, _stamp(path)) for path in paths or [Path(home, ".kube", "config")]))
+    return _merge(tuple((path, _file_version(path)) for path in paths or [Path(home, ".kube", "config")]))
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
+def _file_version(path: Path) -> tuple[int, ...]:
     try:
         info = path.stat()
     except OSError as error:
@@ -135,10 +137,10 @@ def _stamp(path: Path) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=32)
-def _merge(stamped: tuple[tuple[Path, tuple[int, ...]], ...]) -> Kubeconfig:
-    entries: dict[str, dict[str, _Entry]] = {"context": {}, "cluster": {}, "user": {}}
+def _merge(versioned: tuple[tuple[Path, tuple[int, ...]], ...]) -> Kubeconfig:
+    entries: dict[str, dict[str, _NamedEntry]] = {"context": {}, "cluster": {}, "user": {}}
     current, problems = None, []
-    for path, _ in stamped:
+    for path, _ in versioned:
         try:
             document = _read(path)
         except ValueError as error:
@@ -149,13 +151,16 @@ def _merge(stamped: tuple[tuple[Path, tuple[int, ...]], ...]) -> Kubeconfig:
             items = document.get(f"{kind}s")
             for item in items if isinstance(items, list) else ():
                 if isinstance(item, dict) and item.get("name") is not None:
-                    known.setdefault(str(item["name"]), _Entry(item.get(kind) or {}, path))
-    paths = tuple(path for path, _ in stamped)
+                    known.setdefault(str(item["name"]), _NamedEntry(item.get(kind) or {}, path))
+    paths = tuple(path for path, _ in versioned)
     return Kubeconfig(paths, str(current) if current else None, entries, tuple(problems))
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """Raises ValueError with the end of a sentence, which never quotes the file: it holds secrets."""
+    """Parses one file.
+
+    A ValueError holds the end of a sentence, and never quotes the file, which has secrets.
+    """
     try:
         info = path.stat()
         if str(path) != os.devnull and not stat.S_ISREG(info.st_mode):
@@ -191,21 +196,25 @@ def _parse(text: bytes) -> object:
 
 def in_cluster_name(env: Mapping[str, str]) -> str | None:
     """What the server's own service account is called as a context, when the server runs in a pod."""
-    if not _own(env, "KUBERNETES_SERVICE_HOST") or not (SERVICE_ACCOUNT_DIR / "token").exists():
+    if not _server_variable(env, "KUBERNETES_SERVICE_HOST") or not (SERVICE_ACCOUNT_DIR / "token").exists():
         return None
-    return _own(env, "SKYPILOT_IN_CLUSTER_CONTEXT_NAME") or "in-cluster"
+    return _server_variable(env, "SKYPILOT_IN_CLUSTER_CONTEXT_NAME") or "in-cluster"
 
 
-def _own(env: Mapping[str, str], name: str) -> str | None:
+def _server_variable(env: Mapping[str, str], name: str) -> str | None:
     # These describe where the server runs, which a client cannot know.
     return env.get(name) or os.environ.get(name)
 
 
 def _in_cluster(env: Mapping[str, str], name: str) -> KubeContext:
-    host = _own(env, "KUBERNETES_SERVICE_HOST") or ""
-    address = f"{f'[{host}]' if ':' in host else host}:{_own(env, 'KUBERNETES_SERVICE_PORT') or 443}"
+    host = _server_variable(env, "KUBERNETES_SERVICE_HOST") or ""
+    address = (
+        f"{f'[{host}]' if ':' in host else host}:{_server_variable(env, 'KUBERNETES_SERVICE_PORT') or 443}"
+    )
     own = SERVICE_ACCOUNT_DIR / "namespace"
-    namespace = _own(env, "SKYPILOT_IN_CLUSTER_NAMESPACE") or (own.exists() and own.read_text().strip())
+    namespace = _server_variable(env, "SKYPILOT_IN_CLUSTER_NAMESPACE") or (
+        own.exists() and own.read_text().strip()
+    )
     cluster = KubeconfigCluster(
         f"https://{address}", certificate_authority=str(SERVICE_ACCOUNT_DIR / "ca.crt")
     )
@@ -214,7 +223,7 @@ def _in_cluster(env: Mapping[str, str], name: str) -> KubeContext:
     )
 
 
-class _Names(Struct):
+class _ContextEntry(Struct):
     cluster: str | int
     user: str | int | None = None
     namespace: str | int | None = None
@@ -228,8 +237,8 @@ def _entry(config: Kubeconfig, kind: str, name: str, type_: type[_T]) -> tuple[_
     if entry is None:
         files = ", ".join(map(str, config.paths))
         known = ", ".join(list(config.entries[kind])[:10]) or "none"
-        missing = f"There is no {kind} {name!r} in {files} (known: {known}). Add it, or set KUBECONFIG."
-        raise AccessDenied(" ".join((*config.problems, missing)))
+        missing = f"There is no {kind} {name!r} in {files} (known: {known})."
+        raise AccessDenied(" ".join((*config.problems, missing)), hint="Add it, or set KUBECONFIG.")
     try:
         return msgspec.convert(entry.body, type_), entry.file.parent
     except msgspec.ValidationError as error:
@@ -237,20 +246,20 @@ def _entry(config: Kubeconfig, kind: str, name: str, type_: type[_T]) -> tuple[_
 
 
 def resolve(env: Mapping[str, str], name: str) -> KubeContext:
-    """Raises AccessDenied when the files do not describe that context fully."""
+    """The context of that name. Raises AccessDenied when the files do not describe it fully."""
     if name == in_cluster_name(env):
         return _in_cluster(env, name)
     config = load(env)
-    names, _ = _entry(config, "context", name, _Names)
+    names, _ = _entry(config, "context", name, _ContextEntry)
     cluster, folder = _entry(config, "cluster", str(names.cluster), KubeconfigCluster)
     server = cluster.server if "://" in cluster.server else f"https://{cluster.server}"
     cluster = msgspec.structs.replace(
         cluster,
         server=server.rstrip("/"),
-        certificate_authority=_beside(folder, cluster.certificate_authority),
+        certificate_authority=_relative_to(folder, cluster.certificate_authority),
     )
     user = (
-        _anchored(*_entry(config, "user", str(names.user), KubeconfigUser))
+        _with_absolute_paths(*_entry(config, "user", str(names.user), KubeconfigUser))
         if names.user
         else KubeconfigUser()
     )
@@ -260,23 +269,24 @@ def resolve(env: Mapping[str, str], name: str) -> KubeContext:
         raise AccessDenied(f"Context {name!r} cannot be used: {error}.") from None
     if proxy and proxy.startswith("socks") and cluster.tls_server_name:
         raise AccessDenied(
-            f"Context {name!r} has both a SOCKS proxy and tls-server-name, which skyhop cannot combine. "
-            "Use an HTTP proxy, or give the server by a name that is in its certificate."
+            f"Context {name!r} has both a SOCKS proxy and tls-server-name, which skyhop cannot combine.",
+            hint="Use an HTTP proxy, or give the server by a name that is in its certificate.",
         )
     plugin_env = tuple(sorted(env.items())) if user.exec else ()
     return KubeContext(name, str(names.namespace or "default"), cluster, user, proxy, plugin_env)
 
 
-def _beside(folder: Path, path: str | None) -> str | None:
+def _relative_to(folder: Path, path: str | None) -> str | None:
     return str(folder / path) if path else None
 
 
-def _anchored(user: KubeconfigUser, folder: Path) -> KubeconfigUser:
-    """Relative paths are relative to the file that holds them."""
+def _with_absolute_paths(user: KubeconfigUser, folder: Path) -> KubeconfigUser:
+    """Resolves the user's paths against the folder of the file that holds them."""
     plugin = user.exec
     if plugin and os.sep in plugin.command:
         plugin = msgspec.structs.replace(plugin, command=str(folder / plugin.command))
     files = {
-        key: _beside(folder, getattr(user, key)) for key in ("token_file", "client_certificate", "client_key")
+        key: _relative_to(folder, getattr(user, key))
+        for key in ("token_file", "client_certificate", "client_key")
     }
     return msgspec.structs.replace(user, exec=plugin, **files)

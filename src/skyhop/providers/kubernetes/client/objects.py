@@ -38,7 +38,9 @@ ACCESS_REVIEW = ResourceKind("SelfSubjectAccessReview", "selfsubjectaccessreview
 CLAIM = ResourceKind("PersistentVolumeClaim", "persistentvolumeclaims")
 CLUSTER_ROLE = ResourceKind("ClusterRole", "clusterroles", _RBAC)
 CLUSTER_ROLE_BINDING = ResourceKind("ClusterRoleBinding", "clusterrolebindings", _RBAC)
+CONFIG_MAP = ResourceKind("ConfigMap", "configmaps")
 DAEMON_SET = ResourceKind("DaemonSet", "daemonsets", "apps/v1")
+DEPLOYMENT = ResourceKind("Deployment", "deployments", "apps/v1")
 EVENT = ResourceKind("Event", "events")
 INGRESS = ResourceKind("Ingress", "ingresses", "networking.k8s.io/v1")
 INGRESS_CLASS = ResourceKind("IngressClass", "ingressclasses", "networking.k8s.io/v1")
@@ -101,7 +103,7 @@ _QUANTITY = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)([numk]|[KMG
 
 
 def quantity(text: object) -> float:
-    """`500m` is 0.5 and `1Ki` is 1024. What is absent or is no quantity counts as 0."""
+    """Parses a quantity: `500m` is 0.5 and `1Ki` is 1024. Anything else counts as 0."""
     match = _QUANTITY.fullmatch(str(text))
     return float(match[1]) * _SCALES[match[2] or ""] if match else 0.0
 
@@ -117,5 +119,5 @@ def memory_quantity(gb: float) -> str:
 
 
 def literal(text: str) -> str:
-    """Keeps the kubelet from expanding `$(NAME)` and `$$` in a command, an argument or an env value."""
+    """Escapes `$`, so that the kubelet expands no `$(NAME)` or `$$` in a command or a variable."""
     return text.replace("$", "$$")

@@ -14,8 +14,10 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from skyhop.common.tasks import cancel_and_wait
 from skyhop.net.http import ConnectionPool
 from skyhop.providers.base import NeverConnected
+from skyhop.providers.error_text import extract_cause
 from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import POD, dig
 from skyhop.spec.errors import Unreachable
@@ -26,20 +28,21 @@ _FRAME_BYTES = 2**16
 _BUFFER_BYTES = 2**18
 _PING_S = 6  # which also keeps proxies from cutting it as idle
 _PINGS_MISSED = 3
-_HOLDS_UP_BYTES = 32 << 10  # less input than this fits in any pipe, so it cannot hold up a ping
+_PIPE_CAPACITY_BYTES = 32 << 10  # less input than this fits in any pipe, so it cannot hold up a ping
 _BROKEN = (aiohttp.ClientError, OSError)
 # What container runtimes say when they could not even dial the port.
 _NOT_DIALLED = (b"connection refused", b"failed to connect to", b"is not running", b"failed to find sandbox")
+_NODE_IS_DOWN = re.compile(r"error dialing backend|dial tcp \S+:10250|No agent available")
 _ENDS = (aiohttp.WSMsgType.CLOSE, aiohttp.WSMsgType.CLOSING, aiohttp.WSMsgType.CLOSED)
 
 
-class _Pipe:
+class _ByteBuffer:
     """Bytes on their way to a reader. `put` waits while it is full."""
 
     def __init__(self) -> None:
         self._chunks: deque[bytes] = deque()
         self._size = 0
-        self._ended = False
+        self._has_ended = False
         self._readable, self._writable = asyncio.Event(), asyncio.Event()
 
     async def put(self, data: bytes) -> None:
@@ -51,11 +54,11 @@ class _Pipe:
             await self._writable.wait()
 
     def end(self) -> None:
-        self._ended = True
+        self._has_ended = True
         self._readable.set()
 
     async def take(self) -> bytes:
-        while not self._size and not self._ended:
+        while not self._size and not self._has_ended:
             self._readable.clear()
             await self._readable.wait()
         data = b"".join(self._chunks)
@@ -65,28 +68,28 @@ class _Pipe:
         return data
 
 
-class _Connection:
-    """Channel 0 carries what is written."""
+class _WebsocketStream:
+    """What exec and port-forward share: a reader, pings, and writing to channel 0."""
 
     def __init__(self, socket: Any, pod: str, pool: ConnectionPool) -> None:
         self._socket, self._pod, self._pool = socket, pod, pool
-        self._heard_at = time.monotonic()
+        self._received_at = time.monotonic()
         self._quiet_ticks = 0
         self._is_listening = True  # not while its own reader holds it up
         self._is_silent = False
         self._written = [0, 0]  # bytes between the last two pongs, and since
-        self._output, self._errors = _Pipe(), _Pipe()
+        self._output, self._errors = _ByteBuffer(), _ByteBuffer()
         self._failure: str | None = None
-        self._said_goodbye = False
+        self._got_close_frame = False
         self._sending = asyncio.Lock()
         self._pinger = asyncio.create_task(self._ping_until_silent())
-        self._pump = asyncio.create_task(self._receive_all())
-        self._pump.add_done_callback(self._ended)
+        self._reader = asyncio.create_task(self._receive_all())
+        self._reader.add_done_callback(self._on_reader_done)
 
     async def _receive(self, channel: int, data: bytes) -> None:
         raise NotImplementedError
 
-    def _verdict(self) -> str | None:
+    def _failure_message(self) -> str | None:
         """Why the connection's end was a failure, if it was."""
         raise NotImplementedError
 
@@ -100,37 +103,40 @@ class _Connection:
                     await self._socket.pong(message.data)
                 elif message.type is aiohttp.WSMsgType.PONG:
                     self._written = [self._written[1], 0]
-                self._is_listening, self._quiet_ticks, self._heard_at = True, 0, time.monotonic()
-            # Not the close code, which also says "abnormal" when our answer to a goodbye came too late.
-            self._said_goodbye = message.type is aiohttp.WSMsgType.CLOSE
+                self._is_listening, self._quiet_ticks, self._received_at = True, 0, time.monotonic()
+            # Not the close code, which also says "abnormal" when our reply to a close frame was too late.
+            self._got_close_frame = message.type is aiohttp.WSMsgType.CLOSE
 
-    def _ended(self, _: object) -> None:
-        self._failure = self._verdict()
+    def _on_reader_done(self, _: object) -> None:
+        self._failure = self._failure_message()
         self._pinger.cancel()
         self._output.end()
         self._errors.end()
 
     async def _ping_until_silent(self) -> None:
-        """Not aiohttp's heartbeat, which takes back-pressure, from either end, for a dead peer."""
+        """Pings, and ends the stream once the peer is silent.
+
+        aiohttp's heartbeat would take back-pressure, from either end, for a dead peer.
+        """
         async with asyncio.TaskGroup() as group:
             ping = None
-            while self._quiet_ticks <= _PINGS_MISSED or self._may_be_held_up():
+            while self._quiet_ticks <= _PINGS_MISSED or self._may_be_backpressure():
                 await asyncio.sleep(_PING_S)
                 self._quiet_ticks = self._quiet_ticks + 1 if self._is_listening else 0
                 if ping is None or ping.done():  # it waits if the connection takes no more
                     ping = group.create_task(self._ping())
             self._is_silent = True
             self._pool.note_silence()
-            self._pump.cancel()
+            self._reader.cancel()
             with suppress(OSError, AttributeError):  # it has closed already
                 self._socket.get_extra_info("socket").shutdown(SHUT_RDWR)  # which frees a blocked writer
 
-    def _may_be_held_up(self) -> bool:
-        """Kubernetes answers no ping behind input that the pod has yet to read.
+    def _may_be_backpressure(self) -> bool:
+        """Whether pings may be stuck behind input that the pod has yet to read.
 
         That looks just like silence, which is believed only once another connection has gone silent too.
         """
-        return sum(self._written) > _HOLDS_UP_BYTES and self._pool.silent_at < self._heard_at
+        return sum(self._written) > _PIPE_CAPACITY_BYTES and self._pool.silent_at < self._received_at
 
     async def _ping(self) -> None:
         with suppress(*_BROKEN):
@@ -142,9 +148,9 @@ class _Connection:
             await self._socket.send_bytes(bytes([channel]) + data)
         except _BROKEN:
             return False
-        return not self._pump.done()
+        return not self._reader.done()
 
-    def _lost(self) -> str:
+    def _lost_message(self) -> str:
         return f"The connection to pod {self._pod} {'went silent' if self._is_silent else 'broke'}."
 
     async def _write(self, data: bytes) -> bool:
@@ -161,13 +167,12 @@ class _Connection:
         return data
 
     async def close(self) -> None:
-        self._pump.cancel()
-        await asyncio.wait([self._pump])
+        await cancel_and_wait([self._reader, self._pinger])
         with suppress(*_BROKEN):  # which covers the time-out, after which aiohttp drops the connection
             await asyncio.wait_for(self._socket.close(), 0.2)
 
 
-class ExecStream(_Connection):
+class ExecStream(_WebsocketStream):
     def __init__(self, socket: Any, pod: str, pool: ConnectionPool) -> None:
         self._code: int | None = None
         self._problem: str | None = None
@@ -193,16 +198,16 @@ class ExecStream(_Connection):
             self._code = 127
             await self._errors.put(f"{message[message.rindex('exec: ') :]}\n".encode())
         else:
-            self._problem = f"Cannot run a command in pod {self._pod}: {message}"
+            self._problem = f"Cannot run a command in pod {self._pod}: {_explain(message)}."
 
-    def _verdict(self) -> str | None:
-        return None if self._code is not None else self._problem or self._lost()
+    def _failure_message(self) -> str | None:
+        return None if self._code is not None else self._problem or self._lost_message()
 
     async def write(self, data: bytes) -> None:
         if not await self._write(data):
             # Input for a process that has ended is dropped. Its exit code may be a moment behind.
-            await asyncio.wait([self._pump], timeout=1)
-            if failure := self._verdict():
+            await asyncio.wait([self._reader], timeout=1)
+            if failure := self._failure_message():
                 raise Unreachable(failure)
 
     async def write_eof(self) -> None:
@@ -220,10 +225,15 @@ class ExecStream(_Connection):
         await self._send(_RESIZE, msgspec.json.encode({"Width": columns, "Height": rows}))
 
     async def wait(self) -> int:
-        await asyncio.wait([self._pump])
+        await asyncio.wait([self._reader])
         if self._code is None:
-            raise Unreachable(self._verdict() or self._lost())
+            raise Unreachable(self._failure_message() or self._lost_message())
         return self._code
+
+
+def _explain(error: str | bytes) -> str:
+    cause = extract_cause(error) or "Kubernetes gave no reason"
+    return f"its node does not answer ({cause.rpartition(': ')[2]})" if _NODE_IS_DOWN.search(cause) else cause
 
 
 def _exit_code(status: object) -> int | None:
@@ -235,31 +245,31 @@ def _exit_code(status: object) -> int | None:
     return None
 
 
-class PortForward(_Connection):
+class PortForward(_WebsocketStream):
     def __init__(self, socket: Any, pod: str, pool: ConnectionPool, port: int) -> None:
         self._port = port
-        self._announced: set[int] = set()
+        self._prefixed_channels: set[int] = set()
         self._problem = b""
         super().__init__(socket, pod, pool)
 
     async def _receive(self, channel: int, data: bytes) -> None:
-        if channel not in self._announced:  # each channel starts with the port's number
-            self._announced.add(channel)
+        if channel not in self._prefixed_channels:  # each channel starts with the port's number
+            self._prefixed_channels.add(channel)
             data = data[2:]
         if channel:
             self._problem = (self._problem + data)[:2000]
         elif data:
             await self._output.put(data)
 
-    def _verdict(self) -> str | None:
+    def _failure_message(self) -> str | None:
         if b"connection refused" in self._problem.lower():
             return f"Nothing listens on port {self._port} in pod {self._pod}."
         if self._problem:
-            return (
-                f"Cannot reach port {self._port} in pod {self._pod}: {self._problem.decode(errors='replace')}"
-            )
+            return f"Cannot reach port {self._port} in pod {self._pod}: {_explain(self._problem)}."
         is_abnormal = self._socket.close_code == aiohttp.WSCloseCode.ABNORMAL_CLOSURE
-        return self._lost() if self._is_silent or (is_abnormal and not self._said_goodbye) else None
+        return (
+            self._lost_message() if self._is_silent or (is_abnormal and not self._got_close_frame) else None
+        )
 
     async def read(self) -> bytes:
         try:
@@ -271,7 +281,7 @@ class PortForward(_Connection):
 
     async def write(self, data: bytes) -> None:
         if not await self._write(data):
-            raise Unreachable(self._verdict() or self._lost())
+            raise Unreachable(self._failure_message() or self._lost_message())
 
     async def write_eof(self) -> None:
         """This protocol cannot close one direction alone."""

@@ -13,13 +13,13 @@ import yaml
 from skyhop.providers.kubernetes.client import kubeconfig
 from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.hosting import manifests, values
-from skyhop.providers.kubernetes.hosting.installer import Installer, KeyTest
+from skyhop.providers.kubernetes.hosting.installer import Installer, KeyCheck
 from skyhop.spec.errors import AccessDenied
 from skyhop.wire.deployment import Order
 
 
-async def carry_out(order: Order, context: str | None, opens_backup: KeyTest | None = None) -> str:
-    """Returns what to tell the user."""
+async def carry_out(order: Order, context: str | None, opens_backup: KeyCheck | None = None) -> str:
+    """Prints, applies or removes a deployment, and returns what to tell the user."""
     release = values.release(order)
     if order.action == "print":
         objects = manifests.render(release, values.merge_values(release, order, {}))
@@ -27,7 +27,7 @@ async def carry_out(order: Order, context: str | None, opens_backup: KeyTest | N
     context = context or kubeconfig.load(os.environ).current
     if context is None:
         raise AccessDenied(
-            "The kubeconfig has no current context. Set KUBECONFIG, or give --infra k8s/CONTEXT."
+            "The kubeconfig has no current context.", hint="Set KUBECONFIG, or give --infra k8s/CONTEXT."
         )
     api = KubeApi(partial(kubeconfig.resolve, os.environ, context))
     try:

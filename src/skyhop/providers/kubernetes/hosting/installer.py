@@ -1,4 +1,4 @@
-"""Makes, changes and removes a deployed server's objects. Every step is safe to repeat."""
+"""Creates, updates and removes a deployed server's objects, and waits for its pods. It is safe to repeat."""
 
 from __future__ import annotations
 
@@ -13,12 +13,15 @@ from collections.abc import Awaitable, Callable
 
 import msgspec
 
+from skyhop.providers.error_text import extract_cause
+from skyhop.providers.kubernetes import ownership
 from skyhop.providers.kubernetes.client import streams
 from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import (
     CLAIM,
     CLUSTER_ROLE,
     CLUSTER_ROLE_BINDING,
+    DEPLOYMENT,
     NAMESPACE,
     POD,
     SECRET,
@@ -31,51 +34,50 @@ from skyhop.providers.kubernetes.client.objects import (
     name_of,
 )
 from skyhop.providers.kubernetes.hosting import manifests
-from skyhop.providers.kubernetes.hosting.manifests import CONFIG_MAP, DEPLOYMENT, KEY, MODE, PORT, TOKEN
+from skyhop.providers.kubernetes.hosting.manifests import KEY, MODE, PORT, TOKEN
 from skyhop.providers.kubernetes.hosting.values import Release, Values, merge_values
 from skyhop.spec.errors import CommandError, InvalidRequest, Unreachable
 from skyhop.wire.deployment import Order
 
 _VALUES = "skyhop/values"  # on the Secret, which outlives a removal and is made before the rest
-_ONLY_IF_MISSING = (NAMESPACE.name, SECRET.name, CLAIM.name)
+_DATA_KINDS = (NAMESPACE.name, SECRET.name, CLAIM.name)
 _KEY_VARIABLE = "SKYHOP_ENCRYPTION_KEY"
-_KINDS = {kind.name: kind for kind in (CONFIG_MAP, DEPLOYMENT)}
 
-KeyTest = Callable[[str | None], bool]
+KeyCheck = Callable[[str | None], bool]
 
 
 class Installer:
-    def __init__(self, api: KubeApi, release: Release, order: Order, opens_backup: KeyTest | None) -> None:
+    def __init__(self, api: KubeApi, release: Release, order: Order, opens_backup: KeyCheck | None) -> None:
         self._api, self._release, self._order = api, release, order
         self._opens_backup = opens_backup
         self._keys_path = SECRET.path(release.namespace, f"{release.name}-keys")
 
     async def apply(self) -> str:
         api, release, order = self._api, self._release, self._order
-        deployment, keys = await self._installed()
+        deployment, keys = await self._get_installed()
         before = _stored_values(keys)
         values = merge_values(release, order, before)
         await self._check(values, deployment, keys)
-        key = self._backups_key(keys) or secrets.token_hex(32)
+        key = self._check_backup_key(keys) or secrets.token_hex(32)
         *others, wanted = objects = manifests.render(release, values, key, f"sky_{secrets.token_hex(20)}")
         for item in objects:
-            await self._refuse_anothers(item)
+            await self._check_ownership(item)
         for item in (NAMESPACE.new({"name": release.namespace}), *others):
             await self._put(item)
         if before:
             old = manifests.render(release, msgspec.convert(before, Values))
             await self._delete([item for item in old if _path(item) not in map(_path, objects)])
         if order.restore:
-            await restore(api, manifests.restorer(release, values), order.timeout_s)
+            await restore(api, manifests.render_restore_pod(release, values), order.timeout_s)
         await self._annotate(CLAIM.path(release.namespace, values.claim), MODE, values.mode)
         await self._annotate(self._keys_path, _VALUES, msgspec.json.encode(values).decode())
         await self._put(wanted)
         await wait_for_deployment(api, release, values.claim, order.timeout_s)
-        return self._directions(values)
+        return self._next_steps(values)
 
     async def remove(self) -> str:
         release, order = self._release, self._order
-        deployment, keys = await self._installed()
+        deployment, keys = await self._get_installed()
         if deployment is None and keys is None:
             return f"There is no server {release.name} in namespace {release.namespace}."
         values = merge_values(release, order, {"image": "any", **_stored_values(keys)})
@@ -92,30 +94,33 @@ class Installer:
         untouched = " Its PostgreSQL database is untouched." if values.db_secret else ""
         return f"Removed the server, its volume and its key.{untouched} {tasks}"
 
-    async def _installed(self) -> tuple[Json | None, Json | None]:
+    async def _get_installed(self) -> tuple[Json | None, Json | None]:
         name, namespace = self._release
         deployment = await self._api.get(DEPLOYMENT.path(namespace, name))
         if dig(deployment, "metadata", "annotations", "meta.helm.sh/release-name"):
             raise InvalidRequest(
-                f"Server {name} was installed by Helm. Use `helm upgrade` or `helm uninstall -n {namespace} "
-                f"{name}`. The volume and the key outlive that, and this command takes them over."
+                f"Server {name} was installed by Helm.",
+                hint=f"Use `helm upgrade` or `helm uninstall -n {namespace} {name}`. The volume and the key "
+                "outlive that, and this command takes them over.",
             )
         return deployment, await self._api.get(self._keys_path)
 
     async def _check(self, values: Values, deployment: Json | None, keys: Json | None) -> None:
-        """All that can be known before anything is changed."""
+        """Refuses what cannot work, before anything is changed."""
         name, namespace = self._release
         remove = f"`skyhop api deploy --infra k8s -n {namespace} --name {name} --remove`"
         claim = await self._api.get(CLAIM.path(namespace, values.claim))
         if self._order.restore and deployment:
-            raise InvalidRequest(f"Server {name} is running. Before a restore, remove it with {remove}.")
+            raise InvalidRequest(
+                f"Server {name} is running.", hint=f"Before a restore, remove it with {remove}."
+            )
         for item in () if self._order.restore else (deployment, claim):
             if (mode := dig(item, "metadata", "annotations", MODE)) not in (None, values.mode):
                 flag = "--db-secret ''" if values.mode == "SQLite" else f"--db-secret {values.db_secret}"
                 raise InvalidRequest(
-                    f"Server {name} is installed on {mode}, and you asked for {values.mode}. To change that, "
-                    f"run `skyhop api backup FILE`, then {remove}, then this command with {flag} and "
-                    "--restore FILE."
+                    f"Server {name} is installed on {mode}, and you asked for {values.mode}.",
+                    hint=f"To change that, run `skyhop api backup FILE`, then {remove}, then this command "
+                    f"with {flag} and --restore FILE.",
                 )
         _check_claim(values, claim, None if self._order.restore else deployment)
         for secret in filter(None, (values.db_secret, values.env_secret, values.image_pull_secret)):
@@ -123,12 +128,15 @@ class Installer:
             if found is None or (secret == values.db_secret and not dig(found, "data", "url")):
                 content = "--from-literal url=postgresql://..." if secret == values.db_secret else "..."
                 raise InvalidRequest(
-                    f"Namespace {namespace} has no secret {secret}{' with a `url`' * bool(found)}. Make it: "
-                    f"kubectl -n {namespace} create secret generic {secret} {content}"
+                    f"Namespace {namespace} has no secret {secret}{' with a `url`' if found else ''}.",
+                    hint=f"Make it: kubectl -n {namespace} create secret generic {secret} {content}",
                 )
 
-    def _backups_key(self, keys: Json | None) -> str:
-        """Checked early, since a Secret made with a wrong key would stand in the next try's way."""
+    def _check_backup_key(self, keys: Json | None) -> str:
+        """Checks that a key opens the backup, and returns the one given.
+
+        A Secret made with a wrong key would block the next try.
+        """
         if self._opens_backup is None:
             return ""
         name = self._release.name
@@ -136,8 +144,8 @@ class Installer:
         stored = base64.b64decode(dig(keys, "data", KEY) or "").decode(errors="replace").strip()
         if given and stored and given != stored:
             raise InvalidRequest(
-                f"{_KEY_VARIABLE} differs from the key in secret {name}-keys. Unset it to use that one, or "
-                "delete the secret if nothing that it encrypted is needed."
+                f"{_KEY_VARIABLE} differs from the key in secret {name}-keys.",
+                hint="Unset it to use that one, or delete the secret if nothing that it encrypted is needed.",
             )
         if not self._opens_backup(given or stored or None):
             raise InvalidRequest(
@@ -146,11 +154,12 @@ class Installer:
             )
         return given
 
-    async def _refuse_anothers(self, item: Json) -> None:
-        found = None if item["kind"] in _ONLY_IF_MISSING else await self._api.get(_path(item))
+    async def _check_ownership(self, item: Json) -> None:
+        found = None if item["kind"] in _DATA_KINDS else await self._api.get(_path(item))
         if found and not self._owns(found):
             raise InvalidRequest(
-                f"There is a {item['kind']} {name_of(item)} that is not skyhop's. Give another --name."
+                f"There is a {item['kind']} {name_of(item)} that is not skyhop's.",
+                hint="Give another --name.",
             )
 
     def _owns(self, item: Json) -> bool:
@@ -163,35 +172,36 @@ class Installer:
         for _ in range(10):  # a controller may write between the read and the write
             if (found := await api.get(path)) is None:
                 done = await api.request("POST", path.rpartition("/")[0], item, tolerate=(409,))
-            elif item["kind"] in _ONLY_IF_MISSING:
+            elif item["kind"] in _DATA_KINDS:
                 return
             else:
-                done = await api.request("PUT", path, _over(found, item), tolerate=(409,))
+                done = await api.request("PUT", path, _with_foreign_annotations(found, item), tolerate=(409,))
             if done:
                 return
-        raise Unreachable(f"{item['kind']} {name_of(item)} keeps changing. Try again.")
+        raise Unreachable(f"{item['kind']} {name_of(item)} keeps changing.", hint="Try again.")
 
     async def _annotate(self, path: str, key: str, value: str) -> None:
         await self._api.request("PATCH", path, {"metadata": {"annotations": {key: value}}})
 
     async def _delete(self, objects: list[Json]) -> None:
-        """Never the data, and never what is not ours."""
+        """Deletes these objects, except those that hold data or are not ours."""
         for item in reversed(objects):
-            if item["kind"] in _ONLY_IF_MISSING:
+            if item["kind"] in _DATA_KINDS:
                 continue
             unseen = (404,) if "namespace" in item["metadata"] else (403, 404)
             if (found := await self._api.get(_path(item), tolerate=unseen)) and self._owns(found):
-                await self._api.delete(_KINDS.get(item["kind"]) or kind_of(item), found)
+                await self._api.delete(kind_of(item), found)
 
-    def _directions(self, values: Values) -> str:
+    def _next_steps(self, values: Values) -> str:
         name, namespace = self._release
         kubectl, field = f"kubectl -n {namespace}", f"jsonpath='{{.data.{TOKEN}}}'"
         token = f"Its first token:  {kubectl} get secret {name}-keys -o {field} | base64 -d"
         if self._order.restore:  # the Secret's token counts only in a database that had no user
             token = "The backup's users and tokens work as before."
+        replicas = f"{values.replicas} replicas" if values.replicas > 1 else f"{values.replicas} replica"
         return (
-            f"Server {name} is ready: {values.replicas} replica{'s' * (values.replicas > 1)} on "
-            f"{values.mode}, with tasks in namespace {values.task_namespace}.\n"
+            f"Server {name} is ready: {replicas} on {values.mode}, with tasks in namespace "
+            f"{values.task_namespace}.\n"
             f"{token}\n"
             f"For a new token:  {kubectl} exec deployment/{name} -- skyhop tokens create --user admin\n"
             f"To reach it:      {kubectl} port-forward service/{name} {PORT}, or an ingress to that service\n"
@@ -204,9 +214,9 @@ def _check_claim(values: Values, claim: Json | None, deployment: Json | None) ->
     volumes = dig(deployment, "spec", "template", "spec", "volumes") or ()
     for mounted in filter(None, (dig(volume, "persistentVolumeClaim", "claimName") for volume in volumes)):
         if mounted != values.claim:
-            raise InvalidRequest(f"The server's state is in claim {mounted}. {move}")
+            raise InvalidRequest(f"The server's state is in claim {mounted}.", hint=f"{move}")
     if dig(claim, "metadata", "deletionTimestamp"):
-        raise InvalidRequest(f"Claim {values.claim} is being deleted. Try again when it is gone.")
+        raise InvalidRequest(f"Claim {values.claim} is being deleted.", hint="Try again when it is gone.")
     is_other_class = values.storage_class not in ("", dig(claim, "spec", "storageClassName"))
     if is_other_class and dig(claim, "status", "phase") == "Pending":
         raise InvalidRequest(
@@ -216,17 +226,17 @@ def _check_claim(values: Values, claim: Json | None, deployment: Json | None) ->
         )
     if claim and values.replicas > 1 and "ReadWriteMany" not in claim["spec"]["accessModes"]:
         raise InvalidRequest(
-            f"Replicas share a volume, and claim {values.claim} is not ReadWriteMany. {move}"
+            f"Replicas share a volume, and claim {values.claim} is not ReadWriteMany.", hint=f"{move}"
         )
 
 
-def _over(found: Json, item: Json) -> Json:
+def _with_foreign_annotations(found: Json, item: Json) -> Json:
     """`item`, with the annotations that others have added, such as `kubectl rollout restart`."""
     changed = copy.deepcopy(item)
     for keys in (("metadata",), ("spec", "template", "metadata")):
-        if notes := dig(found, *keys, "annotations"):
+        if annotations := dig(found, *keys, "annotations"):
             meta = dig(changed, *keys)
-            meta["annotations"] = notes | meta.get("annotations", {})
+            meta["annotations"] = annotations | meta.get("annotations", {})
     changed["metadata"]["resourceVersion"] = found["metadata"]["resourceVersion"]
     return changed
 
@@ -236,75 +246,73 @@ def _stored_values(keys: Json | None) -> Json:
 
 
 def _path(item: Json) -> str:
-    kind = _KINDS.get(item["kind"]) or kind_of(item)
-    return kind.path(item["metadata"].get("namespace"), name_of(item))
+    return kind_of(item).path(item["metadata"].get("namespace"), name_of(item))
 
 
-_PAUSE_S = 0.5
+_POLL_S = 0.5
 # By size, since an older Kubernetes cannot end a process's input. It is all read even after a failure,
 # because an exec whose input is stuck never ends.
 _RESTORE = 'head -c "$1" | { skyhop api restore --replace -; code=$?; cat >/dev/null; exit $code; }'
 
 
-async def wait_for_deployment(api: KubeApi, release: Release, claim: str, limit_s: float) -> None:
-    async def obstacle() -> str | None:
-        found = await api.get(manifests.DEPLOYMENT.path(release.namespace, release.name), tolerate=()) or {}
+async def wait_for_deployment(api: KubeApi, release: Release, claim: str, timeout_s: float) -> None:
+    async def blocker() -> str | None:
+        found = await api.get(DEPLOYMENT.path(release.namespace, release.name), tolerate=()) or {}
         status, wanted = found.get("status", {}), found["spec"]["replicas"]
         counts = {status.get(count, 0) for count in ("replicas", "updatedReplicas", "readyReplicas")}
         if status.get("observedGeneration") == found["metadata"]["generation"] and counts == {wanted}:
             return None
-        reasons = (_why_unready(pod) for pod in await _server_pods(api, release))
+        reasons = (_explain_unready(pod) for pod in await _server_pods(api, release))
         refused = condition(found, "ReplicaFailure").get("message")
-        unbound = await _why_unbound(api, release.namespace, claim)
+        unbound = await _explain_unbound(api, release.namespace, claim)
         return refused or unbound or next(filter(None, reasons), "the rollout is under way")
 
-    await _wait("the server", obstacle, limit_s, release.namespace)
+    await _wait("the server", blocker, timeout_s, release.namespace)
 
 
-async def wait_for_no_pods(api: KubeApi, release: Release, limit_s: float) -> None:
-    async def obstacle() -> str | None:
+async def wait_for_no_pods(api: KubeApi, release: Release, timeout_s: float) -> None:
+    async def blocker() -> str | None:
         return "its pods are ending" if await _server_pods(api, release) else None
 
-    await _wait("the removal", obstacle, limit_s, release.namespace)
+    await _wait("the removal", blocker, timeout_s, release.namespace)
 
 
-async def restore(api: KubeApi, pod: Json, limit_s: float) -> None:
+async def restore(api: KubeApi, pod: Json, timeout_s: float) -> None:
     """Runs `skyhop api restore` in `pod`, on the file that is this process's stdin."""
     namespace, name = pod["metadata"]["namespace"], name_of(pod)
     path = POD.path(namespace, name)
 
-    async def old_one() -> str | None:
+    async def delete_pod() -> str | None:
         found = await api.request("DELETE", path, {"gracePeriodSeconds": 1}, tolerate=(404,))
         return "its pod is ending" if found else None
 
-    async def obstacle() -> str | None:
-        return _why_unready(await api.get(path, tolerate=()) or {})
+    async def blocker() -> str | None:
+        return _explain_unready(await api.get(path, tolerate=()) or {})
 
-    await _wait("an earlier restore", old_one, limit_s, namespace)
+    await _wait("an earlier restore", delete_pod, timeout_s, namespace)
     await api.create(pod)
     try:
-        await _wait("the restore", obstacle, limit_s, namespace)
+        await _wait("the restore", blocker, timeout_s, namespace)
         argv = ["sh", "-c", _RESTORE, "sh", str(os.fstat(sys.stdin.fileno()).st_size)]
         process = await streams.execute(api, namespace, name, manifests.CONTAINER, argv, tty=False)
         try:
             while piece := await asyncio.to_thread(sys.stdin.buffer.read, 1 << 20):
                 await process.write(piece)
             if await process.wait():
-                said = (await process.read_stderr()).decode(errors="replace").strip()
-                raise CommandError(f"The restore failed in the cluster. {said.removeprefix('Error: ')}")
+                cause = (await process.read_stderr()).decode(errors="replace").strip()
+                raise CommandError(f"The restore failed in the cluster. {cause.removeprefix('Error: ')}")
             print((await process.read()).decode(errors="replace").strip(), file=sys.stderr)
         finally:
             await process.close()
     finally:
-        await old_one()
+        await delete_pod()
 
 
 async def _server_pods(api: KubeApi, release: Release) -> list[Json]:
-    selector = ",".join(f"{key}={value}" for key, value in manifests.labels(release).items())
-    return await api.items(POD.path(release.namespace), {"labelSelector": selector})
+    return await api.items(POD.path(release.namespace), ownership.selector(manifests.labels(release)))
 
 
-async def _why_unbound(api: KubeApi, namespace: str, name: str) -> str | None:
+async def _explain_unbound(api: KubeApi, namespace: str, name: str) -> str | None:
     claim = await api.get(CLAIM.path(namespace, name))
     if dig(claim, "status", "phase") != "Pending":
         return None
@@ -317,30 +325,31 @@ async def _why_unbound(api: KubeApi, namespace: str, name: str) -> str | None:
     return f"claim {name} has no volume, and {lack}. --storage-class can be: {', '.join(known) or 'none yet'}"
 
 
-def _why_unready(pod: Json) -> str | None:
+def _explain_unready(pod: Json) -> str | None:
     if condition(pod, "Ready").get("status") == "True" or dig(pod, "metadata", "deletionTimestamp"):
         return None
     status: Json = next(iter(dig(pod, "status", "containerStatuses") or ()), {})
-    last_words = dig(status, "state", "terminated", "message") or dig(
+    output = dig(status, "state", "terminated", "message") or dig(
         status, "lastState", "terminated", "message"
     )
-    if last_words:
-        return f"pod {name_of(pod)} failed: {last_words.strip().splitlines()[-1]}"
-    said = dig(status, "state", "waiting", "message") or condition(pod, "PodScheduled").get("message")
-    return f"pod {name_of(pod)}: {said}" if said else f"pod {name_of(pod)} is not ready yet"
+    if output:
+        return f"pod {name_of(pod)} failed: {output.strip().splitlines()[-1]}"
+    cause = dig(status, "state", "waiting", "message") or condition(pod, "PodScheduled").get("message")
+    return f"pod {name_of(pod)}: {extract_cause(cause)}" if cause else f"pod {name_of(pod)} is not ready yet"
 
 
 async def _wait(
-    what: str, obstacle: Callable[[], Awaitable[str | None]], limit_s: float, namespace: str
+    what: str, blocker: Callable[[], Awaitable[str | None]], timeout_s: float, namespace: str
 ) -> None:
-    deadline, told = time.monotonic() + limit_s, set()
-    while reason := await obstacle():
+    deadline, printed = time.monotonic() + timeout_s, set()
+    while reason := await blocker():
         if time.monotonic() > deadline:
             raise Unreachable(
-                f"Gave up waiting for {what} after {limit_s:g} s: {reason.rstrip('.')}. "
-                f"`kubectl -n {namespace} describe pods` and `logs` say more. It is safe to run this again."
+                f"Gave up waiting for {what} after {timeout_s:g} s: {reason.rstrip('.')}.",
+                hint=f"`kubectl -n {namespace} describe pods` and `logs` say more. It is safe to run this "
+                "again.",
             )
-        if reason not in told:
+        if reason not in printed:
             print(f"Waiting for {what}: {reason}", file=sys.stderr, flush=True)
-        told.add(reason)
-        await asyncio.sleep(_PAUSE_S)
+        printed.add(reason)
+        await asyncio.sleep(_POLL_S)

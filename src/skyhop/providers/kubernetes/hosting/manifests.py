@@ -10,6 +10,8 @@ from skyhop.providers.kubernetes.client.objects import (
     CLAIM,
     CLUSTER_ROLE,
     CLUSTER_ROLE_BINDING,
+    CONFIG_MAP,
+    DEPLOYMENT,
     NAMESPACE,
     POD,
     ROLE,
@@ -18,12 +20,8 @@ from skyhop.providers.kubernetes.client.objects import (
     SERVICE,
     SERVICE_ACCOUNT,
     Json,
-    ResourceKind,
 )
 from skyhop.providers.kubernetes.hosting.values import Release, Values
-
-CONFIG_MAP = ResourceKind("ConfigMap", "configmaps")
-DEPLOYMENT = ResourceKind("Deployment", "deployments", "apps/v1")
 
 MODE = "skyhop/database"
 CONTAINER = "server"
@@ -38,21 +36,21 @@ _KEPT = {"helm.sh/resource-policy": "keep"}
 
 
 def render(release: Release, values: Values, key: str = RANDOM, token: str = RANDOM) -> list[Json]:
-    """In the order in which they are made."""
+    """The objects, in the order in which they are created."""
     return [
         NAMESPACE.new(_meta(release, values.task_namespace, None, _KEPT)),
-        SECRET.new(_own(release, "-keys", _KEPT), stringData={KEY: key, TOKEN: token}),
+        SECRET.new(_release_meta(release, "-keys", _KEPT), stringData={KEY: key, TOKEN: token}),
         _claim(release, values),
-        SERVICE_ACCOUNT.new(_own(release)),
+        SERVICE_ACCOUNT.new(_release_meta(release)),
         *_grants(release, values),
-        CONFIG_MAP.new(_own(release), data={"server.yaml": _config_text(values)}),
+        CONFIG_MAP.new(_release_meta(release), data={"server.yaml": _config_text(values)}),
         _service(release, "", values.service_type, [{"name": "api", "port": PORT}]),
         _service(release, "-serve", "ClusterIP", [{"name": f"p{n}", "port": n} for n in _SERVE_PORTS]),
         _deployment(release, values),
     ]
 
 
-def restorer(release: Release, values: Values) -> Json:
+def render_restore_pod(release: Release, values: Values) -> Json:
     """A pod with the server's volume, key and database, in which nothing runs yet."""
     spec = _pod_spec(release, values)
     container = {name: value for name, value in spec["containers"][0].items() if not name.endswith("Probe")}
@@ -65,12 +63,12 @@ def labels(release: Release) -> dict[str, str]:
 
 
 def grant_name(release: Release) -> str:
-    """Distinct among all the cluster's servers."""
+    """The name of its roles and bindings, which is distinct among all the cluster's servers."""
     return f"skyhop:{release.namespace}:{release.name}"
 
 
 def rules_by_option() -> dict[str, dict[str, list[Json]]]:
-    """The chart has a copy, in rbac.json. `base` is always granted."""
+    """The RBAC rules of each option. `base` is always granted. The chart has a copy, in rights.json."""
     table: dict[str, dict[str, list[Json]]] = {}
     for feature in rbac.FEATURES:
         rules = table.setdefault(feature.option or "base", {"namespace": [], "cluster": []})
@@ -85,7 +83,7 @@ def _meta(release: Release, name: str, namespace: str | None, annotations: Json 
     return {key: value.copy() if isinstance(value, dict) else value for key, value in meta.items() if value}
 
 
-def _own(release: Release, suffix: str = "", annotations: Json | None = None) -> Json:
+def _release_meta(release: Release, suffix: str = "", annotations: Json | None = None) -> Json:
     return _meta(release, release.name + suffix, release.namespace, annotations)
 
 
@@ -99,36 +97,27 @@ def _claim(release: Release, values: Values) -> Json:
 
 
 def _grants(release: Release, values: Values) -> list[Json]:
-    table, name = rules_by_option(), grant_name(release)
+    table, options = rules_by_option(), dict.fromkeys(("base", *values.rights))
+    subject = {"kind": "ServiceAccount", "name": release.name, "namespace": release.namespace}
     objects = []
     for scope, role, binding, namespace in (
         ("namespace", ROLE, ROLE_BINDING, values.task_namespace),
         ("cluster", CLUSTER_ROLE, CLUSTER_ROLE_BINDING, None),
     ):
-        if rules := [
-            rule for option in dict.fromkeys(("base", *values.rights)) for rule in table[option][scope]
-        ]:
-            objects += [
-                role.new(_meta(release, name, namespace), rules=rules),
-                binding.new(
-                    _meta(release, name, namespace),
-                    roleRef={"apiGroup": role.group, "kind": role.name, "name": name},
-                    subjects=[
-                        {"kind": "ServiceAccount", "name": release.name, "namespace": release.namespace}
-                    ],
-                ),
-            ]
+        if rules := [rule for option in options for rule in table[option][scope]]:
+            meta = _meta(release, grant_name(release), namespace)
+            objects += rbac.render_grant(role, binding, meta, rules, [subject])
     return objects
 
 
 def _config_text(values: Values) -> str:
-    """As Helm's `toRawJson` writes it."""
+    """The server's config, byte for byte as Helm's `toRawJson` writes it."""
     return json.dumps(values.config, sort_keys=True, separators=(",", ":"), ensure_ascii=False, default=str)
 
 
 def _service(release: Release, suffix: str, kind: str, ports: list[Json]) -> Json:
     return SERVICE.new(
-        _own(release, suffix), spec={"type": kind, "selector": labels(release), "ports": ports}
+        _release_meta(release, suffix), spec={"type": kind, "selector": labels(release), "ports": ports}
     )
 
 
@@ -144,7 +133,7 @@ def _deployment(release: Release, values: Values) -> Json:
             "spec": _pod_spec(release, values),
         },
     }
-    return DEPLOYMENT.new(_own(release, annotations={MODE: values.mode}), spec=spec)
+    return DEPLOYMENT.new(_release_meta(release, annotations={MODE: values.mode}), spec=spec)
 
 
 def _pod_spec(release: Release, values: Values) -> Json:

@@ -66,16 +66,22 @@ def _check(release: Release, values: Values) -> None:
     if not re.fullmatch(r"\S+", values.image):
         raise InvalidRequest("Give --image: one that you built from skyhop's Dockerfile, and pushed.")
     if values.replicas > 1 and not values.db_secret:
-        raise InvalidRequest("More than one replica needs PostgreSQL. Give --db-secret, or --replicas 1.")
+        raise InvalidRequest(
+            "More than one replica needs PostgreSQL.", hint="Give --db-secret, or --replicas 1."
+        )
     if values.task_namespace == release.namespace:
         raise InvalidRequest(
-            "Tasks cannot run in the server's namespace, where they could mount its volume and its key. "
-            "Give another --task-namespace."
+            "Tasks cannot run in the server's namespace, where they could mount its volume and its key.",
+            hint="Give another --task-namespace.",
         )
     if "db" in values.config:
-        raise InvalidRequest("The server's config is no place for `db`, a secret. Give --db-secret instead.")
+        raise InvalidRequest(
+            "The server's config is no place for `db`, a secret.", hint="Give --db-secret instead."
+        )
     if unknown := [option for option in values.rights if option not in rbac.OPTIONS]:
-        raise InvalidRequest(f"--rights has no {unknown[0]!r}. Choose from {', '.join(rbac.OPTIONS)}.")
+        raise InvalidRequest(
+            f"--rights has no {unknown[0]!r}.", hint=f"Choose from {', '.join(rbac.OPTIONS)}."
+        )
     _check_name("--task-namespace", values.task_namespace, _LABEL, 63)
     names = {
         "--claim": values.claim,
@@ -89,9 +95,9 @@ def _check(release: Release, values: Values) -> None:
     amounts = {"--storage-size": values.storage_size, "--memory": values.memory}
     for flag, amount in amounts.items():
         if quantity(amount) < 1 << 20:
-            raise InvalidRequest(f"{flag} is {amount!r}. Give a size with its unit, such as 2Gi.")
+            raise InvalidRequest(f"{flag} is {amount!r}.", hint="Give a size with its unit, such as 2Gi.")
     if quantity(values.cpu) <= 0:
-        raise InvalidRequest(f"--cpus is {values.cpu!r}. Give a number, such as 0.5.")
+        raise InvalidRequest(f"--cpus is {values.cpu!r}.", hint="Give a number, such as 0.5.")
 
 
 def _check_name(flag: str, name: str, pattern: str, most: int) -> None:

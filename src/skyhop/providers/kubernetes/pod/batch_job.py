@@ -9,9 +9,7 @@ from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.kubernetes import ownership, rbac
 from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import JOB, SECRET, Json, condition
-from skyhop.providers.kubernetes.connections import together
-from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig
-from skyhop.providers.kubernetes.settings import KubeSettings
+from skyhop.providers.kubernetes.resolved_config import KubePlan
 
 # A Secret holds 1 MiB.
 MAX_INPUT_BYTES = 1000 << 10
@@ -21,21 +19,21 @@ INPUTS_PATH = f"{_FOLDER}/{_KEY}"
 PREEMPTED = 143
 
 
-async def obstacle(api: KubeApi, pins: KubernetesResolvedConfig, settings: KubeSettings) -> str | None:
-    if settings.queue:
+async def explain_unusable(api: KubeApi, kube: KubePlan) -> str | None:
+    """Why this plan cannot run as a Job, or None if it can."""
+    if kube.settings.queue:
         return "Its pod goes through a Kueue queue as a plain pod."
-    asked = [(right, verb) for right in rbac.RESTARTS.rights for verb in right.verbs]
-    if not all(await together(rbac.may(api, pins.namespace, right, verb) for right, verb in asked)):
+    if not await rbac.has_rights(api, kube.namespace, rbac.RESTARTS.rights):
         return (
-            f"You may not manage Jobs and Secrets in namespace {pins.namespace!r}. "
+            f"You may not manage Jobs and Secrets in namespace {kube.namespace!r}. "
             "`skyhop k8s rbac --jobs` prints what an administrator would grant."
         )
     return None
 
 
-async def last_exit_code(api: KubeApi, plan: ClusterPlan, pins: KubernetesResolvedConfig) -> int | None:
-    query = ownership.selector(ownership.owner_labels(plan.installation, ownership.owned_by(plan)))
-    for job in await api.items(JOB.path(pins.namespace), query, tolerate=(403, 404)):
+async def last_exit_code(api: KubeApi, kube: KubePlan) -> int | None:
+    query = ownership.selector(kube.owner_labels)
+    for job in await api.items(JOB.path(kube.namespace), query, tolerate=(403, 404)):
         if condition(job, "Complete").get("status") == "True":
             return 0
         if found := re.search(r"exit code (\d+)", condition(job, "Failed").get("message", "")):
@@ -43,23 +41,21 @@ async def last_exit_code(api: KubeApi, plan: ClusterPlan, pins: KubernetesResolv
     return None
 
 
-def render_secret(
-    plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings, archive: bytes | None = None
-) -> Json:
-    """Without the archive, it is fit to be shown."""
-    meta = ownership.cluster_metadata(plan, _secret_name(plan), pins.namespace, settings)
+def render_secret(kube: KubePlan, archive: bytes | None = None) -> Json:
+    """The Secret that holds the inputs. Without the archive, it is safe to print."""
+    meta = kube.metadata(_secret_name(kube.plan))
     # Immutable, so that the kubelet need not watch it.
     return SECRET.new(meta, immutable=True, data={_KEY: base64.b64encode(archive or b"").decode()})
 
 
-def render_job(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings, pod: Json) -> Json:
+def render_job(kube: KubePlan, pod: Json) -> Json:
     spec, main = pod["spec"], pod["spec"]["containers"][0]
-    spec["volumes"].append({"name": "skyhop-inputs", "secret": {"secretName": _secret_name(plan)}})
+    spec["volumes"].append({"name": "skyhop-inputs", "secret": {"secretName": _secret_name(kube.plan)}})
     main["volumeMounts"].append({"name": "skyhop-inputs", "mountPath": _FOLDER, "readOnly": True})
     template = {key: value for key, value in pod["metadata"].items() if key in ("labels", "annotations")}
-    own_fault = {"containerName": main["name"], "operator": "NotIn", "values": [PREEMPTED]}
+    not_preempted = {"containerName": main["name"], "operator": "NotIn", "values": [PREEMPTED]}
     return JOB.new(
-        ownership.cluster_metadata(plan, plan.node_name(0), pins.namespace, settings),
+        kube.metadata(kube.plan.node_name(0)),
         spec={
             "backoffLimit": 2**31 - 1,
             # Not while the old pod is still terminating: two attempts never run at once.
@@ -68,7 +64,7 @@ def render_job(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Kube
             "podFailurePolicy": {
                 "rules": [
                     {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
-                    {"action": "FailJob", "onExitCodes": own_fault},
+                    {"action": "FailJob", "onExitCodes": not_preempted},
                 ]
             },
             "template": {"metadata": template, "spec": spec},

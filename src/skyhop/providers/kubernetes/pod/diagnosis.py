@@ -1,4 +1,4 @@
-"""Reads from a pod and its events what state it is in, why, and how long that is worth waiting for."""
+"""Diagnoses a pod from its status and events: its phase, the reason, and how long to wait for it."""
 
 from __future__ import annotations
 
@@ -6,20 +6,26 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from skyhop.providers.base import Phase, WillNotStart
+from skyhop.providers.error_text import extract_cause
 from skyhop.providers.kubernetes import kube_nodes
 from skyhop.providers.kubernetes.client.objects import Json, condition, dig, is_finished
 from skyhop.spec.errors import InvalidRequest, NoCapacity, ProviderError
+from skyhop.wire.reasons import ReasonCode as Code
 
-PULL_PATIENCE_S = 30.0
-SCALE_UP_PATIENCE_S = 900.0
-_HOPELESS_S = 1.5  # time for the scheduler to notice an object that was made a moment ago
-_PREEMPTION_S = 300.0
-_RUNTIME_TROUBLE_S = 120.0
-_MOUNT_S = 600.0
-_START_S = 3600.0  # which includes pulling a large image
+PULL_TIMEOUT_S = 30.0
+SCALE_UP_TIMEOUT_S = 900.0
+_UNSCHEDULABLE_TIMEOUT_S = 1.5  # time for the scheduler to notice an object that was made a moment ago
+_PREEMPTION_TIMEOUT_S = 300.0
+_NODE_TIMEOUT_S = 120.0
+_MOUNT_TIMEOUT_S = 600.0
+_START_TIMEOUT_S = 3600.0  # which includes pulling a large image
+_CONTAINER_HINT = "Check the task's image_id and kubernetes.pod_config."
+_TAINT_HINT = "Add a toleration in kubernetes.pod_config."
+_SELECTOR_HINT = "Check the accelerator's name with `skyhop gpus list`, and any selector in the config."
 
 
 class PendingTimeouts(NamedTuple):
@@ -27,7 +33,7 @@ class PendingTimeouts(NamedTuple):
 
     scheduling_s: float
     admission_s: float
-    hopeful: bool  # nodes may yet appear, or the user has chosen how long to wait
+    may_wait: bool  # nodes may yet appear, or the user has chosen how long to wait
     has_queue: bool = False  # an autoscaler or a queue takes note of pods that wait
 
 
@@ -39,46 +45,49 @@ class PodEvent(NamedTuple):
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """The node fails with `error` once `clock` has run for `patience_s`. Causes may share a clock."""
+    """The node fails with `error` once the timer named `timer` has run for `timeout_s`."""
 
     phase: Phase
-    text: str = ""
-    advice: str = ""
+    code: str = ""
+    message: str = ""
+    hint: str = ""
+    timeout_s: float = math.inf
+    timer: str = ""  # diagnoses that share one do not restart it
     error: type[ProviderError] = NoCapacity
-    patience_s: float = math.inf
-    clock: str = ""
-    steady: bool = False  # keep the first text of this clock: later ones differ only in noise
-    out_of_memory: bool = False
-    wants_room: bool = False  # would say more, given the nodes' free resources
+    keeps_first_message: bool = False  # since later ones of this timer differ only in noise
+    needs_capacity: bool = False  # the message would say more, given the nodes' free resources
+
+
+_pending = partial(Diagnosis, Phase.PENDING)
+_retrying = partial(_pending, keeps_first_message=True)  # the kubelet tries again by itself
+_exited = partial(Diagnosis, Phase.EXITED)
 
 
 def diagnose(
     pod: Json,
     events: Sequence[PodEvent],
-    limits: PendingTimeouts,
-    room: kube_nodes.NodeCapacity | None = None,
+    timeouts: PendingTimeouts,
+    capacity: kube_nodes.NodeCapacity | None = None,
 ) -> Diagnosis:
-    """`events` are those of the pod and its claims, oldest first."""
+    """The pod's diagnosis. `events` are those of the pod and its claims, oldest first."""
     status = pod.get("status") or {}
     main = main_status(pod)
     if dig(pod, "metadata", "deletionTimestamp"):
-        return Diagnosis(Phase.TERMINATING, _disruption(pod) or "The pod is being deleted.")
+        code, message = _disruption(pod) or (Code.NODE_LOST, "The pod is being deleted.")
+        return Diagnosis(Phase.TERMINATING, code, message)
     if has_ended(pod):
-        evicted = _latest(events, "Evicted")
-        return (
-            Diagnosis(Phase.EXITED, _sentence(f"Evicted: {evicted.message}"))
-            if evicted
-            else _ended(pod, main)
-        )
+        if evicted := _latest_event(events, "Evicted"):
+            return _exited(Code.EVICTED, _with_cause("Evicted", evicted.message))
+        return _diagnose_ended(pod, main)
     if is_silent(pod):
-        return Diagnosis(Phase.SILENT, _lost_touch(dig(pod, "spec", "nodeName")))
+        return Diagnosis(Phase.SILENT, Code.NODE_UNREACHABLE, _lost_touch(dig(pod, "spec", "nodeName")))
     if dig(main, "state", "running") and status.get("podIP"):
         return Diagnosis(Phase.RUNNING)
     if gates := dig(pod, "spec", "schedulingGates"):
-        return _gated(pod, gates, limits)
+        return _diagnose_gated(pod, gates, timeouts)
     if not dig(pod, "spec", "nodeName"):
-        return _unscheduled(pod, events, limits, room)
-    return _starting(pod, events)
+        return _diagnose_unscheduled(pod, events, timeouts, capacity)
+    return _diagnose_starting(pod, events)
 
 
 def main_status(pod: Json) -> Json:
@@ -91,7 +100,10 @@ def has_ended(pod: Json) -> bool:
 
 
 def is_silent(pod: Json) -> bool:
-    """When a node stops reporting, its pods lose Ready and nothing else, which no kubelet would write."""
+    """Whether the pod's node has stopped reporting.
+
+    Its pods then lose Ready and nothing else, which no kubelet would write.
+    """
     ready = condition(pod, "Ready")
     return dig(pod, "status", "phase") == "Unknown" or (
         ready.get("status") in ("False", "Unknown")
@@ -104,174 +116,176 @@ def _lost_touch(node: str) -> str:
     return f"Kubernetes has lost touch with node {node}, which is NotReady."
 
 
-def _sentence(text: object) -> str:
-    return " ".join(str(text or "").split())[:600].rstrip(".") + "."
+def _with_cause(message: str, output: str | None) -> str:
+    cause = extract_cause(" ".join((output or "").split()), max_chars=600)
+    return f"{message}: {cause}." if cause else f"{message}."
 
 
-def _fatal(phase: Phase, text: str, advice: str, error: type[ProviderError] = InvalidRequest) -> Diagnosis:
-    return Diagnosis(phase, text, advice, error, patience_s=0, clock="fatal")
+def _fatal(phase: Phase, code: str, message: str, hint: str) -> Diagnosis:
+    return Diagnosis(phase, code, message, hint, 0, "fatal", InvalidRequest)
 
 
-def _disruption(pod: Json) -> str:
-    target = condition(pod, "DisruptionTarget")
+def _disruption(pod: Json) -> tuple[str, str] | None:
+    """The reason code and message, if Kubernetes itself is ending the pod."""
+    target, node = condition(pod, "DisruptionTarget"), dig(pod, "spec", "nodeName")
     if target.get("status") != "True":
-        return ""
-    node = dig(pod, "spec", "nodeName")
-    what = {
-        "PreemptionByScheduler": "Preempted by a pod of higher priority",
-        "DeletionByTaintManager": f"Evicted, since node {node} is lost or has a NoExecute taint",
-        "DeletionByPodGC": f"Node {node} is gone",
-    }.get(target.get("reason", ""), f"Evicted from node {node}")
-    return _sentence(f"{what}: {target.get('message', target.get('reason'))}")
+        return None
+    evicted = _with_cause(f"Evicted from node {node}", target.get("message", target.get("reason")))
+    return {
+        "PreemptionByScheduler": (Code.PREEMPTED, "Preempted by a pod of higher priority."),
+        "DeletionByTaintManager": (
+            Code.EVICTED,
+            f"Evicted, since node {node} is down or has a NoExecute taint.",
+        ),
+        "DeletionByPodGC": (Code.NODE_LOST, f"Node {node} is gone."),
+        "EvictionByEvictionAPI": (Code.EVICTED, f"Evicted from node {node}, as when it is drained."),
+    }.get(target.get("reason", ""), (Code.EVICTED, evicted))
 
 
 def _no_shell(pod: Json, phase: Phase) -> Diagnosis:
-    image = pod["spec"]["containers"][0].get("image")
-    advice = "Use an image with `sh`, such as the `debug` variant of a distroless one, or add BusyBox to it."
-    return _fatal(phase, f"The image {image} has no shell: `sh` is not on its PATH.", advice)
+    message = f"The image {pod['spec']['containers'][0].get('image')} has no shell: `sh` is not on its PATH."
+    hint = "Use an image with `sh`, such as the `debug` variant of a distroless one, or add BusyBox to it."
+    return _fatal(phase, Code.CONTAINER_FAILED, message, hint)
 
 
-def _lacks_shell(message: str) -> bool:
-    return bool(re.search(r"[\"`]sh[\"`].*not found", message))
+def _lacks_shell(output: str) -> bool:
+    return bool(re.search(r"[\"`]sh[\"`].*not found", output))
 
 
-def _ended(pod: Json, main: Json) -> Diagnosis:
-    status = pod["status"]
-    end = dig(main, "state", "terminated") or {}
+def _diagnose_ended(pod: Json, main: Json) -> Diagnosis:
+    status, end = pod["status"], dig(main, "state", "terminated") or {}
     if reason := status.get("reason"):  # the kubelet's own decision
-        text = _sentence(f"{reason}: {status.get('message', '').strip()}".rstrip(": "))
+        message = _with_cause(reason, status.get("message"))
         if reason == "Evicted" or end.get("startedAt"):
-            return Diagnosis(Phase.EXITED, text)
-        return _fatal(
-            Phase.EXITED, f"Node {pod['spec'].get('nodeName')} refused the pod. {text}", "", NoCapacity
-        )
+            return _exited(Code.EVICTED if reason == "Evicted" else Code.NODE_LOST, message)
+        message = f"Node {pod['spec'].get('nodeName')} refused the pod. {message}"
+        return _exited(Code.NO_CAPACITY, message, "", 0, "fatal")
     for init in status.get("initContainerStatuses") or ():
         failed = dig(init, "state", "terminated") or {}
         if failed.get("exitCode") and not end.get("startedAt"):
             if _lacks_shell(failed.get("message", "")):
                 return _no_shell(pod, Phase.EXITED)
-            text = f"The init container {init['name']} failed with exit code {failed['exitCode']}"
-            said = (failed.get("message") or failed.get("reason") or "").strip()[-300:]
-            return _fatal(Phase.EXITED, _sentence(f"{text}: {said}"), "Check kubernetes.pod_config.")
-    return _exited(pod, end)
+            message = f"The init container {init['name']} failed with exit code {failed['exitCode']}"
+            message = _with_cause(message, extract_cause(failed.get("message") or failed.get("reason") or ""))
+            return _fatal(Phase.EXITED, Code.CONTAINER_FAILED, message, "Check kubernetes.pod_config.")
+    return _diagnose_exit(pod, end)
 
 
-def _exited(pod: Json, end: Json) -> Diagnosis:
-    message, code = end.get("message", ""), end.get("exitCode")
+def _diagnose_exit(pod: Json, end: Json) -> Diagnosis:
+    output, code = end.get("message", ""), end.get("exitCode")
     if code == 143:
-        return Diagnosis(Phase.EXITED, _disruption(pod) or "The pod was told to stop.")
+        return _exited(*_disruption(pod) or (Code.NODE_LOST, "The pod was told to stop."))
     if code and end.get("reason") == "OOMKilled":  # the runtime says so even if only a job was ever killed
         limit = dig(pod["spec"]["containers"][0], "resources", "limits", "memory")
         where = f"at the container's limit of {limit}" if limit else "on the node"
-        return Diagnosis(
-            Phase.EXITED, f"OOMKilled: out of memory {where}. Ask for more memory.", out_of_memory=True
-        )
+        return _exited(Code.OUT_OF_MEMORY, f"OOMKilled: out of memory {where}.", "Ask for more memory.")
     if end.get("reason") in ("StartError", "ContainerCannotRun"):
-        if _lacks_shell(message):
+        if _lacks_shell(output):
             return _no_shell(pod, Phase.EXITED)
-        text = _sentence(f"The container could not start: {message}")
-        return _fatal(Phase.EXITED, text, "Check the image and kubernetes.pod_config.")
-    if code and message.rstrip().endswith("exec format error"):
-        advice = "Use a multi-platform image, or choose nodes by the label kubernetes.io/arch."
-        return _fatal(Phase.EXITED, "The image is built for another kind of CPU than the node has.", advice)
+        message = _with_cause("The container could not start", output)
+        return _fatal(Phase.EXITED, Code.CONTAINER_FAILED, message, _CONTAINER_HINT)
+    if code and output.rstrip().endswith("exec format error"):
+        message = "The image is built for another kind of CPU than the node has."
+        hint = "Use a multi-platform image, or choose nodes by the label kubernetes.io/arch."
+        return _fatal(Phase.EXITED, Code.CONTAINER_FAILED, message, hint)
     if disruption := _disruption(pod):
-        return Diagnosis(Phase.EXITED, disruption)
-    return Diagnosis(Phase.EXITED, f"The container ended with exit code {code}." if code else "")
+        return _exited(*disruption)
+    return _exited(Code.NODE_LOST, f"The container ended with exit code {code}.") if code else _exited()
 
 
-def _gated(pod: Json, gates: list[Json], limits: PendingTimeouts) -> Diagnosis:
+def _diagnose_gated(pod: Json, gates: list[Json], timeouts: PendingTimeouts) -> Diagnosis:
     queue = dig(pod, "metadata", "labels", "kueue.x-k8s.io/queue-name")
     holder = f"queue {queue}" if queue else ", ".join(gate["name"] for gate in gates)
-    advice = "Try again later, or raise kubernetes.kueue.admission_timeout."
-    return Diagnosis(
-        Phase.PENDING, f"Waiting to be admitted by {holder}.", advice, NoCapacity, limits.admission_s, "gate"
-    )
+    message = f"Waiting to be admitted by {holder}."
+    hint = "Try again later, or raise kubernetes.kueue.admission_timeout."
+    return _pending(Code.WAITING_IN_QUEUE, message, hint, timeouts.admission_s, "gate")
 
 
-def _latest(events: Sequence[PodEvent], *reasons: str) -> PodEvent | None:
+def _latest_event(events: Sequence[PodEvent], *reasons: str) -> PodEvent | None:
     return next((event for event in reversed(events) if event.reason in reasons), None)
 
 
-def _unscheduled(
-    pod: Json, events: Sequence[PodEvent], limits: PendingTimeouts, room: kube_nodes.NodeCapacity | None
+def _diagnose_unscheduled(
+    pod: Json, events: Sequence[PodEvent], timeouts: PendingTimeouts, capacity: kube_nodes.NodeCapacity | None
 ) -> Diagnosis:
-    verdict = condition(pod, "PodScheduled")  # still about the gates, just after a queue has lifted them
-    said = "" if verdict.get("reason") == "SchedulingGated" else verdict.get("message", "")
-    lacking = sorted(set(re.findall(r"Insufficient ([\w./-]*\w)", said.partition("preemption:")[0])))
-    text, advice, hopeless = _unschedulable(pod, said, events)
+    scheduled = condition(pod, "PodScheduled")  # still about the gates, just after a queue has lifted them
+    output = "" if scheduled.get("reason") == "SchedulingGated" else scheduled.get("message", "")
+    lacking = sorted(set(re.findall(r"Insufficient ([\w./-]*\w)", output.partition("preemption:")[0])))
+    code, message, hint = _explain_scheduler(pod, output, events)
     if lacking:
-        text = f"{kube_nodes.describe(pod['spec'], lacking, room or (None, None))} {text}".strip()
-        advice, hopeless = "Ask for less, or wait longer by raising kubernetes.provision_timeout.", False
-    patience = limits.scheduling_s
-    if scaling := _latest(events, "TriggeredScaleUp", "Nominated"):
-        text = f"Waiting for the autoscaler to add a node: {_sentence(scaling.message)}"
-        patience = max(patience, SCALE_UP_PATIENCE_S)
+        shortage = kube_nodes.describe_shortage(pod["spec"], lacking, capacity or (None, None))
+        message = f"{shortage} {message}".strip()
+        code, hint = Code.WAITING_FOR_CAPACITY, "Ask for less, or wait for room."
+    timeout_s = timeouts.scheduling_s
+    if scaling := _latest_event(events, "TriggeredScaleUp", "Nominated"):
+        message = _with_cause("Waiting for the autoscaler to add a node", scaling.message)
+        code, timeout_s = Code.WAITING_FOR_CAPACITY, max(timeout_s, SCALE_UP_TIMEOUT_S)
     elif node := dig(pod, "status", "nominatedNodeName"):
-        text = f"Waiting for room to be made on node {node}."
-        patience = max(patience, _PREEMPTION_S)
-    elif missing := re.search(r'persistentvolumeclaim "([^"]+)" (not found|is being deleted)', said):
-        text = f"The volume's claim {missing[1]} {missing[2].replace('not found', 'does not exist')}."
-        advice = "Create it with `skyhop volumes apply`."
-        return Diagnosis(Phase.PENDING, text, advice, InvalidRequest, _HOPELESS_S, "no-claim")
-    elif hopeless and not limits.hopeful:
-        return Diagnosis(Phase.PENDING, text, advice, NoCapacity, _HOPELESS_S, "no-such-node")
-    elif declined := _latest(events, "NotTriggerScaleUp"):
-        text += " The autoscaler will add none: " + _sentence(declined.message.split(":", 1)[-1].strip())
-    elif not said:  # a busy scheduler has not said no
-        patience = max(patience, _RUNTIME_TROUBLE_S)
-    return Diagnosis(
-        Phase.PENDING, text, advice, NoCapacity, patience, "scheduling", wants_room=bool(lacking)
-    )
+        message = f"Waiting for room to be made on node {node}."
+        code, timeout_s = Code.WAITING_FOR_CAPACITY, max(timeout_s, _PREEMPTION_TIMEOUT_S)
+    elif missing := re.search(r'persistentvolumeclaim "([^"]+)" (not found|is being deleted)', output):
+        message = f"The volume's claim {missing[1]} {missing[2].replace('not found', 'does not exist')}."
+        hint = "Create it with `skyhop volumes apply`."
+        return _pending(
+            Code.VOLUME_NOT_READY, message, hint, _UNSCHEDULABLE_TIMEOUT_S, "claim", InvalidRequest
+        )
+    elif code == Code.UNSCHEDULABLE and not timeouts.may_wait:
+        return _pending(code, message, hint, _UNSCHEDULABLE_TIMEOUT_S, "no-such-node")
+    elif declined := _latest_event(events, "NotTriggerScaleUp"):
+        message += _with_cause(" The autoscaler will add none", declined.message.split(":", 1)[-1])
+    elif not output:  # a busy scheduler has not said no
+        timeout_s = max(timeout_s, _NODE_TIMEOUT_S)
+    return _pending(code, message, hint, timeout_s, "scheduling", needs_capacity=bool(lacking))
 
 
-_PASSING_TAINTS = re.compile(
+_TEMPORARY_TAINTS = re.compile(
     r"node\.kubernetes\.io/|cloudprovider|not-ready|karpenter\.sh/|ByClusterAutoscaler"
 )
 
 
-def _unschedulable(pod: Json, said: str, events: Sequence[PodEvent]) -> tuple[str, str, bool]:
-    """The scheduler's message without its changing counts, advice, and whether waiting is futile."""
-    if not said:
-        return "Waiting for the scheduler.", "Check that the cluster's scheduler is running.", False
-    if "unbound immediate PersistentVolumeClaims" in said or "available persistent volumes" in said:
-        claims = [
-            c for v in pod["spec"].get("volumes") or () if (c := dig(v, "persistentVolumeClaim", "claimName"))
-        ]
-        detail = _latest(events, "ProvisioningFailed", "FailedBinding", "ExternalProvisioning")
-        text = f"A volume is not bound yet (claim {', '.join(claims)})"
-        text = _sentence(f"{text}: {detail.message}" if detail else text)
-        return text, "Check its storage class, size and access mode.", False
-    listed = re.split(r"\.? (?:no new claims|preemption:)", said.split("available: ", 1)[-1])[0].rstrip(".")
+def _explain_scheduler(pod: Json, output: str, events: Sequence[PodEvent]) -> tuple[str, str, str]:
+    """A code, a message and a hint, for all but a shortage. The changing counts of nodes are left out."""
+    if not output:
+        hint = "Check that the cluster's scheduler is running."
+        return Code.WAITING_FOR_CAPACITY, "Waiting for the scheduler.", hint
+    if "unbound immediate PersistentVolumeClaims" in output or "available persistent volumes" in output:
+        detail = _latest_event(events, "ProvisioningFailed", "FailedBinding", "ExternalProvisioning")
+        message = f"A volume is not bound yet (claim {', '.join(claims_of(pod))})"
+        message = _with_cause(message, detail.message if detail else None)
+        return Code.VOLUME_NOT_READY, message, "Check its storage class, size and access mode."
+    listed = re.split(r"\.? (?:no new claims|preemption:)", output.split("available: ", 1)[-1])[0].rstrip(".")
     clauses = [re.sub(r"^\d+ (node\(s\) )?", "", clause) for clause in re.split(r", (?=\d+ )", listed)]
-    texts, advice, futile = [], [], []
-    for clause in sorted(clause for clause in clauses if not clause.startswith("Insufficient")):
+    is_shortage, code = "Insufficient" in listed, Code.UNSCHEDULABLE
+    hints: dict[str, str] = {}  # by what is wrong with some nodes
+    for clause in sorted(clauses):
+        is_mismatch = "node affinity/selector" in clause
+        # While the right nodes are only full, it is no news that the wrong ones will not do.
+        if clause.startswith("Insufficient") or (is_shortage and (is_mismatch or "node-role." in clause)):
+            continue
         if "untolerated taint" in clause:
-            texts.append(
-                "have a taint that the pod does not tolerate"
-                + clause.partition("taint")[2].removeprefix("(s)")
-            )
-            advice.append("Add a toleration in kubernetes.pod_config.")
-            futile.append(not _PASSING_TAINTS.search(clause))
-        elif "node affinity/selector" in clause:
-            texts.append(f"do not match the pod's selector ({_wanted_labels(pod['spec'])})")
-            advice.append(
-                "Check the accelerator's name with `skyhop gpus list`, and any selector in the config."
-            )
-            futile.append(True)
+            taint = clause.partition("taint")[2].removeprefix("(s)")
+            hints[f"have a taint that the pod does not tolerate{taint}"] = _TAINT_HINT
+            code = Code.WAITING_FOR_CAPACITY if _TEMPORARY_TAINTS.search(clause) else code
+        elif is_mismatch:
+            hints[f"do not match the pod's selector ({_describe_selector(pod['spec'])})"] = _SELECTOR_HINT
         else:
-            texts.append(f"are ruled out ({clause})")
-            futile.append(False)
-    text = f"Nodes {'; others '.join(dict.fromkeys(texts))}." if texts else ""
-    if "Insufficient" in listed:
-        text = text.replace("Nodes", "Other nodes", 1)
-    return text, " ".join(dict.fromkeys(advice)), all(futile)
+            hints[f"are ruled out ({clause})"], code = "", Code.WAITING_FOR_CAPACITY
+    message = f"{'Other nodes' if is_shortage else 'Nodes'} {'; others '.join(hints)}." if hints else ""
+    return code, message, " ".join(dict.fromkeys(filter(None, hints.values())))
 
 
-def _wanted_labels(spec: Json) -> str:
+def claims_of(pod: Json) -> list[str]:
+    volumes = pod["spec"].get("volumes") or ()
+    return [name for volume in volumes if (name := dig(volume, "persistentVolumeClaim", "claimName"))]
+
+
+def _describe_selector(spec: Json) -> str:
     required = dig(spec, "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution")
     terms = [
         " and ".join(
-            f"{rule['key']} {rule['operator']} {','.join(rule.get('values') or ())}".strip()
+            f"{rule['key']} {rule['operator']} {','.join(rule.get('values') or ())}".strip().replace(
+                " In ", "="
+            )
             for rule in (*(term.get("matchExpressions") or ()), *(term.get("matchFields") or ()))
         )
         for term in dig(required, "nodeSelectorTerms") or ()
@@ -291,92 +305,88 @@ _PULL_DENIED = re.compile(
 )
 
 
-def _starting(pod: Json, events: Sequence[PodEvent]) -> Diagnosis:
-    status = pod.get("status") or {}
-    inits = status.get("initContainerStatuses") or []
+_FATAL_WAITS = (
+    "InvalidImageName",
+    "ErrImageNeverPull",
+    "CreateContainerConfigError",
+    "SignatureValidationFailed",
+)
+
+
+def _diagnose_starting(pod: Json, events: Sequence[PodEvent]) -> Diagnosis:
+    inits = dig(pod, "status", "initContainerStatuses") or []
     for container in (*inits, main_status(pod)):
-        if cause := _container_trouble(pod, container, events):
-            return cause
-    trouble = ("FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox")
-    last = _latest(events, *trouble, "Pulling", "Pulled", "Created", "Started", "NodeNotReady")
-    if last and last.reason in trouble:
-        return _node_trouble(last)
+        if diagnosis := _diagnose_container(pod, container, events):
+            return diagnosis
+    failures = ("FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox")
+    last = _latest_event(events, *failures, "Pulling", "Pulled", "Created", "Started", "NodeNotReady")
+    if last and last.reason in failures:
+        return _diagnose_kubelet_failure(last)
     node = pod["spec"]["nodeName"]
-    text = f"Starting on node {node}."
+    code, message = Code.NODE_STARTING, f"Starting on node {node}."
     # Kubernetes itself would wait five minutes and more before it gave such a pod up.
     if last and last.reason == "NodeNotReady":
-        return Diagnosis(Phase.PENDING, _lost_touch(node), "", NoCapacity, _RUNTIME_TROUBLE_S, "lost")
+        return _pending(Code.NODE_UNREACHABLE, _lost_touch(node), "", _NODE_TIMEOUT_S, "lost")
     if not last and not inits and not main_status(pod):
-        advice = "Its kubelet has not taken the pod up, so the node may be down."
-        return Diagnosis(Phase.PENDING, text, advice, NoCapacity, _RUNTIME_TROUBLE_S, "untaken")
-    if running := next(
-        (init["name"] for init in inits if dig(init, "state", "running") and not init.get("ready")), None
-    ):
-        text = f"Waiting for the init container {running}."
+        hint = "Its kubelet has not taken the pod up, so the node may be down."
+        return _pending(code, message, hint, _NODE_TIMEOUT_S, "untaken")
+    if running := [init["name"] for init in inits if dig(init, "state", "running") and not init.get("ready")]:
+        message = f"Waiting for the init container {running[0]}."
     elif last and last.reason == "Pulling":
-        text = _sentence(last.message)
-    return Diagnosis(
-        Phase.PENDING, text, "`kubectl describe` on the node may say more.", NoCapacity, _START_S, "start"
-    )
+        code, message = Code.PULLING_IMAGE, f"{extract_cause(last.message)}."
+    return _pending(code, message, "`kubectl describe` on the node may say more.", _START_TIMEOUT_S, "start")
 
 
-def _node_trouble(event: PodEvent) -> Diagnosis:
+def _diagnose_kubelet_failure(event: PodEvent) -> Diagnosis:
     if event.reason == "FailedCreatePodSandBox":
-        text = _sentence(f"The node cannot set up the pod: {event.message.rpartition('desc = ')[2]}")
+        message = _with_cause("The node cannot set up the pod", event.message.rpartition("desc = ")[2])
         if "no runtime for" in event.message:
-            return _fatal(
-                Phase.PENDING, text, "Set runtimeClassName in kubernetes.pod_config; '' removes it."
-            )
-        advice = "Tell the cluster's administrator."
-        return Diagnosis(Phase.PENDING, text, advice, NoCapacity, _RUNTIME_TROUBLE_S, "sandbox", steady=True)
-    text = _sentence(f"A volume cannot be mounted: {event.message}")
+            hint = "Set runtimeClassName in kubernetes.pod_config; '' removes it."
+            return _fatal(Phase.PENDING, Code.CONTAINER_FAILED, message, hint)
+        hint = "Tell the cluster's administrator."
+        return _retrying(Code.CONTAINER_FAILED, message, hint, _NODE_TIMEOUT_S, "sandbox")
+    message = _with_cause("A volume cannot be mounted", event.message)
     if re.search(
         r'(secret|configmap) "[^"]+" not found|hostPath type check failed|non-existent', event.message
     ):
-        return _fatal(Phase.PENDING, text, "Create what is missing, or fix the volume's definition.")
-    return Diagnosis(
-        Phase.PENDING, text, "Check the volume and its driver.", NoCapacity, _MOUNT_S, "mount", steady=True
+        hint = "Create what is missing, or fix the volume's definition."
+        return _fatal(Phase.PENDING, Code.VOLUME_NOT_READY, message, hint)
+    return _retrying(
+        Code.VOLUME_NOT_READY, message, "Check the volume and its driver.", _MOUNT_TIMEOUT_S, "mount"
     )
 
 
-def _container_trouble(pod: Json, container: Json, events: Sequence[PodEvent]) -> Diagnosis | None:
+def _diagnose_container(pod: Json, container: Json, events: Sequence[PodEvent]) -> Diagnosis | None:
     waiting = dig(container, "state", "waiting") or {}
-    reason, message = waiting.get("reason"), waiting.get("message", "")
+    reason, output = waiting.get("reason"), waiting.get("message", "")
     if reason in ("ErrImagePull", "ImagePullBackOff", "RegistryUnavailable"):
-        return _pull_trouble(container.get("image", ""), message, events)
+        return _diagnose_pull(container.get("image", ""), output, events)
     if reason in (None, "ContainerCreating", "PodInitializing"):
         return None
-    if _lacks_shell(message):
+    if _lacks_shell(output):
         return _no_shell(pod, Phase.PENDING)
-    text = _sentence(f"The container {container['name']} cannot start ({reason}): {message}")
-    advice = "Check the task's image_id and kubernetes.pod_config."
-    certain = (
-        "InvalidImageName",
-        "ErrImageNeverPull",
-        "CreateContainerConfigError",
-        "SignatureValidationFailed",
-    )
-    if reason in certain and "timed out" not in message:
-        return _fatal(Phase.PENDING, text, advice)
-    return Diagnosis(Phase.PENDING, text, advice, WillNotStart, _RUNTIME_TROUBLE_S, "container", steady=True)
+    message = _with_cause(f"The container {container['name']} cannot start ({reason})", output)
+    if reason in _FATAL_WAITS and "timed out" not in output:
+        return _fatal(Phase.PENDING, Code.CONTAINER_FAILED, message, _CONTAINER_HINT)
+    return _retrying(Code.CONTAINER_FAILED, message, _CONTAINER_HINT, _NODE_TIMEOUT_S, "create", WillNotStart)
 
 
-def _pull_trouble(image: str, message: str, events: Sequence[PodEvent]) -> Diagnosis:
+def _diagnose_pull(image: str, output: str, events: Sequence[PodEvent]) -> Diagnosis:
     failures = [event for event in events if "Failed to pull image" in event.message]
-    detail = (failures[-1].message if failures else message).rpartition("ErrImagePull: ")[2]
+    detail = (failures[-1].message if failures else output).rpartition("ErrImagePull: ")[2]
     # The runtime repeats the image's name at each layer of its error.
-    brief = re.sub(r'(?i)rpc error: code = \w+ desc = |failed to [a-z ]+ "[^"]*": ', "", detail)
-    text = _sentence(f"Cannot pull the image {image}: {brief}")
-    if _PULL_DENIED.search(detail):
-        advice = "Check its name. A private image needs a login: SKYPILOT_DOCKER_*, or imagePullSecrets."
-        return _fatal(Phase.PENDING, text, advice)
-    if _NO_SUCH_IMAGE.search(detail):
-        return _fatal(Phase.PENDING, text, "Check its name and tag, and that it is built for the node's CPU.")
-    # The status keeps showing the last failure while the next try, which may be a long download, goes on.
-    begun = sum(
-        event.count_ for event in events if event.reason == "Pulling" and f'"{image}"' in event.message
+    message = _with_cause(
+        f"Cannot pull the image {image}", re.sub(r'(?i)failed to [a-z ]+ "[^"]*": ', "", detail)
     )
-    retrying = begun > max(1, sum(event.count_ for event in failures))
-    advice = "Check its name, and that the nodes can reach its registry."
-    patience = _START_S if retrying else PULL_PATIENCE_S
-    return Diagnosis(Phase.PENDING, text, advice, WillNotStart, patience, "pull", steady=True)
+    if _PULL_DENIED.search(detail):
+        hint = "Check its name. A private image needs a login: SKYPILOT_DOCKER_*, or imagePullSecrets."
+        return _fatal(Phase.PENDING, Code.IMAGE_PULL_FAILED, message, hint)
+    if _NO_SUCH_IMAGE.search(detail):
+        hint = "Check its name and tag, and that it is built for the node's CPU."
+        return _fatal(Phase.PENDING, Code.IMAGE_PULL_FAILED, message, hint)
+    # The status keeps showing the last failure while the next try, which may be a long download, goes on.
+    begun = sum(each.count_ for each in events if each.reason == "Pulling" and f'"{image}"' in each.message)
+    is_pulling_again = begun > max(1, sum(event.count_ for event in failures))
+    timeout_s = _START_TIMEOUT_S if is_pulling_again else PULL_TIMEOUT_S
+    hint = "Check its name, and that the nodes can reach its registry."
+    return _retrying(Code.IMAGE_PULL_FAILED, message, hint, timeout_s, "pull", WillNotStart)

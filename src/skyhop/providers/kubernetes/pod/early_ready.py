@@ -1,6 +1,6 @@
-"""Learns from a pod itself that it runs, and where.
+"""Learns a pod's address by `exec` as soon as its container starts, before its status says so.
 
-A kubelet looks at its containers once a second, so a pod's status is half a second late on average. Its
+A kubelet polls its containers once a second, so a pod's status is half a second late on average. Its
 `Started` event is not, and `exec` goes by the container runtime, not by the status.
 """
 
@@ -18,33 +18,34 @@ from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import Json, dig, name_of
 from skyhop.providers.kubernetes.pod.diagnosis import Diagnosis
 from skyhop.spec.errors import SkyhopError
+from skyhop.wire.reasons import ReasonCode
 
 ADDRESS_VARIABLE = "SKYHOP_NODE_IP"
-_LIMIT_S = 2
-_FEW_PODS = 3  # with more starting at once, a head start for one would only slow the others
+_EXEC_TIMEOUT_S = 2
+_MAX_PENDING_PODS = 3  # with more starting at once, the extra exec would only slow the others
 # Kubernetes marks no pod as lost that was never reported ready.
-STATUS_PATIENCE_S = 120
+STATUS_TIMEOUT_S = 120
 _UNREPORTED = Diagnosis(
-    Phase.SILENT, "Its kubelet has not reported on the pod since it started, so the node may be down."
+    Phase.SILENT, ReasonCode.NODE_UNREACHABLE, "Its kubelet has stopped reporting, so the node may be down."
 )
 
 
 @dataclass(frozen=True)
 class EarlyAddress:
     ip: str = ""  # empty while the pod is asked, or if it did not say
-    until: float = 0
+    trusted_until: float = 0
 
-    def cause(self, now: float) -> Diagnosis:
-        return Diagnosis(Phase.RUNNING) if now < self.until else _UNREPORTED
+    def diagnosis(self, now: float) -> Diagnosis:
+        return Diagnosis(Phase.RUNNING) if now < self.trusted_until else _UNREPORTED
 
 
 def address_variable() -> Json:
     return {"name": ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
 
 
-def is_worth_having(num_nodes: int, pending_pods: int) -> bool:
-    """Several nodes need each other's DNS names, which come only with their status."""
-    return num_nodes == 1 and pending_pods <= _FEW_PODS
+def is_applicable(num_nodes: int, pending_pods: int) -> bool:
+    """Only for a single node: several need each other's DNS names, which come only with their status."""
+    return num_nodes == 1 and pending_pods <= _MAX_PENDING_PODS
 
 
 def is_last_start(pod: Json, event: Json) -> bool:
@@ -55,19 +56,19 @@ def is_last_start(pod: Json, event: Json) -> bool:
     return bool(event["event"].reason == "Started" and event["part"] == f"spec.containers{{{main['name']}}}")
 
 
-async def ask(api: KubeApi, pod: Json) -> EarlyAddress:
-    return EarlyAddress(await _ask_address(api, pod), time.monotonic() + STATUS_PATIENCE_S)
+async def fetch_address(api: KubeApi, pod: Json) -> EarlyAddress:
+    return EarlyAddress(await _read_address(api, pod), time.monotonic() + STATUS_TIMEOUT_S)
 
 
-async def _ask_address(api: KubeApi, pod: Json) -> str:
-    """Empty if anything is amiss, which the pod's status will then tell."""
+async def _read_address(api: KubeApi, pod: Json) -> str:
+    """The pod's IP. Empty if anything is wrong, which its status will then show."""
     where = pod["metadata"]["namespace"], name_of(pod), pod["spec"]["containers"][0]["name"]
     with suppress(SkyhopError, TimeoutError, ValueError):
-        async with asyncio.timeout(_LIMIT_S):
+        async with asyncio.timeout(_EXEC_TIMEOUT_S):
             shell = await streams.execute(api, *where, ["sh", "-c", f'echo "${ADDRESS_VARIABLE}"'], tty=False)
             try:
-                said = await shell.read()
-                return str(ip_address(said.decode().strip())) if said.endswith(b"\n") else ""
+                output = await shell.read()
+                return str(ip_address(output.decode().strip())) if output.endswith(b"\n") else ""
             finally:
                 await shell.close()
     return ""

@@ -7,7 +7,9 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 
+from skyhop.common.tasks import TaskSet
 from skyhop.providers.base import Phase
+from skyhop.providers.error_text import extract_cause
 from skyhop.providers.kubernetes import ownership
 from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.informer import Informer
@@ -19,7 +21,7 @@ from skyhop.spec.errors import InvalidRequest, NoCapacity, ProviderError
 from skyhop.spec.pod_config import merge_pod_config
 
 TIMEOUT_S = 600
-_NO_LIMITS = PendingTimeouts(math.inf, math.inf, hopeful=True)
+_NO_TIMEOUTS = PendingTimeouts(math.inf, math.inf, may_wait=True)
 
 
 def render(
@@ -31,9 +33,9 @@ def render(
     script: str,
     patch: Json,
 ) -> Json:
-    """What `script` writes to /dev/termination-log is its answer. `patch` is laid over the pod's spec."""
+    """The pod, with `patch` merged into its spec. `script` writes its output to /dev/termination-log."""
     name = ownership.dns_name(f"skyhop-{purpose}-{node}", f"{installation}/{purpose}/{node}/{patch}")
-    labels = ownership.owner_labels(installation) | {ownership.ERRAND: purpose}
+    labels = ownership.owner_labels(installation) | {ownership.HELPER: purpose}
     spec = {
         "nodeName": node,
         "restartPolicy": "Never",
@@ -60,53 +62,51 @@ def render(
 
 
 async def run(api: KubeApi, pod: Json) -> str:
-    """The command's answer. Raises a ProviderError that says why it could not run, or failed."""
+    """Runs the pod and returns its output. A ProviderError says why it could not run, or failed."""
     namespace, name = pod["metadata"]["namespace"], name_of(pod)
     if not await api.create(pod):
-        # One that an interrupted run left is taken up. One that is going has an earlier run's answer.
+        # One that an interrupted run left is adopted. One that is terminating has an earlier run's output.
         earlier = await api.get(POD.path(namespace, name))
         if earlier and dig(earlier, "metadata", "deletionTimestamp"):
             await api.delete(POD, earlier, force=True)
         await api.create(pod)
-    seen: asyncio.Queue[tuple[Json, bool]] = asyncio.Queue()
-    query = {"fieldSelector": f"metadata.name={name}"}
-    mirror = Informer(
-        api, POD.path(namespace), query, keep=lambda p: p, on_change=lambda *change: seen.put_nowait(change)
-    )
+    changes: asyncio.Queue[tuple[Json, bool]] = asyncio.Queue()
+    path, query = POD.path(namespace), {"fieldSelector": f"metadata.name={name}"}
+    informer = Informer(api, path, query, transform=lambda p: p, on_change=lambda *c: changes.put_nowait(c))
     try:
-        await mirror.current()
-        return await _outcome(seen)
+        async with TaskSet() as tasks:
+            tasks.spawn(informer.run())
+            await informer.wait_synced()
+            return await _wait_for_output(changes)
     finally:
-        mirror.task.cancel()
-        await asyncio.wait([mirror.task])
         with suppress(ProviderError):  # then the next run finds it under the same name
             await api.request("DELETE", POD.path(namespace, name), tolerate=(404,))
 
 
-async def _outcome(seen: asyncio.Queue[tuple[Json, bool]]) -> str:
+async def _wait_for_output(changes: asyncio.Queue[tuple[Json, bool]]) -> str:
     loop = asyncio.get_running_loop()
     deadline, reason = loop.time() + TIMEOUT_S, "The pod did not appear."
     try:
         while True:
             async with asyncio.timeout_at(deadline):
-                pod, present = await seen.get()
-            cause = diagnose(pod, (), _NO_LIMITS)
-            reason = cause.text or "The command did not finish in time."
+                pod, present = await changes.get()
+            diagnosis = diagnose(pod, (), _NO_TIMEOUTS)
+            reason = diagnosis.message or "The command did not finish in time."
             end = dig(main_status(pod), "state", "terminated") or {}
             if end.get("exitCode") == 0:
                 return str(end.get("message", "")).strip()
-            if cause.phase is Phase.EXITED or not present:
-                said = "" if cause.patience_s == 0 else " ".join(end.get("message", "").split())[-300:]
-                raise InvalidRequest(f"{reason} {said}".strip())
-            deadline = min(deadline, loop.time() + cause.patience_s)
+            if diagnosis.phase is Phase.EXITED or not present:
+                output = "" if diagnosis.timeout_s == 0 else extract_cause(end.get("message", ""))
+                raise InvalidRequest(f"{reason} {output}".strip())
+            deadline = min(deadline, loop.time() + diagnosis.timeout_s)
     except TimeoutError:
         raise NoCapacity(reason) from None
 
 
-async def clear(api: KubeApi, installation: str, namespace: str, purpose: str) -> Sequence[str]:
+async def delete_leftovers(api: KubeApi, installation: str, namespace: str, purpose: str) -> Sequence[str]:
     """Removes the pods that interrupted runs left, and gives their names."""
-    query = ownership.selector(ownership.owner_labels(installation) | {ownership.ERRAND: purpose})
-    pods = await api.items(POD.path(namespace), query, brief=True)
+    query = ownership.selector(ownership.owner_labels(installation) | {ownership.HELPER: purpose})
+    pods = await api.items(POD.path(namespace), query, metadata_only=True)
     for pod in pods:
         await api.delete(POD, pod)
     return [name_of(pod) for pod in pods]

@@ -1,4 +1,4 @@
-"""Who a pod is to the API server: nobody, unless `remote_identity` says otherwise."""
+"""A pod's credentials: its identity to the API server (`remote_identity`), and its registry login."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from skyhop.providers.kubernetes.client.credentials import read_token
 from skyhop.providers.kubernetes.client.kubeconfig import KubeContext
 from skyhop.providers.kubernetes.client.objects import SECRET, Json
 from skyhop.providers.kubernetes.pod.mounts import NODE_ROOT
-from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig
+from skyhop.providers.kubernetes.resolved_config import KubePlan
 from skyhop.providers.kubernetes.settings import KubeSettings
 
 ACCOUNT = "skyhop-service-account"
 _FOLDER = f"{NODE_ROOT}/kube"
 
 
-def makes_account(settings: KubeSettings) -> bool:
+def creates_account(settings: KubeSettings) -> bool:
     return settings.remote_identity.upper() == "SERVICE_ACCOUNT"
 
 
@@ -27,12 +27,12 @@ def uploads_kubeconfig(settings: KubeSettings) -> bool:
     return settings.remote_identity.upper() == "LOCAL_CREDENTIALS"
 
 
-def _secret_name(plan: ClusterPlan) -> str:
+def _kubeconfig_secret_name(plan: ClusterPlan) -> str:
     return f"{plan.backend_name}-kubeconfig"
 
 
 def pod_patch(plan: ClusterPlan, settings: KubeSettings) -> Json:
-    """To lay over a pod's spec."""
+    """What the identity adds to a pod's spec."""
     if uploads_kubeconfig(settings):
         main = {
             "env": [{"name": "KUBECONFIG", "value": f"{_FOLDER}/config"}],
@@ -40,22 +40,22 @@ def pod_patch(plan: ClusterPlan, settings: KubeSettings) -> Json:
         }
         return {
             "containers": [main],
-            "volumes": [{"name": "kubeconfig", "secret": {"secretName": _secret_name(plan)}}],
+            "volumes": [{"name": "kubeconfig", "secret": {"secretName": _kubeconfig_secret_name(plan)}}],
         }
     if settings.remote_identity.upper() == "NO_UPLOAD":
         return {}
-    return {"serviceAccountName": ACCOUNT if makes_account(settings) else settings.remote_identity}
+    return {"serviceAccountName": ACCOUNT if creates_account(settings) else settings.remote_identity}
 
 
-def render(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings) -> list[Json]:
-    """The Secret's content is left out, since a dry run prints this. `fill_secret` adds it."""
-    if makes_account(settings):  # shared by the namespace's clusters, and so never removed
+def render(kube: KubePlan) -> list[Json]:
+    """The identity's objects. The Secret's content is left out, since a dry run prints it."""
+    if creates_account(kube.settings):  # shared by the namespace's clusters, and so never removed
         meta = ownership.metadata(
-            ACCOUNT, pins.namespace, settings, ownership.owner_labels(plan.installation)
+            ACCOUNT, kube.namespace, kube.settings, ownership.owner_labels(kube.plan.installation)
         )
-        return rbac.account_with_role(meta)
-    if uploads_kubeconfig(settings):
-        meta = ownership.cluster_metadata(plan, _secret_name(plan), pins.namespace, settings)
+        return rbac.render_account(meta)
+    if uploads_kubeconfig(kube.settings):
+        meta = kube.metadata(_kubeconfig_secret_name(kube.plan))
         return [SECRET.new(meta, stringData={"config": "<the kubeconfig of this context>"})]
     return []
 
@@ -70,29 +70,25 @@ def warnings(context: KubeContext, settings: KubeSettings) -> list[str]:
     ]
 
 
-def fill_secret(secret: Json, context: KubeContext) -> Json:
-    """With a kubeconfig of that one context, and every file that it names inlined."""
+def fill_kubeconfig_secret(secret: Json, context: KubeContext) -> Json:
+    """Adds a kubeconfig of that one context, with every file that it names inlined."""
 
     def inlined(data: str | None, path: str | None) -> str | None:
         return base64.b64encode(pem).decode() if (pem := context.pem(data, path, "certificate")) else None
 
+    cluster, user = context.cluster, context.user
+    authority = inlined(cluster.certificate_authority_data, cluster.certificate_authority)
     cluster = msgspec.structs.replace(
-        context.cluster,
-        certificate_authority=None,
-        certificate_authority_data=inlined(
-            context.cluster.certificate_authority_data, context.cluster.certificate_authority
-        ),
+        cluster, certificate_authority=None, certificate_authority_data=authority
     )
     user = msgspec.structs.replace(
-        context.user,
+        user,
         token=read_token(context),
         token_file=None,
         client_certificate=None,
         client_key=None,
-        client_certificate_data=inlined(
-            context.user.client_certificate_data, context.user.client_certificate
-        ),
-        client_key_data=inlined(context.user.client_key_data, context.user.client_key),
+        client_certificate_data=inlined(user.client_certificate_data, user.client_certificate),
+        client_key_data=inlined(user.client_key_data, user.client_key),
     )
     name, namespace = context.name, secret["metadata"]["namespace"]
     document = {
@@ -107,7 +103,7 @@ def fill_secret(secret: Json, context: KubeContext) -> Json:
 
 
 REGISTRY_SECRET_TYPE = "kubernetes.io/dockerconfigjson"
-_KEY = ".dockerconfigjson"
+_REGISTRY_KEY = ".dockerconfigjson"
 _HUB = "docker.io"  # what an image with no host is pulled from
 
 
@@ -115,28 +111,32 @@ def registry_secret_name(plan: ClusterPlan) -> str:
     return f"{plan.backend_name}-registry"
 
 
-def _server(login: RegistryLogin) -> str:
+def _registry_host(login: RegistryLogin) -> str:
     server = login.server.rpartition("://")[2].strip("/")
     return _HUB if not server or f".{server.partition('/')[0]}".endswith(f".{_HUB}") else server
 
 
 def qualify_image(image: str, login: RegistryLogin | None) -> str:
-    """An image that names no registry is in the one that the task logs in to."""
+    """Puts the login's registry in front of an image that names none."""
     first, slash, _ = image.partition("/")
     has_host = slash and ("." in first or ":" in first or first == "localhost")
-    return image if login is None or has_host or _server(login) == _HUB else f"{_server(login)}/{image}"
+    return (
+        image
+        if login is None or has_host or _registry_host(login) == _HUB
+        else f"{_registry_host(login)}/{image}"
+    )
 
 
-def render_registry_secret(
-    plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings
-) -> list[Json]:
-    """The content is left out, since a dry run prints this. `fill_secret` adds it."""
-    meta = ownership.cluster_metadata(plan, registry_secret_name(plan), pins.namespace, settings)
-    secret = SECRET.new(meta, type=REGISTRY_SECRET_TYPE, stringData={_KEY: "<the task's registry login>"})
-    return [secret] if plan.registry_login else []
+def render_registry_secret(kube: KubePlan) -> list[Json]:
+    """The pull Secret, without its content, since a dry run prints it."""
+    meta = kube.metadata(registry_secret_name(kube.plan))
+    secret = SECRET.new(
+        meta, type=REGISTRY_SECRET_TYPE, stringData={_REGISTRY_KEY: "<the task's registry login>"}
+    )
+    return [secret] if kube.plan.registry_login else []
 
 
 def fill_registry_secret(secret: Json, login: RegistryLogin) -> Json:
     auth = base64.b64encode(f"{login.username}:{login.password}".encode()).decode()
-    config = {"auths": {_server(login).partition("/")[0]: {"auth": auth}}}
-    return secret | {"stringData": {_KEY: msgspec.json.encode(config).decode()}}
+    config = {"auths": {_registry_host(login).partition("/")[0]: {"auth": auth}}}
+    return secret | {"stringData": {_REGISTRY_KEY: msgspec.json.encode(config).decode()}}

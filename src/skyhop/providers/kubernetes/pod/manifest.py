@@ -23,14 +23,13 @@ from skyhop.providers.kubernetes.client.objects import (
 )
 from skyhop.providers.kubernetes.kube_nodes import SPOT_LABELS
 from skyhop.providers.kubernetes.pod import batch_job, early_ready, identity, mounts
-from skyhop.providers.kubernetes.pod.diagnosis import SCALE_UP_PATIENCE_S, PendingTimeouts
-from skyhop.providers.kubernetes.resolved_config import KubernetesResolvedConfig
+from skyhop.providers.kubernetes.pod.diagnosis import SCALE_UP_TIMEOUT_S, PendingTimeouts
+from skyhop.providers.kubernetes.resolved_config import KubePlan
 from skyhop.providers.kubernetes.settings import DEFAULT_IMAGE, KubeSettings
 from skyhop.spec.errors import InvalidRequest
 from skyhop.spec.pod_config import merge_pod_config
 
 MAIN = "skyhop"
-GRACE_S = NODE_GRACE_S
 _TERMINATION_LOG = "/dev/termination-log"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _DAY_S = 86400.0
@@ -48,55 +47,55 @@ _DEFAULT_IMAGE_GPU_ENV = {
 }
 
 
-def render_pod(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings, rank: int) -> Json:
-    return _build(plan, pins, settings, rank)[0]
+def render_pod(kube: KubePlan, rank: int) -> Json:
+    return _build(kube, rank)[0]
 
 
-def ignored_settings(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings) -> list[str]:
+def ignored_settings(kube: KubePlan) -> list[str]:
     warnings = [
         f"kubernetes.pod_config sets {field}, which is ignored: skyhop needs its own value."
-        for field in _build(plan, pins, settings, 0)[1]
+        for field in _build(kube, 0)[1]
     ]
-    if settings.dws.enabled and settings.dws.max_run_duration and not settings.queue:
+    if kube.settings.dws.enabled and kube.settings.dws.max_run_duration and not kube.settings.queue:
         warnings.append("kubernetes.dws.max_run_duration is ignored: only a Kueue queue can ask for it.")
     return warnings
 
 
 def supplies_mount_points(plan: ClusterPlan, settings: KubeSettings) -> bool:
     bare = {"spec": {"containers": [{"name": MAIN}]}}
-    return plan.supply_mount_points or mounts.is_restricted(_patched(bare, settings)["spec"])
+    return plan.supply_mount_points or mounts.is_restricted(_apply_pod_config(bare, settings)["spec"])
 
 
-def render_headless_service(
-    plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings
-) -> Json:
-    """Gives each pod a DNS name, which goes when its supervisor ends: that is how workers see the head go.
+def render_headless_service(kube: KubePlan) -> Json:
+    """The Service that gives each pod a DNS name.
 
-    Not with publishNotReadyAddresses, under which the name of a pod that has finished can stay for good.
+    A name goes when its supervisor ends, which is how workers see the head go. So publishNotReadyAddresses is
+    not set: with it, a finished pod's name can stay for good.
     """
-    owner = ownership.owner_labels(plan.installation, ownership.owned_by(plan))
-    meta = ownership.cluster_metadata(plan, ownership.service_name(plan), pins.namespace, settings)
-    return SERVICE.new(meta, spec={"clusterIP": "None", "selector": owner})
+    meta = kube.metadata(ownership.service_name(kube.plan))
+    return SERVICE.new(meta, spec={"clusterIP": "None", "selector": kube.owner_labels})
 
 
-def limits_for(plan: ClusterPlan, settings: KubeSettings) -> PendingTimeouts:
+def pending_timeouts(kube: KubePlan) -> PendingTimeouts:
+    plan, settings = kube.plan, kube.settings
     waits = [min(60.0, 10 + 0.2 * (plan.num_nodes - 1))]
     for mount in plan.volumes:
         if mount.spec.type != mounts.HOST_PATH_TYPE:  # storage may have to be made first
             waits.append(600 if mount.spec.config.get("access_mode") == "ReadWriteMany" else 60)
     if settings.autoscaler:  # Karpenter does not say that it has begun, so it gets the whole time at once
-        waits.append(SCALE_UP_PATIENCE_S if settings.autoscaler == "karpenter" else 60)
-    waits += [1200] * settings.dws.enabled + [_DAY_S] * bool(settings.queue)
+        waits.append(SCALE_UP_TIMEOUT_S if settings.autoscaler == "karpenter" else 60)
+    if settings.queue or settings.dws.enabled:
+        waits.append(_DAY_S if settings.queue else 1200)
 
     def chosen(seconds: float | None, default: float) -> float:
         return default if seconds is None else math.inf if seconds < 0 else seconds
 
-    hopeful = bool(settings.autoscaler or settings.queue or settings.dws.enabled)
+    has_queue = bool(settings.autoscaler or settings.queue or settings.dws.enabled)
     return PendingTimeouts(
         chosen(settings.provision_timeout, max(waits)),
         chosen(settings.kueue.admission_timeout, _DAY_S),
-        hopeful or settings.provision_timeout is not None,
-        has_queue=hopeful,
+        has_queue or settings.provision_timeout is not None,
+        has_queue=has_queue,
     )
 
 
@@ -106,74 +105,67 @@ def pull_policy(image: str) -> str:
     return "Always" if moving else "IfNotPresent"
 
 
-def _image(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings) -> str:
-    named = plan.choice.resources.image_id
+def _image(kube: KubePlan) -> str:
+    named, settings = kube.plan.choice.resources.image_id, kube.settings
     if isinstance(named, dict):
-        named = named.get(pins.context) or named.get("docker")
+        named = named.get(kube.resolved.context) or named.get("docker")
     if not named or named.startswith("skypilot:"):  # a tag for one of SkyPilot's own default images
-        return (settings.default_gpu_image if pins.demand else None) or settings.default_image
-    return identity.qualify_image(named.removeprefix("docker:"), plan.registry_login)
+        return (settings.default_gpu_image if kube.resolved.accelerator else None) or settings.default_image
+    return identity.qualify_image(named.removeprefix("docker:"), kube.plan.registry_login)
 
 
-def _patched(pod: Json, settings: KubeSettings) -> Json:
+def _apply_pod_config(pod: Json, settings: KubeSettings) -> Json:
     merged = merge_pod_config(pod, settings.pod_config)
-    check_shape(merged)
+    _check_shape(merged)
     return merged
 
 
-def _build(
-    plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings, rank: int
-) -> tuple[Json, list[str]]:
-    """Also gives the fields of `pod_config` that had to be overruled."""
-    own = ownership.cluster_metadata(plan, plan.node_name(rank), pins.namespace, settings)
-    base = POD.new(
-        merge_pod_config(own, _pod_metadata(plan, settings)), spec=_spec(plan, pins, settings, rank)
-    )
-    pod = _patched(base, settings)
-    overruled = _restore(pod, base, plan, rank)
+def _build(kube: KubePlan, rank: int) -> tuple[Json, list[str]]:
+    """The pod, and the fields of `pod_config` that had to be overridden."""
+    plan, settings, accelerator = kube.plan, kube.settings, kube.resolved.accelerator
+    metadata = merge_pod_config(kube.metadata(plan.node_name(rank)), _pod_metadata(plan, settings))
+    base = POD.new(metadata, spec=_spec(kube, rank))
+    pod = _apply_pod_config(base, settings)
+    overridden = _restore_own_fields(pod, base, kube.owner_labels | {ownership.RANK: str(rank)})
     spec, main = pod["spec"], pod["spec"]["containers"][0]
-    _tell_grace(spec)
+    _set_grace_variable(spec)
     main.setdefault("imagePullPolicy", pull_policy(str(main.get("image"))))
-    if main.get("image") == DEFAULT_IMAGE and pins.demand and pins.demand.resource == accelerators.NVIDIA:
+    if main.get("image") == DEFAULT_IMAGE and accelerator and accelerator.resource == accelerators.NVIDIA:
         named = {variable.get("name") for variable in main["env"]}
         main["env"] += [{"name": k, "value": v} for k, v in _DEFAULT_IMAGE_GPU_ENV.items() if k not in named]
     if plan.registry_login:  # after the merge, which would replace it
-        spec["imagePullSecrets"] = [
-            *(spec.get("imagePullSecrets") or ()),
-            {"name": identity.registry_secret_name(plan)},
-        ]
+        pull_secret = {"name": identity.registry_secret_name(plan)}
+        spec["imagePullSecrets"] = [*(spec.get("imagePullSecrets") or ()), pull_secret]
     if not spec.get("runtimeClassName"):
         spec.pop("runtimeClassName", None)
     if spec.get("hostNetwork"):
         spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
     spec.setdefault("automountServiceAccountToken", bool(spec.get("serviceAccountName")))
-    user = mounts.security(spec, "runAsUser")
-    if user and any(
-        mount.spec.type != mounts.HOST_PATH_TYPE for mount in plan.volumes
-    ):  # a new disk is root's
-        group = {
-            "fsGroup": mounts.security(spec, "runAsGroup") or user,
-            "fsGroupChangePolicy": "OnRootMismatch",
-        }
-        spec["securityContext"] = group | (spec.get("securityContext") or {})
-    _require_nodes(spec, _accelerator_terms(pins))
-    _require_nodes(spec, _allowed_terms(pins, settings))
+    has_claim = any(mount.spec.type != mounts.HOST_PATH_TYPE for mount in plan.volumes)
+    if has_claim and (user := mounts.security_setting(spec, "runAsUser")):  # a new disk is root's
+        group = mounts.security_setting(spec, "runAsGroup") or user
+        defaults = {"fsGroup": group, "fsGroupChangePolicy": "OnRootMismatch"}
+        spec["securityContext"] = defaults | (spec.get("securityContext") or {})
+    if accelerator:
+        _require_nodes(spec, [_has_label(key, values) for key, values in accelerator.labels.items()])
+    _require_nodes(spec, _allowed_terms(kube))
     if supplied := plan.supply_mount_points or mounts.is_restricted(spec):
-        mounts.supply(spec, [point for point in plan.mount_points if not point.is_bucket])
+        mounts.add_mount_points(spec, [point for point in plan.mount_points if not point.is_bucket])
     if plan.mounts_buckets:
         fuse.attach(spec, plan, settings, supplied=supplied)
-    return pod, overruled
+    return pod, overridden
 
 
-def _tell_grace(spec: Json) -> None:
+def _set_grace_variable(spec: Json) -> None:
     """Tells the supervisor the pod's grace period, which `pod_config` may have changed."""
     main, grace_s = spec["containers"][0], spec.get("terminationGracePeriodSeconds")
     if isinstance(grace_s, int):
-        told = {"name": GRACE_VARIABLE, "value": f"{grace_s:d}"}
-        main["env"] = [told if each.get("name") == GRACE_VARIABLE else each for each in main["env"]]
+        variable = {"name": GRACE_VARIABLE, "value": f"{grace_s:d}"}
+        main["env"] = [variable if each.get("name") == GRACE_VARIABLE else each for each in main["env"]]
 
 
-def _restore(pod: Json, base: Json, plan: ClusterPlan, rank: int) -> list[str]:
+def _restore_own_fields(pod: Json, base: Json, own_labels: dict[str, str]) -> list[str]:
+    """Puts back what `pod_config` removed or may not change, and returns the names of the latter."""
     main, own_main = pod["spec"]["containers"][0], base["spec"]["containers"][0]
     for holder, own, key in (
         (pod, base, "metadata"),
@@ -182,18 +174,17 @@ def _restore(pod: Json, base: Json, plan: ClusterPlan, rank: int) -> list[str]:
         (main, own_main, "volumeMounts"),
     ):
         holder[key] = holder.get(key) or own[key]
-    overruled = []
+    overridden = []
     for holder, own, where, keys in (
         (pod, base, "", ("apiVersion", "kind")),
         (pod["metadata"], base["metadata"], "metadata.", ("name", "namespace")),
         (pod["spec"], base["spec"], "spec.", ("restartPolicy",)),
         (main, own_main, "the main container's ", ("command", "args", "terminationMessagePath")),
     ):
-        overruled += [where + key for key in keys if holder.get(key) != own[key]]
+        overridden += [where + key for key in keys if holder.get(key) != own[key]]
         holder.update({key: own[key] for key in keys})
-    owner = ownership.owner_labels(plan.installation, ownership.owned_by(plan))
-    pod["metadata"]["labels"] = (pod["metadata"].get("labels") or {}) | owner | {ownership.RANK: str(rank)}
-    return overruled
+    pod["metadata"]["labels"] = (pod["metadata"].get("labels") or {}) | own_labels
+    return overridden
 
 
 def _pod_metadata(plan: ClusterPlan, settings: KubeSettings) -> Json:
@@ -219,33 +210,34 @@ def _seconds(duration: int | str) -> str:
     match = re.fullmatch(r"(\d+)([smhdw]?)", str(duration).lower())
     if not match:
         raise InvalidRequest(
-            f"kubernetes.dws.max_run_duration is {duration!r}. Write minutes, or 90m, 2h or 1d."
+            f"kubernetes.dws.max_run_duration is {duration!r}.", hint="Write minutes, or 90m, 2h or 1d."
         )
     return str(int(match[1]) * {"s": 1, "": 60, "m": 60, "h": 3600, "d": 86400, "w": 604800}[match[2]])
 
 
-def _spec(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings, rank: int) -> Json:
-    volumes, volume_mounts = mounts.storage(plan)
+def _spec(kube: KubePlan, rank: int) -> Json:
+    plan, resolved, settings = kube.plan, kube.resolved, kube.settings
+    volumes, volume_mounts = mounts.render_volumes(plan)
     spec: Json = {
         "restartPolicy": "Never",
-        "terminationGracePeriodSeconds": GRACE_S,
+        "terminationGracePeriodSeconds": NODE_GRACE_S,
         "enableServiceLinks": False,
-        "containers": [_container(plan, pins, settings, rank) | {"volumeMounts": volume_mounts}],
+        "containers": [_container(kube, rank) | {"volumeMounts": volume_mounts}],
         "volumes": volumes,
     }
     if plan.num_nodes > 1:
         spec |= {"hostname": plan.node_name(rank), "subdomain": ownership.service_name(plan)}
-        peers = {"matchLabels": ownership.owner_labels(plan.installation, ownership.owned_by(plan))}
+        peers = {"matchLabels": kube.owner_labels}
         apart = {
             "weight": 100,
             "podAffinityTerm": {"labelSelector": peers, "topologyKey": "kubernetes.io/hostname"},
         }
         spec["affinity"] = {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [apart]}}
     selector, tolerated = {}, []
-    if pins.demand:
-        tolerated.append(pins.demand.resource)
-        if pins.demand.topology:
-            selector[accelerators.TOPOLOGY_LABEL] = pins.demand.topology
+    if resolved.accelerator:
+        tolerated.append(resolved.accelerator.resource)
+        if resolved.accelerator.topology:
+            selector[accelerators.TOPOLOGY_LABEL] = resolved.accelerator.topology
     if plan.choice.resources.use_spot and (
         spot := SPOT_LABELS.get(plan.choice.offer.details.get("spot", ""))
     ):
@@ -256,26 +248,28 @@ def _spec(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSetti
     optional = {
         "nodeSelector": selector,
         "tolerations": [{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in tolerated],
-        "runtimeClassName": pins.runtime_class,
+        "runtimeClassName": resolved.runtime_class,
         "priorityClassName": plan.choice.resources.priority_class or settings.priority_class,
     }
     spec |= {key: value for key, value in optional.items() if value}
     return merge_pod_config(spec, identity.pod_patch(plan, settings))
 
 
-def _container(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings, rank: int) -> Json:
-    choice = plan.choice
-    head = f"{plan.node_name(0)}.{ownership.service_name(plan)}.{pins.namespace}.svc"
+def _container(kube: KubePlan, rank: int) -> Json:
+    choice = kube.plan.choice
+    head = f"{kube.plan.node_name(0)}.{ownership.service_name(kube.plan)}.{kube.namespace}.svc"
     start = boot(
         mounts.NODE_ROOT,
         cpus=choice.cpus,
         devices=[str(index) for index in range(choice.accelerator_count)],
-        leader=head if rank and pins.headless else None,
+        leader=head if rank and kube.resolved.headless else None,
         result_file=_TERMINATION_LOG,
-        inputs=batch_job.INPUTS_PATH if plan.unattended else None,
+        inputs=batch_job.INPUTS_PATH if kube.plan.unattended else None,
     )
     env = dict(start.env)
-    if not pins.demand:  # CUDA's images ask for every GPU of the node, and NVIDIA's runtime would grant it
+    if (
+        not kube.resolved.accelerator
+    ):  # CUDA's images ask for every GPU of the node, and NVIDIA's runtime would grant it
         env["NVIDIA_VISIBLE_DEVICES"] = "void"
     argv = start.argv
     for name in (name for name, value in env.items() if value == head):
@@ -284,18 +278,18 @@ def _container(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Kube
     variables: list[Json] = [{"name": name, "value": literal(value)} for name, value in env.items()]
     return {
         "name": MAIN,
-        "image": _image(plan, pins, settings),
+        "image": _image(kube),
         "command": command[:1],
         "args": command[1:],
         "env": [*variables, early_ready.address_variable()],
-        "resources": _resources(plan, pins, settings),
+        "resources": _resources(kube),
         "terminationMessagePath": _TERMINATION_LOG,
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
 
 
-def _resources(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: KubeSettings) -> Json:
-    choice = plan.choice
+def _resources(kube: KubePlan) -> Json:
+    choice = kube.plan.choice
 
     def sized(factor: float) -> dict[str, str]:
         amounts = {
@@ -307,9 +301,15 @@ def _resources(plan: ClusterPlan, pins: KubernetesResolvedConfig, settings: Kube
         return amounts
 
     requests = sized(1)
-    limits = sized(float(settings.set_pod_resource_limits)) if settings.set_pod_resource_limits else {}
-    if pins.demand:
-        devices = {pins.demand.resource: str(choice.accelerator_count * pins.demand.chips)}
+    limits = (
+        sized(float(kube.settings.set_pod_resource_limits)) if kube.settings.set_pod_resource_limits else {}
+    )
+    if kube.resolved.accelerator:
+        devices = {
+            kube.resolved.accelerator.resource: str(
+                choice.accelerator_count * kube.resolved.accelerator.chips
+            )
+        }
         requests, limits = requests | devices, limits | devices
     return {"requests": requests} | ({"limits": limits} if limits else {})
 
@@ -318,13 +318,9 @@ def _has_label(key: str, values: list[str]) -> Json:
     return {"matchExpressions": [{"key": key, "operator": "In", "values": values}]}
 
 
-def _accelerator_terms(pins: KubernetesResolvedConfig) -> list[Json]:
-    return [_has_label(key, values) for key, values in pins.demand.labels.items()] if pins.demand else []
-
-
-def _allowed_terms(pins: KubernetesResolvedConfig, settings: KubeSettings) -> list[Json]:
-    allowed = settings.allowed_nodes
-    names = sorted({*allowed.names, *pins.allowed_nodes})
+def _allowed_terms(kube: KubePlan) -> list[Json]:
+    allowed = kube.settings.allowed_nodes
+    names = sorted({*allowed.names, *kube.resolved.allowed_nodes})
     by_name = [
         {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [name]}]} for name in names
     ]
@@ -341,53 +337,54 @@ def _require_nodes(spec: Json, terms: list[Json]) -> None:
     spec["affinity"]["nodeAffinity"][_REQUIRED]["nodeSelectorTerms"] = both
 
 
+# The parts of a pod that skyhop reads after `pod_config` is merged. The API server validates the rest.
 _Map = dict[str, Any]
 
 
-class _Mount(Struct, rename="camel"):
+class _MountShape(Struct, rename="camel"):
     mount_path: str
 
 
-class _Sizes(Struct):
+class _ResourcesShape(Struct):
     requests: _Map | None = None
     limits: _Map | None = None
 
 
-class _Container(Struct, rename="camel"):
+class _ContainerShape(Struct, rename="camel"):
     env: list[_Map] | None = None
-    resources: _Sizes | None = None
+    resources: _ResourcesShape | None = None
     security_context: _Map | None = None
-    volume_mounts: list[_Mount] | None = None
+    volume_mounts: list[_MountShape] | None = None
 
 
-class _Selector(Struct, rename="camel"):
+class _SelectorShape(Struct, rename="camel"):
     node_selector_terms: list[_Map] | None = None
 
 
-class _NodeAffinity(Struct, rename="camel"):
-    required_during_scheduling_ignored_during_execution: _Selector | None = None
+class _NodeAffinityShape(Struct, rename="camel"):
+    required_during_scheduling_ignored_during_execution: _SelectorShape | None = None
 
 
-class _Affinity(Struct, rename="camel"):
-    node_affinity: _NodeAffinity | None = None
+class _AffinityShape(Struct, rename="camel"):
+    node_affinity: _NodeAffinityShape | None = None
 
 
-class _Spec(Struct, rename="camel"):
-    containers: Annotated[list[_Container], Meta(min_length=1)]
-    affinity: _Affinity | None = None
+class _SpecShape(Struct, rename="camel"):
+    containers: Annotated[list[_ContainerShape], Meta(min_length=1)]
+    affinity: _AffinityShape | None = None
     image_pull_secrets: list[_Map] | None = None
     init_containers: list[_Map] | None = None
     security_context: _Map | None = None
 
 
-class _Pod(Struct):
-    spec: _Spec
+class _PodShape(Struct):
+    spec: _SpecShape
 
 
-def check_shape(pod: Json) -> None:
+def _check_shape(pod: Json) -> None:
     try:
-        msgspec.convert(pod, _Pod)
+        msgspec.convert(pod, _PodShape)
     except msgspec.ValidationError as error:
         raise InvalidRequest(
-            f"kubernetes.pod_config does not give a valid pod: {error}. Fix it there."
+            f"kubernetes.pod_config does not give a valid pod: {error}.", hint="Fix it there."
         ) from None

@@ -12,7 +12,7 @@ from skyhop.spec.errors import InvalidRequest
 
 NODE_ROOT = "/.skyhop"
 HOST_PATH_TYPE = "k8s-hostpath"
-_SUPPLY = "skyhop-mount-points"
+_MOUNT_POINTS = "skyhop-mount-points"
 _STAGE = "/.skyhop-mount-points"
 
 # Run as the pod's user, who then owns each place. What that user cannot read in the image is left out.
@@ -34,25 +34,30 @@ done
 """
 
 
-def _in_home(path: str) -> str | None:
+def _relative_to_home(path: str) -> str | None:
     return posixpath.normpath(path[2:] or ".") if path == "~" or path.startswith("~/") else None
 
 
 def _mount_path(path: str) -> str:
     # Only the node knows its home, so these are mounted aside and linked to.
-    relative = _in_home(path)
+    relative = _relative_to_home(path)
     return posixpath.normpath(path) if relative is None else f"{NODE_ROOT}/volumes/{digest(relative)}"
 
 
 def volume_links(plan: ClusterPlan) -> dict[str, str]:
-    return {relative: _mount_path(m.path) for m in plan.volumes if (relative := _in_home(m.path)) is not None}
+    """For each volume under `~`: its path relative to the home, and where it is really mounted."""
+    return {
+        relative: _mount_path(m.path)
+        for m in plan.volumes
+        if (relative := _relative_to_home(m.path)) is not None
+    }
 
 
 def claim_name(plan: ClusterPlan, mount: VolumeMount) -> str:
     return mount.volume.name_on_backend if mount.volume else f"{plan.backend_name}-{digest(mount.path)}"
 
 
-def storage(plan: ClusterPlan) -> tuple[list[Json], list[Json]]:
+def render_volumes(plan: ClusterPlan) -> tuple[list[Json], list[Json]]:
     """The pod's volumes, and the main container's mounts."""
     volumes: dict[str, Json] = {
         "skyhop-root": {"emptyDir": {}},
@@ -80,23 +85,23 @@ def storage(plan: ClusterPlan) -> tuple[list[Json], list[Json]]:
     return [{"name": name, **source} for name, source in volumes.items()], mounts
 
 
-def security(spec: Json, key: str) -> object:
+def security_setting(spec: Json, key: str) -> object:
     """A setting of the main container's securityContext, which inherits from the pod's."""
     own = dig(spec["containers"][0], "securityContext", key)
     return dig(spec, "securityContext", key) if own is None else own
 
 
 def is_restricted(spec: Json) -> bool:
-    return any(security(spec, key) for key in ("runAsUser", "runAsNonRoot", "readOnlyRootFilesystem"))
+    return any(security_setting(spec, key) for key in ("runAsUser", "runAsNonRoot", "readOnlyRootFilesystem"))
 
 
-def _under(path: str, folders: Collection[str]) -> bool:
+def _is_under(path: str, folders: Collection[str]) -> bool:
     while path not in folders and path != "/":
         path = posixpath.dirname(path)
     return path in folders
 
 
-def supply(spec: Json, points: Sequence[MountPoint]) -> None:
+def add_mount_points(spec: Json, points: Sequence[MountPoint]) -> None:
     """Gives each point writable storage that starts with what the image has there."""
     main = spec["containers"][0]
     covered = {posixpath.normpath(mount["mountPath"]) for mount in main["volumeMounts"]}
@@ -105,20 +110,20 @@ def supply(spec: Json, points: Sequence[MountPoint]) -> None:
     for path, is_folder in sorted(cleaned.items()):  # a folder sorts before what it holds
         if path == "/":
             raise InvalidRequest(
-                "A pod that is not root cannot take a file mount at /. Choose a folder under it."
+                "A pod that is not root cannot take a file mount at /.", hint="Choose a folder under it."
             )
-        if not _under(path, covered):
+        if not _is_under(path, covered):
             covered.add(path)
             main["volumeMounts"].append(
-                {"name": _SUPPLY, "mountPath": path, "subPath": str(len(arguments) // 2)}
+                {"name": _MOUNT_POINTS, "mountPath": path, "subPath": str(len(arguments) // 2)}
             )
             arguments += ["folder" if is_folder else "file", path]
     if not arguments:
         return
     main["volumeMounts"].sort(key=lambda mount: mount["mountPath"].rstrip("/").count("/"))
-    spec["volumes"].append({"name": _SUPPLY, "emptyDir": {}})
-    stage = {"name": _SUPPLY, "mountPath": _STAGE}
-    add_init_container(spec, _SUPPLY, (_COPY_IN, "skyhop", *arguments), stage)
+    spec["volumes"].append({"name": _MOUNT_POINTS, "emptyDir": {}})
+    stage = {"name": _MOUNT_POINTS, "mountPath": _STAGE}
+    add_init_container(spec, _MOUNT_POINTS, (_COPY_IN, "skyhop", *arguments), stage)
 
 
 def add_init_container(spec: Json, name: str, script: Sequence[str], mount: Json) -> None:
