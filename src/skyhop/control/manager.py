@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from skyhop.control.admission.policy import workers as policy_workers
 from skyhop.control.clusters.controller import ClusterController
 from skyhop.control.gc import late_creates
 from skyhop.control.gc.late_creates import Sweeper
@@ -57,6 +58,7 @@ async def running(deps: Dependencies, periods: Periods | None = None) -> AsyncIt
     )
     controllers = (clusters, volumes, jobs, pools, services, *collectors)
     async with AsyncExitStack() as stack:
+        stack.push_async_callback(policy_workers.close)
         for controller in controllers:
             stack.push_async_callback(controller.close)
             await controller.start()

@@ -40,7 +40,7 @@ from skyhop.store import rows
 from skyhop.store.records import Cluster
 from skyhop.wire.requests import Event
 
-# For each worker, between passes. A pass costs more the more nodes there are, and each node wakes it.
+# The pause between passes, for each worker. A pass costs more the more nodes there are, and each wakes it.
 _PACE_S = 0.0015
 # Likewise for each job past the first hundred, as when a long queue is cancelled and each end wakes it.
 _JOB_PACE_S, _UNPACED_JOBS = 0.0003, 100
@@ -93,7 +93,7 @@ class ClusterController(Controller[str]):
         self._behind.setdefault(cluster_id, asyncio.Event())
         self.wake(cluster_id)
 
-    def doubt(self, clusters: Iterable[Cluster]) -> None:
+    def check_backends(self, clusters: Iterable[Cluster]) -> None:
         """Checks in the background that their back ends still answer: a quiet watch looks like a dead one."""
         now = self._deps.clock()
         places = {
@@ -111,6 +111,7 @@ class ClusterController(Controller[str]):
         return self._behind.keys()
 
     async def catch_up(self, cluster_ids: Collection[str], limit_s: float) -> None:
+        """Waits, up to the limit, until none of these clusters is behind."""
         with suppress(TimeoutError):
             async with asyncio.timeout(limit_s):
                 for event in [self._behind[key] for key in cluster_ids if key in self._behind]:
@@ -132,12 +133,8 @@ class ClusterController(Controller[str]):
         observed = await self._observe(key, cache)
         step, changed = await self._decide(key, observed, cache)
         self._act(step, cache)
-        if (
-            step.caught_up
-            and step.wake_at != observed.now
-            and key in self._behind
-            and key not in self._refresh
-        ):
+        is_current = step.caught_up and step.wake_at != step.now and key not in self._refresh
+        if is_current and key in self._behind:
             self._behind.pop(key).set()
         if changed:
             deps.signals.notify(key)

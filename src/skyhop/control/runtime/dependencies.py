@@ -1,4 +1,4 @@
-"""What reconcilers and routes act on. A simulation swaps the providers, the nodes and the clock."""
+"""What controllers and routes act on. A simulation swaps the providers, the nodes and the clock."""
 
 from __future__ import annotations
 

@@ -29,6 +29,8 @@ _EXHAUSTED_PAUSE_S = 3
 
 @dataclass(frozen=True)
 class Effect:
+    """A piece of I/O, as data. Equal effects are the same one."""
+
     # False where stopping halfway would leave a call in flight, or spoil a shared connection.
     interruptible: ClassVar[bool] = False
     span: ClassVar[str | None] = None  # its name in a timeline
@@ -36,6 +38,8 @@ class Effect:
 
 @dataclass(frozen=True)
 class Outcome:
+    """How an effect last ended."""
+
     value: Any = None
     error: SkyhopError | None = None
     failures: int = 0  # in a row
@@ -82,7 +86,7 @@ class Effects:
         self._wanted, self.outcomes, self.spans, self.retry_at = {}, {}, [], None
 
     def recovered(self, effect: Effect) -> None:
-        """For an effect that runs until it is cancelled: its earlier failures no longer count."""
+        """Forgets the earlier failures of an effect that runs until it is cancelled."""
         self.outcomes.pop(effect, None)
 
     async def close(self) -> None:
@@ -130,7 +134,9 @@ class Effects:
         except Exception as error:
             if not isinstance(error, SkyhopError):
                 _log.exception("%s failed", effect)
-                error = SkyhopError(f"{type(error).__name__}: {error}. `skyhop api logs` has the details.")
+                error = SkyhopError(
+                    f"{type(error).__name__}: {error}.", hint="`skyhop api logs` has the details."
+                )
             last = self.outcomes.get(effect) or Outcome(failing_since=self._clock())
             self.outcomes[effect] = Outcome(None, error, last.failures + 1, last.failing_since, self._clock())
         else:

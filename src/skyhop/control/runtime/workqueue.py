@@ -20,12 +20,8 @@ RETRY = Backoff(0.2, 30)  # after a pass or an effect that failed
 _EXHAUSTED_PAUSE_S = 2.0
 
 
-def backoff_s(failures: int) -> float:
-    return min(30, 0.1 * 2.0 ** min(failures, 16))
-
-
 class WorkQueue(Generic[K]):
-    """A key that is not being handled costs no task, only at most one timer."""
+    """Hands woken keys to the handler. An idle key costs no task, and at most one timer."""
 
     def __init__(self, name: str, handle: Callable[[K], Awaitable[float | None]]) -> None:
         """`handle` returns the seconds after which it wants another pass, if it does."""

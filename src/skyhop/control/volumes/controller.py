@@ -108,9 +108,10 @@ def _read(name: str, db: Connection) -> tuple[NamedVolume | None, list[Request]]
 
 def _decide_and_store(
     name: str, effect: SyncVolume, outcome: Outcome, now: float, since: float, db: Connection
-) -> VolumeStep:
+) -> VolumeStep | None:
     row, requests = _read(name, db)
-    assert row is not None  # only a pass removes it
+    if row is None:  # a pass that seemed to fail removed it
+        return None
     step = decide(row, requests, effect, outcome, now, since)
     if step.row is None:
         volumes.remove(db, name)

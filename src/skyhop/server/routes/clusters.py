@@ -66,7 +66,7 @@ async def status(
         ]
 
     found = await find()
-    ctx.clusters.doubt(cluster for cluster, _ in found)
+    ctx.clusters.check_backends(cluster for cluster, _ in found)
     for cluster, _ in found if refresh else ():
         if cluster.ended_at is None:
             ctx.clusters.refresh(cluster.id)
