@@ -5,9 +5,8 @@ from copy import deepcopy
 
 import pytest
 
-from skyhop.control.jobs.changes import EndAttempt, StartAttempt
 from skyhop.control.jobs.decide import decide
-from skyhop.control.jobs.step import ObservedJob
+from skyhop.control.jobs.step import EndAttempt, ObservedJob, StartAttempt
 from skyhop.spec.types import JobRecovery
 from skyhop.store.managed import Attempt, ManagedJob, TaskRun
 from skyhop.wire.jobs import ManagedJobStatus as Status

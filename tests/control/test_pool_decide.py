@@ -5,7 +5,8 @@ from copy import deepcopy
 
 import pytest
 
-from skyhop.control.pools.decide import MAX_FAILURES, ObservedWorker, decide
+from skyhop.control.pools.decide import ObservedWorker, decide
+from skyhop.control.replicaset.health import MAX_FAILURES
 from skyhop.placement.plan import Access
 from skyhop.spec.types import TaskSpec
 from skyhop.store.managed import AdmittedTask, Attempt, Pool, PoolWorker
@@ -32,7 +33,7 @@ def pool_of(states, low, high, **fields):
         seen[number] = STATES[word.removeprefix("old-")]
         setup = Attempt(f"id{number}", f"w{number}", 1, NOW - 100)
         workers.append(
-            PoolWorker(number, 1 if word.startswith("old-") else 2, setup, seen[number].setup is SET_UP)
+            PoolWorker(number, 1 if word.startswith("old-") else 2, setup, seen[number].job is SET_UP)
         )
     fields = {"version": 2, "target": len(workers), "workers": tuple(workers)} | fields
     return Pool("batch", "ada", 0, AdmittedTask(TaskSpec(), Access()), low, high, 300, **fields), seen

@@ -45,7 +45,7 @@ def test_a_job_runs_on_a_cluster_of_its_own_which_then_goes(jobs):
     [record] = jobs.latest()
     assert (record["name"], record["status"], record["recovery_count"]) == ("one", "SUCCEEDED", 0)
     assert f"_one_{record['job_id']}-0 v\n" in result.out
-    assert "only while the server runs" in result.err
+    assert "server" not in result.err  # where only it ever recovers a job, that is no news
     assert "ignored" not in result.err + jobs.sky.run("why", record["job_id"]).out
     assert nodes(jobs.sky) == []
     assert jobs.sky.statuses() == {}

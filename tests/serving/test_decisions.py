@@ -206,7 +206,7 @@ def test_rollback_skips_versions_that_never_worked_and_old_ones_are_forgotten():
 
 def test_a_service_that_never_works_gives_up_and_one_that_has_worked_backs_off():
     world = World(replicas=2)
-    for pause_s in (1, 3, 7):
+    for pause_s in (2, 4, 8):
         world.end(*world.numbers())
         assert world.numbers() == []
         world.step(pause_s)
@@ -214,11 +214,11 @@ def test_a_service_that_never_works_gives_up_and_one_that_has_worked_backs_off()
     assert world.service.has_given_up and world.service.replicas_made == 6
 
     world = ready(1)
-    for pause_s in (1, 3, 7, 15, 31, 63, 127, 255, 300, 300):
+    for pause_s in (2, 4, 8, 16, 32, 64, 128, 256, 300, 300):
         world.end(*world.numbers())
-        world.step(pause_s - 0.5)
+        world.step(0.79 * pause_s)  # jitter takes off up to a fifth
         assert world.numbers() == []
-        world.step(0.5)
+        world.step(0.22 * pause_s)
     world.start(*world.numbers())
     world.step(SETTLE_S)
     assert world.service.failures == 0
@@ -261,8 +261,8 @@ def test_a_service_that_keeps_one_replica_for_a_long_request_can_be_read_back():
     world.load(25, 9999)
     world.load(0, 9999, in_flight=1)
     stored = msgspec.json.encode(world.service)
-    assert b'"target":1,' in stored
-    as_released = stored.replace(b'"target":1,', b'"target":true,')
+    assert repr(msgspec.json.decode(stored)["target"]) == "1"
+    as_released = stored.replace(b'"target":1', b'"target":true')
     assert repr(msgspec.json.decode(as_released, type=Service).target) == "1"
 
 
@@ -303,7 +303,7 @@ def test_spot_spreads_and_on_demand_stands_in():
     assert zones() == ["b", "c"] and len(world.numbers(is_spot=False)) == 2
     world.end(*world.numbers(is_spot=True), cause="lost")
     assert (zones(), len(world.numbers(is_spot=False)), world.service.failures) == ([], 3, 0)
-    world.step(1)
+    world.step(2)
     assert len(zones()) == 2
 
 
@@ -313,7 +313,8 @@ def test_two_replicas_never_share_a_port_on_one_machine():
     world.update(replicas=2)
     world.start(1, 2)
     [failed] = world.service.failed
-    assert world.serving == [1] and failed.address is None and "$SKYHOP_SERVE_PORT" in failed.reason
+    assert world.serving == [1] and failed.address is None and failed.reason_code == "PortInUse"
+    assert "$SKYHOP_SERVE_PORT" in failed.hint
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ async def test_a_crowd_of_idle_connections_harms_neither_clients_nor_replicas(tm
             1, "serve", plan, "", app.port, Probe("/health", endpoint_probe_interval_seconds=0)
         )
         certificate = new_certificate(tmp_path) if scheme == "https" else None
-        link.tell(Orders("i", str(tmp_path), (target,), certificate=certificate))
+        link.send(Orders("i", str(tmp_path), (target,), certificate=certificate))
         await holds(lambda: link.report and link.report.replicas[1].is_ready)
 
         crowd = stack.enter_context(ExitStack())
@@ -149,10 +149,10 @@ async def test_the_report_of_a_silent_balancer_is_not_trusted(tmp_path, monkeypa
     monkeypatch.setattr(link, "_address", lambda: "control")
     monkeypatch.chdir(tmp_path)
     async with await asyncio.start_unix_server(lambda _, writer: writers.put_nowait(writer), "control"):
-        link.tell(Orders("i", ""))
+        link.send(Orders("i", ""))
         writer = await writers.get()
         writer.write(report % b"0.01")
-        await holds(lambda: "does not answer" in link.problem and link.report is None)
+        await holds(lambda: "does not answer" in link.problem.message and link.report is None)
         writer.write(report % b"0")
         await holds(lambda: link.report and not link.problem)
         await link.close()

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from skyhop.placement.plan import Access, VolumeMount
 from skyhop.spec.config import get_nested
@@ -12,6 +12,7 @@ from skyhop.spec.types import JobRecovery, TaskSpec
 from skyhop.store.records import DEFAULT_GRACE_S
 from skyhop.wire.files import Uploaded
 from skyhop.wire.jobs import ManagedJobStatus
+from skyhop.wire.reasons import NO_REASON, HasReason
 
 DEFAULT_LOST_AFTER_S = 300
 
@@ -37,13 +38,17 @@ class AdmittedTask(Struct, frozen=True, omit_defaults=True):
 
 
 class Attempt(Struct, frozen=True):
+    """One run of a task: a job on a cluster."""
+
     cluster_id: str
     cluster_name: str
     job_id: int  # in that cluster's queue
     made_at: float
 
 
-class TaskRun(Struct, omit_defaults=True):
+class TaskRun(HasReason, omit_defaults=True):
+    """The state of one task of a managed job, over all its attempts."""
+
     name: str
     requested: str
     recovery: JobRecovery = JobRecovery()
@@ -51,16 +56,15 @@ class TaskRun(Struct, omit_defaults=True):
     linger_s: int = 0  # after its group's primary tasks have succeeded
 
     status: ManagedJobStatus = ManagedJobStatus.PENDING
-    reason: str = ""
     attempt: Attempt | None = None
     leaving: Attempt | None = None  # over, and not yet known to be gone
     last_left: Attempt | None = None
     left_at: float = 0
-    was_silent: bool = False
+    was_silent: bool = False  # `leaving` was given up as unreachable, so it may still run
     history: tuple[Attempt, ...] = ()  # those that have output
     tries: int = 0
     retry_at: float = 0
-    verdict: ManagedJobStatus | None = None
+    verdict: ManagedJobStatus | None = None  # its result, which is its status once `leaving` is gone
     exit_code: int | None = None
     cancel_reason: str | None = None
     infra: str | None = None
@@ -99,22 +103,56 @@ class ManagedJob(Struct, omit_defaults=True):
 
     turn: Turn | None = "waiting"
     lane_index: int = 0
-    callbacks: tuple[
-        tuple[int, int, ManagedJobStatus], ...
-    ] = ()  # still to run: a serial, the task, its status
+    callbacks: tuple[tuple[int, int, ManagedJobStatus], ...] = ()  # to run: a serial, the task, its status
     partial_since: float | None = None  # a group that has room for only some of its tasks
     callbacks_made: int = 0
     closed_at: float | None = None  # nothing is left of it, and nothing left to do
+
+    def index_of(self, task: TaskRun) -> int:
+        """By identity, since two tasks can be equal."""
+        return next(index for index, each in enumerate(self.tasks) if each is task)
+
+
+class Member(Protocol):
+    """A pool's worker or a service's replica."""
+
+    @property
+    def number(self) -> int: ...
+    @property
+    def attempt(self) -> Attempt: ...
+
+
+class ReplicaSet(HasReason, kw_only=True, omit_defaults=True):
+    """What the rows of a pool and of a service share."""
+
+    version: int = 1
+    is_blue_green: bool = False
+    is_going: bool = False
+    purged: bool = False
+
+    target: int | bool = 0  # 0.2.0 could store `true` for a service's 1
+    drift: tuple[int, float] | None = None  # which way the load has pointed, 1 or -1, and since when
+    failures: int = 0  # of this version's members, in a row
+    losses: int = 0  # of their nodes, in a row
+    retry_at: float = 0
+
+    def __post_init__(self) -> None:
+        self.target = int(self.target)
+
+    def reset_failures(self) -> None:
+        """Starts afresh, for another version or because the user asked again."""
+        self.failures, self.losses, self.retry_at = 0, 0, 0
+        self.set_reason(NO_REASON)
 
 
 class PoolWorker(Struct, frozen=True, omit_defaults=True):
     number: int
     version: int
-    setup: Attempt
+    attempt: Attempt = field(name="setup")
     is_ready: bool = False
 
 
-class Pool(Struct, omit_defaults=True):
+class Pool(ReplicaSet, omit_defaults=True):
     name: str
     user: str
     created_at: float
@@ -125,18 +163,12 @@ class Pool(Struct, omit_defaults=True):
     queue_threshold: int = 1
     upscale_delay_s: float = 0
     downscale_delay_s: float = 0
-    version: int = 1
-    is_blue_green: bool = False
-    is_going: bool = False
-    purged: bool = False
 
-    target: int = 0
-    drift: tuple[int, float] | None = None  # which way the load has pointed, and since when
     workers: tuple[PoolWorker, ...] = ()
     leaving: tuple[PoolWorker, ...] = ()
     draining: int | None = None  # an old worker that takes no more jobs, to make room for a new one
     workers_made: int = 0
-    failures: int = 0  # of this version's workers, in a row
     last_failed: PoolWorker | None = None
-    retry_at: float = 0
-    reason: str = ""
+
+    def clamp(self, size: int) -> int:
+        return min(self.max_workers, max(self.min_workers, size))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from skyhop.spec.service_settings import ServiceSettings
-from skyhop.store.managed import AdmittedTask, Attempt
+from skyhop.store.managed import AdmittedTask, Attempt, ReplicaSet
+from skyhop.wire.reasons import NO_REASON, Reason
 from skyhop.wire.services import Certificate, ReplicaStatus
 
 
@@ -30,6 +32,8 @@ class Replica(Struct, frozen=True, omit_defaults=True):
     is_spot: bool = False
     status: ReplicaStatus = ReplicaStatus.PENDING
     reason: str = ""
+    reason_code: str = ""
+    hint: str = ""
     place: str = ""
     address: str | None = None  # its head's, once `run` has begun. From then on the balancer knows of it
     machine: str | None = None  # set with `address`, where other nodes may have the same ports
@@ -37,8 +41,11 @@ class Replica(Struct, frozen=True, omit_defaults=True):
     takes_requests: bool = False  # whenever its probe passes
     left_at: float | None = None
 
+    def with_status(self, status: ReplicaStatus, reason: Reason = NO_REASON) -> Replica:
+        return replace(self, status=status, **reason.fields())
 
-class Service(Struct, omit_defaults=True):
+
+class Service(ReplicaSet, omit_defaults=True):
     name: str
     id: str  # differs from that of an earlier service of this name
     user: str
@@ -47,30 +54,21 @@ class Service(Struct, omit_defaults=True):
     host: str
     port: int | None  # chosen when its balancer first starts, unless the task names one
     workspace: str = "default"
-    version: int = 1
     fallback: int | None = None  # what it goes back to if `version` fails
-    is_blue_green: bool = False
-    is_going: bool = False
-    purged: bool = False
 
-    target: int | bool = 0  # 0.2.0 could store `true` for 1
-    drift: tuple[int, float] | None = None  # which way the load has pointed, and since when
     replicas: tuple[Replica, ...] = ()
     leaving: tuple[Replica, ...] = ()  # draining, and then until their clusters are gone
     failed: tuple[Replica, ...] = ()  # the last few, for their logs
     replicas_made: int = 0
-    failures: int = 0  # of this version's replicas, in a row
     has_given_up: bool = False
-    retry_at: float = 0
-    losses: int = 0  # of nodes, in a row
     spot_retry_at: float = 0
-    reason: str = ""
-
-    def __post_init__(self) -> None:
-        self.target = int(self.target)
 
     def at(self, number: int) -> Version:
         return next(each for each in self.versions if each.number == number)
+
+    def set_version(self, version: Version) -> None:
+        """Replaces the version that has the same number."""
+        self.versions = tuple(version if each.number == version.number else each for each in self.versions)
 
     @property
     def current(self) -> Version:

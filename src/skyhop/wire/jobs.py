@@ -60,7 +60,7 @@ class JobsLaunchCall(Struct, omit_defaults=True):
 
 class JobsSubmitted(Struct):
     job_ids: list[int]
-    recovery: str  # who recovers them
+    recovery: str  # who recovers them, where that is worth saying
     warnings: list[str]
 
 
@@ -106,6 +106,8 @@ class JobOutcome(Record):
     name: str
     status: ManagedJobStatus
     reason: str
+    reason_code: str = ""
+    hint: str = ""
 
 
 class ManagedJobRecord(Record):
@@ -133,6 +135,8 @@ class ManagedJobRecord(Record):
     priority: int
     pool: str | None
     user_name: str
+    reason_code: str = ""
+    hint: str = ""
 
 
 class JobsPage(Struct):
@@ -167,6 +171,8 @@ class WorkerRecord(Record):
     launched_at: float
     used_by: list[int]  # managed jobs
     has_setup: bool
+    reason_code: str = ""
+    hint: str = ""
 
 
 class PoolRecord(Record):
@@ -180,3 +186,5 @@ class PoolRecord(Record):
     ready_workers: int
     waiting_jobs: int
     replica_info: list[WorkerRecord]
+    reason_code: str = ""
+    hint: str = ""

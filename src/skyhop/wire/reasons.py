@@ -6,7 +6,7 @@ Code branches on a reason's code, never on its message. `docs/reasons.md` lists 
 from __future__ import annotations
 
 from enum import StrEnum
-from typing import Protocol
+from typing import Protocol, TypedDict
 
 from msgspec import Struct
 
@@ -66,6 +66,23 @@ class ReasonCode(StrEnum):
     CANCELLED = "Cancelled"
     LOG_INCOMPLETE = "LogIncomplete"
 
+    # Managed jobs.
+    WAITING_FOR_STEP = "WaitingForStep"
+    WAITING_FOR_WORKER = "WaitingForWorker"
+    DEADLINE_EXCEEDED = "DeadlineExceeded"
+    DEPENDENCY_FAILED = "DependencyFailed"
+    PRIMARY_FINISHED = "PrimaryFinished"
+
+    # Pools and services.
+    ROLLING_OUT = "RollingOut"
+    ROLLOUT_STALLED = "RolloutStalled"
+    ROLLED_BACK = "RolledBack"
+    REPLACED = "Replaced"
+    SCALED_DOWN = "ScaledDown"
+    PROBE_FAILED = "ProbeFailed"
+    PORT_IN_USE = "PortInUse"
+    LOAD_BALANCER_FAILED = "LoadBalancerFailed"
+
     # Volumes.
     VOLUME_CREATING = "VolumeCreating"
     VOLUME_NOT_READY = "VolumeNotReady"
@@ -98,6 +115,12 @@ class _ReasonFields(Protocol):
     def hint(self) -> str: ...
 
 
+class _ReasonArguments(TypedDict):
+    reason: str
+    reason_code: str
+    hint: str
+
+
 class Reason(Struct, frozen=True):
     """`Reason()` is no reason, and is false. One that 0.1.0 or 0.2.0 stored has a message and no code."""
 
@@ -121,6 +144,10 @@ class Reason(Struct, frozen=True):
     def without_hint(self) -> Reason:
         """For work that recovers by itself, so that the user has nothing to do."""
         return Reason(self.code, self.message)
+
+    def fields(self) -> _ReasonArguments:
+        """As keyword arguments for a record."""
+        return {"reason": self.message, "reason_code": self.code, "hint": self.hint}
 
     def __bool__(self) -> bool:
         return bool(self.message)

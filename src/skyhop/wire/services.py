@@ -117,6 +117,8 @@ class ReplicaRecord(Record):
     in_flight: int
     log: LogRef | None
     log_tail: str = ""  # of one that failed
+    reason_code: str = ""
+    hint: str = ""
 
 
 class VersionRecord(Record):
@@ -143,6 +145,8 @@ class ServiceRecord(Record):
     tls_encrypted: bool
     traffic: Traffic
     replica_info: list[ReplicaRecord]
+    reason_code: str = ""
+    hint: str = ""
 
 
 class LogPiece(Struct):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from skyhop.control.clusters.placement.choose import Placement, Unschedulable, choose, is_transient
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.runtime.dependencies import Dependencies
-from skyhop.spec.errors import SkyhopError
+from skyhop.spec.errors import SkyhopError, with_hint
 from skyhop.store.managed import AdmittedTask
 from skyhop.store.owner import OwnerRef
 from skyhop.store.records import Cluster
@@ -36,5 +36,5 @@ async def forecast(
     except SkyhopError as error:
         if is_transient(error) or (isinstance(error, Unschedulable) and error.kind == "later"):
             return Forecast()
-        why = error.places if isinstance(error, Unschedulable) else f" {error}"
-        return Forecast(warnings=(f"As things stand, it can start nowhere.{why}",))
+        why = error.places if isinstance(error, Unschedulable) else f" {error.message}"
+        return Forecast(warnings=(with_hint(f"As things stand, it can start nowhere.{why}", error.hint),))

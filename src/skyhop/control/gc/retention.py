@@ -163,7 +163,7 @@ def _attempts(db: Connection) -> Iterator[Attempt | None]:
         for task in job.tasks:
             yield from (task.attempt, task.leaving, task.last_left, *task.history)
     for pool in managed_rows.all_pools(db):
-        yield from (worker.setup for worker in (*pool.workers, *pool.leaving, pool.last_failed) if worker)
+        yield from (worker.attempt for worker in (*pool.workers, *pool.leaving, pool.last_failed) if worker)
     for service in service_rows.all_services(db):
         yield from (replica.attempt for replica in (*service.replicas, *service.leaving, *service.failed))
 

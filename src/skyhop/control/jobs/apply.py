@@ -1,30 +1,32 @@
-"""Writes a decision's changes to the clusters' rows, in the decision's own transaction."""
+"""Writes the changes that a managed job's pass asks for to the clusters' rows, in the pass's transaction."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from dataclasses import replace as with_fields
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
+from skyhop.control.clusters import owned
 from skyhop.control.clusters.commands import ClusterCommands, take_down
+from skyhop.control.clusters.jobs import progress
 from skyhop.control.clusters.jobs.assignment import with_variables
 from skyhop.control.clusters.placement.offer_discovery import route_of
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.jobs import attempts, pool_workers
-from skyhop.control.jobs.changes import AnnouncePeers, Change, EndAttempt, RetryNow, StartAttempt
-from skyhop.control.jobs.step import JobStep
+from skyhop.control.jobs.step import AnnouncePeers, Change, EndAttempt, JobStep, RetryNow, StartAttempt
 from skyhop.providers.registry import Providers
 from skyhop.spec.errors import SkyhopError, VolumeInUseError
 from skyhop.spec.types import Autostop, TaskSpec
 from skyhop.store import managed_rows, rows
-from skyhop.store.managed import AdmittedTask, Attempt, ManagedJob, TaskRun
+from skyhop.store.managed import AdmittedTask, Attempt, ManagedJob
 from skyhop.store.owner import OwnerRef
-from skyhop.store.records import Cluster, Job
 from skyhop.wire.files import source_key
 from skyhop.wire.jobs import ManagedJobStatus
-from skyhop.wire.statuses import JobStatus
+from skyhop.wire.reasons import Reason
 
 # With the server off, a job's nodes still go as soon as it has ended.
 _AUTODOWN = Autostop(0, down=True, wait_for="jobs")
@@ -35,7 +37,7 @@ _VOLUME_RETRY_S = 5
 class Applier:
     db: Connection
     providers: Providers
-    sheet: JobStep
+    step: JobStep
 
     def apply(self, change: Change) -> None:
         if isinstance(change, StartAttempt):
@@ -44,10 +46,10 @@ class Applier:
         if (cluster := rows.cluster(self.db, change.attempt.cluster_id)) is None:
             return
         match change:
-            case EndAttempt(attempt) if self.sheet.job.pool is not None:
+            case EndAttempt(attempt) if self.step.job.pool is not None:
                 self._cancel(attempt)
             case EndAttempt():
-                take_down(cluster, self.sheet.now, self.sheet.job.grace_s)
+                take_down(cluster, self.step.now, self.step.job.grace_s)
             case RetryNow():
                 cluster.retry_at = 0
             case AnnouncePeers(addresses=addresses):
@@ -60,89 +62,80 @@ class Applier:
         if job is None or job.finished:
             return
         if job.verdict is None:
-            job.verdict, job.cause, job.reason = JobStatus.CANCELLED, "cancelled", "Its managed job ended it."
+            progress.cancel(job, "Its managed job ended it.")
             job.grace_s = 0
-        job.grace_s = max(job.grace_s, self.sheet.job.grace_s)
+        job.grace_s = max(job.grace_s, self.step.job.grace_s)
         rows.save_job(self.db, attempt.cluster_id, job)
 
     def _start(self, index: int) -> None:
-        sheet, job = self.sheet, self.sheet.job
-        task, order = job.tasks[index], managed_rows.orders(self.db, job.id)[index]
-        key = f"{self.providers.installation}/{managed_rows.subject(job.id)}/{index}/{task.tries}"
-        intake = ClusterCommands(self.db, self.providers, key, job.user, sheet.now)
-        order = replace(order, task=with_variables(order.task, variables(job, index, order.task)))
+        step, job, task = self.step, self.step.job, self.step.job.tasks[index]
+        tasks = managed_rows.orders(self.db, job.id)
+        spec = tasks[index].task
+        admitted = replace(tasks[index], task=with_variables(spec, variables(job, index, spec)))
+        key = f"{self.providers.installation}/{OwnerRef.job(job.id)}/{index}/{task.tries}"
+        commands = ClusterCommands(self.db, self.providers, key, job.user, step.now)
         try:
-            made = (
-                self._on_worker(intake, task, order)
-                if job.pool
-                else self._on_new_cluster(intake, task, order)
-            )
+            if job.pool is None:
+                started: Attempt | Reason = self._start_on_new_cluster(commands, index, admitted, tasks)
+            else:
+                started = self._start_on_worker(commands, job.pool, admitted)
         except VolumeInUseError as error:
-            task.retry_at = sheet.now + _VOLUME_RETRY_S
-            attempts.show_waiting(sheet, task, str(error))
+            task.retry_at = step.now + _VOLUME_RETRY_S
+            attempts.set_waiting(step, task, Reason.from_error(error))
         except SkyhopError as error:
-            attempts.conclude(sheet, task, ManagedJobStatus.FAILED_PRECHECKS, str(error))
+            attempts.conclude(step, task, ManagedJobStatus.FAILED_PRECHECKS, Reason.from_error(error))
         else:
-            if made is None:
+            if isinstance(started, Reason):
+                attempts.set_waiting(step, task, started)
                 job.turn = "stalled"
                 return
-            cluster, queued = made
-            task.attempt, task.tries = Attempt(cluster.id, cluster.name, queued.id, sheet.now), task.tries + 1
-        sheet.requeue_now()
+            task.attempt, task.tries = started, task.tries + 1
+        step.requeue_now()
 
-    def _on_new_cluster(
-        self, intake: ClusterCommands, task: TaskRun, order: AdmittedTask
-    ) -> tuple[Cluster, Job]:
-        job = self.sheet.job
-        submission = Submission(
-            order.task,
-            order.access,
-            order.uploads,
-            order.volumes,
-            autostop=_AUTODOWN,
-            owner=OwnerRef.job(job.id),
-        )
+    def _start_on_new_cluster(
+        self, commands: ClusterCommands, index: int, admitted: AdmittedTask, tasks: Sequence[AdmittedTask]
+    ) -> Attempt:
+        job, task = self.step.job, self.step.job.tasks[index]
         came_from = task.infra if task.history else None
         stays = task.recovery.strategy == "FAILOVER"
-        wanted = replace(
-            submission.wanted(),
+        if len(tasks) > 1 and not job.is_group:
+            route = route_of([each.task for each in tasks], index, job.tasks[index - 1].infra)
+        else:
+            route = route_of([admitted.task])
+        return owned.create(
+            commands,
+            task.name,
+            job.id,
+            with_fields(Submission.of(admitted, OwnerRef.job(job.id)), autostop=_AUTODOWN),
             # The only machine of its kind may be the one that was lost, and may come back.
             wait_policy="always" if task.history else "room",
-            input_bytes=order.input_bytes,
+            input_bytes=admitted.input_bytes,
             first_place=came_from if stays else None,
             last_place=None if stays else came_from,
             has_peers=job.is_group,
             names_peers=job.names_peers,
+            route=route,
         )
-        if len(job.tasks) > 1 and not job.is_group:
-            index = next(number for number, each in enumerate(job.tasks) if each is task)
-            steps = [each.task for each in managed_rows.orders(self.db, job.id)]
-            wanted = replace(wanted, route=route_of(steps, index, job.tasks[index - 1].infra))
-        cluster, queued, _ = intake.enqueue(
-            pool_workers.free_name(self.db, task.name, job.id), submission, wanted
-        )
-        return cluster, queued
 
-    def _on_worker(
-        self, intake: ClusterCommands, task: TaskRun, order: AdmittedTask
-    ) -> tuple[Cluster, Job] | None:
-        assert self.sheet.job.pool is not None
-        workdir = order.uploads[source_key(order.task.workdir)].tree if order.task.workdir else None
-        found = pool_workers.find_room(self.db, self.sheet.job.pool, order.task, workdir)
-        if isinstance(found, str):
-            attempts.show_waiting(self.sheet, task, found)
-            return None
+    def _start_on_worker(
+        self, commands: ClusterCommands, pool: str, admitted: AdmittedTask
+    ) -> Attempt | Reason:
+        """Queues the task on a worker that has room, or else says why none has."""
+        task = admitted.task
+        workdir = admitted.uploads[source_key(task.workdir)].tree if task.workdir else None
+        found = pool_workers.find_room(self.db, pool, task, workdir)
+        if isinstance(found, Reason):
+            return found
         worker, share = found
-        cluster, queued, _ = intake.enqueue(
-            worker.name, Submission(order.task, order.access, order.uploads, is_launch=False)
-        )
+        submission = Submission(task, admitted.access, admitted.uploads, is_launch=False)
+        _, queued, _ = commands.enqueue(worker.name, submission)
         queued.share, queued.workdir = share, workdir
-        rows.save_job(self.db, cluster.id, queued)
-        return cluster, queued
+        rows.save_job(self.db, worker.id, queued)
+        return Attempt(worker.id, worker.name, queued.id, self.step.now)
 
 
 def variables(job: ManagedJob, index: int, spec: TaskSpec) -> dict[str, str]:
-    """The same for every attempt, because checkpoint paths are made from them.
+    """The variables that a task gets. Every attempt has the same, since checkpoint paths are made from them.
 
     A job that is submitted alone may bring its own rank and count, to repeat one job of a sweep.
     """

@@ -1,110 +1,121 @@
-"""One task: following its attempt, judging how that ended, and seeing it gone before the next."""
+"""One task of a managed job: following its attempt, judging how that ended, and recovering. Pure."""
 
 from __future__ import annotations
 
-from skyhop.control.jobs.changes import EndAttempt
-from skyhop.control.jobs.step import JobStep
+import math
+
+from skyhop.common.backoff import Backoff
+from skyhop.control.clusters import owned
+from skyhop.control.jobs.step import EndAttempt, JobStep
 from skyhop.placement.rank import place, shape
+from skyhop.spec.errors import CommandError, ResourcesMismatchError
 from skyhop.store.managed import TaskRun
 from skyhop.store.records import Cluster, Job
 from skyhop.wire.jobs import ManagedJobStatus as Status
+from skyhop.wire.reasons import NO_REASON, Reason, ReasonCode
 from skyhop.wire.statuses import JobStatus
 
-# How long a result waits for its cluster's removal, and a replacement for a fence that cannot be had.
-_REMOVAL_PATIENCE_S = 60
-# Attempts that keep ending sooner than this are spaced out.
-_LASTING_S = 60
-_FREE_QUICK_ENDS = 3
-_MAX_PAUSE_S = 300
+# How long a result waits for its cluster's removal, and a new attempt for that of an unreachable one.
+_REMOVAL_TIMEOUT_S = 60
+# After a few attempts in a row that each ended sooner than this, the next ones back off.
+_SHORT_ATTEMPT_S = 60
+_SHORT_ATTEMPTS_WITHOUT_PAUSE = 3
+_BACKOFF = Backoff(first_s=1, max_s=300)
+# What can hold up a cluster's removal. Any other reason that it has then only says why it went.
+_REMOVAL_OBSTACLES = (
+    ReasonCode.DELETE_FAILED,
+    ReasonCode.BACKEND_UNREACHABLE,
+    ReasonCode.ACCESS_DENIED,
+    ReasonCode.FLUSHING_WRITES,
+    ReasonCode.SERVER_DISK_FULL,
+)
 
 
-def advance(sheet: JobStep, task: TaskRun) -> None:
-    if task.attempt and task.attempt in sheet.given.rows:
-        _follow(sheet, task, *sheet.given.rows[task.attempt])
+def advance(step: JobStep, task: TaskRun) -> None:
+    """Brings the task up to date with its attempt's rows."""
+    if task.attempt and task.attempt in step.observed.rows:
+        _follow_attempt(step, task, *step.observed.rows[task.attempt])
     elif task.attempt:
-        _recover(sheet, task, "The record of its cluster is gone.")
+        _recover(step, task, Reason(ReasonCode.NODE_LOST, f"Cluster {task.attempt.cluster_name} is gone."))
     if task.verdict is None and task.cancel_reason is not None:
-        conclude(sheet, task, Status.CANCELLED, task.cancel_reason)
+        conclude(step, task, Status.CANCELLED, Reason(ReasonCode.CANCELLED, task.cancel_reason))
     if task.leaving:
-        _see_off(sheet, task)
+        _wait_for_removal(step, task)
     if task.verdict is not None and not task.status.is_terminal():
-        _publish(sheet, task, task.verdict)
+        _publish_verdict(step, task, task.verdict)
 
 
-def conclude(sheet: JobStep, task: TaskRun, verdict: Status, reason: str) -> None:
-    release(sheet, task)
-    task.verdict, task.reason = verdict, reason
+def conclude(step: JobStep, task: TaskRun, verdict: Status, reason: Reason) -> None:
+    """Gives the task its result, which becomes its status once its cluster is gone."""
+    end_attempt(step, task)
+    task.verdict = verdict
+    task.set_reason(reason)
 
 
-def release(sheet: JobStep, task: TaskRun) -> None:
-    _stop_clock(task, sheet.now)
+def end_attempt(step: JobStep, task: TaskRun) -> None:
+    _stop_clock(task, step.now)
     if task.attempt:
-        sheet.changes.append(EndAttempt(task.attempt))
-        task.leaving, task.attempt, task.left_at, task.adopted_restarts = task.attempt, None, sheet.now, 0
+        step.changes.append(EndAttempt(task.attempt))
+        task.leaving, task.attempt, task.left_at, task.adopted_restarts = task.attempt, None, step.now, 0
 
 
-def show_waiting(sheet: JobStep, task: TaskRun, reason: str, *, has_room: bool = False) -> None:
+def set_waiting(step: JobStep, task: TaskRun, reason: Reason, *, has_room: bool = False) -> None:
     first = Status.STARTING if has_room else Status.PENDING
-    sheet.show(task, Status.RECOVERING if task.recoveries else first, reason)
+    step.set_status(task, Status.RECOVERING if task.recoveries else first, reason)
 
 
-def _follow(sheet: JobStep, task: TaskRun, cluster: Cluster, job: Job) -> None:
-    _note(sheet, task, cluster, job)
-    lost_at = None if cluster.silent_since is None else cluster.silent_since + sheet.job.lost_after_s
-    if lost_at is not None:
-        sheet.requeue_at(lost_at)
+def _follow_attempt(step: JobStep, task: TaskRun, cluster: Cluster, job: Job) -> None:
+    _record_progress(step, task, cluster, job)
+    lost_at, overdue_at = owned.lost_at(cluster, step.job.lost_after_s), _overdue_at(step, task, cluster, job)
     if job.finished:
-        _judge(sheet, task, cluster, job)
-    elif lost_at is not None and sheet.now >= lost_at:
+        _judge_end(step, task, cluster, job)
+    elif step.now >= lost_at:
         task.was_silent = True
         if job.verdict == JobStatus.SUCCEEDED:
-            conclude(sheet, task, Status.SUCCEEDED, "")
+            conclude(step, task, Status.SUCCEEDED, NO_REASON)
         else:
-            _recover(sheet, task, f"Given up after {sheet.job.lost_after_s:g} s of silence. {cluster.reason}")
+            _recover(step, task, owned.unreachable_reason(cluster, step.job.lost_after_s))
     elif job.cause == "lost":
         # No need to wait for its last output: the cluster's removal does, and that is waited for.
-        _recover(sheet, task, job.reason)
-    elif not job.verdict and _is_overdue(sheet, task, cluster):
-        conclude(
-            sheet,
-            task,
-            Status.FAILED,
-            f"It ran for longer than --max-duration, {sheet.job.max_duration_s:g} s.",
-        )
-    elif task.running_since is not None:
-        sheet.show(task, Status.RUNNING, cluster.reason)
+        _recover(step, task, Reason.of(job))
+    elif step.now >= overdue_at:
+        message = f"It ran for longer than --max-duration, {step.job.max_duration_s:g} s."
+        conclude(step, task, Status.FAILED, Reason(ReasonCode.DEADLINE_EXCEEDED, message))
     else:
-        show_waiting(sheet, task, cluster.reason, has_room=cluster.has_room)
+        step.requeue_at(min(lost_at, overdue_at))
+        if task.running_since is None:
+            set_waiting(step, task, Reason.of(cluster), has_room=cluster.has_room)
+        else:
+            step.set_status(task, Status.RUNNING, Reason.of(cluster))
 
 
-def _is_overdue(sheet: JobStep, task: TaskRun, cluster: Cluster) -> bool:
-    job = sheet.job
-    if job.max_duration_s is None or task.running_since is None:
-        return False
-    if cluster.id in sheet.given.behind:  # it may have ended in time, while the server was off
-        sheet.requeue_at(sheet.now + 1)
-        return False
-    ran_s = task.ran_s if job.is_group else sum(each.ran_s for each in job.tasks)
-    deadline = task.running_since + job.max_duration_s - ran_s
-    sheet.requeue_at(deadline)
-    return sheet.now >= deadline
+def _overdue_at(step: JobStep, task: TaskRun, cluster: Cluster, job: Job) -> float:
+    """When the task will have run for `--max-duration`, which may be never."""
+    limit_s = step.job.max_duration_s
+    if limit_s is None or task.running_since is None or job.verdict:
+        return math.inf
+    if cluster.id in step.observed.behind:  # it may have ended in time, while the server was off
+        return step.now + 1
+    ran_s = task.ran_s if step.job.is_group else sum(each.ran_s for each in step.job.tasks)
+    return task.running_since + limit_s - ran_s
 
 
-def _note(sheet: JobStep, task: TaskRun, cluster: Cluster, job: Job) -> None:
+def _record_progress(step: JobStep, task: TaskRun, cluster: Cluster, job: Job) -> None:
+    """Copies the attempt's place, restarts and running time to the task."""
     assert task.attempt is not None
     if plan := cluster.plan or next(reversed(cluster.abandoned_plans), None):
         task.infra, task.resources = place(plan.choice.offer), f"{plan.num_nodes}x({shape(plan.choice)})"
     if job.restarts > task.adopted_restarts:
         task.recoveries += job.restarts - task.adopted_restarts
         task.adopted_restarts = job.restarts
-        sheet.tell("info", task, "Its node was lost, and the back end started it again.")
+        step.add_event("info", task, f"Its node was lost, and {task.infra} restarted it.")
         _stop_clock(task, job.seen_at)
-    if job.started_at is not None and task.running_since is None:
-        task.running_since, task.started_at = job.started_at, task.started_at or job.started_at
-        sheet.show(task, Status.RUNNING)
     if job.node_uids and task.attempt not in task.history:
         task.history += (task.attempt,)
-        sheet.tell("info", task, f"Attempt {len(task.history)} is on {cluster.name} ({task.infra}).")
+        step.add_event("info", task, f"Attempt {len(task.history)} is on {cluster.name} ({task.infra}).")
+    if job.started_at is not None and task.running_since is None:
+        task.running_since, task.started_at = job.started_at, task.started_at or job.started_at
+        step.set_status(task, Status.RUNNING)
     if job.ended_at is not None and (job.finished or job.cause == "lost"):
         _stop_clock(task, job.ended_at)
 
@@ -114,89 +125,94 @@ def _stop_clock(task: TaskRun, at: float) -> None:
         task.ran_s, task.running_since = task.ran_s + max(0, at - task.running_since), None
 
 
-def _judge(sheet: JobStep, task: TaskRun, cluster: Cluster, job: Job) -> None:
-    task.exit_code = job.exit_code
+def _judge_end(step: JobStep, task: TaskRun, cluster: Cluster, job: Job) -> None:
+    """Concludes the task if its job's end is its own doing, and otherwise recovers it."""
+    task.exit_code, reason = job.exit_code, Reason.of(job)
+    error = (
+        job.failure.error() if job.failure and job.cause == "undelivered" and not job.node_at_fault else None
+    )
     if job.status == JobStatus.SUCCEEDED:
-        conclude(sheet, task, Status.SUCCEEDED, job.reason)
+        conclude(step, task, Status.SUCCEEDED, reason)
     elif job.cause in ("program", "setup", "memory"):
-        _judge_error(sheet, task, job)
+        _restart_or_fail(step, task, job)
     elif cluster.unschedulable is not None:
         failed = Status.FAILED_PRECHECKS if cluster.unschedulable == "invalid" else Status.FAILED_NO_RESOURCE
-        conclude(sheet, task, failed, job.reason)
-    elif job.node_at_fault:
-        _recover(sheet, task, job.reason)
-    elif job.cause == "undelivered" and job.failure and job.failure.kind == "CommandError":
-        conclude(sheet, task, Status.FAILED_SETUP, job.reason)
-    elif job.cause == "undelivered" and job.failure and job.failure.kind == "ResourcesMismatchError":
-        conclude(sheet, task, Status.FAILED_PRECHECKS, job.reason)
+        conclude(step, task, failed, reason)
+    elif isinstance(error, CommandError):
+        conclude(step, task, Status.FAILED_SETUP, reason)
+    elif isinstance(error, ResourcesMismatchError):
+        conclude(step, task, Status.FAILED_PRECHECKS, reason)
     else:
-        _recover(sheet, task, job.reason)
+        _recover(step, task, reason)
 
 
-def _judge_error(sheet: JobStep, task: TaskRun, job: Job) -> None:
-    recovery = task.recovery
-    if job.exit_code in recovery.recover_on_exit_codes:
-        _recover(sheet, task, f"{job.reason} That is in recover_on_exit_codes.")
-    elif task.restarts_on_errors < recovery.max_restarts_on_errors:
+def _restart_or_fail(step: JobStep, task: TaskRun, job: Job) -> None:
+    """Applies the task's `job_recovery` to an error of its own scripts."""
+    reason, limit = Reason.of(job), task.recovery.max_restarts_on_errors
+    if job.exit_code in task.recovery.recover_on_exit_codes:
+        _recover(step, task, reason, allowed_by="that code is in recover_on_exit_codes")
+    elif task.restarts_on_errors < limit:
         task.restarts_on_errors += 1
-        _recover(
-            sheet,
-            task,
-            f"{job.reason} Restart {task.restarts_on_errors} of {recovery.max_restarts_on_errors}.",
-        )
+        _recover(step, task, reason, allowed_by=f"{task.restarts_on_errors} of {limit} restarts on errors")
     else:
         failed = Status.FAILED_SETUP if job.status == JobStatus.FAILED_SETUP else Status.FAILED
-        conclude(sheet, task, failed, job.reason)
+        conclude(step, task, failed, reason)
 
 
-def _recover(sheet: JobStep, task: TaskRun, reason: str) -> None:
+def _recover(step: JobStep, task: TaskRun, cause: Reason, *, allowed_by: str = "") -> None:
+    """Ends the attempt, so that another follows. The cause loses its hint: the user has nothing to do."""
     assert task.attempt is not None
-    task.quick_ends = task.quick_ends + 1 if sheet.now - task.attempt.made_at < _LASTING_S else 0
-    if task.quick_ends > _FREE_QUICK_ENDS:
-        task.retry_at = sheet.now + min(_MAX_PAUSE_S, 1 << min(task.quick_ends - _FREE_QUICK_ENDS - 1, 10))
-    task.recoveries += task.started_at is not None
+    task.quick_ends = task.quick_ends + 1 if step.now - task.attempt.made_at < _SHORT_ATTEMPT_S else 0
+    if (excess := task.quick_ends - _SHORT_ATTEMPTS_WITHOUT_PAUSE) > 0:
+        task.retry_at = step.now + _BACKOFF.delay_s(excess, task.attempt.cluster_id)
+    if task.started_at is not None:
+        task.recoveries += 1
     task.exit_code = None
-    sheet.tell("info", task, f"The attempt is over. {reason}")
-    release(sheet, task)
-    show_waiting(sheet, task, reason)
+    details = "; ".join(filter(None, (f"attempt {len(task.history) + 1}", allowed_by)))
+    reason = cause.without_hint().reword(
+        after=f"Restarting ({details})." if task.history else "Trying again."
+    )
+    step.add_event("info", task, reason.message)
+    end_attempt(step, task)
+    set_waiting(step, task, reason)
 
 
-def _see_off(sheet: JobStep, task: TaskRun) -> None:
+def _wait_for_removal(step: JobStep, task: TaskRun) -> None:
+    """Clears `leaving` once nothing of that attempt can run, so that no two attempts run at once."""
     assert task.leaving is not None
-    cluster, job = sheet.given.rows.get(task.leaving, (None, None))
-    if cluster and job:
+    if task.leaving in step.observed.rows:
+        cluster, job = step.observed.rows[task.leaving]
+        is_on_pool = step.job.pool is not None
         if job.node_uids and task.leaving not in task.history:
             task.history += (task.leaving,)
-        given_s = cluster.grace_s if sheet.job.pool is None else job.grace_s
-        if not job.finished and given_s < sheet.job.grace_s:
-            sheet.changes.append(EndAttempt(task.leaving))
-        is_gone = cluster.ended_at is not None or (
-            sheet.job.pool is not None and job.finished and not task.was_silent
-        )
+        if not job.finished and (job.grace_s if is_on_pool else cluster.grace_s) < step.job.grace_s:
+            step.changes.append(EndAttempt(task.leaving))  # a later `cancel` has lengthened the grace period
+        is_gone = cluster.ended_at is not None or (is_on_pool and job.finished and not task.was_silent)
         # Nobody can fence a machine that does not answer. A back end that does not is waited for.
-        may_give_up, deadline = task.was_silent and job.finished, task.left_at + _REMOVAL_PATIENCE_S
-        if not is_gone and not (may_give_up and sheet.now >= deadline):
-            if may_give_up:
-                sheet.requeue_at(deadline)
-            if task.verdict is None and task.left_at < sheet.now:
-                show_waiting(
-                    sheet, task, f"Waiting for the last attempt to be gone. {cluster.reason}".strip()
-                )
+        give_up_at = task.left_at + _REMOVAL_TIMEOUT_S if task.was_silent and job.finished else math.inf
+        if not is_gone and step.now < give_up_at:
+            step.requeue_at(give_up_at)
+            if task.verdict is None and cluster.reason_code in _REMOVAL_OBSTACLES:
+                waiting = f"It restarts once cluster {cluster.name} has been removed."
+                set_waiting(step, task, Reason.of(cluster).reword(before=waiting))
             return
     if task.was_silent:
-        sheet.tell(
+        step.add_event(
             "warning", task, "If its machine is cut off and not dead, the old attempt may still run there."
         )
     task.last_left, task.leaving, task.was_silent = task.leaving, None, False
 
 
-def _publish(sheet: JobStep, task: TaskRun, verdict: Status) -> None:
-    """Once nothing is left. A cancelled task may still be running until then, so it waits for ever."""
-    task.ended_at = task.ended_at or sheet.now
+def _publish_verdict(step: JobStep, task: TaskRun, verdict: Status) -> None:
+    """Makes the verdict the task's status once its cluster is gone, or that has taken too long.
+
+    A cancelled task may be running until then, so it has no time limit.
+    """
+    task.ended_at = task.ended_at or step.now
+    status, deadline = verdict, task.left_at + _REMOVAL_TIMEOUT_S
     if task.leaving and verdict == Status.CANCELLED:
-        sheet.show(task, Status.CANCELLING, task.reason)
-    elif task.leaving and sheet.now < (deadline := task.left_at + _REMOVAL_PATIENCE_S):
-        sheet.requeue_at(deadline)
-        sheet.show(task, Status.WINDING_DOWN, task.reason)
-    else:
-        sheet.show(task, verdict, task.reason)
+        status = Status.CANCELLING
+    elif task.leaving and step.now < deadline:
+        status = Status.WINDING_DOWN
+        step.requeue_at(deadline)
+    step.set_status(task, status, Reason.of(task))

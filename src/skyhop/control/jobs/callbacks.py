@@ -17,7 +17,7 @@ from skyhop.spec.redaction import hide_in_script, hide_values, is_secret
 from skyhop.store.managed import AdmittedTask, ManagedJob
 from skyhop.wire.jobs import ManagedJobStatus
 
-LIMIT_S = 120
+_TIMEOUT_S = 120
 _KEPT_BYTES = 2000
 
 
@@ -27,7 +27,7 @@ class Callback(Effect):
 
 
 async def run(job: ManagedJob, index: int, status: ManagedJobStatus, order: AdmittedTask) -> str:
-    """Returns a line for the job's events. A callback that fails does not fail the job."""
+    """Runs the callback, and returns a line for the job's events. One that fails does not fail the job."""
     task = job.tasks[index]
     attempt = task.attempt or task.leaving or next(reversed(task.history), None)
     env = {
@@ -43,16 +43,20 @@ async def run(job: ManagedJob, index: int, status: ManagedJobStatus, order: Admi
         "EVENT_TYPE": "Spot",
     }
     try:
-        ending, output = await _shell(order.task.event_callback or "", env)
+        ending, output = await _run_script(order.task.event_callback or "", env)
     except OSError as error:
         raise_if_exhausted(error)  # then it is run later
         ending, output = f"could not start ({error.strerror})", ""
     keys = (value for name, value in (order.access.env | order.task.envs).items() if is_secret(name, value))
-    said = hide_in_script(hide_values(output.strip(), [*filter(None, (*order.task.secrets.values(), *keys))]))
-    return f"event_callback for {status} {ending or 'said'}: {said}".rstrip(": ") if ending or said else ""
+    printed = hide_in_script(
+        hide_values(output.strip(), [*filter(None, (*order.task.secrets.values(), *keys))])
+    )
+    return (
+        f"event_callback for {status} {ending or 'said'}: {printed}".rstrip(": ") if ending or printed else ""
+    )
 
 
-class _Output:
+class _CappedPipe:
     """A pipe, of which the first bytes are kept and the rest dropped until its last writer has gone."""
 
     def __init__(self) -> None:
@@ -73,11 +77,11 @@ class _Output:
             self._reading = -1
 
 
-async def _shell(script: str, env: dict[str, str]) -> tuple[str, str]:
+async def _run_script(script: str, env: dict[str, str]) -> tuple[str, str]:
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
         file.write(script)
         file.flush()
-        output = _Output()
+        output = _CappedPipe()
         try:
             process = await asyncio.create_subprocess_exec(
                 *(shutil.which("bash") or "/bin/sh", file.name),
@@ -91,17 +95,15 @@ async def _shell(script: str, env: dict[str, str]) -> tuple[str, str]:
         finally:
             os.close(output.writing)
         try:
-            code = await asyncio.wait_for(process.wait(), LIMIT_S)
+            code = await asyncio.wait_for(process.wait(), _TIMEOUT_S)
             ending = f"exited with code {code}" if code else ""
         except TimeoutError:
-            ending = f"was stopped after {LIMIT_S} s"
+            ending = f"was stopped after {_TIMEOUT_S} s"
         finally:
             if process.returncode is None:
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
         output.drain()
         # Whole lines only, so that no part of a secret escapes being hidden by being cut.
-        kept = output.kept
-        return ending, (kept if len(kept) < _KEPT_BYTES else kept.rpartition(b"\n")[0]).decode(
-            errors="replace"
-        )
+        kept = output.kept if len(output.kept) < _KEPT_BYTES else output.kept.rpartition(b"\n")[0]
+        return ending, kept.decode(errors="replace")

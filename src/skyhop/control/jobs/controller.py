@@ -9,6 +9,7 @@ from functools import partial
 
 from sqlalchemy import Connection
 
+from skyhop.control.clusters import owned
 from skyhop.control.clusters.controller import ClusterController
 from skyhop.control.jobs import callbacks
 from skyhop.control.jobs.apply import Applier
@@ -38,7 +39,7 @@ class JobController(Controller[int]):
         self.on_pool_demand: list[Callable[[str], None]] = []
         self._clusters = clusters
         self._scheduler = Scheduler(self.wake)
-        self._users: dict[str, set[int]] = {}  # the jobs on each pool worker, by its cluster's id
+        self._jobs_on_worker: dict[str, set[int]] = {}  # the jobs on each pool worker, by its cluster's id
         self._room_appeared: set[int] = set()
         self._arrivals: list[ManagedJob] = []
         self._arrivals_since = self._last_added_at = self._leeway_s = 0.0
@@ -97,7 +98,7 @@ class JobController(Controller[int]):
     def _cluster_changed(self, cluster: Cluster) -> None:
         if (owner := cluster.owner_ref) and owner.kind == OwnerKind.JOB:
             self.wake(int(owner.name))
-        for job_id in self._users.get(cluster.id, ()):
+        for job_id in self._jobs_on_worker.get(cluster.id, ()):
             self.wake(job_id)
         if cluster.ended_at is not None and cluster.was_up:
             self.offer_room()
@@ -109,7 +110,7 @@ class JobController(Controller[int]):
     async def _reconcile(self, job_id: int) -> JobStep | None:
         deps = self._deps
         has_turn = self._scheduler.has_turn(job_id)
-        given = ObservedJob(
+        observed = ObservedJob(
             deps.clock(),
             has_turn=has_turn,
             outranked=self._scheduler.is_outranked(job_id),
@@ -119,9 +120,9 @@ class JobController(Controller[int]):
         )
         self._room_appeared.discard(job_id)
         try:
-            done = await self._transact(job_id, partial(self._decide_and_store, job_id, given))
+            done = await self._transact(job_id, partial(self._decide_and_store, job_id, observed))
         except Exception:
-            if given.room_appeared:  # nobody would say so again
+            if observed.room_appeared:  # nobody would say so again
                 self._room_appeared.add(job_id)
             raise
         if done is None:
@@ -130,7 +131,7 @@ class JobController(Controller[int]):
         before, step = done
         job = step.job
         self._scheduler.report(job, had_turn=has_turn)
-        self._keep_callbacks(job)
+        self._run_callbacks(job)
         if job.pool is not None:
             self._track_pool_job(before, job)
         if job != before:
@@ -138,18 +139,13 @@ class JobController(Controller[int]):
         return step
 
     def _decide_and_store(
-        self, job_id: int, given: ObservedJob, db: Connection
+        self, job_id: int, observed: ObservedJob, db: Connection
     ) -> tuple[ManagedJob, JobStep] | None:
         job = managed_rows.job(db, job_id)
         if job is None or job.closed_at is not None:
             return None
-        found = {
-            attempt: (cluster, queued)
-            for attempt in _attempts(job)
-            if (cluster := rows.cluster(db, attempt.cluster_id))
-            and (queued := rows.job(db, attempt.cluster_id, attempt.job_id))
-        }
-        step = decide(job, replace(given, rows=found))
+        found = {attempt: loaded for attempt in _attempts(job) if (loaded := owned.load(db, attempt))}
+        step = decide(job, replace(observed, rows=found))
         applier = Applier(db, self._deps.providers, step)
         for change in step.changes:
             applier.apply(change)
@@ -162,12 +158,12 @@ class JobController(Controller[int]):
         assert job.pool is not None
         now_on = {attempt.cluster_id for attempt in _attempts(job)}
         for cluster_id in {attempt.cluster_id for attempt in _attempts(before)} - now_on:
-            self._users.get(cluster_id, set()).discard(job.id)
-            if not self._users.get(cluster_id):
-                self._users.pop(cluster_id, None)
+            self._jobs_on_worker.get(cluster_id, set()).discard(job.id)
+            if not self._jobs_on_worker.get(cluster_id):
+                self._jobs_on_worker.pop(cluster_id, None)
         for cluster_id in now_on:
-            if job.id not in self._users.setdefault(cluster_id, set()):
-                self._users[cluster_id].add(job.id)
+            if job.id not in self._jobs_on_worker.setdefault(cluster_id, set()):
+                self._jobs_on_worker[cluster_id].add(job.id)
                 self.wake(job.id)  # its worker may have changed before anyone knew to tell it
         if status(job) != status(before):
             self._pool_changed(job.pool)
@@ -178,8 +174,8 @@ class JobController(Controller[int]):
                 return effect.serial, outcome.value or str(outcome.error or "")
         return None
 
-    def _keep_callbacks(self, job: ManagedJob) -> None:
-        """One at a time, in order. One that a crash cuts off runs again."""
+    def _run_callbacks(self, job: ManagedJob) -> None:
+        """Runs the job's callbacks one at a time, in order. One that a crash cuts off runs again."""
         if not job.callbacks:
             self._effects_of(job.id).clear()
             return

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from copy import copy
 
 from skyhop.control.jobs import attempts
-from skyhop.control.jobs.changes import AnnouncePeers, RetryNow, StartAttempt
-from skyhop.control.jobs.step import JobStep, ObservedJob
+from skyhop.control.jobs.step import AnnouncePeers, JobStep, ObservedJob, RetryNow, StartAttempt
 from skyhop.store.managed import ManagedJob, TaskRun, Turn
 from skyhop.store.records import Cluster
 from skyhop.wire.jobs import ManagedJobStatus as Status
+from skyhop.wire.reasons import NO_REASON, Reason, ReasonCode
 from skyhop.wire.requests import Event
 from skyhop.wire.statuses import ClusterStatus
 
@@ -19,29 +20,33 @@ _SEEKING_S = 3
 _RESERVATION_S = 30
 # Two groups that each hold part of what the other needs would wait for ever.
 _PARTIAL_GROUP_S = 300
+_PARTIAL_GROUP = Reason(
+    ReasonCode.WAITING_FOR_CAPACITY, "There was room for only part of the group, so it tries again later."
+)
+_PRIMARY_FINISHED = Reason(ReasonCode.PRIMARY_FINISHED, "The group's primary tasks have ended.")
 
 
-def decide(job: ManagedJob, given: ObservedJob) -> JobStep:
+def decide(job: ManagedJob, observed: ObservedJob) -> JobStep:
     job = copy(job)
     job.tasks = tuple(map(copy, job.tasks))
-    sheet = JobStep(job, given, now=given.now)
-    if given.callback_done and job.callbacks and job.callbacks[0][0] == given.callback_done[0]:
-        job.callbacks = job.callbacks[1:]
-        sheet.events += [Event(given.now, "info", said) for said in given.callback_done[1:] if said]
+    step = JobStep(job, observed, now=observed.now)
+    _finish_callback(step)
     for task in job.tasks:
-        attempts.advance(sheet, task)
-    for task in _doomed(sheet):
-        attempts.advance(sheet, task)
+        attempts.advance(step, task)
+    for task, reason in _tasks_to_cancel(step):
+        task.cancel_reason = reason.message
+        attempts.conclude(step, task, Status.CANCELLED, reason)
+        attempts.advance(step, task)
     if job.is_group:
-        _introduce(sheet)
-    job.turn = _take_turn(sheet)
+        _gather_group(step)
+    job.turn = _start_attempts(step)
     if not job.callbacks and all(task.status.is_terminal() and not task.leaving for task in job.tasks):
-        job.closed_at = given.now
-    return sheet
+        job.closed_at = step.now
+    return step
 
 
 def status(job: ManagedJob) -> Status:
-    """Of the whole job, which is unfinished while any task is."""
+    """The status of the whole job, which is unfinished while any task is."""
     unfinished = [task.status for task in job.tasks if not task.status.is_terminal()]
     if unfinished:
         return next((each for each in unfinished if each != Status.PENDING), Status.PENDING)
@@ -49,7 +54,7 @@ def status(job: ManagedJob) -> Status:
 
 
 def deciding_task(job: ManagedJob) -> TaskRun:
-    """The one whose reason explains the job's status."""
+    """The task whose reason explains the job's status."""
 
     def weight(task: TaskRun) -> tuple[bool, ...]:
         done = task.status.is_terminal()
@@ -58,35 +63,44 @@ def deciding_task(job: ManagedJob) -> TaskRun:
     return min(job.tasks, key=weight)
 
 
-def _doomed(sheet: JobStep) -> list[TaskRun]:
-    """Marks the tasks that others' results make pointless."""
-    tasks = sheet.job.tasks
+def _finish_callback(step: JobStep) -> None:
+    job = step.job
+    serial, output = step.observed.callback_done or (None, "")
+    if job.callbacks and job.callbacks[0][0] == serial:
+        job.callbacks = job.callbacks[1:]
+        if output:
+            step.events.append(Event(step.now, "info", output))
+
+
+def _tasks_to_cancel(step: JobStep) -> list[tuple[TaskRun, Reason]]:
+    """The tasks that others' results make pointless, each with the reason."""
+    tasks = step.job.tasks
     primary = [task for task in tasks if task.is_primary]
-    spoilt = next((task for task in primary if task.verdict not in (None, Status.SUCCEEDED)), None)
-    # Members wait for each other before they start, so one that cannot start ends them all.
-    unborn = next(
+    # A group's members wait for each other before they start, so one that cannot start ends them all.
+    never_ran = next(
         (task for task in tasks if task.verdict and task.verdict.is_failed() and not task.history), None
     )
-    doomed = []
-    earlier = None  # a step before this one that did not succeed
+    failed_step, found = None, []
     for task in tasks:
         if task.verdict is not None:
-            earlier = earlier or (task if task.verdict != Status.SUCCEEDED else None)
+            if failed_step is None and task.verdict != Status.SUCCEEDED:
+                failed_step = task
             continue
-        if cause := (earlier if not sheet.job.is_group else None if task.started_at else unborn):
-            task.cancel_reason = f"Task {cause.name} did not succeed."
+        blocker = never_ran if step.job.is_group else failed_step
+        if blocker and not (step.job.is_group and task.started_at):
+            found.append(
+                (task, Reason(ReasonCode.DEPENDENCY_FAILED, f"Task {blocker.name} did not succeed."))
+            )
         elif not task.is_primary and all(each.verdict for each in primary):
-            ended_at = max(each.ended_at or sheet.now for each in primary)
-            if spoilt or sheet.now >= ended_at + task.linger_s:
-                task.cancel_reason = "The group's primary tasks have ended."
+            linger_until = max(each.ended_at or step.now for each in primary) + task.linger_s
+            if step.now < linger_until and all(each.verdict == Status.SUCCEEDED for each in primary):
+                step.requeue_at(linger_until)
             else:
-                sheet.requeue_at(ended_at + task.linger_s)
-        if task.cancel_reason is not None:
-            doomed.append(task)
-    return doomed
+                found.append((task, _PRIMARY_FINISHED))
+    return found
 
 
-def _due(job: ManagedJob) -> list[TaskRun]:
+def _due_tasks(job: ManagedJob) -> list[TaskRun]:
     """The tasks that should be running. A step waits until the one before it has left nothing behind."""
     if job.is_group:
         return [task for task in job.tasks if task.verdict is None]
@@ -94,89 +108,96 @@ def _due(job: ManagedJob) -> list[TaskRun]:
     return [current] if current and current.verdict is None else []
 
 
-def _cluster(sheet: JobStep, task: TaskRun) -> Cluster | None:
-    return sheet.given.rows[task.attempt][0] if task.attempt else None
+def _cluster(step: JobStep, task: TaskRun) -> Cluster | None:
+    return step.observed.rows[task.attempt][0] if task.attempt else None
 
 
-def _introduce(sheet: JobStep) -> None:
-    """A group starts once every member has nodes. A member that recovers is announced again."""
-    members = [(task, _cluster(sheet, task)) for task in _due(sheet.job)]
-    up = [(task, cluster) for task, cluster in members if cluster and cluster.established]
-    if len(up) < len(members) and not any(task.started_at for task in sheet.job.tasks):
-        placed = sum(cluster is not None and _has_room(cluster) for _, cluster in members)
-        since = sheet.job.partial_since or sheet.now
-        sheet.job.partial_since = since if 0 < placed < len(members) else None
-        if sheet.job.partial_since and sheet.now < since + _PARTIAL_GROUP_S:
-            sheet.requeue_at(since + _PARTIAL_GROUP_S)
-        elif sheet.job.partial_since:
-            sheet.job.partial_since = None
-            for task, _ in members:
-                attempts.release(sheet, task)
-                task.retry_at = sheet.now + _RESERVATION_S + sheet.job.id % _RESERVATION_S
-                attempts.show_waiting(
-                    sheet, task, "There was room for only part of the group, which gave it back."
-                )
+def _gather_group(step: JobStep) -> None:
+    """Tells a group's members each other's addresses, which starts them, once every member has nodes.
+
+    A member that recovers is announced again.
+    """
+    members = _due_tasks(step.job)
+    up = [(task, cluster) for task in members if (cluster := _cluster(step, task)) and cluster.established]
+    if len(up) < len(members) and not any(task.started_at for task in step.job.tasks):
+        _release_partial_group(step, members)
         return
     addresses = {
-        f"{task.name}-{rank}.{sheet.job.name}": ip
+        f"{task.name}-{rank}.{step.job.name}": ip
         for task, cluster in up
         for rank, ip in cluster.node_ips.items()
     }
     for task, cluster in up:
         if task.attempt and not addresses.items() <= cluster.peer_addresses.items():
-            sheet.changes.append(AnnouncePeers(task.attempt, cluster.peer_addresses | addresses))
+            step.changes.append(AnnouncePeers(task.attempt, cluster.peer_addresses | addresses))
 
 
-def _take_turn(sheet: JobStep) -> Turn | None:
-    job, given = sheet.job, sheet.given
-    due = _due(job)
-    if not due:
+def _release_partial_group(step: JobStep, members: list[TaskRun]) -> None:
+    """Gives back the room of a group that has had room for only some of its members for too long."""
+    job = step.job
+    placed = [task for task in members if (cluster := _cluster(step, task)) and _has_room(cluster)]
+    since, job.partial_since = job.partial_since or step.now, None
+    if not 0 < len(placed) < len(members):
+        return
+    if step.now < since + _PARTIAL_GROUP_S:
+        job.partial_since = since
+        step.requeue_at(since + _PARTIAL_GROUP_S)
+        return
+    for task in members:
+        attempts.end_attempt(step, task)
+        task.retry_at = (
+            step.now + _RESERVATION_S + job.id % _RESERVATION_S
+        )  # rivals return at different times
+        attempts.set_waiting(step, task, _PARTIAL_GROUP)
+
+
+def _start_attempts(step: JobStep) -> Turn | None:
+    """Starts the tasks that are due, if it is the job's turn. Returns its new state in the scheduler."""
+    job, observed = step.job, step.observed
+    if not (due := _due_tasks(job)):
         return None
-    index = 0 if job.is_group else next(number for number, task in enumerate(job.tasks) if task is due[0])
-    has_turn = given.has_turn and index == job.lane_index
+    index = 0 if job.is_group else job.index_of(due[0])
+    has_turn = observed.has_turn and index == job.lane_index
     job.lane_index = index
-    clusters = [cluster for task in due if (cluster := _cluster(sheet, task))]
-    roomless = [task for task in due if (cluster := _cluster(sheet, task)) and not _has_room(cluster)]
-    unstarted = [task for task in due if not task.attempt and _is_ready(sheet, task)]
-    if given.outranked and len(roomless) == len(clusters) and (roomless or unstarted):
+    clusters = [cluster for task in due if (cluster := _cluster(step, task))]
+    roomless = [task for task in due if (cluster := _cluster(step, task)) and not _has_room(cluster)]
+    unstarted = _tasks_that_want_a_turn(step, due)
+    if observed.outranked and len(roomless) == len(clusters):  # it holds no room, so it gives up its turn
         for task in roomless:
-            attempts.release(sheet, task)
+            attempts.end_attempt(step, task)
         has_turn, unstarted, roomless = False, unstarted + roomless, []
     if unstarted and not has_turn:
         for task in unstarted:
-            attempts.show_waiting(sheet, task, task.reason if task.recoveries else "")
+            attempts.set_waiting(step, task, Reason.of(task) if task.recoveries else NO_REASON)
         return "waiting"
-    starts = [
-        StartAttempt(number)
-        for number, task in enumerate(job.tasks)
-        if any(task is each for each in unstarted) and not task.leaving
-    ]
-    sheet.changes += starts
-    for task in roomless if given.room_appeared else ():
-        if task.attempt and given.rows[task.attempt][0].status == ClusterStatus.PENDING:
-            sheet.changes.append(RetryNow(task.attempt))
+    starts = [StartAttempt(job.index_of(task)) for task in unstarted if not task.leaving]
+    step.changes += starts
+    seeking = [task.attempt for task in roomless if task.attempt]
+    if observed.room_appeared:
+        step.changes += [
+            RetryNow(each) for each in seeking if observed.rows[each][0].status == ClusterStatus.PENDING
+        ]
     if starts:
         return "seeking"
-    if roomless:
-        since = max((task.attempt.made_at for task in roomless if task.attempt), default=sheet.now)
-        sheet.requeue_at(since + _SEEKING_S)
-        return "stalled" if sheet.now >= since + _SEEKING_S else "seeking"
+    if seeking:
+        stalled_at = max(attempt.made_at for attempt in seeking) + _SEEKING_S
+        step.requeue_at(stalled_at)
+        return "stalled" if step.now >= stalled_at else "seeking"
     if unstarted:
         return "stalled"
-    return (
-        "launching" if any(not cluster.established and cluster.goal == "up" for cluster in clusters) else None
-    )
+    return "launching" if any(not each.established and each.goal == "up" for each in clusters) else None
 
 
 def _has_room(cluster: Cluster) -> bool:
     return cluster.has_room or cluster.established or cluster.goal != "up"
 
 
-def _is_ready(sheet: JobStep, task: TaskRun) -> bool:
-    if sheet.now < task.retry_at:
-        sheet.requeue_at(task.retry_at)
-        return False
-    if not task.leaving:
-        return True
-    sheet.requeue_at(task.left_at + _RESERVATION_S)
-    return sheet.now < task.left_at + _RESERVATION_S
+def _tasks_that_want_a_turn(step: JobStep, due: list[TaskRun]) -> list[TaskRun]:
+    """Those with no attempt and no back-off. One whose last attempt is slow to go gives up its turn."""
+    found = []
+    for task in (task for task in due if not task.attempt):
+        reserved_until = task.left_at + _RESERVATION_S if task.leaving else math.inf
+        step.requeue_at(task.retry_at if step.now < task.retry_at else reserved_until)
+        if task.retry_at <= step.now < reserved_until:
+            found.append(task)
+    return found

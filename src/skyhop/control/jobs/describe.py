@@ -10,6 +10,7 @@ from skyhop.store import managed_rows, rows
 from skyhop.store.managed import ManagedJob, TaskRun
 from skyhop.wire.clusters import Story
 from skyhop.wire.jobs import JobOutcome, ManagedJobRecord, ManagedJobStatus
+from skyhop.wire.reasons import NO_REASON, Reason, ReasonCode
 from skyhop.wire.requests import Event
 
 _STORY_ATTEMPTS = 50
@@ -26,8 +27,8 @@ def records(job: ManagedJob, now: float) -> list[ManagedJobRecord]:
             task_name=task.name,
             status=task.status,
             job_status=whole,
-            reason=reason(job, task) or _last_wait(task),
-            failure_reason=task.reason if task.status.is_failed() else None,
+            **reason(job, task).fields(),
+            failure_reason=str(Reason.of(task)) if task.status.is_failed() else None,
             exit_code=task.exit_code,
             resources=task.requested,
             cluster_resources=task.resources,
@@ -46,30 +47,32 @@ def records(job: ManagedJob, now: float) -> list[ManagedJobRecord]:
     ]
 
 
-def reason(job: ManagedJob, task: TaskRun) -> str:
-    if task.reason or task.status != ManagedJobStatus.PENDING or task.attempt:
-        return task.reason
+def reason(job: ManagedJob, task: TaskRun) -> Reason:
+    """The task's stored reason, or else what it waits for, which is derived to spare a write."""
+    if task.reason:
+        return Reason.of(task)
+    if task.leaving and task.status == ManagedJobStatus.WINDING_DOWN:
+        return Reason(
+            ReasonCode.JOB_FINISHED, f"It has finished, and {task.leaving.cluster_name} is being removed."
+        )
+    if task.status != ManagedJobStatus.PENDING or task.attempt:
+        return NO_REASON
     if not job.is_group and task is not job.tasks[job.lane_index]:
-        return "Waiting for the steps before it."
-    return (
-        f"Queued behind other jobs that ask for {f'pool {job.pool}' if job.pool else 'the same resources'}."
-    )
-
-
-def _last_wait(task: TaskRun) -> str:
-    if task.leaving and task.status in (ManagedJobStatus.WINDING_DOWN, ManagedJobStatus.CANCELLING):
-        return f"Waiting for its attempt on {task.leaving.cluster_name} to be gone."
-    return ""
+        return Reason(ReasonCode.WAITING_FOR_STEP, "Waiting for the steps before it.")
+    wanted = f"pool {job.pool}" if job.pool else "the same resources"
+    return Reason(ReasonCode.QUEUED, f"Queued behind other jobs that ask for {wanted}.")
 
 
 def outcome(job: ManagedJob, task: int | str | None = None) -> JobOutcome:
     one = deciding_task(job) if task is None else chosen_tasks(job, task)[0]
-    return JobOutcome(job.id, job.name, status(job) if task is None else one.status, reason(job, one))
+    return JobOutcome(
+        job.id, job.name, status(job) if task is None else one.status, **reason(job, one).fields()
+    )
 
 
 def story(db: Connection, job: ManagedJob) -> Story:
     """The job's own events, and those of its attempts' clusters."""
-    events = [Event(job.submitted_at, "phase", f"Submitted. {job.recovered_by}")]
+    events = [Event(job.submitted_at, "phase", f"Submitted. {job.recovered_by}".strip())]
     events += rows.events_after(db, managed_rows.subject(job.id))
     for task in job.tasks if job.pool is None else ():
         attempts = [*task.history, task.leaving or task.last_left, task.attempt]
@@ -78,7 +81,5 @@ def story(db: Connection, job: ManagedJob) -> Story:
                 if event.kind != "span":
                     event.message = f"[{attempt.cluster_name}] {event.message}"
                 events.append(event)
-    result = outcome(job)
-    return Story(
-        f"job {job.id} ({job.name})", result.status, result.reason, sorted(events, key=lambda e: e.id)
-    )
+    result, in_order = outcome(job), sorted(events, key=lambda event: event.id)
+    return Story(f"job {job.id} ({job.name})", result.status, events=in_order, **Reason.of(result).fields())

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 
 from skyhop.store.managed import ManagedJob, Turn
 
-Order = tuple[int, int]
+SortKey = tuple[int, int]  # the negated priority, and the job's id
 
 
 @dataclass
 class _Lane:
-    waiting: list[Order] = field(default_factory=list)  # a heap, which may hold jobs that have left
+    waiting: list[SortKey] = field(default_factory=list)  # a heap, which may hold jobs that have left
     seekers: set[int] = field(default_factory=set)
 
 
@@ -30,9 +30,11 @@ class _Backend:
 
 @dataclass(frozen=True, slots=True)
 class _Ticket:
+    """A job's place and state in the scheduler."""
+
     backend: str
     lane: str
-    order: Order
+    sort_key: SortKey
     turn: Turn
 
 
@@ -49,35 +51,38 @@ class Scheduler:
         if not self.has_turn(job_id):
             return False
         ticket = self._tickets[job_id]
-        first = self._first(ticket.lane, self._backends[ticket.backend].lanes[ticket.lane])
-        return first is not None and first < ticket.order
+        first = self._first_waiting(ticket.lane, self._backends[ticket.backend].lanes[ticket.lane])
+        return first is not None and first < ticket.sort_key
 
     def seekers(self, backend: str | None = None) -> list[int]:
         backends = (each for name, each in self._backends.items() if backend in (None, name))
         return [job for each in backends for lane in each.lanes.values() for job in lane.seekers]
 
     def restore(self, jobs: list[ManagedJob]) -> None:
-        """All at once, so that no job is given a turn before its betters are known."""
+        """Enters all the jobs before it gives any turn, so that they start in order after a restart."""
         for job in jobs:
-            self._file(job)
+            self._enter(job)
         for name in list(self._backends):
-            self._deal(name)
+            self._give_turns(name)
 
     def report(self, job: ManagedJob, *, had_turn: bool = False) -> None:
-        """`had_turn` is what the job was told before it decided: a turn that came since is kept."""
+        """Takes the job's state after a pass. `had_turn` is what that pass was told."""
         old, lane = self._tickets.get(job.id), job.lanes[job.lane_index]
-        is_unused = (
-            old and old.lane == lane and job.turn == "waiting" and self.has_turn(job.id) and not had_turn
-        )
-        if not is_unused and (old and (old.lane, old.turn)) != (job.turn and (lane, job.turn)):
-            self._file(job)
-            self._deal(job.backend)
+        if old is None:
+            has_changed = job.turn is not None
+        else:
+            # A turn that was given during the pass is kept, although the job still says that it waits.
+            has_new_turn = job.turn == "waiting" and self.has_turn(job.id) and not had_turn
+            has_changed = old.lane != lane or (old.turn != job.turn and not has_new_turn)
+        if has_changed:
+            self._enter(job)
+            self._give_turns(job.backend)
 
     def forget(self, job_id: int) -> None:
-        if old := self._take_back(job_id):
-            self._deal(old.backend)
+        if old := self._remove(job_id):
+            self._give_turns(old.backend)
 
-    def _take_back(self, job_id: int) -> _Ticket | None:
+    def _remove(self, job_id: int) -> _Ticket | None:
         if old := self._tickets.pop(job_id, None):
             backend = self._backends[old.backend]
             backend.launching.discard(job_id)
@@ -85,16 +90,16 @@ class Scheduler:
                 backend.lanes[old.lane].seekers.discard(job_id)
         return old
 
-    def _file(self, job: ManagedJob) -> None:
+    def _enter(self, job: ManagedJob) -> None:
         backend = self._backends.setdefault(job.backend, _Backend())
-        if not self._take_back(job.id) and job.turn is not None:
+        if not self._remove(job.id) and job.turn is not None:
             backend.limit = job.launch_limit
         if job.turn is not None:
-            self._issue(
+            self._set_ticket(
                 job.id, _Ticket(job.backend, job.lanes[job.lane_index], (-job.priority, job.id), job.turn)
             )
 
-    def _issue(self, job_id: int, ticket: _Ticket) -> None:
+    def _set_ticket(self, job_id: int, ticket: _Ticket) -> None:
         backend = self._backends[ticket.backend]
         lane = backend.lanes.setdefault(ticket.lane, _Lane())
         self._tickets[job_id] = ticket
@@ -103,25 +108,26 @@ class Scheduler:
         if ticket.turn in ("seeking", "stalled"):
             lane.seekers.add(job_id)
         elif ticket.turn == "waiting":
-            heapq.heappush(lane.waiting, ticket.order)
+            heapq.heappush(lane.waiting, ticket.sort_key)
             for seeker in lane.seekers:
-                if ticket.order < self._tickets[seeker].order:
+                if ticket.sort_key < self._tickets[seeker].sort_key:
                     self._wake(seeker)
 
-    def _deal(self, name: str) -> None:
+    def _give_turns(self, name: str) -> None:
+        """Wakes the first job of each lane in which none has the turn, up to the back end's limit."""
         backend = self._backends[name]
         free = []
         for key, lane in list(backend.lanes.items()):
             if not lane.seekers:
-                if (first := self._first(key, lane)) is None:
+                if (first := self._first_waiting(key, lane)) is None:
                     del backend.lanes[key]
                 else:
                     free.append((first, key))
-        for order, key in heapq.nsmallest(max(0, backend.limit - len(backend.launching)), free):
-            self._issue(order[1], _Ticket(name, key, order, "seeking"))
-            self._wake(order[1])
+        for first, key in heapq.nsmallest(max(0, backend.limit - len(backend.launching)), free):
+            self._set_ticket(first[1], _Ticket(name, key, first, "seeking"))
+            self._wake(first[1])
 
-    def _first(self, key: str, lane: _Lane) -> Order | None:
+    def _first_waiting(self, key: str, lane: _Lane) -> SortKey | None:
         while lane.waiting:
             ticket = self._tickets.get(lane.waiting[0][1])
             if ticket and (ticket.turn, ticket.lane) == ("waiting", key):

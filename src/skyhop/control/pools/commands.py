@@ -1,4 +1,4 @@
-"""Requests about pools become their rows."""
+"""The commands on pools: their part of admission, and the changes to their rows."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from sqlalchemy import Connection
 
 from skyhop.control.admission.chain import Admission, parse_one
 from skyhop.control.admission.policy import Occasion
-from skyhop.control.jobs.cancel import mark
+from skyhop.control.jobs.cancel import mark_cancelled
 from skyhop.control.jobs.pool_workers import live_pool
+from skyhop.control.replicaset import members
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
 from skyhop.spec.errors import ClusterNotUpError, InvalidTaskError
@@ -59,10 +60,10 @@ async def admit(
 
 
 def apply(db: Connection, call: PoolApplyCall, order: AdmittedTask | None, user: str, now: float) -> None:
-    """Workers are replaced only if something other than their number has changed."""
+    """Creates or updates a pool. Its workers are replaced only if more than their number has changed."""
     pool = managed_rows.pool(db, call.name)
     if pool and pool.is_going:
-        raise ClusterNotUpError(f"Pool {call.name} is still being removed. Try again in a moment.")
+        raise ClusterNotUpError(f"Pool {call.name} is still being removed.", hint="Try again in a moment.")
     if order is None:
         pool, sizes = live_pool(db, call.name), {}
         if call.workers is None:
@@ -70,7 +71,8 @@ def apply(db: Connection, call: PoolApplyCall, order: AdmittedTask | None, user:
     else:
         sizes, order = order.task.pool or {}, replace(order, task=replace(order.task, pool=None))
         pool = pool or Pool(call.name, user, now, order, 0, 0, 0)
-        pool.version += _essence(order) != _essence(pool.order)
+        if members.identity(order) != members.identity(pool.order):
+            pool.version += 1
         pool.order, pool.lost_after_s = order, order.lost_after_s()
     fixed = call.workers if call.workers is not None else sizes.get("workers")
     pool.min_workers, pool.max_workers = (
@@ -82,19 +84,16 @@ def apply(db: Connection, call: PoolApplyCall, order: AdmittedTask | None, user:
     pool.upscale_delay_s = sizes.get("upscale_delay_seconds", 0)
     pool.downscale_delay_s = sizes.get("downscale_delay_seconds", 0)
     pool.is_blue_green = call.mode == "blue_green"
-    pool.target = min(pool.max_workers, max(pool.min_workers, pool.target))
-    pool.failures, pool.retry_at, pool.reason, pool.last_failed = 0, 0, "", None
+    pool.target, pool.last_failed = pool.clamp(pool.target), None
+    pool.reset_failures()
     managed_rows.save_pool(db, pool)
 
 
 def down(db: Connection, name: str, *, purge: bool) -> list[int]:
-    """Returns the ids of its jobs, which are cancelled."""
+    """Marks the pool for removal, and cancels its jobs."""
     pool = managed_rows.pool(db, name) or live_pool(db, name)
     pool.is_going, pool.purged = True, pool.purged or purge
     managed_rows.save_pool(db, pool)
-    return [job.id for job in managed_rows.open_jobs(db, name) if mark(db, job, f"Pool {name} was removed.")]
-
-
-def _essence(order: AdmittedTask) -> object:
-    # The shell that the command was typed in is no reason to replace a worker.
-    return order.task, order.uploads, order.access.config, order.access.overrides
+    for job in managed_rows.open_jobs(db, name):
+        mark_cancelled(db, job, f"Pool {name} was removed.")
+    return []

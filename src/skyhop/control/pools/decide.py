@@ -1,4 +1,4 @@
-"""One pass over a pool: how many workers it should have, and which to make and remove. Pure."""
+"""One pass over a pool: how many workers it should have, and which to create and remove. Pure."""
 
 from __future__ import annotations
 
@@ -9,135 +9,124 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from skyhop.control.jobs.pool_workers import serving
-from skyhop.control.replicaset.hysteresis import follow
+from skyhop.control.replicaset import health, hysteresis
 from skyhop.control.runtime.result import Result
 from skyhop.store.managed import Pool, PoolWorker
-from skyhop.store.records import Cluster, Job
-from skyhop.wire.statuses import ClusterStatus, JobStatus
+from skyhop.wire.reasons import NO_REASON, Reason, ReasonCode
 
-MAX_FAILURES = 3
+# A new version's worker that has had no room for this long will get none until an old one leaves.
 _STALLED_S = 15
-_NO_ROOM = "There is no room for new workers beside the old ones. Apply it again with --mode rolling."
+_NO_ROOM = Reason(
+    ReasonCode.ROLLOUT_STALLED,
+    "There is no room for new workers beside the old ones.",
+    "Apply it again with --mode rolling.",
+)
 
 
 @dataclass(frozen=True)
-class ObservedWorker:
-    cluster: Cluster
-    setup: Job
+class ObservedWorker(health.ObservedMember):
     is_busy: bool
 
 
 @dataclass
 class PoolStep(Result):
     pool: Pool
+    observed: Mapping[int, ObservedWorker]  # by worker number
     make: int = 0
     remove: list[PoolWorker] = field(default_factory=list)
 
+    def is_busy(self, worker: PoolWorker) -> bool:
+        return self.observed[worker.number].is_busy
 
-def decide(pool: Pool, seen: Mapping[int, ObservedWorker], waiting_jobs: int, now: float) -> PoolStep:
-    """`seen` is by worker number."""
+
+def decide(pool: Pool, observed: Mapping[int, ObservedWorker], waiting_jobs: int, now: float) -> PoolStep:
     pool = copy(pool)
-    decision = PoolStep(pool, now=now)
-    pool.leaving = tuple(
-        w for w in pool.leaving if w.number in seen and seen[w.number].cluster.ended_at is None
-    )
-    examined = [_examine(decision, worker, seen.get(worker.number), now) for worker in pool.workers]
-    pool.workers = tuple(worker for worker in examined if worker)
-    _aim(decision, waiting_jobs, busy=sum(seen[worker.number].is_busy for worker in pool.workers), now=now)
+    step = PoolStep(pool, observed, now=now)
+    pool.leaving = health.still_leaving(pool.leaving, observed)
+    checked = [_check_worker(step, worker) for worker in pool.workers if worker.number in observed]
+    pool.workers = tuple(filter(None, checked))
+    _update_target(step, waiting_jobs)
     current = [worker for worker in pool.workers if worker.version == pool.version]
-    _make_room(decision, current, seen, now)
-    # Busy workers first, so that those which are kept are the ones in use.
-    pool.workers = tuple(sorted(pool.workers, key=lambda worker: not seen[worker.number].is_busy))
-    kept = {
-        *serving(pool),
-        *sorted(current, key=lambda w: (not w.is_ready, not seen[w.number].is_busy))[: pool.target],
-    }
-    spare = [w for w in pool.workers if pool.is_going or not (w in kept or seen[w.number].is_busy)]
-    pool.workers = tuple(
-        sorted((worker for worker in pool.workers if worker not in spare), key=lambda w: w.number)
-    )
-    decision.remove += spare
-    pool.leaving += tuple(decision.remove)
-    if len(current) < pool.target and pool.failures < MAX_FAILURES:
-        if now >= pool.retry_at:
-            decision.make = pool.target - len(current)
-        else:
-            decision.requeue_at(pool.retry_at)
-    return decision
+    _make_room(step, current)
+    _remove_spare_workers(step, current)
+    pool.leaving += tuple(step.remove)
+    if len(current) < pool.target and pool.failures < health.MAX_FAILURES and now >= pool.retry_at:
+        step.make = pool.target - len(current)
+    step.requeue_at(pool.retry_at)
+    return step
 
 
-def _make_room(
-    decision: PoolStep, current: list[PoolWorker], seen: Mapping[int, ObservedWorker], now: float
-) -> None:
-    """A pool that holds all the room can only be updated by giving some of it up first."""
-    pool = decision.pool
-    old = [worker for worker in pool.workers if worker.version != pool.version]
-    stalled = [
-        worker.setup.made_at + _STALLED_S for worker in current if not seen[worker.number].cluster.has_room
-    ]
-    is_starting = any(not worker.is_ready and seen[worker.number].cluster.has_room for worker in current)
-    if pool.reason == _NO_ROOM:
-        pool.reason = ""
-    if not (old and stalled) or pool.failures:
-        pool.draining = None
-    elif now < min(stalled):
-        decision.requeue_at(min(stalled))
-    elif pool.is_blue_green:
-        pool.reason = _NO_ROOM
-    elif not (pool.leaving or is_starting or now < pool.retry_at or pool.draining in [w.number for w in old]):
-        pool.draining = min(old, key=lambda worker: seen[worker.number].is_busy).number
-    if pool.leaving and old and stalled:  # the room that is being freed gets time to be taken
-        pool.retry_at = now + _STALLED_S
-    decision.requeue_at(pool.retry_at)
-
-
-def _examine(
-    decision: PoolStep, worker: PoolWorker, seen: ObservedWorker | None, now: float
-) -> PoolWorker | None:
-    """The worker as it now stands, or None if it is no more use."""
-    pool = decision.pool
-    if seen is None:
-        return None
-    cluster, setup = seen.cluster, seen.setup
-    silent_until = None if cluster.silent_since is None else cluster.silent_since + pool.lost_after_s
-    is_lost = cluster.goal != "up" or (cluster.status == ClusterStatus.INIT and not cluster.bringing_up)
-    if setup.finished and setup.status != JobStatus.SUCCEEDED:
-        if worker.version == pool.version and (
-            cluster.unschedulable or setup.cause not in ("lost", "cancelled")
-        ):
-            # Workers that fail side by side count once.
-            pool.failures += now >= pool.retry_at and worker.setup.made_at >= pool.retry_at
-            pool.retry_at, pool.last_failed = now + 2**pool.failures, worker
-            pool.reason = f"Worker {worker.number} failed. {setup.reason}"
-        else:
-            pool.retry_at = max(pool.retry_at, now + 2)
-    elif not is_lost and (silent_until is None or now < silent_until):
-        if silent_until is not None:
-            decision.requeue_at(silent_until)
-        if setup.finished and not worker.is_ready and worker.version == pool.version:
-            pool.failures, pool.reason, pool.last_failed = 0, "", None
-        return replace(worker, is_ready=setup.finished)
-    decision.remove.append(worker)
+def _check_worker(step: PoolStep, worker: PoolWorker) -> PoolWorker | None:
+    """The worker as it now stands, or None if it has ended and is to be removed."""
+    pool, observed = step.pool, step.observed[worker.number]
+    is_current = worker.version == pool.version
+    ending = health.ending(step, observed, pool.lost_after_s)
+    if ending is None:
+        if observed.job.finished and not worker.is_ready and is_current:
+            pool.failures, pool.losses, pool.last_failed = 0, 0, None
+            pool.set_reason(NO_REASON)
+        return replace(worker, is_ready=observed.job.finished)
+    if is_current and ending.kind == "lost":
+        pool.retry_at = health.count_loss(pool, worker, pool.retry_at, step.now)
+    elif is_current:
+        health.count_failure(
+            pool, worker, ending.reason.reword(before=f"Worker {worker.number} failed."), step.now
+        )
+        pool.last_failed = worker
+    step.remove.append(worker)
     return None
 
 
-def _aim(decision: PoolStep, waiting_jobs: int, *, busy: int, now: float) -> None:
-    pool = decision.pool
+def _update_target(step: PoolStep, waiting_jobs: int) -> None:
+    """Grows the pool for a long queue, shrinks it to its busy workers when none waits, or else keeps it."""
+    pool = step.pool
     if pool.is_going:
         pool.target = 0
         return
-    pool.target = min(pool.max_workers, max(pool.min_workers, pool.target))
-    is_long = waiting_jobs > pool.queue_threshold or (waiting_jobs and not pool.target)
-    wanted = busy + waiting_jobs if is_long else busy if not waiting_jobs else pool.target
-    wanted = min(pool.max_workers, max(pool.min_workers, wanted))
-    if wanted == pool.target or (is_long and wanted < pool.target):
-        pool.drift = None
-        return
-    up_delay_s = pool.upscale_delay_s if pool.target else 0  # with no worker at all, waiting cannot help
-    pool.drift, due = follow(
-        pool.drift, wanted - pool.target, now, up_delay_s=up_delay_s, down_delay_s=pool.downscale_delay_s
+    pool.target = wanted = pool.clamp(pool.target)
+    busy = sum(map(step.is_busy, pool.workers))
+    if not waiting_jobs:
+        wanted = busy
+    elif waiting_jobs > pool.queue_threshold or pool.target == 0:
+        wanted = max(pool.target, busy + waiting_jobs)
+    hysteresis.resize(
+        step, pool, pool.clamp(wanted), up_delay_s=pool.upscale_delay_s, down_delay_s=pool.downscale_delay_s
     )
-    if now >= due:
-        pool.target, pool.drift = wanted, None
-    else:
-        decision.requeue_at(due)
+
+
+def _make_room(step: PoolStep, current: list[PoolWorker]) -> None:
+    """Drains one old worker if the new version's find no room, since the pool itself may hold all of it."""
+    pool = step.pool
+    old = [worker for worker in pool.workers if worker.version != pool.version]
+    roomless = [worker for worker in current if not step.observed[worker.number].cluster.has_room]
+    has_failures = (
+        pool.failures or pool.last_failed
+    )  # the only other cause of a reason, for rows with no code
+    if pool.reason_code == ReasonCode.ROLLOUT_STALLED or not has_failures:
+        pool.set_reason(NO_REASON)
+    if old and roomless and pool.leaving:  # the room that is being freed gets time to be taken
+        pool.retry_at = step.now + _STALLED_S
+    if not old or not roomless or pool.failures:
+        pool.draining = None
+        return
+    stalled_at = min(worker.attempt.made_at for worker in roomless) + _STALLED_S
+    is_starting = any(not worker.is_ready and worker not in roomless for worker in current)
+    is_draining = any(worker.number == pool.draining for worker in old)
+    if step.now < stalled_at:
+        step.requeue_at(stalled_at)
+    elif pool.is_blue_green:
+        pool.set_reason(_NO_ROOM)
+    elif step.now >= pool.retry_at and not is_starting and not is_draining:
+        pool.draining = min(old, key=step.is_busy).number
+
+
+def _remove_spare_workers(step: PoolStep, current: list[PoolWorker]) -> None:
+    """Removes the idle workers that neither take jobs nor count towards the target."""
+    pool = step.pool
+    # Busy workers first, so that those which are kept are the ones in use.
+    pool.workers = tuple(sorted(pool.workers, key=lambda worker: not step.is_busy(worker)))
+    best_first = sorted(current, key=lambda worker: (not worker.is_ready, not step.is_busy(worker)))
+    needed = {*serving(pool), *best_first[: pool.target], *filter(step.is_busy, pool.workers)}
+    kept = set() if pool.is_going else needed
+    step.remove += [worker for worker in pool.workers if worker not in kept]
+    pool.workers = tuple(sorted(kept, key=lambda worker: worker.number))

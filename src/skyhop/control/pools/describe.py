@@ -1,58 +1,64 @@
-"""Pools as users see them."""
+"""Pools as jobs_on see them."""
 
 from __future__ import annotations
 
 from sqlalchemy import Connection
 
 from skyhop.control.clusters.describe import cluster_record
-from skyhop.control.pools.controller import look
-from skyhop.control.pools.decide import MAX_FAILURES, ObservedWorker
+from skyhop.control.clusters.phase import ClusterPhase, phase
+from skyhop.control.pools.controller import observe_workers
+from skyhop.control.pools.decide import ObservedWorker
+from skyhop.control.replicaset.health import MAX_FAILURES
+from skyhop.spec.errors import with_hint
 from skyhop.store import managed_rows, rows
 from skyhop.store.managed import Pool, PoolWorker
 from skyhop.wire.jobs import JobsQuery, ManagedJobStatus, PoolRecord, WorkerRecord
-from skyhop.wire.statuses import ClusterStatus
+from skyhop.wire.reasons import Reason
 
 _ON_A_WORKER = [ManagedJobStatus.STARTING, ManagedJobStatus.RUNNING, ManagedJobStatus.CANCELLING]
 
 
 def pool_record(db: Connection, pool: Pool) -> PoolRecord:
-    seen = look(db, pool)
+    observed = observe_workers(db, pool)
     jobs = managed_rows.find_jobs(db, JobsQuery(pool=pool.name, statuses=_ON_A_WORKER, all_users=True), "")
-    users: dict[str, list[int]] = {}
+    jobs_on: dict[str, list[int]] = {}
     for job in reversed(jobs):
         for attempt in filter(None, (task.attempt or task.leaving for task in job.tasks)):
-            users.setdefault(attempt.cluster_id, []).append(job.id)
+            jobs_on.setdefault(attempt.cluster_id, []).append(job.id)
     listed = {
-        worker.number: (worker, _status(worker, seen[worker.number]))
+        worker.number: (worker, _status(worker, observed[worker.number]))
         for worker in pool.workers
-        if worker.number in seen
+        if worker.number in observed
     }
     listed |= {worker.number: (worker, "SHUTTING_DOWN") for worker in pool.leaving}
     if pool.last_failed:
         listed[pool.last_failed.number] = (pool.last_failed, "FAILED")
     workers = []
     for _, (worker, status) in sorted(listed.items()):
-        if cluster := rows.cluster(db, worker.setup.cluster_id):
+        if cluster := rows.cluster(db, worker.attempt.cluster_id):
             shown = cluster_record(cluster)
             workers.append(
                 WorkerRecord(
                     replica_id=worker.number,
                     name=cluster.name,
                     status=status,
-                    reason=pool.reason if status == "FAILED" else cluster.reason,
+                    **Reason.of(pool if status == "FAILED" else cluster).fields(),
                     version=worker.version,
                     infra=shown.infra,
                     resources_str=shown.resources_str,
                     launched_at=cluster.created_at,
-                    has_setup=worker.setup.job_id > 0,
-                    used_by=users.get(cluster.id, []),
+                    has_setup=worker.attempt.job_id > 0,
+                    used_by=jobs_on.get(cluster.id, []),
                 )
             )
     ready = sum(worker.status == "READY" for worker in workers)
+    reason = Reason.of(pool)
+    if pool.failures >= MAX_FAILURES:
+        reason = Reason(reason.code, reason.message, with_hint(reason.hint, "Apply the pool again to retry."))
     return PoolRecord(
         name=pool.name,
         status=_pool_status(pool, ready),
-        reason=pool.reason + " Apply the pool again to retry." * (pool.failures >= MAX_FAILURES),
+        **reason.fields(),
         version=pool.version,
         user_name=pool.user,
         created_at=pool.created_at,
@@ -63,10 +69,10 @@ def pool_record(db: Connection, pool: Pool) -> PoolRecord:
     )
 
 
-def _status(worker: PoolWorker, seen: ObservedWorker) -> str:
+def _status(worker: PoolWorker, observed: ObservedWorker) -> str:
     if worker.is_ready:
-        return "READY" if seen.cluster.status == ClusterStatus.UP else "NOT_READY"
-    return "STARTING" if seen.cluster.established else "PROVISIONING"
+        return "READY" if phase(observed.cluster) is ClusterPhase.READY else "NOT_READY"
+    return "STARTING" if observed.cluster.established else "PROVISIONING"
 
 
 def _pool_status(pool: Pool, ready: int) -> str:

@@ -1,14 +1,23 @@
-"""A pool's or a service's size follows the load only once that has pointed the same way for a while."""
+"""Hysteresis: a replica set's size follows the load only once that has pointed one way for a while."""
 
 from __future__ import annotations
 
-Drift = tuple[int, float]  # 1 for up or -1 for down, and since when
+from skyhop.control.runtime.result import Result
+from skyhop.store.managed import ReplicaSet
 
 
-def follow(
-    before: Drift | None, change: int, now: float, *, up_delay_s: float, down_delay_s: float
-) -> tuple[Drift, float]:
-    """The drift now that the load asks for `change`, and when that change is due."""
-    way = 1 if change > 0 else -1
-    since = before[1] if before and before[0] == way else now
-    return (way, since), since + (up_delay_s if way > 0 else down_delay_s)
+def resize(step: Result, row: ReplicaSet, wanted: int, *, up_delay_s: float, down_delay_s: float) -> None:
+    """Sets the target to `wanted` if the delay is over, or else asks for a pass when it will be."""
+    if wanted == row.target:
+        row.drift = None
+        return
+    direction = 1 if wanted > row.target else -1
+    since = row.drift[1] if row.drift and row.drift[0] == direction else step.now
+    due_at = since + (up_delay_s if direction > 0 else down_delay_s)
+    if (
+        step.now >= due_at or row.target == 0
+    ):  # with no member at all, work is waiting and a delay cannot help
+        row.target, row.drift = wanted, None
+    else:
+        row.drift = direction, since
+        step.requeue_at(due_at)

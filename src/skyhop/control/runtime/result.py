@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 
@@ -16,8 +17,8 @@ class Result:
     wake_at: float | None = None
 
     def requeue_at(self, deadline: float) -> None:
-        """Asks for a pass at the deadline. One that has passed needs none, since this pass has seen it."""
-        if deadline > self.now and (self.wake_at is None or deadline < self.wake_at):
+        """Asks for a pass at the deadline, unless that is infinite or this pass has already seen it."""
+        if self.now < deadline < (math.inf if self.wake_at is None else self.wake_at):
             self.wake_at = deadline
 
     def requeue_now(self) -> None:

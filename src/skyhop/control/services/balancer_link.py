@@ -11,7 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,26 +19,46 @@ import msgspec
 from msgspec.structs import replace
 
 from skyhop.balancer.folder import BalancerFolder
-from skyhop.balancer.messages import MAX_LINE_BYTES, BalancerReport, Orders, ReplicaProbeResult
+from skyhop.balancer.messages import (
+    MAX_LINE_BYTES,
+    BalancerReport,
+    Orders,
+    ReplicaOrder,
+    ReplicaProbeResult,
+    Role,
+)
+from skyhop.common.tasks import cancel_and_wait
+from skyhop.control.services.scaling import capacity
+from skyhop.control.services.step import ObservedReplica
+from skyhop.providers.registry import Providers
 from skyhop.spec.errors import ResourcesUnavailableError
 from skyhop.spec.exhaustion import as_exhausted, raise_if_exhausted
+from skyhop.store.services import Replica, Service
+from skyhop.wire.reasons import NO_REASON, Reason, ReasonCode
+from skyhop.wire.services import ReplicaStatus
 
 _START_S = 30
 _STOP_S = 5
 _HEARTBEATS_MISSED = 2.5
-_NO_ANSWER = "It does not answer. See `skyhop serve logs --load-balancer`."
+# Enough for a probe to clear a replica that refused one connection, or for a new worker's first probes.
+_BRIEF_HOLD_S = 5
+_NO_ANSWER = Reason(
+    ReasonCode.LOAD_BALANCER_FAILED,
+    "Its load balancer does not answer.",
+    "See `skyhop serve logs --load-balancer`.",
+)
 
 
 class BalancerLink:
     def __init__(self, path: Path, wake: Callable[[], None]) -> None:
         self.folder = BalancerFolder(path)
         self.report: BalancerReport | None = None
-        self.problem = ""  # why the balancer does not run
-        self.minds_traffic = True  # a change in the traffic alone calls for a pass
+        self.problem = NO_REASON  # why the balancer does not run
+        self.wakes_on_traffic = True  # a change in the traffic alone calls for a pass
         self._wake = wake
         self._orders = b""
         self._writer: asyncio.StreamWriter | None = None
-        self._talk: asyncio.Task[None] | None = None
+        self._connection: asyncio.Task[None] | None = None
 
     def is_running(self) -> bool:
         if self.report is not None:
@@ -53,7 +73,7 @@ class BalancerLink:
         return False
 
     def start(self, listener: socket.socket) -> None:
-        """The lock is taken here and inherited, so there is no moment at which a second could start."""
+        """Starts the balancer. It inherits the lock that is taken here, so that no second one can start."""
         self.folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         with open(self.folder.lock, "ab") as lock, open(self.folder.log, "ab") as log:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -71,23 +91,21 @@ class BalancerLink:
                 cwd="/",
                 check=False,
             )
-        self.problem = ""
+        self.problem = NO_REASON
 
-    def tell(self, orders: Orders) -> None:
-        """Now or as soon as it can be reached, and again whenever it has restarted."""
+    def send(self, orders: Orders) -> None:
+        """Sends the orders now or as soon as it can be reached, and again whenever it has restarted."""
         line = msgspec.json.encode(orders) + b"\n"
         if line != self._orders and self._writer:
             self._writer.write(line)
         self._orders = line
-        if self._talk is None or self._talk.done():
-            self._talk = asyncio.create_task(self._converse())
-            self._talk.add_done_callback(lambda _: self._wake())
+        if self._connection is None or self._connection.done():
+            self._connection = asyncio.create_task(self._connect())
+            self._connection.add_done_callback(lambda _: self._wake())
 
     async def close(self) -> None:
-        """Leaves the balancer running."""
-        if self._talk:
-            self._talk.cancel()
-            await asyncio.wait([self._talk])
+        """Disconnects, and leaves the balancer running."""
+        await cancel_and_wait([self._connection])
 
     async def stop(self) -> None:
         await self.close()
@@ -103,7 +121,7 @@ class BalancerLink:
             await asyncio.sleep(0.01)
         shutil.rmtree(self.folder.path, ignore_errors=True)
 
-    async def _converse(self) -> None:
+    async def _connect(self) -> None:
         loop = asyncio.get_running_loop()
         deadline, pause_s = loop.time() + _START_S, 0.02
         while True:
@@ -117,34 +135,38 @@ class BalancerLink:
                 elif loop.time() > deadline:
                     self.problem, pause_s = _NO_ANSWER, 1
             else:
-                await self._listen(reader, writer)
+                await self._read_reports(reader, writer)
                 break
             await asyncio.sleep(pause_s)
         await asyncio.sleep(0.1)  # one that dies as it starts must not be started in a tight loop
 
     def _address(self) -> Path:
-        """As it was bound. With every link resolved, it could be too long for a socket."""
+        """The socket's path as it was bound. With every link resolved, it could be too long."""
         path = self.folder.socket
         return path.readlink() if path.is_symlink() else path
 
-    async def _listen(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _read_reports(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._writer = writer
         writer.write(self._orders)
         try:
             with suppress(OSError, asyncio.IncompleteReadError, msgspec.MsgspecError):
                 while line := await self._next_line(reader):
                     before, self.report = self.report, msgspec.json.decode(line, type=BalancerReport)
-                    self.problem = ""
+                    self.problem = NO_REASON
                     if before == self.report:
                         continue
-                    if self.minds_traffic or before is None or _states(before) != _states(self.report):
+                    if (
+                        self.wakes_on_traffic
+                        or before is None
+                        or _without_traffic(before) != _without_traffic(self.report)
+                    ):
                         self._wake()
         finally:
             self._writer = self.report = None
             writer.close()
 
     async def _next_line(self, reader: asyncio.StreamReader) -> bytes:
-        """Stops trusting the last report if the balancer falls silent.
+        """The next report. The last one is dropped if the balancer misses its heartbeats.
 
         Nothing lies between the two ends of a Unix socket, so a new connection would do no better.
         """
@@ -157,18 +179,63 @@ class BalancerLink:
         return await reader.readuntil()
 
 
-def _states(report: BalancerReport) -> dict[int, ReplicaProbeResult]:
+def orders_for(service: Service, observed: Mapping[int, ObservedReplica], providers: Providers) -> Orders:
+    """All that the balancer should be doing: which replicas it routes to, and its settings."""
+    settings = service.current.settings
+    targets = tuple(
+        ReplicaOrder(
+            replica.number,
+            _role(replica),
+            plan,
+            replica.address,
+            replica.port,
+            service.at(replica.version).settings.readiness_probe,
+            was_ready=replica.ready_at is not None,
+            weight=capacity(settings.replica_policy, plan.choice),
+        )
+        for replica in (*service.replicas, *service.leaving)
+        if replica.address is not None and replica.status != ReplicaStatus.SHUTTING_DOWN
+        if (plan := observed[replica.number].cluster.plan)
+    )
+    policy, hold_s = settings.replica_policy, settings.load_balancer.hold_timeout_seconds
+    scales_to_zero = policy.min_replicas == 0 and policy.max_replicas > 0
+    if service.is_going or service.has_given_up:
+        hold_s = 0
+    elif not scales_to_zero:
+        may_recover = any(each.was_ready and each.role != "drain" for each in targets)
+        hold_s = min(hold_s, _BRIEF_HOLD_S) if may_recover else 0
+    return Orders(
+        providers.installation,
+        str(providers.state_dir),
+        targets,
+        settings.load_balancing_policy,
+        settings.load_balancer.auth_token,
+        service.current.certificate,
+        settings.load_balancer.stream_timeout_seconds,
+        hold_s,
+        policy.qps_window_seconds,
+        f"No replica is ready. `skyhop serve status {service.name}` says why.",
+    )
+
+
+def _role(replica: Replica) -> Role:
+    if replica.status == ReplicaStatus.DRAINING:
+        return "drain"
+    return "serve" if replica.takes_requests else "standby"
+
+
+def _without_traffic(report: BalancerReport) -> dict[int, ReplicaProbeResult]:
     return {number: replace(health, in_flight=0) for number, health in report.replicas.items()}
 
 
 async def stop_all(folder: Path, *, prefix: str = "", but: Collection[str] = ()) -> None:
-    """The balancers on this host, for a server that no longer reconciles them."""
+    """Stops the balancers on this host whose services this server does not reconcile."""
     paths = [path for path in folder.glob(f"{prefix}*") if path.name not in but]
     await asyncio.gather(*(BalancerLink(path, lambda: None).stop() for path in paths))
 
 
 def listen(host: str, ports: Iterable[int]) -> socket.socket:
-    """On the first of `ports` that is free."""
+    """A listening socket on the first of `ports` that is free."""
     cause, port = "every port is in use", 0
     for port in ports:
         try:
@@ -181,6 +248,7 @@ def listen(host: str, ports: Iterable[int]) -> socket.socket:
                 break
     where = f"{host}, port {port}" if port else host
     raise ResourcesUnavailableError(
-        f"The load balancer cannot listen on {where}: {cause}. It needs an address of the server's machine "
-        "and a free port, which service.load_balancer may name."
+        f"The load balancer cannot listen on {where}: {cause}.",
+        hint="It needs an address of the server's machine and a free port, "
+        "which service.load_balancer may name.",
     )

@@ -1,4 +1,4 @@
-"""Requests about services become their rows."""
+"""The commands on services: their part of admission, and the changes to their rows."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from sqlalchemy import Connection
 
 from skyhop.control.admission.chain import Admission, parse_one
 from skyhop.control.admission.policy import Occasion
-from skyhop.control.clusters.commands import take_down
 from skyhop.control.clusters.jobs.assignment import overridden
+from skyhop.control.replicaset import members
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.services import ports
 from skyhop.control.services.ports import shares_machines
-from skyhop.control.services.step import dismiss
+from skyhop.control.services.step import drain
 from skyhop.placement.plan import Access
 from skyhop.spec.errors import ClusterDoesNotExist, ClusterNotUpError, InvalidTaskError, NotSupportedError
 from skyhop.spec.names import check_cluster_name
@@ -28,6 +28,7 @@ from skyhop.spec.service_settings import ServiceSettings
 from skyhop.spec.types import Autostop, TaskSpec
 from skyhop.store import rows, service_rows
 from skyhop.store.services import Service, Version
+from skyhop.wire.reasons import Reason, ReasonCode
 from skyhop.wire.services import Certificate, Mode, ServeCall
 
 REPLICA_ID_VARIABLE = "SKYPILOT_SERVE_REPLICA_ID"
@@ -118,11 +119,13 @@ def listen_host(version: Version) -> str:
 def create(db: Connection, name: str, version: Version, user: str) -> Service:
     if existing := service_rows.service(db, name):
         if existing.is_going:
-            raise ClusterNotUpError(f"Service {name} is still being removed. Try again in a moment.")
-        raise InvalidTaskError(f"Service {name} exists already. Change it: skyhop serve update {name} FILE")
+            raise ClusterNotUpError(f"Service {name} is still being removed.", hint="Try again in a moment.")
+        raise InvalidTaskError(
+            f"Service {name} exists already.", hint=f"Change it: skyhop serve update {name} FILE"
+        )
     port = version.settings.load_balancer.port
     if port and any(other.port == port for other in service_rows.all_services(db)):
-        raise InvalidTaskError(f"Another service has port {port}. Change service.load_balancer.port.")
+        raise InvalidTaskError(f"Another service has port {port}.", hint="Change service.load_balancer.port.")
     service = Service(
         name,
         rows.installation(db)[:8] + secrets.token_hex(4),
@@ -142,8 +145,8 @@ def update(db: Connection, service: Service, version: Version, mode: Mode) -> No
     asked = version.settings.load_balancer
     if asked.host not in (None, service.host) or asked.port not in (None, service.port):
         raise NotSupportedError(
-            f"A service keeps its address, and this one's is {service.host}, port {service.port}. "
-            "To move it, take it down and bring it up again."
+            f"A service keeps its address, and this one's is {service.host}, port {service.port}.",
+            hint="To move it, take it down and bring it up again.",
         )
     if version.order.access.workspace != service.workspace:
         raise NotSupportedError(
@@ -160,7 +163,7 @@ def update(db: Connection, service: Service, version: Version, mode: Mode) -> No
 
 
 def roll_back(db: Connection, service: Service, number: int | None, mode: Mode, now: float) -> None:
-    """By default to the last earlier version that worked."""
+    """Moves to a version that is kept: by default, the last earlier one that worked."""
     earlier = [
         each.number
         for each in service.versions
@@ -168,7 +171,7 @@ def roll_back(db: Connection, service: Service, number: int | None, mode: Mode, 
     ]
     if number is None and not earlier:
         raise InvalidTaskError(
-            f"Service {service.name} has no earlier version that worked. To name one, add --version."
+            f"Service {service.name} has no earlier version that worked.", hint="To name one, add --version."
         )
     number = earlier[-1] if number is None else number
     if number not in (kept := [each.number for each in service.versions]):
@@ -185,31 +188,34 @@ def roll_back(db: Connection, service: Service, number: int | None, mode: Mode, 
 
 
 def _move_to(service: Service, version: Version, mode: Mode) -> None:
-    """Replicas that would be made just the same are taken over."""
+    """Starts the rollout of a version. It adopts the replicas that it would create just the same."""
     is_rolled_out = all(each.version == service.version for each in service.replicas)
     if service.current.was_ready and (is_rolled_out or service.fallback is None):
         service.fallback = service.version
     if service.fallback == version.number:
         service.fallback = None
-    alike = {each.number for each in service.versions if _essence(each) == _essence(version)}
+    alike = {
+        each.number for each in service.versions if _replica_identity(each) == _replica_identity(version)
+    }
     service.replicas = tuple(
         replace(each, version=version.number) if each.version in alike else each for each in service.replicas
     )
     was_ready = any(each.ready_at and each.version == version.number for each in service.replicas)
-    version = replace(version, was_ready=version.was_ready or was_ready, failure="")
-    service.versions = tuple(version if each.number == version.number else each for each in service.versions)
+    service.set_version(replace(version, was_ready=version.was_ready or was_ready, failure=""))
     if was_ready and service.fallback in alike:  # nothing new is on trial
         service.fallback = None
     service.version, service.is_blue_green, service.failed = version.number, mode == "blue_green", ()
-    service.failures, service.retry_at, service.has_given_up, service.reason = 0, 0, False, ""
-    service.losses, service.spot_retry_at, service.drift = 0, 0, None
+    service.has_given_up, service.spot_retry_at, service.drift = False, 0, None
+    service.reset_failures()
 
 
-def _essence(version: Version) -> object:
-    # A probe that asks something else is tried on new replicas: a wrong one would fail all the old at once.
-    order, probe = version.order, version.settings.readiness_probe
-    task = (order.task, order.uploads, order.access.config, order.access.overrides)
-    return task, version.settings.ports, probe.path, probe.post_data, probe.headers
+def _replica_identity(version: Version) -> object:
+    """What must be equal for two versions to share replicas.
+
+    A probe that asks something else is tried on new replicas: a wrong one would fail all the old at once.
+    """
+    probe = version.settings.readiness_probe
+    return members.identity(version.order), version.settings.ports, probe.path, probe.post_data, probe.headers
 
 
 def down(db: Connection, service: Service, *, purge: bool) -> None:
@@ -218,29 +224,28 @@ def down(db: Connection, service: Service, *, purge: bool) -> None:
 
 
 def terminate(db: Connection, service: Service, number: int, *, purge: bool, now: float) -> str | None:
-    """Returns the id of a cluster to wake. A purged replica is not drained."""
+    """Removes one replica, which the service then replaces. A purged one is not drained."""
     known = {each.number: each for each in (*service.failed, *service.leaving, *service.replicas)}
     if (replica := known.get(number)) is None:
         raise ClusterDoesNotExist(
-            f"Service {service.name} has no replica {number}. `skyhop serve status` lists them."
+            f"Service {service.name} has no replica {number}.", hint="`skyhop serve status` lists them."
         )
     if replica in service.replicas:
-        dismiss(service, replica, "It was removed by hand.", now)
+        drain(service, replica, Reason(ReasonCode.TAKEN_DOWN, "It was removed by hand."), now)
     service.failed = tuple(each for each in service.failed if each.number != number)
     _save(db, service, f"Replica {number} was removed by hand.", now)
     cluster = rows.cluster(db, replica.attempt.cluster_id)
-    if not purge or cluster is None or cluster.ended_at is not None:
-        return None
-    take_down(cluster, now)
-    cluster.purged = True
-    rows.save_cluster(db, cluster)
-    return cluster.id
+    if purge and cluster and cluster.ended_at is None:
+        members.remove(db, cluster, now, purge=True)
+    return None
 
 
 def find(db: Connection, name: str, *, going_too: bool = False) -> Service:
     service = service_rows.service(db, name)
     if service is None:
-        raise ClusterDoesNotExist(f"There is no service named {name}. `skyhop serve status` lists them.")
+        raise ClusterDoesNotExist(
+            f"There is no service named {name}.", hint="`skyhop serve status` lists them."
+        )
     if service.is_going and not going_too:
         raise ClusterNotUpError(f"Service {name} is being removed.")
     return service

@@ -10,32 +10,29 @@ from functools import partial
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from skyhop.control.clusters.commands import ClusterCommands, take_down
+from skyhop.control.clusters import owned
+from skyhop.control.clusters.commands import ClusterCommands
 from skyhop.control.clusters.controller import ClusterController
 from skyhop.control.clusters.jobs.assignment import with_variables
 from skyhop.control.clusters.submission import Submission
-from skyhop.control.jobs.pool_workers import free_name
+from skyhop.control.replicaset import members
 from skyhop.control.runtime.controller import Controller
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.services import ports
-from skyhop.control.services.balancer_link import BalancerLink, listen, stop_all
+from skyhop.control.services.balancer_link import BalancerLink, listen, orders_for, stop_all
 from skyhop.control.services.commands import REPLICA_ID_VARIABLE
-from skyhop.control.services.decide import MAX_FAILURES, decide
-from skyhop.control.services.health import MAX_PAUSE_S
-from skyhop.control.services.orders import orders_for
+from skyhop.control.services.decide import decide
 from skyhop.control.services.step import ObservedReplica, ObservedService, ServiceStep
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import rows, service_rows
-from skyhop.store.managed import Attempt
 from skyhop.store.owner import OwnerKind, OwnerRef
 from skyhop.store.records import Cluster
-from skyhop.store.service_rows import subject
 from skyhop.store.services import Replica, Service
 from skyhop.wire.home import Home
+from skyhop.wire.reasons import Reason, ReasonCode
 from skyhop.wire.services import ReplicaStatus
 
 _ENDPOINT_PORTS = range(30001, 31000)
-_MAKE_AT_ONCE = 20
 _RESTART_PAUSE_S = 1
 _PREEMPTION_MEMORY_S = 3600
 
@@ -55,7 +52,7 @@ class ServiceController(Controller[str]):
     async def _initial_keys(self) -> Iterable[str]:
         services = await self._deps.db.run(service_rows.all_services)
         for cluster in await self._deps.db.run(rows.find_clusters) if services else ():
-            self._note_provider(cluster)
+            self._cache_provider(cluster)
         # Left here while another host reconciled, or by a database that has since been restored.
         ours = self._deps.providers.installation[:8]
         await stop_all(self._folder, prefix=ours, but={service.id for service in services})
@@ -67,10 +64,10 @@ class ServiceController(Controller[str]):
 
     def _cluster_changed(self, cluster: Cluster) -> None:
         if (owner := cluster.owner_ref) and owner.kind == OwnerKind.SERVICE:
-            self._note_provider(cluster)
+            self._cache_provider(cluster)
             self.wake(owner.name)
 
-    def _note_provider(self, cluster: Cluster) -> None:
+    def _cache_provider(self, cluster: Cluster) -> None:
         if cluster.plan and (name := cluster.plan.choice.offer.provider) not in self._shared:
             self._shared[name] = ports.shares_machines(self._deps.providers, name)
 
@@ -80,16 +77,16 @@ class ServiceController(Controller[str]):
             if (row := await self._transact(name, lambda db: service_rows.service(db, name))) is None:
                 return None
             link = self.links[name] = BalancerLink(self._folder / row.id, partial(self.wake, name))
-        facts = ObservedService(0, {}, link.report, self._since, has_no_balancer=not link.is_running())
-        step = await self._transact(name, partial(self._decide_and_store, name, facts))
+        observed = ObservedService(0, {}, link.report, self._since, has_no_balancer=not link.is_running())
+        step = await self._transact(name, partial(self._decide_and_store, name, observed))
         service, rules = step.service, step.service.current.settings.replica_policy
-        link.minds_traffic = rules.min_replicas < rules.max_replicas
+        link.wakes_on_traffic = rules.min_replicas < rules.max_replicas
         if service.is_going and not service.leaving:
             await link.stop()
             await self._transact(name, lambda db: service_rows.remove(db, name))
             del self.links[name]
         elif link.is_running() or (not service.is_going and await self._start_balancer(service, link)):
-            link.tell(orders_for(service, step.facts.seen, deps.providers))
+            link.send(orders_for(service, step.observed.replicas, deps.providers))
         elif not service.is_going:
             step.requeue_at(deps.clock() + _RESTART_PAUSE_S)
         deps.signals.notify(service_rows.CHANGED)
@@ -102,46 +99,47 @@ class ServiceController(Controller[str]):
             with await asyncio.to_thread(listen, service.host, choices) as listener:
                 if service.port is None:
                     await self._transact(
-                        service.name, partial(_keep_port, service.name, listener.getsockname()[1])
+                        service.name, partial(_store_port, service.name, listener.getsockname()[1])
                     )
                 link.start(listener)
-        except (SkyhopError, OSError) as error:
-            link.problem = str(error)
-            return False
-        return True
+        except SkyhopError as error:
+            link.problem = Reason(ReasonCode.LOAD_BALANCER_FAILED, error.message, error.hint)
+        except OSError as error:
+            link.problem = Reason(ReasonCode.LOAD_BALANCER_FAILED, f"Its load balancer cannot start: {error}")
+        else:
+            return True
+        return False
 
-    def _decide_and_store(self, name: str, facts: ObservedService, db: Connection) -> ServiceStep:
+    def _decide_and_store(self, name: str, observed: ObservedService, db: Connection) -> ServiceStep:
         before, now = service_rows.service(db, name), self._deps.clock()
         assert before is not None  # only a pass removes it
-        facts = with_fields(facts, now=now, seen=_look(db, before, self._shared))
-        if any(each.address is None and facts.seen[each.number].machine for each in _known(before, facts)):
-            taken = {(each.machine, each.port): each.attempt.cluster_name for each in _others(db, name)}
-            facts = with_fields(facts, taken_ports=taken)
-        step = decide(before, facts)
+        replicas = {
+            number: ObservedReplica(cluster, job, _machine(cluster, self._shared))
+            for number, (cluster, job) in members.load(db, (*before.replicas, *before.leaving)).items()
+        }
+        observed = with_fields(observed, now=now, replicas=replicas)
+        starting = (replicas.get(each.number) for each in before.replicas if each.address is None)
+        if any(each and each.machine for each in starting):
+            others = _other_services_replicas(db, name)
+            taken = {(each.machine, each.port): each.attempt.cluster_name for each in others}
+            observed = with_fields(observed, taken_ports=taken)
+        step = decide(before, observed)
         service = step.service
         for replica in step.take_down:
-            cluster = facts.seen[replica.number].cluster
-            take_down(cluster, now)
-            cluster.purged |= service.purged
-            rows.save_cluster(db, cluster)
-        others = _others(db, name) if step.make else []
-        try:
-            for is_spot in step.make[:_MAKE_AT_ONCE]:
-                self._make_replica(db, service, others, is_spot, now)
-        except SkyhopError as error:
-            service.failures, service.reason = max(MAX_FAILURES, service.failures + 1), str(error)
-            service.retry_at = now + min(MAX_PAUSE_S, 5 * service.failures)
-            step.requeue_now()
+            members.remove(db, replicas[replica.number].cluster, now, purge=service.purged)
+        if step.make:
+            others = _other_services_replicas(db, name)
+            members.create(step, service, step.make, partial(self._create_replica, db, service, others, now))
         if service != before:
             service_rows.save(db, service)
         service_rows.tell(db, name, step.events, now)
         return step
 
-    def _make_replica(
-        self, db: Connection, service: Service, others: list[Replica], is_spot: bool, now: float
+    def _create_replica(
+        self, db: Connection, service: Service, others: list[Replica], now: float, is_spot: bool
     ) -> None:
-        version, number = service.current, service.replicas_made + 1
-        order, key = version.order, f"{subject(service.name)}/{service.id}/{number}"
+        version, number, owner = service.current, service.replicas_made + 1, OwnerRef.service(service.name)
+        order, key = version.order, f"{owner}/{service.id}/{number}"
         neighbours = [*others, *service.replicas, *service.leaving]
         port = ports.choose(version, key, {each.port for each in neighbours})
         task = replace(
@@ -149,30 +147,17 @@ class ServiceController(Controller[str]):
             setup=ports.guarded_setup(version, port),
             resources=tuple(replace(each, use_spot=is_spot) for each in order.task.resources),
         )
-        submission = Submission(
-            task, order.access, order.uploads, order.volumes, owner=OwnerRef.service(service.name)
-        )
-        rivals = [each for each in neighbours if each.port == port and version.may_share_machine]
-        wanted = replace(
-            submission.wanted(),
-            wait_policy="room",
+        same_port = [each for each in neighbours if each.port == port and version.may_share_machine]
+        attempt = owned.create(
+            ClusterCommands(db, self._deps.providers, key, service.user, now),
+            service.name,
+            number,
+            Submission.of(replace(order, task=task), owner),
             crowded_places=_crowded_places(service, now) if is_spot else (),
-            apart_from=tuple(each.attempt.cluster_id for each in rivals),
+            apart_from=tuple(each.attempt.cluster_id for each in same_port),
         )
-        intake = ClusterCommands(db, self._deps.providers, key, service.user, now)
-        cluster, job, _ = intake.enqueue(free_name(db, service.name, number), submission, wanted)
-        attempt = Attempt(cluster.id, cluster.name, job.id, now)
         service.replicas += (Replica(number, version.number, attempt, port, is_spot),)
         service.replicas_made = number
-
-
-def _look(db: Connection, service: Service, shared: Mapping[str, bool]) -> dict[int, ObservedReplica]:
-    return {
-        replica.number: ObservedReplica(cluster, job, _machine(cluster, shared))
-        for replica in (*service.replicas, *service.leaving)
-        if (cluster := rows.cluster(db, replica.attempt.cluster_id))
-        and (job := rows.job(db, cluster.id, replica.attempt.job_id))
-    }
 
 
 def _machine(cluster: Cluster, shared: Mapping[str, bool]) -> str | None:
@@ -182,17 +167,13 @@ def _machine(cluster: Cluster, shared: Mapping[str, bool]) -> str | None:
     return f"{offer.provider}/{offer.region}/{cluster.node_ips[0]}" if shared.get(offer.provider) else None
 
 
-def _known(service: Service, facts: ObservedService) -> list[Replica]:
-    return [each for each in service.replicas if each.number in facts.seen]
-
-
-def _others(db: Connection, name: str) -> list[Replica]:
+def _other_services_replicas(db: Connection, name: str) -> list[Replica]:
     services = (each for each in service_rows.all_services(db) if each.name != name)
     return [replica for service in services for replica in (*service.replicas, *service.leaving)]
 
 
 def _crowded_places(service: Service, now: float) -> tuple[str, ...]:
-    """A place that has lately taken a replica back counts as holding two more."""
+    """The places of the spot replicas, once for each. A recent preemption counts as two."""
     held = [each.place for each in service.replicas if each.is_spot and each.version == service.version]
     lost = [
         each.place
@@ -202,7 +183,7 @@ def _crowded_places(service: Service, now: float) -> tuple[str, ...]:
     return tuple(filter(None, held + 2 * lost))
 
 
-def _keep_port(name: str, port: int, db: Connection) -> None:
+def _store_port(name: str, port: int, db: Connection) -> None:
     if service := service_rows.service(db, name):
         service.port = port
         service_rows.save(db, service)

@@ -6,20 +6,21 @@ from copy import copy
 
 from msgspec.structs import replace
 
+from skyhop.control.replicaset.health import MAX_FAILURES, still_leaving
 from skyhop.control.services import scaling
-from skyhop.control.services.health import examine
-from skyhop.control.services.step import ObservedService, ServiceStep, dismiss
+from skyhop.control.services.health import check_replicas
+from skyhop.control.services.step import ObservedService, ServiceStep, drain
 from skyhop.store.services import Replica, Service
+from skyhop.wire.reasons import Reason, ReasonCode
 from skyhop.wire.services import ReplicaStatus as Status
 
-MAX_FAILURES = 3
 # A version whose replicas have all been ready for this long has proved itself.
 SETTLE_S = 60
 # For a replica that has failed or lost its node, and for `serve down`.
 _SHORT_DRAIN_S = 30
 _PORT_RELEASE_S = 15
 _PLACING_S = 10
-_ADVANCE = [
+_MOST_ADVANCED_FIRST = [
     Status.READY,
     Status.NOT_READY,
     Status.UNKNOWN,
@@ -29,68 +30,65 @@ _ADVANCE = [
 ]
 
 
-def decide(service: Service, facts: ObservedService) -> ServiceStep:
+def decide(service: Service, observed: ObservedService) -> ServiceStep:
     service = copy(service)
-    step = ServiceStep(service, facts, now=facts.now)
-    service.replicas = tuple(each for each in service.replicas if each.number in facts.seen)
-    service.leaving = tuple(
-        each
-        for each in service.leaving
-        if each.number in facts.seen and facts.seen[each.number].cluster.ended_at is None
-    )
+    step = ServiceStep(service, observed, now=observed.now)
+    service.replicas = tuple(each for each in service.replicas if each.number in observed.replicas)
+    service.leaving = still_leaving(service.leaving, observed.replicas)
     if service.is_going:
         service.target = 0
         for replica in service.replicas:
-            dismiss(service, replica, "The service is being removed.", facts.now)
+            drain(service, replica, Reason(ReasonCode.TAKEN_DOWN, "The service is being removed."), step.now)
     else:
-        examine(step)
-        _judge_version(step)
-        scaling.aim(step)
-        if facts.report:  # without it, what looks ready may not be
-            _trim(step)
+        check_replicas(step)
+        _check_version(step)
+        scaling.update_target(step)
+        if observed.report:  # without it, what looks ready may not be
+            _drain_spare_replicas(step)
         _assign_requests(service)
-        _grow(step)
-    service.leaving = tuple(_see_off(step, replica) for replica in service.leaving)
+        _add_replicas(step)
+    service.leaving = tuple(_remove_when_drained(step, replica) for replica in service.leaving)
     return step
 
 
-def _ready_now(service: Service) -> list[Replica]:
+def _ready_replicas(service: Service) -> list[Replica]:
     return [r for r in service.replicas if r.version == service.version and r.status == Status.READY]
 
 
-def _judge_version(step: ServiceStep) -> None:
-    service, ready = step.service, _ready_now(step.service)
-    if service.failures >= MAX_FAILURES and service.fallback is not None:
-        failed = replace(service.current, failure=service.reason)
-        service.versions = tuple(
-            failed if each.number == failed.number else each for each in service.versions
-        )
-        step.events.append(f"Version {failed.number} has failed. Going back to version {service.fallback}.")
+def _check_version(step: ServiceStep) -> None:
+    """Rolls back or gives up on a version that keeps failing, and ends the trial of one that has settled."""
+    service, ready = step.service, _ready_replicas(step.service)
+    has_failed = service.failures >= MAX_FAILURES
+    is_on_trial = service.failures or service.losses or service.fallback is not None
+    if has_failed and service.fallback is not None:
+        service.set_version(replace(service.current, failure=str(Reason.of(service))))
+        step.events.append(f"Version {service.version} has failed. Going back to version {service.fallback}.")
         service.version, service.fallback, service.is_blue_green = service.fallback, None, False
-        service.failures, service.retry_at, service.reason = 0, 0, ""
-    elif service.failures >= MAX_FAILURES and not service.current.was_ready and not service.has_given_up:
+        service.reset_failures()
+    elif has_failed and not service.current.was_ready and not service.has_given_up:
         service.has_given_up = True
         step.events.append(f"No replica has become ready in {MAX_FAILURES} tries, so no more are made.")
-    elif (service.failures or service.losses or service.fallback is not None) and len(ready) >= max(
-        1, scaling.total(service)
-    ):
+    elif is_on_trial and len(ready) >= max(1, scaling.total(service)):
         settled_at = max(each.ready_at or 0 for each in ready) + SETTLE_S
         step.requeue_at(settled_at)
         if step.now >= settled_at:
             service.failures, service.losses, service.fallback = 0, 0, None
 
 
-def _trim(step: ServiceStep) -> None:
-    """The least advanced go first, and of equals the newest."""
-    service, now = step.service, step.facts.now
-    ranked = sorted(service.replicas, key=lambda each: (_ADVANCE.index(each.status), each.number))
+def _drain_spare_replicas(step: ServiceStep) -> None:
+    """Drains the replicas beyond the target, and the old version's as the new one's become ready.
+
+    The least advanced go first, and of equals the newest.
+    """
+    service, now = step.service, step.now
+    ranked = sorted(service.replicas, key=lambda each: (_MOST_ADVANCED_FIRST.index(each.status), each.number))
     current = [each for each in ranked if each.version == service.version]
-    spare: dict[Replica, str] = {}
+    spare: dict[Replica, Reason] = {}
     for is_spot, count in scaling.by_kind(service).items():
         extra = [each for each in current if each.is_spot == is_spot][count:]
-        spare |= dict.fromkeys(extra, "It is no longer needed.")
+        spare |= dict.fromkeys(extra, Reason(ReasonCode.SCALED_DOWN, "It is no longer needed."))
     # One of the wrong kind, spot or not, stays until its successor is ready.
-    ready_first = sorted(_ready_now(service), key=lambda each: (each in spare, each.number))
+    ready_first = sorted(_ready_replicas(service), key=lambda each: (each in spare, each.number))
     for replica in ready_first[: scaling.total(service)]:
         spare.pop(replica, None)
     ready = len([each for each in ready_first if each not in spare])
@@ -99,14 +97,15 @@ def _trim(step: ServiceStep) -> None:
     if service.is_blue_green and places > 0:
         places = scaling.total(service)
     kept = set([each for each in old if each.ready_at is not None][: max(0, places)])
-    spare |= {each: f"Version {service.version} replaces it." for each in old if each not in kept}
+    replaced = Reason(ReasonCode.REPLACED, f"Version {service.version} replaces it.")
+    spare |= {each: replaced for each in old if each not in kept}
     for replica, reason in spare.items():
         step.events.append(f"Replica {replica.number} is leaving. {reason}")
-        dismiss(service, replica, reason, now)
+        drain(service, replica, reason, now)
 
 
 def _assign_requests(service: Service) -> None:
-    """Ahead of readiness, so that a replica which starts while the server is off still gets requests."""
+    """Marks who takes requests once ready, so that one which starts while the server is off gets them."""
     waits = service.is_blue_green and any(
         each.version != service.version and each.status == Status.READY for each in service.replicas
     )
@@ -116,7 +115,7 @@ def _assign_requests(service: Service) -> None:
     )
 
 
-def _grow(step: ServiceStep) -> None:
+def _add_replicas(step: ServiceStep) -> None:
     service = step.service
     current = [each for each in service.replicas if each.version == service.version]
     for is_spot, count in scaling.by_kind(service).items():
@@ -142,7 +141,7 @@ def _grow(step: ServiceStep) -> None:
 
 def _placing_deadline(step: ServiceStep, replicas: list[Replica]) -> float:
     """Until when to wait for those of the replicas that are on their first try at finding a place."""
-    clusters = ((each, step.facts.seen[each.number].cluster) for each in replicas)
+    clusters = ((each, step.observed.replicas[each.number].cluster) for each in replicas)
     unplaced = (each for each, cluster in clusters if not cluster.plan and not cluster.retries)
     return max((each.attempt.made_at + _PLACING_S for each in unplaced), default=0)
 
@@ -154,21 +153,21 @@ def _port_freed_at(service: Service) -> float:
     return max(((each.left_at or 0) + _PORT_RELEASE_S for each in holders), default=0)
 
 
-def _see_off(step: ServiceStep, replica: Replica) -> Replica:
-    """A replica's cluster stays until the balancer has confirmed that nothing is in flight on it."""
-    service, facts = step.service, step.facts
+def _remove_when_drained(step: ServiceStep, replica: Replica) -> Replica:
+    """Takes a replica's cluster down once the balancer has confirmed that nothing is in flight on it."""
+    service, observed = step.service, step.observed
     if replica.status == Status.DRAINING and replica.address is not None and not service.purged:
         limit_s = service.current.settings.load_balancer.drain_timeout_seconds
         if service.is_going or any(each.number == replica.number for each in service.failed):
             limit_s = min(limit_s, _SHORT_DRAIN_S)
-        if not (facts.health(replica).is_drained or facts.has_no_balancer):
+        if not (observed.probe(replica).is_drained or observed.has_no_balancer):
             # The balancer may not have heard of it before this server started.
-            deadline = max(replica.left_at or 0, facts.since) + limit_s
+            deadline = max(replica.left_at or 0, observed.since) + limit_s
             if step.now < deadline:
                 step.requeue_at(deadline)
                 return replica
             step.events.append(f"Replica {replica.number} has not drained in {limit_s:g} s, and is removed.")
-    cluster = facts.seen[replica.number].cluster
+    cluster = observed.replicas[replica.number].cluster
     if cluster.goal != "down" or (service.purged and not cluster.purged):
         step.take_down.append(replica)
     return replace(replica, status=Status.SHUTTING_DOWN)

@@ -12,11 +12,13 @@ from skyhop.balancer.messages import ReplicaProbeResult
 from skyhop.control.clusters.describe import cluster_record
 from skyhop.control.services import scaling
 from skyhop.control.services.balancer_link import BalancerLink
+from skyhop.spec.errors import with_hint
 from skyhop.spec.service_settings import ReplicaPolicy
 from skyhop.store import rows, service_rows
 from skyhop.store.logs import LogStore
 from skyhop.store.services import Replica, Service
 from skyhop.wire.clusters import LogRef, Story
+from skyhop.wire.reasons import NO_REASON, Reason, ReasonCode
 from skyhop.wire.services import (
     ReplicaRecord,
     ReplicaStatus,
@@ -28,24 +30,24 @@ from skyhop.wire.services import (
 
 ADVERTISE_VARIABLE = "SKYHOP_SERVE_ADVERTISE"
 _TAIL_LINES, _TAIL_BYTES = 10, 4000
-_WAITS_TOLD = 10
+_WAITS_SHOWN = 10
 
 
 def service_record(db: Connection, service: Service, link: BalancerLink | None) -> ServiceRecord:
     report, settings = link.report if link else None, service.current.settings
-    healths = report.replicas if report else {}
+    probes = report.replicas if report else {}
     listed = {each.number: each for each in (*service.replicas, *service.leaving, *service.failed)}
     replicas = [
         record
         for number, replica in sorted(listed.items())
-        if (record := _replica_record(db, replica, healths.get(number, ReplicaProbeResult())))
+        if (record := _replica_record(db, replica, probes.get(number, ReplicaProbeResult())))
     ]
     serving = [r for r in service.replicas if r.status == ReplicaStatus.READY and r.takes_requests]
-    status = _status(service, link, is_serving=bool(serving))
+    reason = link.problem if link and link.problem else _reason(service)
     return ServiceRecord(
         name=service.name,
-        status=status,
-        reason=link.problem if link and link.problem else _reason(service),
+        status=_status(service, link, is_serving=bool(serving)),
+        **reason.fields(),
         endpoint=endpoint(service),
         version=service.version,
         active_versions=sorted({each.version for each in serving}),
@@ -54,7 +56,7 @@ def service_record(db: Connection, service: Service, link: BalancerLink | None) 
         created_at=service.created_at,
         target_num_replicas=scaling.total(service),
         ready_replicas=len(serving),
-        policy=_policy(settings.replica_policy),
+        policy=_describe_policy(settings.replica_policy),
         load_balancing_policy=settings.load_balancing_policy,
         tls_encrypted=service.current.certificate is not None,
         traffic=report.traffic if report else Traffic(),
@@ -69,10 +71,9 @@ def story(db: Connection, service: Service, link: BalancerLink | None) -> Story:
         for each in record.replica_info
         if each.status != ReplicaStatus.READY
     ]
-    reason = "\n".join(filter(None, [record.reason, *waits[-_WAITS_TOLD:]]))
-    return Story(
-        service.name, record.status, reason, rows.events_after(db, service_rows.subject(service.name))
-    )
+    reason = "\n".join(filter(None, [record.reason, *waits[-_WAITS_SHOWN:]]))
+    events = rows.events_after(db, service_rows.subject(service.name))
+    return Story(service.name, record.status, reason, events, record.reason_code, record.hint)
 
 
 def add_log_tails(record: ServiceRecord, logs: LogStore) -> None:
@@ -93,10 +94,10 @@ def endpoint(service: Service) -> str | None:
     except ValueError:
         pass  # a name is shown as it was given
     scheme = "https" if service.current.certificate else "http"
-    return f"{scheme}://{_joined(host, service.port)}" if service.port else None
+    return f"{scheme}://{_host_and_port(host, service.port)}" if service.port else None
 
 
-def _joined(host: str, port: int) -> str:
+def _host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
@@ -112,27 +113,28 @@ def _status(service: Service, link: BalancerLink | None, *, is_serving: bool) ->
     return ServiceStatus.REPLICA_INIT if service.target else ServiceStatus.NO_REPLICA
 
 
-def _reason(service: Service) -> str:
+def _reason(service: Service) -> Reason:
+    reason, latest = Reason.of(service), service.versions[-1]
     if service.is_going:
-        return ""
+        return NO_REASON
     if service.has_given_up:
-        return f"{service.reason} No more are tried until: skyhop serve update {service.name} FILE"
-    if service.reason:
-        return service.reason
-    if (latest := service.versions[-1]).failure:
-        return f"Version {latest.number} failed, so the service is at {service.version}. {latest.failure}"
-    old = [each for each in service.replicas if each.version != service.version]
-    if not old:
-        return ""
-    stalled = any(each.status == ReplicaStatus.PENDING and each.reason for each in service.replicas)
-    advice = (
-        " New replicas wait for room. To give them an old one's: "
-        f"skyhop serve down {service.name} --replica-id {old[-1].number}"
-    )
-    return f"Moving to version {service.version}." + advice * stalled
+        retry = f"No more replicas are tried until: skyhop serve update {service.name} FILE"
+        return Reason(reason.code, reason.message, with_hint(reason.hint, retry))
+    if reason:
+        return reason
+    if latest.failure:
+        message = f"Version {latest.number} failed, so the service is at {service.version}. {latest.failure}"
+        return Reason(ReasonCode.ROLLED_BACK, message)
+    if not (old := [each for each in service.replicas if each.version != service.version]):
+        return NO_REASON
+    moving = f"Moving to version {service.version}."
+    if any(each.status == ReplicaStatus.PENDING and each.reason for each in service.replicas):
+        hint = f"To give them an old one's: skyhop serve down {service.name} --replica-id {old[-1].number}"
+        return Reason(ReasonCode.ROLLOUT_STALLED, f"{moving} New replicas wait for room.", hint)
+    return Reason(ReasonCode.ROLLING_OUT, moving)
 
 
-def _policy(policy: ReplicaPolicy) -> str:
+def _describe_policy(policy: ReplicaPolicy) -> str:
     qps = policy.target_qps_per_replica
     if qps is None or policy.min_replicas == policy.max_replicas:
         return f"fixed at {policy.min_replicas}"
@@ -142,7 +144,7 @@ def _policy(policy: ReplicaPolicy) -> str:
     return f"{policy.min_replicas} to {policy.max_replicas}, at {rates} requests/s each"
 
 
-def _replica_record(db: Connection, replica: Replica, health: ReplicaProbeResult) -> ReplicaRecord | None:
+def _replica_record(db: Connection, replica: Replica, probe: ReplicaProbeResult) -> ReplicaRecord | None:
     attempt = replica.attempt
     if (cluster := rows.cluster(db, attempt.cluster_id)) is None:
         return None
@@ -152,15 +154,15 @@ def _replica_record(db: Connection, replica: Replica, health: ReplicaProbeResult
         replica_id=replica.number,
         name=cluster.name,
         status=replica.status,
-        reason=cluster.reason if is_stuck else replica.reason,
+        **Reason.of(cluster if is_stuck else replica).fields(),
         version=replica.version,
         infra=shown.infra,
         resources_str=shown.resources_str,
         is_spot=replica.is_spot,
         launched_at=attempt.made_at,
-        endpoint=f"http://{_joined(replica.address, replica.port)}" if replica.address else None,
-        route=None if not health.is_ready else "direct" if health.is_direct else "forward",
-        in_flight=health.in_flight,
+        endpoint=f"http://{_host_and_port(replica.address, replica.port)}" if replica.address else None,
+        route=None if not probe.is_ready else "direct" if probe.is_direct else "forward",
+        in_flight=probe.in_flight,
         log=LogRef(cluster.id, str(attempt.job_id), f"replica-{replica.number}")
         if attempt.job_id > 0
         else None,

@@ -1,138 +1,118 @@
-"""How each replica stands, from its cluster, its job and the balancer's probes. Pure."""
+"""Each replica's status, from its cluster, its job and the balancer's probes. Pure."""
 
 from __future__ import annotations
 
 from msgspec.structs import replace
 
-from skyhop.control.services.ports import ADVICE, EXIT_PORT_TAKEN
-from skyhop.control.services.step import ObservedReplica, ServiceStep, dismiss
+from skyhop.control.clusters.phase import ClusterPhase, phase
+from skyhop.control.replicaset import health
+from skyhop.control.services import ports
+from skyhop.control.services.step import ObservedReplica, ServiceStep, drain
 from skyhop.placement.rank import place
 from skyhop.store.services import Replica
+from skyhop.wire.reasons import NO_REASON, Reason, ReasonCode
 from skyhop.wire.services import ReplicaStatus as Status
-from skyhop.wire.statuses import ClusterStatus, JobStatus
+from skyhop.wire.statuses import JobStatus
 
-MAX_PAUSE_S = 300
 _FAILURES_KEPT = 5
+_STATUS_BY_ENDING = {
+    "unprovisioned": Status.FAILED_PROVISION,
+    "failed": Status.FAILED,
+    "lost": Status.PREEMPTED,
+}
 
 
-def examine(step: ServiceStep) -> None:
+def check_replicas(step: ServiceStep) -> None:
+    """Updates each replica's status, and drains those that have failed or been lost."""
     service = step.service
     for before in service.replicas:
-        seen = step.facts.seen[before.number]
-        if ending := _ending(step, before, seen):
-            _bury(step, replace(before, status=ending[0], reason=ending[1]))
-            continue
-        replica = _standing(step, before, seen)
-        if replica == before:
-            continue
-        service.replicas = tuple(replica if each is before else each for each in service.replicas)
+        observed = step.observed.replicas[before.number]
+        ending = _ending(step, before, observed)
+        replica = before.with_status(*ending) if ending else _with_progress(step, before, observed)
         if replica.status != before.status:
-            step.events.append(f"Replica {replica.number} is {replica.status}. {replica.reason}".strip())
+            step.events.append(f"Replica {replica.number} is {replica.status}. {Reason.of(replica)}".strip())
+        if ending:
+            _record_ending(step, replica)
+        elif replica != before:
+            service.replicas = tuple(replica if each is before else each for each in service.replicas)
         if replica.ready_at != before.ready_at:
-            service.versions = tuple(
-                replace(each, was_ready=True) if each.number == replica.version else each
-                for each in service.versions
-            )
+            service.set_version(replace(service.at(replica.version), was_ready=True))
             if replica.version == service.version:
-                service.has_given_up, service.reason = False, ""
+                service.has_given_up = False
+                service.set_reason(NO_REASON)
 
 
-def _ending(step: ServiceStep, replica: Replica, seen: ObservedReplica) -> tuple[Status, str] | None:
-    cluster, job = seen.cluster, seen.job
-    has_failed = (job.verdict or job.status).is_terminal() and (
-        job.verdict or job.status
-    ) != JobStatus.SUCCEEDED
-    if cluster.unschedulable or (has_failed and job.cause == "undelivered" and not cluster.was_up):
-        return Status.FAILED_PROVISION, cluster.failure.message if cluster.failure else job.reason
-    if has_failed and (job.cause, job.exit_code) == ("setup", EXIT_PORT_TAKEN) and seen.machine:
-        return Status.FAILED, f"Port {replica.port} is in use on its machine. {ADVICE}"
-    if has_failed and job.cause not in ("lost", "cancelled"):
-        return Status.FAILED, job.reason
-    if (
-        has_failed
-        or cluster.goal != "up"
-        or (cluster.status == ClusterStatus.INIT and not cluster.bringing_up)
-    ):
-        said = job.reason if has_failed else cluster.reason.partition(" Launch on")[0]
-        return Status.PREEMPTED, said or "Its cluster was taken down."
-    lost_after_s = step.service.at(replica.version).lost_after_s
-    if cluster.silent_since is not None:
-        step.requeue_at(cluster.silent_since + lost_after_s)
-    if cluster.silent_since is not None and step.now >= cluster.silent_since + lost_after_s:
-        return Status.PREEMPTED, f"It has been silent for {lost_after_s:g} s. {cluster.reason}"
-    if holder := _port_holder(step, replica, seen):
-        return Status.FAILED, f"Port {replica.port} on its machine belongs to {holder}. {ADVICE}"
-    return _overdue(step, replica, seen)
-
-
-def _port_holder(step: ServiceStep, replica: Replica, seen: ObservedReplica) -> str | None:
-    """Its probes would be answered by that other replica, so it is never shown to the balancer."""
-    if replica.address is not None or not seen.machine:
-        return None
-    key = (seen.machine, replica.port)
-    others = (*step.service.replicas, *step.service.leaving)
-    own = (f"replica {each.number}" for each in others if (each.machine, each.port) == key)
-    return next(own, None) or step.facts.taken_ports.get(key)
-
-
-def _overdue(step: ServiceStep, replica: Replica, seen: ObservedReplica) -> tuple[Status, str] | None:
-    health, probe = step.facts.health(replica), step.service.at(replica.version).settings.readiness_probe
+def _ending(step: ServiceStep, replica: Replica, observed: ObservedReplica) -> tuple[Status, Reason] | None:
+    """The replica's last status and its reason, if it has ended."""
+    job = observed.job
+    if ending := health.ending(step, observed, step.service.at(replica.version).lost_after_s):
+        if observed.machine and job.cause == "setup" and job.exit_code == ports.EXIT_PORT_TAKEN:
+            return Status.FAILED, ports.in_use(f"Port {replica.port} is in use on its machine.")
+        return _STATUS_BY_ENDING[ending.kind], ending.reason
+    if holder := _port_holder(step, replica, observed):
+        return Status.FAILED, ports.in_use(f"Port {replica.port} on its machine belongs to {holder}.")
     # With the back end out of reach, it may be only the way to the replica that is broken.
-    if not health.is_overdue or seen.cluster.status == ClusterStatus.UNKNOWN:
+    if not step.observed.probe(replica).is_overdue or _is_unknown(observed):
         return None
+    probe, problem = step.service.at(replica.version).settings.readiness_probe, _probe_problem(step, replica)
     if replica.ready_at is None:
         waited = f"It was not ready after {probe.initial_delay_seconds:g} s (initial_delay_seconds)."
-        return Status.FAILED_INITIAL_DELAY, f"{waited} {_problem(step, replica, seen)}"
+        return Status.FAILED_INITIAL_DELAY, problem.reword(before=waited)
     waited = f"It failed its probes for {probe.consecutive_failure_threshold_timeout:g} s."
-    return Status.FAILED_PROBING, f"{waited} {_problem(step, replica, seen)}"
+    return Status.FAILED_PROBING, problem.reword(before=waited)
 
 
-def _problem(step: ServiceStep, replica: Replica, seen: ObservedReplica) -> str:
-    problem = step.facts.health(replica).problem
-    return problem + " Its `run` has ended." * bool(problem and seen.job.status == JobStatus.SUCCEEDED)
+def _port_holder(step: ServiceStep, replica: Replica, observed: ObservedReplica) -> str | None:
+    """Another replica that has this one's port on its machine, and so would answer its probes."""
+    if replica.address is not None or not observed.machine:
+        return None
+    key = (observed.machine, replica.port)
+    others = (*step.service.replicas, *step.service.leaving)
+    own = (f"replica {each.number}" for each in others if (each.machine, each.port) == key)
+    return next(own, None) or step.observed.taken_ports.get(key)
 
 
-def _standing(step: ServiceStep, replica: Replica, seen: ObservedReplica) -> Replica:
-    cluster, health = seen.cluster, step.facts.health(replica)
+def _probe_problem(step: ServiceStep, replica: Replica) -> Reason:
+    problem = Reason(ReasonCode.PROBE_FAILED, step.observed.probe(replica).problem)
+    has_ended = step.observed.replicas[replica.number].job.status == JobStatus.SUCCEEDED
+    return problem.reword(after="Its `run` has ended.") if problem and has_ended else problem
+
+
+def _is_unknown(observed: ObservedReplica) -> bool:
+    return phase(observed.cluster) is ClusterPhase.UNKNOWN
+
+
+def _with_progress(step: ServiceStep, replica: Replica, observed: ObservedReplica) -> Replica:
+    """A replica that has not ended, as it now stands."""
+    cluster, is_ready = observed.cluster, step.observed.probe(replica).is_ready
     if cluster.plan:
         replica = replace(replica, place=place(cluster.plan.choice.offer))
     if replica.address is None:
-        if seen.job.status in (JobStatus.RUNNING, JobStatus.SUCCEEDED):
-            address = cluster.node_ips.get(0, "")
-            return replace(replica, status=Status.STARTING, reason="", address=address, machine=seen.machine)
+        if observed.job.status in (JobStatus.RUNNING, JobStatus.SUCCEEDED):
+            replica = replace(replica, address=cluster.node_ips.get(0, ""), machine=observed.machine)
+            return replica.with_status(Status.STARTING)
         status = Status.STARTING if cluster.established else Status.PROVISIONING
-        return replace(replica, status=status if cluster.plan else Status.PENDING, reason=cluster.reason)
-    if health.is_ready is None:
+        return replica.with_status(status if cluster.plan else Status.PENDING, Reason.of(cluster))
+    if is_ready is None:  # not probed yet
         return replica
-    if health.is_ready:
-        return replace(replica, status=Status.READY, reason="", ready_at=replica.ready_at or step.facts.now)
-    if cluster.status == ClusterStatus.UNKNOWN:
-        return replace(replica, status=Status.UNKNOWN, reason=cluster.reason)
+    if is_ready:
+        return replace(replica, ready_at=replica.ready_at or step.now).with_status(Status.READY)
+    if _is_unknown(observed):
+        return replica.with_status(Status.UNKNOWN, Reason.of(cluster))
     status = Status.STARTING if replica.ready_at is None else Status.NOT_READY
-    return replace(replica, status=status, reason=_problem(step, replica, seen))
+    return replica.with_status(status, _probe_problem(step, replica) or NO_REASON)
 
 
-def _bury(step: ServiceStep, replica: Replica) -> None:
-    service, now = step.service, step.facts.now
-    step.events.append(f"Replica {replica.number} is {replica.status}. {replica.reason}")
+def _record_ending(step: ServiceStep, replica: Replica) -> None:
+    """Drains a replica that has ended, keeps it for its log, and backs off before its replacement."""
+    service, now, reason = step.service, step.now, Reason.of(replica)
     service.failed = (*service.failed, replace(replica, left_at=now))[-_FAILURES_KEPT:]
-    dismiss(service, replica, replica.reason, now)
+    drain(service, replica, reason, now)
     if replica.version != service.version:
         return
-    # Replicas that end side by side count once.
     if replica.status != Status.PREEMPTED:
-        service.failures += replica.attempt.made_at >= service.retry_at
-        service.retry_at = max(service.retry_at, now + _pause_s(service.failures))
-        service.reason = f"Replica {replica.number} failed. {replica.reason}"
-        return
-    retry_at = service.spot_retry_at if replica.is_spot else service.retry_at
-    service.losses += replica.attempt.made_at >= retry_at
-    retry_at = max(retry_at, now + _pause_s(service.losses - 1))
-    if replica.is_spot:  # which must not hold up the on-demand replicas that stand in
-        service.spot_retry_at = retry_at
+        health.count_failure(service, replica, reason.reword(before=f"Replica {replica.number} failed."), now)
+    elif replica.is_spot:  # which must not hold up the on-demand replicas that stand in
+        service.spot_retry_at = health.count_loss(service, replica, service.spot_retry_at, now)
     else:
-        service.retry_at = retry_at
-
-
-def _pause_s(setbacks: int) -> float:
-    return min(MAX_PAUSE_S, 2.0 ** min(setbacks, 16) - 1) if setbacks > 0 else 0
+        service.retry_at = health.count_loss(service, replica, service.retry_at, now)

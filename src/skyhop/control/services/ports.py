@@ -9,10 +9,10 @@ from skyhop.providers.base import SharesMachine
 from skyhop.providers.registry import Providers
 from skyhop.spec.errors import SkyhopError
 from skyhop.store.services import Version
+from skyhop.wire.reasons import Reason, ReasonCode
 
 VARIABLE = "SKYHOP_SERVE_PORT"
 EXIT_PORT_TAKEN = 98
-ADVICE = f"Have `run` listen on ${VARIABLE}, which gives each replica a port of its own."
 
 # Below every system's range for outgoing connections, and Kubernetes' node ports.
 _OWN_PORTS = range(20000, 30000)
@@ -33,12 +33,14 @@ def shares_machines(providers: Providers, name: str) -> bool:
         return False
 
 
-def is_fixed(version: Version) -> bool:
-    return not (version.may_share_machine and VARIABLE in (version.order.task.run or ""))
+def in_use(message: str) -> Reason:
+    hint = f"Have `run` listen on ${VARIABLE}, which gives each replica a port of its own."
+    return Reason(ReasonCode.PORT_IN_USE, message, hint)
 
 
 def choose(version: Version, key: str, taken: Collection[int]) -> int:
-    if is_fixed(version):
+    """A port of the replica's own, if it may share a machine and its `run` reads the variable."""
+    if not version.may_share_machine or VARIABLE not in (version.order.task.run or ""):
         return version.settings.ports
     start = int.from_bytes(hashlib.sha256(key.encode()).digest()[:4])
     ports = (_OWN_PORTS[(start + step) % len(_OWN_PORTS)] for step in range(len(_OWN_PORTS)))
@@ -46,6 +48,7 @@ def choose(version: Version, key: str, taken: Collection[int]) -> int:
 
 
 def guarded_setup(version: Version, port: int) -> str | None:
+    """The task's `setup`, after a check that the port is free where the machine may be shared."""
     setup = version.order.task.setup
     if not version.may_share_machine:
         return setup

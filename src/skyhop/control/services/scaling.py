@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from skyhop.control.replicaset.hysteresis import follow
+from skyhop.control.replicaset import hysteresis
 from skyhop.control.services.step import ServiceStep
 from skyhop.placement.offers import Choice
 from skyhop.spec.service_settings import ReplicaPolicy
@@ -14,31 +14,24 @@ from skyhop.wire.services import ReplicaStatus, Traffic
 _LEAST_QPS = 1e-6
 
 
-def aim(step: ServiceStep) -> None:
-    service, report, now = step.service, step.facts.report, step.facts.now
+def update_target(step: ServiceStep) -> None:
+    """Sets the number of replicas from the traffic, within the policy's limits."""
+    service, report = step.service, step.observed.report
     policy = service.current.settings.replica_policy
-    service.target = min(policy.max_replicas, max(policy.min_replicas, service.target))
+    before = service.target = min(policy.max_replicas, max(policy.min_replicas, service.target))
     if report is None:
         return
     wanted = min(policy.max_replicas, max(policy.min_replicas, _needed(step, policy, report.traffic)))
-    if wanted == service.target:
-        service.drift = None
-        return
-    service.drift, due = follow(
-        service.drift,
-        wanted - service.target,
-        now,
+    hysteresis.resize(
+        step,
+        service,
+        wanted if before else min(wanted, 1),  # only the first replica is spared the delay
         up_delay_s=policy.upscale_delay_seconds,
         down_delay_s=policy.downscale_delay_seconds,
     )
-    if service.target == 0:  # a request is waiting, and a delay cannot help it
-        wanted = 1
-    elif now < due:
-        step.requeue_at(due)
-        return
-    rate = report.traffic.requests_per_second
-    step.events.append(f"Scaling from {service.target} to {wanted}, at {rate:g} requests a second.")
-    service.target, service.drift = wanted, None
+    if service.target != before:
+        rate = report.traffic.requests_per_second
+        step.events.append(f"Scaling from {before} to {service.target}, at {rate:g} requests a second.")
 
 
 def _needed(step: ServiceStep, policy: ReplicaPolicy, traffic: Traffic) -> int:
@@ -46,7 +39,7 @@ def _needed(step: ServiceStep, policy: ReplicaPolicy, traffic: Traffic) -> int:
     if qps is None:
         return 0
     if isinstance(qps, dict):
-        plans = (step.facts.seen[replica.number].cluster.plan for replica in step.service.replicas)
+        plans = (step.observed.replicas[replica.number].cluster.plan for replica in step.service.replicas)
         rates = sorted((capacity(policy, plan.choice) for plan in plans if plan), reverse=True)
         while left > 0 and count < len(rates):
             left, count = left - rates[count], count + 1
@@ -68,11 +61,13 @@ def capacity(policy: ReplicaPolicy, choice: Choice) -> float:
 
 
 def total(service: Service) -> int:
-    return service.target and service.target + service.current.settings.replica_policy.num_overprovision
+    """The target with its spare replicas, of which a service that is scaled to zero has none."""
+    spare = service.current.settings.replica_policy.num_overprovision
+    return service.target + spare if service.target else 0
 
 
 def by_kind(service: Service) -> dict[bool, int]:
-    """Of the current version, by whether they are spot. On-demand ones come first."""
+    """How many replicas the current version should have, by whether they are spot. On-demand comes first."""
     policy, count = service.current.settings.replica_policy, total(service)
     if not service.current.order.task.resources[0].use_spot:
         return {False: count, True: 0}
@@ -81,4 +76,5 @@ def by_kind(service: Service) -> dict[bool, int]:
         each.is_spot and each.version == service.version and each.status == ReplicaStatus.READY
         for each in service.replicas
     )
-    return {False: base + policy.dynamic_ondemand_fallback * max(0, count - base - ready), True: count - base}
+    stand_ins = max(0, count - base - ready) if policy.dynamic_ondemand_fallback else 0
+    return {False: base + stand_ins, True: count - base}
