@@ -26,7 +26,7 @@ def write_catalog(folder, cloud, *machines):
     """Returns the variables that make skyhop read it."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / f"{'lambdalabs' if cloud == 'lambda' else cloud}.csv").open("w", newline="") as file:
+    with (folder / f"{cloud}.csv").open("w", newline="") as file:
         writer = csv.DictWriter(file, COLUMNS)
         writer.writeheader()
         writer.writerows(row for rows in machines for row in rows)

@@ -16,7 +16,7 @@ G2 = machine("g2", "us-central1-a", 0.7, spot=0.2, gpus="L4:1")
 
 
 def load(env, cloud="gcp", **options):
-    return asyncio.run(catalog(Access(env), cloud, **options))
+    return asyncio.run(catalog(Access(env), cloud, by_zone=cloud == "gcp", **options))
 
 
 def test_rows_become_offers(tmp_path):
@@ -82,17 +82,17 @@ def test_a_bad_row_of_a_local_catalog_is_named(tmp_path):
 
 def test_the_feed_is_downloaded(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
-    expected = load(write_catalog(tmp_path, "lambda", G2), "lambda")
-    write_catalog(tmp_path, "lambda", G2, machine("broken", "r", "nan"), machine("broken", "r", 1, cpus="?"))
-    (tmp_path / "lambdalabs" / "20260101-1").mkdir(parents=True)
-    (tmp_path / "lambdalabs" / "version").write_text("20260101-1\n")
-    with zipfile.ZipFile(tmp_path / "lambdalabs" / "20260101-1" / "catalog.zip", "w") as archive:
-        archive.write(tmp_path / "lambdalabs.csv", "lambdalabs.csv")
+    expected = load(write_catalog(tmp_path, "oci", G2), "oci")
+    write_catalog(tmp_path, "oci", G2, machine("broken", "r", "nan"), machine("broken", "r", 1, cpus="?"))
+    (tmp_path / "oci" / "20260101-1").mkdir(parents=True)
+    (tmp_path / "oci" / "version").write_text("20260101-1\n")
+    with zipfile.ZipFile(tmp_path / "oci" / "20260101-1" / "catalog.zip", "w") as archive:
+        archive.write(tmp_path / "oci.csv", "oci.csv")
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as feed:
         threading.Thread(target=feed.serve_forever, args=[0.01]).start()
         env = {"GPUHUNT_CATALOG_URL": f"http://127.0.0.1:{feed.server_port}", "GPUHUNT_CATALOG_DIR": ""}
         try:
-            assert load(env, "lambda") == expected
+            assert load(env, "oci") == expected
             with pytest.raises(Unreachable, match="404"):
                 load(env, "aws")
         finally:

@@ -8,11 +8,19 @@ from pathlib import Path
 import pytest
 
 from skyhop.control.admission import allowlist, workspaces
+from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access
+from skyhop.providers.contract import Subject, open_bench
 from skyhop.providers.registry import Providers, bucket_host, installed
+from skyhop.providers.vm import Layout, Region, VMProvider
 from skyhop.spec import declarations
 from skyhop.spec.config import read_config, without_server_keys
-from skyhop.spec.errors import InvalidSkyPilotConfigError, NotSupportedError, PermissionDeniedError
+from skyhop.spec.errors import (
+    InvalidRequest,
+    InvalidSkyPilotConfigError,
+    NotSupportedError,
+    PermissionDeniedError,
+)
 from skyhop.spec.schema import json_schema
 from skyhop.spec.volume import load_volume
 from skyhop.wire.variables import backend_env, is_secret_variable
@@ -141,3 +149,34 @@ def test_a_cluster_on_it_gets_its_key_and_config(tmp_path, request):
     assert "hush" not in launched.err + sky.run("status", "-o", "json").out
     sky.run("down", "-y", "a")
     assert {*(sky.cwd / "calls").read_text().splitlines()} == {"create hush-1 3", "delete hush-1 3"}
+
+
+@pytest.mark.anyio
+async def test_an_unfinished_region_shows_in_check_and_makes_nothing(tmp_path):
+    class Unfinished(Region):
+        async def prepare(self, plan):
+            return Layout()
+
+        create = instances = pytest.fail
+
+    class Mine(VMProvider):
+        name = "mine"
+
+        def missing_credentials(self, access):
+            return None
+
+        async def verify(self, access):
+            return ["east"]
+
+        def connect(self, access, region, account):
+            return Unfinished()
+
+        async def fetch_offers(self, access):
+            return [Offer("mine", "east", cpus=8, memory_gb=32, instance_type="m8", price=1.0)]
+
+    async with open_bench(Subject(Mine, Access()), tmp_path) as bench:
+        result = await bench.provider.check(Access())
+        assert result.status == "disabled"
+        assert result.findings[0].problem == "Unfinished does not implement terminate."
+        with pytest.raises(InvalidRequest, match="does not implement terminate"):
+            await bench.plan()

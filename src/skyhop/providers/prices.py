@@ -1,6 +1,6 @@
-"""Reads the catalogs that the gpuhunt project publishes.
+"""A cloud's machine types and prices: read from the gpuhunt project's catalogs, and cached on disk.
 
-Its own loader downloads every cloud's at once, with no time limit, so only its files and its two
+gpuhunt's own loader downloads every cloud's at once, with no time limit, so only its files and its two
 environment variables are used.
 """
 
@@ -26,6 +26,8 @@ from typing import IO
 import msgspec
 from msgspec.structs import replace
 
+from skyhop.common.files import write_atomic
+from skyhop.common.tasks import cancel_and_wait
 from skyhop.net.proxy import proxy_for
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access
@@ -35,8 +37,6 @@ from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.spec.infra import display_name
 
 _URL = "https://dstack-gpu-pricing.s3.eu-west-1.amazonaws.com/v3"
-_FILE_NAMES = {"lambda": "lambdalabs"}
-_LISTED_BY_ZONE = frozenset({"gcp"})
 _MAX_BYTES = 128 << 20
 _TOO_LARGE = f"the catalog is larger than {_MAX_BYTES >> 20} MiB"
 _ACCELERATORS = {
@@ -50,32 +50,36 @@ _ACCELERATORS = {
 _SOLD_IN_TWO_SIZES = {"A100": 80, "V100": 32}
 
 
-async def catalog(access: Access, cloud: str, *, flags: Collection[str] = ()) -> list[Offer]:
-    """Every machine of `cloud`, without TPUs. A row with flags, which marks a machine that needs special
-    handling, is left out unless all of them are in `flags`."""
+async def catalog(
+    access: Access, cloud: str, *, flags: Collection[str] = (), by_zone: bool = False
+) -> list[Offer]:
+    """Every machine in the catalog of `cloud`, without TPUs. With `by_zone`, its locations are zones.
+
+    A row with flags needs special handling, and is left out unless all of them are in `flags`.
+    """
     env = {**os.environ, **access.env}
     folder = env.get("GPUHUNT_CATALOG_DIR")
-    name = _FILE_NAMES.get(cloud, cloud)
+    by_zone = by_zone or cloud == "gcp"
     try:
         if folder:
-            data = await asyncio.to_thread(_read_file, Path(folder) / f"{name}.csv")
+            data = await asyncio.to_thread(_read_file, Path(folder) / f"{cloud}.csv")
         else:
-            data = await asyncio.to_thread(_unzip, await _download_catalog(env, name), f"{name}.csv")
+            data = await asyncio.to_thread(_unzip, await _download_catalog(env, cloud), f"{cloud}.csv")
         lines = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", newline="")
-        return await asyncio.to_thread(_parse, lines, cloud, flags, strict=bool(folder))
+        return await asyncio.to_thread(_parse, lines, cloud, flags, by_zone=by_zone, strict=bool(folder))
     except (OSError, ValueError, KeyError, csv.Error, zipfile.BadZipFile, zlib.error) as error:
         raise_if_exhausted(error)
         source = folder or env.get("GPUHUNT_CATALOG_URL") or _URL
         advice = "Check the connection, or set GPUHUNT_CATALOG_DIR to a folder of catalogs."
         raise Unreachable(
-            f"The prices of {display_name(cloud)} cannot be loaded from {source}: {error}. "
-            + ("Mend the file, or unset GPUHUNT_CATALOG_DIR." if folder else advice),
+            f"The prices of {display_name(cloud)} cannot be loaded from {source}: {error}.",
+            hint="Mend the file, or unset GPUHUNT_CATALOG_DIR." if folder else advice,
             scope="provider",
         ) from None
 
 
-def edition(access: Access) -> object:
-    """Changes when a local folder of catalogs is named, or edited. None for the published ones."""
+def _local_version(access: Access) -> object:
+    """A value that changes when a local folder of catalogs is named or edited. None if there is none."""
     if not (folder := access.env.get("GPUHUNT_CATALOG_DIR", os.environ.get("GPUHUNT_CATALOG_DIR"))):
         return None
     try:
@@ -123,7 +127,7 @@ def _read(file: IO[bytes]) -> bytes:
 
 
 def _rows(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """With their line numbers. A spreadsheet may have changed the separator, or the header's case."""
+    """The rows, with their line numbers. A spreadsheet may have changed the separator or the case."""
     lines = iter(lines)
     header = next(lines, "")
     reader = csv.reader(
@@ -134,7 +138,9 @@ def _rows(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, str]]]:
         yield reader.line_num, dict(zip_longest(names, map(str.strip, cells), fillvalue=""))
 
 
-def _parse(lines: Iterable[str], cloud: str, flags: Collection[str], *, strict: bool) -> list[Offer]:
+def _parse(
+    lines: Iterable[str], cloud: str, flags: Collection[str], *, by_zone: bool, strict: bool
+) -> list[Offer]:
     """A machine's on-demand and spot rows become one offer.
 
     A row that makes no sense is passed over, unless `strict`: only a file of the user's own can be mended.
@@ -145,7 +151,11 @@ def _parse(lines: Iterable[str], cloud: str, flags: Collection[str], *, strict: 
         if row.get("gpu_vendor") == "google" or any(it not in flags for it in row.get("flags", "").split()):
             continue
         try:
-            offer, price, is_spot = _machine(row, cloud), float(row["price"]), row["spot"].lower() == "true"
+            offer, price, is_spot = (
+                _machine(row, cloud, by_zone),
+                float(row["price"]),
+                row["spot"].lower() == "true",
+            )
             if not 0 <= price < math.inf:
                 raise ValueError(f"{row['price']} is not a price")
         except (ValueError, OverflowError) as error:
@@ -169,7 +179,7 @@ def _parse(lines: Iterable[str], cloud: str, flags: Collection[str], *, strict: 
 def _without_slices(
     offers: Mapping[tuple[object, ...], Offer], device_gb: Mapping[tuple[object, ...], float]
 ) -> list[Offer]:
-    """A machine with half a GPU or less is listed as having one, and would win on price."""
+    """Drops machines with half a GPU or less, which are listed as having one and would win on price."""
     whole_gb: dict[str | None, float] = {}
     for key, gb in device_gb.items():
         name = offers[key].accelerator
@@ -178,11 +188,10 @@ def _without_slices(
     return [offer for key, offer in offers.items() if key not in slices]
 
 
-def _machine(row: Mapping[str, str], cloud: str) -> Offer:
+def _machine(row: Mapping[str, str], cloud: str, by_zone: bool) -> Offer:
     location, count = intern(row["location"]), int(float(row["gpu_count"]))
     if not (location and row["instance_name"] and (location + row["instance_name"]).isprintable()):
         raise ValueError("the location or instance_name is empty, or has a control character")
-    by_zone = cloud in _LISTED_BY_ZONE
     return Offer(
         cloud,
         intern(location.rpartition("-")[0]) if by_zone else location,
@@ -218,7 +227,7 @@ _RETRY_S = 60.0
 
 
 class PriceList:
-    """`fetch` gives the offers of all regions. If it raises `Unreachable`, the last ones are served."""
+    """Caches the offers of all regions that `fetch` gives. While it is `Unreachable`, old ones serve."""
 
     def __init__(
         self,
@@ -236,35 +245,33 @@ class PriceList:
         self._refresh: asyncio.Task[None] | None = None
         self._retry_at = 0.0
         self._failure = ""
-        self._edition: object = None
+        self._version: object = None
 
     async def offers(self, access: Access, region: str | None = None) -> Sequence[Offer]:
-        """Of one region, or of all. Each says in `priced_at` how old it is."""
+        """The offers of one region, or of all. Each says in `priced_at` how old it is."""
         if not self._offers:
             self._offers = await asyncio.to_thread(self._read) or self._offers
-        is_edited, self._edition = (latest := edition(access)) != self._edition, latest
+        is_edited, self._version = (latest := _local_version(access)) != self._version, latest
         if not self._offers:
             if self._clock() < self._retry_at and not is_edited:
                 raise Unreachable(self._failure, scope="provider")
-            await asyncio.shield(self._refreshing(access))
+            await asyncio.shield(self._start_refresh(access))
         elif is_edited or self._is_due():
-            refresh = self._refreshing(access)
+            refresh = self._start_refresh(access)
             await asyncio.wait([refresh], timeout=_REFRESH_WAIT_S)
             if refresh.done():
                 refresh.result()
         return self._offers if region is None else [it for it in self._offers if it.region == region]
 
     async def close(self) -> None:
-        if self._refresh:
-            self._refresh.cancel()
-            await asyncio.wait([self._refresh])
+        await cancel_and_wait([self._refresh])
 
     def _is_due(self) -> bool:
         now = self._clock()
         return not 0 <= now - (self._offers[0].priced_at or 0) < self._max_age_s and now >= self._retry_at
 
-    def _refreshing(self, access: Access) -> asyncio.Task[None]:
-        """One fetch serves all who ask, and outlives any of them that gives up."""
+    def _start_refresh(self, access: Access) -> asyncio.Task[None]:
+        """Starts a fetch unless one runs. It serves all who ask, and outlives any that gives up."""
         if self._refresh is None or self._refresh.done():
             self._refresh = asyncio.create_task(self._renew(access))
             self._refresh.add_done_callback(lambda task: task.cancelled() or task.exception())
@@ -296,10 +303,8 @@ class PriceList:
             return ()
 
     def _write(self, offers: Sequence[Offer]) -> None:
-        draft = self._path.with_suffix(".part")
         try:
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(msgspec.json.encode(offers))
-            draft.replace(self._path)
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomic(self._path, msgspec.json.encode(offers), fsync=False)
         except OSError as error:
             _log.warning("Cannot keep prices in %s: %s", self._path, error)

@@ -1,4 +1,4 @@
-"""What a cloud implements. docs/plugins.md goes through it.
+"""What a cloud implements: `Cloud` and `Region`. docs/plugins.md goes through both.
 
 A call fails with a `ProviderError` whose `scope` says how much of the cloud to skip. `Throttled` is tried
 again by the layer. From `create`, `Unreachable` means "it may have happened", and any other error "it did
@@ -11,9 +11,10 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Generic, Literal, NamedTuple
 
 from msgspec import Struct
+from typing_extensions import TypeVar
 
 from skyhop.placement.offers import Offer, Terms
 from skyhop.placement.plan import Access, ClusterPlan
@@ -33,9 +34,10 @@ class Throttled(Unreachable):
 
 
 class Mark(NamedTuple):
-    """Whose an object is. As text it has at most 63 lower-case letters, digits and dashes.
+    """The owner label of a cloud object: its installation, cluster and node.
 
-    Put that text wherever the cloud has room: in a label, the name or the description.
+    As text it has at most 63 lower-case letters, digits and dashes. Put that text wherever the cloud has
+    room: in a label, the name or the description.
     """
 
     installation: str
@@ -54,14 +56,14 @@ class Mark(NamedTuple):
 
     @classmethod
     def parse(cls, text: str | None) -> Mark | None:
-        """None for any other text."""
+        """Reads what `str(mark)` wrote. None for any other text."""
         if not (found := _MARK.fullmatch(text or "")):
             return None
         return cls(found[1], found[2] or "", int(found[3] or 0), int(found[4]) if found[4] else None)
 
 
 class Layout(Struct, frozen=True, omit_defaults=True):
-    """What `Region.prepare` settles. It is stored with the plan."""
+    """The resolved config of a plan's machines, from `Region.prepare`. It is stored with the plan."""
 
     user: str = "ubuntu"  # to log in as. The user data makes it, with sudo, where the image lacks it
     pinned: dict[str, Any] = {}  # the cloud's own, as plain JSON: an image's id, a subnet
@@ -77,7 +79,7 @@ class Layout(Struct, frozen=True, omit_defaults=True):
 
 @dataclass(frozen=True)
 class Order:
-    """One node's machine or, with no rank in `mark`, what a cluster's machines share."""
+    """A request for one node's machine or, with no rank in `mark`, for what a cluster's machines share."""
 
     plan: ClusterPlan
     layout: Layout
@@ -92,6 +94,8 @@ class Order:
 
 @dataclass(frozen=True)
 class Instance:
+    """A machine, as the cloud lists it."""
+
     id: str
     mark: Mark
     # Leave out an instance that is terminated. One that is off but still billed is "stopped" too.
@@ -109,7 +113,7 @@ class Instance:
 
 @dataclass(frozen=True)
 class Item:
-    """Anything marked that is no instance, and that may outlive one."""
+    """A marked object other than an instance, such as a disk or a firewall rule, which may outlive one."""
 
     kind: str  # for the user: "firewall rule", "disk", "address", ...
     id: str
@@ -121,7 +125,7 @@ class Item:
 
 @dataclass(frozen=True)
 class Disk:
-    """Where a volume shows on a machine."""
+    """Where an attached volume appears on a machine."""
 
     devices: Sequence[str] = ()  # the first of these to appear is mounted, and formatted if it is blank
     folder: str | None = None  # or the cloud has mounted it here
@@ -139,23 +143,23 @@ class Region:
         raise NotImplementedError
 
     async def create(self, order: Order) -> str:
-        """Returns the instance's id, once the cloud has room for it. Never retry it unless that is safe."""
+        """Create a machine, and return its id once the cloud has room. Retry only if that is safe."""
         raise NotImplementedError
 
     async def instances(self, installation: str) -> Sequence[Instance]:
-        """From every page. Those of other installations may be among them."""
+        """List the marked machines, from every page. Those of other installations may be among them."""
         raise NotImplementedError
 
     async def terminate(self, instance_id: str) -> None:
-        """Begin to. One that is gone, or going, is no error."""
+        """Begin to terminate a machine. One that is gone, or going, is no error."""
         raise NotImplementedError
 
     async def stop(self, instance_id: str) -> None:
-        """Begin to, so that its bill stops. Also called for one that has powered itself off."""
+        """Begin to stop a machine, so that its bill stops. Also called for one that powered itself off."""
         raise NotSupportedError("This cloud cannot stop a machine.")
 
     async def start(self, instance_id: str) -> None:
-        """Begin to start one that is stopped."""
+        """Begin to start a machine that is stopped."""
         raise NotSupportedError("This cloud cannot start a machine again.")
 
     def render_shared(self, order: Order) -> Sequence[dict[str, Any]]:
@@ -173,14 +177,14 @@ class Region:
         return ()
 
     async def items(self, installation: str) -> Sequence[Item]:
-        """In the order in which they can be removed."""
+        """List the other marked objects, in the order in which they can be removed."""
         return ()
 
     async def remove(self, item: Item) -> None:
-        """Begin to. One that is gone or still in use is no error: this is repeated while it is listed."""
+        """Begin to remove it. One that is gone or in use is no error: this repeats while it is listed."""
 
     async def confirm(self, layout: Layout) -> None:
-        """Raise if the credentials have come to be another account's, where its machines would look gone.
+        """Raise if the credentials now belong to another account, where the machines would look gone.
 
         Called after every listing, so keep the answer. Not needed where `account` settles that.
         """
@@ -189,7 +193,19 @@ class Region:
         """Free its connections."""
 
 
-class Cloud(ABC):
+def missing_methods(region: Region) -> list[str]:
+    """The methods that every launch or `down` needs, and that this region has not overridden."""
+    return [
+        name
+        for name in ("prepare", "create", "instances", "terminate")
+        if getattr(getattr(region, name, None), "__func__", None) is getattr(Region, name)
+    ]
+
+
+RegionT = TypeVar("RegionT", bound=Region, default=Region)
+
+
+class Cloud(ABC, Generic[RegionT]):
     """The part of `VMProvider` that a cloud fills in. Credentials come from `Access.env` alone."""
 
     name: str
@@ -203,15 +219,15 @@ class Cloud(ABC):
 
     @abstractmethod
     def missing_credentials(self, access: Access) -> Finding | None:
-        """From files and variables alone: no network, and no import of the SDK."""
+        """What is not set up, if anything. It reads files and variables: no network, and no SDK."""
 
     @abstractmethod
     async def verify(self, access: Access) -> Sequence[str]:
         """Try the credentials on the cloud, and return the regions that the account can use."""
 
     @abstractmethod
-    def connect(self, access: Access, region: str | None, account: Any) -> Region:
-        """No I/O. The result is kept, and serves every call with the same variables.
+    def connect(self, access: Access, region: str | None, account: Any) -> RegionT:
+        """Make a `Region`, with no I/O. It is kept, and serves every call with the same variables.
 
         So it reads config from the plans that it is given. `account` is what the method of that name gave.
         """
@@ -224,5 +240,5 @@ class Cloud(ABC):
         return None
 
     async def fetch_offers(self, access: Access) -> Sequence[Offer]:
-        """Of all regions. They are kept for `prices_last_s`, and beyond while this is `Unreachable`."""
+        """The offers of all regions. They are kept for `prices_last_s`, or longer while `Unreachable`."""
         return await catalog(access, self.name)

@@ -1,4 +1,4 @@
-"""Turns a running machine into a node over SSH, and follows that node to its end."""
+"""Turns a running machine into a node over SSH, and watches that node to its end."""
 
 from __future__ import annotations
 
@@ -8,7 +8,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from skyhop.common.backoff import Backoff
+from skyhop.common.files import open_atomic
+from skyhop.common.tasks import cancel_and_wait
 from skyhop.providers.base import Phase, WillNotStart
+from skyhop.providers.error_text import extract_cause
 from skyhop.providers.remote import containers
 from skyhop.providers.remote.connections import CommandResult, SshClient, SshConnections
 from skyhop.providers.remote.nodes import HostedNode
@@ -21,48 +25,48 @@ from skyhop.providers.vm.settings import setting
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
 from skyhop.spec.exhaustion import as_exhausted
 
-_LOGIN_PATIENCE_S = 600
-_FURNISH_LIMIT_S = 900  # it may install Docker
-_STEP_LIMIT_S = 60
-_MAX_PAUSE_S = 3
+_LOGIN_TIMEOUT_S = 600
+_PREPARE_TIMEOUT_S = 900  # it may install Docker
+_STEP_TIMEOUT_S = 60
+_LOGIN_BACKOFF = Backoff(0.075, 3, factor=1.5)
+_SILENT_POLL_S = 3
 
 
-def login_patience_s(node: NodeTemplate) -> float:
-    return float(setting(node.plan.access, "provision", "ssh_timeout", default=_LOGIN_PATIENCE_S))
+def login_timeout_s(node: NodeTemplate) -> float:
+    return float(setting(node.plan.access, "provision", "ssh_timeout", default=_LOGIN_TIMEOUT_S))
 
 
 class Bootstrapper:
-    """It lives for one start of one machine at one address."""
+    """Starts the node unless the machine has it, and watches it. It serves one start, at one address."""
 
     def __init__(
         self,
         node: NodeTemplate,
         target: SshDestination,
         connections: SshConnections,
-        notes: IntentLog,
+        intents: IntentLog,
         attach: Callable[[], Awaitable[Sequence[Disk]]],
-        changed: Callable[[], None],
+        on_change: Callable[[], None],
     ) -> None:
         self.remote = connections.remote(target)
-        self.phase, self.reason = Phase.PENDING, "Waiting for the machine to take SSH"
+        self.phase, self.reason = Phase.PENDING, "Waiting for the machine to accept SSH"
         self.failure: ProviderError | None = None
-        self.doubt: ProviderError | None = None  # why it is not known whether the machine has a node
-        self.has_looked = asyncio.Event()
+        self.unknown_because: ProviderError | None = None  # set while it is not known whether the node runs
+        self.has_polled = asyncio.Event()
         self._node = node
         self._connections = connections
-        self._notes = notes
+        self._intents = intents
         self._attach = attach
-        self._changed = changed
-        self._news = asyncio.Event()
+        self._on_change = on_change
+        self._node_changed = asyncio.Event()
         self._watcher = HostWatcher(
-            self._connect, node.watch_script(), lambda _: self._news.set(), lambda: True
+            self._connect, node.watch_script(), lambda _: self._node_changed.set(), lambda: True
         )
-        self._task = asyncio.create_task(self._tend())
-        self._task.add_done_callback(lambda _: self.has_looked.set())
+        self._task = asyncio.create_task(self._run())
+        self._task.add_done_callback(lambda _: self.has_polled.set())
 
     async def close(self) -> None:
-        self._task.cancel()
-        await asyncio.wait([self._task])
+        await cancel_and_wait([self._task])
         await self._watcher.close()
         await self._connections.forget(self.remote.target)
 
@@ -71,119 +75,121 @@ class Bootstrapper:
         self.remote.forget_refusal()
         return self.remote
 
-    def _show(self, phase: Phase, reason: str = "") -> None:
+    def _set_phase(self, phase: Phase, reason: str = "") -> None:
         if (phase, reason) != (self.phase, self.reason):
             self.phase, self.reason = phase, reason
-            self._changed()
+            self._on_change()
 
-    def _set_doubt(self, doubt: ProviderError | None) -> None:
-        before, self.doubt = self.doubt, doubt
-        if str(before) != str(doubt):
-            self._changed()
+    def _set_unknown(self, error: ProviderError | None) -> None:
+        before, self.unknown_because = self.unknown_because, error
+        if str(before) != str(error):
+            self._on_change()
 
-    async def _tend(self) -> None:
+    async def _run(self) -> None:
         try:
-            await self._raise_unless_there()
-            await self._follow()
+            await self._ensure_node()
+            await self._watch_node()
         except ProviderError as error:
             self.failure = error
-            self._notes.update(self._node.mark, ended=str(error))
-            self._show(Phase.EXITED, str(error))
+            self._intents.update(self._node.mark, end_reason=error.message)
+            self._set_phase(Phase.EXITED, error.message)
         await self._watcher.close()  # which tells the machine that it may power off
 
-    async def _raise_unless_there(self) -> None:
-        mark, patience_s = self._node.mark, login_patience_s(self._node)
-        pause_s, deadline = 0.05, time.monotonic() + patience_s
-        while not self._notes[mark].raised:
+    async def _ensure_node(self) -> None:
+        mark, timeout_s = self._node.mark, login_timeout_s(self._node)
+        failures, deadline = 0, time.monotonic() + timeout_s
+        while not self._intents[mark].node_started:
             try:
-                seen, uid = await self._look(fresh=True), self._notes[mark].uid
-                self._set_doubt(None)
-                # With no uid in the note, it is the first start or the note was lost.
-                if seen and (seen.is_live or uid in ("", seen.uid)):
-                    self._notes.update(mark, uid=seen.uid, raised=True)
+                hosted, uid = await self._poll_node(fresh=True), self._intents[mark].uid
+                self._set_unknown(None)
+                # With no uid on record, it is the first start or the record was lost.
+                if hosted and (hosted.is_live or uid in ("", hosted.uid)):
+                    self._intents.update(mark, uid=hosted.uid, node_started=True)
                 else:
-                    self.has_looked.set()
-                    await self._raise(uid or self._notes[mark].instance_id)
+                    self.has_polled.set()
+                    await self._start_node(uid or self._intents[mark].instance_id)
             except (Unreachable, AccessDenied) as error:
                 if as_exhausted(error):  # the machine has not had its chance
-                    deadline = time.monotonic() + patience_s
-                # Without a note, this may be a node that has run for weeks.
-                self.doubt = None if self._notes[mark].asked_at else error
-                self.has_looked.set()
-                if time.monotonic() > deadline and not self.doubt:
+                    deadline = time.monotonic() + timeout_s
+                # Without a record, this may be a node that has run for weeks.
+                self.unknown_because = None if self._intents[mark].asked_at else error
+                self.has_polled.set()
+                if time.monotonic() > deadline and not self.unknown_because:
                     raise WillNotStart(
-                        f"The machine runs, but could not be set up over SSH in {patience_s:g} s. {error} "
-                        "Its image must run user data, and its network must let this server in.",
+                        f"The machine runs, but could not be set up over SSH in {timeout_s:g} s. {error}",
+                        hint="Its image must run user data, and its network must let this server in.",
                         scope="zone",
                     ) from None
-                await asyncio.sleep(pause_s := min(_MAX_PAUSE_S, pause_s * 1.5))
+                failures += 1
+                await asyncio.sleep(_LOGIN_BACKOFF.delay_s(failures))
 
-    async def _look(self, *, fresh: bool) -> HostedNode | None:
+    async def _poll_node(self, *, fresh: bool) -> HostedNode | None:
         return (await self._watcher.look(fresh=fresh)).get(self._node.name)
 
-    async def _raise(self, uid: str) -> None:
+    async def _start_node(self, uid: str) -> None:
         node, remote = self._node, self.remote
         disks = await self._attach() if node.plan.volumes else ()
-        furnished = await remote.run(node.furnish_script(disks), timeout_s=_FURNISH_LIMIT_S)
-        if furnished.code == REBOOTING:
-            self._show(Phase.PENDING, "Rebooting the machine, to turn ECC off")
+        prepared = await remote.run(node.prepare_host_script(disks), timeout_s=_PREPARE_TIMEOUT_S)
+        if prepared.code == REBOOTING:
+            self._set_phase(Phase.PENDING, "Rebooting the machine, to turn ECC off")
             raise Unreachable("It has not come back from its reboot.")
-        _check(furnished, "set up")
+        _raise_if_failed(prepared, "set up")
         if node.container:
             remote.renew()  # only a new login is in the docker group
-            await containers.wait_for_engine(remote, "docker", lambda text: self._show(Phase.PENDING, text))
-        _check(await remote.run(node.start_script(uid), timeout_s=_STEP_LIMIT_S), "made a node")
+            await containers.wait_for_engine(
+                remote, "docker", lambda text: self._set_phase(Phase.PENDING, text)
+            )
+        _raise_if_failed(await remote.run(node.start_script(uid), timeout_s=_STEP_TIMEOUT_S), "made a node")
 
-    async def _follow(self) -> None:
+    async def _watch_node(self) -> None:
         while True:
-            self._news.clear()
+            self._node_changed.clear()
             try:
-                seen = await self._look(fresh=False)
-                self._set_doubt(None)
-                if seen is None or not seen.is_live:
-                    await self._end(seen)
+                hosted = await self._poll_node(fresh=False)
+                self._set_unknown(None)
+                if hosted is None or not hosted.is_live:
+                    await self._record_end(hosted)
                     return
-                self._show(Phase(seen.state), seen.text)
+                self._set_phase(Phase(hosted.state), hosted.text)
             except ProviderError as error:
                 # Our own shortage must not count as the machine's silence, after which its job is moved.
-                self._set_doubt(as_exhausted(error))
-                if not self.doubt:
-                    self._show(Phase.SILENT, str(error))
-            self.has_looked.set()
+                self._set_unknown(as_exhausted(error))
+                if not self.unknown_because:
+                    self._set_phase(Phase.SILENT, str(error))
+            self.has_polled.set()
+            is_silent = self.phase is Phase.SILENT or self.unknown_because
             with suppress(TimeoutError):
-                await asyncio.wait_for(
-                    self._news.wait(), _MAX_PAUSE_S if self.phase is Phase.SILENT or self.doubt else None
-                )
+                await asyncio.wait_for(self._node_changed.wait(), _SILENT_POLL_S if is_silent else None)
 
-    async def _end(self, seen: HostedNode | None) -> None:
+    async def _record_end(self, hosted: HostedNode | None) -> None:
         node = self._node
-        if seen and seen.state == "failed":
-            self.failure = containers.failure(seen.text, node.image or "", self.remote.target.host)
-            reason = str(self.failure)
-        elif seen and seen.state == "rebooted":
-            reason = "its machine was rebooted"
+        if hosted and hosted.state == "failed":
+            self.failure = containers.failure(hosted.text, node.image or "", self.remote.target.host)
+            reason = self.failure.message
+        elif hosted and hosted.state == "rebooted":
+            reason = "Its machine was rebooted."
         else:
-            reason = f"its {'container' if node.image else 'supervisor'} ended"
-        await copy_report(node, self.remote, self._notes.report(node.mark))
-        self._notes.update(node.mark, ended=reason)
-        self._show(Phase.EXITED, reason)
+            reason = ""
+        await copy_report(node, self.remote, self._intents.report_path(node.mark))
+        self._intents.update(node.mark, end_reason=reason, ended_without_reason=not reason)
+        self._set_phase(Phase.EXITED, reason)
 
 
-def _check(result: CommandResult, what: str) -> None:
+def _raise_if_failed(result: CommandResult, what: str) -> None:
     if result.code:
-        said = result.stderr.decode(errors="replace").strip().splitlines() or [f"exit code {result.code}."]
-        raise InvalidRequest(f"The machine cannot be {what}: {said[-1][:400]}")
+        cause = extract_cause(result.stderr) or f"exit code {result.code}"
+        raise InvalidRequest(f"The machine cannot be {what}: {cause}.")
 
 
 async def copy_report(node: NodeTemplate, remote: SshClient, path: Path) -> None:
+    """Copies what an ended node printed to `path`, since it cannot be read once the machine is off."""
     channel = await remote.exec(["sh", "-c", node.report_script()])
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.with_suffix(".part").open("wb") as draft:
-            while data := await asyncio.wait_for(channel.read(), _STEP_LIMIT_S):
+        with open_atomic(path, fsync=False) as draft:
+            while data := await asyncio.wait_for(channel.read(), _STEP_TIMEOUT_S):
                 draft.write(data)
-        await channel.wait()
-        path.with_suffix(".part").replace(path)
+            await channel.wait()
     except TimeoutError:
         raise Unreachable(f"{remote.target.host} stalled while it sent a report.") from None
     except OSError as error:

@@ -6,24 +6,24 @@ PATH=$PATH:/usr/sbin:/sbin
 umask 022
 fail() { echo "$*" >&2; exit 1; }
 
-# own FOLDER: let the user write in it.
-own() {
+# chown_folder FOLDER: let the user write in it.
+chown_folder() {
     [ -e "$1" ] || mkdir -p "$1" || return 1
     case $(stat -Lc %u%A "$1") in 0d???????-?) chown "$user" "$1" ;; esac
 }
 
-# own_file FILE: let the user write it.
-own_file() {
+# chown_file FILE: let the user write it.
+chown_file() {
     [ ! -f "$1" ] || chown "$user" "$1"
-    [ "$1" = /etc/hosts ] || own "${1%/*}/"
+    [ "$1" = /etc/hosts ] || chown_folder "${1%/*}/"
 }
 
-# Or systemd would empty /dev/shm under the jobs whenever the server logs out.
-linger() {
+# Keeps the user's session, or systemd would empty /dev/shm under the jobs whenever the server logs out.
+enable_linger() {
     [ ! -d /run/systemd/system ] || loginctl enable-linger "$user" || :
 }
 
-# The setting takes effect at the next boot. Exits with 75 while that is awaited.
+# Turns ECC off, which takes effect at the next boot. Exits with 75 while that is awaited.
 disable_ecc() {
     case $(nvidia-smi --query-gpu=ecc.mode.current --format=csv,noheader) in *Enabled*) ;; *) return 0 ;; esac
     read -r boot_id </proc/sys/kernel/random/boot_id
@@ -31,13 +31,13 @@ disable_ecc() {
         rm /var/lib/skyhop-ecc
         fail "ECC is still on after a reboot. Remove nvidia_gpus.disable_ecc for this kind of machine."
     fi
-    said=$(nvidia-smi -e 0 2>&1) || fail "ECC cannot be turned off:" "$said"
+    output=$(nvidia-smi -e 0 2>&1) || fail "ECC cannot be turned off:" "$output"
     echo "$boot_id" >/var/lib/skyhop-ecc
     setsid sh -c 'sleep 0.2; reboot' </dev/null >/dev/null 2>&1 &
     exit 75
 }
 
-# mount_disk FOLDER DEVICE...
+# mount_disk FOLDER DEVICE...: mounts the first of the devices to appear, and formats it if it is blank.
 mount_disk() {
     target=$1 tries=0
     shift
@@ -52,38 +52,39 @@ mount_disk() {
     [ $? = 2 ] && blank=yes || blank=
     [ -z "$blank" ] || mkfs.ext4 -q -m 0 "$device" </dev/null || fail "The volume at $device cannot be formatted."
     mkdir -p "$target"
-    said=$(mount "$device" "$target" 2>&1) || fail "The volume at $device cannot be mounted:" "$said"
+    output=$(mount "$device" "$target" 2>&1) || fail "The volume at $device cannot be mounted:" "$output"
 }
 
-# show FOLDER PATH: a container may not mount, so there it is a link.
-show() {
-    own "$1"
+# bind_folder FOLDER PATH: shows the folder at the path. A container may not mount, so there it is a link.
+bind_folder() {
+    chown_folder "$1"
     # shellcheck disable=SC3013
     [ ! "$1" -ef "$2" ] || return 0
     mkdir -p "$2" && mount --bind "$1" "$2" 2>/dev/null && return 0
     { rmdir "$2" && ln -s "$1" "$2"; } || fail "A volume cannot be put at $2, which is not empty."
 }
 
-# add DEBIAN_NAME RPM_NAME
-add() {
+# install_package DEBIAN_NAME RPM_NAME
+install_package() {
     { apt-get update && DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300 install -y "$1"; } ||
         dnf install -y "$2"
 } >/dev/null 2>&1 </dev/null
 
-# need_docker MAKER
-need_docker() {
+# install_docker MAKER
+install_docker() {
     if ! command -v docker >/dev/null; then
-        add docker.io docker || fail "Its image has no Docker, and none could be installed. Name an image that has it."
+        install_package docker.io docker ||
+            fail "Its image has no Docker, and none could be installed. Name an image that has it."
         systemctl start docker
     fi
     # Where this fails, the container says what it lacks.
     if [ "$1" = NVIDIA ] && ! command -v nvidia-container-runtime-hook >/dev/null; then
-        ! add nvidia-container-toolkit nvidia-container-toolkit || systemctl restart docker
+        ! install_package nvidia-container-toolkit nvidia-container-toolkit || systemctl restart docker
     fi
     usermod -aG docker "$user"
 }
 
 # Where this fails, the mount says what it lacks.
-need_fuse() {
-    command -v fusermount3 >/dev/null || add fuse3 fuse3 || :
+install_fuse() {
+    command -v fusermount3 >/dev/null || install_package fuse3 fuse3 || :
 }

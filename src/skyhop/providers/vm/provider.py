@@ -1,4 +1,4 @@
-"""The provider that a cloud subclasses."""
+"""`VMProvider`, which a cloud subclasses: the whole provider interface, on top of its `Region`."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ from skyhop.providers.prices import PriceList
 from skyhop.providers.remote.connections import SshClient, SshConnections
 from skyhop.providers.remote.worker_keepalive import WorkerKeepalives
 from skyhop.providers.vm import removal, settings
-from skyhop.providers.vm.api import Cloud, Mark, Region
-from skyhop.providers.vm.instance_cache import InstanceCache, patiently
+from skyhop.providers.vm.api import Cloud, Mark, Region, RegionT, missing_methods
+from skyhop.providers.vm.instance_cache import InstanceCache, Listing, retry_throttled
 from skyhop.providers.vm.intent_log import IntentLog
-from skyhop.providers.vm.machine import Listing, MachineContext, RentedMachine
+from skyhop.providers.vm.machine import MachineContext, RentedMachine
 from skyhop.providers.vm.render import (
     NodeTemplate,
     VmResolvedConfig,
@@ -49,40 +49,43 @@ from skyhop.wire.backends import CheckResult, Finding
 T = TypeVar("T")
 
 _CREATES_AT_ONCE = 16
-_SITE_KEPT_S = 3600
+_CACHE_KEPT_S = 3600
 # They differ from one terminal to the next, and choose no account.
 _INCIDENTAL = frozenset({"SSH_AUTH_SOCK", "TMPDIR", "LANG", "LC_ALL"})
 
 
-class VMProvider(Cloud):
+class VMProvider(Cloud[RegionT]):
     explicit_only = False
 
     def __init__(self, host: Host) -> None:
         self.installation = host.installation
         self._host = host
         self._prices = PriceList(host.state_dir, self.fetch_offers, max_age_s=self.prices_last_s)
-        self._sites: dict[bytes, InstanceCache] = {}
-        self._retired: set[asyncio.Task[None]] = set()
+        self._caches: dict[bytes, InstanceCache[RegionT]] = {}
+        self._closing: set[asyncio.Task[None]] = set()
         self._machines: dict[Mark, RentedMachine] = {}
-        self._sharing: dict[Mark, asyncio.Lock] = {}
-        self._tethers = WorkerKeepalives()
+        self._share_locks: dict[Mark, asyncio.Lock] = {}
+        self._keepalives = WorkerKeepalives()
 
-    def region(self, access: Access, name: str | None, account: Any = None) -> Region:
+    def region(self, access: Access, name: str | None, account: Any = None) -> RegionT:
         """What `connect` gave, for a cloud's own methods. By default, for the account that is current."""
-        return self._site(access, name, account).region
+        return self._cache(access, name, account).region
 
     async def patiently(self, call: Callable[[], Awaitable[T]]) -> T:
         """Repeats a call while it is `Throttled`."""
-        return await patiently(call)
+        return await retry_throttled(call)
 
     async def check(self, access: Access) -> CheckResult:
         result = partial(CheckResult, self.name, is_proven=self.is_proven)
-        if finding := self._missing(access):
+        if finding := self._missing_setup(access):
             return result("disabled", findings=(finding,))
         try:
-            return result("enabled", tuple(await patiently(partial(self.verify, access))))
+            regions = tuple(await retry_throttled(partial(self.verify, access)))
+            if regions or not self.is_regional:
+                self._require_methods(self.region(access, regions[0] if regions else None))
         except ProviderError as error:
-            return result("disabled", findings=(Finding(str(error), ""),))
+            return result("disabled", findings=(Finding(error.message, error.hint),))
+        return result("enabled", regions)
 
     def regions(self, access: Access, named: str | None) -> Sequence[str | None]:
         self._require_setup(access)
@@ -102,13 +105,14 @@ class VMProvider(Cloud):
                 )
             account = self.account(plan.access)
             region = self.region(plan.access, plan.choice.offer.region, account)
-            layout = await patiently(partial(region.prepare, plan))
+            self._require_methods(region)
+            layout = await retry_throttled(partial(region.prepare, plan))
             if not re.fullmatch(r"[A-Za-z_][\w.-]{0,31}", layout.user, re.ASCII):
                 raise InvalidRequest(f"{layout.user!r} is not a user's name. Correct it.", scope="provider")
-            pins = msgspec.json.decode(
+            resolved = msgspec.json.decode(
                 msgspec.json.encode(VmResolvedConfig(secrets.token_hex(32), layout, account))
             )
-            plan = replace(plan, pinned=pins)
+            plan = replace(plan, pinned=resolved)
         node = NodeTemplate(plan, 0)
         _ = node.container  # whatever is wrong with it is said before anything is made
         warnings = [*node.layout.warnings]
@@ -121,81 +125,81 @@ class VMProvider(Cloud):
         return Prepared(plan, warnings)
 
     def render(self, plan: ClusterPlan) -> Sequence[dict[str, Any]]:
-        region = self._site_of(plan).region
+        region = self._cache_of(plan).region
         orders = (NodeTemplate(plan, rank).order() for rank in range(plan.num_nodes))
         return [*region.render_shared(shared_order(plan)), *map(region.render, orders)]
 
     async def ensure(self, plan: ClusterPlan, ranks: Collection[int]) -> None:
-        turns = asyncio.Semaphore(_CREATES_AT_ONCE)
-        listing = await self._look(plan, fresh=True)
+        slots = asyncio.Semaphore(_CREATES_AT_ONCE)
+        listing = await self._list_instances(plan, fresh=True)
         missing = [each for rank in ranks if not (each := self._machine(plan, rank)).find(listing)]
         if not missing:
             return
         await self._share(plan)
 
         async def create(machine: RentedMachine) -> None:
-            async with turns:
+            async with slots:
                 await machine.create()
 
         try:
-            await _all(map(create, missing))
+            await _gather_preferring_refusal(map(create, missing))
         finally:
             self._host.wake(plan.cluster_id)
 
     async def observe(self, plan: ClusterPlan, *, fresh: bool = False) -> dict[int, NodeState]:
-        site, cluster = self._site_of(plan), Mark.of(plan)
-        site.watch(cluster)
-        listing = await self._look(plan, fresh=fresh)
+        cache, cluster = self._cache_of(plan), Mark.of(plan)
+        cache.watch(cluster)
+        listing = await self._list_instances(plan, fresh=fresh)
         machines = [self._machine(plan, rank) for rank in range(plan.num_nodes)]
-        states = await _all(machine.observe(listing) for machine in machines)
-        site.watch(cluster, is_changing=any(machine.is_changing for machine in machines))
+        states = await _gather_preferring_refusal(machine.observe(listing) for machine in machines)
+        cache.watch(cluster, is_changing=any(machine.is_changing for machine in machines))
         has_head = states[0] is not None and states[0].phase is not Phase.EXITED
         for machine, state in zip(machines[1:], states[1:], strict=True):
             node = machine.node
             if has_head and state and state.phase is Phase.RUNNING:
-                self._tethers.hold(node.name, node.root, partial(self.exec, plan, node.rank))
+                self._keepalives.hold(node.name, node.root, partial(self.exec, plan, node.rank))
             else:
-                self._tethers.release(node.name)
+                self._keepalives.release(node.name)
         return {rank: state for rank, state in enumerate(states) if state}
 
     async def list(self, plan: ClusterPlan) -> Collection[Owned]:
-        site = self._site_of(plan)
-        marks = [*await site.look(fresh=True), *(item.mark for item in await site.items())]
+        cache = self._cache_of(plan)
+        marks = [*await cache.instances(fresh=True), *(item.mark for item in await cache.items())]
         return {Owned(mark.cluster_id, mark.generation) for mark in marks if mark.cluster_id}
 
     async def delete(self, plan: ClusterPlan, owned: Owned, ranks: Collection[int] | None = None) -> bool:
-        site, cluster = self._site_of(plan), Mark(self.installation, owned.cluster_id, owned.generation)
-        is_meant = partial(removal.covers, cluster, ranks)
-        for mark in [*filter(is_meant, self._machines)]:
+        cache, cluster = self._cache_of(plan), Mark(self.installation, owned.cluster_id, owned.generation)
+        is_target = partial(removal.covers, cluster, ranks)
+        for mark in [*filter(is_target, self._machines)]:
             machine = self._machines.pop(mark)
-            self._tethers.release(machine.node.name)
+            self._keepalives.release(machine.node.name)
             await machine.close()
         if ranks is None:
-            site.unwatch(cluster)
-            self._sharing.pop(cluster, None)
+            cache.unwatch(cluster)
+            self._share_locks.pop(cluster, None)
         await self._confirm(plan)
-        return await removal.delete(self._yard, site, is_meant)
+        return await removal.delete(self._context, cache, is_target)
 
     async def belongings(self, access: Access, region: str | None) -> Belongings:
         names: Sequence[str | None] = [region]
         if region is None and self.is_regional:
-            names = await patiently(partial(self.verify, access))
-        listed = await removal.belongings({name: self._site(access, name) for name in names})
+            names = await retry_throttled(partial(self.verify, access))
+        listed = await removal.belongings({name: self._cache(access, name) for name in names})
         return Belongings([it for it in listed.found if region in (None, it.region)], listed.problems)
 
     async def remove(self, access: Access, belonging: Belonging) -> bool:
-        return await removal.remove(self._site(access, belonging.details["site"]), belonging)
+        return await removal.remove(self._cache(access, belonging.details["region"]), belonging)
 
     async def exec(self, plan: ClusterPlan, rank: int, argv: Sequence[str], *, tty: bool = False) -> Channel:
         remote = await self._remote(plan, rank)
-        return await remote.exec([*NodeTemplate(plan, rank).command(tty=tty), *argv], tty=tty)
+        return await remote.exec([*NodeTemplate(plan, rank).exec_prefix(tty=tty), *argv], tty=tty)
 
     async def forward(self, plan: ClusterPlan, rank: int, port: int) -> Stream:
         return await (await self._remote(plan, rank)).forward(port, "localhost")
 
     async def last_report(self, plan: ClusterPlan, rank: int) -> AsyncIterator[bytes]:
         await self._machine(plan, rank).fetch_report()
-        path = self._yard.notes.report(Mark.of(plan, rank))
+        path = self._context.intents.report_path(Mark.of(plan, rank))
         if path.exists():
             with path.open("rb") as report:
                 while data := await asyncio.to_thread(report.read, 1 << 20):
@@ -203,7 +207,7 @@ class VMProvider(Cloud):
 
     async def open_ports(self, plan: ClusterPlan) -> None:
         await self._share(plan)
-        head = self._machine(plan, 0).find(await self._site_of(plan).look())
+        head = self._machine(plan, 0).find(await self._cache_of(plan).instances())
         if head and head.ports and {*expand_ports(plan.choice.resources.ports)} - head.ports.keys():
             raise InvalidRequest(
                 f"{self._title} opens ports only when it makes a machine. Launch a new cluster with them."
@@ -211,7 +215,7 @@ class VMProvider(Cloud):
 
     async def endpoints(self, plan: ClusterPlan) -> dict[int, str]:
         machine = self._machine(plan, 0)
-        head = machine.find(await machine.site.look())
+        head = machine.find(await machine.cache.instances())
         if head is None or (target := machine.node.target(head)) is None:
             raise NoCapacity("The head's machine has no address. Start the cluster.")
         address = f"[{target.host}]" if ":" in target.host else target.host
@@ -226,23 +230,22 @@ class VMProvider(Cloud):
         return {path[2:]: volume_folder(plan, index) for index, path in paths if path.startswith("~")}
 
     async def close(self) -> None:
-        await self._tethers.close()
+        await self._keepalives.close()
         await asyncio.gather(*(machine.close() for machine in self._machines.values()))
-        await asyncio.gather(self._prices.close(), *(site.close() for site in self._sites.values()))
-        await asyncio.gather(self._yard.connections.close(), *self._retired)
+        await asyncio.gather(self._prices.close(), *(cache.close() for cache in self._caches.values()))
+        await asyncio.gather(self._context.connections.close(), *self._closing)
 
     @property
     def _title(self) -> str:
         return display_name(self.name)
 
     @cached_property
-    def _yard(self) -> MachineContext:
+    def _context(self) -> MachineContext:
         folder = self._host.state_dir
-        return MachineContext(
-            self._host, self._title, self.settle_s, IntentLog(folder / "machines"), SshConnections(folder)
-        )
+        intents = IntentLog(folder / "machines", read_only=self._host.is_guest)
+        return MachineContext(self._host, self._title, self.settle_s, intents, SshConnections(folder))
 
-    def _missing(self, access: Access) -> Finding | None:
+    def _missing_setup(self, access: Access) -> Finding | None:
         finding = self.missing_credentials(access)
         if all(map(_is_installed, self.sdk)):
             return finding
@@ -252,55 +255,64 @@ class VMProvider(Cloud):
         return Finding("Its SDK is not installed.", fix)
 
     def _require_setup(self, access: Access) -> None:
-        if finding := self._missing(access):
-            raise AccessDenied(f"{finding.problem} {finding.fix}", scope="provider")
+        if finding := self._missing_setup(access):
+            raise AccessDenied(finding.problem, hint=finding.fix, scope="provider")
 
-    def _site(self, access: Access, region: str | None, account: Any = None) -> InstanceCache:
+    def _require_methods(self, region: Region) -> None:
+        """Refuses a plugin's unfinished region, which might make a machine and then not remove it."""
+        if missing := missing_methods(region):
+            raise InvalidRequest(
+                f"{type(region).__name__} does not implement {', '.join(missing)}.",
+                hint="Correct the plugin, and run `skyhop api stop`.",
+                scope="provider",
+            )
+
+    def _cache(self, access: Access, region: str | None, account: Any = None) -> InstanceCache[RegionT]:
+        """The one that serves these credentials in this region."""
         account = self.account(access) if account is None else account
         region = region if self.is_regional else None
         env = {name: value for name, value in access.env.items() if name not in _INCIDENTAL}
         key = msgspec.json.encode([env, access.confined, account, region], order="deterministic")
-        if key not in self._sites:
+        if key not in self._caches:
             self._require_setup(access)
-            self._retire_idle_sites()
-            self._sites[key] = InstanceCache(
-                self.connect(access, region, account), self.installation, self._host.wake
-            )
-        self._sites[key].used_at = time.monotonic()
-        return self._sites[key]
+            self._close_idle_caches()
+            connected = self.connect(access, region, account)
+            self._caches[key] = InstanceCache(connected, self.installation, self._host.wake)
+        self._caches[key].used_at = time.monotonic()
+        return self._caches[key]
 
-    def _retire_idle_sites(self) -> None:
-        for key, site in [*self._sites.items()]:
-            if not site.is_watched and time.monotonic() - site.used_at > _SITE_KEPT_S:
-                self._retired.add(closing := asyncio.create_task(self._sites.pop(key).close()))
-                closing.add_done_callback(self._retired.discard)
+    def _close_idle_caches(self) -> None:
+        for key, cache in [*self._caches.items()]:
+            if not cache.is_watched and time.monotonic() - cache.used_at > _CACHE_KEPT_S:
+                self._closing.add(closing := asyncio.create_task(self._caches.pop(key).close()))
+                closing.add_done_callback(self._closing.discard)
 
-    def _site_of(self, plan: ClusterPlan) -> InstanceCache:
-        return self._site(plan.access, plan.choice.offer.region, plan.pinned.get("account"))
+    def _cache_of(self, plan: ClusterPlan) -> InstanceCache[RegionT]:
+        return self._cache(plan.access, plan.choice.offer.region, plan.pinned.get("account"))
 
     def _machine(self, plan: ClusterPlan, rank: int) -> RentedMachine:
-        mark, site = Mark.of(plan, rank), self._site_of(plan)
+        mark, cache = Mark.of(plan, rank), self._cache_of(plan)
         if mark not in self._machines:
-            self._machines[mark] = RentedMachine(self._yard, site, NodeTemplate(plan, rank))
+            self._machines[mark] = RentedMachine(self._context, cache, NodeTemplate(plan, rank))
         machine = self._machines[mark]
-        if machine.site is not site:  # the cluster has been given other credentials
-            machine.site.unwatch(Mark.of(plan))
-            machine.site = site
+        if machine.cache is not cache:  # the cluster has been given other credentials
+            machine.cache.unwatch(Mark.of(plan))
+            machine.cache = cache
         if machine.node.plan is not plan and machine.node.plan != plan:
             machine.node = NodeTemplate(plan, rank)
         return machine
 
-    async def _look(self, plan: ClusterPlan, *, fresh: bool) -> Listing:
-        listing = await self._site_of(plan).look(fresh=fresh)
+    async def _list_instances(self, plan: ClusterPlan, *, fresh: bool) -> Listing:
+        listing = await self._cache_of(plan).instances(fresh=fresh)
         await self._confirm(plan)
         return listing
 
     async def _confirm(self, plan: ClusterPlan) -> None:
-        await patiently(partial(self._site_of(plan).region.confirm, VmResolvedConfig.of(plan).layout))
+        await retry_throttled(partial(self._cache_of(plan).region.confirm, VmResolvedConfig.of(plan).layout))
 
     async def _share(self, plan: ClusterPlan) -> None:
-        async with self._sharing.setdefault(Mark.of(plan), asyncio.Lock()):
-            await patiently(partial(self._site_of(plan).region.share, shared_order(plan)))
+        async with self._share_locks.setdefault(Mark.of(plan), asyncio.Lock()):
+            await retry_throttled(partial(self._cache_of(plan).region.share, shared_order(plan)))
 
     async def _remote(self, plan: ClusterPlan, rank: int) -> SshClient:
         machine = self._machines.get(Mark.of(plan, rank))
@@ -310,16 +322,16 @@ class VMProvider(Cloud):
         return remote
 
     async def _unobserved_remote(self, node: NodeTemplate) -> SshClient | None:
-        """For a process that only connects, as a load balancer does. It asks the cloud for an address."""
+        """Asks the cloud for the address, in a process that only connects, such as a load balancer."""
         for fresh in (False, True):
-            listed = (await self._site_of(node.plan).look(fresh=fresh)).get(node.mark, ())
+            listed = (await self._cache_of(node.plan).instances(fresh=fresh)).get(node.mark, ())
             targets = (node.target(instance) for instance in listed if instance.state == "running")
             if target := next(targets, None):
-                return self._yard.connections.remote(target)
+                return self._context.connections.remote(target)
         return None
 
 
-class StoppableVMProvider(VMProvider):
+class StoppableVMProvider(VMProvider[RegionT]):
     """For a cloud whose `Region` has `stop` and `start`."""
 
     def stop_obstacle(self, plan: ClusterPlan) -> str | None:
@@ -329,15 +341,17 @@ class StoppableVMProvider(VMProvider):
     async def stop(self, plan: ClusterPlan) -> None:
         if obstacle := self.stop_obstacle(plan):
             raise InvalidRequest(obstacle)
-        await self._site_of(plan).look(fresh=True)
+        await self._cache_of(plan).instances(fresh=True)
         try:
-            await _all(self._machine(plan, rank).stop() for rank in range(plan.num_nodes))
+            await _gather_preferring_refusal(
+                self._machine(plan, rank).stop() for rank in range(plan.num_nodes)
+            )
         finally:
             self._host.wake(plan.cluster_id)
 
     async def start(self, plan: ClusterPlan, ranks: Collection[int]) -> None:
         try:
-            await _all(self._machine(plan, rank).start() for rank in ranks)
+            await _gather_preferring_refusal(self._machine(plan, rank).start() for rank in ranks)
         finally:
             self._host.wake(plan.cluster_id)
 
@@ -349,8 +363,8 @@ def _is_installed(module: str) -> bool:
         return False
 
 
-async def _all(work: Iterable[Awaitable[T]]) -> list[T]:
-    """All run to their end. A refusal says more than a silence, so it is the one that is raised."""
+async def _gather_preferring_refusal(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Runs them all to their end. A refusal says more than `Unreachable`, so it is raised first."""
     results = await asyncio.gather(*work, return_exceptions=True)
     if errors := [each for each in results if isinstance(each, BaseException)]:
         raise min(errors, key=lambda error: isinstance(error, Unreachable))

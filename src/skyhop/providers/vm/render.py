@@ -1,4 +1,4 @@
-"""A prepared plan as orders for the cloud and scripts for its machines. Pure."""
+"""Renders a prepared plan as orders for the cloud, and scripts for its machines. Pure."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from skyhop.providers.vm import settings
 from skyhop.providers.vm.api import Disk, Instance, Layout, Mark, Order
 from skyhop.spec.accelerators import maker
 
-REBOOTING = 75  # the exit code of `furnish_script` while the machine reboots
+REBOOTING = 75  # the exit code of `prepare_host_script` while the machine reboots
 _VOLUMES = "/mnt/skyhop"
 _FUSE = ("--device", "/dev/fuse", "--cap-add", "SYS_ADMIN", "--security-opt", "apparmor=unconfined")
 _IMAGE_ENV = "[ ! -r /etc/skyhop/env ] || . /etc/skyhop/env\n"
@@ -37,7 +37,7 @@ _AWAIT_SERVER = (
 
 
 class VmResolvedConfig(Struct, frozen=True):
-    """What a plan's `pinned` holds."""
+    """What `prepare` stores in a plan's `pinned`. The cluster's SSH keys derive from `secret`."""
 
     secret: str
     layout: Layout
@@ -49,9 +49,11 @@ class VmResolvedConfig(Struct, frozen=True):
 
 
 def shared_order(plan: ClusterPlan) -> Order:
-    pins = VmResolvedConfig.of(plan)
-    public_key = key_pair(pins.secret, "login").public
-    return Order(plan, pins.layout, Mark.of(plan), plan.backend_name, settings.labels_of(plan), public_key)
+    resolved = VmResolvedConfig.of(plan)
+    public_key = key_pair(resolved.secret, "login").public
+    return Order(
+        plan, resolved.layout, Mark.of(plan), plan.backend_name, settings.labels_of(plan), public_key
+    )
 
 
 def volume_folder(plan: ClusterPlan, index: int) -> str:
@@ -74,21 +76,21 @@ def _as_root(text: str) -> str:
 
 
 class NodeTemplate:
-    """One node."""
+    """One node's order, SSH destination and scripts."""
 
     def __init__(self, plan: ClusterPlan, rank: int) -> None:
-        pins = VmResolvedConfig.of(plan)
-        self.plan, self.rank, self.layout = plan, rank, pins.layout
+        resolved = VmResolvedConfig.of(plan)
+        self.plan, self.rank, self.layout = plan, rank, resolved.layout
         self.mark = Mark.of(plan, rank)
         self.name = NodeName(plan.installation, plan.cluster_id, plan.generation, rank)
         self.image = None if self.layout.is_container else settings.container_image(plan)
         folder = f"{self.layout.home}/.skyhop" if self.layout.home else "/var/lib/skyhop"
         self._hardware = Hardware(folder, "", 0, 0)  # the node has the whole machine, and claims none of it
         self.root = containers.ROOT if self.image else f"{folder}/{self.name}/node"
-        self._secret = pins.secret
+        self._secret = resolved.secret
 
     def order(self, token: str = "") -> Order:
-        """Without a token it is only to be shown, and holds no secret."""
+        """The request for its machine. Without a token it is only to be shown, and holds no secret."""
         return replace(
             shared_order(self.plan),
             mark=self.mark,
@@ -98,7 +100,7 @@ class NodeTemplate:
         )
 
     def target(self, instance: Instance) -> SshDestination | None:
-        """None while it has no address."""
+        """How to log in to its machine. None while that has no address."""
         env, is_internal = self.plan.access.env, settings.uses_internal_ips(self.plan)
         address = instance.private_ip if is_internal else instance.public_ip
         if not address or (instance.ports and 22 not in instance.ports):
@@ -119,23 +121,32 @@ class NodeTemplate:
     def watch_script(self) -> str:
         return nodes.watch_script(self._hardware)
 
-    def furnish_script(self, disks: Sequence[Disk]) -> str:
+    def prepare_host_script(self, disks: Sequence[Disk]) -> str:
+        """Runs the steps of prepare_host.sh that this node needs."""
         plan, layout = self.plan, self.layout
-        steps: list[Sequence[str]] = [("disable_ecc",)] * (wants_ecc_off(plan) and not layout.is_container)
-        steps += [("linger",), *(("own", path) for path in (layout.home, self._hardware.folder) if path)]
+        steps: list[Sequence[str]] = []
+        if wants_ecc_off(plan) and not layout.is_container:
+            steps.append(("disable_ecc",))
+        steps += [
+            ("enable_linger",),
+            *(("chown_folder", path) for path in (layout.home, self._hardware.folder) if path),
+        ]
         for index, (mount, disk) in enumerate(zip(plan.volumes, disks, strict=True)):
             whole, part = f"{_VOLUMES}/{index}", volume_folder(plan, index)
             steps.append(
-                ("show", disk.folder, whole) if disk.folder else ("mount_disk", whole, *disk.devices)
+                ("bind_folder", disk.folder, whole) if disk.folder else ("mount_disk", whole, *disk.devices)
             )
-            is_shown = mount.path.startswith("/") and not self.image
-            steps.append(("show", part, mount.path) if is_shown else ("own", part))
+            is_bound = mount.path.startswith("/") and not self.image
+            steps.append(("bind_folder", part, mount.path) if is_bound else ("chown_folder", part))
         if plan.mounts_buckets and not layout.is_container:
-            steps.append(("need_fuse",))
+            steps.append(("install_fuse",))
         if self.image:
-            steps.append(("need_docker", _gpu_maker(plan)))
+            steps.append(("install_docker", _gpu_maker(plan)))
         else:
-            steps += [("own" if point.is_folder else "own_file", point.path) for point in plan.mount_points]
+            steps += [
+                ("chown_folder" if point.is_folder else "chown_file", point.path)
+                for point in plan.mount_points
+            ]
         text = variables(user=layout.user) + script("prepare_host.sh", package=__package__)
         return _as_root(text + "".join(f"{shlex.join(step)} || exit\n" for step in steps))
 
@@ -157,8 +168,8 @@ class NodeTemplate:
     def report_script(self) -> str:
         return f"exec 2>/dev/null; {nodes.report_script(self._hardware, self.name)}"
 
-    def command(self, *, tty: bool) -> list[str]:
-        """What runs the words after it on the node."""
+    def exec_prefix(self, *, tty: bool) -> list[str]:
+        """The prefix that runs a command on the node, in its container if it has one."""
         if self.container:
             return containers.exec_prefix("docker", self.container.name, tty=tty)
         enter = f'{_IMAGE_ENV}cd "$1" && export SKYHOP_NODE_ROOT="$2" && shift 2 && exec "$@"'
@@ -199,7 +210,7 @@ class NodeTemplate:
             host_key=self._host_key.private,
             host_public_key=self._host_key.public,
             power_off=layout.power_off,
-            is_container="yes" * layout.is_container,
+            is_container="yes" if layout.is_container else "",
         )
         lines = "".join(f"sh -c {shlex.quote(line)}\n" for line in layout.first_boot)
         return (

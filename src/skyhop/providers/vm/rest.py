@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import json
-import random
-from collections.abc import Awaitable, Callable, Mapping
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlencode, urlsplit
 
+from skyhop.common.backoff import Backoff
 from skyhop.net.proxy import proxy_for
 from skyhop.placement.plan import Access
+from skyhop.providers.logins import Token
 from skyhop.providers.vm.api import Throttled
 from skyhop.spec.errors import Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
@@ -28,8 +31,20 @@ Sign = Callable[[str, str, bytes], Awaitable[Mapping[str, str]]]
 _TIMEOUT_S = 60  # for the start of a reply
 _KEPT_TIMEOUT_S = 10  # likewise on a kept connection, before the request goes again on a new one
 _MAX_REPLY_BYTES = 64 << 20
-_PAUSES_S = (0.1, 0.5, 2.0)
-_PATIENCE_S = 15
+_RETRIES = 3
+_RETRY_BACKOFF = Backoff(0.1, 2, factor=5)
+_MAX_RETRY_AFTER_S = 15  # a longer pause is left to the caller
+
+
+async def poll(timeout_s: float, *, max_pause_s: float = 5) -> AsyncIterator[None]:
+    """Paces a polling loop. It yields at once, then after growing pauses, and last after `timeout_s`."""
+    backoff, deadline = Backoff(0.05, max_pause_s), time.monotonic() + timeout_s
+    for attempt in itertools.count(1):
+        left_s = deadline - time.monotonic()
+        yield
+        if left_s <= 0:
+            return
+        await asyncio.sleep(min(backoff.delay_s(attempt), left_s))
 
 
 @dataclass(frozen=True)
@@ -39,7 +54,7 @@ class Reply:
     headers: Mapping[str, str] = field(default_factory=dict)  # by lower-case name
 
     def get(self, *path: str | int, default: Any = "") -> Any:
-        """A part of a body that may have any shape, as an error's may."""
+        """The value at `path` in the body, or `default`. The body may have any shape, as an error's may."""
         part = self.body
         try:
             for step in path:
@@ -50,15 +65,16 @@ class Reply:
 
 
 class Rest:
-    """Raises `Throttled` for 429, and `Unreachable` for no answer. Other replies are the caller's to judge.
+    """Calls a JSON API through the caller's proxy, with time limits.
 
-    It first tries a few times more itself, so that a step of many requests need not begin again.
+    It raises `Throttled` for 429 and `Unreachable` for no answer, and returns any other reply. It first
+    retries a few times, so that a step of many requests need not begin again.
     """
 
     def __init__(
         self, cloud: str, access: Access, *, is_throttled: Callable[[Reply], bool] = lambda _: False
     ) -> None:
-        """`is_throttled` knows the cloud's other ways to say 429."""
+        """`is_throttled` recognises the cloud's other ways to say 429."""
         self._cloud = cloud
         self._env = access.env
         self._is_throttled = is_throttled
@@ -74,10 +90,12 @@ class Rest:
         params: Mapping[str, object] | None = None,
         body: Any = None,
         sign: Sign | None = None,
+        token: Token | None = None,
         repeatable: bool = False,
     ) -> Reply:
-        """`body` goes as JSON unless it is bytes, and parameters that are None are left out.
+        """Sends a request. `body` goes as JSON unless it is bytes, and parameters that are None are left out.
 
+        A `token` signs it, and is renewed once if the answer is 401.
         A request that may have taken effect is sent again only if it is a GET or `repeatable`.
         """
         data = body if isinstance(body, bytes) else b"" if body is None else json.dumps(body).encode()
@@ -85,24 +103,17 @@ class Rest:
         url = quote(url, safe="%/:?&=$,+@[]") + (f"?{query}" if query else "")
         headers = {"content-type": "application/json", **{k.lower(): v for k, v in (headers or {}).items()}}
         repeatable = repeatable or method == "GET"
+        sign = token.sign if token else sign
 
         async def attempt() -> Reply:
             signed = await sign(method, url, data) if sign else {}
             return await self._exchange(method, url, {**headers, **signed}, data, repeatable=repeatable)
 
-        for pause_s in _PAUSES_S:
-            try:
-                reply = await attempt()
-                if not repeatable or reply.status not in (502, 503, 504):
-                    return reply
-            except Throttled as error:
-                if (pause_s := max(pause_s, error.retry_after_s)) > _PATIENCE_S:
-                    raise
-            except Unreachable:
-                if not repeatable or pause_s > _PAUSES_S[0]:
-                    raise
-            await asyncio.sleep(pause_s * random.uniform(1, 1.2))
-        return await attempt()
+        reply = await _with_retries(attempt, repeatable=repeatable)
+        if reply.status == 401 and token:
+            token.forget()
+            reply = await _with_retries(attempt, repeatable=repeatable)
+        return reply
 
     async def _exchange(
         self, method: str, url: str, headers: Mapping[str, str], data: bytes, *, repeatable: bool
@@ -140,7 +151,8 @@ class Rest:
                 pool.note_silence()
             cause = getattr(error, "strerror", None) or type(error).__name__
             raise Unreachable(
-                f"{self._cloud} does not answer at {urlsplit(url).hostname}: {cause}. Check the network.",
+                f"{self._cloud} does not answer at {urlsplit(url).hostname}: {cause}.",
+                hint="Check the network.",
                 scope="provider",
             ) from None
         try:
@@ -159,3 +171,22 @@ class Rest:
     async def close(self) -> None:
         if self._session:
             await self._session.close()
+
+
+async def _with_retries(attempt: Callable[[], Awaitable[Reply]], *, repeatable: bool) -> Reply:
+    """Retries what was throttled. A `repeatable` request also after 502 to 504, and once after no answer."""
+    for retry in range(1, _RETRIES + 1):
+        pause_s = _RETRY_BACKOFF.delay_s(retry)
+        try:
+            reply = await attempt()
+            if not repeatable or reply.status not in (502, 503, 504):
+                return reply
+        except Throttled as error:
+            if error.retry_after_s > _MAX_RETRY_AFTER_S:
+                raise
+            pause_s += error.retry_after_s
+        except Unreachable:
+            if not repeatable or retry > 1:
+                raise
+        await asyncio.sleep(pause_s)
+    return await attempt()

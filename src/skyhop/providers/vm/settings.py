@@ -1,4 +1,4 @@
-"""The config keys that all clouds share."""
+"""Reads the settings that all clouds share, from a plan's task and config."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def name_for_cluster(plan: ClusterPlan, key: str) -> str | None:
 
 
 def uses_internal_ips(plan: ClusterPlan) -> bool:
-    """Then machines get no public address, and the layer logs in to their private one."""
+    """Whether machines get no public address, so that the layer logs in to their private one."""
     return bool(setting(plan.access, plan.choice.offer.provider, "use_internal_ips"))
 
 
@@ -65,12 +65,25 @@ def proxy_command(plan: ClusterPlan) -> str | None:
 
 
 class LabelRule(NamedTuple):
-    key: str  # a pattern
-    value: str
+    """A cloud's rule for labels. It is checked first, or failover would try a bad one in every zone."""
+
+    key_pattern: str
+    value_pattern: str
     in_words: str
 
     def check(self, plan: ClusterPlan) -> None:
         for key, value in labels_of(plan).items():
-            if not (re.fullmatch(self.key, key) and re.fullmatch(self.value, value, re.DOTALL)):
-                message = f"The label {key}={value!r} is not valid. {self.in_words}"
-                raise InvalidRequest(message, scope="provider")
+            if not (
+                re.fullmatch(self.key_pattern, key) and re.fullmatch(self.value_pattern, value, re.DOTALL)
+            ):
+                raise InvalidRequest(
+                    f"The label {key}={value!r} is not valid.", hint=self.in_words, scope="provider"
+                )
+
+
+def billed_while_off(cloud: str) -> str:
+    """The warning for a cloud that goes on billing a machine that has powered itself off."""
+    return (
+        f"{cloud} bills a machine that has powered itself off. Autostop and autodown therefore take effect "
+        "only while skyhop's server runs."
+    )
