@@ -1,8 +1,7 @@
 """Managed jobs, which recover from lost nodes and clean up after themselves, and pools of warm workers."""
 
-from skyhop.client.jobs.launching import launch
-from skyhop.client.jobs.listing import cancel, queue, queue_v2, wait, why
 from skyhop.client.jobs.logs import download_logs, tail_logs
+from skyhop.client.jobs.managed import cancel, launch, queue, queue_v2, wait, why
 from skyhop.client.jobs.pools import pool_apply, pool_down, pool_status
 from skyhop.wire.jobs import ManagedJobStatus
 

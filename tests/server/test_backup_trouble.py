@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from skyhop.client import backups
+from skyhop.client.api import save_backup
 from skyhop.server.backups import writing
 from skyhop.server.routes import monitoring
 from skyhop.spec.errors import SkyhopError
@@ -45,5 +45,5 @@ def test_a_full_disk_at_the_client_names_the_file_and_leaves_nothing(tmp_path, m
 
     monkeypatch.setattr(backups, "_fetch", fail)
     with pytest.raises(SkyhopError, match=r"Cannot write .*saved\.tgz: No space"):
-        backups.save(tmp_path / "saved.tgz", overwrite=False)
+        save_backup(tmp_path / "saved.tgz", overwrite=False)
     assert not list(tmp_path.iterdir())

@@ -14,6 +14,7 @@ import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import ago, duration, print_json, print_table
 from skyhop.client import remote, server_clock
+from skyhop.client.api import save_backup
 from skyhop.client.console import inform, printable
 from skyhop.client.login import identity
 from skyhop.client.transport import Transport, url
@@ -217,9 +218,7 @@ def backup(file: Path, overwrite: bool) -> None:
 
     The backup holds its database, logs, uploads and the keys of back ends.
     """
-    from skyhop.client import backups
-
-    size = backups.save(file.expanduser(), overwrite=overwrite)
+    size = save_backup(file.expanduser(), overwrite=overwrite)
     amount = f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
     click.echo(
         f"Saved {file} ({amount}). It holds secrets. A team server's encryption key is not in it, nor is one "

@@ -9,15 +9,17 @@ import click
 
 from skyhop.cli import flags
 from skyhop.cli.tables import ago, duration, print_json, print_table
-from skyhop.client import server_clock, team
+from skyhop.client import server_clock
+from skyhop.client.caller import caller
 from skyhop.client.console import inform, printable, warn
-from skyhop.wire.team import DEFAULT_TOKEN_DAYS, MAX_TOKEN_DAYS, NewToken, Role
+from skyhop.client.transport import Transport, url
+from skyhop.wire import team
 
 _ROLE = click.Choice(["admin", "user", "viewer"], case_sensitive=False)
 _days = click.option(
     "--days",
-    type=click.FloatRange(0, MAX_TOKEN_DAYS, min_open=True),
-    default=DEFAULT_TOKEN_DAYS,
+    type=click.FloatRange(0, team.MAX_TOKEN_DAYS, min_open=True),
+    default=team.DEFAULT_TOKEN_DAYS,
     show_default=True,
     help="How long the token lasts.",
 )
@@ -32,7 +34,7 @@ def users() -> None:
 @flags.output
 def list_users(output: str) -> None:
     """List users. Only an admin sees others."""
-    found = team.users()
+    found = _users()
     if output == "json":
         print_json(found)
         return
@@ -47,13 +49,14 @@ def list_users(output: str) -> None:
 @click.option("--no-token", is_flag=True, help="For a person who will log in by OIDC.")
 @flags.stack(_days, flags.output)
 def add(
-    name: str, role: Role | None, service_account: bool, no_token: bool, days: float, output: str
+    name: str, role: team.Role | None, service_account: bool, no_token: bool, days: float, output: str
 ) -> None:
     """Add a user, and print their first token."""
-    user = team.add_user(name, role, service_account=service_account)
+    call = team.UserCall(name, role, service_account)
+    user = Transport().call("POST", url("users"), call, reply=team.UserRecord)
     inform(f"Added {user.name}, with the role {user.role}.")
     if not no_token:
-        _print_token(team.create_token("first", user.name, days), output)
+        _print_token(_create_token("first", user.name, days), output)
     elif output == "json":
         print_json(user)
 
@@ -61,9 +64,9 @@ def add(
 @users.command()
 @click.argument("name")
 @click.argument("role", type=_ROLE)
-def role(name: str, role: Role) -> None:
+def role(name: str, role: team.Role) -> None:
     """Change a user's role. It holds at once."""
-    team.set_role(name, role)
+    Transport().call("PUT", url("users", name, "role"), team.RoleCall(role), reply=type(None))
     click.echo(f"{name} now has the role {role}.")
 
 
@@ -73,7 +76,7 @@ def role(name: str, role: Role) -> None:
 def remove(name: str, yes: bool) -> None:
     """Remove a user and their tokens. Their clusters and jobs go on."""
     flags.confirm(f"Remove {name}?", yes=yes)
-    team.remove_user(name)
+    Transport().call("DELETE", url("users", name), reply=type(None))
     click.echo(f"Removed {name}. `skyhop status -u` shows any clusters that they have left.")
 
 
@@ -86,7 +89,7 @@ def tokens() -> None:
 @flags.stack(flags.all_users, flags.output)
 def list_tokens(all_users: bool, output: str) -> None:
     """List tokens and browsers' sessions."""
-    found = team.tokens(all_users=all_users)
+    found = Transport().call("GET", url("tokens", all_users=all_users), reply=list[team.TokenRecord])
     if output == "json":
         print_json(found)
         return
@@ -103,8 +106,8 @@ def list_tokens(all_users: bool, output: str) -> None:
 @flags.stack(_days, flags.output)
 def create(name: str, user: str | None, days: float, output: str) -> None:
     """Print a new token. NAME reminds you what it is for."""
-    made = team.create_token(name, user, days)
-    if user is None and name.lower() in {each.name for each in team.users()} - {made.record.user_name}:
+    made = _create_token(name, user, days)
+    if user is None and name.lower() in {each.name for each in _users()} - {made.record.user_name}:
         warn(f"This token is yours, and only named {name}. For one of that user, add --user {name}.")
     _print_token(made, output)
 
@@ -114,7 +117,7 @@ def create(name: str, user: str | None, days: float, output: str) -> None:
 def revoke(ids: Sequence[str]) -> None:
     """End tokens at once, with the streams and tunnels that use them."""
     for each in ids:
-        team.revoke_token(each)
+        Transport().call("DELETE", url("tokens", each), reply=type(None))
         click.echo(f"Revoked {each}.")
 
 
@@ -125,7 +128,8 @@ def revoke(ids: Sequence[str]) -> None:
 @flags.output
 def audit(user: str | None, before: int | None, limit: int, output: str) -> None:
     """Show who did what on a team's server, newest first."""
-    found = team.audit(user, before, limit)
+    query = url("audit", user=user, before=before, limit=limit)
+    found = Transport().call("GET", query, reply=list[team.AuditRecord])
     if output == "json":
         print_json(found)
         return
@@ -144,6 +148,14 @@ def audit(user: str | None, before: int | None, limit: int, output: str) -> None
     print_table(["ID", "TIME", "USER", "ACTION", "SUBJECT", "RESULT", "FROM"], rows)
 
 
+def _users() -> list[team.UserRecord]:
+    return Transport().call("GET", url("users"), reply=list[team.UserRecord])
+
+
+def _create_token(name: str, user: str | None, days: float) -> team.NewToken:
+    return Transport().call("POST", url("tokens"), team.TokenCall(name, user, days), reply=team.NewToken)
+
+
 def _gpu_usage(used: float, quota: int | None) -> str:
     return f"{used:g}" if quota is None else f"{used:g} of {quota}"
 
@@ -156,7 +168,7 @@ def _timestamp(at: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
 
 
-def _print_token(made: NewToken, output: str) -> None:
+def _print_token(made: team.NewToken, output: str) -> None:
     if output == "json":
         print_json(made)
         return
@@ -182,8 +194,8 @@ def use(name: str | None, clear: bool) -> None:
     """
     if (name is None) != clear:
         raise click.UsageError("Give a workspace's name, or --clear.")
-    team.use_workspace(name)
-    active = team.workspace_info().name
+    Transport().call("POST", url("workspaces", "use"), team.WorkspaceCall(caller(), name), reply=type(None))
+    active = _workspace_info().name
     if name is not None and active != name:
         warn("`active_workspace` in your config beats this choice.")
     click.echo(_describe_workspace(active))
@@ -193,7 +205,7 @@ def use(name: str | None, clear: bool) -> None:
 @flags.stack(flags.output, flags.config, flags.workspace)
 def info(output: str) -> None:
     """Show the active workspace, and all that you may use."""
-    found = team.workspace_info()
+    found = _workspace_info()
     if output == "json":
         print_json(found)
         return
@@ -210,9 +222,12 @@ def info(output: str) -> None:
     print_table(["NAME", "BACK ENDS", "MEMBERS", "GPUS"], rows, whole=True)
 
 
+def _workspace_info() -> team.WorkspaceInfo:
+    call = team.WorkspaceCall(caller())
+    return Transport().call("POST", url("workspaces", "info"), call, reply=team.WorkspaceInfo)
+
+
 def _describe_workspace(name: str | None) -> str:
-    return (
-        f"You are in the workspace {printable(name)}."
-        if name
-        else "Choose a workspace: skyhop workspace use NAME"
-    )
+    if not name:
+        return "Choose a workspace: skyhop workspace use NAME"
+    return f"You are in the workspace {printable(name)}."

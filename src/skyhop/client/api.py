@@ -8,13 +8,16 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 from skyhop.client import local_server
 from skyhop.client.caller import caller, in_workspace
 from skyhop.client.console import warn
 from skyhop.client.requests import RequestId, run_now
-from skyhop.client.transport import Transport, url
+from skyhop.client.retries import ConnectionLost, Retries
+from skyhop.client.transport import OLD_SERVER_CALL_S, Transport, url
+from skyhop.common.files import exists, open_atomic
 from skyhop.spec.errors import InvalidSkyPilotConfigError, SkyhopError
 from skyhop.wire import listening
 from skyhop.wire.backends import CheckResult
@@ -72,7 +75,7 @@ def api_stop() -> bool:
     """Stop this machine's server, if it runs. Jobs, queues and autostop go on without it."""
     was_running = local_server.stop(Home())
     with suppress(NotADirectoryError):
-        listening.save(Home(), None)
+        listening.save_backup(Home(), None)
     return was_running
 
 
@@ -124,3 +127,45 @@ def check(
 
 def reload_config() -> None:
     """There is nothing to do: every call reads the config files afresh."""
+
+
+def save_backup(path: Path, *, overwrite: bool) -> int:
+    """Returns the size. The file appears whole or not at all, and only its owner can read it."""
+    if exists(path) and not (overwrite and path.is_file()):
+        raise SkyhopError(f"{path} exists. Choose another name, or add --overwrite if it is a file.")
+    if not path.parent.is_dir():
+        raise SkyhopError(f"There is no folder {path.parent}.")
+    try:
+        with open_atomic(path) as file:
+            _download_backup(file)
+    except OSError as error:
+        raise SkyhopError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+    return path.stat().st_size
+
+
+def _download_backup(file: IO[bytes]) -> None:
+    """Each try starts again, since a backup is of one moment. Getting further than before is progress."""
+    import zlib
+
+    transport, retries, furthest = Transport(), Retries(), 0
+    while True:
+        file.seek(0)
+        file.truncate()
+        # Unpacked as it comes, since a proxy can make a reply that was cut short look whole.
+        check = zlib.decompressobj(wbits=31)
+        try:
+            with transport.open("GET", url("backup"), old_server_s=OLD_SERVER_CALL_S) as body:
+                while piece := body.some():
+                    file.write(piece)
+                    while piece:
+                        check.decompress(piece, 1 << 20)
+                        piece = check.unconsumed_tail
+            check.flush()
+            if not check.eof:
+                raise ConnectionLost("the backup was cut short")
+            return
+        except (ConnectionLost, zlib.error) as error:
+            if file.tell() > furthest:
+                furthest = file.tell()
+                retries.progressed()
+            retries.pause(error if isinstance(error, ConnectionLost) else ConnectionLost(str(error)))

@@ -12,7 +12,7 @@ from typing import IO, Any, Literal, overload
 import msgspec
 
 from skyhop.client.console import StatusLine, printable
-from skyhop.client.jobs.listing import find, wait_for, why
+from skyhop.client.jobs.managed import find, wait_for, why
 from skyhop.client.logs import read_frames, writer
 from skyhop.client.requests import get
 from skyhop.client.retries import ConnectionLost, Retries
