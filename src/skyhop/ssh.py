@@ -15,9 +15,10 @@ __all__ = ["HostResult", "down", "up"]
 
 
 def up(infra: str | None = None, file: str | os.PathLike[str] | None = None) -> RequestId[list[HostResult]]:
-    """Find out what the hosts of one pool, or of all, have. Nothing is installed on them.
+    """Find out what the hosts of the pool `infra`, or of all pools, have. Nothing is installed on them.
 
-    A host that fails has a result that says why, and the pool is used without it.
+    `file` replaces ~/.sky/ssh_node_pools.yaml. A host that fails has a result that says why, and the pool is
+    used without it.
     """
     from skyhop.spec import ssh_pools
 
@@ -42,5 +43,5 @@ def down(infra: str | None = None, force: bool = False) -> RequestId[list[HostRe
 
 
 def _pool(infra: str | None) -> str | None:
-    """`POOL`, or `ssh/POOL` as elsewhere."""
+    """The pool's name, from `POOL` or `ssh/POOL`."""
     return infra[4:] if infra and infra.lower().startswith("ssh/") else infra

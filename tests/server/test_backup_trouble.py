@@ -43,7 +43,7 @@ def test_a_full_disk_at_the_client_names_the_file_and_leaves_nothing(tmp_path, m
     def fail(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(backups, "_fetch", fail)
+    monkeypatch.setattr("skyhop.client.api._download_backup", fail)
     with pytest.raises(SkyhopError, match=r"Cannot write .*saved\.tgz: No space"):
         save_backup(tmp_path / "saved.tgz", overwrite=False)
     assert not list(tmp_path.iterdir())

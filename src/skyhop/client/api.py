@@ -1,4 +1,4 @@
-"""The server, and the back ends that it can use."""
+"""Starting, stopping and backing up the server, and checking the back ends that it can use."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from skyhop.wire.listening import DEFAULT_HOST, DEFAULT_PORT
 from skyhop.wire.requests import ServerInfo
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
-_TEXT: Any = str | None
+_OPTIONAL_TEXT: Any = str | None
 
 
 def api_start(
@@ -40,9 +40,11 @@ def api_start(
     metrics: bool = False,
     metrics_port: int | None = None,
 ) -> None:
-    """Start this machine's server unless it runs; any other call does that too. `foreground` never returns.
+    """Start this machine's server, unless it runs. Any other call starts it too.
 
-    With `deploy` it also listens on TCP, for callers with a token, and prints the first one.
+    With `deploy` it also listens on `host` and `port`, for callers with a token, and prints the first token.
+    With `foreground` this process becomes the server, and the call never returns. The other arguments are
+    accepted for SkyPilot's scripts: a server always has /metrics, and never passwords.
     """
     if enable_basic_auth:
         warn("There are no passwords: a server on TCP always asks for a token, or an OIDC login.")
@@ -67,19 +69,22 @@ def api_start(
     if public:
         local_server.deploy(Home(), public)
     Transport(server="local").call("GET", url("health"), reply=ServerInfo)
-    if public and (token := Transport(server="local").call("POST", url("tokens", "first"), reply=_TEXT)):
+    if public and (
+        token := Transport(server="local").call("POST", url("tokens", "first"), reply=_OPTIONAL_TEXT)
+    ):
         print(listening.first_token_notice(token, listening.load(Home()) or public), flush=True)
 
 
 def api_stop() -> bool:
-    """Stop this machine's server, if it runs. Jobs, queues and autostop go on without it."""
+    """Stop this machine's server, and return whether it ran. Jobs, queues and autostop go on."""
     was_running = local_server.stop(Home())
     with suppress(NotADirectoryError):
-        listening.save_backup(Home(), None)
+        listening.save(Home(), None)
     return was_running
 
 
 def api_info(*, start: bool = True) -> ServerInfo:
+    """Return the server's version, process id and start time. Without `start`, raise if it is not running."""
     return Transport(start_server=start).call("GET", url("health"), reply=ServerInfo)
 
 
@@ -119,18 +124,21 @@ def _remote_server_logs(follow: bool, tail: int | None) -> None:
 def check(
     infra_list: Sequence[str] | None = None, verbose: bool = False, workspace: str | None = None
 ) -> RequestId[list[CheckResult]]:
-    """Whether each back end can be used, with every problem and its fix, `verbose` or not."""
+    """Check the back ends in `infra_list`, or all of them, as seen from `workspace`.
+
+    The result says of each whether it can be used, with every problem and its fix, `verbose` or not.
+    """
     with in_workspace(workspace):
         call = CheckCall(caller(), tuple(infra_list or ()))
     return run_now(lambda: Transport().call("POST", url("check"), call, reply=list[CheckResult]))
 
 
 def reload_config() -> None:
-    """There is nothing to do: every call reads the config files afresh."""
+    """Do nothing, since every call reads the config files afresh. SkyPilot's scripts call this."""
 
 
 def save_backup(path: Path, *, overwrite: bool) -> int:
-    """Returns the size. The file appears whole or not at all, and only its owner can read it."""
+    """Saves a backup, and returns its size. It appears whole or not at all, readable by its owner alone."""
     if exists(path) and not (overwrite and path.is_file()):
         raise SkyhopError(f"{path} exists. Choose another name, or add --overwrite if it is a file.")
     if not path.parent.is_dir():
@@ -144,7 +152,7 @@ def save_backup(path: Path, *, overwrite: bool) -> int:
 
 
 def _download_backup(file: IO[bytes]) -> None:
-    """Each try starts again, since a backup is of one moment. Getting further than before is progress."""
+    """Downloads a backup. It is of one moment, so each try starts again; getting further is progress."""
     import zlib
 
     transport, retries, furthest = Transport(), Retries(), 0
@@ -152,16 +160,16 @@ def _download_backup(file: IO[bytes]) -> None:
         file.seek(0)
         file.truncate()
         # Unpacked as it comes, since a proxy can make a reply that was cut short look whole.
-        check = zlib.decompressobj(wbits=31)
+        unpacker = zlib.decompressobj(wbits=31)
         try:
             with transport.open("GET", url("backup"), old_server_s=OLD_SERVER_CALL_S) as body:
-                while piece := body.some():
+                while piece := body.read_chunk():
                     file.write(piece)
                     while piece:
-                        check.decompress(piece, 1 << 20)
-                        piece = check.unconsumed_tail
-            check.flush()
-            if not check.eof:
+                        unpacker.decompress(piece, 1 << 20)
+                        piece = unpacker.unconsumed_tail
+            unpacker.flush()
+            if not unpacker.eof:
                 raise ConnectionLost("the backup was cut short")
             return
         except (ConnectionLost, zlib.error) as error:

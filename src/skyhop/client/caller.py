@@ -1,4 +1,4 @@
-"""What a call carries of the user's side: config, the variables that back ends need, and the command."""
+"""Builds the `Caller` that a call carries: the user's config, back ends' variables and the command line."""
 
 from __future__ import annotations
 
@@ -44,11 +44,12 @@ def new_request_id() -> str:
 
 
 def bare_caller() -> Caller:
-    """For calls about a cluster that exists, which a broken config file must not prevent."""
+    """A caller with no config, for calls about an existing cluster, which a broken file must not prevent."""
     return Caller(new_request_id())
 
 
 def caller() -> Caller:
+    """Reads the user's config files and flags, warns of what is ignored, and returns them with a new id."""
     from skyhop.spec.config import client_layers, flag_layer, merge, without_server_keys
     from skyhop.wire.variables import backend_env
 
@@ -59,14 +60,12 @@ def caller() -> Caller:
         # The user's own file configures their own server, so it may set anything.
         data, dropped = (layer.data, []) if layer.kind == "user" else without_server_keys(layer.data)
         configs.append(data)
-        for warning in (
-            *layer.warnings,
-            *(f"{layer.source}: only a server may set {key}." for key in dropped),
-        ):
+        for warning in layer.warnings:
             warn(warning)
-        if layer.kind != "user" and {"endpoint", "service_account_token"} & set(
-            layer.data.get("api_server", ())
-        ):
+        for key in dropped:
+            warn(f"{layer.source}: only a server may set {key}.")
+        server_settings = layer.data.get("api_server", {})
+        if layer.kind != "user" and server_settings.keys() & {"endpoint", "service_account_token"}:
             warn(
                 f"{layer.source}: api_server is ignored here. Run `skyhop api login`, or use your own config."
             )
@@ -80,6 +79,6 @@ def caller() -> Caller:
 
 
 def _command(argv: Sequence[str]) -> str:
-    """As typed, less the values that may be secrets."""
+    """The command line as it was typed, without the values that may be secrets."""
     words = [os.path.basename(argv[0]), *argv[1:]] if argv else []
     return hide_in_command(words).encode(errors="replace").decode()[:MAX_COMMAND_CHARS]

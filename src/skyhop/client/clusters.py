@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from enum import Enum
+from typing import TYPE_CHECKING, Literal, cast, get_args
 
 from skyhop.client.caller import bare_caller
 from skyhop.client.console import warn
@@ -30,34 +31,34 @@ def status(
     include_gone: bool = False,
     _summary_response: bool = False,  # SkyPilot's policies ask for less, to save time that is not spent here
 ) -> RequestId[list[ClusterRecord]]:
-    """Clusters, newest first. Names may be globs.
+    """List your clusters, or those of `all_users`, newest first. Names may be globs.
 
-    Records follow the back ends by themselves; `refresh` asks them once more. `include_gone` adds those
-    that went within the last hour.
+    Records follow the back ends by themselves; `refresh` asks the back ends once more. `include_gone` adds
+    the clusters that went within the last hour.
     """
     if cluster_names is not None and not cluster_names:
         return run_now(list)
     forced = refresh in (True, StatusRefreshMode.FORCE)
     path = url("clusters", name=cluster_names, refresh=forced, all_users=all_users, gone=include_gone)
 
-    def ask() -> list[ClusterRecord]:
+    def fetch() -> list[ClusterRecord]:
         records = Transport().call("GET", path, reply=list[ClusterRecord])
         for record in records:
             record.handle = record.handle and ClusterHandle.of(record.handle)
         return records
 
-    return run_now(ask)
+    return run_now(fetch)
 
 
 def managed_in_use() -> list[str]:
-    """Which of "jobs" and "pools" have something to list: asking is quicker than importing their code."""
+    """Which of "jobs", "services" and "pools" have any rows. Asking is quicker than importing their code."""
     return Transport().call("GET", url("jobs", "in-use"), reply=list[str])
 
 
 def queue(
     cluster_name: str, skip_finished: bool = False, all_users: bool = False
 ) -> RequestId[list[JobRecord]]:
-    """A cluster's jobs, newest first. It works after `down`, until the name is used again."""
+    """List a cluster's jobs, newest first. It works after `down`, until the name is used again."""
     path = _cluster_url(cluster_name, "jobs", skip_finished=skip_finished, all_users=all_users)
     return run_now(lambda: Transport().call("GET", path, reply=list[JobRecord]))
 
@@ -65,9 +66,9 @@ def queue(
 def job_status(
     cluster_name: str, job_ids: Sequence[int] | None = None
 ) -> RequestId[dict[int | None, JobStatus | None]]:
-    """By id, with None for one that does not exist. With no ids, the latest job."""
+    """Return each job's status by its id, or None if there is no such job. With no ids, the latest job's."""
 
-    def ask() -> dict[int | None, JobStatus | None]:
+    def fetch() -> dict[int | None, JobStatus | None]:
         named = [int(each) for each in job_ids or ()]
         few = named if len(named) <= _MAX_IDS_IN_URL else None
         query = _cluster_url(cluster_name, "jobs", all_users=True, id=few, newest=not named)
@@ -76,26 +77,23 @@ def job_status(
         ids: Sequence[int | None] = named or [jobs[0].job_id if jobs else None]
         return {each: known.get(each) for each in ids}
 
-    return run_now(ask)
+    return run_now(fetch)
 
 
 def why(cluster_name: str) -> RequestId[Story]:
-    """The present reason, and the events that led there. It takes a service or a managed job too."""
+    """Explain a cluster, a service or a managed job: its present reason, and the events that led there."""
     name = str(cluster_name)
-    path = (
-        url("clusters", name, "story")
-        if name[:1].isdecimal() and "/" not in name
-        else _cluster_url(name, "story")
-    )
+    is_job_id = name[:1].isdecimal() and "/" not in name
+    path = url("clusters", name, "story") if is_job_id else _cluster_url(name, "story")
     return run_now(lambda: Transport().call("GET", path, reply=Story))
 
 
 def endpoints(
     cluster: str, port: int | str | None = None, *, timeout: float = 60
 ) -> RequestId[dict[int, str]]:
-    """The address of each of the cluster's `ports`, waiting up to `timeout` seconds for there to be one."""
+    """Return the address of each of the cluster's ports, or of `port`. It waits up to `timeout` seconds."""
 
-    def ask() -> dict[int, str]:
+    def fetch() -> dict[int, str]:
         found = Transport().call(
             "GET", _cluster_url(cluster, "endpoints", wait_s=timeout), reply=dict[int, str]
         )
@@ -103,13 +101,16 @@ def endpoints(
             number: address for number, address in found.items() if port is None or str(port) == str(number)
         }
 
-    return run_now(ask)
+    return run_now(fetch)
 
 
 def cancel(
     cluster_name: str, all: bool = False, all_users: bool = False, job_ids: Sequence[int] | None = None
 ) -> RequestId[list[int]]:
-    """Cancel jobs; by default the latest that is running. The result is their ids, once they have ended."""
+    """Cancel a cluster's jobs: `job_ids`, `all` of yours or those of `all_users`.
+
+    By default it cancels the latest job that is running. The result is their ids, once they have ended.
+    """
     call = CancelCall(bare_caller(), cluster_name, tuple(map(int, job_ids or ())), all, all_users)
     return submit_request(url("clusters", "cancel"), call)
 
@@ -122,7 +123,11 @@ def start(
     down: bool = False,
     force: bool = False,
 ) -> RequestId[ClusterHandle]:
-    """Start a stopped cluster, or replace its lost nodes. Every node is checked, `force` or not."""
+    """Start a stopped cluster, or replace its lost nodes. No setup runs. The result is its handle.
+
+    `idle_minutes_to_autostop`, `wait_for` and `down` are as for `autostop`. With `retry_until_up` it keeps
+    trying until there is room. Every node is checked, `force` or not.
+    """
     if down and idle_minutes_to_autostop is None:
         raise InvalidTaskError("`down` needs idle minutes: say how long the cluster may idle, with -i.")
     setting = _autostop(idle_minutes_to_autostop, wait_for, down)
@@ -134,7 +139,7 @@ def start(
 def stop(
     cluster_name: str, purge: bool = False, graceful: bool = False, graceful_timeout: int | None = None
 ) -> RequestId[None]:
-    """Cancel the jobs and stop the nodes, keeping their disks."""
+    """Cancel a cluster's jobs and stop its nodes, keeping their disks. `graceful` is as for `down`."""
     if purge:
         raise InvalidTaskError("A cluster that is forgotten cannot be started again. Use down(purge=True).")
     call = ClusterCall(bare_caller(), cluster_name, grace_s=grace_seconds(graceful, graceful_timeout))
@@ -164,7 +169,10 @@ def autostop(
     hook: str | None = None,
     hook_timeout: int | None = None,
 ) -> RequestId[None]:
-    """Stop the cluster, or take it `down`, after so many idle minutes. A negative number turns that off."""
+    """Stop the cluster, or take it `down`, after `idle_minutes`. A negative number turns autostop off.
+
+    `wait_for` is what keeps it from being idle: `jobs_and_ssh` (the default), `jobs` or `none`.
+    """
     if hook is not None or hook_timeout is not None:
         raise NotSupportedError("`autostop` takes no hook. Put it in the task's `config.hooks`, and launch.")
     call = ClusterCall(bare_caller(), cluster_name, _autostop(idle_minutes, wait_for, down))
@@ -179,13 +187,19 @@ def refresh_ssh_config(only: str | None = None) -> None:
 
 
 def parse_wait_for(given: AutostopWaitFor | str | None) -> WaitFor | None:
-    words: tuple[WaitFor, ...] = ("jobs_and_ssh", "jobs", "none")
-    for word in words:
-        if str(getattr(given, "value", given)).lower() == word and given is not None:
-            return word
-    if given is not None:
-        raise InvalidTaskError(f"wait_for must be one of {', '.join(words)}, not {given!r}.")
-    return None
+    return None if given is None else cast(WaitFor, parse_choice("wait_for", given, get_args(WaitFor)))
+
+
+def parse_update_mode(given: Enum | str) -> Literal["rolling", "blue_green"]:
+    return "rolling" if parse_choice("mode", given, ("rolling", "blue_green")) == "rolling" else "blue_green"
+
+
+def parse_choice(name: str, given: Enum | str, choices: Sequence[str]) -> str:
+    """Checks an argument that is one of `choices`, given as an enum or as text in any letter case."""
+    word = str(given.value if isinstance(given, Enum) else given).lower().replace("-", "_")
+    if word not in choices:
+        raise InvalidTaskError(f"{name} must be one of {', '.join(choices)}, not {given!r}.")
+    return word
 
 
 def _autostop(minutes: int | None, wait_for: AutostopWaitFor | str | None, down: bool) -> Autostop | None:
@@ -197,6 +211,7 @@ def _autostop(minutes: int | None, wait_for: AutostopWaitFor | str | None, down:
 
 
 def grace_seconds(graceful: bool, timeout: int | None) -> int | None:
+    """The time between TERM and KILL that the flags ask for. None leaves it to the server."""
     return timeout if timeout is not None else _GRACEFUL_S if graceful else None
 
 

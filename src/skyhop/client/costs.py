@@ -1,4 +1,4 @@
-"""What clusters have cost, and removing what was left behind to cost more."""
+"""Reporting what clusters have cost, and removing orphaned resources."""
 
 from __future__ import annotations
 
@@ -16,9 +16,12 @@ DEFAULT_DAYS = 30
 
 
 def cost_report(days: int | None = None) -> RequestId[list[dict[str, Any]]]:
-    """A dict for each cluster that had nodes in the last `days` (30; 0 is all time), deleted ones too."""
+    """Return a dict for each cluster that had nodes in the last `days`, deleted ones included.
 
-    def ask() -> list[dict[str, Any]]:
+    `days` is 30 by default, and 0 is all time.
+    """
+
+    def fetch() -> list[dict[str, Any]]:
         from skyhop.spec.objects import Resources
 
         return [
@@ -26,7 +29,7 @@ def cost_report(days: int | None = None) -> RequestId[list[dict[str, Any]]]:
             for cluster in fetch_report(DEFAULT_DAYS if days is None else days).clusters
         ]
 
-    return run_now(ask)
+    return run_now(fetch)
 
 
 def fetch_report(days: int, limit: int | None = None) -> CostReport:
@@ -36,9 +39,10 @@ def fetch_report(days: int, limit: int | None = None) -> CostReport:
 def gc(
     dry_run: bool = False, infra: str | None = None, *, only: Sequence[str] | None = None
 ) -> RequestId[GcReport]:
-    """Remove what this installation made in any back end, and no cluster or volume needs any more.
+    """Remove what this installation made in any back end, or in `infra`, and nothing needs any more.
 
-    `only` limits that to these ids of an earlier dry run. A stray that `holds_data` goes only if it is named.
+    `dry_run` only lists it. `only` limits the removal to these ids of an earlier dry run. An entry that
+    `holds_data` is removed only if `only` names it.
     """
     call = GcCall(caller(), dry_run, infra, None if only is None else list(only))
     return run_now(lambda: Transport().call("POST", url("gc"), call, reply=GcReport))

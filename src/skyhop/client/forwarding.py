@@ -1,4 +1,4 @@
-"""Local ports that lead to a node's."""
+"""Port forwarding: local ports that lead to a node's."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _PAUSE_S = 1
 
 
 def parse_ports(text: str) -> tuple[int, int]:
-    """The local port, where 0 is any free one, and the node's."""
+    """Parses `[LOCAL:]PORT` into the local port, where 0 is any free one, and the node's."""
     if found := re.fullmatch(r"(?:(\d{0,5}):)?(\d{1,5})", text, re.ASCII):
         remote = int(found[2])
         local = remote if found[1] is None else int(found[1] or 0)
@@ -52,21 +52,21 @@ def listen(address: str, port: int) -> socket.socket:
 
 
 class Forwarder:
-    """Each connection gets a tunnel of its own, so new ones work after the server has restarted."""
+    """Forwards local connections to a node. Each has its own tunnel, so new ones survive a restart."""
 
     def __init__(self, cluster: str, node: int) -> None:
         self._cluster, self._node = cluster, node
         self._hold = Tunnel.open(cluster, node, Hold())
-        self._holding = threading.Lock()
-        self._told: set[str] = set()
+        self._hold_lock = threading.Lock()
+        self._reported_shortages: set[str] = set()
         self._gone: SkyhopError | None = None
 
     def serve(self, listeners: Mapping[socket.socket, int]) -> None:
-        """Until a connection finds that the cluster is gone."""
+        """Accepts connections until one finds that the cluster is gone."""
         with selectors.DefaultSelector() as selector:
             for listener, port in listeners.items():
                 selector.register(listener, selectors.EVENT_READ, (listener, port))
-            threading.Thread(target=self._keep_holding, daemon=True).start()
+            threading.Thread(target=self._maintain_hold, daemon=True).start()
             while self._gone is None:
                 for key, _ in selector.select(timeout=1):
                     listener, port = key.data
@@ -81,15 +81,15 @@ class Forwarder:
         except OSError as error:
             if not (lacking := exhausted_resource(error)):
                 raise
-            if lacking not in self._told:
-                self._told.add(lacking)
+            if lacking not in self._reported_shortages:
+                self._reported_shortages.add(lacking)
                 inform(f"This command is out of {lacking}. New connections wait until others end.")
             time.sleep(_PAUSE_S)
             return
-        threading.Thread(target=self._carry, args=[connection, port], daemon=True).start()
+        threading.Thread(target=self._forward, args=[connection, port], daemon=True).start()
 
-    def _keep_holding(self) -> None:
-        """Replaces a hold whose connection was lost. If that fails, the next forwarded connection tries."""
+    def _maintain_hold(self) -> None:
+        """Reopens the tunnel that keeps autostop off. If that fails, the next connection tries."""
         tried = None
         while self._gone is None:
             time.sleep(_PAUSE_S)
@@ -101,12 +101,12 @@ class Forwarder:
                         self._renew_hold()
 
     def _renew_hold(self) -> None:
-        with self._holding:
+        with self._hold_lock:
             if self._hold.ended.is_set():
                 self._hold.close()
                 self._hold = Tunnel.open(self._cluster, self._node, Hold())
 
-    def _carry(self, connection: socket.socket, port: int) -> None:
+    def _forward(self, connection: socket.socket, port: int) -> None:
         with connection, suppress(OSError):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             try:

@@ -18,10 +18,11 @@ from skyhop.wire.gpus import Inventory, LabelCall, LabelLine, ListCall
 def ls(
     accelerator: str | None = None, infra: str | None = None, all_regions: bool = False
 ) -> RequestId[Inventory]:
-    """What every place has and how much of it is free. A place that does not answer is marked UNKNOWN.
+    """List the accelerators of every place, or of `infra`, and how many are free.
 
-    `accelerator` is written as in a task, such as `H100:8`, and keeps only the nodes that could hold it.
-    A cloud's machines come with their prices, in the cheapest region or in `all_regions`.
+    `accelerator` is written as in a task, such as `H100:8`, and keeps only the nodes that could hold it. A
+    cloud's machines come with their prices, in the cheapest region or in `all_regions`. A place that does not
+    answer is marked UNKNOWN.
     """
     call = ListCall(caller(), accelerator, infra, all_regions)
     return run_now(lambda: Transport().call("POST", url("accelerators"), call, reply=Inventory))

@@ -32,7 +32,7 @@ def send(
     headers: Mapping[str, str],
     content: bytes | Iterable[bytes] | None,
 ) -> None:
-    """The target and the headers must be quoted already."""
+    """Sends a request, chunked unless its content is bytes. The target and headers must be quoted already."""
     is_whole = content is None or isinstance(content, bytes)
     whole = content if isinstance(content, bytes) else b""
     lines = [f"{method} {target} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
@@ -48,11 +48,11 @@ def send(
 
 
 class HttpResponse(io.RawIOBase):
-    """Made once the head has come. Reading gives the body, and fails if that is cut short."""
+    """A response whose headers have arrived. Reading gives the body, and fails if that is cut short."""
 
     def __init__(self, connection: SocketLike) -> None:
         self._connection = connection
-        self._message = _Message()
+        self._message = _ResponseParser()
         received = 0
         while not self._message.status:
             if (received := received + self._receive()) > _MAX_HEAD_BYTES:
@@ -63,7 +63,7 @@ class HttpResponse(io.RawIOBase):
         return self._message.headers.get(name.lower(), [])
 
     def body_bytes(self) -> int:
-        """How many have arrived, read or not."""
+        """How many bytes of the body have arrived, read or not."""
         return self._message.body_bytes
 
     def readable(self) -> bool:
@@ -104,7 +104,7 @@ class HttpResponse(io.RawIOBase):
         super().close()
 
 
-class _Message:
+class _ResponseParser:
     """The parser's callbacks. Interim replies, such as `100 Continue`, are passed over."""
 
     def __init__(self) -> None:

@@ -27,7 +27,7 @@ TOOLKIT_CONFIG = Path("/etc/nvidia-container-runtime/config.toml")
 _ALL_GPUS = "/var/run/nvidia-container-devices/all"
 _MOUNTS_SETTING = "accept-nvidia-visible-devices-as-volume-mounts"
 _LDCONFIG = "test -e /sbin/ldconfig.real || ln -s /sbin/ldconfig /sbin/ldconfig.real"
-_QUICK_S, _SLOW_S = 60, 1800
+_TIMEOUT_S, _LONG_TIMEOUT_S = 60, 1800
 _INSTALL = {
     "kind": "https://kind.sigs.k8s.io/docs/user/quick-start/#installation",
     "docker": "https://docs.docker.com/get-started/get-docker/",
@@ -54,7 +54,7 @@ class LocalCluster:
 
 
 def up(name: str, port_start: int | None, num_nodes: int | None, gpus: bool | None) -> LocalCluster:
-    """Makes the cluster unless it exists, and makes its context current. None leaves a choice to this."""
+    """Makes the cluster unless it exists, and makes its context current. None chooses a default."""
     check_name(name)
     check_port_start(name, port_start)
     docker = _docker_info()
@@ -69,7 +69,9 @@ def up(name: str, port_start: int | None, num_nodes: int | None, gpus: bool | No
         with_gpus = _wants_gpus(gpus, docker)
         taken = {node.port_start for other in existing for node in _nodes(other)}
         config = json.dumps(render(_free_ports(name, port_start, taken), num_nodes or 1, gpus=with_gpus))
-        _run_aloud("kind", "create", "cluster", "--name", name, "--config", "-", "--wait", "5m", stdin=config)
+        _run_with_output(
+            "kind", "create", "cluster", "--name", name, "--config", "-", "--wait", "5m", stdin=config
+        )
         nodes = _nodes(name)
     _run("kind", "export", "kubeconfig", "--name", name)
     holder = next((node for node in nodes if node.has_gpus), None)
@@ -82,11 +84,13 @@ def up(name: str, port_start: int | None, num_nodes: int | None, gpus: bool | No
 
 
 def down(name: str) -> bool:
-    """Whether there was such a cluster."""
+    """Removes the cluster, and returns whether there was one."""
     check_name(name)
     _docker_info()
     existed = name in _run("kind", "get", "clusters").split()
-    _run("kind", "delete", "cluster", "--name", name, limit_s=_SLOW_S)  # also drops a context left behind
+    _run(
+        "kind", "delete", "cluster", "--name", name, timeout_s=_LONG_TIMEOUT_S
+    )  # also drops a context left behind
     return existed
 
 
@@ -133,7 +137,7 @@ def render(port_start: int, num_nodes: int, *, gpus: bool) -> dict[str, Any]:
 
 
 def _free_ports(name: str, asked: int | None, taken: Collection[int | None]) -> int:
-    """`taken` includes the ranges of stopped clusters, which a bind would find free."""
+    """Chooses the first host port. `taken` has stopped clusters' ranges, which a bind would find free."""
     fixed = NODE_PORT_START if name == DEFAULT_NAME else asked
     for start in [fixed] if fixed else range(NODE_PORT_START + PORT_COUNT, 40000, PORT_COUNT):
         if start not in taken and all(map(_can_bind, range(start, start + PORT_COUNT))):
@@ -169,8 +173,8 @@ def _warn_of_differences(
 
 
 def _docker_info() -> dict[str, Any]:
-    """Raises with all that is missing."""
-    problems = [_missing(program) for program in ("kind", "docker") if not shutil.which(program)]
+    """What `docker info` says. Raises one error that lists every missing program."""
+    problems = [_install_hint(program) for program in ("kind", "docker") if not shutil.which(program)]
     info: dict[str, Any] = {}
     if shutil.which("docker"):
         try:
@@ -180,7 +184,7 @@ def _docker_info() -> dict[str, Any]:
         except SkyhopError as error:
             problems.append(f"Docker does not answer. Start it, or join the docker group. {error}")
     if problems:
-        needs = _listed("A local cluster needs kind and a running Docker.", problems)
+        needs = _bullet_list("A local cluster needs kind and a running Docker.", problems)
         raise SkyhopError(f"{needs}\n`skyhop launch --infra local` needs neither.")
     return info
 
@@ -215,7 +219,7 @@ def _wants_gpus(asked: bool | None, docker: dict[str, Any]) -> bool:
         if asked:
             raise SkyhopError("`nvidia-smi` finds no GPU here. Install NVIDIA's driver, or use --no-gpus.")
         return False
-    problems = [] if shutil.which("helm") else [_missing("helm")]
+    problems = [] if shutil.which("helm") else [_install_hint("helm")]
     if docker.get("DefaultRuntime") != "nvidia":
         problems.append(
             "Docker's default runtime is not nvidia. Install the NVIDIA Container Toolkit, run "
@@ -224,9 +228,9 @@ def _wants_gpus(asked: bool | None, docker: dict[str, Any]) -> bool:
     if not _accepts_gpu_mounts():
         problems.append(f"{TOOLKIT_CONFIG} needs the line `{_MOUNTS_SETTING} = true`.")
     if problems and asked:
-        raise SkyhopError(_listed("The cluster cannot have this machine's GPUs yet.", problems))
+        raise SkyhopError(_bullet_list("The cluster cannot have this machine's GPUs yet.", problems))
     if problems:
-        warn(_listed("The cluster is made without this machine's GPUs.", problems))
+        warn(_bullet_list("The cluster is made without this machine's GPUs.", problems))
     return not problems
 
 
@@ -243,25 +247,25 @@ def _install_operator(name: str, node: KindNode) -> None:
     """NVIDIA's operator offers the GPUs to Kubernetes and labels their node."""
     where = ("--kube-context", f"kind-{name}", "--namespace", "gpu-operator")
     if not shutil.which("helm"):
-        warn(f"NVIDIA's GPU operator cannot be checked. {_missing('helm')}")
+        warn(f"NVIDIA's GPU operator cannot be checked. {_install_hint('helm')}")
     elif not _run("helm", "list", "--deployed", "--short", *where).strip():
         inform("Installing NVIDIA's GPU operator.")
         _run("docker", "exec", node.name, "sh", "-c", _LDCONFIG)  # the operator's toolkit calls that name
         chart = ("gpu-operator", "gpu-operator", "--repo", "https://helm.ngc.nvidia.com/nvidia")
         options = ("--create-namespace", "--set", "driver.enabled=false", "--wait", "--timeout", "15m")
-        _run_aloud("helm", "upgrade", "--install", *chart, *where, *options)
+        _run_with_output("helm", "upgrade", "--install", *chart, *where, *options)
 
 
-def _missing(program: str) -> str:
+def _install_hint(program: str) -> str:
     return f"{program} is not on PATH. Install it: {_INSTALL[program]}"
 
 
-def _listed(title: str, problems: Sequence[str]) -> str:
+def _bullet_list(title: str, problems: Sequence[str]) -> str:
     return "\n  ".join([title, *problems])
 
 
-def _run(*argv: str, limit_s: int = _QUICK_S) -> str:
-    done = _finished(argv, limit_s, stdin=subprocess.DEVNULL, capture_output=True)
+def _run(*argv: str, timeout_s: int = _TIMEOUT_S) -> str:
+    done = _run_process(argv, timeout_s, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
         raise SkyhopError(f"`{' '.join(argv[:3])}` failed: {done.stderr.strip()[-1000:] or done.returncode}")
     return done.stdout
@@ -274,16 +278,16 @@ def _run_json(*argv: str) -> Any:
         raise SkyhopError(f"`{' '.join(argv[:3])}` did not print JSON. Is it Docker's own?") from None
 
 
-def _run_aloud(*argv: str, stdin: str = "") -> None:
-    """For the steps that take minutes, and tell of their own progress."""
-    if _finished(argv, _SLOW_S, input=stdin, stdout=sys.__stderr__).returncode:
+def _run_with_output(*argv: str, stdin: str = "") -> None:
+    """Runs a step that takes minutes, and lets it print its own progress."""
+    if _run_process(argv, _LONG_TIMEOUT_S, input=stdin, stdout=sys.__stderr__).returncode:
         raise SkyhopError(f"`{' '.join(argv[:3])}` failed, as it says above. Mend that and run this again.")
 
 
-def _finished(argv: Sequence[str], limit_s: int, **options: Any) -> subprocess.CompletedProcess[str]:
+def _run_process(argv: Sequence[str], timeout_s: int, **options: Any) -> subprocess.CompletedProcess[str]:
     try:
-        return subprocess.run(argv, text=True, errors="replace", timeout=limit_s, check=False, **options)
+        return subprocess.run(argv, text=True, errors="replace", timeout=timeout_s, check=False, **options)
     except subprocess.TimeoutExpired:
-        raise SkyhopError(f"`{' '.join(argv[:3])}` did not finish within {limit_s} s.") from None
+        raise SkyhopError(f"`{' '.join(argv[:3])}` did not finish within {timeout_s} s.") from None
     except OSError as error:
         raise SkyhopError(f"{argv[0]} cannot be run: {error.strerror}.") from None

@@ -1,4 +1,4 @@
-"""Sending a task to a cluster."""
+"""Launching a task on a cluster, previewing a launch, and uploading a task's files."""
 
 from __future__ import annotations
 
@@ -43,20 +43,20 @@ def launch(
 ) -> RequestId[LaunchResult]:
     """Make or reuse a cluster, copy the task's files, and queue its setup and run as one job.
 
-    The result is the job's id and the cluster's handle, once the nodes hold the job. The id is None if
-    the task has nothing to run, and both are None on a dry run.
+    The result is the job's id and the cluster's handle, once the nodes hold the job. The id is None if the
+    task has nothing to run, and both are None on a `dryrun`.
+
+    `retry_until_up` keeps trying until there is room. `idle_minutes_to_autostop`, `wait_for` and `down` are
+    as for `autostop`. `no_setup` skips the setup, and `fast` skips it if the cluster is up.
     """
     reject_clone_and_resize(clone_disk_from, resize)
-    _ignore(backend=backend, optimize_target=optimize_target)
+    _warn_ignored(backend=backend, optimize_target=optimize_target)
     call = launch_call(task, cluster_name or generate_cluster_name(), is_launch=True, dryrun=dryrun)
-    call.idle_minutes_to_autostop, call.wait_for, call.down = (
-        idle_minutes_to_autostop,
-        parse_wait_for(wait_for),
-        down,
-    )
+    call.idle_minutes_to_autostop, call.down = idle_minutes_to_autostop, down
+    call.wait_for = parse_wait_for(wait_for)
     call.retry_until_up, call.no_setup, call.fast = retry_until_up, no_setup, fast
     if dryrun:
-        return _dry(call, "launch")
+        return _dry_run(call, "launch")
     request = submit_request(url("clusters", "launch"), call)
     refresh_ssh_config(call.cluster_name)
     return request
@@ -69,14 +69,14 @@ def exec(
     down: bool = False,
     backend: Any = None,
 ) -> RequestId[LaunchResult]:
-    """Copy the workdir to a cluster and queue the task's run. Setup and file mounts are left out.
+    """Queue a task's run on a cluster, after copying its workdir. Setup and file mounts are left out.
 
-    With `down`, the cluster is removed once it has been idle for a minute.
+    The result is as for `launch`. With `down`, the cluster is removed once it has been idle for a minute.
     """
-    _ignore(backend=backend)
+    _warn_ignored(backend=backend)
     call = launch_call(task, cluster_name or "", is_launch=False, dryrun=dryrun)
     call.down = down
-    return _dry(call, "exec") if dryrun else submit_request(url("clusters", "exec"), call)
+    return _dry_run(call, "exec") if dryrun else submit_request(url("clusters", "exec"), call)
 
 
 def preview(
@@ -87,7 +87,7 @@ def preview(
     down: bool = False,
     objects: bool = True,
 ) -> RequestId[DryRun]:
-    """Where a launch would go and, with `objects`, exactly what it would create."""
+    """Return where a launch would go and, with `objects`, exactly what it would create."""
     call = launch_call(task, cluster_name, is_launch=True, dryrun=True)
     call.idle_minutes_to_autostop, call.down = idle_minutes_to_autostop, down
     return run_now(
@@ -130,7 +130,7 @@ def as_spec(given: Task | Dag | DagSpec) -> DagSpec:
 
 
 def upload_task_files(task: TaskSpec, *, mounts: bool, dryrun: bool = False) -> dict[str, Uploaded]:
-    found = _trees(task, mounts=mounts, dryrun=dryrun)
+    found = _upload_trees(task, mounts=mounts, dryrun=dryrun)
     if mounts and any(not isinstance(each, str) or is_url(each) for each in task.file_mounts.values()):
         from skyhop.client import storage
 
@@ -138,8 +138,8 @@ def upload_task_files(task: TaskSpec, *, mounts: bool, dryrun: bool = False) -> 
     return found
 
 
-def _trees(task: TaskSpec, *, mounts: bool, dryrun: bool) -> dict[str, Uploaded]:
-    sources = dict.fromkeys(_sources(task, mounts=mounts))
+def _upload_trees(task: TaskSpec, *, mounts: bool, dryrun: bool) -> dict[str, Uploaded]:
+    sources = dict.fromkeys(_local_sources(task, mounts=mounts))
     if dryrun or not sources:
         return {source_key(each): Uploaded("", not _is_file(each)) for each in sources}
     from skyhop.client.files.upload_tree import upload
@@ -150,7 +150,7 @@ def _trees(task: TaskSpec, *, mounts: bool, dryrun: bool) -> dict[str, Uploaded]
     return {source_key(each): upload(transport, each, cache_dir=cache_dir, notify=inform) for each in sources}
 
 
-def _sources(task: TaskSpec, *, mounts: bool) -> Iterator[str | GitSource]:
+def _local_sources(task: TaskSpec, *, mounts: bool) -> Iterator[str | GitSource]:
     if task.workdir is not None:
         yield task.workdir
     for source in task.file_mounts.values() if mounts else ():
@@ -162,18 +162,18 @@ def _is_file(source: str | GitSource) -> bool:
     return isinstance(source, str) and os.path.isfile(os.path.expanduser(source))
 
 
-def _dry(call: LaunchCall, of: str) -> RequestId[LaunchResult]:
-    def ask() -> LaunchResult:
+def _dry_run(call: LaunchCall, of: str) -> RequestId[LaunchResult]:
+    def fetch() -> LaunchResult:
         result = Transport().call("POST", url("clusters", "dryrun", of=of), call, reply=DryRun)
         for warning in result.warnings:
             warn(warning)
         inform(f"Dry run: {result.candidates[0].resources_str} on {result.candidates[0].infra}.")
         return None, None
 
-    return run_now(ask)
+    return run_now(fetch)
 
 
-def _ignore(**arguments: Any) -> None:
+def _warn_ignored(**arguments: Any) -> None:
     for name, value in arguments.items():
         if value is not None and getattr(value, "name", None) != "COST":
             warn(f"`{name}` is ignored.")
@@ -185,7 +185,7 @@ class OptimizeTarget(enum.Enum):
 
 
 def optimize(dag: Dag | Task, minimize: OptimizeTarget = OptimizeTarget.COST) -> RequestId[Dag]:
-    """A copy of the Dag, in which each task's `best_resources` says where a launch would go now.
+    """Return a copy of the Dag, in which each task's `best_resources` says where it would go now.
 
     A pipeline is placed as a whole, counting the egress of each step's `outputs`.
     """
@@ -197,11 +197,11 @@ def optimize(dag: Dag | Task, minimize: OptimizeTarget = OptimizeTarget.COST) ->
     spec, name = as_spec(dag), generate_cluster_name()
     calls = [launch_call(DagSpec((task,)), name, is_launch=True, dryrun=True) for task in spec.tasks]
 
-    def ask() -> Dag:
+    def fetch() -> Dag:
         call, result = OptimizeCall(calls, spec.execution == "serial"), dag_from_spec(spec)
         placements = Transport().call("POST", url("optimize"), call, reply=list[Placed])
         for task, placed in zip(result.tasks, placements, strict=True):
             [task.best_resources] = Resources.from_yaml_config(placed.resources)
         return result
 
-    return run_now(ask)
+    return run_now(fetch)

@@ -20,11 +20,12 @@ from skyhop.wire import listening
 from skyhop.wire.home import Address, Home
 from skyhop.wire.listening import Listening
 
-_START_LIMIT_S = 120
-_STOP_LIMIT_S = 10
+_START_TIMEOUT_S = 120
+_STOP_TIMEOUT_S = 10
 
 
 def connect(home: Home, *, start: bool) -> socket.socket | None:
+    """Connects to the server. With `start`, it starts one, or replaces an older one, if need be."""
     try:
         address = home.address()
         if address and not (start and _is_older(address)) and (connection := _dial(address)):
@@ -65,7 +66,7 @@ def listen_flags(public: Listening) -> tuple[str, ...]:
 
 
 def stop(home: Home) -> bool:
-    """False if none was running."""
+    """Stops the server, and returns whether one was running."""
     address = home.address()
     if not is_running(home):
         return False
@@ -81,9 +82,9 @@ def stop(home: Home) -> bool:
             connection.sendall(
                 b"POST /api/v1/server/stop HTTP/1.1\r\nHost: skyhop\r\nContent-Length: 0\r\n\r\n"
             )
-            connection.settimeout(_STOP_LIMIT_S)
+            connection.settimeout(_STOP_TIMEOUT_S)
             connection.recv(4096)
-    deadline = time.monotonic() + _STOP_LIMIT_S
+    deadline = time.monotonic() + _STOP_TIMEOUT_S
     while is_running(home) and home.address() in (None, address) and time.monotonic() < deadline:
         time.sleep(0.01)
     if is_running(home) and home.address() == address:
@@ -111,10 +112,10 @@ def server_command(*flags: str) -> list[str]:
 
 
 def _start(home: Home, flags: tuple[str, ...] = ()) -> socket.socket:
-    """The start lock is held, so no other client does this meanwhile."""
+    """Starts the server and connects to it. The caller holds the start lock, so no other client does."""
     import subprocess
 
-    deadline, child, complaints = time.monotonic() + _START_LIMIT_S, None, home.run / "server.stderr"
+    deadline, child, stderr_file = time.monotonic() + _START_TIMEOUT_S, None, home.run / "server.stderr"
     while time.monotonic() < deadline:
         address = home.address()
         if address and (connection := _dial(address)):
@@ -125,12 +126,12 @@ def _start(home: Home, flags: tuple[str, ...] = ()) -> socket.socket:
         elif (
             child is not None and (code := child.poll()) is not None and code >= 0 and not _is_starting(home)
         ):
-            said = complaints.read_text(errors="replace").strip()[-2000:]
-            if not said and not os.statvfs(home.run).f_bavail:  # it could not even write why
-                said = f"The disk of {home.path} is full."
-            raise ApiServerConnectionError(f"The server could not start. {said}")
+            output = stderr_file.read_text(errors="replace").strip()[-2000:]
+            if not output and not os.statvfs(home.run).f_bavail:  # it could not even write why
+                output = f"The disk of {home.path} is full."
+            raise ApiServerConnectionError(f"The server could not start. {output}")
         elif (child is None or child.returncode is not None) and not _is_starting(home):
-            with open(complaints, "wb") as stderr:
+            with open(stderr_file, "wb") as stderr:
                 child = subprocess.Popen(
                     server_command("--detached", *flags),
                     cwd=home.path,
@@ -142,11 +143,13 @@ def _start(home: Home, flags: tuple[str, ...] = ()) -> socket.socket:
                 )
             warnings.filterwarnings("ignore", f"subprocess {child.pid} is still", ResourceWarning)
         time.sleep(0.01)
-    raise ApiServerConnectionError(f"The server did not start in {_START_LIMIT_S} s. See {home.server_log}.")
+    raise ApiServerConnectionError(
+        f"The server did not start in {_START_TIMEOUT_S} s. See {home.server_log}."
+    )
 
 
 def _is_starting(home: Home) -> bool:
-    """Or stopping. One on another host is left for the new process to refuse, by name."""
+    """Whether a server here is starting or stopping. The new process refuses one on another host."""
     address = home.address()
     return is_running(home) and (address is None or address.host == socket.gethostname())
 
@@ -183,7 +186,7 @@ def _dial(address: Address) -> socket.socket | None:
 
 
 def _is_older(address: Address) -> bool:
-    """A newer server serves this client too, and two versions must not keep restarting each other."""
+    """Whether it is older than this client. A newer one is kept, or each would restart the other."""
 
     def numbers(version: str) -> list[int]:
         return [int(part) for part in version.split(".") if part.isdigit()]

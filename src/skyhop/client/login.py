@@ -16,7 +16,7 @@ from skyhop.client.transport import Transport, url
 from skyhop.spec.errors import NotLoggedInError, SkyhopError
 from skyhop.wire.team import Identity, LoginLink, LoginOptions, NewToken, RedeemCall, challenge_of
 
-_BROWSER_LIMIT_S = 300
+_BROWSER_TIMEOUT_S = 300
 
 
 def api_login(
@@ -25,22 +25,30 @@ def api_login(
     service_account_token: str | None = None,
     no_browser: bool = False,
 ) -> Identity:
-    """Use the team's server at `endpoint` from now on. With no token, log in by OIDC or ask for one."""
-    server = remote.at(endpoint, "--endpoint") if endpoint else remote.find()
+    """Log in to the team's server at `endpoint`, and send calls there from now on. Returns who you are.
+
+    With no `service_account_token`, a saved token is kept unless `relogin`; otherwise it logs in by OIDC, or
+    asks for a token. With `no_browser` it prints the OIDC address, and asks for the code.
+    """
+    server = remote.server_at(endpoint, "--endpoint") if endpoint else remote.find()
     if server is None:
         raise NotLoggedInError("Say which server: skyhop api login -e https://HOST")
-    options = _once(replace(server, token=None)).call("GET", url("login"), reply=LoginOptions)
+    options = _without_retries(replace(server, token=None)).call("GET", url("login"), reply=LoginOptions)
     if server.url.startswith("http://") and not server.is_loopback:
         warn("This is not HTTPS, so whoever sees the traffic can read your token.")
     if service_account_token is not None:
         server = replace(server, token=remote.clean_token(service_account_token))
     elif relogin or not _is_logged_in(server):
         token = (
-            _by_oidc(replace(server, token=None), no_browser=no_browser) if options.oidc else _ask("Token")
+            _log_in_by_oidc(replace(server, token=None), no_browser=no_browser)
+            if options.oidc
+            else _prompt("Token")
         )
         server = replace(server, token=remote.clean_token(token))
-    identity = _once(server).call("GET", url("me"), reply=Identity)
-    remote.save(remote.SavedLogin(server.url, {**remote.load().tokens, server.url: server.token or ""}))
+    identity = _without_retries(server).call("GET", url("me"), reply=Identity)
+    remote.save_login(
+        remote.SavedLogin(server.url, {**remote.load_login().tokens, server.url: server.token or ""})
+    )
     if (in_effect := remote.find()) and in_effect.url != server.url:
         warn(f"{in_effect.source} is set, so commands go to {in_effect.url} until you unset it.")
     elif in_effect and in_effect.token != server.token:
@@ -50,12 +58,14 @@ def api_login(
 
 def api_logout() -> None:
     """Forget the server and its token. A token from an OIDC login is revoked too."""
-    saved, server = remote.load(), remote.find()
+    saved, server = remote.load_login(), remote.find()
     if server and (token := saved.tokens.pop(server.url, None)):
         with suppress(SkyhopError):
-            _once(replace(server, token=token)).call("POST", url("logout"), reply=type(None))
+            _without_retries(replace(server, token=token)).call("POST", url("logout"), reply=type(None))
     if server:
-        remote.save(remote.SavedLogin(saved.endpoint if saved.endpoint != server.url else None, saved.tokens))
+        remote.save_login(
+            remote.SavedLogin(saved.endpoint if saved.endpoint != server.url else None, saved.tokens)
+        )
     if still := remote.find():
         warn(f"Commands still go to {still.url}, because of {still.source}.")
 
@@ -65,24 +75,24 @@ def identity() -> Identity:
 
 
 def browser_url(page: str = "") -> str:
-    """Of the dashboard. It logs one browser in, within two minutes."""
+    """A link to the dashboard that logs one browser in, within two minutes."""
     transport = Transport()
     link = transport.call("POST", url("login", "link"), reply=LoginLink)
     root = transport.remote.url if transport.remote else link.endpoint
     return f"{root}/dashboard/{page}#code={quote(link.code)}"
 
 
-def _once(server: RemoteServer) -> Transport:
+def _without_retries(server: RemoteServer) -> Transport:
     return Transport(start_server=False, server=server)
 
 
 def _is_logged_in(server: RemoteServer) -> bool:
     with suppress(NotLoggedInError):
-        return bool(server.token and _once(server).call("GET", url("me"), reply=Identity))
+        return bool(server.token and _without_retries(server).call("GET", url("me"), reply=Identity))
     return False
 
 
-def _ask(what: str) -> str:
+def _prompt(what: str) -> str:
     from getpass import getpass
 
     with suppress(EOFError):
@@ -91,17 +101,21 @@ def _ask(what: str) -> str:
     raise NotLoggedInError(f"No {what.lower()} was given. Pass a token with --token, or on standard input.")
 
 
-def _by_oidc(server: RemoteServer, *, no_browser: bool) -> str:
+def _log_in_by_oidc(server: RemoteServer, *, no_browser: bool) -> str:
     verifier = os.urandom(32).hex()
     start = server.url + url("login", "oidc", challenge=challenge_of(verifier))
-    if no_browser or not (code := _through_browser(start)):
+    if no_browser or not (code := _code_from_browser(start)):
         inform(f"Open this in a browser, and log in:\n\n  {start}\n")
-        code = _ask("Code")
-    return _once(server).call("POST", url("login", "token"), RedeemCall(code, verifier), reply=NewToken).token
+        code = _prompt("Code")
+    return (
+        _without_retries(server)
+        .call("POST", url("login", "token"), RedeemCall(code, verifier), reply=NewToken)
+        .token
+    )
 
 
-def _through_browser(start: str) -> str | None:
-    """The browser comes back to a port of this machine, with a code that is no use without the verifier."""
+def _code_from_browser(start: str) -> str | None:
+    """Logs in with a browser, which brings a code to a local port. It is no use without the verifier."""
     import queue
     import threading
     import webbrowser
@@ -110,7 +124,7 @@ def _through_browser(start: str) -> str | None:
 
     answers: queue.SimpleQueue[dict[str, list[str]]] = queue.SimpleQueue()
 
-    class Return(BaseHTTPRequestHandler):
+    class RedirectHandler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
             query = parse_qs(urlsplit(self.path).query)
             self.send_response(200)
@@ -124,14 +138,14 @@ def _through_browser(start: str) -> str | None:
             pass
 
     # HTTPServer would look up its own name, which can take half a minute on macOS.
-    with ThreadingTCPServer(("127.0.0.1", 0), Return) as listener:
+    with ThreadingTCPServer(("127.0.0.1", 0), RedirectHandler) as listener:
         listener.daemon_threads = True
         threading.Thread(target=listener.serve_forever, args=[0.05], daemon=True).start()
         try:
             if not webbrowser.open(f"{start}&port={listener.server_address[1]}"):
                 return None
             inform("Log in with the browser that has opened. If none has, add --no-browser.")
-            answer = answers.get(timeout=_BROWSER_LIMIT_S)
+            answer = answers.get(timeout=_BROWSER_TIMEOUT_S)
         except queue.Empty:
             raise NotLoggedInError("The browser did not come back. Try again with --no-browser.") from None
         finally:

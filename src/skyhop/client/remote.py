@@ -19,7 +19,7 @@ from skyhop.wire.home import Home
 ENDPOINT_VARIABLES = ("SKYHOP_API_SERVER_ENDPOINT", "SKYPILOT_API_SERVER_ENDPOINT")
 TOKEN_VARIABLES = ("SKYHOP_SERVICE_ACCOUNT_TOKEN", "SKYPILOT_SERVICE_ACCOUNT_TOKEN")
 
-_CONNECT_LIMIT_S = 10
+_CONNECT_TIMEOUT_S = 10
 _UNSENT_BYTES = 128 << 10
 
 
@@ -56,33 +56,33 @@ class RemoteServer(msgspec.Struct, frozen=True):
             (name for name in TOKEN_VARIABLES if os.environ.get(name, "").strip() == self.token), None
         )
 
-    def connect(self, limit_s: float = _CONNECT_LIMIT_S) -> socket.socket:
-        """Raises OSError for what may pass."""
+    def connect(self, timeout_s: float = _CONNECT_TIMEOUT_S) -> socket.socket:
+        """Opens a connection. Raises OSError for a failure that is worth retrying."""
         parts = urlsplit(self.url)
         try:
             if parts.scheme == "https":
-                connection = self._connect_tls(parts.hostname or "", parts.port or 443, limit_s)
+                connection = self._connect_tls(parts.hostname or "", parts.port or 443, timeout_s)
             else:
-                connection = socket.create_connection((parts.hostname, parts.port or 80), limit_s)
+                connection = socket.create_connection((parts.hostname, parts.port or 80), timeout_s)
         except socket.gaierror as error:
             if error.errno == socket.EAI_AGAIN:
                 raise
-            raise self._unusable(error) from None
+            raise self._connection_error(error) from None
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # With megabytes queued in the kernel, a slow link would look like one that has stopped.
         with suppress(OSError):  # some sandboxes lack it
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         return connection
 
-    def _connect_tls(self, host: str, port: int, limit_s: float) -> socket.socket:
+    def _connect_tls(self, host: str, port: int, timeout_s: float) -> socket.socket:
         import ssl
         from http.client import HTTPException, HTTPSConnection
 
         if proxy := self._proxy():
-            connection = HTTPSConnection(proxy[0], proxy[1], timeout=limit_s)
+            connection = HTTPSConnection(proxy[0], proxy[1], timeout=timeout_s)
             connection.set_tunnel(host, port, proxy[2])
         else:
-            connection = HTTPSConnection(host, port, timeout=limit_s)
+            connection = HTTPSConnection(host, port, timeout=timeout_s)
         try:
             connection.connect()
         except HTTPException:
@@ -95,11 +95,11 @@ class RemoteServer(msgspec.Struct, frozen=True):
         except ssl.SSLError as error:
             if isinstance(error, ssl.SSLEOFError):
                 raise
-            raise self._unusable(error) from None
+            raise self._connection_error(error) from None
         connected: socket.socket = connection.sock
         return connected
 
-    def _unusable(self, error: OSError) -> ApiServerConnectionError:
+    def _connection_error(self, error: OSError) -> ApiServerConnectionError:
         is_plain = getattr(error, "reason", None) in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
         cause = "it does not speak TLS, so write http:// or give its proxy" if is_plain else error.strerror
         return ApiServerConnectionError(
@@ -125,18 +125,21 @@ class RemoteServer(msgspec.Struct, frozen=True):
 
 
 def find() -> RemoteServer | None:
-    """The variables beat `api login`, which beats the user's config file."""
-    saved = load()
+    """The team's server that calls go to, if any. Variables beat `api login`, which beats the config."""
+    saved = load_login()
     source = next((name for name in ENDPOINT_VARIABLES if os.environ.get(name, "").strip()), None)
     if source or saved.endpoint:
-        return at(os.environ[source] if source else saved.endpoint or "", source or "`skyhop api login`")
+        return server_at(
+            os.environ[source] if source else saved.endpoint or "", source or "`skyhop api login`"
+        )
     path, settings = _configured()
-    return at(settings["endpoint"], path) if "endpoint" in settings else None
+    return server_at(settings["endpoint"], path) if "endpoint" in settings else None
 
 
-def at(endpoint: str, source: str) -> RemoteServer:
+def server_at(endpoint: str, source: str) -> RemoteServer:
+    """The server at `endpoint`, with its token from a variable, the saved login or the user's config."""
     url = clean_url(endpoint, source)
-    token = next(filter(None, map(os.environ.get, TOKEN_VARIABLES)), None) or load().tokens.get(url)
+    token = next(filter(None, map(os.environ.get, TOKEN_VARIABLES)), None) or load_login().tokens.get(url)
     if token is None:
         path, settings = _configured()
         if clean_url(settings.get("endpoint", url), path) == url:
@@ -167,7 +170,7 @@ def clean_token(token: str) -> str:
     return token
 
 
-def load() -> SavedLogin:
+def load_login() -> SavedLogin:
     path = Home().path / "login.json"
     try:
         return msgspec.json.decode(path.read_bytes(), type=SavedLogin)
@@ -177,7 +180,7 @@ def load() -> SavedLogin:
         raise NotLoggedInError(f"{path} is damaged. Remove it, and run `skyhop api login` again.") from None
 
 
-def save(saved: SavedLogin) -> None:
+def save_login(saved: SavedLogin) -> None:
     home = Home()
     home.make()
     write_atomic(home.path / "login.json", msgspec.json.encode(saved))

@@ -1,4 +1,4 @@
-"""Request ids, and waiting for what they stand for."""
+"""Request ids, waiting for requests, and the cluster handles that they return."""
 
 from __future__ import annotations
 
@@ -30,10 +30,12 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_MAX_ANSWERS = 256
+_MAX_FINISHED = 256
 
 
 class ClusterHandle(Handle):
+    """A cluster's names, node count and addresses, as `launch`, `start` and `status` return them."""
+
     @classmethod
     def of(cls, handle: Handle) -> ClusterHandle:
         return cls(*structs.astuple(handle))
@@ -65,40 +67,36 @@ class ClusterHandle(Handle):
 
 
 class RequestId(str, Generic[T]):
-    """A string. Pass it to `get` or `stream_and_get`."""
+    """The id of a request, as a string. Pass it to `get` or `stream_and_get` for the result."""
 
-    _answer: tuple[Any, SkyhopError | None] | None = None
+    _outcome: tuple[Any, SkyhopError | None] | None = None
 
 
 # For an id that was turned into a plain string on its way to `get`.
-_answers: OrderedDict[str, RequestId[Any]] = OrderedDict()
+_finished: OrderedDict[str, RequestId[Any]] = OrderedDict()
 
 
-def run_now(ask: Callable[[], T], known_as: str | None = None) -> RequestId[T]:
-    """For a call that the server answers at once, and does not store. As with any, `get` raises its error."""
-    request_id: RequestId[T] = RequestId(known_as or new_request_id())
+def run_now(call: Callable[[], T], given_id: str | None = None) -> RequestId[T]:
+    """Runs a call that the server does not store, and keeps its result or error for `get`."""
+    request_id: RequestId[T] = RequestId(given_id or new_request_id())
     try:
-        request_id._answer = ask(), None
+        request_id._outcome = call(), None
     except ApiServerConnectionError:
         raise
     except SkyhopError as error:
-        request_id._answer = None, error
-    return _remembered(request_id)
+        request_id._outcome = None, error
+    _finished[request_id] = request_id
+    if len(_finished) > _MAX_FINISHED:
+        _finished.popitem(last=False)
+    return request_id
 
 
 def submit_request(path: str, call: object) -> RequestId[Any]:
-    """For a call that changes something."""
+    """Sends a call that the server stores as a request, which any process can then wait for."""
     sent = run_now(lambda: Transport().call("POST", path, call, reply=RequestRecord))
-    assert sent._answer is not None
-    record, error = sent._answer
+    assert sent._outcome is not None
+    record, error = sent._outcome
     return sent if error else RequestId(record.request_id)
-
-
-def _remembered(request_id: RequestId[T]) -> RequestId[T]:
-    _answers[request_id] = request_id
-    if len(_answers) > _MAX_ANSWERS:
-        _answers.popitem(last=False)
-    return request_id
 
 
 @overload
@@ -149,7 +147,7 @@ def stream_and_get(
             raise RequestNotFoundError("There are no requests yet.")
         request_id = latest[0].request_id
     stream, after = output_stream or sys.stderr, 0
-    if tail and not _answer_of(request_id):
+    if tail and not _outcome_of(request_id):
         earlier = [step.event.id for step in _progress(request_id, 0, follow=False) if step.event]
         after = earlier[-tail - 1] if len(earlier) > tail else 0
     with StatusLine(stream) as line:
@@ -172,7 +170,7 @@ def api_status(
     fields: Sequence[str] | None = None,
     cluster_name: str | None = None,
 ) -> list[RequestRecord]:
-    """Unfinished requests, newest first; all with `all_status`. Ids may be prefixes.
+    """List unfinished requests, newest first, or all with `all_status`. Ids may be prefixes.
 
     A record always has all of its `fields`.
     """
@@ -201,13 +199,13 @@ def api_cancel(
     return run_now(cancel)
 
 
-def _answer_of(request_id: str) -> tuple[Any, SkyhopError | None] | None:
-    return getattr(request_id, "_answer", None) or getattr(_answers.get(request_id), "_answer", None)
+def _outcome_of(request_id: str) -> tuple[Any, SkyhopError | None] | None:
+    return getattr(request_id, "_outcome", None) or getattr(_finished.get(request_id), "_outcome", None)
 
 
 def _wait(request_id: str, show: Callable[[Event], None], *, follow: bool, after: int = 0) -> Any:
-    if answer := _answer_of(request_id):
-        result, error = answer
+    if outcome := _outcome_of(request_id):
+        result, error = outcome
         if error:
             raise error
         return result
@@ -220,6 +218,7 @@ def _wait(request_id: str, show: Callable[[Event], None], *, follow: bool, after
 
 
 def _progress(request_id: str, after: int, *, follow: bool) -> Iterator[Progress]:
+    """Streams a request's events after the id `after`, across lost connections, and then the request."""
     transport, retries = Transport(), Retries()
     while True:
         try:

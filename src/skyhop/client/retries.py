@@ -1,4 +1,7 @@
-"""The ways in which a connection to the server fails, and how long a client keeps trying."""
+"""Lost and silent connections to the server: noticing them, and how long to retry.
+
+`wire/liveness.py` describes how the server helps to tell a slow call from a silent connection.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ class ConnectionSilent(ConnectionLost):
 
 
 class ServerUnavailable(ConnectionLost):
-    """It is known why the call cannot be made now, and the address is not at fault."""
+    """The call cannot be made now, for a known reason that is not the address."""
 
 
 class Retries:
@@ -39,27 +42,28 @@ class Retries:
     def __init__(self) -> None:
         self._failed_at: float | None = None
         self._failing_s, self._failures = 0.0, 0
-        self._has_told = self._was_at_work = False
+        self._has_notified = self._was_working = False
 
     def progressed(self) -> None:
         self._failed_at, self._failing_s, self._failures = None, 0, 0
 
-    def server_is_at_work(self) -> None:
-        """It counts as progress, unless the server then refuses the call and so discards that work."""
-        self._was_at_work = True
+    def server_is_working(self) -> None:
+        """Notes that the server is working on the call. That is progress, unless it then refuses it."""
+        self._was_working = True
 
     def pause(self, error: ConnectionLost) -> None:
-        if self._was_at_work and not isinstance(error, ServerUnavailable):
+        """Waits before the next try, or raises once failures have lasted too long."""
+        if self._was_working and not isinstance(error, ServerUnavailable):
             self.progressed()
-        self._was_at_work = False
+        self._was_working = False
         now = time.monotonic()
         began = self._failed_at or (now - SILENCE_S if isinstance(error, ConnectionSilent) else now)
         self._failing_s += min(now - began, _LONGEST_TRY_S)  # any more was spent suspended
         self._failed_at = now
         if self._failing_s > _RETRY_FOR_S:
-            raise _given_up(error) from None
-        if self._failing_s > _NOTICE_AFTER_S and not self._has_told:
-            self._has_told = True
+            raise _final_error(error) from None
+        if self._failing_s > _NOTICE_AFTER_S and not self._has_notified:
+            self._has_notified = True
             inform(f"Waiting for the server ({error}).")
         if self._failures:  # the first retry is immediate
             back_off(self._failures)
@@ -72,7 +76,7 @@ def back_off(failures: int) -> None:
     time.sleep(Backoff(first_s=0.05, max_s=2).delay_s(failures))
 
 
-def _given_up(error: ConnectionLost) -> ApiServerConnectionError:
+def _final_error(error: ConnectionLost) -> ApiServerConnectionError:
     if isinstance(error, ServerUnavailable):
         return ApiServerConnectionError(
             f"The server has been unavailable for {_RETRY_FOR_S} s ({error}). Try again later; clusters and "
@@ -101,7 +105,7 @@ def wrap_os_errors(server: RemoteServer | None = None) -> Iterator[None]:
 
 
 class SilenceTimeout(TimeoutError):
-    """The connection is open, and carries nothing."""
+    """The watchdog found that the connection is open, and carries nothing."""
 
 
 class Watchdog:
@@ -113,13 +117,13 @@ class Watchdog:
     def __init__(
         self,
         connection: socket.socket,
-        ask: Callable[[], CallState | None],
+        query_state: Callable[[], CallState | None],
         progressed: Callable[[], None],
         old_server_s: float,
     ) -> None:
-        """`ask` gives None for a server that cannot tell. That one may then be silent for `old_server_s`."""
+        """`query_state` gives None for a server that cannot tell, which may be silent for `old_server_s`."""
         self.body_bytes: Callable[[], int] | None = None  # how much of the reply has come, once its head has
-        self._connection, self._ask, self._progressed = connection, ask, progressed
+        self._connection, self._query_state, self._progressed = connection, query_state, progressed
         self._old_server_s, self._is_old_server = old_server_s, False
         self._silent_s, self._checked_at = 0.0, time.monotonic()
         self._has_sent_more = False
@@ -152,6 +156,7 @@ class Watchdog:
             self._check()
 
     def _check(self) -> CallState:
+        """Asks the server how the call stands, and raises if the connection has been silent too long."""
         state = self._state()
         now = time.monotonic()
         self._silent_s += min(now - self._checked_at, 2 * _CHECK_S)  # any more was spent suspended
@@ -171,7 +176,7 @@ class Watchdog:
 
     def _state(self) -> CallState:
         try:
-            state = None if self._is_old_server else self._ask()
+            state = None if self._is_old_server else self._query_state()
         except OSError:
             return CallState(is_known=False)
         self._is_old_server = state is None

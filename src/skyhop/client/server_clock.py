@@ -1,4 +1,4 @@
-"""The time on the server, by whose clock every record is stamped. A client's own may be far from it."""
+"""The server's time, which stamps every record. A client's own clock may be far from it."""
 
 from __future__ import annotations
 

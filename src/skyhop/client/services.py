@@ -16,6 +16,7 @@ from typing import IO, TYPE_CHECKING, Any
 import msgspec
 
 from skyhop.client.caller import bare_caller, caller
+from skyhop.client.clusters import parse_choice, parse_update_mode
 from skyhop.client.console import warn
 from skyhop.client.requests import RequestId, run_now
 from skyhop.client.transport import Transport, url
@@ -40,11 +41,12 @@ if TYPE_CHECKING:
     from skyhop.spec.types import DagSpec
 
 _POLL_S = 0.5
+_LOG_SOURCES = ("controller", "load_balancer", "replica")
 
 
 def up(task: Task | Dag | DagSpec, service_name: str | None = None) -> RequestId[tuple[str, str]]:
     """Start a service. The result is its name and endpoint, as soon as that listens."""
-    call = _call(task, service_name or generate_name(), "rolling")
+    call = _serve_call(task, service_name or generate_name(), "rolling")
 
     def start() -> tuple[str, str]:
         _send("up", call)
@@ -57,8 +59,11 @@ def up(task: Task | Dag | DagSpec, service_name: str | None = None) -> RequestId
 
 
 def update(task: Task | Dag | DagSpec, service_name: str, mode: str | Enum = "rolling") -> RequestId[None]:
-    """Move a service to a new version. It does not wait for the replicas."""
-    call = _call(task, service_name, _mode(mode))
+    """Move a service to a new version, without waiting for the replicas.
+
+    New replicas take requests as each is ready with the `mode` `rolling`, or once all are with `blue_green`.
+    """
+    call = _serve_call(task, service_name, parse_update_mode(mode))
 
     def send() -> None:
         _send("update", call)
@@ -67,15 +72,15 @@ def update(task: Task | Dag | DagSpec, service_name: str, mode: str | Enum = "ro
 
 
 def rollback(service_name: str, version: int | None = None, mode: str | Enum = "rolling") -> RequestId[int]:
-    """Move a service to a version that it had; by default the last that worked. The result is that one."""
-    call = RollbackCall(bare_caller(), service_name, version, _mode(mode))
+    """Move a service back to a `version`, by default the last that worked. The result is that version."""
+    call = RollbackCall(bare_caller(), service_name, version, parse_update_mode(mode))
     return run_now(lambda: _send("rollback", call).version, call.caller.request_id)
 
 
 def status(
     service_names: str | Sequence[str] | None = None, *, all_users: bool = False
 ) -> RequestId[list[ServiceRecord]]:
-    """Names may be globs."""
+    """List your services, or those of `all_users`, with replicas and traffic. Names may be globs."""
     return run_now(lambda: _status(service_names, all_users=all_users))
 
 
@@ -117,7 +122,7 @@ def tail_logs(
     """Write the log of the `controller`, the `load_balancer` or replicas; all its replicas by default."""
     from skyhop.client.logs import copy_log
 
-    output, tail, source = output_stream or sys.stdout, max(0, tail or 0), _source(target)
+    output, tail, source = output_stream or sys.stdout, max(0, tail or 0), _parse_target(target)
     if source != "replica":
         _copy_own_log(service_name, source, output, follow=follow, tail=tail)
     elif len(logs := _replica_logs(service_name, replica_id)) == 1:
@@ -138,7 +143,7 @@ def sync_down_logs(
     from skyhop.client.logs import copy_log
 
     asked = [targets] if isinstance(targets, str | Enum) else targets
-    sources = list(map(_source, asked or ("controller", "load_balancer", "replica")))
+    sources = list(map(_parse_target, asked or _LOG_SOURCES))
     copies: dict[str, Callable[..., object]] = {
         source: partial(_copy_own_log, service_name, source) for source in sources if source != "replica"
     }
@@ -157,7 +162,7 @@ def generate_name() -> str:
     return f"sky-service-{os.urandom(2).hex()}"
 
 
-def _call(given: Task | Dag | DagSpec, name: str, mode: Mode) -> ServeCall:
+def _serve_call(given: Task | Dag | DagSpec, name: str, mode: Mode) -> ServeCall:
     from skyhop.client.launching import as_spec, upload_task_files
     from skyhop.spec.task_dump import dump_task
 
@@ -166,12 +171,12 @@ def _call(given: Task | Dag | DagSpec, name: str, mode: Mode) -> ServeCall:
     if others:
         raise InvalidTaskError("A service is made from one task, and this file has several.")
     files = (task.service or {}).get("tls")
-    certificate = Certificate(_pem(files, "certfile"), _pem(files, "keyfile")) if files else None
+    certificate = Certificate(_read_pem(files, "certfile"), _read_pem(files, "keyfile")) if files else None
     sent = upload_task_files(task, mounts=True) if task.service else {}
     return ServeCall(caller(), name, dump_task(task), sent, certificate, mode)
 
 
-def _pem(files: dict[str, str], key: str) -> str:
+def _read_pem(files: dict[str, str], key: str) -> str:
     from skyhop.spec.diagnostics import Diagnostics
     from skyhop.spec.text_files import read_text
 
@@ -189,20 +194,8 @@ def _send(verb: str, call: ServeCall | RollbackCall) -> Served:
     return served
 
 
-def _word(value: str | Enum) -> str:
-    return str(value.value if isinstance(value, Enum) else value).lower().replace("-", "_")
-
-
-def _mode(mode: str | Enum) -> Mode:
-    if _word(mode) not in ("rolling", "blue_green"):
-        raise InvalidTaskError(f"The mode must be rolling or blue_green, not {mode!r}.")
-    return "rolling" if _word(mode) == "rolling" else "blue_green"
-
-
-def _source(target: str | Enum) -> str:
-    if _word(target) not in ("controller", "load_balancer", "replica"):
-        raise InvalidTaskError(f"The target must be controller, load_balancer or replica, not {target!r}.")
-    return _word(target)
+def _parse_target(target: str | Enum) -> str:
+    return parse_choice("target", target, _LOG_SOURCES)
 
 
 def _status(names: str | Sequence[str] | None, *, all_users: bool = False) -> list[ServiceRecord]:
@@ -260,7 +253,7 @@ def _interleave(logs: dict[int, LogRef], output: IO[Any], *, follow: bool, tail:
                     if len(rest) > 1 << 16:  # a progress bar never ends its line
                         lines, rest = [*lines, rest], b""
                     pieces.put(b"".join(prefix + line + b"\n" for line in lines))
-            pieces.put((prefix + rest + b"\n") * bool(rest))
+            pieces.put(prefix + rest + b"\n" if rest else b"")
             pieces.put(None)
         except Exception as error:
             pieces.put(error)

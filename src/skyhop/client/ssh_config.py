@@ -31,7 +31,7 @@ from skyhop.wire.statuses import ClusterStatus
 OPT_OUT = "SKYHOP_NO_SSH_CONFIG"
 
 _SUFFIX = ".skyhop"
-_STATUS_LIMIT_S = 5
+_STATUS_TIMEOUT_S = 5
 _HEADER = "# Written by skyhop, which replaces this file. Put your own options in ~/.ssh/config.\n"
 # The server's socket proves who both sides are, so there is no key to offer or to check.
 _OPTIONS = (
@@ -59,34 +59,34 @@ def refresh(only: str | None = None) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
         with open(folder / "lock", "a+b") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            had, clusters = _stored(folder / "clusters.json"), _ask_server(only)
+            previous, clusters = _saved_node_counts(folder / "clusters.json"), _fetch_node_counts(only)
             if only:
-                clusters |= {name: nodes for name, nodes in had.items() if name != only}
-            if had or clusters:
-                _write(home, clusters, had)
+                clusters |= {name: nodes for name, nodes in previous.items() if name != only}
+            if previous or clusters:
+                _write_entries(home, clusters, previous)
     except (SkyhopError, ConnectionLost, msgspec.MsgspecError):
         pass  # The server cannot say just now. The entries stay as they are.
     except (OSError, RuntimeError, ValueError) as error:
         warn(f"Cannot update the entries for `ssh CLUSTER`: {error}. `skyhop ssh CLUSTER` needs none.")
 
 
-def _ask_server(only: str | None) -> dict[str, int]:
-    """How many nodes each cluster has."""
+def _fetch_node_counts(only: str | None) -> dict[str, int]:
+    """Returns how many nodes each cluster has."""
     query = url("clusters", name=only)
-    listed = Transport(start_server=False).glance(query, _STATUS_LIMIT_S)
+    listed = Transport(start_server=False).get_once(query, _STATUS_TIMEOUT_S)
     records = msgspec.json.decode(listed, type=list[ClusterRecord])
     return {each.name: each.nodes for each in records if each.status != ClusterStatus.TERMINATING}
 
 
-def _stored(path: Path) -> dict[str, int]:
+def _saved_node_counts(path: Path) -> dict[str, int]:
     try:
         return msgspec.json.decode(path.read_bytes(), type=dict[str, int])
     except (FileNotFoundError, msgspec.MsgspecError):
         return {}
 
 
-def _write(home: Home, clusters: Mapping[str, int], had: Mapping[str, int]) -> None:
-    """Warns only of what concerns a new cluster, so that `status` does not nag."""
+def _write_entries(home: Home, clusters: Mapping[str, int], previous: Mapping[str, int]) -> None:
+    """Writes the entries. It warns only about new clusters, so that `status` does not nag."""
     entries, ssh_folder = home.path / "ssh" / "config", Path.home() / ".ssh"
     known, blocks = KnownNames(ssh_folder, entries), [_HEADER]
     python = (f"SKYHOP_HOME={home.path}", sys.executable, "-P", "-m", "skyhop")
@@ -98,19 +98,21 @@ def _write(home: Home, clusters: Mapping[str, int], had: Mapping[str, int]) -> N
             if rank and alias in clusters:
                 continue
             owner = known.owner(alias, hashed=not rank)
-            if owner and name not in had and not rank:
+            if owner and name not in previous and not rank:
                 warn(f"{owner} already has a host {alias}, so the cluster is `ssh {alias}{_SUFFIX}`.")
-            aliases = [alias] * (not owner) + [alias + _SUFFIX] * (alias + _SUFFIX not in clusters)
+            aliases = [] if owner else [alias]
+            if alias + _SUFFIX not in clusters:
+                aliases.append(alias + _SUFFIX)
             if aliases:
                 blocks.append(_entry(proxy, aliases, name, rank))
     update_file(entries, os.fsencode("\n".join(blocks)))
     update_file(entries.with_name("clusters.json"), msgspec.json.encode(dict(sorted(clusters.items()))))
     if clusters and os.environ.get(OPT_OUT, "").lower() in ("", "0", "false"):
-        pattern = _pattern(entries)
+        pattern = _include_pattern(entries)
         try:
-            _include(ssh_folder / "config", pattern)
+            _add_include(ssh_folder / "config", pattern)
         except OSError as error:
-            if clusters.keys() - had.keys():
+            if clusters.keys() - previous.keys():
                 warn(
                     f"Cannot change {ssh_folder / 'config'}: {error.strerror}. For `ssh CLUSTER`, put "
                     f'`Include "{pattern}"` at its top. {OPT_OUT}=1 silences this.'
@@ -125,15 +127,15 @@ def _entry(proxy: str, aliases: list[str], cluster: str, rank: int) -> str:
     return "\n  ".join(lines) + "\n"
 
 
-def _pattern(entries: Path) -> str:
+def _include_pattern(entries: Path) -> str:
     """The path as Include takes it. Versions of ssh differ on how to escape, but all know the wildcard."""
     under_home = entries.is_relative_to(Path.home())
     path = f"~/{entries.relative_to(Path.home())}" if under_home else str(entries)
     return re.sub(r'[\\"%$*\[]', "?", path)
 
 
-def _include(config: Path, pattern: str) -> None:
-    """First in the file, because after a Host line it would apply to that host alone."""
+def _add_include(config: Path, pattern: str) -> None:
+    """Adds the Include line at the top, because after a Host line it would apply to that host alone."""
     if any(keyword == "include" and pattern in words for keyword, words in directives(config)):
         return
     config.parent.mkdir(mode=0o700, exist_ok=True)
@@ -147,6 +149,8 @@ def _include(config: Path, pattern: str) -> None:
 
 
 class KnownNames:
+    """The host names that this user's ssh knows already, which no cluster may take over."""
+
     def __init__(self, folder: Path, ours: Path) -> None:
         """`folder` is ~/.ssh, and `ours` is skyhop's own file, which does not count."""
         self._seen = {os.path.realpath(ours)}

@@ -35,7 +35,7 @@ from skyhop.wire.requests import WARNING_HEADER, Failure
 
 T = TypeVar("T")
 
-_ASK_LIMIT_S = 5
+_QUERY_TIMEOUT_S = 5
 _SETTLED_S = 0.02
 _SETTLING_TRIES = 6
 # A server before 0.3 cannot say that it is still at work on a call, which may wait this long for a back end.
@@ -49,6 +49,8 @@ _PROXY_ADVICE = {
 
 
 class Transport:
+    """Calls to the local server or a team's, which are retried across lost connections."""
+
     def __init__(
         self, *, start_server: bool = True, server: RemoteServer | Literal["local"] | None = None
     ) -> None:
@@ -72,12 +74,13 @@ class Transport:
         return {versions.HEADER: __version__, **login}
 
     def call(self, method: str, path: str, body: object = None, *, reply: type[T]) -> T:
+        """Sends a JSON call, and returns its reply as the type `reply`. Raises the server's own error."""
         try:
             encoded = None if body is None else msgspec.json.encode(body)
         except UnicodeError:
             raise InvalidTaskError("A value, path or variable is not valid UTF-8 text.") from None
         id = new_call_id()
-        return self._retried(method, path, lambda _: (encoded, {liveness.CALL_HEADER: id}), reply)
+        return self._call_with_retries(method, path, lambda _: (encoded, {liveness.CALL_HEADER: id}), reply)
 
     def send(self, path: str, chunks: Callable[[], Iterable[bytes]], *, reply: type[T]) -> T:
         """Uploads what `chunks` gives, which must be the same each time. A new connection sends the rest."""
@@ -91,12 +94,12 @@ class Transport:
                 furthest = offset
                 retries.progressed()
             headers = {liveness.CALL_HEADER: id, liveness.OFFSET_HEADER: str(offset)}
-            return _own_errors(_after(offset, chunks())), headers
+            return _wrap_source_errors(_skip_bytes(offset, chunks())), headers
 
         try:
-            return self._retried("POST", path, rest, reply)
+            return self._call_with_retries("POST", path, rest, reply)
         except BaseException:
-            self.give_up(id)
+            self.abandon_call(id)
             raise
 
     @contextmanager
@@ -115,40 +118,40 @@ class Transport:
         """
         id = new_call_id()
         try:
-            with self._try(
+            with self._attempt(
                 method, path, content, {liveness.CALL_HEADER: id}, retries or Retries(), old_server_s
             ) as body:
                 yield body
         except ConnectionSilent:
-            self.give_up(id)  # the server would go on writing to it
+            self.abandon_call(id)  # the server would go on writing to it
             raise
 
-    def glance(self, path: str, limit_s: float) -> bytes:
+    def get_once(self, path: str, timeout_s: float) -> bytes:
         """One try at a GET that is not worth a wait. Raises the server's own error, or `ConnectionLost`."""
         with self.connect() as connection:
-            connection.settimeout(limit_s)
+            connection.settimeout(timeout_s)
             with self._exchange(connection, "GET", path, None, {}) as body:
-                return body.whole()
+                return body.read_all()
 
-    def give_up(self, call_id: str) -> None:
+    def abandon_call(self, call_id: str) -> None:
         """Lets the server free at once what it holds for the call."""
         with suppress(OSError):
-            self._ask(liveness.END_HEADER, call_id)
+            self._query_call(liveness.END_HEADER, call_id)
 
-    def _retried(
+    def _call_with_retries(
         self,
         method: str,
         path: str,
         prepare: Callable[[Retries], tuple[bytes | Iterable[bytes] | None, dict[str, str]]],
         reply: type[T],
     ) -> T:
-        """`prepare` gives each try's body and headers."""
+        """Makes a call until it is answered. `prepare` gives each try's body and headers."""
         retries = Retries()
         old_server_s = SILENCE_S if method == "GET" else OLD_SERVER_CALL_S  # a read may be repeated once
         while True:
             try:
-                with self._try(method, path, *prepare(retries), retries, old_server_s) as body:
-                    return msgspec.json.decode(body.whole(), type=reply)
+                with self._attempt(method, path, *prepare(retries), retries, old_server_s) as body:
+                    return msgspec.json.decode(body.read_all(), type=reply)
             except ConnectionLost as error:
                 if self.remote and not self._start_server:
                     raise ApiServerConnectionError(f"The server does not answer ({error}).") from None
@@ -161,7 +164,7 @@ class Transport:
                 raise response_error(self.remote, 200, b"", None) from None
 
     @contextmanager
-    def _try(
+    def _attempt(
         self,
         method: str,
         path: str,
@@ -170,9 +173,9 @@ class Transport:
         retries: Retries,
         old_server_s: float,
     ) -> Iterator[ResponseBody]:
-        ask = partial(self._ask, liveness.ASK_HEADER, headers[liveness.CALL_HEADER])
+        query_state = partial(self._query_call, liveness.ASK_HEADER, headers[liveness.CALL_HEADER])
         with self.connect() as connection:
-            watched = Watchdog(connection, ask, retries.server_is_at_work, old_server_s)
+            watched = Watchdog(connection, query_state, retries.server_is_working, old_server_s)
             with self._exchange(watched, method, path, content, headers) as body:
                 yield body
 
@@ -191,7 +194,7 @@ class Transport:
                 with suppress(BrokenPipeError, ConnectionResetError):
                     self._request(connection, method, path, content, headers)
                 reply = http_exchange.HttpResponse(connection)
-        except _Unreadable as error:
+        except _SourceError as error:
             raise error.args[0] from None
         if isinstance(connection, Watchdog):
             connection.body_bytes = reply.body_bytes
@@ -203,7 +206,7 @@ class Transport:
             for warning in reply.headers(WARNING_HEADER):
                 warn(unquote(warning))
             if reply.status >= 300:
-                raise response_error(self.remote, reply.status, ResponseBody(stream).whole(), version)
+                raise response_error(self.remote, reply.status, ResponseBody(stream).read_all(), version)
             yield ResponseBody(stream)
 
     def _request(
@@ -225,7 +228,7 @@ class Transport:
             with wrap_os_errors(self.remote):
                 for attempt in range(_SETTLING_TRIES):
                     back_off(attempt + 1)
-                    state = self._ask(liveness.ASK_HEADER, call_id)
+                    state = self._query_call(liveness.ASK_HEADER, call_id)
                     if not state or not state.is_known or state.waiting_s >= _SETTLED_S:
                         break
         except ConnectionLost:
@@ -234,11 +237,11 @@ class Transport:
             return 0  # the next try starts the local server again
         return state.received_bytes if state else 0
 
-    def _ask(self, header: str, call_id: str) -> CallState | None:
-        """On a connection of its own. None from a server that cannot tell. Raises OSError."""
+    def _query_call(self, header: str, call_id: str) -> CallState | None:
+        """Asks about a call on a new connection. None from a server that cannot tell. Raises OSError."""
         try:
             if self.remote:
-                connection: socket.socket | None = self.remote.connect(_ASK_LIMIT_S)
+                connection: socket.socket | None = self.remote.connect(_QUERY_TIMEOUT_S)
             else:
                 connection = local_server.connect(self.home, start=False)
         except ApiServerConnectionError as error:
@@ -246,7 +249,7 @@ class Transport:
         if connection is None:
             raise ConnectionError("the server is not running")
         with connection:
-            connection.settimeout(_ASK_LIMIT_S)
+            connection.settimeout(_QUERY_TIMEOUT_S)
             self._request(
                 connection, "GET", liveness.ASK_PATH, None, {header: call_id, "Cache-Control": "no-cache"}
             )
@@ -282,12 +285,12 @@ def user_name() -> str:
         return str(os.getuid())
 
 
-class _Unreadable(Exception):
+class _SourceError(Exception):
     """Carries an error of the upload's source past the code that takes OSError for a broken connection."""
 
 
-def _after(offset: int, chunks: Iterable[bytes]) -> Iterable[bytes]:
-    """Skips at once, so that no connection waits while a large file is read again."""
+def _skip_bytes(offset: int, chunks: Iterable[bytes]) -> Iterable[bytes]:
+    """The chunks after `offset`. It skips at once, so that no connection waits while a file is reread."""
     rest = iter(chunks)
     while offset and (chunk := next(rest, None)) is not None:
         if len(chunk) > offset:
@@ -296,11 +299,11 @@ def _after(offset: int, chunks: Iterable[bytes]) -> Iterable[bytes]:
     return rest
 
 
-def _own_errors(chunks: Iterable[bytes]) -> Iterator[bytes]:
+def _wrap_source_errors(chunks: Iterable[bytes]) -> Iterator[bytes]:
     try:
         yield from chunks
     except OSError as error:
-        raise _Unreadable(error) from None
+        raise _SourceError(error) from None
 
 
 class ResponseBody:
@@ -323,12 +326,12 @@ class ResponseBody:
             raise ConnectionLost("the stream ended early")
         return line
 
-    def some(self) -> bytes:
-        """Empty at the end."""
+    def read_chunk(self) -> bytes:
+        """The next bytes that arrive, or none at the end."""
         with wrap_os_errors():
             return self._response.read1(1 << 20)
 
-    def whole(self) -> bytes:
+    def read_all(self) -> bytes:
         with wrap_os_errors():
             return self._response.read()
 
@@ -336,7 +339,7 @@ class ResponseBody:
 def response_error(
     server: RemoteServer | None, status: int, content: bytes, version: str | None
 ) -> Exception:
-    """What to raise: `ConnectionLost` if another try may work. `version` is the server's, from its header."""
+    """The error that a failed response stands for: `ConnectionLost` if another try may work."""
     with suppress(msgspec.MsgspecError, UnicodeError):
         failure = msgspec.json.decode(content, type=Failure)
         if status == 429:
@@ -348,14 +351,14 @@ def response_error(
                 f"Upgrade the {'server' if ahead > 0 else 'client'}."
             )
         if status == 401 and server and (variable := server.token_variable):
-            said = f"{failure.message} First unset {variable}, which holds this token and beats a login."
-            return msgspec.structs.replace(failure, message=said).error()
+            text = f"{failure.message} First unset {variable}, which holds this token and beats a login."
+            return msgspec.structs.replace(failure, message=text).error()
         return failure.error()
     if server is None or status >= 500 or status == 429:
         # What a server that is shutting down or has no leader, or a proxy before it, answers.
-        said = content.decode(errors="replace").strip().partition("\n")[0][:200].rstrip(".")
-        if not said or "<" in said:
+        text = content.decode(errors="replace").strip().partition("\n")[0][:200].rstrip(".")
+        if not text or "<" in text:
             return ConnectionLost(f"HTTP {status}")
-        return (ServerUnavailable if status == 503 else ConnectionLost)(f"HTTP {status}: {said}")
+        return (ServerUnavailable if status == 503 else ConnectionLost)(f"HTTP {status}: {text}")
     advice = _PROXY_ADVICE.get(status, f"Check the address, which is from {server.source}.")
     return ApiServerConnectionError(f"{server.url} answered HTTP {status}, and not as skyhop. {advice}")

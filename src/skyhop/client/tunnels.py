@@ -30,7 +30,7 @@ _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class Tunnel:
-    """One thread may write while another reads. A third, its own, always listens to the server."""
+    """A tunnel to a node. One thread may write while another reads; its own always listens to the server."""
 
     def __init__(self, connection: socket.socket, transport: Transport) -> None:
         self.exit_code: int | None = None
@@ -46,23 +46,23 @@ class Tunnel:
 
     @classmethod
     def open(cls, cluster: str, node: int, purpose: Purpose) -> Tunnel:
-        """Returns once the node has answered. Starts the server if need be."""
+        """Opens a tunnel, and returns once the node has answered. Starts the server if need be."""
         check_cluster_name(cluster)
         transport, retries = Transport(), Retries()
         while True:
             try:
-                return cls._try(transport, url("clusters", cluster, "tunnel", node=node), purpose)
+                return cls._connect(transport, url("clusters", cluster, "tunnel", node=node), purpose)
             except ConnectionLost as error:
                 retries.pause(error)
 
     @classmethod
-    def _try(cls, transport: Transport, path: str, purpose: Purpose) -> Tunnel:
+    def _connect(cls, transport: Transport, path: str, purpose: Purpose) -> Tunnel:
         connection = transport.connect()
         if isinstance(connection, ssl.SSLSocket):
             connection = _thread_safe_socket(connection)
         tunnel = cls(connection, transport)
         try:
-            tunnel._begin(transport, path, purpose)
+            tunnel._handshake(transport, path, purpose)
         except BaseException:
             tunnel.close()
             raise
@@ -90,7 +90,7 @@ class Tunnel:
         self._send(message(Kind.CONTROL, control))
 
     def output(self) -> Iterator[tuple[Kind, bytes]]:
-        """DATA, STDERR and EOF, until `exit_code` is known. Raises if the tunnel fails."""
+        """Yields DATA, STDERR and EOF, until `exit_code` is known. Raises if the tunnel fails."""
         taken = 0
         while item := self._received.get():
             kind, body = item
@@ -104,14 +104,14 @@ class Tunnel:
                 if (taken := taken + len(body)) >= WINDOW_BYTES // 4:
                     self._send(message(Kind.CREDIT, taken))
                     taken = 0
-        raise self._lost()
+        raise self._lost_error()
 
     def close(self) -> None:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
 
-    def _begin(self, transport: Transport, path: str, purpose: Purpose) -> None:
+    def _handshake(self, transport: Transport, path: str, purpose: Purpose) -> None:
         host, prefix = (server.host, server.prefix) if (server := transport.remote) else ("skyhop", "")
         headers = [(name.encode(), value.encode()) for name, value in transport.headers().items()]
         headers.append((CALL_HEADER.encode(), self._call_id.encode()))
@@ -132,12 +132,12 @@ class Tunnel:
         if kind != Kind.READY:
             # A shell is not tried again, because its command may have started.
             raise (
-                self._lost()
+                self._lost_error()
                 if isinstance(purpose, Shell)
                 else ConnectionLost("the tunnel broke as it opened")
             )
 
-    def _lost(self) -> ApiServerConnectionError:
+    def _lost_error(self) -> ApiServerConnectionError:
         what = f"was silent for {SILENCE_S} s" if self._is_silent else "broke"
         return ApiServerConnectionError(f"The connection to the server {what}. {_ADVICE}")
 
@@ -155,15 +155,15 @@ class Tunnel:
             if self._is_accepted:
                 self._send_if_free(events.Ping())
         self._is_silent = True
-        self._transport.give_up(self._call_id)
+        self._transport.abandon_call(self._call_id)
         return False
 
-    def _is_ready(self, event: int, limit_s: float) -> bool:
+    def _is_ready(self, event: int, timeout_s: float) -> bool:
         if (descriptor := self._socket.fileno()) < 0:
             raise ConnectionAbortedError("closed by another thread")
         poll = select.poll()
         poll.register(descriptor, event)
-        return bool(poll.poll(limit_s * 1000))
+        return bool(poll.poll(timeout_s * 1000))
 
     def _listen(self, incoming: Iterator[events.Event]) -> None:
         parts: list[bytes] = []
@@ -194,7 +194,7 @@ class Tunnel:
             self._credited.notify_all()
 
     def _send_if_free(self, event: events.Event) -> None:
-        """The listener must never block on a full connection. Data on its way is a sign of life too."""
+        """Sends unless that would block the listener. Data on its way is a sign of life too."""
         if self._sending.acquire(blocking=False):
             try:
                 with suppress(OSError, ProtocolError):
@@ -204,7 +204,7 @@ class Tunnel:
                 self._sending.release()
 
     def _send(self, what: bytes | events.Event) -> None:
-        """A failure shows on the reading side."""
+        """Sends, and leaves a failure for the reading side to notice."""
         event = events.BytesMessage(what) if isinstance(what, bytes) else what
         with self._sending, suppress(OSError, ProtocolError):
             self._socket.sendall(self._protocol.send(event))
@@ -251,9 +251,10 @@ def _relay_tls(outer: socket.socket, inner: socket.socket) -> None:
             if not has_moved:
                 with selectors.PollSelector() as selector:
                     for each in other:
-                        reading = selectors.EVENT_READ * (not unsent[other[each]])
-                        if events := reading | selectors.EVENT_WRITE * bool(unsent[each]):
-                            selector.register(each, events)
+                        reading = 0 if unsent[other[each]] else selectors.EVENT_READ
+                        writing = selectors.EVENT_WRITE if unsent[each] else 0
+                        if reading or writing:
+                            selector.register(each, reading | writing)
                     selector.select(1)
                 if unsent[outer] and _is_closed(inner):  # a silent connection would never take the rest
                     return

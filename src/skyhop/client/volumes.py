@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def validate(volume: Volume) -> None:
-    """Raises if the description is wrong in itself. The back end judges it when it is applied."""
+    """Raise if the volume's description is wrong in itself. The back end judges it when it is applied."""
     volume.validate()
 
 
@@ -30,7 +30,7 @@ def apply(volume: Volume, creation_yaml: str | None = None) -> RequestId[None]:
 
 
 def ls(refresh: bool = False, names: Sequence[str] | str | None = None) -> RequestId[list[VolumeRecord]]:
-    """Volumes by name, which may be globs. `refresh` asks the back ends, and so finds others' pods too."""
+    """List volumes. Names may be globs. `refresh` asks the back ends, and so finds others' pods too."""
     if names is not None and not names:
         return run_now(list)
     path = url("volumes", name=names, refresh=refresh)

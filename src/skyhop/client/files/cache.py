@@ -1,4 +1,4 @@
-"""What the client keeps between commands to save work. Any of it may be deleted at any time."""
+"""The cache of files' hashes, which the client keeps between commands. It may be deleted at any time."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from skyhop.common.files import write_atomic
 UNUSED_FOR_S = 30 * 86400
 
 Stamp = tuple[int, int, int, int]  # Inode, size, and mtime and ctime in nanoseconds.
-_Record = tuple[Stamp, bytes]
+_CachedHash = tuple[Stamp, bytes]
 
 
 class HashCache:
@@ -24,10 +24,10 @@ class HashCache:
     def __init__(self, cache_dir: Path, source: bytes) -> None:
         self._file = cache_dir / "hashes" / hashlib.sha256(source).hexdigest()[:32]
         self._started_ns = time.time_ns()
-        self._new: dict[bytes, _Record] = {}
-        self._added = False
+        self._new: dict[bytes, _CachedHash] = {}
+        self._has_changed = False
         try:
-            self._old = msgspec.msgpack.decode(self._file.read_bytes(), type=dict[bytes, _Record])
+            self._old = msgspec.msgpack.decode(self._file.read_bytes(), type=dict[bytes, _CachedHash])
         except (OSError, msgspec.DecodeError):
             self._old = {}
 
@@ -44,22 +44,22 @@ class HashCache:
         tick_ns = 50_000_000 if ctime_ns % 1_000_000_000 else 2_050_000_000
         if self._started_ns - ctime_ns > tick_ns and abs(self._started_ns - mtime_ns) > tick_ns:
             self._new[path] = (stamp, digest)
-            self._added = True
+            self._has_changed = True
 
     def forget(self, path: bytes) -> None:
         self._new.pop(path, None)
-        self._added = True
+        self._has_changed = True
 
     def save(self) -> None:
-        """A cache that cannot be written costs time, and nothing else."""
+        """Writes the cache if it has changed, and prunes old ones. A failure only costs time."""
         with suppress(OSError):
-            if not self._added:
+            if not self._has_changed:
                 os.utime(self._file)
                 return
             folder = self._file.parent
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_atomic(self._file, msgspec.msgpack.encode(self._new), fsync=False)
-            self._added = False
+            self._has_changed = False
             if not self._old:
                 for path in stale_files(folder, "*"):
                     path.unlink()

@@ -51,7 +51,7 @@ _OTHER_REPOSITORY = (
 _ALL_REFS = "+refs/heads/*:refs/remotes/origin/* +refs/tags/*:refs/tags/*"
 _MAX_SUBMODULE_DEPTH = 10
 # In a checkout's state: it has its submodules, which one by an older skyhop lacks.
-_WHOLE = "whole"
+_HAS_SUBMODULES = "whole"
 _FETCHED_FROM = "skyhop.fetchedFrom"  # In a submodule's config, once it is checked out.
 _GITLINK = r"160000 ([0-9a-f]+) 0\t(.+)"
 # What relative addresses may not climb out of: "https://host/", "host:" or "/".
@@ -59,11 +59,11 @@ _SERVER = r"\w+://[^/]*/|[^/]*:/?|/"
 
 
 class _GitFailed(Exception):
-    """The argument is what git said, without secrets."""
+    """A git command failed. The argument is its output, without secrets."""
 
 
 @dataclass(frozen=True)
-class _Remote:
+class _GitRemote:
     """One way to reach a repository. Secrets are in `env` alone."""
 
     url: str
@@ -80,8 +80,8 @@ class _Remote:
             ["git", *settings, *args], cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True
         )
         if done.returncode:
-            said = done.stderr.decode(errors="replace").replace("\r\n", "\n").strip()  # ssh's line ends
-            raise _GitFailed(said.replace(self.secret, "***") if self.secret else said)
+            output = done.stderr.decode(errors="replace").replace("\r\n", "\n").strip()  # ssh's line ends
+            raise _GitFailed(output.replace(self.secret, "***") if self.secret else output)
         return os.fsdecode(done.stdout).strip()
 
 
@@ -105,19 +105,19 @@ def checkout(source: GitSource, cache_dir: Path, notify: Callable[[str], None]) 
         failures = []
         for remote in remotes:
             try:
-                held = _update(remote, ref, folder, state, notify)
+                state_words = _update_checkout(remote, ref, folder, state, notify)
                 break
             except _GitFailed as failure:
                 failures.append(f"Cannot fetch {remote.url}:\n{failure}\n")
         else:
-            raise InvalidTaskError("".join(failures) + _advice(url))
-        if held[2:] != [_WHOLE] and _add_submodules(remote, source.url, folder, notify):
-            state.write_text(f"{held[0]} {held[1]} {_WHOLE}\n")
+            raise InvalidTaskError("".join(failures) + _fetch_hint(url))
+        if state_words[2:] != [_HAS_SUBMODULES] and _add_submodules(remote, source.url, folder, notify):
+            state.write_text(f"{state_words[0]} {state_words[1]} {_HAS_SUBMODULES}\n")
         yield folder
     _prune(clones)
 
 
-def _advice(url: str) -> str:
+def _fetch_hint(url: str) -> str:
     given = [name for name in ("GIT_TOKEN", "GIT_SSH_KEY_PATH") if os.environ.get(name, "").strip()]
     if not given:
         return "Check the address. For a private repository, set GIT_TOKEN or GIT_SSH_KEY_PATH."
@@ -126,7 +126,7 @@ def _advice(url: str) -> str:
     return f"Check the address, and that {' or '.join(given)} gives access to it."
 
 
-def _parse(url: str) -> re.Match[str] | None:
+def _parse_url(url: str) -> re.Match[str] | None:
     return (re.fullmatch(_URL, url) or re.fullmatch(_SCP, url)) if url.isprintable() else None
 
 
@@ -134,11 +134,11 @@ def _credentials() -> tuple[str, str]:
     return os.environ.get("GIT_TOKEN", "").strip(), os.environ.get("GIT_SSH_KEY_PATH", "")
 
 
-def _remotes(url: str, token: str, key: str) -> list[_Remote]:
-    """The address as written, then the same repository by the protocol that the user has a credential for."""
-    found = _parse(url)
+def _remotes(url: str, token: str, key: str) -> list[_GitRemote]:
+    """The ways to reach a repository: as written, and then by the protocol that there is a login for."""
+    found = _parse_url(url)
     if url.isprintable() and url.startswith(("/", "file:///")):
-        return [_Remote(url)]
+        return [_GitRemote(url)]
     if not found:
         # Not repeated, since it may hold a password.
         raise InvalidTaskError(
@@ -156,41 +156,43 @@ def _remotes(url: str, token: str, key: str) -> list[_Remote]:
     return [first, _over_ssh(f"git@{host}:{path}", key)] if key and scheme == "https" else [first]
 
 
-def _over_http(server: str, path: str, login: str, token: str) -> _Remote:
+def _over_http(server: str, path: str, login: str, token: str) -> _GitRemote:
     user, _, password = (unquote(part) for part in login.partition(":"))
     password = password or token
     if not (user or password):
-        return _Remote(f"{server}/{path}")
+        return _GitRemote(f"{server}/{path}")
     if not (user + password).isprintable():
         raise InvalidTaskError("The git user name or token holds a line break or a control character.")
     # The empty setting turns off the user's own helpers, which would answer first, or store the token.
-    settings = ("credential.helper=",) * bool(password) + (f"credential.{server}.helper={_HELPER}",)
+    settings = (*(["credential.helper="] if password else []), f"credential.{server}.helper={_HELPER}")
     env = {"SKYHOP_GIT_USER": user or "x-access-token", "SKYHOP_GIT_PASSWORD": password}
-    return _Remote(f"{server}/{path}", settings, env, password or user)
+    return _GitRemote(f"{server}/{path}", settings, env, password or user)
 
 
-def _over_ssh(url: str, key: str) -> _Remote:
+def _over_ssh(url: str, key: str) -> _GitRemote:
     if not key:
-        return _Remote(url)
+        return _GitRemote(url)
     key = os.path.abspath(os.path.expanduser(key))
     if not os.path.isfile(key):
         raise InvalidTaskError("GIT_SSH_KEY_PATH does not name a file. Set it to the path of a private key.")
     options = f"-i {shlex.quote(key)} -o IdentitiesOnly=yes -o StrictHostKeyChecking=accept-new"
-    return _Remote(url, env={"GIT_SSH_COMMAND": f"{os.environ.get('GIT_SSH_COMMAND') or 'ssh'} {options}"})
+    return _GitRemote(url, env={"GIT_SSH_COMMAND": f"{os.environ.get('GIT_SSH_COMMAND') or 'ssh'} {options}"})
 
 
-def _update(remote: _Remote, ref: str, folder: Path, state: Path, notify: Callable[[str], None]) -> list[str]:
-    """Returns the words of the checkout's state."""
-    held = state.read_text(errors="replace").split() if (folder / ".git/HEAD").exists() else []
-    if len(held) > 1 and held[0] == ref.lower():
-        return held  # A commit never changes.
-    commit, name = _look_up(remote, ref, folder.parent)
-    if held[:2] == [commit, name]:
-        return held
+def _update_checkout(
+    remote: _GitRemote, ref: str, folder: Path, state: Path, notify: Callable[[str], None]
+) -> list[str]:
+    """Brings the checkout to `ref`, unless it is there. Returns the words of its state file."""
+    state_words = state.read_text(errors="replace").split() if (folder / ".git/HEAD").exists() else []
+    if len(state_words) > 1 and state_words[0] == ref.lower():
+        return state_words  # A commit never changes.
+    commit, name = _resolve_ref(remote, ref, folder.parent)
+    if state_words[:2] == [commit, name]:
+        return state_words
     notify(f"Fetching {remote.url}" + ("" if ref == "HEAD" else f" at {ref}"))
     state.write_text("")
     # git would leave the files of a submodule that the new commit lacks.
-    if not held or (folder / ".gitmodules").exists():
+    if not state_words or (folder / ".gitmodules").exists():
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         remote.git(folder, "init", "--quiet", "--template=")
@@ -214,11 +216,15 @@ def _update(remote: _Remote, ref: str, folder: Path, state: Path, notify: Callab
 
 
 def _add_submodules(
-    parent: _Remote, own_url: str, folder: Path, notify: Callable[[str], None], way: tuple[str, ...] = ()
+    parent: _GitRemote,
+    own_url: str,
+    folder: Path,
+    notify: Callable[[str], None],
+    parents: tuple[str, ...] = (),
 ) -> bool:
     """Checks out each submodule as a repository of its own. False if one is left out, with a warning.
 
-    `own_url` is the address that the user gave, and `way` the submodules that lead to `folder`.
+    `own_url` is the address that the user gave, and `parents` the submodules that lead to `folder`.
     """
     if not (folder / ".gitmodules").is_file():
         return True
@@ -228,7 +234,7 @@ def _add_submodules(
     except _GitFailed as failure:
         raise InvalidTaskError(f"Cannot read the submodules of {parent.url}:\n{failure}") from None
     for submodule in submodules:
-        inner = (*way, submodule.path)
+        inner = (*parents, submodule.path)
         try:
             if len(inner) > _MAX_SUBMODULE_DEPTH:
                 raise _GitFailed(f"Submodules may be nested {_MAX_SUBMODULE_DEPTH} deep.")
@@ -242,8 +248,8 @@ def _add_submodules(
 
 
 def _add_submodule(
-    parent: _Remote, own_url: str, top: Path, submodule: Submodule, notify: Callable[[str], None]
-) -> _Remote:
+    parent: _GitRemote, own_url: str, top: Path, submodule: Submodule, notify: Callable[[str], None]
+) -> _GitRemote:
     folder, failures = top / submodule.path, []
     if folder.resolve() != folder or not folder.is_dir():
         raise _GitFailed("Its path leads through a link.")
@@ -256,7 +262,7 @@ def _add_submodule(
                 return remote
         notify(f"Fetching the submodule {remote.url}")
         try:
-            _empty(folder)
+            _empty_folder(folder)
             remote.git(folder, "init", "--quiet", "--template=")
             remote.git(folder, "remote", "add", "--", "origin", remote.url)
             _fetch(remote, folder, submodule.commit, or_all=_ALL_REFS)
@@ -264,18 +270,18 @@ def _add_submodule(
             remote.git(folder, "config", "--", _FETCHED_FROM, remote.url)
             return remote
         except _GitFailed as failure:
-            _empty(folder)
+            _empty_folder(folder)
             failures.append(f"Cannot fetch {remote.url}:\n{failure}")
     raise _GitFailed("\n".join(failures))
 
 
-def _submodule_remotes(url: str, own_url: str, parent: _Remote) -> list[_Remote]:
-    """The address comes from the repository, so only the user's own host gets the user's credentials."""
-    own, found = _parse(own_url), _parse(url)
+def _submodule_remotes(url: str, own_url: str, parent: _GitRemote) -> list[_GitRemote]:
+    """The ways to reach a submodule. Its address is untrusted, so only the user's own host gets logins."""
+    own, found = _parse_url(own_url), _parse_url(url)
     if url.isprintable() and url.startswith(("/", "file:///")):
-        if own or _parse(parent.url):
+        if own or _parse_url(parent.url):
             raise _GitFailed("Its address is a path on this machine, which a remote repository may not name.")
-        return [_Remote(url)]
+        return [_GitRemote(url)]
     token, key = _credentials()
     login = ""
     if not (own and found and own["host"].lower() == found["host"].lower()):
@@ -306,12 +312,12 @@ def _web_origin(address: re.Match[str]) -> str:
     return f"{address['scheme']}://{host}{address['port'] or ''}" if _is_web(address) else f"https://{host}"
 
 
-def _empty(folder: Path) -> None:
+def _empty_folder(folder: Path) -> None:
     shutil.rmtree(folder)
     folder.mkdir()
 
 
-def _look_up(remote: _Remote, ref: str, folder: Path) -> tuple[str, str]:
+def _resolve_ref(remote: _GitRemote, ref: str, folder: Path) -> tuple[str, str]:
     """The object that `ref` names now, and its full name, or "commit" when it is a hash."""
     names = [ref] if ref == "HEAD" or ref.startswith("refs/") else [f"refs/heads/{ref}", f"refs/tags/{ref}"]
     listing = remote.git(folder, "ls-remote", "--symref", "--", remote.url, *names)
@@ -321,25 +327,25 @@ def _look_up(remote: _Remote, ref: str, folder: Path) -> tuple[str, str]:
             return found[1], points_to[1] if points_to else name
     if re.fullmatch(r"[0-9a-fA-F]{4,64}", ref):
         return ref.lower(), "commit"
-    raise _no_such(remote, ref)
+    raise _missing_ref_error(remote, ref)
 
 
-def _fetch(remote: _Remote, folder: Path, spec: str, *, or_all: str) -> None:
+def _fetch(remote: _GitRemote, folder: Path, spec: str, *, or_all: str) -> None:
     try:
         remote.git(folder, "fetch", "--quiet", "--no-tags", "--depth=1", "--", "origin", spec)
     except _GitFailed:  # Some servers cannot cut history short, or serve a commit by its hash.
         remote.git(folder, "fetch", "--quiet", "--", "origin", *or_all.split())
 
 
-def _fetch_commit(remote: _Remote, folder: Path, commit: str) -> None:
+def _fetch_commit(remote: _GitRemote, folder: Path, commit: str) -> None:
     _fetch(remote, folder, commit, or_all=_ALL_REFS)
     try:
         remote.git(folder, "rev-parse", "--verify", f"{commit}^{{commit}}")
     except _GitFailed:
-        raise _no_such(remote, commit) from None
+        raise _missing_ref_error(remote, commit) from None
 
 
-def _no_such(remote: _Remote, ref: str) -> InvalidTaskError:
+def _missing_ref_error(remote: _GitRemote, ref: str) -> InvalidTaskError:
     if ref == "HEAD":
         return InvalidTaskError(f"{remote.url} has no default branch. Name one in workdir.ref.")
     return InvalidTaskError(f"{remote.url} has no branch, tag or commit {ref!r}. Check workdir.ref.")
@@ -355,13 +361,15 @@ def _prune(clones: Path) -> None:
 
 
 class Submodule(NamedTuple):
+    """A submodule of a commit. Its path and address are the repository's, and are not trusted."""
+
     path: str
     commit: str
     url: str
 
 
 def list_submodules(git: Callable[..., str]) -> list[Submodule]:
-    """Those of a checkout that `git clone --recursive` would fetch. `git` runs a command in it."""
+    """The submodules that `git clone --recursive` would fetch. `git` runs a command in the checkout."""
     settings: dict[str, dict[str, str]] = {}
     for line in git("config", "-z", "--no-includes", "--blob", "HEAD:.gitmodules", "--list").split("\0"):
         key, _, value = line.partition("\n")
@@ -377,7 +385,7 @@ def list_submodules(git: Callable[..., str]) -> list[Submodule]:
 
 
 def resolve_url(url: str, parent_url: str) -> str:
-    """One that starts with ./ or ../ is relative to its parent's. Empty if it leaves the parent's server."""
+    """Resolves a ./ or ../ address against its parent's. Empty if it leaves the parent's server."""
     server = re.match(_SERVER, parent_url)
     if not url.startswith(("./", "../")) or not server:
         return url

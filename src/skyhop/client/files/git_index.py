@@ -1,4 +1,4 @@
-"""What ignore rules need from a git repository, read from its files: git may not be installed."""
+"""Reads a git repository's tracked paths and excludes from its files, since git may not be installed."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from skyhop.common.files import is_absence, is_file
 
 
 def read_optional(path: bytes) -> bytes:
-    """A file that may not be there."""
+    """A file's content, or nothing if there is no such file."""
     try:
         if not is_file(path):
             return b""
@@ -57,7 +57,7 @@ class Repository:
 
 
 def _parse_index(data: bytes, hash_size: int) -> tuple[list[bytes], bytes]:
-    """The paths, and what follows them. See gitformat-index(5)."""
+    """The paths of an index file, and the extensions that follow them. See gitformat-index(5)."""
     paths: list[bytes] = []
     at, path = 12, b""
     try:

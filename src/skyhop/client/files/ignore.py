@@ -24,39 +24,40 @@ class Rules(NamedTuple):
     # An ignored folder is entered only for the tracked files in it.
     tracked_only: bool = False
 
-    def reading(self, folder: bytes, names: Container[bytes]) -> Rules:
-        """With what this folder's own files add. A repository inside another starts afresh, as in git."""
+    def with_folder_files(self, folder: bytes, names: Container[bytes]) -> Rules:
+        """These rules plus the folder's own files. A repository inside another starts afresh, as in git."""
         rules = self
         if self.file_name == GITIGNORE and b".git" in names and (repository := Repository.at(folder)):
-            rules = Rules(GITIGNORE, repository=repository)._with(repository.excludes())
+            rules = Rules(GITIGNORE, repository=repository)._with_patterns(repository.excludes())
         if self.file_name and self.file_name in names:
             path = os.path.join(folder, self.file_name)
             if is_file(path):
                 with open(path, "rb") as file:
-                    rules = rules._with(file.read())
+                    rules = rules._with_patterns(file.read())
         return rules
 
     def keeps(self, name: bytes, is_folder: bool) -> bool:
-        if not self._match(name, is_folder):
+        if not self._is_ignored(name, is_folder):
             return True
         return self.repository is not None and self.from_top + name in self.repository.tracked
 
     def inside(self, name: bytes) -> Rules:
+        """The rules that reach the subfolder `name`."""
         if name == b".git" and self.file_name == GITIGNORE:
             return Rules()  # A rule such as `logs/` or `*.idx` would break the repository.
-        layers = tuple((patterns, way + name + b"/") for patterns, way in self.layers)
+        layers = tuple((patterns, relative + name + b"/") for patterns, relative in self.layers)
         from_top = self.from_top + name + b"/"
-        return Rules(self.file_name, layers, self.repository, from_top, self._match(name, True))
+        return Rules(self.file_name, layers, self.repository, from_top, self._is_ignored(name, True))
 
-    def _match(self, name: bytes, is_folder: bool) -> bool:
+    def _is_ignored(self, name: bytes, is_folder: bool) -> bool:
         if self.tracked_only:
             return True
-        for patterns, way in self.layers:
-            if (verdict := patterns.ignores(way + name, name, is_folder)) is not None:
+        for patterns, relative in self.layers:
+            if (verdict := patterns.ignores(relative + name, name, is_folder)) is not None:
                 return verdict
         return False
 
-    def _with(self, text: bytes) -> Rules:
+    def _with_patterns(self, text: bytes) -> Rules:
         patterns = Patterns(text, loose=self.file_name == SKYIGNORE)
         return self._replace(layers=((patterns, b""), *self.layers)) if patterns else self
 
@@ -66,15 +67,15 @@ def rules_for(root: bytes) -> Rules:
     if is_file(os.path.join(root, SKYIGNORE)):
         return Rules(SKYIGNORE)
     top = root
-    way: list[bytes] = []
+    relative: list[bytes] = []
     while not Repository.at(top):
         top, name = os.path.split(top)
         if not name:
             return Rules(GITIGNORE)
-        way.insert(0, name)
+        relative.insert(0, name)
     rules = Rules(GITIGNORE)
-    for name in way:
-        rules = rules.reading(top, (b".git", GITIGNORE)).inside(name)
+    for name in relative:
+        rules = rules.with_folder_files(top, (b".git", GITIGNORE)).inside(name)
         top = os.path.join(top, name)
     # Whoever names a folder that the repository ignores, such as its data, wants what is in it.
     with os.scandir(root) as children:

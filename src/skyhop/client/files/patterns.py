@@ -30,7 +30,7 @@ _MEMBER = rb"(?s)\[:([^\]]*):\]|(\\.|.)(?:-(\\.|.))?"
 _STAR, _FOLDERS = b"*", b"**/"
 
 
-class _Rule(NamedTuple):
+class _IgnoreRule(NamedTuple):
     glob: bytes
     keeps: bool
     folders_only: bool
@@ -45,21 +45,23 @@ class Patterns:
         # PowerShell's `>>` appends UTF-16 to a file of any encoding. No name holds a NUL.
         text = decode_text(data, "replace").replace("\0", "")
         self._has_replaced_bytes = "\ufffd" in text
-        rules = [rule for line in text.encode().splitlines() if (rule := _parse(line, loose))]
+        rules = [rule for line in text.encode().splitlines() if (rule := _parse_rule(line, loose))]
         # The last matching line decides, so runs of lines with one verdict are tried last to first.
-        runs: list[list[_Rule]] = []
+        runs: list[list[_IgnoreRule]] = []
         for rule in reversed(rules):
             if not runs or runs[-1][0].keeps != rule.keeps:
                 runs.append([])
             runs[-1].append(rule)
-        self._for_folders = [_Run(run) for run in runs]
-        self._for_files = [_Run(kept) for run in runs if (kept := [r for r in run if not r.folders_only])]
+        self._for_folders = [_RuleGroup(run) for run in runs]
+        self._for_files = [
+            _RuleGroup(kept) for run in runs if (kept := [r for r in run if not r.folders_only])
+        ]
 
     def __bool__(self) -> bool:
         return bool(self._for_folders)
 
     def ignores(self, path: bytes, name: bytes, is_folder: bool) -> bool | None:
-        """None when no line matches. `path` starts at the ignore file's folder, and ends in `name`."""
+        """Whether the path is ignored, or None if no line matches. It is relative to the file's folder."""
         if self._has_replaced_bytes:  # so that a name that is not UTF-8 still matches its line
             path, name = (each.decode(errors="replace").encode() for each in (path, name))
         for run in self._for_folders if is_folder else self._for_files:
@@ -73,26 +75,28 @@ class Patterns:
         return None
 
 
-class _Run:
-    def __init__(self, rules: list[_Rule]) -> None:
+class _RuleGroup:
+    """Consecutive rules with one verdict, compiled to be matched together."""
+
+    def __init__(self, rules: list[_IgnoreRule]) -> None:
         self.ignores = not rules[0].keeps
         self.names: set[bytes] = set()
         suffixes, name_globs, path_globs = [], [], []
         for rule in rules:
             if rule.anchored:
-                path_globs.append(_regex(rule.glob))
+                path_globs.append(_glob_to_regex(rule.glob))
             elif _is_literal(rule.glob):
                 self.names.add(rule.glob)
             elif rule.glob.startswith(b"*") and _is_literal(rule.glob[1:]):
                 suffixes.append(rule.glob[1:])
             else:
-                name_globs.append(_regex(rule.glob))
+                name_globs.append(_glob_to_regex(rule.glob))
         self.suffixes = tuple(suffixes)
         self.name_globs = re.compile(b"|".join(name_globs), re.DOTALL).fullmatch if name_globs else None
         self.path_globs = re.compile(b"|".join(path_globs), re.DOTALL).fullmatch if path_globs else None
 
 
-def _parse(line: bytes, loose: bool) -> _Rule | None:
+def _parse_rule(line: bytes, loose: bool) -> _IgnoreRule | None:
     if loose:
         line = line.lstrip().rstrip(b"\t")
     if line.startswith(b"#"):
@@ -104,14 +108,14 @@ def _parse(line: bytes, loose: bool) -> _Rule | None:
     glob = glob.removeprefix(b"!").removesuffix(b"/")
     if loose and glob.startswith(b"./"):
         glob = glob[1:]
-    return _Rule(glob.removeprefix(b"/"), keeps, folders_only, b"/" in glob) if glob else None
+    return _IgnoreRule(glob.removeprefix(b"/"), keeps, folders_only, b"/" in glob) if glob else None
 
 
 def _is_literal(glob: bytes) -> bool:
     return len(glob.translate(None, b"*?[\\")) == len(glob)
 
 
-def _regex(glob: bytes) -> bytes:
+def _glob_to_regex(glob: bytes) -> bytes:
     tokens: list[bytes] = re.findall(_TOKEN, glob)
     pieces: list[bytes] = []
     for at, token in enumerate(tokens):
@@ -125,18 +129,22 @@ def _regex(glob: bytes) -> bytes:
         elif token == b"?":
             pieces.append(b"[^/]")
         elif token.startswith(b"["):
-            pieces.append(_bracket(token[1:-1]))
+            pieces.append(_bracket_to_regex(token[1:-1]))
         elif not (token == b"/" and pieces[-1:] == [_FOLDERS] and before != b"/"):
             pieces.append(re.escape(token[-1:]))
     # Taking the first fit of everything between two wildcards loses no match, and bounds the backtracking.
     *stretches, last = _split(pieces, _FOLDERS)
     regex = b""
     for stretch in stretches:
-        regex = regex + b"(?>(?:[^/]*/)*?%s)" % _stars(stretch) if regex else b"(?:%s)" % _stars(stretch)
-    return regex + (b"(?:[^/]*/)*" if stretches else b"") + _stars(last)
+        regex = (
+            regex + b"(?>(?:[^/]*/)*?%s)" % _join_stars(stretch)
+            if regex
+            else b"(?:%s)" % _join_stars(stretch)
+        )
+    return regex + (b"(?:[^/]*/)*" if stretches else b"") + _join_stars(last)
 
 
-def _stars(pieces: list[bytes]) -> bytes:
+def _join_stars(pieces: list[bytes]) -> bytes:
     first, *rest = (b"".join(part) for part in _split(pieces, _STAR))
     middle = b"".join(b"(?>[^/]*?%s)" % part for part in rest[:-1])
     return first + middle + (b"[^/]*" + rest[-1] if rest else b"")
@@ -152,14 +160,14 @@ def _split(pieces: list[bytes], at: bytes) -> list[list[bytes]]:
     return parts
 
 
-def _bracket(inside: bytes) -> bytes:
+def _bracket_to_regex(inside: bytes) -> bytes:
     negated = inside.startswith((b"!", b"^"))
     members = b""
-    for named, low, high in re.findall(_MEMBER, inside[negated:]):
+    for named, low, high in re.findall(_MEMBER, inside[1:] if negated else inside):
         if low:
             members += rb"\x%02x-\x%02x" % (low[-1], max(low[-1], (high or low)[-1]))
         elif named in _CLASSES:
             members += _CLASSES[named]
         else:
             return b"(?!)"
-    return b"(?!/)[%s%s]" % (b"^" * negated, members)
+    return b"(?!/)[%s%s]" % (b"^" if negated else b"", members)

@@ -34,26 +34,26 @@ _SUBMODULE_PATH = rb'(?m)^\s*path\s*=\s*"?(.+?)"?\s*$'
 
 
 class FileChanged(Exception):
-    """A file changed between two looks at it. The argument is its path."""
+    """A file changed between being listed and being read. The argument is its path."""
 
 
 class Scan:
-    """One look at a file or folder, whose path has no symlinks. Raises OSError for what cannot be read."""
+    """One walk of a file or folder, whose path has no symlinks. Raises OSError for what cannot be read."""
 
     def __init__(self, root: bytes, hashes: HashCache, notify: Callable[[str], None]) -> None:
         self._root = root
         self._hashes = hashes
         self._notify = notify
-        self._held: dict[bytes, bytes] = {}
-        self._room = _HELD_BYTES
+        self._contents: dict[bytes, bytes] = {}
+        self._spare_bytes = _HELD_BYTES
         self._odd_times: list[bytes] = []
 
-    def manifest(self, rules: Rules, never: Iterable[Path]) -> Manifest:
+    def manifest(self, rules: Rules, excluded: Iterable[Path]) -> Manifest:
         top = os.stat(self._root)
         is_folder = S_ISDIR(top.st_mode)
         entries: list[Entry] = []
         unread: list[tuple[bytes, int, Stamp]] = []
-        for path, stat in self._walk(rules, _identities(never)) if is_folder else [(b"", top)]:
+        for path, stat in self._walk(rules, _device_inodes(excluded)) if is_folder else [(b"", top)]:
             if S_ISREG(stat.st_mode):
                 if not 0 <= stat.st_mtime_ns // 1_000_000_000 <= MAX_MTIME:
                     self._odd_times.append(path)
@@ -66,14 +66,16 @@ class Scan:
                 # A folder's mtime moves with its ignored files, and would make a new tree each time.
                 entries.append(Entry(path, FOLDER, stat.st_mode & 0o777, 0, 0, b""))
             elif S_ISLNK(stat.st_mode):
-                entries.append(_entry(path, LINK, 0o777, stat.st_mtime_ns, 0, self._target(path)))
+                entries.append(_entry(path, LINK, 0o777, stat.st_mtime_ns, 0, self._link_target(path)))
             else:
                 self._notify(f"Skipped {show(self.locate(path))}: it is a socket, a pipe or a device.")
-        self._weigh([(e.path, e.size) for e in entries] + [(path, stamp[1]) for path, _, stamp in unread])
+        self._check_size(
+            [(e.path, e.size) for e in entries] + [(path, stamp[1]) for path, _, stamp in unread]
+        )
         entries += [self._hash(*file) for file in unread]
         self._hashes.save()
         entries.sort(key=attrgetter("path"))
-        for notice in missing_content(entries, self.locate):
+        for notice in _missing_content_warnings(entries, self.locate):
             self._notify(notice)
         if odd := self._odd_times:
             self._notify(
@@ -84,13 +86,13 @@ class Scan:
 
     def content(self, entry: Entry) -> Iterable[bytes]:
         """The file's first `size` bytes, so a log that only grows still matches its hash."""
-        held = self._held.get(entry.path)
+        held = self._contents.get(entry.path)
         return self._read(entry.path, entry.size) if held is None else (held,)
 
     def locate(self, path: bytes) -> bytes:
         return self._root + b"/" + path if path else self._root
 
-    def _walk(self, rules: Rules, never: set[tuple[int, int]]) -> Iterator[tuple[bytes, os.stat_result]]:
+    def _walk(self, rules: Rules, excluded: set[tuple[int, int]]) -> Iterator[tuple[bytes, os.stat_result]]:
         pending = [(b"", rules)]
         count = 0
         while pending:
@@ -100,7 +102,7 @@ class Scan:
                 names = os.listdir(folder)
             except (FileNotFoundError, NotADirectoryError):
                 raise FileChanged(prefix[:-1]) from None
-            rules = rules.reading(folder, names)
+            rules = rules.with_folder_files(folder, names)
             for name in names:
                 try:
                     stat = os.lstat(folder + name)
@@ -110,7 +112,7 @@ class Scan:
                 if rules.layers and not rules.keeps(name, is_folder):
                     continue
                 if is_folder:
-                    if (stat.st_dev, stat.st_ino) in never:
+                    if (stat.st_dev, stat.st_ino) in excluded:
                         continue
                     pending.append((prefix + name + b"/", rules.inside(name)))
                 count += 1
@@ -121,8 +123,8 @@ class Scan:
                     f"Find what the job does not need, and {_LEAVE_OUT}."
                 )
 
-    def _weigh(self, sizes: list[tuple[bytes, int]]) -> None:
-        """Speak up before the slow part."""
+    def _check_size(self, sizes: list[tuple[bytes, int]]) -> None:
+        """Warns of a large source, or refuses one past the limit, before the slow part begins."""
         count, size = len(sizes), sum(one for _, one in sizes)
         if size <= LARGE_BYTES and count <= LARGE_ENTRIES:
             return
@@ -142,9 +144,9 @@ class Scan:
         hasher = hashlib.sha256()
         for chunk in self._read(path, size):
             hasher.update(chunk)
-            if len(chunk) == size <= self._room:
-                self._held[path] = chunk
-                self._room -= len(chunk)
+            if len(chunk) == size <= self._spare_bytes:
+                self._contents[path] = chunk
+                self._spare_bytes -= len(chunk)
         digest = hasher.digest()
         self._hashes.put(path, stamp, digest)
         return _entry(path, FILE, mode, mtime_ns, size, digest)
@@ -166,7 +168,7 @@ class Scan:
                 raise FileChanged(path) from None
             raise OSError(error.errno, error.strerror, self.locate(path)) from None
 
-    def _target(self, path: bytes) -> bytes:
+    def _link_target(self, path: bytes) -> bytes:
         try:
             return os.readlink(self.locate(path))
         except OSError as error:
@@ -182,7 +184,7 @@ def _entry(path: bytes, kind: int, mode: int, mtime_ns: int, size: int, content:
     return Entry(path, kind, mode & 0o777, mtime, size, content)
 
 
-def _identities(folders: Iterable[Path]) -> set[tuple[int, int]]:
+def _device_inodes(folders: Iterable[Path]) -> set[tuple[int, int]]:
     found = set()
     for folder in folders:
         if exists(folder):
@@ -191,8 +193,8 @@ def _identities(folders: Iterable[Path]) -> set[tuple[int, int]]:
     return found
 
 
-def missing_content(entries: Sequence[Entry], locate: Callable[[bytes], bytes]) -> Iterator[str]:
-    """Warnings. `locate` gives an entry's path on this machine."""
+def _missing_content_warnings(entries: Sequence[Entry], locate: Callable[[bytes], bytes]) -> Iterator[str]:
+    """Warns of empty submodules and Git LFS pointers. `locate` gives an entry's path on this machine."""
     own = [e.path for e in entries if e.kind == FILE and e.path.endswith((b".gitmodules", b".gitattributes"))]
     submodules = {
         path.removesuffix(b".gitmodules") + name
@@ -218,6 +220,6 @@ def missing_content(entries: Sequence[Entry], locate: Callable[[bytes], bytes]) 
 
 
 def _attributes_above(path: bytes) -> Iterator[bytes]:
-    """A source may be one folder or file of a repository."""
+    """The .gitattributes of each parent folder, since a source may be a part of a repository."""
     while path := path.rpartition(b"/")[0]:
         yield path + b"/.gitattributes"

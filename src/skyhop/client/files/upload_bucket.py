@@ -1,4 +1,4 @@
-"""Sends a storage's bucket what it lacks of local files. `wire/storage.py` describes the requests."""
+"""Uploads the local files that a storage's bucket lacks. `wire/storage.py` describes the requests."""
 
 from __future__ import annotations
 
@@ -16,37 +16,35 @@ from skyhop.client.console import StatusLine, inform
 from skyhop.client.files.cache import HashCache
 from skyhop.client.files.ignore import Rules, rules_for
 from skyhop.client.files.scan import CHUNK, FileChanged, Scan
-from skyhop.client.files.upload_tree import resolve, unreadable_error
+from skyhop.client.files.upload_tree import batch_by_size, resolve_source, unreadable_error
 from skyhop.client.transport import Transport, url
 from skyhop.common.files import write_atomic
 from skyhop.spec.errors import InvalidTaskError, SkyhopError
 from skyhop.wire.files import FILE, LINK, Entry, show
 from skyhop.wire.storage import MAX_BATCH_OBJECTS, OBJECT_HEAD, CloseCall, OpenCall, Opened
 
-# What a broken connection can cost, beyond one large file.
-_REQUEST_BYTES = 256 << 20
 _MAX_KEY_BYTES = 1024
 _BAR_CELLS = 20
 
 Ledger = dict[str, tuple[bytes, str]]  # for each key, the hash of what was sent and the etag that it got
 
 
-class _File(NamedTuple):
+class _BucketFile(NamedTuple):
     key: str
     entry: Entry
     scan: Scan
 
 
 def upload_to_bucket(transport: Transport, call: OpenCall, source: str | Sequence[str]) -> None:
-    """A folder's contents go to the top of the bucket, and each path of a list under its own name."""
+    """Uploads a folder's contents to the top of the bucket, or each path of a list under its own name."""
     transport.home.make()
     cache_dir = transport.home.path / "cache"
     try:
-        files = list(_files(source, cache_dir))
+        files = list(_list_files(source, cache_dir))
         opened = transport.call("POST", url("storage", "open"), call, reply=Opened)
         is_whole = False
         try:
-            _send(transport, call.name, opened, files, cache_dir)
+            _upload_missing(transport, call.name, opened, files, cache_dir)
             is_whole = True
         finally:
             with suppress(SkyhopError):
@@ -61,14 +59,11 @@ def upload_to_bucket(transport: Transport, call: OpenCall, source: str | Sequenc
         raise unreadable_error(error) from None
 
 
-def _files(source: str | Sequence[str], cache_dir: Path) -> Iterator[_File]:
+def _list_files(source: str | Sequence[str], cache_dir: Path) -> Iterator[_BucketFile]:
     for path in [source] if isinstance(source, str) else source:
-        root = resolve(path)
-        top = (
-            b""
-            if isinstance(source, str)
-            else os.fsencode(os.path.basename(os.path.abspath(os.path.expanduser(path))))
-        )
+        root = resolve_source(path)
+        name = os.path.basename(os.path.abspath(os.path.expanduser(path)))
+        top = b"" if isinstance(source, str) else os.fsencode(name)
         scan = Scan(root, HashCache(cache_dir, root), inform)
         manifest = scan.manifest(rules_for(root) if os.path.isdir(root) else Rules(), [cache_dir.parent])
         if links := [entry for entry in manifest.entries if entry.kind == LINK]:
@@ -76,10 +71,10 @@ def _files(source: str | Sequence[str], cache_dir: Path) -> Iterator[_File]:
         for entry in manifest.entries:
             if entry.kind == FILE:
                 key = b"/".join(filter(None, (top, entry.path))) or os.path.basename(root)
-                yield _File(_text(key, scan.locate(entry.path)), entry, scan)
+                yield _BucketFile(_object_key(key, scan.locate(entry.path)), entry, scan)
 
 
-def _text(key: bytes, path: bytes) -> str:
+def _object_key(key: bytes, path: bytes) -> str:
     with suppress(UnicodeError):
         if len(key) <= _MAX_KEY_BYTES:
             return key.decode()
@@ -88,17 +83,19 @@ def _text(key: bytes, path: bytes) -> str:
     )
 
 
-def _send(transport: Transport, name: str, opened: Opened, files: Sequence[_File], cache_dir: Path) -> None:
+def _upload_missing(
+    transport: Transport, name: str, opened: Opened, files: Sequence[_BucketFile], cache_dir: Path
+) -> None:
     path = cache_dir / "hashes" / f"storage-{hashlib.sha256(opened.url.encode()).hexdigest()[:24]}"
     try:
         ledger = msgspec.msgpack.decode(path.read_bytes(), type=Ledger)
     except (OSError, msgspec.DecodeError):
         ledger = {}
     try:
-        if missing := [file for file in files if not _is_there(file, opened, ledger)]:
+        if missing := [file for file in files if not _is_uploaded(file, opened, ledger)]:
             with StatusLine(sys.stderr) as line:
-                bar = _Bar(line, opened.url, missing)
-                for batch in _batches(missing):
+                bar = _ProgressBar(line, opened.url, missing)
+                for batch in batch_by_size(missing, lambda file: file.entry.size, MAX_BATCH_OBJECTS):
                     etags = transport.send(
                         url("storage", name, "objects"), bar.body(batch), reply=dict[str, str]
                     )
@@ -111,8 +108,8 @@ def _send(transport: Transport, name: str, opened: Opened, files: Sequence[_File
             write_atomic(path, msgspec.msgpack.encode(ledger), fsync=False)
 
 
-def _is_there(file: _File, opened: Opened, ledger: Ledger) -> bool:
-    """By content, never by time. Most etags are an MD5, which covers what another machine has sent."""
+def _is_uploaded(file: _BucketFile, opened: Opened, ledger: Ledger) -> bool:
+    """Whether the bucket has the file, by content. Most etags are an MD5, so others' uploads count too."""
     size, etag = opened.objects.get(file.key, (-1, ""))
     if size != file.entry.size:
         return False
@@ -125,29 +122,17 @@ def _is_there(file: _File, opened: Opened, ledger: Ledger) -> bool:
     return ledger.get(file.key) == (file.entry.content, etag)
 
 
-def _batches(files: Sequence[_File]) -> Iterator[list[_File]]:
-    batch: list[_File] = []
-    size = 0
-    for file in files:
-        if batch and (size + file.entry.size > _REQUEST_BYTES or len(batch) == MAX_BATCH_OBJECTS):
-            yield batch
-            batch, size = [], 0
-        batch.append(file)
-        size += file.entry.size
-    yield batch
+class _ProgressBar:
+    """The upload's progress. Where it cannot be redrawn, it prints a line for each quarter."""
 
-
-class _Bar:
-    """Where it cannot be redrawn, a line for each quarter."""
-
-    def __init__(self, line: StatusLine, where: str, files: Sequence[_File]) -> None:
+    def __init__(self, line: StatusLine, where: str, files: Sequence[_BucketFile]) -> None:
         self._line, self._where = line, where
         self._total = sum(file.entry.size for file in files)
         self._sent = 0
         self._steps = 100 if sys.stderr.isatty() else 4
         self._shown = -1
 
-    def body(self, batch: Sequence[_File]) -> Callable[[], Iterator[bytes]]:
+    def body(self, batch: Sequence[_BucketFile]) -> Callable[[], Iterator[bytes]]:
         before = self._sent
 
         def chunks() -> Iterator[bytes]:

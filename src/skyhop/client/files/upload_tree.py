@@ -1,7 +1,8 @@
-"""Sends the server what it lacks of a source. `wire/files.py` describes the requests."""
+"""Uploads the parts of a file or folder that the server lacks. `wire/files.py` describes the requests."""
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
@@ -26,14 +27,14 @@ _ATTEMPTS = 4
 _REQUEST_BYTES = 256 << 20
 
 
-class Transport(Protocol):
+class UploadTransport(Protocol):
     def call(self, method: str, path: str, *, reply: type[T]) -> T: ...
 
     def send(self, path: str, chunks: Callable[[], Iterable[bytes]], *, reply: type[T]) -> T: ...
 
 
 def upload(
-    transport: Transport, source: str | GitSource, *, cache_dir: Path, notify: Callable[[str], None]
+    transport: UploadTransport, source: str | GitSource, *, cache_dir: Path, notify: Callable[[str], None]
 ) -> Uploaded:
     """Put a file, a folder or a git checkout on the server."""
     notify = cache(notify)  # A second attempt does not repeat the notices of the first.
@@ -43,7 +44,7 @@ def upload(
 
             with checkout(source, cache_dir, notify) as folder:
                 return _upload(transport, os.fsencode(folder), Rules(), cache_dir, notify)
-        root = resolve(source)
+        root = resolve_source(source)
         rules = rules_for(root) if os.path.isdir(root) else Rules()
         return _upload(transport, root, rules, cache_dir, notify)
     except OSError as error:
@@ -59,7 +60,8 @@ def unreadable_error(error: OSError) -> InvalidTaskError:
     return InvalidTaskError(f"Cannot use {show(os.fsencode(error.filename))}: {error.strerror}. {advice}.")
 
 
-def resolve(source: str) -> bytes:
+def resolve_source(source: str) -> bytes:
+    """The real path of a file or folder to upload. Raises InvalidTaskError if it is neither."""
     try:
         root = os.path.realpath(os.fsencode(os.path.expanduser(source)), strict=True)
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -73,14 +75,14 @@ def resolve(source: str) -> bytes:
 
 
 def _upload(
-    transport: Transport, root: bytes, rules: Rules, cache_dir: Path, notify: Callable[[str], None]
+    transport: UploadTransport, root: bytes, rules: Rules, cache_dir: Path, notify: Callable[[str], None]
 ) -> Uploaded:
-    never = (cache_dir, Home().path)
+    excluded = (cache_dir, Home().path)
     for _ in range(_ATTEMPTS):
         hashes = HashCache(cache_dir, root)
         scan = Scan(root, hashes, notify)
         try:
-            return _offer(transport, scan, scan.manifest(rules, never))
+            return _send_tree(transport, scan, scan.manifest(rules, excluded))
         except FileChanged as changed:
             paths: tuple[bytes, ...] = changed.args
         for path in paths:
@@ -92,15 +94,16 @@ def _upload(
     )
 
 
-def _offer(transport: Transport, scan: Scan, manifest: Manifest) -> Uploaded:
+def _send_tree(transport: UploadTransport, scan: Scan, manifest: Manifest) -> Uploaded:
     encoded = files.encode(manifest)
     tree = files.tree_id(encoded)
     status = transport.call("POST", f"{_TREES}/{tree}", reply=TreeStatus)
     if not status.known:
         status = transport.send(_TREES, lambda: [encoded], reply=TreeStatus)
     if status.missing:
-        for batch in _batches(manifest.entries[index] for index in status.missing):
-            body = _Body(scan, batch)
+        missing = (manifest.entries[index] for index in status.missing)
+        for batch in batch_by_size(missing, lambda entry: entry.size):
+            body = _BlobStream(scan, batch)
             transport.send(f"{_TREES}/{tree}/blobs", body.chunks, reply=dict)
             if body.error:
                 raise body.error
@@ -110,20 +113,23 @@ def _offer(transport: Transport, scan: Scan, manifest: Manifest) -> Uploaded:
     return Uploaded(tree, manifest.is_folder)
 
 
-def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
-    batch: list[Entry] = []
+def batch_by_size(
+    items: Iterable[T], size_of: Callable[[T], int], max_count: float = math.inf
+) -> Iterator[list[T]]:
+    """Splits files into the batches of one request each."""
+    batch: list[T] = []
     size = 0
-    for entry in entries:
-        if batch and size + entry.size > _REQUEST_BYTES:
+    for item in items:
+        if batch and (size + size_of(item) > _REQUEST_BYTES or len(batch) == max_count):
             yield batch
             batch, size = [], 0
-        batch.append(entry)
-        size += entry.size
+        batch.append(item)
+        size += size_of(item)
     yield batch
 
 
-class _Body:
-    """Blobs, in chunks. A file's error ends it early: raised here, it would pass for the connection's."""
+class _BlobStream:
+    """A request's blobs, in chunks. A file's error is kept, since raising it would blame the connection."""
 
     def __init__(self, scan: Scan, entries: list[Entry]) -> None:
         self._scan = scan

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 _LONG_POLL_S = 30
 
 Page = tuple[list[ManagedJobRecord], int, dict[str, int], int]
-_said: set[str] = set()
+_shown_notes: set[str] = set()
 
 
 def launch(
@@ -51,10 +51,11 @@ def launch(
     *,
     max_duration: float | None = None,
 ) -> RequestId[tuple[list[int], None]]:
-    """Submit a task, a pipeline or a job group. Its files are captured now, and the client may then go.
+    """Submit a task, a pipeline or a job group. Its files are uploaded now, so the client may then go.
 
-    The result is the jobs' ids, and None where SkyPilot has its controller's handle. A job that has run for
-    `max_duration` seconds, over all its attempts, fails.
+    `pool` runs it on that pool's workers, and `num_jobs` submits so many copies. A job that has run for
+    `max_duration` seconds, over all its attempts, fails. The result is the jobs' ids, and None where SkyPilot
+    has its controller's handle.
     """
     if job_group is not None:
         raise NotSupportedError(
@@ -73,8 +74,8 @@ def launch(
         result = msgspec.convert(request.result, JobsSubmitted)
         for warning in result.warnings:
             warn(warning)
-        if result.recovery and result.recovery not in _said:
-            _said.add(result.recovery)
+        if result.recovery and result.recovery not in _shown_notes:
+            _shown_notes.add(result.recovery)
             inform(result.recovery)
         return result.job_ids, None
 
@@ -88,11 +89,14 @@ def queue(
     job_ids: Sequence[int] | None = None,
     version: int = 1,
 ) -> RequestId[Any]:
-    """One record for each task, newest job first. Records are always fresh. Version 2 is `queue_v2`."""
+    """List managed jobs, newest first, with a record for each task. Version 2 is `queue_v2`.
+
+    Records are always fresh, so `refresh` changes nothing.
+    """
     if version == 2:
         return queue_v2(refresh, skip_finished, all_users, job_ids)
     query = JobsQuery(_ids(job_ids), skip_finished=skip_finished, all_users=all_users)
-    return run_now(lambda: _page(query).records)
+    return run_now(lambda: _fetch_page(query).records)
 
 
 def queue_v2(
@@ -113,9 +117,11 @@ def queue_v2(
     pool: str | None = None,
     offset: int = 0,
 ) -> RequestId[Page]:
-    """A page of jobs: their records, how many match, all jobs' counts by status, and how many there are.
+    """List a page of the managed jobs that match the filters, newest first.
 
-    `limit` and `offset` count jobs, not tasks. Records have all their fields, whatever `fields` says.
+    The result is their records, how many jobs match, the counts of all jobs by status, and how many there are
+    in all. `limit` and `offset` count jobs, not tasks. `name_match` is a part of a name, and times are
+    seconds since 1970. Records have all their fields, whatever `fields` says.
     """
     if sort_by not in (None, "job_id") or sort_order not in (None, "desc"):
         warn("`sort_by` and `sort_order` are ignored: the newest job comes first.")
@@ -123,8 +129,8 @@ def queue_v2(
         job_ids=_ids(job_ids),
         name=name_match and f"*{name_match}*",
         pool=pool,
-        infra=infra_match and _canonical(infra_match),
-        statuses=[_status(word) for word in statuses] if statuses else None,
+        infra=infra_match and _canonical_infra(infra_match),
+        statuses=[_parse_status(word) for word in statuses] if statuses else None,
         skip_finished=skip_finished,
         all_users=all_users,
         after=submitted_after,
@@ -133,11 +139,11 @@ def queue_v2(
         offset=offset,
     )
 
-    def ask() -> Page:
-        page = _page(query)
+    def fetch() -> Page:
+        page = _fetch_page(query)
         return page.records, page.total, page.counts, page.unfiltered_total
 
-    return run_now(ask)
+    return run_now(fetch)
 
 
 def cancel(
@@ -150,7 +156,11 @@ def cancel(
     graceful_timeout: int | None = None,
     task: str | int | None = None,
 ) -> RequestId[list[int]]:
-    """Cancel jobs in any state. The result is their ids; they are CANCELLED once nothing is left of them."""
+    """Cancel managed jobs in any state: by `name`, `job_ids` or `pool`, or `all`, or those of `all_users`.
+
+    `task` cancels only that task of a job, and `graceful` is as for `skyhop.down`. The result is the jobs'
+    ids; they are CANCELLED once nothing is left of them.
+    """
     grace_s = grace_seconds(graceful, graceful_timeout)
     call = JobsCancelCall(_ids(job_ids) or [], name, pool, all, all_users, task, grace_s)
     return run_now(lambda: Transport().call("POST", url("jobs", "cancel"), call, reply=list[int]))
@@ -163,21 +173,24 @@ def wait(
     poll_interval: float = 15,
     task: str | int | None = None,
 ) -> RequestId[int]:
-    """Wait for a job to end; nothing is polled. The result is its `JobExitCode`: 101 if the time ran out."""
+    """Wait for a job, or one `task` of it, to end. With no name or id, it is the latest job.
 
-    def ask() -> int:
+    The result is its `JobExitCode`, which is 101 if `timeout` seconds have passed. Nothing is polled.
+    """
+
+    def fetch() -> int:
         return wait_for([find(name, job_id)], task, timeout)[0].status.exit_code()
 
-    return run_now(ask)
+    return run_now(fetch)
 
 
 def why(name: str | None = None, job_id: int | None = None) -> RequestId[Story]:
-    """The job's present reason, and the events of all its attempts."""
+    """Explain a job, the latest by default: its present reason, and the events of all its attempts."""
     return run_now(lambda: Transport().call("GET", url("jobs", find(name, job_id), "story"), reply=Story))
 
 
 def wait_for(job_ids: list[int], task: str | int | None, timeout_s: float | None) -> list[JobOutcome]:
-    """Those that are unfinished when the time is up, or else the last."""
+    """Waits for the jobs to end. Returns those unfinished when the time is up, or else the last."""
     deadline = None if timeout_s is None else time.monotonic() + timeout_s
     while True:
         left_s = _LONG_POLL_S if deadline is None else max(0, deadline - time.monotonic())
@@ -188,17 +201,17 @@ def wait_for(job_ids: list[int], task: str | int | None, timeout_s: float | None
 
 
 def find(name: str | None, job_id: int | None) -> int:
-    """The id, or that of the latest job of that name, or of the latest job."""
+    """Resolves a job's id: the one given, that of the latest job of that name, or that of the latest job."""
     if job_id is not None:
         if name is not None:
             raise InvalidTaskError("Give a job's name or its id, not both.")
         return int(job_id)
-    if records := _page(JobsQuery(name=name, limit=1)).records:
+    if records := _fetch_page(JobsQuery(name=name, limit=1)).records:
         return records[0].job_id
     raise JobNotFoundError(f"There is no managed job named {name}." if name else "There are no managed jobs.")
 
 
-def _page(query: JobsQuery) -> JobsPage:
+def _fetch_page(query: JobsQuery) -> JobsPage:
     return Transport().call("POST", url("jobs", "queue"), query, reply=JobsPage)
 
 
@@ -206,13 +219,13 @@ def _ids(given: Sequence[int] | None) -> list[int] | None:
     return None if given is None else [int(each) for each in given]
 
 
-def _status(word: str) -> ManagedJobStatus:
+def _parse_status(word: str) -> ManagedJobStatus:
     if word.upper() not in ManagedJobStatus.__members__:
         raise InvalidTaskError(f"{word!r} is not a status. They are: {', '.join(ManagedJobStatus)}.")
     return ManagedJobStatus[word.upper()]
 
 
-def _canonical(infra: str) -> str:
+def _canonical_infra(infra: str) -> str:
     from skyhop.spec.infra import format_infra, parse_infra
 
     return format_infra(*parse_infra(infra))

@@ -7,6 +7,7 @@ from enum import Enum
 from typing import TYPE_CHECKING
 
 from skyhop.client.caller import caller
+from skyhop.client.clusters import parse_update_mode
 from skyhop.client.console import warn
 from skyhop.client.launching import as_spec, upload_task_files
 from skyhop.client.requests import RequestId, run_now
@@ -27,13 +28,11 @@ def pool_apply(
     mode: str | Enum = "rolling",
     workers: int | None = None,
 ) -> RequestId[None]:
-    """Make or update a pool. With no task, only its number of `workers` changes. It does not wait."""
-    word = str(mode.value if isinstance(mode, Enum) else mode).lower()
-    if word not in ("rolling", "blue_green"):
-        raise InvalidTaskError(f"The mode must be rolling or blue_green, not {mode!r}.")
-    call = PoolApplyCall(
-        caller(), pool_name, workers=workers, mode="rolling" if word == "rolling" else "blue_green"
-    )
+    """Make or update a pool, without waiting for its workers. With no task, only `workers` changes.
+
+    New workers take jobs as each is ready with the `mode` `rolling`, or once all are with `blue_green`.
+    """
+    call = PoolApplyCall(caller(), pool_name, workers=workers, mode=parse_update_mode(mode))
     if task is not None:
         first, *others = as_spec(task).tasks
         if others:
@@ -48,7 +47,7 @@ def pool_apply(
 
 
 def pool_status(pool_names: str | Sequence[str] | None = None) -> RequestId[list[PoolRecord]]:
-    """Names may be globs."""
+    """List pools with their workers. Names may be globs."""
     return run_now(lambda: _status(pool_names))
 
 
@@ -60,12 +59,9 @@ def pool_down(
         raise InvalidTaskError("Name the pools, or ask for all of them.")
 
     def down() -> None:
-        names = (
-            [pool_names]
-            if isinstance(pool_names, str)
-            else pool_names or [pool.name for pool in _status(None)]
-        )
-        Transport().call("POST", url("pools", "down"), PoolDownCall(list(names), purge), reply=type(None))
+        asked = [pool_names] if isinstance(pool_names, str) else pool_names
+        call = PoolDownCall(list(asked or (pool.name for pool in _status(None))), purge)
+        Transport().call("POST", url("pools", "down"), call, reply=type(None))
 
     return run_now(down)
 
