@@ -13,7 +13,7 @@ from skyhop.cli import flags
 from skyhop.cli.flags import detach_on_interrupt
 from skyhop.client.console import inform, paint, printable, warn
 from skyhop.client.logs import copy_log, exit_code, find_log
-from skyhop.spec.errors import JobNotFoundError
+from skyhop.spec.errors import JobNotFoundError, with_hint
 from skyhop.wire.statuses import JobExitCode, JobStatus
 
 _FOLLOW_FROM_LINES = 1000
@@ -97,7 +97,7 @@ def show_job(cluster: str, job_id: int | None, *, follow: bool, tail: int, summa
     with detach_on_interrupt("job", f"cancel {cluster} {log.name}"):
         job = copy_log(log, sys.stdout, follow=follow, tail=tail, end_line=summary is sys.stdout)
     if job and job.status.is_terminal():
-        print_ending(job.status, job.reason, summary)
+        print_ending(job.status, with_hint(job.reason, job.hint), summary)
     sys.exit(exit_code(job))
 
 

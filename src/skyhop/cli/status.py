@@ -11,7 +11,7 @@ from skyhop.cli import flags
 from skyhop.cli.tables import ago, print_json, print_rows
 from skyhop.client.clusters import managed_in_use, refresh_ssh_config
 from skyhop.client.console import inform
-from skyhop.spec.errors import ClusterNotUpError, NoCapacity, SkyhopError
+from skyhop.spec.errors import ClusterNotUpError, NoCapacity, SkyhopError, with_hint
 from skyhop.wire.clusters import ClusterRecord
 from skyhop.wire.statuses import ClusterStatus
 
@@ -59,7 +59,8 @@ def status(
     latest = {cluster.name: cluster for cluster in reversed(found)}
     for cluster in latest.values():
         if cluster.status == ClusterStatus.GONE and (cluster.name in clusters or not cluster.expected):
-            inform(f"Cluster {cluster.name} is gone ({ago(cluster.gone_at)}). {cluster.reason}")
+            reason = with_hint(cluster.reason, cluster.hint)
+            inform(f"Cluster {cluster.name} is gone ({ago(cluster.gone_at)}). {reason}")
     flags.report_missing("Cluster", clusters, latest)
 
 
@@ -104,7 +105,7 @@ def _print_clusters(clusters: Sequence[ClusterRecord], *, verbose: bool, all_use
     print_rows([columns(cluster) for cluster in clusters], whole=True)
     for cluster in clusters:
         if cluster.reason and cluster.status != ClusterStatus.STOPPED:
-            inform(f"{cluster.name}: {cluster.reason}")
+            inform(f"{cluster.name}: {with_hint(cluster.reason, cluster.hint)}")
 
 
 def _only_cluster(live: Sequence[ClusterRecord], names: Sequence[str]) -> ClusterRecord:

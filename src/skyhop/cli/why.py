@@ -13,6 +13,7 @@ import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import paint_status, print_json
 from skyhop.client.console import inform, printable
+from skyhop.spec.errors import with_hint
 from skyhop.wire.clusters import Story
 from skyhop.wire.requests import Event
 
@@ -48,7 +49,8 @@ def _print_story(story: Story, output: str) -> None:
     print_events(story.events)
     if any(event.kind != "span" for event in story.events):
         click.echo()
-    click.echo(f"{story.name} is {paint_status(story.status)}. {printable(story.reason)}".rstrip())
+    reason = printable(with_hint(story.reason, story.hint))
+    click.echo(f"{story.name} is {paint_status(story.status)}. {reason}".rstrip())
 
 
 def print_events(events: Sequence[Event]) -> None:
