@@ -38,7 +38,7 @@ export function address(where, query = {}) {
   return url;
 }
 
-/** Whether a proxy says that the server is away. A proxy sends a page, where the server sends plain text. */
+/** Whether it is the server's own 503, which says why in plain text. A proxy's is a page. */
 function isUnavailable({ status, headers }) {
   return status === 503 && headers.get("Content-Type")?.startsWith("text/plain");
 }
