@@ -17,12 +17,12 @@ from skyhop.control.buckets.delivery import logins
 from skyhop.control.buckets.objects import Stored
 from skyhop.control.buckets.rclone_options import tuning
 from skyhop.control.buckets.server_copy import BucketSource
+from skyhop.credentials.buckets import Logins
 from skyhop.node.boot import script
 from skyhop.placement.plan import Access
 from skyhop.providers.kubernetes import fuse
 from skyhop.providers.kubernetes.settings import Fuse, KubeSettings
 from skyhop.spec import stores
-from skyhop.spec.bucket_logins import Logins
 from skyhop.spec.buckets import Bucket, BucketUse, Login
 from skyhop.spec.errors import AccessDenied, CommandError, SkyhopError
 from skyhop.spec.types import StorageSpec, TaskSpec

@@ -10,6 +10,7 @@ import yaml
 from skyhop.client.files.git_index import Repository
 from skyhop.client.files.patterns import Patterns
 from skyhop.client.forwarding import parse_ports
+from skyhop.credentials.buckets import Logins
 from skyhop.placement.plan import Access
 from skyhop.providers import logins
 from skyhop.providers.kubernetes.client import kubeconfig
@@ -17,7 +18,6 @@ from skyhop.providers.prices import catalog
 from skyhop.providers.remote import openssh
 from skyhop.providers.remote.target import SshDestination
 from skyhop.providers.slurm import login_node
-from skyhop.spec.bucket_logins import Logins
 from skyhop.spec.config import file_layer, flag_layer
 from skyhop.spec.envfile import read_env_file
 from skyhop.spec.errors import SkyhopError

@@ -18,7 +18,7 @@ from skyhop.wire.files import Uploaded, is_url
 from skyhop.wire.storage import DeleteCall, Deleted, OpenCall, StorageRecord
 
 if TYPE_CHECKING:
-    from skyhop.spec.bucket_logins import Logins
+    from skyhop.credentials.buckets import Logins
 
 # Where new storage goes when the task does not say: beside its nodes, or else the first with a login.
 _DEFAULT_STORES = ("s3", "gcs", "azure", "r2", "nebius", "coreweave", "vastdata", "ibm", "oci")
@@ -91,7 +91,7 @@ def _stores(task: TaskSpec, storage: StorageSpec) -> Iterator[str]:
 
 
 def _logins(task_config: dict[str, object]) -> Logins:
-    from skyhop.spec.bucket_logins import Logins
+    from skyhop.credentials.buckets import Logins
     from skyhop.spec.config import get_nested, merge
 
     own = caller()

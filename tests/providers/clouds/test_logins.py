@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from skyhop.providers.aws import login
+from skyhop.credentials import aws
 from skyhop.providers.aws.errors import translate
 from skyhop.providers.base import LoginExpired
 from skyhop.providers.runpod.api import read_key
@@ -62,7 +62,7 @@ def test_without_credentials_nothing_is_imported_asked_or_written(tmp_path):
 def test_aws_knows_whether_it_has_credentials(tmp_path, file, text, env, problem):
     (tmp_path / ".aws").mkdir()
     (tmp_path / ".aws" / file).write_text(text, newline="")
-    finding = login.missing({"HOME": str(tmp_path), "AWS_EC2_METADATA_DISABLED": "true"} | env)
+    finding = aws.missing({"HOME": str(tmp_path), "AWS_EC2_METADATA_DISABLED": "true"} | env)
     assert finding is None if problem is None else problem in finding.problem
     assert "hunter2" not in str(finding)
 
@@ -73,8 +73,8 @@ def test_machines_use_the_profile_that_buckets_use(tmp_path):
         "[default]\nregion=a\n[profile old]\nregion=b\n[profile new]\nregion=c"
     )
     env = {"HOME": str(tmp_path), "AWS_DEFAULT_PROFILE": "old"}
-    assert login.default_region(backend_env(env)) == "b"
-    assert login.default_region(backend_env(env | {"AWS_PROFILE": "new"})) == "c"
+    assert aws.default_region(backend_env(env)) == "b"
+    assert aws.default_region(backend_env(env | {"AWS_PROFILE": "new"})) == "c"
 
 
 @pytest.mark.parametrize(

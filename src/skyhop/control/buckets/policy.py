@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from skyhop.credentials.buckets import Logins
 from skyhop.placement.plan import Access
-from skyhop.spec.bucket_logins import Logins
 from skyhop.spec.buckets import Bucket, Login
 from skyhop.spec.config import get_nested, merge, server_layer
 from skyhop.spec.stores import is_in_a_cloud

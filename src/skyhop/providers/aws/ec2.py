@@ -13,9 +13,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from skyhop._version import __version__
+from skyhop.credentials import aws as login
 from skyhop.net.paging import paginate
 from skyhop.net.proxy import proxy_for
-from skyhop.providers.aws import login
 from skyhop.providers.aws.errors import translate
 from skyhop.providers.vm import Throttled
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
@@ -81,9 +81,9 @@ class Login:
         self._session, self._clients, self.account = None, {}, None
 
     def _new_session(self) -> Any:
-        sdk, keys = _sdk(), login.resolve(self._env)
+        sdk, keys = _sdk(), aws.resolve(self._env)
         if keys.get("expiry_time"):
-            refresh = partial(login.resolve, self._env)
+            refresh = partial(aws.resolve, self._env)
             credentials = sdk.credentials.RefreshableCredentials.create_from_metadata(keys, refresh, "skyhop")
         else:
             credentials = sdk.credentials.Credentials(keys["access_key"], keys["secret_key"], keys["token"])
@@ -100,7 +100,7 @@ class Login:
         return session
 
     def _new_client(self, service: str, region: str) -> Any:
-        env, settings = self._env, login.profile(self._env)
+        env, settings = self._env, aws.profile(self._env)
         endpoint = env.get(f"AWS_ENDPOINT_URL_{service.upper()}") or env.get("AWS_ENDPOINT_URL")
         endpoint = endpoint or settings.get("endpoint_url")
         proxy = proxy_for(endpoint or f"https://{service}.{region}.amazonaws.com", env)

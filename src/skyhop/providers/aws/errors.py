@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from skyhop.providers.aws.login import FIX
+from skyhop.credentials.aws import FIX
 from skyhop.providers.base import LoginExpired
 from skyhop.providers.vm import Throttled
 from skyhop.spec.errors import (

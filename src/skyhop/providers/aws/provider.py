@@ -12,9 +12,9 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
+from skyhop.credentials import aws as login
 from skyhop.placement.offers import Offer, Terms
 from skyhop.placement.plan import Access, ClusterPlan, Volume
-from skyhop.providers.aws import login
 from skyhop.providers.aws.ec2 import Ec2, Json, Login, tags_of, where
 from skyhop.providers.aws.lookup import MARK_TAG, check_tags
 from skyhop.providers.aws.region import TIERS, Ec2Region, disk_shape, tagged
@@ -38,10 +38,10 @@ class AWSProvider(StoppableVMProvider):
         self._logins: WeakValueDictionary[frozenset[tuple[str, str]], Login] = WeakValueDictionary()
 
     def missing_credentials(self, access: Access) -> Finding | None:
-        return login.missing(access.env)
+        return aws.missing(access.env)
 
     async def verify(self, access: Access) -> Sequence[str]:
-        ec2 = self._region(access, login.default_region(access.env)).ec2
+        ec2 = self._region(access, aws.default_region(access.env)).ec2
         ec2.forget_login()  # the files may have changed
         return sorted(each["RegionName"] for each in (await ec2.call("DescribeRegions"))["Regions"])
 
@@ -61,7 +61,7 @@ class AWSProvider(StoppableVMProvider):
     async def prepare_volume(self, spec: VolumeSpec, access: Access) -> Volume:
         check_tags(spec.labels)
         place = (
-            spec.region or (spec.zone and spec.zone.rstrip("abcdefghij")) or login.default_region(access.env)
+            spec.region or (spec.zone and spec.zone.rstrip("abcdefghij")) or aws.default_region(access.env)
         )
         region = self._region(access, place)
         if spec.use_existing:

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from skyhop.credentials.azure import fetch_token
 from skyhop.net.paging import PageBudget
 from skyhop.placement.plan import Access
-from skyhop.providers.azure.login import fetch_token
 from skyhop.providers.base import LoginExpired
 from skyhop.providers.logins import Token
 from skyhop.providers.vm import Reply, Rest

@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from skyhop.credentials.azure import find_account
 from skyhop.placement.offers import Offer, Terms
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.providers.azure.api import ResourceManagerApi
-from skyhop.providers.azure.login import find_account
 from skyhop.providers.azure.requests import has_premium_disks
 from skyhop.providers.azure.subscription import NO_IDENTITY, Subscription, identity_name
 from skyhop.providers.logins import NoLogin, problem_of

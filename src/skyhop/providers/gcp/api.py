@@ -7,10 +7,10 @@ import uuid
 from typing import Any
 from urllib.parse import quote
 
+from skyhop.credentials.gcp import fetch_token
 from skyhop.net.paging import PageBudget
 from skyhop.placement.plan import Access
 from skyhop.providers.base import LoginExpired
-from skyhop.providers.gcp.login import fetch_token
 from skyhop.providers.logins import Token
 from skyhop.providers.vm import Reply, Rest
 from skyhop.spec.errors import (

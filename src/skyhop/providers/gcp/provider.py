@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from skyhop.credentials.gcp import find_project
 from skyhop.placement.offers import Offer, Terms
 from skyhop.placement.plan import Access, ClusterPlan, Volume
 from skyhop.providers.base import VolumeState
 from skyhop.providers.gcp import volumes
 from skyhop.providers.gcp.api import ComputeApi
-from skyhop.providers.gcp.login import find_project
 from skyhop.providers.gcp.project import Project
 from skyhop.providers.logins import problem_of
 from skyhop.providers.prices import catalog
