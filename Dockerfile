@@ -7,7 +7,6 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 RUN useradd --uid 10001 --user-group --home-dir /state skyhop && install -d -o skyhop -g skyhop /state
 
-# Clouds need theirs, as in --build-arg EXTRAS=postgres,aws
 ARG EXTRAS=postgres
 COPY pyproject.toml README.md LICENSE /source/
 COPY src /source/src

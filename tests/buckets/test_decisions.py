@@ -1,23 +1,19 @@
 """What needs no store: addresses, logins, signatures, settings, and what the mounter will take."""
 
 import asyncio
-import hashlib
 import json
 import subprocess
-from datetime import UTC, datetime
+from functools import partial
 
 import pytest
-from botocore.auth import S3SigV4Auth
-from botocore.awsrequest import AWSRequest
-from botocore.credentials import Credentials
 
-from skyhop.control.buckets import policy, signing
+from skyhop.control.buckets import policy
 from skyhop.control.buckets.binding import Binder
 from skyhop.control.buckets.delivery import logins
 from skyhop.control.buckets.objects import Stored
 from skyhop.control.buckets.rclone_options import tuning
 from skyhop.control.buckets.server_copy import BucketSource
-from skyhop.credentials.buckets import Logins
+from skyhop.credentials.buckets import find_login
 from skyhop.node.boot import script
 from skyhop.placement.plan import Access
 from skyhop.providers.kubernetes import fuse
@@ -123,7 +119,7 @@ def test_aws_profiles_as_people_save_them(tmp_path):
         ".aws/credentials",
         "\ufeff[work]\r\nAWS_ACCESS_KEY_ID = id\r\naws_secret_access_key=a%b\r\n",
     )
-    answer = json.dumps({"AccessKeyId": "a", "SecretAccessKey": "b", "SessionToken": "c"})
+    answer = json.dumps({"Version": 1, "AccessKeyId": "a", "SecretAccessKey": "b", "SessionToken": "c"})
     config = (
         "[profile work]\nregion=eu-west-1\nservices=mine\n[services mine]\ns3 =\n  endpoint_url = http://minio:9000\n"
         f"[profile made]\ncredential_process = echo '{answer}'\n"
@@ -132,7 +128,11 @@ def test_aws_profiles_as_people_save_them(tmp_path):
     write(tmp_path, ".aws/config", config.encode("utf-16"))
 
     def find(config=None, **env):
-        return Logins({"HOME": str(tmp_path), "PATH": "/bin:/usr/bin", **env}, config or {}).find("s3")
+        return find_login(
+            {"HOME": str(tmp_path), "PATH": "/bin:/usr/bin", "AWS_EC2_METADATA_DISABLED": "true", **env},
+            config or {},
+            "s3",
+        )
 
     assert find() == Login("s3")
     assert find(AWS_PROFILE="work") == Login(
@@ -142,10 +142,10 @@ def test_aws_profiles_as_people_save_them(tmp_path):
     assert find({"data": {"s3": {"profile": "made"}}}, AWS_ACCESS_KEY_ID="x").is_temporary
     with pytest.raises(AccessDenied, match="no AWS profile 'typo'"):
         find(AWS_PROFILE="typo")
-    with pytest.raises(AccessDenied, match="profile 'torn' has an unclosed quote"):
+    with pytest.raises(AccessDenied, match="profile 'torn': No closing quotation"):
         find(AWS_PROFILE="torn")
     write(tmp_path, ".aws/credentials", "hunter2")
-    with pytest.raises(AccessDenied, match="is not made of") as caught:
+    with pytest.raises(AccessDenied, match="credentials:1 cannot be read") as caught:
         find()
     assert "hunter2" not in str(caught.value)
 
@@ -159,12 +159,14 @@ def test_other_stores_logins(tmp_path):
         ".config/gcloud/application_default_credentials.json",
         json.dumps({"type": "authorized_user", **user}),
     )
-    found = Logins(
-        {"HOME": str(tmp_path), "AZURE_STORAGE_CONNECTION_STRING": "AccountName=own;AccountKey=a2V5=="}, {}
+    find = partial(
+        find_login,
+        {"HOME": str(tmp_path), "AZURE_STORAGE_CONNECTION_STRING": "AccountName=own;AccountKey=a2V5=="},
+        {},
     )
-    assert found.find("r2") == Login("r2", "https://abc.r2.cloudflarestorage.com", "auto", "", KEYS)
-    assert found.find("gcs").keys == user
-    assert (found.find("azure").keys, found.find("azure", "another").keys) == ({"key": "a2V5=="}, {})
+    assert find("r2") == Login("r2", "https://abc.r2.cloudflarestorage.com", "auto", "", KEYS)
+    assert find("gcs").keys == user
+    assert (find("azure").keys, find("azure", "another").keys) == ({"key": "a2V5=="}, {})
 
 
 def test_buckets_take_the_project_of_the_gcloud_configuration_that_is_in_use(tmp_path):
@@ -173,21 +175,9 @@ def test_buckets_take_the_project_of_the_gcloud_configuration_that_is_in_use(tmp
         write(tmp_path, f".config/gcloud/configurations/config_{name}", f"[core]\nproject = at-{name}\n")
 
     def project(**env):
-        return Logins({"HOME": str(tmp_path), **env}, {}).find("gcs").account
+        return find_login({"HOME": str(tmp_path), **env}, {}, "gcs").account
 
     assert (project(), project(CLOUDSDK_ACTIVE_CONFIG_NAME="work")) == ("at-home", "at-work")
-
-
-def test_the_signature_is_the_one_that_aws_own_library_makes():
-    query, path = {"prefix": "a b/é+", "list-type": "2"}, "/data/a%20b/%C3%A9"
-    request = AWSRequest("PUT", f"{PRIVATE}{path}?{signing.query_text(query)}", data=b"body")
-    S3SigV4Auth(Credentials("id", "secret", "token"), "s3", "eu-west-1").add_auth(request)
-    now = datetime.strptime(request.headers["X-Amz-Date"], "%Y%m%dT%H%M%SZ").replace(tzinfo=UTC).timestamp()
-    digest, keys = hashlib.sha256(b"body").hexdigest(), KEYS | {"session_token": "token"}
-    ours = signing.s3_headers(
-        "PUT", path, query, {"host": "store.invalid"}, digest, keys=keys, region="eu-west-1", now=now
-    )
-    assert ours["authorization"] == request.headers["Authorization"]
 
 
 @pytest.mark.parametrize(

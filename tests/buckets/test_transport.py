@@ -10,11 +10,13 @@ from aiohttp.test_utils import TestServer as Server
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
-from skyhop.control.buckets import signing
 from skyhop.control.buckets.objects import opened
 from skyhop.control.buckets.web import size_of
+from skyhop.credentials import azure, gcp
+from skyhop.credentials.buckets import find_login
 from skyhop.spec.buckets import Bucket
-from skyhop.spec.errors import InvalidRequest
+from skyhop.spec.errors import AccessDenied, InvalidRequest
+from tests.providers.clouds.fake_azure import token_service
 
 LISTING = """<ListBucketResult xmlns="http://doc.s3.amazonaws.com/2006-03-01"><EncodingType>url</EncodingType>
 <Contents><Key>a+b%2B%C3%A9</Key><Size>3</Size></Contents></ListBucketResult>"""
@@ -27,7 +29,7 @@ def listed(handler, dialect, keys, monkeypatch=None):
         async with Server(app) as server:
             endpoint = f"http://127.0.0.1:{server.port}"
             if monkeypatch:
-                monkeypatch.setattr(signing, "GOOGLE_TOKEN_URL", f"{endpoint}/token")
+                monkeypatch.setattr(gcp, "TOKEN_URL", f"{endpoint}/token")
             async with opened(Bucket(dialect, "the bucket", "data", endpoint=endpoint, keys=keys)) as objects:
                 return [stored.key for stored in (await objects.page(""))[0]], objects.bucket.region
 
@@ -72,6 +74,49 @@ def test_a_google_service_accounts_key_becomes_a_token(monkeypatch):
 
     keys = {"google_email": "robot", "google_key": pem.decode().replace("\n", "\\n")}
     assert listed(google, "gcs", keys, monkeypatch)[0] == ["a b+é"] and not statuses
+
+
+def test_a_federated_google_login_travels_as_a_token(tmp_path):
+    async def exchange(request):
+        return web.json_response(
+            {"access_token": (await request.post())["subject_token"], "expires_in": 3600}
+        )
+
+    async def find():
+        app = web.Application()
+        app.router.add_post("/token", exchange)
+        async with Server(app) as server:
+            (tmp_path / "subject").write_text("from-the-pool")
+            login = {
+                "type": "external_account",
+                "audience": "pool",
+                "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+                "token_url": f"http://127.0.0.1:{server.port}/token",
+                "credential_source": {"file": str(tmp_path / "subject")},
+            }
+            (path := tmp_path / "login.json").write_text(json.dumps(login))
+            env = {"HOME": str(tmp_path), "GOOGLE_APPLICATION_CREDENTIALS": str(path)}
+            return await asyncio.to_thread(find_login, env, {}, "gcs")
+
+    async def store(request):
+        assert request.headers["authorization"] == "Bearer from-the-pool"
+        return web.Response(text=LISTING)
+
+    login = asyncio.run(find())
+    assert login.is_temporary and listed(store, "gcs", login.keys)[0] == ["a b+é"]
+
+
+def test_an_azure_applications_secret_becomes_a_token(tmp_path, monkeypatch):
+    async def store(request):
+        assert request.headers["authorization"] == "Bearer eyJ0.token"
+        return web.Response(text="<R><Blobs><Blob><Name>a</Name></Blob></Blobs></R>")
+
+    keys = {"tenant": "tenant", "client_id": "client", "client_secret": "good"}
+    with token_service(tmp_path, monkeypatch) as authority:
+        monkeypatch.setattr(azure, "AUTHORITY", authority)
+        assert listed(store, "azure", keys)[0] == ["a"]
+        with pytest.raises(AccessDenied, match="AADSTS700211"):
+            listed(store, "azure", keys | {"client_secret": "old"})
 
 
 def test_a_signed_link_is_asked_for_as_it_is_spelled():

@@ -10,7 +10,7 @@ import yaml
 from skyhop.client.files.git_index import Repository
 from skyhop.client.files.patterns import Patterns
 from skyhop.client.forwarding import parse_ports
-from skyhop.credentials.buckets import Logins
+from skyhop.credentials.buckets import find_login
 from skyhop.placement.plan import Access
 from skyhop.providers import logins
 from skyhop.providers.kubernetes.client import kubeconfig
@@ -96,7 +96,7 @@ FILES = YAML_FILES | {
     "credentials": (b"[default]\nkey = a\n  b\n# c\n[profile x]\nregion: r\n", logins.read_ini),
     ".aws/credentials": (
         b"[default]\naws_access_key_id = a\naws_secret_access_key = b\ns3 =\n  endpoint_url = http://h\n",
-        lambda path: Logins(_beside(path, HOME=1).env, {}).find("s3"),
+        lambda path: find_login(_beside(path, HOME=1).env, {}, "s3"),
     ),
     ".slurm/config": (SSH_CONFIG, lambda path: login_node.hosts(_beside(path, HOME=1))),
     "ssh_config": (

@@ -82,7 +82,7 @@ async def test_an_upload_that_stalls_is_sent_again(relay, monkeypatch):
     monkeypatch.setattr(transport, "SILENCE_S", 0.5)
     silence_once_past(relay, 100_000)
     async with transport.new_session() as session:
-        store = transport.Transport(session, Bucket("s3", "bucket", endpoint=relay.url))
+        store = transport.StoreTransport(session, Bucket("s3", "bucket", endpoint=relay.url))
         answer = await store.request("PUT", "key", body=DATA * 16)
     assert answer.body == b'{"size": %d}' % (16 * len(DATA))
     assert relay.requests[-1].content_length == 16 * len(DATA)

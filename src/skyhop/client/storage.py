@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
-from typing import TYPE_CHECKING
+from functools import cache, partial
 
 from skyhop.client.caller import bare_caller, caller
 from skyhop.client.requests import RequestId, run_now
@@ -16,9 +15,6 @@ from skyhop.spec.errors import SkyhopError
 from skyhop.spec.types import StorageSpec, TaskSpec
 from skyhop.wire.files import Uploaded, is_url
 from skyhop.wire.storage import DeleteCall, Deleted, OpenCall, StorageRecord
-
-if TYPE_CHECKING:
-    from skyhop.credentials.buckets import Logins
 
 # Where new storage goes when the task does not say: beside its nodes, or else the first with a login.
 _DEFAULT_STORES = ("s3", "gcs", "azure", "r2", "nebius", "coreweave", "vastdata", "ibm", "oci")
@@ -44,7 +40,7 @@ def delete(name: str, *, purge: bool = False) -> Deleted:
     with suppress(SkyhopError):
         for record in _records():
             if record.name == name and record.is_sky_managed and not purge:
-                call.login = _logins({}).find(record.store[0].lower())
+                call.login = _login_finder({})(record.store[0].lower(), "")
     return Transport().call("POST", url("storage", "delete"), call, reply=Deleted)
 
 
@@ -52,7 +48,7 @@ def prepare(task: TaskSpec, *, dryrun: bool) -> dict[str, Uploaded]:
     """The login for each of the task's buckets. Storage that has a local `source` is filled."""
     from skyhop.spec import stores
 
-    find, found = cache(_logins(task.config).find), {}
+    find, found = _login_finder(task.config), {}
     for source in task.file_mounts.values():
         storage = StorageSpec(source=source) if isinstance(source, str) else source
         if storage.name is not None:
@@ -90,13 +86,13 @@ def _stores(task: TaskSpec, storage: StorageSpec) -> Iterator[str]:
         yield from _DEFAULT_STORES
 
 
-def _logins(task_config: dict[str, object]) -> Logins:
-    from skyhop.credentials.buckets import Logins
-    from skyhop.spec.config import get_nested, merge
+def _login_finder(task_config: dict[str, object]) -> Callable[[str, str], Login]:
+    """A function from a store and an account to the user's login, which it looks up once."""
+    from skyhop.credentials.buckets import find_login
+    from skyhop.spec.config import merge
 
     own = caller()
-    config = merge(own.config, task_config, own.overrides)
-    return Logins(os.environ, config, with_keys=get_nested(config, ("data", "credentials"), None) != "node")
+    return cache(partial(find_login, os.environ, merge(own.config, task_config, own.overrides)))
 
 
 def _records() -> list[StorageRecord]:

@@ -1,41 +1,45 @@
-"""Finds the caller's credentials as AWS's own tools would."""
+"""AWS: profiles and keys, as its own tools find them, and S3's signature. botocore does the work."""
 
 from __future__ import annotations
 
 import json
-import subprocess
 import sys
 from collections.abc import Mapping
+from importlib import import_module
 from pathlib import Path
 
-from skyhop.providers.base import LoginExpired
-from skyhop.providers.logins import NoLogin, home_path, read_ini
+from skyhop.credentials.sources import (
+    Env,
+    LoginExpired,
+    NoLogin,
+    first_set,
+    home_path,
+    read_ini,
+    run_command,
+)
+from skyhop.spec.buckets import Login
 from skyhop.spec.errors import AccessDenied, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
-from skyhop.wire.backends import Finding
 
 FIX = "Run `aws configure` or `aws sso login`, or set AWS_PROFILE."
-_VARIABLES = (
+KEY_NAMES = ("access_key_id", "secret_access_key", "session_token")
+_KEY_VARIABLES = (
     "AWS_ACCESS_KEY_ID",
     "AWS_WEB_IDENTITY_TOKEN_FILE",
     "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
     "AWS_CONTAINER_CREDENTIALS_FULL_URI",
 )
-_SOURCES = (
-    "aws_access_key_id",
-    "role_arn",
-    "sso_session",
-    "sso_start_url",
-    "credential_process",
-    "login_session",
-)
+# A profile with one of these has no keys of its own, but a way to get some.
+_KEY_SOURCES = ("role_arn", "sso_session", "sso_start_url", "credential_process", "login_session")
 _SIGNS_OF_EC2 = {"/sys/class/dmi/id/board_asset_tag": "i-", "/sys/hypervisor/uuid": "ec2"}
-_RESOLVE_LIMIT_S = 60
-# The SDK reads the process's own environment in a dozen places, so it gets a process with the caller's.
-_RESOLVE = """
-import json, sys, botocore.session
+# botocore reads the process's own variables in a dozen places, so it gets a process with the caller's. There
+# it reads files as skyhop does, since by itself it refuses one with a byte-order mark.
+_RESOLVE_SCRIPT = """
+import configparser, json, sys, botocore.session
+from skyhop.credentials.sources import read_login
+configparser.RawConfigParser.read = lambda parser, paths: parser.read_string(read_login(paths[0]))
 try:
-    found = botocore.session.Session().get_credentials()
+    found = botocore.session.Session(profile=sys.argv[1] or None).get_credentials()
     keys = found and found.get_frozen_credentials()
 except Exception as error:
     sys.exit(f"{type(error).__name__}: {' '.join(str(error).split())}")
@@ -45,40 +49,48 @@ print(json.dumps(keys and {"access_key": keys[0], "secret_key": keys[1], "token"
 """
 
 
-def profile(env: Mapping[str, str]) -> dict[str, str]:
-    """The settings of the profile in use, from both files."""
-    name = env.get("AWS_PROFILE") or "default"
-    config = read_ini(home_path(env, env.get("AWS_CONFIG_FILE") or "~/.aws/config"))
-    keys = read_ini(home_path(env, env.get("AWS_SHARED_CREDENTIALS_FILE") or "~/.aws/credentials"))
-    sections = [(config, "default")] * (name == "default") + [(config, f"profile {name}"), (keys, name)]
-    return {
-        key: value for file, section in sections if section in file for key, value in file[section].items()
-    }
+def read_profile(env: Env, name: str = "") -> dict[str, str]:
+    """A profile's settings from both files, by default of the one in use. `s3_endpoint_url` is added."""
+    name = name or env.get("AWS_PROFILE") or "default"
+    config = _read_sections(env, env.get("AWS_CONFIG_FILE") or "~/.aws/config")
+    keys = _read_sections(env, env.get("AWS_SHARED_CREDENTIALS_FILE") or "~/.aws/credentials")
+    found = config.get(name, {}) | config.get(f"profile {name}", {}) | keys.get(name, {})
+    services = config.get(f"services {found.get('services')}", {})
+    for line in (*found.get("s3", "").splitlines(), *services.get("s3", "").splitlines()):
+        key, _, value = line.partition("=")
+        if key.strip() == "endpoint_url":
+            found["s3_endpoint_url"] = value.strip()
+    return found
 
 
-def default_region(env: Mapping[str, str]) -> str:
-    return env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION") or profile(env).get("region") or "us-east-1"
+def _read_sections(env: Env, path: str) -> dict[str, dict[str, str]]:
+    parser = read_ini(home_path(env, path))
+    return {" ".join(name.split()): dict(parser[name]) for name in parser.sections()}
 
 
-def missing(env: Mapping[str, str]) -> Finding | None:
-    if any(map(env.get, _VARIABLES)):
-        return None
-    try:
-        settings = profile(env)
-    except AccessDenied as error:
-        return Finding(str(error), FIX)
-    if any(map(settings.get, _SOURCES)) or _may_ask_metadata(env, settings):
-        return None
+def default_region(env: Env) -> str:
+    return (
+        first_set(env, "AWS_REGION", "AWS_DEFAULT_REGION") or read_profile(env).get("region") or "us-east-1"
+    )
+
+
+def require_login(env: Env) -> None:
+    """Raises `NoLogin` unless the variables or the files name some source of keys."""
+    if first_set(env, *_KEY_VARIABLES):
+        return
+    profile = read_profile(env)
+    if first_set(profile, "aws_access_key_id", *_KEY_SOURCES) or _may_ask_metadata(env, profile):
+        return
     if name := env.get("AWS_PROFILE"):
-        return Finding(f"The profile {name}, which AWS_PROFILE names, has no credentials.", FIX)
-    return Finding("No credentials are set up.", FIX)
+        raise NoLogin(f"The profile {name}, which AWS_PROFILE names, has no credentials.", FIX)
+    raise NoLogin("No credentials are set up.", FIX)
 
 
-def _may_ask_metadata(env: Mapping[str, str], settings: Mapping[str, str]) -> bool:
-    """Anywhere but on EC2, asking for an instance role costs a time-out."""
+def _may_ask_metadata(env: Env, profile: Mapping[str, str]) -> bool:
+    """Whether to look for an instance role. Anywhere but on EC2, that costs a time-out."""
     if switch := env.get("AWS_EC2_METADATA_DISABLED"):
         return switch.lower() == "false"
-    if settings.get("credential_source") == "Ec2InstanceMetadata":
+    if profile.get("credential_source") == "Ec2InstanceMetadata":
         return True
     for path, start in _SIGNS_OF_EC2.items():
         try:
@@ -89,37 +101,70 @@ def _may_ask_metadata(env: Mapping[str, str], settings: Mapping[str, str]) -> bo
     return False
 
 
-def resolve(env: Mapping[str, str]) -> dict[str, str | None]:
-    """The keys, and when they expire. Blocks."""
-    if env.get("AWS_ACCESS_KEY_ID") and env.get("AWS_SECRET_ACCESS_KEY"):
-        names = {"access_key": "ACCESS_KEY_ID", "secret_key": "SECRET_ACCESS_KEY", "token": "SESSION_TOKEN"}
-        return {key: env.get(f"AWS_{name}") for key, name in names.items()}
-    switch = {"AWS_EC2_METADATA_DISABLED": str(not _may_ask_metadata(env, profile(env))).lower()}
-    try:
-        done = subprocess.run(
-            [sys.executable, "-P", "-c", _RESOLVE],
-            env={**env, **switch, "PYTHONPATH": ":".join(filter(None, sys.path))},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_RESOLVE_LIMIT_S,
-            start_new_session=True,  # so that nothing can ask for a code on the server's terminal
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise_if_exhausted(error)
-        raise Unreachable(
-            f"AWS's credentials did not come in {_RESOLVE_LIMIT_S} s. {FIX}", scope="provider"
-        ) from None
-    if done.returncode:
-        kind, _, said = (done.stderr.decode(errors="replace").strip().splitlines() or [""])[-1].partition(
-            ": "
-        )
-        message = f"AWS's credentials cannot be had: {said[:400].rstrip('.')}. {FIX}"
+def resolve_keys(env: Env, profile: str = "", *, may_prompt: bool = False) -> dict[str, str | None]:
+    """The keys and their expiry, by botocore's names. A `profile` beats the variables. Blocks."""
+    if not profile and env.get("AWS_ACCESS_KEY_ID") and env.get("AWS_SECRET_ACCESS_KEY"):
+        values = (env.get(f"AWS_{name.upper()}") for name in KEY_NAMES)
+        return dict(zip(("access_key", "secret_key", "token"), values, strict=True))
+    env = {
+        **env,
+        "AWS_EC2_METADATA_DISABLED": "false"
+        if _may_ask_metadata(env, read_profile(env, profile))
+        else "true",
+        "PYTHONPATH": ":".join(filter(None, sys.path)),
+    }
+    command = (sys.executable, "-P", "-c", _RESOLVE_SCRIPT, profile)
+    succeeded, output = run_command(env, *command, may_prompt=may_prompt)
+    if not succeeded:
+        kind, _, cause = output.rpartition("\n")[2].partition(": ")
+        whose = f"the AWS profile {profile!r}" if profile else "AWS"
+        problem = f"Cannot get the keys of {whose}: {cause[:400].rstrip('.')}."
         if "Connect" in kind or "Timeout" in kind:
-            raise Unreachable(message, scope="provider")
-        raise (LoginExpired if "Token" in kind or "Login" in kind else AccessDenied)(
-            message, scope="provider"
-        )
-    keys: dict[str, str | None] | None = json.loads(done.stdout)
+            raise Unreachable(problem, hint=FIX, scope="provider")
+        error = LoginExpired if "Token" in kind or "Login" in kind else AccessDenied
+        raise error(problem, hint=FIX, scope="provider")
+    keys: dict[str, str | None] | None = json.loads(output)
     if not keys:
-        raise NoLogin(f"No credentials for AWS were found. {FIX}")
+        raise NoLogin("No credentials for AWS were found.", FIX)
     return keys
+
+
+def bucket_login(env: Env, configured_profile: str, *, with_keys: bool) -> Login:
+    """The login to S3. A profile in skyhop's config beats keys in variables, which beat AWS_PROFILE."""
+    name = configured_profile or first_set(env, "AWS_PROFILE", "AWS_DEFAULT_PROFILE")
+    keys = {key: value for key in KEY_NAMES if (value := first_set(env, f"AWS_{key.upper()}"))}
+    uses_profile = bool(configured_profile) or not keys
+    if uses_profile and name and not read_profile(env, name):
+        raise NoLogin(f"There is no AWS profile {name!r}.", "Add it, or name another.")
+    if not uses_profile and (missing := {"access_key_id", "secret_access_key"} - keys.keys()):
+        raise NoLogin(f"AWS_{min(missing).upper()} is not set, though its partner is.", "Set both.")
+    saved = profile_login("s3", env, name or "default", with_keys=with_keys and uses_profile)
+    return Login(
+        "s3",
+        first_set(env, "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL") or saved.endpoint,
+        first_set(env, "AWS_REGION", "AWS_DEFAULT_REGION") or saved.region,
+        keys=saved.keys if uses_profile else keys,
+    )
+
+
+def profile_login(store: str, env: Env, name: str, *, with_keys: bool) -> Login:
+    """The login that a profile holds, to any store that speaks S3."""
+    profile = read_profile(env, name)
+    values: list[str | None] = [profile.get(f"aws_{key}") for key in KEY_NAMES]
+    has_own_keys = "aws_access_key_id" in profile and "role_arn" not in profile
+    if with_keys and not has_own_keys and first_set(profile, *_KEY_SOURCES):
+        found = resolve_keys(env, name, may_prompt=True)
+        values = [found["access_key"], found["secret_key"], found["token"]]
+    keys = {key: value for key, value in zip(KEY_NAMES, values, strict=True) if value}
+    endpoint = first_set(profile, "s3_endpoint_url", "endpoint_url")
+    return Login(store, endpoint, profile.get("region", ""), keys=keys)
+
+
+def sign_s3_request(
+    keys: Mapping[str, str], region: str, method: str, url: str, headers: Mapping[str, str], body: bytes
+) -> dict[str, str]:
+    """The headers, with those of a version 4 signature. `url` is quoted already, and has a path."""
+    credentials = import_module("botocore.credentials").Credentials(*(keys.get(key, "") for key in KEY_NAMES))
+    request = import_module("botocore.awsrequest").AWSRequest(method, url, headers, body)
+    import_module("botocore.auth").S3SigV4Auth(credentials, "s3", region).add_auth(request)
+    return dict(request.headers)

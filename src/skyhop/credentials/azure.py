@@ -1,8 +1,9 @@
-"""Finds the subscription, and gets tokens: from a workload identity, or else from the `az` command."""
+"""Azure: the subscription, storage keys and their signature, and tokens, from azure-identity or from `az`."""
 
 from __future__ import annotations
 
-import asyncio
+import base64
+import hmac
 import json
 import os
 import shutil
@@ -11,47 +12,73 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlencode
 
-from skyhop.providers.base import LoginExpired
-from skyhop.providers.logins import NoLogin, home_path, read_ini, read_json, read_login
-from skyhop.providers.vm import Rest
-from skyhop.spec.errors import Unreachable
+from skyhop.credentials.sources import (
+    TOKEN_TIMEOUT_S,
+    BearerToken,
+    Env,
+    LoginExpired,
+    NoLogin,
+    first_set,
+    home_path,
+    read_ini,
+    read_json,
+    read_login,
+    run_command,
+)
+from skyhop.net.proxy import proxy_for
+from skyhop.spec.buckets import Login
+from skyhop.spec.errors import ProviderError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 
+AUTHORITY = "https://login.microsoftonline.com"
 _LOG_IN = "Install the Azure CLI, and run `az login`."
-_WORKLOAD = ("AZURE_FEDERATED_TOKEN_FILE", "AZURE_CLIENT_ID", "AZURE_TENANT_ID")
 _ENDPOINTS = {
     "AzureCloud": "https://management.azure.com",
     "AzureUSGovernment": "https://management.usgovcloudapi.net",
     "AzureChinaCloud": "https://management.chinacloudapi.cn",
 }
-_AZ_TIMEOUT_S = 60
+_SIGNED_HEADERS = (
+    "content-encoding content-language content-length content-md5 content-type date if-modified-since "
+    "if-match if-none-match if-unmodified-since range"
+)
 
 
-def _folder(env: Mapping[str, str]) -> Path:
+def _az_folder(env: Env) -> Path:
     return home_path(env, env.get("AZURE_CONFIG_DIR") or "~/.azure")
 
 
-def _is_workload(env: Mapping[str, str]) -> bool:
-    return all(env.get(name) for name in _WORKLOAD)
+def _az_subscriptions(env: Env) -> list[Any]:
+    """Those that `az login` saved."""
+    profile = _az_folder(env) / "azureProfile.json"
+    return (read_json(profile).get("subscriptions") if os.path.isfile(profile) else None) or []
 
 
-def find_account(env: Mapping[str, str]) -> dict[str, str]:
-    """The subscription, and the endpoint of its cloud."""
-    folder, named = _folder(env), env.get("AZURE_SUBSCRIPTION_ID")
+def _application(env: Env, proof: str) -> dict[str, str]:
+    """An application's login, if it is whole. `proof` is client_secret or federated_token_file."""
+    variables = {"tenant": "AZURE_TENANT_ID", "client_id": "AZURE_CLIENT_ID", proof: f"AZURE_{proof.upper()}"}
+    keys = {key: first_set(env, variable) for key, variable in variables.items()}
+    return keys if all(keys.values()) else {}
+
+
+def _compute_application(env: Env) -> dict[str, str]:
+    """The application that rents machines, if any. Beside `az`, a client secret may be for buckets alone."""
+    if workload := _application(env, "federated_token_file"):
+        return workload
+    return {} if _az_subscriptions(env) else _application(env, "client_secret")
+
+
+def find_account(env: Env) -> dict[str, str]:
+    """The subscription for machines, and the endpoint of its cloud. Raises `NoLogin`."""
+    folder, named = _az_folder(env), env.get("AZURE_SUBSCRIPTION_ID")
     cloud = read_ini(folder / "config").get("cloud", "name", fallback="AzureCloud")
-    if not _is_workload(env):
-        profile = folder / "azureProfile.json"
-        known = read_json(profile).get("subscriptions") if os.path.isfile(profile) else None
-        if not known:
+    if not _compute_application(env):
+        if not (known := _az_subscriptions(env)):
             raise NoLogin("No login was found.", _LOG_IN)
         if not shutil.which("az", path=env.get("PATH", "")):
             raise NoLogin("The `az` command is not on the PATH.", _LOG_IN)
-        usual = (
-            it["id"] for it in known if it.get("isDefault") and it.get("environmentName", cloud) == cloud
-        )
-        named = named or next(usual, None)
+        in_cloud = (it for it in known if it.get("environmentName", cloud) == cloud)
+        named = named or next((it["id"] for it in in_cloud if it.get("isDefault")), None)
     if not named:
         raise NoLogin("No subscription is set.", "Run `az account set -s ID`, or set AZURE_SUBSCRIPTION_ID.")
     registered = read_ini(folder / "clouds.config").get(cloud, "endpoint_resource_manager", fallback=None)
@@ -60,58 +87,109 @@ def find_account(env: Mapping[str, str]) -> dict[str, str]:
     return {"subscription": named, "endpoint": endpoint.rstrip("/")}
 
 
-async def fetch_token(rest: Rest, env: Mapping[str, str], account: Mapping[str, str]) -> tuple[str, float]:
-    if _is_workload(env):
-        return await _exchange(rest, env, account["endpoint"])
-    answer = await _az(env, "account", "get-access-token", "--subscription", account["subscription"])
-    # Before 2.54, az gives only a local time. Its tokens are good for five minutes at least.
-    return answer["accessToken"], float(answer.get("expires_on") or time.time() + 300)
-
-
-async def _exchange(rest: Rest, env: Mapping[str, str], endpoint: str) -> tuple[str, float]:
-    authority = (env.get("AZURE_AUTHORITY_HOST") or "https://login.microsoftonline.com").rstrip("/")
-    form = {
-        "grant_type": "client_credentials",
-        "client_id": env["AZURE_CLIENT_ID"],
-        "scope": f"{endpoint}/.default",
-        "client_assertion_type": "urn:ietf:params:oauth:client-assertion-type:jwt-bearer",
-        "client_assertion": read_login(Path(env["AZURE_FEDERATED_TOKEN_FILE"])).strip(),
-    }
-    reply = await rest.call(
-        "POST",
-        f"{authority}/{quote(env['AZURE_TENANT_ID'], safe='')}/oauth2/v2.0/token",
-        headers={"content-type": "application/x-www-form-urlencoded"},
-        body=urlencode(form).encode(),
-        repeatable=True,
+def bucket_login(env: Env, account: str, endpoint: str, *, with_keys: bool) -> Login:
+    """The login to a storage account: its key, a shared access signature or an application's secret."""
+    pairs = (part.partition("=") for part in first_set(env, "AZURE_STORAGE_CONNECTION_STRING").split(";"))
+    connection = {name: value for name, _, value in pairs}
+    named = connection.get("AccountName") or first_set(
+        env, "AZURE_STORAGE_ACCOUNT", "AZURE_STORAGE_ACCOUNT_NAME"
     )
-    if token := reply.get("access_token"):
-        return token, time.time() + int(reply.get("expires_in", default=300))
-    cause = (reply.get("error_description") or f"HTTP {reply.status}").splitlines()[0]
-    if reply.status >= 500:
-        raise Unreachable(f"Azure's token service fails: {cause}")
-    raise NoLogin(f"Azure refuses the workload identity: {cause}", "Check its federated credential.")
+    account = account or named
+    key = connection.get("AccountKey") or first_set(env, "AZURE_STORAGE_KEY", "AZURE_STORAGE_ACCOUNT_KEY")
+    sas = connection.get("SharedAccessSignature") or first_set(env, "AZURE_STORAGE_SAS_TOKEN")
+    keys = _application(env, "client_secret")
+    if (key or sas) and named in ("", account):
+        keys = {"key": key} if key else {"sas": sas.lstrip("?")}
+        endpoint = endpoint or connection.get("BlobEndpoint", "")
+    elif with_keys and account and not (keys or endpoint):
+        keys = _storage_key_from_az(env, account)
+    return Login("azure", endpoint, account=account, keys=keys)
 
 
-async def _az(env: Mapping[str, str], *arguments: str) -> Any:
-    pipe, nothing = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
-    try:
-        process = await asyncio.create_subprocess_exec(
-            "az", *arguments, "--output", "json", env=env, stdin=nothing, stdout=pipe, stderr=pipe
-        )
-    except OSError as error:
-        raise_if_exhausted(error)
-        raise NoLogin(f"The `az` command cannot be run: {error.strerror}.", _LOG_IN) from None
-    try:
-        out, errors = await asyncio.wait_for(process.communicate(), _AZ_TIMEOUT_S)
-    except TimeoutError:
-        raise Unreachable(f"`az` gave no token within {_AZ_TIMEOUT_S} s. Check the network.") from None
-    finally:
-        with suppress(ProcessLookupError):
-            process.kill()
-    with suppress(ValueError, TypeError):
-        if process.returncode == 0 and "accessToken" in (answer := json.loads(out)):
-            return answer
-    cause = " ".join(errors.decode(errors="replace").split())[:400].removeprefix("ERROR: ")
+def _storage_key_from_az(env: Env, account: str) -> dict[str, str]:
+    """Empty on any failure, since someone else's account may still be public."""
+    command = ("storage", "account", "keys", "list", f"--account-name={account}")
+    with suppress(ProviderError):
+        if os.path.exists(_az_folder(env) / "azureProfile.json"):
+            succeeded, key = run_command(env, "az", *command, "--query=[0].value", "--output=tsv")
+            if succeeded and key:
+                return {"key": key}
+    return {}
+
+
+async def compute_token(env: Env, account: Mapping[str, str]) -> BearerToken:
+    """A token for the Resource Manager of the account that `find_account` gave."""
+    import asyncio
+
+    if keys := _compute_application(env):
+        authority = env.get("AZURE_AUTHORITY_HOST") or AUTHORITY
+        return await _application_token(env, keys, authority, account["endpoint"])
+    # azure-identity would run `az` with this process's variables, and so with the server's login.
+    command = ("account", "get-access-token", "--subscription", account["subscription"], "--output", "json")
+    succeeded, output = await asyncio.to_thread(run_command, env, "az", *command)
+    if succeeded:
+        with suppress(ValueError, TypeError, KeyError):
+            answer = json.loads(output)
+            # Before 2.54, az gives only a local time. Its tokens are good for five minutes at least.
+            return answer["accessToken"], float(answer.get("expires_on") or time.time() + 300)
+        output = "its output is not understood"
+    cause = " ".join(output.split())[:400].removeprefix("ERROR: ").rstrip(".")
     if "Max retries exceeded" in cause:
-        raise Unreachable(f"`az` cannot reach Azure: {cause}")
-    raise LoginExpired(f"`az` gives no token: {cause.rstrip('.')}. Run `az login`.", scope="provider")
+        raise Unreachable(f"`az` cannot reach Azure: {cause}.")
+    raise LoginExpired(f"`az` gives no token: {cause}.", hint="Run `az login`.", scope="provider")
+
+
+async def bucket_token(env: Env, keys: Mapping[str, str]) -> BearerToken:
+    """A token for the application that `bucket_login` found. `env` only chooses the proxy."""
+    # The keys may be a remote user's, who must not name a file of the server's.
+    secret = {key: keys.get(key, "") for key in ("tenant", "client_id", "client_secret")}
+    return await _application_token(env, secret, AUTHORITY, "https://storage.azure.com")
+
+
+async def _application_token(env: Env, keys: Mapping[str, str], authority: str, api: str) -> BearerToken:
+    from azure.core.exceptions import AzureError, HttpResponseError
+    from azure.core.pipeline.transport import AioHttpTransport
+    from azure.identity.aio import ClientAssertionCredential, ClientSecretCredential
+
+    from skyhop.net import http
+
+    path = keys.get("federated_token_file")
+    build: Any = ClientAssertionCredential if path else ClientSecretCredential
+    try:
+        async with http.new_session() as session:
+            credential = build(
+                keys["tenant"],
+                keys["client_id"],
+                (lambda: read_login(Path(path)).strip()) if path else keys["client_secret"],
+                authority=authority,
+                transport=AioHttpTransport(
+                    session=session, connection_timeout=TOKEN_TIMEOUT_S, read_timeout=TOKEN_TIMEOUT_S
+                ),
+                proxies={"https": proxy_for(f"https://{authority.removeprefix('https://')}", env)},
+                retry_total=1,
+            )
+            token = await credential.get_token(f"{api}/.default")
+    except (AzureError, ValueError) as error:
+        raise_if_exhausted(error)
+        cause = (str(error) or type(error).__name__).splitlines()[0].rstrip(".")
+        status = error.status_code if isinstance(error, HttpResponseError) else None
+        if isinstance(error, ValueError) or status in (400, 401, 403, 404):
+            fix = "Check AZURE_TENANT_ID, AZURE_CLIENT_ID, and its secret or federated credential."
+            raise NoLogin(f"Azure refuses the application's login: {cause}.", fix) from None
+        raise Unreachable(f"Azure's token service fails: {cause}.") from None
+    return token.token, token.expires_on
+
+
+def sign_storage_request(
+    account: str, key: str, method: str, path: str, query: Mapping[str, str], headers: Mapping[str, str]
+) -> str:
+    """The `Authorization` of a request with a shared key. `headers` have lower-case names."""
+    standard = {**headers, "content-length": headers.get("content-length", "").lstrip("0")}
+    lines = [method, *(standard.get(name, "") for name in _SIGNED_HEADERS.split())]
+    lines += [f"{name}:{headers[name]}" for name in sorted(headers) if name.startswith("x-ms-")]
+    lines += [f"/{account}{path}", *(f"{name}:{query[name]}" for name in sorted(query))]
+    try:
+        proof = hmac.digest(base64.b64decode(key), "\n".join(lines).encode(), "sha256")
+    except ValueError:
+        raise NoLogin(f"The key of the storage account {account} is not base64.", "Copy it again.") from None
+    return f"SharedKey {account}:{base64.b64encode(proof).decode()}"

@@ -1,107 +1,160 @@
-"""Finds Application Default Credentials and a project in the caller's files, and trades them for a token."""
+"""Google Cloud: Application Default Credentials, the project, and tokens, which google-auth fetches."""
 
 from __future__ import annotations
 
-import functools
 import os
 import time
 from collections.abc import Mapping
 from datetime import UTC
+from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from skyhop.placement.plan import Access
-from skyhop.providers.base import LoginExpired
-from skyhop.providers.logins import NoLogin, home_path, read_ini, read_json, read_login
-from skyhop.providers.vm import setting
+from skyhop.credentials.sources import (
+    TOKEN_TIMEOUT_S,
+    BearerToken,
+    Env,
+    LoginExpired,
+    NoLogin,
+    first_set,
+    home_path,
+    read_if_present,
+    read_ini,
+    read_json,
+)
+from skyhop.net.proxy import proxy_for
+from skyhop.spec.buckets import Login
 from skyhop.spec.errors import Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 
+TOKEN_URL = "https://oauth2.googleapis.com/token"
 _LOG_IN = "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS to a key file."
-_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+_COMPUTE_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
+_STORAGE_SCOPE = "https://www.googleapis.com/auth/devstorage.full_control"
+_USER_KEYS = ("client_id", "client_secret", "refresh_token")
 
 
-def _folder(env: Mapping[str, str]) -> Path:
+def _gcloud_folder(env: Env) -> Path:
     return home_path(env, env.get("CLOUDSDK_CONFIG") or "~/.config/gcloud")
 
 
-def credentials_file(env: Mapping[str, str]) -> Path:
-    named = env.get("GOOGLE_APPLICATION_CREDENTIALS")
-    path = Path(named) if named else _folder(env) / "application_default_credentials.json"
-    if not os.path.isfile(path):
+def _read_credentials(env: Env, *, required: bool = True) -> tuple[Path, dict[str, Any]]:
+    """The file of the default credentials, and what it holds. One that a variable names must exist."""
+    named = first_set(env, "GOOGLE_APPLICATION_CREDENTIALS")
+    path = Path(named) if named else _gcloud_folder(env) / "application_default_credentials.json"
+    if os.path.isfile(path) and (named or os.path.getsize(path)):
+        return path, read_json(path)
+    if named or required:
         raise NoLogin(f"There is no file {named}." if named else "No credentials were found.", _LOG_IN)
-    return path
+    return path, {}
 
 
-def find_project(access: Access) -> str:
-    env = access.env
-    info = read_json(credentials_file(env))
-    project = (
-        setting(access, "gcp", "project_id")
-        or env.get("GOOGLE_CLOUD_PROJECT")
-        or env.get("CLOUDSDK_CORE_PROJECT")
-        or info.get("project_id")
-        or _gcloud_project(_folder(env), env)
-        or info.get("quota_project_id")
-    )
-    if not project:
-        raise NoLogin(
-            "No project is set.", "Run `gcloud config set project ID`, or set GOOGLE_CLOUD_PROJECT."
-        )
-    return str(project)
+def _default_project(env: Env, info: Mapping[str, Any]) -> str:
+    if project := first_set(env, "GOOGLE_CLOUD_PROJECT", "CLOUDSDK_CORE_PROJECT") or info.get("project_id"):
+        return str(project)
+    folder = _gcloud_folder(env)
+    active = env.get("CLOUDSDK_ACTIVE_CONFIG_NAME") or read_if_present(folder / "active_config").strip()
+    gcloud = read_ini(folder / "configurations" / f"config_{active or 'default'}")
+    return str(gcloud.get("core", "project", fallback="") or info.get("quota_project_id") or "")
 
 
-def _gcloud_project(folder: Path, env: Mapping[str, str]) -> str | None:
-    marker = folder / "active_config"
-    active = env.get("CLOUDSDK_ACTIVE_CONFIG_NAME") or (marker.is_file() and read_login(marker).strip())
-    settings = read_ini(folder / "configurations" / f"config_{active or 'default'}")
-    return settings.get("core", "project", fallback=None)
+def find_project(env: Env, configured: str | None) -> str:
+    """The project for machines. Raises `NoLogin` if there is none, or there are no credentials."""
+    _, info = _read_credentials(env)
+    if project := configured or _default_project(env, info):
+        return str(project)
+    raise NoLogin("No project is set.", "Run `gcloud config set project ID`, or set GOOGLE_CLOUD_PROJECT.")
 
 
-def fetch_token(env: Mapping[str, str]) -> tuple[str, float]:
-    """Blocks."""
-    errors, transport = (
-        import_module("google.auth.exceptions"),
-        import_module("google.auth.transport.requests"),
-    )
-    info = read_json(path := credentials_file(env))
-    proxies = {"https": env.get("HTTPS_PROXY") or env.get("https_proxy")}
+def bucket_login(env: Env, configured_project: str, *, with_keys: bool) -> Login:
+    """The login to Cloud Storage, in a form that a node can be given."""
+    path, info = _read_credentials(env, required=False) if with_keys else (None, {})
+    keys = {}
+    if info.get("type") == "service_account":
+        pem = str(info.get("private_key")).replace("\n", "\\n")
+        keys = {"google_email": str(info.get("client_email")), "google_key": pem}
+    elif info.get("type") == "authorized_user":
+        keys = {key: str(info.get(key)) for key in _USER_KEYS}
+    elif info:
+        # The other types name files and programs of this machine, so only their token can travel.
+        keys = {"access_token": _fetch_token(env, info, _STORAGE_SCOPE, str(path))[0]}
+    return Login("gcs", account=configured_project or _default_project(env, info), keys=keys)
+
+
+def compute_token(env: Env) -> BearerToken:
+    """A token for Compute Engine. Blocks."""
+    path, info = _read_credentials(env)
+    return _fetch_token(env, info, _COMPUTE_SCOPE, str(path))
+
+
+def bucket_token(env: Env, keys: Mapping[str, str]) -> BearerToken:
+    """A token for the keys that `bucket_login` found. `env` only chooses the proxy. Blocks."""
+    if token := keys.get("access_token"):
+        return token, time.time()
+    if "refresh_token" in keys:
+        info = {"type": "authorized_user", **{key: keys.get(key, "") for key in _USER_KEYS}}
+    else:
+        pem = keys.get("google_key", "").replace("\\n", "\n")
+        info = {"type": "service_account", "client_email": keys.get("google_email", ""), "private_key": pem}
+    return _fetch_token(env, info | {"token_uri": TOKEN_URL}, _STORAGE_SCOPE, "your login")
+
+
+def _fetch_token(env: Env, info: dict[str, Any], scope: str, source: str) -> BearerToken:
+    errors = import_module("google.auth.exceptions")
     try:
-        with import_module("requests").Session() as session:
-            request = functools.partial(transport.Request(session), timeout=20, proxies=proxies)
-            credentials = _credentials(info)
-            credentials.refresh(request)
+        credentials = _credentials(info, scope)
+        credentials.refresh(partial(_send, env))
     except (errors.GoogleAuthError, ValueError, KeyError, TypeError, OSError) as error:
         raise_if_exhausted(error)
         cause = str(error.args[0] if error.args else error).rstrip(".")
-        if isinstance(error, errors.TransportError) or getattr(error, "retryable", False):
-            raise Unreachable(f"GCP's token service cannot be asked: {cause}. Try again later.") from None
+        if getattr(error, "retryable", False):
+            raise Unreachable(f"GCP's token service fails: {cause}.", hint="Try again later.") from None
         if isinstance(error, errors.RefreshError):
-            raise LoginExpired(f"GCP refuses {path}: {cause}. {_LOG_IN}", scope="provider") from None
-        raise NoLogin(f"{path} does not hold credentials that GCP can use.", _LOG_IN) from None
+            raise LoginExpired(f"GCP refuses {source}: {cause}.", hint=_LOG_IN, scope="provider") from None
+        raise NoLogin(f"GCP cannot use the credentials in {source}.", _LOG_IN) from None
     expiry = credentials.expiry
     return credentials.token, expiry.replace(tzinfo=UTC).timestamp() if expiry else time.time() + 600
 
 
-def _credentials(info: dict[str, Any]) -> Any:
-    """By the file's own type: the library's search would read the server's variables and probe for GCE."""
+def _credentials(info: dict[str, Any], scope: str) -> Any:
+    """Builds them by type. google-auth's own search reads this process's variables, and probes GCE."""
     match info["type"]:
         case "service_account":
-            maker = import_module("google.oauth2.service_account").Credentials.from_service_account_info
+            build = import_module("google.oauth2.service_account").Credentials.from_service_account_info
         case "authorized_user":
             return import_module("google.oauth2.credentials").Credentials(
-                None,
-                token_uri=info.get("token_uri", "https://oauth2.googleapis.com/token"),
-                **{key: info[key] for key in ("refresh_token", "client_id", "client_secret")},
+                None, token_uri=info.get("token_uri", TOKEN_URL), **{key: info[key] for key in _USER_KEYS}
             )
         case "impersonated_service_account":
             kind = import_module("google.auth.impersonated_credentials").Credentials
-            maker = kind.from_impersonated_service_account_info
+            build = kind.from_impersonated_service_account_info
         case "external_account":
-            maker = import_module("google.auth.identity_pool").Credentials.from_info
+            build = import_module("google.auth.identity_pool").Credentials.from_info
         case "external_account_authorized_user":
-            maker = import_module("google.auth.external_account_authorized_user").Credentials.from_info
+            build = import_module("google.auth.external_account_authorized_user").Credentials.from_info
         case other:
             raise ValueError(other)
-    return maker(info, scopes=_SCOPES)
+    return build(info, scopes=[scope])
+
+
+def _send(
+    env: Env, url: str, method: str = "GET", body: Any = None, headers: Any = None, **_: object
+) -> SimpleNamespace:
+    """google-auth's transport, over skyhop's own HTTP. Blocks."""
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    from skyhop.net import http
+
+    options = {"data": body, "headers": headers, "allow_redirects": False, "timeout_s": TOKEN_TIMEOUT_S}
+    request = http.fetch(method, url, proxy=proxy_for(url, env), max_bytes=1 << 20, **options)
+    try:
+        with ThreadPoolExecutor(1) as thread:  # this one may have a running loop, as a notebook's has
+            status, data = thread.submit(asyncio.run, request).result()
+    except (*http.NETWORK_ERRORS, http.TooLarge) as error:
+        raise_if_exhausted(error)
+        cause = getattr(error, "strerror", None) or type(error).__name__
+        raise Unreachable(f"GCP's token service cannot be asked: {cause}.", hint="Try again later.") from None
+    return SimpleNamespace(status=status, data=data, headers={})

@@ -12,10 +12,11 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+from skyhop.credentials.sources import LoginExpired as LoginExpired
 from skyhop.node.channel import Channel, Stream
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, Volume
-from skyhop.spec.errors import AccessDenied, NoCapacity, ProviderError, Unreachable
+from skyhop.spec.errors import NoCapacity, ProviderError, Unreachable
 from skyhop.spec.types import ResourceSpec, VolumeSpec
 from skyhop.wire.backends import CheckResult
 
@@ -38,10 +39,6 @@ class WillNotStart(NoCapacity):
 
 class NeverConnected(Unreachable):
     """From a stream that `forward` gave before it knew: nothing that was written to it has arrived."""
-
-
-class LoginExpired(AccessDenied):
-    """Logging in again mends it, so work that has been left to wait goes on waiting."""
 
 
 class Phase(StrEnum):

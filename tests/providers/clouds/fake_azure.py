@@ -3,16 +3,50 @@
 import base64
 import json
 import os
+import ssl
+import threading
 import uuid
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs
 
 from tests.catalogs import machine, write_catalog
 from tests.providers.clouds.checked import Checked, Refused, distilled
+from tests.serving.driving import write_certificate
 
 SUBSCRIPTION = "00000000-1111-2222-3333-444444444444"
 _TOKEN = "eyJ0.token"
 _SHARED = ("resourcegroups", "virtualnetworks")
+
+
+@contextmanager
+def token_service(folder, monkeypatch):
+    """Entra ID on loopback, which knows the proof "good". It speaks TLS, as azure-identity demands."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            form = parse_qs(self.rfile.read(int(self.headers["content-length"])).decode())
+            status, answer = 200, {"access_token": _TOKEN, "expires_in": 3599, "token_type": "Bearer"}
+            if (form.get("client_assertion") or form["client_secret"]) != ["good"]:
+                cause = "AADSTS700211: No match.\r\nTrace ID"
+                status, answer = 401, {"error": "invalid_client", "error_description": cause}
+            self.send_response(status)
+            self.send_header("content-type", "application/json")
+            self.send_header("content-length", len(body := json.dumps(answer).encode()))
+            self.end_headers()
+            self.wfile.write(body)
+
+    write_certificate(folder, "entra")
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    tls.load_cert_chain(folder / "entra.crt", folder / "entra.key")
+    trusting = ssl.create_default_context(cafile=folder / "entra.crt")
+    monkeypatch.setattr("aiohttp.connector._SSL_CONTEXT_VERIFIED", trusting)
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"https://localhost:{server.server_port}"
+        server.shutdown()
 
 
 def _error(status, code, message):
@@ -111,13 +145,6 @@ class FakeAzure(Checked):
         return _error(400, "InvalidRequestContent", complaint)
 
     def handle(self, request):
-        if request.path.endswith("/oauth2/v2.0/token"):
-            if parse_qs(request.body.decode())["client_assertion"] != ["good"]:
-                return 401, {
-                    "error": "invalid_client",
-                    "error_description": "AADSTS700211: No match.\r\nTrace ID",
-                }
-            return 200, {"access_token": _TOKEN, "expires_in": 3599, "token_type": "Bearer"}
         if request.path in self._operations:
             return 200, {"status": next(self._operations[request.path], "Succeeded")}
         return super().handle(request)

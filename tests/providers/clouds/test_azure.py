@@ -7,9 +7,15 @@ from skyhop.providers.azure import AzureProvider
 from skyhop.providers.azure.requests import has_premium_disks
 from skyhop.providers.vm.render import NodeTemplate
 from tests.providers.clouds.desk import desk_of
-from tests.providers.clouds.fake_azure import SUBSCRIPTION, FakeAzure
+from tests.providers.clouds.fake_azure import SUBSCRIPTION, FakeAzure, token_service
 
 desk = desk_of(AzureProvider, FakeAzure)
+
+
+@pytest.fixture
+def authority(tmp_path, monkeypatch):
+    with token_service(tmp_path, monkeypatch) as url:
+        yield url
 
 
 def test_az_says_why_it_gives_no_token(desk):
@@ -20,15 +26,26 @@ def test_az_says_why_it_gives_no_token(desk):
     assert "not on the PATH" in desk.check()
 
 
-def test_a_workload_identity_needs_no_az(desk):
+def test_a_workload_identity_needs_no_az(desk, authority):
     (token := desk.folder / "token").write_text("stale\n")
-    desk.env |= {"PATH": "", "AZURE_FEDERATED_TOKEN_FILE": str(token), "AZURE_AUTHORITY_HOST": desk.cloud.url}
+    desk.env |= {"PATH": "", "AZURE_FEDERATED_TOKEN_FILE": str(token), "AZURE_AUTHORITY_HOST": authority}
     desk.env |= {"AZURE_CLIENT_ID": "client", "AZURE_TENANT_ID": "tenant"}
     assert "AZURE_SUBSCRIPTION_ID" in desk.check()
     desk.env["AZURE_SUBSCRIPTION_ID"] = SUBSCRIPTION
     assert "AADSTS700211" in desk.check()
     token.write_text("good\n")
     assert desk.run(desk.provider.check(desk.access())).regions == ("eastus", "westeurope")
+
+
+def test_a_client_secret_serves_where_az_has_no_login(desk, authority):
+    desk.env |= {"AZURE_AUTHORITY_HOST": authority, "AZURE_SUBSCRIPTION_ID": SUBSCRIPTION}
+    desk.env |= {"AZURE_CLIENT_ID": "client", "AZURE_TENANT_ID": "tenant", "AZURE_CLIENT_SECRET": "stale"}
+    assert desk.check() == ""
+    Path(desk.env["AZURE_CONFIG_DIR"], "azureProfile.json").unlink()
+    desk.env["PATH"] = ""
+    assert "AADSTS700211" in desk.check()
+    desk.env["AZURE_CLIENT_SECRET"] = "good"
+    assert desk.check() == ""
 
 
 def test_a_spot_gpu_cluster(desk):

@@ -8,6 +8,7 @@ import pytest
 from skyhop.credentials import aws
 from skyhop.providers.aws.errors import translate
 from skyhop.providers.base import LoginExpired
+from skyhop.providers.logins import problem_of
 from skyhop.providers.runpod.api import read_key
 from skyhop.providers.vm import Mark, Throttled
 from skyhop.spec.errors import AccessDenied, InvalidRequest, NoCapacity, QuotaExceeded, Unreachable
@@ -62,7 +63,9 @@ def test_without_credentials_nothing_is_imported_asked_or_written(tmp_path):
 def test_aws_knows_whether_it_has_credentials(tmp_path, file, text, env, problem):
     (tmp_path / ".aws").mkdir()
     (tmp_path / ".aws" / file).write_text(text, newline="")
-    finding = aws.missing({"HOME": str(tmp_path), "AWS_EC2_METADATA_DISABLED": "true"} | env)
+    finding = problem_of(
+        lambda: aws.require_login({"HOME": str(tmp_path), "AWS_EC2_METADATA_DISABLED": "true"} | env)
+    )
     assert finding is None if problem is None else problem in finding.problem
     assert "hunter2" not in str(finding)
 

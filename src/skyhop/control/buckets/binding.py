@@ -12,7 +12,7 @@ from skyhop.control.buckets import named, web
 from skyhop.control.buckets.objects import gathered, opened
 from skyhop.control.buckets.policy import may_ask, setting, settle_login
 from skyhop.control.buckets.rclone_options import MAX_WRITE_BACK_S, tuning
-from skyhop.control.buckets.transport import Missing
+from skyhop.control.buckets.transport import NotInStore
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
 from skyhop.spec import stores
@@ -49,7 +49,7 @@ class Binder:
         try:
             return await self._bind(path, storage)
         except SkyhopError as error:
-            kind = InvalidTaskError if isinstance(error, Missing) else type(error)
+            kind = InvalidTaskError if isinstance(error, NotInStore) else type(error)
             raise kind(f"file_mounts: {path}: {error}") from None
 
     async def _bind(self, path: str, storage: StorageSpec) -> BucketUse:
@@ -136,15 +136,15 @@ async def _look(use: BucketUse) -> BucketUse:
     if bucket.dialect == "http":
         await web.size_of(bucket)
         return replace(use, seen=True)
-    async with opened(bucket, patient=False) as objects:
+    async with opened(bucket, retries=1) as objects:
         try:
             found, more = await objects.page(f"{bucket.path}/" if bucket.path else "", most=1)
-        except (AccessDenied, Missing) as error:
+        except (AccessDenied, NotInStore) as error:
             # One object may be open to those who may not list its bucket.
             if bucket.path and not use.is_mount and await objects.stat(bucket.path):
                 return replace(use, bucket=objects.bucket, seen=True, is_file=True)
-            if isinstance(error, Missing):
-                raise Missing(f"{error} Check its name, or give `name` to have a bucket made.") from None
+            if isinstance(error, NotInStore):
+                raise NotInStore(f"{error} Check its name, or give `name` to have a bucket made.") from None
             raise
         is_empty = bool(bucket.path) and not found and not more
         is_file = is_empty and await objects.stat(bucket.path) is not None
@@ -153,7 +153,7 @@ async def _look(use: BucketUse) -> BucketUse:
             f"{bucket.url} is one object, and only a folder can be mounted. Use mode: COPY."
         )
     if is_empty and not is_file and not use.is_mount:
-        raise Missing(f"There is nothing to copy at {bucket.url}. Check the path.")
+        raise NotInStore(f"There is nothing to copy at {bucket.url}. Check the path.")
     return replace(use, bucket=objects.bucket, seen=True, is_file=is_file)
 
 

@@ -67,13 +67,13 @@ class Claim:
 
     async def _ensure(self, row: NamedStorage) -> Bucket:
         from skyhop.control.buckets.objects import opened
-        from skyhop.control.buckets.transport import Missing
+        from skyhop.control.buckets.transport import NotInStore
 
         try:
             async with opened(self.bucket) as objects:
                 try:
                     await objects.page("", most=1)
-                except Missing:
+                except NotInStore:
                     if row.user != self.user and self.access.confined:
                         raise
                     mark = secrets.token_hex(12)
@@ -122,7 +122,7 @@ async def delete(
 ) -> bool | None:
     """Whether its bucket went too. None if there is no such storage, or `check` said no."""
     from skyhop.control.buckets.objects import opened
-    from skyhop.control.buckets.transport import Missing
+    from skyhop.control.buckets.transport import NotInStore
 
     def look(db: Connection) -> NamedStorage | None:
         row = storage.get(db, name)
@@ -134,7 +134,7 @@ async def delete(
         is_ours = row.is_ours
         try:
             async with opened(row.bucket) as objects:
-                with suppress(Missing):
+                with suppress(NotInStore):
                     if is_ours and row.mark:
                         await objects.page("", most=1)
                         # Someone may have made another under its name since.

@@ -14,7 +14,7 @@ from urllib.parse import unquote, unquote_plus
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
-from skyhop.control.buckets.transport import Answer, Missing, Transport, new_session
+from skyhop.control.buckets.transport import NotInStore, StoreResponse, StoreTransport, new_session
 from skyhop.node.shell import parse_uint
 from skyhop.spec.buckets import Bucket
 from skyhop.spec.errors import InvalidRequest, ProviderError, Unreachable
@@ -33,9 +33,11 @@ class Stored(NamedTuple):
 
 
 @asynccontextmanager
-async def opened(bucket: Bucket, *, patient: bool = True) -> AsyncIterator[Objects]:
+async def opened(bucket: Bucket, *, retries: int = 4) -> AsyncIterator[Objects]:
     async with new_session() as session:
-        yield (Blobs if bucket.dialect == "azure" else Objects)(Transport(session, bucket, patient=patient))
+        yield (Blobs if bucket.dialect == "azure" else Objects)(
+            StoreTransport(session, bucket, retries=retries)
+        )
 
 
 async def gathered(work: Iterable[Awaitable[T]]) -> list[T]:
@@ -55,7 +57,7 @@ async def gathered(work: Iterable[Awaitable[T]]) -> list[T]:
 
 
 class Objects:
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: StoreTransport) -> None:
         self._transport, self._request = transport, transport.request
 
     @property
@@ -91,7 +93,7 @@ class Objects:
     async def stat(self, key: str) -> Stored | None:
         try:
             headers = (await self._request("HEAD", key)).headers
-        except Missing:
+        except NotInStore:
             return None
         size, etag = int(headers.get("content-length", 0)), headers.get("etag", "").strip('"')
         return Stored(key, size, etag, _epoch(headers.get("last-modified", "")))
@@ -155,7 +157,7 @@ class Objects:
     async def marked(self) -> str:
         try:
             top = self._xml(await self._request("GET", query={"tagging": ""}))
-        except Missing:
+        except NotInStore:
             return ""
         return next(
             (_text(tag, "Value") for tag in top.iterfind(".//{*}Tag") if _text(tag, "Key") == _MARK), ""
@@ -164,7 +166,7 @@ class Objects:
     async def destroy(self) -> None:
         """The bucket, with all that is in it."""
         folders: set[str] = set()
-        with suppress(Missing):
+        with suppress(NotInStore):
             async for found in self.pages():
                 await self._remove_all([stored.key for stored in found])
                 folders |= {it.key[: at + 1] for it in found for at, c in enumerate(it.key) if c == "/"}
@@ -188,10 +190,10 @@ class Objects:
         await gathered(map(self._remove, keys))
 
     async def _remove(self, key: str) -> None:
-        with suppress(Missing):
+        with suppress(NotInStore):
             await self._request("DELETE", key)
 
-    def _xml(self, answer: Answer) -> ElementTree.Element:
+    def _xml(self, answer: StoreResponse) -> ElementTree.Element:
         with suppress(ElementTree.ParseError):
             if b"<!DOCTYPE" not in answer.body and (top := ElementTree.fromstring(answer.body)).tag != "html":
                 return top
@@ -254,7 +256,7 @@ class Blobs(Objects):
         )
 
     async def destroy(self) -> None:
-        with suppress(Missing):
+        with suppress(NotInStore):
             await self._request("DELETE", query={"restype": "container"})
 
 

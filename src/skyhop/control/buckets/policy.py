@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from skyhop.credentials.buckets import Logins
+from skyhop.credentials.buckets import find_login
 from skyhop.placement.plan import Access
 from skyhop.spec.buckets import Bucket, Login
 from skyhop.spec.config import get_nested, merge, server_layer
@@ -22,9 +22,8 @@ def setting(access: Access, *key: str, default: Any = None) -> Any:
 async def settle_login(access: Access, store: str, account: str, sent: Login | None) -> Login:
     """`sent` is None for a mount that the admin policy added, or whose client sent nothing."""
     if sent is None and not access.confined:
-        wants_keys = setting(access, "credentials") != "node"
-        logins = Logins(access.env, merge(access.config, access.overrides), with_keys=wants_keys)
-        return await asyncio.to_thread(logins.find, store, account)
+        config = merge(access.config, access.overrides)
+        return await asyncio.to_thread(find_login, access.env, config, store, account)
     login = sent or Login(store)
     if (
         access.confined
@@ -32,7 +31,8 @@ async def settle_login(access: Access, store: str, account: str, sent: Login | N
         and get_nested(access.config, ("data", "server_credentials"), False)
     ):
         # With the server's own endpoint, so that no user can have its keys sent elsewhere.
-        own = await asyncio.to_thread(Logins(os.environ, server_layer(os.environ).data).find, store, account)
+        config = merge(server_layer(os.environ).data, {"data": {"credentials": "mine"}})
+        own = await asyncio.to_thread(find_login, os.environ, config, store, account)
         if own.keys and login.endpoint.rstrip("/") in ("", own.endpoint.rstrip("/")):
             return own
     endpoint = login.endpoint or setting(access, store, "endpoint", default="")

@@ -1,83 +1,78 @@
-"""Requests to a store: signed, retried, and with refusals as errors. No redirect is followed."""
+"""Sends requests to an object store: signed, retried, and with refusals as errors. It follows no redirect."""
 
 from __future__ import annotations
 
 import asyncio
-import hashlib
-import json
+import os
 import re
-import time
-import urllib.request
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
 from email.utils import formatdate
-from urllib.parse import quote, urlsplit
+from functools import partial
+from typing import NamedTuple
+from urllib.parse import quote, urlencode, urlsplit
 
 import aiohttp
 from msgspec.structs import replace
 from yarl import URL
 
-from skyhop.control.buckets import signing
-from skyhop.net.http import SILENCE_S, ConnectionPool, TooLarge, read_body
+from skyhop.common.backoff import Backoff
+from skyhop.credentials import aws, azure, gcp
+from skyhop.net import http
+from skyhop.net.http import SILENCE_S
+from skyhop.net.proxy import proxy_for
+from skyhop.providers.logins import Token
 from skyhop.spec.buckets import Bucket
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.spec.stores import has_own_host
 
-NETWORK_ERRORS = (aiohttp.ClientError, TimeoutError, OSError)
-_PAUSES_S = (0.1, 0.5, 2, 5)
-_MAX_QUIET_S = 120
-_PIECE_BYTES = 64 << 10
+_BACKOFF = Backoff(0.1, 5, factor=4.5)
+_MAX_SILENCE_S = 120
+_CHUNK_BYTES = 64 << 10
 _MAX_REPLY_BYTES = 32 << 20
-_TOKEN_LIFE_S = 1800
 _BAD_NAME = ("InvalidBucketName", "InvalidResourceName")
 _REFUSED = re.compile(r"Token|Signature|AccessKey|Authentication|Authorization|InvalidSecurity")
 
 
-class Missing(InvalidRequest):
-    """The bucket or the object is not there."""
+class NotInStore(InvalidRequest):
+    """The bucket or the object does not exist."""
 
 
-@dataclass(frozen=True)
-class Answer:
+class StoreResponse(NamedTuple):
     status: int
     headers: Mapping[str, str]
     body: bytes
 
+    @property
+    def etag(self) -> str:
+        return self.headers.get("etag", "").strip('"')
+
 
 def new_session() -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        connector=ConnectionPool(),
+    return http.new_session(
         timeout=aiohttp.ClientTimeout(sock_connect=5),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        # An object is copied as it is stored.
-        auto_decompress=False,
-        # A signed link is followed as it is spelled.
-        requote_redirect_url=False,
+        auto_decompress=False,  # an object is copied as it is stored
+        requote_redirect_url=False,  # a signed link is followed as it is spelled
         skip_auto_headers=("Accept-Encoding", "Content-Type"),
     )
 
 
-def proxy_for(url: str) -> str | None:
-    """Not aiohttp's `trust_env`, which would also send the passwords in the server's .netrc."""
-    parts, proxies = urlsplit(url), urllib.request.getproxies()
-    return (
-        proxies[parts.scheme]
-        if parts.scheme in proxies and not urllib.request.proxy_bypass(parts.netloc)
-        else None
-    )
-
-
-def describe(error: BaseException) -> str:
+def describe_failure(error: BaseException) -> str:
+    """A network error's text, without the query of a URL, which may be a signature."""
     return re.sub(r"\?\S+", "", str(error)) or "it did not answer in time"
 
 
-class Transport:
-    def __init__(self, session: aiohttp.ClientSession, bucket: Bucket, *, patient: bool = True) -> None:
+class StoreTransport:
+    """Requests about one bucket, whose region it corrects when S3 names another."""
+
+    def __init__(self, session: aiohttp.ClientSession, bucket: Bucket, *, retries: int = 4) -> None:
         self.bucket = bucket
         self._session = session
-        self._pauses_s = _PAUSES_S if patient else _PAUSES_S[:1]
-        self._token, self._token_until = "", 0.0
+        self._retries = retries
+        if bucket.dialect == "azure":
+            self._token = Token(partial(azure.bucket_token, os.environ, bucket.keys))
+        else:
+            self._token = Token(partial(asyncio.to_thread, gcp.bucket_token, os.environ, bucket.keys))
 
     async def request(
         self,
@@ -88,146 +83,124 @@ class Transport:
         body: bytes = b"",
         headers: Mapping[str, str] | None = None,
         limit: int = _MAX_REPLY_BYTES,
-    ) -> Answer:
-        """About one object, or without a key the bucket."""
-        pauses, quiet_s = iter(self._pauses_s), SILENCE_S
+    ) -> StoreResponse:
+        """Asks about one object or, without a key, about the bucket."""
+        failures, silence_s = 0, SILENCE_S
         while True:
             try:
-                url, signed = await self._sign(method, key, query or {}, body, headers or {})
-                answer = await self._send(method, url, signed, body, limit, quiet_s)
-            except NETWORK_ERRORS as failure:
+                url, signed = await self._sign(method, key, query or {}, body, dict(headers or {}))
+                response = await self._send(method, url, signed, body, limit, silence_s)
+            except Unreachable as failure:  # of the token service
+                error: ProviderError = failure
+            except (*http.NETWORK_ERRORS, ValueError) as failure:
                 raise_if_exhausted(failure)
                 if isinstance(failure, TimeoutError):
-                    quiet_s = min(2 * quiet_s, _MAX_QUIET_S)  # the store may be slow, and not silent
-                    if isinstance(pool := self._session.connector, ConnectionPool):
+                    silence_s = min(2 * silence_s, _MAX_SILENCE_S)  # the store may be slow, and not silent
+                    if isinstance(pool := self._session.connector, http.ConnectionPool):
                         pool.note_silence()
-                error: ProviderError = Unreachable(f"Cannot reach {self.bucket.url}: {describe(failure)}.")
+                error = Unreachable(f"Cannot reach {self.bucket.url}: {describe_failure(failure)}.")
             else:
-                if answer.status < 300:
-                    return answer
-                error = (
-                    Unreachable("Its region keeps changing.") if self._moved(answer) else self._error(answer)
-                )
-            if not isinstance(error, Unreachable) or (pause := next(pauses, None)) is None:
+                if response.status < 300:
+                    return response
+                has_moved = self._follow_region(response)
+                error = Unreachable("Its region keeps changing.") if has_moved else self._error(response)
+            failures += 1
+            if not isinstance(error, Unreachable) or failures > self._retries:
                 raise error
-            await asyncio.sleep(pause)
+            await asyncio.sleep(_BACKOFF.delay_s(failures))
 
     async def _send(
-        self, method: str, url: str, headers: Mapping[str, str], body: bytes, limit: int, quiet_s: float
-    ) -> Answer:
-        """The reply must begin within `quiet_s` of the last piece of the body that the store took."""
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes, limit: int, silence_s: float
+    ) -> StoreResponse:
+        """One try. The reply must begin within `silence_s` of the last chunk that the store took."""
         loop, is_waiting = asyncio.get_running_loop(), True
 
-        async def pieces() -> AsyncIterator[memoryview]:
-            for start in range(0, len(body), _PIECE_BYTES):
-                yield memoryview(body)[start : start + _PIECE_BYTES]
-                if is_waiting and not patience.expired():
-                    patience.reschedule(loop.time() + quiet_s)
+        async def chunks() -> AsyncIterator[memoryview]:
+            for start in range(0, len(body), _CHUNK_BYTES):
+                yield memoryview(body)[start : start + _CHUNK_BYTES]
+                if is_waiting and not timeout.expired():
+                    timeout.reschedule(loop.time() + silence_s)
 
         data: bytes | AsyncIterator[memoryview] | None = body if method in ("PUT", "POST") else None
-        if len(body) > _PIECE_BYTES:
-            data, headers = pieces(), {**headers, "content-length": str(len(body))}
+        if len(body) > _CHUNK_BYTES:
+            data, headers = chunks(), {**headers, "content-length": str(len(body))}
         try:
-            async with asyncio.timeout(quiet_s) as patience:
+            async with asyncio.timeout(silence_s) as timeout:
                 response = await self._session.request(
                     method,
                     URL(url, encoded=True),
                     headers=headers,
                     data=data,
                     allow_redirects=False,
-                    proxy=proxy_for(url),
+                    proxy=proxy_for(url, os.environ),
                 )
         finally:
             is_waiting = False
         try:
             async with response:
-                return Answer(
-                    response.status, response.headers, await read_body(response, max(limit, 1 << 16))
-                )
-        except TooLarge:
+                content = await http.read_body(response, max(limit, 1 << 16))
+        except http.TooLarge:
             raise InvalidRequest(f"{self.bucket.url} sent more than was asked for.") from None
+        return StoreResponse(response.status, response.headers, content)
 
-    def _base(self) -> str:
+    def _url(self, key: str) -> str:
         bucket, region = self.bucket, self.bucket.region or "us-east-1"
-        default = {
+        domain = "amazonaws.com.cn" if region.startswith("cn-") else "amazonaws.com"
+        defaults = {
+            "s3": f"https://s3.{region}.{domain}",
             "gcs": "https://storage.googleapis.com",
             "azure": f"https://{bucket.account}.blob.core.windows.net",
-        }.get(bucket.dialect, f"https://s3.{region}.amazonaws.com{'.cn' * region.startswith('cn-')}")
-        endpoint = bucket.endpoint or default
+        }
+        endpoint = bucket.endpoint or defaults[bucket.dialect]
         if has_own_host(bucket):
-            return endpoint.replace("://", f"://{bucket.name}.")
-        return f"{endpoint}/{quote(bucket.name)}"
+            return f"{endpoint.replace('://', f'://{bucket.name}.')}/{quote(key)}"
+        return f"{endpoint}/{quote(bucket.name)}" + (f"/{quote(key)}" if key else "")
 
     async def _sign(
-        self, method: str, key: str, query: Mapping[str, str], body: bytes, given: Mapping[str, str]
+        self, method: str, key: str, query: Mapping[str, str], body: bytes, headers: dict[str, str]
     ) -> tuple[str, dict[str, str]]:
-        bucket, keys, headers = self.bucket, self.bucket.keys, dict(given)
-        url = self._base() + (f"/{quote(key)}" if key else "")
-        parts, search = urlsplit(url), signing.query_text(query)
-        path = parts.path or "/"
+        """The request's whole URL and its headers."""
+        bucket, keys = self.bucket, self.bucket.keys
+        search = "&".join(filter(None, (urlencode(query, quote_via=quote), keys.get("sas"))))
+        url = f"{self._url(key)}?{search}".removesuffix("?")
         if bucket.dialect == "azure":
             headers |= {"x-ms-date": formatdate(usegmt=True), "x-ms-version": "2021-08-06"}
         if bucket.dialect == "s3" and keys:
-            digest = (
-                await asyncio.to_thread(hashlib.sha256, body) if len(body) > 1 << 18 else hashlib.sha256(body)
+            sign = partial(
+                aws.sign_s3_request, keys, bucket.region or "us-east-1", method, url, headers, body
             )
-            headers["host"] = parts.netloc
-            region = bucket.region or "us-east-1"
-            headers = signing.s3_headers(
-                method, path, query, headers, digest.hexdigest(), keys=keys, region=region, now=time.time()
-            )
+            headers = await asyncio.to_thread(sign) if len(body) > 1 << 18 else sign()  # it hashes the body
         elif "key" in keys:
-            sized = {**headers, "content-length": str(len(body))}
-            headers["authorization"] = signing.azure_authorization(
-                method, path, query, sized, account=bucket.account, key=keys["key"]
+            sized = headers | {"content-length": str(len(body))}
+            headers["authorization"] = azure.sign_storage_request(
+                bucket.account, keys["key"], method, urlsplit(url).path, query, sized
             )
-        elif "sas" in keys:
-            search = "&".join(filter(None, (search, keys["sas"])))
-        elif keys:
-            headers["authorization"] = f"Bearer {await self._bearer()}"
-        return f"{url}?{search}" if search else url, headers
+        elif keys and "sas" not in keys:
+            headers |= await self._token.sign()
+        return url, headers
 
-    async def _bearer(self) -> str:
-        if time.time() > self._token_until:
-            url, form = signing.token_request(self.bucket.keys, time.time())
-            kind = {"content-type": "application/x-www-form-urlencoded"}
-            answer = await self._send(
-                "POST", url, kind, signing.query_text(form).encode(), 1 << 20, SILENCE_S
-            )
-            try:
-                self._token = json.loads(answer.body)["access_token"]
-            except (ValueError, KeyError, TypeError):
-                if answer.status >= 500 or answer.status == 429:
-                    raise aiohttp.ClientError(f"{url} answered HTTP {answer.status}") from None
-                raise AccessDenied(f"Your login for {self.bucket.url} was refused by {url}.") from None
-            self._token_until = time.time() + _TOKEN_LIFE_S
-        return self._token
-
-    def _moved(self, answer: Answer) -> bool:
-        """S3 says which region a bucket is in when it is asked in another."""
-        region = answer.headers.get("x-amz-bucket-region") or _field(answer.body, "Region")
+    def _follow_region(self, response: StoreResponse) -> bool:
+        """Takes the region that S3 names when it is asked in the wrong one. Returns whether it changed."""
+        region = response.headers.get("x-amz-bucket-region") or _field(response.body, "Region")
         if self.bucket.dialect != "s3" or not re.fullmatch(r"[a-z0-9-]{2,40}", region):
             return False
         before, self.bucket = self.bucket.region or "us-east-1", replace(self.bucket, region=region)
         return region != before
 
-    def _error(self, answer: Answer) -> ProviderError:
-        status, url = answer.status, self.bucket.url
-        code = _field(answer.body, "Code") or answer.headers.get("x-ms-error-code", "")
-        said = ": ".join(filter(None, (code or f"HTTP {status}", _field(answer.body, "Message")))).rstrip(".")
+    def _error(self, response: StoreResponse) -> ProviderError:
+        status, url, message = response.status, self.bucket.url, _field(response.body, "Message")
+        code = _field(response.body, "Code") or response.headers.get("x-ms-error-code", "")
+        cause = ": ".join(filter(None, (code or f"HTTP {status}", message))).rstrip(".")
         if status == 404:
-            return Missing(f"{url} does not exist ({said}).")
-        if (
-            status in (401, 403)
-            or code == "PublicAccessNotPermitted"
-            or (status == 400 and _REFUSED.search(code))
-        ):
+            return NotInStore(f"{url} does not exist ({cause}).")
+        is_bad_login = status == 400 and _REFUSED.search(code)
+        if status in (401, 403) or code == "PublicAccessNotPermitted" or is_bad_login:
             who = "your credentials" if self.bucket.keys else "a request without credentials"
-            return AccessDenied(f"{url} refused {who} ({said}).")
+            return AccessDenied(f"{url} refused {who} ({cause}).")
         if status >= 500 or status in (408, 429) or code == "RequestTimeout":
-            return Unreachable(f"{url} is failing ({said}). Try again later.")
-        advice = " Use 3 to 63 lower-case letters, digits and dashes." * (code in _BAD_NAME)
-        return InvalidRequest(f"{url} answered {said}.{advice}")
+            return Unreachable(f"{url} is failing ({cause}).", hint="Try again later.")
+        hint = "Use 3 to 63 lower-case letters, digits and dashes." if code in _BAD_NAME else ""
+        return InvalidRequest(f"{url} answered {cause}.", hint=hint)
 
 
 def _field(body: bytes, name: str) -> str:

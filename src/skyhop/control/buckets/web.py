@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import IO
@@ -11,8 +12,9 @@ from urllib.parse import quote, urlsplit
 import aiohttp
 from yarl import URL
 
-from skyhop.control.buckets.transport import NETWORK_ERRORS, Missing, describe, new_session, proxy_for
-from skyhop.net.http import SILENCE_S
+from skyhop.control.buckets.transport import NotInStore, describe_failure, new_session
+from skyhop.net.http import NETWORK_ERRORS, SILENCE_S
+from skyhop.net.proxy import proxy_for
 from skyhop.spec.buckets import Bucket
 from skyhop.spec.errors import AccessDenied, CommandError, Unreachable
 from skyhop.spec.exhaustion import exhausted_resource, raise_if_exhausted
@@ -34,7 +36,7 @@ async def download(source: Bucket, file: IO[bytes]) -> None:
                     file.seek(0)
                     file.truncate()
                 elif not response.headers.get("content-range", "").startswith(f"bytes {file.tell()}-"):
-                    raise Missing(f"{source.url} sent another part than was asked for.")
+                    raise NotInStore(f"{source.url} sent another part than was asked for.")
                 etag = response.headers.get("etag", "")
                 version = "" if etag.startswith("W/") else etag or response.headers.get("last-modified", "")
                 async for chunk in response.content.iter_any():
@@ -79,7 +81,10 @@ async def _get(
         async with (
             new_session() as session,
             session.get(
-                _as_written(source.path), headers=headers, proxy=proxy_for(source.path), timeout=timeout
+                _as_written(source.path),
+                headers=headers,
+                proxy=proxy_for(source.path, os.environ),
+                timeout=timeout,
             ) as response,
         ):
             said = f"{source.url} answered HTTP {response.status}."
@@ -88,10 +93,10 @@ async def _get(
             if response.status >= 500 or response.status in (408, 429):
                 raise Unreachable(said)
             if response.status >= 300:
-                raise Missing(f"{said} Check the URL.")
+                raise NotInStore(f"{said} Check the URL.")
             yield response
     except aiohttp.TooManyRedirects:
-        raise Missing(f"{source.url} redirects without end. Check the URL.") from None
+        raise NotInStore(f"{source.url} redirects without end. Check the URL.") from None
     except (*NETWORK_ERRORS, ValueError) as error:
         raise_if_exhausted(error)
-        raise Unreachable(f"Cannot fetch {source.url}: {describe(error)}.") from None
+        raise Unreachable(f"Cannot fetch {source.url}: {describe_failure(error)}.") from None

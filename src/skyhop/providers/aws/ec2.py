@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from skyhop._version import __version__
-from skyhop.credentials import aws as login
+from skyhop.credentials import aws
 from skyhop.net.paging import paginate
 from skyhop.net.proxy import proxy_for
 from skyhop.providers.aws.errors import translate
@@ -54,8 +54,8 @@ def _sdk() -> SimpleNamespace:
     return sdk
 
 
-class Login:
-    """One caller's credentials, for all regions."""
+class AwsClients:
+    """The botocore clients of one caller, for all regions."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
         self._env = env
@@ -81,9 +81,9 @@ class Login:
         self._session, self._clients, self.account = None, {}, None
 
     def _new_session(self) -> Any:
-        sdk, keys = _sdk(), aws.resolve(self._env)
+        sdk, keys = _sdk(), aws.resolve_keys(self._env)
         if keys.get("expiry_time"):
-            refresh = partial(aws.resolve, self._env)
+            refresh = partial(aws.resolve_keys, self._env)
             credentials = sdk.credentials.RefreshableCredentials.create_from_metadata(keys, refresh, "skyhop")
         else:
             credentials = sdk.credentials.Credentials(keys["access_key"], keys["secret_key"], keys["token"])
@@ -100,7 +100,7 @@ class Login:
         return session
 
     def _new_client(self, service: str, region: str) -> Any:
-        env, settings = self._env, aws.profile(self._env)
+        env, settings = self._env, aws.read_profile(self._env)
         endpoint = env.get(f"AWS_ENDPOINT_URL_{service.upper()}") or env.get("AWS_ENDPOINT_URL")
         endpoint = endpoint or settings.get("endpoint_url")
         proxy = proxy_for(endpoint or f"https://{service}.{region}.amazonaws.com", env)
@@ -122,7 +122,7 @@ class Login:
 class Ec2:
     """One region."""
 
-    def __init__(self, credentials: Login, region: str) -> None:
+    def __init__(self, credentials: AwsClients, region: str) -> None:
         self.region = region
         self._login = credentials
 

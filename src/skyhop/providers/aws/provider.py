@@ -12,13 +12,14 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from skyhop.credentials import aws as login
+from skyhop.credentials import aws
 from skyhop.placement.offers import Offer, Terms
 from skyhop.placement.plan import Access, ClusterPlan, Volume
-from skyhop.providers.aws.ec2 import Ec2, Json, Login, tags_of, where
+from skyhop.providers.aws.ec2 import AwsClients, Ec2, Json, tags_of, where
 from skyhop.providers.aws.lookup import MARK_TAG, check_tags
 from skyhop.providers.aws.region import TIERS, Ec2Region, disk_shape, tagged
 from skyhop.providers.base import Host, VolumeState
+from skyhop.providers.logins import problem_of
 from skyhop.providers.vm import Item, Mark, StoppableVMProvider, setting
 from skyhop.providers.vm.render import VmResolvedConfig
 from skyhop.spec.errors import InvalidRequest, VolumeInUseError
@@ -28,17 +29,16 @@ from skyhop.wire.backends import Finding
 
 class AWSProvider(StoppableVMProvider):
     name = "aws"
-    sdk = ("botocore",)
     terms = Terms(max_disk_gb=65536, disk_tiers=tuple(TIERS), egress_per_gb=0.09, region_egress_per_gb=0.02)
     honours = StoppableVMProvider.honours | {"disk_tier"}
     volume_types = frozenset({"aws-ebs"})
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._logins: WeakValueDictionary[frozenset[tuple[str, str]], Login] = WeakValueDictionary()
+        self._logins: WeakValueDictionary[frozenset[tuple[str, str]], AwsClients] = WeakValueDictionary()
 
     def missing_credentials(self, access: Access) -> Finding | None:
-        return aws.missing(access.env)
+        return problem_of(partial(aws.require_login, access.env))
 
     async def verify(self, access: Access) -> Sequence[str]:
         ec2 = self._region(access, aws.default_region(access.env)).ec2
@@ -47,7 +47,7 @@ class AWSProvider(StoppableVMProvider):
 
     def connect(self, access: Access, region: str | None, account: Any) -> Ec2Region:
         assert region
-        credentials = self._logins.setdefault(frozenset(access.env.items()), Login(access.env))
+        credentials = self._logins.setdefault(frozenset(access.env.items()), AwsClients(access.env))
         return Ec2Region(Ec2(credentials, region))
 
     async def zones(self, access: Access, offer: Offer) -> Sequence[str]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from skyhop.credentials.azure import fetch_token
+from skyhop.credentials.azure import compute_token
 from skyhop.net.paging import PageBudget
 from skyhop.placement.plan import Access
 from skyhop.providers.base import LoginExpired
@@ -81,7 +81,7 @@ class ResourceManagerApi:
         self.root = f"/subscriptions/{account['subscription']}"
         self._endpoint = account["endpoint"]
         self._rest = Rest("Azure", access, is_throttled=lambda reply: reply.get("error", "code") in _BUSY)
-        self._token = Token(lambda: fetch_token(self._rest, access.env, account))
+        self._token = Token(lambda: compute_token(access.env, account))
 
     async def call(self, method: str, path: str, body: Json | None = None) -> Reply:
         version = next(version for part, version in _VERSIONS.items() if part in path)

@@ -7,7 +7,7 @@ import uuid
 from typing import Any
 from urllib.parse import quote
 
-from skyhop.credentials.gcp import fetch_token
+from skyhop.credentials.gcp import compute_token
 from skyhop.net.paging import PageBudget
 from skyhop.placement.plan import Access
 from skyhop.providers.base import LoginExpired
@@ -76,7 +76,7 @@ class ComputeApi:
         self.project = project
         self._endpoint = (access.env.get("CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE") or _ENDPOINT).rstrip("/")
         self._rest = Rest("GCP", access, is_throttled=lambda reply: _reason(reply) in _THROTTLED)
-        self._token = Token(lambda: asyncio.to_thread(fetch_token, access.env))
+        self._token = Token(lambda: asyncio.to_thread(compute_token, access.env))
 
     async def call(self, method: str, path: str, body: Json | None = None, **query: Any) -> Json:
         """`path` is under the project, unless it names one."""

@@ -25,15 +25,14 @@ class GCPProvider(StoppableVMProvider):
         max_disk_gb=65536, disk_tiers=("low", "medium", "high"), egress_per_gb=0.12, region_egress_per_gb=0.02
     )
     honours = StoppableVMProvider.honours | {"use_spot", "disk_tier"}
-    sdk = ("google.auth", "requests")
     is_regional = False
     volume_types = frozenset({volumes.TYPE})
 
     def missing_credentials(self, access: Access) -> Finding | None:
-        return problem_of(lambda: find_project(access))
+        return problem_of(lambda: self.account(access))
 
     def account(self, access: Access) -> str:
-        return find_project(access)
+        return find_project(access.env, setting(access, "gcp", "project_id"))
 
     def connect(self, access: Access, region: str | None, account: Any) -> Project:
         return Project(ComputeApi(access, account))
