@@ -1,4 +1,4 @@
-"""The image, the network and the settings that a plan's machines get."""
+"""Looks up the image, the network and the settings that a plan's machines get."""
 
 from __future__ import annotations
 
@@ -73,16 +73,14 @@ async def layout(ec2: Ec2, plan: ClusterPlan) -> Layout:
 
 
 def _default_image(plan: ClusterPlan, warnings: list[str]) -> tuple[str, str]:
-    """Its owner, and a pattern for its name."""
+    """The default image's owner, and a pattern for its name."""
     name, is_arm = plan.choice.accelerator, plan.choice.offer.is_arm
     made_by = name and (maker(name) or "NVIDIA")
     if name in _CLOSED_DRIVER:
         return "amazon", "Deep Learning Base Proprietary Nvidia Driver GPU AMI (Ubuntu 20.04) ????????"
     if made_by == "NVIDIA":
-        return (
-            "amazon",
-            f"Deep Learning {'ARM64 ' * is_arm}Base OSS Nvidia Driver GPU AMI (Ubuntu 22.04) ????????",
-        )
+        arch = "ARM64 " if is_arm else ""
+        return "amazon", f"Deep Learning {arch}Base OSS Nvidia Driver GPU AMI (Ubuntu 22.04) ????????"
     if made_by == "AWS":
         return "amazon", "Deep Learning AMI Neuron (Ubuntu 22.04) ????????"
     if name:
@@ -151,7 +149,7 @@ async def _network(ec2: Ec2, plan: ClusterPlan) -> tuple[str, str]:
 
 
 async def _vpcs(ec2: Ec2, names: list[str]) -> list[str]:
-    """In the order of their names."""
+    """The ids of the VPCs with these names, in that order, or else of the default one."""
     vpcs = await ec2.pages(
         "DescribeVpcs", "Vpcs", Filters=where(tag__Name=names) if names else where(is_default="true")
     )

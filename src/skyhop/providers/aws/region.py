@@ -21,11 +21,10 @@ from skyhop.providers.vm import (
     Region,
     Throttled,
     setting,
-    ssh_sources,
     uses_internal_ips,
 )
+from skyhop.providers.vm.settings import open_tcp_ports
 from skyhop.spec.errors import AccessDenied, InvalidRequest, NoCapacity
-from skyhop.spec.ports import port_bounds
 
 # Volume type, IOPS and MiB/s.
 TIERS = {
@@ -37,11 +36,9 @@ TIERS = {
 _STATES: Mapping[str, Any] = {it: it for it in ("pending", "running", "stopping", "stopped")} | {
     "shutting-down": "terminating"
 }
-_NO_INSTANCE, _NO_GROUP, _NO_VOLUME = (
-    "InvalidInstanceID.NotFound",
-    "InvalidGroup.NotFound",
-    "InvalidVolume.NotFound",
-)
+_NO_INSTANCE = "InvalidInstanceID.NotFound"
+_NO_GROUP = "InvalidGroup.NotFound"
+_NO_VOLUME = "InvalidVolume.NotFound"
 _NOT_YET = ("IncorrectInstanceState", "IncorrectState", "IncorrectSpotRequestState")
 _GROUP, _DISK, _SPOT_REQUEST = "firewall rule", "disk", "spot request"
 _DEVICE_LETTERS = "fghijklmnop"
@@ -133,7 +130,7 @@ class Ec2Region(Region):
         return str(made["Instances"][0]["InstanceId"])
 
     async def instances(self, installation: str) -> Sequence[Instance]:
-        filters = _ours(installation) + where(instance_state_name=_STATES)
+        filters = _installation_filter(installation) + where(instance_state_name=_STATES)
         reservations = await self.ec2.pages("DescribeInstances", "Reservations", Filters=filters)
         found = (_instance(each) for reservation in reservations for each in reservation["Instances"])
         return [instance for instance in found if instance]
@@ -154,7 +151,7 @@ class Ec2Region(Region):
     def render_shared(self, order: Order) -> Sequence[Json]:
         if AwsResolvedConfig.of(order.layout).group:
             return ()
-        rules = [*map(_permission, sorted(_rules(order.plan))), _among("<this group>")]
+        rules = [*map(_permission, sorted({*open_tcp_ports(order.plan)})), _peer_rule("<this group>")]
         return [_group_request(order), {"GroupId": "<this group>", "IpPermissions": rules}]
 
     async def share(self, order: Order) -> None:
@@ -171,10 +168,10 @@ class Ec2Region(Region):
             for source in rule.get("IpRanges", ())
             if rule["IpProtocol"] == "tcp" and source.get("Description") == MARK_TAG
         }
-        wanted, change = _rules(order.plan), {"GroupId": group["GroupId"], "early": [_NO_GROUP]}
+        wanted, change = {*open_tcp_ports(order.plan)}, {"GroupId": group["GroupId"], "early": [_NO_GROUP]}
         missing = [*map(_permission, sorted(wanted - have))]
         if not any(rule.get("UserIdGroupPairs") for rule in group["IpPermissions"]):
-            missing.append(_among(group["GroupId"]))
+            missing.append(_peer_rule(group["GroupId"]))
         # One by one, because a single rule that exists fails the whole request.
         for rule in missing:
             fine = ["InvalidPermission.Duplicate"]
@@ -203,13 +200,13 @@ class Ec2Region(Region):
         return [disks[mount.spec.name] for mount in order.plan.volumes]
 
     async def volumes(self, name: str) -> list[Json]:
-        """By id or by name, oldest first."""
+        """The volumes with this id or name, oldest first."""
         filters = where(volume_id=name) if re.fullmatch(r"vol-[0-9a-f]+", name) else where(tag__Name=name)
         found = await self.ec2.pages("DescribeVolumes", "Volumes", Filters=filters)
         return sorted((it for it in found if it["State"] != "deleted"), key=lambda it: it["CreateTime"])
 
     async def items(self, installation: str) -> Sequence[Item]:
-        ours, standing = _ours(installation), where(state=["open", "active", "disabled"])
+        ours, standing = _installation_filter(installation), where(state=["open", "active", "disabled"])
         requests = await self.ec2.pages(
             "DescribeSpotInstanceRequests", "SpotInstanceRequests", Filters=ours + standing
         )
@@ -258,7 +255,7 @@ class Ec2Region(Region):
         raise Throttled(f"AWS does not show the cluster's new security group in {self.ec2.region}.")
 
 
-def _ours(installation: str) -> list[Json]:
+def _installation_filter(installation: str) -> list[Json]:
     return where(tag__skyhop=f"skyhop-{installation}-*")
 
 
@@ -272,9 +269,8 @@ def _disk(found: Json) -> Item | None:
         return None
     if not mark.cluster_id:
         return Item(_DISK, found["VolumeId"], mark, tags_of(found).get("Name"))
-    return (
-        None if found.get("Attachments") else Item(_DISK, found["VolumeId"], mark)
-    )  # it goes with its machine
+    # One that is attached goes with its machine.
+    return None if found.get("Attachments") else Item(_DISK, found["VolumeId"], mark)
 
 
 def _instance(found: Json) -> Instance | None:
@@ -313,15 +309,10 @@ def _group_request(order: Order) -> Json:
     }
 
 
-def _rules(plan: ClusterPlan) -> set[Rule]:
-    rules = {(*port_bounds(ports), "0.0.0.0/0") for ports in plan.choice.resources.ports}
-    return rules | {(22, 22, source) for source in ssh_sources(plan)}
-
-
 def _permission(rule: Rule) -> Json:
     sources = [{"CidrIp": rule[2], "Description": MARK_TAG}]
     return {"IpProtocol": "tcp", "FromPort": rule[0], "ToPort": rule[1], "IpRanges": sources}
 
 
-def _among(group: str) -> Json:
+def _peer_rule(group: str) -> Json:
     return {"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": group}]}

@@ -49,7 +49,7 @@ def _resource(order: Order, kind: str, properties: Json, **more: Json) -> Json:
 
 
 def shared(order: Order) -> list[Json]:
-    """Azure's own last rules let a network's machines reach each other, and keep all else out."""
+    """A cluster's firewall and placement group. Azure's default rules admit peers, and nobody else."""
     plan = order.plan
     sources = {"sourceAddressPrefixes": list(ssh_sources(plan))}
     rules: dict[str, Json] = {"ssh": {**sources, "destinationPortRanges": ["22"]}}
@@ -67,7 +67,7 @@ def shared(order: Order) -> list[Json]:
 
 
 def networking(order: Order) -> list[Json]:
-    """What a machine needs first, in that order."""
+    """The address and the interface that a machine needs first, in that order."""
     address = _resource(order, ADDRESSES, {"publicIPAllocationMethod": "Static"}, sku={"name": "Standard"})
     is_public = not uses_internal_ips(order.plan)
     link: Json = {"subnet": {"id": order.layout.pinned["subnet"]}}

@@ -26,17 +26,13 @@ from skyhop.providers.azure.api import (
     refusal,
 )
 from skyhop.providers.vm import Instance, Item, Layout, Mark, Order, Region, machine_image, setting
-from skyhop.providers.vm.settings import LabelRule, name_for_cluster
+from skyhop.providers.vm.settings import LabelRule, billed_while_off, name_for_cluster
 from skyhop.spec.errors import InvalidRequest
 
 NO_IDENTITY = ("", "NO_UPLOAD", "LOCAL_CREDENTIALS", "SERVICE_ACCOUNT")
 _UBUNTU = "Canonical:ubuntu-24_04-lts:server{}:latest"
 _WITH_DRIVERS = "microsoft-dsvm:ubuntu-hpc:2204{}:latest"
 _OWN_SUBNET = "nodes"
-_BILLED = (
-    "Azure bills a machine that has powered itself off. Autostop and autodown therefore take effect only "
-    "while skyhop's server runs."
-)
 _LABELS = LabelRule(
     r"[^<>%&\\?/]{1,512}",
     ".{0,256}",
@@ -89,7 +85,7 @@ def _instance(raw: Json, mark: Mark, view: Json, addresses: dict[tuple[str, Mark
 
 
 def _instance_id(raw: Json) -> str:
-    """With `vmId`, since a name can be used again. A listing writes the resource group in capitals."""
+    """Its path and `vmId`, since a name can be used again. A listing has the group in capitals."""
     path = re.sub("(?i)(?<=/resourceGroups/)[^/]+", lambda group: group[0].lower(), raw["id"], count=1)
     return f"{path}#{raw['properties']['vmId']}"
 
@@ -108,7 +104,7 @@ def _path(instance_id: str) -> str:
 class Subscription(Region):
     def __init__(self, api: ResourceManagerApi) -> None:
         self.api = api
-        self._sharing = asyncio.Lock()
+        self._share_lock = asyncio.Lock()
 
     async def prepare(self, plan: ClusterPlan) -> Layout:
         _LABELS.check(plan)
@@ -133,7 +129,9 @@ class Subscription(Region):
             "subnet": subnet or f"{own_network}/subnets/{_OWN_SUBNET}",
             "identity": identity,
         }
-        return Layout(user="azureuser", pinned=pinned, power_off="", warnings=(_BILLED, *warnings))
+        return Layout(
+            user="azureuser", pinned=pinned, power_off="", warnings=(billed_while_off("Azure"), *warnings)
+        )
 
     async def _named_subnet(self, plan: ClusterPlan, group: str) -> str | None:
         if not (name := setting(plan.access, "azure", "vpc_name")):
@@ -159,7 +157,7 @@ class Subscription(Region):
         return requests.machine(order)
 
     async def create(self, order: Order) -> str:
-        """Azure finds room later, and `instances` tells if it did not."""
+        """Returns before Azure has found room. `instances` tells if it found none."""
         machine = self.render(order)
         if not (made := await self.api.find(path := machine.pop("id"))):
             for resource in requests.networking(order):
@@ -203,11 +201,11 @@ class Subscription(Region):
         return requests.shared(order)
 
     async def share(self, order: Order) -> None:
-        """The group and the network serve every cluster in the region, cost nothing, and stay."""
+        """Also makes the region's resource group and network, which all clusters use, for free."""
         pinned, place = order.layout.pinned, {"location": order.plan.choice.offer.region}
         subnet = {"name": _OWN_SUBNET, "properties": {"addressPrefix": "10.77.0.0/16"}}
         network = {"addressSpace": {"addressPrefixes": ["10.77.0.0/16"]}, "subnets": [subnet]}
-        async with self._sharing:
+        async with self._share_lock:
             if not await self.api.find(pinned["group"]):
                 await self.api.call("PUT", pinned["group"], place)
             if pinned["own_network"] and not await self.api.find(pinned["own_network"]):

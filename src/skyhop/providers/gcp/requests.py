@@ -6,15 +6,15 @@ import re
 
 from skyhop.providers.gcp.api import Json
 from skyhop.providers.vm import Order, setting, ssh_sources, uses_internal_ips
+from skyhop.providers.vm.settings import ANYWHERE
 
 LABEL = "skyhop"
 DISK_TYPES = {"low": "pd-standard", "medium": "pd-balanced", "high": "pd-ssd", "ultra": "pd-extreme"}
 _WITHOUT_PD_STANDARD = ("a3", "c3", "c3d", "g2", "h3", "m3", "z3")
-_ANYWHERE = "0.0.0.0/0"
 
 
 def needs_hyperdisk(machine: str) -> bool:
-    """From the fourth generation on, machines take no Persistent Disk."""
+    """Whether it takes no Persistent Disk, as from the fourth generation on."""
     return bool(re.match(r"[a-z][4-9]|a3-ultragpu", machine))
 
 
@@ -86,12 +86,12 @@ def firewalls(order: Order) -> list[Json]:
         return []
     ssh = [{"IPProtocol": "tcp", "ports": ["22"]}]
     rules: dict[str, Json] = {"ssh": {"allowed": ssh, "sourceRanges": sources}}
-    if _ANYWHERE not in sources:  # the default network has a rule of its own that lets everyone in
-        rules["no-ssh"] = {"denied": ssh, "sourceRanges": [_ANYWHERE], "priority": 901}
+    if ANYWHERE not in sources:  # the default network has a rule of its own that lets everyone in
+        rules["no-ssh"] = {"denied": ssh, "sourceRanges": [ANYWHERE], "priority": 901}
     if plan.num_nodes > 1:
         rules["peers"] = {"allowed": [{"IPProtocol": "all"}], "sourceTags": [_tag(order)]}
     if ports := list(plan.choice.resources.ports):
-        rules["ports"] = {"allowed": [{"IPProtocol": "tcp", "ports": ports}], "sourceRanges": [_ANYWHERE]}
+        rules["ports"] = {"allowed": [{"IPProtocol": "tcp", "ports": ports}], "sourceRanges": [ANYWHERE]}
     shared = {
         "description": str(order.mark),  # a rule has no labels
         "network": order.layout.pinned["network"],

@@ -29,7 +29,7 @@ def _path(volume: Volume) -> str:
     return f"zones/{volume.spec.zone}/disks/{volume.name_on_backend}"
 
 
-def _of(plan: ClusterPlan) -> list[Volume]:
+def _volumes_of(plan: ClusterPlan) -> list[Volume]:
     if any(mount.spec.type != TYPE for mount in plan.volumes):
         raise InvalidRequest(f"GCP mounts only named volumes of type {TYPE}.", scope="provider")
     return [mount.volume for mount in plan.volumes if mount.volume]
@@ -82,7 +82,7 @@ async def observe(api: ComputeApi, volume: Volume) -> VolumeState:
 
 
 async def delete(api: ComputeApi, volume: Volume) -> bool:
-    """One that was only registered is forgotten, and stays."""
+    """Deletes a disk that skyhop made. One that was only registered stays on GCP."""
     if volume.spec.use_existing or not (disk := await api.find(_path(volume))):
         return True
     if users := disk.get("users"):
@@ -96,7 +96,7 @@ async def delete(api: ComputeApi, volume: Volume) -> bool:
 
 async def check(api: ComputeApi, plan: ClusterPlan) -> None:
     offer = plan.choice.offer
-    for volume in _of(plan):
+    for volume in _volumes_of(plan):
         name, zone = volume.spec.name, volume.spec.zone
         if plan.num_nodes > 1:
             raise VolumeTopologyConflictError(f"Volume {name!r} is a disk, which only one node can mount.")
@@ -116,7 +116,7 @@ async def check(api: ComputeApi, plan: ClusterPlan) -> None:
 
 
 async def attach(api: ComputeApi, plan: ClusterPlan, instance: str) -> Sequence[Disk]:
-    if not (wanted := _of(plan)):
+    if not (wanted := _volumes_of(plan)):
         return ()
     present = {disk["deviceName"] for disk in (await api.call("GET", instance))["disks"]}
     for name, volume in {volume.name_on_backend: volume for volume in wanted}.items():

@@ -5,16 +5,14 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.lambda_cloud.api import LambdaApi
-from skyhop.providers.vm import Instance, Item, Layout, Mark, Order, Region, machine_image, ssh_sources
-from skyhop.providers.vm.settings import LabelRule
+from skyhop.providers.vm import Instance, Item, Layout, Mark, Order, Region, machine_image
+from skyhop.providers.vm.rest import Json
+from skyhop.providers.vm.settings import LabelRule, open_tcp_ports
 from skyhop.spec.errors import InvalidRequest, NoCapacity, Unreachable
-from skyhop.spec.ports import port_bounds
-
-Json = dict[str, Any]
 
 _TAG = "skyhop"
 _GONE = "global/object-does-not-exist"
@@ -53,17 +51,12 @@ def _instance(raw: Json, mark: Mark) -> Instance:
 
 
 def _rules(plan: ClusterPlan) -> list[Json]:
-    openings = [("tcp", "22", source) for source in ssh_sources(plan)]
-    openings += [("tcp", ports, "0.0.0.0/0") for ports in plan.choice.resources.ports]
-    openings += [("all", "1-65535", source) for source in _PRIVATE if plan.num_nodes > 1]
+    openings = [("tcp", *rule) for rule in open_tcp_ports(plan)]
+    if plan.num_nodes > 1:
+        openings += [("all", 1, 65535, source) for source in _PRIVATE]
     return [
-        {
-            "protocol": protocol,
-            "port_range": list(port_bounds(ports)),
-            "source_network": source,
-            "description": "skyhop",
-        }
-        for protocol, ports, source in openings
+        {"protocol": protocol, "port_range": [first, last], "source_network": source, "description": "skyhop"}
+        for protocol, first, last, source in openings
     ]
 
 
@@ -72,7 +65,7 @@ class Account(Region):
         self.api = api
         self._stock: Json = {}
         self._stock_until = 0.0
-        self._sharing = asyncio.Lock()  # Lambda lets two rulesets have one name
+        self._share_lock = asyncio.Lock()  # Lambda lets two rulesets have one name
 
     async def machine_types(self) -> Json:
         if time.monotonic() > self._stock_until:
@@ -94,7 +87,7 @@ class Account(Region):
         return Layout(pinned=await self._image(plan), power_off="", warnings=tuple(warnings))
 
     async def _image(self, plan: ClusterPlan) -> Json:
-        """The default one, Lambda Stack, has drivers and Docker."""
+        """The request's `image`. Empty for the default one, Lambda Stack, which has drivers and Docker."""
         if not (named := machine_image(plan)):
             return {}
         region = plan.choice.offer.region
@@ -149,7 +142,7 @@ class Account(Region):
         return [raw for raw in await self.api.get(path) if raw["name"] == str(mark)]
 
     async def share(self, order: Order) -> None:
-        async with self._sharing:
+        async with self._share_lock:
             for path, body in zip(("ssh-keys", "firewall-rulesets"), self.render_shared(order), strict=False):
                 if not (present := await self._named(path, order.mark)):
                     await self.api.send("POST", path, body)
@@ -169,4 +162,4 @@ class Account(Region):
         await self.api.send("DELETE", item.id, tolerate=harmless)
 
     async def close(self) -> None:
-        await self.api.close()
+        await self.api.rest.close()

@@ -7,7 +7,7 @@ from typing import Any
 
 from skyhop.placement.plan import Access
 from skyhop.providers.logins import NoLogin, home_path, read_ini
-from skyhop.providers.vm import Reply, Rest
+from skyhop.providers.vm import Reply, Rest, paginate
 from skyhop.spec.errors import (
     AccessDenied,
     InvalidRequest,
@@ -33,44 +33,44 @@ def find_login(access: Access) -> tuple[str, str]:
     return (values.get("endpoint") or _ENDPOINT).rstrip("/"), key
 
 
-def refusal(reply: Reply) -> ProviderError:
+def _to_error(reply: Reply) -> ProviderError:
     code = reply.get("error", "code")
     words = [reply.get("error", "message") or f"HTTP {reply.status}.", reply.get("error", "suggestion")]
-    said = f"Lambda: {' '.join(words).strip()}"
+    cause = f"Lambda: {' '.join(words).strip()}"
     if code == "instance-operations/launch/insufficient-capacity":
-        return NoCapacity(said, scope="zone")
+        return NoCapacity(cause, scope="zone")
     if code == "global/quota-exceeded":
-        return QuotaExceeded(said, scope="provider")
+        return QuotaExceeded(cause, scope="provider")
     if reply.status in (401, 403):
-        return AccessDenied(f"{said} {_FIX}" if reply.status == 401 else said, scope="provider")
+        return AccessDenied(cause, hint=_FIX if reply.status == 401 else "", scope="provider")
     if 400 <= reply.status < 500 and not code.startswith(("provider/", "global/internal-error")):
-        return InvalidRequest(said)
-    return Unreachable(said)
+        return InvalidRequest(cause)
+    return Unreachable(cause)
 
 
 class LambdaApi:
     def __init__(self, access: Access) -> None:
         self._access = access
-        self._rest = Rest("Lambda", access)
+        self.rest = Rest("Lambda", access)
 
     async def send(
         self, method: str, path: str, body: Any = None, *, tolerate: Collection[str] = (), **query: Any
     ) -> Reply:
         endpoint, key = find_login(self._access)
         headers = {"authorization": f"Bearer {key}"}
-        reply = await self._rest.call(method, f"{endpoint}/{path}", headers=headers, params=query, body=body)
+        reply = await self.rest.call(method, f"{endpoint}/{path}", headers=headers, params=query, body=body)
         if reply.get("data", default=None) is None and reply.get("error", "code") not in tolerate:
-            raise refusal(reply)
+            raise _to_error(reply)
         return reply
 
     async def get(self, path: str) -> Any:
-        """Lambda pages only when asked to, and a page may skip what ends meanwhile. So this does not ask."""
+        """A reply's `data`. It asks for no pages, which may skip rows, but follows any that Lambda sends."""
         reply = await self.send("GET", path)
-        data = reply.body["data"]
-        while token := reply.get("page_token"):
-            reply = await self.send("GET", path, page_token=token)
-            data += reply.body["data"]
-        return data
+        if not reply.get("page_token"):
+            return reply.body["data"]
 
-    async def close(self) -> None:
-        await self._rest.close()
+        async def get_page(later: str | None) -> tuple[list[Any], str]:
+            page = await self.send("GET", path, page_token=later) if later else reply
+            return page.body["data"], page.get("page_token")
+
+        return await paginate(f"Lambda's list of {path}", get_page)

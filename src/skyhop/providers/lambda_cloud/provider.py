@@ -1,4 +1,4 @@
-"""Lambda as the VM layer sees it."""
+"""The `lambda` provider."""
 
 from __future__ import annotations
 
@@ -6,18 +6,19 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from skyhop.placement.offers import Offer, Terms
+from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access
-from skyhop.providers.lambda_cloud.account import Account, Json
+from skyhop.providers.lambda_cloud.account import Account
 from skyhop.providers.lambda_cloud.api import LambdaApi, find_login
 from skyhop.providers.logins import problem_of
 from skyhop.providers.vm import VMProvider
+from skyhop.providers.vm.rest import Json
 from skyhop.spec.accelerators import canonical_name
 from skyhop.wire.backends import Finding
 
 
 def accelerator_of(description: str) -> str:
-    """From words such as `A100 (80 GB SXM4)` or `Tesla V100 (16 GB)`."""
+    """The accelerator's name, from words such as `A100 (80 GB SXM4)` or `Tesla V100 (16 GB)`."""
     name = re.sub(r"\(.*|Tesla|NVIDIA|\s", "", description)
     return canonical_name("A100-80GB" if name == "A100" and re.search(r"80 ?GB", description) else name)
 
@@ -38,9 +39,8 @@ def _offer(machine: Json, region: str) -> Offer:
     )
 
 
-class LambdaProvider(VMProvider):
+class LambdaProvider(VMProvider[Account]):
     name = "lambda"
-    terms = Terms()
     is_regional = False
 
     def missing_credentials(self, access: Access) -> Finding | None:
@@ -49,16 +49,11 @@ class LambdaProvider(VMProvider):
     def connect(self, access: Access, region: str | None, account: Any) -> Account:
         return Account(LambdaApi(access))
 
-    def _account(self, access: Access) -> Account:
-        account = self.region(access, None)
-        assert isinstance(account, Account)
-        return account
-
     async def verify(self, access: Access) -> Sequence[str]:
-        return [region["name"] for region in await self._account(access).api.get("regions")]
+        return [region["name"] for region in await self.region(access, None).api.get("regions")]
 
     async def fetch_offers(self, access: Access) -> Sequence[Offer]:
-        """Stock comes and goes by the minute, so every type is offered everywhere, and `prepare` looks."""
+        """Offers every type everywhere. Stock changes by the minute, so `prepare` checks it."""
         regions = await self.verify(access)
-        types = (await self._account(access).machine_types()).values()
+        types = (await self.region(access, None).machine_types()).values()
         return [_offer(kind["instance_type"], region) for kind in types for region in regions]

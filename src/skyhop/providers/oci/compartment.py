@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.providers.oci import network
-from skyhop.providers.oci.api import Conflict, Json, NotFound, OciApi
+from skyhop.providers.oci.api import Conflict, NotFound, OciApi
 from skyhop.providers.vm import (
     Instance,
     Item,
@@ -26,17 +26,14 @@ from skyhop.providers.vm import (
     setting,
     uses_internal_ips,
 )
-from skyhop.providers.vm.settings import LabelRule
+from skyhop.providers.vm.rest import Json
+from skyhop.providers.vm.settings import LabelRule, billed_while_off
 from skyhop.spec.errors import AccessDenied, InvalidRequest
 from skyhop.spec.resources import DEFAULT_DISK_GB
 
 _TAG = "skyhop"
 _SMALLEST_DISK_GB = 50
 _UNITS_PER_GB = {"low": 10, "medium": 10, "high": 20, "ultra": 30, "best": 30}
-_BILLED = (
-    "OCI bills a machine that has powered itself off. Autostop and autodown therefore take effect only while "
-    "skyhop's server runs."
-)
 _BILLED_WHILE_STOPPED = re.compile(r"DenseIO|HPC|^BM\.(GPU|Optimized)|^VM\.GPU(?!\.A10\.)")
 # The platform's images have a firewall of their own that lets only SSH in, and Oracle Linux does not grow
 # into its disk. The security group is the firewall, and the rules that guard the boot volume stay.
@@ -63,7 +60,7 @@ def region_setting(access: Access, region: str | None, key: str) -> Any:
 
 
 def zone_of(domain: str) -> str:
-    """Without the prefix that differs between tenancies: `Uocm:PHX-AD-1` is `PHX-AD-1`."""
+    """A domain's name without the tenancy's prefix: `Uocm:PHX-AD-1` is `PHX-AD-1`."""
     return domain.rpartition(":")[2]
 
 
@@ -77,14 +74,14 @@ class Compartment(Region):
         self.api = api
         self._id = compartment
         self._vnics: dict[str, Json] = {}  # by instance: its addresses stay while it runs
-        self._sharing = asyncio.Lock()  # OCI lets two things have one name
+        self._share_lock = asyncio.Lock()  # OCI lets two things have one name
 
     async def _all(self, path: str, **query: Any) -> list[Json]:
         return await self.api.items(path, compartmentId=self._id, **query)
 
     async def domains(self, shape: str) -> list[str]:
-        """Those in which the compartment may use the shape."""
-        listed, found = partial(self.api.steady_items, compartmentId=self._id), []
+        """The availability domains in which the compartment may use the shape."""
+        listed, found = partial(self.api.cached_items, compartmentId=self._id), []
         for domain in await listed("availabilityDomains"):
             if any(it["shape"] == shape for it in await listed("shapes", availabilityDomain=domain["name"])):
                 found.append(domain["name"])
@@ -94,12 +91,12 @@ class Compartment(Region):
         _LABELS.check(plan)
         offer, resources = plan.choice.offer, plan.choice.resources
         domains = await self.domains(offer.instance_type or "")
-        if not (
-            domains := [it for it in domains if zone_of(it).lower() == (offer.zone or zone_of(it)).lower()]
-        ):
+        if offer.zone:
+            domains = [it for it in domains if zone_of(it).lower() == offer.zone.lower()]
+        if not domains:
             message = f"OCI offers this account no {offer.instance_type} in {offer.zone or offer.region}."
-            raise InvalidRequest(f"{message} Check its service limits.", scope="zone")
-        warnings = [_BILLED]
+            raise InvalidRequest(message, hint="Check its service limits.", scope="zone")
+        warnings = [billed_while_off("OCI")]
         if (disk_gb := resources.disk_size or DEFAULT_DISK_GB) < _SMALLEST_DISK_GB:
             warnings.append(f"The disk gets {_SMALLEST_DISK_GB} GB, which is OCI's smallest.")
         if _BILLED_WHILE_STOPPED.search(shape := offer.instance_type or ""):
@@ -148,10 +145,10 @@ class Compartment(Region):
         )
 
     def render(self, order: Order) -> Json:
-        """`create` adds the ids of the subnet and the security group."""
+        """The request, less the ids of the subnet and the security group, which `create` adds."""
         offer, resources, pinned = order.plan.choice.offer, order.plan.choice.resources, order.layout.pinned
         body: Json = {
-            **self._named(order),
+            **self._name_and_tags(order),
             "availabilityDomain": pinned["domain"],
             "shape": offer.instance_type,
             "sourceDetails": {
@@ -172,21 +169,21 @@ class Compartment(Region):
             body["preemptibleInstanceConfig"] = {"preemptionAction": action}
         return body
 
-    def _named(self, order: Order) -> Json:
+    def _name_and_tags(self, order: Order) -> Json:
         name = order.plan.backend_name if order.mark.rank is None else order.name
         tags = {**order.labels, _TAG: str(order.mark)}
         return {"compartmentId": self._id, "displayName": name, "freeformTags": tags}
 
     async def _network(self, order: Order) -> tuple[str, str]:
         """The ids of the subnet and of the cluster's security group."""
-        group = self._named(replace(order, mark=Mark.of(order.plan)))
+        group = self._name_and_tags(replace(order, mark=Mark.of(order.plan)))
         subnet = order.layout.pinned["subnet"] or await network.own_subnet(self.api, self._id)
         made = await self.api.ensure("networkSecurityGroups", {**group, "vcnId": subnet["vcnId"]})
         return subnet["id"], made["id"]
 
     async def create(self, order: Order) -> str:
         body = self.render(order)
-        async with self._sharing:
+        async with self._share_lock:
             subnet, group = await self._network(order)
         body["createVnicDetails"] |= {"subnetId": subnet, "nsgIds": [group]}
         return str((await self.api.call("POST", "instances", body, order.token))["id"])
@@ -233,10 +230,13 @@ class Compartment(Region):
         self._vnics.pop(instance_id, None)
 
     def render_shared(self, order: Order) -> Sequence[Json]:
-        return [self._named(order), {"securityRules": network.rules_of(order.plan, "(this group)")}]
+        return [
+            self._name_and_tags(order),
+            {"securityRules": network.security_rules(order.plan, "(this group)")},
+        ]
 
     async def share(self, order: Order) -> None:
-        async with self._sharing:
+        async with self._share_lock:
             await network.set_rules(self.api, order.plan, (await self._network(order))[1])
 
     async def items(self, installation: str) -> Sequence[Item]:
@@ -247,4 +247,4 @@ class Compartment(Region):
         await self._delete(f"networkSecurityGroups/{item.id}")
 
     async def close(self) -> None:
-        await self.api.close()
+        await self.api.rest.close()

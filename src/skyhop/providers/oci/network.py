@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from skyhop.placement.plan import ClusterPlan
-from skyhop.providers.oci.api import Json, OciApi
-from skyhop.providers.vm import ssh_sources, uses_internal_ips
+from skyhop.providers.oci.api import OciApi
+from skyhop.providers.vm import uses_internal_ips
+from skyhop.providers.vm.rest import Json
+from skyhop.providers.vm.settings import ANYWHERE, open_tcp_ports
 from skyhop.spec.errors import InvalidRequest
-from skyhop.spec.ports import port_bounds
 
-_ANYWHERE = "0.0.0.0/0"
 _RULES_A_CALL = 25
 
 
@@ -34,30 +34,28 @@ async def named_subnet(
 
 
 async def own_subnet(api: OciApi, compartment: str) -> Json:
-    """It costs nothing, and stays. The subnet is made last, so that it stands for the whole."""
+    """Ensures skyhop's own network, which is free and stays. Its subnet comes last, and so marks it done."""
     named = {"compartmentId": compartment, "displayName": "skyhop"}
     vcn = await api.ensure("vcns", {**named, "cidrBlocks": ["10.77.0.0/16"], "dnsLabel": "skyhop"})
     named["vcnId"] = vcn["id"]
     if not await api.items("subnets", **named):
         gateway = await api.ensure("internetGateways", {**named, "isEnabled": True})
-        route = {"destination": _ANYWHERE, "destinationType": "CIDR_BLOCK", "networkEntityId": gateway["id"]}
+        route = {"destination": ANYWHERE, "destinationType": "CIDR_BLOCK", "networkEntityId": gateway["id"]}
         await api.call("PUT", f"routeTables/{vcn['defaultRouteTableId']}", {"routeRules": [route]})
         # A new network's list lets everyone reach port 22. Only "packet too big" is left in.
         rules = {
             "ingressSecurityRules": [
-                {"protocol": "1", "source": _ANYWHERE, "icmpOptions": {"type": 3, "code": 4}}
+                {"protocol": "1", "source": ANYWHERE, "icmpOptions": {"type": 3, "code": 4}}
             ],
-            "egressSecurityRules": [{"protocol": "all", "destination": _ANYWHERE}],
+            "egressSecurityRules": [{"protocol": "all", "destination": ANYWHERE}],
         }
         await api.call("PUT", f"securityLists/{vcn['defaultSecurityListId']}", rules)
     return await api.ensure("subnets", {**named, "cidrBlock": "10.77.0.0/16", "dnsLabel": "nodes"})
 
 
-def rules_of(plan: ClusterPlan, group_id: str) -> list[Json]:
-    openings = [("22", source) for source in ssh_sources(plan)]
-    openings += [(ports, _ANYWHERE) for ports in plan.choice.resources.ports]
+def security_rules(plan: ClusterPlan, group_id: str) -> list[Json]:
     rules: list[Json] = [
-        {"direction": "EGRESS", "protocol": "all", "destinationType": "CIDR_BLOCK", "destination": _ANYWHERE},
+        {"direction": "EGRESS", "protocol": "all", "destinationType": "CIDR_BLOCK", "destination": ANYWHERE},
         {
             "direction": "INGRESS",
             "protocol": "all",
@@ -65,14 +63,13 @@ def rules_of(plan: ClusterPlan, group_id: str) -> list[Json]:
             "source": group_id,
         },
     ]
-    for ports, source in openings:
-        first, last = port_bounds(ports)
+    for first, last, source in open_tcp_ports(plan):
         rule = {"direction": "INGRESS", "protocol": "6", "sourceType": "CIDR_BLOCK", "source": source}
         rules.append({**rule, "tcpOptions": {"destinationPortRange": {"min": first, "max": last}}})
     return rules
 
 
-def _gist(rule: Json) -> tuple[object, ...]:
+def _rule_key(rule: Json) -> tuple[object, ...]:
     bounds = (rule.get("tcpOptions") or {}).get("destinationPortRange") or {}
     peer = rule.get("source") or rule.get("destination")
     return rule["direction"], rule["protocol"], peer, bounds.get("min"), bounds.get("max")
@@ -81,8 +78,8 @@ def _gist(rule: Json) -> tuple[object, ...]:
 async def set_rules(api: OciApi, plan: ClusterPlan, group_id: str) -> None:
     path = f"networkSecurityGroups/{group_id}"
     present = await api.items(f"{path}/securityRules")
-    wanted = {_gist(rule): rule for rule in rules_of(plan, group_id)}
-    stale = [rule["id"] for rule in present if not wanted.pop(_gist(rule), None)]
+    wanted = {_rule_key(rule): rule for rule in security_rules(plan, group_id)}
+    stale = [rule["id"] for rule in present if not wanted.pop(_rule_key(rule), None)]
     changes = (("add", "securityRules", list(wanted.values())), ("remove", "securityRuleIds", stale))
     for verb, key, rules in changes:
         for start in range(0, len(rules), _RULES_A_CALL):

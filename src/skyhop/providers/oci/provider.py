@@ -1,4 +1,4 @@
-"""OCI as the VM layer sees it."""
+"""The `oci` provider."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ def _profile_name(access: Access) -> str:
     )
 
 
-class OCIProvider(StoppableVMProvider):
+class OCIProvider(StoppableVMProvider[Compartment]):
     name = "oci"
     terms = Terms(max_disk_gb=32768, disk_tiers=("low", "medium", "high", "ultra"), egress_per_gb=0.0085)
-    honours = StoppableVMProvider.honours | {"use_spot", "disk_tier"}
+    honours = StoppableVMProvider.honours | {"disk_tier"}
 
     def missing_credentials(self, access: Access) -> Finding | None:
         return problem_of(lambda: find_profile(access, _profile_name(access)))
@@ -43,18 +43,13 @@ class OCIProvider(StoppableVMProvider):
         compartment = account["compartments"].get(region, account["compartments"]["default"])
         return Compartment(OciApi(access, account["profile"], region or ""), compartment)
 
-    def _compartment(self, access: Access, region: str | None) -> Compartment:
-        compartment = self.region(access, region)
-        assert isinstance(compartment, Compartment)
-        return compartment
-
     async def _subscribed(self, access: Access, *, fresh: bool) -> Sequence[str]:
         profile = find_profile(access, _profile_name(access))
         api, path = (
-            self._compartment(access, profile.region).api,
+            self.region(access, profile.region).api,
             f"tenancies/{profile.tenancy}/regionSubscriptions",
         )
-        found = await (api.items if fresh else api.steady_items)(path)
+        found = await (api.items if fresh else api.cached_items)(path)
         return [it["regionName"] for it in found if it["status"] == "READY"]
 
     async def verify(self, access: Access) -> Sequence[str]:
@@ -72,7 +67,7 @@ class OCIProvider(StoppableVMProvider):
         # A region that the tenancy has not subscribed to would answer as to a wrong key.
         if offer.region not in await self.patiently(lambda: self._subscribed(access, fresh=False)):
             return []
-        compartment = self._compartment(access, offer.region)
+        compartment = self.region(access, offer.region)
         return [
             zone_of(it) for it in await self.patiently(lambda: compartment.domains(offer.instance_type or ""))
         ]

@@ -5,15 +5,13 @@ from __future__ import annotations
 import re
 import tomllib
 from collections.abc import Collection, Mapping
-from typing import Any
 
-from skyhop.net.paging import PageBudget
+from skyhop.net.paging import paginate
 from skyhop.placement.plan import Access
 from skyhop.providers.logins import NoLogin, home_path, read_login
 from skyhop.providers.vm import Reply, Rest
+from skyhop.providers.vm.rest import Json
 from skyhop.spec.errors import InvalidRequest, NoCapacity, ProviderError, QuotaExceeded, Unreachable
-
-Json = dict[str, Any]
 
 FIX = "Make an API key in RunPod's console, and run `runpod config` or set RUNPOD_API_KEY."
 _URL = "https://api.runpod.io"
@@ -40,15 +38,21 @@ class RunPodApi:
     def __init__(self, access: Access) -> None:
         self._env = access.env
         self._url = f"{(access.env.get('RUNPOD_API_BASE_URL') or _URL).rstrip('/')}/v2"
-        self._rest = Rest("RunPod", access)
+        self.rest = Rest("RunPod", access)
 
     async def call(
-        self, method: str, path: str, body: Json | None = None, *, fine: Collection[int] = (), **query: object
+        self,
+        method: str,
+        path: str,
+        body: Json | None = None,
+        *,
+        tolerate: Collection[int] = (),
+        **query: object,
     ) -> Json:
-        """The statuses in `fine` give an empty reply."""
+        """The statuses in `tolerate` give an empty reply."""
         if not (key := read_key(self._env)):
-            raise NoLogin(f"No API key is set up for RunPod. {FIX}")
-        reply = await self._rest.call(
+            raise NoLogin("No API key is set up for RunPod.", FIX)
+        reply = await self.rest.call(
             method,
             f"{self._url}/{path}",
             headers={"authorization": f"Bearer {key}"},
@@ -56,39 +60,33 @@ class RunPodApi:
             body=body,
             repeatable=method == "DELETE",
         )
-        if reply.status in (204, *fine):
+        if reply.status in (204, *tolerate):
             return {}
         if reply.status >= 300 or not isinstance(reply.body, dict):
-            raise _refusal(reply, needs_machine=method == "POST" and path.startswith("pods"))
+            raise _to_error(reply, needs_machine=method == "POST" and path.startswith("pods"))
         return reply.body
 
     async def pages(self, path: str, key: str) -> list[Json]:
-        found: list[Json] = []
-        cursor, budget = None, PageBudget(f"RunPod's list of {key}")
-        while True:
+        async def get_page(cursor: str | None) -> tuple[list[Json], str | None]:
             page = await self.call("GET", path, cursor=cursor)
             if key not in page:
-                raise Unreachable(f"RunPod's answer has no {key}. Try again later.", scope="provider")
-            found += page[key] or ()
+                raise Unreachable(f"RunPod's answer has no {key}.", hint="Try again later.", scope="provider")
             more = page.get("pagination") or {}
-            if not (more.get("hasNextPage") and (cursor := more.get("nextCursor"))):
-                return found
-            budget.check(cursor, len(found))
+            return page[key] or [], more.get("nextCursor") if more.get("hasNextPage") else None
 
-    async def close(self) -> None:
-        await self._rest.close()
+        return await paginate(f"RunPod's list of {key}", get_page)
 
 
-def _refusal(reply: Reply, *, needs_machine: bool) -> ProviderError:
+def _to_error(reply: Reply, *, needs_machine: bool) -> ProviderError:
     causes = [reply.get("detail") or f"status {reply.status}", *reply.get("errors", default=())]
-    said = "; ".join(str(cause).rstrip(".") for cause in causes)[:500]
+    message = "; ".join(str(cause).rstrip(".") for cause in causes)[:500]
     if reply.status == 402:
-        return QuotaExceeded(f"RunPod says: {said}. Add funds to the account.", scope="provider")
+        return QuotaExceeded(f"RunPod says: {message}.", hint="Add funds to the account.", scope="provider")
     # It has no code for a lack of capacity, and its reference says to take both of these so.
     if reply.status in (400, 403) and needs_machine:
-        return NoCapacity(f"RunPod says: {said}.")
+        return NoCapacity(f"RunPod says: {message}.")
     if reply.status in (401, 403):
-        return NoLogin(f"RunPod refuses the API key: {said}. {FIX}")
+        return NoLogin(f"RunPod refuses the API key: {message}.", FIX)
     if 400 <= reply.status < 500:
-        return InvalidRequest(f"RunPod refuses the request: {said}.")
-    return Unreachable(f"RunPod failed: {said}. Try again later.", scope="provider")
+        return InvalidRequest(f"RunPod refuses the request: {message}.")
+    return Unreachable(f"RunPod failed: {message}.", hint="Try again later.", scope="provider")

@@ -8,7 +8,7 @@ from typing import Any
 
 from skyhop.placement.plan import ClusterPlan, RegistryLogin
 from skyhop.providers.remote.containers import full_name
-from skyhop.providers.runpod.api import Json, RunPodApi
+from skyhop.providers.runpod.api import RunPodApi
 from skyhop.providers.vm import (
     Disk,
     Instance,
@@ -21,6 +21,7 @@ from skyhop.providers.vm import (
     container_image,
     setting,
 )
+from skyhop.providers.vm.rest import Json
 from skyhop.spec.errors import InvalidRequest, NoCapacity
 from skyhop.spec.ports import expand_ports
 from skyhop.spec.resources import DEFAULT_DISK_GB
@@ -33,12 +34,13 @@ _CONTAINER_DISK_GB = 64
 _HOME = "/workspace"
 _MAX_VOLUMES = 4
 _MAX_PORTS = 100
+_PULLING = "Waiting for RunPod to pull the image and start the pod"
 _BOOT = 'script=$(printf %s "$SKYHOP_BOOT" | base64 -d); unset SKYHOP_BOOT; eval "$script"'
 _STATES: Mapping[str, Any] = {"RUNNING": "running", "EXITED": "stopped", "ERROR": "stopped"}
 
 
 def keeps_home(plan: ClusterPlan) -> bool:
-    """A stop wipes the container. Only a GPU pod without network volumes can have a disk of its own."""
+    """Whether the home outlasts a stop. Only a GPU pod without network volumes has a disk for it."""
     return plan.choice.accelerator_count > 0 and not plan.volumes
 
 
@@ -78,9 +80,9 @@ class Pods(Region):
                 raise InvalidRequest(f"The volume {name} no longer exists on RunPod. Apply it again.")
             mounts.append({"volumeId": found[0]["id"], "path": folder})
         image = full_name(container_image(plan) or _DEFAULT_IMAGE, plan.registry_login, "docker")
-        warnings = ["docker.run_options is ignored on RunPod."] * bool(
-            setting(plan.access, "docker", "run_options")
-        )
+        warnings = []
+        if setting(plan.access, "docker", "run_options"):
+            warnings.append("docker.run_options is ignored on RunPod.")
         if not keeps_home(plan):
             warnings.append(
                 "This pod cannot stop, so on autodown it removes itself. If the server is off then, its jobs "
@@ -148,7 +150,7 @@ class Pods(Region):
                     state,
                     next((port["ip"] for port in ports), ""),
                     ports={port["private"]: port["public"] for port in ports},
-                    reason="Waiting for RunPod to pull the image and start the pod" * (state == "pending"),
+                    reason=_PULLING if state == "pending" else "",
                     failure=broken if status == "ERROR" else None,
                     region=pod.get("dataCenterId"),
                 )
@@ -157,10 +159,10 @@ class Pods(Region):
         return found
 
     async def _ports(self, pod: Json, start: tuple[str, str]) -> list[Json]:
-        """Empty until all are mapped. A listing may leave them out, and calls are rationed."""
+        """Its ports, once all are mapped. Cached, as a listing may omit them and calls are rationed."""
         if known := self._mapped.get(start):
             return known
-        runtime = pod.get("runtime") or (await self.api.call("GET", f"pods/{pod['id']}", fine=[404])).get(
+        runtime = pod.get("runtime") or (await self.api.call("GET", f"pods/{pod['id']}", tolerate=[404])).get(
             "runtime"
         )
         ports = [
@@ -171,11 +173,11 @@ class Pods(Region):
         return ports if {f"{it['private']}/tcp" for it in ports} >= {*pod["ports"]} else []
 
     async def terminate(self, instance_id: str) -> None:
-        await self.api.call("DELETE", f"pods/{instance_id}", fine=[404])
+        await self.api.call("DELETE", f"pods/{instance_id}", tolerate=[404])
 
     async def stop(self, instance_id: str) -> None:
         self._mapped.clear()
-        await self.api.call("POST", f"pods/{instance_id}/action", {"action": "stop"}, fine=[404, 409])
+        await self.api.call("POST", f"pods/{instance_id}/action", {"action": "stop"}, tolerate=[404, 409])
 
     async def start(self, instance_id: str) -> None:
         self._mapped.clear()
@@ -198,7 +200,7 @@ class Pods(Region):
         return [Disk(folder=folders[it.volume.name_on_backend]) for it in order.plan.volumes if it.volume]
 
     async def volumes(self, name: str) -> list[Json]:
-        """By id or by name."""
+        """The volumes with this id or name."""
         found = await self.api.pages(_PATHS[VOLUME], "networkVolumes")
         return sorted((each for each in found if name in (each["id"], each["name"])), key=lambda it: it["id"])
 
@@ -215,10 +217,10 @@ class Pods(Region):
         ]
 
     async def remove(self, item: Item) -> None:
-        await self.api.call("DELETE", f"{_PATHS[item.kind]}/{item.id}", fine=[404, 409])
+        await self.api.call("DELETE", f"{_PATHS[item.kind]}/{item.id}", tolerate=[404, 409])
 
     async def close(self) -> None:
-        await self.api.close()
+        await self.api.rest.close()
 
     async def _login_id(self, plan: ClusterPlan) -> str | None:
         logins = await self.api.pages("registries", "registries")

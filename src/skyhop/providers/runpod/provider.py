@@ -13,9 +13,11 @@ from skyhop.placement.offers import Offer, Terms
 from skyhop.placement.plan import Access, ClusterPlan, Volume
 from skyhop.providers.base import VolumeState
 from skyhop.providers.prices import catalog
-from skyhop.providers.runpod.api import FIX, Json, RunPodApi, read_key
+from skyhop.providers.runpod.api import FIX, RunPodApi, read_key
+from skyhop.providers.runpod.declaration import DECLARATION
 from skyhop.providers.runpod.pods import VOLUME, Pods, keeps_home
 from skyhop.providers.vm import Item, Mark, StoppableVMProvider
+from skyhop.providers.vm.rest import Json
 from skyhop.spec.errors import AccessDenied, InvalidRequest, VolumeInUseError
 from skyhop.spec.types import VolumeSpec
 from skyhop.wire.backends import Finding
@@ -23,13 +25,13 @@ from skyhop.wire.backends import Finding
 _VOLUME_GB = range(10, 4097)
 
 
-class RunPodProvider(StoppableVMProvider):
+class RunPodProvider(StoppableVMProvider[Pods]):
     name = "runpod"
     terms = Terms(machine_images=False, max_nodes=1)
     honours = StoppableVMProvider.honours - {"labels"}
     is_regional = False
     prices_last_s = 3600  # its catalog lists only what is in stock
-    volume_types = frozenset({"runpod-network-volume"})
+    volume_types = frozenset(DECLARATION.volume_types)
 
     def missing_credentials(self, access: Access) -> Finding | None:
         try:
@@ -45,7 +47,10 @@ class RunPodProvider(StoppableVMProvider):
         return Pods(RunPodApi(access))
 
     async def fetch_offers(self, access: Access) -> Sequence[Offer]:
-        """The API sells no spot pods. The Community Cloud, listed by country, may give no public address."""
+        """Only on-demand pods of the Secure Cloud.
+
+        The API sells no spot pods. The Community Cloud, listed by country, may give no public address.
+        """
         offers = await catalog(access, self.name, flags=["runpod-cpu"])
         secure = (offer for offer in offers if offer.price and "-" in (offer.region or ""))
         return [replace(offer, spot=False, spot_price=None) for offer in secure]
@@ -92,7 +97,7 @@ class RunPodProvider(StoppableVMProvider):
         return VolumeState(True, "", found[0]["size"], await self._users(volume, found[0]["id"]))
 
     async def delete_volume(self, volume: Volume) -> bool:
-        """One that was only registered is forgotten, and stays."""
+        """Deletes a volume that skyhop made. One that was only registered stays on RunPod."""
         found = [] if volume.spec.use_existing else await self._find(volume)
         for each in found:
             if users := await self._users(volume, each["id"]):
@@ -114,6 +119,4 @@ class RunPodProvider(StoppableVMProvider):
         ]
 
     def _pods(self, access: Access) -> Pods:
-        pods = self.region(access, None)
-        assert isinstance(pods, Pods)
-        return pods
+        return self.region(access, None)

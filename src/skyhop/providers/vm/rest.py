@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
     from skyhop.net.http import ConnectionPool
 
+Json = dict[str, Any]
 # Gives more headers for one attempt, from its method, its whole address and its body.
 Sign = Callable[[str, str, bytes], Awaitable[Mapping[str, str]]]
 

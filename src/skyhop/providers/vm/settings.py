@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import InvalidRequest
+from skyhop.spec.ports import port_bounds
 
-_ANYWHERE = ("0.0.0.0/0",)
+ANYWHERE = "0.0.0.0/0"
 
 
 def setting(access: Access, *key: str, default: Any = None) -> Any:
@@ -33,7 +34,13 @@ def uses_internal_ips(plan: ClusterPlan) -> bool:
 
 def ssh_sources(plan: ClusterPlan) -> tuple[str, ...]:
     """The address ranges that may reach port 22."""
-    return tuple(setting(plan.access, plan.choice.offer.provider, "ssh_source_ranges") or _ANYWHERE)
+    return tuple(setting(plan.access, plan.choice.offer.provider, "ssh_source_ranges") or [ANYWHERE])
+
+
+def open_tcp_ports(plan: ClusterPlan) -> list[tuple[int, int, str]]:
+    """What a cluster's firewall lets in from outside: the first port, the last, and the source range."""
+    ssh = [(22, 22, source) for source in ssh_sources(plan)]
+    return ssh + [(*port_bounds(ports), ANYWHERE) for ports in plan.choice.resources.ports]
 
 
 def machine_image(plan: ClusterPlan) -> str | None:
