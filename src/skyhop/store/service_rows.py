@@ -6,10 +6,10 @@ from collections.abc import Collection
 
 from sqlalchemy import Connection, delete, select
 
-from skyhop.store import writes
+from skyhop.store import rows, writes
 from skyhop.store.managed import AdmittedTask
 from skyhop.store.owner import OwnerRef
-from skyhop.store.rows import add_events, decode_all, decode_first, save_named
+from skyhop.store.rows import decode_all, decode_first, save_named
 from skyhop.store.services import Service
 from skyhop.store.tables import events, services
 from skyhop.wire.requests import Event
@@ -41,10 +41,10 @@ def save(db: Connection, row: Service) -> None:
     writes.record(db, "service", row.name)
 
 
-def tell(db: Connection, name: str, messages: Collection[str], now: float) -> None:
+def add_events(db: Connection, name: str, messages: Collection[str], now: float) -> None:
     """Adds to the service's events. A service may live for years, so only the latest are kept."""
     if messages:
-        add_events(db, subject(name), [Event(now, "info", message) for message in messages])
+        rows.add_events(db, subject(name), [Event(now, "info", message) for message in messages])
         own = events.c.subject == subject(name)
         last = select(events.c.id).where(own).order_by(events.c.id.desc()).offset(_EVENTS_KEPT).limit(1)
         db.execute(delete(events).where(own, events.c.id <= last.scalar_subquery()))

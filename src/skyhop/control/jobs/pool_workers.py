@@ -43,7 +43,8 @@ def check_fit(db: Connection, name: str, task: TaskSpec) -> None:
     if misfits:
         remedy = "Ask for less" if misfits[0].is_too_large else "Leave that out of the task"
         raise ResourcesMismatchError(
-            f"{misfits[0].message} That is a worker of pool {name}.", hint=f"{remedy}, or use another pool."
+            f"No worker of pool {name} can run this. {misfits[0].message}",
+            hint=f"{remedy}, or use another pool.",
         )
 
 

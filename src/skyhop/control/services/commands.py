@@ -253,4 +253,4 @@ def find(db: Connection, name: str, *, going_too: bool = False) -> Service:
 
 def _save(db: Connection, service: Service, event: str, now: float) -> None:
     service_rows.save(db, service)
-    service_rows.tell(db, service.name, [event], now)
+    service_rows.add_events(db, service.name, [event], now)

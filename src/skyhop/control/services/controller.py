@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace as with_fields
 from functools import partial
 
@@ -24,7 +24,7 @@ from skyhop.control.services.commands import REPLICA_ID_VARIABLE
 from skyhop.control.services.decide import decide
 from skyhop.control.services.step import ObservedReplica, ObservedService, ServiceStep
 from skyhop.spec.errors import SkyhopError
-from skyhop.store import rows, service_rows
+from skyhop.store import service_rows
 from skyhop.store.owner import OwnerKind, OwnerRef
 from skyhop.store.records import Cluster
 from skyhop.store.services import Replica, Service
@@ -45,14 +45,10 @@ class ServiceController(Controller[str]):
         self.links: dict[str, BalancerLink] = {}  # by the service's name
         self._folder = Home().run / "services"
         self._since = deps.clock()
-        # Whether each provider's nodes share machines. Asked here, since a transaction is on another thread.
-        self._shared: dict[str, bool] = {}
         clusters.on_change.append(self._cluster_changed)
 
     async def _initial_keys(self) -> Iterable[str]:
         services = await self._deps.db.run(service_rows.all_services)
-        for cluster in await self._deps.db.run(rows.find_clusters) if services else ():
-            self._cache_provider(cluster)
         # Left here while another host reconciled, or by a database that has since been restored.
         ours = self._deps.providers.installation[:8]
         await stop_all(self._folder, prefix=ours, but={service.id for service in services})
@@ -64,12 +60,7 @@ class ServiceController(Controller[str]):
 
     def _cluster_changed(self, cluster: Cluster) -> None:
         if (owner := cluster.owner_ref) and owner.kind == OwnerKind.SERVICE:
-            self._cache_provider(cluster)
             self.wake(owner.name)
-
-    def _cache_provider(self, cluster: Cluster) -> None:
-        if cluster.plan and (name := cluster.plan.choice.offer.provider) not in self._shared:
-            self._shared[name] = ports.shares_machines(self._deps.providers, name)
 
     async def _reconcile(self, name: str) -> ServiceStep | None:
         deps = self._deps
@@ -114,7 +105,7 @@ class ServiceController(Controller[str]):
         before, now = service_rows.service(db, name), self._deps.clock()
         assert before is not None  # only a pass removes it
         replicas = {
-            number: ObservedReplica(cluster, job, _machine(cluster, self._shared))
+            number: ObservedReplica(cluster, job, ports.shared_machine(self._deps.providers, cluster))
             for number, (cluster, job) in members.load(db, (*before.replicas, *before.leaving)).items()
         }
         observed = with_fields(observed, now=now, replicas=replicas)
@@ -132,7 +123,7 @@ class ServiceController(Controller[str]):
             members.create(step, service, step.make, partial(self._create_replica, db, service, others, now))
         if service != before:
             service_rows.save(db, service)
-        service_rows.tell(db, name, step.events, now)
+        service_rows.add_events(db, name, step.events, now)
         return step
 
     def _create_replica(
@@ -158,13 +149,6 @@ class ServiceController(Controller[str]):
         )
         service.replicas += (Replica(number, version.number, attempt, port, is_spot),)
         service.replicas_made = number
-
-
-def _machine(cluster: Cluster, shared: Mapping[str, bool]) -> str | None:
-    if cluster.plan is None or not cluster.node_ips.get(0):
-        return None
-    offer = cluster.plan.choice.offer
-    return f"{offer.provider}/{offer.region}/{cluster.node_ips[0]}" if shared.get(offer.provider) else None
 
 
 def _other_services_replicas(db: Connection, name: str) -> list[Replica]:

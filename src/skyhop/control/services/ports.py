@@ -8,6 +8,7 @@ from collections.abc import Collection
 from skyhop.providers.base import SharesMachine
 from skyhop.providers.registry import Providers
 from skyhop.spec.errors import SkyhopError
+from skyhop.store.records import Cluster
 from skyhop.store.services import Version
 from skyhop.wire.reasons import Reason, ReasonCode
 
@@ -31,6 +32,16 @@ def shares_machines(providers: Providers, name: str) -> bool:
         return isinstance(providers[name], SharesMachine)
     except SkyhopError:  # placing the replica says what is wrong with it
         return False
+
+
+def shared_machine(providers: Providers, cluster: Cluster) -> str | None:
+    """A name for the machine of the cluster's head, if other nodes may have the same ports."""
+    if cluster.plan is None or not (address := cluster.node_ips.get(0)):
+        return None
+    offer = cluster.plan.choice.offer
+    return (
+        f"{offer.provider}/{offer.region}/{address}" if shares_machines(providers, offer.provider) else None
+    )
 
 
 def in_use(message: str) -> Reason:

@@ -51,7 +51,7 @@ function view(page, me, logFor, file) {
   const beside = [h("span.serial", `#${job.job_id}`), badge(outcome.status)];
   return [
     header(job.name, { under: ["Jobs", "jobs"], beside, actions: cancelButton(job, me) }),
-    reasonNotice(outcome.status, outcome.reason),
+    reasonNotice(outcome.status, `${outcome.reason} ${outcome.hint}`.trim()),
     facts(factsOf(job, page, me)),
     attempts.length > 0 && card("Attempts", timeline(page, shown, linkTo)),
     h(".filters", choices("tab", "Show", tabs), log && attempts.length > 1 && whichLog(shown, tasks)),

@@ -46,7 +46,7 @@ function view(service, logFor) {
   const actions = service.endpoint && copyable(service.endpoint);
   return [
     header(service.name, { under: ["Services", "services"], beside: badge(service.status), actions }),
-    reasonNotice(service.status, service.reason),
+    reasonNotice(service.status, `${service.reason} ${service.hint}`.trim()),
     figures([
       ["Replicas", `${ready} ready`, `of ${target}`],
       ["Requests", rate(traffic.requests_per_second), `a second, ${traffic.in_flight} in flight`],
