@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from skyhop.control.reports import inventory
+from skyhop.control.reports import accelerators
 from skyhop.placement.plan import Access
 from skyhop.providers.registry import Providers
 from skyhop.spec.errors import AccessDenied
@@ -40,7 +40,7 @@ NODES = [
     ],
 )
 def test_totals(wanted, expected):
-    found = inventory.summarise("here", NODES, wanted and parse_accelerator(wanted))
+    found = accelerators.summarise("here", NODES, wanted and parse_accelerator(wanted))
     assert [(each.name, each.status, each.total, each.free) for each in found] == expected
 
 
@@ -59,9 +59,9 @@ class Places:
 
 
 def test_places_that_fail_or_hang_do_not_hide_the_rest(monkeypatch):
-    monkeypatch.setattr(inventory, "STRAGGLER_S", 0.01)
+    monkeypatch.setattr(accelerators, "STRAGGLER_S", 0.01)
     providers = Providers({"slurm": lambda _: Places()}, "test", Path("unused"))
-    found = asyncio.run(inventory.survey(providers, Access(), None, None))
+    found = asyncio.run(accelerators.owned_accelerators(providers, Access(), None, None))
     assert {place.name: place.status for place in found.places} == {
         "slurm/silent": "UNKNOWN",
         "slurm/refusing": "UNKNOWN",

@@ -90,7 +90,9 @@ def status(names: Sequence[str], endpoint: bool, verbose: bool, all_users: bool,
             count = len(services) or "none"
             raise SkyhopError(f"--endpoint takes exactly one service, and {count} matched.")
         if not services[0].endpoint:
-            raise SkyhopError(f"Service {services[0].name} has no endpoint yet. {services[0].reason}")
+            raise SkyhopError(
+                f"Service {services[0].name} has no endpoint yet. {services[0].reason}", hint=services[0].hint
+            )
         click.echo(services[0].endpoint)
         return
     if output == "json":
@@ -130,7 +132,7 @@ def down(
     if found:
         flags.confirm(f"Remove service {', '.join(found)}?", yes=yes)
         skyhop.get(skyhop.serve.down(found, purge=purge))
-        click.echo(f"Service {', '.join(found)} is removed.")
+        click.echo("\n".join(f"Service {name} is removed." for name in found))
     elif everything or any(map(flags.is_glob, names)):
         inform("No services to remove.")
 

@@ -9,6 +9,7 @@ import click
 
 from skyhop.cli.tables import ago, print_rows
 from skyhop.client.console import inform, printable
+from skyhop.spec.errors import with_hint
 from skyhop.wire.services import ReplicaRecord, ServiceRecord, ServiceStatus
 
 
@@ -66,7 +67,7 @@ def print_replicas(services: Sequence[ServiceRecord], *, verbose: bool) -> None:
 def print_reasons(services: Sequence[ServiceRecord], *, logs: bool) -> None:
     for service in services:
         if service.reason:
-            inform(f"{service.name}: {service.reason}")
+            inform(f"{service.name}: {with_hint(service.reason, service.hint)}")
         failed = [replica for replica in service.replica_info if replica.log_tail]
         if logs and failed and service.reason and service.status != ServiceStatus.CONTROLLER_FAILED:
             number = failed[-1].replica_id

@@ -52,7 +52,9 @@ def up(task: Task | Dag | DagSpec, service_name: str | None = None) -> RequestId
         _send("up", call)
         record = _find(call.name)
         if record.endpoint is None:
-            raise SkyhopError(f"Service {call.name} is stored, but has no endpoint yet. {record.reason}")
+            raise SkyhopError(
+                f"Service {call.name} is stored, but has no endpoint yet. {record.reason}", hint=record.hint
+            )
         return call.name, record.endpoint
 
     return run_now(start, call.caller.request_id)

@@ -14,7 +14,7 @@ from skyhop.cli.logs import print_ending
 from skyhop.client.console import inform
 from skyhop.client.jobs.logs import copy_log, exit_code
 from skyhop.client.jobs.managed import find
-from skyhop.spec.errors import JobNotFoundError
+from skyhop.spec.errors import JobNotFoundError, with_hint
 from skyhop.wire.jobs import JobLogsCall
 from skyhop.wire.statuses import JobExitCode
 
@@ -69,5 +69,5 @@ def show_job(job_id: int, call: JobLogsCall, *, summary: TextIO, controller: boo
     with detach_on_interrupt("job", f"jobs cancel {job_id}"):
         job = copy_log(job_id, call, sys.stdout, controller=controller)
     if job.status.is_terminal():
-        print_ending(job.status, job.reason, summary)
+        print_ending(job.status, with_hint(job.reason, job.hint), summary)
     sys.exit(exit_code(job))

@@ -13,7 +13,7 @@ from skyhop.cli import flags
 from skyhop.cli.tables import ago, print_json, print_rows, print_table
 from skyhop.cli.task_flags import read_task, task_flags
 from skyhop.client.console import inform, warn
-from skyhop.spec.errors import SkyhopError
+from skyhop.spec.errors import SkyhopError, with_hint
 from skyhop.wire.jobs import PoolRecord, WorkerRecord
 
 _SHOWN_WORKERS = 10
@@ -96,7 +96,7 @@ def print_pools(pools: Sequence[PoolRecord], *, whole: bool = False) -> None:
             p.status,
             f"{p.ready_workers}/{p.target_num_replicas}",
             p.waiting_jobs,
-            p.reason,
+            with_hint(p.reason, p.hint),
         ]
         for p in pools
     )
@@ -120,7 +120,7 @@ def down(names: Sequence[str], everything: bool, purge: bool, yes: bool, asynchr
         return
     flags.confirm(f"Remove pool {', '.join(found)}, and cancel its jobs?", yes=yes)
     skyhop.get(skyhop.jobs.pool_down(found, purge=purge))
-    click.echo(f"Pool {', '.join(found)} is removed.")
+    click.echo("\n".join(f"Pool {name} is removed." for name in found))
 
 
 @pool.command()

@@ -25,10 +25,10 @@ async def preview(
     deps: Dependencies, name: str, submission: Submission, *, request_id: str, user: str, with_objects: bool
 ) -> DryRun:
     def enqueue_and_undo(db: Connection) -> tuple[Cluster, bool, list[str]]:
-        intake = ClusterCommands(db, deps.providers, request_id, user, deps.clock())
-        exists = intake.unowned(name) is not None
+        commands = ClusterCommands(db, deps.providers, request_id, user, deps.clock())
+        exists = commands.unowned(name) is not None
         with db.begin_nested() as savepoint:
-            cluster, _, warnings = intake.enqueue(name, submission)
+            cluster, _, warnings = commands.enqueue(name, submission)
             savepoint.rollback()
         return cluster, exists, warnings
 
@@ -46,8 +46,8 @@ async def preview(
     objects = list(provider.render(plan)) if with_objects else []
     # They repeat the config, which may be the server's or that of the cluster's owner.
     secrets = credentials_in([plan.access.config, plan.access.overrides]) if objects else set()
-    sought = [each for each in secrets if len(each) >= MIN_SECRET_CHARS]
-    return DryRun(name, exists, candidates, warnings, hide_values(objects, sought))
+    hidden = [each for each in secrets if len(each) >= MIN_SECRET_CHARS]
+    return DryRun(name, exists, candidates, warnings, hide_values(objects, hidden))
 
 
 async def optimize(
@@ -57,16 +57,14 @@ async def optimize(
     steps = [submission.task for submission in submissions]
     placed: list[Placed] = []
     for index, submission in enumerate(submissions):
-        wanted, now = submission.wanted(), deps.clock()
+        spec, now = submission.wanted(), deps.clock()
         if is_pipeline:
-            wanted = replace(wanted, route=route_of(steps, index, placed[-1].best.infra if placed else None))
-        trial = Cluster("optimize", submission.task.name or f"task-{index}", user, now, wanted)
+            spec = replace(spec, route=route_of(steps, index, placed[-1].best.infra if placed else None))
+        trial = Cluster("optimize", submission.task.name or f"task-{index}", user, now, spec)
         chosen = await choose(deps.providers, trial, deps.shortages.recall((), now))
         asked, offer = chosen.plan.choice.resources, chosen.plan.choice.offer
         best = replace(asked, cloud=offer.provider, region=offer.region, zone=offer.zone)
         best = replace(best, instance_type=offer.instance_type or asked.instance_type)
-        resources = dump_task(replace(submission.task, resources=(best,), resources_ordered=False))[
-            "resources"
-        ]
-        placed.append(Placed(chosen.candidates[0], resources))
+        dumped = dump_task(replace(submission.task, resources=(best,), resources_ordered=False))
+        placed.append(Placed(chosen.candidates[0], dumped["resources"]))
     return placed

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
 from skyhop.control.principal import Principal
-from skyhop.control.reports.inventory import survey
+from skyhop.control.reports.accelerators import owned_accelerators
 from skyhop.server.calls import access_of, context, reply
 from skyhop.server.guard import allow, who
 from skyhop.spec.config import client_layers, merge
@@ -53,7 +53,9 @@ class GpusPage(Struct):
 async def page(request: Request) -> Response:
     ctx, me = context(request), who(request)
     try:
-        inventory = await survey(ctx.deps.providers, access_of(request, _caller(request)), None, None)
+        inventory = await owned_accelerators(
+            ctx.deps.providers, access_of(request, _caller(request)), None, None
+        )
     except NoCloudAccessError:
         inventory = Inventory([], [])
     clusters = await ctx.deps.db.run(rows.find_clusters)

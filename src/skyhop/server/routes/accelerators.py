@@ -11,7 +11,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
-from skyhop.control.reports.pricing import listing
+from skyhop.control.reports.accelerators import all_accelerators
 from skyhop.providers.inventory import LabelsAccelerators, PrintsManifests
 from skyhop.server.calls import HEARTBEAT_S, access_of, body, context, reply
 from skyhop.server.guard import allow
@@ -35,7 +35,7 @@ async def list_accelerators(request: Request) -> Response:
     providers, access = context(request).deps.providers, access_of(request, call.caller)
     any_count = not re.search(r":\s*[\d.]+\s*$", call.accelerator or "")
     return reply(
-        await listing(
+        await all_accelerators(
             providers, access, call.infra, wanted, any_count=any_count, all_regions=call.all_regions
         )
     )

@@ -54,7 +54,7 @@ class FileSync:
                 self._copy_to(self.watchers[rank].driver, found, restores) for rank, found in reports.items()
             )
             if self.payload.buckets:
-                from skyhop.control.buckets.delivery import deliver
+                from skyhop.control.clusters.jobs.bucket_delivery import deliver
 
                 buckets, is_new = self.payload.buckets, self._is_new
                 await deliver(self.deps, self.plan, self.watchers, buckets, reports, is_new_node=is_new)

@@ -1,0 +1,237 @@
+"""What `gpus list` shows: the team's own accelerators and how many are free, and the clouds' prices."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Literal
+
+from skyhop.placement.offers import Offer
+from skyhop.placement.plan import Access
+from skyhop.placement.rented import on_demand_price, spot_price
+from skyhop.providers.inventory import ListsAccelerators
+from skyhop.providers.registry import Providers
+from skyhop.spec.accelerators import satisfies
+from skyhop.spec.errors import NoCloudAccessError, NotSupportedError, SkyhopError
+from skyhop.spec.infra import display_name, format_infra, parse_infra
+from skyhop.spec.types import Accelerator
+from skyhop.wire.gpus import AcceleratorRecord, Inventory, NodeInventory, PlaceRecord, RegionInventory
+
+# Once some place has answered, the others get this long.
+STRAGGLER_S = 3
+UNNAMED = "unlabelled"
+
+Place = tuple[str, str | None]
+
+
+async def all_accelerators(
+    providers: Providers,
+    access: Access,
+    infra: str | None,
+    wanted: Accelerator | None,
+    *,
+    any_count: bool,
+    all_regions: bool,
+) -> Inventory:
+    cloud, region, zone = parse_infra(infra or "")
+    clouds = _configured_clouds(providers, access, cloud, region)
+    inventory = Inventory([], [])
+
+    async def owned() -> Inventory:
+        try:
+            return (
+                Inventory([], [])
+                if cloud and clouds
+                else await owned_accelerators(providers, access, infra, wanted)
+            )
+        except NoCloudAccessError:
+            if clouds:
+                return Inventory([], [])
+            raise
+
+    async def rented(name: str) -> Inventory:
+        where = format_infra(name, region)
+        try:
+            offers = [
+                it
+                for it in await providers[name].offers(access, region)
+                if not zone or it.zone in (zone, None)
+            ]
+        except SkyhopError as error:
+            return Inventory([], [PlaceRecord(where, "UNKNOWN", [str(error)], [])])
+        found = _cheapest(offers, wanted, any_count=any_count, all_regions=all_regions)
+        return Inventory(found, [PlaceRecord(where, "UP", [], [])])
+
+    for part in await asyncio.gather(owned(), *map(rented, clouds)):
+        inventory.accelerators += part.accelerators
+        inventory.places += part.places
+    return inventory
+
+
+def _provider_names(providers: Providers, access: Access, named: str | None) -> list[str]:
+    allowed = [name.lower() for name in access.config.get("allowed_clouds", providers.names)]
+    return [named] if named else [name for name in providers.names if name in allowed]
+
+
+def _configured_clouds(
+    providers: Providers, access: Access, cloud: str | None, region: str | None
+) -> list[str]:
+    """The clouds that are allowed and set up, or the one that is named."""
+    found = []
+    for name in filter(providers.is_rented, _provider_names(providers, access, cloud)):
+        try:
+            if providers[name].regions(access, region):
+                found.append(name)
+        except SkyhopError:
+            if cloud:
+                raise
+    return found
+
+
+def _cheapest(
+    offers: Sequence[Offer], wanted: Accelerator | None, *, any_count: bool, all_regions: bool
+) -> list[AcceleratorRecord]:
+    """A cloud's lowest price for each machine with the wanted accelerator, or else for each accelerator."""
+    is_wanted = cache(lambda name: wanted is None or satisfies(wanted, name))
+    count = None if wanted is None or any_count else math.ceil(wanted.count)
+    groups: dict[tuple[object, ...], list[Offer]] = {}
+    for it in offers:
+        if it.accelerator and is_wanted(it.accelerator) and count in (None, it.accelerator_count):
+            machine = (it.instance_type, it.accelerator_count) if wanted else None
+            groups.setdefault((it.accelerator, machine, it.region if all_regions else None), []).append(it)
+    return sorted(
+        map(_rented_record, groups.values()), key=lambda it: (it.name, it.max_per_node, it.price or 0)
+    )
+
+
+def _rented_record(offers: Sequence[Offer]) -> AcceleratorRecord:
+    best = min(offers, key=lambda it: (on_demand_price(it), spot_price(it)))
+    key = (best.instance_type, best.accelerator_count, best.region)
+    zones = (it for it in offers if (it.instance_type, it.accelerator_count, it.region) == key)
+    return AcceleratorRecord(
+        name=best.accelerator or "",
+        status="UNKNOWN",
+        infra=format_infra(best.provider, best.region),
+        total=0,
+        free=None,
+        max_per_node=best.accelerator_count,
+        nodes=[],
+        instance_type=best.instance_type,
+        cpus=best.cpus,
+        memory=best.memory_gb,
+        price=best.price,
+        spot_price=min(zones, key=spot_price).spot_price,
+        priced_at=best.priced_at,
+    )
+
+
+async def owned_accelerators(
+    providers: Providers, access: Access, infra: str | None, wanted: Accelerator | None
+) -> Inventory:
+    """Asks each of the team's own places which accelerators it has."""
+    cloud, region, zone = parse_infra(infra or "")
+    listers = _listers(providers, access, cloud, region)
+    answers = await _ask_all(listers, access)
+    # A back end with no region to its name is not set up, which is worth saying only if nothing else is.
+    unset = {
+        place: answer for place, answer in answers.items() if not place[1] and isinstance(answer, SkyhopError)
+    }
+    if len(unset) == len(answers):
+        reasons = "".join(f"\n  {display_name(place[0])}: {error}" for place, error in unset.items())
+        raise NoCloudAccessError(
+            f"No back end that lists accelerators is set up.{reasons}\n`skyhop check` says what is missing."
+        )
+    inventory = Inventory([], [])
+    for place, answer in answers.items():
+        if isinstance(answer, RegionInventory):
+            where = format_infra(answer.provider, answer.region)
+            notes = [*answer.notes, *([f"All of it is listed, not only {zone}."] if zone else [])]
+            inventory.accelerators += summarise(where, answer.nodes, wanted)
+            inventory.places.append(
+                PlaceRecord(where, "UP", notes, [n for n in answer.nodes if not _accelerator_name(n)])
+            )
+        elif place not in unset:
+            inventory.places.append(PlaceRecord(format_infra(*place), "UNKNOWN", [str(answer)], []))
+    return inventory
+
+
+def summarise(
+    infra: str, nodes: Sequence[NodeInventory], wanted: Accelerator | None
+) -> list[AcceleratorRecord]:
+    """A record for each accelerator on the nodes. With `wanted`, only the nodes that could hold it count."""
+    kinds: dict[str, list[NodeInventory]] = {}
+    for node in nodes:
+        kind = _accelerator_name(node)
+        if kind and (wanted is None or (satisfies(wanted, kind) and node.total >= wanted.count)):
+            kinds.setdefault(kind, []).append(node)
+    return [_owned_record(kind, infra, kinds[kind], wanted.count if wanted else 1) for kind in sorted(kinds)]
+
+
+def _accelerator_name(node: NodeInventory) -> str | None:
+    return node.accelerator or (UNNAMED if node.total else None)
+
+
+def _owned_record(name: str, infra: str, nodes: list[NodeInventory], count: float) -> AcceleratorRecord:
+    free = [0 if node.multi_host_tpu else node.free for node in nodes]
+    known = [amount for amount in free if amount is not None]
+    status: Literal["AVAILABLE", "BUSY", "UNKNOWN"] = "UNKNOWN" if None in free else "BUSY"
+    return AcceleratorRecord(
+        name=name,
+        status="AVAILABLE" if any(amount >= count for amount in known) else status,
+        infra=infra,
+        total=sum(node.total for node in nodes),
+        free=None if None in free else sum(known),
+        max_per_node=max(node.total for node in nodes),
+        nodes=nodes,
+    )
+
+
+def _listers(
+    providers: Providers, access: Access, cloud: str | None, region: str | None
+) -> dict[Place, ListsAccelerators | SkyhopError]:
+    found: dict[Place, ListsAccelerators | SkyhopError] = {}
+    for name in _provider_names(providers, access, cloud):
+        if not cloud and providers.is_rented(name):
+            continue
+        try:
+            provider = providers[name]
+            if isinstance(provider, ListsAccelerators) and (cloud or not provider.explicit_only):
+                found |= {(name, each): provider for each in provider.regions(access, region)}
+            elif cloud:
+                raise NotSupportedError(f"{display_name(name)} does not list accelerators. Drop --infra.")
+        except SkyhopError as error:
+            if cloud:
+                raise
+            found[name, None] = error
+    return found
+
+
+async def _ask_all(
+    listers: dict[Place, ListsAccelerators | SkyhopError], access: Access
+) -> dict[Place, RegionInventory | SkyhopError]:
+    answers: dict[Place, RegionInventory | SkyhopError] = {
+        place: SkyhopError(f"It is slow to answer. To wait for it, add --infra {format_infra(*place)}")
+        if isinstance(lister, ListsAccelerators)
+        else lister
+        for place, lister in listers.items()
+    }
+
+    async def ask(place: Place, lister: ListsAccelerators) -> None:
+        try:
+            answers[place] = await lister.accelerators(access, place[1])
+        except SkyhopError as error:
+            answers[place] = error
+        else:
+            if limit.when() is None:
+                limit.reschedule(asyncio.get_running_loop().time() + STRAGGLER_S)
+
+    try:
+        async with asyncio.timeout(None) as limit, asyncio.TaskGroup() as group:
+            for place, lister in listers.items():
+                if isinstance(lister, ListsAccelerators):
+                    group.create_task(ask(place, lister))
+    except TimeoutError:
+        pass
+    return answers
