@@ -6,13 +6,13 @@ import subprocess
 from functools import partial
 
 import pytest
-from skyhop.control.clusters.jobs.bucket_delivery import logins
 
 from skyhop.control.buckets import policy
 from skyhop.control.buckets.binding import Binder
 from skyhop.control.buckets.objects import Stored
 from skyhop.control.buckets.rclone_options import tuning
 from skyhop.control.buckets.server_copy import BucketSource
+from skyhop.control.clusters.jobs.bucket_delivery import logins
 from skyhop.credentials.buckets import find_login
 from skyhop.node.boot import script
 from skyhop.placement.plan import Access
