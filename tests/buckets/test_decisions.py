@@ -8,8 +8,8 @@ from functools import partial
 import pytest
 
 from skyhop.control.buckets import policy
-from skyhop.control.buckets.binding import Binder
-from skyhop.control.buckets.objects import Stored
+from skyhop.control.buckets.binding import BucketBinder
+from skyhop.control.buckets.objects import StoredObject
 from skyhop.control.buckets.rclone_options import tuning
 from skyhop.control.buckets.server_copy import BucketSource
 from skyhop.control.clusters.jobs.bucket_delivery import logins
@@ -19,7 +19,7 @@ from skyhop.placement.plan import Access
 from skyhop.providers.kubernetes import fuse
 from skyhop.providers.kubernetes.settings import Fuse, KubeSettings
 from skyhop.spec import stores
-from skyhop.spec.buckets import Bucket, BucketUse, Login
+from skyhop.spec.buckets import Bucket, BucketLogin, BucketUse
 from skyhop.spec.errors import AccessDenied, CommandError, SkyhopError
 from skyhop.spec.types import StorageSpec, TaskSpec
 from skyhop.wire.files import Uploaded
@@ -51,9 +51,10 @@ def bind(mounts, login=None, **access):
     """As a team server would, for a store that it may not contact."""
     task = TaskSpec(file_mounts=mounts)
     sent = {
-        stores.login_key(each): Uploaded("", True, login or Login("s3", PRIVATE)) for each in mounts.values()
+        stores.upload_key(each): Uploaded("", True, login or BucketLogin("s3", PRIVATE))
+        for each in mounts.values()
     }
-    return asyncio.run(Binder(None, sent, Access(confined=True, **access), "ann", False).bind(task))[
+    return asyncio.run(BucketBinder(None, sent, Access(confined=True, **access), "ann", False).bind(task))[
         0
     ].buckets
 
@@ -93,11 +94,11 @@ def test_a_team_server_leaves_other_hosts_to_the_node_and_keeps_its_keys(monkeyp
 
     def keys(config, sent):
         access = Access({"HOME": str(tmp_path)}, {"data": config}, confined=True)
-        return asyncio.run(policy.settle_login(access, "s3", "", sent)).keys.get("access_key_id")
+        return asyncio.run(policy.resolve_login(access, "s3", "", sent)).keys.get("access_key_id")
 
     assert keys({}, None) is None
-    assert keys({"server_credentials": True}, Login("s3")) == "servers"
-    assert keys({"server_credentials": True}, Login("s3", PRIVATE)) is None
+    assert keys({"server_credentials": True}, BucketLogin("s3")) == "servers"
+    assert keys({"server_credentials": True}, BucketLogin("s3", PRIVATE)) is None
     listed = Access(config={"data": {"allowed_endpoints": [f"{PRIVATE}/"]}}, confined=True)
     asked = (
         "",
@@ -105,7 +106,7 @@ def test_a_team_server_leaves_other_hosts_to_the_node_and_keeps_its_keys(monkeyp
         "https://s3.eu-west-1.amazonaws.com",
         "https://s3.eu-west-1.amazonaws.com.evil.invalid",
     )
-    assert [policy.may_ask(listed, Bucket("s3", "", endpoint=each)) for each in asked] == [
+    assert [policy.may_contact(listed, Bucket("s3", "", endpoint=each)) for each in asked] == [
         True,
         True,
         True,
@@ -134,8 +135,8 @@ def test_aws_profiles_as_people_save_them(tmp_path):
             "s3",
         )
 
-    assert find() == Login("s3")
-    assert find(AWS_PROFILE="work") == Login(
+    assert find() == BucketLogin("s3")
+    assert find(AWS_PROFILE="work") == BucketLogin(
         "s3", "http://minio:9000", "eu-west-1", "", KEYS | {"secret_access_key": "a%b"}
     )
     assert find(AWS_PROFILE="work", AWS_ENDPOINT_URL=PRIVATE).endpoint == PRIVATE
@@ -164,7 +165,7 @@ def test_other_stores_logins(tmp_path):
         {"HOME": str(tmp_path), "AZURE_STORAGE_CONNECTION_STRING": "AccountName=own;AccountKey=a2V5=="},
         {},
     )
-    assert find("r2") == Login("r2", "https://abc.r2.cloudflarestorage.com", "auto", "", KEYS)
+    assert find("r2") == BucketLogin("r2", "https://abc.r2.cloudflarestorage.com", "auto", "", KEYS)
     assert find("gcs").keys == user
     assert (find("azure").keys, find("azure", "another").keys) == ({"key": "a2V5=="}, {})
 
@@ -210,7 +211,9 @@ def test_the_cache_is_bounded_and_tuned():
 @pytest.mark.parametrize("keys", [["a/../../x"], ["a//b"], ["a", "a/b"]])
 def test_objects_that_no_folder_can_hold(keys):
     with pytest.raises(CommandError):
-        BucketSource(None, BucketUse("/a", Bucket("s3", ""), "COPY"), [Stored(key, 1, "", 0) for key in keys])
+        BucketSource(
+            None, BucketUse("/a", Bucket("s3", ""), "COPY"), [StoredObject(key, 1, "", 0) for key in keys]
+        )
 
 
 @pytest.mark.parametrize(

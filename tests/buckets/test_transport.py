@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestServer as Server
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
-from skyhop.control.buckets.objects import opened
+from skyhop.control.buckets.objects import open_bucket
 from skyhop.control.buckets.web import size_of
 from skyhop.credentials import azure, gcp
 from skyhop.credentials.buckets import find_login
@@ -30,7 +30,9 @@ def listed(handler, dialect, keys, monkeypatch=None):
             endpoint = f"http://127.0.0.1:{server.port}"
             if monkeypatch:
                 monkeypatch.setattr(gcp, "TOKEN_URL", f"{endpoint}/token")
-            async with opened(Bucket(dialect, "the bucket", "data", endpoint=endpoint, keys=keys)) as objects:
+            async with open_bucket(
+                Bucket(dialect, "the bucket", "data", endpoint=endpoint, keys=keys)
+            ) as objects:
                 return [stored.key for stored in (await objects.page(""))[0]], objects.bucket.region
 
     return asyncio.run(run())

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from skyhop.control.clusters.credentials import refilled, to_keep
+from skyhop.control.clusters.credentials import restore_credentials, without_copy_keys
 from skyhop.control.gc.late_creates import Sweeper
 from skyhop.placement.offers import Choice, Offer
 from skyhop.placement.plan import Access, ClusterPlan, RegistryLogin, Volume, VolumeMount
@@ -88,15 +88,19 @@ def test_a_place_that_does_not_answer_is_tried_for_a_day(server):
 def test_a_cluster_keeps_the_keys_of_mounts_alone():
     bucket = Bucket("s3", "s3://data/a", "data", "a", keys={"secret_access_key": "hush"})
     link = Bucket("http", "https://host/a", path="https://host/a?sig=hush")
-    assert to_keep(BucketUse("/a", bucket, "MOUNT")).bucket == bucket
-    assert "hush" not in rows.encode([to_keep(BucketUse("/a", each, "COPY")) for each in (bucket, link)])
+    assert without_copy_keys(BucketUse("/a", bucket, "MOUNT")).bucket == bucket
+    assert "hush" not in rows.encode(
+        [without_copy_keys(BucketUse("/a", each, "COPY")) for each in (bucket, link)]
+    )
 
 
 def test_gc_looks_in_the_same_place_with_the_callers_keys(server):
     server.add(cluster("gone", 1))
     server.sweep(NOW)
     [plan] = server.db.run_now(lambda db: rows.cluster(db, "gone")).abandoned_plans
-    access = refilled(plan, Access({"AWS_SECRET_ACCESS_KEY": "new", "AWS_PROFILE": "other"})).access
+    access = restore_credentials(
+        plan, Access({"AWS_SECRET_ACCESS_KEY": "new", "AWS_PROFILE": "other"})
+    ).access
     assert access.env == {"AWS_SECRET_ACCESS_KEY": "new", "AWS_PROFILE": "work"}
     assert access.config["kubernetes"]["namespace"] == "ours"
     assert plan.pinned == {"secret": "", "layout": {"key": "name"}}

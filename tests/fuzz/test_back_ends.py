@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import aiohttp
 import pytest
 
-from skyhop.control.buckets.objects import Blobs, Objects
+from skyhop.control.buckets.objects import AzureBlobStore, ObjectStore
 from skyhop.node import buckets
 from skyhop.providers.base import Owned
 from skyhop.providers.kubernetes.client import streams
@@ -100,8 +100,8 @@ OUTPUTS = {
     "mounts": (b"root=/r\nhome=/h\nfuse\nslot.1=/d\nidentity.s3\n", buckets.BucketSupport.read),
     "machine's name": (b"skyhop-abc123-0123abcd-1-0", lambda data: Mark.parse(_text(data))),
     "refusal": (json.dumps(STATUS).encode(), lambda data: ApiStatus.read(403, data).to_error("c")),
-    "s3": (LISTING, _listing(Objects)),
-    "azure": (BLOBS, _listing(Blobs)),
+    "s3": (LISTING, _listing(ObjectStore)),
+    "azure": (BLOBS, _listing(AzureBlobStore)),
 }
 
 

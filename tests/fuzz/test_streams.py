@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from skyhop.client.http_exchange import HttpResponse
-from skyhop.control.buckets.upload import Filler
+from skyhop.control.buckets.upload import BucketUploader
 from skyhop.node.session import NodeSession
 from skyhop.node.sync import tar
 from skyhop.providers.slurm.steps import MarkedOutput
@@ -156,7 +156,7 @@ def test_a_clients_objects_have_plain_keys(dice, run):
 
     async def read(data):
         objects = SimpleNamespace(put=store, begin_parts=store, drop_parts=store)
-        for key in await Filler(objects, streamed(pieces(dice, data))).run():
+        for key in await BucketUploader(objects, streamed(pieces(dice, data))).run():
             assert not {"", ".", ".."} & set(key.split("/"))
 
     assert tally(ROUNDS // 2, lambda: mangled(dice, sample), lambda data: run(read(data)), InvalidTaskError)

@@ -10,7 +10,7 @@ from functools import cache, partial
 from skyhop.client.caller import bare_caller, caller
 from skyhop.client.requests import RequestId, run_now
 from skyhop.client.transport import Transport, url
-from skyhop.spec.buckets import Login
+from skyhop.spec.buckets import BucketLogin
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.types import StorageSpec, TaskSpec
 from skyhop.wire.files import Uploaded, is_url
@@ -60,13 +60,13 @@ def prepare(task: TaskSpec, *, dryrun: bool) -> dict[str, Uploaded]:
             login = find(address.store, address.account)
         else:
             continue
-        found[stores.login_key(storage)] = Uploaded("", True, login)
+        found[stores.upload_key(storage)] = Uploaded("", True, login)
         if storage.name is not None and storage.source and storage.store != "volume" and not dryrun:
             _fill(storage.name, storage.source, login, persistent=storage.persistent)
     return found
 
 
-def _fill(name: str, source: str | tuple[str, ...], login: Login, *, persistent: bool) -> None:
+def _fill(name: str, source: str | tuple[str, ...], login: BucketLogin, *, persistent: bool) -> None:
     from skyhop.client.files.upload_bucket import upload_to_bucket
 
     upload_to_bucket(Transport(), OpenCall(caller(), name, login, persistent), source)
@@ -86,7 +86,7 @@ def _stores(task: TaskSpec, storage: StorageSpec) -> Iterator[str]:
         yield from _DEFAULT_STORES
 
 
-def _login_finder(task_config: dict[str, object]) -> Callable[[str, str], Login]:
+def _login_finder(task_config: dict[str, object]) -> Callable[[str, str], BucketLogin]:
     """A function from a store and an account to the user's login, which it looks up once."""
     from skyhop.credentials.buckets import find_login
     from skyhop.spec.config import merge

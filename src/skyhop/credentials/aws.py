@@ -17,7 +17,7 @@ from skyhop.credentials.sources import (
     read_ini,
     run_command,
 )
-from skyhop.spec.buckets import Login
+from skyhop.spec.buckets import BucketLogin
 from skyhop.spec.errors import AccessDenied, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 
@@ -129,7 +129,7 @@ def resolve_keys(env: Env, profile: str = "", *, may_prompt: bool = False) -> di
     return keys
 
 
-def bucket_login(env: Env, configured_profile: str, *, with_keys: bool) -> Login:
+def bucket_login(env: Env, configured_profile: str, *, with_keys: bool) -> BucketLogin:
     """The login to S3. A profile in skyhop's config beats keys in variables, which beat AWS_PROFILE."""
     name = configured_profile or first_set(env, "AWS_PROFILE", "AWS_DEFAULT_PROFILE")
     keys = {key: value for key in KEY_NAMES if (value := first_set(env, f"AWS_{key.upper()}"))}
@@ -139,7 +139,7 @@ def bucket_login(env: Env, configured_profile: str, *, with_keys: bool) -> Login
     if not uses_profile and (missing := {"access_key_id", "secret_access_key"} - keys.keys()):
         raise NoLogin(f"AWS_{min(missing).upper()} is not set, though its partner is.", "Set both.")
     saved = profile_login("s3", env, name or "default", with_keys=with_keys and uses_profile)
-    return Login(
+    return BucketLogin(
         "s3",
         first_set(env, "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL") or saved.endpoint,
         first_set(env, "AWS_REGION", "AWS_DEFAULT_REGION") or saved.region,
@@ -147,7 +147,7 @@ def bucket_login(env: Env, configured_profile: str, *, with_keys: bool) -> Login
     )
 
 
-def profile_login(store: str, env: Env, name: str, *, with_keys: bool) -> Login:
+def profile_login(store: str, env: Env, name: str, *, with_keys: bool) -> BucketLogin:
     """The login that a profile holds, to any store that speaks S3."""
     profile = read_profile(env, name)
     values: list[str | None] = [profile.get(f"aws_{key}") for key in KEY_NAMES]
@@ -157,7 +157,7 @@ def profile_login(store: str, env: Env, name: str, *, with_keys: bool) -> Login:
         values = [found["access_key"], found["secret_key"], found["token"]]
     keys = {key: value for key, value in zip(KEY_NAMES, values, strict=True) if value}
     endpoint = first_set(profile, "s3_endpoint_url", "endpoint_url")
-    return Login(store, endpoint, profile.get("region", ""), keys=keys)
+    return BucketLogin(store, endpoint, profile.get("region", ""), keys=keys)
 
 
 def sign_s3_request(

@@ -27,7 +27,7 @@ from skyhop.credentials.sources import (
     run_command,
 )
 from skyhop.net.proxy import proxy_for
-from skyhop.spec.buckets import Login
+from skyhop.spec.buckets import BucketLogin
 from skyhop.spec.errors import ProviderError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 
@@ -87,7 +87,7 @@ def find_account(env: Env) -> dict[str, str]:
     return {"subscription": named, "endpoint": endpoint.rstrip("/")}
 
 
-def bucket_login(env: Env, account: str, endpoint: str, *, with_keys: bool) -> Login:
+def bucket_login(env: Env, account: str, endpoint: str, *, with_keys: bool) -> BucketLogin:
     """The login to a storage account: its key, a shared access signature or an application's secret."""
     pairs = (part.partition("=") for part in first_set(env, "AZURE_STORAGE_CONNECTION_STRING").split(";"))
     connection = {name: value for name, _, value in pairs}
@@ -103,7 +103,7 @@ def bucket_login(env: Env, account: str, endpoint: str, *, with_keys: bool) -> L
         endpoint = endpoint or connection.get("BlobEndpoint", "")
     elif with_keys and account and not (keys or endpoint):
         keys = _storage_key_from_az(env, account)
-    return Login("azure", endpoint, account=account, keys=keys)
+    return BucketLogin("azure", endpoint, account=account, keys=keys)
 
 
 def _storage_key_from_az(env: Env, account: str) -> dict[str, str]:

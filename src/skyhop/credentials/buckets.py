@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from skyhop.credentials import aws, azure, gcp
 from skyhop.credentials.sources import Env, NoLogin, home_path, read_if_present
-from skyhop.spec.buckets import Login
+from skyhop.spec.buckets import BucketLogin
 from skyhop.spec.config import get_nested
 
 # The stores that speak S3 and have files of their own: the profile, and the files' path without its suffix.
@@ -22,7 +22,7 @@ _OWN_FILES = {
 }
 
 
-def find_login(env: Env, config: Mapping[str, Any], store: str, account: str = "") -> Login:
+def find_login(env: Env, config: Mapping[str, Any], store: str, account: str = "") -> BucketLogin:
     """Where the store is and, unless `data.credentials` is `node`, its keys. Blocks."""
 
     def setting(*key: str) -> str:
@@ -43,7 +43,7 @@ def find_login(env: Env, config: Mapping[str, Any], store: str, account: str = "
         case "r2" | "coreweave" | "vastdata" | "nebius" | "oci":
             login = _s3_compatible_login(env, store, with_keys=with_keys)
         case _:
-            return Login(store)
+            return BucketLogin(store)
     keys = login.keys if with_keys else {}
     return replace(
         login,
@@ -54,7 +54,7 @@ def find_login(env: Env, config: Mapping[str, Any], store: str, account: str = "
     )
 
 
-def _s3_compatible_login(env: Env, store: str, *, with_keys: bool) -> Login:
+def _s3_compatible_login(env: Env, store: str, *, with_keys: bool) -> BucketLogin:
     profile, stem = _OWN_FILES.get(store, (store, ""))
     if stem:
         env = {
@@ -70,10 +70,10 @@ def _s3_compatible_login(env: Env, store: str, *, with_keys: bool) -> Login:
     return replace(login, endpoint=login.endpoint or usual, region="auto")
 
 
-def _ibm_login(env: Env) -> Login:
+def _ibm_login(env: Env) -> BucketLogin:
     path = home_path(env, "~/.ibm/credentials.yaml")
     try:
         found = yaml.safe_load(read_if_present(path)) or {}
-        return Login("ibm", keys={key: str(found[key]) for key in aws.KEY_NAMES if key in found})
+        return BucketLogin("ibm", keys={key: str(found[key]) for key in aws.KEY_NAMES if key in found})
     except (yaml.YAMLError, TypeError, ValueError, RecursionError):
         raise NoLogin(f"{path} is not a YAML map.", "Correct it.") from None

@@ -25,7 +25,7 @@ from skyhop.credentials.sources import (
     read_json,
 )
 from skyhop.net.proxy import proxy_for
-from skyhop.spec.buckets import Login
+from skyhop.spec.buckets import BucketLogin
 from skyhop.spec.errors import Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 
@@ -68,7 +68,7 @@ def find_project(env: Env, configured: str | None) -> str:
     raise NoLogin("No project is set.", "Run `gcloud config set project ID`, or set GOOGLE_CLOUD_PROJECT.")
 
 
-def bucket_login(env: Env, configured_project: str, *, with_keys: bool) -> Login:
+def bucket_login(env: Env, configured_project: str, *, with_keys: bool) -> BucketLogin:
     """The login to Cloud Storage, in a form that a node can be given."""
     path, info = _read_credentials(env, required=False) if with_keys else (None, {})
     keys = {}
@@ -80,7 +80,7 @@ def bucket_login(env: Env, configured_project: str, *, with_keys: bool) -> Login
     elif info:
         # The other types name files and programs of this machine, so only their token can travel.
         keys = {"access_token": _fetch_token(env, info, _STORAGE_SCOPE, str(path))[0]}
-    return Login("gcs", account=configured_project or _default_project(env, info), keys=keys)
+    return BucketLogin("gcs", account=configured_project or _default_project(env, info), keys=keys)
 
 
 def compute_token(env: Env) -> BearerToken:

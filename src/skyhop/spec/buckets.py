@@ -13,7 +13,7 @@ DEFAULT_FLUSH_TIMEOUT_S = 360
 MAX_MOUNTS = 32
 
 
-class Login(Struct, frozen=True, omit_defaults=True):
+class BucketLogin(Struct, frozen=True, omit_defaults=True):
     """What a user's machine knows of one store. Without `keys`, only public buckets can be read."""
 
     store: str

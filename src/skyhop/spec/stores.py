@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from skyhop.spec.buckets import Bucket, Dialect, Login
+from skyhop.spec.buckets import Bucket, BucketLogin, Dialect
 from skyhop.spec.errors import InvalidTaskError, NotSupportedError
 from skyhop.spec.types import StorageSpec
 
@@ -45,7 +45,7 @@ _CLOUD_ENDPOINT = re.compile(
 _DIALECTS: dict[str, Dialect] = {"gcs": "gcs", "azure": "azure"}
 
 
-class Address(NamedTuple):
+class BucketAddress(NamedTuple):
     store: str
     name: str
     path: str = ""
@@ -53,20 +53,20 @@ class Address(NamedTuple):
     account: str = ""
 
 
-def login_key(source: str | StorageSpec) -> str:
+def upload_key(source: str | StorageSpec) -> str:
     """Under which of a call's uploads the login for this mount travels."""
     named = source if isinstance(source, str) else source.name or source.source
-    return f"bucket {shown(str(named))}"
+    return f"bucket {redact_url(str(named))}"
 
 
-def shown(url: str) -> str:
+def redact_url(url: str) -> str:
     """Without the parts of a web URL that may be a password or a signature."""
     if not url.lower().startswith(("http://", "https://")):
         return url
     return re.sub(r"://[^/]*@", "://", re.split(r"[?#]", url)[0])
 
 
-def parse_url(url: str) -> Address:
+def parse_url(url: str) -> BucketAddress:
     scheme, _, rest = url.partition("://")
     scheme = scheme.lower()
     if scheme in ("http", "https"):
@@ -81,29 +81,29 @@ def parse_url(url: str) -> Address:
         region, (name, _, path) = name, path.partition("/")
     elif store == "oci":
         name, _, region = name.partition("@")
-    return Address(store, name, path, region)
+    return BucketAddress(store, name, path, region)
 
 
-def _parse_web(url: str) -> Address:
+def _parse_web(url: str) -> BucketAddress:
     try:
         parts = urlsplit(url)
         host, _ = parts.hostname, parts.port
     except ValueError:
         host = None
     if not host or not url.isprintable():
-        raise InvalidTaskError(f"{shown(url)!r} is not a URL with a host.")
+        raise InvalidTaskError(f"{redact_url(url)!r} is not a URL with a host.")
     # With a signature, it is a link to one file.
     if (found := _AZURE_HOST.fullmatch(host)) and not parts.query:
         name, _, path = unquote(parts.path).strip("/").partition("/")
-        return Address("azure", name, path, account=found[1])
-    return Address(WEB, "", url)
+        return BucketAddress("azure", name, path, account=found[1])
+    return BucketAddress(WEB, "", url)
 
 
-def locate(address: Address, login: Login) -> Bucket:
+def locate(address: BucketAddress, login: BucketLogin) -> Bucket:
     """Everything that goes into a host's name is checked here."""
     store, name, path = address.store, address.name, address.path
     if store == WEB:
-        return Bucket("http", shown(path), path=path)
+        return Bucket("http", redact_url(path), path=path)
     if not re.fullmatch(BUCKET_NAME, name):
         raise InvalidTaskError(f"{name!r} is not a bucket's name. Use lower-case letters, digits and dashes.")
     if path and (not path.isprintable() or {"", ".", ".."} & set(path.split("/")) or len(path) > 1024):
@@ -114,7 +114,7 @@ def locate(address: Address, login: Login) -> Bucket:
     endpoint = login.endpoint.rstrip("/") or _default_endpoint(store, region)
     if endpoint and not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", endpoint, re.ASCII):
         raise InvalidTaskError(
-            f"The endpoint {shown(endpoint)!r} is not valid. Write http:// or https://, and a host."
+            f"The endpoint {redact_url(endpoint)!r} is not valid. Write http:// or https://, and a host."
         )
     if not endpoint and store not in ("s3", "gcs", "azure"):
         raise InvalidTaskError(f"skyhop does not know where your {store} store is. {LOGIN_ADVICE[store]}.")

@@ -18,7 +18,7 @@ from skyhop.spec.redaction import (
     is_secret,
 )
 from skyhop.spec.resources import DEFAULT_DISK_GB, dump_resource
-from skyhop.spec.stores import shown
+from skyhop.spec.stores import redact_url
 from skyhop.spec.task_dump import dump_header, dump_task
 from skyhop.spec.types import DagSpec, ResourceSpec, TaskSpec
 
@@ -104,8 +104,8 @@ def _hidden_variable(name: str, value: str) -> str:
 
 def _hidden_mount(mount: Any) -> Any:
     if isinstance(mount, dict) and isinstance(mount.get("source"), str):
-        mount = mount | {"source": shown(mount["source"])}
-    return hide_credentials(shown(mount) if isinstance(mount, str) else mount)
+        mount = mount | {"source": redact_url(mount["source"])}
+    return hide_credentials(redact_url(mount) if isinstance(mount, str) else mount)
 
 
 class _Dumper(yaml.SafeDumper):

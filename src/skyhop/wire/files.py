@@ -18,7 +18,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from skyhop.spec.buckets import Login
+from skyhop.spec.buckets import BucketLogin
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.types import GitSource
 
@@ -64,7 +64,7 @@ class Uploaded(Struct, frozen=True, omit_defaults=True):
 
     tree: str
     is_folder: bool
-    login: Login | None = None
+    login: BucketLogin | None = None
 
 
 class Span(Struct, frozen=True, gc=False):

@@ -14,7 +14,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from skyhop.spec.buckets import Login
+from skyhop.spec.buckets import BucketLogin
 from skyhop.wire.record import Record
 from skyhop.wire.requests import Caller
 
@@ -46,7 +46,7 @@ class StorageRecord(Record, kw_only=True):
 class OpenCall(Struct, omit_defaults=True):
     caller: Caller
     name: str
-    login: Login
+    login: BucketLogin
     persistent: bool = True
 
 
@@ -62,7 +62,7 @@ class CloseCall(Struct):
 class DeleteCall(Struct, omit_defaults=True):
     caller: Caller
     name: str
-    login: Login | None = None  # in place of the one that it was last used with
+    login: BucketLogin | None = None  # in place of the one that it was last used with
     purge: bool = False
 
 

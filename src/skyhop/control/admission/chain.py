@@ -116,9 +116,11 @@ class Admission:
             isinstance(source, str) and not is_url(source) for source in admitted.task.file_mounts.values()
         ):
             return admitted
-        from skyhop.control.buckets.binding import Binder  # slow to import, and most tasks have no bucket
+        from skyhop.control.buckets.binding import BucketBinder
 
-        binder = Binder(self.deps, self.uploads, admitted.access, self.occasion.user, self.occasion.dryrun)
+        binder = BucketBinder(
+            self.deps, self.uploads, admitted.access, self.occasion.user, self.occasion.dryrun
+        )
         task, warnings = await binder.bind(admitted.task)
         self.warnings += warnings
         return replace(admitted, task=task)

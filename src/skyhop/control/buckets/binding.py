@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from skyhop.control.buckets import named, web
-from skyhop.control.buckets.objects import gathered, opened
-from skyhop.control.buckets.policy import may_ask, setting, settle_login
+from skyhop.control.buckets.objects import gather_limited, open_bucket
+from skyhop.control.buckets.policy import may_contact, resolve_login, setting
 from skyhop.control.buckets.rclone_options import MAX_WRITE_BACK_S, tuning
 from skyhop.control.buckets.transport import NotInStore
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
 from skyhop.spec import stores
-from skyhop.spec.buckets import DEFAULT_FLUSH_TIMEOUT_S, MAX_MOUNTS, Bucket, BucketUse, Login
+from skyhop.spec.buckets import DEFAULT_FLUSH_TIMEOUT_S, MAX_MOUNTS, Bucket, BucketLogin, BucketUse
 from skyhop.spec.errors import AccessDenied, InvalidTaskError, NotSupportedError, SkyhopError, Unreachable
 from skyhop.spec.mounts import REMOTE_WORKDIR, resolve_destination
 from skyhop.spec.types import StorageSpec, TaskSpec
@@ -27,7 +27,7 @@ _LOOK_LIMIT_S = 12
 
 
 @dataclass
-class Binder:
+class BucketBinder:
     deps: Dependencies
     uploads: Mapping[str, Uploaded]
     access: Access
@@ -42,7 +42,7 @@ class Binder:
             if not isinstance(source, str) or is_url(source)
         }
         _check_destinations(task, entries)
-        uses = await gathered(self._explained(path, storage) for path, storage in entries.items())
+        uses = await gather_limited(self._explained(path, storage) for path, storage in entries.items())
         return replace(task, buckets=tuple(uses)), list(dict.fromkeys(self.warnings))
 
     async def _explained(self, path: str, storage: StorageSpec) -> BucketUse:
@@ -53,15 +53,15 @@ class Binder:
             raise kind(f"file_mounts: {path}: {error}") from None
 
     async def _bind(self, path: str, storage: StorageSpec) -> BucketUse:
-        upload = self.uploads.get(stores.login_key(storage))
+        upload = self.uploads.get(stores.upload_key(storage))
         sent = upload.login if upload else None
         if storage.name is None:
             address = stores.parse_url(str(storage.source))
         else:
-            address = stores.Address(storage.store or (sent.store if sent else "s3"), storage.name)
+            address = stores.BucketAddress(storage.store or (sent.store if sent else "s3"), storage.name)
         _check_store(storage, address)
         sent = sent if sent and sent.store == address.store else None
-        login = await settle_login(self.access, address.store, address.account, sent)
+        login = await resolve_login(self.access, address.store, address.account, sent)
         values, notes = tuning(storage, sequential=setting(self.access, "mount_cached", "sequential_upload"))
         self.warnings += notes
         patience_s = setting(self.access, "flush_timeout_seconds", default=DEFAULT_FLUSH_TIMEOUT_S)
@@ -84,10 +84,10 @@ class Binder:
             return replace(use, bucket=await self._claim(storage, login, use.bucket), seen=True)
         return await self._checked(use, login) if storage.name is None else use
 
-    async def _claim(self, storage: StorageSpec, login: Login, bucket: Bucket) -> Bucket:
-        claim = named.Claim(self.deps, self.access, self.user, login.store, bucket, storage.persistent)
+    async def _claim(self, storage: StorageSpec, login: BucketLogin, bucket: Bucket) -> Bucket:
+        claim = named.StorageClaim(self.deps, self.access, self.user, login.store, bucket, storage.persistent)
         row, found = await claim.settle()
-        if storage.source and row.user == self.user and stores.login_key(storage) not in self.uploads:
+        if storage.source and row.user == self.user and stores.upload_key(storage) not in self.uploads:
             raise InvalidTaskError(
                 f"The storage {row.name} needs its `source`, which the client did not upload."
             )
@@ -95,9 +95,9 @@ class Binder:
             self.warnings.append(f"`persistent: false` is ignored: skyhop did not make {bucket.url}.")
         return found
 
-    async def _checked(self, use: BucketUse, login: Login) -> BucketUse:
+    async def _checked(self, use: BucketUse, login: BucketLogin) -> BucketUse:
         use = replace(use, is_file=use.bucket.dialect == "http")
-        if not may_ask(self.access, use.bucket):
+        if not may_contact(self.access, use.bucket):
             return use
         try:
             async with asyncio.timeout(_LOOK_LIMIT_S):
@@ -136,7 +136,7 @@ async def _look(use: BucketUse) -> BucketUse:
     if bucket.dialect == "http":
         await web.size_of(bucket)
         return replace(use, seen=True)
-    async with opened(bucket, retries=1) as objects:
+    async with open_bucket(bucket, retries=1) as objects:
         try:
             found, more = await objects.page(f"{bucket.path}/" if bucket.path else "", most=1)
         except (AccessDenied, NotInStore) as error:
@@ -157,7 +157,7 @@ async def _look(use: BucketUse) -> BucketUse:
     return replace(use, bucket=objects.bucket, seen=True, is_file=is_file)
 
 
-def _check_store(storage: StorageSpec, address: stores.Address) -> None:
+def _check_store(storage: StorageSpec, address: stores.BucketAddress) -> None:
     if storage.store == "volume":
         raise NotSupportedError(
             "`store: volume` is not a bucket. Make a volume, and list it under `volumes`."

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 from sqlalchemy import Connection
 
-from skyhop.control.buckets.policy import may_ask
+from skyhop.control.buckets.policy import may_contact
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
 from skyhop.spec.buckets import Bucket, BucketUse
@@ -33,7 +33,7 @@ async def turn(name: str) -> AsyncIterator[None]:
 
 
 @dataclass(frozen=True)
-class Claim:
+class StorageClaim:
     """A task that is about to use the storage of its bucket's name."""
 
     deps: Dependencies
@@ -48,7 +48,7 @@ class Claim:
     async def settle(self) -> tuple[NamedStorage, Bucket]:
         """Makes the bucket if it is missing. Returns the row, and the bucket as this user reaches it."""
         name = self.bucket.name
-        if not may_ask(self.access, self.bucket):
+        if not may_contact(self.access, self.bucket):
             raise NotSupportedError(
                 f"This server may not contact {self.bucket.endpoint}, so it cannot keep storage there. Give "
                 "an existing bucket's URL as `source`, or have an admin list it in data.allowed_endpoints."
@@ -66,11 +66,11 @@ class Claim:
         return row, bucket
 
     async def _ensure(self, row: NamedStorage) -> Bucket:
-        from skyhop.control.buckets.objects import opened
+        from skyhop.control.buckets.objects import open_bucket
         from skyhop.control.buckets.transport import NotInStore
 
         try:
-            async with opened(self.bucket) as objects:
+            async with open_bucket(self.bucket) as objects:
                 try:
                     await objects.page("", most=1)
                 except NotInStore:
@@ -121,7 +121,7 @@ async def delete(
     deps: Dependencies, name: str, check: Callable[[Connection, NamedStorage], bool]
 ) -> bool | None:
     """Whether its bucket went too. None if there is no such storage, or `check` said no."""
-    from skyhop.control.buckets.objects import opened
+    from skyhop.control.buckets.objects import open_bucket
     from skyhop.control.buckets.transport import NotInStore
 
     def look(db: Connection) -> NamedStorage | None:
@@ -133,7 +133,7 @@ async def delete(
             return None
         is_ours = row.is_ours
         try:
-            async with opened(row.bucket) as objects:
+            async with open_bucket(row.bucket) as objects:
                 with suppress(NotInStore):
                     if is_ours and row.mark:
                         await objects.page("", most=1)

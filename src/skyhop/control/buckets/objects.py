@@ -25,7 +25,7 @@ _MARK = "skyhop_made"
 _AT_ONCE = 16
 
 
-class Stored(NamedTuple):
+class StoredObject(NamedTuple):
     key: str
     size: int
     etag: str
@@ -33,14 +33,14 @@ class Stored(NamedTuple):
 
 
 @asynccontextmanager
-async def opened(bucket: Bucket, *, retries: int = 4) -> AsyncIterator[Objects]:
+async def open_bucket(bucket: Bucket, *, retries: int = 4) -> AsyncIterator[ObjectStore]:
     async with new_session() as session:
-        yield (Blobs if bucket.dialect == "azure" else Objects)(
+        yield (AzureBlobStore if bucket.dialect == "azure" else ObjectStore)(
             StoreTransport(session, bucket, retries=retries)
         )
 
 
-async def gathered(work: Iterable[Awaitable[T]]) -> list[T]:
+async def gather_limited(work: Iterable[Awaitable[T]]) -> list[T]:
     """A few at a time. All run to their end, and then the first error is raised."""
     slots = asyncio.Semaphore(_AT_ONCE)
 
@@ -56,7 +56,7 @@ async def gathered(work: Iterable[Awaitable[T]]) -> list[T]:
     return results
 
 
-class Objects:
+class ObjectStore:
     def __init__(self, transport: StoreTransport) -> None:
         self._transport, self._request = transport, transport.request
 
@@ -65,7 +65,7 @@ class Objects:
         """With the region in which it was found."""
         return self._transport.bucket
 
-    async def page(self, prefix: str, after: str = "", most: int = 1000) -> tuple[list[Stored], str]:
+    async def page(self, prefix: str, after: str = "", most: int = 1000) -> tuple[list[StoredObject], str]:
         """Also gives the `after` of the next page, if there is one."""
         query = {"list-type": "2", "prefix": prefix, "max-keys": str(most), "encoding-type": "url"}
         top = self._xml(
@@ -73,14 +73,14 @@ class Objects:
         )
         decode = unquote_plus if _text(top, "EncodingType") == "url" else str
         found = [
-            Stored(
+            StoredObject(
                 decode(_text(it, "Key")), _number(it, "Size"), _etag(it, "ETag"), _time(it, "LastModified")
             )
             for it in top.iterfind("{*}Contents")
         ]
         return found, _text(top, "NextContinuationToken") if _text(top, "IsTruncated") == "true" else ""
 
-    async def pages(self, prefix: str = "") -> AsyncIterator[list[Stored]]:
+    async def pages(self, prefix: str = "") -> AsyncIterator[list[StoredObject]]:
         found, after = await self.page(prefix)
         yield found
         while after:
@@ -90,15 +90,15 @@ class Objects:
                 raise Unreachable(f"{self.bucket.url} lists the same page again and again. Try again later.")
             yield found
 
-    async def stat(self, key: str) -> Stored | None:
+    async def stat(self, key: str) -> StoredObject | None:
         try:
             headers = (await self._request("HEAD", key)).headers
         except NotInStore:
             return None
         size, etag = int(headers.get("content-length", 0)), headers.get("etag", "").strip('"')
-        return Stored(key, size, etag, _epoch(headers.get("last-modified", "")))
+        return StoredObject(key, size, etag, _epoch(headers.get("last-modified", "")))
 
-    async def read(self, stored: Stored, start: int, size: int) -> bytes:
+    async def read(self, stored: StoredObject, start: int, size: int) -> bytes:
         headers = {"range": f"bytes={start}-{start + size - 1}"}
         if self.bucket.dialect == "gcs":  # or it would unpack what is stored compressed
             headers["accept-encoding"] = "gzip"
@@ -187,7 +187,7 @@ class Objects:
                 answer = await self._request("POST", query={"delete": ""}, body=body, headers=_md5(body))
                 if b"<Error>" not in answer.body:
                     return
-        await gathered(map(self._remove, keys))
+        await gather_limited(map(self._remove, keys))
 
     async def _remove(self, key: str) -> None:
         with suppress(NotInStore):
@@ -202,8 +202,8 @@ class Objects:
         )
 
 
-class Blobs(Objects):
-    async def page(self, prefix: str, after: str = "", most: int = 1000) -> tuple[list[Stored], str]:
+class AzureBlobStore(ObjectStore):
+    async def page(self, prefix: str, after: str = "", most: int = 1000) -> tuple[list[StoredObject], str]:
         query = {
             "restype": "container",
             "comp": "list",
@@ -220,7 +220,7 @@ class Blobs(Objects):
             name = unquote(name) if blob.find("Name[@Encoded='true']") is not None else name
             name += "/" * (_text(blob, "ResourceType") == "directory")
             size, etag = _number(blob, "Content-Length"), _etag(blob, "Etag")
-            found.append(Stored(name, size, etag, _time(blob, "Last-Modified")))
+            found.append(StoredObject(name, size, etag, _time(blob, "Last-Modified")))
         return found, _text(top, "NextMarker")
 
     async def put(self, key: str, data: bytes) -> str:

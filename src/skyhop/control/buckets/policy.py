@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from skyhop.credentials.buckets import find_login
 from skyhop.placement.plan import Access
-from skyhop.spec.buckets import Bucket, Login
+from skyhop.spec.buckets import Bucket, BucketLogin
 from skyhop.spec.config import get_nested, merge, server_layer
 from skyhop.spec.stores import is_in_a_cloud
 
@@ -19,12 +19,12 @@ def setting(access: Access, *key: str, default: Any = None) -> Any:
     return get_nested(access.overrides, ("data", *key), get_nested(access.config, ("data", *key), default))
 
 
-async def settle_login(access: Access, store: str, account: str, sent: Login | None) -> Login:
+async def resolve_login(access: Access, store: str, account: str, sent: BucketLogin | None) -> BucketLogin:
     """`sent` is None for a mount that the admin policy added, or whose client sent nothing."""
     if sent is None and not access.confined:
         config = merge(access.config, access.overrides)
         return await asyncio.to_thread(find_login, access.env, config, store, account)
-    login = sent or Login(store)
+    login = sent or BucketLogin(store)
     if (
         access.confined
         and not login.keys
@@ -43,7 +43,7 @@ async def settle_login(access: Access, store: str, account: str, sent: Login | N
     return replace(login, endpoint=endpoint, account=account, region=region)
 
 
-def may_ask(access: Access, bucket: Bucket) -> bool:
+def may_contact(access: Access, bucket: Bucket) -> bool:
     """A team's server is no way into its own network. A node may still reach what it may not."""
     if not access.confined or is_in_a_cloud(bucket):
         return True

@@ -16,7 +16,7 @@ from skyhop.control.buckets.policy import setting
 from skyhop.placement.plan import Access
 from skyhop.spec.buckets import Bucket
 from skyhop.spec.errors import CommandError, ProviderError
-from skyhop.spec.stores import shown
+from skyhop.spec.stores import redact_url
 
 VERSION = "1.75.1"
 _URL = "https://downloads.rclone.org/v{version}/rclone-v{version}-{platform}.zip"
@@ -55,7 +55,7 @@ async def fetch(access: Access, platform: str, folder: Path) -> Path:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=folder) as archive:
-                await web.download(Bucket("http", shown(url), path=url), archive)
+                await web.download(Bucket("http", redact_url(url), path=url), archive)
                 await asyncio.to_thread(_unpack, archive, digest, program)
         except (ProviderError, OSError, ValueError, zipfile.BadZipFile) as error:
             raise CommandError(

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from skyhop.control.buckets.objects import Objects, Stored, gathered
+from skyhop.control.buckets.objects import ObjectStore, StoredObject, gather_limited
 from skyhop.spec.buckets import BucketUse
 from skyhop.spec.errors import CommandError
 from skyhop.store import packs
@@ -26,7 +26,9 @@ _BLOCKS_AHEAD = 4
 _LISTINGS_KEPT_S = 30 * 86400
 
 
-async def listing(objects: Objects, use: BucketUse, *, most: int, most_bytes: int) -> list[Stored] | None:
+async def listing(
+    objects: ObjectStore, use: BucketUse, *, most: int, most_bytes: int
+) -> list[StoredObject] | None:
     """None if there is more than that."""
     path, found, size = use.bucket.path, [], 0
     if use.is_file:
@@ -68,7 +70,7 @@ class _Listed:
                     path.unlink()
 
 
-class FileSource(_Listed):
+class SingleFileSource(_Listed):
     def __init__(self, file: IO[bytes], mode: int, digest: bytes | None = None) -> None:
         """Without the `digest` of its content, every file is a new version."""
         self._descriptor, stat = file.fileno(), os.fstat(file.fileno())
@@ -82,14 +84,14 @@ class FileSource(_Listed):
 
 
 class BucketSource(_Listed):
-    def __init__(self, objects: Objects, use: BucketUse, found: Sequence[Stored]) -> None:
+    def __init__(self, objects: ObjectStore, use: BucketUse, found: Sequence[StoredObject]) -> None:
         self._objects = objects
         self._stored = {_version(stored): stored for stored in found}
         self._blocks: dict[tuple[bytes, int], asyncio.Task[bytes]] = {}
         super().__init__(Manifest(False, [_entry(b"", found[0])]) if use.is_file else _folder(use, found))
 
     async def read(self, spans: Sequence[Span]) -> list[bytes]:
-        return await gathered(map(self._read, spans))
+        return await gather_limited(map(self._read, spans))
 
     async def aclose(self) -> None:
         for task in self._blocks.values():
@@ -112,16 +114,16 @@ class BucketSource(_Listed):
         return block[span.start - first : end]
 
 
-def _version(stored: Stored) -> bytes:
+def _version(stored: StoredObject) -> bytes:
     return hashlib.sha256(repr(stored).encode()).digest()
 
 
-def _entry(path: bytes, stored: Stored) -> Entry:
+def _entry(path: bytes, stored: StoredObject) -> Entry:
     """A bucket has no modes. Its files are all executable, as they are in a mount."""
     return Entry(path, FILE, 0o755, min(stored.mtime, MAX_MTIME), stored.size, _version(stored))
 
 
-def _folder(use: BucketUse, found: Sequence[Stored]) -> Manifest:
+def _folder(use: BucketUse, found: Sequence[StoredObject]) -> Manifest:
     entries: dict[bytes, Entry] = {}
     skip = len(use.bucket.path) + 1 if use.bucket.path else 0
     for stored in found:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterable, Awaitable, Callable
 
-from skyhop.control.buckets.objects import Objects
+from skyhop.control.buckets.objects import ObjectStore
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.wire.storage import MAX_BATCH_OBJECTS, OBJECT_HEAD
 
@@ -16,8 +16,8 @@ _MAX_HELD_BYTES = 48 << 20
 _MAX_REQUESTS = 16
 
 
-class Filler:
-    def __init__(self, objects: Objects, chunks: AsyncIterable[bytes]) -> None:
+class BucketUploader:
+    def __init__(self, objects: ObjectStore, chunks: AsyncIterable[bytes]) -> None:
         self._objects, self._chunks = objects, aiter(chunks)
         self._buffer = bytearray()
         self._sending: dict[asyncio.Future[str], int] = {}

@@ -112,7 +112,7 @@ class ClusterCommands:
         # The node may refuse to replace a mount, so the earlier one is remembered too.
         again = {(use.destination, use.bucket.url, use.mode) for use in task.buckets}
         kept = (use for use in cluster.buckets if (use.destination, use.bucket.url, use.mode) not in again)
-        cluster.buckets = (*kept, *map(credentials.to_keep, task.buckets))
+        cluster.buckets = (*kept, *map(credentials.without_copy_keys, task.buckets))
         cluster.last_use, cluster.used_at = submission.command, self.now
         if is_new:
             volumes.claim(self.db, cluster)

@@ -16,7 +16,7 @@ from skyhop.store.records import Cluster
 from skyhop.wire.variables import is_secret_variable
 
 
-def to_keep(use: BucketUse) -> BucketUse:
+def without_copy_keys(use: BucketUse) -> BucketUse:
     """`start` mounts a bucket again, but repeats no copy. So only the job that copies has the keys."""
     if use.is_mount:
         return use
@@ -47,7 +47,7 @@ def erase_after_sweep(cluster: Cluster) -> None:
     cluster.abandoned_plans = tuple(map(_erased_plan, cluster.abandoned_plans))
 
 
-def refilled(plan: ClusterPlan, caller: Access) -> ClusterPlan:
+def restore_credentials(plan: ClusterPlan, caller: Access) -> ClusterPlan:
     """The plan with the caller's credentials in place of its erased ones, or else without those."""
     access = plan.access
     return replace(

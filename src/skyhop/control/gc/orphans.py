@@ -101,7 +101,7 @@ async def _known_places(deps: Dependencies, caller: Access) -> Iterable[_Place]:
     places: dict[_Key, _Place] = {}
     async for cluster in clusters_since(deps.db, 0):
         for stored in filter(None, (*cluster.abandoned_plans, cluster.plan)):
-            plan = credentials.refilled(stored, caller)
+            plan = credentials.restore_credentials(stored, caller)
             place = _Place(plan.choice.offer.provider, plan.choice.offer.region, plan.access, plan)
             places[place.key] = place
     return places.values()

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from skyhop.control.buckets import named
-from skyhop.control.buckets.policy import settle_login
+from skyhop.control.buckets.policy import resolve_login
 from skyhop.server.calls import access_of, body, context, reply, user
 from skyhop.server.guard import allow, who
 from skyhop.spec import stores
@@ -34,7 +34,7 @@ async def list_storage(request: Request) -> Response:
 @router.post("/storage/open")
 @allow("user", call=OpenCall, reply=Opened)
 async def open_storage(request: Request) -> Response:
-    from skyhop.control.buckets.objects import opened
+    from skyhop.control.buckets.objects import open_bucket
 
     call, deps = await body(request, OpenCall), context(request).deps
     if row := await deps.db.run(lambda db: storage.get(db, call.name)):
@@ -43,10 +43,10 @@ async def open_storage(request: Request) -> Response:
         raise NotSupportedError(f"skyhop has no store {store}. Use one of {', '.join(stores.SCHEMES)}.")
     access = access_of(request, call.caller)
     bucket = stores.locate(
-        stores.Address(store, call.name), await settle_login(access, store, "", call.login)
+        stores.BucketAddress(store, call.name), await resolve_login(access, store, "", call.login)
     )
     owner = row.user if row else user(request)
-    _, bucket = await named.Claim(
+    _, bucket = await named.StorageClaim(
         deps,
         access,
         owner,
@@ -57,7 +57,7 @@ async def open_storage(request: Request) -> Response:
         command=call.caller.command_to_show(),
     ).settle()
     listed: dict[str, tuple[int, str]] = {}
-    async with opened(bucket) as objects:
+    async with open_bucket(bucket) as objects:
         async for page in objects.pages():
             listed |= {stored.key: (stored.size, stored.etag) for stored in page}
             if len(listed) >= _MAX_LISTED:
@@ -68,14 +68,14 @@ async def open_storage(request: Request) -> Response:
 @router.post("/storage/{name}/objects")
 @allow("user", call="application/octet-stream", reply=dict[str, str], audited=False)
 async def put_objects(request: Request, name: str) -> Response:
-    from skyhop.control.buckets.objects import opened
-    from skyhop.control.buckets.upload import Filler
+    from skyhop.control.buckets.objects import open_bucket
+    from skyhop.control.buckets.upload import BucketUploader
 
     row = await context(request).deps.db.run(lambda db: _touch(request, db, name, StorageStatus.INIT))
     chunks = request.stream()
     try:
-        async with opened(row.bucket) as objects:
-            return reply(await Filler(objects, chunks).run())
+        async with open_bucket(row.bucket) as objects:
+            return reply(await BucketUploader(objects, chunks).run())
     except SkyhopError:
         # A client that is still sending would see a broken connection, and not the reason.
         async for _ in chunks:
@@ -103,7 +103,9 @@ async def delete_storage(request: Request) -> Response:
                 f"The storage {row.name} is in use by {', '.join(users[:5])}. End that first."
             )
         if call.login and call.login.keys and call.login.store == row.store:
-            now = stores.locate(stores.Address(row.store, row.name, account=row.bucket.account), call.login)
+            now = stores.locate(
+                stores.BucketAddress(row.store, row.name, account=row.bucket.account), call.login
+            )
             if now.endpoint == row.bucket.endpoint:
                 row.bucket = replace(row.bucket, keys=now.keys)
         row.is_ours &= not call.purge

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from skyhop.control.buckets import rclone, server_copy, web
-from skyhop.control.buckets.objects import opened
+from skyhop.control.buckets.objects import open_bucket
 from skyhop.control.clusters.nodes.watcher import NodeWatcher
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.node import buckets
@@ -180,16 +180,16 @@ class _Node:
                 await web.download(use.bucket, file)
                 file.seek(0)
                 hashed = await asyncio.to_thread(hashlib.file_digest, file, "sha256")
-                await self._sync(server_copy.FileSource(file, 0o644, hashed.digest()), use.destination)
+                await self._sync(server_copy.SingleFileSource(file, 0o644, hashed.digest()), use.destination)
             return True
-        async with opened(use.bucket) as objects:
+        async with open_bucket(use.bucket) as objects:
             found = await server_copy.listing(objects, use, most=most, most_bytes=most_bytes)
             if found is not None:
                 async with aclosing(server_copy.BucketSource(objects, use, found)) as source:
                     await self._sync(source, use.destination)
         return found is not None
 
-    async def _sync(self, source: server_copy.FileSource | server_copy.BucketSource, path: str) -> None:
+    async def _sync(self, source: server_copy.SingleFileSource | server_copy.BucketSource, path: str) -> None:
         await asyncio.to_thread(source.keep_listing, self._folder() / "listings")
         report = await self.link.driver.sync(
             source, source.tree, path, confine=self.is_confined, is_new_node=self.is_new
@@ -243,7 +243,7 @@ class _Node:
         program = await rclone.fetch(self.plan.access, node.platform, self._folder())
         name = f"{rclone.stem(self.plan.access)}-{node.platform}"
         with program.open("rb") as file:
-            source, path = server_copy.FileSource(file, 0o755), f"{node.cache}/{name}"
+            source, path = server_copy.SingleFileSource(file, 0o755), f"{node.cache}/{name}"
             try:
                 await self.link.driver.sync(source, source.tree, path, confine=False, is_new_node=True)
             except CommandError:
