@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from skyhop.control.runtime.dependencies import Dependencies
-from skyhop.control.volumes import decide, mounts
+from skyhop.control.volumes import decide, describe, mounts
 from skyhop.control.volumes.commands import VolumeCommands
 from skyhop.control.volumes.controller import VolumeController
 from skyhop.control.volumes.describe import listing
@@ -155,6 +155,8 @@ async def test_a_volume_that_binds_late(server):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(decide, "BIND_TIMEOUT_S", 0)
         assert "Still provisioning" in await server.apply("data")
+    [record] = await server.deps.db.run(lambda db: describe.listing(db, {}))
+    assert (record.reason_code, record.reason) == ("VolumeNotReady", "Still provisioning.")
     server.disks.unready = ""
     await server.reach(data="READY")
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Literal
 
-from msgspec import Struct
 from sqlalchemy import Connection, delete, insert, select, update
 
 from skyhop.placement.plan import Volume
 from skyhop.store import writes
 from skyhop.store.rows import decode_all, decode_first, encode
 from skyhop.store.tables import events, requests, volumes
+from skyhop.wire.reasons import HasReason
 
 
-class NamedVolume(Struct, omit_defaults=True):
+class NamedVolume(HasReason, omit_defaults=True):
     volume: Volume
     user: str
     created_at: float
@@ -25,9 +25,8 @@ class NamedVolume(Struct, omit_defaults=True):
     goal: Literal["present", "gone"] = "present"
     purged: bool = False
 
-    # What the back end last said.
+    # What the back end last said. It has a reason only while it is not ready.
     made: bool = False
-    reason: str = ""  # why it is not ready
     size_gb: int | None = None
 
     @property

@@ -49,5 +49,8 @@ class VolumeRecord(Record, kw_only=True):
     usedby_jobs: list[str]  # unfinished work that names it, whether or not that has a cluster now
     usedby_fetch_failed: bool = False
     is_ephemeral: bool = False
-    error_message: str | None = None
+    error_message: str | None = None  # `reason` and `hint` together, under SkyPilot's name
     creation_yaml: str | None = None
+    reason: str = ""
+    reason_code: str = ""
+    hint: str = ""

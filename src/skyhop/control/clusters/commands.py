@@ -1,5 +1,7 @@
-"""Requests become desired state. Each function runs inside one transaction, and nothing else is needed for
-the work to be done: the reconciler finds it, after a crash too."""
+"""The commands on clusters, which turn requests into desired state.
+
+Each runs inside one transaction, and needs nothing else: the controller finds the work, after a crash too.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +16,11 @@ from sqlalchemy import Connection
 from skyhop.control.clusters import credentials
 from skyhop.control.clusters.jobs import progress
 from skyhop.control.clusters.nodes import peer_ssh
-from skyhop.control.clusters.phase import phase
+from skyhop.control.clusters.phase import ClusterPhase, phase
 from skyhop.control.clusters.placement import quotas
 from skyhop.control.clusters.placement.abilities import changed_fields, check_abilities, ignored
 from skyhop.control.clusters.submission import Submission, resolve_autostop
 from skyhop.control.volumes import mounts as volumes
-from skyhop.control.volumes.mounts import unmounted_paths
 from skyhop.placement.fit import fit, has_other_image
 from skyhop.placement.offers import Choice
 from skyhop.placement.plan import ClusterPlan
@@ -53,7 +54,7 @@ class ClusterCommands:
     now: float
 
     def submit(self, name: str, submission: Submission, warnings: Iterable[str] = ()) -> str:
-        """`launch` and `exec`."""
+        """Records a `launch` or an `exec`."""
         existing = self.unowned(name)
         cluster, job, notes = self.enqueue(name, submission)
         kind = "launch" if submission.is_launch else "exec"
@@ -73,19 +74,20 @@ class ClusterCommands:
         return existing
 
     def enqueue(
-        self, name: str, submission: Submission, wanted: ClusterSpec | None = None
+        self, name: str, submission: Submission, spec: ClusterSpec | None = None
     ) -> tuple[Cluster, Job, list[str]]:
-        """As `submit`, for a reconciler, which needs no request to wait on. Also returns warnings."""
+        """As `submit`, for a controller, which needs no request to wait on. Also returns warnings."""
         task, notes = submission.task, []
         is_new = submission.is_launch and rows.live_cluster(self.db, name) is None
         cluster = self.new_cluster(name, submission) if is_new else self.live(name)
-        cluster.spec = wanted or cluster.spec
+        cluster.spec = spec or cluster.spec
         if not is_new:
             notes += self.check_fit(cluster, submission)
         skips_setup = submission.no_setup or not submission.is_launch
         if submission.is_launch:
             digest = hashlib.sha256((task.setup or "").encode()).hexdigest()
-            if submission.fast and cluster.status == ClusterStatus.UP and not _needs_nodes(cluster):
+            is_up = cluster.status == ClusterStatus.UP and phase(cluster) != ClusterPhase.PROVISIONING
+            if submission.fast and is_up:
                 skips_setup = True
                 if digest != cluster.setup_digest:
                     notes.append("--fast skips `setup`, which differs from the one that last ran here.")
@@ -136,19 +138,19 @@ class ClusterCommands:
         )
 
     def check_fit(self, cluster: Cluster, submission: Submission) -> list[str]:
-        """Returns warnings. A cluster that has no place yet is checked when its jobs are delivered."""
-        task, wanted, plan = submission.task, cluster.spec, cluster.plan
+        """Refuses a task that does not fit, and returns warnings. Without a place, delivery checks it."""
+        task, spec, plan = submission.task, cluster.spec, cluster.plan
         if plan is None:
             return []
         asked = fit(task.resources, task.num_nodes, plan, is_launch=submission.is_launch)
         if not submission.is_launch:
             return _ignored_by_exec(submission, asked, cluster, plan.choice)
-        provider, now_wanted = self.providers[plan.choice.offer.provider], submission.wanted()
-        paths = (point.path for point in now_wanted.mount_points)
+        provider, new_spec = self.providers[plan.choice.offer.provider], submission.wanted()
+        paths = (point.path for point in new_spec.mount_points)
         check_abilities(provider, plan.choice.resources, must_stop=False, paths=paths)
-        if now_wanted.must_stop:
+        if new_spec.must_stop:
             self._require_stoppable(plan)
-        mounted = [(mount.path, mount.spec.name, mount.sub_path) for mount in wanted.volumes]
+        mounted = [(mount.path, mount.spec.name, mount.sub_path) for mount in spec.volumes]
         for mount in submission.volumes:
             if (mount.path, mount.spec.name, mount.sub_path) not in mounted:
                 raise ResourcesMismatchError(
@@ -156,7 +158,7 @@ class ClusterCommands:
                     hint="Use a new cluster.",
                 )
         changed = changed_fields(asked, plan.choice.resources)
-        if submission.access.overrides not in ({}, wanted.access.overrides):
+        if submission.access.overrides not in ({}, spec.access.overrides):
             changed.insert(0, "config")
         notes = [f"`{name}` changed, but running nodes keep what they were made with." for name in changed]
         return ignored(provider, asked) + notes
@@ -180,15 +182,15 @@ class ClusterCommands:
                 f"Cluster {name} is still launching.", hint=f"Use `skyhop down {name}` to end that."
             )
         self._require_stoppable(cluster.plan)
-        _give_grace(cluster, grace_s)
+        _set_grace(cluster, grace_s)
         if cluster.goal != "stopped":
             _set_goal(cluster, "stopped", self.now)
         return self._add_request(cluster, "stop")
 
     def down(self, name: str, grace_s: int | None = None, *, purge: bool = False) -> str:
-        """With none of that name alive, it waits for one that is still being removed."""
-        remains = rows.find_clusters(self.db, name=name)
-        cluster = rows.live_cluster(self.db, name) or (remains[0] if remains else self.live(name))
+        """Takes the cluster down. With none of that name alive, waits for one that is being removed."""
+        leftovers = rows.find_clusters(self.db, name=name)
+        cluster = rows.live_cluster(self.db, name) or (leftovers[0] if leftovers else self.live(name))
         take_down(cluster, self.now, grace_s)
         cluster.purged |= purge
         return self._add_request(cluster, "down")
@@ -201,7 +203,7 @@ class ClusterCommands:
         return self._add_request(cluster, "autostop", settings_serial=cluster.settings_serial)
 
     def cancel(self, name: str, job_ids: Collection[int], *, mine: bool, everyones: bool) -> str:
-        """With nothing named, the latest job that is running."""
+        """Cancels the jobs, or with none named, the latest one that is running."""
         cluster = self.live(name)
         if unknown := [job_id for job_id in job_ids if not 0 < job_id <= cluster.jobs_made]:
             raise JobNotFoundError(
@@ -221,7 +223,7 @@ class ClusterCommands:
         return self._add_request(cluster, "cancel", job_ids=tuple(job.id for job in chosen))
 
     def cancel_request(self, request: Request) -> None:
-        """A launch takes its job with it, and the cluster that it made if nobody else waits for that."""
+        """Cancels a launch with its job, and takes down the cluster that it made if nobody else waits."""
         if request.name not in ("launch", "exec"):
             raise NotSupportedError(
                 f"Request {request.id[:8]} ({request.name}) is recorded, and cannot be undone."
@@ -294,12 +296,14 @@ class ClusterCommands:
                 f"Cluster {cluster.name} is stopped.", hint=f"Start it: skyhop start {cluster.name}"
             )
         if phase(cluster).is_lost:
-            message = f"Cluster {cluster.name} is {cluster.status}. {cluster.reason}".strip()
+            message = f"Cluster {cluster.name} is not up. {cluster.reason}".strip()
             raise ClusterNotUpError(message, hint=cluster.hint)
 
     def _next_job_id(self, cluster: Cluster, *, runs: bool) -> int:
-        cluster.jobs_made += runs
-        return cluster.jobs_made if runs else min(0, rows.lowest_job_id(self.db, cluster.id)) - 1
+        if not runs:
+            return min(0, rows.lowest_job_id(self.db, cluster.id)) - 1
+        cluster.jobs_made += 1
+        return cluster.jobs_made
 
     def _cancel(self, cluster_id: str, job: Job) -> None:
         if job.verdict is None:
@@ -325,7 +329,7 @@ class ClusterCommands:
 
 
 def take_down(cluster: Cluster, now: float, grace_s: int | None = None) -> None:
-    _give_grace(cluster, grace_s)
+    _set_grace(cluster, grace_s)
     if cluster.goal != "down":
         _set_goal(cluster, "down", now)
 
@@ -336,8 +340,8 @@ def _set_goal(cluster: Cluster, goal: Goal, now: float) -> None:
     cluster.set_reason(NO_REASON)
 
 
-def _give_grace(cluster: Cluster, grace_s: int | None) -> None:
-    """Once a cluster is on its way to being stopped or taken down, its grace only grows."""
+def _set_grace(cluster: Cluster, grace_s: int | None) -> None:
+    """Sets the jobs' grace. Once the cluster is being stopped or taken down, that only grows."""
     if cluster.goal == "up":
         cluster.grace_s, cluster.grace_ends_at = DEFAULT_GRACE_S if grace_s is None else grace_s, 0
     elif grace_s is not None:
@@ -352,10 +356,6 @@ def missing_cluster(db: Connection, name: str) -> ClusterDoesNotExist:
     return ClusterDoesNotExist(f"There is no cluster named {name}.", hint=advice)
 
 
-def _needs_nodes(cluster: Cluster) -> bool:
-    return cluster.goal != "up" or cluster.bringing_up == "raise"
-
-
 def _ignored_by_exec(
     submission: Submission, asked: ResourceSpec, cluster: Cluster, choice: Choice
 ) -> list[str]:
@@ -368,7 +368,7 @@ def _ignored_by_exec(
         notes.append(f"resources.image_id is ignored: `exec` uses the image of cluster {cluster.name}.")
     notes += [
         f"The volume at {path} is ignored: cluster {cluster.name} was made without it."
-        for path in unmounted_paths(task, cluster)
+        for path in volumes.unmounted_paths(task, cluster)
     ]
     autostop = None if submission.autostop else resolve_autostop(task, None, None, down=False)
     differs = {

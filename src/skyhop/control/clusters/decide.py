@@ -40,8 +40,6 @@ def decide(
     request_completion.finish(step)
     if not step.caught_up:
         step.requeue_at(observed.since + connections.CATCH_UP_S)
-    if step.wake_at == math.inf:
-        step.wake_at = None
     return step
 
 
@@ -66,11 +64,11 @@ def _reconcile_observed(step: ClusterStep) -> None:
 def _reconcile_unobserved(step: ClusterStep) -> None:
     """The back end did not answer. Nothing is concluded about any node, and no record is lost."""
     unknown, cluster = step.observed.unknown, step.cluster
-    assert unknown is not None and cluster.plan is not None
+    assert unknown is not None
     connections.keep_existing(step)
     progress.update_jobs(step)
     # A node that carries its own job may be running it, so that is never given up unseen.
-    fails_at = math.inf if cluster.plan.unattended else unknown.deadline(0)
+    fails_at = math.inf if step.plan.unattended else unknown.deadline(0)
     if cluster.purged or (cluster.goal == "down" and not cluster.established):
         progress.finish_all(step)
         teardown.drop_plan(step)

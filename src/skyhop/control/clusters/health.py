@@ -93,8 +93,7 @@ def _configure(step: ClusterStep) -> bool:
 
 
 def _open_ports(step: ClusterStep) -> bool:
-    cluster, plan = step.cluster, step.cluster.plan
-    assert plan is not None
+    cluster, plan = step.cluster, step.plan
     ports = plan.choice.resources.ports
     if ports == cluster.opened_ports or not step.observed.abilities.ports:
         return True

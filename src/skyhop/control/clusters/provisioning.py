@@ -56,7 +56,8 @@ def choose_place(step: ClusterStep) -> None:
         _retry_later(step, error)
     else:
         cluster.unschedulable = error.kind if isinstance(error, Unschedulable) else "invalid"
-        failure = _fail_launch(step, error, retry_may_help=cluster.unschedulable == "later")
+        retry_may_help = cluster.unschedulable == "later" and not cluster.start_failures
+        failure = _fail_launch(step, error, retry_may_help=retry_may_help)
         teardown.begin(step, "down", failure.reword(before="The launch failed."))
     step.requeue_now()
 
@@ -94,7 +95,9 @@ def _retry_later(step: ClusterStep, error: SkyhopError) -> None:
     # Without the jitter, so that a long wait keeps one reason and makes no new events.
     pause_s = _RETRY._replace(jitter=0).delay_s(cluster.retries)
     message = f"{error.message}\nTrying again in {pause_s:g} s."
-    step.set_status(ClusterStatus.PENDING, Reason(ReasonCode.WAITING_FOR_CAPACITY, message, error.hint))
+    lacks_room = isinstance(error, Unschedulable | NoCapacity)
+    code = ReasonCode.WAITING_FOR_CAPACITY if lacks_room else Reason.from_error(error).code
+    step.set_status(ClusterStatus.PENDING, Reason(code, message, error.hint))
 
 
 def _fail_launch(step: ClusterStep, error: SkyhopError, *, retry_may_help: bool) -> Reason:
@@ -107,7 +110,7 @@ def _fail_launch(step: ClusterStep, error: SkyhopError, *, retry_may_help: bool)
 
 def record_new_nodes(step: ClusterStep) -> None:
     cluster = step.cluster
-    if cluster.plan and cluster.plan.unattended:
+    if step.plan.unattended:
         _adopt_restart(step)
     if cluster.bringing_up != "raise":
         return
@@ -117,7 +120,7 @@ def record_new_nodes(step: ClusterStep) -> None:
 
 
 def _adopt_restart(step: ClusterStep) -> None:
-    """The back end has replaced the node, and the new one runs the job from its beginning."""
+    """Takes on a node that the back end has replaced by itself, which runs the job from its beginning."""
     cluster, node = step.cluster, (step.observed.nodes or {}).get(0)
     jobs = [job for job in step.open_jobs if job.verdict is None]
     if node is None or cluster.node_uids.get(0, node.uid) == node.uid or cluster.goal != "up" or not jobs:
@@ -174,8 +177,8 @@ def create_nodes(step: ClusterStep) -> None:
     nodes = step.nodes()
     cluster.node_machines = {rank: node.machine for rank, node in nodes.items() if node.machine}
     cluster.has_room = not missing and not any(node.seeks_room for node in nodes.values())
-    may_lag = created and cluster.plan and cluster.plan.unattended
-    appear_by = created.at + (_UNATTENDED_CREATE_TIMEOUT_S if may_lag else 0) if created else math.inf
+    lag_s = _UNATTENDED_CREATE_TIMEOUT_S if step.plan.unattended else 0
+    appear_by = created.at + lag_s if created else math.inf
     if missing:
         step.requeue_at(appear_by)
     if created and created.error:
@@ -189,16 +192,16 @@ def create_nodes(step: ClusterStep) -> None:
         cluster.node_ips = {rank: node.ip for rank, node in nodes.items()}
         cluster.up_uids = tuple(node.uid for node in nodes.values())
         step.emit("phase", "Nodes are up")
-        if cluster.plan and cluster.plan.unattended:
+        if step.plan.unattended:
             delivery.assign_carried_job(step)
     else:
         step.set_status(ClusterStatus.INIT, _wait_reason(step))
 
 
 def _ran_alone(step: ClusterStep, rank: int) -> bool:
-    """A node that brings its own job may have run it, or begun to, before the server could connect."""
-    plan, node = step.cluster.plan, step.node(rank)
-    return bool(plan and plan.unattended and node and step.is_dead(rank) and not node.failure)
+    """Whether a node that brought its own job has ended, perhaps with it, before the server connected."""
+    node = step.node(rank)
+    return bool(step.plan.unattended and node and step.is_dead(rank) and not node.failure)
 
 
 def _start_error(step: ClusterStep, vanished: list[int]) -> SkyhopError | None:
@@ -216,14 +219,14 @@ def _start_error(step: ClusterStep, vanished: list[int]) -> SkyhopError | None:
 
 
 def _stays_queued(step: ClusterStep, node: NodeState) -> bool:
-    """One node with nowhere else to go is best left in the back end's queue, to start when there is room."""
+    """Whether to leave the node in the back end's queue, which is best if it is alone with nowhere to go."""
     cluster = step.cluster
     may_wait = cluster.spec.wait_policy is not None and not cluster.has_alternatives and len(step.ranks) == 1
     return may_wait and node.seeks_room and isinstance(node.failure, NoCapacity)
 
 
 def _wait_reason(step: ClusterStep) -> Reason:
-    """That of the first node for which the back end gives one."""
+    """The reason of the first node for which the back end gives one."""
     for rank, node in step.nodes().items():
         code = ReasonCode.WAITING_FOR_CAPACITY if node.seeks_room else ReasonCode.NODE_STARTING
         if node.reason:
@@ -233,9 +236,8 @@ def _wait_reason(step: ClusterStep) -> Reason:
 
 
 def fail(step: ClusterStep, error: SkyhopError) -> None:
-    """A new cluster gives its nodes back and moves on. One that has been up stays where it is."""
-    cluster, plan = step.cluster, step.cluster.plan
-    assert plan is not None
+    """Handles nodes that will not come up. A new cluster fails over, and one that has been up stays put."""
+    cluster, plan = step.cluster, step.plan
     step.blocker = None
     step.requeue_now()
     if cluster.established:
@@ -244,7 +246,8 @@ def fail(step: ClusterStep, error: SkyhopError) -> None:
             _retry_later(step, error)
         else:
             cluster.bringing_up = None
-            _fail_launch(step, error, retry_may_help=isinstance(error, NoCapacity))
+            lacks_room = isinstance(error, NoCapacity) and not isinstance(error, WillNotStart)
+            _fail_launch(step, error, retry_may_help=lacks_room)
         return
     if isinstance(error, WillNotStart):
         cluster.start_failures += 1

@@ -10,7 +10,7 @@ from skyhop.control.clusters.jobs.assignment import NodeLoad
 from skyhop.control.runtime.effects import Effect, Outcome
 from skyhop.control.runtime.result import Result
 from skyhop.node.journal import JobOnNode
-from skyhop.placement.plan import role
+from skyhop.placement.plan import ClusterPlan, role
 from skyhop.providers.base import NodeState, Phase
 from skyhop.spec.errors import AccessDenied, CommandError, InvalidRequest, SkyhopError
 from skyhop.store.records import Cluster, Job, Request
@@ -131,6 +131,12 @@ class ClusterStep(Result):
     def user_hint(self, hint: str) -> str:
         """The hint, unless a managed job, a pool or a service owns the cluster and does that by itself."""
         return "" if self.cluster.owner else hint
+
+    @property
+    def plan(self) -> ClusterPlan:
+        """For code that runs only while the cluster has a place."""
+        assert self.cluster.plan is not None
+        return self.cluster.plan
 
     @property
     def ranks(self) -> range:

@@ -54,13 +54,11 @@ def shut_down(step: ClusterStep) -> None:
     if cluster.reason_code in (ReasonCode.FLUSHING_WRITES, ReasonCode.SERVER_DISK_FULL):
         cluster.set_reason(cluster.end_reason)
     step.blocker = None
+    progress.finish_all(step)
     if cluster.goal == "down":
         _warn_of_unsaved(step)
-        progress.finish_all(step)
         drop_plan(step)
-        return
-    progress.finish_all(step)
-    if not step.is_running(CreateNodes) and step.run_blocking(StopNodes(cluster.revision)):
+    elif not step.is_running(CreateNodes) and step.run_blocking(StopNodes(cluster.revision)):
         cluster.status, cluster.autostop = ClusterStatus.STOPPED, None
         cluster.applied_serial = cluster.settings_serial
         _warn_of_unsaved(step)
@@ -137,9 +135,7 @@ def _drain_node(step: ClusterStep, rank: int) -> bool:
 
 def drop_plan(step: ClusterStep) -> None:
     """Queues the plan's nodes for deletion, and leaves the cluster without a place."""
-    cluster = step.cluster
-    assert cluster.plan is not None
-    plan = cluster.plan
+    cluster, plan = step.cluster, step.plan
     elsewhere = (
         old for old in cluster.abandoned_plans if place(old.choice.offer) != place(plan.choice.offer)
     )

@@ -15,6 +15,7 @@ from skyhop.providers.base import VolumeState
 from skyhop.spec.errors import RequestCancelled, SkyhopError, Unreachable
 from skyhop.store.records import Request
 from skyhop.store.volumes import NamedVolume
+from skyhop.wire.reasons import NO_REASON, Reason, ReasonCode
 from skyhop.wire.requests import Event, Failure
 from skyhop.wire.statuses import RequestStatus
 
@@ -38,14 +39,14 @@ class VolumeStep(Result):
     finished: list[Request] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
 
-    def finish(self, request: Request, error: SkyhopError | None = None, note: str = "") -> None:
+    def finish(self, request: Request, error: SkyhopError | None = None, hint: str = "") -> None:
         request = replace(
             request, status=RequestStatus.SUCCEEDED, finished_at=max(self.now, request.created_at)
         )
         if error:
             cancelled = isinstance(error, RequestCancelled)
             request.status = RequestStatus.CANCELLED if cancelled else RequestStatus.FAILED
-            request.failure = Failure(Failure.of(error).kind, f"{error}\n{note}".strip())
+            request.failure = Failure.of(error, hint=hint)
         self.finished.append(request)
 
     def warn(self, request: Request, message: str) -> None:
@@ -88,7 +89,8 @@ def decide(
 
 
 def record_state(row: NamedVolume, state: VolumeState) -> None:
-    row.reason = "" if state.ready else state.reason or "The back end does not say why it is not ready."
+    message = state.reason or "The back end does not say why it is not ready."
+    row.set_reason(NO_REASON if state.ready else Reason(ReasonCode.VOLUME_NOT_READY, message))
     row.size_gb = state.size_gb or row.size_gb
 
 
@@ -99,11 +101,11 @@ def _after_apply(
         row.made = True
         record_state(row, outcome.value)
     elif not row.made:
-        row.reason = str(outcome.error)
+        row.set_reason(Reason.from_error(outcome.error))
     for request in requests:
         if outcome.error:
-            note = f"It is recorded, and skyhop keeps trying. To give up: skyhop volumes delete {row.name}"
-            step.finish(request, outcome.error, "" if row.made else note)
+            hint = f"It is recorded, and skyhop keeps trying. To give up: skyhop volumes delete {row.name}"
+            step.finish(request, outcome.error, "" if row.made else hint)
         elif not row.reason:
             step.finish(request)
         elif step.now - request.created_at >= BIND_TIMEOUT_S:

@@ -17,6 +17,7 @@ from skyhop.spec.types import VolumeSpec
 from skyhop.store import rows, volumes
 from skyhop.store.records import Cluster
 from skyhop.store.volumes import NamedVolume
+from skyhop.wire.reasons import Reason, ReasonCode
 from skyhop.wire.volumes import VolumeRecord, VolumeStatus
 
 
@@ -46,13 +47,13 @@ def _named(
     pods = [pod for cluster in holders for pod in _nodes(cluster)]
     if isinstance(fresh, VolumeState):
         clusters, pods = clusters | set(fresh.used_by_clusters), list(fresh.used_by_pods)
-    reason = row.reason
+    reason = Reason.of(row)
     if row.goal == "gone":
-        reason = "It is being deleted."
+        reason = Reason(ReasonCode.VOLUME_DELETING, "It is being deleted.")
     elif not row.made and not reason:
-        reason = "It is being made."
+        reason = Reason(ReasonCode.VOLUME_CREATING, "It is being made.")
     usable = VolumeStatus.IN_USE if clusters or pods or jobs else VolumeStatus.READY
-    failed = isinstance(fresh, SkyhopError)
+    shown = Reason.from_error(fresh) if isinstance(fresh, SkyhopError) else reason
     return VolumeRecord(
         name=row.name,
         status=VolumeStatus.NOT_READY if reason else usable,
@@ -67,8 +68,11 @@ def _named(
         usedby_pods=pods,
         usedby_clusters=sorted(clusters),
         usedby_jobs=jobs,
-        usedby_fetch_failed=failed,
-        error_message=str(fresh) if failed else reason or None,
+        usedby_fetch_failed=isinstance(fresh, SkyhopError),
+        error_message=str(shown) or None,
+        reason=shown.message,
+        reason_code=shown.code,
+        hint=shown.hint,
         creation_yaml=row.creation_yaml and hide_in_script(row.creation_yaml),
     )
 

@@ -76,8 +76,7 @@ def time_out_blocked(step: ClusterStep) -> None:
 
 def _may_be_carried(step: ClusterStep, job: Job) -> bool:
     """Whether the node may have queued the job by itself, and its journal is yet to be read for that."""
-    plan = step.cluster.plan
-    return bool(plan and plan.unattended) and job.id not in step.view(0).following
+    return step.plan.unattended and job.id not in step.view(0).following
 
 
 def _undelivered(step: ClusterStep) -> list[Job]:
@@ -114,8 +113,7 @@ def _rebuild_with_mount_points(step: ClusterStep) -> None:
 
     Only a running node tells who the image's user is, and most can write anywhere.
     """
-    cluster, plan = step.cluster, step.cluster.plan
-    assert plan is not None
+    cluster = step.cluster
     step.emit("phase", "The image's user cannot write the mount destinations: making nodes that can")
     teardown.drop_plan(step)
     cluster.spec = replace(cluster.spec, supply_mount_points=True)
@@ -125,8 +123,7 @@ def _rebuild_with_mount_points(step: ClusterStep) -> None:
 
 
 def _assign(step: ClusterStep, job: Job) -> bool:
-    cluster, plan = step.cluster, step.cluster.plan
-    assert plan is not None
+    cluster, plan = step.cluster, step.plan
     try:
         asked = fit(job.requested, job.num_nodes, plan, is_launch=job.is_launch)
     except ResourcesMismatchError as error:
@@ -158,9 +155,9 @@ def _submit(step: ClusterStep, job: Job) -> None:
 
 
 def _rebalance(step: ClusterStep) -> None:
-    """Move the first job that waits on a full node to a node that has since found room."""
-    plan = step.cluster.plan
-    if plan is None or plan.num_nodes == 1:
+    """Moves the first job that waits on a full node to a node that has since found room."""
+    plan = step.plan
+    if plan.num_nodes == 1:
         return
     ahead = NodeLoad()
     for job in step.open_jobs:
