@@ -13,7 +13,7 @@ import msgspec
 import skyhop
 from skyhop.control.admission.policy.sky_modules import _MODULES as POLICY_MODULES
 from skyhop.placement.offers import Terms
-from skyhop.providers import base, contract, declaration, logins, vm
+from skyhop.providers import base, belongings, contract, declaration, logins, vm
 
 # The tail of a line that a later release may lose but not gain: what a caller must give.
 NEEDED = " is needed"
@@ -23,7 +23,7 @@ def names():
     sdk = dict(_exported(skyhop))
     plugins = {
         path: value
-        for module in (base, vm, logins, contract, declaration)
+        for module in (base, belongings, vm, logins, contract, declaration)
         for path, value in _exported(module)
     }
     suite = plugins.pop(f"{contract.__name__}.ProviderContract")  # its tests may change

@@ -1,12 +1,14 @@
 """The interface that every back end implements, and the optional abilities that it may add.
 
+An ability is a protocol: a provider has it if it has its members, and the server asks with `isinstance`.
+
 Every call may be repeated, or cut off at any point, without harm. Every call that does I/O has a time
 limit, and fails with a `ProviderError` whose message names the cause and the next step.
 """
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -14,11 +16,13 @@ from typing import Any, Protocol, runtime_checkable
 
 from skyhop.credentials.sources import LoginExpired as LoginExpired
 from skyhop.node.channel import Channel, Stream
-from skyhop.placement.offers import Offer
+from skyhop.placement.offers import Offer, Terms
 from skyhop.placement.plan import Access, ClusterPlan, Volume
 from skyhop.spec.errors import NoCapacity, ProviderError, Unreachable
 from skyhop.spec.types import ResourceSpec, VolumeSpec
 from skyhop.wire.backends import CheckResult
+from skyhop.wire.gpus import RegionInventory
+from skyhop.wire.hosts import HostResult
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,8 @@ class Owned:
 
 @dataclass(frozen=True)
 class Prepared:
+    """A plan with its resolved config in `pinned`."""
+
     plan: ClusterPlan
     warnings: Sequence[str] = field(default_factory=tuple)
 
@@ -86,11 +92,12 @@ class Prepared:
 class Provider(Protocol):
     name: str  # as in `ResourceSpec.cloud`
     explicit_only: bool  # never chosen unless the task names it
-    # The optional `ResourceSpec` fields that it acts on, such as "image_id". The rest get a warning.
+    # Which optional fields of `resources` it acts on, such as "image_id", and "registry_login" if it pulls
+    # private images. A task that sets another gets a warning.
     honours: frozenset[str]
 
     async def check(self, access: Access) -> CheckResult:
-        """Every reason at once why it cannot be used. Never raises."""
+        """Whether it can be used, and every reason why not. Never raises."""
 
     def regions(self, access: Access, named: str | None) -> Sequence[str | None]:
         """Where to look, in failover order, without touching the network. `named` is the task's region."""
@@ -165,7 +172,7 @@ class SharesMachine(Protocol):
 
 @runtime_checkable
 class RunsContainers(Protocol):
-    """Lifts the limits of `SharesMachine` from some nodes."""
+    """Runs some nodes in containers, to which the limits of `SharesMachine` do not apply."""
 
     def is_contained(self, resources: ResourceSpec) -> bool:
         """Whether such a node has a file system of its own."""
@@ -192,7 +199,7 @@ class RestartsNodes(Protocol):
 @runtime_checkable
 class RemembersExit(Protocol):
     async def last_exit_code(self, plan: ClusterPlan) -> int | None:
-        """Of an unattended node that is gone and will not be restarted, if the back end still knows it."""
+        """The exit code of an unattended node that is gone for good, if the back end still knows it."""
 
 
 @runtime_checkable
@@ -206,7 +213,7 @@ class LinksVolumes(Protocol):
 @runtime_checkable
 class Validates(Protocol):
     async def validate(self, plan: ClusterPlan) -> None:
-        """Have the back end judge what `render` gives, without creating it."""
+        """Have the back end validate what `render` gives, without creating it."""
 
 
 @runtime_checkable
@@ -220,6 +227,15 @@ class HasPorts(Protocol):
         """The address of each port. Raises `NoCapacity`, with the likely cause, while there is none yet."""
 
 
+@dataclass(frozen=True)
+class VolumeState:
+    ready: bool
+    reason: str = ""
+    size_gb: int | None = None
+    used_by_pods: Sequence[str] = ()
+    used_by_clusters: Sequence[str] = ()
+
+
 @runtime_checkable
 class HasVolumes(Protocol):
     """Mounts `plan.volumes`. `prepare` refuses one that is in use elsewhere and cannot be shared."""
@@ -227,7 +243,7 @@ class HasVolumes(Protocol):
     volume_types: frozenset[str]
 
     async def prepare_volume(self, spec: VolumeSpec, access: Access) -> Volume:
-        """Settle the volume's place and name, and check that it can be made. Creates nothing."""
+        """Resolve the volume's place and name, and check that it can be made. Creates nothing."""
 
     async def ensure_volume(self, volume: Volume) -> None: ...
 
@@ -235,6 +251,135 @@ class HasVolumes(Protocol):
 
     async def delete_volume(self, volume: Volume) -> bool:
         """True once it is gone."""
+
+
+@dataclass(frozen=True)
+class MounterExchange:
+    """The folder through which a node talks to its mounter."""
+
+    folder: str  # on the node; node/bucket_mounter.sh describes it
+    slots: Mapping[str, int]  # those that are also at a destination of their own
+
+
+@dataclass(frozen=True)
+class MounterAbsence:
+    """Why a node has no mounter yet."""
+
+    reason: str
+    timeout_s: float  # how long that may go on
+
+
+@runtime_checkable
+class MountsBuckets(Protocol):
+    """Has a mounter beside each node that `mounts_buckets`. Otherwise a node runs rclone itself."""
+
+    def mounter_exchange(self, plan: ClusterPlan) -> MounterExchange:
+        """Raises if the plan's nodes were made without one."""
+
+    async def mounter_absence(self, plan: ClusterPlan, rank: int) -> MounterAbsence: ...
+
+
+@runtime_checkable
+class HasIdentity(Protocol):
+    def bucket_identities(self, plan: ClusterPlan) -> Collection[str]:
+        """Which of "s3", "gcs" and "azure" the nodes' own role or service account may open."""
+
+
+@runtime_checkable
+class Rents(Protocol):
+    """Rents machines by the hour. Its offers are ranked by price, after those that the team owns.
+
+    `Provider.regions` answers `[named]`, where None stands for all regions. It raises `AccessDenied` if no
+    credentials are set up, which it must find out without the network.
+    """
+
+    terms: Terms
+
+
+@runtime_checkable
+class HasZones(Protocol):
+    async def zones(self, access: Access, offer: Offer) -> Sequence[str]:
+        """Where a machine of an offer without a zone can be had, in the order to try. Empty if nowhere.
+
+        Asked only about an offer that is next to be tried. The plan's offer then names one of them.
+        """
+
+
+@dataclass(frozen=True)
+class Belonging:
+    """One object that carries this installation's id, and belongs to a cluster or to a volume."""
+
+    kind: str  # for the user: "instance", "disk", "address", "firewall rule", ...
+    name: str  # as the back end's own tools show it
+    region: str | None = None
+    cluster_id: str | None = None
+    generation: int | None = None
+    volume: str | None = None  # its `name_on_backend`, in place of a cluster
+    details: dict[str, Any] = field(default_factory=dict)  # the provider's own, handed back to `remove`
+
+
+@dataclass(frozen=True)
+class Belongings:
+    found: Sequence[Belonging]
+    problems: Sequence[str] = ()  # one for each part, such as a region, that could not be searched
+
+
+@runtime_checkable
+class ListsBelongings(Protocol):
+    """Serves `skyhop gc`."""
+
+    async def belongings(self, access: Access, region: str | None) -> Belongings:
+        """All that this installation has in one of `Provider.regions`, in use or not.
+
+        What clusters share, such as a key pair, is left out, since a launch may come to need it at any time.
+        """
+
+    async def remove(self, access: Access, belonging: Belonging) -> bool:
+        """Start removing it. True once it is gone; False while it goes or something else still holds it."""
+
+
+@runtime_checkable
+class ListsAccelerators(Protocol):
+    async def accelerators(self, access: Access, region: str | None) -> RegionInventory:
+        """Every machine of one of `Provider.regions`, as it is now."""
+
+
+@runtime_checkable
+class LabelsAccelerators(Protocol):
+    def label_accelerators(
+        self, access: Access, region: str | None, cleanup: bool = False
+    ) -> AsyncIterator[str]:
+        """Name the accelerators that lack a name, with lines of progress. Raises at the end if any failed.
+
+        With `cleanup`, only remove what an interrupted run left behind.
+        """
+
+
+@runtime_checkable
+class PrintsManifests(Protocol):
+    def manifest(self, kind: str, access: Access, options: dict[str, Any]) -> Sequence[dict[str, Any]]:
+        """Objects for an administrator to apply, made without touching the network.
+
+        Kubernetes has the kind "rbac". Its text options are `context`, `namespace`, `name`, and the subjects
+        `service_account`, `user` and `group`. Its switches, which each grant more, are `volumes`, `ports`,
+        `ingress`, `nodes`, `jobs` and `identity`.
+        """
+
+
+@runtime_checkable
+class HasPools(Protocol):
+    """Runs on machines that the user lists, in pools. A pool is a region."""
+
+    async def add_pools(
+        self, access: Access, file: str, folder: str, pool: str | None
+    ) -> Sequence[HostResult]:
+        """Start using one of the file's pools, or all. Its relative paths start from `folder`."""
+
+    def pools_in_use(self, pool: str | None) -> Sequence[str]:
+        """All of them, or the named one. Raises if that is not in use."""
+
+    async def remove_pool(self, access: Access, pool: str) -> Sequence[HostResult]:
+        """Stop using it, and remove whatever this installation has left on its hosts."""
 
 
 def stop_obstacle(provider: Provider, plan: ClusterPlan) -> str | None:
@@ -247,12 +392,3 @@ def is_confined(provider: Provider, resources: ResourceSpec) -> bool:
     """Whether such a node must keep its files inside its home."""
     contained = isinstance(provider, RunsContainers) and provider.is_contained(resources)
     return isinstance(provider, SharesMachine) and not contained
-
-
-@dataclass(frozen=True)
-class VolumeState:
-    ready: bool
-    reason: str = ""
-    size_gb: int | None = None
-    used_by_pods: Sequence[str] = ()
-    used_by_clusters: Sequence[str] = ()

@@ -16,8 +16,7 @@ from msgspec.structs import replace
 from skyhop.placement import rank as placement
 from skyhop.placement.offers import Choice
 from skyhop.placement.plan import Access, ClusterPlan
-from skyhop.providers.base import Host, NodeState, Owned, Phase, Provider
-from skyhop.providers.renting import HasZones, Rents
+from skyhop.providers.base import HasZones, Host, NodeState, Owned, Phase, Provider, Rents
 from skyhop.spec.types import ResourceSpec
 
 

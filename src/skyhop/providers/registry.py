@@ -9,8 +9,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from skyhop.providers.base import Host, Provider
-from skyhop.providers.renting import Rents
+from skyhop.providers.base import Host, Provider, Rents
 from skyhop.spec import declarations
 from skyhop.spec.errors import NotSupportedError
 from skyhop.spec.exhaustion import raise_if_exhausted

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from skyhop.placement.plan import MountPoint
-from skyhop.providers import base, inventory
+from skyhop.providers import base
 from skyhop.providers.kubernetes import gpus, ownership
 from skyhop.providers.kubernetes.client.objects import literal
 from skyhop.providers.kubernetes.pod import manifest
@@ -25,12 +25,9 @@ async def test_abilities(mocked):
         base.HasVolumes,
         base.Validates,
         base.SuppliesMountPoints,
-        inventory.ListsAccelerators,
+        base.ListsAccelerators,
     )
-    assert all(
-        isinstance(mocked.provider, p)
-        for p in (*has, inventory.LabelsAccelerators, inventory.PrintsManifests)
-    )
+    assert all(isinstance(mocked.provider, p) for p in (*has, base.LabelsAccelerators, base.PrintsManifests))
     assert not isinstance(mocked.provider, base.Stoppable)
 
 

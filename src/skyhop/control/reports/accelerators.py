@@ -11,7 +11,7 @@ from typing import Literal
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access
 from skyhop.placement.rented import on_demand_price, spot_price
-from skyhop.providers.inventory import ListsAccelerators
+from skyhop.providers.base import ListsAccelerators
 from skyhop.providers.registry import Providers
 from skyhop.spec.accelerators import satisfies
 from skyhop.spec.errors import NoCloudAccessError, NotSupportedError, SkyhopError

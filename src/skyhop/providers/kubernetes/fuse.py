@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from skyhop.node.boot import script
 from skyhop.placement.plan import Access, ClusterPlan
-from skyhop.providers.buckets import Absence, Exchange
+from skyhop.providers.base import MounterAbsence, MounterExchange
 from skyhop.providers.error_text import extract_cause
 from skyhop.providers.kubernetes import ownership
 from skyhop.providers.kubernetes.client.api import KubeApi
@@ -126,13 +126,13 @@ def _slots(points: list[str]) -> dict[str, int]:
     return {path: MAX_MOUNTS - 1 - index for index, path in enumerate(sorted(points))}
 
 
-def exchange(plan: ClusterPlan, *, supplied: bool) -> Exchange:
+def exchange(plan: ClusterPlan, *, supplied: bool) -> MounterExchange:
     if not plan.mounts_buckets:
         raise NotSupportedError(
             f"Cluster {plan.name} was made without buckets, and a pod cannot gain a mount.",
             hint="Use a new cluster, or mode: COPY.",
         )
-    return Exchange(
+    return MounterExchange(
         FOLDER, _slots([point.path for point in plan.mount_points if point.is_bucket and supplied])
     )
 
@@ -194,21 +194,21 @@ def _is_outdated(found: Json, wanted: Json) -> bool:
     return not is_newer and compared_fields(found) != compared_fields(wanted)
 
 
-async def absence(api: KubeApi, settings: KubeSettings, node: str) -> Absence:
+async def absence(api: KubeApi, settings: KubeSettings, node: str) -> MounterAbsence:
     start = f"{_daemon_set_name(settings)} is not ready on node {node}"
     query = ownership.selector(_SELECTOR) | {"fieldSelector": f"spec.nodeName={node}"}
     try:
         pods = await api.items(POD.path(settings.system_namespace), query)
     except ProviderError:
-        return Absence(f"{start}, and you may not look at why. {_INSTALL_HINT}", 2 * _TIMEOUT_S)
+        return MounterAbsence(f"{start}, and you may not look at why. {_INSTALL_HINT}", 2 * _TIMEOUT_S)
     pod = next((pod for pod in pods if not dig(pod, "metadata", "deletionTimestamp")), None)
     if pod is None:
-        return Absence(
+        return MounterAbsence(
             f"{start}: it has no pod there. {await _create_failure(api, settings)}{_INSTALL_HINT}", _TIMEOUT_S
         )
     if condition(pod, "Ready").get("status") == "True":
         hint = "Check kubernetes.fuse.kubelet_dir, and that the pod's runtime shares the node's kernel."
-        return Absence(
+        return MounterAbsence(
             f"{start}: its pod {name_of(pod)} runs, but has not found this one. {hint}", _TIMEOUT_S
         )
     statuses: list[Mapping[str, object]] = dig(pod, "status", "containerStatuses") or [{}]
@@ -218,8 +218,8 @@ async def absence(api: KubeApi, settings: KubeSettings, node: str) -> Absence:
         f"{start}: {reason}{': ' + extract_cause(waiting['message']) if waiting.get('message') else ''}."
     )
     if reason in _FATAL_WAITS:
-        return Absence(f"{message} kubernetes.fuse.image can name a mirror. {_ALTERNATIVES}", 0)
-    return Absence(message, _PULL_TIMEOUT_S)
+        return MounterAbsence(f"{message} kubernetes.fuse.image can name a mirror. {_ALTERNATIVES}", 0)
+    return MounterAbsence(message, _PULL_TIMEOUT_S)
 
 
 async def _create_failure(api: KubeApi, settings: KubeSettings) -> str:

@@ -13,9 +13,17 @@ from skyhop.common.tasks import gather_all
 from skyhop.node.channel import Channel, Stream
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, Volume
-from skyhop.providers.base import Host, NodeState, Owned, Prepared, VolumeState
-from skyhop.providers.belongings import Belonging, Belongings
-from skyhop.providers.buckets import Absence, Exchange
+from skyhop.providers.base import (
+    Belonging,
+    Belongings,
+    Host,
+    MounterAbsence,
+    MounterExchange,
+    NodeState,
+    Owned,
+    Prepared,
+    VolumeState,
+)
 from skyhop.providers.kubernetes import (
     check,
     fuse,
@@ -278,10 +286,10 @@ class KubernetesProvider:
         context = plan.pinned.get("context") or plan.choice.offer.region or ""
         return manifest.supplies_mount_points(plan, settings_for(plan.access, context))
 
-    def exchange(self, plan: ClusterPlan) -> Exchange:
+    def mounter_exchange(self, plan: ClusterPlan) -> MounterExchange:
         return fuse.exchange(plan, supplied=self.supplies_mount_points(plan))
 
-    async def absence(self, plan: ClusterPlan, rank: int) -> Absence:
+    async def mounter_absence(self, plan: ClusterPlan, rank: int) -> MounterAbsence:
         connection, kube = self._connect(plan)
         node = (await self.observe(plan)).get(rank)
         settings = fuse.shared_settings(plan.access, kube.resolved.context)

@@ -7,8 +7,7 @@ from collections.abc import Collection, Sequence
 
 from skyhop.common.backoff import Backoff
 from skyhop.common.tasks import gather_all
-from skyhop.providers.base import Owned
-from skyhop.providers.belongings import Belonging, Belongings
+from skyhop.providers.base import Belonging, Belongings, Owned
 from skyhop.providers.kubernetes import ownership
 from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import (

@@ -17,8 +17,7 @@ from msgspec.structs import replace
 from skyhop.node.channel import Channel, Stream
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, role
-from skyhop.providers.base import Host, NodeState, Owned, Phase, Prepared
-from skyhop.providers.belongings import Belonging, Belongings
+from skyhop.providers.base import Belonging, Belongings, Host, NodeState, Owned, Phase, Prepared
 from skyhop.providers.prices import PriceList
 from skyhop.providers.remote.connections import SshClient, SshConnections
 from skyhop.providers.remote.worker_keepalive import WorkerKeepalives

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from skyhop.providers.belongings import Belonging, Belongings
+from skyhop.providers.base import Belonging, Belongings
 from skyhop.providers.vm.api import Instance, Item, Mark
 from skyhop.providers.vm.instance_cache import InstanceCache, retry_throttled
 from skyhop.providers.vm.machine import MachineContext

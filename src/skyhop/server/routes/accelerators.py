@@ -12,7 +12,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
 from skyhop.control.reports.accelerators import all_accelerators
-from skyhop.providers.inventory import LabelsAccelerators, PrintsManifests
+from skyhop.providers.base import LabelsAccelerators, PrintsManifests
 from skyhop.server.calls import HEARTBEAT_S, access_of, body, context, reply
 from skyhop.server.guard import allow
 from skyhop.spec.errors import InvalidTaskError, NotSupportedError, SkyhopError

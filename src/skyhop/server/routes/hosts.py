@@ -11,7 +11,7 @@ from fastapi import APIRouter, Request, Response
 from sqlalchemy import Connection
 
 from skyhop.control.clusters.commands import take_down
-from skyhop.providers.pools import HasPools
+from skyhop.providers.base import HasPools
 from skyhop.providers.registry import Providers
 from skyhop.server.calls import CATCH_UP_S, access_of, body, context, reply, warn_caller
 from skyhop.server.context import Context

@@ -21,8 +21,7 @@ from skyhop.node.buckets import BucketSupport, Denied
 from skyhop.node.shell import quote
 from skyhop.node.sync.conflicts import SyncReport
 from skyhop.placement.plan import ClusterPlan, role
-from skyhop.providers.base import is_confined
-from skyhop.providers.buckets import HasIdentity, MountsBuckets
+from skyhop.providers.base import HasIdentity, MountsBuckets, is_confined
 from skyhop.spec.buckets import BucketUse
 from skyhop.spec.errors import AccessDenied, CommandError, InvalidRequest, NotSupportedError, Unreachable
 from skyhop.store import rows
@@ -106,7 +105,7 @@ class _Node:
 
     async def _start_mounter(self, first: BucketUse) -> Mapping[str, int]:
         node, provider, start = self.survey, self.provider, f"Cannot mount {first.bucket.url}"
-        exchange = provider.exchange(self.plan) if isinstance(provider, MountsBuckets) else None
+        exchange = provider.mounter_exchange(self.plan) if isinstance(provider, MountsBuckets) else None
         if not node.has_hooks:
             raise NotSupportedError(
                 f"{start}: an older skyhop started this cluster. Use a new one, or mode: COPY."
@@ -125,8 +124,8 @@ class _Node:
             said, patience_s = reply.output[-300:].decode(errors="replace").strip(), _MOUNTER_PATIENCE_S * 1.0
             reason = f"The node's mounter has not started. It needs a writable /tmp. {said}"
             if isinstance(provider, MountsBuckets):
-                absence = await provider.absence(self.plan, self.rank)
-                reason, patience_s = absence.reason, absence.patience_s
+                absence = await provider.mounter_absence(self.plan, self.rank)
+                reason, patience_s = absence.reason, absence.timeout_s
             if self.deps.clock() - began >= patience_s:
                 raise CommandError(f"{start}. {reason}")
             await self._tell(f"Waiting: {reason}")

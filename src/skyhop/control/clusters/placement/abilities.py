@@ -5,8 +5,7 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Iterable
 
-from skyhop.providers.base import HasVolumes, Provider, Stoppable, is_confined
-from skyhop.providers.renting import Rents
+from skyhop.providers.base import HasVolumes, Provider, Rents, Stoppable, is_confined
 from skyhop.spec.errors import NotSupportedError
 from skyhop.spec.infra import display_name
 from skyhop.spec.types import ResourceSpec

@@ -15,6 +15,7 @@ from skyhop.placement.offers import Choice
 from skyhop.placement.plan import ClusterPlan, MountPoint
 from skyhop.placement.rank import Refusal, RuledOut, UnschedulableKind, place, shape
 from skyhop.providers.base import (
+    HasZones,
     LoginExpired,
     Prepared,
     RestartsNodes,
@@ -22,7 +23,6 @@ from skyhop.providers.base import (
     stop_obstacle,
 )
 from skyhop.providers.registry import Providers
-from skyhop.providers.renting import HasZones
 from skyhop.spec.errors import (
     InvalidRequest,
     NoCapacity,

@@ -21,8 +21,8 @@ from skyhop.placement.egress import (
 from skyhop.placement.failover import after_loss
 from skyhop.placement.offers import Choice, Offer, Terms
 from skyhop.placement.rank import Refusal, RuledOut, rank
+from skyhop.providers.base import Rents
 from skyhop.providers.registry import Providers, bucket_host
-from skyhop.providers.renting import Rents
 from skyhop.spec.errors import NotSupportedError, SkyhopError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.spec.infra import display_name, format_infra, parse_infra
