@@ -76,8 +76,8 @@ def _text(data):
 
 
 def _allocation(data):
-    look = poll.parse(data, ["/f"], ask_queue=True)
-    sight = states.ObservedAllocation(look.news["/f"], look.listings["/f"], look.now)
+    look = poll.parse(data, ["/f"], with_squeue=True)
+    sight = states.ObservedAllocation(look.status["/f"], look.queue["/f"], look.now)
     return states.nodes(states.Allocation(AllocationFolder("/", Owned("c", 1)), 2, True, 10), sight)
 
 

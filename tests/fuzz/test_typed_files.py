@@ -98,7 +98,7 @@ FILES = YAML_FILES | {
         b"[default]\naws_access_key_id = a\naws_secret_access_key = b\ns3 =\n  endpoint_url = http://h\n",
         lambda path: find_login(_beside(path, HOME=1).env, {}, "s3"),
     ),
-    ".slurm/config": (SSH_CONFIG, lambda path: login_node.hosts(_beside(path, HOME=1))),
+    ".slurm/config": (SSH_CONFIG, lambda path: login_node.configured_hosts(_beside(path, HOME=1))),
     "ssh_config": (
         SSH_CONFIG,
         lambda path: openssh.route(SshDestination("a", config_files=(str(path),), home=str(path.parent))),

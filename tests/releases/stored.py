@@ -20,7 +20,7 @@ from skyhop.providers.aws import lookup
 from skyhop.providers.kubernetes import accelerators
 from skyhop.providers.kubernetes import resolved_config as kubernetes_pins
 from skyhop.providers.kubernetes.hosting.values import Values
-from skyhop.providers.slurm import resolved_config as slurm_pins
+from skyhop.providers.slurm import settings as slurm_pins
 from skyhop.providers.ssh import records as ssh_records
 from skyhop.providers.vm import intent_log, render
 from skyhop.server import backups

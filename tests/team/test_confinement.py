@@ -253,10 +253,10 @@ async def test_secrets_are_encrypted_at_rest_with_those_from_before_and_need_the
 def test_a_server_on_a_login_node_lends_its_account_only_if_that_is_allowed(tmp_path):
     (tmp_path / "sbatch").touch(0o755)
     env = {"HOME": str(tmp_path), "PATH": str(tmp_path)}
-    assert login_node.allowed(Access(env), None) == ["local"]
-    assert login_node.allowed(Access(env, confined=True), None) == []
+    assert login_node.allowed_clusters(Access(env), None) == ["local"]
+    assert login_node.allowed_clusters(Access(env, confined=True), None) == []
     with pytest.raises(InvalidRequest, match=r"slurm\.local"):
-        login_node.allowed(Access(env, confined=True), "local")
-    assert login_node.allowed(Access(env, {"rbac": {"allow": ["slurm.local"]}}, confined=True), None) == [
-        "local"
-    ]
+        login_node.allowed_clusters(Access(env, confined=True), "local")
+    assert login_node.allowed_clusters(
+        Access(env, {"rbac": {"allow": ["slurm.local"]}}, confined=True), None
+    ) == ["local"]

@@ -163,7 +163,7 @@ def test_one_dead_supervisor_ends_the_allocation_and_a_launch_makes_another(sky_
     kill -9 $(awk '/PPid/ {print $2}' /proc/$runner/status); sleep 600"""
     sky.run("exec", "-d", name, "--num-nodes", 2, "--", kill)
     until(lambda: name not in sky.statuses())
-    assert "supervisor of worker1 ended with code 137" in why(sky, name)
+    assert "worker1 exited with code 137" in why(sky, name)
     assert "last words" in sky.run("logs", name, 2, code=None).out
     assert "again" in sky.run(*launch, "echo again").out
     assert slurm.jobs(name) != first

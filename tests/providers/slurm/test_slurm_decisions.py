@@ -13,6 +13,8 @@ from skyhop.placement.offers import Choice
 from skyhop.placement.plan import Access, ClusterPlan, MountPoint, VolumeMount
 from skyhop.placement.rank import rank
 from skyhop.providers.base import Owned, Phase
+from skyhop.providers.remote import openssh
+from skyhop.providers.remote.target import SshDestination
 from skyhop.providers.slurm import (
     cluster_info,
     containers,
@@ -30,6 +32,7 @@ from skyhop.providers.slurm.steps import MarkedOutput
 from skyhop.spec.config import file_layer, flag_layer
 from skyhop.spec.errors import AccessDenied, InvalidRequest, NoCapacity, QuotaExceeded, Unreachable
 from skyhop.spec.types import ResourceSpec, VolumeSpec
+from skyhop.wire.reasons import ReasonCode
 from tests.spec.reading import parsed
 
 SURVEY = cluster_info.parse(
@@ -97,14 +100,14 @@ def test_hosts_are_read_as_editors_save_them(tmp_path, encode):
     (tmp_path / ".slurm").mkdir()
     (tmp_path / ".slurm/config").write_bytes(encode(text))
     access = Access({"HOME": str(tmp_path)})
-    assert login_node.allowed(access, None) == ["one", "two", "three"]
-    with open(login_node.ssh_config(access, tmp_path / "state"), "rb") as copy:
-        assert copy.read() == text.replace("\r", "").encode()
+    assert login_node.allowed_clusters(access, None) == ["one", "two", "three"]
+    destination = SshDestination("two", config_files=(login_node.CONFIG,), home=str(tmp_path))
+    assert openssh.route(destination).host == "x"
 
     limited = Access(access.env, {"slurm": {"allowed_clusters": ["three", "gone", "one"]}})
-    assert login_node.allowed(limited, None) == ["three", "one"]
+    assert login_node.allowed_clusters(limited, None) == ["three", "one"]
     with pytest.raises(InvalidRequest, match="allowed_clusters"):
-        login_node.allowed(limited, "two")
+        login_node.allowed_clusters(limited, "two")
 
 
 def test_offers_name_gpus_by_type_feature_or_map():
@@ -197,7 +200,7 @@ def test_what_cannot_work_is_refused(fields, runtime, message):
 def test_a_volume_under_the_home_is_mounted_elsewhere_and_linked():
     plan = plan_for(volumes=_volume("~/data"), resources=_IMAGE)
     (mount,) = containers.mounts(plan)
-    assert containers.links(plan) == {"data": mount.target} and mount.target.startswith("/")
+    assert containers.volume_links(plan) == {"data": mount.target} and mount.target.startswith("/")
 
 
 def test_only_variables_expand_in_a_path(tmp_path):
@@ -221,7 +224,7 @@ def test_only_variables_expand_in_a_path(tmp_path):
     ],
 )
 def test_refusals_are_typed(complaint, kind):
-    error = states.refusal("big", f"sbatch: error: Batch job submission failed: {complaint}")
+    error = states.submit_error("big", f"sbatch: error: Batch job submission failed: {complaint}\n".encode())
     assert type(error) is kind and complaint in str(error)
 
 
@@ -251,7 +254,7 @@ def node(items, listed=None, before=None, now=1001, **fields):
         (node(UP, "PENDING Resources", before=QUEUED), Phase.RUNNING, "n.0.0", "", False),
         (node(UP, "SUSPENDED"), Phase.SILENT, "n.0.0", "suspended", False),
         (node(UP, "NODE_FAIL"), Phase.EXITED, "n.0.0", "a node failed", False),
-        (node(UP, ""), Phase.EXITED, "n.0.0", "without a word", False),
+        (node(UP, ""), Phase.EXITED, "n.0.0", "no cause given", False),
         (node({**UP, "0.over": "TIME LIMIT"}, ""), Phase.EXITED, "n.0.0", "time limit", False),
         (node(UP, "PENDING BeginTime"), Phase.EXITED, "n.0.0", "requeued", False),
         (node(UP, "PENDING", now=9999, unattended=True, timeout_s=1), Phase.PENDING, "n.1.0", "", False),
@@ -261,6 +264,25 @@ def node(items, listed=None, before=None, now=1001, **fields):
 def test_news_and_squeue_each_speak_where_they_are_newer(state, phase, uid, words, fails):
     assert (state.phase, state.uid, bool(state.failure)) == (phase, uid, fails)
     assert words in state.reason
+
+
+@pytest.mark.parametrize(
+    ("state", "code", "has_hint"),
+    [
+        (node(QUEUED, "PENDING Resources"), ReasonCode.WAITING_FOR_CAPACITY, False),
+        (node(QUEUED, "PENDING Priority"), ReasonCode.WAITING_IN_QUEUE, False),
+        (node(QUEUED, "PENDING JobHeldUser"), ReasonCode.HELD, True),
+        (node(QUEUED, "PENDING AssocGrpGRES"), ReasonCode.QUOTA_EXCEEDED, False),
+        (node(UP, "TIMEOUT"), ReasonCode.TIME_LIMIT, True),
+        (node(UP, "PREEMPTED"), ReasonCode.PREEMPTED, False),
+        (node({**UP, "0.over": "OUT OF MEMORY"}), ReasonCode.OUT_OF_MEMORY, True),
+        (node(UP, "NODE_FAIL"), ReasonCode.NODE_LOST, False),
+        (node({**UP, "0.0.ended": "0"}), "", False),
+    ],
+)
+def test_reason_codes(state, code, has_hint):
+    assert (state.reason_code, bool(state.hint)) == (code, has_hint)
+    assert state.out_of_memory == (code == ReasonCode.OUT_OF_MEMORY) and "supervisor" not in state.reason
 
 
 def test_a_long_wait_costs_two_squeue_calls_a_minute():
@@ -275,16 +297,16 @@ def test_racing_submissions_call_sbatch_once(tmp_path):
     (tmp_path / "sbatch").chmod(0o755)
     folder = AllocationFolder(f"{tmp_path}/it's here/.skyhop-slurm-i/big", Owned("c", 1))
     env = {"PATH": f"{tmp_path}{os.pathsep}{os.defpath}"}
-    script = folder.submit({"batch.sh": HOSTILE.encode()}, [HOSTILE], "n")
+    script = folder.submit_script({"batch.sh": HOSTILE.encode()}, [HOSTILE], "n")
     racers = [subprocess.Popen(["sh", "-c", script], env=env) for _ in range(8)]
     assert [racer.wait() for racer in racers] == [0] * 8
     assert (tmp_path / "calls").read_text() == f"--parsable|{HOSTILE}|batch.sh|"
     assert os.stat(folder.path).st_mode & 0o777 == 0o700
 
     folders = [f"{tmp_path}/absent", folder.path]
-    output = subprocess.check_output(["sh", "-c", poll.script(folders, ask_queue=False)], env=env)
-    absent, found = poll.parse(output, folders, ask_queue=False).news.values()
-    assert (absent.is_claimed, found.job_id, found.nonce) == (False, "42", "n")
+    output = subprocess.check_output(["sh", "-c", poll.script(folders, with_squeue=False)], env=env)
+    absent, found = poll.parse(output, folders, with_squeue=False).status.values()
+    assert (absent.is_submitted, found.job_id, found.nonce) == (False, "42", "n")
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 100])
@@ -332,5 +354,6 @@ def test_a_dry_run_is_short():
 def test_a_failure_is_told_without_sruns_chatter():
     exited = "srun: error: node1: task 0: Exited with exit code 255"
     said = f"FATAL:   no image {exited} srun: launch/slurm: _step_signal: Terminating StepId=7.0 "
-    assert states.ending("7", f"FAILED {said}") == "Slurm job 7 failed: FATAL: no image"
-    assert states.ending("7", f"FAILED {exited}") == f"Slurm job 7 failed: {exited}"
+    assert states.end_reason("7", f"FAILED {said}").message == "Slurm job 7 failed: FATAL: no image."
+    alone = states.end_reason("7", f"FAILED {exited}").message
+    assert alone == "Slurm job 7 failed: node1: task 0: Exited with exit code 255."

@@ -174,7 +174,7 @@ def test_a_login_shell_supplies_slurm_and_the_workdirs_variables(slurm, tmp_path
     config = {"slurm": {"cluster_configs": {"site": {"workdir": "$SCRATCH/sky"}}}}
 
     async def main():
-        found = await cluster_info.take(login)
+        found = await cluster_info.fetch(login)
         assert found.name == "lab" and found.exports["PATH"].startswith(str(RUN))
         assert (
             await preparation.workdir(login, found, SlurmSettings(Access({}, config), "site"))

@@ -45,14 +45,14 @@ def test_gpus_are_packed_and_cpu_tasks_keep_off_them():
 
 
 def test_promises_and_stopped_nodes_steer_but_refuse_nothing():
-    promised = HostLoad(host("promised", 2), promised=holding("01"))
-    assert placed([promised, HostLoad(host("free", 4))], 2) == [("free", "01")]
-    assert placed([promised], 2) == [("promised", "01")]
+    reserved = HostLoad(host("reserved", 2), reserved=holding("01"))
+    assert placed([reserved, HostLoad(host("free", 4))], 2) == [("free", "01")]
+    assert placed([reserved], 2) == [("reserved", "01")]
     assert placed([HostLoad(host("a", 3), stopped=holding("01"))], 2) == [("a", "20")]
 
 
 def test_a_host_with_a_rival_is_full():
-    assert placed([HostLoad(host("taken"), has_rival=True), HostLoad(host("free"))], num_nodes=2) == [
+    assert placed([HostLoad(host("taken"), has_conflict=True), HostLoad(host("free"))], num_nodes=2) == [
         ("free", "")
     ]
 
@@ -86,7 +86,7 @@ def test_a_survey_says_what_is_wrong():
     )
 )
 def test_a_command_line_carries_any_words(words):
-    line = connections.for_argv(["printf", "%s|", *words], "m" * 24, tty=True)
+    line = connections.argv_command(["printf", "%s|", *words], "m" * 24, tty=True)
     # Nothing that csh or fish would read differently.
     assert not any(special in line for special in ("!", "\n", "\\\\", "\\'"))
     printed = subprocess.run(["sh", "-c", line], capture_output=True, check=True).stdout

@@ -243,7 +243,7 @@ def test_docker_is_waited_for_over_new_logins(tmp_path, monkeypatch, spoil, mend
     async def work(bench):
         plan = await bench.plan()
         with monkeypatch.context() as patch:
-            patch.setattr(containers, "ENGINE_PATIENCE_S", 0)
+            patch.setattr(containers, "ENGINE_TIMEOUT_S", 0)
             with pytest.raises(error, match=advice):
                 await bench.provider.ensure(plan, [0])
         starting = asyncio.create_task(bench.running(plan))

@@ -38,14 +38,14 @@ class NodeFolder:
         return str(self.path / "home")
 
     def boot_id(self) -> str | None:
-        """Differs for each start. None if there was none."""
+        """An id that differs for each start. None if it has never started."""
         try:
             return f"{(self.path / 'pid').stat().st_mtime_ns:x}" if self._pid() else None
         except FileNotFoundError:
             return None
 
     def alive(self) -> bool:
-        """By the lock, which unlike a process id cannot come to mean something else."""
+        """Whether the supervisor runs. This tests its lock, since a process id can be reused."""
         try:
             with open(self.path / "lock", "rb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -95,13 +95,13 @@ class NodeFolder:
                 os.kill(pid, signal.SIGKILL)
 
     def report(self) -> Iterator[bytes]:
-        """From the node's own files, which hold all of it even if the supervisor was killed."""
+        """The last report, from the node's own files, which are whole even if the supervisor was killed."""
         root = Path(self.root)
         for unsent in sorted(list_folder(root / "unsent")):
             for stage in _STAGES:
                 path = root / "jobs" / unsent.name / stage
                 with suppress(FileNotFoundError), open(f"{path}.log", "rb") as log:
-                    sent, pid = _number(f"{path}.log.sent"), _number(f"{path}.pid")
+                    sent, pid = _read_number(f"{path}.log.sent"), _read_number(f"{path}.pid")
                     # A job that outlived its supervisor may still be writing.
                     end = os.fstat(log.fileno()).st_size
                     offset = log.seek(max(0, sent - OVERLAP_BYTES) if sent <= end else 0)
@@ -124,11 +124,11 @@ class NodeFolder:
         shutil.rmtree(self.path)
 
     def _pid(self) -> int:
-        return _number(self.path / "pid")
+        return _read_number(self.path / "pid")
 
 
-def _number(path: Path | str) -> int:
-    """0 if the file is not written yet."""
+def _read_number(path: Path | str) -> int:
+    """The number in a file, or 0 if it is not written yet."""
     try:
         return int(Path(path).read_text())
     except (FileNotFoundError, ValueError):

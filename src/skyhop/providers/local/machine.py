@@ -1,4 +1,4 @@
-"""What this machine has to offer."""
+"""This machine's memory, GPUs and processes."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ async def gpus(env: Mapping[str, str]) -> dict[str, list[str]]:
         output, _ = await asyncio.wait_for(process.communicate(), 20)
     except TimeoutError:
         process.kill()
+        await process.wait()
         return {}
     found: dict[str, list[str]] = {}
     for index, product in re.findall(r"^(\d+), *(.+?)\s*$", output.decode(errors="replace"), re.MULTILINE):
@@ -39,7 +40,7 @@ async def gpus(env: Mapping[str, str]) -> dict[str, list[str]]:
 
 
 def with_variable(*marks: str) -> Iterator[int]:
-    """The ids of those that hold one of these texts. A NUL in it stands for the end of a value."""
+    """The ids of the processes whose environment holds one of these texts. A NUL marks the end of a value."""
     wanted = [os.fsencode(mark) for mark in marks]
     if os.path.isdir("/proc/self"):
         found = _from_proc()
@@ -59,7 +60,7 @@ def _from_proc() -> Iterator[tuple[int, bytes]]:
 
 
 def _from_ps() -> Iterator[tuple[int, bytes]]:
-    """As macOS has it: the variables follow the command, with spaces between them."""
+    """Environments as macOS shows them: after the command, with spaces between the variables."""
     argv = ["/bin/ps", "-AEww", "-o", "pid=", "-o", "command="]
     try:
         # In the C locale, it would escape a path that is not ASCII.

@@ -13,7 +13,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from skyhop.common.backoff import Backoff
 from skyhop.common.files import list_folder
+from skyhop.common.tasks import cancel_and_wait
 from skyhop.node.boot import NODE_GRACE_S, Boot, boot
 from skyhop.node.channel import Channel, Stream
 from skyhop.placement.offers import Offer
@@ -30,8 +32,9 @@ from skyhop.wire.gpus import NodeInventory, RegionInventory
 from skyhop.wire.home import NO_BACKUP
 
 _PASSED_ON = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TMPDIR", "SSH_AUTH_SOCK")
-_LOOK_INTERVAL_S = 0.25
-_LOOK_S_PER_NODE = 0.004  # so that looking at hundreds costs no more than looking at sixty
+_POLL_S = 0.25
+_POLL_S_PER_NODE = 0.004  # so that polling hundreds costs no more than polling sixty
+_EXIT_BACKOFF = Backoff(0.01, _POLL_S, factor=1.2)
 
 
 class LocalProvider:
@@ -41,10 +44,10 @@ class LocalProvider:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        # What was last said of each running node, by folder. No portable event tells of a stranger's exit.
+        # The cluster of each running node. They are polled: no portable event reports a non-child's exit.
         self._running: dict[NodeFolder, str] = {}
         self._watcher: asyncio.Task[None] | None = None
-        self._doomed: set[NodeFolder] = set()
+        self._to_kill: set[NodeFolder] = set()
         self._killing = asyncio.Lock()
 
     async def check(self, access: Access) -> CheckResult:
@@ -56,7 +59,7 @@ class LocalProvider:
 
     def regions(self, access: Access, named: str | None) -> Sequence[str | None]:
         if named:
-            raise InvalidRequest("`local` has no regions. Use `--infra local`.", scope="provider")
+            raise InvalidRequest("`local` has no regions.", hint="Use `--infra local`.", scope="provider")
         return [None]
 
     async def offers(self, access: Access, region: str | None) -> Sequence[Offer]:
@@ -94,7 +97,8 @@ class LocalProvider:
         if len(free) < each * plan.num_nodes:
             raise NoCapacity(
                 f"{each * plan.num_nodes} {plan.choice.accelerator} are needed and {len(free)} are free on "
-                "this machine. Take another local cluster down, or ask for fewer."
+                "this machine.",
+                hint="Take another local cluster down, or ask for fewer.",
             )
         devices = [free[rank * each : (rank + 1) * each] for rank in range(plan.num_nodes)]
         return Prepared(replace(plan, pinned={"devices": devices}), warnings)
@@ -114,7 +118,9 @@ class LocalProvider:
     async def start(self, plan: ClusterPlan, ranks: Collection[int]) -> None:
         mine = [device for rank in range(plan.num_nodes) for device in _devices(plan, rank)]
         if mine and self._taken_devices(plan).intersection(mine):
-            raise NoCapacity("Another local cluster has taken this cluster's GPUs. Take it down first.")
+            raise NoCapacity(
+                "Another local cluster has taken this cluster's GPUs.", hint="Take it down first."
+            )
         try:
             self._host.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
             (self._host.state_dir / NO_BACKUP).touch()  # these are nodes, and not the server's state
@@ -132,7 +138,7 @@ class LocalProvider:
                 await asyncio.sleep(0.002)
 
     async def stop(self, plan: ClusterPlan) -> None:
-        await asyncio.gather(*(self._halt(self._node(plan, rank)) for rank in range(plan.num_nodes)))
+        await asyncio.gather(*(self._stop_node(self._node(plan, rank)) for rank in range(plan.num_nodes)))
 
     async def observe(self, plan: ClusterPlan, *, fresh: bool = False) -> dict[int, NodeState]:
         states = {}
@@ -144,7 +150,7 @@ class LocalProvider:
                 states[rank] = NodeState(uid, Phase.RUNNING, node.root, "127.0.0.1")
                 self._running[node] = plan.cluster_id
             else:
-                states[rank] = NodeState(uid, Phase.EXITED, node.root, "127.0.0.1", "its supervisor ended")
+                states[rank] = NodeState(uid, Phase.EXITED, node.root, "127.0.0.1")
         if self._running and (self._watcher is None or self._watcher.done()):
             self._watcher = asyncio.create_task(self._watch())
         return states
@@ -157,7 +163,7 @@ class LocalProvider:
         folder = self._folder(owned)
         paths = list_folder(folder) if ranks is None else (folder / role(rank) for rank in ranks)
         nodes = [NodeFolder(path) for path in paths if path.is_dir()]
-        await asyncio.gather(*map(self._halt, nodes))
+        await asyncio.gather(*map(self._stop_node, nodes))
         try:
             for node in nodes if ranks is not None else [NodeFolder(folder)]:
                 await asyncio.to_thread(node.remove)
@@ -196,8 +202,7 @@ class LocalProvider:
             yield chunk
 
     async def close(self) -> None:
-        if self._watcher is not None:
-            self._watcher.cancel()
+        await cancel_and_wait([self._watcher])
 
     def _folder(self, owned: Owned) -> Path:
         return self._host.state_dir / f"{owned.cluster_id}-{owned.generation}"
@@ -212,8 +217,8 @@ class LocalProvider:
             node.root, cpus=plan.choice.cpus, devices=_devices(plan, rank), home=node.home, leader=leader
         )
 
-    def _taken_devices(self, but_by: ClusterPlan | None = None) -> set[str]:
-        own = but_by and self._folder(_owned(but_by))
+    def _taken_devices(self, except_for: ClusterPlan | None = None) -> set[str]:
+        own = except_for and self._folder(_owned(except_for))
         return {
             device
             for folder in list_folder(self._host.state_dir)
@@ -221,39 +226,39 @@ class LocalProvider:
             for device in (folder / "devices").read_text().split()
         }
 
-    async def _halt(self, node: NodeFolder) -> None:
+    async def _stop_node(self, node: NodeFolder) -> None:
         node.terminate()
         with suppress(TimeoutError):
             async with asyncio.timeout(NODE_GRACE_S):
-                pause_s = 0.01
+                polls = 0
                 while node.alive():
-                    await asyncio.sleep(pause_s)
-                    pause_s = min(_LOOK_INTERVAL_S, pause_s * 1.2)
+                    polls += 1
+                    await asyncio.sleep(_EXIT_BACKOFF.delay_s(polls))
         # A search reads every process of the machine, so the nodes that go meanwhile share the next one.
-        self._doomed.add(node)
+        self._to_kill.add(node)
         try:
             async with self._killing:
-                if node in self._doomed:
-                    await self._kill_doomed()
+                if node in self._to_kill:
+                    await self._kill_batch()
         finally:
-            self._doomed.discard(node)
+            self._to_kill.discard(node)
 
-    async def _kill_doomed(self) -> None:
-        if len(self._doomed) > 1:  # more are likely to come
-            await asyncio.sleep(_LOOK_S_PER_NODE * len(self._running))
-        nodes = list(self._doomed)
+    async def _kill_batch(self) -> None:
+        if len(self._to_kill) > 1:  # more are likely to come
+            await asyncio.sleep(_POLL_S_PER_NODE * len(self._running))
+        nodes = list(self._to_kill)
         await asyncio.to_thread(NodeFolder.kill_all, *nodes)
-        self._doomed.difference_update(nodes)
+        self._to_kill.difference_update(nodes)
 
     async def _watch(self) -> None:
         while self._running:
-            await asyncio.sleep(max(_LOOK_INTERVAL_S, _LOOK_S_PER_NODE * len(self._running)))
-            for node in [node for node in self._running if _needs_a_look(node)]:
+            await asyncio.sleep(max(_POLL_S, _POLL_S_PER_NODE * len(self._running)))
+            for node in [node for node in self._running if _may_have_ended(node)]:
                 self._host.wake(self._running.pop(node))
 
 
-def _needs_a_look(node: NodeFolder) -> bool:
-    """It has ended, or that cannot be told. `observe` then says why, and is repeated until it can."""
+def _may_have_ended(node: NodeFolder) -> bool:
+    """Also true if that cannot be told. `observe` then reports why, and is retried until it can."""
     try:
         return not node.alive()
     except OSError:

@@ -8,10 +8,11 @@ from contextlib import suppress
 
 import asyncssh
 
+from skyhop.providers.error_text import extract_cause
 from skyhop.spec.errors import AccessDenied, Unreachable
 
 _READ_BYTES = 256 << 10
-_CHATTER_KEPT = 1000
+_MAX_PREAMBLE_BYTES = 64 << 10  # a shell that refuses a command may quote all of it
 
 
 class ForwardedPort:
@@ -27,21 +28,21 @@ class ForwardedPort:
         self._writer = writer
         self._release: Callable[[], None] | None = release
 
-    def _broke(self, cause: object) -> Unreachable:
+    def _broken_error(self, cause: object) -> Unreachable:
         return Unreachable(f"The connection to {self._host} broke: {str(cause) or 'no answer'}.")
 
     async def _read(self, reader: asyncssh.SSHReader[bytes]) -> bytes:
         try:
             return await reader.read(_READ_BYTES)
         except (OSError, asyncssh.Error) as error:
-            raise self._broke(error) from None
+            raise self._broken_error(error) from None
 
     async def write(self, data: bytes) -> None:
         try:
             self._writer.write(data)
             await self._writer.drain()
         except (OSError, asyncssh.Error) as error:
-            raise self._broke(error) from None
+            raise self._broken_error(error) from None
 
     async def write_eof(self) -> None:
         with suppress(OSError, asyncssh.Error):
@@ -57,19 +58,19 @@ class ForwardedPort:
             release()
 
 
-class _Output:
-    """One output of a session, which the login shell writes to before the mark."""
+class _SessionOutput:
+    """A session's stdout or stderr. What the login shell writes before the mark is set aside."""
 
     def __init__(self, mark: str) -> None:
         self._mark = mark.encode()
-        self.chatter = b""
+        self.preamble = b""
         self.begun = False
 
     def after_mark(self, data: bytes) -> bytes:
         if self.begun:
             return data
-        before, mark, after = (self.chatter + data).partition(self._mark)
-        self.chatter, self.begun = before[-_CHATTER_KEPT:], bool(mark)
+        before, mark, after = (self.preamble + data).partition(self._mark)
+        self.preamble, self.begun = before[-_MAX_PREAMBLE_BYTES:], bool(mark)
         return after
 
 
@@ -86,28 +87,26 @@ class SshSession(ForwardedPort):
         super().__init__(host, process.stdout, process.stdin, release)
         self._process = process
         self._tty = tty
-        self._stdout, self._stderr = _Output(mark), _Output(mark)
+        self._stdout, self._stderr = _SessionOutput(mark), _SessionOutput(mark)
 
-    async def _next(self, reader: asyncssh.SSHReader[bytes], output: _Output) -> bytes:
+    async def _read_after_mark(self, reader: asyncssh.SSHReader[bytes], output: _SessionOutput) -> bytes:
         while data := await self._read(reader):
             if data := output.after_mark(data):
                 break
         return data
 
     async def read(self) -> bytes:
-        data = await self._next(self._process.stdout, self._stdout)
+        data = await self._read_after_mark(self._process.stdout, self._stdout)
         if not self._stdout.begun and self._release:
             await self.wait()
-            said = " ".join((self._stdout.chatter + self._stderr.chatter).decode(errors="replace").split())
-            raise AccessDenied(
-                f"The login shell on {self._host} did not run a command"
-                + (f', and said "{said}"' if said else "")
-                + f". Check that `ssh {self._host} true` works."
-            )
+            cause = extract_cause(self._stdout.preamble + self._stderr.preamble)
+            quoted = f', and said "{cause}"' if cause else ""
+            hint = f"Check that `ssh {self._host} true` works."
+            raise AccessDenied(f"The login shell on {self._host} did not run a command{quoted}.", hint=hint)
         return data
 
     async def read_stderr(self) -> bytes:
-        return await self._next(self._process.stderr, self._stderr)
+        return await self._read_after_mark(self._process.stderr, self._stderr)
 
     async def write_eof(self) -> None:
         await (self.write(b"\x04") if self._tty else super().write_eof())
@@ -124,7 +123,7 @@ class SshSession(ForwardedPort):
             return code if code >= 0 else 128 - code
         if self._release is None:
             return 128 + signal.SIGHUP
-        raise self._broke("it closed before the command ended")
+        raise self._broken_error("it closed before the command ended")
 
     async def close(self) -> None:
         if self._release and self._process.returncode is None:

@@ -1,4 +1,4 @@
-"""Shared connections to hosts, made again when they break."""
+"""Pooled SSH connections to hosts, and commands that mean the same to every login shell."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import secrets
 import shlex
 import time
 import warnings
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -16,7 +16,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from skyhop.common.backoff import Backoff
+from skyhop.common.tasks import cancel_and_wait
 from skyhop.node.channel import Channel, Stream
+from skyhop.providers.error_text import extract_cause
 from skyhop.providers.remote.target import SshDestination
 from skyhop.spec.errors import AccessDenied, ProviderError, Unreachable
 from skyhop.spec.exhaustion import reporting_exhaustion
@@ -29,7 +32,7 @@ _OPEN_TIMEOUT_S = 30
 _MAX_OUTPUT_BYTES = 64 << 20
 _FEED_BYTES = 256 << 10
 # A refused login is not tried again at once, because sites ban addresses that keep failing.
-_REFUSAL_STANDS_S = (30, 60, 300)
+_DENIAL_BACKOFF = Backoff(30, 300, factor=3, jitter=0)
 _IDLE_S = 300
 
 
@@ -38,11 +41,16 @@ class CommandResult(NamedTuple):
     stdout: bytes
     stderr: bytes
 
+    @property
+    def cause(self) -> str:
+        """Why it failed, for a message."""
+        return extract_cause(self.stderr) or f"exit code {self.code}"
+
 
 @dataclass(eq=False)
-class _Login:
+class _PooledConnection:
     connection: SSHClientConnection
-    leave_tunnel: Callable[[], None] | None = None
+    release_tunnel: Callable[[], None] | None = None
     sessions: int = 0
     users: int = 0  # sessions, ports and tunnels
     limit: int = _MAX_SESSIONS
@@ -64,50 +72,51 @@ class SshClient:
         self.target = target
         self.direct_address: str | None = None  # its HostName, once connected, unless through a proxy
         self._connections = connections
-        self._logins: list[_Login] = []
+        self._pool: list[_PooledConnection] = []
         self._dialing: asyncio.Task[None] | None = None
-        self._refusal: tuple[float, AccessDenied] | None = None
-        self._refusals = 0  # in a row
+        self._denial: tuple[float, AccessDenied] | None = None
+        self._denials = 0  # in a row
         self._jump: SshClient | None = None
 
     async def run(self, script: str | bytes, *, stdin: bytes = b"", timeout_s: float) -> CommandResult:
         """Run POSIX sh text. It travels as input, so no process list shows it."""
         text = script.encode(errors="surrogateescape") if isinstance(script, str) else script
         mark = new_mark()
-        channel = await self._session(for_script(len(text), mark, more_input=bool(stdin)), mark)
+        channel = await self._session(script_command(len(text), mark, more_input=bool(stdin)), mark)
         return await communicate(channel, text + stdin, timeout_s, f"A command on {self.target.host}")
 
     async def exec(self, argv: Sequence[str], *, tty: bool = False) -> Channel:
         """Start a process in the user's home. Close the channel, even after the process has ended."""
         mark = new_mark()
-        return await self._session(for_argv(argv, mark, tty=tty), mark, tty=tty)
+        return await self._session(argv_command(argv, mark, tty=tty), mark, tty=tty)
 
     async def forward(self, port: int, host: str = "127.0.0.1") -> Stream:
         """Connect to a TCP port as seen from the host."""
-        login = await self._acquire(session=False)
+        pooled = await self._acquire(session=False)
         try:
-            return await self._forward(login, port, host)
+            return await self._forward(pooled, port, host)
         except Unreachable:
-            if not login.connection.is_closed():
+            if not pooled.connection.is_closed():
                 raise
         return await self._forward(await self._acquire(session=False), port, host)
 
-    async def _forward(self, login: _Login, port: int, host: str) -> Stream:
-        release = partial(self._release, login, session=False)
+    async def _forward(self, pooled: _PooledConnection, port: int, host: str) -> Stream:
+        release = partial(self._release, pooled, session=False)
         import asyncssh
 
         from skyhop.providers.remote.channels import ForwardedPort
 
         try:
             async with asyncio.timeout(_OPEN_TIMEOUT_S):
-                reader, writer = await login.connection.open_connection(host, port)
+                reader, writer = await pooled.connection.open_connection(host, port)
         except BaseException as error:
             release()
             if not isinstance(error, OSError | asyncssh.Error):
                 raise
             if getattr(error, "code", None) == asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED:
                 raise AccessDenied(
-                    f"sshd on {self.target.host} does not forward ports. Ask for AllowTcpForwarding there."
+                    f"sshd on {self.target.host} does not forward ports.",
+                    hint="Ask for AllowTcpForwarding there.",
                 ) from None
             cause = str(error) or "no answer"
             raise Unreachable(f"Cannot connect to port {port} on {self.target.host}: {cause}.") from None
@@ -116,35 +125,33 @@ class SshClient:
     def renew(self) -> None:
         """Log in afresh for whatever comes next, without disturbing what runs."""
         self.forget_refusal()
-        for login in list(self._logins):
-            self._retire(login)
+        for pooled in list(self._pool):
+            self._retire(pooled)
 
     def forget_refusal(self) -> None:
         """Try a refused login again at once, because the user has asked."""
-        self._refusal, self._refusals = None, 0
+        self._denial, self._denials = None, 0
 
     async def close(self) -> None:
-        if self._dialing:
-            self._dialing.cancel()
-            await asyncio.wait([self._dialing])
-        logins, self._logins = self._logins, []
-        for login in logins:
-            login.connection.abort()
-            self._retire(login)
-            await login.connection.wait_closed()
+        await cancel_and_wait([self._dialing])
+        pool, self._pool = self._pool, []
+        for pooled in pool:
+            pooled.connection.abort()
+            self._retire(pooled)
+            await pooled.connection.wait_closed()
 
     async def _session(self, command: str, mark: str, *, tty: bool = False) -> Channel:
         failures = 0
         while True:
-            login = await self._acquire(session=True)
-            release = partial(self._release, login, session=True)
+            pooled = await self._acquire(session=True)
+            release = partial(self._release, pooled, session=True)
             import asyncssh
 
             from skyhop.providers.remote.channels import SshSession
 
             try:
                 async with asyncio.timeout(_OPEN_TIMEOUT_S):
-                    process = await login.connection.create_process(
+                    process = await pooled.connection.create_process(
                         command,
                         encoding=None,
                         term_type="xterm-256color" if tty else None,
@@ -155,59 +162,60 @@ class SshClient:
                 release()
                 if not isinstance(error, OSError | asyncssh.Error):
                     raise
-                if isinstance(error, asyncssh.ChannelOpenError) and not login.connection.is_closed():
+                if isinstance(error, asyncssh.ChannelOpenError) and not pooled.connection.is_closed():
                     # Nothing ran. Its MaxSessions is lower, or it still counts processes that were let go.
-                    if login.sessions:
-                        login.limit = login.sessions
+                    if pooled.sessions:
+                        pooled.limit = pooled.sessions
                         continue
-                    self._retire(login)
+                    self._retire(pooled)
                 failures += 1
                 if failures > 1 or not isinstance(error, asyncssh.ChannelOpenError):
                     cause = str(error) or "no answer"
                     raise Unreachable(f"Cannot start a command on {self.target.host}: {cause}.") from None
 
-    def _usable(self, *, session: bool) -> _Login | None:
-        for login in [login for login in self._logins if login.connection.is_closed()]:
-            self._logins.remove(login)
-            if not login.retired:
-                self._distrust_logins()
-            self._retire(login)
-        open_ones = (login for login in self._logins if not login.retired)
-        return next((login for login in open_ones if not session or login.sessions < login.limit), None)
+    def _find_usable(self, *, session: bool) -> _PooledConnection | None:
+        for pooled in [pooled for pooled in self._pool if pooled.connection.is_closed()]:
+            self._pool.remove(pooled)
+            if not pooled.retired:
+                self._retire_all()
+            self._retire(pooled)
+        open_ones = (pooled for pooled in self._pool if not pooled.retired)
+        return next((pooled for pooled in open_ones if not session or pooled.sessions < pooled.limit), None)
 
-    def _distrust_logins(self) -> None:
-        """One broke. The others, and the jump host's, may be as silent, so none takes anything new."""
-        for login in self._logins:
-            self._retire(login)
+    def _retire_all(self) -> None:
+        """Retires every connection, and the jump host's. One broke, so the others may be dead too."""
+        for pooled in self._pool:
+            self._retire(pooled)
         if self._jump:
-            self._jump._distrust_logins()
+            self._jump._retire_all()
 
-    async def _acquire(self, *, session: bool) -> _Login:
-        while not (login := self._usable(session=session)):
-            if self._refusal and time.monotonic() < self._refusal[0]:
-                raise AccessDenied(f"{self._refusal[1]} Then run `skyhop check`, which tries again at once.")
+    async def _acquire(self, *, session: bool) -> _PooledConnection:
+        while not (pooled := self._find_usable(session=session)):
+            if self._denial and time.monotonic() < self._denial[0]:
+                hint = f"{self._denial[1].hint} Then run `skyhop check`, which tries again at once."
+                raise AccessDenied(self._denial[1].message, hint=hint.strip())
             # One login at a time, for MaxStartups, and all who wait share its outcome.
             if not self._dialing:
                 self._dialing = asyncio.create_task(self._dial())
-                self._dialing.add_done_callback(self._dialed)
+                self._dialing.add_done_callback(self._on_dial_done)
             dialing = self._dialing
             await asyncio.wait([dialing])
             if dialing.cancelled():
                 raise Unreachable(f"The connection to {self.target.host} was closed.")
             dialing.result()
-        if login.idle_timer:
-            login.idle_timer.cancel()
-        login.users += 1
-        login.sessions += session
-        return login
+        if pooled.idle_timer:
+            pooled.idle_timer.cancel()
+        pooled.users += 1
+        pooled.sessions += session
+        return pooled
 
-    def _dialed(self, task: asyncio.Task[None]) -> None:
+    def _on_dial_done(self, task: asyncio.Task[None]) -> None:
         self._dialing = None
         if task.cancelled():
             return
         if isinstance(error := task.exception(), AccessDenied):
-            pause_s = _REFUSAL_STANDS_S[min(self._refusals, len(_REFUSAL_STANDS_S) - 1)]
-            self._refusal, self._refusals = (time.monotonic() + pause_s, error), self._refusals + 1
+            self._denials += 1
+            self._denial = time.monotonic() + _DENIAL_BACKOFF.delay_s(self._denials), error
         elif error is None:
             self.forget_refusal()
 
@@ -223,7 +231,9 @@ class SshClient:
         jump = self.target.via or route.jump
         self.direct_address = None if jump or route.proxy_command else route.host
         if not jump:
-            self._logins.append(_Login(await login.log_in(self.target, route, self._connections.pins, None)))
+            self._pool.append(
+                _PooledConnection(await login.log_in(self.target, route, self._connections.pins, None))
+            )
             return
         await asyncio.to_thread(openssh.refuse_loops, self.target)
         through = self._jump = self._connections.remote(jump)
@@ -233,27 +243,27 @@ class SshClient:
         except BaseException:
             through._release(tunnel, session=False)
             raise
-        self._logins.append(_Login(connection, partial(through._release, tunnel, session=False)))
+        self._pool.append(_PooledConnection(connection, partial(through._release, tunnel, session=False)))
 
-    def _release(self, login: _Login, *, session: bool) -> None:
-        login.users -= 1
-        login.sessions -= session
-        others = [other for other in self._logins if other is not login and not other.retired]
+    def _release(self, pooled: _PooledConnection, *, session: bool) -> None:
+        pooled.users -= 1
+        pooled.sessions -= session
+        others = [other for other in self._pool if other is not pooled and not other.retired]
         # One idle connection is kept, so that a burst of commands does not log in for each.
-        if login.retired or (not login.users and any(not other.users for other in others)):
-            self._retire(login)
-        elif not login.users:
-            login.idle_timer = asyncio.get_running_loop().call_later(_IDLE_S, self._retire, login)
+        if pooled.retired or (not pooled.users and any(not other.users for other in others)):
+            self._retire(pooled)
+        elif not pooled.users:
+            pooled.idle_timer = asyncio.get_running_loop().call_later(_IDLE_S, self._retire, pooled)
 
-    def _retire(self, login: _Login) -> None:
-        login.retired = True
-        if login.idle_timer:
-            login.idle_timer.cancel()
-        if not login.users:
-            login.connection.close()
-            leave_tunnel, login.leave_tunnel = login.leave_tunnel, None
-            if leave_tunnel:
-                leave_tunnel()
+    def _retire(self, pooled: _PooledConnection) -> None:
+        pooled.retired = True
+        if pooled.idle_timer:
+            pooled.idle_timer.cancel()
+        if not pooled.users:
+            pooled.connection.close()
+            release_tunnel, pooled.release_tunnel = pooled.release_tunnel, None
+            if release_tunnel:
+                release_tunnel()
 
 
 async def communicate(channel: Channel, stdin: bytes, timeout_s: float, what: str) -> CommandResult:
@@ -285,20 +295,36 @@ async def communicate(channel: Channel, stdin: bytes, timeout_s: float, what: st
     except TimeoutError:
         raise Unreachable(f"{what} did not end in {timeout_s:g} s.") from None
     finally:
-        for task in (*outputs, feeding):
-            task.cancel()
+        try:
+            await cancel_and_wait([*outputs, feeding])
+        finally:
+            await channel.close()
+
+
+async def stream_output(
+    start: Callable[[], Awaitable[Channel]], quiet_s: float, what: str
+) -> AsyncIterator[bytes]:
+    """Starts a command and yields its output, with at most `quiet_s` between parts."""
+    channel = await start()
+    try:
+        while data := await asyncio.wait_for(channel.read(), quiet_s):
+            yield data
+        await channel.wait()
+    except TimeoutError:
+        raise Unreachable(f"{what} stalled for {quiet_s:g} s.") from None
+    finally:
         await channel.close()
 
 
 class SshConnections:
-    """Host keys are pinned under `state_dir` on first use."""
+    """One `SshClient` for each destination. Host keys are pinned under `state_dir` on first use."""
 
     def __init__(self, state_dir: Path) -> None:
         self.pins = state_dir / "host_keys"
         self._remotes: dict[SshDestination, SshClient] = {}
 
     def remote(self, target: SshDestination) -> SshClient:
-        """As `get`, but it connects only when it is used."""
+        """The destination's client, which connects only when it is used."""
         if target not in self._remotes:
             self._remotes[target] = SshClient(target, self)
         return self._remotes[target]
@@ -316,7 +342,7 @@ class SshConnections:
             await remote.close()
 
     async def forget(self, target: SshDestination) -> None:
-        """As `drop`, for a host that will not come back."""
+        """Closes and forgets the client of a host that will not come back."""
         if remote := self._remotes.pop(target, None):
             await remote.close()
 
@@ -335,26 +361,27 @@ _SPECIAL = re.compile(rb"[^ -~]|['\\!%]")
 
 
 def new_mark() -> str:
+    """A random text that a command prints first, to tell its output from the login shell's."""
     return secrets.token_hex(12)
 
 
-def for_argv(argv: Sequence[str], mark: str, *, tty: bool) -> str:
-    return _portable(f"{_announce(mark, tty=tty)}; exec {shlex.join(argv)}")
+def argv_command(argv: Sequence[str], mark: str, *, tty: bool) -> str:
+    return _for_any_shell(f"{_print_mark(mark, tty=tty)}; exec {shlex.join(argv)}")
 
 
-def for_script(size: int, mark: str, *, more_input: bool) -> str:
+def script_command(size: int, mark: str, *, more_input: bool) -> str:
     """Runs the first `size` bytes of stdin. Of the standard tools, only dd never reads ahead."""
     reader = f"dd bs=1 count={size} 2>/dev/null" if more_input else "cat"
-    return _portable(f'{_announce(mark, tty=False)}; set --; eval "$({reader})"')
+    return _for_any_shell(f'{_print_mark(mark, tty=False)}; set --; eval "$({reader})"')
 
 
-def _announce(mark: str, *, tty: bool) -> str:
+def _print_mark(mark: str, *, tty: bool) -> str:
     # In two halves, in case the login shell prints the command.
     printing = f"printf %s%s {mark[:8]} {mark[8:]}"
     return printing if tty else f"{printing}; {printing} >&2"
 
 
-def _portable(script: str) -> str:
+def _for_any_shell(script: str) -> str:
     raw = script.encode(errors="surrogateescape")
     escaped = _SPECIAL.sub(lambda found: b"\\%03o" % found[0][0], raw).decode()
     return f"""exec /bin/sh -c 'eval "$(printf "$1")"' sh '{escaped}'"""

@@ -13,16 +13,28 @@ from dataclasses import dataclass, field
 
 from skyhop.node.boot import Boot
 from skyhop.placement.plan import Access, RegistryLogin
+from skyhop.providers.error_text import extract_cause
 from skyhop.providers.remote.connections import SshClient
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import AccessDenied, InvalidRequest, NoCapacity, ProviderError
 from skyhop.spec.types import ResourceSpec
 
 ROOT = "/tmp/.skyhop"  # inside the container, where any user can write
-ENGINE_PATIENCE_S = 30
+ENGINE_TIMEOUT_S = 30
 _RETRY_S = 2
 _HUB = ("docker.io", "index.docker.io", "registry-1.docker.io")
-_OURS = ("--rm", "--name", "--entrypoint", "--restart", "-d", "--detach", "-t", "--tty", "-it", "-ti")
+_RESERVED_OPTIONS = (
+    "--rm",
+    "--name",
+    "--entrypoint",
+    "--restart",
+    "-d",
+    "--detach",
+    "-t",
+    "--tty",
+    "-it",
+    "-ti",
+)
 _NOT_UP = re.compile(r"daemon running|cannot connect to|connection refused|failed to connect", re.IGNORECASE)
 _REFUSED = re.compile(r"denied|unauthorized|authentication|auth credentials|not found|unknown|invalid", re.I)
 
@@ -55,7 +67,7 @@ class ContainerSpec:
 
     @property
     def is_floating(self) -> bool:
-        """Its tag is expected to move, so it is pulled even if the host has it."""
+        """Whether its tag is expected to move, so that it is pulled even if the host has it."""
         last = self.image.rpartition("/")[2]
         return "@" not in last and last.partition(":")[2] in ("", "latest")
 
@@ -63,7 +75,7 @@ class ContainerSpec:
         """The content of a config.json. Without a password, the host's own login is used."""
         if not self.login or not self.login.password:
             return None
-        server = _server(self.login).partition("/")[0] or _HUB[0]
+        server = _registry(self.login).partition("/")[0] or _HUB[0]
         if server in _HUB:
             server = "https://index.docker.io/v1/" if self.engine == "docker" else _HUB[0]
         auth = base64.b64encode(f"{self.login.username}:{self.login.password}".encode()).decode()
@@ -71,7 +83,8 @@ class ContainerSpec:
 
 
 def exec_prefix(engine: str, name: str, *, tty: bool) -> list[str]:
-    return [engine, "exec", "-i", *(("-t", "--env", "TERM", "--detach-keys", "ctrl-^,ctrl-_") * tty), name]
+    terminal = ("-t", "--env", "TERM", "--detach-keys", "ctrl-^,ctrl-_") if tty else ()
+    return [engine, "exec", "-i", *terminal, name]
 
 
 def named_image(resources: ResourceSpec, region: str | None = None) -> str | None:
@@ -82,18 +95,18 @@ def named_image(resources: ResourceSpec, region: str | None = None) -> str | Non
 
 
 def full_name(image: str, login: RegistryLogin | None, engine: str) -> str:
-    """With the login's server, or for Podman with Docker Hub, in front of a name that has no registry."""
+    """Puts the login's registry, or for Podman Docker Hub, in front of a name that has none."""
     if not re.fullmatch(r"[A-Za-z0-9][\w.:/@+-]{0,511}", image, re.ASCII):
-        raise InvalidRequest(f"{image!r} is not the name of an image. Correct the task's image_id.")
+        raise InvalidRequest(f"{image!r} is not the name of an image.", hint="Correct the task's image_id.")
     first, slash, _ = image.partition("/")
     if slash and (first == "localhost" or "." in first or ":" in first):
         return image
-    if login and _server(login) and _server(login).partition("/")[0] not in _HUB:
-        return full_name(f"{_server(login)}/{image}", None, engine)
+    if login and _registry(login) and _registry(login).partition("/")[0] not in _HUB:
+        return full_name(f"{_registry(login)}/{image}", None, engine)
     return f"docker.io/{image}" if engine == "podman" else image
 
 
-def _server(login: RegistryLogin) -> str:
+def _registry(login: RegistryLogin) -> str:
     return re.sub(r"^https?://", "", login.server).strip("/")
 
 
@@ -106,54 +119,50 @@ def run_options(access: Access) -> list[str]:
             word for text in ([given] if isinstance(given, str) else given) for word in shlex.split(text)
         ]
     except ValueError as error:
-        raise InvalidRequest(f"docker.run_options cannot be split into words: {error}. Correct it.") from None
+        raise InvalidRequest(
+            f"docker.run_options cannot be split into words: {error}.", hint="Correct it."
+        ) from None
     for word in words:
-        if word.partition("=")[0] in _OURS:
+        if word.partition("=")[0] in _RESERVED_OPTIONS:
             raise InvalidRequest(
-                f"docker.run_options cannot have {word.partition('=')[0]}, because skyhop starts and removes "
-                "the container itself. Remove it."
+                f"docker.run_options cannot have {word.partition('=')[0]}, because skyhop starts and "
+                "removes the container itself.",
+                hint="Remove it.",
             )
     return words
 
 
-async def wait_for_engine(remote: SshClient, engine: str, waiting: Callable[[str], None]) -> None:
-    """Each try is a new login, because only that picks up a group that the user has just joined."""
-    host, deadline = remote.target.host, time.monotonic() + ENGINE_PATIENCE_S
+async def wait_for_engine(remote: SshClient, engine: str, on_wait: Callable[[str], None]) -> None:
+    """Waits until the engine answers. Each try logs in again, to pick up a group that was just joined."""
+    host, deadline = remote.target.host, time.monotonic() + ENGINE_TIMEOUT_S
     while (result := await remote.run(f"{engine} version", timeout_s=60)).code:
-        said = " ".join(result.stderr.decode(errors="replace").split())[:400]
-        denied = "permission denied" in said.lower()
-        if not denied and not _NOT_UP.search(said):
-            raise NoCapacity(f"{engine} does not work on {host}: {said}")
+        output = result.stderr.decode(errors="replace")
+        denied = "permission denied" in output.lower()
+        if not denied and not _NOT_UP.search(output):
+            raise NoCapacity(f"{engine} does not work on {host}: {result.cause}.")
         if time.monotonic() < deadline:
-            waiting(f"Waiting for {'access to ' * denied}the {engine} daemon on {host}")
+            on_wait(f"Waiting for {'access to ' if denied else ''}the {engine} daemon on {host}")
             await asyncio.sleep(_RETRY_S)
             remote.renew()
         elif denied:
-            raise AccessDenied(
-                f"After {ENGINE_PATIENCE_S} s, your user on {host} still may not use {engine}. "
-                f"Have it added to the docker group. The error was: {said}"
-            )
+            message = f"After {ENGINE_TIMEOUT_S} s, your user on {host} still may not use {engine}"
+            raise AccessDenied(f"{message}: {result.cause}.", hint="Have it added to the docker group.")
         else:
-            raise NoCapacity(
-                f"After {ENGINE_PATIENCE_S} s, the {engine} daemon on {host} still does not answer. "
-                f"Start it. The error was: {said}"
-            )
+            message = f"After {ENGINE_TIMEOUT_S} s, the {engine} daemon on {host} still does not answer"
+            raise NoCapacity(f"{message}: {result.cause}.", hint="Start it.")
 
 
 def failure(text: str, image: str, host: str) -> ProviderError:
-    """From the keeper's line: the step that failed, and what the engine said."""
-    step, _, said = text.strip().partition(" ")
-    if step == "pull" and _REFUSED.search(said):
-        return InvalidRequest(
-            f"{host} cannot pull the image {image}. Check its name and, if it is private, the "
-            f"SKYPILOT_DOCKER_* secrets. The error was: {said}"
-        )
+    """The error for a keeper's `failure` line, which has the step that failed and the engine's output."""
+    step, _, output = text.strip().partition(" ")
     if step == "pull":
-        return NoCapacity(f"{host} cannot pull the image {image}: {said}")
-    if re.search(r"device driver|CDI device|nvidia-container", said):
-        advice = "GPUs in containers need the NVIDIA Container Toolkit on the host."
-    elif re.search(r"executable file.* not found", said):
-        advice = "The image needs `sh`."
+        message = f"{host} cannot pull the image {image}: {extract_cause(output)}."
+        hint = "Check its name and, if it is private, the SKYPILOT_DOCKER_* secrets."
+        return InvalidRequest(message, hint=hint) if _REFUSED.search(output) else NoCapacity(message)
+    if re.search(r"device driver|CDI device|nvidia-container", output):
+        hint = "GPUs in containers need the NVIDIA Container Toolkit on the host."
+    elif re.search(r"executable file.* not found", output):
+        hint = "The image needs `sh`."
     else:
-        advice = "Check the image and docker.run_options."
-    return InvalidRequest(f"{host} cannot {step} a container of {image}. {advice} The error was: {said}")
+        hint = "Check the image and docker.run_options."
+    return InvalidRequest(f"{host} cannot {step} a container of {image}: {extract_cause(output)}.", hint=hint)

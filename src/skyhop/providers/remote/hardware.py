@@ -21,7 +21,7 @@ _FOLDER = ".skyhop-nodes"
 
 
 class Hardware(Struct, frozen=True, omit_defaults=True):
-    """Stored, with a pool and with each plan."""
+    """What a host has. It is stored, with a pool and with each plan."""
 
     folder: str  # skyhop's, for this host alone even if its home is shared
     address: str  # for the other hosts
@@ -45,40 +45,52 @@ async def probe_hardware(remote: SshClient) -> HardwareProbe:
 
 
 def parse_probe(output: str, host: str) -> HardwareProbe:
-    said: defaultdict[str, list[str]] = defaultdict(list)
+    values_of: defaultdict[str, list[str]] = defaultdict(list)
     for line in output.splitlines():
         key, _, value = line.partition(" ")
-        said[key].append(value.strip())
-    one = defaultdict(str, {key: values[0] for key, values in said.items()})
-    if one["system"] != "Linux":
-        raise InvalidRequest(f"{host} runs {one['system'] or 'an unknown system'}, and hosts must run Linux.")
-    if said["missing"]:
-        raise InvalidRequest(f"{host} lacks {', '.join(said['missing'])}. Install util-linux and coreutils.")
-    if one["read_only"] or not one["home"].startswith("/"):
-        raise InvalidRequest(f"The home folder {one['home']} on {host} cannot be written. Use another user.")
-    cpus, memory_kb = parse_uint(one["cpus"]), parse_uint(one["memory_kb"])
+        values_of[key].append(value.strip())
+    first = defaultdict(str, {key: values[0] for key, values in values_of.items()})
+    if first["system"] != "Linux":
+        raise InvalidRequest(
+            f"{host} runs {first['system'] or 'an unknown system'}, and hosts must run Linux."
+        )
+    if values_of["missing"]:
+        raise InvalidRequest(
+            f"{host} lacks {', '.join(values_of['missing'])}.", hint="Install util-linux and coreutils."
+        )
+    if first["read_only"] or not first["home"].startswith("/"):
+        raise InvalidRequest(
+            f"The home folder {first['home']} on {host} cannot be written.", hint="Use another user."
+        )
+    cpus, memory_kb = parse_uint(first["cpus"]), parse_uint(first["memory_kb"])
     if cpus is None or memory_kb is None:
-        raise InvalidRequest(f"{host} does not tell its CPUs and memory. Check that /proc is mounted.")
-    nvidia = [found.groups() for line in said["nvidia"] if (found := re.fullmatch(r"(\d+), *(.+)", line))]
-    amd = [] if nvidia else list(_amd_cards(said["rocm"]))
+        raise InvalidRequest(
+            f"{host} does not tell its CPUs and memory.", hint="Check that /proc is mounted."
+        )
+    nvidia = [
+        found.groups() for line in values_of["nvidia"] if (found := re.fullmatch(r"(\d+), *(.+)", line))
+    ]
+    amd = [] if nvidia else list(_amd_cards(values_of["rocm"]))
     notes = []
-    if problems := [line for line in said["nvidia"] if line and not line[0].isdigit()]:
+    if problems := [line for line in values_of["nvidia"] if line and not line[0].isdigit()]:
         notes.append(f"nvidia-smi says: {problems[0][:300]}")
-    if one["kills_at_logout"]:
+    if first["kills_at_logout"]:
         notes.append("It ends a user's processes at logout, jobs too. Run `loginctl enable-linger` there.")
-    name = re.sub(r"[^\w-]", "_", one["name"].partition(".")[0], flags=re.ASCII)[:40]
-    machine = hashlib.sha256(one["machine"].encode()).hexdigest()[:8]
+    name = re.sub(r"[^\w-]", "_", first["name"].partition(".")[0], flags=re.ASCII)[:40]
+    machine = hashlib.sha256(first["machine"].encode()).hexdigest()[:8]
     hardware = Hardware(
-        folder=f"{one['home'].rstrip('/')}/{_FOLDER}/{name}-{machine}",
+        folder=f"{first['home'].rstrip('/')}/{_FOLDER}/{name}-{machine}",
         # A tunnel arrives on loopback, which is no use to other hosts.
-        address=next((each for each in said["address"] if not each.startswith(("127.", "::1"))), "127.0.0.1"),
+        address=next(
+            (each for each in values_of["address"] if not each.startswith(("127.", "::1"))), "127.0.0.1"
+        ),
         cpus=cpus,
         memory_mb=memory_kb // 1024,
         gpus=_by_name(nvidia or amd),
-        engine=one["engine"] or None,
+        engine=first["engine"] or None,
         amd=bool(amd),
     )
-    return HardwareProbe(hardware, one["boot"], notes)
+    return HardwareProbe(hardware, first["boot"], notes)
 
 
 def _amd_cards(lines: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -1,5 +1,5 @@
 #!/bin/sh
-# The process that stands for a node on its host, from its claim to its end. It follows state.sh.
+# A node's keeper: it runs the supervisor or its container, and holds the node's resources. It follows state.sh.
 # shellcheck disable=SC2154
 
 dir=$1 given=$2
@@ -14,22 +14,22 @@ keep_process() {
     # A signal ends `wait` early.
     while kill -0 "$child" 2>/dev/null; do wait "$child"; done
     # What was started with nohup must not keep devices that are about to be given back.
-    sweep "$dir"
+    kill_leftovers "$dir"
     : >"$dir/ended"
 }
 
-say() {
+set_reason() {
     echo "$1" >"$dir/reason.part" && mv "$dir/reason.part" "$dir/reason"
 }
 
-# give_up STEP FILE
-give_up() {
+# fail_step STEP FILE
+fail_step() {
     echo "$1 $(grep . "$2" | tail -n 3 | cut -c 1-500 | tr '\r\n' '  ')" >"$dir/failure"
     exit 1
 }
 
 pull() {
-    say "Pulling the image $image"
+    set_reason "Pulling the image $image"
     if [ ! -e "$dir/login/config.json" ]; then
         exec "$engine" pull "$image"
     elif [ "$engine" = podman ]; then
@@ -48,10 +48,10 @@ fetch_image() {
     child=$!
     while kill -0 "$child" 2>/dev/null; do
         layers=$(grep -c 'Pulling fs layer' "$dir/pull" 2>/dev/null)
-        [ "${layers:-0}" -lt 2 ] || say "Pulling the image $image ($(grep -c 'Pull complete' "$dir/pull") of $layers layers)"
+        [ "${layers:-0}" -lt 2 ] || set_reason "Pulling the image $image ($(grep -c 'Pull complete' "$dir/pull") of $layers layers)"
         sleep 0.3 2>/dev/null || sleep 1
     done
-    wait "$child" || [ -n "$have" ] || give_up pull "$dir/pull"
+    wait "$child" || [ -n "$have" ] || fail_step pull "$dir/pull"
     child=
 }
 
@@ -71,13 +71,13 @@ keep_container() {
         done
         [ "$engine $maker" != "docker NVIDIA" ] || set -- --gpus "\"device=$given\"" "$@"
         echo "$engine $container" >"$dir/container"
-        "$engine" create --env "SKYHOP_NODE_DEVICES=${inside# }" "$@" >"$dir/create" 2>&1 || give_up create "$dir/create"
+        "$engine" create --env "SKYHOP_NODE_DEVICES=${inside# }" "$@" >"$dir/create" 2>&1 || fail_step create "$dir/create"
     fi
     rm -rf "$dir/login" "$dir/reason"
     "$engine" start -a "$container" &
     child=$!
     until [ "$("$engine" container inspect -f '{{.State.Running}}' "$container" 2>/dev/null)" = true ]; do
-        kill -0 "$child" 2>/dev/null || give_up start "$dir/report"
+        kill -0 "$child" 2>/dev/null || fail_step start "$dir/report"
         sleep 0.05 2>/dev/null || sleep 1
     done
     make_mount_points >/dev/null 2>&1
@@ -85,8 +85,8 @@ keep_container() {
     wait "$child"
 }
 
-# supply FOLDER...: make those that the image lacks, for its user, who may not be root.
-supply() {
+# create_folders FOLDER...: make those that the image lacks, for its user, who may not be root.
+create_folders() {
     owner=$("$engine" exec "$container" id -u) && [ "$owner" != 0 ] || return 0
     # shellcheck disable=SC2016
     "$engine" exec -u 0 "$container" sh -c 'for d; do [ -e "$d" ] || { mkdir -p "$d" && chown "$0" "$d"; }; done' "$owner" "$@"

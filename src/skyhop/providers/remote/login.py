@@ -15,6 +15,7 @@ from urllib.parse import quote
 
 import asyncssh
 
+from skyhop.providers.error_text import extract_cause
 from skyhop.providers.remote.openssh import SshRoute, expand, home_of
 from skyhop.providers.remote.target import SshDestination
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
@@ -27,14 +28,14 @@ _KEEPALIVES_MISSED = 4
 _CIPHERS = "^aes128-gcm@openssh.com,aes256-gcm@openssh.com"
 
 
-class _Client(asyncssh.SSHClient):
+class _HostKeyChecker(asyncssh.SSHClient):
     def __init__(self, pin: Path | None) -> None:
         self._pin = pin  # None: only the key that was given will do
         self.refused: str | None = None
         self.proxy: asyncio.subprocess.Process | None = None
 
     def connection_lost(self, exc: Exception | None) -> None:
-        """A ProxyCommand whose own connection is silent would not end when its input does."""
+        """Hangs up on the ProxyCommand, which would not end by itself if its own connection is silent."""
         if exc and self.proxy and self.proxy.returncode is None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.proxy.pid, signal.SIGHUP)
@@ -49,18 +50,20 @@ class _Client(asyncssh.SSHClient):
             draft.write(key.export_public_key())
             draft.flush()
             os.link(draft.name, self._pin)
-        if key.public_data not in [pinned.public_data for pinned in _pinned(self._pin)]:
+        if key.public_data not in [pinned.public_data for pinned in _read_pinned_keys(self._pin)]:
             self.refused = key.get_fingerprint()
         return self.refused is None
 
 
-def _pinned(pin: Path) -> list[asyncssh.SSHKey]:
+def _read_pinned_keys(pin: Path) -> list[asyncssh.SSHKey]:
     try:
         return [asyncssh.read_public_key(pin)]
     except FileNotFoundError:
         return []
     except (OSError, ValueError) as error:
-        raise InvalidRequest(f"The host key in {pin} cannot be read: {error}. Delete the file.") from None
+        raise InvalidRequest(
+            f"The host key in {pin} cannot be read: {error}.", hint="Delete the file."
+        ) from None
 
 
 def _load_keys(target: SshDestination, route: SshRoute) -> tuple[list[Any], list[str]]:
@@ -86,7 +89,7 @@ def _load_keys(target: SshDestination, route: SshRoute) -> tuple[list[Any], list
     return keys, problems
 
 
-def _public_halves(route: SshRoute) -> set[bytes]:
+def _public_keys(route: SshRoute) -> set[bytes]:
     found = set()
     for path in (name for key in route.keys for name in (key, f"{key}.pub")):
         try:
@@ -96,28 +99,33 @@ def _public_halves(route: SshRoute) -> set[bytes]:
     return found
 
 
-async def _keys(
+async def _collect_keys(
     target: SshDestination, route: SshRoute, stack: AsyncExitStack
 ) -> tuple[list[Any], list[str]]:
-    """Those that the user named come first, because sshd allows only six tries."""
+    """The keys to offer, and what is wrong with the others.
+
+    Named keys come first, because sshd allows six tries.
+    """
     keys, problems = await asyncio.to_thread(_load_keys, target, route)
     if not route.agent or target.private_key:
         return keys, problems
     agent = await stack.enter_async_context(asyncssh.SSHAgentClient(route.agent))
     try:
-        held = await agent.get_keys()
+        agent_keys = await agent.get_keys()
     except (OSError, ValueError) as error:
         raise_if_exhausted(error)
         return keys, [*problems, f"The agent at {route.agent} does not answer."]
-    named, loaded = _public_halves(route), {key.public_data for key in keys}
-    held = [key for key in held if key.public_data not in loaded]
-    keys += [key for key in held if key.key_public_data in named]
-    keys += [key for key in held if key.key_public_data not in named and not route.keys_only]
+    named, loaded = _public_keys(route), {key.public_data for key in keys}
+    agent_keys = [key for key in agent_keys if key.public_data not in loaded]
+    keys += [key for key in agent_keys if key.key_public_data in named]
+    keys += [key for key in agent_keys if key.key_public_data not in named and not route.keys_only]
     return keys, problems
 
 
 @asynccontextmanager
-async def _proxy(target: SshDestination, command: str, client: _Client) -> AsyncIterator[socket.socket]:
+async def _proxy(
+    target: SshDestination, command: str, client: _HostKeyChecker
+) -> AsyncIterator[socket.socket]:
     """A socket to a ProxyCommand, which ends when the socket closes."""
     given = {"HOME": target.home, "PATH": target.path, "SSH_AUTH_SOCK": target.agent}
     env = os.environ | {name: value for name, value in given.items() if value}
@@ -135,9 +143,9 @@ async def _proxy(target: SshDestination, command: str, client: _Client) -> Async
             with suppress(ProcessLookupError):
                 process.kill()
             errors.seek(0)
-            said = " ".join(errors.read(2000).decode(errors="replace").split())
-            if said and isinstance(error, OSError | asyncssh.ConnectionLost):
-                raise Unreachable(f"The ProxyCommand for {target.host} failed: {said}") from None
+            cause = extract_cause(errors.read(64 << 10))
+            if cause and isinstance(error, OSError | asyncssh.ConnectionLost):
+                raise Unreachable(f"The ProxyCommand for {target.host} failed: {cause}.") from None
             raise
 
 
@@ -145,12 +153,12 @@ async def log_in(
     target: SshDestination, route: SshRoute, pins: Path, tunnel: asyncssh.SSHClientConnection | None
 ) -> asyncssh.SSHClientConnection:
     pin = pins / quote(route.key_name, safe="@,")
-    client = _Client(None if target.host_key else pin)
-    pinned = [asyncssh.import_public_key(target.host_key)] if target.host_key else _pinned(pin)
+    client = _HostKeyChecker(None if target.host_key else pin)
+    pinned = [asyncssh.import_public_key(target.host_key)] if target.host_key else _read_pinned_keys(pin)
     problems: list[str] = []
     try:
         async with asyncio.timeout(CONNECT_TIMEOUT_S), AsyncExitStack() as stack:
-            keys, problems = await _keys(target, route, stack)
+            keys, problems = await _collect_keys(target, route, stack)
             options: dict[str, Any] = {"encryption_algs": _CIPHERS, **route.options}
             if route.proxy_command and not tunnel:
                 options["sock"] = await stack.enter_async_context(_proxy(target, route.proxy_command, client))
@@ -179,23 +187,28 @@ async def log_in(
             ) from None
         if client.refused or other_kind:
             raise AccessDenied(
-                f"The host key of {target.host} has changed to {client.refused or 'another kind'}, so skyhop "
-                f"did not log in. If the host was reinstalled, delete {pin}; if not, tell its administrator."
+                f"The host key of {target.host} has changed to {client.refused or 'another kind'}, so "
+                "skyhop did not log in.",
+                hint=f"If the host was reinstalled, delete {pin}; if not, tell its administrator.",
             ) from None
-        raise _explain(error, target, route, problems) from None
+        raise _login_error(error, target, route, problems) from None
 
 
-def _explain(error: Exception, target: SshDestination, route: SshRoute, problems: list[str]) -> ProviderError:
+def _login_error(
+    error: Exception, target: SshDestination, route: SshRoute, problems: list[str]
+) -> ProviderError:
     where = f"{target.host} (port {route.port})"
     if route.host != target.host:
         where = f"{target.host} ({route.host}, port {route.port})"
     tried_too_many = isinstance(error, asyncssh.Error) and "authentication failures" in error.reason
     if isinstance(error, asyncssh.PermissionDenied) or tried_too_many:
         what = "the password and keys" if target.password else "the keys"
-        advice = " ".join(problems) or "Check the user, and that the host has your public key."
-        return AccessDenied(f"{where} refused {what} of the user {route.user}. {advice}")
+        hint = " ".join(problems) or "Check the user, and that the host has your public key."
+        return AccessDenied(f"{where} refused {what} of the user {route.user}.", hint=hint)
     if isinstance(error, ValueError | asyncssh.KeyExchangeFailed):
-        return InvalidRequest(f"Cannot log in to {where}: {error}. Check its entry in your SSH config.")
+        return InvalidRequest(
+            f"Cannot log in to {where}: {error}.", hint="Check its entry in your SSH config."
+        )
     if isinstance(error, TimeoutError):
         cause = f"no answer in {CONNECT_TIMEOUT_S} s"
     elif isinstance(error, socket.gaierror):
@@ -204,4 +217,6 @@ def _explain(error: Exception, target: SshDestination, route: SshRoute, problems
         cause = os.strerror(error.errno)
     else:
         cause = str(error) or "the connection closed"
-    return Unreachable(f"Cannot reach {where}: {cause}. Check that it is on and that sshd runs there.")
+    return Unreachable(
+        f"Cannot reach {where}: {cause}.", hint="Check that it is on and that sshd runs there."
+    )

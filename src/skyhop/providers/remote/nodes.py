@@ -11,8 +11,8 @@ from skyhop.node.boot import NODE_GRACE_S, Boot
 from skyhop.node.boot import script as node_script
 from skyhop.providers.remote.containers import ROOT, ContainerSpec
 from skyhop.providers.remote.hardware import Hardware
+from skyhop.wire.reasons import ReasonCode
 
-HALT_LIMIT_S = NODE_GRACE_S
 NO_ROOM = 3  # the exit code of a start whose claim failed
 
 
@@ -41,10 +41,13 @@ class ResourceClaim:
 
 @dataclass(frozen=True)
 class HostedNode:
+    """A node as its host reports it."""
+
     uid: str
     state: str  # pending, running, exited, rebooted or failed
     claim: ResourceClaim
     text: str = ""  # why it is pending, or failed
+    reason_code: str = ""
 
     @property
     def is_live(self) -> bool:
@@ -62,17 +65,19 @@ class NodeSpec:
 
 
 def read_line(line: str) -> tuple[NodeName, HostedNode] | None:
-    """None for a folder that is not a node's."""
+    """Parses a line of `watch_nodes`. None for a folder that is not a node's."""
     try:
         name, uid, state, cpus, memory, devices, text = line.split(" ", 6)
         claim = ResourceClaim(int(cpus), int(memory), () if devices == "-" else tuple(devices.split(",")))
-        return NodeName.parse(name), HostedNode(uid, state, claim, text)
+        is_pulling = state == "pending" and text  # a keeper reports no other wait
+        code = ReasonCode.PULLING_IMAGE if is_pulling else ""
+        return NodeName.parse(name), HostedNode(uid, state, claim, text, code)
     except ValueError:
         return None
 
 
 def watch_script(host: Hardware) -> str:
-    return variables(base=host.folder) + script("state.sh") + "watch"
+    return variables(base=host.folder) + script("state.sh") + "watch_nodes"
 
 
 def start_script(host: Hardware, node: NodeSpec, uid: str, *, again: bool) -> str:
@@ -94,7 +99,7 @@ def start_script(host: Hardware, node: NodeSpec, uid: str, *, again: bool) -> st
     devices = dict.fromkeys((*claim.devices, *node.devices))
     credentials = node.container and node.container.credentials()
     settings += variables(credentials=credentials or "")
-    return _lifecycle(host) + settings + shlex.join(["raise", *map(str, words), *devices])
+    return _lifecycle(host) + settings + shlex.join(["start_node", *map(str, words), *devices])
 
 
 def _keeper_script(node: NodeSpec) -> str:
@@ -110,8 +115,8 @@ def _keeper_script(node: NodeSpec) -> str:
         maker=container.maker,
         floating="yes" if container.is_floating else "",
     )
-    supply = shlex.join(["supply", *container.mount_points]) if container.mount_points else ":"
-    text += f"make_mount_points() {{ {supply}; }}\n"
+    command = shlex.join(["create_folders", *container.mount_points]) if container.mount_points else ":"
+    text += f"make_mount_points() {{ {command}; }}\n"
     return text + _with_epilogue(["keep_container", *container.arguments(boot)], node)
 
 
@@ -121,14 +126,14 @@ def _with_epilogue(words: Sequence[str], node: NodeSpec) -> str:
 
 
 def stop_script(host: Hardware, name: NodeName) -> str:
-    return _lifecycle(host) + shlex.join(["stop", str(name)])
+    return _lifecycle(host) + shlex.join(["stop_node", str(name)])
 
 
 def remove_script(host: Hardware, prefix: Sequence[object], ranks: Collection[int] | None = None) -> str:
-    """`prefix` is the first parts of the nodes' names."""
+    """Removes the nodes whose names start with the parts in `prefix`."""
     stem = shlex.quote(f"{host.folder}/{'.'.join(map(str, prefix))}.")
     folders = [f"{stem}*"] if ranks is None else [f"{stem}{rank}" for rank in ranks]
-    return _lifecycle(host) + " ".join(["remove", *folders])
+    return _lifecycle(host) + " ".join(["remove_nodes", *folders])
 
 
 def report_script(host: Hardware, name: NodeName) -> str:
@@ -137,7 +142,7 @@ def report_script(host: Hardware, name: NodeName) -> str:
 
 
 def _lifecycle(host: Hardware) -> str:
-    return variables(base=host.folder, grace=HALT_LIMIT_S) + script("state.sh", "lifecycle.sh")
+    return variables(base=host.folder, grace=NODE_GRACE_S) + script("state.sh", "lifecycle.sh")
 
 
 def script(*names: str) -> str:

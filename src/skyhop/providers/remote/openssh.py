@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import getpass
+import io
 import os
 import re
 import shlex
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 from asyncssh.config import SSHClientConfig
@@ -16,8 +18,10 @@ from asyncssh.encryption import get_encryption_algs
 from asyncssh.kex import get_kex_algs
 from asyncssh.mac import get_mac_algs
 
+from skyhop.common.files import decode_text
 from skyhop.providers.remote.target import SshDestination
 from skyhop.spec.errors import InvalidRequest
+from skyhop.spec.text_files import normalise_newlines
 
 _DEFAULT_KEYS = ("id_ed25519", "id_ecdsa", "id_rsa")
 _MAX_JUMPS = 8
@@ -50,8 +54,23 @@ class SshRoute:
     options: dict[str, Any]
 
 
-class _Config(SSHClientConfig):
+def _open_config(path: Path) -> io.StringIO:
+    """A config's text, whatever encoding, line ends and no-break spaces an editor has saved it with."""
+    data = path.read_bytes()
+    try:
+        text = decode_text(data)
+    except UnicodeDecodeError:
+        text = os.fsdecode(data)
+    return io.StringIO(normalise_newlines(text).replace("\xa0", " "))
+
+
+class _UserSshConfig(SSHClientConfig):
     """asyncssh's reader, with the user's home in place of this process's."""
+
+    # asyncssh opens each file itself, and decodes it by the locale. This is its parser with another `open`.
+    parse = FunctionType(
+        SSHClientConfig.parse.__code__, SSHClientConfig.parse.__globals__ | {"open": _open_config}
+    )
 
     def __init__(self, target: SshDestination, home: str, *, final: bool) -> None:
         unset: Any = ()
@@ -108,20 +127,22 @@ def expand(path: str, home: str) -> str:
     return home + path[1:] if path == "~" or path.startswith("~/") else os.path.expanduser(path)
 
 
-def _read(target: SshDestination, home: str, *, final: bool = False) -> _Config:
-    config = _Config(target, home, final=final)
+def _read(target: SshDestination, home: str, *, final: bool = False) -> _UserSshConfig:
+    config = _UserSshConfig(target, home, final=final)
     for name in target.config_files:
         try:
             config.parse(Path(expand(name, home)))
         except FileNotFoundError:
             continue
         except (OSError, ValueError) as error:
-            raise InvalidRequest(f"The SSH config {name} cannot be read: {error}. Correct it.") from None
+            raise InvalidRequest(
+                f"The SSH config {name} cannot be read: {error}.", hint="Correct it."
+            ) from None
     return _read(target, home, final=True) if config.has_match_final() and not final else config
 
 
 def route(target: SshDestination) -> SshRoute:
-    """Blocks: it reads files, and `Match exec` runs commands."""
+    """How to reach the target. It blocks: it reads files, and `Match exec` runs commands."""
     home = home_of(target)
     found: dict[str, Any] = _read(target, home).get_options(False)
     host, port = found.get("Hostname") or target.host, found.get("Port", 22)
@@ -143,7 +164,7 @@ def route(target: SshDestination) -> SshRoute:
         certificates=tuple(expand(path, home) for path in found.get("CertificateFile", ())),
         keys_only=bool(found.get("IdentitiesOnly")),
         agent=agent,
-        jump=_jump(jumps, target) if jumps else None,
+        jump=_last_jump(jumps, target) if jumps else None,
         proxy_command=command.lstrip("= ") if command and not jumps else None,
         key_name=target.pin_name or found.get("HostKeyAlias") or name,
         options=_options(found),
@@ -153,13 +174,15 @@ def route(target: SshDestination) -> SshRoute:
 def _options(found: dict[str, Any]) -> dict[str, Any]:
     options = {ours: found[theirs] for theirs, ours in _PASSED_ON.items() if found.get(theirs) is not None}
     for theirs, (ours, known) in _ALGORITHMS.items():
-        if found.get(theirs) and (usable := _usable(found[theirs], [name.decode() for name in known()])):
+        if found.get(theirs) and (
+            usable := _supported_algorithms(found[theirs], [name.decode() for name in known()])
+        ):
             options[ours] = usable
     return options
 
 
-def _usable(algorithms: str, known: list[str]) -> str:
-    """Without those that only OpenSSH has, over which asyncssh would refuse the whole list."""
+def _supported_algorithms(algorithms: str, known: list[str]) -> str:
+    """The list without those that only OpenSSH has, over which asyncssh would refuse all of it."""
     names = algorithms.lstrip("+-^")
     change = algorithms.removesuffix(names)
     if kept := [name for name in names.split(",") if any(fnmatchcase(each, name) for each in known)]:
@@ -174,11 +197,12 @@ def refuse_loops(target: SshDestination) -> None:
         if not (hop := hop and (hop.via or route(hop).jump)):
             return
     raise InvalidRequest(
-        f"The ProxyJump of {target.host} loops, or has more than {_MAX_JUMPS} hops. Correct your SSH config."
+        f"The ProxyJump of {target.host} loops, or has more than {_MAX_JUMPS} hops.",
+        hint="Correct your SSH config.",
     )
 
 
-def _jump(jumps: str, target: SshDestination) -> SshDestination:
+def _last_jump(jumps: str, target: SshDestination) -> SshDestination:
     """The last hop of a ProxyJump, which is reached through the others."""
     hop: SshDestination | None = None
     shared = replace(target, identity_file=None, password=None, default_user=None)

@@ -1,5 +1,5 @@
 #!/bin/sh
-# How the nodes on a host stand. Each has a folder in $base, which belongs to this host alone:
+# Reads the state of the nodes on a host. Each has a folder in $base, which belongs to this host alone:
 #
 #   run        its uid, the host's boot id, and the pid and start time of its keeper
 #   claim      thousandths of a CPU, MiB and devices; they are held for as long as the keeper lives
@@ -12,14 +12,14 @@
 
 read -r boot_id </proc/sys/kernel/random/boot_id
 
-# A pid can come to mean another process, but not together with its start time.
+# read_start_time PID: sets $started. A pid can be reused, but not together with its start time.
 # shellcheck disable=SC2086
-find_start() {
+read_start_time() {
     read -r stat <"/proc/$1/stat" && set -- ${stat##*) } && [ "$1" != Z ] && started=${20}
 } 2>/dev/null
 
-# look FOLDER: fails if it holds no node. It starts no process, so that watching is cheap.
-look() {
+# read_node FOLDER: sets $state, $live and the claim, or fails. It starts no process, so that watching is cheap.
+read_node() {
     read -r uid booted keeper since <"$1/run" && read -r cpus memory devices <"$1/claim" || return 1
     live='' text=''
     if [ -e "$1/ended" ]; then
@@ -27,19 +27,19 @@ look() {
         ! read -r text <"$1/failure" || state=failed
     elif [ "$booted" != "$boot_id" ]; then
         state=rebooted
-    elif find_start "$keeper" && [ "$started" = "$since" ]; then
+    elif read_start_time "$keeper" && [ "$started" = "$since" ]; then
         live=yes state=running
         [ -e "$1/up" ] || { state=pending; read -r text <"$1/reason"; }
     elif [ -e "$1/ended" ]; then
-        look "$1"
+        read_node "$1"
     else
         state=exited
     fi
     return 0
 } 2>/dev/null
 
-# sweep FOLDER: kill what the node's jobs left behind, known by their environment.
-sweep() {
+# kill_leftovers FOLDER: kill what the node's jobs left behind, known by their environment.
+kill_leftovers() {
     for _ in 1 2 3 4 5 6 7 8 9 10; do
         pids=$(grep -lF -e "SKYHOP_NODE_ROOT=$1/node" -e "SKYHOP_JOB=$1/node/" /proc/[0-9]*/environ)
         [ -n "$pids" ] || return 0
@@ -51,13 +51,13 @@ sweep() {
 } 2>/dev/null
 
 # Lists the nodes when they change, and in answer to each line of input, which it repeats.
-watch() {
+watch_nodes() {
     nl=$(printf '\n.') nl=${nl%.} ticks=0 answered=0 last=''
     { while sleep 1; do echo; done & cat; kill $!; } 2>/dev/null | while read -r asked; do
         now=''
         for path in "$base"/*/; do
             path=${path%/}
-            ! look "$path" || now="$now${path##*/} $uid $state $cpus $memory $devices $text$nl"
+            ! read_node "$path" || now="$now${path##*/} $uid $state $cpus $memory $devices $text$nl"
         done
         # Now and then regardless, so that each side notices when the other has gone.
         [ -n "$asked" ] || [ "$now" != "$last" ] || [ $((ticks += 1)) -ge 20 ] || continue

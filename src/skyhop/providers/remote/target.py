@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class SshDestination:
-    """What is set here beats the config files, as on ssh's command line."""
+    """A host and how to log in to it. What is set here beats the config files, as on ssh's command line."""
 
     host: str  # a name, an address, or a Host of the config files
     port: int | None = None

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
+from skyhop.common.tasks import cancel_and_wait
 from skyhop.node.channel import Channel
 from skyhop.providers.remote.nodes import NodeName
 from skyhop.spec.errors import ProviderError
@@ -15,7 +16,7 @@ _SCRIPT = 'mkdir -p "$1" && ln -sfn "/proc/$$" "$1/ready" && exec cat'
 
 
 def leader_of(root: str) -> str:
-    """What a worker's supervisor is told is its head's folder."""
+    """The folder that a worker's supervisor watches in place of its head's."""
     return f"{root}/leader"
 
 
@@ -25,7 +26,7 @@ class WorkerKeepalives:
 
     def hold(self, name: NodeName, root: str, run: Callable[[Sequence[str]], Awaitable[Channel]]) -> None:
         if name not in self._tasks:
-            self._tasks[name] = task = asyncio.create_task(_hold(root, run))
+            self._tasks[name] = task = asyncio.create_task(_keep_alive(root, run))
             task.add_done_callback(lambda _: self._tasks.pop(name))
 
     def release(self, name: NodeName) -> None:
@@ -33,14 +34,11 @@ class WorkerKeepalives:
             task.cancel()
 
     async def close(self) -> None:
-        tasks = list(self._tasks.values())
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_and_wait(self._tasks.values())
 
 
-async def _hold(root: str, run: Callable[[Sequence[str]], Awaitable[Channel]]) -> None:
-    """Ends with the node or the connection. Either leads to another `observe`, which may hold again."""
+async def _keep_alive(root: str, run: Callable[[Sequence[str]], Awaitable[Channel]]) -> None:
+    """Runs until the node or the connection ends. Either causes an `observe`, which may start it again."""
     with suppress(ProviderError):
         channel = await run(["sh", "-c", _SCRIPT, "skyhop-tether", leader_of(root)])
         try:

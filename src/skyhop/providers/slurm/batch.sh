@@ -3,7 +3,7 @@
 # shellcheck disable=SC1091,SC2154,SC2317,SC2329
 
 . ./plan.sh || exit 1
-trap 'signalled=yes; tell "$start.ending"; requeue_if_evicted' TERM
+trap 'signalled=yes; write_status "$start.ending"; requeue_if_evicted' TERM
 signalled=
 start=0
 
@@ -19,7 +19,7 @@ requeue_if_evicted() {
     case $(eviction) in "TIME LIMIT" | PREEMPTION) requeue ;; esac
 }
 
-# Reading a folder makes NFS look at it afresh.
+# Reading a folder makes NFS drop its cache of it.
 : ./* news/*
 { [ ! -e news/cancelled ] && [ ! -e finished ]; } || exit 0
 until mkdir "start-$start" 2>/dev/null; do
@@ -27,13 +27,13 @@ until mkdir "start-$start" 2>/dev/null; do
     { [ -d "start-$start" ] && [ -n "$unattended" ]; } || exit 1
     start=$((start + 1))
 done
-tell "$start.begun" "$SLURM_JOB_ID $SLURM_JOB_NODELIST"
+write_status "$start.begun" "$SLURM_JOB_ID $SLURM_JOB_NODELIST"
 
 # With --whole, the supervisors have all that the allocation has.
 unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK
 {
-    fetch && spread --nodes="$nodes" --ntasks="$nodes" --ntasks-per-node=1 --whole --overlap --cpu-bind=none \
-        --mpi=none --export=ALL --kill-on-bad-exit=1 --wait=0 --job-name=skyhop-node \
+    pull_image && launch_step --nodes="$nodes" --ntasks="$nodes" --ntasks-per-node=1 --whole --overlap \
+        --cpu-bind=none --mpi=none --export=ALL --kill-on-bad-exit=1 --wait=0 --job-name=skyhop-node \
         sh "$folder/node.sh" "$folder" "$start"
 } </dev/null &
 step=$!
@@ -48,5 +48,5 @@ cause=$(eviction)
 [ -n "$cause" ] || [ -z "$signalled" ] || cause=CANCELLED
 [ -n "$cause" ] || ! grep -qi 'oom[-_]kill\|out of memory' slurm.out || cause="OUT OF MEMORY"
 [ -n "$cause" ] || [ "$code" = 0 ] || cause="FAILED $(tail -n 6 slurm.out | tr '\n' ' ' | tail -c 600)"
-tell "$start.over" "$cause"
+write_status "$start.over" "$cause"
 exit "$code"

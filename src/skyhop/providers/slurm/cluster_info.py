@@ -1,4 +1,4 @@
-"""What a Slurm cluster has: its partitions, nodes, version and container runtime."""
+"""What a Slurm cluster has (partitions, nodes, version, container runtime), and that as offers."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from skyhop.node.shell import parse_uint
 from skyhop.placement.offers import Offer
-from skyhop.providers.slurm.login_node import LoginNode, said
+from skyhop.providers.error_text import extract_cause
+from skyhop.providers.slurm.login_node import LoginNode
 from skyhop.providers.slurm.settings import SlurmSettings
 from skyhop.spec.accelerators import canonical_name, maker, product_name
 from skyhop.spec.errors import AccessDenied, InvalidRequest, Unreachable
@@ -74,7 +75,7 @@ class ClusterInfo:
     exports: Mapping[str, str]
 
 
-async def take(login: LoginNode) -> ClusterInfo:
+async def fetch(login: LoginNode) -> ClusterInfo:
     exports: dict[str, str] = {}
     result = await login.run(_SCRIPT)
     if result.code == _NO_SLURM:
@@ -85,13 +86,15 @@ async def take(login: LoginNode) -> ClusterInfo:
         )
     if result.code == _NO_SLURM:
         raise InvalidRequest(
-            f"sbatch is not on PATH on {login.region}, even in a login shell. Point its Host at a login "
-            "node, or load Slurm's module in ~/.bash_profile there."
+            f"sbatch is not on PATH on {login.region}, even in a login shell.",
+            hint="Point its Host at a login node, or load Slurm's module in ~/.bash_profile there.",
         )
     if result.code:
-        cause = said(result.stderr + result.stdout[-200:].rpartition(_MARK.encode())[2])
+        cause = (
+            extract_cause(result.stdout[-200:].rpartition(_MARK.encode())[2] + result.stderr) or result.cause
+        )
         error = AccessDenied if re.search("denied|authentication|munge", cause, re.I) else Unreachable
-        raise error(f"Slurm on {login.region} does not answer: {cause}. Check `sinfo` there.")
+        raise error(f"Slurm on {login.region} does not answer: {cause}.", hint="Check `sinfo` there.")
     return parse(result.stdout.decode(errors="replace"), exports)
 
 
@@ -104,7 +107,9 @@ def parse(output: str, exports: Mapping[str, str]) -> ClusterInfo:
     try:
         _, config, partitions, nodes, runtime, env = output.split(_MARK, 5)
     except ValueError:
-        raise Unreachable("The login node's answer about Slurm was cut short. Check `sinfo` there.") from None
+        raise Unreachable(
+            "The login node's answer about Slurm was cut short.", hint="Check `sinfo` there."
+        ) from None
     values = dict(re.findall(r"^(\w+) *= (.*)$", config, re.MULTILINE))
     version = re.match(r"(\d{1,9})\.(\d{1,9})", values.get("SLURM_VERSION", ""))
     return ClusterInfo(
@@ -158,7 +163,7 @@ def _number(text: str) -> int:
 
 
 def gpus_in(gres: str) -> dict[str, int]:
-    """From text such as `gpu:a100:4(S:0-1),mps:400`."""
+    """The count of each gres type, from text such as `gpu:a100:4(S:0-1),mps:400`."""
     found: dict[str, int] = {}
     for kind, count in _GPUS.findall(gres):
         kind = "" if kind == "(null)" else kind
@@ -201,7 +206,7 @@ def _from_features(node: SlurmNode) -> str:
 
 
 def offers(info: ClusterInfo, region: str, settings: SlurmSettings) -> list[Offer]:
-    """The `cpu_partition` comes first, then the default one, then those without GPUs."""
+    """The offers. The `cpu_partition` comes first, then the default one, then those without GPUs."""
     with_gpus = {node.partition for node in info.nodes if any(node.gpus.values())}
     open_ones = [each for each in info.partitions.values() if each.is_open]
     for_cpus = settings.value("cpu_partition")
@@ -244,7 +249,7 @@ def inventory(info: ClusterInfo, region: str, settings: SlurmSettings) -> Region
                     node.name, name, count, free, cordoned=node.is_drained, ready=node.is_ready
                 )
     notes = tuple(
-        f"Partition {name}{' (default)' * info.partitions[name].is_default}: "
+        f"Partition {name}{' (default)' if info.partitions[name].is_default else ''}: "
         + (", ".join(names) or "no GPUs")
         for name, names in partitions.items()
         if name in info.partitions

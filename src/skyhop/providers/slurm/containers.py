@@ -27,29 +27,27 @@ class BindMount:
 
 
 def image(plan: ClusterPlan) -> str | None:
-    """A registry's name for it, or the absolute path of a file."""
+    """The image: a registry's name for it, or the absolute path of a file."""
     asked = plan.choice.resources.image_id
     if isinstance(asked, dict):
         region = plan.choice.offer.region or ""
         if not (asked := asked.get(region) or asked.get("docker") or asked.get("*")):
-            raise InvalidRequest(f"image_id names no image for the Slurm cluster {region}. Add one.")
+            raise InvalidRequest(f"image_id names no image for the Slurm cluster {region}.", hint="Add one.")
     return asked.removeprefix("docker:").removeprefix("//") if asked else None
 
 
-def links(plan: ClusterPlan) -> dict[str, str]:
-    """One srun starts all nodes, and their homes differ, so a volume under `~` is mounted elsewhere."""
+def volume_links(plan: ClusterPlan) -> dict[str, str]:
+    """Where each volume under `~` is really mounted. One srun starts all nodes, and their homes differ."""
     paths = (mount.path for mount in plan.volumes if mount.path.startswith("~/"))
     return {path[2:]: f"{_LINKED}/{index}" for index, path in enumerate(paths)}
 
 
 def mounts(plan: ClusterPlan) -> list[BindMount]:
     found = {}
-    for target, entry in (
-        SlurmSettings(plan.access, plan.choice.offer.region or "").merged("container_mounts").items()
-    ):
+    for target, entry in SlurmSettings.of_cluster(plan).merged("container_mounts").items():
         entry = {"host_path": entry} if isinstance(entry, str) else entry
         found[target] = BindMount(entry["host_path"], target, entry.get("mode") == "rw")
-    linked = links(plan)
+    linked = volume_links(plan)
     for volume in plan.volumes:
         target = linked[volume.path[2:]] if volume.path.startswith("~/") else volume.path
         config = volume.spec.config
@@ -57,18 +55,20 @@ def mounts(plan: ClusterPlan) -> list[BindMount]:
     return list(found.values())
 
 
-def refuse_unusable(plan: ClusterPlan, runtime: str, base: str) -> None:
+def check_usable(plan: ClusterPlan, runtime: str, base: str) -> None:
     name = image(plan)
     for volume in plan.volumes:
         if volume.spec.type != HOST_PATH:
             raise InvalidRequest(
-                f"Slurm cannot mount the {volume.spec.type} volume at {volume.path}. Use a host_path.",
+                f"Slurm cannot mount the {volume.spec.type} volume at {volume.path}.",
+                hint="Use a host_path.",
                 scope="provider",
             )
         if not name:
             raise InvalidRequest(
-                f"The volume at {volume.path} needs a container. Set image_id, or remove the volume and use "
-                f"{volume.spec.config['host_path']} itself: without an image, a task sees the node's files.",
+                f"The volume at {volume.path} needs a container.",
+                hint=f"Set image_id, or remove the volume and use {volume.spec.config['host_path']} itself: "
+                "without an image, a task sees the node's files.",
                 scope="provider",
             )
     if not name:
@@ -76,10 +76,13 @@ def refuse_unusable(plan: ClusterPlan, runtime: str, base: str) -> None:
     if not runtime:
         raise InvalidRequest(
             f"image_id needs pyxis or Apptainer, and {plan.choice.offer.region} has neither: srun has no "
-            "--container-image, and apptainer is not on PATH. Remove image_id, and install in `setup`."
+            "--container-image, and apptainer is not on PATH.",
+            hint="Remove image_id, and install in `setup`.",
         )
     if not name.startswith("/") and not _REFERENCE.fullmatch(name):
-        raise InvalidRequest(f"{name!r} is not an image. Use docker:NAME:TAG, or a file's absolute path.")
+        raise InvalidRequest(
+            f"{name!r} is not an image.", hint="Use docker:NAME:TAG, or a file's absolute path."
+        )
     points = [point.path for point in plan.mount_points] if runtime != PYXIS else []
     for path in (base, *points, *(path for each in mounts(plan) for path in (each.source, each.target))):
         if not path.startswith(("/", "$")) or re.search(r"[,:\\\n\"]", path):
@@ -89,15 +92,15 @@ def refuse_unusable(plan: ClusterPlan, runtime: str, base: str) -> None:
     for point in plan.mount_points:
         if runtime != PYXIS and not point.is_folder:
             raise InvalidRequest(
-                f"Apptainer's images are read-only, so no single file can be put at {point.path}. Mount its "
-                "folder, or put it under ~/."
+                f"Apptainer's images are read-only, so no single file can be put at {point.path}.",
+                hint="Mount its folder, or put it under ~/.",
             )
 
 
-def _binds(plan: ClusterPlan, folder: str) -> bytes:
-    """One word of sh."""
+def _bind_list(plan: ClusterPlan, folder: str) -> bytes:
+    """The mounts, as one shell word."""
     words = [quote(f"{folder}:{folder}")]
-    if SlurmSettings(plan.access, plan.choice.offer.region or "").value("tmpdir"):
+    if SlurmSettings.of_cluster(plan).value("tmpdir"):
         words.append(b'"$tmpdir:$tmpdir"')
     for each in mounts(plan):
         words.append(shell_word(each.source) + quote(f":{each.target}" + ("" if each.writable else ":ro")))
@@ -105,7 +108,7 @@ def _binds(plan: ClusterPlan, folder: str) -> bytes:
 
 
 def _enroot_name(name: str) -> str:
-    """enroot parts a registry from the image with `#`."""
+    """The image's name for enroot, which separates the registry with `#`."""
     registry, slash, rest = name.partition("/")
     if "#" in name or not slash or not (re.search(r"[.:]", registry) or registry == "localhost"):
         return name
@@ -116,10 +119,10 @@ def _container_name(plan: ClusterPlan) -> str:
     return f"--container-name={plan.backend_name}"
 
 
-def functions(plan: ClusterPlan, runtime: str, folder: str) -> bytes:
-    """sh that defines `fetch`, run once, `spread`, which is srun, and `contain`, which runs on each node."""
+def shell_functions(plan: ClusterPlan, runtime: str, folder: str) -> bytes:
+    """Defines `pull_image`, run once, `launch_step`, which is srun, and `contain`, run on each node."""
     name = image(plan) or ""
-    fetch, spread, contain = b":", b'srun "$@"', b'exec "$@"'
+    pull_image, launch_step, contain = b":", b'srun "$@"', b'exec "$@"'
     if runtime == PYXIS:
         flags = (
             f"--container-image={_enroot_name(name)}",
@@ -127,13 +130,16 @@ def functions(plan: ClusterPlan, runtime: str, folder: str) -> bytes:
             *("--container-remap-root", "--container-writable", "--no-container-mount-home"),
         )
         # What is mounted must exist.
-        fetch = b'[ -z "$tmpdir" ] || srun --overlap --ntasks-per-node=1 mkdir -p "$tmpdir"'
-        spread = b'srun %s --container-mounts=%s "$@"' % (b" ".join(map(quote, flags)), _binds(plan, folder))
+        pull_image = b'[ -z "$tmpdir" ] || srun --overlap --ntasks-per-node=1 mkdir -p "$tmpdir"'
+        launch_step = b'srun %s --container-mounts=%s "$@"' % (
+            b" ".join(map(quote, flags)),
+            _bind_list(plan, folder),
+        )
     elif runtime:
         file = quote(name if name.startswith("/") else f"{folder}/image.sif")
         if not name.startswith("/"):
             source = quote(f"docker://{name.replace('#', '/')}")
-            fetch = b"[ -e %s ] || { %s pull --force pulling.sif %s && mv pulling.sif %s; }" % (
+            pull_image = b"[ -e %s ] || { %s pull --force pulling.sif %s && mv pulling.sif %s; }" % (
                 (file, quote(runtime), source, file)
             )
         # The image is read-only, so each absolute mount destination is a folder of the node's.
@@ -146,12 +152,12 @@ def functions(plan: ClusterPlan, runtime: str, folder: str) -> bytes:
             _OWN_HOSTS,
             quote(runtime),
             b" --nv" if plan.choice.accelerator_count else b"",
-            b'"$node/hosts":/etc/hosts,' + _binds(plan, folder) + b"".join(own),
+            b'"$node/hosts":/etc/hosts,' + _bind_list(plan, folder) + b"".join(own),
             file,
         )
-    return b"fetch() { %s; }\nspread() { %s; }\ncontain() { %s; }\n" % (fetch, spread, contain)
+    return b"pull_image() { %s; }\nspread() { %s; }\ncontain() { %s; }\n" % (pull_image, launch_step, contain)
 
 
 def step_flags(plan: ClusterPlan, runtime: str) -> Sequence[str]:
-    """With these, a later srun joins the container that runs."""
+    """The flags with which a later srun joins the running container."""
     return [_container_name(plan), "--container-remap-root"] if runtime == PYXIS else []

@@ -19,8 +19,9 @@ if is_abandoned; then
     start=${node%/*} start=${start##*-}
     # A batch script that lives knows the cause better.
     sleep 2
-    [ -e "$folder/news/$start.over" ] || tell "$start.over" "NODE FAILURE"
-    echo "the supervisor is not running" >&2
+    # Not with `write_status`, which the plan.sh of an allocation from 0.2.0 lacks.
+    cd "$folder/news" && [ ! -e "$start.over" ] && echo "NODE FAILURE" >".$start.over" && mv ".$start.over" "$start.over"
+    echo "the node has restarted, and nothing of the cluster runs there" >&2
     exit 1
 fi
 

@@ -15,8 +15,9 @@
     news/N.ending
     news/N.over            CAUSE
 
-For NFS, each piece of news is written once and appears by rename, and is found by reading the folder, which
-makes a client drop what it has cached. Nothing is locked, and the pipes in a root are used by one host only.
+The files in `news/` are the allocation's status. For NFS, each is written once and appears by rename, and is
+found by reading the folder, which makes a client drop its cache. Nothing is locked, and the pipes in a root
+are used by one host only.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ from skyhop.node.shell import quote, write_file
 from skyhop.providers.base import Owned
 
 INPUTS = "inputs"
-REFUSED = 3  # `submit` ends with this when Slurm has certainly not taken the job
+REFUSED = 3  # `submit_script` ends with this when Slurm has certainly not taken the job
 _NAME = re.compile(r"(.+)-(\d+)")
 
 # Every failure but those in the `case` is an answer. After the others, the job may be there or may yet come.
@@ -76,30 +77,24 @@ class AllocationFolder:
     def node(self, start: int, rank: int) -> str:
         return f"{self.path}/start-{start}/{rank}"
 
-    def _make(self) -> bytes:
+    def _create_script(self) -> bytes:
         # Only skyhop's own folders are private. The job inherits the user's umask.
-        path = quote(self.path)
-        return b"mkdir -p %s && (umask 077 && mkdir -p %s/news) && cd %s || exit 3\n" % (
-            quote(self.base.rsplit("/", 2)[0] or "/"),
-            path,
-            path,
-        )
+        workdir, path = quote(self.base.rsplit("/", 2)[0] or "/"), quote(self.path)
+        return b"mkdir -p %s && (umask 077 && mkdir -p %s/news) && cd %s || exit 3\n" % (workdir, path, path)
 
-    def stage(self, size: int) -> bytes:
-        """Stores its stdin."""
+    def stage_script(self, size: int) -> bytes:
+        """Stores its stdin as the inputs."""
         check = b'[ "$(($(wc -c <inputs.$$)))" = %d ]' % size
-        return self._make() + b"umask 077; cat >inputs.$$ && %s && mv inputs.$$ %s\n" % (
-            check,
-            INPUTS.encode(),
-        )
+        store = b"umask 077; cat >inputs.$$ && %s && mv inputs.$$ %s\n" % (check, INPUTS.encode())
+        return self._create_script() + store
 
-    def submit(self, files: Mapping[str, bytes], arguments: Sequence[str], nonce: str) -> bytes:
+    def submit_script(self, files: Mapping[str, bytes], arguments: Sequence[str], nonce: str) -> bytes:
         """Calls sbatch unless someone has. It goes on to its end even if the connection does not."""
         undo = b" || { rm -rf claim; exit 3; }\n"
         return b"".join(
             [
                 b"trap '' HUP PIPE\n",
-                self._make(),
+                self._create_script(),
                 b"mkdir claim 2>/dev/null || { [ -d claim ] && exit; mkdir claim || exit 3; }\n",
                 *(write_file(name.encode(), content).rstrip() + undo for name, content in files.items()),
                 b'echo %s "$(date +%%s)" >news/.claimed && mv news/.claimed news/claimed' % quote(nonce)
@@ -109,16 +104,19 @@ class AllocationFolder:
             ]
         )
 
-    def cancel(self, jobs: Collection[str]) -> bytes:
-        """The news comes first, so that the batch script neither requeues itself nor begins."""
+    def cancel_script(self, jobs: Collection[str]) -> bytes:
+        """Cancels the jobs.
+
+        The status file comes first, so that the batch script neither requeues nor begins.
+        """
         script = b"(cd %s && echo >news/cancelled) 2>/dev/null\n" % quote(self.path)
         return script + (b"scancel --quiet %s\n" % b" ".join(map(quote, jobs)) if jobs else b"true\n")
 
-    def remove(self) -> bytes:
+    def remove_script(self) -> bytes:
         # Jobs leave read-only folders, such as Go's module cache.
         return b'f=%s; rm -rf "$f" 2>/dev/null || { chmod -R u+rwX "$f"; rm -rf "$f"; }\n' % quote(self.path)
 
-    def last_report(self, start: int, rank: int) -> bytes:
+    def last_report_script(self, start: int, rank: int) -> bytes:
         enter = b"exec 2>/dev/null; cd %s || exit 0" % quote(self.node(start, rank))
         return boot.script("unsent.sh").encode() + enter + _LAST_REPORT
 
@@ -128,10 +126,10 @@ def owner_of(name: str) -> Owned | None:
     return Owned(found[1], int(found[2])) if found else None
 
 
-def listing(base: str) -> bytes:
+def list_script(base: str) -> bytes:
     return b"cd %s 2>/dev/null || exit 0; ls\n" % quote(base)
 
 
-def probe(workdir: str) -> bytes:
+def writable_script(workdir: str) -> bytes:
     """Succeeds if `workdir` can be written, or made."""
     return b'd=%s; until [ -e "$d/" ]; do d=${d%%/*}; done; [ -w "$d/" ]\n' % quote(workdir)

@@ -1,8 +1,10 @@
-"""Where Slurm's commands run: a login node over SSH, or this machine."""
+"""Which Slurm clusters the user has, and where their commands run: on a login node over SSH, or here.
+
+The clusters are the Hosts of `~/.slurm/config`, and the one that this machine is in.
+"""
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 import shutil
@@ -36,29 +38,30 @@ def _config_path(access: Access) -> Path | None:
 
 
 @reporting_exhaustion()
-def hosts(access: Access) -> list[str]:
+def configured_hosts(access: Access) -> list[str]:
     path = _config_path(access)
     text = read_text(path, Diagnostics(InvalidRequest)) if path else ""
     names = (word.strip("\"'") for line in _HOST_LINE.findall(text) for word in line.split())
     return list(dict.fromkeys(name for name in names if name and not re.search(r"[*?!]", name)))
 
 
-def known(access: Access) -> list[str]:
-    names = hosts(access)
+def known_clusters(access: Access) -> list[str]:
+    names = configured_hosts(access)
     is_login_node = LOCAL not in names and shutil.which("sbatch", path=access.env.get("PATH", ""))
     return [*names, LOCAL] if is_login_node else names
 
 
-def allowed(access: Access, named: str | None) -> Sequence[str]:
-    """In failover order."""
-    names = known(access)
+def allowed_clusters(access: Access, named: str | None) -> Sequence[str]:
+    """The clusters that the caller may use, in failover order."""
+    names = known_clusters(access)
     listed = get_nested(merge(access.config, access.overrides), ("slurm", "allowed_clusters"), "all")
     usable = names if listed == "all" else [name for name in listed if name in names]
     if access.confined and _AS_THE_SERVER not in get_nested(access.config, ("rbac", "allow"), ()):
         if named == LOCAL and LOCAL in usable:
             raise InvalidRequest(
-                f"Jobs on the Slurm cluster {LOCAL} run as the server's own account, and can read its files. "
-                f"Ask an admin to log in to Slurm as another, or to add `{_AS_THE_SERVER}` to rbac.allow."
+                f"Jobs on the Slurm cluster {LOCAL} run as the server's own account, and can read its files.",
+                hint=f"Ask an admin to log in to Slurm as another, or to add `{_AS_THE_SERVER}` to "
+                "rbac.allow.",
             )
         usable = [name for name in usable if name != LOCAL]
     if named is None or named in usable:
@@ -67,26 +70,6 @@ def allowed(access: Access, named: str | None) -> Sequence[str]:
         raise InvalidRequest(f"The Slurm cluster {named} is not in the config's slurm.allowed_clusters.")
     others = f"Those that are set up: {', '.join(usable)}." if usable else HOW_TO_SET_UP
     raise InvalidRequest(f"There is no Slurm cluster {named!r}. {others}")
-
-
-@reporting_exhaustion()
-def ssh_config(access: Access, state_dir: Path) -> str:
-    """The path of the config as SSH can read it: a copy, if an editor left a byte-order mark or the like."""
-    path = _config_path(access)
-    assert path is not None
-    text = read_text(path, Diagnostics(InvalidRequest)).replace("\xa0", " ")
-    # asyncssh decodes by the locale, which may be ASCII.
-    lines = ("" if not line.isascii() and line.lstrip()[:1] == "#" else line for line in text.split("\n"))
-    tidy = "\n".join(lines).encode()
-    if tidy == path.read_bytes():
-        return str(path)
-    copy = state_dir / f"config-{hashlib.sha256(tidy).hexdigest()[:16]}"
-    if not copy.exists():
-        state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = copy.with_suffix(".part")
-        draft.write_bytes(tidy)
-        draft.replace(copy)
-    return str(copy)
 
 
 # Longer than Slurm's own wait for its controller, so that its message is the one that the user sees.
@@ -127,35 +110,23 @@ class LoginNode:
         return await communicate(channel, stdin, timeout_s, "A Slurm command on this machine")
 
 
-def said(output: bytes) -> str:
-    """A command's complaint, on one line."""
-    return " ".join(output[-600:].decode(errors="replace").split()).rstrip(".") or "it gave no reason"
-
-
 class LoginNodes:
     def __init__(self, state_dir: Path) -> None:
-        self._state_dir = state_dir
-        self._connections = SshConnections(state_dir)
+        self.connections = SshConnections(state_dir)
 
     def get(self, access: Access, region: str, exports: Mapping[str, str] | None = None) -> LoginNode:
         env, variables = access.env, tuple(sorted((exports or {}).items()))
-        if region in hosts(access):
+        if region in configured_hosts(access):
             target = SshDestination(
                 region,
-                config_files=(ssh_config(access, self._state_dir),),
+                config_files=(CONFIG,),
                 agent=env.get("SSH_AUTH_SOCK"),
                 home=env.get("HOME"),
                 path=env.get("PATH"),
             )
-            return LoginNode(region, self._connections.remote(target), exports=variables)
+            return LoginNode(region, self.connections.remote(target), exports=variables)
         if region != LOCAL:
-            raise InvalidRequest(f"{CONFIG} has no Host {region} any more. Put it back.")
+            raise InvalidRequest(f"{CONFIG} has no Host {region} any more.", hint="Put it back.")
         return LoginNode(
             region, None, tuple((name, env[name]) for name in _PASSED_ON if name in env), variables
         )
-
-    def forget_refusals(self) -> None:
-        self._connections.forget_refusals()
-
-    async def close(self) -> None:
-        await self._connections.close()

@@ -31,7 +31,7 @@ export SLURM_OVERLAP=1 SKYHOP_NODE_ROOT="$node/root"
 
 # Tells the supervisor and the server how long Slurm allows from its first TERM: a preempted job's GraceTime, which
 # may come from its partition or its QOS and so is read from the job, and then KillWait.
-tell_grace() {
+publish_grace() {
     trap '' TERM
     kill_wait=$(scontrol show config | sed -n 's/^KillWait *= *\([0-9][0-9]*\).*/\1/p')
     job=$(SLURM_TIME_FORMAT=%s scontrol show job "$SLURM_JOB_ID")
@@ -40,11 +40,11 @@ tell_grace() {
     grace=${kill_wait:-30}
     [ -z "$preempted" ] || [ "${end:-0}" -le "$preempted" ] || grace=$((grace + end - preempted))
     echo "$grace" >"$node/root/orders/grace" && echo 1<>"$node/root/wake"
-    tell "$start.$rank.grace" "$grace"
+    write_status "$start.$rank.grace" "$grace"
 } >/dev/null 2>&1
 
 signalled=
-trap '[ -n "$signalled" ] || tell_grace & signalled=yes; kill -TERM "$supervisor" 2>/dev/null' TERM
+trap '[ -n "$signalled" ] || publish_grace & signalled=yes; kill -TERM "$supervisor" 2>/dev/null' TERM
 (
     # shellcheck disable=SC2155
     export SKYHOP_NODE_HOME="$home" SKYHOP_NODE_DEVICES="$(echo "$devices" | tr , ' ')"
@@ -54,7 +54,7 @@ trap '[ -n "$signalled" ] || tell_grace & signalled=yes; kill -TERM "$supervisor
 supervisor=$!
 # A container may take long to start, or fail to.
 until [ -e "$node/root/journal" ] || ! kill -0 "$supervisor" 2>/dev/null; do sleep 0.01 2>/dev/null || sleep 1; done
-[ ! -e "$node/root/journal" ] || tell "$start.$rank.up" "$host ${address:-$host}"
+[ ! -e "$node/root/journal" ] || write_status "$start.$rank.up" "$host ${address:-$host}"
 until wait "$supervisor"; code=$?; ! kill -0 "$supervisor" 2>/dev/null; do :; done
 
 # Only where Slurm tracks processes by cgroup does it find those that left their parent.
@@ -64,8 +64,8 @@ for pid in $(grep -lsF "SKYHOP_JOB=$node/root/" /proc/[0-9]*/environ | cut -d/ -
 tail -n 5 "$node/errors" >&2
 [ "$code" != 0 ] || ! grep -qs '^skyhop1 node [0-9]* retiring preemption' "$node/root/journal" || code=143
 # The first to fail is the cause, since srun then ends the rest.
-if [ "$code" != 0 ] && mkdir "$folder/start-$start/failed" 2>/dev/null; then tell "$start.failed" "$rank $code"; fi
-tell "$start.$rank.ended" "$code"
+if [ "$code" != 0 ] && mkdir "$folder/start-$start/failed" 2>/dev/null; then write_status "$start.failed" "$rank $code"; fi
+write_status "$start.$rank.ended" "$code"
 # After Slurm's own signal the other nodes are on their way out too, and may still be running hooks.
 [ -z "$signalled" ] || exit 0
 exit "$code"

@@ -1,4 +1,4 @@
-"""One look at a Slurm cluster: the news in the allocations' folders and, if asked, one squeue for all."""
+"""One poll of a Slurm cluster: the allocations' status files and, if asked, one squeue for all of them."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ _ENDED = frozenset({
     "REVOKED", "TIMEOUT",
 })  # fmt: skip
 # A folder that cannot be read, as behind a stale NFS handle, is not absent.
-_READ_NEWS = b"""
-look() {
+_READ_STATUS = b"""
+read_status() {
     index=0
     for folder; do
         [ ! -d "$folder/claim" ] || echo "$stage $index claim"
@@ -28,8 +28,8 @@ look() {
     done
 }
 """
-_ASK_QUEUE = b"""
-stage=before; look "$@"
+_RUN_SQUEUE = b"""
+stage=before; read_status "$@"
 unset SQUEUE_ACCOUNT SQUEUE_NAMES SQUEUE_PARTITION SQUEUE_QOS SQUEUE_LICENSES SQUEUE_USERS
 squeue --noheader --all --states=all --user="$(id -u)" --format='job %i|%T|%r|%Z' || exit 1
 """
@@ -54,7 +54,7 @@ class StatusFiles:
     items: Mapping[str, str] = field(default_factory=dict)
 
     @property
-    def is_claimed(self) -> bool:
+    def is_submitted(self) -> bool:
         return "claimed" in self.items or "claim" in self.items
 
     @property
@@ -67,7 +67,7 @@ class StatusFiles:
 
     @property
     def start(self) -> int:
-        """The latest one that has begun, or -1."""
+        """The number of the latest start that has begun, or -1."""
         numbers = (parse_uint(name.removesuffix(".begun")) for name in self.items if name.endswith(".begun"))
         return max((number for number in numbers if number is not None), default=-1)
 
@@ -75,13 +75,13 @@ class StatusFiles:
     def job_id(self) -> str:
         return self.items.get("job") or self.items.get(f"{self.start}.begun", "").partition(" ")[0]
 
-    def of_start(self, name: str) -> str | None:
+    def of_latest_start(self, name: str) -> str | None:
         return self.items.get(f"{self.start}.{name}")
 
 
 @dataclass(frozen=True)
 class QueueEntry:
-    """What squeue said of one allocation. It speaks only of what the news held just before."""
+    """What squeue said of one allocation. It is valid only for the status that was read just before."""
 
     before: StatusFiles
     job: SlurmJob | None
@@ -90,17 +90,21 @@ class QueueEntry:
 @dataclass(frozen=True)
 class SlurmPoll:
     now: int  # by the login node's clock
-    news: Mapping[str, StatusFiles]
-    listings: Mapping[str, QueueEntry]
+    status: Mapping[str, StatusFiles]
+    queue: Mapping[str, QueueEntry]
     jobs: Sequence[SlurmJob]
 
 
-def script(folders: Sequence[str], *, ask_queue: bool) -> bytes:
-    setting = b"set -- %s\n" % b" ".join(map(quote, folders))
-    return setting + _READ_NEWS + _ASK_QUEUE * ask_queue + b'stage=after; look "$@"; echo "now $(date +%s)"\n'
+def script(folders: Sequence[str], *, with_squeue: bool) -> bytes:
+    start = b"set -- %s\n" % b" ".join(map(quote, folders)) + _READ_STATUS
+    return (
+        start
+        + (_RUN_SQUEUE if with_squeue else b"")
+        + b'stage=after; read_status "$@"; echo "now $(date +%s)"\n'
+    )
 
 
-def parse(output: bytes, folders: Sequence[str], *, ask_queue: bool) -> SlurmPoll:
+def parse(output: bytes, folders: Sequence[str], *, with_squeue: bool) -> SlurmPoll:
     stages: dict[str, list[dict[str, str]]] = {name: [{} for _ in folders] for name in ("before", "after")}
     now, jobs = 0, []
     for line in output.decode(errors="replace").split("\n"):
@@ -113,14 +117,14 @@ def parse(output: bytes, folders: Sequence[str], *, ask_queue: bool) -> SlurmPol
             jobs.append(SlurmJob(*rest.split("|", 3)))
         elif kind == "now":
             now = parse_uint(rest) or now
-    news = {folder: StatusFiles(items) for folder, items in zip(folders, stages["after"], strict=True)}
+    status = {folder: StatusFiles(items) for folder, items in zip(folders, stages["after"], strict=True)}
     by_id = {(job.folder, job.id): job for job in jobs}
     running = {job.folder: job for job in jobs if not job.has_ended}
-    listings = {
+    queue = {
         folder: QueueEntry(
-            StatusFiles(items), by_id.get((folder, news[folder].job_id)) or running.get(folder)
+            StatusFiles(items), by_id.get((folder, status[folder].job_id)) or running.get(folder)
         )
         for folder, items in zip(folders, stages["before"], strict=True)
-        if ask_queue
+        if with_squeue
     }
-    return SlurmPoll(now, news, listings, jobs)
+    return SlurmPoll(now, status, queue, jobs)

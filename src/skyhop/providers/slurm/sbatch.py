@@ -1,4 +1,7 @@
-"""sbatch's command line. Each value is one argument, so none can become another option."""
+"""What is submitted: sbatch's arguments, and the scripts that make an allocation a cluster.
+
+Each value is one argument, or one quoted word of `plan.sh`, so none can become an option or a command.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +17,7 @@ from skyhop.node.shell import quote
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.slurm import containers
 from skyhop.providers.slurm.folder import INPUTS, AllocationFolder
-from skyhop.providers.slurm.resolved_config import SlurmResolvedConfig
-from skyhop.providers.slurm.settings import SlurmSettings, shell_word
+from skyhop.providers.slurm.settings import SlurmResolvedConfig, SlurmSettings, shell_word
 from skyhop.spec.errors import InvalidRequest
 
 _LONG_NAMES = {
@@ -35,17 +37,13 @@ _RESERVED = (
 _QUOTA_OPTIONS = {"queue": "qos", "account": "account"}
 
 
-def _settings(plan: ClusterPlan) -> SlurmSettings:
-    return SlurmSettings(plan.access, plan.choice.offer.region or "", plan.choice.offer.zone)
-
-
 def _is_reserved(name: str) -> bool:
     # sbatch takes the start of an option for the whole.
     return any(reserved.startswith(name) for reserved in _RESERVED)
 
 
-def _configured(plan: ClusterPlan) -> dict[str, Any]:
-    settings = _settings(plan)
+def _configured_options(plan: ClusterPlan) -> dict[str, Any]:
+    settings = SlurmSettings(plan.access, plan.choice.offer.region or "", plan.choice.offer.zone)
     options = {}
     for layer in settings.layers("sbatch_options"):
         for key, value in layer.items():
@@ -56,25 +54,27 @@ def _configured(plan: ClusterPlan) -> dict[str, Any]:
     for name, value in options.items():
         if not re.fullmatch(r"[a-z][a-z0-9-]+", name) or "\0" in str(value):
             raise InvalidRequest(
-                f"slurm.sbatch_options has {name!r}, which is not a valid option. Use sbatch's long name, "
-                "as in `mail-type: END`."
+                f"slurm.sbatch_options has {name!r}, which is not a valid option.",
+                hint="Use sbatch's long name, as in `mail-type: END`.",
             )
     return {name: value for name, value in options.items() if value is not None and value is not False}
 
 
 def warnings(plan: ClusterPlan) -> list[str]:
-    ignored = [name for name in _configured(plan) if _is_reserved(name)]
+    ignored = [name for name in _configured_options(plan) if _is_reserved(name)]
     return [f"slurm.sbatch_options.{name} is ignored: skyhop decides that itself." for name in ignored]
 
 
 def arguments(plan: ClusterPlan, folder: str) -> list[str]:
-    pins, choice = SlurmResolvedConfig.of(plan), plan.choice
-    theirs = {name: value for name, value in _configured(plan).items() if not _is_reserved(name)}
-    if pins.max_time:
-        theirs.setdefault("time", pins.max_time)
-    if pins.excluded:
-        theirs["exclude"] = ",".join(map(str, filter(None, (theirs.get("exclude"), *pins.excluded))))
-    ours: dict[str, Any] = {
+    resolved, choice = SlurmResolvedConfig.of(plan), plan.choice
+    configured = {name: value for name, value in _configured_options(plan).items() if not _is_reserved(name)}
+    if resolved.max_time:
+        configured.setdefault("time", resolved.max_time)
+    if resolved.excluded:
+        configured["exclude"] = ",".join(
+            map(str, filter(None, (configured.get("exclude"), *resolved.excluded)))
+        )
+    required: dict[str, Any] = {
         "job-name": plan.backend_name,
         "partition": choice.offer.zone,
         "nodes": plan.num_nodes,
@@ -86,17 +86,19 @@ def arguments(plan: ClusterPlan, folder: str) -> list[str]:
         "requeue" if plan.unattended else "no-requeue": True,
     }
     # Slurm refuses each of these beside its per-CPU or per-GPU form.
-    if "cpus-per-gpu" not in theirs:
-        ours["cpus-per-task"] = math.ceil(choice.cpus)
-    if pins.counts_memory and not theirs.keys() & {"mem-per-cpu", "mem-per-gpu"}:
-        ours["mem"] = f"{math.ceil(choice.memory_gb * 1024)}M"
+    if "cpus-per-gpu" not in configured:
+        required["cpus-per-task"] = math.ceil(choice.cpus)
+    if resolved.counts_memory and not configured.keys() & {"mem-per-cpu", "mem-per-gpu"}:
+        required["mem"] = f"{math.ceil(choice.memory_gb * 1024)}M"
     if choice.accelerator_count:
         kind = choice.offer.details.get("gres_type")
-        ours["gres"] = f"gpu:{kind}:{choice.accelerator_count}" if kind else f"gpu:{choice.accelerator_count}"
-    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in (theirs | ours).items()]
-
-
-_TELL = b'tell() { echo "${2:-}" >"$folder/news/.$1" && mv "$folder/news/.$1" "$folder/news/$1"; }\n'
+        required["gres"] = (
+            f"gpu:{kind}:{choice.accelerator_count}" if kind else f"gpu:{choice.accelerator_count}"
+        )
+    return [
+        f"--{name}" if value is True else f"--{name}={value}"
+        for name, value in (configured | required).items()
+    ]
 
 
 @cache
@@ -104,8 +106,8 @@ def _source(name: str) -> bytes:
     return resources.files(__package__).joinpath(name).read_bytes()
 
 
-def enter() -> str:
-    """It travels on srun's command line, so it goes without its comments."""
+def enter_script() -> str:
+    """enter.sh without its comments, since it travels on srun's command line."""
     return script("enter.sh", package=__package__)
 
 
@@ -118,7 +120,7 @@ def files(plan: ClusterPlan, folder: AllocationFolder) -> dict[str, bytes]:
 
 
 def outline(plan: ClusterPlan, folder: AllocationFolder) -> dict[str, str]:
-    """`files` for a reader: without the hundreds of lines that are the same for every job."""
+    """`files` for a dry run: without the hundreds of lines that are the same for every job."""
     return {
         "plan.sh": os.fsdecode(_plan_script(plan, folder, supervisor="<the supervisor>")),
         "batch.sh": "<runs node.sh on each node, with srun>",
@@ -131,11 +133,11 @@ def _plan_script(plan: ClusterPlan, folder: AllocationFolder, supervisor: str | 
     values = {
         "folder": folder.path,
         "nodes": str(plan.num_nodes),
-        "unattended": "yes" * plan.unattended,
+        "unattended": "yes" if plan.unattended else "",
         # For a site whose gres.conf names no device files, so that Slurm sets no variable.
         "assumed_devices": ",".join(map(str, range(choice.accelerator_count))),
     }
-    tmpdir = SlurmSettings(plan.access, choice.offer.region or "").value("tmpdir")
+    tmpdir = SlurmSettings.of_cluster(plan).value("tmpdir")
     # The root, home, leader and devices differ by node and start, so node.sh sets them.
     command = boot("", cpus=choice.cpus, inputs=f"{folder.path}/{INPUTS}" if plan.unattended else None)
     argv = (*command.argv[:-1], supervisor or command.argv[-1])
@@ -144,8 +146,9 @@ def _plan_script(plan: ClusterPlan, folder: AllocationFolder, supervisor: str | 
         [
             *(b"%s=%s\n" % (name.encode(), quote(value)) for name, value in values.items()),
             b"tmpdir=%s\n" % shell_word(tmpdir or ""),
-            _TELL,
-            containers.functions(plan, SlurmResolvedConfig.of(plan).runtime, folder.path),
+            b'write_status() { echo "${2:-}" >"$folder/news/.$1" && mv "$folder/news/.$1" '
+            b'"$folder/news/$1"; }\n',
+            containers.shell_functions(plan, SlurmResolvedConfig.of(plan).runtime, folder.path),
             b"supervise() { contain %s; }\n" % b" ".join(map(quote, words)),
         ]
     )

@@ -1,4 +1,4 @@
-"""The `slurm` section of the config, as it applies to one partition of one cluster."""
+"""The `slurm` section of the config, and what `prepare` resolves from it and from the cluster."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from skyhop.node.shell import quote
-from skyhop.placement.plan import Access
+from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.spec.config import get_nested
 
 _VARIABLE = re.compile(r"\$(?:\{([A-Za-z_]\w*)\}|([A-Za-z_]\w*))", re.ASCII)
@@ -23,8 +25,12 @@ class SlurmSettings:
             get_nested(config, path) or {} for config in (access.config, access.overrides) for path in paths
         ]
 
+    @classmethod
+    def of_cluster(cls, plan: ClusterPlan) -> SlurmSettings:
+        return cls(plan.access, plan.choice.offer.region or "")
+
     def layers(self, key: str) -> list[Any]:
-        """Weakest first."""
+        """The key's value in each layer that has it, weakest first."""
         return [layer[key] for layer in self._layers if layer.get(key) is not None]
 
     def value(self, key: str) -> Any:
@@ -34,7 +40,7 @@ class SlurmSettings:
         return {name: value for layer in self.layers(key) for name, value in layer.items()}
 
     def gpu_partitions(self) -> dict[str, list[str]]:
-        """By the GPU's name in lower case."""
+        """The partitions of each GPU, by its name in lower case."""
         found = self.merged("gpu_partition_map")
         return {name.lower(): [each] if isinstance(each, str) else list(each) for name, each in found.items()}
 
@@ -58,3 +64,20 @@ def shell_word(path: str) -> bytes:
         word += quote(path[done : found.start()]) + b'"${%s:?}"' % (found[1] or found[2]).encode()
         done = found.end()
     return word + quote(path[done:])
+
+
+class SlurmResolvedConfig(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A plan's `pinned`. It is stored, so fields are only ever added, with defaults."""
+
+    base: str  # holds a folder for each of this installation's allocations on this Slurm cluster
+    exports: dict[str, str] = {}
+    max_time: str | None = None  # the partition's
+    counts_memory: bool = True
+    steps_share_gpus: bool = True  # from Slurm 22.05 on
+    runtime: str = ""  # set for a container: "pyxis", or the path of apptainer
+    timeout_s: int = -1
+    excluded: tuple[str, ...] = ()  # the nodes of the clusters that it must keep apart from
+
+    @classmethod
+    def of(cls, plan: ClusterPlan) -> SlurmResolvedConfig:
+        return msgspec.convert(plan.pinned, cls)

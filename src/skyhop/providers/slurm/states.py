@@ -1,16 +1,19 @@
-"""The state of an allocation's nodes, from its news and from squeue. Pure.
+"""The state of an allocation's nodes, from its status files and from squeue, and Slurm's reasons in words.
 
-News is quick but stops when a node dies, and squeue is sure but rarely asked. Each speaks where it is newer.
+Status files are quick but stop when a node dies. squeue is sure but rarely run. The newer of the two counts.
 """
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from skyhop.node.shell import parse_uint
 from skyhop.placement.plan import role
 from skyhop.providers.base import NodeState, Phase
+from skyhop.providers.error_text import extract_cause
 from skyhop.providers.slurm.folder import AllocationFolder
 from skyhop.providers.slurm.poll import QueueEntry, SlurmJob, StatusFiles
 from skyhop.spec.errors import (
@@ -21,42 +24,49 @@ from skyhop.spec.errors import (
     QuotaExceeded,
     Unreachable,
 )
+from skyhop.wire.reasons import NO_REASON, Reason
+from skyhop.wire.reasons import ReasonCode as Code
 
-_WAITS = {
-    "Resources": "the partition has no room for it yet",
-    "Priority": "jobs of higher priority are ahead of it",
-    "BeginTime": "its begin time has not come",
-    "Dependency": "it depends on another job",
-    "JobHeldUser": "you hold it; `scontrol release` lets it go",
-    "JobHeldAdmin": "an administrator holds it",
-    "Licenses": "a licence is in use",
-    "PartitionDown": "the partition is down",
-    "PartitionNodeLimit": "the partition allows no job of this many nodes, or has too few that are up",
-    "Reservation": "its reservation has not begun",
-    "ReqNodeNotAvail": "a node that it needs is down or reserved; before maintenance, a shorter `time` helps",
+_PENDING_REASONS = {
+    "Resources": (Code.WAITING_FOR_CAPACITY, "the partition has no room for it yet"),
+    "Priority": (Code.WAITING_IN_QUEUE, "jobs of higher priority are ahead of it"),
+    "BeginTime": (Code.WAITING_IN_QUEUE, "its begin time has not come"),
+    "Dependency": (Code.WAITING_IN_QUEUE, "it depends on another job"),
+    "JobHeldUser": (Code.HELD, "you hold it"),
+    "JobHeldAdmin": (Code.HELD, "an administrator holds it"),
+    "Licenses": (Code.WAITING_FOR_CAPACITY, "a licence is in use"),
+    "PartitionDown": (Code.WAITING_FOR_CAPACITY, "the partition is down"),
+    "PartitionNodeLimit": (Code.WAITING_FOR_CAPACITY, "the partition allows fewer nodes, or too few are up"),
+    "Reservation": (Code.WAITING_IN_QUEUE, "its reservation has not begun"),
+    "ReqNodeNotAvail": (Code.WAITING_FOR_CAPACITY, "a node that it needs is down or reserved"),
+}
+_PENDING_HINTS = {
+    "JobHeldUser": "`scontrol release` lets it go.",
+    "ReqNodeNotAvail": "Before maintenance, a shorter `time` helps.",
 }
 _LIMIT = re.compile(r"(QOS|Assoc|Max)\w*(Limit|GRES|Grp|Max|Min|Per)")
 # No amount of waiting changes these.
-_HOPELESS = re.compile(
+_NEVER_STARTS = re.compile(
     r"Partition(TimeLimit|Config|Inactive)|BadConstraints|DependencyNeverSatisfied|InvalidQOS|MaxMemPerLimit"
     r"|(QOS|Account)NotAllowed|QOSMin|(QOS|Assoc)Max\w*Per(Job|Node)|JobHoldMaxRequeue|launch.failed.requeued.held"
 )
-_ENDS = {
-    "TIMEOUT": "it reached its time limit",
-    "TIME LIMIT": "it reached its time limit",
-    "PREEMPTED": "it was preempted",
-    "PREEMPTION": "it was preempted",
-    "NODE_FAIL": "a node failed",
-    "NODE FAILURE": "a node failed",
-    "BOOT_FAIL": "a node failed to boot",
-    "JOB REQUEUE": "it was requeued",
-    "CANCELLED": "it was cancelled",
-    "DEADLINE": "it missed its deadline",
-    "OUT_OF_MEMORY": "it ran out of memory",
-    "OUT OF MEMORY": "it ran out of memory",
+# By squeue's state, or by the cause that the batch script found in its output.
+_END_CAUSES = {
+    **dict.fromkeys(("TIMEOUT", "TIME LIMIT"), (Code.TIME_LIMIT, "it reached its time limit")),
+    **dict.fromkeys(("PREEMPTED", "PREEMPTION"), (Code.PREEMPTED, "it was preempted")),
+    **dict.fromkeys(("NODE_FAIL", "NODE FAILURE"), (Code.NODE_LOST, "a node failed")),
+    **dict.fromkeys(("OUT_OF_MEMORY", "OUT OF MEMORY"), (Code.OUT_OF_MEMORY, "it ran out of memory")),
+    "BOOT_FAIL": (Code.NODE_LOST, "a node failed to boot"),
+    "JOB REQUEUE": (Code.PREEMPTED, "it was requeued"),
+    "CANCELLED": (Code.CANCELLED, "it was cancelled"),
+    "DEADLINE": (Code.TIME_LIMIT, "it missed its deadline"),
+}
+_END_HINTS = {
+    Code.TIME_LIMIT: "Raise slurm.sbatch_options.time, or use a partition with a longer limit.",
+    Code.OUT_OF_MEMORY: "Ask for more memory.",
 }
 # What srun prints around any step that fails.
-_CHATTER = re.compile(
+_SRUN_NOISE = re.compile(
     r"srun: (cluster configuration lacks support for cpu binding"
     r"|error: \S+ tasks? \S+ Exited with exit code \d+"
     r"|(launch/slurm: _step_signal: )?Terminating StepId=\S+)"
@@ -64,53 +74,49 @@ _CHATTER = re.compile(
 _FIX = "Check the task's resources, and slurm.sbatch_options and slurm.quota in the config."
 
 
-def waiting(job: str, reason: str) -> str:
-    if reason in ("", "None"):
-        return f"Slurm job {job} is pending"
-    meaning = _WAITS.get(reason.partition(",")[0])
-    if meaning is None and _LIMIT.match(reason):
-        meaning = "a limit of your account or QOS holds it back"
-    return f"Slurm job {job} is pending ({reason})" + (f": {meaning}" if meaning else "")
+def pending_reason(job_id: str, slurm_reason: str) -> Reason:
+    if slurm_reason in ("", "None"):
+        return Reason(Code.WAITING_IN_QUEUE, f"Slurm job {job_id} is pending.")
+    name = slurm_reason.partition(",")[0]
+    code, meaning = _PENDING_REASONS.get(name, (Code.WAITING_IN_QUEUE, ""))
+    if _LIMIT.match(name):
+        code, meaning = Code.QUOTA_EXCEEDED, "a limit of your account or QOS holds it back"
+    message = f"Slurm job {job_id} is pending ({slurm_reason})" + (f": {meaning}." if meaning else ".")
+    return Reason(code, message, _PENDING_HINTS.get(name, ""))
 
 
-def hopeless(job: str, reason: str) -> ProviderError | None:
-    if not _HOPELESS.match(reason):
-        return None
-    return InvalidRequest(f"Slurm job {job} can never start ({reason}). {_FIX}", scope="zone")
-
-
-def ending(job: str, cause: str) -> str | None:
-    """`cause` is one of squeue's states, or what the batch script found in its output."""
+def end_reason(job_id: str, cause: str) -> Reason:
+    """The reason for one of `_END_CAUSES`, or for `FAILED` with the end of the job's output."""
     if cause.startswith("FAILED "):
-        said = cause.removeprefix("FAILED ").strip()
-        return f"Slurm job {job} failed: {' '.join(_CHATTER.sub('', said).split()) or said}"
-    return f"Slurm job {job} ended because {_ENDS[cause]}" if cause in _ENDS else None
+        output = cause.removeprefix("FAILED ")
+        cause = extract_cause(_SRUN_NOISE.sub("", output)) or extract_cause(output)
+        return Reason(Code.NODE_LOST, f"Slurm job {job_id} failed: {cause}.")
+    if cause not in _END_CAUSES:
+        return NO_REASON
+    code, meaning = _END_CAUSES[cause]
+    return Reason(code, f"Slurm job {job_id} ended because {meaning}.", _END_HINTS.get(code, ""))
 
 
-def is_out_of_memory(cause: str) -> bool:
-    return cause.replace("_", " ") == "OUT OF MEMORY"
+def submit_error(region: str, stderr: bytes) -> ProviderError:
+    """The error for a submission that Slurm has certainly not accepted."""
+    output = re.sub("Batch job submission failed: |allocation failure: ", "", stderr.decode(errors="replace"))
+    cause = extract_cause(output, max_chars=600) or "it gave no reason"
+    message = f"Slurm on {region} refused the job: {cause}."
+    if re.search("Unable to contact|temporarily|try again", cause, re.IGNORECASE):
+        return Unreachable(f"Slurm on {region} does not answer: {cause}.", hint="Check `sinfo` there.")
+    if re.search("mkdir|cannot create|No space|quota exceeded|Read-only", cause, re.IGNORECASE):
+        return unwritable_error(region, cause)
+    if re.search("accounting/QOS policy|MaxSubmit", cause):
+        return QuotaExceeded(message, hint=_FIX, scope="zone")
+    if re.search("permi|Invalid account", cause, re.IGNORECASE):
+        return AccessDenied(message, hint="Set slurm.quota.account, or pick another partition.", scope="zone")
+    error = NoCapacity if re.search("not available|drain", cause) else InvalidRequest
+    return error(message, hint=_FIX, scope="zone")
 
 
-def refusal(region: str, complaint: str) -> ProviderError:
-    """For what sbatch said when it certainly took no job."""
-    complaint = re.sub(
-        r"sbatch: (error: )?|Batch job submission failed: |allocation failure: ", "", complaint
-    )
-    text = f"Slurm on {region} refused the job: {complaint}."
-    if re.search("Unable to contact|temporarily|try again", complaint, re.IGNORECASE):
-        return Unreachable(f"Slurm on {region} does not answer: {complaint}. Check `sinfo` there.")
-    if re.search("mkdir|cannot create|No space|quota exceeded|Read-only", complaint, re.IGNORECASE):
-        return AccessDenied(
-            f"Cannot write skyhop's folder on {region}: {complaint}. Set "
-            f"slurm.cluster_configs.{region}.workdir to a folder of yours that all nodes share."
-        )
-    if re.search("accounting/QOS policy|MaxSubmit", complaint):
-        return QuotaExceeded(f"{text} {_FIX}", scope="zone")
-    if re.search("permi|Invalid account", complaint, re.IGNORECASE):
-        return AccessDenied(f"{text} Set slurm.quota.account, or pick another partition.", scope="zone")
-    if re.search("not available|drain", complaint):
-        return NoCapacity(f"{text} {_FIX}", scope="zone")
-    return InvalidRequest(f"{text} {_FIX}", scope="zone")
+def unwritable_error(region: str, cause: str) -> ProviderError:
+    hint = f"Set slurm.cluster_configs.{region}.workdir to a folder of yours that all nodes share."
+    return AccessDenied(f"Cannot write skyhop's folder on {region}: {cause}.", hint=hint)
 
 
 # How long a job whose submission got no answer may take to show in the queue.
@@ -124,7 +130,7 @@ _LEAVING = frozenset({"COMPLETING", "STAGE_OUT"})
 
 @dataclass(frozen=True)
 class Allocation:
-    """What the plan says of it."""
+    """What the plan says of an allocation."""
 
     folder: AllocationFolder
     num_nodes: int
@@ -134,118 +140,131 @@ class Allocation:
 
 @dataclass(frozen=True)
 class ObservedAllocation:
-    news: StatusFiles
-    listing: QueueEntry | None
+    status: StatusFiles
+    entry: QueueEntry | None
     now: int
 
     @property
-    def _is_listing_current(self) -> bool:
-        before, news = self.listing and self.listing.before, self.news
-        return bool(before and before.is_claimed and (before.nonce, before.start) == (news.nonce, news.start))
+    def _is_entry_current(self) -> bool:
+        before, status = self.entry and self.entry.before, self.status
+        return bool(
+            before and before.is_submitted and (before.nonce, before.start) == (status.nonce, status.start)
+        )
 
     @property
     def job(self) -> SlurmJob | None:
-        return self.listing.job if self.listing and self._is_listing_current else None
+        return self.entry.job if self.entry and self._is_entry_current else None
 
     @property
     def job_id(self) -> str:
-        return self.news.job_id or (self.job.id if self.job else "")
+        return self.status.job_id or (self.job.id if self.job else "")
 
     @property
     def is_unlisted(self) -> bool:
-        return self._is_listing_current and self.job is None
+        return self._is_entry_current and self.job is None
 
     @property
     def is_gone(self) -> bool:
         """Slurm has ended the job, or has forgotten it."""
         if self.job:
             return self.job.has_ended
-        return bool(self.is_unlisted and self.listing and self.listing.before.job_id)
+        return bool(self.is_unlisted and self.entry and self.entry.before.job_id)
 
     @property
     def age_s(self) -> int:
         # With no time, the claim is half made: by a submission in progress, or by one that was cut off.
-        return self.now - (self.news.claimed_at or self.now)
+        return self.now - (self.status.claimed_at or self.now)
 
 
-def nodes(allocation: Allocation, sight: ObservedAllocation) -> dict[int, NodeState]:
-    if "claimed" not in sight.news.items:
+def nodes(allocation: Allocation, observed: ObservedAllocation) -> dict[int, NodeState]:
+    if "claimed" not in observed.status.items:
         return {}
-    return {rank: _node(allocation, sight, rank) for rank in range(allocation.num_nodes)}
+    return {rank: _node_state(allocation, observed, rank) for rank in range(allocation.num_nodes)}
 
 
-def _node(allocation: Allocation, sight: ObservedAllocation, rank: int) -> NodeState:
-    news, job = sight.news, sight.job
+def _state(uid: str, phase: Phase, reason: Reason, **fields: Any) -> NodeState:
+    return NodeState(uid, phase, reason=reason.message, reason_code=reason.code, hint=reason.hint, **fields)
+
+
+def _node_state(allocation: Allocation, observed: ObservedAllocation, rank: int) -> NodeState:
+    status, job, job_id = observed.status, observed.job, observed.job_id
+    read = status.of_latest_start
     is_queued = job is not None and job.state in _QUEUED
-    if news.start < 0 or (is_queued and allocation.unattended and news.of_start("0.ended") != "0"):
-        return _waiting(allocation, sight, f"{news.nonce}.{news.start + 1}.{rank}")
-    uid, root = f"{news.nonce}.{news.start}.{rank}", f"{allocation.folder.node(news.start, rank)}/root"
-    up, ended = news.of_start(f"{rank}.up"), news.of_start(f"{rank}.ended")
+    if status.start < 0 or (is_queued and allocation.unattended and read("0.ended") != "0"):
+        return _state_before_start(allocation, observed, f"{status.nonce}.{status.start + 1}.{rank}")
+    uid = f"{status.nonce}.{status.start}.{rank}"
+    up, ended, over = read(f"{rank}.up"), read(f"{rank}.ended"), read("over")
     machine, _, address = (up or "").partition(" ")
-    over = news.of_start("over")
+    state = partial(_state, uid, root=f"{allocation.folder.node(status.start, rank)}/root", ip=address)
     # Slurm's signal ends the batch script at once, while jobs and hooks still have their grace period.
     has_grace = bool(up) and ended is None and over in _SIGNALLED
-    is_over = (over is not None and not has_grace) or sight.is_gone or is_queued
-    # After an unexpected end, the batch script is about to tell the cause.
+    is_over = (over is not None and not has_grace) or observed.is_gone or is_queued
+    # After an unexpected end, the batch script is about to write the cause.
     if is_over or ended == "0":
-        reason, cause = _end(sight, rank)
-        is_oom = is_out_of_memory(cause)
-        failure = None if up else NoCapacity(f"{reason}.", scope="zone")
-        return NodeState(uid, Phase.EXITED, root, address, reason, out_of_memory=is_oom, failure=failure)
-    is_leaving = has_grace or news.of_start("ending") is not None or "cancelled" in news.items
-    grace_s = parse_uint(news.of_start(f"{rank}.grace") or "")
-    if up and (ended is not None or is_leaving or (job and job.state in _LEAVING)):
+        reason = NO_REASON if ended == "0" else _exit_reason(observed)
+        message = reason.message or f"Slurm job {job_id} ended before the node was up."
+        failure = None if up else NoCapacity(message, hint=reason.hint, scope="zone")
+        return state(Phase.EXITED, reason, out_of_memory=reason.code == Code.OUT_OF_MEMORY, failure=failure)
+    if not up:
+        where = (read("begun") or "").partition(" ")[2]
+        return _state(
+            uid, Phase.PENDING, Reason(Code.NODE_STARTING, f"Slurm job {job_id} is starting on {where}.")
+        )
+    is_ending = has_grace or read("ending") is not None or "cancelled" in status.items
+    grace_s = parse_uint(read(f"{rank}.grace") or "")
+    if ended is not None or is_ending or (job and job.state in _LEAVING):
         # A node that is called dead ends its cluster, which would leave the cause and the logs unread.
-        return NodeState(
-            uid, Phase.SILENT, root, address, f"Slurm job {sight.job_id} is ending", grace_s=grace_s
-        )
-    if up and job and job.state in _PAUSED:
-        return NodeState(uid, Phase.SILENT, root, address, f"Slurm has suspended job {job.id}")
-    if up:
-        return NodeState(uid, Phase.RUNNING, root, address, machine=machine, grace_s=grace_s)
-    where = (news.of_start("begun") or "").partition(" ")[2]
-    return NodeState(uid, Phase.PENDING, reason=f"Slurm job {sight.job_id} is starting on {where}")
+        return state(Phase.SILENT, Reason(message=f"Slurm job {job_id} is ending."), grace_s=grace_s)
+    if job and job.state in _PAUSED:
+        return state(Phase.SILENT, Reason(Code.HELD, f"Slurm has suspended job {job.id}."))
+    return state(Phase.RUNNING, NO_REASON, machine=machine, grace_s=grace_s)
 
 
-def _waiting(allocation: Allocation, sight: ObservedAllocation, uid: str) -> NodeState:
-    job, job_id = sight.job, sight.job_id
+def _state_before_start(allocation: Allocation, observed: ObservedAllocation, uid: str) -> NodeState:
+    job, job_id = observed.job, observed.job_id
     failure: ProviderError | None = None
-    if sight.is_gone:
-        reason = ending(job_id, job.state) if job else None
-        reason = reason or (
+    if observed.is_gone:
+        reason = end_reason(job_id, job.state if job else "") or Reason(
+            Code.NODE_LOST,
             f"Slurm job {job_id} ended before its script began. It was cancelled, or the compute nodes "
-            f"cannot write to {allocation.folder.base}: set `workdir` to a folder that they share"
+            f"cannot write to {allocation.folder.base}.",
+            "Set `workdir` to a folder that they share.",
         )
-        return NodeState(uid, Phase.EXITED, reason=reason, failure=NoCapacity(f"{reason}.", scope="zone"))
+        failure = NoCapacity(reason.message, hint=reason.hint, scope="zone")
+        return _state(uid, Phase.EXITED, reason, failure=failure)
     if not job_id:
-        if sight.is_unlisted and sight.age_s > LATE_SUBMISSION_S:
-            failure = Unreachable("sbatch gave no answer, and no job has come of it. Check `squeue` there.")
-        return NodeState(uid, Phase.PENDING, reason="Waiting for sbatch's answer", failure=failure)
-    if job and job.state not in _QUEUED:
-        return NodeState(uid, Phase.PENDING, reason=f"Slurm job {job_id} is {job.state.lower()}")
-    reason = waiting(job_id, job.reason) if job else ""
-    failure = hopeless(job_id, job.reason) if job else None
-    if job and not failure and sight.news.start < 0 and 0 <= allocation.timeout_s <= sight.age_s:
-        failure = NoCapacity(
-            f"{reason}. It did not start in {allocation.timeout_s} s; raise slurm.provision_timeout, or set "
-            "it to -1 to wait for as long as it takes.",
-            scope="zone",
-        )
-    return NodeState(uid, Phase.PENDING, reason=reason, failure=failure)
+        reason = Reason(Code.WAITING_IN_QUEUE, "Waiting for sbatch's answer.")
+        if observed.is_unlisted and observed.age_s > LATE_SUBMISSION_S:
+            failure = Unreachable(
+                "sbatch gave no answer, and no job has come of it.", hint="Check `squeue` there."
+            )
+    elif job is None:
+        reason = NO_REASON
+    elif job.state not in _QUEUED:
+        reason = Reason(Code.NODE_STARTING, f"Slurm job {job_id} is {job.state.lower()}.")
+    else:
+        reason = pending_reason(job_id, job.reason)
+        if _NEVER_STARTS.match(job.reason):
+            message = f"Slurm job {job_id} can never start ({job.reason})."
+            failure = InvalidRequest(message, hint=_FIX, scope="zone")
+        elif observed.status.start < 0 and 0 <= allocation.timeout_s <= observed.age_s:
+            hint = "Raise slurm.provision_timeout, or set it to -1 to wait for as long as it takes."
+            message = f"{reason.message} It did not start in {allocation.timeout_s} s."
+            failure = NoCapacity(message, hint=f"{reason.hint} {hint}".strip(), scope="zone")
+    return _state(uid, Phase.PENDING, reason, failure=failure)
 
 
-def _end(sight: ObservedAllocation, rank: int) -> tuple[str, str]:
-    """The reason for the user, and Slurm's cause."""
-    news, job, job_id = sight.news, sight.job, sight.job_id
-    if news.of_start(f"{rank}.ended") == "0":
-        return "its supervisor ended", ""
-    cause = news.of_start("over") or ""
+def _exit_reason(observed: ObservedAllocation) -> Reason:
+    read, job, job_id = observed.status.of_latest_start, observed.job, observed.job_id
+    cause = read("over") or ""
     if not cause and job:
         cause = "JOB REQUEUE" if job.state in _QUEUED else job.state
-    first, _, code = (news.of_start("failed") or "").partition(" ")
+    rank, _, code = (read("failed") or "").partition(" ")
     is_unexplained = not cause or cause.startswith(("FAILED", "COMPLETED"))
-    if is_unexplained and parse_uint(first) is not None and news.of_start(f"{first}.up"):
-        what = "was told to stop, as on preemption" if code == _TERMINATED else f"ended with code {code}"
-        return f"Slurm job {job_id} ended because the supervisor of {role(int(first))} {what}", cause
-    lost = f"Slurm job {job_id} ended without a word, as when a node fails"
-    return ending(job_id, cause) or lost, cause
+    if is_unexplained and parse_uint(rank) is not None and read(f"{rank}.up"):
+        start = f"Slurm job {job_id} ended because {role(int(rank))}"
+        if code == _TERMINATED:
+            return Reason(Code.PREEMPTED, f"{start} was told to stop, as on preemption.")
+        return Reason(Code.NODE_LOST, f"{start} exited with code {code}.")
+    unknown = Reason(Code.NODE_LOST, f"Slurm job {job_id} ended with no cause given, as when a node fails.")
+    return end_reason(job_id, cause) or unknown

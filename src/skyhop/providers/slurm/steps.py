@@ -8,12 +8,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from skyhop.node.channel import Channel
-from skyhop.providers.slurm.login_node import LoginNode, said
+from skyhop.providers.error_text import extract_cause
+from skyhop.providers.slurm.login_node import LoginNode
 from skyhop.spec.errors import Unreachable
 
 _START_TIMEOUT_S = 90
 
-# srun has its own things to say, so marks show where the process speaks. The exit code follows the last mark,
+# Marks tell the process's output from srun's own. The exit code follows the last mark,
 # because srun would announce a failure in the midst of the output.
 # `--unbuffered` makes stdout a terminal, which `cat` hides.
 _PIPED = """mark=$1; shift
@@ -51,27 +52,33 @@ class MarkedOutput:
         self._read, self._mark, self._has_end = read, mark, has_end
         self._ready = self._held = b""
         self._begun = self._ended = False
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
-    async def begin(self) -> bool:
-        await self._until(lambda: self._begun)
+    async def wait_for_mark(self) -> bool:
+        await self._read_until(lambda: self._begun)
         return self._begun
 
     async def read(self) -> bytes:
-        await self._until(lambda: bool(self._ready))
+        await self._read_until(lambda: bool(self._ready))
         ready, self._ready = self._ready, b""
         return ready
 
+    async def skip_byte(self) -> bool:
+        """Drops the next byte. False if the output has ended."""
+        first = await self.read()
+        self._ready = first[1:] + self._ready
+        return bool(first)
+
     async def finish(self) -> None:
         """Reads to the end, and keeps what `read` has yet to give."""
-        await self._until(lambda: False)
+        await self._read_until(lambda: False)
 
-    async def _until(self, is_enough: Callable[[], bool]) -> None:
-        async with self._turn:
+    async def _read_until(self, is_enough: Callable[[], bool]) -> None:
+        async with self._lock:
             while not self._ended and not is_enough():
-                self._take(await self._read())
+                self._feed(await self._read())
 
-    def _take(self, data: bytes) -> None:
+    def _feed(self, data: bytes) -> None:
         self._ended = not data
         if not self._begun:
             before, mark, data = (self.before + data).partition(self._mark)
@@ -96,7 +103,7 @@ class SrunStep:
         self._on_break = on_break
         self._stdout = MarkedOutput(channel.read, mark, has_end=tty)
         self._stderr = MarkedOutput(channel.read_stderr, mark, has_end=True)
-        self._with_code = self._stdout if tty else self._stderr
+        self._exit_code_output = self._stdout if tty else self._stderr
 
     @classmethod
     async def start(
@@ -108,17 +115,17 @@ class SrunStep:
         *,
         tty: bool,
     ) -> SrunStep:
-        """`on_break` is called when the process could not start, or was cut off."""
+        """Starts a step. `on_break` is called if the process cannot start, or is cut off."""
         token = secrets.token_hex(12)
         mode, wrapper = ("--pty", _ON_TERMINAL) if tty else ("--unbuffered", _PIPED)
         channel = await login.exec([*srun, mode, "/bin/sh", "-c", wrapper, "skyhop", token, *argv], tty=tty)
         step = cls(channel, b"\x01" + token.encode(), on_break, tty=tty)
         try:
             async with asyncio.timeout(_START_TIMEOUT_S):
-                if await step._stdout.begin():
+                if await step._stdout.wait_for_mark():
                     return step
-                await step._stderr.begin()
-            cause = said(step._stderr.before + step._stdout.before)
+                await step._stderr.wait_for_mark()
+            cause = extract_cause(step._stderr.before + step._stdout.before) or "srun gave no reason"
         except TimeoutError:
             cause = f"srun did not start it in {_START_TIMEOUT_S} s"
         except BaseException:
@@ -127,6 +134,18 @@ class SrunStep:
         await channel.close()
         on_break()
         raise Unreachable(f"Cannot run a command on the node: {cause}.")
+
+    async def wait_connected(self, port: int) -> None:
+        """For a step that runs `connect_command`: returns once it is a stream to that port."""
+        is_connected = False
+        try:
+            with suppress(TimeoutError):
+                is_connected = await asyncio.wait_for(self._stdout.skip_byte(), _START_TIMEOUT_S)
+        finally:
+            if not is_connected:
+                await self.close()
+        if not is_connected:
+            raise Unreachable(f"Nothing listens on port {port} of the node.")
 
     async def write(self, data: bytes) -> None:
         await self._channel.write(data)
@@ -139,7 +158,7 @@ class SrunStep:
 
     async def read_stderr(self) -> bytes:
         data = await self._stderr.read()
-        if not data and self._with_code is self._stderr and self._stderr.after is None:
+        if not data and self._exit_code_output is self._stderr and self._stderr.after is None:
             self._on_break()
         return data
 
@@ -147,47 +166,15 @@ class SrunStep:
         await self._channel.resize(columns, rows)
 
     async def wait(self) -> int:
-        await self._with_code.finish()
-        of_srun = await self._channel.wait()
-        code = (self._with_code.after or b"").partition(b" ")[0]
-        return int(code) if code.isdigit() else of_srun or 1
+        await self._exit_code_output.finish()
+        srun_code = await self._channel.wait()
+        code = (self._exit_code_output.after or b"").partition(b" ")[0]
+        return int(code) if code.isdigit() else srun_code or 1
 
     async def close(self) -> None:
         await self._channel.close()
 
 
-class StepPort:
-    """A TCP connection that a step makes on its node's loopback."""
-
-    def __init__(self, step: SrunStep, first: bytes) -> None:
-        self._step, self._first = step, first
-
-    @staticmethod
-    def command(port: int) -> list[str]:
-        return ["sh", "-c", _CONNECT, "skyhop-forward", str(port)]
-
-    @classmethod
-    async def over(cls, step: SrunStep, port: int) -> StepPort:
-        first = b""
-        try:
-            with suppress(TimeoutError):
-                first = await asyncio.wait_for(step.read(), _START_TIMEOUT_S)
-        finally:
-            if not first:
-                await step.close()
-        if not first:
-            raise Unreachable(f"Nothing listens on port {port} of the node.")
-        return cls(step, first[1:])
-
-    async def write(self, data: bytes) -> None:
-        await self._step.write(data)
-
-    async def write_eof(self) -> None:
-        await self._step.write_eof()
-
-    async def read(self) -> bytes:
-        first, self._first = self._first, b""
-        return first or await self._step.read()
-
-    async def close(self) -> None:
-        await self._step.close()
+def connect_command(port: int) -> list[str]:
+    """A command that joins its stdin and stdout to a TCP port on the node's loopback."""
+    return ["sh", "-c", _CONNECT, "skyhop-forward", str(port)]

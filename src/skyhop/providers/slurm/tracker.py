@@ -1,4 +1,4 @@
-"""Keeps up with all the allocations on one Slurm cluster, with one look for all of them."""
+"""Tracks all the allocations on one Slurm cluster, with one poll for all of them."""
 
 from __future__ import annotations
 
@@ -6,37 +6,39 @@ import asyncio
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 
+from skyhop.common.tasks import cancel_and_wait
 from skyhop.providers.base import NodeState, Phase
 from skyhop.providers.slurm import poll, states
-from skyhop.providers.slurm.login_node import LoginNode, said
-from skyhop.providers.slurm.poll import SlurmJob
+from skyhop.providers.slurm.login_node import LoginNode
+from skyhop.providers.slurm.poll import SlurmJob, SlurmPoll
 from skyhop.providers.slurm.states import Allocation, ObservedAllocation
 from skyhop.spec.errors import ProviderError, Unreachable
 
 # docs/slurm.md states these. Each pause grows with the time since something happened.
 MIN_QUEUE_GAP_S = 1.0
 QUEUE_GAPS_S = (2.0, 30.0, 60.0)  # the least and the most while something changes, and when nothing does
-_NEWS_GAPS_S = (0.04, 3.0, 10.0)
+_STATUS_GAPS_S = (0.04, 3.0, 10.0)
 _ALERT_S = 20  # how long a broken connection to a node counts as change
 _KEPT_S = 900  # how long an allocation that has ended is remembered after anyone asks
 
 
 @dataclass
-class _Watch:
+class _TrackedAllocation:
     allocation: Allocation
-    sight: ObservedAllocation | None = None
+    observed: ObservedAllocation | None = None
     nodes: dict[int, NodeState] | None = None
-    stirred_at: float = -math.inf
+    changed_at: float = -math.inf
     alert_until: float = -math.inf
-    wanted_at: float = -math.inf
+    used_at: float = -math.inf
 
     @property
     def is_live(self) -> bool:
-        if not self.sight or not self.nodes:
+        if not self.observed or not self.nodes:
             return False
-        may_return = self.allocation.unattended and not self.sight.is_gone
+        may_return = self.allocation.unattended and not self.observed.is_gone
         return may_return or any(node.phase != Phase.EXITED for node in self.nodes.values())
 
     def is_changing(self, now: float) -> bool:
@@ -45,7 +47,10 @@ class _Watch:
 
 
 def pause_s(gaps: tuple[float, float, float], quiet_s: float | None, share: float) -> float:
-    """`quiet_s` is how long ago the latest changing allocation was stirred; None if none is changing."""
+    """The pause between polls.
+
+    `quiet_s` is the time since the latest change, or None if nothing is changing.
+    """
     least, most, idle = gaps
     return idle if quiet_s is None else min(most, max(least, quiet_s * share))
 
@@ -55,138 +60,141 @@ class AllocationTracker:
         self.login = login
         self.jobs: Sequence[SlurmJob] = ()  # all of the user's, as of the latest squeue
         self._wake = wake
-        self._watches: dict[str, _Watch] = {}
-        self._turn = asyncio.Lock()
+        self._tracked: dict[str, _TrackedAllocation] = {}
+        self._lock = asyncio.Lock()
         self._clock = asyncio.get_running_loop().time
-        self._looked_at = self._asked_at = -math.inf  # when the latest of each began
-        self._look_error: ProviderError | None = None
-        self._queue_error: ProviderError | None = None
-        self._stirred = asyncio.Event()
+        self._polled_at = self._squeue_at = -math.inf  # when the latest of each began
+        self._poll_error: ProviderError | None = None
+        self._squeue_error: ProviderError | None = None
+        self._changed = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
     @property
     def is_failing(self) -> bool:
-        return bool(self._look_error or self._queue_error)
+        return bool(self._poll_error or self._squeue_error)
 
     async def observe(self, allocation: Allocation, *, fresh: bool = False) -> dict[int, NodeState]:
-        watch = self._watch(allocation)
+        tracked = self._track(allocation)
         if fresh:
-            await self.look(ask_queue=True)
-        elif watch.sight is None or (self._look_error and not watch.is_live):
-            await self.look()
-            # After a restart, news of a running node may be from before the node died.
-            if watch.is_live and watch.sight and not watch.sight.listing and not watch.is_changing(math.inf):
-                await self.look(ask_queue=True)
-        if error := self._look_error or (self._queue_error if watch.is_live else None):
-            raise type(error)(str(error), scope=error.scope)
-        return dict(watch.nodes or {})
+            await self.poll(with_squeue=True)
+        elif tracked.observed is None or (self._poll_error and not tracked.is_live):
+            await self.poll()
+            # After a restart, the status of a running node may be from before the node died.
+            if (
+                tracked.is_live
+                and tracked.observed
+                and not tracked.observed.entry
+                and not tracked.is_changing(math.inf)
+            ):
+                await self.poll(with_squeue=True)
+        if error := self._poll_error or (self._squeue_error if tracked.is_live else None):
+            raise copy(error)
+        return dict(tracked.nodes or {})
 
-    async def sight(self, allocation: Allocation, *, fresh: bool = False) -> ObservedAllocation:
-        watch = self._watch(allocation)
-        if fresh or watch.sight is None:
-            await self.look()
-        assert watch.sight is not None
-        return watch.sight
+    async def get(self, allocation: Allocation, *, fresh: bool = False) -> ObservedAllocation:
+        tracked = self._track(allocation)
+        if fresh or tracked.observed is None:
+            await self.poll()
+        assert tracked.observed is not None
+        return tracked.observed
 
-    def stir(self, allocation: Allocation) -> None:
-        """Something may have happened to it."""
-        if watch := self._watches.get(allocation.folder.path):
-            watch.stirred_at = self._clock()
-            watch.alert_until = watch.stirred_at + _ALERT_S
-            self._stirred.set()
+    def mark_changed(self, allocation: Allocation) -> None:
+        """Polls more often for a while, because something may have happened to the allocation."""
+        if tracked := self._tracked.get(allocation.folder.path):
+            tracked.changed_at = self._clock()
+            tracked.alert_until = tracked.changed_at + _ALERT_S
+            self._changed.set()
 
     def forget(self, allocation: Allocation) -> None:
-        self._watches.pop(allocation.folder.path, None)
+        self._tracked.pop(allocation.folder.path, None)
 
-    async def look(self, *, ask_queue: bool = False) -> None:
-        """Returns after a look that began after this call. All who wait share one."""
+    async def poll(self, *, with_squeue: bool = False) -> None:
+        """Returns after a poll that began after this call. All who wait share one."""
         called_at = self._clock()
         while True:
-            async with self._turn:
-                if (self._asked_at if ask_queue else self._looked_at) > called_at:
+            async with self._lock:
+                if (self._squeue_at if with_squeue else self._polled_at) > called_at:
                     break
-                wait_s = self._asked_at + MIN_QUEUE_GAP_S - self._clock() if ask_queue else 0
+                wait_s = self._squeue_at + MIN_QUEUE_GAP_S - self._clock() if with_squeue else 0
                 if wait_s <= 0:
-                    await self._look(ask_queue)
+                    await self._poll_once(with_squeue)
                     break
             await asyncio.sleep(wait_s)
-        if error := self._look_error or (self._queue_error if ask_queue else None):
-            raise type(error)(str(error), scope=error.scope)
+        if error := self._poll_error or (self._squeue_error if with_squeue else None):
+            raise copy(error)
 
     async def close(self) -> None:
-        if self._task:
-            self._task.cancel()
-            await asyncio.wait([self._task])
+        await cancel_and_wait([self._task])
 
-    def _watch(self, allocation: Allocation) -> _Watch:
-        watch = self._watches.setdefault(allocation.folder.path, _Watch(allocation))
-        watch.allocation, watch.wanted_at = allocation, self._clock()
-        return watch
+    def _track(self, allocation: Allocation) -> _TrackedAllocation:
+        tracked = self._tracked.setdefault(allocation.folder.path, _TrackedAllocation(allocation))
+        tracked.allocation, tracked.used_at = allocation, self._clock()
+        return tracked
 
-    async def _look(self, ask_queue: bool) -> None:
+    async def _poll_once(self, with_squeue: bool) -> None:
         began_at = self._clock()
-        self._watches = {
-            path: watch
-            for path, watch in self._watches.items()
-            if watch.is_live or began_at - watch.wanted_at < _KEPT_S
+        self._tracked = {
+            path: tracked
+            for path, tracked in self._tracked.items()
+            if tracked.is_live or began_at - tracked.used_at < _KEPT_S
         }
-        watches = dict(self._watches)
+        all_tracked = dict(self._tracked)
         was_failing = self.is_failing
-        look, error = None, None
+        polled, error = None, None
         try:
-            result = await self.login.run(poll.script(list(watches), ask_queue=ask_queue))
+            result = await self.login.run(poll.script(list(all_tracked), with_squeue=with_squeue))
             if result.code:
                 raise Unreachable(
-                    f"Cannot see the jobs on {self.login.region}: {said(result.stderr)}. Try `squeue` there."
+                    f"Cannot see the jobs on {self.login.region}: {result.cause}.", hint="Try `squeue` there."
                 )
-            look = poll.parse(result.stdout, list(watches), ask_queue=ask_queue)
+            polled = poll.parse(result.stdout, list(all_tracked), with_squeue=with_squeue)
         except ProviderError as raised:
             error = raised
-        self._looked_at, self._look_error = began_at, error
-        if ask_queue:
-            self._asked_at, self._queue_error = began_at, error
-            self.jobs = look.jobs if look else ()
-        is_news_to_all = was_failing != self.is_failing
-        for path, watch in watches.items():
-            if (look and self._update(watch, look, path)) or is_news_to_all:
-                self._wake(watch.allocation.folder.owned.cluster_id)
-        self._stirred.set()
+        self._polled_at, self._poll_error = began_at, error
+        if with_squeue:
+            self._squeue_at, self._squeue_error = began_at, error
+            self.jobs = polled.jobs if polled else ()
+        health_changed = was_failing != self.is_failing
+        for path, tracked in all_tracked.items():
+            if (polled and self._update(tracked, polled, path)) or health_changed:
+                self._wake(tracked.allocation.folder.owned.cluster_id)
+        self._changed.set()
         if self._task is None or self._task.done():
-            self._task = asyncio.create_task(self._follow())
+            self._task = asyncio.create_task(self._poll_while_live())
 
-    def _update(self, watch: _Watch, look: poll.SlurmPoll, path: str) -> bool:
-        old = watch.sight
-        listing = look.listings.get(path, old.listing if old else None)
-        watch.sight = ObservedAllocation(look.news[path], listing, look.now)
-        if old is None or old.news != watch.sight.news:
-            watch.stirred_at = self._clock()
-        before, watch.nodes = watch.nodes, states.nodes(watch.allocation, watch.sight)
-        return before is not None and repr(before) != repr(watch.nodes)
+    def _update(self, tracked: _TrackedAllocation, polled: SlurmPoll, path: str) -> bool:
+        old = tracked.observed
+        entry = polled.queue.get(path, old.entry if old else None)
+        tracked.observed = ObservedAllocation(polled.status[path], entry, polled.now)
+        if old is None or old.status != tracked.observed.status:
+            tracked.changed_at = self._clock()
+        before, tracked.nodes = tracked.nodes, states.nodes(tracked.allocation, tracked.observed)
+        return before is not None and repr(before) != repr(tracked.nodes)
 
-    def _due(self) -> tuple[float, float]:
-        """When the next look is, and the next one with squeue."""
+    def _next_polls(self) -> tuple[float, float]:
+        """When the next poll is due, and the next one with squeue."""
         now = self._clock()
-        changing = [watch.stirred_at for watch in self._watches.values() if watch.is_changing(now)]
+        changing = [tracked.changed_at for tracked in self._tracked.values() if tracked.is_changing(now)]
         if self.is_failing:
-            retry_at = self._looked_at + _NEWS_GAPS_S[2]
-            return retry_at, max(retry_at, self._asked_at + _NEWS_GAPS_S[2])
+            retry_at = self._polled_at + _STATUS_GAPS_S[2]
+            return retry_at, max(retry_at, self._squeue_at + _STATUS_GAPS_S[2])
         if not changing:
-            since = max(self._asked_at, min(watch.stirred_at for watch in self._watches.values()))
-            return self._looked_at + _NEWS_GAPS_S[2], since + QUEUE_GAPS_S[2]
+            since = max(self._squeue_at, min(tracked.changed_at for tracked in self._tracked.values()))
+            return self._polled_at + _STATUS_GAPS_S[2], since + QUEUE_GAPS_S[2]
         latest = max(changing)
-        news_at = self._looked_at + pause_s(_NEWS_GAPS_S, self._looked_at - latest, 1 / 8)
+        status_at = self._polled_at + pause_s(_STATUS_GAPS_S, self._polled_at - latest, 1 / 8)
         # A job that starts at once is never asked about.
-        since = max(self._asked_at, min(changing))
-        return news_at, since + pause_s(QUEUE_GAPS_S, since - latest, 1 / 2)
+        since = max(self._squeue_at, min(changing))
+        return status_at, since + pause_s(QUEUE_GAPS_S, since - latest, 1 / 2)
 
-    async def _follow(self) -> None:
-        while any(watch.is_live for watch in self._watches.values()):
-            self._stirred.clear()
-            news_at, queue_at = self._due()
-            if (wait_s := min(news_at, queue_at) - self._clock()) > 0:
+    async def _poll_while_live(self) -> None:
+        while any(tracked.is_live for tracked in self._tracked.values()):
+            self._changed.clear()
+            status_at, queue_at = self._next_polls()
+            if (wait_s := min(status_at, queue_at) - self._clock()) > 0:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._stirred.wait(), wait_s)
+                    await asyncio.wait_for(self._changed.wait(), wait_s)
                 continue
             with suppress(ProviderError):  # `observe` raises it
-                await self.look(ask_queue=queue_at <= self._clock())
-            await asyncio.sleep(_NEWS_GAPS_S[0])
+                await self.poll(with_squeue=queue_at <= self._clock())
+            await asyncio.sleep(_STATUS_GAPS_S[0])

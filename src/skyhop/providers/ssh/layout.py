@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from skyhop.node.boot import boot
@@ -15,31 +15,33 @@ from skyhop.providers.remote.nodes import HostedNode, NodeName, NodeSpec, Resour
 from skyhop.providers.remote.worker_keepalive import leader_of
 from skyhop.providers.ssh.allocator import NodeRequest
 from skyhop.providers.ssh.records import PoolHost, SshResolvedConfig
+from skyhop.spec.errors import ProviderError
+from skyhop.wire.reasons import ReasonCode
 
 
 def image_of(plan: ClusterPlan) -> str | None:
     return containers.named_image(plan.choice.resources, plan.choice.offer.region)
 
 
-def need_of(plan: ClusterPlan) -> NodeRequest:
+def request_of(plan: ClusterPlan) -> NodeRequest:
     return NodeRequest.of(plan.choice, container=image_of(plan) is not None)
 
 
 def nodes_of(plan: ClusterPlan) -> list[PlacedNode]:
-    pins = SshResolvedConfig.of(plan)
-    return [PlacedNode(plan, pins, rank) for rank in range(plan.num_nodes)]
+    resolved = SshResolvedConfig.of(plan)
+    return [PlacedNode(plan, resolved, rank) for rank in range(plan.num_nodes)]
 
 
 class PlacedNode:
-    def __init__(self, plan: ClusterPlan, pins: SshResolvedConfig, rank: int) -> None:
+    def __init__(self, plan: ClusterPlan, resolved: SshResolvedConfig, rank: int) -> None:
         self.name = NodeName(plan.installation, plan.cluster_id, plan.generation, rank)
-        self.host: PoolHost = pins.hosts[rank]
+        self.host: PoolHost = resolved.hosts[rank]
         self.folder = f"{self.host.hardware.folder}/{self.name}"
         self.home = f"{self.folder}/home"
         self.image = image_of(plan)
         self.root = containers.ROOT if self.image else f"{self.folder}/node"
         self._plan = plan
-        self._pins = pins
+        self._resolved = resolved
 
     @cached_property
     def container(self) -> ContainerSpec | None:
@@ -53,7 +55,7 @@ class PlacedNode:
             engine=hardware.engine,
             name=f"skyhop-{plan.node_name(self.name.rank)}",
             image=containers.full_name(self.image, plan.registry_login, hardware.engine),
-            memory_mb=need_of(plan).memory_mb,
+            memory_mb=request_of(plan).memory_mb,
             maker="" if not plan.choice.accelerator_count else "AMD" if hardware.amd else "NVIDIA",
             options=containers.run_options(plan.access),
             mount_points=tuple(paths),
@@ -61,19 +63,19 @@ class PlacedNode:
         )
 
     def spec(self) -> NodeSpec:
-        need, rank = need_of(self._plan), self.name.rank
+        request, rank = request_of(self._plan), self.name.rank
         leader = leader_of(self.root) if rank else None
         return NodeSpec(
             self.name,
-            ResourceClaim(need.millicpus, need.memory_mb, self._pins.devices[rank]),
-            self.host.hardware.gpus.get(need.accelerator or "", ()),
+            ResourceClaim(request.millicpus, request.memory_mb, self._resolved.devices[rank]),
+            self.host.hardware.gpus.get(request.accelerator or "", ()),
             boot(
                 self.root, cpus=self._plan.choice.cpus, home=None if self.image else self.home, leader=leader
             ),
             self.container,
         )
 
-    def rendered(self) -> dict[str, Any]:
+    def render(self) -> dict[str, Any]:
         spec = self.spec()
         found = {
             "node": self._plan.node_name(self.name.rank),
@@ -88,24 +90,30 @@ class PlacedNode:
         return found
 
     def command(self, *, tty: bool) -> list[str]:
-        """What runs the words after it on the node."""
+        """The start of a command line that runs the words after it on the node."""
         if self.container:
             return containers.exec_prefix(self.container.engine, self.container.name, tty=tty)
         enter = 'cd "$1" && export SKYHOP_NODE_ROOT="$2" && shift 2 && exec "$@"'
         return ["sh", "-c", enter, "skyhop", self.home, self.root]
 
-    def state(self, seen: HostedNode) -> NodeState:
-        where = (self.root, self.host.hardware.address)
-        if seen.is_live:
-            return NodeState(seen.uid, Phase(seen.state), *where, reason=seen.text)
-        if seen.state == "failed":
-            failure = containers.failure(seen.text, self.image or "", self.host.login.name)
-            return NodeState(seen.uid, Phase.EXITED, *where, reason=str(failure), failure=failure)
-        rebooted = f"its host {self.host.login.name} was rebooted"
-        ended = f"its {'container' if self.image else 'supervisor'} ended"
-        return NodeState(
-            seen.uid, Phase.EXITED, *where, reason=rebooted if seen.state == "rebooted" else ended
-        )
+    def state(self, hosted: HostedNode) -> NodeState:
+        host, phase = self.host.login.name, Phase(hosted.state) if hosted.is_live else Phase.EXITED
+        state = partial(NodeState, hosted.uid, phase, self.root, self.host.hardware.address)
+        if hosted.is_live:
+            return state(hosted.text, reason_code=hosted.reason_code)
+        if hosted.state == "failed":
+            error = containers.failure(hosted.text, self.image or "", host)
+            code = (
+                ReasonCode.IMAGE_PULL_FAILED
+                if hosted.text.startswith("pull ")
+                else ReasonCode.CONTAINER_FAILED
+            )
+            return state(error.message, error, reason_code=code, hint=error.hint)
+        if hosted.state == "rebooted":
+            return state(f"Its host {host} was rebooted.")
+        return state(f"Its container on {host} ended." if self.image else "")
 
-    def silent(self, uid: str, reason: str) -> NodeState:
-        return NodeState(uid, Phase.SILENT, self.root, self.host.hardware.address, reason)
+    def unreachable_state(self, uid: str, error: ProviderError) -> NodeState:
+        return NodeState(
+            uid, Phase.SILENT, self.root, self.host.hardware.address, error.message, hint=error.hint
+        )

@@ -22,11 +22,11 @@ from skyhop.wire.hosts import HostResult
 if TYPE_CHECKING:
     from skyhop.spec.ssh_pools import HostSpec
 
-_AT_ONCE = 64  # well inside the usual limit on open files
+_MAX_CONCURRENT = 64  # well inside the usual limit on open files
 
 
-async def bring_up(
-    fleet: HostAllocator, store: PoolStore, access: Access, file: str, folder: str, named: str | None
+async def add_pools(
+    allocator: HostAllocator, store: PoolStore, access: Access, file: str, folder: str, named: str | None
 ) -> list[HostResult]:
     from skyhop.spec.ssh_pools import load_pools, select
 
@@ -35,12 +35,12 @@ async def bring_up(
     logins = {
         name: [_login(h, name, file, places) for h in pools[name]] for name in select(pools, named, file)
     }
-    fleet.connections.forget_refusals()
-    turns = asyncio.Semaphore(_AT_ONCE)
+    allocator.connections.forget_refusals()
+    slots = asyncio.Semaphore(_MAX_CONCURRENT)
 
-    async def visit(login: HostLogin) -> HardwareProbe | ProviderError:
-        async with turns:
-            remote = fleet.connections.remote(login.target(access))
+    async def probe(login: HostLogin) -> HardwareProbe | ProviderError:
+        async with slots:
+            remote = allocator.connections.remote(login.target(access))
             try:
                 found = await probe_hardware(remote)
             except ProviderError as error:
@@ -50,14 +50,14 @@ async def bring_up(
             found.notes.append(f"The key {key} does not exist, so it logged in another way.")
         return found
 
-    found = await asyncio.gather(*(asyncio.gather(*map(visit, each)) for each in logins.values()))
+    found = await asyncio.gather(*(asyncio.gather(*map(probe, each)) for each in logins.values()))
     results = []
-    for (name, each), surveys in zip(logins.items(), found, strict=True):
-        hosts, pool_results = _settle(each, surveys, store.all().get(name, ()))
+    for (name, each), probes in zip(logins.items(), found, strict=True):
+        hosts, pool_results = _merge_probes(each, probes, store.all().get(name, ()))
         store.put(name, hosts)
         results += pool_results
         for host in hosts:
-            fleet.machine(host, access, current=True)
+            allocator.node_host(host, access, current=True)
     return results
 
 
@@ -69,23 +69,26 @@ def _login(spec: HostSpec, pool: str, file: str, places: Sequence[str]) -> HostL
     return HostLogin(spec.name, spec.host, pool, spec.port, spec.user, key, file if spec.password else None)
 
 
-def _settle(
-    logins: Sequence[HostLogin], surveys: Sequence[HardwareProbe | ProviderError], before: Sequence[PoolHost]
+def _merge_probes(
+    logins: Sequence[HostLogin], probes: Sequence[HardwareProbe | ProviderError], before: Sequence[PoolHost]
 ) -> tuple[tuple[PoolHost, ...], list[HostResult]]:
-    """The pool's hosts from now on. One that has worked before stays while it is down."""
+    """The pool's hosts from now on, and a result for each.
+
+    One that has worked before stays while it is down.
+    """
     known = {(host.login.name, host.login.user): host.hardware for host in before}
     hosts, results = [], []
-    machines: dict[tuple[str, str], str] = {}
-    for login, found in zip(logins, surveys, strict=True):
+    node_hosts: dict[tuple[str, str], str] = {}
+    for login, found in zip(logins, probes, strict=True):
         earlier = known.get((login.name, login.user))
         if isinstance(found, ProviderError):
             results.append(HostResult(login.pool, login.name, "FAILED", str(found)))
             hosts += [PoolHost(login, earlier)] if earlier else []
             continue
         hardware = found.hardware
-        twin = machines.setdefault((found.boot_id, os.path.basename(hardware.folder)), login.name)
-        if twin != login.name:
-            reason = f"It is the same machine as {twin}. Remove one of them from the pool."
+        first_name = node_hosts.setdefault((found.boot_id, os.path.basename(hardware.folder)), login.name)
+        if first_name != login.name:
+            reason = f"It is the same machine as {first_name}. Remove one of them from the pool."
             results.append(HostResult(login.pool, login.name, "FAILED", reason))
             continue
         if earlier and _without_name(earlier.folder) == _without_name(hardware.folder):
@@ -110,7 +113,9 @@ def _without_name(folder: str) -> tuple[str, str]:
     return os.path.dirname(folder), folder.rpartition("-")[2]
 
 
-async def take_down(fleet: HostAllocator, store: PoolStore, access: Access, pool: str) -> list[HostResult]:
+async def remove_pool(
+    allocator: HostAllocator, store: PoolStore, access: Access, pool: str
+) -> list[HostResult]:
     hosts = store.all().get(pool, ())
     store.put(pool, ())
     # By folder too: another pool may know the machine by another name.
@@ -118,41 +123,43 @@ async def take_down(fleet: HostAllocator, store: PoolStore, access: Access, pool
 
     async def clear(host: PoolHost) -> HostResult:
         if (host.hardware.folder, host.hardware.address) not in others:
-            machine = fleet.machine(host, access, current=True)
+            node_host = allocator.node_host(host, access, current=True)
             try:
-                await machine.clear()
+                await node_host.clear()
             except ProviderError as error:
                 reason = f"{error} Anything that skyhop left there is in {host.hardware.folder}."
                 return HostResult(pool, host.login.name, "FAILED", reason)
             finally:
-                machine.ledger.update({})
-                await fleet.forget(host)
+                node_host.known.update({})
+                await allocator.forget(host)
         return HostResult(pool, host.login.name, "REMOVED")
 
     return await asyncio.gather(*map(clear, hosts))
 
 
 async def check_pool(
-    fleet: HostAllocator, access: Access, pool: str, hosts: Sequence[PoolHost]
+    allocator: HostAllocator, access: Access, pool: str, hosts: Sequence[PoolHost]
 ) -> list[Finding]:
     """A finding for each host that cannot be used. They block only if none can."""
-    looks = (fleet.machine(host, access, current=True).look(fresh=True) for host in hosts)
-    problems = []
-    for outcome in await asyncio.gather(*looks, return_exceptions=True):
+    listings = (allocator.node_host(host, access, current=True).list_nodes(fresh=True) for host in hosts)
+    errors = []
+    for outcome in await asyncio.gather(*listings, return_exceptions=True):
         if isinstance(outcome, ProviderError):
-            problems.append(str(outcome))
+            errors.append(outcome)
         elif isinstance(outcome, BaseException):
             raise outcome
-    return [Finding(problem, "", len(problems) == len(hosts), pool) for problem in problems]
+    return [Finding(error.message, error.hint, len(errors) == len(hosts), pool) for error in errors]
 
 
-async def count_gpus(fleet: HostAllocator, access: Access, host: PoolHost) -> tuple[list[NodeInventory], str]:
+async def count_gpus(
+    allocator: HostAllocator, access: Access, host: PoolHost
+) -> tuple[list[NodeInventory], str]:
     """A row for each kind, and why the host cannot be used, if it cannot."""
     try:
-        nodes, problem = await fleet.machine(host, access, current=True).look(fresh=True), ""
+        nodes, problem = await allocator.node_host(host, access, current=True).list_nodes(fresh=True), ""
     except ProviderError as error:
         nodes, problem = {}, str(error)
-    taken = {device for seen in nodes.values() if seen.is_live for device in seen.claim.devices}
+    taken = {device for hosted in nodes.values() if hosted.is_live for device in hosted.claim.devices}
     rows = []
     for kind, ids in host.hardware.gpus.items() or [(None, ())]:
         free = 0 if problem else len(set(ids) - taken)

@@ -1,15 +1,15 @@
-"""The `ssh` provider."""
+"""The `ssh` provider. A region is a pool of hosts, and a node a process or a container on one of them."""
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import AsyncIterator, Awaitable, Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from skyhop.common.tasks import gather_all
 from skyhop.node.channel import Channel, Stream
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, role
@@ -19,7 +19,7 @@ from skyhop.providers.remote.node_host import NodeHost
 from skyhop.providers.remote.worker_keepalive import WorkerKeepalives
 from skyhop.providers.ssh import pool_admin
 from skyhop.providers.ssh.allocator import HostAllocator
-from skyhop.providers.ssh.layout import PlacedNode, image_of, need_of, nodes_of
+from skyhop.providers.ssh.layout import PlacedNode, image_of, nodes_of, request_of
 from skyhop.providers.ssh.records import PoolHost, PoolStore, SshResolvedConfig
 from skyhop.spec.config import get_nested
 from skyhop.spec.diagnostics import did_you_mean
@@ -31,26 +31,24 @@ from skyhop.wire.backends import CheckResult, Finding
 from skyhop.wire.gpus import RegionInventory
 from skyhop.wire.hosts import HostResult
 
-T = TypeVar("T")
-
-_HOW = "List its hosts in ~/.sky/ssh_node_pools.yaml, and run `skyhop ssh up`."
+_SETUP_HINT = "List its hosts in ~/.sky/ssh_node_pools.yaml, and run `skyhop ssh up`."
 
 
 class SSHProvider:
     name = "ssh"
     explicit_only = False
-    honours = frozenset({"image_id", "ports", "registry_login", "apart_from"})
+    honours = frozenset({"image_id", "ports", "registry_login"})
 
     def __init__(self, host: Host) -> None:
         self._installation = host.installation
         self._store = PoolStore(host.state_dir)
-        self._fleet = HostAllocator(host)
-        self._tethers = WorkerKeepalives()
+        self._allocator = HostAllocator(host)
+        self._keepalives = WorkerKeepalives()
 
     async def add_pools(
         self, access: Access, file: str, folder: str, pool: str | None
     ) -> Sequence[HostResult]:
-        return await pool_admin.bring_up(self._fleet, self._store, access, file, folder, pool)
+        return await pool_admin.add_pools(self._allocator, self._store, access, file, folder, pool)
 
     def pools_in_use(self, pool: str | None) -> Sequence[str]:
         if pool:
@@ -58,20 +56,22 @@ class SSHProvider:
         return [pool] if pool else [*self._store.all()]
 
     async def remove_pool(self, access: Access, pool: str) -> Sequence[HostResult]:
-        return await pool_admin.take_down(self._fleet, self._store, access, pool)
+        return await pool_admin.remove_pool(self._allocator, self._store, access, pool)
 
     async def check(self, access: Access) -> CheckResult:
         try:
             pools = {pool: self._hosts(pool) for pool in self.regions(access, None)}
         except SkyhopError as error:
-            return CheckResult(self.name, "disabled", findings=(Finding(str(error), ""),))
+            return CheckResult(self.name, "disabled", findings=(Finding(error.message, error.hint),))
         if not pools:
-            finding = Finding("No pool is up.", _HOW)
+            finding = Finding("No pool is up.", _SETUP_HINT)
             if self._store.all():
                 finding = Finding("No pool that is up is in ssh.allowed_node_pools.", "Add one there.")
             return CheckResult(self.name, "disabled", findings=(finding,))
-        self._fleet.connections.forget_refusals()
-        found = await _all(pool_admin.check_pool(self._fleet, access, *each) for each in pools.items())
+        self._allocator.connections.forget_refusals()
+        found = await gather_all(
+            pool_admin.check_pool(self._allocator, access, *each) for each in pools.items()
+        )
         findings = tuple(finding for each in found for finding in each)
         usable = tuple(pool for pool in pools if not any(f.blocking and f.region == pool for f in findings))
         return CheckResult(self.name, "enabled" if usable else "disabled", usable, findings)
@@ -97,7 +97,7 @@ class SSHProvider:
 
     async def accelerators(self, access: Access, region: str | None) -> RegionInventory:
         hosts = self._hosts(region)
-        counted = await _all(pool_admin.count_gpus(self._fleet, access, host) for host in hosts)
+        counted = await gather_all(pool_admin.count_gpus(self._allocator, access, host) for host in hosts)
         nodes = tuple(node for each, _ in counted for node in each)
         return RegionInventory(self.name, region, nodes, tuple(note for _, note in counted if note))
 
@@ -112,15 +112,17 @@ class SSHProvider:
             containers.full_name(image, plan.registry_login, "docker")
             containers.run_options(plan.access)
         if not plan.pinned:
-            found = await self._fleet.find_room(plan, self._hosts(plan.choice.offer.region), need_of(plan))
-            pins = SshResolvedConfig(
+            found = await self._allocator.find_room(
+                plan, self._hosts(plan.choice.offer.region), request_of(plan)
+            )
+            resolved = SshResolvedConfig(
                 tuple(host for host, _ in found), tuple(claim.devices for _, claim in found)
             )
-            plan = replace(plan, pinned=msgspec.json.decode(msgspec.json.encode(pins)))
+            plan = replace(plan, pinned=msgspec.json.decode(msgspec.json.encode(resolved)))
         return Prepared(plan, warnings)
 
     def render(self, plan: ClusterPlan) -> Sequence[dict[str, Any]]:
-        return [node.rendered() for node in nodes_of(plan)]
+        return [node.render() for node in nodes_of(plan)]
 
     def home(self, plan: ClusterPlan, rank: int) -> str:
         return nodes_of(plan)[rank].home
@@ -135,62 +137,62 @@ class SSHProvider:
         await self._start(plan, ranks, again=True)
 
     async def stop(self, plan: ClusterPlan) -> None:
-        await _all(self._machine(plan, node).stop(node.name) for node in nodes_of(plan))
+        await gather_all(self._node_host(plan, node).stop(node.name) for node in nodes_of(plan))
 
     async def observe(self, plan: ClusterPlan, *, fresh: bool = False) -> dict[int, NodeState]:
         async def state(node: PlacedNode) -> NodeState | None:
-            machine = self._machine(plan, node)
+            node_host = self._node_host(plan, node)
             try:
-                seen = (await machine.look(fresh=fresh)).get(node.name)
+                hosted = (await node_host.list_nodes(fresh=fresh)).get(node.name)
             except ProviderError as error:
                 raise_if_exhausted(error)
-                if node.name in machine.unconfirmed:
+                if node.name in node_host.unconfirmed:
                     raise  # shown now as silent, it would count as gone if it turns out not to be made yet
-                uid = machine.ledger.uids.get(node.name)
-                return node.silent(uid, str(error)) if uid else None
-            if not (seen and seen.is_live):
-                seen = machine.waiting.get(node.name, seen)
-            return node.state(seen) if seen else None
+                uid = node_host.known.uids.get(node.name)
+                return node.unreachable_state(uid, error) if uid else None
+            if not (hosted and hosted.is_live):
+                hosted = node_host.waiting.get(node.name, hosted)
+            return node.state(hosted) if hosted else None
 
         nodes = nodes_of(plan)
-        states = await _all(map(state, nodes))
+        states = await gather_all(map(state, nodes))
         has_head = states[0] is not None and states[0].phase is not Phase.EXITED
         for node, found in zip(nodes[1:], states[1:], strict=True):
             if has_head and found and found.phase is Phase.RUNNING:
-                self._tethers.hold(node.name, node.root, partial(self.exec, plan, node.name.rank))
+                self._keepalives.hold(node.name, node.root, partial(self.exec, plan, node.name.rank))
             else:
-                self._tethers.release(node.name)
+                self._keepalives.release(node.name)
         return {rank: found for rank, found in enumerate(states) if found}
 
     async def list(self, plan: ClusterPlan) -> Collection[Owned]:
-        async def owned(machine: NodeHost) -> set[Owned]:
+        async def owned(node_host: NodeHost) -> set[Owned]:
             try:
-                names = [*await machine.look(fresh=True)]
+                names = [*await node_host.list_nodes(fresh=True)]
             except ProviderError as error:
                 raise_if_exhausted(error)
-                names = [*machine.ledger.uids]
+                names = [*node_host.known.uids]
             return {Owned(n.cluster_id, n.generation) for n in names if n.installation == self._installation}
 
-        return set().union(*await _all(map(owned, self._everywhere(plan))))
+        return set().union(*await gather_all(map(owned, self._all_node_hosts(plan))))
 
     async def delete(self, plan: ClusterPlan, owned: Owned, ranks: Collection[int] | None = None) -> bool:
         if owned == Owned(plan.cluster_id, plan.generation):
-            self._fleet.end_promise(plan)
+            self._allocator.release_reservation(plan)
             nodes = [node for node in nodes_of(plan) if ranks is None or node.name.rank in ranks]
-            machines = [self._machine(plan, node) for node in nodes]
+            node_hosts = [self._node_host(plan, node) for node in nodes]
         else:
-            machines = [*self._everywhere(plan)]
+            node_hosts = [*self._all_node_hosts(plan)]
         prefix = (self._installation, owned.cluster_id, owned.generation)
-        await _all(machine.remove(prefix, ranks) for machine in machines)
+        await gather_all(node_host.remove(prefix, ranks) for node_host in node_hosts)
         return True
 
     async def exec(self, plan: ClusterPlan, rank: int, argv: Sequence[str], *, tty: bool = False) -> Channel:
-        node, machine = await self._running(plan, rank)
-        return await machine.remote.exec([*node.command(tty=tty), *argv], tty=tty)
+        node, node_host = await self._running_node(plan, rank)
+        return await node_host.remote.exec([*node.command(tty=tty), *argv], tty=tty)
 
     async def forward(self, plan: ClusterPlan, rank: int, port: int) -> Stream:
-        _, machine = await self._running(plan, rank)
-        return await machine.remote.forward(port, "localhost")
+        _, node_host = await self._running_node(plan, rank)
+        return await node_host.remote.forward(port, "localhost")
 
     async def open_ports(self, plan: ClusterPlan) -> None:
         """A node's ports are its host's own."""
@@ -198,56 +200,45 @@ class SSHProvider:
     async def endpoints(self, plan: ClusterPlan) -> dict[int, str]:
         head = nodes_of(plan)[0]
         # The address that the user reaches it by, which behind NAT is not its own.
-        address = self._machine(plan, head).remote.direct_address or head.host.hardware.address
+        address = self._node_host(plan, head).remote.direct_address or head.host.hardware.address
         address = f"[{address}]" if ":" in address else address
         return {port: f"{address}:{port}" for port in expand_ports(plan.choice.resources.ports)}
 
     def last_report(self, plan: ClusterPlan, rank: int) -> AsyncIterator[bytes]:
         node = nodes_of(plan)[rank]
-        return self._machine(plan, node).report(node.name)
+        return self._node_host(plan, node).report(node.name)
 
     async def close(self) -> None:
-        await self._tethers.close()
-        await self._fleet.close()
+        await self._keepalives.close()
+        await self._allocator.close()
 
     def _hosts(self, pool: str | None) -> Sequence[PoolHost]:
         pools = self._store.all()
         if pool is None or pool not in pools:
-            raise InvalidRequest(
-                f"No SSH pool named {pool} is up.{did_you_mean(pool or '', pools) or f' {_HOW}'}"
-            )
+            hint = did_you_mean(pool or "", pools).strip() or _SETUP_HINT
+            raise InvalidRequest(f"No SSH pool named {pool} is up.", hint=hint)
         return pools[pool]
 
-    def _machine(self, plan: ClusterPlan, node: PlacedNode) -> NodeHost:
-        return self._fleet.machine(node.host, plan.access)
+    def _node_host(self, plan: ClusterPlan, node: PlacedNode) -> NodeHost:
+        return self._allocator.node_host(node.host, plan.access)
 
-    def _everywhere(self, plan: ClusterPlan) -> Collection[NodeHost]:
+    def _all_node_hosts(self, plan: ClusterPlan) -> Collection[NodeHost]:
         """The pool's hosts, and the plan's own. Those of a pool that is down were cleared with it."""
         pool = self._store.all().get(plan.choice.offer.region or "", ())
         hosts = (*pool, *SshResolvedConfig.of(plan).hosts) if pool else ()
-        return {self._fleet.machine(host, plan.access) for host in hosts}
+        return {self._allocator.node_host(host, plan.access) for host in hosts}
 
     async def _start(self, plan: ClusterPlan, ranks: Collection[int], *, again: bool) -> None:
         nodes = [node for node in nodes_of(plan) if node.name.rank in ranks]
         try:
-            await _all(self._machine(plan, node).start(node.spec(), again=again) for node in nodes)
+            await gather_all(self._node_host(plan, node).start(node.spec(), again=again) for node in nodes)
         finally:
-            self._fleet.end_promise(plan)
+            self._allocator.release_reservation(plan)
 
-    async def _running(self, plan: ClusterPlan, rank: int) -> tuple[PlacedNode, NodeHost]:
+    async def _running_node(self, plan: ClusterPlan, rank: int) -> tuple[PlacedNode, NodeHost]:
         node = PlacedNode(plan, SshResolvedConfig.of(plan), rank)
-        machine = self._machine(plan, node)
-        seen = (await machine.look()).get(node.name)
-        if seen is None or seen.state != "running":
+        node_host = self._node_host(plan, node)
+        hosted = (await node_host.list_nodes()).get(node.name)
+        if hosted is None or hosted.state != "running":
             raise Unreachable(f"Node {role(rank)} is not running on {node.host.login.name}.")
-        return node, machine
-
-
-async def _all(work: Iterable[Awaitable[T]]) -> list[T]:
-    """All run to their end, so that one bad host holds up no other."""
-    results = []
-    for result in await asyncio.gather(*work, return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
-        results.append(result)
-    return results
+        return node, node_host

@@ -1,4 +1,4 @@
-"""What `ssh up` found, as it is stored. No password is."""
+"""The stored pools and their hosts, as `ssh up` found them. No password is stored."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from skyhop.common.files import write_atomic
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.providers.remote.hardware import Hardware
 from skyhop.providers.remote.target import SshDestination
@@ -40,7 +41,10 @@ class HostLogin(Struct, frozen=True, omit_defaults=True):
         )
 
     def _password(self) -> str | None:
-        """None if the file has gone: it is often there only for sudo, and a key may work."""
+        """The password from the pools file.
+
+        None if that has gone: it is often only for sudo, and a key may work.
+        """
         if not self.password_in:
             return None
         try:
@@ -64,7 +68,7 @@ class PoolHost(Struct, frozen=True):
 
     @property
     def key(self) -> str:
-        """The same for a host that is in two pools."""
+        """An id that is the same for a host that is in two pools."""
         parts = (self.login.name, self.login.user, self.hardware.folder)
         return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:16]
 
@@ -97,21 +101,16 @@ class PoolStore:
             except (OSError, msgspec.MsgspecError) as error:
                 raise_if_exhausted(error)
                 raise InvalidRequest(
-                    f"{self._path} cannot be read: {error}. Delete it, and run `skyhop ssh up` again."
+                    f"{self._path} cannot be read: {error}.", hint="Delete it, and run `skyhop ssh up` again."
                 ) from None
         return self._pools
 
     def put(self, name: str, hosts: tuple[PoolHost, ...]) -> None:
-        """With no hosts, the pool is forgotten."""
+        """Stores a pool's hosts. A pool with none is removed."""
         pools = {pool: kept for pool, kept in {**self.all(), name: hosts}.items() if kept}
-        draft = self._path.with_suffix(".part")
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with open(draft, "wb") as file:
-                file.write(msgspec.json.encode(pools))
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, self._path)
+            write_atomic(self._path, msgspec.json.encode(pools))
         except OSError as error:
             raise_if_exhausted(error)
             raise AccessDenied(f"Cannot write {self._path}: {error.strerror}.") from None
