@@ -57,9 +57,9 @@ def test_config_flag_examples():
 
 
 def test_every_key_is_mentioned():
-    sections = [config_keys.SECTIONS[name].shapes for name in ("kubernetes", "jobs", "api_server")]
+    sections = [config_keys.SECTIONS[name].validators for name in ("kubernetes", "jobs", "api_server")]
     for page, tables in (
-        (TASKS, [task_fields.TASK.shapes, resources.RESOURCES.shapes]),
+        (TASKS, [task_fields.TASK.validators, resources.RESOURCES.validators]),
         (CONFIG, [config_keys.SECTIONS, *sections]),
     ):
         words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", page))))

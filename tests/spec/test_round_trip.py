@@ -12,8 +12,9 @@ from skyhop.spec.config import check_config
 from skyhop.spec.errors import InvalidSkyPilotConfigError, InvalidTaskError
 from skyhop.spec.objects import dag_from_spec, to_spec
 from skyhop.spec.schema import json_schema
-from skyhop.spec.task import dump_dag, dump_task, loads_dag, parse_dag, parse_task
+from skyhop.spec.task import loads_dag, parse_dag, parse_task
 from skyhop.spec.task_display import summarise
+from skyhop.spec.task_dump import dump_dag, dump_task
 from skyhop.spec.types import DagSpec
 from skyhop.spec.volume import parse_volume
 

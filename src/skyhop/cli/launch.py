@@ -125,18 +125,15 @@ def _print_dry_run(plan: DryRun) -> None:
 
     import yaml
 
-    class Dumper(yaml.SafeDumper):
-        def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
-            return super().represent_scalar(tag, value, "|" if "\n" in value else style)
-
-        def ignore_aliases(self, data: object) -> bool:
-            return True
+    from skyhop.spec.yaml_documents import BlockDumper
 
     for warning in plan.warnings:
         warn(warning)
     with redirect_stdout(sys.stderr):
         _print_candidates(plan)
-    click.echo(yaml.dump_all(plan.objects, Dumper=Dumper, sort_keys=False, explicit_start=True), nl=False)
+    click.echo(
+        yaml.dump_all(plan.objects, Dumper=BlockDumper, sort_keys=False, explicit_start=True), nl=False
+    )
     inform(f"Dry run: {'the cluster exists, and ' if plan.exists else ''}nothing was created.")
 
 

@@ -83,7 +83,7 @@ def maker(name: str) -> str | None:
 
 
 def satisfies(wanted: Accelerator, offered_name: str) -> bool:
-    """Whether devices of this name meet the request. How many there are is the caller's business."""
+    """Whether devices of this name meet the request. The caller checks their number."""
     if wanted.maker is not None and wanted.maker.lower() != (maker(offered_name) or "").lower():
         return False
     offered_gb = device_memory_gb(offered_name)
@@ -116,5 +116,5 @@ def product_name(product: str) -> str:
 
 def describe(wanted: Accelerator) -> str:
     if wanted.name is None and wanted.memory is not None:
-        return f"{wanted.memory.value:g}GB{'+' * wanted.memory.at_least}:{wanted.count:g}"
+        return f"{wanted.memory.value:g}GB{'+' if wanted.memory.at_least else ''}:{wanted.count:g}"
     return f"{wanted.name}:{wanted.count:g}"

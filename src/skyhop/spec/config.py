@@ -12,8 +12,8 @@ from skyhop.spec import config_files
 from skyhop.spec.config_keys import CLIENT_KEYS, CONFIG, server_keys
 from skyhop.spec.diagnostics import Diagnostics, DocumentNode, Location
 from skyhop.spec.errors import InvalidSkyPilotConfigError
-from skyhop.spec.limits import plain_copy
-from skyhop.spec.pod_config import combine_patches, copy_data
+from skyhop.spec.limits import copy_data, plain_copy
+from skyhop.spec.pod_config import combine_patches
 from skyhop.spec.text_files import read_text
 
 PATCH_KEYS = frozenset({"pod_config", "custom_metadata"})
@@ -64,11 +64,11 @@ def flag_layer(values: Sequence[str]) -> ConfigLayer:
     if files:
         return file_layer(files[0], "flag")
     report = Diagnostics(InvalidSkyPilotConfigError)
-    settings = [_setting(value, report.root("--config")) for value in values]
-    return _layer(merge(*settings), report.root("--config"), "flag")
+    settings = [_parse_setting(value, report.root("--config")) for value in values]
+    return _checked_layer(merge(*settings), report.root("--config"), "flag")
 
 
-def _setting(text: str, at: Location) -> dict[str, Any]:
+def _parse_setting(text: str, at: Location) -> dict[str, Any]:
     from skyhop.spec.yaml_documents import load_document
 
     dotted, _, written = text.partition("=")
@@ -81,19 +81,20 @@ def _setting(text: str, at: Location) -> dict[str, Any]:
     for key in reversed(keys):
         value, inner, node = {key: value}, node, DocumentNode(None, node.position)
         node.children[key] = (node.position, inner)
-    setting: dict[str, Any] = _with_times(plain_copy(value, at), node)
+    setting: dict[str, Any] = _restore_times(plain_copy(value, at), node)
     return setting
 
 
-def _with_times(value: Any, node: DocumentNode, keys: tuple[str, ...] = ()) -> Any:
-    """YAML reads 4:00:00 in base 60, and settings are merged before anything could ask how it was written.
+def _restore_times(value: Any, node: DocumentNode, keys: tuple[str, ...] = ()) -> Any:
+    """Restores sbatch's times, such as 4:00:00, which YAML reads as numbers in base 60.
 
-    Only sbatch takes such text. Elsewhere it stays a number, as it does in a file.
+    Settings are merged before anything could ask how they were written. Elsewhere it stays a number, as in a
+    file.
     """
     if isinstance(value, dict):
         nodes = node.children
         return {
-            key: _with_times(item, nodes[key][1], (*keys, key)) if key in nodes else item
+            key: _restore_times(item, nodes[key][1], (*keys, key)) if key in nodes else item
             for key, item in value.items()
         }
     is_time = "sbatch_options" in keys and isinstance(value, int | float) and ":" in (node.written or "")
@@ -105,13 +106,13 @@ def file_layer(path: str, kind: str = "") -> ConfigLayer:
 
     report = Diagnostics(InvalidSkyPilotConfigError)
     data, at = load_document(read_text(path, report), path, report)
-    return _layer({} if data is None else plain_copy(data, at), at, kind)
+    return _checked_layer({} if data is None else plain_copy(data, at), at, kind)
 
 
 def read_config(data: object, source: str) -> ConfigLayer:
-    """Checks and normalises config that came as data. Raises InvalidSkyPilotConfigError with every error."""
+    """Checks and normalises config that came as data. Raises one error with every problem."""
     at = Diagnostics(InvalidSkyPilotConfigError).root(source)
-    return _layer(plain_copy(data, at), at, "")
+    return _checked_layer(plain_copy(data, at), at, "")
 
 
 def check_config(data: object, source: str) -> list[str]:
@@ -119,7 +120,7 @@ def check_config(data: object, source: str) -> list[str]:
     return list(read_config(data, source).warnings)
 
 
-def _layer(data: object, at: Location, kind: str) -> ConfigLayer:
+def _checked_layer(data: object, at: Location, kind: str) -> ConfigLayer:
     checked = CONFIG.read(data, at)
     return ConfigLayer(at.source, checked, at.report.finish(), kind)
 
@@ -162,10 +163,10 @@ def get_nested(data: Mapping[str, Any], keys: Sequence[str], default: Any = None
 def split_server_keys(
     data: Mapping[str, Any],
 ) -> tuple[dict[str, Any], dict[str, Any], list[tuple[str, ...]]]:
-    """What anyone may set, what only a server may set, and the paths of the second part."""
+    """Splits a config into what anyone may set and what only a server may, with the latter's paths."""
     found: list[tuple[str, ...]] = []
-    anyones, servers = _split(data, [tuple(key.split(".")) for key in server_keys(data)], (), found)
-    return anyones, servers, found
+    shared, server_only = _split(data, [tuple(key.split(".")) for key in server_keys(data)], (), found)
+    return shared, server_only, found
 
 
 def _split(
@@ -174,34 +175,36 @@ def _split(
     path: tuple[str, ...],
     found: list[tuple[str, ...]],
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    anyones: dict[str, Any] = {}
-    servers: dict[str, Any] = {}
+    shared: dict[str, Any] = {}
+    server_only: dict[str, Any] = {}
     for key, value in data.items():
         below = [pattern[1:] for pattern in patterns if pattern[0] in (key, "*")]
         if () in below:
-            servers[key] = copy_data(value)
+            server_only[key] = copy_data(value)
             found.append((*path, key))
         elif below and value and isinstance(value, Mapping):
-            for side, part in zip((anyones, servers), _split(value, below, (*path, key), found), strict=True):
+            for side, part in zip(
+                (shared, server_only), _split(value, below, (*path, key), found), strict=True
+            ):
                 if part:
                     side[key] = part
         else:
-            anyones[key] = copy_data(value)
-    return anyones, servers
+            shared[key] = copy_data(value)
+    return shared, server_only
 
 
 def without_server_keys(data: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Drops what only a server may set, and names it. The client's endpoint and token go unnamed."""
-    anyones, servers, paths = split_server_keys(data)
+    """Drops what only a server may set, and lists it, but for the client's endpoint and token."""
+    shared, server_only, paths = split_server_keys(data)
     dropped = []
     for path in paths:
-        name, value = ".".join(path), get_nested(servers, path)
+        name, value = ".".join(path), get_nested(server_only, path)
         inside = [f"{name}.{key}" for key in value] if isinstance(value, dict) else []
         if any(key in CLIENT_KEYS for key in inside):
             dropped += [key for key in inside if key not in CLIENT_KEYS]
         else:
             dropped.append(name)
-    return anyones, dropped
+    return shared, dropped
 
 
 def only_server_keys(data: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Every config key. A bare one takes effect; `unimplemented` and `ignored` accept a key with one warning."""
+"""Every config key, with its validator. `unimplemented` and `ignored` accept a key with one warning."""
 
 from __future__ import annotations
 
@@ -186,10 +186,12 @@ def _workspace_section(section: dict[str, Any], at: Location) -> dict[str, Any]:
     """A back end's own section, with `disabled` and the account to use."""
     own = {"disabled": BOOL, "profile": NON_EMPTY, "project_id": NON_EMPTY}
     rest = {key: value for key, value in section.items() if key not in own}
-    checked = {key: shape.read(section[key], at / key) for key, shape in own.items() if key in section}
+    checked = {
+        key: validator.read(section[key], at / key) for key, validator in own.items() if key in section
+    }
     name = str(at.path[-1])
-    shape = SECTIONS.get(name) or plugin_section(name) or ANY_MAP
-    return {**(shape.read(rest, at) or {} if rest else {}), **checked}
+    validator = SECTIONS.get(name) or plugin_section(name) or ANY_MAP
+    return {**(validator.read(rest, at) or {} if rest else {}), **checked}
 
 
 # What `rbac.allow` may name, besides config keys and what providers declare.
@@ -199,15 +201,15 @@ _ALLOWANCES = ["sidecars", "labels", "priority_class", "service.host", "event_ca
 def _allowance(entry: str, at: Location) -> str:
     """Only the first two words are checked: below them, a back end may take any key."""
     first, *rest = entry.split(".")
-    shape, words = SECTIONS.get(first) or plugin_section(first), [*_ALLOWANCES]
+    validator, words = SECTIONS.get(first) or plugin_section(first), [*_ALLOWANCES]
     for provider in declarations.installed().values():
         words += [provider.name, *provider.allowances] if provider.runs_on_server else provider.allowances
     if entry in words or first == "volumes" or {*"*{"} & {*entry}:
         return entry
     known = [*words, *SECTIONS, "volumes"]
-    if isinstance(shape, Fields) and rest:
-        first, known = f"{first}.{rest[0]}", [*words, *(f"{first}.{key}" for key in shape.shapes)]
-    elif shape:
+    if isinstance(validator, Fields) and rest:
+        first, known = f"{first}.{rest[0]}", [*words, *(f"{first}.{key}" for key in validator.validators)]
+    elif validator:
         return entry
     if first not in known:
         at.warn(f"There is no {first!r:.100}, so this allows nothing.{did_you_mean(first, known)}")

@@ -29,10 +29,10 @@ def settings(layers: Sequence[ConfigLayer]) -> list[Setting]:
     allowed: list[ConfigLayer] = []
     refused = []
     for layer in layers:
-        anyones, servers, _ = split_server_keys(layer.data)
-        permitted = merge(layer.data if layer.kind in _ADMINISTRATORS else anyones)
-        for path, value in _leaves(hide_credentials(servers)):
-            taken = any(below.kind == "server" and _holds(below.data, path) for below in allowed)
+        shared, server_only, _ = split_server_keys(layer.data)
+        permitted = merge(layer.data if layer.kind in _ADMINISTRATORS else shared)
+        for path, value in _leaves(hide_credentials(server_only)):
+            taken = any(below.kind == "server" and _has_key(below.data, path) for below in allowed)
             if taken or layer.kind not in _ADMINISTRATORS:
                 get_nested(permitted, path[:-1], {}).pop(path[-1], None)
                 refused.append(Setting(".".join(path), value, layer.source, "ignored"))
@@ -40,7 +40,10 @@ def settings(layers: Sequence[ConfigLayer]) -> list[Setting]:
     merged = hide_credentials(merge(*(layer.data for layer in allowed)))
     return [
         Setting(
-            ".".join(path), value, _source(path, value, allowed), "ignored" if _warns(path) else "effective"
+            ".".join(path),
+            value,
+            _source(path, value, allowed),
+            "ignored" if _is_ignored(path) else "effective",
         )
         for path, value in _leaves(merged)
     ] + refused
@@ -55,29 +58,29 @@ def _leaves(data: Mapping[str, Any], path: Path = ()) -> Iterator[tuple[Path, An
 
 
 def _source(path: Path, value: object, layers: list[ConfigLayer]) -> str:
-    holders = [layer for layer in layers if _holds(layer.data, path)]
+    setters = [layer for layer in layers if _has_key(layer.data, path)]
     if isinstance(value, list) and PATCH_KEYS & set(path):
         # Most lists of a pod merge, so several layers may have a part in one.
-        last = hide_credentials(get_nested(holders[-1].data, path), path[-1])
+        last = hide_credentials(get_nested(setters[-1].data, path), path[-1])
         if last != value:
-            return ", ".join(layer.source for layer in holders)
-    return holders[-1].source
+            return ", ".join(layer.source for layer in setters)
+    return setters[-1].source
 
 
-def _holds(data: Mapping[str, Any], path: Path) -> bool:
+def _has_key(data: Mapping[str, Any], path: Path) -> bool:
     parent = get_nested(data, path[:-1])
     return isinstance(parent, dict) and path[-1] in parent
 
 
-def _warns(path: Path) -> bool:
-    shape: Validator | None = CONFIG
+def _is_ignored(path: Path) -> bool:
+    validator: Validator | None = CONFIG
     for key in path:
-        while isinstance(shape, Wrapper):
-            shape = shape.inner
-        if isinstance(shape, Fields):
-            shape = shape.shapes.get(key)
+        while isinstance(validator, Wrapper):
+            validator = validator.inner
+        if isinstance(validator, Fields):
+            validator = validator.validators.get(key)
         else:
-            shape = shape.value if isinstance(shape, MapOf) else None
-        if isinstance(shape, WithWarning):
+            validator = validator.value if isinstance(validator, MapOf) else None
+        if isinstance(validator, WithWarning):
             return True
     return False

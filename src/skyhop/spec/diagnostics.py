@@ -1,4 +1,4 @@
-"""Collects every error and warning about an input, each with the place that it is about."""
+"""Collects every error and warning about an input, each with its file, line and key."""
 
 from __future__ import annotations
 
@@ -27,12 +27,13 @@ class DocumentNode:
 
 
 class Diagnostics:
-    """All that is wrong with one input. It raises `error` at the end, or at once when there is too much."""
+    """The errors and warnings of one input. It raises `error` at the end, or once there are too many."""
 
     def __init__(self, error: type[SkyhopError]) -> None:
         self._error = error
         self._errors: dict[str, Position] = {}
         self._warnings: dict[str, Position] = {}
+        self._warning_keys: dict[str, str] = {}
         self._warning_count = 0
         self.error_count = 0
         self.secrets: dict[str, str] = {}  # by name: values that no message may show
@@ -45,14 +46,15 @@ class Diagnostics:
 
     def add_error(self, line: str, position: Position | None) -> None:
         self.error_count += 1
-        self._errors[self._fit_to_show(line)] = position or (0, 0)
+        self._errors[self._sanitise(line)] = position or (0, 0)
         if self.error_count >= MAX_PROBLEMS:
             self.stop(f"Stopped after {MAX_PROBLEMS} errors.")
 
-    def add_warning(self, line: str, position: Position | None) -> None:
+    def add_warning(self, line: str, position: Position | None, key: str) -> None:
         if not self.warned_enough:
             self._warning_count += 1
-            self._warnings[self._fit_to_show(line)] = position or (0, 0)
+            line = self._sanitise(line)
+            self._warnings[line], self._warning_keys[line] = position or (0, 0), self._sanitise(key)
 
     @property
     def warned_enough(self) -> bool:
@@ -68,7 +70,11 @@ class Diagnostics:
         lines = sorted(self._warnings, key=self._warnings.__getitem__)
         return [*lines, f"Stopped after {MAX_PROBLEMS} warnings."] if self.warned_enough else lines
 
-    def _fit_to_show(self, line: str) -> str:
+    def warning_keys(self) -> dict[str, str]:
+        """As `finish`, each warning with a key that is the same wherever in a file its subject is."""
+        return {line: self._warning_keys.get(line, line) for line in self.finish()}
+
+    def _sanitise(self, line: str) -> str:
         for name, value in self.secrets.items():
             line = line.replace(value, f"${name}").replace(repr(value)[1:-1], f"${name}")
         if len(line) > _MAX_MESSAGE_CHARS:
@@ -77,7 +83,7 @@ class Diagnostics:
 
 
 class Location:
-    """Somewhere in an input. `place / key` is the place of that key's value."""
+    """A position in an input, to report problems at. `location / key` is that of the key's value."""
 
     __slots__ = ("_key_position", "_position", "node", "path", "report", "source")
 
@@ -124,10 +130,10 @@ class Location:
         self.report.add_error(self._line(message), self._position)
 
     def warn(self, message: str) -> None:
-        self.report.add_warning(self._line(message), self._position)
+        self.report.add_warning(self._line(message), self._position, key=f"{self.path}: {message}")
 
     def stop(self, message: str) -> NoReturn:
-        """An error after which there is no use in reading on."""
+        """Reports an error after which there is no use in reading on, and raises."""
         self.error(message)
         self.report.stop()
 
@@ -157,7 +163,7 @@ def join_with_or(words: Iterable[str]) -> str:
 
 
 def log_warnings(warnings: Iterable[str]) -> None:
-    """For callers that return no warnings. With logging not set up, these go to stderr."""
+    """Logs warnings that cannot be returned. With logging not set up, they go to stderr."""
     for warning in warnings:
         import logging
 

@@ -40,12 +40,12 @@ def read_env_file(path: str | os.PathLike[str]) -> dict[str, str]:
         elif not (binding.key.isascii() and binding.key.isidentifier()):
             at.error("The name is not valid. Use letters, digits and _, and do not start with a digit.")
         else:
-            values[binding.key] = _filled(plain_copy(binding.value, at), values, at)
+            values[binding.key] = _expand_references(plain_copy(binding.value, at), values, at)
     report.finish()
     return values
 
 
-def _filled(value: str, earlier: dict[str, str], at: Location) -> str:
+def _expand_references(value: str, earlier: dict[str, str], at: Location) -> str:
     def fill(match: re.Match[str]) -> str:
         found = earlier.get(match[1], os.environ.get(match[1], match[2] or ""))
         count_size(at, chars=len(found))

@@ -1,4 +1,4 @@
-"""The limits on any input, and the one pass that holds data to them."""
+"""The limits on any input, and copying data while checking it against them."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def plain_copy(value: Any, at: Location) -> Any:
         value = os.fspath(value)
     count_size(at, values=1)
     if isinstance(value, str):
-        return _text(value, at)
+        return _checked_text(value, at)
     if isinstance(value, int) and value.bit_length() > 1024:
         at.error("This number is too large.")
         return None
@@ -56,14 +56,23 @@ def plain_copy(value: Any, at: Location) -> Any:
         at.stop(TOO_DEEP)
     if isinstance(value, Mapping):
         items = (("null" if key is None else str(key), item) for key, item in value.items())
-        return {_text(key, (at / key).key): plain_copy(item, at / key) for key, item in items}
+        return {_checked_text(key, (at / key).key): plain_copy(item, at / key) for key, item in items}
     if isinstance(value, list | tuple):
         return [plain_copy(item, at / index) for index, item in enumerate(value)]
     at.error(f"A Python {type(value).__name__} cannot be used here. Give text, a number, a list or a dict.")
     return None
 
 
-def _text(text: str, at: Location) -> str:
+def copy_data(value: Any) -> Any:
+    """An unchecked deep copy of plain data, in which no part appears twice, as a YAML alias makes it do."""
+    if isinstance(value, Mapping):
+        return {key: copy_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [copy_data(item) for item in value]
+    return value
+
+
+def _checked_text(text: str, at: Location) -> str:
     count_size(at, chars=len(text))
     if "\0" in text:
         at.error("This holds a NUL character, which no command, path or variable can carry. Remove it.")

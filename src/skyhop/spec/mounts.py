@@ -10,7 +10,7 @@ from typing import Any
 
 from skyhop.spec.diagnostics import Location, join_with_or
 from skyhop.spec.errors import InvalidTaskError
-from skyhop.spec.pod_config import copy_data
+from skyhop.spec.limits import copy_data
 from skyhop.spec.resources import DISK
 from skyhop.spec.types import StorageSpec, TaskSpec
 from skyhop.spec.validators import (
@@ -54,7 +54,7 @@ def url_scheme(source: str) -> str | None:
     return match[1].lower() if match else None
 
 
-def _no_final_slash(path: str, at: Location) -> str:
+def _reject_final_slash(path: str, at: Location) -> str:
     if path.endswith("/"):
         at.error(f"A mount path cannot end with a slash. Write {path.rstrip('/') or '/data'!r}.")
     return path
@@ -66,10 +66,10 @@ def _destination(path: str, at: Location) -> str:
     return path
 
 
-def _copied(source: str, at: Location) -> str:
+def _copy_source(source: str, at: Location) -> str:
     if url_scheme(source) not in (None, "http", *_SCHEMES):
         at.warn(f"Only local paths and buckets can be copied. Download {source!r} in setup instead.")
-    return _no_final_slash(source, at)
+    return _reject_final_slash(source, at)
 
 
 def _storage(fields: dict[str, Any], at: Location) -> StorageSpec:
@@ -125,7 +125,7 @@ def _check_upload(storage: StorageSpec, paths: list[str], at: Location) -> None:
     for path in paths:
         if url_scheme(path):
             (at / "source").error("A list of sources holds local paths only. Give each bucket its own mount.")
-        _no_final_slash(path, at / "source")
+        _reject_final_slash(path, at / "source")
     if len({posixpath.basename(path) for path in paths}) < len(paths):
         (at / "source").error("Two sources end in the same name, so they would overwrite each other.")
 
@@ -172,10 +172,12 @@ STORAGE = Converted(
     ),
     _storage,
 )
-FILE_MOUNTS = MapOf(Either(Converted(NON_EMPTY, _copied), STORAGE), key=Converted(NON_EMPTY, _destination))
+FILE_MOUNTS = MapOf(
+    Either(Converted(NON_EMPTY, _copy_source), STORAGE), key=Converted(NON_EMPTY, _destination)
+)
 VOLUMES = MapOf(
     VOLUME_USE,
-    key=Converted(Text(r"[/~][\s\S]*", "A volume's mount path starts with / or ~."), _no_final_slash),
+    key=Converted(Text(r"[/~][\s\S]*", "A volume's mount path starts with / or ~."), _reject_final_slash),
 )
 
 
@@ -195,22 +197,22 @@ def check_destinations(task: TaskSpec, at: Location) -> None:
             (at / field / REMOTE_WORKDIR).key.error("The workdir goes there. Mount this at a path below it.")
     for path, mount in task.file_mounts.items():
         if isinstance(mount, str):
-            _no_final_slash(path, (at / "file_mounts" / path).key)
+            _reject_final_slash(path, (at / "file_mounts" / path).key)
     for path in task.volumes:
         if path in task.file_mounts:
             (at / "volumes" / path).key.error("file_mounts has this path too. Change one of them.")
 
 
 def check_local_paths(
-    task: TaskSpec, at: Location, workdir_at: Location, complain: Callable[[Location, str], None]
+    task: TaskSpec, at: Location, workdir_at: Location, report: Callable[[Location, str], None]
 ) -> None:
     def check(path: str, place: Location, *, if_file: str = "") -> None:
         full = os.path.expanduser(path)
         if not os.path.exists(full):
             relative = "" if os.path.isabs(full) else " A relative path starts at the current directory."
-            complain(place, f"{path!r} does not exist on this machine.{relative}")
+            report(place, f"{path!r} does not exist on this machine.{relative}")
         elif if_file and not os.path.isdir(full):
-            complain(place, f"{path!r} is not a directory. {if_file}")
+            report(place, f"{path!r} is not a directory. {if_file}")
 
     if isinstance(task.workdir, str):
         check(task.workdir, workdir_at, if_file="Copy a single file with file_mounts.")

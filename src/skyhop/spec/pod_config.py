@@ -1,4 +1,4 @@
-"""Lays a `pod_config` or `custom_metadata` over a Kubernetes object, or over another such patch."""
+"""Merges a `pod_config` or `custom_metadata` into a Kubernetes object, or into another such patch."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from skyhop.spec.errors import InvalidSkyPilotConfigError
+from skyhop.spec.limits import copy_data
 
 MAIN_CONTAINER = "ray-node"  # what SkyPilot's users call the container that runs the task
 
@@ -38,19 +39,10 @@ def merge_pod_config(base: Mapping[str, Any], patch: Mapping[str, Any]) -> dict[
 
 
 def combine_patches(first: Mapping[str, Any], second: Mapping[str, Any], where: str) -> dict[str, Any]:
-    """One patch that does the work of both. Here a first container with another name is a sidecar."""
+    """Combines two patches into one. Here a first container with another name is a sidecar."""
     merged: dict[str, Any] = copy_data(first)
     _patch_map(merged, second, where, first_is_main=False)
     return merged
-
-
-def copy_data(value: Any) -> Any:
-    """A deep copy of plain data in which no part appears twice, as a YAML alias makes it do."""
-    if isinstance(value, Mapping):
-        return {key: copy_data(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [copy_data(item) for item in value]
-    return value
 
 
 def _kind(value: object) -> str:

@@ -17,9 +17,8 @@ import msgspec
 from skyhop.spec.config import get_nested, merge
 from skyhop.spec.diagnostics import Diagnostics
 from skyhop.spec.errors import InvalidSkyPilotConfigError, InvalidTaskError, SkyhopError
-from skyhop.spec.limits import plain_copy
+from skyhop.spec.limits import copy_data, plain_copy
 from skyhop.spec.objects import Task, from_spec
-from skyhop.spec.pod_config import copy_data
 from skyhop.spec.task import parse_task
 
 
@@ -85,18 +84,20 @@ class User:
 
 @dataclasses.dataclass
 class RequestOptions:
+    """The options of the launch that a policy is asked about."""
+
     cluster_name: str | None = None
     idle_minutes_to_autostop: int | None = None
     down: bool = False
     dryrun: bool = False
 
 
-class _Reply(msgspec.Struct):
+class _EncodedReply(msgspec.Struct):
     task: str
     skypilot_config: str
 
 
-class _Request(_Reply):
+class _EncodedRequest(_EncodedReply):
     request_name: AdminPolicyRequestName
     request_options: RequestOptions | None = None
     at_client_side: bool = False
@@ -107,6 +108,8 @@ class _Request(_Reply):
 
 @dataclasses.dataclass
 class UserRequest:
+    """What a policy is given: the task, the merged config, and who asks for what."""
+
     task: Task
     skypilot_config: Config = dataclasses.field(repr=False)
     request_name: AdminPolicyRequestName = AdminPolicyRequestName.CLUSTER_LAUNCH
@@ -117,7 +120,7 @@ class UserRequest:
     client_version: str | None = None
 
     def encode(self) -> str:
-        body = _Request(
+        body = _EncodedRequest(
             _to_yaml(self.task.to_yaml_config()),
             _to_yaml(self.skypilot_config),
             self.request_name,
@@ -133,7 +136,7 @@ class UserRequest:
     def decode(cls, body: str | bytes) -> UserRequest:
         """Raises InvalidTaskError or InvalidSkyPilotConfigError for what is not a request."""
         try:
-            request = msgspec.json.decode(body, type=_Request)
+            request = msgspec.json.decode(body, type=_EncodedRequest)
             user = msgspec.convert(_from_yaml(request.user, "user", InvalidTaskError) or None, User | None)
         except (msgspec.DecodeError, TypeError, UnicodeError, RecursionError) as error:
             raise InvalidTaskError(f"This is not a request to a policy: {error}.") from None
@@ -150,11 +153,13 @@ class UserRequest:
 
 @dataclasses.dataclass
 class MutatedUserRequest:
+    """What a policy returns: the task and the config to use."""
+
     task: Task
     skypilot_config: Config = dataclasses.field(repr=False)
 
     def encode(self) -> str:
-        reply = _Reply(_to_yaml(self.task.to_yaml_config()), _to_yaml(self.skypilot_config))
+        reply = _EncodedReply(_to_yaml(self.task.to_yaml_config()), _to_yaml(self.skypilot_config))
         return msgspec.json.encode(reply).decode()
 
     @classmethod
@@ -166,7 +171,7 @@ class MutatedUserRequest:
         The reply holds everything, so `original_request` is only taken for callers that pass it.
         """
         try:
-            reply = msgspec.json.decode(mutated_user_request_body, type=_Reply)
+            reply = msgspec.json.decode(mutated_user_request_body, type=_EncodedReply)
         except (msgspec.DecodeError, TypeError, UnicodeError, RecursionError) as error:
             raise InvalidTaskError(f"This is not a policy's reply: {error}.") from None
         return cls(*_task_and_config(reply))
@@ -202,7 +207,7 @@ def _from_yaml(text: str, source: str, error: type[SkyhopError]) -> dict[str, An
     return copied
 
 
-def _task_and_config(body: _Reply) -> tuple[Task, Config]:
+def _task_and_config(body: _EncodedReply) -> tuple[Task, Config]:
     task = parse_task(_from_yaml(body.task, "task", InvalidTaskError), substitute=False).dag.tasks[0]
     return from_spec(task), Config(
         _from_yaml(body.skypilot_config, "skypilot_config", InvalidSkyPilotConfigError)

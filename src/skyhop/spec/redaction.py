@@ -105,7 +105,7 @@ def hide_in_script(text: str) -> str:
 
 @lru_cache(maxsize=1024)
 def hide_in_stored_command(command: str) -> str:
-    """For lists, in which many rows have the same command. An earlier release hid less of it."""
+    """`hide_in_script`, cached for lists whose rows share a command. Earlier releases hid less."""
     return hide_in_script(command)
 
 

@@ -1,4 +1,4 @@
-"""A task's `resources`: read into a list of alternatives, and changed by flags."""
+"""A task's `resources`: read into a list of alternatives, changed by flags, and written back."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from msgspec import Struct, structs
 from skyhop.spec import declarations, quantities
 from skyhop.spec.diagnostics import Location
 from skyhop.spec.infra import format_infra, parse_cloud, parse_infra
-from skyhop.spec.limits import MAX_ALTERNATIVES, count_size, plain_copy
+from skyhop.spec.limits import MAX_ALTERNATIVES, copy_data, count_size, plain_copy
 from skyhop.spec.ports import merge_ports
-from skyhop.spec.types import Accelerator, Autostop, Hook, JobRecovery, ResourceSpec
+from skyhop.spec.types import Accelerator, Autostop, Hook, JobRecovery, ResourceSpec, changed_values
 from skyhop.spec.validators import (
     ANY_MAP,
     BOOL,
@@ -39,6 +39,10 @@ ANY_REGION = "*"  # as a key of `image_id`
 DISK_TIER = OneOf("low", "medium", "high", "ultra", "best")
 DISK_SIZE = ParsedBy(quantities.parse_disk_size)
 _PLACE = ("cloud", "region", "zone")
+_KEY_ORDER = (
+    *("infra", *_PLACE, "instance_type", "cpus", "memory", "accelerators", "accelerator_args", "use_spot"),
+    *("job_recovery", "disk_size", "image_id", "disk_tier", "network_tier", "local_disk", "max_hourly_cost"),
+)
 _FLAG_NAMES = {"accelerators": "gpus"}
 
 
@@ -90,9 +94,8 @@ def _autostop(read: Any, at: Location) -> tuple[Autostop | str, Hook | None]:
         return Autostop(0 if read is True else read), None
     script, timeout_s = read.pop("hook", ""), read.pop("hook_timeout", Hook("").timeout_s)
     autostop = Autostop(**{"idle_minutes": 0, **read})
-    return autostop, Hook(
-        script, ("down" if autostop.down else "stop",), timeout_s
-    ) if script.strip() else None
+    hook = Hook(script, ("down" if autostop.down else "stop",), timeout_s)
+    return autostop, hook if script.strip() else None
 
 
 def _job_recovery(read: str | dict[str, Any], at: Location) -> JobRecovery:
@@ -241,17 +244,17 @@ def flag_resources(given: Mapping[str, Any], at: Location) -> dict[str, Any]:
             flags[key] = None
         else:
             flags[key] = _FIELDS[key].read(value, flag)
-    _respell(flags, at)
+    _rename_aliases(flags, at)
     return _split_infra(flags, at)
 
 
 def place_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that say where to run."""
+    """The resource flags that say where to run."""
     return {key: value for key, value in flags.items() if key in _PLACE}
 
 
 def names_a_place(fields: Mapping[str, Any]) -> bool:
-    """Whether `fields`, read through RESOURCES, do so in any alternative."""
+    """Whether any alternative of `fields`, read through RESOURCES, says where to run."""
     entries = (entry for key in ("any_of", "ordered", "candidates") for entry in fields.get(key) or ())
     return any(each.get(key) is not None for each in (fields, *entries) for key in ("infra", *_PLACE))
 
@@ -261,7 +264,7 @@ def _priority_flag(value: object) -> tuple[str, object]:
     return ("priority", int(text)) if re.fullmatch(r"[-+]?[0-9]{1,18}", text) else ("priority_class", text)
 
 
-def _respell(fields: dict[str, Any], at: Location) -> None:
+def _rename_aliases(fields: dict[str, Any], at: Location) -> None:
     for old, new in (("gpus", "accelerators"), ("spot_recovery", "job_recovery"), ("candidates", "any_of")):
         if old in fields and new in fields:
             (at / old).key.error(f"{old!r} is another name for {new!r}, which is also here. Keep only one.")
@@ -284,7 +287,7 @@ def _split_infra(fields: dict[str, Any], at: Location) -> dict[str, Any]:
 
 def resolve(fields: dict[str, Any], flags: dict[str, Any], at: Location) -> ResolvedResources:
     """Spells out every alternative of `fields`, which have been read through RESOURCES."""
-    _respell(fields, at)
+    _rename_aliases(fields, at)
     any_of, ordered = fields.pop("any_of", None), fields.pop("ordered", None)
     shared = fields.get("accelerators", _Accelerators(()))
     if any_of is not None and ordered is not None:
@@ -297,26 +300,26 @@ def resolve(fields: dict[str, Any], flags: dict[str, Any], at: Location) -> Reso
     resolved = ResolvedResources(ordered=bool(ordered) or (shared.ordered and not any_of))
     for index, entry in enumerate(ordered or any_of or [{}]):
         place = at / ("ordered" if ordered else "any_of") / index if ordered or any_of else at
-        _respell(entry, place)
+        _rename_aliases(entry, place)
         labels = fields.get("labels", {}) | (entry.get("labels") or {})
         combined = _split_infra(fields | entry | {"labels": labels}, place) | flags
-        _add(resolved, {key: value for key, value in combined.items() if value is not None}, place)
+        _add_alternatives(
+            resolved, {key: value for key, value in combined.items() if value is not None}, place
+        )
     resolved.ordered &= len(resolved.alternatives) > 1
-    _check_agreement(resolved.alternatives, at)
+    _check_shared_fields(resolved.alternatives, at)
     return resolved
 
 
-def _add(resolved: ResolvedResources, fields: dict[str, Any], at: Location) -> None:
+def _add_alternatives(resolved: ResolvedResources, fields: dict[str, Any], at: Location) -> None:
     fields["autostop"], hook = fields.get("autostop", (None, None))
     if hook and hook not in resolved.hooks:
         resolved.hooks.append(hook)
     if config := fields.get("_cluster_config_overrides"):
         resolved.configs.append((config, at / "_cluster_config_overrides"))
     resolved.disks |= {disk["path"]: disk for disk in fields.get("volumes", [])}
-    if fields.get("disk_size") == DEFAULT_DISK_GB:
-        del fields[
-            "disk_size"
-        ]  # SkyPilot's reading: many files spell the default out, and ask for nothing by it
+    if fields.get("disk_size") == DEFAULT_DISK_GB:  # as in SkyPilot, spelling the default out asks nothing
+        del fields["disk_size"]
     if isinstance(fields.get("image_id"), dict):
         fields["image_id"] = _image_for_region(fields["image_id"], fields.get("region"), at / "image_id")
     if "memory" in fields and fields["memory"].value == 0:
@@ -342,7 +345,7 @@ def _image_for_region(images: dict[str, str], region: str | None, at: Location) 
     return next(iter(images.values())) if set(images) in ({ANY_REGION}, {region}) else images
 
 
-def _check_agreement(alternatives: list[ResourceSpec], at: Location) -> None:
+def _check_shared_fields(alternatives: list[ResourceSpec], at: Location) -> None:
     if len({each.job_recovery or JobRecovery() for each in alternatives}) > 1:
         at.error("job_recovery differs between the alternatives. Write it once, beside the list.")
     if len({each.priority for each in alternatives} - {None}) > 1:
@@ -350,30 +353,20 @@ def _check_agreement(alternatives: list[ResourceSpec], at: Location) -> None:
 
 
 def dump_resource(spec: ResourceSpec) -> dict[str, Any]:
-    """One alternative in the task file's words, without what is unset."""
+    """One alternative as the data of a task file, without what is unset."""
     accelerator = spec.accelerator
     fields = {
+        **dict.fromkeys(_KEY_ORDER),
+        **changed_values(spec, _FIELDS.keys() - _PLACE),
         **_dump_place(spec),
-        "instance_type": spec.instance_type,
         "cpus": spec.cpus and quantities.format_amount(spec.cpus),
         "memory": spec.memory and quantities.format_amount(spec.memory),
         "accelerators": accelerator and {quantities.accelerator_label(accelerator): accelerator.count},
-        "accelerator_args": dict(spec.accelerator_args) or None,
-        "use_spot": spec.use_spot or None,
         "job_recovery": spec.job_recovery and _dump_job_recovery(spec.job_recovery),
-        "disk_size": spec.disk_size,
-        "image_id": dict(spec.image_id) if isinstance(spec.image_id, dict) else spec.image_id,
-        "disk_tier": spec.disk_tier,
-        "network_tier": spec.network_tier,
-        "local_disk": spec.local_disk,
-        "max_hourly_cost": spec.max_hourly_cost,
-        "ports": list(spec.ports) or None,
-        "labels": dict(spec.labels) or None,
-        "autostop": spec.autostop and (spec.autostop != "off" and _dump_autostop(spec.autostop)),
-        "priority": spec.priority,
-        "priority_class": spec.priority_class,
     }
-    return {key: value for key, value in fields.items() if value is not None}
+    if spec.autostop:
+        fields["autostop"] = False if spec.autostop == "off" else _dump_autostop(spec.autostop)
+    return {key: copy_data(value) for key, value in fields.items() if value is not None}
 
 
 def _dump_place(spec: ResourceSpec) -> dict[str, str | None]:

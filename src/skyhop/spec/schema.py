@@ -1,4 +1,4 @@
-"""JSON Schemas for editors, made from the tables that the parser reads by."""
+"""JSON Schemas for editors, made from the same validators that read the files."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from skyhop.spec.volume import VOLUME
 
 # An editor checks each document of a file alone, so a header's keys are allowed beside a task's.
 _FILES: dict[str, Validator] = {
-    "task": Fields({**TASK.shapes, **GROUP_HEADER.shapes}),
+    "task": Fields({**TASK.validators, **GROUP_HEADER.validators}),
     "config": CONFIG,
     "volume": VOLUME,
 }
@@ -32,7 +32,7 @@ def json_schema(kind: str) -> Schema:
 
 
 def _with_variables(schema: Any) -> Any:
-    """Text with a `$` in it passes every pattern, since its value is not known until it is filled in."""
+    """Lets text with a `$` pass every pattern, since its value is not known until it is filled in."""
     if isinstance(schema, list):
         return [_with_variables(item) for item in schema]
     if not isinstance(schema, dict):

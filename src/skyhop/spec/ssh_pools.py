@@ -43,10 +43,10 @@ class HostSpec:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-class _AsWritten(Text):
+class _LiteralText(Text):
     """Text that YAML may take for something else, such as the password 0123."""
 
-    def fits(self, value: object) -> bool:
+    def accepts_type(self, value: object) -> bool:
         return isinstance(value, str | int | float)
 
     def convert(self, value: Any, at: Location) -> str | None:
@@ -54,9 +54,9 @@ class _AsWritten(Text):
         return super().convert(written or str(value), at)
 
 
-class _Secret(_AsWritten):
+class _Password(_LiteralText):
     def read(self, value: Any, at: Location) -> Any:
-        if self.fits(value):
+        if self.accepts_type(value):
             return self.convert(value, at)
         at.error("Expected text. Put the password in quotes.")
         return None
@@ -95,11 +95,11 @@ def _pool(fields: dict[str, Any], at: Location) -> tuple[HostSpec, ...]:
     return tuple(hosts.values())
 
 
-_ADDRESS = Converted(_AsWritten(), _address)
+_ADDRESS = Converted(_LiteralText(), _address)
 _LOGIN: dict[str, Validator] = {
-    "user": _AsWritten(f"(?:{_USER})?", "Give a user name."),
+    "user": _LiteralText(f"(?:{_USER})?", "Give a user name."),
     "identity_file": Text(r"[^\0\n]*", "Give the path of a private key.", secret=True),
-    "password": _Secret(),
+    "password": _Password(),
     "port": Integer(1, 65535),
 }
 _ENTRY = Either(_ADDRESS, Converted(Fields({"ip": _ADDRESS, **_LOGIN}, lenient=True), _host))
@@ -131,7 +131,7 @@ def load_pools(path: str) -> tuple[dict[str, tuple[HostSpec, ...]], list[str]]:
 
 
 def select(pools: Mapping[str, tuple[HostSpec, ...]], name: str | None, path: str) -> list[str]:
-    """The named pool, or else all."""
+    """The names of the pools to act on: the one named, or else all."""
     if name is not None and name not in pools:
         advice = did_you_mean(name, pools) or f" It has {', '.join(pools)}."
         raise InvalidSkyPilotConfigError(f"{path} has no pool named {name!r}.{advice}")

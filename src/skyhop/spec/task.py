@@ -14,7 +14,6 @@ from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.limits import MAX_TASKS, plain_copy
 from skyhop.spec.quantities import parse_seconds
 from skyhop.spec.resources import flag_resources, place_flags
-from skyhop.spec.task_dump import dump_dag, dump_task
 from skyhop.spec.task_fields import GIT_WORD, NAME, NUM_NODES, CheckedOverrides, read_task
 from skyhop.spec.text_files import read_text
 from skyhop.spec.types import DagSpec
@@ -32,17 +31,6 @@ from skyhop.spec.validators import (
 )
 from skyhop.spec.variables import flag_variables
 
-__all__ = [
-    "Overrides",
-    "ParsedDag",
-    "dump_dag",
-    "dump_task",
-    "load_dag",
-    "loads_dag",
-    "parse_dag",
-    "parse_task",
-]
-
 _DELAY = ParsedBy(parse_seconds)
 _PIPELINE_HEADER = Fields(
     {"name": Text(r"[^\x00-\x1f\x7f]+", "Keep it to one line."), "execution": OneOf("serial", "parallel")},
@@ -52,7 +40,7 @@ _PIPELINE_HEADER = Fields(
 )
 GROUP_HEADER = Fields(
     {
-        **_PIPELINE_HEADER.shapes,
+        **_PIPELINE_HEADER.validators,
         "primary_tasks": TEXTS,
         "termination_delay": Either(_DELAY, MapOf(_DELAY)),
         "inter_connection": BOOL,
@@ -60,7 +48,7 @@ GROUP_HEADER = Fields(
     lenient=True,
 )
 
-BadPath = Callable[[Location, str], None] | None
+PathReporter = Callable[[Location, str], None] | None
 
 
 class Overrides(Struct, frozen=True):
@@ -81,7 +69,11 @@ class Overrides(Struct, frozen=True):
 
 class ParsedDag(Struct, frozen=True):
     dag: DagSpec
-    warnings: Sequence[str] = ()
+    warning_keys: dict[str, str]  # as `Diagnostics.warning_keys` gives them
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self.warning_keys)
 
 
 _NO_OVERRIDES = Overrides()
@@ -112,8 +104,8 @@ def loads_dag(
     documents = [(plain_copy(value_of(root), root), root) for root in load_documents(text, source, report)]
     if not any(data != {} for data, _ in documents):
         report.root(source).stop("The file holds no task. Add at least `run:` or `setup:`.")
-    bad_path = None if check_paths is None else Location.error if check_paths else Location.warn
-    return _read_dag(documents, overrides, substitute=True, bad_path=bad_path)
+    on_bad_path = None if check_paths is None else Location.error if check_paths else Location.warn
+    return _read_dag(documents, overrides, substitute=True, on_bad_path=on_bad_path)
 
 
 def parse_task(
@@ -125,10 +117,10 @@ def parse_task(
 ) -> ParsedDag:
     """Reads one task from data of any kind. Without `check_paths` it never looks at the file system."""
     at = Diagnostics(InvalidTaskError).root()
-    flags = _flags(overrides, at.report)
-    bad_path = Location.error if check_paths else None
-    task = read_task(plain_copy(data, at), at, flags, substitute=substitute, bad_path=bad_path)
-    return ParsedDag(DagSpec((task,), name=task.name), at.report.finish())
+    flags = _check_overrides(overrides, at.report)
+    on_bad_path = Location.error if check_paths else None
+    task = read_task(plain_copy(data, at), at, flags, substitute=substitute, on_bad_path=on_bad_path)
+    return ParsedDag(DagSpec((task,), name=task.name), at.report.warning_keys())
 
 
 def parse_dag(
@@ -147,14 +139,14 @@ def parse_dag(
     )
     copies = [(plain_copy(data, root), root) for data, root in zip(documents, roots, strict=True)]
     return _read_dag(
-        copies, overrides, substitute=substitute, bad_path=Location.error if check_paths else None
+        copies, overrides, substitute=substitute, on_bad_path=Location.error if check_paths else None
     )
 
 
-def _flags(overrides: Overrides, report: Diagnostics) -> CheckedOverrides:
-    def read(flag: str, value: object, shape: Validator) -> Any:
+def _check_overrides(overrides: Overrides, report: Diagnostics) -> CheckedOverrides:
+    def read(flag: str, value: object, validator: Validator) -> Any:
         at = report.root(flag)
-        return None if value is None else shape.read(plain_copy(value, at), at)
+        return None if value is None else validator.read(plain_copy(value, at), at)
 
     if overrides.workdir is not None and overrides.git_url is not None:
         report.root().error("--workdir and --git-url cannot both be given. Keep only one.")
@@ -171,7 +163,11 @@ def _flags(overrides: Overrides, report: Diagnostics) -> CheckedOverrides:
 
 
 def _read_dag(
-    documents: list[tuple[Any, Location]], overrides: Overrides, *, substitute: bool, bad_path: BadPath
+    documents: list[tuple[Any, Location]],
+    overrides: Overrides,
+    *,
+    substitute: bool,
+    on_bad_path: PathReporter,
 ) -> ParsedDag:
     first, header_at = documents[0]
     report = header_at.report
@@ -184,7 +180,7 @@ def _read_dag(
         documents = documents[1:] or [({"name": header.get("name")}, header_at)]
     if len(documents) > MAX_TASKS:
         documents[MAX_TASKS][1].stop(f"There are more than {MAX_TASKS:,} tasks, which is the limit.")
-    flags = _flags(overrides, report)
+    flags = _check_overrides(overrides, report)
     name = flags.name
     if len(documents) > 1 or (header and header.get("execution") == "parallel"):
         place = place_flags(flags.resources)
@@ -195,15 +191,15 @@ def _read_dag(
             )
         flags = structs.replace(flags, name=None, num_nodes=None, resources={}, place=place)
     tasks = tuple(
-        read_task(data, at, flags, substitute=substitute, bad_path=bad_path) for data, at in documents
+        read_task(data, at, flags, substitute=substitute, on_bad_path=on_bad_path) for data, at in documents
     )
     if header is None:
         header = {"name": tasks[0].name if len(tasks) == 1 else None}
     dag = DagSpec(tasks, name=name or header.get("name"))
     if header.get("execution") == "parallel":
         _check_group_names(dag, documents, header_at)
-        dag = _group(dag, header, header_at)
-    return ParsedDag(dag, report.finish())
+        dag = _build_group(dag, header, header_at)
+    return ParsedDag(dag, report.warning_keys())
 
 
 def _check_group_names(dag: DagSpec, documents: list[tuple[Any, Location]], header_at: Location) -> None:
@@ -228,7 +224,7 @@ def _check_group_names(dag: DagSpec, documents: list[tuple[Any, Location]], head
             at.error("Each task of a job group needs a name. Add one.")
 
 
-def _group(dag: DagSpec, header: dict[str, Any], at: Location) -> DagSpec:
+def _build_group(dag: DagSpec, header: dict[str, Any], at: Location) -> DagSpec:
     primary = header.get("primary_tasks", [])
     delays = header.get("termination_delay", {})
     delays = delays if isinstance(delays, dict) else {"default": delays}

@@ -1,16 +1,21 @@
-"""Tasks written back in the task file's own words. This is the format that crosses the wire."""
+"""Writes tasks back as the data of a task file. This is the format that crosses the wire."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from skyhop.spec.limits import copy_data
 from skyhop.spec.mounts import dump_storage
-from skyhop.spec.pod_config import copy_data
 from skyhop.spec.redaction import HIDDEN, hide_credentials, hide_values
 from skyhop.spec.resources import dump_resource
-from skyhop.spec.task_fields import SUBSTITUTED
-from skyhop.spec.types import DagSpec, GitSource, Hook, TaskSpec
+from skyhop.spec.task_fields import SUBSTITUTED, TASK
+from skyhop.spec.types import DagSpec, GitSource, Hook, TaskSpec, changed_values
 from skyhop.spec.volume import dump_volume_use
+
+_KEY_ORDER = (
+    *("name", "resources", "config", "service", "pool", "num_nodes", "inputs", "outputs", "setup"),
+    *("workdir", "event_callback", "run", "envs", "secrets", "managed_secrets", "file_mounts", "volumes"),
+)
 
 
 def dump_task(task: TaskSpec, *, hide_secrets: bool = False) -> dict[str, Any]:
@@ -19,27 +24,18 @@ def dump_task(task: TaskSpec, *, hide_secrets: bool = False) -> dict[str, Any]:
     choice = "ordered" if task.resources_ordered else "any_of"
     hooks = {"hooks": [dump_hook(hook) for hook in task.hooks]} if task.hooks else {}
     fields = {
-        "name": task.name,
+        **dict.fromkeys(_KEY_ORDER),
+        **changed_values(task, TASK.validators),
         "resources": alternatives[0] if len(alternatives) == 1 else {choice: alternatives},
         "config": task.config | hooks,
-        "service": task.service,
-        "pool": task.pool,
         "num_nodes": task.num_nodes,  # always there, so a task is never taken for a header
-        "inputs": task.inputs,
-        "outputs": task.outputs,
-        "setup": task.setup,
         "workdir": _dump_git(task.workdir) if isinstance(task.workdir, GitSource) else task.workdir,
-        "event_callback": task.event_callback,
-        "run": task.run,
-        "envs": task.envs,
-        "secrets": task.secrets,
         "managed_secrets": dump_managed_secrets(task.managed_secrets),
         "file_mounts": {
             path: mount if isinstance(mount, str) else dump_storage(mount)
             for path, mount in task.file_mounts.items()
         },
         "volumes": {path: dump_volume_use(use) for path, use in task.volumes.items()},
-        "api_server_access": None if task.api_server_access else False,
         "_metadata": {"substituted_secrets": task.substituted_secrets} if task.substituted_secrets else None,
     }
     data = {key: copy_data(value) for key, value in fields.items() if value not in (None, {}, [])}

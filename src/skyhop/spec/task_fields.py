@@ -1,4 +1,7 @@
-"""One task: its fields, and the rules that span them."""
+"""The keys of one task, and the rules that span them.
+
+A new key needs a validator in `TASK`, and a field of the same name in `TaskSpec`.
+"""
 
 from __future__ import annotations
 
@@ -39,23 +42,23 @@ _MAX_HOOK_CHARS = 16 << 10
 SUBSTITUTED = ("file_mounts", "volumes", "workdir", "service")
 
 
-def _script(text: str, at: Location | None = None) -> str:
-    """A shell takes a carriage return before a line's end for part of the command."""
+def _clean_script(text: str, at: Location | None = None) -> str:
+    """Removes carriage returns before line ends, which a shell would take for part of the command."""
     *lines, last = text.split("\n")
     return "\n".join([*(line.rstrip("\r") for line in lines), last])
 
 
-def _hook(fields: dict[str, Any], at: Location) -> Hook:
+def _build_hook(fields: dict[str, Any], at: Location) -> Hook:
     if len(fields["run"]) > _MAX_HOOK_CHARS:
         (at / "run").error(
             f"A hook holds at most {_MAX_HOOK_CHARS:,} characters. Call a script in the workdir."
         )
     default = Hook("")
     events = tuple(dict.fromkeys(fields.get("events", default.events)))
-    return Hook(_script(fields["run"]), events, fields.get("timeout", default.timeout_s))
+    return Hook(_clean_script(fields["run"]), events, fields.get("timeout", default.timeout_s))
 
 
-def _server_access(is_wanted: bool, at: Location) -> bool:
+def _warn_of_server_access(is_wanted: bool, at: Location) -> bool:
     if is_wanted:
         at.warn("This is ignored: a job gets no token for the server. Pass one with --secret.")
     return is_wanted
@@ -64,12 +67,12 @@ def _server_access(is_wanted: bool, at: Location) -> bool:
 NAME = Text(TASK_NAME, "Use letters and digits, joined by one or two of . _ -")
 NUM_NODES = Integer(1, 10_000)
 GIT_WORD = Text(r"[^-\s]\S*", "Write it as one word that does not start with a dash.", secret=True)
-_SCRIPT = Converted(TEXT, _script)
+_SCRIPT = Converted(TEXT, _clean_script)
 _HOOK = Fields(
     {"run": NON_EMPTY, "events": ListOf(OneOf("stop", "preemption", "down"), least=1), "timeout": Integer(1)},
     required=["run"],
 )
-HOOKS = ListOf(Converted(_HOOK, _hook), most=MAX_HOOKS)
+HOOKS = ListOf(Converted(_HOOK, _build_hook), most=MAX_HOOKS)
 _GIT = Fields(
     {"url": GIT_WORD, "ref": Text(r"(?:[^-\s]\S*)?", "Give a branch, tag or commit.")}, required=["url"]
 )
@@ -108,7 +111,7 @@ TASK = Fields(
         "service": SERVICE,
         "pool": POOL,
         "event_callback": _SCRIPT,
-        "api_server_access": Converted(BOOL, _server_access),
+        "api_server_access": Converted(BOOL, _warn_of_server_access),
         "inputs": _EGRESS,
         "outputs": _EGRESS,
         "experimental": WithWarning(
@@ -148,9 +151,9 @@ def read_task(
     flags: CheckedOverrides,
     *,
     substitute: bool,
-    bad_path: Callable[[Location, str], None] | None,
+    on_bad_path: Callable[[Location, str], None] | None,
 ) -> TaskSpec:
-    """Reads plain data, reporting to `at`. Local paths are looked at only if there is `bad_path` to tell."""
+    """Reads one task from plain data. Local paths are checked only if there is an `on_bad_path`."""
     if not isinstance(data, dict):
         at.error(
             "Expected a task: keys such as `resources:` and `run:`, each with a colon and a space after it."
@@ -161,19 +164,20 @@ def read_task(
     if substitute:
         data |= {key: variables.substitute(data[key], known, at / key) for key in SUBSTITUTED if key in data}
     fields = TASK.convert(data, at)
-    resolved = _resources(fields.get("resources", {}), flags, at / "resources")
-    settings, hooks = _config(fields, resolved, at)
+    resolved = _resolve_resources(fields.get("resources", {}), flags, at / "resources")
+    settings, hooks = _merge_config(fields, resolved, at)
     service, pool = _service_and_pool(fields, at)
     substituted = [*fields.get("_metadata", {}).get("substituted_secrets", []), *known.substituted_secrets]
-    task = TaskSpec(
+    task = structs.replace(
+        TaskSpec(**{key: fields[key] for key in TaskSpec.__struct_fields__ if key in fields}),
         name=flags.name or fields.get("name"),
         num_nodes=flags.num_nodes or fields.get("num_nodes", 1),
-        workdir=_workdir(fields.get("workdir"), flags, at),
+        workdir=_resolve_workdir(fields.get("workdir"), flags, at),
         envs=known.envs,
         secrets=known.secrets,
         managed_secrets=known.managed_secrets,
         substituted_secrets=tuple(name for name in dict.fromkeys(substituted) if name in known.secrets),
-        file_mounts=_disks(resolved, at) | fields.get("file_mounts", {}),
+        file_mounts=_disk_mounts(resolved, at) | fields.get("file_mounts", {}),
         volumes=_written_out_volumes(fields.get("volume_mounts", []), at) | fields.get("volumes", {}),
         resources=tuple(resolved.alternatives),
         resources_ordered=resolved.ordered,
@@ -181,26 +185,24 @@ def read_task(
         hooks=hooks,
         service=service,
         pool=pool,
-        **{key: fields[key] for key in _AS_READ if key in fields},
     )
     mounts.check_destinations(task, at)
-    if bad_path is not None:
+    if on_bad_path is not None:
         workdir_at = at.report.root("--workdir") if flags.workdir else at / "workdir"
-        mounts.check_local_paths(task, at, workdir_at, bad_path)
+        mounts.check_local_paths(task, at, workdir_at, on_bad_path)
     return task
 
 
-_AS_READ = ("setup", "run", "event_callback", "api_server_access", "inputs", "outputs")
-
-
-def _resources(written: dict[str, Any], flags: CheckedOverrides, at: Location) -> resources.ResolvedResources:
+def _resolve_resources(
+    written: dict[str, Any], flags: CheckedOverrides, at: Location
+) -> resources.ResolvedResources:
     if flags.place and resources.names_a_place(written):
         at.warn("--infra is ignored for this task, which names its own place.")
         return resources.resolve(written, flags.resources, at)
     return resources.resolve(written, flags.place | flags.resources, at)
 
 
-def _workdir(
+def _resolve_workdir(
     written: str | GitSource | None, flags: CheckedOverrides, at: Location
 ) -> str | GitSource | None:
     if flags.workdir:
@@ -213,13 +215,13 @@ def _workdir(
     return written
 
 
-def _config(
+def _merge_config(
     fields: dict[str, Any], resolved: resources.ResolvedResources, at: Location
 ) -> tuple[dict[str, Any], tuple[Hook, ...]]:
     written = fields.get("config", {})
     hooks = (
         *written.pop("hooks", []),
-        *(structs.replace(hook, run=_script(hook.run)) for hook in resolved.hooks),
+        *(structs.replace(hook, run=_clean_script(hook.run)) for hook in resolved.hooks),
     )
     if len(hooks) > MAX_HOOKS or any(len(hook.run) > _MAX_HOOK_CHARS for hook in hooks):
         (at / "resources").error(
@@ -253,13 +255,13 @@ def _service_and_pool(
     return (None, service["pool"]) if service and "pool" in service else (service, pool)
 
 
-def _disks(resolved: resources.ResolvedResources, at: Location) -> dict[str, Any]:
+def _disk_mounts(resolved: resources.ResolvedResources, at: Location) -> dict[str, Any]:
     disks = {path: mounts.disk_as_storage(disk) for path, disk in resolved.disks.items()}
     return mounts.FILE_MOUNTS.convert(disks, at / "resources" / "volumes") or {}
 
 
 def _written_out_volumes(entries: list[dict[str, Any]], at: Location) -> dict[str, Any]:
-    """`volume_mounts` is `volumes` as SkyPilot writes it out once it has looked them up."""
+    """Reads `volume_mounts`, which is how SkyPilot writes `volumes` once it has looked them up."""
     volumes = {}
     for entry in entries:
         details = entry.get("volume_config", {})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -23,7 +24,7 @@ class Amount(Struct, frozen=True, omit_defaults=True):
 
 
 class Accelerator(Struct, frozen=True, omit_defaults=True):
-    """Asked for by canonical name, or by device memory with no name."""
+    """A request for accelerators: by canonical name, or by device memory with no name."""
 
     name: str | None
     count: float = 1
@@ -44,7 +45,7 @@ class JobRecovery(Struct, frozen=True, omit_defaults=True):
 
 
 class ResourceSpec(Struct, frozen=True, omit_defaults=True):
-    """One alternative. None means that the user did not say."""
+    """One alternative of a task's `resources`. None means that the user did not say."""
 
     cloud: str | None = None  # lower case: "kubernetes", "local", "ssh", "aws", ...
     region: str | None = None  # a Kubernetes context, an SSH pool or a Slurm cluster, too
@@ -118,6 +119,8 @@ class Hook(Struct, frozen=True, omit_defaults=True):
 
 
 class TaskSpec(Struct, frozen=True, omit_defaults=True):
+    """A checked task. A field named like a key of `task_fields.TASK` is read and written back as it is."""
+
     name: str | None = None
     num_nodes: int = 1
     setup: str | None = None
@@ -154,3 +157,14 @@ class DagSpec(Struct, frozen=True, omit_defaults=True):
     primary_tasks: tuple[str, ...] = ()
     termination_delay_s: dict[str, int] = {}  # by task name, or "default"
     inter_connection: bool | None = None
+
+
+def field_values(spec: Struct, keys: Container[str]) -> dict[str, Any]:
+    """The fields of `spec` that are also among the `keys` of a file."""
+    return {key: getattr(spec, key) for key in spec.__struct_fields__ if key in keys}
+
+
+def changed_values(spec: TaskSpec | ResourceSpec, keys: Container[str]) -> dict[str, Any]:
+    """As `field_values`, without the fields that have their defaults."""
+    defaults = field_values(type(spec)(), keys)
+    return {key: value for key, value in field_values(spec, keys).items() if value != defaults[key]}

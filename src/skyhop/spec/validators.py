@@ -1,4 +1,4 @@
-"""The shapes that input may take. One table of them checks a file, normalises it and gives its JSON Schema.
+"""Validators for input. One table of them checks a file, normalises it and gives its JSON Schema.
 
 `read` reports what is wrong and returns None for it, so that one pass finds every error.
 """
@@ -25,33 +25,33 @@ def kind_of(value: object) -> str:
 
 
 class Validator:
-    wants = "any value"
+    expected = "any value"
     types: tuple[type, ...] = (object,)
 
-    def fits(self, value: object) -> bool:
+    def accepts_type(self, value: object) -> bool:
         return isinstance(value, self.types) and not (isinstance(value, bool) and int in self.types)
 
     def read(self, value: Any, at: Location) -> Any:
-        if self.fits(value):
+        if self.accepts_type(value):
             return self.convert(value, at)
-        at.error(f"Expected {self.wants}, but found {kind_of(value)}.{self._advice(value)}")
+        at.error(f"Expected {self.expected}, but found {kind_of(value)}.{self._advice(value)}")
         return None
 
     def _advice(self, value: object) -> str:
-        if isinstance(value, int | float) and self.fits(""):
+        if isinstance(value, int | float) and self.accepts_type(""):
             return " Put it in quotes."
         if isinstance(value, str):
-            if re.fullmatch(r"-?[0-9.]+", value) and self.fits(0):
+            if re.fullmatch(r"-?[0-9.]+", value) and self.accepts_type(0):
                 return " Remove the quotes."
-            if value.lower() in ("true", "false") and self.fits(True):
+            if value.lower() in ("true", "false") and self.accepts_type(True):
                 return " Write true or false, without quotes."
-            if self.fits({}) and re.match(r"[^\s:=]+[:=]", value):
+            if self.accepts_type({}) and re.match(r"[^\s:=]+[:=]", value):
                 return " Write `key: value`, with a colon and a space."
-            if self.fits([]):
+            if self.accepts_type([]):
                 return " Put it in square brackets."
-        if isinstance(value, list) and self.fits({}):
+        if isinstance(value, list) and self.accepts_type({}):
             return " Write `key: value` lines, without dashes."
-        if isinstance(value, dict | list) and self.fits(""):
+        if isinstance(value, dict | list) and self.accepts_type(""):
             return " Put it in quotes, or start a block of lines with |."
         return ""
 
@@ -64,7 +64,7 @@ class Validator:
 
 
 class Anything(Validator):
-    """Passed on as it is, so long as JSON can hold it."""
+    """Any value that JSON can hold, which is passed on as it is."""
 
     def convert(self, value: Any, at: Location) -> Any:
         if isinstance(value, float) and not math.isfinite(value):
@@ -76,7 +76,7 @@ class Anything(Validator):
 
 
 class Boolean(Validator):
-    wants = "true or false"
+    expected = "true or false"
     types = (bool,)
 
     def schema(self) -> Schema:
@@ -86,7 +86,7 @@ class Boolean(Validator):
 class Text(Validator):
     """Text that matches `pattern` in full. `advice` says what that means."""
 
-    wants = "text"
+    expected = "text"
     types = (str,)
 
     def __init__(self, pattern: str | None = None, advice: str = "", *, secret: bool = False) -> None:
@@ -111,11 +111,11 @@ class OneOf(Validator):
 
     def __init__(self, *words: str) -> None:
         self._words = {word.lower(): word for word in words}
-        self.wants = join_with_or(words)
+        self.expected = join_with_or(words)
 
     def convert(self, value: str, at: Location) -> str | None:
         if (word := self._words.get(value.strip().lower())) is None:
-            at.error(f"{value!r} is not one of {self.wants}.{did_you_mean(value, self._words.values())}")
+            at.error(f"{value!r} is not one of {self.expected}.{did_you_mean(value, self._words.values())}")
         return word
 
     def schema(self) -> Schema:
@@ -135,7 +135,7 @@ def _warn_of_other_base(value: object, at: Location) -> None:
 
 
 class Number(Validator):
-    wants = "a number"
+    expected = "a number"
     types = (int, float)
     _json_type = "number"
 
@@ -148,7 +148,7 @@ class Number(Validator):
         if self._least <= value <= self._most:
             return int(value) if value == int(value) else value
         bound = f"at least {self._least}" if value < self._least else f"at most {self._most}"
-        at.error(f"Expected {self.wants} that is {bound}, but found {value}.")
+        at.error(f"Expected {self.expected} that is {bound}, but found {value}.")
         return None
 
     def schema(self) -> Schema:
@@ -157,11 +157,11 @@ class Number(Validator):
 
 
 class Integer(Number):
-    wants = "a whole number"
+    expected = "a whole number"
     _json_type = "integer"
 
-    def fits(self, value: object) -> bool:
-        return super().fits(value) and (not isinstance(value, float) or value.is_integer())
+    def accepts_type(self, value: object) -> bool:
+        return super().accepts_type(value) and (not isinstance(value, float) or value.is_integer())
 
 
 class ParsedBy(Validator):
@@ -170,7 +170,7 @@ class ParsedBy(Validator):
     def __init__(self, parse: Callable[[str], Any], *, numbers: bool = True) -> None:
         self._parse = parse
         self.types = (str, int, float) if numbers else (str,)
-        self.wants = "a number or text" if numbers else "text"
+        self.expected = "a number or text" if numbers else "text"
 
     def convert(self, value: str | float, at: Location) -> Any:
         _warn_of_other_base(value, at)
@@ -186,7 +186,7 @@ class ParsedBy(Validator):
 
 
 class ListOf(Validator):
-    wants = "a list"
+    expected = "a list"
     types = (list,)
 
     def __init__(self, item: Validator, *, least: int = 0, most: int | None = None) -> None:
@@ -213,7 +213,7 @@ class ListOf(Validator):
 class MapOf(Validator):
     """A map whose keys the user chooses. Entries with errors are left out."""
 
-    wants = "a map"
+    expected = "a map"
     types = (dict,)
 
     def __init__(self, value: Validator, *, key: Validator | None = None, most: int | None = None) -> None:
@@ -241,25 +241,25 @@ class MapOf(Validator):
 
 
 class Fields(Validator):
-    """A map with known keys. A null counts as absent, unless the key's shape takes it.
+    """A map with known keys. A null counts as absent, unless the key's validator takes it.
 
-    An unknown key is an error, or with `lenient` a warning. `others` may find a shape for it first.
+    An unknown key is an error, or with `lenient` a warning. `others` may find a validator for it first.
     Keys that start with `_` are SkyPilot's own, found in tasks that it wrote out, and are never suggested.
     """
 
-    wants = "a map"
+    expected = "a map"
     types = (dict,)
 
     def __init__(
         self,
-        shapes: Mapping[str, Validator],
+        validators: Mapping[str, Validator],
         *,
         required: Iterable[str] = (),
         lenient: bool = False,
         advice: Mapping[str, str] | None = None,
         others: Callable[[str], Validator | None] | None = None,
     ) -> None:
-        self.shapes = shapes
+        self.validators = validators
         self._required = tuple(required)
         self._lenient = lenient
         self._key_advice = advice or {}
@@ -268,13 +268,13 @@ class Fields(Validator):
     def convert(self, value: dict[str, Any], at: Location) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         for key, item in value.items():
-            shape = self.shapes.get(key) or (self._others(key) if self._others else None)
-            if shape is None:
+            validator = self.validators.get(key) or (self._others(key) if self._others else None)
+            if validator is None:
                 self._unknown(key, (at / key).key)
             elif item is None:
-                if isinstance(shape, Nullable):
+                if isinstance(validator, Nullable):
                     fields[key] = None
-            elif (read := shape.read(item, at / key)) is not None or isinstance(shape, Nullable):
+            elif (read := validator.read(item, at / key)) is not None or isinstance(validator, Nullable):
                 fields[key] = read
         for key in self._required:
             if value.get(key) is None:
@@ -290,19 +290,19 @@ class Fields(Validator):
     def _suggest(self, key: str) -> str:
         if key in self._key_advice:
             return f" {self._key_advice[key]}"
-        for name, shape in self.shapes.items():
-            inner = shape.inner if isinstance(shape, Wrapper) else shape
-            if isinstance(inner, Fields) and key in inner.shapes:
+        for name, validator in self.validators.items():
+            inner = validator.inner if isinstance(validator, Wrapper) else validator
+            if isinstance(inner, Fields) and key in inner.validators:
                 return f" Did you mean to indent it under {name!r}?"
         if key != key.strip():
             return " It starts or ends with a special space. Retype it."
-        known = [name for name in self.shapes if not name.startswith("_")]
+        known = [name for name in self.validators if not name.startswith("_")]
         return did_you_mean(key, known) or f" The keys here are {', '.join(known)}."
 
     def schema(self) -> Schema:
         properties = {
-            key: shape.schema() if key in self._required else or_null(shape.schema())
-            for key, shape in self.shapes.items()
+            key: validator.schema() if key in self._required else or_null(validator.schema())
+            for key, validator in self.validators.items()
         }
         schema = {"type": "object", "properties": properties, "additionalProperties": self._lenient}
         return schema | ({"required": list(self._required)} if self._required else {})
@@ -318,29 +318,31 @@ def or_null(schema: Schema) -> Schema:
 
 
 class Either(Validator):
-    """The first of the shapes that takes the value's type."""
+    """The first of the validators that takes the value's type."""
 
-    def __init__(self, *shapes: Validator) -> None:
-        self._shapes = shapes
-        self.wants = join_with_or(dict.fromkeys(shape.wants for shape in shapes))
+    def __init__(self, *validators: Validator) -> None:
+        self._validators = validators
+        self.expected = join_with_or(dict.fromkeys(validator.expected for validator in validators))
 
-    def fits(self, value: object) -> bool:
-        return any(shape.fits(value) for shape in self._shapes)
+    def accepts_type(self, value: object) -> bool:
+        return any(validator.accepts_type(value) for validator in self._validators)
 
     def convert(self, value: Any, at: Location) -> Any:
-        return next(shape for shape in self._shapes if shape.fits(value)).convert(value, at)
+        return next(validator for validator in self._validators if validator.accepts_type(value)).convert(
+            value, at
+        )
 
     def schema(self) -> Schema:
-        return {"anyOf": [shape.schema() for shape in self._shapes]}
+        return {"anyOf": [validator.schema() for validator in self._validators]}
 
 
 class Wrapper(Validator):
     def __init__(self, inner: Validator) -> None:
         self.inner = inner
-        self.wants = inner.wants
+        self.expected = inner.expected
 
-    def fits(self, value: object) -> bool:
-        return self.inner.fits(value)
+    def accepts_type(self, value: object) -> bool:
+        return self.inner.accepts_type(value)
 
     def convert(self, value: Any, at: Location) -> Any:
         return self.inner.convert(value, at)
@@ -350,10 +352,10 @@ class Wrapper(Validator):
 
 
 class Nullable(Wrapper):
-    """A null here means something, so it is kept."""
+    """As the inner validator, but a null means something, and is kept."""
 
-    def fits(self, value: object) -> bool:
-        return value is None or self.inner.fits(value)
+    def accepts_type(self, value: object) -> bool:
+        return value is None or self.inner.accepts_type(value)
 
     def convert(self, value: Any, at: Location) -> Any:
         return None if value is None else self.inner.convert(value, at)
@@ -376,7 +378,7 @@ class Converted(Wrapper):
 
 
 class WithWarning(Wrapper):
-    """Accepted, with one warning."""
+    """As the inner validator, with one warning that the key is used."""
 
     def __init__(self, inner: Validator, warning: str) -> None:
         super().__init__(inner)
@@ -399,9 +401,11 @@ TEXTS = ListOf(TEXT)
 LABELS = MapOf(TEXT, key=NON_EMPTY)
 
 
-def unimplemented(shape: Validator) -> Validator:
-    return WithWarning(shape, "Ignored: this is for a feature that skyhop does not run yet.")
+def unimplemented(validator: Validator) -> Validator:
+    """A config key that is accepted with a warning. To bring it into effect, unwrap and document it."""
+    return WithWarning(validator, "Ignored: this is for a feature that skyhop does not run yet.")
 
 
-def ignored(shape: Validator, why: str) -> Validator:
-    return WithWarning(shape, f"Ignored: {why}.")
+def ignored(validator: Validator, why: str) -> Validator:
+    """A config key that has no meaning in skyhop, and is accepted with a warning that says why."""
+    return WithWarning(validator, f"Ignored: {why}.")

@@ -15,14 +15,14 @@ from skyhop.spec.validators import NON_EMPTY, Either, Fields, ListOf, MapOf, Nul
 _NAME = r"[a-zA-Z_][a-zA-Z0-9_]*"
 _NAME_ADVICE = "A variable's name has letters, digits and _, and does not start with a digit."
 _REFERENCE = rf"\$(?:({_NAME})|\{{({_NAME})(\}})?)"
-_HELD = "secrets:"  # marks a secret that the server holds
-_HELD_NAME = rf"(?:{_HELD})?[\w./-]+"
+_SERVER_PREFIX = "secrets:"  # marks a secret that the server holds
+_SECRET_NAME = rf"(?:{_SERVER_PREFIX})?[\w./-]+"
 _JOB_FOLDER = "SKYHOP_JOB"
 _OVERHEAD_BYTES = 9  # for each variable: its pointer, and the NUL that ends it
 _DOCKER_LOGIN = ("SKYPILOT_DOCKER_USERNAME", "SKYPILOT_DOCKER_PASSWORD", "SKYPILOT_DOCKER_SERVER")
 
 
-class _Value(Validator):
+class _VariableValue(Validator):
     """Any value, made into text as Python prints it."""
 
     def __init__(self, *, secret: bool) -> None:
@@ -42,14 +42,16 @@ class _Value(Validator):
 
 
 _VARIABLE_NAME = Text(_NAME, _NAME_ADVICE)
-ENVS = MapOf(_Value(secret=False), key=_VARIABLE_NAME)
+ENVS = MapOf(_VariableValue(secret=False), key=_VARIABLE_NAME)
 SECRETS = Either(
-    MapOf(_Value(secret=True), key=NON_EMPTY),
-    ListOf(Text(rf"{_HELD}\S+", "Write `NAME: value` without a dash, or `- secrets:NAME`.", secret=True)),
+    MapOf(_VariableValue(secret=True), key=NON_EMPTY),
+    ListOf(
+        Text(rf"{_SERVER_PREFIX}\S+", "Write `NAME: value` without a dash, or `- secrets:NAME`.", secret=True)
+    ),
 )
-_REFERRED = Text(_HELD_NAME, "Give the name of a secret that the server holds.", secret=True)
+_MANAGED_NAME = Text(_SECRET_NAME, "Give the name of a secret that the server holds.", secret=True)
 MANAGED_SECRETS = ListOf(
-    Either(_REFERRED, MapOf(Nullable(Fields({"mount_path": NON_EMPTY})), key=_REFERRED, most=1))
+    Either(_MANAGED_NAME, MapOf(Nullable(Fields({"mount_path": NON_EMPTY})), key=_MANAGED_NAME, most=1))
 )
 
 
@@ -69,7 +71,7 @@ def flag_variables(values: Mapping[str, object], at: Location) -> dict[str, str]
 def read_variables(
     fields: dict[str, Any], envs: dict[str, str], secrets: dict[str, str], at: Location
 ) -> Variables:
-    """Lays the flags' values over the three fields, which have been read through their shapes."""
+    """Applies the flags to `envs`, `secrets` and `managed_secrets`, which are validated already."""
     variables = Variables({}, {}, {})
     for name, value in (fields.get("envs", {}) | envs).items():
         if value is None:
@@ -82,7 +84,7 @@ def read_variables(
         _add_secret(variables, name, value, (at / "secrets" / name).key)
     for entry in fields.get("managed_secrets", []):
         for name, options in ({entry: None} if isinstance(entry, str) else entry).items():
-            _add_held(variables, name, (options or {}).get("mount_path"))
+            _add_managed_secret(variables, name, (options or {}).get("mount_path"))
     _check_docker_login(variables, at)
     _check_exportable(variables, at)
     # `--secret` is how a file's plain placeholder is filled in, so that needs no warning.
@@ -116,25 +118,26 @@ def _check_exportable(variables: Variables, at: Location) -> None:
 
 
 def _add_secret(variables: Variables, name: str, value: str | None, at: Location) -> None:
-    if not re.fullmatch(_HELD_NAME, name):
+    if not re.fullmatch(_SECRET_NAME, name):
         at.unnamed.error("This is not a secret's name. Write `NAME: value`, with a colon and a space.")
     elif value is None:
-        if not name.startswith(_HELD):
+        if not name.startswith(_SERVER_PREFIX):
             at.warn(
                 f"It has no value. Pass --secret {name} to copy it from your shell, or --secret {name}=VALUE."
             )
-        _add_held(variables, name, None)
-    elif name.startswith(_HELD):
+        _add_managed_secret(variables, name, None)
+    elif name.startswith(_SERVER_PREFIX):
         at.error(
-            f"A name that starts with {_HELD} refers to the server's secret. Remove the prefix or the value."
+            f"A name that starts with {_SERVER_PREFIX} refers to the server's secret. "
+            "Remove the prefix or the value."
         )
     elif _VARIABLE_NAME.read(name, at):
         variables.secrets[name] = value
         variables.managed_secrets.pop(name, None)
 
 
-def _add_held(variables: Variables, name: str, mount_path: str | None) -> None:
-    name = name.removeprefix(_HELD)
+def _add_managed_secret(variables: Variables, name: str, mount_path: str | None) -> None:
+    name = name.removeprefix(_SERVER_PREFIX)
     if mount_path or name not in variables.secrets:
         variables.managed_secrets[name] = mount_path
 

@@ -11,8 +11,7 @@ from skyhop.spec import declarations
 from skyhop.spec.diagnostics import Diagnostics, Location, log_warnings
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.infra import display_name, format_infra, parse_infra
-from skyhop.spec.limits import plain_copy
-from skyhop.spec.pod_config import copy_data
+from skyhop.spec.limits import copy_data, plain_copy
 from skyhop.spec.quantities import parse_volume_size
 from skyhop.spec.text_files import read_text
 from skyhop.spec.types import VolumeSpec, VolumeUse

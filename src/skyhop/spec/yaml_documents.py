@@ -1,4 +1,4 @@
-"""YAML text to plain data that remembers its lines. Importing this module imports PyYAML.
+"""Reads YAML into plain data that remembers its lines, and writes it. Importing this imports PyYAML.
 
 Values are read by YAML 1.1's rules, as SkyPilot reads them. Keys are always the text that was written.
 """
@@ -53,7 +53,7 @@ def _position(mark: Any) -> Position:
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
-    """Never quotes the line, which may hold a secret."""
+    """Describes a syntax error, with advice. It never quotes the line, which may hold a secret."""
     problem = error.problem or "it cannot be read"
     number = _position(error.problem_mark)[0]
     *_, above, line = ["", "", *text.split("\n")[:number]]
@@ -177,12 +177,12 @@ class _Composer:
                 )
             own[key.written] = (key.position, value)
         if "<<" in own:
-            self._inherit(node, *own.pop("<<"))
+            self._apply_merge_key(node, *own.pop("<<"))
         node.children.update(own)
         node.value = {key: child.value for key, (_, child) in node.children.items()}
         return node
 
-    def _inherit(self, node: DocumentNode, position: Position, merged: DocumentNode) -> None:
+    def _apply_merge_key(self, node: DocumentNode, position: Position, merged: DocumentNode) -> None:
         is_list = isinstance(merged.value, list)
         for parent in reversed([child for _, child in merged.children.values()] if is_list else [merged]):
             if not isinstance(parent.value, dict):
@@ -202,6 +202,16 @@ def load_document(text: str, source: str, report: Diagnostics) -> tuple[Any, Loc
 def value_of(root: Location) -> Any:
     assert root.node is not None
     return root.node.value
+
+
+class BlockDumper(yaml.SafeDumper):
+    """Writes text of several lines as a block, the way that people do, and uses no aliases."""
+
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
+    def ignore_aliases(self, data: object) -> bool:
+        return True
 
 
 class _SpacedDumper(yaml.SafeDumper):

@@ -134,6 +134,7 @@ def _invalid(path: bytes, why: str) -> InvalidTaskError:
 
 
 def source_key(source: str | GitSource) -> str:
+    """The name under which a task's upload travels."""
     if isinstance(source, str):
         return source
     # Without credentials, since the key may appear in a message.

@@ -24,6 +24,8 @@ class Address(msgspec.Struct, frozen=True):
 
 
 class Home:
+    """The paths in SKYHOP_HOME that the client and the server both use."""
+
     def __init__(self, path: str | Path | None = None) -> None:
         chosen = path or skyhop_home(os.environ)
         self.path = Path(os.path.abspath(os.path.expanduser(chosen)))
@@ -65,7 +67,7 @@ class Home:
             raise ApiServerConnectionError(f"Cannot make {self.run}: {error.strerror}. {advice}") from None
 
     def address(self) -> Address | None:
-        """None if no server has left one. Raises OSError if that cannot be told."""
+        """The running server's address, or None if it has left none. Raises OSError if that is unknown."""
         try:
             return msgspec.json.decode(self.address_file.read_bytes(), type=Address)
         except (FileNotFoundError, NotADirectoryError, msgspec.MsgspecError):

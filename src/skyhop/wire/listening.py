@@ -1,4 +1,4 @@
-"""Where a team's server listens. It is kept in the state folder until `api stop`, to outlast a crash."""
+"""Where a team's server listens. It is saved until `api stop`, so that it outlasts a crash."""
 
 from __future__ import annotations
 

@@ -32,7 +32,7 @@ class LoginOptions(Record):
 
 
 class SessionCall(Struct, omit_defaults=True):
-    """One of the two."""
+    """Opens a browser's session, with either a token or a code."""
 
     token: str = ""
     code: str = ""  # from `LoginLink` or an OIDC login; it works once
@@ -129,6 +129,6 @@ class AuditRecord(Record):
 
 
 def challenge_of(verifier: str) -> str:
-    """PKCE's S256."""
+    """The PKCE challenge of a verifier, by the method S256."""
     digest = hashlib.sha256(verifier.encode(errors="replace")).digest()
     return base64.urlsafe_b64encode(digest).decode().rstrip("=")

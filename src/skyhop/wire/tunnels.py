@@ -64,5 +64,5 @@ Control = Resize | Signal
 
 
 def message(kind: Kind, value: object = b"") -> bytes:
-    """Bytes go as they are, and anything else as JSON."""
+    """Encodes a message. Bytes go as they are, and anything else as JSON."""
     return bytes([kind]) + (value if isinstance(value, bytes) else msgspec.json.encode(value))

@@ -8,7 +8,7 @@ HEADER = "x-skyhop-version"
 
 
 def mismatch(*, client: str | None, server: str | None) -> str | None:
-    """A peer that names no version, such as curl, is taken to know what it does."""
+    """Why the two cannot work together, or None. A peer with no version, such as curl, is let through."""
     if abs(ahead := releases_ahead(client=client, server=server)) <= 1:
         return None
     return (

@@ -23,7 +23,7 @@ from skyhop.providers.kubernetes.client.objects import (
     dig,
 )
 from skyhop.spec.errors import InvalidRequest
-from skyhop.spec.pod_config import copy_data
+from skyhop.spec.limits import copy_data
 
 
 class Right(NamedTuple):

@@ -1,4 +1,4 @@
-"""Between the SDK's objects and parsed tasks."""
+"""Converts between the SDK's objects and parsed tasks."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def to_spec(task_or_dag: Task | Dag, *, check_paths: bool = False) -> DagSpec:
     else:
         raise TypeError(f"Expected a Task or a Dag, not {type(task_or_dag).__name__}. Use Task(run=...).")
     parsed = parse_dag(documents, substitute=all(task._substitute for task in tasks), check_paths=check_paths)
-    log_once(tasks, parsed.warnings)
+    log_once(tasks, parsed.warning_keys)
     return parsed.dag
 
 

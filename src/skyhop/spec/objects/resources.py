@@ -13,14 +13,15 @@ from skyhop.spec import config as configs
 from skyhop.spec.diagnostics import log_warnings
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.infra import display_name, format_infra
+from skyhop.spec.limits import copy_data
 from skyhop.spec.objects.clouds import Cloud, cloud_named
-from skyhop.spec.pod_config import copy_data
 from skyhop.spec.resources import ANY_REGION, DEFAULT_DISK_GB, dump_resource
 from skyhop.spec.task import parse_task
 from skyhop.spec.task_dump import dump_hook
 from skyhop.spec.types import Autostop, ResourceSpec, TaskSpec
 
-_made = itertools.count()
+_NOT_RESOURCE_KEYS = ("self", "hooks", "_cluster_config_overrides")  # of the arguments of `Resources`
+_creation_order = itertools.count()
 
 
 class DiskTier(enum.Enum):
@@ -96,30 +97,8 @@ class Resources:
         priority_class: str | None = None,
         _cluster_config_overrides: Mapping[str, Any] | None = None,
     ) -> None:
-        fields = {
-            "cloud": cloud.canonical_name() if isinstance(cloud, Cloud) else cloud,
-            "instance_type": instance_type,
-            "cpus": cpus,
-            "memory": memory,
-            "accelerators": accelerators,
-            "accelerator_args": accelerator_args,
-            "infra": infra,
-            "use_spot": use_spot,
-            "job_recovery": job_recovery,
-            "region": region,
-            "zone": zone,
-            "image_id": image_id,
-            "disk_size": disk_size,
-            "disk_tier": disk_tier,
-            "network_tier": network_tier,
-            "local_disk": local_disk,
-            "max_hourly_cost": max_hourly_cost,
-            "ports": ports,
-            "labels": labels,
-            "autostop": autostop,
-            "priority": priority,
-            "priority_class": priority_class,
-        }
+        fields = {name: value for name, value in locals().items() if name not in _NOT_RESOURCE_KEYS}
+        fields["cloud"] = cloud.canonical_name() if isinstance(cloud, Cloud) else cloud
         parsed = parse_task({"resources": fields, "config": {"hooks": hooks}})
         log_warnings(parsed.warnings)
         task = parsed.dag.tasks[0]
@@ -127,11 +106,11 @@ class Resources:
             raise InvalidTaskError(
                 "Resources takes one accelerator. For a choice, give the task a set or list."
             )
-        self._take(task.resources[0], task)
+        self._load(task.resources[0], task)
         self._use_spot_specified = use_spot is not None
         self._cluster_config_overrides: dict[str, Any] = copy_data(_cluster_config_overrides or {})
 
-    def _take(self, spec: ResourceSpec, task: TaskSpec) -> None:
+    def _load(self, spec: ResourceSpec, task: TaskSpec) -> None:
         self._spec = spec
         self._fields = dump_resource(spec)
         self._hooks = [dump_hook(hook) for hook in task.hooks]
@@ -143,7 +122,10 @@ class Resources:
             self._autostop_config = AutostopConfig(
                 True, spec.autostop.idle_minutes, spec.autostop.down, wait_for and AutostopWaitFor(wait_for)
             )
-        self._rank = (next(_made), 0)  # a set has no order of its own, and a launch should not be random
+        self._sort_key = (
+            next(_creation_order),
+            0,
+        )  # a set has no order of its own, and a launch should not be random
 
     @classmethod
     def from_yaml_config(cls, config: Mapping[str, Any] | None) -> set[Resources] | list[Resources]:
@@ -174,12 +156,13 @@ class Resources:
         )
         arguments: dict[str, Any] = fields | override | {"_cluster_config_overrides": config}
         copied = Resources(**arguments)
-        copied._rank = (self._rank[0], copied._rank[0])
+        copied._sort_key = (self._sort_key[0], copied._sort_key[0])
         return copied
 
     def override_autostop_config(
         self, down: bool = False, idle_minutes: int | None = None, wait_for: AutostopWaitFor | None = None
     ) -> None:
+        """Turn autostop on in place, keeping the settings that are not given."""
         if not down and idle_minutes is None:
             return
         old = self._autostop_config or AutostopConfig(True)
@@ -240,7 +223,7 @@ class Resources:
 
     @property
     def image_id(self) -> dict[str | None, str] | None:
-        """By region, with None for any."""
+        """The image for each region, with None standing for any region."""
         images = self._spec.image_id
         if isinstance(images, dict):
             return {None if region == ANY_REGION else region: image for region, image in images.items()}
@@ -291,6 +274,7 @@ class Resources:
         return self._cluster_config_overrides or {}
 
     def extract_docker_image(self) -> str | None:
+        """The container image without its `docker:` prefix, or None if there is none."""
         images = self.image_id or {}
         if "docker" in images:
             return images["docker"].removeprefix("docker:")
@@ -311,17 +295,17 @@ def resources_of(task: TaskSpec) -> set[Resources] | list[Resources]:
     made = []
     for spec in task.resources:
         made.append(Resources.__new__(Resources))
-        made[-1]._take(spec, task)
+        made[-1]._load(spec, task)
     return made if task.resources_ordered else set(made)
 
 
 def in_order(resources: Iterable[Resources]) -> list[Resources]:
-    """A list as it is, and a set in the order that its members were first made."""
+    """A list as it is, and a set in the order in which its members were made."""
     listed = list(resources)
     if not listed or not all(isinstance(each, Resources) for each in listed):
         raise InvalidTaskError("A task's resources are one Resources, or a set or list of one or more.")
-    return listed if isinstance(resources, list | tuple) else sorted(listed, key=lambda each: each._rank)
+    return listed if isinstance(resources, list | tuple) else sorted(listed, key=lambda each: each._sort_key)
 
 
-def with_hooks(resources: Resources, hooks: list[dict[str, Any]]) -> None:
+def add_hooks(resources: Resources, hooks: list[dict[str, Any]]) -> None:
     resources._hooks = [*hooks, *(hook for hook in resources._hooks if hook not in hooks)]

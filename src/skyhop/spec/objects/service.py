@@ -7,8 +7,7 @@ from typing import Any
 
 from skyhop.spec.diagnostics import Diagnostics
 from skyhop.spec.errors import InvalidTaskError
-from skyhop.spec.limits import plain_copy
-from skyhop.spec.pod_config import copy_data
+from skyhop.spec.limits import copy_data, plain_copy
 from skyhop.spec.service import SERVICE
 
 

@@ -8,9 +8,8 @@ from typing import Any
 
 from skyhop.spec.diagnostics import Diagnostics, log_warnings
 from skyhop.spec.errors import InvalidTaskError
-from skyhop.spec.limits import plain_copy
+from skyhop.spec.limits import copy_data, plain_copy
 from skyhop.spec.mounts import STORAGE
-from skyhop.spec.pod_config import copy_data
 from skyhop.spec.types import StorageSpec
 
 

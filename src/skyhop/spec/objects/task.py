@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from skyhop.spec.diagnostics import log_warnings
 from skyhop.spec.errors import InvalidTaskError
+from skyhop.spec.limits import copy_data
 from skyhop.spec.objects.dag import current_dag
-from skyhop.spec.objects.resources import Resources, in_order, resources_of, with_hooks
+from skyhop.spec.objects.resources import Resources, add_hooks, in_order, resources_of
 from skyhop.spec.objects.service import SkyServiceSpec
 from skyhop.spec.objects.storage import Storage, storage_from_spec
-from skyhop.spec.pod_config import copy_data
 from skyhop.spec.redaction import HIDDEN
-from skyhop.spec.task import Overrides, ParsedDag, dump_task, load_dag, loads_dag, parse_task
-from skyhop.spec.task_dump import dump_managed_secrets
+from skyhop.spec.task import Overrides, ParsedDag, load_dag, loads_dag, parse_task
+from skyhop.spec.task_dump import dump_managed_secrets, dump_task
 from skyhop.spec.task_fields import SUBSTITUTED
 from skyhop.spec.types import TaskSpec
 from skyhop.spec.variables import names_in
@@ -43,16 +42,20 @@ class SecretStr:
         return HIDDEN
 
 
-def _revealed(secret: Any) -> Any:
+def _secret_value(secret: Any) -> Any:
     return secret.get_secret_value() if hasattr(secret, "get_secret_value") else secret
 
 
-def _script(lines: str | list[str] | tuple[str, ...] | None) -> str | None:
+def _join_lines(lines: str | list[str] | tuple[str, ...] | None) -> str | None:
     return "\n".join(lines) if isinstance(lines, list | tuple) else lines
 
 
 class Task:
-    """What to run and where. Its attributes may be set, and the `set_` and `update_` methods chain."""
+    """What to run and where, with the fields of a task file. It is checked as a whole when it is launched.
+
+    Its attributes may be set. The `set_` methods replace a field, the `update_` methods add to it, and all
+    return the task, so that they chain.
+    """
 
     def __init__(
         self,
@@ -72,8 +75,8 @@ class Task:
         api_server_access: bool = True,
     ) -> None:
         self.name = name
-        self.setup = _script(setup)
-        self.run = _script(run)
+        self.setup = _join_lines(setup)
+        self.run = _join_lines(run)
         self.envs: dict[str, Any] = dict(envs or {})
         self.secrets: dict[str, SecretStr] = {}
         self.workdir: Any = workdir
@@ -93,7 +96,8 @@ class Task:
         self._managed_secrets: dict[str, str | None] = {}
         self._substituted_secrets: tuple[str, ...] = ()
         self._substitute = True  # whether `$NAME` in its paths is still to be filled in
-        self._warnings: list[str] = []  # logged already
+        self._logged_warnings: set[str] = set()  # by their keys
+        self._other_fields: dict[str, Any] = {}  # keys of its file that have no attribute here
         self.update_secrets(secrets)
         if resources is not None:
             self.set_resources(resources)
@@ -102,6 +106,7 @@ class Task:
 
     @staticmethod
     def from_yaml(yaml_path: str | os.PathLike[str]) -> Task:
+        """Read a file that holds one task. Raises InvalidTaskError with every error in it."""
         return _only_task(load_dag(yaml_path, check_paths=None))
 
     @staticmethod
@@ -112,18 +117,28 @@ class Task:
     def from_yaml_config(
         config: Mapping[str, Any], env_overrides: Variables = None, secrets_overrides: Variables = None
     ) -> Task:
+        """Read a task from a file's data. The overrides act as `--env` and `--secret` do."""
         overrides = Overrides(envs=dict(env_overrides or {}), secrets=dict(secrets_overrides or {}))
         return _only_task(parse_task(config, overrides=overrides))
 
     def to_yaml_config(self) -> dict[str, Any]:
         """The task as data that `from_yaml_config` reads, secrets included."""
+        fields = self._own_fields() | self._other_fields
+        return {key: copy_data(value) for key, value in fields.items() if value is not None}
+
+    def _own_fields(self) -> dict[str, Any]:
         storage = {path: _as_data(each) for path, each in self.storage_mounts.items()}
         hooks = self._hooks()
-        held = [name for name, value in self.secrets.items() if _revealed(value) is None]
+        server_held = [name for name, value in self.secrets.items() if _secret_value(value) is None]
         managed = {
             name: path for name, path in self._managed_secrets.items() if path or name not in self.secrets
         }
-        fields = {
+        secrets = {
+            name: _secret_value(value) for name, value in self.secrets.items() if name not in server_held
+        }
+        copied = {path: _as_data(source) for path, source in (self.file_mounts or {}).items()}
+        substituted = self._substituted_secrets
+        return {
             "name": self.name,
             "resources": _resources_section(
                 self.resources, [each.to_yaml_config() for each in in_order(self.resources)]
@@ -134,22 +149,17 @@ class Task:
             "inputs": self.inputs and {self.inputs: self.estimated_inputs_size_gigabytes},
             "outputs": self.outputs and {self.outputs: self.estimated_outputs_size_gigabytes},
             "setup": self.setup,
-            "workdir": os.fspath(self.workdir) if isinstance(self.workdir, os.PathLike) else self.workdir,
+            "workdir": _as_data(self.workdir),
             "event_callback": self.event_callback,
             "run": self.run,
             "envs": self.envs or None,
-            "secrets": {name: _revealed(value) for name, value in self.secrets.items() if name not in held}
-            or None,
-            "managed_secrets": dump_managed_secrets(dict.fromkeys(held) | managed) or None,
-            "file_mounts": {path: _as_data(source) for path, source in (self.file_mounts or {}).items()}
-            | storage,
+            "secrets": secrets or None,
+            "managed_secrets": dump_managed_secrets(dict.fromkeys(server_held) | managed) or None,
+            "file_mounts": copied | storage,
             "volumes": self.volumes,
             "api_server_access": None if self.api_server_access else False,
-            "_metadata": {"substituted_secrets": self._substituted_secrets}
-            if self._substituted_secrets
-            else None,
+            "_metadata": {"substituted_secrets": substituted} if substituted else None,
         }
-        return {key: copy_data(value) for key, value in fields.items() if value is not None}
 
     def _hooks(self) -> list[dict[str, Any]]:
         return next((each.hooks for each in in_order(self.resources) if each.hooks), [])
@@ -164,12 +174,12 @@ class Task:
         )
 
     def set_resources(self, resources: Resources | Iterable[Resources] | Mapping[str, Any]) -> Task:
-        """A list is an order of preference, a set a free choice, and a dict a `resources` section."""
+        """Set the resources: a list is an order of preference, a set a free choice, a dict a section."""
         if isinstance(resources, Mapping):
             hooks = self._hooks()  # a section has no place for them
             resources = Resources.from_yaml_config(resources)
             for each in resources:
-                with_hooks(each, hooks)
+                add_hooks(each, hooks)
         elif isinstance(resources, Resources):
             resources = {resources}
         listed = in_order(resources)
@@ -177,11 +187,12 @@ class Task:
         return self
 
     def set_resources_override(self, override_params: Mapping[str, Any]) -> Task:
+        """Replace these fields in every alternative of the resources."""
         changed = [each.copy(**override_params) for each in in_order(self.resources)]
         return self.set_resources(changed if isinstance(self.resources, list) else set(changed))
 
     def get_resource_config(self) -> dict[str, Any]:
-        """A `resources` section, with what all the alternatives share at its top."""
+        """Return a `resources` section, with what all the alternatives share at its top."""
         alternatives = [each.to_yaml_config() for each in in_order(self.resources)]
         shared = {
             key: value
@@ -201,7 +212,7 @@ class Task:
 
     def update_secrets(self, secrets: Variables) -> Task:
         self.secrets.update(
-            {name: SecretStr(_revealed(value)) for name, value in dict(secrets or {}).items()}
+            {name: SecretStr(_secret_value(value)) for name, value in dict(secrets or {}).items()}
         )
         return self
 
@@ -249,11 +260,13 @@ class Task:
         return self.outputs
 
     def set_time_estimator(self, func: object) -> Task:
-        log_once([self], ["set_time_estimator is ignored: skyhop does not rank resources by run time."])
+        """Accepted for SkyPilot's scripts, and ignored with a warning."""
+        warning = "set_time_estimator is ignored: skyhop does not rank resources by run time."
+        log_once([self], {warning: warning})
         return self
 
     def is_controller_task(self) -> bool:
-        """Policies ask this to skip SkyPilot's own machines, of which skyhop has none."""
+        """Always False. Policies ask this to skip SkyPilot's controllers, and skyhop has none."""
         return False
 
     def __rshift__(self, other: Task) -> Task:
@@ -283,20 +296,15 @@ def _only_task(parsed: ParsedDag) -> Task:
     if len(parsed.dag.tasks) > 1:
         raise InvalidTaskError(f"The file holds {len(parsed.dag.tasks)} tasks, and a Task is only one.")
     task = from_spec(parsed.dag.tasks[0])
-    log_once([task], parsed.warnings)
+    log_once([task], parsed.warning_keys)
     return task
 
 
-def log_once(tasks: Sequence[Task], warnings: Sequence[str]) -> None:
-    """A task is read when it is loaded and again at each launch, and what is amiss is said the first time."""
-    said = [warning for task in tasks for warning in task._warnings]
-    new = [warning for warning in warnings if not any(_gist(warning) == _gist(old) for old in said)]
-    tasks[0]._warnings += new
-    log_warnings(new)
-
-
-def _gist(warning: str) -> str:
-    return re.sub(r"^.*?(:[0-9]+:[0-9]+|document [0-9]+): ", "", warning)
+def log_once(tasks: Sequence[Task], warning_keys: Mapping[str, str]) -> None:
+    """Logs the warnings that are new to these tasks. A task is read when loaded, and again at each launch."""
+    logged = {key for task in tasks for key in task._logged_warnings}
+    log_warnings(warning for warning, key in warning_keys.items() if key not in logged)
+    tasks[0]._logged_warnings.update(warning_keys.values())
 
 
 def from_spec(spec: TaskSpec) -> Task:
@@ -329,6 +337,8 @@ def from_spec(spec: TaskSpec) -> Task:
         task.set_outputs(url, gb)
     task._managed_secrets = dict(spec.managed_secrets)
     task._substituted_secrets = spec.substituted_secrets
+    own_keys = {*task._own_fields(), "pool"}
+    task._other_fields = {key: value for key, value in data.items() if key not in own_keys}
     # A known name that is still there came out of another variable's value, and is not read again.
     left = names_in([data.get(key) for key in SUBSTITUTED])
     task._substitute = left.isdisjoint(spec.envs | spec.secrets)

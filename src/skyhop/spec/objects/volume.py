@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from skyhop.spec.infra import parse_infra
-from skyhop.spec.pod_config import copy_data
+from skyhop.spec.limits import copy_data
 from skyhop.spec.types import VolumeSpec
 from skyhop.spec.volume import dump_volume, parse_volume
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from skyhop.spec.config import get_nested, merge
-from skyhop.spec.pod_config import copy_data
+from skyhop.spec.limits import copy_data
 
 Config = Mapping[str, Any]
 Path = tuple[str, ...]
