@@ -24,7 +24,7 @@ def config(tmp_path, monkeypatch):
 
 def add(name, nodes):
     """Refreshes as if the server had gained this cluster."""
-    with mock.patch.object(ssh_config, "_ask_server", lambda _: {name: nodes}):
+    with mock.patch.object(ssh_config, "_fetch_node_counts", lambda _: {name: nodes}):
         ssh_config.refresh(only=name)
 
 

@@ -21,7 +21,7 @@ _DEFAULT_STORES = ("s3", "gcs", "azure", "r2", "nebius", "coreweave", "vastdata"
 
 
 def storage_ls() -> RequestId[list[StorageRecord]]:
-    """The buckets that tasks have asked for by `name`."""
+    """List the buckets that tasks have asked for by `name`."""
     return run_now(_records)
 
 
@@ -35,7 +35,7 @@ def storage_delete(name: str) -> RequestId[None]:
 
 
 def delete(name: str, *, purge: bool = False) -> Deleted:
-    """With the user's present credentials if there are any, since the stored ones may have expired."""
+    """Deletes a storage, with the user's present credentials if any, since stored ones may have expired."""
     call = DeleteCall(bare_caller(), name, purge=purge)
     with suppress(SkyhopError):
         for record in _records():
@@ -45,7 +45,7 @@ def delete(name: str, *, purge: bool = False) -> Deleted:
 
 
 def prepare(task: TaskSpec, *, dryrun: bool) -> dict[str, Uploaded]:
-    """The login for each of the task's buckets. Storage that has a local `source` is filled."""
+    """Finds the login for each of the task's buckets, and uploads those that have a local `source`."""
     from skyhop.spec import stores
 
     find, found = _login_finder(task.config), {}
@@ -62,14 +62,11 @@ def prepare(task: TaskSpec, *, dryrun: bool) -> dict[str, Uploaded]:
             continue
         found[stores.upload_key(storage)] = Uploaded("", True, login)
         if storage.name is not None and storage.source and storage.store != "volume" and not dryrun:
-            _fill(storage.name, storage.source, login, persistent=storage.persistent)
+            from skyhop.client.files.upload_bucket import upload_to_bucket
+
+            call = OpenCall(caller(), storage.name, login, storage.persistent)
+            upload_to_bucket(Transport(), call, storage.source)
     return found
-
-
-def _fill(name: str, source: str | tuple[str, ...], login: BucketLogin, *, persistent: bool) -> None:
-    from skyhop.client.files.upload_bucket import upload_to_bucket
-
-    upload_to_bucket(Transport(), OpenCall(caller(), name, login, persistent), source)
 
 
 def _stores(task: TaskSpec, storage: StorageSpec) -> Iterator[str]:
