@@ -11,5 +11,5 @@ from tests.simulation import cloud
 
 outside = cloud.Server(cloud.quiet_cloud(time.time, int(sys.argv[1])))
 registry.installed = lambda: {cloud.NAME: partial(cloud.Provider, outside)}
-context.World = partial(context.World, connect=outside.connect)
+context.Dependencies = partial(context.Dependencies, connect=outside.connect)
 sys.exit(server.main())

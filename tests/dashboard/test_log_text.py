@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skyhop.server.dashboard import log_text
+from skyhop.control.api import log_pages
 
 
 class Log:
@@ -21,12 +21,12 @@ class Log:
 def search(data, text):
     log, found, searched, resume = Log(data), [], -1, 0
     while searched < log.size:
-        offsets, searched, resume = log_text.search_block(log, resume, text)
+        offsets, searched, resume = log_pages.search_block(log, resume, text)
         found += offsets
     return found
 
 
-small_pieces = patch.multiple(log_text, PIECE_BYTES=16, PIECE_LINES=3)
+small_pieces = patch.multiple(log_pages, PIECE_BYTES=16, PIECE_LINES=3)
 texts = st.text("ab\né€😀", max_size=80)
 
 
@@ -35,7 +35,7 @@ texts = st.text("ab\né€😀", max_size=80)
 def test_pieces_read_forwards_make_the_whole(text):
     log, read, start = Log(text.encode()), "", 0
     with small_pieces:
-        while (piece := log_text.piece_from(log, start)).text:
+        while (piece := log_pages.piece_from(log, start)).text:
             assert piece.start == start and piece.text.count("\n") <= 3
             read, start = read + piece.text, piece.end
     assert read + piece.unfinished == text
@@ -46,31 +46,31 @@ def test_pieces_read_forwards_make_the_whole(text):
 def test_pieces_read_backwards_make_the_whole(text):
     log = Log(text.encode())
     with small_pieces:
-        piece = log_text.piece_before(log, log.size)
+        piece = log_pages.piece_before(log, log.size)
         read = piece.text + piece.unfinished
         while end := piece.start:
-            piece = log_text.piece_before(log, end)
+            piece = log_pages.piece_before(log, end)
             assert piece.start < piece.end == end and piece.text.count("\n") <= 3
             read = piece.text + read
     assert read == text
 
 
 def test_a_piece_near_an_offset_starts_with_its_line():
-    assert log_text.piece_near(Log(b"one\ntwo\nthr"), 6) == log_text.Piece(4, 8, "two\n", "thr", 11)
+    assert log_pages.piece_near(Log(b"one\ntwo\nthr"), 6) == log_pages.Piece(4, 8, "two\n", "thr", 11)
 
 
 def test_offsets_past_the_end_give_the_end():
     log = Log(b"one\n")
-    assert log_text.piece_from(log, 99) == log_text.piece_near(log, 99) == log_text.Piece(4, 4, "", "", 4)
-    assert log_text.piece_before(log, 99).text == "one\n"
-    assert log_text.search_block(log, 99, b"one")[0] == []
+    assert log_pages.piece_from(log, 99) == log_pages.piece_near(log, 99) == log_pages.Piece(4, 4, "", "", 4)
+    assert log_pages.piece_before(log, 99).text == "one\n"
+    assert log_pages.search_block(log, 99, b"one")[0] == []
 
 
 @pytest.mark.parametrize("line", [b"a line\n", b"\n", b"no newline ", b"\rbar"])
 def test_a_piece_reads_no_more_of_a_larger_log(line):
     log = Log(line * (5_000_000 // len(line)))
-    for read in (log_text.piece_from, log_text.piece_before, log_text.piece_near):
-        assert 0 < len(read(log, 2_500_000).text) <= log_text.PIECE_BYTES
+    for read in (log_pages.piece_from, log_pages.piece_before, log_pages.piece_near):
+        assert 0 < len(read(log, 2_500_000).text) <= log_pages.PIECE_BYTES
     assert log.bytes_read <= 400_000
 
 
@@ -95,7 +95,7 @@ def test_a_search_finds_what_is_shown(data, text, offsets):
 def test_a_match_across_two_blocks_is_found_once(filler, shift):
     data = (filler * 40_000)[: (256 << 10) + shift] + b"needle" + filler * 100
     (offset,) = search(data, b"needle")
-    piece = log_text.piece_from(Log(data), offset)
+    piece = log_pages.piece_from(Log(data), offset)
     assert "needle" in (piece.text + piece.unfinished).split("\n")[0]
 
 

@@ -7,10 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from skyhop.control.api import dashboard
 from skyhop.control.principal import Principal
 from skyhop.placement.offers import Choice, Offer
 from skyhop.placement.plan import Access, ClusterPlan
-from skyhop.server.dashboard import cost, files, gpus
+from skyhop.server.routes import dashboard as routes
 from skyhop.spec.types import ResourceSpec
 from skyhop.store.records import Cluster, ClusterSpec
 from skyhop.store.usage import Interval
@@ -36,10 +37,10 @@ def test_an_interval_is_shared_out_over_the_periods_that_it_touches():
         interval("later", 80, 90),
     ]
     found = {}
-    cost.spread(intervals, [0, 24 * HOUR, 48 * HOUR, 72 * HOUR], "user", 50 * HOUR, found)
+    dashboard.spread_cost(intervals, [0, 24 * HOUR, 48 * HOUR, 72 * HOUR], "user", 50 * HOUR, found)
     assert list(found.values()) == [
-        cost.Series("long", [144, 36, 0], [192, 48, 0], [48, 12, 0]),
-        cost.Series("open", [0, 2, 4], [0, 0, 0], [0, 2, 4]),
+        dashboard.Series("long", [144, 36, 0], [192, 48, 0], [48, 12, 0]),
+        dashboard.Series("open", [0, 2, 4], [0, 0, 0], [0, 2, 4]),
     ]
 
 
@@ -57,7 +58,7 @@ def holders(clusters, me=ADMIN):
         listed("kubernetes/main", NodeInventory("a", "L4", 4, 1), NodeInventory("b", "L4", 4, 4)),
         listed("ssh/main", NodeInventory("a", "L4", 4, 2, "10.0.0.1")),
     ]
-    nodes = gpus.nodes(Inventory(machines, []), clusters, me)
+    nodes = dashboard.gpu_nodes(Inventory(machines, []), clusters, me)
     return {(node.infra, node.name): node.holders for node in nodes if node.holders}
 
 
@@ -72,9 +73,9 @@ def test_gpus_are_held_on_the_machine_that_a_node_is_on():
             rented,
         ]
     ) == {
-        ("kubernetes/main", "a"): [gpus.Holder(3, "research", "pod", "job/7")],
-        ("ssh/main", "a"): [gpus.Holder(2, "evals", "host")],
-        ("aws/main", rented.plan.node_name(0)): [gpus.Holder(8, "evals", "rented")],
+        ("kubernetes/main", "a"): [dashboard.Holder(3, "research", "pod", "job/7")],
+        ("ssh/main", "a"): [dashboard.Holder(2, "evals", "host")],
+        ("aws/main", rented.plan.node_name(0)): [dashboard.Holder(8, "evals", "rented")],
     }
 
 
@@ -83,11 +84,11 @@ def test_a_user_learns_no_name_of_anothers():
         cluster("pod", "research", "kubernetes", 3, node_machines={0: "a"}),
         cluster("rented", "research", "aws", 8, node_ips={0: "10.0.0.1"}),
     ]
-    assert holders(clusters, Principal("evals", "user")) == {("kubernetes/main", "a"): [gpus.Holder(3)]}
+    assert holders(clusters, Principal("evals", "user")) == {("kubernetes/main", "a"): [dashboard.Holder(3)]}
 
 
 def fetch(name, **headers):
-    return asyncio.run(files.file(SimpleNamespace(headers=headers), name))
+    return asyncio.run(routes.file(SimpleNamespace(headers=headers), name))
 
 
 def test_every_file_that_the_page_needs_is_served_and_none_is_elsewhere():
@@ -101,7 +102,7 @@ def test_every_file_that_the_page_needs_is_served_and_none_is_elsewhere():
         assert "default-src 'none'" in reply.headers["content-security-policy"]
         links = r'(?:src|href)="(.+?)"' if name.endswith(".html") else r'(?:from |import\()"(.+?)"'
         wanted += [posixpath.normpath(f"{name}/../{link}") for link in re.findall(links, reply.body.decode())]
-    assert seen == set(files._files())
+    assert seen == set(routes._files())
 
 
 @pytest.mark.parametrize("name", ["../_version.py", "/etc/passwd", "core", "core/../main.js", "\0"])

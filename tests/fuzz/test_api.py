@@ -56,12 +56,11 @@ def _documents(stage):
     """The public one, and one for the routes that only the dashboard calls."""
     from fastapi import FastAPI
 
-    from skyhop.server.dashboard import clusters, cost, gpus, jobs, logs
     from skyhop.server.openapi import document
+    from skyhop.server.routes import dashboard
 
     private = FastAPI()
-    for module in (clusters, cost, gpus, jobs, logs):
-        private.include_router(module.router, prefix="/api/v1/dashboard")
+    private.include_router(dashboard.data)
     _, text = stage.send("alice", "GET", "/openapi.json")
     public = json.loads(text.replace(b"application/msgpack", b"application/octet-stream"))  # which it knows
     del public["paths"]["/api/v1/server/stop"]  # `close` calls it

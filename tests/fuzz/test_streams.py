@@ -13,7 +13,7 @@ from skyhop.control.buckets.upload import BucketUploader
 from skyhop.node.session import NodeSession
 from skyhop.node.sync import tar
 from skyhop.providers.slurm.steps import MarkedOutput
-from skyhop.server.ssh.pipe import Gone, Pipe
+from skyhop.server.ssh.tunnel import Gone, Pipe
 from skyhop.spec.errors import InvalidTaskError, Unreachable
 from skyhop.wire import files
 from skyhop.wire.storage import OBJECT_HEAD

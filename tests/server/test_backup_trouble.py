@@ -11,13 +11,12 @@ import pytest
 
 from skyhop.client.api import save_backup
 from skyhop.server.backups import writing
-from skyhop.server.routes import monitoring
 from skyhop.spec.errors import SkyhopError
 from skyhop.wire.home import Home
 
 
 def test_a_backup_that_waits_sends_heartbeats_and_is_still_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(monitoring, "HEARTBEAT_S", 0.001)
+    monkeypatch.setattr(writing, "HEARTBEAT_S", 0.001)
     (tmp_path / "logs").mkdir()
     (tmp_path / "logs" / "one").write_text("a log")
 
@@ -28,7 +27,7 @@ def test_a_backup_that_waits_sends_heartbeats_and_is_still_whole(tmp_path, monke
             home=Home(tmp_path), files=SimpleNamespace(keeping=keeping), deps=SimpleNamespace(db=db)
         )
         await keeping.acquire()  # as another backup does
-        async for piece in monitoring._backup(ctx, ""):
+        async for piece in writing.stream(ctx, ""):
             pieces.append(piece)
             if pieces[2:] == [writing.EMPTY_BLOCK] * 3:
                 keeping.release()

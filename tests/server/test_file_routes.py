@@ -46,7 +46,9 @@ def server(tmp_path):
         app.state.context = SimpleNamespace(files=server.store)
 
         async def as_owner(scope, receive, send):
-            await app({**scope, "skyhop.who": Principal("tester", "admin", remote=False)}, receive, send)
+            await app(
+                {**scope, "skyhop.principal": Principal("tester", "admin", remote=False)}, receive, send
+            )
 
         web = uvicorn.Server(uvicorn.Config(as_owner, log_config=None, lifespan="off"))
         server.http = Http(listener.getsockname()[1])

@@ -40,7 +40,7 @@ def serving(wrap):
     async def app(scope, receive, send):
         if scope["path"] == ASK_PATH:
             return await reply({"status": "healthy"})(scope, receive, send)
-        scope["skyhop.who"] = "somebody"
+        scope["skyhop.principal"] = "somebody"
         body = await Request(scope, receive).body()
         seen.runs += 1
         await asyncio.to_thread(seen.may_answer.wait)

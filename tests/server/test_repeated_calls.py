@@ -22,10 +22,10 @@ class Server:
 
     async def _app(self, scope, receive, send):
         if scope["path"] != "/refused":
-            scope["skyhop.who"] = "somebody"
+            scope["skyhop.principal"] = "somebody"
         await Request(scope, receive).body()
         self.runs += 1
-        await reply(self.runs, 200 if "skyhop.who" in scope else 404)(scope, receive, send)
+        await reply(self.runs, 200 if "skyhop.principal" in scope else 404)(scope, receive, send)
 
     async def call(self, id, headers=(), *, at=TCP, path="/", message="http.request"):
         pairs = [(name.encode(), value.encode()) for name, value in [(CALL_HEADER, f"{id:08}"), *headers]]

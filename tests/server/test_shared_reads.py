@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from skyhop.server.shared_reads import SharedReads
+from skyhop.control.api.context import SharedReads
 
 
 class SlowDatabase:

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from skyhop.server.dashboard.logs import _Kept
+from skyhop.control.api.log_pages import KeptLog
 from skyhop.store.log_space import SMALL_BYTES, LogLimits
 from skyhop.store.logs import LogStore
 from skyhop.store.signals import Signals
@@ -59,7 +59,7 @@ def test_the_start_and_the_end_are_kept(tmp_path, data):
         for lines in (1, end.count(b"\n") + 1, end.count(b"\n") + 5, 10**6):
             expected = b"".join(re.findall(rb"[^\n]*\n|[^\n]+", whole)[-lines:])
             assert content(log, asyncio.run(log.tail(lines))[0]) == expected
-        page, text = _Kept(log), b""
+        page, text = KeptLog(log), b""
         while len(text) < page.size:
             text += page.read(len(text))
         assert text == whole
@@ -117,7 +117,7 @@ def test_the_last_lines_of_quiet_nodes_outlast_one_that_floods_the_log(tmp_path,
         re.fullmatch(rb"\d{99}|\(rank=\d+\) \w.*|\[skyhop: .*\]|", line) for line in whole.split(b"\n")
     )
     assert content(log, asyncio.run(log.tail(10**6))[0]) == whole
-    assert _Kept(log).size == len(whole)
+    assert KeptLog(log).size == len(whole)
 
 
 def test_a_traceback_that_came_line_by_line_during_a_flood_is_kept(tmp_path):

@@ -15,9 +15,10 @@ from urllib.parse import unquote
 import yaml
 
 from skyhop.providers import registry
+from skyhop.server import app as app_module
 from skyhop.server import context
 from skyhop.server.app import create_app
-from skyhop.server.auth import logins, startup
+from skyhop.server.auth import logins
 from skyhop.store import accounts, encryption
 from skyhop.store.database import Database
 from skyhop.wire.home import Home
@@ -92,6 +93,11 @@ class Server:
         assert reply.status == status, reply.text
         return reply.json["message"]
 
+    async def seed(self, write):
+        """Adds made-up rows, and wakes no controller to act on them."""
+        with mock.patch.object(self.db, "on_commit", {}):
+            await self.db.run(write)
+
     def configure(self, config):
         configure(self.ctx.home, config)
 
@@ -110,18 +116,18 @@ async def serving(folder, config=None, providers=None, listening=PUBLIC, **deps)
     if is_new := not (home.path / "state.db").exists():
         shutil.copy(f"{_migrated().name}/state.db", home.path)
     env = {"HOME": str(folder), "SKYHOP_HOME": str(home.path), "PATH": os.environ["PATH"]}
-    make_world = context.Dependencies
+    make_deps = context.Dependencies
     with (
         mock.patch.dict(os.environ, env, clear=True),
         mock.patch.object(registry, "installed", lambda: providers or {}),
-        mock.patch.object(context, "Dependencies", lambda *parts, **more: make_world(*parts, **more | deps)),
-        mock.patch.object(startup, "create_app", _reused_app),
+        mock.patch.object(context, "Dependencies", lambda *parts, **more: make_deps(*parts, **more | deps)),
+        mock.patch.object(app_module, "create_app", _reused_app),
         mock.patch.object(encryption, "_cipher", None),
         closing(Database.open(home.path / "state.db")) as db,
     ):
         async with (
             context.running(home, db, lambda: None) as ctx,
-            startup.application(ctx, listening=listening, open_loopback=_loopback, prints=False) as app,
+            app_module.application(ctx, listening=listening, open_loopback=_loopback, prints=False) as app,
         ):
             server = Server(ctx, app)
             if is_new and listening:

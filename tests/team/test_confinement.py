@@ -157,7 +157,7 @@ async def test_a_task_that_names_a_file_of_the_server_gets_nothing(tmp_path):
 async def test_volumes_are_their_owners_unless_the_workspace_shares_them(tmp_path):
     volume = {"name": "new", "type": "k8s-pvc", "size": "1Gi"}
     async with serving(tmp_path) as server:
-        await server.db.run(core.seed)
+        await server.seed(core.seed)
         for more in ({"use_existing": True}, {"type": "k8s-hostpath", "config": {"host_path": "/etc"}}):
             await server.refused(
                 403, "bob", "POST", "volumes/apply", {**launch_call("", {}), "volume": volume | more}

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from skyhop._version import __version__
-from skyhop.server.auth.rates import Rates
+from skyhop.server.auth.team import RateLimiter
 from skyhop.wire import versions
 from tests.team.inside import ended, serving
 from tests.team.walks import core
@@ -67,7 +67,7 @@ async def test_a_name_that_is_odd_or_taken_is_refused(tmp_path, name):
 
 async def test_revoking_a_token_ends_the_log_that_it_follows(tmp_path):
     async with serving(tmp_path) as server:
-        await server.db.run(core.seed)
+        await server.seed(core.seed)
         theirs, admins = [
             asyncio.create_task(server.call(user, "GET", "logs/a11ce/1?follow=true"))
             for user in ("alice", "admin")
@@ -125,7 +125,7 @@ async def test_a_local_servers_port_admits_only_a_browser_with_a_fresh_code(tmp_
 
 async def test_the_audit_log_has_changes_refusals_and_logins_but_no_reads_or_secrets(tmp_path):
     async with serving(tmp_path) as server:
-        await server.db.run(core.seed)
+        await server.seed(core.seed)
         down = {"caller": {"request_id": "a-request"}, "cluster_name": "alices"}
         await server.call("bob", "POST", "clusters/down", down)
         await server.call("bob", "GET", "clusters/alices/jobs")
@@ -145,7 +145,7 @@ async def test_the_audit_log_has_changes_refusals_and_logins_but_no_reads_or_sec
 
 async def test_a_request_id_is_no_way_to_anothers_request(tmp_path):
     async with serving(tmp_path) as server:
-        await server.db.run(core.seed)
+        await server.seed(core.seed)
         call = {"caller": {"request_id": "alices-request"}, "cluster_name": "bobs", "task": {}}
         await server.refused(403, "bob", "POST", "clusters/launch", call)
         await server.refused(404, "bob", "GET", "requests/al/progress")
@@ -162,7 +162,7 @@ async def test_one_user_past_the_rate_holds_up_nobody_else(tmp_path):
 
 
 def test_a_rate_refills_and_refusals_cost_nothing():
-    rates = Rates()
+    rates = RateLimiter()
     assert sum(rates.admit("a", 2, 0) for _ in range(100)) == 20
     assert sum(rates.admit("a", 2, 3) for _ in range(100)) == 6
 

@@ -44,7 +44,7 @@ async def test_each_role_gets_what_it_may_and_no_more(walk, tmp_path):
     method, path = walk.route.split()
     url = walk.url or path.replace("{name}", "alices").replace("{job_id}", "1")
     async with serving(tmp_path) as server:
-        await server.db.run(_seed)
+        await server.seed(_seed)
         before = await server.db.run(_rows)
         for caller in (each for each in _CALLERS if each not in walk.allowed):
             reply = await server.call(caller, method, url, walk.body, patience_s=0.02)
@@ -66,7 +66,7 @@ async def test_a_route_that_does_not_say_who_may_call_it_is_refused(tmp_path):
 
 async def test_the_document_describes_every_route_with_its_bodies(tmp_path):
     async with serving(tmp_path) as server:
-        await server.db.run(_seed)
+        await server.seed(_seed)
         document = await server.ok("nobody", "GET", "/openapi.json")
         for walk in WALKS:
             method, path = walk.route.split()

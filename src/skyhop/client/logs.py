@@ -6,12 +6,12 @@ import codecs
 import io
 import os
 import sys
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, Literal, overload
 
 import msgspec
 
-from skyhop.client.console import StatusLine
+from skyhop.client.console import StatusLine, printable
 from skyhop.client.retries import ConnectionLost, Retries
 from skyhop.client.transport import ResponseBody, Transport, url
 from skyhop.spec.errors import JobNotFoundError
@@ -58,8 +58,7 @@ def tail_logs(
     `tail` starts at the last so many lines. Without `preload_content`, it returns the text piece by piece.
     """
     if not preload_content:
-        pieces = frames(find_log(cluster_name, job_id), follow=follow, tail=tail)
-        return codecs.iterdecode((body for kind, body in pieces if kind == Frame.DATA), "utf-8", "replace")
+        return text_of(frames(find_log(cluster_name, job_id), follow=follow, tail=tail))
     try:
         log = find_log(cluster_name, job_id)
     except JobNotFoundError as error:
@@ -91,21 +90,35 @@ def find_log(cluster_name: str, job_id: int | None = None, *, hook: str | None =
 def copy_log(
     log: LogRef, output: IO[Any], *, follow: bool, tail: int = 0, end_line: bool = False
 ) -> JobRecord | None:
-    """Returns the job as it stood at the end. With `end_line`, an unfinished last line gets its newline."""
+    """Writes a log, and returns its job as it then is. `end_line` ends an unfinished last line."""
+    pieces = frames(log, follow=follow, tail=tail)
+    job: JobRecord | None = msgspec.json.decode(
+        write_frames(pieces, output, end_line=end_line), type=JobRecord | None
+    )
+    return job
+
+
+def write_frames(pieces: Iterable[tuple[Frame, bytes]], output: IO[Any], *, end_line: bool) -> bytes:
+    """Writes the log to `output` and skyhop's own lines to stderr. Returns the body of the last frame."""
     write, mid_line = writer(output), False
     with StatusLine(sys.stderr) as line:
-        for kind, body in frames(log, follow=follow, tail=tail):
-            if kind == Frame.END:
-                line.show("")
-                if mid_line and (end_line or output.isatty()):
-                    write(b"\n")
-                job: JobRecord | None = msgspec.json.decode(body, type=JobRecord | None)
-                return job
+        for kind, body in pieces:
             line.show(body.decode() if kind == Frame.NOTICE and not mid_line else "")
             if kind == Frame.DATA:
                 write(body)
                 mid_line = not body.endswith(b"\n")
+            elif kind != Frame.NOTICE and mid_line and (end_line or output.isatty()):
+                write(b"\n")
+                mid_line = False
+            if kind == Frame.NOTE:
+                line.keep(printable(body.decode()))
+            elif kind == Frame.END:
+                return body
     raise AssertionError("frames end with END")
+
+
+def text_of(pieces: Iterable[tuple[Frame, bytes]]) -> Iterator[str]:
+    return codecs.iterdecode((body for kind, body in pieces if kind == Frame.DATA), "utf-8", "replace")
 
 
 def exit_code(job: JobRecord | None) -> JobExitCode:
@@ -115,18 +128,35 @@ def exit_code(job: JobRecord | None) -> JobExitCode:
     )
 
 
-def frames(log: LogRef, *, follow: bool, tail: int = 0) -> Generator[tuple[Frame, bytes], None, None]:
-    transport, retries, offset = Transport(), Retries(), 0
-    while True:
+def frames(log: LogRef, *, follow: bool, tail: int = 0) -> Iterator[tuple[Frame, bytes]]:
+    """The frames of one log of a cluster, without heartbeats."""
+    offset = 0
+
+    def request() -> tuple[str, str, bytes | None]:
         path = url("logs", log.cluster_id, log.name, follow=follow, tail=max(0, tail), offset=offset)
+        return "GET", path, None
+
+    for kind, after, body in resumed_frames(request):
+        offset, tail = after, 0
+        if body or kind != Frame.DATA:
+            yield kind, body
+
+
+def resumed_frames(
+    request: Callable[[], tuple[str, str, bytes | None]],
+) -> Iterator[tuple[Frame, int, bytes]]:
+    """Reads a stream up to its END frame, over as many connections as that takes.
+
+    `request` is called before each. It returns the method, path and body that ask for what is still unread.
+    """
+    transport, retries = Transport(), Retries()
+    while True:
         try:
-            with transport.open("GET", path, retries=retries) as stream:
-                for kind, after, body in read_frames(stream):
-                    if body or (after == offset and not tail):
+            with transport.open(*request(), retries=retries) as stream:
+                for kind, offset, body in read_frames(stream):
+                    if kind in (Frame.DATA, Frame.NOTICE):
                         retries.progressed()
-                    offset, tail = after, 0
-                    if body or kind != Frame.DATA:
-                        yield kind, body
+                    yield kind, offset, body
                     if kind == Frame.END:
                         return
         except ConnectionLost as error:
@@ -134,7 +164,7 @@ def frames(log: LogRef, *, follow: bool, tail: int = 0) -> Generator[tuple[Frame
 
 
 def read_frames(stream: ResponseBody) -> Iterator[tuple[Frame, int, bytes]]:
-    """Each with the offset after it, until the stream breaks. A newer server's own kinds are skipped."""
+    """Each frame's kind, offset and body, until the stream breaks. Kinds of a newer server are skipped."""
     while True:
         kind, offset, size = HEADER.unpack(stream.exactly(HEADER.size))
         if size > _MAX_FRAME_BYTES:
@@ -145,7 +175,7 @@ def read_frames(stream: ResponseBody) -> Iterator[tuple[Frame, int, bytes]]:
 
 
 def writer(output: IO[Any]) -> Callable[[bytes], None]:
-    """Bytes go through unchanged wherever the stream can take them."""
+    """A function that writes bytes to `output`: unchanged if it can take them, and otherwise as text."""
     output.flush()
     binary = (
         output if isinstance(output, io.RawIOBase | io.BufferedIOBase) else getattr(output, "buffer", None)

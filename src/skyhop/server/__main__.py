@@ -84,12 +84,12 @@ async def _serve(
     home: Home, listeners: list[socket.socket], address: Address, public: Listening | None
 ) -> None:
     # Slow to import, so only once the folder is known to be ours.
-    from skyhop.server.auth import startup
+    from skyhop.server.app import application
     from skyhop.server.listeners import Listeners
 
     web = Listeners()
     make_app = partial(
-        startup.application,
+        application,
         listening=public,
         open_loopback=web.open_loopback,
         prints="--detached" not in sys.argv,

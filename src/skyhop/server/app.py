@@ -2,74 +2,45 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp
 
 from skyhop._version import __version__
+from skyhop.server.auth import logins
 from skyhop.server.auth.gate import Gate
-from skyhop.server.auth.state import Team
+from skyhop.server.auth.team import Team
 from skyhop.server.calls import reply
-from skyhop.server.context import Context
+from skyhop.server.context import ServerContext
 from skyhop.server.guard import enforce
 from skyhop.server.routes import (
-    accelerators,
+    accounts,
     backends,
     clusters,
-    costs,
     dashboard,
     files,
-    hosts,
-    job_logs,
-    jobs,
-    launches,
     login,
     logs,
-    monitoring,
-    orphans,
-    pools,
-    requests,
     server,
-    services,
     storage,
-    tunnels,
-    users,
-    volumes,
-    workspaces,
+    workloads,
 )
 from skyhop.spec import errors
 from skyhop.spec.exhaustion import exhausted_resource, server_exhausted_message
 from skyhop.spec.redaction import hide_in_message
+from skyhop.store.accounts import preferred_workspaces
+from skyhop.wire.listening import TOKEN_VARIABLE, Listening, first_token_notice
 from skyhop.wire.requests import Failure
 
 # Tried in order, so the busiest come first.
-_ROUTES = (
-    jobs,
-    clusters,
-    launches,
-    server,
-    logs,
-    requests,
-    files,
-    backends,
-    accelerators,
-    hosts,
-    job_logs,
-    pools,
-    tunnels,
-    volumes,
-    costs,
-    orphans,
-    storage,
-    services,
-    login,
-    users,
-    workspaces,
-    dashboard,
-    monitoring,
-)
+_ROUTES = (workloads, clusters, server, logs, files, backends, storage, login, accounts, dashboard)
 _NOT_FOUND = (
     errors.ClusterDoesNotExist,
     errors.JobNotFoundError,
@@ -78,7 +49,33 @@ _NOT_FOUND = (
 )
 
 
-def create_app(context: Context, team: Team) -> FastAPI:
+@asynccontextmanager
+async def application(
+    context: ServerContext,
+    *,
+    listening: Listening | None,
+    open_loopback: Callable[[], Awaitable[str]],
+    prints: bool,
+) -> AsyncIterator[ASGIApp]:
+    """Makes the application, and for a team its first admin.
+
+    Unless it `prints` that admin's token, the command that started the server asks for it.
+    """
+    deps = context.deps
+    team = Team(deps, listening, open_loopback, await deps.db.run(preferred_workspaces))
+    given = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if listening and (prints or given):
+        token = await deps.db.run(lambda db: logins.first_token(db, deps.clock(), given))
+        if token and not given:
+            print(first_token_notice(token, listening), flush=True)
+    async with AsyncExitStack() as stack:
+        for task in team.periodic_tasks() if listening else ():
+            stack.push_async_callback(task.close)
+            await task.start()
+        yield create_app(context, team)
+
+
+def create_app(context: ServerContext, team: Team) -> FastAPI:
     # With no `openapi_url` there are no interactive pages either, which load scripts from another host.
     app = FastAPI(
         title="skyhop",
@@ -92,11 +89,11 @@ def create_app(context: Context, team: Team) -> FastAPI:
     for module in _ROUTES:
         app.include_router(module.router)
     for kind in (errors.SkyhopError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _explain)
+        app.add_exception_handler(kind, _error_reply)
     return app
 
 
-async def _explain(request: Request, error: Exception) -> Response:
+async def _error_reply(request: Request, error: Exception) -> Response:
     if isinstance(error, errors.NotLoggedInError):
         response = reply(Failure.of(error), 401)
         response.headers["WWW-Authenticate"] = "Bearer"
@@ -115,10 +112,10 @@ async def _explain(request: Request, error: Exception) -> Response:
         return reply(Failure("SkyhopError", f"The request is not valid. {problems}."), 422)
     if isinstance(error, ClientDisconnect):
         return reply(Failure("RequestCancelled", "The client left before its request ended."), 400)
-    if (lacking := exhausted_resource(error)) == "disk space":
-        return reply(Failure("SkyhopError", server_exhausted_message(lacking)), 507)
-    if lacking:  # it may soon pass, and a client tries again after a reply that is not JSON
-        return PlainTextResponse(f"{server_exhausted_message(lacking)}\n", 503, {"Retry-After": "1"})
+    if (resource := exhausted_resource(error)) == "disk space":
+        return reply(Failure("SkyhopError", server_exhausted_message(resource)), 507)
+    if resource:  # it may soon pass, and a client tries again after a reply that is not JSON
+        return PlainTextResponse(f"{server_exhausted_message(resource)}\n", 503, {"Retry-After": "1"})
     cause = getattr(error, "orig", None) or error
     message = f"The server failed: {type(cause).__name__}: {cause}. `skyhop api logs` has the details."
     return reply(Failure("SkyhopError", hide_in_message(message)), 500)

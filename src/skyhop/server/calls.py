@@ -2,57 +2,50 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TypeVar
+from types import NoneType
+from typing import Annotated, Any, TypeVar, get_type_hints
 
 import msgspec
-from fastapi import Request, Response
-from sqlalchemy import Connection
+from fastapi import APIRouter, Query, Request, Response
+from starlette.requests import HTTPConnection
 
-from skyhop.control.clusters.describe import request_record
+from skyhop.control.api.context import CallContext
 from skyhop.placement.plan import Access
 from skyhop.server.auth import access as team_access
-from skyhop.server.auth.state import team
+from skyhop.server.auth.team import team
 from skyhop.server.auth.uploads import Uploads
-from skyhop.server.context import Context
-from skyhop.server.guard import audit, who
-from skyhop.server.shared_reads import SharedReads
+from skyhop.server.context import ServerContext
+from skyhop.server.guard import LeastRole, allow, audit, principal
 from skyhop.spec.config import get_nested
-from skyhop.spec.errors import InvalidTaskError, PermissionDeniedError
-from skyhop.store import records, rows
-from skyhop.wire import liveness
-from skyhop.wire.requests import Caller, RequestRecord
+from skyhop.spec.errors import InvalidTaskError
+from skyhop.wire.requests import Caller
 
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 << 20
 _MAX_ANONYMOUS_BYTES = 1 << 20
 _SUBJECT_FIELDS = ("cluster_name", "name", "names", "job_ids", "pool")
-REQUEST_ID = "[A-Za-z0-9_-]{8,64}"
-MAX_IDLE_MINUTES = 10 * 365 * 24 * 60
-HEARTBEAT_S = liveness.HEARTBEAT_S
-# How long a reply waits for a server that has just started to learn what happened while it was off.
-CATCH_UP_S = 8
+
+Globs = Annotated[list[str] | None, Query(description="Names, which may be globs.")]
 
 
-def context(request: Request) -> Context:
-    found: Context = request.app.state.context
+def server_context(request: HTTPConnection) -> ServerContext:
+    found: ServerContext = request.app.state.context
     return found
 
 
-def shared_reads(request: Request) -> SharedReads:
-    return team(request).reads
-
-
-def user(request: Request) -> str:
-    return who(request).name
+def call_context(request: HTTPConnection) -> CallContext:
+    server = server_context(request)
+    return CallContext(
+        server, server.started_at, server.shared_reads, principal(request), partial(_access, request)
+    )
 
 
 async def body(request: Request, kind: type[T]) -> T:
-    """Also checks that the uploads which it names are the caller's, and notes its subject for the audit."""
-    raw, limit = bytearray(), MAX_BODY_BYTES if "skyhop.who" in request.scope else _MAX_ANONYMOUS_BYTES
+    """Decodes the JSON body, checks that its uploads are the caller's, and names its audit subject."""
+    raw, limit = bytearray(), MAX_BODY_BYTES if "skyhop.principal" in request.scope else _MAX_ANONYMOUS_BYTES
     async for chunk in request.stream():
         raw += chunk
         if len(raw) > limit:
@@ -63,14 +56,14 @@ async def body(request: Request, kind: type[T]) -> T:
         raise InvalidTaskError(f"The request is not valid: {error}.") from None
     if subject := next(filter(None, (getattr(call, field, None) for field in _SUBJECT_FIELDS)), None):
         audit(request, subject if isinstance(subject, str) else " ".join(map(str, subject[:50])))
-    if (uploads := getattr(call, "uploads", None)) and who(request).remote:
-        await Uploads(team(request), user(request)).check(uploads)
+    if (uploads := getattr(call, "uploads", None)) and principal(request).remote:
+        await Uploads(team(request), principal(request).name).check(uploads)
     _lift_workspace(call)
     return call
 
 
 def _lift_workspace(call: object) -> None:
-    """A task's `config` may name the workspace, which must be known before the task is read."""
+    """Copies the workspace from a task's `config` to the caller: it is needed before the task is parsed."""
     for task in (getattr(call, "task", None), *getattr(call, "documents", ())):
         name = get_nested(task, ("config", "active_workspace")) if isinstance(task, dict) else None
         if name is not None and isinstance(caller := getattr(call, "caller", None), Caller):
@@ -81,48 +74,35 @@ def reply(value: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, media_type="application/json")
 
 
-def access_of(request: Request, caller: Caller) -> Access:
-    me, warn = who(request), partial(warn_caller, request)
-    preferred, installed = team(request).preferred.get(me.name), context(request).deps.providers.names
+def _access(request: HTTPConnection, caller: Caller) -> Access:
+    me, warn = principal(request), partial(warn_caller, request)
+    preferred, installed = team(request).preferred.get(me.name), server_context(request).deps.providers.names
     if me.remote:
         return team_access.confined(caller, me, preferred, installed, warn)
     return team_access.owners(caller, preferred, installed, warn)
 
 
-def warn_caller(request: Request, warning: str) -> None:
+def warn_caller(request: HTTPConnection, warning: str) -> None:
     request.scope.setdefault("skyhop.warnings", []).append(warning)
 
 
-def _check_id(caller: Caller) -> None:
-    if not re.fullmatch(REQUEST_ID, caller.request_id):
-        raise InvalidTaskError("The request needs a `request_id` of 8 to 64 letters, digits and dashes.")
+def add_post(
+    router: APIRouter,
+    path: str,
+    least: LeastRole,
+    handler: Callable[[CallContext, Any], Awaitable[object]],
+    *,
+    audited: bool | None = None,
+) -> None:
+    """Adds a route that passes its JSON body to `handler(ctx, call)`, and replies with the result.
 
+    The handler's annotations and docstring describe the route in the OpenAPI document.
+    """
+    types = get_type_hints(handler)
 
-async def replayed(request: Request, caller: Caller) -> RequestRecord | None:
-    """The earlier request with this id, if the client is repeating one whose reply it lost."""
-    _check_id(caller)
-    found = await context(request).deps.db.run(lambda db: rows.request(db, caller.request_id))
-    return _own_record(request, found) if found else None
+    async def endpoint(request: Request) -> Response:
+        return reply(await handler(call_context(request), await body(request, types["call"])))
 
-
-async def record_once(
-    request: Request, caller: Caller, write: Callable[[Connection], object]
-) -> RequestRecord:
-    """Run `write`, which adds the caller's request, unless that has been done."""
-
-    _check_id(caller)
-
-    def once(db: Connection) -> RequestRecord:
-        if rows.request(db, caller.request_id) is None:
-            write(db)
-        found = rows.request(db, caller.request_id)
-        assert found is not None
-        return _own_record(request, found)
-
-    return await context(request).deps.db.run(once)
-
-
-def _own_record(request: Request, found: records.Request) -> RequestRecord:
-    if who(request).remote and found.user != user(request):
-        raise PermissionDeniedError("Another user's request has that id. Choose a random one.")
-    return request_record(found)
+    endpoint.__name__, endpoint.__doc__ = handler.__name__, handler.__doc__
+    result = None if types["return"] is NoneType else types["return"]
+    router.post(path)(allow(least, call=types["call"], reply=result, audited=audited)(endpoint))

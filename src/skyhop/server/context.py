@@ -1,4 +1,4 @@
-"""The running server's parts, as routes reach them."""
+"""Builds a running server's stores, providers and controllers."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from skyhop.common.tasks import TaskSet
 from skyhop.control import manager
+from skyhop.control.api.context import SharedReads
 from skyhop.control.gc.retention import Periods
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.providers import registry
@@ -26,9 +27,10 @@ from skyhop.wire.home import Home
 
 
 @dataclass(frozen=True)
-class Context(manager.Manager):
+class ServerContext(manager.Manager):
     home: Home
     started_at: float
+    shared_reads: SharedReads
     stop: Callable[[], None]
 
     @property
@@ -37,23 +39,27 @@ class Context(manager.Manager):
 
 
 @asynccontextmanager
-async def running(home: Home, db: Database, stop: Callable[[], None]) -> AsyncIterator[Context]:
+async def running(home: Home, db: Database, stop: Callable[[], None]) -> AsyncIterator[ServerContext]:
     await keys.unlock(home, db)
     signals, installation = Signals(), await db.run(rows.installation)
     providers = registry.Providers(registry.installed(), installation, home.path / "providers")
     periods, limits = _log_settings(home)
     logs = LogStore(home.path / "logs", signals, limits)
     deps = Dependencies(db, FileStore(home.path / "files", db), logs, signals, providers)
+    reads = SharedReads(db)
     try:
         async with TaskSet() as tasks, manager.running(deps, periods) as parts:
             tasks.spawn(logs.count_usage())
-            yield Context(**vars(parts), home=home, started_at=deps.clock(), stop=stop)
+            yield ServerContext(
+                **vars(parts), home=home, started_at=deps.clock(), shared_reads=reads, stop=stop
+            )
     finally:
+        await reads.close()
         await providers.close()
 
 
 def _log_settings(home: Home) -> tuple[Periods, LogLimits]:
-    """A config that cannot be read must not keep the server down, nor cost anyone their logs."""
+    """The limits on logs. A config that cannot be read must not stop the server, nor cost anyone logs."""
     try:
         own = [layer.data for layer in client_layers(os.environ, home.path) if layer.kind == "user"]
         config = merge(*own, server_layer(os.environ).data)

@@ -18,23 +18,23 @@ from skyhop.spec.errors import NotLoggedInError, PermissionDeniedError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-Least = Literal["public", "viewer", "user", "admin"]
+LeastRole = Literal["public", "viewer", "user", "admin"]
 
 _RANKS = {"viewer": 0, "user": 1, "admin": 2}
 
 
 @dataclass(frozen=True)
 class Rule:
-    least: Least
+    least: LeastRole
     call: Any = None  # the body's type, or its media type
     reply: Any = None
     audited: bool = False
 
 
 def allow(
-    least: Least, *, call: Any = None, reply: Any = None, audited: bool | None = None
+    least: LeastRole, *, call: Any = None, reply: Any = None, audited: bool | None = None
 ) -> Callable[[F], F]:
-    """Goes under the router's decorator. `call` and `reply` describe the bodies in the OpenAPI document.
+    """Names a route's least role, and its bodies for the OpenAPI document. It goes under `@router`.
 
     Calls that a viewer may not make are audited, unless `audited` says otherwise. Refusals always are.
     """
@@ -57,8 +57,8 @@ def is_on_socket(scope: Scope) -> bool:
     return port is None and str(path).startswith("/")
 
 
-def who(request: HTTPConnection) -> Principal:
-    found: Principal | None = request.scope.get("skyhop.who")
+def principal(request: HTTPConnection) -> Principal:
+    found: Principal | None = request.scope.get("skyhop.principal")
     if found is None:
         raise NotLoggedInError(
             request.scope.get("skyhop.refusal") or "This server needs a login. Run `skyhop api login`."
@@ -72,11 +72,11 @@ def audit(request: HTTPConnection, subject: str) -> None:
 
 
 async def enforce(request: HTTPConnection) -> None:
-    """Runs before every route."""
+    """Refuses a caller whose role is too low. It runs before every route."""
     rule = rule_of(request.scope.get("endpoint"))
     if rule and rule.least == "public":
         return
-    caller = who(request)
+    caller = principal(request)
     if not caller.remote:
         return
     if rule is None:

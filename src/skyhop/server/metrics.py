@@ -59,5 +59,5 @@ class Measured:
         if logformat.calls.isEnabledFor(logging.INFO) and route not in _PROBES:
             # Not the path or the query, which may hold a one-time code.
             fields = {"method": method, "route": route, "status": status, "seconds": round(seconds, 4)}
-            fields["user"] = getattr(scope.get("skyhop.who"), "name", None)
+            fields["user"] = getattr(scope.get("skyhop.principal"), "name", None)
             logformat.calls.info("%s %s %d", method, route, status, extra={"fields": fields})

@@ -11,8 +11,9 @@ from fastapi.routing import iter_route_contexts
 from starlette.routing import BaseRoute
 
 from skyhop._version import __version__
+from skyhop.control.api.clusters import MAX_IDLE_MINUTES
+from skyhop.control.api.requests import REQUEST_ID
 from skyhop.server.auth.logins import USER_NAME
-from skyhop.server.calls import MAX_IDLE_MINUTES, REQUEST_ID
 from skyhop.server.guard import Rule, rule_of
 from skyhop.spec import names, stores
 from skyhop.wire.requests import Failure

@@ -15,23 +15,25 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from skyhop._version import __version__
 from skyhop.common.histogram import Histogram
-from skyhop.server.context import Context
+from skyhop.server.context import ServerContext
 from skyhop.server.metrics import CallMetrics
+from skyhop.store import totals
 from skyhop.store.totals import Totals
 from skyhop.wire.jobs import ManagedJobStatus
 from skyhop.wire.statuses import ClusterStatus
+
+
+async def scrape(ctx: ServerContext, calls: CallMetrics) -> bytes:
+    return generate_latest(Scrape(ctx, await ctx.deps.db.run(totals.count), calls))
 
 
 @dataclass
 class Scrape:
     """A Prometheus collector for one scrape."""
 
-    ctx: Context
+    ctx: ServerContext
     totals: Totals
     calls: CallMetrics
-
-    def render(self) -> bytes:
-        return generate_latest(self)
 
     def collect(self) -> Iterable[Metric]:
         return [*self._of_store(), *self._of_controllers(), *self._of_calls(), *self._of_process()]

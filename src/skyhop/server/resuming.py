@@ -15,7 +15,8 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from skyhop.server.calls import REQUEST_ID, reply
+from skyhop.control.api.requests import REQUEST_ID
+from skyhop.server.calls import reply
 from skyhop.server.guard import is_on_socket, rule_of
 from skyhop.server.kept_replies import KEPT_S, KeptReplies, Key, Reply
 from skyhop.wire.liveness import ASK_HEADER, CALL_HEADER, END_HEADER, OFFSET_HEADER, CallState
@@ -94,7 +95,7 @@ class _Call:
                 self._wait_afresh()
             elif connection is self._connection:
                 # Only a known user's upload is worth the wait, and the memory.
-                if self._has_body or not (self._is_upload and "skyhop.who" in self._scope):
+                if self._has_body or not (self._is_upload and "skyhop.principal" in self._scope):
                     self._was_cut_short |= not self._has_body
                     return message
                 self._connection = None
@@ -194,7 +195,7 @@ def _is_worth_keeping(scope: Scope, status: int) -> bool:
     rule = rule_of(scope.get("endpoint"))
     if scope["method"] == "GET" or (rule is not None and rule.least == "viewer" and not rule.audited):
         return False
-    return "skyhop.who" in scope or status < 400
+    return "skyhop.principal" in scope or status < 400
 
 
 def _login(scope: Scope, headers: Headers) -> bytes:

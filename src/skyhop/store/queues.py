@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from sqlalchemy import Connection, bindparam, false, select
+from sqlalchemy import Connection, bindparam, false, func, select
 
 from skyhop.store.records import Job, Request
 from skyhop.store.rows import decode_all
@@ -58,3 +58,10 @@ def named_or_latest_jobs(db: Connection, cluster_id: str, ids: Collection[int]) 
     if not ids:
         return decode_all(db, Job, query.order_by(jobs.c.id.desc()).limit(1))
     return decode_all(db, Job, query.where(jobs.c.id.in_([each for each in ids if 0 < each < 2**31])))
+
+
+def page_of_jobs(db: Connection, cluster_id: str, offset: int, limit: int) -> tuple[list[Job], int]:
+    """A page of all its jobs, newest first, and how many there are."""
+    listed = (jobs.c.cluster_id == cluster_id) & (jobs.c.id > 0)
+    page = select(jobs.c.doc).where(listed).order_by(jobs.c.id.desc()).offset(offset).limit(limit)
+    return decode_all(db, Job, page), db.execute(select(func.count()).where(listed)).scalar_one()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import sys
 import time
@@ -11,12 +10,11 @@ from typing import IO, Any, Literal, overload
 
 import msgspec
 
-from skyhop.client.console import StatusLine, printable
+from skyhop.client.console import printable
 from skyhop.client.jobs.managed import find, wait_for, why
-from skyhop.client.logs import read_frames, writer
+from skyhop.client.logs import resumed_frames, text_of, write_frames
 from skyhop.client.requests import get
-from skyhop.client.retries import ConnectionLost, Retries
-from skyhop.client.transport import Transport, url
+from skyhop.client.transport import url
 from skyhop.spec.errors import JobNotFoundError
 from skyhop.wire.frames import Frame
 from skyhop.wire.jobs import JobLogsCall, JobOutcome
@@ -69,8 +67,7 @@ def tail_logs(
     """
     call = JobLogsCall(follow, max(0, tail or 0), task)
     if not preload_content:
-        pieces = _frames(find(name, job_id), call, controller=controller)
-        return codecs.iterdecode((body for kind, body in pieces if kind == Frame.DATA), "utf-8", "replace")
+        return text_of(_frames(find(name, job_id), call, controller=controller))
     try:
         return exit_code(
             copy_log(find(name, job_id), call, output_stream or sys.stdout, controller=controller)
@@ -97,22 +94,9 @@ def download_logs(
 
 
 def copy_log(job_id: int, call: JobLogsCall, output: IO[Any], *, controller: bool = False) -> JobOutcome:
-    """Returns the job as it stood at the end."""
-    write, mid_line = writer(output), False
-    with StatusLine(sys.stderr) as line:
-        for kind, body in _frames(job_id, call, controller=controller):
-            line.show(body.decode() if kind == Frame.NOTICE and not mid_line else "")
-            if kind == Frame.DATA:
-                write(body)
-                mid_line = not body.endswith(b"\n")
-            elif kind != Frame.NOTICE and mid_line:
-                write(b"\n")
-                mid_line = False
-            if kind == Frame.NOTE:
-                line.keep(printable(body.decode()))
-            elif kind == Frame.END:
-                return msgspec.json.decode(body, type=JobOutcome)
-    raise AssertionError("frames end with END")
+    """Writes the job's output or its events, and returns the job as it then is."""
+    pieces = _frames(job_id, call, controller=controller)
+    return msgspec.json.decode(write_frames(pieces, output, end_line=True), type=JobOutcome)
 
 
 def exit_code(job: JobOutcome) -> JobExitCode:
@@ -125,40 +109,38 @@ def _frames(job_id: int, call: JobLogsCall, *, controller: bool) -> Iterator[tup
 
 
 def _output(job_id: int, call: JobLogsCall) -> Iterator[tuple[Frame, bytes]]:
-    """SOURCE is passed on only where the output moves to another log."""
-    transport, retries, source, written = Transport(), Retries(), "", ""
-    noted: set[bytes] = set()
-    while True:
-        starts: dict[str, int] = {}
-        try:
-            with transport.open(
-                "POST", url("jobs", job_id, "logs"), msgspec.json.encode(call), retries=retries
-            ) as stream:
-                for kind, offset, body in read_frames(stream):
-                    if kind == Frame.SOURCE:
-                        source = body.decode()
-                        starts[source] = offset
-                    elif kind == Frame.READY:
-                        call.offsets, call.tail = call.offsets | starts, 0
-                    elif kind == Frame.DATA:
-                        if source != written:
-                            yield Frame.SOURCE, b""
-                        call.offsets[source], written = offset, source
-                    if kind in (Frame.DATA, Frame.NOTICE):
-                        retries.progressed()
-                    if body and kind not in (Frame.SOURCE, Frame.READY) and body not in noted:
-                        noted.update([body] if kind == Frame.NOTE else [])
-                        yield kind, body
-                    if kind == Frame.END:
-                        return
-        except ConnectionLost as error:
-            retries.pause(error)
+    """The frames of all attempts' logs. SOURCE is passed on only where the output moves to another log."""
+    source = written_source = ""
+    starts: dict[str, int] = {}
+    notes: set[bytes] = set()  # a resumed stream may repeat one
+
+    def request() -> tuple[str, str, bytes]:
+        starts.clear()
+        return "POST", url("jobs", job_id, "logs"), msgspec.json.encode(call)
+
+    for kind, offset, body in resumed_frames(request):
+        if kind == Frame.SOURCE:
+            source = body.decode()
+            starts[source] = offset
+        elif kind == Frame.READY:
+            call.offsets, call.tail = call.offsets | starts, 0
+        elif kind == Frame.DATA:
+            if source != written_source:
+                yield Frame.SOURCE, b""
+            call.offsets[source], written_source = offset, source
+            yield kind, body
+        elif kind == Frame.NOTE:
+            if body not in notes:
+                notes.add(body)
+                yield kind, body
+        elif body:
+            yield kind, body
 
 
 def _events(job_id: int, call: JobLogsCall) -> Iterator[tuple[Frame, bytes]]:
-    after, patience_s = -1, 0
+    after, timeout_s = -1, 0
     while True:
-        [job] = wait_for([job_id], None, patience_s)
+        [job] = wait_for([job_id], None, timeout_s)
         events = [
             event for event in get(why(job_id=job_id)).events if event.id > after and event.kind != "span"
         ]
@@ -168,4 +150,4 @@ def _events(job_id: int, call: JobLogsCall) -> Iterator[tuple[Frame, bytes]]:
         if job.status.is_terminal() or not call.follow:
             yield Frame.END, msgspec.json.encode(job)
             return
-        after, patience_s = events[-1].id if events else after, _EVENTS_INTERVAL_S
+        after, timeout_s = events[-1].id if events else after, _EVENTS_INTERVAL_S

@@ -17,8 +17,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from skyhop._version import __version__
 from skyhop.control import team_config
 from skyhop.control.principal import Principal
-from skyhop.server.auth.logins import Login, digest
-from skyhop.server.auth.state import Team, setting, team, who_is
+from skyhop.server.auth.logins import TokenLogin, digest
+from skyhop.server.auth.team import Team, principal_of, setting, team
 from skyhop.server.guard import is_on_socket, rule_of
 from skyhop.spec.errors import (
     APIVersionMismatchError,
@@ -69,7 +69,7 @@ class _Passage:
                 message = {**message, "headers": self._headers(scope, message, is_remote=is_remote)}
                 await self._audit(request, message.get("status") or _STARTS[message["type"]])
                 if login := scope.get("skyhop.login"):
-                    self._team.streams[task] = login.token.hash, scope["skyhop.who"]
+                    self._team.streams[task] = login.token.hash, scope["skyhop.principal"]
             await send(message)
 
         try:
@@ -88,7 +88,7 @@ class _Passage:
         """A call with no valid login goes on: `guard.enforce` knows whether its route is public."""
         if not is_remote:
             label = re.sub(r"[\x00-\x1f]", "", unquote(request.headers.get("x-skyhop-user", "")))
-            request.scope["skyhop.who"] = Principal(label[:128] or "unknown", "admin", remote=False)
+            request.scope["skyhop.principal"] = Principal(label[:128] or "unknown", "admin", remote=False)
             return None
         config = team_config.current()
         public_url = setting(config, "public_url") or ""
@@ -99,7 +99,7 @@ class _Passage:
             self._check_site(request, public_url)
             try:
                 request.scope["skyhop.login"] = login = await self._login(request)
-                request.scope["skyhop.who"] = who_is(config, login)
+                request.scope["skyhop.principal"] = principal_of(config, login)
             except NotLoggedInError as error:
                 request.scope["skyhop.refusal"] = str(error)
             self._check_rate(request, setting(config, "requests_per_second"))
@@ -135,7 +135,7 @@ class _Passage:
                 "Pages from other sites may not call this server. Behind a proxy, set api_server.public_url."
             )
 
-    async def _login(self, request: HTTPConnection) -> Login:
+    async def _login(self, request: HTTPConnection) -> TokenLogin:
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         is_bearer = scheme.lower() == "bearer"
         if not (secret := bearer.strip() if is_bearer else request.cookies.get(self._team.cookie)):
@@ -148,7 +148,7 @@ class _Passage:
         return login
 
     def _check_rate(self, request: HTTPConnection, per_user: float) -> None:
-        if me := request.scope.get("skyhop.who"):
+        if me := request.scope.get("skyhop.principal"):
             caller, limit = f"user {me.name}", per_user
         elif request.scope["path"].startswith("/dashboard/"):
             return  # one page is dozens of small files
@@ -172,7 +172,7 @@ class _Passage:
         scope, deps = request.scope, self._team.deps
         if self._team.listening is None:
             return
-        rule, me = rule_of(scope.get("endpoint")), scope.get("skyhop.who")
+        rule, me = rule_of(scope.get("endpoint")), scope.get("skyhop.principal")
         # Callers with no login could otherwise fill the log.
         is_known = me is not None or (rule is not None and rule.least == "public")
         if not is_known or not ((rule and rule.audited) or (me and status == 403)):

@@ -32,7 +32,7 @@ _MAX_PENDING = 10_000
 
 
 @dataclass(frozen=True)
-class Login:
+class TokenLogin:
     token: Token
     role: Role
 
@@ -82,15 +82,15 @@ def open_session(db: Connection, source: Token, now: float) -> tuple[str, str]:
     return cookie, csrf
 
 
-class Logins:
+class LoginCache:
     """Remembers what it has looked up, so a call costs no transaction. Change accounts through `change`."""
 
     def __init__(self, db: Database, clock: Callable[[], float]) -> None:
         self._db = db
         self._clock = clock
-        self._known: dict[str, Login] = {}
+        self._known: dict[str, TokenLogin] = {}
 
-    async def find(self, hash: str) -> Login:
+    async def find(self, hash: str) -> TokenLogin:
         login, now = self._known.get(hash), self._clock()
         if login is None or (login.token.last_used_at or 0) < now - _NOTE_USE_EVERY_S:
             known = self._known  # a change meanwhile replaces it, so what is stale is not kept
@@ -108,18 +108,18 @@ class Logins:
             self._known = {}
 
 
-def _use(db: Connection, hash: str, now: float) -> Login | None:
+def _use(db: Connection, hash: str, now: float) -> TokenLogin | None:
     if (token := accounts.token(db, hash)) is None:
         return None
     user = accounts.user(db, token.user)
     if (token.last_used_at or 0) < now - _NOTE_USE_EVERY_S and now < token.expires_at:
         accounts.save_token(db, token := replace(token, last_used_at=now))
     if token.is_owners:
-        return Login(token, "admin")
-    return Login(token, user.role) if user and not user.removed else None
+        return TokenLogin(token, "admin")
+    return TokenLogin(token, user.role) if user and not user.removed else None
 
 
-class Once(Generic[T]):
+class OneTimeCodes(Generic[T]):
     """Values that can be fetched once, by a random code, for a short while."""
 
     def __init__(self, clock: Callable[[], float], life_s: float) -> None:

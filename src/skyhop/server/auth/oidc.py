@@ -14,17 +14,13 @@ from joserfc import jwt
 from joserfc.errors import JoseError
 from joserfc.jwk import KeySet
 from msgspec import Struct
-from msgspec.structs import replace
-from sqlalchemy import Connection
 
 from skyhop.net.http import NETWORK_ERRORS, TooLarge, fetch
 from skyhop.net.proxy import proxy_for
 from skyhop.server.auth.logins import user_name
-from skyhop.server.auth.state import Errand
+from skyhop.server.auth.team import OidcLogin
 from skyhop.spec.errors import NotLoggedInError, NotSupportedError, Unreachable
-from skyhop.store import accounts
-from skyhop.store.accounts import User
-from skyhop.wire.team import Role, challenge_of
+from skyhop.wire.team import challenge_of
 
 T = TypeVar("T")
 
@@ -58,27 +54,27 @@ class Person:
 
 
 @dataclass(frozen=True)
-class Provider:
+class OidcProvider:
     settings: Mapping[str, Any]
     metadata: _Metadata
 
-    def login_url(self, errand: Errand, state: str) -> str:
+    def login_url(self, pending: OidcLogin, state: str) -> str:
         query = {
             "response_type": "code",
             "client_id": self.settings["client_id"],
-            "redirect_uri": errand.redirect_uri,
+            "redirect_uri": pending.redirect_uri,
             "scope": "openid email",
             "state": state,
-            "nonce": errand.nonce,
-            "code_challenge": challenge_of(errand.verifier),
+            "nonce": pending.nonce,
+            "code_challenge": challenge_of(pending.verifier),
             "code_challenge_method": "S256",
         }
         url = self.metadata.authorization_endpoint
         return f"{url}{'&' if '?' in url else '?'}{urlencode(query)}"
 
-    async def identify(self, errand: Errand, code: str) -> Person:
-        tokens = await self._exchange(errand, code)
-        claims = self._verify(tokens.id_token, await _fetch(self.metadata.jwks_uri, dict[str, Any]), errand)
+    async def identify(self, pending: OidcLogin, code: str) -> Person:
+        tokens = await self._exchange(pending, code)
+        claims = self._verify(tokens.id_token, await _fetch(self.metadata.jwks_uri, dict[str, Any]), pending)
         if "email" not in claims and self.metadata.userinfo_endpoint:
             headers = {"Authorization": f"Bearer {tokens.access_token}"}
             more = await _fetch(self.metadata.userinfo_endpoint, dict[str, Any], headers)
@@ -91,13 +87,13 @@ class Provider:
             raise NotLoggedInError(f"Only verified addresses at {', '.join(domains)} may log in here.")
         return Person(f"{self.metadata.issuer} {claims['sub']}", user_name(email), verified == "true")
 
-    async def _exchange(self, errand: Errand, code: str) -> _Tokens:
+    async def _exchange(self, pending: OidcLogin, code: str) -> _Tokens:
         client, headers = self.settings["client_id"], {}
         form = {
             "grant_type": "authorization_code",
             "code": code,
-            "redirect_uri": errand.redirect_uri,
-            "code_verifier": errand.verifier,
+            "redirect_uri": pending.redirect_uri,
+            "code_verifier": pending.verifier,
         }
         secret = os.environ.get(SECRET_VARIABLE) or self.settings.get("client_secret")
         if secret and "client_secret_basic" in self.metadata.token_endpoint_auth_methods_supported:
@@ -107,14 +103,14 @@ class Provider:
             form |= {"client_id": client} | ({"client_secret": secret} if secret else {})
         return await _fetch(self.metadata.token_endpoint, _Tokens, headers, form)
 
-    def _verify(self, id_token: str, keys: Any, errand: Errand) -> dict[str, Any]:
+    def _verify(self, id_token: str, keys: Any, pending: OidcLogin) -> dict[str, Any]:
         client = self.settings["client_id"]
         expected = jwt.JWTClaimsRegistry(
             leeway=_LEEWAY_S,
             iss={"essential": True, "value": self.metadata.issuer},
             aud={"essential": True, "value": client},
             azp={"value": client},
-            nonce={"essential": True, "value": errand.nonce},
+            nonce={"essential": True, "value": pending.nonce},
             sub={"essential": True},
             exp={"essential": True},
         )
@@ -126,7 +122,7 @@ class Provider:
         return claims
 
 
-async def discover(settings: Mapping[str, Any] | None) -> Provider:
+async def discover(settings: Mapping[str, Any] | None) -> OidcProvider:
     """At each login, which is rare, so a provider's new keys and addresses hold at once."""
     if not settings:
         raise NotSupportedError("This server has no OIDC provider. Log in with a token.")
@@ -134,28 +130,7 @@ async def discover(settings: Mapping[str, Any] | None) -> Provider:
     metadata = await _fetch(f"{issuer}/.well-known/openid-configuration", _Metadata)
     if metadata.issuer.rstrip("/") != issuer:
         raise NotSupportedError(f"The OIDC provider calls itself {metadata.issuer}. Set that as the issuer.")
-    return Provider(settings, metadata)
-
-
-def admit(db: Connection, person: Person, role: Role, now: float, *, is_member: bool) -> User:
-    """An account that an admin has added goes to the first who proves its address, and stays theirs.
-
-    So does a name that `is_member` of a workspace.
-    """
-    row = accounts.user(db, person.email)
-    if row is None:
-        if is_member and not person.is_verified:
-            raise NotLoggedInError(
-                f"A workspace names {person.email}, and the OIDC provider did not verify that this address "
-                "is yours. An admin can take it out until you have logged in once."
-            )
-        row = User(person.email, role, now)
-    elif row.removed:
-        raise NotLoggedInError(f"The user {row.name} was removed. An admin can add it again.")
-    elif row.subject != person.subject and (row.subject or row.kind == "service" or not person.is_verified):
-        raise NotLoggedInError(f"The name {row.name} is another account's. Ask an admin.")
-    accounts.save_user(db, row := replace(row, kind="oidc", subject=person.subject))
-    return row
+    return OidcProvider(settings, metadata)
 
 
 async def _fetch(

@@ -7,9 +7,10 @@ from collections.abc import AsyncIterable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from skyhop.server.auth.state import Team
+from skyhop.server.auth.team import Team
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.store import grants
+from skyhop.store.files import FileStore
 from skyhop.wire import files
 from skyhop.wire.files import FILE, Manifest, TreeStatus, Uploaded
 
@@ -89,6 +90,9 @@ class Uploads:
         for keys in _batches(sizes):
             part = {key: sizes[key] for key in keys}
             await deps.db.run(partial(grants.grant, user=self.user, kind=kind, sizes=part, now=deps.clock()))
+
+
+UploadTarget = FileStore | Uploads
 
 
 def _batches(hashes: Collection[str]) -> list[list[str]]:

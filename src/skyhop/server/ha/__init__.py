@@ -16,10 +16,10 @@ from skyhop.wire.home import Home
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
-    from skyhop.server.context import Context
+    from skyhop.server.context import ServerContext
     from skyhop.store.database import Database
 
-    MakeApp = Callable[[Context], AbstractAsyncContextManager[ASGIApp]]
+    MakeApp = Callable[[ServerContext], AbstractAsyncContextManager[ASGIApp]]
 
 
 def supervise(home: Home) -> None:

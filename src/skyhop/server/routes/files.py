@@ -8,12 +8,11 @@ from contextlib import suppress
 from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
 
-from skyhop.server.auth.state import team
-from skyhop.server.auth.uploads import Uploads
-from skyhop.server.calls import context, reply
-from skyhop.server.guard import allow, who
+from skyhop.server.auth.team import team
+from skyhop.server.auth.uploads import Uploads, UploadTarget
+from skyhop.server.calls import reply, server_context
+from skyhop.server.guard import allow, principal
 from skyhop.spec.errors import InvalidTaskError
-from skyhop.store.files import FileStore
 from skyhop.wire.files import MAX_MANIFEST_BYTES, TreeStatus
 
 router = APIRouter(prefix="/api/v1/files")
@@ -47,12 +46,12 @@ async def add_blobs(tree: str, request: Request) -> Response:
 
 
 async def _until_client_leaves(request: Request) -> AsyncIterator[bytes]:
-    """The files that arrived whole are then stored, and the next command need not send them."""
+    """The body, which simply ends if the client leaves, so that the files that arrived whole are stored."""
     with suppress(ClientDisconnect):
         async for chunk in request.stream():
             yield chunk
 
 
-def _store(request: Request) -> FileStore | Uploads:
-    me = who(request)
-    return Uploads(team(request), me.name) if me.remote else context(request).files
+def _store(request: Request) -> UploadTarget:
+    me = principal(request)
+    return Uploads(team(request), me.name) if me.remote else server_context(request).files

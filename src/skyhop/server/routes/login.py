@@ -8,19 +8,16 @@ from urllib.parse import quote, urlencode
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse, RedirectResponse
-from sqlalchemy import Connection
 
 from skyhop.control import team_config
 from skyhop.control.admission import workspaces
 from skyhop.control.principal import Principal
-from skyhop.server.auth import logins
-from skyhop.server.auth.logins import SESSION_S, Login, digest
-from skyhop.server.auth.state import Errand, Ticket, team
+from skyhop.server.auth import accounts
+from skyhop.server.auth.logins import SESSION_S, digest
+from skyhop.server.auth.team import OidcLogin, Ticket, team
 from skyhop.server.calls import body, reply
-from skyhop.server.guard import allow, audit, who
+from skyhop.server.guard import allow, audit, principal
 from skyhop.spec.errors import NotLoggedInError, SkyhopError
-from skyhop.store import accounts
-from skyhop.store.accounts import Token
 from skyhop.wire.team import (
     Identity,
     LoginLink,
@@ -34,7 +31,6 @@ from skyhop.wire.team import (
 
 router = APIRouter(prefix="/api/v1")
 
-_OIDC_TOKEN_DAYS = 30
 _CALLBACK = "/api/v1/login/oidc/callback"
 # From the callback, so that it holds under any path prefix.
 _DASHBOARD = "../../../../dashboard/"
@@ -43,7 +39,7 @@ _DASHBOARD = "../../../../dashboard/"
 @router.get("/me")
 @allow("viewer", reply=Identity)
 async def me(request: Request) -> Response:
-    return reply(_identity(request, who(request)))
+    return reply(_identity(request, principal(request)))
 
 
 @router.get("/login")
@@ -56,32 +52,23 @@ async def options(request: Request) -> Response:
 @allow("viewer", reply=LoginLink)
 async def link(request: Request) -> Response:
     """A code that logs a browser in as the caller, once and within two minutes."""
-    caller, state = who(request), team(request)
+    caller, state = principal(request), team(request)
     if caller.remote:
         return reply(LoginLink(state.tickets.put(Ticket(request.scope["skyhop.login"].token))))
-    now = state.deps.clock()
-    source = Token("", caller.name, "", now, now + SESSION_S, is_owners=True)
     endpoint = state.listening.url() if state.listening else await state.open_loopback()
-    return reply(LoginLink(state.tickets.put(Ticket(source)), endpoint))
+    return reply(LoginLink(accounts.issue_login_code(state, caller.name, is_owners=True), endpoint))
 
 
 @router.post("/login/session")
 @allow("public", call=SessionCall, reply=Session, audited=True)
 async def open_session(request: Request) -> Response:
-    """Sets a cookie. Calls that use it must send `csrf` too, as X-Skyhop-CSRF or in the query."""
+    """Logs a browser in, and sets its cookie.
+
+    Calls that use it must send `csrf` too, as X-Skyhop-CSRF or in the query.
+    """
     call, state = await body(request, SessionCall), team(request)
-    if call.code:
-        ticket = state.tickets.take(call.code)
-        source, is_valid = ticket.source, not ticket.challenge
-    else:
-        source = (await state.logins.find(digest(call.token.strip()))).token
-        is_valid = not source.csrf_hash
-    if not is_valid:
-        raise NotLoggedInError("That cannot start a session. Use a token, or run `skyhop dashboard`.")
-    if source.hash:
-        await state.logins.find(source.hash)  # it may have been revoked since the code was made
-    cookie, csrf = await state.change(lambda db: logins.open_session(db, source, state.deps.clock()))
-    request.scope["skyhop.who"] = caller = state.who(await state.logins.find(digest(cookie)))
+    caller, cookie, csrf = await accounts.open_session(state, call)
+    request.scope["skyhop.principal"] = caller
     response = reply(Session(_identity(request, caller), csrf))
     response.set_cookie(
         state.cookie, cookie, SESSION_S, secure=_is_https(request), httponly=True, samesite="strict"
@@ -94,12 +81,8 @@ async def open_session(request: Request) -> Response:
 async def logout(request: Request) -> Response:
     """Ends the caller's session, or the token of their OIDC login. Other tokens are revoked by their id."""
     state = team(request)
-    login: Login | None = request.scope.get("skyhop.login")
-    if login and (login.token.csrf_hash or login.token.name == logins.OIDC_TOKEN):
-        ending = login.token
-        await state.change(
-            lambda db: accounts.remove_tokens(db, ending.user, lambda t: t.hash == ending.hash)
-        )
+    if login := request.scope.get("skyhop.login"):
+        await accounts.log_out(state, login)
     response = reply(None)
     response.delete_cookie(state.cookie)
     return response
@@ -118,9 +101,11 @@ async def begin_oidc(
     state = team(request)
     provider = await oidc.discover(state.setting("oidc") if state.listening else None)
     root = (state.setting("public_url") or str(request.base_url)).rstrip("/")
-    errand = Errand(secrets.token_urlsafe(48), secrets.token_urlsafe(24), root + _CALLBACK, challenge, port)
-    key = state.errands.put(errand)
-    response = RedirectResponse(provider.login_url(errand, key), 303)
+    pending = OidcLogin(
+        secrets.token_urlsafe(48), secrets.token_urlsafe(24), root + _CALLBACK, challenge, port
+    )
+    key = state.oidc_logins.put(pending)
+    response = RedirectResponse(provider.login_url(pending, key), 303)
     # Ties the login to this browser, so that nobody can have another finish theirs.
     response.set_cookie(f"{state.cookie}_oidc", key, 600, secure=_is_https(request), httponly=True)
     return response
@@ -131,52 +116,43 @@ async def begin_oidc(
 async def finish_oidc(request: Request, state: str = "", code: str = "", error: str = "") -> Response:
     from skyhop.server.auth import oidc
 
-    ours, errand = team(request), None
+    ours, pending = team(request), None
     try:
         if not state or digest(request.cookies.get(f"{ours.cookie}_oidc", "")) != digest(state):
             raise NotLoggedInError("This login was begun in another browser, or at another address.")
-        errand = ours.errands.take(state)
+        pending = ours.oidc_logins.take(state)
         if error or not code:
             raise NotLoggedInError(
                 f"The OIDC provider refused the login: {error[:100] or 'it gave no code'}."
             )
-        person = await (await oidc.discover(ours.setting("oidc"))).identify(errand, code)
+        person = await (await oidc.discover(ours.setting("oidc"))).identify(pending, code)
         audit(request, person.email)
-        now, role = ours.deps.clock(), logins.default_role(team_config.current())
-        is_member = workspaces.is_named(team_config.current(), person.email)
-        user = await ours.change(lambda db: oidc.admit(db, person, role, now, is_member=is_member))
+        user = await accounts.admit_oidc_user(ours, person)
     except SkyhopError as failure:
         request.scope["skyhop.status"] = 401
-        return _hand_over(errand, "error", str(failure))
-    request.scope["skyhop.who"] = Principal(user.name, user.role)
-    source = Token("", user.name, "", now, now + SESSION_S)
-    return _hand_over(errand, "code", ours.tickets.put(Ticket(source, errand.challenge)))
+        return _deliver(pending, "error", str(failure))
+    request.scope["skyhop.principal"] = Principal(user.name, user.role)
+    return _deliver(pending, "code", accounts.issue_login_code(ours, user.name, challenge=pending.challenge))
 
 
 @router.post("/login/token")
 @allow("public", call=RedeemCall, reply=NewToken, audited=True)
 async def redeem(request: Request) -> Response:
-    """The last step of the command's OIDC login."""
+    """Trades the code of a command's OIDC login for a token."""
     call, state = await body(request, RedeemCall), team(request)
     ticket = state.tickets.take(call.code)
     if ticket.challenge != challenge_of(call.verifier):
         raise NotLoggedInError("That code is from another login. Start this one again.")
-    audit(request, name := ticket.source.user)
-
-    def write(db: Connection) -> NewToken:
-        earlier = [row for row in accounts.find_tokens(db, name) if row.name == logins.OIDC_TOKEN]
-        accounts.remove_tokens(db, name, earlier[: -logins.MAX_TOKENS // 2].__contains__)
-        return logins.issue(db, name, logins.OIDC_TOKEN, state.deps.clock(), _OIDC_TOKEN_DAYS)
-
-    return reply(await state.change(write))
+    audit(request, ticket.source.user)
+    return reply(await accounts.create_oidc_token(state, ticket.source.user))
 
 
-def _hand_over(errand: Errand | None, kind: str, value: str) -> Response:
-    """To the dashboard, to the command on the browser's machine, or to the person."""
-    if errand is None or not errand.challenge:
+def _deliver(pending: OidcLogin | None, kind: str, value: str) -> Response:
+    """Passes a code or an error to the dashboard, to the command on the browser's machine, or to the user."""
+    if pending is None or not pending.challenge:
         return RedirectResponse(f"{_DASHBOARD}#{kind}={quote(value, safe='')}", 303)
-    if errand.port:
-        return RedirectResponse(f"http://127.0.0.1:{errand.port}/?{urlencode({kind: value})}", 303)
+    if pending.port:
+        return RedirectResponse(f"http://127.0.0.1:{pending.port}/?{urlencode({kind: value})}", 303)
     if kind == "error":
         return PlainTextResponse(value, 401)
     return PlainTextResponse(f"Paste this code into `skyhop api login`, and give it to nobody:\n\n{value}\n")

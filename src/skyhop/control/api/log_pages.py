@@ -1,17 +1,33 @@
-"""Cutting a log into pieces that a page can show, and searching it. Nothing here reads more than a block."""
+"""The dashboard's view of a log: any piece of it, a search, and its growth.
+
+Nothing here reads more than a block at a time.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import re
+import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Protocol
 
 from msgspec import Struct
+from sqlalchemy import Connection
+
+from skyhop.control.api.context import CallContext
+from skyhop.control.api.log_follower import FollowedLog, watch_logs
+from skyhop.spec.errors import JobNotFoundError
+from skyhop.store import rows
+from skyhop.store.logs import Log
 
 PIECE_BYTES = 48 << 10
 PIECE_LINES = 400
 _BLOCK_BYTES = 256 << 10
+_WAIT_S = 10  # less than a proxy or a page waits for a quiet connection
+_SEARCH_S = 0.3
+_SEARCH_MATCHES = 500
 _SAMPLE_BYTES = 1000
 # A match further into its line than this is shown from just before it.
 _LEAD_BYTES = 4 << 10
@@ -34,6 +50,89 @@ class Piece(Struct):
     text: str  # from `start` to `end`: whole lines, but for one that is longer than a piece
     unfinished: str  # the log's last line, if it follows and has no newline yet
     size: int
+
+
+class LogSize(Struct):
+    size: int
+    is_live: bool
+    removed: int  # when this changes, so does what an offset means
+
+
+class Matches(Struct):
+    offsets: list[int]
+    searched: int
+    resume: int  # before `searched` if the last line is unfinished
+    size: int
+
+
+@dataclass(frozen=True)
+class KeptLog:
+    """A log as pages see it: what is left of it begins at offset 0, and has no hole."""
+
+    log: Log
+
+    @property
+    def size(self) -> int:
+        return self.log.size - self.log.start - len(self.log.hole)
+
+    def read(self, offset: int) -> bytes:
+        offset, hole = self.log.start + offset, self.log.hole
+        return self.log.read(offset + len(hole) if offset >= hole.start else offset)
+
+
+async def read_piece(
+    ctx: CallContext, cluster_id: str, job_id: int, start: int | None, end: int | None, near: int | None
+) -> Piece:
+    """The last piece, unless an offset is given."""
+    log, _ = await _open(ctx, cluster_id, job_id)
+    if start is not None:
+        return piece_from(log, start)
+    if near is not None:
+        return piece_near(log, near)
+    return piece_before(log, log.size if end is None else end)
+
+
+async def wait_for_size(ctx: CallContext, cluster_id: str, job_id: int, seen: int | None) -> LogSize:
+    """The log's size, after waiting a while for it to differ from `seen`."""
+    log, is_live = await _open(ctx, cluster_id, job_id)
+    if is_live:
+        async with watch_logs(ctx.manager, cluster_id, [FollowedLog(cluster_id, str(job_id))]) as changed:
+            if log.size == seen:
+                await changed.wait(_WAIT_S)
+    return LogSize(log.size, is_live, log.log.size - log.size)
+
+
+async def search(ctx: CallContext, cluster_id: str, job_id: int, text: str, start: int | None) -> Matches:
+    """Searches for a short while only, so that nothing goes on for a page that has lost interest."""
+    log, _ = await _open(ctx, cluster_id, job_id)
+    found, deadline = Matches([], 0, start or 0, log.size), time.monotonic() + _SEARCH_S
+    while True:
+        offsets, found.searched, found.resume = search_block(log, found.resume, text.encode())
+        found.offsets += offsets
+        found.size = log.size
+        if len(found.offsets) > _SEARCH_MATCHES:
+            found.searched = found.resume = found.offsets[_SEARCH_MATCHES]
+            del found.offsets[_SEARCH_MATCHES:]
+            return found
+        if found.searched >= found.size or time.monotonic() > deadline:
+            return found
+        await asyncio.sleep(0)
+
+
+async def _open(ctx: CallContext, cluster_id: str, job_id: int) -> tuple[KeptLog, bool]:
+    """The log, and whether it may still grow. That is read first, so a log that may not is whole."""
+
+    def is_live(db: Connection) -> bool:
+        cluster, job = rows.cluster(db, cluster_id), rows.job(db, cluster_id, job_id)
+        if cluster is None or job is None:
+            raise JobNotFoundError("This log is no longer kept.")
+        # On a pool's worker, the job's user is not the cluster's.
+        if job.user != ctx.me.name:
+            ctx.me.must_see("This log", cluster.user, cluster.spec.access.workspace)
+        return not job.finished
+
+    live = await ctx.db.run(is_live)
+    return KeptLog(ctx.deps.logs.get(cluster_id, str(job_id))), live
 
 
 def piece_from(log: Readable, start: int) -> Piece:

@@ -1,18 +1,28 @@
-"""The server's end of a tunnel. `wire/tunnels.py` describes the messages."""
+"""The server's end of a tunnel to a node: a shell, a port, or a whole SSH connection.
+
+`wire/tunnels.py` describes the messages.
+"""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from importlib import import_module
 
 import msgspec
 from fastapi import WebSocket, WebSocketDisconnect
 
+from skyhop.control.api import clusters
+from skyhop.control.api.context import CallContext
 from skyhop.server.protocols import SIGNS_OF_LIFE
-from skyhop.spec.errors import InvalidTaskError
+from skyhop.server.ssh.relay import first, splice
+from skyhop.server.ssh.visit import SshTarget, Visit
+from skyhop.spec.errors import InvalidTaskError, SkyhopError
+from skyhop.spec.exhaustion import exhausted_resource, server_exhausted_message
 from skyhop.wire.liveness import SILENCE_S
-from skyhop.wire.tunnels import CHUNK_BYTES, WINDOW_BYTES, Control, Kind, Purpose, message
+from skyhop.wire.requests import Failure
+from skyhop.wire.tunnels import CHUNK_BYTES, WINDOW_BYTES, Control, Hold, Kind, Port, Purpose, Shell, message
 
 _MAX_CONTROLS = 256
 _NOTHING = (0xFF, b"")  # of no kind
@@ -22,6 +32,57 @@ _ABANDONED_S = 24 * 3600
 
 class Gone(Exception):
     """The client has hung up."""
+
+
+async def serve(socket: WebSocket, ctx: CallContext, cluster_name: str, rank: int) -> None:
+    pipe = Pipe(socket)
+    with suppress(Gone):
+        try:
+            purpose = await pipe.purpose()
+            provider, plan, state = await clusters.find_running_node(ctx, cluster_name, rank)
+            found = SshTarget(provider, plan, rank, state)
+            await pipe.send(Kind.DONE, await first(_serve_purpose(pipe, found, purpose), pipe.listen()))
+        except SkyhopError as error:
+            await pipe.send(Kind.FAILED, Failure.of(error))
+        except OSError as error:
+            if not (resource := exhausted_resource(error)):
+                raise
+            await pipe.send(
+                Kind.FAILED, Failure("ApiServerConnectionError", server_exhausted_message(resource))
+            )
+        # The client hangs up first. Closing on what it is still sending would reset what it has yet to read.
+        with suppress(TimeoutError, SkyhopError):
+            await asyncio.wait_for(pipe.listen(), 30)
+
+
+async def _serve_purpose(pipe: Pipe, node: SshTarget, purpose: Purpose) -> int:
+    if isinstance(purpose, Port):
+        stream = await node.forward(purpose.port)
+        try:
+            await pipe.send(Kind.READY)
+            await first(splice(pipe, stream), pipe.watch(_ignore))
+        finally:
+            await stream.close()
+        return 0
+    async with Visit.open(node) as visit:
+        await pipe.send(Kind.READY)
+        return await first(_serve_on_node(pipe, visit, purpose), pipe.watch(visit.hold))
+
+
+async def _ignore(_: bool) -> None:
+    """A forwarded connection does not hold off autostop by itself."""
+
+
+async def _serve_on_node(pipe: Pipe, visit: Visit, purpose: Purpose) -> int:
+    if isinstance(purpose, Shell):
+        return await visit.run(purpose, pipe)
+    if isinstance(purpose, Hold):
+        await visit.lost()
+    else:
+        # Large and slow to import, so only on first use, and off the loop.
+        bridge = await asyncio.to_thread(import_module, "skyhop.server.ssh.bridge")
+        await first(bridge.serve(pipe, visit), visit.lost())
+    return 0
 
 
 class Pipe:

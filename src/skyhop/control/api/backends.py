@@ -1,0 +1,171 @@
+"""Checking back ends, their accelerators and pools of hosts, and what they have cost."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from typing import Any
+
+from sqlalchemy import Connection
+
+from skyhop.control.admission import allowlist
+from skyhop.control.api.context import CATCH_UP_S, CallContext
+from skyhop.control.clusters.commands import take_down
+from skyhop.control.gc.orphans import collect
+from skyhop.control.reports.accelerators import all_accelerators
+from skyhop.control.reports.costs import CostTally
+from skyhop.placement.plan import Access
+from skyhop.providers.base import HasPools, LabelsAccelerators, PrintsManifests
+from skyhop.providers.registry import Providers
+from skyhop.spec.errors import InvalidTaskError, NotSupportedError, SkyhopError
+from skyhop.spec.infra import parse_cloud, parse_infra
+from skyhop.spec.quantities import parse_accelerator
+from skyhop.store import rows, usage
+from skyhop.store.records import Cluster
+from skyhop.wire.backends import CheckResult, Finding
+from skyhop.wire.clusters import CheckCall
+from skyhop.wire.gpus import Inventory, LabelCall, ListCall, ManifestCall
+from skyhop.wire.hosts import HostResult, PoolsDownCall, PoolsUpCall
+from skyhop.wire.placement import CostReport, GcCall, GcReport
+from skyhop.wire.statuses import ClusterStatus
+
+_EVICT_TIMEOUT_S = 300
+_MAX_NAMED_CLUSTERS = 10
+_DAY_S = 86400
+_MAX_DAYS = 36500
+
+
+async def check(ctx: CallContext, call: CheckCall) -> list[CheckResult]:
+    providers, access = ctx.deps.providers, ctx.access(call.caller)
+    names = dict.fromkeys(name for infra in call.infra if (name := parse_infra(infra)[0])) or providers.names
+    return await asyncio.gather(*(_check(providers, name, access) for name in names))
+
+
+async def _check(providers: Providers, name: str, access: Access) -> CheckResult:
+    try:
+        allowlist.check_backend(name, access)
+        provider = providers[name]
+    except SkyhopError as error:
+        return CheckResult(name, "disabled", findings=(Finding(str(error), ""),))
+    allowed = [each.lower() for each in access.config.get("allowed_clouds", [name])]
+    if name not in allowed and not provider.explicit_only:
+        return CheckResult(name, "disabled", findings=(_not_allowed(access),))
+    return await provider.check(access)
+
+
+def _not_allowed(access: Access) -> Finding:
+    if access.confined or access.workspace in access.config.get("workspaces", ()):
+        return Finding(
+            f"It is not among the back ends of workspace {access.workspace}.",
+            "`skyhop workspace info` lists those of each. The server's config sets them, in allowed_clouds.",
+        )
+    return Finding("It is not in allowed_clouds.", "Add it there: `skyhop config show` names the file.")
+
+
+async def list_accelerators(ctx: CallContext, call: ListCall) -> Inventory:
+    try:
+        wanted = None if call.accelerator is None else parse_accelerator(call.accelerator)
+    except ValueError as error:
+        raise InvalidTaskError(str(error)) from None
+    providers, access = ctx.deps.providers, ctx.access(call.caller)
+    any_count = not re.search(r":\s*[\d.]+\s*$", call.accelerator or "")
+    return await all_accelerators(
+        providers, access, call.infra, wanted, any_count=any_count, all_regions=call.all_regions
+    )
+
+
+def label_accelerators(ctx: CallContext, call: LabelCall) -> AsyncIterator[str]:
+    for name in ctx.deps.providers.names:
+        if isinstance(provider := ctx.deps.providers[name], LabelsAccelerators):
+            return provider.label_accelerators(ctx.access(call.caller), call.region, call.cleanup)
+    raise NotSupportedError("No back end here labels accelerators.")
+
+
+async def manifest(ctx: CallContext, call: ManifestCall) -> list[dict[str, Any]]:
+    provider = ctx.deps.providers[parse_cloud(call.infra) or ""]
+    if not isinstance(provider, PrintsManifests):
+        raise NotSupportedError(f"{call.infra} has no manifests.")
+    return list(provider.manifest(call.kind, ctx.access(call.caller), call.options))
+
+
+async def gc(ctx: CallContext, call: GcCall) -> GcReport:
+    """Removes what this installation left in the back ends. It may be repeated, or cut off, without harm."""
+    only = None if call.only is None else set(call.only)
+    return await collect(ctx.deps, ctx.access(call.caller), call.infra, dry_run=call.dry_run, only=only)
+
+
+async def cost_report(ctx: CallContext, days: int, limit: int) -> CostReport:
+    if not 0 <= days <= _MAX_DAYS:
+        raise InvalidTaskError(f"The number of days must be from 1 to {_MAX_DAYS}, or 0 for all, not {days}.")
+    await ctx.manager.clusters.catch_up(list(ctx.manager.clusters.behind), CATCH_UP_S)
+    now = ctx.now()
+    since = now - days * _DAY_S if days else 0
+    statuses = {cluster.id: cluster.status for cluster in await ctx.db.run(rows.find_clusters)}
+    tally = CostTally(since, now, limit if limit > 0 else None)
+    async for intervals in usage.by_cluster(ctx.db, since):
+        if ctx.me.sees((first := intervals[0]).user, first.workspace):
+            tally.add(intervals, statuses.get(first.cluster_id, ClusterStatus.GONE))
+    return tally.report()
+
+
+async def add_hosts(ctx: CallContext, call: PoolsUpCall) -> list[HostResult]:
+    _, provider = _host_provider(ctx.deps.providers)
+    return list(await provider.add_pools(ctx.access(call.caller), call.file, call.folder, call.pool))
+
+
+async def remove_hosts(ctx: CallContext, call: PoolsDownCall) -> list[HostResult]:
+    name, provider = _host_provider(ctx.deps.providers)
+    pools, access = provider.pools_in_use(call.pool), ctx.access(call.caller)
+
+    def in_pools(db: Connection) -> list[Cluster]:
+        placed = ((each, each.plan.choice.offer) for each in rows.find_clusters(db) if each.plan)
+        return [each for each, offer in placed if offer.provider == name and offer.region in pools]
+
+    await ctx.manager.clusters.catch_up([each.id for each in await ctx.db.run(in_pools)], CATCH_UP_S)
+    if call.force:
+        await _evict(ctx, in_pools)
+    if found := await ctx.db.run(in_pools):
+        names = ", ".join(cluster.name for cluster in found[:_MAX_NAMED_CLUSTERS])
+        if len(found) > _MAX_NAMED_CLUSTERS:
+            names += f" and {len(found) - _MAX_NAMED_CLUSTERS} more"
+        hint = "Take them down first, or add --force."
+        if call.force:
+            hint = "Cancel any managed jobs there; `skyhop why CLUSTER` says what else holds one up."
+        raise SkyhopError(f"These clusters are still in the pool: {names}.", hint=hint)
+    removed = await asyncio.gather(*(provider.remove_pool(access, pool) for pool in pools))
+    return [result for results in removed for result in results]
+
+
+def _host_provider(providers: Providers) -> tuple[str, HasPools]:
+    for name in providers.names:
+        with suppress(NotSupportedError):
+            if isinstance(provider := providers[name], HasPools):
+                return name, provider
+    raise NotSupportedError("No back end has pools of hosts. Reinstall skyhop.")
+
+
+async def _evict(ctx: CallContext, find: Callable[[Connection], list[Cluster]]) -> None:
+    """Takes the clusters down, so that jobs get their grace and logs are copied.
+
+    Each is purged once it has given up its nodes, so that a dead host holds nothing up.
+    """
+
+    def take_all_down(db: Connection) -> list[str]:
+        found = find(db)
+        for cluster in found:
+            take_down(cluster, ctx.now())
+            rows.save_cluster(db, cluster)
+        return [cluster.id for cluster in found]
+
+    def purge(db: Connection) -> list[Cluster]:
+        left = [found for each in ids if (found := rows.cluster(db, each)) and found.ended_at is None]
+        for cluster in left:
+            if cluster.plan is None and not cluster.purged:
+                cluster.purged = True
+                rows.save_cluster(db, cluster)
+        return left
+
+    ids = await ctx.db.run(take_all_down)
+    await ctx.wait_for_all(ids, lambda: ctx.db.run(purge), _EVICT_TIMEOUT_S)

@@ -1,0 +1,357 @@
+"""Launching, stopping and removing clusters, and reading them and their queues."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from skyhop.control.admission.launch import admit
+from skyhop.control.admission.workspaces import must_enter
+from skyhop.control.api import requests
+from skyhop.control.api.context import CATCH_UP_S, CallContext, matches
+from skyhop.control.clusters import describe, preview
+from skyhop.control.clusters.commands import ClusterCommands, missing_cluster
+from skyhop.control.principal import Principal
+from skyhop.placement.plan import ClusterPlan, role
+from skyhop.providers.base import HasPorts, NodeState, Phase, Provider
+from skyhop.spec.errors import (
+    ClusterDoesNotExist,
+    ClusterNotUpError,
+    InvalidTaskError,
+    NoCapacity,
+    PermissionDeniedError,
+)
+from skyhop.store import managed_rows, queues, rows, service_rows
+from skyhop.store.records import Cluster, Job
+from skyhop.wire.clusters import CancelCall, ClusterCall, ClusterRecord, DryRun, JobRecord, LaunchCall
+from skyhop.wire.jobs import JobsQuery
+from skyhop.wire.placement import OptimizeCall, Placed
+from skyhop.wire.requests import RequestRecord
+from skyhop.wire.statuses import ClusterStatus, JobStatus
+
+MAX_IDLE_MINUTES = 10 * 365 * 24 * 60
+
+_RECENTLY_S = 3600
+_STATUS_CATCH_UP_S = 3
+_PLAIN_NAME = re.compile(r"[\w.-]+", re.ASCII)
+
+
+async def launch(ctx: CallContext, call: LaunchCall) -> RequestRecord:
+    return await _submit(ctx, call, is_launch=True)
+
+
+async def exec_(ctx: CallContext, call: LaunchCall) -> RequestRecord:
+    return await _submit(ctx, call, is_launch=False)
+
+
+async def _submit(ctx: CallContext, call: LaunchCall, *, is_launch: bool) -> RequestRecord:
+    if earlier := await requests.find_earlier(ctx, call.caller):
+        return earlier
+    submission, warnings = await admit(
+        ctx.deps, call, ctx.access(call.caller), user=ctx.me.name, is_launch=is_launch
+    )
+    authorize = _authorize_launch if is_launch else _authorize_exec
+    return await _run(ctx, call, authorize, lambda it: it.submit(call.cluster_name, submission, warnings))
+
+
+async def dryrun(ctx: CallContext, call: LaunchCall, *, is_launch: bool, with_objects: bool) -> DryRun:
+    name, user, authorize = (
+        call.cluster_name,
+        ctx.me.name,
+        _authorize_launch if is_launch else _authorize_exec,
+    )
+    await _catch_up(ctx, name)
+    await ctx.db.run(lambda db: authorize(db, ctx.me, name))
+    submission, warnings = await admit(
+        ctx.deps, call, ctx.access(call.caller), user=user, is_launch=is_launch, dryrun=True
+    )
+    result = await preview.preview(
+        ctx.deps, name, submission, request_id=call.caller.request_id, user=user, with_objects=with_objects
+    )
+    result.warnings += warnings
+    return result
+
+
+async def optimize_tasks(ctx: CallContext, call: OptimizeCall) -> list[Placed]:
+    admitted = [
+        await admit(ctx.deps, each, ctx.access(each.caller), user=ctx.me.name, is_launch=True, dryrun=True)
+        for each in call.tasks
+    ]
+    submissions = [submission for submission, _ in admitted]
+    return await preview.optimize(ctx.deps, submissions, is_pipeline=call.is_pipeline, user=ctx.me.name)
+
+
+async def start(ctx: CallContext, call: ClusterCall) -> RequestRecord:
+    def write(commands: ClusterCommands) -> None:
+        _authorize_exec(commands.db, ctx.me, call.cluster_name)
+        commands.start(call.cluster_name, call.autostop, retry_until_up=call.retry_until_up)
+
+    return await _change(ctx, call, write)
+
+
+async def stop(ctx: CallContext, call: ClusterCall) -> RequestRecord:
+    return await _change(ctx, call, lambda it: it.stop(call.cluster_name, call.grace_s))
+
+
+async def down(ctx: CallContext, call: ClusterCall) -> RequestRecord:
+    return await _change(ctx, call, lambda it: it.down(call.cluster_name, call.grace_s, purge=call.purge))
+
+
+async def autostop(ctx: CallContext, call: ClusterCall) -> RequestRecord:
+    return await _change(ctx, call, lambda it: it.autostop(call.cluster_name, call.autostop))
+
+
+async def cancel(ctx: CallContext, call: CancelCall) -> RequestRecord:
+    def write(commands: ClusterCommands) -> None:
+        commands.cancel(call.cluster_name, call.job_ids, mine=call.all, everyones=call.all_users)
+
+    return await _run(ctx, call, _authorize_change, write)
+
+
+async def _change(
+    ctx: CallContext, call: ClusterCall, write: Callable[[ClusterCommands], object]
+) -> RequestRecord:
+    idle_minutes = call.autostop.idle_minutes if call.autostop else None
+    for what, value in (("Idle minutes", idle_minutes), ("Seconds", call.grace_s)):
+        if value is not None and not 0 <= value <= MAX_IDLE_MINUTES:
+            raise InvalidTaskError(f"{what} must be from 0 to {MAX_IDLE_MINUTES}, not {value}.")
+    return await _run(ctx, call, _authorize_change, write)
+
+
+async def _run(
+    ctx: CallContext,
+    call: LaunchCall | ClusterCall | CancelCall,
+    authorize: Callable[[Connection, Principal, str], None],
+    write: Callable[[ClusterCommands], object],
+) -> RequestRecord:
+    def transaction(db: Connection) -> None:
+        authorize(db, ctx.me, call.cluster_name)
+        write(ClusterCommands(db, ctx.deps.providers, call.caller.request_id, ctx.me.name, ctx.now()))
+
+    await _catch_up(ctx, call.cluster_name)
+    return await requests.run_once(ctx, call.caller, transaction)
+
+
+async def _catch_up(ctx: CallContext, name: str) -> None:
+    """Waits for a first pass, so that a cluster which ended while the server was off is not taken as live."""
+    if ctx.manager.clusters.behind and (cluster := await ctx.db.run(lambda db: rows.live_cluster(db, name))):
+        await ctx.manager.clusters.catch_up([cluster.id], CATCH_UP_S)
+
+
+def _authorize_launch(db: Connection, me: Principal, name: str) -> None:
+    if me.remote and (cluster := rows.live_cluster(db, name)):
+        if not me.owns(cluster.user):
+            raise PermissionDeniedError(
+                f"Another user has a cluster named {name}.", hint="Choose another with -c."
+            )
+        _authorize_entry(me, cluster)
+
+
+def _authorize_exec(db: Connection, me: Principal, name: str) -> None:
+    if not me.remote:
+        return
+    if cluster := rows.live_cluster(db, name):
+        _authorize_entry(me, cluster)
+    else:
+        _authorize_change(db, me, name)
+
+
+def _authorize_change(db: Connection, me: Principal, name: str) -> None:
+    """With none of that name alive, `down` acts on the newest that is still being removed."""
+    if (latest := rows.latest_cluster(db, name)) is None:
+        raise _not_found(db, me, name)
+    if me.role != "admin":
+        cluster = rows.live_cluster(db, name) or next(iter(rows.find_clusters(db, name=name)), latest)
+        me.must_own(f"Cluster {name}", cluster.user)
+
+
+def _authorize_entry(me: Principal, cluster: Cluster) -> None:
+    must_enter(me, f"Cluster {cluster.name}", cluster.user, cluster.spec.access, cluster.spec.resources)
+
+
+async def authorize_tunnel(ctx: CallContext, name: str) -> None:
+    """Refuses without waiting for a back end. A missing cluster is left for `find_cluster` to report."""
+    if cluster := await ctx.db.run(lambda db: rows.latest_cluster(db, name)):
+        _authorize_entry(ctx.me, cluster)
+
+
+def is_visible(me: Principal, cluster: Cluster) -> bool:
+    return me.sees(cluster.user, cluster.spec.access.workspace)
+
+
+async def find_cluster(ctx: CallContext, name: str) -> Cluster:
+    """The live cluster of that name or else the last one, up to date, if the caller may see it."""
+
+    def find(db: Connection) -> Cluster:
+        if cluster := rows.latest_cluster(db, name):
+            ctx.me.must_see(f"Cluster {name}", cluster.user, cluster.spec.access.workspace)
+            return cluster
+        raise _not_found(db, ctx.me, name)
+
+    cluster = await ctx.db.run(find)
+    if cluster.id not in ctx.manager.clusters.behind:
+        return cluster
+    await ctx.manager.clusters.catch_up([cluster.id], CATCH_UP_S)
+    return await ctx.db.run(find)
+
+
+def _not_found(db: Connection, me: Principal, name: str) -> ClusterDoesNotExist:
+    """Only an admin is offered similar names, which may be another user's."""
+    if (hint := _other_meaning(db, me, name)) is None and me.role == "admin":
+        return missing_cluster(db, name)
+    return ClusterDoesNotExist(
+        f"There is no cluster named {name}.", hint=hint or "`skyhop status` lists the clusters."
+    )
+
+
+def _other_meaning(db: Connection, me: Principal, name: str) -> str | None:
+    """What else the caller can see that has this name, and which command takes it."""
+    service = service_rows.service(db, name)
+    if service and me.sees(service.user, service.workspace):
+        return f"It is a service: use `skyhop serve` with status, logs or down {name}."
+    pool = managed_rows.pool(db, name)
+    if pool and me.sees(pool.user, pool.order.access.workspace):
+        return f"It is a pool: use `skyhop jobs pool` with status, logs or down {name}."
+    if worker := re.fullmatch(r"(.+)-worker(\d+)", name):
+        cluster = rows.live_cluster(db, worker[1])
+        if cluster and is_visible(me, cluster):
+            return f"For that node of {cluster.name}, write: {cluster.name} --node {worker[2]}"
+    for job in managed_rows.find_jobs(db, JobsQuery(name=name, limit=1), me.name):
+        return f"It is a managed job: use `skyhop jobs` with logs or cancel {job.id}."
+    return None
+
+
+async def status(
+    ctx: CallContext, patterns: Sequence[str], *, refresh: bool, all_users: bool, gone: bool
+) -> list[ClusterRecord]:
+    controller = ctx.manager.clusters
+    only = patterns[0] if len(patterns) == 1 and _PLAIN_NAME.fullmatch(patterns[0]) else None
+
+    def read(db: Connection) -> list[tuple[Cluster, ClusterRecord]]:
+        since = ctx.now() - _RECENTLY_S if gone else None
+        clusters = rows.find_clusters(db, ended_since=since, owned=False, name=only)
+        return [(cluster, describe.cluster_record(cluster)) for cluster in clusters]
+
+    async def find() -> list[tuple[Cluster, ClusterRecord]]:
+        reading = ctx.db.run(read) if only else ctx.shared_reads.run(f"clusters, gone={gone}", read)
+        return [
+            (cluster, record)
+            for cluster, record in await reading
+            if matches(cluster.name, patterns)
+            and (all_users or cluster.user == ctx.me.name or cluster.name in patterns)
+            and is_visible(ctx.me, cluster)
+        ]
+
+    found = await find()
+    controller.check_backends(cluster for cluster, _ in found)
+    for cluster, _ in found:
+        if refresh and cluster.ended_at is None:
+            controller.refresh(cluster.id)
+    if controller.behind:
+        timeout_s = 2 * CATCH_UP_S if refresh else ctx.startup_left_s(_STATUS_CATCH_UP_S)
+        await controller.catch_up([cluster.id for cluster, _ in found], timeout_s)
+        found = await find()
+    records = []
+    for cluster, record in found:
+        if cluster.id in controller.behind and cluster.status == ClusterStatus.UP:
+            record = replace(
+                record, status=ClusterStatus.UNKNOWN, reason="The back end has not answered yet."
+            )
+        if gone or record.status != ClusterStatus.GONE:
+            records.append(record)
+    return records
+
+
+async def queue(
+    ctx: CallContext, name: str, ids: Sequence[int], *, newest: bool, skip_finished: bool, all_users: bool
+) -> list[JobRecord]:
+    cluster = await find_cluster(ctx, name)
+
+    def read(db: Connection) -> list[JobRecord]:
+        if ids or newest:
+            jobs = queues.named_or_latest_jobs(db, cluster.id, ids)
+            return describe_some_jobs(db, cluster, sorted(jobs, key=lambda job: -job.id))
+        return describe.job_records(cluster, open_jobs(db, cluster)[::-1])
+
+    records = await ctx.db.run(read)
+    if not (ids or newest or skip_finished):
+        records = await _with_finished(ctx, cluster, records)
+    return [
+        each
+        for each in records
+        if (all_users or each.username == ctx.me.name) and not (skip_finished and each.status.is_terminal())
+    ]
+
+
+def open_jobs(db: Connection, cluster: Cluster) -> list[Job]:
+    """The unfinished jobs, oldest first, without those that only copy files."""
+    return sorted((job for job in rows.open_jobs(db, cluster.id) if job.id > 0), key=lambda job: job.id)
+
+
+def describe_some_jobs(db: Connection, cluster: Cluster, jobs: list[Job]) -> list[JobRecord]:
+    """Records of a part of the queue. If one of the jobs waits, the rest is read too, to say why."""
+    others = []
+    if any(job.status == JobStatus.PENDING for job in jobs):
+        shown = {job.id for job in jobs}
+        others = [job for job in open_jobs(db, cluster) if job.id not in shown]
+    return describe.job_records(cluster, jobs + others)[: len(jobs)]
+
+
+async def _with_finished(ctx: CallContext, cluster: Cluster, unfinished: list[JobRecord]) -> list[JobRecord]:
+    """Adds the finished jobs, newest first. There may be very many, so they are read a page at a time."""
+    found = {record.job_id: record for record in unfinished}
+    read_page = partial(rows.listed_jobs, cluster_id=cluster.id, limit=rows.PAGE)
+    page = await ctx.db.run(read_page)
+    while True:
+        for record in describe.job_records(cluster, [job for job in page if job.finished]):
+            found[record.job_id] = record
+        if len(page) < rows.PAGE:
+            return sorted(found.values(), key=lambda record: -record.job_id)
+        page = await ctx.db.run(partial(read_page, before=page[-1].id))
+
+
+async def endpoints(
+    ctx: CallContext, name: str, timeout_s: float, has_caller_left: Callable[[], Awaitable[bool]]
+) -> dict[int, str]:
+    cluster = await find_cluster(ctx, name)
+    if cluster.plan is None or cluster.status not in (ClusterStatus.UP, ClusterStatus.UNKNOWN):
+        raise ClusterNotUpError(f"Cluster {name} is {cluster.status}, so it has no endpoints.")
+    provider = ctx.deps.providers[cluster.plan.choice.offer.provider]
+    if not cluster.opened_ports or not isinstance(provider, HasPorts):
+        return {}
+    deadline = ctx.now() + timeout_s
+    while True:
+        try:
+            return await provider.endpoints(cluster.plan)
+        except NoCapacity:
+            if ctx.now() >= deadline or await has_caller_left():
+                raise
+        await asyncio.sleep(0.5)
+
+
+async def find_running_node(
+    ctx: CallContext, name: str, rank: int
+) -> tuple[Provider, ClusterPlan, NodeState]:
+    """A node that the caller may enter. Its cluster need not be whole: that is when a shell helps most."""
+    cluster = await find_cluster(ctx, name)
+    _authorize_entry(ctx.me, cluster)
+    if cluster.status == ClusterStatus.GONE:
+        raise ClusterDoesNotExist(f"Cluster {name} is gone.", hint=f"`skyhop why {name}` says why.")
+    if not 0 <= rank < (count := cluster.spec.num_nodes):
+        nodes = "only node 0" if count == 1 else f"nodes 0 to {count - 1}"
+        raise InvalidTaskError(f"Cluster {name} has no node {rank}. It has {nodes}.")
+    if cluster.status == ClusterStatus.STOPPED:
+        raise ClusterNotUpError(f"Cluster {name} is stopped.", hint=f"`skyhop start {name}` starts it.")
+    if plan := cluster.plan:
+        provider = ctx.deps.providers[plan.choice.offer.provider]
+        state = (await provider.observe(plan)).get(rank)
+        if state and state.phase in (Phase.RUNNING, Phase.TERMINATING):
+            return provider, plan, state
+    raise ClusterNotUpError(
+        f"Node {role(rank)} of {name} is not running.", hint=f"`skyhop why {name}` says why."
+    )

@@ -1,0 +1,199 @@
+"""Submitting, listing, cancelling and waiting for managed jobs, and the pools that run them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from skyhop.control.admission.workspaces import must_enter
+from skyhop.control.api import requests
+from skyhop.control.api.context import CallContext, matches
+from skyhop.control.jobs import describe, submit
+from skyhop.control.jobs.cancel import cancel
+from skyhop.control.pools import commands as pools
+from skyhop.control.pools.describe import pool_record
+from skyhop.control.principal import Principal
+from skyhop.spec.errors import JobNotFoundError, SkyhopError, Unreachable
+from skyhop.store import managed_rows, rows
+from skyhop.store.managed import ManagedJob, Pool
+from skyhop.store.owner import OwnerRef
+from skyhop.wire.jobs import (
+    JobOutcome,
+    JobsCancelCall,
+    JobsLaunchCall,
+    JobsPage,
+    JobsQuery,
+    JobsSubmitted,
+    JobsWaitCall,
+    ManagedJobRecord,
+    PoolApplyCall,
+    PoolDownCall,
+    PoolRecord,
+)
+from skyhop.wire.requests import RequestRecord
+
+_CATCH_UP_S = 5
+_REMOVAL_TIMEOUT_S = 120
+
+
+async def launch(ctx: CallContext, call: JobsLaunchCall) -> RequestRecord:
+    """The request that it returns has already finished: the jobs are stored."""
+    try:
+        admitted = await ctx.manager.submitter.admit(call, ctx.access(call.caller), ctx.me.name)
+    except SkyhopError:
+        if earlier := await requests.find_earlier(ctx, call.caller):
+            return earlier
+        raise
+
+    def write(db: Connection) -> None:
+        if call.pool and (pool := managed_rows.pool(db, call.pool)):
+            _authorize_entry(ctx.me, pool)
+        added = submit.store(db, admitted)
+        result = JobsSubmitted([job.id for job in added], admitted.recovery, list(admitted.warnings))
+        requests.add_finished(db, ctx, call.caller, "jobs.launch", added[0].name, result)
+
+    return await requests.run_once(ctx, call.caller, write)
+
+
+async def queue(ctx: CallContext, call: JobsQuery) -> JobsPage:
+    await catch_up(ctx)
+    user, hidden = ctx.me.name, ctx.me.hidden_workspaces
+
+    def records(db: Connection, ids: Sequence[int]) -> list[ManagedJobRecord]:
+        now = ctx.now()
+        return [each for job in managed_rows.jobs_with_ids(db, ids) for each in describe.records(job, now)]
+
+    def first_page(db: Connection) -> tuple[JobsPage, Sequence[int]]:
+        everything = JobsQuery(all_users=call.all_users)
+        ids = managed_rows.find_job_ids(db, call, user, barred=hidden)
+        counts = managed_rows.count_jobs(db, everything, user, barred=hidden)
+        is_filtered = replace(call, limit=None, offset=0) != everything
+        matching = managed_rows.count_jobs(db, call, user, barred=hidden) if is_filtered else counts
+        return JobsPage(
+            records(db, ids[: rows.PAGE]), sum(matching.values()), counts, sum(counts.values())
+        ), ids
+
+    page, ids = await ctx.db.run(first_page)
+    for at in range(rows.PAGE, len(ids), rows.PAGE):
+        page.records.extend(await ctx.db.run(partial(records, ids=ids[at : at + rows.PAGE])))
+    return page
+
+
+async def in_use(ctx: CallContext) -> list[str]:
+    return await ctx.shared_reads.run("in use", managed_rows.in_use)
+
+
+async def cancel_jobs(ctx: CallContext, call: JobsCancelCall) -> list[int]:
+    """Returns the ids of the jobs that are now being cancelled."""
+    if call.all_users:
+        ctx.me.must_be_admin("cancel all users' jobs")
+
+    def write(db: Connection) -> list[int]:
+        ids = cancel(db, call, ctx.me.name)
+        # A refusal undoes the transaction, and so all that was marked.
+        for job_id in () if ctx.me.role == "admin" else {*ids, *call.job_ids}:
+            ctx.me.must_own(f"Managed job {job_id}", require_job(db, job_id).user)
+        return ids
+
+    return await ctx.db.run(write)
+
+
+async def wait(ctx: CallContext, call: JobsWaitCall) -> list[JobOutcome]:
+    """Returns those that are unfinished when the time is up, or else the last."""
+    outcomes: list[JobOutcome] = []
+    deadline = ctx.now() + call.timeout_s
+    await catch_up(ctx)
+    for job_id in call.job_ids:
+        with ctx.deps.signals.watch(managed_rows.subject(job_id)) as changed:
+            while True:
+                outcome = describe.outcome(await _visible_job(ctx, job_id), call.task)
+                if outcome.status.is_terminal() or not await changed.wait(deadline - ctx.now()):
+                    break
+        outcomes.append(outcome)
+    return [each for each in outcomes if not each.status.is_terminal()] or outcomes[-1:]
+
+
+async def find_job(ctx: CallContext, job_id: int) -> ManagedJob:
+    """The job, up to date, if the caller may see it."""
+    await catch_up(ctx)
+    return await _visible_job(ctx, job_id)
+
+
+async def _visible_job(ctx: CallContext, job_id: int) -> ManagedJob:
+    job = await ctx.db.run(lambda db: require_job(db, job_id))
+    ctx.me.must_see(f"Managed job {job_id}", job.user, job.workspace)
+    return job
+
+
+def require_job(db: Connection, job_id: int) -> ManagedJob:
+    if job := managed_rows.job(db, job_id):
+        return job
+    raise JobNotFoundError(f"There is no managed job {job_id}.", hint="`skyhop jobs queue` lists them.")
+
+
+async def catch_up(ctx: CallContext) -> None:
+    """Waits for a server that has just started to learn what became of its jobs while it was off."""
+    if (timeout_s := ctx.startup_left_s(_CATCH_UP_S)) > 0:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await ctx.manager.clusters.catch_up(list(ctx.manager.clusters.behind), timeout_s)
+                await ctx.manager.jobs.settle()
+
+
+async def pool_status(ctx: CallContext, patterns: Sequence[str]) -> list[PoolRecord]:
+    def read(db: Connection) -> list[PoolRecord]:
+        return [
+            pool_record(db, pool)
+            for pool in managed_rows.all_pools(db)
+            if matches(pool.name, patterns) and ctx.me.sees(pool.user, pool.order.access.workspace)
+        ]
+
+    await catch_up(ctx)
+    return await ctx.db.run(read)
+
+
+async def apply_pool(ctx: CallContext, call: PoolApplyCall) -> RequestRecord:
+    """The request that it returns has already finished, with warnings as its result."""
+    if earlier := await requests.find_earlier(ctx, call.caller):
+        return earlier
+    order, warnings = await pools.admit(ctx.deps, call, ctx.access(call.caller), ctx.me.name)
+
+    def write(db: Connection) -> None:
+        if pool := managed_rows.pool(db, call.name):
+            ctx.me.must_own(f"Pool {pool.name}", pool.user)
+            if order is None and call.workers:  # new workers would be made as the old ones were
+                _authorize_entry(ctx.me, pool)
+        pools.apply(db, call, order, ctx.me.name, ctx.now())
+        requests.add_finished(db, ctx, call.caller, "jobs.pool_apply", call.name, warnings)
+
+    return await requests.run_once(ctx, call.caller, write)
+
+
+async def down_pools(ctx: CallContext, call: PoolDownCall) -> None:
+    """Returns once the pools are gone."""
+
+    def existing(db: Connection) -> list[Pool]:
+        return [pool for name in call.names if (pool := managed_rows.pool(db, name))]
+
+    def write(db: Connection) -> None:
+        for pool in existing(db):
+            ctx.me.must_own(f"Pool {pool.name}", pool.user)
+        for name in call.names:
+            pools.down(db, name, purge=call.purge)
+
+    await ctx.db.run(write)
+    subjects = (str(OwnerRef.pool(name)) for name in call.names)
+    if left := await ctx.wait_for_all(subjects, lambda: ctx.db.run(existing), _REMOVAL_TIMEOUT_S):
+        raise Unreachable(
+            f"Pool {left[0].name} is still being removed, and will go on being.",
+            hint="`skyhop jobs pool status` says why. To forget it instead, add --purge.",
+        )
+
+
+def _authorize_entry(me: Principal, pool: Pool) -> None:
+    must_enter(me, f"Pool {pool.name}", pool.user, pool.order.access, pool.order.task.resources)

@@ -1,0 +1,137 @@
+"""Requests: the stored record of a command, under an id that its client chose.
+
+It makes a command safe to repeat, and is what the client follows until the work is done.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import AsyncIterator, Callable, Sequence
+from itertools import islice
+
+import msgspec
+from sqlalchemy import Connection
+
+from skyhop.control.api.context import CallContext
+from skyhop.control.clusters.commands import ClusterCommands
+from skyhop.control.clusters.describe import request_record
+from skyhop.control.principal import Principal
+from skyhop.spec.errors import InvalidTaskError, PermissionDeniedError, RequestNotFoundError
+from skyhop.store import rows
+from skyhop.store.records import Request
+from skyhop.wire.liveness import HEARTBEAT_S
+from skyhop.wire.requests import Caller, Event, Progress, RequestRecord
+from skyhop.wire.statuses import RequestStatus
+
+REQUEST_ID = "[A-Za-z0-9_-]{8,64}"
+
+
+async def find_earlier(ctx: CallContext, caller: Caller) -> RequestRecord | None:
+    """The request with the caller's id, if the client is repeating a call whose reply it lost."""
+    return await ctx.db.run(lambda db: _stored(db, ctx.me, caller))
+
+
+async def run_once(ctx: CallContext, caller: Caller, write: Callable[[Connection], object]) -> RequestRecord:
+    """Runs `write`, which adds the caller's request, unless that has been done."""
+
+    def write_once(db: Connection) -> RequestRecord:
+        if (record := _stored(db, ctx.me, caller)) is None:
+            write(db)
+            record = _stored(db, ctx.me, caller)
+        assert record is not None
+        return record
+
+    return await ctx.db.run(write_once)
+
+
+def add_finished(
+    db: Connection, ctx: CallContext, caller: Caller, name: str, subject_name: str, result: object
+) -> None:
+    """Stores the request of a command that is complete with its transaction."""
+    row = Request(caller.request_id, name, ctx.me.name, ctx.now(), "", subject_name)
+    row.status, row.result = RequestStatus.SUCCEEDED, msgspec.to_builtins(result)
+    row.finished_at = row.created_at
+    rows.add_request(db, row)
+
+
+def _stored(db: Connection, me: Principal, caller: Caller) -> RequestRecord | None:
+    if not re.fullmatch(REQUEST_ID, caller.request_id):
+        raise InvalidTaskError("The request needs a `request_id` of 8 to 64 letters, digits and dashes.")
+    if (found := rows.request(db, caller.request_id)) is None:
+        return None
+    if me.remote and found.user != me.name:
+        raise PermissionDeniedError("Another user's request has that id.", hint="Choose a random one.")
+    return request_record(found)
+
+
+async def list_requests(
+    ctx: CallContext, prefixes: Sequence[str], cluster: str | None, limit: int, *, finished: bool
+) -> list[RequestRecord]:
+    def find(db: Connection) -> list[Request]:
+        found = rows.find_requests(db, prefixes, finished_too=finished or bool(prefixes))
+        wanted = (each for each in found if cluster in (None, each.subject_name) and ctx.me.owns(each.user))
+        return list(islice(wanted, limit))
+
+    return [request_record(each) for each in await ctx.db.run(find)]
+
+
+async def cancel(ctx: CallContext, prefix: str) -> RequestRecord:
+    def write(db: Connection) -> Request:
+        found = _require(db, ctx.me, prefix)
+        if not found.status.is_terminal():
+            ClusterCommands(db, ctx.deps.providers, found.id, ctx.me.name, ctx.now()).cancel_request(found)
+        return found
+
+    request = await ctx.db.run(write)
+    ctx.deps.signals.notify(request.subject)
+    return request_record(request)
+
+
+async def progress(
+    ctx: CallContext, prefix: str, after: int, *, follow: bool
+) -> AsyncIterator[list[Progress]]:
+    """A stream of the request's events after the one numbered `after`, and then of the request itself.
+
+    An empty list is a heartbeat.
+    """
+    request = await ctx.db.run(lambda db: _require(db, ctx.me, prefix))
+    return _follow(ctx, request, max(after, request.after_event), follow=follow)
+
+
+async def _follow(
+    ctx: CallContext, first: Request, after: int, *, follow: bool
+) -> AsyncIterator[list[Progress]]:
+    def read(db: Connection) -> tuple[Request, list[Event]]:
+        return rows.request(db, first.id) or first, rows.events_after(db, first.subject, after)
+
+    with ctx.deps.signals.watch(first.subject) as changed:
+        while True:
+            current, events = await ctx.db.run(read)
+            after = events[-1].id if events else after
+            lines = [Progress(event) for event in events if _concerns(event, current)]
+            if current.status.is_terminal() or not follow:
+                yield [*lines, Progress(request=request_record(current))]
+                return
+            if lines:
+                yield lines
+            while not await changed.wait(HEARTBEAT_S):
+                yield []
+
+
+def _concerns(event: Event, request: Request) -> bool:
+    in_time = request.finished_at is None or event.at <= request.finished_at
+    return event.kind != "span" and event.request_id in (None, request.id) and in_time
+
+
+def _require(db: Connection, me: Principal, prefix: str) -> Request:
+    if exact := rows.request(db, prefix):
+        me.must_own(f"Request {exact.id[:8]}", exact.user)
+        return exact
+    alike = rows.find_requests(db, [prefix], finished_too=True)
+    found = list(islice((each for each in alike if me.owns(each.user)), 2))
+    if len(found) != 1:
+        problem = "More than one request has" if found else "No request has"
+        raise RequestNotFoundError(
+            f"{problem} an id that starts with {prefix}.", hint="`skyhop api status -a` lists them."
+        )
+    return found[0]

@@ -1,0 +1,162 @@
+"""Starting, updating and removing services, and reading them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from sqlalchemy import Connection
+
+from skyhop.control.admission.policy import Occasion
+from skyhop.control.admission.workspaces import must_enter
+from skyhop.control.api import requests
+from skyhop.control.api.context import CallContext, matches
+from skyhop.control.principal import Principal
+from skyhop.control.services import commands, describe
+from skyhop.control.services.balancer_link import listen
+from skyhop.spec.errors import InvalidTaskError, Unreachable
+from skyhop.store import service_rows
+from skyhop.store.services import Service
+from skyhop.wire.requests import RequestRecord
+from skyhop.wire.services import (
+    RollbackCall,
+    ServeCall,
+    Served,
+    ServeDownCall,
+    ServiceRecord,
+    TerminateReplicaCall,
+)
+
+_REMOVAL_TIMEOUT_S = 120
+_START_TIMEOUT_S = 20
+_CATCH_UP_S = 5
+
+
+async def status(ctx: CallContext, patterns: Sequence[str], *, all_users: bool) -> list[ServiceRecord]:
+    me, links = ctx.me, ctx.manager.services.links
+
+    def find(db: Connection) -> list[Service]:
+        return [
+            each
+            for each in service_rows.all_services(db)
+            if me.sees(each.user, each.workspace)
+            and (all_users or not me.remote or each.user == me.name or each.name in patterns)
+            and matches(each.name, patterns)
+        ]
+
+    await catch_up(ctx, await ctx.db.run(find))
+    records = await ctx.db.run(
+        lambda db: [describe.service_record(db, each, links.get(each.name)) for each in find(db)]
+    )
+    for record in records:
+        describe.add_log_tails(record, ctx.deps.logs)
+    return records
+
+
+async def up(ctx: CallContext, call: ServeCall) -> RequestRecord:
+    """The request that it returns has already finished. It waits for the endpoint, not for replicas."""
+    record = await requests.find_earlier(ctx, call.caller) or await _create(ctx, call)
+    await _wait_for_balancers(ctx, [call.name], _START_TIMEOUT_S)
+    return record
+
+
+async def _create(ctx: CallContext, call: ServeCall) -> RequestRecord:
+    occasion = Occasion("serve.up", ctx.me.name)
+    version, warnings = await commands.admit(ctx.deps, call, ctx.access(call.caller), occasion)
+    port = version.settings.load_balancer.port
+    if ctx.me.remote and port and port < 1024:
+        raise InvalidTaskError("service.load_balancer.port must be 1024 or above on a team server.")
+    if not await ctx.db.run(lambda db: service_rows.service(db, call.name)):
+        (await asyncio.to_thread(listen, commands.listen_host(version), [port or 0])).close()
+
+    def write(db: Connection) -> Served:
+        return Served(commands.create(db, call.name, version, ctx.me.name).version, warnings)
+
+    return await _run(ctx, "serve.up", call, write)
+
+
+async def update(ctx: CallContext, call: ServeCall) -> RequestRecord:
+    """The request that it returns has already finished: the new version is stored."""
+    if earlier := await requests.find_earlier(ctx, call.caller):
+        return earlier
+    await ctx.db.run(lambda db: _require_own(db, ctx.me, call.name))
+    occasion = Occasion("serve.update", ctx.me.name)
+    version, warnings = await commands.admit(ctx.deps, call, ctx.access(call.caller), occasion)
+
+    def write(db: Connection) -> Served:
+        service = _require_own(db, ctx.me, call.name)
+        commands.update(db, service, version, call.mode)
+        return Served(service.version, warnings)
+
+    return await _run(ctx, "serve.update", call, write)
+
+
+async def rollback(ctx: CallContext, call: RollbackCall) -> RequestRecord:
+    def write(db: Connection) -> Served:
+        service = _require_own(db, ctx.me, call.name)
+        commands.roll_back(db, service, call.version, call.mode, ctx.now())
+        order = service.current.order
+        must_enter(ctx.me, f"Service {call.name}", service.user, order.access, order.task.resources)
+        return Served(service.version)
+
+    return await _run(ctx, "serve.rollback", call, write)
+
+
+async def down(ctx: CallContext, call: ServeDownCall) -> None:
+    """Returns once the services are gone."""
+
+    def write(db: Connection) -> set[str]:
+        found = [_require_own(db, ctx.me, name, going_too=True) for name in call.names]
+        for service in found:
+            commands.down(db, service, purge=call.purge)
+        return {service.id for service in found}
+
+    async def remaining() -> list[str]:
+        return [each.name for each in await ctx.db.run(service_rows.all_services) if each.id in ids]
+
+    ids = await ctx.db.run(write)
+    if names := await ctx.wait_for_all([service_rows.CHANGED], remaining, _REMOVAL_TIMEOUT_S):
+        raise Unreachable(
+            f"Service {names[0]} is still being removed, and will go on being.",
+            hint="`skyhop serve status` says why. To forget it instead, add --purge.",
+        )
+
+
+async def terminate_replica(ctx: CallContext, call: TerminateReplicaCall) -> None:
+    """The replica drains, and is replaced."""
+
+    def write(db: Connection) -> None:
+        service = _require_own(db, ctx.me, call.name, going_too=True)
+        commands.terminate(db, service, call.replica_id, purge=call.purge, now=ctx.now())
+
+    await ctx.db.run(write)
+
+
+async def catch_up(ctx: CallContext, services: Sequence[Service]) -> None:
+    """Waits for a server that has just started to hear from these services' balancers."""
+    if (timeout_s := ctx.startup_left_s(_CATCH_UP_S)) > 0:
+        await _wait_for_balancers(ctx, [each.name for each in services if not each.is_going], timeout_s)
+
+
+async def _wait_for_balancers(ctx: CallContext, names: list[str], timeout_s: float) -> None:
+    """Returns once each has been heard from, or is known not to start."""
+
+    async def silent() -> list[str]:
+        links = {name: ctx.manager.services.links.get(name) for name in names}
+        return [name for name, link in links.items() if not (link and (link.report or link.problem))]
+
+    await ctx.wait_for_all([service_rows.CHANGED], silent, timeout_s)
+
+
+def _require_own(db: Connection, me: Principal, name: str, *, going_too: bool = False) -> Service:
+    service = commands.find(db, name, going_too=going_too)
+    me.must_own(f"Service {name}", service.user)
+    return service
+
+
+async def _run(
+    ctx: CallContext, what: str, call: ServeCall | RollbackCall, write: Callable[[Connection], Served]
+) -> RequestRecord:
+    return await requests.run_once(
+        ctx, call.caller, lambda db: requests.add_finished(db, ctx, call.caller, what, call.name, write(db))
+    )

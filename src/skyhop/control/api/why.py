@@ -1,0 +1,71 @@
+"""`skyhop why`: the status, reason and events of whichever cluster, job or service a name means."""
+
+from __future__ import annotations
+
+from sqlalchemy import Connection
+
+from skyhop.control.api import clusters, jobs, services
+from skyhop.control.api.context import CallContext
+from skyhop.control.clusters.describe import job_records
+from skyhop.control.jobs import describe as describe_job
+from skyhop.control.principal import Principal
+from skyhop.control.services import describe as describe_service
+from skyhop.store import managed_rows, rows, service_rows
+from skyhop.store.records import Cluster
+from skyhop.store.services import Service
+from skyhop.wire.clusters import Story
+from skyhop.wire.jobs import JobsQuery
+
+_MAX_WAITING_JOBS = 10
+
+
+async def story(ctx: CallContext, name: str) -> Story:
+    meant = await ctx.db.run(lambda db: _service_or_job(db, ctx.me, name))
+    if isinstance(meant, Service):
+        await services.catch_up(ctx, [meant])
+        link = ctx.manager.services.links.get(name)
+        return await ctx.db.run(lambda db: describe_service.story(db, meant, link))
+    if meant:
+        return await job_story(ctx, meant)
+    cluster = await clusters.find_cluster(ctx, name)
+    return await ctx.db.run(lambda db: _cluster_story(db, cluster))
+
+
+async def job_story(ctx: CallContext, job_id: int) -> Story:
+    job = await jobs.find_job(ctx, job_id)
+    return await ctx.db.run(lambda db: describe_job.story(db, job))
+
+
+def _service_or_job(db: Connection, me: Principal, name: str) -> Service | int | None:
+    """The service, or the managed job's id, that `name` means. None if it means a cluster.
+
+    A live cluster comes first, then a service, and then the newer of a job and a cluster that is gone.
+    """
+    if name.isascii() and name.isdecimal():  # no cluster's name is a number
+        return int(name[:18])
+    cluster = rows.latest_cluster(db, name)
+    if cluster and not clusters.is_visible(me, cluster):
+        cluster = None
+    if cluster and cluster.goal != "down":
+        return None
+    if (service := service_rows.service(db, name)) and me.sees(service.user, service.workspace):
+        return service
+    newer = JobsQuery(name=name, after=cluster.created_at if cluster else None, limit=1)
+    return next((job.id for job in managed_rows.find_jobs(db, newer, me.name)), None)
+
+
+def _cluster_story(db: Connection, cluster: Cluster) -> Story:
+    waits = [
+        f"Job {job.job_id}: {job.reason}"
+        for job in job_records(cluster, clusters.open_jobs(db, cluster))
+        if job.reason and job.reason != cluster.reason
+    ]
+    reason = "\n".join(filter(None, [cluster.reason, *waits[:_MAX_WAITING_JOBS]]))
+    return Story(
+        cluster.name,
+        cluster.status,
+        reason,
+        rows.events_after(db, cluster.id),
+        cluster.reason_code,
+        cluster.hint,
+    )

@@ -1,0 +1,232 @@
+"""The commands and queries on users, tokens, sessions, workspaces and the audit log."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from skyhop.control import team_config
+from skyhop.control.admission import workspaces
+from skyhop.control.clusters.placement import quotas
+from skyhop.control.principal import Principal
+from skyhop.server.auth import logins
+from skyhop.server.auth.logins import SESSION_S, TokenLogin, digest
+from skyhop.server.auth.team import Team, Ticket
+from skyhop.spec.errors import InvalidRequest, NotLoggedInError, NotSupportedError
+from skyhop.store import accounts, rows
+from skyhop.store.accounts import Token, User
+from skyhop.wire.team import (
+    AuditRecord,
+    NewToken,
+    Role,
+    SessionCall,
+    TokenCall,
+    TokenRecord,
+    UserCall,
+    UserRecord,
+    WorkspaceRecord,
+)
+
+if TYPE_CHECKING:
+    from skyhop.server.auth.oidc import Person
+
+_OIDC_TOKEN_DAYS = 30
+
+
+async def list_users(team: Team, me: Principal) -> list[UserRecord]:
+    clusters, users = await team.deps.db.run(lambda db: (rows.find_clusters(db), accounts.all_users(db)))
+    config, gpus = team_config.current(), Counter[str]()
+    for cluster in clusters:
+        gpus[cluster.user] += quotas.used([cluster])
+    return [
+        UserRecord(u.name, u.role, u.kind, u.created_at, gpus[u.name], quotas.of_user(config, u.name))
+        for u in users
+        if me.role == "admin" or u.name == me.name
+    ]
+
+
+async def add_user(team: Team, call: UserCall) -> UserRecord:
+    _require_team(team)
+    name, role = logins.user_name(call.name), call.role or logins.default_role(team_config.current())
+    row = User(name, role, team.deps.clock(), "service" if call.service_account else "person")
+
+    def write(db: Connection) -> None:
+        if (found := accounts.user(db, name)) and not found.removed:
+            raise InvalidRequest(
+                f"There is a user named {name} already.", hint="`skyhop users role` changes a role."
+            )
+        accounts.save_user(db, row)
+
+    await team.change(write)
+    return UserRecord(row.name, row.role, row.kind, row.created_at)
+
+
+async def set_role(team: Team, name: str, role: Role) -> None:
+    await team.change(lambda db: _save_user(db, replace(_require_user(db, name), role=role)))
+
+
+async def remove_user(team: Team, name: str) -> None:
+    def write(db: Connection) -> None:
+        row = _require_user(db, name)
+        _save_user(db, replace(row, removed=True))
+        accounts.remove_tokens(db, row.name, lambda token: not token.is_owners)
+
+    await team.change(write)
+
+
+async def admit_oidc_user(team: Team, person: Person) -> User:
+    """Finds or adds the user whom the OIDC provider has identified.
+
+    An account that an admin has added goes to the first who proves its address, and stays theirs. So does a
+    name that a workspace lists.
+    """
+    config = team_config.current()
+
+    def write(db: Connection) -> User:
+        row = accounts.user(db, person.email)
+        if row is None:
+            if workspaces.is_named(config, person.email) and not person.is_verified:
+                raise NotLoggedInError(
+                    f"A workspace names {person.email}, and the OIDC provider did not verify that this "
+                    "address is yours. An admin can take it out until you have logged in once."
+                )
+            row = User(person.email, logins.default_role(config), team.deps.clock())
+        elif row.removed:
+            raise NotLoggedInError(f"The user {row.name} was removed. An admin can add it again.")
+        elif row.subject != person.subject and (
+            row.subject or row.kind == "service" or not person.is_verified
+        ):
+            raise NotLoggedInError(f"The name {row.name} is another account's. Ask an admin.")
+        accounts.save_user(db, row := replace(row, kind="oidc", subject=person.subject))
+        return row
+
+    return await team.change(write)
+
+
+def _require_user(db: Connection, name: str) -> User:
+    if (found := accounts.user(db, name.lower()) if name.isprintable() else None) and not found.removed:
+        return found
+    raise InvalidRequest(f"There is no user named {name}. `skyhop users ls` lists them.")
+
+
+def _save_user(db: Connection, row: User) -> None:
+    accounts.save_user(db, row)
+    if not any(each.role == "admin" for each in accounts.all_users(db)):
+        raise InvalidRequest(f"{row.name} is the last admin. Make another one first.")
+
+
+def _require_team(team: Team) -> None:
+    if team.listening is None:
+        raise NotSupportedError(
+            "This server has one user: you. `skyhop api start --deploy` opens it to a team."
+        )
+
+
+async def list_tokens(team: Team, me: Principal, *, all_users: bool) -> list[TokenRecord]:
+    whose = None if all_users and me.role == "admin" else me.name
+    return [logins.record(row) for row in await team.deps.db.run(lambda db: accounts.find_tokens(db, whose))]
+
+
+async def create_token(team: Team, me: Principal, name: str, call: TokenCall) -> NewToken:
+    """Makes a token for the user `name`."""
+    _require_team(team)
+    if not name:  # as from a variable that is not set, which must not yield the caller's own token
+        raise InvalidRequest("The user's name is empty. Give one, or leave it out for a token of your own.")
+    if name != me.name:
+        me.must_be_admin("make a token for another user")
+    if not call.name.isprintable():
+        raise InvalidRequest("A token's name must be one line of printable characters.")
+
+    def write(db: Connection) -> NewToken:
+        user = _require_user(db, name)
+        return replace(logins.issue(db, user.name, call.name, team.deps.clock(), call.days), role=user.role)
+
+    return await team.change(write)
+
+
+async def create_first_token(team: Team) -> str | None:
+    _require_team(team)
+    return await team.change(lambda db: logins.first_token(db, team.deps.clock()))
+
+
+async def create_oidc_token(team: Team, user: str) -> NewToken:
+    """Makes the token of a command's OIDC login. The oldest such tokens go, so that the limit is not met."""
+
+    def write(db: Connection) -> NewToken:
+        earlier = [row for row in accounts.find_tokens(db, user) if row.name == logins.OIDC_TOKEN]
+        accounts.remove_tokens(db, user, earlier[: -logins.MAX_TOKENS // 2].__contains__)
+        return logins.issue(db, user, logins.OIDC_TOKEN, team.deps.clock(), _OIDC_TOKEN_DAYS)
+
+    return await team.change(write)
+
+
+async def revoke_token(team: Team, me: Principal, token_id: str) -> None:
+    def write(db: Connection) -> None:
+        found = next((row for row in accounts.find_tokens(db) if row.id == token_id), None)
+        if found is None:
+            raise InvalidRequest("No token has that id. `skyhop tokens ls` lists them.")
+        if found.user != me.name:
+            me.must_be_admin("revoke another user's token")
+        accounts.remove_tokens(db, found.user, lambda row: row.id == token_id)
+
+    await team.change(write)
+
+
+def issue_login_code(team: Team, user: str, *, challenge: str = "", is_owners: bool = False) -> str:
+    """A one-time code for a user who has no token, but has proved who they are in another way."""
+    now = team.deps.clock()
+    return team.tickets.put(Ticket(Token("", user, "", now, now + SESSION_S, is_owners=is_owners), challenge))
+
+
+async def open_session(team: Team, call: SessionCall) -> tuple[Principal, str, str]:
+    """Trades a one-time code or a token for a session. Returns its user, its cookie and its CSRF value."""
+    if call.code:
+        ticket = team.tickets.take(call.code)
+        source, is_valid = ticket.source, not ticket.challenge
+    else:
+        source = (await team.logins.find(digest(call.token.strip()))).token
+        is_valid = not source.csrf_hash
+    if not is_valid:
+        raise NotLoggedInError("That cannot start a session. Use a token, or run `skyhop dashboard`.")
+    if source.hash:
+        await team.logins.find(source.hash)  # it may have been revoked since the code was made
+    cookie, csrf = await team.change(lambda db: logins.open_session(db, source, team.deps.clock()))
+    return team.principal(await team.logins.find(digest(cookie))), cookie, csrf
+
+
+async def log_out(team: Team, login: TokenLogin) -> None:
+    token = login.token
+    if token.csrf_hash or token.name == logins.OIDC_TOKEN:
+        await team.change(
+            lambda db: accounts.remove_tokens(db, token.user, lambda row: row.hash == token.hash)
+        )
+
+
+async def read_audit(team: Team, user: str | None, before: int | None, limit: int) -> list[AuditRecord]:
+    return await team.deps.db.run(lambda db: accounts.find_audit(db, user and user.lower(), before, limit))
+
+
+async def list_workspaces(team: Team, me: Principal, config: Mapping[str, Any]) -> list[WorkspaceRecord]:
+    clusters, defined = await team.deps.db.run(rows.find_clusters), workspaces.defined(config)
+    return [
+        WorkspaceRecord(
+            name,
+            private=workspaces.is_private(defined[name]),
+            members=list(defined[name].get("allowed_users", ())),
+            backends=workspaces.backends(config, name, team.deps.providers.names),
+            gpus_used=quotas.used(each for each in clusters if each.spec.access.workspace == name),
+            gpu_quota=quotas.of_workspace(config, name),
+        )
+        for name in workspaces.usable(config, me.name, me.role)
+    ]
+
+
+async def prefer_workspace(team: Team, me: Principal, config: Mapping[str, Any], name: str | None) -> None:
+    if name is not None:
+        workspaces.choose(config, workspaces.usable(config, me.name, me.role), name, None)
+    await team.deps.db.run(lambda db: accounts.prefer_workspace(db, me.name, name))
+    team.preferred = await team.deps.db.run(accounts.preferred_workspaces)

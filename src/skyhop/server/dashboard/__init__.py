@@ -1,1 +1,0 @@
-"""What the server does for the pages in `skyhop/dashboard`."""
