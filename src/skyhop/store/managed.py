@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, Protocol
+from typing import Literal
 
 from msgspec import Struct, field
 
@@ -29,6 +29,10 @@ class AdmittedTask(Struct, frozen=True, omit_defaults=True):
     uploads: dict[str, Uploaded] = {}
     volumes: tuple[VolumeMount, ...] = ()
     input_bytes: int | None = None  # as in `ClusterSpec`
+
+    def identity(self) -> object:
+        """What must be equal for a worker or a replica to outlive an update: not the caller's shell."""
+        return self.task, self.uploads, self.access.config, self.access.overrides
 
     def lost_after_s(self) -> float:
         """How long one of its nodes may be unreachable before it counts as lost."""
@@ -113,13 +117,12 @@ class ManagedJob(Struct, omit_defaults=True):
         return next(index for index, each in enumerate(self.tasks) if each is task)
 
 
-class Member(Protocol):
+class Member(Struct, frozen=True, omit_defaults=True):
     """A pool's worker or a service's replica."""
 
-    @property
-    def number(self) -> int: ...
-    @property
-    def attempt(self) -> Attempt: ...
+    number: int
+    version: int
+    attempt: Attempt
 
 
 class ReplicaSet(HasReason, kw_only=True, omit_defaults=True):
@@ -145,9 +148,7 @@ class ReplicaSet(HasReason, kw_only=True, omit_defaults=True):
         self.set_reason(NO_REASON)
 
 
-class PoolWorker(Struct, frozen=True, omit_defaults=True):
-    number: int
-    version: int
+class PoolWorker(Member, frozen=True):
     attempt: Attempt = field(name="setup")
     is_ready: bool = False
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from skyhop.spec.service_settings import ServiceSettings
-from skyhop.store.managed import AdmittedTask, Attempt, ReplicaSet
+from skyhop.store.managed import AdmittedTask, Member, ReplicaSet
 from skyhop.wire.reasons import NO_REASON, Reason
 from skyhop.wire.services import Certificate, ReplicaStatus
 
@@ -24,10 +24,7 @@ class Version(Struct, frozen=True, omit_defaults=True):
     was_rolled_back: bool = False  # by hand, so it is never the default of a later rollback
 
 
-class Replica(Struct, frozen=True, omit_defaults=True):
-    number: int
-    version: int
-    attempt: Attempt
+class Replica(Member, frozen=True):
     port: int
     is_spot: bool = False
     status: ReplicaStatus = ReplicaStatus.PENDING

@@ -141,6 +141,9 @@ class Reason(Struct, frozen=True):
         """The same code and hint, with a sentence added to the message."""
         return Reason(self.code, " ".join(filter(None, (before, self.message, after))), self.hint)
 
+    def add_hint(self, hint: str) -> Reason:
+        return Reason(self.code, self.message, errors.with_hint(self.hint, hint))
+
     def without_hint(self) -> Reason:
         """For work that recovers by itself, so that the user has nothing to do."""
         return Reason(self.code, self.message)

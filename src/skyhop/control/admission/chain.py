@@ -20,8 +20,9 @@ from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.volumes import mounts
 from skyhop.placement.plan import Access
 from skyhop.spec.errors import InvalidTaskError, NotSupportedError
+from skyhop.spec.names import check_cluster_name
 from skyhop.spec.task import parse_task
-from skyhop.spec.types import TaskSpec
+from skyhop.spec.types import Autostop, TaskSpec
 from skyhop.store.managed import AdmittedTask
 from skyhop.wire.files import Uploaded, is_url
 
@@ -34,6 +35,7 @@ class Admission:
 
     # Of the fields that only some kinds of work read, those that this kind does.
     reads: ClassVar[tuple[str, ...]] = ()
+    why_no_autostop: ClassVar[str] = ""  # for a kind that ignores it
 
     deps: Dependencies
     name: str  # of the cluster, job, pool or service
@@ -95,8 +97,13 @@ class Admission:
             ("pool", task.pool, "this runs the task once."),
             ("event_callback", task.event_callback, "it is for managed jobs."),
             ("job_recovery", task.resources[0].job_recovery, "it is for managed jobs."),
+            (
+                "autostop",
+                any(isinstance(each.autostop, Autostop) for each in task.resources),
+                self.why_no_autostop,
+            ),
         ):
-            if value and name not in self.reads:
+            if value and why and name not in self.reads:
                 self.warnings.append(f"`{name}` is ignored: {why}")
         self.warnings += overridden_on_nodes(task)
 
@@ -109,7 +116,7 @@ class Admission:
             if upload.login is None and not await self.deps.files.has_tree(upload.tree):
                 raise InvalidTaskError(f"The upload of {source} is not on the server. Run the command again.")
         for each in tasks:  # building the copies refuses a source that is not among the uploads
-            Submission(each.task, each.access, each.uploads, is_launch=self.has_own_nodes).copies()
+            Submission.of(each, is_launch=self.has_own_nodes).copies()
 
     async def _bind_buckets(self, admitted: AdmittedTask) -> AdmittedTask:
         if all(
@@ -126,7 +133,8 @@ class Admission:
         return replace(admitted, task=task)
 
 
-def parse_one(document: dict[str, Any]) -> TaskSpec:
-    """Parses the task of a call. The client has done so too, but a client may send anything."""
+def parse_one(name: str, document: dict[str, Any]) -> TaskSpec:
+    """Checks a call's name and parses its task. The client has done so too, but may send anything."""
+    check_cluster_name(name)
     [task] = parse_task(document, substitute=False).dag.tasks
     return task

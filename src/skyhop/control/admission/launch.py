@@ -9,7 +9,6 @@ from skyhop.control.admission.policy import Occasion
 from skyhop.control.clusters.submission import Submission, resolve_autostop
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
-from skyhop.spec.names import check_cluster_name
 from skyhop.spec.types import WAIT_FOR_IGNORED, Autostop
 from skyhop.store.managed import AdmittedTask
 from skyhop.wire.clusters import LaunchCall
@@ -26,8 +25,7 @@ async def admit(
 ) -> tuple[Submission, list[str]]:
     """The submission, and warnings."""
     name, idle_minutes = call.cluster_name, call.idle_minutes_to_autostop
-    check_cluster_name(name)
-    task = parse_one(call.task)
+    task = parse_one(name, call.task)
     # The flags go into the task first, so that a policy has the last word.
     sets_autostop = is_launch or call.down
     if sets_autostop:
@@ -39,11 +37,8 @@ async def admit(
     autostop = resolve_autostop(admitted.task, None, None, down=False)
     if call.wait_for and not isinstance(autostop, Autostop):
         admission.warnings.append(WAIT_FOR_IGNORED)
-    submission = Submission(
-        admitted.task,
-        admitted.access,
-        call.uploads,
-        admitted.volumes,
+    submission = Submission.of(
+        admitted,
         is_launch=is_launch,
         autostop=autostop if sets_autostop else None,
         retry_until_up=call.retry_until_up,

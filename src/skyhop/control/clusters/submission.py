@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from skyhop.control.clusters.placement.offer_discovery import route_of
 from skyhop.placement.plan import Access, MountPoint, RegistryLogin, VolumeMount
@@ -32,9 +32,8 @@ class Submission:
     owner: OwnerRef | None = None
 
     @classmethod
-    def of(cls, admitted: AdmittedTask, owner: OwnerRef | None = None) -> Submission:
-        """The launch of a task that a managed job, a pool or a service has stored."""
-        return cls(admitted.task, admitted.access, admitted.uploads, admitted.volumes, owner=owner)
+    def of(cls, admitted: AdmittedTask, **options: Any) -> Submission:
+        return cls(admitted.task, admitted.access, admitted.uploads, admitted.volumes, **options)
 
     def wanted(self) -> ClusterSpec:
         task = self.task

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from dataclasses import replace as with_fields
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
@@ -106,7 +105,7 @@ class Applier:
             commands,
             task.name,
             job.id,
-            with_fields(Submission.of(admitted, OwnerRef.job(job.id)), autostop=_AUTODOWN),
+            Submission.of(admitted, owner=OwnerRef.job(job.id), autostop=_AUTODOWN),
             # The only machine of its kind may be the one that was lost, and may come back.
             wait_policy="always" if task.history else "room",
             input_bytes=admitted.input_bytes,
@@ -127,8 +126,7 @@ class Applier:
         if isinstance(found, Reason):
             return found
         worker, share = found
-        submission = Submission(task, admitted.access, admitted.uploads, is_launch=False)
-        _, queued, _ = commands.enqueue(worker.name, submission)
+        _, queued, _ = commands.enqueue(worker.name, Submission.of(admitted, is_launch=False))
         queued.share, queued.workdir = share, workdir
         rows.save_job(self.db, worker.id, queued)
         return Attempt(worker.id, worker.name, queued.id, self.step.now)

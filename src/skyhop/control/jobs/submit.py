@@ -6,7 +6,7 @@ import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -33,14 +33,11 @@ from skyhop.spec.mounts import REMOTE_WORKDIR, resolve_destination
 from skyhop.spec.names import MAX_NAME_CHARS, TASK_NAME
 from skyhop.spec.task import parse_dag
 from skyhop.spec.task_display import without_secrets
-from skyhop.spec.types import Autostop, DagSpec, JobRecovery, ResourceSpec, TaskSpec
+from skyhop.spec.types import DagSpec, JobRecovery, ResourceSpec, TaskSpec
 from skyhop.store import managed_rows, rows
 from skyhop.store.managed import AdmittedTask, ManagedJob, TaskRun
 from skyhop.store.owner import OwnerRef
 from skyhop.wire.jobs import JobsLaunchCall
-
-_K = TypeVar("_K")
-_V = TypeVar("_V")
 
 DEFAULT_LAUNCH_LIMIT = 32
 _FORECAST_LIFE_S = 5
@@ -113,14 +110,13 @@ class Submitter:
 @dataclass(kw_only=True)
 class _JobAdmission(Admission):
     reads = ("event_callback", "job_recovery")
+    why_no_autostop = "a managed job's cluster goes when the job ends."
 
     dag: DagSpec
     cache: Submitter
     recovery: str = ""
 
     def validate(self, task: TaskSpec) -> TaskSpec:
-        if isinstance(task.resources[0].autostop, Autostop):
-            self.warnings.append("`autostop` is ignored: a managed job's cluster goes when the job ends.")
         if not self.has_own_nodes:
             self.warnings += _ignored_on_pool(task)
         return task
@@ -154,7 +150,7 @@ def store(db: Connection, admitted: AdmittedJob) -> list[ManagedJob]:
     return jobs
 
 
-def _remember(cache: dict[_K, _V], key: _K, value: _V) -> None:
+def _remember(cache: dict[Any, Any], key: object, value: object) -> None:
     if len(cache) >= _MAX_REMEMBERED:
         del cache[next(iter(cache))]
     cache[key] = value
@@ -208,25 +204,21 @@ def _new_job(
     dag: DagSpec, tasks: Sequence[AdmittedTask], call: JobsLaunchCall, user: str, now: float
 ) -> ManagedJob:
     is_group, config = dag.execution == "parallel", tasks[0].access.config
-    lanes = tuple(
-        str(OwnerRef.pool(call.pool)) if call.pool else _lane([admitted], user) for admitted in tasks
-    )
-    places = {
-        format_infra(asked.cloud, asked.region) for admitted in tasks for asked in admitted.task.resources
-    }
+    pool = str(OwnerRef.pool(call.pool)) if call.pool else None
+    asked = [resources for each in tasks for resources in each.task.resources]
     return ManagedJob(
         id=0,
         name=dag.name or "",
         user=user,
         submitted_at=now,
         tasks=tuple(_new_task(dag, admitted.task) for admitted in tasks),
-        lanes=(_lane(tasks, user),) if is_group else lanes,
-        backend=str(OwnerRef.pool(call.pool)) if call.pool else " ".join(sorted(places)),
+        lanes=(_lane(tasks, user),) if is_group else tuple(pool or _lane([each], user) for each in tasks),
+        backend=pool or " ".join(sorted({format_infra(each.cloud, each.region) for each in asked})),
         launch_limit=get_nested(config, ("jobs", "max_concurrent_launches"), DEFAULT_LAUNCH_LIMIT),
         lost_after_s=tasks[0].lost_after_s(),
         is_group=is_group,
         names_peers=is_group and dag.inter_connection is not False,
-        priority=max(asked.priority or 0 for admitted in tasks for asked in admitted.task.resources),
+        priority=max(each.priority or 0 for each in asked),
         pool=call.pool,
         num_jobs=call.num_jobs,
         workspace=tasks[0].access.workspace,
@@ -258,17 +250,14 @@ def _lane(tasks: Sequence[AdmittedTask], user: str) -> str:
     """A hash of all that decides whether there is room for the tasks, and whether they could start there."""
     alike = [
         (
-            admitted.task.num_nodes,
-            [
-                replace(asked, priority=None, labels={}, job_recovery=None)
-                for asked in admitted.task.resources
-            ],
-            admitted.access.env.get("KUBECONFIG"),
-            admitted.access.config,
-            (admitted.access.workspace, admitted.access.confined and user),  # each may have a quota
-            admitted.access.overrides,
-            [mount.spec.name for mount in admitted.volumes if mount.volume],
+            each.task.num_nodes,
+            [replace(asked, priority=None, labels={}, job_recovery=None) for asked in each.task.resources],
+            each.access.env.get("KUBECONFIG"),
+            each.access.config,
+            (each.access.workspace, each.access.confined and user),  # each may have a quota
+            each.access.overrides,
+            [mount.spec.name for mount in each.volumes if mount.volume],
         )
-        for admitted in tasks
+        for each in tasks
     ]
     return hashlib.sha256(msgspec.json.encode(alike, order="sorted")).hexdigest()[:16]

@@ -11,12 +11,11 @@ from skyhop.control.admission.chain import Admission, parse_one
 from skyhop.control.admission.policy import Occasion
 from skyhop.control.jobs.cancel import mark_cancelled
 from skyhop.control.jobs.pool_workers import live_pool
-from skyhop.control.replicaset import members
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
 from skyhop.spec.errors import ClusterNotUpError, InvalidTaskError
 from skyhop.spec.names import check_cluster_name
-from skyhop.spec.types import Autostop, TaskSpec
+from skyhop.spec.types import TaskSpec
 from skyhop.store import managed_rows
 from skyhop.store.managed import AdmittedTask, Pool
 from skyhop.wire.jobs import PoolApplyCall
@@ -27,20 +26,17 @@ MAX_WORKERS = 10_000
 @dataclass(kw_only=True)
 class _PoolAdmission(Admission):
     reads = ("pool",)
+    why_no_autostop = "use min_workers and max_workers to free idle workers."
 
     has_size: bool  # from --workers
 
     def validate(self, task: TaskSpec) -> TaskSpec:
         if task.pool is None and not self.has_size:
             raise InvalidTaskError(
-                "The task has no `pool` section. Add `pool: {workers: 2}`, or give --workers."
+                "The task has no `pool` section.", hint="Add `pool: {workers: 2}`, or give --workers."
             )
         if task.run:
             self.warnings.append("`run` is ignored: workers run `setup`, and each job brings its own `run`.")
-        if isinstance(task.resources[0].autostop, Autostop):
-            self.warnings.append(
-                "`autostop` is ignored: use min_workers and max_workers to free idle workers."
-            )
         return replace(task, run=None)
 
 
@@ -48,14 +44,14 @@ async def admit(
     deps: Dependencies, call: PoolApplyCall, access: Access, user: str
 ) -> tuple[AdmittedTask | None, list[str]]:
     """The workers' task, unless the call only changes their number, and warnings."""
-    check_cluster_name(call.name)
     if call.task is None:
+        check_cluster_name(call.name)
         return None, []
     occasion = Occasion("jobs.pool_apply", user)
     admission = _PoolAdmission(
         deps, call.name, access, call.uploads, occasion, has_size=call.workers is not None
     )
-    [admitted] = await admission.admit([parse_one(call.task)])
+    [admitted] = await admission.admit([parse_one(call.name, call.task)])
     return admitted, admission.warnings
 
 
@@ -71,7 +67,7 @@ def apply(db: Connection, call: PoolApplyCall, order: AdmittedTask | None, user:
     else:
         sizes, order = order.task.pool or {}, replace(order, task=replace(order.task, pool=None))
         pool = pool or Pool(call.name, user, now, order, 0, 0, 0)
-        if members.identity(order) != members.identity(pool.order):
+        if order.identity() != pool.order.identity():
             pool.version += 1
         pool.order, pool.lost_after_s = order, order.lost_after_s()
     fixed = call.workers if call.workers is not None else sizes.get("workers")

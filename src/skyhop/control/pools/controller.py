@@ -13,34 +13,27 @@ from skyhop.control.clusters.controller import ClusterController
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.jobs.controller import JobController
 from skyhop.control.pools.decide import ObservedWorker, PoolStep, decide
-from skyhop.control.replicaset import members
-from skyhop.control.runtime.controller import Controller
+from skyhop.control.replicaset import controller as replicaset
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.store import managed_rows, rows
 from skyhop.store.managed import Pool, PoolWorker
-from skyhop.store.owner import OwnerKind, OwnerRef
-from skyhop.store.records import Cluster
+from skyhop.store.owner import OwnerRef
 
 
 def subject(name: str) -> str:
     return str(OwnerRef.pool(name))
 
 
-class PoolController(Controller[str]):
+class PoolController(replicaset.ReplicaSetController):
     kind = "pool"
 
     def __init__(self, deps: Dependencies, clusters: ClusterController, jobs: JobController) -> None:
-        super().__init__(deps)
+        super().__init__(deps, clusters)
         self._jobs = jobs
-        clusters.on_change.append(self._cluster_changed)
         jobs.on_pool_demand.append(self.wake)
 
     async def _initial_keys(self) -> Iterable[str]:
         return [pool.name for pool in await self._deps.db.run(managed_rows.all_pools)]
-
-    def _cluster_changed(self, cluster: Cluster) -> None:
-        if (owner := cluster.owner_ref) and owner.kind == OwnerKind.POOL:
-            self.wake(owner.name)
 
     async def _reconcile(self, name: str) -> PoolStep | None:
         step = await self._transact(name, partial(self._decide_and_store, name))
@@ -55,9 +48,9 @@ class PoolController(Controller[str]):
         step = decide(before, observed, managed_rows.waiting_on_pool(db, name), now)
         pool = step.pool
         for worker in pool.leaving if pool.purged else step.remove:
-            members.remove(db, observed[worker.number].cluster, now, purge=pool.purged)
+            replicaset.remove_member(db, observed[worker.number].cluster, now, purge=pool.purged)
         numbers = range(pool.workers_made + 1, pool.workers_made + 1 + step.make)
-        members.create(step, pool, numbers, partial(self._create_worker, db, pool, now))
+        replicaset.create_members(step, pool, numbers, partial(self._create_worker, db, pool, now))
         if pool.is_going and not pool.leaving:
             managed_rows.remove_pool(db, name)
         elif pool != before:
@@ -68,14 +61,14 @@ class PoolController(Controller[str]):
         providers, owner = self._deps.providers, OwnerRef.pool(pool.name)
         key = f"{providers.installation}/{owner}/{pool.created_at}/{number}"
         commands = ClusterCommands(db, providers, key, pool.user, now)
-        attempt = owned.create(commands, pool.name, number, Submission.of(pool.order, owner))
+        attempt = owned.create(commands, pool.name, number, Submission.of(pool.order, owner=owner))
         pool.workers += (PoolWorker(number, pool.version, attempt),)
         pool.workers_made = number
 
 
 def observe_workers(db: Connection, pool: Pool) -> dict[int, ObservedWorker]:
-    loaded = members.load(db, (*pool.workers, *pool.leaving))
-    busy = rows.shares_taken(db, [cluster.id for cluster, _ in loaded.values()])
+    members = replicaset.observe_members(db, (*pool.workers, *pool.leaving))
+    busy = rows.shares_taken(db, [each.cluster.id for each in members.values()])
     return {
-        number: ObservedWorker(cluster, job, cluster.id in busy) for number, (cluster, job) in loaded.items()
+        number: ObservedWorker(it.cluster, it.job, it.cluster.id in busy) for number, it in members.items()
     }

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from skyhop.control.jobs.pool_workers import serving
-from skyhop.control.replicaset import health, hysteresis
+from skyhop.control.replicaset import decide as replicaset
 from skyhop.control.runtime.result import Result
 from skyhop.store.managed import Pool, PoolWorker
 from skyhop.wire.reasons import NO_REASON, Reason, ReasonCode
+from skyhop.wire.services import ReplicaStatus
 
 # A new version's worker that has had no room for this long will get none until an old one leaves.
 _STALLED_S = 15
@@ -24,7 +25,7 @@ _NO_ROOM = Reason(
 
 
 @dataclass(frozen=True)
-class ObservedWorker(health.ObservedMember):
+class ObservedWorker(replicaset.ObservedMember):
     is_busy: bool
 
 
@@ -42,7 +43,7 @@ class PoolStep(Result):
 def decide(pool: Pool, observed: Mapping[int, ObservedWorker], waiting_jobs: int, now: float) -> PoolStep:
     pool = copy(pool)
     step = PoolStep(pool, observed, now=now)
-    pool.leaving = health.still_leaving(pool.leaving, observed)
+    pool.leaving = replicaset.still_leaving(pool.leaving, observed)
     checked = [_check_worker(step, worker) for worker in pool.workers if worker.number in observed]
     pool.workers = tuple(filter(None, checked))
     _update_target(step, waiting_jobs)
@@ -50,7 +51,7 @@ def decide(pool: Pool, observed: Mapping[int, ObservedWorker], waiting_jobs: int
     _make_room(step, current)
     _remove_spare_workers(step, current)
     pool.leaving += tuple(step.remove)
-    if len(current) < pool.target and pool.failures < health.MAX_FAILURES and now >= pool.retry_at:
+    if len(current) < pool.target and pool.failures < replicaset.MAX_FAILURES and now >= pool.retry_at:
         step.make = pool.target - len(current)
     step.requeue_at(pool.retry_at)
     return step
@@ -60,17 +61,18 @@ def _check_worker(step: PoolStep, worker: PoolWorker) -> PoolWorker | None:
     """The worker as it now stands, or None if it has ended and is to be removed."""
     pool, observed = step.pool, step.observed[worker.number]
     is_current = worker.version == pool.version
-    ending = health.ending(step, observed, pool.lost_after_s)
+    ending = replicaset.ending(step, observed, pool.lost_after_s)
     if ending is None:
         if observed.job.finished and not worker.is_ready and is_current:
             pool.failures, pool.losses, pool.last_failed = 0, 0, None
             pool.set_reason(NO_REASON)
         return replace(worker, is_ready=observed.job.finished)
-    if is_current and ending.kind == "lost":
-        pool.retry_at = health.count_loss(pool, worker, pool.retry_at, step.now)
+    status, reason = ending
+    if is_current and status == ReplicaStatus.PREEMPTED:
+        pool.retry_at = replicaset.count_loss(pool, worker, pool.retry_at, step.now)
     elif is_current:
-        health.count_failure(
-            pool, worker, ending.reason.reword(before=f"Worker {worker.number} failed."), step.now
+        replicaset.count_failure(
+            pool, worker, reason.reword(before=f"Worker {worker.number} failed."), step.now
         )
         pool.last_failed = worker
     step.remove.append(worker)
@@ -89,7 +91,7 @@ def _update_target(step: PoolStep, waiting_jobs: int) -> None:
         wanted = busy
     elif waiting_jobs > pool.queue_threshold or pool.target == 0:
         wanted = max(pool.target, busy + waiting_jobs)
-    hysteresis.resize(
+    replicaset.resize(
         step, pool, pool.clamp(wanted), up_delay_s=pool.upscale_delay_s, down_delay_s=pool.downscale_delay_s
     )
 

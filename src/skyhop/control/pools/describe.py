@@ -1,4 +1,4 @@
-"""Pools as jobs_on see them."""
+"""Pools as users see them."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ from skyhop.control.clusters.describe import cluster_record
 from skyhop.control.clusters.phase import ClusterPhase, phase
 from skyhop.control.pools.controller import observe_workers
 from skyhop.control.pools.decide import ObservedWorker
-from skyhop.control.replicaset.health import MAX_FAILURES
-from skyhop.spec.errors import with_hint
+from skyhop.control.replicaset.decide import MAX_FAILURES
 from skyhop.store import managed_rows, rows
 from skyhop.store.managed import Pool, PoolWorker
 from skyhop.wire.jobs import JobsQuery, ManagedJobStatus, PoolRecord, WorkerRecord
@@ -54,7 +53,7 @@ def pool_record(db: Connection, pool: Pool) -> PoolRecord:
     ready = sum(worker.status == "READY" for worker in workers)
     reason = Reason.of(pool)
     if pool.failures >= MAX_FAILURES:
-        reason = Reason(reason.code, reason.message, with_hint(reason.hint, "Apply the pool again to retry."))
+        reason = reason.add_hint("Apply the pool again to retry.")
     return PoolRecord(
         name=pool.name,
         status=_pool_status(pool, ready),

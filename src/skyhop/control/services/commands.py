@@ -15,17 +15,15 @@ from sqlalchemy import Connection
 from skyhop.control.admission.chain import Admission, parse_one
 from skyhop.control.admission.policy import Occasion
 from skyhop.control.clusters.jobs.assignment import overridden
-from skyhop.control.replicaset import members
+from skyhop.control.replicaset.controller import remove_member
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.services import ports
-from skyhop.control.services.ports import shares_machines
 from skyhop.control.services.step import drain
 from skyhop.placement.plan import Access
 from skyhop.spec.errors import ClusterDoesNotExist, ClusterNotUpError, InvalidTaskError, NotSupportedError
-from skyhop.spec.names import check_cluster_name
 from skyhop.spec.ports import expand_ports
 from skyhop.spec.service_settings import ServiceSettings
-from skyhop.spec.types import Autostop, TaskSpec
+from skyhop.spec.types import TaskSpec
 from skyhop.store import rows, service_rows
 from skyhop.store.services import Service, Version
 from skyhop.wire.reasons import Reason, ReasonCode
@@ -40,6 +38,7 @@ _VERSIONS_KEPT = 10
 @dataclass(kw_only=True)
 class _ServiceAdmission(Admission):
     reads = ("service", "job_recovery")
+    why_no_autostop = "use min_replicas: 0 to free idle replicas."
 
     certificate: Certificate | None
     settings: ServiceSettings = field(init=False)
@@ -64,13 +63,12 @@ async def admit(
     deps: Dependencies, call: ServeCall, access: Access, occasion: Occasion
 ) -> tuple[Version, list[str]]:
     """A new version, which has no number yet, and warnings."""
-    check_cluster_name(call.name)
     admission = _ServiceAdmission(
         deps, call.name, access, call.uploads, occasion, certificate=call.certificate
     )
-    [order] = await admission.admit([parse_one(call.task)])
+    [order] = await admission.admit([parse_one(call.name, call.task)])
     shares = any(
-        not each.cloud or shares_machines(deps.providers, each.cloud) for each in order.task.resources
+        not each.cloud or ports.shares_machines(deps.providers, each.cloud) for each in order.task.resources
     )
     version = Version(
         0, deps.clock(), order, admission.settings, order.lost_after_s(), shares, call.certificate
@@ -107,8 +105,6 @@ def _settings(task: TaskSpec, section: dict[str, Any], warnings: list[str]) -> S
             raise InvalidTaskError(f"service.readiness_probe.headers: {name!r} is not one valid header line.")
     if set(opened) - {settings.ports}:
         warnings.append(f"Only port {settings.ports} is served. Replicas open no ports of their own.")
-    if any(isinstance(each.autostop, Autostop) for each in task.resources):
-        warnings.append("`autostop` is ignored: use min_replicas: 0 to free idle replicas.")
     return settings
 
 
@@ -215,7 +211,7 @@ def _replica_identity(version: Version) -> object:
     A probe that asks something else is tried on new replicas: a wrong one would fail all the old at once.
     """
     probe = version.settings.readiness_probe
-    return members.identity(version.order), version.settings.ports, probe.path, probe.post_data, probe.headers
+    return version.order.identity(), version.settings.ports, probe.path, probe.post_data, probe.headers
 
 
 def down(db: Connection, service: Service, *, purge: bool) -> None:
@@ -236,7 +232,7 @@ def terminate(db: Connection, service: Service, number: int, *, purge: bool, now
     _save(db, service, f"Replica {number} was removed by hand.", now)
     cluster = rows.cluster(db, replica.attempt.cluster_id)
     if purge and cluster and cluster.ended_at is None:
-        members.remove(db, cluster, now, purge=True)
+        remove_member(db, cluster, now, purge=True)
     return None
 
 

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterable
-from dataclasses import replace as with_fields
 from functools import partial
 
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
+from skyhop.balancer.messages import BalancerReport
 from skyhop.control.clusters import owned
 from skyhop.control.clusters.commands import ClusterCommands
 from skyhop.control.clusters.controller import ClusterController
 from skyhop.control.clusters.jobs.assignment import with_variables
 from skyhop.control.clusters.submission import Submission
-from skyhop.control.replicaset import members
-from skyhop.control.runtime.controller import Controller
+from skyhop.control.replicaset import controller as replicaset
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.services import ports
 from skyhop.control.services.balancer_link import BalancerLink, listen, orders_for, stop_all
@@ -25,8 +24,7 @@ from skyhop.control.services.decide import decide
 from skyhop.control.services.step import ObservedReplica, ObservedService, ServiceStep
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import service_rows
-from skyhop.store.owner import OwnerKind, OwnerRef
-from skyhop.store.records import Cluster
+from skyhop.store.owner import OwnerRef
 from skyhop.store.services import Replica, Service
 from skyhop.wire.home import Home
 from skyhop.wire.reasons import Reason, ReasonCode
@@ -37,15 +35,14 @@ _RESTART_PAUSE_S = 1
 _PREEMPTION_MEMORY_S = 3600
 
 
-class ServiceController(Controller[str]):
+class ServiceController(replicaset.ReplicaSetController):
     kind = "service"
 
     def __init__(self, deps: Dependencies, clusters: ClusterController) -> None:
-        super().__init__(deps)
+        super().__init__(deps, clusters)
         self.links: dict[str, BalancerLink] = {}  # by the service's name
         self._folder = Home().run / "services"
         self._since = deps.clock()
-        clusters.on_change.append(self._cluster_changed)
 
     async def _initial_keys(self) -> Iterable[str]:
         services = await self._deps.db.run(service_rows.all_services)
@@ -58,18 +55,15 @@ class ServiceController(Controller[str]):
         await super().close()
         await asyncio.gather(*(link.close() for link in self.links.values()))
 
-    def _cluster_changed(self, cluster: Cluster) -> None:
-        if (owner := cluster.owner_ref) and owner.kind == OwnerKind.SERVICE:
-            self.wake(owner.name)
-
     async def _reconcile(self, name: str) -> ServiceStep | None:
         deps = self._deps
         if (link := self.links.get(name)) is None:
             if (row := await self._transact(name, lambda db: service_rows.service(db, name))) is None:
                 return None
             link = self.links[name] = BalancerLink(self._folder / row.id, partial(self.wake, name))
-        observed = ObservedService(0, {}, link.report, self._since, has_no_balancer=not link.is_running())
-        step = await self._transact(name, partial(self._decide_and_store, name, observed))
+        step = await self._transact(
+            name, partial(self._decide_and_store, name, link.report, link.is_running())
+        )
         service, rules = step.service, step.service.current.settings.replica_policy
         link.wakes_on_traffic = rules.min_replicas < rules.max_replicas
         if service.is_going and not service.leaving:
@@ -89,9 +83,8 @@ class ServiceController(Controller[str]):
         try:
             with await asyncio.to_thread(listen, service.host, choices) as listener:
                 if service.port is None:
-                    await self._transact(
-                        service.name, partial(_store_port, service.name, listener.getsockname()[1])
-                    )
+                    port = listener.getsockname()[1]
+                    await self._transact(service.name, partial(_store_port, service.name, port))
                 link.start(listener)
         except SkyhopError as error:
             link.problem = Reason(ReasonCode.LOAD_BALANCER_FAILED, error.message, error.hint)
@@ -101,26 +94,29 @@ class ServiceController(Controller[str]):
             return True
         return False
 
-    def _decide_and_store(self, name: str, observed: ObservedService, db: Connection) -> ServiceStep:
+    def _decide_and_store(
+        self, name: str, report: BalancerReport | None, has_balancer: bool, db: Connection
+    ) -> ServiceStep:
         before, now = service_rows.service(db, name), self._deps.clock()
         assert before is not None  # only a pass removes it
         replicas = {
-            number: ObservedReplica(cluster, job, ports.shared_machine(self._deps.providers, cluster))
-            for number, (cluster, job) in members.load(db, (*before.replicas, *before.leaving)).items()
+            number: ObservedReplica(
+                each.cluster, each.job, ports.shared_machine(self._deps.providers, each.cluster)
+            )
+            for number, each in replicaset.observe_members(db, (*before.replicas, *before.leaving)).items()
         }
-        observed = with_fields(observed, now=now, replicas=replicas)
         starting = (replicas.get(each.number) for each in before.replicas if each.address is None)
-        if any(each and each.machine for each in starting):
-            others = _other_services_replicas(db, name)
-            taken = {(each.machine, each.port): each.attempt.cluster_name for each in others}
-            observed = with_fields(observed, taken_ports=taken)
-        step = decide(before, observed)
+        others = _other_services_replicas(db, name) if any(each and each.machine for each in starting) else []
+        taken = {(each.machine, each.port): each.attempt.cluster_name for each in others}
+        step = decide(before, ObservedService(now, replicas, report, self._since, not has_balancer, taken))
         service = step.service
         for replica in step.take_down:
-            members.remove(db, replicas[replica.number].cluster, now, purge=service.purged)
+            replicaset.remove_member(db, replicas[replica.number].cluster, now, purge=service.purged)
         if step.make:
             others = _other_services_replicas(db, name)
-            members.create(step, service, step.make, partial(self._create_replica, db, service, others, now))
+            replicaset.create_members(
+                step, service, step.make, partial(self._create_replica, db, service, others, now)
+            )
         if service != before:
             service_rows.save(db, service)
         service_rows.add_events(db, name, step.events, now)
@@ -143,7 +139,7 @@ class ServiceController(Controller[str]):
             ClusterCommands(db, self._deps.providers, key, service.user, now),
             service.name,
             number,
-            Submission.of(replace(order, task=task), owner),
+            Submission.of(replace(order, task=task), owner=owner),
             crowded_places=_crowded_places(service, now) if is_spot else (),
             apart_from=tuple(each.attempt.cluster_id for each in same_port),
         )

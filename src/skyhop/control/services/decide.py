@@ -6,7 +6,7 @@ from copy import copy
 
 from msgspec.structs import replace
 
-from skyhop.control.replicaset.health import MAX_FAILURES, still_leaving
+from skyhop.control.replicaset.decide import MAX_FAILURES, still_leaving
 from skyhop.control.services import scaling
 from skyhop.control.services.health import check_replicas
 from skyhop.control.services.step import ObservedService, ServiceStep, drain
@@ -118,39 +118,27 @@ def _assign_requests(service: Service) -> None:
 def _add_replicas(step: ServiceStep) -> None:
     service = step.service
     current = [each for each in service.replicas if each.version == service.version]
+    # A replica that is leaving a shared machine gets time to let go of the service's port.
+    holders = (
+        each for each in service.leaving if each.machine and each.port == service.current.settings.ports
+    )
+    deadlines = [service.retry_at, *((each.left_at or 0) + _PORT_RELEASE_S for each in holders)]
     for is_spot, count in scaling.by_kind(service).items():
         kind = [each for each in current if each.is_spot == is_spot]
         if len(kind) >= count or service.has_given_up:
             continue
-        if step.now < service.retry_at:
-            step.requeue_at(service.retry_at)
-            continue
-        if step.now < (freed_at := _port_freed_at(service)):
-            step.requeue_at(freed_at)
-            return
-        if not is_spot:
-            step.make += [False] * (count - len(kind))
-        elif step.now < service.spot_retry_at:
-            step.requeue_at(service.spot_retry_at)
-        # One at a time, since each must know where the others are, to go somewhere else.
-        elif step.now < (placed_at := _placing_deadline(step, kind)):
-            step.requeue_at(placed_at)
+        due_at = max(deadlines + _spot_deadlines(step, kind) if is_spot else deadlines)
+        if step.now < due_at:
+            step.requeue_at(due_at)
         else:
-            step.make.append(True)
+            step.make += [True] if is_spot else [False] * (count - len(kind))
 
 
-def _placing_deadline(step: ServiceStep, replicas: list[Replica]) -> float:
-    """Until when to wait for those of the replicas that are on their first try at finding a place."""
-    clusters = ((each, step.observed.replicas[each.number].cluster) for each in replicas)
+def _spot_deadlines(step: ServiceStep, spot: list[Replica]) -> list[float]:
+    """Spot replicas are made one at a time, since each must know where the others are to go elsewhere."""
+    clusters = ((each, step.observed.replicas[each.number].cluster) for each in spot)
     unplaced = (each for each, cluster in clusters if not cluster.plan and not cluster.retries)
-    return max((each.attempt.made_at + _PLACING_S for each in unplaced), default=0)
-
-
-def _port_freed_at(service: Service) -> float:
-    """When the replicas that are leaving will have let go of the service's port on their shared machines."""
-    port = service.current.settings.ports
-    holders = (each for each in service.leaving if each.machine and each.port == port)
-    return max(((each.left_at or 0) + _PORT_RELEASE_S for each in holders), default=0)
+    return [step.service.spot_retry_at, *(each.attempt.made_at + _PLACING_S for each in unplaced)]
 
 
 def _remove_when_drained(step: ServiceStep, replica: Replica) -> Replica:

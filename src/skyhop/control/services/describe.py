@@ -12,7 +12,6 @@ from skyhop.balancer.messages import ReplicaProbeResult
 from skyhop.control.clusters.describe import cluster_record
 from skyhop.control.services import scaling
 from skyhop.control.services.balancer_link import BalancerLink
-from skyhop.spec.errors import with_hint
 from skyhop.spec.service_settings import ReplicaPolicy
 from skyhop.store import rows, service_rows
 from skyhop.store.logs import LogStore
@@ -118,8 +117,7 @@ def _reason(service: Service) -> Reason:
     if service.is_going:
         return NO_REASON
     if service.has_given_up:
-        retry = f"No more replicas are tried until: skyhop serve update {service.name} FILE"
-        return Reason(reason.code, reason.message, with_hint(reason.hint, retry))
+        return reason.add_hint(f"No more replicas are tried until: skyhop serve update {service.name} FILE")
     if reason:
         return reason
     if latest.failure:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from skyhop.control.clusters.phase import ClusterPhase, phase
-from skyhop.control.replicaset import health
+from skyhop.control.replicaset import decide as replicaset
 from skyhop.control.services import ports
 from skyhop.control.services.step import ObservedReplica, ServiceStep, drain
 from skyhop.placement.rank import place
@@ -15,11 +15,6 @@ from skyhop.wire.services import ReplicaStatus as Status
 from skyhop.wire.statuses import JobStatus
 
 _FAILURES_KEPT = 5
-_STATUS_BY_ENDING = {
-    "unprovisioned": Status.FAILED_PROVISION,
-    "failed": Status.FAILED,
-    "lost": Status.PREEMPTED,
-}
 
 
 def check_replicas(step: ServiceStep) -> None:
@@ -45,10 +40,10 @@ def check_replicas(step: ServiceStep) -> None:
 def _ending(step: ServiceStep, replica: Replica, observed: ObservedReplica) -> tuple[Status, Reason] | None:
     """The replica's last status and its reason, if it has ended."""
     job = observed.job
-    if ending := health.ending(step, observed, step.service.at(replica.version).lost_after_s):
+    if ending := replicaset.ending(step, observed, step.service.at(replica.version).lost_after_s):
         if observed.machine and job.cause == "setup" and job.exit_code == ports.EXIT_PORT_TAKEN:
             return Status.FAILED, ports.in_use(f"Port {replica.port} is in use on its machine.")
-        return _STATUS_BY_ENDING[ending.kind], ending.reason
+        return ending
     if holder := _port_holder(step, replica, observed):
         return Status.FAILED, ports.in_use(f"Port {replica.port} on its machine belongs to {holder}.")
     # With the back end out of reach, it may be only the way to the replica that is broken.
@@ -111,8 +106,10 @@ def _record_ending(step: ServiceStep, replica: Replica) -> None:
     if replica.version != service.version:
         return
     if replica.status != Status.PREEMPTED:
-        health.count_failure(service, replica, reason.reword(before=f"Replica {replica.number} failed."), now)
+        replicaset.count_failure(
+            service, replica, reason.reword(before=f"Replica {replica.number} failed."), now
+        )
     elif replica.is_spot:  # which must not hold up the on-demand replicas that stand in
-        service.spot_retry_at = health.count_loss(service, replica, service.spot_retry_at, now)
+        service.spot_retry_at = replicaset.count_loss(service, replica, service.spot_retry_at, now)
     else:
-        service.retry_at = health.count_loss(service, replica, service.retry_at, now)
+        service.retry_at = replicaset.count_loss(service, replica, service.retry_at, now)

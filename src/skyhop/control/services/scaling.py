@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from skyhop.control.replicaset import hysteresis
+from skyhop.control.replicaset import decide as replicaset
 from skyhop.control.services.step import ServiceStep
 from skyhop.placement.offers import Choice
 from skyhop.spec.service_settings import ReplicaPolicy
@@ -22,7 +22,7 @@ def update_target(step: ServiceStep) -> None:
     if report is None:
         return
     wanted = min(policy.max_replicas, max(policy.min_replicas, _needed(step, policy, report.traffic)))
-    hysteresis.resize(
+    replicaset.resize(
         step,
         service,
         wanted if before else min(wanted, 1),  # only the first replica is spared the delay

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from skyhop.balancer.messages import BalancerReport, ReplicaProbeResult
-from skyhop.control.replicaset.health import ObservedMember
+from skyhop.control.replicaset.decide import ObservedMember
 from skyhop.control.runtime.result import Result
 from skyhop.store.services import Replica, Service
 from skyhop.wire.reasons import Reason

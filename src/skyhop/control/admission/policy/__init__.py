@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 TIME_LIMIT_S = 30
 MAX_ANSWER_BYTES = 16 << 20
-TOO_SLOW = "did not answer in {} s, so the request is rejected."
 TOO_LARGE = f"answered with more than {MAX_ANSWER_BYTES >> 20} MiB, so the request is rejected."
 
 

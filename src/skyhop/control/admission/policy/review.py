@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 import json
 import os
@@ -9,16 +10,21 @@ from collections.abc import Collection
 from typing import Any
 from urllib.parse import urlsplit
 
+import aiohttp
+import msgspec
 from msgspec.structs import replace
 
 from skyhop.control.admission.policy import (
+    MAX_ANSWER_BYTES,
     TIME_LIMIT_S,
+    TOO_LARGE,
     Occasion,
+    PolicyAnswer,
     config_merge,
-    remote,
     with_task_config,
     workers,
 )
+from skyhop.net.http import TooLarge, fetch
 from skyhop.placement.plan import Access
 from skyhop.spec import policy as public
 from skyhop.spec.config import read_config, server_layer, without_server_keys
@@ -41,8 +47,11 @@ class _Refused(Exception):
 async def review(task: TaskSpec, access: Access, occasion: Occasion) -> tuple[TaskSpec, Access]:
     policy: str = access.config["admin_policy"]
     shown = config_merge.flatten(access.config, with_task_config(task, access).overrides)
-    ask = remote.ask if is_url(policy) else workers.ask
-    answer = await ask(policy, _request(task, shown, occasion).encode(), TIME_LIMIT_S)
+    ask = _ask_url if is_url(policy) else workers.ask
+    try:
+        answer = await asyncio.wait_for(ask(policy, _request(task, shown, occasion).encode()), TIME_LIMIT_S)
+    except TimeoutError:
+        answer = PolicyAnswer(refusal=f"did not answer in {TIME_LIMIT_S:g} s, so the request is rejected.")
     try:
         if answer.refusal:
             raise _Refused(answer.refusal)
@@ -60,6 +69,28 @@ async def review(task: TaskSpec, access: Access, occasion: Occasion) -> tuple[Ta
         replace(mutated, config={}),
         replace(access, config=final | {"admin_policy": policy}, overrides={}),
     )
+
+
+async def _ask_url(url: str, request: str) -> PolicyAnswer:
+    # The request holds the task's secrets, so it goes to this address alone: no redirect, no proxy.
+    try:
+        status, body = await fetch(
+            "POST", url, proxy=None, max_bytes=MAX_ANSWER_BYTES, json=request, allow_redirects=False
+        )
+    except TooLarge:
+        return PolicyAnswer(refusal=TOO_LARGE)
+    except (aiohttp.ClientError, ValueError) as error:
+        # Some of these quote the URL, which may hold a token.
+        cause = error if isinstance(error, aiohttp.ClientConnectorError) else type(error).__name__
+        return PolicyAnswer(refusal=f"could not be reached, so the request is rejected: {cause}")
+    if status == 400:
+        return PolicyAnswer(refusal=f"rejected the request: {body.decode(errors='replace')}")
+    if not 200 <= status < 300:
+        return PolicyAnswer(refusal=f"answered with HTTP status {status}, so the request is rejected.")
+    try:
+        return PolicyAnswer(mutated=msgspec.json.decode(body, type=str))
+    except (msgspec.MsgspecError, UnicodeError):
+        return PolicyAnswer(refusal="did not answer with a JSON string, so the request is rejected.")
 
 
 def _request(task: TaskSpec, config: dict[str, Any], occasion: Occasion) -> public.UserRequest:

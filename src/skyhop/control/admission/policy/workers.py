@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from skyhop.common.tasks import TaskSet
-from skyhop.control.admission.policy import MAX_ANSWER_BYTES, TOO_LARGE, TOO_SLOW, PolicyAnswer
+from skyhop.control.admission.policy import MAX_ANSWER_BYTES, TOO_LARGE, PolicyAnswer
 
 _MAX_AT_ONCE = 4
 _KEEP_IDLE_S = 300
@@ -52,15 +52,12 @@ class _WorkerProcesses:
 _pools: WeakKeyDictionary[asyncio.AbstractEventLoop, _WorkerProcesses] = WeakKeyDictionary()
 
 
-async def ask(policy: str, request: str, limit_s: float) -> PolicyAnswer:
+async def ask(policy: str, request: str) -> PolicyAnswer:
     pool = _pools.setdefault(asyncio.get_running_loop(), _WorkerProcesses())
-    try:
-        async with asyncio.timeout(limit_s), pool.slots:
-            while (answer := await _ask_one(pool, policy, request)).outdated:
-                pass
-            return answer
-    except TimeoutError:
-        return PolicyAnswer(refusal=TOO_SLOW.format(f"{limit_s:g}"))
+    async with pool.slots:
+        while (answer := await _ask_one(pool, policy, request)).outdated:
+            pass
+        return answer
 
 
 async def close() -> None:

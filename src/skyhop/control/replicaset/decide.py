@@ -1,10 +1,10 @@
-"""Whether a pool's worker or a service's replica has ended, and the back-off before it is replaced. Pure."""
+"""The decisions that pools and services share: their members' health, back-off, and hysteresis. Pure."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeVar
+from typing import TypeVar
 
 from skyhop.common.backoff import Backoff
 from skyhop.control.clusters import owned
@@ -13,6 +13,7 @@ from skyhop.control.runtime.result import Result
 from skyhop.store.managed import Member, ReplicaSet
 from skyhop.store.records import Cluster, Job
 from skyhop.wire.reasons import Reason, ReasonCode
+from skyhop.wire.services import ReplicaStatus
 from skyhop.wire.statuses import JobStatus
 
 MAX_FAILURES = 3  # of one version's members, in a row
@@ -27,38 +28,33 @@ class ObservedMember:
     job: Job  # a worker's `setup`, or a replica's `setup` and `run`
 
 
-class Ending(NamedTuple):
-    # unprovisioned: it got no nodes. failed: its own scripts did. lost: its nodes went away.
-    kind: Literal["unprovisioned", "failed", "lost"]
-    reason: Reason
-
-
-def ending(step: Result, observed: ObservedMember, lost_after_s: float) -> Ending | None:
-    """How the member has ended, if it has. An unreachable one gets a pass when it would count as lost."""
+def ending(
+    step: Result, observed: ObservedMember, lost_after_s: float
+) -> tuple[ReplicaStatus, Reason] | None:
+    """The member's last status, if it has ended. An unreachable one gets a pass when it would be lost."""
     cluster, job = observed.cluster, observed.job
     status = job.verdict or job.status
     has_failed = status.is_terminal() and status != JobStatus.SUCCEEDED
     if cluster.unschedulable or (has_failed and job.cause == "undelivered" and not cluster.was_up):
-        return Ending(
-            "unprovisioned", Reason.from_error(cluster.failure.error()) if cluster.failure else Reason.of(job)
+        failure = cluster.failure
+        return ReplicaStatus.FAILED_PROVISION, Reason.from_error(failure.error()) if failure else Reason.of(
+            job
         )
     if has_failed and job.cause not in ("lost", "cancelled"):
-        return Ending("failed", Reason.of(job))
+        return ReplicaStatus.FAILED, Reason.of(job)
     if has_failed or phase(cluster).is_lost:
         reason = Reason.of(job if has_failed else cluster).without_hint()
-        return Ending("lost", reason or Reason(ReasonCode.TAKEN_DOWN, "Its cluster was taken down."))
-    lost_at = owned.lost_at(cluster, lost_after_s)
-    if step.now >= lost_at:
-        return Ending("lost", owned.unreachable_reason(cluster, lost_after_s))
+        return ReplicaStatus.PREEMPTED, reason or Reason(ReasonCode.TAKEN_DOWN, "Its cluster was taken down.")
+    if step.now >= (lost_at := owned.lost_at(cluster, lost_after_s)):
+        return ReplicaStatus.PREEMPTED, owned.unreachable_reason(cluster, lost_after_s)
     step.requeue_at(lost_at)
     return None
 
 
 def still_leaving(members: Sequence[_M], observed: Mapping[int, ObservedMember]) -> tuple[_M, ...]:
     """Those whose clusters are not gone yet."""
-    return tuple(
-        each for each in members if each.number in observed and observed[each.number].cluster.ended_at is None
-    )
+    remaining = {number for number, each in observed.items() if each.cluster.ended_at is None}
+    return tuple(each for each in members if each.number in remaining)
 
 
 def count_failure(row: ReplicaSet, member: Member, reason: Reason, now: float) -> None:
@@ -81,6 +77,23 @@ def count_refusal(row: ReplicaSet, reason: Reason, now: float) -> None:
     row.failures = max(MAX_FAILURES, row.failures + 1)
     row.retry_at = now + _pause_s(row.failures + 1, now)
     row.set_reason(reason)
+
+
+def resize(step: Result, row: ReplicaSet, wanted: int, *, up_delay_s: float, down_delay_s: float) -> None:
+    """Sets the target to `wanted`, with hysteresis: only once the load has pointed that way for the delay."""
+    if wanted == row.target:
+        row.drift = None
+        return
+    direction = 1 if wanted > row.target else -1
+    since = row.drift[1] if row.drift and row.drift[0] == direction else step.now
+    due_at = since + (up_delay_s if direction > 0 else down_delay_s)
+    if (
+        step.now >= due_at or row.target == 0
+    ):  # with no member at all, work is waiting and a delay cannot help
+        row.target, row.drift = wanted, None
+    else:
+        row.drift = direction, since
+        step.requeue_at(due_at)
 
 
 def _pause_s(setbacks: int, key: object) -> float:
