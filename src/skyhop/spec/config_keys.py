@@ -6,32 +6,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from skyhop.spec import declarations
+from skyhop.spec import validators as v
 from skyhop.spec.declarations import IDENTITY, NAME_BY_CLUSTER, SSH_KEYS, TEXT_OR_TEXTS
 from skyhop.spec.diagnostics import Location, did_you_mean
 from skyhop.spec.infra import CLOUDS_WITHOUT_PROVIDER, parse_cloud
-from skyhop.spec.validators import (
-    ANY_MAP,
-    ANYTHING,
-    BOOL,
-    NO_INSTALL,
-    NON_EMPTY,
-    TEXT,
-    TEXTS,
-    Converted,
-    Fields,
-    Integer,
-    ListOf,
-    MapOf,
-    Nullable,
-    Number,
-    OneOf,
-    ParsedBy,
-    Text,
-    Validator,
-    WithWarning,
-    ignored,
-    unimplemented,
-)
 
 # What only a server may set, besides what providers declare. `*` stands for any one key.
 _SERVER_KEYS = (
@@ -72,109 +50,115 @@ def _no_wildcard() -> str:
 
 
 _DEPLOY = "`skyhop api deploy --infra k8s` keeps that server up"
-_CONTROLLER: dict[str, Validator] = {
-    "controller": ignored(
-        Fields(
+_CONTROLLER: dict[str, v.Validator] = {
+    "controller": v.ignored(
+        v.Fields(
             {
-                "resources": ANY_MAP,
-                "autostop": ANYTHING,
-                "high_availability": BOOL,
-                "consolidation_mode": BOOL,
-                "controller_logs_gc_retention_hours": Integer(),
-                "task_logs_gc_retention_hours": Integer(),
+                "resources": v.ANY_MAP,
+                "autostop": v.ANYTHING,
+                "high_availability": v.BOOL,
+                "consolidation_mode": v.BOOL,
+                "controller_logs_gc_retention_hours": v.Integer(),
+                "task_logs_gc_retention_hours": v.Integer(),
             }
         ),
         f"{_NO_CONTROLLER}. For `high_availability`, {_DEPLOY}",
     ),
-    "bucket": ignored(TEXT, "skyhop's server keeps a job's files itself"),
-    "force_disable_cloud_bucket": ignored(BOOL, "skyhop's server keeps a job's files itself"),
+    "bucket": v.ignored(v.TEXT, "skyhop's server keeps a job's files itself"),
+    "force_disable_cloud_bucket": v.ignored(v.BOOL, "skyhop's server keeps a job's files itself"),
 }
-_JOBS = Fields(
+_JOBS = v.Fields(
     {
-        "max_concurrent_launches": Integer(1),
-        "lost_after_seconds": Number(1),
-        "status_check": ignored(
-            Fields({"min_elapsed_seconds": Number(0), "min_retries": Integer(0)}),
+        "max_concurrent_launches": v.Integer(1),
+        "lost_after_seconds": v.Number(1),
+        "status_check": v.ignored(
+            v.Fields({"min_elapsed_seconds": v.Number(0), "min_retries": v.Integer(0)}),
             "jobs.lost_after_seconds says when skyhop gives a node up",
         ),
         **_CONTROLLER,
     }
 )
-_ANY_URL = Text(r"https?://\S+", "Start it with http:// or https://.", secret=True)
-_URL = Text(r"https?://[^\s@?#]+", "Write http:// or https://, a host and perhaps a path.", secret=True)
-_BY_KIND_OF_EVENT = ignored(Number(), "cluster_event_retention_hours covers every kind of event")
-_API_SERVER = Fields(
+_ANY_URL = v.Text(r"https?://\S+", "Start it with http:// or https://.", secret=True)
+_URL = v.Text(r"https?://[^\s@?#]+", "Write http:// or https://, a host and perhaps a path.", secret=True)
+_BY_KIND_OF_EVENT = v.ignored(v.Number(), "cluster_event_retention_hours covers every kind of event")
+_API_SERVER = v.Fields(
     {
-        "logs_retention_hours": Number(),
-        "max_log_gb": Number(),
-        "log_quota_gb": Number(),
+        "logs_retention_hours": v.Number(),
+        "max_log_gb": v.Number(),
+        "log_quota_gb": v.Number(),
         "endpoint": _ANY_URL,
-        "service_account_token": Nullable(Text(r"sky_\S+", "A token starts with sky_.", secret=True)),
+        "service_account_token": v.Nullable(v.Text(r"sky_\S+", "A token starts with sky_.", secret=True)),
         "public_url": _URL,
-        "oidc": Fields(
+        "oidc": v.Fields(
             {
                 "issuer": _URL,
-                "client_id": NON_EMPTY,
-                "client_secret": Text(r"\S+", "Give it with no spaces.", secret=True),
-                "allowed_domains": TEXTS,
+                "client_id": v.NON_EMPTY,
+                "client_secret": v.Text(r"\S+", "Give it with no spaces.", secret=True),
+                "allowed_domains": v.TEXTS,
             },
             required=["issuer", "client_id"],
         ),
-        "requests_per_second": Number(1),
-        "max_upload_gb": Number(0),
-        "upload_quota_gb": Number(0),
-        "audit_retention_days": Number(1),
-        "requests_retention_hours": Number(),
-        "cluster_event_retention_hours": Number(),
+        "requests_per_second": v.Number(1),
+        "max_upload_gb": v.Number(0),
+        "upload_quota_gb": v.Number(0),
+        "audit_retention_days": v.Number(1),
+        "requests_retention_hours": v.Number(),
+        "cluster_event_retention_hours": v.Number(),
         "cluster_debug_event_retention_hours": _BY_KIND_OF_EVENT,
         "cluster_terminal_event_retention_hours": _BY_KIND_OF_EVENT,
         "launch_attempt_retention_hours": _BY_KIND_OF_EVENT,
-        "daemon_log_max_bytes": ignored(Integer(0), _NO_WORKERS),
+        "daemon_log_max_bytes": v.ignored(v.Integer(0), _NO_WORKERS),
     }
 )
-_DATA = Fields(
+_DATA = v.Fields(
     {
-        "s3": Fields({"endpoint": _URL, "region": NON_EMPTY, "profile": NON_EMPTY}),
-        "gcs": Fields({"endpoint": _URL, "project": NON_EMPTY}),
-        "azure": Fields({"endpoint": _URL}),
-        "credentials": OneOf("auto", "mine", "node"),
-        "flush_timeout_seconds": Integer(1, 86400),
-        "mount_cached": Fields({"sequential_upload": BOOL}),
-        "allowed_endpoints": ListOf(_URL),
-        "server_credentials": BOOL,
-        "rclone": Fields({"url": _URL, "sha256": Text(r"[0-9a-f]{64}", "Give 64 hexadecimal digits.")}),
+        "s3": v.Fields({"endpoint": _URL, "region": v.NON_EMPTY, "profile": v.NON_EMPTY}),
+        "gcs": v.Fields({"endpoint": _URL, "project": v.NON_EMPTY}),
+        "azure": v.Fields({"endpoint": _URL}),
+        "credentials": v.OneOf("auto", "mine", "node"),
+        "flush_timeout_seconds": v.Integer(1, 86400),
+        "mount_cached": v.Fields({"sequential_upload": v.BOOL}),
+        "allowed_endpoints": v.ListOf(_URL),
+        "server_credentials": v.BOOL,
+        "rclone": v.Fields({"url": _URL, "sha256": v.Text(r"[0-9a-f]{64}", "Give 64 hexadecimal digits.")}),
     }
 )
-_READ_ACCESS = OneOf("allowed_users", "all")
+_READ_ACCESS = v.OneOf("allowed_users", "all")
 
 
-_NEBIUS_REGION = Fields(
+_NEBIUS_REGION = v.Fields(
     {
-        **dict.fromkeys(("project_id", "subnet_id", "fabric"), TEXT),
-        "disk_encrypted": BOOL,
-        "filesystems": ListOf(
-            Fields(
-                {"filesystem_id": TEXT, "mount_path": TEXT, "attach_mode": OneOf("READ_WRITE", "READ_ONLY")}
+        **dict.fromkeys(("project_id", "subnet_id", "fabric"), v.TEXT),
+        "disk_encrypted": v.BOOL,
+        "filesystems": v.ListOf(
+            v.Fields(
+                {
+                    "filesystem_id": v.TEXT,
+                    "mount_path": v.TEXT,
+                    "attach_mode": v.OneOf("READ_WRITE", "READ_ONLY"),
+                }
             )
         ),
     }
 )
-_NEBIUS = Fields(
+_NEBIUS = v.Fields(
     {
         **SSH_KEYS,
-        **dict.fromkeys(("use_static_ip_address", "disk_encrypted", "use_personal_pricing"), BOOL),
-        "tenant_id": TEXT,
-        "domain": TEXT,
+        **dict.fromkeys(("use_static_ip_address", "disk_encrypted", "use_personal_pricing"), v.BOOL),
+        "tenant_id": v.TEXT,
+        "domain": v.TEXT,
         "security_group_name": NAME_BY_CLUSTER,
         "remote_identity": IDENTITY,
-        "region_configs": MapOf(_NEBIUS_REGION),
+        "region_configs": v.MapOf(_NEBIUS_REGION),
     },
     lenient=True,
 )
-_VAST = Fields({"datacenter_only": BOOL, "create_instance_kwargs": ANY_MAP, "remote_identity": IDENTITY})
+_VAST = v.Fields(
+    {"datacenter_only": v.BOOL, "create_instance_kwargs": v.ANY_MAP, "remote_identity": IDENTITY}
+)
 
 
-class _UnlessPlugin(WithWarning):
+class _UnlessPlugin(v.WithWarning):
     """SkyPilot's section for a cloud that is not built in. A plugin of that name declares its own."""
 
     def convert(self, value: Any, at: Location) -> Any:
@@ -184,13 +168,13 @@ class _UnlessPlugin(WithWarning):
 
 def _workspace_section(section: dict[str, Any], at: Location) -> dict[str, Any]:
     """A back end's own section, with `disabled` and the account to use."""
-    own = {"disabled": BOOL, "profile": NON_EMPTY, "project_id": NON_EMPTY}
+    own = {"disabled": v.BOOL, "profile": v.NON_EMPTY, "project_id": v.NON_EMPTY}
     rest = {key: value for key, value in section.items() if key not in own}
     checked = {
         key: validator.read(section[key], at / key) for key, validator in own.items() if key in section
     }
     name = str(at.path[-1])
-    validator = SECTIONS.get(name) or plugin_section(name) or ANY_MAP
+    validator = SECTIONS.get(name) or plugin_section(name) or v.ANY_MAP
     return {**(validator.read(rest, at) or {} if rest else {}), **checked}
 
 
@@ -207,7 +191,7 @@ def _allowance(entry: str, at: Location) -> str:
     if entry in words or first == "volumes" or {*"*{"} & {*entry}:
         return entry
     known = [*words, *SECTIONS, "volumes"]
-    if isinstance(validator, Fields) and rest:
+    if isinstance(validator, v.Fields) and rest:
         first, known = f"{first}.{rest[0]}", [*words, *(f"{first}.{key}" for key in validator.validators)]
     elif validator:
         return entry
@@ -216,15 +200,15 @@ def _allowance(entry: str, at: Location) -> str:
     return entry
 
 
-_ALLOW = ListOf(Converted(TEXT, _allowance))
-_WORKSPACE_SECTION = Converted(ANY_MAP, _workspace_section)
-_WORKSPACE = Fields(
+_ALLOW = v.ListOf(v.Converted(v.TEXT, _allowance))
+_WORKSPACE_SECTION = v.Converted(v.ANY_MAP, _workspace_section)
+_WORKSPACE = v.Fields(
     {
-        "private": BOOL,
-        "allowed_users": TEXTS,
+        "private": v.BOOL,
+        "allowed_users": v.TEXTS,
         "read_access": _READ_ACCESS,
-        "allowed_clouds": ListOf(ParsedBy(_allowed_cloud, numbers=False)),
-        "gpu_quota": Integer(0),
+        "allowed_clouds": v.ListOf(v.ParsedBy(_allowed_cloud, numbers=False)),
+        "gpu_quota": v.Integer(0),
         "allow": _ALLOW,
         **dict.fromkeys(
             [*declarations.built_in(), *CLOUDS_WITHOUT_PROVIDER, *_STORAGE_CLOUDS], _WORKSPACE_SECTION
@@ -233,48 +217,50 @@ _WORKSPACE = Fields(
     others=lambda name: _WORKSPACE_SECTION if name in declarations.installed() else None,
 )
 
-SECTIONS: dict[str, Validator] = {
-    "allowed_clouds": ListOf(ParsedBy(_allowed_cloud, numbers=False)),
-    "admin_policy": Text(
+SECTIONS: dict[str, v.Validator] = {
+    "allowed_clouds": v.ListOf(v.ParsedBy(_allowed_cloud, numbers=False)),
+    "admin_policy": v.Text(
         r"[a-zA-Z_]\w*(?:\.[a-zA-Z_]\w*)+|https?://\S+", "Write package.module.Class, or a URL.", secret=True
     ),
     **{name: each.config for name, each in declarations.built_in().items() if each.config},
     "nebius": _UnlessPlugin(_NEBIUS, _NO_PROVIDER),
     "vast": _UnlessPlugin(_VAST, _NO_PROVIDER),
-    "docker": Fields({"run_options": TEXT_OR_TEXTS}),
+    "docker": v.Fields({"run_options": TEXT_OR_TEXTS}),
     "jobs": _JOBS,
-    "serve": Fields(_CONTROLLER),
+    "serve": v.Fields(_CONTROLLER),
     "api_server": _API_SERVER,
-    "nvidia_gpus": Fields({"disable_ecc": BOOL}),
-    "db": Text(r"(?i:postgres(?:ql)?(?:\+\w+)?)://\S*", "Start it with postgresql://.", secret=True),
-    "workspace": unimplemented(TEXT),
-    "active_workspace": TEXT,
-    "workspaces": MapOf(Nullable(_WORKSPACE), key=NON_EMPTY),
-    "workspace_config": Fields({"read_access": _READ_ACCESS}),
-    "rbac": Fields(
+    "nvidia_gpus": v.Fields({"disable_ecc": v.BOOL}),
+    "db": v.Text(r"(?i:postgres(?:ql)?(?:\+\w+)?)://\S*", "Start it with postgresql://.", secret=True),
+    "workspace": v.unimplemented(v.TEXT),
+    "active_workspace": v.TEXT,
+    "workspaces": v.MapOf(v.Nullable(_WORKSPACE), key=v.NON_EMPTY),
+    "workspace_config": v.Fields({"read_access": _READ_ACCESS}),
+    "rbac": v.Fields(
         {
-            "default_role": OneOf("admin", "user", "viewer"),
+            "default_role": v.OneOf("admin", "user", "viewer"),
             "allow": _ALLOW,
-            "gpu_quotas": MapOf(Integer(0)),
-            "restrict_config_to_admins": ignored(BOOL, "no route shows or changes the server's config"),
-            "roles": ignored(ANY_MAP, "the three roles are fixed"),
+            "gpu_quotas": v.MapOf(v.Integer(0)),
+            "restrict_config_to_admins": v.ignored(v.BOOL, "no route shows or changes the server's config"),
+            "roles": v.ignored(v.ANY_MAP, "the three roles are fixed"),
         }
     ),
-    "logs": unimplemented(
-        Fields({"store": OneOf("gcp", "aws"), "gcp": ANY_MAP, "aws": ANY_MAP}, required=["store"])
+    "logs": v.unimplemented(
+        v.Fields({"store": v.OneOf("gcp", "aws"), "gcp": v.ANY_MAP, "aws": v.ANY_MAP}, required=["store"])
     ),
     "data": _DATA,
-    "dashboard": unimplemented(Fields({"external_links": ListOf(ANY_MAP)})),
-    "metrics": unimplemented(
-        Fields({"prometheus": Fields({"namespace": TEXT, "service": TEXT, "port": Integer(1, 65535)})})
+    "dashboard": v.unimplemented(v.Fields({"external_links": v.ListOf(v.ANY_MAP)})),
+    "metrics": v.unimplemented(
+        v.Fields(
+            {"prometheus": v.Fields({"namespace": v.TEXT, "service": v.TEXT, "port": v.Integer(1, 65535)})}
+        )
     ),
-    "provision": Fields({"ssh_timeout": Integer(1), "install_conda": ignored(BOOL, NO_INSTALL)}),
-    "daemons": ignored(ANY_MAP, _NO_WORKERS),
-    "plugins": ignored(ANY_MAP, "skyhop does not load SkyPilot's plugins"),
+    "provision": v.Fields({"ssh_timeout": v.Integer(1), "install_conda": v.ignored(v.BOOL, v.NO_INSTALL)}),
+    "daemons": v.ignored(v.ANY_MAP, _NO_WORKERS),
+    "plugins": v.ignored(v.ANY_MAP, "skyhop does not load SkyPilot's plugins"),
 }
 
 
-def plugin_section(key: str) -> Validator | None:
+def plugin_section(key: str) -> v.Validator | None:
     plugin = declarations.installed().get(key)
     return plugin.config if plugin else None
 
@@ -289,4 +275,4 @@ def server_keys(sections: Iterable[str]) -> list[str]:
     return keys
 
 
-CONFIG = Fields(SECTIONS, others=plugin_section, advice={"spot": "It is now called 'jobs'."})
+CONFIG = v.Fields(SECTIONS, others=plugin_section, advice={"spot": "It is now called 'jobs'."})

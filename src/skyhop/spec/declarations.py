@@ -19,53 +19,36 @@ from types import ModuleType
 import msgspec
 from msgspec import Struct
 
-from skyhop.spec.validators import (
-    ANY_MAP,
-    BOOL,
-    LABELS,
-    NON_EMPTY,
-    TEXT,
-    TEXTS,
-    Either,
-    Fields,
-    ListOf,
-    MapOf,
-    Nullable,
-    Number,
-    OneOf,
-    Text,
-    Validator,
-    unimplemented,
-)
+from skyhop.spec import validators as v
 
 _BUILT_IN_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "providers")
 
 # Keys and values that several providers' sections have.
-TEXT_OR_TEXTS = Either(TEXT, TEXTS)
-ALL_OR_NAMES = Either(OneOf("all"), TEXTS)
-NAME_BY_CLUSTER = Either(NON_EMPTY, ListOf(MapOf(NON_EMPTY, most=1)))
-IDENTITY = OneOf("LOCAL_CREDENTIALS", "SERVICE_ACCOUNT", "NO_UPLOAD")
-PRICING = Fields({"cpu": Number(0), "memory": Number(0), "accelerators": MapOf(Number(0))})
+TEXT_OR_TEXTS = v.Either(v.TEXT, v.TEXTS)
+ALL_OR_NAMES = v.Either(v.OneOf("all"), v.TEXTS)
+NAME_BY_CLUSTER = v.Either(v.NON_EMPTY, v.ListOf(v.MapOf(v.NON_EMPTY, most=1)))
+IDENTITY = v.OneOf("LOCAL_CREDENTIALS", "SERVICE_ACCOUNT", "NO_UPLOAD")
+PRICING = v.Fields({"cpu": v.Number(0), "memory": v.Number(0), "accelerators": v.MapOf(v.Number(0))})
 OLD_LABELS = {"instance_tags": "It is now called 'labels'."}
-SSH_KEYS: dict[str, Validator] = {
-    "use_internal_ips": BOOL,
-    "ssh_source_ranges": ListOf(
-        Text(r"\d{1,3}(?:\.\d{1,3}){3}/\d\d?", "Write it as 203.0.113.0/24."), least=1
+SSH_KEYS: dict[str, v.Validator] = {
+    "use_internal_ips": v.BOOL,
+    "ssh_source_ranges": v.ListOf(
+        v.Text(r"\d{1,3}(?:\.\d{1,3}){3}/\d\d?", "Write it as 203.0.113.0/24."), least=1
     ),
-    "ssh_proxy_command": Nullable(Either(TEXT, MapOf(Nullable(TEXT)))),
+    "ssh_proxy_command": v.Nullable(v.Either(v.TEXT, v.MapOf(v.Nullable(v.TEXT)))),
 }
-VM_KEYS = {**SSH_KEYS, "labels": LABELS}  # those that `providers.vm` reads for every cloud
+VM_KEYS = {**SSH_KEYS, "labels": v.LABELS}  # those that `providers.vm` reads for every cloud
 VPC_KEYS = {
     **VM_KEYS,
-    "vpc_name": Nullable(TEXT),
-    "capabilities": ListOf(OneOf("compute", "storage")),
+    "vpc_name": v.Nullable(v.TEXT),
+    "capabilities": v.ListOf(v.OneOf("compute", "storage")),
     "remote_identity": NAME_BY_CLUSTER,
 }
 SUBNET_KEYS = {
     **VPC_KEYS,
-    "subnet_names": Nullable(TEXT_OR_TEXTS),
-    "specific_reservations": unimplemented(TEXTS),
-    "prioritize_reservations": unimplemented(BOOL),
+    "subnet_names": v.Nullable(TEXT_OR_TEXTS),
+    "specific_reservations": v.unimplemented(v.TEXTS),
+    "prioritize_reservations": v.unimplemented(v.BOOL),
 }
 
 
@@ -87,7 +70,7 @@ class Declaration(Struct, frozen=True, kw_only=True):
     fallback_variables: Mapping[str, str] = {}  # a variable, and the one that is read if it is not set
     profile_variable: str | None = None  # what a workspace's `profile` sets, in place of the secret ones
 
-    config: Validator | None = None  # its section of the config, if it has one
+    config: v.Validator | None = None  # its section of the config, if it has one
     # These are dotted keys within that section, where `*` is any one key. `team_keys` may have `{a,b}`.
     server_keys: Sequence[str] = ()  # only a server's config may set them
     team_keys: Sequence[str] = ()  # a team server's users may set them. Others need an entry in `rbac.allow`
@@ -177,14 +160,14 @@ def _cached_entry_points(path: Path) -> dict[str, str]:
 
 def _load_plugin(name: str, target: str) -> Declaration:
     if ":" in target:  # the class itself, which declares nothing, and checks its own config
-        return Declaration(name=name, provider=target, config=ANY_MAP)
+        return Declaration(name=name, provider=target, config=v.ANY_MAP)
     try:
         declared = import_module(target).DECLARATION
         if not isinstance(declared, Declaration) or declared.name != name:
             raise TypeError(f"DECLARATION must be a Declaration with the name {name!r}")
     except Exception as error:
         return BrokenPlugin(
-            name=name, provider=target, config=ANY_MAP, cause=f"{type(error).__name__}: {error}"
+            name=name, provider=target, config=v.ANY_MAP, cause=f"{type(error).__name__}: {error}"
         )
     return declared
 

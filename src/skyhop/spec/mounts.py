@@ -8,26 +8,12 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from skyhop.spec import validators as v
 from skyhop.spec.diagnostics import Location, join_with_or
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.limits import copy_data
 from skyhop.spec.resources import DISK
 from skyhop.spec.types import StorageSpec, TaskSpec
-from skyhop.spec.validators import (
-    BOOL,
-    NON_EMPTY,
-    TEXT,
-    TEXTS,
-    Converted,
-    Either,
-    Fields,
-    Integer,
-    ListOf,
-    MapOf,
-    OneOf,
-    Text,
-    WithWarning,
-)
 from skyhop.spec.volume import VOLUME_USE
 
 STORES = ("s3", "gcs", "azure", "r2", "ibm", "oci", "nebius", "coreweave", "vastdata", "hf", "volume")
@@ -130,54 +116,54 @@ def _check_upload(storage: StorageSpec, paths: list[str], at: Location) -> None:
         (at / "source").error("Two sources end in the same name, so they would overwrite each other.")
 
 
-_BYTES = Text(r"[0-9]+[bkmgtpBKMGTP]?", "Write a size such as 64M or 10G.")
-_DURATION = Text(
+_BYTES = v.Text(r"[0-9]+[bkmgtpBKMGTP]?", "Write a size such as 64M or 10G.")
+_DURATION = v.Text(
     r"(?:[-+]?(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)(?:ms|[smhdwMy]))+|[-+]?(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)",
     "Write a duration such as 30s or 1h30m.",
 )
-_MOUNT_CACHED = Fields(
+_MOUNT_CACHED = v.Fields(
     {
-        "transfers": Integer(1),
+        "transfers": v.Integer(1),
         "buffer_size": _BYTES,
         "vfs_cache_max_size": _BYTES,
         "vfs_cache_max_age": _DURATION,
         "vfs_read_ahead": _BYTES,
         "vfs_read_chunk_size": _BYTES,
-        "vfs_read_chunk_streams": Integer(0),
+        "vfs_read_chunk_streams": v.Integer(0),
         "vfs_write_back": _DURATION,
-        "read_only": BOOL,
+        "read_only": v.BOOL,
     }
 )
-STORAGE = Converted(
-    Fields(
+STORAGE = v.Converted(
+    v.Fields(
         {
-            "name": TEXT,
-            "source": Either(TEXT, ListOf(NON_EMPTY, least=1)),
-            "store": OneOf(*STORES),
-            "persistent": BOOL,
-            "mode": OneOf("MOUNT", "COPY", "MOUNT_CACHED"),
-            "type": OneOf("MODEL_CHECKPOINT_RO", "MODEL_CHECKPOINT_RW", "DATASET_RO", "DATASET_RW"),
-            "config": Fields(
+            "name": v.TEXT,
+            "source": v.Either(v.TEXT, v.ListOf(v.NON_EMPTY, least=1)),
+            "store": v.OneOf(*STORES),
+            "persistent": v.BOOL,
+            "mode": v.OneOf("MOUNT", "COPY", "MOUNT_CACHED"),
+            "type": v.OneOf("MODEL_CHECKPOINT_RO", "MODEL_CHECKPOINT_RW", "DATASET_RO", "DATASET_RW"),
+            "config": v.Fields(
                 {
-                    "mount": Fields({"read_only": BOOL, "hf_mount_args": TEXTS}),
+                    "mount": v.Fields({"read_only": v.BOOL, "hf_mount_args": v.TEXTS}),
                     "mount_cached": _MOUNT_CACHED,
                     **DISK,
                 },
                 lenient=True,
             ),
-            "_bucket_sub_path": WithWarning(TEXT, "This is ignored: the whole bucket is used."),
-            "_force_delete": BOOL,
-            "_is_sky_managed": BOOL,
+            "_bucket_sub_path": v.WithWarning(v.TEXT, "This is ignored: the whole bucket is used."),
+            "_force_delete": v.BOOL,
+            "_is_sky_managed": v.BOOL,
         }
     ),
     _storage,
 )
-FILE_MOUNTS = MapOf(
-    Either(Converted(NON_EMPTY, _copy_source), STORAGE), key=Converted(NON_EMPTY, _destination)
+FILE_MOUNTS = v.MapOf(
+    v.Either(v.Converted(v.NON_EMPTY, _copy_source), STORAGE), key=v.Converted(v.NON_EMPTY, _destination)
 )
-VOLUMES = MapOf(
+VOLUMES = v.MapOf(
     VOLUME_USE,
-    key=Converted(Text(r"[/~][\s\S]*", "A volume's mount path starts with / or ~."), _reject_final_slash),
+    key=v.Converted(v.Text(r"[/~][\s\S]*", "A volume's mount path starts with / or ~."), _reject_final_slash),
 )
 
 

@@ -9,35 +9,17 @@ from typing import Any
 from msgspec import Struct, structs
 
 from skyhop.spec import declarations, quantities
+from skyhop.spec import validators as v
 from skyhop.spec.diagnostics import Location
 from skyhop.spec.infra import format_infra, parse_cloud, parse_infra
 from skyhop.spec.limits import MAX_ALTERNATIVES, copy_data, count_size, plain_copy
 from skyhop.spec.ports import merge_ports
 from skyhop.spec.types import Accelerator, Autostop, Hook, JobRecovery, ResourceSpec, changed_values
-from skyhop.spec.validators import (
-    ANY_MAP,
-    BOOL,
-    LABELS,
-    NON_EMPTY,
-    TEXT,
-    Converted,
-    Either,
-    Fields,
-    Integer,
-    ListOf,
-    MapOf,
-    Nullable,
-    Number,
-    OneOf,
-    ParsedBy,
-    Validator,
-    WithWarning,
-)
 
 DEFAULT_DISK_GB = 256
 ANY_REGION = "*"  # as a key of `image_id`
-DISK_TIER = OneOf("low", "medium", "high", "ultra", "best")
-DISK_SIZE = ParsedBy(quantities.parse_disk_size)
+DISK_TIER = v.OneOf("low", "medium", "high", "ultra", "best")
+DISK_SIZE = v.ParsedBy(quantities.parse_disk_size)
 _PLACE = ("cloud", "region", "zone")
 _KEY_ORDER = (
     *("infra", *_PLACE, "instance_type", "cpus", "memory", "accelerators", "accelerator_args", "use_spot"),
@@ -110,89 +92,89 @@ def _place_name(text: str) -> str | None:
     return None if text.strip() in ("", "*") else text.strip()
 
 
-_OPTIONAL_TEXT = ParsedBy(lambda text: text.strip() or None, numbers=False)
-_ACCELERATOR = ParsedBy(quantities.parse_accelerator, numbers=False)
-_ONE_ACCELERATOR = Converted(Either(_ACCELERATOR, MapOf(Nullable(Number()), most=1)), _accelerators)
-_SOME_ACCELERATORS = Converted(
-    Either(
+_OPTIONAL_TEXT = v.ParsedBy(lambda text: text.strip() or None, numbers=False)
+_ACCELERATOR = v.ParsedBy(quantities.parse_accelerator, numbers=False)
+_ONE_ACCELERATOR = v.Converted(v.Either(_ACCELERATOR, v.MapOf(v.Nullable(v.Number()), most=1)), _accelerators)
+_SOME_ACCELERATORS = v.Converted(
+    v.Either(
         _ACCELERATOR,
-        MapOf(Nullable(Number()), most=MAX_ALTERNATIVES),
-        ListOf(_ACCELERATOR, most=MAX_ALTERNATIVES),
+        v.MapOf(v.Nullable(v.Number()), most=MAX_ALTERNATIVES),
+        v.ListOf(_ACCELERATOR, most=MAX_ALTERNATIVES),
     ),
     _accelerators,
 )
-_IMAGE = ParsedBy(_image, numbers=False)
-_STRATEGY = OneOf("EAGER_NEXT_REGION", "FAILOVER", "NONE")
-_EXIT_CODE = Integer(0, 255)
-_JOB_RECOVERY = Converted(
-    Either(
+_IMAGE = v.ParsedBy(_image, numbers=False)
+_STRATEGY = v.OneOf("EAGER_NEXT_REGION", "FAILOVER", "NONE")
+_EXIT_CODE = v.Integer(0, 255)
+_JOB_RECOVERY = v.Converted(
+    v.Either(
         _STRATEGY,
-        Fields(
+        v.Fields(
             {
                 "strategy": _STRATEGY,
-                "max_restarts_on_errors": Integer(0),
-                "recover_on_exit_codes": Either(_EXIT_CODE, ListOf(_EXIT_CODE)),
+                "max_restarts_on_errors": v.Integer(0),
+                "recover_on_exit_codes": v.Either(_EXIT_CODE, v.ListOf(_EXIT_CODE)),
             }
         ),
     ),
     _job_recovery,
 )
-_AUTOSTOP_FIELDS = Fields(
+_AUTOSTOP_FIELDS = v.Fields(
     {
-        "idle_minutes": Integer(),
-        "down": BOOL,
-        "wait_for": OneOf("jobs_and_ssh", "jobs", "none"),
-        "hook": WithWarning(TEXT, "This is an old spelling. Move the script to config.hooks."),
-        "hook_timeout": Integer(1),
+        "idle_minutes": v.Integer(),
+        "down": v.BOOL,
+        "wait_for": v.OneOf("jobs_and_ssh", "jobs", "none"),
+        "hook": v.WithWarning(v.TEXT, "This is an old spelling. Move the script to config.hooks."),
+        "hook_timeout": v.Integer(1),
     }
 )
-DISK: dict[str, Validator] = {
+DISK: dict[str, v.Validator] = {
     "disk_size": DISK_SIZE,
     "disk_tier": DISK_TIER,
-    "storage_type": OneOf("network", "instance"),
-    "attach_mode": OneOf("read_write", "read_only"),
+    "storage_type": v.OneOf("network", "instance"),
+    "attach_mode": v.OneOf("read_write", "read_only"),
 }
 
-_FIELDS: dict[str, Validator] = {
-    "infra": ParsedBy(parse_infra, numbers=False),
-    "cloud": ParsedBy(parse_cloud, numbers=False),
-    "region": ParsedBy(_place_name, numbers=False),
-    "zone": ParsedBy(_place_name, numbers=False),
+_FIELDS: dict[str, v.Validator] = {
+    "infra": v.ParsedBy(parse_infra, numbers=False),
+    "cloud": v.ParsedBy(parse_cloud, numbers=False),
+    "region": v.ParsedBy(_place_name, numbers=False),
+    "zone": v.ParsedBy(_place_name, numbers=False),
     "accelerators": _ONE_ACCELERATOR,
     "gpus": _ONE_ACCELERATOR,
-    "accelerator_args": Fields(
-        {"runtime_version": TEXT, "tpu_name": TEXT, "tpu_vm": BOOL, "gcp_queued_resource": BOOL}
+    "accelerator_args": v.Fields(
+        {"runtime_version": v.TEXT, "tpu_name": v.TEXT, "tpu_vm": v.BOOL, "gcp_queued_resource": v.BOOL}
     ),
-    "cpus": ParsedBy(quantities.parse_cpus),
-    "memory": ParsedBy(quantities.parse_memory),
+    "cpus": v.ParsedBy(quantities.parse_cpus),
+    "memory": v.ParsedBy(quantities.parse_memory),
     "disk_size": DISK_SIZE,
     "disk_tier": DISK_TIER,
-    "network_tier": OneOf("standard", "best"),
-    "local_disk": ParsedBy(quantities.parse_local_disk),
+    "network_tier": v.OneOf("standard", "best"),
+    "local_disk": v.ParsedBy(quantities.parse_local_disk),
     "instance_type": _OPTIONAL_TEXT,
-    "use_spot": BOOL,
-    "max_hourly_cost": ParsedBy(quantities.parse_positive),
-    "ports": Converted(Either(ParsedBy(_port_list), ListOf(ParsedBy(_port_list))), _ports),
-    "image_id": Either(_IMAGE, Converted(MapOf(_IMAGE, key=NON_EMPTY), _images)),
-    "labels": LABELS,
-    "autostop": Converted(
-        Either(BOOL, Integer(), ParsedBy(quantities.parse_minutes, numbers=False), _AUTOSTOP_FIELDS),
+    "use_spot": v.BOOL,
+    "max_hourly_cost": v.ParsedBy(quantities.parse_positive),
+    "ports": v.Converted(v.Either(v.ParsedBy(_port_list), v.ListOf(v.ParsedBy(_port_list))), _ports),
+    "image_id": v.Either(_IMAGE, v.Converted(v.MapOf(_IMAGE, key=v.NON_EMPTY), _images)),
+    "labels": v.LABELS,
+    "autostop": v.Converted(
+        v.Either(v.BOOL, v.Integer(), v.ParsedBy(quantities.parse_minutes, numbers=False), _AUTOSTOP_FIELDS),
         _autostop,
     ),
     "job_recovery": _JOB_RECOVERY,
-    "priority": Integer(-1000, 1000),
+    "priority": v.Integer(-1000, 1000),
     "priority_class": _OPTIONAL_TEXT,
-    "volumes": ListOf(
-        Fields({"path": NON_EMPTY, "name": NON_EMPTY, "auto_delete": BOOL, **DISK}, required=["path"])
+    "volumes": v.ListOf(
+        v.Fields({"path": v.NON_EMPTY, "name": v.NON_EMPTY, "auto_delete": v.BOOL, **DISK}, required=["path"])
     ),
-    "spot_recovery": WithWarning(_JOB_RECOVERY, "This is an old spelling. Write job_recovery."),
-    "ephemeral_storage": WithWarning(DISK_SIZE, "This is ignored. Use disk_size."),
-    "_cluster_config_overrides": ANY_MAP,
-    "_docker_login_config": ANY_MAP,  # a copy of the SKYPILOT_DOCKER_* variables
-    "_docker_username_for_runpod": TEXT,
-    "_is_image_managed": BOOL,
-    "_no_missing_accel_warnings": BOOL,
-    "_requires_fuse": BOOL,
+    "spot_recovery": v.WithWarning(_JOB_RECOVERY, "This is an old spelling. Write job_recovery."),
+    "ephemeral_storage": v.WithWarning(DISK_SIZE, "This is ignored. Use disk_size."),
+    "_cluster_config_overrides": v.ANY_MAP,
+    "_docker_login_config": v.ANY_MAP,  # a copy of the SKYPILOT_DOCKER_* variables
+    "_docker_username_for_runpod": v.TEXT,
+    "_is_image_managed": v.BOOL,
+    "_no_missing_accel_warnings": v.BOOL,
+    "_requires_fuse": v.BOOL,
 }
 _ADVICE = {
     "hooks": "Move it to config.hooks, at the top level of the task.",
@@ -200,17 +182,18 @@ _ADVICE = {
     "image": "Did you mean 'image_id'?",
     "spot": "Did you mean 'use_spot'?",
 }
-_ALTERNATIVES = ListOf(
-    Fields({key: Nullable(shape) for key, shape in _FIELDS.items()}, advice=_ADVICE), most=MAX_ALTERNATIVES
+_ALTERNATIVES = v.ListOf(
+    v.Fields({key: v.Nullable(shape) for key, shape in _FIELDS.items()}, advice=_ADVICE),
+    most=MAX_ALTERNATIVES,
 )
-RESOURCES = Fields(
+RESOURCES = v.Fields(
     {
         **_FIELDS,
         "accelerators": _SOME_ACCELERATORS,
         "gpus": _SOME_ACCELERATORS,
         "any_of": _ALTERNATIVES,
         "ordered": _ALTERNATIVES,
-        "candidates": WithWarning(
+        "candidates": v.WithWarning(
             _ALTERNATIVES, "This is an old spelling, read as any_of: one of them is launched."
         ),
     },

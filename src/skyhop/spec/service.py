@@ -6,25 +6,9 @@ from typing import Any
 
 import msgspec
 
+from skyhop.spec import validators as v
 from skyhop.spec.diagnostics import Location
 from skyhop.spec.limits import plain_copy
-from skyhop.spec.validators import (
-    ANY_MAP,
-    ANYTHING,
-    BOOL,
-    LABELS,
-    NON_EMPTY,
-    TEXT,
-    Converted,
-    Either,
-    Fields,
-    Integer,
-    ListOf,
-    MapOf,
-    Number,
-    OneOf,
-    Text,
-)
 
 _PROBE_DEFAULTS = {
     "path": "/",
@@ -35,8 +19,8 @@ _PROBE_DEFAULTS = {
 }
 _DELAY_DEFAULTS = {"upscale_delay_seconds": 300, "downscale_delay_seconds": 1200}
 _BY_ACCELERATOR = "instance_aware_least_load"
-_SECONDS = Number(0)
-_COUNT = Integer(0)
+_SECONDS = v.Number(0)
+_COUNT = v.Integer(0)
 
 
 def _post_data(text: str, at: Location) -> Any:
@@ -98,60 +82,62 @@ def _pool(fields: dict[str, Any], at: Location) -> dict[str, Any]:
     return {"min_workers": least, "queue_length_threshold": 1, **_DELAY_DEFAULTS, **fields}
 
 
-POOL = Converted(
-    Fields(
+POOL = v.Converted(
+    v.Fields(
         {
             "workers": _COUNT,
             "min_workers": _COUNT,
             "max_workers": _COUNT,
-            "queue_length_threshold": Integer(1),
+            "queue_length_threshold": v.Integer(1),
             **dict.fromkeys(_DELAY_DEFAULTS, _SECONDS),
         }
     ),
     _pool,
 )
-_PATH = Text(r"/[^\r\n]*", "Give a path that starts with /, such as /health.")
-_PROBE = Fields(
+_PATH = v.Text(r"/[^\r\n]*", "Give a path that starts with /, such as /health.")
+_PROBE = v.Fields(
     {
         **dict.fromkeys(_PROBE_DEFAULTS, _SECONDS),
         "path": _PATH,
-        "post_data": Either(ANY_MAP, ListOf(ANYTHING), Converted(TEXT, _post_data)),
-        "headers": LABELS,
+        "post_data": v.Either(v.ANY_MAP, v.ListOf(v.ANYTHING), v.Converted(v.TEXT, _post_data)),
+        "headers": v.LABELS,
     },
     required=["path"],
 )
-_REPLICA_POLICY = Fields(
+_REPLICA_POLICY = v.Fields(
     {
         "min_replicas": _COUNT,
         "max_replicas": _COUNT,
-        "target_qps_per_replica": Either(Number(0), MapOf(Number(0), key=NON_EMPTY)),
+        "target_qps_per_replica": v.Either(v.Number(0), v.MapOf(v.Number(0), key=v.NON_EMPTY)),
         **dict.fromkeys(_DELAY_DEFAULTS, _SECONDS),
-        "qps_window_seconds": Integer(1, 3600),
+        "qps_window_seconds": v.Integer(1, 3600),
         "num_overprovision": _COUNT,
         "base_ondemand_fallback_replicas": _COUNT,
-        "dynamic_ondemand_fallback": BOOL,
-        "spot_placer": OneOf("dynamic_fallback"),
+        "dynamic_ondemand_fallback": v.BOOL,
+        "spot_placer": v.OneOf("dynamic_fallback"),
     },
     required=["min_replicas"],
 )
-_LOAD_BALANCER = Fields(
+_LOAD_BALANCER = v.Fields(
     {
-        "host": Text(r"[A-Za-z0-9.:-]{1,253}", "Give an address of the server's machine, such as 0.0.0.0."),
-        "port": Integer(1, 65535),
-        "auth_token": Text(r"[!-~]{1,4096}", "A token is printable ASCII, with no spaces.", secret=True),
+        "host": v.Text(r"[A-Za-z0-9.:-]{1,253}", "Give an address of the server's machine, such as 0.0.0.0."),
+        "port": v.Integer(1, 65535),
+        "auth_token": v.Text(r"[!-~]{1,4096}", "A token is printable ASCII, with no spaces.", secret=True),
         **{f"{what}_timeout_seconds": _SECONDS for what in ("stream", "hold", "drain")},
     }
 )
-SERVICE = Converted(
-    Fields(
+SERVICE = v.Converted(
+    v.Fields(
         {
-            "readiness_probe": Either(_PATH, _PROBE),
+            "readiness_probe": v.Either(_PATH, _PROBE),
             "replicas": _COUNT,
-            "replica_policy": Converted(_REPLICA_POLICY, _replica_policy),
-            "ports": Integer(1, 65535),
-            "load_balancing_policy": OneOf("least_load", "round_robin", _BY_ACCELERATOR),
+            "replica_policy": v.Converted(_REPLICA_POLICY, _replica_policy),
+            "ports": v.Integer(1, 65535),
+            "load_balancing_policy": v.OneOf("least_load", "round_robin", _BY_ACCELERATOR),
             "load_balancer": _LOAD_BALANCER,
-            "tls": Fields({"keyfile": NON_EMPTY, "certfile": NON_EMPTY}, required=["keyfile", "certfile"]),
+            "tls": v.Fields(
+                {"keyfile": v.NON_EMPTY, "certfile": v.NON_EMPTY}, required=["keyfile", "certfile"]
+            ),
             "workers": _COUNT,
             "pool": POOL,
         }

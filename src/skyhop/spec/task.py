@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from skyhop.spec import validators as v
 from skyhop.spec.diagnostics import Diagnostics, Location, did_you_mean
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.limits import MAX_TASKS, plain_copy
@@ -17,33 +18,24 @@ from skyhop.spec.resources import flag_resources, place_flags
 from skyhop.spec.task_fields import GIT_WORD, NAME, NUM_NODES, CheckedOverrides, read_task
 from skyhop.spec.text_files import read_text
 from skyhop.spec.types import DagSpec
-from skyhop.spec.validators import (
-    BOOL,
-    NON_EMPTY,
-    TEXTS,
-    Either,
-    Fields,
-    MapOf,
-    OneOf,
-    ParsedBy,
-    Text,
-    Validator,
-)
 from skyhop.spec.variables import flag_variables
 
-_DELAY = ParsedBy(parse_seconds)
-_PIPELINE_HEADER = Fields(
-    {"name": Text(r"[^\x00-\x1f\x7f]+", "Keep it to one line."), "execution": OneOf("serial", "parallel")},
+_DELAY = v.ParsedBy(parse_seconds)
+_PIPELINE_HEADER = v.Fields(
+    {
+        "name": v.Text(r"[^\x00-\x1f\x7f]+", "Keep it to one line."),
+        "execution": v.OneOf("serial", "parallel"),
+    },
     advice=dict.fromkeys(
         ("primary_tasks", "termination_delay", "inter_connection"), "It needs execution: parallel."
     ),
 )
-GROUP_HEADER = Fields(
+GROUP_HEADER = v.Fields(
     {
         **_PIPELINE_HEADER.validators,
-        "primary_tasks": TEXTS,
-        "termination_delay": Either(_DELAY, MapOf(_DELAY)),
-        "inter_connection": BOOL,
+        "primary_tasks": v.TEXTS,
+        "termination_delay": v.Either(_DELAY, v.MapOf(_DELAY)),
+        "inter_connection": v.BOOL,
     },
     lenient=True,
 )
@@ -144,7 +136,7 @@ def parse_dag(
 
 
 def _check_overrides(overrides: Overrides, report: Diagnostics) -> CheckedOverrides:
-    def read(flag: str, value: object, validator: Validator) -> Any:
+    def read(flag: str, value: object, validator: v.Validator) -> Any:
         at = report.root(flag)
         return None if value is None else validator.read(plain_copy(value, at), at)
 
@@ -153,7 +145,7 @@ def _check_overrides(overrides: Overrides, report: Diagnostics) -> CheckedOverri
     return CheckedOverrides(
         name=read("--name", overrides.name, NAME),
         num_nodes=read("--num-nodes", overrides.num_nodes, NUM_NODES),
-        workdir=read("--workdir", overrides.workdir, NON_EMPTY),
+        workdir=read("--workdir", overrides.workdir, v.NON_EMPTY),
         git_url=read("--git-url", overrides.git_url, GIT_WORD),
         git_ref=read("--git-ref", overrides.git_ref, GIT_WORD),
         envs=flag_variables(overrides.envs, report.root("--env")),

@@ -11,31 +11,13 @@ from typing import Any
 from msgspec import Struct, structs
 
 from skyhop.spec import config, mounts, resources, variables
+from skyhop.spec import validators as v
 from skyhop.spec.config_keys import CONFIG, SECTIONS, plugin_section
 from skyhop.spec.diagnostics import Location
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.spec.names import TASK_NAME
 from skyhop.spec.service import POOL, SERVICE
 from skyhop.spec.types import GitSource, Hook, TaskSpec
-from skyhop.spec.validators import (
-    ANY_MAP,
-    ANYTHING,
-    BOOL,
-    NON_EMPTY,
-    TEXT,
-    TEXTS,
-    Converted,
-    Either,
-    Fields,
-    Integer,
-    ListOf,
-    MapOf,
-    Number,
-    OneOf,
-    Text,
-    Validator,
-    WithWarning,
-)
 
 MAX_HOOKS = 32
 _MAX_HOOK_CHARS = 16 << 10
@@ -64,63 +46,68 @@ def _warn_of_server_access(is_wanted: bool, at: Location) -> bool:
     return is_wanted
 
 
-NAME = Text(TASK_NAME, "Use letters and digits, joined by one or two of . _ -")
-NUM_NODES = Integer(1, 10_000)
-GIT_WORD = Text(r"[^-\s]\S*", "Write it as one word that does not start with a dash.", secret=True)
-_SCRIPT = Converted(TEXT, _clean_script)
-_HOOK = Fields(
-    {"run": NON_EMPTY, "events": ListOf(OneOf("stop", "preemption", "down"), least=1), "timeout": Integer(1)},
+NAME = v.Text(TASK_NAME, "Use letters and digits, joined by one or two of . _ -")
+NUM_NODES = v.Integer(1, 10_000)
+GIT_WORD = v.Text(r"[^-\s]\S*", "Write it as one word that does not start with a dash.", secret=True)
+_SCRIPT = v.Converted(v.TEXT, _clean_script)
+_HOOK = v.Fields(
+    {
+        "run": v.NON_EMPTY,
+        "events": v.ListOf(v.OneOf("stop", "preemption", "down"), least=1),
+        "timeout": v.Integer(1),
+    },
     required=["run"],
 )
-HOOKS = ListOf(Converted(_HOOK, _build_hook), most=MAX_HOOKS)
-_GIT = Fields(
-    {"url": GIT_WORD, "ref": Text(r"(?:[^-\s]\S*)?", "Give a branch, tag or commit.")}, required=["url"]
+HOOKS = v.ListOf(v.Converted(_HOOK, _build_hook), most=MAX_HOOKS)
+_GIT = v.Fields(
+    {"url": GIT_WORD, "ref": v.Text(r"(?:[^-\s]\S*)?", "Give a branch, tag or commit.")}, required=["url"]
 )
-_EGRESS = MapOf(Number(0), most=1)
-_WRITTEN_OUT_VOLUME = Fields(
+_EGRESS = v.MapOf(v.Number(0), most=1)
+_WRITTEN_OUT_VOLUME = v.Fields(
     {
-        "path": NON_EMPTY,
-        "volume_name": TEXT,
-        "sub_path": TEXT,
-        "is_ephemeral": BOOL,
-        "volume_config": ANY_MAP,
+        "path": v.NON_EMPTY,
+        "volume_name": v.TEXT,
+        "sub_path": v.TEXT,
+        "is_ephemeral": v.BOOL,
+        "volume_config": v.ANY_MAP,
     },
     required=["path"],
 )
 
-_VARIABLES: dict[str, Validator] = {
+_VARIABLES: dict[str, v.Validator] = {
     "envs": variables.ENVS,
     "secrets": variables.SECRETS,
     "managed_secrets": variables.MANAGED_SECRETS,
 }
-TASK = Fields(
+TASK = v.Fields(
     {
         "name": NAME,
         "num_nodes": NUM_NODES,
         "resources": resources.RESOURCES,
-        "workdir": Either(
-            Converted(TEXT, lambda path, _: path or "."),
-            Converted(_GIT, lambda git, _: GitSource(git["url"], git.get("ref") or None)),
+        "workdir": v.Either(
+            v.Converted(v.TEXT, lambda path, _: path or "."),
+            v.Converted(_GIT, lambda git, _: GitSource(git["url"], git.get("ref") or None)),
         ),
         **_VARIABLES,
         "file_mounts": mounts.FILE_MOUNTS,
         "volumes": mounts.VOLUMES,
         "setup": _SCRIPT,
         "run": _SCRIPT,
-        "config": Fields({**SECTIONS, "hooks": HOOKS}, others=plugin_section),
+        "config": v.Fields({**SECTIONS, "hooks": HOOKS}, others=plugin_section),
         "service": SERVICE,
         "pool": POOL,
         "event_callback": _SCRIPT,
-        "api_server_access": Converted(BOOL, _warn_of_server_access),
+        "api_server_access": v.Converted(v.BOOL, _warn_of_server_access),
         "inputs": _EGRESS,
         "outputs": _EGRESS,
-        "experimental": WithWarning(
-            Fields({"config_overrides": CONFIG}), "This is an old spelling. Move config_overrides to config."
+        "experimental": v.WithWarning(
+            v.Fields({"config_overrides": CONFIG}),
+            "This is an old spelling. Move config_overrides to config.",
         ),
-        "volume_mounts": ListOf(_WRITTEN_OUT_VOLUME),
-        "file_mounts_mapping": ANY_MAP,
-        "_metadata": Fields({"substituted_secrets": TEXTS}, others=lambda _: ANYTHING),
-        "_user_specified_yaml": TEXT,
+        "volume_mounts": v.ListOf(_WRITTEN_OUT_VOLUME),
+        "file_mounts_mapping": v.ANY_MAP,
+        "_metadata": v.Fields({"substituted_secrets": v.TEXTS}, others=lambda _: v.ANYTHING),
+        "_user_specified_yaml": v.TEXT,
     },
     advice={
         "env": "Did you mean 'envs'?",

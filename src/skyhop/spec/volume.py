@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from skyhop.spec import declarations
+from skyhop.spec import validators as v
 from skyhop.spec.diagnostics import Diagnostics, Location, log_warnings
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.infra import display_name, format_infra, parse_infra
@@ -15,19 +16,6 @@ from skyhop.spec.limits import copy_data, plain_copy
 from skyhop.spec.quantities import parse_volume_size
 from skyhop.spec.text_files import read_text
 from skyhop.spec.types import VolumeSpec, VolumeUse
-from skyhop.spec.validators import (
-    BOOL,
-    LABELS,
-    NON_EMPTY,
-    Converted,
-    Either,
-    Fields,
-    OneOf,
-    ParsedBy,
-    Schema,
-    Text,
-    Validator,
-)
 
 _USE_KEYS = {
     "size": ("size", "type", "labels", "config"),
@@ -61,33 +49,33 @@ def _volume_use(fields: str | dict[str, Any], at: Location) -> VolumeUse | None:
     return VolumeUse(size_gb=fields.pop("size", None), **fields)
 
 
-_SIZE = ParsedBy(parse_volume_size)
-_HOST_PATH = ParsedBy(_host_path, numbers=False)
-_CONFIG = Fields(
+_SIZE = v.ParsedBy(parse_volume_size)
+_HOST_PATH = v.ParsedBy(_host_path, numbers=False)
+_CONFIG = v.Fields(
     {
-        "storage_class_name": Text(),
-        "access_mode": OneOf("ReadWriteOnce", "ReadWriteOncePod", "ReadWriteMany", "ReadOnlyMany"),
-        "namespace": NON_EMPTY,
+        "storage_class_name": v.Text(),
+        "access_mode": v.OneOf("ReadWriteOnce", "ReadWriteOncePod", "ReadWriteMany", "ReadOnlyMany"),
+        "namespace": v.NON_EMPTY,
         "host_path": _HOST_PATH,
-        "cleanup_on_deletion": BOOL,
-        "disk_tier": OneOf("low", "medium", "high", "ultra", "best"),
+        "cleanup_on_deletion": v.BOOL,
+        "disk_tier": v.OneOf("low", "medium", "high", "ultra", "best"),
     },
     lenient=True,
 )
-_SUB_PATH = Text(r"[a-zA-Z0-9._-][a-zA-Z0-9./_-]*", "Give a relative path of letters, digits and . _ - /.")
-VOLUME_USE = Converted(
-    Either(
-        NON_EMPTY,
-        Fields(
+_SUB_PATH = v.Text(r"[a-zA-Z0-9._-][a-zA-Z0-9./_-]*", "Give a relative path of letters, digits and . _ - /.")
+VOLUME_USE = v.Converted(
+    v.Either(
+        v.NON_EMPTY,
+        v.Fields(
             {
-                "name": NON_EMPTY,
-                "sub_path": Converted(_SUB_PATH, _sub_path),
+                "name": v.NON_EMPTY,
+                "sub_path": v.Converted(_SUB_PATH, _sub_path),
                 "size": _SIZE,
-                "type": OneOf("k8s-pvc"),
-                "labels": LABELS,
+                "type": v.OneOf("k8s-pvc"),
+                "labels": v.LABELS,
                 "config": _CONFIG,
                 "host_path": _HOST_PATH,
-                "mode": OneOf("ro", "rw"),
+                "mode": v.OneOf("ro", "rw"),
             },
             lenient=True,
         ),
@@ -109,14 +97,14 @@ def _providers_by_type() -> dict[str, declarations.Declaration]:
     return {kind: each for each in declarations.installed().values() for kind in each.volume_types}
 
 
-class _VolumeType(Validator):
+class _VolumeType(v.Validator):
     """One of the types that providers declare. Plugins are looked for only when a volume is read."""
 
     def read(self, value: Any, at: Location) -> Any:
-        return OneOf(*_providers_by_type()).read(value, at)
+        return v.OneOf(*_providers_by_type()).read(value, at)
 
-    def schema(self) -> Schema:
-        return OneOf(*_providers_by_type()).schema()
+    def schema(self) -> v.Schema:
+        return v.OneOf(*_providers_by_type()).schema()
 
 
 def _volume(fields: dict[str, Any], at: Location) -> VolumeSpec:
@@ -144,20 +132,20 @@ def _volume(fields: dict[str, Any], at: Location) -> VolumeSpec:
     return volume
 
 
-_VOLUME_FIELDS = Fields(
+_VOLUME_FIELDS = v.Fields(
     {
-        "name": Text(r"\S{1,253}", "Write it as one word of at most 253 characters."),
+        "name": v.Text(r"\S{1,253}", "Write it as one word of at most 253 characters."),
         "type": _VolumeType(),
-        "infra": ParsedBy(parse_infra, numbers=False),
+        "infra": v.ParsedBy(parse_infra, numbers=False),
         "size": _SIZE,
-        "use_existing": BOOL,
-        "labels": LABELS,
+        "use_existing": v.BOOL,
+        "labels": v.LABELS,
         "config": _CONFIG,
     },
     required=["name", "type"],
     lenient=True,
 )
-VOLUME = Converted(_VOLUME_FIELDS, _volume)
+VOLUME = v.Converted(_VOLUME_FIELDS, _volume)
 
 
 def load_volume(

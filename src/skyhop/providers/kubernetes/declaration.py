@@ -4,31 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from skyhop.spec import validators as v
 from skyhop.spec.declarations import ALL_OR_NAMES, PRICING, Declaration
 from skyhop.spec.diagnostics import Location
 from skyhop.spec.quantities import parse_minutes
-from skyhop.spec.validators import (
-    ANY_MAP,
-    BOOL,
-    LABELS,
-    NO_INSTALL,
-    NON_EMPTY,
-    TEXT,
-    TEXTS,
-    Converted,
-    Either,
-    Fields,
-    Integer,
-    ListOf,
-    MapOf,
-    Number,
-    OneOf,
-    ParsedBy,
-    Text,
-    Validator,
-    ignored,
-    unimplemented,
-)
 
 
 def _metadata(metadata: dict[str, Any], at: Location) -> dict[str, Any]:
@@ -40,58 +19,64 @@ def _metadata(metadata: dict[str, Any], at: Location) -> dict[str, Any]:
     return metadata
 
 
-_NAMESPACE = Text(r"[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?", "Use lower-case letters, digits and dashes.")
-_DOCKER_MODE = OneOf("ALL", "BUILD")
+_NAMESPACE = v.Text(r"[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?", "Use lower-case letters, digits and dashes.")
+_DOCKER_MODE = v.OneOf("ALL", "BUILD")
 _THROUGH_API = "nodes are always reached through the Kubernetes API"
-_CONTEXT: dict[str, Validator] = {
-    "pod_config": ANY_MAP,
-    "custom_metadata": Converted(ANY_MAP, _metadata),
-    "provision_timeout": Number(),
+_CONTEXT: dict[str, v.Validator] = {
+    "pod_config": v.ANY_MAP,
+    "custom_metadata": v.Converted(v.ANY_MAP, _metadata),
+    "provision_timeout": v.Number(),
     "namespace": _NAMESPACE,
-    "allowed_nodes": Fields({"label_selector": LABELS, "names": TEXTS, "ips": TEXTS}),
-    "ports": OneOf("loadbalancer", "ingress", "podip"),
-    "autoscaler": OneOf("gke", "karpenter", "coreweave", "nebius", "generic"),
-    "remote_identity": Either(NON_EMPTY, MapOf(NON_EMPTY)),
-    "kueue": Fields({"local_queue_name": NON_EMPTY, "admission_timeout": Number()}),
-    "quota": Fields({"queue": NON_EMPTY}, lenient=True),
-    "set_pod_resource_limits": Either(BOOL, Number(1)),
-    "networking": ignored(OneOf("portforward", "nodeport"), _THROUGH_API),
-    "networking_mode": ignored(NON_EMPTY, _THROUGH_API),
-    "default_image": NON_EMPTY,
-    "default_gpu_image": NON_EMPTY,
+    "allowed_nodes": v.Fields({"label_selector": v.LABELS, "names": v.TEXTS, "ips": v.TEXTS}),
+    "ports": v.OneOf("loadbalancer", "ingress", "podip"),
+    "autoscaler": v.OneOf("gke", "karpenter", "coreweave", "nebius", "generic"),
+    "remote_identity": v.Either(v.NON_EMPTY, v.MapOf(v.NON_EMPTY)),
+    "kueue": v.Fields({"local_queue_name": v.NON_EMPTY, "admission_timeout": v.Number()}),
+    "quota": v.Fields({"queue": v.NON_EMPTY}, lenient=True),
+    "set_pod_resource_limits": v.Either(v.BOOL, v.Number(1)),
+    "networking": v.ignored(v.OneOf("portforward", "nodeport"), _THROUGH_API),
+    "networking_mode": v.ignored(v.NON_EMPTY, _THROUGH_API),
+    "default_image": v.NON_EMPTY,
+    "default_gpu_image": v.NON_EMPTY,
     "system_namespace": _NAMESPACE,
-    "fuse": Fields(
-        {"enabled": BOOL, "image": NON_EMPTY, "kubelet_dir": Text(r"(?:/[\w.-]+)+", "Give a full path.")}
+    "fuse": v.Fields(
+        {
+            "enabled": v.BOOL,
+            "image": v.NON_EMPTY,
+            "kubelet_dir": v.Text(r"(?:/[\w.-]+)+", "Give a full path."),
+        }
     ),
-    "priority_class": NON_EMPTY,
-    "ingress": Fields(
-        {"class_name": NON_EMPTY, "annotations": LABELS, "host": NON_EMPTY, "service": NON_EMPTY}
+    "priority_class": v.NON_EMPTY,
+    "ingress": v.Fields(
+        {"class_name": v.NON_EMPTY, "annotations": v.LABELS, "host": v.NON_EMPTY, "service": v.NON_EMPTY}
     ),
-    "dws": Fields({"enabled": BOOL, "max_run_duration": ParsedBy(parse_minutes)}),
-    "rdma": unimplemented(Fields({"mode": OneOf("sriov"), "resource": TEXT, "networks": TEXT})),
-    "pricing": unimplemented(PRICING),
-    "post_provision_runcmd": unimplemented(TEXTS),
-    "enable_docker": unimplemented(
-        Either(BOOL, _DOCKER_MODE, Fields({"mode": _DOCKER_MODE, "cache_volume": TEXT}, required=["mode"]))
+    "dws": v.Fields({"enabled": v.BOOL, "max_run_duration": v.ParsedBy(parse_minutes)}),
+    "rdma": v.unimplemented(v.Fields({"mode": v.OneOf("sriov"), "resource": v.TEXT, "networks": v.TEXT})),
+    "pricing": v.unimplemented(PRICING),
+    "post_provision_runcmd": v.unimplemented(v.TEXTS),
+    "enable_docker": v.unimplemented(
+        v.Either(
+            v.BOOL, _DOCKER_MODE, v.Fields({"mode": _DOCKER_MODE, "cache_volume": v.TEXT}, required=["mode"])
+        )
     ),
-    "auto_mounts": unimplemented(
-        ListOf(
-            Fields(
+    "auto_mounts": v.unimplemented(
+        v.ListOf(
+            v.Fields(
                 {
-                    "volume_name": NON_EMPTY,
-                    "mount_paths": ListOf(Text(r"~|~?/.*", "Start it with / or ~/."), least=1),
-                    "scope": OneOf("personal", "workspace", "global"),
+                    "volume_name": v.NON_EMPTY,
+                    "mount_paths": v.ListOf(v.Text(r"~|~?/.*", "Start it with / or ~/."), least=1),
+                    "scope": v.OneOf("personal", "workspace", "global"),
                 },
                 required=["volume_name", "mount_paths"],
             )
         )
     ),
-    "high_availability": ignored(
-        Fields({"storage_class_name": TEXT}),
+    "high_availability": v.ignored(
+        v.Fields({"storage_class_name": v.TEXT}),
         "give the class to `skyhop api deploy --infra k8s --storage-class`",
     ),
-    "apt_mirrors": ignored(TEXTS, NO_INSTALL),
-    "max_inline_command_length": ignored(Integer(), "skyhop sends scripts as files"),
+    "apt_mirrors": v.ignored(v.TEXTS, v.NO_INSTALL),
+    "max_inline_command_length": v.ignored(v.Integer(), "skyhop sends scripts as files"),
 }
 
 DECLARATION = Declaration(
@@ -107,7 +92,9 @@ DECLARATION = Declaration(
         "SKYPILOT_IN_CLUSTER_NAMESPACE",
     ],
     path_variables=["KUBECONFIG"],
-    config=Fields({"allowed_contexts": ALL_OR_NAMES, "context_configs": MapOf(Fields(_CONTEXT)), **_CONTEXT}),
+    config=v.Fields(
+        {"allowed_contexts": ALL_OR_NAMES, "context_configs": v.MapOf(v.Fields(_CONTEXT)), **_CONTEXT}
+    ),
     server_keys=["system_namespace", "fuse", "context_configs.*.system_namespace", "context_configs.*.fuse"],
     # control/admission/allowlist.py judges `pod_config` and `custom_metadata` field by field.
     team_keys=[

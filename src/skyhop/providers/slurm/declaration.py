@@ -2,25 +2,9 @@
 
 from __future__ import annotations
 
+from skyhop.spec import validators as v
 from skyhop.spec.declarations import ALL_OR_NAMES, IDENTITY, PRICING, TEXT_OR_TEXTS, Declaration
 from skyhop.spec.diagnostics import Location
-from skyhop.spec.validators import (
-    BOOL,
-    LABELS,
-    NON_EMPTY,
-    TEXT,
-    Converted,
-    Either,
-    Fields,
-    Integer,
-    MapOf,
-    Nullable,
-    Number,
-    OneOf,
-    Text,
-    Validator,
-    unimplemented,
-)
 
 
 def _count_or_time(number: float, at: Location) -> float | str:
@@ -29,37 +13,39 @@ def _count_or_time(number: float, at: Location) -> float | str:
     return written if written and ":" in written else number
 
 
-_COUNT_OR_TIME = Converted(Number(), _count_or_time)
-_PARTITION: dict[str, Validator] = {
-    "sbatch_options": MapOf(Nullable(Either(Text(r"[^\n]*", "Keep it to one line."), BOOL, _COUNT_OR_TIME))),
-    "quota": Fields({"queue": NON_EMPTY, "account": NON_EMPTY}, lenient=True),
-    "pricing": unimplemented(PRICING),
+_COUNT_OR_TIME = v.Converted(v.Number(), _count_or_time)
+_PARTITION: dict[str, v.Validator] = {
+    "sbatch_options": v.MapOf(
+        v.Nullable(v.Either(v.Text(r"[^\n]*", "Keep it to one line."), v.BOOL, _COUNT_OR_TIME))
+    ),
+    "quota": v.Fields({"queue": v.NON_EMPTY, "account": v.NON_EMPTY}, lenient=True),
+    "pricing": v.unimplemented(PRICING),
 }
-_CLUSTER: dict[str, Validator] = {
+_CLUSTER: dict[str, v.Validator] = {
     **_PARTITION,
-    "submit_as_user": unimplemented(BOOL),
-    "username_map": unimplemented(
-        MapOf(Text(r"[a-z_][a-z0-9_.-]*", "Give a Unix user name."), key=NON_EMPTY)
+    "submit_as_user": v.unimplemented(v.BOOL),
+    "username_map": v.unimplemented(
+        v.MapOf(v.Text(r"[a-z_][a-z0-9_.-]*", "Give a Unix user name."), key=v.NON_EMPTY)
     ),
-    "gpu_partition_map": MapOf(TEXT_OR_TEXTS),
-    "cpu_partition": TEXT,
-    "container_mounts": MapOf(
-        Either(TEXT, Fields({"host_path": TEXT, "mode": OneOf("ro", "rw")}, required=["host_path"]))
+    "gpu_partition_map": v.MapOf(TEXT_OR_TEXTS),
+    "cpu_partition": v.TEXT,
+    "container_mounts": v.MapOf(
+        v.Either(v.TEXT, v.Fields({"host_path": v.TEXT, "mode": v.OneOf("ro", "rw")}, required=["host_path"]))
     ),
-    "prometheus": unimplemented(Fields({"url": TEXT, "via": TEXT, "filter": LABELS})),
+    "prometheus": v.unimplemented(v.Fields({"url": v.TEXT, "via": v.TEXT, "filter": v.LABELS})),
 }
-_CONFIG = Fields(
+_CONFIG = v.Fields(
     {
         "allowed_clusters": ALL_OR_NAMES,
-        "provision_timeout": Integer(),
-        "remote_identity": unimplemented(IDENTITY),
-        "cluster_configs": MapOf(
-            Fields(
+        "provision_timeout": v.Integer(),
+        "remote_identity": v.unimplemented(IDENTITY),
+        "cluster_configs": v.MapOf(
+            v.Fields(
                 {
-                    "workdir": TEXT,
-                    "tmpdir": TEXT,
-                    "prometheus_url": unimplemented(TEXT),
-                    "partition_configs": MapOf(Fields(_PARTITION)),
+                    "workdir": v.TEXT,
+                    "tmpdir": v.TEXT,
+                    "prometheus_url": v.unimplemented(v.TEXT),
+                    "partition_configs": v.MapOf(v.Fields(_PARTITION)),
                     **_CLUSTER,
                 }
             )
