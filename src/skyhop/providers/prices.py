@@ -59,7 +59,6 @@ async def catalog(
     """
     env = {**os.environ, **access.env}
     folder = env.get("GPUHUNT_CATALOG_DIR")
-    by_zone = by_zone or cloud == "gcp"
     try:
         if folder:
             data = await asyncio.to_thread(_read_file, Path(folder) / f"{cloud}.csv")

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from skyhop.credentials import aws
-from skyhop.providers.aws.errors import translate
+from skyhop.providers.aws.ec2 import to_error
 from skyhop.providers.base import LoginExpired
 from skyhop.providers.logins import problem_of
 from skyhop.providers.runpod.api import read_key
@@ -109,7 +109,7 @@ def test_runpods_key_is_read_as_either_of_its_tools_writes_it(tmp_path, text):
     ],
 )
 def test_an_error_of_ec2_rules_out_its_scope(code, status, kind, scope):
-    error = translate(
+    error = to_error(
         code, "No. Encoded authorization failure message: xyz", status, "RunInstances", "us-east-1"
     )
     assert (type(error), error.scope) == (kind, scope) and "xyz" not in str(error)

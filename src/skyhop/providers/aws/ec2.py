@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from importlib import import_module
@@ -16,15 +16,27 @@ from skyhop._version import __version__
 from skyhop.credentials import aws
 from skyhop.net.paging import paginate
 from skyhop.net.proxy import proxy_for
-from skyhop.providers.aws.errors import translate
+from skyhop.providers.base import LoginExpired
 from skyhop.providers.vm import Throttled
-from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
+from skyhop.providers.vm.rest import Json
+from skyhop.spec.errors import (
+    AccessDenied,
+    InvalidRequest,
+    NoCapacity,
+    ProviderError,
+    QuotaExceeded,
+    Unreachable,
+)
 from skyhop.spec.exhaustion import raise_if_exhausted
 
-Json = dict[str, Any]
-
+_THREADS = ThreadPoolExecutor(32, "aws")  # not the loop's own few, which a cloud that hangs would use up
 _SILENCE_S = 25
 _PAGE = 500  # the most that every listing takes
+_THROTTLED = ("RequestLimitExceeded", "Throttling", "ThrottlingException", "RequestThrottled")
+_ZONE_LACKS = ("Unsupported", "UnfulfillableCapacity", "SpotMaxPriceTooLow", "ZonesMismatch")
+_EXPIRED = ("ExpiredToken", "ExpiredTokenException", "RequestExpired")
+_UNKNOWN_KEYS = ("InvalidClientTokenId", "SignatureDoesNotMatch", "MissingAuthenticationToken", "Blocked")
+_QUOTAS = ("MaxSpotInstanceCountExceeded", "MaxIOPSLimitExceeded", "PendingVerification")
 
 
 def where(**values: str | Collection[str]) -> list[Json]:
@@ -39,10 +51,8 @@ def tags_of(resource: Json) -> dict[str, str]:
     return {tag["Key"]: tag["Value"] for tag in resource.get("Tags", ())}
 
 
-@cache
-def _threads() -> ThreadPoolExecutor:
-    """Not the loop's own few, which a cloud that hangs would use up."""
-    return ThreadPoolExecutor(32, "aws")
+async def _in_thread(send: Callable[[], Json]) -> Json:
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, send)
 
 
 @cache
@@ -65,7 +75,7 @@ class AwsClients:
         self.account: str | None = None  # once asked
 
     def client(self, service: str, region: str) -> Any:
-        """Blocks."""
+        """The cached client, or a new one. It blocks."""
         with self._lock:
             if (client := self._clients.get((service, region))) is None:
                 self._session = self._session or self._new_session()
@@ -73,11 +83,11 @@ class AwsClients:
             return client
 
     def forget_client(self, service: str, region: str) -> None:
-        """With its kept connections, which may be as silent as one that has just failed."""
+        """Drops a client, whose kept connections may be as silent as one that has just failed."""
         self._clients.pop((service, region), None)
 
     def forget(self) -> None:
-        """The user may have logged in again since."""
+        """Drops the credentials, since the user may have logged in again."""
         self._session, self._clients, self.account = None, {}, None
 
     def _new_session(self) -> Any:
@@ -120,25 +130,25 @@ class AwsClients:
 
 
 class Ec2:
-    """One region."""
+    """Calls EC2 in one region."""
 
-    def __init__(self, credentials: AwsClients, region: str) -> None:
+    def __init__(self, clients: AwsClients, region: str) -> None:
         self.region = region
-        self._login = credentials
+        self._clients = clients
 
     async def call(
-        self, action: str, *, fine: Collection[str] = (), early: Collection[str] = (), **params: Any
+        self, action: str, *, tolerate: Collection[str] = (), retry_on: Collection[str] = (), **params: Any
     ) -> Json:
-        """The error codes in `fine` give an empty reply. Those in `early`, for "not yet", are retried."""
-        send = partial(self._send, "ec2", action, params, fine, early)
+        """The error codes in `tolerate` give an empty reply. Those in `retry_on` raise `Throttled`."""
+        send = partial(self._send, "ec2", action, params, tolerate, retry_on)
         try:
-            return await asyncio.get_running_loop().run_in_executor(_threads(), send)
-        except Unreachable as error:
-            if isinstance(error, Throttled):
-                raise
-        # As on a kept connection that has closed. Every action here is idempotent, or carries a token.
+            return await _in_thread(send)
+        except Throttled:
+            raise
+        except Unreachable:
+            pass  # as on a kept connection that has closed. Every action is idempotent, or carries a token
         try:
-            return await asyncio.get_running_loop().run_in_executor(_threads(), send)
+            return await _in_thread(send)
         except Throttled as error:
             raise Unreachable(str(error)) from None  # the first try may have taken effect
 
@@ -151,33 +161,33 @@ class Ec2:
         return await paginate(f"AWS's list of {key}", get_page)
 
     def forget_login(self) -> None:
-        self._login.forget()
+        self._clients.forget()
 
     async def account(self) -> str:
-        if not (known := self._login.account):
+        if not (known := self._clients.account):
             send = partial(self._send, "sts", "GetCallerIdentity", {}, (), ())
-            known = (await asyncio.get_running_loop().run_in_executor(_threads(), send))["Account"]
-            self._login.account = known
+            known = (await _in_thread(send))["Account"]
+            self._clients.account = known
         return str(known)
 
     def _send(
-        self, service: str, action: str, params: Json, fine: Collection[str], early: Collection[str]
+        self, service: str, action: str, params: Json, tolerate: Collection[str], retry_on: Collection[str]
     ) -> Json:
         sdk = _sdk()
         try:
-            return dict(getattr(self._login.client(service, self.region), sdk.xform_name(action))(**params))
+            return dict(getattr(self._clients.client(service, self.region), sdk.xform_name(action))(**params))
         except sdk.exceptions.ClientError as refusal:
-            code, said = (refusal.response["Error"].get(key) or "" for key in ("Code", "Message"))
+            code, message = (refusal.response["Error"].get(key) or "" for key in ("Code", "Message"))
             status = refusal.response["ResponseMetadata"].get("HTTPStatusCode", 500)
-            if code in fine:
+            if code in tolerate:
                 return {}
-            error: ProviderError = translate(code, said, status, action, self.region)
-            if code in early:
+            error: ProviderError = to_error(code, message, status, action, self.region)
+            if code in retry_on:
                 error = Throttled(str(error))
         except (sdk.exceptions.ConnectionError, sdk.exceptions.HTTPClientError) as broken:
             raise_if_exhausted(broken)
             if isinstance(broken, sdk.exceptions.ReadTimeoutError):
-                self._login.forget_client(service, self.region)
+                self._clients.forget_client(service, self.region)
             error = Unreachable(f"AWS does not answer in {self.region}: {broken} Check the network.")
         except (sdk.exceptions.BotoCoreError, ValueError) as wrong:
             raise_if_exhausted(wrong)
@@ -188,5 +198,31 @@ class Ec2:
         except sdk.parsers.ResponseParserError:
             error = Unreachable(f"What answers for AWS in {self.region} is not AWS. Check the proxy.")
         if isinstance(error, AccessDenied):
-            self._login.forget()
+            self._clients.forget()
         raise error
+
+
+def to_error(code: str, message: str, status: int, action: str, region: str) -> ProviderError:
+    """The error that tells failover what an EC2 error code means."""
+    # What follows is for `aws sts decode-authorization-message`, and a screenful.
+    message = message.partition("Encoded authorization failure")[0].strip()[:500].rstrip(".")
+    text = f"{message} ({code})."
+    if code in _THROTTLED:
+        return Throttled(f"AWS limits the rate of calls in {region}. Try again later.")
+    if code.startswith("Insufficient") or code in _ZONE_LACKS:
+        return NoCapacity(text, scope="zone")
+    if code.endswith("LimitExceeded") or code in _QUOTAS:
+        return QuotaExceeded(f"{text} Ask for more under Service Quotas in {region}.")
+    if code in _EXPIRED:
+        return LoginExpired(f"AWS's credentials have expired: {text} {aws.FIX}", scope="provider")
+    if code in _UNKNOWN_KEYS:
+        return AccessDenied(f"AWS refuses the credentials: {text} {aws.FIX}", scope="provider")
+    if code in ("AuthFailure", "OptInRequired"):  # also the answer of a region that is not enabled
+        return AccessDenied(
+            f"AWS refuses the credentials in {region}: {text} {aws.FIX} Or enable that region."
+        )
+    if code in ("UnauthorizedOperation", "AccessDenied"):  # a policy may forbid some regions only
+        return AccessDenied(f"{text} Have ec2:{action} allowed in {region}.")
+    if status >= 500:
+        return Unreachable(f"AWS failed in {region}: {text} Try again later.")
+    return InvalidRequest(f"AWS refuses {action}: {text}")

@@ -10,8 +10,9 @@ import msgspec
 from msgspec import Struct
 
 from skyhop.placement.plan import ClusterPlan
-from skyhop.providers.aws.ec2 import Ec2, Json, tags_of, where
+from skyhop.providers.aws.ec2 import Ec2, tags_of, where
 from skyhop.providers.vm import Layout, machine_image, setting, uses_internal_ips
+from skyhop.providers.vm.rest import Json
 from skyhop.providers.vm.settings import labels_of, name_for_cluster
 from skyhop.spec.accelerators import maker
 from skyhop.spec.errors import InvalidRequest
@@ -91,7 +92,7 @@ def _default_image(plan: ClusterPlan, warnings: list[str]) -> tuple[str, str]:
 async def _image(ec2: Ec2, plan: ClusterPlan, warnings: list[str]) -> Json:
     if named := machine_image(plan):
         unknown = ("InvalidAMIID.NotFound", "InvalidAMIID.Unavailable", "InvalidAMIID.Malformed")
-        images = (await ec2.call("DescribeImages", ImageIds=[named], fine=unknown)).get("Images")
+        images = (await ec2.call("DescribeImages", ImageIds=[named], tolerate=unknown)).get("Images")
         advice = "An image belongs to one region. A container's starts with docker:."
     else:
         owner, named = _default_image(plan, warnings)

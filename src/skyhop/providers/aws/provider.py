@@ -15,23 +15,25 @@ from msgspec.structs import replace
 from skyhop.credentials import aws
 from skyhop.placement.offers import Offer, Terms
 from skyhop.placement.plan import Access, ClusterPlan, Volume
-from skyhop.providers.aws.ec2 import AwsClients, Ec2, Json, tags_of, where
+from skyhop.providers.aws.declaration import DECLARATION
+from skyhop.providers.aws.ec2 import AwsClients, Ec2, tags_of, where
 from skyhop.providers.aws.lookup import MARK_TAG, check_tags
 from skyhop.providers.aws.region import TIERS, Ec2Region, disk_shape, tagged
 from skyhop.providers.base import Host, VolumeState
 from skyhop.providers.logins import problem_of
 from skyhop.providers.vm import Item, Mark, StoppableVMProvider, setting
 from skyhop.providers.vm.render import VmResolvedConfig
+from skyhop.providers.vm.rest import Json
 from skyhop.spec.errors import InvalidRequest, VolumeInUseError
 from skyhop.spec.types import VolumeSpec
 from skyhop.wire.backends import Finding
 
 
-class AWSProvider(StoppableVMProvider):
+class AWSProvider(StoppableVMProvider[Ec2Region]):
     name = "aws"
     terms = Terms(max_disk_gb=65536, disk_tiers=tuple(TIERS), egress_per_gb=0.09, region_egress_per_gb=0.02)
     honours = StoppableVMProvider.honours | {"disk_tier"}
-    volume_types = frozenset({"aws-ebs"})
+    volume_types = frozenset(DECLARATION.volume_types)
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
@@ -41,7 +43,7 @@ class AWSProvider(StoppableVMProvider):
         return problem_of(partial(aws.require_login, access.env))
 
     async def verify(self, access: Access) -> Sequence[str]:
-        ec2 = self._region(access, aws.default_region(access.env)).ec2
+        ec2 = self.region(access, aws.default_region(access.env)).ec2
         ec2.forget_login()  # the files may have changed
         return sorted(each["RegionName"] for each in (await ec2.call("DescribeRegions"))["Regions"])
 
@@ -52,7 +54,7 @@ class AWSProvider(StoppableVMProvider):
 
     async def zones(self, access: Access, offer: Offer) -> Sequence[str]:
         return await self.patiently(
-            partial(self._region(access, offer.region).zones, offer.instance_type or "")
+            partial(self.region(access, offer.region).zones, offer.instance_type or "")
         )
 
     def bucket_identities(self, plan: ClusterPlan) -> Collection[str]:
@@ -63,7 +65,7 @@ class AWSProvider(StoppableVMProvider):
         place = (
             spec.region or (spec.zone and spec.zone.rstrip("abcdefghij")) or aws.default_region(access.env)
         )
-        region = self._region(access, place)
+        region = self.region(access, place)
         if spec.use_existing:
             found = await self.patiently(partial(region.volumes, spec.name))
             if len(found) != 1 or spec.zone not in (None, found[0]["AvailabilityZone"]):
@@ -95,7 +97,7 @@ class AWSProvider(StoppableVMProvider):
         }
         request |= {"Encrypted": True} if setting(volume.access, "aws", "disk_encrypted") else {}
         await self.patiently(
-            partial(self._region(volume.access, spec.region).ec2.call, "CreateVolume", **request)
+            partial(self.region(volume.access, spec.region).ec2.call, "CreateVolume", **request)
         )
 
     async def observe_volume(self, volume: Volume) -> VolumeState:
@@ -106,8 +108,8 @@ class AWSProvider(StoppableVMProvider):
         return VolumeState(is_ready, "" if is_ready else f"It is {state}.", found[0]["Size"], users)
 
     async def delete_volume(self, volume: Volume) -> bool:
-        """One that was only registered is forgotten, and stays."""
-        mark, region = Mark(self.installation), self._region(volume.access, volume.spec.region)
+        """Deletes a volume that skyhop made. One that was only registered stays on AWS."""
+        mark, region = Mark(self.installation), self.region(volume.access, volume.spec.region)
         found = [] if volume.spec.use_existing else await self._find(volume)
         ours = [each for each in found if tags_of(each).get(MARK_TAG) == str(mark)]
         for each in ours:
@@ -119,10 +121,5 @@ class AWSProvider(StoppableVMProvider):
         return not ours
 
     async def _find(self, volume: Volume) -> list[Json]:
-        region = self._region(volume.access, volume.spec.region)
+        region = self.region(volume.access, volume.spec.region)
         return await self.patiently(partial(region.volumes, volume.name_on_backend))
-
-    def _region(self, access: Access, name: str | None) -> Ec2Region:
-        region = self.region(access, name)
-        assert isinstance(region, Ec2Region)
-        return region

@@ -9,7 +9,7 @@ from typing import Any
 
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.aws import lookup
-from skyhop.providers.aws.ec2 import Ec2, Json, tags_of, where
+from skyhop.providers.aws.ec2 import Ec2, tags_of, where
 from skyhop.providers.aws.lookup import MARK_TAG, AwsResolvedConfig
 from skyhop.providers.vm import (
     Disk,
@@ -23,6 +23,7 @@ from skyhop.providers.vm import (
     setting,
     uses_internal_ips,
 )
+from skyhop.providers.vm.rest import Json
 from skyhop.providers.vm.settings import open_tcp_ports
 from skyhop.spec.errors import AccessDenied, InvalidRequest, NoCapacity
 
@@ -126,7 +127,7 @@ class Ec2Region(Region):
 
     async def create(self, order: Order) -> str:
         group = AwsResolvedConfig.of(order.layout).group or (await self._listed_group(order))["GroupId"]
-        made = await self.ec2.call("RunInstances", early=[_NO_GROUP], **self.render(order, group))
+        made = await self.ec2.call("RunInstances", retry_on=[_NO_GROUP], **self.render(order, group))
         return str(made["Instances"][0]["InstanceId"])
 
     async def instances(self, installation: str) -> Sequence[Instance]:
@@ -136,17 +137,19 @@ class Ec2Region(Region):
         return [instance for instance in found if instance]
 
     async def terminate(self, instance_id: str) -> None:
-        found = await self.ec2.call("DescribeInstances", InstanceIds=[instance_id], fine=[_NO_INSTANCE])
+        found = await self.ec2.call("DescribeInstances", InstanceIds=[instance_id], tolerate=[_NO_INSTANCE])
         for reservation in found.get("Reservations", ()):
             if spot_request := reservation["Instances"][0].get("SpotInstanceRequestId"):
                 await self._cancel(spot_request)  # first, or it would launch another
-        await self.ec2.call("TerminateInstances", InstanceIds=[instance_id], fine=[_NO_INSTANCE])
+        await self.ec2.call("TerminateInstances", InstanceIds=[instance_id], tolerate=[_NO_INSTANCE])
 
     async def stop(self, instance_id: str) -> None:
-        await self.ec2.call("StopInstances", InstanceIds=[instance_id], fine=[_NO_INSTANCE], early=_NOT_YET)
+        await self.ec2.call(
+            "StopInstances", InstanceIds=[instance_id], tolerate=[_NO_INSTANCE], retry_on=_NOT_YET
+        )
 
     async def start(self, instance_id: str) -> None:
-        await self.ec2.call("StartInstances", InstanceIds=[instance_id], early=_NOT_YET)
+        await self.ec2.call("StartInstances", InstanceIds=[instance_id], retry_on=_NOT_YET)
 
     def render_shared(self, order: Order) -> Sequence[Json]:
         if AwsResolvedConfig.of(order.layout).group:
@@ -159,7 +162,7 @@ class Ec2Region(Region):
             return
         if not await self._groups(order):
             await self.ec2.call(
-                "CreateSecurityGroup", fine=["InvalidGroup.Duplicate"], **_group_request(order)
+                "CreateSecurityGroup", tolerate=["InvalidGroup.Duplicate"], **_group_request(order)
             )
         group = await self._listed_group(order)
         have = {
@@ -168,17 +171,21 @@ class Ec2Region(Region):
             for source in rule.get("IpRanges", ())
             if rule["IpProtocol"] == "tcp" and source.get("Description") == MARK_TAG
         }
-        wanted, change = {*open_tcp_ports(order.plan)}, {"GroupId": group["GroupId"], "early": [_NO_GROUP]}
+        wanted, change = {*open_tcp_ports(order.plan)}, {"GroupId": group["GroupId"], "retry_on": [_NO_GROUP]}
         missing = [*map(_permission, sorted(wanted - have))]
         if not any(rule.get("UserIdGroupPairs") for rule in group["IpPermissions"]):
             missing.append(_peer_rule(group["GroupId"]))
         # One by one, because a single rule that exists fails the whole request.
         for rule in missing:
-            fine = ["InvalidPermission.Duplicate"]
-            await self.ec2.call("AuthorizeSecurityGroupIngress", IpPermissions=[rule], fine=fine, **change)
+            tolerate = ["InvalidPermission.Duplicate"]
+            await self.ec2.call(
+                "AuthorizeSecurityGroupIngress", IpPermissions=[rule], tolerate=tolerate, **change
+            )
         for rule in map(_permission, sorted(have - wanted)):
-            fine = ["InvalidPermission.NotFound"]
-            await self.ec2.call("RevokeSecurityGroupIngress", IpPermissions=[rule], fine=fine, **change)
+            tolerate = ["InvalidPermission.NotFound"]
+            await self.ec2.call(
+                "RevokeSecurityGroupIngress", IpPermissions=[rule], tolerate=tolerate, **change
+            )
 
     async def attach(self, order: Order, instance: Instance) -> Sequence[Disk]:
         volumes = {mount.spec.name: mount.volume for mount in order.plan.volumes if mount.volume}
@@ -193,7 +200,7 @@ class Ec2Region(Region):
                 # Its last machine may still be letting go of it.
                 where_to = {"InstanceId": instance.id, "Device": f"/dev/sd{letter}"}
                 await self.ec2.call(
-                    "AttachVolume", VolumeId=volume_id, early=["VolumeInUse", "IncorrectState"], **where_to
+                    "AttachVolume", VolumeId=volume_id, retry_on=["VolumeInUse", "IncorrectState"], **where_to
                 )
             by_id = f"/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_{volume_id.replace('-', '')}"
             disks[name] = Disk([by_id, f"/dev/xvd{letter}"])
@@ -232,16 +239,18 @@ class Ec2Region(Region):
                 await self.terminate(item.details["instance"])
         elif item.kind == _GROUP:
             await self.ec2.call(
-                "DeleteSecurityGroup", GroupId=item.id, fine=[_NO_GROUP, "DependencyViolation"]
+                "DeleteSecurityGroup", GroupId=item.id, tolerate=[_NO_GROUP, "DependencyViolation"]
             )
         else:
             await self.ec2.call(
-                "DeleteVolume", VolumeId=item.id, fine=[_NO_VOLUME, "VolumeInUse", "IncorrectState"]
+                "DeleteVolume", VolumeId=item.id, tolerate=[_NO_VOLUME, "VolumeInUse", "IncorrectState"]
             )
 
     async def _cancel(self, spot_request: str) -> None:
         unknown = ["InvalidSpotInstanceRequestID.NotFound"]
-        await self.ec2.call("CancelSpotInstanceRequests", SpotInstanceRequestIds=[spot_request], fine=unknown)
+        await self.ec2.call(
+            "CancelSpotInstanceRequests", SpotInstanceRequestIds=[spot_request], tolerate=unknown
+        )
 
     async def _groups(self, order: Order) -> list[Json]:
         filters = where(

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Mapping
-from typing import Any
 from urllib.parse import quote, urlsplit
 
 from skyhop.credentials.azure import compute_token
-from skyhop.net.paging import PageBudget
+from skyhop.net.paging import paginate
 from skyhop.placement.plan import Access
 from skyhop.providers.base import LoginExpired
 from skyhop.providers.logins import Token
-from skyhop.providers.vm import Reply, Rest
+from skyhop.providers.vm import Reply, Rest, poll
+from skyhop.providers.vm.rest import Json
 from skyhop.spec.errors import (
     AccessDenied,
     InvalidRequest,
@@ -21,8 +20,6 @@ from skyhop.spec.errors import (
     QuotaExceeded,
     Unreachable,
 )
-
-Json = dict[str, Any]
 
 MACHINES = "Microsoft.Compute/virtualMachines"
 DISKS = "Microsoft.Compute/disks"
@@ -34,7 +31,7 @@ ADDRESSES = "Microsoft.Network/publicIPAddresses"
 
 # By the first that is in a path.
 _VERSIONS = {DISKS: "2024-03-02", "Compute/": "2024-07-01", "Network/": "2024-05-01", "": "2021-04-01"}
-_CHANGE_S = 600
+_CHANGE_TIMEOUT_S = 600
 _FULL = ("AllocationFailed", "Overconstrained", "SkuNotAvailable", "AllocationTimedOut")
 _BUSY = ("AnotherOperationInProgress", "RetryableError", "ReferencedResourceNotProvisioned")
 _HELD = ("InUse", "CannotBeDeleted", "NicReservedForAnotherVm")
@@ -49,38 +46,38 @@ class Conflict(InvalidRequest):
     """Something still holds the resource, or its state does not allow that."""
 
 
-def refusal(status: int, code: str, message: str) -> ProviderError:
-    said = f"Azure: {message.strip().rstrip('.') or f'HTTP {status}'}{f' ({code})' if code else ''}."
+def to_error(status: int, code: str, message: str) -> ProviderError:
+    text = f"Azure: {message.strip().rstrip('.') or f'HTTP {status}'}{f' ({code})' if code else ''}."
     if any(word in code for word in _FULL):
-        return NoCapacity(said, scope="zone")
+        return NoCapacity(text, scope="zone")
     if (
         "Quota" in code
         or "LimitReached" in code
         or (code == "OperationNotAllowed" and "quota" in message.lower())
     ):
-        return QuotaExceeded(f"{said} Ask for more under Quotas in the portal.")
+        return QuotaExceeded(text, hint="Ask for more under Quotas in the portal.")
     if status == 401:
-        return LoginExpired(f"{said} Run `az login`.", scope="provider")
+        return LoginExpired(text, hint="Run `az login`.", scope="provider")
     if any(word in code for word in _FORBIDDEN_HERE):
-        return AccessDenied(said)
+        return AccessDenied(text)
     if code == "MissingSubscriptionRegistration":
-        return AccessDenied(f"{said} Run `az provider register --namespace NAME`.", scope="provider")
+        return AccessDenied(text, hint="Run `az provider register --namespace NAME`.", scope="provider")
     if code == "ScopeLocked":
-        return AccessDenied(said)
+        return AccessDenied(text)
     if status == 403 or "Subscription" in code:
-        return AccessDenied(f"{said} See the roles in docs/clouds.md.", scope="provider")
+        return AccessDenied(text, hint="See the roles in docs/clouds.md.", scope="provider")
     if status == 404:
-        return NotFound(said)
+        return NotFound(text)
     if status == 409 or any(word in code for word in _HELD):
-        return Conflict(said)
-    return InvalidRequest(said, scope="zone") if 400 <= status < 500 else Unreachable(said)
+        return Conflict(text)
+    return InvalidRequest(text, scope="zone") if 400 <= status < 500 else Unreachable(text)
 
 
 class ResourceManagerApi:
     def __init__(self, access: Access, account: Mapping[str, str]) -> None:
         self.root = f"/subscriptions/{account['subscription']}"
         self._endpoint = account["endpoint"]
-        self._rest = Rest("Azure", access, is_throttled=lambda reply: reply.get("error", "code") in _BUSY)
+        self.rest = Rest("Azure", access, is_throttled=lambda reply: reply.get("error", "code") in _BUSY)
         self._token = Token(lambda: compute_token(access.env, account))
 
     async def call(self, method: str, path: str, body: Json | None = None) -> Reply:
@@ -90,13 +87,9 @@ class ResourceManagerApi:
     async def _send(self, method: str, link: str, body: Json | None = None) -> Reply:
         """The token goes to the endpoint alone, whatever host a link names."""
         url = self._endpoint + urlsplit(link)._replace(scheme="", netloc="").geturl()
-        for _ in range(2):
-            reply = await self._rest.call(method, url, body=body, sign=self._token.sign, repeatable=True)
-            if reply.status != 401:
-                break
-            self._token.forget()
+        reply = await self.rest.call(method, url, body=body, token=self._token, repeatable=True)
         if reply.status >= 300 or (method == "GET" and not isinstance(reply.body, dict)):
-            raise refusal(reply.status, reply.get("error", "code"), reply.get("error", "message"))
+            raise to_error(reply.status, reply.get("error", "code"), reply.get("error", "message"))
         return reply
 
     async def find(self, path: str) -> Json | None:
@@ -107,31 +100,26 @@ class ResourceManagerApi:
         return found
 
     async def items(self, kind: str) -> list[Json]:
-        """Of all pages, in all resource groups."""
-        page = await self.call("GET", f"{self.root}/providers/{kind}")
-        found: list[Json] = page.body["value"]
-        budget = PageBudget(f"Azure's list of {kind}")
-        while link := page.get("nextLink"):
-            budget.check(link, len(found))
-            page = await self._send("GET", link)
-            found += page.body["value"]
-        return found
+        """Lists the resources of a kind, from all pages and all resource groups."""
+
+        async def get_page(link: str | None) -> tuple[list[Json], str]:
+            page = await (
+                self._send("GET", link) if link else self.call("GET", f"{self.root}/providers/{kind}")
+            )
+            return page.body["value"], page.get("nextLink")
+
+        return await paginate(f"Azure's list of {kind}", get_page)
 
     async def change(self, method: str, path: str, body: Json | None = None) -> None:
-        """Waits until it is done."""
-        link, waited_s = (await self.call(method, path, body)).headers.get("azure-asyncoperation"), 0.0
-        while link:
+        """Calls, and waits until the change is done."""
+        if not (link := (await self.call(method, path, body)).headers.get("azure-asyncoperation")):
+            return
+        async for _ in poll(_CHANGE_TIMEOUT_S):
             reply = await self._send("GET", link)
             if reply.get("status") == "Succeeded":
                 return
             if reply.get("status") == "Canceled":
                 raise Unreachable(f"Azure gave up a change to {path}, for a later one.")
             if reply.get("status") == "Failed":
-                raise refusal(400, reply.get("error", "code"), reply.get("error", "message"))
-            if waited_s > _CHANGE_S:
-                raise Unreachable(f"Azure has not finished with {path} after {_CHANGE_S} s.")
-            await asyncio.sleep(pause_s := min(waited_s + 0.05, 5))
-            waited_s += pause_s
-
-    async def close(self) -> None:
-        await self._rest.close()
+                raise to_error(400, reply.get("error", "code"), reply.get("error", "message"))
+        raise Unreachable(f"Azure has not finished with {path} after {_CHANGE_TIMEOUT_S} s.")

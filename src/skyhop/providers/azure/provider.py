@@ -1,4 +1,4 @@
-"""Azure as the VM layer sees it."""
+"""The `azure` provider."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from skyhop.providers.vm import StoppableVMProvider
 from skyhop.wire.backends import Finding
 
 
-class AzureProvider(StoppableVMProvider):
+class AzureProvider(StoppableVMProvider[Subscription]):
     name = "azure"
     terms = Terms(
         max_disk_gb=4095, disk_tiers=("low", "medium", "high"), egress_per_gb=0.087, region_egress_per_gb=0.02
     )
-    honours = StoppableVMProvider.honours | {"use_spot", "disk_tier"}
+    honours = StoppableVMProvider.honours | {"disk_tier"}
     is_regional = False
     settle_s = 120.0  # a subscription-wide listing is slow to learn of a new region
 
@@ -37,9 +37,7 @@ class AzureProvider(StoppableVMProvider):
         return Subscription(ResourceManagerApi(access, account))
 
     async def verify(self, access: Access) -> Sequence[str]:
-        subscription = self.region(access, None)
-        assert isinstance(subscription, Subscription)
-        api = subscription.api
+        api = self.region(access, None).api
         for namespace in ("Microsoft.Network", "Microsoft.Compute"):
             service = (await api.call("GET", f"{api.root}/providers/{namespace}")).body
             if service["registrationState"] != "Registered":

@@ -5,8 +5,9 @@ from __future__ import annotations
 import base64
 import re
 
-from skyhop.providers.azure.api import ADDRESSES, FIREWALLS, INTERFACES, MACHINES, PLACEMENTS, Json
+from skyhop.providers.azure.api import ADDRESSES, FIREWALLS, INTERFACES, MACHINES, PLACEMENTS
 from skyhop.providers.vm import Order, ssh_sources, uses_internal_ips
+from skyhop.providers.vm.rest import Json
 from skyhop.spec.errors import InvalidRequest
 from skyhop.spec.resources import DEFAULT_DISK_GB
 

@@ -20,12 +20,12 @@ from skyhop.providers.azure.api import (
     NETWORKS,
     PLACEMENTS,
     Conflict,
-    Json,
     NotFound,
     ResourceManagerApi,
-    refusal,
+    to_error,
 )
 from skyhop.providers.vm import Instance, Item, Layout, Mark, Order, Region, machine_image, setting
+from skyhop.providers.vm.rest import Json
 from skyhop.providers.vm.settings import LabelRule, billed_while_off, name_for_cluster
 from skyhop.spec.errors import InvalidRequest
 
@@ -79,7 +79,7 @@ def _instance(raw: Json, mark: Mark, view: Json, addresses: dict[tuple[str, Mark
         public_ip=addresses.get((ADDRESSES, mark), ""),
         private_ip=addresses.get((INTERFACES, mark), ""),
         reason=progress.get("message", "") if step == "failed" else "",
-        failure=refusal(400, code, progress.get("message", "")) if has_failed else None,
+        failure=to_error(400, code, progress.get("message", "")) if has_failed else None,
         region=raw["location"],
     )
 
@@ -225,4 +225,4 @@ class Subscription(Region):
             await self.api.call("DELETE", item.id)
 
     async def close(self) -> None:
-        await self.api.close()
+        await self.api.rest.close()

@@ -8,11 +8,12 @@ from typing import Any
 from urllib.parse import quote
 
 from skyhop.credentials.gcp import compute_token
-from skyhop.net.paging import PageBudget
+from skyhop.net.paging import paginate
 from skyhop.placement.plan import Access
 from skyhop.providers.base import LoginExpired
 from skyhop.providers.logins import Token
-from skyhop.providers.vm import Reply, Rest
+from skyhop.providers.vm import Reply, Rest, poll
+from skyhop.providers.vm.rest import Json
 from skyhop.spec.errors import (
     AccessDenied,
     InvalidRequest,
@@ -22,10 +23,8 @@ from skyhop.spec.errors import (
     Unreachable,
 )
 
-Json = dict[str, Any]
-
 _ENDPOINT = "https://compute.googleapis.com/compute/v1"
-_OPERATION_S = 600
+_OPERATION_TIMEOUT_S = 600
 _THROTTLED = ("rateLimitExceeded", "userRateLimitExceeded")
 
 
@@ -41,30 +40,32 @@ class Busy(Unreachable):
     """The resource is in use, or in the middle of another change."""
 
 
-def refusal(status: int, code: str, message: str) -> ProviderError:
+def _to_error(status: int, code: str, message: str) -> ProviderError:
     """`code` is the reason of an HTTP error, or the code of a failed operation."""
-    said = f"GCP: {message.strip().rstrip('.') or f'HTTP {status}'}."
+    text = f"GCP: {message.strip().rstrip('.') or f'HTTP {status}'}."
     word = code.replace("_", "").lower()
     if "resourcepoolexhausted" in word or word in ("resourceoperationrateexceeded", "stockout"):
-        return NoCapacity(f"{said} Another zone may have room.", scope="zone")
+        return NoCapacity(text, hint="Another zone may have room.", scope="zone")
     if word == "quotaexceeded":
         advice = "Ask for more under IAM & Admin > Quotas in the console."
-        return QuotaExceeded(f"{said} {advice}", scope="provider" if "globally" in message else "region")
+        return QuotaExceeded(text, hint=advice, scope="provider" if "globally" in message else "region")
     if word in ("notfound", "resourcenotfound") or status == 404:
-        return NotFound(said, scope="provider" if "/global/" in message else "zone")
+        return NotFound(text, scope="provider" if "/global/" in message else "zone")
     if word in ("alreadyexists", "resourcealreadyexists"):
-        return AlreadyExists(said)
+        return AlreadyExists(text)
     if word in ("resourcenotready", "resourceinusebyanotherresource"):
-        return Busy(said)
+        return Busy(text)
     if status == 401:
-        return LoginExpired(f"{said} Run `gcloud auth application-default login`.", scope="provider")
+        return LoginExpired(text, hint="Run `gcloud auth application-default login`.", scope="provider")
     if word == "accessnotconfigured":
-        return AccessDenied(f"{said} Run `gcloud services enable compute.googleapis.com`.", scope="provider")
+        return AccessDenied(
+            text, hint="Run `gcloud services enable compute.googleapis.com`.", scope="provider"
+        )
     if "locationpolicy" in word:
-        return AccessDenied(said, scope="region")
+        return AccessDenied(text, scope="region")
     if status == 403:
-        return AccessDenied(f"{said} See the roles in docs/clouds.md.", scope="provider")
-    return InvalidRequest(said, scope="zone") if 400 <= status < 500 else Unreachable(said)
+        return AccessDenied(text, hint="See the roles in docs/clouds.md.", scope="provider")
+    return InvalidRequest(text, scope="zone") if 400 <= status < 500 else Unreachable(text)
 
 
 def _reason(reply: Reply) -> str:
@@ -75,7 +76,7 @@ class ComputeApi:
     def __init__(self, access: Access, project: str) -> None:
         self.project = project
         self._endpoint = (access.env.get("CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE") or _ENDPOINT).rstrip("/")
-        self._rest = Rest("GCP", access, is_throttled=lambda reply: _reason(reply) in _THROTTLED)
+        self.rest = Rest("GCP", access, is_throttled=lambda reply: _reason(reply) in _THROTTLED)
         self._token = Token(lambda: asyncio.to_thread(compute_token, access.env))
 
     async def call(self, method: str, path: str, body: Json | None = None, **query: Any) -> Json:
@@ -85,15 +86,9 @@ class ComputeApi:
         if method != "GET":
             query["requestId"] = uuid.uuid4()  # a repeat then gets the first one's operation
         url = f"{self._endpoint}/{quote(path, safe='/:')}"
-        for _ in range(2):
-            reply = await self._rest.call(
-                method, url, params=query, body=body, sign=self._token.sign, repeatable=True
-            )
-            if reply.status != 401:
-                break
-            self._token.forget()
+        reply = await self.rest.call(method, url, params=query, body=body, token=self._token, repeatable=True)
         if reply.status >= 300 or not isinstance(reply.body, dict):
-            raise refusal(reply.status, _reason(reply), reply.get("error", "message"))
+            raise _to_error(reply.status, _reason(reply), reply.get("error", "message"))
         return reply.body
 
     async def find(self, path: str) -> Json | None:
@@ -103,39 +98,38 @@ class ComputeApi:
             return None
 
     async def items(self, path: str, where: str | None = None) -> list[Json]:
-        """Of all pages and, under `aggregated/`, of all zones."""
-        found: list[Json] = []
-        token, budget = None, PageBudget(f"GCP's list of {last(path)}")
-        while True:
+        """Lists a collection, from all pages and, under `aggregated/`, from all zones."""
+
+        async def get_page(token: str | None) -> tuple[list[Json], str | None]:
             page = await self.call("GET", path, filter=where, pageToken=token)
             if silent := page.get("unreachables"):
-                raise Unreachable(f"GCP cannot say what is in {', '.join(silent)}. Try again later.")
+                raise Unreachable(f"GCP cannot say what is in {', '.join(silent)}.", hint="Try again later.")
             if isinstance(items := page.get("items", []), dict):
                 items = [item for scope in items.values() for item in scope.get(last(path), [])]
-            found += items
-            if not (token := page.get("nextPageToken")):
-                return found
-            budget.check(token, len(found))
+            return items, page.get("nextPageToken")
+
+        return await paginate(f"GCP's list of {last(path)}", get_page)
 
     async def change(self, method: str, path: str, body: Json | None = None, **query: Any) -> Json:
-        """Waits for the operation, since only its end tells whether there was room and quota."""
+        """Calls, and waits for the operation: only its end tells whether there was room and quota."""
         operation = await self.call(method, path, body, **query)
-        link, waited_s = relative(operation["selfLink"]), 0.0
-        while operation["status"] != "DONE":
-            if waited_s > _OPERATION_S:
-                raise Unreachable(f"GCP has not finished {link} after {_OPERATION_S} s.")
-            await asyncio.sleep(pause_s := min(waited_s / 2 + 0.02, 2))
-            waited_s += pause_s
+        if operation["status"] != "DONE":
+            operation = await self._wait_for(relative(operation["selfLink"]))
+        for cause in operation.get("error", {}).get("errors", []):
+            raise _to_error(
+                operation.get("httpErrorStatusCode", 400), cause["code"], cause.get("message", "")
+            )
+        return operation
+
+    async def _wait_for(self, link: str) -> Json:
+        async for _ in poll(_OPERATION_TIMEOUT_S, max_pause_s=2):
             try:
                 operation = await self.call("GET", link)
             except ProviderError as error:  # which says nothing of how the operation ends
                 raise Unreachable(f"{link} cannot be followed. {error}") from None
-        for cause in operation.get("error", {}).get("errors", []):
-            raise refusal(operation.get("httpErrorStatusCode", 400), cause["code"], cause.get("message", ""))
-        return operation
-
-    async def close(self) -> None:
-        await self._rest.close()
+            if operation["status"] == "DONE":
+                return operation
+        raise Unreachable(f"GCP has not finished {link} after {_OPERATION_TIMEOUT_S} s.")
 
 
 def last(link: str) -> str:

@@ -1,4 +1,4 @@
-"""GCP as the VM layer sees it."""
+"""The `gcp` provider."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from skyhop.spec.types import VolumeSpec
 from skyhop.wire.backends import Finding
 
 
-class GCPProvider(StoppableVMProvider):
+class GCPProvider(StoppableVMProvider[Project]):
     name = "gcp"
     terms = Terms(
         max_disk_gb=65536, disk_tiers=("low", "medium", "high"), egress_per_gb=0.12, region_egress_per_gb=0.02
     )
-    honours = StoppableVMProvider.honours | {"use_spot", "disk_tier"}
+    honours = StoppableVMProvider.honours | {"disk_tier"}
     is_regional = False
     volume_types = frozenset({volumes.TYPE})
 
@@ -41,15 +41,13 @@ class GCPProvider(StoppableVMProvider):
         return [region["name"] for region in await self._api(access).items("regions")]
 
     async def fetch_offers(self, access: Access) -> Sequence[Offer]:
-        return await catalog(access, self.name, flags=("gcp-a4", "gcp-g4"))
+        return await catalog(access, self.name, flags=("gcp-a4", "gcp-g4"), by_zone=True)
 
     def bucket_identities(self, plan: ClusterPlan) -> Collection[str]:
         return ["gcs"] if setting(plan.access, "gcp", "remote_identity") == "SERVICE_ACCOUNT" else []
 
     def _api(self, access: Access, project: str | None = None) -> ComputeApi:
-        region = self.region(access, None, account=project)
-        assert isinstance(region, Project)
-        return region.api
+        return self.region(access, None, account=project).api
 
     async def prepare_volume(self, spec: VolumeSpec, access: Access) -> Volume:
         return await self.patiently(

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from skyhop.providers.gcp.api import Json
 from skyhop.providers.vm import Order, setting, ssh_sources, uses_internal_ips
+from skyhop.providers.vm.rest import Json
 from skyhop.providers.vm.settings import ANYWHERE
 
 LABEL = "skyhop"
