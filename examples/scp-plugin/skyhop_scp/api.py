@@ -19,6 +19,7 @@ from skyhop.providers.vm import Reply, Rest
 Json = dict[str, Any]
 
 _FILES = {"config.json": ("auth-url",), "credentials.json": ("access-key", "secret-key")}
+_VARIABLES = {"access-key": "SCP_ACCESS_KEY", "secret-key": "SCP_SECRET_KEY"}
 _SERVICES = {"publicips": "scp-vpc", "security-group": "scp-security-group", "": "scp-virtualserver"}
 _PAGE = 100
 
@@ -44,11 +45,14 @@ class Login:
 
 
 def find_login(access: Access) -> Login:
-    """From the files that Samsung's Terraform provider reads."""
+    """From the files that Samsung's Terraform provider reads. Keys in variables beat those in the file."""
     values = []
     for name, keys in _FILES.items():
         path = home_path(access.env, f"~/.scpconf/{name}")
         found = read_json(path) if os.path.isfile(path) else {}
+        found |= {
+            key: access.env[variable] for key, variable in _VARIABLES.items() if access.env.get(variable)
+        }
         if missing := [key for key in keys if not found.get(key)]:
             raise NoLogin(f"{path} has no {' and '.join(missing)}.", "See the README of skyhop-scp.")
         values += [str(found[key]).strip() for key in keys]

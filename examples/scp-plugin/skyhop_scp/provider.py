@@ -8,7 +8,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from skyhop.exceptions import InvalidRequest
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access
 from skyhop.providers.logins import problem_of
@@ -39,7 +38,7 @@ def _token_price(offer: Offer) -> float:
     return ((offer.cpus or 0) + (offer.memory_gb or 0) / 4 + 100 * offer.accelerator_count) * 1e-6
 
 
-class SCPProvider(StoppableVMProvider):
+class SCPProvider(StoppableVMProvider[SCPRegion]):
     name = "scp"
     explicit_only = True  # its API gives no prices, so it cannot be ranked against other clouds
 
@@ -50,9 +49,7 @@ class SCPProvider(StoppableVMProvider):
         return SCPRegion(Api(access, region))
 
     def _api(self, access: Access, name: str | None) -> Api:
-        region = self.region(access, name)
-        assert isinstance(region, SCPRegion)
-        return region.api
+        return self.region(access, name).api
 
     async def verify(self, access: Access) -> Sequence[str]:
         return list(await self._api(access, None).endpoints("scp-virtualserver", fresh=True))
@@ -67,8 +64,6 @@ class SCPProvider(StoppableVMProvider):
     async def offers(self, access: Access, region: str | None) -> Sequence[Offer]:
         """With the user's own prices, for `cost-report`."""
         prices = setting(access, "scp", "prices", default={})
-        if not isinstance(prices, dict) or not all(isinstance(it, int | float) for it in prices.values()):
-            raise InvalidRequest("scp.prices must map server types to dollars an hour.", scope="provider")
         return [
             replace(it, price=prices.get(it.instance_type, _token_price(it)))
             for it in await super().offers(access, region)

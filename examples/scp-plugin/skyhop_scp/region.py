@@ -50,8 +50,8 @@ class SCPRegion(Region):
 
     async def prepare(self, plan: ClusterPlan) -> Layout:
         region = plan.choice.offer.region or ""
-        subnets = setting(plan.access, "scp", "subnet_ids")
-        if not isinstance(subnets, dict) or not subnets.get(region):
+        subnets = setting(plan.access, "scp", "subnet_ids", default={})
+        if not subnets.get(region):
             raise InvalidRequest(f"SCP has no default network. Set scp.subnet_ids.{region} in the config.")
         image = await self._image(plan)
         disk_gb = math.ceil(max(plan.choice.resources.disk_size or 256, image["min_disk"]) / 8) * 8

@@ -6,7 +6,7 @@ SCP_REGION=kr-west1 SCP_SUBNET_ID=... pytest tests
 import os
 
 import pytest
-from skyhop_scp import SCPProvider
+from skyhop_scp.provider import SCPProvider
 
 from skyhop.placement.plan import Access
 from skyhop.providers.contract import ProviderContract, Subject
