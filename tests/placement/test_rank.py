@@ -2,10 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from skyhop.placement.fit import fit
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan
-from skyhop.placement.rank import Refusal, place, rank, shape
+from skyhop.placement.rank import Refusal, fit, place, rank, shape
 from skyhop.spec.errors import ResourcesMismatchError
 from skyhop.spec.task import parse_task
 

@@ -66,17 +66,13 @@ def fetch_cost(route: DataRoute, to: Site, terms: Mapping[str, Terms]) -> float:
 def surcharge(route: DataRoute, options: Sequence[Sequence[Choice]], terms: Mapping[str, Terms]) -> Surcharge:
     """All that running a task at a site costs besides its own rent: bringing its data there, and the cheapest
     way through the later steps from there. `options` holds the choices for each of those."""
-    onward: Surcharge = _no_surcharge
+    onward = _cheapest_way(0, {}, terms)
     for stage, choices in reversed(list(zip(route.later, options, strict=True))):
         rents: dict[Site, float] = {}
         for choice in sorted(choices, key=lambda it: it.price or 0, reverse=True):
             rents[site(choice)] = rent_cost(choice, stage.num_nodes)
         onward = _cheapest_way(stage.reads_gb, {at: cost + onward(at) for at, cost in rents.items()}, terms)
     return cache(lambda at: fetch_cost(route, at, terms) + onward(at))
-
-
-def _no_surcharge(_: Site) -> float:
-    return 0
 
 
 def _cheapest_way(gb: float, costs: Mapping[Site, float], terms: Mapping[str, Terms]) -> Surcharge:

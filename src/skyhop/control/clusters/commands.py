@@ -9,6 +9,7 @@ import hashlib
 import secrets
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 from sqlalchemy import Connection
@@ -21,19 +22,12 @@ from skyhop.control.clusters.placement import quotas
 from skyhop.control.clusters.placement.abilities import changed_fields, check_abilities, ignored
 from skyhop.control.clusters.submission import Submission, resolve_autostop
 from skyhop.control.volumes import mounts as volumes
-from skyhop.placement.fit import fit, has_other_image
 from skyhop.placement.offers import Choice
 from skyhop.placement.plan import ClusterPlan
+from skyhop.placement.rank import fit, has_other_image
 from skyhop.providers.base import HasPorts, stop_obstacle
 from skyhop.providers.registry import Providers
-from skyhop.spec.errors import (
-    ClusterDoesNotExist,
-    ClusterNotUpError,
-    JobNotFoundError,
-    NotSupportedError,
-    RequestCancelled,
-    ResourcesMismatchError,
-)
+from skyhop.spec import errors
 from skyhop.spec.ports import expand_ports
 from skyhop.spec.types import Autostop, ResourceSpec
 from skyhop.store import queues, rows
@@ -45,7 +39,7 @@ from skyhop.wire.statuses import ClusterStatus, JobStatus, RequestStatus
 
 @dataclass(frozen=True)
 class ClusterCommands:
-    """One request. Its methods return the id of the cluster to wake."""
+    """The commands, for one request of one user."""
 
     db: Connection
     providers: Providers
@@ -53,7 +47,7 @@ class ClusterCommands:
     user: str
     now: float
 
-    def submit(self, name: str, submission: Submission, warnings: Iterable[str] = ()) -> str:
+    def submit(self, name: str, submission: Submission, warnings: Iterable[str] = ()) -> None:
         """Records a `launch` or an `exec`."""
         existing = self.unowned(name)
         cluster, job, notes = self.enqueue(name, submission)
@@ -61,13 +55,12 @@ class ClusterCommands:
         self._add_request(cluster, kind, job_ids=(job.id,), made_cluster=existing is None)
         events = [Event(self.now, "warning", note, self.request_id) for note in (*warnings, *notes)]
         rows.add_events(self.db, cluster.id, events)
-        return cluster.id
 
     def unowned(self, name: str) -> Cluster | None:
         """The live cluster of that name, if any. Refuses one that a job, a pool or a service drives."""
         existing = rows.live_cluster(self.db, name)
         if existing and (owner := existing.owner_ref):
-            raise NotSupportedError(
+            raise errors.NotSupportedError(
                 f"Cluster {name} belongs to {owner.label}, and takes no other jobs.",
                 hint=f"To look inside: skyhop ssh {name}",
             )
@@ -127,14 +120,9 @@ class ClusterCommands:
     def new_cluster(self, name: str, submission: Submission) -> Cluster:
         # With the time, because a job's or a pool's counters go back when a backup is restored.
         cluster_id = hashlib.sha256(f"{self.request_id}/{self.now}".encode()).hexdigest()[:16]
+        owner = str(submission.owner) if submission.owner else None
         return Cluster(
-            cluster_id,
-            name,
-            self.user,
-            self.now,
-            submission.wanted(),
-            secrets.token_hex(32),
-            str(submission.owner) if submission.owner else None,
+            cluster_id, name, self.user, self.now, submission.wanted(), secrets.token_hex(32), owner
         )
 
     def check_fit(self, cluster: Cluster, submission: Submission) -> list[str]:
@@ -153,7 +141,7 @@ class ClusterCommands:
         mounted = [(mount.path, mount.spec.name, mount.sub_path) for mount in spec.volumes]
         for mount in submission.volumes:
             if (mount.path, mount.spec.name, mount.sub_path) not in mounted:
-                raise ResourcesMismatchError(
+                raise errors.ResourcesMismatchError(
                     f"Cluster {cluster.name} was made without the volume at {mount.path}.",
                     hint="Use a new cluster.",
                 )
@@ -163,50 +151,51 @@ class ClusterCommands:
         notes = [f"`{name}` changed, but running nodes keep what they were made with." for name in changed]
         return ignored(provider, asked) + notes
 
-    def start(self, name: str, autostop: Autostop | None, *, retry_until_up: bool) -> str:
+    def start(self, name: str, autostop: Autostop | None, *, retry_until_up: bool) -> None:
         cluster = self.live(name)
         self._bring_up(cluster, retry_until_up=retry_until_up)
         if autostop:
             self._set_autostop(cluster, autostop)
         latest = {use.destination: use for use in cluster.buckets}
-        if not (mounts := tuple(use for use in latest.values() if use.is_mount)):
-            return self._add_request(cluster, "start")
-        job = Job(self._next_job_id(cluster, runs=False), self.user, self.now, request_id=self.request_id)
-        rows.add_job(self.db, cluster.id, job, Payload(buckets=mounts))
-        return self._add_request(cluster, "start", job_ids=(job.id,))
+        job_ids: tuple[int, ...] = ()
+        if mounts := tuple(use for use in latest.values() if use.is_mount):
+            job = Job(self._next_job_id(cluster, runs=False), self.user, self.now, request_id=self.request_id)
+            rows.add_job(self.db, cluster.id, job, Payload(buckets=mounts))
+            job_ids = (job.id,)
+        self._add_request(cluster, "start", job_ids=job_ids)
 
-    def stop(self, name: str, grace_s: int | None) -> str:
+    def stop(self, name: str, grace_s: int | None) -> None:
         cluster = self.live(name)
         if not cluster.established:
-            raise ClusterNotUpError(
+            raise errors.ClusterNotUpError(
                 f"Cluster {name} is still launching.", hint=f"Use `skyhop down {name}` to end that."
             )
         self._require_stoppable(cluster.plan)
         _set_grace(cluster, grace_s)
         if cluster.goal != "stopped":
             _set_goal(cluster, "stopped", self.now)
-        return self._add_request(cluster, "stop")
+        self._add_request(cluster, "stop")
 
-    def down(self, name: str, grace_s: int | None = None, *, purge: bool = False) -> str:
+    def down(self, name: str, grace_s: int | None = None, *, purge: bool = False) -> None:
         """Takes the cluster down. With none of that name alive, waits for one that is being removed."""
         leftovers = rows.find_clusters(self.db, name=name)
         cluster = rows.live_cluster(self.db, name) or (leftovers[0] if leftovers else self.live(name))
         take_down(cluster, self.now, grace_s)
         cluster.purged |= purge
-        return self._add_request(cluster, "down")
+        self._add_request(cluster, "down")
 
-    def autostop(self, name: str, autostop: Autostop | None) -> str:
+    def autostop(self, name: str, autostop: Autostop | None) -> None:
         cluster = self.live(name)
         if cluster.goal != "up":
             self._require_up(cluster)
         self._set_autostop(cluster, autostop)
-        return self._add_request(cluster, "autostop", settings_serial=cluster.settings_serial)
+        self._add_request(cluster, "autostop", settings_serial=cluster.settings_serial)
 
-    def cancel(self, name: str, job_ids: Collection[int], *, mine: bool, everyones: bool) -> str:
+    def cancel(self, name: str, job_ids: Collection[int], *, mine: bool, everyones: bool) -> None:
         """Cancels the jobs, or with none named, the latest one that is running."""
         cluster = self.live(name)
         if unknown := [job_id for job_id in job_ids if not 0 < job_id <= cluster.jobs_made]:
-            raise JobNotFoundError(
+            raise errors.JobNotFoundError(
                 f"Cluster {name} has no job {unknown[0]}.", hint=f"`skyhop queue {name}` lists them."
             )
         named = set(job_ids)
@@ -220,12 +209,12 @@ class ClusterCommands:
             chosen = [job for job in jobs if job.status in (JobStatus.RUNNING, JobStatus.SETTING_UP)][-1:]
         for job in chosen:
             self._cancel(cluster.id, job)
-        return self._add_request(cluster, "cancel", job_ids=tuple(job.id for job in chosen))
+        self._add_request(cluster, "cancel", job_ids=tuple(job.id for job in chosen))
 
     def cancel_request(self, request: Request) -> None:
         """Cancels a launch with its job, and takes down the cluster that it made if nobody else waits."""
         if request.name not in ("launch", "exec"):
-            raise NotSupportedError(
+            raise errors.NotSupportedError(
                 f"Request {request.id[:8]} ({request.name}) is recorded, and cannot be undone."
             )
         cluster, jobs = rows.cluster(self.db, request.subject), rows.open_jobs(self.db, request.subject)
@@ -238,7 +227,7 @@ class ClusterCommands:
             rows.save_cluster(self.db, cluster)
         request.status, request.finished_at = RequestStatus.CANCELLED, self.now
         request.failure = Failure.of(
-            RequestCancelled(f"Request {request.id[:8]} was cancelled by {self.user}.")
+            errors.RequestCancelled(f"Request {request.id[:8]} was cancelled by {self.user}.")
         )
         rows.save_request(self.db, request)
 
@@ -246,7 +235,7 @@ class ClusterCommands:
         if cluster := rows.live_cluster(self.db, name):
             return cluster
         if last := rows.latest_cluster(self.db, name):
-            raise ClusterDoesNotExist(f"Cluster {name} is gone. {last.reason}".strip(), hint=last.hint)
+            raise errors.ClusterDoesNotExist(f"Cluster {name} is gone. {last.reason}".strip(), hint=last.hint)
         raise missing_cluster(self.db, name)
 
     def _relaunch(self, cluster: Cluster, submission: Submission) -> None:
@@ -269,9 +258,8 @@ class ClusterCommands:
         if cluster.goal != "up":
             _set_goal(cluster, "up", self.now)
             cluster.autostop = None
-        cluster.retry_until_up = retry_until_up or (
-            cluster.retry_until_up and cluster.bringing_up is not None
-        )
+        is_retrying = cluster.retry_until_up and cluster.bringing_up is not None
+        cluster.retry_until_up = retry_until_up or is_retrying
         cluster.failure, cluster.bringing_up = None, cluster.bringing_up or "clear"
 
     def _set_autostop(self, cluster: Cluster, autostop: Autostop | None) -> None:
@@ -287,17 +275,17 @@ class ClusterCommands:
             provider = self.providers[plan.choice.offer.provider]
             check_abilities(provider, plan.choice.resources, must_stop=True)
             if obstacle := stop_obstacle(provider, plan):
-                raise NotSupportedError(obstacle)
+                raise errors.NotSupportedError(obstacle)
 
     def _require_up(self, cluster: Cluster) -> None:
         """Accepts one that is launching, which will be up, and one that is unknown, which may be."""
         if cluster.goal != "up":
-            raise ClusterNotUpError(
+            raise errors.ClusterNotUpError(
                 f"Cluster {cluster.name} is stopped.", hint=f"Start it: skyhop start {cluster.name}"
             )
         if phase(cluster).is_lost:
             message = f"Cluster {cluster.name} is not up. {cluster.reason}".strip()
-            raise ClusterNotUpError(message, hint=cluster.hint)
+            raise errors.ClusterNotUpError(message, hint=cluster.hint)
 
     def _next_job_id(self, cluster: Cluster, *, runs: bool) -> int:
         if not runs:
@@ -310,22 +298,11 @@ class ClusterCommands:
             progress.cancel(job, f"Cancelled by {self.user}.")
             rows.save_job(self.db, cluster_id, job)
 
-    def _add_request(
-        self,
-        cluster: Cluster,
-        name: str,
-        *,
-        job_ids: tuple[int, ...] = (),
-        settings_serial: int = 0,
-        made_cluster: bool = False,
-    ) -> str:
+    def _add_request(self, cluster: Cluster, name: str, **fields: Any) -> None:
         cluster.used_at = self.now
         rows.save_cluster(self.db, cluster)
-        request = Request(self.request_id, name, self.user, self.now, cluster.id, cluster.name)
-        request.job_ids, request.settings_serial = job_ids, settings_serial
-        request.made_cluster = made_cluster
+        request = Request(self.request_id, name, self.user, self.now, cluster.id, cluster.name, **fields)
         rows.add_request(self.db, request)
-        return cluster.id
 
 
 def take_down(cluster: Cluster, now: float, grace_s: int | None = None) -> None:
@@ -348,12 +325,12 @@ def _set_grace(cluster: Cluster, grace_s: int | None) -> None:
         cluster.grace_s = max(cluster.grace_s, grace_s)
 
 
-def missing_cluster(db: Connection, name: str) -> ClusterDoesNotExist:
+def missing_cluster(db: Connection, name: str) -> errors.ClusterDoesNotExist:
     from difflib import get_close_matches
 
     close = get_close_matches(name, [cluster.name for cluster in rows.find_clusters(db)], n=1)
     advice = f"Did you mean {close[0]}?" if close else "`skyhop status` lists the clusters."
-    return ClusterDoesNotExist(f"There is no cluster named {name}.", hint=advice)
+    return errors.ClusterDoesNotExist(f"There is no cluster named {name}.", hint=advice)
 
 
 def _ignored_by_exec(

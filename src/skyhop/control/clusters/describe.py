@@ -15,21 +15,17 @@ from skyhop.wire.statuses import ClusterStatus, JobStatus
 
 
 def handle(cluster: Cluster) -> Handle | None:
-    if cluster.plan is None:
+    if (plan := cluster.plan) is None:
         return None
     ips = [ip for _, ip in sorted(cluster.node_ips.items())]
-    return Handle(
-        cluster.name, cluster.plan.backend_name, cluster.plan.num_nodes, cluster.node_ips.get(0), ips
-    )
+    return Handle(cluster.name, plan.backend_name, plan.num_nodes, cluster.node_ips.get(0), ips)
 
 
 def cluster_record(cluster: Cluster) -> ClusterRecord:
     record = ClusterRecord(
         name=cluster.name,
         status=cluster.status,
-        reason=cluster.reason,
-        reason_code=cluster.reason_code,
-        hint=cluster.hint,
+        **Reason.of(cluster).fields(),
         launched_at=int(cluster.created_at),
         last_use=hide_in_stored_command(cluster.last_use),
         autostop=cluster.autostop.idle_minutes if cluster.autostop else -1,
@@ -61,16 +57,13 @@ def log_label(job: Job) -> str:
 def job_records(cluster: Cluster, jobs: Sequence[Job]) -> list[JobRecord]:
     """`jobs` must hold all the unfinished ones, since those explain each other's waits."""
     waits = _wait_reasons(cluster, sorted((job for job in jobs if not job.finished), key=lambda job: job.id))
-    reasons = [Reason.of(job) or waits.get(job.id, NO_REASON) for job in jobs]
     return [
         JobRecord(
             job_id=job.id,
             name=job.name,
             job_name=job.name,
             status=job.status,
-            reason=reason.message,
-            reason_code=reason.code,
-            hint=reason.hint,
+            **(Reason.of(job) or waits.get(job.id, NO_REASON)).fields(),
             exit_code=job.exit_code,
             cluster_name=cluster.name,
             username=job.user,
@@ -80,7 +73,7 @@ def job_records(cluster: Cluster, jobs: Sequence[Job]) -> list[JobRecord]:
             resources=job.resources,
             log_path=f"~/sky_logs/{log_label(job)}",
         )
-        for job, reason in zip(jobs, reasons, strict=True)
+        for job in jobs
     ]
 
 

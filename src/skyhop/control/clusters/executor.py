@@ -22,16 +22,7 @@ from skyhop.node import hosts, inputs
 from skyhop.node.driver import Driver
 from skyhop.node.journal import job_key
 from skyhop.placement.plan import ClusterPlan
-from skyhop.providers.base import (
-    HasPorts,
-    LinksVolumes,
-    Owned,
-    Provider,
-    RemembersExit,
-    RestartsNodes,
-    Stoppable,
-    is_confined,
-)
+from skyhop.providers import base
 from skyhop.spec.errors import CommandError, Unreachable
 from skyhop.store import rows
 from skyhop.store.records import Cluster, Job, Payload
@@ -57,24 +48,23 @@ class Executor:
                 shortages = self.deps.shortages.recall(self.cluster.refusals, self.deps.clock())
                 return await quotas.choose_within(self.deps, self.cluster, shortages)
             case actions.CreateNodes(make=make, start=start):
-                if start and isinstance(self._provider, Stoppable):
+                if start and isinstance(self._provider, base.Stoppable):
                     await self._provider.start(self._plan, start)
-                if self._plan.unattended and make and isinstance(self._provider, RestartsNodes):
+                if self._plan.unattended and make and isinstance(self._provider, base.RestartsNodes):
                     await self._provider.stage_inputs(self._plan, await self._inputs())
                 await self._provider.ensure(self._plan, make)
-            case actions.ReadExitCode() if isinstance(self._provider, RemembersExit):
+            case actions.ReadExitCode() if isinstance(self._provider, base.RemembersExit):
                 return await self._provider.last_exit_code(self._plan)
             case actions.DeleteNode(rank=rank):
                 await delete(self.deps, self._plan, ranks=[rank])
             case actions.DeleteGeneration(plan=plan):
                 await delete(self.deps, plan)
-            case actions.StopNodes() if isinstance(self._provider, Stoppable):
+            case actions.StopNodes() if isinstance(self._provider, base.Stoppable):
                 await self._provider.stop(self._plan)
-            case actions.OpenPorts() if isinstance(self._provider, HasPorts):
+            case actions.OpenPorts() if isinstance(self._provider, base.HasPorts):
                 await self._provider.open_ports(self._plan)
             case actions.SyncFiles(job_id=job_id):
-                payload = await self._payload(job_id)
-                job = self.jobs[job_id]
+                job, payload = self.jobs[job_id], await self._payload(job_id)
                 return await FileSync(
                     self.deps, self.cluster, self._plan, self.watchers, job, payload, self._is_confined
                 ).run()
@@ -113,12 +103,12 @@ class Executor:
         return self.cluster.plan
 
     @property
-    def _provider(self) -> Provider:
+    def _provider(self) -> base.Provider:
         return self.deps.providers[self._plan.choice.offer.provider]
 
     @property
     def _is_confined(self) -> bool:
-        return is_confined(self._provider, self._plan.choice.resources)
+        return base.is_confined(self._provider, self._plan.choice.resources)
 
     async def _payload(self, job_id: int) -> Payload:
         return await self.deps.db.run(lambda db: rows.payload(db, self.cluster.id, job_id))
@@ -126,8 +116,7 @@ class Executor:
     async def _inputs(self) -> bytes:
         """An archive of everything that the server would do to the node, for the node to do by itself."""
         recorder = inputs.Recorder()
-        driver = recorder.driver
-        await self._configure(0, driver, self.cluster.settings_serial)
+        await self._configure(0, recorder.driver, self.cluster.settings_serial)
         for job in self.jobs.values():
             payload, alone = await self._payload(job.id), sole_job(job, self._plan)
             if payload.setup or payload.run:
@@ -144,15 +133,12 @@ class Executor:
     async def _configure(self, rank: int, driver: Driver, serial: int) -> str:
         """Applies the cluster's settings. Returns why the node's peers cannot reach it by SSH, if so."""
         cluster, provider = self.cluster, self._provider
-        links = provider.volume_links(self._plan) if isinstance(provider, LinksVolumes) else {}
+        links = provider.volume_links(self._plan) if isinstance(provider, base.LinksVolumes) else {}
         env = {**cluster_env(self._plan), **cluster.hook_env}
         has_ssh = await driver.configure(serial, cluster.autostop, cluster.hooks, env, links)
         if cluster.peer_addresses:
-            written = await driver.run(
-                hosts.script(
-                    cluster.peer_addresses, confine=self._is_confined or not cluster.spec.names_peers
-                )
-            )
+            confine = self._is_confined or not cluster.spec.names_peers
+            written = await driver.run(hosts.script(cluster.peer_addresses, confine=confine))
             if written.code:
                 raise CommandError(
                     "The node's user cannot write the group's names to /etc/hosts.",
@@ -164,13 +150,16 @@ class Executor:
 
 
 async def delete(
-    deps: Dependencies, plan: ClusterPlan, owned: Owned | None = None, ranks: Collection[int] | None = None
+    deps: Dependencies,
+    plan: ClusterPlan,
+    owned: base.Owned | None = None,
+    ranks: Collection[int] | None = None,
 ) -> None:
     """Deletes the plan's nodes, and returns once the back end shows them gone."""
     provider = deps.providers[plan.choice.offer.provider]
     limit_s = _RENTED_DELETE_LIMIT_S if deps.providers.is_rented(provider.name) else _DELETE_LIMIT_S
     deadline, tries = deps.clock() + limit_s, 0
-    while not await provider.delete(plan, owned or Owned(plan.cluster_id, plan.generation), ranks):
+    while not await provider.delete(plan, owned or base.Owned(plan.cluster_id, plan.generation), ranks):
         if deps.clock() > deadline:
             raise Unreachable(f"The back end still shows {plan.backend_name} after {limit_s} s.")
         await asyncio.sleep(_DELETE_POLL.delay_s(tries + 1, plan.cluster_id))

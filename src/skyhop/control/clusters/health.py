@@ -16,15 +16,14 @@ from skyhop.wire.reasons import Reason, ReasonCode
 from skyhop.wire.statuses import ClusterStatus, JobStatus
 
 _OPEN_PORTS_TRIES = 5
+_AUTOSTOPPED = Reason(ReasonCode.AUTOSTOPPED, "It autostopped.")
 
 
 def check(step: ClusterStep) -> bool:
     """Sets the status from the nodes. Returns whether the cluster can take jobs now."""
     nodes = step.nodes()
-    if any(
-        node.phase == Phase.EXITED and not connections.has_reported(step, rank)
-        for rank, node in nodes.items()
-    ):
+    exited = [rank for rank, node in nodes.items() if node.phase == Phase.EXITED]
+    if not all(connections.has_reported(step, rank) for rank in exited):
         return False
     never_started = [rank for rank, node in nodes.items() if node.phase == Phase.PENDING]
     for rank in never_started:
@@ -60,9 +59,7 @@ def _handle_unhealthy(step: ClusterStep, unhealthy: list[int]) -> None:
         step.set_status(ClusterStatus.AUTOSTOPPING)
         if not step.open_jobs:
             stays = "autostop" in retiring and step.observed.abilities.stop
-            teardown.begin(
-                step, "stopped" if stays else "down", Reason(ReasonCode.AUTOSTOPPED, "It autostopped.")
-            )
+            teardown.begin(step, "stopped" if stays else "down", _AUTOSTOPPED)
     elif not all(step.is_dead(rank) for rank in step.ranks):
         hint = f"{loss.hint} {step.user_hint('Launch on this cluster again to replace it.')}".strip()
         step.set_status(ClusterStatus.INIT, replace(loss, hint=hint))
@@ -85,9 +82,8 @@ def _configure(step: ClusterStep) -> bool:
         done = [step.run_blocking(action) for action in actions]
         if not all(done):
             return False
-        cluster.peer_problem = next(
-            filter(None, (step.observed.outcomes[each].value for each in actions)), ""
-        )
+        problems = (step.observed.outcomes[each].value for each in actions)
+        cluster.peer_problem = next(filter(None, problems), "")
         cluster.applied_serial = cluster.settings_serial
     return True
 
@@ -97,14 +93,11 @@ def _open_ports(step: ClusterStep) -> bool:
     ports = plan.choice.resources.ports
     if ports == cluster.opened_ports or not step.observed.abilities.ports:
         return True
-    outcome = step.run(OpenPorts(cluster.generation, ports))
-    if outcome and outcome.error is None:
+    if not (outcome := step.run(OpenPorts(cluster.generation, ports))):
+        return False
+    if outcome.error is None:
         cluster.opened_ports = ports
-    elif (
-        outcome
-        and outcome.error
-        and (outcome.failures >= _OPEN_PORTS_TRIES or not isinstance(outcome.error, Unreachable))
-    ):
+    elif outcome.failures >= _OPEN_PORTS_TRIES or not isinstance(outcome.error, Unreachable):
         resources = replace(plan.choice.resources, ports=cluster.opened_ports)
         cluster.plan = replace(plan, choice=replace(plan.choice, resources=resources))
         delivery.fail_waiting(step, outcome.error)

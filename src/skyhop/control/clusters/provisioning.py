@@ -5,15 +5,7 @@ from __future__ import annotations
 import math
 
 from skyhop.common.backoff import Backoff
-from skyhop.control.clusters import teardown
-from skyhop.control.clusters.actions import (
-    ChoosePlace,
-    CreateNodes,
-    DeleteGeneration,
-    DeleteNode,
-    RetireNode,
-    StopNodes,
-)
+from skyhop.control.clusters import actions, teardown
 from skyhop.control.clusters.jobs import delivery
 from skyhop.control.clusters.placement.choose import Placement, Unschedulable, is_transient
 from skyhop.control.clusters.step import ClusterStep, node_reason
@@ -40,10 +32,10 @@ def choose_place(step: ClusterStep) -> None:
     # The next try may need what the last one held, so its deletion is tried first. If that fails it holds
     # nobody up, unless its node carried the job and may be running it.
     for old in cluster.plans_to_delete:
-        if old.unattended or DeleteGeneration(old.generation, old) not in outcomes:
+        if old.unattended or actions.DeleteGeneration(old.generation, old) not in outcomes:
             return
     step.requeue_at(cluster.retry_at)
-    if step.now < cluster.retry_at or not (outcome := step.run(ChoosePlace(cluster.generation))):
+    if step.now < cluster.retry_at or not (outcome := step.run(actions.ChoosePlace(cluster.generation))):
         return
     error = outcome.error
     if not (isinstance(error, Unschedulable) and error.places):  # which says it itself
@@ -139,7 +131,10 @@ def clear_dead_nodes(step: ClusterStep) -> None:
     """Deletes dead nodes once their jobs are finished, and marks them and stopped ones to be provisioned."""
     cluster, nodes = step.cluster, step.observed.nodes or {}
     step.requeue_at(cluster.retry_at)
-    if step.is_running(StopNodes, RetireNode, CreateNodes) or step.now < cluster.retry_at:
+    if (
+        step.is_running(actions.StopNodes, actions.RetireNode, actions.CreateNodes)
+        or step.now < cluster.retry_at
+    ):
         return
     dead = [rank for rank in step.ranks if step.is_dead(rank) or nodes[rank].phase == Phase.PENDING]
     alive = [step.view(rank) for rank in step.ranks if rank not in dead]
@@ -158,7 +153,7 @@ def clear_dead_nodes(step: ClusterStep) -> None:
     }
     if undeleted := [rank for rank in dead if rank in nodes and rank not in stopped]:
         for rank in undeleted:
-            step.run_blocking(DeleteNode(rank, nodes[rank].uid))
+            step.run_blocking(actions.DeleteNode(rank, nodes[rank].uid))
         return
     step.emit("phase", f"{'Starting' if stopped else 'Replacing'} {', '.join(map(role, dead))}")
     cluster.node_uids = {rank: uid for rank, uid in cluster.node_uids.items() if rank not in dead}
@@ -173,7 +168,7 @@ def create_nodes(step: ClusterStep) -> None:
     missing = [rank for rank in step.ranks if rank not in cluster.node_uids]
     make = tuple(rank for rank in missing if rank not in cluster.stopped_uids)
     start = tuple(rank for rank in missing if rank in cluster.stopped_uids)
-    created = step.run(CreateNodes(cluster.generation, cluster.revision, make, start))
+    created = step.run(actions.CreateNodes(cluster.generation, cluster.revision, make, start))
     nodes = step.nodes()
     cluster.node_machines = {rank: node.machine for rank, node in nodes.items() if node.machine}
     cluster.has_room = not missing and not any(node.seeks_room for node in nodes.values())

@@ -2,28 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from msgspec import to_builtins
 
 from skyhop.control.clusters.describe import handle
+from skyhop.control.clusters.phase import ClusterPhase, phase
 from skyhop.control.clusters.step import ClusterStep
 from skyhop.spec.errors import ClusterNotUpError, RequestCancelled, SkyhopError
 from skyhop.store.records import Request
 from skyhop.wire.clusters import Launched
 from skyhop.wire.requests import Failure
-from skyhop.wire.statuses import ClusterStatus, RequestStatus
+from skyhop.wire.statuses import RequestStatus
+
+_NOUNS = {"autostop": "setting", "cancel": "cancellation", "stop": "stop", "down": "removal"}
 
 
 def finish(step: ClusterStep) -> None:
     for request in step.requests:
-        _CHECKS[request.name](step, request)
+        _check(step, request)
         if request.status.is_terminal():
             request.finished_at = step.now
 
 
-def _launch(step: ClusterStep, request: Request) -> None:
+def _check(step: ClusterStep, request: Request) -> None:
+    cluster, is_up = step.cluster, step.cluster.goal == "up"
+    match request.name:
+        case "launch" | "exec":
+            _check_launch(step, request)
+        case "start":
+            _check_start(step, request)
+        case "autostop" if cluster.applied_serial >= request.settings_serial or (
+            cluster.autostop and not is_up
+        ):
+            _succeed(request)
+        case "autostop" if not is_up:
+            _fail(request, ClusterNotUpError(f"Cluster {cluster.name} is no longer up."))
+        case "cancel" if all(job.finished for job in step.jobs_of(request)):
+            _succeed(request, request.job_ids)
+        case "stop" if cluster.goal != "stopped":
+            _fail(request, RequestCancelled(f"Cluster {cluster.name} was started or taken down meanwhile."))
+        case "stop" if phase(cluster) == ClusterPhase.STOPPED:
+            _succeed(request)
+        case "down" if phase(cluster) == ClusterPhase.TERMINATED:
+            _succeed(request)
+        case _:
+            _wait(step, request)
+
+
+def _check_launch(step: ClusterStep, request: Request) -> None:
     cluster = step.cluster
     job = next(iter(step.jobs_of(request)), None)
     request.failure = request.failure or (job.failure if job else None)
@@ -35,7 +62,7 @@ def _launch(step: ClusterStep, request: Request) -> None:
         _succeed(request, Launched(job.id if job.id > 0 else None, handle(cluster)))
 
 
-def _start(step: ClusterStep, request: Request) -> None:
+def _check_start(step: ClusterStep, request: Request) -> None:
     cluster = step.cluster
     remount = next((job for job in step.jobs_of(request) if not job.delivered), None)
     if failure := cluster.failure or (remount and remount.failure):
@@ -48,42 +75,9 @@ def _start(step: ClusterStep, request: Request) -> None:
         _fail(request, error)
 
 
-def _autostop(step: ClusterStep, request: Request) -> None:
-    cluster = step.cluster
-    if cluster.applied_serial >= request.settings_serial or (cluster.goal != "up" and cluster.autostop):
-        _succeed(request)
-    elif cluster.goal != "up":
-        _fail(request, ClusterNotUpError(f"Cluster {cluster.name} is no longer up."))
-    else:
-        _wait(step, request, "The setting")
-
-
-def _cancel(step: ClusterStep, request: Request) -> None:
-    if not all(job.finished for job in step.jobs_of(request)):
-        _wait(step, request, "The cancellation")
-    else:
-        _succeed(request, request.job_ids)
-
-
-def _stop(step: ClusterStep, request: Request) -> None:
-    if step.cluster.goal != "stopped":
-        _fail(request, RequestCancelled(f"Cluster {step.cluster.name} was started or taken down meanwhile."))
-    elif step.cluster.status == ClusterStatus.STOPPED:
-        _succeed(request)
-    else:
-        _wait(step, request, "The stop")
-
-
-def _down(step: ClusterStep, request: Request) -> None:
-    if step.cluster.ended_at is not None:
-        _succeed(request)
-    else:
-        _wait(step, request, "The removal")
-
-
-def _wait(step: ClusterStep, request: Request, what: str) -> None:
+def _wait(step: ClusterStep, request: Request) -> None:
     if error := step.wait_for_blocker(request.created_at):
-        note = f"{what} is recorded, and takes effect as soon as that is fixed."
+        note = f"The {_NOUNS[request.name]} is recorded, and takes effect as soon as that is fixed."
         if request.name == "down":
             note += f" To forget the cluster instead: skyhop down --purge {step.cluster.name}"
         _fail(request, Failure.of(error, hint=note).error())
@@ -96,14 +90,3 @@ def _succeed(request: Request, result: Any = None) -> None:
 def _fail(request: Request, error: SkyhopError) -> None:
     request.failure = Failure.of(error)
     request.status = RequestStatus.CANCELLED if isinstance(error, RequestCancelled) else RequestStatus.FAILED
-
-
-_CHECKS: dict[str, Callable[[ClusterStep, Request], None]] = {
-    "launch": _launch,
-    "exec": _launch,
-    "start": _start,
-    "autostop": _autostop,
-    "cancel": _cancel,
-    "stop": _stop,
-    "down": _down,
-}

@@ -2,15 +2,7 @@
 
 from __future__ import annotations
 
-from skyhop.control.clusters import credentials
-from skyhop.control.clusters.actions import (
-    CancelJob,
-    CreateNodes,
-    DeleteGeneration,
-    OpenPorts,
-    RetireNode,
-    StopNodes,
-)
+from skyhop.control.clusters import actions, credentials
 from skyhop.control.clusters.jobs import progress
 from skyhop.control.clusters.nodes import connections
 from skyhop.control.clusters.nodes.log_copier import DISK_FULL_TIMEOUT_S
@@ -58,7 +50,7 @@ def shut_down(step: ClusterStep) -> None:
     if cluster.goal == "down":
         _warn_of_unsaved(step)
         drop_plan(step)
-    elif not step.is_running(CreateNodes) and step.run_blocking(StopNodes(cluster.revision)):
+    elif not step.is_running(actions.CreateNodes) and step.run_blocking(actions.StopNodes(cluster.revision)):
         cluster.status, cluster.autostop = ClusterStatus.STOPPED, None
         cluster.applied_serial = cluster.settings_serial
         _warn_of_unsaved(step)
@@ -123,12 +115,14 @@ def _drain_node(step: ClusterStep, rank: int) -> bool:
     if view.connected and view.behind and not view.retiring:
         # Its jobs end now, but the node only when they are copied: its last report could not hold it all.
         step.actions += [
-            CancelJob(rank, node.uid, job.id, job.grace_s if job.verdict else cluster.grace_s)
+            actions.CancelJob(rank, node.uid, job.id, job.grace_s if job.verdict else cluster.grace_s)
             for job in step.open_jobs
             if rank in job.node_uids and not (job.id in view.parts and view.parts[job.id].ending)
         ]
     elif view.connected and node.grace_s is None:  # else the back end's TERM retires it, as a preemption
-        step.run(RetireNode(rank, node.uid, "down" if cluster.goal == "down" else "stop", cluster.grace_s))
+        step.run(
+            actions.RetireNode(rank, node.uid, "down" if cluster.goal == "down" else "stop", cluster.grace_s)
+        )
     # A node that is retiring breaks the connection as it ends, and then has a report to be read.
     return not view.retiring and connections.is_unreachable(step, rank, tries=5)
 
@@ -154,9 +148,9 @@ def delete_old_plans(step: ClusterStep) -> None:
     """Deletes what dropped plans made. A cluster that is taken down ends once nothing of them is left."""
     cluster = step.cluster
     # A create that is still in flight could land after the delete.
-    if not step.is_running(CreateNodes, OpenPorts) or cluster.plan:
+    if not step.is_running(actions.CreateNodes, actions.OpenPorts) or cluster.plan:
         for plan in cluster.plans_to_delete:
-            outcome = step.run(DeleteGeneration(plan.generation, plan))
+            outcome = step.run(actions.DeleteGeneration(plan.generation, plan))
             if outcome and (outcome.error is None or cluster.purged):
                 cluster.plans_to_delete = tuple(
                     other for other in cluster.plans_to_delete if other is not plan

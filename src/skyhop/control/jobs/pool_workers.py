@@ -7,8 +7,8 @@ import math
 from sqlalchemy import Connection
 
 from skyhop.control.clusters.phase import ClusterPhase, phase
-from skyhop.placement.fit import TaskDoesNotFit, fit
 from skyhop.placement.plan import ClusterPlan
+from skyhop.placement.rank import TaskDoesNotFit, fit
 from skyhop.spec.errors import ClusterDoesNotExist, ResourcesMismatchError
 from skyhop.spec.types import TaskSpec
 from skyhop.store import managed_rows, rows

@@ -15,8 +15,8 @@ from skyhop.control.clusters.describe import log_label
 from skyhop.node.boot import job_slots
 from skyhop.node.driver import Assignment
 from skyhop.node.journal import Stage, job_key
-from skyhop.placement.fit import fit
 from skyhop.placement.plan import ClusterPlan, role
+from skyhop.placement.rank import fit
 from skyhop.spec.infra import display_name
 from skyhop.spec.types import ResourceSpec, TaskSpec
 from skyhop.store.records import Cluster, Job, Payload

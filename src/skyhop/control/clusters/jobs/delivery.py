@@ -12,7 +12,7 @@ from skyhop.control.clusters.jobs.assignment import NodeLoad, milli_devices
 from skyhop.control.clusters.step import Blocker, ClusterStep
 from skyhop.node.driver import NodeDiskError
 from skyhop.node.sync.transfer import Unwritable
-from skyhop.placement.fit import fit
+from skyhop.placement.rank import fit
 from skyhop.spec.errors import CommandError, ResourcesMismatchError, SkyhopError, Unreachable
 from skyhop.store.records import Job
 from skyhop.wire.reasons import Reason

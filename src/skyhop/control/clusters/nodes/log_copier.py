@@ -29,6 +29,7 @@ RETRY_S = 2
 DISK_FULL_TIMEOUT_S = 3600
 _TRUNCATED = b"[skyhop: output is missing above: the log on the node was truncated before it was copied]\n"
 
+LogKey = tuple[str, Stage]  # a job's key on the node, and which of its logs
 Uncopied = Mapping[str, tuple[LogTarget, JobOnNode]]  # by key
 
 
@@ -37,14 +38,11 @@ class LogCopier:
         self.stalled = ""  # why output cannot be stored
         self.advanced_at = 0.0  # when it last stored output of a job that has ended
         self.behind: dict[str, None] = {}  # the jobs that have more to read; the last has the next turn
-        self.held: dict[tuple[str, Stage], tuple[int, float]] = {}
+        self.held: dict[LogKey, tuple[int, float]] = {}
         # Ended jobs' sizes. What they left running in the background may write for ever.
         self.final_sizes: dict[str, Mapping[Stage, int]] = {}
         self.unconfirmed: list[LogCursor] = []  # where the last poll left the running jobs that it advanced
-        self._owner = owner
-        self._rank = rank
-        self._store = store
-        self._clock = clock
+        self._owner, self._rank, self._store, self._clock = owner, rank, store, clock
         self._logs: dict[str, Log] = {}
         self._read: dict[str, None] = {}
         self._retry_at = 0.0
@@ -80,18 +78,15 @@ class LogCopier:
             log = self._log(key, target)
             for stage in part.pids:
                 source, limit = self._source(key, stage, target), share // len(part.pids)
-                cursors.append(
-                    LogCursor(
-                        key, stage, log.offset(source), limit, log.overlap(source), _is_live(part, stage)
-                    )
-                )
+                is_live = part.ending is None and stage == list(part.pids)[-1]
+                cursors.append(LogCursor(key, stage, log.offset(source), limit, log.overlap(source), is_live))
         return cursors
 
     def store(
         self, cursors: Sequence[LogCursor], read: Sequence[bytes | None], uncopied: Uncopied
-    ) -> set[tuple[str, Stage]]:
+    ) -> set[LogKey]:
         """Stores a poll's answer. Returns the logs of which nothing is left on the node."""
-        whole: set[tuple[str, Stage]] = set()
+        whole: set[LogKey] = set()
         behind: set[str] = set()
         self.unconfirmed = []
         for cursor, data in zip(cursors, read, strict=True):
@@ -120,7 +115,7 @@ class LogCopier:
         self.stalled, self._retry_at = stall_notice(error), self._clock() + RETRY_S
         self.behind = {key: None, **self.behind}
 
-    def store_piece(self, piece: LogChunk, target: LogTarget) -> None:
+    async def store_piece(self, piece: LogChunk, target: LogTarget) -> None:
         """Stores a chunk of the node's last report."""
         log, source = self._log(piece.key, target), self._source(piece.key, piece.stage, target)
         prefix, before = target.prefix(piece.stage, piece.pid), log.size
@@ -134,17 +129,19 @@ class LogCopier:
     async def finish(self, key: str, target: LogTarget, part: JobOnNode) -> None:
         """Adds what the log must say at its end, and makes it durable."""
         log = self._log(key, target)
+
+        def prefix(stage: Stage) -> bytes:
+            return target.prefix(stage, part.pids.get(stage, 0))
+
         for stage, size in part.sizes.items():
-            log.append(
-                self._source(key, stage, target), target.prefix(stage, part.pids.get(stage, 0)), size, b""
-            )
+            log.append(self._source(key, stage, target), prefix(stage), size, b"")
         for stage in part.truncated:
             if not log.was_restarted(source := self._source(key, stage, target)):
-                log.say_once(f"{source}/truncated", target.prefix(stage, part.pids.get(stage, 0)), _TRUNCATED)
+                log.say_once(f"{source}/truncated", prefix(stage), _TRUNCATED)
         if target.job_id is None and (part.ending != "exit" or part.code):
             how = f"exited with code {part.code}" if part.ending == "exit" else "ran out of time"
-            prefix = target.prefix("run", part.pids.get("run", 0))
-            log.say_once(self._source(key, "end", target), prefix, f"[skyhop: the hook {how}]\n".encode())
+            line = f"[skyhop: the hook {how}]\n".encode()
+            log.say_once(self._source(key, "end", target), prefix("run"), line)
         await log.flush()
         self._logs.pop(key, None)
         self.behind.pop(key, None)
@@ -194,10 +191,6 @@ class LogCopier:
 
     def _source(self, key: str, stage: str, target: LogTarget) -> str:
         return f"{self._rank}/{key}/{stage}/{target.attempt}"
-
-
-def _is_live(part: JobOnNode, stage: Stage) -> bool:
-    return part.ending is None and stage == list(part.pids)[-1]
 
 
 def _split_budget(

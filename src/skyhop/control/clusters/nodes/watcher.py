@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 from skyhop.control.clusters.jobs.assignment import LogTarget, hook_target
-from skyhop.control.clusters.nodes.log_copier import (
-    DISK_FULL_TIMEOUT_S,
-    HOLD_S,
-    LARGE_BYTES,
-    RETRY_S,
-    SMALL_BYTES,
-    LogCopier,
-)
+from skyhop.control.clusters.nodes import log_copier
+from skyhop.control.clusters.nodes.log_copier import RETRY_S, LogCopier, LogKey
 from skyhop.control.clusters.step import NodeView
 from skyhop.node.driver import Driver, PollRequest
-from skyhop.node.journal import JobOnNode, Journal, Stage, hook_event, job_id_of
+from skyhop.node.journal import JobOnNode, Journal, hook_event, job_id_of
 from skyhop.node.report import read_report
 from skyhop.spec.errors import Unreachable
 from skyhop.store.logs import LogStore
@@ -49,28 +44,19 @@ class ReadLimits:
     large_reports: asyncio.Semaphore
 
 
+@dataclass(eq=False)
 class NodeWatcher:
-    def __init__(
-        self,
-        cluster: Cluster,
-        rank: int,
-        uid: str,
-        logs: LogStore,
-        wake: Callable[[], None],
-        clock: Callable[[], float],
-        is_finished: Callable[[int], bool],
-        limits: ReadLimits,
-    ) -> None:
-        self.uid = uid
-        self._owner = cluster.id
-        self._user = cluster.user
-        self._limits = limits
-        self._rank = rank
-        self._store = logs
-        self._wake = wake
-        self._clock = clock
-        self._is_finished = is_finished
-        self._journal = Journal(is_finished)
+    _cluster: Cluster
+    _rank: int
+    uid: str
+    _store: LogStore
+    _wake: Callable[[], None]
+    _clock: Callable[[], float]
+    _is_finished: Callable[[int], bool]
+    _limits: ReadLimits
+
+    def __post_init__(self) -> None:
+        self._journal = Journal(self._is_finished)
         self._changed = Signal()
         self._next_poll = asyncio.Event()
         self._driver: Driver | None = None
@@ -78,7 +64,7 @@ class NodeWatcher:
         self._busy = False
         self._targets: Mapping[str, LogTarget] = {}
         self._parked: Callable[[int], LogTarget | None] = lambda job_id: None
-        self._copier = LogCopier(cluster.id, rank, logs, clock)
+        self._copier = LogCopier(self._cluster.id, self._rank, self._store, self._clock)
         self._copied: set[str] = set()
         self._unacked: set[str] = set()
         self._journal_tail = b""
@@ -177,23 +163,14 @@ class NodeWatcher:
         given_up: set[str] = set()
         async with AsyncExitStack() as slot:
             async for piece in read_report(self._throttled(chunks, slot), self._journal):
-                while target := self._target(piece.key):
-                    try:
-                        self._copier.store_piece(piece, target)
-                        break
-                    except OSError as error:
-                        if not await self._wait_for_disk(piece.key, error):
-                            given_up.add(piece.key)
-                            break
+                if target := self._target(piece.key):
+                    store = partial(self._copier.store_piece, piece, target)
+                    if not await self._retry_on_full_disk(piece.key, store):
+                        given_up.add(piece.key)
                 self._copier.stalled = ""
         for key, (target, part) in self._uncopied().items():
-            while key not in given_up:
-                try:
-                    await self._complete(key, target, part)
-                    break
-                except OSError as error:
-                    if not await self._wait_for_disk(key, error):
-                        break
+            if key not in given_up:
+                await self._retry_on_full_disk(key, partial(self._complete, key, target, part))
         self._copier.keep_only(())
         self._final = True
 
@@ -201,7 +178,7 @@ class NodeWatcher:
         """Passes the chunks on. A report that proves large first takes a slot, which `slot` releases."""
         size = 0
         async for chunk in chunks:
-            if size <= SMALL_BYTES < size + len(chunk):
+            if size <= log_copier.SMALL_BYTES < size + len(chunk):
                 self._awaits_slot = True
                 try:
                     await slot.enter_async_context(self._limits.large_reports)
@@ -210,16 +187,20 @@ class NodeWatcher:
             size += len(chunk)
             yield chunk
 
-    async def _wait_for_disk(self, key: str, error: OSError) -> bool:
-        """Pauses after the store refused a write. Returns whether to try again."""
-        self._report_stalled_at = self._report_stalled_at or self._clock()
-        if self._clock() > self._report_stalled_at + DISK_FULL_TIMEOUT_S:
-            return False
-        if not self._copier.stalled:
-            self._wake()
-        self._copier.stall(key, error)
-        await asyncio.sleep(RETRY_S)
-        return True
+    async def _retry_on_full_disk(self, key: str, write: Callable[[], Awaitable[None]]) -> bool:
+        """Repeats a write that the store refuses, up to the timeout. Returns whether it succeeded."""
+        while True:
+            try:
+                await write()
+                return True
+            except OSError as error:
+                self._report_stalled_at = self._report_stalled_at or self._clock()
+                if self._clock() > self._report_stalled_at + log_copier.DISK_FULL_TIMEOUT_S:
+                    return False
+                if not self._copier.stalled:
+                    self._wake()
+                self._copier.stall(key, error)
+            await asyncio.sleep(RETRY_S)
 
     async def _poll(self, driver: Driver) -> tuple[bool, bool]:
         """Returns whether the journal has been read to its end, and whether there is more to do at once."""
@@ -228,7 +209,9 @@ class NodeWatcher:
         is_large = (copier.can_catch_up or self._journal_behind) and not slots.locked()
         was_behind = set(copier.behind)
         async with slots if is_large else nullcontext():
-            asked, whole = await self._read(driver, LARGE_BYTES if is_large else SMALL_BYTES)
+            asked, whole = await self._read(
+                driver, log_copier.LARGE_BYTES if is_large else log_copier.SMALL_BYTES
+            )
         if self._journal_damaged and not self._journal_behind:
             await driver.repair_journal()
             self._journal_damaged, self._journal_behind = False, True
@@ -252,18 +235,15 @@ class NodeWatcher:
         has_more = has_unread or self._journal_behind or copier.can_catch_up or must_ack
         return not self._journal_behind, bool(has_more or (was_behind and not copier.behind))
 
-    async def _read(
-        self, driver: Driver, budget: int
-    ) -> tuple[set[tuple[str, Stage]], set[tuple[str, Stage]]]:
+    async def _read(self, driver: Driver, budget: int) -> tuple[set[LogKey], set[LogKey]]:
         """Copies what is new. Returns the logs that it read, and those of them that it read to their ends."""
         uncopied, acked, overlap = self._uncopied(), frozenset(self._unacked), self._journal_tail
         cursors = self._copier.cursors(uncopied, budget)
         pauses_s = self._pauses() if any(part.ending is None for _, part in uncopied.values()) else ()
         start, is_behind = self._journal.offset - len(overlap), bool(self._copier.behind)
         asked_at = self._clock()
-        answer = await driver.poll(
-            PollRequest(start, budget, cursors, acked, self._busy, pauses_s, is_behind)
-        )
+        request = PollRequest(start, budget, cursors, acked, self._busy, pauses_s, is_behind)
+        answer = await driver.poll(request)
         if answer.node_time is not None:
             self._journal.compare_clocks(answer.node_time, asked_at, self._clock())
         self._unacked -= acked
@@ -275,7 +255,8 @@ class NodeWatcher:
         elif len(answer.journal) > len(overlap):
             self._journal.feed(answer.journal[len(overlap) :])
             self._journal_tail = answer.journal[-_JOURNAL_OVERLAP_BYTES:]
-            self._add_started_jobs()
+            started = sorted(self._journal.take_named().difference(self._targets))
+            self._targets = {**self._targets, **self._parked_targets(started)}
             self._changed_at = self._changed_at and self._clock()
         if self._is_first_poll and not _FIRST_LINE.match(answer.journal):
             self._journal_damaged = True  # before this server came
@@ -287,7 +268,7 @@ class NodeWatcher:
         self._copied.add(key)
         self._unacked.add(key)
 
-    def _is_behind(self, uncopied: Mapping[str, tuple[LogTarget, JobOnNode]]) -> bool:
+    def _is_behind(self, uncopied: log_copier.Uncopied) -> bool:
         """Whether it may hold more output than a poll copies. That is unknown until a job has been read."""
         copier = self._copier
         return bool(copier.behind) or any(
@@ -302,19 +283,15 @@ class NodeWatcher:
                 return
             await driver.confirm(copier.unconfirmed)
         if copier.held or copier.behind:
-            await self._changed.wait(HOLD_S if copier.held else RETRY_S)
+            await self._changed.wait(log_copier.HOLD_S if copier.held else RETRY_S)
         else:
             await self._changed.wait(_HEARTBEAT_S if self._targets or self._busy else None)
-
-    def _add_started_jobs(self) -> None:
-        if started := self._parked_targets(sorted(self._journal.take_named().difference(self._targets))):
-            self._targets = {**self._targets, **started}
 
     def _parked_targets(self, keys: Iterable[str]) -> dict[str, LogTarget]:
         found = ((key, self._parked(job_id)) for key in keys if (job_id := job_id_of(key)) is not None)
         return {key: target for key, target in found if target}
 
-    def _uncopied(self) -> dict[str, tuple[LogTarget, JobOnNode]]:
+    def _uncopied(self) -> log_copier.Uncopied:
         parts = self._journal.parts
         keys = (key for key in (*self._targets, *sorted(self._journal.hooks)) if key in parts)
         return {
@@ -325,10 +302,10 @@ class NodeWatcher:
 
     def _target(self, key: str) -> LogTarget | None:
         event = hook_event(key)
-        return hook_target(event, self._rank, self._user) if event else self._targets.get(key)
+        return hook_target(event, self._rank, self._cluster.user) if event else self._targets.get(key)
 
     def _pauses(self) -> tuple[float, ...]:
-        followed = self._store.is_followed(self._owner)
+        followed = self._store.is_followed(self._cluster.id)
         steady = _PAUSES_FOLLOWED_S if followed else _PAUSES_UNFOLLOWED_S
         if followed and self._store.followers >= _MANY_FOLLOWERS:
             return _PAUSES_CROWDED_S

@@ -14,28 +14,10 @@ from skyhop.placement.failover import merge_zones, refusal
 from skyhop.placement.offers import Choice
 from skyhop.placement.plan import ClusterPlan, MountPoint
 from skyhop.placement.rank import Refusal, RuledOut, UnschedulableKind, place, shape
-from skyhop.providers.base import (
-    HasZones,
-    LoginExpired,
-    Prepared,
-    RestartsNodes,
-    SuppliesMountPoints,
-    stop_obstacle,
-)
+from skyhop.providers import base
 from skyhop.providers.registry import Providers
-from skyhop.spec.errors import (
-    InvalidRequest,
-    NoCapacity,
-    NoCloudAccessError,
-    NotSupportedError,
-    ProviderError,
-    QuotaExceeded,
-    ResourcesUnavailableError,
-    SkyhopError,
-    Unreachable,
-    VolumeInUseError,
-    with_hint,
-)
+from skyhop.spec import errors
+from skyhop.spec.errors import SkyhopError
 from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.spec.infra import display_name
 from skyhop.store.owner import OwnerKind
@@ -48,7 +30,7 @@ _REFUSALS_SHOWN = 4  # of one cloud
 
 
 @dataclass(frozen=True)
-class Placement(Prepared):
+class Placement(base.Prepared):
     candidates: Sequence[Candidate] = ()  # the chosen one first
     has_alternatives: bool = False
     restart_obstacle: str = ""  # why a back end that restarts nodes cannot do so for this managed job
@@ -74,7 +56,7 @@ def needs_server(obstacle: str) -> str:
     return f"This job recovers only while the server runs. {obstacle}"
 
 
-class Unschedulable(ResourcesUnavailableError):
+class Unschedulable(errors.ResourcesUnavailableError):
     def __init__(self, message: str, kind: UnschedulableKind, places: str = "", *, hint: str = "") -> None:
         super().__init__(message, hint=hint)
         self.kind: UnschedulableKind = kind
@@ -126,7 +108,7 @@ class _Search:
             else:
                 others = [it for it in ranked if it is not listed and self._is_allowed(it)]
                 candidates = [
-                    candidate(it, plan.num_nodes, chosen=it is choice, egress=discovery.egress(it))
+                    candidate(it, plan.num_nodes, chosen=it is choice, egress=discovery.egress_cost(it))
                     for it in (choice, *others[:_MAX_CANDIDATES])
                 ]
                 return Placement(
@@ -156,17 +138,16 @@ class _Search:
         if not self._is_allowed(listed):
             return
         provider = self.providers[offer.provider]
-        if listed.price is None or offer.zone or not (named or isinstance(provider, HasZones)):
+        if listed.price is None or offer.zone or not (named or isinstance(provider, base.HasZones)):
             yield listed
             return
         try:
-            zones = (
-                await provider.zones(self.cluster.spec.access, offer)
-                if isinstance(provider, HasZones)
-                else ()
-            )
+            access = self.cluster.spec.access
+            zones = await provider.zones(access, offer) if isinstance(provider, base.HasZones) else ()
             if not (zones := [zone for zone in zones if named in (None, zone)]):
-                raise InvalidRequest(f"{offer.instance_type} is not sold in {named or 'any of its zones'}.")
+                raise errors.InvalidRequest(
+                    f"{offer.instance_type} is not sold in {named or 'any of its zones'}."
+                )
         except SkyhopError as error:
             self._record_error(listed, error)
             return
@@ -179,18 +160,18 @@ class _Search:
 
     def _record_error(self, choice: Choice, error: SkyhopError) -> None:
         raise_if_exhausted(error)  # which is no reason to go to the next place
-        if choice.price is None or not isinstance(error, ProviderError):
+        if choice.price is None or not isinstance(error, errors.ProviderError):
             self.discovery.add_error(error, choice.offer.provider, choice.offer.region, choice.offer.zone)
         if choice.price is None:
             self.failed.append(choice)
-        elif isinstance(error, ProviderError):
+        elif isinstance(error, errors.ProviderError):
             self.refusals.append(refusal(choice, error, is_transient=is_transient(error)))
         else:  # such as a volume that is in use: no other zone would do better
             self.refusals.append(Refusal(choice.offer.provider, None, None, "provider", "", shape(choice)))
 
 
 def _is_among(choice: Choice, refusals: Sequence[Refusal]) -> bool:
-    return any(no.covers(choice) for no in refusals)
+    return any(each.covers(choice) for each in refusals)
 
 
 def candidate(choice: Choice, num_nodes: int, *, chosen: bool, egress: float = 0) -> Candidate:
@@ -202,25 +183,22 @@ def candidate(choice: Choice, num_nodes: int, *, chosen: bool, egress: float = 0
 async def _prepare(providers: Providers, cluster: Cluster, choice: Choice) -> tuple[ClusterPlan, list[str]]:
     spec, provider = cluster.spec, providers[choice.offer.provider]
     # A managed job's priority is for the server's own queue.
-    asked = replace(choice.resources, priority=None) if _is_managed_job(cluster) else choice.resources
+    is_managed_job = cluster.owner_ref is not None and cluster.owner_ref.kind == OwnerKind.JOB
+    asked = replace(choice.resources, priority=None) if is_managed_job else choice.resources
     plan, warnings = _plan(providers, cluster, choice), ignored(provider, asked)
-    if spec.must_stop and (obstacle := stop_obstacle(provider, plan)):
-        raise NotSupportedError(obstacle)
+    if spec.must_stop and (obstacle := base.stop_obstacle(provider, plan)):
+        raise errors.NotSupportedError(obstacle)
     if spec.registry_login and "registry_login" in provider.honours:
         plan = replace(plan, registry_login=spec.registry_login)
     elif spec.registry_login:
         warnings.append(
             f"The SKYPILOT_DOCKER_* login is not used to pull images on {display_name(provider.name)}."
         )
-    if spec.names_peers and isinstance(provider, SuppliesMountPoints):
+    if spec.names_peers and isinstance(provider, base.SuppliesMountPoints):
         points = (*plan.mount_points, MountPoint("/etc/hosts", is_folder=False))
         plan = replace(plan, mount_points=points, supply_mount_points=True)
     prepared = await provider.prepare(plan)
     return prepared.plan, [*warnings, *prepared.warnings]
-
-
-def _is_managed_job(cluster: Cluster) -> bool:
-    return cluster.owner_ref is not None and cluster.owner_ref.kind == OwnerKind.JOB
 
 
 async def _arrange_restarts(
@@ -228,7 +206,7 @@ async def _arrange_restarts(
 ) -> tuple[ClusterPlan, str]:
     """Has the back end restart a managed job's node, if it restarts any. Also returns what prevents that."""
     provider = providers[plan.choice.offer.provider]
-    if input_bytes is None or not isinstance(provider, RestartsNodes):
+    if input_bytes is None or not isinstance(provider, base.RestartsNodes):
         return plan, ""
     if input_bytes > provider.max_input_bytes:
         return plan, (
@@ -243,20 +221,24 @@ async def _arrange_restarts(
 def _placement_error(
     cluster: Cluster, discovery: OfferDiscovery, unprepared: Sequence[Refusal]
 ) -> SkyhopError:
-    refusals, errors = [*cluster.refusals, *unprepared], [error for _, error in discovery.errors]
+    refusals, raised = [*cluster.refusals, *unprepared], [error for _, error in discovery.errors]
     refused = _refusal_lines(refusals)
     others = list(dict.fromkeys([*discovery.misfits, *(where for where, _ in discovery.errors)]))
-    are_all_errors = bool(errors) and not refused and len(others) == len(errors)
-    if are_all_errors and len(errors) == 1 and isinstance(errors[0], NotSupportedError | VolumeInUseError):
-        return errors[0]
+    are_all_errors = bool(raised) and not refused and len(others) == len(raised)
+    if (
+        are_all_errors
+        and len(raised) == 1
+        and isinstance(raised[0], errors.NotSupportedError | errors.VolumeInUseError)
+    ):
+        return raised[0]
     places = "".join(f"\n  {line}" for line in dict.fromkeys([*refused, *merge_zones(others)]))
     hint = "`skyhop check` says what is missing."
     if not cluster.spec.access.confined:
         hint += " To run on this machine, add `--infra local`."
-    if not discovery.places and not any(isinstance(error, NotSupportedError) for error in errors):
-        return NoCloudAccessError(f"No back end is set up for this task.{places}", hint=hint)
+    if not discovery.places and not any(isinstance(error, errors.NotSupportedError) for error in raised):
+        return errors.NoCloudAccessError(f"No back end is set up for this task.{places}", hint=hint)
     kind: UnschedulableKind = "unoffered" if discovery.misfits or not places else "invalid"
-    if any(each.is_transient for each in refusals) or any(map(is_transient, errors)):
+    if any(each.is_transient for each in refusals) or any(map(is_transient, raised)):
         kind = "later"
     if not are_all_errors or any(asked.cloud for asked in cluster.spec.resources):
         names = ", ".join(discovery.not_set_up)
@@ -269,7 +251,7 @@ def _refusal_lines(refusals: Sequence[Refusal]) -> list[str]:
     """A line for each refusal, up to a limit, since a cloud may have refused in dozens of zones."""
     by_provider: dict[str, list[RuledOut]] = {}
     for each in (each for each in refusals if each.message):
-        where = RuledOut(with_hint(each.message, each.hint), each.provider, each.region, each.zone)
+        where = RuledOut(errors.with_hint(each.message, each.hint), each.provider, each.region, each.zone)
         by_provider.setdefault(each.provider, []).append(where)
     lines = []
     for provider, places in by_provider.items():
@@ -281,7 +263,14 @@ def _refusal_lines(refusals: Sequence[Refusal]) -> list[str]:
 
 
 def is_transient(error: SkyhopError) -> bool:
-    return isinstance(error, NoCapacity | QuotaExceeded | Unreachable | LoginExpired | VolumeInUseError)
+    return isinstance(
+        error,
+        errors.NoCapacity
+        | errors.QuotaExceeded
+        | errors.Unreachable
+        | base.LoginExpired
+        | errors.VolumeInUseError,
+    )
 
 
 def _plan(providers: Providers, cluster: Cluster, choice: Choice) -> ClusterPlan:

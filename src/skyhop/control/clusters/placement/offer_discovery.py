@@ -8,16 +8,8 @@ from itertools import pairwise
 
 from skyhop.common.tasks import cancel_and_wait
 from skyhop.control.clusters.placement.abilities import check_abilities
-from skyhop.placement.egress import (
-    DataRoute,
-    DataSource,
-    PipelineStep,
-    Surcharge,
-    fetch_cost,
-    rent_cost,
-    site,
-    surcharge,
-)
+from skyhop.placement import egress
+from skyhop.placement.egress import DataRoute, DataSource, PipelineStep, Surcharge
 from skyhop.placement.failover import after_loss
 from skyhop.placement.offers import Choice, Offer, Terms
 from skyhop.placement.rank import Refusal, RuledOut, rank
@@ -48,6 +40,7 @@ class OfferDiscovery:
         self.has_asked_clouds = False
         self._fitting = 0  # how many choices there were, refused ones included
         self._providers, self._spec, self._refusals = providers, spec, refusals
+        self._allowed = [name.lower() for name in spec.access.config.get("allowed_clouds", providers.names)]
         self._answers: dict[Place, Sequence[Offer]] = {}
         self._surcharge: Surcharge | None = None
         self._rates: dict[str, Terms] = {}
@@ -65,11 +58,8 @@ class OfferDiscovery:
         for where in places:
             if where not in self._answers:
                 self.add_error(Unreachable("Its prices are still loading."), *where)
-            if failure := next(
-                (error for at, error in self.errors if (at.provider, at.region, at.zone) == (*where, None)),
-                None,
-            ):
-                self.warnings.append(f"{format_infra(*where)} is left out. {failure}")
+            if failure := next((at for at, _ in self.errors if at == RuledOut(at.why, *where)), None):
+                self.warnings.append(f"{format_infra(*where)} is left out. {failure.why}")
             elif not self._answers[where]:
                 self.add_error(_no_machines(*where), *where)
         if places and self._spec.route != DataRoute():
@@ -114,15 +104,15 @@ class OfferDiscovery:
         """The choice's index in the task's own order, if it has one."""
         return self._spec.resources.index(choice.resources) if self._spec.ordered else 0
 
-    def egress(self, choice: Choice) -> float:
+    def egress_cost(self, choice: Choice) -> float:
         """What bringing the task's data there would cost."""
-        return fetch_cost(self._spec.route, site(choice), self._rates)
+        return egress.fetch_cost(self._spec.route, egress.site(choice), self._rates)
 
     def _cost_order(self, choice: Choice) -> tuple[int, bool, float]:
         # Only the bill for fetching the last step's output can outweigh owning a machine.
         owned_first = not any(source.is_output for source in self._spec.route.sources)
         assert self._surcharge is not None
-        cost = rent_cost(choice, self._spec.num_nodes) + self._surcharge(site(choice))
+        cost = egress.rent_cost(choice, self._spec.num_nodes) + self._surcharge(egress.site(choice))
         return self.preference(choice), owned_first and choice.price is not None, cost
 
     async def _weigh_route(self) -> Surcharge:
@@ -134,18 +124,15 @@ class OfferDiscovery:
         names = {name for name, _ in self.places} | {source.provider for source in route.sources}
         names |= {choice.offer.provider for choices in options for choice in choices}
         self._rates = self._terms(names)
-        return surcharge(route, options, self._rates)
+        return egress.surcharge(route, options, self._rates)
 
     async def _options(self, stage: PipelineStep) -> Sequence[Choice]:
-        discovery = OfferDiscovery(
-            self._providers, ClusterSpec(stage.resources, stage.num_nodes, self._spec.access, stage.ordered)
-        )
+        spec = ClusterSpec(stage.resources, stage.num_nodes, self._spec.access, stage.ordered)
+        discovery = OfferDiscovery(self._providers, spec)
         await discovery.ask_owned()
         await discovery.ask_clouds()
         choices = discovery.choices()
-        return [
-            choice for choice in choices if discovery.preference(choice) == discovery.preference(choices[0])
-        ]
+        return [it for it in choices if discovery.preference(it) == discovery.preference(choices[0])]
 
     def _terms(self, names: Iterable[str]) -> dict[str, Terms]:
         terms = {}
@@ -159,13 +146,8 @@ class OfferDiscovery:
                 terms[name] = provider.terms
         return terms
 
-    def _allowed(self) -> list[str]:
-        return [
-            name.lower() for name in self._spec.access.config.get("allowed_clouds", self._providers.names)
-        ]
-
     def _names(self, asked: ResourceSpec) -> list[str]:
-        return [asked.cloud] if asked.cloud else [it for it in self._providers.names if it in self._allowed()]
+        return [asked.cloud] if asked.cloud else [it for it in self._providers.names if it in self._allowed]
 
     def _places(self, *, rented: bool) -> list[Place]:
         places: dict[Place, None] = {}
@@ -193,7 +175,7 @@ class OfferDiscovery:
         # One that nobody named, and that is not set up, has nothing to object to.
         if not asked.cloud and (provider.explicit_only or not provider.regions(spec.access, asked.region)):
             return ()
-        if name not in self._allowed() and not provider.explicit_only:
+        if name not in self._allowed and not provider.explicit_only:
             raise NotSupportedError(f"{display_name(name)} is not in the config's allowed_clouds.")
         paths = (point.path for point in spec.mount_points)
         # A bare host path is for the provider to judge.
@@ -257,7 +239,7 @@ def route_of(steps: Sequence[TaskSpec], index: int = 0, came_from: str | None = 
 
     `came_from` is the place where the step before it ran.
     """
-    read_gb = _output_gb(steps[index - 1]) if index else 0
+    read_gb = sum(steps[index - 1].outputs.values()) if index else 0
     provider, region, _ = parse_infra(came_from or "")
     if read_gb and provider:
         sources = [DataSource(provider, region, read_gb, is_output=True)]
@@ -266,11 +248,7 @@ def route_of(steps: Sequence[TaskSpec], index: int = 0, came_from: str | None = 
         sources = [DataSource(cloud, None, gb) for url, gb in inputs if gb and (cloud := bucket_host(url))]
     later = []
     for before, step in pairwise(steps[index:]):
-        if not (gb := _output_gb(before)):
+        if not (gb := sum(before.outputs.values())):
             break  # what follows does not depend on where this runs
         later.append(PipelineStep(step.resources, step.resources_ordered, step.num_nodes, gb))
     return DataRoute(tuple(sources), tuple(later))
-
-
-def _output_gb(task: TaskSpec) -> float:
-    return sum(task.outputs.values())

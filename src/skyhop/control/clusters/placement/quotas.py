@@ -37,7 +37,7 @@ def of_workspace(config: Mapping[str, Any], name: str) -> int | None:
 
 
 def used(clusters: Iterable[Cluster]) -> int:
-    return sum(_gpus(each.plan) for each in clusters if each.plan and not _is_stopped(each))
+    return sum(_gpus(each.plan) for each in clusters if each.plan and each.status != ClusterStatus.STOPPED)
 
 
 async def choose_within(
@@ -81,7 +81,7 @@ def check_plan(db: Connection, cluster: Cluster, plan: ClusterPlan) -> None:
 
 
 def check_start(db: Connection, cluster: Cluster) -> None:
-    if cluster.plan and _is_stopped(cluster):
+    if cluster.plan and cluster.status == ClusterStatus.STOPPED:
         for error in _violations(db, cluster, cluster.plan):
             raise QuotaExceeded(error.message, hint=error.hint)
 
@@ -127,7 +127,3 @@ def _violations(db: Connection, cluster: Cluster, plan: ClusterPlan) -> Iterator
 
 def _gpus(plan: ClusterPlan) -> int:
     return plan.choice.accelerator_count * plan.num_nodes
-
-
-def _is_stopped(cluster: Cluster) -> bool:
-    return cluster.status == ClusterStatus.STOPPED
