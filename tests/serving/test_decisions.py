@@ -68,7 +68,7 @@ class World:
     def _make(self, is_spot):
         service = self.service
         service.replicas_made = number = service.replicas_made + 1
-        asked = service.current.order.task.resources[0]
+        asked = service.current.admitted.task.resources[0]
         crowded = _crowded_places(service, self.now)
         offer = Offer("aws", "r", min("abc", key=lambda zone: crowded.count(f"aws/r/{zone}")))
         choice = Choice(offer, asked, 1, 1, asked.accelerator and asked.accelerator.name, 1)
@@ -402,6 +402,6 @@ def test_rollback_does_not_return_to_a_version_that_was_rolled_back():
 def test_a_service_goes_even_if_a_replica_has_no_cluster_any_more():
     world = World(replicas=2)
     del world.seen[1]
-    world.service.is_going = True
+    world.service.is_deleting = True
     world.step()
     assert (world.service.replicas, world.service.leaving, world.running) == ((), (), [])

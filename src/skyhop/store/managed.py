@@ -130,11 +130,12 @@ class ReplicaSet(HasReason, kw_only=True, omit_defaults=True):
 
     version: int = 1
     is_blue_green: bool = False
-    is_going: bool = False
+    is_deleting: bool = field(default=False, name="is_going")
     purged: bool = False
 
     target: int | bool = 0  # 0.2.0 could store `true` for a service's 1
-    drift: tuple[int, float] | None = None  # which way the load has pointed, 1 or -1, and since when
+    # Which way the load has pointed, 1 or -1, and since when.
+    trend: tuple[int, float] | None = field(default=None, name="drift")
     failures: int = 0  # of this version's members, in a row
     losses: int = 0  # of their nodes, in a row
     retry_at: float = 0
@@ -157,7 +158,7 @@ class Pool(ReplicaSet, omit_defaults=True):
     name: str
     user: str
     created_at: float
-    order: AdmittedTask
+    admitted: AdmittedTask = field(name="order")
     min_workers: int
     max_workers: int
     lost_after_s: float

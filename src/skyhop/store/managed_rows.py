@@ -55,7 +55,7 @@ def job(db: Connection, job_id: int) -> ManagedJob | None:
     return next(iter(_read(db, _JOB, key=job_id)), None) if 0 < job_id < 2**31 else None
 
 
-def orders(db: Connection, job_id: int) -> list[AdmittedTask]:
+def job_tasks(db: Connection, job_id: int) -> list[AdmittedTask]:
     return decode_first(db, list[AdmittedTask], _ORDERS, key=job_id) or []
 
 
@@ -64,7 +64,7 @@ def open_jobs(db: Connection, pool: str | None = None) -> list[ManagedJob]:
     return _read(db, query if pool is None else query.where(_jobs.pool == pool))
 
 
-def open_orders(db: Connection, containing: str = "") -> Iterator[tuple[int, AdmittedTask]]:
+def open_job_tasks(db: Connection, containing: str = "") -> Iterator[tuple[int, AdmittedTask]]:
     """With the job's id. `containing` spares the decoding of those whose JSON lacks that text."""
     query = select(_jobs.id, _jobs.spec).where(_jobs.closed_at.is_(None), _jobs.spec.is_not(None))
     for job_id, spec in db.execute(query):
@@ -77,10 +77,10 @@ def admitted_tasks(db: Connection, containing: str) -> Iterator[tuple[OwnerRef, 
 
     `containing` spares the decoding of the jobs whose JSON lacks that text.
     """
-    yield from ((OwnerRef.job(job_id), task) for job_id, task in open_orders(db, containing))
-    yield from ((OwnerRef.pool(each.name), each.order) for each in all_pools(db))
+    yield from ((OwnerRef.job(job_id), task) for job_id, task in open_job_tasks(db, containing))
+    yield from ((OwnerRef.pool(each.name), each.admitted) for each in all_pools(db))
     for service in all_services(db):
-        yield from ((OwnerRef.service(service.name), version.order) for version in service.versions)
+        yield from ((OwnerRef.service(service.name), version.admitted) for version in service.versions)
 
 
 def task_file(db: Connection, job_id: int) -> str | None:

@@ -33,7 +33,7 @@ def all_services(db: Connection) -> list[Service]:
 
 def orders(db: Connection) -> list[tuple[str, AdmittedTask]]:
     """With the service's name: every version that could be rolled back to."""
-    return [(each.name, version.order) for each in all_services(db) for version in each.versions]
+    return [(each.name, version.admitted) for each in all_services(db) for version in each.versions]
 
 
 def save(db: Connection, row: Service) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from skyhop.spec.service_settings import ServiceSettings
@@ -14,7 +14,7 @@ from skyhop.wire.services import Certificate, ReplicaStatus
 class Version(Struct, frozen=True, omit_defaults=True):
     number: int
     created_at: float
-    order: AdmittedTask  # what a replica runs: without `service`, and with no port to open
+    admitted: AdmittedTask = field(name="order")  # without `service`, and with no port to open
     settings: ServiceSettings
     lost_after_s: float
     may_share_machine: bool = False  # a replica's ports may be those of a machine that others use too

@@ -27,8 +27,8 @@ async def forecast(
     deps: Dependencies, admitted: AdmittedTask, name: str, user: str, *, owner: OwnerRef | None = None
 ) -> Forecast:
     """Runs placement for the task, and creates nothing."""
-    wanted = replace(Submission.of(admitted).wanted(), input_bytes=admitted.input_bytes)
-    trial = Cluster("forecast", name, user, deps.clock(), wanted, owner=str(owner) if owner else None)
+    spec = replace(Submission.of(admitted).cluster_spec(), input_bytes=admitted.input_bytes)
+    trial = Cluster("forecast", name, user, deps.clock(), spec, owner=str(owner) if owner else None)
     try:
         return Forecast(await asyncio.wait_for(choose(deps.providers, trial), _TIMEOUT_S))
     except TimeoutError:

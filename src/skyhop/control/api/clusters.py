@@ -215,7 +215,7 @@ def _other_meaning(db: Connection, me: Principal, name: str) -> str | None:
     if service and me.sees(service.user, service.workspace):
         return f"It is a service: use `skyhop serve` with status, logs or down {name}."
     pool = managed_rows.pool(db, name)
-    if pool and me.sees(pool.user, pool.order.access.workspace):
+    if pool and me.sees(pool.user, pool.admitted.access.workspace):
         return f"It is a pool: use `skyhop jobs pool` with status, logs or down {name}."
     if worker := re.fullmatch(r"(.+)-worker(\d+)", name):
         cluster = rows.live_cluster(db, worker[1])

@@ -98,7 +98,7 @@ async def task_file(ctx: CallContext, job_id: int) -> str:
     def read(db: Connection) -> list[dict[str, Any]]:
         if kept := managed_rows.task_file(db, job_id):
             return msgspec.json.decode(kept, type=list[dict[str, Any]])
-        tasks = tuple(order.task for order in managed_rows.orders(db, job_id))
+        tasks = tuple(order.task for order in managed_rows.job_tasks(db, job_id))
         dag = DagSpec(name=job.name, tasks=tasks, execution="parallel" if job.is_group else "serial")
         return task_display.without_secrets(dag) if tasks else []
 

@@ -150,7 +150,7 @@ async def pool_status(ctx: CallContext, patterns: Sequence[str]) -> list[PoolRec
         return [
             pool_record(db, pool)
             for pool in managed_rows.all_pools(db)
-            if matches(pool.name, patterns) and ctx.me.sees(pool.user, pool.order.access.workspace)
+            if matches(pool.name, patterns) and ctx.me.sees(pool.user, pool.admitted.access.workspace)
         ]
 
     await catch_up(ctx)
@@ -196,4 +196,4 @@ async def down_pools(ctx: CallContext, call: PoolDownCall) -> None:
 
 
 def _authorize_entry(me: Principal, pool: Pool) -> None:
-    must_enter(me, f"Pool {pool.name}", pool.user, pool.order.access, pool.order.task.resources)
+    must_enter(me, f"Pool {pool.name}", pool.user, pool.admitted.access, pool.admitted.task.resources)

@@ -62,7 +62,7 @@ async def managed_job_log(ctx: CallContext, job_id: int, call: JobLogsCall) -> A
 
 
 async def service_log(ctx: CallContext, name: str, source: LogSource, after: int, tail: int) -> LogPiece:
-    service = await ctx.db.run(lambda db: services.find(db, name, going_too=True))
+    service = await ctx.db.run(lambda db: services.find(db, name, even_if_deleting=True))
     ctx.me.must_see(f"Service {name}", service.user, service.workspace)
     if source == "controller":
         events = await ctx.db.run(lambda db: rows.events_after(db, service_rows.subject(name), after))

@@ -95,7 +95,7 @@ async def rollback(ctx: CallContext, call: RollbackCall) -> RequestRecord:
     def write(db: Connection) -> Served:
         service = _require_own(db, ctx.me, call.name)
         commands.roll_back(db, service, call.version, call.mode, ctx.now())
-        order = service.current.order
+        order = service.current.admitted
         must_enter(ctx.me, f"Service {call.name}", service.user, order.access, order.task.resources)
         return Served(service.version)
 
@@ -106,7 +106,7 @@ async def down(ctx: CallContext, call: ServeDownCall) -> None:
     """Returns once the services are gone."""
 
     def write(db: Connection) -> set[str]:
-        found = [_require_own(db, ctx.me, name, going_too=True) for name in call.names]
+        found = [_require_own(db, ctx.me, name, even_if_deleting=True) for name in call.names]
         for service in found:
             commands.down(db, service, purge=call.purge)
         return {service.id for service in found}
@@ -126,7 +126,7 @@ async def terminate_replica(ctx: CallContext, call: TerminateReplicaCall) -> Non
     """The replica drains, and is replaced."""
 
     def write(db: Connection) -> None:
-        service = _require_own(db, ctx.me, call.name, going_too=True)
+        service = _require_own(db, ctx.me, call.name, even_if_deleting=True)
         commands.terminate(db, service, call.replica_id, purge=call.purge, now=ctx.now())
 
     await ctx.db.run(write)
@@ -135,7 +135,7 @@ async def terminate_replica(ctx: CallContext, call: TerminateReplicaCall) -> Non
 async def catch_up(ctx: CallContext, services: Sequence[Service]) -> None:
     """Waits for a server that has just started to hear from these services' balancers."""
     if (timeout_s := ctx.startup_left_s(_CATCH_UP_S)) > 0:
-        await _wait_for_balancers(ctx, [each.name for each in services if not each.is_going], timeout_s)
+        await _wait_for_balancers(ctx, [each.name for each in services if not each.is_deleting], timeout_s)
 
 
 async def _wait_for_balancers(ctx: CallContext, names: list[str], timeout_s: float) -> None:
@@ -148,8 +148,8 @@ async def _wait_for_balancers(ctx: CallContext, names: list[str], timeout_s: flo
     await ctx.wait_for_all([service_rows.CHANGED], silent, timeout_s)
 
 
-def _require_own(db: Connection, me: Principal, name: str, *, going_too: bool = False) -> Service:
-    service = commands.find(db, name, going_too=going_too)
+def _require_own(db: Connection, me: Principal, name: str, *, even_if_deleting: bool = False) -> Service:
+    service = commands.find(db, name, even_if_deleting=even_if_deleting)
     me.must_own(f"Service {name}", service.user)
     return service
 

@@ -103,9 +103,9 @@ def users(db: Connection, *, by_url: bool = True) -> dict[str, list[str]]:
         for cluster in rows.find_clusters(db)
     ]
     having += [
-        (f"job {id_}", order.task.buckets) for id_, order in managed_rows.open_orders(db, '"buckets":')
+        (f"job {id_}", order.task.buckets) for id_, order in managed_rows.open_job_tasks(db, '"buckets":')
     ]
-    having += [(f"pool {pool.name}", pool.order.task.buckets) for pool in managed_rows.all_pools(db)]
+    having += [(f"pool {pool.name}", pool.admitted.task.buckets) for pool in managed_rows.all_pools(db)]
     having += [(f"service {name}", order.task.buckets) for name, order in service_rows.orders(db)]
     # Not by endpoint: one server may have several addresses, and a wrong guess would lose data.
     ours = {row.bucket.url: row.name for row in storage.find(db) if row.is_ours and by_url}

@@ -122,7 +122,7 @@ class ClusterCommands:
         cluster_id = hashlib.sha256(f"{self.request_id}/{self.now}".encode()).hexdigest()[:16]
         owner = str(submission.owner) if submission.owner else None
         return Cluster(
-            cluster_id, name, self.user, self.now, submission.wanted(), secrets.token_hex(32), owner
+            cluster_id, name, self.user, self.now, submission.cluster_spec(), secrets.token_hex(32), owner
         )
 
     def check_fit(self, cluster: Cluster, submission: Submission) -> list[str]:
@@ -133,7 +133,7 @@ class ClusterCommands:
         asked = fit(task.resources, task.num_nodes, plan, is_launch=submission.is_launch)
         if not submission.is_launch:
             return _ignored_by_exec(submission, asked, cluster, plan.choice)
-        provider, new_spec = self.providers[plan.choice.offer.provider], submission.wanted()
+        provider, new_spec = self.providers[plan.choice.offer.provider], submission.cluster_spec()
         paths = (point.path for point in new_spec.mount_points)
         check_abilities(provider, plan.choice.resources, must_stop=False, paths=paths)
         if new_spec.must_stop:

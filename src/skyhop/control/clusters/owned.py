@@ -24,7 +24,7 @@ def create(
 
     It waits for room, unless `placement`, which holds fields of `ClusterSpec`, says otherwise.
     """
-    spec = replace(submission.wanted(), **{"wait_policy": "room"} | placement)
+    spec = replace(submission.cluster_spec(), **{"wait_policy": "room"} | placement)
     base = f"{stem[:200]}-{number}" if stem[0].isalpha() else f"sky-{stem[:200]}-{number}"
     names = chain([base], (f"{base}-{suffix}" for suffix in count(1)))
     name = next(name for name in names if rows.live_cluster(commands.db, name) is None)

@@ -57,7 +57,7 @@ async def optimize(
     steps = [submission.task for submission in submissions]
     placed: list[Placed] = []
     for index, submission in enumerate(submissions):
-        spec, now = submission.wanted(), deps.clock()
+        spec, now = submission.cluster_spec(), deps.clock()
         if is_pipeline:
             spec = replace(spec, route=route_of(steps, index, placed[-1].best.infra if placed else None))
         trial = Cluster("optimize", submission.task.name or f"task-{index}", user, now, spec)

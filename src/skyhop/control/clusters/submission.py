@@ -35,7 +35,7 @@ class Submission:
     def of(cls, admitted: AdmittedTask, **options: Any) -> Submission:
         return cls(admitted.task, admitted.access, admitted.uploads, admitted.volumes, **options)
 
-    def wanted(self) -> ClusterSpec:
+    def cluster_spec(self) -> ClusterSpec:
         task = self.task
         must_stop = isinstance(self.autostop, Autostop) and not self.autostop.down
         return ClusterSpec(

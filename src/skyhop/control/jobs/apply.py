@@ -68,7 +68,7 @@ class Applier:
 
     def _start(self, index: int) -> None:
         step, job, task = self.step, self.step.job, self.step.job.tasks[index]
-        tasks = managed_rows.orders(self.db, job.id)
+        tasks = managed_rows.job_tasks(self.db, job.id)
         spec = tasks[index].task
         admitted = replace(tasks[index], task=with_variables(spec, variables(job, index, spec)))
         key = f"{self.providers.installation}/{OwnerRef.job(job.id)}/{index}/{task.tries}"

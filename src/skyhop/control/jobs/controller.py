@@ -182,8 +182,8 @@ class JobController(Controller[int]):
         serial, index, new_status = job.callbacks[0]
 
         async def perform(_: callbacks.Callback) -> str:
-            orders = await self._deps.db.run(lambda db: managed_rows.orders(db, job.id))
-            return await callbacks.run(job, index, new_status, orders[index])
+            tasks = await self._deps.db.run(lambda db: managed_rows.job_tasks(db, job.id))
+            return await callbacks.run(job, index, new_status, tasks[index])
 
         self._effects_of(job.id).keep([callbacks.Callback(serial)], perform)
 

@@ -19,7 +19,7 @@ from skyhop.wire.reasons import Reason, ReasonCode
 
 def live_pool(db: Connection, name: str) -> Pool:
     pool = managed_rows.pool(db, name)
-    if pool is None or pool.is_going:
+    if pool is None or pool.is_deleting:
         raise ClusterDoesNotExist(
             f"There is no pool named {name}.",
             hint=f"`skyhop jobs pool status` lists them. To make it: skyhop jobs pool apply -p {name} FILE",

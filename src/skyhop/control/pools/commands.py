@@ -55,21 +55,21 @@ async def admit(
     return admitted, admission.warnings
 
 
-def apply(db: Connection, call: PoolApplyCall, order: AdmittedTask | None, user: str, now: float) -> None:
+def apply(db: Connection, call: PoolApplyCall, admitted: AdmittedTask | None, user: str, now: float) -> None:
     """Creates or updates a pool. Its workers are replaced only if more than their number has changed."""
     pool = managed_rows.pool(db, call.name)
-    if pool and pool.is_going:
+    if pool and pool.is_deleting:
         raise ClusterNotUpError(f"Pool {call.name} is still being removed.", hint="Try again in a moment.")
-    if order is None:
+    if admitted is None:
         pool, sizes = live_pool(db, call.name), {}
         if call.workers is None:
             raise InvalidTaskError("Give a task file, or --workers.")
     else:
-        sizes, order = order.task.pool or {}, replace(order, task=replace(order.task, pool=None))
-        pool = pool or Pool(call.name, user, now, order, 0, 0, 0)
-        if order.identity() != pool.order.identity():
+        sizes, admitted = admitted.task.pool or {}, replace(admitted, task=replace(admitted.task, pool=None))
+        pool = pool or Pool(call.name, user, now, admitted, 0, 0, 0)
+        if admitted.identity() != pool.admitted.identity():
             pool.version += 1
-        pool.order, pool.lost_after_s = order, order.lost_after_s()
+        pool.admitted, pool.lost_after_s = admitted, admitted.lost_after_s()
     fixed = call.workers if call.workers is not None else sizes.get("workers")
     pool.min_workers, pool.max_workers = (
         (sizes["min_workers"], sizes["max_workers"]) if fixed is None else (fixed, fixed)
@@ -85,11 +85,10 @@ def apply(db: Connection, call: PoolApplyCall, order: AdmittedTask | None, user:
     managed_rows.save_pool(db, pool)
 
 
-def down(db: Connection, name: str, *, purge: bool) -> list[int]:
+def down(db: Connection, name: str, *, purge: bool) -> None:
     """Marks the pool for removal, and cancels its jobs."""
     pool = managed_rows.pool(db, name) or live_pool(db, name)
-    pool.is_going, pool.purged = True, pool.purged or purge
+    pool.is_deleting, pool.purged = True, pool.purged or purge
     managed_rows.save_pool(db, pool)
     for job in managed_rows.open_jobs(db, name):
         mark_cancelled(db, job, f"Pool {name} was removed.")
-    return []

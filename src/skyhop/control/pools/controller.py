@@ -20,10 +20,6 @@ from skyhop.store.managed import Pool, PoolWorker
 from skyhop.store.owner import OwnerRef
 
 
-def subject(name: str) -> str:
-    return str(OwnerRef.pool(name))
-
-
 class PoolController(replicaset.ReplicaSetController):
     kind = "pool"
 
@@ -37,8 +33,9 @@ class PoolController(replicaset.ReplicaSetController):
 
     async def _reconcile(self, name: str) -> PoolStep | None:
         step = await self._transact(name, partial(self._decide_and_store, name))
-        self._jobs.offer_room(subject(name))
-        self._deps.signals.notify(subject(name))
+        subject = str(OwnerRef.pool(name))
+        self._jobs.offer_room(subject)
+        self._deps.signals.notify(subject)
         return step
 
     def _decide_and_store(self, name: str, db: Connection) -> PoolStep | None:
@@ -51,7 +48,7 @@ class PoolController(replicaset.ReplicaSetController):
             replicaset.remove_member(db, observed[worker.number].cluster, now, purge=pool.purged)
         numbers = range(pool.workers_made + 1, pool.workers_made + 1 + step.make)
         replicaset.create_members(step, pool, numbers, partial(self._create_worker, db, pool, now))
-        if pool.is_going and not pool.leaving:
+        if pool.is_deleting and not pool.leaving:
             managed_rows.remove_pool(db, name)
         elif pool != before:
             managed_rows.save_pool(db, pool)
@@ -61,7 +58,7 @@ class PoolController(replicaset.ReplicaSetController):
         providers, owner = self._deps.providers, OwnerRef.pool(pool.name)
         key = f"{providers.installation}/{owner}/{pool.created_at}/{number}"
         commands = ClusterCommands(db, providers, key, pool.user, now)
-        attempt = owned.create(commands, pool.name, number, Submission.of(pool.order, owner=owner))
+        attempt = owned.create(commands, pool.name, number, Submission.of(pool.admitted, owner=owner))
         pool.workers += (PoolWorker(number, pool.version, attempt),)
         pool.workers_made = number
 

@@ -82,7 +82,7 @@ def _check_worker(step: PoolStep, worker: PoolWorker) -> PoolWorker | None:
 def _update_target(step: PoolStep, waiting_jobs: int) -> None:
     """Grows the pool for a long queue, shrinks it to its busy workers when none waits, or else keeps it."""
     pool = step.pool
-    if pool.is_going:
+    if pool.is_deleting:
         pool.target = 0
         return
     pool.target = wanted = pool.clamp(pool.target)
@@ -129,6 +129,6 @@ def _remove_spare_workers(step: PoolStep, current: list[PoolWorker]) -> None:
     pool.workers = tuple(sorted(pool.workers, key=lambda worker: not step.is_busy(worker)))
     best_first = sorted(current, key=lambda worker: (not worker.is_ready, not step.is_busy(worker)))
     needed = {*serving(pool), *best_first[: pool.target], *filter(step.is_busy, pool.workers)}
-    kept = set() if pool.is_going else needed
+    kept = set() if pool.is_deleting else needed
     step.remove += [worker for worker in pool.workers if worker not in kept]
     pool.workers = tuple(sorted(kept, key=lambda worker: worker.number))

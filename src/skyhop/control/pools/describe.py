@@ -75,7 +75,7 @@ def _status(worker: PoolWorker, observed: ObservedWorker) -> str:
 
 
 def _pool_status(pool: Pool, ready: int) -> str:
-    if pool.is_going:
+    if pool.is_deleting:
         return "SHUTTING_DOWN"
     if ready:
         return "READY"

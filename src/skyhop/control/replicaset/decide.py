@@ -82,17 +82,17 @@ def count_refusal(row: ReplicaSet, reason: Reason, now: float) -> None:
 def resize(step: Result, row: ReplicaSet, wanted: int, *, up_delay_s: float, down_delay_s: float) -> None:
     """Sets the target to `wanted`, with hysteresis: only once the load has pointed that way for the delay."""
     if wanted == row.target:
-        row.drift = None
+        row.trend = None
         return
     direction = 1 if wanted > row.target else -1
-    since = row.drift[1] if row.drift and row.drift[0] == direction else step.now
+    since = row.trend[1] if row.trend and row.trend[0] == direction else step.now
     due_at = since + (up_delay_s if direction > 0 else down_delay_s)
     if (
         step.now >= due_at or row.target == 0
     ):  # with no member at all, work is waiting and a delay cannot help
-        row.target, row.drift = wanted, None
+        row.target, row.trend = wanted, None
     else:
-        row.drift = direction, since
+        row.trend = direction, since
         step.requeue_at(due_at)
 
 

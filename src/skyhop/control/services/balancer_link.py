@@ -199,7 +199,7 @@ def orders_for(service: Service, observed: Mapping[int, ObservedReplica], provid
     )
     policy, hold_s = settings.replica_policy, settings.load_balancer.hold_timeout_seconds
     scales_to_zero = policy.min_replicas == 0 and policy.max_replicas > 0
-    if service.is_going or service.has_given_up:
+    if service.is_deleting or service.has_given_up:
         hold_s = 0
     elif not scales_to_zero:
         may_recover = any(each.was_ready and each.role != "drain" for each in targets)

@@ -66,12 +66,13 @@ async def admit(
     admission = _ServiceAdmission(
         deps, call.name, access, call.uploads, occasion, certificate=call.certificate
     )
-    [order] = await admission.admit([parse_one(call.name, call.task)])
+    [admitted] = await admission.admit([parse_one(call.name, call.task)])
     shares = any(
-        not each.cloud or ports.shares_machines(deps.providers, each.cloud) for each in order.task.resources
+        not each.cloud or ports.shares_machines(deps.providers, each.cloud)
+        for each in admitted.task.resources
     )
     version = Version(
-        0, deps.clock(), order, admission.settings, order.lost_after_s(), shares, call.certificate
+        0, deps.clock(), admitted, admission.settings, admitted.lost_after_s(), shares, call.certificate
     )
     return version, admission.warnings
 
@@ -114,7 +115,7 @@ def listen_host(version: Version) -> str:
 
 def create(db: Connection, name: str, version: Version, user: str) -> Service:
     if existing := service_rows.service(db, name):
-        if existing.is_going:
+        if existing.is_deleting:
             raise ClusterNotUpError(f"Service {name} is still being removed.", hint="Try again in a moment.")
         raise InvalidTaskError(
             f"Service {name} exists already.", hint=f"Change it: skyhop serve update {name} FILE"
@@ -130,7 +131,7 @@ def create(db: Connection, name: str, version: Version, user: str) -> Service:
         (replace(version, number=1),),
         listen_host(version),
         port,
-        version.order.access.workspace,
+        version.admitted.access.workspace,
         target=version.settings.replica_policy.min_replicas,
     )
     _save(db, service, "Version 1 is starting.", version.created_at)
@@ -144,7 +145,7 @@ def update(db: Connection, service: Service, version: Version, mode: Mode) -> No
             f"A service keeps its address, and this one's is {service.host}, port {service.port}.",
             hint="To move it, take it down and bring it up again.",
         )
-    if version.order.access.workspace != service.workspace:
+    if version.admitted.access.workspace != service.workspace:
         raise NotSupportedError(
             f"Service {service.name} is in workspace {service.workspace}, and stays there."
         )
@@ -201,7 +202,7 @@ def _move_to(service: Service, version: Version, mode: Mode) -> None:
     if was_ready and service.fallback in alike:  # nothing new is on trial
         service.fallback = None
     service.version, service.is_blue_green, service.failed = version.number, mode == "blue_green", ()
-    service.has_given_up, service.spot_retry_at, service.drift = False, 0, None
+    service.has_given_up, service.spot_retry_at, service.trend = False, 0, None
     service.reset_failures()
 
 
@@ -211,15 +212,15 @@ def _replica_identity(version: Version) -> object:
     A probe that asks something else is tried on new replicas: a wrong one would fail all the old at once.
     """
     probe = version.settings.readiness_probe
-    return version.order.identity(), version.settings.ports, probe.path, probe.post_data, probe.headers
+    return version.admitted.identity(), version.settings.ports, probe.path, probe.post_data, probe.headers
 
 
 def down(db: Connection, service: Service, *, purge: bool) -> None:
-    service.is_going, service.purged = True, service.purged or purge
+    service.is_deleting, service.purged = True, service.purged or purge
     service_rows.save(db, service)
 
 
-def terminate(db: Connection, service: Service, number: int, *, purge: bool, now: float) -> str | None:
+def terminate(db: Connection, service: Service, number: int, *, purge: bool, now: float) -> None:
     """Removes one replica, which the service then replaces. A purged one is not drained."""
     known = {each.number: each for each in (*service.failed, *service.leaving, *service.replicas)}
     if (replica := known.get(number)) is None:
@@ -233,16 +234,15 @@ def terminate(db: Connection, service: Service, number: int, *, purge: bool, now
     cluster = rows.cluster(db, replica.attempt.cluster_id)
     if purge and cluster and cluster.ended_at is None:
         remove_member(db, cluster, now, purge=True)
-    return None
 
 
-def find(db: Connection, name: str, *, going_too: bool = False) -> Service:
+def find(db: Connection, name: str, *, even_if_deleting: bool = False) -> Service:
     service = service_rows.service(db, name)
     if service is None:
         raise ClusterDoesNotExist(
             f"There is no service named {name}.", hint="`skyhop serve status` lists them."
         )
-    if service.is_going and not going_too:
+    if service.is_deleting and not even_if_deleting:
         raise ClusterNotUpError(f"Service {name} is being removed.")
     return service
 

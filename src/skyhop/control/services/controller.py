@@ -66,13 +66,13 @@ class ServiceController(replicaset.ReplicaSetController):
         )
         service, rules = step.service, step.service.current.settings.replica_policy
         link.wakes_on_traffic = rules.min_replicas < rules.max_replicas
-        if service.is_going and not service.leaving:
+        if service.is_deleting and not service.leaving:
             await link.stop()
             await self._transact(name, lambda db: service_rows.remove(db, name))
             del self.links[name]
-        elif link.is_running() or (not service.is_going and await self._start_balancer(service, link)):
+        elif link.is_running() or (not service.is_deleting and await self._start_balancer(service, link)):
             link.send(orders_for(service, step.observed.replicas, deps.providers))
-        elif not service.is_going:
+        elif not service.is_deleting:
             step.requeue_at(deps.clock() + _RESTART_PAUSE_S)
         deps.signals.notify(service_rows.CHANGED)
         return step
@@ -126,20 +126,20 @@ class ServiceController(replicaset.ReplicaSetController):
         self, db: Connection, service: Service, others: list[Replica], now: float, is_spot: bool
     ) -> None:
         version, number, owner = service.current, service.replicas_made + 1, OwnerRef.service(service.name)
-        order, key = version.order, f"{owner}/{service.id}/{number}"
+        admitted, key = version.admitted, f"{owner}/{service.id}/{number}"
         neighbours = [*others, *service.replicas, *service.leaving]
         port = ports.choose(version, key, {each.port for each in neighbours})
         task = replace(
-            with_variables(order.task, {REPLICA_ID_VARIABLE: str(number), ports.VARIABLE: str(port)}),
+            with_variables(admitted.task, {REPLICA_ID_VARIABLE: str(number), ports.VARIABLE: str(port)}),
             setup=ports.guarded_setup(version, port),
-            resources=tuple(replace(each, use_spot=is_spot) for each in order.task.resources),
+            resources=tuple(replace(each, use_spot=is_spot) for each in admitted.task.resources),
         )
         same_port = [each for each in neighbours if each.port == port and version.may_share_machine]
         attempt = owned.create(
             ClusterCommands(db, self._deps.providers, key, service.user, now),
             service.name,
             number,
-            Submission.of(replace(order, task=task), owner=owner),
+            Submission.of(replace(admitted, task=task), owner=owner),
             crowded_places=_crowded_places(service, now) if is_spot else (),
             apart_from=tuple(each.attempt.cluster_id for each in same_port),
         )

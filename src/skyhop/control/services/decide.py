@@ -35,7 +35,7 @@ def decide(service: Service, observed: ObservedService) -> ServiceStep:
     step = ServiceStep(service, observed, now=observed.now)
     service.replicas = tuple(each for each in service.replicas if each.number in observed.replicas)
     service.leaving = still_leaving(service.leaving, observed.replicas)
-    if service.is_going:
+    if service.is_deleting:
         service.target = 0
         for replica in service.replicas:
             drain(service, replica, Reason(ReasonCode.TAKEN_DOWN, "The service is being removed."), step.now)
@@ -146,7 +146,7 @@ def _remove_when_drained(step: ServiceStep, replica: Replica) -> Replica:
     service, observed = step.service, step.observed
     if replica.status == Status.DRAINING and replica.address is not None and not service.purged:
         limit_s = service.current.settings.load_balancer.drain_timeout_seconds
-        if service.is_going or any(each.number == replica.number for each in service.failed):
+        if service.is_deleting or any(each.number == replica.number for each in service.failed):
             limit_s = min(limit_s, _SHORT_DRAIN_S)
         if not (observed.probe(replica).is_drained or observed.has_no_balancer):
             # The balancer may not have heard of it before this server started.

@@ -101,7 +101,7 @@ def _host_and_port(host: str, port: int) -> str:
 
 
 def _status(service: Service, link: BalancerLink | None, *, is_serving: bool) -> ServiceStatus:
-    if service.is_going:
+    if service.is_deleting:
         return ServiceStatus.SHUTTING_DOWN
     if link is None or link.report is None:
         return ServiceStatus.CONTROLLER_FAILED if link and link.problem else ServiceStatus.CONTROLLER_INIT
@@ -114,7 +114,7 @@ def _status(service: Service, link: BalancerLink | None, *, is_serving: bool) ->
 
 def _reason(service: Service) -> Reason:
     reason, latest = Reason.of(service), service.versions[-1]
-    if service.is_going:
+    if service.is_deleting:
         return NO_REASON
     if service.has_given_up:
         return reason.add_hint(f"No more replicas are tried until: skyhop serve update {service.name} FILE")

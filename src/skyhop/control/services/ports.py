@@ -51,7 +51,7 @@ def in_use(message: str) -> Reason:
 
 def choose(version: Version, key: str, taken: Collection[int]) -> int:
     """A port of the replica's own, if it may share a machine and its `run` reads the variable."""
-    if not version.may_share_machine or VARIABLE not in (version.order.task.run or ""):
+    if not version.may_share_machine or VARIABLE not in (version.admitted.task.run or ""):
         return version.settings.ports
     start = int.from_bytes(hashlib.sha256(key.encode()).digest()[:4])
     ports = (_OWN_PORTS[(start + step) % len(_OWN_PORTS)] for step in range(len(_OWN_PORTS)))
@@ -60,7 +60,7 @@ def choose(version: Version, key: str, taken: Collection[int]) -> int:
 
 def guarded_setup(version: Version, port: int) -> str | None:
     """The task's `setup`, after a check that the port is free where the machine may be shared."""
-    setup = version.order.task.setup
+    setup = version.admitted.task.setup
     if not version.may_share_machine:
         return setup
     return _GUARD.format(port=port, code=EXIT_PORT_TAKEN) + (setup or "")

@@ -69,7 +69,7 @@ def total(service: Service) -> int:
 def by_kind(service: Service) -> dict[bool, int]:
     """How many replicas the current version should have, by whether they are spot. On-demand comes first."""
     policy, count = service.current.settings.replica_policy, total(service)
-    if not service.current.order.task.resources[0].use_spot:
+    if not service.current.admitted.task.resources[0].use_spot:
         return {False: count, True: 0}
     base = min(count, policy.base_ondemand_fallback_replicas)
     ready = sum(
