@@ -10,7 +10,7 @@ import pytest
 from skyhop.control.buckets import policy
 from skyhop.control.buckets.binding import BucketBinder
 from skyhop.control.buckets.objects import StoredObject
-from skyhop.control.buckets.rclone_options import tuning
+from skyhop.control.buckets.rclone_options import mount_options
 from skyhop.control.buckets.server_copy import BucketSource
 from skyhop.control.clusters.jobs.bucket_delivery import logins
 from skyhop.credentials.buckets import find_login
@@ -201,7 +201,7 @@ def test_a_nodes_identity_comes_first(bucket, use, identities, expected):
 
 def test_the_cache_is_bounded_and_tuned():
     config = {"mount_cached": {"transfers": 2, "vfs_write_back": "1h", "read_only": False}}
-    values, warnings = tuning(
+    values, warnings = mount_options(
         StorageSpec(mode="MOUNT_CACHED", type="DATASET_RO", config=config), sequential=True
     )
     expected = {"vfs_cache_max_size": "10G", "transfers": "2", "vfs_write_back": "60s", "read_only": "false"}

@@ -33,7 +33,7 @@ def listed(handler, dialect, keys, monkeypatch=None):
             async with open_bucket(
                 Bucket(dialect, "the bucket", "data", endpoint=endpoint, keys=keys)
             ) as objects:
-                return [stored.key for stored in (await objects.page(""))[0]], objects.bucket.region
+                return [stored.key for stored in (await objects.list_page(""))[0]], objects.bucket.region
 
     return asyncio.run(run())
 

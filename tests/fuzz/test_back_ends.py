@@ -86,7 +86,9 @@ def _listing(kind):
         async def request(*_, **__):
             return SimpleNamespace(body=data)
 
-        return asyncio.run(kind(SimpleNamespace(request=request, bucket=SimpleNamespace(url="u"))).page(""))
+        return asyncio.run(
+            kind(SimpleNamespace(request=request, bucket=SimpleNamespace(url="u"))).list_page("")
+        )
 
     return read
 

@@ -24,12 +24,24 @@ from skyhop.providers.slurm import settings as slurm_pins
 from skyhop.providers.ssh import records as ssh_records
 from skyhop.providers.vm import intent_log, render
 from skyhop.server import backups
-from skyhop.store import accounts, dump, log_format, managed, records, services, storage, usage, volumes
+from skyhop.store import (
+    accounts,
+    credentials,
+    dump,
+    log_format,
+    managed,
+    records,
+    services,
+    storage,
+    usage,
+    volumes,
+)
 from skyhop.wire import files, home, listening, requests, team
 
 COLUMNS = {
     "audit.doc": team.AuditRecord,
     "clusters.doc": records.Cluster,
+    "credentials.doc": credentials.Credentials,
     "events.doc": requests.Event,
     "jobs.doc": records.Job,
     "jobs.payload": records.Payload,

@@ -65,7 +65,7 @@ class Dialer:
         self, providers: Providers, target: ReplicaOrder, tasks: TaskSet, on_lost: Callable[[], None]
     ) -> None:
         self.is_direct = False
-        self._providers, self._target, self._on_lost = providers, target, on_lost
+        self._providers, self.target, self._on_lost = providers, target, on_lost
         self._verifier: asyncio.Task[None] | None = None
         self._tasks = tasks
         self._verify_at = 0.0
@@ -73,7 +73,7 @@ class Dialer:
 
     async def connect(self, make: Callable[[], W]) -> W:
         """Opens a connection. If that raises `OSError` or `SkyhopError`, nothing has been sent."""
-        loop, target = asyncio.get_running_loop(), self._target
+        loop, target = asyncio.get_running_loop(), self.target
         if self.is_direct:
             try:
                 async with asyncio.timeout(_CONNECT_S):
@@ -115,7 +115,7 @@ class Dialer:
             self._verifier.cancel()
 
     async def _verify(self) -> None:
-        target = self._target
+        target = self.target
         if not is_private(target.address):
             return
         provider = self._providers[target.plan.choice.offer.provider]
@@ -137,7 +137,7 @@ class Dialer:
                 await shell.close()
 
     async def _is_seen_by(self, shell: Channel) -> bool:
-        loop, target = asyncio.get_running_loop(), self._target
+        loop, target = asyncio.get_running_loop(), self.target
         before = await _read_connections(shell)
         if not (ipaddress.ip_address(target.address).is_loopback or listens_widely(before, target.port)):
             return False

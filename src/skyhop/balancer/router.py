@@ -182,7 +182,8 @@ class Router:
             replica = old.pop(target.number, None) or Endpoint(
                 target, self._providers, self.tasks, self._changed
             )
-            replica.target, self._replicas[target.number] = target, replica
+            replica.target = replica.dialer.target = target  # its plan may have new keys
+            self._replicas[target.number] = replica
         self._changed()
         for replica in old.values():
             replica.close()

@@ -29,7 +29,7 @@ from skyhop.client.retries import (
 )
 from skyhop.spec.errors import ApiServerConnectionError, APIVersionMismatchError, InvalidTaskError
 from skyhop.wire import liveness, versions
-from skyhop.wire.home import Home
+from skyhop.wire.home import KEYS_HEADER, Home
 from skyhop.wire.liveness import SILENCE_S, CallState
 from skyhop.wire.requests import WARNING_HEADER, Failure
 
@@ -69,9 +69,14 @@ class Transport:
 
     def headers(self) -> dict[str, str]:
         if self.remote is None:
-            return {"X-Skyhop-User": quote(user_name(), errors="replace")}
+            return {"X-Skyhop-User": quote(user_name(), errors="replace"), KEYS_HEADER: self._current_keys()}
         login = {"Authorization": f"Bearer {self.remote.token}"} if self.remote.token else {}
         return {versions.HEADER: __version__, **login}
+
+    def _current_keys(self) -> str:
+        """The cloud keys in this shell, with which the user's own server replaces ones that were rotated."""
+        names = address.secret_variables if (address := self.home.address()) else ()
+        return urlencode({name: os.environ[name] for name in names if name in os.environ}, errors="replace")
 
     def call(self, method: str, path: str, body: object = None, *, reply: type[T]) -> T:
         """Sends a JSON call, and returns its reply as the type `reply`. Raises the server's own error."""

@@ -16,6 +16,7 @@ from skyhop.control.gc.retention import Periods, Retention, scrub
 from skyhop.control.gc.unused_buckets import UnusedBucketController
 from skyhop.control.jobs.controller import JobController
 from skyhop.control.jobs.submit import Submitter
+from skyhop.control.key_rotation import KeyRotationController
 from skyhop.control.pools.controller import PoolController
 from skyhop.control.runtime.controller import Controller, Periodic
 from skyhop.control.runtime.dependencies import Dependencies
@@ -33,6 +34,7 @@ class Manager:
     pools: PoolController
     submitter: Submitter
     services: ServiceController
+    keys: KeyRotationController
     controllers: tuple[Controller[Any], ...]  # all of them, with the garbage collectors
 
     async def catch_up_volume_users(self, limit_s: float) -> None:
@@ -56,10 +58,11 @@ async def running(deps: Dependencies, periods: Periods | None = None) -> AsyncIt
         Periodic(deps, "retention", retention.apply, interval_s=3600, first_after_s=60),
         Periodic(deps, "scrub", partial(scrub, deps.db), interval_s=60, first_after_s=60),
     )
-    controllers = (clusters, volumes, jobs, pools, services, *collectors)
+    keys = KeyRotationController(deps)
+    controllers = (keys, clusters, volumes, jobs, pools, services, *collectors)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(policy_workers.close)
         for controller in controllers:
             stack.push_async_callback(controller.close)
             await controller.start()
-        yield Manager(deps, clusters, volumes, jobs, pools, Submitter(deps), services, controllers)
+        yield Manager(deps, clusters, volumes, jobs, pools, Submitter(deps), services, keys, controllers)

@@ -13,7 +13,10 @@ from skyhop.spec.types import VolumeSpec
 
 
 class Access(Struct, frozen=True, omit_defaults=True):
-    """The user's side of a call. Providers read this in place of the server's own environment."""
+    """Who asks, and with what. Providers read this in place of the server's own environment.
+
+    The secret variables in `env` are those of the launch. `Host.resolve_credentials` gives the current ones.
+    """
 
     env: dict[str, str] = {}  # KUBECONFIG (absolute paths), HOME, PATH, AWS_PROFILE, SSH_AUTH_SOCK, ...
     config: dict[str, Any] = {}  # the server's, user's and project's config, merged and validated
@@ -21,6 +24,7 @@ class Access(Struct, frozen=True, omit_defaults=True):
     workspace: str = "default"
     # From a team server's remote caller: `env` is the server's, and nothing of the server may reach them.
     confined: bool = False
+    user: str = ""  # who asks. Empty in rows of 0.2.0 and before
 
 
 class MountPoint(Struct, frozen=True):

@@ -35,6 +35,8 @@ class Host:
     # A second process beside the server, such as a load balancer. It calls only `exec` and `forward`, and
     # the provider must change nothing in `state_dir`.
     is_guest: bool = False
+    # Gives an `Access` the current keys of its account. Call it each time a secret variable is read.
+    resolve_credentials: Callable[[Access], Access] = field(default=lambda access: access)
 
 
 class WillNotStart(NoCapacity):
@@ -234,6 +236,23 @@ class VolumeState:
     size_gb: int | None = None
     used_by_pods: Sequence[str] = ()
     used_by_clusters: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class KeyOwner:
+    account: str
+    principal: str  # the user or role in that account
+
+
+@runtime_checkable
+class IdentifiesKeys(Protocol):
+    """Can tell whose its secret variables are, so that they can be rotated even while nothing runs."""
+
+    async def identify(self, access: Access) -> KeyOwner:
+        """Asks the back end. Raises `AccessDenied` if it refuses the keys."""
+
+    def account_of(self, plan: ClusterPlan) -> str:
+        """The account that a prepared plan is in."""
 
 
 @runtime_checkable

@@ -10,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 
 from skyhop.providers.base import Host, Provider, Rents
+from skyhop.providers.keyring import Keyring
 from skyhop.spec import declarations
 from skyhop.spec.errors import NotSupportedError
 from skyhop.spec.exhaustion import raise_if_exhausted
@@ -66,6 +67,7 @@ class Providers:
         self.names = tuple(factories)
         self.installation = installation
         self.wake: Callable[[str], None] = lambda _: None  # set by the cluster controller
+        self.keyring = Keyring()
         self._factories = factories
         self.state_dir = state_dir
         self._is_guest = is_guest
@@ -83,7 +85,8 @@ class Providers:
                     f"skyhop cannot run on {display_name(name)} yet. Pick one of {', '.join(self.names)} "
                     "with --infra."
                 )
-            host = Host(self.installation, self.state_dir / name, lambda key: self.wake(key), self._is_guest)
+            folder, resolve = self.state_dir / name, partial(self.keyring.resolve, name)
+            host = Host(self.installation, folder, lambda key: self.wake(key), self._is_guest, resolve)
             with self._building:
                 if name not in self._built:
                     self._built[name] = self._factories[name](host)

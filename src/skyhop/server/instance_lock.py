@@ -16,6 +16,7 @@ from pathlib import Path
 import msgspec
 
 from skyhop._version import __version__
+from skyhop.spec import declarations
 from skyhop.spec.errors import ApiServerConnectionError
 from skyhop.wire.home import Address, Home
 
@@ -46,7 +47,10 @@ def claim(home: Home) -> tuple[socket.socket, Address]:
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(str(path))
     listener.listen(1024)
-    return listener, Address(str(path), socket.gethostname(), os.getpid(), __version__, on_network_disk)
+    secrets = tuple(name for each in declarations.installed().values() for name in each.secret_variables)
+    return listener, Address(
+        str(path), socket.gethostname(), os.getpid(), __version__, on_network_disk, secrets
+    )
 
 
 def _take(lock: int) -> bool:

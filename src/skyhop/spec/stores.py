@@ -1,4 +1,4 @@
-"""The object stores, and from a bucket's URL or name to its address. Pure."""
+"""The object stores that skyhop knows, and how a bucket's URL or name becomes its address. Pure."""
 
 from __future__ import annotations
 
@@ -54,13 +54,13 @@ class BucketAddress(NamedTuple):
 
 
 def upload_key(source: str | StorageSpec) -> str:
-    """Under which of a call's uploads the login for this mount travels."""
+    """The key in a call's `uploads` under which this mount's login travels."""
     named = source if isinstance(source, str) else source.name or source.source
     return f"bucket {redact_url(str(named))}"
 
 
 def redact_url(url: str) -> str:
-    """Without the parts of a web URL that may be a password or a signature."""
+    """The URL without the parts that may be a password or a signature."""
     if not url.lower().startswith(("http://", "https://")):
         return url
     return re.sub(r"://[^/]*@", "://", re.split(r"[?#]", url)[0])
@@ -73,7 +73,7 @@ def parse_url(url: str) -> BucketAddress:
         return _parse_web(url)
     store = next((store for store, its in SCHEMES.items() if its == scheme), None)
     if store is None:
-        how = " with `hf download`" * (scheme == "hf")
+        how = " with `hf download`" if scheme == "hf" else ""
         raise NotSupportedError(f"skyhop cannot copy or mount {scheme}:// URLs. Download it in `setup`{how}.")
     name, _, path = rest.strip("/").partition("/")
     region = ""
@@ -100,7 +100,7 @@ def _parse_web(url: str) -> BucketAddress:
 
 
 def locate(address: BucketAddress, login: BucketLogin) -> Bucket:
-    """Everything that goes into a host's name is checked here."""
+    """The bucket at an address, as a login reaches it. Checks all that goes into a host's name."""
     store, name, path = address.store, address.name, address.path
     if store == WEB:
         return Bucket("http", redact_url(path), path=path)

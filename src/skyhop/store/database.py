@@ -23,7 +23,7 @@ from skyhop.store.writes import RowRef, Writes, run_and_record
 
 T = TypeVar("T")
 
-HEAD_REVISION = "0007"
+HEAD_REVISION = "0008"
 _WAL_BYTES = 16 << 20  # what it shrinks back to after a large transaction
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 from sqlalchemy import Connection, delete, select
 
+from skyhop.placement.plan import Access
 from skyhop.spec.buckets import Bucket
 from skyhop.store import writes
 from skyhop.store.rows import decode_all, decode_first, save_named
@@ -27,6 +28,7 @@ class NamedStorage(Struct, omit_defaults=True):
     last_use: str = ""
     claimed_at: float = 0
     is_admitted: bool = False  # the last claim was a launch's, and not its upload's
+    access: Access | None = None  # of the last claim, by which newer keys are found
 
 
 def get(db: Connection, name: str) -> NamedStorage | None:

@@ -111,6 +111,13 @@ volumes = Table(
     Column("doc", Encrypted, nullable=False),
 )
 
+credentials = Table(
+    "credentials",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("doc", Encrypted, nullable=False),
+)
+
 blobs = Table(
     "blobs",
     metadata,

@@ -12,6 +12,7 @@ from skyhop.spec.config_files import skyhop_home
 from skyhop.spec.errors import ApiServerConnectionError
 
 API_VERSION = 1
+KEYS_HEADER = "x-skyhop-keys"  # a caller's secret variables, as a query string; only on the socket
 NO_BACKUP = ".no-backup"  # a folder that holds a file of this name is left out of backups
 
 
@@ -21,6 +22,8 @@ class Address(msgspec.Struct, frozen=True):
     pid: int
     version: str
     on_network_disk: bool = False
+    # Those that the providers declare, which a client sends with each call without importing the providers.
+    secret_variables: tuple[str, ...] = ()
 
 
 class Home:

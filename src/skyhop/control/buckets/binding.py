@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from skyhop.control.buckets import named, web
 from skyhop.control.buckets.objects import gather_limited, open_bucket
 from skyhop.control.buckets.policy import may_contact, resolve_login, setting
-from skyhop.control.buckets.rclone_options import MAX_WRITE_BACK_S, tuning
+from skyhop.control.buckets.rclone_options import MAX_WRITE_BACK_S, mount_options
 from skyhop.control.buckets.transport import NotInStore
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
@@ -23,11 +23,13 @@ from skyhop.spec.types import StorageSpec, TaskSpec
 from skyhop.wire.files import Uploaded, is_url
 
 MAX_ENTRIES = 256
-_LOOK_LIMIT_S = 12
+_PROBE_TIMEOUT_S = 12
 
 
 @dataclass
 class BucketBinder:
+    """Turns the buckets and URLs of a task's `file_mounts` into its `buckets`, and makes named ones."""
+
     deps: Dependencies
     uploads: Mapping[str, Uploaded]
     access: Access
@@ -42,15 +44,15 @@ class BucketBinder:
             if not isinstance(source, str) or is_url(source)
         }
         _check_destinations(task, entries)
-        uses = await gather_limited(self._explained(path, storage) for path, storage in entries.items())
+        uses = await gather_limited(self._bind_or_explain(path, storage) for path, storage in entries.items())
         return replace(task, buckets=tuple(uses)), list(dict.fromkeys(self.warnings))
 
-    async def _explained(self, path: str, storage: StorageSpec) -> BucketUse:
+    async def _bind_or_explain(self, path: str, storage: StorageSpec) -> BucketUse:
         try:
             return await self._bind(path, storage)
         except SkyhopError as error:
             kind = InvalidTaskError if isinstance(error, NotInStore) else type(error)
-            raise kind(f"file_mounts: {path}: {error}") from None
+            raise kind(f"file_mounts: {path}: {error.message}", hint=error.hint) from None
 
     async def _bind(self, path: str, storage: StorageSpec) -> BucketUse:
         upload = self.uploads.get(stores.upload_key(storage))
@@ -61,10 +63,14 @@ class BucketBinder:
             address = stores.BucketAddress(storage.store or (sent.store if sent else "s3"), storage.name)
         _check_store(storage, address)
         sent = sent if sent and sent.store == address.store else None
+        if sent and sent.keys:
+            self.deps.providers.keyring.bucket_logins[self.access.user, sent.store] = sent
         login = await resolve_login(self.access, address.store, address.account, sent)
-        values, notes = tuning(storage, sequential=setting(self.access, "mount_cached", "sequential_upload"))
+        values, notes = mount_options(
+            storage, sequential=setting(self.access, "mount_cached", "sequential_upload")
+        )
         self.warnings += notes
-        patience_s = setting(self.access, "flush_timeout_seconds", default=DEFAULT_FLUSH_TIMEOUT_S)
+        timeout_s = setting(self.access, "flush_timeout_seconds", default=DEFAULT_FLUSH_TIMEOUT_S)
         has_own_delay = "vfs_write_back" in (storage.config.get("mount_cached") or {})
         use = BucketUse(
             resolve_destination(path),
@@ -73,7 +79,7 @@ class BucketBinder:
             storage.name,
             credentials=setting(self.access, "credentials", default="auto"),
             tuning=values,
-            flush_timeout_s=patience_s + MAX_WRITE_BACK_S * has_own_delay,
+            flush_timeout_s=timeout_s + (MAX_WRITE_BACK_S if has_own_delay else 0),
         )
         if login.is_temporary and use.is_mount and use.credentials != "node":
             self.warnings.append(
@@ -82,7 +88,7 @@ class BucketBinder:
             )
         if storage.name is not None and not self.dryrun:
             return replace(use, bucket=await self._claim(storage, login, use.bucket), seen=True)
-        return await self._checked(use, login) if storage.name is None else use
+        return await self._check_access(use, login) if storage.name is None else use
 
     async def _claim(self, storage: StorageSpec, login: BucketLogin, bucket: Bucket) -> Bucket:
         claim = named.StorageClaim(self.deps, self.access, self.user, login.store, bucket, storage.persistent)
@@ -95,16 +101,16 @@ class BucketBinder:
             self.warnings.append(f"`persistent: false` is ignored: skyhop did not make {bucket.url}.")
         return found
 
-    async def _checked(self, use: BucketUse, login: BucketLogin) -> BucketUse:
+    async def _check_access(self, use: BucketUse, login: BucketLogin) -> BucketUse:
         use = replace(use, is_file=use.bucket.dialect == "http")
         if not may_contact(self.access, use.bucket):
             return use
         try:
-            async with asyncio.timeout(_LOOK_LIMIT_S):
-                return await self._look_twice(use)
+            async with asyncio.timeout(_PROBE_TIMEOUT_S):
+                return await self._probe_with_fallback(use)
         except (Unreachable, TimeoutError) as error:
-            said = str(error) or f"{use.bucket.url} does not answer the server."
-            self.warnings.append(f"{said} The node will try.")
+            problem = str(error) or f"{use.bucket.url} does not answer the server."
+            self.warnings.append(f"{problem} The node will try.")
         except AccessDenied as error:
             if use.bucket.dialect == "http":
                 raise
@@ -116,29 +122,30 @@ class BucketBinder:
                 raise AccessDenied(f"{error} {advice}.") from None
         return use
 
-    async def _look_twice(self, use: BucketUse) -> BucketUse:
-        """A store refuses a bad key even for a bucket that anyone may read."""
+    async def _probe_with_fallback(self, use: BucketUse) -> BucketUse:
+        """Probes again without keys that are refused: a store refuses them even for a public bucket."""
         try:
-            return await _look(use)
+            return await _probe(use)
         except AccessDenied as refusal:
             if not use.bucket.keys:
                 raise
             try:
-                public = await _look(replace(use, bucket=replace(use.bucket, keys={})))
+                public = await _probe(replace(use, bucket=replace(use.bucket, keys={})))
             except SkyhopError:
                 raise refusal from None
             self.warnings.append(f"{refusal} It is public, so it is read without them, and not written.")
             return replace(public, tuning=use.tuning | {"read_only": "true"})
 
 
-async def _look(use: BucketUse) -> BucketUse:
+async def _probe(use: BucketUse) -> BucketUse:
+    """Finds out whether the source exists, whether it is one file, and its region."""
     bucket = use.bucket
     if bucket.dialect == "http":
         await web.size_of(bucket)
         return replace(use, seen=True)
     async with open_bucket(bucket, retries=1) as objects:
         try:
-            found, more = await objects.page(f"{bucket.path}/" if bucket.path else "", most=1)
+            found, more = await objects.list_page(f"{bucket.path}/" if bucket.path else "", limit=1)
         except (AccessDenied, NotInStore) as error:
             # One object may be open to those who may not list its bucket.
             if bucket.path and not use.is_mount and await objects.stat(bucket.path):
@@ -178,8 +185,8 @@ def _check_destinations(task: TaskSpec, entries: Mapping[str, StorageSpec]) -> N
         raise InvalidTaskError(
             f"file_mounts may name {MAX_ENTRIES} buckets and URLs, and mount {MAX_MOUNTS}."
         )
-    if unfit := next((path for path in entries if not path.isprintable()), None):
-        raise InvalidTaskError(f"file_mounts: {unfit!r} holds a control character.")
+    if invalid := next((path for path in entries if not path.isprintable()), None):
+        raise InvalidTaskError(f"file_mounts: {invalid!r} holds a control character.")
     places = {
         path: resolve_destination(path).removesuffix("/.") for path in (*task.file_mounts, *task.volumes)
     }

@@ -5,31 +5,29 @@ from __future__ import annotations
 import asyncio
 import secrets
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 from sqlalchemy import Connection
 
-from skyhop.control.buckets.policy import may_contact
+from skyhop.control.buckets.policy import may_contact, renew_keys
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
 from skyhop.spec.buckets import Bucket, BucketUse
 from skyhop.spec.errors import AccessDenied, InvalidTaskError, NotSupportedError, SkyhopError
-from skyhop.spec.stores import LOGIN_ADVICE
-from skyhop.store import managed_rows, rows, service_rows, storage
+from skyhop.spec.stores import LOGIN_ADVICE, is_in_a_cloud
+from skyhop.store import managed_rows, rows, storage
 from skyhop.store.storage import NamedStorage
 from skyhop.wire.storage import StorageStatus
 
-_turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
 
-@asynccontextmanager
-async def turn(name: str) -> AsyncIterator[None]:
-    """A bucket is not made and deleted at once."""
-    async with _turns.setdefault(name, asyncio.Lock()):
-        yield
+def _lock(name: str) -> asyncio.Lock:
+    """Held while a bucket is made or deleted."""
+    return _locks.setdefault(name, asyncio.Lock())
 
 
 @dataclass(frozen=True)
@@ -53,42 +51,42 @@ class StorageClaim:
                 f"This server may not contact {self.bucket.endpoint}, so it cannot keep storage there. Give "
                 "an existing bucket's URL as `source`, or have an admin list it in data.allowed_endpoints."
             )
-        async with turn(name):
+        async with _lock(name):
             row = await self.deps.db.run(lambda db: storage.get(db, name))
-            if row and _place(row.bucket) != _place(self.bucket):
+            if row and (row.bucket.url, row.bucket.endpoint) != (self.bucket.url, self.bucket.endpoint):
                 where = row.bucket.endpoint or row.bucket.url
                 raise InvalidTaskError(f"The storage {name} is in {where}. Use that store, or another name.")
             row = row or NamedStorage(name, self.user, self.store, self.bucket, self.deps.clock())
-            bucket = await self._ensure(row)
+            bucket = await self._ensure_bucket(row)
             if row.user == self.user or not self.access.confined:
-                self._note(row, bucket)
+                self._record_use(row, bucket)
                 await self.deps.db.run(lambda db: storage.save(db, row))
         return row, bucket
 
-    async def _ensure(self, row: NamedStorage) -> Bucket:
+    async def _ensure_bucket(self, row: NamedStorage) -> Bucket:
         from skyhop.control.buckets.objects import open_bucket
         from skyhop.control.buckets.transport import NotInStore
 
         try:
             async with open_bucket(self.bucket) as objects:
                 try:
-                    await objects.page("", most=1)
+                    await objects.list_page("", limit=1)
                 except NotInStore:
                     if row.user != self.user and self.access.confined:
                         raise
                     mark = secrets.token_hex(12)
                     # Recorded afterwards: a crash in between leaves a bucket that is never deleted.
-                    row.mark = mark if await objects.create(mark) else ""
+                    row.mark = mark if await objects.create_bucket(mark) else ""
                     row.is_ours, row.persistent = True, self.persistent
                 return objects.bucket
         except AccessDenied as error:
             advice = f"{LOGIN_ADVICE[self.store]}. To leave it to a node, give its URL as `source`."
             if self.bucket.keys:
                 advice = "If they are right, someone else has a bucket of that name: choose another."
-            raise AccessDenied(f"{error} {advice}") from None
+            raise AccessDenied(error.message, hint=advice) from None
 
-    def _note(self, row: NamedStorage, bucket: Bucket) -> None:
-        row.bucket, row.workspace = bucket, self.access.workspace
+    def _record_use(self, row: NamedStorage, bucket: Bucket) -> None:
+        row.bucket, row.access, row.workspace = bucket, self.access, self.access.workspace
         row.claimed_at, row.is_admitted, row.reason = self.deps.clock(), not self.filling, ""
         row.last_use = self.command or row.last_use
         # What one task wants kept is not deleted for another.
@@ -97,16 +95,12 @@ class StorageClaim:
 
 
 def users(db: Connection, *, by_url: bool = True) -> dict[str, list[str]]:
-    """For each storage, what has it or will need it. A URL counts where the bucket would be deleted too."""
+    """What has or will need each storage. With `by_url`, also what names the URL of a bucket of ours."""
     having: list[tuple[str, Iterable[BucketUse]]] = [
         (cluster.owner_ref.label if cluster.owner_ref else f"cluster {cluster.name}", cluster.buckets)
         for cluster in rows.find_clusters(db)
     ]
-    having += [
-        (f"job {id_}", order.task.buckets) for id_, order in managed_rows.open_job_tasks(db, '"buckets":')
-    ]
-    having += [(f"pool {pool.name}", pool.admitted.task.buckets) for pool in managed_rows.all_pools(db)]
-    having += [(f"service {name}", order.task.buckets) for name, order in service_rows.orders(db)]
+    having += [(owner.label, it.task.buckets) for owner, it in managed_rows.admitted_tasks(db, '"buckets":')]
     # Not by endpoint: one server may have several addresses, and a wrong guess would lose data.
     ours = {row.bucket.url: row.name for row in storage.find(db) if row.is_ours and by_url}
     found: dict[str, dict[str, None]] = defaultdict(dict)
@@ -120,34 +114,49 @@ def users(db: Connection, *, by_url: bool = True) -> dict[str, list[str]]:
 async def delete(
     deps: Dependencies, name: str, check: Callable[[Connection, NamedStorage], bool]
 ) -> bool | None:
-    """Whether its bucket went too. None if there is no such storage, or `check` said no."""
-    from skyhop.control.buckets.objects import open_bucket
-    from skyhop.control.buckets.transport import NotInStore
+    """Deletes a storage, and returns whether its bucket went too. None if it is missing or fails `check`."""
 
-    def look(db: Connection) -> NamedStorage | None:
+    def find(db: Connection) -> NamedStorage | None:
         row = storage.get(db, name)
         return row if row and check(db, row) else None
 
-    async with turn(name):
-        if (row := await deps.db.run(look)) is None:
+    async with _lock(name):
+        if (row := await deps.db.run(find)) is None:
             return None
-        is_ours = row.is_ours
         try:
-            async with open_bucket(row.bucket) as objects:
-                with suppress(NotInStore):
-                    if is_ours and row.mark:
-                        await objects.page("", most=1)
-                        # Someone may have made another under its name since.
-                        is_ours = await objects.marked() == row.mark
-                    if is_ours:
-                        await objects.destroy()
+            with_bucket = row.is_ours and await _delete_with_current_keys(deps, row)
         except SkyhopError as error:
             row.reason = f"It could not be deleted: {error}"
             await deps.db.run(lambda db: storage.save(db, row))
             raise
         await deps.db.run(lambda db: storage.remove(db, name))
-        return is_ours
+        return with_bucket
 
 
-def _place(bucket: Bucket) -> tuple[str, str]:
-    return bucket.url, bucket.endpoint
+async def _delete_with_current_keys(deps: Dependencies, row: NamedStorage) -> bool:
+    try:
+        return await _delete_bucket(row.bucket, row.mark)
+    except AccessDenied:
+        # On a private store, another account's keys may reach a bucket of the same name.
+        is_recognisable = row.mark or is_in_a_cloud(row.bucket)
+        access = row.access or Access(confined=True, user=row.user)
+        if is_recognisable and (
+            bucket := await renew_keys(deps.providers.keyring, access, row.bucket, row.mark)
+        ):
+            return await _delete_bucket(bucket, row.mark)
+        raise
+
+
+async def _delete_bucket(bucket: Bucket, mark: str) -> bool:
+    """False, and nothing is deleted, if someone has made another bucket under its name since."""
+    from skyhop.control.buckets.objects import open_bucket
+    from skyhop.control.buckets.transport import NotInStore
+
+    async with open_bucket(bucket) as objects:
+        with suppress(NotInStore):
+            if mark:
+                await objects.list_page("", limit=1)
+                if await objects.read_mark() != mark:
+                    return False
+            await objects.delete_bucket()
+    return True

@@ -1,51 +1,80 @@
-"""Whose credentials a bucket is opened with, and which hosts the server itself may ask."""
+"""Whose credentials a bucket is opened with, and which hosts the server itself may contact."""
 
 from __future__ import annotations
 
 import asyncio
 import os
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
-from skyhop.credentials.buckets import find_login
 from skyhop.placement.plan import Access
+from skyhop.providers.keyring import Keyring, keys_in, with_keys
+from skyhop.spec import stores
 from skyhop.spec.buckets import Bucket, BucketLogin
 from skyhop.spec.config import get_nested, merge, server_layer
-from skyhop.spec.stores import is_in_a_cloud
+from skyhop.spec.errors import SkyhopError
 
 
 def setting(access: Access, *key: str, default: Any = None) -> Any:
+    """A value of the config's `data` section."""
     return get_nested(access.overrides, ("data", *key), get_nested(access.config, ("data", *key), default))
 
 
 async def resolve_login(access: Access, store: str, account: str, sent: BucketLogin | None) -> BucketLogin:
-    """`sent` is None for a mount that the admin policy added, or whose client sent nothing."""
+    """The login that the client sent, completed from the config, or else one that the server finds.
+
+    `sent` is None for a mount that the admin policy added, or whose client sent nothing.
+    """
+    from skyhop.credentials.buckets import find_login
+
     if sent is None and not access.confined:
         config = merge(access.config, access.overrides)
         return await asyncio.to_thread(find_login, access.env, config, store, account)
     login = sent or BucketLogin(store)
-    if (
-        access.confined
-        and not login.keys
-        and get_nested(access.config, ("data", "server_credentials"), False)
-    ):
-        # With the server's own endpoint, so that no user can have its keys sent elsewhere.
+    if access.confined and not login.keys and get_nested(access.config, ("data", "server_credentials")):
         config = merge(server_layer(os.environ).data, {"data": {"credentials": "mine"}})
         own = await asyncio.to_thread(find_login, os.environ, config, store, account)
+        # Only with the server's own endpoint, so that no user can have its keys sent elsewhere.
         if own.keys and login.endpoint.rstrip("/") in ("", own.endpoint.rstrip("/")):
             return own
-    endpoint = login.endpoint or setting(access, store, "endpoint", default="")
-    account = login.account or (
-        get_nested(access.config, ("azure", "storage_account"), "") if store == "azure" else ""
+    usual_account = get_nested(access.config, ("azure", "storage_account"), "") if store == "azure" else ""
+    return replace(
+        login,
+        endpoint=login.endpoint or setting(access, store, "endpoint", default=""),
+        account=login.account or usual_account,
+        region=login.region or setting(access, store, "region", default=""),
     )
-    region = login.region or setting(access, store, "region", default="")
-    return replace(login, endpoint=endpoint, account=account, region=region)
+
+
+async def renew_keys(keyring: Keyring, access: Access, bucket: Bucket, mark: str = "") -> Bucket | None:
+    """For a bucket whose keys were refused: the same with its user's newer keys, if those open it.
+
+    They are those that the user sent last, or else those that a launch would find now. With a `mark`, the
+    bucket that they open must carry it.
+    """
+    from skyhop.control.buckets.objects import open_bucket
+
+    if not bucket.keys or not may_contact(access, bucket):
+        return None
+    address = stores.parse_url(bucket.url)
+    if not access.confined and keys_in(access.env, "aws"):
+        access = with_keys(access, "aws", keys_in(keyring.owners_variables, "aws"))
+    for sent in (*filter(None, [keyring.bucket_logins.get((access.user, address.store))]), None):
+        with suppress(SkyhopError):
+            found = stores.locate(address, await resolve_login(access, address.store, address.account, sent))
+            if found.keys and found.keys != bucket.keys and found.endpoint == bucket.endpoint:
+                async with open_bucket(replace(bucket, keys=found.keys), retries=1) as objects:
+                    await objects.list_page(bucket.path, limit=1)
+                    if not mark or await objects.read_mark() == mark:
+                        return objects.bucket
+    return None
 
 
 def may_contact(access: Access, bucket: Bucket) -> bool:
-    """A team's server is no way into its own network. A node may still reach what it may not."""
-    if not access.confined or is_in_a_cloud(bucket):
+    """Whether the server may send requests there. A team's must be no way into its own network."""
+    if not access.confined or stores.is_in_a_cloud(bucket):
         return True
     own = server_layer(os.environ).data
     listed = [get_nested(own, ("data", store, "endpoint"), "") for store in ("s3", "gcs", "azure")]

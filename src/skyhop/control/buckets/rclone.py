@@ -1,16 +1,16 @@
-"""The rclone that is brought to a node which has none: one release, checked against its checksum."""
+"""Downloads rclone for a node that has none: one release, checked against its checksum."""
 
 from __future__ import annotations
 
 import asyncio
 import hashlib
-import os
 import shutil
 import tempfile
 import zipfile
+from io import BufferedRandom
 from pathlib import Path
-from typing import IO
 
+from skyhop.common.files import open_atomic
 from skyhop.control.buckets import web
 from skyhop.control.buckets.policy import setting
 from skyhop.placement.plan import Access
@@ -27,57 +27,45 @@ _ARCHIVES = {
     "Darwin-x86_64": ("osx-amd64", "29253d0288b8fbbac46baad6e5f6add6cb01d462c79f10805bbd4631c4cdf82c"),
     "Darwin-arm64": ("osx-arm64", "c61d7a371c62bcbbe882c3423aa4b8bf63485c248dd0f692997b8f0c3f6d0c6f"),
 }
-_ADVICE = "Install rclone on the node, or name a mirror in the config's data.rclone.url."
+_HINT = "Install rclone on the node, or name a mirror in the config's data.rclone.url."
 
 _fetching = asyncio.Lock()
 
 
 def stem(access: Access) -> str:
-    """With the platform, the name of its file on a node."""
+    """The name of its file on a node, without the platform."""
     return f"rclone-{setting(access, 'rclone', 'sha256', default=VERSION)[:12]}"
 
 
 async def fetch(access: Access, platform: str, folder: Path) -> Path:
-    """The program, which is kept in `folder`."""
+    """Downloads rclone into `folder`, unless it is there, and returns its path."""
     if platform not in _ARCHIVES:
         raise CommandError(f"The node has no rclone, and skyhop has none for {platform}. Install it there.")
     name, digest = _ARCHIVES[platform]
     digest = setting(access, "rclone", "sha256", default=digest)
-    url = (
-        setting(access, "rclone", "url", default=_URL)
-        .replace("{version}", VERSION)
-        .replace("{platform}", name)
-    )
+    template = setting(access, "rclone", "url", default=_URL)
+    url = template.replace("{version}", VERSION).replace("{platform}", name)
     program = folder / str(digest)
     async with _fetching:
         if program.exists():
             return program
         try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=folder) as archive:
                 await web.download(Bucket("http", redact_url(url), path=url), archive)
                 await asyncio.to_thread(_unpack, archive, digest, program)
         except (ProviderError, OSError, ValueError, zipfile.BadZipFile) as error:
-            raise CommandError(
-                f"The node has no rclone, and the server cannot get one: {error} {_ADVICE}"
-            ) from None
+            problem = f"The node has no rclone, and the server cannot get one: {error}"
+            raise CommandError(problem, hint=_HINT) from None
     return program
 
 
-def _unpack(archive: IO[bytes], digest: str, program: Path) -> None:
+def _unpack(archive: BufferedRandom, digest: str, program: Path) -> None:
     archive.seek(0)
-    hasher = hashlib.sha256()
-    while chunk := archive.read(1 << 20):
-        hasher.update(chunk)
-    if hasher.hexdigest() != digest:
-        raise ValueError(f"the archive's SHA-256 is {hasher.hexdigest()}, and should be {digest}.")
+    if (found := hashlib.file_digest(archive, "sha256").hexdigest()) != digest:
+        raise ValueError(f"the archive's SHA-256 is {found}, and should be {digest}.")
     with zipfile.ZipFile(archive) as opened:
         names = [name for name in opened.namelist() if name.rpartition("/")[2] == "rclone"]
         if not names:
             raise ValueError("the archive holds no file named rclone.")
-        draft = program.with_suffix(f".{os.getpid()}.part")
-        with opened.open(names[0]) as packed, draft.open("wb") as out:
+        with opened.open(names[0]) as packed, open_atomic(program) as out:
             shutil.copyfileobj(packed, out)
-            out.flush()
-            os.fsync(out.fileno())
-    draft.replace(program)

@@ -1,4 +1,4 @@
-"""From a mount's mode, type and config to rclone's settings. Pure."""
+"""Turns a mount's mode, type and config into rclone's options. Pure."""
 
 from __future__ import annotations
 
@@ -28,21 +28,13 @@ _TYPES = {
     "DATASET_RO": _DATASET | {"read_only": "true"},
     "DATASET_RW": _DATASET | {"transfers": "16"},
 }
-_UNIT_S = {
-    "ms": 0.001,
-    "": 1,
-    "s": 1,
-    "m": 60,
-    "h": 3600,
-    "d": 86400,
-    "w": 604800,
-    "M": 2592000,
-    "y": 31536000,
-}
+_DAY_S = 86400
+_UNIT_S = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600}
+_UNIT_S |= {"d": _DAY_S, "w": 7 * _DAY_S, "M": 30 * _DAY_S, "y": 365 * _DAY_S}
 
 
-def tuning(storage: StorageSpec, *, sequential: bool) -> tuple[dict[str, str], list[str]]:
-    """Also returns warnings."""
+def mount_options(storage: StorageSpec, *, sequential: bool) -> tuple[dict[str, str], list[str]]:
+    """rclone's options for a mount, and warnings."""
     if storage.mode == "COPY":
         return {}, []
     given, warnings = dict(storage.config.get("mount") or storage.config.get("mount_cached") or {}), []

@@ -1,4 +1,4 @@
-"""Objects and files as sources for the sync that uploads use, for a node that has no tool to fetch them."""
+"""Presents objects and files as sources for the file sync, for a node that cannot fetch them itself."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ import asyncio
 import hashlib
 import os
 import re
-import secrets
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from skyhop.common.files import write_atomic
+from skyhop.common.tasks import cancel_and_wait
 from skyhop.control.buckets.objects import ObjectStore, StoredObject, gather_limited
 from skyhop.spec.buckets import BucketUse
 from skyhop.spec.errors import CommandError
-from skyhop.store import packs
 from skyhop.wire import files
 from skyhop.wire.files import FILE, FOLDER, MAX_MTIME, Entry, Manifest, Span
 
@@ -26,24 +26,24 @@ _BLOCKS_AHEAD = 4
 _LISTINGS_KEPT_S = 30 * 86400
 
 
-async def listing(
-    objects: ObjectStore, use: BucketUse, *, most: int, most_bytes: int
+async def list_objects(
+    objects: ObjectStore, use: BucketUse, *, max_count: int, max_bytes: int
 ) -> list[StoredObject] | None:
-    """None if there is more than that."""
+    """The objects that a copy takes, or None if they are over a limit."""
     path, found, size = use.bucket.path, [], 0
     if use.is_file:
         if (only := await objects.stat(path)) is None:
             raise CommandError(f"{use.bucket.url} is no longer there.")
-        return [only] if only.size <= most_bytes else None
+        return [only] if only.size <= max_bytes else None
     async for page in objects.pages(f"{path}/" if path else ""):
         found += page
         size += sum(stored.size for stored in page)
-        if len(found) > most or size > most_bytes:
+        if len(found) > max_count or size > max_bytes:
             return None
     return found
 
 
-class _Listed:
+class _ListedSource:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self._listings: Path | None = None
@@ -61,16 +61,14 @@ class _Listed:
         """Stores the list of files, by which the next copy tells a job's changes from the source's."""
         self._listings = folder
         folder.mkdir(mode=0o700, exist_ok=True)
-        draft = folder / secrets.token_hex(8)
-        packs.write(draft, files.encode(self._manifest))
-        draft.replace(folder / self.tree)
+        write_atomic(folder / self.tree, files.encode(self._manifest))
         for path in folder.iterdir():
             with suppress(FileNotFoundError):
                 if path.stat().st_mtime < time.time() - _LISTINGS_KEPT_S:
                     path.unlink()
 
 
-class SingleFileSource(_Listed):
+class SingleFileSource(_ListedSource):
     def __init__(self, file: IO[bytes], mode: int, digest: bytes | None = None) -> None:
         """Without the `digest` of its content, every file is a new version."""
         self._descriptor, stat = file.fileno(), os.fstat(file.fileno())
@@ -83,20 +81,20 @@ class SingleFileSource(_Listed):
         )
 
 
-class BucketSource(_Listed):
+class BucketSource(_ListedSource):
     def __init__(self, objects: ObjectStore, use: BucketUse, found: Sequence[StoredObject]) -> None:
         self._objects = objects
         self._stored = {_version(stored): stored for stored in found}
         self._blocks: dict[tuple[bytes, int], asyncio.Task[bytes]] = {}
-        super().__init__(Manifest(False, [_entry(b"", found[0])]) if use.is_file else _folder(use, found))
+        super().__init__(
+            Manifest(False, [_entry(b"", found[0])]) if use.is_file else _folder_manifest(use, found)
+        )
 
     async def read(self, spans: Sequence[Span]) -> list[bytes]:
         return await gather_limited(map(self._read, spans))
 
     async def aclose(self) -> None:
-        for task in self._blocks.values():
-            task.cancel()
-        await asyncio.gather(*self._blocks.values(), return_exceptions=True)
+        await cancel_and_wait(self._blocks.values())
 
     async def _read(self, span: Span) -> bytes:
         if (stored := self._stored.get(span.digest)) is None:
@@ -119,11 +117,11 @@ def _version(stored: StoredObject) -> bytes:
 
 
 def _entry(path: bytes, stored: StoredObject) -> Entry:
-    """A bucket has no modes. Its files are all executable, as they are in a mount."""
+    """An object as a file. A bucket has no modes, so all are executable, as they are in a mount."""
     return Entry(path, FILE, 0o755, min(stored.mtime, MAX_MTIME), stored.size, _version(stored))
 
 
-def _folder(use: BucketUse, found: Sequence[StoredObject]) -> Manifest:
+def _folder_manifest(use: BucketUse, found: Sequence[StoredObject]) -> Manifest:
     entries: dict[bytes, Entry] = {}
     skip = len(use.bucket.path) + 1 if use.bucket.path else 0
     for stored in found:

@@ -1,4 +1,4 @@
-"""Files behind plain URLs."""
+"""Downloads files from plain URLs."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ async def size_of(source: Bucket) -> int | None:
 
 
 async def download(source: Bucket, file: IO[bytes]) -> None:
-    """After a cut or a silence it goes on where it was, if the server can and the file is unchanged."""
+    """Downloads into `file`. After a cut it resumes, if the site can and the file is unchanged."""
     resume: dict[str, str] = {}
     furthest = 0
     while True:
@@ -40,7 +40,7 @@ async def download(source: Bucket, file: IO[bytes]) -> None:
                 etag = response.headers.get("etag", "")
                 version = "" if etag.startswith("W/") else etag or response.headers.get("last-modified", "")
                 async for chunk in response.content.iter_any():
-                    if not await asyncio.to_thread(_store, file, chunk):
+                    if not await asyncio.to_thread(_append, file, chunk):
                         raise CommandError(f"{source.url} does not fit on the server's disk.")
             return
         except Unreachable:
@@ -50,8 +50,8 @@ async def download(source: Bucket, file: IO[bytes]) -> None:
         resume = {"range": f"bytes={furthest}-", "if-range": version} if version else {}
 
 
-def _store(file: IO[bytes], chunk: bytes) -> bool:
-    """False if the disk is full. Waiting for room would only fill it again and again."""
+def _append(file: IO[bytes], chunk: bytes) -> bool:
+    """Appends the chunk. False if the disk is full: waiting for room would only fill it again."""
     try:
         file.write(chunk)
         file.flush()
@@ -63,9 +63,9 @@ def _store(file: IO[bytes], chunk: bytes) -> bool:
 
 
 def _as_written(link: str) -> URL:
-    """A signature may cover the link's very spelling, and aiohttp would turn its `%2F` into `/`."""
+    """The link with its escapes kept. A signature may cover them, and aiohttp would turn `%2F` into `/`."""
     parts = urlsplit(link)
-    rest = parts.path + f"?{parts.query}" * bool(parts.query)
+    rest = f"{parts.path}?{parts.query}" if parts.query else parts.path
     origin = URL(f"{parts.scheme}://{parts.netloc}")
     return URL(str(origin).rstrip("/") + quote(rest, safe="%/?:@!$&'()*+,;=[]"), encoded=True)
 
@@ -74,7 +74,7 @@ def _as_written(link: str) -> URL:
 async def _get(
     source: Bucket, extra: Mapping[str, str] | None = None
 ) -> AsyncIterator[aiohttp.ClientResponse]:
-    """Not HEAD, which a signed link does not allow."""
+    """Starts a GET, which also serves for the size, since a signed link allows no HEAD."""
     headers = {"accept-encoding": "identity", **(extra or {})}
     timeout = aiohttp.ClientTimeout(sock_connect=5, sock_read=SILENCE_S)
     try:
@@ -87,13 +87,13 @@ async def _get(
                 timeout=timeout,
             ) as response,
         ):
-            said = f"{source.url} answered HTTP {response.status}."
+            problem = f"{source.url} answered HTTP {response.status}."
             if response.status in (401, 403):
-                raise AccessDenied(f"{said} Use a link that needs no login, or download it in `setup`.")
+                raise AccessDenied(f"{problem} Use a link that needs no login, or download it in `setup`.")
             if response.status >= 500 or response.status in (408, 429):
-                raise Unreachable(said)
+                raise Unreachable(problem)
             if response.status >= 300:
-                raise NotInStore(f"{said} Check the URL.")
+                raise NotInStore(f"{problem} Check the URL.")
             yield response
     except aiohttp.TooManyRedirects:
         raise NotInStore(f"{source.url} redirects without end. Check the URL.") from None

@@ -1,4 +1,4 @@
-"""Erasing the credentials in a cluster's row once nothing needs them. Pure."""
+"""Erases the credentials in a cluster's row once nothing needs them. Pure."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from skyhop.wire.variables import is_secret_variable
 
 
 def without_copy_keys(use: BucketUse) -> BucketUse:
-    """`start` mounts a bucket again, but repeats no copy. So only the job that copies has the keys."""
+    """What a cluster stores of a bucket. `start` mounts again but repeats no copy, so a copy has no keys."""
     if use.is_mount:
         return use
     path = "" if use.bucket.dialect == "http" else use.bucket.path  # a link's path may be signed
@@ -26,9 +26,9 @@ def without_copy_keys(use: BucketUse) -> BucketUse:
 
 def erase_at_end(cluster: Cluster) -> None:
     """Erases all but what the sweep needs to look in the places where the cluster was."""
-    wanted = cluster.spec
+    spec = cluster.spec
     cluster.spec = replace(
-        wanted, access=_erased(wanted.access), volumes=_erased_mounts(wanted.volumes), registry_login=None
+        spec, access=_erased(spec.access), volumes=_erased_mounts(spec.volumes), registry_login=None
     )
     # A blank login still tells the sweep that there may be an object which held it.
     cluster.abandoned_plans = tuple(
@@ -54,9 +54,9 @@ def restore_credentials(plan: ClusterPlan, caller: Access) -> ClusterPlan:
         plan,
         access=replace(
             access,
-            env=_refilled(access.env, caller.env),
-            config=_refilled(access.config, caller.config),
-            overrides=_refilled(access.overrides, caller.overrides),
+            env=_restore(access.env, caller.env),
+            config=_restore(access.config, caller.config),
+            overrides=_restore(access.overrides, caller.overrides),
         ),
     )
 
@@ -83,7 +83,7 @@ def _erased_mounts(mounts: Iterable[VolumeMount]) -> tuple[VolumeMount, ...]:
 
 
 def _erased(access: Access) -> Access:
-    return _erased_from_json(msgspec.json.encode(access))
+    return replace(_erased_from_json(msgspec.json.encode(replace(access, user=""))), user=access.user)
 
 
 @lru_cache(maxsize=16)
@@ -104,11 +104,11 @@ def _has_login(name: str, value: str) -> bool:
     return "@" in value and ("://" in value or name.upper().endswith("_PROXY"))
 
 
-def _refilled(erased: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
+def _restore(erased: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
     filled = {}
     for key, value in erased.items():
         if isinstance(value, dict):
-            filled[key] = _refilled(value, current.get(key) or {})
+            filled[key] = _restore(value, current.get(key) or {})
         elif not (isinstance(value, str) and HIDDEN in value):
             filled[key] = value
         elif key in current:

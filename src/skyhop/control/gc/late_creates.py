@@ -10,6 +10,7 @@ import logging
 from copy import copy
 from functools import partial
 
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from skyhop.control.clusters import credentials
@@ -59,7 +60,9 @@ class Sweeper:
         places: dict[str, ClusterPlan] = {}
         async for cluster in expiry.clusters_since(self._deps.db, since, pause_s=_PAUSE_S):
             plans = cluster.abandoned_plans if cluster.abandoned_at > since else ()
-            places |= {rows.encode([place(p.choice.offer), p.access, p.unattended]): p for p in plans}
+            for plan in plans:
+                account = replace(plan.access, user="")
+                places[rows.encode([place(plan.choice.offer), account, plan.unattended])] = plan
         return all(await asyncio.gather(*map(self._sweep_place, places.values())))
 
     async def _sweep_place(self, plan: ClusterPlan) -> bool:

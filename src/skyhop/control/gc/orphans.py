@@ -52,7 +52,8 @@ class _Place:
     @property
     def key(self) -> _Key:
         env = {name: value for name, value in self.access.env.items() if name not in _INCIDENTAL}
-        return self.provider, self.region, msgspec.json.encode(replace(self.access, env=env), order="sorted")
+        account = msgspec.json.encode(replace(self.access, env=env, user=""), order="sorted")
+        return self.provider, self.region, account
 
 
 @dataclass(frozen=True)

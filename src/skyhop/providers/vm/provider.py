@@ -147,6 +147,9 @@ class VMProvider(Cloud[RegionT]):
 
     async def observe(self, plan: ClusterPlan, *, fresh: bool = False) -> dict[int, NodeState]:
         cache, cluster = self._cache_of(plan), Mark.of(plan)
+        for other in self._caches.values():
+            if other is not cache:  # as one whose keys have been rotated
+                other.unwatch(cluster)
         cache.watch(cluster)
         listing = await self._list_instances(plan, fresh=fresh)
         machines = [self._machine(plan, rank) for rank in range(plan.num_nodes)]
@@ -268,6 +271,7 @@ class VMProvider(Cloud[RegionT]):
 
     def _cache(self, access: Access, region: str | None, account: Any = None) -> InstanceCache[RegionT]:
         """The one that serves these credentials in this region."""
+        access = self._host.resolve_credentials(access)
         account = self.account(access) if account is None else account
         region = region if self.is_regional else None
         env = {name: value for name, value in access.env.items() if name not in _INCIDENTAL}
@@ -294,9 +298,7 @@ class VMProvider(Cloud[RegionT]):
         if mark not in self._machines:
             self._machines[mark] = RentedMachine(self._context, cache, NodeTemplate(plan, rank))
         machine = self._machines[mark]
-        if machine.cache is not cache:  # the cluster has been given other credentials
-            machine.cache.unwatch(Mark.of(plan))
-            machine.cache = cache
+        machine.cache = cache  # another one, once the keys have been rotated
         if machine.node.plan is not plan and machine.node.plan != plan:
             machine.node = NodeTemplate(plan, rank)
         return machine

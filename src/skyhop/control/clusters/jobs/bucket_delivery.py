@@ -1,4 +1,4 @@
-"""Gets a job's buckets onto its nodes. Safe to repeat."""
+"""Copies and mounts a job's buckets on its nodes. Safe to repeat."""
 
 from __future__ import annotations
 
@@ -10,17 +10,23 @@ import tempfile
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 
+import msgspec
+
+from skyhop.common.tasks import gather_all
 from skyhop.control.buckets import rclone, server_copy, web
 from skyhop.control.buckets.objects import open_bucket
+from skyhop.control.buckets.policy import renew_keys
 from skyhop.control.clusters.nodes.watcher import NodeWatcher
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.node import buckets
 from skyhop.node.buckets import BucketSupport, Denied
+from skyhop.node.driver import Driver
 from skyhop.node.shell import quote
 from skyhop.node.sync.conflicts import SyncReport
-from skyhop.placement.plan import ClusterPlan, role
+from skyhop.placement.plan import Access, ClusterPlan, role
 from skyhop.providers.base import HasIdentity, MountsBuckets, is_confined
 from skyhop.spec.buckets import BucketUse
 from skyhop.spec.errors import AccessDenied, CommandError, InvalidRequest, NotSupportedError, Unreachable
@@ -29,9 +35,9 @@ from skyhop.wire import files
 from skyhop.wire.requests import Event
 
 # Less than this is quicker through the server than it is to bring rclone.
-RELAY_BYTES = 64 << 20
-RELAY_OBJECTS = 5000
-_MOUNTER_PATIENCE_S = 30
+_SMALL_COPY_BYTES = 64 << 20
+_SMALL_COPY_OBJECTS = 5000
+_MOUNTER_TIMEOUT_S = 30.0
 # rclone reports every 10 s.
 _COPY_SILENCE_S = 120
 _COPY_NOTES_BYTES = 1 << 20
@@ -42,24 +48,25 @@ _USE_COPY = "Use mode: COPY, which needs no FUSE."
 async def deliver(
     deps: Dependencies,
     plan: ClusterPlan,
-    links: Mapping[int, NodeWatcher],
+    watchers: Mapping[int, NodeWatcher],
     uses: Sequence[BucketUse],
     reports: Mapping[int, list[SyncReport]],
     *,
+    user: str,
     is_new_node: bool,
 ) -> None:
-    """Adds what each node's copies did to its `reports`."""
-    # All run to their end, because cancelling one would break its node's session.
-    work = (
-        _Node(deps, plan, rank, links[rank], reports[rank], is_new_node).furnish(uses)
-        for rank in range(plan.num_nodes)
-    )
-    for result in await asyncio.gather(*work, return_exceptions=True):
+    """Delivers the buckets of a job of `user`, and adds what each node's copies did to its `reports`."""
+    # An admin's job on another's cluster must not be given that user's keys.
+    access = msgspec.structs.replace(plan.access if user == plan.user else Access(confined=True), user=user)
+    try:
+        # All run to their end, because cancelling one would break its node's session.
+        await gather_all(
+            _NodeDelivery(deps, plan, access, rank, watchers[rank].driver, found, is_new_node).deliver(uses)
+            for rank, found in reports.items()
+        )
+    except (AccessDenied, InvalidRequest, NotSupportedError) as error:
         # As a step that failed on the node, which a managed job does not try again on another.
-        if isinstance(result, AccessDenied | InvalidRequest | NotSupportedError):
-            raise CommandError(str(result))
-        if isinstance(result, BaseException):
-            raise result
+        raise CommandError(error.message, hint=error.hint) from None
 
 
 def logins(use: BucketUse, identities: frozenset[str]) -> list[bool]:
@@ -73,107 +80,117 @@ def logins(use: BucketUse, identities: frozenset[str]) -> list[bool]:
 
 
 @dataclass
-class _Node:
+class _NodeDelivery:
     deps: Dependencies
     plan: ClusterPlan
+    access: Access  # of the job's user, by which newer keys are found
     rank: int
-    link: NodeWatcher
+    driver: Driver
     reports: list[SyncReport]
     is_new: bool
-    survey: BucketSupport = field(init=False)
-    told: str = ""
+    support: BucketSupport = field(init=False)
+    last_message: str = ""
 
     def __post_init__(self) -> None:
         self.provider = self.deps.providers[self.plan.choice.offer.provider]
         self.is_confined = is_confined(self.provider, self.plan.choice.resources)
 
-    async def furnish(self, uses: Sequence[BucketUse]) -> None:
+    async def deliver(self, uses: Sequence[BucketUse]) -> None:
         mounts, copies = [use for use in uses if use.is_mount], [use for use in uses if not use.is_mount]
         needs_rclone = bool(copies) or not isinstance(self.provider, MountsBuckets)
-        reply = await self.link.driver.run(buckets.probe_script(rclone.stem(self.plan.access) * needs_rclone))
-        self.survey = BucketSupport.read(reply.output)
-        if not self.survey.root:
-            raise CommandError(
-                f"The node could not be examined: {reply.output[-300:].decode(errors='replace')}"
-            )
+        cached_rclone = rclone.stem(self.plan.access) if needs_rclone else ""
+        reply = await self.driver.run(buckets.probe_script(cached_rclone))
+        self.support = BucketSupport.read(reply.output)
+        if not self.support.root:
+            raise CommandError(f"The node could not be examined: {_tail(reply.output)}")
         slots = await self._start_mounter(mounts[0]) if mounts else {}
         # Copies first, since a mount may lie inside one, and the deepest last, so that it wins.
-        for use in sorted(copies, key=lambda use: self.survey.place(use).count("/")):
-            await self._copy(use)
+        for use in sorted(copies, key=lambda use: self.support.place(use).count("/")):
+            await self._with_current_keys(use, self._copy)
         for use in mounts:
-            await self._mount(use, slots)
+            await self._with_current_keys(use, partial(self._mount, slots=slots))
+
+    async def _with_current_keys(self, use: BucketUse, work: Callable[[BucketUse], Awaitable[None]]) -> None:
+        """Tries once more if the keys that the task was admitted with have been rotated since."""
+        try:
+            await work(use)
+        except (Denied, AccessDenied):
+            if not (renewed := await renew_keys(self.deps.providers.keyring, self.access, use.bucket)):
+                raise
+            await work(msgspec.structs.replace(use, bucket=renewed))
 
     async def _start_mounter(self, first: BucketUse) -> Mapping[str, int]:
-        node, provider, start = self.survey, self.provider, f"Cannot mount {first.bucket.url}"
+        node, provider, start = self.support, self.provider, f"Cannot mount {first.bucket.url}"
         exchange = provider.mounter_exchange(self.plan) if isinstance(provider, MountsBuckets) else None
         if not node.has_hooks:
-            raise NotSupportedError(
-                f"{start}: an older skyhop started this cluster. Use a new one, or mode: COPY."
-            )
-        if exchange is None and not node.has_fuse:
-            raise NotSupportedError(f"{start}: node {role(self.rank)} has no /dev/fuse. {_USE_COPY}")
-        if exchange is None and not node.has_fusermount:
-            raise NotSupportedError(
-                f"{start}: node {role(self.rank)} has no fusermount3, from fuse3. {_USE_COPY}"
-            )
+            hint = "Use a new one, or mode: COPY."
+            raise NotSupportedError(f"{start}: an older skyhop started this cluster.", hint=hint)
+        if exchange is None and not (node.has_fuse and node.has_fusermount):
+            missing = "fusermount3, from fuse3" if node.has_fuse else "/dev/fuse"
+            raise NotSupportedError(f"{start}: node {role(self.rank)} has no {missing}.", hint=_USE_COPY)
         text = buckets.install(
-            exchange=exchange.folder if exchange else None, rclone=None if exchange else await self._rclone()
+            exchange=exchange.folder if exchange else None,
+            rclone=None if exchange else await self._ensure_rclone(),
         )
         began = self.deps.clock()
-        while (reply := await self.link.driver.run(text + buckets.await_mounter(10))).code:
-            said, patience_s = reply.output[-300:].decode(errors="replace").strip(), _MOUNTER_PATIENCE_S * 1.0
-            reason = f"The node's mounter has not started. It needs a writable /tmp. {said}"
+        while (reply := await self.driver.run(text + buckets.await_mounter(10))).code:
+            timeout_s = _MOUNTER_TIMEOUT_S
+            reason = f"The node's mounter has not started. It needs a writable /tmp. {_tail(reply.output)}"
             if isinstance(provider, MountsBuckets):
                 absence = await provider.mounter_absence(self.plan, self.rank)
-                reason, patience_s = absence.reason, absence.timeout_s
-            if self.deps.clock() - began >= patience_s:
+                reason, timeout_s = absence.reason, absence.timeout_s
+            if self.deps.clock() - began >= timeout_s:
                 raise CommandError(f"{start}. {reason}")
-            await self._tell(f"Waiting: {reason}")
+            await self._report(f"Waiting: {reason}")
         return exchange.slots if exchange else {}
 
     async def _mount(self, use: BucketUse, slots: Mapping[str, int]) -> None:
         async def attempt(as_node: bool) -> None:
-            text = buckets.mount(use, self.survey, slots, as_node=as_node, may_sudo=not self.is_confined)
-            reply = await self.link.driver.run(text)
+            text = buckets.mount(use, self.support, slots, as_node=as_node, may_sudo=not self.is_confined)
+            reply = await self.driver.run(text)
             if reply.code:
                 raise buckets.failure(use, reply.code, reply.output)
 
-        await self._tell(f"Mounting {use.bucket.url} at {use.destination}")
+        await self._report(f"Mounting {use.bucket.url} at {use.destination}")
         await self._with_any_login(use, attempt)
 
     async def _with_any_login(self, use: BucketUse, attempt: Callable[[bool], Awaitable[None]]) -> None:
         given = self.provider.bucket_identities(self.plan) if isinstance(self.provider, HasIdentity) else ()
-        *preferred, last = logins(use, self.survey.identities | frozenset(given))
+        *preferred, last = logins(use, self.support.identities | frozenset(given))
         for as_node in preferred:
             with suppress(Denied):
                 return await attempt(as_node)
         return await attempt(last)
 
     async def _copy(self, use: BucketUse) -> None:
-        if any(f"{self.survey.place(use)}/".startswith(f"{place}/") for place in self.survey.mounted):
+        if any(f"{self.support.place(use)}/".startswith(f"{place}/") for place in self.support.mounted):
             raise CommandError(
                 f"Cannot copy {use.bucket.url} to {use.destination}: a bucket is mounted there. "
                 "Choose another path, or a new cluster."
             )
-        await self._tell(f"Copying {use.bucket.url} to {use.destination}")
-        if self.survey.rclone is None and use.seen and await self._relay(use, RELAY_OBJECTS, RELAY_BYTES):
+        await self._report(f"Copying {use.bucket.url} to {use.destination}")
+        if (
+            self.support.rclone is None
+            and use.seen
+            and await self._copy_via_server(use, _SMALL_COPY_OBJECTS, _SMALL_COPY_BYTES)
+        ):
             return
         try:
-            program = await self._rclone()
+            program = await self._ensure_rclone()
             await self._with_any_login(use, lambda as_node: self._run_copy(use, program, as_node=as_node))
         except CommandError as error:
             # A node may have no way to the store, or to rclone.
-            if not use.seen or not (isinstance(error, Denied) or self.survey.rclone is None):
+            if not use.seen or not (isinstance(error, Denied) or self.support.rclone is None):
                 raise
-            await self._tell(f"{error}\nCopying it through the server instead")
-            if not await self._relay(use, files.MAX_ENTRIES, files.MAX_TREE_BYTES):
+            await self._report(f"{error}\nCopying it through the server instead")
+            if not await self._copy_via_server(use, files.MAX_ENTRIES, files.MAX_TREE_BYTES):
                 raise
 
-    async def _relay(self, use: BucketUse, most: int, most_bytes: int) -> bool:
-        """False if there is more than that."""
+    async def _copy_via_server(self, use: BucketUse, max_count: int, max_bytes: int) -> bool:
+        """False, and nothing is copied, if the source is over a limit."""
         if use.bucket.dialect == "http":
             size = await web.size_of(use.bucket)
-            if (files.MAX_TREE_BYTES if size is None else size) > most_bytes:
+            if (files.MAX_TREE_BYTES if size is None else size) > max_bytes:
                 return False
             with tempfile.TemporaryFile(dir=self._folder()) as file:
                 await web.download(use.bucket, file)
@@ -182,7 +199,7 @@ class _Node:
                 await self._sync(server_copy.SingleFileSource(file, 0o644, hashed.digest()), use.destination)
             return True
         async with open_bucket(use.bucket) as objects:
-            found = await server_copy.listing(objects, use, most=most, most_bytes=most_bytes)
+            found = await server_copy.list_objects(objects, use, max_count=max_count, max_bytes=max_bytes)
             if found is not None:
                 async with aclosing(server_copy.BucketSource(objects, use, found)) as source:
                     await self._sync(source, use.destination)
@@ -190,21 +207,21 @@ class _Node:
 
     async def _sync(self, source: server_copy.SingleFileSource | server_copy.BucketSource, path: str) -> None:
         await asyncio.to_thread(source.keep_listing, self._folder() / "listings")
-        report = await self.link.driver.sync(
+        report = await self.driver.sync(
             source, source.tree, path, confine=self.is_confined, is_new_node=self.is_new
         )
         self.reports.append(report)
 
     async def _run_copy(self, use: BucketUse, program: str, *, as_node: bool) -> None:
-        """On a channel of its own, so that other jobs' logs keep coming."""
-        certificates = "" if self.survey.has_certificates else await asyncio.to_thread(_certificates)
+        """Runs rclone on a channel of its own, so that other jobs' logs keep coming."""
+        certificates = "" if self.support.has_certificates else await asyncio.to_thread(_certificates)
         report = SyncReport(use.destination)
         channel, tail = await self.provider.exec(self.plan, self.rank, ["sh"]), b""
         try:
             await channel.write(
                 buckets.copy(
                     use,
-                    self.survey,
+                    self.support,
                     program,
                     as_node=as_node,
                     certificates=certificates,
@@ -215,7 +232,7 @@ class _Node:
             while chunk := await asyncio.wait_for(channel.read(), _COPY_SILENCE_S):
                 tail = (tail + chunk)[-_COPY_NOTES_BYTES:]
                 if (figures := _PROGRESS.findall(chunk)) and b"100%" not in figures[-1]:
-                    await self._tell(f"Copying {use.bucket.url}: {figures[-1].decode(errors='replace')}")
+                    await self._report(f"Copying {use.bucket.url}: {figures[-1].decode(errors='replace')}")
             code = await channel.wait()
         except TimeoutError:
             raise Unreachable(
@@ -229,29 +246,28 @@ class _Node:
         self.reports.append(report)
 
     def _touches_volume(self, use: BucketUse) -> bool:
-        """A volume may hold the work of an earlier cluster."""
-        place = PurePosixPath(self.survey.place(use))
-        volumes = (PurePosixPath(self.survey.absolute(volume.path)) for volume in self.plan.volumes)
+        """Whether the destination overlaps a volume, which may hold an earlier cluster's work."""
+        place = PurePosixPath(self.support.place(use))
+        volumes = (PurePosixPath(self.support.absolute(volume.path)) for volume in self.plan.volumes)
         return any(place.is_relative_to(volume) or volume.is_relative_to(place) for volume in volumes)
 
-    async def _rclone(self) -> str:
-        node = self.survey
+    async def _ensure_rclone(self) -> str:
+        node = self.support
         if node.rclone:
             return node.rclone
-        await self._tell("Bringing rclone to the node")
+        await self._report("Bringing rclone to the node")
         program = await rclone.fetch(self.plan.access, node.platform, self._folder())
         name = f"{rclone.stem(self.plan.access)}-{node.platform}"
         with program.open("rb") as file:
             source, path = server_copy.SingleFileSource(file, 0o755), f"{node.cache}/{name}"
             try:
-                await self.link.driver.sync(source, source.tree, path, confine=False, is_new_node=True)
+                await self.driver.sync(source, source.tree, path, confine=False, is_new_node=True)
             except CommandError:
                 path = f"{node.root}/buckets/{name}"
-                await self.link.driver.sync(source, source.tree, path, confine=False, is_new_node=True)
-        if (reply := await self.link.driver.run(quote(path) + b" version")).code:
-            said = reply.output[-300:].decode(errors="replace").strip()
-            raise CommandError(f"The rclone that was brought to the node does not run there: {said}")
-        self.survey = replace(node, rclone=path)
+                await self.driver.sync(source, source.tree, path, confine=False, is_new_node=True)
+        if (reply := await self.driver.run(quote(path) + b" version")).code:
+            raise CommandError(f"The rclone that was sent does not run on the node: {_tail(reply.output)}")
+        self.support = replace(node, rclone=path)
         return path
 
     def _folder(self) -> Path:
@@ -259,12 +275,16 @@ class _Node:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         return folder
 
-    async def _tell(self, message: str) -> None:
-        if message != self.told and self.rank == 0:
-            self.told, key = message, self.plan.cluster_id
+    async def _report(self, message: str) -> None:
+        if message != self.last_message and self.rank == 0:
+            self.last_message, key = message, self.plan.cluster_id
             event = Event(self.deps.clock(), "phase", message)
             await self.deps.db.run(lambda db: rows.add_events(db, key, [event]))
             self.deps.signals.notify(key)
+
+
+def _tail(output: bytes) -> str:
+    return output[-300:].decode(errors="replace").strip()
 
 
 def _certificates() -> str:

@@ -57,7 +57,15 @@ class FileSync:
                 from skyhop.control.clusters.jobs.bucket_delivery import deliver
 
                 buckets, is_new = self.payload.buckets, self._is_new
-                await deliver(self.deps, self.plan, self.watchers, buckets, reports, is_new_node=is_new)
+                await deliver(
+                    self.deps,
+                    self.plan,
+                    self.watchers,
+                    buckets,
+                    reports,
+                    user=self.job.user,
+                    is_new_node=is_new,
+                )
         except Exception:
             # Another try would find these files in place, and have nothing to say of them.
             await self._warn(reports)
