@@ -80,6 +80,17 @@ def test_preemption_runs_its_hook_and_fails_the_job(sky):
     assert said(sky.run("logs", "dev", "--hook")) == ["preemption hook"]
 
 
+def test_a_lost_worker_has_a_code_and_a_hint_in_json(sky):
+    sky.run("launch", "-y", "-d", "-c", "dev", *ON_LOCAL, "--num-nodes", 2, FOREVER)
+    sky.wait_for_job("dev", 1, "RUNNING")
+    signal_supervisor(nodes(sky)[1], signal.SIGKILL)
+    sky.wait_for_job("dev", 1, "FAILED")
+    [cluster], [story], [job] = sky.json("status"), sky.json("why", "dev"), sky.json("queue", "dev")
+    assert [each["reason_code"] for each in (cluster, story, job)] == ["NodeLost"] * 3
+    assert cluster["hint"] == story["hint"] == "Launch on this cluster again to replace it."
+    assert f"was lost. {cluster['hint']}" in sky.run("status").err
+
+
 def test_a_node_killed_while_the_server_is_off_keeps_results_and_output(sky, flags):
     """As when a laptop is restarted."""
     sky.run("launch", "-y", "-d", "-c", "dev", *ON_LOCAL, f"{flags.gate()}; echo result")

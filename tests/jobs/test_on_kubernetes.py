@@ -120,7 +120,7 @@ def test_a_finished_pod_that_is_removed_while_the_server_is_off_is_not_run_again
 def test_jobs_wait_out_an_expired_login(jobs, kube):
     jobs.sky.env["KUBECONFIG"] = str(kube.write_kubeconfig("login", user={"token": "expired"}))
     jobs.submit(jobs.task("true"))
-    until(lambda: "Log in again" in jobs.records(1)[0]["reason"])
+    until(lambda: "Log in again" in "{reason} {hint}".format(**jobs.records(1)[0]))
     kube.write_kubeconfig("login")
     jobs.wait(1, "SUCCEEDED")
 

@@ -10,6 +10,7 @@ import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import ago, duration, print_json, print_rows
 from skyhop.client import server_clock
+from skyhop.spec.errors import with_hint
 from skyhop.wire.clusters import JobRecord
 
 
@@ -44,7 +45,7 @@ def _row(job: JobRecord) -> dict[str, object]:
         "DURATION": job.start_at and duration((job.end_at or server_clock.now()) - job.start_at),
         "RESOURCES": job.resources,
         "STATUS": job.status,
-        "REASON": job.reason,
+        "REASON": with_hint(job.reason, job.hint),
     }
 
 
