@@ -357,3 +357,9 @@ def test_a_failure_is_told_without_sruns_chatter():
     assert states.end_reason("7", f"FAILED {said}").message == "Slurm job 7 failed: FATAL: no image."
     alone = states.end_reason("7", f"FAILED {exited}").message
     assert alone == "Slurm job 7 failed: node1: task 0: Exited with exit code 255."
+
+
+def test_the_plan_defines_the_functions_that_the_scripts_call():
+    files = sbatch.files(prepared(plan_for()).plan, AllocationFolder("/f", Owned("c", 1)))
+    for name in (b"pull_image", b"launch_step", b"write_status", b"supervise"):
+        assert name in files["batch.sh"] + files["node.sh"] and b"\n%s() {" % name in files["plan.sh"]

@@ -155,7 +155,7 @@ def shell_functions(plan: ClusterPlan, runtime: str, folder: str) -> bytes:
             b'"$node/hosts":/etc/hosts,' + _bind_list(plan, folder) + b"".join(own),
             file,
         )
-    return b"pull_image() { %s; }\nspread() { %s; }\ncontain() { %s; }\n" % (pull_image, launch_step, contain)
+    return b"pull_image() { %s; }\nlaunch_step() { %s; }\ncontain() { %s; }\n" % (pull_image, launch_step, contain)
 
 
 def step_flags(plan: ClusterPlan, runtime: str) -> Sequence[str]:
