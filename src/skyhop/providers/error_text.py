@@ -1,8 +1,11 @@
-"""Cuts what another program printed down to its cause, for use in a message."""
+"""Turns what went wrong in a back end into short messages, and into the result of `check`."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Sequence
+
+from skyhop.wire.backends import CheckResult, Finding
 
 _MAX_INPUT_CHARS = 256 << 10
 # Applied in order. Each must take linear time, since the text may be long and comes from outside.
@@ -52,3 +55,11 @@ def _replace_body(text: str) -> str:
     end = body.rfind("}" if body.startswith("{") else ">") + 1 or len(body)
     found = _BODY_MESSAGE.search(body)
     return text[: start.start()] + (found[1] or found[2] if found else "") + body[end:]
+
+
+def check_result(name: str, findings: Iterable[Finding], regions: Sequence[str] = ()) -> CheckResult:
+    """A back end is enabled if one of its regions has no blocking finding."""
+    findings = tuple(findings)
+    blocked = {finding.region for finding in findings if finding.blocking}
+    usable = tuple(region for region in regions if region not in blocked)
+    return CheckResult(name, "enabled" if usable else "disabled", usable, findings)

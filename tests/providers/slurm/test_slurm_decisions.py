@@ -297,7 +297,7 @@ def test_racing_submissions_call_sbatch_once(tmp_path):
     (tmp_path / "sbatch").chmod(0o755)
     folder = AllocationFolder(f"{tmp_path}/it's here/.skyhop-slurm-i/big", Owned("c", 1))
     env = {"PATH": f"{tmp_path}{os.pathsep}{os.defpath}"}
-    script = folder.submit_script({"batch.sh": HOSTILE.encode()}, [HOSTILE], "n")
+    script = folder.submit_script({"batch.sh": HOSTILE.encode()}, [HOSTILE])
     racers = [subprocess.Popen(["sh", "-c", script], env=env) for _ in range(8)]
     assert [racer.wait() for racer in racers] == [0] * 8
     assert (tmp_path / "calls").read_text() == f"--parsable|{HOSTILE}|batch.sh|"
@@ -306,7 +306,7 @@ def test_racing_submissions_call_sbatch_once(tmp_path):
     folders = [f"{tmp_path}/absent", folder.path]
     output = subprocess.check_output(["sh", "-c", poll.script(folders, with_squeue=False)], env=env)
     absent, found = poll.parse(output, folders, with_squeue=False).status.values()
-    assert (absent.is_submitted, found.job_id, found.nonce) == (False, "42", "n")
+    assert (absent.is_submitted, found.job_id, len(found.nonce)) == (False, "42", 8)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 100])

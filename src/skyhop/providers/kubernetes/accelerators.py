@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from skyhop.spec.accelerators import canonical_name, maker, product_name
+from skyhop.spec.errors import InvalidRequest
 
 NVIDIA, AMD, TPU, NEURON = "nvidia.com/gpu", "amd.com/gpu", "google.com/tpu", "aws.amazon.com/neuron"
 OWN_LABEL = "skypilot.co/accelerator"  # the key that SkyPilot reads, so one labelling serves both
@@ -121,38 +122,32 @@ def tpu_alias(label: str, chips: int) -> str | None:
 
 def _guess_tpu(name: str, count: int) -> AcceleratorRequest:
     match = re.fullmatch(r"tpu-(\w+)-(\d+)", name)
-    label, chips = (
-        (_TPU_FAMILIES[match[1]], int(match[2])) if match and match[1] in _TPU_FAMILIES else (name, 1)
-    )
+    label, chips = name, 1
+    if match and match[1] in _TPU_FAMILIES:
+        label, chips = _TPU_FAMILIES[match[1]], int(match[2])
     cubic = label in (_TPU_FAMILIES["v4"], _TPU_FAMILIES["v5p"])
     topologies = {4: "2x2x1"} if cubic else {1: "1x1", 4: "2x2", 8: "2x4"}
     if chips * count not in topologies:
         sizes = " or ".join(map(str, topologies))
-        raise ValueError(f"{chips * count} chips of {label} do not make one host. Ask for {sizes}.")
+        raise InvalidRequest(
+            f"Kubernetes runs TPU slices of one host only, and {chips * count} chips of {label} are not.",
+            hint=f"Ask for {sizes}.",
+        )
     return AcceleratorRequest(TPU, {TPU_LABEL: [label]}, chips, topologies[chips * count])
 
 
 def guess_request(
     name: str | None, count: int, autoscaler: str | None, env: Mapping[str, str]
 ) -> AcceleratorRequest:
-    """The request for nodes that cannot be listed: by the autoscaler's label scheme, or else by all.
-
-    Raises ValueError for a TPU slice that spans hosts.
-    """
+    """The request for nodes that cannot be listed: by the autoscaler's label scheme, or else by all."""
     made_by = maker(name) if name else None
     if name and made_by == "Google":
         return _guess_tpu(name, count)
     gpu_key = env.get("CUSTOM_GPU_RESOURCE_KEY") or (AMD if made_by == "AMD" else NVIDIA)
-    labels = {
-        scheme.key: scheme.write(name)
-        for scheme in SCHEMES
-        if name
-        and autoscaler in (None, scheme.autoscaler)
-        and (
-            scheme.autoscaler != "karpenter" or scheme.key.endswith("accelerator-name") == (made_by == "AWS")
-        )
-    }
-    return AcceleratorRequest(NEURON if made_by == "AWS" else gpu_key, merge_labels(labels.items()))
+    unused = f"karpenter.k8s.aws/instance-{'gpu' if made_by == 'AWS' else 'accelerator'}-name"
+    schemes = (each for each in SCHEMES if autoscaler in (None, each.autoscaler) and each.key != unused)
+    labels = merge_labels((scheme.key, scheme.write(name)) for scheme in schemes) if name else {}
+    return AcceleratorRequest(NEURON if made_by == "AWS" else gpu_key, labels)
 
 
 def merge_labels(pairs: Iterable[tuple[str, Iterable[str]]]) -> dict[str, list[str]]:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import shlex
 
+from msgspec.structs import replace
+
 from skyhop.common.tasks import gather_all
 from skyhop.placement.plan import Access
+from skyhop.providers.error_text import check_result
 from skyhop.providers.kubernetes import ports, rbac
-from skyhop.providers.kubernetes.client import kubeconfig
+from skyhop.providers.kubernetes.client import kinds, kubeconfig
 from skyhop.providers.kubernetes.client.api import KubeApi
-from skyhop.providers.kubernetes.client.objects import NAMESPACE
 from skyhop.providers.kubernetes.connections import KubeConnection, KubeConnections
 from skyhop.providers.kubernetes.pod import identity
 from skyhop.providers.kubernetes.settings import (
@@ -33,12 +35,9 @@ async def check(connections: KubeConnections, access: Access) -> CheckResult:
     if not contexts and not findings:
         findings.append(_no_context(access, config))
     by_context = await asyncio.gather(*(_check_context(connections, access, name) for name in contexts))
-    usable = tuple(
-        name for name, found in zip(contexts, by_context, strict=True) if not any(f.blocking for f in found)
-    )
     for name, found in zip(contexts, by_context, strict=True):
-        findings += [Finding(f.problem, f.fix, f.blocking, name) for f in found]
-    return CheckResult("kubernetes", "enabled" if usable else "disabled", usable, tuple(findings))
+        findings += [replace(finding, region=name) for finding in found]
+    return check_result("kubernetes", findings, contexts)
 
 
 def _no_context(access: Access, config: kubeconfig.Kubeconfig) -> Finding:
@@ -80,41 +79,28 @@ def _is_configured(feature: rbac.Feature, settings: KubeSettings) -> bool:
 
 
 async def _check_rights(api: KubeApi, namespace: str, settings: KubeSettings) -> list[Finding]:
-    features = [feature for feature in rbac.FEATURES if _is_configured(feature, settings)]
-    asked = [
-        (feature, right, verb) for feature in features for right in feature.rights for verb in right.verbs
-    ]
-    answers = await gather_all(rbac.is_allowed(api, namespace, right, verb) for _, right, verb in asked)
-    lacking: dict[rbac.Feature, dict[rbac.Right, list[str]]] = {}
-    for (feature, right, verb), allowed in zip(asked, answers, strict=True):
-        if not allowed:
-            lacking.setdefault(feature, {}).setdefault(right, []).append(verb)
-    findings = []
-    for feature, missing in lacking.items():
+    async def check_feature(feature: rbac.Feature) -> Finding | None:
+        if not (missing := await rbac.missing_rights(api, namespace, feature.rights)):
+            return None
         listed = "; ".join(
             f"{', '.join(verbs)} on {right.resource}{' (cluster-wide)' if right.cluster_wide else ''}"
             for right, verbs in missing.items()
         )
-        command = f"skyhop k8s rbac --namespace {shlex.quote(namespace)}" + (
-            f" --{feature.option}" if feature.option else ""
-        )
-        findings.append(
-            Finding(
-                f"Missing rights in namespace {namespace!r}: {listed}. Without them, {feature.loss}.",
-                f"Have an administrator apply the output of `{command}`.",
-                blocking=feature is rbac.LAUNCH,
-            )
-        )
-    return findings
+        flags = f"--namespace {shlex.quote(namespace)}" + (f" --{feature.option}" if feature.option else "")
+        problem = f"Missing rights in namespace {namespace!r}: {listed}. Without them, {feature.loss}."
+        fix = f"Have an administrator apply the output of `skyhop k8s rbac {flags}`."
+        return Finding(problem, fix, blocking=feature is rbac.LAUNCH)
+
+    features = (feature for feature in rbac.FEATURES if _is_configured(feature, settings))
+    return [finding for finding in await gather_all(map(check_feature, features)) if finding]
 
 
 async def _check_namespace(api: KubeApi, namespace: str) -> list[Finding]:
     try:
-        await api.get(NAMESPACE.path(None, namespace), tolerate=(403,))
+        await api.get(kinds.NAMESPACE.path(None, namespace), tolerate=(403,))
     except InvalidRequest:
-        return [
-            Finding(f"The namespace {namespace!r} does not exist.", "Create it, or set kubernetes.namespace.")
-        ]
+        fix = "Create it, or set kubernetes.namespace."
+        return [Finding(f"The namespace {namespace!r} does not exist.", fix)]
     return []
 
 
@@ -128,7 +114,7 @@ async def _check_nodes(connection: KubeConnection, access: Access, settings: Kub
     if not settings.autoscaler and not any(node.usable for node in allowed):
         fix = "Check the nodes and kubernetes.allowed_nodes, or set kubernetes.autoscaler if there is one."
         findings.append(Finding("No node is ready to take pods.", fix, blocking=False))
-    unnamed = [m.name for m in allowed if m.resource(access.env) and not m.accelerator_label]
+    unnamed = [m.name for m in allowed if m.has_unlabelled_gpus(access.env)]
     unserved = [m.name for m in allowed if m.accelerator_label and m.usable and not m.resource(access.env)]
     for names, problem, fix in (
         (unnamed, "have GPUs, but no label that names them", "Run `skyhop gpus label`."),

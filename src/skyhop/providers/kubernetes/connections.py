@@ -23,7 +23,7 @@ _UNUSED_S = 900.0
 
 class KubeConnection:
     def __init__(self, api: KubeApi, host: Host) -> None:
-        self.api, self._host = api, host
+        self.api, self._host, self.installation = api, host, host.installation
         self.nodes = SharedCall(partial(list_nodes, api), ttl_s=_NODES_TTL_S)
         self.usage = SharedCall(partial(list_usage, api), ttl_s=_NODES_TTL_S)
         self.used_at = time.monotonic()
@@ -46,9 +46,7 @@ class KubeConnection:
                 await self._trackers.pop(namespace).close(wake=True)
 
     def is_unused(self) -> bool:
-        return (
-            not self._trackers and not self.api.has_websockets and time.monotonic() - self.used_at > _UNUSED_S
-        )
+        return not (self._trackers or self.api.has_websockets) and time.monotonic() - self.used_at > _UNUSED_S
 
     async def close(self) -> None:
         while self._trackers:
@@ -68,19 +66,14 @@ class KubeConnections:
         context = kubeconfig.resolve(access.env, name)
         key = (name, kubeconfig.load(access.env).paths, context.proxy, context.plugin_env)
         if key not in self._open:
-            self._open[key] = KubeConnection(
-                KubeApi(partial(kubeconfig.resolve, access.env, name)), self._host
-            )
+            api = KubeApi(partial(kubeconfig.resolve, access.env, name))
+            self._open[key] = KubeConnection(api, self._host)
             self._cleanup = self._cleanup or asyncio.create_task(self._close_idle_forever())
         self._open[key].used_at = time.monotonic()
         return self._open[key]
 
     def for_resolved(self, access: Access, resolved: KubernetesResolvedConfig) -> KubeConnection:
-        """The connection of a prepared plan or volume.
-
-        It refuses a context that now names another Kubernetes cluster, where all of our objects would seem
-        gone.
-        """
+        """Refuses a context that now names another Kubernetes cluster, where our objects would seem gone."""
         connection = self.for_context(access, resolved.context)
         if resolved.identity and set(resolved.identity).isdisjoint(connection.api.context.identity()):
             raise AccessDenied(

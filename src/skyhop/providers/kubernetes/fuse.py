@@ -11,18 +11,9 @@ from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.providers.base import MounterAbsence, MounterExchange
 from skyhop.providers.error_text import extract_cause
 from skyhop.providers.kubernetes import ownership
+from skyhop.providers.kubernetes.client import kinds
 from skyhop.providers.kubernetes.client.api import KubeApi
-from skyhop.providers.kubernetes.client.objects import (
-    DAEMON_SET,
-    EVENT,
-    NAMESPACE,
-    POD,
-    Json,
-    condition,
-    dig,
-    literal,
-    name_of,
-)
+from skyhop.providers.kubernetes.client.objects import Json, dig, is_terminating, is_true, literal, name_of
 from skyhop.providers.kubernetes.pod import mounts
 from skyhop.providers.kubernetes.settings import KubeSettings, settings_for
 from skyhop.spec.buckets import MAX_MOUNTS
@@ -31,7 +22,7 @@ from skyhop.spec.errors import AccessDenied, InvalidRequest, NotSupportedError, 
 NAME = "skyhop-fuse"
 FOLDER = "/.skyhop-buckets"
 # Rises with each change to what the DaemonSet runs, so that an older server does not undo a newer one's.
-REVISION = 1
+REVISION = 2
 _REVISION_KEY = "skyhop/fuse-revision"
 _SELECTOR = {"app.kubernetes.io/name": NAME}
 _YEAR_S = 365 * 86400
@@ -57,7 +48,7 @@ def shared_settings(access: Access, context: str) -> KubeSettings:
 def check_enabled(settings: KubeSettings) -> None:
     if not settings.fuse.enabled:
         raise NotSupportedError(
-            "kubernetes.fuse.enabled is false, so no DaemonSet mounts buckets.", hint=f"{_ALTERNATIVES}"
+            "kubernetes.fuse.enabled is false, so no DaemonSet mounts buckets.", hint=_ALTERNATIVES
         )
 
 
@@ -78,8 +69,8 @@ def render(settings: KubeSettings) -> list[Json]:
         "template": {"metadata": template, "spec": _pod_spec(settings)},
     }
     return [
-        NAMESPACE.new(ownership.metadata(namespace, None, settings, labels)),
-        DAEMON_SET.new(meta, spec=spec),
+        kinds.NAMESPACE.new(ownership.metadata(namespace, None, settings, labels)),
+        kinds.DAEMON_SET.new(meta, spec=spec),
     ]
 
 
@@ -122,26 +113,18 @@ def _volume(settings: KubeSettings) -> str:
     return f"skyhop-buckets-{ownership.digest(settings.system_namespace)}"
 
 
-def _slots(points: list[str]) -> dict[str, int]:
-    return {path: MAX_MOUNTS - 1 - index for index, path in enumerate(sorted(points))}
-
-
 def exchange(plan: ClusterPlan, *, supplied: bool) -> MounterExchange:
     if not plan.mounts_buckets:
         raise NotSupportedError(
             f"Cluster {plan.name} was made without buckets, and a pod cannot gain a mount.",
             hint="Use a new cluster, or mode: COPY.",
         )
-    return MounterExchange(
-        FOLDER, _slots([point.path for point in plan.mount_points if point.is_bucket and supplied])
-    )
+    paths = sorted(point.path for point in plan.mount_points if point.is_bucket and supplied)
+    return MounterExchange(FOLDER, {path: MAX_MOUNTS - 1 - index for index, path in enumerate(paths)})
 
 
 def attach(spec: Json, plan: ClusterPlan, settings: KubeSettings, *, supplied: bool) -> None:
-    """Adds the buckets' volume to a pod.
-
-    One that may not make a link at a destination gets the bucket's slot mounted there.
-    """
+    """Adds the buckets' volume to a pod. Where it may not make a link, the bucket's slot is mounted."""
     entry = {"name": _volume(settings), "mountPropagation": "HostToContainer"}
     whole = entry | {"mountPath": FOLDER, "readOnly": True}
     slots = exchange(plan, supplied=supplied).slots
@@ -156,7 +139,7 @@ def attach(spec: Json, plan: ClusterPlan, settings: KubeSettings, *, supplied: b
 
 async def ensure(api: KubeApi, settings: KubeSettings) -> None:
     namespace, wanted = render(settings)
-    path = DAEMON_SET.path(settings.system_namespace, NAME)
+    path = kinds.DAEMON_SET.path(settings.system_namespace, NAME)
     try:
         try:
             found = await api.get(path)
@@ -183,11 +166,8 @@ async def ensure(api: KubeApi, settings: KubeSettings) -> None:
 def _is_outdated(found: Json, wanted: Json) -> bool:
     def compared_fields(item: Json) -> object:
         pod = item["spec"]["template"]["spec"]
-        return (
-            pod["containers"][0]["image"],
-            pod["containers"][0].get("args"),
-            dig(pod["volumes"][0], "hostPath", "path"),
-        )
+        main = pod["containers"][0]
+        return main["image"], main.get("args"), dig(pod["volumes"][0], "hostPath", "path")
 
     revision = dig(found, "metadata", "annotations", _REVISION_KEY) or ""
     is_newer = revision.isdecimal() and int(revision) > REVISION
@@ -198,15 +178,15 @@ async def absence(api: KubeApi, settings: KubeSettings, node: str) -> MounterAbs
     start = f"{_daemon_set_name(settings)} is not ready on node {node}"
     query = ownership.selector(_SELECTOR) | {"fieldSelector": f"spec.nodeName={node}"}
     try:
-        pods = await api.items(POD.path(settings.system_namespace), query)
+        pods = await api.items(kinds.POD.path(settings.system_namespace), query)
     except ProviderError:
         return MounterAbsence(f"{start}, and you may not look at why. {_INSTALL_HINT}", 2 * _TIMEOUT_S)
-    pod = next((pod for pod in pods if not dig(pod, "metadata", "deletionTimestamp")), None)
+    pod = next((pod for pod in pods if not is_terminating(pod)), None)
     if pod is None:
         return MounterAbsence(
             f"{start}: it has no pod there. {await _create_failure(api, settings)}{_INSTALL_HINT}", _TIMEOUT_S
         )
-    if condition(pod, "Ready").get("status") == "True":
+    if is_true(pod, "Ready"):
         hint = "Check kubernetes.fuse.kubelet_dir, and that the pod's runtime shares the node's kernel."
         return MounterAbsence(
             f"{start}: its pod {name_of(pod)} runs, but has not found this one. {hint}", _TIMEOUT_S
@@ -214,9 +194,7 @@ async def absence(api: KubeApi, settings: KubeSettings, node: str) -> MounterAbs
     statuses: list[Mapping[str, object]] = dig(pod, "status", "containerStatuses") or [{}]
     waiting = dig(statuses[0], "state", "waiting") or {}
     reason = waiting.get("reason") or "it is starting"
-    message = (
-        f"{start}: {reason}{': ' + extract_cause(waiting['message']) if waiting.get('message') else ''}."
-    )
+    message = ": ".join(filter(None, (start, reason, extract_cause(waiting.get("message", ""))))) + "."
     if reason in _FATAL_WAITS:
         return MounterAbsence(f"{message} kubernetes.fuse.image can name a mirror. {_ALTERNATIVES}", 0)
     return MounterAbsence(message, _PULL_TIMEOUT_S)
@@ -224,7 +202,7 @@ async def absence(api: KubeApi, settings: KubeSettings, node: str) -> MounterAbs
 
 async def _create_failure(api: KubeApi, settings: KubeSettings) -> str:
     query = {"fieldSelector": f"involvedObject.name={NAME},reason=FailedCreate"}
-    events = await api.items(EVENT.path(settings.system_namespace), query, tolerate=(403, 404))
+    events = await api.items(kinds.EVENT.path(settings.system_namespace), query, tolerate=(403, 404))
     return f"{extract_cause(str(events[-1].get('message')))}. " if events else ""
 
 

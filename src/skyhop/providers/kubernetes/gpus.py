@@ -7,8 +7,9 @@ from collections.abc import AsyncIterator, Mapping
 
 from skyhop.common.tasks import TaskSet
 from skyhop.providers.kubernetes import accelerators, ownership
+from skyhop.providers.kubernetes.client import kinds
 from skyhop.providers.kubernetes.client.api import KubeApi
-from skyhop.providers.kubernetes.client.objects import NAMESPACE, NODE, RUNTIME_CLASS, Json
+from skyhop.providers.kubernetes.client.objects import Json
 from skyhop.providers.kubernetes.connections import KubeConnection
 from skyhop.providers.kubernetes.kube_nodes import UNLABELLED, KubeNode, list_nodes, list_usage
 from skyhop.providers.kubernetes.pod import helper_pod
@@ -73,36 +74,29 @@ async def inventory(api: KubeApi, settings: KubeSettings, env: Mapping[str, str]
 
 
 async def label(
-    connection: KubeConnection,
-    settings: KubeSettings,
-    env: Mapping[str, str],
-    installation: str,
-    *,
-    cleanup: bool,
+    connection: KubeConnection, settings: KubeSettings, env: Mapping[str, str], *, cleanup: bool
 ) -> AsyncIterator[str]:
-    api, namespace = connection.api, settings.system_namespace
+    api, namespace, installation = connection.api, settings.system_namespace, connection.installation
     if cleanup:
         removed = await helper_pod.delete_leftovers(api, installation, namespace, _PURPOSE)
         yield f"Removed {len(removed)} labelling pods from namespace {namespace}. Labels on nodes stay."
         return
-    unlabelled = [
-        node
-        for node in await _allowed_nodes(api, settings)
-        if node.resource(env) and not node.accelerator_label
-    ]
+    unlabelled = [node for node in await _allowed_nodes(api, settings) if node.has_unlabelled_gpus(env)]
     if not unlabelled:
         yield f"Every node with GPUs in context {api.name!r} has a label already."
         return
     nodes = "1 node" if len(unlabelled) == 1 else f"{len(unlabelled)} nodes"
     yield f"Asking {nodes} which GPUs are there, with pods in namespace {namespace}."
-    if not await api.get(NAMESPACE.path(None, namespace), tolerate=(403, 404)):
+    if not await api.get(kinds.NAMESPACE.path(None, namespace), tolerate=(403, 404)):
         meta = ownership.metadata(namespace, None, settings, ownership.owner_labels(installation))
-        await api.create(NAMESPACE.new(meta), tolerate=(403,))  # it may exist unseen
-    runtime = await api.get(RUNTIME_CLASS.path(None, "nvidia"), tolerate=(403, 404))
+        await api.create(kinds.NAMESPACE.new(meta), tolerate=(403,))  # it may exist unseen
+    runtime = await api.get(kinds.RUNTIME_CLASS.path(None, "nvidia"), tolerate=(403, 404))
     slots = asyncio.Semaphore(_MAX_CONCURRENT)
 
     async def try_to_label(node: KubeNode) -> tuple[bool, str]:
-        patch = _probe_patch(node.resource(env) or "", runtime=runtime is not None)
+        patch: Json = {"containers": [{"resources": {"limits": {node.resource(env): "1"}}}]}
+        if runtime and node.resource(env) != accelerators.AMD:
+            patch["runtimeClassName"] = "nvidia"
         pod = helper_pod.render(installation, namespace, settings, _PURPOSE, node.name, PROBE, patch)
         try:
             async with slots:
@@ -122,14 +116,9 @@ async def label(
     if failed:
         raise InvalidRequest(
             f"{failed} of {nodes} could not be labelled.",
-            hint="Run this again, or set the label yourself: kubectl label node NODE "
+            hint="Run this again, or set the label yourself: kubectl label node kinds.NODE "
             f"{accelerators.OWN_LABEL}=h100",
         )
-
-
-def _probe_patch(resource: str, *, runtime: bool) -> Json:
-    patch: Json = {"containers": [{"resources": {"limits": {resource: "1"}}}]}
-    return patch | ({"runtimeClassName": "nvidia"} if runtime and resource != accelerators.AMD else {})
 
 
 async def _label_node(api: KubeApi, node: KubeNode, pod: Json) -> str:
@@ -140,5 +129,5 @@ async def _label_node(api: KubeApi, node: KubeNode, pod: Json) -> str:
     if not name:
         raise InvalidRequest("The driver gave no name.")
     patch = {"metadata": {"labels": {accelerators.OWN_LABEL: name.lower()}}}
-    await api.request("PATCH", NODE.path(None, node.name), patch)
+    await api.request("PATCH", kinds.NODE.path(None, node.name), patch)
     return f"{name} ({product})"

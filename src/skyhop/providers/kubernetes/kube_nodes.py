@@ -4,26 +4,18 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
+from msgspec.structs import replace
 
 from skyhop.placement.offers import Offer
 from skyhop.providers.kubernetes import accelerators
 from skyhop.providers.kubernetes.accelerators import AcceleratorLabel, AcceleratorRequest
+from skyhop.providers.kubernetes.client import kinds
 from skyhop.providers.kubernetes.client.api import KubeApi
-from skyhop.providers.kubernetes.client.objects import (
-    GIB,
-    NODE,
-    POD,
-    Json,
-    condition,
-    dig,
-    labels_of,
-    name_of,
-    quantity,
-)
+from skyhop.providers.kubernetes.client.objects import GIB, Json, dig, is_true, labels_of, name_of, quantity
 from skyhop.providers.kubernetes.settings import AllowedNodes, KubeSettings
 from skyhop.spec.errors import NoCapacity
 
@@ -49,18 +41,16 @@ class KubeNode:
 
     @classmethod
     def read(cls, node: Json) -> KubeNode:
-        addresses = dig(node, "status", "addresses") or ()
+        addresses, allocatable = (dig(node, "status", key) or {} for key in ("addresses", "allocatable"))
         return cls(
             name=name_of(node),
             labels=labels_of(node),
-            allocatable={
-                key: quantity(text) for key, text in (dig(node, "status", "allocatable") or {}).items()
-            },
+            allocatable={key: quantity(text) for key, text in allocatable.items()},
             taints=dig(node, "spec", "taints") or [],
             addresses=[
                 a["address"] for kind in ("ExternalIP", "InternalIP") for a in addresses if a["type"] == kind
             ],
-            ready=condition(node, "Ready").get("status") == "True",
+            ready=is_true(node, "Ready"),
             cordoned=bool(dig(node, "spec", "unschedulable")),
             accelerator_label=accelerators.read_labels(labels_of(node)),
         )
@@ -78,6 +68,9 @@ class KubeNode:
     def resource(self, env: Mapping[str, str]) -> str | None:
         return next((key for key in accelerators.resource_keys(env) if self.allocatable.get(key)), None)
 
+    def has_unlabelled_gpus(self, env: Mapping[str, str]) -> bool:
+        return bool(self.resource(env)) and not self.accelerator_label
+
     def allowed_by(self, allowed: AllowedNodes) -> bool:
         return (
             not allowed
@@ -89,7 +82,7 @@ class KubeNode:
 
 async def list_nodes(api: KubeApi) -> list[KubeNode] | None:
     """All nodes, or None for a user who may not list them."""
-    pages = api.pages(NODE.path(), tolerate=(403,))
+    pages = api.pages(kinds.NODE.path(), tolerate=(403,))
     listed = [[KubeNode.read(node) for node in page["items"]] async for page in pages]
     return [node for page in listed for node in page] if listed else None
 
@@ -97,7 +90,7 @@ async def list_nodes(api: KubeApi) -> list[KubeNode] | None:
 async def list_usage(api: KubeApi) -> dict[str, dict[str, float]] | None:
     """What pods hold on each node. None for a user who may not list the pods of all namespaces."""
     usage: dict[str, dict[str, float]] | None = None
-    async for page in api.pages(POD.path(), UNFINISHED_PODS, tolerate=(403,)):
+    async for page in api.pages(kinds.POD.path(), UNFINISHED_PODS, tolerate=(403,)):
         usage = usage or {}
         for pod in page.pop("items"):
             if node := dig(pod, "spec", "nodeName"):
@@ -111,10 +104,8 @@ def requests_of(spec: Json) -> dict[str, float]:
     """What the scheduler sets aside for a pod."""
 
     def requested(container: Json) -> Counter[str]:
-        given = (dig(container, "resources", "limits") or {}) | (
-            dig(container, "resources", "requests") or {}
-        )
-        return _amounts(given)
+        resources = container.get("resources") or {}
+        return _amounts((resources.get("limits") or {}) | (resources.get("requests") or {}))
 
     lasting, peak = Counter[str](), Counter[str]()
     for container in spec.get("initContainers") or ():
@@ -134,41 +125,32 @@ def _amounts(quantities: Json) -> Counter[str]:
 
 def _accelerator_requests(
     node: KubeNode, env: Mapping[str, str]
-) -> list[tuple[str | None, int, AcceleratorRequest | None]]:
+) -> Iterator[tuple[str | None, int, AcceleratorRequest | None]]:
     """The names and counts under which a node's accelerators can be asked for."""
-    resource, accelerator_label = node.resource(env), node.accelerator_label
-    if not resource or not accelerator_label or node.multi_host_tpu:
-        return [(None, 0, None)]
-    count = int(node.allocatable[resource])
-    topology = node.labels.get(accelerators.TOPOLOGY_LABEL)
-    labels = {accelerator_label.key: [accelerator_label.value]}
-    ways: list[tuple[str | None, int, AcceleratorRequest | None]] = [
-        (accelerator_label.name, count, AcceleratorRequest(resource, labels, 1, topology))
-    ]
-    if alias := accelerators.tpu_alias(accelerator_label.name, count):
-        ways.append((alias, 1, AcceleratorRequest(resource, labels, count, topology)))
-    return ways
+    resource, label = node.resource(env), node.accelerator_label
+    if not resource or not label or node.multi_host_tpu:
+        yield None, 0, None
+        return
+    count, topology = int(node.allocatable[resource]), node.labels.get(accelerators.TOPOLOGY_LABEL)
+    yield label.name, count, AcceleratorRequest(resource, {label.key: [label.value]}, 1, topology)
+    if alias := accelerators.tpu_alias(label.name, count):
+        yield alias, 1, AcceleratorRequest(resource, {label.key: [label.value]}, count, topology)
 
 
 def offers_of(
     nodes: Sequence[KubeNode] | None, context: str, settings: KubeSettings, env: Mapping[str, str]
 ) -> list[Offer]:
-    """One offer for each shape of node.
-
-    Its request matches every node with that accelerator, however labelled.
-    """
+    """One offer for each shape of node. It matches every node with that accelerator, however labelled."""
     usable = [node for node in nodes or () if node.usable and node.allowed_by(settings.allowed_nodes)]
     ways = [(node, *way) for node in usable for way in _accelerator_requests(node, env)]
     alike: dict[object, list[tuple[str, list[str]]]] = defaultdict(list)
     for _, name, _, request in ways:
         if request:
             alike[name, request.resource, request.topology] += request.labels.items()
-    advice = UNLABELLED if any(node.resource(env) and not node.accelerator_label for node in usable) else ""
+    advice = UNLABELLED if any(node.has_unlabelled_gpus(env) for node in usable) else ""
     offers: dict[object, Offer] = {}
     for node, name, count, request in ways:
-        spot = next(
-            (owner for owner, (key, value) in SPOT_LABELS.items() if node.labels.get(key) == value), None
-        )
+        spot = next((owner for owner, label in SPOT_LABELS.items() if label in node.labels.items()), None)
         cpus, memory_gb = node.allocatable.get("cpu", 0), node.allocatable.get("memory", 0) / GIB
         kind = request and (name, request.resource, request.topology)
         shape = (kind, count, cpus, round(memory_gb, 1), spot)
@@ -176,34 +158,21 @@ def offers_of(
             continue
         details: Json = {"spot": spot} if spot else {}
         if request:
-            wide = msgspec.structs.replace(request, labels=accelerators.merge_labels(alike[kind]))
+            wide = replace(request, labels=accelerators.merge_labels(alike[kind]))
             details["demand"] = msgspec.to_builtins(wide)
-        offers[shape] = Offer(
-            "kubernetes",
-            context,
-            None,
-            cpus,
-            memory_gb,
-            name,
-            count,
-            False,
-            bool(spot),
-            details,
-            unnamed_advice=advice,
-        )
+        offer = Offer("kubernetes", context, None, cpus, memory_gb, name, count)
+        offers[shape] = replace(offer, spot=bool(spot), details=details, unnamed_advice=advice)
     if nodes is None or settings.autoscaler:
         scales_spot = settings.autoscaler in SPOT_LABELS
         details = {"spot": settings.autoscaler} if scales_spot else {}
         offers[None] = Offer("kubernetes", context, any_accelerator=True, spot=scales_spot, details=details)
     if nodes and not offers:
-        raise NoCapacity(_explain_no_offers(nodes, settings.allowed_nodes))
+        if any(node.allowed_by(settings.allowed_nodes) for node in nodes):
+            hint = "`kubectl get nodes` shows which."
+            raise NoCapacity("Every node that may be used is cordoned or not ready.", hint=hint)
+        hint = "Compare it with `kubectl get nodes --show-labels`."
+        raise NoCapacity("No node matches kubernetes.allowed_nodes.", hint=hint)
     return list(offers.values())
-
-
-def _explain_no_offers(nodes: Sequence[KubeNode], allowed: AllowedNodes) -> str:
-    if any(node.allowed_by(allowed) for node in nodes):
-        return "Every node that may be used is cordoned or not ready. `kubectl get nodes` shows which."
-    return "No node matches kubernetes.allowed_nodes. Compare it with `kubectl get nodes --show-labels`."
 
 
 Usage = Mapping[str, Mapping[str, float]]

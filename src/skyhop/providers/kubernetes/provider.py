@@ -7,8 +7,6 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from functools import partial
 from typing import Any
 
-import msgspec
-
 from skyhop.common.tasks import gather_all
 from skyhop.node.channel import Channel, Stream
 from skyhop.placement.offers import Offer
@@ -31,24 +29,17 @@ from skyhop.providers.kubernetes import (
     kube_nodes,
     ownership,
     ports,
+    preparation,
     rbac,
     removal,
     volumes,
 )
-from skyhop.providers.kubernetes.client import kubeconfig, streams
+from skyhop.providers.kubernetes.client import kinds, kubeconfig, streams
 from skyhop.providers.kubernetes.client.api import KubeApi
-from skyhop.providers.kubernetes.client.objects import (
-    POD,
-    SECRET,
-    SERVICE_ACCOUNT,
-    Json,
-    dig,
-    kind_of,
-    name_of,
-)
+from skyhop.providers.kubernetes.client.objects import Json, dig, name_of
 from skyhop.providers.kubernetes.connections import KubeConnection, KubeConnections
 from skyhop.providers.kubernetes.pod import batch_job, diagnosis, identity, manifest, mounts
-from skyhop.providers.kubernetes.preparation import Preparation, render_pods, render_shared
+from skyhop.providers.kubernetes.preparation import render_pods, render_shared
 from skyhop.providers.kubernetes.resolved_config import KubePlan, KubernetesResolvedConfig
 from skyhop.providers.kubernetes.settings import (
     KubeSettings,
@@ -64,10 +55,10 @@ from skyhop.wire.gpus import RegionInventory
 _RIGHTS_TTL_S = 60
 
 
-def _has_secrets(kube: KubePlan) -> bool:
-    return (
-        kube.plan.unattended or bool(kube.plan.registry_login) or identity.uploads_kubeconfig(kube.settings)
-    )
+def _kinds_of(kube: KubePlan) -> removal.Kinds:
+    plan = kube.plan
+    has_secret = plan.unattended or bool(plan.registry_login) or identity.uploads_kubeconfig(kube.settings)
+    return removal.supporting_kinds(secrets=has_secret, jobs=plan.unattended)
 
 
 class KubernetesProvider:
@@ -78,7 +69,6 @@ class KubernetesProvider:
     max_input_bytes = batch_job.MAX_INPUT_BYTES
 
     def __init__(self, host: Host) -> None:
-        self._installation = host.installation
         self._connections = KubeConnections(host)
         self._may_restart: dict[tuple[KubeConnection, str], float] = {}  # until when that is taken as known
 
@@ -89,11 +79,10 @@ class KubernetesProvider:
         """The context to make something new in, which the config must allow."""
         name = region or next(iter(default_contexts(access)), None)
         if name is None:
-            problem = (
-                " ".join(kubeconfig.load(access.env).problems)
-                or "No Kubernetes context is current or allowed."
-            )
-            raise AccessDenied(problem, hint="Run `skyhop check kubernetes`.", scope="provider")
+            problems = kubeconfig.load(access.env).problems or [
+                "No Kubernetes context is current or allowed."
+            ]
+            raise AccessDenied(" ".join(problems), hint="Run `skyhop check kubernetes`.", scope="provider")
         allowed = allowed_contexts(access)
         if allowed is not None and name not in allowed:
             kubeconfig.resolve(access.env, name)  # that it does not exist would be the better message
@@ -125,18 +114,13 @@ class KubernetesProvider:
     async def prepare(self, plan: ClusterPlan) -> Prepared:
         if plan.pinned:
             connection, kube = self._connect(plan)
-            settings, before = kube.settings, kube.resolved
-            place = KubernetesResolvedConfig(before.context, before.namespace, before.identity)
+            place = KubernetesResolvedConfig(kube.resolved.context, kube.namespace, kube.resolved.identity)
         else:
             connection, settings = self._open(plan.access, plan.choice.offer.region)
             context = connection.api.context
-            place = KubernetesResolvedConfig(
-                context.name, settings.namespace or context.namespace, context.identity()
-            )
-        if plan.mounts_buckets:
-            fuse.check_enabled(settings)
-        connection.tracker(place.namespace)  # the watch opens meanwhile
-        return await Preparation(connection, plan, place, settings).run()
+            namespace = settings.namespace or context.namespace
+            place = KubernetesResolvedConfig(context.name, namespace, context.identity())
+        return await preparation.prepare(connection, plan, place)
 
     def render(self, plan: ClusterPlan) -> Sequence[dict[str, Any]]:
         kube = KubePlan(plan)
@@ -167,9 +151,7 @@ class KubernetesProvider:
         connection, kube = self._connect(plan)
         shared = render_shared(kube)
         sample_pods = render_pods(kube, range(min(plan.num_nodes, 2)))  # workers differ only in name
-        if identity.creates_account(
-            kube.settings
-        ):  # admission would miss the account and role that were not made
+        if identity.creates_account(kube.settings):  # admission would miss the account and role of a dry run
             shared = [item for item in shared if item["kind"] != "RoleBinding"]
             for pod in sample_pods:
                 if pod["spec"]["serviceAccountName"] == identity.ACCOUNT:
@@ -189,7 +171,6 @@ class KubernetesProvider:
         if plan.unattended and nodes:
             # A Job only retries a pod that quota or admission refuses, and tells nobody.
             await api.create(nodes[0], dry_run=True)
-        if plan.unattended:
             nodes = [batch_job.render_job(kube, pod) for pod in nodes]
         tracker.forget_absence(owned)
         try:
@@ -200,7 +181,7 @@ class KubernetesProvider:
     async def _create(self, api: KubeApi, plan: ClusterPlan, item: Json, *, dry_run: bool = False) -> None:
         if plan.registry_login and item.get("type") == identity.REGISTRY_SECRET_TYPE:
             item = identity.fill_registry_secret(item, plan.registry_login)
-        elif kind_of(item) is SECRET:
+        elif kinds.of(item) is kinds.SECRET:
             item = identity.fill_kubeconfig_secret(item, api.context)
         if dig(item, "spec", "clusterIP") == "None":  # the cluster works without it, so a quota may forbid it
             await api.create(item, dry_run=dry_run, tolerate=(403,))
@@ -208,43 +189,31 @@ class KubernetesProvider:
         try:
             await ports.create(api, item, dry_run=dry_run)
         except AccessDenied:
-            account = SERVICE_ACCOUNT.path(item["metadata"]["namespace"], identity.ACCOUNT)
+            account = kinds.SERVICE_ACCOUNT.path(item["metadata"]["namespace"], identity.ACCOUNT)
             if name_of(item) != identity.ACCOUNT or not await api.get(account, tolerate=(403, 404)):
                 raise  # otherwise an administrator has set the account up
 
     async def observe(self, plan: ClusterPlan, *, fresh: bool = False) -> dict[int, NodeState]:
         connection, kube = self._connect(plan)
-        timeouts = partial(manifest.pending_timeouts, kube)
-        return await connection.tracker(kube.namespace).observe(
-            kube.owned, plan.num_nodes, timeouts, fresh=fresh
-        )
+        tracker, timeouts = connection.tracker(kube.namespace), partial(manifest.pending_timeouts, kube)
+        return await tracker.observe(kube.owned, plan.num_nodes, timeouts, fresh=fresh)
 
     async def list(self, plan: ClusterPlan) -> Collection[Owned]:
         connection, kube = self._connect(plan)
-        kinds = removal.supporting_kinds(secrets=_has_secrets(kube), jobs=plan.unattended)
-        labels = ownership.owner_labels(self._installation)
-        found = await removal.find(connection.api, kube.namespace, labels, (POD, *kinds))
+        labels, of_kinds = ownership.owner_labels(connection.installation), (kinds.POD, *_kinds_of(kube))
+        found = await removal.find(connection.api, kube.namespace, labels, of_kinds)
         return {owner for _, item in found if (owner := ownership.owner_of(item))}
 
     async def delete(self, plan: ClusterPlan, owned: Owned, ranks: Collection[int] | None = None) -> bool:
         connection, kube = self._connect(plan)
-        is_orphan = owned != kube.owned
-        secrets = is_orphan or _has_secrets(kube)
-        kinds = (
-            removal.supporting_kinds(secrets=secrets, jobs=is_orphan or plan.unattended)
-            if ranks is None
-            else ()
-        )
-        deleting = removal.ClusterRemoval(connection, kube.namespace, self._installation, owned)
-        return await deleting.run(kinds, ranks)
+        others = _kinds_of(kube) if owned == kube.owned else removal.supporting_kinds()
+        return await removal.delete_cluster(connection, kube.namespace, owned, others, ranks)
 
     async def belongings(self, access: Access, region: str | None) -> Belongings:
-        return await removal.list_belongings(*self._open(access, region), self._installation)
+        return await removal.list_belongings(*self._open(access, region))
 
     async def remove(self, access: Access, belonging: Belonging) -> bool:
-        return await removal.remove_belonging(
-            self._open(access, belonging.region)[0], belonging, self._installation
-        )
+        return await removal.remove_belonging(self._open(access, belonging.region)[0], belonging)
 
     async def exec(self, plan: ClusterPlan, rank: int, argv: Sequence[str], *, tty: bool = False) -> Channel:
         return await streams.execute(*await self._locate_pod(plan, rank), manifest.MAIN, argv, tty=tty)
@@ -266,7 +235,7 @@ class KubernetesProvider:
         pod = next((pod for pod in reversed(listed) if ownership.rank_of(pod) == rank), None)
         if pod is None:
             return
-        path, begun = f"{POD.path(kube.namespace, name_of(pod))}/log", False
+        path, begun = f"{kinds.POD.path(kube.namespace, name_of(pod))}/log", False
         try:
             async with connection.api.stream(
                 path, {"container": manifest.MAIN}, quiet_s=30, tolerate=(400, 403, 404)
@@ -304,55 +273,41 @@ class KubernetesProvider:
     def volume_links(self, plan: ClusterPlan) -> dict[str, str]:
         return mounts.volume_links(plan)
 
-    async def _connect_for_ports(self, plan: ClusterPlan) -> tuple[KubeApi, KubePlan]:
-        """As `_connect`, with the ingress controller that the plan's present ports need."""
-        connection, kube = self._connect(plan)
-        controller = None
-        if kube.settings.ports == "ingress" and plan.choice.resources.ports:
-            # There is none yet if the ports were added after `prepare`.
-            controller = kube.resolved.controller or await ports.find_controller(
-                connection.api, kube.settings
-            )
-        kube.resolved = msgspec.structs.replace(kube.resolved, controller=controller)
-        return connection.api, kube
-
     async def open_ports(self, plan: ClusterPlan) -> None:
-        api, kube = await self._connect_for_ports(plan)
-        await ports.apply(api, kube)
+        connection, kube = self._connect(plan)
+        await ports.apply(connection.api, kube)
 
     async def endpoints(self, plan: ClusterPlan) -> dict[int, str]:
         if not plan.choice.resources.ports:
             return {}
-        api, kube = await self._connect_for_ports(plan)
+        connection, kube = self._connect(plan)
         if kube.settings.ports == "ingress":
-            return await ports.ingress_endpoints(api, kube)
+            return await ports.ingress_endpoints(connection.api, kube)
         if kube.settings.ports != "podip":
-            return await ports.balancer_endpoints(api, kube)
+            return await ports.balancer_endpoints(connection.api, kube)
         head = (await self.observe(plan)).get(0)
         if head is None or not head.ip:
             raise NoCapacity(
                 f"The pod {plan.node_name(0)} has no IP yet. {head.reason if head else ''}".strip()
             )
-        return {port: ports.host_and_port(head.ip, port) for port in ports.port_numbers(plan)}
+        return {port: ports.host_and_port(head.ip, port) for port in kube.ports}
 
     async def prepare_volume(self, spec: VolumeSpec, access: Access) -> Volume:
         connection, settings = self._open(access, spec.region)
-        context = connection.api.context
-        namespace = spec.config.get("namespace") or settings.namespace or context.namespace
-        place = KubernetesResolvedConfig(context.name, namespace, context.identity())
-        return await volumes.prepare(connection.api, spec, access, place, self._installation)
+        namespace = spec.config.get("namespace") or settings.namespace or connection.api.context.namespace
+        return await volumes.prepare(connection, spec, access, namespace)
 
     def _volume_connection(self, volume: Volume) -> KubeConnection:
         return self._connections.for_resolved(volume.access, volumes.resolved_config_of(volume))
 
     async def ensure_volume(self, volume: Volume) -> None:
-        await volumes.ensure(self._volume_connection(volume).api, volume, self._installation)
+        await volumes.ensure(self._volume_connection(volume), volume)
 
     async def observe_volume(self, volume: Volume) -> VolumeState:
         return await volumes.observe(self._volume_connection(volume).api, volume)
 
     async def delete_volume(self, volume: Volume) -> bool:
-        return await volumes.delete(self._volume_connection(volume), volume, self._installation)
+        return await volumes.delete(self._volume_connection(volume), volume)
 
     async def accelerators(self, access: Access, region: str | None) -> RegionInventory:
         connection, settings = self._open(access, region)
@@ -361,8 +316,7 @@ class KubernetesProvider:
     def label_accelerators(
         self, access: Access, region: str | None, cleanup: bool = False
     ) -> AsyncIterator[str]:
-        connection, settings = self._open(access, region)
-        return gpus.label(connection, settings, access.env, self._installation, cleanup=cleanup)
+        return gpus.label(*self._open(access, region), access.env, cleanup=cleanup)
 
     def manifest(self, kind: str, access: Access, options: dict[str, Any]) -> Sequence[dict[str, Any]]:
         if kind == "fuse":

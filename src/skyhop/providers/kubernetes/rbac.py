@@ -10,18 +10,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from skyhop.common.tasks import gather_all
+from skyhop.providers.kubernetes.client import kinds
 from skyhop.providers.kubernetes.client.api import KubeApi
-from skyhop.providers.kubernetes.client.objects import (
-    ACCESS_REVIEW,
-    CLUSTER_ROLE,
-    CLUSTER_ROLE_BINDING,
-    ROLE,
-    ROLE_BINDING,
-    SERVICE_ACCOUNT,
-    Json,
-    ResourceKind,
-    dig,
-)
+from skyhop.providers.kubernetes.client.objects import Json, dig
 from skyhop.spec.errors import InvalidRequest
 from skyhop.spec.limits import copy_data
 
@@ -40,17 +31,37 @@ class Feature(NamedTuple):
 
 
 _NETWORKING, _RBAC = "networking.k8s.io", "rbac.authorization.k8s.io"
-_MANAGE = ("create", "delete", "get", "list", "patch")
+_OWN, _USE = ("create", "delete", "list"), ("create", "delete", "get", "list")
+_MANAGE = (*_USE, "patch")
 
 # A websocket is opened with GET, and newer servers ask for `create` as well.
 LAUNCH = Feature(
-    "nothing can be launched",
-    (Right("pods", ("create", "delete", "list", "watch")), Right("pods/exec", ("create", "get"))),
+    "nothing can be launched", (Right("pods", (*_OWN, "watch")), Right("pods/exec", ("create", "get")))
 )
 RESTARTS = Feature(
     "managed jobs recover only while the server runs",
-    (Right("jobs", ("create", "delete", "list"), "batch"), Right("secrets", ("create", "delete", "list"))),
+    (Right("jobs", _OWN, "batch"), Right("secrets", _OWN)),
     "jobs",
+)
+DNS_NAMES = Feature(
+    "nodes have no DNS names, and workers autostop by their own timers", (Right("services", _OWN),)
+)
+_INGRESS_RIGHTS = (
+    Right("services", _MANAGE),
+    Right("ingresses", _MANAGE, _NETWORKING),
+    Right("middlewares", (*_OWN, "patch"), "traefik.io"),
+    Right("ingressclasses", ("list",), _NETWORKING, cluster_wide=True),
+)
+_NODE_RIGHTS = (
+    Right("nodes", ("list",), cluster_wide=True),
+    Right("pods", ("list",), cluster_wide=True),
+    Right("runtimeclasses", ("get",), "node.k8s.io", cluster_wide=True),
+)
+_IDENTITY_RIGHTS = (
+    Right("serviceaccounts", ("create",)),
+    Right("roles", ("create",), _RBAC),
+    Right("rolebindings", ("create",), _RBAC),
+    Right("secrets", _OWN),
 )
 FEATURES = (
     LAUNCH,
@@ -60,45 +71,12 @@ FEATURES = (
     ),
     Feature("some waits are not explained", (Right("events", ("list", "watch")),)),
     Feature("ports cannot be forwarded", (Right("pods/portforward", ("create", "get")),)),
-    Feature(
-        "nodes have no DNS names, and workers autostop by their own timers",
-        (Right("services", ("create", "delete", "list")),),
-    ),
-    Feature(
-        "volumes cannot be used",
-        (Right("persistentvolumeclaims", ("create", "delete", "get", "list")),),
-        "volumes",
-    ),
+    DNS_NAMES,
+    Feature("volumes cannot be used", (Right("persistentvolumeclaims", _USE),), "volumes"),
     Feature("`ports` cannot be opened", (Right("services", _MANAGE),), "ports"),
-    Feature(
-        "`ports` cannot be opened in ingress mode",
-        (
-            Right("services", _MANAGE),
-            Right("ingresses", _MANAGE, _NETWORKING),
-            Right("middlewares", ("create", "delete", "list", "patch"), "traefik.io"),
-            Right("ingressclasses", ("list",), _NETWORKING, cluster_wide=True),
-        ),
-        "ingress",
-    ),
-    Feature(
-        "accelerators and free room cannot be listed, and GPU labels are guessed",
-        (
-            Right("nodes", ("list",), cluster_wide=True),
-            Right("pods", ("list",), cluster_wide=True),
-            Right("runtimeclasses", ("get",), "node.k8s.io", cluster_wide=True),
-        ),
-        "nodes",
-    ),
-    Feature(
-        "pods can be given no account, kubeconfig or registry login",
-        (
-            Right("serviceaccounts", ("create",)),
-            Right("roles", ("create",), _RBAC),
-            Right("rolebindings", ("create",), _RBAC),
-            Right("secrets", ("create", "delete", "list")),
-        ),
-        "identity",
-    ),
+    Feature("`ports` cannot be opened in ingress mode", _INGRESS_RIGHTS, "ingress"),
+    Feature("accelerators and free room cannot be listed, and GPU labels are guessed", _NODE_RIGHTS, "nodes"),
+    Feature("pods can be given no account, kubeconfig or registry login", _IDENTITY_RIGHTS, "identity"),
 )
 OPTIONS = tuple(feature.option for feature in FEATURES if feature.option)
 
@@ -116,18 +94,24 @@ def rules(options: Iterable[str] = (), *, cluster_wide: bool = False) -> list[Js
     ]
 
 
-async def has_rights(api: KubeApi, namespace: str, rights: Iterable[Right]) -> bool:
-    checks = (is_allowed(api, namespace, right, verb) for right in rights for verb in right.verbs)
-    return all(await gather_all(checks))
+async def missing_rights(api: KubeApi, namespace: str, rights: Iterable[Right]) -> dict[Right, list[str]]:
+    """The verbs of each right that the user lacks."""
+    asked = [(right, verb) for right in rights for verb in right.verbs]
+    answers = await gather_all(_is_allowed(api, namespace, *each) for each in asked)
+    missing: dict[Right, list[str]] = {}
+    for (right, verb), is_allowed in zip(asked, answers, strict=True):
+        if not is_allowed:
+            missing.setdefault(right, []).append(verb)
+    return missing
 
 
-async def is_allowed(api: KubeApi, namespace: str, right: Right, verb: str) -> bool:
+async def _is_allowed(api: KubeApi, namespace: str, right: Right, verb: str) -> bool:
     resource, _, subresource = right.resource.partition("/")
     attributes = {"group": right.group, "resource": resource, "subresource": subresource, "verb": verb}
     if not right.cluster_wide:
         attributes["namespace"] = namespace
-    review = ACCESS_REVIEW.new({}, spec={"resourceAttributes": attributes})
-    answer = await api.request("POST", ACCESS_REVIEW.path(), review, tolerate=(403, 404))
+    review = kinds.ACCESS_REVIEW.new({}, spec={"resourceAttributes": attributes})
+    answer = await api.request("POST", kinds.ACCESS_REVIEW.path(), review, tolerate=(403, 404))
     return answer is None or bool(dig(answer, "status", "allowed"))  # some gateways will not say: then try
 
 
@@ -135,20 +119,20 @@ _SUBJECTS = {"service_account": "ServiceAccount", "user": "User", "group": "Grou
 _DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 
 
-def render_grant(
-    role: ResourceKind, binding: ResourceKind, meta: Json, rules: list[Json], subjects: list[Json]
-) -> list[Json]:
+def render_grant(meta: Json, rules: list[Json], subjects: list[Json]) -> list[Json]:
+    """A role and its binding. They are cluster-wide if `meta` names no namespace."""
+    role, binding = kinds.ROLE, kinds.ROLE_BINDING
+    if "namespace" not in meta:
+        role, binding = kinds.CLUSTER_ROLE, kinds.CLUSTER_ROLE_BINDING
     reference = {"apiGroup": role.group, "kind": role.name, "name": meta["name"]}
-    return [
-        role.new(copy_data(meta), rules=rules),
-        binding.new(copy_data(meta), roleRef=reference, subjects=copy_data(subjects)),
-    ]
+    bound = binding.new(copy_data(meta), roleRef=reference, subjects=copy_data(subjects))
+    return [role.new(copy_data(meta), rules=rules), bound]
 
 
 def render_account(meta: Json) -> list[Json]:
     """An account that can launch clusters in its own namespace."""
     subject = {"kind": "ServiceAccount", "name": meta["name"], "namespace": meta["namespace"]}
-    return [SERVICE_ACCOUNT.new(meta), *render_grant(ROLE, ROLE_BINDING, meta, rules(), [subject])]
+    return [kinds.SERVICE_ACCOUNT.new(meta), *render_grant(meta, rules(), [subject])]
 
 
 def render_minimal(namespace: str, options: Mapping[str, Any]) -> list[Json]:
@@ -166,15 +150,13 @@ def render_minimal(namespace: str, options: Mapping[str, Any]) -> list[Json]:
             )
     subjects = [
         {"kind": kind, "name": who}
-        | ({"namespace": namespace} if kind == "ServiceAccount" else {"apiGroup": ROLE.group})
+        | ({"namespace": namespace} if kind == "ServiceAccount" else {"apiGroup": kinds.ROLE.group})
         for kind, who in named.items()
     ]
     parts = [option for option in OPTIONS if options.get(option)]
-    objects = render_grant(ROLE, ROLE_BINDING, {"name": name, "namespace": namespace}, rules(parts), subjects)
+    objects = render_grant({"name": name, "namespace": namespace}, rules(parts), subjects)
     if account := named.get("ServiceAccount"):
-        objects.insert(0, SERVICE_ACCOUNT.new({"name": account, "namespace": namespace}))
+        objects.insert(0, kinds.SERVICE_ACCOUNT.new({"name": account, "namespace": namespace}))
     if wide := rules(parts, cluster_wide=True):
-        objects += render_grant(
-            CLUSTER_ROLE, CLUSTER_ROLE_BINDING, {"name": f"{name}-{namespace}"}, wide, subjects
-        )
+        objects += render_grant({"name": f"{name}-{namespace}"}, wide, subjects)
     return objects

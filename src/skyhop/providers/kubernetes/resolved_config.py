@@ -14,6 +14,7 @@ from skyhop.providers.kubernetes import ownership
 from skyhop.providers.kubernetes.accelerators import AcceleratorRequest
 from skyhop.providers.kubernetes.client.objects import Json
 from skyhop.providers.kubernetes.settings import KubeSettings, settings_for
+from skyhop.spec.ports import expand_ports
 
 
 class IngressController(Struct, frozen=True):
@@ -21,7 +22,7 @@ class IngressController(Struct, frozen=True):
     flavour: str  # "nginx", "traefik" or "other"
 
 
-class KubernetesResolvedConfig(Struct, frozen=True, omit_defaults=True):
+class KubernetesResolvedConfig(Struct, omit_defaults=True):
     """It is stored, so fields are only ever added, with defaults."""
 
     context: str
@@ -53,6 +54,10 @@ class KubePlan:
     @property
     def owner_labels(self) -> dict[str, str]:
         return ownership.owner_labels(self.plan.installation, self.owned)
+
+    @property
+    def ports(self) -> list[int]:
+        return expand_ports(self.plan.choice.resources.ports)
 
     def metadata(self, name: str) -> Json:
         """The metadata of an object that belongs to this cluster."""

@@ -6,8 +6,10 @@ import asyncio
 import math
 import posixpath
 from collections.abc import Collection
+from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 
 from skyhop.common.backoff import Backoff
 from skyhop.common.tasks import gather_all
@@ -15,15 +17,13 @@ from skyhop.placement.plan import Access, Volume
 from skyhop.providers.base import VolumeState
 from skyhop.providers.error_text import extract_cause
 from skyhop.providers.kubernetes import ownership
-from skyhop.providers.kubernetes.client.api import KubeApi
+from skyhop.providers.kubernetes.client import kinds
+from skyhop.providers.kubernetes.client.api import METADATA_ONLY, KubeApi
 from skyhop.providers.kubernetes.client.objects import (
-    CLAIM,
-    EVENT,
     GIB,
-    POD,
-    STORAGE_CLASS,
     Json,
     dig,
+    is_terminating,
     labels_of,
     name_of,
     quantity,
@@ -67,23 +67,21 @@ def _render_claim(spec: VolumeSpec, meta: Json) -> Json:
         raise InvalidRequest(
             f"Volume {spec.name!r} needs a size, unless use_existing names a claim that exists."
         )
-    wanted: Json = {
-        "accessModes": [_access_mode(spec)],
-        "resources": {"requests": {"storage": f"{spec.size_gb}Gi"}},
-    }
+    size = {"storage": f"{spec.size_gb}Gi"}
+    wanted: Json = {"accessModes": [_access_mode(spec)], "resources": {"requests": size}}
     if (storage_class := spec.config.get("storage_class_name")) is not None:
         wanted["storageClassName"] = storage_class
-    return CLAIM.new(meta | {"labels": spec.labels | meta["labels"]}, spec=wanted)
+    return kinds.CLAIM.new(meta | {"labels": spec.labels | meta["labels"]}, spec=wanted)
 
 
 def _named_claim(volume: Volume, installation: str) -> Json:
     resolved = resolved_config_of(volume)
     settings = settings_for(volume.access, resolved.context)
     labels = ownership.owner_labels(installation)
-    meta = ownership.metadata(
-        volume.name_on_backend, resolved.namespace, settings, labels, volume=volume.spec.name
+    name, spec = volume.name_on_backend, volume.spec
+    return _render_claim(
+        spec, ownership.metadata(name, resolved.namespace, settings, labels, volume=spec.name)
     )
-    return _render_claim(volume.spec, meta)
 
 
 def render_ephemeral(kube: KubePlan) -> list[Json]:
@@ -106,11 +104,8 @@ def _host_path(spec: VolumeSpec) -> str:
 async def _check_class(api: KubeApi, spec: VolumeSpec) -> None:
     if not (wanted := spec.config.get("storage_class_name")):
         return
-    pages = [
-        page["items"] async for page in api.pages(STORAGE_CLASS.path(), tolerate=(403,), metadata_only=True)
-    ]
-    known = [name_of(item) for page in pages for item in page]
-    if pages and wanted not in known:
+    listed = await api.list_if_allowed(kinds.STORAGE_CLASS, accept=METADATA_ONLY)
+    if listed is not None and wanted not in (known := list(map(name_of, listed))):
         raise InvalidRequest(
             f"Kubernetes context {api.name!r} has no storage class {wanted!r}. It has: "
             f"{', '.join(known) or 'none'}."
@@ -119,12 +114,11 @@ async def _check_class(api: KubeApi, spec: VolumeSpec) -> None:
 
 async def _find_existing(api: KubeApi, namespace: str, name: str) -> Json:
     """The claim of that name, or the one that skyhop or SkyPilot labelled with it."""
-    if claim := await api.get(CLAIM.path(namespace, name)):
+    if claim := await api.get(kinds.CLAIM.path(namespace, name)):
         return claim
     for label in (ownership.VOLUME, "skypilot-name"):
-        claims = await api.items(
-            CLAIM.path(namespace), ownership.selector({label: ownership.label_value(name)})
-        )
+        query = ownership.selector({label: ownership.label_value(name)})
+        claims = await api.items(kinds.CLAIM.path(namespace), query)
         if len(claims) > 1:
             names = ", ".join(map(name_of, claims))
             raise InvalidRequest(
@@ -138,52 +132,48 @@ async def _find_existing(api: KubeApi, namespace: str, name: str) -> Json:
     )
 
 
-async def prepare(
-    api: KubeApi, spec: VolumeSpec, access: Access, resolved: KubernetesResolvedConfig, installation: str
-) -> Volume:
+async def prepare(connection: KubeConnection, spec: VolumeSpec, access: Access, namespace: str) -> Volume:
+    api, installation = connection.api, connection.installation
+    pinned = KubernetesResolvedConfig(api.name, namespace, api.context.identity()).stored()
     if spec.type not in TYPES:
         raise InvalidRequest(
             f"Kubernetes has no volume type {spec.type!r}.", hint=f"Use {' or '.join(sorted(TYPES))}."
         )
-    spec = msgspec.structs.replace(spec, cloud="kubernetes", region=resolved.context)
+    spec = replace(spec, cloud="kubernetes", region=api.name)
     if spec.type == HOST_PATH_TYPE:
-        return Volume(spec, _host_path(spec), access, resolved.stored())
+        return Volume(spec, _host_path(spec), access, pinned)
     name = ownership.dns_name(spec.name, f"{installation}/{spec.name}")
-    if spec.use_existing:
-        claim: Json | None = await _find_existing(api, resolved.namespace, spec.name)
-    else:
-        claim = await api.get(CLAIM.path(resolved.namespace, name))
+    path = kinds.CLAIM.path(namespace, name)
+    claim = await (_find_existing(api, namespace, spec.name) if spec.use_existing else api.get(path))
     if claim is None:
-        config = spec.config | {"access_mode": _access_mode(spec), "namespace": resolved.namespace}
-        volume = Volume(msgspec.structs.replace(spec, config=config), name, access, resolved.stored())
+        config = spec.config | {"access_mode": _access_mode(spec), "namespace": namespace}
+        volume = Volume(replace(spec, config=config), name, access, pinned)
         await gather_all(
             [_check_class(api, spec), api.create(_named_claim(volume, installation), dry_run=True)]
         )
         return volume
     modes = claim["spec"]["accessModes"]
     mode = next(mode for mode in (spec.config.get("access_mode"), "ReadWriteMany", *modes) if mode in modes)
-    actual = {"access_mode": mode, "namespace": resolved.namespace}
+    actual = {"access_mode": mode, "namespace": namespace}
     actual |= {"storage_class_name": name} if (name := claim["spec"].get("storageClassName")) else {}
-    spec = msgspec.structs.replace(spec, size_gb=_size_gb(claim), config=spec.config | actual)
-    return Volume(spec, name_of(claim), access, resolved.stored())
+    spec = replace(spec, size_gb=_size_gb(claim), config=spec.config | actual)
+    return Volume(spec, name_of(claim), access, pinned)
 
 
 def _size_gb(claim: Json) -> int:
-    size = dig(claim, "status", "capacity", "storage") or dig(
-        claim, "spec", "resources", "requests", "storage"
-    )
-    return math.ceil(quantity(size) / GIB)
+    size = dig(claim, "status", "capacity") or dig(claim, "spec", "resources", "requests")
+    return math.ceil(quantity(dig(size, "storage")) / GIB)
 
 
-async def ensure(api: KubeApi, volume: Volume, installation: str) -> None:
+async def ensure(connection: KubeConnection, volume: Volume) -> None:
     if volume.spec.type != HOST_PATH_TYPE and not volume.spec.use_existing:
-        await api.create(_named_claim(volume, installation))
+        await connection.api.create(_named_claim(volume, connection.installation))
 
 
 async def _pods_mounting(api: KubeApi, namespace: str, sources: Collection[str]) -> list[tuple[str, Json]]:
     """Each of these claims or host paths that an unfinished pod mounts, with that pod's metadata."""
     found = []
-    async for page in api.pages(POD.path(namespace), UNFINISHED_PODS):
+    async for page in api.pages(kinds.POD.path(namespace), UNFINISHED_PODS):
         for pod in page["items"]:
             for volume in pod["spec"].get("volumes") or ():
                 source = dig(volume, "persistentVolumeClaim", "claimName") or dig(volume, "hostPath", "path")
@@ -206,8 +196,7 @@ async def check_mounts(api: KubeApi, kube: KubePlan) -> None:
         if spec.type not in TYPES:
             raise InvalidRequest(
                 f"Kubernetes has no {spec.type} volumes, like the one at {mount.path}.",
-                hint=f"For a folder on the nodes, apply a volume of type {HOST_PATH_TYPE} and mount it by "
-                "name.",
+                hint=f"For a folder on the nodes, apply a {HOST_PATH_TYPE} volume and mount it by name.",
             )
         place = resolved_config_of(mount.volume) if mount.volume else kube.resolved
         if place.context != kube.resolved.context or (is_claim and place.namespace != kube.namespace):
@@ -244,7 +233,7 @@ async def observe(api: KubeApi, volume: Volume) -> VolumeState:
     clusters = sorted({cluster for pod in pods if (cluster := ownership.text_of(pod, ownership.CLUSTER))})
     reason, size_gb = "", None
     if volume.spec.type != HOST_PATH_TYPE:
-        claim = await api.get(CLAIM.path(namespace, name))
+        claim = await api.get(kinds.CLAIM.path(namespace, name))
         reason = await _explain_unready(api, claim) if claim else f"The claim {name} does not exist."
         size_gb = _size_gb(claim) if claim else None
     return VolumeState(not reason, reason, size_gb, sorted(set(map(name_of, pods))), clusters)
@@ -256,15 +245,13 @@ async def _explain_unready(api: KubeApi, claim: Json) -> str:
         return f"The claim {meta['name']} is being deleted."
     if phase != "Pending":
         return "" if phase == "Bound" else f"The claim {meta['name']} has lost its volume."
-    query = {"fieldSelector": f"involvedObject.uid={meta['uid']}"}
-    events = await api.items(EVENT.path(meta["namespace"]), query, tolerate=(403,))
-    last = max(events, key=lambda e: (e.get("type") == "Warning", e.get("lastTimestamp") or ""), default={})
+    last = await api.main_event(claim)
     if last.get("reason") in ("WaitForFirstConsumer", "WaitForPodScheduled"):  # as ready as it gets unmounted
         return ""
     return f"The claim {meta['name']} is not bound yet. {extract_cause(last.get('message', ''))}".strip()
 
 
-async def delete(connection: KubeConnection, volume: Volume, installation: str) -> bool:
+async def delete(connection: KubeConnection, volume: Volume) -> bool:
     """Deletes the volume, and returns whether it is gone. A claim that was only registered stays."""
     api, namespace = connection.api, resolved_config_of(volume).namespace
     if users := await _pods_mounting(api, namespace, [volume.name_on_backend]):
@@ -274,20 +261,20 @@ async def delete(connection: KubeConnection, volume: Volume, installation: str) 
         )
     if volume.spec.type == HOST_PATH_TYPE:
         if volume.spec.config.get("cleanup_on_deletion"):
-            await _empty_host_path(connection, volume, installation)
+            await _empty_host_path(connection, volume)
         return True
     for attempt in range(1, 6):
-        claim = await api.get(CLAIM.path(namespace, volume.name_on_backend))
-        ours = claim and ownership.owner_labels(installation).items() <= labels_of(claim).items()
+        claim = await api.get(kinds.CLAIM.path(namespace, volume.name_on_backend))
+        ours = claim and ownership.owner_labels(connection.installation).items() <= labels_of(claim).items()
         if claim is None or not ours or volume.spec.use_existing:
             return True
-        if not dig(claim, "metadata", "deletionTimestamp"):
-            await api.delete(CLAIM, claim)
+        if not is_terminating(claim):
+            await api.delete(kinds.CLAIM, claim)
         await asyncio.sleep(_DELETE_BACKOFF.delay_s(attempt))
     return False
 
 
-async def _empty_host_path(connection: KubeConnection, volume: Volume, installation: str) -> None:
+async def _empty_host_path(connection: KubeConnection, volume: Volume) -> None:
     resolved = resolved_config_of(volume)
     nodes = await connection.nodes.get()
     if nodes is None:
@@ -295,19 +282,11 @@ async def _empty_host_path(connection: KubeConnection, volume: Volume, installat
             f"Emptying volume {volume.spec.name!r} on every node needs the right to list nodes.",
             hint="Get it (`skyhop k8s rbac --nodes`), or use --purge to leave the files.",
         )
-    patch = {
-        "volumes": [
-            {"name": "volume", "hostPath": {"path": _host_path(volume.spec), "type": "DirectoryOrCreate"}}
-        ],
-        "containers": [{"volumeMounts": [{"name": "volume", "mountPath": "/volume"}]}],
-    }
+    source = {"name": "volume", "hostPath": {"path": _host_path(volume.spec), "type": "DirectoryOrCreate"}}
+    mount = {"name": "volume", "mountPath": "/volume"}
+    patch = {"volumes": [source], "containers": [{"volumeMounts": [mount]}]}
     settings = settings_for(volume.access, resolved.context)
+    render = partial(helper_pod.render, connection.installation, resolved.namespace, settings, "empty")
+    names = (node.name for node in nodes if node.ready and node.allowed_by(settings.allowed_nodes))
     script = "cd /volume && rm -rf ./* ./.[!.]* ./..?*"
-    await gather_all(
-        helper_pod.run(
-            connection.api,
-            helper_pod.render(installation, resolved.namespace, settings, "empty", m.name, script, patch),
-        )
-        for m in nodes
-        if m.ready and m.allowed_by(settings.allowed_nodes)
-    )
+    await gather_all(helper_pod.run(connection.api, render(name, script, patch)) for name in names)

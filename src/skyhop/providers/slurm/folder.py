@@ -23,6 +23,7 @@ are used by one host only.
 from __future__ import annotations
 
 import re
+import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -88,8 +89,9 @@ class AllocationFolder:
         store = b"umask 077; cat >inputs.$$ && %s && mv inputs.$$ %s\n" % (check, INPUTS.encode())
         return self._create_script() + store
 
-    def submit_script(self, files: Mapping[str, bytes], arguments: Sequence[str], nonce: str) -> bytes:
+    def submit_script(self, files: Mapping[str, bytes], arguments: Sequence[str]) -> bytes:
         """Calls sbatch unless someone has. It goes on to its end even if the connection does not."""
+        nonce = secrets.token_hex(4)
         undo = b" || { rm -rf claim; exit 3; }\n"
         return b"".join(
             [

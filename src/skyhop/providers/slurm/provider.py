@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import secrets
 from collections.abc import AsyncIterator, Collection, Sequence
 from functools import partial
 from typing import Any, NoReturn
@@ -14,8 +13,9 @@ from skyhop.common.tasks import SharedCall
 from skyhop.node.channel import Channel, Stream
 from skyhop.node.shell import quote
 from skyhop.placement.offers import Offer
-from skyhop.placement.plan import Access, ClusterPlan, Volume, role
-from skyhop.providers.base import Host, NodeState, Owned, Phase, Prepared, VolumeState
+from skyhop.placement.plan import Access, ClusterPlan, role
+from skyhop.providers.base import Host, NodeState, Owned, Phase, Prepared
+from skyhop.providers.error_text import check_result
 from skyhop.providers.remote.connections import stream_output
 from skyhop.providers.slurm import cluster_info, containers, login_node, preparation, sbatch, states
 from skyhop.providers.slurm.cluster_info import ClusterInfo
@@ -26,7 +26,7 @@ from skyhop.providers.slurm.states import Allocation
 from skyhop.providers.slurm.steps import SrunStep, connect_command
 from skyhop.providers.slurm.tracker import AllocationTracker
 from skyhop.spec.errors import NotSupportedError, ProviderError, Unreachable
-from skyhop.spec.types import ResourceSpec, VolumeSpec
+from skyhop.spec.types import ResourceSpec
 from skyhop.wire.backends import CheckResult, Finding
 from skyhop.wire.gpus import RegionInventory
 
@@ -55,29 +55,23 @@ class SlurmProvider:
             regions = login_node.allowed_clusters(access, None)
             is_filtered = not regions and login_node.known_clusters(access)
         except ProviderError as error:
-            return CheckResult(
-                self.name, "disabled", findings=(Finding(str(error), f"Correct {login_node.CONFIG}."),)
-            )
+            return check_result(self.name, [Finding(str(error), f"Correct {login_node.CONFIG}.")])
         if not regions:
             finding = Finding("No Slurm cluster is set up.", login_node.HOW_TO_SET_UP)
             if is_filtered:
                 fix = f"List one of {', '.join(login_node.known_clusters(access))} there."
                 finding = Finding("slurm.allowed_clusters names no cluster that is set up.", fix)
-            return CheckResult(self.name, "disabled", findings=(finding,))
+            return check_result(self.name, [finding])
         found = await asyncio.gather(*(self._check_region(access, region) for region in regions))
-        findings = tuple(finding for each in found for finding in each)
-        blocked = {finding.region for finding in findings if finding.blocking}
-        usable = tuple(region for region in regions if region not in blocked)
-        return CheckResult(self.name, "enabled" if usable else "disabled", usable, findings)
+        return check_result(self.name, (finding for each in found for finding in each), regions)
 
     def regions(self, access: Access, named: str | None) -> Sequence[str | None]:
         return login_node.allowed_clusters(access, named)
 
     async def offers(self, access: Access, region: str | None) -> Sequence[Offer]:
         assert region is not None
-        return cluster_info.offers(
-            await self._cluster_info(access, region), region, SlurmSettings(access, region)
-        )
+        found = await self._cluster_info(access, region)
+        return cluster_info.offers(found, region, SlurmSettings(access, region))
 
     async def accelerators(self, access: Access, region: str | None) -> RegionInventory:
         assert region is not None
@@ -99,9 +93,8 @@ class SlurmProvider:
 
     async def validate(self, plan: ClusterPlan) -> None:
         words = b" ".join(map(quote, sbatch.arguments(plan, _allocation(plan).folder.path)))
-        result = await self._tracker(plan, is_new=True).login.run(
-            b"sbatch --test-only %s --wrap=true\n" % words
-        )
+        login = self._tracker(plan, is_new=True).login
+        result = await login.run(b"sbatch --test-only %s --wrap=true\n" % words)
         if result.code:
             raise states.submit_error(_region(plan), result.stderr)
 
@@ -111,9 +104,7 @@ class SlurmProvider:
             return
         tracker, allocation = self._tracker(plan, is_new=True), _allocation(plan)
         folder = allocation.folder
-        script = folder.submit_script(
-            sbatch.files(plan, folder), sbatch.arguments(plan, folder.path), secrets.token_hex(4)
-        )
+        script = folder.submit_script(sbatch.files(plan, folder), sbatch.arguments(plan, folder.path))
         async with self._lock(folder):
             try:
                 result = await tracker.login.run(script)
@@ -124,9 +115,7 @@ class SlurmProvider:
         if result.code == REFUSED:
             raise states.submit_error(_region(plan), result.stderr)
         if "claimed" not in observed.status.items:
-            raise Unreachable(
-                f"The submission of the job to {_region(plan)} was cut off.", hint="Launch again."
-            )
+            raise Unreachable(f"The submission to {_region(plan)} was cut off.", hint="Launch again.")
 
     async def observe(self, plan: ClusterPlan, *, fresh: bool = False) -> dict[int, NodeState]:
         return await self._tracker(plan).observe(_allocation(plan), fresh=fresh)
@@ -146,11 +135,8 @@ class SlurmProvider:
         async with self._lock(folder):
             observed = await tracker.get(allocation, fresh=True)
             # Slurm hands out an id again in time, so one that is old must first be found in the queue.
-            is_sure = (
-                observed.job_id
-                and not observed.is_gone
-                and (observed.job or observed.age_s < _JOB_ID_TRUSTED_S)
-            )
+            is_trusted = observed.job or observed.age_s < _JOB_ID_TRUSTED_S
+            is_sure = observed.job_id and is_trusted and not observed.is_gone
             if observed.status.is_submitted and "cancelled" not in observed.status.items:
                 await login.run(folder.cancel_script([observed.job_id] if is_sure else []))
             await tracker.poll(with_squeue=True)
@@ -193,27 +179,21 @@ class SlurmProvider:
         return None  # any user may ask for --requeue, whatever the site's default
 
     async def stage_inputs(self, plan: ClusterPlan, archive: bytes) -> None:
-        script = _allocation(plan).folder.stage_script(len(archive))
-        result = await self._tracker(plan, is_new=True).login.run(
-            script, stdin=archive, timeout_s=_BULK_TIMEOUT_S
-        )
+        login, folder = self._tracker(plan, is_new=True).login, _allocation(plan).folder
+        script = folder.stage_script(len(archive))
+        result = await login.run(script, stdin=archive, timeout_s=_BULK_TIMEOUT_S)
         if result.code:
             raise states.unwritable_error(_region(plan), result.cause)
 
     def volume_links(self, plan: ClusterPlan) -> dict[str, str]:
         return containers.volume_links(plan)
 
-    async def prepare_volume(self, spec: VolumeSpec, access: Access) -> Volume:
-        _refuse_named_volumes()
+    async def _refuse_named_volumes(self, *_: Any, **__: Any) -> NoReturn:
+        raise NotSupportedError(
+            "Slurm keeps no named volumes.", hint="Give a host_path in the task's `volumes`."
+        )
 
-    async def ensure_volume(self, volume: Volume) -> None:
-        _refuse_named_volumes()
-
-    async def observe_volume(self, volume: Volume) -> VolumeState:
-        _refuse_named_volumes()
-
-    async def delete_volume(self, volume: Volume) -> bool:
-        _refuse_named_volumes()
+    prepare_volume = ensure_volume = observe_volume = delete_volume = _refuse_named_volumes
 
     async def close(self) -> None:
         for info in self._infos.values():
@@ -223,10 +203,7 @@ class SlurmProvider:
         await self._logins.connections.close()
 
     def _tracker(self, plan: ClusterPlan, *, is_new: bool = False) -> AllocationTracker:
-        """The tracker that launches from different shells share.
-
-        It logs in as the latest did, whose agent is alive.
-        """
+        """The tracker that all launches share. It logs in as the latest did, whose agent is alive."""
         login = self._logins.get(plan.access, _region(plan), SlurmResolvedConfig.of(plan).exports)
         key = login.region, plan.access.env.get("HOME")
         if key not in self._trackers:
@@ -240,20 +217,17 @@ class SlurmProvider:
 
     async def _cluster_info(self, access: Access, region: str, *, fresh: bool = False) -> ClusterInfo:
         login = self._logins.get(access, region)
-        info = self._infos.setdefault(
-            login, SharedCall(partial(cluster_info.fetch, login), ttl_s=_INFO_TTL_S)
-        )
-        if fresh:
-            info.expire()
-        return await info.get()
+        if login not in self._infos:
+            self._infos[login] = SharedCall(partial(cluster_info.fetch, login), ttl_s=_INFO_TTL_S)
+        elif fresh:
+            self._infos[login].expire()
+        return await self._infos[login].get()
 
     async def _check_region(self, access: Access, region: str) -> Sequence[Finding]:
         settings = SlurmSettings(access, region)
         try:
-            found, login = (
-                await self._cluster_info(access, region, fresh=True),
-                self._logins.get(access, region),
-            )
+            login = self._logins.get(access, region)
+            found = await self._cluster_info(access, region, fresh=True)
             preparation.check_version(found, region)
             workdir = await preparation.workdir(login, found, settings)
             writable = await login.run(writable_script(workdir))
@@ -281,9 +255,8 @@ class SlurmProvider:
         if inside:
             paths = (folder.path, folder.node(observed.status.start, rank), folder.home(rank))
             argv = ["sh", "-c", sbatch.enter_script(), "sh", *paths, *argv]
-        return await SrunStep.start(
-            tracker.login, srun, argv, partial(tracker.mark_changed, allocation), tty=tty
-        )
+        on_break = partial(tracker.mark_changed, allocation)
+        return await SrunStep.start(tracker.login, srun, argv, on_break, tty=tty)
 
 
 def _region(plan: ClusterPlan) -> str:
@@ -295,7 +268,3 @@ def _allocation(plan: ClusterPlan, owned: Owned | None = None) -> Allocation:
     resolved = SlurmResolvedConfig.of(plan)
     folder = AllocationFolder(resolved.base, owned or Owned(plan.cluster_id, plan.generation))
     return Allocation(folder, plan.num_nodes, plan.unattended, resolved.timeout_s)
-
-
-def _refuse_named_volumes() -> NoReturn:
-    raise NotSupportedError("Slurm keeps no named volumes.", hint="Give a host_path in the task's `volumes`.")

@@ -14,6 +14,7 @@ from skyhop.node.channel import Channel, Stream
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, role
 from skyhop.providers.base import Host, NodeState, Owned, Phase, Prepared
+from skyhop.providers.error_text import check_result
 from skyhop.providers.remote import containers
 from skyhop.providers.remote.node_host import NodeHost
 from skyhop.providers.remote.worker_keepalive import WorkerKeepalives
@@ -62,19 +63,17 @@ class SSHProvider:
         try:
             pools = {pool: self._hosts(pool) for pool in self.regions(access, None)}
         except SkyhopError as error:
-            return CheckResult(self.name, "disabled", findings=(Finding(error.message, error.hint),))
+            return check_result(self.name, [Finding(error.message, error.hint)])
         if not pools:
             finding = Finding("No pool is up.", _SETUP_HINT)
             if self._store.all():
                 finding = Finding("No pool that is up is in ssh.allowed_node_pools.", "Add one there.")
-            return CheckResult(self.name, "disabled", findings=(finding,))
+            return check_result(self.name, [finding])
         self._allocator.connections.forget_refusals()
         found = await gather_all(
             pool_admin.check_pool(self._allocator, access, *each) for each in pools.items()
         )
-        findings = tuple(finding for each in found for finding in each)
-        usable = tuple(pool for pool in pools if not any(f.blocking and f.region == pool for f in findings))
-        return CheckResult(self.name, "enabled" if usable else "disabled", usable, findings)
+        return check_result(self.name, (finding for each in found for finding in each), [*pools])
 
     def regions(self, access: Access, named: str | None) -> Sequence[str]:
         key = ("ssh", "allowed_node_pools")

@@ -24,10 +24,11 @@ from skyhop.common.tasks import cancel_and_wait
 from skyhop.net.http import NETWORK_ERRORS, ConnectionPool, TooLarge, new_session, read_body
 from skyhop.net.keepalive import enable_keepalive
 from skyhop.net.paging import PageBudget
+from skyhop.providers.kubernetes.client import kinds
 from skyhop.providers.kubernetes.client.credentials import CredentialCache, KubeCredentials
 from skyhop.providers.kubernetes.client.errors import ApiStatus
 from skyhop.providers.kubernetes.client.kubeconfig import KubeContext
-from skyhop.providers.kubernetes.client.objects import Json, ResourceKind, dig, kind_of
+from skyhop.providers.kubernetes.client.objects import Json, dig
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 
@@ -42,9 +43,13 @@ _IN_FLIGHT = 16
 _MAX_RETRIES = 4
 _RETRY_BACKOFF = Backoff(0.06, 1.2, factor=3)
 _PROBE_FOR_S = 300  # after the last call that found the server dead
-_METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+
+_JSON = "application/json"
+_NETWORK_HINT = "Check the network or VPN, and that the cluster is up."
 
 Query = Mapping[str, str | int | Sequence[str]]
+Statuses = Collection[int]
 
 
 class _ReplyTooLarge(Unreachable):
@@ -92,10 +97,7 @@ def _http_date(text: str | None) -> float | None:
 
 
 class KubeApi:
-    """A client for one context.
-
-    `lookup` gives the context as the kubeconfig has it now, so new credentials apply at once.
-    """
+    """A client for one context. `lookup` reads it from the kubeconfig, so new credentials apply at once."""
 
     def __init__(self, lookup: Callable[[], KubeContext]) -> None:
         self._lookup = lookup
@@ -148,8 +150,8 @@ class KubeApi:
         body: Json | None = None,
         *,
         query: Query | None = None,
-        tolerate: Collection[int] = (),
-        accept: str = "application/json",
+        tolerate: Statuses = (),
+        accept: str = _JSON,
     ) -> Json | None:
         """The reply, or None for a status in `tolerate`."""
 
@@ -166,7 +168,7 @@ class KubeApi:
                 return await send_and_read()
             return await send_and_read()
 
-    async def get(self, path: str, *, tolerate: Collection[int] = (404,)) -> Json | None:
+    async def get(self, path: str, *, tolerate: Statuses = (404,)) -> Json | None:
         return await self.request("GET", path, tolerate=tolerate)
 
     async def ping(self) -> None:
@@ -183,35 +185,27 @@ class KubeApi:
             async with await self.pool.send_on_new(send) as response:
                 await read_body(response, _MAX_ERROR_BYTES)
 
-    async def create(self, item: Json, *, dry_run: bool = False, tolerate: Collection[int] = ()) -> bool:
+    async def create(self, item: Json, *, dry_run: bool = False, tolerate: Statuses = ()) -> bool:
         """Creates the object. False if it exists already, or for a status in `tolerate`."""
-        query = {"fieldValidation": "Strict", "fieldManager": "skyhop"} | (
-            {"dryRun": "All"} if dry_run else {}
-        )
-        path = kind_of(item).path(item["metadata"].get("namespace"))
+        query: Query = {"fieldValidation": "Strict", "fieldManager": "skyhop"}
+        if dry_run:
+            query = {**query, "dryRun": "All"}
+        path = kinds.of(item).path(item["metadata"].get("namespace"))
         return await self.request("POST", path, item, query=query, tolerate=(409, *tolerate)) is not None
 
-    async def delete(self, item_kind: ResourceKind, item: Json, *, force: bool = False) -> None:
+    async def delete(self, item_kind: kinds.ResourceKind, item: Json, *, force: bool = False) -> None:
         meta = item["metadata"]
         options: Json = {"propagationPolicy": "Background", "preconditions": {"uid": meta["uid"]}}
         if force:
             options["gracePeriodSeconds"] = 0
-        # 409: the name now belongs to another object.
-        await self.request(
-            "DELETE", item_kind.path(meta.get("namespace"), meta["name"]), options, tolerate=(404, 409)
-        )
+        path = item_kind.path(meta.get("namespace"), meta["name"])
+        await self.request("DELETE", path, options, tolerate=(404, 409))  # 409: another object has the name
 
     async def pages(
-        self,
-        path: str,
-        query: Query | None = None,
-        *,
-        tolerate: Collection[int] = (),
-        metadata_only: bool = False,
+        self, path: str, query: Query | None = None, *, tolerate: Statuses = (), accept: str = _JSON
     ) -> AsyncIterator[Json]:
         """A list, one page in memory at a time. No page at all for a status in `tolerate`."""
         query, size, budget = query or {}, PAGE_SIZE, self._budget(path)
-        accept = _METADATA_ONLY if metadata_only else "application/json"
         while True:
             try:
                 sized = {**query, "limit": size}
@@ -230,27 +224,34 @@ class KubeApi:
             query, tolerate = {**query, "continue": token}, ()
 
     async def items(
-        self,
-        path: str,
-        query: Query | None = None,
-        *,
-        tolerate: Collection[int] = (),
-        metadata_only: bool = False,
+        self, path: str, query: Query | None = None, *, tolerate: Statuses = (), accept: str = _JSON
     ) -> list[Json]:
         """A short list, whole."""
         found: list[Json] = []
         budget = self._budget(path)
-        async for page in self.pages(path, query, tolerate=tolerate, metadata_only=metadata_only):
+        async for page in self.pages(path, query, tolerate=tolerate, accept=accept):
             found += page["items"]
             budget.check(dig(page, "metadata", "continue"), len(found))
         return found
+
+    async def list_if_allowed(self, kind: kinds.ResourceKind, *, accept: str = _JSON) -> list[Json] | None:
+        """All objects of a cluster-wide kind, or None for a user who may not list them."""
+        pages = [page["items"] async for page in self.pages(kind.path(), tolerate=(403,), accept=accept)]
+        return [item for page in pages for item in page] if pages else None
+
+    async def main_event(self, item: Json) -> Json:
+        """The object's latest warning, or else its latest event. Empty if none can be read."""
+        query = {"fieldSelector": f"involvedObject.uid={item['metadata']['uid']}"}
+        events = await self.items(kinds.EVENT.path(item["metadata"]["namespace"]), query, tolerate=(403,))
+        events.sort(key=lambda event: (event.get("type") == "Warning", event.get("lastTimestamp") or ""))
+        return events[-1] if events else {}
 
     def _budget(self, path: str) -> PageBudget:
         return PageBudget(f"The list of {path.rpartition('/')[2]} in Kubernetes context {self.name!r}")
 
     @asynccontextmanager
     async def stream(
-        self, path: str, query: Query, *, quiet_s: float, tolerate: Collection[int] = ()
+        self, path: str, query: Query, *, quiet_s: float, tolerate: Statuses = ()
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """The body as it comes, with at most `quiet_s` between parts. Empty for a status in `tolerate`."""
         response = await self._send("GET", path, None, query, tolerate, "application/json, */*")
@@ -319,22 +320,18 @@ class KubeApi:
         return Unreachable(f"Cannot connect to pod {pod} in Kubernetes context {self.name!r}: {cause}.")
 
     def _url(self, path: str, query: Query | None) -> URL:
-        suffix = (
-            "?" + urlencode(query, doseq=True, quote_via=quote, errors="surrogateescape") if query else ""
-        )
-        return URL(self._credentials.context.cluster.server + path + suffix, encoded=True)
+        if query:
+            path += "?" + urlencode(query, doseq=True, quote_via=quote, errors="surrogateescape")
+        return URL(self._credentials.context.cluster.server + path, encoded=True)
 
     async def _request_options(
         self, budget: float, *, probing: bool = False
     ) -> tuple[KubeCredentials, dict[str, Any]]:
-        """The credentials and aiohttp's options for a request.
-
-        Waits out throttling, until `budget` at most.
-        """
+        """The credentials and aiohttp's options for a request. Waits out throttling until `budget`."""
         cluster = self.context.cluster
         if self._unreachable_message and not probing:
             self._last_call_at = time.monotonic()
-            raise Unreachable(self._unreachable_message)
+            raise Unreachable(self._unreachable_message, hint=_NETWORK_HINT)
         while (wait := self._throttled_until - time.monotonic()) > 0:
             if self._throttled_until > budget:
                 raise ApiStatus(429, "", f"too many requests, wait {wait:.0f} s").to_error(self.name)
@@ -352,22 +349,13 @@ class KubeApi:
         self._throttled_until = max(self._throttled_until, time.monotonic() + min(max(wait, 0.1), 600))
 
     async def _send(
-        self,
-        method: str,
-        path: str,
-        body: Json | None,
-        query: Query | None,
-        tolerate: Collection[int],
-        accept: str,
+        self, method: str, path: str, body: Json | None, query: Query | None, tolerate: Statuses, accept: str
     ) -> aiohttp.ClientResponse | None:
-        """Sends a request, with retries.
-
-        Each is safe to repeat, since objects are created under names chosen beforehand.
-        """
+        """Sends a request, with retries. That is safe, since every object's name is chosen beforehand."""
         budget = time.monotonic() + THROTTLE_BUDGET_S
         retries = 0
         data = None if body is None else msgspec.json.encode(body)
-        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        content_type = "application/merge-patch+json" if method == "PATCH" else _JSON
         renewed = False
         while True:
             credentials, options = await self._request_options(budget)
@@ -393,12 +381,8 @@ class KubeApi:
     async def _send_once(
         self, method: str, url: URL, data: bytes | None, options: dict[str, Any]
     ) -> tuple[aiohttp.ClientResponse, ApiStatus | None]:
-        def send() -> Any:
-            return self._session.request(method, url, data=data, allow_redirects=False, **options)
-
-        with self._translate_errors(
-            remember_timeout=method == "GET"
-        ):  # a write may only be held up by a webhook
+        send = partial(self._session.request, method, url, data=data, allow_redirects=False, **options)
+        with self._translate_errors(remember_timeout=method == "GET"):  # a webhook may hold up a write
             async with asyncio.timeout(REPLY_TIMEOUT_S):
                 try:
                     response = await self.pool.send_again_if_silent(send, KEPT_REPLY_TIMEOUT_S)
@@ -410,9 +394,8 @@ class KubeApi:
                 if response.status < 300:
                     return response, None
                 async with response:
-                    return response, ApiStatus.read(
-                        response.status, await read_body(response, _MAX_ERROR_BYTES)
-                    )
+                    body = await read_body(response, _MAX_ERROR_BYTES)
+                return response, ApiStatus.read(response.status, body)
 
     @contextmanager
     def _translate_errors(
@@ -427,20 +410,16 @@ class KubeApi:
                 hint="Fetch the kubeconfig again, or fix its certificate-authority or tls-server-name.",
             ) from None
         except TooLarge:
-            raise _ReplyTooLarge(
-                f"A reply from Kubernetes context {self.name!r} is too large to read."
-            ) from None
+            raise _ReplyTooLarge(f"Kubernetes context {self.name!r} sent too large a reply.") from None
         except self._network_errors as error:
             raise_if_exhausted(error)
             message = self._describe_failure(error)
-            if isinstance(error, aiohttp.ConnectionTimeoutError) or (
-                remember_timeout and isinstance(error, TimeoutError)
-            ):
+            if isinstance(error, TimeoutError if remember_timeout else aiohttp.ConnectionTimeoutError):
                 self._mark_unreachable(message)
             if isinstance(error, TimeoutError):
                 self.pool.note_silence()
-                raise on_timeout(message) from None
-            raise Unreachable(message) from None
+                raise on_timeout(message, hint=_NETWORK_HINT) from None
+            raise Unreachable(message, hint=_NETWORK_HINT) from None
 
     def _describe_failure(self, error: Exception) -> str:
         context = self._credentials.context
@@ -455,15 +434,12 @@ class KubeApi:
             cause = "the connection broke"
         address = urlsplit(context.cluster.server).netloc.rpartition("@")[2]
         via = f" through proxy {urlsplit(context.proxy).hostname}" if context.proxy else ""
-        return (
-            f"Cannot reach Kubernetes context {self.name!r} at {address}{via}: {cause}. "
-            "Check the network or VPN, and that the cluster is up."
-        )
+        return f"Cannot reach Kubernetes context {self.name!r} at {address}{via}: {cause}."
 
     def _mark_unreachable(self, message: str) -> None:
-        """Makes calls fail at once until a probe gets an answer.
+        """Makes calls fail at once until a probe is answered.
 
-        Only timeouts are remembered, since a refused connection fails quickly anyway.
+        Only for timeouts: refusals are quick anyway.
         """
         self._unreachable_message, self._last_call_at = message, time.monotonic()
         if self._probe is None or self._probe.done():

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 import yaml
 from msgspec import Struct
+from msgspec.structs import replace
 
 from skyhop.net.proxy import proxy_for
 from skyhop.spec.errors import AccessDenied
@@ -253,11 +254,8 @@ def resolve(env: Mapping[str, str], name: str) -> KubeContext:
     names, _ = _entry(config, "context", name, _ContextEntry)
     cluster, folder = _entry(config, "cluster", str(names.cluster), KubeconfigCluster)
     server = cluster.server if "://" in cluster.server else f"https://{cluster.server}"
-    cluster = msgspec.structs.replace(
-        cluster,
-        server=server.rstrip("/"),
-        certificate_authority=_relative_to(folder, cluster.certificate_authority),
-    )
+    authority = _relative_to(folder, cluster.certificate_authority)
+    cluster = replace(cluster, server=server.rstrip("/"), certificate_authority=authority)
     user = (
         _with_absolute_paths(*_entry(config, "user", str(names.user), KubeconfigUser))
         if names.user
@@ -282,11 +280,7 @@ def _relative_to(folder: Path, path: str | None) -> str | None:
 
 def _with_absolute_paths(user: KubeconfigUser, folder: Path) -> KubeconfigUser:
     """Resolves the user's paths against the folder of the file that holds them."""
-    plugin = user.exec
-    if plugin and os.sep in plugin.command:
-        plugin = msgspec.structs.replace(plugin, command=str(folder / plugin.command))
-    files = {
-        key: _relative_to(folder, getattr(user, key))
-        for key in ("token_file", "client_certificate", "client_key")
-    }
-    return msgspec.structs.replace(user, exec=plugin, **files)
+    if user.exec and os.sep in user.exec.command:
+        user = replace(user, exec=replace(user.exec, command=str(folder / user.exec.command)))
+    keys = ("token_file", "client_certificate", "client_key")
+    return replace(user, **{key: _relative_to(folder, getattr(user, key)) for key in keys})

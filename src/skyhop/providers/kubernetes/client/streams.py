@@ -18,8 +18,9 @@ from skyhop.common.tasks import cancel_and_wait
 from skyhop.net.http import ConnectionPool
 from skyhop.providers.base import NeverConnected
 from skyhop.providers.error_text import extract_cause
+from skyhop.providers.kubernetes.client import kinds
 from skyhop.providers.kubernetes.client.api import KubeApi
-from skyhop.providers.kubernetes.client.objects import POD, dig
+from skyhop.providers.kubernetes.client.objects import dig
 from skyhop.spec.errors import Unreachable
 
 _V5, _V4 = "v5.channel.k8s.io", "v4.channel.k8s.io"
@@ -293,10 +294,10 @@ async def execute(
     query: dict[str, str | Sequence[str]] = {"container": container, "command": list(argv)}
     query |= dict.fromkeys(("stdin", "stdout", "tty" if tty else "stderr"), "true")
     return ExecStream(
-        await api.websocket(f"{POD.path(namespace, pod)}/exec", query, (_V5, _V4)), pod, api.pool
+        await api.websocket(f"{kinds.POD.path(namespace, pod)}/exec", query, (_V5, _V4)), pod, api.pool
     )
 
 
 async def forward(api: KubeApi, namespace: str, pod: str, port: int) -> PortForward:
-    socket = await api.websocket(f"{POD.path(namespace, pod)}/portforward", {"ports": port}, (_V4,))
+    socket = await api.websocket(f"{kinds.POD.path(namespace, pod)}/portforward", {"ports": port}, (_V4,))
     return PortForward(socket, pod, api.pool, port)

@@ -15,21 +15,14 @@ import msgspec
 
 from skyhop.providers.error_text import extract_cause
 from skyhop.providers.kubernetes import ownership
-from skyhop.providers.kubernetes.client import streams
+from skyhop.providers.kubernetes.client import kinds, streams
 from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import (
-    CLAIM,
-    CLUSTER_ROLE,
-    CLUSTER_ROLE_BINDING,
-    DEPLOYMENT,
-    NAMESPACE,
-    POD,
-    SECRET,
-    STORAGE_CLASS,
     Json,
     condition,
     dig,
-    kind_of,
+    is_terminating,
+    is_true,
     labels_of,
     name_of,
 )
@@ -40,7 +33,7 @@ from skyhop.spec.errors import CommandError, InvalidRequest, Unreachable
 from skyhop.wire.deployment import Order
 
 _VALUES = "skyhop/values"  # on the Secret, which outlives a removal and is made before the rest
-_DATA_KINDS = (NAMESPACE.name, SECRET.name, CLAIM.name)
+_DATA_KINDS = (kinds.NAMESPACE.name, kinds.SECRET.name, kinds.CLAIM.name)
 _KEY_VARIABLE = "SKYHOP_ENCRYPTION_KEY"
 
 KeyCheck = Callable[[str | None], bool]
@@ -50,7 +43,7 @@ class Installer:
     def __init__(self, api: KubeApi, release: Release, order: Order, opens_backup: KeyCheck | None) -> None:
         self._api, self._release, self._order = api, release, order
         self._opens_backup = opens_backup
-        self._keys_path = SECRET.path(release.namespace, f"{release.name}-keys")
+        self._keys_path = kinds.SECRET.path(release.namespace, f"{release.name}-keys")
 
     async def apply(self) -> str:
         api, release, order = self._api, self._release, self._order
@@ -62,14 +55,14 @@ class Installer:
         *others, wanted = objects = manifests.render(release, values, key, f"sky_{secrets.token_hex(20)}")
         for item in objects:
             await self._check_ownership(item)
-        for item in (NAMESPACE.new({"name": release.namespace}), *others):
+        for item in (kinds.NAMESPACE.new({"name": release.namespace}), *others):
             await self._put(item)
         if before:
             old = manifests.render(release, msgspec.convert(before, Values))
             await self._delete([item for item in old if _path(item) not in map(_path, objects)])
         if order.restore:
             await restore(api, manifests.render_restore_pod(release, values), order.timeout_s)
-        await self._annotate(CLAIM.path(release.namespace, values.claim), MODE, values.mode)
+        await self._annotate(kinds.CLAIM.path(release.namespace, values.claim), MODE, values.mode)
         await self._annotate(self._keys_path, _VALUES, msgspec.json.encode(values).decode())
         await self._put(wanted)
         await wait_for_deployment(api, release, values.claim, order.timeout_s)
@@ -83,20 +76,20 @@ class Installer:
         values = merge_values(release, order, {"image": "any", **_stored_values(keys)})
         objects = manifests.render(release, values)
         wide = {"name": manifests.grant_name(release)}
-        await self._delete([CLUSTER_ROLE.new(wide), CLUSTER_ROLE_BINDING.new(wide), *objects])
+        await self._delete([kinds.CLUSTER_ROLE.new(wide), kinds.CLUSTER_ROLE_BINDING.new(wide), *objects])
         await wait_for_no_pods(self._api, release, order.timeout_s)
         tasks = f"Whatever runs in namespace {values.task_namespace} goes on."
         if not order.delete_data:
             kept = f"Claim {values.claim} and secret {release.name}-keys are kept, for the next deploy."
             return f"Removed the server. {kept} {tasks}"
-        for path in (CLAIM.path(release.namespace, values.claim), self._keys_path):
+        for path in (kinds.CLAIM.path(release.namespace, values.claim), self._keys_path):
             await self._api.request("DELETE", path, tolerate=(404,))
         untouched = " Its PostgreSQL database is untouched." if values.db_secret else ""
         return f"Removed the server, its volume and its key.{untouched} {tasks}"
 
     async def _get_installed(self) -> tuple[Json | None, Json | None]:
         name, namespace = self._release
-        deployment = await self._api.get(DEPLOYMENT.path(namespace, name))
+        deployment = await self._api.get(kinds.DEPLOYMENT.path(namespace, name))
         if dig(deployment, "metadata", "annotations", "meta.helm.sh/release-name"):
             raise InvalidRequest(
                 f"Server {name} was installed by Helm.",
@@ -109,7 +102,7 @@ class Installer:
         """Refuses what cannot work, before anything is changed."""
         name, namespace = self._release
         remove = f"`skyhop api deploy --infra k8s -n {namespace} --name {name} --remove`"
-        claim = await self._api.get(CLAIM.path(namespace, values.claim))
+        claim = await self._api.get(kinds.CLAIM.path(namespace, values.claim))
         if self._order.restore and deployment:
             raise InvalidRequest(
                 f"Server {name} is running.", hint=f"Before a restore, remove it with {remove}."
@@ -124,7 +117,7 @@ class Installer:
                 )
         _check_claim(values, claim, None if self._order.restore else deployment)
         for secret in filter(None, (values.db_secret, values.env_secret, values.image_pull_secret)):
-            found = await self._api.get(SECRET.path(namespace, secret))
+            found = await self._api.get(kinds.SECRET.path(namespace, secret))
             if found is None or (secret == values.db_secret and not dig(found, "data", "url")):
                 content = "--from-literal url=postgresql://..." if secret == values.db_secret else "..."
                 raise InvalidRequest(
@@ -167,7 +160,7 @@ class Installer:
 
     async def _put(self, item: Json) -> None:
         api, path = self._api, _path(item)
-        if item["kind"] == NAMESPACE.name and await api.get(path, tolerate=(403, 404)):
+        if item["kind"] == kinds.NAMESPACE.name and await api.get(path, tolerate=(403, 404)):
             return
         for _ in range(10):  # a controller may write between the read and the write
             if (found := await api.get(path)) is None:
@@ -190,7 +183,7 @@ class Installer:
                 continue
             unseen = (404,) if "namespace" in item["metadata"] else (403, 404)
             if (found := await self._api.get(_path(item), tolerate=unseen)) and self._owns(found):
-                await self._api.delete(kind_of(item), found)
+                await self._api.delete(kinds.of(item), found)
 
     def _next_steps(self, values: Values) -> str:
         name, namespace = self._release
@@ -214,8 +207,8 @@ def _check_claim(values: Values, claim: Json | None, deployment: Json | None) ->
     volumes = dig(deployment, "spec", "template", "spec", "volumes") or ()
     for mounted in filter(None, (dig(volume, "persistentVolumeClaim", "claimName") for volume in volumes)):
         if mounted != values.claim:
-            raise InvalidRequest(f"The server's state is in claim {mounted}.", hint=f"{move}")
-    if dig(claim, "metadata", "deletionTimestamp"):
+            raise InvalidRequest(f"The server's state is in claim {mounted}.", hint=move)
+    if is_terminating(claim):
         raise InvalidRequest(f"Claim {values.claim} is being deleted.", hint="Try again when it is gone.")
     is_other_class = values.storage_class not in ("", dig(claim, "spec", "storageClassName"))
     if is_other_class and dig(claim, "status", "phase") == "Pending":
@@ -226,7 +219,7 @@ def _check_claim(values: Values, claim: Json | None, deployment: Json | None) ->
         )
     if claim and values.replicas > 1 and "ReadWriteMany" not in claim["spec"]["accessModes"]:
         raise InvalidRequest(
-            f"Replicas share a volume, and claim {values.claim} is not ReadWriteMany.", hint=f"{move}"
+            f"Replicas share a volume, and claim {values.claim} is not ReadWriteMany.", hint=move
         )
 
 
@@ -246,7 +239,7 @@ def _stored_values(keys: Json | None) -> Json:
 
 
 def _path(item: Json) -> str:
-    return kind_of(item).path(item["metadata"].get("namespace"), name_of(item))
+    return kinds.of(item).path(item["metadata"].get("namespace"), name_of(item))
 
 
 _POLL_S = 0.5
@@ -257,7 +250,7 @@ _RESTORE = 'head -c "$1" | { skyhop api restore --replace -; code=$?; cat >/dev/
 
 async def wait_for_deployment(api: KubeApi, release: Release, claim: str, timeout_s: float) -> None:
     async def blocker() -> str | None:
-        found = await api.get(DEPLOYMENT.path(release.namespace, release.name), tolerate=()) or {}
+        found = await api.get(kinds.DEPLOYMENT.path(release.namespace, release.name), tolerate=()) or {}
         status, wanted = found.get("status", {}), found["spec"]["replicas"]
         counts = {status.get(count, 0) for count in ("replicas", "updatedReplicas", "readyReplicas")}
         if status.get("observedGeneration") == found["metadata"]["generation"] and counts == {wanted}:
@@ -280,7 +273,7 @@ async def wait_for_no_pods(api: KubeApi, release: Release, timeout_s: float) -> 
 async def restore(api: KubeApi, pod: Json, timeout_s: float) -> None:
     """Runs `skyhop api restore` in `pod`, on the file that is this process's stdin."""
     namespace, name = pod["metadata"]["namespace"], name_of(pod)
-    path = POD.path(namespace, name)
+    path = kinds.POD.path(namespace, name)
 
     async def delete_pod() -> str | None:
         found = await api.request("DELETE", path, {"gracePeriodSeconds": 1}, tolerate=(404,))
@@ -309,14 +302,14 @@ async def restore(api: KubeApi, pod: Json, timeout_s: float) -> None:
 
 
 async def _server_pods(api: KubeApi, release: Release) -> list[Json]:
-    return await api.items(POD.path(release.namespace), ownership.selector(manifests.labels(release)))
+    return await api.items(kinds.POD.path(release.namespace), ownership.selector(manifests.labels(release)))
 
 
 async def _explain_unbound(api: KubeApi, namespace: str, name: str) -> str | None:
-    claim = await api.get(CLAIM.path(namespace, name))
+    claim = await api.get(kinds.CLAIM.path(namespace, name))
     if dig(claim, "status", "phase") != "Pending":
         return None
-    if not (listed := await api.get(STORAGE_CLASS.path(), tolerate=(403,))):
+    if not (listed := await api.get(kinds.STORAGE_CLASS.path(), tolerate=(403,))):
         return None
     wanted, known = dig(claim, "spec", "storageClassName"), [name_of(each) for each in listed["items"]]
     if wanted in known:
@@ -326,7 +319,7 @@ async def _explain_unbound(api: KubeApi, namespace: str, name: str) -> str | Non
 
 
 def _explain_unready(pod: Json) -> str | None:
-    if condition(pod, "Ready").get("status") == "True" or dig(pod, "metadata", "deletionTimestamp"):
+    if is_true(pod, "Ready") or is_terminating(pod):
         return None
     status: Json = next(iter(dig(pod, "status", "containerStatuses") or ()), {})
     output = dig(status, "state", "terminated", "message") or dig(

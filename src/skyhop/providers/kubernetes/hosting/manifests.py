@@ -6,21 +6,8 @@ import hashlib
 import json
 
 from skyhop.providers.kubernetes import rbac
-from skyhop.providers.kubernetes.client.objects import (
-    CLAIM,
-    CLUSTER_ROLE,
-    CLUSTER_ROLE_BINDING,
-    CONFIG_MAP,
-    DEPLOYMENT,
-    NAMESPACE,
-    POD,
-    ROLE,
-    ROLE_BINDING,
-    SECRET,
-    SERVICE,
-    SERVICE_ACCOUNT,
-    Json,
-)
+from skyhop.providers.kubernetes.client import kinds
+from skyhop.providers.kubernetes.client.objects import Json
 from skyhop.providers.kubernetes.hosting.values import Release, Values
 
 MODE = "skyhop/database"
@@ -38,12 +25,12 @@ _KEPT = {"helm.sh/resource-policy": "keep"}
 def render(release: Release, values: Values, key: str = RANDOM, token: str = RANDOM) -> list[Json]:
     """The objects, in the order in which they are created."""
     return [
-        NAMESPACE.new(_meta(release, values.task_namespace, None, _KEPT)),
-        SECRET.new(_release_meta(release, "-keys", _KEPT), stringData={KEY: key, TOKEN: token}),
+        kinds.NAMESPACE.new(_meta(release, values.task_namespace, None, _KEPT)),
+        kinds.SECRET.new(_release_meta(release, "-keys", _KEPT), stringData={KEY: key, TOKEN: token}),
         _claim(release, values),
-        SERVICE_ACCOUNT.new(_release_meta(release)),
+        kinds.SERVICE_ACCOUNT.new(_release_meta(release)),
         *_grants(release, values),
-        CONFIG_MAP.new(_release_meta(release), data={"server.yaml": _config_text(values)}),
+        kinds.CONFIG_MAP.new(_release_meta(release), data={"server.yaml": _config_text(values)}),
         _service(release, "", values.service_type, [{"name": "api", "port": PORT}]),
         _service(release, "-serve", "ClusterIP", [{"name": f"p{n}", "port": n} for n in _SERVE_PORTS]),
         _deployment(release, values),
@@ -55,7 +42,7 @@ def render_restore_pod(release: Release, values: Values) -> Json:
     spec = _pod_spec(release, values)
     container = {name: value for name, value in spec["containers"][0].items() if not name.endswith("Probe")}
     spec |= {"containers": [container | {"command": ["sleep", "86400"]}], "restartPolicy": "Never"}
-    return POD.new({"name": f"{release.name}-restore", "namespace": release.namespace}, spec=spec)
+    return kinds.POD.new({"name": f"{release.name}-restore", "namespace": release.namespace}, spec=spec)
 
 
 def labels(release: Release) -> dict[str, str]:
@@ -93,20 +80,18 @@ def _claim(release: Release, values: Values) -> Json:
         "resources": {"requests": {"storage": values.storage_size}},
         **({"storageClassName": values.storage_class} if values.storage_class else {}),
     }
-    return CLAIM.new(_meta(release, values.claim, release.namespace, _KEPT | {MODE: values.mode}), spec=spec)
+    return kinds.CLAIM.new(
+        _meta(release, values.claim, release.namespace, _KEPT | {MODE: values.mode}), spec=spec
+    )
 
 
 def _grants(release: Release, values: Values) -> list[Json]:
     table, options = rules_by_option(), dict.fromkeys(("base", *values.rights))
     subject = {"kind": "ServiceAccount", "name": release.name, "namespace": release.namespace}
     objects = []
-    for scope, role, binding, namespace in (
-        ("namespace", ROLE, ROLE_BINDING, values.task_namespace),
-        ("cluster", CLUSTER_ROLE, CLUSTER_ROLE_BINDING, None),
-    ):
+    for scope, namespace in (("namespace", values.task_namespace), ("cluster", None)):
         if rules := [rule for option in options for rule in table[option][scope]]:
-            meta = _meta(release, grant_name(release), namespace)
-            objects += rbac.render_grant(role, binding, meta, rules, [subject])
+            objects += rbac.render_grant(_meta(release, grant_name(release), namespace), rules, [subject])
     return objects
 
 
@@ -116,7 +101,7 @@ def _config_text(values: Values) -> str:
 
 
 def _service(release: Release, suffix: str, kind: str, ports: list[Json]) -> Json:
-    return SERVICE.new(
+    return kinds.SERVICE.new(
         _release_meta(release, suffix), spec={"type": kind, "selector": labels(release), "ports": ports}
     )
 
@@ -133,7 +118,7 @@ def _deployment(release: Release, values: Values) -> Json:
             "spec": _pod_spec(release, values),
         },
     }
-    return DEPLOYMENT.new(_release_meta(release, annotations={MODE: values.mode}), spec=spec)
+    return kinds.DEPLOYMENT.new(_release_meta(release, annotations={MODE: values.mode}), spec=spec)
 
 
 def _pod_spec(release: Release, values: Values) -> Json:

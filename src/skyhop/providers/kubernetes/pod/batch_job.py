@@ -7,8 +7,9 @@ import re
 
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.kubernetes import ownership, rbac
+from skyhop.providers.kubernetes.client import kinds
 from skyhop.providers.kubernetes.client.api import KubeApi
-from skyhop.providers.kubernetes.client.objects import JOB, SECRET, Json, condition
+from skyhop.providers.kubernetes.client.objects import Json, condition, is_true
 from skyhop.providers.kubernetes.resolved_config import KubePlan
 
 # A Secret holds 1 MiB.
@@ -23,7 +24,7 @@ async def explain_unusable(api: KubeApi, kube: KubePlan) -> str | None:
     """Why this plan cannot run as a Job, or None if it can."""
     if kube.settings.queue:
         return "Its pod goes through a Kueue queue as a plain pod."
-    if not await rbac.has_rights(api, kube.namespace, rbac.RESTARTS.rights):
+    if await rbac.missing_rights(api, kube.namespace, rbac.RESTARTS.rights):
         return (
             f"You may not manage Jobs and Secrets in namespace {kube.namespace!r}. "
             "`skyhop k8s rbac --jobs` prints what an administrator would grant."
@@ -33,8 +34,8 @@ async def explain_unusable(api: KubeApi, kube: KubePlan) -> str | None:
 
 async def last_exit_code(api: KubeApi, kube: KubePlan) -> int | None:
     query = ownership.selector(kube.owner_labels)
-    for job in await api.items(JOB.path(kube.namespace), query, tolerate=(403, 404)):
-        if condition(job, "Complete").get("status") == "True":
+    for job in await api.items(kinds.JOB.path(kube.namespace), query, tolerate=(403, 404)):
+        if is_true(job, "Complete"):
             return 0
         if found := re.search(r"exit code (\d+)", condition(job, "Failed").get("message", "")):
             return int(found[1])
@@ -45,7 +46,7 @@ def render_secret(kube: KubePlan, archive: bytes | None = None) -> Json:
     """The Secret that holds the inputs. Without the archive, it is safe to print."""
     meta = kube.metadata(_secret_name(kube.plan))
     # Immutable, so that the kubelet need not watch it.
-    return SECRET.new(meta, immutable=True, data={_KEY: base64.b64encode(archive or b"").decode()})
+    return kinds.SECRET.new(meta, immutable=True, data={_KEY: base64.b64encode(archive or b"").decode()})
 
 
 def render_job(kube: KubePlan, pod: Json) -> Json:
@@ -54,22 +55,18 @@ def render_job(kube: KubePlan, pod: Json) -> Json:
     main["volumeMounts"].append({"name": "skyhop-inputs", "mountPath": _FOLDER, "readOnly": True})
     template = {key: value for key, value in pod["metadata"].items() if key in ("labels", "annotations")}
     not_preempted = {"containerName": main["name"], "operator": "NotIn", "values": [PREEMPTED]}
-    return JOB.new(
-        kube.metadata(kube.plan.node_name(0)),
-        spec={
-            "backoffLimit": 2**31 - 1,
-            # Not while the old pod is still terminating: two attempts never run at once.
-            "podReplacementPolicy": "Failed",
-            # Any other end is the job's own, or a kill for memory, and is the server's to judge.
-            "podFailurePolicy": {
-                "rules": [
-                    {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
-                    {"action": "FailJob", "onExitCodes": not_preempted},
-                ]
-            },
-            "template": {"metadata": template, "spec": spec},
-        },
-    )
+    # Any other end is the job's own, or a kill for memory, and is the server's to judge.
+    rules = [
+        {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+        {"action": "FailJob", "onExitCodes": not_preempted},
+    ]
+    job = {
+        "backoffLimit": 2**31 - 1,
+        "podReplacementPolicy": "Failed",  # not while the old pod terminates: two attempts never run at once
+        "podFailurePolicy": {"rules": rules},
+        "template": {"metadata": template, "spec": spec},
+    }
+    return kinds.JOB.new(kube.metadata(kube.plan.node_name(0)), spec=job)
 
 
 def _secret_name(plan: ClusterPlan) -> str:

@@ -12,7 +12,14 @@ from typing import NamedTuple
 from skyhop.providers.base import Phase, WillNotStart
 from skyhop.providers.error_text import extract_cause
 from skyhop.providers.kubernetes import kube_nodes
-from skyhop.providers.kubernetes.client.objects import Json, condition, dig, is_finished
+from skyhop.providers.kubernetes.client.objects import (
+    Json,
+    condition,
+    dig,
+    is_finished,
+    is_terminating,
+    is_true,
+)
 from skyhop.spec.errors import InvalidRequest, NoCapacity, ProviderError
 from skyhop.wire.reasons import ReasonCode as Code
 
@@ -72,7 +79,7 @@ def diagnose(
     """The pod's diagnosis. `events` are those of the pod and its claims, oldest first."""
     status = pod.get("status") or {}
     main = main_status(pod)
-    if dig(pod, "metadata", "deletionTimestamp"):
+    if is_terminating(pod):
         code, message = _disruption(pod) or (Code.NODE_LOST, "The pod is being deleted.")
         return Diagnosis(Phase.TERMINATING, code, message)
     if has_ended(pod):
@@ -108,7 +115,7 @@ def is_silent(pod: Json) -> bool:
     return dig(pod, "status", "phase") == "Unknown" or (
         ready.get("status") in ("False", "Unknown")
         and ready.get("reason") != "ReadinessGatesNotReady"
-        and condition(pod, "ContainersReady").get("status") == "True"
+        and is_true(pod, "ContainersReady")
     )
 
 

@@ -11,9 +11,10 @@ from skyhop.common.tasks import TaskSet
 from skyhop.providers.base import Phase
 from skyhop.providers.error_text import extract_cause
 from skyhop.providers.kubernetes import ownership
-from skyhop.providers.kubernetes.client.api import KubeApi
+from skyhop.providers.kubernetes.client import kinds
+from skyhop.providers.kubernetes.client.api import METADATA_ONLY, KubeApi
 from skyhop.providers.kubernetes.client.informer import Informer
-from skyhop.providers.kubernetes.client.objects import POD, Json, dig, literal, name_of
+from skyhop.providers.kubernetes.client.objects import Json, dig, is_terminating, literal, name_of
 from skyhop.providers.kubernetes.pod.diagnosis import PendingTimeouts, diagnose, main_status
 from skyhop.providers.kubernetes.pod.manifest import pull_policy
 from skyhop.providers.kubernetes.settings import KubeSettings
@@ -58,7 +59,9 @@ def render(
             }
         ],
     }
-    return POD.new(ownership.metadata(name, namespace, settings, labels), spec=merge_pod_config(spec, patch))
+    return kinds.POD.new(
+        ownership.metadata(name, namespace, settings, labels), spec=merge_pod_config(spec, patch)
+    )
 
 
 async def run(api: KubeApi, pod: Json) -> str:
@@ -66,12 +69,12 @@ async def run(api: KubeApi, pod: Json) -> str:
     namespace, name = pod["metadata"]["namespace"], name_of(pod)
     if not await api.create(pod):
         # One that an interrupted run left is adopted. One that is terminating has an earlier run's output.
-        earlier = await api.get(POD.path(namespace, name))
-        if earlier and dig(earlier, "metadata", "deletionTimestamp"):
-            await api.delete(POD, earlier, force=True)
+        earlier = await api.get(kinds.POD.path(namespace, name))
+        if earlier and is_terminating(earlier):
+            await api.delete(kinds.POD, earlier, force=True)
         await api.create(pod)
     changes: asyncio.Queue[tuple[Json, bool]] = asyncio.Queue()
-    path, query = POD.path(namespace), {"fieldSelector": f"metadata.name={name}"}
+    path, query = kinds.POD.path(namespace), {"fieldSelector": f"metadata.name={name}"}
     informer = Informer(api, path, query, transform=lambda p: p, on_change=lambda *c: changes.put_nowait(c))
     try:
         async with TaskSet() as tasks:
@@ -80,7 +83,7 @@ async def run(api: KubeApi, pod: Json) -> str:
             return await _wait_for_output(changes)
     finally:
         with suppress(ProviderError):  # then the next run finds it under the same name
-            await api.request("DELETE", POD.path(namespace, name), tolerate=(404,))
+            await api.request("DELETE", kinds.POD.path(namespace, name), tolerate=(404,))
 
 
 async def _wait_for_output(changes: asyncio.Queue[tuple[Json, bool]]) -> str:
@@ -106,7 +109,7 @@ async def _wait_for_output(changes: asyncio.Queue[tuple[Json, bool]]) -> str:
 async def delete_leftovers(api: KubeApi, installation: str, namespace: str, purpose: str) -> Sequence[str]:
     """Removes the pods that interrupted runs left, and gives their names."""
     query = ownership.selector(ownership.owner_labels(installation) | {ownership.HELPER: purpose})
-    pods = await api.items(POD.path(namespace), query, metadata_only=True)
+    pods = await api.items(kinds.POD.path(namespace), query, accept=METADATA_ONLY)
     for pod in pods:
-        await api.delete(POD, pod)
+        await api.delete(kinds.POD, pod)
     return [name_of(pod) for pod in pods]

@@ -5,12 +5,14 @@ from __future__ import annotations
 import base64
 
 import msgspec
+from msgspec.structs import replace
 
 from skyhop.placement.plan import ClusterPlan, RegistryLogin
 from skyhop.providers.kubernetes import ownership, rbac
+from skyhop.providers.kubernetes.client import kinds
 from skyhop.providers.kubernetes.client.credentials import read_token
 from skyhop.providers.kubernetes.client.kubeconfig import KubeContext
-from skyhop.providers.kubernetes.client.objects import SECRET, Json
+from skyhop.providers.kubernetes.client.objects import Json
 from skyhop.providers.kubernetes.pod.mounts import NODE_ROOT
 from skyhop.providers.kubernetes.resolved_config import KubePlan
 from skyhop.providers.kubernetes.settings import KubeSettings
@@ -50,13 +52,11 @@ def pod_patch(plan: ClusterPlan, settings: KubeSettings) -> Json:
 def render(kube: KubePlan) -> list[Json]:
     """The identity's objects. The Secret's content is left out, since a dry run prints it."""
     if creates_account(kube.settings):  # shared by the namespace's clusters, and so never removed
-        meta = ownership.metadata(
-            ACCOUNT, kube.namespace, kube.settings, ownership.owner_labels(kube.plan.installation)
-        )
-        return rbac.render_account(meta)
+        labels = ownership.owner_labels(kube.plan.installation)
+        return rbac.render_account(ownership.metadata(ACCOUNT, kube.namespace, kube.settings, labels))
     if uploads_kubeconfig(kube.settings):
         meta = kube.metadata(_kubeconfig_secret_name(kube.plan))
-        return [SECRET.new(meta, stringData={"config": "<the kubeconfig of this context>"})]
+        return [kinds.SECRET.new(meta, stringData={"config": "<the kubeconfig of this context>"})]
     return []
 
 
@@ -78,10 +78,8 @@ def fill_kubeconfig_secret(secret: Json, context: KubeContext) -> Json:
 
     cluster, user = context.cluster, context.user
     authority = inlined(cluster.certificate_authority_data, cluster.certificate_authority)
-    cluster = msgspec.structs.replace(
-        cluster, certificate_authority=None, certificate_authority_data=authority
-    )
-    user = msgspec.structs.replace(
+    cluster = replace(cluster, certificate_authority=None, certificate_authority_data=authority)
+    user = replace(
         user,
         token=read_token(context),
         token_file=None,
@@ -120,19 +118,14 @@ def qualify_image(image: str, login: RegistryLogin | None) -> str:
     """Puts the login's registry in front of an image that names none."""
     first, slash, _ = image.partition("/")
     has_host = slash and ("." in first or ":" in first or first == "localhost")
-    return (
-        image
-        if login is None or has_host or _registry_host(login) == _HUB
-        else f"{_registry_host(login)}/{image}"
-    )
+    registry = _registry_host(login) if login else _HUB
+    return image if has_host or registry == _HUB else f"{registry}/{image}"
 
 
 def render_registry_secret(kube: KubePlan) -> list[Json]:
     """The pull Secret, without its content, since a dry run prints it."""
-    meta = kube.metadata(registry_secret_name(kube.plan))
-    secret = SECRET.new(
-        meta, type=REGISTRY_SECRET_TYPE, stringData={_REGISTRY_KEY: "<the task's registry login>"}
-    )
+    meta, data = kube.metadata(registry_secret_name(kube.plan)), {_REGISTRY_KEY: "<the registry login>"}
+    secret = kinds.SECRET.new(meta, type=REGISTRY_SECRET_TYPE, stringData=data)
     return [secret] if kube.plan.registry_login else []
 
 

@@ -12,15 +12,8 @@ from msgspec import Meta, Struct
 from skyhop.node.boot import GRACE_VARIABLE, NODE_GRACE_S, boot
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.kubernetes import accelerators, fuse, ownership
-from skyhop.providers.kubernetes.client.objects import (
-    POD,
-    SERVICE,
-    Json,
-    cpu_quantity,
-    dig,
-    literal,
-    memory_quantity,
-)
+from skyhop.providers.kubernetes.client import kinds
+from skyhop.providers.kubernetes.client.objects import Json, dig, literal
 from skyhop.providers.kubernetes.kube_nodes import SPOT_LABELS
 from skyhop.providers.kubernetes.pod import batch_job, early_ready, identity, mounts
 from skyhop.providers.kubernetes.pod.diagnosis import SCALE_UP_TIMEOUT_S, PendingTimeouts
@@ -67,13 +60,10 @@ def supplies_mount_points(plan: ClusterPlan, settings: KubeSettings) -> bool:
 
 
 def render_headless_service(kube: KubePlan) -> Json:
-    """The Service that gives each pod a DNS name.
-
-    A name goes when its supervisor ends, which is how workers see the head go. So publishNotReadyAddresses is
-    not set: with it, a finished pod's name can stay for good.
-    """
+    """The Service that gives each running pod a DNS name. By it, workers see the head go."""
+    # Not with publishNotReadyAddresses, under which the name of a finished pod can stay for good.
     meta = kube.metadata(ownership.service_name(kube.plan))
-    return SERVICE.new(meta, spec={"clusterIP": "None", "selector": kube.owner_labels})
+    return kinds.SERVICE.new(meta, spec={"clusterIP": "None", "selector": kube.owner_labels})
 
 
 def pending_timeouts(kube: KubePlan) -> PendingTimeouts:
@@ -124,7 +114,7 @@ def _build(kube: KubePlan, rank: int) -> tuple[Json, list[str]]:
     """The pod, and the fields of `pod_config` that had to be overridden."""
     plan, settings, accelerator = kube.plan, kube.settings, kube.resolved.accelerator
     metadata = merge_pod_config(kube.metadata(plan.node_name(rank)), _pod_metadata(plan, settings))
-    base = POD.new(metadata, spec=_spec(kube, rank))
+    base = kinds.POD.new(metadata, spec=_spec(kube, rank))
     pod = _apply_pod_config(base, settings)
     overridden = _restore_own_fields(pod, base, kube.owner_labels | {ownership.RANK: str(rank)})
     spec, main = pod["spec"], pod["spec"]["containers"][0]
@@ -293,11 +283,11 @@ def _resources(kube: KubePlan) -> Json:
 
     def sized(factor: float) -> dict[str, str]:
         amounts = {
-            "cpu": cpu_quantity(choice.cpus * factor),
-            "memory": memory_quantity(choice.memory_gb * factor),
+            "cpu": _cpu_quantity(choice.cpus * factor),
+            "memory": _memory_quantity(choice.memory_gb * factor),
         }
         if choice.resources.disk_size:
-            amounts["ephemeral-storage"] = memory_quantity(choice.resources.disk_size * factor)
+            amounts["ephemeral-storage"] = _memory_quantity(choice.resources.disk_size * factor)
         return amounts
 
     requests = sized(1)
@@ -388,3 +378,13 @@ def _check_shape(pod: Json) -> None:
         raise InvalidRequest(
             f"kubernetes.pod_config does not give a valid pod: {error}.", hint="Fix it there."
         ) from None
+
+
+def _cpu_quantity(cpus: float) -> str:
+    millis = max(1, round(cpus * 1000))
+    return f"{millis}m" if millis % 1000 else str(millis // 1000)
+
+
+def _memory_quantity(gb: float) -> str:
+    mebibytes = max(1, round(gb * 1024))
+    return f"{mebibytes}Mi" if mebibytes % 1024 else f"{mebibytes // 1024}Gi"

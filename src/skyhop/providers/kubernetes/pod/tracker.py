@@ -14,19 +14,13 @@ from functools import cached_property
 from skyhop.common.tasks import TaskSet, cancel_and_wait
 from skyhop.providers.base import Host, NodeState, Owned, Phase
 from skyhop.providers.kubernetes import ownership
+from skyhop.providers.kubernetes.client import kinds
 from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.informer import Informer
-from skyhop.providers.kubernetes.client.objects import EVENT, POD, Json, dig, is_finished, name_of
+from skyhop.providers.kubernetes.client.objects import Json, dig, is_finished, name_of
 from skyhop.providers.kubernetes.kube_nodes import NodeCapacity
-from skyhop.providers.kubernetes.pod import early_ready
-from skyhop.providers.kubernetes.pod.diagnosis import (
-    Diagnosis,
-    PendingTimeouts,
-    PodEvent,
-    claims_of,
-    diagnose,
-    has_ended,
-)
+from skyhop.providers.kubernetes.pod import diagnosis, early_ready
+from skyhop.providers.kubernetes.pod.diagnosis import Diagnosis, PendingTimeouts, PodEvent, diagnose
 from skyhop.providers.kubernetes.pod.mounts import NODE_ROOT
 from skyhop.spec.errors import ProviderError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
@@ -50,9 +44,7 @@ _OUR_POD = re.compile(r"-[0-9a-f]{8}-(head|worker\d+)(-[a-z0-9]{5})?$")
 @dataclass
 class _TrackedPod:
     pod: Json
-    timers: dict[str, tuple[float, str]] = field(
-        default_factory=dict
-    )  # when each began, and its first message
+    timers: dict[str, tuple[float, str]] = field(default_factory=dict)  # each one's start and first message
     eviction: list[PodEvent] | None = None  # looked up once, if the pod ends and does not say why
     notified: object = None  # what the cluster was last woken for
     cached: tuple[Json, NodeState] | None = None  # stands until the pod changes or is updated
@@ -62,7 +54,7 @@ class _TrackedPod:
     @cached_property
     def subjects(self) -> list[str]:
         """The objects whose events matter to it: the pod and its claims, which never change."""
-        return [self.pod["metadata"]["uid"], *claims_of(self.pod)]
+        return [self.pod["metadata"]["uid"], *diagnosis.claims_of(self.pod)]
 
     def cancel_recheck(self) -> None:
         if self.recheck:
@@ -100,16 +92,12 @@ def _trim_event(event: Json) -> Json | None:
     if about.get("kind") != "PersistentVolumeClaim" and not _OUR_POD.search(about.get("name", "")):
         return None
     count = dig(event, "series", "count") or event.get("count") or 1
+    last_seen = dig(event, "series", "lastObservedTime") or event.get("lastTimestamp")
     return {
         "name": name_of(event),
         "about": about.get("uid") if about["kind"] == "Pod" else about["name"],
         "part": about.get("fieldPath"),
-        "order": (
-            dig(event, "series", "lastObservedTime")
-            or event.get("lastTimestamp")
-            or event.get("eventTime")
-            or ""
-        ),
+        "order": last_seen or event.get("eventTime") or "",
         "event": PodEvent(event.get("reason", ""), event.get("message", "")[:2000], count),
     }
 
@@ -126,14 +114,9 @@ class PodTracker:
         self._changed = asyncio.Event()
         self._tasks = TaskSet()
         self._used_at = time.monotonic()
-        query = ownership.selector(ownership.owner_labels(host.installation))
+        path, query = kinds.POD.path(namespace), ownership.selector(ownership.owner_labels(host.installation))
         self._pod_informer = Informer(
-            api,
-            POD.path(namespace),
-            query,
-            transform=_trim_pod,
-            on_change=self._pod_changed,
-            on_health=self._wake_all,
+            api, path, query, transform=_trim_pod, on_change=self._pod_changed, on_health=self._wake_all
         )
         self._tasks.spawn(self._pod_informer.run())
 
@@ -186,15 +169,9 @@ class PodTracker:
         if not fresh:
             await self._pod_informer.wait_synced()
         live: dict[int, Json] = {}
-        if fresh or any(
-            rank not in cluster.nodes and rank not in cluster.absent for rank in range(num_nodes)
-        ):
-            epoch = cluster.epoch
-            live = {
-                rank: pod
-                for pod in await self._list_or_invalidate(owned)
-                if (rank := ownership.rank_of(pod)) is not None
-            }
+        if fresh or set(range(num_nodes)) - cluster.nodes.keys() - cluster.absent:
+            epoch, listed = cluster.epoch, await self._list_or_invalidate(owned)
+            live = {rank: pod for pod in listed if (rank := ownership.rank_of(pod)) is not None}
             self._pod_informer.retry_now()
             if epoch == cluster.epoch:
                 cluster.absent = set(range(num_nodes)) - live.keys()
@@ -209,21 +186,20 @@ class PodTracker:
         return {rank: states[rank] for rank in sorted(live if fresh else states)}
 
     async def _fetch_evictions(self, cluster: _TrackedCluster, timeouts: PendingTimeouts) -> None:
-        """Fetches the events of pods that ended with no reason.
-
-        An eviction for using too much disk shows only there, if the pod exits cleanly.
-        """
+        """Fetches the events of pods that ended cleanly: only those show an eviction for a full disk."""
 
         async def fetch(node: _TrackedPod) -> None:
             query = {"fieldSelector": f"involvedObject.uid={node.pod['metadata']['uid']},reason=Evicted"}
             events: list[Json] = []
             try:
-                events = await self._api.items(EVENT.path(self._namespace), query)
+                events = await self._api.items(kinds.EVENT.path(self._namespace), query)
             except ProviderError as error:
                 raise_if_exhausted(error)
             node.eviction = [PodEvent("Evicted", event.get("message", "")) for event in events]
 
-        ended = (node for node in cluster.nodes.values() if node.eviction is None and has_ended(node.pod))
+        ended = (
+            node for node in cluster.nodes.values() if node.eviction is None and diagnosis.has_ended(node.pod)
+        )
         await asyncio.gather(*(fetch(node) for node in ended if not diagnose(node.pod, (), timeouts).message))
 
     async def _list_or_invalidate(self, owned: Owned) -> list[Json]:
@@ -236,7 +212,7 @@ class PodTracker:
     async def list_pods(self, owned: Owned) -> list[Json]:
         """The cluster's pods from the API server itself, oldest first."""
         query = ownership.selector(ownership.owner_labels(self._host.installation, owned))
-        pages = self._api.pages(POD.path(self._namespace), query)
+        pages = self._api.pages(kinds.POD.path(self._namespace), query)
         return sorted([_trim_pod(pod) async for page in pages for pod in page["items"]], key=_created_at)
 
     async def latest_pod_name(self, owned: Owned) -> str | None:
@@ -319,21 +295,21 @@ class PodTracker:
         node = cluster.nodes[rank]
         if node.cached and node.cached[0] is node.pod:
             return node.cached[1]
-        state, diagnosis, due = self._compute_state(cluster, node, timeouts)
+        state, found, due = self._compute_state(cluster, node, timeouts)
         now = time.monotonic()
         self._set_pending(owned, rank, state.phase is Phase.PENDING)
         if state.phase is Phase.PENDING and self._event_task is None:
-            path = EVENT.path(self._namespace)
+            path, on_change = kinds.EVENT.path(self._namespace), self._event_changed
             informer = Informer(
                 self._api,
                 path,
                 {},
                 transform=_trim_event,
-                on_change=self._event_changed,
+                on_change=on_change,
                 defer_pages_s=_DEFER_OLD_EVENTS_S,
             )
             self._event_task = self._tasks.spawn(informer.run())
-        if diagnosis.needs_capacity and not cluster.asked_for_capacity:
+        if found.needs_capacity and not cluster.asked_for_capacity:
             cluster.asked_for_capacity = True
             self._tasks.spawn(self._measure_capacity(owned, cluster))
         node.cancel_recheck()
@@ -354,9 +330,8 @@ class PodTracker:
         records = [event for subject in node.subjects for event in self._events.get(subject, {}).values()]
         # An event's name ends in the time at which it was first raised, which orders those of one second.
         records.sort(key=lambda record: (record["order"][:19], record["name"].rpartition(".")[2]))
-        found = diagnose(
-            pod, node.eviction or [each["event"] for each in records], timeouts, cluster.capacity
-        )
+        events = node.eviction or [record["event"] for record in records]
+        found = diagnose(pod, events, timeouts, cluster.capacity)
         early = node.early or early_ready.EarlyAddress()
         is_early = bool(early.ip) and found.phase is Phase.PENDING
         if is_early:
