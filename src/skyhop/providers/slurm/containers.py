@@ -155,7 +155,8 @@ def shell_functions(plan: ClusterPlan, runtime: str, folder: str) -> bytes:
             b'"$node/hosts":/etc/hosts,' + _bind_list(plan, folder) + b"".join(own),
             file,
         )
-    return b"pull_image() { %s; }\nlaunch_step() { %s; }\ncontain() { %s; }\n" % (pull_image, launch_step, contain)
+    bodies = {b"pull_image": pull_image, b"launch_step": launch_step, b"contain": contain}
+    return b"".join(b"%s() { %s; }\n" % each for each in bodies.items())
 
 
 def step_flags(plan: ClusterPlan, runtime: str) -> Sequence[str]:
