@@ -1,5 +1,6 @@
 """The entry point of the `skyhop` command, and of `python -m skyhop`. Ctrl-C never prints a traceback."""
 
+import gc
 import sys
 
 try:
@@ -13,8 +14,11 @@ def main() -> None:
     is_interruptible = signal.getsignal(signal.SIGINT) is signal.default_int_handler
     if is_interruptible:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # there is nothing to clean up during the imports
+    gc.disable()  # modules last as long as the process, so searching them for garbage only costs time
     from skyhop.cli.main import main as run_command
 
+    gc.freeze()
+    gc.enable()
     if not is_interruptible:
         return run_command()
     signal.signal(signal.SIGINT, _interrupt)
