@@ -18,9 +18,10 @@ import yaml
 
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.schema import json_schema
-from skyhop.spec.task import Overrides, load_dag, parse_dag
+from skyhop.spec.task import load_dag, parse_dag
 from skyhop.spec.task_display import summarise
 from skyhop.spec.task_dump import dump_dag
+from skyhop.spec.task_fields import Overrides
 
 # The only reason to accept a file that SkyPilot refuses. docs/task-reference.md lists the spellings.
 OLD_SPELLING = "old spelling"

@@ -1,35 +1,7 @@
 """Every error that skyhop raises, all under `SkyhopError`, and the exit codes of jobs."""
 
-from skyhop.spec.errors import (
-    AccessDenied,
-    ApiServerConnectionError,
-    APIVersionMismatchError,
-    ClusterDoesNotExist,
-    ClusterNotUpError,
-    CommandError,
-    InvalidClusterNameError,
-    InvalidRequest,
-    InvalidSkyPilotConfigError,
-    InvalidTaskError,
-    JobNotFoundError,
-    NoCapacity,
-    NoCloudAccessError,
-    NotLoggedInError,
-    NotSupportedError,
-    PermissionDeniedError,
-    ProviderError,
-    QuotaExceeded,
-    RequestCancelled,
-    RequestNotFoundError,
-    ResourcesMismatchError,
-    ResourcesUnavailableError,
-    SkyhopError,
-    Unreachable,
-    UserRequestRejectedByPolicy,
-    VolumeInUseError,
-    VolumeNotFoundError,
-    VolumeTopologyConflictError,
-)
+# ruff: noqa: F403, F405 - `__all__` is the one list of what is public
+from skyhop.spec.errors import *
 from skyhop.wire.statuses import JobExitCode
 
 __all__ = [

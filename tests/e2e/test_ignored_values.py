@@ -13,7 +13,8 @@ from skyhop.client import console
 from skyhop.control.clusters.jobs.assignment import overridden_on_nodes
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.limits import MAX_VARIABLE_BYTES
-from skyhop.spec.task import Overrides, parse_task
+from skyhop.spec.task import parse_task
+from skyhop.spec.task_fields import Overrides
 from skyhop.spec.types import TaskSpec
 
 LOCAL = ("-y", "--infra", "local")

@@ -3,7 +3,8 @@
 import pytest
 
 from skyhop.spec.errors import InvalidTaskError
-from skyhop.spec.task import Overrides, loads_dag
+from skyhop.spec.task import loads_dag
+from skyhop.spec.task_fields import Overrides
 
 
 def parsed(text, **overrides):

@@ -84,7 +84,7 @@ def test_a_key_with_no_effect_gives_one_warning():
         "jobs": {"controller": {"resources": {"cpus": 4}, "consolidation_mode": True}},
         "kubernetes": None,
     }
-    assert [warning.split(": ")[:3] for warning in config.check_config(data, "c")] == [
+    assert [warning.split(": ")[:3] for warning in config.read_config(data, "c").warnings] == [
         ["c", "jobs.controller", "Ignored"]
     ]
 

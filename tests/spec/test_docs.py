@@ -48,7 +48,7 @@ def test_the_table_of_unquoted_values():
 
 @pytest.mark.parametrize("example", blocks(CONFIG), ids=lambda example: example.split("\n")[0])
 def test_config_examples(example):
-    assert config.check_config(yaml.safe_load(example), "example") == []
+    assert config.read_config(yaml.safe_load(example), "example").warnings == []
 
 
 def test_config_flag_examples():

@@ -8,7 +8,7 @@ import yaml
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
-from skyhop.spec.config import check_config
+from skyhop.spec.config import read_config
 from skyhop.spec.errors import InvalidSkyPilotConfigError, InvalidTaskError
 from skyhop.spec.objects import dag_from_spec, to_spec
 from skyhop.spec.schema import json_schema
@@ -208,7 +208,7 @@ def test_junk_anywhere_in_a_task_is_refused_or_survives():
 
 def test_junk_anywhere_in_config_or_a_volume_raises_only_our_errors():
     refused = 0
-    for kind, read in (("config", lambda data: check_config(data, "client")), ("volume", parse_volume)):
+    for kind, read in (("config", lambda data: read_config(data, "client")), ("volume", parse_volume)):
         for data in junk_everywhere(kind):
             try:
                 read(

@@ -4,8 +4,9 @@ import pytest
 
 from skyhop.spec.errors import InvalidClusterNameError, InvalidTaskError
 from skyhop.spec.names import check_cluster_name
-from skyhop.spec.task import Overrides, load_dag, parse_task
+from skyhop.spec.task import load_dag, parse_task
 from skyhop.spec.task_dump import dump_task
+from skyhop.spec.task_fields import Overrides
 from skyhop.spec.types import GitSource, Hook, StorageSpec, VolumeSpec, VolumeUse
 from skyhop.spec.volume import dump_volume, load_volume, parse_volume
 from tests.spec.reading import errors, parsed, task

@@ -11,12 +11,23 @@ import click
 from skyhop.cli import usage_hints
 from skyhop.cli.flags import stack
 from skyhop.client.console import warn
-from skyhop.spec.task import Overrides, load_dag, parse_task
+from skyhop.spec.task import load_dag, parse_task
+from skyhop.spec.task_fields import Overrides
 from skyhop.spec.types import DagSpec, ResourceSpec
 
 # A flag whose parameter has one of these names overrides that field of `resources`.
 _RESOURCES = ("infra", "accelerators", *ResourceSpec.__struct_fields__)
 
+_FILE = click.Path(dir_okay=False)
+
+variable_flags = stack(
+    click.option(
+        "--env", multiple=True, metavar="K[=V]", help="Set a variable; alone, K copies yours. Repeatable."
+    ),
+    click.option("--env-file", multiple=True, type=_FILE, help="Variables from a dotenv file."),
+    click.option("--secret", multiple=True, metavar="K[=V]", help="As --env, and never shown."),
+    click.option("--secret-file", multiple=True, type=_FILE, help="Secrets from a dotenv file."),
+)
 task_flags = stack(
     click.option("-n", "--name", help="The task's name."),
     click.option("--workdir", type=click.Path(file_okay=False), help="A folder to copy to ~/sky_workdir."),
@@ -38,35 +49,27 @@ task_flags = stack(
     click.option("--local-disk", help="Instance storage, such as nvme:1000+."),
     click.option("--image-id", help="The image, such as docker:python:3.12."),
     click.option("--ports", multiple=True, help="Ports to expose. Repeatable."),
-    click.option(
-        "--env", multiple=True, metavar="K[=V]", help="Set a variable; alone, K copies yours. Repeatable."
-    ),
-    click.option(
-        "--env-file", multiple=True, type=click.Path(dir_okay=False), help="Variables from a dotenv file."
-    ),
-    click.option("--secret", multiple=True, metavar="K[=V]", help="As --env, and never shown."),
-    click.option(
-        "--secret-file", multiple=True, type=click.Path(dir_okay=False), help="Secrets from a dotenv file."
-    ),
+    variable_flags,
 )
 
 
-def read_task(entrypoint: Sequence[str], flags: Mapping[str, Any]) -> DagSpec:
-    """Reads a task file, or else a command, and applies the flags. `none` clears a resource's value."""
-    overrides = Overrides(
-        name=flags["name"],
-        workdir=flags["workdir"],
-        git_url=flags["git_url"],
-        git_ref=flags["git_ref"],
-        num_nodes=flags["num_nodes"],
-        envs=read_variable_flags("--env", flags["env"], flags["env_file"]),
-        secrets=read_variable_flags("--secret", flags["secret"], flags["secret_file"]),
+def read_overrides(flags: Mapping[str, Any]) -> Overrides:
+    """What the flags change in a task. A resource flag set to `none` clears the file's value."""
+    return Overrides(
+        **{key: flags[key] for key in Overrides.__struct_fields__ if key in flags},
+        envs=_read_variables("--env", flags["env"], flags["env_file"]),
+        secrets=_read_variables("--secret", flags["secret"], flags["secret_file"]),
         resources={
             key: list(value) if isinstance(value, tuple) else value
             for key in _RESOURCES
             if (value := flags.get(key)) not in (None, ())
         },
     )
+
+
+def read_task(entrypoint: Sequence[str], flags: Mapping[str, Any]) -> DagSpec:
+    """Reads a task file, or else a command, and applies the flags."""
+    overrides = read_overrides(flags)
     if len(entrypoint) == 1 and usage_hints.is_task_file(entrypoint[0]):
         parsed = load_dag(entrypoint[0], overrides=overrides)
     elif len(entrypoint) > 1 and usage_hints.has_yaml_suffix(entrypoint[0]):
@@ -82,7 +85,7 @@ def read_task(entrypoint: Sequence[str], flags: Mapping[str, Any]) -> DagSpec:
     return parsed.dag
 
 
-def read_variable_flags(flag: str, given: Sequence[str], files: Sequence[str]) -> dict[str, str]:
+def _read_variables(flag: str, given: Sequence[str], files: Sequence[str]) -> dict[str, str]:
     """Collects the variables of `flag` and its files. A later file beats an earlier one, and a flag all."""
     values: dict[str, str] = {}
     for file in files:

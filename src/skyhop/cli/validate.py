@@ -5,44 +5,31 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Sequence
+from typing import Any
 
 import click
 
-_FILE = click.Path(dir_okay=False)
+from skyhop.cli import flags
+from skyhop.cli.task_flags import read_overrides, variable_flags
+from skyhop.spec.diagnostics import Diagnostics
+from skyhop.spec.errors import InvalidTaskError
+from skyhop.spec.task import load_dag
+from skyhop.spec.text_files import read_text
+from skyhop.spec.volume import dump_volume, load_volume
 
 
 @click.command()
 @click.argument("file", type=click.Path(readable=False))
-@click.option("--env", "envs", multiple=True, metavar="K[=V]", help="Set a variable, or copy it from here.")
-@click.option("--env-file", "env_files", multiple=True, type=_FILE, help="Read variables from a dotenv file.")
-@click.option("--secret", "secrets", multiple=True, metavar="K[=V]", help="As --env, for a secret.")
-@click.option("--secret-file", "secret_files", multiple=True, type=_FILE, help="As --env-file, for secrets.")
-@click.option("-o", "--output", type=click.Choice(["table", "json"]), default="table", help="What to print.")
-def validate(
-    file: str,
-    envs: Sequence[str],
-    env_files: Sequence[str],
-    secrets: Sequence[str],
-    secret_files: Sequence[str],
-    output: str,
-) -> None:
+@flags.stack(variable_flags, flags.output)
+def validate(file: str, output: str, **given: Any) -> None:
     """Check a task or volume file, and report every error in it."""
-    from skyhop.cli.task_flags import read_variable_flags
-    from skyhop.spec.task import Overrides, load_dag
     from skyhop.spec.task_display import summarise
 
     if _is_volume(file):
-        from skyhop.spec.volume import dump_volume, load_volume
-
         fields = json.dumps(dump_volume(load_volume(file, {})), indent=2)
         click.echo(fields if output == "json" else f"{click.format_filename(file)} is valid: a volume.")
         return
-    overrides = Overrides(
-        envs=read_variable_flags("--env", envs, env_files),
-        secrets=read_variable_flags("--secret", secrets, secret_files),
-    )
-    parsed = load_dag(file, overrides=overrides, check_paths=False)
+    parsed = load_dag(file, overrides=read_overrides(given), check_paths=False)
     for warning in parsed.warnings:
         click.echo(f"Warning: {warning}", err=True)
     count = len(parsed.dag.tasks)
@@ -57,9 +44,6 @@ def validate(
 
 def _is_volume(file: str) -> bool:
     """Whether the file describes a volume, which has a `type`. A pipe, read only once, counts as a task."""
-    from skyhop.spec.diagnostics import Diagnostics
-    from skyhop.spec.errors import InvalidTaskError
-    from skyhop.spec.text_files import read_text
     from skyhop.spec.yaml_documents import load_document
 
     if not os.path.isfile(file):

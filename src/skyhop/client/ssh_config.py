@@ -21,7 +21,7 @@ import msgspec
 from skyhop.client.console import warn
 from skyhop.client.retries import ConnectionLost
 from skyhop.client.transport import Transport, url
-from skyhop.common.files import exists, is_absence, is_file, update_file
+from skyhop.common.files import exists, read_optional, update_file
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.names import check_cluster_name
 from skyhop.wire.clusters import ClusterRecord
@@ -216,9 +216,4 @@ def directives(path: Path) -> Iterator[tuple[str, list[str]]]:
 
 
 def _lines(path: Path) -> list[str]:
-    try:
-        return path.read_text("utf-8-sig", "surrogateescape").splitlines() if is_file(path) else []
-    except OSError as error:
-        if not is_absence(error):
-            raise
-        return []
+    return read_optional(path).decode("utf-8-sig", "surrogateescape").splitlines()  # ssh reads no UTF-16

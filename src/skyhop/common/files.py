@@ -62,6 +62,18 @@ def decode_text(data: bytes, errors: str = "strict") -> str:
     return data.decode(json.detect_encoding(data), errors)
 
 
+def read_optional(path: _Path) -> bytes:
+    """A regular file's content, or nothing if there is none. As in `exists`, a failure is not absence."""
+    try:
+        if is_file(path):
+            with open(path, "rb") as file:
+                return file.read()
+    except OSError as error:
+        if not is_absence(error):
+            raise
+    return b""
+
+
 def list_folder(folder: Path) -> list[Path]:
     """A folder's entries, or none if it is missing. `glob` would also hide a lack of open files."""
     try:

@@ -115,11 +115,6 @@ def read_config(data: object, source: str) -> ConfigLayer:
     return _checked_layer(plain_copy(data, at), at, "")
 
 
-def check_config(data: object, source: str) -> list[str]:
-    """The warnings of `read_config`."""
-    return list(read_config(data, source).warnings)
-
-
 def _checked_layer(data: object, at: Location, kind: str) -> ConfigLayer:
     checked = CONFIG.read(data, at)
     return ConfigLayer(at.source, checked, at.report.finish(), kind)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
+from msgspec import Struct, structs
+
 from skyhop.spec.errors import SkyhopError
 
 MAX_PROBLEMS = 100
@@ -13,17 +15,16 @@ _MAX_MESSAGE_CHARS = 600
 Position = tuple[int, int]  # line and column, from 1
 
 
-class DocumentNode:
+class DocumentNode(Struct, eq=False):
     """A value of a YAML file, and where it is written."""
 
-    __slots__ = ("children", "position", "printed", "value", "written")
+    value: Any
+    position: Position
+    children: dict[str | int, tuple[Position, DocumentNode]] = {}  # with the position of the key
+    written: str | None = None  # the text of a single value
+    printed: str | None = None  # what Python prints for it, unless it is text
 
-    def __init__(self, value: Any, position: Position) -> None:
-        self.value = value
-        self.position = position
-        self.children: dict[str | int, tuple[Position, DocumentNode]] = {}  # with the position of the key
-        self.written: str | None = None  # the text of a single value
-        self.printed: str | None = None  # what Python prints for it, unless it is text
+    __repr__ = object.__repr__  # never the value, which may be a secret
 
 
 class Diagnostics:
@@ -82,31 +83,20 @@ class Diagnostics:
         return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
 
 
-class Location:
+class Location(Struct, eq=False):
     """A position in an input, to report problems at. `location / key` is that of the key's value."""
 
-    __slots__ = ("_key_position", "_position", "node", "path", "report", "source")
-
-    def __init__(
-        self,
-        report: Diagnostics,
-        source: str,
-        path: tuple[str | int, ...],
-        node: DocumentNode | None,
-        key_position: Position | None,
-        position: Position | None,
-    ) -> None:
-        self.report = report
-        self.source = source
-        self.path = path
-        self.node = node
-        self._key_position = key_position
-        self._position = position
+    report: Diagnostics
+    source: str
+    path: tuple[str | int, ...]
+    node: DocumentNode | None
+    key_position: Position | None
+    position: Position | None
 
     def __truediv__(self, key: str | int) -> Location:
         path = (*self.path, key)
         if self.node is None or key not in self.node.children:
-            return Location(self.report, self.source, path, None, self._position, self._position)
+            return Location(self.report, self.source, path, None, self.position, self.position)
         key_position, node = self.node.children[key]
         # A map or list starts on the line below its key, and the key is what a reader looks for.
         position = key_position if node.written is None else node.position
@@ -115,22 +105,18 @@ class Location:
     @property
     def key(self) -> Location:
         """The same place, pointing at the key rather than its value."""
-        return Location(
-            self.report, self.source, self.path, self.node, self._key_position, self._key_position
-        )
+        return structs.replace(self, position=self.key_position)
 
     @property
     def unnamed(self) -> Location:
         """The same place without its last key in messages, for a key that may hold a secret."""
-        return Location(
-            self.report, self.source, self.path[:-1], self.node, self._key_position, self._position
-        )
+        return structs.replace(self, path=self.path[:-1])
 
     def error(self, message: str) -> None:
-        self.report.add_error(self._line(message), self._position)
+        self.report.add_error(self._line(message), self.position)
 
     def warn(self, message: str) -> None:
-        self.report.add_warning(self._line(message), self._position, key=f"{self.path}: {message}")
+        self.report.add_warning(self._line(message), self.position, key=f"{self.path}: {message}")
 
     def stop(self, message: str) -> NoReturn:
         """Reports an error after which there is no use in reading on, and raises."""
@@ -138,7 +124,7 @@ class Location:
         self.report.stop()
 
     def _line(self, message: str) -> str:
-        where = f"{self.source}:{self._position[0]}:{self._position[1]}" if self._position else self.source
+        where = f"{self.source}:{self.position[0]}:{self.position[1]}" if self.position else self.source
         path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.path)
         return ": ".join(part for part in (where, path.removeprefix("."), message) if part)
 

@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from msgspec import structs
+
 from skyhop.spec import validators as v
 from skyhop.spec.diagnostics import Location, join_with_or
 from skyhop.spec.errors import InvalidTaskError
@@ -216,13 +218,5 @@ def check_local_paths(
 
 
 def dump_storage(storage: StorageSpec) -> dict[str, Any]:
-    fields = {
-        "name": storage.name,
-        "source": storage.source,
-        "store": storage.store,
-        "persistent": storage.persistent,
-        "mode": storage.mode,
-        "type": storage.type,
-        "config": storage.config or None,
-    }
-    return {key: copy_data(value) for key, value in fields.items() if value is not None}
+    fields = structs.asdict(storage)
+    return {key: copy_data(value) for key, value in fields.items() if value not in (None, {})}

@@ -120,17 +120,11 @@ class UserRequest:
     client_version: str | None = None
 
     def encode(self) -> str:
-        body = _EncodedRequest(
-            _to_yaml(self.task.to_yaml_config()),
-            _to_yaml(self.skypilot_config),
-            self.request_name,
-            self.request_options,
-            self.at_client_side,
-            _to_yaml(self.user.to_dict()) if self.user else "",
-            self.client_api_version,
-            self.client_version,
-        )
-        return msgspec.json.encode(body).decode()
+        fields = {name: getattr(self, name) for name in _EncodedRequest.__struct_fields__}
+        fields["task"] = _to_yaml(self.task.to_yaml_config())
+        fields["skypilot_config"] = _to_yaml(self.skypilot_config)
+        fields["user"] = _to_yaml(self.user.to_dict()) if self.user else ""
+        return msgspec.json.encode(fields).decode()
 
     @classmethod
     def decode(cls, body: str | bytes) -> UserRequest:
@@ -140,15 +134,9 @@ class UserRequest:
             user = msgspec.convert(_from_yaml(request.user, "user", InvalidTaskError) or None, User | None)
         except (msgspec.DecodeError, TypeError, UnicodeError, RecursionError) as error:
             raise InvalidTaskError(f"This is not a request to a policy: {error}.") from None
-        return cls(
-            *_task_and_config(request),
-            request.request_name,
-            request.request_options,
-            request.at_client_side,
-            user,
-            request.client_api_version,
-            request.client_version,
-        )
+        fields: dict[str, Any] = msgspec.structs.asdict(request) | {"user": user}
+        fields["task"], fields["skypilot_config"] = _task_and_config(request)
+        return cls(**fields)
 
 
 @dataclasses.dataclass

@@ -15,7 +15,7 @@ from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.limits import MAX_TASKS, plain_copy
 from skyhop.spec.quantities import parse_seconds
 from skyhop.spec.resources import flag_resources, place_flags
-from skyhop.spec.task_fields import GIT_WORD, NAME, NUM_NODES, CheckedOverrides, read_task
+from skyhop.spec.task_fields import GIT_WORD, NAME, NUM_NODES, CheckedOverrides, Overrides, read_task
 from skyhop.spec.text_files import read_text
 from skyhop.spec.types import DagSpec
 from skyhop.spec.variables import flag_variables
@@ -41,22 +41,6 @@ GROUP_HEADER = v.Fields(
 )
 
 PathReporter = Callable[[Location, str], None] | None
-
-
-class Overrides(Struct, frozen=True):
-    """What flags change. None and empty mean that the flag was not given."""
-
-    name: str | None = None
-    workdir: str | None = None
-    git_url: str | None = None
-    git_ref: str | None = None
-    num_nodes: int | None = None
-    envs: dict[str, str] = {}
-    secrets: dict[str, str] = {}
-    resources: dict[str, Any] = {}  # keyed as in `resources:`; `none` clears a field
-
-    def __repr__(self) -> str:
-        return f"Overrides(name={self.name!r})"  # never the secrets
 
 
 class ParsedDag(Struct, frozen=True):

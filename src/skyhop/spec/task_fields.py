@@ -118,17 +118,23 @@ TASK = v.Fields(
 )
 
 
-class CheckedOverrides(Struct, frozen=True):
-    """What the command line changes in one task, checked already."""
+class Overrides(Struct, frozen=True):
+    """What flags change in a task. None and empty mean that the flag was not given."""
 
     name: str | None = None
-    num_nodes: int | None = None
     workdir: str | None = None
     git_url: str | None = None
     git_ref: str | None = None
+    num_nodes: int | None = None
     envs: dict[str, str] = {}
     secrets: dict[str, str] = {}
-    resources: dict[str, Any] = {}
+    resources: dict[str, Any] = {}  # keyed as in `resources:`; `none` clears a field
+
+    def __repr__(self) -> str:
+        return f"Overrides(name={self.name!r})"  # never the secrets
+
+
+class CheckedOverrides(Overrides, frozen=True):
     place: dict[str, Any] = {}  # for a task that names none
 
 

@@ -10,7 +10,9 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from skyhop.spec.diagnostics import Location, did_you_mean, join_with_or
+from skyhop.spec.diagnostics import Diagnostics, Location, did_you_mean, join_with_or, log_warnings
+from skyhop.spec.errors import InvalidTaskError
+from skyhop.spec.limits import plain_copy
 
 Schema = dict[str, Any]
 _LARGEST = 2**53  # beyond it, JSON readers disagree
@@ -36,6 +38,14 @@ class Validator:
             return self.convert(value, at)
         at.error(f"Expected {self.expected}, but found {kind_of(value)}.{self._advice(value)}")
         return None
+
+    def check(self, data: object, key: str = "") -> Any:
+        """Reads Python data that stands alone, or under `key`. Raises every error, and logs warnings."""
+        root = Diagnostics(InvalidTaskError).root()
+        at = root / key if key else root
+        value = self.read(plain_copy(data, at), at)
+        log_warnings(at.report.finish())
+        return value
 
     def _advice(self, value: object) -> str:
         if isinstance(value, int | float) and self.accepts_type(""):

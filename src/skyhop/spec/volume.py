@@ -164,17 +164,14 @@ def load_volume(
             data[key] = value
             if at.node:
                 at.node.children.pop(key, None)  # the file's line is not to blame for it
-    return _finish(VOLUME.read(data, at), report)
+    volume: VolumeSpec = VOLUME.read(data, at)
+    log_warnings(report.finish())
+    return volume
 
 
 def parse_volume(data: object) -> VolumeSpec:
     """Reads what `dump_volume` wrote, or any other data."""
-    at = Diagnostics(InvalidTaskError).root()
-    return _finish(VOLUME.read(plain_copy(data, at), at), at.report)
-
-
-def _finish(volume: VolumeSpec, report: Diagnostics) -> VolumeSpec:
-    log_warnings(report.finish())
+    volume: VolumeSpec = VOLUME.check(data)
     return volume
 
 

@@ -7,20 +7,7 @@ import re
 import struct
 from functools import cached_property
 
-from skyhop.common.files import is_absence, is_file
-
-
-def read_optional(path: bytes) -> bytes:
-    """A file's content, or nothing if there is no such file."""
-    try:
-        if not is_file(path):
-            return b""
-        with open(path, "rb") as file:
-            return file.read()
-    except OSError as error:
-        if not is_absence(error):  # or ignored files would be uploaded, and tracked ones left out
-            raise
-        return b""
+from skyhop.common.files import is_file, read_optional
 
 
 class Repository:

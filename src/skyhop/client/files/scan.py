@@ -13,9 +13,8 @@ from pathlib import Path
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 
 from skyhop.client.files.cache import HashCache, Stamp
-from skyhop.client.files.git_index import read_optional
 from skyhop.client.files.ignore import Rules
-from skyhop.common.files import exists
+from skyhop.common.files import exists, read_optional
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.wire import files
 from skyhop.wire.files import FILE, FOLDER, LINK, MAX_MTIME, Entry, Manifest, show

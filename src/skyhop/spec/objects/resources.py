@@ -64,11 +64,37 @@ class InfraInfo(Struct, frozen=True):
         return format_infra(*place) if any(place) else None
 
 
+def _parsed(name: str) -> Any:
+    """A read-only property of `Resources`, with a field's parsed value."""
+    return property(lambda self: getattr(self._spec, name))
+
+
+def _written(name: str) -> Any:
+    """A read-only property of `Resources`, with a field as a task file would have it."""
+    return property(lambda self: self._fields.get(name))
+
+
 class Resources:
     """The fields of a task file's `resources`, checked at once. `copy` makes a changed one.
 
     It also carries the task's `config` and hooks, where policies look for them.
     """
+
+    region: str | None = _parsed("region")
+    zone: str | None = _parsed("zone")
+    instance_type: str | None = _parsed("instance_type")
+    cpus: str | None = _written("cpus")
+    memory: str | None = _written("memory")
+    accelerators: dict[str, float] | None = _written("accelerators")
+    accelerator_args: dict[str, Any] | None = _written("accelerator_args")
+    use_spot: bool = _parsed("use_spot")
+    job_recovery: dict[str, Any] | None = _written("job_recovery")
+    local_disk: str | None = _parsed("local_disk")
+    max_hourly_cost: float | None = _parsed("max_hourly_cost")
+    ports: list[str] | None = _written("ports")
+    labels: dict[str, str] | None = _written("labels")
+    priority: int | None = _parsed("priority")
+    priority_class: str | None = _parsed("priority_class")
 
     def __init__(
         self,
@@ -174,48 +200,12 @@ class Resources:
         return cloud_named(self._spec.cloud)
 
     @property
-    def region(self) -> str | None:
-        return self._spec.region
-
-    @property
-    def zone(self) -> str | None:
-        return self._spec.zone
-
-    @property
     def infra(self) -> InfraInfo:
         return InfraInfo(self._spec.cloud and display_name(self._spec.cloud), self.region, self.zone)
 
     @property
-    def instance_type(self) -> str | None:
-        return self._spec.instance_type
-
-    @property
-    def cpus(self) -> str | None:
-        return self._fields.get("cpus")
-
-    @property
-    def memory(self) -> str | None:
-        return self._fields.get("memory")
-
-    @property
-    def accelerators(self) -> dict[str, float] | None:
-        return self._fields.get("accelerators")
-
-    @property
-    def accelerator_args(self) -> dict[str, Any] | None:
-        return self._fields.get("accelerator_args")
-
-    @property
-    def use_spot(self) -> bool:
-        return self._spec.use_spot
-
-    @property
     def use_spot_specified(self) -> bool:
         return self._use_spot_specified
-
-    @property
-    def job_recovery(self) -> dict[str, Any] | None:
-        return self._fields.get("job_recovery")
 
     @property
     def disk_size(self) -> int:
@@ -238,36 +228,12 @@ class Resources:
         return NetworkTier(self._spec.network_tier) if self._spec.network_tier else None
 
     @property
-    def local_disk(self) -> str | None:
-        return self._spec.local_disk
-
-    @property
-    def max_hourly_cost(self) -> float | None:
-        return self._spec.max_hourly_cost
-
-    @property
-    def ports(self) -> list[str] | None:
-        return self._fields.get("ports")
-
-    @property
-    def labels(self) -> dict[str, str] | None:
-        return self._fields.get("labels")
-
-    @property
     def autostop_config(self) -> AutostopConfig | None:
         return self._autostop_config
 
     @property
     def hooks(self) -> list[dict[str, Any]] | None:
         return self._hooks or None
-
-    @property
-    def priority(self) -> int | None:
-        return self._spec.priority
-
-    @property
-    def priority_class(self) -> str | None:
-        return self._spec.priority_class
 
     @property
     def cluster_config_overrides(self) -> dict[str, Any]:

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from skyhop.spec.diagnostics import Diagnostics
-from skyhop.spec.errors import InvalidTaskError
-from skyhop.spec.limits import copy_data, plain_copy
+from skyhop.spec.limits import copy_data
 from skyhop.spec.service import SERVICE
 
 
@@ -15,9 +13,7 @@ class SkyServiceSpec:
     """Takes the keys of a `service` section, or `{"pool": {...}}`, and checks them at once."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        at = Diagnostics(InvalidTaskError).root() / "service"
-        self._config: dict[str, Any] = SERVICE.read(plain_copy(config, at), at)
-        at.report.finish()
+        self._config: dict[str, Any] = SERVICE.check(config, "service")
 
     @classmethod
     def from_yaml_config(cls, config: Mapping[str, Any]) -> SkyServiceSpec:

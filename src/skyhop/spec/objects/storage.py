@@ -6,11 +6,11 @@ import enum
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from skyhop.spec.diagnostics import Diagnostics, log_warnings
 from skyhop.spec.errors import InvalidTaskError
-from skyhop.spec.limits import copy_data, plain_copy
+from skyhop.spec.limits import copy_data
 from skyhop.spec.mounts import STORAGE
 from skyhop.spec.types import StorageSpec
+from skyhop.spec.validators import Validator
 
 
 class StorageMode(enum.Enum):
@@ -69,10 +69,7 @@ class Storage:
 
     @classmethod
     def from_yaml_config(cls, config: Mapping[str, Any]) -> Storage:
-        at = Diagnostics(InvalidTaskError).root()
-        spec = STORAGE.read(plain_copy(config, at), at)
-        log_warnings(at.report.finish())
-        return storage_from_spec(spec)
+        return storage_from_spec(STORAGE.check(config))
 
     def to_yaml_config(self) -> dict[str, Any]:
         if len(self.stores) > 1:
@@ -86,8 +83,7 @@ class Storage:
             "type": self.file_mount_type,
             "config": self.config or None,
         }
-        data: dict[str, Any] = plain_copy(fields, (at := Diagnostics(InvalidTaskError).root()))
-        at.report.finish()
+        data: dict[str, Any] = Validator().check(fields)
         if data["store"] == StoreType.VOLUME.value:
             data["store"] = "volume"  # the only spelling in which SkyPilot reads it as a disk
         return {key: value for key, value in data.items() if value is not None}

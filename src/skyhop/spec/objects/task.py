@@ -14,9 +14,9 @@ from skyhop.spec.objects.resources import Resources, add_hooks, in_order, resour
 from skyhop.spec.objects.service import SkyServiceSpec
 from skyhop.spec.objects.storage import Storage, storage_from_spec
 from skyhop.spec.redaction import HIDDEN
-from skyhop.spec.task import Overrides, ParsedDag, load_dag, loads_dag, parse_task
+from skyhop.spec.task import ParsedDag, load_dag, loads_dag, parse_task
 from skyhop.spec.task_dump import dump_managed_secrets, dump_task
-from skyhop.spec.task_fields import SUBSTITUTED
+from skyhop.spec.task_fields import SUBSTITUTED, Overrides
 from skyhop.spec.types import TaskSpec
 from skyhop.spec.variables import names_in
 
