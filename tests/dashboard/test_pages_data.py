@@ -11,7 +11,7 @@ from skyhop.control.api import dashboard
 from skyhop.control.principal import Principal
 from skyhop.placement.offers import Choice, Offer
 from skyhop.placement.plan import Access, ClusterPlan
-from skyhop.server.routes import dashboard as routes
+from skyhop.server.routes import dashboard_files as routes
 from skyhop.spec.types import ResourceSpec
 from skyhop.store.records import Cluster, ClusterSpec
 from skyhop.store.usage import Interval

@@ -54,17 +54,14 @@ def test_every_operation_is_reached_and_none_gets_a_500_or_a_traceback():
 
 def _documents(stage):
     """The public one, and one for the routes that only the dashboard calls."""
-    from fastapi import FastAPI
-
     from skyhop.server.openapi import document
-    from skyhop.server.routes import dashboard
+    from skyhop.server.routes import table
 
-    private = FastAPI()
-    private.include_router(dashboard.data)
+    private = [route for route in table.pages.routes if route.path.startswith("/api/")]
     _, text = stage.send("alice", "GET", "/openapi.json")
     public = json.loads(text.replace(b"application/msgpack", b"application/octet-stream"))  # which it knows
     del public["paths"]["/api/v1/server/stop"]  # `close` calls it
-    return public, document(private.routes)
+    return public, document(private)
 
 
 def _cases(operation):

@@ -11,10 +11,9 @@ from fastapi.routing import iter_route_contexts
 
 from skyhop.cli.main import _HIDDEN, cli
 from skyhop.server.openapi import document
+from skyhop.server.routes import table
 from skyhop.spec.schema import json_schema
 from tests.releases.names import NEEDED, names
-
-_DASHBOARD = ("/api/v1/dashboard", "/dashboard")  # the pages come with the server, and only they call these
 
 
 def surface():
@@ -50,14 +49,14 @@ def _modules(package):
 
 
 def _routes():
-    routes = [route for module in _modules("skyhop.server.routes") for route in module.router.routes]
+    """Without the dashboard's: its pages come with the server, and only they call those."""
+    routes = table.api.routes
     for route in iter_route_contexts(routes):
-        if route.path != "/" and not route.path.startswith(_DASHBOARD):
-            yield from (f"route {method} {route.path}" for method in route.methods or ["WS"])
+        yield from (f"route {method} {route.path}" for method in route.methods or ["WS"])
     described = document(routes)
     schemas = described["components"]["schemas"]
     for path, operations in described["paths"].items():
-        for method, operation in () if path.startswith(_DASHBOARD) else operations.items():
+        for method, operation in operations.items():
             yield from _call(f"call {method.upper()} {path}", operation, schemas)
 
 

@@ -14,6 +14,7 @@ from fastapi.responses import PlainTextResponse
 from skyhop.client.files.upload_tree import upload
 from skyhop.control.principal import Principal
 from skyhop.server.routes import files as routes
+from skyhop.server.routes import table
 from skyhop.spec.errors import SkyhopError
 from skyhop.wire.files import SIZE, Span
 from tests.trees import fill, serving
@@ -42,7 +43,7 @@ class Http:
 def server(tmp_path):
     with serving(tmp_path) as server, socket.create_server(("127.0.0.1", 0)) as listener:
         app = FastAPI(exception_handlers={SkyhopError: lambda _, error: PlainTextResponse(str(error), 400)})
-        app.include_router(routes.router)
+        app.include_router(table.api)
         app.state.context = SimpleNamespace(files=server.store)
 
         async def as_owner(scope, receive, send):

@@ -20,18 +20,7 @@ from skyhop.server.auth.team import Team
 from skyhop.server.calls import reply
 from skyhop.server.context import ServerContext
 from skyhop.server.guard import enforce
-from skyhop.server.routes import (
-    accounts,
-    backends,
-    clusters,
-    dashboard,
-    files,
-    login,
-    logs,
-    server,
-    storage,
-    workloads,
-)
+from skyhop.server.routes import table
 from skyhop.spec import errors
 from skyhop.spec.exhaustion import exhausted_resource, server_exhausted_message
 from skyhop.spec.redaction import hide_in_message
@@ -39,8 +28,6 @@ from skyhop.store.accounts import preferred_workspaces
 from skyhop.wire.listening import TOKEN_VARIABLE, Listening, first_token_notice
 from skyhop.wire.requests import Failure
 
-# Tried in order, so the busiest come first.
-_ROUTES = (workloads, clusters, server, logs, files, backends, storage, login, accounts, dashboard)
 _NOT_FOUND = (
     errors.ClusterDoesNotExist,
     errors.JobNotFoundError,
@@ -86,8 +73,8 @@ def create_app(context: ServerContext, team: Team) -> FastAPI:
     )
     app.add_middleware(Gate)
     app.state.context, app.state.team = context, team
-    for module in _ROUTES:
-        app.include_router(module.router)
+    app.include_router(table.api)
+    app.include_router(table.pages, include_in_schema=False)
     for kind in (errors.SkyhopError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_reply)
     return app

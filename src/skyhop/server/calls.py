@@ -1,23 +1,25 @@
-"""What every route does: read the call, tell who made it, and write the reply."""
+"""What every route does: it reads the call, passes it to one handler, and writes the reply."""
 
 from __future__ import annotations
 
+import inspect
+import re
 from collections.abc import Awaitable, Callable
-from functools import partial
-from types import NoneType
-from typing import Annotated, Any, TypeVar, get_type_hints
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Path, Query, Request, Response
+from fastapi.responses import StreamingResponse
 from starlette.requests import HTTPConnection
 
 from skyhop.control.api.context import CallContext
 from skyhop.placement.plan import Access
 from skyhop.server.auth import access as team_access
-from skyhop.server.auth.team import team
+from skyhop.server.auth.team import Team, team
 from skyhop.server.auth.uploads import Uploads
 from skyhop.server.context import ServerContext
-from skyhop.server.guard import LeastRole, allow, audit, principal
+from skyhop.server.guard import LeastRole, Rule, audit, principal
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.wire.requests import Caller
@@ -27,8 +29,7 @@ T = TypeVar("T")
 MAX_BODY_BYTES = 16 << 20
 _MAX_ANONYMOUS_BYTES = 1 << 20
 _SUBJECT_FIELDS = ("cluster_name", "name", "names", "job_ids", "pool")
-
-Globs = Annotated[list[str] | None, Query(description="Names, which may be globs.")]
+_LIMITS = ("ge", "le", "lt", "min_length", "max_length", "pattern", "description")
 
 
 def server_context(request: HTTPConnection) -> ServerContext:
@@ -36,14 +37,40 @@ def server_context(request: HTTPConnection) -> ServerContext:
     return found
 
 
-def call_context(request: HTTPConnection) -> CallContext:
-    server = server_context(request)
-    return CallContext(
-        server, server.started_at, server.shared_reads, principal(request), partial(_access, request)
-    )
+@dataclass(frozen=True)
+class ServerCall(CallContext):
+    request: HTTPConnection
+
+    @classmethod
+    def of(cls, request: HTTPConnection) -> ServerCall:
+        server = server_context(request)
+        return cls(server, server.home, server.started_at, server.shared_reads, principal(request), request)
+
+    @property
+    def team(self) -> Team:
+        return team(self.request)
+
+    def access(self, caller: Caller) -> Access:
+        preferred, installed = self.team.preferred.get(self.me.name), self.deps.providers.names
+        if self.me.remote:
+            return team_access.confined(caller, self.me, preferred, installed, self.warn)
+        return team_access.owners(caller, preferred, installed, self.warn)
+
+    def warn(self, warning: str) -> None:
+        self.request.scope.setdefault("skyhop.warnings", []).append(warning)
+
+    async def has_caller_left(self) -> bool:
+        return isinstance(self.request, Request) and await self.request.is_disconnected()
 
 
-async def body(request: Request, kind: type[T]) -> T:
+_FROM_REQUEST: dict[str, Callable[[Request], object]] = {
+    "ctx": ServerCall.of,
+    "request": lambda request: request,
+    "chunks": Request.stream,
+}
+
+
+async def _read_call(request: Request, kind: type[T]) -> T:
     """Decodes the JSON body, checks that its uploads are the caller's, and names its audit subject."""
     raw, limit = bytearray(), MAX_BODY_BYTES if "skyhop.principal" in request.scope else _MAX_ANONYMOUS_BYTES
     async for chunk in request.stream():
@@ -74,35 +101,55 @@ def reply(value: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, media_type="application/json")
 
 
-def _access(request: HTTPConnection, caller: Caller) -> Access:
-    me, warn = principal(request), partial(warn_caller, request)
-    preferred, installed = team(request).preferred.get(me.name), server_context(request).deps.providers.names
-    if me.remote:
-        return team_access.confined(caller, me, preferred, installed, warn)
-    return team_access.owners(caller, preferred, installed, warn)
+class Router(APIRouter):
+    def add(
+        self,
+        method_and_path: str,
+        least: LeastRole,
+        handler: Callable[..., Awaitable[Any]],
+        *,
+        takes: str | None = None,
+        gives: object = None,
+        audited: bool | None = None,
+    ) -> None:
+        """Adds a route that calls `handler`, and replies with its result as JSON.
+
+        The handler's parameters say what it is given: `ctx` a `ServerCall`, `request` the HTTP request,
+        `call` the JSON body, and `chunks` a body of the media type `takes`. The others come from the URL.
+        For a handler that streams or returns a `Response`, `gives` names the reply's media type or type.
+
+        Calls that a viewer may not make are audited, unless `audited` says otherwise. Refusals always are.
+        """
+        method, path = method_and_path.split()
+        types = get_type_hints(handler, include_extras=True)
+        parameters = inspect.signature(handler).parameters
+
+        async def endpoint(request: Request, **arguments: object) -> Response:
+            for name in _FROM_REQUEST.keys() & parameters:
+                arguments[name] = _FROM_REQUEST[name](request)
+            if "call" in parameters:
+                arguments["call"] = await _read_call(request, types["call"])
+            result = await handler(**arguments)
+            if isinstance(result, Response):
+                return result
+            return StreamingResponse(result, media_type=gives) if isinstance(gives, str) else reply(result)
+
+        from_url = [
+            _url_parameter(parameter, types[name], path)
+            for name, parameter in parameters.items()
+            if name != "call" and name not in _FROM_REQUEST
+        ]
+        request = inspect.Parameter("request", inspect.Parameter.KEYWORD_ONLY, annotation=Request)
+        is_audited = least in ("user", "admin") if audited is None else audited
+        rule = Rule(least, types.get("call", takes), gives or types["return"], is_audited)
+        vars(endpoint).update(__signature__=inspect.Signature([request, *from_url]), rule=rule)
+        description = inspect.getdoc(handler)
+        self.add_api_route(path, endpoint, methods=[method], name=handler.__name__, description=description)
 
 
-def warn_caller(request: HTTPConnection, warning: str) -> None:
-    request.scope.setdefault("skyhop.warnings", []).append(warning)
-
-
-def add_post(
-    router: APIRouter,
-    path: str,
-    least: LeastRole,
-    handler: Callable[[CallContext, Any], Awaitable[object]],
-    *,
-    audited: bool | None = None,
-) -> None:
-    """Adds a route that passes its JSON body to `handler(ctx, call)`, and replies with the result.
-
-    The handler's annotations and docstring describe the route in the OpenAPI document.
-    """
-    types = get_type_hints(handler)
-
-    async def endpoint(request: Request) -> Response:
-        return reply(await handler(call_context(request), await body(request, types["call"])))
-
-    endpoint.__name__, endpoint.__doc__ = handler.__name__, handler.__doc__
-    result = None if types["return"] is NoneType else types["return"]
-    router.post(path)(allow(least, call=types["call"], reply=result, audited=audited)(endpoint))
+def _url_parameter(parameter: inspect.Parameter, kind: Any, path: str) -> inspect.Parameter:
+    """The parameter as FastAPI wants it, with the limits of its `msgspec.Meta`."""
+    kind, meta = get_args(kind) if get_origin(kind) is Annotated else (kind, msgspec.Meta())
+    limits = {name: getattr(meta, name) for name in _LIMITS}
+    source = Path if re.search(rf"{{{parameter.name}\b", path) else Query
+    return parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=Annotated[kind, source(**limits)])

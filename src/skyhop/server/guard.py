@@ -1,22 +1,18 @@
 """Checks the caller's role before a route runs.
 
-Every route names the least role that it needs with `@allow`. One that does not is refused to all but the
-owner of the server's socket.
+Each route has a `Rule`, from `routes/table.py`. One that has none is refused to all but the socket's owner.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from starlette.requests import HTTPConnection
 from starlette.types import Scope
 
 from skyhop.control.principal import Principal
 from skyhop.spec.errors import NotLoggedInError, PermissionDeniedError
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 LeastRole = Literal["public", "viewer", "user", "admin"]
 
@@ -29,22 +25,6 @@ class Rule:
     call: Any = None  # the body's type, or its media type
     reply: Any = None
     audited: bool = False
-
-
-def allow(
-    least: LeastRole, *, call: Any = None, reply: Any = None, audited: bool | None = None
-) -> Callable[[F], F]:
-    """Names a route's least role, and its bodies for the OpenAPI document. It goes under `@router`.
-
-    Calls that a viewer may not make are audited, unless `audited` says otherwise. Refusals always are.
-    """
-
-    def mark(endpoint: F) -> F:
-        is_audited = least in ("user", "admin") if audited is None else audited
-        endpoint.__dict__["rule"] = Rule(least, call, reply, is_audited)
-        return endpoint
-
-    return mark
 
 
 def rule_of(endpoint: object) -> Rule | None:

@@ -49,7 +49,7 @@ _RULES: dict[str, dict[str, dict[str, Any]]] = {
     },
     "Uploaded": {"tree": {"pattern": "^(?:[0-9a-f]{64})?$"}},
     "OpenCall": {"name": {"pattern": f"^{stores.BUCKET_NAME}$"}},
-    "Login": {"store": {"examples": list(stores.SCHEMES)}},
+    "BucketLogin": {"store": {"examples": list(stores.SCHEMES)}},
     "UserCall": {"name": {"pattern": f"^{USER_NAME}$"}},
 }
 
@@ -87,7 +87,7 @@ def _describe(operation: dict[str, Any], rule: Rule, schemas: dict[Any, dict[str
     def content(kind: Any) -> dict[str, Any]:
         if isinstance(kind, str):
             return {kind: {}}
-        return {"application/json": {"schema": {"type": "null"} if kind is None else schemas[kind]}}
+        return {"application/json": {"schema": schemas[kind]}}
 
     if rule.call is not None:
         operation["requestBody"] = {"required": True, "content": content(rule.call)}

@@ -3,7 +3,7 @@
 from tests.team.walk import LOGGED_IN, PUBLIC, READERS, Walk
 
 _API = "/api/v1/dashboard"
-_LOG, _ALICES_LOG = f"GET {_API}/logs/{{cluster_id}}/{{name}}", f"{_API}/logs/a11ce/1"
+_LOG, _ALICES_LOG = f"GET {_API}/logs/{{cluster_id}}/{{job_id}}", f"{_API}/logs/a11ce/1"
 
 WALKS = [
     Walk("GET /", PUBLIC),

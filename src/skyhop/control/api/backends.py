@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 from sqlalchemy import Connection
 
+from skyhop.common.tasks import TaskSet
 from skyhop.control.admission import allowlist
 from skyhop.control.api.context import CATCH_UP_S, CallContext
 from skyhop.control.clusters.commands import take_down
@@ -19,6 +22,7 @@ from skyhop.control.reports.costs import CostTally
 from skyhop.placement.plan import Access
 from skyhop.providers.base import HasPools, LabelsAccelerators, PrintsManifests
 from skyhop.providers.registry import Providers
+from skyhop.spec import ssh_pools
 from skyhop.spec.errors import InvalidTaskError, NotSupportedError, SkyhopError
 from skyhop.spec.infra import parse_cloud, parse_infra
 from skyhop.spec.quantities import parse_accelerator
@@ -26,9 +30,11 @@ from skyhop.store import rows, usage
 from skyhop.store.records import Cluster
 from skyhop.wire.backends import CheckResult, Finding
 from skyhop.wire.clusters import CheckCall
-from skyhop.wire.gpus import Inventory, LabelCall, ListCall, ManifestCall
+from skyhop.wire.gpus import Inventory, LabelCall, LabelLine, ListCall, ManifestCall
 from skyhop.wire.hosts import HostResult, PoolsDownCall, PoolsUpCall
+from skyhop.wire.liveness import HEARTBEAT_S
 from skyhop.wire.placement import CostReport, GcCall, GcReport
+from skyhop.wire.requests import Failure
 from skyhop.wire.statuses import ClusterStatus
 
 _EVICT_TIMEOUT_S = 300
@@ -76,11 +82,32 @@ async def list_accelerators(ctx: CallContext, call: ListCall) -> Inventory:
     )
 
 
-def label_accelerators(ctx: CallContext, call: LabelCall) -> AsyncIterator[str]:
+async def label_accelerators(ctx: CallContext, call: LabelCall) -> AsyncIterator[bytes]:
+    """Lines of JSON. The work ends with the connection, and may be repeated."""
     for name in ctx.deps.providers.names:
         if isinstance(provider := ctx.deps.providers[name], LabelsAccelerators):
-            return provider.label_accelerators(ctx.access(call.caller), call.region, call.cleanup)
+            return _with_heartbeats(
+                provider.label_accelerators(ctx.access(call.caller), call.region, call.cleanup)
+            )
     raise NotSupportedError("No back end here labels accelerators.")
+
+
+async def _with_heartbeats(lines: AsyncIterator[str]) -> AsyncIterator[bytes]:
+    async def next_line() -> LabelLine:
+        try:
+            text = await anext(lines, None)
+        except SkyhopError as error:
+            return LabelLine(done=True, failure=Failure.of(error))
+        return LabelLine(text or "", done=text is None)
+
+    line = LabelLine()
+    while not line.done:
+        async with TaskSet() as tasks:
+            waiting = tasks.spawn(next_line())
+            while not (await asyncio.wait([waiting], timeout=HEARTBEAT_S))[0]:
+                yield b"{}\n"
+        line = waiting.result()
+        yield msgspec.json.encode(line) + b"\n"
 
 
 async def manifest(ctx: CallContext, call: ManifestCall) -> list[dict[str, Any]]:
@@ -96,7 +123,8 @@ async def gc(ctx: CallContext, call: GcCall) -> GcReport:
     return await collect(ctx.deps, ctx.access(call.caller), call.infra, dry_run=call.dry_run, only=only)
 
 
-async def cost_report(ctx: CallContext, days: int, limit: int) -> CostReport:
+async def cost_report(ctx: CallContext, days: int = 30, limit: int = 0) -> CostReport:
+    """The costs of the last `days`, or with 0 of all time. `limit` bounds the rows of each list."""
     if not 0 <= days <= _MAX_DAYS:
         raise InvalidTaskError(f"The number of days must be from 1 to {_MAX_DAYS}, or 0 for all, not {days}.")
     await ctx.manager.clusters.catch_up(list(ctx.manager.clusters.behind), CATCH_UP_S)
@@ -112,6 +140,11 @@ async def cost_report(ctx: CallContext, days: int, limit: int) -> CostReport:
 
 async def add_hosts(ctx: CallContext, call: PoolsUpCall) -> list[HostResult]:
     _, provider = _host_provider(ctx.deps.providers)
+    if ctx.me.remote:
+        # The file names keys and commands, which would be the server's.
+        call.file = ssh_pools.default_path(ctx.home.path)
+        call.folder = os.path.dirname(call.file)
+        ctx.warn(f"A team's server reads its own {call.file}, and not a file of yours.")
     return list(await provider.add_pools(ctx.access(call.caller), call.file, call.folder, call.pool))
 
 

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Annotated, Literal
 
+from msgspec import Meta
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from skyhop.control.admission.launch import admit
 from skyhop.control.admission.workspaces import must_enter
 from skyhop.control.api import requests
-from skyhop.control.api.context import CATCH_UP_S, CallContext, matches
+from skyhop.control.api.context import CATCH_UP_S, CallContext, Globs, matches
 from skyhop.control.clusters import describe, preview
 from skyhop.control.clusters.commands import ClusterCommands, missing_cluster
 from skyhop.control.principal import Principal
@@ -55,23 +57,21 @@ async def _submit(ctx: CallContext, call: LaunchCall, *, is_launch: bool) -> Req
     submission, warnings = await admit(
         ctx.deps, call, ctx.access(call.caller), user=ctx.me.name, is_launch=is_launch
     )
-    authorize = _authorize_launch if is_launch else _authorize_exec
+    authorize = partial(_authorize_submit, is_launch=is_launch)
     return await _run(ctx, call, authorize, lambda it: it.submit(call.cluster_name, submission, warnings))
 
 
-async def dryrun(ctx: CallContext, call: LaunchCall, *, is_launch: bool, with_objects: bool) -> DryRun:
-    name, user, authorize = (
-        call.cluster_name,
-        ctx.me.name,
-        _authorize_launch if is_launch else _authorize_exec,
-    )
+async def dryrun(
+    ctx: CallContext, call: LaunchCall, of: Literal["launch", "exec"] = "launch", objects: bool = True
+) -> DryRun:
+    name, user, is_launch = call.cluster_name, ctx.me.name, of == "launch"
     await _catch_up(ctx, name)
-    await ctx.db.run(lambda db: authorize(db, ctx.me, name))
+    await ctx.db.run(lambda db: _authorize_submit(db, ctx.me, name, is_launch=is_launch))
     submission, warnings = await admit(
         ctx.deps, call, ctx.access(call.caller), user=user, is_launch=is_launch, dryrun=True
     )
     result = await preview.preview(
-        ctx.deps, name, submission, request_id=call.caller.request_id, user=user, with_objects=with_objects
+        ctx.deps, name, submission, request_id=call.caller.request_id, user=user, with_objects=objects
     )
     result.warnings += warnings
     return result
@@ -88,7 +88,7 @@ async def optimize_tasks(ctx: CallContext, call: OptimizeCall) -> list[Placed]:
 
 async def start(ctx: CallContext, call: ClusterCall) -> RequestRecord:
     def write(commands: ClusterCommands) -> None:
-        _authorize_exec(commands.db, ctx.me, call.cluster_name)
+        _authorize_submit(commands.db, ctx.me, call.cluster_name, is_launch=False)
         commands.start(call.cluster_name, call.autostop, retry_until_up=call.retry_until_up)
 
     return await _change(ctx, call, write)
@@ -143,21 +143,16 @@ async def _catch_up(ctx: CallContext, name: str) -> None:
         await ctx.manager.clusters.catch_up([cluster.id], CATCH_UP_S)
 
 
-def _authorize_launch(db: Connection, me: Principal, name: str) -> None:
-    if me.remote and (cluster := rows.live_cluster(db, name)):
-        if not me.owns(cluster.user):
+def _authorize_submit(db: Connection, me: Principal, name: str, *, is_launch: bool) -> None:
+    if not me.remote:
+        return
+    if cluster := rows.live_cluster(db, name):
+        if is_launch and not me.owns(cluster.user):
             raise PermissionDeniedError(
                 f"Another user has a cluster named {name}.", hint="Choose another with -c."
             )
         _authorize_entry(me, cluster)
-
-
-def _authorize_exec(db: Connection, me: Principal, name: str) -> None:
-    if not me.remote:
-        return
-    if cluster := rows.live_cluster(db, name):
-        _authorize_entry(me, cluster)
-    else:
+    elif not is_launch:
         _authorize_change(db, me, name)
 
 
@@ -227,10 +222,11 @@ def _other_meaning(db: Connection, me: Principal, name: str) -> str | None:
 
 
 async def status(
-    ctx: CallContext, patterns: Sequence[str], *, refresh: bool, all_users: bool, gone: bool
+    ctx: CallContext, name: Globs = (), refresh: bool = False, all_users: bool = False, gone: bool = False
 ) -> list[ClusterRecord]:
+    """With `gone`, clusters that went within the hour are listed too."""
     controller = ctx.manager.clusters
-    only = patterns[0] if len(patterns) == 1 and _PLAIN_NAME.fullmatch(patterns[0]) else None
+    only = name[0] if len(name) == 1 and _PLAIN_NAME.fullmatch(name[0]) else None
 
     def read(db: Connection) -> list[tuple[Cluster, ClusterRecord]]:
         since = ctx.now() - _RECENTLY_S if gone else None
@@ -242,8 +238,8 @@ async def status(
         return [
             (cluster, record)
             for cluster, record in await reading
-            if matches(cluster.name, patterns)
-            and (all_users or cluster.user == ctx.me.name or cluster.name in patterns)
+            if matches(cluster.name, name)
+            and (all_users or cluster.user == ctx.me.name or cluster.name in name)
             and is_visible(ctx.me, cluster)
         ]
 
@@ -268,18 +264,24 @@ async def status(
 
 
 async def queue(
-    ctx: CallContext, name: str, ids: Sequence[int], *, newest: bool, skip_finished: bool, all_users: bool
+    ctx: CallContext,
+    name: str,
+    skip_finished: bool = False,
+    all_users: bool = False,
+    id: Annotated[Sequence[int], Meta(max_length=500)] = (),
+    newest: bool = False,
 ) -> list[JobRecord]:
+    """A cluster's jobs, newest first: all, or those with an `id` that is given, or only the `newest`."""
     cluster = await find_cluster(ctx, name)
 
     def read(db: Connection) -> list[JobRecord]:
-        if ids or newest:
-            jobs = queues.named_or_latest_jobs(db, cluster.id, ids)
+        if id or newest:
+            jobs = queues.named_or_latest_jobs(db, cluster.id, id)
             return describe_some_jobs(db, cluster, sorted(jobs, key=lambda job: -job.id))
         return describe.job_records(cluster, open_jobs(db, cluster)[::-1])
 
     records = await ctx.db.run(read)
-    if not (ids or newest or skip_finished):
+    if not (id or newest or skip_finished):
         records = await _with_finished(ctx, cluster, records)
     return [
         each
@@ -316,7 +318,7 @@ async def _with_finished(ctx: CallContext, cluster: Cluster, unfinished: list[Jo
 
 
 async def endpoints(
-    ctx: CallContext, name: str, timeout_s: float, has_caller_left: Callable[[], Awaitable[bool]]
+    ctx: CallContext, name: str, wait_s: Annotated[float, Meta(ge=0, le=600)] = 60
 ) -> dict[int, str]:
     cluster = await find_cluster(ctx, name)
     if cluster.plan is None or cluster.status not in (ClusterStatus.UP, ClusterStatus.UNKNOWN):
@@ -324,12 +326,12 @@ async def endpoints(
     provider = ctx.deps.providers[cluster.plan.choice.offer.provider]
     if not cluster.opened_ports or not isinstance(provider, HasPorts):
         return {}
-    deadline = ctx.now() + timeout_s
+    deadline = ctx.now() + wait_s
     while True:
         try:
             return await provider.endpoints(cluster.plan)
         except NoCapacity:
-            if ctx.now() >= deadline or await has_caller_left():
+            if ctx.now() >= deadline or await ctx.has_caller_left():
                 raise
         await asyncio.sleep(0.5)
 

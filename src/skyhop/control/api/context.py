@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
+from msgspec import Meta
 from sqlalchemy import Connection
 
 from skyhop.common.tasks import TaskSet
@@ -17,6 +19,7 @@ from skyhop.control.principal import Principal
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
 from skyhop.store.database import Database
+from skyhop.wire.home import Home
 from skyhop.wire.requests import Caller
 
 T = TypeVar("T")
@@ -24,14 +27,27 @@ T = TypeVar("T")
 # How long a reply waits for a server that has just started to learn what happened while it was off.
 CATCH_UP_S = 8
 
+Globs = Annotated[Sequence[str], Meta(description="Names, which may be globs.")]
+Offset = Annotated[int, Meta(ge=0, lt=2**63)]
+
 
 @dataclass(frozen=True)
-class CallContext:
+class CallContext(ABC):
     manager: Manager
+    home: Home
     started_at: float  # of the server
     shared_reads: SharedReads
     me: Principal
-    access: Callable[[Caller], Access]  # the variables and config that hold for what the client sent
+
+    @abstractmethod
+    def access(self, caller: Caller) -> Access:
+        """The variables and config that hold for what the client sent."""
+
+    @abstractmethod
+    def warn(self, warning: str) -> None: ...
+
+    @abstractmethod
+    async def has_caller_left(self) -> bool: ...
 
     @property
     def deps(self) -> Dependencies:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal
@@ -18,6 +19,7 @@ from skyhop.control.jobs import describe
 from skyhop.control.principal import Principal
 from skyhop.control.reports.accelerators import owned_accelerators
 from skyhop.spec import task_display
+from skyhop.spec.config import client_layers, merge
 from skyhop.spec.errors import NoCloudAccessError
 from skyhop.spec.infra import format_infra
 from skyhop.spec.types import DagSpec
@@ -46,7 +48,9 @@ class ClusterPage(Struct):
     events: list[Event]
 
 
-async def cluster_page(ctx: CallContext, name: str, offset: int) -> ClusterPage:
+async def cluster_page(
+    ctx: CallContext, name: str, offset: Annotated[int, Meta(ge=0, lt=2**31)] = 0
+) -> ClusterPage:
     cluster = await clusters.find_cluster(ctx, name)
 
     def read(db: Connection) -> ClusterPage:
@@ -162,14 +166,22 @@ class GpusPage(Struct):
     places: list[PlaceRecord]
 
 
-async def gpus_page(ctx: CallContext, caller: Caller) -> GpusPage:
+async def gpus_page(ctx: CallContext) -> GpusPage:
     try:
-        inventory = await owned_accelerators(ctx.deps.providers, ctx.access(caller), None, None)
+        inventory = await owned_accelerators(ctx.deps.providers, ctx.access(_browser_caller(ctx)), None, None)
     except NoCloudAccessError:
         inventory = Inventory([], [])
     live = await ctx.db.run(rows.find_clusters)
     places = [PlaceRecord(each.name, each.status, each.notes, []) for each in inventory.places]
     return GpusPage(gpu_nodes(inventory, live, ctx.me), places)
+
+
+def _browser_caller(ctx: CallContext) -> Caller:
+    """A browser sends no config, so a personal server uses its own variables and its owner's files."""
+    if ctx.me.remote:
+        return Caller()
+    layers = client_layers(os.environ, ctx.home.path)
+    return Caller(env=dict(os.environ), config=merge(*(each.data for each in layers if each.kind == "user")))
 
 
 def gpu_nodes(inventory: Inventory, live: Sequence[Cluster], me: Principal) -> list[GpuNode]:

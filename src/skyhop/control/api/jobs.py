@@ -12,7 +12,7 @@ from sqlalchemy import Connection
 
 from skyhop.control.admission.workspaces import must_enter
 from skyhop.control.api import requests
-from skyhop.control.api.context import CallContext, matches
+from skyhop.control.api.context import CallContext, Globs, matches
 from skyhop.control.jobs import describe, submit
 from skyhop.control.jobs.cancel import cancel
 from skyhop.control.pools import commands as pools
@@ -85,6 +85,7 @@ async def queue(ctx: CallContext, call: JobsQuery) -> JobsPage:
 
 
 async def in_use(ctx: CallContext) -> list[str]:
+    """Holds "jobs" if any managed job is unfinished, and "pools" if there is a pool."""
     return await ctx.shared_reads.run("in use", managed_rows.in_use)
 
 
@@ -145,12 +146,12 @@ async def catch_up(ctx: CallContext) -> None:
                 await ctx.manager.jobs.settle()
 
 
-async def pool_status(ctx: CallContext, patterns: Sequence[str]) -> list[PoolRecord]:
+async def pool_status(ctx: CallContext, name: Globs = ()) -> list[PoolRecord]:
     def read(db: Connection) -> list[PoolRecord]:
         return [
             pool_record(db, pool)
             for pool in managed_rows.all_pools(db)
-            if matches(pool.name, patterns) and ctx.me.sees(pool.user, pool.admitted.access.workspace)
+            if matches(pool.name, name) and ctx.me.sees(pool.user, pool.admitted.access.workspace)
         ]
 
     await catch_up(ctx)

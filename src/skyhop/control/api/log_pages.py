@@ -11,16 +11,20 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Protocol
+from typing import Annotated, Protocol
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from sqlalchemy import Connection
 
 from skyhop.control.api.context import CallContext
 from skyhop.control.api.log_follower import FollowedLog, watch_logs
+from skyhop.control.api.logs import ClusterId
 from skyhop.spec.errors import JobNotFoundError
 from skyhop.store import rows
 from skyhop.store.logs import Log
+
+JobId = Annotated[int, Meta(ge=1, lt=2**31)]
+Position = Annotated[int | None, Meta(ge=0, lt=2**62)]
 
 PIECE_BYTES = 48 << 10
 PIECE_LINES = 400
@@ -81,7 +85,12 @@ class KeptLog:
 
 
 async def read_piece(
-    ctx: CallContext, cluster_id: str, job_id: int, start: int | None, end: int | None, near: int | None
+    ctx: CallContext,
+    cluster_id: ClusterId,
+    job_id: JobId,
+    start: Position = None,
+    end: Position = None,
+    near: Position = None,
 ) -> Piece:
     """The last piece, unless an offset is given."""
     log, _ = await _open(ctx, cluster_id, job_id)
@@ -92,7 +101,9 @@ async def read_piece(
     return piece_before(log, log.size if end is None else end)
 
 
-async def wait_for_size(ctx: CallContext, cluster_id: str, job_id: int, seen: int | None) -> LogSize:
+async def wait_for_size(
+    ctx: CallContext, cluster_id: ClusterId, job_id: JobId, seen: Position = None
+) -> LogSize:
     """The log's size, after waiting a while for it to differ from `seen`."""
     log, is_live = await _open(ctx, cluster_id, job_id)
     if is_live:
@@ -102,7 +113,13 @@ async def wait_for_size(ctx: CallContext, cluster_id: str, job_id: int, seen: in
     return LogSize(log.size, is_live, log.log.size - log.size)
 
 
-async def search(ctx: CallContext, cluster_id: str, job_id: int, text: str, start: int | None) -> Matches:
+async def search(
+    ctx: CallContext,
+    cluster_id: ClusterId,
+    job_id: JobId,
+    text: Annotated[str, Meta(min_length=1, max_length=200)],
+    start: Position = None,
+) -> Matches:
     """Searches for a short while only, so that nothing goes on for a page that has lost interest."""
     log, _ = await _open(ctx, cluster_id, job_id)
     found, deadline = Matches([], 0, start or 0, log.size), time.monotonic() + _SEARCH_S

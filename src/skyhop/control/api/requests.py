@@ -8,11 +8,13 @@ from __future__ import annotations
 import re
 from collections.abc import AsyncIterator, Callable, Sequence
 from itertools import islice
+from typing import Annotated
 
 import msgspec
+from msgspec import Meta
 from sqlalchemy import Connection
 
-from skyhop.control.api.context import CallContext
+from skyhop.control.api.context import CallContext, Offset
 from skyhop.control.clusters.commands import ClusterCommands
 from skyhop.control.clusters.describe import request_record
 from skyhop.control.principal import Principal
@@ -24,6 +26,8 @@ from skyhop.wire.requests import Caller, Event, Progress, RequestRecord
 from skyhop.wire.statuses import RequestStatus
 
 REQUEST_ID = "[A-Za-z0-9_-]{8,64}"
+
+_encode_lines = msgspec.json.Encoder().encode_lines
 
 
 async def find_earlier(ctx: CallContext, caller: Caller) -> RequestRecord | None:
@@ -65,19 +69,25 @@ def _stored(db: Connection, me: Principal, caller: Caller) -> RequestRecord | No
 
 
 async def list_requests(
-    ctx: CallContext, prefixes: Sequence[str], cluster: str | None, limit: int, *, finished: bool
+    ctx: CallContext,
+    id: Sequence[str] = (),
+    finished: bool = False,
+    cluster: str | None = None,
+    limit: Annotated[int, Meta(ge=1, le=1_000_000)] = 50,
 ) -> list[RequestRecord]:
+    """`id` may hold prefixes. Only an admin sees other users' requests."""
+
     def find(db: Connection) -> list[Request]:
-        found = rows.find_requests(db, prefixes, finished_too=finished or bool(prefixes))
+        found = rows.find_requests(db, id, finished_too=finished or bool(id))
         wanted = (each for each in found if cluster in (None, each.subject_name) and ctx.me.owns(each.user))
         return list(islice(wanted, limit))
 
     return [request_record(each) for each in await ctx.db.run(find)]
 
 
-async def cancel(ctx: CallContext, prefix: str) -> RequestRecord:
+async def cancel(ctx: CallContext, request_id: str) -> RequestRecord:
     def write(db: Connection) -> Request:
-        found = _require(db, ctx.me, prefix)
+        found = _require(db, ctx.me, request_id)
         if not found.status.is_terminal():
             ClusterCommands(db, ctx.deps.providers, found.id, ctx.me.name, ctx.now()).cancel_request(found)
         return found
@@ -88,19 +98,14 @@ async def cancel(ctx: CallContext, prefix: str) -> RequestRecord:
 
 
 async def progress(
-    ctx: CallContext, prefix: str, after: int, *, follow: bool
-) -> AsyncIterator[list[Progress]]:
-    """A stream of the request's events after the one numbered `after`, and then of the request itself.
-
-    An empty list is a heartbeat.
-    """
-    request = await ctx.db.run(lambda db: _require(db, ctx.me, prefix))
+    ctx: CallContext, request_id: str, after: Offset = 0, follow: bool = True
+) -> AsyncIterator[bytes]:
+    """Lines of JSON: the events after the one numbered `after`, then the request."""
+    request = await ctx.db.run(lambda db: _require(db, ctx.me, request_id))
     return _follow(ctx, request, max(after, request.after_event), follow=follow)
 
 
-async def _follow(
-    ctx: CallContext, first: Request, after: int, *, follow: bool
-) -> AsyncIterator[list[Progress]]:
+async def _follow(ctx: CallContext, first: Request, after: int, *, follow: bool) -> AsyncIterator[bytes]:
     def read(db: Connection) -> tuple[Request, list[Event]]:
         return rows.request(db, first.id) or first, rows.events_after(db, first.subject, after)
 
@@ -110,12 +115,12 @@ async def _follow(
             after = events[-1].id if events else after
             lines = [Progress(event) for event in events if _concerns(event, current)]
             if current.status.is_terminal() or not follow:
-                yield [*lines, Progress(request=request_record(current))]
+                yield _encode_lines([*lines, Progress(request=request_record(current))])
                 return
             if lines:
-                yield lines
+                yield _encode_lines(lines)
             while not await changed.wait(HEARTBEAT_S):
-                yield []
+                yield b"{}\n"
 
 
 def _concerns(event: Event, request: Request) -> bool:

@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from skyhop.control.admission.policy import Occasion
 from skyhop.control.admission.workspaces import must_enter
 from skyhop.control.api import requests
-from skyhop.control.api.context import CallContext, matches
+from skyhop.control.api.context import CallContext, Globs, matches
 from skyhop.control.principal import Principal
 from skyhop.control.services import commands, describe
 from skyhop.control.services.balancer_link import listen
@@ -32,7 +32,8 @@ _START_TIMEOUT_S = 20
 _CATCH_UP_S = 5
 
 
-async def status(ctx: CallContext, patterns: Sequence[str], *, all_users: bool) -> list[ServiceRecord]:
+async def status(ctx: CallContext, name: Globs = (), all_users: bool = False) -> list[ServiceRecord]:
+    """A service that is named is listed even if it is another user's."""
     me, links = ctx.me, ctx.manager.services.links
 
     def find(db: Connection) -> list[Service]:
@@ -40,8 +41,8 @@ async def status(ctx: CallContext, patterns: Sequence[str], *, all_users: bool) 
             each
             for each in service_rows.all_services(db)
             if me.sees(each.user, each.workspace)
-            and (all_users or not me.remote or each.user == me.name or each.name in patterns)
-            and matches(each.name, patterns)
+            and (all_users or not me.remote or each.user == me.name or each.name in name)
+            and matches(each.name, name)
         ]
 
     await catch_up(ctx, await ctx.db.run(find))

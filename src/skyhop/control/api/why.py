@@ -20,6 +20,7 @@ _MAX_WAITING_JOBS = 10
 
 
 async def story(ctx: CallContext, name: str) -> Story:
+    """The story of the cluster, or else of the service, or of the managed job with this id or name."""
     meant = await ctx.db.run(lambda db: _service_or_job(db, ctx.me, name))
     if isinstance(meant, Service):
         await services.catch_up(ctx, [meant])

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any
 
+from msgspec import Meta
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
@@ -14,20 +16,26 @@ from skyhop.control.admission import workspaces
 from skyhop.control.clusters.placement import quotas
 from skyhop.control.principal import Principal
 from skyhop.server.auth import logins
+from skyhop.server.auth.access import owners_config
 from skyhop.server.auth.logins import SESSION_S, TokenLogin, digest
 from skyhop.server.auth.team import Team, Ticket
-from skyhop.spec.errors import InvalidRequest, NotLoggedInError, NotSupportedError
+from skyhop.server.calls import ServerCall
+from skyhop.server.guard import audit
+from skyhop.spec.errors import InvalidRequest, NotLoggedInError, NotSupportedError, PermissionDeniedError
 from skyhop.store import accounts, rows
 from skyhop.store.accounts import Token, User
+from skyhop.wire.requests import Caller
 from skyhop.wire.team import (
     AuditRecord,
     NewToken,
-    Role,
+    RoleCall,
     SessionCall,
     TokenCall,
     TokenRecord,
     UserCall,
     UserRecord,
+    WorkspaceCall,
+    WorkspaceInfo,
     WorkspaceRecord,
 )
 
@@ -37,22 +45,24 @@ if TYPE_CHECKING:
 _OIDC_TOKEN_DAYS = 30
 
 
-async def list_users(team: Team, me: Principal) -> list[UserRecord]:
-    clusters, users = await team.deps.db.run(lambda db: (rows.find_clusters(db), accounts.all_users(db)))
+async def list_users(ctx: ServerCall) -> list[UserRecord]:
+    """All of them for an admin, and else the caller alone."""
+    clusters, users = await ctx.db.run(lambda db: (rows.find_clusters(db), accounts.all_users(db)))
     config, gpus = team_config.current(), Counter[str]()
     for cluster in clusters:
         gpus[cluster.user] += quotas.used([cluster])
     return [
         UserRecord(u.name, u.role, u.kind, u.created_at, gpus[u.name], quotas.of_user(config, u.name))
         for u in users
-        if me.role == "admin" or u.name == me.name
+        if ctx.me.role == "admin" or u.name == ctx.me.name
     ]
 
 
-async def add_user(team: Team, call: UserCall) -> UserRecord:
-    _require_team(team)
+async def add_user(ctx: ServerCall, call: UserCall) -> UserRecord:
+    _require_team(ctx.team)
     name, role = logins.user_name(call.name), call.role or logins.default_role(team_config.current())
-    row = User(name, role, team.deps.clock(), "service" if call.service_account else "person")
+    row = User(name, role, ctx.now(), "service" if call.service_account else "person")
+    audit(ctx.request, f"{name} as {role}")
 
     def write(db: Connection) -> None:
         if (found := accounts.user(db, name)) and not found.removed:
@@ -61,21 +71,24 @@ async def add_user(team: Team, call: UserCall) -> UserRecord:
             )
         accounts.save_user(db, row)
 
-    await team.change(write)
+    await ctx.team.change(write)
     return UserRecord(row.name, row.role, row.kind, row.created_at)
 
 
-async def set_role(team: Team, name: str, role: Role) -> None:
-    await team.change(lambda db: _save_user(db, replace(_require_user(db, name), role=role)))
+async def set_role(ctx: ServerCall, name: str, call: RoleCall) -> None:
+    audit(ctx.request, call.role)
+    await ctx.team.change(lambda db: _save_user(db, replace(_require_user(db, name), role=call.role)))
 
 
-async def remove_user(team: Team, name: str) -> None:
+async def remove_user(ctx: ServerCall, name: str) -> None:
+    """Their tokens end at once. Their clusters and jobs stay, for an admin to deal with."""
+
     def write(db: Connection) -> None:
         row = _require_user(db, name)
         _save_user(db, replace(row, removed=True))
         accounts.remove_tokens(db, row.name, lambda token: not token.is_owners)
 
-    await team.change(write)
+    await ctx.team.change(write)
 
 
 async def admit_oidc_user(team: Team, person: Person) -> User:
@@ -126,31 +139,35 @@ def _require_team(team: Team) -> None:
         )
 
 
-async def list_tokens(team: Team, me: Principal, *, all_users: bool) -> list[TokenRecord]:
-    whose = None if all_users and me.role == "admin" else me.name
-    return [logins.record(row) for row in await team.deps.db.run(lambda db: accounts.find_tokens(db, whose))]
+async def list_tokens(ctx: ServerCall, all_users: bool = False) -> list[TokenRecord]:
+    """Tokens, and browsers' sessions. `all_users` counts for an admin only."""
+    whose = None if all_users and ctx.me.role == "admin" else ctx.me.name
+    return [logins.record(row) for row in await ctx.db.run(lambda db: accounts.find_tokens(db, whose))]
 
 
-async def create_token(team: Team, me: Principal, name: str, call: TokenCall) -> NewToken:
-    """Makes a token for the user `name`."""
-    _require_team(team)
+async def create_token(ctx: ServerCall, call: TokenCall) -> NewToken:
+    _require_team(ctx.team)
+    audit(ctx.request, name := (ctx.me.name if call.user is None else call.user).lower())
     if not name:  # as from a variable that is not set, which must not yield the caller's own token
         raise InvalidRequest("The user's name is empty. Give one, or leave it out for a token of your own.")
-    if name != me.name:
-        me.must_be_admin("make a token for another user")
+    if name != ctx.me.name:
+        ctx.me.must_be_admin("make a token for another user")
     if not call.name.isprintable():
         raise InvalidRequest("A token's name must be one line of printable characters.")
 
     def write(db: Connection) -> NewToken:
         user = _require_user(db, name)
-        return replace(logins.issue(db, user.name, call.name, team.deps.clock(), call.days), role=user.role)
+        return replace(logins.issue(db, user.name, call.name, ctx.now(), call.days), role=user.role)
 
-    return await team.change(write)
+    made = await ctx.team.change(write)
+    audit(ctx.request, f"{made.record.id} for {name}")
+    return made
 
 
-async def create_first_token(team: Team) -> str | None:
-    _require_team(team)
-    return await team.change(lambda db: logins.first_token(db, team.deps.clock()))
+async def create_first_token(ctx: ServerCall) -> str | None:
+    """Makes the user `admin` and a token, if there is no user yet."""
+    _require_team(ctx.team)
+    return await ctx.team.change(lambda db: logins.first_token(db, ctx.now()))
 
 
 async def create_oidc_token(team: Team, user: str) -> NewToken:
@@ -164,16 +181,16 @@ async def create_oidc_token(team: Team, user: str) -> NewToken:
     return await team.change(write)
 
 
-async def revoke_token(team: Team, me: Principal, token_id: str) -> None:
+async def revoke_token(ctx: ServerCall, token_id: str) -> None:
     def write(db: Connection) -> None:
         found = next((row for row in accounts.find_tokens(db) if row.id == token_id), None)
         if found is None:
             raise InvalidRequest("No token has that id. `skyhop tokens ls` lists them.")
-        if found.user != me.name:
-            me.must_be_admin("revoke another user's token")
+        if found.user != ctx.me.name:
+            ctx.me.must_be_admin("revoke another user's token")
         accounts.remove_tokens(db, found.user, lambda row: row.id == token_id)
 
-    await team.change(write)
+    await ctx.team.change(write)
 
 
 def issue_login_code(team: Team, user: str, *, challenge: str = "", is_owners: bool = False) -> str:
@@ -206,27 +223,52 @@ async def log_out(team: Team, login: TokenLogin) -> None:
         )
 
 
-async def read_audit(team: Team, user: str | None, before: int | None, limit: int) -> list[AuditRecord]:
-    return await team.deps.db.run(lambda db: accounts.find_audit(db, user and user.lower(), before, limit))
+async def read_audit(
+    ctx: ServerCall,
+    user: str | None = None,
+    before: Annotated[int | None, Meta(ge=0, lt=2**63)] = None,
+    limit: Annotated[int, Meta(ge=1, le=10_000)] = 100,
+) -> list[AuditRecord]:
+    """The audit log, newest first. `before` is an entry's id."""
+    return await ctx.db.run(lambda db: accounts.find_audit(db, user and user.lower(), before, limit))
 
 
-async def list_workspaces(team: Team, me: Principal, config: Mapping[str, Any]) -> list[WorkspaceRecord]:
-    clusters, defined = await team.deps.db.run(rows.find_clusters), workspaces.defined(config)
+async def _workspace_records(ctx: ServerCall, config: Mapping[str, Any]) -> list[WorkspaceRecord]:
+    clusters, defined = await ctx.db.run(rows.find_clusters), workspaces.defined(config)
     return [
         WorkspaceRecord(
             name,
             private=workspaces.is_private(defined[name]),
             members=list(defined[name].get("allowed_users", ())),
-            backends=workspaces.backends(config, name, team.deps.providers.names),
+            backends=workspaces.backends(config, name, ctx.deps.providers.names),
             gpus_used=quotas.used(each for each in clusters if each.spec.access.workspace == name),
             gpu_quota=quotas.of_workspace(config, name),
         )
-        for name in workspaces.usable(config, me.name, me.role)
+        for name in workspaces.usable(config, ctx.me.name, ctx.me.role)
     ]
 
 
-async def prefer_workspace(team: Team, me: Principal, config: Mapping[str, Any], name: str | None) -> None:
-    if name is not None:
-        workspaces.choose(config, workspaces.usable(config, me.name, me.role), name, None)
-    await team.deps.db.run(lambda db: accounts.prefer_workspace(db, me.name, name))
-    team.preferred = await team.deps.db.run(accounts.preferred_workspaces)
+async def list_workspaces(ctx: ServerCall) -> list[WorkspaceRecord]:
+    """The workspaces that the caller may use."""
+    return await _workspace_records(ctx, team_config.current())
+
+
+async def workspace_info(ctx: ServerCall, call: WorkspaceCall) -> WorkspaceInfo:
+    active = None
+    with suppress(PermissionDeniedError):
+        active = ctx.access(call.caller).workspace
+    usable = await _workspace_records(ctx, _config(ctx, call.caller))
+    return WorkspaceInfo(active, ctx.team.preferred.get(ctx.me.name), usable)
+
+
+async def use_workspace(ctx: ServerCall, call: WorkspaceCall) -> None:
+    """Sets the caller's workspace for calls that name none."""
+    if call.name is not None:
+        config = _config(ctx, call.caller)
+        workspaces.choose(config, workspaces.usable(config, ctx.me.name, ctx.me.role), call.name, None)
+    await ctx.db.run(lambda db: accounts.prefer_workspace(db, ctx.me.name, call.name))
+    ctx.team.preferred = await ctx.db.run(accounts.preferred_workspaces)
+
+
+def _config(ctx: ServerCall, caller: Caller) -> Mapping[str, Any]:
+    return team_config.current() if ctx.me.remote else owners_config(caller)

@@ -5,22 +5,18 @@ from __future__ import annotations
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request
 from starlette.requests import ClientDisconnect
 
 from skyhop.server.auth.team import team
 from skyhop.server.auth.uploads import Uploads, UploadTarget
-from skyhop.server.calls import reply, server_context
-from skyhop.server.guard import allow, principal
+from skyhop.server.calls import server_context
+from skyhop.server.guard import principal
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.wire.files import MAX_MANIFEST_BYTES, TreeStatus
 
-router = APIRouter(prefix="/api/v1/files")
 
-
-@router.post("/trees")
-@allow("user", call="application/msgpack", reply=TreeStatus, audited=False)
-async def add_manifest(request: Request) -> Response:
+async def add_manifest(request: Request) -> TreeStatus:
     encoded = bytearray()
     async for chunk in request.stream():
         encoded += chunk
@@ -29,20 +25,16 @@ async def add_manifest(request: Request) -> Response:
                 f"The list of files is longer than {MAX_MANIFEST_BYTES >> 20} MiB, the limit. "
                 "Leave some out with a .skyignore file."
             )
-    return reply(await _store(request).add_manifest(bytes(encoded)))
+    return await _store(request).add_manifest(bytes(encoded))
 
 
-@router.post("/trees/{tree}")
-@allow("user", reply=TreeStatus, audited=False)
-async def claim(tree: str, request: Request) -> Response:
-    return reply(await _store(request).claim(tree))
+async def claim(tree: str, request: Request) -> TreeStatus:
+    return await _store(request).claim(tree)
 
 
-@router.post("/trees/{tree}/blobs")
-@allow("user", call="application/octet-stream", reply=dict[str, str], audited=False)
-async def add_blobs(tree: str, request: Request) -> Response:
+async def add_blobs(tree: str, request: Request) -> dict[str, str]:
     await _store(request).add_blobs(tree, _until_client_leaves(request))
-    return reply({})
+    return {}
 
 
 async def _until_client_leaves(request: Request) -> AsyncIterator[bytes]:

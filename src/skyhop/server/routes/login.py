@@ -6,8 +6,9 @@ import secrets
 from typing import Annotated
 from urllib.parse import quote, urlencode
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import Request, Response
 from fastapi.responses import PlainTextResponse, RedirectResponse
+from msgspec import Meta
 
 from skyhop.control import team_config
 from skyhop.control.admission import workspaces
@@ -15,8 +16,8 @@ from skyhop.control.principal import Principal
 from skyhop.server.auth import accounts
 from skyhop.server.auth.logins import SESSION_S, digest
 from skyhop.server.auth.team import OidcLogin, Ticket, team
-from skyhop.server.calls import body, reply
-from skyhop.server.guard import allow, audit, principal
+from skyhop.server.calls import reply
+from skyhop.server.guard import audit, principal
 from skyhop.spec.errors import NotLoggedInError, SkyhopError
 from skyhop.wire.team import (
     Identity,
@@ -29,44 +30,34 @@ from skyhop.wire.team import (
     challenge_of,
 )
 
-router = APIRouter(prefix="/api/v1")
-
 _CALLBACK = "/api/v1/login/oidc/callback"
 # From the callback, so that it holds under any path prefix.
 _DASHBOARD = "../../../../dashboard/"
 
 
-@router.get("/me")
-@allow("viewer", reply=Identity)
-async def me(request: Request) -> Response:
-    return reply(_identity(request, principal(request)))
+async def me(request: Request) -> Identity:
+    return _identity(request, principal(request))
 
 
-@router.get("/login")
-@allow("public", reply=LoginOptions)
-async def options(request: Request) -> Response:
-    return reply(LoginOptions(oidc=bool(team(request).listening and team(request).setting("oidc"))))
+async def options(request: Request) -> LoginOptions:
+    return LoginOptions(oidc=bool(team(request).listening and team(request).setting("oidc")))
 
 
-@router.post("/login/link")
-@allow("viewer", reply=LoginLink)
-async def link(request: Request) -> Response:
+async def link(request: Request) -> LoginLink:
     """A code that logs a browser in as the caller, once and within two minutes."""
     caller, state = principal(request), team(request)
     if caller.remote:
-        return reply(LoginLink(state.tickets.put(Ticket(request.scope["skyhop.login"].token))))
+        return LoginLink(state.tickets.put(Ticket(request.scope["skyhop.login"].token)))
     endpoint = state.listening.url() if state.listening else await state.open_loopback()
-    return reply(LoginLink(accounts.issue_login_code(state, caller.name, is_owners=True), endpoint))
+    return LoginLink(accounts.issue_login_code(state, caller.name, is_owners=True), endpoint)
 
 
-@router.post("/login/session")
-@allow("public", call=SessionCall, reply=Session, audited=True)
-async def open_session(request: Request) -> Response:
+async def open_session(request: Request, call: SessionCall) -> Response:
     """Logs a browser in, and sets its cookie.
 
     Calls that use it must send `csrf` too, as X-Skyhop-CSRF or in the query.
     """
-    call, state = await body(request, SessionCall), team(request)
+    state = team(request)
     caller, cookie, csrf = await accounts.open_session(state, call)
     request.scope["skyhop.principal"] = caller
     response = reply(Session(_identity(request, caller), csrf))
@@ -76,8 +67,6 @@ async def open_session(request: Request) -> Response:
     return response
 
 
-@router.post("/logout")
-@allow("viewer", audited=True)
 async def logout(request: Request) -> Response:
     """Ends the caller's session, or the token of their OIDC login. Other tokens are revoked by their id."""
     state = team(request)
@@ -88,12 +77,10 @@ async def logout(request: Request) -> Response:
     return response
 
 
-@router.get("/login/oidc")
-@allow("public", reply="text/plain")
 async def begin_oidc(
     request: Request,
-    challenge: Annotated[str, Query(pattern=r"^([A-Za-z0-9_-]{43})?$")] = "",
-    port: Annotated[int | None, Query(ge=1024, le=65535)] = None,
+    challenge: Annotated[str, Meta(pattern=r"^([A-Za-z0-9_-]{43})?$")] = "",
+    port: Annotated[int | None, Meta(ge=1024, le=65535)] = None,
 ) -> Response:
     """Sends the browser to the provider. The command gives a `challenge`, and the `port` where it waits."""
     from skyhop.server.auth import oidc
@@ -111,8 +98,6 @@ async def begin_oidc(
     return response
 
 
-@router.get("/login/oidc/callback")
-@allow("public", reply="text/plain", audited=True)
 async def finish_oidc(request: Request, state: str = "", code: str = "", error: str = "") -> Response:
     from skyhop.server.auth import oidc
 
@@ -135,16 +120,14 @@ async def finish_oidc(request: Request, state: str = "", code: str = "", error: 
     return _deliver(pending, "code", accounts.issue_login_code(ours, user.name, challenge=pending.challenge))
 
 
-@router.post("/login/token")
-@allow("public", call=RedeemCall, reply=NewToken, audited=True)
-async def redeem(request: Request) -> Response:
+async def redeem(request: Request, call: RedeemCall) -> NewToken:
     """Trades the code of a command's OIDC login for a token."""
-    call, state = await body(request, RedeemCall), team(request)
+    state = team(request)
     ticket = state.tickets.take(call.code)
     if ticket.challenge != challenge_of(call.verifier):
         raise NotLoggedInError("That code is from another login. Start this one again.")
     audit(request, ticket.source.user)
-    return reply(await accounts.create_oidc_token(state, ticket.source.user))
+    return await accounts.create_oidc_token(state, ticket.source.user)
 
 
 def _deliver(pending: OidcLogin | None, kind: str, value: str) -> Response:

@@ -14,7 +14,7 @@ import msgspec
 from fastapi import WebSocket, WebSocketDisconnect
 
 from skyhop.control.api import clusters
-from skyhop.control.api.context import CallContext
+from skyhop.server.calls import ServerCall
 from skyhop.server.protocols import SIGNS_OF_LIFE
 from skyhop.server.ssh.relay import first, splice
 from skyhop.server.ssh.visit import SshTarget, Visit
@@ -34,13 +34,16 @@ class Gone(Exception):
     """The client has hung up."""
 
 
-async def serve(socket: WebSocket, ctx: CallContext, cluster_name: str, rank: int) -> None:
+async def serve(socket: WebSocket, name: str, node: int = 0) -> None:
+    ctx = ServerCall.of(socket)
+    await clusters.authorize_tunnel(ctx, name)  # before accepting too, so that a refusal is audited as one
+    await socket.accept()
     pipe = Pipe(socket)
     with suppress(Gone):
         try:
             purpose = await pipe.purpose()
-            provider, plan, state = await clusters.find_running_node(ctx, cluster_name, rank)
-            found = SshTarget(provider, plan, rank, state)
+            provider, plan, state = await clusters.find_running_node(ctx, name, node)
+            found = SshTarget(provider, plan, node, state)
             await pipe.send(Kind.DONE, await first(_serve_purpose(pipe, found, purpose), pipe.listen()))
         except SkyhopError as error:
             await pipe.send(Kind.FAILED, Failure.of(error))

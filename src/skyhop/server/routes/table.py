@@ -1,0 +1,142 @@
+"""Every route, with the least role that may call it and its handler.
+
+They are tried in order, so the busiest come first.
+"""
+
+from __future__ import annotations
+
+from types import NoneType
+
+from skyhop.control.api import (
+    backends,
+    clusters,
+    dashboard,
+    jobs,
+    log_pages,
+    logs,
+    requests,
+    services,
+    storage,
+    why,
+)
+from skyhop.server.auth import accounts
+from skyhop.server.calls import Router
+from skyhop.server.guard import Rule
+from skyhop.server.routes import dashboard_files, files, login, server, volumes
+from skyhop.server.ssh import tunnel
+from skyhop.wire.team import Session
+
+_BYTES = "application/octet-stream"
+_JSON_LINES = "application/x-ndjson"
+_TEXT = "text/plain"
+
+api = Router()
+
+api.add("POST /api/v1/jobs/launch", "user", jobs.launch)
+api.add("POST /api/v1/jobs/queue", "viewer", jobs.queue)
+api.add("GET /api/v1/jobs/in-use", "viewer", jobs.in_use)
+api.add("POST /api/v1/jobs/cancel", "user", jobs.cancel_jobs)
+api.add("POST /api/v1/jobs/wait", "viewer", jobs.wait)
+api.add("GET /api/v1/jobs/{job_id}/story", "viewer", why.job_story)
+
+api.add("GET /api/v1/clusters", "viewer", clusters.status)
+api.add("GET /api/v1/clusters/{name}/jobs", "viewer", clusters.queue)
+api.add("GET /api/v1/clusters/{name}/story", "viewer", why.story)
+api.add("GET /api/v1/clusters/{name}/endpoints", "viewer", clusters.endpoints)
+api.add("POST /api/v1/clusters/launch", "user", clusters.launch)
+api.add("POST /api/v1/clusters/exec", "user", clusters.exec_)
+api.add("POST /api/v1/clusters/dryrun", "user", clusters.dryrun, audited=False)
+api.add("POST /api/v1/clusters/start", "user", clusters.start)
+api.add("POST /api/v1/clusters/stop", "user", clusters.stop)
+api.add("POST /api/v1/clusters/down", "user", clusters.down)
+api.add("POST /api/v1/clusters/autostop", "user", clusters.autostop)
+api.add("POST /api/v1/clusters/cancel", "user", clusters.cancel)
+api.add("GET /api/v1/health", "public", server.health)
+
+api.add("GET /api/v1/clusters/{name}/log", "viewer", logs.find_log)
+api.add("GET /api/v1/logs/{cluster_id}/{name}", "viewer", logs.cluster_log, gives=_BYTES)
+api.add("POST /api/v1/jobs/{job_id}/logs", "viewer", logs.managed_job_log, gives=_BYTES)
+api.add("GET /api/v1/requests", "viewer", requests.list_requests)
+api.add("GET /api/v1/requests/{request_id}/progress", "viewer", requests.progress, gives=_JSON_LINES)
+api.add("POST /api/v1/requests/{request_id}/cancel", "user", requests.cancel)
+api.add("POST /api/v1/files/trees", "user", files.add_manifest, takes="application/msgpack", audited=False)
+api.add("POST /api/v1/files/trees/{tree}", "user", files.claim, audited=False)
+api.add("POST /api/v1/files/trees/{tree}/blobs", "user", files.add_blobs, takes=_BYTES, audited=False)
+
+api.add("GET /api/v1/pools", "viewer", jobs.pool_status)
+api.add("POST /api/v1/pools/apply", "user", jobs.apply_pool)
+api.add("POST /api/v1/pools/down", "user", jobs.down_pools)
+api.add("GET /api/v1/services", "viewer", services.status)
+api.add("POST /api/v1/services/up", "user", services.up)
+api.add("POST /api/v1/services/update", "user", services.update)
+api.add("POST /api/v1/services/rollback", "user", services.rollback)
+api.add("POST /api/v1/services/down", "user", services.down)
+api.add("POST /api/v1/services/terminate-replica", "user", services.terminate_replica)
+api.add("GET /api/v1/services/{name}/log", "viewer", logs.service_log)
+
+api.add("GET /api/v1/volumes", "viewer", volumes.list_volumes)
+api.add("POST /api/v1/volumes/apply", "user", storage.apply_volume)
+api.add("POST /api/v1/volumes/delete", "user", storage.delete_volume)
+api.add("GET /api/v1/storage", "viewer", storage.list_storage)
+api.add("POST /api/v1/storage/open", "user", storage.open_storage)
+api.add("POST /api/v1/storage/{name}/objects", "user", storage.put_objects, takes=_BYTES, audited=False)
+api.add("POST /api/v1/storage/{name}/close", "user", volumes.close_storage, audited=False)
+api.add("POST /api/v1/storage/delete", "user", storage.delete_storage)
+
+api.add("POST /api/v1/check", "user", backends.check, audited=False)
+api.add("POST /api/v1/accelerators", "viewer", backends.list_accelerators)
+api.add("POST /api/v1/accelerators/label", "admin", backends.label_accelerators, gives=_JSON_LINES)
+api.add("POST /api/v1/manifests", "admin", backends.manifest)
+api.add("POST /api/v1/hosts/up", "admin", backends.add_hosts)
+api.add("POST /api/v1/hosts/down", "admin", backends.remove_hosts)
+api.add("GET /api/v1/costs", "viewer", backends.cost_report)
+api.add("POST /api/v1/optimize", "user", clusters.optimize_tasks, audited=False)
+api.add("POST /api/v1/gc", "admin", backends.gc)
+
+api.add("GET /api/v1/me", "viewer", login.me)
+api.add("GET /api/v1/login", "public", login.options)
+api.add("POST /api/v1/login/link", "viewer", login.link)
+api.add("POST /api/v1/login/session", "public", login.open_session, gives=Session, audited=True)
+api.add("POST /api/v1/logout", "viewer", login.logout, gives=NoneType, audited=True)
+api.add("GET /api/v1/login/oidc", "public", login.begin_oidc, gives=_TEXT)
+api.add("GET /api/v1/login/oidc/callback", "public", login.finish_oidc, gives=_TEXT, audited=True)
+api.add("POST /api/v1/login/token", "public", login.redeem, audited=True)
+
+api.add("GET /api/v1/users", "viewer", accounts.list_users)
+api.add("POST /api/v1/users", "admin", accounts.add_user)
+api.add("PUT /api/v1/users/{name}/role", "admin", accounts.set_role)
+api.add("DELETE /api/v1/users/{name}", "admin", accounts.remove_user)
+api.add("GET /api/v1/tokens", "viewer", accounts.list_tokens)
+api.add("POST /api/v1/tokens", "viewer", accounts.create_token, audited=True)
+api.add("POST /api/v1/tokens/first", "admin", accounts.create_first_token, audited=False)
+api.add("DELETE /api/v1/tokens/{token_id}", "viewer", accounts.revoke_token, audited=True)
+api.add("GET /api/v1/audit", "admin", accounts.read_audit, audited=False)
+api.add("GET /api/v1/workspaces", "viewer", accounts.list_workspaces)
+api.add("POST /api/v1/workspaces/info", "viewer", accounts.workspace_info)
+api.add("POST /api/v1/workspaces/use", "viewer", accounts.use_workspace)
+
+api.add("GET /api/v1/live", "public", server.live)
+api.add("GET /api/v1/ready", "public", server.ready)
+api.add("GET /metrics", "viewer", server.scrape, gives=_TEXT)
+api.add("GET /openapi.json", "public", server.openapi_document)
+api.add("GET /api/v1/backup", "admin", server.backup, gives="application/gzip")
+api.add("GET /api/v1/server/log", "admin", logs.server_log, audited=False)
+api.add("POST /api/v1/server/stop", "admin", server.stop)
+
+vars(tunnel.serve)["rule"] = Rule("user", audited=True)
+api.add_api_websocket_route("/api/v1/clusters/{name}/tunnel", tunnel.serve)
+
+# Only the dashboard calls these, and they may change in any release.
+pages = Router()
+
+pages.add("GET /", "public", dashboard_files.redirect, gives=_TEXT)
+pages.add("GET /dashboard", "public", dashboard_files.redirect, gives=_TEXT)
+pages.add("GET /dashboard/{name:path}", "public", dashboard_files.file, gives=_TEXT)
+pages.add("GET /api/v1/dashboard/logs/{cluster_id}/{job_id}", "viewer", log_pages.read_piece)
+pages.add("GET /api/v1/dashboard/logs/{cluster_id}/{job_id}/size", "viewer", log_pages.wait_for_size)
+pages.add("GET /api/v1/dashboard/logs/{cluster_id}/{job_id}/search", "viewer", log_pages.search)
+pages.add("GET /api/v1/dashboard/jobs/{job_id}", "viewer", dashboard.job_page)
+pages.add("GET /api/v1/dashboard/jobs/{job_id}/task-file", "viewer", dashboard.task_file)
+pages.add("GET /api/v1/dashboard/clusters/{name}", "viewer", dashboard.cluster_page)
+pages.add("GET /api/v1/dashboard/gpus", "viewer", dashboard.gpus_page)
+pages.add("POST /api/v1/dashboard/cost", "viewer", dashboard.cost_page)
