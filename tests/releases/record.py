@@ -78,7 +78,7 @@ def _add_rows_of_other_back_ends(sky):
     volume = Volume(spec, "disk-1", Access({"KUBECONFIG": str(sky.cwd / "absent")}))
     bucket = Bucket("s3", "s3://kept", "kept", endpoint="https://store.invalid")
     with closing(Database.open(sky.home.path / "state.db", threaded=False)) as store:
-        store.run_now(lambda db: volumes.add(db, volumes.NamedVolume(volume, "tester", 1, made=True)))
+        store.run_now(lambda db: volumes.save(db, volumes.NamedVolume(volume, "tester", 1, made=True)))
         store.run_now(lambda db: storage.save(db, storage.NamedStorage("kept", "tester", "s3", bucket, 1)))
 
 

@@ -19,7 +19,7 @@ async def dry_run(server, user, name, task):
 
 def add_volume(db, owner):
     spec = VolumeSpec("data", "k8s-pvc", size_gb=1, config={"access_mode": "ReadWriteMany"})
-    volumes.add(db, volumes.NamedVolume(Volume(spec, "data-1", Access()), owner, 1, made=True))
+    volumes.save(db, volumes.NamedVolume(Volume(spec, "data-1", Access()), owner, 1, made=True))
 
 
 @pytest.mark.parametrize(

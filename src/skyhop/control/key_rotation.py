@@ -73,7 +73,7 @@ class KeyRotationController(Controller[str]):
             await self._check_now()
         elif self._is_undecided:
             self._is_undecided = False
-            self.queue.wake_after(_RECHECK_S, "all")
+            self._set_timer("all", _RECHECK_S)
 
     async def _check_now(self) -> None:
         self.wake("all")

@@ -51,25 +51,13 @@ class Scrape:
         )
 
     def _of_controllers(self) -> Iterator[Metric]:
-        controllers = self.ctx.controllers
-        yield _gauges(
-            "skyhop_controller_queue_depth",
-            "Rows whose pass is due or under way.",
-            "controller",
-            {each.kind: each.queue.depth for each in controllers},
-        )
-        yield _histograms(
-            "skyhop_controller_pass_duration_seconds",
-            "From the start of a pass to its end.",
-            "controller",
-            {each.kind: each.pass_time for each in controllers},
-        )
-        yield _histograms(
-            "skyhop_controller_database_wait_seconds",
-            "How long a pass's transaction waited for those before it.",
-            "controller",
-            {each.kind: each.database_wait for each in controllers},
-        )
+        label, controllers = "controller", self.ctx.controllers
+        depths = {each.kind: each.queue_depth for each in controllers}
+        yield _gauges("skyhop_controller_queue_depth", "Passes due or under way.", label, depths)
+        times = {each.kind: each.pass_time for each in controllers}
+        yield _histograms("skyhop_controller_pass_duration_seconds", "Time for a pass.", label, times)
+        waits = {each.kind: each.database_wait for each in controllers}
+        yield _histograms("skyhop_controller_database_wait_seconds", "Waits for a turn.", label, waits)
 
     def _of_calls(self) -> Iterator[Metric]:
         calls, labels = self.calls, ["method", "route", "status"]

@@ -10,7 +10,7 @@ from msgspec import Struct
 from sqlalchemy import Connection, delete, insert, select, update
 
 from skyhop.spec.redaction import hide_in_message
-from skyhop.store.rows import decode_all, decode_first, encode, save_named, save_setting
+from skyhop.store.rows import NamedRows, decode_all, decode_first, encode, save_setting
 from skyhop.store.tables import audit, settings, tokens, users
 from skyhop.wire.team import AuditRecord, Role
 
@@ -44,17 +44,12 @@ class Token(Struct, frozen=True, omit_defaults=True):
         return self.hash[:12]
 
 
-def user(db: Connection, name: str) -> User | None:
-    return decode_first(db, User, select(users.c.doc).where(users.c.name == name))
+_users = NamedRows(users, User, "user")
+user, save_user = _users.get, _users.save
 
 
 def all_users(db: Connection) -> list[User]:
-    found = decode_all(db, User, select(users.c.doc).order_by(users.c.name))
-    return [each for each in found if not each.removed]
-
-
-def save_user(db: Connection, row: User) -> None:
-    save_named(db, users, row.name, row)
+    return [each for each in _users.find(db) if not each.removed]
 
 
 def token(db: Connection, hash: str) -> Token | None:

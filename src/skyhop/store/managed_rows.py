@@ -12,7 +12,6 @@ from sqlalchemy import (
     Connection,
     Executable,
     bindparam,
-    delete,
     func,
     insert,
     select,
@@ -23,7 +22,7 @@ from sqlalchemy import (
 from skyhop.store import writes
 from skyhop.store.managed import AdmittedTask, ManagedJob, Pool
 from skyhop.store.owner import OwnerRef
-from skyhop.store.rows import decode_all, decode_first, encode, save_named
+from skyhop.store.rows import NamedRows, decode_first, encode
 from skyhop.store.service_rows import all_services
 from skyhop.store.tables import managed_jobs, pools, services
 from skyhop.wire.jobs import JobsQuery, ManagedJobStatus
@@ -179,18 +178,5 @@ def waiting_on_pool(db: Connection, name: str) -> int:
     return sum(count_jobs(db, JobsQuery(pool=name, statuses=waiting, all_users=True), "").values())
 
 
-def pool(db: Connection, name: str) -> Pool | None:
-    return decode_first(db, Pool, select(pools.c.doc).where(pools.c.name == name))
-
-
-def all_pools(db: Connection) -> list[Pool]:
-    return decode_all(db, Pool, select(pools.c.doc).order_by(pools.c.name))
-
-
-def save_pool(db: Connection, row: Pool) -> None:
-    save_named(db, pools, row.name, row)
-    writes.record(db, "pool", row.name)
-
-
-def remove_pool(db: Connection, name: str) -> None:
-    db.execute(delete(pools).where(pools.c.name == name))
+_pools = NamedRows(pools, Pool, "pool")
+pool, all_pools, save_pool, remove_pool = _pools.get, _pools.find, _pools.save, _pools.remove

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Collection, Iterable
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 from sqlalchemy import (
@@ -27,7 +28,14 @@ from skyhop.store.records import Cluster, Job, Payload, Request
 from skyhop.store.tables import clusters, events, jobs, requests, settings
 from skyhop.wire.requests import Event
 
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
 T = TypeVar("T")
+N = TypeVar("N", bound=_Named)
 
 PAGE = 500  # rows of a long listing that one transaction reads
 
@@ -59,10 +67,29 @@ def decode_first(db: Connection, kind: type[T], query: Executable, **values: Any
     return next(iter(decode_all(db, kind, query, **values)), None)
 
 
-def save_named(db: Connection, table: Table, name: str, row: object) -> None:
-    """Adds or replaces a row of a table that holds only a name and a document."""
-    if not db.execute(update(table).where(table.c.name == name).values(doc=encode(row))).rowcount:
-        db.execute(insert(table).values(name=name, doc=encode(row)))
+@dataclass(frozen=True)
+class NamedRows(Generic[N]):
+    """The rows of a table that holds only a name and a document."""
+
+    table: Table
+    row_type: type[N]
+    kind: str  # of the controller that a write wakes
+
+    def get(self, db: Connection, name: str) -> N | None:
+        return decode_first(db, self.row_type, select(self.table.c.doc).where(self.table.c.name == name))
+
+    def find(self, db: Connection) -> list[N]:
+        return decode_all(db, self.row_type, select(self.table.c.doc).order_by(self.table.c.name))
+
+    def save(self, db: Connection, row: N) -> None:
+        """Adds or replaces it."""
+        table, doc = self.table, encode(row)
+        if not db.execute(update(table).where(table.c.name == row.name).values(doc=doc)).rowcount:
+            db.execute(insert(table).values(name=row.name, doc=doc))
+        writes.record(db, self.kind, row.name)
+
+    def remove(self, db: Connection, name: str) -> None:
+        db.execute(delete(self.table).where(self.table.c.name == name))
 
 
 def setting(db: Connection, key: str) -> str | None:

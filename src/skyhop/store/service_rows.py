@@ -6,10 +6,10 @@ from collections.abc import Collection
 
 from sqlalchemy import Connection, delete, select
 
-from skyhop.store import rows, writes
+from skyhop.store import rows
 from skyhop.store.managed import AdmittedTask
 from skyhop.store.owner import OwnerRef
-from skyhop.store.rows import decode_all, decode_first, save_named
+from skyhop.store.rows import NamedRows
 from skyhop.store.services import Service
 from skyhop.store.tables import events, services
 from skyhop.wire.requests import Event
@@ -23,22 +23,13 @@ def subject(name: str) -> str:
     return str(OwnerRef.service(name))
 
 
-def service(db: Connection, name: str) -> Service | None:
-    return decode_first(db, Service, select(services.c.doc).where(services.c.name == name))
-
-
-def all_services(db: Connection) -> list[Service]:
-    return decode_all(db, Service, select(services.c.doc).order_by(services.c.name))
+_rows = NamedRows(services, Service, "service")
+service, all_services, save = _rows.get, _rows.find, _rows.save
 
 
 def orders(db: Connection) -> list[tuple[str, AdmittedTask]]:
     """With the service's name: every version that could be rolled back to."""
     return [(each.name, version.admitted) for each in all_services(db) for version in each.versions]
-
-
-def save(db: Connection, row: Service) -> None:
-    save_named(db, services, row.name, row)
-    writes.record(db, "service", row.name)
 
 
 def add_events(db: Connection, name: str, messages: Collection[str], now: float) -> None:
@@ -51,5 +42,5 @@ def add_events(db: Connection, name: str, messages: Collection[str], now: float)
 
 
 def remove(db: Connection, name: str) -> None:
-    db.execute(delete(services).where(services.c.name == name))
+    _rows.remove(db, name)
     db.execute(delete(events).where(events.c.subject == subject(name)))

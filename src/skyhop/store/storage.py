@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from msgspec import Struct
-from sqlalchemy import Connection, delete, select
 
 from skyhop.placement.plan import Access
 from skyhop.spec.buckets import Bucket
-from skyhop.store import writes
-from skyhop.store.rows import decode_all, decode_first, save_named
+from skyhop.store.rows import NamedRows
 from skyhop.store.tables import storage
 from skyhop.wire.storage import StorageStatus
 
@@ -31,18 +29,5 @@ class NamedStorage(Struct, omit_defaults=True):
     access: Access | None = None  # of the last claim, by which newer keys are found
 
 
-def get(db: Connection, name: str) -> NamedStorage | None:
-    return decode_first(db, NamedStorage, select(storage.c.doc).where(storage.c.name == name))
-
-
-def find(db: Connection) -> list[NamedStorage]:
-    return decode_all(db, NamedStorage, select(storage.c.doc).order_by(storage.c.name))
-
-
-def save(db: Connection, row: NamedStorage) -> None:
-    save_named(db, storage, row.name, row)
-    writes.record(db, "storage", row.name)
-
-
-def remove(db: Connection, name: str) -> None:
-    db.execute(delete(storage).where(storage.c.name == name))
+_rows = NamedRows(storage, NamedStorage, "storage")
+get, find, save, remove = _rows.get, _rows.find, _rows.save, _rows.remove

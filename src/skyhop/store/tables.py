@@ -11,6 +11,12 @@ from skyhop.store.encryption import Encrypted
 
 metadata = MetaData()
 
+
+def _named_table(name: str) -> Table:
+    key, doc = Column("name", String, primary_key=True), Column("doc", Encrypted, nullable=False)
+    return Table(name, metadata, key, doc)
+
+
 settings = Table(
     "settings",
     metadata,
@@ -83,34 +89,10 @@ managed_jobs = Table(
     sqlite_autoincrement=True,
 )
 
-pools = Table(
-    "pools",
-    metadata,
-    Column("name", String, primary_key=True),
-    Column("doc", Encrypted, nullable=False),
-)
-
-services = Table(
-    "services",
-    metadata,
-    Column("name", String, primary_key=True),
-    Column("doc", Encrypted, nullable=False),
-)
-
-storage = Table(
-    "storage",
-    metadata,
-    Column("name", String, primary_key=True),
-    Column("doc", Encrypted, nullable=False),
-)
-
-volumes = Table(
-    "volumes",
-    metadata,
-    Column("name", String, primary_key=True),
-    Column("doc", Encrypted, nullable=False),
-)
-
+pools = _named_table("pools")
+services = _named_table("services")
+storage = _named_table("storage")
+volumes = _named_table("volumes")
 credentials = Table(
     "credentials",
     metadata,

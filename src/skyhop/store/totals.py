@@ -22,7 +22,7 @@ def count(db: Connection) -> Totals:
     status = tables.managed_jobs.c.status
     return Totals(
         Counter(cluster.status for cluster in rows.find_clusters(db)),
-        Counter(dict(db.execute(select(status, func.count()).group_by(status)).tuples().all())),
+        Counter(dict(db.execute(select(status, func.count()).group_by(status)).all())),
         db.execute(select(func.count()).where(tables.jobs.c.open)).scalar_one(),
         db.execute(select(func.count()).where(tables.requests.c.open)).scalar_one(),
         db.execute(select(tables.lease.c.epoch)).scalar_one(),

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Literal
 
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import Connection, delete, select
 
 from skyhop.placement.plan import Volume
-from skyhop.store import writes
-from skyhop.store.rows import decode_all, decode_first, encode
+from skyhop.store.rows import NamedRows
 from skyhop.store.tables import events, requests, volumes
 from skyhop.wire.reasons import HasReason
 
@@ -39,26 +38,8 @@ def subject(name: str) -> str:
     return f"volume/{name}"
 
 
-def get(db: Connection, name: str) -> NamedVolume | None:
-    return decode_first(db, NamedVolume, select(volumes.c.doc).where(volumes.c.name == name))
-
-
-def find(db: Connection) -> list[NamedVolume]:
-    return decode_all(db, NamedVolume, select(volumes.c.doc).order_by(volumes.c.name))
-
-
-def add(db: Connection, row: NamedVolume) -> None:
-    db.execute(insert(volumes), {"name": row.name, "doc": encode(row)})
-    writes.record(db, "volume", row.name)
-
-
-def save(db: Connection, row: NamedVolume) -> None:
-    db.execute(update(volumes).where(volumes.c.name == row.name).values(doc=encode(row)))
-    writes.record(db, "volume", row.name)
-
-
-def remove(db: Connection, name: str) -> None:
-    db.execute(delete(volumes).where(volumes.c.name == name))
+_rows = NamedRows(volumes, NamedVolume, "volume")
+get, find, save, remove = _rows.get, _rows.find, _rows.save, _rows.remove
 
 
 def forget_events(db: Connection) -> None:

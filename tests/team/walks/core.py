@@ -78,4 +78,4 @@ def seed(db):
     managed_rows.add_job(db, job, rows.encode([order]))
     managed_rows.save_pool(db, Pool("alices", "alice", 1, order, 0, 0, 1))
     volume = Volume(VolumeSpec("alices", "k8s-pvc", "kubernetes"), "alices", Access())
-    volumes.add(db, volumes.NamedVolume(volume, "alice", 1, made=True))
+    volumes.save(db, volumes.NamedVolume(volume, "alice", 1, made=True))

@@ -91,10 +91,6 @@ class JobController(Controller[int]):
             self._room_appeared.add(job_id)
             self.wake(job_id)
 
-    async def settle(self) -> None:
-        """Wait for the passes that are due now."""
-        await self.queue.settle()
-
     def _cluster_changed(self, cluster: Cluster) -> None:
         if (owner := cluster.owner_ref) and owner.kind == OwnerKind.JOB:
             self.wake(int(owner.name))

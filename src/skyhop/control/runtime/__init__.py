@@ -1,1 +1,1 @@
-"""What every controller runs on: its base class, the work queue, effects and the result of a pass."""
+"""What every controller runs on: its base class, effects and the result of a pass."""

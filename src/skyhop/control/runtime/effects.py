@@ -13,15 +13,16 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from skyhop.common.backoff import Backoff
 from skyhop.common.log_limit import warn_once
 from skyhop.common.tasks import cancel_and_wait
-from skyhop.control.runtime.workqueue import RETRY
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.exhaustion import as_exhausted
 from skyhop.wire.requests import Event
 
 _log = logging.getLogger(__name__)
 
+RETRY = Backoff(0.2, 30)  # after a pass or an effect that failed
 # How long an effect waits for the server's own shortage to pass. The limit is for what can never fit.
 _EXHAUSTED_TIMEOUT_S = 900
 _EXHAUSTED_PAUSE_S = 3

@@ -33,7 +33,7 @@ class VolumeCommands:
         self._add_request(APPLY, asked.name)
         if row is None:
             self._check_unregistered(volume)
-            volumes.add(self.db, NamedVolume(volume, self.user, self.now, command, creation_yaml))
+            volumes.save(self.db, NamedVolume(volume, self.user, self.now, command, creation_yaml))
             return
         events = [Event(self.now, "info", f"Volume {row.name} exists already.", self.request_id)]
         if changed := _differences(asked, row.volume.spec):
