@@ -6,7 +6,7 @@ import pytest
 
 from skyhop.control.admission import launch
 from skyhop.control.admission.policy import Occasion
-from skyhop.control.jobs.submit import Submitter
+from skyhop.control.jobs.commands import Submitter
 from skyhop.control.pools import commands as pools
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.services import commands as services

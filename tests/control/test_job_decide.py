@@ -4,7 +4,9 @@ import random
 from copy import deepcopy
 
 import pytest
+from msgspec.structs import replace
 
+from skyhop.control.jobs import describe
 from skyhop.control.jobs.decide import decide
 from skyhop.control.jobs.step import EndAttempt, ObservedJob, StartAttempt
 from skyhop.spec.types import JobRecovery
@@ -115,6 +117,57 @@ def test_a_groups_helpers_end_after_its_primary_task(linger_s, verdict):
     primary = task("main", status=Status.SUCCEEDED, verdict=Status.SUCCEEDED, ended_at=NOW - 1)
     job = managed(primary, running_task(is_primary=False, linger_s=linger_s), is_group=True)
     assert decide(job, seeing(running_job())).job.tasks[1].verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("job", "recovery", "message"),
+    [
+        (LOST, JobRecovery(), "worker1 was lost. Restarting (attempt 2)."),
+        (
+            CRASHED,
+            JobRecovery(max_restarts_on_errors=3),
+            "It failed. Restarting (attempt 2; 1 of 3 restarts on errors).",
+        ),
+    ],
+)
+def test_a_recovery_keeps_its_cause_and_gives_no_advice(job, recovery, message):
+    cause = "worker1 was lost." if job is LOST else "It failed."
+    ended = replace(job, reason=cause, reason_code="Code", hint="Launch again.")
+    result = decide(managed(running_task(recovery=recovery)), seeing(ended))
+    assert message in [event.message for event in result.events]
+    removing = up_cluster(goal="down", reason="Its job ended.", reason_code="JobFinished")
+    [record] = describe.records(decide(result.job, seeing(ended, removing, now=NOW + 1)).job, NOW)
+    assert (record.status, record.reason_code, record.reason, record.hint) == (
+        "RECOVERING",
+        "Code",
+        message,
+        "",
+    )
+
+
+def test_a_recovery_says_what_holds_up_the_last_attempts_removal():
+    stuck = up_cluster(goal="down", reason="No answer.", reason_code="BackendUnreachable", hint="Log in.")
+    [after] = decide(
+        managed(task(leaving=ATTEMPT, left_at=NOW - 1, recoveries=1)), seeing(LOST, stuck)
+    ).job.tasks
+    assert (after.reason_code, after.hint) == ("BackendUnreachable", "Log in.")
+
+
+@pytest.mark.parametrize(
+    ("job", "observed", "codes"),
+    [
+        (managed(task(), task("next")), ObservedJob(NOW), ["Queued", "WaitingForStep"]),
+        (managed(running_task()), seeing(SUCCEEDED), ["JobFinished"]),
+        (managed(running_task(cancel_reason="Cancelled by ada.")), seeing(running_job()), ["Cancelled"]),
+        (
+            managed(running_task(), task("next"), max_duration_s=1),
+            seeing(running_job()),
+            ["DeadlineExceeded", "DependencyFailed"],
+        ),
+    ],
+)
+def test_records_have_reason_codes(job, observed, codes):
+    assert [record.reason_code for record in describe.records(decide(job, observed).job, NOW)] == codes
 
 
 def test_properties_of_any_pass():

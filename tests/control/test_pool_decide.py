@@ -75,6 +75,21 @@ def test_workers_that_fail_side_by_side_count_once():
     assert decide(*pool_of("failed failed failed", 3, 3), 0, NOW).pool.failures == 1
 
 
+def test_a_stalled_blue_green_update_has_a_reason_until_there_is_room():
+    stalled = decide(*pool_of("old-idle roomless", 1, 1, is_blue_green=True), 0, NOW).pool
+    assert stalled.reason_code == "RolloutStalled" and "--mode rolling" in stalled.hint
+    with_room = {1: STATES["idle"], 2: STATES["starting"]}
+    assert decide(stalled, with_room, 0, NOW).pool.reason == ""
+    stalled.reason_code = stalled.hint = ""  # as 0.2.0 stored it
+    assert decide(stalled, with_room, 0, NOW).pool.reason == ""
+
+
+@pytest.mark.parametrize(("losses", "make"), [(0, 1), (1, 0)])
+def test_only_a_second_loss_in_a_row_backs_off(losses, make):
+    step = decide(*pool_of("lost", 1, 1, losses=losses), 0, NOW)
+    assert (step.make, step.pool.failures, step.wake_at is None) == (make, 0, bool(make))
+
+
 def test_properties_of_any_pass():
     for seed in range(1500):
         dice = random.Random(seed)

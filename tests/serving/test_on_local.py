@@ -113,7 +113,7 @@ def test_never_ready_stops_and_says_why(web):
     web.up(readiness_probe={"path": "/missing", "initial_delay_seconds": 0})
     record = web.wait(lambda record: record.status == "FAILED")
     assert [replica.status for replica in record.replica_info] == ["FAILED_INITIAL_DELAY"] * 3
-    assert "initial_delay_seconds" in record.reason and f"serve update {web.name}" in record.reason
+    assert "initial_delay_seconds" in record.reason and f"serve update {web.name}" in record.hint
     assert "-3) is FAILED_INITIAL_DELAY. It was not ready" in web.sky.run("why", web.name).out
 
 

@@ -66,7 +66,7 @@ async def test_a_crowd_of_idle_connections_harms_neither_clients_nor_replicas(tm
     async with AsyncExitStack() as stack:
         await (app := App("a")).start()
         stack.push_async_callback(app.runner.cleanup)
-        link = links.Link(tmp_path / "b", lambda: None)
+        link = links.BalancerLink(tmp_path / "b", lambda: None)
         with links.listen("127.0.0.1", [0]) as listener:
             address = listener.getsockname()
             link.start(listener)
@@ -144,7 +144,7 @@ async def test_a_client_that_never_reads_is_dropped_but_one_that_waits_is_not(be
 async def test_the_report_of_a_silent_balancer_is_not_trusted(tmp_path, monkeypatch):
     report = b'{"replicas":{},"traffic":{},"heartbeat_s":%b}\n'
     writers = asyncio.Queue()
-    link = links.Link(tmp_path, lambda: None)
+    link = links.BalancerLink(tmp_path, lambda: None)
     monkeypatch.setattr(link, "is_running", lambda: True)
     monkeypatch.setattr(link, "_address", lambda: "control")
     monkeypatch.chdir(tmp_path)

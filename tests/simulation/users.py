@@ -5,7 +5,7 @@ from itertools import count
 
 from skyhop.control.clusters.commands import ClusterCommands
 from skyhop.control.clusters.submission import Submission
-from skyhop.control.jobs import cancel, decide, submit
+from skyhop.control.jobs import commands, decide
 from skyhop.control.pools import commands as pools
 from skyhop.placement.plan import Access
 from skyhop.spec.errors import SkyhopError
@@ -66,14 +66,16 @@ class Users:
         async def once(control):
             if not stored:
                 admitted = await control.submitter.admit(call, Access(config=config or {}), "me")
-                await control.deps.db.run(lambda db: stored.extend(submit.store(db, admitted)))
+                await control.deps.db.run(lambda db: stored.extend(commands.store(db, admitted)))
 
         await self.system.ask(once)
         return [job.id for job in stored]
 
     async def cancel_job(self, job_id, **options):
         async def call(control):
-            await control.deps.db.run(lambda db: cancel.cancel(db, JobsCancelCall([job_id], **options), "me"))
+            await control.deps.db.run(
+                lambda db: commands.cancel(db, JobsCancelCall([job_id], **options), "me")
+            )
 
         await self.system.ask(call)
 

@@ -14,8 +14,8 @@ from skyhop.control.gc import late_creates
 from skyhop.control.gc.late_creates import Sweeper
 from skyhop.control.gc.retention import Periods, Retention, scrub
 from skyhop.control.gc.unused_buckets import UnusedBucketController
+from skyhop.control.jobs.commands import Submitter
 from skyhop.control.jobs.controller import JobController
-from skyhop.control.jobs.submit import Submitter
 from skyhop.control.key_rotation import KeyRotationController
 from skyhop.control.pools.controller import PoolController
 from skyhop.control.runtime.controller import Controller, Periodic

@@ -13,8 +13,8 @@ from sqlalchemy import Connection
 from skyhop.control.admission.workspaces import must_enter
 from skyhop.control.api import requests
 from skyhop.control.api.context import CallContext, Globs, matches
-from skyhop.control.jobs import describe, submit
-from skyhop.control.jobs.cancel import cancel
+from skyhop.control.jobs import commands, describe
+from skyhop.control.jobs.commands import cancel
 from skyhop.control.pools import commands as pools
 from skyhop.control.pools.describe import pool_record
 from skyhop.control.principal import Principal
@@ -53,7 +53,7 @@ async def launch(ctx: CallContext, call: JobsLaunchCall) -> RequestRecord:
     def write(db: Connection) -> None:
         if call.pool and (pool := managed_rows.pool(db, call.pool)):
             _authorize_entry(ctx.me, pool)
-        added = submit.store(db, admitted)
+        added = commands.store(db, admitted)
         result = JobsSubmitted([job.id for job in added], admitted.recovery, list(admitted.warnings))
         requests.add_finished(db, ctx, call.caller, "jobs.launch", added[0].name, result)
 

@@ -14,7 +14,7 @@ from sqlalchemy import Connection
 from skyhop.control.api.jobs import require_job
 from skyhop.control.clusters import describe as describe_cluster
 from skyhop.control.jobs import describe as describe_job
-from skyhop.control.jobs.cancel import chosen_tasks
+from skyhop.control.jobs.commands import chosen_tasks
 from skyhop.control.manager import Manager
 from skyhop.store import managed_rows, rows
 from skyhop.store.logs import Log, LogStore

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from sqlalchemy import Connection
 
-from skyhop.control.jobs.cancel import chosen_tasks
+from skyhop.control.jobs.commands import chosen_tasks
 from skyhop.control.jobs.decide import deciding_task, status
 from skyhop.store import managed_rows, rows
 from skyhop.store.managed import ManagedJob, TaskRun

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 
 from skyhop.control.admission.chain import Admission, parse_one
 from skyhop.control.admission.policy import Occasion
-from skyhop.control.jobs.cancel import mark_cancelled
+from skyhop.control.jobs.commands import mark_cancelled
 from skyhop.control.jobs.pool_workers import live_pool
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access

@@ -174,12 +174,9 @@ def roll_back(db: Connection, service: Service, number: int | None, mode: Mode, 
     if number not in (kept := [each.number for each in service.versions]):
         listed = ", ".join(map(str, kept))
         raise InvalidTaskError(f"Service {service.name} has no version {number}. It has {listed}.")
-    service.versions = tuple(
-        replace(each, was_rolled_back=each.number > number)
-        if number <= each.number <= service.version
-        else each
-        for each in service.versions
-    )
+    for each in service.versions:
+        if number <= each.number <= service.version:
+            service.set_version(replace(each, was_rolled_back=each.number > number))
     _move_to(service, service.at(number), mode)
     _save(db, service, f"Rolling back to version {number} ({mode}).", now)
 
@@ -191,9 +188,8 @@ def _move_to(service: Service, version: Version, mode: Mode) -> None:
         service.fallback = service.version
     if service.fallback == version.number:
         service.fallback = None
-    alike = {
-        each.number for each in service.versions if _replica_identity(each) == _replica_identity(version)
-    }
+    identity = _replica_identity(version)
+    alike = {each.number for each in service.versions if _replica_identity(each) == identity}
     service.replicas = tuple(
         replace(each, version=version.number) if each.version in alike else each for each in service.replicas
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ipaddress
 import os
 import socket
+from contextlib import suppress
 
 from sqlalchemy import Connection
 
@@ -36,11 +37,7 @@ def service_record(db: Connection, service: Service, link: BalancerLink | None) 
     report, settings = link.report if link else None, service.current.settings
     probes = report.replicas if report else {}
     listed = {each.number: each for each in (*service.replicas, *service.leaving, *service.failed)}
-    replicas = [
-        record
-        for number, replica in sorted(listed.items())
-        if (record := _replica_record(db, replica, probes.get(number, ReplicaProbeResult())))
-    ]
+    replicas = [_replica_record(db, listed[n], probes.get(n, ReplicaProbeResult())) for n in sorted(listed)]
     serving = [r for r in service.replicas if r.status == ReplicaStatus.READY and r.takes_requests]
     reason = link.problem if link and link.problem else _reason(service)
     return ServiceRecord(
@@ -59,7 +56,7 @@ def service_record(db: Connection, service: Service, link: BalancerLink | None) 
         load_balancing_policy=settings.load_balancing_policy,
         tls_encrypted=service.current.certificate is not None,
         traffic=report.traffic if report else Traffic(),
-        replica_info=replicas,
+        replica_info=list(filter(None, replicas)),
     )
 
 
@@ -85,13 +82,10 @@ def add_log_tails(record: ServiceRecord, logs: LogStore) -> None:
 
 def endpoint(service: Service) -> str | None:
     host = service.host
-    try:
+    with suppress(ValueError):  # a name is shown as it was given
         if not (address := ipaddress.ip_address(host)).is_loopback:
-            host = os.environ.get(ADVERTISE_VARIABLE) or (
-                socket.gethostname() if address.is_unspecified else host
-            )
-    except ValueError:
-        pass  # a name is shown as it was given
+            own = socket.gethostname() if address.is_unspecified else host
+            host = os.environ.get(ADVERTISE_VARIABLE) or own
     scheme = "https" if service.current.certificate else "http"
     return f"{scheme}://{_host_and_port(host, service.port)}" if service.port else None
 
@@ -147,6 +141,7 @@ def _replica_record(db: Connection, replica: Replica, probe: ReplicaProbeResult)
     if (cluster := rows.cluster(db, attempt.cluster_id)) is None:
         return None
     shown = cluster_record(cluster)
+    log = LogRef(cluster.id, str(attempt.job_id), f"replica-{replica.number}")
     is_stuck = replica.status == ReplicaStatus.SHUTTING_DOWN and cluster.reason
     return ReplicaRecord(
         replica_id=replica.number,
@@ -161,7 +156,5 @@ def _replica_record(db: Connection, replica: Replica, probe: ReplicaProbeResult)
         endpoint=f"http://{_host_and_port(replica.address, replica.port)}" if replica.address else None,
         route=None if not probe.is_ready else "direct" if probe.is_direct else "forward",
         in_flight=probe.in_flight,
-        log=LogRef(cluster.id, str(attempt.job_id), f"replica-{replica.number}")
-        if attempt.job_id > 0
-        else None,
+        log=log if attempt.job_id > 0 else None,
     )

@@ -1,4 +1,4 @@
-"""Submitting managed jobs: their part of admission, and the rows that are stored for them."""
+"""The commands on managed jobs: submitting, with their part of admission, and cancelling."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import msgspec
@@ -21,13 +22,14 @@ from skyhop.control.clusters.placement.choose import needs_server
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.jobs import pool_workers
 from skyhop.control.jobs.apply import variables
+from skyhop.control.jobs.decide import status
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.node import inputs
 from skyhop.placement.plan import Access
 from skyhop.placement.rank import describe, place
 from skyhop.providers.base import RestartsNodes
 from skyhop.spec.config import get_nested
-from skyhop.spec.errors import InvalidTaskError
+from skyhop.spec.errors import InvalidTaskError, JobNotFoundError
 from skyhop.spec.infra import format_infra
 from skyhop.spec.mounts import REMOTE_WORKDIR, resolve_destination
 from skyhop.spec.names import MAX_NAME_CHARS, TASK_NAME
@@ -37,7 +39,7 @@ from skyhop.spec.types import DagSpec, JobRecovery, ResourceSpec, TaskSpec
 from skyhop.store import managed_rows, rows
 from skyhop.store.managed import AdmittedTask, ManagedJob, TaskRun
 from skyhop.store.owner import OwnerRef
-from skyhop.wire.jobs import JobsLaunchCall
+from skyhop.wire.jobs import JobsCancelCall, JobsLaunchCall, JobsQuery
 
 DEFAULT_LAUNCH_LIMIT = 32
 _FORECAST_LIFE_S = 5
@@ -148,6 +150,54 @@ def store(db: Connection, admitted: AdmittedJob) -> list[ManagedJob]:
     for job in jobs:
         managed_rows.add_job(db, job, spec, admitted.task_file)
     return jobs
+
+
+def cancel(db: Connection, call: JobsCancelCall, user: str) -> list[int]:
+    """Marks the jobs that the call names for their controller to cancel. Returns those that had not ended."""
+    selectors = [bool(call.job_ids), call.name is not None, call.pool is not None, call.all or call.all_users]
+    if selectors.count(True) != 1:
+        raise InvalidTaskError("Give exactly one of: job ids, a name, a pool, or all.")
+    everyones = call.all_users or call.pool is not None
+    query = JobsQuery(
+        call.job_ids or None, call.name, call.pool, skip_finished=not call.job_ids, all_users=everyones
+    )
+    # The query may ignore case, which is good for listing and not for this.
+    jobs = [job for job in managed_rows.find_jobs(db, query, user) if fnmatchcase(job.name, call.name or "*")]
+    if missing := sorted(set(call.job_ids) - {job.id for job in jobs}):
+        raise JobNotFoundError(
+            f"There is no managed job {missing[0]}.", hint="`skyhop jobs queue` lists them."
+        )
+    return [
+        job.id
+        for job in reversed(jobs)
+        if mark_cancelled(db, job, f"Cancelled by {user}.", call.task, call.grace_s)
+    ]
+
+
+def mark_cancelled(
+    db: Connection, job: ManagedJob, reason: str, task: int | str | None = None, grace_s: int | None = None
+) -> bool:
+    tasks = [each for each in chosen_tasks(job, task) if not each.status.is_terminal()]
+    # A later `cancel` may lengthen the grace of a task that is being cancelled, but never shortens it.
+    least_s = job.grace_s if any(each.cancel_reason is not None for each in tasks) else 0
+    for each in tasks:
+        each.cancel_reason = each.cancel_reason or reason
+    if tasks:
+        job.grace_s = job.grace_s if grace_s is None else max(least_s, grace_s)
+        managed_rows.save_job(db, job, status(job))
+    return bool(tasks)
+
+
+def chosen_tasks(job: ManagedJob, task: int | str | None) -> list[TaskRun]:
+    """The job's task with that name or index, or all of them for None."""
+    found = [
+        each for index, each in enumerate(job.tasks) if task is None or str(task) in (each.name, str(index))
+    ]
+    if not found:
+        raise JobNotFoundError(
+            f"Job {job.id} has no task {task}. It has: {', '.join(t.name for t in job.tasks)}."
+        )
+    return found
 
 
 def _remember(cache: dict[Any, Any], key: object, value: object) -> None:
