@@ -21,7 +21,6 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator,
 from itertools import chain, zip_longest
 from pathlib import Path
 from sys import intern
-from typing import IO
 
 import msgspec
 from msgspec.structs import replace
@@ -61,9 +60,10 @@ async def catalog(
     folder = env.get("GPUHUNT_CATALOG_DIR")
     try:
         if folder:
-            data = await asyncio.to_thread(_read_file, Path(folder) / f"{cloud}.csv")
+            files: Path | zipfile.Path = Path(folder)
         else:
-            data = await asyncio.to_thread(_unzip, await _download_catalog(env, cloud), f"{cloud}.csv")
+            files = zipfile.Path(zipfile.ZipFile(io.BytesIO(await _download_catalog(env, cloud))))
+        data = await asyncio.to_thread(_read, files / f"{cloud}.csv")
         lines = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", newline="")
         return await asyncio.to_thread(_parse, lines, cloud, flags, by_zone=by_zone, strict=bool(folder))
     except (OSError, ValueError, KeyError, csv.Error, zipfile.BadZipFile, zlib.error) as error:
@@ -109,18 +109,10 @@ async def _download(url: str, env: Mapping[str, str]) -> bytes:
     return body
 
 
-def _unzip(packed: bytes, name: str) -> bytes:
-    with zipfile.ZipFile(io.BytesIO(packed)) as archive, archive.open(name) as member:
-        return _read(member)
-
-
-def _read_file(path: Path) -> bytes:
+def _read(path: Path | zipfile.Path) -> bytes:
     with path.open("rb") as file:
-        return _read(file)
-
-
-def _read(file: IO[bytes]) -> bytes:
-    if len(data := file.read(_MAX_BYTES + 1)) > _MAX_BYTES:
+        data: bytes = file.read(_MAX_BYTES + 1)
+    if len(data) > _MAX_BYTES:
         raise ValueError(_TOO_LARGE)
     return data
 

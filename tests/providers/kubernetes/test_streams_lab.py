@@ -2,7 +2,7 @@
 
 import pytest
 
-from skyhop.providers.contract_bench import drain
+from skyhop.providers.contract import drain
 from skyhop.providers.kubernetes.client import streams
 from tests.providers.kubernetes.plans import plan_for
 from tests.providers.kubernetes.test_ports_lab import serve

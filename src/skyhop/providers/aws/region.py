@@ -8,21 +8,11 @@ from datetime import UTC, datetime
 from typing import Any
 
 from skyhop.placement.plan import ClusterPlan
+from skyhop.providers import vm
 from skyhop.providers.aws import lookup
 from skyhop.providers.aws.ec2 import Ec2, tags_of, where
 from skyhop.providers.aws.lookup import MARK_TAG, AwsResolvedConfig
-from skyhop.providers.vm import (
-    Disk,
-    Instance,
-    Item,
-    Layout,
-    Mark,
-    Order,
-    Region,
-    Throttled,
-    setting,
-    uses_internal_ips,
-)
+from skyhop.providers.vm import Disk, Instance, Item, Layout, Mark, Order, Region, Throttled
 from skyhop.providers.vm.rest import Json
 from skyhop.providers.vm.settings import open_tcp_ports
 from skyhop.spec.errors import AccessDenied, InvalidRequest, NoCapacity
@@ -39,7 +29,8 @@ _STATES: Mapping[str, Any] = {it: it for it in ("pending", "running", "stopping"
 }
 _NO_INSTANCE = "InvalidInstanceID.NotFound"
 _NO_GROUP = "InvalidGroup.NotFound"
-_NO_VOLUME = "InvalidVolume.NotFound"
+_GROUP_GONE_OR_HELD = (_NO_GROUP, "DependencyViolation")
+_VOLUME_GONE_OR_HELD = ("InvalidVolume.NotFound", "VolumeInUse", "IncorrectState")
 _NOT_YET = ("IncorrectInstanceState", "IncorrectState", "IncorrectSpotRequestState")
 _GROUP, _DISK, _SPOT_REQUEST = "firewall rule", "disk", "spot request"
 _DEVICE_LETTERS = "fghijklmnop"
@@ -92,12 +83,12 @@ class Ec2Region(Region):
         plan, pinned, asked = order.plan, AwsResolvedConfig.of(order.layout), order.plan.choice.resources
         disk = {"VolumeSize": pinned.disk_gb, "DeleteOnTermination": True}
         disk |= disk_shape(asked.disk_tier, pinned.disk_gb)
-        disk |= {"Encrypted": True} if setting(plan.access, "aws", "disk_encrypted") else {}
+        disk |= {"Encrypted": True} if vm.setting(plan.access, "aws", "disk_encrypted") else {}
         card = {
             "DeviceIndex": 0,
             "SubnetId": pinned.subnet,
             "Groups": [pinned.group or group],
-            "AssociatePublicIpAddress": not uses_internal_ips(plan),
+            "AssociatePublicIpAddress": not vm.uses_internal_ips(plan),
             "DeleteOnTermination": True,
         }
         request: Json = {
@@ -220,14 +211,9 @@ class Ec2Region(Region):
         groups = await self.ec2.pages("DescribeSecurityGroups", "SecurityGroups", Filters=ours)
         disks = await self.ec2.pages("DescribeVolumes", "Volumes", Filters=ours)
         items = [
-            Item(
-                _SPOT_REQUEST,
-                each["SpotInstanceRequestId"],
-                mark,
-                details={"instance": each.get("InstanceId")},
-            )
-            for each in requests
-            if (mark := _mark(each))
+            Item(_SPOT_REQUEST, it["SpotInstanceRequestId"], mark, details={"instance": it.get("InstanceId")})
+            for it in requests
+            if (mark := _mark(it))
         ]
         items += [Item(_GROUP, group["GroupId"], mark) for group in groups if (mark := _mark(group))]
         return [*items, *filter(None, map(_disk, disks))]
@@ -238,13 +224,9 @@ class Ec2Region(Region):
             if item.details["instance"]:  # it has replaced one that someone else terminated
                 await self.terminate(item.details["instance"])
         elif item.kind == _GROUP:
-            await self.ec2.call(
-                "DeleteSecurityGroup", GroupId=item.id, tolerate=[_NO_GROUP, "DependencyViolation"]
-            )
+            await self.ec2.call("DeleteSecurityGroup", GroupId=item.id, tolerate=_GROUP_GONE_OR_HELD)
         else:
-            await self.ec2.call(
-                "DeleteVolume", VolumeId=item.id, tolerate=[_NO_VOLUME, "VolumeInUse", "IncorrectState"]
-            )
+            await self.ec2.call("DeleteVolume", VolumeId=item.id, tolerate=_VOLUME_GONE_OR_HELD)
 
     async def _cancel(self, spot_request: str) -> None:
         unknown = ["InvalidSpotInstanceRequestID.NotFound"]

@@ -1,5 +1,3 @@
 """Azure virtual machines, through the Resource Manager API."""
 
-from skyhop.providers.azure.provider import AzureProvider
-
-__all__ = ["AzureProvider"]
+from skyhop.providers.azure.provider import AzureProvider as AzureProvider

@@ -10,16 +10,8 @@ from skyhop.net.paging import paginate
 from skyhop.placement.plan import Access
 from skyhop.providers.base import LoginExpired
 from skyhop.providers.logins import Token
-from skyhop.providers.vm import Reply, Rest, poll
-from skyhop.providers.vm.rest import Json
-from skyhop.spec.errors import (
-    AccessDenied,
-    InvalidRequest,
-    NoCapacity,
-    ProviderError,
-    QuotaExceeded,
-    Unreachable,
-)
+from skyhop.providers.vm.rest import Json, NotFound, Reply, Rest, poll
+from skyhop.spec import errors
 
 MACHINES = "Microsoft.Compute/virtualMachines"
 DISKS = "Microsoft.Compute/disks"
@@ -38,39 +30,37 @@ _HELD = ("InUse", "CannotBeDeleted", "NicReservedForAnotherVm")
 _FORBIDDEN_HERE = ("LocationNotAvailable", "RequestDisallowedBy", "NoRegisteredProviderFound")
 
 
-class NotFound(InvalidRequest):
-    pass
-
-
-class Conflict(InvalidRequest):
+class Conflict(errors.InvalidRequest):
     """Something still holds the resource, or its state does not allow that."""
 
 
-def to_error(status: int, code: str, message: str) -> ProviderError:
+def to_error(status: int, code: str, message: str) -> errors.ProviderError:
     text = f"Azure: {message.strip().rstrip('.') or f'HTTP {status}'}{f' ({code})' if code else ''}."
     if any(word in code for word in _FULL):
-        return NoCapacity(text, scope="zone")
+        return errors.NoCapacity(text, scope="zone")
     if (
         "Quota" in code
         or "LimitReached" in code
         or (code == "OperationNotAllowed" and "quota" in message.lower())
     ):
-        return QuotaExceeded(text, hint="Ask for more under Quotas in the portal.")
+        return errors.QuotaExceeded(text, hint="Ask for more under Quotas in the portal.")
     if status == 401:
         return LoginExpired(text, hint="Run `az login`.", scope="provider")
     if any(word in code for word in _FORBIDDEN_HERE):
-        return AccessDenied(text)
+        return errors.AccessDenied(text)
     if code == "MissingSubscriptionRegistration":
-        return AccessDenied(text, hint="Run `az provider register --namespace NAME`.", scope="provider")
+        return errors.AccessDenied(
+            text, hint="Run `az provider register --namespace NAME`.", scope="provider"
+        )
     if code == "ScopeLocked":
-        return AccessDenied(text)
+        return errors.AccessDenied(text)
     if status == 403 or "Subscription" in code:
-        return AccessDenied(text, hint="See the roles in docs/clouds.md.", scope="provider")
+        return errors.AccessDenied(text, hint="See the roles in docs/clouds.md.", scope="provider")
     if status == 404:
         return NotFound(text)
     if status == 409 or any(word in code for word in _HELD):
         return Conflict(text)
-    return InvalidRequest(text, scope="zone") if 400 <= status < 500 else Unreachable(text)
+    return errors.InvalidRequest(text, scope="zone") if 400 <= status < 500 else errors.Unreachable(text)
 
 
 class ResourceManagerApi:
@@ -119,7 +109,7 @@ class ResourceManagerApi:
             if reply.get("status") == "Succeeded":
                 return
             if reply.get("status") == "Canceled":
-                raise Unreachable(f"Azure gave up a change to {path}, for a later one.")
+                raise errors.Unreachable(f"Azure gave up a change to {path}, for a later one.")
             if reply.get("status") == "Failed":
                 raise to_error(400, reply.get("error", "code"), reply.get("error", "message"))
-        raise Unreachable(f"Azure has not finished with {path} after {_CHANGE_TIMEOUT_S} s.")
+        raise errors.Unreachable(f"Azure has not finished with {path} after {_CHANGE_TIMEOUT_S} s.")

@@ -20,12 +20,11 @@ from skyhop.providers.azure.api import (
     NETWORKS,
     PLACEMENTS,
     Conflict,
-    NotFound,
     ResourceManagerApi,
     to_error,
 )
 from skyhop.providers.vm import Instance, Item, Layout, Mark, Order, Region, machine_image, setting
-from skyhop.providers.vm.rest import Json
+from skyhop.providers.vm.rest import Json, NotFound
 from skyhop.providers.vm.settings import LabelRule, billed_while_off, name_for_cluster
 from skyhop.spec.errors import InvalidRequest
 

@@ -1,5 +1,3 @@
 """Google Compute Engine, through its REST API and google-auth."""
 
-from skyhop.providers.gcp.provider import GCPProvider
-
-__all__ = ["GCPProvider"]
+from skyhop.providers.gcp.provider import GCPProvider as GCPProvider

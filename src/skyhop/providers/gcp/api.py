@@ -12,43 +12,29 @@ from skyhop.net.paging import paginate
 from skyhop.placement.plan import Access
 from skyhop.providers.base import LoginExpired
 from skyhop.providers.logins import Token
-from skyhop.providers.vm import Reply, Rest, poll
-from skyhop.providers.vm.rest import Json
-from skyhop.spec.errors import (
-    AccessDenied,
-    InvalidRequest,
-    NoCapacity,
-    ProviderError,
-    QuotaExceeded,
-    Unreachable,
-)
+from skyhop.providers.vm.rest import Busy, Json, NotFound, Reply, Rest, poll
+from skyhop.spec import errors
 
 _ENDPOINT = "https://compute.googleapis.com/compute/v1"
 _OPERATION_TIMEOUT_S = 600
 _THROTTLED = ("rateLimitExceeded", "userRateLimitExceeded")
 
 
-class NotFound(InvalidRequest):
+class AlreadyExists(errors.InvalidRequest):
     pass
 
 
-class AlreadyExists(InvalidRequest):
-    pass
-
-
-class Busy(Unreachable):
-    """The resource is in use, or in the middle of another change."""
-
-
-def _to_error(status: int, code: str, message: str) -> ProviderError:
+def _to_error(status: int, code: str, message: str) -> errors.ProviderError:
     """`code` is the reason of an HTTP error, or the code of a failed operation."""
     text = f"GCP: {message.strip().rstrip('.') or f'HTTP {status}'}."
     word = code.replace("_", "").lower()
     if "resourcepoolexhausted" in word or word in ("resourceoperationrateexceeded", "stockout"):
-        return NoCapacity(text, hint="Another zone may have room.", scope="zone")
+        return errors.NoCapacity(text, hint="Another zone may have room.", scope="zone")
     if word == "quotaexceeded":
         advice = "Ask for more under IAM & Admin > Quotas in the console."
-        return QuotaExceeded(text, hint=advice, scope="provider" if "globally" in message else "region")
+        return errors.QuotaExceeded(
+            text, hint=advice, scope="provider" if "globally" in message else "region"
+        )
     if word in ("notfound", "resourcenotfound") or status == 404:
         return NotFound(text, scope="provider" if "/global/" in message else "zone")
     if word in ("alreadyexists", "resourcealreadyexists"):
@@ -58,14 +44,14 @@ def _to_error(status: int, code: str, message: str) -> ProviderError:
     if status == 401:
         return LoginExpired(text, hint="Run `gcloud auth application-default login`.", scope="provider")
     if word == "accessnotconfigured":
-        return AccessDenied(
+        return errors.AccessDenied(
             text, hint="Run `gcloud services enable compute.googleapis.com`.", scope="provider"
         )
     if "locationpolicy" in word:
-        return AccessDenied(text, scope="region")
+        return errors.AccessDenied(text, scope="region")
     if status == 403:
-        return AccessDenied(text, hint="See the roles in docs/clouds.md.", scope="provider")
-    return InvalidRequest(text, scope="zone") if 400 <= status < 500 else Unreachable(text)
+        return errors.AccessDenied(text, hint="See the roles in docs/clouds.md.", scope="provider")
+    return errors.InvalidRequest(text, scope="zone") if 400 <= status < 500 else errors.Unreachable(text)
 
 
 def _reason(reply: Reply) -> str:
@@ -103,7 +89,9 @@ class ComputeApi:
         async def get_page(token: str | None) -> tuple[list[Json], str | None]:
             page = await self.call("GET", path, filter=where, pageToken=token)
             if silent := page.get("unreachables"):
-                raise Unreachable(f"GCP cannot say what is in {', '.join(silent)}.", hint="Try again later.")
+                raise errors.Unreachable(
+                    f"GCP cannot say what is in {', '.join(silent)}.", hint="Try again later."
+                )
             if isinstance(items := page.get("items", []), dict):
                 items = [item for scope in items.values() for item in scope.get(last(path), [])]
             return items, page.get("nextPageToken")
@@ -125,11 +113,11 @@ class ComputeApi:
         async for _ in poll(_OPERATION_TIMEOUT_S, max_pause_s=2):
             try:
                 operation = await self.call("GET", link)
-            except ProviderError as error:  # which says nothing of how the operation ends
-                raise Unreachable(f"{link} cannot be followed. {error}") from None
+            except errors.ProviderError as error:  # which says nothing of how the operation ends
+                raise errors.Unreachable(f"{link} cannot be followed. {error}") from None
             if operation["status"] == "DONE":
                 return operation
-        raise Unreachable(f"GCP has not finished {link} after {_OPERATION_TIMEOUT_S} s.")
+        raise errors.Unreachable(f"GCP has not finished {link} after {_OPERATION_TIMEOUT_S} s.")
 
 
 def last(link: str) -> str:

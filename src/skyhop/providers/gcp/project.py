@@ -10,9 +10,9 @@ from typing import Literal
 
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.gcp import requests, volumes
-from skyhop.providers.gcp.api import AlreadyExists, Busy, ComputeApi, NotFound, last, region_of, relative
+from skyhop.providers.gcp.api import AlreadyExists, ComputeApi, last, region_of, relative
 from skyhop.providers.vm import Disk, Instance, Item, Layout, Mark, Order, Region, machine_image, setting
-from skyhop.providers.vm.rest import Json
+from skyhop.providers.vm.rest import Busy, Json, NotFound
 from skyhop.providers.vm.settings import LabelRule
 from skyhop.spec.errors import InvalidRequest
 from skyhop.spec.resources import DEFAULT_DISK_GB

@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from skyhop.placement.plan import Access, ClusterPlan, Volume
 from skyhop.providers.base import VolumeState
 from skyhop.providers.gcp import requests
-from skyhop.providers.gcp.api import AlreadyExists, Busy, ComputeApi, NotFound, last, region_of
+from skyhop.providers.gcp.api import AlreadyExists, ComputeApi, last, region_of
 from skyhop.providers.vm import Disk, Mark
+from skyhop.providers.vm.rest import Busy, NotFound
 from skyhop.spec.errors import (
     InvalidRequest,
     VolumeInUseError,

@@ -1,5 +1,3 @@
 """Lambda Cloud, through its REST API."""
 
-from skyhop.providers.lambda_cloud.provider import LambdaProvider
-
-__all__ = ["LambdaProvider"]
+from skyhop.providers.lambda_cloud.provider import LambdaProvider as LambdaProvider

@@ -8,14 +8,7 @@ from typing import Any
 from skyhop.placement.plan import Access
 from skyhop.providers.logins import NoLogin, home_path, read_ini
 from skyhop.providers.vm import Reply, Rest, paginate
-from skyhop.spec.errors import (
-    AccessDenied,
-    InvalidRequest,
-    NoCapacity,
-    ProviderError,
-    QuotaExceeded,
-    Unreachable,
-)
+from skyhop.spec import errors
 
 _KEYS = "~/.lambda_cloud/lambda_keys"
 _ENDPOINT = "https://cloud.lambda.com/api/v1"
@@ -33,19 +26,19 @@ def find_login(access: Access) -> tuple[str, str]:
     return (values.get("endpoint") or _ENDPOINT).rstrip("/"), key
 
 
-def _to_error(reply: Reply) -> ProviderError:
+def _to_error(reply: Reply) -> errors.ProviderError:
     code = reply.get("error", "code")
     words = [reply.get("error", "message") or f"HTTP {reply.status}.", reply.get("error", "suggestion")]
     cause = f"Lambda: {' '.join(words).strip()}"
     if code == "instance-operations/launch/insufficient-capacity":
-        return NoCapacity(cause, scope="zone")
+        return errors.NoCapacity(cause, scope="zone")
     if code == "global/quota-exceeded":
-        return QuotaExceeded(cause, scope="provider")
+        return errors.QuotaExceeded(cause, scope="provider")
     if reply.status in (401, 403):
-        return AccessDenied(cause, hint=_FIX if reply.status == 401 else "", scope="provider")
+        return errors.AccessDenied(cause, hint=_FIX if reply.status == 401 else "", scope="provider")
     if 400 <= reply.status < 500 and not code.startswith(("provider/", "global/internal-error")):
-        return InvalidRequest(cause)
-    return Unreachable(cause)
+        return errors.InvalidRequest(cause)
+    return errors.Unreachable(cause)
 
 
 class LambdaApi:

@@ -1,5 +1,3 @@
 """Oracle Cloud Infrastructure, through its REST API."""
 
-from skyhop.providers.oci.provider import OCIProvider
-
-__all__ = ["OCIProvider"]
+from skyhop.providers.oci.provider import OCIProvider as OCIProvider

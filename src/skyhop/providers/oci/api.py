@@ -12,16 +12,8 @@ from skyhop.net.paging import paginate
 from skyhop.placement.plan import Access
 from skyhop.providers.base import LoginExpired
 from skyhop.providers.oci.login import find_profile, signed_headers
-from skyhop.providers.vm import Reply, Rest, poll
-from skyhop.providers.vm.rest import Json
-from skyhop.spec.errors import (
-    AccessDenied,
-    InvalidRequest,
-    NoCapacity,
-    ProviderError,
-    QuotaExceeded,
-    Unreachable,
-)
+from skyhop.providers.vm.rest import Busy, Json, Reply, Rest, poll
+from skyhop.spec import errors
 
 _DOMAINS = {
     "oc1": "oraclecloud.com",
@@ -35,31 +27,29 @@ _READY_TIMEOUT_S = 120
 _CACHE_S = 300
 
 
-class NotFound(AccessDenied):
+class NotFound(errors.AccessDenied):
     """OCI does not tell a missing thing from a missing right."""
 
 
-class Conflict(Unreachable):
-    """The resource is in use, or in the middle of another change."""
-
-
-def _to_error(reply: Reply) -> ProviderError:
+def _to_error(reply: Reply) -> errors.ProviderError:
     code, message = reply.get("code"), reply.get("message").rstrip(".")
     cause = f"OCI: {message or f'HTTP {reply.status}'}."
     if "out of host capacity" in message.lower():  # its code is only InternalError
-        return NoCapacity(cause, hint="Another availability domain may have room.", scope="zone")
-    if code in ("LimitExceeded", "QuotaExceeded"):
+        return errors.NoCapacity(cause, hint="Another availability domain may have room.", scope="zone")
+    if code in ("LimitExceeded", "errors.QuotaExceeded"):
         advice = "Ask for more under Limits, Quotas and Usage in the console."
-        return QuotaExceeded(cause, hint=advice, scope="zone")  # each domain has limits of its own
+        return errors.QuotaExceeded(cause, hint=advice, scope="zone")  # each domain has limits of its own
     if reply.status == 401:
         advice = "Check the key and this machine's clock, or run `oci session refresh`."
         return LoginExpired(cause, hint=advice, scope="provider")
     if reply.status in (403, 404):
-        kind = NotFound if reply.status == 404 else AccessDenied
+        kind = NotFound if reply.status == 404 else errors.AccessDenied
         return kind(cause, hint="Check the compartment, and the policies in docs/clouds.md.")
     if reply.status in (409, 412):
-        return Conflict(cause)
-    return InvalidRequest(cause, scope="zone") if 400 <= reply.status < 500 else Unreachable(cause)
+        return Busy(cause)
+    return (
+        errors.InvalidRequest(cause, scope="zone") if 400 <= reply.status < 500 else errors.Unreachable(cause)
+    )
 
 
 class OciApi:
@@ -75,7 +65,9 @@ class OciApi:
             return named.rstrip("/")
         realm = [*tenancy.split("."), "", ""][2]
         if realm not in _DOMAINS or not re.fullmatch("[a-z0-9-]+", self._region):
-            raise InvalidRequest(f"skyhop knows no OCI region {self._region!r} in the realm {realm!r}.")
+            raise errors.InvalidRequest(
+                f"skyhop knows no OCI region {self._region!r} in the realm {realm!r}."
+            )
         host = f"identity.{self._region}.oci" if path.startswith(_IDENTITY) else f"iaas.{self._region}"
         return f"https://{host}.{_DOMAINS[realm]}"
 
@@ -131,4 +123,6 @@ class OciApi:
                 found = [made := await self.call("POST", path, body)]
             if found and found[0]["lifecycleState"] == "AVAILABLE":
                 return found[0]
-        raise Unreachable(f"OCI has not made {body['displayName']} in {path} after {_READY_TIMEOUT_S} s.")
+        raise errors.Unreachable(
+            f"OCI has not made {body['displayName']} in {path} after {_READY_TIMEOUT_S} s."
+        )

@@ -1,4 +1,4 @@
-"""The machines and security groups of one compartment, in one region."""
+"""The machines, network and security groups of one compartment, in one region."""
 
 from __future__ import annotations
 
@@ -12,22 +12,11 @@ from functools import partial
 from typing import Any, Literal
 
 from skyhop.placement.plan import Access, ClusterPlan
-from skyhop.providers.oci import network
-from skyhop.providers.oci.api import Conflict, NotFound, OciApi
-from skyhop.providers.vm import (
-    Instance,
-    Item,
-    Layout,
-    Mark,
-    Order,
-    Region,
-    container_image,
-    machine_image,
-    setting,
-    uses_internal_ips,
-)
-from skyhop.providers.vm.rest import Json
-from skyhop.providers.vm.settings import LabelRule, billed_while_off
+from skyhop.providers import vm
+from skyhop.providers.oci.api import NotFound, OciApi
+from skyhop.providers.vm import Instance, Item, Layout, Mark, Order, Region
+from skyhop.providers.vm.rest import Busy, Json
+from skyhop.providers.vm.settings import ANYWHERE, LabelRule, billed_while_off, open_tcp_ports
 from skyhop.spec.errors import AccessDenied, InvalidRequest
 from skyhop.spec.resources import DEFAULT_DISK_GB
 
@@ -52,11 +41,12 @@ _STATES: dict[str, Literal["running", "stopping", "stopped", "terminating"]] = {
     "STOPPED": "stopped",
     "TERMINATING": "terminating",
 }
+_RULES_A_CALL = 25
 
 
 def region_setting(access: Access, region: str | None, key: str) -> Any:
-    usual = setting(access, "oci", "region_configs", "default", key)
-    return setting(access, "oci", "region_configs", region or "default", key, default=usual)
+    usual = vm.setting(access, "oci", "region_configs", "default", key)
+    return vm.setting(access, "oci", "region_configs", region or "default", key, default=usual)
 
 
 def zone_of(domain: str) -> str:
@@ -107,7 +97,7 @@ class Compartment(Region):
             "domain": domains[0],
             "image": image["id"],
             "disk_gb": max(disk_gb, _SMALLEST_DISK_GB),
-            "subnet": await network.named_subnet(self.api, plan, *named),
+            "subnet": await _named_subnet(self.api, plan, *named),
         }
         user = "ubuntu" if "Ubuntu" in image["operatingSystem"] else "opc"
         return Layout(user, pinned, power_off="", first_boot=_FIRST_BOOT, warnings=tuple(warnings))
@@ -115,7 +105,7 @@ class Compartment(Region):
     async def _image(self, plan: ClusterPlan) -> Json:
         offer = plan.choice.offer
         key = "image_tag_gpu" if offer.accelerator else "image_tag_general"
-        named = machine_image(plan) or region_setting(plan.access, offer.region, key) or ""
+        named = vm.machine_image(plan) or region_setting(plan.access, offer.region, key) or ""
         if named and not named.startswith("skypilot:"):
             try:
                 image: Json = await self.api.call("GET", f"images/{named}")
@@ -124,7 +114,7 @@ class Compartment(Region):
                     f"OCI shows no image {named} in {offer.region}. Give its OCID there."
                 ) from None
             return image
-        if offer.accelerator and container_image(plan):
+        if offer.accelerator and vm.container_image(plan):
             raise InvalidRequest(
                 "OCI's default GPU image has no Docker to run a `docker:` image with. Set "
                 "oci.region_configs.REGION.image_tag_gpu to the OCID of one that has.",
@@ -157,7 +147,7 @@ class Compartment(Region):
                 "bootVolumeSizeInGBs": pinned["disk_gb"],
                 "bootVolumeVpusPerGB": _UNITS_PER_GB[resources.disk_tier or "medium"],
             },
-            "createVnicDetails": {"assignPublicIp": not uses_internal_ips(order.plan)},
+            "createVnicDetails": {"assignPublicIp": not vm.uses_internal_ips(order.plan)},
             # No ssh_authorized_keys: it would let the server in before the disk has grown.
             "metadata": {"user_data": base64.b64encode(order.user_data.encode()).decode()},
             "instanceOptions": {"areLegacyImdsEndpointsDisabled": True},
@@ -177,7 +167,7 @@ class Compartment(Region):
     async def _network(self, order: Order) -> tuple[str, str]:
         """The ids of the subnet and of the cluster's security group."""
         group = self._name_and_tags(replace(order, mark=Mark.of(order.plan)))
-        subnet = order.layout.pinned["subnet"] or await network.own_subnet(self.api, self._id)
+        subnet = order.layout.pinned["subnet"] or await _own_subnet(self.api, self._id)
         made = await self.api.ensure("networkSecurityGroups", {**group, "vcnId": subnet["vcnId"]})
         return subnet["id"], made["id"]
 
@@ -212,7 +202,7 @@ class Compartment(Region):
     async def _delete(self, path: str, **query: Any) -> None:
         try:
             await self.api.call("DELETE", path, **query)
-        except Conflict:
+        except Busy:
             return
         except NotFound as error:
             with suppress(NotFound):
@@ -232,12 +222,12 @@ class Compartment(Region):
     def render_shared(self, order: Order) -> Sequence[Json]:
         return [
             self._name_and_tags(order),
-            {"securityRules": network.security_rules(order.plan, "(this group)")},
+            {"securityRules": _security_rules(order.plan, "(this group)")},
         ]
 
     async def share(self, order: Order) -> None:
         async with self._share_lock:
-            await network.set_rules(self.api, order.plan, (await self._network(order))[1])
+            await _set_rules(self.api, order.plan, (await self._network(order))[1])
 
     async def items(self, installation: str) -> Sequence[Item]:
         groups = _marked(await self._all("networkSecurityGroups"), installation)
@@ -248,3 +238,79 @@ class Compartment(Region):
 
     async def close(self) -> None:
         await self.api.rest.close()
+
+
+async def _named_subnet(
+    api: OciApi, plan: ClusterPlan, subnet_id: str | None, vcn_id: str | None
+) -> Json | None:
+    if subnet_id:
+        subnets = [await api.call("GET", f"subnets/{subnet_id}")]
+    elif vcn_id:
+        compartment = (await api.call("GET", f"vcns/{vcn_id}"))["compartmentId"]
+        subnets = await api.items("subnets", compartmentId=compartment, vcnId=vcn_id)
+    else:
+        return None
+    zone = plan.choice.offer.zone or ""
+    for subnet in subnets:
+        is_here = (subnet.get("availabilityDomain") or zone).lower().endswith(zone.lower())
+        if is_here and (vm.uses_internal_ips(plan) or not subnet.get("prohibitPublicIpOnVnic")):
+            return {"id": subnet["id"], "vcnId": subnet["vcnId"]}
+    raise InvalidRequest(
+        f"{subnet_id or vcn_id} has no public subnet for {zone}. Or set oci.use_internal_ips.",
+        scope="zone",
+    )
+
+
+async def _own_subnet(api: OciApi, compartment: str) -> Json:
+    """Ensures skyhop's own network, which is free and stays. Its subnet comes last, and so marks it done."""
+    named = {"compartmentId": compartment, "displayName": "skyhop"}
+    vcn = await api.ensure("vcns", {**named, "cidrBlocks": ["10.77.0.0/16"], "dnsLabel": "skyhop"})
+    named["vcnId"] = vcn["id"]
+    if not await api.items("subnets", **named):
+        gateway = await api.ensure("internetGateways", {**named, "isEnabled": True})
+        route = {"destination": ANYWHERE, "destinationType": "CIDR_BLOCK", "networkEntityId": gateway["id"]}
+        await api.call("PUT", f"routeTables/{vcn['defaultRouteTableId']}", {"routeRules": [route]})
+        # A new network's list lets everyone reach port 22. Only "packet too big" is left in.
+        rules = {
+            "ingressSecurityRules": [
+                {"protocol": "1", "source": ANYWHERE, "icmpOptions": {"type": 3, "code": 4}}
+            ],
+            "egressSecurityRules": [{"protocol": "all", "destination": ANYWHERE}],
+        }
+        await api.call("PUT", f"securityLists/{vcn['defaultSecurityListId']}", rules)
+    return await api.ensure("subnets", {**named, "cidrBlock": "10.77.0.0/16", "dnsLabel": "nodes"})
+
+
+def _security_rules(plan: ClusterPlan, group_id: str) -> list[Json]:
+    rules: list[Json] = [
+        {"direction": "EGRESS", "protocol": "all", "destinationType": "CIDR_BLOCK", "destination": ANYWHERE},
+        {
+            "direction": "INGRESS",
+            "protocol": "all",
+            "sourceType": "NETWORK_SECURITY_GROUP",
+            "source": group_id,
+        },
+    ]
+    for first, last, source in open_tcp_ports(plan):
+        rule = {"direction": "INGRESS", "protocol": "6", "sourceType": "CIDR_BLOCK", "source": source}
+        rules.append({**rule, "tcpOptions": {"destinationPortRange": {"min": first, "max": last}}})
+    return rules
+
+
+def _rule_key(rule: Json) -> tuple[object, ...]:
+    bounds = (rule.get("tcpOptions") or {}).get("destinationPortRange") or {}
+    peer = rule.get("source") or rule.get("destination")
+    return rule["direction"], rule["protocol"], peer, bounds.get("min"), bounds.get("max")
+
+
+async def _set_rules(api: OciApi, plan: ClusterPlan, group_id: str) -> None:
+    path = f"networkSecurityGroups/{group_id}"
+    present = await api.items(f"{path}/securityRules")
+    wanted = {_rule_key(rule): rule for rule in _security_rules(plan, group_id)}
+    stale = [rule["id"] for rule in present if not wanted.pop(_rule_key(rule), None)]
+    changes = (("add", "securityRules", list(wanted.values())), ("remove", "securityRuleIds", stale))
+    for verb, key, rules in changes:
+        for start in range(0, len(rules), _RULES_A_CALL):
+            await api.call(
+                "POST", f"{path}/actions/{verb}SecurityRules", {key: rules[start : start + _RULES_A_CALL]}
+            )

@@ -1,5 +1,3 @@
 """RunPod's Secure Cloud, through version 2 of its REST API."""
 
-from skyhop.providers.runpod.provider import RunPodProvider
-
-__all__ = ["RunPodProvider"]
+from skyhop.providers.runpod.provider import RunPodProvider as RunPodProvider

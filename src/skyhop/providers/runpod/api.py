@@ -9,15 +9,14 @@ from collections.abc import Collection, Mapping
 from skyhop.net.paging import paginate
 from skyhop.placement.plan import Access
 from skyhop.providers.logins import NoLogin, home_path, read_login
-from skyhop.providers.vm import Reply, Rest
-from skyhop.providers.vm.rest import Json
+from skyhop.providers.vm.rest import Json, Reply, Rest
 from skyhop.spec.errors import InvalidRequest, NoCapacity, ProviderError, QuotaExceeded, Unreachable
 
-FIX = "Make an API key in RunPod's console, and run `runpod config` or set RUNPOD_API_KEY."
+_FIX = "Make an API key in RunPod's console, and run `runpod config` or set RUNPOD_API_KEY."
 _URL = "https://api.runpod.io"
 
 
-def read_key(env: Mapping[str, str]) -> str | None:
+def read_key(env: Mapping[str, str]) -> str:
     key, path = env.get("RUNPOD_API_KEY"), home_path(env, "~/.runpod/config.toml")
     if not key and path.exists():
         try:
@@ -25,13 +24,15 @@ def read_key(env: Mapping[str, str]) -> str | None:
         except (ValueError, RecursionError) as error:
             # The rest of the message may quote the key.
             place = "".join(re.findall(r" \(at line \d+, column \d+\)$", str(error)))
-            raise NoLogin(f"{path} is not valid TOML{place}.") from None
+            raise NoLogin(f"{path} is not valid TOML{place}.", _FIX) from None
         # RunPod's Python SDK writes the first, and runpodctl the second.
         profile = settings.get("default")
         key = (isinstance(profile, dict) and profile.get("api_key")) or settings.get("apikey")
-    if key and not (isinstance(key, str) and re.fullmatch(r"[!-~]+", key.strip())):
-        raise NoLogin("RunPod's API key is not one word of text.")
-    return key.strip() if key else None
+    if not key:
+        raise NoLogin("No API key is set up.", _FIX)
+    if not (isinstance(key, str) and re.fullmatch(r"[!-~]+", key.strip())):
+        raise NoLogin("RunPod's API key is not one word of text.", _FIX)
+    return key.strip()
 
 
 class RunPodApi:
@@ -50,12 +51,10 @@ class RunPodApi:
         **query: object,
     ) -> Json:
         """The statuses in `tolerate` give an empty reply."""
-        if not (key := read_key(self._env)):
-            raise NoLogin("No API key is set up for RunPod.", FIX)
         reply = await self.rest.call(
             method,
             f"{self._url}/{path}",
-            headers={"authorization": f"Bearer {key}"},
+            headers={"authorization": f"Bearer {read_key(self._env)}"},
             params=query,
             body=body,
             repeatable=method == "DELETE",
@@ -86,7 +85,7 @@ def _to_error(reply: Reply, *, needs_machine: bool) -> ProviderError:
     if reply.status in (400, 403) and needs_machine:
         return NoCapacity(f"RunPod says: {message}.")
     if reply.status in (401, 403):
-        return NoLogin(f"RunPod refuses the API key: {message}.", FIX)
+        return NoLogin(f"RunPod refuses the API key: {message}.", _FIX)
     if 400 <= reply.status < 500:
         return InvalidRequest(f"RunPod refuses the request: {message}.")
     return Unreachable(f"RunPod failed: {message}.", hint="Try again later.", scope="provider")

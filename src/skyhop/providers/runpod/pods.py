@@ -7,20 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from skyhop.placement.plan import ClusterPlan, RegistryLogin
+from skyhop.providers import vm
 from skyhop.providers.remote.containers import full_name
 from skyhop.providers.runpod.api import RunPodApi
-from skyhop.providers.vm import (
-    Disk,
-    Instance,
-    Item,
-    Layout,
-    Mark,
-    Order,
-    Region,
-    Throttled,
-    container_image,
-    setting,
-)
+from skyhop.providers.vm import Disk, Instance, Item, Layout, Mark, Order, Region, Throttled
 from skyhop.providers.vm.rest import Json
 from skyhop.spec.errors import InvalidRequest, NoCapacity
 from skyhop.spec.ports import expand_ports
@@ -79,9 +69,9 @@ class Pods(Region):
             if not (found := await self.volumes(name)):
                 raise InvalidRequest(f"The volume {name} no longer exists on RunPod. Apply it again.")
             mounts.append({"volumeId": found[0]["id"], "path": folder})
-        image = full_name(container_image(plan) or _DEFAULT_IMAGE, plan.registry_login, "docker")
+        image = full_name(vm.container_image(plan) or _DEFAULT_IMAGE, plan.registry_login, "docker")
         warnings = []
-        if setting(plan.access, "docker", "run_options"):
+        if vm.setting(plan.access, "docker", "run_options"):
             warnings.append("docker.run_options is ignored on RunPod.")
         if not keeps_home(plan):
             warnings.append(

@@ -12,13 +12,14 @@ from msgspec.structs import replace
 from skyhop.placement.offers import Offer, Terms
 from skyhop.placement.plan import Access, ClusterPlan, Volume
 from skyhop.providers.base import VolumeState
+from skyhop.providers.logins import problem_of
 from skyhop.providers.prices import catalog
-from skyhop.providers.runpod.api import FIX, RunPodApi, read_key
+from skyhop.providers.runpod.api import RunPodApi, read_key
 from skyhop.providers.runpod.declaration import DECLARATION
 from skyhop.providers.runpod.pods import VOLUME, Pods, keeps_home
 from skyhop.providers.vm import Item, Mark, StoppableVMProvider
 from skyhop.providers.vm.rest import Json
-from skyhop.spec.errors import AccessDenied, InvalidRequest, VolumeInUseError
+from skyhop.spec.errors import InvalidRequest, VolumeInUseError
 from skyhop.spec.types import VolumeSpec
 from skyhop.wire.backends import Finding
 
@@ -34,10 +35,7 @@ class RunPodProvider(StoppableVMProvider[Pods]):
     volume_types = frozenset(DECLARATION.volume_types)
 
     def missing_credentials(self, access: Access) -> Finding | None:
-        try:
-            return None if read_key(access.env) else Finding("No API key is set up.", FIX)
-        except AccessDenied as error:
-            return Finding(str(error), FIX)
+        return problem_of(lambda: read_key(access.env))
 
     async def verify(self, access: Access) -> Sequence[str]:
         await self._pods(access).api.call("GET", "pods", limit=1)

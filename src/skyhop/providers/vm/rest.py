@@ -9,7 +9,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import quote, urlencode, urlsplit
 
 from skyhop.common.backoff import Backoff
@@ -17,13 +17,11 @@ from skyhop.net.proxy import proxy_for
 from skyhop.placement.plan import Access
 from skyhop.providers.logins import Token
 from skyhop.providers.vm.api import Throttled
-from skyhop.spec.errors import Unreachable
+from skyhop.spec.errors import InvalidRequest, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 
 if TYPE_CHECKING:
     import aiohttp
-
-    from skyhop.net.http import ConnectionPool
 
 Json = dict[str, Any]
 # Gives more headers for one attempt, from its method, its whole address and its body.
@@ -35,6 +33,14 @@ _MAX_REPLY_BYTES = 64 << 20
 _RETRIES = 3
 _RETRY_BACKOFF = Backoff(0.1, 2, factor=5)
 _MAX_RETRY_AFTER_S = 15  # a longer pause is left to the caller
+
+
+class NotFound(InvalidRequest):
+    """The cloud has no such resource."""
+
+
+class Busy(Unreachable):
+    """The resource is in use, or in the middle of another change."""
 
 
 async def poll(timeout_s: float, *, max_pause_s: float = 5) -> AsyncIterator[None]:
@@ -80,7 +86,6 @@ class Rest:
         self._env = access.env
         self._is_throttled = is_throttled
         self._session: aiohttp.ClientSession | None = None
-        self._pool: ConnectionPool | None = None
 
     async def call(
         self,
@@ -124,8 +129,8 @@ class Rest:
 
         from skyhop.net.http import NETWORK_ERRORS, ConnectionPool, TooLarge, new_session, read_body
 
-        pool = self._pool = self._pool or ConnectionPool()
-        self._session = self._session or new_session(pool, timeout=aiohttp.ClientTimeout(sock_connect=10))
+        self._session = self._session or new_session(timeout=aiohttp.ClientTimeout(sock_connect=10))
+        pool = cast(ConnectionPool, self._session.connector)
         try:
             send = partial(
                 self._session.request,
