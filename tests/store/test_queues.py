@@ -1,6 +1,6 @@
 """Parts of a queue, on both databases."""
 
-from skyhop.store import queues, rows
+from skyhop.store import rows
 from skyhop.store.records import Job, Payload, Request
 
 
@@ -19,14 +19,14 @@ def test_only_what_is_asked_for_is_read(db):
         ):
             rows.add_request(connection, Request(key, name, '"name":"exec"', 0, "c", "dev"))
 
-        some = queues.some_open_jobs(connection, "c", [3, 2, 1, 5])
+        some = rows.some_open_jobs(connection, "c", [3, 2, 1, 5])
         assert [job.id for job in some] == [-1, 1, 3]
-        assert queues.next_open_ids(connection, "c", 0, 2) == [1, 3]
-        assert queues.next_open_ids(connection, "c", 3, 2) == [4]
-        assert {each.id for each in queues.open_submissions(connection, some)} == {"r1", "r3"}
-        assert {each.id for each in queues.other_open_requests(connection, "c")} == {"r-1", "x"}
-        assert [job.id for job in queues.named_or_latest_jobs(connection, "c", [])] == [4]
-        assert [job.id for job in queues.named_or_latest_jobs(connection, "c", [2, -1, 2**40])] == [2]
-        assert queues.named_or_latest_jobs(connection, "c", [0]) == []
+        assert rows.next_open_ids(connection, "c", 0, 2) == [1, 3]
+        assert rows.next_open_ids(connection, "c", 3, 2) == [4]
+        assert {each.id for each in rows.open_submissions(connection, some)} == {"r1", "r3"}
+        assert {each.id for each in rows.other_open_requests(connection, "c")} == {"r-1", "x"}
+        assert [job.id for job in rows.named_or_latest_jobs(connection, "c", [])] == [4]
+        assert [job.id for job in rows.named_or_latest_jobs(connection, "c", [2, -1, 2**40])] == [2]
+        assert rows.named_or_latest_jobs(connection, "c", [0]) == []
 
     db.run_now(check)

@@ -1,17 +1,17 @@
-"""The rows of users, tokens and the audit log. Like those in `records`, they are a stored format."""
+"""The rows of users, tokens, upload grants and the audit log. They are a stored format."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import Connection, delete, func, insert, select, update
 
 from skyhop.spec.redaction import hide_in_message
 from skyhop.store.rows import NamedRows, decode_all, decode_first, encode, save_setting
-from skyhop.store.tables import audit, settings, tokens, users
+from skyhop.store.tables import audit, blobs, grants, settings, tokens, trees, users
 from skyhop.wire.team import AuditRecord, Role
 
 _PREFERENCE = "workspace/"
@@ -119,3 +119,30 @@ def preferred_workspaces(db: Connection) -> dict[str, str]:
 
 def prefer_workspace(db: Connection, user_name: str, workspace: str | None) -> None:
     save_setting(db, _PREFERENCE + user_name, workspace)
+
+
+# A tree is granted once its manifest and all its blobs are.
+GrantKind = Literal["blob", "manifest", "tree"]
+
+
+def granted(db: Connection, user: str, kind: GrantKind, hashes: Collection[str]) -> set[str]:
+    is_theirs = (grants.c.user_name == user) & (grants.c.kind == kind)
+    return set(db.scalars(select(grants.c.hash).where(is_theirs, grants.c.hash.in_(hashes))))
+
+
+def grant(db: Connection, user: str, kind: GrantKind, sizes: Mapping[str, int], now: float) -> None:
+    """Records that the user has uploaded these. Contents are stored once, but each user must send them."""
+    if new := sizes.keys() - granted(db, user, kind, list(sizes)):
+        values = [{"user_name": user, "kind": kind, "hash": h, "size": sizes[h], "at": now} for h in new]
+        db.execute(insert(grants), values)
+
+
+def granted_bytes(db: Connection, user: str) -> int:
+    return int(db.scalar(select(func.sum(grants.c.size)).where(grants.c.user_name == user)) or 0)
+
+
+def forget_grants(db: Connection, granted_before: float) -> None:
+    """Drops the grants of what is no longer stored."""
+    is_blob = select(blobs.c.hash).where(blobs.c.hash == grants.c.hash).exists()
+    is_tree = select(trees.c.id).where(trees.c.id == grants.c.hash).exists()
+    db.execute(delete(grants).where(grants.c.at < granted_before, ~is_blob, ~is_tree))

@@ -7,7 +7,6 @@ from collections.abc import Collection
 from sqlalchemy import Connection, delete, select
 
 from skyhop.store import rows
-from skyhop.store.managed import AdmittedTask
 from skyhop.store.owner import OwnerRef
 from skyhop.store.rows import NamedRows
 from skyhop.store.services import Service
@@ -25,11 +24,6 @@ def subject(name: str) -> str:
 
 _rows = NamedRows(services, Service, "service")
 service, all_services, save = _rows.get, _rows.find, _rows.save
-
-
-def orders(db: Connection) -> list[tuple[str, AdmittedTask]]:
-    """With the service's name: every version that could be rolled back to."""
-    return [(each.name, version.admitted) for each in all_services(db) for version in each.versions]
 
 
 def add_events(db: Connection, name: str, messages: Collection[str], now: float) -> None:

@@ -28,7 +28,7 @@ from skyhop.spec.errors import (
     NoCapacity,
     PermissionDeniedError,
 )
-from skyhop.store import managed_rows, queues, rows, service_rows
+from skyhop.store import managed_rows, rows, service_rows
 from skyhop.store.records import Cluster, Job
 from skyhop.wire.clusters import CancelCall, ClusterCall, ClusterRecord, DryRun, JobRecord, LaunchCall
 from skyhop.wire.jobs import JobsQuery
@@ -276,7 +276,7 @@ async def queue(
 
     def read(db: Connection) -> list[JobRecord]:
         if id or newest:
-            jobs = queues.named_or_latest_jobs(db, cluster.id, id)
+            jobs = rows.named_or_latest_jobs(db, cluster.id, id)
             return describe_some_jobs(db, cluster, sorted(jobs, key=lambda job: -job.id))
         return describe.job_records(cluster, open_jobs(db, cluster)[::-1])
 

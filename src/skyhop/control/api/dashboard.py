@@ -23,7 +23,7 @@ from skyhop.spec.config import client_layers, merge
 from skyhop.spec.errors import NoCloudAccessError
 from skyhop.spec.infra import format_infra
 from skyhop.spec.types import DagSpec
-from skyhop.store import managed_rows, queues, rows, usage
+from skyhop.store import managed_rows, rows, usage
 from skyhop.store.managed import Attempt, ManagedJob
 from skyhop.store.records import Cluster
 from skyhop.wire.clusters import ClusterRecord, JobRecord, LogRef
@@ -54,7 +54,7 @@ async def cluster_page(
     cluster = await clusters.find_cluster(ctx, name)
 
     def read(db: Connection) -> ClusterPage:
-        shown, total = queues.page_of_jobs(db, cluster.id, offset, _PAGE_SIZE)
+        shown, total = rows.page_of_jobs(db, cluster.id, offset, _PAGE_SIZE)
         records = clusters.describe_some_jobs(db, cluster, shown)
         events = rows.events_after(db, cluster.id, limit=_MAX_EVENTS)
         return ClusterPage(cluster.id, cluster_record(cluster), records, total, events)

@@ -30,7 +30,7 @@ from skyhop.providers.registry import Providers
 from skyhop.spec import errors
 from skyhop.spec.ports import expand_ports
 from skyhop.spec.types import Autostop, ResourceSpec
-from skyhop.store import queues, rows
+from skyhop.store import rows
 from skyhop.store.records import DEFAULT_GRACE_S, Cluster, ClusterSpec, Goal, Job, Payload, Request
 from skyhop.wire.reasons import NO_REASON
 from skyhop.wire.requests import Event, Failure
@@ -200,7 +200,7 @@ class ClusterCommands:
             )
         named = set(job_ids)
         if len(named) == 1 and not (mine or everyones):
-            found = queues.some_open_jobs(self.db, cluster.id, named)
+            found = rows.some_open_jobs(self.db, cluster.id, named)
         else:
             found = rows.open_jobs(self.db, cluster.id)
         jobs = [job for job in found if job.id > 0]

@@ -19,7 +19,7 @@ from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.server.auth.logins import LoginCache, OneTimeCodes, TokenLogin
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import NotLoggedInError
-from skyhop.store import accounts, grants
+from skyhop.store import accounts
 from skyhop.store.accounts import Token
 from skyhop.wire.listening import Listening
 
@@ -125,7 +125,7 @@ class Team:
         now = self.deps.clock()
         accounts.forget_tokens(db, now - _EXPIRED_SHOWN_S)
         accounts.forget_audit(db, now - self.setting("audit_retention_days") * 86400)
-        grants.forget(db, now - 2 * _EXPIRE_EVERY_S)
+        accounts.forget_grants(db, now - 2 * _EXPIRE_EVERY_S)
 
 
 def setting(config: Mapping[str, Any], key: str) -> Any:

@@ -9,7 +9,7 @@ from functools import partial
 
 from skyhop.server.auth.team import Team
 from skyhop.spec.errors import InvalidTaskError
-from skyhop.store import grants
+from skyhop.store import accounts
 from skyhop.store.files import FileStore
 from skyhop.wire import files
 from skyhop.wire.files import FILE, Manifest, TreeStatus, Uploaded
@@ -71,7 +71,7 @@ class Uploads:
     async def _check_room(self, size: int) -> None:
         quota_gb = self.team.setting("upload_quota_gb")
         if (
-            await self.team.deps.db.run(partial(grants.stored_bytes, user=self.user)) + size
+            await self.team.deps.db.run(partial(accounts.granted_bytes, user=self.user)) + size
             > quota_gb * 2**30
         ):
             raise InvalidTaskError(
@@ -79,17 +79,21 @@ class Uploads:
                 "one user. Uploads that no job needs go in time; an admin can raise upload_quota_gb."
             )
 
-    async def _held(self, kind: grants.Kind, hashes: Collection[str]) -> set[str]:
+    async def _held(self, kind: accounts.GrantKind, hashes: Collection[str]) -> set[str]:
         held: set[str] = set()
         for keys in _batches([hash for hash in hashes if hash.isascii() and hash.isalnum()]):
-            held |= await self.team.deps.db.run(partial(grants.held, user=self.user, kind=kind, hashes=keys))
+            held |= await self.team.deps.db.run(
+                partial(accounts.granted, user=self.user, kind=kind, hashes=keys)
+            )
         return held
 
-    async def _grant(self, kind: grants.Kind, sizes: Mapping[str, int]) -> None:
+    async def _grant(self, kind: accounts.GrantKind, sizes: Mapping[str, int]) -> None:
         deps = self.team.deps
         for keys in _batches(sizes):
             part = {key: sizes[key] for key in keys}
-            await deps.db.run(partial(grants.grant, user=self.user, kind=kind, sizes=part, now=deps.clock()))
+            await deps.db.run(
+                partial(accounts.grant, user=self.user, kind=kind, sizes=part, now=deps.clock())
+            )
 
 
 UploadTarget = FileStore | Uploads

@@ -17,7 +17,7 @@ from skyhop.control.clusters.jobs.assignment import NodeLoad
 from skyhop.control.clusters.phase import ClusterPhase, phase
 from skyhop.control.clusters.step import ClusterStep, ObservedCluster
 from skyhop.providers.base import Phase
-from skyhop.store import queues, rows
+from skyhop.store import rows
 from skyhop.store.records import Cluster, Job, Request
 from skyhop.wire.statuses import JobStatus
 
@@ -86,8 +86,8 @@ class QueueWindow:
 
     def _read_part(self, db: Connection, cluster: Cluster, observed: ObservedCluster) -> QueueSnapshot | None:
         # Besides a pass, only `cancel` changes a job that is on a node, and its request says which.
-        requests = queues.other_open_requests(db, cluster.id)
-        coming = queues.next_open_ids(db, cluster.id, self._mark, max(1, WINDOW))
+        requests = rows.other_open_requests(db, cluster.id)
+        coming = rows.next_open_ids(db, cluster.id, self._mark, max(1, WINDOW))
         through = coming[-1] if len(coming) == max(1, WINDOW) else cluster.jobs_made
         ids = frozenset().union(
             self._active,
@@ -96,10 +96,10 @@ class QueueWindow:
             *(view.parts for view in observed.views.values()),
             *(request.job_ids for request in requests),
         )
-        if len(ids) > _MAX_IDS or not (jobs := queues.some_open_jobs(db, cluster.id, ids)):
+        if len(ids) > _MAX_IDS or not (jobs := rows.some_open_jobs(db, cluster.id, ids)):
             return None
         unread = self._load.plus((self.parked[job_id] for job_id in ids if job_id in self.parked), -1)
-        return QueueSnapshot(jobs, requests + queues.open_submissions(db, jobs), through, ids, unread)
+        return QueueSnapshot(jobs, requests + rows.open_submissions(db, jobs), through, ids, unread)
 
 
 def _may_skip_jobs(cluster: Cluster, observed: ObservedCluster) -> bool:
