@@ -90,7 +90,9 @@ def test_runpods_key_is_read_as_either_of_its_tools_writes_it(tmp_path, text):
     assert read_key({"HOME": str(tmp_path)}) == "rpa_1"
     assert read_key({"HOME": str(tmp_path), "RUNPOD_API_KEY": "rpa_2"}) == "rpa_2"
     (tmp_path / ".runpod/config.toml").write_text("api_key = hunter2")
-    with pytest.raises(AccessDenied, match=r"config\.toml is not valid TOML \(at line 1, column \d+\)\.$"):
+    with pytest.raises(
+        AccessDenied, match=r"config\.toml is not valid TOML \(at line 1, column \d+\)\. Make"
+    ):
         read_key({"HOME": str(tmp_path)})
 
 
