@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import click
 from click.core import ParameterSource
@@ -13,7 +13,7 @@ from click.core import ParameterSource
 import skyhop
 from skyhop.cli.usage_hints import refuse_numbers
 from skyhop.client.caller import config_flags, in_workspace
-from skyhop.client.console import inform, warn
+from skyhop.client.console import inform, print_error, printable, warn
 from skyhop.spec.errors import SkyhopError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -118,6 +118,26 @@ def print_request_id(request_id: str) -> None:
     inform(f"Follow it with: skyhop api logs {request_id[:8]}")
 
 
+def wait_for_each(
+    requests: Mapping[str, str], done: str, *, asynchronous: bool, fine: tuple[type[SkyhopError], ...] = ()
+) -> NoReturn:
+    """Waits for each name's request, and exits with 1 if any failed. `done` has a `{}` for the name."""
+    failed = False
+    for name, request in requests.items():
+        try:
+            if asynchronous:
+                print_request_id(request)
+            else:
+                skyhop.stream_and_get(request)
+                click.echo(printable(done.format(name)))
+        except fine as error:
+            inform(str(error))
+        except SkyhopError as error:
+            failed = True
+            print_error(f"{name}: {error}")
+    sys.exit(1 if failed else 0)
+
+
 def is_glob(name: str) -> bool:
     return any(mark in name for mark in "*?[")
 
@@ -142,11 +162,9 @@ def expand_cluster_globs(names: Sequence[str], *, all_users: bool = False) -> li
     """Globs become the clusters that they match; plain names stay, whether or not they exist."""
     found: dict[str, None] = {}
     for name in names:
-        matches = (
-            [c.name for c in skyhop.get(skyhop.status([name], all_users=all_users))]
-            if is_glob(name)
-            else [name]
-        )
+        matches = [name]
+        if is_glob(name):
+            matches = [each.name for each in skyhop.get(skyhop.status([name], all_users=all_users))]
         if not matches and name != "*":
             inform(f"No cluster matches {name}.")
         found |= dict.fromkeys(matches)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import click
 
 import skyhop
 from skyhop.cli import flags
-from skyhop.client.console import inform, print_error
-from skyhop.spec.errors import ClusterDoesNotExist, SkyhopError
+from skyhop.client.console import inform
+from skyhop.spec.errors import ClusterDoesNotExist
 
 _DEFAULT_IDLE_MINUTES = 5
 
@@ -45,13 +45,10 @@ def autostop(idle_minutes: int | None, wait_for: str | None, cancel: bool, down:
     if cancel and idle_minutes is not None:
         raise click.UsageError("Give only one of --idle-minutes and --cancel.")
     minutes = -1 if cancel else _DEFAULT_IDLE_MINUTES if idle_minutes is None else idle_minutes
+    done = f"will {'be removed' if down else 'stop'} after {minutes} idle minutes"
     if minutes < 0:
         flags.warn_ignored(["down"], "autostop is being turned off")
-    done = (
-        "will not autostop"
-        if minutes < 0
-        else f"will {'be removed' if down else 'stop'} after {minutes} idle minutes"
-    )
+        done = "will not autostop"
     # It can be undone, so it asks only when the clusters were not named one by one.
     given["yes"] |= bool(given["clusters"]) and not any(map(flags.is_glob, given["clusters"]))
     _for_each(given, "Change autostop of", done, lambda name: skyhop.autostop(name, minutes, wait_for, down))
@@ -76,10 +73,8 @@ def stop(graceful: bool, graceful_timeout: int | None, **given: Any) -> None:
 )
 def start(**given: Any) -> None:
     """Start stopped clusters, or replace their lost nodes. No setup runs."""
-    options = {
-        key: given[key] for key in ("idle_minutes_to_autostop", "wait_for", "retry_until_up", "down", "force")
-    }
-    _for_each(given, "Start", "is up", lambda name: skyhop.start(name, **options))
+    passed_on = ("idle_minutes_to_autostop", "wait_for", "retry_until_up", "down", "force")
+    _for_each(given, "Start", "is up", partial(skyhop.start, **{key: given[key] for key in passed_on}))
 
 
 @click.command()
@@ -88,43 +83,24 @@ def start(**given: Any) -> None:
 @click.option("-p", "--purge", is_flag=True, help="Forget the cluster even if its back end cannot remove it.")
 def down(graceful: bool, graceful_timeout: int | None, purge: bool, **given: Any) -> None:
     """Cancel the jobs of clusters and remove their nodes. Logs stay."""
-    _for_each(
-        given,
-        "Remove",
-        "is removed",
-        lambda name: skyhop.down(name, purge, graceful, graceful_timeout),
-        gone_is_fine=True,
-    )
+    send = partial(skyhop.down, purge=purge, graceful=graceful, graceful_timeout=graceful_timeout)
+    _for_each(given, "Remove", "is removed", send, gone_is_fine=True)
 
 
 def _for_each(
     given: dict[str, Any], verb: str, done: str, send: Callable[[str], str], *, gone_is_fine: bool = False
 ) -> None:
     """Sends a request for each chosen cluster, and then waits for them all. A failure stops no other."""
-    names = _choose_clusters(
-        given["clusters"], everything=given["mine"] or given["all_users"], all_users=given["all_users"]
-    )
+    names = _choose_clusters(given["clusters"], mine=given["mine"], all_users=given["all_users"])
     if not names:
         return
     flags.confirm(f"{verb} {', '.join(names)}?", yes=given["yes"])
-    failed = False
-    for name, request in [(name, send(name)) for name in names]:
-        try:
-            if given["asynchronous"]:
-                flags.print_request_id(request)
-            else:
-                skyhop.stream_and_get(request)
-                click.echo(f"Cluster {name} {done}.")
-        except SkyhopError as error:
-            if gone_is_fine and isinstance(error, ClusterDoesNotExist):
-                inform(str(error))
-            else:
-                failed = True
-                print_error(f"{name}: {error}")
-    sys.exit(1 if failed else 0)
+    requests, fine = {name: send(name) for name in names}, (ClusterDoesNotExist,) if gone_is_fine else ()
+    flags.wait_for_each(requests, f"Cluster {{}} {done}.", asynchronous=given["asynchronous"], fine=fine)
 
 
-def _choose_clusters(names: Sequence[str], *, everything: bool, all_users: bool) -> list[str]:
+def _choose_clusters(names: Sequence[str], *, mine: bool, all_users: bool) -> list[str]:
+    everything = mine or all_users
     if names and not everything:
         return flags.expand_cluster_globs(names)
     found = flags.expand_cluster_globs(["*", *names], all_users=all_users)

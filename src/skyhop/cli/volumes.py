@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import ago, print_json, print_rows
 from skyhop.client import volumes as sdk
-from skyhop.client.console import inform, paint, printable
+from skyhop.client.console import inform, printable
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.infra import format_infra
 from skyhop.wire.volumes import VolumeRecord
@@ -90,18 +89,8 @@ def delete(names: Sequence[str], everything: bool, purge: bool, yes: bool, async
         inform("No volumes to delete.")
         return
     flags.confirm(f"Delete {', '.join(chosen)}?", yes=yes)
-    failed = False
-    for name, request in [(name, sdk.delete([name], purge)) for name in chosen]:
-        try:
-            if asynchronous:
-                flags.print_request_id(request)
-            else:
-                skyhop.stream_and_get(request)
-                click.echo(printable(f"Volume {name} is removed."))
-        except SkyhopError as error:
-            failed = True
-            print(paint("Error:", "red", sys.stderr), printable(str(error)), file=sys.stderr)
-    sys.exit(failed * 1)
+    requests = {name: sdk.delete([name], purge) for name in chosen}
+    flags.wait_for_each(requests, "Volume {} is removed.", asynchronous=asynchronous)
 
 
 def _infra(record: VolumeRecord) -> str:

@@ -18,12 +18,12 @@ from skyhop.client.requests import RequestId, run_now
 from skyhop.client.retries import ConnectionLost, Retries
 from skyhop.client.transport import OLD_SERVER_CALL_S, Transport, url
 from skyhop.common.files import exists, open_atomic
-from skyhop.spec.errors import InvalidSkyPilotConfigError, SkyhopError
+from skyhop.spec.errors import ApiServerConnectionError, InvalidSkyPilotConfigError, SkyhopError
 from skyhop.wire import listening
 from skyhop.wire.backends import CheckResult
 from skyhop.wire.clusters import CheckCall
 from skyhop.wire.home import Home
-from skyhop.wire.listening import DEFAULT_HOST, DEFAULT_PORT
+from skyhop.wire.listening import DEFAULT_HOST, DEFAULT_PORT, Listening
 from skyhop.wire.requests import ServerInfo
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
@@ -62,17 +62,34 @@ def api_start(
     if foreground:
         import signal
 
-        command = local_server.server_command(*local_server.listen_flags(public) if public else ())
+        command = local_server.server_command(*_listen_flags(public))
         # The server inherits the mask, and lifts it once Ctrl-C can end it cleanly.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         os.execv(command[0], command)
     if public:
-        local_server.deploy(Home(), public)
+        _deploy(Home(), public)
     Transport(server="local").call("GET", url("health"), reply=ServerInfo)
     if public and (
         token := Transport(server="local").call("POST", url("tokens", "first"), reply=_OPTIONAL_TEXT)
     ):
         print(listening.first_token_notice(token, listening.load(Home()) or public), flush=True)
+
+
+def _deploy(home: Home, public: Listening) -> None:
+    """Starts the server with a TCP port too, in place of one that has none or another."""
+    home.make()
+    with local_server.start_lock(home):
+        if (before := listening.load(home)) != public:
+            local_server.stop(home)
+        try:
+            local_server.start_and_connect(home, _listen_flags(public)).close()
+        except ApiServerConnectionError:
+            listening.save(home, before)
+            raise
+
+
+def _listen_flags(public: Listening | None) -> tuple[str, ...]:
+    return ("--listen", public.host, str(public.port)) if public else ()
 
 
 def api_stop() -> bool:

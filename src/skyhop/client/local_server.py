@@ -16,9 +16,7 @@ from skyhop._version import __version__
 from skyhop.spec.config_files import SERVER_CONFIG_VARIABLE
 from skyhop.spec.errors import ApiServerConnectionError
 from skyhop.spec.exhaustion import exhausted_resource
-from skyhop.wire import listening
 from skyhop.wire.home import Address, Home
-from skyhop.wire.listening import Listening
 
 _START_TIMEOUT_S = 120
 _STOP_TIMEOUT_S = 10
@@ -33,8 +31,8 @@ def connect(home: Home, *, start: bool) -> socket.socket | None:
         if not start:
             return None
         home.make()
-        with _start_lock(home):
-            return _start(home)
+        with start_lock(home):
+            return start_and_connect(home)
     except OSError as error:
         if lacking := exhausted_resource(error):
             raise ApiServerConnectionError(
@@ -46,23 +44,6 @@ def connect(home: Home, *, start: bool) -> socket.socket | None:
             f"Cannot start the server: {error.filename or home.path}: {error.strerror}. "
             "Set SKYHOP_HOME to a folder that you can write."
         ) from None
-
-
-def deploy(home: Home, public: Listening) -> None:
-    """Starts the server with a TCP port too, in place of one that has none or another."""
-    home.make()
-    with _start_lock(home):
-        if (before := listening.load(home)) != public:
-            stop(home)
-        try:
-            _start(home, listen_flags(public)).close()
-        except ApiServerConnectionError:
-            listening.save(home, before)
-            raise
-
-
-def listen_flags(public: Listening) -> tuple[str, ...]:
-    return "--listen", public.host, str(public.port)
 
 
 def stop(home: Home) -> bool:
@@ -111,8 +92,8 @@ def server_command(*flags: str) -> list[str]:
     return [sys.executable, "-P", "-m", "skyhop.server", *flags]
 
 
-def _start(home: Home, flags: tuple[str, ...] = ()) -> socket.socket:
-    """Starts the server and connects to it. The caller holds the start lock, so no other client does."""
+def start_and_connect(home: Home, flags: tuple[str, ...] = ()) -> socket.socket:
+    """Starts the server and connects to it. The caller holds `start_lock`, so no other client does."""
     import subprocess
 
     deadline, child, stderr_file = time.monotonic() + _START_TIMEOUT_S, None, home.run / "server.stderr"
@@ -167,7 +148,7 @@ def _server_env(home: Home) -> dict[str, str]:
 
 
 @contextmanager
-def _start_lock(home: Home) -> Iterator[None]:
+def start_lock(home: Home) -> Iterator[None]:
     with open(home.start_lock, "a+b") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import binascii
 import fcntl
 import glob
 import os
@@ -199,8 +198,10 @@ class KnownNames:
     def _read_known_host(self, line: str) -> None:
         hosts = (line.split() or ["#"])[0]
         if hosts.startswith("|1|"):
+            from binascii import a2b_base64
+
             with suppress(ValueError):
-                salt, mac = map(binascii.a2b_base64, hosts[3:].split("|"))
+                salt, mac = map(a2b_base64, hosts[3:].split("|"))
                 self._hashes.append((salt, mac))
         elif hosts[0] not in "#@":
             for host in hosts.lower().split(","):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, count
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 from urllib.parse import quote, unquote, urlencode
 
 import msgspec
@@ -48,6 +48,13 @@ _PROXY_ADVICE = {
 }
 
 
+class _HttpRequest(NamedTuple):
+    method: str
+    path: str
+    headers: dict[str, str]
+    content: bytes | Iterable[bytes] | None = None
+
+
 class Transport:
     """Calls to the local server or a team's, which are retried across lost connections."""
 
@@ -84,25 +91,25 @@ class Transport:
             encoded = None if body is None else msgspec.json.encode(body)
         except UnicodeError:
             raise InvalidTaskError("A value, path or variable is not valid UTF-8 text.") from None
-        id = new_call_id()
-        return self._call_with_retries(method, path, lambda _: (encoded, {liveness.CALL_HEADER: id}), reply)
+        request = _HttpRequest(method, path, {liveness.CALL_HEADER: new_call_id()}, encoded)
+        return self._call_with_retries(lambda _: request, reply)
 
     def send(self, path: str, chunks: Callable[[], Iterable[bytes]], *, reply: type[T]) -> T:
         """Uploads what `chunks` gives, which must be the same each time. A new connection sends the rest."""
         id, furthest = new_call_id(), 0
         tries = count()
 
-        def rest(retries: Retries) -> tuple[Iterable[bytes], dict[str, str]]:
+        def rest(retries: Retries) -> _HttpRequest:
             nonlocal furthest
             offset = self._received_bytes(id) if next(tries) else 0
             if offset > furthest:
                 furthest = offset
                 retries.progressed()
             headers = {liveness.CALL_HEADER: id, liveness.OFFSET_HEADER: str(offset)}
-            return _wrap_source_errors(_skip_bytes(offset, chunks())), headers
+            return _HttpRequest("POST", path, headers, _wrap_source_errors(_skip_bytes(offset, chunks())))
 
         try:
-            return self._call_with_retries("POST", path, rest, reply)
+            return self._call_with_retries(rest, reply)
         except BaseException:
             self.abandon_call(id)
             raise
@@ -122,10 +129,9 @@ class Transport:
         `retries` counts it as progress when the stream is quiet and the server says that it is well.
         """
         id = new_call_id()
+        request = _HttpRequest(method, path, {liveness.CALL_HEADER: id}, content)
         try:
-            with self._attempt(
-                method, path, content, {liveness.CALL_HEADER: id}, retries or Retries(), old_server_s
-            ) as body:
+            with self._attempt(request, retries or Retries(), old_server_s) as body:
                 yield body
         except ConnectionSilent:
             self.abandon_call(id)  # the server would go on writing to it
@@ -135,7 +141,7 @@ class Transport:
         """One try at a GET that is not worth a wait. Raises the server's own error, or `ConnectionLost`."""
         with self.connect() as connection:
             connection.settimeout(timeout_s)
-            with self._exchange(connection, "GET", path, None, {}) as body:
+            with self._exchange(connection, _HttpRequest("GET", path, {})) as body:
                 return body.read_all()
 
     def abandon_call(self, call_id: str) -> None:
@@ -143,25 +149,21 @@ class Transport:
         with suppress(OSError):
             self._query_call(liveness.END_HEADER, call_id)
 
-    def _call_with_retries(
-        self,
-        method: str,
-        path: str,
-        prepare: Callable[[Retries], tuple[bytes | Iterable[bytes] | None, dict[str, str]]],
-        reply: type[T],
-    ) -> T:
-        """Makes a call until it is answered. `prepare` gives each try's body and headers."""
-        retries = Retries()
-        old_server_s = SILENCE_S if method == "GET" else OLD_SERVER_CALL_S  # a read may be repeated once
+    def _call_with_retries(self, prepare: Callable[[Retries], _HttpRequest], reply: type[T]) -> T:
+        """Makes a call until it is answered. `prepare` gives each try's request."""
+        retries, was_silent = Retries(), False
         while True:
             try:
-                with self._attempt(method, path, *prepare(retries), retries, old_server_s) as body:
+                request = prepare(retries)
+                is_repeatable = request.method == "GET" and not was_silent  # a read may be repeated once
+                with self._attempt(
+                    request, retries, SILENCE_S if is_repeatable else OLD_SERVER_CALL_S
+                ) as body:
                     return msgspec.json.decode(body.read_all(), type=reply)
             except ConnectionLost as error:
                 if self.remote and not self._start_server:
                     raise ApiServerConnectionError(f"The server does not answer ({error}).") from None
-                if isinstance(error, ConnectionSilent):
-                    old_server_s = OLD_SERVER_CALL_S
+                was_silent |= isinstance(error, ConnectionSilent)
                 retries.pause(error)
             except msgspec.DecodeError:
                 if self.remote is None:
@@ -170,34 +172,23 @@ class Transport:
 
     @contextmanager
     def _attempt(
-        self,
-        method: str,
-        path: str,
-        content: bytes | Iterable[bytes] | None,
-        headers: dict[str, str],
-        retries: Retries,
-        old_server_s: float,
+        self, request: _HttpRequest, retries: Retries, old_server_s: float
     ) -> Iterator[ResponseBody]:
-        query_state = partial(self._query_call, liveness.ASK_HEADER, headers[liveness.CALL_HEADER])
+        query_state = partial(self._query_call, liveness.ASK_HEADER, request.headers[liveness.CALL_HEADER])
         with self.connect() as connection:
             watched = Watchdog(connection, query_state, retries.server_is_working, old_server_s)
-            with self._exchange(watched, method, path, content, headers) as body:
+            with self._exchange(watched, request) as body:
                 yield body
 
     @contextmanager
     def _exchange(
-        self,
-        connection: http_exchange.SocketLike,
-        method: str,
-        path: str,
-        content: bytes | Iterable[bytes] | None,
-        headers: dict[str, str],
+        self, connection: http_exchange.SocketLike, request: _HttpRequest
     ) -> Iterator[ResponseBody]:
         try:
             with wrap_os_errors(self.remote):
                 # A refusal may come before the whole body has gone.
                 with suppress(BrokenPipeError, ConnectionResetError):
-                    self._request(connection, method, path, content, headers)
+                    self._send_request(connection, request)
                 reply = http_exchange.HttpResponse(connection)
         except _SourceError as error:
             raise error.args[0] from None
@@ -214,18 +205,10 @@ class Transport:
                 raise response_error(self.remote, reply.status, ResponseBody(stream).read_all(), version)
             yield ResponseBody(stream)
 
-    def _request(
-        self,
-        connection: http_exchange.SocketLike,
-        method: str,
-        path: str,
-        content: bytes | Iterable[bytes] | None,
-        headers: dict[str, str],
-    ) -> None:
+    def _send_request(self, connection: http_exchange.SocketLike, request: _HttpRequest) -> None:
         host, prefix = (self.remote.host, self.remote.prefix) if self.remote else ("skyhop", "")
-        http_exchange.send(
-            connection, method, prefix + path, {"Host": host, **self.headers(), **headers}, content
-        )
+        headers = {"Host": host, **self.headers(), **request.headers}
+        http_exchange.send(connection, request.method, prefix + request.path, headers, request.content)
 
     def _received_bytes(self, call_id: str) -> int:
         """How much of an upload the server has, once it has read what the last connection still brought."""
@@ -255,9 +238,8 @@ class Transport:
             raise ConnectionError("the server is not running")
         with connection:
             connection.settimeout(_QUERY_TIMEOUT_S)
-            self._request(
-                connection, "GET", liveness.ASK_PATH, None, {header: call_id, "Cache-Control": "no-cache"}
-            )
+            headers = {header: call_id, "Cache-Control": "no-cache"}
+            self._send_request(connection, _HttpRequest("GET", liveness.ASK_PATH, headers))
             with http_exchange.HttpResponse(connection) as reply:
                 if reply.status >= 500 or reply.status == 429:
                     raise ConnectionError(f"HTTP {reply.status}")
@@ -356,8 +338,8 @@ def response_error(
                 f"Upgrade the {'server' if ahead > 0 else 'client'}."
             )
         if status == 401 and server and (variable := server.token_variable):
-            text = f"{failure.message} First unset {variable}, which holds this token and beats a login."
-            return msgspec.structs.replace(failure, message=text).error()
+            hint = f"First unset {variable}, which holds this token and beats a login."
+            failure = Failure.of(failure.error(), hint=hint)
         return failure.error()
     if server is None or status >= 500 or status == 429:
         # What a server that is shutting down or has no leader, or a proxy before it, answers.
