@@ -54,9 +54,9 @@ def bind(mounts, login=None, **access):
         stores.upload_key(each): Uploaded("", True, login or BucketLogin("s3", PRIVATE))
         for each in mounts.values()
     }
-    return asyncio.run(BucketBinder(None, sent, Access(confined=True, **access), "ann", False).bind(task))[
-        0
-    ].buckets
+    return asyncio.run(
+        BucketBinder(None, sent, Access(confined=True, user="ann", **access), False).bind(task)
+    )[0].buckets
 
 
 @pytest.mark.parametrize(

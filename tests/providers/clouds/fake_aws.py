@@ -67,6 +67,8 @@ class FakeAWS(StandIn):
         self.account = str(random.SystemRandom().randrange(10**11, 10**12))  # moto's state is global
         self.runs = []  # the forms of RunInstances that took effect
         self.signers = set()
+        self.revoked = set()  # the ids of keys that it refuses
+        self.owners = {}  # by key id: its account and user, if not the usual ones
         self.spot_requests = {}  # the persistent ones that stand, which moto does not keep
         self.respawns = 0  # how often one of those would have launched another instance
         self._backends, self._vms, self._disks, self._tokens = {}, {}, {}, {}
@@ -120,8 +122,15 @@ class FakeAWS(StandIn):
         form = _form(request)
         action, token = form["Action"], form.get("ClientToken")
         self.signers.add(key_id)
+        account, user = self.owners.get(key_id, (self.account, "me"))
+        if key_id in self.revoked:
+            code = "<Code>InvalidClientTokenId</Code><Message>The security token is invalid.</Message>"
+            for_sts = 403, f"<ErrorResponse><Error>{code}</Error></ErrorResponse>".encode()
+            return for_sts if action == "GetCallerIdentity" else self.refusal("auth")
+        assert account == self.account or action == "GetCallerIdentity", f"{action} in another account"
         if action == "GetCallerIdentity":
-            result = f"<{action}Result><Account>{self.account}</Account></{action}Result>"
+            who = f"<Account>{account}</Account><Arn>arn:aws:iam::{account}:user/{user}</Arn>"
+            result = f"<{action}Result>{who}</{action}Result>"
             return 200, f"<{action}Response>{result}</{action}Response>".encode()
         if action == "DescribeRegions":
             items = "".join(

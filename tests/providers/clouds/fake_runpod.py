@@ -104,6 +104,7 @@ class _Mapping:
 class FakeRunPod(StandIn):
     def __init__(self, vms=None):
         super().__init__(vms)
+        self.key = KEY
         self.made = {kind: {} for kind in _BODIES}  # the bodies, by id
         self._vms, self._mappings, self._folders = {}, {}, {}
 
@@ -132,7 +133,10 @@ class FakeRunPod(StandIn):
         return problem(status, detail)
 
     def handle(self, request):
-        if request.headers["Authorization"] != f"Bearer {KEY}":
+        if request.headers["Authorization"] == "Bearer rpa_ANOTHERS":  # of an account that has nothing
+            assert request.method == "GET"
+            return 200, {name: [] for name in _LISTS.values()}
+        if request.headers["Authorization"] != f"Bearer {self.key}":
             return self.refusal("auth")
         self._note_removals()
         kind, id_, action = re.fullmatch(r"/v2/([^/]+)(?:/([^/]+))?(/action)?", request.path).groups()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Sequence
 
-from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from skyhop.control import team_config
@@ -112,7 +111,7 @@ async def open_storage(ctx: CallContext, call: OpenCall) -> Opened:
         call.persistent,
         filling=True,
         command=call.caller.command_to_show(),
-    ).settle()
+    ).acquire()
     listed: dict[str, tuple[int, str]] = {}
     async with open_bucket(bucket) as objects:
         async for page in objects.pages():
@@ -162,17 +161,11 @@ async def delete_storage(ctx: CallContext, call: DeleteCall) -> Deleted:
             raise InvalidTaskError(
                 f"The storage {row.name} is in use by {', '.join(users[:5])}. End that first."
             )
-        if call.login and call.login.keys and call.login.store == row.store:
-            now = stores.locate(
-                stores.BucketAddress(row.store, row.name, account=row.bucket.account), call.login
-            )
-            if now.endpoint == row.bucket.endpoint:
-                row.bucket = replace(row.bucket, keys=now.keys)
         row.is_ours &= not call.purge
         urls.append(row.bucket.url)
         return True
 
-    if (with_bucket := await named.delete(ctx.deps, call.name, check)) is None:
+    if (with_bucket := await named.delete(ctx.deps, call.name, check, call.login)) is None:
         raise _not_found(call.name)
     return Deleted(urls[0], with_bucket)
 

@@ -33,7 +33,6 @@ class BucketBinder:
     deps: Dependencies
     uploads: Mapping[str, Uploaded]
     access: Access
-    user: str
     dryrun: bool
     warnings: list[str] = field(default_factory=list)
 
@@ -91,9 +90,11 @@ class BucketBinder:
         return await self._check_access(use, login) if storage.name is None else use
 
     async def _claim(self, storage: StorageSpec, login: BucketLogin, bucket: Bucket) -> Bucket:
-        claim = named.StorageClaim(self.deps, self.access, self.user, login.store, bucket, storage.persistent)
-        row, found = await claim.settle()
-        if storage.source and row.user == self.user and stores.upload_key(storage) not in self.uploads:
+        claim = named.StorageClaim(
+            self.deps, self.access, self.access.user, login.store, bucket, storage.persistent
+        )
+        row, found = await claim.acquire()
+        if storage.source and row.user == self.access.user and stores.upload_key(storage) not in self.uploads:
             raise InvalidTaskError(
                 f"The storage {row.name} needs its `source`, which the client did not upload."
             )

@@ -10,14 +10,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from skyhop.control.buckets.policy import may_contact, renew_keys
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
-from skyhop.spec.buckets import Bucket, BucketUse
+from skyhop.spec.buckets import Bucket, BucketLogin, BucketUse
 from skyhop.spec.errors import AccessDenied, InvalidTaskError, NotSupportedError, SkyhopError
-from skyhop.spec.stores import LOGIN_ADVICE, is_in_a_cloud
+from skyhop.spec.stores import LOGIN_ADVICE, is_in_a_cloud, locate, parse_url
 from skyhop.store import managed_rows, rows, storage
 from skyhop.store.storage import NamedStorage
 from skyhop.wire.storage import StorageStatus
@@ -43,7 +44,7 @@ class StorageClaim:
     filling: bool = False
     command: str = ""
 
-    async def settle(self) -> tuple[NamedStorage, Bucket]:
+    async def acquire(self) -> tuple[NamedStorage, Bucket]:
         """Makes the bucket if it is missing. Returns the row, and the bucket as this user reaches it."""
         name = self.bucket.name
         if not may_contact(self.access, self.bucket):
@@ -112,9 +113,15 @@ def users(db: Connection, *, by_url: bool = True) -> dict[str, list[str]]:
 
 
 async def delete(
-    deps: Dependencies, name: str, check: Callable[[Connection, NamedStorage], bool]
+    deps: Dependencies,
+    name: str,
+    check: Callable[[Connection, NamedStorage], bool],
+    login: BucketLogin | None = None,
 ) -> bool | None:
-    """Deletes a storage, and returns whether its bucket went too. None if it is missing or fails `check`."""
+    """Deletes a storage, and returns whether its bucket went too. None if it is missing or fails `check`.
+
+    `login` is that of a user who asks for this by name. It is used only if the stored keys are refused.
+    """
 
     def find(db: Connection) -> NamedStorage | None:
         row = storage.get(db, name)
@@ -124,7 +131,7 @@ async def delete(
         if (row := await deps.db.run(find)) is None:
             return None
         try:
-            with_bucket = row.is_ours and await _delete_with_current_keys(deps, row)
+            with_bucket = row.is_ours and await _delete_with_current_keys(deps, row, login)
         except SkyhopError as error:
             row.reason = f"It could not be deleted: {error}"
             await deps.db.run(lambda db: storage.save(db, row))
@@ -133,10 +140,14 @@ async def delete(
         return with_bucket
 
 
-async def _delete_with_current_keys(deps: Dependencies, row: NamedStorage) -> bool:
+async def _delete_with_current_keys(deps: Dependencies, row: NamedStorage, login: BucketLogin | None) -> bool:
     try:
         return await _delete_bucket(row.bucket, row.mark)
     except AccessDenied:
+        if login and login.keys and login.store == row.store:
+            sent = locate(parse_url(row.bucket.url), login)
+            if sent.endpoint == row.bucket.endpoint:
+                return await _delete_bucket(replace(row.bucket, keys=sent.keys), row.mark)
         # On a private store, another account's keys may reach a bucket of the same name.
         is_recognisable = row.mark or is_in_a_cloud(row.bucket)
         access = row.access or Access(confined=True, user=row.user)

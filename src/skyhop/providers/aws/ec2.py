@@ -163,12 +163,13 @@ class Ec2:
     def forget_login(self) -> None:
         self._clients.forget()
 
+    async def identity(self) -> Json:
+        """Asks whose the credentials are."""
+        return await _in_thread(partial(self._send, "sts", "GetCallerIdentity", {}, (), ()))
+
     async def account(self) -> str:
-        if not (known := self._clients.account):
-            send = partial(self._send, "sts", "GetCallerIdentity", {}, (), ())
-            known = (await _in_thread(send))["Account"]
-            self._clients.account = known
-        return str(known)
+        self._clients.account = account = self._clients.account or str((await self.identity())["Account"])
+        return account
 
     def _send(
         self, service: str, action: str, params: Json, tolerate: Collection[str], retry_on: Collection[str]

@@ -61,8 +61,8 @@ async def layout(ec2: Ec2, plan: ClusterPlan) -> Layout:
     )
     if plan.access.env.get("AWS_SESSION_TOKEN"):
         warnings.append(
-            "This cluster keeps the AWS_SESSION_TOKEN that it is launched with, and cannot be managed "
-            "once that expires. For a longer one, use a profile."
+            "Once AWS_SESSION_TOKEN expires, this cluster cannot be managed until you run a command with new "
+            "keys. For unattended work, use a profile."
         )
     commands = setting(plan.access, "aws", "post_provision_runcmd", default=())
     return Layout(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import secrets
 import time
 from collections.abc import Collection, Sequence
@@ -19,7 +20,7 @@ from skyhop.providers.aws.declaration import DECLARATION
 from skyhop.providers.aws.ec2 import AwsClients, Ec2, tags_of, where
 from skyhop.providers.aws.lookup import MARK_TAG, check_tags
 from skyhop.providers.aws.region import TIERS, Ec2Region, disk_shape, tagged
-from skyhop.providers.base import Host, VolumeState
+from skyhop.providers.base import Host, KeyOwner, VolumeState
 from skyhop.providers.logins import problem_of
 from skyhop.providers.vm import Item, Mark, StoppableVMProvider, setting
 from skyhop.providers.vm.render import VmResolvedConfig
@@ -46,6 +47,16 @@ class AWSProvider(StoppableVMProvider[Ec2Region]):
         ec2 = self.region(access, aws.default_region(access.env)).ec2
         ec2.forget_login()  # the files may have changed
         return sorted(each["RegionName"] for each in (await ec2.call("DescribeRegions"))["Regions"])
+
+    async def identify(self, access: Access) -> KeyOwner:
+        found = await self.patiently(self.region(access, aws.default_region(access.env)).ec2.identity)
+        # A role's sessions are one principal. A user's session is not the user, whose own keys last.
+        principal = re.sub(r"(:assumed-role/.+)/.*", r"\1", found["Arn"])
+        is_session = bool(access.env.get("AWS_SESSION_TOKEN"))
+        return KeyOwner(found["Account"], f"{principal} (session)" if is_session else principal)
+
+    def account_of(self, plan: ClusterPlan) -> str:
+        return str(VmResolvedConfig.of(plan).layout.pinned["account"])
 
     def connect(self, access: Access, region: str | None, account: Any) -> Ec2Region:
         assert region
