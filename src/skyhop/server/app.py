@@ -55,6 +55,8 @@ async def application(
         token = await deps.db.run(lambda db: logins.first_token(db, deps.clock(), given))
         if token and not given:
             print(first_token_notice(token, listening), flush=True)
+    if listening:  # also without keys, since its rows may have some that it has given up
+        context.keys.wake("all")
     async with AsyncExitStack() as stack:
         for task in team.periodic_tasks() if listening else ():
             stack.push_async_callback(task.close)

@@ -52,9 +52,7 @@ class ServerCall(CallContext):
 
     def access(self, caller: Caller) -> Access:
         preferred, installed = self.team.preferred.get(self.me.name), self.deps.providers.names
-        if self.me.remote:
-            return team_access.confined(caller, self.me, preferred, installed, self.warn)
-        return team_access.owners(caller, preferred, installed, self.warn)
+        return team_access.access_of(caller, self.me, preferred, installed, self.warn)
 
     def warn(self, warning: str) -> None:
         self.request.scope.setdefault("skyhop.warnings", []).append(warning)

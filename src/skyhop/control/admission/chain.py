@@ -125,9 +125,7 @@ class Admission:
             return admitted
         from skyhop.control.buckets.binding import BucketBinder
 
-        binder = BucketBinder(
-            self.deps, self.uploads, admitted.access, self.occasion.user, self.occasion.dryrun
-        )
+        binder = BucketBinder(self.deps, self.uploads, admitted.access, self.occasion.dryrun)
         task, warnings = await binder.bind(admitted.task)
         self.warnings += warnings
         return replace(admitted, task=task)

@@ -186,7 +186,7 @@ def orders_for(service: Service, observed: Mapping[int, ObservedReplica], provid
         ReplicaOrder(
             replica.number,
             _role(replica),
-            plan,
+            replace(plan, access=providers.keyring.resolve(plan.choice.offer.provider, plan.access)),
             replica.address,
             replica.port,
             service.at(replica.version).settings.readiness_probe,

@@ -1,4 +1,4 @@
-"""From what a caller sent to the environment and config that back ends act on."""
+"""Builds the `Access` of a call: who asks, and the variables and config that back ends act on."""
 
 from __future__ import annotations
 
@@ -29,46 +29,43 @@ def owners_config(caller: Caller) -> dict[str, Any]:
     return merge(servers, read_config(caller.config, "the client's config").data, only_server_keys(servers))
 
 
-def owners(
-    caller: Caller, preferred: str | None, installed: Collection[str], warn: Callable[[str], None]
-) -> Access:
-    config = owners_config(caller)
-    overrides, _ = without_server_keys(read_config(caller.overrides, "--config").data)
-    asked = _asked(config, overrides)
-    if not config.get("workspaces") and asked not in (None, DEFAULT_WORKSPACE):
-        warn(f"The workspace {asked} is ignored: there is only the default one.")
-        asked = None
-    name = workspaces.choose(config, list(workspaces.defined(config)), asked, preferred)
-    return workspaces.enter(Access(caller.env, _passed_on(config), overrides), name, installed)
-
-
-def confined(
+def access_of(
     caller: Caller,
     me: Principal,
     preferred: str | None,
     installed: Collection[str],
     warn: Callable[[str], None],
 ) -> Access:
-    """The server's own variables and config, with what is safe of the caller's."""
+    """The owner's variables and config or, for a remote caller, the server's with what is safe of theirs."""
+    overrides, _ = without_server_keys(read_config(caller.overrides, "--config").data)
+    if not me.remote:
+        config = owners_config(caller)
+        asked = _take_workspace(config, overrides)
+        if not config.get("workspaces") and asked not in (None, DEFAULT_WORKSPACE):
+            warn(f"The workspace {asked} is ignored: there is only the default one.")
+            asked = None
+        name = workspaces.choose(config, list(workspaces.defined(config)), asked, preferred)
+        return workspaces.enter(
+            Access(caller.env, _passed_on(config), overrides, user=me.name), name, installed
+        )
     servers = _passed_on(team_config.current())
     own, ignored = without_server_keys(read_config(caller.config, "the client's config").data)
-    overrides, _ = without_server_keys(read_config(caller.overrides, "--config").data)
     mine = workspaces.usable(servers, me.name, me.role)
-    name = workspaces.choose(servers, mine, _asked(own, overrides), preferred)
-    allowed = workspaces.allowances(servers, name) + ["volumes.shared"] * (me.role == "admin")
-    servers["rbac"] = {"allow": allowed}
+    name = workspaces.choose(servers, mine, _take_workspace(own, overrides), preferred)
+    by_role = ["volumes.shared"] if me.role == "admin" else []
+    servers["rbac"] = {"allow": workspaces.allowances(servers, name) + by_role}
     allowlist.check_config(overrides, servers, "--config")
     own, forbidden = allowlist.sift_config(own, servers)
     if ignored := ignored + forbidden:
         warn(f"Ignored in your config, since only the server may set it: {', '.join(ignored[:20])}.")
-    access = Access(backend_env(os.environ), merge(servers, own), overrides, confined=True)
+    access = Access(backend_env(os.environ), merge(servers, own), overrides, confined=True, user=me.name)
     access = workspaces.enter(access, name, installed)
     access.config.pop("workspaces", None)
     return access
 
 
-def _asked(config: dict[str, Any], overrides: dict[str, Any]) -> str | None:
-    """Taken out of the overrides, where it would pass for a change to a cluster's config."""
+def _take_workspace(config: dict[str, Any], overrides: dict[str, Any]) -> str | None:
+    """The workspace that is asked for. It leaves the overrides, where it would pass for a changed config."""
     name: str | None = overrides.pop("active_workspace", None) or config.get("active_workspace")
     return name
 

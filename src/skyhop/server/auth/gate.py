@@ -7,7 +7,7 @@ import logging
 import re
 import secrets
 from dataclasses import dataclass
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import msgspec
 from starlette.requests import HTTPConnection
@@ -29,6 +29,7 @@ from skyhop.spec.errors import (
 )
 from skyhop.store import accounts
 from skyhop.wire import versions
+from skyhop.wire.home import KEYS_HEADER
 from skyhop.wire.requests import WARNING_HEADER, Failure
 from skyhop.wire.team import AuditRecord
 
@@ -89,6 +90,8 @@ class _Passage:
         if not is_remote:
             label = re.sub(r"[\x00-\x1f]", "", unquote(request.headers.get("x-skyhop-user", "")))
             request.scope["skyhop.principal"] = Principal(label[:128] or "unknown", "admin", remote=False)
+            if (keys := request.headers.get(KEYS_HEADER)) is not None:
+                await request.app.state.context.keys.offer(dict(parse_qsl(keys)))
             return None
         config = team_config.current()
         public_url = setting(config, "public_url") or ""
