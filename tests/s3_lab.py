@@ -67,8 +67,11 @@ def remove(name):
 
 
 @contextmanager
-def failing_uploads():
-    """The store behind a proxy that takes no body over 64 KiB. Gives its URL, and the paths refused."""
+def failing_uploads(revoked=()):
+    """The store behind a proxy that takes no body over 64 KiB. Gives its URL, and the paths refused.
+
+    It also refuses the users that are in `revoked` at the time.
+    """
     refused = []
 
     class Proxy(http.server.BaseHTTPRequestHandler):
@@ -76,7 +79,9 @@ def failing_uploads():
 
         def relay(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            if len(body) > 1 << 16:
+            if any(f"Credential={who}/" in self.headers.get("Authorization", "") for who in revoked):
+                status, headers, reply = 403, {}, b"<Error><Code>InvalidAccessKeyId</Code></Error>"
+            elif len(body) > 1 << 16:
                 refused.append(self.path)
                 status, headers, reply = 400, {}, b"<Error><Code>EntityTooLarge</Code></Error>"
             else:

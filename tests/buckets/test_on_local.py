@@ -307,3 +307,16 @@ def test_autostop_flushes_and_a_pools_workers_mount(sky, bucket):
     sky.run("jobs", "launch", "-y", "-p", "writers", sky.task(run="cp ~/out/late ~/out/pooled"))
     assert s3_lab.names(bucket) == ["late", "pooled"]
     sky.run("jobs", "pool", "down", "-y", "writers")
+
+
+@pytest.mark.lab
+def test_a_cluster_that_starts_again_mounts_with_the_keys_that_replaced_its_own(sky, bucket):
+    s3_lab.write(f"{bucket}/page", b"still there")
+    with s3_lab.failing_uploads(revoked := []) as (endpoint, _):
+        mounts = {"~/data": {"source": f"s3://{bucket}"}}
+        launch(sky, "rotated", "true", mounts, env=s3_lab.login(endpoint, "reader"))
+        sky.run("stop", "-y", "rotated")
+        revoked.append("reader")
+        sky.run("start", "-y", "rotated")
+        assert "still there" in sky.run("exec", "rotated", "cat ~/data/page").out
+        sky.run("down", "-y", "rotated")
