@@ -80,11 +80,11 @@ def test_both_replicas_end_a_relayed_call_whose_line_is_silent(monkeypatch):
             has_begun.set()
 
         leader = await asyncio.start_server(
-            lambda *ends: relay.answer(stream, term, relay.Line(*ends)), "127.0.0.1", 0
+            lambda *ends: relay.serve(stream, term, relay.RelayConnection(*ends)), "127.0.0.1", 0
         )
         with closing(leader), Relay(*leader.sockets[0].getsockname()) as proxy:
             term = Term(1, "leader", f"127.0.0.1:{proxy.port}", "secret")
-            line, scope = await relay.dial(term), {"type": "http", "headers": [], "path": "/"}
+            line, scope = await relay.connect(term), {"type": "http", "headers": [], "path": "/"}
             call = asyncio.create_task(relay.forward(line, scope, asyncio.Event().wait, begin))
             await has_begun.wait()
             proxy.silence()

@@ -17,7 +17,7 @@ from wsproto.events import Pong
 from skyhop.client import retries
 from skyhop.client.remote import RemoteServer
 from skyhop.client.transport import Transport
-from skyhop.server import protocols
+from skyhop.server import listeners
 from skyhop.server.calls import reply
 from skyhop.server.listeners import Listeners
 from skyhop.server.resuming import Resumable
@@ -120,7 +120,7 @@ def test_a_server_that_cannot_tell_how_a_call_stands_is_waited_for(monkeypatch, 
 def test_a_late_pong_does_not_hasten_the_pings():
     async def interval_after_a_late_pong():
         config = uvicorn.Config(reply(None), ws_ping_interval=5, ws_ping_timeout=None, log_config=None)
-        tunnel = protocols._Websocket(
+        tunnel = listeners._WebsocketProtocol(
             SimpleNamespace(), asyncio.Event(), config=config, server_state=ServerState(), app_state={}
         )
         tunnel.pending_ping_payload, tunnel.ping_sent_at = b"ping", tunnel.loop.time() - 4.99

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from starlette.requests import ClientDisconnect, Request
 
-from skyhop.server import kept_replies, resuming
+from skyhop.server import resuming
 from skyhop.server.calls import reply
 from skyhop.server.resuming import Resumable
 from skyhop.wire.liveness import CALL_HEADER, OFFSET_HEADER
@@ -57,7 +57,7 @@ def test_a_reply_goes_only_to_the_caller_whose_it_is(first):
 
 
 def test_a_busy_caller_pushes_out_only_its_own_replies(monkeypatch):
-    monkeypatch.setattr(kept_replies, "_KEPT_BYTES", 50_000)
+    monkeypatch.setattr(resuming, "_KEPT_BYTES", 50_000)
 
     async def check(server):
         quiet = [("authorization", "Bearer quiet")]
@@ -71,7 +71,7 @@ def test_a_busy_caller_pushes_out_only_its_own_replies(monkeypatch):
 
 
 def test_a_reply_is_forgotten_in_time(monkeypatch):
-    monkeypatch.setattr(kept_replies, "KEPT_S", -1)
+    monkeypatch.setattr(resuming, "KEPT_S", -1)
 
     async def check(server):
         assert [await server.call(1), await server.call(1)] == [1, 2]

@@ -24,7 +24,9 @@ def test_every_disk_method_is_overridden():
 
 
 def test_every_kind_of_request_is_decided_here():
-    left = {name for name in inherited(bridge._Server, asyncssh.SSHServer) if name.endswith("_requested")}
+    left = {
+        name for name in inherited(bridge._NodeSshServer, asyncssh.SSHServer) if name.endswith("_requested")
+    }
     assert left == {"session_requested"}  # `process_factory` takes its place
 
 

@@ -17,6 +17,7 @@ from functools import partial
 from logging.handlers import RotatingFileHandler
 
 from skyhop.common.log_limit import should_log
+from skyhop.common.tasks import TaskSet
 from skyhop.server import ha, logformat
 from skyhop.server.instance_lock import claim, publish
 from skyhop.spec.config_files import SERVER_CONFIG_VARIABLE
@@ -37,10 +38,10 @@ def main() -> int:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])  # `api start --foreground` blocks it
         listener, address = claim(home)
         _start_logging(home)
-        _allow_many_files()
-        listeners, public = [listener], _asked_to_listen() or listening.load(home)
+        _raise_file_limit()
+        listeners, public = [listener], _listen_flag() or listening.load(home)
         if public:
-            tcp, public = _deploy(home, public)
+            tcp, public = _listen_on_tcp(home, public)
             listeners.append(tcp)
         ha.supervise(home)
         asyncio.run(_serve(home, listeners, address, public))
@@ -52,14 +53,14 @@ def main() -> int:
     return 0
 
 
-def _asked_to_listen() -> Listening | None:
+def _listen_flag() -> Listening | None:
     if "--listen" not in sys.argv:
         return None
     host, port = sys.argv[sys.argv.index("--listen") + 1 :][:2]
     return listening.from_flags(host, int(port))
 
 
-def _deploy(home: Home, public: Listening) -> tuple[socket.socket, Listening]:
+def _listen_on_tcp(home: Home, public: Listening) -> tuple[socket.socket, Listening]:
     from skyhop.control import team_config
 
     if public.config:  # the command that starts it again after a crash may lack the variable
@@ -94,10 +95,10 @@ async def _serve(
         open_loopback=web.open_loopback,
         prints="--detached" not in sys.argv,
     )
-    async with ha.serving(home, web.stop, make_app) as app:
+    async with ha.serving(home, web.stop, make_app) as app, TaskSet() as tasks:
         gc.freeze()
         gc.set_threshold(10_000)  # a burst of calls holds thousands of objects that are about to go anyway
-        serving = asyncio.create_task(web.serve(app, listeners))
+        serving = tasks.spawn(web.serve(app, listeners))
         publish(home, address)
         _log.info("skyhop %s serves %s as process %d", address.version, home.path, address.pid)
         if public:
@@ -115,7 +116,7 @@ async def _serve(
 
 
 def _was_removed(home: Home, address: Address) -> bool:
-    """Only a file that is known to be gone counts. On a network disk, this also keeps the address fresh."""
+    """Whether the socket or address is known to be gone. On a network disk, it also touches the address."""
     try:
         os.stat(address.socket)
         if home.address() != address:
@@ -142,21 +143,21 @@ def _start_logging(home: Home) -> None:
     warnings.filterwarnings("ignore", module="asyncssh")  # of ciphers that it still offers, and we never use
     # FastAPI hides these itself, but with a filter that another thread can undo.
     warnings.filterwarnings("ignore", module="pydantic")
-    for chatty in ("alembic", "uvicorn", "asyncssh"):
-        logging.getLogger(chatty).setLevel(logging.WARNING)
-    logging.getLogger("uvicorn.error").addFilter(_is_news)
+    for name in ("alembic", "uvicorn", "asyncssh"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Streams that are cut off at shutdown are not errors, and anyone can send what is not HTTP."""
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Filters uvicorn's log: streams cut off at shutdown are no errors, and anyone can send junk."""
     if record.levelno == logging.WARNING:
         return should_log(str(record.msg))
     cancelled = record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError)
     return not cancelled and "graceful shutdown" not in record.getMessage()
 
 
-def _allow_many_files() -> None:
-    """Each node and each follower holds a few, and macOS allows 256 by default."""
+def _raise_file_limit() -> None:
+    """Raises the open-file limit. Each node and follower holds a few, and macOS allows 256 by default."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(10240, hard if hard > 0 else 10240)), hard))

@@ -15,11 +15,12 @@ import socket
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 from skyhop.common.log_limit import should_log
+from skyhop.common.tasks import TaskSet
 from skyhop.spec.exhaustion import HostResource, exhausted_resource
 from skyhop.wire.liveness import SILENCE_S
 
@@ -46,96 +47,86 @@ class Slot:
     drop: Callable[[], None] = lambda: None
 
 
-Slots = dict[Slot, asyncio.Task[None]]
-
-
+@dataclass(eq=False)
 class Acceptor:
-    def __init__(
-        self,
-        listener: socket.socket,
-        serve: Callable[[socket.socket, Slot], Awaitable[None]],
-        *,
-        share: float,
-        refusal: Callable[[HostResource], bytes] | None = None,
-        slots: Slots | None = None,
-    ) -> None:
-        """`serve` lasts as long as its connection. `refusal` tells a peer what the server is out of.
-
-        Acceptors that are given the same `slots` share one cap.
-        """
-        self._listener, self._serve, self._share, self._refusal = listener, serve, share, refusal
-        self._slots = {} if slots is None else slots
-        self._sweep: asyncio.TimerHandle | None = None
-        self._spare: int | None = None  # a file to close, so that a peer can be told that there are no more
+    listener: socket.socket
+    serve: Callable[[socket.socket, Slot], Awaitable[None]]  # lasts as long as its connection
+    connections: TaskSet  # owns the calls to `serve`, which outlast `run`
+    share: float  # of the open-file limit
+    refusal: Callable[[HostResource], bytes] | None = None  # tells a peer what the server is out of
+    slots: set[Slot] = field(default_factory=set)  # acceptors that are given the same share one cap
+    _sweep: asyncio.TimerHandle | None = None
+    _spare: int | None = None  # a file to close, so that a peer can be told that there are no more
 
     @property
     def cap(self) -> int:
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        return max(8, int((limit if limit > 0 else 1 << 20) * self._share))
+        return max(8, int((limit if limit > 0 else 1 << 20) * self.share))
 
     def is_busy(self, share: float) -> bool:
         """Whether connections at work fill more than `share` of the cap."""
         most = self.cap * share
-        return len(self._slots) > most and sum(slot.stall() is None for slot in self._slots) > most
+        return len(self.slots) > most and sum(slot.stall() is None for slot in self.slots) > most
 
     async def run(self) -> None:
-        """Until cancelled, which closes the listener and leaves the connections to their owner."""
-        self._listener.setblocking(False)
+        """Accepts until it is cancelled, which closes the listener and leaves the connections open."""
+        self.listener.setblocking(False)
         try:
             while True:
                 self._keep_spare()
                 await self._readable()
-                if len(self._slots) >= self.cap:
+                if len(self.slots) >= self.cap:
                     if should_log("connections"):
                         _log.warning(
                             "%d connections are open, the most that the open-file limit allows. Idle ones "
                             "now make way for new ones",
-                            len(self._slots),
+                            len(self.slots),
                         )
-                    await self._make_way()
+                    await self._drop_idlest()
                 else:
                     await self._accept()
         finally:
-            self._listener.close()
+            self.listener.close()
             self._drop_spare()
 
     async def _readable(self) -> None:
         loop, ready = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(self._listener, ready.set)
+        loop.add_reader(self.listener, ready.set)
         try:
             await ready.wait()
         finally:
-            loop.remove_reader(self._listener)
+            loop.remove_reader(self.listener)
 
     async def _accept(self) -> None:
         try:
-            for _ in range(self.cap - len(self._slots)):
-                connection, _ = self._listener.accept()
+            for _ in range(self.cap - len(self.slots)):
+                connection, _ = self.listener.accept()
                 slot = Slot(self, partial(Stall, time.monotonic(), SILENCE_S))
-                self._slots[slot] = asyncio.create_task(self._hold(connection, slot))
+                self.slots.add(slot)
+                self.connections.spawn(self._serve_in_slot(connection, slot))
         except (BlockingIOError, ConnectionError):
             pass
         except OSError as error:
             _log.error("Cannot accept a connection", exc_info=error)
-            if not await self._make_way() and (lacking := exhausted_resource(error)):
-                self._refuse(lacking)
+            if not await self._drop_idlest() and (resource := exhausted_resource(error)):
+                self._refuse(resource)
         if self._sweep is None:
             self._sweep = asyncio.get_running_loop().call_later(_SWEEP_S, self._drop_stalled)
 
-    async def _hold(self, connection: socket.socket, slot: Slot) -> None:
+    async def _serve_in_slot(self, connection: socket.socket, slot: Slot) -> None:
         try:
             if connection.family != socket.AF_UNIX:
-                _tune(connection)
-            await self._serve(connection, slot)
+                _set_tcp_options(connection)
+            await self.serve(connection, slot)
         except OSError:  # it was reset before it could be served
             connection.close()
         finally:
-            del self._slots[slot]
+            self.slots.remove(slot)
 
-    async def _make_way(self) -> bool:
-        """Drop a few of the connections that have stalled longest. False if there are none."""
+    async def _drop_idlest(self) -> bool:
+        """Drops a few of the connections that have stalled longest. False if there are none."""
         now = time.monotonic()
-        since = {slot: stall.since if (stall := slot.stall()) else math.inf for slot in self._slots}
+        since = {slot: stall.since if (stall := slot.stall()) else math.inf for slot in self.slots}
         idle = sorted((slot for slot in since if now - since[slot] > _GRACE_S), key=since.__getitem__)
         for slot in idle[: self.cap // 8]:
             slot.drop()
@@ -144,24 +135,24 @@ class Acceptor:
 
     def _drop_stalled(self) -> None:
         now = time.monotonic()
-        for slot in list(self._slots):
+        for slot in list(self.slots):
             if (stall := slot.stall()) and now - stall.since > stall.limit_s:
                 slot.drop()
         loop = asyncio.get_running_loop()
-        self._sweep = loop.call_later(_SWEEP_S, self._drop_stalled) if self._slots else None
+        self._sweep = loop.call_later(_SWEEP_S, self._drop_stalled) if self.slots else None
 
-    def _refuse(self, lacking: HostResource) -> None:
-        if self._refusal is None:
+    def _refuse(self, resource: HostResource) -> None:
+        if self.refusal is None:
             return
         self._drop_spare()
-        with suppress(OSError), self._listener.accept()[0] as connection:
+        with suppress(OSError), self.listener.accept()[0] as connection:
             connection.setblocking(False)
             with suppress(BlockingIOError):
                 connection.recv(1 << 16)  # closing on an unread request would reset the connection
-            connection.send(self._refusal(lacking))
+            connection.send(self.refusal(resource))
 
     def _keep_spare(self) -> None:
-        if self._spare is None and self._refusal:
+        if self._spare is None and self.refusal:
             with suppress(OSError):
                 self._spare = os.open(os.devnull, os.O_RDONLY)
 
@@ -171,7 +162,7 @@ class Acceptor:
             self._spare = None
 
 
-def _tune(connection: socket.socket) -> None:
+def _set_tcp_options(connection: socket.socket) -> None:
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     # asyncio leaves this out for what `socket.create_server` accepts, and a reply could wait 40 ms.
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

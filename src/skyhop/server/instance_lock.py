@@ -16,6 +16,7 @@ from pathlib import Path
 import msgspec
 
 from skyhop._version import __version__
+from skyhop.common.files import write_atomic
 from skyhop.spec import declarations
 from skyhop.spec.errors import ApiServerConnectionError
 from skyhop.wire.home import Address, Home
@@ -31,15 +32,14 @@ _STALE_S = 60
 def claim(home: Home) -> tuple[socket.socket, Address]:
     home.make()
     on_network_disk = is_on_network_disk(home.run)
-    # Never closed: the lock lasts exactly as long as the process.
-    lock = os.open(home.server_lock, os.O_CREAT | os.O_RDWR, 0o600)
-    is_ours, other = _take(lock), home.address()
+    # A client that asks whether a server runs holds the lock for a moment too.
+    is_ours, other = try_lock(home.server_lock, 0.5), home.address()
     if not is_ours:
-        raise _taken(home, other)
+        raise _in_use_error(home, other)
     if on_network_disk and other and other.host != socket.gethostname():
         with suppress(FileNotFoundError):
             if time.time() - home.address_file.stat().st_mtime < _STALE_S:
-                raise _taken(home, other)
+                raise _in_use_error(home, other)
     # A killed server's address names a process id that may be another's by now.
     home.address_file.unlink(missing_ok=True)
     path = _socket_path(home, on_network_disk=on_network_disk)
@@ -53,20 +53,21 @@ def claim(home: Home) -> tuple[socket.socket, Address]:
     )
 
 
-def _take(lock: int) -> bool:
-    """A client that asks whether a server runs holds the lock for a moment too."""
-    for _ in range(50):
+def try_lock(path: Path, timeout_s: float = 0) -> bool:
+    """Locks the file until this process ends. False if another process holds it for longer than that."""
+    lock, deadline = os.open(path, os.O_CREAT | os.O_RDWR, 0o600), time.monotonic() + timeout_s
+    while True:
         with suppress(BlockingIOError):
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True
+        if time.monotonic() >= deadline:
+            os.close(lock)
+            return False
         time.sleep(0.01)
-    return False
 
 
 def publish(home: Home, address: Address) -> None:
-    draft = home.address_file.with_suffix(".part")
-    draft.write_bytes(msgspec.json.encode(address))
-    draft.replace(home.address_file)
+    write_atomic(home.address_file, msgspec.json.encode(address), fsync=False)
 
 
 def is_on_network_disk(path: Path) -> bool:
@@ -101,7 +102,7 @@ def _socket_path(home: Home, *, on_network_disk: bool) -> Path:
     return folder / f"{hashlib.sha256(os.fsencode(home.run)).hexdigest()[:16]}.sock"
 
 
-def _taken(home: Home, other: Address | None) -> ApiServerConnectionError:
+def _in_use_error(home: Home, other: Address | None) -> ApiServerConnectionError:
     if other and other.host != socket.gethostname():
         return ApiServerConnectionError(
             f"A server on host {other.host} is using {home.path}. Run skyhop there, run `skyhop api stop` "

@@ -1,29 +1,51 @@
-"""The sockets on which the application is served."""
+"""Serves the application on the server's sockets.
+
+uvicorn times out only a connection that is idle after a reply. Its protocols are extended here to tell the
+`Acceptor` when a client keeps the server waiting, and to refuse calls when the server is busy.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import socket
+import time
+from functools import partial
+from typing import Any
 
 import uvicorn
+from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.websockets.wsproto_impl import WSProtocol
 
-from skyhop.server.accepting import Acceptor, Slot
-from skyhop.server.protocols import KEEP_ALIVE_S, Http
+from skyhop.common.log_limit import warn_once
+from skyhop.common.tasks import TaskSet
+from skyhop.server.accepting import Acceptor, Slot, Stall
 from skyhop.spec.exhaustion import HostResource, server_exhausted_message
-from skyhop.wire.liveness import HEARTBEAT_S
+from skyhop.wire.liveness import ASK_PATH, HEARTBEAT_S
 
+KEEP_ALIVE_S = 60
+# In a websocket's `extensions`: an empty message arrives whenever the client shows a sign of life.
+SIGNS_OF_LIFE = "skyhop.signs_of_life"
+
+_REQUEST_S = 20  # for a request's head, and for each further piece of its body
+_UNREAD_S = 60  # for a client to take more of a reply
+_ALWAYS_ANSWERED = (ASK_PATH, "/api/v1/live", "/api/v1/ready")
 # Of the open-file limit. The rest is for the database, logs and nodes, or for a replica's relayed calls.
 _TCP_SHARE = 1 / 3
 _SOCKET_SHARE = 1 / 4
 _LOOPBACK_SHARE = 1 / 16
+# Of the cap. Logs and tunnels may last for days, so they leave room for the call that would end them.
+# What is left above that is for telling callers that the server is busy.
+_SHARE_FOR_LASTING = 7 / 8
+_SHARE_FOR_CALLS = 15 / 16
 
 
 class Listeners:
     def __init__(self) -> None:
         self._server: uvicorn.Server | None = None
         self._is_stopped = False
-        self._accepting: list[asyncio.Task[None]] = []
+        self._accepting, self._connections = TaskSet(), TaskSet()
         self._loopback = ""
 
     async def serve(self, app: ASGIApp, sockets: list[socket.socket]) -> None:
@@ -38,14 +60,15 @@ class Listeners:
             timeout_keep_alive=KEEP_ALIVE_S,
             timeout_graceful_shutdown=0,  # streams never end by themselves, and their clients resume
         )
-        self._server = _Server(config, self._accepting)
+        self._server = _UvicornServer(config, self._accepting)
         self._server.should_exit = self._is_stopped
         for each in sockets:
             self._accept(each, _SOCKET_SHARE if each.family == socket.AF_UNIX else _TCP_SHARE)
-        await self._server.serve(sockets=[])  # it would accept without limit
+        async with self._connections, self._accepting:
+            await self._server.serve(sockets=[])  # it would accept without limit
 
     async def open_loopback(self) -> str:
-        """For a browser, which cannot reach a Unix socket. Calls there need a login like any over TCP."""
+        """Opens a port for a browser, which cannot reach a Unix socket. Calls there need a login too."""
         if not self._loopback:
             tcp = socket.create_server(("127.0.0.1", 0), backlog=1024)
             self._loopback = f"http://127.0.0.1:{tcp.getsockname()[1]}"
@@ -58,31 +81,127 @@ class Listeners:
             self._server.should_exit = True
 
     def _accept(self, listener: socket.socket, share: float) -> None:
-        acceptor = Acceptor(listener, self._converse, share=share, refusal=_refusal)
-        self._accepting.append(asyncio.create_task(acceptor.run()))
+        acceptor = Acceptor(
+            listener, self._serve_connection, self._connections, share=share, refusal=_exhausted_reply
+        )
+        self._accepting.spawn(acceptor.run())
 
-    async def _converse(self, connection: socket.socket, slot: Slot) -> None:
+    async def _serve_connection(self, connection: socket.socket, slot: Slot) -> None:
         assert self._server is not None
         closed = asyncio.Event()
-        http = Http(
+        http = _HttpProtocol(
             slot, closed, config=self._server.config, server_state=self._server.server_state, app_state={}
         )
         await asyncio.get_running_loop().connect_accepted_socket(lambda: http, connection)
         await closed.wait()
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, accepting: list[asyncio.Task[None]]) -> None:
+class _UvicornServer(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, accepting: TaskSet) -> None:
         super().__init__(config)
         self._accepting = accepting
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        for task in self._accepting:
-            task.cancel()
+        await self._accepting.close()
         await super().shutdown(sockets)
 
 
-def _refusal(lacking: HostResource) -> bytes:
-    said = server_exhausted_message(lacking).encode()
+def _exhausted_reply(resource: HostResource) -> bytes:
+    message = server_exhausted_message(resource).encode()
     head = b"HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nConnection: close\r\n"
-    return head + b"Content-Type: text/plain\r\nContent-Length: %d\r\n\r\n%b" % (len(said), said)
+    return head + b"Content-Type: text/plain\r\nContent-Length: %d\r\n\r\n%b" % (len(message), message)
+
+
+class _HttpProtocol(HttpToolsProtocol):
+    def __init__(self, slot: Slot, closed: asyncio.Event, **options: Any) -> None:
+        super().__init__(**options)
+        self._slot, self._closed = slot, closed
+        self._received_at = self._drained_at = time.monotonic()
+        self._unsent = 0
+        self._serve, self.app = self.app, self._serve_unless_busy
+        self.ws_protocol_class = partial(_WebsocketProtocol, slot, closed)  # type: ignore[assignment]
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._slot.stall, self._slot.drop = self._stall, transport.abort
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._closed.set()
+
+    def on_headers_complete(self) -> None:
+        self._received_at = time.monotonic()
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._received_at = time.monotonic()
+        super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        self._received_at = time.monotonic()
+        super().on_response_complete()
+
+    def resume_writing(self) -> None:
+        self._unsent = 0
+        super().resume_writing()
+
+    def _stall(self) -> Stall | None:
+        now, before, self._unsent = time.monotonic(), self._unsent, self.transport.get_write_buffer_size()
+        if self._unsent:
+            if not before or self._unsent < before:
+                self._drained_at = now
+            return Stall(self._drained_at, _UNREAD_S)
+        if self.cycle is None:
+            return Stall(self._received_at, _REQUEST_S)
+        if self.cycle.response_complete:
+            return Stall(self._received_at, KEEP_ALIVE_S)
+        if self.cycle.more_body and not self.flow.read_paused and not self.cycle.waiting_for_100_continue:
+            return Stall(self._received_at, _REQUEST_S)
+        self._received_at = now  # the client is waiting for the server
+        return None
+
+    async def _serve_unless_busy(self, scope: Any, receive: Any, send: Any) -> None:
+        await (_busy_reply(self._slot, scope) or self._serve)(scope, receive, send)
+
+
+class _WebsocketProtocol(WSProtocol):
+    def __init__(self, slot: Slot, closed: asyncio.Event, **options: Any) -> None:
+        super().__init__(**options)
+        self._slot, self._closed = slot, closed
+        self._signalled_at = time.monotonic()
+        self._serve, self.app = self.app, self._serve_unless_busy
+        slot.stall = self._stall
+
+    def _stall(self) -> Stall | None:
+        """A tunnel stalls only once it is closing: its client may be suspended, and it cannot be resumed."""
+        return Stall(self._signalled_at, _UNREAD_S) if self.transport.is_closing() else None
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._closed.set()
+
+    def handle_pong(self, event: object) -> None:
+        """Ignored. uvicorn would take the round trip off its interval, and flood a slow link with pings."""
+
+    def data_received(self, data: bytes) -> None:
+        """Tells the application of signs of life: it sees neither pongs nor a message still arriving."""
+        if self.handshake_complete and self.queue.empty() and time.monotonic() - self._signalled_at > 1:
+            self._signalled_at = time.monotonic()
+            self.queue.put_nowait({"type": "websocket.receive", "bytes": b""})
+        super().data_received(data)
+
+    async def _serve_unless_busy(self, scope: Any, receive: Any, send: Any) -> None:
+        scope["extensions"][SIGNS_OF_LIFE] = {}
+        await (_busy_reply(self._slot, scope) or self._serve)(scope, receive, send)
+
+
+def _busy_reply(slot: Slot, scope: Any) -> PlainTextResponse | None:
+    is_lasting = scope["type"] == "websocket" or "logs" in scope["path"].split("/")
+    share = _SHARE_FOR_LASTING if is_lasting else _SHARE_FOR_CALLS
+    if scope["path"].endswith(_ALWAYS_ANSWERED) or not slot.acceptor.is_busy(share):
+        return None
+    message = (
+        f"The server is at its limit of {slot.acceptor.cap} connections. A higher `ulimit -n` raises it."
+    )
+    warn_once(message)
+    return PlainTextResponse(f"{message}\n", 503, {"Retry-After": "1", "Connection": "close"})

@@ -40,7 +40,7 @@ def main(verb: str, *arguments: str) -> int:
 
 
 def _deploy(order: Order) -> str:
-    """A back end that can host the server has a module `hosting`."""
+    """Deploys the server on a back end, through the module `hosting` of its provider."""
     cloud, region, _ = parse_infra(order.infra)
     package = f"skyhop.providers.{cloud}"
     if not (find_spec(package) and find_spec(f"{package}.hosting")):
@@ -53,8 +53,8 @@ def _deploy(order: Order) -> str:
         from skyhop.server.backups.restoring import key_test
 
         opens_backup = key_test(sys.stdin.buffer)
-    told: str = asyncio.run(import_module(f"{package}.hosting").carry_out(order, region, opens_backup))
-    return told
+    message: str = asyncio.run(import_module(f"{package}.hosting").carry_out(order, region, opens_backup))
+    return message
 
 
 if __name__ == "__main__":

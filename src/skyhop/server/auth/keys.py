@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 import os
 import secrets
-from functools import partial
 from pathlib import Path
 
 from sqlalchemy import Connection
 
+from skyhop.common.files import write_atomic
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import encryption, reencryption
 from skyhop.store.database import Database
@@ -39,20 +39,17 @@ def find(home: Home) -> str | None:
     return in_variable() or in_file(home)
 
 
-def opening(encrypted: str, home: Home) -> str | None:
+def find_matching(encrypted: str, home: Home) -> str | None:
     """Which of this server's keys opens that text. The file is not read if the variable's does."""
     if (key := in_variable()) and encryption.can_decrypt(encrypted, key):
         return key
     return key if (key := in_file(home)) and encryption.can_decrypt(encrypted, key) else None
 
 
-def make(folder: Path) -> str:
+def create(folder: Path) -> str:
     """Writes a new key, which is whole and on disk before anything is encrypted with it."""
-    key, draft = secrets.token_urlsafe(32), folder / f"{FILE_NAME}.draft"
-    with open(draft, "w", opener=partial(os.open, mode=0o600)) as file:
-        print(key, file=file, flush=True)
-        os.fsync(file)
-    draft.replace(folder / FILE_NAME)
+    key = secrets.token_urlsafe(32)
+    write_atomic(folder / FILE_NAME, f"{key}\n".encode())
     handle = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(handle)
@@ -67,20 +64,22 @@ async def unlock(home: Home, db: Database) -> None:
     Only the server that holds the lock or the lease calls it, before anything reads a row.
     """
     old_key = None
-    if (proof := await db.run(reencryption.key_check)) and not (old_key := opening(proof, home)):
+    if (key_check := await db.run(reencryption.key_check)) and not (
+        old_key := find_matching(key_check, home)
+    ):
         raise SkyhopError(
             "The database was encrypted with a key that this server does not have. Put its key back as "
             f"{home.path / FILE_NAME}, or set {encryption.KEY_VARIABLE} to it. If it is lost for good, run "
             "`skyhop api restore --replace` with a personal server's backup, or start afresh with another "
             "SKYHOP_HOME."
         )
-    key = find(home) or make(home.path)
+    key = find(home) or create(home.path)
 
-    def adopt(connection: Connection) -> bool:
+    def reencrypt(connection: Connection) -> bool:
         reencryption.use_key(connection, key, old_key)
         return reencryption.needs_compaction(connection)
 
-    if await db.run(adopt):
+    if await db.run(reencrypt):
         try:
             await db.compact()
         except SkyhopError as error:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import gzip
 import os
 import re
@@ -13,7 +12,6 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -26,6 +24,7 @@ from skyhop.common.files import exists
 from skyhop.server.auth import keys
 from skyhop.server.backups import FORMAT, HEADER_NAME, Header
 from skyhop.server.ha import pairing
+from skyhop.server.instance_lock import try_lock
 from skyhop.spec.config import file_layer, server_layer
 from skyhop.spec.config_files import SERVER_CONFIG_VARIABLE
 from skyhop.spec.errors import SkyhopError
@@ -42,10 +41,10 @@ _SQLITE_SUFFIXES = ("", "-wal", "-shm", "-journal")
 
 
 def restore(source: IO[bytes], home: Home, *, replace: bool) -> str:
-    """Returns what to tell the user."""
+    """Restores the backup into `home`, and returns the message for the user."""
     url = pairing.database_url(home)
     home.make()
-    _exclude_servers(home)
+    _lock_out_servers(home)
     databases = [Path(f"{pairing.sqlite_file(home)}{suffix}") for suffix in _SQLITE_SUFFIXES]
     old = [path for path in (*databases, pairing.marker(home)) if exists(path)]
     if old and not replace:
@@ -55,29 +54,25 @@ def restore(source: IO[bytes], home: Home, *, replace: bool) -> str:
         )
     with _staging(home) as stage, _database(url, stage, pairing.sqlite_file(home)) as db:
         header = _unpack(source, home, db, stage)
-        warning = _unread_config(stage / "home" / "server.yaml")
+        warning = _unread_config_warning(stage / "home" / "server.yaml")
         aside = _move_in(stage, home, old)
         if url:
             pairing.mark(home, header.installation)
     made = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(header.created_at))
-    told = f"Restored the backup of {made} into {'PostgreSQL' if url else 'SQLite'} and {home.path}."
-    return (f"{told} What it replaced is in {aside}." if aside else told) + warning
+    message = f"Restored the backup of {made} into {'PostgreSQL' if url else 'SQLite'} and {home.path}."
+    return (f"{message} What it replaced is in {aside}." if aside else message) + warning
 
 
 def key_test(source: IO[bytes]) -> Callable[[str | None], bool]:
-    """Tells whether a key opens this backup. Reads only its start, and goes back there."""
-    with _as_damage(), gzip.open(source) as plain, tarfile.open(fileobj=plain, mode="r|") as archive:
+    """Returns a test of whether a key decrypts this backup. It reads only the header, and rewinds."""
+    with _reporting_damage(), gzip.open(source) as plain, tarfile.open(fileobj=plain, mode="r|") as archive:
         header = _header(next(_members(archive), None))
     source.seek(0)
-    return partial(_opens, header)
+    return lambda key: bool(header.key) or encryption.can_decrypt(header.key_check, key)
 
 
-def _opens(header: Header, key: str | None) -> bool:
-    return bool(header.key) or encryption.can_decrypt(header.key_check, key)
-
-
-def _unread_config(restored: Path) -> str:
-    """Or the server would start without its workspaces and quotas, and nobody would know."""
+def _unread_config_warning(restored: Path) -> str:
+    """A warning if the server will not read the restored config, and so would lack its workspaces."""
     named = os.environ.get(SERVER_CONFIG_VARIABLE)
     if not named or not exists(restored):
         return ""
@@ -90,14 +85,12 @@ def _unread_config(restored: Path) -> str:
     )
 
 
-def _exclude_servers(home: Home) -> None:
-    """Until this process ends."""
+def _lock_out_servers(home: Home) -> None:
+    """Keeps servers out of the folder until this process ends."""
     for path in {home.server_lock, Home(home.path).server_lock}:
         path.parent.mkdir(mode=0o700, exist_ok=True)
-        try:
-            fcntl.flock(os.open(path, os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SkyhopError(f"A server is using {home.path}. Run `skyhop api stop` first.") from None
+        if not try_lock(path):
+            raise SkyhopError(f"A server is using {home.path}.", hint="Run `skyhop api stop` first.")
 
 
 @contextmanager
@@ -110,7 +103,7 @@ def _staging(home: Home) -> Iterator[Path]:
 
 @contextmanager
 def _database(url: str | None, stage: Path, sqlite_file: Path) -> Iterator[Connection]:
-    """An empty one, which becomes the server's when the block ends well."""
+    """An empty database, which becomes the server's if the block ends without an error."""
     if url is None:
         draft = stage / sqlite_file.name
         with create_engine(
@@ -135,7 +128,7 @@ def _database(url: str | None, stage: Path, sqlite_file: Path) -> Iterator[Conne
 
 
 @contextmanager
-def _as_damage() -> Iterator[None]:
+def _reporting_damage() -> Iterator[None]:
     try:
         yield
     except _DAMAGE as error:
@@ -149,7 +142,7 @@ def _members(archive: tarfile.TarFile) -> Iterator[tuple[tarfile.TarInfo, IO[byt
 
 
 def _unpack(source: IO[bytes], home: Home, db: Connection, stage: Path) -> Header:
-    with _as_damage():
+    with _reporting_damage():
         with gzip.open(source) as plain, tarfile.open(fileobj=plain, mode="r|") as archive:
             members = _members(archive)
             header = _header(next(members, None))
@@ -167,13 +160,13 @@ def _unpack(source: IO[bytes], home: Home, db: Connection, stage: Path) -> Heade
         loader.finish(header.counters)
         migrate(db)
         # The folder's own key stays, because what the restore moves aside needs it.
-        reencryption.use_key(db, keys.find(home) or keys.make(stage / "home"), old_key)
+        reencryption.use_key(db, keys.find(home) or keys.create(stage / "home"), old_key)
         _skip_job_ids(db)
     return header
 
 
 def _skip_job_ids(db: Connection) -> None:
-    """Nodes remember the jobs that came after the backup, and would take a new one of that id as done."""
+    """Skips job ids: a node remembers jobs since the backup, and would take their ids as done."""
     for cluster in rows.find_clusters(db):
         cluster.jobs_made += _SKIPPED_JOB_IDS
         rows.save_cluster(db, cluster)
@@ -197,7 +190,7 @@ def _key_of(header: Header, home: Home) -> str | None:
     """The key that opens the backup's rows, or None if they are plain."""
     if encryption.can_decrypt(header.key_check, None):
         return None
-    key = header.key or keys.opening(header.key_check, home)
+    key = header.key or keys.find_matching(header.key_check, home)
     if not key or not encryption.can_decrypt(header.key_check, key):
         raise SkyhopError(
             f"The backup's secrets are encrypted, and their key is not here. "
@@ -221,7 +214,7 @@ def _write(stage: Path, info: tarfile.TarInfo, content: IO[bytes]) -> None:
 
 
 def _move_in(stage: Path, home: Home, old: list[Path]) -> Path | None:
-    """Returns the folder with what was in the way, if anything was."""
+    """Moves the staged files into place. Returns the folder with what they replaced, if anything."""
     aside = Path(tempfile.mkdtemp(prefix=time.strftime("replaced-%Y%m%d-"), dir=home.path))
     staged = {
         home.path / path.relative_to(stage / "home"): path

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def supervise(home: Home) -> None:
-    """Call it before any thread starts. On PostgreSQL it returns in a child process, once for each."""
+    """On PostgreSQL, forks workers and returns in each of them. Call it before any thread starts."""
     if url := pairing.database_url(home):
         supervisor.fork_workers(url, home.run / "worker")
 
@@ -32,10 +32,10 @@ def supervise(home: Home) -> None:
 async def serving(home: Home, stop: Callable[[], None], make_app: MakeApp) -> AsyncIterator[ASGIApp]:
     lead = partial(_leading, home, stop, make_app)
     if worker := supervisor.this_worker():
-        from skyhop.server.ha.replica import Replica
+        from skyhop.server.ha.replica import ServerReplica
 
-        async with Replica(home, worker, lead, stop).running() as front:
-            yield front
+        async with ServerReplica(home, worker, lead, stop).running() as app:
+            yield app
     else:
         with closing(pairing.open_sqlite(home)) as db:
             async with lead(db) as app:

@@ -1,4 +1,4 @@
-"""A worker's dealings with the lease, on a thread of their own so that a busy server still renews it."""
+"""Takes and renews the leader's lease. It runs on its own thread, so that a busy server still renews."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import socket
 import time
 from dataclasses import dataclass
+from enum import StrEnum
 
 import psycopg
 from sqlalchemy.exc import DBAPIError
@@ -19,51 +20,58 @@ from skyhop.store.lease import DURATION_S, Lease, Term
 from skyhop.wire.home import Home
 
 ADDRESS_VARIABLE = "SKYHOP_REPLICA_ADDRESS"
-NO_DATABASE = "the server cannot reach its database"
-NO_LEADER = "no replica of the server leads yet"
-TOO_OLD = "the database was written by a newer skyhop, so this replica cannot lead; upgrade it"
 
 _log = logging.getLogger(__name__)
 # A leader ends this long before its lease does: clocks drift, and a call that it sent may be on its way.
 _MARGIN_S = 1.0
 
 
+class Outage(StrEnum):
+    """Why a replica cannot serve a call, in the words that its caller is given."""
+
+    NO_DATABASE = "the server cannot reach its database"
+    NO_LEADER = "no replica of the server leads yet"
+    TOO_OLD = "the database was written by a newer skyhop, so this replica cannot lead; upgrade it"
+    LEADER_UNREACHABLE = "this replica cannot reach the one that leads"
+    LEADER_LOST = "the connection to the replica that leads was lost"
+
+
 @dataclass(frozen=True)
-class View:
+class LeaderView:
     """Who leads, or else why nobody does."""
 
     term: Term | None = None
     is_own: bool = False
-    trouble: str = ""
+    outage: Outage | None = None
 
 
 class Election:
-    def __init__(self, home: Home, worker: supervisor.Worker) -> None:
+    def __init__(self, home: Home, worker: supervisor.ReplicaWorker) -> None:
         self.listener: socket.socket | None = None  # for relayed calls
         self._home, self._worker = home, worker
         self._lease = Lease(worker.url)
         self._address = ""
         self._own: Term | None = None
-        self._complaint = ""
+        self._last_problem = ""
 
-    def step(self) -> View:
-        """Blocks. Raises what waiting cannot cure."""
+    def step(self) -> LeaderView:
+        """Renews the lease or tries to take it. It blocks, and raises only what waiting cannot cure."""
         try:
             if self.listener is None:
                 self._join()
-            view = self._renew(self._own) if self._own else self._contend()
+            view = self._renew(self._own) if self._own else self._try_to_lead()
         except (psycopg.Error, DBAPIError) as error:
             cause = error.orig if isinstance(error, DBAPIError) else error
-            said = pg_connect.describe(cause)
+            problem = pg_connect.describe(cause)
             if self.listener is None and self._worker.is_first and pg_connect.is_refusal(cause):
-                raise SkyhopError(f"Cannot use the database: {said}. Check its URL.") from None
-            if said != self._complaint:
-                _log.warning("Waiting for the database: %s", said)
-            self._complaint = said
-            return View(self._own, self._own is not None, NO_DATABASE)
-        if self._complaint:
+                raise SkyhopError(f"Cannot use the database: {problem}. Check its URL.") from None
+            if problem != self._last_problem:
+                _log.warning("Waiting for the database: %s", problem)
+            self._last_problem = problem
+            return LeaderView(self._own, self._own is not None, Outage.NO_DATABASE)
+        if self._last_problem:
             _log.info("The database is back")
-        self._complaint = ""
+        self._last_problem = ""
         return view
 
     def _join(self) -> None:
@@ -81,30 +89,30 @@ class Election:
             ) from None
         self._address = "{}:{}".format(*self.listener.getsockname())
 
-    def _contend(self) -> View:
-        standing = self._lease.read()
-        if not standing.expired and standing.term.holder == self._worker.predecessor:
+    def _try_to_lead(self) -> LeaderView:
+        lease = self._lease.read()
+        if not lease.expired and lease.term.holder == self._worker.predecessor:
             self._lease.release(self._worker.predecessor)
-            standing = self._lease.read()
+            lease = self._lease.read()
         # A take whose reply was lost is left to run out.
-        if not standing.expired and standing.term.holder != self._worker.name:
-            return View(standing.term)
-        if standing.revision > HEAD_REVISION:
-            return View(trouble=TOO_OLD)
+        if not lease.expired and lease.term.holder != self._worker.name:
+            return LeaderView(lease.term)
+        if lease.revision > HEAD_REVISION:
+            return LeaderView(outage=Outage.TOO_OLD)
         asked_at = time.monotonic()
-        if standing.expired:
-            self._own = self._lease.take(standing.term, self._worker.name, self._address)
+        if lease.expired:
+            self._own = self._lease.take(lease.term, self._worker.name, self._address)
         if self._own is None:
-            return View(trouble=NO_LEADER)
-        supervisor.live_until(asked_at + DURATION_S - _MARGIN_S)
-        return View(self._own, is_own=True)
+            return LeaderView(outage=Outage.NO_LEADER)
+        supervisor.set_kill_deadline(asked_at + DURATION_S - _MARGIN_S)
+        return LeaderView(self._own, is_own=True)
 
-    def _renew(self, term: Term) -> View:
+    def _renew(self, term: Term) -> LeaderView:
         asked_at = time.monotonic()
         if not self._lease.renew(term):
-            supervisor.abdicate()
-        supervisor.live_until(asked_at + DURATION_S - _MARGIN_S)
-        return View(term, is_own=True)
+            supervisor.kill_worker()
+        supervisor.set_kill_deadline(asked_at + DURATION_S - _MARGIN_S)
+        return LeaderView(term, is_own=True)
 
 
 def _host_and_port(address: str) -> tuple[str, int]:

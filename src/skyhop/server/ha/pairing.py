@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import fcntl
 import logging
 import os
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from skyhop.common.files import exists
-from skyhop.server.instance_lock import is_on_network_disk
+from skyhop.common.files import exists, write_atomic
+from skyhop.server.instance_lock import is_on_network_disk, try_lock
 from skyhop.spec.errors import InvalidSkyPilotConfigError, NotSupportedError, SkyhopError
 from skyhop.wire.home import Home
 
@@ -27,21 +25,22 @@ _HANDOVER_S = 60
 
 
 def database_url(home: Home) -> str | None:
-    """None for SQLite. A config that cannot be read is no reason to stay down: `open_sqlite` would notice."""
+    """PostgreSQL's URL, or None for SQLite.
+
+    A config that cannot be read is no reason to stay down: `open_sqlite` notices if it held the URL.
+    """
     from importlib.util import find_spec
 
     from skyhop.spec.config import client_layers, merge, server_layer
 
     # Settings that are shared with SkyPilot may name its database, and must not hide state that is here.
-    is_open_to_any = not exists(sqlite_file(home))
-    url = next(
-        filter(None, map(os.environ.get, URL_VARIABLES if is_open_to_any else URL_VARIABLES[:1])), None
-    )
+    has_no_sqlite = not exists(sqlite_file(home))
+    url = next(filter(None, map(os.environ.get, URL_VARIABLES if has_no_sqlite else URL_VARIABLES[:1])), None)
     with suppress(InvalidSkyPilotConfigError):
         url = url or server_layer(os.environ).data.get("db")
         own = (layer.data for layer in client_layers(os.environ, home.path) if layer.kind == "user")
-        url = url or (merge(*own).get("db") if is_open_to_any else None)
-    if not url and not is_open_to_any and os.environ.get(URL_VARIABLES[1]):
+        url = url or (merge(*own).get("db") if has_no_sqlite else None)
+    if not url and not has_no_sqlite and os.environ.get(URL_VARIABLES[1]):
         _log.warning("%s is ignored, because %s holds a SQLite database", URL_VARIABLES[1], home.path)
     if url and find_spec("psycopg") is None:
         raise NotSupportedError("PostgreSQL needs a driver. Install skyhop with its extra `postgres`.")
@@ -53,7 +52,7 @@ def sqlite_file(home: Home) -> Path:
 
 
 def marker(home: Home) -> Path:
-    """Holds the id of the installation, in a folder whose database is PostgreSQL."""
+    """The file with the installation's id, in a folder whose database is PostgreSQL."""
     return home.path / "postgres-installation"
 
 
@@ -66,33 +65,26 @@ def open_sqlite(home: Home) -> Database:
             "in a config file that `skyhop config show` can read. To move to SQLite, run `skyhop api backup` "
             "with the URL, then `skyhop api restore` with a new SKYHOP_HOME."
         )
-    lock_folder(home, _HANDOVER_S)
+    _lock_state_folder(home)
     return Database.open(sqlite_file(home), on_network_disk=is_on_network_disk(home.path))
 
 
-def lock_folder(home: Home, patience_s: float) -> None:
-    """For good. With a run folder apart, as in a pod, the server's own lock does not cover the state."""
+def _lock_state_folder(home: Home) -> None:
+    """With a run folder apart, as in a pod, the server's own lock does not cover the state."""
     shared = Home(home.path)
     if shared.run == home.run:
-        return None
+        return
     shared.make()
-    lock, deadline = os.open(shared.server_lock, os.O_CREAT | os.O_RDWR, 0o600), time.monotonic() + patience_s
-    told = False
-    while True:
-        with suppress(BlockingIOError):
-            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if time.monotonic() > deadline:
+    if not try_lock(shared.server_lock):
+        _log.info("Waiting for the server that is using %s to end", home.path)
+        if not try_lock(shared.server_lock, _HANDOVER_S):
             raise SkyhopError(
                 f"Another server is using {home.path}. SQLite admits one; replicas need {URL_VARIABLES[0]}."
             )
-        if not told:
-            _log.info("Waiting for the server that is using %s to end", home.path)
-        told = True
-        time.sleep(0.1)
 
 
 def pair(home: Home, db: Connection) -> None:
-    """Makes the tables in an empty PostgreSQL database. Later migrations are the leader's to run."""
+    """Checks that the database goes with the folder, or makes its tables. The leader runs migrations."""
     from sqlalchemy import inspect
 
     from skyhop.store import postgres, rows
@@ -127,6 +119,4 @@ def pair(home: Home, db: Connection) -> None:
 
 
 def mark(home: Home, installation: str) -> None:
-    with open(marker(home), "w") as file:
-        print(installation, file=file, flush=True)
-        os.fsync(file)
+    write_atomic(marker(home), f"{installation}\n".encode(), mode=0o644)

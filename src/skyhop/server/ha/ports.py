@@ -9,8 +9,9 @@ import socket
 from contextlib import closing, suppress
 from functools import partial
 
+from skyhop.common.tasks import TaskSet, cancel_and_wait
 from skyhop.control.services import balancer_link
-from skyhop.server.accepting import Acceptor, Slot, Slots
+from skyhop.server.accepting import Acceptor, Slot
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.wire.home import Home
 
@@ -21,33 +22,35 @@ _CONNECT_LIMIT_S = 2
 _SHARE = 1 / 8  # of the open-file limit, for all the ports together; each connection takes two files
 
 
-class Ports:
-    def __init__(self, home: Home) -> None:
+class PortForwarder:
+    def __init__(self, home: Home, connections: TaskSet) -> None:
+        self._connections = connections
         self._balancers = home.run / "services"
-        self._numbers = _numbers(os.environ.get(VARIABLE, "").strip())
+        self._port_range = _port_range(os.environ.get(VARIABLE, "").strip())
         self._listeners: dict[int, asyncio.Task[None]] = {}
-        self._slots: Slots = {}
+        self._slots: set[Slot] = set()
         self._leader = ""
 
-    async def lead_to(self, host: str) -> None:
-        """A port that is taken is tried again at the next call."""
+    async def forward_to(self, host: str) -> None:
+        """Forwards the ports to `host`. One that is taken is tried again at the next call."""
         if not self._leader:  # those of an earlier term here would go on with old routes
             await balancer_link.stop_all(self._balancers)
         self._leader = host
         listen = os.environ.get("SKYHOP_SERVE_LISTEN") or "127.0.0.1"
         family = socket.AF_INET6 if ":" in listen else socket.AF_INET
-        for port in self._numbers:
+        for port in self._port_range:
             if port not in self._listeners:
                 with suppress(OSError):
                     listener = socket.create_server((listen, port), family=family, backlog=1024)
-                    acceptor = Acceptor(listener, partial(self._pass, port), share=_SHARE, slots=self._slots)
+                    acceptor = Acceptor(
+                        listener, partial(self._forward, port), self._connections, _SHARE, slots=self._slots
+                    )
                     self._listeners[port] = asyncio.create_task(acceptor.run())
 
-    def close(self) -> None:
-        while self._listeners:
-            self._listeners.popitem()[1].cancel()
+    async def aclose(self) -> None:
+        await cancel_and_wait(self._listeners.values())
 
-    async def _pass(self, port: int, connection: socket.socket, slot: Slot) -> None:
+    async def _forward(self, port: int, connection: socket.socket, slot: Slot) -> None:
         reader, writer = await asyncio.open_connection(sock=connection)
         slot.drop = writer.transport.abort
         with closing(writer), suppress(OSError, asyncio.CancelledError):
@@ -57,12 +60,12 @@ class Ports:
                 return
             slot.stall = lambda: None  # from here on, the balancer times it out
             async with asyncio.timeout(_CONNECT_LIMIT_S):
-                answers, onward = await asyncio.open_connection(self._leader, port)
+                replies, onward = await asyncio.open_connection(self._leader, port)
             with closing(onward):
                 onward.write(first)
-                asking = asyncio.create_task(_copy(reader, onward))
-                await _copy(answers, writer)
-                asking.cancel()
+                async with TaskSet() as tasks:
+                    tasks.spawn(_copy(reader, onward))
+                    await _copy(replies, writer)
 
 
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -75,7 +78,7 @@ async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
         writer.close()
 
 
-def _numbers(text: str) -> range:
+def _port_range(text: str) -> range:
     if not text:
         return range(0)
     found = re.fullmatch(r"([0-9]{1,5})-([0-9]{1,5})", text)

@@ -3,7 +3,7 @@
 What travels is the call's ASGI messages, so uploads, streams and websockets all go the same way, and the
 leader sees the caller just as the follower did. Each end first proves that it has read the lease.
 
-Both ends ping, and take a line that stays silent for broken. A replica before 0.3 does not, so the follower
+Both ends ping, and take a silent connection for broken. A replica before 0.3 does not, so the follower
 offers that in the call's scope, and the leader accepts with its first ping.
 """
 
@@ -14,20 +14,19 @@ import hmac
 import logging
 import os
 import socket
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager, suppress
-from typing import Any
+from contextlib import suppress
 
 import msgspec
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from skyhop.common.tasks import TaskSet
 from skyhop.store.lease import Term
 from skyhop.wire.liveness import HEARTBEAT_S, SILENCE_S
 
 BROKEN = (OSError, EOFError)
 
 _log = logging.getLogger(__name__)
-_GREETING_LIMIT_S = 2
+_HANDSHAKE_TIMEOUT_S = 2
 _NONCE_BYTES = 32  # as long as a proof
 _END = "skyhop.end"
 _PING = "skyhop.ping"
@@ -37,7 +36,7 @@ _SCOPE_KEYS = (
 )
 
 
-class Line:
+class RelayConnection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self._pinging: asyncio.TimerHandle | None = None
@@ -46,8 +45,8 @@ class Line:
         with suppress(OSError):
             writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    async def greet(self, secret: str, own: bytes, other: bytes) -> None:
-        async with asyncio.timeout(_GREETING_LIMIT_S if own == b"follower" else 5 * _GREETING_LIMIT_S):
+    async def handshake(self, secret: str, own: bytes, other: bytes) -> None:
+        async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S if own == b"follower" else 5 * _HANDSHAKE_TIMEOUT_S):
             self._writer.write(asked := os.urandom(_NONCE_BYTES))
             given = await self._reader.readexactly(_NONCE_BYTES)
             self._writer.write(hmac.digest(secret.encode(), own + given, "sha256"))
@@ -57,7 +56,7 @@ class Line:
         self.is_trusted = True
 
     def start_pinging(self) -> None:
-        """From now on, the other end must ping too."""
+        """Pings from now on, and expects the other end to."""
         if not self._writer.is_closing():
             if not self._writer.transport.get_write_buffer_size():
                 self._write({"type": _PING})
@@ -103,66 +102,67 @@ class Line:
         self._writer.transport.abort()
 
 
-def split(address: str) -> tuple[str, int]:
+def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     return host.strip("[]"), int(port)
 
 
-async def dial(term: Term) -> Line:
-    """Nothing of the call has been read when this fails, so it can still go to another leader."""
-    async with asyncio.timeout(_GREETING_LIMIT_S):
-        line = Line(*await asyncio.open_connection(*split(term.address)))
+async def connect(term: Term) -> RelayConnection:
+    """Connects to the leader. If that fails, the call is still unread and can go to another leader."""
+    async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S):
+        link = RelayConnection(*await asyncio.open_connection(*split_address(term.address)))
     try:
-        await line.greet(term.secret, b"follower", b"leader")
+        await link.handshake(term.secret, b"follower", b"leader")
     except BaseException:
-        line.close()
+        link.close()
         raise
-    return line
+    return link
 
 
-async def forward(line: Line, scope: Scope, receive: Receive, send: Send) -> None:
-    """The follower's end. Raises one of `BROKEN` if the leader's goes first."""
+async def forward(link: RelayConnection, scope: Scope, receive: Receive, send: Send) -> None:
+    """Passes a call to the leader, and its reply back. Raises one of `BROKEN` if the leader goes first."""
 
-    async def upward() -> None:
+    async def to_leader() -> None:
         with suppress(*BROKEN):
             while True:
-                await line.send(message := await receive())
+                await link.send(message := await receive())
                 if message["type"].endswith(".disconnect"):
-                    # The leader ends the call now, unless the line went silent before its first ping.
+                    # The leader ends the call now, unless the connection went silent before its first ping.
                     await asyncio.sleep(SILENCE_S)
-                    return line.close()
+                    return link.close()
 
-    await line.send({_PING: True, **{key: scope[key] for key in _SCOPE_KEYS if key in scope}})
-    async with _beside(upward()):
-        while (message := await line.receive())["type"] != _END:
+    await link.send({_PING: True, **{key: scope[key] for key in _SCOPE_KEYS if key in scope}})
+    async with TaskSet() as tasks:
+        tasks.spawn(to_leader())
+        while (message := await link.receive())["type"] != _END:
             await send(message)
 
 
-async def answer(app: ASGIApp, term: Term, line: Line) -> None:
-    """The leader's end."""
+async def serve(app: ASGIApp, term: Term, link: RelayConnection) -> None:
+    """Runs, on the leader, the call that a follower relays."""
     try:
-        await line.greet(term.secret, b"leader", b"follower")
-        scope = await asyncio.wait_for(line.receive(), SILENCE_S)
+        await link.handshake(term.secret, b"leader", b"follower")
+        scope = await asyncio.wait_for(link.receive(), SILENCE_S)
         if scope.pop(_PING, False):
-            line.start_pinging()
+            link.start_pinging()
         scope["headers"] = [tuple(header) for header in scope["headers"]]
         for end in ("client", "server"):
             scope[end] = tuple(scope[end]) if scope.get(end) else None
-        await _call(app, scope, line)
+        await _call(app, scope, link)
     except BROKEN:
         pass
     finally:
-        line.close()
+        link.close()
 
 
-async def _call(app: ASGIApp, scope: Scope, line: Line) -> None:
+async def _call(app: ASGIApp, scope: Scope, link: RelayConnection) -> None:
     # Through a queue, because applications cancel a `receive`, which must not tear a message.
     inbox: asyncio.Queue[Message] = asyncio.Queue(1)
     gone: Message = {"type": f"{scope['type']}.disconnect", "code": 1006}
 
-    async def downward() -> None:
+    async def from_follower() -> None:
         with suppress(*BROKEN):
-            while (message := await line.receive())["type"] != gone["type"]:
+            while (message := await link.receive())["type"] != gone["type"]:
                 await inbox.put(message)
             gone.update(message)
         while True:
@@ -170,27 +170,19 @@ async def _call(app: ASGIApp, scope: Scope, line: Line) -> None:
 
     async def send(message: Message) -> None:
         try:
-            await line.send(message)
+            await link.send(message)
         except BROKEN:
             if scope["type"] == "websocket":
                 raise
             await asyncio.sleep(0)  # as with any client that has left, the application learns by `receive`
 
-    async with _beside(downward()):
+    async with TaskSet() as tasks:
+        tasks.spawn(from_follower())
         try:
             await app(scope, inbox.get, send)
         except Exception:
             _log.exception("A relayed call to %s failed", scope["path"])
-        await line.send({"type": _END})
+        await link.send({"type": _END})
         # Closing with an upload still unread could take the reply with it.
         while await inbox.get() is not gone:
             pass
-
-
-@asynccontextmanager
-async def _beside(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-    task = asyncio.create_task(work)
-    try:
-        yield
-    finally:
-        task.cancel()

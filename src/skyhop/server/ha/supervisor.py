@@ -26,31 +26,31 @@ _SHORTEST_LIFE_S = 1
 
 
 @dataclass(frozen=True)
-class Worker:
+class ReplicaWorker:
     url: str
     name: str
     is_first: bool
     predecessor: str  # dead for certain, so its lease need not be waited out
 
 
-_worker: Worker | None = None
+_worker: ReplicaWorker | None = None
 
 
-def this_worker() -> Worker | None:
+def this_worker() -> ReplicaWorker | None:
     return _worker
 
 
-def live_until(deadline: float) -> None:
-    """By `time.monotonic`. A later call moves it."""
+def set_kill_deadline(deadline: float) -> None:
+    """Has the kernel kill this process at a time of `time.monotonic`, unless a later call moves that."""
     signal.setitimer(signal.ITIMER_REAL, max(deadline - time.monotonic(), 1e-6))
 
 
-def abdicate() -> None:
+def kill_worker() -> None:
     os.kill(os.getpid(), signal.SIGALRM)
 
 
 def fork_workers(url: str, name_file: Path) -> None:
-    """Returns in each worker. The parent exits when a worker does so by choice, or was told to.
+    """Forks one worker after another, and returns in each. The parent exits when a worker stops on purpose.
 
     `name_file` is under the server's lock, which workers inherit, so the one that it names has ended.
     """
@@ -61,7 +61,7 @@ def fork_workers(url: str, name_file: Path) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
     while True:
         name = f"{socket.gethostname()[-36:]}/{secrets.token_hex(4)}"
-        worker = Worker(url, name, is_first, name_file.read_text() if name_file.exists() else "")
+        worker = ReplicaWorker(url, name, is_first, name_file.read_text() if name_file.exists() else "")
         name_file.write_text(name)
         started = time.monotonic()
         if (pid := os.fork()) == 0:
@@ -71,10 +71,10 @@ def fork_workers(url: str, name_file: Path) -> None:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {*_STOPS, signal.SIGALRM})
             _worker = worker
             return
-        code, was_told = _wait_for(pid)
+        code, is_stopping = _wait_for(pid)
         with suppress(OSError):
             os.killpg(pid, signal.SIGKILL)  # whatever it was running
-        if was_told or code >= 0:
+        if is_stopping or code >= 0:
             _release(worker)
             sys.exit(max(code, 0))
         why = "its lease ran out" if code == -signal.SIGALRM else f"of signal {-code}"
@@ -84,11 +84,11 @@ def fork_workers(url: str, name_file: Path) -> None:
 
 
 def _wait_for(worker: int) -> tuple[int, bool]:
-    """Its exit code, and whether a stop was asked for. Orphans are reaped too, as a first process must."""
-    told: list[int] = []
+    """Returns the worker's exit code, and whether it was told to stop. As PID 1, it reaps orphans too."""
+    signals: list[int] = []
 
     def stop(number: int, _: object) -> None:
-        told.append(number)
+        signals.append(number)
         with suppress(ProcessLookupError):
             os.kill(worker, signal.SIGKILL)  # a normal stop, and the quickest way to hand over
 
@@ -102,11 +102,11 @@ def _wait_for(worker: int) -> tuple[int, bool]:
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
     for number, handler in before.items():
         signal.signal(number, handler)
-    return os.waitstatus_to_exitcode(ended[1]), bool(told)
+    return os.waitstatus_to_exitcode(ended[1]), bool(signals)
 
 
-def _release(dead: Worker) -> None:
-    """Spares the others the wait for the lease to run out. In a child, since the database may hang."""
+def _release(dead: ReplicaWorker) -> None:
+    """Releases its lease, so that others need not wait it out. A child does it: the database may hang."""
     if pid := os.fork():
         os.waitpid(pid, 0)
         return

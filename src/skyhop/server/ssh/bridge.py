@@ -14,11 +14,12 @@ import asyncssh
 from asyncssh.scp import run_scp_server
 from asyncssh.stream import SSHTCPStreamSession
 
+from skyhop.common.tasks import cancel_and_wait
 from skyhop.node.channel import Stream
 from skyhop.providers.process import SocketStream
-from skyhop.server.ssh.relay import Client, copy, first, splice
+from skyhop.server.ssh.node_login import NodeLogin
 from skyhop.server.ssh.sftp import SFTP_VERSION, NodeFiles
-from skyhop.server.ssh.visit import Visit
+from skyhop.server.ssh.streams import UserStream, copy, race, splice
 from skyhop.spec.errors import SkyhopError, Unreachable
 from skyhop.wire.tunnels import CHUNK_BYTES, Control, Resize, Shell, Signal
 
@@ -32,42 +33,41 @@ _CIPHERS = ("aes128-gcm@openssh.com", "aes256-gcm@openssh.com", "aes128-ctr", "a
 _BROKEN = (OSError, asyncssh.Error)
 
 
-async def serve(client: Client, visit: Visit) -> None:
-    """Until either side ends the connection."""
+async def serve(client: UserStream, login: NodeLogin) -> None:
+    """Serves SSH over the tunnel, until either side ends the connection."""
     ours, theirs = socket.socketpair()
     stream = SocketStream(*await asyncio.open_connection(sock=ours))
-    server = _Server(visit)
-    talking = asyncio.create_task(server.talk(theirs))
+    server = _NodeSshServer(login)
+    running = asyncio.create_task(server.run(theirs))
     try:
         with suppress(Unreachable):
-            await first(copy(client.read, stream.write), copy(stream.read, client.write))
+            await race(copy(client.read, stream.write), copy(stream.read, client.write))
     finally:
         await stream.close()
-        talking.cancel()
-        await asyncio.gather(talking, return_exceptions=True)
+        await cancel_and_wait([running])
         await server.finish()
 
 
 @cache
 def _host_key() -> asyncssh.SSHKey:
-    """The protocol needs one, and nothing checks it."""
+    """A throwaway key: the protocol needs one, and nothing checks it."""
     return asyncssh.generate_private_key("ssh-ed25519")
 
 
-class _Server(asyncssh.SSHServer):
-    def __init__(self, visit: Visit) -> None:
-        self._visit = visit
+class _NodeSshServer(asyncssh.SSHServer):
+    def __init__(self, login: NodeLogin) -> None:
+        self._login = login
         self._tasks: set[asyncio.Task[Any]] = set()
         self._streams: set[Stream] = set()
 
-    async def talk(self, sock: socket.socket) -> None:
+    async def run(self, sock: socket.socket) -> None:
         with suppress(*_BROKEN):
             connection = await asyncssh.run_server(
                 sock,
                 server_factory=lambda: self,
                 server_host_keys=[_host_key()],
                 process_factory=self._session,
-                sftp_factory=partial(NodeFiles, visit=self._visit),
+                sftp_factory=partial(NodeFiles, login=self._login),
                 sftp_version=SFTP_VERSION,
                 allow_scp=False,  # `_run` serves it, with `~` expanded
                 encryption_algs=_CIPHERS,
@@ -85,7 +85,7 @@ class _Server(asyncssh.SSHServer):
                 connection.abort()
 
     async def finish(self) -> None:
-        """Channels end with their connection; this waits for them to clean up."""
+        """Waits for the channels, which end with their connection, to clean up."""
         await asyncio.gather(*self._tasks, return_exceptions=True)
         for stream in list(self._streams):
             await stream.close()
@@ -114,7 +114,7 @@ class _Server(asyncssh.SSHServer):
         return False
 
     def connection_requested(self, dest_host: str, dest_port: int, orig_host: str, orig_port: int) -> Any:
-        node = self._visit.node
+        node = self._login.node
         alias = f"{node.plan.name}-worker{node.rank}" if node.rank else node.plan.name  # as in `ssh ALIAS`
         names = (node.plan.node_name(node.rank), alias.lower(), f"{alias.lower()}.skyhop")
         if dest_host.lower() not in (*_LOOPBACK, node.state.ip, *names):
@@ -125,9 +125,9 @@ class _Server(asyncssh.SSHServer):
         return self._connect(dest_port)
 
     async def _connect(self, port: int) -> SSHTCPStreamSession[bytes]:
-        self._own_task()
+        self._track_task()
         try:
-            stream = await self._visit.node.forward(port)
+            stream = await self._login.node.forward(port)
         except SkyhopError as error:
             raise asyncssh.ChannelOpenError(asyncssh.OPEN_CONNECT_FAILED, str(error)) from None
         self._streams.add(stream)
@@ -136,20 +136,20 @@ class _Server(asyncssh.SSHServer):
     async def _forward(
         self, stream: Stream, reader: asyncssh.SSHReader[bytes], writer: asyncssh.SSHWriter[bytes]
     ) -> None:
-        self._own_task()
+        self._track_task()
         try:
             with suppress(SkyhopError, *_BROKEN):
-                await first(splice(_Channel(reader, writer, writer), stream), writer.channel.wait_closed())
+                await race(splice(_SshChannel(reader, writer, writer), stream), writer.channel.wait_closed())
         finally:
             writer.close()
             self._streams.discard(stream)
             await stream.close()
 
     async def _session(self, process: asyncssh.SSHServerProcess[bytes]) -> None:
-        self._own_task()
+        self._track_task()
         with suppress(*_BROKEN):
             try:
-                await first(self._run(process), process.channel.wait_closed())
+                await race(self._run(process), process.channel.wait_closed())
             except SkyhopError as error:
                 process.stderr.write(f"skyhop: {error}\r\n".encode())
                 process.exit(255)
@@ -159,23 +159,25 @@ class _Server(asyncssh.SSHServer):
         if process.subsystem:
             raise SkyhopError("The only subsystem is sftp.")
         if command and _LEGACY_SCP.match(command):
-            files = NodeFiles(process.channel, self._visit, expand_tilde=True)
+            files = NodeFiles(process.channel, self._login, expand_tilde=True)
             if copying := run_scp_server(files, command, process.stdin, process.stdout, process.stderr):
                 await copying
             return
         if process.term_type is not None:
             env["TERM"], size = process.term_type or "dumb", Resize(*process.term_size[:2])
         shell = Shell(None if command is None else command.encode(), size, env)
-        process.exit(await self._visit.run(shell, _Channel(process.stdin, process.stdout, process.stderr)))
+        process.exit(
+            await self._login.run_program(shell, _SshChannel(process.stdin, process.stdout, process.stderr))
+        )
 
-    def _own_task(self) -> None:
+    def _track_task(self) -> None:
         if task := asyncio.current_task():
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
 
-class _Channel:
-    """An SSH channel as a `Client`."""
+class _SshChannel:
+    """An SSH channel as a `UserStream`."""
 
     def __init__(
         self,

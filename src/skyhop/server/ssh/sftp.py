@@ -20,7 +20,7 @@ from asyncssh import SFTPAttrs, SFTPName, SFTPVFSAttrs
 
 from skyhop.node.session import ScriptInput
 from skyhop.node.shell import quote
-from skyhop.server.ssh.visit import Visit
+from skyhop.server.ssh.node_login import NodeLogin
 from skyhop.spec.errors import SkyhopError
 
 SFTP_VERSION = 3  # OpenSSH's. Later versions have requests that `NodeFiles` does not implement
@@ -62,9 +62,9 @@ class _File:
 
 
 class NodeFiles(asyncssh.SFTPServer):
-    def __init__(self, chan: Any, visit: Visit, *, expand_tilde: bool = False) -> None:
+    def __init__(self, chan: Any, login: NodeLogin, *, expand_tilde: bool = False) -> None:
         super().__init__(chan)
-        self._visit = visit
+        self._login = login
         self._expand_tilde = expand_tilde
         self._open: list[_File] = []
         self._buffered: list[_File] = []
@@ -72,10 +72,10 @@ class NodeFiles(asyncssh.SFTPServer):
     async def open(self, path: bytes, pflags: int, attrs: SFTPAttrs) -> _File:
         file = _File(self._absolute(path), bool(pflags & asyncssh.FXF_APPEND))
         mode = (0o666 if attrs.permissions is None else attrs.permissions) & 0o777
-        steps = [b"f=" + quote(file.path), _refuse(b'[ -d "$f" ]', errno.EISDIR)]
-        steps.append(_refuse(b'[ -p "$f" ]', errno.ESPIPE))  # opening it would block the one shell
+        steps = [b"f=" + quote(file.path), _fail_if(b'[ -d "$f" ]', errno.EISDIR)]
+        steps.append(_fail_if(b'[ -p "$f" ]', errno.ESPIPE))  # opening it would block the one shell
         if pflags & asyncssh.FXF_EXCL:
-            steps.append(_refuse(b'[ -e "$f" ] || [ -L "$f" ]', errno.EEXIST))
+            steps.append(_fail_if(b'[ -e "$f" ] || [ -L "$f" ]', errno.EEXIST))
         if pflags & asyncssh.FXF_CREAT:
             steps.append(
                 b'if [ ! -e "$f" ]; then m=$(umask); umask 077; true >>"$f" || exit; echo "$m"; '
@@ -118,7 +118,7 @@ class NodeFiles(asyncssh.SFTPServer):
             # Further ahead each time that the reader goes on from where it was.
             ahead = min(_BATCH_BYTES, 4 * len(file.data)) if file.start <= offset <= end else 0
             block, count = offset // _BLOCK_BYTES, max(size, ahead) // _BLOCK_BYTES + 2
-            await self._claim(file)
+            await self._new_buffer(file)
             data = await self._run(
                 b"exec <%s; dd bs=%d skip=%d count=%d 2>/dev/null"
                 % (quote(file.path), _BLOCK_BYTES, block, count)
@@ -130,7 +130,7 @@ class NodeFiles(asyncssh.SFTPServer):
     async def write(self, file_obj: Any, offset: int, data: bytes) -> int:
         file: _File = file_obj
         if not file.dirty or offset != file.start + len(file.data):
-            await self._claim(file)
+            await self._new_buffer(file)
             file.start, file.dirty = offset, True
         file.data += data
         if len(file.data) >= _BATCH_BYTES:
@@ -146,16 +146,16 @@ class NodeFiles(asyncssh.SFTPServer):
         await self._run(b"dd if=/dev/null of=%s conv=notrunc,fsync" % quote(file_obj.path))
 
     async def stat(self, path: bytes) -> SFTPAttrs:
-        return await self._describe(b"-L " + self._word(path))
+        return await self._describe(b"-L " + self._quoted(path))
 
     async def lstat(self, path: bytes) -> SFTPAttrs:
-        return await self._describe(self._word(path))
+        return await self._describe(self._quoted(path))
 
     async def fstat(self, file_obj: Any) -> SFTPAttrs:
         return await self.stat(file_obj.path)
 
     async def setstat(self, path: bytes, attrs: SFTPAttrs) -> None:
-        await self._change(self._word(path), attrs, b"")
+        await self._change(self._quoted(path), attrs, b"")
         for file in self._open if attrs.permissions is not None else ():
             if file.path == self._absolute(path):
                 file.mode_at_close = None
@@ -164,7 +164,7 @@ class NodeFiles(asyncssh.SFTPServer):
         is_link = (await self.lstat(path)).type == asyncssh.FILEXFER_TYPE_SYMLINK
         if is_link and (attrs.permissions is not None or attrs.size is not None):
             raise asyncssh.SFTPOpUnsupported("A link has no mode or size of its own")
-        await self._change(self._word(path), attrs, b"-h" * is_link)
+        await self._change(self._quoted(path), attrs, b"-h" if is_link else b"")
 
     async def fsetstat(self, file_obj: Any, attrs: SFTPAttrs) -> None:
         if (mode := attrs.permissions) is not None and mode & 0o600 != 0o600:
@@ -177,10 +177,10 @@ class NodeFiles(asyncssh.SFTPServer):
 
     async def scandir(self, path: bytes) -> AsyncIterator[SFTPName]:
         await self._flush()
-        word = self._word(path)
+        word = self._quoted(path)
         listing = await self._run(
             b"describe %s/. >/dev/null || exit\n%s\ncd -P %s || exit%s"
-            % (word, _refuse(b"[ ! -r %s ]" % word, errno.EACCES), word, _LIST)
+            % (word, _fail_if(b"[ ! -r %s ]" % word, errno.EACCES), word, _LIST)
         )
         # No name holds a slash, so one that holds a line break cannot pass for two.
         for found in re.finditer(_FIELDS + rb"\./([^/]+)/\n", listing):
@@ -188,42 +188,42 @@ class NodeFiles(asyncssh.SFTPServer):
 
     async def remove(self, path: bytes) -> None:
         await self._flush()
-        await self._run(b'f=%s; describe "$f" >/dev/null && rm -f "$f"' % self._word(path))
+        await self._run(b'f=%s; describe "$f" >/dev/null && rm -f "$f"' % self._quoted(path))
 
     async def mkdir(self, path: bytes, attrs: SFTPAttrs) -> None:
         mode = (0o777 if attrs.permissions is None else attrs.permissions) & 0o777
         await self._run(
-            b'umask "$(printf %%o $((0$(umask) | 0%o)))"; mkdir %s' % (0o777 & ~mode, self._word(path))
+            b'umask "$(printf %%o $((0$(umask) | 0%o)))"; mkdir %s' % (0o777 & ~mode, self._quoted(path))
         )
 
     async def rmdir(self, path: bytes) -> None:
-        await self._run(b"rmdir " + self._word(path))
+        await self._run(b"rmdir " + self._quoted(path))
 
     async def realpath(self, path: bytes) -> bytes:
         if path in (b"", b"."):
-            return self._visit.home.encode()
+            return self._login.home.encode()
         found = await self._run(
             b'f=%s; readlink -f "$f" || { describe "${f%%/*}/." >/dev/null && printf "%%s\\n" "$f"; }'
-            % self._word(path)
+            % self._quoted(path)
         )
         return found[:-1]
 
     async def readlink(self, path: bytes) -> bytes:
         found = await self._run(
             b'f=%s; describe "$f" >/dev/null || exit\n%s\nreadlink "$f"'
-            % (self._word(path), _refuse(b'[ ! -L "$f" ]', errno.EINVAL))
+            % (self._quoted(path), _fail_if(b'[ ! -L "$f" ]', errno.EINVAL))
         )
         return found[:-1]
 
     async def rename(self, oldpath: bytes, newpath: bytes) -> None:
-        await self._move(oldpath, newpath, _refuse(b'[ -e "$new" ] || [ -L "$new" ]', errno.EEXIST))
+        await self._move(oldpath, newpath, _fail_if(b'[ -e "$new" ] || [ -L "$new" ]', errno.EEXIST))
 
     async def posix_rename(self, oldpath: bytes, newpath: bytes) -> None:
         # mv would move it into a folder of that name.
         clear = (
             b'if [ "$old" = "$new" ]; then exit; elif [ ! -d "$new" ]; then :; '
             b'elif [ -L "$new" ]; then rm "$new"; elif [ -d "$old" ]; then rmdir "$new"; '
-            b"else %s; fi || exit" % _refuse(b":", errno.EISDIR)
+            b"else %s; fi || exit" % _fail_if(b":", errno.EISDIR)
         )
         await self._move(oldpath, newpath, clear)
 
@@ -231,11 +231,11 @@ class NodeFiles(asyncssh.SFTPServer):
         await self._link(b"-s -- " + quote(_checked(oldpath)), newpath)
 
     async def link(self, oldpath: bytes, newpath: bytes) -> None:
-        await self._link(self._word(oldpath), newpath)
+        await self._link(self._quoted(oldpath), newpath)
 
     async def statvfs(self, path: bytes) -> SFTPVFSAttrs:
-        said = await self._run(b"stat -f -c '%s %S %b %f %a %c %d %l' " + self._word(path))
-        size, unit, blocks, free, available, files, free_files, longest = map(int, said.split())
+        output = await self._run(b"stat -f -c '%s %S %b %f %a %c %d %l' " + self._quoted(path))
+        size, unit, blocks, free, available, files, free_files, longest = map(int, output.split())
         return SFTPVFSAttrs(size, unit, blocks, free, available, files, free_files, free_files, 0, 0, longest)
 
     async def fstatvfs(self, file_obj: Any) -> SFTPVFSAttrs:
@@ -254,10 +254,10 @@ class NodeFiles(asyncssh.SFTPServer):
     def _absolute(self, path: bytes) -> bytes:
         if self._expand_tilde and (path == b"~" or path.startswith(b"~/")):
             path = b"." + path[1:]
-        return posixpath.join(self._visit.home.encode(), _checked(path))
+        return posixpath.join(self._login.home.encode(), _checked(path))
 
-    def _word(self, path: bytes) -> bytes:
-        """Absolute, so that no tool takes it for an option."""
+    def _quoted(self, path: bytes) -> bytes:
+        """The path as a shell word. It is absolute, so that no tool takes it for an option."""
         return quote(self._absolute(path))
 
     async def _describe(self, arguments: bytes) -> SFTPAttrs:
@@ -296,11 +296,11 @@ class NodeFiles(asyncssh.SFTPServer):
                 file.path = new + file.path[len(old) :]
 
     async def _link(self, source: bytes, new: bytes) -> None:
-        taken = _refuse(b'[ -e "$new" ]', errno.EEXIST)
-        await self._run(b'new=%s\n%s\nln %s "$new"' % (self._word(new), taken, source))
+        taken = _fail_if(b'[ -e "$new" ]', errno.EEXIST)
+        await self._run(b'new=%s\n%s\nln %s "$new"' % (self._quoted(new), taken, source))
 
-    async def _claim(self, file: _File) -> None:
-        """Give the file an empty buffer, of which there are only a few."""
+    async def _new_buffer(self, file: _File) -> None:
+        """Gives the file an empty buffer, of which there are only a few."""
         await self._release(file)
         await self._flush()
         if len(self._buffered) >= _MAX_BUFFERED_FILES:
@@ -312,7 +312,7 @@ class NodeFiles(asyncssh.SFTPServer):
             await self._release(file)
 
     async def _release(self, file: _File) -> None:
-        """Empty the file's buffer, writing out what the node lacks."""
+        """Empties the file's buffer, writing out what the node lacks."""
         data = bytes(file.data) if file.dirty else b""
         file.data, file.dirty, file.at_end = bytearray(), False, False
         if file in self._buffered:
@@ -324,7 +324,7 @@ class NodeFiles(asyncssh.SFTPServer):
         else:
             # dd only moves the offset that it shares with cat.
             seek = b"dd bs=1 seek=%d conv=notrunc </dev/null 2>/dev/null && " % file.start
-            text = b"{ %scat; } 1<>%s" % (seek * bool(file.start), quote(file.path))
+            text = b"{ %scat; } 1<>%s" % (seek if file.start else b"", quote(file.path))
         try:
             await self._run(text, ScriptInput(len(data), _chunks(data)))
         except (OSError, asyncssh.SFTPError) as error:
@@ -333,15 +333,15 @@ class NodeFiles(asyncssh.SFTPServer):
 
     async def _run(self, text: bytes, payload: ScriptInput | None = None) -> bytes:
         try:
-            reply = await self._visit.ask(text, payload)
+            reply = await self._login.run_script(text, payload)
         except SkyhopError as error:
             raise asyncssh.SFTPFailure(str(error)) from None
         if not reply.code:
             return reply.output
-        said = reply.output[-300:].strip()
-        if code := _ERRORS.get(said.rpartition(b": ")[2]):
+        output = reply.output[-300:].strip()
+        if code := _ERRORS.get(output.rpartition(b": ")[2]):
             raise OSError(code, os.strerror(code))
-        raise asyncssh.SFTPFailure(said.decode(errors="replace") or "The node gave no reason")
+        raise asyncssh.SFTPFailure(output.decode(errors="replace") or "The node gave no reason")
 
 
 def _checked(path: bytes) -> bytes:
@@ -350,7 +350,7 @@ def _checked(path: bytes) -> bytes:
     return path
 
 
-def _refuse(condition: bytes, code: int) -> bytes:
+def _fail_if(condition: bytes, code: int) -> bytes:
     return b"if %s; then echo %s; exit 1; fi" % (condition, quote(os.strerror(code)))
 
 

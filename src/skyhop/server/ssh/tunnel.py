@@ -15,9 +15,9 @@ from fastapi import WebSocket, WebSocketDisconnect
 
 from skyhop.control.api import clusters
 from skyhop.server.calls import ServerCall
-from skyhop.server.protocols import SIGNS_OF_LIFE
-from skyhop.server.ssh.relay import first, splice
-from skyhop.server.ssh.visit import SshTarget, Visit
+from skyhop.server.listeners import SIGNS_OF_LIFE
+from skyhop.server.ssh.node_login import NodeLogin, SshTarget
+from skyhop.server.ssh.streams import race, splice
 from skyhop.spec.errors import InvalidTaskError, SkyhopError
 from skyhop.spec.exhaustion import exhausted_resource, server_exhausted_message
 from skyhop.wire.liveness import SILENCE_S
@@ -30,7 +30,7 @@ _OPEN_S = 60
 _ABANDONED_S = 24 * 3600
 
 
-class Gone(Exception):
+class ClientGone(Exception):
     """The client has hung up."""
 
 
@@ -38,76 +38,76 @@ async def serve(socket: WebSocket, name: str, node: int = 0) -> None:
     ctx = ServerCall.of(socket)
     await clusters.authorize_tunnel(ctx, name)  # before accepting too, so that a refusal is audited as one
     await socket.accept()
-    pipe = Pipe(socket)
-    with suppress(Gone):
+    tunnel = Tunnel(socket)
+    with suppress(ClientGone):
         try:
-            purpose = await pipe.purpose()
+            purpose = await tunnel.purpose()
             provider, plan, state = await clusters.find_running_node(ctx, name, node)
             found = SshTarget(provider, plan, node, state)
-            await pipe.send(Kind.DONE, await first(_serve_purpose(pipe, found, purpose), pipe.listen()))
+            await tunnel.send(Kind.DONE, await race(_serve_purpose(tunnel, found, purpose), tunnel.listen()))
         except SkyhopError as error:
-            await pipe.send(Kind.FAILED, Failure.of(error))
+            await tunnel.send(Kind.FAILED, Failure.of(error))
         except OSError as error:
             if not (resource := exhausted_resource(error)):
                 raise
-            await pipe.send(
+            await tunnel.send(
                 Kind.FAILED, Failure("ApiServerConnectionError", server_exhausted_message(resource))
             )
         # The client hangs up first. Closing on what it is still sending would reset what it has yet to read.
         with suppress(TimeoutError, SkyhopError):
-            await asyncio.wait_for(pipe.listen(), 30)
+            await asyncio.wait_for(tunnel.listen(), 30)
 
 
-async def _serve_purpose(pipe: Pipe, node: SshTarget, purpose: Purpose) -> int:
+async def _serve_purpose(tunnel: Tunnel, node: SshTarget, purpose: Purpose) -> int:
     if isinstance(purpose, Port):
         stream = await node.forward(purpose.port)
         try:
-            await pipe.send(Kind.READY)
-            await first(splice(pipe, stream), pipe.watch(_ignore))
+            await tunnel.send(Kind.READY)
+            await race(splice(tunnel, stream), tunnel.watch(_ignore))
         finally:
             await stream.close()
         return 0
-    async with Visit.open(node) as visit:
-        await pipe.send(Kind.READY)
-        return await first(_serve_on_node(pipe, visit, purpose), pipe.watch(visit.hold))
+    async with NodeLogin.open(node) as login:
+        await tunnel.send(Kind.READY)
+        return await race(_serve_on_node(tunnel, login, purpose), tunnel.watch(login.set_hold))
 
 
 async def _ignore(_: bool) -> None:
     """A forwarded connection does not hold off autostop by itself."""
 
 
-async def _serve_on_node(pipe: Pipe, visit: Visit, purpose: Purpose) -> int:
+async def _serve_on_node(tunnel: Tunnel, login: NodeLogin, purpose: Purpose) -> int:
     if isinstance(purpose, Shell):
-        return await visit.run(purpose, pipe)
+        return await login.run_program(purpose, tunnel)
     if isinstance(purpose, Hold):
-        await visit.lost()
+        await login.wait_until_lost()
     else:
         # Large and slow to import, so only on first use, and off the loop.
         bridge = await asyncio.to_thread(import_module, "skyhop.server.ssh.bridge")
-        await first(bridge.serve(pipe, visit), visit.lost())
+        await race(bridge.serve(tunnel, login), login.wait_until_lost())
     return 0
 
 
-class Pipe:
+class Tunnel:
     def __init__(self, socket: WebSocket) -> None:
         self.controls: asyncio.Queue[Control] = asyncio.Queue(_MAX_CONTROLS)
         self._socket = socket
         self._input: asyncio.Queue[bytes] = asyncio.Queue()
         self._input_ended = False
-        self._owed = 0  # bytes received, for which no credit has gone back
-        self._taken = 0  # those of them that have been read
+        self._uncredited = 0  # bytes received, for which no credit has gone back
+        self._consumed = 0  # those of them that have been read
         self._credit = WINDOW_BYTES
         self._credited = asyncio.Event()
-        self._heard = asyncio.Event()
+        self._received = asyncio.Event()
 
     async def purpose(self) -> Purpose:
         try:
             async with asyncio.timeout(_OPEN_S):
-                while (first := await self._receive()) == _NOTHING:
+                while (received := await self._receive()) == _NOTHING:
                     pass
         except TimeoutError:
-            raise Gone from None
-        kind, body = first
+            raise ClientGone from None
+        kind, body = received
         try:
             purpose: Purpose = msgspec.json.decode(body if kind == Kind.OPEN else b"", type=Purpose)
         except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
@@ -115,16 +115,16 @@ class Pipe:
         return purpose
 
     async def listen(self) -> int:
-        """Takes in messages until it raises `Gone`."""
+        """Takes in messages until it raises `ClientGone`."""
         while True:
             kind, body = await self._receive()
             try:
-                self._take(kind, body)
+                self._handle_message(kind, body)
             except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
                 raise InvalidTaskError(f"A message of the tunnel is not valid: {error}.") from None
 
     async def watch(self, on_presence: Callable[[bool], Awaitable[None]]) -> int:
-        """Tells when the client falls silent, and when it is back. Raises `Gone` once it is long silent.
+        """Reports when the client falls silent or is back. Raises `ClientGone` once it is long silent.
 
         A silent client may only be suspended, so its tunnel stays. On the socket, it can be nothing else.
         """
@@ -132,26 +132,26 @@ class Pipe:
         if SIGNS_OF_LIFE not in scope.get("extensions", ()) or not scope.get("client"):
             return await asyncio.Future[int]()
         while True:
-            while await self._hears_within(SILENCE_S):
+            while await self._receives_within(SILENCE_S):
                 pass
             await on_presence(False)
-            if not await self._hears_within(_ABANDONED_S):
-                raise Gone
+            if not await self._receives_within(_ABANDONED_S):
+                raise ClientGone
             await on_presence(True)
 
-    async def _hears_within(self, limit_s: float) -> bool:
+    async def _receives_within(self, limit_s: float) -> bool:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._heard.wait(), limit_s)
-        was_heard = self._heard.is_set()
-        self._heard.clear()
-        if was_heard:
+            await asyncio.wait_for(self._received.wait(), limit_s)
+        was_received = self._received.is_set()
+        self._received.clear()
+        if was_received:
             await asyncio.sleep(1)  # not a new timer for each message
-        return was_heard
+        return was_received
 
-    def _take(self, kind: int, body: bytes) -> None:
+    def _handle_message(self, kind: int, body: bytes) -> None:
         if kind == Kind.DATA and body:
-            self._owed += len(body)
-            if self._owed > WINDOW_BYTES:
+            self._uncredited += len(body)
+            if self._uncredited > WINDOW_BYTES:
                 raise InvalidTaskError("The client sent more than the tunnel's window allows.")
             self._input.put_nowait(body)
         elif kind == Kind.EOF and not self._input_ended:
@@ -168,11 +168,11 @@ class Pipe:
         if self._input_ended and self._input.empty():
             return b""
         data = await self._input.get()
-        self._taken += len(data)
-        if self._taken >= WINDOW_BYTES // 4:
-            taken, self._taken = self._taken, 0
-            self._owed -= taken
-            await self.send(Kind.CREDIT, taken)
+        self._consumed += len(data)
+        if self._consumed >= WINDOW_BYTES // 4:
+            consumed, self._consumed = self._consumed, 0
+            self._uncredited -= consumed
+            await self.send(Kind.CREDIT, consumed)
         return data
 
     async def write(self, data: bytes) -> None:
@@ -188,7 +188,7 @@ class Pipe:
         try:
             await self._socket.send_bytes(message(kind, value))
         except (WebSocketDisconnect, RuntimeError, OSError):
-            raise Gone from None
+            raise ClientGone from None
 
     async def _write(self, kind: Kind, data: bytes) -> None:
         for start in range(0, len(data), CHUNK_BYTES):
@@ -202,7 +202,7 @@ class Pipe:
     async def _receive(self) -> tuple[int, bytes]:
         event = await self._socket.receive()
         if event["type"] != "websocket.receive":
-            raise Gone
-        self._heard.set()
+            raise ClientGone
+        self._received.set()
         data = event.get("bytes")
         return (data[0], data[1:]) if data else _NOTHING

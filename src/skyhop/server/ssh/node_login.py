@@ -9,17 +9,18 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
+from skyhop.common.tasks import cancel_and_wait
 from skyhop.node.boot import script
 from skyhop.node.channel import Channel, Stream
 from skyhop.node.session import NodeSession, ScriptInput, ScriptResult
 from skyhop.node.shell import quote, write_file
 from skyhop.placement.plan import ClusterPlan, role
 from skyhop.providers.base import NodeState, Provider
-from skyhop.server.ssh.relay import Client, both, copy, first
+from skyhop.server.ssh.streams import UserStream, copy, race, run_both
 from skyhop.spec.errors import CommandError, InvalidTaskError, SkyhopError, Unreachable
 from skyhop.wire.tunnels import MAX_COMMAND_BYTES, Resize, Shell
 
-_FAREWELL_S = 5
+_CLEANUP_TIMEOUT_S = 5
 _PIPE_BYTES = 64 << 10
 _LAST_OUTPUT_S = 0.5
 _SIGNALS = frozenset({"ABRT", "ALRM", "HUP", "INT", "KILL", "PIPE", "QUIT", "TERM", "USR1", "USR2"})
@@ -41,76 +42,81 @@ class SshTarget:
         return await self.provider.forward(self.plan, self.rank, port)
 
 
-class Visit:
-    def __init__(self, node: SshTarget, session: NodeSession, news: asyncio.Event) -> None:
+class NodeLogin:
+    def __init__(self, node: SshTarget, session: NodeSession, changed: asyncio.Event) -> None:
         self.node = node
         self.home = session.home
         self._session = session
-        self._news = news
+        self._changed = changed
         self._numbers = itertools.count()
+        self._scripts: set[asyncio.Task[ScriptResult]] = set()
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, node: SshTarget) -> AsyncIterator[Visit]:
+    async def open(cls, node: SshTarget) -> AsyncIterator[NodeLogin]:
         async def run(argv: Sequence[str]) -> Channel:
             return await node.exec(["sh", "-c", script("login.sh"), "skyhop-login", *argv[-2:]])
 
-        news = asyncio.Event()
-        async with NodeSession.open(run, node.state.root, news.set) as session:
-            visit = cls(node, session, news)
+        changed = asyncio.Event()
+        async with NodeSession.open(run, node.state.root, changed.set) as session:
+            login = cls(node, session, changed)
             try:
-                yield visit
+                yield login
             finally:
-                await visit._tidy(b"leave")
+                await login._clean_up(b"leave")
+                await cancel_and_wait(login._scripts)
 
-    async def lost(self) -> None:
-        """Raises when the node goes."""
+    async def wait_until_lost(self) -> None:
+        """Waits for the connection to the node to break, and then raises."""
         while not self._session.broken:
-            await self._news.wait()
-            self._news.clear()
+            await self._changed.wait()
+            self._changed.clear()
         raise Unreachable(f"The connection to node {role(self.node.rank)} of {self.node.plan.name} broke.")
 
-    async def hold(self, is_held: bool) -> None:
-        """Whether this visit keeps the node from autostopping, as it does at first."""
+    async def set_hold(self, is_held: bool) -> None:
+        """Sets whether this login keeps the node from autostopping. At first it does."""
         change = b'true >"$root/holds/ssh.$$"' if is_held else b'rm -f "$root/holds/ssh.$$"'
-        await self.ask(change + b'; echo 1<>"$root/wake"')
+        await self.run_script(change + b'; echo 1<>"$root/wake"')
 
-    async def ask(self, text: bytes, payload: ScriptInput | None = None) -> ScriptResult:
-        """Run sh text beside login.sh's functions. Giving up on the reply does not spend the shell."""
-        asking = asyncio.ensure_future(self._session.run(text, payload))
-        asking.add_done_callback(lambda done: done.cancelled() or done.exception())
-        return await asyncio.shield(asking)
+    async def run_script(self, text: bytes, payload: ScriptInput | None = None) -> ScriptResult:
+        """Runs sh text, which may call login.sh's functions. Cancelling the call leaves the shell usable."""
+        self._scripts.add(task := asyncio.create_task(self._session.run(text, payload)))
+        task.add_done_callback(self._scripts.discard)
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())  # its caller may have left
+        return await asyncio.shield(task)
 
-    async def run(self, shell: Shell, client: Client) -> int:
-        """The exit code. If this is cancelled, the program is hung up on."""
+    async def run_program(self, shell: Shell, client: UserStream) -> int:
+        """Runs the user's shell or command, and returns its exit code. Cancelling it sends a hang-up."""
         folder = b'"$visit/%d"' % next(self._numbers)
         request = _request(shell)
-        farewell, channel = b"hang_up " + folder, None
+        cleanup, channel = b"hang_up " + folder, None
         try:
             # Through a file, because a back end may log arguments and a command may hold a secret.
             write = write_file(b'"$d/request"', request)
-            made = await self.ask(b'set -e; d=%s; mkdir "$d"\n%sprintf %%s "$d"' % (folder, write))
-            said = made.output.decode(errors="replace")
+            made = await self.run_script(b'set -e; d=%s; mkdir "$d"\n%sprintf %%s "$d"' % (folder, write))
+            output = made.output.decode(errors="replace")
             if made.code:
-                raise CommandError(f"The node cannot start a shell: {said.strip() or 'its disk may be full'}")
-            argv = ["sh", "-c", script("login_shell.sh"), "skyhop-shell", self.node.state.root, said]
+                raise CommandError(
+                    f"The node cannot start a shell: {output.strip() or 'its disk may be full'}"
+                )
+            argv = ["sh", "-c", script("login_shell.sh"), "skyhop-shell", self.node.state.root, output]
             channel = await self.node.exec(argv, tty=shell.size is not None)
             if shell.size:
                 await _resize(channel, shell.size)
-            code = await self._converse(channel, client, shell, folder)
+            code = await self._run_attached(channel, client, shell, folder)
             # As with sshd, what a command that has ended left in the background is its own business.
-            farewell = b"rm -rf " + folder
+            cleanup = b"rm -rf " + folder
             return code
         finally:
-            await self._tidy(farewell)
+            await self._clean_up(cleanup)
             if channel:
                 await channel.close()
 
-    async def _converse(self, channel: Channel, client: Client, shell: Shell, folder: bytes) -> int:
+    async def _run_attached(self, channel: Channel, client: UserStream, shell: Shell, folder: bytes) -> int:
         pending = 0  # bytes sent of an input that has not ended
 
         async def feed() -> int:
-            """Never returns: a program need not read its input, and outlasts it."""
+            """Copies the input, and never returns: a program need not read its input, and outlasts it."""
             nonlocal pending
             with suppress(Unreachable):
                 while data := await client.read():
@@ -128,29 +134,31 @@ class Visit:
         # As in `yes | ssh`: Kubernetes resets a connection that is still sending when its process ends, and
         # may report that as a success.
         try:
-            code = await first(outputs, feed(), self._obey(channel, client, folder))
+            code = await race(outputs, feed(), self._apply_controls(channel, client, folder))
         except Unreachable:
             if pending <= _PIPE_BYTES or (written := await self._written_code(folder)) is None:
                 raise
             return written
-        return code or (pending > _PIPE_BYTES and await self._written_code(folder)) or 0
+        if code == 0 and pending > _PIPE_BYTES:
+            return await self._written_code(folder) or 0
+        return code
 
     async def _written_code(self, folder: bytes) -> int | None:
-        said = (await self.ask(b"cat %s/code" % folder)).output.strip()
-        return int(said) if said.isdigit() else None
+        output = (await self.run_script(b"cat %s/code" % folder)).output.strip()
+        return int(output) if output.isdigit() else None
 
-    async def _obey(self, channel: Channel, client: Client, folder: bytes) -> int:
+    async def _apply_controls(self, channel: Channel, client: UserStream, folder: bytes) -> int:
         while True:
             control = await client.controls.get()
             if isinstance(control, Resize):
                 await _resize(channel, control)
             elif control.name in _SIGNALS:
-                await self.ask(b"signal %s %s" % (folder, control.name.encode()))
+                await self.run_script(b"signal %s %s" % (folder, control.name.encode()))
 
-    async def _tidy(self, text: bytes) -> None:
-        """If this does not get through, login.sh does the same when its input ends."""
+    async def _clean_up(self, text: bytes) -> None:
+        """Runs a clean-up script. If it does not get through, login.sh does the same when its input ends."""
         with suppress(SkyhopError, TimeoutError):
-            await asyncio.wait_for(self.ask(text), _FAREWELL_S)
+            await asyncio.wait_for(self.run_script(text), _CLEANUP_TIMEOUT_S)
 
 
 def _request(shell: Shell) -> bytes:
@@ -180,8 +188,8 @@ async def _resize(channel: Channel, size: Resize) -> None:
     await channel.resize(*_clamped(size))
 
 
-async def _outputs(channel: Channel, client: Client) -> int:
-    await both(copy(channel.read, client.write), copy(channel.read_stderr, client.write_stderr))
+async def _outputs(channel: Channel, client: UserStream) -> int:
+    await run_both(copy(channel.read, client.write), copy(channel.read_stderr, client.write_stderr))
 
     async def end_input() -> int:
         """login_shell.sh reads on to the end, and some back ends wait for that."""
@@ -189,11 +197,11 @@ async def _outputs(channel: Channel, client: Client) -> int:
             await channel.write_eof()
         return await asyncio.Future[int]()
 
-    return await first(channel.wait(), end_input())
+    return await race(channel.wait(), end_input())
 
 
-async def _terminal_output(channel: Channel, client: Client) -> int:
-    """It ends with the program, even if something in the background keeps the terminal open."""
+async def _terminal_output(channel: Channel, client: UserStream) -> int:
+    """Copies a terminal's output until the program ends, even if its children keep the terminal open."""
     exited = asyncio.ensure_future(channel.wait())
 
     async def silence_after_exit() -> bytes:
@@ -202,8 +210,7 @@ async def _terminal_output(channel: Channel, client: Client) -> int:
         return b""
 
     try:
-        await copy(lambda: first(channel.read(), silence_after_exit()), client.write)
+        await copy(lambda: race(channel.read(), silence_after_exit()), client.write)
         return await exited
     finally:
-        exited.cancel()
-        await asyncio.gather(exited, return_exceptions=True)
+        await cancel_and_wait([exited])

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Protocol, TypeVar
 
+from skyhop.common.tasks import cancel_and_wait
 from skyhop.node.channel import Stream
 from skyhop.spec.errors import Unreachable
 from skyhop.wire.tunnels import Control
@@ -17,7 +18,7 @@ T = TypeVar("T")
 HALF_CLOSED_SILENCE_S = 60
 
 
-class Client(Protocol):
+class UserStream(Protocol):
     """The user's end. Writes apply back-pressure."""
 
     controls: asyncio.Queue[Control]
@@ -31,15 +32,13 @@ class Client(Protocol):
     async def write_eof(self) -> None: ...
 
 
-async def first(*work: Awaitable[T]) -> T:
+async def race(*work: Awaitable[T]) -> T:
     """The outcome of whichever ends first. The others are cancelled and awaited."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_and_wait(tasks)
     return next(task for task in tasks if task in done).result()
 
 
@@ -48,23 +47,21 @@ async def copy(read: Callable[[], Awaitable[bytes]], write: Callable[[bytes], Aw
         await write(data)
 
 
-async def both(one: Awaitable[None], other: Awaitable[None]) -> None:
-    """Until both have ended, or either fails."""
+async def run_both(one: Awaitable[None], other: Awaitable[None]) -> None:
+    """Runs both to their end. If one fails, the other is cancelled."""
     tasks = [asyncio.ensure_future(one), asyncio.ensure_future(other)]
     try:
         await asyncio.gather(*tasks)
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_and_wait(tasks)
 
 
-async def splice(client: Client, stream: Stream) -> None:
-    """One TCP connection, whose directions end separately."""
+async def splice(client: UserStream, stream: Stream) -> None:
+    """Carries one TCP connection, whose directions end separately."""
     moved, delivering = 0, False
     drained = asyncio.Event()
 
-    async def outward() -> None:
+    async def to_client() -> None:
         nonlocal moved, delivering
         while data := await stream.read():
             delivering = True
@@ -74,16 +71,16 @@ async def splice(client: Client, stream: Stream) -> None:
         drained.set()
         await asyncio.Future()
 
-    async def inward() -> None:
+    async def to_node() -> None:
         try:
             await copy(client.read, stream.write)
             await stream.write_eof()
         except Unreachable:
-            pass  # What the port said before it closed is still on its way, and reading tells of a failure.
+            pass  # What the port sent before it closed is still on its way, and reading tells of a failure.
         seen = -1
         while not drained.is_set() and (delivering or seen != moved):
             seen = moved
             with suppress(TimeoutError):
                 await asyncio.wait_for(drained.wait(), HALF_CLOSED_SILENCE_S)
 
-    await first(outward(), inward())
+    await race(to_client(), to_node())
