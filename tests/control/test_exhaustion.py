@@ -77,9 +77,9 @@ async def test_a_host_has_not_refused_the_login(tmp_path):
     connections = SshConnections(tmp_path)
     target = SshDestination("127.0.0.1", port=free_port(), config_files=(), home=str(tmp_path))
     with pytest.raises(Unreachable, match="refused"):
-        await connections.get(target)
+        await connections.remote(target).exec(["true"])
     with pytest.raises(Exhausted), out_of_files():
-        await connections.get(target)
+        await connections.remote(target).exec(["true"])
 
 
 @pytest.mark.anyio

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
+from skyhop.spec.errors import ProviderError
+from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.wire.backends import CheckResult, Finding
 
 _MAX_INPUT_CHARS = 256 << 10
@@ -55,6 +58,16 @@ def _replace_body(text: str) -> str:
     end = body.rfind("}" if body.startswith("{") else ">") + 1 or len(body)
     found = _BODY_MESSAGE.search(body)
     return text[: start.start()] + (found[1] or found[2] if found else "") + body[end:]
+
+
+@contextmanager
+def os_errors_as(kind: type[ProviderError], action: str) -> Iterator[None]:
+    """Turns an OSError into "Cannot ACTION: CAUSE.", unless the server itself has run out of something."""
+    try:
+        yield
+    except OSError as error:
+        raise_if_exhausted(error)
+        raise kind(f"Cannot {action}: {error.strerror}.") from None
 
 
 def check_result(name: str, findings: Iterable[Finding], regions: Sequence[str] = ()) -> CheckResult:

@@ -37,3 +37,8 @@ def merge_ports(ranges: Iterable[str | int]) -> tuple[str, ...]:
 def expand_ports(ranges: Iterable[str | int]) -> list[int]:
     """Every port in the ranges, once and in order."""
     return [port for first, last in _merged(ranges) for port in range(first, last + 1)]
+
+
+def host_and_port(host: str, port: int | str) -> str:
+    """`HOST:PORT`, with an IPv6 address in brackets."""
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

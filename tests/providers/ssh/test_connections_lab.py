@@ -32,7 +32,7 @@ def use(tmp_path):
         async def main():
             connections = SshConnections(tmp_path)
             try:
-                return await work(await connections.get(replace(target, **usual | fields)))
+                return await work(connections.remote(replace(target, **usual | fields)))
             finally:
                 await connections.close()
 

@@ -180,7 +180,7 @@ async def absence(api: KubeApi, settings: KubeSettings, node: str) -> MounterAbs
     try:
         pods = await api.items(kinds.POD.path(settings.system_namespace), query)
     except ProviderError:
-        return MounterAbsence(f"{start}, and you may not look at why. {_INSTALL_HINT}", 2 * _TIMEOUT_S)
+        return MounterAbsence(f"{start}, and you may not list its pods. {_INSTALL_HINT}", 2 * _TIMEOUT_S)
     pod = next((pod for pod in pods if not is_terminating(pod)), None)
     if pod is None:
         return MounterAbsence(

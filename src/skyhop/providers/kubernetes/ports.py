@@ -17,6 +17,7 @@ from skyhop.providers.kubernetes.resolved_config import IngressController, KubeP
 from skyhop.providers.kubernetes.settings import KubeSettings
 from skyhop.spec.errors import InvalidRequest, NoCapacity
 from skyhop.spec.pod_config import merge_pod_config
+from skyhop.spec.ports import host_and_port
 
 MAX_PORTS = 1000
 _FLAVOURS = {"k8s.io/ingress-nginx": "nginx", "traefik.io/ingress-controller": "traefik"}
@@ -150,10 +151,6 @@ def _is_ip(host: str) -> bool:
     except ValueError:
         return False
     return True
-
-
-def host_and_port(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 async def create(api: KubeApi, item: Json, *, dry_run: bool = False) -> bool:

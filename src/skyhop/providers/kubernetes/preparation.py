@@ -1,4 +1,4 @@
-"""Looks up what a plan's objects depend on, and renders them."""
+"""Resolves what a plan's objects depend on, and renders them."""
 
 from __future__ import annotations
 

@@ -48,6 +48,7 @@ from skyhop.providers.kubernetes.settings import (
     settings_for,
 )
 from skyhop.spec.errors import AccessDenied, InvalidRequest, NoCapacity, ProviderError
+from skyhop.spec.ports import host_and_port
 from skyhop.spec.types import VolumeSpec
 from skyhop.wire.backends import CheckResult
 from skyhop.wire.gpus import RegionInventory
@@ -79,10 +80,9 @@ class KubernetesProvider:
         """The context to make something new in, which the config must allow."""
         name = region or next(iter(default_contexts(access)), None)
         if name is None:
-            problems = kubeconfig.load(access.env).problems or [
-                "No Kubernetes context is current or allowed."
-            ]
-            raise AccessDenied(" ".join(problems), hint="Run `skyhop check kubernetes`.", scope="provider")
+            problems = " ".join(kubeconfig.load(access.env).problems)
+            message = problems or "No Kubernetes context is current or allowed."
+            raise AccessDenied(message, hint="Run `skyhop check kubernetes`.", scope="provider")
         allowed = allowed_contexts(access)
         if allowed is not None and name not in allowed:
             kubeconfig.resolve(access.env, name)  # that it does not exist would be the better message
@@ -156,9 +156,7 @@ class KubernetesProvider:
             for pod in sample_pods:
                 if pod["spec"]["serviceAccountName"] == identity.ACCOUNT:
                     del pod["spec"]["serviceAccountName"]
-        await gather_all(
-            self._create(connection.api, plan, item, dry_run=True) for item in (*shared, *sample_pods)
-        )
+        await gather_all(_create(connection.api, plan, item, dry_run=True) for item in shared + sample_pods)
 
     async def ensure(self, plan: ClusterPlan, ranks: Collection[int]) -> None:
         connection, kube = self._connect(plan)
@@ -166,7 +164,7 @@ class KubernetesProvider:
         if plan.mounts_buckets:
             await fuse.ensure(api, fuse.shared_settings(plan.access, kube.resolved.context))
         for item in render_shared(kube):
-            await self._create(api, plan, item)
+            await _create(api, plan, item)
         nodes = render_pods(kube, ranks)
         if plan.unattended and nodes:
             # A Job only retries a pod that quota or admission refuses, and tells nobody.
@@ -177,21 +175,6 @@ class KubernetesProvider:
             await gather_all(map(api.create, nodes))
         finally:
             tracker.forget_absence(owned)
-
-    async def _create(self, api: KubeApi, plan: ClusterPlan, item: Json, *, dry_run: bool = False) -> None:
-        if plan.registry_login and item.get("type") == identity.REGISTRY_SECRET_TYPE:
-            item = identity.fill_registry_secret(item, plan.registry_login)
-        elif kinds.of(item) is kinds.SECRET:
-            item = identity.fill_kubeconfig_secret(item, api.context)
-        if dig(item, "spec", "clusterIP") == "None":  # the cluster works without it, so a quota may forbid it
-            await api.create(item, dry_run=dry_run, tolerate=(403,))
-            return
-        try:
-            await ports.create(api, item, dry_run=dry_run)
-        except AccessDenied:
-            account = kinds.SERVICE_ACCOUNT.path(item["metadata"]["namespace"], identity.ACCOUNT)
-            if name_of(item) != identity.ACCOUNT or not await api.get(account, tolerate=(403, 404)):
-                raise  # otherwise an administrator has set the account up
 
     async def observe(self, plan: ClusterPlan, *, fresh: bool = False) -> dict[int, NodeState]:
         connection, kube = self._connect(plan)
@@ -290,7 +273,7 @@ class KubernetesProvider:
             raise NoCapacity(
                 f"The pod {plan.node_name(0)} has no IP yet. {head.reason if head else ''}".strip()
             )
-        return {port: ports.host_and_port(head.ip, port) for port in kube.ports}
+        return {port: host_and_port(head.ip, port) for port in kube.ports}
 
     async def prepare_volume(self, spec: VolumeSpec, access: Access) -> Volume:
         connection, settings = self._open(access, spec.region)
@@ -329,3 +312,19 @@ class KubernetesProvider:
             name = self._context(access, options.get("context"))
             namespace = settings_for(access, name).namespace or kubeconfig.resolve(access.env, name).namespace
         return rbac.render_minimal(str(namespace), options)
+
+
+async def _create(api: KubeApi, plan: ClusterPlan, item: Json, *, dry_run: bool = False) -> None:
+    if plan.registry_login and item.get("type") == identity.REGISTRY_SECRET_TYPE:
+        item = identity.fill_registry_secret(item, plan.registry_login)
+    elif kinds.of(item) is kinds.SECRET:
+        item = identity.fill_kubeconfig_secret(item, api.context)
+    if dig(item, "spec", "clusterIP") == "None":  # the cluster works without it, so a quota may forbid it
+        await api.create(item, dry_run=dry_run, tolerate=(403,))
+        return
+    try:
+        await ports.create(api, item, dry_run=dry_run)
+    except AccessDenied:
+        account = kinds.SERVICE_ACCOUNT.path(item["metadata"]["namespace"], identity.ACCOUNT)
+        if name_of(item) != identity.ACCOUNT or not await api.get(account, tolerate=(403, 404)):
+            raise  # otherwise an administrator has set the account up

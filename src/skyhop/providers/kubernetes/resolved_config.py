@@ -1,4 +1,4 @@
-"""What `prepare` looks up and a plan keeps, and a plan together with that."""
+"""The resolved config, which `prepare` stores in a plan, and `KubePlan`, which reads it."""
 
 from __future__ import annotations
 

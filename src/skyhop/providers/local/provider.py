@@ -22,6 +22,7 @@ from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, role
 from skyhop.providers import process
 from skyhop.providers.base import Host, NodeState, Owned, Phase, Prepared
+from skyhop.providers.error_text import os_errors_as
 from skyhop.providers.local import machine
 from skyhop.providers.local.folder import NodeFolder
 from skyhop.spec.errors import InvalidRequest, NoCapacity, Unreachable
@@ -51,9 +52,8 @@ class LocalProvider:
         self._killing = asyncio.Lock()
 
     async def check(self, access: Access) -> CheckResult:
-        missing = [
-            tool for tool in ("sh", "mkfifo", "dd") if not shutil.which(tool, path=_env(access)["PATH"])
-        ]
+        path = _env(access)["PATH"]
+        missing = [tool for tool in ("sh", "mkfifo", "dd") if not shutil.which(tool, path=path)]
         findings = tuple(Finding(f"{tool} is not on PATH.", "Install coreutils.") for tool in missing)
         return CheckResult(self.name, "disabled" if findings else "enabled", findings=findings)
 
@@ -79,16 +79,11 @@ class LocalProvider:
         return RegionInventory(self.name, region, tuple(nodes))
 
     async def prepare(self, plan: ClusterPlan) -> Prepared:
-        warnings = []
-        asked = plan.choice.resources
-        if asked.cpus and asked.cpus.value > (os.cpu_count() or 1):
-            warnings.append(
-                f"The task asks for {asked.cpus.value:g} CPUs; this machine has {os.cpu_count()}."
-            )
-        if asked.memory and plan.choice.memory_gb > machine.memory_gb():
-            warnings.append(
-                f"The task asks for {plan.choice.memory_gb:g} GB; this machine has {machine.memory_gb():.0f}."
-            )
+        warnings, asked, memory_gb = [], plan.choice.resources, plan.choice.memory_gb
+        if asked.cpus and (cpus := asked.cpus.value) > (os.cpu_count() or 1):
+            warnings.append(f"The task asks for {cpus:g} CPUs; this machine has {os.cpu_count()}.")
+        if asked.memory and memory_gb > (total_gb := machine.memory_gb()):
+            warnings.append(f"The task asks for {memory_gb:g} GB; this machine has {total_gb:.0f}.")
         if "devices" in plan.pinned:
             return Prepared(plan, warnings)
         each = plan.choice.accelerator_count
@@ -118,20 +113,15 @@ class LocalProvider:
     async def start(self, plan: ClusterPlan, ranks: Collection[int]) -> None:
         mine = [device for rank in range(plan.num_nodes) for device in _devices(plan, rank)]
         if mine and self._taken_devices(plan).intersection(mine):
-            raise NoCapacity(
-                "Another local cluster has taken this cluster's GPUs.", hint="Take it down first."
-            )
-        try:
+            raise NoCapacity("Another local cluster has taken its GPUs.", hint="Take it down first.")
+        with os_errors_as(NoCapacity, f"make a node in {self._host.state_dir}"):
             self._host.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
             (self._host.state_dir / NO_BACKUP).touch()  # these are nodes, and not the server's state
-            self._folder(_owned(plan)).mkdir(exist_ok=True)
+            self._folder(plan).mkdir(exist_ok=True)
             if mine:
-                (self._folder(_owned(plan)) / "devices").write_text(" ".join(mine))
+                (self._folder(plan) / "devices").write_text(" ".join(mine))
             for rank in ranks:
                 self._node(plan, rank).start(self._boot(plan, rank), _env(plan.access))
-        except OSError as error:
-            raise_if_exhausted(error)
-            raise NoCapacity(f"Cannot make a node in {self._host.state_dir}: {error.strerror}.") from None
         for rank in ranks:
             node = self._node(plan, rank)
             while node.alive() and node.boot_id() is None:
@@ -177,9 +167,8 @@ class LocalProvider:
         node = self._node(plan, rank)
         if not node.alive():
             raise Unreachable(f"Node {role(rank)} is not running.")
-        return await process.spawn(
-            argv, {**_env(plan.access), "SKYHOP_NODE_ROOT": node.root}, node.home, tty=tty
-        )
+        env = {**_env(plan.access), "SKYHOP_NODE_ROOT": node.root}
+        return await process.spawn(argv, env, node.home, tty=tty)
 
     async def forward(self, plan: ClusterPlan, rank: int, port: int) -> Stream:
         try:
@@ -204,21 +193,19 @@ class LocalProvider:
     async def close(self) -> None:
         await cancel_and_wait([self._watcher])
 
-    def _folder(self, owned: Owned) -> Path:
-        return self._host.state_dir / f"{owned.cluster_id}-{owned.generation}"
+    def _folder(self, of: Owned | ClusterPlan) -> Path:
+        return self._host.state_dir / f"{of.cluster_id}-{of.generation}"
 
     def _node(self, plan: ClusterPlan, rank: int) -> NodeFolder:
-        return NodeFolder(self._folder(_owned(plan)) / role(rank))
+        return NodeFolder(self._folder(plan) / role(rank))
 
     def _boot(self, plan: ClusterPlan, rank: int) -> Boot:
-        node = self._node(plan, rank)
+        node, devices = self._node(plan, rank), _devices(plan, rank)
         leader = self._node(plan, 0).root if rank else None
-        return boot(
-            node.root, cpus=plan.choice.cpus, devices=_devices(plan, rank), home=node.home, leader=leader
-        )
+        return boot(node.root, cpus=plan.choice.cpus, devices=devices, home=node.home, leader=leader)
 
     def _taken_devices(self, except_for: ClusterPlan | None = None) -> set[str]:
-        own = except_for and self._folder(_owned(except_for))
+        own = except_for and self._folder(except_for)
         return {
             device
             for folder in list_folder(self._host.state_dir)
@@ -263,10 +250,6 @@ def _may_have_ended(node: NodeFolder) -> bool:
         return not node.alive()
     except OSError:
         return True
-
-
-def _owned(plan: ClusterPlan) -> Owned:
-    return Owned(plan.cluster_id, plan.generation)
 
 
 def _devices(plan: ClusterPlan, rank: int) -> Sequence[str]:

@@ -8,7 +8,7 @@ import secrets
 import shlex
 import time
 import warnings
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -124,12 +124,12 @@ class SshClient:
 
     def renew(self) -> None:
         """Log in afresh for whatever comes next, without disturbing what runs."""
-        self.forget_refusal()
+        self.retry_denied_login()
         for pooled in list(self._pool):
             self._retire(pooled)
 
-    def forget_refusal(self) -> None:
-        """Try a refused login again at once, because the user has asked."""
+    def retry_denied_login(self) -> None:
+        """Lets a refused login be tried again at once, because the user has asked."""
         self._denial, self._denials = None, 0
 
     async def close(self) -> None:
@@ -141,7 +141,7 @@ class SshClient:
             await pooled.connection.wait_closed()
 
     async def _session(self, command: str, mark: str, *, tty: bool = False) -> Channel:
-        failures = 0
+        failures, terminal = 0, "xterm-256color" if tty else None
         while True:
             pooled = await self._acquire(session=True)
             release = partial(self._release, pooled, session=True)
@@ -152,10 +152,7 @@ class SshClient:
             try:
                 async with asyncio.timeout(_OPEN_TIMEOUT_S):
                     process = await pooled.connection.create_process(
-                        command,
-                        encoding=None,
-                        term_type="xterm-256color" if tty else None,
-                        term_size=(80, 24),
+                        command, encoding=None, term_type=terminal, term_size=(80, 24)
                     )
                 return SshSession(self.target.host, process, mark, release, tty=tty)
             except BaseException as error:
@@ -217,7 +214,7 @@ class SshClient:
             self._denials += 1
             self._denial = time.monotonic() + _DENIAL_BACKOFF.delay_s(self._denials), error
         elif error is None:
-            self.forget_refusal()
+            self.retry_denied_login()
 
     async def _dial(self) -> None:
         with reporting_exhaustion():
@@ -230,16 +227,15 @@ class SshClient:
         route = await asyncio.to_thread(openssh.route, self.target)
         jump = self.target.via or route.jump
         self.direct_address = None if jump or route.proxy_command else route.host
+        log_in = partial(login.log_in, self.target, route, self._connections.host_keys_dir)
         if not jump:
-            self._pool.append(
-                _PooledConnection(await login.log_in(self.target, route, self._connections.pins, None))
-            )
+            self._pool.append(_PooledConnection(await log_in(None)))
             return
         await asyncio.to_thread(openssh.refuse_loops, self.target)
         through = self._jump = self._connections.remote(jump)
         tunnel = await through._acquire(session=False)
         try:
-            connection = await login.log_in(self.target, route, self._connections.pins, tunnel.connection)
+            connection = await log_in(tunnel.connection)
         except BaseException:
             through._release(tunnel, session=False)
             raise
@@ -303,7 +299,7 @@ async def communicate(channel: Channel, stdin: bytes, timeout_s: float, what: st
 
 async def stream_output(
     start: Callable[[], Awaitable[Channel]], quiet_s: float, what: str
-) -> AsyncIterator[bytes]:
+) -> AsyncGenerator[bytes, None]:
     """Starts a command and yields its output, with at most `quiet_s` between parts."""
     channel = await start()
     try:
@@ -320,7 +316,7 @@ class SshConnections:
     """One `SshClient` for each destination. Host keys are pinned under `state_dir` on first use."""
 
     def __init__(self, state_dir: Path) -> None:
-        self.pins = state_dir / "host_keys"
+        self.host_keys_dir = state_dir / "host_keys"
         self._remotes: dict[SshDestination, SshClient] = {}
 
     def remote(self, target: SshDestination) -> SshClient:
@@ -329,27 +325,14 @@ class SshConnections:
             self._remotes[target] = SshClient(target, self)
         return self._remotes[target]
 
-    async def get(self, target: SshDestination) -> SshClient:
-        """Connect unless connected. The result may be kept: it reconnects whenever it must."""
-        remote = self.remote(target)
-        remote._release(await remote._acquire(session=False), session=False)
-        return remote
-
-    async def drop(self, target: SshDestination) -> None:
-        """Close the host's connections, with all that runs over them. `Remote.renew` is gentler."""
-        if remote := self._remotes.get(target):
-            remote.forget_refusal()
-            await remote.close()
-
     async def forget(self, target: SshDestination) -> None:
         """Closes and forgets the client of a host that will not come back."""
         if remote := self._remotes.pop(target, None):
             await remote.close()
 
-    def forget_refusals(self) -> None:
-        """Try refused logins again at once, because the user has asked."""
+    def retry_denied_logins(self) -> None:
         for remote in self._remotes.values():
-            remote.forget_refusal()
+            remote.retry_denied_login()
 
     async def close(self) -> None:
         for remote in list(self._remotes.values()):

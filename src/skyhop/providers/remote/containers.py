@@ -23,18 +23,7 @@ ROOT = "/tmp/.skyhop"  # inside the container, where any user can write
 ENGINE_TIMEOUT_S = 30
 _RETRY_S = 2
 _HUB = ("docker.io", "index.docker.io", "registry-1.docker.io")
-_RESERVED_OPTIONS = (
-    "--rm",
-    "--name",
-    "--entrypoint",
-    "--restart",
-    "-d",
-    "--detach",
-    "-t",
-    "--tty",
-    "-it",
-    "-ti",
-)
+_RESERVED_OPTIONS = re.compile("--(rm|name|entrypoint|restart|detach|tty)|-(d|t|it|ti)")
 _NOT_UP = re.compile(r"daemon running|cannot connect to|connection refused|failed to connect", re.IGNORECASE)
 _REFUSED = re.compile(r"denied|unauthorized|authentication|auth credentials|not found|unknown|invalid", re.I)
 
@@ -114,18 +103,17 @@ def run_options(access: Access) -> list[str]:
     key = ("docker", "run_options")
     given = get_nested(access.overrides, key, None)
     given = get_nested(access.config, key, ()) if given is None else given
+    texts = [given] if isinstance(given, str) else given
     try:
-        words = [
-            word for text in ([given] if isinstance(given, str) else given) for word in shlex.split(text)
-        ]
+        words = [word for text in texts for word in shlex.split(text)]
     except ValueError as error:
         raise InvalidRequest(
             f"docker.run_options cannot be split into words: {error}.", hint="Correct it."
         ) from None
     for word in words:
-        if word.partition("=")[0] in _RESERVED_OPTIONS:
+        if _RESERVED_OPTIONS.fullmatch(option := word.partition("=")[0]):
             raise InvalidRequest(
-                f"docker.run_options cannot have {word.partition('=')[0]}, because skyhop starts and "
+                f"docker.run_options cannot have {option}, because skyhop starts and "
                 "removes the container itself.",
                 hint="Remove it.",
             )

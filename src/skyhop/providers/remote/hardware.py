@@ -40,23 +40,23 @@ class HardwareProbe:
 
 
 async def probe_hardware(remote: SshClient) -> HardwareProbe:
-    result = await remote.run(script("survey.sh", package=__package__), timeout_s=75)
+    result = await remote.run(script("hardware.sh", package=__package__), timeout_s=75)
     return parse_probe(result.stdout.decode(errors="replace"), remote.target.host)
 
 
 def parse_probe(output: str, host: str) -> HardwareProbe:
-    values_of: defaultdict[str, list[str]] = defaultdict(list)
+    lines: defaultdict[str, list[str]] = defaultdict(list)
     for line in output.splitlines():
         key, _, value = line.partition(" ")
-        values_of[key].append(value.strip())
-    first = defaultdict(str, {key: values[0] for key, values in values_of.items()})
+        lines[key].append(value.strip())
+    first = defaultdict(str, {key: values[0] for key, values in lines.items()})
     if first["system"] != "Linux":
         raise InvalidRequest(
             f"{host} runs {first['system'] or 'an unknown system'}, and hosts must run Linux."
         )
-    if values_of["missing"]:
+    if lines["missing"]:
         raise InvalidRequest(
-            f"{host} lacks {', '.join(values_of['missing'])}.", hint="Install util-linux and coreutils."
+            f"{host} lacks {', '.join(lines['missing'])}.", hint="Install util-linux and coreutils."
         )
     if first["read_only"] or not first["home"].startswith("/"):
         raise InvalidRequest(
@@ -67,12 +67,10 @@ def parse_probe(output: str, host: str) -> HardwareProbe:
         raise InvalidRequest(
             f"{host} does not tell its CPUs and memory.", hint="Check that /proc is mounted."
         )
-    nvidia = [
-        found.groups() for line in values_of["nvidia"] if (found := re.fullmatch(r"(\d+), *(.+)", line))
-    ]
-    amd = [] if nvidia else list(_amd_cards(values_of["rocm"]))
+    nvidia = [found.groups() for line in lines["nvidia"] if (found := re.fullmatch(r"(\d+), *(.+)", line))]
+    amd = [] if nvidia else list(_amd_cards(lines["rocm"]))
     notes = []
-    if problems := [line for line in values_of["nvidia"] if line and not line[0].isdigit()]:
+    if problems := [line for line in lines["nvidia"] if line and not line[0].isdigit()]:
         notes.append(f"nvidia-smi says: {problems[0][:300]}")
     if first["kills_at_logout"]:
         notes.append("It ends a user's processes at logout, jobs too. Run `loginctl enable-linger` there.")
@@ -82,7 +80,7 @@ def parse_probe(output: str, host: str) -> HardwareProbe:
         folder=f"{first['home'].rstrip('/')}/{_FOLDER}/{name}-{machine}",
         # A tunnel arrives on loopback, which is no use to other hosts.
         address=next(
-            (each for each in values_of["address"] if not each.startswith(("127.", "::1"))), "127.0.0.1"
+            (each for each in lines["address"] if not each.startswith(("127.", "::1"))), "127.0.0.1"
         ),
         cpus=cpus,
         memory_mb=memory_kb // 1024,

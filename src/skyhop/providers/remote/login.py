@@ -102,10 +102,7 @@ def _public_keys(route: SshRoute) -> set[bytes]:
 async def _collect_keys(
     target: SshDestination, route: SshRoute, stack: AsyncExitStack
 ) -> tuple[list[Any], list[str]]:
-    """The keys to offer, and what is wrong with the others.
-
-    Named keys come first, because sshd allows six tries.
-    """
+    """The keys to offer, named ones first since sshd allows six tries, and what is wrong with others."""
     keys, problems = await asyncio.to_thread(_load_keys, target, route)
     if not route.agent or target.private_key:
         return keys, problems
@@ -150,9 +147,9 @@ async def _proxy(
 
 
 async def log_in(
-    target: SshDestination, route: SshRoute, pins: Path, tunnel: asyncssh.SSHClientConnection | None
+    target: SshDestination, route: SshRoute, host_keys_dir: Path, tunnel: asyncssh.SSHClientConnection | None
 ) -> asyncssh.SSHClientConnection:
-    pin = pins / quote(route.key_name, safe="@,")
+    pin = host_keys_dir / quote(route.key_name, safe="@,")
     client = _HostKeyChecker(None if target.host_key else pin)
     pinned = [asyncssh.import_public_key(target.host_key)] if target.host_key else _read_pinned_keys(pin)
     problems: list[str] = []

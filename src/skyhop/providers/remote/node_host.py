@@ -11,6 +11,7 @@ from pathlib import Path
 
 from skyhop.common.files import write_atomic
 from skyhop.providers.base import Host
+from skyhop.providers.error_text import os_errors_as
 from skyhop.providers.remote import containers, nodes
 from skyhop.providers.remote.connections import SshClient, SshConnections, stream_output
 from skyhop.providers.remote.hardware import Hardware
@@ -85,7 +86,7 @@ class NodeHost:
 
     async def list_nodes(self, *, fresh: bool = False) -> Nodes:
         """The nodes of every installation on the host."""
-        return await self._watcher.look(fresh=fresh)
+        return await self._watcher.list_nodes(fresh=fresh)
 
     async def start(self, node: NodeSpec, *, again: bool) -> None:
         """Make the node unless it exists. With `again`, also start it if it has ended."""
@@ -163,11 +164,8 @@ class NodeHost:
     def _write_ahead(self, name: NodeName, uid: str) -> None:
         if name not in self.known.uids:
             self.unconfirmed.add(name)
-        try:
+        with os_errors_as(NoCapacity, f"write in {self._server.state_dir}"):
             self.known.update({name: uid} | self.known.uids)
-        except OSError as error:
-            raise_if_exhausted(error)
-            raise NoCapacity(f"Cannot write in {self._server.state_dir}: {error.strerror}.") from None
 
     def _reconnect(self) -> SshClient:
         before, self._remote = self._remote, self._connections.remote(self.target())
@@ -178,9 +176,7 @@ class NodeHost:
     def _on_change(self, before: Nodes) -> None:
         now = self._watcher.nodes
         self.unconfirmed = (self.unconfirmed & self.known.uids.keys()) - now.keys()
-        ours = {
-            name: hosted.uid for name, hosted in now.items() if name.installation == self._server.installation
-        }
+        ours = {name: now[name].uid for name in now if name.installation == self._server.installation}
         with suppress(OSError):  # it is still right in memory
             self.known.update(self.known.uids | ours)
         for name in self.known.uids:

@@ -88,18 +88,11 @@ def start_script(host: Hardware, node: NodeSpec, uid: str, *, again: bool) -> st
         contained="yes" if node.container else "",
         keeper_script=_keeper_script(node),
     )
-    words = (
-        node.name,
-        uid,
-        "again" if again else "new",
-        claim.millicpus,
-        claim.memory_mb,
-        len(claim.devices),
-    )
+    mode, sizes = "again" if again else "new", (claim.millicpus, claim.memory_mb, len(claim.devices))
     devices = dict.fromkeys((*claim.devices, *node.devices))
-    credentials = node.container and node.container.credentials()
-    settings += variables(credentials=credentials or "")
-    return _lifecycle(host) + settings + shlex.join(["start_node", *map(str, words), *devices])
+    settings += variables(credentials=(node.container and node.container.credentials()) or "")
+    command = ["start_node", str(node.name), uid, mode, *map(str, sizes), *devices]
+    return _lifecycle(host) + settings + shlex.join(command)
 
 
 def _keeper_script(node: NodeSpec) -> str:

@@ -48,7 +48,7 @@ class HostWatcher:
         self._request_now = asyncio.Event()
         self._waiting: dict[int, asyncio.Future[None]] = {}
 
-    async def look(self, *, fresh: bool = False) -> Nodes:
+    async def list_nodes(self, *, fresh: bool = False) -> Nodes:
         """Every node on the host. With `fresh`, as of a moment after this call."""
         self._used_at = time.monotonic()
         if self._task is None or self._task.done():
@@ -86,10 +86,9 @@ class HostWatcher:
                 self._request_now.clear()
                 # It may be only that connection, so those who wait for a listing get the next one's answer.
                 self._publish(self.nodes, error, 0 if was_steady else self._last_request)
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(
-                        self._request_now.wait(), _BACKOFF.delay_s(failures) if failures else 0
-                    )
+                if failures:
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self._request_now.wait(), _BACKOFF.delay_s(failures))
 
     async def _read_listings(self, remote: SshClient) -> None:
         channel = await remote.exec(["sh", "-c", self._script, "skyhop-watch"])

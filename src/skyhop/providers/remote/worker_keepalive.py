@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from skyhop.common.tasks import cancel_and_wait
 from skyhop.node.channel import Channel
+from skyhop.providers.base import NodeState, Phase
 from skyhop.providers.remote.nodes import NodeName
 from skyhop.spec.errors import ProviderError
 
@@ -20,14 +22,24 @@ def leader_of(root: str) -> str:
     return f"{root}/leader"
 
 
+Exec = Callable[[int, Sequence[str]], Awaitable[Channel]]  # takes a rank and a command
+
+
 class WorkerKeepalives:
     def __init__(self) -> None:
         self._tasks: dict[NodeName, asyncio.Task[None]] = {}
 
-    def hold(self, name: NodeName, root: str, run: Callable[[Sequence[str]], Awaitable[Channel]]) -> None:
-        if name not in self._tasks:
-            self._tasks[name] = task = asyncio.create_task(_keep_alive(root, run))
-            task.add_done_callback(lambda _: self._tasks.pop(name))
+    def sync(
+        self, nodes: Sequence[tuple[NodeName, str]], states: Sequence[NodeState | None], run: Exec
+    ) -> None:
+        """Keeps each running worker alive while the head has not exited. `nodes` are names and roots."""
+        has_head = states[0] is not None and states[0].phase is not Phase.EXITED
+        for (name, root), state in zip(nodes[1:], states[1:], strict=True):
+            if not (has_head and state and state.phase is Phase.RUNNING):
+                self.release(name)
+            elif name not in self._tasks:
+                self._tasks[name] = asyncio.create_task(_keep_alive(name.rank, root, run))
+                self._tasks[name].add_done_callback(partial(self._tasks.pop, name))
 
     def release(self, name: NodeName) -> None:
         if task := self._tasks.get(name):
@@ -37,10 +49,10 @@ class WorkerKeepalives:
         await cancel_and_wait(self._tasks.values())
 
 
-async def _keep_alive(root: str, run: Callable[[Sequence[str]], Awaitable[Channel]]) -> None:
+async def _keep_alive(rank: int, root: str, run: Exec) -> None:
     """Runs until the node or the connection ends. Either causes an `observe`, which may start it again."""
     with suppress(ProviderError):
-        channel = await run(["sh", "-c", _SCRIPT, "skyhop-tether", leader_of(root)])
+        channel = await run(rank, ["sh", "-c", _SCRIPT, "skyhop-tether", leader_of(root)])
         try:
             await channel.read()
         finally:

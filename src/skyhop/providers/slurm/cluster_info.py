@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from skyhop.node.shell import parse_uint
 from skyhop.placement.offers import Offer
@@ -81,18 +81,15 @@ async def fetch(login: LoginNode) -> ClusterInfo:
     if result.code == _NO_SLURM:
         env = await login_shell_env(login)
         exports = {name: env[name] for name in _NEEDED if name in env}
-        result = await LoginNode(login.region, login.remote, login.local_env, tuple(exports.items())).run(
-            _SCRIPT
-        )
+        result = await replace(login, exports=tuple(exports.items())).run(_SCRIPT)
     if result.code == _NO_SLURM:
         raise InvalidRequest(
             f"sbatch is not on PATH on {login.region}, even in a login shell.",
             hint="Point its Host at a login node, or load Slurm's module in ~/.bash_profile there.",
         )
     if result.code:
-        cause = (
-            extract_cause(result.stdout[-200:].rpartition(_MARK.encode())[2] + result.stderr) or result.cause
-        )
+        last_output = result.stdout[-200:].rpartition(_MARK.encode())[2]
+        cause = extract_cause(last_output + result.stderr) or result.cause
         error = AccessDenied if re.search("denied|authentication|munge", cause, re.I) else Unreachable
         raise error(f"Slurm on {login.region} does not answer: {cause}.", hint="Check `sinfo` there.")
     return parse(result.stdout.decode(errors="replace"), exports)
@@ -146,16 +143,9 @@ def _nodes(text: str) -> Iterator[SlurmNode]:
         words = line.split()
         if len(words) >= 7:
             name, partition, state, cpus, memory, gres, used, *features = words
-            yield SlurmNode(
-                name,
-                partition.rstrip("*"),
-                state.lower(),
-                _number(cpus),
-                _number(memory),
-                gpus_in(gres),
-                gpus_in(used),
-                features[0].split(",") if features else (),
-            )
+            sizes = _number(cpus), _number(memory), gpus_in(gres), gpus_in(used)
+            named = features[0].split(",") if features else ()
+            yield SlurmNode(name, partition.rstrip("*"), state.lower(), *sizes, named)
 
 
 def _number(text: str) -> int:

@@ -87,7 +87,8 @@ def check_usable(plan: ClusterPlan, runtime: str, base: str) -> None:
     for path in (base, *points, *(path for each in mounts(plan) for path in (each.source, each.target))):
         if not path.startswith(("/", "$")) or re.search(r"[,:\\\n\"]", path):
             raise InvalidRequest(
-                f'{path!r} cannot be mounted in a container. Use an absolute path without , : \\ or ".'
+                f"{path!r} cannot be mounted in a container.",
+                hint='Use an absolute path without , : \\ or ".',
             )
     for point in plan.mount_points:
         if runtime != PYXIS and not point.is_folder:
@@ -121,7 +122,7 @@ def _container_name(plan: ClusterPlan) -> str:
 
 def shell_functions(plan: ClusterPlan, runtime: str, folder: str) -> bytes:
     """Defines `pull_image`, run once, `launch_step`, which is srun, and `contain`, run on each node."""
-    name = image(plan) or ""
+    name, binds = image(plan) or "", _bind_list(plan, folder) if runtime else b""
     pull_image, launch_step, contain = b":", b'srun "$@"', b'exec "$@"'
     if runtime == PYXIS:
         flags = (
@@ -131,10 +132,7 @@ def shell_functions(plan: ClusterPlan, runtime: str, folder: str) -> bytes:
         )
         # What is mounted must exist.
         pull_image = b'[ -z "$tmpdir" ] || srun --overlap --ntasks-per-node=1 mkdir -p "$tmpdir"'
-        launch_step = b'srun %s --container-mounts=%s "$@"' % (
-            b" ".join(map(quote, flags)),
-            _bind_list(plan, folder),
-        )
+        launch_step = b'srun %s --container-mounts=%s "$@"' % (b" ".join(map(quote, flags)), binds)
     elif runtime:
         file = quote(name if name.startswith("/") else f"{folder}/image.sif")
         if not name.startswith("/"):
@@ -144,15 +142,14 @@ def shell_functions(plan: ClusterPlan, runtime: str, folder: str) -> bytes:
             )
         # The image is read-only, so each absolute mount destination is a folder of the node's.
         folders = [b'"$node/mounts/%d"' % index for index in range(len(plan.mount_points))]
-        own = (
-            b",%s:%s" % (made, quote(at.path)) for made, at in zip(folders, plan.mount_points, strict=True)
-        )
+        for made, point in zip(folders, plan.mount_points, strict=True):
+            binds += b",%s:%s" % (made, quote(point.path))
         contain = b'mkdir -p "$node" %s; %s; exec %s --silent exec --no-home --pwd /%s --bind %s %s "$@"' % (
             b" ".join(folders),
             _OWN_HOSTS,
             quote(runtime),
             b" --nv" if plan.choice.accelerator_count else b"",
-            b'"$node/hosts":/etc/hosts,' + _bind_list(plan, folder) + b"".join(own),
+            b'"$node/hosts":/etc/hosts,' + binds,
             file,
         )
     bodies = {b"pull_image": pull_image, b"launch_step": launch_step, b"contain": contain}

@@ -107,10 +107,7 @@ class AllocationFolder:
         )
 
     def cancel_script(self, jobs: Collection[str]) -> bytes:
-        """Cancels the jobs.
-
-        The status file comes first, so that the batch script neither requeues nor begins.
-        """
+        """Writes the status file first, so that the batch script neither requeues nor begins."""
         script = b"(cd %s && echo >news/cancelled) 2>/dev/null\n" % quote(self.path)
         return script + (b"scancel --quiet %s\n" % b" ".join(map(quote, jobs)) if jobs else b"true\n")
 

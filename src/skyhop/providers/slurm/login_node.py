@@ -31,16 +31,10 @@ HOW_TO_SET_UP = f"Add a Host for the login node to {CONFIG}, or run skyhop where
 _HOST_LINE = re.compile(r"^[^\S\n]*host(?:[^\S\n]*=|[^\S\n])([^#\n]*)", re.IGNORECASE | re.MULTILINE)
 
 
-def _config_path(access: Access) -> Path | None:
-    home = access.env.get("HOME")
-    path = Path(home, CONFIG.removeprefix("~/")) if home else None
-    return path if path and os.path.lexists(path) else None
-
-
 @reporting_exhaustion()
 def configured_hosts(access: Access) -> list[str]:
-    path = _config_path(access)
-    text = read_text(path, Diagnostics(InvalidRequest)) if path else ""
+    path = Path(home := access.env.get("HOME", ""), CONFIG.removeprefix("~/"))
+    text = read_text(path, Diagnostics(InvalidRequest)) if home and os.path.lexists(path) else ""
     names = (word.strip("\"'") for line in _HOST_LINE.findall(text) for word in line.split())
     return list(dict.fromkeys(name for name in names if name and not re.search(r"[*?!]", name)))
 
@@ -68,8 +62,8 @@ def allowed_clusters(access: Access, named: str | None) -> Sequence[str]:
         return [named] if named else usable
     if named in names:
         raise InvalidRequest(f"The Slurm cluster {named} is not in the config's slurm.allowed_clusters.")
-    others = f"Those that are set up: {', '.join(usable)}." if usable else HOW_TO_SET_UP
-    raise InvalidRequest(f"There is no Slurm cluster {named!r}. {others}")
+    hint = f"Those that are set up: {', '.join(usable)}." if usable else HOW_TO_SET_UP
+    raise InvalidRequest(f"There is no Slurm cluster {named!r}.", hint=hint)
 
 
 # Longer than Slurm's own wait for its controller, so that its message is the one that the user sees.
@@ -127,6 +121,5 @@ class LoginNodes:
             return LoginNode(region, self.connections.remote(target), exports=variables)
         if region != LOCAL:
             raise InvalidRequest(f"{CONFIG} has no Host {region} any more.", hint="Put it back.")
-        return LoginNode(
-            region, None, tuple((name, env[name]) for name in _PASSED_ON if name in env), variables
-        )
+        local_env = tuple((name, env[name]) for name in _PASSED_ON if name in env)
+        return LoginNode(region, None, local_env, variables)

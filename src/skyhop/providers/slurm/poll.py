@@ -97,11 +97,8 @@ class SlurmPoll:
 
 def script(folders: Sequence[str], *, with_squeue: bool) -> bytes:
     start = b"set -- %s\n" % b" ".join(map(quote, folders)) + _READ_STATUS
-    return (
-        start
-        + (_RUN_SQUEUE if with_squeue else b"")
-        + b'stage=after; read_status "$@"; echo "now $(date +%s)"\n'
-    )
+    end = b'stage=after; read_status "$@"; echo "now $(date +%s)"\n'
+    return start + _RUN_SQUEUE + end if with_squeue else start + end
 
 
 def parse(output: bytes, folders: Sequence[str], *, with_squeue: bool) -> SlurmPoll:

@@ -57,9 +57,8 @@ async def nodes_of(login: LoginNode, cluster_ids: Collection[str], info: Cluster
     if result.code:
         raise Unreachable(f"squeue failed on {login.region}: {result.cause}.")
     rows = (line.split() for line in result.stdout.decode(errors="replace").splitlines() if line.strip())
-    return tuple(
-        sorted({node for row in rows if row[0].rpartition("-")[0] in cluster_ids for node in row[1:]})
-    )
+    theirs = (nodes for folder, *nodes in rows if folder.rpartition("-")[0] in cluster_ids)
+    return tuple(sorted(set().union(*theirs)))
 
 
 def check_version(info: ClusterInfo, region: str) -> None:
@@ -84,9 +83,7 @@ def prepare(
         sent = f"slurm.{preferred[0]} sends this task to {', '.join(preferred[1])}"
         if info.partitions.keys().isdisjoint(preferred[1]):
             known = ", ".join(info.partitions)
-            raise InvalidRequest(
-                f"{sent}, which {region} lacks.", hint=f"Use one of {known}.", scope="region"
-            )
+            raise InvalidRequest(f"{sent}, which {region} lacks.", hint=f"Use one of {known}.")
         raise InvalidRequest(f"{sent}.", scope="zone")
     if zone not in info.partitions:
         raise NoCapacity(f"{region} has no partition {zone} any more.", scope="zone")

@@ -50,7 +50,7 @@ class SlurmProvider:
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def check(self, access: Access) -> CheckResult:
-        self._logins.connections.forget_refusals()
+        self._logins.connections.retry_denied_logins()
         try:
             regions = login_node.allowed_clusters(access, None)
             is_filtered = not regions and login_node.known_clusters(access)

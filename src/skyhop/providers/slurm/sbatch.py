@@ -67,14 +67,12 @@ def warnings(plan: ClusterPlan) -> list[str]:
 
 def arguments(plan: ClusterPlan, folder: str) -> list[str]:
     resolved, choice = SlurmResolvedConfig.of(plan), plan.choice
-    configured = {name: value for name, value in _configured_options(plan).items() if not _is_reserved(name)}
+    options = {name: value for name, value in _configured_options(plan).items() if not _is_reserved(name)}
     if resolved.max_time:
-        configured.setdefault("time", resolved.max_time)
+        options.setdefault("time", resolved.max_time)
     if resolved.excluded:
-        configured["exclude"] = ",".join(
-            map(str, filter(None, (configured.get("exclude"), *resolved.excluded)))
-        )
-    required: dict[str, Any] = {
+        options["exclude"] = ",".join(map(str, filter(None, (options.get("exclude"), *resolved.excluded))))
+    own: dict[str, Any] = {
         "job-name": plan.backend_name,
         "partition": choice.offer.zone,
         "nodes": plan.num_nodes,
@@ -86,19 +84,14 @@ def arguments(plan: ClusterPlan, folder: str) -> list[str]:
         "requeue" if plan.unattended else "no-requeue": True,
     }
     # Slurm refuses each of these beside its per-CPU or per-GPU form.
-    if "cpus-per-gpu" not in configured:
-        required["cpus-per-task"] = math.ceil(choice.cpus)
-    if resolved.counts_memory and not configured.keys() & {"mem-per-cpu", "mem-per-gpu"}:
-        required["mem"] = f"{math.ceil(choice.memory_gb * 1024)}M"
+    if "cpus-per-gpu" not in options:
+        own["cpus-per-task"] = math.ceil(choice.cpus)
+    if resolved.counts_memory and not options.keys() & {"mem-per-cpu", "mem-per-gpu"}:
+        own["mem"] = f"{math.ceil(choice.memory_gb * 1024)}M"
     if choice.accelerator_count:
         kind = choice.offer.details.get("gres_type")
-        required["gres"] = (
-            f"gpu:{kind}:{choice.accelerator_count}" if kind else f"gpu:{choice.accelerator_count}"
-        )
-    return [
-        f"--{name}" if value is True else f"--{name}={value}"
-        for name, value in (configured | required).items()
-    ]
+        own["gres"] = f"gpu:{kind}:{choice.accelerator_count}" if kind else f"gpu:{choice.accelerator_count}"
+    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in (options | own).items()]
 
 
 @cache
@@ -112,11 +105,7 @@ def enter_script() -> str:
 
 
 def files(plan: ClusterPlan, folder: AllocationFolder) -> dict[str, bytes]:
-    return {
-        "plan.sh": _plan_script(plan, folder),
-        "batch.sh": _source("batch.sh"),
-        "node.sh": _source("node.sh"),
-    }
+    return {"plan.sh": _plan_script(plan, folder)} | {name: _source(name) for name in ("batch.sh", "node.sh")}
 
 
 def outline(plan: ClusterPlan, folder: AllocationFolder) -> dict[str, str]:

@@ -146,10 +146,8 @@ class ObservedAllocation:
 
     @property
     def _is_entry_current(self) -> bool:
-        before, status = self.entry and self.entry.before, self.status
-        return bool(
-            before and before.is_submitted and (before.nonce, before.start) == (status.nonce, status.start)
-        )
+        before, now = self.entry and self.entry.before, self.status
+        return bool(before and before.is_submitted and (before.nonce, before.start) == (now.nonce, now.start))
 
     @property
     def job(self) -> SlurmJob | None:
@@ -207,9 +205,8 @@ def _node_state(allocation: Allocation, observed: ObservedAllocation, rank: int)
         return state(Phase.EXITED, reason, out_of_memory=reason.code == Code.OUT_OF_MEMORY, failure=failure)
     if not up:
         where = (read("begun") or "").partition(" ")[2]
-        return _state(
-            uid, Phase.PENDING, Reason(Code.NODE_STARTING, f"Slurm job {job_id} is starting on {where}.")
-        )
+        reason = Reason(Code.NODE_STARTING, f"Slurm job {job_id} is starting on {where}.")
+        return _state(uid, Phase.PENDING, reason)
     is_ending = has_grace or read("ending") is not None or "cancelled" in status.items
     grace_s = parse_uint(read(f"{rank}.grace") or "")
     if ended is not None or is_ending or (job and job.state in _LEAVING):

@@ -109,7 +109,7 @@ class SrunStep:
     async def start(
         cls,
         login: LoginNode,
-        srun: Sequence[str],
+        srun: list[str],
         argv: Sequence[str],
         on_break: Callable[[], None],
         *,

@@ -47,10 +47,7 @@ class _TrackedAllocation:
 
 
 def pause_s(gaps: tuple[float, float, float], quiet_s: float | None, share: float) -> float:
-    """The pause between polls.
-
-    `quiet_s` is the time since the latest change, or None if nothing is changing.
-    """
+    """The pause between polls. `quiet_s` is the time since the last change; None if nothing changes."""
     least, most, idle = gaps
     return idle if quiet_s is None else min(most, max(least, quiet_s * share))
 

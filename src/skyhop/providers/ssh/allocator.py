@@ -45,9 +45,7 @@ class HostLoad:
     held: Sequence[ResourceClaim] = ()
     # For plans whose nodes are not created yet. A dry run's never are, so these are only a preference.
     reserved: Sequence[ResourceClaim] = ()
-    stopped: Sequence[
-        ResourceClaim
-    ] = ()  # free, but a stopped container can only start with the same devices
+    stopped: Sequence[ResourceClaim] = ()  # free, but a stopped container needs the same devices again
     has_conflict: bool = False  # a cluster that this one must keep apart from is there, or on its way
 
     def free_devices(self, accelerator: str | None, claims: Iterable[ResourceClaim]) -> list[str]:
@@ -66,9 +64,8 @@ class HostLoad:
         if self.has_conflict:
             return "runs another replica on the same port"
         if request.count > devices:
-            return (
-                f"has {devices} of {len(hardware.gpus[request.accelerator or ''])} {request.accelerator} free"
-            )
+            total = len(hardware.gpus[request.accelerator or ""])
+            return f"has {devices} of {total} {request.accelerator} free"
         if request.millicpus > cpus:
             return f"has {max(0, cpus) / 1000:g} of {hardware.cpus} CPUs free"
         if request.memory_mb > memory:
@@ -94,9 +91,8 @@ def pack(
 
 def _claim(load: HostLoad, request: NodeRequest) -> ResourceClaim:
     reserved, stopped = _devices(load.reserved), _devices(load.stopped)
-    free = sorted(
-        load.free_devices(request.accelerator, load.held), key=lambda d: (d in stopped, d in reserved)
-    )
+    free = load.free_devices(request.accelerator, load.held)
+    free.sort(key=lambda device: (device in stopped, device in reserved))
     return ResourceClaim(request.millicpus, request.memory_mb, tuple(free[: request.count]))
 
 
@@ -115,15 +111,11 @@ class HostAllocator:
         self.connections = SshConnections(server.state_dir)
         self._server = server
         self._node_hosts: dict[str, NodeHost] = {}
-        self._reservations: dict[
-            str, tuple[float, dict[str, ResourceClaim]]
-        ] = {}  # by cluster: expiry, claims by host
+        # By cluster: when it expires, and the claims by host.
+        self._reservations: dict[str, tuple[float, dict[str, ResourceClaim]]] = {}
 
     def node_host(self, host: PoolHost, access: Access, *, current: bool = False) -> NodeHost:
-        """The host's `NodeHost`.
-
-        `current` says that both arguments are up to date, and not from an old plan.
-        """
+        """`current` says that the arguments are up to date, and not from an old plan."""
         target = partial(host.login.target, access)
         if host.key not in self._node_hosts:
             self._node_hosts[host.key] = NodeHost(
@@ -196,9 +188,7 @@ class HostAllocator:
             async with asyncio.timeout(None) as deadline:
                 await asyncio.gather(*map(poll, hosts))
         now = time.monotonic()
-        self._reservations = {
-            key: reservation for key, reservation in self._reservations.items() if reservation[0] > now
-        }
+        self._reservations = {key: each for key, each in self._reservations.items() if each[0] > now}
         return [self._load(plan, host, node_hosts[host.key]) for host in hosts if host.key in answered]
 
     def _load(self, plan: ClusterPlan, host: PoolHost, node_host: NodeHost) -> HostLoad:

@@ -103,17 +103,13 @@ class PlacedNode:
             return state(hosted.text, reason_code=hosted.reason_code)
         if hosted.state == "failed":
             error = containers.failure(hosted.text, self.image or "", host)
-            code = (
-                ReasonCode.IMAGE_PULL_FAILED
-                if hosted.text.startswith("pull ")
-                else ReasonCode.CONTAINER_FAILED
-            )
+            step = hosted.text.partition(" ")[0]
+            code = ReasonCode.IMAGE_PULL_FAILED if step == "pull" else ReasonCode.CONTAINER_FAILED
             return state(error.message, error, reason_code=code, hint=error.hint)
         if hosted.state == "rebooted":
             return state(f"Its host {host} was rebooted.")
         return state(f"Its container on {host} ended." if self.image else "")
 
     def unreachable_state(self, uid: str, error: ProviderError) -> NodeState:
-        return NodeState(
-            uid, Phase.SILENT, self.root, self.host.hardware.address, error.message, hint=error.hint
-        )
+        address = self.host.hardware.address
+        return NodeState(uid, Phase.SILENT, self.root, address, error.message, hint=error.hint)

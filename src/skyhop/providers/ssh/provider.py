@@ -13,78 +13,27 @@ from skyhop.common.tasks import gather_all
 from skyhop.node.channel import Channel, Stream
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, role
-from skyhop.providers.base import Host, NodeState, Owned, Phase, Prepared
-from skyhop.providers.error_text import check_result
+from skyhop.providers.base import Host, NodeState, Owned, Prepared
 from skyhop.providers.remote import containers
 from skyhop.providers.remote.node_host import NodeHost
 from skyhop.providers.remote.worker_keepalive import WorkerKeepalives
-from skyhop.providers.ssh import pool_admin
-from skyhop.providers.ssh.allocator import HostAllocator
 from skyhop.providers.ssh.layout import PlacedNode, image_of, nodes_of, request_of
-from skyhop.providers.ssh.records import PoolHost, PoolStore, SshResolvedConfig
-from skyhop.spec.config import get_nested
-from skyhop.spec.diagnostics import did_you_mean
-from skyhop.spec.errors import InvalidRequest, ProviderError, SkyhopError, Unreachable
+from skyhop.providers.ssh.pool_admin import PoolAdmin
+from skyhop.providers.ssh.records import SshResolvedConfig
+from skyhop.spec.errors import ProviderError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
-from skyhop.spec.ports import expand_ports
+from skyhop.spec.ports import expand_ports, host_and_port
 from skyhop.spec.types import ResourceSpec
-from skyhop.wire.backends import CheckResult, Finding
-from skyhop.wire.gpus import RegionInventory
-from skyhop.wire.hosts import HostResult
-
-_SETUP_HINT = "List its hosts in ~/.sky/ssh_node_pools.yaml, and run `skyhop ssh up`."
 
 
-class SSHProvider:
-    name = "ssh"
+class SSHProvider(PoolAdmin):
     explicit_only = False
     honours = frozenset({"image_id", "ports", "registry_login"})
 
     def __init__(self, host: Host) -> None:
+        super().__init__(host)
         self._installation = host.installation
-        self._store = PoolStore(host.state_dir)
-        self._allocator = HostAllocator(host)
         self._keepalives = WorkerKeepalives()
-
-    async def add_pools(
-        self, access: Access, file: str, folder: str, pool: str | None
-    ) -> Sequence[HostResult]:
-        return await pool_admin.add_pools(self._allocator, self._store, access, file, folder, pool)
-
-    def pools_in_use(self, pool: str | None) -> Sequence[str]:
-        if pool:
-            self._hosts(pool)
-        return [pool] if pool else [*self._store.all()]
-
-    async def remove_pool(self, access: Access, pool: str) -> Sequence[HostResult]:
-        return await pool_admin.remove_pool(self._allocator, self._store, access, pool)
-
-    async def check(self, access: Access) -> CheckResult:
-        try:
-            pools = {pool: self._hosts(pool) for pool in self.regions(access, None)}
-        except SkyhopError as error:
-            return check_result(self.name, [Finding(error.message, error.hint)])
-        if not pools:
-            finding = Finding("No pool is up.", _SETUP_HINT)
-            if self._store.all():
-                finding = Finding("No pool that is up is in ssh.allowed_node_pools.", "Add one there.")
-            return check_result(self.name, [finding])
-        self._allocator.connections.forget_refusals()
-        found = await gather_all(
-            pool_admin.check_pool(self._allocator, access, *each) for each in pools.items()
-        )
-        return check_result(self.name, (finding for each in found for finding in each), [*pools])
-
-    def regions(self, access: Access, named: str | None) -> Sequence[str]:
-        key = ("ssh", "allowed_node_pools")
-        allowed = get_nested(access.overrides, key, get_nested(access.config, key, None))
-        if named is None:
-            pools = self._store.all()
-            return [*pools] if allowed is None else [pool for pool in allowed if pool in pools]
-        self._hosts(named)
-        if allowed is not None and named not in allowed:
-            raise InvalidRequest(f"The pool {named} is not in the config's ssh.allowed_node_pools.")
-        return [named]
 
     async def offers(self, access: Access, region: str | None) -> Sequence[Offer]:
         shapes = dict.fromkeys(
@@ -94,29 +43,19 @@ class SSHProvider:
         )
         return [Offer(self.name, region, None, *shape) for shape in shapes]
 
-    async def accelerators(self, access: Access, region: str | None) -> RegionInventory:
-        hosts = self._hosts(region)
-        counted = await gather_all(pool_admin.count_gpus(self._allocator, access, host) for host in hosts)
-        nodes = tuple(node for each, _ in counted for node in each)
-        return RegionInventory(self.name, region, nodes, tuple(note for _, note in counted if note))
-
     async def prepare(self, plan: ClusterPlan) -> Prepared:
         warnings = []
-        if plan.choice.resources.image_id and not image_of(plan):
-            warnings.append(
-                "resources.image_id names no container image, so the task runs on the host itself."
-            )
         if image := image_of(plan):
             # Whatever is wrong with these is said before anything is made.
             containers.full_name(image, plan.registry_login, "docker")
             containers.run_options(plan.access)
+        elif plan.choice.resources.image_id:
+            warnings = ["resources.image_id names no container image, so the task runs on the host itself."]
         if not plan.pinned:
-            found = await self._allocator.find_room(
-                plan, self._hosts(plan.choice.offer.region), request_of(plan)
-            )
-            resolved = SshResolvedConfig(
-                tuple(host for host, _ in found), tuple(claim.devices for _, claim in found)
-            )
+            hosts = self._hosts(plan.choice.offer.region)
+            found = await self._allocator.find_room(plan, hosts, request_of(plan))
+            devices = tuple(claim.devices for _, claim in found)
+            resolved = SshResolvedConfig(tuple(host for host, _ in found), devices)
             plan = replace(plan, pinned=msgspec.json.decode(msgspec.json.encode(resolved)))
         return Prepared(plan, warnings)
 
@@ -155,12 +94,7 @@ class SSHProvider:
 
         nodes = nodes_of(plan)
         states = await gather_all(map(state, nodes))
-        has_head = states[0] is not None and states[0].phase is not Phase.EXITED
-        for node, found in zip(nodes[1:], states[1:], strict=True):
-            if has_head and found and found.phase is Phase.RUNNING:
-                self._keepalives.hold(node.name, node.root, partial(self.exec, plan, node.name.rank))
-            else:
-                self._keepalives.release(node.name)
+        self._keepalives.sync([(node.name, node.root) for node in nodes], states, partial(self.exec, plan))
         return {rank: found for rank, found in enumerate(states) if found}
 
     async def list(self, plan: ClusterPlan) -> Collection[Owned]:
@@ -200,8 +134,7 @@ class SSHProvider:
         head = nodes_of(plan)[0]
         # The address that the user reaches it by, which behind NAT is not its own.
         address = self._node_host(plan, head).remote.direct_address or head.host.hardware.address
-        address = f"[{address}]" if ":" in address else address
-        return {port: f"{address}:{port}" for port in expand_ports(plan.choice.resources.ports)}
+        return {port: host_and_port(address, port) for port in expand_ports(plan.choice.resources.ports)}
 
     def last_report(self, plan: ClusterPlan, rank: int) -> AsyncIterator[bytes]:
         node = nodes_of(plan)[rank]
@@ -210,13 +143,6 @@ class SSHProvider:
     async def close(self) -> None:
         await self._keepalives.close()
         await self._allocator.close()
-
-    def _hosts(self, pool: str | None) -> Sequence[PoolHost]:
-        pools = self._store.all()
-        if pool is None or pool not in pools:
-            hint = did_you_mean(pool or "", pools).strip() or _SETUP_HINT
-            raise InvalidRequest(f"No SSH pool named {pool} is up.", hint=hint)
-        return pools[pool]
 
     def _node_host(self, plan: ClusterPlan, node: PlacedNode) -> NodeHost:
         return self._allocator.node_host(node.host, plan.access)

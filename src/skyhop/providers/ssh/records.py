@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from skyhop.common.files import write_atomic
 from skyhop.placement.plan import Access, ClusterPlan
+from skyhop.providers.error_text import os_errors_as
 from skyhop.providers.remote.hardware import Hardware
 from skyhop.providers.remote.target import SshDestination
 from skyhop.spec.errors import AccessDenied, InvalidRequest, SkyhopError
@@ -41,10 +42,7 @@ class HostLogin(Struct, frozen=True, omit_defaults=True):
         )
 
     def _password(self) -> str | None:
-        """The password from the pools file.
-
-        None if that has gone: it is often only for sudo, and a key may work.
-        """
+        """None if the pools file has gone: a password is often there only for sudo, and a key may work."""
         if not self.password_in:
             return None
         try:
@@ -108,10 +106,7 @@ class PoolStore:
     def put(self, name: str, hosts: tuple[PoolHost, ...]) -> None:
         """Stores a pool's hosts. A pool with none is removed."""
         pools = {pool: kept for pool, kept in {**self.all(), name: hosts}.items() if kept}
-        try:
+        with os_errors_as(AccessDenied, f"write {self._path}"):
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_atomic(self._path, msgspec.json.encode(pools))
-        except OSError as error:
-            raise_if_exhausted(error)
-            raise AccessDenied(f"Cannot write {self._path}: {error.strerror}.") from None
         self._pools = pools

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
+from functools import partial
 from pathlib import Path
 
 from skyhop.common.backoff import Backoff
@@ -14,7 +15,7 @@ from skyhop.common.tasks import cancel_and_wait
 from skyhop.providers.base import Phase, WillNotStart
 from skyhop.providers.error_text import extract_cause
 from skyhop.providers.remote import containers
-from skyhop.providers.remote.connections import CommandResult, SshClient, SshConnections
+from skyhop.providers.remote.connections import CommandResult, SshClient, SshConnections, stream_output
 from skyhop.providers.remote.nodes import HostedNode
 from skyhop.providers.remote.target import SshDestination
 from skyhop.providers.remote.watcher import HostWatcher
@@ -72,7 +73,7 @@ class Bootstrapper:
 
     def _connect(self) -> SshClient:
         # Until its user data has run, a machine shows another host key and refuses the login.
-        self.remote.forget_refusal()
+        self.remote.retry_denied_login()
         return self.remote
 
     def _set_phase(self, phase: Phase, reason: str = "") -> None:
@@ -124,7 +125,7 @@ class Bootstrapper:
                 await asyncio.sleep(_LOGIN_BACKOFF.delay_s(failures))
 
     async def _poll_node(self, *, fresh: bool) -> HostedNode | None:
-        return (await self._watcher.look(fresh=fresh)).get(self._node.name)
+        return (await self._watcher.list_nodes(fresh=fresh)).get(self._node.name)
 
     async def _start_node(self, uid: str) -> None:
         node, remote = self._node, self.remote
@@ -183,16 +184,12 @@ def _raise_if_failed(result: CommandResult, what: str) -> None:
 
 async def copy_report(node: NodeTemplate, remote: SshClient, path: Path) -> None:
     """Copies what an ended node printed to `path`, since it cannot be read once the machine is off."""
-    channel = await remote.exec(["sh", "-c", node.report_script()])
+    start = partial(remote.exec, ["sh", "-c", node.report_script()])
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with open_atomic(path, fsync=False) as draft:
-            while data := await asyncio.wait_for(channel.read(), _STEP_TIMEOUT_S):
-                draft.write(data)
-            await channel.wait()
-    except TimeoutError:
-        raise Unreachable(f"{remote.target.host} stalled while it sent a report.") from None
+            async with aclosing(stream_output(start, _STEP_TIMEOUT_S, remote.target.host)) as output:
+                async for data in output:
+                    draft.write(data)
     except OSError as error:
         raise Unreachable(f"Cannot write in {path.parent}: {error.strerror}.") from None
-    finally:
-        await channel.close()

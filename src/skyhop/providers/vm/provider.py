@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from skyhop.node.channel import Channel, Stream
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, role
-from skyhop.providers.base import Belonging, Belongings, Host, NodeState, Owned, Phase, Prepared
+from skyhop.providers.base import Belonging, Belongings, Host, NodeState, Owned, Prepared
 from skyhop.providers.prices import PriceList
 from skyhop.providers.remote.connections import SshClient, SshConnections
 from skyhop.providers.remote.worker_keepalive import WorkerKeepalives
@@ -42,7 +42,7 @@ from skyhop.spec.errors import (
     Unreachable,
 )
 from skyhop.spec.infra import display_name
-from skyhop.spec.ports import expand_ports
+from skyhop.spec.ports import expand_ports, host_and_port
 from skyhop.wire.backends import CheckResult, Finding
 
 T = TypeVar("T")
@@ -155,13 +155,8 @@ class VMProvider(Cloud[RegionT]):
         machines = [self._machine(plan, rank) for rank in range(plan.num_nodes)]
         states = await _gather_preferring_refusal(machine.observe(listing) for machine in machines)
         cache.watch(cluster, is_changing=any(machine.is_changing for machine in machines))
-        has_head = states[0] is not None and states[0].phase is not Phase.EXITED
-        for machine, state in zip(machines[1:], states[1:], strict=True):
-            node = machine.node
-            if has_head and state and state.phase is Phase.RUNNING:
-                self._keepalives.hold(node.name, node.root, partial(self.exec, plan, node.rank))
-            else:
-                self._keepalives.release(node.name)
+        nodes = [(machine.node.name, machine.node.root) for machine in machines]
+        self._keepalives.sync(nodes, states, partial(self.exec, plan))
         return {rank: state for rank, state in enumerate(states) if state}
 
     async def list(self, plan: ClusterPlan) -> Collection[Owned]:
@@ -220,9 +215,8 @@ class VMProvider(Cloud[RegionT]):
         head = machine.find(await machine.cache.instances())
         if head is None or (target := machine.node.target(head)) is None:
             raise NoCapacity("The head's machine has no address. Start the cluster.")
-        address = f"[{target.host}]" if ":" in target.host else target.host
         ports = expand_ports(plan.choice.resources.ports)
-        return {port: f"{address}:{head.ports.get(port, port)}" for port in ports}
+        return {port: host_and_port(target.host, head.ports.get(port, port)) for port in ports}
 
     def supplies_mount_points(self, plan: ClusterPlan) -> bool:
         return True

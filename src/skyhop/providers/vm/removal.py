@@ -46,7 +46,7 @@ async def delete(
         if intents[mark].instance_id and not intents[mark].listed:
             await retry_throttled(partial(cache.region.terminate, intents[mark].instance_id))
         intents.drop(mark)
-        (context.connections.pins / str(mark)).unlink(missing_ok=True)
+        (context.connections.host_keys_dir / str(mark)).unlink(missing_ok=True)
     items = [item for item in await cache.items() if is_target(item.mark)]
     for item in items:
         await retry_throttled(partial(cache.region.remove, item))

@@ -437,10 +437,7 @@ class KubeApi:
         return f"Cannot reach Kubernetes context {self.name!r} at {address}{via}: {cause}."
 
     def _mark_unreachable(self, message: str) -> None:
-        """Makes calls fail at once until a probe is answered.
-
-        Only for timeouts: refusals are quick anyway.
-        """
+        """Makes calls fail at once until a probe is answered. Refused connections are quick anyway."""
         self._unreachable_message, self._last_call_at = message, time.monotonic()
         if self._probe is None or self._probe.done():
             self._probe = asyncio.create_task(self._probe_until_alive())

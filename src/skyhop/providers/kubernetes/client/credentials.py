@@ -93,9 +93,8 @@ def read_token(context: KubeContext) -> str | None:
     user = context.user
     if user.token_file:
         return (context.pem(None, user.token_file, "token") or b"").decode(errors="replace").strip()
-    provided = dig(user.auth_provider, "config", "id-token") or dig(
-        user.auth_provider, "config", "access-token"
-    )
+    config = dig(user.auth_provider, "config")
+    provided = dig(config, "id-token") or dig(config, "access-token")
     return user.token or (str(provided) if provided else None)
 
 

@@ -53,11 +53,10 @@ class ApiStatus:
         return self.status >= 500 or (self.status == 403 and bool(_TOO_EARLY.search(self.message)))
 
     def to_error(self, context: str) -> ProviderError:
-        text = f"Kubernetes context {context!r} answered: {self.message}."
+        where = f"Kubernetes context {context!r}"
+        text = f"{where} answered: {self.message}."
         if self.status == 401:
-            return LoginExpired(
-                f"Kubernetes context {context!r} refused the credentials.", hint="Log in again."
-            )
+            return LoginExpired(f"{where} refused the credentials.", hint="Log in again.")
         if self.status == 403 and "exceeded quota" in self.message:
             return QuotaExceeded(text, hint="Ask for less, free some of the quota, or have it raised.")
         if self.status == 429:

@@ -68,10 +68,7 @@ class Informer:
         self._retry_now.set()
 
     def invalidate(self, error: ProviderError) -> None:
-        """Marks the copy as stale and lists again.
-
-        After another call's timeout, the watch may be quiet only because nothing gets through.
-        """
+        """Lists again after another call's timeout: the watch may be quiet because nothing gets through."""
         self._set_error(error)
         if self._interrupt and not self._interrupt.expired():
             self._interrupt.reschedule(0)

@@ -9,7 +9,7 @@ import os
 import stat
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,6 +21,7 @@ from msgspec.structs import replace
 from skyhop.net.proxy import proxy_for
 from skyhop.spec.errors import AccessDenied
 from skyhop.spec.exhaustion import raise_if_exhausted
+from skyhop.spec.ports import host_and_port
 
 SERVICE_ACCOUNT_DIR = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _MAX_BYTES = 16 * 2**20
@@ -158,10 +159,7 @@ def _merge(versioned: tuple[tuple[Path, tuple[int, ...]], ...]) -> Kubeconfig:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """Parses one file.
-
-    A ValueError holds the end of a sentence, and never quotes the file, which has secrets.
-    """
+    """A ValueError holds the end of a sentence. It never quotes the file, which has secrets."""
     try:
         info = path.stat()
         if str(path) != os.devnull and not stat.S_ISREG(info.st_mode):
@@ -208,20 +206,13 @@ def _server_variable(env: Mapping[str, str], name: str) -> str | None:
 
 
 def _in_cluster(env: Mapping[str, str], name: str) -> KubeContext:
-    host = _server_variable(env, "KUBERNETES_SERVICE_HOST") or ""
-    address = (
-        f"{f'[{host}]' if ':' in host else host}:{_server_variable(env, 'KUBERNETES_SERVICE_PORT') or 443}"
-    )
-    own = SERVICE_ACCOUNT_DIR / "namespace"
-    namespace = _server_variable(env, "SKYPILOT_IN_CLUSTER_NAMESPACE") or (
-        own.exists() and own.read_text().strip()
-    )
-    cluster = KubeconfigCluster(
-        f"https://{address}", certificate_authority=str(SERVICE_ACCOUNT_DIR / "ca.crt")
-    )
-    return KubeContext(
-        name, namespace or "default", cluster, KubeconfigUser(token_file=str(SERVICE_ACCOUNT_DIR / "token"))
-    )
+    variable, folder = partial(_server_variable, env), SERVICE_ACCOUNT_DIR
+    host, port = variable("KUBERNETES_SERVICE_HOST") or "", variable("KUBERNETES_SERVICE_PORT") or 443
+    own = folder / "namespace"
+    namespace = variable("SKYPILOT_IN_CLUSTER_NAMESPACE") or (own.exists() and own.read_text().strip())
+    cluster = KubeconfigCluster(f"https://{host_and_port(host, port)}", str(folder / "ca.crt"))
+    user = KubeconfigUser(token_file=str(folder / "token"))
+    return KubeContext(name, namespace or "default", cluster, user)
 
 
 class _ContextEntry(Struct):
@@ -256,11 +247,9 @@ def resolve(env: Mapping[str, str], name: str) -> KubeContext:
     server = cluster.server if "://" in cluster.server else f"https://{cluster.server}"
     authority = _relative_to(folder, cluster.certificate_authority)
     cluster = replace(cluster, server=server.rstrip("/"), certificate_authority=authority)
-    user = (
-        _with_absolute_paths(*_entry(config, "user", str(names.user), KubeconfigUser))
-        if names.user
-        else KubeconfigUser()
-    )
+    user = KubeconfigUser()
+    if names.user:
+        user = _with_absolute_paths(*_entry(config, "user", str(names.user), KubeconfigUser))
     try:
         proxy = proxy_for(cluster.server, env, configured=cluster.proxy_url, upper_case_first=True)
     except ValueError as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -69,7 +70,7 @@ class _ByteBuffer:
         return data
 
 
-class _WebsocketStream:
+class _WebsocketStream(ABC):
     """What exec and port-forward share: a reader, pings, and writing to channel 0."""
 
     def __init__(self, socket: Any, pod: str, pool: ConnectionPool) -> None:
@@ -87,12 +88,12 @@ class _WebsocketStream:
         self._reader = asyncio.create_task(self._receive_all())
         self._reader.add_done_callback(self._on_reader_done)
 
-    async def _receive(self, channel: int, data: bytes) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    async def _receive(self, channel: int, data: bytes) -> None: ...
 
+    @abstractmethod
     def _failure_message(self) -> str | None:
         """Why the connection's end was a failure, if it was."""
-        raise NotImplementedError
 
     async def _receive_all(self) -> None:
         with suppress(*_BROKEN):
@@ -162,7 +163,10 @@ class _WebsocketStream:
         return True
 
     async def read(self) -> bytes:
-        data = await self._output.take()
+        return await self._take(self._output)
+
+    async def _take(self, buffer: _ByteBuffer) -> bytes:
+        data = await buffer.take()
         if not data and self._failure:
             raise Unreachable(self._failure)
         return data
@@ -217,10 +221,7 @@ class ExecStream(_WebsocketStream):
                 await self._send(_CLOSE, bytes([_STDIN]))
 
     async def read_stderr(self) -> bytes:
-        data = await self._errors.take()
-        if not data and self._failure:
-            raise Unreachable(self._failure)
-        return data
+        return await self._take(self._errors)
 
     async def resize(self, columns: int, rows: int) -> None:
         await self._send(_RESIZE, msgspec.json.encode({"Width": columns, "Height": rows}))
@@ -268,9 +269,8 @@ class PortForward(_WebsocketStream):
         if self._problem:
             return f"Cannot reach port {self._port} in pod {self._pod}: {_explain(self._problem)}."
         is_abnormal = self._socket.close_code == aiohttp.WSCloseCode.ABNORMAL_CLOSURE
-        return (
-            self._lost_message() if self._is_silent or (is_abnormal and not self._got_close_frame) else None
-        )
+        is_lost = self._is_silent or (is_abnormal and not self._got_close_frame)
+        return self._lost_message() if is_lost else None
 
     async def read(self) -> bytes:
         try:
@@ -293,9 +293,8 @@ async def execute(
 ) -> ExecStream:
     query: dict[str, str | Sequence[str]] = {"container": container, "command": list(argv)}
     query |= dict.fromkeys(("stdin", "stdout", "tty" if tty else "stderr"), "true")
-    return ExecStream(
-        await api.websocket(f"{kinds.POD.path(namespace, pod)}/exec", query, (_V5, _V4)), pod, api.pool
-    )
+    socket = await api.websocket(f"{kinds.POD.path(namespace, pod)}/exec", query, (_V5, _V4))
+    return ExecStream(socket, pod, api.pool)
 
 
 async def forward(api: KubeApi, namespace: str, pod: str, port: int) -> PortForward:

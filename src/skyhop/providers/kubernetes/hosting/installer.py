@@ -322,10 +322,8 @@ def _explain_unready(pod: Json) -> str | None:
     if is_true(pod, "Ready") or is_terminating(pod):
         return None
     status: Json = next(iter(dig(pod, "status", "containerStatuses") or ()), {})
-    output = dig(status, "state", "terminated", "message") or dig(
-        status, "lastState", "terminated", "message"
-    )
-    if output:
+    ends = (dig(status, state, "terminated", "message") for state in ("state", "lastState"))
+    if output := next(filter(None, ends), None):
         return f"pod {name_of(pod)} failed: {output.strip().splitlines()[-1]}"
     cause = dig(status, "state", "waiting", "message") or condition(pod, "PodScheduled").get("message")
     return f"pod {name_of(pod)}: {extract_cause(cause)}" if cause else f"pod {name_of(pod)} is not ready yet"

@@ -25,7 +25,7 @@ from skyhop.wire.reasons import ReasonCode as Code
 
 PULL_TIMEOUT_S = 30.0
 SCALE_UP_TIMEOUT_S = 900.0
-_UNSCHEDULABLE_TIMEOUT_S = 1.5  # time for the scheduler to notice an object that was made a moment ago
+_SETTLE_S = 1.5  # time for the scheduler to notice an object that was made a moment ago
 _PREEMPTION_TIMEOUT_S = 300.0
 _NODE_TIMEOUT_S = 120.0
 _MOUNT_TIMEOUT_S = 600.0
@@ -233,11 +233,9 @@ def _diagnose_unscheduled(
     elif missing := re.search(r'persistentvolumeclaim "([^"]+)" (not found|is being deleted)', output):
         message = f"The volume's claim {missing[1]} {missing[2].replace('not found', 'does not exist')}."
         hint = "Create it with `skyhop volumes apply`."
-        return _pending(
-            Code.VOLUME_NOT_READY, message, hint, _UNSCHEDULABLE_TIMEOUT_S, "claim", InvalidRequest
-        )
+        return _pending(Code.VOLUME_NOT_READY, message, hint, _SETTLE_S, "claim", InvalidRequest)
     elif code == Code.UNSCHEDULABLE and not timeouts.may_wait:
-        return _pending(code, message, hint, _UNSCHEDULABLE_TIMEOUT_S, "no-such-node")
+        return _pending(code, message, hint, _SETTLE_S, "no-such-node")
     elif declined := _latest_event(events, "NotTriggerScaleUp"):
         message += _with_cause(" The autoscaler will add none", declined.message.split(":", 1)[-1])
     elif not output:  # a busy scheduler has not said no
@@ -358,9 +356,8 @@ def _diagnose_kubelet_failure(event: PodEvent) -> Diagnosis:
     ):
         hint = "Create what is missing, or fix the volume's definition."
         return _fatal(Phase.PENDING, Code.VOLUME_NOT_READY, message, hint)
-    return _retrying(
-        Code.VOLUME_NOT_READY, message, "Check the volume and its driver.", _MOUNT_TIMEOUT_S, "mount"
-    )
+    hint = "Check the volume and its driver."
+    return _retrying(Code.VOLUME_NOT_READY, message, hint, _MOUNT_TIMEOUT_S, "mount")
 
 
 def _diagnose_container(pod: Json, container: Json, events: Sequence[PodEvent]) -> Diagnosis | None:
@@ -382,9 +379,8 @@ def _diagnose_pull(image: str, output: str, events: Sequence[PodEvent]) -> Diagn
     failures = [event for event in events if "Failed to pull image" in event.message]
     detail = (failures[-1].message if failures else output).rpartition("ErrImagePull: ")[2]
     # The runtime repeats the image's name at each layer of its error.
-    message = _with_cause(
-        f"Cannot pull the image {image}", re.sub(r'(?i)failed to [a-z ]+ "[^"]*": ', "", detail)
-    )
+    cause = re.sub(r'(?i)failed to [a-z ]+ "[^"]*": ', "", detail)
+    message = _with_cause(f"Cannot pull the image {image}", cause)
     if _PULL_DENIED.search(detail):
         hint = "Check its name. A private image needs a login: SKYPILOT_DOCKER_*, or imagePullSecrets."
         return _fatal(Phase.PENDING, Code.IMAGE_PULL_FAILED, message, hint)

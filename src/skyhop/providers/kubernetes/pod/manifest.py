@@ -188,10 +188,8 @@ def _pod_metadata(plan: ClusterPlan, settings: KubeSettings) -> Json:
         labels["kueue.x-k8s.io/pod-group-name"] = plan.backend_name
         annotations["kueue.x-k8s.io/pod-group-total-count"] = str(plan.num_nodes)
         annotations["kueue.x-k8s.io/retriable-in-group"] = "false"
-        if settings.dws.enabled and settings.dws.max_run_duration:
-            annotations["provreq.kueue.x-k8s.io/maxRunDurationSeconds"] = _seconds(
-                settings.dws.max_run_duration
-            )
+        if settings.dws.enabled and (duration := settings.dws.max_run_duration):
+            annotations["provreq.kueue.x-k8s.io/maxRunDurationSeconds"] = _seconds(duration)
     chosen = settings.custom_metadata.get("annotations") or {}
     return {"labels": labels, "annotations": {k: v for k, v in annotations.items() if k not in chosen}}
 
@@ -279,28 +277,18 @@ def _container(kube: KubePlan, rank: int) -> Json:
 
 
 def _resources(kube: KubePlan) -> Json:
-    choice = kube.plan.choice
+    choice, limit_factor = kube.plan.choice, float(kube.settings.set_pod_resource_limits)
 
     def sized(factor: float) -> dict[str, str]:
-        amounts = {
-            "cpu": _cpu_quantity(choice.cpus * factor),
-            "memory": _memory_quantity(choice.memory_gb * factor),
-        }
+        cpus, memory_gb = choice.cpus * factor, choice.memory_gb * factor
+        amounts = {"cpu": _cpu_quantity(cpus), "memory": _memory_quantity(memory_gb)}
         if choice.resources.disk_size:
             amounts["ephemeral-storage"] = _memory_quantity(choice.resources.disk_size * factor)
         return amounts
 
-    requests = sized(1)
-    limits = (
-        sized(float(kube.settings.set_pod_resource_limits)) if kube.settings.set_pod_resource_limits else {}
-    )
-    if kube.resolved.accelerator:
-        devices = {
-            kube.resolved.accelerator.resource: str(
-                choice.accelerator_count * kube.resolved.accelerator.chips
-            )
-        }
-        requests, limits = requests | devices, limits | devices
+    requests, limits = sized(1), sized(limit_factor) if limit_factor else {}
+    if request := kube.resolved.accelerator:
+        requests[request.resource] = limits[request.resource] = str(choice.accelerator_count * request.chips)
     return {"requests": requests} | ({"limits": limits} if limits else {})
 
 

@@ -46,11 +46,8 @@ def _mount_path(path: str) -> str:
 
 def volume_links(plan: ClusterPlan) -> dict[str, str]:
     """For each volume under `~`: its path relative to the home, and where it is really mounted."""
-    return {
-        relative: _mount_path(m.path)
-        for m in plan.volumes
-        if (relative := _relative_to_home(m.path)) is not None
-    }
+    paths = (mount.path for mount in plan.volumes)
+    return {relative: _mount_path(path) for path in paths if (relative := _relative_to_home(path))}
 
 
 def claim_name(plan: ClusterPlan, mount: VolumeMount) -> str:

@@ -197,9 +197,8 @@ class PodTracker:
                 raise_if_exhausted(error)
             node.eviction = [PodEvent("Evicted", event.get("message", "")) for event in events]
 
-        ended = (
-            node for node in cluster.nodes.values() if node.eviction is None and diagnosis.has_ended(node.pod)
-        )
+        unknown = (node for node in cluster.nodes.values() if node.eviction is None)
+        ended = (node for node in unknown if diagnosis.has_ended(node.pod))
         await asyncio.gather(*(fetch(node) for node in ended if not diagnose(node.pod, (), timeouts).message))
 
     async def _list_or_invalidate(self, owned: Owned) -> list[Json]:
