@@ -17,9 +17,9 @@ from skyhop.providers.base import Host
 from skyhop.providers.kubernetes.client import kubeconfig
 from skyhop.providers.local import LocalProvider
 from skyhop.providers.remote.connections import SshConnections, _load_asyncssh
+from skyhop.providers.remote.destination import SshDestination
 from skyhop.providers.remote.node_host import KnownNodes
 from skyhop.providers.remote.nodes import NodeName
-from skyhop.providers.remote.target import SshDestination
 from skyhop.spec.errors import NoCapacity, Unreachable
 from skyhop.spec.exhaustion import Exhausted
 from tests.ports import free_port

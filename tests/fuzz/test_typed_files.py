@@ -16,7 +16,7 @@ from skyhop.providers import logins
 from skyhop.providers.kubernetes.client import kubeconfig
 from skyhop.providers.prices import catalog
 from skyhop.providers.remote import openssh
-from skyhop.providers.remote.target import SshDestination
+from skyhop.providers.remote.destination import SshDestination
 from skyhop.providers.slurm import login_node
 from skyhop.spec.config import file_layer, flag_layer
 from skyhop.spec.envfile import read_env_file

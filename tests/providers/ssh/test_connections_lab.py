@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from skyhop.providers.remote.connections import SshConnections
-from skyhop.providers.remote.target import SshDestination
+from skyhop.providers.remote.destination import SshDestination
 from skyhop.spec.errors import AccessDenied, InvalidRequest, Unreachable
 from tests.ssh_lab import KEY, PASSWORD, address, lab, on
 from tests.waiting import eventually, until

@@ -2,7 +2,7 @@ import asyncssh
 import pytest
 
 from skyhop.providers.remote import openssh
-from skyhop.providers.remote.target import SshDestination
+from skyhop.providers.remote.destination import SshDestination
 
 
 def options(tmp_path, config):

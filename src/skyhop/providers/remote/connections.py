@@ -20,7 +20,7 @@ from skyhop.common.backoff import Backoff
 from skyhop.common.tasks import cancel_and_wait
 from skyhop.node.channel import Channel, Stream
 from skyhop.providers.error_text import extract_cause
-from skyhop.providers.remote.target import SshDestination
+from skyhop.providers.remote.destination import SshDestination
 from skyhop.spec.errors import AccessDenied, ProviderError, Unreachable
 from skyhop.spec.exhaustion import reporting_exhaustion
 

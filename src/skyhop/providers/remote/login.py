@@ -16,8 +16,8 @@ from urllib.parse import quote
 import asyncssh
 
 from skyhop.providers.error_text import extract_cause
+from skyhop.providers.remote.destination import SshDestination
 from skyhop.providers.remote.openssh import SshRoute, expand, home_of
-from skyhop.providers.remote.target import SshDestination
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 

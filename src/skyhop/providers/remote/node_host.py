@@ -14,9 +14,9 @@ from skyhop.providers.base import Host
 from skyhop.providers.error_text import os_errors_as
 from skyhop.providers.remote import containers, nodes
 from skyhop.providers.remote.connections import SshClient, SshConnections, stream_output
+from skyhop.providers.remote.destination import SshDestination
 from skyhop.providers.remote.hardware import Hardware
 from skyhop.providers.remote.nodes import HostedNode, NodeName, NodeSpec
-from skyhop.providers.remote.target import SshDestination
 from skyhop.providers.remote.watcher import HostWatcher, Nodes
 from skyhop.spec.errors import NoCapacity, ProviderError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted

@@ -19,7 +19,7 @@ from asyncssh.kex import get_kex_algs
 from asyncssh.mac import get_mac_algs
 
 from skyhop.common.files import decode_text
-from skyhop.providers.remote.target import SshDestination
+from skyhop.providers.remote.destination import SshDestination
 from skyhop.spec.errors import InvalidRequest
 from skyhop.spec.text_files import normalise_newlines
 

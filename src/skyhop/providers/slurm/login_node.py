@@ -17,7 +17,7 @@ from skyhop.node.shell import quote
 from skyhop.placement.plan import Access
 from skyhop.providers import process
 from skyhop.providers.remote.connections import CommandResult, SshClient, SshConnections, communicate
-from skyhop.providers.remote.target import SshDestination
+from skyhop.providers.remote.destination import SshDestination
 from skyhop.spec.config import get_nested, merge
 from skyhop.spec.diagnostics import Diagnostics
 from skyhop.spec.errors import InvalidRequest

@@ -13,8 +13,8 @@ from msgspec import Struct
 from skyhop.common.files import write_atomic
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.providers.error_text import os_errors_as
+from skyhop.providers.remote.destination import SshDestination
 from skyhop.providers.remote.hardware import Hardware
-from skyhop.providers.remote.target import SshDestination
 from skyhop.spec.errors import AccessDenied, InvalidRequest, SkyhopError
 from skyhop.spec.exhaustion import raise_if_exhausted
 

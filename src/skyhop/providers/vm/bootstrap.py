@@ -16,8 +16,8 @@ from skyhop.providers.base import Phase, WillNotStart
 from skyhop.providers.error_text import extract_cause
 from skyhop.providers.remote import containers
 from skyhop.providers.remote.connections import CommandResult, SshClient, SshConnections, stream_output
+from skyhop.providers.remote.destination import SshDestination
 from skyhop.providers.remote.nodes import HostedNode
-from skyhop.providers.remote.target import SshDestination
 from skyhop.providers.remote.watcher import HostWatcher
 from skyhop.providers.vm.api import Disk
 from skyhop.providers.vm.intent_log import IntentLog

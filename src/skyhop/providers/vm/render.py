@@ -17,9 +17,9 @@ from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.keys import KeyPair, key_pair
 from skyhop.providers.remote import containers, nodes
 from skyhop.providers.remote.containers import ContainerSpec
+from skyhop.providers.remote.destination import SshDestination
 from skyhop.providers.remote.hardware import Hardware
 from skyhop.providers.remote.nodes import NodeName, NodeSpec, ResourceClaim, variables
-from skyhop.providers.remote.target import SshDestination
 from skyhop.providers.remote.worker_keepalive import leader_of
 from skyhop.providers.vm import settings
 from skyhop.providers.vm.api import Disk, Instance, Layout, Mark, Order
