@@ -23,9 +23,8 @@ def test_a_backup_that_waits_sends_heartbeats_and_is_still_whole(tmp_path, monke
     async def fetch():
         keeping, pieces = asyncio.Lock(), []
         db = SimpleNamespace(run=lambda _: asyncio.sleep(0))
-        ctx = SimpleNamespace(
-            home=Home(tmp_path), files=SimpleNamespace(keeping=keeping), deps=SimpleNamespace(db=db)
-        )
+        deps = SimpleNamespace(db=db, files=SimpleNamespace(keeping=keeping))
+        ctx = SimpleNamespace(home=Home(tmp_path), deps=deps)
         await keeping.acquire()  # as another backup does
         async for piece in writing.stream(ctx, ""):
             pieces.append(piece)

@@ -44,7 +44,7 @@ def server(tmp_path):
     with serving(tmp_path) as server, socket.create_server(("127.0.0.1", 0)) as listener:
         app = FastAPI(exception_handlers={SkyhopError: lambda _, error: PlainTextResponse(str(error), 400)})
         app.include_router(table.api)
-        app.state.context = SimpleNamespace(files=server.store)
+        app.state.context = SimpleNamespace(deps=SimpleNamespace(files=server.store))
 
         async def as_owner(scope, receive, send):
             await app(

@@ -10,7 +10,7 @@ from fastapi import Response
 from fastapi.routing import iter_route_contexts
 
 from skyhop.server.app import create_app
-from skyhop.server.guard import rule_of
+from skyhop.server.auth.gate import rule_of
 from skyhop.store.tables import metadata
 from tests.team.inside import serving
 from tests.team.walk import PUBLIC

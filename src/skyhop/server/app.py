@@ -15,11 +15,10 @@ from starlette.types import ASGIApp
 
 from skyhop._version import __version__
 from skyhop.server.auth import logins
-from skyhop.server.auth.gate import Gate
+from skyhop.server.auth.gate import Gate, enforce
 from skyhop.server.auth.team import Team
 from skyhop.server.calls import reply
 from skyhop.server.context import ServerContext
-from skyhop.server.guard import enforce
 from skyhop.server.routes import table
 from skyhop.spec import errors
 from skyhop.spec.exhaustion import exhausted_resource, server_exhausted_message

@@ -16,10 +16,10 @@ from starlette.requests import HTTPConnection
 from skyhop.control.api.context import CallContext
 from skyhop.placement.plan import Access
 from skyhop.server.auth import access as team_access
+from skyhop.server.auth.gate import LeastRole, Rule, audit, principal
 from skyhop.server.auth.team import Team, team
 from skyhop.server.auth.uploads import Uploads
 from skyhop.server.context import ServerContext
-from skyhop.server.guard import LeastRole, Rule, audit, principal
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.wire.requests import Caller
@@ -82,7 +82,7 @@ async def _read_call(request: Request, kind: type[T]) -> T:
     if subject := next(filter(None, (getattr(call, field, None) for field in _SUBJECT_FIELDS)), None):
         audit(request, subject if isinstance(subject, str) else " ".join(map(str, subject[:50])))
     if (uploads := getattr(call, "uploads", None)) and principal(request).remote:
-        await Uploads(team(request), principal(request).name).check(uploads)
+        await Uploads(server_context(request).deps, principal(request).name).check(uploads)
     _lift_workspace(call)
     return call
 

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from skyhop.common.tasks import TaskSet
-from skyhop.control import manager
+from skyhop.control import manager, team_config
 from skyhop.control.api.context import SharedReads
 from skyhop.control.gc.retention import Periods
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.providers import registry
 from skyhop.server.auth import keys
-from skyhop.spec.config import client_layers, merge, server_layer
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.store import rows
 from skyhop.store.database import Database
@@ -33,17 +31,13 @@ class ServerContext(manager.Manager):
     shared_reads: SharedReads
     stop: Callable[[], None]
 
-    @property
-    def files(self) -> FileStore:
-        return self.deps.files
-
 
 @asynccontextmanager
 async def running(home: Home, db: Database, stop: Callable[[], None]) -> AsyncIterator[ServerContext]:
     await keys.unlock(home, db)
     signals, installation = Signals(), await db.run(rows.installation)
     providers = registry.Providers(registry.installed(), installation, home.path / "providers")
-    periods, limits = _log_settings(home)
+    periods, limits = _log_settings()
     logs = LogStore(home.path / "logs", signals, limits)
     deps = Dependencies(db, FileStore(home.path / "files", db), logs, signals, providers)
     reads = SharedReads(db)
@@ -58,11 +52,10 @@ async def running(home: Home, db: Database, stop: Callable[[], None]) -> AsyncIt
         await providers.close()
 
 
-def _log_settings(home: Home) -> tuple[Periods, LogLimits]:
+def _log_settings() -> tuple[Periods, LogLimits]:
     """The limits on logs. A config that cannot be read must not stop the server, nor cost anyone logs."""
     try:
-        own = [layer.data for layer in client_layers(os.environ, home.path) if layer.kind == "user"]
-        config = merge(*own, server_layer(os.environ).data)
+        config = team_config.read()
         return Periods.of(config), LogLimits.of(config)
     except InvalidSkyPilotConfigError:
         return Periods(logs=math.inf, events=math.inf), LogLimits(math.inf, math.inf)

@@ -13,8 +13,8 @@ from starlette.routing import BaseRoute
 from skyhop._version import __version__
 from skyhop.control.api.clusters import MAX_IDLE_MINUTES
 from skyhop.control.api.requests import REQUEST_ID
+from skyhop.server.auth.gate import Rule, rule_of
 from skyhop.server.auth.logins import USER_NAME
-from skyhop.server.guard import Rule, rule_of
 from skyhop.spec import names, stores
 from skyhop.wire.requests import Failure
 
@@ -65,7 +65,8 @@ def document(routes: Sequence[BaseRoute]) -> dict[str, Any]:
         for route in iter_route_contexts(routes)
         if route.methods and route.include_in_schema and (rule := rule_of(route.endpoint))
     ]
-    kinds = [Failure, *(kind for _, rule in described for kind in (rule.call, rule.reply) if _is_type(kind))]
+    bodies = (kind for _, rule in described for kind in (rule.call, rule.reply))
+    kinds = [Failure, *(kind for kind in bodies if not isinstance(kind, str | None))]
     schemas, components = msgspec.json.schema_components(
         kinds, ref_template="#/components/schemas/{name}", schema_hook=lambda _: {}
     )
@@ -97,7 +98,3 @@ def _describe(operation: dict[str, Any], rule: Rule, schemas: dict[Any, dict[str
     }
     operation["security"] = [] if rule.least == "public" else [{"token": []}]
     operation["x-least-role"] = rule.least
-
-
-def _is_type(kind: Any) -> bool:
-    return kind is not None and not isinstance(kind, str)

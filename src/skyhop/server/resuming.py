@@ -18,8 +18,8 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from skyhop.control.api.requests import REQUEST_ID
+from skyhop.server.auth.gate import is_on_socket, rule_of
 from skyhop.server.calls import reply
-from skyhop.server.guard import is_on_socket, rule_of
 from skyhop.wire.liveness import ASK_HEADER, CALL_HEADER, END_HEADER, OFFSET_HEADER, CallState
 
 KEPT_S = 300

@@ -22,26 +22,14 @@ from skyhop.spec.errors import JobNotFoundError, SkyhopError, Unreachable
 from skyhop.store import managed_rows, rows
 from skyhop.store.managed import ManagedJob, Pool
 from skyhop.store.owner import OwnerRef
-from skyhop.wire.jobs import (
-    JobOutcome,
-    JobsCancelCall,
-    JobsLaunchCall,
-    JobsPage,
-    JobsQuery,
-    JobsSubmitted,
-    JobsWaitCall,
-    ManagedJobRecord,
-    PoolApplyCall,
-    PoolDownCall,
-    PoolRecord,
-)
+from skyhop.wire import jobs as wire
 from skyhop.wire.requests import RequestRecord
 
 _CATCH_UP_S = 5
 _REMOVAL_TIMEOUT_S = 120
 
 
-async def launch(ctx: CallContext, call: JobsLaunchCall) -> RequestRecord:
+async def launch(ctx: CallContext, call: wire.JobsLaunchCall) -> RequestRecord:
     """The request that it returns has already finished: the jobs are stored."""
     try:
         admitted = await ctx.manager.submitter.admit(call, ctx.access(call.caller), ctx.me.name)
@@ -54,27 +42,27 @@ async def launch(ctx: CallContext, call: JobsLaunchCall) -> RequestRecord:
         if call.pool and (pool := managed_rows.pool(db, call.pool)):
             _authorize_entry(ctx.me, pool)
         added = commands.store(db, admitted)
-        result = JobsSubmitted([job.id for job in added], admitted.recovery, list(admitted.warnings))
+        result = wire.JobsSubmitted([job.id for job in added], admitted.recovery, list(admitted.warnings))
         requests.add_finished(db, ctx, call.caller, "jobs.launch", added[0].name, result)
 
     return await requests.run_once(ctx, call.caller, write)
 
 
-async def queue(ctx: CallContext, call: JobsQuery) -> JobsPage:
+async def queue(ctx: CallContext, call: wire.JobsQuery) -> wire.JobsPage:
     await catch_up(ctx)
     user, hidden = ctx.me.name, ctx.me.hidden_workspaces
 
-    def records(db: Connection, ids: Sequence[int]) -> list[ManagedJobRecord]:
+    def records(db: Connection, ids: Sequence[int]) -> list[wire.ManagedJobRecord]:
         now = ctx.now()
         return [each for job in managed_rows.jobs_with_ids(db, ids) for each in describe.records(job, now)]
 
-    def first_page(db: Connection) -> tuple[JobsPage, Sequence[int]]:
-        everything = JobsQuery(all_users=call.all_users)
+    def first_page(db: Connection) -> tuple[wire.JobsPage, Sequence[int]]:
+        everything = wire.JobsQuery(all_users=call.all_users)
         ids = managed_rows.find_job_ids(db, call, user, barred=hidden)
         counts = managed_rows.count_jobs(db, everything, user, barred=hidden)
         is_filtered = replace(call, limit=None, offset=0) != everything
         matching = managed_rows.count_jobs(db, call, user, barred=hidden) if is_filtered else counts
-        return JobsPage(
+        return wire.JobsPage(
             records(db, ids[: rows.PAGE]), sum(matching.values()), counts, sum(counts.values())
         ), ids
 
@@ -89,7 +77,7 @@ async def in_use(ctx: CallContext) -> list[str]:
     return await ctx.shared_reads.run("in use", managed_rows.in_use)
 
 
-async def cancel_jobs(ctx: CallContext, call: JobsCancelCall) -> list[int]:
+async def cancel_jobs(ctx: CallContext, call: wire.JobsCancelCall) -> list[int]:
     """Returns the ids of the jobs that are now being cancelled."""
     if call.all_users:
         ctx.me.must_be_admin("cancel all users' jobs")
@@ -104,9 +92,9 @@ async def cancel_jobs(ctx: CallContext, call: JobsCancelCall) -> list[int]:
     return await ctx.db.run(write)
 
 
-async def wait(ctx: CallContext, call: JobsWaitCall) -> list[JobOutcome]:
+async def wait(ctx: CallContext, call: wire.JobsWaitCall) -> list[wire.JobOutcome]:
     """Returns those that are unfinished when the time is up, or else the last."""
-    outcomes: list[JobOutcome] = []
+    outcomes: list[wire.JobOutcome] = []
     deadline = ctx.now() + call.timeout_s
     await catch_up(ctx)
     for job_id in call.job_ids:
@@ -146,8 +134,8 @@ async def catch_up(ctx: CallContext) -> None:
                 await ctx.manager.jobs.settle()
 
 
-async def pool_status(ctx: CallContext, name: Globs = ()) -> list[PoolRecord]:
-    def read(db: Connection) -> list[PoolRecord]:
+async def pool_status(ctx: CallContext, name: Globs = ()) -> list[wire.PoolRecord]:
+    def read(db: Connection) -> list[wire.PoolRecord]:
         return [
             pool_record(db, pool)
             for pool in managed_rows.all_pools(db)
@@ -158,7 +146,7 @@ async def pool_status(ctx: CallContext, name: Globs = ()) -> list[PoolRecord]:
     return await ctx.db.run(read)
 
 
-async def apply_pool(ctx: CallContext, call: PoolApplyCall) -> RequestRecord:
+async def apply_pool(ctx: CallContext, call: wire.PoolApplyCall) -> RequestRecord:
     """The request that it returns has already finished, with warnings as its result."""
     if earlier := await requests.find_earlier(ctx, call.caller):
         return earlier
@@ -175,7 +163,7 @@ async def apply_pool(ctx: CallContext, call: PoolApplyCall) -> RequestRecord:
     return await requests.run_once(ctx, call.caller, write)
 
 
-async def down_pools(ctx: CallContext, call: PoolDownCall) -> None:
+async def down_pools(ctx: CallContext, call: wire.PoolDownCall) -> None:
     """Returns once the pools are gone."""
 
     def existing(db: Connection) -> list[Pool]:

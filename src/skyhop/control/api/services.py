@@ -17,22 +17,15 @@ from skyhop.control.services.balancer_link import listen
 from skyhop.spec.errors import InvalidTaskError, Unreachable
 from skyhop.store import service_rows
 from skyhop.store.services import Service
+from skyhop.wire import services as wire
 from skyhop.wire.requests import RequestRecord
-from skyhop.wire.services import (
-    RollbackCall,
-    ServeCall,
-    Served,
-    ServeDownCall,
-    ServiceRecord,
-    TerminateReplicaCall,
-)
 
 _REMOVAL_TIMEOUT_S = 120
 _START_TIMEOUT_S = 20
 _CATCH_UP_S = 5
 
 
-async def status(ctx: CallContext, name: Globs = (), all_users: bool = False) -> list[ServiceRecord]:
+async def status(ctx: CallContext, name: Globs = (), all_users: bool = False) -> list[wire.ServiceRecord]:
     """A service that is named is listed even if it is another user's."""
     me, links = ctx.me, ctx.manager.services.links
 
@@ -54,14 +47,14 @@ async def status(ctx: CallContext, name: Globs = (), all_users: bool = False) ->
     return records
 
 
-async def up(ctx: CallContext, call: ServeCall) -> RequestRecord:
+async def up(ctx: CallContext, call: wire.ServeCall) -> RequestRecord:
     """The request that it returns has already finished. It waits for the endpoint, not for replicas."""
     record = await requests.find_earlier(ctx, call.caller) or await _create(ctx, call)
     await _wait_for_balancers(ctx, [call.name], _START_TIMEOUT_S)
     return record
 
 
-async def _create(ctx: CallContext, call: ServeCall) -> RequestRecord:
+async def _create(ctx: CallContext, call: wire.ServeCall) -> RequestRecord:
     occasion = Occasion("serve.up", ctx.me.name)
     version, warnings = await commands.admit(ctx.deps, call, ctx.access(call.caller), occasion)
     port = version.settings.load_balancer.port
@@ -70,13 +63,13 @@ async def _create(ctx: CallContext, call: ServeCall) -> RequestRecord:
     if not await ctx.db.run(lambda db: service_rows.service(db, call.name)):
         (await asyncio.to_thread(listen, commands.listen_host(version), [port or 0])).close()
 
-    def write(db: Connection) -> Served:
-        return Served(commands.create(db, call.name, version, ctx.me.name).version, warnings)
+    def write(db: Connection) -> wire.Served:
+        return wire.Served(commands.create(db, call.name, version, ctx.me.name).version, warnings)
 
     return await _run(ctx, "serve.up", call, write)
 
 
-async def update(ctx: CallContext, call: ServeCall) -> RequestRecord:
+async def update(ctx: CallContext, call: wire.ServeCall) -> RequestRecord:
     """The request that it returns has already finished: the new version is stored."""
     if earlier := await requests.find_earlier(ctx, call.caller):
         return earlier
@@ -84,26 +77,26 @@ async def update(ctx: CallContext, call: ServeCall) -> RequestRecord:
     occasion = Occasion("serve.update", ctx.me.name)
     version, warnings = await commands.admit(ctx.deps, call, ctx.access(call.caller), occasion)
 
-    def write(db: Connection) -> Served:
+    def write(db: Connection) -> wire.Served:
         service = _require_own(db, ctx.me, call.name)
         commands.update(db, service, version, call.mode)
-        return Served(service.version, warnings)
+        return wire.Served(service.version, warnings)
 
     return await _run(ctx, "serve.update", call, write)
 
 
-async def rollback(ctx: CallContext, call: RollbackCall) -> RequestRecord:
-    def write(db: Connection) -> Served:
+async def rollback(ctx: CallContext, call: wire.RollbackCall) -> RequestRecord:
+    def write(db: Connection) -> wire.Served:
         service = _require_own(db, ctx.me, call.name)
         commands.roll_back(db, service, call.version, call.mode, ctx.now())
         order = service.current.admitted
         must_enter(ctx.me, f"Service {call.name}", service.user, order.access, order.task.resources)
-        return Served(service.version)
+        return wire.Served(service.version)
 
     return await _run(ctx, "serve.rollback", call, write)
 
 
-async def down(ctx: CallContext, call: ServeDownCall) -> None:
+async def down(ctx: CallContext, call: wire.ServeDownCall) -> None:
     """Returns once the services are gone."""
 
     def write(db: Connection) -> set[str]:
@@ -123,7 +116,7 @@ async def down(ctx: CallContext, call: ServeDownCall) -> None:
         )
 
 
-async def terminate_replica(ctx: CallContext, call: TerminateReplicaCall) -> None:
+async def terminate_replica(ctx: CallContext, call: wire.TerminateReplicaCall) -> None:
     """The replica drains, and is replaced."""
 
     def write(db: Connection) -> None:
@@ -156,7 +149,10 @@ def _require_own(db: Connection, me: Principal, name: str, *, even_if_deleting: 
 
 
 async def _run(
-    ctx: CallContext, what: str, call: ServeCall | RollbackCall, write: Callable[[Connection], Served]
+    ctx: CallContext,
+    what: str,
+    call: wire.ServeCall | wire.RollbackCall,
+    write: Callable[[Connection], wire.Served],
 ) -> RequestRecord:
     return await requests.run_once(
         ctx, call.caller, lambda db: requests.add_finished(db, ctx, call.caller, what, call.name, write(db))

@@ -1,1 +1,1 @@
-"""What a server needs to serve a team: logins, limits on callers, and the audit log."""
+"""Who is calling: logins, accounts, roles, limits on callers, and the audit log."""

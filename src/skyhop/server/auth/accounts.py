@@ -17,27 +17,15 @@ from skyhop.control.clusters.placement import quotas
 from skyhop.control.principal import Principal
 from skyhop.server.auth import logins
 from skyhop.server.auth.access import owners_config
+from skyhop.server.auth.gate import audit
 from skyhop.server.auth.logins import SESSION_S, TokenLogin, digest
 from skyhop.server.auth.team import Team, Ticket
 from skyhop.server.calls import ServerCall
-from skyhop.server.guard import audit
 from skyhop.spec.errors import InvalidRequest, NotLoggedInError, NotSupportedError, PermissionDeniedError
 from skyhop.store import accounts, rows
 from skyhop.store.accounts import Token, User
+from skyhop.wire import team as wire
 from skyhop.wire.requests import Caller
-from skyhop.wire.team import (
-    AuditRecord,
-    NewToken,
-    RoleCall,
-    SessionCall,
-    TokenCall,
-    TokenRecord,
-    UserCall,
-    UserRecord,
-    WorkspaceCall,
-    WorkspaceInfo,
-    WorkspaceRecord,
-)
 
 if TYPE_CHECKING:
     from skyhop.server.auth.oidc import Person
@@ -45,20 +33,20 @@ if TYPE_CHECKING:
 _OIDC_TOKEN_DAYS = 30
 
 
-async def list_users(ctx: ServerCall) -> list[UserRecord]:
+async def list_users(ctx: ServerCall) -> list[wire.UserRecord]:
     """All of them for an admin, and else the caller alone."""
     clusters, users = await ctx.db.run(lambda db: (rows.find_clusters(db), accounts.all_users(db)))
     config, gpus = team_config.current(), Counter[str]()
     for cluster in clusters:
         gpus[cluster.user] += quotas.used([cluster])
     return [
-        UserRecord(u.name, u.role, u.kind, u.created_at, gpus[u.name], quotas.of_user(config, u.name))
+        wire.UserRecord(u.name, u.role, u.kind, u.created_at, gpus[u.name], quotas.of_user(config, u.name))
         for u in users
         if ctx.me.role == "admin" or u.name == ctx.me.name
     ]
 
 
-async def add_user(ctx: ServerCall, call: UserCall) -> UserRecord:
+async def add_user(ctx: ServerCall, call: wire.UserCall) -> wire.UserRecord:
     _require_team(ctx.team)
     name, role = logins.user_name(call.name), call.role or logins.default_role(team_config.current())
     row = User(name, role, ctx.now(), "service" if call.service_account else "person")
@@ -72,10 +60,10 @@ async def add_user(ctx: ServerCall, call: UserCall) -> UserRecord:
         accounts.save_user(db, row)
 
     await ctx.team.change(write)
-    return UserRecord(row.name, row.role, row.kind, row.created_at)
+    return wire.UserRecord(row.name, row.role, row.kind, row.created_at)
 
 
-async def set_role(ctx: ServerCall, name: str, call: RoleCall) -> None:
+async def set_role(ctx: ServerCall, name: str, call: wire.RoleCall) -> None:
     audit(ctx.request, call.role)
     await ctx.team.change(lambda db: _save_user(db, replace(_require_user(db, name), role=call.role)))
 
@@ -139,13 +127,13 @@ def _require_team(team: Team) -> None:
         )
 
 
-async def list_tokens(ctx: ServerCall, all_users: bool = False) -> list[TokenRecord]:
+async def list_tokens(ctx: ServerCall, all_users: bool = False) -> list[wire.TokenRecord]:
     """Tokens, and browsers' sessions. `all_users` counts for an admin only."""
     whose = None if all_users and ctx.me.role == "admin" else ctx.me.name
     return [logins.record(row) for row in await ctx.db.run(lambda db: accounts.find_tokens(db, whose))]
 
 
-async def create_token(ctx: ServerCall, call: TokenCall) -> NewToken:
+async def create_token(ctx: ServerCall, call: wire.TokenCall) -> wire.NewToken:
     _require_team(ctx.team)
     audit(ctx.request, name := (ctx.me.name if call.user is None else call.user).lower())
     if not name:  # as from a variable that is not set, which must not yield the caller's own token
@@ -155,7 +143,7 @@ async def create_token(ctx: ServerCall, call: TokenCall) -> NewToken:
     if not call.name.isprintable():
         raise InvalidRequest("A token's name must be one line of printable characters.")
 
-    def write(db: Connection) -> NewToken:
+    def write(db: Connection) -> wire.NewToken:
         user = _require_user(db, name)
         return replace(logins.issue(db, user.name, call.name, ctx.now(), call.days), role=user.role)
 
@@ -170,10 +158,10 @@ async def create_first_token(ctx: ServerCall) -> str | None:
     return await ctx.team.change(lambda db: logins.first_token(db, ctx.now()))
 
 
-async def create_oidc_token(team: Team, user: str) -> NewToken:
+async def create_oidc_token(team: Team, user: str) -> wire.NewToken:
     """Makes the token of a command's OIDC login. The oldest such tokens go, so that the limit is not met."""
 
-    def write(db: Connection) -> NewToken:
+    def write(db: Connection) -> wire.NewToken:
         earlier = [row for row in accounts.find_tokens(db, user) if row.name == logins.OIDC_TOKEN]
         accounts.remove_tokens(db, user, earlier[: -logins.MAX_TOKENS // 2].__contains__)
         return logins.issue(db, user, logins.OIDC_TOKEN, team.deps.clock(), _OIDC_TOKEN_DAYS)
@@ -199,7 +187,7 @@ def issue_login_code(team: Team, user: str, *, challenge: str = "", is_owners: b
     return team.tickets.put(Ticket(Token("", user, "", now, now + SESSION_S, is_owners=is_owners), challenge))
 
 
-async def open_session(team: Team, call: SessionCall) -> tuple[Principal, str, str]:
+async def open_session(team: Team, call: wire.SessionCall) -> tuple[Principal, str, str]:
     """Trades a one-time code or a token for a session. Returns its user, its cookie and its CSRF value."""
     if call.code:
         ticket = team.tickets.take(call.code)
@@ -228,15 +216,15 @@ async def read_audit(
     user: str | None = None,
     before: Annotated[int | None, Meta(ge=0, lt=2**63)] = None,
     limit: Annotated[int, Meta(ge=1, le=10_000)] = 100,
-) -> list[AuditRecord]:
+) -> list[wire.AuditRecord]:
     """The audit log, newest first. `before` is an entry's id."""
     return await ctx.db.run(lambda db: accounts.find_audit(db, user and user.lower(), before, limit))
 
 
-async def _workspace_records(ctx: ServerCall, config: Mapping[str, Any]) -> list[WorkspaceRecord]:
+async def _workspace_records(ctx: ServerCall, config: Mapping[str, Any]) -> list[wire.WorkspaceRecord]:
     clusters, defined = await ctx.db.run(rows.find_clusters), workspaces.defined(config)
     return [
-        WorkspaceRecord(
+        wire.WorkspaceRecord(
             name,
             private=workspaces.is_private(defined[name]),
             members=list(defined[name].get("allowed_users", ())),
@@ -248,20 +236,20 @@ async def _workspace_records(ctx: ServerCall, config: Mapping[str, Any]) -> list
     ]
 
 
-async def list_workspaces(ctx: ServerCall) -> list[WorkspaceRecord]:
+async def list_workspaces(ctx: ServerCall) -> list[wire.WorkspaceRecord]:
     """The workspaces that the caller may use."""
     return await _workspace_records(ctx, team_config.current())
 
 
-async def workspace_info(ctx: ServerCall, call: WorkspaceCall) -> WorkspaceInfo:
+async def workspace_info(ctx: ServerCall, call: wire.WorkspaceCall) -> wire.WorkspaceInfo:
     active = None
     with suppress(PermissionDeniedError):
         active = ctx.access(call.caller).workspace
     usable = await _workspace_records(ctx, _config(ctx, call.caller))
-    return WorkspaceInfo(active, ctx.team.preferred.get(ctx.me.name), usable)
+    return wire.WorkspaceInfo(active, ctx.team.preferred.get(ctx.me.name), usable)
 
 
-async def use_workspace(ctx: ServerCall, call: WorkspaceCall) -> None:
+async def use_workspace(ctx: ServerCall, call: wire.WorkspaceCall) -> None:
     """Sets the caller's workspace for calls that name none."""
     if call.name is not None:
         config = _config(ctx, call.caller)

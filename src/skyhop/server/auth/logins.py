@@ -38,12 +38,12 @@ class TokenLogin:
 
 
 def digest(secret: str) -> str:
-    """Tokens are random, so a slow hash would add nothing."""
+    """The hash under which a secret is stored. Tokens are random, so a slow hash would add nothing."""
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
 def user_name(text: str) -> str:
-    """In lower case, so that two users cannot differ by that alone."""
+    """Checks a user's name, and lowers it, so that two users cannot differ by case alone."""
     if not re.fullmatch(USER_NAME, text):
         raise InvalidRequest(
             f"{text[:130]!r} cannot be a user's name. Use an email address, or letters, digits and . _ -"
@@ -142,7 +142,7 @@ class OneTimeCodes(Generic[T]):
 
 
 def first_token(db: Connection, now: float, given: str = "") -> str | None:
-    """The first admin's, while there is no user. One that is `given` is kept elsewhere, and lasts."""
+    """Makes the first admin and their token, unless there is a user. A `given` token lasts longest."""
     if accounts.all_users(db):
         return None
     if given and not re.fullmatch(rf"{PREFIX}[!-~]{{32,}}", given):

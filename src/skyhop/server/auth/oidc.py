@@ -123,7 +123,7 @@ class OidcProvider:
 
 
 async def discover(settings: Mapping[str, Any] | None) -> OidcProvider:
-    """At each login, which is rare, so a provider's new keys and addresses hold at once."""
+    """Fetches the provider's metadata. Each login does, so new keys and addresses hold at once."""
     if not settings:
         raise NotSupportedError("This server has no OIDC provider. Log in with a token.")
     issuer = settings["issuer"].rstrip("/")

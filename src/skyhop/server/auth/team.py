@@ -103,7 +103,7 @@ class Team:
         return result
 
     def periodic_tasks(self) -> list[Periodic]:
-        """They notice tokens that expire and changes to the config, and delete rows that are past use."""
+        """Tasks that end streams whose login has expired or lost rights, and delete expired rows."""
         expire = partial(self.logins.change, self._delete_expired)
         return [
             Periodic(self.deps, "stale_streams", self._end_stale_streams, interval_s=_RECHECK_S),

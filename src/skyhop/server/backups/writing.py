@@ -43,7 +43,7 @@ async def stream(ctx: ServerContext, key: str) -> AsyncGenerator[bytes]:
     """The backup, in pieces. The first is empty, and comes when the rows are copied or the reply is due."""
 
     async def copy_rows() -> None:
-        await stack.enter_async_context(ctx.files.keeping)
+        await stack.enter_async_context(ctx.deps.files.keeping)
         await ctx.deps.db.run(partial(write_rows, spool, key=key))
 
     async def are_rows_copied(within_s: float) -> bool:

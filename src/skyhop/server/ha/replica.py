@@ -22,7 +22,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from skyhop.common.tasks import TaskSet
 from skyhop.server.accepting import Acceptor, Slot
-from skyhop.server.guard import is_on_socket
+from skyhop.server.auth.gate import is_on_socket
 from skyhop.server.ha import relay, supervisor
 from skyhop.server.ha.election import Election, LeaderView, Outage
 from skyhop.server.ha.ports import PortForwarder

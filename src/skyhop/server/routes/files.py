@@ -8,10 +8,9 @@ from contextlib import suppress
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
-from skyhop.server.auth.team import team
+from skyhop.server.auth.gate import principal
 from skyhop.server.auth.uploads import Uploads, UploadTarget
 from skyhop.server.calls import server_context
-from skyhop.server.guard import principal
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.wire.files import MAX_MANIFEST_BYTES, TreeStatus
 
@@ -45,5 +44,5 @@ async def _until_client_leaves(request: Request) -> AsyncIterator[bytes]:
 
 
 def _store(request: Request) -> UploadTarget:
-    me = principal(request)
-    return Uploads(team(request), me.name) if me.remote else server_context(request).files
+    me, deps = principal(request), server_context(request).deps
+    return Uploads(deps, me.name) if me.remote else deps.files

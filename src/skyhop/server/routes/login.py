@@ -14,45 +14,36 @@ from skyhop.control import team_config
 from skyhop.control.admission import workspaces
 from skyhop.control.principal import Principal
 from skyhop.server.auth import accounts
+from skyhop.server.auth.gate import audit, principal
 from skyhop.server.auth.logins import SESSION_S, digest
 from skyhop.server.auth.team import OidcLogin, Ticket, team
 from skyhop.server.calls import reply
-from skyhop.server.guard import audit, principal
 from skyhop.spec.errors import NotLoggedInError, SkyhopError
-from skyhop.wire.team import (
-    Identity,
-    LoginLink,
-    LoginOptions,
-    NewToken,
-    RedeemCall,
-    Session,
-    SessionCall,
-    challenge_of,
-)
+from skyhop.wire import team as wire
 
 _CALLBACK = "/api/v1/login/oidc/callback"
 # From the callback, so that it holds under any path prefix.
 _DASHBOARD = "../../../../dashboard/"
 
 
-async def me(request: Request) -> Identity:
+async def me(request: Request) -> wire.Identity:
     return _identity(request, principal(request))
 
 
-async def options(request: Request) -> LoginOptions:
-    return LoginOptions(oidc=bool(team(request).listening and team(request).setting("oidc")))
+async def options(request: Request) -> wire.LoginOptions:
+    return wire.LoginOptions(oidc=bool(team(request).listening and team(request).setting("oidc")))
 
 
-async def link(request: Request) -> LoginLink:
+async def link(request: Request) -> wire.LoginLink:
     """A code that logs a browser in as the caller, once and within two minutes."""
     caller, state = principal(request), team(request)
     if caller.remote:
-        return LoginLink(state.tickets.put(Ticket(request.scope["skyhop.login"].token)))
+        return wire.LoginLink(state.tickets.put(Ticket(request.scope["skyhop.login"].token)))
     endpoint = state.listening.url() if state.listening else await state.open_loopback()
-    return LoginLink(accounts.issue_login_code(state, caller.name, is_owners=True), endpoint)
+    return wire.LoginLink(accounts.issue_login_code(state, caller.name, is_owners=True), endpoint)
 
 
-async def open_session(request: Request, call: SessionCall) -> Response:
+async def open_session(request: Request, call: wire.SessionCall) -> Response:
     """Logs a browser in, and sets its cookie.
 
     Calls that use it must send `csrf` too, as X-Skyhop-CSRF or in the query.
@@ -60,7 +51,7 @@ async def open_session(request: Request, call: SessionCall) -> Response:
     state = team(request)
     caller, cookie, csrf = await accounts.open_session(state, call)
     request.scope["skyhop.principal"] = caller
-    response = reply(Session(_identity(request, caller), csrf))
+    response = reply(wire.Session(_identity(request, caller), csrf))
     response.set_cookie(
         state.cookie, cookie, SESSION_S, secure=_is_https(request), httponly=True, samesite="strict"
     )
@@ -120,11 +111,11 @@ async def finish_oidc(request: Request, state: str = "", code: str = "", error: 
     return _deliver(pending, "code", accounts.issue_login_code(ours, user.name, challenge=pending.challenge))
 
 
-async def redeem(request: Request, call: RedeemCall) -> NewToken:
+async def redeem(request: Request, call: wire.RedeemCall) -> wire.NewToken:
     """Trades the code of a command's OIDC login for a token."""
     state = team(request)
     ticket = state.tickets.take(call.code)
-    if ticket.challenge != challenge_of(call.verifier):
+    if ticket.challenge != wire.challenge_of(call.verifier):
         raise NotLoggedInError("That code is from another login. Start this one again.")
     audit(request, ticket.source.user)
     return await accounts.create_oidc_token(state, ticket.source.user)
@@ -141,9 +132,11 @@ def _deliver(pending: OidcLogin | None, kind: str, value: str) -> Response:
     return PlainTextResponse(f"Paste this code into `skyhop api login`, and give it to nobody:\n\n{value}\n")
 
 
-def _identity(request: Request, caller: Principal) -> Identity:
+def _identity(request: Request, caller: Principal) -> wire.Identity:
     mine = workspaces.usable(team_config.current(), caller.name, caller.role)
-    return Identity(caller.name, caller.role, mine, team(request).listening is not None, caller.expires_at)
+    return wire.Identity(
+        caller.name, caller.role, mine, team(request).listening is not None, caller.expires_at
+    )
 
 
 def _is_https(request: Request) -> bool:

@@ -71,7 +71,7 @@ async def backup(request: Request) -> Response:
 
 
 def _key_to_include(request: Request) -> str:
-    """A personal server's backup must open by itself. A team's, or a key that was given, is kept apart."""
+    """A personal server's key, so that its backup opens by itself. A team's, or a given one, is not."""
     if team(request).listening or keys.in_variable():
         return ""
     return keys.in_file(server_context(request).home) or ""

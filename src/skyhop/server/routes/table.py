@@ -20,8 +20,8 @@ from skyhop.control.api import (
     why,
 )
 from skyhop.server.auth import accounts
+from skyhop.server.auth.gate import Rule
 from skyhop.server.calls import Router
-from skyhop.server.guard import Rule
 from skyhop.server.routes import dashboard_files, files, login, server, volumes
 from skyhop.server.ssh import tunnel
 from skyhop.wire.team import Session
