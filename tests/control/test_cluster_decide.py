@@ -10,6 +10,7 @@ import pytest
 from skyhop.control.clusters import actions
 from skyhop.control.clusters.decide import decide
 from skyhop.control.clusters.placement.choose import Unschedulable
+from skyhop.control.clusters.placement.quotas import OverQuota
 from skyhop.control.clusters.step import BackendAbilities, Blocker, NodeView, ObservedCluster
 from skyhop.control.runtime.effects import Outcome
 from skyhop.node.journal import JobOnNode
@@ -175,6 +176,16 @@ def test_a_failed_launch_gives_its_cause_once_and_advises_waiting_if_that_can_he
     assert not any("Full." in event.message for event in first.events + second.events)
     assert (error.message, "--retry-until-up" in error.hint) == ("No place. Full.", is_advised)
     assert second.cluster.reason_code == "Unschedulable"
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_gpu_quota_has_its_own_code_whether_the_launch_waits_or_fails(waits):
+    outcomes = {actions.ChoosePlace(0): Outcome(error=OverQuota("Too many.", "later"))}
+    observed = ObservedCluster(NOW, NOW, outcomes=outcomes)
+    step = decide(new_cluster(retry_until_up=waits), [new_job()], [], observed)
+    [job] = step.jobs
+    assert step.cluster.reason_code == "QuotaExceeded"
+    assert waits or (job.reason_code, job.failure.kind) == ("QuotaExceeded", "ResourcesUnavailableError")
 
 
 @pytest.mark.parametrize(

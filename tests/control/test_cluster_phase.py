@@ -8,7 +8,7 @@ CASES = [
     (new_cluster(), "Pending", False),
     (new_cluster(status=ClusterStatus.PENDING, retry_at=NOW), "Pending", False),
     (new_cluster(plan=plan()), "Provisioning", False),
-    (up_cluster(bringing_up="raise", status=ClusterStatus.INIT), "Provisioning", False),
+    (up_cluster(bringing_up="raise", status=ClusterStatus.INIT), "Restarting", False),
     (up_cluster(), "Ready", False),
     (up_cluster(status=ClusterStatus.UNKNOWN), "Unknown", False),
     (up_cluster(status=ClusterStatus.INIT), "Degraded", True),

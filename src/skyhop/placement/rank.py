@@ -150,9 +150,14 @@ def is_at(asked: ResourceSpec, offer: Offer) -> bool:
     return all(wanted in (None, there) for wanted, there in pairs)
 
 
+def device_count(asked: ResourceSpec) -> int:
+    """The whole accelerators that one node needs."""
+    return math.ceil(asked.accelerator.count) if asked.accelerator else 0
+
+
 def size(asked: ResourceSpec) -> tuple[float, float]:
     """CPUs and GB for one node, with SkyPilot's defaults for what is left out."""
-    devices = math.ceil(asked.accelerator.count) if asked.accelerator else 0
+    devices = device_count(asked)
     cpus = asked.cpus.value if asked.cpus else 4 * devices or 2
     if asked.memory is None:
         return cpus, cpus * (4 if devices else 1)
@@ -179,7 +184,7 @@ def _size_node(asked: ResourceSpec, offer: Offer) -> Choice | None:
     if asked.accelerator is None:
         return Choice(offer, asked, cpus, memory_gb)
     name = asked.accelerator.name if offer.any_accelerator else offer.accelerator
-    return Choice(offer, asked, cpus, memory_gb, name, math.ceil(asked.accelerator.count))
+    return Choice(offer, asked, cpus, memory_gb, name, device_count(asked))
 
 
 def _has_devices(wanted: Accelerator | None, offer: Offer) -> bool:

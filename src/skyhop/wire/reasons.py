@@ -134,8 +134,9 @@ class Reason(Struct, frozen=True):
 
     @classmethod
     def from_error(cls, error: errors.SkyhopError) -> Reason:
+        """With the error's own `reason_code`, if it has one, or else the code of its class."""
         codes = (_ERROR_CODES[base] for base in type(error).__mro__ if base in _ERROR_CODES)
-        return cls(next(codes, ReasonCode.ERROR), error.message, error.hint)
+        return cls(getattr(error, "reason_code", next(codes, ReasonCode.ERROR)), error.message, error.hint)
 
     def reword(self, *, before: str = "", after: str = "") -> Reason:
         """The same code and hint, with a sentence added to the message."""

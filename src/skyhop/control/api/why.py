@@ -7,6 +7,7 @@ from sqlalchemy import Connection
 from skyhop.control.api import clusters, jobs, services
 from skyhop.control.api.context import CallContext
 from skyhop.control.clusters.describe import job_records
+from skyhop.control.clusters.phase import phase
 from skyhop.control.jobs import describe as describe_job
 from skyhop.control.principal import Principal
 from skyhop.control.services import describe as describe_service
@@ -47,7 +48,7 @@ def _service_or_job(db: Connection, me: Principal, name: str) -> Service | int |
     cluster = rows.latest_cluster(db, name)
     if cluster and not clusters.is_visible(me, cluster):
         cluster = None
-    if cluster and cluster.goal != "down":
+    if cluster and not phase(cluster).is_ending:
         return None
     if (service := service_rows.service(db, name)) and me.sees(service.user, service.workspace):
         return service

@@ -79,8 +79,8 @@ class ClusterCommands:
         skips_setup = submission.no_setup or not submission.is_launch
         if submission.is_launch:
             digest = hashlib.sha256((task.setup or "").encode()).hexdigest()
-            is_up = cluster.status == ClusterStatus.UP and phase(cluster) != ClusterPhase.PROVISIONING
-            if submission.fast and is_up:
+            has_nodes = phase(cluster) in (ClusterPhase.READY, ClusterPhase.REPAIRING)
+            if submission.fast and has_nodes and cluster.status == ClusterStatus.UP:
                 skips_setup = True
                 if digest != cluster.setup_digest:
                     notes.append("--fast skips `setup`, which differs from the one that last ran here.")

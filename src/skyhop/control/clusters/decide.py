@@ -50,7 +50,7 @@ def _reconcile_observed(step: ClusterStep) -> None:
     match phase(step.cluster):
         case ClusterPhase.REPAIRING:
             provisioning.clear_dead_nodes(step)
-        case ClusterPhase.PROVISIONING:
+        case ClusterPhase.PROVISIONING | ClusterPhase.RESTARTING:
             provisioning.create_nodes(step)
         case ClusterPhase.STOPPING | ClusterPhase.TERMINATING:
             teardown.shut_down(step)

@@ -1,7 +1,7 @@
 """A cluster's phase: the one word for where it is in its life, derived from its row. Pure.
 
 It is never stored, so it cannot disagree with the row. Users see `ClusterStatus`, which has SkyPilot's
-coarser names: INIT alone covers four phases.
+coarser names: INIT alone covers most of them.
 """
 
 from __future__ import annotations
@@ -14,11 +14,12 @@ from skyhop.wire.statuses import ClusterStatus
 
 class ClusterPhase(StrEnum):
     PENDING = "Pending"  # it has no place: one is being chosen, or it waits to try again
-    PROVISIONING = "Provisioning"  # its nodes are being created or started
+    PROVISIONING = "Provisioning"  # its nodes are being created, and it fails over if they do not come up
     READY = "Ready"
     UNKNOWN = "Unknown"  # the back end does not answer, or has lost touch with a node
     DEGRADED = "Degraded"  # a node is dead, and stays so until `launch` or `start`
-    REPAIRING = "Repairing"  # after `launch` or `start`: dead nodes are cleared away, to be provisioned again
+    REPAIRING = "Repairing"  # after `launch` or `start`: dead nodes are being cleared away
+    RESTARTING = "Restarting"  # it has been up, and its stopped or lost nodes are being started or made again
     AUTOSTOPPING = "Autostopping"  # its nodes are ending by their idle timer
     STOPPING = "Stopping"
     STOPPED = "Stopped"
@@ -26,8 +27,13 @@ class ClusterPhase(StrEnum):
     TERMINATED = "Terminated"  # the back end shows nothing of it
 
     @property
-    def is_starting(self) -> bool:
-        return self in (ClusterPhase.PENDING, ClusterPhase.PROVISIONING, ClusterPhase.REPAIRING)
+    def is_launching(self) -> bool:
+        """Whether it has yet to come up."""
+        return self in (ClusterPhase.PENDING, ClusterPhase.PROVISIONING)
+
+    @property
+    def is_ending(self) -> bool:
+        return self in (ClusterPhase.TERMINATING, ClusterPhase.TERMINATED)
 
     @property
     def is_running(self) -> bool:
@@ -37,7 +43,8 @@ class ClusterPhase(StrEnum):
     @property
     def is_lost(self) -> bool:
         """Whether it will not become ready unless somebody asks, so that its owner should replace it."""
-        return not self.is_starting and self not in (ClusterPhase.READY, ClusterPhase.UNKNOWN)
+        is_stopping = self in (ClusterPhase.AUTOSTOPPING, ClusterPhase.STOPPING, ClusterPhase.STOPPED)
+        return self == ClusterPhase.DEGRADED or is_stopping or self.is_ending
 
 
 _PHASE_BY_STATUS = {
@@ -56,4 +63,6 @@ def phase(cluster: Cluster) -> ClusterPhase:
         return _PHASE_BY_STATUS.get(cluster.status, ClusterPhase.DEGRADED)
     if cluster.plan is None:
         return ClusterPhase.PENDING
-    return ClusterPhase.REPAIRING if cluster.bringing_up == "clear" else ClusterPhase.PROVISIONING
+    if not cluster.established:
+        return ClusterPhase.PROVISIONING
+    return ClusterPhase.REPAIRING if cluster.bringing_up == "clear" else ClusterPhase.RESTARTING

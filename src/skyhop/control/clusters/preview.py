@@ -36,7 +36,8 @@ async def preview(
     if (plan := cluster.plan) is None:
         shortages = deps.shortages.recall((), deps.clock())
         chosen = await quotas.choose_within(deps, cluster, shortages, thorough=with_objects)
-        await deps.db.run(lambda db: quotas.check_plan(db, cluster, chosen.plan))
+        if error := await deps.db.run(lambda db: quotas.violation(db, cluster, chosen.plan)):
+            raise error
         plan, candidates, warnings = chosen.plan, list(chosen.candidates), list(chosen.warnings)
     else:
         candidates = [candidate(plan.choice, plan.num_nodes, chosen=True)]

@@ -87,17 +87,18 @@ def _retry_later(step: ClusterStep, error: SkyhopError) -> None:
     # Without the jitter, so that a long wait keeps one reason and makes no new events.
     pause_s = _RETRY._replace(jitter=0).delay_s(cluster.retries)
     message = f"{error.message}\nTrying again in {pause_s:g} s."
-    lacks_room = isinstance(error, Unschedulable | NoCapacity)
-    code = ReasonCode.WAITING_FOR_CAPACITY if lacks_room else Reason.from_error(error).code
+    code = Reason.from_error(error).code
+    if code in (ReasonCode.UNSCHEDULABLE, ReasonCode.NO_CAPACITY):
+        code = ReasonCode.WAITING_FOR_CAPACITY
     step.set_status(ClusterStatus.PENDING, Reason(code, message, error.hint))
 
 
 def _fail_launch(step: ClusterStep, error: SkyhopError, *, retry_may_help: bool) -> Reason:
     """Fails the jobs and requests that wait for nodes, and returns their reason."""
-    step.cluster.failure = Failure.of(error, hint=step.user_hint(_RETRY_HINT) if retry_may_help else "")
-    error = step.cluster.failure.error()
-    delivery.fail_waiting(step, error)
-    return Reason.from_error(error)
+    hint = step.user_hint(_RETRY_HINT) if retry_may_help else ""
+    step.cluster.failure = Failure.of(error, hint=hint)
+    delivery.fail_waiting(step, error, hint)
+    return Reason.from_error(error).add_hint(hint)
 
 
 def record_new_nodes(step: ClusterStep) -> None:

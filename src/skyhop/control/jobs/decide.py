@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from copy import copy
 
+from skyhop.control.clusters.phase import phase
 from skyhop.control.jobs import attempts
 from skyhop.control.jobs.step import AnnouncePeers, JobStep, ObservedJob, RetryNow, StartAttempt
 from skyhop.store.managed import ManagedJob, TaskRun, Turn
@@ -118,7 +119,7 @@ def _gather_group(step: JobStep) -> None:
     A member that recovers is announced again.
     """
     members = _due_tasks(step.job)
-    up = [(task, cluster) for task in members if (cluster := _cluster(step, task)) and cluster.established]
+    up = [(task, each) for task in members if (each := _cluster(step, task)) and phase(each).is_running]
     if len(up) < len(members) and not any(task.started_at for task in step.job.tasks):
         _release_partial_group(step, members)
         return
@@ -185,11 +186,11 @@ def _start_attempts(step: JobStep) -> Turn | None:
         return "stalled" if step.now >= stalled_at else "seeking"
     if unstarted:
         return "stalled"
-    return "launching" if any(not each.established and each.goal == "up" for each in clusters) else None
+    return "launching" if any(phase(each).is_launching for each in clusters) else None
 
 
 def _has_room(cluster: Cluster) -> bool:
-    return cluster.has_room or cluster.established or cluster.goal != "up"
+    return cluster.has_room or not phase(cluster).is_launching
 
 
 def _tasks_that_want_a_turn(step: JobStep, due: list[TaskRun]) -> list[TaskRun]:

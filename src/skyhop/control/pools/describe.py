@@ -71,7 +71,7 @@ def pool_record(db: Connection, pool: Pool) -> PoolRecord:
 def _status(worker: PoolWorker, observed: ObservedWorker) -> str:
     if worker.is_ready:
         return "READY" if phase(observed.cluster) is ClusterPhase.READY else "NOT_READY"
-    return "STARTING" if observed.cluster.established else "PROVISIONING"
+    return "PROVISIONING" if phase(observed.cluster).is_launching else "STARTING"
 
 
 def _pool_status(pool: Pool, ready: int) -> str:

@@ -6,6 +6,7 @@ from copy import copy
 
 from msgspec.structs import replace
 
+from skyhop.control.clusters.phase import phase
 from skyhop.control.replicaset.decide import MAX_FAILURES, still_leaving
 from skyhop.control.services import scaling
 from skyhop.control.services.health import check_replicas
@@ -156,6 +157,6 @@ def _remove_when_drained(step: ServiceStep, replica: Replica) -> Replica:
                 return replica
             step.events.append(f"Replica {replica.number} has not drained in {limit_s:g} s, and is removed.")
     cluster = observed.replicas[replica.number].cluster
-    if cluster.goal != "down" or (service.purged and not cluster.purged):
+    if not phase(cluster).is_ending or (service.purged and not cluster.purged):
         step.take_down.append(replica)
     return replace(replica, status=Status.SHUTTING_DOWN)

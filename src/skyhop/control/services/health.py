@@ -86,7 +86,7 @@ def _with_progress(step: ServiceStep, replica: Replica, observed: ObservedReplic
         if observed.job.status in (JobStatus.RUNNING, JobStatus.SUCCEEDED):
             replica = replace(replica, address=cluster.node_ips.get(0, ""), machine=observed.machine)
             return replica.with_status(Status.STARTING)
-        status = Status.STARTING if cluster.established else Status.PROVISIONING
+        status = Status.PROVISIONING if phase(cluster).is_launching else Status.STARTING
         return replica.with_status(status if cluster.plan else Status.PENDING, Reason.of(cluster))
     if is_ready is None:  # not probed yet
         return replica

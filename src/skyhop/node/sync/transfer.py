@@ -277,7 +277,7 @@ class _Sync:
         lines = reply.output.strip().split(b"\n")
         cause = "\n".join(show(line[:500]) for line in lines[:5]) or f"exit code {reply.code}"
         if reply.code != scripts.NO_RECORD and re.search(_DENIED, reply.output):
-            raise Unwritable(f"Cannot write {self._where} on the node: {cause}\nChoose another destination.")
+            raise Unwritable(f"Cannot write {self._where} on the node: {cause.rstrip('.')}.")
         raise CommandError(f"Cannot copy files to {self._where} on the node: {cause}")
 
     def _entries_of(self, manifest: Manifest) -> list[Entry]:

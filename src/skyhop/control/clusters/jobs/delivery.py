@@ -13,7 +13,7 @@ from skyhop.control.clusters.step import Blocker, ClusterStep
 from skyhop.node.driver import NodeDiskError
 from skyhop.node.sync.transfer import Unwritable
 from skyhop.placement.rank import fit
-from skyhop.spec.errors import CommandError, ResourcesMismatchError, SkyhopError, Unreachable
+from skyhop.spec.errors import ResourcesMismatchError, SkyhopError, Unreachable
 from skyhop.store.records import Job
 from skyhop.wire.reasons import Reason
 from skyhop.wire.requests import Event, Failure
@@ -43,19 +43,19 @@ def assign_carried_job(step: ClusterStep) -> None:
     step.requeue_now()
 
 
-def _fail(step: ClusterStep, job: Job, error: SkyhopError) -> None:
+def _fail(step: ClusterStep, job: Job, error: SkyhopError, hint: str = "") -> None:
     """Fails an undelivered job. A node may hold it if a reply was lost, so it is also cancelled there."""
     job.verdict, job.cause = JobStatus.FAILED_DRIVER, "undelivered"
-    job.failure = Failure.of(error)
-    job.set_reason(Reason.from_error(error))
+    job.failure = Failure.of(error, hint=hint)
+    job.set_reason(Reason.from_error(error).add_hint(hint))
     job.node_at_fault = isinstance(error, NodeDiskError)
     step.requeue_now()
 
 
-def fail_waiting(step: ClusterStep, error: SkyhopError) -> None:
+def fail_waiting(step: ClusterStep, error: SkyhopError, hint: str = "") -> None:
     for job in _undelivered(step):
         if not job.node_uids:
-            _fail(step, job, error)
+            _fail(step, job, error, hint)
 
 
 def continue_assigned(step: ClusterStep, unhealthy: Collection[int]) -> None:
@@ -103,8 +103,7 @@ def _sync(step: ClusterStep, job: Job) -> bool:
     elif step.observed.abilities.supply_mount_points and not cluster.has_run_jobs:
         _rebuild_with_mount_points(step)
     else:
-        hint = "Use a destination under ~/, or launch this task on a new cluster."
-        _fail(step, job, CommandError(str(outcome.error), hint=hint))
+        _fail(step, job, outcome.error, "Use a destination under ~/, or launch this task on a new cluster.")
     return job.synced
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,13 +16,18 @@ from skyhop.control.clusters.placement.choose import Placement, Unschedulable, c
 from skyhop.control.clusters.step import ObservedCluster
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import ClusterPlan
-from skyhop.placement.rank import Refusal
+from skyhop.placement.rank import Refusal, device_count
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import QuotaExceeded, SkyhopError
 from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.store import rows
 from skyhop.store.records import Cluster
+from skyhop.wire.reasons import ReasonCode
 from skyhop.wire.statuses import ClusterStatus
+
+
+class OverQuota(Unschedulable):
+    reason_code = ReasonCode.QUOTA_EXCEEDED
 
 
 def of_user(config: Mapping[str, Any], name: str) -> int | None:
@@ -50,12 +55,8 @@ async def choose_within(
     spec = cluster.spec
     if len(spec.resources) > 1 and _limits(cluster) != (None, None):
         usage = await deps.db.run(lambda db: _usage(db, cluster))
-        room = min((quota - taken for _, quota, taken in usage if quota is not None), default=math.inf)
-        fitting = tuple(
-            asked
-            for asked in spec.resources
-            if not asked.accelerator or math.ceil(asked.accelerator.count) * spec.num_nodes <= room
-        )
+        room = min((quota - taken for _, quota, taken in usage), default=math.inf)
+        fitting = tuple(it for it in spec.resources if device_count(it) * spec.num_nodes <= max(0, room))
         if 0 < len(fitting) < len(spec.resources):
             narrowed = structs.replace(cluster, spec=structs.replace(spec, resources=fitting))
             try:
@@ -69,21 +70,33 @@ def enforce(db: Connection, cluster: Cluster, observed: ObservedCluster) -> Obse
     """Turns a place that was just found, and would exceed a quota, into a failure to find one."""
     placing = ChoosePlace(cluster.generation)
     outcome = observed.outcomes.get(placing)
-    if cluster.plan is None and outcome and outcome.error is None:
-        for error in _violations(db, cluster, outcome.value.plan):
-            return replace(observed, outcomes={**observed.outcomes, placing: replace(outcome, error=error)})
+    if cluster.plan or outcome is None or outcome.error:
+        return observed
+    if error := violation(db, cluster, outcome.value.plan):
+        return replace(observed, outcomes={**observed.outcomes, placing: replace(outcome, error=error)})
     return observed
 
 
-def check_plan(db: Connection, cluster: Cluster, plan: ClusterPlan) -> None:
-    for error in _violations(db, cluster, plan):
-        raise error
-
-
 def check_start(db: Connection, cluster: Cluster) -> None:
-    if cluster.plan and cluster.status == ClusterStatus.STOPPED:
-        for error in _violations(db, cluster, cluster.plan):
-            raise QuotaExceeded(error.message, hint=error.hint)
+    is_stopped = cluster.status == ClusterStatus.STOPPED
+    if cluster.plan and is_stopped and (error := violation(db, cluster, cluster.plan)):
+        raise QuotaExceeded(error.message, hint=error.hint)
+
+
+def violation(db: Connection, cluster: Cluster, plan: ClusterPlan) -> OverQuota | None:
+    if not (asked := _gpus(plan)):
+        return None
+    quotas = _usage(db, cluster)
+    needs = f"Cluster {cluster.name} needs {asked} {'GPU' if asked == 1 else 'GPUs'}, but"
+    for who, quota, _ in quotas:
+        if asked > quota:
+            message = f"{needs} the quota of {who} is {quota}."
+            return OverQuota(message, "invalid", hint="Ask an admin for more.")
+    for who, quota, taken in quotas:
+        if taken + asked > quota:
+            message = f"{needs} {who} has {taken} in use of a quota of {quota}."
+            return OverQuota(f"{message} It can start once some are free.", "later")
+    return None
 
 
 def _limits(cluster: Cluster) -> tuple[int | None, int | None]:
@@ -92,37 +105,17 @@ def _limits(cluster: Cluster) -> tuple[int | None, int | None]:
     return of_user(config, cluster.user), of_workspace(config, access.workspace)
 
 
-def _usage(db: Connection, cluster: Cluster) -> list[tuple[str, int | None, int]]:
+def _usage(db: Connection, cluster: Cluster) -> list[tuple[str, int, int]]:
     """Whose each quota is, its size, and what other clusters hold of it."""
-    access, user = cluster.spec.access, cluster.user
-    own, shared = _limits(cluster)
+    workspace, (own, shared) = cluster.spec.access.workspace, _limits(cluster)
     if own is None and shared is None:
         return []
     others = [each for each in rows.find_clusters(db) if each.id != cluster.id]
-    in_workspace = (each for each in others if each.spec.access.workspace == access.workspace)
-    return [
-        (f"user {user}", own, used(each for each in others if each.user == user)),
-        (f"workspace {access.workspace}", shared, used(in_workspace)),
+    scopes = [
+        (f"user {cluster.user}", own, [each for each in others if each.user == cluster.user]),
+        (f"workspace {workspace}", shared, [it for it in others if it.spec.access.workspace == workspace]),
     ]
-
-
-def _violations(db: Connection, cluster: Cluster, plan: ClusterPlan) -> Iterator[Unschedulable]:
-    if not (asked := _gpus(plan)):
-        return
-    quotas = _usage(db, cluster)
-    needs = f"Cluster {cluster.name} needs {asked} {'GPU' if asked == 1 else 'GPUs'}"
-    for whose, quota, _ in quotas:
-        if quota is not None and asked > quota:
-            yield Unschedulable(
-                f"{needs}, but the quota of {whose} is {quota}.", "invalid", hint="Ask an admin for more."
-            )
-    for whose, quota, taken in quotas:
-        if quota is not None and taken + asked > quota:
-            yield Unschedulable(
-                f"{needs}, but {whose} has {taken} in use of a quota of {quota}. It can start once some "
-                "are free.",
-                "later",
-            )
+    return [(who, quota, used(clusters)) for who, quota, clusters in scopes if quota is not None]
 
 
 def _gpus(plan: ClusterPlan) -> int:
