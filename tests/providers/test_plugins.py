@@ -138,7 +138,7 @@ class TestWhatItDeclares:
         assert [is_secret_variable(name) for name in ("ACME_API_KEY", "ACME_PROFILE")] == [True, False]
 
 
-def test_a_cluster_on_it_gets_its_key_and_config(tmp_path, request):
+def test_a_cluster_on_it_gets_its_config_and_its_current_key(tmp_path, request):
     sky = Skyhop(tmp_path, PYTHONPATH=str(ACME), ACME_LOG="calls", ACME_API_KEY="hush-1")
     request.addfinalizer(sky.clean_up)
     launch = ("launch", "-y", "-c", "a", "--infra", "ac", "echo hello", "--config")
@@ -147,8 +147,8 @@ def test_a_cluster_on_it_gets_its_key_and_config(tmp_path, request):
     assert "hello" in launched.out
     assert "acme/east" in sky.run("status").out and "ACME" in sky.run("check", "acme").out
     assert "hush" not in launched.err + sky.run("status", "-o", "json").out
-    sky.run("down", "-y", "a")
-    assert {*(sky.cwd / "calls").read_text().splitlines()} == {"create hush-1 3", "delete hush-1 3"}
+    sky.run("down", "-y", "a", env={"ACME_API_KEY": "hush-2"})
+    assert {*(sky.cwd / "calls").read_text().splitlines()} == {"create hush-1 3", "delete hush-2 3"}
 
 
 @pytest.mark.anyio

@@ -64,9 +64,7 @@ class AWSProvider(StoppableVMProvider[Ec2Region]):
         return Ec2Region(Ec2(credentials, region))
 
     async def zones(self, access: Access, offer: Offer) -> Sequence[str]:
-        return await self.patiently(
-            partial(self.region(access, offer.region).zones, offer.instance_type or "")
-        )
+        return await self.patiently(self.region(access, offer.region).zones, offer.instance_type or "")
 
     def bucket_identities(self, plan: ClusterPlan) -> Collection[str]:
         return ["s3"] if VmResolvedConfig.of(plan).layout.pinned.get("profile") else []
@@ -78,7 +76,7 @@ class AWSProvider(StoppableVMProvider[Ec2Region]):
         )
         region = self.region(access, place)
         if spec.use_existing:
-            found = await self.patiently(partial(region.volumes, spec.name))
+            found = await self.patiently(region.volumes, spec.name)
             if len(found) != 1 or spec.zone not in (None, found[0]["AvailabilityZone"]):
                 raise InvalidRequest(
                     f"{spec.zone or place} has {'several volumes' if found[1:] else 'no volume'} named "
@@ -87,7 +85,7 @@ class AWSProvider(StoppableVMProvider[Ec2Region]):
             spec = replace(spec, region=place, zone=found[0]["AvailabilityZone"], size_gb=found[0]["Size"])
             return Volume(spec, found[0]["VolumeId"], access)
         filters = where(state="available", zone_type="availability-zone")
-        listed = await self.patiently(partial(region.ec2.call, "DescribeAvailabilityZones", Filters=filters))
+        listed = await self.patiently(region.ec2.call, "DescribeAvailabilityZones", Filters=filters)
         zones = sorted(each["ZoneName"] for each in listed["AvailabilityZones"])
         if spec.zone not in (None, *zones):
             raise InvalidRequest(f"{place} has no zone {spec.zone}. Its zones are {', '.join(zones)}.")
@@ -107,9 +105,7 @@ class AWSProvider(StoppableVMProvider[Ec2Region]):
             "ClientToken": hashlib.sha256(f"{name}/{time.time() // 3600}".encode()).hexdigest(),
         }
         request |= {"Encrypted": True} if setting(volume.access, "aws", "disk_encrypted") else {}
-        await self.patiently(
-            partial(self.region(volume.access, spec.region).ec2.call, "CreateVolume", **request)
-        )
+        await self.patiently(self.region(volume.access, spec.region).ec2.call, "CreateVolume", **request)
 
     async def observe_volume(self, volume: Volume) -> VolumeState:
         if not (found := await self._find(volume)):
@@ -128,9 +124,9 @@ class AWSProvider(StoppableVMProvider[Ec2Region]):
                 raise VolumeInUseError(
                     f"Volume {volume.spec.name} is attached to {users[0]}. Detach it first."
                 )
-            await self.patiently(partial(region.remove, Item("disk", each["VolumeId"], mark)))
+            await self.patiently(region.remove, Item("disk", each["VolumeId"], mark))
         return not ours
 
     async def _find(self, volume: Volume) -> list[Json]:
         region = self.region(volume.access, volume.spec.region)
-        return await self.patiently(partial(region.volumes, volume.name_on_backend))
+        return await self.patiently(region.volumes, volume.name_on_backend)

@@ -50,18 +50,16 @@ class GCPProvider(StoppableVMProvider[Project]):
         return self.region(access, None, account=project).api
 
     async def prepare_volume(self, spec: VolumeSpec, access: Access) -> Volume:
-        return await self.patiently(
-            lambda: volumes.prepare(self._api(access), spec, access, self.installation)
-        )
+        return await self.patiently(volumes.prepare, self._api(access), spec, access, self.installation)
 
     async def ensure_volume(self, volume: Volume) -> None:
         api = self._api(volume.access, volume.pinned["project"])
-        await self.patiently(lambda: volumes.ensure(api, volume, self.installation))
+        await self.patiently(volumes.ensure, api, volume, self.installation)
 
     async def observe_volume(self, volume: Volume) -> VolumeState:
         api = self._api(volume.access, volume.pinned["project"])
-        return await self.patiently(lambda: volumes.observe(api, volume))
+        return await self.patiently(volumes.observe, api, volume)
 
     async def delete_volume(self, volume: Volume) -> bool:
         api = self._api(volume.access, volume.pinned["project"])
-        return await self.patiently(lambda: volumes.delete(api, volume))
+        return await self.patiently(volumes.delete, api, volume)

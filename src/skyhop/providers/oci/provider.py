@@ -65,12 +65,10 @@ class OCIProvider(StoppableVMProvider[Compartment]):
 
     async def zones(self, access: Access, offer: Offer) -> Sequence[str]:
         # A region that the tenancy has not subscribed to would answer as to a wrong key.
-        if offer.region not in await self.patiently(lambda: self._subscribed(access, fresh=False)):
+        if offer.region not in await self.patiently(self._subscribed, access, fresh=False):
             return []
-        compartment = self.region(access, offer.region)
-        return [
-            zone_of(it) for it in await self.patiently(lambda: compartment.domains(offer.instance_type or ""))
-        ]
+        domains = await self.patiently(self.region(access, offer.region).domains, offer.instance_type or "")
+        return [zone_of(it) for it in domains]
 
     async def fetch_offers(self, access: Access) -> Sequence[Offer]:
         return await catalog(access, self.name, flags=("oci-spot",))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -62,7 +61,7 @@ class RunPodProvider(StoppableVMProvider[Pods]):
         # SkyPilot writes a data centre as the zone of a country.
         place = spec.zone or spec.region
         if spec.use_existing:
-            found = await self.patiently(partial(self._pods(access).volumes, spec.name))
+            found = await self.patiently(self._pods(access).volumes, spec.name)
             found = [each for each in found if place in (None, each["dataCenter"])]
             if len(found) != 1:
                 raise InvalidRequest(
@@ -85,9 +84,7 @@ class RunPodProvider(StoppableVMProvider[Pods]):
         spec = volume.spec
         if not spec.use_existing and not await self._find(volume):
             request = {"name": volume.name_on_backend, "size": spec.size_gb, "dataCenter": spec.region}
-            await self.patiently(
-                partial(self._pods(volume.access).api.call, "POST", "network-volumes", request)
-            )
+            await self.patiently(self._pods(volume.access).api.call, "POST", "network-volumes", request)
 
     async def observe_volume(self, volume: Volume) -> VolumeState:
         if not (found := await self._find(volume)):
@@ -103,14 +100,14 @@ class RunPodProvider(StoppableVMProvider[Pods]):
                     f"Volume {volume.spec.name} is mounted by the pod {users[0]}. End that first."
                 )
             item = Item(VOLUME, each["id"], Mark(self.installation))
-            await self.patiently(partial(self._pods(volume.access).remove, item))
+            await self.patiently(self._pods(volume.access).remove, item)
         return not found
 
     async def _find(self, volume: Volume) -> list[Json]:
-        return await self.patiently(partial(self._pods(volume.access).volumes, volume.name_on_backend))
+        return await self.patiently(self._pods(volume.access).volumes, volume.name_on_backend)
 
     async def _users(self, volume: Volume, volume_id: str) -> list[str]:
-        pods = await self.patiently(partial(self._pods(volume.access).api.pages, "pods", "pods"))
+        pods = await self.patiently(self._pods(volume.access).api.pages, "pods", "pods")
         mounts = ((pod, it) for pod in pods for it in (pod.get("mounts") or {}).get("network") or ())
         return [
             pod["name"] for pod, it in mounts if it["volumeId"] == volume_id and pod["status"] != "TERMINATED"

@@ -6,13 +6,14 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from skyhop.common.backoff import Backoff
 from skyhop.common.files import open_atomic
 from skyhop.common.tasks import cancel_and_wait
-from skyhop.providers.base import Phase, WillNotStart
+from skyhop.providers.base import Host, Phase, WillNotStart
 from skyhop.providers.error_text import extract_cause
 from skyhop.providers.remote import containers
 from skyhop.providers.remote.connections import CommandResult, SshClient, SshConnections, stream_output
@@ -20,7 +21,7 @@ from skyhop.providers.remote.destination import SshDestination
 from skyhop.providers.remote.nodes import HostedNode
 from skyhop.providers.remote.watcher import HostWatcher
 from skyhop.providers.vm.api import Disk
-from skyhop.providers.vm.intent_log import IntentLog
+from skyhop.providers.vm.intent_log import IntentLog, MachineIntent
 from skyhop.providers.vm.render import REBOOTING, NodeTemplate
 from skyhop.providers.vm.settings import setting
 from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
@@ -33,6 +34,21 @@ _LOGIN_BACKOFF = Backoff(0.075, 3, factor=1.5)
 _SILENT_POLL_S = 3
 
 
+@dataclass(frozen=True)
+class MachineContext:
+    """What all of a provider's machines share."""
+
+    host: Host
+    cloud: str  # its name, for people
+    settle_s: float
+    intents: IntentLog
+    connections: SshConnections
+
+    def is_settling(self, intent: MachineIntent) -> bool:
+        """Whether the cloud may not yet show what was last asked of it."""
+        return 0 <= time.time() - intent.asked_at < self.settle_s
+
+
 def login_timeout_s(node: NodeTemplate) -> float:
     return float(setting(node.plan.access, "provision", "ssh_timeout", default=_LOGIN_TIMEOUT_S))
 
@@ -42,23 +58,21 @@ class Bootstrapper:
 
     def __init__(
         self,
+        context: MachineContext,
         node: NodeTemplate,
         target: SshDestination,
-        connections: SshConnections,
-        intents: IntentLog,
         attach: Callable[[], Awaitable[Sequence[Disk]]],
-        on_change: Callable[[], None],
     ) -> None:
-        self.remote = connections.remote(target)
+        self.remote = context.connections.remote(target)
         self.phase, self.reason = Phase.PENDING, "Waiting for the machine to accept SSH"
         self.failure: ProviderError | None = None
         self.unknown_because: ProviderError | None = None  # set while it is not known whether the node runs
         self.has_polled = asyncio.Event()
         self._node = node
-        self._connections = connections
-        self._intents = intents
+        self._connections = context.connections
+        self._intents = context.intents
         self._attach = attach
-        self._on_change = on_change
+        self._on_change = partial(context.host.wake, node.mark.cluster_id)
         self._node_changed = asyncio.Event()
         self._watcher = HostWatcher(
             self._connect, node.watch_script(), lambda _: self._node_changed.set(), lambda: True
@@ -163,14 +177,12 @@ class Bootstrapper:
                 await asyncio.wait_for(self._node_changed.wait(), _SILENT_POLL_S if is_silent else None)
 
     async def _record_end(self, hosted: HostedNode | None) -> None:
-        node = self._node
+        node, reason = self._node, ""
         if hosted and hosted.state == "failed":
             self.failure = containers.failure(hosted.text, node.image or "", self.remote.target.host)
             reason = self.failure.message
         elif hosted and hosted.state == "rebooted":
             reason = "Its machine was rebooted."
-        else:
-            reason = ""
         await copy_report(node, self.remote, self._intents.report_path(node.mark))
         self._intents.update(node.mark, end_reason=reason, ended_without_reason=not reason)
         self._set_phase(Phase.EXITED, reason)

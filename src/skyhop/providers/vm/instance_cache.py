@@ -7,14 +7,15 @@ import itertools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import ParamSpec, TypeVar
 
 from skyhop.common.backoff import Backoff
 from skyhop.common.tasks import cancel_and_wait
-from skyhop.providers.vm.api import Instance, Item, Mark, RegionT, Throttled
+from skyhop.providers.vm.api import Instance, Item, Mark, Region, Throttled
 from skyhop.providers.vm.rest import poll
 from skyhop.spec.errors import ProviderError
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 Listing = dict[Mark, list[Instance]]
@@ -25,12 +26,12 @@ _BUSY_BACKOFF = Backoff(0.05, 5, factor=1.5)  # between listings, while a change
 _IDLE_PAUSE_S = 30
 
 
-async def retry_throttled(call: Callable[[], Awaitable[T]]) -> T:
+async def retry_throttled(call: Callable[P, Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
     """Repeats a call while the cloud throttles it."""
     deadline, failures = time.monotonic() + _THROTTLE_TIMEOUT_S, itertools.count(1)
     while True:
         try:
-            return await call()
+            return await call(*args, **kwargs)
         except Throttled as error:
             pause_s = max(error.retry_after_s, _THROTTLE_BACKOFF.delay_s(next(failures)))
             if time.monotonic() + pause_s > deadline:
@@ -38,8 +39,8 @@ async def retry_throttled(call: Callable[[], Awaitable[T]]) -> T:
         await asyncio.sleep(pause_s)
 
 
-class InstanceCache(Generic[RegionT]):
-    def __init__(self, region: RegionT, installation: str, wake: Callable[[str], None]) -> None:
+class InstanceCache:
+    def __init__(self, region: Region, installation: str, wake: Callable[[str], None]) -> None:
         self.region = region
         self.used_at = time.monotonic()
         self._installation = installation
@@ -74,7 +75,7 @@ class InstanceCache(Generic[RegionT]):
             yield await self.instances(fresh=True)
 
     async def items(self) -> Sequence[Item]:
-        found = await retry_throttled(lambda: self.region.items(self._installation))
+        found = await retry_throttled(self.region.items, self._installation)
         return [item for item in found if item.mark.installation == self._installation]
 
     def watch(self, cluster: Mark, *, is_changing: bool | None = None) -> None:
@@ -96,7 +97,7 @@ class InstanceCache(Generic[RegionT]):
         self._started = number = self._started + 1
         before, error_before = self._listing, str(self._error)
         try:
-            found = await retry_throttled(lambda: self.region.instances(self._installation))
+            found = await retry_throttled(self.region.instances, self._installation)
         except ProviderError as error:
             self._error = error
         else:

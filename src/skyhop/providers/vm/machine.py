@@ -8,16 +8,14 @@ import time
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-from skyhop.providers.base import Host, NodeState, Phase, WillNotStart
-from skyhop.providers.remote.connections import SshClient, SshConnections
-from skyhop.providers.vm.api import Disk, Instance, Region, Throttled
-from skyhop.providers.vm.bootstrap import Bootstrapper, copy_report, login_timeout_s
+from skyhop.providers.base import NodeState, Phase, WillNotStart
+from skyhop.providers.remote.connections import SshClient
+from skyhop.providers.vm.api import Disk, Instance, Throttled
+from skyhop.providers.vm.bootstrap import Bootstrapper, MachineContext, copy_report, login_timeout_s
 from skyhop.providers.vm.instance_cache import InstanceCache, Listing, retry_throttled
-from skyhop.providers.vm.intent_log import IntentLog, MachineIntent
+from skyhop.providers.vm.intent_log import MachineIntent
 from skyhop.providers.vm.render import NodeTemplate
 from skyhop.spec.errors import ProviderError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
@@ -28,23 +26,8 @@ _STOP_TIMEOUT_S = 900
 _WATCHED_S = 60  # a machine that goes off this soon after it was heard did not do so by itself
 
 
-@dataclass(frozen=True)
-class MachineContext:
-    """What all of a provider's machines share."""
-
-    host: Host
-    cloud: str  # its name, for people
-    settle_s: float
-    intents: IntentLog
-    connections: SshConnections
-
-    def is_settling(self, intent: MachineIntent) -> bool:
-        """Whether the cloud may not yet show what was last asked of it."""
-        return 0 <= time.time() - intent.asked_at < self.settle_s
-
-
 class RentedMachine:
-    def __init__(self, context: MachineContext, cache: InstanceCache[Any], node: NodeTemplate) -> None:
+    def __init__(self, context: MachineContext, cache: InstanceCache, node: NodeTemplate) -> None:
         self.cache = cache
         self.node = node
         self.instance: Instance | None = None  # as last observed
@@ -58,11 +41,8 @@ class RentedMachine:
     @property
     def remote(self) -> SshClient | None:
         """The SSH client, while the node runs."""
-        return (
-            self._bootstrapper.remote
-            if self._bootstrapper and self._bootstrapper.phase is Phase.RUNNING
-            else None
-        )
+        started = self._bootstrapper
+        return started.remote if started and started.phase is Phase.RUNNING else None
 
     @property
     def _intent(self) -> MachineIntent:
@@ -93,7 +73,7 @@ class RentedMachine:
             intents.drop(mark)
             intents.write_ahead(mark, MachineIntent(token, asked_at=time.time()))
             try:
-                made = await retry_throttled(partial(self.cache.region.create, self.node.order(token)))
+                made = await retry_throttled(self.cache.region.create, self.node.order(token))
             except (Unreachable, asyncio.CancelledError) as error:
                 self._update(asked_at=0 if isinstance(error, Throttled) else time.time())
                 if not isinstance(error, Unreachable) or not await self._wait_until_listed():
@@ -120,7 +100,7 @@ class RentedMachine:
     async def stop(self) -> None:
         async with self._lock:
             if (found := self.find(await self.cache.instances())) and found.state != "terminating":
-                await retry_throttled(partial(self.cache.region.stop, found.id))
+                await retry_throttled(self.cache.region.stop, found.id)
                 self._update(
                     end_reason=self._intent.end_reason or "Its machine was stopped.", may_have_report=False
                 )
@@ -145,12 +125,12 @@ class RentedMachine:
 
     async def _restart(self, found: Instance) -> None:
         if found.state in ("pending", "running"):
-            await retry_throttled(partial(self.cache.region.stop, found.id))
+            await retry_throttled(self.cache.region.stop, found.id)
         if found.state != "stopped":
             async for listing in self.cache.poll_instances(_STOP_TIMEOUT_S):
                 if (now := self.find(listing)) is None or now.state in ("stopped", "terminating"):
                     break
-        await retry_throttled(partial(self.cache.region.start, found.id))
+        await retry_throttled(self.cache.region.start, found.id)
 
     async def fetch_report(self) -> None:
         """Copies the report of a machine that powered itself off unwatched, by starting it briefly."""
@@ -165,7 +145,7 @@ class RentedMachine:
             try:
                 await self._copy_report_once_up()
             finally:
-                await retry_throttled(partial(region.stop, found.id))
+                await retry_throttled(region.stop, found.id)
             self._update(may_have_report=False)
 
     async def _copy_report_once_up(self) -> None:
@@ -219,7 +199,7 @@ class RentedMachine:
         return found.state in ("stopping", "stopped") and not is_stale
 
     def _record_if_off(self, found: Instance) -> None:
-        if found.state == "running" and self._bootstrapper and self._bootstrapper.phase is Phase.RUNNING:
+        if found.state == "running" and self.remote:
             self._heard_at = time.time()
         if self._is_off(found) and not self._intent.has_ended:
             was_watched = time.time() - self._heard_at < _WATCHED_S
@@ -238,11 +218,7 @@ class RentedMachine:
         if self._bootstrapper and self._bootstrapper.remote.target != target and found.state != "terminating":
             await self.close()
         if target and not self._bootstrapper and not self._intent.has_ended:
-            wake = partial(self._context.host.wake, self.node.mark.cluster_id)
-            attach = partial(self._attach, found)
-            self._bootstrapper = Bootstrapper(
-                self.node, target, self._context.connections, self._context.intents, attach, wake
-            )
+            self._bootstrapper = Bootstrapper(self._context, self.node, target, partial(self._attach, found))
         # Only the machine can tell whether a node that ran before still does.
         if self._bootstrapper and (self._intent.node_started or not self._intent.asked_at):
             await self._bootstrapper.has_polled.wait()
@@ -251,8 +227,7 @@ class RentedMachine:
             raise Unreachable(str(self._bootstrapper.unknown_because))
 
     async def _attach(self, found: Instance) -> Sequence[Disk]:
-        region: Region = self.cache.region
-        return await retry_throttled(partial(region.attach, self.node.order(), found))
+        return await retry_throttled(self.cache.region.attach, self.node.order(), found)
 
     def _state(self, found: Instance) -> NodeState:
         intent, bootstrapper, cloud = self._intent, self._bootstrapper, self._context.cloud

@@ -9,7 +9,8 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
 from functools import cached_property, partial
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from itertools import chain
+from typing import Any, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -21,11 +22,12 @@ from skyhop.providers.base import Belonging, Belongings, Host, NodeState, Owned,
 from skyhop.providers.prices import PriceList
 from skyhop.providers.remote.connections import SshClient, SshConnections
 from skyhop.providers.remote.worker_keepalive import WorkerKeepalives
-from skyhop.providers.vm import removal, settings
-from skyhop.providers.vm.api import Cloud, Mark, Region, RegionT, missing_methods
-from skyhop.providers.vm.instance_cache import InstanceCache, Listing, retry_throttled
+from skyhop.providers.vm import settings
+from skyhop.providers.vm.api import Cloud, Instance, Item, Mark, Region, RegionT, missing_methods
+from skyhop.providers.vm.bootstrap import MachineContext
+from skyhop.providers.vm.instance_cache import InstanceCache, Listing, P, T, retry_throttled
 from skyhop.providers.vm.intent_log import IntentLog
-from skyhop.providers.vm.machine import MachineContext, RentedMachine
+from skyhop.providers.vm.machine import RentedMachine
 from skyhop.providers.vm.render import (
     NodeTemplate,
     VmResolvedConfig,
@@ -45,8 +47,7 @@ from skyhop.spec.infra import display_name
 from skyhop.spec.ports import expand_ports, host_and_port
 from skyhop.wire.backends import CheckResult, Finding
 
-T = TypeVar("T")
-
+_INSTANCE = "instance"
 _CREATES_AT_ONCE = 16
 _CACHE_KEPT_S = 3600
 # They differ from one terminal to the next, and choose no account.
@@ -60,7 +61,7 @@ class VMProvider(Cloud[RegionT]):
         self.installation = host.installation
         self._host = host
         self._prices = PriceList(host.state_dir, self.fetch_offers, max_age_s=self.prices_last_s)
-        self._caches: dict[bytes, InstanceCache[RegionT]] = {}
+        self._caches: dict[bytes, InstanceCache] = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._machines: dict[Mark, RentedMachine] = {}
         self._share_locks: dict[Mark, asyncio.Lock] = {}
@@ -68,18 +69,18 @@ class VMProvider(Cloud[RegionT]):
 
     def region(self, access: Access, name: str | None, account: Any = None) -> RegionT:
         """What `connect` gave, for a cloud's own methods. By default, for the account that is current."""
-        return self._cache(access, name, account).region
+        return cast(RegionT, self._cache(access, name, account).region)
 
-    async def patiently(self, call: Callable[[], Awaitable[T]]) -> T:
+    async def patiently(self, call: Callable[P, Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
         """Repeats a call while it is `Throttled`."""
-        return await retry_throttled(call)
+        return await retry_throttled(call, *args, **kwargs)
 
     async def check(self, access: Access) -> CheckResult:
         result = partial(CheckResult, self.name, is_proven=self.is_proven)
         if finding := self._missing_setup(access):
             return result("disabled", findings=(finding,))
         try:
-            regions = tuple(await retry_throttled(partial(self.verify, access)))
+            regions = tuple(await retry_throttled(self.verify, access))
             if regions or not self.is_regional:
                 self._require_methods(self.region(access, regions[0] if regions else None))
         except ProviderError as error:
@@ -105,13 +106,11 @@ class VMProvider(Cloud[RegionT]):
             account = self.account(plan.access)
             region = self.region(plan.access, plan.choice.offer.region, account)
             self._require_methods(region)
-            layout = await retry_throttled(partial(region.prepare, plan))
+            layout = await retry_throttled(region.prepare, plan)
             if not re.fullmatch(r"[A-Za-z_][\w.-]{0,31}", layout.user, re.ASCII):
                 raise InvalidRequest(f"{layout.user!r} is not a user's name. Correct it.", scope="provider")
-            resolved = msgspec.json.decode(
-                msgspec.json.encode(VmResolvedConfig(secrets.token_hex(32), layout, account))
-            )
-            plan = replace(plan, pinned=resolved)
+            resolved = VmResolvedConfig(secrets.token_hex(32), layout, account)
+            plan = replace(plan, pinned=msgspec.json.decode(msgspec.json.encode(resolved)))
         node = NodeTemplate(plan, 0)
         _ = node.container  # whatever is wrong with it is said before anything is made
         warnings = [*node.layout.warnings]
@@ -140,10 +139,7 @@ class VMProvider(Cloud[RegionT]):
             async with slots:
                 await machine.create()
 
-        try:
-            await _gather_preferring_refusal(map(create, missing))
-        finally:
-            self._host.wake(plan.cluster_id)
+        await self._change_machines(plan, map(create, missing))
 
     async def observe(self, plan: ClusterPlan, *, fresh: bool = False) -> dict[int, NodeState]:
         cache, cluster = self._cache_of(plan), Mark.of(plan)
@@ -166,7 +162,10 @@ class VMProvider(Cloud[RegionT]):
 
     async def delete(self, plan: ClusterPlan, owned: Owned, ranks: Collection[int] | None = None) -> bool:
         cache, cluster = self._cache_of(plan), Mark(self.installation, owned.cluster_id, owned.generation)
-        is_target = partial(removal.covers, cluster, ranks)
+
+        def is_target(mark: Mark) -> bool:
+            return mark._replace(rank=None) == cluster and (ranks is None or mark.rank in ranks)
+
         for mark in [*filter(is_target, self._machines)]:
             machine = self._machines.pop(mark)
             self._keepalives.release(machine.node.name)
@@ -175,17 +174,61 @@ class VMProvider(Cloud[RegionT]):
             cache.unwatch(cluster)
             self._share_locks.pop(cluster, None)
         await self._confirm(plan)
-        return await removal.delete(self._context, cache, is_target)
+        if not await self._terminate_instances(cache, is_target):
+            return False
+        return await _remove_items(cache, lambda item: is_target(item.mark))
+
+    async def _terminate_instances(self, cache: InstanceCache, is_target: Callable[[Mark], bool]) -> bool:
+        """True once none is left, and none that was asked for can still appear."""
+        context, intents = self._context, self._context.intents
+        # Asked before the listing, which must be late enough to show them.
+        awaited = [mark for mark in filter(is_target, intents.marks()) if context.is_settling(intents[mark])]
+        listing = await cache.instances(fresh=True)
+        instances = [instance for mark in filter(is_target, listing) for instance in listing[mark]]
+        for instance in instances:
+            reason = intents[instance.mark].end_reason or "Its machine was terminated."
+            intents.update(instance.mark, listed=True, end_reason=reason)
+            await _terminate(cache, instance)
+        if instances or any(not intents[mark].listed for mark in awaited):
+            return False
+        for mark in filter(is_target, intents.marks()):
+            if intents[mark].instance_id and not intents[mark].listed:
+                await retry_throttled(cache.region.terminate, intents[mark].instance_id)
+            intents.drop(mark)
+            (context.connections.host_keys_dir / str(mark)).unlink(missing_ok=True)
+        return True
 
     async def belongings(self, access: Access, region: str | None) -> Belongings:
         names: Sequence[str | None] = [region]
         if region is None and self.is_regional:
-            names = await retry_throttled(partial(self.verify, access))
-        listed = await removal.belongings({name: self._cache(access, name) for name in names})
-        return Belongings([it for it in listed.found if region in (None, it.region)], listed.problems)
+            names = await retry_throttled(self.verify, access)
+        found: dict[tuple[str, str], Belonging] = {}  # what is global shows in every region
+        problems = []
+
+        async def search(name: str | None, cache: InstanceCache) -> None:
+            try:
+                listing = await cache.instances(fresh=True)
+                listed: list[Instance | Item] = [*chain(*listing.values()), *await cache.items()]
+            except ProviderError as error:
+                problems.append(f"{name}: {error}" if name else str(error))
+                return
+            for each in (_belonging(it, name) for it in listed):
+                found.setdefault((each.kind, each.name), each)
+
+        caches = {name: self._cache(access, name) for name in names}
+        await asyncio.gather(*(search(*each) for each in caches.items()))
+        return Belongings([it for it in found.values() if region in (None, it.region)], sorted(problems))
 
     async def remove(self, access: Access, belonging: Belonging) -> bool:
-        return await removal.remove(self._cache(access, belonging.details["region"]), belonging)
+        """Removes it only if it is listed now, and so carries this installation's mark."""
+        cache = self._cache(access, belonging.details["region"])
+        if belonging.kind != _INSTANCE:
+            return await _remove_items(cache, lambda it: (it.kind, it.id) == (belonging.kind, belonging.name))
+        listing = await cache.instances(fresh=True)
+        instances = [it for it in chain(*listing.values()) if it.id == belonging.name]
+        for instance in instances:
+            await _terminate(cache, instance)
+        return not instances
 
     async def exec(self, plan: ClusterPlan, rank: int, argv: Sequence[str], *, tty: bool = False) -> Channel:
         remote = await self._remote(plan, rank)
@@ -263,7 +306,7 @@ class VMProvider(Cloud[RegionT]):
                 scope="provider",
             )
 
-    def _cache(self, access: Access, region: str | None, account: Any = None) -> InstanceCache[RegionT]:
+    def _cache(self, access: Access, region: str | None, account: Any = None) -> InstanceCache:
         """The one that serves these credentials in this region."""
         access = self._host.resolve_credentials(access)
         account = self.account(access) if account is None else account
@@ -284,7 +327,7 @@ class VMProvider(Cloud[RegionT]):
                 self._closing.add(closing := asyncio.create_task(self._caches.pop(key).close()))
                 closing.add_done_callback(self._closing.discard)
 
-    def _cache_of(self, plan: ClusterPlan) -> InstanceCache[RegionT]:
+    def _cache_of(self, plan: ClusterPlan) -> InstanceCache:
         return self._cache(plan.access, plan.choice.offer.region, plan.pinned.get("account"))
 
     def _machine(self, plan: ClusterPlan, rank: int) -> RentedMachine:
@@ -297,17 +340,23 @@ class VMProvider(Cloud[RegionT]):
             machine.node = NodeTemplate(plan, rank)
         return machine
 
+    async def _change_machines(self, plan: ClusterPlan, changes: Iterable[Awaitable[None]]) -> None:
+        try:
+            await _gather_preferring_refusal(changes)
+        finally:
+            self._host.wake(plan.cluster_id)
+
     async def _list_instances(self, plan: ClusterPlan, *, fresh: bool) -> Listing:
         listing = await self._cache_of(plan).instances(fresh=fresh)
         await self._confirm(plan)
         return listing
 
     async def _confirm(self, plan: ClusterPlan) -> None:
-        await retry_throttled(partial(self._cache_of(plan).region.confirm, VmResolvedConfig.of(plan).layout))
+        await retry_throttled(self._cache_of(plan).region.confirm, VmResolvedConfig.of(plan).layout)
 
     async def _share(self, plan: ClusterPlan) -> None:
         async with self._share_locks.setdefault(Mark.of(plan), asyncio.Lock()):
-            await retry_throttled(partial(self._cache_of(plan).region.share, shared_order(plan)))
+            await retry_throttled(self._cache_of(plan).region.share, shared_order(plan))
 
     async def _remote(self, plan: ClusterPlan, rank: int) -> SshClient:
         machine = self._machines.get(Mark.of(plan, rank))
@@ -337,18 +386,31 @@ class StoppableVMProvider(VMProvider[RegionT]):
         if obstacle := self.stop_obstacle(plan):
             raise InvalidRequest(obstacle)
         await self._cache_of(plan).instances(fresh=True)
-        try:
-            await _gather_preferring_refusal(
-                self._machine(plan, rank).stop() for rank in range(plan.num_nodes)
-            )
-        finally:
-            self._host.wake(plan.cluster_id)
+        await self._change_machines(
+            plan, (self._machine(plan, rank).stop() for rank in range(plan.num_nodes))
+        )
 
     async def start(self, plan: ClusterPlan, ranks: Collection[int]) -> None:
-        try:
-            await _gather_preferring_refusal(self._machine(plan, rank).start() for rank in ranks)
-        finally:
-            self._host.wake(plan.cluster_id)
+        await self._change_machines(plan, (self._machine(plan, rank).start() for rank in ranks))
+
+
+async def _terminate(cache: InstanceCache, instance: Instance) -> None:
+    if instance.state != "terminating" or instance.preempted:
+        await retry_throttled(cache.region.terminate, instance.id)
+
+
+async def _remove_items(cache: InstanceCache, is_target: Callable[[Item], bool]) -> bool:
+    """Starts removing them. True if there were none."""
+    items = [*filter(is_target, await cache.items())]
+    for item in items:
+        await retry_throttled(cache.region.remove, item)
+    return not items
+
+
+def _belonging(it: Instance | Item, region: str | None) -> Belonging:
+    kind, volume = (it.kind, it.volume) if isinstance(it, Item) else (_INSTANCE, None)
+    cluster_id, generation = (it.mark.cluster_id, it.mark.generation) if it.mark.cluster_id else (None, None)
+    return Belonging(kind, it.id, it.region or region, cluster_id, generation, volume, {"region": region})
 
 
 def _is_installed(module: str) -> bool:

@@ -15,14 +15,14 @@ class AcmeProvider(LocalProvider):
         return [Offer("acme", "east", cpus=8, memory_gb=32, instance_type="m8", price=2.0)]
 
     async def ensure(self, plan, ranks):
-        _log("create", plan.access)
+        self._log("create", plan)
         await super().ensure(plan, ranks)
 
     async def delete(self, plan, owned, ranks=None):
-        _log("delete", plan.access)
+        self._log("delete", plan)
         return await super().delete(plan, owned, ranks)
 
-
-def _log(call, access):
-    with open(access.env["ACME_LOG"], "a") as log:
-        print(call, access.env["ACME_API_KEY"], setting(access, "acme", "size"), file=log)
+    def _log(self, call, plan):
+        access = self._host.resolve_credentials(plan.access)
+        with open(access.env["ACME_LOG"], "a") as log:
+            print(call, access.env["ACME_API_KEY"], setting(access, "acme", "size"), file=log)
