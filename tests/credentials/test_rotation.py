@@ -38,7 +38,7 @@ class Cloud:
         return KeyOwner(*key.split("/")[:2])
 
     def account_of(self, plan):
-        return "ours"
+        return plan.pinned["account"]
 
     async def list(self, plan):
         return []
@@ -52,7 +52,17 @@ def deps(monkeypatch):
 
 
 def add_cluster(deps, access):
-    plan = ClusterPlan("i", "c", 0, "c", "me", 1, Choice(Offer("aws"), ResourceSpec(), 1, 1), access)
+    plan = ClusterPlan(
+        "i",
+        "c",
+        0,
+        "c",
+        "me",
+        1,
+        Choice(Offer("aws"), ResourceSpec(), 1, 1),
+        access,
+        pinned={"account": "ours"},
+    )
     cluster = Cluster("c", "c", "me", 0, ClusterSpec((), 1, access), plan=plan)
     deps.db.run_now(lambda db: rows.add_cluster(db, cluster))
     return cluster

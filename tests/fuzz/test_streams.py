@@ -155,7 +155,7 @@ def test_a_clients_objects_have_plain_keys(dice, run):
         return "etag"
 
     async def read(data):
-        objects = SimpleNamespace(put=store, begin_multipart=store, abort_multipart=store)
+        objects = SimpleNamespace(put=store, begin_multipart=store, put_part=store, abort_multipart=store)
         for key in await BucketUploader(objects, streamed(pieces(dice, data))).run():
             assert not {"", ".", ".."} & set(key.split("/"))
 

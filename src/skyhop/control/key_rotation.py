@@ -108,7 +108,7 @@ class KeyRotationController(Controller[str]):
         self._keyring.rotated = {id_: it.rotated for id_, it in stored.items() if it.rotated is not None}
 
     def _find_users(self, db: Connection) -> dict[str, _KeyUsers]:
-        """By `credentials_id`. An ended cluster counts until its keys are erased."""
+        """The users of each `credentials_id`. An ended cluster counts until its keys are erased."""
         found: dict[str, _KeyUsers] = {}
 
         def users_of(access: Access, providers: Iterable[str]) -> Iterator[_KeyUsers]:
@@ -147,8 +147,9 @@ class KeyRotationController(Controller[str]):
             return stored
         try:
             provider = self._deps.providers[name]
-            if isinstance(provider, IdentifiesKeys) and users.plans:
-                stored = replace(stored, account=provider.account_of(users.plans[0]))
+            prepared = next((plan for plan in users.plans if plan.pinned), None)
+            if prepared and isinstance(provider, IdentifiesKeys):
+                stored = replace(stored, account=provider.account_of(prepared))
             async with asyncio.timeout(_CHECK_TIMEOUT_S):
                 if has_offer and await self._may_rotate(provider, users, stored.account, current, offered):
                     _log.info("Work on %s goes on with new keys for the same account", name)
@@ -161,17 +162,17 @@ class KeyRotationController(Controller[str]):
     async def _may_rotate(
         self, provider: Provider, users: _KeyUsers, account: str, current: Keys, offered: Keys
     ) -> bool:
-        if isinstance(provider, IdentifiesKeys):
-            new = await provider.identify(with_keys(users.access, users.provider, offered))
-            try:
-                old = await provider.identify(with_keys(users.access, users.provider, current))
-            except AccessDenied:
-                return new.account == account if account else await _sees_own_work(provider, users, offered)
-            # Someone else's keys in the account may have fewer rights, so they wait until these are refused.
-            must_wait = old.account == new.account and old != new and not users.access.confined
-            self._is_undecided |= must_wait
-            return old.account == new.account and not must_wait
-        return await _sees_own_work(provider, users, offered)
+        if not isinstance(provider, IdentifiesKeys):
+            return await _sees_own_work(provider, users, offered)
+        new = await provider.identify(with_keys(users.access, users.provider, offered))
+        try:
+            old = await provider.identify(with_keys(users.access, users.provider, current))
+        except AccessDenied:
+            return new.account == account if account else await _sees_own_work(provider, users, offered)
+        # Someone else's keys in the account may have fewer rights, so they wait until these are refused.
+        must_wait = old.account == new.account and old != new and not users.access.confined
+        self._is_undecided |= must_wait
+        return old.account == new.account and not must_wait
 
 
 async def _sees_own_work(provider: Provider, users: _KeyUsers, keys: Keys) -> bool:

@@ -106,11 +106,10 @@ def resolve_keys(env: Env, profile: str = "", *, may_prompt: bool = False) -> di
     if not profile and env.get("AWS_ACCESS_KEY_ID") and env.get("AWS_SECRET_ACCESS_KEY"):
         values = (env.get(f"AWS_{name.upper()}") for name in KEY_NAMES)
         return dict(zip(("access_key", "secret_key", "token"), values, strict=True))
+    may_ask_metadata = _may_ask_metadata(env, read_profile(env, profile))
     env = {
         **env,
-        "AWS_EC2_METADATA_DISABLED": "false"
-        if _may_ask_metadata(env, read_profile(env, profile))
-        else "true",
+        "AWS_EC2_METADATA_DISABLED": "false" if may_ask_metadata else "true",
         "PYTHONPATH": ":".join(filter(None, sys.path)),
     }
     command = (sys.executable, "-P", "-c", _RESOLVE_SCRIPT, profile)
@@ -118,7 +117,7 @@ def resolve_keys(env: Env, profile: str = "", *, may_prompt: bool = False) -> di
     if not succeeded:
         kind, _, cause = output.rpartition("\n")[2].partition(": ")
         whose = f"the AWS profile {profile!r}" if profile else "AWS"
-        problem = f"Cannot get the keys of {whose}: {cause[:400].rstrip('.')}."
+        problem = f"Cannot get the keys of {whose}: {cause[:400].rstrip('.: ')}."
         if "Connect" in kind or "Timeout" in kind:
             raise Unreachable(problem, hint=FIX, scope="provider")
         error = LoginExpired if "Token" in kind or "Login" in kind else AccessDenied

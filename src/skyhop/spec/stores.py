@@ -102,8 +102,10 @@ def _parse_web(url: str) -> BucketAddress:
 def locate(address: BucketAddress, login: BucketLogin) -> Bucket:
     """The bucket at an address, as a login reaches it. Checks all that goes into a host's name."""
     store, name, path = address.store, address.name, address.path
-    if store == WEB:
+    if store == WEB and path:
         return Bucket("http", redact_url(path), path=path)
+    if store not in SCHEMES:
+        raise NotSupportedError(f"skyhop has no store {store}.", hint=f"Use one of {', '.join(SCHEMES)}.")
     if not re.fullmatch(BUCKET_NAME, name):
         raise InvalidTaskError(f"{name!r} is not a bucket's name. Use lower-case letters, digits and dashes.")
     if path and (not path.isprintable() or {"", ".", ".."} & set(path.split("/")) or len(path) > 1024):

@@ -89,4 +89,4 @@ class TestOnlyOnAWS(OnStandIn):
         with mock.patch.dict(os.environ, AWS_PROFILE="the-servers", AWS_ACCESS_KEY_ID="AKIATHESERVERS"):
             assert (await bench.provider.check(Access(env | {"AWS_PROFILE": "work"}))).status == "enabled"
             (finding,) = (await bench.provider.check(Access(env | {"AWS_PROFILE": "broken"}))).findings
-        assert cloud.signers == {"AKIAFROMPROCESS"} and "aws configure" in finding.problem
+        assert cloud.signers == {"AKIAFROMPROCESS"} and "aws configure" in finding.fix

@@ -17,7 +17,7 @@ from skyhop.control.volumes.commands import VolumeCommands
 from skyhop.control.volumes.controller import provider_of
 from skyhop.control.volumes.describe import listing
 from skyhop.spec import stores
-from skyhop.spec.errors import InvalidTaskError, NotSupportedError, SkyhopError
+from skyhop.spec.errors import InvalidTaskError, SkyhopError
 from skyhop.spec.redaction import hide_in_stored_command
 from skyhop.spec.volume import parse_volume
 from skyhop.store import storage, volumes
@@ -95,12 +95,9 @@ async def open_storage(ctx: CallContext, call: OpenCall) -> Opened:
 
     if row := await ctx.db.run(lambda db: storage.get(db, call.name)):
         ctx.me.must_own(f"Storage {row.name}", row.user)
-    if (store := call.login.store) not in stores.SCHEMES:
-        raise NotSupportedError(f"skyhop has no store {store}. Use one of {', '.join(stores.SCHEMES)}.")
-    access = ctx.access(call.caller)
-    bucket = stores.locate(
-        stores.BucketAddress(store, call.name), await resolve_login(access, store, "", call.login)
-    )
+    access, store = ctx.access(call.caller), call.login.store
+    login = await resolve_login(access, store, "", call.login)
+    bucket = stores.locate(stores.BucketAddress(store, call.name), login)
     owner = row.user if row else ctx.me.name
     _, bucket = await named.StorageClaim(
         ctx.deps,

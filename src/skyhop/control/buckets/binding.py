@@ -62,12 +62,11 @@ class BucketBinder:
             address = stores.BucketAddress(storage.store or (sent.store if sent else "s3"), storage.name)
         _check_store(storage, address)
         sent = sent if sent and sent.store == address.store else None
-        if sent and sent.keys:
+        if sent and sent.keys and sent.store in stores.SCHEMES:
             self.deps.providers.keyring.bucket_logins[self.access.user, sent.store] = sent
         login = await resolve_login(self.access, address.store, address.account, sent)
-        values, notes = mount_options(
-            storage, sequential=setting(self.access, "mount_cached", "sequential_upload")
-        )
+        is_sequential = setting(self.access, "mount_cached", "sequential_upload")
+        values, notes = mount_options(storage, sequential=is_sequential)
         self.warnings += notes
         timeout_s = setting(self.access, "flush_timeout_seconds", default=DEFAULT_FLUSH_TIMEOUT_S)
         has_own_delay = "vfs_write_back" in (storage.config.get("mount_cached") or {})
@@ -87,14 +86,13 @@ class BucketBinder:
             )
         if storage.name is not None and not self.dryrun:
             return replace(use, bucket=await self._claim(storage, login, use.bucket), seen=True)
-        return await self._check_access(use, login) if storage.name is None else use
+        return await self._check_access(use, login.store) if storage.name is None else use
 
     async def _claim(self, storage: StorageSpec, login: BucketLogin, bucket: Bucket) -> Bucket:
-        claim = named.StorageClaim(
-            self.deps, self.access, self.access.user, login.store, bucket, storage.persistent
-        )
+        user = self.access.user
+        claim = named.StorageClaim(self.deps, self.access, user, login.store, bucket, storage.persistent)
         row, found = await claim.acquire()
-        if storage.source and row.user == self.access.user and stores.upload_key(storage) not in self.uploads:
+        if storage.source and row.user == user and stores.upload_key(storage) not in self.uploads:
             raise InvalidTaskError(
                 f"The storage {row.name} needs its `source`, which the client did not upload."
             )
@@ -102,7 +100,7 @@ class BucketBinder:
             self.warnings.append(f"`persistent: false` is ignored: skyhop did not make {bucket.url}.")
         return found
 
-    async def _check_access(self, use: BucketUse, login: BucketLogin) -> BucketUse:
+    async def _check_access(self, use: BucketUse, store: str) -> BucketUse:
         use = replace(use, is_file=use.bucket.dialect == "http")
         if not may_contact(self.access, use.bucket):
             return use
@@ -115,12 +113,12 @@ class BucketBinder:
         except AccessDenied as error:
             if use.bucket.dialect == "http":
                 raise
-            has_identity = use.credentials == "auto" and not use.bucket.keys and not use.bucket.endpoint
-            advice = stores.LOGIN_ADVICE[login.store]
-            if has_identity:
+            may_have_identity = use.credentials == "auto" and not use.bucket.keys and not use.bucket.endpoint
+            advice = stores.LOGIN_ADVICE[store]
+            if may_have_identity:
                 self.warnings.append(f"{error} The node will try its own identity. If it has none: {advice}.")
             elif use.credentials != "node":
-                raise AccessDenied(f"{error} {advice}.") from None
+                raise AccessDenied(error.message, hint=f"{advice}.") from None
         return use
 
     async def _probe_with_fallback(self, use: BucketUse) -> BucketUse:
@@ -169,10 +167,6 @@ def _check_store(storage: StorageSpec, address: stores.BucketAddress) -> None:
     if storage.store == "volume":
         raise NotSupportedError(
             "`store: volume` is not a bucket. Make a volume, and list it under `volumes`."
-        )
-    if address.store not in (*stores.SCHEMES, stores.WEB):
-        raise NotSupportedError(
-            f"skyhop has no store {address.store}. Use one of {', '.join(stores.SCHEMES)}."
         )
     if storage.store not in (None, address.store):
         raise InvalidTaskError(f"The source is not in the store {storage.store}. Remove `store`.")

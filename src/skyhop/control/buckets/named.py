@@ -1,4 +1,4 @@
-"""Named storage: making its bucket, knowing who uses it, and deleting it."""
+"""Named storage: makes its bucket, finds what uses it, and deletes it."""
 
 from __future__ import annotations
 
@@ -149,11 +149,10 @@ async def _delete_with_current_keys(deps: Dependencies, row: NamedStorage, login
             if sent.endpoint == row.bucket.endpoint:
                 return await _delete_bucket(replace(row.bucket, keys=sent.keys), row.mark)
         # On a private store, another account's keys may reach a bucket of the same name.
-        is_recognisable = row.mark or is_in_a_cloud(row.bucket)
+        if not (row.mark or is_in_a_cloud(row.bucket)):
+            raise
         access = row.access or Access(confined=True, user=row.user)
-        if is_recognisable and (
-            bucket := await renew_keys(deps.providers.keyring, access, row.bucket, row.mark)
-        ):
+        if bucket := await renew_keys(deps.providers.keyring, access, row.bucket, row.mark):
             return await _delete_bucket(bucket, row.mark)
         raise
 

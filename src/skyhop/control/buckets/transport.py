@@ -166,6 +166,7 @@ class StoreTransport:
         if bucket.dialect == "azure":
             headers |= {"x-ms-date": formatdate(usegmt=True), "x-ms-version": "2021-08-06"}
         if bucket.dialect == "s3" and keys:
+            headers["host"] = urlsplit(url).netloc  # so that it is sent as it is signed
             sign = partial(
                 aws.sign_s3_request, keys, bucket.region or "us-east-1", method, url, headers, body
             )

@@ -48,9 +48,8 @@ class BucketUploader:
             for number, start in enumerate(range(0, size, step), 1):
                 put = partial(objects.put_part, key, upload, number)
                 parts.append(await self._send(min(step, size - start), put))
-            joined = asyncio.ensure_future(
-                objects.complete_multipart(key, upload, [await part for part in parts])
-            )
+            etags = [await part for part in parts]
+            joined = asyncio.ensure_future(objects.complete_multipart(key, upload, etags))
             await joined
         except BaseException:
             for part in parts:

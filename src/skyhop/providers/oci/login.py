@@ -49,8 +49,8 @@ def find_profile(access: Access, name: str) -> Profile:
 
 
 @functools.lru_cache(maxsize=8)
-def _load(pem: str, pass_phrase: str | None) -> Any:
-    """Checking an RSA key takes tens of milliseconds."""
+def _load_key(pem: str, pass_phrase: str | None) -> Any:
+    """Loads a private key. Cached, since checking an RSA key takes tens of milliseconds."""
     from cryptography.hazmat.primitives import serialization
 
     return serialization.load_pem_private_key(pem.encode(), pass_phrase.encode() if pass_phrase else None)
@@ -70,7 +70,7 @@ def signed_headers(profile: Profile, method: str, url: str, body: bytes) -> dict
     covered = {"(request-target)": target, **headers}
     text = "\n".join(f"{name}: {value}" for name, value in covered.items())
     try:
-        key = _load(read_login(profile.key_file), profile.pass_phrase)
+        key = _load_key(read_login(profile.key_file), profile.pass_phrase)
         signature = base64.b64encode(key.sign(text.encode(), padding.PKCS1v15(), hashes.SHA256())).decode()
     except (ValueError, TypeError):
         problem = f"{profile.key_file} is not a private RSA key in PEM form, or pass_phrase does not open it."
