@@ -12,7 +12,7 @@ from skyhop.control.buckets.binding import BucketBinder
 from skyhop.control.buckets.objects import StoredObject
 from skyhop.control.buckets.rclone_options import mount_options
 from skyhop.control.buckets.server_copy import BucketSource
-from skyhop.control.clusters.jobs.bucket_delivery import logins
+from skyhop.control.clusters.jobs.bucket_delivery import login_order
 from skyhop.credentials.buckets import find_login
 from skyhop.node.boot import script
 from skyhop.placement.plan import Access
@@ -195,7 +195,8 @@ def test_buckets_take_the_project_of_the_gcloud_configuration_that_is_in_use(tmp
 )
 def test_a_nodes_identity_comes_first(bucket, use, identities, expected):
     assert (
-        logins(BucketUse("/a", Bucket("s3", "", **bucket), "MOUNT", **use), frozenset(identities)) == expected
+        login_order(BucketUse("/a", Bucket("s3", "", **bucket), "MOUNT", **use), frozenset(identities))
+        == expected
     )
 
 

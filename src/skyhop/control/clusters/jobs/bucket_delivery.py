@@ -69,7 +69,7 @@ async def deliver(
         raise CommandError(error.message, hint=error.hint) from None
 
 
-def logins(use: BucketUse, identities: frozenset[str]) -> list[bool]:
+def login_order(use: BucketUse, identities: frozenset[str]) -> list[bool]:
     """The ways to open a bucket, best first: True as the node itself, False with the user's keys or none."""
     bucket = use.bucket
     if bucket.dialect == "http" or use.credentials != "auto":
@@ -156,7 +156,7 @@ class _NodeDelivery:
 
     async def _with_any_login(self, use: BucketUse, attempt: Callable[[bool], Awaitable[None]]) -> None:
         given = self.provider.bucket_identities(self.plan) if isinstance(self.provider, HasIdentity) else ()
-        *preferred, last = logins(use, self.support.identities | frozenset(given))
+        *preferred, last = login_order(use, self.support.identities | frozenset(given))
         for as_node in preferred:
             with suppress(Denied):
                 return await attempt(as_node)
