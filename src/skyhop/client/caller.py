@@ -53,6 +53,8 @@ def caller() -> Caller:
     from skyhop.spec.config import client_layers, flag_layer, merge, without_server_keys
     from skyhop.wire.variables import backend_env
 
+    # First, so that checking the config finds the plugins already known, from their cache.
+    env = {} if remote.find() else backend_env(os.environ, Home().path / "cache")
     layers = client_layers(os.environ, os.getcwd())
     flags = flag_layer(_flag_values.get())
     configs = []
@@ -74,7 +76,6 @@ def caller() -> Caller:
         config.pop(key, None)
     if workspace := _workspace.get():
         overrides["active_workspace"] = workspace
-    env = {} if remote.find() else backend_env(os.environ, Home().path / "cache")
     return Caller(new_request_id(), env, config, overrides, _command(sys.argv))
 
 

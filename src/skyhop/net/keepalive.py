@@ -15,7 +15,7 @@ _TRIES = 3
 
 
 def enable_keepalive(sock: socket.socket, *, idle_s: int, interval_s: int, count: int) -> None:
-    """The kernel probes a connection that is idle, and ends it once `count` probes have had no answer."""
+    """Has the kernel probe an idle connection, and end it once `count` probes have had no answer."""
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in (
         ("TCP_KEEPIDLE", idle_s),

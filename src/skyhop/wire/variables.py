@@ -21,11 +21,8 @@ def backend_env(environ: Mapping[str, str], cache_folder: Path | None = None) ->
     env = {name: environ[name] for name in _COMMON if name in environ}
     path_lists = [*_COMMON_PATHS]
     for provider in declarations.installed(cache_folder).values():
-        env |= {
-            name: environ[name]
-            for name in (*provider.variables, *provider.secret_variables)
-            if name in environ
-        }
+        names = (*provider.variables, *provider.secret_variables)
+        env |= {name: environ[name] for name in names if name in environ}
         for name, fallback in provider.fallback_variables.items():
             if not env.get(name) and environ.get(fallback):
                 env[name] = environ[fallback]
