@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 
 from sqlalchemy import Connection
 
 from skyhop.control import team_config
 from skyhop.control.admission import allowlist, workspaces
 from skyhop.control.api import requests
-from skyhop.control.api.context import CATCH_UP_S, CallContext, matches
+from skyhop.control.api.context import CATCH_UP_S, CallContext, Globs, matches
 from skyhop.control.buckets import named
 from skyhop.control.buckets.policy import resolve_login
 from skyhop.control.principal import Principal
@@ -31,13 +31,13 @@ from skyhop.wire.volumes import ApplyCall, VolumeRecord
 _MAX_LISTED = 1_000_000
 
 
-async def list_volumes(ctx: CallContext, patterns: Sequence[str], *, refresh: bool) -> list[VolumeRecord]:
+async def list_volumes(ctx: CallContext, name: Globs = (), refresh: bool = False) -> list[VolumeRecord]:
     await ctx.manager.catch_up_volume_users(CATCH_UP_S)
     fresh = {}
     if refresh and (found := await ctx.db.run(volumes.find)):
-        fresh = await ctx.manager.volumes.refresh({row.name for row in found if matches(row.name, patterns)})
+        fresh = await ctx.manager.volumes.refresh({row.name for row in found if matches(row.name, name)})
     records = await ctx.db.run(lambda db: listing(db, fresh))
-    return [each for each in records if matches(each.name, patterns) and _is_visible(ctx.me, each)]
+    return [each for each in records if matches(each.name, name) and _is_visible(ctx.me, each)]
 
 
 def _is_visible(me: Principal, volume: VolumeRecord) -> bool:
@@ -133,8 +133,9 @@ async def put_objects(ctx: CallContext, name: str, chunks: AsyncIterator[bytes])
         raise
 
 
-async def close_storage(ctx: CallContext, name: str, call: CloseCall) -> None:
+async def close_storage(ctx: CallContext, name: str, call: CloseCall) -> dict[str, str]:
     await _set_status(ctx, name, StorageStatus.READY if call.is_whole else StorageStatus.UPLOAD_FAILED)
+    return {}
 
 
 async def _set_status(ctx: CallContext, name: str, status: StorageStatus) -> NamedStorage:

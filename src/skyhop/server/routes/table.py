@@ -22,7 +22,7 @@ from skyhop.control.api import (
 from skyhop.server.auth import accounts
 from skyhop.server.auth.gate import Rule
 from skyhop.server.calls import Router
-from skyhop.server.routes import dashboard_files, files, login, server, volumes
+from skyhop.server.routes import dashboard_files, files, login, server
 from skyhop.server.ssh import tunnel
 from skyhop.wire.team import Session
 
@@ -74,13 +74,13 @@ api.add("POST /api/v1/services/down", "user", services.down)
 api.add("POST /api/v1/services/terminate-replica", "user", services.terminate_replica)
 api.add("GET /api/v1/services/{name}/log", "viewer", logs.service_log)
 
-api.add("GET /api/v1/volumes", "viewer", volumes.list_volumes)
+api.add("GET /api/v1/volumes", "viewer", storage.list_volumes)
 api.add("POST /api/v1/volumes/apply", "user", storage.apply_volume)
 api.add("POST /api/v1/volumes/delete", "user", storage.delete_volume)
 api.add("GET /api/v1/storage", "viewer", storage.list_storage)
 api.add("POST /api/v1/storage/open", "user", storage.open_storage)
 api.add("POST /api/v1/storage/{name}/objects", "user", storage.put_objects, takes=_BYTES, audited=False)
-api.add("POST /api/v1/storage/{name}/close", "user", volumes.close_storage, audited=False)
+api.add("POST /api/v1/storage/{name}/close", "user", storage.close_storage, audited=False)
 api.add("POST /api/v1/storage/delete", "user", storage.delete_storage)
 
 api.add("POST /api/v1/check", "user", backends.check, audited=False)
