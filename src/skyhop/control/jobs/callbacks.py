@@ -26,15 +26,15 @@ class Callback(Effect):
     serial: int
 
 
-async def run(job: ManagedJob, index: int, status: ManagedJobStatus, order: AdmittedTask) -> str:
+async def run(job: ManagedJob, index: int, status: ManagedJobStatus, admitted: AdmittedTask) -> str:
     """Runs the callback, and returns a line for the job's events. One that fails does not fail the job."""
-    task = job.tasks[index]
+    task, spec = job.tasks[index], admitted.task
     attempt = task.attempt or task.leaving or next(reversed(task.history), None)
+    given = admitted.access.env | spec.envs
     env = {
-        **order.access.env,
-        **order.task.envs,
-        **order.task.secrets,
-        **variables(job, index, order.task),
+        **given,
+        **spec.secrets,
+        **variables(job, index, spec),
         "JOB_ID": str(job.id),
         "TASK_ID": str(index),
         "JOB_STATUS": status.value,
@@ -43,17 +43,14 @@ async def run(job: ManagedJob, index: int, status: ManagedJobStatus, order: Admi
         "EVENT_TYPE": "Spot",
     }
     try:
-        ending, output = await _run_script(order.task.event_callback or "", env)
+        ending, output = await _run_script(spec.event_callback or "", env)
     except OSError as error:
         raise_if_exhausted(error)  # then it is run later
         ending, output = f"could not start ({error.strerror})", ""
-    keys = (value for name, value in (order.access.env | order.task.envs).items() if is_secret(name, value))
-    printed = hide_in_script(
-        hide_values(output.strip(), [*filter(None, (*order.task.secrets.values(), *keys))])
-    )
-    return (
-        f"event_callback for {status} {ending or 'said'}: {printed}".rstrip(": ") if ending or printed else ""
-    )
+    secrets = [*spec.secrets.values(), *(value for name, value in given.items() if is_secret(name, value))]
+    if printed := hide_in_script(hide_values(output.strip(), list(filter(None, secrets)))):
+        return f"event_callback for {status} {ending or 'said'}: {printed}"
+    return f"event_callback for {status} {ending}" if ending else ""
 
 
 class _CappedPipe:

@@ -65,9 +65,8 @@ def reason(job: ManagedJob, task: TaskRun) -> Reason:
 
 def outcome(job: ManagedJob, task: int | str | None = None) -> JobOutcome:
     one = deciding_task(job) if task is None else chosen_tasks(job, task)[0]
-    return JobOutcome(
-        job.id, job.name, status(job) if task is None else one.status, **reason(job, one).fields()
-    )
+    shown = status(job) if task is None else one.status
+    return JobOutcome(job.id, job.name, shown, **reason(job, one).fields())
 
 
 def story(db: Connection, job: ManagedJob) -> Story:

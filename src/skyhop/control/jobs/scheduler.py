@@ -95,9 +95,8 @@ class Scheduler:
         if not self._remove(job.id) and job.turn is not None:
             backend.limit = job.launch_limit
         if job.turn is not None:
-            self._set_ticket(
-                job.id, _Ticket(job.backend, job.lanes[job.lane_index], (-job.priority, job.id), job.turn)
-            )
+            ticket = _Ticket(job.backend, job.lanes[job.lane_index], (-job.priority, job.id), job.turn)
+            self._set_ticket(job.id, ticket)
 
     def _set_ticket(self, job_id: int, ticket: _Ticket) -> None:
         backend = self._backends[ticket.backend]

@@ -36,10 +36,8 @@ def ending(
     status = job.verdict or job.status
     has_failed = status.is_terminal() and status != JobStatus.SUCCEEDED
     if cluster.unschedulable or (has_failed and job.cause == "undelivered" and not cluster.was_up):
-        failure = cluster.failure
-        return ReplicaStatus.FAILED_PROVISION, Reason.from_error(failure.error()) if failure else Reason.of(
-            job
-        )
+        reason = Reason.from_error(cluster.failure.error()) if cluster.failure else Reason.of(job)
+        return ReplicaStatus.FAILED_PROVISION, reason
     if has_failed and job.cause not in ("lost", "cancelled"):
         return ReplicaStatus.FAILED, Reason.of(job)
     if has_failed or phase(cluster).is_lost:
@@ -87,9 +85,7 @@ def resize(step: Result, row: ReplicaSet, wanted: int, *, up_delay_s: float, dow
     direction = 1 if wanted > row.target else -1
     since = row.trend[1] if row.trend and row.trend[0] == direction else step.now
     due_at = since + (up_delay_s if direction > 0 else down_delay_s)
-    if (
-        step.now >= due_at or row.target == 0
-    ):  # with no member at all, work is waiting and a delay cannot help
+    if step.now >= due_at or row.target == 0:  # with no member at all, a delay cannot help
         row.target, row.trend = wanted, None
     else:
         row.trend = direction, since
