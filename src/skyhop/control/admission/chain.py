@@ -92,16 +92,13 @@ class Admission:
         if task.managed_secrets:
             names = ", ".join(task.managed_secrets)
             raise NotSupportedError(f"The server holds no secrets. Pass {names} with --secret NAME=VALUE.")
+        has_autostop = any(isinstance(each.autostop, Autostop) for each in task.resources)
         for name, value, why in (
             ("service", task.service, "this runs the task once. To serve it, use `skyhop serve up`."),
             ("pool", task.pool, "this runs the task once."),
             ("event_callback", task.event_callback, "it is for managed jobs."),
             ("job_recovery", task.resources[0].job_recovery, "it is for managed jobs."),
-            (
-                "autostop",
-                any(isinstance(each.autostop, Autostop) for each in task.resources),
-                self.why_no_autostop,
-            ),
+            ("autostop", has_autostop, self.why_no_autostop),
         ):
             if value and why and name not in self.reads:
                 self.warnings.append(f"`{name}` is ignored: {why}")
@@ -119,11 +116,9 @@ class Admission:
             Submission.of(each, is_launch=self.has_own_nodes).copies()
 
     async def _bind_buckets(self, admitted: AdmittedTask) -> AdmittedTask:
-        if all(
-            isinstance(source, str) and not is_url(source) for source in admitted.task.file_mounts.values()
-        ):
+        if all(isinstance(each, str) and not is_url(each) for each in admitted.task.file_mounts.values()):
             return admitted
-        from skyhop.control.buckets.binding import BucketBinder
+        from skyhop.control.buckets.binding import BucketBinder  # slow to import, and seldom needed
 
         binder = BucketBinder(self.deps, self.uploads, admitted.access, self.occasion.dryrun)
         task, warnings = await binder.bind(admitted.task)
