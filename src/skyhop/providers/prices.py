@@ -35,6 +35,14 @@ from skyhop.spec.errors import Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.spec.infra import display_name
 
+_log = logging.getLogger(__name__)
+
+Fetch = Callable[[Access], Awaitable[Sequence[Offer]]]
+
+MAX_AGE_S = 6 * 3600
+# With old prices at hand, a launch waits this long for new ones, and a failed fetch is not soon repeated.
+_REFRESH_WAIT_S = 3.0
+_RETRY_S = 60.0
 _URL = "https://dstack-gpu-pricing.s3.eu-west-1.amazonaws.com/v3"
 _MAX_BYTES = 128 << 20
 _TOO_LARGE = f"the catalog is larger than {_MAX_BYTES >> 20} MiB"
@@ -132,7 +140,7 @@ def _rows(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, str]]]:
 def _parse(
     lines: Iterable[str], cloud: str, flags: Collection[str], *, by_zone: bool, strict: bool
 ) -> list[Offer]:
-    """A machine's on-demand and spot rows become one offer.
+    """Makes one offer of each machine's on-demand and spot rows.
 
     A row that makes no sense is passed over, unless `strict`: only a file of the user's own can be mended.
     """
@@ -142,11 +150,8 @@ def _parse(
         if row.get("gpu_vendor") == "google" or any(it not in flags for it in row.get("flags", "").split()):
             continue
         try:
-            offer, price, is_spot = (
-                _machine(row, cloud, by_zone),
-                float(row["price"]),
-                row["spot"].lower() == "true",
-            )
+            offer = _machine(row, cloud, by_zone)
+            price, is_spot = float(row["price"]), row["spot"].lower() == "true"
             if not 0 <= price < math.inf:
                 raise ValueError(f"{row['price']} is not a price")
         except (ValueError, OverflowError) as error:
@@ -205,16 +210,6 @@ def _accelerator(name: str, memory_gb: float) -> str:
     if name in _SOLD_IN_TWO_SIZES and memory_gb > 1.2 * (device_memory_gb(name) or 0):
         return f"{name}-{_SOLD_IN_TWO_SIZES[name]}GB"
     return name
-
-
-_log = logging.getLogger(__name__)
-
-Fetch = Callable[[Access], Awaitable[Sequence[Offer]]]
-
-MAX_AGE_S = 6 * 3600
-# With old prices at hand, a launch waits this long for new ones, and a failed fetch is not soon repeated.
-_REFRESH_WAIT_S = 3.0
-_RETRY_S = 60.0
 
 
 class PriceList:

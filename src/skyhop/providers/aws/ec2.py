@@ -27,7 +27,7 @@ from skyhop.spec.errors import (
     QuotaExceeded,
     Unreachable,
 )
-from skyhop.spec.exhaustion import raise_if_exhausted
+from skyhop.spec.exhaustion import reporting_exhaustion
 
 _THREADS = ThreadPoolExecutor(32, "aws")  # not the loop's own few, which a cloud that hangs would use up
 _SILENCE_S = 25
@@ -176,7 +176,9 @@ class Ec2:
     ) -> Json:
         sdk = _sdk()
         try:
-            return dict(getattr(self._clients.client(service, self.region), sdk.xform_name(action))(**params))
+            with reporting_exhaustion():
+                client = self._clients.client(service, self.region)
+                return dict(getattr(client, sdk.xform_name(action))(**params))
         except sdk.exceptions.ClientError as refusal:
             code, message = (refusal.response["Error"].get(key) or "" for key in ("Code", "Message"))
             status = refusal.response["ResponseMetadata"].get("HTTPStatusCode", 500)
@@ -186,18 +188,13 @@ class Ec2:
             if code in retry_on:
                 error = Throttled(str(error))
         except (sdk.exceptions.ConnectionError, sdk.exceptions.HTTPClientError) as broken:
-            raise_if_exhausted(broken)
             if isinstance(broken, sdk.exceptions.ReadTimeoutError):
                 self._clients.forget_client(service, self.region)
-            error = Unreachable(f"AWS does not answer in {self.region}: {broken} Check the network.")
+            error = Unreachable(f"AWS does not answer in {self.region}: {broken}", hint="Check the network.")
         except (sdk.exceptions.BotoCoreError, ValueError) as wrong:
-            raise_if_exhausted(wrong)
             error = InvalidRequest(f"AWS cannot be asked for {action}: {' '.join(str(wrong).split())}")
-        except OSError as local:
-            raise_if_exhausted(local)
-            raise
         except sdk.parsers.ResponseParserError:
-            error = Unreachable(f"What answers for AWS in {self.region} is not AWS. Check the proxy.")
+            error = Unreachable(f"What answers for AWS in {self.region} is not AWS.", hint="Check the proxy.")
         if isinstance(error, AccessDenied):
             self._clients.forget()
         raise error
@@ -213,17 +210,16 @@ def to_error(code: str, message: str, status: int, action: str, region: str) -> 
     if code.startswith("Insufficient") or code in _ZONE_LACKS:
         return NoCapacity(text, scope="zone")
     if code.endswith("LimitExceeded") or code in _QUOTAS:
-        return QuotaExceeded(f"{text} Ask for more under Service Quotas in {region}.")
+        return QuotaExceeded(text, hint=f"Ask for more under Service Quotas in {region}.")
     if code in _EXPIRED:
-        return LoginExpired(f"AWS's credentials have expired: {text} {aws.FIX}", scope="provider")
+        return LoginExpired(f"AWS's credentials have expired: {text}", hint=aws.FIX, scope="provider")
     if code in _UNKNOWN_KEYS:
-        return AccessDenied(f"AWS refuses the credentials: {text} {aws.FIX}", scope="provider")
+        return AccessDenied(f"AWS refuses the credentials: {text}", hint=aws.FIX, scope="provider")
     if code in ("AuthFailure", "OptInRequired"):  # also the answer of a region that is not enabled
-        return AccessDenied(
-            f"AWS refuses the credentials in {region}: {text} {aws.FIX} Or enable that region."
-        )
+        hint = f"{aws.FIX} Or enable that region."
+        return AccessDenied(f"AWS refuses the credentials in {region}: {text}", hint=hint)
     if code in ("UnauthorizedOperation", "AccessDenied"):  # a policy may forbid some regions only
-        return AccessDenied(f"{text} Have ec2:{action} allowed in {region}.")
+        return AccessDenied(text, hint=f"Have ec2:{action} allowed in {region}.")
     if status >= 500:
-        return Unreachable(f"AWS failed in {region}: {text} Try again later.")
+        return Unreachable(f"AWS failed in {region}: {text}", hint="Try again later.")
     return InvalidRequest(f"AWS refuses {action}: {text}")
