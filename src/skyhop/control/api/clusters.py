@@ -33,6 +33,7 @@ from skyhop.store.records import Cluster, Job
 from skyhop.wire.clusters import CancelCall, ClusterCall, ClusterRecord, DryRun, JobRecord, LaunchCall
 from skyhop.wire.jobs import JobsQuery
 from skyhop.wire.placement import OptimizeCall, Placed
+from skyhop.wire.reasons import ReasonCode
 from skyhop.wire.requests import RequestRecord
 from skyhop.wire.statuses import ClusterStatus, JobStatus
 
@@ -256,7 +257,11 @@ async def status(
     for cluster, record in found:
         if cluster.id in controller.behind and cluster.status == ClusterStatus.UP:
             record = replace(
-                record, status=ClusterStatus.UNKNOWN, reason="The back end has not answered yet."
+                record,
+                status=ClusterStatus.UNKNOWN,
+                reason="The back end has not answered yet.",
+                reason_code=ReasonCode.BACKEND_UNREACHABLE,
+                hint="",
             )
         if gone or record.status != ClusterStatus.GONE:
             records.append(record)

@@ -73,8 +73,8 @@ class CallContext(ABC):
         """Calls `pending` after each change to `subjects`, until it is empty. On a timeout, returns it."""
         deadline = self.now() + timeout_s
         with self.deps.signals.watch(*subjects) as changed:
-            while (found := await pending()) and await changed.wait(deadline - self.now()):
-                pass
+            while (found := await pending()) and (left_s := deadline - self.now()) > 0:
+                await changed.wait(left_s)
         return found
 
 
