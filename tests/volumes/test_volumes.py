@@ -1,6 +1,8 @@
 """The real store, commands and controller, over a back end that fails on demand."""
 
 import asyncio
+import dataclasses
+import errno
 import secrets
 from pathlib import Path
 
@@ -17,11 +19,12 @@ from skyhop.providers.registry import Providers
 from skyhop.spec import errors
 from skyhop.spec.task import parse_task
 from skyhop.spec.types import VolumeSpec
-from skyhop.store import managed_rows, rows
+from skyhop.store import managed_rows, rows, volumes
 from skyhop.store.database import Database
 from skyhop.store.managed import AdmittedTask, Pool
 from skyhop.store.records import Cluster, ClusterSpec
 from skyhop.store.signals import Signals
+from tests.simulation.clock import VirtualLoop
 from tests.waiting import eventually
 
 
@@ -124,6 +127,25 @@ async def test_work_that_a_back_end_missed_is_finished_after_a_restart(server):
         await server.restart()
         await server.reach(**after)
         assert len(server.disks.names) == len(after)
+
+
+def test_a_purge_outwaits_the_servers_own_shortage_and_leaks_nothing():
+    async def main():
+        server = Server()
+        server.deps = dataclasses.replace(server.deps, clock=asyncio.get_running_loop().time)
+        await server.restart()
+        await server.apply("data")
+        server.disks.error = OSError(errno.EMFILE, "Too many open files")
+        await server.db.run(lambda db: VolumeCommands(db, "purge", "ada", 0).delete("data", purge=True))
+        await asyncio.sleep(1000)
+        server.disks.error = None
+        await asyncio.sleep(10)
+        assert (server.db.run_now(volumes.find), server.disks.names) == ([], set())
+        await server.controller.close()
+        server.db.close()
+
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        runner.run(main())
 
 
 @with_server

@@ -133,14 +133,18 @@ class Effects:
             if (outcome := await self._perform(effect, perform)) is None:
                 return
         except Exception as error:
-            if not isinstance(error, SkyhopError):
-                _log.exception("%s failed", effect)
-                error = SkyhopError(
-                    f"{type(error).__name__}: {error}.", hint="`skyhop api logs` has the details."
-                )
             last = self.outcomes.get(effect) or Outcome(failing_since=self._clock())
-            self.outcomes[effect] = Outcome(None, error, last.failures + 1, last.failing_since, self._clock())
+            known = as_skyhop_error(error, effect)
+            self.outcomes[effect] = Outcome(None, known, last.failures + 1, last.failing_since, self._clock())
         else:
             self.outcomes[effect] = outcome
             if effect.span:
                 self.spans.append(Event(started, "span", effect.span, duration_s=self._clock() - started))
+
+
+def as_skyhop_error(error: Exception, work: object) -> SkyhopError:
+    """The error to show a user. One of any other class is a bug, so its traceback is logged."""
+    if isinstance(error, SkyhopError):
+        return error
+    _log.error("%s failed", work, exc_info=error)
+    return SkyhopError(f"{type(error).__name__}: {error}.", hint="`skyhop api logs` has the details.")

@@ -1,4 +1,4 @@
-"""The volume controller. One pass starts an effect on the back end, and the next stores what came of it."""
+"""The volume controller. A pass calls the back end, so that a volume's calls never overlap, then decides."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from sqlalchemy import Connection
 
 from skyhop.control.runtime.controller import Controller
 from skyhop.control.runtime.dependencies import Dependencies
-from skyhop.control.runtime.effects import Outcome
-from skyhop.control.volumes.decide import SyncVolume, VolumeStep, decide, next_effect, record_state
+from skyhop.control.runtime.effects import Outcome, as_skyhop_error
+from skyhop.control.volumes.decide import VolumeStep, decide, is_settled, record_state
 from skyhop.providers.base import HasVolumes, VolumeState
 from skyhop.providers.registry import Providers
 from skyhop.spec.errors import NotSupportedError, SkyhopError
+from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.spec.infra import display_name
 from skyhop.spec.types import VolumeSpec
 from skyhop.store import rows, volumes
@@ -64,32 +65,30 @@ class VolumeController(Controller[str]):
         super()._rows_written(writes)
 
     async def _reconcile(self, name: str) -> VolumeStep | None:
-        effects, now, step = self._effects_of(name), self._deps.clock(), None
-        if effects.running:
-            return None  # one call at a time, or a create could land after the delete
-        if effects.outcomes:
-            [(effect, outcome)] = effects.outcomes.items()
-            assert isinstance(effect, SyncVolume)
+        row, requests = await self._transact(name, partial(_read, name))
+        step = None
+        if row and (requests or not is_settled(row)):
+            outcome = await self._call_backend(row, is_requested=bool(requests))
+            now = self._deps.clock()
             since = self._since.setdefault(name, now)
-            step = await self._transact(name, partial(_decide_and_store, name, effect, outcome, now, since))
-            effects.clear()
+            step = await self._transact(name, partial(_decide_and_store, row, requests, outcome, now, since))
             self._deps.signals.notify(volumes.subject(name))
-        else:
-            row, requests = await self._transact(name, partial(_read, name))
-            if row and (wanted := next_effect(row, requests)):
-                effects.keep([wanted], partial(self._sync, row))
-        if effects.is_idle and not (step and step.wake_at):
+        if not (step and step.wake_at):
             self._since.pop(name, None)
         return step
 
-    async def _sync(self, row: NamedVolume, effect: SyncVolume) -> VolumeState | bool:
-        provider = provider_of(self._deps.providers, row.volume.spec)
-        if effect.goal == "gone":
-            return await provider.delete_volume(row.volume)
-        # One that someone else deleted is not brought back, empty, unless a user applies it again.
-        if effect.request_ids or not row.made:
-            await provider.ensure_volume(row.volume)
-        return await provider.observe_volume(row.volume)
+    async def _call_backend(self, row: NamedVolume, *, is_requested: bool) -> Outcome:
+        try:
+            provider = provider_of(self._deps.providers, row.volume.spec)
+            if row.goal == "gone":
+                return Outcome(await provider.delete_volume(row.volume))
+            # One that someone else deleted is not brought back, empty, unless a user applies it again.
+            if is_requested or not row.made:
+                await provider.ensure_volume(row.volume)
+            return Outcome(await provider.observe_volume(row.volume))
+        except Exception as error:
+            raise_if_exhausted(error)  # that is no answer, so the pass runs again however long it lasts
+            return Outcome(error=as_skyhop_error(error, f"A call for volume {row.name}"))
 
 
 def provider_of(providers: Providers, spec: VolumeSpec) -> HasVolumes:
@@ -107,12 +106,16 @@ def _read(name: str, db: Connection) -> tuple[NamedVolume | None, list[Request]]
 
 
 def _decide_and_store(
-    name: str, effect: SyncVolume, outcome: Outcome, now: float, since: float, db: Connection
+    before: NamedVolume, asked: list[Request], outcome: Outcome, now: float, since: float, db: Connection
 ) -> VolumeStep | None:
+    """`before` and `asked` are as they were when the call began. A command since then brings another pass."""
+    name = before.name
     row, requests = _read(name, db)
-    if row is None:  # a pass that seemed to fail removed it
+    if row is None or row.goal != before.goal:
         return None
-    step = decide(row, requests, effect, outcome, now, since)
+    # An apply that came during the call gets one of its own. A delete is answered by any.
+    answered = [request for request in requests if row.goal == "gone" or request in asked]
+    step = decide(row, answered, outcome, now, since)
     if step.row is None:
         volumes.remove(db, name)
     elif step.row != row:

@@ -1,4 +1,4 @@
-"""One pass over a volume: what to ask of the back end, and what its answer means for the rows. Pure."""
+"""Decides what a back end's answer means for a volume and its requests. Pure."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from skyhop.control.runtime.effects import Effect, Outcome
+from skyhop.control.runtime.effects import Outcome
 from skyhop.control.runtime.result import Result
 from skyhop.control.volumes.commands import APPLY, DELETE
 from skyhop.providers.base import VolumeState
@@ -25,14 +25,6 @@ DELETE_TIMEOUT_S = 60
 _LONGEST_PAUSE_S = 120
 
 
-@dataclass(frozen=True)
-class SyncVolume(Effect):
-    """Takes the volume to its goal. Its value is a `VolumeState`, or for "gone" whether it is gone."""
-
-    goal: str
-    request_ids: frozenset[str]  # those that were open when it began
-
-
 @dataclass
 class VolumeStep(Result):
     row: NamedVolume | None  # None: forget it
@@ -40,9 +32,8 @@ class VolumeStep(Result):
     events: list[Event] = field(default_factory=list)
 
     def finish(self, request: Request, error: SkyhopError | None = None, hint: str = "") -> None:
-        request = replace(
-            request, status=RequestStatus.SUCCEEDED, finished_at=max(self.now, request.created_at)
-        )
+        finished_at = max(self.now, request.created_at)
+        request = replace(request, status=RequestStatus.SUCCEEDED, finished_at=finished_at)
         if error:
             cancelled = isinstance(error, RequestCancelled)
             request.status = RequestStatus.CANCELLED if cancelled else RequestStatus.FAILED
@@ -52,40 +43,25 @@ class VolumeStep(Result):
     def warn(self, request: Request, message: str) -> None:
         self.events.append(Event(self.now, "warning", message, request.id))
 
-    def poll_again(self, since: float) -> None:
-        """The longer something has lasted, the less often it is polled."""
-        self.requeue_at(self.now + min(_LONGEST_PAUSE_S, max(0.1, (self.now - since) / 2)))
-
-
-def next_effect(row: NamedVolume, requests: Sequence[Request]) -> SyncVolume | None:
-    """None for a volume that is ready, and that nobody waits for."""
-    if requests or row.goal == "gone" or row.reason or not row.made:
-        return SyncVolume(row.goal, frozenset(request.id for request in requests))
-    return None
-
 
 def decide(
-    row: NamedVolume,
-    requests: Sequence[Request],
-    effect: SyncVolume,
-    outcome: Outcome,
-    now: float,
-    since: float,
+    row: NamedVolume, requests: Sequence[Request], outcome: Outcome, now: float, since: float
 ) -> VolumeStep:
-    """`since` is when this server began to work on the present goal."""
+    """`outcome.value` is a `VolumeState`, or for a delete whether the volume is gone.
+
+    `since` is when this server began to work on the present goal.
+    """
     row = copy(row)
     step = VolumeStep(row, now=now)
-    if row.goal != effect.goal:
-        step.requeue_now()
-    elif row.goal == "gone":
-        _after_delete(step, row, requests, outcome, since)
-    else:
-        # An apply that came during the effect gets one of its own. A delete is answered by any.
-        answered = [request for request in requests if request.id in effect.request_ids]
-        _after_apply(step, row, answered, outcome, since)
-        if len(answered) < len(requests):
-            step.requeue_now()
+    (_after_delete if row.goal == "gone" else _after_apply)(step, row, requests, outcome)
+    if step.row and not is_settled(row):
+        # The longer it has lasted, the less often it is polled.
+        step.requeue_at(now + min(_LONGEST_PAUSE_S, max(0.1, (now - since) / 2)))
     return step
+
+
+def is_settled(row: NamedVolume) -> bool:
+    return row.goal == "present" and row.made and not row.reason
 
 
 def record_state(row: NamedVolume, state: VolumeState) -> None:
@@ -94,9 +70,7 @@ def record_state(row: NamedVolume, state: VolumeState) -> None:
     row.size_gb = state.size_gb or row.size_gb
 
 
-def _after_apply(
-    step: VolumeStep, row: NamedVolume, requests: Sequence[Request], outcome: Outcome, since: float
-) -> None:
+def _after_apply(step: VolumeStep, row: NamedVolume, requests: Sequence[Request], outcome: Outcome) -> None:
     if not outcome.error:
         row.made = True
         record_state(row, outcome.value)
@@ -111,13 +85,9 @@ def _after_apply(
         elif step.now - request.created_at >= BIND_TIMEOUT_S:
             step.warn(request, f"Volume {row.name} is not ready yet. {row.reason}")
             step.finish(request)
-    if row.reason:
-        step.poll_again(since)
 
 
-def _after_delete(
-    step: VolumeStep, row: NamedVolume, requests: Sequence[Request], outcome: Outcome, since: float
-) -> None:
+def _after_delete(step: VolumeStep, row: NamedVolume, requests: Sequence[Request], outcome: Outcome) -> None:
     error, is_gone, backend_name = outcome.error, bool(outcome.value), row.volume.name_on_backend
     deletes = [request for request in requests if request.name == DELETE]
     for request in requests:
@@ -134,8 +104,7 @@ def _after_delete(
                 kept = f"{backend_name} and its data stay, since skyhop only registered it."
                 step.events.append(Event(step.now, "info", kept, request.id))
             step.finish(request)
-        return
-    if error and not isinstance(error, Unreachable):
+    elif error and not isinstance(error, Unreachable):
         # Data must not vanish days later, when whatever refused this happens to end.
         row.goal = "present"
         for request in deletes:
@@ -145,4 +114,3 @@ def _after_delete(
         for request in deletes:
             if error or step.now - request.created_at >= DELETE_TIMEOUT_S:
                 step.finish(request, error or unfinished, f"The deletion is recorded, and goes on. {purge}")
-    step.poll_again(since)

@@ -123,7 +123,8 @@ def _usable(db: Connection, name: str) -> NamedVolume:
             f"Volume {name} is being deleted. Use another, or apply it anew afterwards."
         )
     if not row.made:
-        raise VolumeNotFoundError(f"Volume {name} is not made yet. {row.reason or 'Try again in a moment.'}")
+        why = row.reason or "Try again in a moment."
+        raise VolumeNotFoundError(f"Volume {name} is not made yet. {why}", hint=row.hint)
     return row
 
 
