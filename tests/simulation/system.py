@@ -30,11 +30,11 @@ class _MortalDatabase:
     async def scrub(self):
         pass
 
-    async def run(self, work, **options):
+    async def run(self, work, *args, **options):
         # The real one hands the work to a thread, so others run before and after it.
         await asyncio.sleep(0)
         self._server.step()
-        result = await self._db.run(work, **options)
+        result = await self._db.run(work, *args, **options)
         await asyncio.sleep(self._server.cloud.delay(0.005))
         self._server.step()
         return result

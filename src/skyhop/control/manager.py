@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from skyhop.control.admission.policy import workers as policy_workers
 from skyhop.control.clusters.controller import ClusterController
 from skyhop.control.gc import late_creates
 from skyhop.control.gc.late_creates import Sweeper
-from skyhop.control.gc.retention import Periods, Retention, scrub
+from skyhop.control.gc.retention import Periods, Retention
 from skyhop.control.gc.unused_buckets import UnusedBucketController
 from skyhop.control.jobs.commands import Submitter
 from skyhop.control.jobs.controller import JobController
@@ -56,7 +55,7 @@ async def running(deps: Dependencies, periods: Periods | None = None) -> AsyncIt
         Periodic(deps, "late_creates", Sweeper(deps).apply, interval_s=late_creates.INTERVAL_S),
         # Not at once: the command that started the server comes first.
         Periodic(deps, "retention", retention.apply, interval_s=3600, first_after_s=60),
-        Periodic(deps, "scrub", partial(scrub, deps.db), interval_s=60, first_after_s=60),
+        Periodic(deps, "scrub", deps.db.scrub, interval_s=60, first_after_s=60),
     )
     keys = KeyRotationController(deps)
     controllers = (keys, clusters, volumes, jobs, pools, services, *collectors)

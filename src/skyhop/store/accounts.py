@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from typing import Literal
 
-import msgspec
 from msgspec import Struct
-from sqlalchemy import Connection, delete, func, insert, select, update
+from msgspec.structs import replace
+from sqlalchemy import Connection, delete, func, insert, select, true, update
 
 from skyhop.spec.redaction import hide_in_message
-from skyhop.store.rows import NamedRows, decode_all, decode_first, encode, save_setting
+from skyhop.store.rows import NamedRows, decode_all, decode_first, decode_numbered, encode, save_setting
 from skyhop.store.tables import audit, blobs, grants, settings, tokens, trees, users
 from skyhop.wire.team import AuditRecord, Role
 
@@ -58,17 +58,13 @@ def token(db: Connection, hash: str) -> Token | None:
 
 def find_tokens(db: Connection, user_name: str | None = None) -> list[Token]:
     """Oldest first."""
-    query = select(tokens.c.doc)
-    found = decode_all(
-        db, Token, query if user_name is None else query.where(tokens.c.user_name == user_name)
-    )
-    return sorted(found, key=lambda row: row.created_at)
+    query = select(tokens.c.doc).where(true() if user_name is None else tokens.c.user_name == user_name)
+    return sorted(decode_all(db, Token, query), key=lambda row: row.created_at)
 
 
 def add_token(db: Connection, row: Token) -> None:
-    db.execute(
-        insert(tokens).values(hash=row.hash, user_name=row.user, expires_at=row.expires_at, doc=encode(row))
-    )
+    values = {"hash": row.hash, "user_name": row.user, "expires_at": row.expires_at, "doc": encode(row)}
+    db.execute(insert(tokens), values)
 
 
 def save_token(db: Connection, row: Token) -> None:
@@ -88,9 +84,7 @@ def forget_tokens(db: Connection, expired_before: float) -> None:
 
 
 def add_audit(db: Connection, entry: AuditRecord) -> None:
-    entry = msgspec.structs.replace(
-        entry, action=hide_in_message(entry.action), subject=hide_in_message(entry.subject)
-    )
+    entry = replace(entry, action=hide_in_message(entry.action), subject=hide_in_message(entry.subject))
     db.execute(insert(audit), {"at": entry.at, "user_name": entry.user_name, "doc": encode(entry)})
 
 
@@ -101,10 +95,7 @@ def find_audit(db: Connection, user_name: str | None, before: int | None, limit:
         query = query.where(audit.c.user_name == user_name)
     if before is not None:
         query = query.where(audit.c.id < before)
-    return [
-        msgspec.structs.replace(msgspec.json.decode(doc, type=AuditRecord), id=id_)
-        for id_, doc in db.execute(query)
-    ]
+    return decode_numbered(db, AuditRecord, query)
 
 
 def forget_audit(db: Connection, before: float) -> None:

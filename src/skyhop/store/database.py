@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, text
 from sqlalchemy.engine.interfaces import DBAPIConnection
@@ -19,12 +19,15 @@ from sqlalchemy.pool import StaticPool
 
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.exhaustion import exhausted_resource
-from skyhop.store.writes import RowRef, Writes, run_and_record
+from skyhop.store import writes
+from skyhop.store.writes import Writes
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 HEAD_REVISION = "0008"
 _WAL_BYTES = 16 << 20  # what it shrinks back to after a large transaction
+_CHECKPOINT = "PRAGMA wal_checkpoint(TRUNCATE)"
 
 
 class Database:
@@ -50,18 +53,12 @@ class Database:
             hide_parameters=True,
         )
         # WAL needs shared memory, which a network file system cannot give.
-        journal = (
-            ["locking_mode=EXCLUSIVE", "journal_mode=DELETE"] if on_network_disk else ["journal_mode=WAL"]
-        )
+        modes = ["locking_mode=EXCLUSIVE", "journal_mode=DELETE"] if on_network_disk else ["journal_mode=WAL"]
+        pragmas = [*modes, "synchronous=FULL", "secure_delete=ON", f"journal_size_limit={_WAL_BYTES}"]
 
         @event.listens_for(engine, "connect")
         def configure(connection: DBAPIConnection, _: object) -> None:
-            for pragma in (
-                *journal,
-                "synchronous=FULL",
-                "secure_delete=ON",
-                f"journal_size_limit={_WAL_BYTES}",
-            ):
+            for pragma in pragmas:
                 connection.cursor().execute(f"PRAGMA {pragma}")
 
         @event.listens_for(engine, "begin")
@@ -72,36 +69,42 @@ class Database:
         try:
             return cls(engine, threaded=threaded)
         except DatabaseError as error:
-            advice = (
-                f"Free some {lacking}"
-                if (lacking := exhausted_resource(error))
-                else "Restore it from a backup"
-            )
+            lacking = exhausted_resource(error)
+            advice = f"Free some {lacking}" if lacking else "Restore it from a backup"
             raise SkyhopError(f"Cannot open {path}: {error.orig}. {advice}.") from None
 
-    async def run(self, work: Callable[[Connection], T], *, writer: RowRef | None = None) -> T:
-        """Runs `work` in one transaction, and then tells `on_commit` of the rows that it wrote.
+    async def run(
+        self, work: Callable[[Connection, *Args], T], *args: *Args, writer: tuple[str, object] | None = None
+    ) -> T:
+        """Runs `work(connection, *args)` in one transaction, then tells `on_commit` of the rows it wrote.
 
-        A pass names its own row as the `writer`, which is left out so that it does not wake itself.
+        A pass gives its own kind and key as the `writer`, which is left out so that it does not wake itself.
         """
         loop = asyncio.get_running_loop()
 
+        def attempt(db: Connection) -> tuple[T, dict[str, Writes]]:
+            writes.take(db)  # those of a transaction that was rolled back, such as this one's first try
+            return work(db, *args), writes.take(db)
+
         def transact() -> T:
-            result, writes = self.run_now(partial(run_and_record, work))
+            result, written = self.run_now(attempt)
             if writer:
-                writes.pop(writer, None)
+                written.get(writer[0], {}).pop(writer[1], None)
             # From here and not by the caller, which may have been cancelled during the commit.
-            if writes:
+            if any(written.values()):
                 with suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(self._announce, writes)
+                    loop.call_soon_threadsafe(self._announce, written)
             return result
 
-        return transact() if self._thread is None else await loop.run_in_executor(self._thread, transact)
+        return await self._on_thread(transact)
 
-    def _announce(self, writes: Writes) -> None:
+    async def _on_thread(self, call: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._thread.submit(call)) if self._thread else call()
+
+    def _announce(self, written: dict[str, Writes]) -> None:
         for kind, listener in self.on_commit.items():
-            if of_kind := {ref: row for ref, row in writes.items() if ref.kind == kind}:
-                listener(of_kind)
+            if written.get(kind):
+                listener(written[kind])
 
     def run_now(self, work: Callable[[Connection], T]) -> T:
         """Runs `work` in one transaction on this thread, and wakes nobody. For when no controller runs."""
@@ -109,29 +112,21 @@ class Database:
             return work(self._connection)
 
     async def scrub(self) -> None:
-        """Overwrite now what SQLite's files still hold of rows that have changed."""
-        await self._run_on_sqlite("PRAGMA wal_checkpoint(TRUNCATE)")
+        """Overwrites erased secrets in the write-ahead log, where a quiet server would keep them for days."""
+        with suppress(SkyhopError):  # a full disk, which the next write reports
+            await self._on_thread(partial(self._run_on_sqlite, _CHECKPOINT))
 
     async def compact(self) -> None:
-        """Rewrite SQLite's file, so that its free pages and the gaps in the others hold nothing."""
-        await self._run_on_sqlite("VACUUM")
-        await self.scrub()
+        """Rewrites SQLite's file, so that its free pages and the gaps in the others hold nothing."""
+        await self._on_thread(partial(self._run_on_sqlite, "VACUUM", _CHECKPOINT))
 
-    async def _run_on_sqlite(self, statement: str) -> None:
-        """Runs a statement that cannot be part of a transaction."""
-
-        def execute() -> None:
-            try:
+    def _run_on_sqlite(self, *statements: str) -> None:
+        """Runs statements that cannot be part of a transaction."""
+        try:
+            for statement in statements if self._engine.dialect.name == "sqlite" else ():
                 self._connection.connection.cursor().execute(statement)
-            except sqlite3.OperationalError as error:
-                raise SkyhopError(f"Cannot rewrite the database: {error}.") from None
-
-        if self._engine.dialect.name != "sqlite":
-            return
-        if self._thread is None:
-            execute()
-        else:
-            await asyncio.get_running_loop().run_in_executor(self._thread, execute)
+        except sqlite3.OperationalError as error:
+            raise SkyhopError(f"Cannot rewrite the database: {error}.") from None
 
     def close(self) -> None:
         if self._thread is not None:
@@ -141,9 +136,8 @@ class Database:
 
 
 def migrate(connection: Connection, revision: str = HEAD_REVISION) -> None:
-    current = None
-    if inspect(connection).has_table("alembic_version"):
-        current = connection.execute(text("SELECT version_num FROM alembic_version")).scalar()
+    has_tables = inspect(connection).has_table("alembic_version")
+    current = connection.scalar(text("SELECT version_num FROM alembic_version")) if has_tables else None
     if current == revision:
         return
     if current is not None and current > HEAD_REVISION:

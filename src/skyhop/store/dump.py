@@ -66,9 +66,8 @@ class Loader:
         if not set(batch.columns) <= set(table.columns.keys()):
             raise misfit
         try:
-            self._db.execute(
-                insert(table), [dict(zip(batch.columns, row, strict=True)) for row in batch.rows]
-            )
+            rows = [dict(zip(batch.columns, row, strict=True)) for row in batch.rows]
+            self._db.execute(insert(table), rows)
         except OperationalError:  # of the connection or the disk
             raise
         except (SQLAlchemyError, ValueError, OverflowError):
@@ -95,7 +94,5 @@ def _tables(db: Connection) -> list[Table]:
 
 
 def _sequence(db: Connection, table: Table) -> str | None:
-    if (column := table.autoincrement_column) is None:
-        return None
-    name: str | None = db.execute(select(func.pg_get_serial_sequence(table.name, column.name))).scalar()
-    return name
+    column = table.autoincrement_column
+    return None if column is None else db.scalar(select(func.pg_get_serial_sequence(table.name, column.name)))

@@ -7,9 +7,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Collection, Sequence
-from functools import partial
 
-import msgspec
 from sqlalchemy import Connection, delete, false, func, select
 
 from skyhop.store import managed_rows, rows
@@ -20,7 +18,7 @@ from skyhop.wire.requests import Event
 
 PAGE = 200
 _ERASED_UNTIL = "credentials_erased_until"
-EVENTS_KEPT = 200  # of one subject, however old, so that `why` always has a story
+EVENTS_KEPT = 200  # of one subject, however old, so that `why` always has some to show
 
 
 def trimming_since(db: Connection, now: float) -> float:
@@ -81,11 +79,9 @@ def subjects_with_spare_events(db: Connection) -> Sequence[str]:
 
 
 def forget_events(db: Connection, subject: str, before: float) -> int:
-    own = events.c.subject == subject
-    last = select(events.c.id).where(own).order_by(events.c.id.desc()).offset(EVENTS_KEPT).limit(1)
-    spare = select(events.c.id, events.c.doc).where(own, events.c.id <= last.scalar_subquery())
-    oldest = db.execute(spare.order_by(events.c.id).limit(PAGE)).all()
-    if ids := [id_ for id_, doc in oldest if msgspec.json.decode(doc, type=Event).at < before]:
+    spare = select(events.c.id, events.c.doc).where(rows.is_spare_event(subject, EVENTS_KEPT))
+    oldest = rows.decode_numbered(db, Event, spare.order_by(events.c.id).limit(PAGE))
+    if ids := [event.id for event in oldest if event.at < before]:
         db.execute(delete(events).where(events.c.id.in_(ids)))
     return len(ids)
 
@@ -95,7 +91,7 @@ async def clusters_since(db: Database, ended_since: float, pause_s: float = 0) -
     for cluster in await db.run(rows.find_clusters):
         yield cluster
     after = (ended_since, "")
-    while page := await db.run(partial(ended_after, *after)):
+    while page := await db.run(ended_after, *after):
         for cluster in page:
             yield cluster
         after = (page[-1].ended_at or 0, page[-1].id)
@@ -112,7 +108,7 @@ def save_erased_until(db: Connection, moment: float) -> None:
     rows.save_setting(db, _ERASED_UNTIL, repr(moment))
 
 
-def ended_after(ended_at: float, cluster_id: str, db: Connection) -> list[Cluster]:
+def ended_after(db: Connection, ended_at: float, cluster_id: str) -> list[Cluster]:
     """The next page of ended clusters, in the order of their ends and ids."""
     columns = clusters.c
     later = (columns.ended_at >= ended_at) & ((columns.ended_at > ended_at) | (columns.id > cluster_id))

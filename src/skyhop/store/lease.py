@@ -5,7 +5,9 @@ Every call is one statement outside any transaction, so a replica that is paused
 
 from __future__ import annotations
 
+import os
 import secrets
+import socket
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,7 +78,8 @@ class Lease:
 
     def local_host(self) -> str:
         """This machine's address on the way to the database, which other replicas can most likely reach."""
-        return pg_connect.local_host(self._connected())
+        with socket.socket(fileno=os.dup(self._connected().fileno())) as own:
+            return "127.0.0.1" if own.family == socket.AF_UNIX else str(own.getsockname()[0])
 
     def close(self) -> None:
         if self._connection is not None:

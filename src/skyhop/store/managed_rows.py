@@ -6,38 +6,31 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
-from sqlalchemy import (
-    ColumnElement,
-    Connection,
-    Executable,
-    bindparam,
-    func,
-    insert,
-    select,
-    true,
-    update,
-)
+from sqlalchemy import ColumnElement, Connection, Select, bindparam, func, select, true
 
 from skyhop.store import writes
 from skyhop.store.managed import AdmittedTask, ManagedJob, Pool
 from skyhop.store.owner import OwnerRef
-from skyhop.store.rows import NamedRows, decode_first, encode
+from skyhop.store.rows import NamedRows, decode_first, decode_numbered, encode
 from skyhop.store.service_rows import all_services
 from skyhop.store.tables import managed_jobs, pools, services
 from skyhop.wire.jobs import JobsQuery, ManagedJobStatus
 
+# The workspaces in which other users' jobs are left out of a listing. None stands for all.
+_Barred = Collection[str] | None
+
 _jobs = managed_jobs.c
 _UNFINISHED = [status.value for status in ManagedJobStatus if not status.is_terminal()]
-_JOB = select(_jobs.id, _jobs.doc).where(_jobs.id == bindparam("key"))
-_ORDERS = select(_jobs.spec).where(_jobs.id == bindparam("key"), _jobs.spec.is_not(None))
-_SAVE = update(managed_jobs).where(_jobs.id == bindparam("key"))
+_JOBS = select(_jobs.id, _jobs.doc)
+_JOB = _JOBS.where(_jobs.id == bindparam("key"))
+_TASKS = select(_jobs.spec).where(_jobs.id == bindparam("key"), _jobs.spec.is_not(None))
+_SAVE = managed_jobs.update().where(_jobs.id == bindparam("key"))
 _ANY = {
     "jobs": select(_jobs.id).where(_jobs.closed_at.is_(None)).limit(1),
     "pools": select(pools.c.name).limit(1),
     "services": select(services.c.name).limit(1),
 }
-_ADD = insert(managed_jobs)
+_ADD = managed_jobs.insert()
 
 
 def subject(job_id: int) -> str:
@@ -45,30 +38,17 @@ def subject(job_id: int) -> str:
     return str(OwnerRef.job(job_id))
 
 
-def _read(db: Connection, query: Executable, **values: Any) -> list[ManagedJob]:
-    found = db.execute(query, values)
-    return [replace(msgspec.json.decode(doc, type=ManagedJob), id=job_id) for job_id, doc in found]
-
-
 def job(db: Connection, job_id: int) -> ManagedJob | None:
-    return next(iter(_read(db, _JOB, key=job_id)), None) if 0 < job_id < 2**31 else None
+    return next(iter(decode_numbered(db, ManagedJob, _JOB, key=job_id)), None) if 0 < job_id < 2**31 else None
 
 
 def job_tasks(db: Connection, job_id: int) -> list[AdmittedTask]:
-    return decode_first(db, list[AdmittedTask], _ORDERS, key=job_id) or []
+    return decode_first(db, list[AdmittedTask], _TASKS, key=job_id) or []
 
 
 def open_jobs(db: Connection, pool: str | None = None) -> list[ManagedJob]:
-    query = select(_jobs.id, _jobs.doc).where(_jobs.closed_at.is_(None)).order_by(_jobs.id)
-    return _read(db, query if pool is None else query.where(_jobs.pool == pool))
-
-
-def open_job_tasks(db: Connection, containing: str = "") -> Iterator[tuple[int, AdmittedTask]]:
-    """With the job's id. `containing` spares the decoding of those whose JSON lacks that text."""
-    query = select(_jobs.id, _jobs.spec).where(_jobs.closed_at.is_(None), _jobs.spec.is_not(None))
-    for job_id, spec in db.execute(query):
-        for order in msgspec.json.decode(spec, type=list[AdmittedTask]) if containing in spec else ():
-            yield job_id, order
+    query = _JOBS.where(_jobs.closed_at.is_(None)).order_by(_jobs.id)
+    return decode_numbered(db, ManagedJob, query if pool is None else query.where(_jobs.pool == pool))
 
 
 def admitted_tasks(db: Connection, containing: str) -> Iterator[tuple[OwnerRef, AdmittedTask]]:
@@ -76,22 +56,24 @@ def admitted_tasks(db: Connection, containing: str) -> Iterator[tuple[OwnerRef, 
 
     `containing` spares the decoding of the jobs whose JSON lacks that text.
     """
-    yield from ((OwnerRef.job(job_id), task) for job_id, task in open_job_tasks(db, containing))
+    query = select(_jobs.id, _jobs.spec).where(_jobs.closed_at.is_(None), _jobs.spec.is_not(None))
+    for job_id, spec in db.execute(query):
+        for task in msgspec.json.decode(spec, type=list[AdmittedTask]) if containing in spec else ():
+            yield OwnerRef.job(job_id), task
     yield from ((OwnerRef.pool(each.name), each.admitted) for each in all_pools(db))
     for service in all_services(db):
         yield from ((OwnerRef.service(service.name), version.admitted) for version in service.versions)
 
 
 def task_file(db: Connection, job_id: int) -> str | None:
-    return db.execute(select(_jobs.task_file).where(_jobs.id == job_id)).scalar()
+    return db.scalar(select(_jobs.task_file).where(_jobs.id == job_id))
 
 
 def add_job(db: Connection, row: ManagedJob, spec: str, task_file: str | None = None) -> None:
     """Stores a new job, and gives the row its id."""
     values = {"name": row.name, "user_name": row.user, "pool": row.pool, "submitted_at": row.submitted_at}
-    key = db.execute(
-        _ADD, {**values, "status": "PENDING", "doc": encode(row), "spec": spec, "task_file": task_file}
-    ).inserted_primary_key
+    documents = {"doc": encode(row), "spec": spec, "task_file": task_file}
+    key = db.execute(_ADD, {**values, **documents, "status": "PENDING"}).inserted_primary_key
     assert key is not None
     row.id = key[0]
     writes.record(db, "job", row.id, new_row=row)
@@ -103,39 +85,34 @@ def save_job(db: Connection, row: ManagedJob, status: ManagedJobStatus) -> None:
     writes.record(db, "job", row.id)
 
 
-def find_jobs(
-    db: Connection, query: JobsQuery, user: str, *, paged: bool = True, barred: Collection[str] | None = ()
-) -> list[ManagedJob]:
-    """Newest first. Other users' jobs in the `barred` workspaces are left out, and with None all of them."""
-    # The ids first, which an index holds: sorting with the documents would read every one of them.
-    ids = select(_jobs.id).where(*_filters(query, user, barred)).correlate(None)
-    if paged:
-        ids = ids.order_by(_jobs.id.desc()).offset(query.offset).limit(query.limit)
-    return _read(db, select(_jobs.id, _jobs.doc).where(_jobs.id.in_(ids)).order_by(_jobs.id.desc()))
-
-
-def find_job_ids(
-    db: Connection, query: JobsQuery, user: str, *, barred: Collection[str] | None
-) -> Sequence[int]:
-    """The ids of what `find_jobs` finds, for a listing that reads it a page at a time."""
-    ids = select(_jobs.id).where(*_filters(query, user, barred)).order_by(_jobs.id.desc())
-    return db.scalars(ids.offset(query.offset).limit(query.limit)).all()
-
-
-def jobs_with_ids(db: Connection, ids: Collection[int]) -> list[ManagedJob]:
+def find_jobs(db: Connection, query: JobsQuery, user: str) -> list[ManagedJob]:
     """Newest first."""
-    return _read(db, select(_jobs.id, _jobs.doc).where(_jobs.id.in_(ids)).order_by(_jobs.id.desc()))
+    # The ids first, which an index holds: sorting with the documents would read every one of them.
+    return jobs_with_ids(db, _ids(query, user, ()).correlate(None))
 
 
-def count_jobs(
-    db: Connection, query: JobsQuery, user: str, *, barred: Collection[str] | None = ()
-) -> dict[str, int]:
+def find_job_ids(db: Connection, query: JobsQuery, user: str, *, barred: _Barred) -> Sequence[int]:
+    """Newest first, for a listing that reads the jobs a page at a time."""
+    return db.scalars(_ids(query, user, barred)).all()
+
+
+def _ids(query: JobsQuery, user: str, barred: _Barred) -> Select[Any]:
+    ids = select(_jobs.id).where(*_filters(query, user, barred)).order_by(_jobs.id.desc())
+    return ids.offset(query.offset).limit(query.limit)
+
+
+def jobs_with_ids(db: Connection, ids: Collection[int] | Select[Any]) -> list[ManagedJob]:
+    """Newest first."""
+    return decode_numbered(db, ManagedJob, _JOBS.where(_jobs.id.in_(ids)).order_by(_jobs.id.desc()))
+
+
+def count_jobs(db: Connection, query: JobsQuery, user: str, *, barred: _Barred = ()) -> dict[str, int]:
     """How many jobs match, by status."""
     counted = select(_jobs.status, func.count()).where(*_filters(query, user, barred)).group_by(_jobs.status)
     return {status: count for status, count in db.execute(counted)}  # noqa: C416
 
 
-def visible(user: str, barred: Collection[str] | None) -> Iterator[ColumnElement[bool]]:
+def _filters(query: JobsQuery, user: str, barred: _Barred) -> Iterator[ColumnElement[bool]]:
     is_own = _jobs.user_name == user
     if barred is None:
         yield is_own
@@ -143,12 +120,8 @@ def visible(user: str, barred: Collection[str] | None) -> Iterator[ColumnElement
         yield is_own | ~_jobs.doc.contains(f'"workspace":{encode(name)}', autoescape=True)
         if name == "default":  # which a row may leave out
             yield is_own | _jobs.doc.contains('"workspace":')
-
-
-def _filters(query: JobsQuery, user: str, barred: Collection[str] | None) -> Iterator[ColumnElement[bool]]:
-    yield from visible(user, barred)
     # A job that is asked for by its id is found whoever's it is.
-    yield true() if query.all_users or query.job_ids else _jobs.user_name == user
+    yield true() if query.all_users or query.job_ids else is_own
     if query.job_ids is not None:
         yield _jobs.id.in_(bindparam("ids", query.job_ids, literal_execute=True))
     if query.name is not None:

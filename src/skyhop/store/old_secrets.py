@@ -23,7 +23,7 @@ _PAUSE_S = 0.01  # between pages, so that no command is held up
 
 async def hide(db: Database) -> None:
     """Redacts the rows, once for a database. It is safe to repeat, so a crash only starts it again."""
-    if await db.run(partial(setting, key=_DONE)):
+    if await db.run(setting, _DONE):
         return
     for column, change in (
         (managed_jobs.c.task_file, lru_cache(maxsize=1)(_hide_in_task_file)),  # a sweep's jobs share one
@@ -31,12 +31,12 @@ async def hide(db: Database) -> None:
         (events.c.doc, partial(_hide_in_field, "message", hide_in_message)),
     ):
         after = 0
-        while after := await db.run(partial(_change_page, column, change, after)):
+        while after := await db.run(_change_page, column, change, after):
             await asyncio.sleep(_PAUSE_S)
-    await db.run(partial(save_setting, key=_DONE, value="yes"))
+    await db.run(save_setting, _DONE, "yes")
 
 
-def _change_page(column: Column[Any], change: Callable[[str], str], after: int, db: Connection) -> int:
+def _change_page(db: Connection, column: Column[Any], change: Callable[[str], str], after: int) -> int:
     """Returns the last id that it saw, or 0 if there was none."""
     key = column.table.c.id
     page = db.execute(select(key, column).where(key > after).order_by(key).limit(_PAGE)).all()

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import re
-import socket
 import time
 from collections.abc import Callable
 from functools import partial
@@ -136,8 +134,3 @@ def is_refusal(error: BaseException | None) -> bool:
 def describe(error: BaseException | None) -> str:
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return " ".join(lines[0].removeprefix("connection failed: ").split()).rstrip(".")
-
-
-def local_host(connection: psycopg.Connection[Any]) -> str:
-    with socket.socket(fileno=os.dup(connection.fileno())) as own:
-        return "127.0.0.1" if own.family == socket.AF_UNIX else str(own.getsockname()[0])

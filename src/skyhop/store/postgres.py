@@ -35,6 +35,7 @@ SELECT CASE WHEN txid_current_if_assigned() IS NULL THEN epoch = %(epoch)s
        ELSE EXISTS (SELECT FROM signed) END
 FROM lease
 """
+_LAST_COMMIT = "SELECT epoch, last_commit FROM lease FOR UPDATE"
 
 
 class Deposed(ApiServerConnectionError):
@@ -76,13 +77,13 @@ class FencedDatabase(Database):
                     committing = True
                 return result
             except DBAPIError as error:
+                cause = pg_connect.describe(error.orig)
                 if isinstance(error, DataError) or getattr(error.orig, "sqlstate", None) == _TOO_LARGE:
-                    raise InvalidTaskError(
-                        f"The database cannot hold a value in the request: {pg_connect.describe(error.orig)}."
-                    ) from None
+                    problem = f"The database cannot hold a value in the request: {cause}."
+                    raise InvalidTaskError(problem) from None
                 if not pg_connect.is_outage(error.orig):
                     raise
-                _log.warning("The connection to the database broke: %s", pg_connect.describe(error.orig))
+                _log.warning("The connection to the database broke: %s", cause)
                 if self._reconnect() == self._serial and committing:
                     return result
                 if tries == _MAX_TRIES:
@@ -97,9 +98,7 @@ class FencedDatabase(Database):
                 with connection.begin():
                     # The database may not know yet that the old session's client is gone.
                     connection.exec_driver_sql(pg_connect.END_SESSIONS, (self._term.session_name,))
-                    epoch, serial = connection.exec_driver_sql(
-                        "SELECT epoch, last_commit FROM lease FOR UPDATE"
-                    ).one()
+                    epoch, serial = connection.exec_driver_sql(_LAST_COMMIT).one()
                 self._check(epoch == self._term.epoch)
                 return int(serial)
             except DBAPIError as error:

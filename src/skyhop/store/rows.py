@@ -8,20 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
-from sqlalchemy import (
-    ColumnElement,
-    Connection,
-    Executable,
-    Table,
-    bindparam,
-    delete,
-    false,
-    func,
-    insert,
-    select,
-    true,
-    update,
-)
+from msgspec.structs import replace
+from sqlalchemy import ColumnElement, Connection, Executable, Table, bindparam, false, func, select, true
 
 from skyhop.spec.redaction import hide_in_message
 from skyhop.store import writes
@@ -37,6 +25,7 @@ class _Named(Protocol):
 
 T = TypeVar("T")
 N = TypeVar("N", bound=_Named)
+S = TypeVar("S", bound=msgspec.Struct)
 
 PAGE = 500  # rows of a long listing that one transaction reads
 
@@ -44,16 +33,18 @@ PAGE = 500  # rows of a long listing that one transaction reads
 _IS_OPEN = jobs.c.open == true()
 # Built once, because every pass of the cluster controller runs them.
 _CLUSTER = select(clusters.c.doc).where(clusters.c.id == bindparam("key"))
+_NEWEST_CLUSTERS = select(clusters.c.doc).order_by(clusters.c.created_at.desc())
 _OPEN_JOBS = select(jobs.c.doc).where(jobs.c.cluster_id == bindparam("key"), _IS_OPEN)
 _OPEN_REQUESTS = select(requests.c.doc).where(requests.c.subject == bindparam("key"), requests.c.open)
 _REQUEST = select(requests.c.doc).where(requests.c.id == bindparam("key"))
 _THE_JOB = (jobs.c.cluster_id == bindparam("key")) & (jobs.c.id == bindparam("number"))
 _JOB = select(jobs.c.doc).where(_THE_JOB)
+_LISTED_JOBS = select(jobs.c.doc).where(jobs.c.cluster_id == bindparam("key"), jobs.c.id > 0)
 _LAST_EVENT = select(func.max(events.c.id))
-_ADD_EVENT, _ADD_REQUEST = insert(events), insert(requests)
-_SAVE_CLUSTER = update(clusters).where(clusters.c.id == bindparam("key"))
-_SAVE_JOB = update(jobs).where(_THE_JOB)
-_SAVE_REQUEST = update(requests).where(requests.c.id == bindparam("key"))
+_ADD_EVENT, _ADD_REQUEST = events.insert(), requests.insert()
+_SAVE_CLUSTER = clusters.update().where(clusters.c.id == bindparam("key"))
+_SAVE_JOB = jobs.update().where(_THE_JOB)
+_SAVE_REQUEST = requests.update().where(requests.c.id == bindparam("key"))
 
 
 def encode(record: object) -> str:
@@ -61,11 +52,16 @@ def encode(record: object) -> str:
 
 
 def decode_all(db: Connection, kind: type[T], query: Executable, **values: Any) -> list[T]:
-    return [msgspec.json.decode(doc, type=kind) for doc in db.execute(query, values).scalars()]
+    return [msgspec.json.decode(doc, type=kind) for doc in db.scalars(query, values)]
 
 
 def decode_first(db: Connection, kind: type[T], query: Executable, **values: Any) -> T | None:
     return next(iter(decode_all(db, kind, query, **values)), None)
+
+
+def decode_numbered(db: Connection, kind: type[S], query: Executable, **values: Any) -> list[S]:
+    """For a query of `id` and `doc`, where the database gives the ids, so that documents lack them."""
+    return [replace(msgspec.json.decode(doc, type=kind), id=id_) for id_, doc in db.execute(query, values)]
 
 
 @dataclass(frozen=True)
@@ -85,24 +81,23 @@ class NamedRows(Generic[N]):
     def save(self, db: Connection, row: N) -> None:
         """Adds or replaces it."""
         table, doc = self.table, encode(row)
-        if not db.execute(update(table).where(table.c.name == row.name).values(doc=doc)).rowcount:
-            db.execute(insert(table).values(name=row.name, doc=doc))
+        if not db.execute(table.update().where(table.c.name == row.name).values(doc=doc)).rowcount:
+            db.execute(table.insert().values(name=row.name, doc=doc))
         writes.record(db, self.kind, row.name)
 
     def remove(self, db: Connection, name: str) -> None:
-        db.execute(delete(self.table).where(self.table.c.name == name))
+        db.execute(self.table.delete().where(self.table.c.name == name))
 
 
 def setting(db: Connection, key: str) -> str | None:
-    found: str | None = db.scalar(select(settings.c.value).where(settings.c.key == key))
-    return found
+    return db.scalar(select(settings.c.value).where(settings.c.key == key))
 
 
 def save_setting(db: Connection, key: str, value: str | None) -> None:
     """None removes it."""
-    db.execute(delete(settings).where(settings.c.key == key))
+    db.execute(settings.delete().where(settings.c.key == key))
     if value is not None:
-        db.execute(insert(settings).values(key=key, value=value))
+        db.execute(settings.insert().values(key=key, value=value))
 
 
 def installation(db: Connection) -> str:
@@ -122,7 +117,7 @@ def live_cluster(db: Connection, name: str) -> Cluster | None:
 
 def latest_cluster(db: Connection, name: str) -> Cluster | None:
     """The live one of that name, or else the last that was."""
-    newest = select(clusters.c.doc).where(clusters.c.name == name).order_by(clusters.c.created_at.desc())
+    newest = _NEWEST_CLUSTERS.where(clusters.c.name == name)
     return live_cluster(db, name) or decode_first(db, Cluster, newest.limit(1))
 
 
@@ -130,23 +125,18 @@ def find_clusters(
     db: Connection, *, ended_since: float | None = None, name: str | None = None, owned: bool = True
 ) -> list[Cluster]:
     """Those that have not ended, or did so lately; newest first. Jobs and pools own some."""
-    wanted: ColumnElement[bool] = clusters.c.ended_at.is_(None)
-    if ended_since is not None:
-        wanted |= clusters.c.ended_at >= ended_since
+    is_recent = false() if ended_since is None else clusters.c.ended_at >= ended_since
+    query = _NEWEST_CLUSTERS.where(clusters.c.ended_at.is_(None) | is_recent)
     if not owned:
-        wanted &= clusters.c.owner.is_(None)
+        query = query.where(clusters.c.owner.is_(None))
     if name is not None:
-        wanted &= clusters.c.name == name
-    return decode_all(
-        db, Cluster, select(clusters.c.doc).where(wanted).order_by(clusters.c.created_at.desc())
-    )
+        query = query.where(clusters.c.name == name)
+    return decode_all(db, Cluster, query)
 
 
 def add_cluster(db: Connection, row: Cluster) -> None:
-    db.execute(
-        insert(clusters),
-        {"id": row.id, "name": row.name, "owner": row.owner, "created_at": row.created_at, **_state(row)},
-    )
+    fixed = {"id": row.id, "name": row.name, "owner": row.owner, "created_at": row.created_at}
+    db.execute(clusters.insert(), fixed | _state(row))
     writes.record(db, "cluster", row.id)
 
 
@@ -157,11 +147,8 @@ def save_cluster(db: Connection, row: Cluster) -> None:
 
 
 def _state(row: Cluster) -> dict[str, Any]:
-    return {
-        "live_name": None if row.goal == "down" else row.name,
-        "ended_at": row.ended_at,
-        "doc": encode(row),
-    }
+    live_name = None if row.goal == "down" else row.name
+    return {"live_name": live_name, "ended_at": row.ended_at, "doc": encode(row)}
 
 
 def job(db: Connection, cluster_id: str, job_id: int) -> Job | None:
@@ -176,8 +163,8 @@ def listed_jobs(
     db: Connection, cluster_id: str, before: int = 2**31 - 1, limit: int | None = None
 ) -> list[Job]:
     """Newest first, of those with an id below `before`."""
-    query = select(jobs.c.doc).where(jobs.c.cluster_id == cluster_id, jobs.c.id > 0, jobs.c.id < before)
-    return decode_all(db, Job, query.order_by(jobs.c.id.desc()).limit(limit))
+    query = _LISTED_JOBS.where(jobs.c.id < before).order_by(jobs.c.id.desc())
+    return decode_all(db, Job, query.limit(limit), key=cluster_id)
 
 
 def shares_taken(db: Connection, cluster_ids: Collection[str]) -> dict[str, float]:
@@ -191,18 +178,12 @@ def shares_taken(db: Connection, cluster_ids: Collection[str]) -> dict[str, floa
 
 
 def lowest_job_id(db: Connection, cluster_id: str) -> int:
-    return db.execute(select(func.min(jobs.c.id)).where(jobs.c.cluster_id == cluster_id)).scalar() or 0
+    return db.scalar(select(func.min(jobs.c.id)).where(jobs.c.cluster_id == cluster_id)) or 0
 
 
 def add_job(db: Connection, cluster_id: str, row: Job, payload: Payload) -> None:
-    values = {
-        "cluster_id": cluster_id,
-        "id": row.id,
-        "open": True,
-        "doc": encode(row),
-        "payload": encode(payload),
-    }
-    db.execute(insert(jobs), values)
+    documents = {"doc": encode(row), "payload": encode(payload)}
+    db.execute(jobs.insert(), {"cluster_id": cluster_id, "id": row.id, "open": True, **documents})
     writes.record(db, "cluster", cluster_id)
 
 
@@ -242,17 +223,20 @@ def find_requests(db: Connection, prefixes: Collection[str], *, finished_too: bo
 
 def add_request(db: Connection, row: Request) -> None:
     if not row.status.is_terminal():
-        row.after_event = db.execute(_LAST_EVENT).scalar() or 0
-        writes.record_subject(db, row.subject)
-    db.execute(
-        _ADD_REQUEST,
-        {"id": row.id, "subject": row.subject, "created_at": row.created_at, **_progress(row)},
-    )
+        row.after_event = db.scalar(_LAST_EVENT) or 0
+        _record_subject(db, row)
+    fixed = {"id": row.id, "subject": row.subject, "created_at": row.created_at}
+    db.execute(_ADD_REQUEST, fixed | _progress(row))
 
 
 def save_request(db: Connection, row: Request) -> None:
     db.execute(_SAVE_REQUEST, {"key": row.id, **_progress(row)})
-    writes.record_subject(db, row.subject)
+    _record_subject(db, row)
+
+
+def _record_subject(db: Connection, row: Request) -> None:
+    kind, _, key = row.subject.rpartition("/")  # a cluster's id, or such as `volume/data`
+    writes.record(db, kind or "cluster", key)
 
 
 def _progress(row: Request) -> dict[str, Any]:
@@ -260,21 +244,21 @@ def _progress(row: Request) -> dict[str, Any]:
 
 
 def add_events(db: Connection, subject: str, new: Collection[Event]) -> None:
-    if new:
-        db.execute(_ADD_EVENT, [{"subject": subject, "doc": encode(_hidden(event))} for event in new])
-
-
-def _hidden(event: Event) -> Event:
-    return msgspec.structs.replace(event, message=hide_in_message(event.message))
+    if redacted := [replace(event, message=hide_in_message(event.message)) for event in new]:
+        db.execute(_ADD_EVENT, [{"subject": subject, "doc": encode(event)} for event in redacted])
 
 
 def events_after(db: Connection, subject: str, after: int = 0, limit: int = 5000) -> list[Event]:
     """The latest `limit` of them, oldest first."""
     query = select(events.c.id, events.c.doc).where(events.c.subject == subject, events.c.id > after)
-    found = db.execute(query.order_by(events.c.id.desc()).limit(limit)).all()
-    return [
-        msgspec.structs.replace(msgspec.json.decode(doc, type=Event), id=id_) for id_, doc in reversed(found)
-    ]
+    return decode_numbered(db, Event, query.order_by(events.c.id.desc()).limit(limit))[::-1]
+
+
+def is_spare_event(subject: str, kept: int) -> ColumnElement[bool]:
+    """Matches the subject's events but for the latest `kept`."""
+    own = events.c.subject == subject
+    last = select(events.c.id).where(own).order_by(events.c.id.desc()).offset(kept).limit(1)
+    return own & (events.c.id <= last.scalar_subquery())
 
 
 # Reading a part of a cluster's queue, at a cost that does not grow with the rest of it.
@@ -283,19 +267,12 @@ def events_after(db: Connection, subject: str, after: int = 0, limit: int = 5000
 _UNINDEXED_JOBS = select(jobs.c.doc).where(jobs.c.cluster_id == bindparam("key"), jobs.c.open != false())
 _NUMBERED = _UNINDEXED_JOBS.where(jobs.c.id.in_(bindparam("ids", expanding=True)))
 _UNLISTED = _UNINDEXED_JOBS.where(jobs.c.id < 0)
-_NEXT_IDS = (
-    _UNINDEXED_JOBS.with_only_columns(jobs.c.id)
-    .where(jobs.c.id > bindparam("after"))
-    .order_by(jobs.c.id)
-    .limit(bindparam("count"))
-)
+_LATER_IDS = _UNINDEXED_JOBS.with_only_columns(jobs.c.id).where(jobs.c.id > bindparam("after"))
+_NEXT_IDS = _LATER_IDS.order_by(jobs.c.id).limit(bindparam("count"))
 _UNINDEXED_REQUESTS = select(requests.c.doc).where(requests.c.open != false())
 _NAMED = _UNINDEXED_REQUESTS.where(requests.c.id.in_(bindparam("ids", expanding=True)))
-_NOT_SUBMISSIONS = select(requests.c.doc).where(
-    requests.c.subject == bindparam("key"),
-    requests.c.open,
-    *(~requests.c.doc.contains(f'"name":"{name}"') for name in ("exec", "launch")),
-)
+_SUBMISSIONS = ("exec", "launch")
+_NOT_SUBMISSIONS = _OPEN_REQUESTS.where(*(~requests.c.doc.contains(f'"name":"{it}"') for it in _SUBMISSIONS))
 
 
 def some_open_jobs(db: Connection, cluster_id: str, ids: Collection[int]) -> list[Job]:
@@ -313,7 +290,7 @@ def open_submissions(db: Connection, of_jobs: Collection[Job]) -> list[Request]:
     """The launches and execs that wait for these jobs to reach their nodes."""
     ids = [job.request_id for job in of_jobs if job.request_id and not job.delivered]
     found = decode_all(db, Request, _NAMED, ids=ids) if ids else []
-    return [request for request in found if request.name in ("exec", "launch")]
+    return [request for request in found if request.name in _SUBMISSIONS]
 
 
 def other_open_requests(db: Connection, cluster_id: str) -> list[Request]:
@@ -323,14 +300,12 @@ def other_open_requests(db: Connection, cluster_id: str) -> list[Request]:
 
 def named_or_latest_jobs(db: Connection, cluster_id: str, ids: Collection[int]) -> list[Job]:
     """The jobs with these ids. With no ids, the latest job."""
-    query = select(jobs.c.doc).where(jobs.c.cluster_id == cluster_id, jobs.c.id > 0)
-    if not ids:
-        return decode_all(db, Job, query.order_by(jobs.c.id.desc()).limit(1))
-    return decode_all(db, Job, query.where(jobs.c.id.in_([each for each in ids if 0 < each < 2**31])))
+    named = _LISTED_JOBS.where(jobs.c.id.in_([each for each in ids if 0 < each < 2**31]))
+    return decode_all(db, Job, named, key=cluster_id) if ids else listed_jobs(db, cluster_id, limit=1)
 
 
 def page_of_jobs(db: Connection, cluster_id: str, offset: int, limit: int) -> tuple[list[Job], int]:
     """A page of all its jobs, newest first, and how many there are."""
-    listed = (jobs.c.cluster_id == cluster_id) & (jobs.c.id > 0)
-    page = select(jobs.c.doc).where(listed).order_by(jobs.c.id.desc()).offset(offset).limit(limit)
-    return decode_all(db, Job, page), db.execute(select(func.count()).where(listed)).scalar_one()
+    page = _LISTED_JOBS.order_by(jobs.c.id.desc()).offset(offset).limit(limit)
+    total = db.execute(_LISTED_JOBS.with_only_columns(func.count()), {"key": cluster_id}).scalar_one()
+    return decode_all(db, Job, page, key=cluster_id), total

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from sqlalchemy import Connection, delete, select
+from sqlalchemy import Connection, delete
 
 from skyhop.store import rows
 from skyhop.store.owner import OwnerRef
-from skyhop.store.rows import NamedRows
 from skyhop.store.services import Service
 from skyhop.store.tables import events, services
 from skyhop.wire.requests import Event
@@ -22,7 +21,7 @@ def subject(name: str) -> str:
     return str(OwnerRef.service(name))
 
 
-_rows = NamedRows(services, Service, "service")
+_rows = rows.NamedRows(services, Service, "service")
 service, all_services, save = _rows.get, _rows.find, _rows.save
 
 
@@ -30,9 +29,7 @@ def add_events(db: Connection, name: str, messages: Collection[str], now: float)
     """Adds to the service's events. A service may live for years, so only the latest are kept."""
     if messages:
         rows.add_events(db, subject(name), [Event(now, "info", message) for message in messages])
-        own = events.c.subject == subject(name)
-        last = select(events.c.id).where(own).order_by(events.c.id.desc()).offset(_EVENTS_KEPT).limit(1)
-        db.execute(delete(events).where(own, events.c.id <= last.scalar_subquery()))
+        db.execute(delete(events).where(rows.is_spare_event(subject(name), _EVENTS_KEPT)))
 
 
 def remove(db: Connection, name: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 
 class Signal:
@@ -24,13 +24,10 @@ class Signal:
 
     async def wait(self, timeout_s: float | None = None) -> bool:
         """Waits for a change. False if the time ran out first."""
-        try:
+        with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 await self._event.wait()
-        except TimeoutError:
-            return False
-        self._event.clear()
-        return True
+        return self.take()
 
 
 class Signals:

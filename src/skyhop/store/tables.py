@@ -12,16 +12,12 @@ from skyhop.store.encryption import Encrypted
 metadata = MetaData()
 
 
-def _named_table(name: str) -> Table:
-    key, doc = Column("name", String, primary_key=True), Column("doc", Encrypted, nullable=False)
-    return Table(name, metadata, key, doc)
+def _documents(name: str, key: str = "name", kind: type[Text | Encrypted] = Encrypted) -> Table:
+    return Table(name, metadata, Column(key, String, primary_key=True), Column("doc", kind, nullable=False))
 
 
 settings = Table(
-    "settings",
-    metadata,
-    Column("key", String, primary_key=True),
-    Column("value", Text, nullable=False),
+    "settings", metadata, Column("key", String, primary_key=True), Column("value", Text, nullable=False)
 )
 
 clusters = Table(
@@ -89,16 +85,11 @@ managed_jobs = Table(
     sqlite_autoincrement=True,
 )
 
-pools = _named_table("pools")
-services = _named_table("services")
-storage = _named_table("storage")
-volumes = _named_table("volumes")
-credentials = Table(
-    "credentials",
-    metadata,
-    Column("id", String, primary_key=True),
-    Column("doc", Encrypted, nullable=False),
-)
+pools = _documents("pools")
+services = _documents("services")
+storage = _documents("storage")
+volumes = _documents("volumes")
+credentials = _documents("credentials", key="id")
 
 blobs = Table(
     "blobs",
@@ -110,10 +101,7 @@ blobs = Table(
 )
 
 trees = Table(
-    "trees",
-    metadata,
-    Column("id", String, primary_key=True),
-    Column("used_at", Float, nullable=False),
+    "trees", metadata, Column("id", String, primary_key=True), Column("used_at", Float, nullable=False)
 )
 
 # One row: which replica leads. Only a server on PostgreSQL reads it, and a backup leaves it out.
@@ -139,12 +127,7 @@ usage = Table(
 
 # The rest is used by a team's server only.
 
-users = Table(
-    "users",
-    metadata,
-    Column("name", String, primary_key=True),
-    Column("doc", Text, nullable=False),
-)
+users = _documents("users", kind=Text)
 
 tokens = Table(
     "tokens",

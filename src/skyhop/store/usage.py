@@ -6,7 +6,6 @@ They outlive their clusters. Like those in `records`, they are a stored format.
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
-from functools import partial
 
 import msgspec
 from msgspec import Struct
@@ -56,7 +55,7 @@ def end(db: Connection, cluster_id: str, at: float) -> None:
 async def by_cluster(db: Database, moment: float) -> AsyncIterator[list[Interval]]:
     """Each cluster's intervals that are open or ended after `moment`, oldest first, read in pages."""
     after, pending = ("", 0), list[Interval]()
-    while page := await db.run(partial(_page, moment, *after)):
+    while page := await db.run(_page, moment, *after):
         after = (page[-1][1].cluster_id, page[-1][0])
         for _, interval in page:
             if pending and pending[0].cluster_id != interval.cluster_id:
@@ -67,7 +66,7 @@ async def by_cluster(db: Database, moment: float) -> AsyncIterator[list[Interval
         yield pending
 
 
-def _page(moment: float, cluster_id: str, key: int, db: Connection) -> list[tuple[int, Interval]]:
+def _page(db: Connection, moment: float, cluster_id: str, key: int) -> list[tuple[int, Interval]]:
     columns = usage.c
     later = (columns.cluster_id >= cluster_id) & ((columns.cluster_id > cluster_id) | (columns.id > key))
     query = select(columns.id, columns.doc, columns.ended_at).order_by(columns.cluster_id, columns.id)

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from collections.abc import Iterable
 from copy import copy
-from functools import partial
 
 from msgspec.structs import replace
 from sqlalchemy import Connection
@@ -46,14 +46,11 @@ class Sweeper:
         end = max(start, now - _DAY_S)
         if await self._sweep_recent_places(since=end):
             end = now - _LATE_ARRIVAL_S
-        await self._erase_credentials(start, end)
-        self._done_until = end
-
-    async def _erase_credentials(self, start: float, end: float) -> None:
-        """Erases those of the clusters that ended between the two times."""
-        after: tuple[float, str] | None = (start, "")
-        while after := after and await self._deps.db.run(partial(_erase_page, after, end)):
+        after = (start, "")
+        while next_page := await db.run(_erase_credentials, after, end):
+            after = next_page
             await asyncio.sleep(_PAUSE_S)
+        self._done_until = end
 
     async def _sweep_recent_places(self, since: float) -> bool:
         """Sweeps where a plan was lately abandoned, so idle clusters cost no calls. False if any failed."""
@@ -70,9 +67,7 @@ class Sweeper:
         try:
             # The back end first: whatever it shows was recorded before it was made.
             found = await deps.providers[plan.choice.offer.provider].list(plan)
-            for late in await deps.db.run(
-                lambda db: [owned for owned in found if _is_late_create(db, owned)]
-            ):
+            for late in await deps.db.run(_late_creates, found):
                 _log.warning(
                     "Removing an orphan: generation %d of cluster %s", late.generation, late.cluster_id
                 )
@@ -86,9 +81,9 @@ class Sweeper:
         return True
 
 
-def _erase_page(after: tuple[float, str], end: float, db: Connection) -> tuple[float, str] | None:
-    """Returns where the next page starts, or None if nothing was left."""
-    page = [each for each in expiry.ended_after(*after, db) if (each.ended_at or 0) < end]
+def _erase_credentials(db: Connection, after: tuple[float, str], end: float) -> tuple[float, str] | None:
+    """Does a page of the clusters that ended before `end`. Returns where the next starts, if it found any."""
+    page = [each for each in expiry.ended_after(db, *after) if (each.ended_at or 0) < end]
     if not page:
         return None
     for cluster in page:
@@ -100,7 +95,7 @@ def _erase_page(after: tuple[float, str], end: float, db: Connection) -> tuple[f
     return last, page[-1].id
 
 
-def _is_late_create(db: Connection, owned: Owned) -> bool:
+def _late_creates(db: Connection, found: Iterable[Owned]) -> list[Owned]:
     """Unlike `gc`, it spares a cluster that has no record: the database may be a restored backup."""
-    cluster = rows.cluster(db, owned.cluster_id)
-    return cluster is not None and is_abandoned(cluster, owned.generation)
+    pairs = ((owned, rows.cluster(db, owned.cluster_id)) for owned in found)
+    return [owned for owned, cluster in pairs if cluster and is_abandoned(cluster, owned.generation)]

@@ -75,18 +75,12 @@ class _Found:
 
 
 async def collect(
-    deps: Dependencies,
-    access: Access,
-    infra: str | None,
-    *,
-    dry_run: bool,
-    only: Collection[str] | None = None,
+    deps: Dependencies, access: Access, infra: str | None, *, dry_run: bool, only: Collection[str] | None
 ) -> GcReport:
     finder = _Finder(deps)
-    places = finder.places(access, infra, await _known_places(deps, access))
-    await asyncio.gather(*map(finder.search, places))
+    await asyncio.gather(*map(finder.search, await finder.places(access, infra)))
     found = [each for each in finder.found.values() if only is None or each.id in only]
-    reasons = await deps.db.run(partial(_reasons, [each.thing for each in found]))
+    reasons = await deps.db.run(_reasons, [each.thing for each in found])
     orphans = [(each, each.describe(why)) for each, why in zip(found, reasons, strict=True) if why]
     if not dry_run:
         slots = asyncio.Semaphore(_AT_ONCE)
@@ -97,17 +91,6 @@ async def collect(
     return GcReport(listed, sorted(finder.searched), list(dict.fromkeys(finder.problems)))
 
 
-async def _known_places(deps: Dependencies, caller: Access) -> Iterable[_Place]:
-    """Where clusters have been, with the credentials that they were made with, or else the caller's."""
-    places: dict[_Key, _Place] = {}
-    async for cluster in clusters_since(deps.db, 0):
-        for stored in filter(None, (*cluster.abandoned_plans, cluster.plan)):
-            plan = credentials.restore_credentials(stored, caller)
-            place = _Place(plan.choice.offer.provider, plan.choice.offer.region, plan.access, plan)
-            places[place.key] = place
-    return places.values()
-
-
 @dataclass
 class _Finder:
     deps: Dependencies
@@ -115,15 +98,21 @@ class _Finder:
     searched: set[str] = field(default_factory=set)
     problems: list[str] = field(default_factory=list)
 
-    def places(self, access: Access, infra: str | None, known: Iterable[_Place]) -> list[_Place]:
+    async def places(self, caller: Access, infra: str | None) -> list[_Place]:
+        """Where clusters have been, with their own credentials if those are kept, and what is configured."""
         cloud, region, _ = parse_infra(infra or "")
         places: dict[_Key, _Place] = {}
-        for place in (*known, *self._configured_places(access, cloud, region)):
-            if cloud in (None, place.provider) and region in (None, place.region):
-                places.setdefault(place.key, place)
+        async for cluster in clusters_since(self.deps.db, 0):
+            for stored in filter(None, (*cluster.abandoned_plans, cluster.plan)):
+                plan = credentials.restore_credentials(stored, caller)
+                place = _Place(plan.choice.offer.provider, plan.choice.offer.region, plan.access, plan)
+                places[place.key] = place
+        for place in self._configured_places(caller, cloud, region):
+            places.setdefault(place.key, place)
         return [
             place
             for (name, where, account), place in places.items()
+            if cloud in (None, name) and region in (None, where)
             # A cloud that is searched in all its regions need not be in one of them.
             if not (where and self.deps.providers.is_rented(name) and (name, None, account) in places)
         ]
@@ -134,9 +123,8 @@ class _Finder:
         for name in [cloud] if cloud else providers.names:
             try:
                 if cloud or name in allowed or not providers.is_rented(name):
-                    yield from (
-                        _Place(name, each, access) for each in providers[name].regions(access, region)
-                    )
+                    for each in providers[name].regions(access, region):
+                        yield _Place(name, each, access)
             except SkyhopError:
                 if cloud:
                     raise
@@ -180,19 +168,17 @@ class _Finder:
 
 
 def _nodes(owned: Owned, region: str | None) -> Belonging:
-    return Belonging(
-        "nodes", f"{owned.cluster_id}-{owned.generation}", region, owned.cluster_id, owned.generation
-    )
+    name = f"{owned.cluster_id}-{owned.generation}"
+    return Belonging("nodes", name, region, owned.cluster_id, owned.generation)
 
 
 def is_abandoned(cluster: Cluster, generation: int) -> bool:
     """Whether the cluster has given that generation up, and its controller is done with removing it."""
-    return generation < cluster.generation and all(
-        plan.generation != generation for plan in cluster.plans_to_delete
-    )
+    being_removed = [plan.generation for plan in cluster.plans_to_delete]
+    return generation < cluster.generation and generation not in being_removed
 
 
-def _reasons(things: Iterable[Belonging], db: Connection) -> list[str | None]:
+def _reasons(db: Connection, things: Iterable[Belonging]) -> list[str | None]:
     """For each, why it is an orphan, or None if it is not."""
     kept_volumes = {row.volume.name_on_backend for row in volumes.find(db)}
 
@@ -222,7 +208,7 @@ async def _remove(deps: Dependencies, found: _Found, orphan: Stray, slots: async
                 try:
                     async with slots:
                         # A volume that is made again under its old name takes its old disk back.
-                        if not any(await deps.db.run(partial(_reasons, [found.thing]))):
+                        if not any(await deps.db.run(_reasons, [found.thing])):
                             raise SkyhopError("It has come into use again, and is kept.")
                         if await found.remove():
                             orphan.status = "REMOVED"

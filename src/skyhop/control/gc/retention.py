@@ -8,7 +8,8 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -23,7 +24,6 @@ from skyhop.spec.config import get_nested
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.mounts import REMOTE_WORKDIR
 from skyhop.store import expiry, managed_rows, old_secrets, rows, service_rows, volumes
-from skyhop.store.database import Database
 from skyhop.store.managed import Attempt
 from skyhop.wire.statuses import ClusterStatus
 
@@ -51,35 +51,29 @@ class Periods:
             return max(hours, 1) * _HOUR_S if hours >= 0 else math.inf
 
         logs = read("logs_retention_hours", cls.logs)
-        return cls(
-            logs, read("cluster_event_retention_hours", logs), read("requests_retention_hours", cls.requests)
-        )
+        events = read("cluster_event_retention_hours", logs)
+        return cls(logs, events, read("requests_retention_hours", cls.requests))
 
 
+@dataclass(frozen=True)
 class Retention:
-    def __init__(self, deps: Dependencies, periods: Periods) -> None:
-        self._deps = deps
-        self._periods = periods
+    deps: Dependencies
+    periods: Periods
 
     async def apply(self) -> None:
-        deps, periods, now = self._deps, self._periods, self._deps.clock()
+        deps, periods, now = self.deps, self.periods, self.deps.clock()
         # Earlier releases kept these for ever, so after an upgrade they get a whole period first.
-        trimming_s = now - await deps.db.run(partial(expiry.trimming_since, now=now))
-        in_use = await deps.db.run(_attempts_in_use)
-        gone = {
-            "clusters": await self._forget_clusters(now - periods.logs, in_use),
-            "managed jobs": await self._forget_all(expiry.forget_managed_jobs, now - periods.logs),
-            "requests": await self._forget_all(expiry.forget_requests, now - periods.requests),
-            "jobs of live clusters": 0,
-            "events": 0,
-        }
+        trimming_s = now - await deps.db.run(expiry.trimming_since, now)
+        in_use, before = await deps.db.run(_attempts_in_use), now - periods.logs
+        gone = Counter[str]()
+        gone["clusters"] = await self._forget_clusters(before, in_use)
+        gone["managed jobs"] = await self._forget_all(expiry.forget_managed_jobs, before)
+        gone["requests"] = await self._forget_all(expiry.forget_requests, now - periods.requests)
         if trimming_s > periods.logs:
             if not deps.files.keeping.locked():  # a backup that lacked a middle part would void the log
-                gone["beginnings of large logs"] = await deps.logs.shorten(now - periods.logs)
-            for cluster_id in await deps.db.run(
-                partial(expiry.live_clusters, made_before=now - periods.logs)
-            ):
-                gone["jobs of live clusters"] += await self._trim(cluster_id, now - periods.logs, in_use)
+                gone["beginnings of large logs"] = await deps.logs.shorten(before)
+            for cluster_id in await deps.db.run(expiry.live_clusters, before):
+                gone["jobs of live clusters"] += await self._trim(cluster_id, before, in_use)
         if trimming_s > periods.events:
             for subject in await deps.db.run(expiry.subjects_with_spare_events):
                 gone["events"] += await self._forget_all(expiry.forget_events, subject, now - periods.events)
@@ -91,26 +85,26 @@ class Retention:
 
     async def _forget_all(self, forget: Callable[..., int], *args: object) -> int:
         total = 0
-        while count := await self._deps.db.run(lambda db: forget(db, *args)):
+        while count := await self.deps.db.run(forget, *args):
             total += count
         return total
 
     async def _forget_clusters(self, before: float, in_use: Collection[tuple[str, int]]) -> int:
-        deps = self._deps
+        deps = self.deps
         spared = {cluster_id for cluster_id, _ in in_use} | deps.logs.owners_in_use()
-        ended = await deps.db.run(partial(expiry.ended_clusters, before=before))
+        ended = await deps.db.run(expiry.ended_clusters, before)
         old = [cluster_id for cluster_id in ended if cluster_id not in spared]
         for at in range(0, len(old), expiry.PAGE):
             page = old[at : at + expiry.PAGE]
             await deps.logs.remove(page)
-            await deps.db.run(partial(expiry.forget_clusters, ids=page))
+            await deps.db.run(expiry.forget_clusters, page)
         return len(old)
 
     async def _trim(self, cluster_id: str, before: float, in_use: Collection[tuple[str, int]]) -> int:
         """Drops a live cluster's jobs that ended before then."""
-        deps, after = self._deps, None
+        deps, after = self.deps, None
         gone: list[int] = []
-        while page := await deps.db.run(partial(expiry.finished_jobs, cluster_id=cluster_id, after=after)):
+        while page := await deps.db.run(expiry.finished_jobs, cluster_id, after):
             old = [
                 job.id
                 for job in page
@@ -120,7 +114,7 @@ class Retention:
             ]
             if old:
                 await deps.logs.remove_some(cluster_id, map(str, old))
-                await deps.db.run(partial(expiry.forget_jobs, cluster_id=cluster_id, ids=old))
+                await deps.db.run(expiry.forget_jobs, cluster_id, old)
                 gone += old
             after = page[-1].id
             if after > 0 and page[-1].submitted_at >= before:
@@ -131,41 +125,31 @@ class Retention:
 
     async def _trim_nodes(self, cluster_id: str, last: int) -> None:
         """Removes the jobs' folders from the nodes. One that is away catches up when the next is dropped."""
-        deps = self._deps
-        cluster, kept = await deps.db.run(
-            lambda db: (rows.cluster(db, cluster_id), expiry.job_ids_upto(db, cluster_id, last))
-        )
+        deps = self.deps
+        cluster = await deps.db.run(rows.cluster, cluster_id)
         if cluster is None or (plan := cluster.plan) is None or cluster.status != ClusterStatus.UP:
             return
+        kept = await deps.db.run(expiry.job_ids_upto, cluster_id, last)
         with suppress(SkyhopError, TimeoutError):
             async with asyncio.timeout(_NODES_LIMIT_S):
                 provider = deps.providers[plan.choice.offer.provider]
                 for rank, node in (await provider.observe(plan)).items():
                     if node.phase == Phase.RUNNING:
-                        await driver.remove_old_jobs(
-                            partial(provider.exec, plan, rank), node.root, last, kept
-                        )
-
-
-async def scrub(db: Database) -> None:
-    """Overwrites erased secrets in the write-ahead log, where a quiet server would keep them for days."""
-    with suppress(SkyhopError):  # a full disk, which the next write reports
-        await db.scrub()
+                        execute = partial(provider.exec, plan, rank)
+                        await driver.remove_old_jobs(execute, node.root, last, kept)
 
 
 def _attempts_in_use(db: Connection) -> set[tuple[str, int]]:
     """The jobs that a controller refers to. It would take a missing one for lost, and run it again."""
-    return {(attempt.cluster_id, attempt.job_id) for attempt in _attempts(db) if attempt}
-
-
-def _attempts(db: Connection) -> Iterator[Attempt | None]:
+    attempts: list[Attempt | None] = []
     for job in managed_rows.open_jobs(db):
         for task in job.tasks:
-            yield from (task.attempt, task.leaving, task.last_left, *task.history)
+            attempts += (task.attempt, task.leaving, task.last_left, *task.history)
     for pool in managed_rows.all_pools(db):
-        yield from (worker.attempt for worker in (*pool.workers, *pool.leaving, pool.last_failed) if worker)
+        attempts += (worker.attempt for worker in (*pool.workers, *pool.leaving, pool.last_failed) if worker)
     for service in service_rows.all_services(db):
-        yield from (replica.attempt for replica in (*service.replicas, *service.leaving, *service.failed))
+        attempts += (replica.attempt for replica in (*service.replicas, *service.leaving, *service.failed))
+    return {(attempt.cluster_id, attempt.job_id) for attempt in attempts if attempt}
 
 
 def _trees_in_use(db: Connection) -> set[str]:

@@ -60,7 +60,7 @@ class JobController(Controller[int]):
         """A new job needs no pass until the scheduler gives it a turn."""
         if added := [job for job in writes.values() if job]:
             self._debounce_arrivals(added)
-        super()._rows_written({ref: None for ref, job in writes.items() if not job})
+        super()._rows_written({job_id: None for job_id, job in writes.items() if not job})
 
     def _debounce_arrivals(self, jobs: Collection[ManagedJob]) -> None:
         """A lone submission starts at once. A stream of them is stored first, and then started in order."""

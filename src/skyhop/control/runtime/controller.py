@@ -20,11 +20,12 @@ from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.runtime.effects import RETRY, Effects
 from skyhop.control.runtime.result import Result
 from skyhop.spec.exhaustion import as_exhausted
-from skyhop.store.writes import RowRef, Writes
+from skyhop.store.writes import Writes
 
 _log = logging.getLogger(__name__)
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
+_Work = Callable[[], Awaitable[object]]
 
 _EXHAUSTED_PAUSE_S = 2.0
 
@@ -90,8 +91,8 @@ class Controller(ABC, Generic[K]):
 
     def _rows_written(self, writes: Writes) -> None:
         """Called after a commit, with the rows of this kind."""
-        for ref in writes:
-            self.wake(ref.key)
+        for key in writes:
+            self.wake(key)
 
     async def _transact(self, key: K, work: Callable[[Connection], T]) -> T:
         """A transaction of the key's own pass. It wakes every row that it writes, except that key's."""
@@ -103,7 +104,7 @@ class Controller(ABC, Generic[K]):
             return work(db)
 
         try:
-            return await self._deps.db.run(timed, writer=RowRef(self.kind, key))
+            return await self._deps.db.run(timed, writer=(self.kind, key))
         finally:
             self.database_wait.observe(began_at - asked_at)
 
@@ -162,13 +163,7 @@ class Periodic(Controller[str]):
     """Runs `work` again and again, with a pause between the runs. One that fails is logged."""
 
     def __init__(
-        self,
-        deps: Dependencies,
-        kind: str,
-        work: Callable[[], Awaitable[object]],
-        *,
-        interval_s: float,
-        first_after_s: float = 0,
+        self, deps: Dependencies, kind: str, work: _Work, *, interval_s: float, first_after_s: float = 0
     ) -> None:
         self.kind = kind
         super().__init__(deps)

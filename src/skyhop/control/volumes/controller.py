@@ -61,7 +61,7 @@ class VolumeController(Controller[str]):
         return [row.name for row in await self._deps.db.run(volumes.find)]
 
     def _rows_written(self, writes: Writes) -> None:
-        self._since |= {ref.key: self._deps.clock() for ref in writes}
+        self._since |= dict.fromkeys(writes, self._deps.clock())
         super()._rows_written(writes)
 
     async def _reconcile(self, name: str) -> VolumeStep | None:
