@@ -80,12 +80,13 @@ class Dialer:
                     return (await loop.create_connection(make, target.address, target.port))[1]
             except OSError as error:
                 if not as_exhausted(error):
-                    self._stop_dialing_directly()
+                    self.is_direct, self._verify_at = False, 0
+                    if self._verifier:
+                        self._verifier.cancel()
                 raise
+        provider = self._providers[target.plan.choice.offer.provider]
         async with asyncio.timeout(_FORWARD_S):
-            stream = await self._providers[target.plan.choice.offer.provider].forward(
-                target.plan, 0, target.port
-            )
+            stream = await provider.forward(target.plan, 0, target.port)
         async with AsyncExitStack() as undo:
             undo.push_async_callback(stream.close)
             # A socket pair, so that the proxy has one kind of connection, with the same back-pressure.
@@ -101,7 +102,8 @@ class Dialer:
     def verify_address(self) -> None:
         """Starts to check that the replica's address leads to it. Call it only while the replica listens."""
         now = asyncio.get_running_loop().time()
-        if (self._verifier is None or self._verifier.done()) and now >= self._verify_at:
+        is_idle = self._verifier is None or self._verifier.done()
+        if is_idle and now >= self._verify_at and is_private(self.target.address):
             self._verify_at = now + _VERIFY_AGAIN_S
             self._verifier = self._tasks.spawn(self._verify())
 
@@ -109,15 +111,8 @@ class Dialer:
         for task in filter(None, (self._verifier, *self._relays)):
             task.cancel()
 
-    def _stop_dialing_directly(self) -> None:
-        self.is_direct, self._verify_at = False, 0
-        if self._verifier:
-            self._verifier.cancel()
-
     async def _verify(self) -> None:
         target = self.target
-        if not is_private(target.address):
-            return
         provider = self._providers[target.plan.choice.offer.provider]
         # A verified address stays in use if the back end cannot be reached: the replica may well be serving.
         with suppress(OSError, SkyhopError):
@@ -195,12 +190,6 @@ def is_private(address: str) -> bool:
 async def _relay(far: socket.socket, stream: Stream, connection: ReplicaConnection) -> None:
     loop = asyncio.get_running_loop()
 
-    async def send() -> None:
-        with suppress(OSError):
-            while data := await loop.sock_recv(far, _READ_BYTES):
-                with suppress(SkyhopError):  # what can still be read says how it ended
-                    await stream.write(data)
-
     async def receive() -> None:
         try:
             while data := await stream.read():
@@ -212,7 +201,10 @@ async def _relay(far: socket.socket, stream: Stream, connection: ReplicaConnecti
 
     receiving = asyncio.create_task(receive())
     try:
-        await send()
+        with suppress(OSError):
+            while data := await loop.sock_recv(far, _READ_BYTES):
+                with suppress(SkyhopError):  # what can still be read says how it ended
+                    await stream.write(data)
     finally:
         await cancel_and_wait([receiving])
         far.close()

@@ -26,6 +26,7 @@ _EVICT_STALLED_S = 10  # in the middle of a body, its own or the response's
 _LINGER_S = 5
 _MAX_PIPELINED = 64
 _UNSENT_BYTES = 128 << 10
+_HEAD_TOO_LARGE = f"The request's head is over {http1.MAX_HEAD_BYTES >> 10} KiB, the limit."
 
 
 class _RejectedRequest(Exception):
@@ -200,9 +201,7 @@ class Downstream(asyncio.Protocol):
 
     def _check(self, method: bytes, version: str, head: Head, size: int) -> None:
         if size + len(head.start) > http1.MAX_HEAD_BYTES:
-            raise _RejectedRequest(
-                431, f"The request's head is over {http1.MAX_HEAD_BYTES >> 10} KiB, the limit."
-            )
+            raise _RejectedRequest(431, _HEAD_TOO_LARGE)
         if token := self._router.orders.token:
             scheme, _, given = head.inspected.get(b"authorization", b"").partition(b" ")
             if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), token.encode()):
@@ -210,16 +209,14 @@ class Downstream(asyncio.Protocol):
         if version not in ("1.1", "1.0"):
             raise _RejectedRequest(505, "This service speaks HTTP/1.1.")
         if method == b"CONNECT" or head.value(b"transfer-encoding") not in (b"", b"chunked"):
-            raise _RejectedRequest(
-                501, "CONNECT, and transfer codings other than chunked, are not passed on."
-            )
+            raise _RejectedRequest(501, "CONNECT and transfer codings other than chunked are not passed on.")
         if len(self._queue) >= _MAX_PIPELINED:
             raise _RejectedRequest(429, f"At most {_MAX_PIPELINED} requests may be pipelined.")
 
     def _parse(self, data: bytes) -> bool:
         while data:
             if self._head_bytes > http1.MAX_HEAD_BYTES:
-                self._refuse(431, f"The request's head is over {http1.MAX_HEAD_BYTES >> 10} KiB, the limit.")
+                self._refuse(431, _HEAD_TOO_LARGE)
                 return False
             self._head_bytes += len(data)
             try:

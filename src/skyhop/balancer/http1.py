@@ -33,9 +33,8 @@ class Head:
 
     def add(self, name: bytes, value: bytes) -> None:
         if (lower := name.lower()) in _INSPECTED:
-            self.inspected[lower] = (
-                self.inspected[lower] + b", " + value if lower in self.inspected else value
-            )
+            seen = self.inspected
+            seen[lower] = seen[lower] + b", " + value if lower in seen else value
             if lower in _HOP_BY_HOP:
                 return
         self.lines.append(b"%b: %b\r\n" % (name, value))
@@ -58,9 +57,8 @@ def chunk(data: bytes) -> bytes:
 def error_response(status: int, message: str, *, with_body: bool = True) -> bytes:
     """The balancer's own error, with a body in the shape that OpenAI's clients show."""
     phrase = HTTPStatus(status).phrase
-    body = msgspec.json.encode(
-        {"error": {"message": message, "type": "skyhop_load_balancer", "code": status}}
-    )
+    error = {"message": message, "type": "skyhop_load_balancer", "code": status}
+    body = msgspec.json.encode({"error": error})
     extra = {401: "WWW-Authenticate: Bearer\r\n", 503: "Retry-After: 1\r\n"}.get(status, "")
     head = f"HTTP/1.1 {status} {phrase}\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n"
     return (head + extra).encode() + CLOSE + b"\r\n" + (body if with_body else b"")

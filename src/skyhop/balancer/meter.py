@@ -44,8 +44,8 @@ class Meter:
     def traffic(self, window_s: int, *, in_flight: int, held: int) -> Traffic:
         # A balancer that has just started must not take the time before that for silence.
         seconds = min(window_s, max(_SHORTEST_WINDOW_S, len(self._past)))
-        rates = (round(count / seconds, 4) for count in (self._total.requests, self._total.errors))
-        return Traffic(next(rates), next(rates), self._ms(0.5), self._ms(0.99), in_flight, held)
+        requests, errors = round(self._total.requests / seconds, 4), round(self._total.errors / seconds, 4)
+        return Traffic(requests, errors, self._ms(0.5), self._ms(0.99), in_flight, held)
 
     def _ms(self, share: float) -> float | None:
         left = self._total.latencies.total() * share

@@ -128,10 +128,8 @@ class ProxiedRequest:
         self.abandon()
         self.client.finished(keep=keep)
 
-    def upstream_lost(self, *, never_connected: bool) -> None:
+    def upstream_lost(self, replica: Endpoint, *, never_connected: bool) -> None:
         """The connection to the replica ended before the response did."""
-        replica = self._replica
-        assert replica is not None
         if never_connected:
             replica.fail(describe_connect_error(ConnectionRefusedError(), replica.target.port))
         replica.probe_now()
@@ -163,14 +161,12 @@ class ProxiedRequest:
         if self in self._router.held:
             if quiet_s > orders.hold_s:
                 self.fail(503, f"No replica became ready in {orders.hold_s:g} s.")
-        elif self.upstream and self.upstream.is_silent():
-            assert self._replica is not None
-            self._replica.close_idle()
-            self._replica.probe_now()
+        elif (upstream := self.upstream) and upstream.is_silent():
+            upstream.replica.close_idle()
+            upstream.replica.probe_now()
             self.fail(502, "The connection to the replica went silent. It may have begun the request.")
-        elif self.upstream and 0 < orders.stream_timeout_s < quiet_s and not self.upstream.is_tunnel:
-            assert self._replica is not None
-            self._replica.close_idle()  # if it was the connection that went silent, so have they
+        elif upstream and 0 < orders.stream_timeout_s < quiet_s and not upstream.is_tunnel:
+            upstream.replica.close_idle()  # if it was the connection that went silent, so have they
             self.fail(504, f"Nothing moved for {orders.stream_timeout_s:g} s (stream_timeout_seconds).")
 
     async def _dial(self, replica: Endpoint) -> None:
@@ -251,7 +247,7 @@ class Upstream(ReplicaConnection):
     def __init__(self, replica: Endpoint) -> None:
         self.request: ProxiedRequest | None = None
         self.is_congested = self.is_tunnel = False
-        self._replica = replica
+        self.replica = replica
         self._parser = httptools.HttpResponseParser(self)
         self._head: Head | None = None
         self._head_bytes = 0
@@ -382,11 +378,11 @@ class Upstream(ReplicaConnection):
             if request.is_head:  # the parser still waits for the body
                 self._parser = httptools.HttpResponseParser(self)
             self.pause(False)
-            self._replica.idle[self] = request.active_at
+            self.replica.idle[self] = request.active_at
         request.finish(keep=self._keeps_client and request.is_complete)
 
     def _end(self, *, is_clean: bool) -> None:
-        self._replica.idle.pop(self, None)
+        self.replica.idle.pop(self, None)
         if (request := self.request) is None:
             return
         if self.is_tunnel:
@@ -396,4 +392,4 @@ class Upstream(ReplicaConnection):
                 request.client.transport.write(http1.LAST_CHUNK)
             self._finish(request, may_reuse=False)
         else:
-            request.upstream_lost(never_connected=self.never_connected)
+            request.upstream_lost(self.replica, never_connected=self.never_connected)

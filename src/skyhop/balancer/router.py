@@ -73,7 +73,7 @@ class Endpoint:
         """Takes it out of rotation until a probe passes."""
         if self.is_ready:
             self._set_problem(problem)
-            self._probe_due.set()
+            self.probe_now()
 
     def probe_now(self) -> None:
         self._probe_due.set()
@@ -115,7 +115,7 @@ class Endpoint:
             if not await self._probe():
                 await asyncio.sleep(_EAGER_PROBE_S)
                 continue
-            await asyncio.sleep(_EAGER_PROBE_S if not self.is_ready else 0.05)
+            await asyncio.sleep(0.05 if self.is_ready else _EAGER_PROBE_S)
             if self.is_ready:
                 self.dialer.verify_address()
                 with suppress(TimeoutError):
@@ -179,9 +179,8 @@ class Router:
     def apply_orders(self, orders: Orders) -> None:
         self.orders, old, self._replicas = orders, self._replicas, {}
         for target in orders.targets:
-            replica = old.pop(target.number, None) or Endpoint(
-                target, self._providers, self.tasks, self._changed
-            )
+            known = old.pop(target.number, None)
+            replica = known or Endpoint(target, self._providers, self.tasks, self._changed)
             replica.target = replica.dialer.target = target  # its plan may have new keys
             self._replicas[target.number] = replica
         self._changed()

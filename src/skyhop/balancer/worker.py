@@ -101,11 +101,9 @@ class Balancer:
             scratch = tempfile.TemporaryDirectory(prefix="skyhop-", dir="/tmp", ignore_cleanup_errors=True)
             control.bind(path := f"{self._scratch.enter_context(scratch)}/control")
             link.symlink_to(path)
-        self._control = await asyncio.start_unix_server(
-            self._serve_control, sock=control, limit=MAX_LINE_BYTES
-        )
+        self._control = await asyncio.start_unix_server(self._take_orders, sock=control, limit=MAX_LINE_BYTES)
 
-    async def _serve_control(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _take_orders(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if self._server:
             self._server.close()
         self._server, self._last_report = writer, b""
@@ -198,10 +196,8 @@ def main(folder: str, listener: str, lock: str, orders_file: str) -> None:
     logging.getLogger("asyncssh").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="asyncssh")
     gc.freeze()
-    worker = Balancer(
-        BalancerFolder(Path(folder)), socket.socket(fileno=int(listener)), int(lock), int(orders_file)
-    )
-    asyncio.run(_serve(worker))
+    sock = socket.socket(fileno=int(listener))
+    asyncio.run(_serve(Balancer(BalancerFolder(Path(folder)), sock, int(lock), int(orders_file))))
 
 
 if __name__ == "__main__":
