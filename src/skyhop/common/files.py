@@ -69,7 +69,7 @@ def read_optional(path: _Path) -> bytes:
             with open(path, "rb") as file:
                 return file.read()
     except OSError as error:
-        if not is_absence(error):
+        if error.errno not in _ABSENT:
             raise
     return b""
 
@@ -80,10 +80,6 @@ def list_folder(folder: Path) -> list[Path]:
         return list(folder.iterdir())
     except (FileNotFoundError, NotADirectoryError):
         return []
-
-
-def is_absence(error: OSError) -> bool:
-    return error.errno in _ABSENT
 
 
 def exists(path: _Path, *, follow_symlinks: bool = True) -> bool:
@@ -106,6 +102,6 @@ def _mode(path: _Path, follow_symlinks: bool) -> int | None:
     except ValueError:  # no file has NUL in its name
         return None
     except OSError as error:
-        if is_absence(error):
+        if error.errno in _ABSENT:
             return None
         raise

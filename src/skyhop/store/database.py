@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, text
-from sqlalchemy.engine.interfaces import DBAPIConnection
 from sqlalchemy.exc import DatabaseError
 from sqlalchemy.pool import StaticPool
 
@@ -27,6 +26,9 @@ Args = TypeVarTuple("Args")
 
 HEAD_REVISION = "0008"
 _WAL_BYTES = 16 << 20  # what it shrinks back to after a large transaction
+_PRAGMAS = f"PRAGMA synchronous=FULL; PRAGMA secure_delete=ON; PRAGMA journal_size_limit={_WAL_BYTES};"
+# WAL needs shared memory, which a network file system cannot give.
+_ROLLBACK_JOURNAL = "PRAGMA locking_mode=EXCLUSIVE; PRAGMA journal_mode=DELETE;"
 _CHECKPOINT = "PRAGMA wal_checkpoint(TRUNCATE)"
 
 
@@ -46,26 +48,13 @@ class Database:
         """SQLite at `path`, or in memory."""
         if path is not None:
             os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
-        engine = create_engine(
-            URL.create("sqlite", database=str(path or ":memory:")),
-            poolclass=StaticPool,
-            connect_args={"check_same_thread": False, "isolation_level": None},
-            hide_parameters=True,
-        )
-        # WAL needs shared memory, which a network file system cannot give.
-        modes = ["locking_mode=EXCLUSIVE", "journal_mode=DELETE"] if on_network_disk else ["journal_mode=WAL"]
-        pragmas = [*modes, "synchronous=FULL", "secure_delete=ON", f"journal_size_limit={_WAL_BYTES}"]
-
-        @event.listens_for(engine, "connect")
-        def configure(connection: DBAPIConnection, _: object) -> None:
-            for pragma in pragmas:
-                connection.cursor().execute(f"PRAGMA {pragma}")
-
-        @event.listens_for(engine, "begin")
-        def begin(connection: Connection) -> None:
-            # The driver would leave reads and schema changes outside the transaction.
-            connection.exec_driver_sql("BEGIN")
-
+        url = URL.create("sqlite", database=str(path or ":memory:"))
+        options = {"check_same_thread": False, "isolation_level": None}
+        engine = create_engine(url, poolclass=StaticPool, connect_args=options, hide_parameters=True)
+        pragmas = (_ROLLBACK_JOURNAL if on_network_disk else "PRAGMA journal_mode=WAL;") + _PRAGMAS
+        event.listen(engine, "connect", lambda connection, _: connection.executescript(pragmas))
+        # The driver would leave reads and schema changes outside the transaction.
+        event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
         try:
             return cls(engine, threaded=threaded)
         except DatabaseError as error:

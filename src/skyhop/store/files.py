@@ -16,14 +16,16 @@ import re
 import secrets
 import time
 from collections import Counter
-from collections.abc import AsyncIterable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 from weakref import WeakValueDictionary
 
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import Connection, Executable, delete, insert, select, update
 
+from skyhop.common.files import write_atomic
 from skyhop.spec.errors import CommandError, InvalidTaskError, SkyhopError
 from skyhop.store import packs
 from skyhop.store.database import Database
@@ -41,7 +43,7 @@ _FEED_BYTES = 1 << 20
 
 class FileStore:
     def __init__(self, root: Path, db: Database) -> None:
-        self._db = db
+        self._root, self._db = root, db
         self._trees, self._packs, self._scratch = root / "trees", root / "packs", root / "scratch"
         for folder in (root, self._trees, self._packs, self._scratch):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -55,16 +57,13 @@ class FileStore:
         self._decoded: WeakValueDictionary[str, Manifest] = WeakValueDictionary()
 
     async def has_tree(self, id: str) -> bool:
-        if not _is_id(id):
-            return False
-        query = select(trees.c.id).where(trees.c.id == id)
-        return await self._db.run(lambda connection: connection.execute(query).first() is not None)
+        return _is_id(id) and bool(await self._db.run(_fetch, select(trees.c.id).where(trees.c.id == id)))
 
     async def claim(self, tree: str) -> TreeStatus:
         """What is missing of a tree. If nothing is, the tree is stored, and counts as just used."""
         if not _is_id(tree):
             return TreeStatus(known=False)
-        if await self._db.run(partial(_touch, tree)):
+        if await self._db.run(_touch, tree):
             return TreeStatus(known=True)
         async with self._changing:
             manifest = await self.manifest(tree)
@@ -73,29 +72,22 @@ class FileStore:
     async def add_manifest(self, encoded: bytes) -> TreeStatus:
         tree, manifest = await asyncio.to_thread(_decode_manifest, encoded)
         draft = self._scratch / secrets.token_hex(12)
-        with self._writing(draft.name, tree):
-            try:
-                await asyncio.to_thread(packs.write, draft, encoded)
-                async with self._changing:
-                    await asyncio.to_thread(packs.publish, [(draft, self._trees / tree)])
-                    return await self._complete(tree, manifest)
-            finally:
-                await asyncio.to_thread(draft.unlink, missing_ok=True)
+        async with self._writing(draft.name, tree, partial(draft.unlink, missing_ok=True)):
+            await asyncio.to_thread(write_atomic, draft, encoded)
+            async with self._changing:
+                await asyncio.to_thread(packs.publish, [(draft, self._trees / tree)])
+                return await self._complete(tree, manifest)
 
     async def add_blobs(self, tree: str, chunks: AsyncIterable[bytes]) -> dict[str, int]:
         """Store contents for a tree whose manifest is here. Returns their sizes, by hash."""
-        manifest = await self.manifest(tree)
-        if manifest is None:
+        if (manifest := await self.manifest(tree)) is None:
             raise InvalidTaskError("The server has no list of these files. Run the command again.")
         writer = PackWriter(self._scratch, len(manifest.entries), sum(e.size for e in manifest.entries))
-        with self._writing(writer.name, tree):
-            try:
-                await _write_stream(chunks, writer)
-                async with self._changing:
-                    await self._index(writer.places)
-                    await asyncio.to_thread(os.utime, self._trees / tree)
-            finally:
-                await asyncio.to_thread(writer.discard)
+        async with self._writing(writer.name, tree, writer.discard):
+            await _write_stream(chunks, writer)
+            async with self._changing:
+                await self._index(writer.places)
+                await asyncio.to_thread(os.utime, self._trees / tree)
         return {hash: place[2] for hash, place in writer.places.items()}
 
     async def manifest(self, tree: str) -> Manifest | None:
@@ -134,8 +126,8 @@ class FileStore:
 
     async def _collect(self, keep: Collection[str], unused_since: float) -> None:
         async with self._changing:
-            dropped = await self._db.run(partial(_drop_trees, set(keep), unused_since))
-            stored = await self._db.run(lambda connection: set(connection.scalars(select(trees.c.id))))
+            dropped = await self._db.run(_drop_trees, set(keep), unused_since)
+            stored = await self._db.run(lambda db: set(db.scalars(select(trees.c.id))))
             if await asyncio.to_thread(self._drop_files, dropped, stored, dict(self._receiving)):
                 self._may_have_waste = True
         if not self._may_have_waste:
@@ -157,46 +149,49 @@ class FileStore:
         """Remove the packs that hold nothing needed. Returns how many bytes of each other one are."""
         live: Counter[str] = Counter()
         every: set[str] = set()
+        query = select(blobs.c.hash, blobs.c.pack, blobs.c.size).order_by(blobs.c.hash)
         after = ""
-        while page := await self._db.run(partial(_blobs_after, after)):
+        while page := await self._db.run(_fetch, query.where(blobs.c.hash > after).limit(_ROWS_PER_INSERT)):
             for hash, pack, size in page:
                 every.add(pack)
                 if bytes.fromhex(hash) in needed:
                     live[pack] += size
             after = page[-1][0]
         for pack in every - live.keys():
-            await self._db.run(partial(_replace_pack, pack, {}))
-        await asyncio.to_thread(_remove_all_but, self._packs, set(live))
+            await self._db.run(_replace_pack, pack, {})
+        for name in set(await asyncio.to_thread(os.listdir, self._packs)) - live.keys():
+            await asyncio.to_thread((self._packs / name).unlink, missing_ok=True)
         return live
 
     async def _repack(self, pack: str, needed: set[bytes]) -> None:
         """Rewrites a pack without its waste, or one file in use would keep all that were uploaded with it."""
-        held = await self._db.run(partial(_blobs_in, pack))
+        query = select(blobs.c.hash, blobs.c.start, blobs.c.size).where(blobs.c.pack == pack)
+        held = await self._db.run(_fetch, query.order_by(blobs.c.start))
         runs = [(pack, start, size) for hash, start, size in held if bytes.fromhex(hash) in needed]
         writer = PackWriter(self._scratch, len(runs), sum(size for _, _, size in runs))
-        with self._writing(writer.name, ""):
-            try:
-                await asyncio.to_thread(packs.copy, self._packs, runs, writer)
-                if not writer.places.keys() <= {hash for hash, _, _ in held}:
-                    raise OSError(f"pack {pack} is damaged")
-                await self._publish({place[0] for place in writer.places.values()})
-                await self._db.run(partial(_replace_pack, pack, writer.places))
-                await asyncio.to_thread((self._packs / pack).unlink)
-            finally:
-                await asyncio.to_thread(writer.discard)
+        async with self._writing(writer.name, "", writer.discard):
+            await asyncio.to_thread(packs.copy, self._packs, runs, writer)
+            if not writer.places.keys() <= {hash for hash, _, _ in held}:
+                raise OSError(f"pack {pack} is damaged")
+            await self._publish({place[0] for place in writer.places.values()})
+            await self._db.run(_replace_pack, pack, writer.places)
+            await asyncio.to_thread((self._packs / pack).unlink)
 
     async def _publish(self, names: Iterable[str]) -> None:
         await asyncio.to_thread(packs.publish, [(self._scratch / name, self._packs / name) for name in names])
 
-    @contextmanager
-    def _writing(self, name: str, tree: str) -> Iterator[None]:
+    @asynccontextmanager
+    async def _writing(self, name: str, tree: str, discard: Callable[[], None]) -> AsyncIterator[None]:
+        """Keeps `collect` off these scratch files and their tree, and discards what is left of them."""
         self._receiving[name] = tree
         try:
-            yield
+            try:
+                yield
+            finally:
+                await asyncio.to_thread(discard)
         except OSError as error:
-            raise SkyhopError(
-                f"The server cannot store the files in {self._packs.parent}: {error.strerror or error}."
-            ) from None
+            cause = error.strerror or error
+            raise SkyhopError(f"The server cannot store the files in {self._root}: {cause}.") from None
         finally:
             del self._receiving[name]
 
@@ -214,7 +209,7 @@ class FileStore:
             elif places[hash][2] != manifest.entries[index].size:
                 raise _wrong_size(manifest.entries[index].path)
         if not missing:
-            await self._db.run(partial(_add_tree, tree))
+            await self._db.run(_add_tree, tree)
         return TreeStatus(known=True, missing=missing)
 
     async def _index(self, places: dict[str, Place]) -> None:
@@ -223,14 +218,14 @@ class FileStore:
         rows = [(hash, *places[hash]) for hash in sorted(places) if hash not in present]
         await self._publish({row[1] for row in rows})
         for at in range(0, len(rows), _ROWS_PER_INSERT):
-            await self._db.run(partial(_add_blobs, rows[at : at + _ROWS_PER_INSERT]))
+            await self._db.run(_add_blobs, rows[at : at + _ROWS_PER_INSERT])
 
     async def _locate(self, hashes: Iterable[str]) -> dict[str, Place]:
         """Finds the blobs in several transactions, so that a large tree does not hold up the server."""
         keys = sorted(hashes)  # The index is then read once, in order.
         places: dict[str, Place] = {}
         for at in range(0, len(keys), _KEYS_PER_QUERY):
-            places |= await self._db.run(partial(_find_blobs, keys[at : at + _KEYS_PER_QUERY]))
+            places |= await self._db.run(_find_blobs, keys[at : at + _KEYS_PER_QUERY])
         return places
 
     def _load(self, tree: str) -> Manifest | None:
@@ -309,60 +304,44 @@ async def _write_stream(chunks: AsyncIterable[bytes], writer: PackWriter) -> Non
     await asyncio.to_thread(writer.finish)
 
 
-def _remove_all_but(folder: Path, names: set[str]) -> None:
-    for name in set(os.listdir(folder)) - names:
-        (folder / name).unlink(missing_ok=True)
+def _fetch(db: Connection, query: Executable) -> Sequence[Any]:
+    return db.execute(query).all()
 
 
-def _touch(tree: str, connection: Connection) -> bool:
-    return (
-        connection.execute(update(trees).where(trees.c.id == tree).values(used_at=time.time())).rowcount > 0
-    )
+def _touch(db: Connection, tree: str) -> bool:
+    return db.execute(update(trees).where(trees.c.id == tree).values(used_at=time.time())).rowcount > 0
 
 
-def _add_tree(tree: str, connection: Connection) -> None:
-    if not _touch(tree, connection):
-        connection.execute(insert(trees).values(id=tree, used_at=time.time()))
+def _add_tree(db: Connection, tree: str) -> None:
+    if not _touch(db, tree):
+        db.execute(insert(trees).values(id=tree, used_at=time.time()))
 
 
-def _drop_trees(keep: set[str], unused_since: float, connection: Connection) -> set[str]:
-    dropped = set(connection.scalars(select(trees.c.id).where(trees.c.used_at < unused_since))) - keep
+def _drop_trees(db: Connection, keep: set[str], unused_since: float) -> set[str]:
+    dropped = set(db.scalars(select(trees.c.id).where(trees.c.used_at < unused_since))) - keep
     for tree in dropped:
-        connection.execute(delete(trees).where(trees.c.id == tree))
+        db.execute(delete(trees).where(trees.c.id == tree))
     return dropped
+
+
+def _replace_pack(db: Connection, pack: str, places: dict[str, Place]) -> None:
+    db.execute(delete(blobs).where(blobs.c.pack == pack))
+    if places:
+        _add_blobs(db, [(hash, *place) for hash, place in places.items()])
 
 
 # These two go straight to the driver: SQLAlchemy's work on each value costs more than the database's.
 
 
-def _find_blobs(hashes: list[str], connection: Connection) -> dict[str, Place]:
-    query = (
-        f"SELECT hash, pack, start, size FROM blobs WHERE hash IN ({_placeholders(len(hashes), connection)})"
-    )
-    rows = connection.exec_driver_sql(query, tuple(hashes)).all()
+def _find_blobs(db: Connection, hashes: list[str]) -> dict[str, Place]:
+    query = f"SELECT hash, pack, start, size FROM blobs WHERE hash IN ({_placeholders(db, len(hashes))})"
+    rows = db.exec_driver_sql(query, tuple(hashes)).all()
     return {hash: (pack, start, size) for hash, pack, start, size in rows}
 
 
-def _add_blobs(rows: list[tuple[str, str, int, int]], connection: Connection) -> None:
-    query = f"INSERT INTO blobs (hash, pack, start, size) VALUES ({_placeholders(4, connection)})"
-    connection.exec_driver_sql(query, rows)
+def _add_blobs(db: Connection, rows: list[tuple[str, str, int, int]]) -> None:
+    db.exec_driver_sql(f"INSERT INTO blobs (hash, pack, start, size) VALUES ({_placeholders(db, 4)})", rows)
 
 
-def _placeholders(count: int, connection: Connection) -> str:
-    return ",".join(["?" if connection.dialect.paramstyle == "qmark" else "%s"] * count)
-
-
-def _blobs_after(hash: str, connection: Connection) -> Sequence[tuple[str, str, int]]:
-    query = select(blobs.c.hash, blobs.c.pack, blobs.c.size).where(blobs.c.hash > hash)
-    return connection.execute(query.order_by(blobs.c.hash).limit(_ROWS_PER_INSERT)).all()
-
-
-def _blobs_in(pack: str, connection: Connection) -> Sequence[tuple[str, int, int]]:
-    query = select(blobs.c.hash, blobs.c.start, blobs.c.size).where(blobs.c.pack == pack)
-    return connection.execute(query.order_by(blobs.c.start)).all()
-
-
-def _replace_pack(pack: str, places: dict[str, Place], connection: Connection) -> None:
-    connection.execute(delete(blobs).where(blobs.c.pack == pack))
-    if places:
-        _add_blobs([(hash, *place) for hash, place in places.items()], connection)
+def _placeholders(db: Connection, count: int) -> str:
+    return ",".join(["?" if db.dialect.paramstyle == "qmark" else "%s"] * count)

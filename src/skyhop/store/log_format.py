@@ -21,12 +21,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import dropwhile
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from skyhop.store.log_space import Limit
+Limit = Literal["job", "user"]
 
 BLOCK_BYTES = 16 << 10
 _MAX_PREFIX_BYTES = 1024
@@ -122,7 +123,7 @@ def _shown(block: bytes) -> Iterator[bytes]:
         at += size
 
 
-class Mark(msgspec.Struct, omit_defaults=True):
+class Mark(Struct, omit_defaults=True):
     size: int = 0
     offsets: dict[str, int] = {}
     mid_line: str | None = None  # the source whose line is unfinished
@@ -164,7 +165,8 @@ class Mark(msgspec.Struct, omit_defaults=True):
 
 
 def part_path(path: Path, at: int) -> Path:
-    return path.with_suffix(f".log.{at}") if at else path
+    """`path` is that of the log's first part or of its mark, here and below."""
+    return path.with_suffix(f".log.{at}" if at else ".log")
 
 
 def log_files(path: Path, mark: Mark) -> list[Path]:

@@ -3,27 +3,21 @@
 from __future__ import annotations
 
 import errno
-import logging
 import math
 import os
 import shutil
-import time
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from skyhop.spec.config import get_nested
-
-_log = logging.getLogger(__name__)
-
-Limit = Literal["job", "user"]
+from skyhop.store.log_format import Limit
 
 # A log of this size is never cut, and may use the reserve: every job can tell how it began and ended.
 SMALL_BYTES = 256 << 10
 _RESERVE_BYTES, _RESERVE_SHARE = 256 << 20, 0.05
-_WARN_AGAIN_AFTER_S = 300
 
 
 @dataclass(frozen=True)
@@ -46,32 +40,21 @@ def stall_notice(error: OSError) -> str:
     return f"The server cannot store output ({error.strerror}), so it waits on the node until that passes."
 
 
+@dataclass
 class LogSpace:
-    def __init__(self, root: Path, limits: LogLimits) -> None:
-        self.used: Counter[str] = Counter()  # by user
-        self._root = root
-        self._limits = limits
-        self._failed_at = -math.inf
+    root: Path
+    limits: LogLimits
+    used: Counter[str] = field(default_factory=Counter)  # by user
 
     def allowance(self, user: str, stored: int) -> tuple[int, Limit]:
         """The most that a log of this user and size may hold, and which limit says so."""
-        left = self._limits.user - (self.used[user] - stored)
-        most = min(self._limits.job, left, 2**62)
-        return max(SMALL_BYTES, int(most)), "user" if left < self._limits.job else "job"
+        left = self.limits.user - (self.used[user] - stored)
+        most = min(self.limits.job, left, 2**62)
+        return max(SMALL_BYTES, int(most)), "user" if left < self.limits.job else "job"
 
     def check_room(self, stored: int, more: int) -> None:
         """Raises as a full disk does, a little sooner, so that the database can still be written."""
         if stored + more > SMALL_BYTES:
-            disk = shutil.disk_usage(self._root)
+            disk = shutil.disk_usage(self.root)
             if disk.total and disk.free - more < min(_RESERVE_BYTES, disk.total * _RESERVE_SHARE):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    def log_failure(self, error: OSError) -> None:
-        """Warns once for a spell of failures, however long it lasts."""
-        if time.monotonic() - self._failed_at > _WARN_AGAIN_AFTER_S:
-            _log.warning(
-                "Jobs' output cannot be stored in %s: %s. It waits on the nodes until that passes.",
-                self._root,
-                error.strerror,
-            )
-        self._failed_at = time.monotonic()

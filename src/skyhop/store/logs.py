@@ -13,17 +13,20 @@ import shutil
 import zlib
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 import msgspec
 from msgspec.structs import replace
 
+from skyhop.common.log_limit import warn_once
 from skyhop.store import log_format
-from skyhop.store.log_format import Encoder, Extent, Mark, load_mark, log_files, part_path
-from skyhop.store.log_space import Limit, LogLimits, LogSpace, stall_notice
+from skyhop.store.log_format import Encoder, Extent, Limit, Mark, load_mark, log_files, part_path
+from skyhop.store.log_space import LogLimits, LogSpace, stall_notice
 from skyhop.store.signals import Signals
 
 _READ_BYTES = 256 << 10
@@ -37,13 +40,10 @@ REPLACED = b"[skyhop: output may be missing here: the log on the node was trunca
 
 
 class Log:
-    def __init__(self, path: Path, signals: Signals, subject: str, space: LogSpace) -> None:
+    def __init__(self, path: Path, on_write: Callable[[], None], space: LogSpace) -> None:
         self.user = ""  # whose limit it counts for; the first write settles that
         self.trouble = ""  # for the user, if the last write failed
-        self._path = path
-        self._signals = signals
-        self._subject = subject
-        self._space = space
+        self._path, self._on_write, self._space = path, on_write, space
         self._is_written = False
         self._last_prefix: bytes | None = None
         self._last_read = (0, b"")  # what the other followers ask for next, unless it was large
@@ -150,10 +150,8 @@ class Log:
 
     async def shorten(self, before: float) -> bool:
         """Removes the parts that were full before then, if the log is still written to."""
-        parts = self._mark.parts
-        old = [
-            at for at in parts[:-1] if self._is_written and part_path(self._path, at).stat().st_mtime < before
-        ]
+        parts = self._mark.parts if self._is_written else ()
+        old = [at for at in parts[:-1] if part_path(self._path, at).stat().st_mtime < before]
         if not old:
             return False
         gone = parts[: parts.index(old[-1]) + 1]
@@ -252,12 +250,14 @@ class Log:
             self._cut_to_limit()
         except OSError as error:
             self.trouble = stall_notice(error)
-            self._space.log_failure(error)
+            warn_once(
+                f"Output cannot be stored in {self._space.root}: {error.strerror}. It waits on the nodes."
+            )
             raise
         else:
             self.trouble = ""
         finally:
-            self._signals.notify(self._subject)
+            self._on_write()
 
     def _cut_to_limit(self) -> None:
         """Removes the oldest parts after the first, as long as enough of the end remains."""
@@ -288,14 +288,13 @@ class Log:
 
 def files_of(path: Path) -> list[Path]:
     """The present files of the log whose mark or first part this is."""
-    return log_files(path.with_suffix(".log"), load_mark(path.with_suffix(".log")))
+    return log_files(path, load_mark(path))
 
 
-def _usage(paths: Iterable[Path]) -> Counter[str]:
+def _usage(marks: Iterable[Path]) -> Counter[str]:
     """The bytes that each user stores in the logs with these marks."""
     used: Counter[str] = Counter()
-    for path in paths:
-        mark = load_mark(path.with_suffix(".log"))
+    for mark in map(load_mark, marks):
         used[mark.user] += mark.stored
     return used
 
@@ -315,7 +314,7 @@ class LogStore:
         subject = self.subject(owner, name)
         if (log := self._open.get(subject)) is None:
             path = self._root / owner / f"{name}.log"
-            log = self._open[subject] = Log(path, self._signals, subject, self._space)
+            log = self._open[subject] = Log(path, partial(self._signals.notify, subject), self._space)
             if self._counted is not None:
                 self._count(subject, *log.stored)
         return log
@@ -324,10 +323,7 @@ class LogStore:
         """Adds up what each user had stored before. Logs are read and written meanwhile."""
 
         def read(owner: str) -> list[tuple[str, str, int]]:
-            marks = (
-                (path.stem, load_mark(path.with_suffix(".log")))
-                for path in (self._root / owner).glob("*.mark")
-            )
+            marks = ((path.stem, load_mark(path)) for path in (self._root / owner).glob("*.mark"))
             return [(self.subject(owner, name), mark.user, mark.stored) for name, mark in marks]
 
         self._counted = set()
@@ -385,15 +381,13 @@ class LogStore:
         self._space.used -= freed
 
     async def remove_some(self, owner: str, names: Iterable[str]) -> None:
-        def remove_all() -> Counter[str]:
-            marks = [self._root / owner / f"{name}.mark" for name in names]
+        def remove_all(marks: list[Path]) -> Counter[str]:
             freed = _usage(marks)
-            for mark in marks:
-                for path in files_of(mark):
-                    path.unlink(missing_ok=True)
+            for path in chain.from_iterable(map(files_of, marks)):
+                path.unlink(missing_ok=True)
             return freed
 
-        freed = await asyncio.to_thread(remove_all)
+        freed = await asyncio.to_thread(remove_all, [self._root / owner / f"{name}.mark" for name in names])
         self._space.used -= freed
 
     async def shorten(self, before: float) -> int:

@@ -66,7 +66,7 @@ def admitted_tasks(db: Connection, containing: str) -> Iterator[tuple[OwnerRef, 
 
 
 def task_file(db: Connection, job_id: int) -> str | None:
-    return db.scalar(select(_jobs.task_file).where(_jobs.id == job_id))
+    return db.execute(select(_jobs.task_file).where(_jobs.id == job_id)).scalar()
 
 
 def add_job(db: Connection, row: ManagedJob, spec: str, task_file: str | None = None) -> None:

@@ -124,12 +124,6 @@ def copy(folder: Path, places: Sequence[Place], writer: PackWriter) -> None:
     writer.finish()
 
 
-def write(draft: Path, data: bytes) -> None:
-    with open(draft, "xb") as file:
-        file.write(data)
-        _sync_and_close(file)
-
-
 def publish(moves: Sequence[tuple[Path, Path]]) -> None:
     """Rename finished files into one folder, so that they are there after a power cut."""
     for draft, target in moves:

@@ -90,7 +90,7 @@ class NamedRows(Generic[N]):
 
 
 def setting(db: Connection, key: str) -> str | None:
-    return db.scalar(select(settings.c.value).where(settings.c.key == key))
+    return db.execute(select(settings.c.value).where(settings.c.key == key)).scalar()
 
 
 def save_setting(db: Connection, key: str, value: str | None) -> None:

@@ -43,11 +43,8 @@ class VolumeCommands:
 
     def delete(self, name: str, *, purge: bool) -> None:
         row = usage.require(self.db, name)
-        users = [
-            usage.describe_holder(cluster) for cluster in usage.holders(rows.find_clusters(self.db), name)
-        ]
-        users += usage.workloads(self.db, name)
-        if users:
+        holders = usage.holders(rows.find_clusters(self.db), name)
+        if users := [*map(usage.describe_holder, holders), *usage.workloads(self.db, name)]:
             listed = ", ".join(users[:5]) + (f" and {len(users) - 5} more" if len(users) > 5 else "")
             raise VolumeInUseError(f"Volume {name} is in use by {listed}. End that first.")
         row.goal, row.purged = "gone", row.purged or purge
@@ -63,9 +60,8 @@ class VolumeCommands:
                 )
 
     def _add_request(self, verb: str, name: str) -> None:
-        rows.add_request(
-            self.db, Request(self.request_id, verb, self.user, self.now, volumes.subject(name), name)
-        )
+        request = Request(self.request_id, verb, self.user, self.now, volumes.subject(name), name)
+        rows.add_request(self.db, request)
 
 
 def _differences(asked: VolumeSpec, have: VolumeSpec) -> list[str]:

@@ -31,7 +31,6 @@ from skyhop.store.records import Cluster
 from skyhop.store.volumes import NamedVolume
 
 HOST_PATH = "host-path"  # the type of a task's `{host_path, mode}` entry; its config holds those two
-_EPHEMERAL_TYPE = "k8s-pvc"
 _STALE_HOLDER_TIMEOUT_S = 5
 _PLACE = ("cloud", "region", "zone")
 
@@ -45,9 +44,8 @@ async def resolve(deps: Dependencies, task: TaskSpec) -> tuple[TaskSpec, tuple[V
     mounts = tuple(_mount(_clean(path), use, named) for path, use in task.volumes.items())
     _check_sharing(mounts, task.num_nodes)
     task = replace(task, resources=tuple(pin(asked, mounts) for asked in task.resources))
-    await asyncio.gather(
-        *(_wait_for_stale_holders(deps, each) for each in named.values() if usage.is_exclusive(each.spec))
-    )
+    exclusive = [each for each in named.values() if usage.is_exclusive(each.spec)]
+    await asyncio.gather(*(_wait_for_stale_holders(deps, each) for each in exclusive))
     return task, mounts
 
 
@@ -119,9 +117,7 @@ def _where(mount: VolumeMount) -> str:
 def _usable(db: Connection, name: str) -> NamedVolume:
     row = usage.require(db, name)
     if row.goal == "gone":
-        raise VolumeNotFoundError(
-            f"Volume {name} is being deleted. Use another, or apply it anew afterwards."
-        )
+        raise VolumeNotFoundError(f"Volume {name} is being deleted. Use another, or apply it again later.")
     if not row.made:
         why = row.reason or "Try again in a moment."
         raise VolumeNotFoundError(f"Volume {name} is not made yet. {why}", hint=row.hint)
@@ -147,9 +143,7 @@ def _mount(path: str, use: VolumeUse, named: Mapping[str, Volume]) -> VolumeMoun
     if use.host_path is not None:
         config = {"host_path": use.host_path, "mode": use.mode}
         return VolumeMount(path, VolumeSpec(use.host_path, HOST_PATH, config=config))
-    spec = parse_volume(
-        {"name": "ephemeral", "type": use.type or _EPHEMERAL_TYPE, "size": f"{use.size_gb}Gi"}
-    )
+    spec = parse_volume({"name": "ephemeral", "type": use.type or "k8s-pvc", "size": f"{use.size_gb}Gi"})
     return VolumeMount(path, replace(spec, labels=use.labels, config=use.config))
 
 

@@ -1,15 +1,11 @@
 """Services."""
 
-import sqlalchemy as sa
 from alembic import op
+from sqlalchemy import Column, String, Text
 
 revision = "0004"
 down_revision = "0003"
 
 
 def upgrade() -> None:
-    op.create_table(
-        "services",
-        sa.Column("name", sa.String, primary_key=True),
-        sa.Column("doc", sa.Text, nullable=False),
-    )
+    op.create_table("services", Column("name", String, primary_key=True), Column("doc", Text, nullable=False))
