@@ -101,3 +101,9 @@ async def test_a_shared_call_runs_once_and_keeps_no_error():
     assert [*await asyncio.gather(shared.get(), shared.get()), await shared.get()] == [1, 1, 1]
     shared.expire()
     assert await shared.get() == 2
+
+
+@pytest.mark.anyio
+async def test_gather_all_does_not_raise_an_error_that_is_returned():
+    error = ValueError()
+    assert await gather_all([asyncio.sleep(0, error)]) == [error]

@@ -22,12 +22,9 @@ async def cancel_and_wait(tasks: Iterable[asyncio.Future[Any] | None]) -> None:
 
 async def gather_all(work: Iterable[Awaitable[_T]]) -> list[_T]:
     """Runs them at once. Unlike `asyncio.gather`, it raises the first error only when all have ended."""
-    results = []
-    for result in await asyncio.gather(*work, return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
-        results.append(result)
-    return results
+    tasks = [asyncio.ensure_future(each) for each in work]
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return [task.result() for task in tasks]
 
 
 class TaskSet:
