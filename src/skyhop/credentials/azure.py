@@ -10,6 +10,7 @@ import shutil
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -48,12 +49,6 @@ def _az_folder(env: Env) -> Path:
     return home_path(env, env.get("AZURE_CONFIG_DIR") or "~/.azure")
 
 
-def _az_subscriptions(env: Env) -> list[Any]:
-    """Those that `az login` saved."""
-    profile = _az_folder(env) / "azureProfile.json"
-    return (read_json(profile).get("subscriptions") if os.path.isfile(profile) else None) or []
-
-
 def _application(env: Env, proof: str) -> dict[str, str]:
     """An application's login, if it is whole. `proof` is client_secret or federated_token_file."""
     variables = {"tenant": "AZURE_TENANT_ID", "client_id": "AZURE_CLIENT_ID", proof: f"AZURE_{proof.upper()}"}
@@ -61,19 +56,13 @@ def _application(env: Env, proof: str) -> dict[str, str]:
     return keys if all(keys.values()) else {}
 
 
-def _compute_application(env: Env) -> dict[str, str]:
-    """The application that rents machines, if any. Beside `az`, a client secret may be for buckets alone."""
-    if workload := _application(env, "federated_token_file"):
-        return workload
-    return {} if _az_subscriptions(env) else _application(env, "client_secret")
-
-
 def find_account(env: Env) -> dict[str, str]:
     """The subscription for machines, and the endpoint of its cloud. Raises `NoLogin`."""
     folder, named = _az_folder(env), env.get("AZURE_SUBSCRIPTION_ID")
     cloud = read_ini(folder / "config").get("cloud", "name", fallback="AzureCloud")
-    if not _compute_application(env):
-        if not (known := _az_subscriptions(env)):
+    if not _application(env, "federated_token_file"):
+        profile = folder / "azureProfile.json"
+        if not (known := os.path.isfile(profile) and read_json(profile).get("subscriptions")):
             raise NoLogin("No login was found.", _LOG_IN)
         if not shutil.which("az", path=env.get("PATH", "")):
             raise NoLogin("The `az` command is not on the PATH.", _LOG_IN)
@@ -121,7 +110,7 @@ async def compute_token(env: Env, account: Mapping[str, str]) -> BearerToken:
     """A token for the Resource Manager of the account that `find_account` gave."""
     import asyncio
 
-    if keys := _compute_application(env):
+    if keys := _application(env, "federated_token_file"):
         authority = env.get("AZURE_AUTHORITY_HOST") or AUTHORITY
         return await _application_token(env, keys, authority, account["endpoint"])
     # azure-identity would run `az` with this process's variables, and so with the server's login.
@@ -147,6 +136,9 @@ async def bucket_token(env: Env, keys: Mapping[str, str]) -> BearerToken:
 
 
 async def _application_token(env: Env, keys: Mapping[str, str], authority: str, api: str) -> BearerToken:
+    import asyncio
+
+    await asyncio.to_thread(import_module, "azure.identity.aio")  # too slow for the event loop
     from azure.core.exceptions import AzureError, HttpResponseError
     from azure.core.pipeline.transport import AioHttpTransport
     from azure.identity.aio import ClientAssertionCredential, ClientSecretCredential

@@ -143,7 +143,7 @@ def _start_logging(home: Home) -> None:
     warnings.filterwarnings("ignore", module="asyncssh")  # of ciphers that it still offers, and we never use
     # FastAPI hides these itself, but with a filter that another thread can undo.
     warnings.filterwarnings("ignore", module="pydantic")
-    for name in ("alembic", "uvicorn", "asyncssh"):
+    for name in ("alembic", "uvicorn", "asyncssh", "azure"):
         logging.getLogger(name).setLevel(logging.WARNING)
     logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
 

@@ -37,15 +37,11 @@ def test_a_workload_identity_needs_no_az(desk, authority):
     assert desk.run(desk.provider.check(desk.access())).regions == ("eastus", "westeurope")
 
 
-def test_a_client_secret_serves_where_az_has_no_login(desk, authority):
+def test_a_client_secret_is_for_buckets_and_rents_no_machines(desk, authority):
     desk.env |= {"AZURE_AUTHORITY_HOST": authority, "AZURE_SUBSCRIPTION_ID": SUBSCRIPTION}
-    desk.env |= {"AZURE_CLIENT_ID": "client", "AZURE_TENANT_ID": "tenant", "AZURE_CLIENT_SECRET": "stale"}
-    assert desk.check() == ""
+    desk.env |= {"AZURE_CLIENT_ID": "client", "AZURE_TENANT_ID": "tenant", "AZURE_CLIENT_SECRET": "good"}
     Path(desk.env["AZURE_CONFIG_DIR"], "azureProfile.json").unlink()
-    desk.env["PATH"] = ""
-    assert "AADSTS700211" in desk.check()
-    desk.env["AZURE_CLIENT_SECRET"] = "good"
-    assert desk.check() == ""
+    assert "No login was found" in desk.check()
 
 
 def test_a_spot_gpu_cluster(desk):

@@ -18,7 +18,6 @@ DECLARATION = Declaration(
         "AZURE_CLIENT_ID",
         "AZURE_AUTHORITY_HOST",
     ],
-    secret_variables=["AZURE_CLIENT_SECRET"],
     path_variables=["AZURE_FEDERATED_TOKEN_FILE"],
     config=Fields({**VPC_KEYS, "storage_account": TEXT, "resource_group_vm": TEXT}),
     team_keys=["labels", "storage_account"],
