@@ -2,11 +2,15 @@
 
 import asyncio
 import base64
+import hashlib
 import json
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
@@ -54,6 +58,34 @@ def test_a_bucket_is_followed_to_its_region_but_no_redirect_is():
     assert listed(store, "s3", {"access_key_id": "a", "secret_access_key": "b"}) == (["a b+é"], "eu-west-1")
     with pytest.raises(InvalidRequest, match="HTTP 307"):
         listed(redirecting, "s3", {})
+
+
+def test_the_signature_holds_for_the_request_as_it_arrives():
+    keys, checked = {"access_key_id": "id", "secret_access_key": "secret", "session_token": "token"}, []
+
+    async def store(request):
+        signed, signature = request.headers["authorization"].split("SignedHeaders=")[1].split(", Signature=")
+        headers = {name: request.headers[name] for name in signed.split(";")}
+        arrived = AWSRequest(request.method, f"http://{request.host}{request.raw_path}", headers)
+        arrived.context["timestamp"] = headers["x-amz-date"]
+        auth = S3SigV4Auth(Credentials(*keys.values()), "s3", "eu-west-1")
+        text = auth.string_to_sign(arrived, auth.canonical_request(arrived))
+        assert headers["x-amz-content-sha256"] == hashlib.sha256(await request.read()).hexdigest()
+        checked.append(auth.signature(text, arrived) == signature and "x-amz-security-token" in headers)
+        return web.Response(text=LISTING)
+
+    async def run():
+        app = web.Application()
+        app.router.add_route("*", "/{path:.*}", store)
+        async with Server(app) as server:
+            endpoint = f"http://127.0.0.1:{server.port}"
+            bucket = Bucket("s3", "s3://data", "data", endpoint=endpoint, region="eu-west-1", keys=keys)
+            async with open_bucket(bucket, retries=0) as objects:
+                await objects.list_page("a b/é+~", after="x/y=")
+                await objects.put_part("a b//é+%2F~", "u/1+", 1, b"x" * 300_000)
+
+    asyncio.run(run())
+    assert checked == [True, True]
 
 
 def test_a_google_service_accounts_key_becomes_a_token(monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
+from skyhop.control import key_rotation
 from skyhop.control.buckets import named
 from skyhop.control.key_rotation import KeyRotationController
 from skyhop.control.runtime.dependencies import Dependencies
@@ -30,10 +31,10 @@ class Cloud:
     """A key is ACCOUNT/USER/NUMBER."""
 
     def __init__(self):
-        self.revoked = set()
+        self.revoked, self.from_files = set(), "ours/role/0"
 
     async def identify(self, access):
-        if (key := access.env.get(KEY, "ours/role/0")) in self.revoked:
+        if (key := access.env.get(KEY, self.from_files)) in self.revoked:
             raise AccessDenied("It is revoked.")
         return KeyOwner(*key.split("/")[:2])
 
@@ -88,7 +89,7 @@ def key_after(deps, access, *offered):
         (["ours/me/2"], [], "ours/me/2"),
         (["ours/me/2", "ours/me/3", ""], ["ours/me/1"], "ours/me/3"),
         (["ours/me/2", "ours/me/1"], ["ours/me/1"], "ours/me/2"),
-        (["ours/me/2", "ours/me/1"], [], "ours/me/1"),
+        (["ours/me/2", "ours/me/1"], [], "ours/me/2"),
         (["theirs/me/2"], [], "ours/me/1"),
         (["theirs/me/2"], ["ours/me/1"], "ours/me/1"),
         (["ours/reader/2"], [], "ours/me/1"),
@@ -111,6 +112,40 @@ def test_a_teams_rows_follow_the_server_and_not_its_owners_shell(deps, monkeypat
     assert key_after(deps, Access({"AWS_PROFILE": "workspace"}, confined=True)) is None
     monkeypatch.delenv(KEY)
     assert key_after(deps, access) is None
+
+
+def test_the_first_keys_come_back_once_their_successors_are_refused(deps):
+    add_cluster(deps, access := Access({KEY: "ours/me/1"}))
+    key_after(deps, access, "ours/me/2")
+    deps.providers["aws"].revoked.add("ours/me/2")
+    assert key_after(deps, access, "ours/me/1") == "ours/me/1"
+
+
+def test_a_team_server_whose_variables_are_removed_goes_on_with_its_role(deps, monkeypatch):
+    monkeypatch.setattr(key_rotation, "_RECHECK_S", 0)
+    add_cluster(deps, access := Access({KEY: "ours/me/1"}, confined=True))
+
+    async def run():
+        await (controller := KeyRotationController(deps)).start()
+        async with asyncio.timeout(10):
+            while KEY in deps.providers.keyring.resolve("aws", access).env:
+                await asyncio.sleep(0)
+        await controller.close()
+
+    asyncio.run(run())
+
+
+def test_the_account_is_the_clusters_even_if_the_current_login_has_moved(deps, monkeypatch):
+    add_cluster(deps, access := Access({KEY: "ours/me/1"}, confined=True))
+    monkeypatch.setenv(KEY, "ours/me/2")
+    key_after(deps, access)
+    monkeypatch.delenv(KEY)
+    assert key_after(deps, access) is None
+    deps.providers["aws"].from_files = "theirs/role/0"
+    monkeypatch.setenv(KEY, "theirs/me/3")
+    assert key_after(deps, access) is None
+    monkeypatch.setenv(KEY, "ours/me/3")
+    assert key_after(deps, access) == "ours/me/3"
 
 
 def test_new_keys_are_erased_with_the_old(deps):

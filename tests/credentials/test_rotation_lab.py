@@ -52,6 +52,21 @@ def test_a_cluster_a_volume_and_a_managed_job(sky, aws):
     assert "validate" not in sky.run("gc", "--dry-run", "--infra", "aws").err
 
 
+def test_a_pool_replaces_its_worker_with_the_new_keys(sky, aws):
+    sky.run(
+        "jobs", "pool", "apply", "-y", "-p", "team", sky.task(resources={"infra": "aws"}, pool={"workers": 1})
+    )
+    sky.run("jobs", "launch", "-y", "-p", "team", "true")
+    aws.revoked.add(KEY_ID)
+    sky.env["AWS_ACCESS_KEY_ID"] = "SECOND"
+    sky.run("status")
+    aws.preempt(aws.machines()[0])
+    until(lambda: len(aws.runs) == 2, timeout=90)
+    assert "alive" in sky.run("jobs", "launch", "-y", "-p", "team", "echo alive").out
+    sky.run("jobs", "pool", "down", "-y", "team")
+    until(lambda: not aws.leftovers(), timeout=60)
+
+
 def test_a_services_balancer_gets_the_new_keys(sky, aws):
     task = sky.task(
         resources={"infra": "aws", "ports": 8080},

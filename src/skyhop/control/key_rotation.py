@@ -81,6 +81,7 @@ class KeyRotationController(Controller[str]):
             await asyncio.wait_for(self._checked.wait(), _WAIT_S)
 
     async def _initial_keys(self) -> Iterable[str]:
+        self._set_timer("all", _RECHECK_S)  # a team server's variables may have been removed
         return ()
 
     async def _reconcile(self, key: str) -> Result | None:
@@ -157,6 +158,8 @@ class KeyRotationController(Controller[str]):
         except (SkyhopError, TimeoutError) as error:
             _log.info("The new keys for %s are not used: %s", name, str(error) or "it did not answer")
             self._is_undecided |= not isinstance(error, AccessDenied)
+        except Exception:  # one provider's bug must not keep the others' keys from being rotated or erased
+            _log.exception("The new keys for %s could not be checked", name)
         return stored
 
     async def _may_rotate(
@@ -169,10 +172,15 @@ class KeyRotationController(Controller[str]):
             old = await provider.identify(with_keys(users.access, users.provider, current))
         except AccessDenied:
             return new.account == account if account else await _sees_own_work(provider, users, offered)
-        # Someone else's keys in the account may have fewer rights, so they wait until these are refused.
-        must_wait = old.account == new.account and old != new and not users.access.confined
+        if new.account != (account or old.account):
+            return False
+        if users.access.confined or old.account != new.account:
+            return True
+        # Someone else's keys may have fewer rights. The first ones, from an old terminal, may soon be
+        # revoked. Both wait until the current ones are refused.
+        must_wait = old != new or offered == keys_in(users.access.env, users.provider)
         self._is_undecided |= must_wait
-        return old.account == new.account and not must_wait
+        return not must_wait
 
 
 async def _sees_own_work(provider: Provider, users: _KeyUsers, keys: Keys) -> bool:

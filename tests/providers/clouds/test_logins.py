@@ -1,7 +1,11 @@
 """What AWS and RunPod can tell from files and variables alone."""
 
+import hashlib
+import http.server
+import json
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -68,6 +72,50 @@ def test_aws_knows_whether_it_has_credentials(tmp_path, file, text, env, problem
     )
     assert finding is None if problem is None else problem in finding.problem
     assert "hunter2" not in str(finding)
+
+
+class _TokenService(http.server.BaseHTTPRequestHandler):
+    """SSO's portal and STS. The key that each gives names what it was asked with."""
+
+    def do_GET(self):
+        keys = {"accessKeyId": f"sso-{self.headers['x-amz-sso_bearer_token']}", "secretAccessKey": "s"}
+        self.answer(json.dumps({"roleCredentials": keys | {"sessionToken": "t", "expiration": 4 * 10**12}}))
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["content-length"]))
+        key = self.headers["authorization"].split("Credential=")[1].partition("/")[0]
+        self.answer(
+            f"<R><AssumeRoleResult><Credentials><AccessKeyId>role-{key}</AccessKeyId>"
+            "<SecretAccessKey>s</SecretAccessKey><SessionToken>t</SessionToken>"
+            "<Expiration>2096-01-01T00:00:00Z</Expiration></Credentials></AssumeRoleResult></R>"
+        )
+
+    def answer(self, text):
+        self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + text.encode())
+
+
+def test_a_role_over_an_sso_login_uses_nothing_of_the_servers(tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "servers")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "servers")
+    (cache := tmp_path / ".aws/sso/cache").mkdir(parents=True)
+    (tmp_path / ".aws/config").write_text(
+        "\ufeff[sso-session firm]\nsso_start_url = https://sso.invalid\nsso_region = us-east-1\n"
+        "[profile sso]\nsso_session = firm\nsso_account_id = 1\nsso_role_name = r\n"
+        "[profile role]\nrole_arn = arn:aws:iam::123456789012:role/r\nsource_profile = sso\n"
+        "region = us-east-1\n"
+    )
+    with http.server.HTTPServer(("127.0.0.1", 0), _TokenService) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        env = {"HOME": str(tmp_path), "AWS_EC2_METADATA_DISABLED": "true", "AWS_PROFILE": "role"}
+        env["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{server.server_port}"
+        with pytest.raises(LoginExpired, match="aws sso login"):
+            aws.resolve_keys(env)
+        token = {"accessToken": "mine", "expiresAt": "2096-01-01T00:00:00Z"}
+        (cache / f"{hashlib.sha1(b'firm').hexdigest()}.json").write_text(json.dumps(token))
+        keys = aws.resolve_keys(env)
+        assert keys["access_key"] == "role-sso-mine" and keys["expiry_time"].startswith("2096")
+        assert aws.bucket_login(env, "sso", with_keys=True).keys["access_key_id"] == "sso-mine"
+        server.shutdown()
 
 
 def test_machines_use_the_profile_that_buckets_use(tmp_path):
