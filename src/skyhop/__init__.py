@@ -18,7 +18,7 @@ _EXPORTS = {
     "skyhop.spec.objects": (
         "AutostopWaitFor Dag DagExecution FileMountType Resources Storage StorageMode StoreType Task Volume"
     ),
-    "skyhop.spec.objects.clouds": (
+    "skyhop.clouds": (
         "AWS DO GCP IBM OCI SCP SSH Azure Cudo Fluidstack Hyperbolic K8s Kubernetes Lambda Local Mithril "
         "Nebius Paperspace PrimeIntellect RunPod Seeweb Shadeform Slurm Vast Verda Vsphere Yotta"
     ),

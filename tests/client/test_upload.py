@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from skyhop.client.files import scan, upload_tree
-from skyhop.client.files.cache import HashCache
+from skyhop.client.files.scan import HashCache
 from skyhop.client.files.upload_tree import upload
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.wire import files

@@ -7,7 +7,7 @@ import struct
 import pytest
 import yaml
 
-from skyhop.client.files.git_index import Repository
+from skyhop.client.files.ignore import Repository
 from skyhop.client.files.patterns import Patterns
 from skyhop.client.forwarding import parse_ports
 from skyhop.credentials.buckets import find_login
@@ -19,11 +19,11 @@ from skyhop.providers.remote import openssh
 from skyhop.providers.remote.destination import SshDestination
 from skyhop.providers.slurm import login_node
 from skyhop.spec.config import file_layer, flag_layer
-from skyhop.spec.envfile import read_env_file
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.schema import json_schema
 from skyhop.spec.ssh_pools import load_pools
 from skyhop.spec.task import loads_dag, parse_task
+from skyhop.spec.text_files import read_env_file
 from skyhop.spec.volume import load_volume
 from skyhop.store import pg_connect
 from tests.fuzz.junk import ROUNDS, WORDS, mangled, roughly, spoiled, tally

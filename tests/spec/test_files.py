@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from skyhop.spec.envfile import read_env_file
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.task import load_dag, parse_task
+from skyhop.spec.text_files import read_env_file
 from tests.spec.reading import errors, task
 
 TASK = "envs:\n  A: café\nrun: |\n  echo one \\\n    two\n  echo three\n"
@@ -140,7 +140,7 @@ def test_an_env_file_cannot_grow_without_end(tmp_path):
 def test_an_inline_command_imports_nothing_heavy(tmp_path):
     program = f"""
 import sys
-from skyhop.spec import config, envfile, task
+from skyhop.spec import config, task
 task.parse_task({{"run": "x"}}, overrides=task.Overrides(resources={{"infra": "k8s"}}))
 assert config.client_layers({{"HOME": {str(tmp_path)!r}}}, {str(tmp_path)!r}) == []
 config.flag_layer([])

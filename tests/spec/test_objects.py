@@ -9,7 +9,7 @@ from skyhop.spec import policy
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.objects import from_spec, to_spec
 from skyhop.spec.objects.resources import DiskTier
-from skyhop.spec.objects.volume import volume_to_spec
+from skyhop.spec.objects.storage import volume_to_spec
 from tests.spec.reading import task
 
 

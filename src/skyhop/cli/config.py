@@ -25,8 +25,7 @@ def show(overrides: Sequence[str], output: str) -> None:
     """Print each value of the merged config, and where it came from."""
     import msgspec
 
-    from skyhop.spec.config import client_layers, flag_layer, server_layer, unread_files
-    from skyhop.spec.config_origins import settings
+    from skyhop.spec.config import client_layers, flag_layer, server_layer, settings, unread_files
 
     layers = [server_layer(os.environ), *client_layers(os.environ, os.getcwd()), flag_layer(overrides)]
     for warning in (warning for layer in layers for warning in layer.warnings):

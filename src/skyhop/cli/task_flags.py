@@ -89,7 +89,7 @@ def _read_variables(flag: str, given: Sequence[str], files: Sequence[str]) -> di
     """Collects the variables of `flag` and its files. A later file beats an earlier one, and a flag all."""
     values: dict[str, str] = {}
     for file in files:
-        from skyhop.spec.envfile import read_env_file
+        from skyhop.spec.text_files import read_env_file
 
         values |= read_env_file(file)
     for setting in given:

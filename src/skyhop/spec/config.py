@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from skyhop.spec import config_files
 from skyhop.spec.config_keys import CLIENT_KEYS, CONFIG, server_keys
@@ -14,11 +14,16 @@ from skyhop.spec.diagnostics import Diagnostics, DocumentNode, Location
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.spec.limits import copy_data, plain_copy
 from skyhop.spec.pod_config import combine_patches
+from skyhop.spec.redaction import hide_credentials
 from skyhop.spec.text_files import read_text
+from skyhop.spec.validators import Fields, MapOf, Validator, WithWarning, Wrapper
 
 PATCH_KEYS = frozenset({"pod_config", "custom_metadata"})
 _CLIENT_FILES: tuple[config_files.ConfigKind, ...] = ("user", "project")
 _ALL_FILES: tuple[config_files.ConfigKind, ...] = (*_CLIENT_FILES, "server")
+_ADMINISTRATORS = ("server", "user")  # whoever starts a local server is its administrator
+
+_KeyPath = tuple[str, ...]
 
 
 class ConfigLayer(Struct, frozen=True):
@@ -205,3 +210,72 @@ def without_server_keys(data: Mapping[str, Any]) -> tuple[dict[str, Any], list[s
 def only_server_keys(data: Mapping[str, Any]) -> dict[str, Any]:
     """The part that `without_server_keys` drops."""
     return split_server_keys(data)[1]
+
+
+class Setting(Struct, frozen=True):
+    name: str  # dotted
+    value: Any  # with credentials hidden
+    source: str
+    status: str  # effective or ignored
+
+
+def settings(layers: Sequence[ConfigLayer]) -> list[Setting]:
+    """The values of `layers`, lowest first, once merged. Keys that their layer may not set come last."""
+    allowed: list[ConfigLayer] = []
+    refused = []
+    for layer in layers:
+        shared, server_only, _ = split_server_keys(layer.data)
+        permitted = merge(layer.data if layer.kind in _ADMINISTRATORS else shared)
+        for path, value in _leaves(hide_credentials(server_only)):
+            taken = any(below.kind == "server" and _has_key(below.data, path) for below in allowed)
+            if taken or layer.kind not in _ADMINISTRATORS:
+                get_nested(permitted, path[:-1], {}).pop(path[-1], None)
+                refused.append(Setting(".".join(path), value, layer.source, "ignored"))
+        allowed.append(structs.replace(layer, data=permitted))
+    merged = hide_credentials(merge(*(layer.data for layer in allowed)))
+    return [
+        Setting(
+            ".".join(path),
+            value,
+            _source(path, value, allowed),
+            "ignored" if _is_ignored(path) else "effective",
+        )
+        for path, value in _leaves(merged)
+    ] + refused
+
+
+def _leaves(data: Mapping[str, Any], path: _KeyPath = ()) -> Iterator[tuple[_KeyPath, Any]]:
+    for key, value in sorted(data.items()):
+        if isinstance(value, dict) and value:
+            yield from _leaves(value, (*path, key))
+        else:
+            yield (*path, key), value
+
+
+def _source(path: _KeyPath, value: object, layers: list[ConfigLayer]) -> str:
+    setters = [layer for layer in layers if _has_key(layer.data, path)]
+    if isinstance(value, list) and PATCH_KEYS & set(path):
+        # Most lists of a pod merge, so several layers may have a part in one.
+        last = hide_credentials(get_nested(setters[-1].data, path), path[-1])
+        if last != value:
+            return ", ".join(layer.source for layer in setters)
+    return setters[-1].source
+
+
+def _has_key(data: Mapping[str, Any], path: _KeyPath) -> bool:
+    parent = get_nested(data, path[:-1])
+    return isinstance(parent, dict) and path[-1] in parent
+
+
+def _is_ignored(path: _KeyPath) -> bool:
+    validator: Validator | None = CONFIG
+    for key in path:
+        while isinstance(validator, Wrapper):
+            validator = validator.inner
+        if isinstance(validator, Fields):
+            validator = validator.validators.get(key)
+        else:
+            validator = validator.value if isinstance(validator, MapOf) else None
+        if isinstance(validator, WithWarning):
+            return True
+    return False

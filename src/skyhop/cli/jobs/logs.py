@@ -12,8 +12,7 @@ from skyhop.cli import flags
 from skyhop.cli.flags import detach_on_interrupt
 from skyhop.cli.logs import print_ending
 from skyhop.client.console import inform
-from skyhop.client.jobs.logs import copy_log, exit_code
-from skyhop.client.jobs.managed import find
+from skyhop.client.jobs import copy_log, exit_code, find
 from skyhop.spec.errors import JobNotFoundError, with_hint
 from skyhop.wire.jobs import JobLogsCall
 from skyhop.wire.statuses import JobExitCode

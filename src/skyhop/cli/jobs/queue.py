@@ -14,7 +14,7 @@ from skyhop.cli.tables import ago, duration, print_json, print_rows
 from skyhop.client import remote, server_clock
 from skyhop.client.clusters import grace_seconds
 from skyhop.client.console import inform
-from skyhop.client.jobs.managed import wait_for
+from skyhop.client.jobs import wait_for
 from skyhop.wire.jobs import ManagedJobRecord
 
 _UNITS_S = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}

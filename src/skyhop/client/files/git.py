@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from skyhop.client.files.cache import stale_files
+from skyhop.client.files.scan import stale_files
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.types import GitSource
 

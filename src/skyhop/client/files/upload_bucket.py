@@ -13,9 +13,8 @@ from typing import NamedTuple
 import msgspec
 
 from skyhop.client.console import StatusLine, inform
-from skyhop.client.files.cache import HashCache
 from skyhop.client.files.ignore import Rules, rules_for
-from skyhop.client.files.scan import CHUNK, FileChanged, Scan
+from skyhop.client.files.scan import CHUNK, FileChanged, HashCache, Scan
 from skyhop.client.files.upload_tree import batch_by_size, resolve_source, unreadable_error
 from skyhop.client.transport import Transport, url
 from skyhop.common.files import write_atomic

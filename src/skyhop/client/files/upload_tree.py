@@ -9,9 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from skyhop.client.files.cache import HashCache
 from skyhop.client.files.ignore import Rules, rules_for
-from skyhop.client.files.scan import CHUNK, FileChanged, Scan
+from skyhop.client.files.scan import CHUNK, FileChanged, HashCache, Scan
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.exhaustion import exhausted_resource
 from skyhop.spec.types import GitSource

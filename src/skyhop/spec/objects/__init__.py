@@ -1,11 +1,9 @@
 """The mutable objects of the SDK, as SkyPilot's scripts and admin policies know them."""
 
-from skyhop.spec.objects.convert import dag_from_spec, to_spec
-from skyhop.spec.objects.dag import Dag, DagExecution
+from skyhop.spec.objects.dag import Dag, DagExecution, dag_from_spec, to_spec
 from skyhop.spec.objects.resources import AutostopWaitFor, Resources
-from skyhop.spec.objects.storage import FileMountType, Storage, StorageMode, StoreType
+from skyhop.spec.objects.storage import FileMountType, Storage, StorageMode, StoreType, Volume
 from skyhop.spec.objects.task import Task, from_spec
-from skyhop.spec.objects.volume import Volume
 
 __all__ = [
     "AutostopWaitFor",

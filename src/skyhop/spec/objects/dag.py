@@ -1,17 +1,15 @@
-"""A pipeline or job group that is built in Python."""
+"""A pipeline or job group that is built in Python, and converting objects to and from parsed tasks."""
 
 from __future__ import annotations
 
 import enum
-from contextvars import ContextVar
-from typing import TYPE_CHECKING
+import itertools
 
 from skyhop.spec.errors import InvalidTaskError
-
-if TYPE_CHECKING:
-    from skyhop.spec.objects.task import Task
-
-_open_dags: ContextVar[tuple[Dag, ...]] = ContextVar("open_dags", default=())
+from skyhop.spec.objects.task import Task, from_spec, log_once, open_dags
+from skyhop.spec.task import parse_dag
+from skyhop.spec.task_dump import dump_header
+from skyhop.spec.types import DagSpec
 
 
 class DagExecution(enum.Enum):
@@ -49,7 +47,7 @@ class Dag:
             self._edges.append((op1, op2))
 
     def is_chain(self) -> bool:
-        return chain_of(self) is not None
+        return _chain_of(self) is not None
 
     def is_job_group(self) -> bool:
         return self.execution in (DagExecution.PARALLEL, DagExecution.PARALLEL.value)
@@ -61,25 +59,17 @@ class Dag:
         return len(self.tasks)
 
     def __enter__(self) -> Dag:
-        _open_dags.set((*_open_dags.get(), self))
+        open_dags.set((*open_dags.get(), self))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _open_dags.set(_open_dags.get()[:-1])
+        open_dags.set(open_dags.get()[:-1])
 
     def __repr__(self) -> str:
         return f"Dag(name={self.name!r}, tasks={self.tasks!r})"
 
 
-def current_dag() -> Dag | None:
-    return next(reversed(_open_dags.get()), None)
-
-
-def has_edges(dag: Dag) -> bool:
-    return bool(dag._edges)
-
-
-def chain_of(dag: Dag) -> list[Task] | None:
+def _chain_of(dag: Dag) -> list[Task] | None:
     """The tasks in the order that they run. None unless the edges join them all in one line."""
     following = dict(dag._edges)
     followers = set(following.values())
@@ -89,3 +79,58 @@ def chain_of(dag: Dag) -> list[Task] | None:
     while chain and chain[-1] in following:
         chain.append(following[chain[-1]])
     return chain if len(chain) == len(dag.tasks) else None
+
+
+def to_spec(task_or_dag: Task | Dag, *, check_paths: bool = False) -> DagSpec:
+    """Checks the object as a task file is checked, and freezes it."""
+    if isinstance(task_or_dag, Task):
+        tasks = [task_or_dag]
+        documents = [task_or_dag.to_yaml_config()]
+    elif isinstance(task_or_dag, Dag):
+        dag = task_or_dag
+        tasks = _tasks_in_order(dag)
+        header = {
+            "name": dag.name,
+            "execution": dag.execution or DagExecution.SERIAL,
+            "primary_tasks": dag.primary_tasks,
+            "termination_delay": dag.termination_delay,
+            "inter_connection": dag.inter_connection,
+        }
+        documents = [{key: value for key, value in header.items() if value is not None}]
+        documents += [task.to_yaml_config() for task in tasks]
+    else:
+        raise TypeError(f"Expected a Task or a Dag, not {type(task_or_dag).__name__}. Use Task(run=...).")
+    parsed = parse_dag(documents, substitute=all(task._substitute for task in tasks), check_paths=check_paths)
+    log_once(tasks, parsed.warning_keys)
+    return parsed.dag
+
+
+def _tasks_in_order(dag: Dag) -> list[Task]:
+    if not dag.tasks:
+        raise InvalidTaskError("The Dag has no tasks. Make them inside `with Dag():`, or add() them.")
+    if dag.is_job_group():
+        if dag._edges:
+            raise InvalidTaskError("The tasks of a job group run together, so `>>` cannot order them.")
+        return dag.tasks
+    chain = _chain_of(dag)
+    if chain is None:
+        raise InvalidTaskError(
+            "The Dag is not one chain. Order all its tasks, as in `a >> b >> c`, "
+            "or run them together with set_execution(DagExecution.PARALLEL)."
+        )
+    return chain
+
+
+def dag_from_spec(spec: DagSpec) -> Dag:
+    header = dump_header(spec)
+    with Dag() as dag:
+        tasks = [from_spec(task) for task in spec.tasks]
+    dag.name = spec.name
+    dag.execution = DagExecution(spec.execution)
+    dag.primary_tasks = header.get("primary_tasks")
+    dag.termination_delay = header.get("termination_delay")
+    dag.inter_connection = spec.inter_connection
+    if not dag.is_job_group():
+        for earlier, later in itertools.pairwise(tasks):
+            dag.add_edge(earlier, later)
+    return dag

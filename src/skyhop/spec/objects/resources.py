@@ -9,18 +9,19 @@ from typing import Any
 
 from msgspec import Struct
 
+from skyhop.clouds import Cloud
 from skyhop.spec import config as configs
 from skyhop.spec.diagnostics import log_warnings
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.infra import display_name, format_infra
 from skyhop.spec.limits import copy_data
-from skyhop.spec.objects.clouds import Cloud, cloud_named
 from skyhop.spec.resources import ANY_REGION, DEFAULT_DISK_GB, dump_resource
 from skyhop.spec.task import parse_task
 from skyhop.spec.task_dump import dump_hook
 from skyhop.spec.types import Autostop, ResourceSpec, TaskSpec
 
 _NOT_RESOURCE_KEYS = ("self", "hooks", "_cluster_config_overrides")  # of the arguments of `Resources`
+_CLOUD_CLASSES = {each.__name__.lower(): each for each in Cloud.__subclasses__()}
 _creation_order = itertools.count()
 
 
@@ -197,7 +198,8 @@ class Resources:
 
     @property
     def cloud(self) -> Cloud | None:
-        return cloud_named(self._spec.cloud)
+        name = self._spec.cloud
+        return None if name is None else _CLOUD_CLASSES.get(name, Cloud)(name)
 
     @property
     def infra(self) -> InfraInfo:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
 from skyhop.spec.diagnostics import log_warnings
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.limits import copy_data
-from skyhop.spec.objects.dag import current_dag
 from skyhop.spec.objects.resources import Resources, add_hooks, in_order, resources_of
 from skyhop.spec.objects.service import SkyServiceSpec
 from skyhop.spec.objects.storage import Storage, storage_from_spec
@@ -20,7 +20,11 @@ from skyhop.spec.task_fields import SUBSTITUTED, Overrides
 from skyhop.spec.types import TaskSpec
 from skyhop.spec.variables import names_in
 
+if TYPE_CHECKING:
+    from skyhop.spec.objects.dag import Dag
+
 Variables = Mapping[str, Any] | Iterable[tuple[str, Any]] | None
+open_dags: ContextVar[tuple[Dag, ...]] = ContextVar("open_dags", default=())  # the innermost `with` is last
 
 
 class SecretStr:
@@ -101,8 +105,8 @@ class Task:
         self.update_secrets(secrets)
         if resources is not None:
             self.set_resources(resources)
-        if (dag := current_dag()) is not None:
-            dag.add(self)
+        if dags := open_dags.get():
+            dags[-1].add(self)
 
     @staticmethod
     def from_yaml(yaml_path: str | os.PathLike[str]) -> Task:
@@ -270,10 +274,9 @@ class Task:
         return False
 
     def __rshift__(self, other: Task) -> Task:
-        dag = current_dag()
-        if dag is None:
+        if not (dags := open_dags.get()):
             raise InvalidTaskError("`>>` works only inside `with Dag():`.")
-        dag.add_edge(self, other)
+        dags[-1].add_edge(self, other)
         return other
 
     def __repr__(self) -> str:
