@@ -12,7 +12,7 @@ from threading import Thread
 
 from skyhop.client.files.upload_tree import upload
 from skyhop.node.session import NodeSession
-from skyhop.node.sync.transfer import sync
+from skyhop.node.sync.transfer import SyncOptions, sync
 from skyhop.providers.process import PipeChannel
 from skyhop.store.database import Database
 from skyhop.store.files import FileStore
@@ -129,7 +129,9 @@ class Node:
     def sync(self, source, destination="~/work", confine=False, **options):
         tree = self.server.upload(source).tree
         self.scripts, self.payloads = [], []
-        return self.server.wait(sync(self, self.server.store, tree, destination, confine=confine, **options))
+        return self.server.wait(
+            sync(self, self.server.store, tree, destination, SyncOptions(confine, **options))
+        )
 
     async def run(self, script, payload=None):
         self.scripts.append(script)

@@ -16,7 +16,7 @@ from skyhop.node.inputs import Recorder
 from skyhop.node.session import ScriptInput
 from skyhop.node.sync import transfer as syncing
 from skyhop.node.sync.diff import is_within
-from skyhop.node.sync.transfer import Unwritable, sync
+from skyhop.node.sync.transfer import SyncOptions, Unwritable, sync
 from skyhop.spec.errors import CommandError
 from tests.trees import Node, fill, open_folder, serving, snapshot, streamed
 from tests.waiting import until
@@ -311,7 +311,7 @@ def test_the_start_of_a_file_that_a_cut_left_is_not_taken_for_a_jobs(node, sourc
 
     with pytest.raises(ConnectionError):
         tree = node.server.upload(source).tree
-        node.server.wait(sync(Breaking(), node.server.store, tree, "~/work", confine=True))
+        node.server.wait(sync(Breaking(), node.server.store, tree, "~/work", SyncOptions(confine=True)))
     node.give(fill(node.home / "work", {"cut": (source / "cut").read_bytes()[:5000]}))
     fill(source, then)
     assert (node.sync(source).warnings(), snapshot(node.home / "work")) == ([], snapshot(source))
@@ -351,7 +351,13 @@ def test_a_sync_that_was_cut_off_is_repaired(node, source, small_payloads, cut_a
 
     with pytest.raises(ConnectionError):
         node.server.wait(
-            sync(Breaking(), node.server.store, node.server.upload(source).tree, "~/work", confine=True)
+            sync(
+                Breaking(),
+                node.server.store,
+                node.server.upload(source).tree,
+                "~/work",
+                SyncOptions(confine=True),
+            )
         )
     assert (node.home / "work/big").read_bytes() == b"1" * 500_000
     node.sync(source)

@@ -279,7 +279,7 @@ class Driver:
     async def retire(self, event, grace_s):
         await self._call(lambda: self._node.retire(event))
 
-    async def sync(self, source, tree, destination, **options):
+    async def sync(self, source, tree, destination, options):
         await self._call()
         return SyncReport(destination)
 

@@ -72,7 +72,7 @@ def test_on_a_shared_machine_sshd_stays_inside_the_node_and_goes_with_it(sshd):
     real_home = sshd.sh("ls -lAR ~; cat ~/.ssh/config ~/.bashrc")
     sshd.sh(node + 'mkdir "$root" "$home"; : >"$root/ready"')
     provider = SimpleNamespace(home=lambda plan, rank: "/tmp/node-home")
-    assert asyncio.run(peer_ssh.introduce(SimpleNamespace(run=run), cluster, provider, 0)) == ""
+    assert asyncio.run(peer_ssh.set_up(SimpleNamespace(run=run), cluster, provider, 0)) == ""
     reach = ". $home/.bashrc; scp -q /etc/passwd 127.0.0.1:copy && ssh 127.0.0.1 'ls $PWD/copy'"
     assert sshd.sh(node + reach) == "/tmp/node-home/copy\n"
     assert sshd.sh("ls -lAR ~; cat ~/.ssh/config ~/.bashrc") == real_home

@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from skyhop.node.boot import script
-from skyhop.node.shell import quote, write_file
+from skyhop.node.shell import assign, quote, write_file
 from skyhop.node.sync.conflicts import SyncReport
 from skyhop.node.sync.transfer import Unwritable
 from skyhop.spec.buckets import MAX_MOUNTS, BucketUse
 from skyhop.spec.errors import CommandError
 from skyhop.spec.stores import has_own_host
 
-_IN_THE_WAY, _UNWRITABLE, _BUSY, _FULL, _DENIED, _NOTHING, _NO_AWK, _MOUNTED = range(81, 89)
+_IN_THE_WAY, _UNWRITABLE, _BUSY, _FULL, _DENIED, _NOTHING, _NO_AWK, MOUNTED = range(81, 89)
 _IDENTITY_VARIABLES = {
     "s3": "AWS_ROLE_ARN AWS_WEB_IDENTITY_TOKEN_FILE AWS_REGION AWS_ENDPOINT_URL_STS "
     "AWS_CONTAINER_CREDENTIALS_FULL_URI AWS_CONTAINER_CREDENTIALS_RELATIVE_URI "
@@ -39,10 +39,8 @@ class BucketSupport:
     cache: str  # a folder of the node's user that outlives the node
     platform: str  # such as Linux-x86_64
     rclone: str | None
-    has_fuse: bool
-    has_fusermount: bool
-    has_hooks: bool  # its supervisor knows of mounts
-    has_certificates: bool
+    # Of "fuse", "fusermount", "certificates", and "hooks" if its supervisor knows of mounts.
+    features: frozenset[str]
     mounted: frozenset[str]  # destinations
     identities: frozenset[str]  # the dialects for which its environment holds a workload's identity
 
@@ -55,10 +53,7 @@ class BucketSupport:
             cache=found.get("cache", ""),
             platform=found.get("platform", ""),
             rclone=found.get("rclone"),
-            has_fuse="fuse" in found,
-            has_fusermount="fusermount" in found,
-            has_hooks="hooks" in found,
-            has_certificates="certificates" in found,
+            features=frozenset(name for name, value in found.items() if value == "yes"),
             mounted=frozenset(place for name, place in found.items() if name.startswith("slot.")),
             identities=frozenset(name[9:] for name in found if name.startswith("identity.")),
         )
@@ -71,18 +66,15 @@ class BucketSupport:
         return self.home.rstrip("/") + path[1:] if path.startswith("~") else path
 
 
-def probe_script(pinned: str) -> bytes:
-    return _variables(pinned=pinned) + script("bucket_probe.sh").encode()
+def probe_script(own_rclone: str) -> bytes:
+    return assign(own_rclone=own_rclone) + script("bucket_probe.sh").encode()
 
 
 def install(*, exchange: str | None, rclone: str | None) -> bytes:
     """Installs the mount scripts. With an `exchange` folder the back end's mounter is used, else its own."""
     files = {"hooks.sh": script("bucket_hooks.sh")}
     if exchange is None:
-        files |= {
-            "rclone": f"{rclone}\n",
-            "mounter.sh": script("bucket_mounter.sh") + script("bucket_host.sh"),
-        }
+        files |= {"rclone": f"{rclone}\n", "mounter.sh": script("bucket_mounter.sh", "bucket_host.sh")}
     text = b"set -e; [ -d buckets ] || mkdir -m 700 buckets\n"
     # They stay as they are, since a mounter that is running goes with them.
     for name, content in sorted(files.items(), reverse=True):
@@ -104,29 +96,23 @@ def mount(
 ) -> bytes:
     """Mounts one bucket. `slots` are those that the back end has already put at their destinations."""
     tuning = {f"RCLONE_{name.upper()}": value for name, value in use.tuning.items()}
-    login = _login_settings(use, node, as_node=as_node)
-    sends = (
-        b'b_send "set $slot" %s\n' % quote(f"{key} {value}")
-        for key, value in (_remote_settings(use) | login | tuning).items()
-    )
-    values = _variables(
+    remote, login = _remote_settings(use), _login_settings(use, node, as_node=as_node)
+    settings = (remote | login | tuning).items()
+    sends = (b'b_send "set $slot" %s\n' % quote(f"{key} {value}") for key, value in settings)
+    values = assign(
         new_place=node.place(use),
         new_url=use.bucket.url,
-        new_remote=_remote_settings(use)["remote"],
+        new_remote=remote["remote"],
         new_flush_timeout=0 if use.tuning.get("read_only") == "true" else use.flush_timeout_s,
-        new_settings=_digest(_remote_settings(use) | tuning),
+        new_settings=_digest(remote | tuning),
         new_login=_digest({**login, "patience": str(use.flush_timeout_s)}),
         fixed=slots.get(use.destination, ""),
         reserved=len(slots),
         sudo="sudo -n" if may_sudo else "",
         with_identity=_IDENTITY_VARIABLES.get(use.bucket.dialect, "") if as_node else "",
     )
-    return b"%s%ssend_settings() {\n%s}\n%s" % (
-        _LIBRARY,
-        values,
-        b"".join(sends),
-        script("bucket_mount.sh").encode(),
-    )
+    send_settings = b"send_settings() {\n%s}\n" % b"".join(sends)
+    return _LIBRARY + values + send_settings + script("bucket_mount.sh").encode()
 
 
 def copy(
@@ -143,7 +129,7 @@ def copy(
     is_folder = not use.is_file and (use.seen or not use.bucket.path)
     is_link = use.bucket.dialect == "http"
     settings = {} if is_link else _remote_settings(use) | _login_settings(use, node, as_node=as_node)
-    values = _variables(
+    values = assign(
         root=node.root,
         rclone=rclone,
         place=node.place(use),
@@ -172,12 +158,7 @@ def read_notes(output: bytes, report: SyncReport) -> None:
 
 
 def failure(use: BucketUse, code: int, output: bytes) -> CommandError:
-    where = use.destination
-    start = (
-        f"Cannot mount {use.bucket.url} at {where}"
-        if use.is_mount
-        else f"Cannot copy {use.bucket.url} to {where}"
-    )
+    verb, preposition = ("mount", "at") if use.is_mount else ("copy", "to")
     lines = output.decode(errors="replace").strip().splitlines()
     cause = _QUERY_LOGIN_OR_LOG_PREFIX.sub("", lines[-1] if lines else "")[:900]
     kind, reason = {
@@ -187,25 +168,19 @@ def failure(use: BucketUse, code: int, output: bytes) -> CommandError:
         _FULL: (CommandError, f"a node has room for {MAX_MOUNTS} mounts. Use a new cluster."),
         _DENIED: (Denied, f"the node could not read it. {cause}"),
         _NO_AWK: (Denied, "the node has no awk."),
-        _MOUNTED: (CommandError, "a bucket is mounted there. Choose another path, or a new cluster."),
+        MOUNTED: (CommandError, "a bucket is mounted there. Choose another path, or a new cluster."),
         _NOTHING: (CommandError, "there is nothing at that path in the bucket."),
     }.get(code, (CommandError, cause or f"exit code {code}."))
-    return kind(f"{start}: {reason}")
+    return kind(f"Cannot {verb} {use.bucket.url} {preposition} {use.destination}: {reason}")
 
 
 def _remote_settings(use: BucketUse) -> dict[str, str]:
     bucket = use.bucket
     found = {"remote": f"{bucket.name}/{bucket.path}".rstrip("/"), "endpoint": bucket.endpoint}
     if bucket.dialect == "s3":
-        found |= {
-            "type": "s3",
-            "provider": "Cloudflare"
-            if bucket.url.startswith("r2:")
-            else "Other"
-            if bucket.endpoint
-            else "AWS",
-            "region": bucket.region,
-        }
+        provider = "Other" if bucket.endpoint else "AWS"
+        provider = "Cloudflare" if bucket.url.startswith("r2:") else provider
+        found |= {"type": "s3", "provider": provider, "region": bucket.region}
         if bucket.endpoint and has_own_host(bucket):
             found |= {"provider": "AWS", "force_path_style": "false"}
     elif bucket.dialect == "gcs":
@@ -227,10 +202,6 @@ def _login_settings(use: BucketUse, node: BucketSupport, *, as_node: bool) -> di
     if bucket.dialect == "gcs" and not bucket.keys:
         return {"anonymous": "true"}
     return bucket.keys | no_metadata
-
-
-def _variables(**values: object) -> bytes:
-    return b"".join(b"%s=%s\n" % (name.encode(), quote(str(value))) for name, value in values.items())
 
 
 def _digest(values: Mapping[str, str]) -> str:

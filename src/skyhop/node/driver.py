@@ -6,20 +6,18 @@ import asyncio
 import re
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from skyhop.node import templates
 from skyhop.node.boot import script
-from skyhop.node.channel import Channel
 from skyhop.node.journal import Stage, hook_key, job_key
-from skyhop.node.session import NodeSession, ScriptResult
+from skyhop.node.session import Exec, NodeSession, ScriptResult
 from skyhop.node.shell import parse_uint, quote, write_file
 from skyhop.node.sync.conflicts import SyncReport
 from skyhop.node.sync.diff import FileSource
-from skyhop.node.sync.overlaps import NO_MASK, Mask
-from skyhop.node.sync.transfer import sync
+from skyhop.node.sync.transfer import SyncOptions, sync
 from skyhop.spec.errors import CommandError
 from skyhop.spec.types import Autostop, Hook
 
@@ -34,6 +32,7 @@ _MAKE_FOLDERS = (
 _HAS_SSH = (
     b"PATH=$PATH:/usr/sbin:/sbin:/usr/local/sbin; ! { command -v sshd && command -v ssh; } || echo has-ssh\n"
 )
+_NO_OUTPUT = "it gave no reason; its disk may be full"
 _WAKE = b"echo 1<>wake\n"
 # dash says "I/O error" for any write that fails, and BusyBox's shell may say nothing.
 _NO_ROOM = re.compile(rb"No space left|quota exceeded|I/O error|Input/output error|write error|\A\s*\Z", re.I)
@@ -90,6 +89,14 @@ class LogCursor:
     def path(self) -> str:
         return f"jobs/{self.key}/{self.stage}.log"
 
+    @property
+    def start(self) -> int:
+        return self.offset - self.overlap
+
+    @property
+    def size(self) -> int:
+        return self.overlap + self.limit
+
 
 @dataclass(frozen=True)
 class PollRequest:
@@ -123,25 +130,12 @@ class Driver:
 
     @classmethod
     @asynccontextmanager
-    async def connect(
-        cls, run: Callable[[Sequence[str]], Awaitable[Channel]], root: str, on_change: Callable[[], None]
-    ) -> AsyncIterator[Driver]:
+    async def connect(cls, run: Exec, root: str, on_change: Callable[[], None]) -> AsyncIterator[Driver]:
         async with NodeSession.open(run, root, on_change) as session:
             yield cls(session)
 
-    async def sync(
-        self,
-        source: FileSource,
-        tree: str,
-        destination: str,
-        *,
-        confine: bool,
-        mask: Mask = NO_MASK,
-        is_new_node: bool = False,
-        restores: bool = False,
-    ) -> SyncReport:
-        options = {"confine": confine, "is_new_node": is_new_node, "restores": restores}
-        return await sync(self._session, source, tree, destination, mask=mask, **options)
+    async def sync(self, source: FileSource, tree: str, destination: str, options: SyncOptions) -> SyncReport:
+        return await sync(self._session, source, tree, destination, options)
 
     async def run(self, text: bytes) -> ScriptResult:
         """Run any sh text, with `$root` and `$home` set."""
@@ -176,16 +170,15 @@ class Driver:
         # Newest first, so that no job's end makes room for one that is about to be cancelled.
         batch = sorted(self._cancels.items(), reverse=True)
         self._cancels, self._cancelling = {}, None
-        orders = (write_file(f"orders/{key}.cancel".encode(), f"{grace_s}\n") for key, grace_s in batch)
-        await self._run("pass an order", *orders, _WAKE)
+        await self._order({f"{key}.cancel": str(grace_s) for key, grace_s in batch})
 
     async def withdraw(self, key: str) -> None:
         """Take the job back if it is still queued. The journal tells whether it was."""
-        await self._order(f"{key}.withdraw", "now")
+        await self._order({f"{key}.withdraw": "now"})
 
     async def retire(self, event: str, grace_s: int) -> None:
         """Cancel the jobs, run the event's hooks and end the supervisor."""
-        await self._order("retire", f"{event} {grace_s}")
+        await self._order({"retire": f"{event} {grace_s}"})
 
     async def configure(
         self,
@@ -200,16 +193,14 @@ class Driver:
         `links` are paths under the home, with where they are mounted. Returns whether the node has ssh and
         sshd. It is one request, because a large cluster pays for each many times over.
         """
-        steps = [*(_link(path, target) for path, target in (links or {}).items())]
+        steps = [_link(path, target) for path, target in (links or {}).items()]
         steps.append(b'set -- hooks/*; [ ! -e "$1" ] && [ ! -e autostop ] || rm -rf hooks/* autostop\n')
         for index, hook in enumerate(hooks):
             for event in hook.events:
                 key = hook_key(serial, event, index)
                 job = Assignment(key, key, {"run": hook.run}, env)
-                steps += [
-                    _write_job_folder(job, {"timeout": f"{hook.timeout_s}\n"}),
-                    b'mv "$d" hooks/%s\n' % key.encode(),
-                ]
+                steps.append(_write_job_folder(job, {"timeout": f"{hook.timeout_s}\n"}))
+                steps.append(b'mv "$d" hooks/%s\n' % key.encode())
         if autostop:
             action = "down" if autostop.down else "stop"
             setting = f"{autostop.idle_minutes * 60} {autostop.wait_for} {action}\n"
@@ -250,21 +241,14 @@ class Driver:
         reply = await self._session.run("\n".join(lines).encode())
         pieces = reply.output.split(token.encode())
         if len(pieces) != len(request.logs) + 2:
-            raise CommandError(f"The node could not be read: {_last_output(reply.output)}")
+            raise CommandError(f"The node could not be read: {reply.tail or _NO_OUTPUT}")
         node_time, journal, *pieces = pieces
+        journal = _slice_blocks(journal, request.journal_offset, request.journal_limit, len(journal))
         read = [
-            _slice_blocks(
-                piece, cursor.offset - cursor.overlap, cursor.overlap + cursor.limit, len(piece) - 1
-            )
-            if piece.endswith(b"+")
-            else None
+            _slice_blocks(piece, cursor.start, cursor.size, len(piece) - 1) if piece.endswith(b"+") else None
             for piece, cursor in zip(pieces, request.logs, strict=True)
         ]
-        return PollResult(
-            _slice_blocks(journal, request.journal_offset, request.journal_limit, len(journal)),
-            read,
-            parse_uint(node_time),
-        )
+        return PollResult(journal, read, parse_uint(node_time))
 
     async def confirm(self, cursors: Sequence[LogCursor]) -> None:
         """Tell the node that the server has these logs up to there, as the next poll would."""
@@ -281,22 +265,21 @@ class Driver:
     async def repair_journal(self) -> None:
         await self._session.run(script("repair_journal.sh").encode())
 
-    async def _order(self, name: str, content: str) -> None:
-        await self._run("pass an order", write_file(b"orders/" + name.encode(), content + "\n"), _WAKE)
+    async def _order(self, orders: Mapping[str, str]) -> None:
+        writes = (write_file(f"orders/{name}".encode(), f"{content}\n") for name, content in orders.items())
+        await self._run("pass an order", *writes, _WAKE)
 
     async def _run(self, purpose: str, *steps: bytes) -> ScriptResult:
         reply = await self._session.run(b"set -e\n" + b"".join(steps))
         if reply.code and _NO_ROOM.search(reply.output):
-            cause = f" ({_last_output(reply.output)})" if reply.output.strip() else ""
+            cause = f" ({reply.tail})" if reply.tail else ""
             raise NodeDiskError(f"The node could not {purpose}, because its disk is full or failing{cause}.")
         if reply.code:
-            raise CommandError(f"The node could not {purpose}: {_last_output(reply.output)}")
+            raise CommandError(f"The node could not {purpose}: {reply.tail or _NO_OUTPUT}")
         return reply
 
 
-async def remove_old_jobs(
-    run: Callable[[Sequence[str]], Awaitable[Channel]], root: str, last: int, kept: Iterable[int]
-) -> None:
+async def remove_old_jobs(run: Exec, root: str, last: int, kept: Iterable[int]) -> None:
     """Removes the folders of ended jobs up to `last`, but for the `kept`. The server has forgotten them.
 
     It opens a shell of its own, since an idle node has no session.
@@ -354,17 +337,13 @@ def _read_log(cursor: LogCursor) -> str:
     `.sent` tells the node what it need not report, and from where to rescue a log that was moved while it
     was written (output.sh). Until the supervisor has done that, the file that took its place is not read.
     """
-    log, read = (
-        cursor.path,
-        _read_blocks(cursor.path, cursor.offset - cursor.overlap, cursor.overlap + cursor.limit),
-    )
+    log, read = cursor.path, _read_blocks(cursor.path, cursor.start, cursor.size)
     is_in_place = f"[ -e {log} ]"
     if cursor.is_live and cursor.offset:
         is_written = f'w=; read -r w <{log}.writer; [ ! -e "/proc/$w/fd/5" ] || [ {log} -ef "/proc/$w/fd/5" ]'
         is_in_place = f"{{ {{ {is_written}; }} && {is_in_place} || ! echo 1<>wake; }}"
-    return (
-        f"{_record_sent(cursor)}\n{is_in_place} && {{ [ ! -s {log} ] || {read}; }} && printf + || printf %s -"
-    )
+    read = f"{is_in_place} && {{ [ ! -s {log} ] || {read}; }} && printf + || printf %s -"
+    return f"{_record_sent(cursor)}\n{read}"
 
 
 def _read_journal(offset: int, size: int) -> str:
@@ -389,7 +368,3 @@ def _watch_logs(token: str, pauses_s: Sequence[float]) -> str:
         "[ $# = 1 ] || shift\n"
         "done >/dev/null &"
     )
-
-
-def _last_output(output: bytes) -> str:
-    return output[-500:].decode(errors="replace").strip() or "it gave no reason; its disk may be full"

@@ -8,9 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Literal
-
-from skyhop.node.shell import parse_uint
+from typing import Literal, cast, get_args
 
 Stage = Literal["setup", "run"]
 Ending = Literal["exit", "cancelled", "lost", "withdrawn"]
@@ -41,11 +39,6 @@ class JobOnNode:
 def job_key(job_id: int) -> str:
     """A job's name on a node. Padded, because the supervisor takes its queue in the order of the names."""
     return f"{job_id:09d}"
-
-
-def job_id_of(key: str) -> int | None:
-    """The job with this key, or None for a hook's key."""
-    return parse_uint(key)
 
 
 def hook_key(serial: int, event: str, index: int) -> str:
@@ -98,9 +91,8 @@ class Journal:
         return named
 
     def apply(self, line: bytes) -> None:
-        if not (found := _LINE.fullmatch(line)):
-            return
-        if found[1].isdigit() and self._is_past(int(found[1])):
+        found = _LINE.fullmatch(line)
+        if not found or (found[1].isdigit() and self._is_past(int(found[1]))):
             return
         key, at, event, word, digits = (group.decode() for group in found.groups())
         if key == "node":
@@ -139,8 +131,6 @@ def _apply_to_job(part: JobOnNode, at: float, event: str, word: str, number: int
         return replace(part, bucket_fault=word)
     if event == "ready":
         return replace(part, ready=True)
-    endings: tuple[Ending, ...] = ("exit", "cancelled", "lost", "withdrawn")
-    for ending in endings:
-        if event == ending and part.ending is None:
-            return replace(part, ending=ending, ended_at=at, stage=stage, code=number)
+    if event in get_args(Ending) and part.ending is None:
+        return replace(part, ending=cast(Ending, event), ended_at=at, stage=stage, code=number)
     return part

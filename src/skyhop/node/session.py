@@ -27,6 +27,8 @@ _MAX_REPLY_BYTES = 256 << 20
 # sh reads a request a byte at a time, so a longer script is quicker as a payload.
 _MAX_INLINE_BYTES = 16 << 10
 
+Exec = Callable[[Sequence[str]], Awaitable[Channel]]  # starts a command on the node
+
 
 @dataclass(frozen=True)
 class ScriptInput:
@@ -38,6 +40,11 @@ class ScriptInput:
 class ScriptResult:
     code: int
     output: bytes
+
+    @property
+    def tail(self) -> str:
+        """The end of the output, for an error."""
+        return self.output[-500:].decode(errors="replace").strip()
 
 
 class NodeSession:
@@ -58,9 +65,7 @@ class NodeSession:
 
     @classmethod
     @asynccontextmanager
-    async def open(
-        cls, run: Callable[[Sequence[str]], Awaitable[Channel]], root: str, on_change: Callable[[], None]
-    ) -> AsyncIterator[NodeSession]:
+    async def open(cls, run: Exec, root: str, on_change: Callable[[], None]) -> AsyncIterator[NodeSession]:
         """`on_change` is called when the node has something to read, and when the connection breaks."""
         token = secrets.token_hex(12)
         channel = await run(["sh", "-c", script("session.sh"), "skyhop-session", root, token])

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import Any
 
 from skyhop.common.backoff import Backoff
@@ -18,9 +19,10 @@ from skyhop.control.clusters.nodes.watcher import NodeWatcher
 from skyhop.control.clusters.placement import quotas
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.runtime.effects import Effect
-from skyhop.node import hosts, inputs
+from skyhop.node import inputs
 from skyhop.node.driver import Driver
 from skyhop.node.journal import job_key
+from skyhop.node.shell import write_file
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers import base
 from skyhop.spec.errors import CommandError, Unreachable
@@ -71,30 +73,23 @@ class Executor:
             case actions.SubmitJob(job_id=job_id):
                 job, payload = self.jobs[job_id], await self._payload(job_id)
                 await gather_all(self._submit(rank, job, payload) for rank in job.node_uids)
-            case actions.OnNode():
-                return await self._on_node(action)
+            case actions.WatchNode(rank=rank, root=root):
+                connect = partial(self.deps.connect, partial(self._provider.exec, self._plan, rank), root)
+                await self.watchers[rank].watch(connect, partial(self.recovered, action))
+            case actions.ReadReport(rank=rank):
+                await self.watchers[rank].read_report(self._provider.last_report(self._plan, rank))
+            case actions.ConfigureNode(rank=rank, serial=serial):
+                return await self._configure(rank, self.watchers[rank].driver, serial)
+            case actions.StartRun(rank=rank, job_id=job_id):
+                await self.watchers[rank].driver.go(job_key(job_id))
+            case actions.CancelJob(rank=rank, job_id=job_id, grace_s=grace_s):
+                await self.watchers[rank].driver.cancel(job_key(job_id), grace_s)
+            case actions.WithdrawJob(rank=rank, job_id=job_id):
+                await self.watchers[rank].driver.withdraw(job_key(job_id))
+            case actions.RetireNode(rank=rank, event=event, grace_s=grace_s):
+                await self.watchers[rank].driver.retire(event, grace_s)
             case _:
                 raise AssertionError(action)
-        return None
-
-    async def _on_node(self, action: actions.OnNode) -> Any:
-        rank, watcher = action.rank, self.watchers[action.rank]
-        match action:
-            case actions.WatchNode(root=root):
-                connect = partial(self.deps.connect, partial(self._provider.exec, self._plan, rank), root)
-                await watcher.watch(connect, partial(self.recovered, action))
-            case actions.ReadReport():
-                await watcher.read_report(self._provider.last_report(self._plan, rank))
-            case actions.ConfigureNode(serial=serial):
-                return await self._configure(rank, watcher.driver, serial)
-            case actions.StartRun(job_id=job_id):
-                await watcher.driver.go(job_key(job_id))
-            case actions.CancelJob(job_id=job_id, grace_s=grace_s):
-                await watcher.driver.cancel(job_key(job_id), grace_s)
-            case actions.WithdrawJob(job_id=job_id):
-                await watcher.driver.withdraw(job_key(job_id))
-            case actions.RetireNode(event=event, grace_s=grace_s):
-                await watcher.driver.retire(event, grace_s)
         return None
 
     @property
@@ -137,30 +132,33 @@ class Executor:
         env = {**cluster_env(self._plan), **cluster.hook_env}
         has_ssh = await driver.configure(serial, cluster.autostop, cluster.hooks, env, links)
         if cluster.peer_addresses:
-            confine = self._is_confined or not cluster.spec.names_peers
-            written = await driver.run(hosts.script(cluster.peer_addresses, confine=confine))
-            if written.code:
-                raise CommandError(
-                    "The node's user cannot write the group's names to /etc/hosts.",
-                    hint="Use an image whose user is root, or set `inter_connection: false`.",
-                )
+            await self._write_peer_names(driver)
         if self._plan.num_nodes == 1:
             return ""
         return await peer_ssh.set_up(driver, cluster, provider, rank) if has_ssh else peer_ssh.NOT_INSTALLED
 
+    async def _write_peer_names(self, driver: Driver) -> None:
+        """Writes a job group's names to ~/sky_group_hosts and, on a node of its own, to /etc/hosts."""
+        lines = "".join(f"{address} {name}\n" for name, address in self.cluster.peer_addresses.items())
+        text = write_file(b'"$home/sky_group_hosts"', lines)
+        if self.cluster.spec.names_peers and not self._is_confined:
+            # In place, because in a container the file is a mount point.
+            text += b'[ -e hosts ] || cat /etc/hosts >hosts\ncat hosts "$home/sky_group_hosts" >/etc/hosts\n'
+        if (await driver.run(text)).code:
+            raise CommandError(
+                "The node's user cannot write the group's names to /etc/hosts.",
+                hint="Use an image whose user is root, or set `inter_connection: false`.",
+            )
+
 
 async def delete(
-    deps: Dependencies,
-    plan: ClusterPlan,
-    owned: base.Owned | None = None,
-    ranks: Collection[int] | None = None,
+    deps: Dependencies, plan: ClusterPlan, owned: base.Owned | None = None, ranks: Sequence[int] | None = None
 ) -> None:
     """Deletes the plan's nodes, and returns once the back end shows them gone."""
     provider = deps.providers[plan.choice.offer.provider]
     limit_s = _RENTED_DELETE_LIMIT_S if deps.providers.is_rented(provider.name) else _DELETE_LIMIT_S
-    deadline, tries = deps.clock() + limit_s, 0
+    deadline, tries = deps.clock() + limit_s, count(1)
     while not await provider.delete(plan, owned or base.Owned(plan.cluster_id, plan.generation), ranks):
         if deps.clock() > deadline:
             raise Unreachable(f"The back end still shows {plan.backend_name} after {limit_s} s.")
-        await asyncio.sleep(_DELETE_POLL.delay_s(tries + 1, plan.cluster_id))
-        tries += 1
+        await asyncio.sleep(_DELETE_POLL.delay_s(next(tries), plan.cluster_id))

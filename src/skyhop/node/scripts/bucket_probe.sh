@@ -1,13 +1,13 @@
 #!/bin/sh
-# What a node has for buckets, as NAME=VALUE lines. $pinned names skyhop's own rclone, and is empty if none is needed.
+# What a node has for buckets, as NAME=VALUE lines. $own_rclone names skyhop's, and is empty if none is needed.
 # shellcheck disable=SC2154
 
 { read -r _; IFS= read -r own_home; } <ready
 platform=$(uname -sm | tr ' ' -)
 printf '%s\n' "root=$root" "home=$home" "cache=$own_home/.cache/skyhop" "platform=$platform"
-if [ -n "$pinned" ]; then
+if [ -n "$own_rclone" ]; then
     for rclone in "$(command -v rclone)" "$own_home/.local/bin/rclone" "$own_home/bin/rclone" \
-        "$own_home/.cache/skyhop/$pinned-$platform" "$root/buckets/$pinned-$platform"; do
+        "$own_home/.cache/skyhop/$own_rclone-$platform" "$root/buckets/$own_rclone-$platform"; do
         [ -x "$rclone" ] || continue
         # Before 1.62, it lacks some of the ways to log in.
         case $("$rclone" version 2>/dev/null) in

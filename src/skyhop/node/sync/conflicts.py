@@ -14,13 +14,13 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from stat import S_ISDIR, S_ISLNK, S_ISREG
+from itertools import islice
 
 from msgspec.structs import replace
 
 from skyhop.node.shell import parse_uint
 from skyhop.node.sync import scripts, tar
-from skyhop.node.sync.diff import Changes, FileSource, Stat, is_copy_of, is_within, parse_stats
+from skyhop.node.sync.diff import Changes, FileSource, Stat, batches, is_copy_of, is_within, parse_stats
 from skyhop.spec.errors import CommandError
 from skyhop.wire.files import FILE, FOLDER, LINK, Entry, Manifest, show
 
@@ -72,7 +72,7 @@ class SyncReport:
 
 
 def _listed(lines: Iterable[str], count: int) -> str:
-    shown = [line for _, line in zip(range(_MAX_SHOWN), lines, strict=False)]
+    shown = list(islice(lines, _MAX_SHOWN))
     more = [f"and {count - len(shown):,} more"] if count > len(shown) else []
     return "".join(f"\n  {line}" for line in shown + more)
 
@@ -99,29 +99,20 @@ class ConflictResolver:
 
     async def resolve(self) -> None:
         conflicts = self.changes.conflicts
-        await self._read_contents(
-            (entry.path, stat) for entry, stat in conflicts if self._may_equal(entry, stat)
-        )
-        await self._read_history(
-            {entry.path for entry, stat in conflicts if self._may_be_synced(entry, stat)}
-        )
+        await self._read_contents({it.path: stat for it, stat in conflicts if self._may_equal(it, stat)})
+        await self._read_history({it.path for it, stat in conflicts if self._may_be_synced(it, stat)})
         if self.lacks_last_list:
             await self._read_change_times()
-        left: set[bytes] = set()
-        for entry, stat in conflicts:
-            if not await self._resolve_one(entry, stat):
-                left.add(entry.path)
+        left = {entry.path for entry, stat in conflicts if not await self._resolve_one(entry, stat)}
         self.changes.leave_out(left)
 
     async def _resolve_one(self, entry: Entry, stat: Stat) -> bool:
         """Decides one conflict. False if the entry is not to be written."""
-        changes, path, kind = self.changes, entry.path, _kind(stat)
+        changes, path, kind = self.changes, entry.path, stat.kind
         is_mount_point = path in changes.mounts
         if self._equals(entry, stat):
             if kind == FILE:
-                changes.overwrite(
-                    entry, stat, differs=path in changes.before and not changes.is_unchanged(entry)
-                )
+                changes.overwrite(entry, stat, differs=changes.is_edited(entry))
             return True
         if is_within(path, self.shared) and kind == entry.kind == FILE and not self.is_new_node:
             if not changes.is_unchanged(entry):
@@ -148,13 +139,13 @@ class ConflictResolver:
 
     async def _may_overwrite(self, entry: Entry, stat: Stat) -> bool:
         """Whether nothing is lost if what the node has there goes."""
-        if S_ISDIR(stat.mode):
+        if stat.kind == FOLDER:
             return await self._clear_folder(entry.path)
         if self._is_synced(entry.path, stat):
             return True
         # A disk that is mounted there may hold the work of an earlier cluster.
         is_images = self.is_new_node and not is_within(entry.path.rpartition(b"/")[0], self.changes.mounts)
-        if not S_ISREG(stat.mode) or entry.kind != FILE:
+        if stat.kind != FILE or entry.kind != FILE:
             return is_images
         is_blank = stat.size == 0 and entry.path not in self.changes.before
         if is_images or is_blank or entry.path in self._from_last_sync or _CACHE.fullmatch(entry.path):
@@ -169,9 +160,9 @@ class ConflictResolver:
 
     def _is_synced(self, path: bytes, stat: Stat) -> bool:
         earlier = self._earlier.get(path, ())
-        if S_ISLNK(stat.mode):
+        if stat.kind == LINK:
             return any(old.kind == LINK and old.content == self._contents.get(path) for old in earlier)
-        if S_ISDIR(stat.mode):
+        if stat.kind == FOLDER:
             return any(old.kind == FOLDER for old in earlier)
         digest = self._contents.get(path)
         return any(is_copy_of(stat, old) or (old.kind, old.content) == (FILE, digest) for old in earlier)
@@ -183,10 +174,10 @@ class ConflictResolver:
         stats: dict[bytes, Stat] = {}
         for paths in _in_groups(sorted(path for path in self._earlier if path.startswith(folder + b"/"))):
             stats |= parse_stats(await self.run(scripts.next_scan(paths)))
-        await self._read_contents((path, stat) for path, stat in stats.items() if S_ISLNK(stat.mode))
+        await self._read_contents({path: stat for path, stat in stats.items() if stat.kind == LINK})
         if not all(self._is_synced(path, stat) for path, stat in stats.items()):
             return False
-        folders = [folder, *sorted(path for path, stat in stats.items() if S_ISDIR(stat.mode))]
+        folders = [folder, *sorted(path for path, stat in stats.items() if stat.kind == FOLDER)]
         expected = Counter(path.rpartition(b"/")[0] for path in stats)
         if not expected.keys() <= set(folders):  # Some were seen through a link.
             return False
@@ -194,7 +185,7 @@ class ConflictResolver:
             counts = (await self.run(scripts.counts(paths))).split(b"\0")[:-1]
             if [parse_uint(count) for count in counts] != [expected[path] for path in paths]:
                 return False
-        self.changes.drop_files += [path for path, stat in stats.items() if not S_ISDIR(stat.mode)]
+        self.changes.drop_files += [path for path, stat in stats.items() if stat.kind != FOLDER]
         self.changes.drop_folders += reversed(folders)
         return True
 
@@ -204,21 +195,21 @@ class ConflictResolver:
             return False
         if self.was_interrupted or entry.path in self.changes.mounts:
             return True
-        if not S_ISREG(stat.mode) or not stat.mtime_ns % 10**9:
+        if stat.kind != FILE or not stat.mtime_ns % 10**9:
             return True
         old = self.changes.before.get(entry.path)
         return old is not None and old.content == self._contents.get(entry.path)
 
     def _may_equal(self, entry: Entry, stat: Stat) -> bool:
         """Whether its content is worth reading."""
-        if not S_ISREG(stat.mode):
-            return S_ISLNK(stat.mode)
+        if stat.kind != FILE:
+            return stat.kind == LINK
         sizes = (entry.size, self.changes.before.get(entry.path, entry).size)
         fits = stat.size in sizes or self.was_interrupted or entry.path in self.changes.mounts
         return entry.kind == FILE and fits and stat.size <= _HASH_BYTES
 
     def _equals(self, entry: Entry, stat: Stat) -> bool:
-        return _kind(stat) == entry.kind and self._contents.get(entry.path) == entry.content
+        return stat.kind == entry.kind and self._contents.get(entry.path) == entry.content
 
     async def _is_start_of(self, entry: Entry, stat: Stat) -> bool:
         """Whether the node has just the start of this file, as a broken connection leaves it."""
@@ -229,12 +220,11 @@ class ConflictResolver:
             start.update(*await self.source.read([span]))
         return start.digest() == self._contents[entry.path]
 
-    async def _read_contents(self, wanted: Iterable[tuple[bytes, Stat]]) -> None:
-        stats = dict(wanted)
+    async def _read_contents(self, stats: dict[bytes, Stat]) -> None:
         for paths in _in_groups(list(stats), lambda path: stats[path].size):
             lines = (await self.run(scripts.contents(paths))).split(b"\0")
             for path, line in zip(paths, lines, strict=False):
-                if S_ISLNK(stats[path].mode):
+                if stats[path].kind == LINK:
                     self._contents[path] = line.removesuffix(b"\n")
                 elif digest := re.match(rb"[0-9a-f]{64}", line):
                     self._contents[path] = bytes.fromhex(digest[0].decode())
@@ -280,20 +270,6 @@ def _relative_to(top: bytes, manifest: Manifest, place: bytes) -> Iterator[Entry
             yield replace(entry, path=path[len(top) :])
 
 
-def _kind(stat: Stat) -> int | None:
-    return (
-        FILE if S_ISREG(stat.mode) else FOLDER if S_ISDIR(stat.mode) else LINK if S_ISLNK(stat.mode) else None
-    )
-
-
-def _in_groups(paths: Sequence[bytes], size: Callable[[bytes], int] = len) -> Iterator[list[bytes]]:
-    group: list[bytes] = []
-    total = 0
-    for path in paths:
-        if group and (len(group) == _PATHS_PER_SCRIPT or total + size(path) > _HASH_BYTES):
-            yield group
-            group, total = [], 0
-        group.append(path)
-        total += size(path)
-    if group:
-        yield group
+def _in_groups(paths: Sequence[bytes], size: Callable[[bytes], int] = len) -> list[Sequence[bytes]]:
+    least = _HASH_BYTES // _PATHS_PER_SCRIPT
+    return [group for group, _ in batches(paths, (max(least, size(path)) for path in paths), _HASH_BYTES)]

@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
-from stat import S_ISDIR, S_ISLNK, S_ISREG
-from typing import NamedTuple, Protocol
+from stat import S_IFDIR, S_IFLNK, S_IFMT, S_IFREG, S_ISREG
+from typing import NamedTuple, Protocol, TypeVar
 
 from skyhop.wire.files import FILE, FOLDER, LINK, Entry, Manifest, Span
 
+_T = TypeVar("_T")
+_KINDS = {S_IFREG: FILE, S_IFDIR: FOLDER, S_IFLNK: LINK}
 # Under this size, a file is sent again for less than the two processes that would set its mode and mtime.
 _RESTAMP_BYTES = 1 << 20
 # "MODE SIZE SECONDS.NANOSECONDS ./PATH//", where BusyBox puts a date before the fraction. No path has "//".
@@ -17,6 +19,7 @@ _STAT = re.compile(
     rb"(?m)^([0-9a-fA-F]{1,8}) (\d{1,20}) (-?\d{1,20})(?: [\d-]+ [\d:]+)?(?:\.(\d{9}))?[^/\n]*+"
     rb"/([^/]++(?:/[^/]++)*+)//$"
 )
+_OCTAL = re.compile(rb"\\([0-3][0-7]{2})")
 
 
 class FileSource(Protocol):
@@ -32,6 +35,10 @@ class Stat(NamedTuple):
     size: int
     mtime_ns: int
 
+    @property
+    def kind(self) -> int | None:
+        return _KINDS.get(S_IFMT(self.mode))
+
 
 def parse_stats(output: bytes) -> dict[bytes, Stat]:
     return {
@@ -44,9 +51,7 @@ def parse_mounts(mountinfo: bytes, folder: bytes) -> set[bytes]:
     """The mount points beneath a folder, relative to it."""
     prefix = folder.rstrip(b"/") + b"/"
     rows = (line.split(b" ") for line in mountinfo.split(b"\n"))
-    points = (
-        re.sub(rb"\\([0-3][0-7]{2})", lambda m: bytes([int(m[1], 8)]), r[4]) for r in rows if len(r) > 4
-    )
+    points = (_OCTAL.sub(lambda found: bytes([int(found[1], 8)]), row[4]) for row in rows if len(row) > 4)
     return {point[len(prefix) :] for point in points if point.startswith(prefix) and point != prefix}
 
 
@@ -128,6 +133,9 @@ class Changes:
         old = self.before.get(entry.path)
         return old is not None and (old.kind, old.content) == (entry.kind, entry.content)
 
+    def is_edited(self, entry: Entry) -> bool:
+        return entry.path in self.before and not self.is_unchanged(entry)
+
     def overwrite(self, entry: Entry, stat: Stat, *, differs: bool = True) -> None:
         """Put the entry in the place of what is there."""
         if differs:
@@ -135,7 +143,7 @@ class Changes:
         if entry.kind == FOLDER:  # It is among `new_folders` already.
             self.drop_files.append(entry.path)
         elif entry.kind == LINK:
-            self.has_change_with_same_stat |= S_ISLNK(stat.mode) and stat.size == len(entry.content)
+            self.has_change_with_same_stat |= stat.kind == LINK and stat.size == len(entry.content)
             self.links.append(entry)
         else:
             self.has_change_with_same_stat |= is_copy_of(stat, entry)
@@ -149,7 +157,7 @@ class Changes:
             entries[:] = [entry for entry in entries if not is_within(entry.path, paths)]
 
     def _folder(self, entry: Entry, stat: Stat | None) -> None:
-        if stat is None or not S_ISDIR(stat.mode):
+        if stat is None or stat.kind != FOLDER:
             self.conflicts += [(entry, stat)] if stat else []
             self.new_folders.append(entry)
             self._made.add(entry.path)
@@ -161,11 +169,10 @@ class Changes:
         old = self.before.get(entry.path)
         is_own = is_copy_of(stat, old)
         self.has_own_file |= is_own
-        if not is_own:
-            if is_copy_of(stat, entry):  # An earlier cluster's sync left it, or an interrupted one.
-                self.overwrite(entry, stat, differs=old is not None and not self.is_unchanged(entry))
-            else:
-                self.conflicts.append((entry, stat))
+        if not is_own and is_copy_of(stat, entry):  # An earlier cluster's sync left it, or a broken one.
+            self.overwrite(entry, stat, differs=self.is_edited(entry))
+        elif not is_own:
+            self.conflicts.append((entry, stat))
         elif old == entry and not self.resend:
             return  # A mode that a job gave it stays.
         elif not self.is_unchanged(entry):
@@ -177,18 +184,16 @@ class Changes:
 
     def _link(self, entry: Entry, stat: Stat) -> None:
         # A link cannot be edited, so one that is older than the last sync is the one that it left.
-        looks_right = S_ISLNK(stat.mode) and stat.size == len(entry.content)
-        # Where times are whole seconds, the same time could well mean later.
-        is_older = (
-            stat.mtime_ns <= self.synced_ns if self.synced_ns % 10**9 else stat.mtime_ns < self.synced_ns
-        )
+        looks_right = stat.kind == LINK and stat.size == len(entry.content)
+        has_fraction = self.synced_ns % 10**9 != 0  # in whole seconds, the same time could well mean later
+        is_older = stat.mtime_ns < self.synced_ns or (stat.mtime_ns == self.synced_ns and has_fraction)
         if not (self.is_unchanged(entry) and looks_right and is_older and self.synced_ns):
             self.conflicts.append((entry, stat))
 
 
-def batches(entries: Sequence[Entry], sizes: Iterable[int], limit: int) -> list[tuple[Sequence[Entry], int]]:
+def batches(entries: Sequence[_T], sizes: Iterable[int], limit: int) -> list[tuple[Sequence[_T], int]]:
     """Runs of entries, each with its size, which passes the limit only for a single entry."""
-    runs: list[tuple[Sequence[Entry], int]] = []
+    runs: list[tuple[Sequence[_T], int]] = []
     start = total = 0
     for at, size in enumerate(sizes):
         if total + size > limit and at > start:

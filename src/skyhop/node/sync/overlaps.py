@@ -44,17 +44,13 @@ class Mask:
         """The entries to sync, and the paths of the rest."""
         if not (self.taken or self.folders or self.parents):
             return entries, []
-        shown, hidden = [], []
-        for entry in entries:
-            if (
-                is_within(entry.path, self.taken)
-                or (entry.kind != FOLDER and entry.path in self.folders)
-                or (entry.kind == FILE and entry.path in self.parents)
-            ):
-                hidden.append(entry.path)
-            else:
-                shown.append(entry)
-        return shown, hidden
+        hidden = dict.fromkeys(entry.path for entry in entries if self._hides(entry))
+        return [entry for entry in entries if entry.path not in hidden], list(hidden)
+
+    def _hides(self, entry: Entry) -> bool:
+        yields_to_folder = entry.kind != FOLDER and entry.path in self.folders
+        yields_to_parent = entry.kind == FILE and entry.path in self.parents
+        return yields_to_folder or yields_to_parent or is_within(entry.path, self.taken)
 
 
 NO_MASK = Mask()

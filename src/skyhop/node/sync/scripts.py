@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 from skyhop.node.shell import quote
-from skyhop.node.sync.diff import Changes, folder_mode
+from skyhop.node.sync.diff import Changes, batches, folder_mode
 from skyhop.wire.files import Entry
 
 OUTSIDE, NO_RECORD = 91, 93  # Exit codes.
@@ -21,15 +21,12 @@ HISTORY_BYTES = 256 << 10
 _ARGUMENT_BYTES = 100_000
 _PRINTF_BYTES = 16 << 10
 
-_CONFINE = (
-    b"""
+_CONFINE = b"""
 cd -P "$home"; inside=${PWD%%/}/ near=$top
 until [ -d "$near" ]; do near=${near%%/*}; near=${near:-/}; done
 cd -P "$near"
 case $PWD/ in "$inside"*) ;; *) exit %d ;; esac
 """
-    % OUTSIDE
-)
 
 # By name, and by where the path really leads, since a job may have made a link into a bucket.
 _REFUSE_MOUNTED_BUCKETS = b"""
@@ -119,7 +116,7 @@ def prelude(destination: str, top: str, confine: bool) -> bytes:
     key = hashlib.sha256(quote(destination)).hexdigest()[:32].encode()
     start = b"set -e; export LC_ALL=C TZ=UTC0; umask 022\n"
     start += b'top=%s record="$root/synced/%s"\n' % (_absolute(top), key)
-    return start + _REFUSE_MOUNTED_BUCKETS + (_CONFINE if confine else b"")
+    return start + _REFUSE_MOUNTED_BUCKETS + (_CONFINE % OUTSIDE if confine else b"")
 
 
 def first_scan(entries: Sequence[Entry], *, whole_folder: bool, with_record_stat: bool) -> bytes:
@@ -127,14 +124,8 @@ def first_scan(entries: Sequence[Entry], *, whole_folder: bool, with_record_stat
     path, "link" if it is one, the mount table, the record's stat (if asked for), and the entries' stats."""
     stops = _STOP_IF_ABSENT + ENTER + (_STOP_IF_EMPTY if whole_folder else b"")
     record = b'cd "$root"; stat_paths "./synced/${record##*/}"; cd -P "$top"\n' if with_record_stat else b""
-    return (
-        stops
-        + _CHOOSE_STAT
-        + _PRINT_DESTINATION_INFO
-        + record
-        + b"printf '\\000'\n"
-        + _each(b"stat_paths", _paths(entries))
-    )
+    info = _CHOOSE_STAT + _PRINT_DESTINATION_INFO + record + b"printf '\\000'\n"
+    return stops + info + _each(b"stat_paths", _paths(entries))
 
 
 def next_scan(paths: Sequence[bytes]) -> bytes:
@@ -185,7 +176,8 @@ def begin(tree: str, name: bytes, record: str, *, create_with: int | None) -> by
     """Makes and enters the destination. `name` is that of a single file, and empty for a folder."""
     text = _BEGIN % (quote(record), NO_RECORD)
     if create_with is not None:
-        text += b'mkdir -p "$top"\n' + (b'chmod %o "$top"\n' % create_with if create_with != 0o755 else b"")
+        mode = folder_mode(create_with)
+        text += b'mkdir -p "$top"\n' + (b'chmod %o "$top"\n' % mode if mode != 0o755 else b"")
     note = b"""printf '%%s %%s\\000' %s "${PWD%%/}"%s >>"$root/synced/history" || exit %d\n"""
     return text + ENTER + note % (quote(tree), quote(b"/" + name if name else b""), NO_RECORD)
 
@@ -193,9 +185,8 @@ def begin(tree: str, name: bytes, record: str, *, create_with: int | None) -> by
 def prepare_paths(changes: Changes, backup_suffix: bytes) -> bytes:
     """Renames or removes what is in the way, and makes the folders."""
     text = open_folders(changes.chmod_folders)
-    text += b"".join(
-        b"mv %s %s\n" % (_word(p), _word(backup_name(p, backup_suffix))) for p in changes.back_up
-    )
+    backups = ((path, backup_name(path, backup_suffix)) for path in changes.back_up)
+    text += b"".join(b"mv %s %s\n" % (_word(path), _word(backup)) for path, backup in backups)
     text += _each(b"chmod u+rwx", changes.drop_folders[::-1], after=b" 2>/dev/null || :")
     text += _each(b"rm -f", changes.drop_files) + _each(b"rmdir", changes.drop_folders)
     text += _each(b"mkdir -p", _paths(changes.new_folders))
@@ -284,15 +275,9 @@ def _grouped(entries: Sequence[Entry], command: Callable[[Entry], bytes], after:
 
 def _each(command: bytes, paths: Sequence[bytes], after: bytes = b"") -> bytes:
     """The command on all the paths, as many times as the limit on arguments needs."""
-    lines = []
-    start = size = 0
-    for end, path in enumerate(paths, 1):
-        size += len(path) + 12  # An argument also costs its prefix, a NUL and a pointer.
-        if size > _ARGUMENT_BYTES or end == len(paths):
-            words = quote(b"./" + b"\0./".join(paths[start:end])).replace(b"\0", b"' '")
-            lines.append(b"%s %s%s\n" % (command, words, after))
-            start, size = end, 0
-    return b"".join(lines)
+    sizes = (len(path) + 12 for path in paths)  # An argument also costs its prefix, a NUL and a pointer.
+    groups = (quote(b"./" + b"\0./".join(group)) for group, _ in batches(paths, sizes, _ARGUMENT_BYTES))
+    return b"".join(b"%s %s%s\n" % (command, words.replace(b"\0", b"' '"), after) for words in groups)
 
 
 def _paths(entries: Sequence[Entry]) -> list[bytes]:

@@ -62,9 +62,8 @@ def spans(entry: Entry, start: int, end: int) -> list[Span]:
 
 
 def _long(kind: bytes, text: bytes) -> bytes:
-    return _header(b"././@LongLink", kind, 0, len(text) + 1, 0, b"") + text.ljust(
-        _blocks(len(text) + 1), b"\0"
-    )
+    size = len(text) + 1
+    return _header(b"././@LongLink", kind, 0, size, 0, b"") + text.ljust(_blocks(size), b"\0")
 
 
 def _header(name: bytes, kind: bytes, mode: int, size: int, mtime: int, target: bytes) -> bytes:

@@ -14,20 +14,12 @@ from typing import Literal, Protocol
 
 from msgspec.structs import replace
 
+from skyhop.common.tasks import cancel_and_wait
 from skyhop.node.session import ScriptInput, ScriptResult
 from skyhop.node.sync import scripts, tar
 from skyhop.node.sync.conflicts import ConflictResolver, SyncReport
-from skyhop.node.sync.diff import (
-    Changes,
-    FileSource,
-    batches,
-    folder_mode,
-    is_within,
-    parse_mounts,
-    parse_stats,
-)
+from skyhop.node.sync.diff import Changes, FileSource, batches, is_within, parse_mounts, parse_stats
 from skyhop.node.sync.overlaps import NO_MASK, Mask
-from skyhop.node.sync.tar import TarPart
 from skyhop.spec.errors import CommandError
 from skyhop.wire.files import FILE, FOLDER, LINK, Entry, Manifest, Span, show
 
@@ -53,28 +45,22 @@ class ScriptRunner(Protocol):
     async def run(self, script: bytes, payload: ScriptInput | None = None) -> ScriptResult: ...
 
 
-async def sync(
-    shell: ScriptRunner,
-    source: FileSource,
-    tree: str,
-    destination: str,
-    *,
-    confine: bool,
-    mask: Mask = NO_MASK,
-    is_new_node: bool = False,
-    restores: bool = False,
-) -> SyncReport:
-    """Merge a folder's contents into `destination`, or put a file at it. It is absolute, or starts with `~/`.
+@dataclass(frozen=True)
+class SyncOptions:
+    confine: bool  # refuse a destination that resolves to outside the node's home
+    is_new_node: bool = False  # no job has run, so the files in the way are the image's
+    mask: Mask = NO_MASK  # what other destinations supply
+    restores: bool = False  # a file that only a job changed is renamed, and copied again
 
-    With `confine`, a destination that resolves to outside the node's home is refused. `mask` is what other
-    destinations supply. On a new node no job has run, so the files in the way are the image's. With
-    `restores`, a file that a job changed is renamed and copied again, even if the user has not changed it.
-    """
+
+async def sync(
+    shell: ScriptRunner, source: FileSource, tree: str, destination: str, options: SyncOptions
+) -> SyncReport:
+    """Merge a folder's contents into `destination`, or put a file at it. It starts with `/` or `~/`."""
     manifest = await source.manifest(tree)
     if manifest is None:
         raise CommandError(f"The server no longer has the files for {destination}. Run the command again.")
-    destination = _normalize(destination)
-    return await _Sync(shell, source, tree, manifest, destination, confine, mask, is_new_node, restores).run()
+    return await _Sync(shell, source, tree, manifest, _normalize(destination), options).run()
 
 
 def _normalize(destination: str) -> str:
@@ -91,11 +77,12 @@ class _WriteStep:
     """A script with its stdin, or else the files that a script is yet to be made for."""
 
     script: bytes = b""
-    stdin: Iterable[TarPart] = ()
+    stdin: Iterable[tar.TarPart] = ()
     size: int = 0
     printed: Sequence[Entry] = ()
 
 
+@dataclass
 class _Sync:
     """One sync of one tree to one destination.
 
@@ -107,27 +94,22 @@ class _Sync:
     @PLACE        the destination was a link, and this is a hash of where it led
     """
 
-    def __init__(
-        self,
-        shell: ScriptRunner,
-        source: FileSource,
-        tree: str,
-        manifest: Manifest,
-        destination: str,
-        confine: bool,
-        mask: Mask,
-        is_new_node: bool,
-        restores: bool,
-    ) -> None:
-        self._shell, self._source, self._tree, self._manifest = shell, source, tree, manifest
-        self._destination, self._confine = destination, confine
-        self._mask, self._is_new_node, self._restores = mask, is_new_node, restores
+    _shell: ScriptRunner
+    _source: FileSource
+    _tree: str
+    _manifest: Manifest
+    _destination: str
+    _options: SyncOptions
+
+    def __post_init__(self) -> None:
+        manifest, destination = self._manifest, self._destination
         # A single file is synced as a folder of one, into its parent.
         self._top, self._name = (destination, "") if manifest.is_folder else posixpath.split(destination)
-        self._entries, hidden = mask.split(self._entries_of(manifest))
+        self._entries, hidden = self._options.mask.split(self._entries_of(manifest))
         self._mask_id = hashlib.sha256(b"\0".join(hidden)).hexdigest()[:16] if hidden else ""
-        self._prelude = scripts.prelude(destination, self._top, confine)
+        self._prelude = scripts.prelude(destination, self._top, self._options.confine)
         self._where = show(destination.encode(errors="surrogateescape"))
+        self._is_new_node = self._options.is_new_node
         self._record: list[str] = []
         self._lacks_last_list = False
         self._real_top = b""
@@ -165,7 +147,8 @@ class _Sync:
         """Syncs to where a file or a dangling link is in the way. That is judged like any other conflict."""
         parent, name = posixpath.split(self._destination)
         folder = Entry(name.encode(errors="surrogateescape"), FOLDER, self._manifest.mode, 0, 0, b"")
-        own_prelude, self._prelude = self._prelude, scripts.prelude(self._destination, parent, self._confine)
+        own_prelude = self._prelude
+        self._prelude = scripts.prelude(self._destination, parent, self._options.confine)
         output = await self._run(scripts.first_scan([folder], whole_folder=False, with_record_stat=False))
         changes = Changes()
         if 0 in output:
@@ -189,9 +172,8 @@ class _Sync:
         least = _SCAN_BYTES // SCAN_ENTRIES
         sizes = (max(least, len(entry.path)) for entry in entries)
         first, *rest = [batch for batch, _ in batches(entries, sizes, _SCAN_BYTES)] or [[]]
-        output = await self._run(
-            scripts.first_scan(first, whole_folder=self._manifest.is_folder, with_record_stat=has_links)
-        )
+        scan = scripts.first_scan(first, whole_folder=self._manifest.is_folder, with_record_stat=has_links)
+        output = await self._run(scan)
         if 0 not in output:
             changes = Changes()
             await asyncio.to_thread(changes.compare, entries, {})
@@ -231,23 +213,21 @@ class _Sync:
                 changes,
                 report,
                 real_top=self._real_top,
-                shared=self._mask.shared,
+                shared=self._options.mask.shared,
                 is_new_node=self._is_new_node and not changes.before,
-                restores=self._restores,
+                restores=self._options.restores,
                 lacks_last_list=self._lacks_last_list,
                 was_interrupted=_INTERRUPTED in self._record,
             ).resolve()
         return report
 
     async def _write(self, changes: Changes, report: SyncReport, *, create: bool) -> None:
-        mode = folder_mode(self._manifest.mode) if self._manifest.is_folder else 0o755
+        mode = self._manifest.mode if self._manifest.is_folder else 0o755
         name = self._name.encode(errors="surrogateescape")
         unfinished = f"{next(iter(self._record), '-')} {_INTERRUPTED} {self._link_word}"
         before = scripts.begin(self._tree, name, unfinished, create_with=mode if create else None)
         before += scripts.prepare_paths(changes, report.backup_suffix)
-        record = " ".join(
-            filter(None, (self._tree, self._mask_id, self._link_word, _HAS_KEPT if report.kept else ""))
-        )
+        words = (self._tree, self._mask_id, self._link_word, _HAS_KEPT if report.kept else "")
         steps = await asyncio.to_thread(list, _steps(changes, self._shell.has_tar))
         # tar may take a broken connection for the end of the archive, and go on to write the record.
         if not steps or changes.has_change_with_same_stat or changes.replaced:
@@ -255,7 +235,7 @@ class _Sync:
         for step in steps:
             script = before + (await self._print(step.printed) if step.printed else step.script)
             if step is steps[-1]:
-                script += scripts.commit(record)
+                script += scripts.commit(" ".join(filter(None, words)))
             async with aclosing(_stream(self._source, step.stdin)) as chunks:
                 await self._run(script, ScriptInput(step.size, chunks) if step.size else None)
             before = scripts.ENTER
@@ -325,7 +305,7 @@ def _pieces(entry: Entry, part_name: bytes | None) -> Iterator[_WriteStep]:
         yield _WriteStep(script, tar.spans(entry, start, end), end - start)
 
 
-async def _stream(source: FileSource, parts: Iterable[TarPart]) -> AsyncGenerator[bytes, None]:
+async def _stream(source: FileSource, parts: Iterable[tar.TarPart]) -> AsyncGenerator[bytes, None]:
     """The parts as chunks. Each is read while the one before it is being sent."""
     remaining = iter(parts)
     ahead = asyncio.create_task(_next_chunk(source, remaining))
@@ -334,22 +314,17 @@ async def _stream(source: FileSource, parts: Iterable[TarPart]) -> AsyncGenerato
             ahead = asyncio.create_task(_next_chunk(source, remaining))
             yield chunk
     finally:
-        ahead.cancel()
-        await asyncio.gather(ahead, return_exceptions=True)
+        await cancel_and_wait([ahead])
 
 
-async def _next_chunk(source: FileSource, remaining: Iterator[TarPart]) -> bytes:
-    taken: list[TarPart] = []
-    spans: list[Span] = []
+async def _next_chunk(source: FileSource, remaining: Iterator[tar.TarPart]) -> bytes:
+    taken: list[tar.TarPart] = []
     size = 0
     for part in remaining:
         taken.append(part)
-        if isinstance(part, bytes):
-            size += len(part)
-        else:
-            spans.append(part)
-            size += part.size
+        size += len(part) if isinstance(part, bytes) else part.size
         if size >= _CHUNK_BYTES:
             break
+    spans = [part for part in taken if not isinstance(part, bytes)]
     contents = iter(await source.read(spans) if spans else ())
     return b"".join([part if isinstance(part, bytes) else next(contents) for part in taken])

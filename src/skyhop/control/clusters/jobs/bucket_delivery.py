@@ -15,21 +15,20 @@ from pathlib import Path, PurePosixPath
 
 import msgspec
 
-from skyhop.common.tasks import gather_all
 from skyhop.control.buckets import rclone, server_copy, web
 from skyhop.control.buckets.objects import open_bucket
 from skyhop.control.buckets.policy import renew_keys
-from skyhop.control.clusters.nodes.watcher import NodeWatcher
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.node import buckets
 from skyhop.node.buckets import BucketSupport, Denied
 from skyhop.node.driver import Driver
 from skyhop.node.shell import quote
 from skyhop.node.sync.conflicts import SyncReport
+from skyhop.node.sync.transfer import SyncOptions
 from skyhop.placement.plan import Access, ClusterPlan, role
 from skyhop.providers.base import HasIdentity, MountsBuckets, is_confined
 from skyhop.spec.buckets import BucketUse
-from skyhop.spec.errors import AccessDenied, CommandError, InvalidRequest, NotSupportedError, Unreachable
+from skyhop.spec.errors import AccessDenied, CommandError, NotSupportedError, Unreachable
 from skyhop.store import rows
 from skyhop.wire import files
 from skyhop.wire.requests import Event
@@ -45,30 +44,6 @@ _PROGRESS = re.compile(rb"NOTICE: +((?!0 B / 0 B)\S+ \S+ / \S+ \S+, \S+, \S+ \S+
 _USE_COPY = "Use mode: COPY, which needs no FUSE."
 
 
-async def deliver(
-    deps: Dependencies,
-    plan: ClusterPlan,
-    watchers: Mapping[int, NodeWatcher],
-    uses: Sequence[BucketUse],
-    reports: Mapping[int, list[SyncReport]],
-    *,
-    user: str,
-    is_new_node: bool,
-) -> None:
-    """Delivers the buckets of a job of `user`, and adds what each node's copies did to its `reports`."""
-    # An admin's job on another's cluster must not be given that user's keys.
-    access = msgspec.structs.replace(plan.access if user == plan.user else Access(confined=True), user=user)
-    try:
-        # All run to their end, because cancelling one would break its node's session.
-        await gather_all(
-            _NodeDelivery(deps, plan, access, rank, watchers[rank].driver, found, is_new_node).deliver(uses)
-            for rank, found in reports.items()
-        )
-    except (AccessDenied, InvalidRequest, NotSupportedError) as error:
-        # As a step that failed on the node, which a managed job does not try again on another.
-        raise CommandError(error.message, hint=error.hint) from None
-
-
 def login_order(use: BucketUse, identities: frozenset[str]) -> list[bool]:
     """The ways to open a bucket, best first: True as the node itself, False with the user's keys or none."""
     bucket = use.bucket
@@ -80,10 +55,12 @@ def login_order(use: BucketUse, identities: frozenset[str]) -> list[bool]:
 
 
 @dataclass
-class _NodeDelivery:
+class BucketDelivery:
+    """To one node. What its copies did is added to `reports`."""
+
     deps: Dependencies
     plan: ClusterPlan
-    access: Access  # of the job's user, by which newer keys are found
+    user: str  # of the job
     rank: int
     driver: Driver
     reports: list[SyncReport]
@@ -102,7 +79,7 @@ class _NodeDelivery:
         reply = await self.driver.run(buckets.probe_script(cached_rclone))
         self.support = BucketSupport.read(reply.output)
         if not self.support.root:
-            raise CommandError(f"The node could not be examined: {_tail(reply.output)}")
+            raise CommandError(f"The node could not be examined: {reply.tail}")
         slots = await self._start_mounter(mounts[0]) if mounts else {}
         # Copies first, since a mount may lie inside one, and the deepest last, so that it wins.
         for use in sorted(copies, key=lambda use: self.support.place(use).count("/")):
@@ -115,27 +92,28 @@ class _NodeDelivery:
         try:
             await work(use)
         except (Denied, AccessDenied):
-            if not (renewed := await renew_keys(self.deps.providers.keyring, self.access, use.bucket)):
+            # An admin's job on another's cluster must not be given that user's keys.
+            access = self.plan.access if self.user == self.plan.user else Access(confined=True)
+            access = msgspec.structs.replace(access, user=self.user)
+            if not (renewed := await renew_keys(self.deps.providers.keyring, access, use.bucket)):
                 raise
             await work(msgspec.structs.replace(use, bucket=renewed))
 
     async def _start_mounter(self, first: BucketUse) -> Mapping[str, int]:
         node, provider, start = self.support, self.provider, f"Cannot mount {first.bucket.url}"
         exchange = provider.mounter_exchange(self.plan) if isinstance(provider, MountsBuckets) else None
-        if not node.has_hooks:
+        if "hooks" not in node.features:
             hint = "Use a new one, or mode: COPY."
             raise NotSupportedError(f"{start}: an older skyhop started this cluster.", hint=hint)
-        if exchange is None and not (node.has_fuse and node.has_fusermount):
-            missing = "fusermount3, from fuse3" if node.has_fuse else "/dev/fuse"
+        if exchange is None and not {"fuse", "fusermount"} <= node.features:
+            missing = "fusermount3, from fuse3" if "fuse" in node.features else "/dev/fuse"
             raise NotSupportedError(f"{start}: node {role(self.rank)} has no {missing}.", hint=_USE_COPY)
-        text = buckets.install(
-            exchange=exchange.folder if exchange else None,
-            rclone=None if exchange else await self._ensure_rclone(),
-        )
+        program = None if exchange else await self._ensure_rclone()
+        text = buckets.install(exchange=exchange.folder if exchange else None, rclone=program)
         began = self.deps.clock()
         while (reply := await self.driver.run(text + buckets.await_mounter(10))).code:
             timeout_s = _MOUNTER_TIMEOUT_S
-            reason = f"The node's mounter has not started. It needs a writable /tmp. {_tail(reply.output)}"
+            reason = f"The node's mounter has not started. It needs a writable /tmp. {reply.tail}"
             if isinstance(provider, MountsBuckets):
                 absence = await provider.mounter_absence(self.plan, self.rank)
                 reason, timeout_s = absence.reason, absence.timeout_s
@@ -164,16 +142,10 @@ class _NodeDelivery:
 
     async def _copy(self, use: BucketUse) -> None:
         if any(f"{self.support.place(use)}/".startswith(f"{place}/") for place in self.support.mounted):
-            raise CommandError(
-                f"Cannot copy {use.bucket.url} to {use.destination}: a bucket is mounted there. "
-                "Choose another path, or a new cluster."
-            )
+            raise buckets.failure(use, buckets.MOUNTED, b"")
         await self._report(f"Copying {use.bucket.url} to {use.destination}")
-        if (
-            self.support.rclone is None
-            and use.seen
-            and await self._copy_via_server(use, _SMALL_COPY_OBJECTS, _SMALL_COPY_BYTES)
-        ):
+        may_skip_rclone = use.seen and self.support.rclone is None
+        if may_skip_rclone and await self._copy_via_server(use, _SMALL_COPY_OBJECTS, _SMALL_COPY_BYTES):
             return
         try:
             program = await self._ensure_rclone()
@@ -207,37 +179,35 @@ class _NodeDelivery:
 
     async def _sync(self, source: server_copy.SingleFileSource | server_copy.BucketSource, path: str) -> None:
         await asyncio.to_thread(source.keep_listing, self._folder() / "listings")
-        report = await self.driver.sync(
-            source, source.tree, path, confine=self.is_confined, is_new_node=self.is_new
-        )
-        self.reports.append(report)
+        options = SyncOptions(self.is_confined, self.is_new)
+        self.reports.append(await self.driver.sync(source, source.tree, path, options))
 
     async def _run_copy(self, use: BucketUse, program: str, *, as_node: bool) -> None:
         """Runs rclone on a channel of its own, so that other jobs' logs keep coming."""
-        certificates = "" if self.support.has_certificates else await asyncio.to_thread(_certificates)
+        certificates = (
+            "" if "certificates" in self.support.features else await asyncio.to_thread(_certificates)
+        )
         report = SyncReport(use.destination)
+        script = buckets.copy(
+            use,
+            self.support,
+            program,
+            as_node=as_node,
+            certificates=certificates,
+            backup_suffix=report.backup_suffix,
+            is_new_node=self.is_new and not self._touches_volume(use),
+        )
         channel, tail = await self.provider.exec(self.plan, self.rank, ["sh"]), b""
         try:
-            await channel.write(
-                buckets.copy(
-                    use,
-                    self.support,
-                    program,
-                    as_node=as_node,
-                    certificates=certificates,
-                    backup_suffix=report.backup_suffix,
-                    is_new_node=self.is_new and not self._touches_volume(use),
-                )
-            )
+            await channel.write(script)
             while chunk := await asyncio.wait_for(channel.read(), _COPY_SILENCE_S):
                 tail = (tail + chunk)[-_COPY_NOTES_BYTES:]
                 if (figures := _PROGRESS.findall(chunk)) and b"100%" not in figures[-1]:
                     await self._report(f"Copying {use.bucket.url}: {figures[-1].decode(errors='replace')}")
             code = await channel.wait()
         except TimeoutError:
-            raise Unreachable(
-                f"The node said nothing for {_COPY_SILENCE_S} s as it copied {use.bucket.url}."
-            ) from None
+            message = f"The node said nothing for {_COPY_SILENCE_S} s as it copied {use.bucket.url}."
+            raise Unreachable(message) from None
         finally:
             await channel.close()
         if code:
@@ -261,12 +231,16 @@ class _NodeDelivery:
         with program.open("rb") as file:
             source, path = server_copy.SingleFileSource(file, 0o755), f"{node.cache}/{name}"
             try:
-                await self.driver.sync(source, source.tree, path, confine=False, is_new_node=True)
+                await self.driver.sync(
+                    source, source.tree, path, SyncOptions(confine=False, is_new_node=True)
+                )
             except CommandError:
                 path = f"{node.root}/buckets/{name}"
-                await self.driver.sync(source, source.tree, path, confine=False, is_new_node=True)
+                await self.driver.sync(
+                    source, source.tree, path, SyncOptions(confine=False, is_new_node=True)
+                )
         if (reply := await self.driver.run(quote(path) + b" version")).code:
-            raise CommandError(f"The rclone that was sent does not run on the node: {_tail(reply.output)}")
+            raise CommandError(f"The rclone that was sent does not run on the node: {reply.tail}")
         self.support = replace(node, rclone=path)
         return path
 
@@ -281,10 +255,6 @@ class _NodeDelivery:
             event = Event(self.deps.clock(), "phase", message)
             await self.deps.db.run(lambda db: rows.add_events(db, key, [event]))
             self.deps.signals.notify(key)
-
-
-def _tail(output: bytes) -> str:
-    return output[-300:].decode(errors="replace").strip()
 
 
 def _certificates() -> str:

@@ -8,6 +8,7 @@ import posixpath
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 
 from sqlalchemy import Connection
 
@@ -18,8 +19,9 @@ from skyhop.node.driver import Driver
 from skyhop.node.sync import scripts
 from skyhop.node.sync.conflicts import SyncReport
 from skyhop.node.sync.overlaps import NO_MASK, Destination, mask_of
+from skyhop.node.sync.transfer import SyncOptions
 from skyhop.placement.plan import ClusterPlan, role
-from skyhop.spec.errors import CommandError
+from skyhop.spec.errors import AccessDenied, CommandError, InvalidRequest, NotSupportedError
 from skyhop.spec.mounts import REMOTE_WORKDIR
 from skyhop.store import rows
 from skyhop.store.records import Cluster, Copy, Job, Payload
@@ -29,6 +31,11 @@ from skyhop.wire.statuses import JobStatus
 _MAX_NAMED_JOBS = 20
 _MAX_WARNINGS = 10
 _MANAGED_ID = "SKYPILOT_MANAGED_JOB_ID"
+_AFFECTED = (
+    "This replaced files, such as {example}, that earlier jobs share: {jobs}. They now see the new "
+    "files, not those that they were submitted with. To keep versions apart, wait for them first, or "
+    "give each job a cluster of its own with `skyhop jobs launch`."
+)
 
 
 @dataclass(frozen=True)
@@ -50,22 +57,9 @@ class FileSync:
         restores = self.job.workdir is not None and not await self._earlier_jobs()
         try:
             # All run to their end, because cancelling one would break its node's session.
-            await gather_all(
-                self._copy_to(self.watchers[rank].driver, found, restores) for rank, found in reports.items()
-            )
+            await gather_all(self._copy_to(rank, found, restores) for rank, found in reports.items())
             if self.payload.buckets:
-                from skyhop.control.clusters.jobs.bucket_delivery import deliver
-
-                buckets, is_new = self.payload.buckets, self._is_new
-                await deliver(
-                    self.deps,
-                    self.plan,
-                    self.watchers,
-                    buckets,
-                    reports,
-                    user=self.job.user,
-                    is_new_node=is_new,
-                )
+                await self._deliver_buckets(reports)
         except Exception:
             # Another try would find these files in place, and have nothing to say of them.
             await self._warn(reports)
@@ -87,33 +81,31 @@ class FileSync:
         earlier = (copy for copy in self.cluster.copies if copy.destination not in own)
         return (*self.payload.copies, *earlier)
 
-    async def _copy_to(self, driver: Driver, reports: list[SyncReport], restores: bool) -> None:
-        targets = await self._targets(driver) if self.payload.copies else []
-        for index, copy in enumerate(self.payload.copies):
-            # Only `exec` defers to earlier mounts. A launch's own are what the user asks for now.
-            overlapping = targets if not self.job.is_launch else self._without_earlier(targets)
-            mask = await asyncio.to_thread(mask_of, overlapping, index) if targets else NO_MASK
+    async def _copy_to(self, rank: int, reports: list[SyncReport], restores: bool) -> None:
+        driver, own = self.watchers[rank].driver, self.payload.copies
+        targets = await self._targets(driver) if own else []
+        if self.job.is_launch:  # Only `exec` defers to earlier mounts. These are what the user asks for now.
+            del targets[len(own) : len(self._copies)]
+        for index, copy in enumerate(own):
+            mask = await asyncio.to_thread(mask_of, targets, index) if targets else NO_MASK
+            options = SyncOptions(self.is_confined, self._is_new, mask, restores)
             async with self._shared_volume if self._is_shared(copy) else nullcontext():
-                report = await driver.sync(
-                    self.deps.files,
-                    copy.tree,
-                    copy.destination,
-                    confine=self.is_confined,
-                    mask=mask,
-                    is_new_node=self._is_new,
-                    restores=restores,
-                )
-            reports.append(report)
+                reports.append(await driver.sync(self.deps.files, copy.tree, copy.destination, options))
+
+    async def _deliver_buckets(self, reports: Mapping[int, list[SyncReport]]) -> None:
+        from skyhop.control.clusters.jobs.bucket_delivery import BucketDelivery
+
+        deliver_to = partial(BucketDelivery, self.deps, self.plan, self.job.user, is_new=self._is_new)
+        nodes = [deliver_to(rank, self.watchers[rank].driver, found) for rank, found in reports.items()]
+        try:
+            await gather_all(node.deliver(self.payload.buckets) for node in nodes)
+        except (AccessDenied, InvalidRequest, NotSupportedError) as error:
+            # As a step that failed on the node, which a managed job does not try again on another.
+            raise CommandError(error.message, hint=error.hint) from None
 
     def _is_shared(self, copy: Copy) -> bool:
-        return any(
-            f"{copy.destination}/".startswith(f"{volume.path}/")
-            for volume in self.plan.volumes
-            if volume.spec.config.get("access_mode") == "ReadWriteMany"
-        )
-
-    def _without_earlier(self, targets: Sequence[Destination]) -> list[Destination]:
-        return [*targets[: len(self.payload.copies)], *targets[len(self._copies) :]]
+        shared = (it for it in self.plan.volumes if it.spec.config.get("access_mode") == "ReadWriteMany")
+        return any(f"{copy.destination}/".startswith(f"{volume.path}/") for volume in shared)
 
     async def _targets(self, driver: Driver) -> list[Destination]:
         """Every destination as the node spells it, in the order of `_copies`. Empty if there is just one."""
@@ -125,8 +117,7 @@ class FileSync:
         reply = await driver.run(scripts.real_paths(destinations))
         home, *found = reply.output.split(b"\0")[:-1] or [b""]
         if reply.code or len(found) < len(destinations):
-            output = reply.output[-300:].decode(errors="replace")
-            raise CommandError(f"The node could not be examined: {output}")
+            raise CommandError(f"The node could not be examined: {reply.tail}")
         paths = [(_absolute(each, home), real) for each, real in zip(destinations, found, strict=False)]
         targets = [
             Destination(*paths[index], "upload", await self.deps.files.manifest(copy.tree))
@@ -139,16 +130,14 @@ class FileSync:
     async def _warn(self, reports: Mapping[int, list[SyncReport]]) -> None:
         warnings = _node_warnings(reports)
         replaced = [report for found in reports.values() for report in found if report.replaced]
-        affected = await self._earlier_jobs() if replaced else []
-        if affected:
+        if replaced and (affected := await self._earlier_jobs()):
             example = replaced[0].show(replaced[0].replaced[0])
-            warnings.append(_affected_warning(await self._name_jobs(affected), example))
+            warnings.append(_AFFECTED.format(example=example, jobs=await self._name_jobs(affected)))
             own_id = self.payload.env.get(_MANAGED_ID, self.job.id) if self.cluster.owner else self.job.id
             cause = f"Job {own_id}" if self.job.id > 0 else "A later launch"
+            note = f"{cause} replaced files that this job shares, such as {example}."
             for job in affected:
-                self._write_once(
-                    job, "replaced", [f"{cause} replaced files that this job shares, such as {example}."]
-                )
+                self._write_once(job, "replaced", [note])
         if not warnings:
             return
         key, now = self.cluster.id, self.deps.clock()
@@ -202,11 +191,3 @@ def _node_warnings(reports: Mapping[int, list[SyncReport]]) -> list[str]:
     ]
     more = len(warnings) - _MAX_WARNINGS
     return warnings[:_MAX_WARNINGS] + ([f"{more} more warnings like these are left out."] if more > 0 else [])
-
-
-def _affected_warning(jobs: str, example: str) -> str:
-    return (
-        f"This replaced files, such as {example}, that earlier jobs share: {jobs}. They now see the new "
-        "files, not those that they were submitted with. To keep versions apart, wait for them first, or "
-        "give each job a cluster of its own with `skyhop jobs launch`."
-    )

@@ -150,7 +150,7 @@ class LogCopier:
         self, cursor: LogCursor, data: bytes | None, target: LogTarget, part: JobOnNode
     ) -> bool:
         """Stores what was read of one log. Returns whether the node has more."""
-        stream, start = (cursor.key, cursor.stage), cursor.offset - cursor.overlap
+        stream, start = (cursor.key, cursor.stage), cursor.start
         log, source = self._log(cursor.key, target), self._source(*stream, target)
         prefix, held = target.prefix(cursor.stage, part.pids[cursor.stage]), self.held.pop(stream, None)
         if data is None:

@@ -7,7 +7,7 @@ import re
 
 from skyhop.node.boot import script
 from skyhop.node.driver import Driver
-from skyhop.node.shell import quote, write_file
+from skyhop.node.shell import assign, write_file
 from skyhop.placement.plan import ClusterPlan
 from skyhop.providers.base import Provider, SharesMachine, is_confined
 from skyhop.providers.keys import key_pair
@@ -32,19 +32,18 @@ async def set_up(driver: Driver, cluster: Cluster, provider: Provider, rank: int
     assert plan is not None
     if not cluster.secret or not all(cluster.node_ips.get(each) for each in range(plan.num_nodes)):
         return _WARNING.format("their addresses are not known")
-    settings = {
-        "address": cluster.node_ips[rank],
-        "port": str(_port(cluster, rank)),
-        "confined": "yes" if is_confined(provider, plan.choice.resources) else "",
-        "shared": "yes" if isinstance(provider, SharesMachine) else "",
-    }
     text = b'dir=$root/ssh mask=$(umask); umask 077; mkdir -p "$dir" || exit\n'
-    text += b"".join(b"%s=%s\n" % (name.encode(), quote(value)) for name, value in settings.items())
+    text += assign(
+        address=cluster.node_ips[rank],
+        port=_port(cluster, rank),
+        confined="yes" if is_confined(provider, plan.choice.resources) else "",
+        shared="yes" if isinstance(provider, SharesMachine) else "",
+    )
     for name, content in _files(cluster, plan).items():
         # Whole or not at all, because a job may be using them.
         text += write_file(b'"$dir/part"', content) + b'mv "$dir/part" "$dir/%s"\n' % name.encode()
     reply = await driver.run(text + script("peers.sh").encode())
-    problem = " ".join(reply.output[-400:].decode(errors="replace").split()).rstrip(".")
+    problem = " ".join(reply.tail.split()).rstrip(".")
     return _WARNING.format(problem or "a node's disk may be full") if reply.code else ""
 
 

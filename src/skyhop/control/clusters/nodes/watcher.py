@@ -14,7 +14,7 @@ from skyhop.control.clusters.nodes import log_copier
 from skyhop.control.clusters.nodes.log_copier import RETRY_S, LogCopier, LogKey
 from skyhop.control.clusters.step import NodeView
 from skyhop.node.driver import Driver, PollRequest
-from skyhop.node.journal import JobOnNode, Journal, hook_event, job_id_of
+from skyhop.node.journal import JobOnNode, Journal, hook_event
 from skyhop.node.report import read_report
 from skyhop.spec.errors import Unreachable
 from skyhop.store.logs import LogStore
@@ -288,7 +288,7 @@ class NodeWatcher:
             await self._changed.wait(_HEARTBEAT_S if self._targets or self._busy else None)
 
     def _parked_targets(self, keys: Iterable[str]) -> dict[str, LogTarget]:
-        found = ((key, self._parked(job_id)) for key in keys if (job_id := job_id_of(key)) is not None)
+        found = ((key, self._parked(int(key))) for key in keys if key.isdigit())
         return {key: target for key, target in found if target}
 
     def _uncopied(self) -> log_copier.Uncopied:
