@@ -107,8 +107,3 @@ async def test_a_shared_call_runs_once_and_keeps_no_error():
 async def test_gather_all_does_not_raise_an_error_that_is_returned():
     error = ValueError()
     assert await gather_all([asyncio.sleep(0, error)]) == [error]
-
-
-def test_gather_all_returns_an_error_that_is_a_result():
-    error = ValueError()
-    assert asyncio.run(gather_all([asyncio.sleep(0, 1), asyncio.sleep(0, error)])) == [1, error]

@@ -8,7 +8,7 @@ import pytest
 from skyhop.control.clusters.nodes.log_copier import DISK_FULL_TIMEOUT_S
 from skyhop.spec.types import Autostop
 from skyhop.store import rows
-from skyhop.store.log_space import LogSpace
+from skyhop.store.logs import LogSpace
 from skyhop.wire.statuses import JobStatus
 from tests.simulation.scenario import simulate
 from tests.simulation.users import task

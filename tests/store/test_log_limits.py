@@ -7,8 +7,7 @@ import re
 import pytest
 
 from skyhop.control.api.log_pages import KeptLog
-from skyhop.store.log_space import SMALL_BYTES, LogLimits
-from skyhop.store.logs import LogStore
+from skyhop.store.logs import SMALL_BYTES, LogLimits, LogStore
 from skyhop.store.signals import Signals
 from tests.store.test_logs import content
 

@@ -18,8 +18,7 @@ from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.store import rows
 from skyhop.store.database import Database
 from skyhop.store.files import FileStore
-from skyhop.store.log_space import LogLimits
-from skyhop.store.logs import LogStore
+from skyhop.store.logs import LogLimits, LogStore
 from skyhop.store.signals import Signals
 from skyhop.wire.home import Home
 

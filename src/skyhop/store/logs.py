@@ -8,27 +8,34 @@ the beginning of one that never ends. An offset counts the text as it is shown, 
 from __future__ import annotations
 
 import asyncio
+import errno
+import math
 import os
 import shutil
 import zlib
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 from weakref import WeakValueDictionary
 
 import msgspec
 from msgspec.structs import replace
 
 from skyhop.common.log_limit import warn_once
+from skyhop.spec.config import get_nested
 from skyhop.store import log_format
 from skyhop.store.log_format import Encoder, Extent, Limit, Mark, load_mark, log_files, part_path
-from skyhop.store.log_space import LogLimits, LogSpace, stall_notice
 from skyhop.store.signals import Signals
 
+# A log of this size is never cut, and may use the reserve: every job can tell how it began and ended.
+SMALL_BYTES = 256 << 10
+_RESERVE_BYTES, _RESERVE_SHARE = 256 << 20, 0.05
 _READ_BYTES = 256 << 10
 _SCAN_BYTES = 32 << 20
 _PART_BYTES = 256 << 20
@@ -39,10 +46,52 @@ _MISSING = b"[skyhop: %d bytes of output are missing: the node ended before they
 REPLACED = b"[skyhop: output may be missing here: the log on the node was truncated, replaced or removed]\n"
 
 
+@dataclass(frozen=True)
+class LogLimits:
+    """In stored bytes."""
+
+    job: float = 10 << 30
+    user: float = 100 << 30
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> LogLimits:
+        def read(key: str, default: float) -> float:
+            gib: float = get_nested(config, ("api_server", key), default / 2**30)
+            return gib * 2**30 if gib >= 0 else math.inf
+
+        return cls(read("max_log_gb", cls.job), read("log_quota_gb", cls.user))
+
+
+def stall_notice(error: OSError) -> str:
+    return f"The server cannot store output ({error.strerror}), so it waits on the node until that passes."
+
+
+@dataclass
+class LogSpace:
+    """How much disk logs may take: within their limits, and leaving room for the database."""
+
+    root: Path
+    limits: LogLimits
+    used: Counter[str] = field(default_factory=Counter)  # by user
+
+    def allowance(self, user: str, stored: int) -> tuple[int, Limit]:
+        """The most that a log of this user and size may hold, and which limit says so."""
+        left = self.limits.user - (self.used[user] - stored)
+        most = min(self.limits.job, left, 2**62)
+        return max(SMALL_BYTES, int(most)), "user" if left < self.limits.job else "job"
+
+    def check_room(self, stored: int, more: int) -> None:
+        """Raises as a full disk does, a little sooner, so that the database can still be written."""
+        if stored + more > SMALL_BYTES:
+            disk = shutil.disk_usage(self.root)
+            if disk.total and disk.free - more < min(_RESERVE_BYTES, disk.total * _RESERVE_SHARE):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
 class Log:
     def __init__(self, path: Path, on_write: Callable[[], None], space: LogSpace) -> None:
         self.user = ""  # whose limit it counts for; the first write settles that
-        self.trouble = ""  # for the user, if the last write failed
+        self.trouble = ""  # a message for the user, if the last write failed
         self._path, self._on_write, self._space = path, on_write, space
         self._is_written = False
         self._last_prefix: bytes | None = None
@@ -332,7 +381,7 @@ class LogStore:
             self._count(subject, *log.stored)
         try:
             for owner in await asyncio.to_thread(os.listdir, self._root):
-                with suppress(OSError):  # its user is given the benefit of the doubt
+                with suppress(OSError):  # logs that cannot be read count for nobody
                     for found in await asyncio.to_thread(read, owner):
                         self._count(*found)
         finally:

@@ -13,8 +13,7 @@ from skyhop.control.clusters.jobs.assignment import LogTarget
 from skyhop.node.driver import LogCursor
 from skyhop.node.journal import JobOnNode, Stage
 from skyhop.node.report import LogChunk
-from skyhop.store.log_space import stall_notice
-from skyhop.store.logs import REPLACED, Log, LogStore
+from skyhop.store.logs import REPLACED, Log, LogStore, stall_notice
 
 MAX_LARGE_POLLS = 8
 SMALL_BYTES = 64 << 10
