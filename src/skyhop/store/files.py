@@ -29,7 +29,7 @@ from skyhop.common.files import write_atomic
 from skyhop.spec.errors import CommandError, InvalidTaskError, SkyhopError
 from skyhop.store import packs
 from skyhop.store.database import Database
-from skyhop.store.packs import PackWriter, Place
+from skyhop.store.packs import Location, PackWriter
 from skyhop.store.tables import blobs, trees
 from skyhop.wire import files
 from skyhop.wire.files import FILE, Manifest, Span, TreeStatus
@@ -79,7 +79,7 @@ class FileStore:
                 return await self._complete(tree, manifest)
 
     async def add_blobs(self, tree: str, chunks: AsyncIterable[bytes]) -> dict[str, int]:
-        """Store contents for a tree whose manifest is here. Returns their sizes, by hash."""
+        """Stores contents for a tree whose manifest is here. Returns their sizes, by hash."""
         if (manifest := await self.manifest(tree)) is None:
             raise InvalidTaskError("The server has no list of these files. Run the command again.")
         writer = PackWriter(self._scratch, len(manifest.entries), sum(e.size for e in manifest.entries))
@@ -110,10 +110,16 @@ class FileStore:
             raise CommandError(f"The server cannot read its copy of the files: {error}") from None
 
     async def collect(self, keep: Collection[str], unused_since: float) -> None:
-        """Drop the trees that are not in `keep` and were last used before then, and what only they need."""
-        if not self.keeping.locked():
-            async with self.keeping:
-                await self._collect(keep, unused_since)
+        """Drops the trees that are not in `keep` and were last used before then, and what only they need."""
+        if self.keeping.locked():
+            return
+        async with self.keeping:
+            async with self._changing:
+                dropped, stored = await self._db.run(_drop_trees, keep, unused_since)
+                if await asyncio.to_thread(self._drop_files, dropped, stored, dict(self._receiving)):
+                    self._may_have_waste = True
+            if self._may_have_waste:
+                await self._collect_blobs()
 
     async def _read(self, spans: Sequence[Span]) -> list[bytes]:
         hashes = [span.digest.hex() for span in spans]
@@ -124,14 +130,7 @@ class FileStore:
         ]
         return await asyncio.to_thread(packs.read, self._packs, runs)
 
-    async def _collect(self, keep: Collection[str], unused_since: float) -> None:
-        async with self._changing:
-            dropped = await self._db.run(_drop_trees, set(keep), unused_since)
-            stored = await self._db.run(lambda db: set(db.scalars(select(trees.c.id))))
-            if await asyncio.to_thread(self._drop_files, dropped, stored, dict(self._receiving)):
-                self._may_have_waste = True
-        if not self._may_have_waste:
-            return
+    async def _collect_blobs(self) -> None:
         # Most of the reading happens while uploads go on. Only trees that came meanwhile hold them up.
         read: set[str] = set()
         needed: set[bytes] = set()
@@ -146,7 +145,7 @@ class FileStore:
         self._may_have_waste = False
 
     async def _drop_packs(self, needed: set[bytes]) -> dict[str, int]:
-        """Remove the packs that hold nothing needed. Returns how many bytes of each other one are."""
+        """Removes the packs that hold nothing needed. Returns how many bytes of each other one are."""
         live: Counter[str] = Counter()
         every: set[str] = set()
         query = select(blobs.c.hash, blobs.c.pack, blobs.c.size).order_by(blobs.c.hash)
@@ -212,7 +211,7 @@ class FileStore:
             await self._db.run(_add_tree, tree)
         return TreeStatus(known=True, missing=missing)
 
-    async def _index(self, places: dict[str, Place]) -> None:
+    async def _index(self, places: dict[str, Location]) -> None:
         # Clients that upload one folder together all send it. The first one's packs are kept.
         present = await self._locate(places)
         rows = [(hash, *places[hash]) for hash in sorted(places) if hash not in present]
@@ -220,10 +219,10 @@ class FileStore:
         for at in range(0, len(rows), _ROWS_PER_INSERT):
             await self._db.run(_add_blobs, rows[at : at + _ROWS_PER_INSERT])
 
-    async def _locate(self, hashes: Iterable[str]) -> dict[str, Place]:
+    async def _locate(self, hashes: Iterable[str]) -> dict[str, Location]:
         """Finds the blobs in several transactions, so that a large tree does not hold up the server."""
         keys = sorted(hashes)  # The index is then read once, in order.
-        places: dict[str, Place] = {}
+        places: dict[str, Location] = {}
         for at in range(0, len(keys), _KEYS_PER_QUERY):
             places |= await self._db.run(_find_blobs, keys[at : at + _KEYS_PER_QUERY])
         return places
@@ -317,14 +316,15 @@ def _add_tree(db: Connection, tree: str) -> None:
         db.execute(insert(trees).values(id=tree, used_at=time.time()))
 
 
-def _drop_trees(db: Connection, keep: set[str], unused_since: float) -> set[str]:
-    dropped = set(db.scalars(select(trees.c.id).where(trees.c.used_at < unused_since))) - keep
+def _drop_trees(db: Connection, keep: Collection[str], unused_since: float) -> tuple[set[str], set[str]]:
+    """Returns those that it dropped, and those that remain."""
+    dropped = set(db.scalars(select(trees.c.id).where(trees.c.used_at < unused_since))).difference(keep)
     for tree in dropped:
         db.execute(delete(trees).where(trees.c.id == tree))
-    return dropped
+    return dropped, set(db.scalars(select(trees.c.id)))
 
 
-def _replace_pack(db: Connection, pack: str, places: dict[str, Place]) -> None:
+def _replace_pack(db: Connection, pack: str, places: dict[str, Location]) -> None:
     db.execute(delete(blobs).where(blobs.c.pack == pack))
     if places:
         _add_blobs(db, [(hash, *place) for hash, place in places.items()])
@@ -333,7 +333,7 @@ def _replace_pack(db: Connection, pack: str, places: dict[str, Place]) -> None:
 # These two go straight to the driver: SQLAlchemy's work on each value costs more than the database's.
 
 
-def _find_blobs(db: Connection, hashes: list[str]) -> dict[str, Place]:
+def _find_blobs(db: Connection, hashes: list[str]) -> dict[str, Location]:
     query = f"SELECT hash, pack, start, size FROM blobs WHERE hash IN ({_placeholders(db, len(hashes))})"
     rows = db.exec_driver_sql(query, tuple(hashes)).all()
     return {hash: (pack, start, size) for hash, pack, start, size in rows}

@@ -54,7 +54,7 @@ def open_jobs(db: Connection, pool: str | None = None) -> list[ManagedJob]:
 def admitted_tasks(db: Connection, containing: str) -> Iterator[tuple[OwnerRef, AdmittedTask]]:
     """The tasks that may yet run: of open jobs, of pools, and of every version of a service.
 
-    `containing` spares the decoding of the jobs whose JSON lacks that text.
+    Jobs whose JSON lacks the text `containing` are skipped, which saves decoding them.
     """
     query = select(_jobs.id, _jobs.spec).where(_jobs.closed_at.is_(None), _jobs.spec.is_not(None))
     for job_id, spec in db.execute(query):
@@ -143,6 +143,7 @@ def _filters(query: JobsQuery, user: str, barred: _Barred) -> Iterator[ColumnEle
 
 
 def in_use(db: Connection) -> list[str]:
+    """Which of "jobs", "pools" and "services" exist now."""
     return [kind for kind, query in _ANY.items() if db.execute(query).first()]
 
 

@@ -18,7 +18,7 @@ OWN_PACK_BYTES = 4 << 20
 _SLACK_BYTES = 64 << 10
 _READ_AHEAD_BYTES = 64 << 10
 
-Place = tuple[str, int, int]  # Pack, start and size.
+Location = tuple[str, int, int]  # of a blob: its pack, start and size
 
 
 class PackWriter:
@@ -26,7 +26,7 @@ class PackWriter:
 
     def __init__(self, scratch: Path, max_blobs: int, max_bytes: int) -> None:
         self.name = secrets.token_hex(12)  # Every pack's name starts with it.
-        self.places: dict[str, Place] = {}
+        self.places: dict[str, Location] = {}
         self._scratch = scratch
         self._blobs_left, self._bytes_left = max_blobs, max_bytes
         self._packs: list[str] = []
@@ -35,7 +35,7 @@ class PackWriter:
         self._header = b""
         # The blob in progress.
         self._file: BinaryIO | None = None
-        self._place: Place = ("", 0, 0)
+        self._place: Location = ("", 0, 0)
         self._hasher = hashlib.sha256()
         self._left = 0
 
@@ -67,7 +67,7 @@ class PackWriter:
             _sync_and_close(self._shared)
 
     def discard(self) -> None:
-        """Remove what is still in the scratch folder."""
+        """Removes what is still in the scratch folder."""
         for file in filter(None, (self._file, self._shared)):
             with suppress(OSError):
                 file.close()
@@ -94,7 +94,7 @@ class PackWriter:
         return open(self._scratch / pack, "xb", buffering=256 << 10)
 
 
-def read(folder: Path, places: Sequence[Place]) -> list[bytes]:
+def read(folder: Path, places: Sequence[Location]) -> list[bytes]:
     by_pack: dict[str, list[int]] = {}
     for index, place in enumerate(places):
         by_pack.setdefault(place[0], []).append(index)
@@ -117,7 +117,7 @@ def mostly_waste(folder: Path, live_bytes: Mapping[str, int]) -> list[str]:
     return [pack for pack, size in sizes.items() if size > 2 * live_bytes[pack] + _SLACK_BYTES]
 
 
-def copy(folder: Path, places: Sequence[Place], writer: PackWriter) -> None:
+def copy(folder: Path, places: Sequence[Location], writer: PackWriter) -> None:
     """Feeds those blobs to `writer`. Each is read whole, so they must be small."""
     for place in places:
         writer.feed(SIZE.pack(place[2]) + read(folder, [place])[0])
@@ -125,7 +125,7 @@ def copy(folder: Path, places: Sequence[Place], writer: PackWriter) -> None:
 
 
 def publish(moves: Sequence[tuple[Path, Path]]) -> None:
-    """Rename finished files into one folder, so that they are there after a power cut."""
+    """Renames finished files into one folder, so that they are there after a power cut."""
     for draft, target in moves:
         draft.replace(target)
     if moves:

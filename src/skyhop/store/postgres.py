@@ -25,7 +25,7 @@ _SET_UP_LOCK = 0x736B79686F70
 _TOO_LARGE = "54000"
 
 # The last statement of every transaction. One that has written locks the lease until it commits, so a
-# takeover is either seen here or comes after, and leaves its number, by which its fate can be learned.
+# takeover is either seen here or comes after, and stores its number, which tells whether it committed.
 _FENCE = """
 WITH signed AS (
     UPDATE lease SET last_commit = %(serial)s

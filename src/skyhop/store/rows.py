@@ -136,17 +136,17 @@ def find_clusters(
 
 def add_cluster(db: Connection, row: Cluster) -> None:
     fixed = {"id": row.id, "name": row.name, "owner": row.owner, "created_at": row.created_at}
-    db.execute(clusters.insert(), fixed | _state(row))
+    db.execute(clusters.insert(), fixed | _cluster_columns(row))
     writes.record(db, "cluster", row.id)
 
 
 def save_cluster(db: Connection, row: Cluster) -> None:
-    db.execute(_SAVE_CLUSTER, {"key": row.id, **_state(row)})
+    db.execute(_SAVE_CLUSTER, {"key": row.id, **_cluster_columns(row)})
     if row.ended_at is None:  # an ended one needs no pass, as when its credentials are erased
         writes.record(db, "cluster", row.id)
 
 
-def _state(row: Cluster) -> dict[str, Any]:
+def _cluster_columns(row: Cluster) -> dict[str, Any]:
     live_name = None if row.goal == "down" else row.name
     return {"live_name": live_name, "ended_at": row.ended_at, "doc": encode(row)}
 
@@ -226,11 +226,11 @@ def add_request(db: Connection, row: Request) -> None:
         row.after_event = db.scalar(_LAST_EVENT) or 0
         _record_subject(db, row)
     fixed = {"id": row.id, "subject": row.subject, "created_at": row.created_at}
-    db.execute(_ADD_REQUEST, fixed | _progress(row))
+    db.execute(_ADD_REQUEST, fixed | _request_columns(row))
 
 
 def save_request(db: Connection, row: Request) -> None:
-    db.execute(_SAVE_REQUEST, {"key": row.id, **_progress(row)})
+    db.execute(_SAVE_REQUEST, {"key": row.id, **_request_columns(row)})
     _record_subject(db, row)
 
 
@@ -239,7 +239,7 @@ def _record_subject(db: Connection, row: Request) -> None:
     writes.record(db, kind or "cluster", key)
 
 
-def _progress(row: Request) -> dict[str, Any]:
+def _request_columns(row: Request) -> dict[str, Any]:
     return {"open": not row.status.is_terminal(), "doc": encode(row)}
 
 

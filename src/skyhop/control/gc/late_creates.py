@@ -56,8 +56,7 @@ class Sweeper:
         """Sweeps where a plan was lately abandoned, so idle clusters cost no calls. False if any failed."""
         places: dict[str, ClusterPlan] = {}
         async for cluster in expiry.clusters_since(self._deps.db, since, pause_s=_PAUSE_S):
-            plans = cluster.abandoned_plans if cluster.abandoned_at > since else ()
-            for plan in plans:
+            for plan in cluster.abandoned_plans if cluster.abandoned_at > since else ():
                 account = replace(plan.access, user="")
                 places[rows.encode([place(plan.choice.offer), account, plan.unattended])] = plan
         return all(await asyncio.gather(*map(self._sweep_place, places.values())))
@@ -68,9 +67,7 @@ class Sweeper:
             # The back end first: whatever it shows was recorded before it was made.
             found = await deps.providers[plan.choice.offer.provider].list(plan)
             for late in await deps.db.run(_late_creates, found):
-                _log.warning(
-                    "Removing an orphan: generation %d of cluster %s", late.generation, late.cluster_id
-                )
+                _log.warning("Removing an orphan of %s, generation %d", late.cluster_id, late.generation)
                 await delete(deps, plan, late)
         except SkyhopError as error:
             _log.info("Cannot sweep for %s: %s", plan.name, error)

@@ -47,7 +47,7 @@ class UnusedBucketController(Controller[str]):
         for row in temporary:
             if row.name not in users and self._retry_at.get(row.name, 0) <= deps.clock():
                 try:
-                    await named.delete(deps, row.name, partial(_is_abandoned, deps.clock()))
+                    await named.delete(deps, row.name, partial(_is_unused, deps.clock()))
                 except SkyhopError as error:
                     _log.warning("Cannot delete the storage %s: %s", row.name, error)
                     self._retry_at[row.name] = deps.clock() + _RETRY_S
@@ -60,12 +60,12 @@ def _temporary_with_users(db: Connection) -> tuple[list[NamedStorage], dict[str,
     return temporary, named.users(db) if temporary else {}
 
 
-def _is_abandoned(now: float, db: Connection, row: NamedStorage) -> bool:
+def _is_unused(now: float, db: Connection, row: NamedStorage) -> bool:
     if row.persistent or row.name in named.users(db):
         return False
     if now > row.claimed_at + (_ADMISSION_S if row.is_admitted else _FILLING_S):
         return True
-    # Then the launch that claimed it last has come and gone.
+    # Sooner, if the launch that claimed it last made its cluster, which no longer uses it.
     return row.is_admitted and any(
         cluster.created_at >= row.claimed_at and any(use.storage == row.name for use in cluster.buckets)
         for cluster in rows.find_clusters(db, ended_since=row.claimed_at)

@@ -57,7 +57,7 @@ def _named(
     return VolumeRecord(
         name=row.name,
         status=VolumeStatus.NOT_READY if reason else usable,
-        **_shape(spec, row.size_gb or spec.size_gb),
+        **_spec_fields(spec, row.size_gb or spec.size_gb),
         region=spec.region,
         name_on_cloud=row.volume.name_on_backend,
         user_name=row.user,
@@ -81,7 +81,7 @@ def _ephemeral(cluster: Cluster, mount: VolumeMount) -> VolumeRecord:
     return VolumeRecord(
         name=f"{cluster.name}:{mount.path}",
         status=VolumeStatus.IN_USE,
-        **_shape(mount.spec, mount.spec.size_gb),
+        **_spec_fields(mount.spec, mount.spec.size_gb),
         region=cluster.plan.choice.offer.region if cluster.plan else None,
         name_on_cloud="",
         user_name=cluster.user,
@@ -95,7 +95,7 @@ def _ephemeral(cluster: Cluster, mount: VolumeMount) -> VolumeRecord:
     )
 
 
-def _shape(spec: VolumeSpec, size_gb: int | None) -> dict[str, Any]:
+def _spec_fields(spec: VolumeSpec, size_gb: int | None) -> dict[str, Any]:
     return {
         "type": spec.type,
         "cloud": display_name(spec.cloud or ""),
