@@ -69,7 +69,12 @@ def test_a_shorter_order_does_not_cut_a_longer_one(host):
     assert finish(host) == "cancelled"
 
 
-def test_a_longer_order_extends_a_shorter_one(host):
+def test_a_longer_order_extends_a_shorter_one(tmp_path, host):
+    # The second order comes while the supervisor is still at work on the first.
+    (tmp_path / "bin/rm").write_text(f'#!/bin/sh\nsleep 0.3\nexec {shutil.which("rm")} "$@"\n')
+    (tmp_path / "bin/rm").chmod(0o755)
+    host.kill()
+    host.start()
     start_saver(host)
     host.do(host.driver.cancel(job_key(1), 4))
     until(lambda: granted(host) == 4)

@@ -501,7 +501,12 @@ apply_orders() {
             *.withdraw) [ ! -d "queue/$key" ] || close "$key" withdrawn ;;
             *.cancel)
                 case "$active " in
-                    *" $key "*) [ -e "jobs/$key/ended" ] || cancel "$key" "$word" cancelled ;;
+                    *" $key "*)
+                        # Removed first, or an order with a longer grace that came meanwhile would go with it.
+                        rm -f "$path"
+                        [ -e "jobs/$key/ended" ] || cancel "$key" "$word" cancelled
+                        continue
+                        ;;
                     *)
                         if [ -d "queue/$key" ] && [ ! -d "jobs/$key" ]; then
                             cancelled_paths="$cancelled_paths queue/$key"
