@@ -60,11 +60,8 @@ class Shortages:
 
     def recall(self, recent: Iterable[Refusal], now: float) -> Sequence[Refusal]:
         """Adds the shortages among `recent`, and returns all that have not expired."""
-        self._known = {
-            it
-            for it in (*self._known, *recent)
-            if it.short_at is not None and now - it.short_at < REMEMBERED_S
-        }
+        known, since = (*self._known, *recent), now - REMEMBERED_S
+        self._known = {it for it in known if it.short_at is not None and it.short_at > since}
         return list(self._known)
 
 

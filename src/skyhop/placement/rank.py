@@ -93,12 +93,8 @@ def rank(
             else:
                 rented += found
     # An instance type that a cloud sells is not stood in for by something of the team's own.
-    for_owned = [
-        asked
-        for asked in alternatives
-        if not (asked.instance_type and any(it.resources is asked for it in rented))
-    ]
-    own = _rank_owned(for_owned, owned)
+    sold = [choice.resources for choice in rented if choice.resources.instance_type]
+    own = _rank_owned([asked for asked in alternatives if asked not in sold], owned)
     choices = [*own.choices, *sorted(rented, key=lambda choice: choice.price or 0)]
     if ordered:
         choices.sort(key=lambda choice: alternatives.index(choice.resources))
@@ -172,9 +168,8 @@ def _size_node(asked: ResourceSpec, offer: Offer) -> Choice | None:
     # A default that the machine cannot meet shrinks to half of it; what the user wrote never does.
     if offer.cpus is not None and cpus >= offer.cpus and asked.cpus is None:
         cpus = offer.cpus / 2
-        memory_gb = (
-            memory_gb if asked.memory and not asked.memory.per_cpu else memory_gb * cpus / size(asked)[0]
-        )
+        if asked.memory is None or asked.memory.per_cpu:
+            memory_gb = memory_gb * cpus / size(asked)[0]
     if offer.memory_gb is not None and memory_gb >= offer.memory_gb and asked.memory is None:
         memory_gb = math.floor(offer.memory_gb * 50) / 100
     if cpus > (math.inf if offer.cpus is None else offer.cpus):
@@ -190,10 +185,8 @@ def _size_node(asked: ResourceSpec, offer: Offer) -> Choice | None:
 def _has_devices(wanted: Accelerator | None, offer: Offer) -> bool:
     if wanted is None or offer.any_accelerator:
         return wanted is None or wanted.name is not None
-    return (
-        bool(offer.accelerator and satisfies(wanted, offer.accelerator))
-        and wanted.count <= offer.accelerator_count
-    )
+    is_right_kind = bool(offer.accelerator and satisfies(wanted, offer.accelerator))
+    return is_right_kind and wanted.count <= offer.accelerator_count
 
 
 def _shortfall(asked: ResourceSpec, offers: Sequence[Offer]) -> str:
@@ -236,15 +229,13 @@ class _Miss(NamedTuple):
 
 def fit(asks: Sequence[ResourceSpec], num_nodes: int, plan: ClusterPlan, *, is_launch: bool) -> ResourceSpec:
     """The first alternative that fits. `exec` is judged only on place, nodes and accelerators."""
-    if num_nodes > plan.num_nodes:
-        misses = [_Miss(f"{num_nodes} nodes", is_too_large=True)]
-    else:
-        misses = []
-        for asked in (plan.choice.resources, *asks) if plan.choice.resources in asks else asks:
-            miss = _miss(asked, plan.choice) or (_machine_miss(asked, plan.choice) if is_launch else None)
-            if miss is None:
-                return asked
-            misses.append(miss)
+    too_many = _Miss(f"{num_nodes} nodes", is_too_large=True) if num_nodes > plan.num_nodes else None
+    choice, misses = plan.choice, []
+    for asked in (choice.resources, *asks) if choice.resources in asks else asks:
+        miss = too_many or _miss(asked, choice) or (_machine_miss(asked, choice) if is_launch else None)
+        if miss is None:
+            return asked
+        misses.append(miss)
     raise TaskDoesNotFit(
         f"The task asks for {' or '.join(dict.fromkeys(miss.asked for miss in misses))}, but cluster "
         f"{plan.name} is {plan.num_nodes}x({shape(plan.choice)}) on {place(plan.choice.offer)}.",

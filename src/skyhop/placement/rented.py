@@ -109,16 +109,13 @@ def _place_filters(asked: ResourceSpec) -> Iterator[_Filter]:
         return [it for it in possible if str(zone).startswith(it.region or "")] or possible
 
     if region:
-        yield _Filter(
-            lambda offers: [it for it in offers if it.region == region], f"it has no region {region}."
-        )
+        miss = f"it has no region {region}."
+        yield _Filter(lambda offers: [it for it in offers if it.region == region], miss)
     if zone:
         yield _Filter(in_zone, f"it has no zone {zone}.")
     if isinstance(images, dict) and "*" not in images and images.keys() - {"docker"}:
-        yield _Filter(
-            lambda offers: [it for it in offers if it.region in images],
-            "`image_id` names an image for none of its regions.",
-        )
+        miss = "`image_id` names an image for none of its regions."
+        yield _Filter(lambda offers: [it for it in offers if it.region in images], miss)
 
 
 def _accelerator_filter(wanted: Accelerator) -> _Filter:
@@ -172,10 +169,8 @@ def _memory_filter(memory: Amount) -> _Filter:
 def _disk_filters(asked: ResourceSpec, terms: Terms) -> Iterator[_Filter]:
     size, tier, largest = asked.disk_size, asked.disk_tier, terms.max_disk_gb or math.inf
     if size:
-        yield _Filter(
-            lambda offers: [it for it in offers if size <= (it.disk_gb or largest)],
-            f"no such machine can have a disk of {size} GB. Lower `disk_size`.",
-        )
+        miss = f"no such machine can have a disk of {size} GB. Lower `disk_size`."
+        yield _Filter(lambda offers: [it for it in offers if size <= (it.disk_gb or largest)], miss)
     if tier and tier != "best":
         usual = terms.disk_tiers
         yield _Filter(
@@ -188,23 +183,15 @@ def _disk_filters(asked: ResourceSpec, terms: Terms) -> Iterator[_Filter]:
 
 def _price_filters(asked: ResourceSpec) -> Iterator[_Filter]:
     if asked.use_spot:
-        yield _Filter(
-            lambda offers: [it for it in offers if it.spot_price is not None],
-            "no such machine is sold as spot. Drop `use_spot`.",
-            lambda _: 0,
-        )
+        miss = "no such machine is sold as spot. Drop `use_spot`."
+        yield _Filter(lambda offers: [it for it in offers if it.spot_price is not None], miss, lambda _: 0)
     else:
-        yield _Filter(
-            lambda offers: [it for it in offers if it.price is not None],
-            "such machines are sold only as spot. Add `use_spot: true`.",
-        )
+        miss = "such machines are sold only as spot. Add `use_spot: true`."
+        yield _Filter(lambda offers: [it for it in offers if it.price is not None], miss)
     if (most := asked.max_hourly_cost) is not None:
         price = spot_price if asked.use_spot else on_demand_price
-        yield _Filter(
-            lambda offers: [it for it in offers if price(it) <= most],
-            f"every such machine costs more than `max_hourly_cost`, {dollars(most)}.",
-            price,
-        )
+        miss = f"every such machine costs more than `max_hourly_cost`, {dollars(most)}."
+        yield _Filter(lambda offers: [it for it in offers if price(it) <= most], miss, price)
 
 
 def _apply_defaults(asked: ResourceSpec, offers: Sequence[Offer]) -> Sequence[Offer]:
@@ -244,8 +231,6 @@ def _nearest(offers: Sequence[Offer], distance: Callable[[Offer], float], asked:
     for it in (it for it in near[:_NEAREST] if distance(it) < math.inf):
         gpus = f"{it.accelerator}:{it.accelerator_count}, " if it.accelerator else ""
         cost = f"{dollars(price(it))} an hour{' as spot' if spot else ''}"
-        where = format_infra(it.provider, it.region)
-        lines.append(
-            f"\n    {it.instance_type}: {gpus}{it.cpus:g} CPUs, {it.memory_gb:g} GB, {cost} in {where}"
-        )
+        size, where = f"{gpus}{it.cpus:g} CPUs, {it.memory_gb:g} GB", format_infra(it.provider, it.region)
+        lines.append(f"\n    {it.instance_type}: {size}, {cost} in {where}")
     return " The nearest:" + "".join(lines) if lines else ""

@@ -142,6 +142,20 @@ class Cluster(ClusterState, omit_defaults=True):
         """The managed job, pool or service that drives it, if no user does."""
         return OwnerRef.parse(self.owner) if self.owner else None
 
+    @property
+    def has_mounts(self) -> bool:
+        return any(use.is_mount for use in self.buckets)
+
+    def set_goal(self, goal: Goal, now: float, grace_s: int | None = None) -> None:
+        """Also sets the jobs' grace, which only grows once the cluster is being stopped or taken down."""
+        if self.goal == "up":
+            self.grace_s, self.grace_ends_at = DEFAULT_GRACE_S if grace_s is None else grace_s, 0
+        self.grace_s = max(self.grace_s, grace_s or 0)
+        if goal != self.goal:
+            self.goal, self.goal_at, self.end_reason = goal, now, NO_REASON
+            self.status = ClusterStatus.TERMINATING if goal == "down" else ClusterStatus.INIT
+            self.set_reason(NO_REASON)
+
 
 class Payload(Struct, frozen=True, omit_defaults=True):
     """The bulky and the secret parts of a job."""

@@ -19,7 +19,7 @@ from skyhop.control.clusters.jobs import progress
 from skyhop.control.clusters.nodes import peer_ssh
 from skyhop.control.clusters.phase import ClusterPhase, phase
 from skyhop.control.clusters.placement import quotas
-from skyhop.control.clusters.placement.abilities import changed_fields, check_abilities, ignored
+from skyhop.control.clusters.placement.abilities import changed_fields, check_mounts, check_stoppable, ignored
 from skyhop.control.clusters.submission import Submission, resolve_autostop
 from skyhop.control.volumes import mounts as volumes
 from skyhop.placement.offers import Choice
@@ -31,8 +31,8 @@ from skyhop.spec import errors
 from skyhop.spec.ports import expand_ports
 from skyhop.spec.types import Autostop, ResourceSpec
 from skyhop.store import rows
-from skyhop.store.records import DEFAULT_GRACE_S, Cluster, ClusterSpec, Goal, Job, Payload, Request
-from skyhop.wire.reasons import NO_REASON
+from skyhop.store.owner import OwnerRef
+from skyhop.store.records import Cluster, ClusterSpec, Job, Payload, Request
 from skyhop.wire.requests import Event, Failure
 from skyhop.wire.statuses import ClusterStatus, JobStatus, RequestStatus
 
@@ -60,22 +60,21 @@ class ClusterCommands:
         """The live cluster of that name, if any. Refuses one that a job, a pool or a service drives."""
         existing = rows.live_cluster(self.db, name)
         if existing and (owner := existing.owner_ref):
-            raise errors.NotSupportedError(
-                f"Cluster {name} belongs to {owner.label}, and takes no other jobs.",
-                hint=f"To look inside: skyhop ssh {name}",
-            )
+            message = f"Cluster {name} belongs to {owner.label}, and takes no other jobs."
+            raise errors.NotSupportedError(message, hint=f"To look inside: skyhop ssh {name}")
         return existing
 
     def enqueue(
         self, name: str, submission: Submission, spec: ClusterSpec | None = None
     ) -> tuple[Cluster, Job, list[str]]:
-        """As `submit`, for a controller, which needs no request to wait on. Also returns warnings."""
-        task, notes = submission.task, []
+        """As `submit`, with no request to wait on. Also returns warnings. `spec` is for a new cluster."""
+        task = submission.task
         is_new = submission.is_launch and rows.live_cluster(self.db, name) is None
-        cluster = self.new_cluster(name, submission) if is_new else self.live(name)
-        cluster.spec = spec or cluster.spec
-        if not is_new:
-            notes += self.check_fit(cluster, submission)
+        if is_new:
+            cluster, notes = self._new_cluster(name, spec or submission.cluster_spec(), submission.owner), []
+        else:
+            cluster = self.live(name)
+            notes = self._check_fit(cluster, submission)
         skips_setup = submission.no_setup or not submission.is_launch
         if submission.is_launch:
             digest = hashlib.sha256((task.setup or "").encode()).hexdigest()
@@ -117,34 +116,29 @@ class ClusterCommands:
         rows.add_job(self.db, cluster.id, job, payload)
         return cluster, job, notes
 
-    def new_cluster(self, name: str, submission: Submission) -> Cluster:
+    def _new_cluster(self, name: str, spec: ClusterSpec, owner: OwnerRef | None) -> Cluster:
         # With the time, because a job's or a pool's counters go back when a backup is restored.
         cluster_id = hashlib.sha256(f"{self.request_id}/{self.now}".encode()).hexdigest()[:16]
-        owner = str(submission.owner) if submission.owner else None
-        return Cluster(
-            cluster_id, name, self.user, self.now, submission.cluster_spec(), secrets.token_hex(32), owner
-        )
+        secret = secrets.token_hex(32)
+        return Cluster(cluster_id, name, self.user, self.now, spec, secret, str(owner) if owner else None)
 
-    def check_fit(self, cluster: Cluster, submission: Submission) -> list[str]:
+    def _check_fit(self, cluster: Cluster, submission: Submission) -> list[str]:
         """Refuses a task that does not fit, and returns warnings. Without a place, delivery checks it."""
         task, spec, plan = submission.task, cluster.spec, cluster.plan
         if plan is None:
             return []
         asked = fit(task.resources, task.num_nodes, plan, is_launch=submission.is_launch)
         if not submission.is_launch:
-            return _ignored_by_exec(submission, asked, cluster, plan.choice)
+            return _exec_warnings(submission, asked, cluster, plan.choice)
         provider, new_spec = self.providers[plan.choice.offer.provider], submission.cluster_spec()
-        paths = (point.path for point in new_spec.mount_points)
-        check_abilities(provider, plan.choice.resources, must_stop=False, paths=paths)
-        if new_spec.must_stop:
-            self._require_stoppable(plan)
         mounted = [(mount.path, mount.spec.name, mount.sub_path) for mount in spec.volumes]
         for mount in submission.volumes:
             if (mount.path, mount.spec.name, mount.sub_path) not in mounted:
-                raise errors.ResourcesMismatchError(
-                    f"Cluster {cluster.name} was made without the volume at {mount.path}.",
-                    hint="Use a new cluster.",
-                )
+                message = f"Cluster {cluster.name} was made without the volume at {mount.path}."
+                raise errors.ResourcesMismatchError(message, hint="Use a new cluster.")
+        check_mounts(provider, plan.choice.resources, new_spec)
+        if new_spec.must_stop:
+            self._require_stoppable(plan)
         changed = changed_fields(asked, plan.choice.resources)
         if submission.access.overrides not in ({}, spec.access.overrides):
             changed.insert(0, "config")
@@ -167,13 +161,10 @@ class ClusterCommands:
     def stop(self, name: str, grace_s: int | None) -> None:
         cluster = self.live(name)
         if not cluster.established:
-            raise errors.ClusterNotUpError(
-                f"Cluster {name} is still launching.", hint=f"Use `skyhop down {name}` to end that."
-            )
+            hint = f"Use `skyhop down {name}` to end that."
+            raise errors.ClusterNotUpError(f"Cluster {name} is still launching.", hint=hint)
         self._require_stoppable(cluster.plan)
-        _set_grace(cluster, grace_s)
-        if cluster.goal != "stopped":
-            _set_goal(cluster, "stopped", self.now)
+        cluster.set_goal("stopped", self.now, grace_s)
         self._add_request(cluster, "stop")
 
     def down(self, name: str, grace_s: int | None = None, *, purge: bool = False) -> None:
@@ -195,9 +186,8 @@ class ClusterCommands:
         """Cancels the jobs, or with none named, the latest one that is running."""
         cluster = self.live(name)
         if unknown := [job_id for job_id in job_ids if not 0 < job_id <= cluster.jobs_made]:
-            raise errors.JobNotFoundError(
-                f"Cluster {name} has no job {unknown[0]}.", hint=f"`skyhop queue {name}` lists them."
-            )
+            hint = f"`skyhop queue {name}` lists them."
+            raise errors.JobNotFoundError(f"Cluster {name} has no job {unknown[0]}.", hint=hint)
         named = set(job_ids)
         if len(named) == 1 and not (mine or everyones):
             found = rows.some_open_jobs(self.db, cluster.id, named)
@@ -207,28 +197,22 @@ class ClusterCommands:
         chosen = [job for job in jobs if job.id in named or everyones or (mine and job.user == self.user)]
         if not (job_ids or mine or everyones):
             chosen = [job for job in jobs if job.status in (JobStatus.RUNNING, JobStatus.SETTING_UP)][-1:]
-        for job in chosen:
-            self._cancel(cluster.id, job)
+        self._cancel(cluster.id, chosen)
         self._add_request(cluster, "cancel", job_ids=tuple(job.id for job in chosen))
 
     def cancel_request(self, request: Request) -> None:
         """Cancels a launch with its job, and takes down the cluster that it made if nobody else waits."""
+        label = f"Request {request.id[:8]}"
         if request.name not in ("launch", "exec"):
-            raise errors.NotSupportedError(
-                f"Request {request.id[:8]} ({request.name}) is recorded, and cannot be undone."
-            )
+            raise errors.NotSupportedError(f"{label} ({request.name}) is recorded, and cannot be undone.")
         cluster, jobs = rows.cluster(self.db, request.subject), rows.open_jobs(self.db, request.subject)
         assert cluster is not None
-        for job in jobs:
-            if job.id in request.job_ids:
-                self._cancel(cluster.id, job)
+        self._cancel(cluster.id, [job for job in jobs if job.id in request.job_ids])
         if request.made_cluster and not cluster.established and len(jobs) <= 1:
             take_down(cluster, self.now)
             rows.save_cluster(self.db, cluster)
         request.status, request.finished_at = RequestStatus.CANCELLED, self.now
-        request.failure = Failure.of(
-            errors.RequestCancelled(f"Request {request.id[:8]} was cancelled by {self.user}.")
-        )
+        request.failure = Failure.of(errors.RequestCancelled(f"{label} was cancelled by {self.user}."))
         rows.save_request(self.db, request)
 
     def live(self, name: str) -> Cluster:
@@ -256,7 +240,7 @@ class ClusterCommands:
     def _bring_up(self, cluster: Cluster, *, retry_until_up: bool) -> None:
         quotas.check_start(self.db, cluster)
         if cluster.goal != "up":
-            _set_goal(cluster, "up", self.now)
+            cluster.set_goal("up", self.now)
             cluster.autostop = None
         is_retrying = cluster.retry_until_up and cluster.bringing_up is not None
         cluster.retry_until_up = retry_until_up or is_retrying
@@ -273,16 +257,15 @@ class ClusterCommands:
     def _require_stoppable(self, plan: ClusterPlan | None) -> None:
         if plan is not None:
             provider = self.providers[plan.choice.offer.provider]
-            check_abilities(provider, plan.choice.resources, must_stop=True)
+            check_stoppable(provider)
             if obstacle := stop_obstacle(provider, plan):
                 raise errors.NotSupportedError(obstacle)
 
     def _require_up(self, cluster: Cluster) -> None:
         """Accepts one that is launching, which will be up, and one that is unknown, which may be."""
         if cluster.goal != "up":
-            raise errors.ClusterNotUpError(
-                f"Cluster {cluster.name} is stopped.", hint=f"Start it: skyhop start {cluster.name}"
-            )
+            hint = f"Start it: skyhop start {cluster.name}"
+            raise errors.ClusterNotUpError(f"Cluster {cluster.name} is stopped.", hint=hint)
         if phase(cluster).is_lost:
             message = f"Cluster {cluster.name} is not up. {cluster.reason}".strip()
             raise errors.ClusterNotUpError(message, hint=cluster.hint)
@@ -293,10 +276,11 @@ class ClusterCommands:
         cluster.jobs_made += 1
         return cluster.jobs_made
 
-    def _cancel(self, cluster_id: str, job: Job) -> None:
-        if job.verdict is None:
-            progress.cancel(job, f"Cancelled by {self.user}.")
-            rows.save_job(self.db, cluster_id, job)
+    def _cancel(self, cluster_id: str, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            if job.verdict is None:
+                progress.cancel(job, f"Cancelled by {self.user}.")
+                rows.save_job(self.db, cluster_id, job)
 
     def _add_request(self, cluster: Cluster, name: str, **fields: Any) -> None:
         cluster.used_at = self.now
@@ -306,23 +290,7 @@ class ClusterCommands:
 
 
 def take_down(cluster: Cluster, now: float, grace_s: int | None = None) -> None:
-    _set_grace(cluster, grace_s)
-    if cluster.goal != "down":
-        _set_goal(cluster, "down", now)
-
-
-def _set_goal(cluster: Cluster, goal: Goal, now: float) -> None:
-    cluster.goal, cluster.goal_at, cluster.end_reason = goal, now, NO_REASON
-    cluster.status = ClusterStatus.TERMINATING if goal == "down" else ClusterStatus.INIT
-    cluster.set_reason(NO_REASON)
-
-
-def _set_grace(cluster: Cluster, grace_s: int | None) -> None:
-    """Sets the jobs' grace. Once the cluster is being stopped or taken down, that only grows."""
-    if cluster.goal == "up":
-        cluster.grace_s, cluster.grace_ends_at = DEFAULT_GRACE_S if grace_s is None else grace_s, 0
-    elif grace_s is not None:
-        cluster.grace_s = max(cluster.grace_s, grace_s)
+    cluster.set_goal("down", now, grace_s)
 
 
 def missing_cluster(db: Connection, name: str) -> errors.ClusterDoesNotExist:
@@ -333,26 +301,22 @@ def missing_cluster(db: Connection, name: str) -> errors.ClusterDoesNotExist:
     return errors.ClusterDoesNotExist(f"There is no cluster named {name}.", hint=advice)
 
 
-def _ignored_by_exec(
-    submission: Submission, asked: ResourceSpec, cluster: Cluster, choice: Choice
-) -> list[str]:
+def _exec_warnings(submission: Submission, asked: ResourceSpec, cluster: Cluster, had: Choice) -> list[str]:
     """Warnings for what the task asks for that only `launch` gives a cluster.
 
     None for what the cluster already has, because people `exec` the file that they launched.
     """
     task, notes = submission.task, []
-    if has_other_image(asked, choice):
+    if has_other_image(asked, had):
         notes.append(f"resources.image_id is ignored: `exec` uses the image of cluster {cluster.name}.")
-    notes += [
-        f"The volume at {path} is ignored: cluster {cluster.name} was made without it."
-        for path in volumes.unmounted_paths(task, cluster)
-    ]
+    for path in volumes.unmounted_paths(task, cluster):
+        notes.append(f"The volume at {path} is ignored: cluster {cluster.name} was made without it.")
     autostop = None if submission.autostop else resolve_autostop(task, None, None, down=False)
     differs = {
-        "resources.ports": not set(expand_ports(asked.ports)) <= set(expand_ports(choice.resources.ports)),
+        "resources.ports": not set(expand_ports(asked.ports)) <= set(expand_ports(had.resources.ports)),
         "resources.autostop": autostop not in (None, cluster.autostop or "off"),
         "config.hooks": task.hooks not in ((), cluster.hooks),
-        **{f"resources.{name}": True for name in changed_fields(asked, choice.resources)},
+        **{f"resources.{name}": True for name in changed_fields(asked, had.resources)},
     }
     advice = f"`exec` does not change the cluster. Use `skyhop launch -c {cluster.name}`."
     return notes + [f"{field} is ignored: {advice}" for field in differs if differs[field]]

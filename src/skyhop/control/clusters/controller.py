@@ -26,14 +26,7 @@ from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.node.journal import job_key
 from skyhop.placement.plan import ClusterPlan
 from skyhop.placement.rank import place
-from skyhop.providers.base import (
-    HasPorts,
-    Provider,
-    RemembersExit,
-    Stoppable,
-    SuppliesMountPoints,
-    stop_obstacle,
-)
+from skyhop.providers import base
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.exhaustion import as_exhausted
 from skyhop.store import rows
@@ -78,14 +71,11 @@ class ClusterController(Controller[str]):
         """Polls the cluster's nodes at once. Logs that nobody follows are otherwise copied seldom."""
         cache = self._caches.get(cluster_id)
         watchers = list(cache.watchers.values()) if cache else []
-        if not wait:
+        if wait:
+            await _wait_for_all([it for watcher in watchers if (it := watcher.poll_now())], _POLL_LIMIT_S)
+        else:
             for watcher in watchers:
                 watcher.poll_if_writing()
-            return
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_POLL_LIMIT_S):
-                for polled in [watcher.poll_now() for watcher in watchers]:
-                    await polled.wait()
 
     def refresh(self, cluster_id: str) -> None:
         """Has the next pass ask the back end itself, not a cache. `catch_up` waits for the answer."""
@@ -96,9 +86,7 @@ class ClusterController(Controller[str]):
     def check_backends(self, clusters: Iterable[Cluster]) -> None:
         """Checks in the background that their back ends still answer: a quiet watch looks like a dead one."""
         now = self._deps.clock()
-        places = {
-            place(each.plan.choice.offer): each.id for each in clusters if each.plan and each.established
-        }
+        places = {place(it.plan.choice.offer): it.id for it in clusters if it.plan and it.established}
         for where, cluster_id in places.items():
             if now > self._backend_checked_at.setdefault(where, now) + _BACKEND_CHECK_INTERVAL_S:
                 self._backend_checked_at[where] = now
@@ -112,10 +100,7 @@ class ClusterController(Controller[str]):
 
     async def catch_up(self, cluster_ids: Collection[str], limit_s: float) -> None:
         """Waits, up to the limit, until none of these clusters is behind."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(limit_s):
-                for event in [self._behind[key] for key in cluster_ids if key in self._behind]:
-                    await event.wait()
+        await _wait_for_all([self._behind[key] for key in cluster_ids if key in self._behind], limit_s)
 
     async def _initial_keys(self) -> Iterable[str]:
         self._behind = {each.id: asyncio.Event() for each in await self._deps.db.run(rows.find_clusters)}
@@ -131,7 +116,7 @@ class ClusterController(Controller[str]):
         if (pause_s := cache.rest_until - deps.clock()) > 0:
             await asyncio.sleep(pause_s)
         observed = await self._observe(key, cache)
-        step, changed = await self._decide(key, observed, cache)
+        step, changed = await self._decide(key, observed)
         self._act(step, cache)
         is_current = step.caught_up and step.wake_at != step.now and key not in self._refresh
         if is_current and key in self._behind:
@@ -148,33 +133,52 @@ class ClusterController(Controller[str]):
             event.set()
         return None
 
-    async def _decide(
-        self, key: str, observed: ObservedCluster, cache: _ClusterCache
-    ) -> tuple[ClusterStep, bool]:
-        deps, window, effects = self._deps, cache.window, self._effects_of(key)
+    async def _decide(self, key: str, observed: ObservedCluster) -> tuple[ClusterStep, bool]:
+        deps, cache, effects = self._deps, self._caches[key], self._effects_of(key)
         spans, effects.spans = effects.spans, []
+        transaction = partial(self._decide_and_store, key, observed, spans)
         try:
-            step, snapshot, changed = await self._transact(
-                key, partial(_decide_and_store, key, observed, spans, window, deps.clock)
-            )
+            step, snapshot, changed = await self._transact(key, transaction)
         except Exception:
-            window.is_long = False  # it may have been stored all the same
+            cache.window.is_long = False  # it may have been stored all the same
             raise
         for job_id, line in step.log_trailers.items():
             with suppress(OSError):  # the job's reason says so too
                 deps.logs.get(key, str(job_id)).say_once("cut short", b"", line)
-        if window.update(snapshot, step):
+        if cache.window.update(snapshot, step):
             step.requeue_now()
         workers = len(observed.nodes) - 1 if observed.nodes else 0
         extra_jobs = max(0, len(step.open_jobs) - _UNPACED_JOBS)
         cache.rest_until = observed.now + _PACE_S * workers + _JOB_PACE_S * extra_jobs
         return step, changed
 
+    def _decide_and_store(
+        self, key: str, observed: ObservedCluster, spans: Sequence[Event], db: Connection
+    ) -> tuple[ClusterStep, QueueSnapshot, bool]:
+        waited_s, cluster = self._deps.clock() - observed.now, rows.cluster(db, key)
+        assert cluster is not None
+        snapshot = self._caches[key].window.read(db, cluster, observed)
+        jobs, requests = snapshot.jobs, snapshot.requests
+        observed = quotas.enforce(db, cluster, replace(observed, unread=snapshot.unread))
+        step = decide(cluster, jobs, requests, observed)
+        meter.update(db, step.cluster, observed.nodes, observed.now)
+        changed_jobs = [new for old, new in zip(jobs, step.jobs, strict=True) if new != old]
+        changed_requests = [new for old, new in zip(requests, step.requests, strict=True) if new != old]
+        if step.cluster != cluster:
+            rows.save_cluster(db, step.cluster)
+        for job in changed_jobs:
+            rows.save_job(db, key, job)
+        for request in changed_requests:
+            rows.save_request(db, request)
+        waited = Event(observed.now, "span", "wait for lock: the database", duration_s=waited_s)
+        rows.add_events(db, key, [*spans, *step.events, waited] if step.events else spans)
+        has_events = step.events or any(event.kind != "span" for event in spans)
+        return step, snapshot, bool(step.cluster != cluster or changed_jobs or changed_requests or has_events)
+
     async def _observe(self, key: str, cache: _ClusterCache) -> ObservedCluster:
         clock, effects = self._deps.clock, self._effects_of(key)
-        observed = ObservedCluster(
-            clock(), cache.since, outcomes=dict(effects.outcomes), running=list(effects.running)
-        )
+        outcomes, running = dict(effects.outcomes), list(effects.running)
+        observed = ObservedCluster(clock(), cache.since, outcomes=outcomes, running=running)
         fresh = key in self._refresh
         self._refresh.discard(key)
         if (plan := cache.plan) is None:
@@ -193,20 +197,14 @@ class ClusterController(Controller[str]):
                 cache.unknown = Blocker(error, cache.unknown.since if cache.unknown else observed.now)
             else:
                 raise
-        views = {
-            rank: replace(watcher.view(), following=cache.following)
-            for rank, watcher in cache.watchers.items()
-        }
+        views = {rank: replace(it.view(), following=cache.following) for rank, it in cache.watchers.items()}
         return replace(observed, now=clock(), unknown=cache.unknown, views=views)
 
     def _act(self, step: ClusterStep, cache: _ClusterCache) -> None:
         deps, cluster, window = self._deps, step.cluster, cache.window
         cache.plan = cluster.plan
-        cache.watchers = {
-            rank: watcher
-            for rank, watcher in cache.watchers.items()
-            if watcher.uid == cluster.node_uids.get(rank)
-        }
+        uids = cluster.node_uids
+        cache.watchers = {rank: it for rank, it in cache.watchers.items() if it.uid == uids.get(rank)}
         wake = partial(self.wake, cluster.id)
         for rank, uid in ((each.rank, each.uid) for each in step.actions if isinstance(each, OnNode)):
             if rank not in cache.watchers:
@@ -226,12 +224,19 @@ class ClusterController(Controller[str]):
         effects.keep(step.actions, Executor(deps, cluster, jobs, dict(cache.watchers), effects.recovered))
 
 
-def _abilities(provider: Provider, plan: ClusterPlan) -> BackendAbilities:
-    can_supply = isinstance(provider, SuppliesMountPoints) and not provider.supplies_mount_points(plan)
+async def _wait_for_all(events: Sequence[asyncio.Event], limit_s: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(limit_s):
+            for event in events:
+                await event.wait()
+
+
+def _abilities(provider: base.Provider, plan: ClusterPlan) -> BackendAbilities:
+    can_supply = isinstance(provider, base.SuppliesMountPoints) and not provider.supplies_mount_points(plan)
     return BackendAbilities(
-        stop=isinstance(provider, Stoppable) and not stop_obstacle(provider, plan),
-        ports=isinstance(provider, HasPorts),
-        remembers_exit=plan.unattended and isinstance(provider, RemembersExit),
+        stop=isinstance(provider, base.Stoppable) and not base.stop_obstacle(provider, plan),
+        ports=isinstance(provider, base.HasPorts),
+        remembers_exit=plan.unattended and isinstance(provider, base.RemembersExit),
         supply_mount_points=can_supply and bool(plan.mount_points) and not plan.supply_mount_points,
     )
 
@@ -239,33 +244,3 @@ def _abilities(provider: Provider, plan: ClusterPlan) -> BackendAbilities:
 def _parked_target(cluster: Cluster, window: QueueWindow, rank: int, job_id: int) -> LogTarget | None:
     job = window.parked.get(job_id)
     return job_target(cluster, job, rank) if job and rank in job.node_uids else None
-
-
-def _decide_and_store(
-    key: str,
-    observed: ObservedCluster,
-    spans: Sequence[Event],
-    window: QueueWindow,
-    clock: Callable[[], float],
-    db: Connection,
-) -> tuple[ClusterStep, QueueSnapshot, bool]:
-    waited = Event(observed.now, "span", "wait for lock: the database", duration_s=clock() - observed.now)
-    cluster = rows.cluster(db, key)
-    assert cluster is not None
-    snapshot = window.read(db, cluster, observed)
-    jobs, requests = snapshot.jobs, snapshot.requests
-    step = decide(
-        cluster, jobs, requests, quotas.enforce(db, cluster, replace(observed, unread=snapshot.unread))
-    )
-    meter.update(db, step.cluster, observed.nodes, observed.now)
-    changed_jobs = [new for old, new in zip(jobs, step.jobs, strict=True) if new != old]
-    changed_requests = [new for old, new in zip(requests, step.requests, strict=True) if new != old]
-    if step.cluster != cluster:
-        rows.save_cluster(db, step.cluster)
-    for job in changed_jobs:
-        rows.save_job(db, key, job)
-    for request in changed_requests:
-        rows.save_request(db, request)
-    rows.add_events(db, key, [*spans, *step.events, waited] if step.events else spans)
-    has_events = step.events or any(event.kind != "span" for event in spans)
-    return step, snapshot, bool(step.cluster != cluster or changed_jobs or changed_requests or has_events)

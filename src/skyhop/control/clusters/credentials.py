@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -26,10 +26,8 @@ def without_copy_keys(use: BucketUse) -> BucketUse:
 
 def erase_at_end(cluster: Cluster) -> None:
     """Erases all but what the sweep needs to look in the places where the cluster was."""
-    spec = cluster.spec
-    cluster.spec = replace(
-        spec, access=_erased(spec.access), volumes=_erased_mounts(spec.volumes), registry_login=None
-    )
+    access, volumes = _erased(cluster.spec.access), tuple(map(_erased_mount, cluster.spec.volumes))
+    cluster.spec = replace(cluster.spec, access=access, volumes=volumes, registry_login=None)
     # A blank login still tells the sweep that there may be an object which held it.
     cluster.abandoned_plans = tuple(
         replace(plan, registry_login=RegistryLogin("", "", "") if plan.registry_login else None)
@@ -49,37 +47,20 @@ def erase_after_sweep(cluster: Cluster) -> None:
 
 def restore_credentials(plan: ClusterPlan, caller: Access) -> ClusterPlan:
     """The plan with the caller's credentials in place of its erased ones, or else without those."""
-    access = plan.access
-    return replace(
-        plan,
-        access=replace(
-            access,
-            env=_restore(access.env, caller.env),
-            config=_restore(access.config, caller.config),
-            overrides=_restore(access.overrides, caller.overrides),
-        ),
-    )
+    parts = ("env", "config", "overrides")
+    restored = {name: _restore(getattr(plan.access, name), getattr(caller, name)) for name in parts}
+    return replace(plan, access=replace(plan.access, **restored))
 
 
 def _erased_plan(plan: ClusterPlan) -> ClusterPlan:
-    return replace(
-        plan,
-        access=_erased(plan.access),
-        volumes=_erased_mounts(plan.volumes),
-        pinned={
-            name: "" if isinstance(pin, str) and is_secret(name, pin) else pin
-            for name, pin in plan.pinned.items()
-        },
-    )
+    texts = {name: value for name, value in plan.pinned.items() if isinstance(value, str)}
+    pinned = plan.pinned | {name: "" for name, value in texts.items() if is_secret(name, value)}
+    volumes = tuple(map(_erased_mount, plan.volumes))
+    return replace(plan, access=_erased(plan.access), volumes=volumes, pinned=pinned)
 
 
-def _erased_mounts(mounts: Iterable[VolumeMount]) -> tuple[VolumeMount, ...]:
-    return tuple(
-        replace(mount, volume=replace(mount.volume, access=_erased(mount.volume.access)))
-        if mount.volume
-        else mount
-        for mount in mounts
-    )
+def _erased_mount(mount: VolumeMount) -> VolumeMount:
+    return replace(mount, volume=mount.volume and replace(mount.volume, access=_erased(mount.volume.access)))
 
 
 def _erased(access: Access) -> Access:
@@ -95,9 +76,8 @@ def _erased_from_json(encoded: bytes) -> Access:
         name: HIDDEN if is_secret_variable(name) or _has_login(name, value) else value
         for name, value in access.env.items()
     }
-    return replace(
-        access, env=env, config=hide_credentials(access.config), overrides=hide_credentials(access.overrides)
-    )
+    config, overrides = hide_credentials(access.config), hide_credentials(access.overrides)
+    return replace(access, env=env, config=config, overrides=overrides)
 
 
 def _has_login(name: str, value: str) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 from sqlalchemy import Connection
 
-from skyhop.placement.plan import ClusterPlan
 from skyhop.placement.rank import place, shape
 from skyhop.providers.base import NodeState, Phase
 from skyhop.store import usage
@@ -33,20 +32,17 @@ def update(db: Connection, cluster: Cluster, nodes: Mapping[int, NodeState] | No
         now = min(now, max((end or now for end in ends), default=now))
     if cluster.metered:
         usage.end(db, cluster.id, now)
-    if cluster.plan and count:
-        usage.begin(db, _interval(cluster, cluster.plan, count, now))
     cluster.metered = count
-
-
-def _interval(cluster: Cluster, plan: ClusterPlan, nodes: int, now: float) -> usage.Interval:
-    choice = plan.choice
-    return usage.Interval(
+    if not (cluster.plan and count):
+        return
+    choice = cluster.plan.choice
+    interval = usage.Interval(
         cluster_id=cluster.id,
         name=cluster.name,
         user=cluster.user,
-        workspace=plan.access.workspace,
+        workspace=cluster.plan.access.workspace,
         started_at=now,
-        nodes=nodes,
+        nodes=count,
         infra=place(choice.offer),
         shape=shape(choice),
         cpus=choice.cpus,
@@ -58,3 +54,4 @@ def _interval(cluster: Cluster, plan: ClusterPlan, nodes: int, now: float) -> us
         owner=cluster.owner,
         last_use=cluster.last_use,
     )
+    usage.begin(db, interval)

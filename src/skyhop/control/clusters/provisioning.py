@@ -7,7 +7,7 @@ import math
 from skyhop.common.backoff import Backoff
 from skyhop.control.clusters import actions, teardown
 from skyhop.control.clusters.jobs import delivery
-from skyhop.control.clusters.placement.choose import Placement, Unschedulable, is_transient
+from skyhop.control.clusters.placement.choose import Placement, Unschedulable, is_transient, needs_server
 from skyhop.control.clusters.step import ClusterStep, node_reason
 from skyhop.placement.failover import refusal, start_refusal
 from skyhop.placement.plan import role
@@ -16,6 +16,7 @@ from skyhop.providers.base import NodeState, Phase, WillNotStart
 from skyhop.spec.errors import NoCapacity, SkyhopError, Unreachable
 from skyhop.spec.infra import format_infra
 from skyhop.store.records import Cluster
+from skyhop.wire.prices import choices_table, dollars
 from skyhop.wire.reasons import NO_REASON, Reason, ReasonCode
 from skyhop.wire.requests import Failure
 from skyhop.wire.statuses import ClusterStatus, JobStatus
@@ -62,12 +63,21 @@ def _report_last_refusal(step: ClusterStep) -> None:
 
 
 def _accept_placement(step: ClusterStep, placement: Placement) -> None:
-    step.cluster.plan, step.cluster.has_alternatives = placement.plan, placement.has_alternatives
+    cluster, best = step.cluster, placement.candidates[0]
+    cluster.plan, cluster.has_alternatives = placement.plan, placement.has_alternatives
     for warning in placement.warnings:
         step.emit("warning", warning)
-    for notice in placement.notices(step.cluster, step.now):
-        step.emit("info", notice)
-    step.emit("phase", f"Launching {placement.summary}")
+    # The table of choices comes at the first try, and before the first rental.
+    if best.price is None:
+        shows_choices = not cluster.generation and len(placement.candidates) > 1
+    else:
+        shows_choices = all(old.choice.price is None for old in cluster.abandoned_plans)
+    if shows_choices:
+        step.emit("info", f"The choices:\n{choices_table(placement.candidates, step.now)}")
+    if placement.restart_obstacle:
+        step.emit("info", needs_server(placement.restart_obstacle))
+    price = "" if best.price is None else f", at {dollars(best.price)} an hour"
+    step.emit("phase", f"Launching {best.resources_str} on {best.infra}{price}")
     step.set_status(ClusterStatus.INIT)
 
 
@@ -132,10 +142,8 @@ def clear_dead_nodes(step: ClusterStep) -> None:
     """Deletes dead nodes once their jobs are finished, and marks them and stopped ones to be provisioned."""
     cluster, nodes = step.cluster, step.observed.nodes or {}
     step.requeue_at(cluster.retry_at)
-    if (
-        step.is_running(actions.StopNodes, actions.RetireNode, actions.CreateNodes)
-        or step.now < cluster.retry_at
-    ):
+    is_busy = step.is_running(actions.StopNodes, actions.RetireNode, actions.CreateNodes)
+    if is_busy or step.now < cluster.retry_at:
         return
     dead = [rank for rank in step.ranks if step.is_dead(rank) or nodes[rank].phase == Phase.PENDING]
     alive = [step.view(rank) for rank in step.ranks if rank not in dead]
@@ -145,14 +153,11 @@ def clear_dead_nodes(step: ClusterStep) -> None:
         cluster.bringing_up = None
         return
     step.set_status(ClusterStatus.INIT)
-    if any(rank in job.node_uids for job in step.open_jobs for rank in dead):
+    if any(map(step.has_jobs_on, dead)):
         return
-    stopped = {
-        rank: nodes[rank].uid
-        for rank in dead
-        if rank in nodes and nodes[rank].phase == Phase.EXITED and step.observed.abilities.stop
-    }
-    if undeleted := [rank for rank in dead if rank in nodes and rank not in stopped]:
+    remains, can_start = {rank: nodes[rank] for rank in dead if rank in nodes}, step.observed.abilities.stop
+    stopped = {rank: node.uid for rank, node in remains.items() if can_start and node.phase == Phase.EXITED}
+    if undeleted := [rank for rank in remains if rank not in stopped]:
         for rank in undeleted:
             step.run_blocking(actions.DeleteNode(rank, nodes[rank].uid))
         return

@@ -27,14 +27,13 @@ def finish(step: ClusterStep) -> None:
 
 def _check(step: ClusterStep, request: Request) -> None:
     cluster, is_up = step.cluster, step.cluster.goal == "up"
+    is_applied = cluster.applied_serial >= request.settings_serial
     match request.name:
         case "launch" | "exec":
             _check_launch(step, request)
         case "start":
             _check_start(step, request)
-        case "autostop" if cluster.applied_serial >= request.settings_serial or (
-            cluster.autostop and not is_up
-        ):
+        case "autostop" if is_applied or (cluster.autostop and not is_up):
             _succeed(request)
         case "autostop" if not is_up:
             _fail(request, ClusterNotUpError(f"Cluster {cluster.name} is no longer up."))

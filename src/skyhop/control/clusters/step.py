@@ -146,6 +146,9 @@ class ClusterStep(Result):
     def open_jobs(self) -> list[Job]:
         return [job for job in self.jobs if not job.finished]
 
+    def has_jobs_on(self, rank: int) -> bool:
+        return any(rank in job.node_uids for job in self.open_jobs)
+
     def jobs_of(self, request: Request) -> list[Job]:
         return [self._by_id[job_id] for job_id in request.job_ids if job_id in self._by_id]
 

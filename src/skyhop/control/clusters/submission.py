@@ -79,11 +79,8 @@ class Submission:
 
     def _mounts(self) -> list[tuple[str, Uploaded]]:
         sources = self.task.file_mounts.items() if self.is_launch else ()
-        return [
-            (resolve_destination(path), self._upload(source))
-            for path, source in sources
-            if isinstance(source, str) and not is_url(source)
-        ]
+        local = ((path, source) for path, source in sources if isinstance(source, str) and not is_url(source))
+        return [(resolve_destination(path), self._upload(source)) for path, source in local]
 
     def _upload(self, key: str) -> Uploaded:
         if key not in self.uploads:

@@ -6,10 +6,11 @@ from skyhop.control.clusters import actions, credentials
 from skyhop.control.clusters.jobs import progress
 from skyhop.control.clusters.nodes import connections
 from skyhop.control.clusters.nodes.log_copier import DISK_FULL_TIMEOUT_S
+from skyhop.control.clusters.phase import ClusterPhase, phase
 from skyhop.control.clusters.step import Blocker, ClusterStep
 from skyhop.placement.rank import place
 from skyhop.providers.base import Phase
-from skyhop.store.records import DEFAULT_GRACE_S, Cluster, Goal
+from skyhop.store.records import Goal
 from skyhop.wire.reasons import NO_REASON, Reason, ReasonCode
 from skyhop.wire.statuses import ClusterStatus
 
@@ -20,9 +21,8 @@ _TAKEN_DOWN = Reason(ReasonCode.TAKEN_DOWN, "It was taken down.")
 def begin(step: ClusterStep, goal: Goal, reason: Reason) -> None:
     """Starts an end that no user asked for."""
     cluster = step.cluster
-    if cluster.goal == "up":
-        cluster.grace_s, cluster.grace_ends_at = DEFAULT_GRACE_S, 0
-    cluster.goal, cluster.goal_at, cluster.end_reason = goal, step.now, reason
+    cluster.set_goal(goal, step.now)
+    cluster.end_reason = reason
     cluster.status = ClusterStatus.GONE if goal == "down" else ClusterStatus.AUTOSTOPPING
     cluster.set_reason(reason)
     if cluster.established:
@@ -73,7 +73,8 @@ def _drain_nodes(step: ClusterStep) -> bool:
             step.set_status(cluster.status, Reason(ReasonCode.SERVER_DISK_FULL, stalled, hint))
         return False
     # No deadline here: the node itself gives up on writes that make no progress.
-    if _has_mounts(cluster) and not all(connections.is_unreachable(step, rank, tries=8) for rank in busy):
+    has_mounts = cluster.established and cluster.has_mounts
+    if has_mounts and not all(connections.is_unreachable(step, rank, tries=8) for rank in busy):
         flushing = Reason(ReasonCode.FLUSHING_WRITES, "Waiting for cached writes to reach their bucket.")
         step.set_status(cluster.status, flushing.reword(before=cluster.end_reason.message))
         return False
@@ -88,10 +89,6 @@ def _extend_grace(step: ClusterStep) -> float:
     # Stored, so that the hooks that follow a job's long grace do not find the time already spent.
     cluster.grace_ends_at = max(cluster.grace_ends_at, ends_at)
     return cluster.grace_ends_at
-
-
-def _has_mounts(cluster: Cluster) -> bool:
-    return cluster.established and any(use.is_mount for use in cluster.buckets)
 
 
 def _warn_of_unsaved(step: ClusterStep) -> None:
@@ -109,8 +106,8 @@ def _drain_node(step: ClusterStep, rank: int) -> bool:
         return True
     if node.phase == Phase.EXITED:
         return connections.has_reported(step, rank)
-    has_hooks = bool(cluster.hooks) and cluster.established
-    if not (has_hooks or _has_mounts(cluster) or any(rank in job.node_uids for job in step.open_jobs)):
+    has_cleanup = cluster.established and (cluster.hooks or cluster.has_mounts)
+    if not (has_cleanup or step.has_jobs_on(rank)):
         return True
     if view.connected and view.behind and not view.retiring:
         # Its jobs end now, but the node only when they are copied: its last report could not hold it all.
@@ -120,19 +117,16 @@ def _drain_node(step: ClusterStep, rank: int) -> bool:
             if rank in job.node_uids and not (job.id in view.parts and view.parts[job.id].ending)
         ]
     elif view.connected and node.grace_s is None:  # else the back end's TERM retires it, as a preemption
-        step.run(
-            actions.RetireNode(rank, node.uid, "down" if cluster.goal == "down" else "stop", cluster.grace_s)
-        )
+        event = "down" if cluster.goal == "down" else "stop"
+        step.run(actions.RetireNode(rank, node.uid, event, cluster.grace_s))
     # A node that is retiring breaks the connection as it ends, and then has a report to be read.
     return not view.retiring and connections.is_unreachable(step, rank, tries=5)
 
 
 def drop_plan(step: ClusterStep) -> None:
     """Queues the plan's nodes for deletion, and leaves the cluster without a place."""
-    cluster, plan = step.cluster, step.plan
-    elsewhere = (
-        old for old in cluster.abandoned_plans if place(old.choice.offer) != place(plan.choice.offer)
-    )
+    cluster, plan, here = step.cluster, step.plan, place(step.plan.choice.offer)
+    elsewhere = (old for old in cluster.abandoned_plans if place(old.choice.offer) != here)
     cluster.abandoned_plans, cluster.abandoned_at = (*elsewhere, plan), step.now
     cluster.plans_to_delete += (plan,)
     cluster.generation += 1
@@ -152,21 +146,13 @@ def delete_old_plans(step: ClusterStep) -> None:
         for plan in cluster.plans_to_delete:
             outcome = step.run(actions.DeleteGeneration(plan.generation, plan))
             if outcome and (outcome.error is None or cluster.purged):
-                cluster.plans_to_delete = tuple(
-                    other for other in cluster.plans_to_delete if other is not plan
-                )
+                cluster.plans_to_delete = tuple(it for it in cluster.plans_to_delete if it is not plan)
                 step.requeue_now()
             elif outcome and outcome.error and cluster.goal == "down":
                 step.block(Blocker(outcome.error, outcome.failing_since))
-                message = f"Still deleting: {outcome.error.message}"
-                reason = Reason(ReasonCode.DELETE_FAILED, message, outcome.error.hint)
-                step.set_status(ClusterStatus.TERMINATING, reason)
-    if (
-        cluster.goal == "down"
-        and cluster.plan is None
-        and not cluster.plans_to_delete
-        and cluster.ended_at is None
-    ):
+                reason = Reason(ReasonCode.DELETE_FAILED, outcome.error.message, outcome.error.hint)
+                step.set_status(ClusterStatus.TERMINATING, reason.reword(before="Still deleting:"))
+    if phase(cluster) == ClusterPhase.TERMINATING and cluster.plan is None and not cluster.plans_to_delete:
         progress.finish_all(step)
         if cluster.status != ClusterStatus.GONE or not cluster.reason:
             failure = Reason.from_error(cluster.failure.error()) if cluster.failure else NO_REASON

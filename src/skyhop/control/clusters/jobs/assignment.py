@@ -66,13 +66,8 @@ def milli_devices(asked: ResourceSpec) -> int:
 
 def cluster_env(plan: ClusterPlan) -> dict[str, str]:
     offer = plan.choice.offer
-    info = {
-        "cluster_name": plan.name,
-        "cloud": display_name(offer.provider),
-        "region": offer.region,
-        "zone": offer.zone,
-    }
-    return {"SKYPILOT_CLUSTER_INFO": json.dumps(info)}
+    where = {"cloud": display_name(offer.provider), "region": offer.region, "zone": offer.zone}
+    return {"SKYPILOT_CLUSTER_INFO": json.dumps({"cluster_name": plan.name, **where})}
 
 
 class LogTarget(Struct, frozen=True):
@@ -160,7 +155,5 @@ def overridden(task: TaskSpec, names: Collection[str], why: str) -> list[str]:
 
 def overridden_on_nodes(task: TaskSpec) -> list[str]:
     """Warnings for variables that the task's scripts would not get, because skyhop or bash sets them too."""
-    return [
-        *overridden(task, _SET_ON_EACH_NODE, "skyhop sets it on each node. Use another name"),
-        *overridden(task, _SET_BY_BASH, "bash sets it. Use another name"),
-    ]
+    by_skyhop = overridden(task, _SET_ON_EACH_NODE, "skyhop sets it on each node. Use another name")
+    return by_skyhop + overridden(task, _SET_BY_BASH, "bash sets it. Use another name")

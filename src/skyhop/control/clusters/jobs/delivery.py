@@ -61,9 +61,8 @@ def fail_waiting(step: ClusterStep, error: SkyhopError, hint: str = "") -> None:
 def continue_assigned(step: ClusterStep, unhealthy: Collection[int]) -> None:
     """Goes on submitting the jobs whose own nodes are all healthy."""
     for job in _undelivered(step):
-        if job.node_uids and all(
-            rank not in unhealthy and step.view(rank).connected for rank in job.node_uids
-        ):
+        are_healthy = all(rank not in unhealthy and step.view(rank).connected for rank in job.node_uids)
+        if job.node_uids and are_healthy:
             _submit(step, job)
 
 
@@ -89,9 +88,8 @@ def _sync(step: ClusterStep, job: Job) -> bool:
     action = SyncFiles(job.id, cluster.generation, cluster.revision)
     if action not in step.observed.running and action not in step.observed.outcomes:
         step.emit("phase", "Copying files", job.request_id)
-        step.events.append(
-            Event(job.submitted_at, "span", _DELIVERY_SPAN, duration_s=step.now - job.submitted_at)
-        )
+        waited_s = step.now - job.submitted_at
+        step.events.append(Event(job.submitted_at, "span", _DELIVERY_SPAN, duration_s=waited_s))
     if not (outcome := step.run(action)):
         return False
     if outcome.error is None:

@@ -29,11 +29,8 @@ _BUCKET_FAULTS = {
 
 
 def update_jobs(step: ClusterStep) -> None:
-    running = {
-        (rank, node.uid): step.view(rank).parts
-        for rank in step.ranks
-        if (node := step.node(rank)) and node.phase == Phase.RUNNING
-    }
+    nodes = step.nodes().items()
+    running = {(rank, node.uid): step.view(rank).parts for rank, node in nodes if node.phase == Phase.RUNNING}
     for job in step.jobs:
         if job.node_uids:
             if not _is_still_queued(job, running):
@@ -72,15 +69,13 @@ def mark_log_incomplete(step: ClusterStep, job: Job, *, is_disk_full: bool) -> N
     """Says so in the job's reason, and in the last line of its log."""
     if is_disk_full:
         message = "The server had no room for the last of its output, which is given up."
-        trailer = b"[skyhop: output is missing here: the server had no room for it]\n"
+        trailer = b"output is missing here: the server had no room for it"
     else:
         message = "Its node was lost or removed before the server could copy the last of its output."
-        trailer = (
-            b"[skyhop: output may be missing here: the node was lost before the last of it was copied]\n"
-        )
+        trailer = b"output may be missing here: the node was lost before the last of it was copied"
     reason = Reason.of(job) or Reason(ReasonCode.LOG_INCOMPLETE)
     job.set_reason(reason.reword(after=message))
-    step.log_trailers[job.id] = trailer
+    step.log_trailers[job.id] = b"[skyhop: %s]\n" % trailer
 
 
 def _update_job(step: ClusterStep, job: Job) -> None:
@@ -100,16 +95,13 @@ def _update_job(step: ClusterStep, job: Job) -> None:
     unended = [rank for rank, part in parts.items() if part.ending is None and step.view(rank).connected]
     if job.verdict is None:
         if all(part.ready for part in parts.values()):
-            step.actions += [
-                StartRun(r, job.node_uids[r], job.id) for r in unended if "run" not in parts[r].pids
-            ]
+            at_gate = (rank for rank in unended if "run" not in parts[rank].pids)
+            step.actions += [StartRun(rank, job.node_uids[rank], job.id) for rank in at_gate]
         return
-    step.actions += [
-        CancelJob(rank, job.node_uids[rank], job.id, job.grace_s)
-        for rank in unended
+    for rank in unended:
         # A node that retires stops its jobs itself, but may not know of a longer grace.
-        if not step.view(rank).retiring or job.grace_s > DEFAULT_GRACE_S
-    ]
+        if not step.view(rank).retiring or job.grace_s > DEFAULT_GRACE_S:
+            step.run(CancelJob(rank, job.node_uids[rank], job.id, job.grace_s))
     if job.cause in ("lost", "undelivered") and job.ended_at is None:
         # Its other nodes may take a while to stop it, or never answer; the result is already certain.
         job.status, job.ended_at = job.verdict, _last_known_alive(step, job, parts)
@@ -246,9 +238,8 @@ def _is_lost(step: ClusterStep, job: Job, rank: int) -> bool:
     if node.phase == Phase.EXITED:
         return connections.has_reported(step, rank)
     # The job may have ended before the node was deleted, so read the journal first if that can be done.
-    return node.phase == Phase.TERMINATING and (
-        step.view(rank).connected or connections.is_unreachable(step, rank)
-    )
+    is_going = node.phase == Phase.TERMINATING
+    return is_going and (step.view(rank).connected or connections.is_unreachable(step, rank))
 
 
 def _settle_deadline(step: ClusterStep, job: Job, rank: int) -> float:
@@ -319,6 +310,6 @@ def _extend_grace(step: ClusterStep, job: Job) -> None:
     The job gets it on all its nodes, because ranks often save a checkpoint together.
     """
     cluster = step.cluster
-    has_mounts = any(use.is_mount for use in cluster.buckets)
-    granted = job_grace_s(max(node_grace_s(step, rank) for rank in job.node_uids), has_mounts=has_mounts)
+    longest_s = max(node_grace_s(step, rank) for rank in job.node_uids)
+    granted = job_grace_s(longest_s, has_mounts=cluster.has_mounts)
     job.grace_s = max(job.grace_s, granted, 0 if cluster.goal == "up" else cluster.grace_s)

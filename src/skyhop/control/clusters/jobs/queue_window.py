@@ -51,15 +51,11 @@ class QueueWindow:
         return job_id <= self._mark and job_id not in self._active and job_id not in self.parked
 
     def read(self, db: Connection, cluster: Cluster, observed: ObservedCluster) -> QueueSnapshot:
-        if (
-            self.is_long
-            and _may_skip_jobs(cluster, observed)
-            and (part := self._read_part(db, cluster, observed))
-        ):
+        may_skip = self.is_long and _may_skip_jobs(cluster, observed)
+        if may_skip and (part := self._read_part(db, cluster, observed)):
             return part
-        return QueueSnapshot(
-            rows.open_jobs(db, cluster.id), rows.open_requests(db, cluster.id), cluster.jobs_made
-        )
+        jobs, requests = rows.open_jobs(db, cluster.id), rows.open_requests(db, cluster.id)
+        return QueueSnapshot(jobs, requests, cluster.jobs_made)
 
     def update(self, snapshot: QueueSnapshot, step: ClusterStep) -> bool:
         """Takes in a pass that has been stored. Returns whether there are new jobs for another to read."""
@@ -104,13 +100,9 @@ class QueueWindow:
 
 def _may_skip_jobs(cluster: Cluster, observed: ObservedCluster) -> bool:
     # The jobs of a cluster that has an owner are changed without a request, and are few.
-    if cluster.owner or phase(cluster) != ClusterPhase.READY:
+    if cluster.owner or cluster.plan is None or phase(cluster) != ClusterPhase.READY:
         return False
-    if (
-        observed.abilities.ports
-        and cluster.plan
-        and cluster.plan.choice.resources.ports != cluster.opened_ports
-    ):
+    if observed.abilities.ports and cluster.plan.choice.resources.ports != cluster.opened_ports:
         return False  # if they cannot be opened, the launch that asked for them must be among the refused
     for rank in range(cluster.spec.num_nodes):
         node, view = (observed.nodes or {}).get(rank), observed.views.get(rank)

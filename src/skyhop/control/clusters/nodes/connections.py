@@ -60,7 +60,7 @@ def _needs_report(step: ClusterStep, rank: int) -> bool:
         return False
     # A machine that is off is started for its report only if that may tell how a job ended.
     node = step.node(rank)
-    return not (node and node.is_off) or any(rank in job.node_uids for job in step.open_jobs)
+    return not (node and node.is_off) or step.has_jobs_on(rank)
 
 
 def _report_deadline(step: ClusterStep, rank: int) -> float:

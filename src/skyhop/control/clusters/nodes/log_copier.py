@@ -82,7 +82,7 @@ class LogCopier:
         return cursors
 
     def store(
-        self, cursors: Sequence[LogCursor], read: Sequence[bytes | None], uncopied: Uncopied
+        self, cursors: Sequence[LogCursor], read: Sequence[bytes | None], jobs: Uncopied
     ) -> set[LogKey]:
         """Stores a poll's answer. Returns the logs of which nothing is left on the node."""
         whole: set[LogKey] = set()
@@ -92,8 +92,9 @@ class LogCopier:
             self._read[cursor.key] = None
             if cursor.key in behind:  # all of a job's setup goes before any of its run
                 continue
+            stream, (target, part) = (cursor.key, cursor.stage), jobs[cursor.key]
             try:
-                has_more = self._store_output(cursor, data, *uncopied[cursor.key])
+                has_more = self._store_log(cursor, data, target, part)
             except OSError as error:
                 self.stall(cursor.key, error)
                 behind.add(cursor.key)
@@ -101,10 +102,8 @@ class LogCopier:
             if has_more:
                 behind.add(cursor.key)
                 self.behind.setdefault(cursor.key)
-            elif (cursor.key, cursor.stage) not in self.held and (
-                data is not None or uncopied[cursor.key][1].ending
-            ):
-                whole.add((cursor.key, cursor.stage))
+            elif stream not in self.held and (data is not None or part.ending):
+                whole.add(stream)
         for key in {cursor.key for cursor in cursors} - behind:
             self.behind.pop(key, None)
         return whole
@@ -114,14 +113,14 @@ class LogCopier:
         self.stalled, self._retry_at = stall_notice(error), self._clock() + RETRY_S
         self.behind = {key: None, **self.behind}
 
-    async def store_piece(self, piece: LogChunk, target: LogTarget) -> None:
+    async def store_chunk(self, chunk: LogChunk, target: LogTarget) -> None:
         """Stores a chunk of the node's last report."""
-        log, source = self._log(piece.key, target), self._source(piece.key, piece.stage, target)
-        prefix, before = target.prefix(piece.stage, piece.pid), log.size
-        has_shrunk = piece.size is not None and piece.size < log.offset(source)
-        if has_shrunk or log.differs(source, piece.offset, piece.data):
+        log, source = self._log(chunk.key, target), self._source(chunk.key, chunk.stage, target)
+        prefix, before = target.prefix(chunk.stage, chunk.pid), log.size
+        has_shrunk = chunk.size is not None and chunk.size < log.offset(source)
+        if has_shrunk or log.differs(source, chunk.offset, chunk.data):
             log.restart(source, prefix)
-        log.append(source, prefix, piece.offset, piece.data)
+        log.append(source, prefix, chunk.offset, chunk.data)
         if log.size > before:
             self.advanced_at = self._clock()
 
@@ -145,9 +144,7 @@ class LogCopier:
         self._logs.pop(key, None)
         self.behind.pop(key, None)
 
-    def _store_output(
-        self, cursor: LogCursor, data: bytes | None, target: LogTarget, part: JobOnNode
-    ) -> bool:
+    def _store_log(self, cursor: LogCursor, data: bytes | None, target: LogTarget, part: JobOnNode) -> bool:
         """Stores what was read of one log. Returns whether the node has more."""
         stream, start = (cursor.key, cursor.stage), cursor.start
         log, source = self._log(cursor.key, target), self._source(*stream, target)
@@ -167,9 +164,8 @@ class LogCopier:
         if target.shared and end < len(data) and (cursor.is_live or is_full):
             if held is None or held[0] != start + end:
                 held = (start + end, self._clock())
-            if self._clock() - held[1] < HOLD_S and (
-                end > cursor.overlap or cursor.key not in self.behind or not is_full
-            ):
+            is_overlong = is_full and end == cursor.overlap and cursor.key in self.behind
+            if self._clock() - held[1] < HOLD_S and not is_overlong:
                 self.held[stream], data = held, data[:end]
         log.append(source, prefix, start, data)
         if len(data) > cursor.overlap:
@@ -192,9 +188,7 @@ class LogCopier:
         return f"{self._rank}/{key}/{stage}/{target.attempt}"
 
 
-def _split_budget(
-    running: Sequence[str], ended: Sequence[str], behind: Sequence[str], extra: int
-) -> dict[str, int]:
+def _split_budget(running: list[str], ended: list[str], behind: list[str], extra: int) -> dict[str, int]:
     """The bytes to read of each job, by its key. `behind` are those that had more than their last share.
 
     Running jobs are in every poll, so a backlog never holds up live output. Jobs that ended are taken newest

@@ -11,7 +11,7 @@ from functools import partial
 
 from skyhop.control.clusters.jobs.assignment import LogTarget, hook_target
 from skyhop.control.clusters.nodes import log_copier
-from skyhop.control.clusters.nodes.log_copier import RETRY_S, LogCopier, LogKey
+from skyhop.control.clusters.nodes.log_copier import LARGE_BYTES, RETRY_S, SMALL_BYTES, LogCopier, LogKey
 from skyhop.control.clusters.step import NodeView
 from skyhop.node.driver import Driver, PollRequest
 from skyhop.node.journal import JobOnNode, Journal, hook_event
@@ -34,6 +34,7 @@ _HEARTBEAT_S = 60
 # So much of the journal is read again at each poll, to tell that it is still the same file.
 _JOURNAL_OVERLAP_BYTES = 128
 _FIRST_LINE = re.compile(rb"skyhop1 node \d+ boot")
+_Connect = Callable[[Callable[[], None]], AbstractAsyncContextManager[Driver]]  # given its `on_change`
 
 
 @dataclass(frozen=True)
@@ -104,13 +105,10 @@ class NodeWatcher:
         if self._copier.has_begun:
             self._changed.set()
 
-    def poll_now(self) -> asyncio.Event:
-        """Polls now. The event is set once that is done."""
+    def poll_now(self) -> asyncio.Event | None:
+        """Polls now. The event is set once that is done. There is none without a connection."""
         self._changed.set()
-        if self._driver is None:
-            (nothing_to_wait_for := asyncio.Event()).set()
-            return nothing_to_wait_for
-        return self._next_poll
+        return self._next_poll if self._driver else None
 
     def view(self) -> NodeView:
         journal = self._journal
@@ -132,11 +130,7 @@ class NodeWatcher:
             stalled=self._copier.stalled,
         )
 
-    async def watch(
-        self,
-        connect: Callable[[Callable[[], None]], AbstractAsyncContextManager[Driver]],
-        ready: Callable[[], None],
-    ) -> None:
+    async def watch(self, connect: _Connect, ready: Callable[[], None]) -> None:
         """Connects and polls, until it is cancelled or the connection breaks."""
         try:
             async with connect(self._changed.set) as driver:
@@ -162,11 +156,11 @@ class NodeWatcher:
         self._copier.stalled = ""
         given_up: set[str] = set()
         async with AsyncExitStack() as slot:
-            async for piece in read_report(self._throttled(chunks, slot), self._journal):
-                if target := self._target(piece.key):
-                    store = partial(self._copier.store_piece, piece, target)
-                    if not await self._retry_on_full_disk(piece.key, store):
-                        given_up.add(piece.key)
+            async for chunk in read_report(self._throttled(chunks, slot), self._journal):
+                if target := self._target(chunk.key):
+                    store = partial(self._copier.store_chunk, chunk, target)
+                    if not await self._retry_on_full_disk(chunk.key, store):
+                        given_up.add(chunk.key)
                 self._copier.stalled = ""
         for key, (target, part) in self._uncopied().items():
             if key not in given_up:
@@ -178,7 +172,7 @@ class NodeWatcher:
         """Passes the chunks on. A report that proves large first takes a slot, which `slot` releases."""
         size = 0
         async for chunk in chunks:
-            if size <= log_copier.SMALL_BYTES < size + len(chunk):
+            if size <= SMALL_BYTES < size + len(chunk):
                 self._awaits_slot = True
                 try:
                     await slot.enter_async_context(self._limits.large_reports)
@@ -209,9 +203,7 @@ class NodeWatcher:
         is_large = (copier.can_catch_up or self._journal_behind) and not slots.locked()
         was_behind = set(copier.behind)
         async with slots if is_large else nullcontext():
-            asked, whole = await self._read(
-                driver, log_copier.LARGE_BYTES if is_large else log_copier.SMALL_BYTES
-            )
+            asked, whole = await self._read(driver, LARGE_BYTES if is_large else SMALL_BYTES)
         if self._journal_damaged and not self._journal_behind:
             await driver.repair_journal()
             self._journal_damaged, self._journal_behind = False, True
@@ -270,10 +262,8 @@ class NodeWatcher:
 
     def _is_behind(self, uncopied: log_copier.Uncopied) -> bool:
         """Whether it may hold more output than a poll copies. That is unknown until a job has been read."""
-        copier = self._copier
-        return bool(copier.behind) or any(
-            part.pids and not copier.has_read(key) for key, (_, part) in uncopied.items()
-        )
+        started = (key for key, (_, part) in uncopied.items() if part.pids)
+        return bool(self._copier.behind) or not all(map(self._copier.has_read, started))
 
     async def _wait_for_change(self, driver: Driver) -> None:
         """Waits for the node's signal. A node that falls quiet is told how far its logs are stored."""
@@ -293,12 +283,8 @@ class NodeWatcher:
 
     def _uncopied(self) -> log_copier.Uncopied:
         parts = self._journal.parts
-        keys = (key for key in (*self._targets, *sorted(self._journal.hooks)) if key in parts)
-        return {
-            key: (target, parts[key])
-            for key in keys
-            if key not in self._copied and (target := self._target(key))
-        }
+        keys = (key for key in (*self._targets, *sorted(self._journal.hooks)) if key not in self._copied)
+        return {key: (target, parts[key]) for key in keys if key in parts and (target := self._target(key))}
 
     def _target(self, key: str) -> LogTarget | None:
         event = hook_event(key)

@@ -23,7 +23,6 @@ from skyhop.spec.infra import display_name
 from skyhop.store.owner import OwnerKind
 from skyhop.store.records import Cluster
 from skyhop.wire.clusters import Candidate
-from skyhop.wire.prices import choices_table, dollars
 
 _MAX_CANDIDATES = 500
 _REFUSALS_SHOWN = 4  # of one cloud
@@ -34,22 +33,6 @@ class Placement(base.Prepared):
     candidates: Sequence[Candidate] = ()  # the chosen one first
     has_alternatives: bool = False
     restart_obstacle: str = ""  # why a back end that restarts nodes cannot do so for this managed job
-
-    def notices(self, cluster: Cluster, now: float) -> list[str]:
-        """What to tell the user. The table of choices comes at the first try, and before the first rental."""
-        is_rented = self.plan.choice.price is not None
-        if is_rented:
-            is_new = not any(old.choice.price is not None for old in cluster.abandoned_plans)
-        else:
-            is_new = not cluster.generation and len(self.candidates) > 1
-        events = [f"The choices:\n{choices_table(self.candidates, now)}"] if is_new else []
-        return [*events, needs_server(self.restart_obstacle)] if self.restart_obstacle else events
-
-    @property
-    def summary(self) -> str:
-        best = self.candidates[0]
-        price = "" if best.price is None else f", at {dollars(best.price)} an hour"
-        return f"{best.resources_str} on {best.infra}{price}"
 
 
 def needs_server(obstacle: str) -> str:
@@ -71,7 +54,7 @@ async def choose(
     What `shortages` cover is tried last. If `thorough`, clouds are listed even if they cannot come first.
     """
     discovery = OfferDiscovery(providers, cluster.spec, cluster.refusals)
-    search = _Search(providers, cluster, discovery, shortages)
+    search = _Search(providers, cluster, discovery, shortages, list(cluster.refusals))
     await discovery.ask_owned()
     # Once it has had to wait, it leaves a queue again only for a cloud that is known to fit.
     has_waited = cluster.spec.wait_policy is not None and cluster.generation > 0
@@ -91,7 +74,7 @@ class _Search:
     cluster: Cluster
     discovery: OfferDiscovery
     shortages: Sequence[Refusal]
-    refusals: list[Refusal] = field(default_factory=list)  # by clouds, before anything was created
+    refusals: list[Refusal]  # the cluster's, then those by clouds before anything was created
     failed: list[Choice] = field(default_factory=list)  # the team's own
 
     async def first(self) -> Placement | None:
@@ -102,19 +85,32 @@ class _Search:
                 return None
             try:
                 plan, warnings = await _prepare(self.providers, self.cluster, choice)
-                plan, obstacle = await _arrange_restarts(self.providers, plan, self.cluster.spec.input_bytes)
+                plan, obstacle = await self._arrange_restarts(plan)
             except SkyhopError as error:
                 self._record_error(choice, error)
-            else:
-                others = [it for it in ranked if it is not listed and self._is_allowed(it)]
-                candidates = [
-                    candidate(it, plan.num_nodes, chosen=it is choice, egress=discovery.egress_cost(it))
-                    for it in (choice, *others[:_MAX_CANDIDATES])
-                ]
-                return Placement(
-                    plan, [*warnings, *discovery.warnings], candidates, discovery.has_alternatives(), obstacle
-                )
+                continue
+            others = [it for it in ranked if it is not listed and self._is_allowed(it)]
+            candidates = [
+                candidate(it, plan.num_nodes, chosen=it is choice, egress=discovery.egress_cost(it))
+                for it in (choice, *others[:_MAX_CANDIDATES])
+            ]
+            warnings += discovery.warnings
+            return Placement(plan, warnings, candidates, discovery.has_alternatives(), obstacle)
         return None
+
+    async def _arrange_restarts(self, plan: ClusterPlan) -> tuple[ClusterPlan, str]:
+        """Has a back end that can restart a managed job's node do so. Also returns what prevents that."""
+        provider, input_bytes = self.providers[plan.choice.offer.provider], self.cluster.spec.input_bytes
+        if input_bytes is None or not isinstance(provider, base.RestartsNodes):
+            return plan, ""
+        if input_bytes > provider.max_input_bytes:
+            return plan, (
+                f"Its files, compressed, are more than the {provider.max_input_bytes >> 10} KiB that "
+                f"{display_name(provider.name)} can hold for it. Leave some out with .skyignore, or keep "
+                "them on a volume or in the image."
+            )
+        obstacle = await provider.restart_obstacle(plan)
+        return (plan, obstacle) if obstacle else (replace(plan, unattended=True), "")
 
     async def _in_order(self, ranked: Sequence[Choice]) -> AsyncIterator[tuple[Choice, Choice]]:
         """Yields each entry with each of its zones. Among equals, those with a penalty come last."""
@@ -145,9 +141,8 @@ class _Search:
             access = self.cluster.spec.access
             zones = await provider.zones(access, offer) if isinstance(provider, base.HasZones) else ()
             if not (zones := [zone for zone in zones if named in (None, zone)]):
-                raise errors.InvalidRequest(
-                    f"{offer.instance_type} is not sold in {named or 'any of its zones'}."
-                )
+                where = named or "any of its zones"
+                raise errors.InvalidRequest(f"{offer.instance_type} is not sold in {where}.")
         except SkyhopError as error:
             self._record_error(listed, error)
             return
@@ -156,7 +151,7 @@ class _Search:
                 yield choice
 
     def _is_allowed(self, choice: Choice) -> bool:
-        return choice not in self.failed and not _is_among(choice, (*self.cluster.refusals, *self.refusals))
+        return choice not in self.failed and not _is_among(choice, self.refusals)
 
     def _record_error(self, choice: Choice, error: SkyhopError) -> None:
         raise_if_exhausted(error)  # which is no reason to go to the next place
@@ -185,15 +180,28 @@ async def _prepare(providers: Providers, cluster: Cluster, choice: Choice) -> tu
     # A managed job's priority is for the server's own queue.
     is_managed_job = cluster.owner_ref is not None and cluster.owner_ref.kind == OwnerKind.JOB
     asked = replace(choice.resources, priority=None) if is_managed_job else choice.resources
-    plan, warnings = _plan(providers, cluster, choice), ignored(provider, asked)
+    warnings = ignored(provider, asked)
+    plan = ClusterPlan(
+        installation=providers.installation,
+        cluster_id=cluster.id,
+        generation=cluster.generation,
+        name=cluster.name,
+        user=cluster.user,
+        num_nodes=spec.num_nodes,
+        choice=choice,
+        access=spec.access,
+        mount_points=spec.mount_points,
+        supply_mount_points=spec.supply_mount_points,
+        volumes=spec.volumes,
+        registry_login=spec.registry_login if "registry_login" in provider.honours else None,
+        mounts_buckets=spec.mounts_buckets,
+        apart_from=spec.apart_from,
+    )
     if spec.must_stop and (obstacle := base.stop_obstacle(provider, plan)):
         raise errors.NotSupportedError(obstacle)
-    if spec.registry_login and "registry_login" in provider.honours:
-        plan = replace(plan, registry_login=spec.registry_login)
-    elif spec.registry_login:
-        warnings.append(
-            f"The SKYPILOT_DOCKER_* login is not used to pull images on {display_name(provider.name)}."
-        )
+    if spec.registry_login and not plan.registry_login:
+        name = display_name(provider.name)
+        warnings.append(f"The SKYPILOT_DOCKER_* login is not used to pull images on {name}.")
     if spec.names_peers and isinstance(provider, base.SuppliesMountPoints):
         points = (*plan.mount_points, MountPoint("/etc/hosts", is_folder=False))
         plan = replace(plan, mount_points=points, supply_mount_points=True)
@@ -201,36 +209,14 @@ async def _prepare(providers: Providers, cluster: Cluster, choice: Choice) -> tu
     return prepared.plan, [*warnings, *prepared.warnings]
 
 
-async def _arrange_restarts(
-    providers: Providers, plan: ClusterPlan, input_bytes: int | None
-) -> tuple[ClusterPlan, str]:
-    """Has the back end restart a managed job's node, if it restarts any. Also returns what prevents that."""
-    provider = providers[plan.choice.offer.provider]
-    if input_bytes is None or not isinstance(provider, base.RestartsNodes):
-        return plan, ""
-    if input_bytes > provider.max_input_bytes:
-        return plan, (
-            f"Its files, compressed, are more than the {provider.max_input_bytes >> 10} KiB that "
-            f"{display_name(provider.name)} can hold for it. Leave some out with .skyignore, or keep them on "
-            "a volume or in the image."
-        )
-    obstacle = await provider.restart_obstacle(plan)
-    return (plan, obstacle) if obstacle else (replace(plan, unattended=True), "")
-
-
-def _placement_error(
-    cluster: Cluster, discovery: OfferDiscovery, unprepared: Sequence[Refusal]
-) -> SkyhopError:
-    refusals, raised = [*cluster.refusals, *unprepared], [error for _, error in discovery.errors]
+def _placement_error(cluster: Cluster, discovery: OfferDiscovery, refusals: Sequence[Refusal]) -> SkyhopError:
+    raised = [error for _, error in discovery.errors]
     refused = _refusal_lines(refusals)
     others = list(dict.fromkeys([*discovery.misfits, *(where for where, _ in discovery.errors)]))
     are_all_errors = bool(raised) and not refused and len(others) == len(raised)
-    if (
-        are_all_errors
-        and len(raised) == 1
-        and isinstance(raised[0], errors.NotSupportedError | errors.VolumeInUseError)
-    ):
-        return raised[0]
+    only_error = raised[0] if are_all_errors and len(raised) == 1 else None
+    if isinstance(only_error, errors.NotSupportedError | errors.VolumeInUseError):
+        return only_error
     places = "".join(f"\n  {line}" for line in dict.fromkeys([*refused, *merge_zones(others)]))
     hint = "`skyhop check` says what is missing."
     if not cluster.spec.access.confined:
@@ -263,30 +249,5 @@ def _refusal_lines(refusals: Sequence[Refusal]) -> list[str]:
 
 
 def is_transient(error: SkyhopError) -> bool:
-    return isinstance(
-        error,
-        errors.NoCapacity
-        | errors.QuotaExceeded
-        | errors.Unreachable
-        | base.LoginExpired
-        | errors.VolumeInUseError,
-    )
-
-
-def _plan(providers: Providers, cluster: Cluster, choice: Choice) -> ClusterPlan:
-    spec = cluster.spec
-    return ClusterPlan(
-        installation=providers.installation,
-        cluster_id=cluster.id,
-        generation=cluster.generation,
-        name=cluster.name,
-        user=cluster.user,
-        num_nodes=spec.num_nodes,
-        choice=choice,
-        access=spec.access,
-        mount_points=spec.mount_points,
-        supply_mount_points=spec.supply_mount_points,
-        volumes=spec.volumes,
-        mounts_buckets=spec.mounts_buckets,
-        apart_from=spec.apart_from,
-    )
+    is_shortage = isinstance(error, errors.NoCapacity | errors.QuotaExceeded | errors.VolumeInUseError)
+    return is_shortage or isinstance(error, errors.Unreachable | base.LoginExpired)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 
 from skyhop.common.tasks import cancel_and_wait
-from skyhop.control.clusters.placement.abilities import check_abilities
+from skyhop.control.clusters.placement.abilities import check_mounts, check_stoppable
 from skyhop.placement import egress
 from skyhop.placement.egress import DataRoute, DataSource, PipelineStep, Surcharge
 from skyhop.placement.failover import after_loss
@@ -46,14 +46,11 @@ class OfferDiscovery:
         self._rates: dict[str, Terms] = {}
 
     async def ask_owned(self) -> None:
-        places = self._places(rented=False)
-        self.places += places
-        await self._ask(places, STRAGGLER_S, self._is_first_of_owned)
+        await self._ask(self._places(rented=False), STRAGGLER_S, self._is_first_of_owned)
 
     async def ask_clouds(self) -> None:
         self.has_asked_clouds = True
         places = self._places(rented=True)
-        self.places += places
         await self._ask(places, CLOUD_STRAGGLER_S, lambda _: False)
         for where in places:
             if where not in self._answers:
@@ -65,10 +62,10 @@ class OfferDiscovery:
         if places and self._spec.route != DataRoute():
             self._surcharge = await self._weigh_route()
 
-    def add_error(
-        self, error: SkyhopError, provider: str, region: str | None = None, zone: str | None = None
-    ) -> None:
-        self.errors.append((RuledOut(str(error), provider, region, zone), error))
+    def add_error(self, error: SkyhopError, *where: str | None) -> None:
+        """Records why a provider, or its region or zone, is left out. The server's own shortage is raised."""
+        raise_if_exhausted(error)
+        self.errors.append((RuledOut(str(error), *where), error))
 
     def has_alternatives(self) -> bool:
         """Whether there may be somewhere else to go. Only a cluster that can wait in a queue cares."""
@@ -158,7 +155,6 @@ class OfferDiscovery:
                 try:
                     places |= {(name, region): None for region in self._regions(name, asked, rented=rented)}
                 except SkyhopError as error:
-                    raise_if_exhausted(error)
                     self.add_error(error, name)
         return list(places)
 
@@ -177,10 +173,9 @@ class OfferDiscovery:
             return ()
         if name not in self._allowed and not provider.explicit_only:
             raise NotSupportedError(f"{display_name(name)} is not in the config's allowed_clouds.")
-        paths = (point.path for point in spec.mount_points)
-        # A bare host path is for the provider to judge.
-        volumes = any(mount.volume or mount.spec.size_gb for mount in spec.volumes)
-        check_abilities(provider, asked, must_stop=spec.must_stop, paths=paths, volumes=volumes)
+        if spec.must_stop:
+            check_stoppable(provider)
+        check_mounts(provider, asked, spec)
         regions = provider.regions(spec.access, asked.region)
         if asked.cloud and not regions:
             raise SkyhopError("It is not set up.", hint=f"Run `skyhop check {name}`.")
@@ -192,9 +187,7 @@ class OfferDiscovery:
         is_plain = not (self.preference(best) or spec.first_place or spec.last_place or spec.crowded_places)
         return is_plain and self._answers.keys() >= set(ahead)
 
-    async def _ask(
-        self, places: Sequence[Place], timeout_s: float, is_best: Callable[[Choice], bool]
-    ) -> None:
+    async def _ask(self, places: list[Place], timeout_s: float, is_best: Callable[[Choice], bool]) -> None:
         """Asks all the places at once, and returns when the best choice is known.
 
         That is when all have answered, when `is_best` accepts a choice, or `timeout_s` after the first fit.
@@ -204,10 +197,10 @@ class OfferDiscovery:
             try:
                 self._answers[where] = await self._providers[where[0]].offers(self._spec.access, where[1])
             except SkyhopError as error:
-                raise_if_exhausted(error)
-                self._answers[where] = ()
                 self.add_error(error, *where)
+                self._answers[where] = ()
 
+        self.places += places
         loop = asyncio.get_running_loop()
         tasks = [asyncio.create_task(ask(where)) for where in places]
         deadline = None
@@ -217,9 +210,8 @@ class OfferDiscovery:
                     deadline = deadline or loop.time() + timeout_s
                     if is_best(best[0]) or loop.time() >= deadline:
                         break
-                await asyncio.wait(
-                    pending, timeout=deadline and deadline - loop.time(), return_when=asyncio.FIRST_COMPLETED
-                )
+                left_s = None if deadline is None else deadline - loop.time()
+                await asyncio.wait(pending, timeout=left_s, return_when=asyncio.FIRST_COMPLETED)
             for task in tasks:
                 if task.done():
                     task.result()
