@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from skyhop.control.jobs import describe
 from skyhop.control.jobs.decide import decide
-from skyhop.control.jobs.step import EndAttempt, ObservedJob, StartAttempt
+from skyhop.control.jobs.step import ObservedJob
 from skyhop.spec.types import JobRecovery
 from skyhop.store.managed import Attempt, ManagedJob, TaskRun
 from skyhop.wire.jobs import ManagedJobStatus as Status
@@ -39,9 +39,9 @@ def seeing(job, cluster=None, now=NOW, **fields):
     return ObservedJob(now, {ATTEMPT: (cluster or up_cluster(), job)}, **fields)
 
 
-@pytest.mark.parametrize(("has_turn", "changes"), [(False, []), (True, [StartAttempt(0)])])
-def test_a_job_starts_only_in_its_turn(has_turn, changes):
-    assert decide(managed(task()), ObservedJob(NOW, has_turn=has_turn)).changes == changes
+@pytest.mark.parametrize(("has_turn", "starts"), [(False, []), (True, [0])])
+def test_a_job_starts_only_in_its_turn(has_turn, starts):
+    assert decide(managed(task()), ObservedJob(NOW, has_turn=has_turn)).start == starts
 
 
 @pytest.mark.parametrize(
@@ -64,10 +64,11 @@ def test_a_job_starts_only_in_its_turn(has_turn, changes):
 def test_an_attempts_end_is_a_result_or_a_recovery(job, fields, verdict):
     result = decide(managed(running_task(**fields)), seeing(job, has_turn=True))
     [after] = result.job.tasks
-    assert (after.verdict, after.recoveries, result.changes) == (
+    assert (after.verdict, after.recoveries, result.end, result.start) == (
         verdict,
         int(not verdict),
-        [EndAttempt(ATTEMPT)],
+        [ATTEMPT],
+        [],
     )
     assert not after.status.is_terminal()  # until its cluster is gone
 
@@ -81,11 +82,11 @@ def test_a_job_that_can_start_nowhere_fails(prospect, verdict):
     assert result.job.tasks[0].verdict == verdict
 
 
-@pytest.mark.parametrize(("ended_at", "changes"), [(None, []), (NOW, [StartAttempt(0)])])
-def test_the_next_attempt_waits_until_the_last_is_gone(ended_at, changes):
+@pytest.mark.parametrize(("ended_at", "starts"), [(None, []), (NOW, [0])])
+def test_the_next_attempt_waits_until_the_last_is_gone(ended_at, starts):
     recovering = task(leaving=ATTEMPT, left_at=NOW - 1, recoveries=1, history=(ATTEMPT,))
     result = decide(managed(recovering), seeing(LOST, up_cluster(ended_at=ended_at), has_turn=True))
-    assert result.changes == changes
+    assert result.start == starts
 
 
 @pytest.mark.parametrize(
@@ -98,18 +99,18 @@ def test_the_next_attempt_waits_until_the_last_is_gone(ended_at, changes):
 )
 def test_a_time_limit_sets_a_timer_and_ends_the_attempt_then(job, cluster, due_at):
     waiting = decide(job, seeing(running_job(), cluster))
-    assert (waiting.changes, waiting.wake_at) == ([], due_at)
-    assert decide(job, seeing(running_job(), cluster, now=due_at)).changes == [EndAttempt(ATTEMPT)]
+    assert (waiting.end, waiting.wake_at) == ([], due_at)
+    assert decide(job, seeing(running_job(), cluster, now=due_at)).end == [ATTEMPT]
 
 
 @pytest.mark.parametrize(
-    ("first", "changes", "second"),
-    [(Status.SUCCEEDED, [StartAttempt(1)], Status.PENDING), (Status.FAILED, [], Status.CANCELLED)],
+    ("first", "starts", "second"),
+    [(Status.SUCCEEDED, [1], Status.PENDING), (Status.FAILED, [], Status.CANCELLED)],
 )
-def test_a_pipeline_goes_on_only_after_a_success(first, changes, second):
+def test_a_pipeline_goes_on_only_after_a_success(first, starts, second):
     done = task("prepare", status=first, verdict=first, history=(ATTEMPT,))
     result = decide(managed(done, task(), lane_index=1), ObservedJob(NOW, has_turn=True))
-    assert (result.changes, result.job.tasks[1].status) == (changes, second)
+    assert (result.start, result.job.tasks[1].status) == (starts, second)
 
 
 @pytest.mark.parametrize(("linger_s", "verdict"), [(0, Status.CANCELLED), (60, None)])
@@ -191,10 +192,10 @@ def test_properties_of_any_pass():
         assert job == before, f"{seed}: the input was changed"
         assert result == decide(job, given), f"{seed}: not a function of its inputs"
         assert after.verdict != Status.SUCCEEDED or queued is SUCCEEDED, f"{seed}: a false success"
-        if any(isinstance(each, StartAttempt) for each in result.changes):
+        if result.start:
             assert given.has_turn and not after.cancel_reason, seed
             assert not (first.attempt or first.leaving) or cluster.ended_at, f"{seed}: two attempts at once"
         if first.attempt and not after.attempt:
-            assert EndAttempt(ATTEMPT) in result.changes, f"{seed}: a cluster would leak"
+            assert ATTEMPT in result.end, f"{seed}: a cluster would leak"
         if result.job.closed_at is not None:
             assert all(each.status.is_terminal() and not each.leaving for each in result.job.tasks), seed

@@ -102,7 +102,8 @@ def test_a_lost_node_recovers_all_ranks_from_the_captured_files_and_a_follower_m
     told = sky.run("why", job).out
     assert sky.json("jobs", "why", job)[0]["name"] == sky.json("why", job)[0]["name"]
     assert "Attempt 2" in told
-    assert "worker1" in told
+    assert told.count("worker1 was lost") == 1
+    assert "worker1 was lost. Attempt 2" in sky.run("jobs", "logs", job).err
     assert "warned" in sky.run("logs", f"sky-job-{job}", "--hook").out
 
 

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
+import signal
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from contextlib import suppress
 from typing import Any, Generic, Self, TypeVar
 
 _log = logging.getLogger(__name__)
@@ -18,6 +21,13 @@ async def cancel_and_wait(tasks: Iterable[asyncio.Future[Any] | None]) -> None:
     for task in others:
         task.cancel()
     await asyncio.gather(*others, return_exceptions=True)
+
+
+def kill_group(process: asyncio.subprocess.Process) -> None:
+    """Kills a child that leads its own process group, and whatever it started, unless it has ended."""
+    if process.returncode is None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 async def gather_all(work: Iterable[Awaitable[_T]]) -> list[_T]:

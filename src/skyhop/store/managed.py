@@ -66,6 +66,7 @@ class TaskRun(HasReason, omit_defaults=True):
     left_at: float = 0
     was_silent: bool = False  # `leaving` was given up as unreachable, so it may still run
     history: tuple[Attempt, ...] = ()  # those that have output
+    causes: dict[int, str] = field(default_factory=dict)  # why each was given up, by its number from 1
     tries: int = 0
     retry_at: float = 0
     verdict: ManagedJobStatus | None = None  # its result, which is its status once `leaving` is gone
@@ -171,6 +172,10 @@ class Pool(ReplicaSet, omit_defaults=True):
     draining: int | None = None  # an old worker that takes no more jobs, to make room for a new one
     workers_made: int = 0
     last_failed: PoolWorker | None = None
+
+    @property
+    def current_workers(self) -> list[PoolWorker]:
+        return [worker for worker in self.workers if worker.version == self.version]
 
     def clamp(self, size: int) -> int:
         return min(self.max_workers, max(self.min_workers, size))

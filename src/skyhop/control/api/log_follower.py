@@ -203,7 +203,7 @@ class ManagedJobFollower(LogFollower):
                 attempt.cluster_id,
                 str(attempt.job_id),
                 is_live=attempt in (task.attempt, task.leaving),
-                banner=f"Attempt {number} of {task.name} starts." if number > 1 else "",
+                banner=describe_job.restart_notice(task, number) if number > 1 else "",
             )
             for task in chosen_tasks(job, self._call.task)
             for number, attempt in enumerate(task.history, 1)

@@ -16,7 +16,7 @@ from skyhop.control.clusters.jobs.assignment import with_variables
 from skyhop.control.clusters.placement.offer_discovery import route_of
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.jobs import attempts, pool_workers
-from skyhop.control.jobs.step import AnnouncePeers, Change, EndAttempt, JobStep, RetryNow, StartAttempt
+from skyhop.control.jobs.step import JobStep
 from skyhop.providers.registry import Providers
 from skyhop.spec.errors import SkyhopError, VolumeInUseError
 from skyhop.spec.types import Autostop, TaskSpec
@@ -38,23 +38,18 @@ class Applier:
     providers: Providers
     step: JobStep
 
-    def apply(self, change: Change) -> None:
-        if isinstance(change, StartAttempt):
-            self._start(change.index)
-            return
-        if (cluster := rows.cluster(self.db, change.attempt.cluster_id)) is None:
-            return
-        match change:
-            case EndAttempt(attempt) if self.step.job.pool is not None:
+    def apply(self) -> None:
+        db, step = self.db, self.step
+        for cluster in step.changed_clusters:
+            rows.save_cluster(db, cluster)
+        for attempt in step.end:
+            if step.job.pool is not None:
                 self._cancel(attempt)
-            case EndAttempt():
-                take_down(cluster, self.step.now, self.step.job.grace_s)
-            case RetryNow():
-                cluster.retry_at = 0
-            case AnnouncePeers(addresses=addresses):
-                cluster.peer_addresses = dict(addresses)
-                cluster.settings_serial += 1
-        rows.save_cluster(self.db, cluster)
+            elif ending := rows.cluster(db, attempt.cluster_id):
+                take_down(ending, step.now, step.job.grace_s)
+                rows.save_cluster(db, ending)
+        for index in step.start:
+            self._start(index)
 
     def _cancel(self, attempt: Attempt) -> None:
         job = rows.job(self.db, attempt.cluster_id, attempt.job_id)

@@ -6,7 +6,7 @@ import math
 
 from skyhop.common.backoff import Backoff
 from skyhop.control.clusters import owned
-from skyhop.control.jobs.step import EndAttempt, JobStep
+from skyhop.control.jobs.step import JobStep
 from skyhop.placement.rank import place, shape
 from skyhop.spec.errors import CommandError, ResourcesMismatchError
 from skyhop.store.managed import TaskRun
@@ -55,7 +55,7 @@ def conclude(step: JobStep, task: TaskRun, verdict: Status, reason: Reason) -> N
 def end_attempt(step: JobStep, task: TaskRun) -> None:
     _stop_clock(task, step.now)
     if task.attempt:
-        step.changes.append(EndAttempt(task.attempt))
+        step.end.append(task.attempt)
         task.leaving, task.attempt, task.left_at, task.adopted_restarts = task.attempt, None, step.now, 0
 
 
@@ -128,9 +128,8 @@ def _stop_clock(task: TaskRun, at: float) -> None:
 def _judge_end(step: JobStep, task: TaskRun, cluster: Cluster, job: Job) -> None:
     """Concludes the task if its job's end is its own doing, and otherwise recovers it."""
     task.exit_code, reason = job.exit_code, Reason.of(job)
-    error = (
-        job.failure.error() if job.failure and job.cause == "undelivered" and not job.node_at_fault else None
-    )
+    is_undeliverable = job.cause == "undelivered" and not job.node_at_fault
+    error = job.failure.error() if job.failure and is_undeliverable else None
     if job.status == JobStatus.SUCCEEDED:
         conclude(step, task, Status.SUCCEEDED, reason)
     elif job.cause in ("program", "setup", "memory"):
@@ -169,10 +168,14 @@ def _recover(step: JobStep, task: TaskRun, cause: Reason, *, allowed_by: str = "
         task.recoveries += 1
     task.exit_code = None
     details = "; ".join(filter(None, (f"attempt {len(task.history) + 1}", allowed_by)))
-    reason = cause.without_hint().reword(
-        after=f"Restarting ({details})." if task.history else "Trying again."
-    )
-    step.add_event("info", task, reason.message)
+    outlook = f"Restarting ({details})." if task.history else "Trying again."
+    reason = cause.without_hint().reword(after=outlook)
+    if task.attempt in task.history:
+        task.causes = task.causes | {len(task.history): cause.message}
+    # `why` shows the events of a job's own clusters too, and one with this reason has reported it there.
+    cluster = step.cluster(task) if step.job.pool is None else None
+    is_reported = cluster and cluster.reason_code == cause.code == ReasonCode.NODE_LOST
+    step.add_event("info", task, outlook if is_reported else reason.message)
     end_attempt(step, task)
     set_waiting(step, task, reason)
 
@@ -186,7 +189,7 @@ def _wait_for_removal(step: JobStep, task: TaskRun) -> None:
         if job.node_uids and task.leaving not in task.history:
             task.history += (task.leaving,)
         if not job.finished and (job.grace_s if is_on_pool else cluster.grace_s) < step.job.grace_s:
-            step.changes.append(EndAttempt(task.leaving))  # a later `cancel` has lengthened the grace period
+            step.end.append(task.leaving)  # a later `cancel` has lengthened the grace period
         is_gone = cluster.ended_at is not None or (is_on_pool and job.finished and not task.was_silent)
         # Nobody can fence a machine that does not answer. A back end that does not is waited for.
         give_up_at = task.left_at + _REMOVAL_TIMEOUT_S if task.was_silent and job.finished else math.inf
@@ -197,9 +200,8 @@ def _wait_for_removal(step: JobStep, task: TaskRun) -> None:
                 set_waiting(step, task, Reason.of(cluster).reword(before=waiting))
             return
     if task.was_silent:
-        step.add_event(
-            "warning", task, "If its machine is cut off and not dead, the old attempt may still run there."
-        )
+        warning = "If its machine is cut off and not dead, the old attempt may still run there."
+        step.add_event("warning", task, warning)
     task.last_left, task.leaving, task.was_silent = task.leaving, None, False
 
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import asyncio
 import os
 import shutil
-import signal
 import tempfile
-from contextlib import suppress
 from dataclasses import dataclass
 
+from skyhop.common.tasks import kill_group
 from skyhop.control.jobs.apply import variables
 from skyhop.control.runtime.effects import Effect
 from skyhop.spec.exhaustion import raise_if_exhausted
@@ -53,54 +52,39 @@ async def run(job: ManagedJob, index: int, status: ManagedJobStatus, admitted: A
     return f"event_callback for {status} {ending}" if ending else ""
 
 
-class _CappedPipe:
-    """A pipe, of which the first bytes are kept and the rest dropped until its last writer has gone."""
+class _CappedOutput(asyncio.Protocol):
+    """Keeps the first bytes of a pipe, and drops the rest until its last writer has gone."""
 
-    def __init__(self) -> None:
-        self.kept = b""
-        self._reading, self.writing = os.pipe()
-        os.set_blocking(self._reading, False)
-        asyncio.get_running_loop().add_reader(self._reading, self.drain)
+    kept = b""
 
-    def drain(self) -> None:
-        if self._reading < 0:
-            return
-        with suppress(BlockingIOError):
-            if data := os.read(self._reading, 1 << 16):
-                self.kept += data[: _KEPT_BYTES - len(self.kept)]
-                return
-            asyncio.get_running_loop().remove_reader(self._reading)
-            os.close(self._reading)
-            self._reading = -1
+    def data_received(self, data: bytes) -> None:
+        self.kept += data[: _KEPT_BYTES - len(self.kept)]
 
 
 async def _run_script(script: str, env: dict[str, str]) -> tuple[str, str]:
+    """How the script ended, unless it succeeded, and its output. What it leaves running is not waited for."""
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
         file.write(script)
         file.flush()
-        output = _CappedPipe()
-        try:
+        reading, writing = os.pipe()
+        with os.fdopen(writing, "wb") as pipe:
+            _, output = await asyncio.get_running_loop().connect_read_pipe(_CappedOutput, os.fdopen(reading))
             process = await asyncio.create_subprocess_exec(
                 *(shutil.which("bash") or "/bin/sh", file.name),
                 env=env,
                 cwd=env["HOME"] if os.path.isdir(env.get("HOME", "")) else "/",
                 stdin=asyncio.subprocess.DEVNULL,
-                stdout=output.writing,
-                stderr=output.writing,
+                stdout=pipe,
+                stderr=pipe,
                 start_new_session=True,
             )
-        finally:
-            os.close(output.writing)
         try:
             code = await asyncio.wait_for(process.wait(), _TIMEOUT_S)
             ending = f"exited with code {code}" if code else ""
         except TimeoutError:
             ending = f"was stopped after {_TIMEOUT_S} s"
         finally:
-            if process.returncode is None:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
-        output.drain()
-        # Whole lines only, so that no part of a secret escapes being hidden by being cut.
-        kept = output.kept if len(output.kept) < _KEPT_BYTES else output.kept.rpartition(b"\n")[0]
-        return ending, kept.decode(errors="replace")
+            kill_group(process)
+    # Whole lines only, so that no part of a secret escapes being hidden by being cut.
+    kept = output.kept if len(output.kept) < _KEPT_BYTES else output.kept.rpartition(b"\n")[0]
+    return ending, kept.decode(errors="replace")

@@ -68,15 +68,9 @@ class Submitter:
         dag = _with_names(parse_dag(call.documents).dag, call.name)
         if call.pool is not None and dag.execution == "parallel":
             raise InvalidTaskError("A job group needs nodes of its own, and cannot run on a pool.")
+        name, occasion = dag.name or "", Occasion("jobs.launch", user)
         admission = _JobAdmission(
-            self._deps,
-            dag.name or "",
-            access,
-            call.uploads,
-            Occasion("jobs.launch", user),
-            has_own_nodes=call.pool is None,
-            dag=dag,
-            cache=self,
+            self._deps, name, access, call.uploads, occasion, has_own_nodes=not call.pool, dag=dag, cache=self
         )
         tasks = await admission.admit(dag.tasks)
         job, warnings = _new_job(dag, tasks, call, user, self._deps.clock()), admission.warnings
@@ -167,11 +161,8 @@ def cancel(db: Connection, call: JobsCancelCall, user: str) -> list[int]:
         raise JobNotFoundError(
             f"There is no managed job {missing[0]}.", hint="`skyhop jobs queue` lists them."
         )
-    return [
-        job.id
-        for job in reversed(jobs)
-        if mark_cancelled(db, job, f"Cancelled by {user}.", call.task, call.grace_s)
-    ]
+    reason = f"Cancelled by {user}."
+    return [job.id for job in reversed(jobs) if mark_cancelled(db, job, reason, call.task, call.grace_s)]
 
 
 def mark_cancelled(
@@ -190,14 +181,12 @@ def mark_cancelled(
 
 def chosen_tasks(job: ManagedJob, task: int | str | None) -> list[TaskRun]:
     """The job's task with that name or index, or all of them for None."""
-    found = [
-        each for index, each in enumerate(job.tasks) if task is None or str(task) in (each.name, str(index))
-    ]
-    if not found:
-        raise JobNotFoundError(
-            f"Job {job.id} has no task {task}. It has: {', '.join(t.name for t in job.tasks)}."
-        )
-    return found
+    if task is None:
+        return list(job.tasks)
+    if found := [each for index, each in enumerate(job.tasks) if str(task) in (each.name, str(index))]:
+        return found
+    names = ", ".join(each.name for each in job.tasks)
+    raise JobNotFoundError(f"Job {job.id} has no task {task}. It has: {names}.")
 
 
 def _remember(cache: dict[Any, Any], key: object, value: object) -> None:
@@ -221,16 +210,10 @@ def _with_names(dag: DagSpec, given: str | None) -> DagSpec:
 
 def _ignored_on_pool(task: TaskSpec) -> list[str]:
     fields = [f"`{name}`" for name in ("setup", "file_mounts", "volumes", "hooks") if getattr(task, name)]
-    fields += [
-        f"resources.{name}"
-        for name in _FIXED_BY_POOL
-        if any(getattr(asked, name) for asked in task.resources)
-    ]
+    fields += [f"resources.{key}" for key in _FIXED_BY_POOL if any(getattr(it, key) for it in task.resources)]
     warnings = [f"{field} is ignored: a pool's workers have the pool's own." for field in fields]
     if task.resources[0].priority_class:
-        warnings.append(
-            "`priority_class` is ignored: a pool's jobs are ordered by a `priority` that is a number."
-        )
+        warnings.append("`priority_class` is ignored: a pool's jobs are ordered by a numeric `priority`.")
     return warnings
 
 
@@ -243,9 +226,8 @@ def _restart_obstacle(dag: DagSpec, task: TaskSpec) -> str:
     if task.buckets:
         return "It has buckets, which only the server can give to a new node."
     copied = [*map(resolve_destination, task.file_mounts), *([REMOTE_WORKDIR] if task.workdir else [])]
-    if any(
-        f"{path}/".startswith(f"{resolve_destination(volume)}/") for path in copied for volume in task.volumes
-    ):
+    mounted = tuple(f"{resolve_destination(path)}/" for path in task.volumes)
+    if any(f"{path}/".startswith(mounted) for path in copied):
         return "It copies files onto a volume, where only the server can spare what the job has changed."
     return "" if task.run or task.setup else "It has nothing to run."
 

@@ -36,7 +36,7 @@ class JobController(Controller[int]):
 
     def __init__(self, deps: Dependencies, clusters: ClusterController) -> None:
         super().__init__(deps)
-        self.on_pool_demand: list[Callable[[str], None]] = []
+        self.wake_pool: Callable[[str], None] = lambda name: None  # set by the pool controller
         self._clusters = clusters
         self._scheduler = Scheduler(self.wake)
         self._jobs_on_worker: dict[str, set[int]] = {}  # the jobs on each pool worker, by its cluster's id
@@ -83,7 +83,7 @@ class JobController(Controller[int]):
         for job in sorted(jobs, key=lambda job: -job.priority):
             self._scheduler.report(job)
         for pool in {job.pool for job in jobs if job.pool}:
-            self._pool_changed(pool)
+            self.wake_pool(pool)
 
     def offer_room(self, backend: str | None = None) -> None:
         """Has the first job of each lane try for room again."""
@@ -99,16 +99,10 @@ class JobController(Controller[int]):
         if cluster.ended_at is not None and cluster.was_up:
             self.offer_room()
 
-    def _pool_changed(self, name: str) -> None:
-        for listener in self.on_pool_demand:
-            listener(name)
-
     async def _reconcile(self, job_id: int) -> JobStep | None:
-        deps = self._deps
-        has_turn = self._scheduler.has_turn(job_id)
         observed = ObservedJob(
-            deps.clock(),
-            has_turn=has_turn,
+            self._deps.clock(),
+            has_turn=self._scheduler.has_turn(job_id),
             outranked=self._scheduler.is_outranked(job_id),
             room_appeared=job_id in self._room_appeared,
             behind=self._clusters.behind,
@@ -126,12 +120,12 @@ class JobController(Controller[int]):
             return None
         before, step = done
         job = step.job
-        self._scheduler.report(job, had_turn=has_turn)
+        self._scheduler.report(job, had_turn=observed.has_turn)
         self._run_callbacks(job)
         if job.pool is not None:
             self._track_pool_job(before, job)
         if job != before:
-            deps.signals.notify(managed_rows.subject(job_id))
+            self._deps.signals.notify(managed_rows.subject(job_id))
         return step
 
     def _decide_and_store(
@@ -142,9 +136,7 @@ class JobController(Controller[int]):
             return None
         found = {attempt: loaded for attempt in _attempts(job) if (loaded := owned.load(db, attempt))}
         step = decide(job, replace(observed, rows=found))
-        applier = Applier(db, self._deps.providers, step)
-        for change in step.changes:
-            applier.apply(change)
+        Applier(db, self._deps.providers, step).apply()
         if step.job != job:
             managed_rows.save_job(db, step.job, status(step.job))
         rows.add_events(db, managed_rows.subject(job_id), step.events)
@@ -154,15 +146,14 @@ class JobController(Controller[int]):
         assert job.pool is not None
         now_on = {attempt.cluster_id for attempt in _attempts(job)}
         for cluster_id in {attempt.cluster_id for attempt in _attempts(before)} - now_on:
-            self._jobs_on_worker.get(cluster_id, set()).discard(job.id)
-            if not self._jobs_on_worker.get(cluster_id):
-                self._jobs_on_worker.pop(cluster_id, None)
+            if others := self._jobs_on_worker.pop(cluster_id, set()) - {job.id}:
+                self._jobs_on_worker[cluster_id] = others
         for cluster_id in now_on:
             if job.id not in self._jobs_on_worker.setdefault(cluster_id, set()):
                 self._jobs_on_worker[cluster_id].add(job.id)
                 self.wake(job.id)  # its worker may have changed before anyone knew to tell it
         if status(job) != status(before):
-            self._pool_changed(job.pool)
+            self.wake_pool(job.pool)
 
     def _callback_done(self, job_id: int) -> tuple[int, str] | None:
         for effect, outcome in self._effects_of(job_id).outcomes.items():

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from copy import copy
 
+from msgspec.structs import replace
+
 from skyhop.control.clusters.phase import phase
 from skyhop.control.jobs import attempts
-from skyhop.control.jobs.step import AnnouncePeers, JobStep, ObservedJob, RetryNow, StartAttempt
+from skyhop.control.jobs.step import JobStep, ObservedJob
 from skyhop.store.managed import ManagedJob, TaskRun, Turn
-from skyhop.store.records import Cluster
 from skyhop.wire.jobs import ManagedJobStatus as Status
 from skyhop.wire.reasons import NO_REASON, Reason, ReasonCode
 from skyhop.wire.requests import Event
@@ -48,8 +49,7 @@ def decide(job: ManagedJob, observed: ObservedJob) -> JobStep:
 
 def status(job: ManagedJob) -> Status:
     """The status of the whole job, which is unfinished while any task is."""
-    unfinished = [task.status for task in job.tasks if not task.status.is_terminal()]
-    if unfinished:
+    if unfinished := [task.status for task in job.tasks if not task.status.is_terminal()]:
         return next((each for each in unfinished if each != Status.PENDING), Status.PENDING)
     return deciding_task(job).status
 
@@ -78,20 +78,18 @@ def _tasks_to_cancel(step: JobStep) -> list[tuple[TaskRun, Reason]]:
     tasks = step.job.tasks
     primary = [task for task in tasks if task.is_primary]
     # A group's members wait for each other before they start, so one that cannot start ends them all.
-    never_ran = next(
-        (task for task in tasks if task.verdict and task.verdict.is_failed() and not task.history), None
-    )
-    failed_step, found = None, []
-    for task in tasks:
+    never_ran = [task for task in tasks if task.verdict and task.verdict.is_failed() and not task.history]
+    found = []
+    for index, task in enumerate(tasks):
         if task.verdict is not None:
-            if failed_step is None and task.verdict != Status.SUCCEEDED:
-                failed_step = task
             continue
-        blocker = never_ran if step.job.is_group else failed_step
-        if blocker and not (step.job.is_group and task.started_at):
-            found.append(
-                (task, Reason(ReasonCode.DEPENDENCY_FAILED, f"Task {blocker.name} did not succeed."))
-            )
+        if step.job.is_group:
+            blockers = [] if task.started_at else never_ran
+        else:
+            blockers = [each for each in tasks[:index] if each.verdict not in (None, Status.SUCCEEDED)]
+        if blockers:
+            message = f"Task {blockers[0].name} did not succeed."
+            found.append((task, Reason(ReasonCode.DEPENDENCY_FAILED, message)))
         elif not task.is_primary and all(each.verdict for each in primary):
             linger_until = max(each.ended_at or step.now for each in primary) + task.linger_s
             if step.now < linger_until and all(each.verdict == Status.SUCCEEDED for each in primary):
@@ -109,17 +107,13 @@ def _due_tasks(job: ManagedJob) -> list[TaskRun]:
     return [current] if current and current.verdict is None else []
 
 
-def _cluster(step: JobStep, task: TaskRun) -> Cluster | None:
-    return step.observed.rows[task.attempt][0] if task.attempt else None
-
-
 def _gather_group(step: JobStep) -> None:
     """Tells a group's members each other's addresses, which starts them, once every member has nodes.
 
     A member that recovers is announced again.
     """
     members = _due_tasks(step.job)
-    up = [(task, each) for task in members if (each := _cluster(step, task)) and phase(each).is_running]
+    up = [(task, each) for task in members if (each := step.cluster(task)) and phase(each).is_running]
     if len(up) < len(members) and not any(task.started_at for task in step.job.tasks):
         _release_partial_group(step, members)
         return
@@ -128,27 +122,29 @@ def _gather_group(step: JobStep) -> None:
         for task, cluster in up
         for rank, ip in cluster.node_ips.items()
     }
-    for task, cluster in up:
-        if task.attempt and not addresses.items() <= cluster.peer_addresses.items():
-            step.changes.append(AnnouncePeers(task.attempt, cluster.peer_addresses | addresses))
+    step.changed_clusters += [
+        replace(
+            each, peer_addresses=each.peer_addresses | addresses, settings_serial=each.settings_serial + 1
+        )
+        for _, each in up
+        if not addresses.items() <= each.peer_addresses.items()
+    ]
 
 
 def _release_partial_group(step: JobStep, members: list[TaskRun]) -> None:
     """Gives back the room of a group that has had room for only some of its members for too long."""
     job = step.job
-    placed = [task for task in members if (cluster := _cluster(step, task)) and _has_room(cluster)]
-    since, job.partial_since = job.partial_since or step.now, None
-    if not 0 < len(placed) < len(members):
+    if not 0 < sum(_has_room(step, task) for task in members) < len(members):
+        job.partial_since = None
         return
-    if step.now < since + _PARTIAL_GROUP_S:
-        job.partial_since = since
-        step.requeue_at(since + _PARTIAL_GROUP_S)
+    job.partial_since = job.partial_since or step.now
+    if step.now < job.partial_since + _PARTIAL_GROUP_S:
+        step.requeue_at(job.partial_since + _PARTIAL_GROUP_S)
         return
+    job.partial_since = None
     for task in members:
         attempts.end_attempt(step, task)
-        task.retry_at = (
-            step.now + _RESERVATION_S + job.id % _RESERVATION_S
-        )  # rivals return at different times
+        task.retry_at = step.now + _RESERVATION_S + job.id % _RESERVATION_S  # so that rivals return apart
         attempts.set_waiting(step, task, _PARTIAL_GROUP)
 
 
@@ -160,8 +156,8 @@ def _start_attempts(step: JobStep) -> Turn | None:
     index = 0 if job.is_group else job.index_of(due[0])
     has_turn = observed.has_turn and index == job.lane_index
     job.lane_index = index
-    clusters = [cluster for task in due if (cluster := _cluster(step, task))]
-    roomless = [task for task in due if (cluster := _cluster(step, task)) and not _has_room(cluster)]
+    clusters = [cluster for task in due if (cluster := step.cluster(task))]
+    roomless = [task for task in due if task.attempt and not _has_room(step, task)]
     unstarted = _tasks_that_want_a_turn(step, due)
     if observed.outranked and len(roomless) == len(clusters):  # it holds no room, so it gives up its turn
         for task in roomless:
@@ -171,14 +167,12 @@ def _start_attempts(step: JobStep) -> Turn | None:
         for task in unstarted:
             attempts.set_waiting(step, task, Reason.of(task) if task.recoveries else NO_REASON)
         return "waiting"
-    starts = [StartAttempt(job.index_of(task)) for task in unstarted if not task.leaving]
-    step.changes += starts
+    step.start = [job.index_of(task) for task in unstarted if not task.leaving]
     seeking = [task.attempt for task in roomless if task.attempt]
-    if observed.room_appeared:
-        step.changes += [
-            RetryNow(each) for each in seeking if observed.rows[each][0].status == ClusterStatus.PENDING
-        ]
-    if starts:
+    for cluster in (observed.rows[each][0] for each in seeking):
+        if observed.room_appeared and cluster.status == ClusterStatus.PENDING:
+            step.changed_clusters.append(replace(cluster, retry_at=0))  # cuts its back-off short
+    if step.start:
         return "seeking"
     if seeking:
         stalled_at = max(attempt.made_at for attempt in seeking) + _SEEKING_S
@@ -189,8 +183,9 @@ def _start_attempts(step: JobStep) -> Turn | None:
     return "launching" if any(phase(each).is_launching for each in clusters) else None
 
 
-def _has_room(cluster: Cluster) -> bool:
-    return cluster.has_room or not phase(cluster).is_launching
+def _has_room(step: JobStep, task: TaskRun) -> bool:
+    cluster = step.cluster(task)
+    return cluster is not None and (cluster.has_room or not phase(cluster).is_launching)
 
 
 def _tasks_that_want_a_turn(step: JobStep, due: list[TaskRun]) -> list[TaskRun]:

@@ -52,15 +52,19 @@ def reason(job: ManagedJob, task: TaskRun) -> Reason:
     if task.reason:
         return Reason.of(task)
     if task.leaving and task.status == ManagedJobStatus.WINDING_DOWN:
-        return Reason(
-            ReasonCode.JOB_FINISHED, f"It has finished, and {task.leaving.cluster_name} is being removed."
-        )
+        name = task.leaving.cluster_name
+        return Reason(ReasonCode.JOB_FINISHED, f"It has finished, and {name} is being removed.")
     if task.status != ManagedJobStatus.PENDING or task.attempt:
         return NO_REASON
     if not job.is_group and task is not job.tasks[job.lane_index]:
         return Reason(ReasonCode.WAITING_FOR_STEP, "Waiting for the steps before it.")
     wanted = f"pool {job.pool}" if job.pool else "the same resources"
     return Reason(ReasonCode.QUEUED, f"Queued behind other jobs that ask for {wanted}.")
+
+
+def restart_notice(task: TaskRun, number: int) -> str:
+    """The line before the output of the task's attempt with that number."""
+    return f"{task.causes.get(number - 1, '')} Attempt {number} of {task.name} starts.".lstrip()
 
 
 def outcome(job: ManagedJob, task: int | str | None = None) -> JobOutcome:

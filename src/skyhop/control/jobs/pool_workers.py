@@ -30,9 +30,7 @@ def live_pool(db: Connection, name: str) -> Pool:
 def check_fit(db: Connection, name: str, task: TaskSpec) -> None:
     """Refuses a task that no worker of the pool's present version could ever take."""
     pool = live_pool(db, name)
-    clusters = (
-        rows.cluster(db, each.attempt.cluster_id) for each in pool.workers if each.version == pool.version
-    )
+    clusters = (rows.cluster(db, each.attempt.cluster_id) for each in pool.current_workers)
     misfits = []
     for plan in (cluster.plan for cluster in clusters if cluster and cluster.plan):
         try:

@@ -24,55 +24,29 @@ class ObservedJob:
     callback_done: tuple[int, str] | None = None  # its serial, and a line for the job's events
 
 
-@dataclass(frozen=True)
-class StartAttempt:
-    index: int  # of the task
-
-
-@dataclass(frozen=True)
-class EndAttempt:
-    """Take the attempt's cluster down or, on a pool's worker, cancel its job."""
-
-    attempt: Attempt
-
-
-@dataclass(frozen=True)
-class RetryNow:
-    """Cut short the cluster's back-off, because room has appeared."""
-
-    attempt: Attempt
-
-
-@dataclass(frozen=True)
-class AnnouncePeers:
-    """Tell a member of a group where its peers are."""
-
-    attempt: Attempt
-    addresses: Mapping[str, str]
-
-
-Change = StartAttempt | EndAttempt | RetryNow | AnnouncePeers
-
-
 @dataclass
 class JobStep(Result):
     job: ManagedJob
     observed: ObservedJob
-    changes: list[Change] = field(default_factory=list)
+    end: list[Attempt] = field(default_factory=list)  # to take down or, on a pool's worker, to cancel
+    changed_clusters: list[Cluster] = field(default_factory=list)
+    start: list[int] = field(default_factory=list)  # the indexes of the tasks that get a new attempt
     events: list[Event] = field(default_factory=list)
 
+    def cluster(self, task: TaskRun) -> Cluster | None:
+        found = self.observed.rows.get(task.attempt) if task.attempt else None
+        return found[0] if found else None
+
     def add_event(self, kind: EventKind, task: TaskRun, message: str) -> None:
-        self.events.append(
-            Event(self.now, kind, f"{task.name}: {message}" if len(self.job.tasks) > 1 else message)
-        )
+        prefix = f"{task.name}: " if len(self.job.tasks) > 1 else ""
+        self.events.append(Event(self.now, kind, prefix + message))
 
     def set_status(self, task: TaskRun, status: ManagedJobStatus, reason: Reason = NO_REASON) -> None:
         """A change of status also adds an event, and queues the task's `event_callback`."""
         job = self.job
         if status != task.status:
-            self.add_event(
-                "phase", task, f"{status}. {reason}" if reason and status.is_terminal() else status
-            )
+            message = f"{status}. {reason}" if reason and status.is_terminal() else status
+            self.add_event("phase", task, message)
             index = job.index_of(task)
             if index in job.has_callback and status != ManagedJobStatus.WINDING_DOWN:
                 job.callbacks_made += 1

@@ -26,7 +26,7 @@ class PoolController(replicaset.ReplicaSetController):
     def __init__(self, deps: Dependencies, clusters: ClusterController, jobs: JobController) -> None:
         super().__init__(deps, clusters)
         self._jobs = jobs
-        jobs.on_pool_demand.append(self.wake)
+        jobs.wake_pool = self.wake
 
     async def _initial_keys(self) -> Iterable[str]:
         return [pool.name for pool in await self._deps.db.run(managed_rows.all_pools)]

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
-import signal
 import sys
 from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
@@ -12,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from skyhop.common.tasks import TaskSet
+from skyhop.common.tasks import TaskSet, kill_group
 from skyhop.control.admission.policy import MAX_ANSWER_BYTES, TOO_LARGE, PolicyAnswer
 
 _MAX_AT_ONCE = 4
@@ -91,9 +89,7 @@ async def _ask_one(pool: _WorkerProcesses, policy: str, request: str) -> PolicyA
 
 async def _kill(process: Process) -> None:
     """Ends the worker, and whatever it started."""
-    if process.returncode is None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
+    kill_group(process)
     assert process.stdin
     process.stdin.close()
     with suppress(TimeoutError):  # a process that left the group may hold the pipe
