@@ -110,9 +110,9 @@ class Recorder:
             for path, (tree, _) in zip(paths, copies, strict=True)
         ]
         for index, (tree, destination) in enumerate(copies):
-            self.copy(await pack(source, tree, mask_of(destinations, index)), destination)
+            self._copy(await pack(source, tree, mask_of(destinations, index)), destination)
 
-    def copy(self, packed: Packed, destination: str) -> None:
+    def _copy(self, packed: Packed, destination: str) -> None:
         path = b'"$home/"' + quote(destination[2:]) if destination.startswith("~/") else quote(destination)
         step = b"path=%s\n" % path
         piece = b"piece %d %d" % (len(self._data), len(packed.data))

@@ -1,6 +1,6 @@
 """The report that a supervisor prints as it ends: uncopied output in base64, then its journal.
 
-The back end may have rotated its beginning away, so each piece of output says where it belongs.
+The back end may have rotated its beginning away, so each chunk of output says where it belongs.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from skyhop.node.journal import Journal, Stage
 
 _HEADER = re.compile(rb"skyhop1-log ([\w.]{1,64}) (setup|run) (\d{1,18}) (\d{1,10})(?: (\d{1,18}))?")
 _BASE64 = re.compile(rb"[A-Za-z0-9+/]+={0,2}")
-_MAX_PIECE_BYTES = 1 << 20
+_MAX_CHUNK_BYTES = 1 << 20
 # A report begins this far before what the server has, so that it can tell whether the file is still the same.
 OVERLAP_BYTES = 1024
 
@@ -31,11 +31,11 @@ class LogChunk:
     size: int | None = None  # of the whole log; a supervisor of 0.2.0 does not say
 
 
-def format_chunk(piece: LogChunk) -> bytes:
+def format_chunk(chunk: LogChunk) -> bytes:
     """A chunk as unsent.sh prints it."""
-    size = "" if piece.size is None else f" {piece.size}"
-    header = f"skyhop1-log {piece.key} {piece.stage} {piece.offset} {piece.pid}{size}\n"
-    return header.encode() + binascii.b2a_base64(piece.data)
+    size = "" if chunk.size is None else f" {chunk.size}"
+    header = f"skyhop1-log {chunk.key} {chunk.stage} {chunk.offset} {chunk.pid}{size}\n"
+    return header.encode() + binascii.b2a_base64(chunk.data)
 
 
 async def read_report(chunks: AsyncIterator[bytes], journal: Journal) -> AsyncIterator[LogChunk]:
@@ -43,7 +43,7 @@ async def read_report(chunks: AsyncIterator[bytes], journal: Journal) -> AsyncIt
     header: re.Match[bytes] | None = None
     body = bytearray()
     async for line in _lines(chunks):
-        if header and len(body) < _MAX_PIECE_BYTES and _BASE64.fullmatch(line):
+        if header and len(body) < _MAX_CHUNK_BYTES and _BASE64.fullmatch(line):
             body += line
             continue
         if header and (data := _decode(body)):
@@ -65,7 +65,7 @@ async def _lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
     rest = b""
     async for chunk in chunks:
         *lines, rest = (rest + chunk).split(b"\n")
-        rest = rest[:_MAX_PIECE_BYTES]
+        rest = rest[:_MAX_CHUNK_BYTES]
         for line in lines:
             yield line
     # A last line with no newline was cut short, and could be misread: `exit run 1` for `exit run 137`.

@@ -35,6 +35,13 @@ class ScriptInput:
     size: int
     chunks: AsyncIterator[bytes]
 
+    @classmethod
+    def of(cls, data: bytes) -> ScriptInput:
+        async def chunks() -> AsyncIterator[bytes]:
+            yield data
+
+        return cls(len(data), chunks())
+
 
 @dataclass(frozen=True)
 class ScriptResult:
@@ -68,7 +75,7 @@ class NodeSession:
     async def open(cls, run: Exec, root: str, on_change: Callable[[], None]) -> AsyncIterator[NodeSession]:
         """`on_change` is called when the node has something to read, and when the connection breaks."""
         token = secrets.token_hex(12)
-        channel = await run(["sh", "-c", script("session.sh"), "skyhop-session", root, token])
+        channel = await run(["sh", "-c", script("requests.sh", "session.sh"), "skyhop-session", root, token])
         session = cls(channel, on_change)
         watcher = asyncio.create_task(session._watch_stderr())
         try:
@@ -94,7 +101,7 @@ class NodeSession:
                 if len(script) > _MAX_INLINE_BYTES:
                     # In braces, a script that is cut short is a syntax error and none of it runs.
                     text = b"{\nrm -f tmp/request.$$\n" + script + b"\n}\n"
-                    stored = await self._request(b"umask 077; cat >tmp/request.$$", _input_of(text))
+                    stored = await self._request(b"umask 077; cat >tmp/request.$$", ScriptInput.of(text))
                     if stored.code:
                         return stored
                     script = b". ./tmp/request.$$"
@@ -188,10 +195,3 @@ class NodeSession:
         before_greeting = b"" if self.home else bytes(self._buffer[:300])
         cause = (self._stderr or before_greeting).decode(errors="replace").strip()
         return Unreachable("The connection to the node broke" + (f": {cause}" if cause else "."))
-
-
-def _input_of(data: bytes) -> ScriptInput:
-    async def chunks() -> AsyncIterator[bytes]:
-        yield data
-
-    return ScriptInput(len(data), chunks())

@@ -68,9 +68,8 @@ def surcharge(route: DataRoute, options: Sequence[Sequence[Choice]], terms: Mapp
     way through the later steps from there. `options` holds the choices for each of those."""
     onward = _cheapest_way(0, {}, terms)
     for stage, choices in reversed(list(zip(route.later, options, strict=True))):
-        rents: dict[Site, float] = {}
-        for choice in sorted(choices, key=lambda it: it.price or 0, reverse=True):
-            rents[site(choice)] = rent_cost(choice, stage.num_nodes)
+        dearest_first = sorted(choices, key=lambda it: it.price or 0, reverse=True)
+        rents = {site(choice): rent_cost(choice, stage.num_nodes) for choice in dearest_first}
         onward = _cheapest_way(stage.reads_gb, {at: cost + onward(at) for at, cost in rents.items()}, terms)
     return cache(lambda at: fetch_cost(route, at, terms) + onward(at))
 

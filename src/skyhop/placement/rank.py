@@ -172,9 +172,8 @@ def _size_node(asked: ResourceSpec, offer: Offer) -> Choice | None:
             memory_gb = memory_gb * cpus / size(asked)[0]
     if offer.memory_gb is not None and memory_gb >= offer.memory_gb and asked.memory is None:
         memory_gb = math.floor(offer.memory_gb * 50) / 100
-    if cpus > (math.inf if offer.cpus is None else offer.cpus):
-        return None
-    if memory_gb > (math.inf if offer.memory_gb is None else offer.memory_gb):
+    sizes = ((cpus, offer.cpus), (memory_gb, offer.memory_gb))
+    if any(most is not None and needed > most for needed, most in sizes):
         return None
     if asked.accelerator is None:
         return Choice(offer, asked, cpus, memory_gb)
@@ -207,13 +206,11 @@ def _shortfall(asked: ResourceSpec, offers: Sequence[Offer]) -> str:
 
 
 def _devices_on_offer(offers: Iterable[Offer]) -> str:
-    most: dict[str, int] = {}
-    for offer in offers:
-        if offer.accelerator:
-            most[offer.accelerator] = max(most.get(offer.accelerator, 0), offer.accelerator_count)
+    # Sorted, so that each name keeps its largest count.
+    most = dict(sorted((offer.accelerator, offer.accelerator_count) for offer in offers if offer.accelerator))
     if not most:
         return "it has no accelerators"
-    return "the most on one node is " + ", ".join(f"{name}:{count}" for name, count in sorted(most.items()))
+    return "the most on one node is " + ", ".join(f"{name}:{count}" for name, count in most.items())
 
 
 class TaskDoesNotFit(ResourcesMismatchError):

@@ -134,9 +134,8 @@ def _accelerator_filter(wanted: Accelerator) -> _Filter:
         other_kind = 0 if satisfies(wanted, name) else 100 + 10 * _gap(device_memory_gb(name), wanted_gb)
         return other_kind + _gap(has, count)
 
-    return _Filter(
-        keep, f"no machine has {describe(wanted)}.", lambda it: distance(it.accelerator, it.accelerator_count)
-    )
+    miss = f"no machine has {describe(wanted)}."
+    return _Filter(keep, miss, lambda it: distance(it.accelerator, it.accelerator_count))
 
 
 def _cpu_filter(cpus: Amount) -> _Filter:
@@ -167,18 +166,17 @@ def _memory_filter(memory: Amount) -> _Filter:
 
 
 def _disk_filters(asked: ResourceSpec, terms: Terms) -> Iterator[_Filter]:
-    size, tier, largest = asked.disk_size, asked.disk_tier, terms.max_disk_gb or math.inf
+    size, tier = asked.disk_size, asked.disk_tier
+    largest, usual = terms.max_disk_gb or math.inf, terms.disk_tiers
     if size:
         miss = f"no such machine can have a disk of {size} GB. Lower `disk_size`."
         yield _Filter(lambda offers: [it for it in offers if size <= (it.disk_gb or largest)], miss)
     if tier and tier != "best":
-        usual = terms.disk_tiers
-        yield _Filter(
-            lambda offers: [
-                it for it in offers if tier in (usual if it.disk_tiers is None else it.disk_tiers)
-            ],
-            f"no such machine has `disk_tier: {tier}`. Write `best`, or leave it out.",
-        )
+
+        def with_tier(offers: Sequence[Offer]) -> list[Offer]:
+            return [it for it in offers if tier in (usual if it.disk_tiers is None else it.disk_tiers)]
+
+        yield _Filter(with_tier, f"no such machine has `disk_tier: {tier}`. Write `best`, or leave it out.")
 
 
 def _price_filters(asked: ResourceSpec) -> Iterator[_Filter]:

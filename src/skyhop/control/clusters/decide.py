@@ -8,6 +8,7 @@ from copy import copy
 from dataclasses import replace
 
 from skyhop.control.clusters import health, provisioning, request_completion, teardown
+from skyhop.control.clusters.actions import WatchNode
 from skyhop.control.clusters.jobs import delivery, progress
 from skyhop.control.clusters.nodes import connections
 from skyhop.control.clusters.phase import ClusterPhase, phase
@@ -65,7 +66,7 @@ def _reconcile_unobserved(step: ClusterStep) -> None:
     """The back end did not answer. Nothing is concluded about any node, and no record is lost."""
     unknown, cluster = step.observed.unknown, step.cluster
     assert unknown is not None
-    connections.keep_existing(step)
+    step.actions += [action for action in step.observed.running if isinstance(action, WatchNode)]
     progress.update_jobs(step)
     # A node that carries its own job may be running it, so that is never given up unseen.
     fails_at = math.inf if step.plan.unattended else unknown.deadline(0)

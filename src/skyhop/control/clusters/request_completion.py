@@ -46,7 +46,11 @@ def _check(step: ClusterStep, request: Request) -> None:
         case "down" if phase(cluster) == ClusterPhase.TERMINATED:
             _succeed(request)
         case _:
-            _wait(step, request)
+            if error := step.wait_for_blocker(request.created_at):
+                note = f"The {_NOUNS[request.name]} is recorded, and takes effect as soon as that is fixed."
+                if request.name == "down":
+                    note += f" To forget the cluster instead: skyhop down --purge {cluster.name}"
+                _fail(request, Failure.of(error, hint=note).error())
 
 
 def _check_launch(step: ClusterStep, request: Request) -> None:
@@ -72,14 +76,6 @@ def _check_start(step: ClusterStep, request: Request) -> None:
         _succeed(request, handle(cluster))
     elif error := step.wait_for_blocker(request.created_at):
         _fail(request, error)
-
-
-def _wait(step: ClusterStep, request: Request) -> None:
-    if error := step.wait_for_blocker(request.created_at):
-        note = f"The {_NOUNS[request.name]} is recorded, and takes effect as soon as that is fixed."
-        if request.name == "down":
-            note += f" To forget the cluster instead: skyhop down --purge {step.cluster.name}"
-        _fail(request, Failure.of(error, hint=note).error())
 
 
 def _succeed(request: Request, result: Any = None) -> None:

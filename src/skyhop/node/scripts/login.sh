@@ -1,10 +1,8 @@
 #!/bin/sh
 # Lives for as long as one user's connection. It holds off autostop, runs SFTP's requests, and hangs up on
-# the connection's programs when it ends, even if that is because the server died. It speaks as session.sh does.
+# the connection's programs when it ends, even if that is because the server died.
+# shellcheck disable=SC2154
 
-root=$1 me=$2
-nl=$(printf '\n.') nl=${nl%.}
-export LC_ALL=C PATH="$PATH:/usr/bin:/bin"
 cd "$root" || exit 1
 read -r home <ready || exit 1
 visit=$root/tmp/ssh.$me
@@ -59,21 +57,6 @@ if stat -c %s / >/dev/null 2>&1; then
 else
     describe() { stat -f '%Xp %z %u %g %a %m %l %N/' "$@"; }
 fi
-
-run() {
-    (eval "$2") </dev/null 2>&1
-    printf '\n%s %s\n' "$1" $?
-}
-
-feed() {
-    head -c "$3" | {
-        (eval "$2") 2>&1
-        code=$?
-        cat >/dev/null
-        exit $code
-    }
-    printf '\n%s %s\n' "$1" $?
-}
 
 while kill -0 $$ && printf '\006\n' >&4; do sleep 5 4>&-; done 4>&2 >/dev/null 2>&1 &
 heartbeat=$!

@@ -1,14 +1,7 @@
 #!/bin/sh
 # The shell that runs the server's scripts on a node. It comes with each connection, so only the files are a lasting contract.
-# Requests are lines on stdin; replies end with the request's token on stdout; a change is a byte on stderr.
-# Stderr also carries a heartbeat, by which the server tells a slow script from a connection that went silent.
-
-root=$1 me=$2
-# For requests, which cannot hold a newline of their own.
-# shellcheck disable=SC2034
-nl='
-'
-export LC_ALL=C PATH="$PATH:/usr/bin:/bin"
+# A change is a byte on stderr, as is the heartbeat, by which the server tells a slow script from a silent connection.
+# shellcheck disable=SC2154
 
 tries=0
 until [ -e "$root/ready" ]; do
@@ -39,25 +32,6 @@ trap 'kill "$heartbeat" 2>/dev/null; rm -f "holds/session.$$" "holds/busy.$$" "h
 for hold in holds/busy.*; do
     [ ! -e "$hold" ] || [ -s "$hold" ] || { read_clock; echo $((now + 240)) >"$hold"; }
 done
-
-# run TOKEN SCRIPT
-run() {
-    (eval "$2") </dev/null 2>&1
-    printf '\n%s %s\n' "$1" $?
-}
-
-# feed TOKEN SCRIPT SIZE. `head` may read ahead, so the server sends nothing more until the reply.
-feed() {
-    # The server cannot renew its hold meanwhile, however long this takes.
-    [ ! -e "holds/busy.$$" ] || : >"holds/busy.$$"
-    head -c "$3" | {
-        (eval "$2") 2>&1
-        code=$?
-        cat >/dev/null
-        exit $code
-    }
-    printf '\n%s %s\n' "$1" $?
-}
 
 command -v tar >/dev/null && tar=yes || tar=no
 printf '\n%s %s %s\n' "$me" "$tar" "$home"

@@ -7,15 +7,16 @@ import hashlib
 import posixpath
 import re
 import secrets
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from functools import partial
+from typing import Literal
 
 from msgspec.structs import replace
 
 from skyhop.common.tasks import cancel_and_wait
-from skyhop.node.session import ScriptInput, ScriptResult
+from skyhop.node.session import NodeSession, ScriptInput
 from skyhop.node.sync import scripts, tar
 from skyhop.node.sync.conflicts import ConflictResolver, SyncReport
 from skyhop.node.sync.diff import Changes, FileSource, batches, is_within, parse_mounts, parse_stats
@@ -39,12 +40,6 @@ class Unwritable(CommandError):
     """The node's user may not write the destination, or its file system is read-only."""
 
 
-class ScriptRunner(Protocol):
-    has_tar: bool
-
-    async def run(self, script: bytes, payload: ScriptInput | None = None) -> ScriptResult: ...
-
-
 @dataclass(frozen=True)
 class SyncOptions:
     confine: bool  # refuse a destination that resolves to outside the node's home
@@ -54,7 +49,7 @@ class SyncOptions:
 
 
 async def sync(
-    shell: ScriptRunner, source: FileSource, tree: str, destination: str, options: SyncOptions
+    shell: NodeSession, source: FileSource, tree: str, destination: str, options: SyncOptions
 ) -> SyncReport:
     """Merge a folder's contents into `destination`, or put a file at it. It starts with `/` or `~/`."""
     manifest = await source.manifest(tree)
@@ -94,7 +89,7 @@ class _Sync:
     @PLACE        the destination was a link, and this is a hash of where it led
     """
 
-    _shell: ScriptRunner
+    _shell: NodeSession
     _source: FileSource
     _tree: str
     _manifest: Manifest
@@ -252,7 +247,8 @@ class _Sync:
         if reply.code == scripts.OUTSIDE:
             raise CommandError(
                 f"Cannot copy files to {self._where}: it lies outside the node's home, and the node shares "
-                "this machine's files. Use a destination under ~/."
+                "this machine's files.",
+                hint="Use a destination under ~/.",
             )
         lines = reply.output.strip().split(b"\n")
         cause = "\n".join(show(line[:500]) for line in lines[:5]) or f"exit code {reply.code}"
@@ -266,10 +262,8 @@ class _Sync:
         return [replace(manifest.entries[0], path=self._name.encode(errors="surrogateescape"))]
 
     def _not_a_file(self) -> CommandError:
-        return CommandError(
-            f"Cannot copy a file to {self._where}: that is a folder on the node. "
-            f"Give the file's own path, such as {self._where.rstrip('/')}/NAME."
-        )
+        hint = f"Give the file's own path, such as {self._where.rstrip('/')}/NAME."
+        return CommandError(f"Cannot copy a file to {self._where}: that is a folder on the node.", hint=hint)
 
 
 def _steps(changes: Changes, has_tar: bool) -> Iterator[_WriteStep]:
@@ -278,9 +272,9 @@ def _steps(changes: Changes, has_tar: bool) -> Iterator[_WriteStep]:
     part_name = b".skyhop-%s.part" % secrets.token_hex(6).encode()
     for entry in changes.files:
         if entry.size > limit:
-            yield from _pieces(entry, part_name)
+            yield from _pieces(entry, partial(scripts.piece, part_name=part_name))
     for entry in changes.mounted_files:
-        yield from _pieces(entry, None)
+        yield from _pieces(entry, scripts.piece_in_place)
     # Links come last: where case is ignored, a file could otherwise be written through one.
     if has_tar:
         entries = small + changes.links
@@ -294,14 +288,10 @@ def _steps(changes: Changes, has_tar: bool) -> Iterator[_WriteStep]:
             yield _WriteStep(scripts.make_links(batch))
 
 
-def _pieces(entry: Entry, part_name: bytes | None) -> Iterator[_WriteStep]:
+def _pieces(entry: Entry, write: Callable[..., bytes]) -> Iterator[_WriteStep]:
     for start in range(0, entry.size or 1, PAYLOAD_BYTES):
         end = min(start + PAYLOAD_BYTES, entry.size)
-        first, last = start == 0, end == entry.size
-        if part_name:
-            script = scripts.piece(entry, part_name, first=first, last=last)
-        else:
-            script = scripts.piece_in_place(entry, first=first, last=last)
+        script = write(entry, first=start == 0, last=end == entry.size)
         yield _WriteStep(script, tar.spans(entry, start, end), end - start)
 
 

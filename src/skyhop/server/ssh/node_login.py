@@ -55,7 +55,8 @@ class NodeLogin:
     @asynccontextmanager
     async def open(cls, node: SshTarget) -> AsyncIterator[NodeLogin]:
         async def run(argv: Sequence[str]) -> Channel:
-            return await node.exec(["sh", "-c", script("login.sh"), "skyhop-login", *argv[-2:]])
+            text = script("requests.sh", "login.sh")
+            return await node.exec(["sh", "-c", text, "skyhop-login", *argv[-2:]])
 
         changed = asyncio.Event()
         async with NodeSession.open(run, node.state.root, changed.set) as session:

@@ -326,7 +326,7 @@ class NodeFiles(asyncssh.SFTPServer):
             seek = b"dd bs=1 seek=%d conv=notrunc </dev/null 2>/dev/null && " % file.start
             text = b"{ %scat; } 1<>%s" % (seek if file.start else b"", quote(file.path))
         try:
-            await self._run(text, ScriptInput(len(data), _chunks(data)))
+            await self._run(text, ScriptInput.of(data))
         except (OSError, asyncssh.SFTPError) as error:
             # Kept for this file's next write or its close: clients ignore the failure of other requests.
             file.failure = error
@@ -372,8 +372,3 @@ def _attrs(found: re.Match[bytes]) -> SFTPAttrs:
         mtime=min(max(mtime, 0), 2**32 - 1),
         nlink=links,
     )
-
-
-async def _chunks(data: bytes) -> AsyncIterator[bytes]:
-    for start in range(0, len(data), 1 << 20):
-        yield data[start : start + (1 << 20)]

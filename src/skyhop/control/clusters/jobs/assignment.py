@@ -94,10 +94,6 @@ def job_target(cluster: Cluster, job: Job, rank: int) -> LogTarget:
     return LogTarget(str(job.id), label, suffix, len(job.node_uids) > 1, job.id, user=job.user)
 
 
-def hook_target(event: str, rank: int, user: str) -> LogTarget:
-    return LogTarget(f"hook-{event}", f"{event} hook, {role(rank)}", user=user)
-
-
 class NodeLoad:
     """The jobs and accelerators that each node has been given, running or not."""
 

@@ -46,10 +46,6 @@ def _watch(step: ClusterStep, rank: int, node: NodeState, *, is_needed: bool) ->
     step.caught_up &= bool(outcome) or not step.jobs or step.view(rank).connected
 
 
-def keep_existing(step: ClusterStep) -> None:
-    step.actions += [action for action in step.observed.running if isinstance(action, WatchNode)]
-
-
 def has_reported(step: ClusterStep, rank: int) -> bool:
     """Whether nothing more will be learnt from this exited node."""
     return not _needs_report(step, rank) or step.now >= _report_deadline(step, rank)

@@ -54,8 +54,10 @@ class LogCopier:
     def can_catch_up(self) -> bool:
         return bool(self.behind) and self._clock() >= self._retry_at
 
-    def has_read(self, key: str) -> bool:
-        return key in self._read
+    def is_behind(self, uncopied: Uncopied) -> bool:
+        """Whether the node may hold more than a poll copies. That is unknown until a job has been read."""
+        unread = (key for key, (_, part) in uncopied.items() if part.pids and key not in self._read)
+        return bool(self.behind) or any(unread)
 
     def keep_only(self, keys: Collection[str]) -> None:
         for known in (self._logs, self._read, self.behind, self.final_sizes):

@@ -9,13 +9,14 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
-from skyhop.control.clusters.jobs.assignment import LogTarget, hook_target
+from skyhop.control.clusters.jobs.assignment import LogTarget
 from skyhop.control.clusters.nodes import log_copier
 from skyhop.control.clusters.nodes.log_copier import LARGE_BYTES, RETRY_S, SMALL_BYTES, LogCopier, LogKey
 from skyhop.control.clusters.step import NodeView
 from skyhop.node.driver import Driver, PollRequest
 from skyhop.node.journal import JobOnNode, Journal, hook_event
 from skyhop.node.report import read_report
+from skyhop.placement.plan import role
 from skyhop.spec.errors import Unreachable
 from skyhop.store.logs import LogStore
 from skyhop.store.records import Cluster
@@ -125,7 +126,7 @@ class NodeWatcher:
             retiring=journal.retiring if trusted else None,
             unsaved=journal.unsaved,
             retired=trusted and journal.retired and not uncopied,
-            behind=self._is_behind(uncopied),
+            behind=self._copier.is_behind(uncopied),
             advanced_at=self._clock() if self._awaits_slot else self._copier.advanced_at,
             stalled=self._copier.stalled,
         )
@@ -199,7 +200,7 @@ class NodeWatcher:
     async def _poll(self, driver: Driver) -> tuple[bool, bool]:
         """Returns whether the journal has been read to its end, and whether there is more to do at once."""
         copier, slots = self._copier, self._limits.large_polls
-        before = (self._journal.offset, copier.stalled, self._is_behind(self._uncopied()))
+        before = (self._journal.offset, copier.stalled, copier.is_behind(self._uncopied()))
         is_large = (copier.can_catch_up or self._journal_behind) and not slots.locked()
         was_behind = set(copier.behind)
         async with slots if is_large else nullcontext():
@@ -219,7 +220,7 @@ class NodeWatcher:
                 has_unread |= bool(part.ending) or any((key, stage) not in asked for stage in part.pids)
             elif part.ending and key in was_behind and key in dict(asked) and key not in copier.final_sizes:
                 copier.final_sizes[key] = await driver.log_sizes(key)
-        after = (self._journal.offset, copier.stalled, self._is_behind(self._uncopied()))
+        after = (self._journal.offset, copier.stalled, copier.is_behind(self._uncopied()))
         if self._driver and (self._unacked or after != before):
             self._wake()
         # A busy node is told what was copied at its next poll, unless it waits for that to end.
@@ -260,11 +261,6 @@ class NodeWatcher:
         self._copied.add(key)
         self._unacked.add(key)
 
-    def _is_behind(self, uncopied: log_copier.Uncopied) -> bool:
-        """Whether it may hold more output than a poll copies. That is unknown until a job has been read."""
-        started = (key for key, (_, part) in uncopied.items() if part.pids)
-        return bool(self._copier.behind) or not all(map(self._copier.has_read, started))
-
     async def _wait_for_change(self, driver: Driver) -> None:
         """Waits for the node's signal. A node that falls quiet is told how far its logs are stored."""
         copier = self._copier
@@ -287,8 +283,9 @@ class NodeWatcher:
         return {key: (target, parts[key]) for key in keys if key in parts and (target := self._target(key))}
 
     def _target(self, key: str) -> LogTarget | None:
-        event = hook_event(key)
-        return hook_target(event, self._rank, self._cluster.user) if event else self._targets.get(key)
+        if event := hook_event(key):
+            return LogTarget(f"hook-{event}", f"{event} hook, {role(self._rank)}", user=self._cluster.user)
+        return self._targets.get(key)
 
     def _pauses(self) -> tuple[float, ...]:
         followed = self._store.is_followed(self._cluster.id)
