@@ -10,7 +10,7 @@ import pytest
 from skyhop.control.buckets import policy
 from skyhop.control.buckets.binding import BucketBinder
 from skyhop.control.buckets.objects import StoredObject
-from skyhop.control.buckets.rclone_options import mount_options
+from skyhop.control.buckets.rclone import mount_options
 from skyhop.control.buckets.server_copy import BucketSource
 from skyhop.control.clusters.jobs.bucket_delivery import login_order
 from skyhop.credentials.buckets import find_login

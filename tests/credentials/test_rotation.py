@@ -159,11 +159,11 @@ def test_new_keys_are_erased_with_the_old(deps):
 
 
 def test_unused_storage_is_deleted_with_newer_keys_only_if_they_reach_the_same_bucket(deps, tmp_path):
-    deleted_with = []
+    deleted_with, revoked = [], []
 
     async def store(request):
         key = request.headers["authorization"].split("Credential=")[1].partition("/")[0]
-        if key == "old":
+        if key in revoked:
             return web.Response(status=403)
         if request.method == "DELETE":
             deleted_with.append(key)
@@ -176,14 +176,20 @@ def test_unused_storage_is_deleted_with_newer_keys_only_if_they_reach_the_same_b
         async with Server(app) as server:
             endpoint = f"http://127.0.0.1:{server.port}"
             bucket = Bucket("s3", "s3://data", "data", endpoint=endpoint, keys={"access_key_id": "old"})
-            access = Access({"HOME": str(tmp_path)}, user="me")
-            row = NamedStorage("data", "me", "s3", bucket, 0, is_ours=True, mark="ours", access=access)
+            access = Access({"HOME": str(tmp_path), "RUNPOD_API_KEY": "unrelated"}, user="me")
+            row = NamedStorage("data", "me", "s3", bucket, 0, is_ours=True, mark="ours")
             await deps.db.run(lambda db: storage.save(db, row))
+            row, _ = await named.StorageClaim(deps, access, "me", "s3", bucket, True).acquire()
+            assert [*row.access.env] == ["HOME"]
+            revoked.append("old")
             logins = deps.providers.keyring.bucket_logins
-            logins["me", "s3"] = BucketLogin("s3", endpoint, keys={"access_key_id": "another"})
+            logins["me", True, "s3"] = BucketLogin(
+                "s3", endpoint, keys={"access_key_id": "new"}
+            )  # a namesake's
+            logins["me", False, "s3"] = BucketLogin("s3", endpoint, keys={"access_key_id": "another"})
             with pytest.raises(AccessDenied):
                 await named.delete(deps, "data", lambda *_: True)
-            logins["me", "s3"] = BucketLogin("s3", endpoint, keys={"access_key_id": "new"})
+            logins["me", False, "s3"] = BucketLogin("s3", endpoint, keys={"access_key_id": "new"})
             assert await named.delete(deps, "data", lambda *_: True)
 
     asyncio.run(run())

@@ -17,6 +17,7 @@ from skyhop.providers.remote.nodes import read_line
 from skyhop.providers.slurm import cluster_info, poll, states
 from skyhop.providers.slurm.folder import AllocationFolder
 from skyhop.providers.vm.api import Mark
+from skyhop.spec.buckets import Bucket
 from skyhop.spec.errors import SkyhopError, Unreachable
 from tests.fuzz.junk import ROUNDS, mangled, spoiled, tally
 from tests.providers.test_error_text import NODE_IS_DOWN
@@ -86,9 +87,9 @@ def _listing(kind):
         async def request(*_, **__):
             return SimpleNamespace(body=data)
 
-        return asyncio.run(
-            kind(SimpleNamespace(request=request, bucket=SimpleNamespace(url="u"))).list_page("")
-        )
+        store = kind(None, Bucket("s3", "u"))
+        store.request = request
+        return asyncio.run(store.list_page(""))
 
     return read
 

@@ -22,7 +22,8 @@ from skyhop.spec.errors import AccessDenied, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 
 FIX = "Run `aws configure` or `aws sso login`, or set AWS_PROFILE."
-KEY_NAMES = ("access_key_id", "secret_access_key", "session_token")
+# The parts of a login, with botocore's name for each.
+KEY_NAMES = {"access_key_id": "access_key", "secret_access_key": "secret_key", "session_token": "token"}
 _KEY_VARIABLES = (
     "AWS_ACCESS_KEY_ID",
     "AWS_WEB_IDENTITY_TOKEN_FILE",
@@ -104,8 +105,7 @@ def _may_ask_metadata(env: Env, profile: Mapping[str, str]) -> bool:
 def resolve_keys(env: Env, profile: str = "", *, may_prompt: bool = False) -> dict[str, str | None]:
     """The keys and their expiry, by botocore's names. A `profile` beats the variables. Blocks."""
     if not profile and env.get("AWS_ACCESS_KEY_ID") and env.get("AWS_SECRET_ACCESS_KEY"):
-        values = (env.get(f"AWS_{name.upper()}") for name in KEY_NAMES)
-        return dict(zip(("access_key", "secret_key", "token"), values, strict=True))
+        return {theirs: env.get(f"AWS_{key.upper()}") for key, theirs in KEY_NAMES.items()}
     may_ask_metadata = _may_ask_metadata(env, read_profile(env, profile))
     env = {
         **env,
@@ -149,12 +149,11 @@ def bucket_login(env: Env, configured_profile: str, *, with_keys: bool) -> Bucke
 def profile_login(store: str, env: Env, name: str, *, with_keys: bool) -> BucketLogin:
     """The login that a profile holds, to any store that speaks S3."""
     profile = read_profile(env, name)
-    values: list[str | None] = [profile.get(f"aws_{key}") for key in KEY_NAMES]
+    keys = {key: value for key in KEY_NAMES if (value := profile.get(f"aws_{key}"))}
     has_own_keys = "aws_access_key_id" in profile and "role_arn" not in profile
     if with_keys and not has_own_keys and first_set(profile, *_KEY_SOURCES):
         found = resolve_keys(env, name, may_prompt=True)
-        values = [found["access_key"], found["secret_key"], found["token"]]
-    keys = {key: value for key, value in zip(KEY_NAMES, values, strict=True) if value}
+        keys = {key: value for key, theirs in KEY_NAMES.items() if (value := found[theirs])}
     endpoint = first_set(profile, "s3_endpoint_url", "endpoint_url")
     return BucketLogin(store, endpoint, profile.get("region", ""), keys=keys)
 

@@ -13,6 +13,7 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from skyhop.credentials.sources import (
     TOKEN_TIMEOUT_S,
@@ -28,7 +29,7 @@ from skyhop.credentials.sources import (
     run_command,
 )
 from skyhop.net.proxy import proxy_for
-from skyhop.spec.buckets import BucketLogin
+from skyhop.spec.buckets import Bucket, BucketLogin
 from skyhop.spec.errors import ProviderError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 
@@ -173,15 +174,15 @@ async def _application_token(env: Env, keys: Mapping[str, str], authority: str, 
 
 
 def sign_storage_request(
-    account: str, key: str, method: str, path: str, query: Mapping[str, str], headers: Mapping[str, str]
+    bucket: Bucket, method: str, url: str, query: Mapping[str, str], headers: Mapping[str, str], body: bytes
 ) -> str:
     """The `Authorization` of a request with a shared key. `headers` have lower-case names."""
-    standard = {**headers, "content-length": headers.get("content-length", "").lstrip("0")}
+    account, standard = bucket.account, {**headers, "content-length": str(len(body) or "")}
     lines = [method, *(standard.get(name, "") for name in _SIGNED_HEADERS.split())]
     lines += [f"{name}:{headers[name]}" for name in sorted(headers) if name.startswith("x-ms-")]
-    lines += [f"/{account}{path}", *(f"{name}:{query[name]}" for name in sorted(query))]
+    lines += [f"/{account}{urlsplit(url).path}", *(f"{name}:{query[name]}" for name in sorted(query))]
     try:
-        proof = hmac.digest(base64.b64decode(key), "\n".join(lines).encode(), "sha256")
+        proof = hmac.digest(base64.b64decode(bucket.keys["key"]), "\n".join(lines).encode(), "sha256")
     except ValueError:
         raise NoLogin(f"The key of the storage account {account} is not base64.", "Copy it again.") from None
     return f"SharedKey {account}:{base64.b64encode(proof).decode()}"

@@ -89,8 +89,10 @@ def compute_token(env: Env) -> BearerToken:
     return _fetch_token(env, info, _COMPUTE_SCOPE, str(path))
 
 
-def bucket_token(env: Env, keys: Mapping[str, str]) -> BearerToken:
-    """A token for the keys that `bucket_login` found. `env` only chooses the proxy. Blocks."""
+async def bucket_token(env: Env, keys: Mapping[str, str]) -> BearerToken:
+    """A token for the keys that `bucket_login` found. `env` only chooses the proxy."""
+    import asyncio
+
     if token := keys.get("access_token"):
         return token, time.time()
     if "refresh_token" in keys:
@@ -98,7 +100,8 @@ def bucket_token(env: Env, keys: Mapping[str, str]) -> BearerToken:
     else:
         pem = keys.get("google_key", "").replace("\\n", "\n")
         info = {"type": "service_account", "client_email": keys.get("google_email", ""), "private_key": pem}
-    return _fetch_token(env, info | {"token_uri": TOKEN_URL}, _STORAGE_SCOPE, "your login")
+    info["token_uri"] = TOKEN_URL
+    return await asyncio.to_thread(_fetch_token, env, info, _STORAGE_SCOPE, "your login")
 
 
 def _fetch_token(env: Env, info: dict[str, Any], scope: str, source: str) -> BearerToken:

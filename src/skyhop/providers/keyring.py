@@ -46,7 +46,8 @@ class Keyring:
     rotated: dict[str, Keys] = field(default_factory=dict)  # by `credentials_id`
     # What clients sent last. It is not stored, and is used only where it is proved to reach the same place.
     owners_variables: Mapping[str, str] = field(default_factory=dict)
-    bucket_logins: dict[tuple[str, str], BucketLogin] = field(default_factory=dict)  # by user and store
+    # By user, `confined` and store. A remote user may have the name of the server's owner.
+    bucket_logins: dict[tuple[str, bool, str], BucketLogin] = field(default_factory=dict)
 
     def resolve(self, provider: str, access: Access) -> Access:
         """The access with the provider's current keys."""

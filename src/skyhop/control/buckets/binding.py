@@ -8,15 +8,14 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from skyhop.control.buckets import named, web
+from skyhop.control.buckets import named, rclone, web
 from skyhop.control.buckets.objects import gather_limited, open_bucket
 from skyhop.control.buckets.policy import may_contact, resolve_login, setting
-from skyhop.control.buckets.rclone_options import MAX_WRITE_BACK_S, mount_options
 from skyhop.control.buckets.transport import NotInStore
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
 from skyhop.spec import stores
-from skyhop.spec.buckets import DEFAULT_FLUSH_TIMEOUT_S, MAX_MOUNTS, Bucket, BucketLogin, BucketUse
+from skyhop.spec.buckets import DEFAULT_FLUSH_TIMEOUT_S, MAX_MOUNTS, BucketUse
 from skyhop.spec.errors import AccessDenied, InvalidTaskError, NotSupportedError, SkyhopError, Unreachable
 from skyhop.spec.mounts import REMOTE_WORKDIR, resolve_destination
 from skyhop.spec.types import StorageSpec, TaskSpec
@@ -63,10 +62,12 @@ class BucketBinder:
         _check_store(storage, address)
         sent = sent if sent and sent.store == address.store else None
         if sent and sent.keys and sent.store in stores.SCHEMES:
-            self.deps.providers.keyring.bucket_logins[self.access.user, sent.store] = sent
+            self.deps.providers.keyring.bucket_logins[self.access.user, self.access.confined, sent.store] = (
+                sent
+            )
         login = await resolve_login(self.access, address.store, address.account, sent)
         is_sequential = setting(self.access, "mount_cached", "sequential_upload")
-        values, notes = mount_options(storage, sequential=is_sequential)
+        values, notes = rclone.mount_options(storage, sequential=is_sequential)
         self.warnings += notes
         timeout_s = setting(self.access, "flush_timeout_seconds", default=DEFAULT_FLUSH_TIMEOUT_S)
         has_own_delay = "vfs_write_back" in (storage.config.get("mount_cached") or {})
@@ -77,28 +78,28 @@ class BucketBinder:
             storage.name,
             credentials=setting(self.access, "credentials", default="auto"),
             tuning=values,
-            flush_timeout_s=timeout_s + (MAX_WRITE_BACK_S if has_own_delay else 0),
+            flush_timeout_s=timeout_s + (rclone.MAX_WRITE_BACK_S if has_own_delay else 0),
         )
         if login.is_temporary and use.is_mount and use.credentials != "node":
             self.warnings.append(
                 f"Your credentials for {use.bucket.url} are temporary, and its mount stops working when they "
                 "expire. For long work, use a key that lasts or the node's own identity."
             )
-        if storage.name is not None and not self.dryrun:
-            return replace(use, bucket=await self._claim(storage, login, use.bucket), seen=True)
-        return await self._check_access(use, login.store) if storage.name is None else use
+        if storage.name is None:
+            return await self._check_access(use, login.store)
+        return use if self.dryrun else await self._claim(storage, use, login.store)
 
-    async def _claim(self, storage: StorageSpec, login: BucketLogin, bucket: Bucket) -> Bucket:
+    async def _claim(self, storage: StorageSpec, use: BucketUse, store: str) -> BucketUse:
         user = self.access.user
-        claim = named.StorageClaim(self.deps, self.access, user, login.store, bucket, storage.persistent)
+        claim = named.StorageClaim(self.deps, self.access, user, store, use.bucket, storage.persistent)
         row, found = await claim.acquire()
         if storage.source and row.user == user and stores.upload_key(storage) not in self.uploads:
             raise InvalidTaskError(
                 f"The storage {row.name} needs its `source`, which the client did not upload."
             )
         if not storage.persistent and not row.is_ours:
-            self.warnings.append(f"`persistent: false` is ignored: skyhop did not make {bucket.url}.")
-        return found
+            self.warnings.append(f"`persistent: false` is ignored: skyhop did not make {found.url}.")
+        return replace(use, bucket=found, seen=True)
 
     async def _check_access(self, use: BucketUse, store: str) -> BucketUse:
         use = replace(use, is_file=use.bucket.dialect == "http")
@@ -152,26 +153,25 @@ async def _probe(use: BucketUse) -> BucketUse:
             if isinstance(error, NotInStore):
                 raise NotInStore(f"{error} Check its name, or give `name` to have a bucket made.") from None
             raise
-        is_empty = bool(bucket.path) and not found and not more
-        is_file = is_empty and await objects.stat(bucket.path) is not None
+        if found or more or not bucket.path:
+            return replace(use, bucket=objects.bucket, seen=True)
+        is_file = await objects.stat(bucket.path) is not None
     if is_file and use.is_mount:
-        raise InvalidTaskError(
-            f"{bucket.url} is one object, and only a folder can be mounted. Use mode: COPY."
-        )
-    if is_empty and not is_file and not use.is_mount:
-        raise NotInStore(f"There is nothing to copy at {bucket.url}. Check the path.")
+        problem = f"{bucket.url} is one object, and only a folder can be mounted."
+        raise InvalidTaskError(problem, hint="Use mode: COPY.")
+    if not is_file and not use.is_mount:
+        raise NotInStore(f"There is nothing to copy at {bucket.url}.", hint="Check the path.")
     return replace(use, bucket=objects.bucket, seen=True, is_file=is_file)
 
 
 def _check_store(storage: StorageSpec, address: stores.BucketAddress) -> None:
     if storage.store == "volume":
-        raise NotSupportedError(
-            "`store: volume` is not a bucket. Make a volume, and list it under `volumes`."
-        )
+        hint = "Make a volume, and list it under `volumes`."
+        raise NotSupportedError("`store: volume` is not a bucket.", hint=hint)
     if storage.store not in (None, address.store):
-        raise InvalidTaskError(f"The source is not in the store {storage.store}. Remove `store`.")
+        raise InvalidTaskError(f"The source is not in the store {storage.store}.", hint="Remove `store`.")
     if address.store == stores.WEB and storage.mode != "COPY":
-        raise InvalidTaskError("A URL that is not a bucket's cannot be mounted. Use mode: COPY.")
+        raise InvalidTaskError("A URL that is not a bucket's cannot be mounted.", hint="Use mode: COPY.")
 
 
 def _check_destinations(task: TaskSpec, entries: Mapping[str, StorageSpec]) -> None:
@@ -187,11 +187,9 @@ def _check_destinations(task: TaskSpec, entries: Mapping[str, StorageSpec]) -> N
     }
     for path in mounts:
         if places[path] in ("/", "~", REMOTE_WORKDIR):
-            raise InvalidTaskError(
-                f"file_mounts: a bucket cannot be mounted at {path}. Choose a path below it."
-            )
+            problem = f"file_mounts: a bucket cannot be mounted at {path}."
+            raise InvalidTaskError(problem, hint="Choose a path below it.")
         for other, place in places.items():
             if other != path and f"{place}/".startswith(f"{places[path]}/"):
-                raise InvalidTaskError(
-                    f"file_mounts: {other} lies inside the bucket mounted at {path}. Move one of them."
-                )
+                problem = f"file_mounts: {other} lies inside the bucket mounted at {path}."
+                raise InvalidTaskError(problem, hint="Move one of them.")

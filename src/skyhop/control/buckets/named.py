@@ -6,7 +6,6 @@ import asyncio
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
@@ -17,18 +16,15 @@ from skyhop.control.buckets.policy import may_contact, renew_keys
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
 from skyhop.spec.buckets import Bucket, BucketLogin, BucketUse
+from skyhop.spec.config import merge
 from skyhop.spec.errors import AccessDenied, InvalidTaskError, NotSupportedError, SkyhopError
 from skyhop.spec.stores import LOGIN_ADVICE, is_in_a_cloud, locate, parse_url
 from skyhop.store import managed_rows, rows, storage
 from skyhop.store.storage import NamedStorage
 from skyhop.wire.storage import StorageStatus
+from skyhop.wire.variables import is_secret_variable
 
-_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-
-
-def _lock(name: str) -> asyncio.Lock:
-    """Held while a bucket is made or deleted."""
-    return _locks.setdefault(name, asyncio.Lock())
+_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # held to make or delete a bucket
 
 
 @dataclass(frozen=True)
@@ -52,7 +48,7 @@ class StorageClaim:
                 f"This server may not contact {self.bucket.endpoint}, so it cannot keep storage there. Give "
                 "an existing bucket's URL as `source`, or have an admin list it in data.allowed_endpoints."
             )
-        async with _lock(name):
+        async with _locks.setdefault(name, asyncio.Lock()):
             row = await self.deps.db.run(lambda db: storage.get(db, name))
             if row and (row.bucket.url, row.bucket.endpoint) != (self.bucket.url, self.bucket.endpoint):
                 where = row.bucket.endpoint or row.bucket.url
@@ -87,12 +83,21 @@ class StorageClaim:
             raise AccessDenied(error.message, hint=advice) from None
 
     def _record_use(self, row: NamedStorage, bucket: Bucket) -> None:
-        row.bucket, row.access, row.workspace = bucket, self.access, self.access.workspace
+        row.bucket, row.access, row.workspace = bucket, _access_to_keep(self.access), self.access.workspace
         row.claimed_at, row.is_admitted, row.reason = self.deps.clock(), not self.filling, ""
         row.last_use = self.command or row.last_use
         # What one task wants kept is not deleted for another.
         row.persistent |= self.persistent
         row.status = StorageStatus.INIT if self.filling else row.status
+
+
+def _access_to_keep(access: Access) -> Access | None:
+    """What finds the owner's newer keys. Storage may last for years, so it keeps no cloud's secrets."""
+    if access.confined:
+        return None
+    env = {name: value for name, value in access.env.items() if not is_secret_variable(name)}
+    config = merge(access.config, access.overrides)
+    return Access(env, {key: config[key] for key in ("data", "azure") if key in config}, user=access.user)
 
 
 def users(db: Connection, *, by_url: bool = True) -> dict[str, list[str]]:
@@ -127,11 +132,11 @@ async def delete(
         row = storage.get(db, name)
         return row if row and check(db, row) else None
 
-    async with _lock(name):
+    async with _locks.setdefault(name, asyncio.Lock()):
         if (row := await deps.db.run(find)) is None:
             return None
         try:
-            with_bucket = row.is_ours and await _delete_with_current_keys(deps, row, login)
+            with_bucket = row.is_ours and await _delete_bucket(deps, row, login)
         except SkyhopError as error:
             row.reason = f"It could not be deleted: {error}"
             await deps.db.run(lambda db: storage.save(db, row))
@@ -140,33 +145,23 @@ async def delete(
         return with_bucket
 
 
-async def _delete_with_current_keys(deps: Dependencies, row: NamedStorage, login: BucketLogin | None) -> bool:
+async def _delete_bucket(deps: Dependencies, row: NamedStorage, login: BucketLogin | None) -> bool:
+    from skyhop.control.buckets.objects import open_bucket
+
+    async def delete_with(keys: dict[str, str]) -> bool:
+        async with open_bucket(replace(row.bucket, keys=keys)) as objects:
+            return await objects.delete_bucket(row.mark)
+
     try:
-        return await _delete_bucket(row.bucket, row.mark)
+        return await delete_with(row.bucket.keys)
     except AccessDenied:
         if login and login.keys and login.store == row.store:
             sent = locate(parse_url(row.bucket.url), login)
             if sent.endpoint == row.bucket.endpoint:
-                return await _delete_bucket(replace(row.bucket, keys=sent.keys), row.mark)
+                return await delete_with(sent.keys)
         # On a private store, another account's keys may reach a bucket of the same name.
-        if not (row.mark or is_in_a_cloud(row.bucket)):
-            raise
-        access = row.access or Access(confined=True, user=row.user)
-        if bucket := await renew_keys(deps.providers.keyring, access, row.bucket, row.mark):
-            return await _delete_bucket(bucket, row.mark)
+        if row.mark or is_in_a_cloud(row.bucket):
+            access = row.access or Access(confined=True, user=row.user)
+            if bucket := await renew_keys(deps.providers.keyring, access, row.bucket, row.mark):
+                return await delete_with(bucket.keys)
         raise
-
-
-async def _delete_bucket(bucket: Bucket, mark: str) -> bool:
-    """False, and nothing is deleted, if someone has made another bucket under its name since."""
-    from skyhop.control.buckets.objects import open_bucket
-    from skyhop.control.buckets.transport import NotInStore
-
-    async with open_bucket(bucket) as objects:
-        with suppress(NotInStore):
-            if mark:
-                await objects.list_page("", limit=1)
-                if await objects.read_mark() != mark:
-                    return False
-            await objects.delete_bucket()
-    return True

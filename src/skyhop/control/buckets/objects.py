@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime
 from email.utils import parsedate_to_datetime
+from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote, unquote_plus
 from xml.etree import ElementTree
@@ -34,11 +35,16 @@ class StoredObject(NamedTuple):
     mtime: int
 
 
+_Page = tuple[list[StoredObject], str]  # with the `after` of the next page, if there is one
+
+
 @asynccontextmanager
 async def open_bucket(bucket: Bucket, *, retries: int = 4) -> AsyncIterator[ObjectStore]:
+    if bucket.dialect == "s3" and bucket.keys:
+        await asyncio.to_thread(import_module, "botocore.auth")  # too slow for the event loop
     async with new_session() as session:
         kind = AzureBlobStore if bucket.dialect == "azure" else ObjectStore
-        yield kind(StoreTransport(session, bucket, retries=retries))
+        yield kind(session, bucket, retries)
 
 
 async def gather_limited(work: Iterable[Awaitable[T]]) -> list[T]:
@@ -52,21 +58,10 @@ async def gather_limited(work: Iterable[Awaitable[T]]) -> list[T]:
     return await gather_all(map(limited, work))
 
 
-class ObjectStore:
+class ObjectStore(StoreTransport):
     """One bucket of a store that speaks S3."""
 
-    def __init__(self, transport: StoreTransport) -> None:
-        self._transport, self._request = transport, transport.request
-
-    @property
-    def bucket(self) -> Bucket:
-        """The bucket, with the region in which it was found."""
-        return self._transport.bucket
-
-    async def list_page(
-        self, prefix: str, after: str = "", limit: int = 1000
-    ) -> tuple[list[StoredObject], str]:
-        """The objects of one page, and the `after` of the next one if there is any."""
+    async def list_page(self, prefix: str, after: str = "", limit: int = 1000) -> _Page:
         query = {"list-type": "2", "prefix": prefix, "max-keys": str(limit), "encoding-type": "url"}
         query |= {"continuation-token": after} if after else {}
         top = await self._request_xml("GET", query=query)
@@ -89,7 +84,7 @@ class ObjectStore:
 
     async def stat(self, key: str) -> StoredObject | None:
         try:
-            response = await self._request("HEAD", key)
+            response = await self.request("HEAD", key)
         except NotInStore:
             return None
         size, modified = response.headers.get("content-length", 0), response.headers.get("last-modified", "")
@@ -99,21 +94,21 @@ class ObjectStore:
         headers = {"range": f"bytes={start}-{start + size - 1}"}
         if self.bucket.dialect == "gcs":  # or it would unpack what is stored compressed
             headers["accept-encoding"] = "gzip"
-        response = await self._request("GET", stored.key, headers=headers, limit=size)
+        response = await self.request("GET", stored.key, headers=headers, limit=size)
         if len(response.body) != size or response.etag not in ("", stored.etag):
             raise InvalidRequest(f"{stored.key} changed in {self.bucket.url} while it was copied. Try again.")
         return response.body
 
     async def put(self, key: str, data: bytes) -> str:
         """Stores an object, and returns its etag."""
-        return (await self._request("PUT", key, body=data)).etag
+        return (await self.request("PUT", key, body=data)).etag
 
     async def begin_multipart(self, key: str) -> str:
         return _text(await self._request_xml("POST", key, {"uploads": ""}), "UploadId")
 
     async def put_part(self, key: str, upload: str, number: int, data: bytes) -> str:
         query = {"partNumber": str(number), "uploadId": upload}
-        return (await self._request("PUT", key, query, body=data)).headers.get("etag", "")
+        return (await self.request("PUT", key, query, body=data)).headers.get("etag", "")
 
     async def complete_multipart(self, key: str, upload: str, parts: Sequence[str]) -> str:
         listed = "".join(
@@ -129,7 +124,7 @@ class ObjectStore:
 
     async def abort_multipart(self, key: str, upload: str) -> None:
         with suppress(ProviderError):
-            await self._request("DELETE", key, {"uploadId": upload})
+            await self.request("DELETE", key, {"uploadId": upload})
 
     async def create_bucket(self, mark: str) -> bool:
         """Returns whether the store took the mark, a tag that tells this bucket from a later namesake."""
@@ -137,16 +132,16 @@ class ObjectStore:
         if bucket.dialect == "gcs":
             if not bucket.account:
                 raise InvalidRequest(f"To make {bucket.url}, set data.gcs.project in the config.")
-            await self._request("PUT", headers={"x-goog-project-id": bucket.account})
+            await self.request("PUT", headers={"x-goog-project-id": bucket.account})
             return False
         if not bucket.endpoint and bucket.region not in ("", "us-east-1"):
             place = f"<LocationConstraint>{bucket.region}</LocationConstraint>"
             body = f"<CreateBucketConfiguration>{place}</CreateBucketConfiguration>".encode()
-        await self._request("PUT", body=body)
+        await self.request("PUT", body=body)
         tag = f"<Tag><Key>{_MARK_TAG}</Key><Value>{mark}</Value></Tag>"
         tags = f"<Tagging><TagSet>{tag}</TagSet></Tagging>".encode()
         with suppress(ProviderError):
-            await self._request("PUT", query={"tagging": ""}, body=tags, headers=_md5(tags))
+            await self.request("PUT", query={"tagging": ""}, body=tags, headers=_md5(tags))
             return await self.read_mark() == mark
         return False
 
@@ -157,20 +152,28 @@ class ObjectStore:
                     return _text(tag, "Value")
         return ""
 
-    async def delete_bucket(self) -> None:
-        """Deletes the bucket, with all that is in it."""
-        folders: set[str] = set()
+    async def delete_bucket(self, mark: str) -> bool:
+        """Deletes it with all that is in it. False if it stays, as a later namesake without `mark`."""
         with suppress(NotInStore):
-            async for found in self.pages():
-                await self._delete_objects([stored.key for stored in found])
-                folders |= {it.key[: at + 1] for it in found for at, c in enumerate(it.key) if c == "/"}
-            try:
-                await self._request("DELETE")
-            except InvalidRequest:
-                # A store that is built on folders may still have those.
-                for folder in sorted(folders, reverse=True):
-                    await self._delete_object(folder)
-                await self._request("DELETE")
+            if mark:
+                await self.list_page("", limit=1)
+                if await self.read_mark() != mark:
+                    return False
+            await self._delete_all()
+        return True
+
+    async def _delete_all(self) -> None:
+        folders: set[str] = set()
+        async for found in self.pages():
+            await self._delete_objects([stored.key for stored in found])
+            folders |= {it.key[: at + 1] for it in found for at, c in enumerate(it.key) if c == "/"}
+        try:
+            await self.request("DELETE")
+        except InvalidRequest:
+            # A store that is built on folders may still have those.
+            for folder in sorted(folders, reverse=True):
+                await self._delete_object(folder)
+            await self.request("DELETE")
 
     async def _delete_objects(self, keys: Sequence[str]) -> None:
         """Uses one request if the store can, and XML can hold the names."""
@@ -178,17 +181,17 @@ class ObjectStore:
             listed = "".join(f"<Object><Key>{escape(key)}</Key></Object>" for key in keys)
             body = f"<Delete><Quiet>true</Quiet>{listed}</Delete>".encode()
             with suppress(InvalidRequest):
-                response = await self._request("POST", query={"delete": ""}, body=body, headers=_md5(body))
+                response = await self.request("POST", query={"delete": ""}, body=body, headers=_md5(body))
                 if b"<Error>" not in response.body:
                     return
         await gather_limited(map(self._delete_object, keys))
 
     async def _delete_object(self, key: str) -> None:
         with suppress(NotInStore):
-            await self._request("DELETE", key)
+            await self.request("DELETE", key)
 
     async def _request_xml(self, *request: Any, **options: Any) -> ElementTree.Element:
-        body = (await self._request(*request, **options)).body
+        body = (await self.request(*request, **options)).body
         with suppress(ElementTree.ParseError):
             if b"<!DOCTYPE" not in body and (top := ElementTree.fromstring(body)).tag != "html":
                 return top
@@ -199,9 +202,7 @@ class ObjectStore:
 class AzureBlobStore(ObjectStore):
     """One container of Azure, whose API differs."""
 
-    async def list_page(
-        self, prefix: str, after: str = "", limit: int = 1000
-    ) -> tuple[list[StoredObject], str]:
+    async def list_page(self, prefix: str, after: str = "", limit: int = 1000) -> _Page:
         query = _CONTAINER | {"comp": "list", "maxresults": str(limit), "prefix": prefix, "marker": after}
         top = await self._request_xml("GET", query={name: text for name, text in query.items() if text})
         found = []
@@ -214,34 +215,33 @@ class AzureBlobStore(ObjectStore):
         return found, _text(top, "NextMarker")
 
     async def put(self, key: str, data: bytes) -> str:
-        return (await self._request("PUT", key, body=data, headers={"x-ms-blob-type": "BlockBlob"})).etag
+        return (await self.request("PUT", key, body=data, headers={"x-ms-blob-type": "BlockBlob"})).etag
 
     async def begin_multipart(self, key: str) -> str:
         return ""
 
     async def put_part(self, key: str, upload: str, number: int, data: bytes) -> str:
         block = base64.b64encode(b"%09d" % number).decode()
-        await self._request("PUT", key, {"comp": "block", "blockid": block}, body=data)
+        await self.request("PUT", key, {"comp": "block", "blockid": block}, body=data)
         return block
 
     async def complete_multipart(self, key: str, upload: str, parts: Sequence[str]) -> str:
         body = f"<BlockList>{''.join(f'<Latest>{block}</Latest>' for block in parts)}</BlockList>".encode()
-        return (await self._request("PUT", key, {"comp": "blocklist"}, body=body)).etag
+        return (await self.request("PUT", key, {"comp": "blocklist"}, body=body)).etag
 
     async def abort_multipart(self, key: str, upload: str) -> None:
         """Azure drops blocks that no list names."""
 
     async def create_bucket(self, mark: str) -> bool:
-        await self._request("PUT", query=_CONTAINER, headers={f"x-ms-meta-{_MARK_TAG}": mark})
+        await self.request("PUT", query=_CONTAINER, headers={f"x-ms-meta-{_MARK_TAG}": mark})
         return True
 
     async def read_mark(self) -> str:
-        response = await self._request("HEAD", query=_CONTAINER)
+        response = await self.request("HEAD", query=_CONTAINER)
         return response.headers.get(f"x-ms-meta-{_MARK_TAG}", "")
 
-    async def delete_bucket(self) -> None:
-        with suppress(NotInStore):
-            await self._request("DELETE", query=_CONTAINER)
+    async def _delete_all(self) -> None:
+        await self.request("DELETE", query=_CONTAINER)
 
 
 def _md5(body: bytes) -> dict[str, str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from skyhop.control import team_config
 from skyhop.placement.plan import Access
 from skyhop.providers.keyring import Keyring, keys_in, with_keys
 from skyhop.spec import stores
@@ -56,12 +57,15 @@ async def renew_keys(keyring: Keyring, access: Access, bucket: Bucket, mark: str
     """
     from skyhop.control.buckets.objects import open_bucket
 
+    if access.confined:  # what the server lends may have changed since the launch
+        access = replace(access, config=team_config.current(), overrides={})
+    else:
+        access = with_keys(access, "aws", keys_in(keyring.owners_variables, "aws"))
     if not bucket.keys or not may_contact(access, bucket):
         return None
     address = stores.parse_url(bucket.url)
-    if not access.confined and keys_in(access.env, "aws"):
-        access = with_keys(access, "aws", keys_in(keyring.owners_variables, "aws"))
-    for sent in (*filter(None, [keyring.bucket_logins.get((access.user, address.store))]), None):
+    latest = keyring.bucket_logins.get((access.user, access.confined, address.store))
+    for sent in (latest, None) if latest else (None,):
         with suppress(SkyhopError):
             found = stores.locate(address, await resolve_login(access, address.store, address.account, sent))
             if found.keys and found.keys != bucket.keys and found.endpoint == bucket.endpoint:

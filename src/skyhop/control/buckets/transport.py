@@ -6,6 +6,7 @@ import asyncio
 import os
 import re
 from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
 from email.utils import formatdate
 from functools import partial
 from typing import NamedTuple
@@ -62,17 +63,17 @@ def describe_failure(error: BaseException) -> str:
     return re.sub(r"\?\S+", "", str(error)) or "it did not answer in time"
 
 
+@dataclass
 class StoreTransport:
     """Requests about one bucket, whose region it corrects when S3 names another."""
 
-    def __init__(self, session: aiohttp.ClientSession, bucket: Bucket, *, retries: int = 4) -> None:
-        self.bucket = bucket
-        self._session = session
-        self._retries = retries
-        if bucket.dialect == "azure":
-            self._token = Token(partial(azure.bucket_token, os.environ, bucket.keys))
-        else:
-            self._token = Token(partial(asyncio.to_thread, gcp.bucket_token, os.environ, bucket.keys))
+    session: aiohttp.ClientSession
+    bucket: Bucket
+    retries: int = 4
+
+    def __post_init__(self) -> None:
+        fetch = azure.bucket_token if self.bucket.dialect == "azure" else gcp.bucket_token
+        self._token = Token(partial(fetch, os.environ, self.bucket.keys))
 
     async def request(
         self,
@@ -96,7 +97,7 @@ class StoreTransport:
                 raise_if_exhausted(failure)
                 if isinstance(failure, TimeoutError):
                     silence_s = min(2 * silence_s, _MAX_SILENCE_S)  # the store may be slow, and not silent
-                    if isinstance(pool := self._session.connector, http.ConnectionPool):
+                    if isinstance(pool := self.session.connector, http.ConnectionPool):
                         pool.note_silence()
                 error = Unreachable(f"Cannot reach {self.bucket.url}: {describe_failure(failure)}.")
             else:
@@ -105,7 +106,7 @@ class StoreTransport:
                 has_moved = self._follow_region(response)
                 error = Unreachable("Its region keeps changing.") if has_moved else self._error(response)
             failures += 1
-            if not isinstance(error, Unreachable) or failures > self._retries:
+            if not isinstance(error, Unreachable) or failures > self.retries:
                 raise error
             await asyncio.sleep(_BACKOFF.delay_s(failures))
 
@@ -126,7 +127,7 @@ class StoreTransport:
             data, headers = chunks(), {**headers, "content-length": str(len(body))}
         try:
             async with asyncio.timeout(silence_s) as timeout:
-                response = await self._session.request(
+                response = await self.session.request(
                     method,
                     URL(url, encoded=True),
                     headers=headers,
@@ -143,8 +144,12 @@ class StoreTransport:
             raise InvalidRequest(f"{self.bucket.url} sent more than was asked for.") from None
         return StoreResponse(response.status, response.headers, content)
 
+    @property
+    def _region(self) -> str:
+        return self.bucket.region or "us-east-1"
+
     def _url(self, key: str) -> str:
-        bucket, region = self.bucket, self.bucket.region or "us-east-1"
+        bucket, region = self.bucket, self._region
         domain = "amazonaws.com.cn" if region.startswith("cn-") else "amazonaws.com"
         defaults = {
             "s3": f"https://s3.{region}.{domain}",
@@ -167,15 +172,10 @@ class StoreTransport:
             headers |= {"x-ms-date": formatdate(usegmt=True), "x-ms-version": "2021-08-06"}
         if bucket.dialect == "s3" and keys:
             headers["host"] = urlsplit(url).netloc  # so that it is sent as it is signed
-            sign = partial(
-                aws.sign_s3_request, keys, bucket.region or "us-east-1", method, url, headers, body
-            )
+            sign = partial(aws.sign_s3_request, keys, self._region, method, url, headers, body)
             headers = await asyncio.to_thread(sign) if len(body) > 1 << 18 else sign()  # it hashes the body
         elif "key" in keys:
-            sized = headers | {"content-length": str(len(body))}
-            headers["authorization"] = azure.sign_storage_request(
-                bucket.account, keys["key"], method, urlsplit(url).path, query, sized
-            )
+            headers["authorization"] = azure.sign_storage_request(bucket, method, url, query, headers, body)
         elif keys and "sas" not in keys:
             headers |= await self._token.sign()
         return url, headers
@@ -185,7 +185,7 @@ class StoreTransport:
         region = response.headers.get("x-amz-bucket-region") or _field(response.body, "Region")
         if self.bucket.dialect != "s3" or not re.fullmatch(r"[a-z0-9-]{2,40}", region):
             return False
-        before, self.bucket = self.bucket.region or "us-east-1", replace(self.bucket, region=region)
+        before, self.bucket = self._region, replace(self.bucket, region=region)
         return region != before
 
     def _error(self, response: StoreResponse) -> ProviderError:
