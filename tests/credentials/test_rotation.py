@@ -10,6 +10,7 @@ from aiohttp.test_utils import TestServer as Server
 
 from skyhop.control import key_rotation
 from skyhop.control.buckets import named
+from skyhop.control.clusters.jobs.bucket_delivery import may_renew_keys
 from skyhop.control.key_rotation import KeyRotationController
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.offers import Choice, Offer
@@ -19,7 +20,7 @@ from skyhop.providers.registry import Providers
 from skyhop.spec.buckets import Bucket, BucketLogin
 from skyhop.spec.errors import AccessDenied
 from skyhop.spec.types import ResourceSpec
-from skyhop.store import credentials, rows, storage
+from skyhop.store import accounts, credentials, rows, storage
 from skyhop.store.database import Database
 from skyhop.store.records import Cluster, ClusterSpec
 from skyhop.store.storage import NamedStorage
@@ -156,6 +157,22 @@ def test_new_keys_are_erased_with_the_old(deps):
     deps.db.run_now(lambda db: rows.save_cluster(db, cluster))
     key_after(deps, access)
     assert not deps.db.run_now(credentials.load)
+
+
+@pytest.mark.parametrize(
+    ("user", "confined", "has_account", "expected"),
+    [
+        ("me", False, False, True),
+        ("me", True, True, True),
+        ("admin", True, True, False),
+        ("me", False, True, False),
+    ],
+)
+def test_a_buckets_newer_keys_go_only_to_their_users_cluster(deps, user, confined, has_account, expected):
+    plan = add_cluster(deps, Access(confined=confined)).plan
+    if has_account:
+        deps.db.run_now(lambda db: accounts.save_user(db, accounts.User(user, "admin", 0)))
+    assert deps.db.run_now(lambda db: may_renew_keys(db, plan, user)) == expected
 
 
 def test_unused_storage_is_deleted_with_newer_keys_only_if_they_reach_the_same_bucket(deps, tmp_path):

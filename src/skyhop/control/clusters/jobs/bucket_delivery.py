@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 import msgspec
+from sqlalchemy import Connection
 
 from skyhop.control.buckets import rclone, server_copy, web
 from skyhop.control.buckets.objects import open_bucket
@@ -25,11 +26,11 @@ from skyhop.node.driver import Driver
 from skyhop.node.shell import quote
 from skyhop.node.sync.conflicts import SyncReport
 from skyhop.node.sync.transfer import SyncOptions
-from skyhop.placement.plan import Access, ClusterPlan, role
+from skyhop.placement.plan import ClusterPlan, role
 from skyhop.providers.base import HasIdentity, MountsBuckets, is_confined
 from skyhop.spec.buckets import BucketUse
 from skyhop.spec.errors import AccessDenied, CommandError, NotSupportedError, Unreachable
-from skyhop.store import rows
+from skyhop.store import accounts, rows
 from skyhop.wire import files
 from skyhop.wire.requests import Event
 
@@ -52,6 +53,14 @@ def login_order(use: BucketUse, identities: frozenset[str]) -> list[bool]:
     # A node's role is for its cloud's own store. It is also the only hope of a closed bucket without keys.
     may_work = not bucket.endpoint and (bucket.dialect in identities or not (bucket.keys or use.seen))
     return [True, False] if may_work else [False]
+
+
+def may_renew_keys(db: Connection, plan: ClusterPlan, user: str) -> bool:
+    """Whether the job's user is certainly the cluster's, so that neither gets the other's keys.
+
+    A job has only its user's name, which the server's owner may share with a remote user.
+    """
+    return user == plan.user and (plan.access.confined or accounts.user(db, user) is None)
 
 
 @dataclass
@@ -92,9 +101,9 @@ class BucketDelivery:
         try:
             await work(use)
         except (Denied, AccessDenied):
-            # An admin's job on another's cluster must not be given that user's keys.
-            access = self.plan.access if self.user == self.plan.user else Access(confined=True)
-            access = msgspec.structs.replace(access, user=self.user)
+            if not await self.deps.db.run(lambda db: may_renew_keys(db, self.plan, self.user)):
+                raise
+            access = msgspec.structs.replace(self.plan.access, user=self.user)
             if not (renewed := await renew_keys(self.deps.providers.keyring, access, use.bucket)):
                 raise
             await work(msgspec.structs.replace(use, bucket=renewed))
