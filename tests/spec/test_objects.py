@@ -9,7 +9,7 @@ from skyhop.spec import policy
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.objects import from_spec, to_spec
 from skyhop.spec.objects.resources import DiskTier
-from skyhop.spec.objects.storage import volume_to_spec
+from skyhop.spec.volume import parse_volume
 from tests.spec.reading import task
 
 
@@ -108,7 +108,7 @@ def test_validate_looks_at_local_paths(tmp_path):
 def test_volumes():
     volume = sky.Volume.from_yaml_config({"name": "a", "type": "k8s-pvc", "infra": "k8s/c", "size": "1Gi"})
     volume.size = "2Gi"
-    assert (volume.region, volume_to_spec(volume).size_gb) == ("c", 2)
+    assert (volume.region, parse_volume(volume.to_yaml_config()).size_gb) == ("c", 2)
 
 
 class Thrifty(policy.AdminPolicy):

@@ -22,10 +22,9 @@ def validate(volume: Volume) -> None:
 
 def apply(volume: Volume, creation_yaml: str | None = None) -> RequestId[None]:
     """Make a volume, or with `use_existing` register one. One of that name that exists stays as it is."""
-    from skyhop.spec.objects.storage import volume_to_spec
-    from skyhop.spec.volume import dump_volume
+    from skyhop.spec.volume import dump_volume, parse_volume
 
-    call = ApplyCall(caller(), dump_volume(volume_to_spec(volume)), creation_yaml)
+    call = ApplyCall(caller(), dump_volume(parse_volume(volume.to_yaml_config())), creation_yaml)
     return submit_request(url("volumes", "apply"), call)
 
 

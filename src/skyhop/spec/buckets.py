@@ -24,7 +24,7 @@ class BucketLogin(Struct, frozen=True, omit_defaults=True):
     is_temporary: bool = False
 
     def __repr__(self) -> str:
-        return f"Login(store={self.store!r})"
+        return f"BucketLogin(store={self.store!r})"
 
 
 class Bucket(Struct, frozen=True, omit_defaults=True):

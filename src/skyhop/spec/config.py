@@ -13,7 +13,7 @@ from skyhop.spec.config_keys import CLIENT_KEYS, CONFIG, server_keys
 from skyhop.spec.diagnostics import Diagnostics, DocumentNode, Location
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.spec.limits import copy_data, plain_copy
-from skyhop.spec.pod_config import combine_patches
+from skyhop.spec.pod_config import merge_pod_config
 from skyhop.spec.redaction import hide_credentials
 from skyhop.spec.text_files import read_text
 from skyhop.spec.validators import Fields, MapOf, Validator, WithWarning, Wrapper
@@ -33,7 +33,7 @@ class ConfigLayer(Struct, frozen=True):
     kind: str = ""  # server, user, project or flag
 
     def __repr__(self) -> str:
-        return f"Layer(source={self.source!r})"  # never the tokens
+        return f"ConfigLayer(source={self.source!r})"  # never the tokens
 
 
 def client_layers(env: Mapping[str, str], cwd: str | os.PathLike[str]) -> list[ConfigLayer]:
@@ -145,7 +145,7 @@ def _merge_into(target: dict[str, Any], config: Mapping[str, Any], path: str) ->
         if not (isinstance(old, dict) and isinstance(new, Mapping)):
             target[key] = copy_data(new)
         elif key in PATCH_KEYS:
-            target[key] = combine_patches(old, new, f"{path}{key}")
+            target[key] = merge_pod_config(old, new, f"{path}{key}", first_is_main=False)
         else:
             _merge_into(old, new, f"{path}{key}.")
 
@@ -160,37 +160,31 @@ def get_nested(data: Mapping[str, Any], keys: Sequence[str], default: Any = None
     return default if value is None else value
 
 
-def split_server_keys(
-    data: Mapping[str, Any],
-) -> tuple[dict[str, Any], dict[str, Any], list[tuple[str, ...]]]:
+def split_server_keys(data: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any], list[_KeyPath]]:
     """Splits a config into what anyone may set and what only a server may, with the latter's paths."""
-    found: list[tuple[str, ...]] = []
-    shared, server_only = _split(data, [tuple(key.split(".")) for key in server_keys(data)], (), found)
-    return shared, server_only, found
+    return _split(data, [tuple(key.split(".")) for key in server_keys(data)])
 
 
 def _split(
-    data: Mapping[str, Any],
-    patterns: list[tuple[str, ...]],
-    path: tuple[str, ...],
-    found: list[tuple[str, ...]],
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    shared: dict[str, Any] = {}
-    server_only: dict[str, Any] = {}
+    data: Mapping[str, Any], patterns: list[_KeyPath]
+) -> tuple[dict[str, Any], dict[str, Any], list[_KeyPath]]:
+    shared, server_only = {}, {}
+    paths: list[_KeyPath] = []
     for key, value in data.items():
         below = [pattern[1:] for pattern in patterns if pattern[0] in (key, "*")]
         if () in below:
             server_only[key] = copy_data(value)
-            found.append((*path, key))
+            paths.append((key,))
         elif below and value and isinstance(value, Mapping):
-            for side, part in zip(
-                (shared, server_only), _split(value, below, (*path, key), found), strict=True
-            ):
-                if part:
-                    side[key] = part
+            inner_shared, inner_server_only, inner_paths = _split(value, below)
+            if inner_shared:
+                shared[key] = inner_shared
+            if inner_server_only:
+                server_only[key] = inner_server_only
+            paths += [(key, *path) for path in inner_paths]
         else:
             shared[key] = copy_data(value)
-    return shared, server_only
+    return shared, server_only, paths
 
 
 def without_server_keys(data: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
@@ -233,15 +227,11 @@ def settings(layers: Sequence[ConfigLayer]) -> list[Setting]:
                 refused.append(Setting(".".join(path), value, layer.source, "ignored"))
         allowed.append(structs.replace(layer, data=permitted))
     merged = hide_credentials(merge(*(layer.data for layer in allowed)))
-    return [
-        Setting(
-            ".".join(path),
-            value,
-            _source(path, value, allowed),
-            "ignored" if _is_ignored(path) else "effective",
-        )
-        for path, value in _leaves(merged)
-    ] + refused
+    accepted = []
+    for path, value in _leaves(merged):
+        status = "ignored" if _is_ignored(path) else "effective"
+        accepted.append(Setting(".".join(path), value, _source(path, value, allowed), status))
+    return accepted + refused
 
 
 def _leaves(data: Mapping[str, Any], path: _KeyPath = ()) -> Iterator[tuple[_KeyPath, Any]]:

@@ -42,10 +42,9 @@ _NO_WORKERS = "skyhop's server has no such background workers"
 
 
 def _allowed_cloud(text: str) -> str:
-    return text.lower() if text.lower() in _STORAGE_CLOUDS else parse_cloud(text) or _no_wildcard()
-
-
-def _no_wildcard() -> str:
+    name = text.lower() if text.lower() in _STORAGE_CLOUDS else parse_cloud(text)
+    if name:
+        return name
     raise ValueError("List the back ends by name, or remove the key to allow them all.")
 
 
@@ -124,21 +123,14 @@ _DATA = v.Fields(
     }
 )
 _READ_ACCESS = v.OneOf("allowed_users", "all")
-
-
+_NEBIUS_FILESYSTEM = v.Fields(
+    {"filesystem_id": v.TEXT, "mount_path": v.TEXT, "attach_mode": v.OneOf("READ_WRITE", "READ_ONLY")}
+)
 _NEBIUS_REGION = v.Fields(
     {
         **dict.fromkeys(("project_id", "subnet_id", "fabric"), v.TEXT),
         "disk_encrypted": v.BOOL,
-        "filesystems": v.ListOf(
-            v.Fields(
-                {
-                    "filesystem_id": v.TEXT,
-                    "mount_path": v.TEXT,
-                    "attach_mode": v.OneOf("READ_WRITE", "READ_ONLY"),
-                }
-            )
-        ),
+        "filesystems": v.ListOf(_NEBIUS_FILESYSTEM),
     }
 )
 _NEBIUS = v.Fields(
@@ -170,9 +162,7 @@ def _workspace_section(section: dict[str, Any], at: Location) -> dict[str, Any]:
     """A back end's own section, with `disabled` and the account to use."""
     own = {"disabled": v.BOOL, "profile": v.NON_EMPTY, "project_id": v.NON_EMPTY}
     rest = {key: value for key, value in section.items() if key not in own}
-    checked = {
-        key: validator.read(section[key], at / key) for key, validator in own.items() if key in section
-    }
+    checked = {key: own[key].read(section[key], at / key) for key in own if key in section}
     name = str(at.path[-1])
     validator = SECTIONS.get(name) or plugin_section(name) or v.ANY_MAP
     return {**(validator.read(rest, at) or {} if rest else {}), **checked}
@@ -216,6 +206,7 @@ _WORKSPACE = v.Fields(
     },
     others=lambda name: _WORKSPACE_SECTION if name in declarations.installed() else None,
 )
+_PROMETHEUS = v.Fields({"namespace": v.TEXT, "service": v.TEXT, "port": v.Integer(1, 65535)})
 
 SECTIONS: dict[str, v.Validator] = {
     "allowed_clouds": v.ListOf(v.ParsedBy(_allowed_cloud, numbers=False)),
@@ -249,11 +240,7 @@ SECTIONS: dict[str, v.Validator] = {
     ),
     "data": _DATA,
     "dashboard": v.unimplemented(v.Fields({"external_links": v.ListOf(v.ANY_MAP)})),
-    "metrics": v.unimplemented(
-        v.Fields(
-            {"prometheus": v.Fields({"namespace": v.TEXT, "service": v.TEXT, "port": v.Integer(1, 65535)})}
-        )
-    ),
+    "metrics": v.unimplemented(v.Fields({"prometheus": _PROMETHEUS})),
     "provision": v.Fields({"ssh_timeout": v.Integer(1), "install_conda": v.ignored(v.BOOL, v.NO_INSTALL)}),
     "daemons": v.ignored(v.ANY_MAP, _NO_WORKERS),
     "plugins": v.ignored(v.ANY_MAP, "skyhop does not load SkyPilot's plugins"),

@@ -19,6 +19,7 @@ from types import ModuleType
 import msgspec
 from msgspec import Struct
 
+from skyhop.common.files import write_atomic
 from skyhop.spec import validators as v
 
 _BUILT_IN_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "providers")
@@ -144,13 +145,10 @@ def _cached_entry_points(path: Path) -> dict[str, str]:
             if any(name.endswith((".dist-info", ".egg-info")) for name in os.listdir(folder or ".")):
                 folders[os.path.abspath(folder)] = os.stat(folder or ".").st_mtime_ns
     with suppress(OSError, ValueError, msgspec.MsgspecError):
-        cached_for, targets = msgspec.json.decode(
-            path.read_bytes(), type=tuple[dict[str, int], dict[str, str]]
-        )
+        cached = path.read_bytes()
+        cached_for, targets = msgspec.json.decode(cached, type=tuple[dict[str, int], dict[str, str]])
         if cached_for == folders:
             return targets
-    from skyhop.common.files import write_atomic
-
     targets = entry_points()
     with suppress(OSError, ValueError):
         path.parent.mkdir(mode=0o700, exist_ok=True)
@@ -166,9 +164,8 @@ def _load_plugin(name: str, target: str) -> Declaration:
         if not isinstance(declared, Declaration) or declared.name != name:
             raise TypeError(f"DECLARATION must be a Declaration with the name {name!r}")
     except Exception as error:
-        return BrokenPlugin(
-            name=name, provider=target, config=v.ANY_MAP, cause=f"{type(error).__name__}: {error}"
-        )
+        cause = f"{type(error).__name__}: {error}"
+        return BrokenPlugin(name=name, provider=target, config=v.ANY_MAP, cause=cause)
     return declared
 
 

@@ -22,6 +22,8 @@ STORES = ("s3", "gcs", "azure", "r2", "ibm", "oci", "nebius", "coreweave", "vast
 _SCHEMES = ("s3", "gs", "https", "r2", "cos", "oci", "nebius", "cw", "vastdata", "hf")
 REMOTE_WORKDIR = "~/sky_workdir"
 
+PathReporter = Callable[[Location, str], None]  # `Location.error` or `Location.warn`
+
 
 def resolve_destination(path: str) -> str:
     """Where a mount's destination is on a node: an absolute path, or one under `~/`."""
@@ -68,7 +70,10 @@ def _storage(fields: dict[str, Any], at: Location) -> StorageSpec:
         if fields.get(key) == "":  # as an empty variable leaves it
             del fields[key]
     if fields.get("store") == "volume":
-        return _disk(StorageSpec(**{"persistent": False, **fields}), at)
+        disk = StorageSpec(**{"persistent": False, **fields})
+        if disk.name is None and disk.config.get("storage_type") != "instance":
+            at.error("A network disk needs a name. Add one.")
+        return disk
     storage = StorageSpec(**fields)
     _check_source(storage, at)
     for place, given, mode in (
@@ -81,12 +86,6 @@ def _storage(fields: dict[str, Any], at: Location) -> StorageSpec:
     return storage
 
 
-def _disk(disk: StorageSpec, at: Location) -> StorageSpec:
-    if disk.name is None and disk.config.get("storage_type") != "instance":
-        at.error("A network disk needs a name. Add one.")
-    return disk
-
-
 def _check_source(storage: StorageSpec, at: Location) -> None:
     source = storage.source
     if storage.name is not None and url_scheme(storage.name):
@@ -96,9 +95,8 @@ def _check_source(storage: StorageSpec, at: Location) -> None:
             at.error("A bucket needs a name or a source. Add one.")
     elif isinstance(source, str) and (scheme := url_scheme(source)):
         if scheme not in _SCHEMES:
-            (at / "source").error(
-                f"A bucket's URL starts with {join_with_or(f'{each}://' for each in _SCHEMES)}."
-            )
+            schemes = join_with_or(f"{each}://" for each in _SCHEMES)
+            (at / "source").error(f"A bucket's URL starts with {schemes}.")
         elif storage.name is not None:
             (at / "name").key.error("A bucket given by its URL has a name already. Remove this one.")
         elif not source.partition("://")[2].strip("/"):
@@ -136,30 +134,23 @@ _MOUNT_CACHED = v.Fields(
         "read_only": v.BOOL,
     }
 )
-STORAGE = v.Converted(
-    v.Fields(
-        {
-            "name": v.TEXT,
-            "source": v.Either(v.TEXT, v.ListOf(v.NON_EMPTY, least=1)),
-            "store": v.OneOf(*STORES),
-            "persistent": v.BOOL,
-            "mode": v.OneOf("MOUNT", "COPY", "MOUNT_CACHED"),
-            "type": v.OneOf("MODEL_CHECKPOINT_RO", "MODEL_CHECKPOINT_RW", "DATASET_RO", "DATASET_RW"),
-            "config": v.Fields(
-                {
-                    "mount": v.Fields({"read_only": v.BOOL, "hf_mount_args": v.TEXTS}),
-                    "mount_cached": _MOUNT_CACHED,
-                    **DISK,
-                },
-                lenient=True,
-            ),
-            "_bucket_sub_path": v.WithWarning(v.TEXT, "This is ignored: the whole bucket is used."),
-            "_force_delete": v.BOOL,
-            "_is_sky_managed": v.BOOL,
-        }
-    ),
-    _storage,
+_MOUNT = v.Fields({"read_only": v.BOOL, "hf_mount_args": v.TEXTS})
+_STORAGE_CONFIG = v.Fields({"mount": _MOUNT, "mount_cached": _MOUNT_CACHED, **DISK}, lenient=True)
+_STORAGE_FIELDS = v.Fields(
+    {
+        "name": v.TEXT,
+        "source": v.Either(v.TEXT, v.ListOf(v.NON_EMPTY, least=1)),
+        "store": v.OneOf(*STORES),
+        "persistent": v.BOOL,
+        "mode": v.OneOf("MOUNT", "COPY", "MOUNT_CACHED"),
+        "type": v.OneOf("MODEL_CHECKPOINT_RO", "MODEL_CHECKPOINT_RW", "DATASET_RO", "DATASET_RW"),
+        "config": _STORAGE_CONFIG,
+        "_bucket_sub_path": v.WithWarning(v.TEXT, "This is ignored: the whole bucket is used."),
+        "_force_delete": v.BOOL,
+        "_is_sky_managed": v.BOOL,
+    }
 )
+STORAGE = v.Converted(_STORAGE_FIELDS, _storage)
 FILE_MOUNTS = v.MapOf(
     v.Either(v.Converted(v.NON_EMPTY, _copy_source), STORAGE), key=v.Converted(v.NON_EMPTY, _destination)
 )
@@ -191,9 +182,7 @@ def check_destinations(task: TaskSpec, at: Location) -> None:
             (at / "volumes" / path).key.error("file_mounts has this path too. Change one of them.")
 
 
-def check_local_paths(
-    task: TaskSpec, at: Location, workdir_at: Location, report: Callable[[Location, str], None]
-) -> None:
+def check_local_paths(task: TaskSpec, at: Location, workdir_at: Location, report: PathReporter) -> None:
     def check(path: str, place: Location, *, if_file: str = "") -> None:
         full = os.path.expanduser(path)
         if not os.path.exists(full):

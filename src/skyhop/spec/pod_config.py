@@ -27,21 +27,17 @@ _ITEM_KEYS = {
 _REPLACED = frozenset({"args", "command", "imagePullSecrets"})
 
 
-def merge_pod_config(base: Mapping[str, Any], patch: Mapping[str, Any]) -> dict[str, Any]:
+def merge_pod_config(
+    base: Mapping[str, Any], patch: Mapping[str, Any], where: str = "", *, first_is_main: bool = True
+) -> dict[str, Any]:
     """Returns the object `base` with `patch` laid over it. The result shares nothing with either.
 
     A container with no name, or named `ray-node`, patches the first container, which keeps its own name.
+    Without `first_is_main`, as when `base` is itself a patch, a first container of another name is a sidecar.
     A null replaces what was there, and stays in the result: Kubernetes reads it as absent.
     """
     merged: dict[str, Any] = copy_data(base)
-    _patch_map(merged, patch, "", first_is_main=True)
-    return merged
-
-
-def combine_patches(first: Mapping[str, Any], second: Mapping[str, Any], where: str) -> dict[str, Any]:
-    """Combines two patches into one. Here a first container with another name is a sidecar."""
-    merged: dict[str, Any] = copy_data(first)
-    _patch_map(merged, second, where, first_is_main=False)
+    _patch_map(merged, patch, where, first_is_main=first_is_main)
     return merged
 
 

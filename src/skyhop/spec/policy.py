@@ -197,6 +197,5 @@ def _from_yaml(text: str, source: str, error: type[SkyhopError]) -> dict[str, An
 
 def _task_and_config(body: _EncodedReply) -> tuple[Task, Config]:
     task = parse_task(_from_yaml(body.task, "task", InvalidTaskError), substitute=False).dag.tasks[0]
-    return from_spec(task), Config(
-        _from_yaml(body.skypilot_config, "skypilot_config", InvalidSkyPilotConfigError)
-    )
+    config = _from_yaml(body.skypilot_config, "skypilot_config", InvalidSkyPilotConfigError)
+    return from_spec(task), Config(config)

@@ -221,11 +221,8 @@ def _hide_in_setting(text: str) -> str:
 
 
 def _needs_hiding(name: str, value: str) -> bool:
-    if (
-        re.match(rf"{HIDDEN}(?:&|[\]}},]*+$)", value)
-        or re.fullmatch(_VARIABLE, value)
-        or re.match(_SCHEME, value)
-    ):
+    is_hidden = re.match(rf"{HIDDEN}(?:&|[\]}},]*+$)", value)
+    if is_hidden or re.fullmatch(_VARIABLE, value) or re.match(_SCHEME, value):
         return False
     if name == "--secret" and re.fullmatch(rf"[A-Z_][A-Z\d_]*+|\w++={HIDDEN}", value):
         return False

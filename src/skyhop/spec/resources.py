@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct, structs
@@ -20,9 +21,9 @@ DEFAULT_DISK_GB = 256
 ANY_REGION = "*"  # as a key of `image_id`
 DISK_TIER = v.OneOf("low", "medium", "high", "ultra", "best")
 DISK_SIZE = v.ParsedBy(quantities.parse_disk_size)
-_PLACE = ("cloud", "region", "zone")
+PLACE = ("cloud", "region", "zone")
 _KEY_ORDER = (
-    *("infra", *_PLACE, "instance_type", "cpus", "memory", "accelerators", "accelerator_args", "use_spot"),
+    *("infra", *PLACE, "instance_type", "cpus", "memory", "accelerators", "accelerator_args", "use_spot"),
     *("job_recovery", "disk_size", "image_id", "disk_tier", "network_tier", "local_disk", "max_hourly_cost"),
 )
 _FLAG_NAMES = {"accelerators": "gpus"}
@@ -62,9 +63,8 @@ def _images(images: dict[str, str], at: Location) -> dict[str, str] | None:
     images = {
         ANY_REGION if key in ("null", "~") else key.strip(): image for key, image in images.items() if image
     }
-    if "docker" in images and any(
-        image.startswith("docker:") for key, image in images.items() if key != "docker"
-    ):
+    has_prefix = any(image.startswith("docker:") for key, image in images.items() if key != "docker")
+    if "docker" in images and has_prefix:
         at.error("The container image is given twice: by the docker key and by a docker: prefix. Keep one.")
     return images or None
 
@@ -83,9 +83,8 @@ def _autostop(read: Any, at: Location) -> tuple[Autostop | str, Hook | None]:
 def _job_recovery(read: str | dict[str, Any], at: Location) -> JobRecovery:
     fields: dict[str, Any] = {"strategy": read} if isinstance(read, str) else read
     codes = fields.pop("recover_on_exit_codes", [])
-    return JobRecovery(
-        **fields, recover_on_exit_codes=tuple(dict.fromkeys([codes] if isinstance(codes, int) else codes))
-    )
+    codes = [codes] if isinstance(codes, int) else codes
+    return JobRecovery(**fields, recover_on_exit_codes=tuple(dict.fromkeys(codes)))
 
 
 def _place_name(text: str) -> str | None:
@@ -94,31 +93,21 @@ def _place_name(text: str) -> str | None:
 
 _OPTIONAL_TEXT = v.ParsedBy(lambda text: text.strip() or None, numbers=False)
 _ACCELERATOR = v.ParsedBy(quantities.parse_accelerator, numbers=False)
-_ONE_ACCELERATOR = v.Converted(v.Either(_ACCELERATOR, v.MapOf(v.Nullable(v.Number()), most=1)), _accelerators)
-_SOME_ACCELERATORS = v.Converted(
-    v.Either(
-        _ACCELERATOR,
-        v.MapOf(v.Nullable(v.Number()), most=MAX_ALTERNATIVES),
-        v.ListOf(_ACCELERATOR, most=MAX_ALTERNATIVES),
-    ),
-    _accelerators,
-)
+_COUNT = v.Nullable(v.Number())
+_ONE_ACCELERATOR = v.Converted(v.Either(_ACCELERATOR, v.MapOf(_COUNT, most=1)), _accelerators)
+_CHOICES = v.MapOf(_COUNT, most=MAX_ALTERNATIVES), v.ListOf(_ACCELERATOR, most=MAX_ALTERNATIVES)
+_SOME_ACCELERATORS = v.Converted(v.Either(_ACCELERATOR, *_CHOICES), _accelerators)
 _IMAGE = v.ParsedBy(_image, numbers=False)
 _STRATEGY = v.OneOf("EAGER_NEXT_REGION", "FAILOVER", "NONE")
 _EXIT_CODE = v.Integer(0, 255)
-_JOB_RECOVERY = v.Converted(
-    v.Either(
-        _STRATEGY,
-        v.Fields(
-            {
-                "strategy": _STRATEGY,
-                "max_restarts_on_errors": v.Integer(0),
-                "recover_on_exit_codes": v.Either(_EXIT_CODE, v.ListOf(_EXIT_CODE)),
-            }
-        ),
-    ),
-    _job_recovery,
+_RECOVERY_FIELDS = v.Fields(
+    {
+        "strategy": _STRATEGY,
+        "max_restarts_on_errors": v.Integer(0),
+        "recover_on_exit_codes": v.Either(_EXIT_CODE, v.ListOf(_EXIT_CODE)),
+    }
 )
+_JOB_RECOVERY = v.Converted(v.Either(_STRATEGY, _RECOVERY_FIELDS), _job_recovery)
 _AUTOSTOP_FIELDS = v.Fields(
     {
         "idle_minutes": v.Integer(),
@@ -220,7 +209,11 @@ def flag_resources(given: Mapping[str, Any], at: Location) -> dict[str, Any]:
         flag = at.report.root("--" + _FLAG_NAMES.get(key, key).replace("_", "-"))
         if key == "priority":
             flags |= {"priority": None, "priority_class": None}
-            key, value = _priority_flag(value)
+            value = str(value).strip()
+            if re.fullmatch(r"[-+]?[0-9]{1,18}", value):
+                value = int(value)
+            else:
+                key = "priority_class"
         if key not in _FIELDS:
             flag.error("This is not a resource.")
         elif str(value[0] if isinstance(value, list) and len(value) == 1 else value).lower() == "none":
@@ -231,20 +224,10 @@ def flag_resources(given: Mapping[str, Any], at: Location) -> dict[str, Any]:
     return _split_infra(flags, at)
 
 
-def place_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The resource flags that say where to run."""
-    return {key: value for key, value in flags.items() if key in _PLACE}
-
-
 def names_a_place(fields: Mapping[str, Any]) -> bool:
     """Whether any alternative of `fields`, read through RESOURCES, says where to run."""
     entries = (entry for key in ("any_of", "ordered", "candidates") for entry in fields.get(key) or ())
-    return any(each.get(key) is not None for each in (fields, *entries) for key in ("infra", *_PLACE))
-
-
-def _priority_flag(value: object) -> tuple[str, object]:
-    text = str(value).strip()
-    return ("priority", int(text)) if re.fullmatch(r"[-+]?[0-9]{1,18}", text) else ("priority_class", text)
+    return any(each.get(key) is not None for each in (fields, *entries) for key in ("infra", *PLACE))
 
 
 def _rename_aliases(fields: dict[str, Any], at: Location) -> None:
@@ -260,12 +243,12 @@ def _split_infra(fields: dict[str, Any], at: Location) -> dict[str, Any]:
         return fields
     infra = fields.pop("infra")
     if infra is None:
-        return dict.fromkeys(_PLACE) | fields
-    if clashing := [key for key in _PLACE if fields.get(key) is not None]:
+        return dict.fromkeys(PLACE) | fields
+    if clashing := [key for key in PLACE if fields.get(key) is not None]:
         (at / "infra").key.error(
             f"infra cannot be combined with {clashing[0]}. Write infra: cloud/region/zone."
         )
-    return fields | dict(zip(_PLACE, infra, strict=True))
+    return fields | dict(zip(PLACE, infra, strict=True))
 
 
 def resolve(fields: dict[str, Any], flags: dict[str, Any], at: Location) -> ResolvedResources:
@@ -286,9 +269,8 @@ def resolve(fields: dict[str, Any], flags: dict[str, Any], at: Location) -> Reso
         _rename_aliases(entry, place)
         labels = fields.get("labels", {}) | (entry.get("labels") or {})
         combined = _split_infra(fields | entry | {"labels": labels}, place) | flags
-        _add_alternatives(
-            resolved, {key: value for key, value in combined.items() if value is not None}, place
-        )
+        given = {key: value for key, value in combined.items() if value is not None}
+        _add_alternatives(resolved, given, place)
     resolved.ordered &= len(resolved.alternatives) > 1
     _check_shared_fields(resolved.alternatives, at)
     return resolved
@@ -340,7 +322,7 @@ def dump_resource(spec: ResourceSpec) -> dict[str, Any]:
     accelerator = spec.accelerator
     fields = {
         **dict.fromkeys(_KEY_ORDER),
-        **changed_values(spec, _FIELDS.keys() - _PLACE),
+        **changed_values(spec, _FIELDS.keys() - PLACE),
         **_dump_place(spec),
         "cpus": spec.cpus and quantities.format_amount(spec.cpus),
         "memory": spec.memory and quantities.format_amount(spec.memory),
@@ -355,11 +337,9 @@ def dump_resource(spec: ResourceSpec) -> dict[str, Any]:
 def _dump_place(spec: ResourceSpec) -> dict[str, str | None]:
     place = (spec.cloud, spec.region, spec.zone)
     infra = format_infra(*place)
-    try:
+    with suppress(ValueError):  # a region with slashes, say, which only the separate keys can carry
         if any(place) and parse_infra(infra) == place:
             return {"infra": infra}
-    except ValueError:
-        pass  # a region with slashes, say, which only the separate keys can carry
     return {"cloud": spec.cloud, "region": spec.region, "zone": spec.zone}
 
 

@@ -82,18 +82,16 @@ def _pool(fields: dict[str, Any], at: Location) -> dict[str, Any]:
     return {"min_workers": least, "queue_length_threshold": 1, **_DELAY_DEFAULTS, **fields}
 
 
-POOL = v.Converted(
-    v.Fields(
-        {
-            "workers": _COUNT,
-            "min_workers": _COUNT,
-            "max_workers": _COUNT,
-            "queue_length_threshold": v.Integer(1),
-            **dict.fromkeys(_DELAY_DEFAULTS, _SECONDS),
-        }
-    ),
-    _pool,
+_POOL_FIELDS = v.Fields(
+    {
+        "workers": _COUNT,
+        "min_workers": _COUNT,
+        "max_workers": _COUNT,
+        "queue_length_threshold": v.Integer(1),
+        **dict.fromkeys(_DELAY_DEFAULTS, _SECONDS),
+    }
 )
+POOL = v.Converted(_POOL_FIELDS, _pool)
 _PATH = v.Text(r"/[^\r\n]*", "Give a path that starts with /, such as /health.")
 _PROBE = v.Fields(
     {
@@ -126,21 +124,17 @@ _LOAD_BALANCER = v.Fields(
         **{f"{what}_timeout_seconds": _SECONDS for what in ("stream", "hold", "drain")},
     }
 )
-SERVICE = v.Converted(
-    v.Fields(
-        {
-            "readiness_probe": v.Either(_PATH, _PROBE),
-            "replicas": _COUNT,
-            "replica_policy": v.Converted(_REPLICA_POLICY, _replica_policy),
-            "ports": v.Integer(1, 65535),
-            "load_balancing_policy": v.OneOf("least_load", "round_robin", _BY_ACCELERATOR),
-            "load_balancer": _LOAD_BALANCER,
-            "tls": v.Fields(
-                {"keyfile": v.NON_EMPTY, "certfile": v.NON_EMPTY}, required=["keyfile", "certfile"]
-            ),
-            "workers": _COUNT,
-            "pool": POOL,
-        }
-    ),
-    _service,
+_SERVICE_FIELDS = v.Fields(
+    {
+        "readiness_probe": v.Either(_PATH, _PROBE),
+        "replicas": _COUNT,
+        "replica_policy": v.Converted(_REPLICA_POLICY, _replica_policy),
+        "ports": v.Integer(1, 65535),
+        "load_balancing_policy": v.OneOf("least_load", "round_robin", _BY_ACCELERATOR),
+        "load_balancer": _LOAD_BALANCER,
+        "tls": v.Fields({"keyfile": v.NON_EMPTY, "certfile": v.NON_EMPTY}, required=["keyfile", "certfile"]),
+        "workers": _COUNT,
+        "pool": POOL,
+    }
 )
+SERVICE = v.Converted(_SERVICE_FIELDS, _service)

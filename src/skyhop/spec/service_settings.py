@@ -47,4 +47,4 @@ class ServiceSettings(Struct, frozen=True):
     load_balancer: Balancing = Balancing()
 
     def __repr__(self) -> str:
-        return "Settings(...)"  # a token, or a probe's header, may be a secret
+        return "ServiceSettings(...)"  # a token, or a probe's header, may be a secret

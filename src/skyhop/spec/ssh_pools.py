@@ -12,6 +12,7 @@ from skyhop.common.files import exists
 from skyhop.spec.diagnostics import Diagnostics, Location, did_you_mean
 from skyhop.spec.errors import InvalidSkyPilotConfigError
 from skyhop.spec.limits import plain_copy
+from skyhop.spec.ports import host_and_port
 from skyhop.spec.text_files import read_text
 from skyhop.spec.validators import Converted, Either, Fields, Integer, ListOf, MapOf, Text, Validator
 from skyhop.spec.yaml_documents import load_document
@@ -38,9 +39,7 @@ class HostSpec:
 
     @property
     def name(self) -> str:
-        if self.port is None:
-            return self.host
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        return self.host if self.port is None else host_and_port(self.host, self.port)
 
 
 class _LiteralText(Text):
@@ -103,10 +102,9 @@ _LOGIN: dict[str, Validator] = {
     "port": Integer(1, 65535),
 }
 _ENTRY = Either(_ADDRESS, Converted(Fields({"ip": _ADDRESS, **_LOGIN}, lenient=True), _host))
+_POOL = Fields({"hosts": ListOf(_ENTRY, most=MAX_HOSTS), **_LOGIN}, required=["hosts"], lenient=True)
 _POOLS = MapOf(
-    Converted(
-        Fields({"hosts": ListOf(_ENTRY, most=MAX_HOSTS), **_LOGIN}, required=["hosts"], lenient=True), _pool
-    ),
+    Converted(_POOL, _pool),
     key=Text(r"\w[\w.-]{0,62}", "Name a pool with at most 63 letters, digits, dots, dashes and underscores."),
 )
 

@@ -139,9 +139,8 @@ def _default_endpoint(store: str, region: str) -> str:
 
 def is_in_a_cloud(bucket: Bucket) -> bool:
     """Whether its host is one that a cloud runs for everyone."""
-    return bucket.dialect != "http" and bool(
-        not bucket.endpoint or _CLOUD_ENDPOINT.fullmatch(bucket.endpoint)
-    )
+    is_public_host = not bucket.endpoint or bool(_CLOUD_ENDPOINT.fullmatch(bucket.endpoint))
+    return bucket.dialect != "http" and is_public_host
 
 
 def has_own_host(bucket: Bucket) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct, structs
@@ -13,8 +13,9 @@ from skyhop.spec import validators as v
 from skyhop.spec.diagnostics import Diagnostics, Location, did_you_mean
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.limits import MAX_TASKS, plain_copy
+from skyhop.spec.mounts import PathReporter
 from skyhop.spec.quantities import parse_seconds
-from skyhop.spec.resources import flag_resources, place_flags
+from skyhop.spec.resources import PLACE, flag_resources
 from skyhop.spec.task_fields import GIT_WORD, NAME, NUM_NODES, CheckedOverrides, Overrides, read_task
 from skyhop.spec.text_files import read_text
 from skyhop.spec.types import DagSpec
@@ -39,8 +40,6 @@ GROUP_HEADER = v.Fields(
     },
     lenient=True,
 )
-
-PathReporter = Callable[[Location, str], None] | None
 
 
 class ParsedDag(Struct, frozen=True):
@@ -74,10 +73,10 @@ def loads_dag(
     source: str = "<task>",
 ) -> ParsedDag:
     """As `load_dag`, from the file's text."""
-    from skyhop.spec.yaml_documents import load_documents, value_of
+    from skyhop.spec.yaml_documents import load_documents
 
     report = Diagnostics(InvalidTaskError)
-    documents = [(plain_copy(value_of(root), root), root) for root in load_documents(text, source, report)]
+    documents = [(plain_copy(value, at), at) for value, at in load_documents(text, source, report)]
     if not any(data != {} for data, _ in documents):
         report.root(source).stop("The file holds no task. Add at least `run:` or `setup:`.")
     on_bad_path = None if check_paths is None else Location.error if check_paths else Location.warn
@@ -99,24 +98,16 @@ def parse_task(
     return ParsedDag(DagSpec((task,), name=task.name), at.report.warning_keys())
 
 
-def parse_dag(
-    documents: Sequence[Mapping[str, Any]],
-    *,
-    overrides: Overrides = _NO_OVERRIDES,
-    substitute: bool = False,
-    check_paths: bool = False,
-) -> ParsedDag:
+def parse_dag(documents: Sequence[Mapping[str, Any]], *, substitute: bool = False) -> ParsedDag:
     """As `parse_task`, for the documents of a whole file, such as `dump_dag` gives."""
     report = Diagnostics(InvalidTaskError)
     if not isinstance(documents, list | tuple) or not documents:
         report.root().stop("Expected a list of one or more tasks.")
-    roots = (
-        report.root(f"document {index + 1}" if len(documents) > 2 else "") for index in range(len(documents))
-    )
-    copies = [(plain_copy(data, root), root) for data, root in zip(documents, roots, strict=True)]
-    return _read_dag(
-        copies, overrides, substitute=substitute, on_bad_path=Location.error if check_paths else None
-    )
+    copies = []
+    for number, data in enumerate(documents, 1):
+        at = report.root(f"document {number}" if len(documents) > 2 else "")
+        copies.append((plain_copy(data, at), at))
+    return _read_dag(copies, _NO_OVERRIDES, substitute=substitute, on_bad_path=None)
 
 
 def _check_overrides(overrides: Overrides, report: Diagnostics) -> CheckedOverrides:
@@ -143,7 +134,7 @@ def _read_dag(
     overrides: Overrides,
     *,
     substitute: bool,
-    on_bad_path: PathReporter,
+    on_bad_path: PathReporter | None,
 ) -> ParsedDag:
     first, header_at = documents[0]
     report = header_at.report
@@ -159,7 +150,7 @@ def _read_dag(
     flags = _check_overrides(overrides, report)
     name = flags.name
     if len(documents) > 1 or (header and header.get("execution") == "parallel"):
-        place = place_flags(flags.resources)
+        place = {key: value for key, value in flags.resources.items() if key in PLACE}
         if flags.resources != place or flags.num_nodes:
             report.root().warn(
                 "Resource flags other than --infra are ignored for a pipeline or job group. "
@@ -205,10 +196,11 @@ def _build_group(dag: DagSpec, header: dict[str, Any], at: Location) -> DagSpec:
     delays = header.get("termination_delay", {})
     delays = delays if isinstance(delays, dict) else {"default": delays}
     names = {task.name for task in dag.tasks if task.name}
-    for index, name in enumerate(primary):
-        _check_member(name, names, at / "primary_tasks" / index)
-    for name in delays.keys() - {"default"}:
-        _check_member(name, names, (at / "termination_delay" / name).key)
+    named = [(name, at / "primary_tasks" / index) for index, name in enumerate(primary)]
+    named += [(name, (at / "termination_delay" / name).key) for name in delays.keys() - {"default"}]
+    for name, place in named:
+        if name not in names:
+            place.error(f"The group has no task called {name!r}.{did_you_mean(name, names)}")
     return structs.replace(
         dag,
         execution="parallel",
@@ -216,8 +208,3 @@ def _build_group(dag: DagSpec, header: dict[str, Any], at: Location) -> DagSpec:
         termination_delay_s=delays,
         inter_connection=header.get("inter_connection"),
     )
-
-
-def _check_member(name: str, names: set[str], at: Location) -> None:
-    if name not in names:
-        at.error(f"The group has no task called {name!r}.{did_you_mean(name, names)}")

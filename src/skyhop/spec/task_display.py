@@ -8,16 +8,10 @@ from urllib.parse import quote
 
 import yaml
 
+from skyhop.spec import redaction
 from skyhop.spec.infra import display_name, format_infra
 from skyhop.spec.limits import copy_data
-from skyhop.spec.redaction import (
-    HIDDEN,
-    MIN_SECRET_CHARS,
-    hide_credentials,
-    hide_in_script,
-    hide_values,
-    is_secret,
-)
+from skyhop.spec.redaction import HIDDEN, hide_credentials, hide_in_script, hide_values, is_secret
 from skyhop.spec.resources import DEFAULT_DISK_GB, RESOURCES, dump_resource
 from skyhop.spec.stores import redact_url
 from skyhop.spec.task_dump import dump_header, dump_task
@@ -42,10 +36,8 @@ def without_secrets(dag: DagSpec) -> list[dict[str, Any]]:
 def redact_documents(documents: list[dict[str, Any]], secrets: Iterable[str] = ()) -> list[dict[str, Any]]:
     """Hides `secrets` and what looks like one, under `envs` too. Earlier releases stored less hidden."""
     envs = (pair for document in documents for pair in document.get("envs", {}).items())
-    values = {
-        *secrets,
-        *_searchable_values(value for name, value in envs if _hidden_variable(name, value) == HIDDEN),
-    }
+    hidden = (value for name, value in envs if _hidden_variable(name, value) == HIDDEN)
+    values = {*secrets, *_searchable_values(hidden)}
     return [
         {key: _hidden_field(key, hide_values(field, values)) for key, field in document.items()}
         for document in documents
@@ -63,8 +55,8 @@ def _in_order(data: dict[str, Any]) -> dict[str, Any]:
 
 def _searchable_values(values: Iterable[str]) -> set[str]:
     """The secret values that are worth searching for, each also as it would stand in a URL."""
-    kept = (each.strip() for each in values)
-    kept = (each for each in kept if len(each) >= MIN_SECRET_CHARS and each.lower() not in _COMMON_WORDS)
+    kept = (each for each in map(str.strip, values) if each.lower() not in _COMMON_WORDS)
+    kept = (each for each in kept if len(each) >= redaction.MIN_SECRET_CHARS)
     return {form for each in kept for form in (each, quote(each, safe="", errors="replace"))}
 
 
@@ -99,12 +91,10 @@ def summarise(dag: DagSpec) -> dict[str, Any]:
 
 
 def _summarise_task(task: TaskSpec) -> dict[str, Any]:
-    resources = {
-        "resources": [_summarise_resource(each) for each in task.resources],
-        "resources_ordered": task.resources_ordered,
-    }
     defaults: dict[str, Any] = field_values(TaskSpec(), TASK.validators) | {"managed_secrets": []}
-    return defaults | dump_task(task, hide_secrets=True) | resources
+    summary = defaults | dump_task(task, hide_secrets=True)
+    summary["resources"] = [_summarise_resource(each) for each in task.resources]
+    return summary | {"resources_ordered": task.resources_ordered}
 
 
 def _summarise_resource(spec: ResourceSpec) -> dict[str, Any]:

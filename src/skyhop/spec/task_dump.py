@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import msgspec
+
 from skyhop.spec.limits import copy_data
 from skyhop.spec.mounts import dump_storage
 from skyhop.spec.redaction import HIDDEN, hide_credentials, hide_values
 from skyhop.spec.resources import dump_resource
 from skyhop.spec.task_fields import SUBSTITUTED, TASK
-from skyhop.spec.types import DagSpec, GitSource, Hook, TaskSpec, changed_values
+from skyhop.spec.types import DagSpec, Hook, TaskSpec, changed_values
 from skyhop.spec.volume import dump_volume_use
 
 _KEY_ORDER = (
@@ -29,7 +31,7 @@ def dump_task(task: TaskSpec, *, hide_secrets: bool = False) -> dict[str, Any]:
         "resources": alternatives[0] if len(alternatives) == 1 else {choice: alternatives},
         "config": task.config | hooks,
         "num_nodes": task.num_nodes,  # always there, so a task is never taken for a header
-        "workdir": _dump_git(task.workdir) if isinstance(task.workdir, GitSource) else task.workdir,
+        "workdir": msgspec.to_builtins(task.workdir),
         "managed_secrets": dump_managed_secrets(task.managed_secrets),
         "file_mounts": {
             path: mount if isinstance(mount, str) else dump_storage(mount)
@@ -50,10 +52,6 @@ def dump_managed_secrets(secrets: dict[str, str | None]) -> list[Any]:
     return [name if path is None else {name: {"mount_path": path}} for name, path in secrets.items()]
 
 
-def _dump_git(git: GitSource) -> dict[str, str]:
-    return {"url": git.url} | ({"ref": git.ref} if git.ref else {})
-
-
 def _without_secrets(data: dict[str, Any], task: TaskSpec) -> dict[str, Any]:
     values = [task.secrets[name] for name in task.substituted_secrets if task.secrets.get(name)]
     data.pop("_metadata", None)
@@ -62,19 +60,17 @@ def _without_secrets(data: dict[str, Any], task: TaskSpec) -> dict[str, Any]:
     return data | ({"secrets": dict.fromkeys(task.secrets, HIDDEN)} if task.secrets else {})
 
 
-def dump_dag(dag: DagSpec, *, hide_secrets: bool = False) -> list[dict[str, Any]]:
+def dump_dag(dag: DagSpec) -> list[dict[str, Any]]:
     """A header and then the tasks, which `parse_dag` reads back as the same."""
-    return [dump_header(dag), *(dump_task(task, hide_secrets=hide_secrets) for task in dag.tasks)]
+    return [dump_header(dag), *map(dump_task, dag.tasks)]
 
 
 def dump_header(dag: DagSpec) -> dict[str, Any]:
     header: dict[str, Any] = {"name": dag.name, "execution": dag.execution}
     if dag.primary_tasks:
         header["primary_tasks"] = list(dag.primary_tasks)
-    if dag.termination_delay_s:
-        header["termination_delay"] = {
-            name: f"{seconds}s" for name, seconds in dag.termination_delay_s.items()
-        }
+    if delays := dag.termination_delay_s:
+        header["termination_delay"] = {name: f"{seconds}s" for name, seconds in delays.items()}
     if dag.inter_connection is not None:
         header["inter_connection"] = dag.inter_connection
     return header

@@ -5,7 +5,6 @@ A new key needs a validator in `TASK`, and a field of the same name in `TaskSpec
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct, structs
@@ -15,7 +14,9 @@ from skyhop.spec import validators as v
 from skyhop.spec.config_keys import CONFIG, SECTIONS, plugin_section
 from skyhop.spec.diagnostics import Location
 from skyhop.spec.errors import InvalidSkyPilotConfigError
+from skyhop.spec.mounts import PathReporter
 from skyhop.spec.names import TASK_NAME
+from skyhop.spec.resources import ResolvedResources
 from skyhop.spec.service import POOL, SERVICE
 from skyhop.spec.types import GitSource, Hook, TaskSpec
 
@@ -139,12 +140,7 @@ class CheckedOverrides(Overrides, frozen=True):
 
 
 def read_task(
-    data: Any,
-    at: Location,
-    flags: CheckedOverrides,
-    *,
-    substitute: bool,
-    on_bad_path: Callable[[Location, str], None] | None,
+    data: Any, at: Location, flags: CheckedOverrides, *, substitute: bool, on_bad_path: PathReporter | None
 ) -> TaskSpec:
     """Reads one task from plain data. Local paths are checked only if there is an `on_bad_path`."""
     if not isinstance(data, dict):
@@ -159,7 +155,12 @@ def read_task(
     fields = TASK.convert(data, at)
     resolved = _resolve_resources(fields.get("resources", {}), flags, at / "resources")
     settings, hooks = _merge_config(fields, resolved, at)
-    service, pool = _service_and_pool(fields, at)
+    service, pool = fields.get("service"), fields.get("pool")
+    if service is not None and pool is not None:
+        (at / "pool").key.error("A task is a service or a pool, not both. Keep only one.")
+    if service and "pool" in service:
+        pool = service["pool"]
+        service = None
     substituted = [*fields.get("_metadata", {}).get("substituted_secrets", []), *known.substituted_secrets]
     task = structs.replace(
         TaskSpec(**{key: fields[key] for key in TaskSpec.__struct_fields__ if key in fields}),
@@ -186,9 +187,7 @@ def read_task(
     return task
 
 
-def _resolve_resources(
-    written: dict[str, Any], flags: CheckedOverrides, at: Location
-) -> resources.ResolvedResources:
+def _resolve_resources(written: dict[str, Any], flags: CheckedOverrides, at: Location) -> ResolvedResources:
     if flags.place and resources.names_a_place(written):
         at.warn("--infra is ignored for this task, which names its own place.")
         return resources.resolve(written, flags.resources, at)
@@ -209,13 +208,11 @@ def _resolve_workdir(
 
 
 def _merge_config(
-    fields: dict[str, Any], resolved: resources.ResolvedResources, at: Location
+    fields: dict[str, Any], resolved: ResolvedResources, at: Location
 ) -> tuple[dict[str, Any], tuple[Hook, ...]]:
     written = fields.get("config", {})
-    hooks = (
-        *written.pop("hooks", []),
-        *(structs.replace(hook, run=_clean_script(hook.run)) for hook in resolved.hooks),
-    )
+    autostop_hooks = (structs.replace(hook, run=_clean_script(hook.run)) for hook in resolved.hooks)
+    hooks = (*written.pop("hooks", []), *autostop_hooks)
     if len(hooks) > MAX_HOOKS or any(len(hook.run) > _MAX_HOOK_CHARS for hook in hooks):
         (at / "resources").error(
             f"A task has at most {MAX_HOOKS} hooks of {_MAX_HOOK_CHARS:,} characters each."
@@ -239,16 +236,7 @@ def _merge_config(
     return settings, hooks
 
 
-def _service_and_pool(
-    fields: dict[str, Any], at: Location
-) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
-    service, pool = fields.get("service"), fields.get("pool")
-    if service is not None and pool is not None:
-        (at / "pool").key.error("A task is a service or a pool, not both. Keep only one.")
-    return (None, service["pool"]) if service and "pool" in service else (service, pool)
-
-
-def _disk_mounts(resolved: resources.ResolvedResources, at: Location) -> dict[str, Any]:
+def _disk_mounts(resolved: ResolvedResources, at: Location) -> dict[str, Any]:
     disks = {path: mounts.disk_as_storage(disk) for path, disk in resolved.disks.items()}
     return mounts.FILE_MOUNTS.convert(disks, at / "resources" / "volumes") or {}
 
@@ -258,12 +246,11 @@ def _written_out_volumes(entries: list[dict[str, Any]], at: Location) -> dict[st
     volumes = {}
     for entry in entries:
         details = entry.get("volume_config", {})
-        if entry.get("volume_name") and not entry.get("is_ephemeral"):
-            volumes[entry["path"]] = {"name": entry["volume_name"], "sub_path": entry.get("sub_path")}
-        elif entry.get("is_ephemeral"):
-            volumes[entry["path"]] = {
-                key: details.get(key) or None for key in ("size", "type", "labels", "config")
-            }
+        if entry.get("is_ephemeral"):
+            use = {key: details.get(key) or None for key in ("size", "type", "labels", "config")}
+        elif entry.get("volume_name"):
+            use = {"name": entry["volume_name"], "sub_path": entry.get("sub_path")}
         else:
-            volumes[entry["path"]] = details.get("config")
+            use = details.get("config")
+        volumes[entry["path"]] = use
     return mounts.VOLUMES.convert(volumes, at / "volume_mounts") or {}

@@ -129,9 +129,7 @@ class OneOf(Validator):
         return word
 
     def schema(self) -> Schema:
-        either_case = (
-            "".join(f"[{c}{c.upper()}]" if c.isalpha() else c for c in word) for word in self._words
-        )
+        either_case = ("".join(f"[{c}{c.upper()}]" if c.isalpha() else c for c in it) for it in self._words)
         pattern = {"type": "string", "pattern": f"^(?:{'|'.join(either_case)})$"}
         return {"anyOf": [{"enum": list(self._words.values())}, pattern]}
 
@@ -338,9 +336,8 @@ class Either(Validator):
         return any(validator.accepts_type(value) for validator in self._validators)
 
     def convert(self, value: Any, at: Location) -> Any:
-        return next(validator for validator in self._validators if validator.accepts_type(value)).convert(
-            value, at
-        )
+        chosen = next(validator for validator in self._validators if validator.accepts_type(value))
+        return chosen.convert(value, at)
 
     def schema(self) -> Schema:
         return {"anyOf": [validator.schema() for validator in self._validators]}

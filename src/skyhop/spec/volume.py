@@ -63,25 +63,20 @@ _CONFIG = v.Fields(
     lenient=True,
 )
 _SUB_PATH = v.Text(r"[a-zA-Z0-9._-][a-zA-Z0-9./_-]*", "Give a relative path of letters, digits and . _ - /.")
-VOLUME_USE = v.Converted(
-    v.Either(
-        v.NON_EMPTY,
-        v.Fields(
-            {
-                "name": v.NON_EMPTY,
-                "sub_path": v.Converted(_SUB_PATH, _sub_path),
-                "size": _SIZE,
-                "type": v.OneOf("k8s-pvc"),
-                "labels": v.LABELS,
-                "config": _CONFIG,
-                "host_path": _HOST_PATH,
-                "mode": v.OneOf("ro", "rw"),
-            },
-            lenient=True,
-        ),
-    ),
-    _volume_use,
+_USE_FIELDS = v.Fields(
+    {
+        "name": v.NON_EMPTY,
+        "sub_path": v.Converted(_SUB_PATH, _sub_path),
+        "size": _SIZE,
+        "type": v.OneOf("k8s-pvc"),
+        "labels": v.LABELS,
+        "config": _CONFIG,
+        "host_path": _HOST_PATH,
+        "mode": v.OneOf("ro", "rw"),
+    },
+    lenient=True,
 )
+VOLUME_USE = v.Converted(v.Either(v.NON_EMPTY, _USE_FIELDS), _volume_use)
 
 
 def dump_volume_use(use: VolumeUse) -> str | dict[str, Any]:
@@ -109,20 +104,17 @@ class _VolumeType(v.Validator):
 
 def _volume(fields: dict[str, Any], at: Location) -> VolumeSpec:
     cloud, region, zone = fields.pop("infra", (None, None, None))
-    provider = _providers_by_type()[fields["type"]]
+    kind = fields["type"]
+    provider = _providers_by_type()[kind]
     home = provider.name
     if cloud not in (None, home):
-        (at / "infra").error(
-            f"A {fields['type']} volume lives on {display_name(home)}. Change infra or type."
-        )
-    if fields["type"] in provider.disk_volume_types:
+        (at / "infra").error(f"A {kind} volume lives on {display_name(home)}. Change infra or type.")
+    if kind in provider.disk_volume_types:
         fields["config"] = {"access_mode": "ReadWriteOnce", **fields.get("config", {})}
         if fields["config"]["access_mode"].endswith("Many"):
-            (at / "config").error(
-                f"One machine at a time holds a {fields['type']} volume. Remove access_mode."
-            )
+            (at / "config").error(f"One machine at a time holds a {kind} volume. Remove access_mode.")
     elif "disk_tier" in fields.get("config", {}):
-        (at / "config").warn(f"disk_tier is ignored for a {fields['type']} volume.")
+        (at / "config").warn(f"disk_tier is ignored for a {kind} volume.")
     volume = VolumeSpec(cloud=home, region=region, zone=zone, size_gb=fields.pop("size", None), **fields)
     if volume.type == "k8s-hostpath":
         if "host_path" not in volume.config:

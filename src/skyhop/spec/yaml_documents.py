@@ -32,8 +32,8 @@ _ADVICE = {
 }
 
 
-def load_documents(text: str, source: str, report: Diagnostics) -> list[Location]:
-    """The root of each document that is not empty. `place.node.value` still shares what aliases share."""
+def load_documents(text: str, source: str, report: Diagnostics) -> list[tuple[Any, Location]]:
+    """The value and the root of each document that is not empty. A value still shares what aliases share."""
     if len(text) > MAX_FILE_BYTES:
         report.root(source).stop(TOO_BIG)
     text = normalise_newlines(text)
@@ -43,7 +43,7 @@ def load_documents(text: str, source: str, report: Diagnostics) -> list[Location
         )
     composer = _Composer(text, source, report)
     try:
-        return [report.root(source, node) for node in composer.documents() if node.value is not None]
+        return [(it.value, report.root(source, it)) for it in composer.documents() if it.value is not None]
     except yaml.MarkedYAMLError as error:
         composer.stop(_position(error.problem_mark), _explain(error, text))
 
@@ -128,8 +128,7 @@ class _Composer:
         return node
 
     def _scalar(self, event: Any, position: Position) -> DocumentNode:
-        node = DocumentNode(event.value, position)
-        node.written = event.value
+        node = DocumentNode(event.value, position, written=event.value)
         if event.tag == "!":
             self._at(position).warn(
                 "YAML takes a leading ! for a tag, and drops it. Put the value in quotes."
@@ -193,15 +192,10 @@ class _Composer:
 
 def load_document(text: str, source: str, report: Diagnostics) -> tuple[Any, Location]:
     """The value of a file that holds at most one document."""
-    roots = load_documents(text, source, report)
-    if len(roots) > 1:
-        roots[1].stop("A second document starts here, and only one is allowed. Remove the --- line.")
-    return (value_of(roots[0]), roots[0]) if roots else (None, report.root(source))
-
-
-def value_of(root: Location) -> Any:
-    assert root.node is not None
-    return root.node.value
+    first, *others = load_documents(text, source, report) or [(None, report.root(source))]
+    for _, at in others:
+        at.stop("A second document starts here, and only one is allowed. Remove the --- line.")
+    return first
 
 
 class BlockDumper(yaml.SafeDumper):

@@ -81,7 +81,7 @@ def _chain_of(dag: Dag) -> list[Task] | None:
     return chain if len(chain) == len(dag.tasks) else None
 
 
-def to_spec(task_or_dag: Task | Dag, *, check_paths: bool = False) -> DagSpec:
+def to_spec(task_or_dag: Task | Dag) -> DagSpec:
     """Checks the object as a task file is checked, and freezes it."""
     if isinstance(task_or_dag, Task):
         tasks = [task_or_dag]
@@ -100,7 +100,7 @@ def to_spec(task_or_dag: Task | Dag, *, check_paths: bool = False) -> DagSpec:
         documents += [task.to_yaml_config() for task in tasks]
     else:
         raise TypeError(f"Expected a Task or a Dag, not {type(task_or_dag).__name__}. Use Task(run=...).")
-    parsed = parse_dag(documents, substitute=all(task._substitute for task in tasks), check_paths=check_paths)
+    parsed = parse_dag(documents, substitute=all(task._substitute for task in tasks))
     log_once(tasks, parsed.warning_keys)
     return parsed.dag
 

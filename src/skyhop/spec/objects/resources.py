@@ -149,10 +149,8 @@ class Resources:
             self._autostop_config = AutostopConfig(
                 True, spec.autostop.idle_minutes, spec.autostop.down, wait_for and AutostopWaitFor(wait_for)
             )
-        self._sort_key = (
-            next(_creation_order),
-            0,
-        )  # a set has no order of its own, and a launch should not be random
+        # A set has no order of its own, and a launch should not be random.
+        self._sort_key = (next(_creation_order), 0)
 
     @classmethod
     def from_yaml_config(cls, config: Mapping[str, Any] | None) -> set[Resources] | list[Resources]:
@@ -178,9 +176,8 @@ class Resources:
         fields = self.to_yaml_config() | {"hooks": self._hooks, "image_id": self._fields.get("image_id")}
         place = {"cloud": self._spec.cloud, "region": self.region, "zone": self.zone}
         fields |= {"infra": None} | (place if override.get("infra") is None else dict.fromkeys(place))
-        config = configs.merge(
-            self.cluster_config_overrides, override.pop("_cluster_config_overrides", None) or {}
-        )
+        added_config = override.pop("_cluster_config_overrides", None) or {}
+        config = configs.merge(self.cluster_config_overrides, added_config)
         arguments: dict[str, Any] = fields | override | {"_cluster_config_overrides": config}
         copied = Resources(**arguments)
         copied._sort_key = (self._sort_key[0], copied._sort_key[0])
@@ -253,9 +250,7 @@ class Resources:
         return not self.to_yaml_config()
 
     def __repr__(self) -> str:
-        shown = (
-            f"{key}={value!r}" for key, value in self.to_yaml_config().items() if not key.startswith("_")
-        )
+        shown = (f"{key}={value!r}" for key, value in self.to_yaml_config().items() if key[0] != "_")
         return f"Resources({', '.join(shown)})"
 
 
@@ -273,7 +268,3 @@ def in_order(resources: Iterable[Resources]) -> list[Resources]:
     if not listed or not all(isinstance(each, Resources) for each in listed):
         raise InvalidTaskError("A task's resources are one Resources, or a set or list of one or more.")
     return listed if isinstance(resources, list | tuple) else sorted(listed, key=lambda each: each._sort_key)
-
-
-def add_hooks(resources: Resources, hooks: list[dict[str, Any]]) -> None:
-    resources._hooks = [*hooks, *(hook for hook in resources._hooks if hook not in hooks)]

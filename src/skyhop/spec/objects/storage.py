@@ -10,7 +10,7 @@ from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.infra import parse_infra
 from skyhop.spec.limits import copy_data
 from skyhop.spec.mounts import STORAGE
-from skyhop.spec.types import StorageSpec, VolumeSpec
+from skyhop.spec.types import StorageSpec
 from skyhop.spec.validators import Validator
 from skyhop.spec.volume import dump_volume, parse_volume
 
@@ -136,7 +136,7 @@ class Volume:
         return {key: copy_data(getattr(self, key)) for key in keys}
 
     def validate(self) -> None:
-        volume_to_spec(self)
+        parse_volume(self.to_yaml_config())
 
     @property
     def cloud(self) -> str | None:
@@ -152,7 +152,3 @@ class Volume:
 
     def __repr__(self) -> str:
         return f"Volume(name={self.name!r}, type={self.type!r}, size={self.size!r})"
-
-
-def volume_to_spec(volume: Volume) -> VolumeSpec:
-    return parse_volume(volume.to_yaml_config())

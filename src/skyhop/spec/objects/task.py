@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from skyhop.spec.diagnostics import log_warnings
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.limits import copy_data
-from skyhop.spec.objects.resources import Resources, add_hooks, in_order, resources_of
+from skyhop.spec.objects.resources import Resources, in_order, resources_of
 from skyhop.spec.objects.service import SkyServiceSpec
 from skyhop.spec.objects.storage import Storage, storage_from_spec
 from skyhop.spec.redaction import HIDDEN
@@ -133,20 +133,15 @@ class Task:
     def _own_fields(self) -> dict[str, Any]:
         storage = {path: _as_data(each) for path, each in self.storage_mounts.items()}
         hooks = self._hooks()
-        server_held = [name for name, value in self.secrets.items() if _secret_value(value) is None]
-        managed = {
-            name: path for name, path in self._managed_secrets.items() if path or name not in self.secrets
-        }
-        secrets = {
-            name: _secret_value(value) for name, value in self.secrets.items() if name not in server_held
-        }
+        values = {name: _secret_value(secret) for name, secret in self.secrets.items()}
+        secrets = {name: value for name, value in values.items() if value is not None}
+        server_held = [name for name in values if name not in secrets]
+        managed = {name: path for name, path in self._managed_secrets.items() if path or name not in values}
         copied = {path: _as_data(source) for path, source in (self.file_mounts or {}).items()}
         substituted = self._substituted_secrets
         return {
             "name": self.name,
-            "resources": _resources_section(
-                self.resources, [each.to_yaml_config() for each in in_order(self.resources)]
-            ),
+            "resources": _resources_section(self.resources, self._alternatives()),
             "config": {"hooks": hooks} if hooks else None,
             "service": _as_data(self.service),
             "num_nodes": self.num_nodes,
@@ -165,17 +160,18 @@ class Task:
             "_metadata": {"substituted_secrets": substituted} if substituted else None,
         }
 
+    def _alternatives(self) -> list[dict[str, Any]]:
+        return [each.to_yaml_config() for each in in_order(self.resources)]
+
     def _hooks(self) -> list[dict[str, Any]]:
         return next((each.hooks for each in in_order(self.resources) if each.hooks), [])
 
     def validate(self, skip_file_mounts: bool = False, skip_workdir: bool = False) -> None:
         """Raises InvalidTaskError for any fault, a missing local path included."""
-        data = self.to_yaml_config()
-        data = dump_task(parse_task(data, substitute=self._substitute).dag.tasks[0])
+        data = dump_task(parse_task(self.to_yaml_config(), substitute=self._substitute).dag.tasks[0])
         skipped = {"file_mounts": skip_file_mounts, "workdir": skip_workdir}
-        parse_task(
-            {key: data.get(key) for key in skipped if not skipped[key]}, substitute=False, check_paths=True
-        )
+        paths = {key: data.get(key) for key in skipped if not skipped[key]}
+        parse_task(paths, substitute=False, check_paths=True)
 
     def set_resources(self, resources: Resources | Iterable[Resources] | Mapping[str, Any]) -> Task:
         """Set the resources: a list is an order of preference, a set a free choice, a dict a section."""
@@ -183,7 +179,7 @@ class Task:
             hooks = self._hooks()  # a section has no place for them
             resources = Resources.from_yaml_config(resources)
             for each in resources:
-                add_hooks(each, hooks)
+                each._hooks = [*hooks, *(hook for hook in each._hooks if hook not in hooks)]
         elif isinstance(resources, Resources):
             resources = {resources}
         listed = in_order(resources)
@@ -197,7 +193,7 @@ class Task:
 
     def get_resource_config(self) -> dict[str, Any]:
         """Return a `resources` section, with what all the alternatives share at its top."""
-        alternatives = [each.to_yaml_config() for each in in_order(self.resources)]
+        alternatives = self._alternatives()
         shared = {
             key: value
             for key, value in alternatives[0].items()
@@ -215,9 +211,8 @@ class Task:
         return self
 
     def update_secrets(self, secrets: Variables) -> Task:
-        self.secrets.update(
-            {name: SecretStr(_secret_value(value)) for name, value in dict(secrets or {}).items()}
-        )
+        for name, value in dict(secrets or {}).items():
+            self.secrets[name] = SecretStr(_secret_value(value))
         return self
 
     @property
@@ -314,6 +309,7 @@ def from_spec(spec: TaskSpec) -> Task:
     """The object for a parsed task. It shares nothing with `spec`."""
     data = dump_task(spec)
     copied = {path: source for path, source in spec.file_mounts.items() if isinstance(source, str)}
+    buckets = {path: mount for path, mount in spec.file_mounts.items() if not isinstance(mount, str)}
     task = Task(
         spec.name,
         setup=spec.setup,
@@ -323,11 +319,7 @@ def from_spec(spec: TaskSpec) -> Task:
         workdir=data.get("workdir"),
         num_nodes=spec.num_nodes,
         file_mounts=copied or None,
-        storage_mounts={
-            path: storage_from_spec(mount)
-            for path, mount in spec.file_mounts.items()
-            if not isinstance(mount, str)
-        },
+        storage_mounts={path: storage_from_spec(bucket) for path, bucket in buckets.items()},
         volumes=data.get("volumes"),
         resources=resources_of(spec),
         event_callback=spec.event_callback,
