@@ -26,8 +26,7 @@ def up(infra: str | None = None, file: str | os.PathLike[str] | None = None) -> 
     transport = Transport()
     if transport.remote is None:  # a team's server reads its own file
         pools, warnings = ssh_pools.load_pools(path)
-        for warning in warnings:
-            warn(warning)
+        warn(*warnings)
         ssh_pools.select(pools, _pool(infra), path)
     call = PoolsUpCall(caller(), path, os.getcwd(), _pool(infra))
     return run_now(lambda: transport.call("POST", url("hosts", "up"), call, reply=list[HostResult]))

@@ -6,15 +6,21 @@ import pty
 import re
 import struct
 import termios
+from types import SimpleNamespace
 
 import click
+import msgspec
 import pytest
 from click.testing import CliRunner
 
 from skyhop.cli import flags
+from skyhop.cli.jobs import pool, queue
 from skyhop.cli.main import cli
+from skyhop.cli.service_tables import print_replicas
 from skyhop.cli.tables import print_table
 from skyhop.client.console import StatusLine, inform
+from skyhop.wire.jobs import ManagedJobRecord, WorkerRecord
+from skyhop.wire.services import ReplicaRecord
 
 
 def groups(command, path=()):
@@ -66,3 +72,23 @@ def test_a_long_reason_is_wrapped_and_then_erased(monkeypatch):
 def test_what_stands_in_place_of_an_empty_table(capsys, names, printed):
     flags.print_none("volume", names)
     assert capsys.readouterr().out == printed
+
+
+def test_a_row_shows_the_hint_with_its_reason(capsys):
+    def waiting(kind):
+        required = {field.name: 0 for field in msgspec.structs.fields(kind) if field.required}
+        lists = {"used_by": []} if kind is WorkerRecord else {}
+        return kind(**required | lists | {"reason": "No room.", "hint": "Ask for less."})
+
+    owner = SimpleNamespace(name="web", replica_info=[waiting(ReplicaRecord)])
+    queue.print_jobs([waiting(ManagedJobRecord)])
+    print_replicas([owner], verbose=False)
+    assert capsys.readouterr().out.count("No room. Ask for less.") == 2
+    assert pool._worker_row(owner, waiting(WorkerRecord))["REASON"] == "No room. Ask for less."
+
+
+def test_colour_takes_no_room_in_a_table(capsys, monkeypatch):
+    monkeypatch.setattr("skyhop.client.console._is_terminal", lambda stream: True)
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    print_table(["STATUS", "N"], [["UP", 1]])
+    assert click.unstyle(capsys.readouterr().out) == "STATUS  N\nUP      1\n"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import click
+import msgspec
 
 import skyhop
 from skyhop.cli import flags
@@ -16,10 +18,10 @@ from skyhop.cli.tables import ago, duration, print_json, print_table
 from skyhop.client import remote, server_clock
 from skyhop.client.api import save_backup
 from skyhop.client.console import inform, printable
-from skyhop.client.login import identity
 from skyhop.client.transport import Transport, url
 from skyhop.spec.errors import ApiServerConnectionError, NotLoggedInError, SkyhopError
 from skyhop.wire import listening
+from skyhop.wire.deployment import Order
 from skyhop.wire.home import Home
 from skyhop.wire.requests import ServerInfo
 from skyhop.wire.team import Identity
@@ -31,18 +33,14 @@ def api() -> None:
 
 
 @api.command()
-@click.option("--foreground", is_flag=True, help="Run it in this process, and log to the terminal too.")
-@click.option("--deploy", is_flag=True, help="Serve a team over TCP too. Every call there needs a login.")
+@flags.switch("--foreground", help="Run it in this process, and log to the terminal too.")
+@flags.switch("--deploy", help="Serve a team over TCP too. Every call there needs a login.")
 @click.option("--host", help=f"The address to listen on, with --deploy.  [default: {listening.DEFAULT_HOST}]")
 @click.option("--port", type=int, help=f"The port; 0 is any free one.  [default: {listening.DEFAULT_PORT}]")
-@click.option("--enable-basic-auth", is_flag=True, hidden=True)
-def start(
-    foreground: bool, deploy: bool, host: str | None, port: int | None, enable_basic_auth: bool
-) -> None:
+@flags.switch("--enable-basic-auth", hidden=True)
+def start(**options: Any) -> None:
     """Start this machine's server, unless it runs."""
-    skyhop.api_start(
-        deploy=deploy, host=host, port=port, foreground=foreground, enable_basic_auth=enable_basic_auth
-    )
+    skyhop.api_start(**options)
     click.echo(_describe_local(Transport(server="local").call("GET", url("health"), reply=ServerInfo)))
     _mention_team_server()
 
@@ -67,7 +65,7 @@ def info(output: str) -> None:
     if team:
         about |= {"endpoint": team.url, "user": None, "role": None}
         try:
-            me = identity()
+            me = Transport().call("GET", url("me"), reply=Identity)
             about |= {"user": me.name, "role": me.role}
             lines.append(_describe_login(me))
         except NotLoggedInError as error:
@@ -82,7 +80,7 @@ def info(output: str) -> None:
 
 @api.command()
 @click.argument("request_ids", nargs=-1)
-@click.option("-a", "--all-status", is_flag=True, help="Finished requests too.")
+@flags.switch("-a", "--all-status", help="Finished requests too.")
 @click.option("-l", "--limit", default="50", help="How many at most, or `all`.")
 @click.option("-c", "--cluster", shell_complete=flags.complete_cluster, help="Only this cluster's.")
 @flags.stack(flags.verbose, flags.output, flags.config)
@@ -94,13 +92,9 @@ def status(
         raise click.BadParameter("Give a number above 0, or `all`.", param_hint="--limit")
     server = _server_info()
     max_rows = min(int(limit), 1_000_000) if limit.isdecimal() else None
-    # Only what is asked for by name is worth starting a server for.
-    needs_server = server or request_ids or all_status
-    requests = (
-        skyhop.api_status(request_ids or None, all_status, max_rows, cluster_name=cluster)
-        if needs_server
-        else []
-    )
+    requests = []
+    if server or request_ids or all_status:  # only what is asked for by name is worth starting a server for
+        requests = skyhop.api_status(request_ids or None, all_status, max_rows, cluster_name=cluster)
     if output == "json":
         print_json(requests)
         return
@@ -116,9 +110,7 @@ def status(
 
 @api.command()
 @click.argument("request_id", required=False)
-@click.option(
-    "--server-logs", is_flag=True, help="The server's own log, which is also the default with no id."
-)
+@flags.switch("--server-logs", help="The server's own log, which is also the default with no id.")
 @click.option("-l", "--log-path", hidden=True)
 @click.option("--tail", type=click.IntRange(min=0), help="Only the last so many lines.")
 @click.option("--follow/--no-follow", default=None, help="Go on until the request ends, or for ever.")
@@ -139,7 +131,7 @@ def logs(
 
 @api.command()
 @click.argument("request_ids", nargs=-1)
-@click.option("-a", "--all", "mine", is_flag=True, help="All of your launches.")
+@flags.switch("-a", "--all", "mine", help="All of your launches.")
 @flags.stack(flags.all_users, flags.yes, flags.config)
 def cancel(request_ids: Sequence[str], mine: bool, all_users: bool, yes: bool) -> None:
     """Cancel unfinished launches. A cluster that one was still making is removed."""
@@ -147,18 +139,15 @@ def cancel(request_ids: Sequence[str], mine: bool, all_users: bool, yes: bool) -
         raise click.UsageError("Give request ids, or --all.")
     flags.confirm("Cancel all unfinished launches?", yes=yes or bool(request_ids))
     cancelled = skyhop.get(skyhop.api_cancel(request_ids or None, all_users))
-    click.echo(
-        f"Cancelled {', '.join(each[:8] for each in cancelled)}." if cancelled else "Nothing to cancel."
-    )
+    listed = ", ".join(each[:8] for each in cancelled)
+    click.echo(f"Cancelled {listed}." if cancelled else "Nothing to cancel.")
 
 
 @api.command()
 @click.option("-e", "--endpoint", metavar="URL", help="The server, with its path prefix if it has one.")
 @click.option("-t", "--token", "--service-account-token", help="Without it: OIDC, or else it is asked for.")
-@click.option("--relogin", is_flag=True, help="Even if the token that is kept still works.")
-@click.option(
-    "--no-browser", is_flag=True, help="Print the OIDC address, and ask for the code that it gives."
-)
+@flags.switch("--relogin", help="Even if the token that is kept still works.")
+@flags.switch("--no-browser", help="Print the OIDC address, and ask for the code that it gives.")
 @flags.config
 def login(endpoint: str | None, token: str | None, relogin: bool, no_browser: bool) -> None:
     """Log in to a team's server. Commands then go there."""
@@ -198,10 +187,8 @@ def _describe_local(server: ServerInfo | None) -> str:
 
 
 def _describe_login(me: Identity) -> str:
-    ending = (
-        f" Your token expires in {duration(me.expires_at - server_clock.now())}." if me.expires_at else ""
-    )
-    return f"You are {me.name}, with the role {me.role}.{ending}"
+    expiry = me.expires_at and f" Your token expires in {duration(me.expires_at - server_clock.now())}."
+    return f"You are {me.name}, with the role {me.role}.{expiry or ''}"
 
 
 def _mention_team_server() -> None:
@@ -212,7 +199,7 @@ def _mention_team_server() -> None:
 
 @api.command()
 @click.argument("file", type=click.Path(path_type=Path))
-@click.option("--overwrite", is_flag=True, help="Replace FILE, once the new backup is whole.")
+@flags.switch("--overwrite", help="Replace FILE, once the new backup is whole.")
 def backup(file: Path, overwrite: bool) -> None:
     """Back up the server while it runs.
 
@@ -228,7 +215,7 @@ def backup(file: Path, overwrite: bool) -> None:
 
 @api.command()
 @click.argument("file", type=click.File("rb"))
-@click.option("--replace", is_flag=True, help="Move the state that is in SKYHOP_HOME aside.")
+@flags.switch("--replace", help="Move the state that is in SKYHOP_HOME aside.")
 def restore(file: IO[bytes], replace: bool) -> None:
     """Restore a backup on this machine.
 
@@ -260,9 +247,9 @@ def restore(file: IO[bytes], replace: bool) -> None:
 @click.option("--memory", metavar="SIZE", help="Requested for each replica.  [default: 512Mi]")
 @click.option("--restore", "archive", type=click.File("rb"), help="Start from this backup.")
 @click.option("--timeout", type=click.IntRange(1), default=300, show_default=True, help="Seconds to wait.")
-@click.option("--dryrun", is_flag=True, help="Print the objects of a first installation, and change nothing.")
-@click.option("--remove", is_flag=True, help="Remove the server. Its volume and its key stay.")
-@click.option("--delete-data", is_flag=True, help="With --remove: delete those too.")
+@flags.switch("--dryrun", help="Print the objects of a first installation, and change nothing.")
+@flags.switch("--remove", help="Remove the server. Its volume and its key stay.")
+@flags.switch("--delete-data", help="With --remove: delete those too.")
 @flags.yes
 def deploy(
     infra: str,
@@ -281,10 +268,6 @@ def deploy(
 
     An option that is left out keeps the value that it had.
     """
-    import msgspec
-
-    from skyhop.wire.deployment import Order
-
     values = {key: value for key, value in options.items() if value is not None}
     if "rights" in values:
         values["rights"] = values["rights"].replace(",", " ").split()
@@ -313,7 +296,6 @@ def deploy(
 
 def _run_offline(stdin: IO[bytes] | None, *arguments: str) -> None:
     """Runs a command of `skyhop.server.offline` in a child process, and exits with its code."""
-    import signal
     import subprocess
 
     # Ctrl-C is left to the child, which inherits the mask and lifts it once it can end cleanly.

@@ -7,10 +7,12 @@ import os
 from collections.abc import Sequence
 
 import click
+import msgspec
 
-from skyhop.common.text import display_width, padding
+from skyhop.common.text import align_columns
+from skyhop.spec.config import client_layers, flag_layer, server_layer, settings, unread_files
 
-_WIDEST_COLUMN = 60  # a longer cell pushes its own row out, and no other
+_WIDEST_COLUMN = 60
 
 
 @click.group()
@@ -23,10 +25,6 @@ def config() -> None:
 @click.option("-o", "--output", type=click.Choice(["table", "json"]), default="table", help="What to print.")
 def show(overrides: Sequence[str], output: str) -> None:
     """Print each value of the merged config, and where it came from."""
-    import msgspec
-
-    from skyhop.spec.config import client_layers, flag_layer, server_layer, settings, unread_files
-
     layers = [server_layer(os.environ), *client_layers(os.environ, os.getcwd()), flag_layer(overrides)]
     for warning in (warning for layer in layers for warning in layer.warnings):
         click.echo(f"Warning: {warning}", err=True)
@@ -41,10 +39,7 @@ def show(overrides: Sequence[str], output: str) -> None:
     else:
         rows = [("NAME", "VALUE", "STATUS", "SOURCE")]
         rows += [(each.name, _cell(each.value), each.status, each.source) for each in found]
-        widths = [min(_WIDEST_COLUMN, max(map(display_width, column))) for column in zip(*rows, strict=True)]
-        for row in rows:
-            cells = (cell + padding(cell, width) for cell, width in zip(row, widths, strict=True))
-            click.echo("  ".join(cells).rstrip())
+        click.echo(align_columns(rows, _WIDEST_COLUMN))
 
 
 def _cell(value: object) -> str:

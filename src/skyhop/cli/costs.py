@@ -13,14 +13,14 @@ from skyhop.cli.tables import ago, duration, print_json, print_rows, print_table
 from skyhop.client.console import inform, warn
 from skyhop.client.costs import DEFAULT_DAYS, fetch_report
 from skyhop.common.text import plural
-from skyhop.wire.placement import ClusterCost, CostSum, Stray
+from skyhop.wire.placement import ClusterCost, Stray
 from skyhop.wire.prices import dollars
 
 _ROWS = 10
 
 
 @click.command("cost-report")
-@click.option("-a", "--all", "everything", is_flag=True, help=f"Every row, not only the dearest {_ROWS}.")
+@flags.switch("-a", "--all", "everything", help=f"Every row, not only the dearest {_ROWS}.")
 @click.option(
     "--days", type=click.IntRange(0), default=DEFAULT_DAYS, show_default=True, help="0 is all time."
 )
@@ -45,7 +45,8 @@ def cost_report(everything: bool, days: int, by: str | None, output: str) -> Non
         _end_table(report.left_out.get("cluster"))
     for name, sums in (("job", report.jobs), ("user", report.users)):
         if name == by or (by is None and sums):
-            print_table([name.upper(), "CLUSTERS", "DURATION", "COST"], map(_sum_row, sums))
+            rows = ([it.name, it.clusters, duration(it.duration), dollars(it.total_cost)] for it in sums)
+            print_table([name.upper(), "CLUSTERS", "DURATION", "COST"], rows)
             _end_table(report.left_out.get(name))
     click.echo(f"Total {period}: {dollars(report.total_cost)}")
 
@@ -68,16 +69,10 @@ def _cluster_row(it: ClusterCost) -> dict[str, object]:
     }
 
 
-def _sum_row(it: CostSum) -> Sequence[object]:
-    return [it.name, it.clusters, duration(it.duration), dollars(it.total_cost)]
-
-
 @click.command()
-@click.option("--dry-run", "--dryrun", is_flag=True, help="List it, and remove nothing.")
+@flags.switch("--dry-run", "--dryrun", help="List it, and remove nothing.")
 @click.option("--infra", help="Only this place, such as aws or k8s/CONTEXT.")
-@click.option(
-    "--volumes", is_flag=True, help="Also the disks of volumes that have no record, with their data."
-)
+@flags.switch("--volumes", help="Also the disks of volumes that have no record, with their data.")
 @flags.stack(flags.yes, flags.output, flags.config)
 def gc(dry_run: bool, infra: str | None, volumes: bool, yes: bool, output: str) -> None:
     """Remove what this installation left behind in back ends.

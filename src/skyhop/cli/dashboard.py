@@ -13,7 +13,7 @@ from skyhop.cli import flags
 from skyhop.client.console import inform
 from skyhop.client.login import browser_url
 
-no_browser = click.option("--no-browser", is_flag=True, help="Only print the link.")
+no_browser = flags.switch("--no-browser", help="Only print the link.")
 
 
 @click.command()
@@ -21,20 +21,15 @@ no_browser = click.option("--no-browser", is_flag=True, help="Only print the lin
 @flags.stack(no_browser, flags.config)
 def dashboard(page: str | None, no_browser: bool) -> None:
     """Open the dashboard in a browser. PAGE is where it starts, such as `gpus` or `jobs/12`."""
-    _open_dashboard(page, in_browser=not no_browser)
-
-
-def _open_dashboard(page: str | None, *, in_browser: bool) -> None:
     url = browser_url() + (f"&page={quote(page.strip('/'), errors='replace')}" if page else "")
     click.echo(url)
-    if in_browser and _has_screen() and webbrowser.open(url):
+    if not no_browser and _has_screen() and webbrowser.open(url):
         inform("Opened it in your browser. The link logs in once.")
         return
     inform("Open that link in a browser. It logs in once, within two minutes.")
     if (place := urlsplit(url)).hostname in ("127.0.0.1", "localhost"):
-        inform(
-            f"From another machine, first run there: ssh -NL {place.port}:127.0.0.1:{place.port} THIS_HOST"
-        )
+        forward = f"ssh -NL {place.port}:127.0.0.1:{place.port} THIS_HOST"
+        inform(f"From another machine, first run there: {forward}")
 
 
 def _has_screen() -> bool:
@@ -46,4 +41,4 @@ def _has_screen() -> bool:
 @flags.stack(no_browser, flags.config)
 def jobs_dashboard(no_browser: bool) -> None:
     """Open the dashboard in a browser, at the list of jobs."""
-    _open_dashboard("jobs", in_browser=not no_browser)
+    click.get_current_context().invoke(dashboard, page="jobs", no_browser=no_browser)

@@ -30,6 +30,15 @@ def stack(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     return apply
 
 
+def switch(*names: str, **settings: Any) -> Callable[[F], F]:
+    """An option that takes no value."""
+    return click.option(*names, is_flag=True, **settings)
+
+
+def choice(*words: str) -> click.Choice[str]:
+    return click.Choice(words, case_sensitive=False)
+
+
 def _use_config(ctx: click.Context, _: click.Parameter, values: Sequence[str]) -> None:
     if values and not ctx.resilient_parsing:
         from skyhop.spec.config import flag_layer
@@ -63,35 +72,29 @@ config = click.option(
 workspace = click.option(
     "-w", "--workspace", expose_value=False, callback=_use_workspace, help="The workspace to do it in."
 )
-yes = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
-verbose = click.option("-v", "--verbose", is_flag=True, help="Show more.")
-all_users = click.option("-u", "--all-users", is_flag=True, help="Those of all users.")
+yes = switch("-y", "--yes", help="Do not ask first.")
+verbose = switch("-v", "--verbose", help="Show more.")
+all_users = switch("-u", "--all-users", help="Those of all users.")
 asynchronous = click.option(
     "--async/--no-async", "asynchronous", help="Print the request's id and return, without waiting."
 )
-output = click.option(
-    "-o",
-    "--output",
-    type=click.Choice(["table", "json"], case_sensitive=False),
-    default="table",
-    help="What to print.",
-)
+output = click.option("-o", "--output", type=choice("table", "json"), default="table", help="What to print.")
 wait_for = click.option(
     "--wait-for",
-    type=click.Choice(["jobs_and_ssh", "jobs", "none"], case_sensitive=False),
+    type=choice("jobs_and_ssh", "jobs", "none"),
     help="What keeps the cluster from being idle. With `none` the minutes are a hard limit.",
 )
 idle_minutes_to_autostop = click.option(
     "-i", "--idle-minutes-to-autostop", type=int, help="Stop the cluster after so many idle minutes."
 )
-retry_until_up = click.option("-r", "--retry-until-up", is_flag=True, help="Keep trying until there is room.")
+retry_until_up = switch("-r", "--retry-until-up", help="Keep trying until there is room.")
+tail = click.option("--tail", type=int, default=0, help="Start at the last so many lines.")
 cluster = click.argument("cluster", shell_complete=complete_cluster, callback=refuse_numbers)
 clusters = click.argument("clusters", nargs=-1, shell_complete=complete_cluster, callback=refuse_numbers)
 
 
 def update_mode(help: str) -> Callable[[F], F]:
-    modes = click.Choice(["rolling", "blue_green"], case_sensitive=False)
-    return click.option("--mode", type=modes, default="rolling", help=help)
+    return click.option("--mode", type=choice("rolling", "blue_green"), default="rolling", help=help)
 
 
 def confirm(question: str, *, yes: bool) -> None:
@@ -178,9 +181,8 @@ def detach_on_interrupt(what: str, cancel: str) -> AbstractContextManager[None]:
 
 def interruptible_submit(listing: str) -> AbstractContextManager[None]:
     """On Ctrl-C while a call is being sent, says that the server may have it already, and exits."""
-    return _on_interrupt(
-        f"Interrupted. If the server had the task already, it goes on: see `skyhop {listing}`."
-    )
+    message = f"Interrupted. If the server had the task already, it goes on: see `skyhop {listing}`."
+    return _on_interrupt(message)
 
 
 @contextmanager

@@ -25,8 +25,8 @@ def gpus() -> None:
 @gpus.command("list")
 @click.argument("accelerator", required=False, metavar="[NAME[:COUNT]]")
 @click.option("--infra", help="Only this place, such as k8s/CONTEXT or aws.")
-@click.option("-a", "--all", "-v", "--verbose", "everything", is_flag=True, help="Nodes without any, too.")
-@click.option("--all-regions", is_flag=True, help="Every region of a cloud, not only the cheapest.")
+@flags.switch("-a", "--all", "-v", "--verbose", "everything", help="Nodes without any, too.")
+@flags.switch("--all-regions", help="Every region of a cloud, not only the cheapest.")
 @click.option("--cloud", hidden=True)
 @click.option("--region", hidden=True)
 @flags.stack(flags.output, flags.config, flags.workspace)
@@ -71,7 +71,7 @@ def list_gpus(
 
 @gpus.command()
 @click.option("-c", "--context", help="The Kubernetes context. By default, the first that is allowed.")
-@click.option("--cleanup", is_flag=True, help="Only remove the pods that an interrupted run left behind.")
+@flags.switch("--cleanup", help="Only remove the pods that an interrupted run left behind.")
 @click.option("--async/--no-async", "asynchronous", hidden=True)
 @flags.config
 def label(context: str | None, cleanup: bool, asynchronous: bool) -> None:

@@ -18,6 +18,7 @@ from skyhop.common.text import plural
 from skyhop.wire.gpus import ManifestCall
 
 _name = click.option("--name", default=kind.DEFAULT_NAME, show_default=True, help="Its context is kind-NAME.")
+_output = click.option("-o", "--output", type=flags.choice("yaml", "json"), default="yaml")
 
 
 @click.group()
@@ -32,18 +33,13 @@ def k8s() -> None:
 @click.option("--service-account", help="Make this account and grant to it. The default, under --name.")
 @click.option("--user", help="Grant to this user.")
 @click.option("--group", help="Grant to this group.")
-@click.option("--volumes", is_flag=True, help="Also allow volumes.")
-@click.option("--ports", is_flag=True, help="Also allow `ports` through load balancers.")
-@click.option("--ingress", is_flag=True, help="Also allow `ports` through an ingress controller.")
-@click.option(
-    "--nodes", is_flag=True, help="Also allow listing nodes and pods cluster-wide, for `gpus list`."
-)
-@click.option(
-    "--jobs", is_flag=True, help="Also let Kubernetes restart managed jobs while the server is off."
-)
-@click.option("--identity", is_flag=True, help="Also allow giving pods an account or a kubeconfig.")
-@click.option("-o", "--output", type=click.Choice(["yaml", "json"], case_sensitive=False), default="yaml")
-@flags.config
+@flags.switch("--volumes", help="Also allow volumes.")
+@flags.switch("--ports", help="Also allow `ports` through load balancers.")
+@flags.switch("--ingress", help="Also allow `ports` through an ingress controller.")
+@flags.switch("--nodes", help="Also allow listing nodes and pods cluster-wide, for `gpus list`.")
+@flags.switch("--jobs", help="Also let Kubernetes restart managed jobs while the server is off.")
+@flags.switch("--identity", help="Also allow giving pods an account or a kubeconfig.")
+@flags.stack(_output, flags.config)
 def rbac(output: str, **options: Any) -> None:
     """Print the least RBAC that skyhop needs, for `kubectl apply -f -`."""
     _print("rbac", options, output)
@@ -51,8 +47,7 @@ def rbac(output: str, **options: Any) -> None:
 
 @k8s.command()
 @click.option("-c", "--context", help="The context whose settings apply.")
-@click.option("-o", "--output", type=click.Choice(["yaml", "json"], case_sensitive=False), default="yaml")
-@flags.config
+@flags.stack(_output, flags.config)
 def fuse(output: str, **options: Any) -> None:
     """Print the DaemonSet that mounts buckets, for `kubectl apply -f -`."""
     _print("fuse", options, output)
@@ -89,10 +84,8 @@ def up(name: str, port_start: int | None, num_nodes: int | None, gpus: bool | No
         f"{plural(cluster.num_nodes, 'node')}, {cluster.cpus} CPUs, {devices or 'no GPUs'}."
     )
     if cluster.port_start:
-        click.echo(
-            f"Ports {kind.span(cluster.port_start)} on 127.0.0.1 lead to its node ports "
-            f"{kind.span(kind.NODE_PORT_START)}."
-        )
+        host_ports, node_ports = kind.span(cluster.port_start), kind.span(kind.NODE_PORT_START)
+        click.echo(f"Ports {host_ports} on 127.0.0.1 lead to its node ports {node_ports}.")
     click.echo(f"The current context is now {cluster.context}.")
     _check()
 

@@ -11,7 +11,6 @@ import click
 
 import skyhop
 from skyhop.cli import flags, usage_hints
-from skyhop.cli.flags import detach_on_interrupt, interruptible_submit
 from skyhop.cli.logs import show_job
 from skyhop.cli.task_flags import read_task, task_flags
 from skyhop.client.console import inform, printable, warn
@@ -27,7 +26,7 @@ _FIXED_AT_LAUNCH = (
     *("disk_size", "disk_tier", "network_tier", "local_disk", "use_spot"),
 )
 
-detach_run = click.option("-d", "--detach-run", is_flag=True, help="Return once the nodes hold the job.")
+detach_run = flags.switch("-d", "--detach-run", help="Return once the nodes hold the job.")
 
 
 @click.command(cls=usage_hints.TakesCommand)
@@ -36,15 +35,15 @@ detach_run = click.option("-d", "--detach-run", is_flag=True, help="Return once 
 @task_flags
 @click.option("--priority", help="A number from -1000 to 1000, or a priority class.")
 @detach_run
-@click.option("--dryrun", is_flag=True, help="Print what would be created, and create nothing.")
+@flags.switch("--dryrun", help="Print what would be created, and create nothing.")
 @flags.idle_minutes_to_autostop
 @flags.wait_for
-@click.option("--down", is_flag=True, help="Remove the cluster once it is idle, in place of stopping it.")
+@flags.switch("--down", help="Remove the cluster once it is idle, in place of stopping it.")
 @flags.retry_until_up
-@click.option("--no-setup", is_flag=True, help="Skip `setup`.")
-@click.option("--fast", is_flag=True, help="Skip `setup` if the cluster is up.")
+@flags.switch("--no-setup", help="Skip `setup`.")
+@flags.switch("--fast", help="Skip `setup` if the cluster is up.")
 @click.option("--timeline", type=click.Path(dir_okay=False), help="Write a Chrome trace of the launch here.")
-@click.option("--resize", is_flag=True, hidden=True)
+@flags.switch("--resize", hidden=True)
 @click.option("--clone-disk-from", hidden=True)
 @flags.stack(flags.yes, flags.asynchronous, flags.config, flags.workspace)
 def launch(entrypoint: Sequence[str], cluster: str | None, **given: Any) -> None:
@@ -64,7 +63,7 @@ def launch(entrypoint: Sequence[str], cluster: str | None, **given: Any) -> None
     if not given["yes"]:
         _confirm_launch(task, name, autostop, retrying=given["retry_until_up"])
     passed_on = ("wait_for", "retry_until_up", "no_setup", "fast")
-    with interruptible_submit("status"):
+    with flags.interruptible_submit("status"):
         request = skyhop.launch(task, name, **autostop, **{key: given[key] for key in passed_on})
     try:
         _follow_request(request, name, given)
@@ -96,7 +95,7 @@ def exec_(words: Sequence[str], cluster: str | None, **given: Any) -> None:
         raise click.UsageError(f"The cluster comes first: skyhop exec {entrypoint[0]} {name}")
     flags.warn_ignored(_FIXED_AT_LAUNCH, "`exec` uses the cluster as it is")
     task = read_task(entrypoint, given | dict.fromkeys(_FIXED_AT_LAUNCH))
-    with interruptible_submit(f"queue {name}"):
+    with flags.interruptible_submit(f"queue {name}"):
         request = skyhop.exec(task, name)
     _follow_request(request, name, given)
 
@@ -107,7 +106,8 @@ def _confirm_launch(task: DagSpec, name: str, autostop: dict[str, Any], *, retry
         flags.confirm(f"Start the stopped cluster {name}?", yes=existing[0].status != "STOPPED")
         return
     try:
-        _print_candidates(skyhop.get(skyhop.preview(task, name, **autostop, objects=False)))
+        plan = skyhop.get(skyhop.preview(task, name, **autostop, objects=False))
+        click.echo(printable(choices_table(plan.candidates, time.time())))
     except ResourcesUnavailableError as error:
         if not retrying:
             raise
@@ -115,25 +115,16 @@ def _confirm_launch(task: DagSpec, name: str, autostop: dict[str, Any], *, retry
     flags.confirm(f"Launch the new cluster {name}?", yes=False)
 
 
-def _print_candidates(plan: DryRun) -> None:
-    click.echo(printable(choices_table(plan.candidates, time.time())))
-
-
 def _print_dry_run(plan: DryRun) -> None:
     """Prints the plan. Only the objects go to stdout, so that they can be piped."""
-    from contextlib import redirect_stdout
-
     import yaml
 
     from skyhop.spec.yaml_documents import BlockDumper
 
-    for warning in plan.warnings:
-        warn(warning)
-    with redirect_stdout(sys.stderr):
-        _print_candidates(plan)
-    click.echo(
-        yaml.dump_all(plan.objects, Dumper=BlockDumper, sort_keys=False, explicit_start=True), nl=False
-    )
+    warn(*plan.warnings)
+    inform(choices_table(plan.candidates, time.time()))
+    objects = yaml.dump_all(plan.objects, Dumper=BlockDumper, sort_keys=False, explicit_start=True)
+    click.echo(objects, nl=False)
     inform(f"Dry run: {'the cluster exists, and ' if plan.exists else ''}nothing was created.")
 
 
@@ -141,12 +132,12 @@ def _follow_request(request: RequestId[LaunchResult], name: str, given: dict[str
     if given["asynchronous"]:
         flags.print_request_id(request)
         return
-    with detach_on_interrupt("launch", f"api cancel {request[:8]}"):
+    with flags.detach_on_interrupt("launch", f"api cancel {request[:8]}"):
         job_id, _ = skyhop.stream_and_get(request)
     if job_id is None:
         click.echo(f"Cluster {name} is up. The task has nothing to run.")
         return
-    with detach_on_interrupt("job", f"cancel {name} {job_id}"):
+    with flags.detach_on_interrupt("job", f"cancel {name} {job_id}"):
         click.echo(f"Job submitted, ID: {job_id}")
         if given["detach_run"]:
             inform(f"Follow it with: skyhop logs {name} {job_id}")

@@ -17,16 +17,16 @@ _DEFAULT_IDLE_MINUTES = 5
 
 _cluster_flags = flags.stack(
     flags.clusters,
-    click.option("-a", "--all", "mine", is_flag=True, help="All of your clusters."),
+    flags.switch("-a", "--all", "mine", help="All of your clusters."),
     flags.all_users,
     flags.yes,
     flags.asynchronous,
     flags.config,
 )
 _graceful_flags = flags.stack(
-    click.option("--graceful", is_flag=True, help="Give jobs 300 s between TERM and KILL, in place of 10."),
+    flags.switch("--graceful", help="Give jobs 300 s between TERM and KILL, in place of 10."),
     click.option(
-        "--graceful-timeout", type=click.IntRange(min=0), metavar="SECONDS", help="Give them this long."
+        "--graceful-timeout", type=click.IntRange(0), metavar="SECONDS", help="Give them this long."
     ),
 )
 
@@ -35,8 +35,8 @@ _graceful_flags = flags.stack(
 @_cluster_flags
 @click.option("-i", "--idle-minutes", type=int, help="5 by default. With 0, as soon as the queue is empty.")
 @flags.wait_for
-@click.option("--cancel", is_flag=True, help="Turn autostop off.")
-@click.option("--down", is_flag=True, help="Remove the cluster, in place of stopping it.")
+@flags.switch("--cancel", help="Turn autostop off.")
+@flags.switch("--down", help="Remove the cluster, in place of stopping it.")
 def autostop(idle_minutes: int | None, wait_for: str | None, cancel: bool, down: bool, **given: Any) -> None:
     """Have clusters stop by themselves when idle.
 
@@ -66,11 +66,9 @@ def stop(graceful: bool, graceful_timeout: int | None, **given: Any) -> None:
 @_cluster_flags
 @flags.idle_minutes_to_autostop
 @flags.wait_for
-@click.option("--down", is_flag=True, help="With -i: remove the cluster, in place of stopping it.")
+@flags.switch("--down", help="With -i: remove the cluster, in place of stopping it.")
 @flags.retry_until_up
-@click.option(
-    "-f", "--force", is_flag=True, help="Check the nodes of a cluster that is up. This is always done."
-)
+@flags.switch("-f", "--force", help="Check the nodes of a cluster that is up. This is always done.")
 def start(**given: Any) -> None:
     """Start stopped clusters, or replace their lost nodes. No setup runs."""
     passed_on = ("idle_minutes_to_autostop", "wait_for", "retry_until_up", "down", "force")
@@ -80,7 +78,7 @@ def start(**given: Any) -> None:
 @click.command()
 @_cluster_flags
 @_graceful_flags
-@click.option("-p", "--purge", is_flag=True, help="Forget the cluster even if its back end cannot remove it.")
+@flags.switch("-p", "--purge", help="Forget the cluster even if its back end cannot remove it.")
 def down(graceful: bool, graceful_timeout: int | None, purge: bool, **given: Any) -> None:
     """Cancel the jobs of clusters and remove their nodes. Logs stay."""
     send = partial(skyhop.down, purge=purge, graceful=graceful, graceful_timeout=graceful_timeout)

@@ -10,7 +10,6 @@ import click
 
 import skyhop
 from skyhop.cli import flags
-from skyhop.cli.flags import detach_on_interrupt
 from skyhop.client.console import inform, paint, printable, warn
 from skyhop.client.logs import copy_log, exit_code, find_log
 from skyhop.spec.errors import JobNotFoundError, with_hint
@@ -26,9 +25,9 @@ _FOLLOW_FROM_LINES = 1000
 @click.option(
     "--tail", type=int, help="Start at the last so many lines; 0 for all. Following starts at 1000."
 )
-@click.option("--status", "only_status", is_flag=True, help="Print the job's status, and exit with its code.")
-@click.option("-s", "--sync-down", is_flag=True, help="Save the logs under ~/sky_logs.")
-@click.option("--provision", is_flag=True, help="Show how the cluster was brought up.")
+@flags.switch("--status", "only_status", help="Print the job's status, and exit with its code.")
+@flags.switch("-s", "--sync-down", help="Save the logs under ~/sky_logs.")
+@flags.switch("--provision", help="Show how the cluster was brought up.")
 @click.option("-w", "--worker", type=int, hidden=True)
 @click.option(
     "--hook",
@@ -70,17 +69,15 @@ def logs(
 
             print_events(skyhop.get(skyhop.why(cluster)).events)
         elif hook:
-            copy_log(
-                find_log(cluster, hook=hook.removeprefix("any")), sys.stdout, follow=False, tail=tail or 0
-            )
+            log = find_log(cluster, hook=hook.removeprefix("any"))
+            copy_log(log, sys.stdout, follow=False, tail=tail or 0)
         elif sync_down:
             for each, folder in skyhop.download_logs(cluster, job_ids).items():
                 click.echo(f"Job {each} logs: {folder}")
         elif only_status:
             [(found, status)] = skyhop.get(skyhop.job_status(cluster, job_ids)).items()
-            click.echo(
-                f"Job {found}: {status}" if status else f"Cluster {cluster} has no job {found or 'at all'}."
-            )
+            missing = f"Cluster {cluster} has no job {found or 'at all'}."
+            click.echo(f"Job {found}: {status}" if status else missing)
             sys.exit(JobExitCode.from_job_status(status))
         else:
             if tail is None:
@@ -94,7 +91,7 @@ def logs(
 def show_job(cluster: str, job_id: int | None, *, follow: bool, tail: int, summary: TextIO) -> NoReturn:
     """Print the log and how the job ended, and exit with its code."""
     log = find_log(cluster, job_id)
-    with detach_on_interrupt("job", f"cancel {cluster} {log.name}"):
+    with flags.detach_on_interrupt("job", f"cancel {cluster} {log.name}"):
         job = copy_log(log, sys.stdout, follow=follow, tail=tail, end_line=summary is sys.stdout)
     if job and job.status.is_terminal():
         print_ending(job.status, with_hint(job.reason, job.hint), summary)

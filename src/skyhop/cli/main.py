@@ -90,9 +90,8 @@ class _RootGroup(LazyGroup):
             from difflib import get_close_matches
 
             close = get_close_matches(args[0], _COMMANDS, n=1, cutoff=0.7)
-            ctx.fail(
-                f"skyhop has no command {args[0]!r}." + (f" Did you mean {close[0]!r}?" if close else "")
-            )
+            advice = f" Did you mean {close[0]!r}?" if close else ""
+            ctx.fail(f"skyhop has no command {args[0]!r}.{advice}")
         return super().resolve_command(ctx, args)
 
 

@@ -16,7 +16,7 @@ from skyhop.wire.clusters import JobRecord
 
 @click.command()
 @flags.clusters
-@click.option("-s", "--skip-finished", is_flag=True, help="Only jobs that wait or run.")
+@flags.switch("-s", "--skip-finished", help="Only jobs that wait or run.")
 @flags.stack(flags.all_users, flags.output, flags.config)
 def queue(clusters: Sequence[str], skip_finished: bool, all_users: bool, output: str) -> None:
     """List the jobs of these clusters, or of all. It works after `down` too."""
@@ -52,7 +52,7 @@ def _row(job: JobRecord) -> dict[str, object]:
 @click.command()
 @flags.cluster
 @click.argument("job_ids", nargs=-1, type=int)
-@click.option("-a", "--all", "mine", is_flag=True, help="All of your jobs.")
+@flags.switch("-a", "--all", "mine", help="All of your jobs.")
 @flags.stack(flags.all_users, flags.yes, flags.asynchronous, flags.config)
 def cancel(
     cluster: str, job_ids: Sequence[int], mine: bool, all_users: bool, yes: bool, asynchronous: bool

@@ -41,12 +41,8 @@ def up(file: str, **given: Any) -> None:
 
 
 # Here -n names the service, and not the task.
-up.params = [
-    click.Option(["-n", "--service-name", "--name", "name"], help="The service's name.")
-    if param.name == "name"
-    else param
-    for param in up.params
-]
+_name_flag = click.Option(["-n", "--service-name", "--name", "name"], help="The service's name.")
+up.params = [_name_flag if param.name == "name" else param for param in up.params]
 
 
 @serve.command()
@@ -80,20 +76,20 @@ def rollback(service: str, version: int | None, mode: str, yes: bool) -> None:
 
 @serve.command()
 @click.argument("names", nargs=-1)
-@click.option("--endpoint", is_flag=True, help="Print one service's endpoint.")
+@flags.switch("--endpoint", help="Print one service's endpoint.")
 @flags.stack(flags.verbose, flags.all_users, flags.output, flags.config)
 def status(names: Sequence[str], endpoint: bool, verbose: bool, all_users: bool, output: str) -> None:
     """List services and their replicas, with request rate and latency. Names may be globs."""
     services = skyhop.get(skyhop.serve.status(names or None, all_users=all_users))
     if endpoint:
         if len(services) != 1:
-            count = len(services) or "none"
-            raise SkyhopError(f"--endpoint takes exactly one service, and {count} matched.")
-        if not services[0].endpoint:
+            raise SkyhopError(f"--endpoint takes exactly one service, and {len(services) or 'none'} matched.")
+        [service] = services
+        if not service.endpoint:
             raise SkyhopError(
-                f"Service {services[0].name} has no endpoint yet. {services[0].reason}", hint=services[0].hint
+                f"Service {service.name} has no endpoint yet. {service.reason}", hint=service.hint
             )
-        click.echo(services[0].endpoint)
+        click.echo(service.endpoint)
         return
     if output == "json":
         print_json(services)
@@ -108,8 +104,8 @@ def status(names: Sequence[str], endpoint: bool, verbose: bool, all_users: bool,
 
 @serve.command()
 @click.argument("names", nargs=-1)
-@click.option("-a", "--all", "everything", is_flag=True, help="All your services.")
-@click.option("-p", "--purge", is_flag=True, help="Do not drain, and forget what cannot be removed.")
+@flags.switch("-a", "--all", "everything", help="All your services.")
+@flags.switch("-p", "--purge", help="Do not drain, and forget what cannot be removed.")
 @click.option("--replica-id", type=int, help="Remove only this replica, which is then replaced.")
 @flags.stack(flags.yes, flags.asynchronous, flags.config)
 def down(
@@ -141,10 +137,10 @@ def down(
 @click.argument("service")
 @click.argument("replicas", nargs=-1, type=int)
 @click.option("--follow/--no-follow", default=True, help="Go on as the log grows.")
-@click.option("--controller", is_flag=True, help="Show what was decided: scaling, updates and failures.")
-@click.option("--load-balancer", is_flag=True, help="Show the load balancer's log.")
-@click.option("-s", "--sync-down", is_flag=True, help="Save the logs under ~/sky_logs.")
-@click.option("--tail", type=int, default=0, help="Start at the last so many lines.")
+@flags.switch("--controller", help="Show what was decided: scaling, updates and failures.")
+@flags.switch("--load-balancer", help="Show the load balancer's log.")
+@flags.switch("-s", "--sync-down", help="Save the logs under ~/sky_logs.")
+@flags.tail
 @flags.config
 def logs(
     service: str,

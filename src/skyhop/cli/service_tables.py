@@ -56,7 +56,7 @@ def print_replicas(services: Sequence[ServiceRecord], *, verbose: bool) -> None:
             "STATUS": replica.status,
             "IN_FLIGHT": replica.in_flight,
             **(more if verbose else {}),
-            "REASON": replica.reason,
+            "REASON": with_hint(replica.reason, replica.hint),
         }
 
     if rows := [columns(service, replica) for service in services for replica in service.replica_info]:
@@ -71,9 +71,8 @@ def print_reasons(services: Sequence[ServiceRecord], *, logs: bool) -> None:
         failed = [replica for replica in service.replica_info if replica.log_tail]
         if logs and failed and service.reason and service.status != ServiceStatus.CONTROLLER_FAILED:
             number = failed[-1].replica_id
-            inform(
-                f"The end of replica {number}'s log (all of it: skyhop serve logs {service.name} {number}):"
-            )
+            command = f"skyhop serve logs {service.name} {number}"
+            inform(f"The end of replica {number}'s log (all of it: {command}):")
             inform(textwrap.indent(printable(failed[-1].log_tail.rstrip()), "  "))
 
 

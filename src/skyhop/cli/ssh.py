@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -13,9 +13,7 @@ import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import print_json, print_table
 from skyhop.client.console import inform, printable, warn
-
-if TYPE_CHECKING:
-    from skyhop.wire.hosts import HostResult
+from skyhop.wire.hosts import HostResult
 
 
 class _PoolsOrShell(click.Group):
@@ -64,7 +62,7 @@ def up(infra: str | None, file: str | None, output: str) -> None:
 
 
 @ssh.command()
-@click.option("--force", is_flag=True, help="Take the pool's clusters down first.")
+@flags.switch("--force", help="Take the pool's clusters down first.")
 @_common
 def down(infra: str | None, force: bool, output: str) -> None:
     """Stop using a pool, and remove skyhop's folder from its hosts."""
@@ -85,7 +83,8 @@ def _row(result: HostResult) -> Sequence[object]:
 def _report_and_exit(results: Sequence[HostResult], output: str) -> None:
     if output == "json":
         print_json(results)
-    for result in results if output == "table" else ():
-        for line in filter(None, (result.reason, *result.notes)):
-            click.echo(printable(f"{result.pool}/{result.host}: {line}"))
+    else:
+        for result in results:
+            for line in filter(None, (result.reason, *result.notes)):
+                click.echo(printable(f"{result.pool}/{result.host}: {line}"))
     sys.exit(1 if any(result.status == "FAILED" for result in results) else 0)

@@ -9,8 +9,9 @@ import click
 import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import ago, print_json, print_rows
-from skyhop.client.clusters import managed_in_use, refresh_ssh_config
+from skyhop.client.clusters import refresh_ssh_config
 from skyhop.client.console import inform
+from skyhop.client.transport import Transport, url
 from skyhop.spec.errors import ClusterNotUpError, NoCapacity, SkyhopError, with_hint
 from skyhop.wire.clusters import ClusterRecord
 from skyhop.wire.statuses import ClusterStatus
@@ -20,9 +21,9 @@ _SHOWN_JOBS = 5
 
 @click.command()
 @flags.clusters
-@click.option("-r", "--refresh", is_flag=True, help="Ask the back ends again. They are watched in any case.")
-@click.option("--ip", is_flag=True, help="Print one cluster's head address.")
-@click.option("--endpoints", is_flag=True, help="Print the address of each of one cluster's ports.")
+@flags.switch("-r", "--refresh", help="Ask the back ends again. They are watched in any case.")
+@flags.switch("--ip", help="Print one cluster's head address.")
+@flags.switch("--endpoints", help="Print the address of each of one cluster's ports.")
 @click.option("--endpoint", type=int, metavar="PORT", help="Print the address of one port.")
 @click.option("--show-managed-jobs/--no-show-managed-jobs", default=True, help="List unfinished ones too.")
 @click.option("--show-services/--no-show-services", default=True, help="List services too.")
@@ -65,7 +66,8 @@ def status(
 
 
 def _print_managed(*, jobs: bool, services: bool, pools: bool, all_users: bool) -> None:
-    in_use = managed_in_use()
+    # Asking which kinds have any rows is quicker than importing their code.
+    in_use = Transport().call("GET", url("jobs", "in-use"), reply=list[str])
     if jobs and "jobs" in in_use:
         from skyhop.cli.jobs.queue import print_jobs
 

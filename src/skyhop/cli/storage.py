@@ -41,10 +41,8 @@ def ls(verbose: bool, output: str) -> None:
 
 @storage.command()
 @click.argument("names", nargs=-1)
-@click.option(
-    "-a", "--all", "everything", is_flag=True, help="All of it. For a team's admin, that is everyone's."
-)
-@click.option("-p", "--purge", is_flag=True, help="Only forget it, and leave its bucket.")
+@flags.switch("-a", "--all", "everything", help="All of it. For a team's admin, that is everyone's.")
+@flags.switch("-p", "--purge", help="Only forget it, and leave its bucket.")
 @flags.stack(flags.yes, flags.asynchronous, flags.config)
 def delete(names: Sequence[str], everything: bool, purge: bool, yes: bool, asynchronous: bool) -> None:
     """Delete storage with its data. A bucket that skyhop did not make stays. Names may be globs."""

@@ -10,7 +10,7 @@ import msgspec
 
 from skyhop.client import server_clock
 from skyhop.client.console import paint, printable
-from skyhop.common.text import display_width, padding
+from skyhop.common.text import align_columns
 
 _GOOD = {"UP", "SUCCEEDED", "RUNNING", "READY", "IN_USE", "enabled", "healthy"}
 _NEUTRAL = {"STOPPED", "CANCELLED", "GONE", "disabled"}
@@ -23,16 +23,8 @@ def print_json(value: object) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, whole: bool = False) -> None:
     """Prints aligned columns. Long cells are cut, unless `whole`."""
-    cells = [list(header), *([_cell(value, whole) for value in row] for row in rows)]
-    widths = [max(map(display_width, column)) for column in zip(*cells, strict=True)]
-    lines = []
-    for number, row in enumerate(cells):
-        padded = (
-            (paint_status(cell) if number and title == "STATUS" else cell) + padding(cell, width)
-            for title, cell, width in zip(header, row, widths, strict=True)
-        )
-        lines.append("  ".join(padded).rstrip())
-    click.echo("\n".join(lines))
+    cells = [[_cell(title, value, whole) for title, value in zip(header, row, strict=True)] for row in rows]
+    click.echo(align_columns([header, *cells]))
 
 
 def print_rows(rows: Sequence[Mapping[str, object]], *, whole: bool = False) -> None:
@@ -60,6 +52,8 @@ def duration(seconds: float, units: int = 2) -> str:
     return " ".join(parts[:units]) or "0s"
 
 
-def _cell(value: object, whole: bool) -> str:
+def _cell(title: str, value: object, whole: bool) -> str:
     text = "-" if value in (None, "") else printable(" ".join(str(value).split()))
+    if title == "STATUS":
+        return paint_status(text)
     return text if whole or len(text) <= _MAX_CELL_CHARS else text[: _MAX_CELL_CHARS - 3] + "..."

@@ -13,6 +13,7 @@ from skyhop.cli.flags import stack
 from skyhop.client.console import warn
 from skyhop.spec.task import load_dag, parse_task
 from skyhop.spec.task_fields import Overrides
+from skyhop.spec.text_files import read_env_file
 from skyhop.spec.types import DagSpec, ResourceSpec
 
 # A flag whose parameter has one of these names overrides that field of `resources`.
@@ -80,8 +81,7 @@ def read_task(entrypoint: Sequence[str], flags: Mapping[str, Any]) -> DagSpec:
         usage_hints.warn_of_lost_quotes(entrypoint)
         data = {"name": "sky-cmd", "run": " ".join(entrypoint) or None}
         parsed = parse_task(data, overrides=overrides, check_paths=True)
-    for warning in parsed.warnings:
-        warn(warning)
+    warn(*parsed.warnings)
     return parsed.dag
 
 
@@ -89,8 +89,6 @@ def _read_variables(flag: str, given: Sequence[str], files: Sequence[str]) -> di
     """Collects the variables of `flag` and its files. A later file beats an earlier one, and a flag all."""
     values: dict[str, str] = {}
     for file in files:
-        from skyhop.spec.text_files import read_env_file
-
         values |= read_env_file(file)
     for setting in given:
         name, equals, value = setting.partition("=")

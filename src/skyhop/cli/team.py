@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 
 import click
@@ -13,9 +12,10 @@ from skyhop.client import server_clock
 from skyhop.client.caller import caller
 from skyhop.client.console import inform, printable, warn
 from skyhop.client.transport import Transport, url
+from skyhop.common.text import timestamp
 from skyhop.wire import team
 
-_ROLE = click.Choice(["admin", "user", "viewer"], case_sensitive=False)
+_ROLE = flags.choice("admin", "user", "viewer")
 _days = click.option(
     "--days",
     type=click.FloatRange(0, team.MAX_TOKEN_DAYS, min_open=True),
@@ -45,8 +45,8 @@ def list_users(output: str) -> None:
 @users.command()
 @click.argument("name")
 @click.option("--role", type=_ROLE, help="By default the server's rbac.default_role, or else user.")
-@click.option("--service-account", is_flag=True, help="For a program: it can never log in by OIDC.")
-@click.option("--no-token", is_flag=True, help="For a person who will log in by OIDC.")
+@flags.switch("--service-account", help="For a program: it can never log in by OIDC.")
+@flags.switch("--no-token", help="For a person who will log in by OIDC.")
 @flags.stack(_days, flags.output)
 def add(
     name: str, role: team.Role | None, service_account: bool, no_token: bool, days: float, output: str
@@ -134,15 +134,7 @@ def audit(user: str | None, before: int | None, limit: int, output: str) -> None
         print_json(found)
         return
     rows = (
-        [
-            e.id,
-            _timestamp(e.at),
-            e.user_name,
-            e.action.replace("/api/v1/", ""),
-            e.subject,
-            e.status,
-            e.address,
-        ]
+        [e.id, timestamp(e.at), e.user_name, e.action.replace("/api/v1/", ""), e.subject, e.status, e.address]
         for e in found
     )
     print_table(["ID", "TIME", "USER", "ACTION", "SUBJECT", "RESULT", "FROM"], rows)
@@ -164,10 +156,6 @@ def _expiry(moment: float) -> str:
     return f"in {duration(moment - server_clock.now())}" if moment > server_clock.now() else "expired"
 
 
-def _timestamp(at: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
-
-
 def _print_token(made: team.NewToken, output: str) -> None:
     if output == "json":
         print_json(made)
@@ -185,7 +173,7 @@ def workspace() -> None:
 
 @workspace.command()
 @click.argument("name", required=False)
-@click.option("--clear", is_flag=True, help="Forget the choice.")
+@flags.switch("--clear", help="Forget the choice.")
 @flags.config
 def use(name: str | None, clear: bool) -> None:
     """Choose the workspace to launch in from now on.
@@ -210,15 +198,10 @@ def info(output: str) -> None:
         print_json(found)
         return
     click.echo(_describe_workspace(found.name))
-    rows = (
-        [
-            each.name,
-            ", ".join(each.backends),
-            (", ".join(each.members) or "admins") if each.private else "everyone",
-            _gpu_usage(each.gpus_used, each.gpu_quota),
-        ]
-        for each in found.workspaces
-    )
+    rows = []
+    for it in found.workspaces:
+        members = (", ".join(it.members) or "admins") if it.private else "everyone"
+        rows.append([it.name, ", ".join(it.backends), members, _gpu_usage(it.gpus_used, it.gpu_quota)])
     print_table(["NAME", "BACK ENDS", "MEMBERS", "GPUS"], rows, whole=True)
 
 

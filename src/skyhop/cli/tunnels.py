@@ -10,7 +10,7 @@ import termios
 import threading
 import tty
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 import click
 
@@ -18,6 +18,7 @@ from skyhop.cli import flags, usage_hints
 from skyhop.client.console import print_error, printable, warn
 from skyhop.client.tunnels import Tunnel
 from skyhop.spec.errors import ClusterDoesNotExist, SkyhopError
+from skyhop.spec.ports import host_and_port
 from skyhop.wire.tunnels import Control, Kind, Resize, Shell, Signal, Ssh
 
 _NOT_CONNECTED = 255  # as with ssh, so that it can be told from a command's own failure
@@ -50,8 +51,9 @@ def shell(cluster: str, command: tuple[str, ...], node: int, terminal: bool | No
         _terminal_size() if terminal else None,
         {"TERM": printable(os.environ.get("TERM") or "dumb")} if terminal else {},
     )
+    terminal_mode = _raw_terminal() if terminal and os.isatty(0) else nullcontext()
     try:
-        with Tunnel.open(cluster, node, asked) as tunnel, _raw_terminal(terminal and os.isatty(0)):
+        with Tunnel.open(cluster, node, asked) as tunnel, terminal_mode:
             _forward_signals(tunnel, terminal)
             code = _attach(tunnel)
     except SkyhopError as error:
@@ -79,8 +81,7 @@ def port_forward(cluster: str, ports: tuple[str, ...], node: int, address: str) 
             host, local = listener.getsockname()[:2]
             if not ip_address(host).is_loopback:
                 warn(f"Anyone who can reach {host} can reach these ports.")
-            shown = f"[{host}]" if ":" in host else host
-            click.echo(f"Forwarding {shown}:{local} to port {remote} of {cluster}")
+            click.echo(f"Forwarding {host_and_port(host, local)} to port {remote} of {cluster}")
         forwarder.serve(listeners)
 
 
@@ -160,10 +161,7 @@ def _terminal_size() -> Resize:
 
 
 @contextmanager
-def _raw_terminal(wanted: bool) -> Iterator[None]:
-    if not wanted:
-        yield
-        return
+def _raw_terminal() -> Iterator[None]:
     before = termios.tcgetattr(0)
     tty.setraw(0, termios.TCSADRAIN)
     try:

@@ -61,9 +61,7 @@ class TakesCommand(click.Command):
             return
         for option in self._split(ctx, rest, interspersed=True)[1]:
             spellings = [*option.opts, *option.secondary_opts]
-            typed = next(
-                (each for each in spellings if any(word.startswith(each) for word in rest)), spellings[0]
-            )
+            typed = next((it for it in spellings if any(word.startswith(it) for word in rest)), spellings[0])
             warn(f"{typed} is taken as skyhop's flag, and is not passed to `{words[0]}`. {_SEPARATOR_ADVICE}")
 
     def _split(

@@ -52,7 +52,7 @@ def apply(file: str | None, yes: bool, asynchronous: bool, **overrides: Any) -> 
 
 @volumes.command()
 @click.argument("names", nargs=-1)
-@click.option("-r", "--refresh", is_flag=True, help="Ask the back ends, which also know of others' pods.")
+@flags.switch("-r", "--refresh", help="Ask the back ends, which also know of others' pods.")
 @flags.stack(flags.verbose, flags.output, flags.config, flags.workspace)
 def ls(names: Sequence[str], refresh: bool, verbose: bool, output: str) -> None:
     """List volumes, and who uses them. Names may be globs."""
@@ -71,8 +71,8 @@ def ls(names: Sequence[str], refresh: bool, verbose: bool, output: str) -> None:
 
 @volumes.command()
 @click.argument("names", nargs=-1)
-@click.option("-a", "--all", "everything", is_flag=True, help="All named volumes.")
-@click.option("-p", "--purge", is_flag=True, help="Forget the volume even if its back end cannot delete it.")
+@flags.switch("-a", "--all", "everything", help="All named volumes.")
+@flags.switch("-p", "--purge", help="Forget the volume even if its back end cannot delete it.")
 @flags.stack(flags.yes, flags.asynchronous, flags.config, flags.workspace)
 def delete(names: Sequence[str], everything: bool, purge: bool, yes: bool, asynchronous: bool) -> None:
     """Delete volumes and their data. A claim that was only registered stays. Names may be globs."""
@@ -82,9 +82,8 @@ def delete(names: Sequence[str], everything: bool, purge: bool, yes: bool, async
     flags.report_missing("Volume", names, (record.name for record in found))
     for record in found:
         if record.is_ephemeral and record.name in names:
-            raise SkyhopError(
-                f"{record.name} is ephemeral. It goes with `skyhop down {record.usedby_clusters[0]}`."
-            )
+            cluster = record.usedby_clusters[0]
+            raise SkyhopError(f"{record.name} is ephemeral. It goes with `skyhop down {cluster}`.")
     if not (chosen := [record.name for record in found if not record.is_ephemeral]):
         inform("No volumes to delete.")
         return

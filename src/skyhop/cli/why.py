@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import time
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -13,6 +12,7 @@ import skyhop
 from skyhop.cli import flags
 from skyhop.cli.tables import paint_status, print_json
 from skyhop.client.console import inform, printable
+from skyhop.common.text import timestamp
 from skyhop.spec.errors import with_hint
 from skyhop.wire.clusters import Story
 from skyhop.wire.requests import Event
@@ -56,7 +56,7 @@ def _print_story(story: Story, output: str) -> None:
 def print_events(events: Sequence[Event]) -> None:
     for event in events:
         if event.kind != "span":
-            stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.at))
+            stamp = timestamp(event.at)
             text = printable(f"Warning: {event.message}" if event.kind == "warning" else event.message)
             click.echo(f"{stamp}  " + text.replace("\n", "\n" + " " * (len(stamp) + 2)))
 

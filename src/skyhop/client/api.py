@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 import time
 from collections import deque
@@ -54,24 +55,20 @@ def api_start(
     if deploy or enable_basic_auth or host not in (None, *_LOOPBACK):
         if not 0 <= (port or 0) <= 65535:
             raise InvalidSkyPilotConfigError(f"The port must be from 0 to 65535, not {port}.")
-        public = listening.from_flags(
-            (host or DEFAULT_HOST).strip("[]"), DEFAULT_PORT if port is None else port
-        )
+        port = DEFAULT_PORT if port is None else port
+        public = listening.from_flags((host or DEFAULT_HOST).strip("[]"), port)
     elif host or port:
         warn("The host and port are ignored without --deploy: the server listens on a socket of your own.")
     if foreground:
-        import signal
-
         command = local_server.server_command(*_listen_flags(public))
         # The server inherits the mask, and lifts it once Ctrl-C can end it cleanly.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         os.execv(command[0], command)
     if public:
         _deploy(Home(), public)
-    Transport(server="local").call("GET", url("health"), reply=ServerInfo)
-    if public and (
-        token := Transport(server="local").call("POST", url("tokens", "first"), reply=_OPTIONAL_TEXT)
-    ):
+    transport = Transport(server="local")
+    transport.call("GET", url("health"), reply=ServerInfo)
+    if public and (token := transport.call("POST", url("tokens", "first"), reply=_OPTIONAL_TEXT)):
         print(listening.first_token_notice(token, listening.load(Home()) or public), flush=True)
 
 

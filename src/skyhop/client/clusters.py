@@ -50,11 +50,6 @@ def status(
     return run_now(fetch)
 
 
-def managed_in_use() -> list[str]:
-    """Which of "jobs", "services" and "pools" have any rows. Asking is quicker than importing their code."""
-    return Transport().call("GET", url("jobs", "in-use"), reply=list[str])
-
-
 def queue(
     cluster_name: str, skip_finished: bool = False, all_users: bool = False
 ) -> RequestId[list[JobRecord]]:
@@ -94,12 +89,9 @@ def endpoints(
     """Return the address of each of the cluster's ports, or of `port`. It waits up to `timeout` seconds."""
 
     def fetch() -> dict[int, str]:
-        found = Transport().call(
-            "GET", _cluster_url(cluster, "endpoints", wait_s=timeout), reply=dict[int, str]
-        )
-        return {
-            number: address for number, address in found.items() if port is None or str(port) == str(number)
-        }
+        path = _cluster_url(cluster, "endpoints", wait_s=timeout)
+        found = Transport().call("GET", path, reply=dict[int, str])
+        return {number: at for number, at in found.items() if port is None or str(port) == str(number)}
 
     return run_now(fetch)
 
@@ -131,9 +123,8 @@ def start(
     if down and idle_minutes_to_autostop is None:
         raise InvalidTaskError("`down` needs idle minutes: say how long the cluster may idle, with -i.")
     setting = _autostop(idle_minutes_to_autostop, wait_for, down)
-    return submit_request(
-        url("clusters", "start"), ClusterCall(bare_caller(), cluster_name, setting, retry_until_up)
-    )
+    call = ClusterCall(bare_caller(), cluster_name, setting, retry_until_up)
+    return submit_request(url("clusters", "start"), call)
 
 
 def stop(
@@ -153,9 +144,8 @@ def down(
 
     Jobs get 10 s between TERM and KILL; with `graceful`, `graceful_timeout` seconds or else 300.
     """
-    call = ClusterCall(
-        bare_caller(), cluster_name, purge=purge, grace_s=grace_seconds(graceful, graceful_timeout)
-    )
+    grace_s = grace_seconds(graceful, graceful_timeout)
+    call = ClusterCall(bare_caller(), cluster_name, purge=purge, grace_s=grace_s)
     request = submit_request(url("clusters", "down"), call)
     refresh_ssh_config(cluster_name)
     return request

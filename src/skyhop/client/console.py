@@ -34,11 +34,12 @@ def inform(message: str) -> None:
     _print(printable(message))
 
 
-def warn(message: str) -> None:
-    """Prints a warning, unless this process has printed it already."""
-    if message not in _warned:
-        _warned.add(message)
-        _print(f"{paint('Warning:', 'yellow', sys.stderr)} {printable(message)}")
+def warn(*messages: str) -> None:
+    """Prints each warning, unless this process has printed it already."""
+    for message in messages:
+        if message not in _warned:
+            _warned.add(message)
+            _print(f"{paint('Warning:', 'yellow', sys.stderr)} {printable(message)}")
 
 
 def print_error(error: object) -> None:

@@ -41,14 +41,11 @@ def listen(address: str, port: int) -> socket.socket:
     except (OSError, TypeError) as error:
         if exhausted_resource(error):
             raise
-        cause = {errno.EADDRINUSE: "it is in use", errno.EACCES: "that needs more rights"}.get(
-            getattr(error, "errno", None) or 0
-        )
-        raise InvalidTaskError(
-            f"Cannot listen on port {port} of {address}: {cause}. Choose another with LOCAL:REMOTE."
-            if cause
-            else f"Cannot listen on {address!r}. Give --address one of this machine's addresses."
-        ) from None
+        causes = {errno.EADDRINUSE: "it is in use", errno.EACCES: "that needs more rights"}
+        message = f"Cannot listen on {address!r}. Give --address one of this machine's addresses."
+        if cause := causes.get(getattr(error, "errno", 0)):
+            message = f"Cannot listen on port {port} of {address}: {cause}. Choose another with LOCAL:REMOTE."
+        raise InvalidTaskError(message) from None
 
 
 class Forwarder:
@@ -69,8 +66,7 @@ class Forwarder:
             threading.Thread(target=self._maintain_hold, daemon=True).start()
             while self._gone is None:
                 for key, _ in selector.select(timeout=1):
-                    listener, port = key.data
-                    self._accept(listener, port)
+                    self._accept(*key.data)
         raise self._gone
 
     def _accept(self, listener: socket.socket, port: int) -> None:

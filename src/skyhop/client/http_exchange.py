@@ -52,27 +52,29 @@ class HttpResponse(io.RawIOBase):
 
     def __init__(self, connection: SocketLike) -> None:
         self._connection = connection
-        self._message = _ResponseParser()
+        self._parser = httptools.HttpResponseParser(self)  # it calls the `on_` methods
+        self.status, self._is_complete, self._body_bytes = 0, False, 0
+        self._headers: dict[str, list[str]] = {}
+        self._pieces: deque[memoryview] = deque()
         received = 0
-        while not self._message.status:
+        while not self.status:
             if (received := received + self._receive()) > _MAX_HEAD_BYTES:
                 raise ConnectionError("the reply's headers do not end")
-        self.status = self._message.status
 
     def headers(self, name: str) -> list[str]:
-        return self._message.headers.get(name.lower(), [])
+        return self._headers.get(name.lower(), [])
 
     def body_bytes(self) -> int:
         """How many bytes of the body have arrived, read or not."""
-        return self._message.body_bytes
+        return self._body_bytes
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: WriteableBuffer) -> int:
-        pieces, room = self._message.pieces, memoryview(buffer)
+        pieces, room = self._pieces, memoryview(buffer)
         while not pieces:
-            if self._message.is_complete:
+            if self._is_complete:
                 return 0
             self._receive()
         piece = pieces.popleft()
@@ -83,51 +85,41 @@ class HttpResponse(io.RawIOBase):
         return size
 
     def _receive(self) -> int:
-        message, data = self._message, self._connection.recv(_READ_BYTES)
+        data = self._connection.recv(_READ_BYTES)
         if not data:
-            if not message.status:
+            if not self.status:
                 raise ConnectionError("the connection closed without a reply")
             if self.headers("Content-Length") or self.headers("Transfer-Encoding"):
                 raise ConnectionError("the reply ended early")
-            message.is_complete = True
+            self._is_complete = True
         try:
-            message.parser.feed_data(data)
+            self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            if not message.is_complete:
+            if not self._is_complete:
                 raise ConnectionError("the reply is not HTTP") from None
         return len(data)
 
     def close(self) -> None:
         # The parser and its callbacks refer to each other, and a command hardly collects cycles.
-        self._message.pieces.clear()
-        vars(self._message).pop("parser", None)
+        self._pieces.clear()
+        vars(self).pop("_parser", None)
         super().close()
-
-
-class _ResponseParser:
-    """The parser's callbacks. Interim replies, such as `100 Continue`, are passed over."""
-
-    def __init__(self) -> None:
-        self.parser = httptools.HttpResponseParser(self)
-        self.status, self.is_complete, self.body_bytes = 0, False, 0
-        self.headers: dict[str, list[str]] = {}
-        self.pieces: deque[memoryview] = deque()
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self.status:
-            self.headers.setdefault(name.decode("latin-1").lower(), []).append(value.decode("latin-1"))
+            self._headers.setdefault(name.decode("latin-1").lower(), []).append(value.decode("latin-1"))
 
     def on_headers_complete(self) -> None:
         if not self.status:
-            if (status := self.parser.get_status_code()) >= 200:
+            if (status := self._parser.get_status_code()) >= 200:
                 self.status = status
-            else:
-                self.headers.clear()
+            else:  # an interim reply, such as `100 Continue`
+                self._headers.clear()
 
     def on_body(self, body: bytes) -> None:
-        if body and not self.is_complete:
-            self.pieces.append(memoryview(body))
-            self.body_bytes += len(body)
+        if body and not self._is_complete:
+            self._pieces.append(memoryview(body))
+            self._body_bytes += len(body)
 
     def on_message_complete(self) -> None:
-        self.is_complete = bool(self.status)
+        self._is_complete = bool(self.status)

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from enum import Enum
+from functools import cache
 from typing import IO, TYPE_CHECKING, Any, Literal, overload
 
 import msgspec
@@ -18,27 +19,15 @@ from skyhop.client.launching import as_spec, upload_task_files
 from skyhop.client.logs import resumed_frames, text_of, write_frames
 from skyhop.client.requests import RequestId, get, run_now
 from skyhop.client.transport import Transport, url
+from skyhop.common.text import timestamp
 from skyhop.spec.errors import InvalidTaskError, JobNotFoundError, NotSupportedError
+from skyhop.spec.infra import format_infra, parse_infra
 from skyhop.spec.task_dump import dump_dag, dump_task
 from skyhop.spec.types import DagSpec
+from skyhop.wire import jobs as wire
 from skyhop.wire.clusters import Story
 from skyhop.wire.frames import Frame
-from skyhop.wire.jobs import (
-    MAX_NUM_JOBS,
-    JobLogsCall,
-    JobOutcome,
-    JobsCancelCall,
-    JobsLaunchCall,
-    JobsPage,
-    JobsQuery,
-    JobsSubmitted,
-    JobsWaitCall,
-    ManagedJobRecord,
-    ManagedJobStatus,
-    PoolApplyCall,
-    PoolDownCall,
-    PoolRecord,
-)
+from skyhop.wire.jobs import JobLogsCall, JobOutcome, ManagedJobRecord, ManagedJobStatus, PoolRecord
 from skyhop.wire.requests import RequestRecord
 from skyhop.wire.statuses import JobExitCode
 
@@ -48,7 +37,7 @@ if TYPE_CHECKING:
 _LONG_POLL_S = 30
 
 Page = tuple[list[ManagedJobRecord], int, dict[str, int], int]
-_shown_notes: set[str] = set()
+_inform_once = cache(inform)
 _EVENTS_INTERVAL_S = 1
 
 
@@ -71,22 +60,20 @@ def launch(
         raise NotSupportedError(
             "A job cannot join a group that is running. Put its task in the group's file."
         )
-    if num_jobs is not None and not 1 <= num_jobs <= MAX_NUM_JOBS:
-        raise InvalidTaskError(f"The number of jobs must be from 1 to {MAX_NUM_JOBS}, not {num_jobs}.")
+    if num_jobs is not None and not 1 <= num_jobs <= wire.MAX_NUM_JOBS:
+        raise InvalidTaskError(f"The number of jobs must be from 1 to {wire.MAX_NUM_JOBS}, not {num_jobs}.")
     dag = as_spec(task)
     sent = {
         key: tree for each in dag.tasks for key, tree in upload_task_files(each, mounts=pool is None).items()
     }
-    call = JobsLaunchCall(caller(), dump_dag(dag), sent, name, pool, num_jobs or 1, max_duration)
+    call = wire.JobsLaunchCall(caller(), dump_dag(dag), sent, name, pool, num_jobs or 1, max_duration)
 
     def submit() -> tuple[list[int], None]:
         request = Transport().call("POST", url("jobs", "launch"), call, reply=RequestRecord)
-        result = msgspec.convert(request.result, JobsSubmitted)
-        for warning in result.warnings:
-            warn(warning)
-        if result.recovery and result.recovery not in _shown_notes:
-            _shown_notes.add(result.recovery)
-            inform(result.recovery)
+        result = msgspec.convert(request.result, wire.JobsSubmitted)
+        warn(*result.warnings)
+        if result.recovery:
+            _inform_once(result.recovery)
         return result.job_ids, None
 
     return run_now(submit, call.caller.request_id)
@@ -105,7 +92,7 @@ def queue(
     """
     if version == 2:
         return queue_v2(refresh, skip_finished, all_users, job_ids)
-    query = JobsQuery(_ids(job_ids), skip_finished=skip_finished, all_users=all_users)
+    query = wire.JobsQuery(_ids(job_ids), skip_finished=skip_finished, all_users=all_users)
     return run_now(lambda: _fetch_page(query).records)
 
 
@@ -135,11 +122,11 @@ def queue_v2(
     """
     if sort_by not in (None, "job_id") or sort_order not in (None, "desc"):
         warn("`sort_by` and `sort_order` are ignored: the newest job comes first.")
-    query = JobsQuery(
+    query = wire.JobsQuery(
         job_ids=_ids(job_ids),
         name=name_match and f"*{name_match}*",
         pool=pool,
-        infra=infra_match and _canonical_infra(infra_match),
+        infra=infra_match and format_infra(*parse_infra(infra_match)),
         statuses=[_parse_status(word) for word in statuses] if statuses else None,
         skip_finished=skip_finished,
         all_users=all_users,
@@ -172,7 +159,7 @@ def cancel(
     ids; they are CANCELLED once nothing is left of them.
     """
     grace_s = grace_seconds(graceful, graceful_timeout)
-    call = JobsCancelCall(_ids(job_ids) or [], name, pool, all, all_users, task, grace_s)
+    call = wire.JobsCancelCall(_ids(job_ids) or [], name, pool, all, all_users, task, grace_s)
     return run_now(lambda: Transport().call("POST", url("jobs", "cancel"), call, reply=list[int]))
 
 
@@ -187,11 +174,7 @@ def wait(
 
     The result is its `JobExitCode`, which is 101 if `timeout` seconds have passed. Nothing is polled.
     """
-
-    def fetch() -> int:
-        return wait_for([find(name, job_id)], task, timeout)[0].status.exit_code()
-
-    return run_now(fetch)
+    return run_now(lambda: wait_for([find(name, job_id)], task, timeout)[0].status.exit_code())
 
 
 def why(name: str | None = None, job_id: int | None = None) -> RequestId[Story]:
@@ -204,7 +187,7 @@ def wait_for(job_ids: list[int], task: str | int | None, timeout_s: float | None
     deadline = None if timeout_s is None else time.monotonic() + timeout_s
     while True:
         left_s = _LONG_POLL_S if deadline is None else max(0, deadline - time.monotonic())
-        call = JobsWaitCall(job_ids, task, min(left_s, _LONG_POLL_S))
+        call = wire.JobsWaitCall(job_ids, task, min(left_s, _LONG_POLL_S))
         outcomes = Transport().call("POST", url("jobs", "wait"), call, reply=list[JobOutcome])
         if outcomes[0].status.is_terminal() or (deadline is not None and left_s <= _LONG_POLL_S):
             return outcomes
@@ -216,13 +199,13 @@ def find(name: str | None, job_id: int | None) -> int:
         if name is not None:
             raise InvalidTaskError("Give a job's name or its id, not both.")
         return int(job_id)
-    if records := _fetch_page(JobsQuery(name=name, limit=1)).records:
+    if records := _fetch_page(wire.JobsQuery(name=name, limit=1)).records:
         return records[0].job_id
     raise JobNotFoundError(f"There is no managed job named {name}." if name else "There are no managed jobs.")
 
 
-def _fetch_page(query: JobsQuery) -> JobsPage:
-    return Transport().call("POST", url("jobs", "queue"), query, reply=JobsPage)
+def _fetch_page(query: wire.JobsQuery) -> wire.JobsPage:
+    return Transport().call("POST", url("jobs", "queue"), query, reply=wire.JobsPage)
 
 
 def _ids(given: Sequence[int] | None) -> list[int] | None:
@@ -235,12 +218,6 @@ def _parse_status(word: str) -> ManagedJobStatus:
     return ManagedJobStatus[word.upper()]
 
 
-def _canonical_infra(infra: str) -> str:
-    from skyhop.spec.infra import format_infra, parse_infra
-
-    return format_infra(*parse_infra(infra))
-
-
 def pool_apply(
     task: Task | Dag | DagSpec | None,
     pool_name: str,
@@ -251,7 +228,7 @@ def pool_apply(
 
     New workers take jobs as each is ready with the `mode` `rolling`, or once all are with `blue_green`.
     """
-    call = PoolApplyCall(caller(), pool_name, workers=workers, mode=parse_update_mode(mode))
+    call = wire.PoolApplyCall(caller(), pool_name, workers=workers, mode=parse_update_mode(mode))
     if task is not None:
         first, *others = as_spec(task).tasks
         if others:
@@ -259,15 +236,14 @@ def pool_apply(
         call.task, call.uploads = dump_task(first), upload_task_files(first, mounts=True)
 
     def apply() -> None:
-        for warning in Transport().call("POST", url("pools", "apply"), call, reply=RequestRecord).result:
-            warn(warning)
+        warn(*Transport().call("POST", url("pools", "apply"), call, reply=RequestRecord).result)
 
     return run_now(apply, call.caller.request_id)
 
 
 def pool_status(pool_names: str | Sequence[str] | None = None) -> RequestId[list[PoolRecord]]:
     """List pools with their workers. Names may be globs."""
-    return run_now(lambda: _status(pool_names))
+    return run_now(lambda: _fetch_pools(pool_names))
 
 
 def pool_down(
@@ -279,13 +255,13 @@ def pool_down(
 
     def down() -> None:
         asked = [pool_names] if isinstance(pool_names, str) else pool_names
-        call = PoolDownCall(list(asked or (pool.name for pool in _status(None))), purge)
+        call = wire.PoolDownCall(list(asked or (pool.name for pool in _fetch_pools(None))), purge)
         Transport().call("POST", url("pools", "down"), call, reply=type(None))
 
     return run_now(down)
 
 
-def _status(names: str | Sequence[str] | None) -> list[PoolRecord]:
+def _fetch_pools(names: str | Sequence[str] | None) -> list[PoolRecord]:
     return Transport().call("GET", url("pools", name=names), reply=list[PoolRecord])
 
 
@@ -333,11 +309,10 @@ def tail_logs(
     """
     call = JobLogsCall(follow, max(0, tail or 0), task)
     if not preload_content:
-        return text_of(_frames(find(name, job_id), call, controller=controller))
+        return text_of((_events if controller else _output)(find(name, job_id), call))
     try:
-        return exit_code(
-            copy_log(find(name, job_id), call, output_stream or sys.stdout, controller=controller)
-        )
+        job = copy_log(find(name, job_id), call, output_stream or sys.stdout, controller=controller)
+        return exit_code(job)
     except JobNotFoundError as error:
         print(error, file=sys.stderr)
         return JobExitCode.NOT_FOUND
@@ -361,17 +336,13 @@ def download_logs(
 
 def copy_log(job_id: int, call: JobLogsCall, output: IO[Any], *, controller: bool = False) -> JobOutcome:
     """Writes the job's output or its events, and returns the job as it then is."""
-    pieces = _frames(job_id, call, controller=controller)
+    pieces = _events(job_id, call) if controller else _output(job_id, call)
     return msgspec.json.decode(write_frames(pieces, output, end_line=True), type=JobOutcome)
 
 
 def exit_code(job: JobOutcome) -> JobExitCode:
     """An unfinished job, which only a reader that does not follow can meet, counts as a success."""
     return job.status.exit_code() if job.status.is_terminal() else JobExitCode.SUCCEEDED
-
-
-def _frames(job_id: int, call: JobLogsCall, *, controller: bool) -> Iterator[tuple[Frame, bytes]]:
-    return _events(job_id, call) if controller else _output(job_id, call)
 
 
 def _output(job_id: int, call: JobLogsCall) -> Iterator[tuple[Frame, bytes]]:
@@ -407,12 +378,9 @@ def _events(job_id: int, call: JobLogsCall) -> Iterator[tuple[Frame, bytes]]:
     after, timeout_s = -1, 0
     while True:
         [job] = wait_for([job_id], None, timeout_s)
-        events = [
-            event for event in get(why(job_id=job_id)).events if event.id > after and event.kind != "span"
-        ]
+        events = [it for it in get(why(job_id=job_id)).events if it.id > after and it.kind != "span"]
         for event in events[-call.tail :] if after < 0 else events:
-            stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.at))
-            yield Frame.DATA, f"{stamp}  {printable(event.message)}\n".encode()
+            yield Frame.DATA, f"{timestamp(event.at)}  {printable(event.message)}\n".encode()
         if job.status.is_terminal() or not call.follow:
             yield Frame.END, msgspec.json.encode(job)
             return

@@ -69,9 +69,8 @@ def up(name: str, port_start: int | None, num_nodes: int | None, gpus: bool | No
         with_gpus = _wants_gpus(gpus, docker)
         taken = {node.port_start for other in existing for node in _nodes(other)}
         config = json.dumps(render(_free_ports(name, port_start, taken), num_nodes or 1, gpus=with_gpus))
-        _run_with_output(
-            "kind", "create", "cluster", "--name", name, "--config", "-", "--wait", "5m", stdin=config
-        )
+        options = ("--name", name, "--config", "-", "--wait", "5m")
+        _run_with_output("kind", "create", "cluster", *options, stdin=config)
         nodes = _nodes(name)
     _run("kind", "export", "kubeconfig", "--name", name)
     holder = next((node for node in nodes if node.has_gpus), None)
@@ -88,9 +87,8 @@ def down(name: str) -> bool:
     check_name(name)
     _docker_info()
     existed = name in _run("kind", "get", "clusters").split()
-    _run(
-        "kind", "delete", "cluster", "--name", name, timeout_s=_LONG_TIMEOUT_S
-    )  # also drops a context left behind
+    # It also drops a context that was left behind.
+    _run("kind", "delete", "cluster", "--name", name, timeout_s=_LONG_TIMEOUT_S)
     return existed
 
 
@@ -117,13 +115,9 @@ def span(start: int) -> str:
 
 
 def render(port_start: int, num_nodes: int, *, gpus: bool) -> dict[str, Any]:
+    on_loopback = {"listenAddress": "127.0.0.1", "protocol": "TCP"}
     ports = [
-        {
-            "containerPort": NODE_PORT_START + offset,
-            "hostPort": port_start + offset,
-            "listenAddress": "127.0.0.1",
-            "protocol": "TCP",
-        }
+        {"containerPort": NODE_PORT_START + offset, "hostPort": port_start + offset, **on_loopback}
         for offset in range(PORT_COUNT)
     ]
     nodes: list[dict[str, Any]] = [
@@ -194,14 +188,9 @@ def _nodes(name: str) -> list[KindNode]:
     nodes = []
     for found in _run_json("docker", "container", "inspect", *names) if names else ():
         bindings = (found["HostConfig"].get("PortBindings") or {}).get(f"{NODE_PORT_START}/tcp")
-        nodes.append(
-            KindNode(
-                name=found["Name"].lstrip("/"),
-                running=found["State"]["Running"],
-                has_gpus=any(mount["Destination"] == _ALL_GPUS for mount in found.get("Mounts") or ()),
-                port_start=int(bindings[0]["HostPort"] or 0) if bindings else None,
-            )
-        )
+        port_start = int(bindings[0]["HostPort"] or 0) if bindings else None
+        has_gpus = any(mount["Destination"] == _ALL_GPUS for mount in found.get("Mounts") or ())
+        nodes.append(KindNode(found["Name"].lstrip("/"), found["State"]["Running"], has_gpus, port_start))
     return nodes
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import os
 import re
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from skyhop.client.caller import caller
@@ -90,9 +89,8 @@ def preview(
     """Return where a launch would go and, with `objects`, exactly what it would create."""
     call = launch_call(task, cluster_name, is_launch=True, dryrun=True)
     call.idle_minutes_to_autostop, call.down = idle_minutes_to_autostop, down
-    return run_now(
-        lambda: Transport().call("POST", url("clusters", "dryrun", objects=objects), call, reply=DryRun)
-    )
+    path = url("clusters", "dryrun", objects=objects)
+    return run_now(lambda: Transport().call("POST", path, call, reply=DryRun))
 
 
 def reject_clone_and_resize(clone_disk_from: str | None, resize: bool) -> None:
@@ -130,43 +128,33 @@ def as_spec(given: Task | Dag | DagSpec) -> DagSpec:
 
 
 def upload_task_files(task: TaskSpec, *, mounts: bool, dryrun: bool = False) -> dict[str, Uploaded]:
-    found = _upload_trees(task, mounts=mounts, dryrun=dryrun)
-    if mounts and any(not isinstance(each, str) or is_url(each) for each in task.file_mounts.values()):
+    """Uploads the workdir and, with `mounts`, the file mounts and what their buckets lack."""
+    mounted = list(task.file_mounts.values()) if mounts else []
+    paths = [each for each in mounted if isinstance(each, str) and not is_url(each)]
+    sources = dict.fromkeys(each for each in (task.workdir, *paths) if each is not None)
+    found = {source_key(each): _upload_tree(each, dryrun=dryrun) for each in sources}
+    if len(paths) < len(mounted):
         from skyhop.client import storage
 
         found |= storage.prepare(task, dryrun=dryrun)
     return found
 
 
-def _upload_trees(task: TaskSpec, *, mounts: bool, dryrun: bool) -> dict[str, Uploaded]:
-    sources = dict.fromkeys(_local_sources(task, mounts=mounts))
-    if dryrun or not sources:
-        return {source_key(each): Uploaded("", not _is_file(each)) for each in sources}
+def _upload_tree(source: str | GitSource, *, dryrun: bool) -> Uploaded:
+    if dryrun:
+        is_file = isinstance(source, str) and os.path.isfile(os.path.expanduser(source))
+        return Uploaded("", not is_file)
     from skyhop.client.files.upload_tree import upload
 
     transport = Transport()
     transport.home.make()
-    cache_dir = transport.home.path / "cache"
-    return {source_key(each): upload(transport, each, cache_dir=cache_dir, notify=inform) for each in sources}
-
-
-def _local_sources(task: TaskSpec, *, mounts: bool) -> Iterator[str | GitSource]:
-    if task.workdir is not None:
-        yield task.workdir
-    for source in task.file_mounts.values() if mounts else ():
-        if isinstance(source, str) and not is_url(source):
-            yield source
-
-
-def _is_file(source: str | GitSource) -> bool:
-    return isinstance(source, str) and os.path.isfile(os.path.expanduser(source))
+    return upload(transport, source, cache_dir=transport.home.path / "cache", notify=inform)
 
 
 def _dry_run(call: LaunchCall, of: str) -> RequestId[LaunchResult]:
     def fetch() -> LaunchResult:
         result = Transport().call("POST", url("clusters", "dryrun", of=of), call, reply=DryRun)
-        for warning in result.warnings:
-            warn(warning)
+        warn(*result.warnings)
         inform(f"Dry run: {result.candidates[0].resources_str} on {result.candidates[0].infra}.")
         return None, None
 

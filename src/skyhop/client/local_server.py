@@ -20,6 +20,7 @@ from skyhop.wire.home import Address, Home
 
 _START_TIMEOUT_S = 120
 _STOP_TIMEOUT_S = 10
+_STOP_REQUEST = b"POST /api/v1/server/stop HTTP/1.1\r\nHost: skyhop\r\nContent-Length: 0\r\n\r\n"
 
 
 def connect(home: Home, *, start: bool) -> socket.socket | None:
@@ -60,9 +61,7 @@ def stop(home: Home) -> bool:
         raise ApiServerConnectionError(f"The server of {home.path} is {where}.")
     if connection:
         with connection, suppress(OSError):
-            connection.sendall(
-                b"POST /api/v1/server/stop HTTP/1.1\r\nHost: skyhop\r\nContent-Length: 0\r\n\r\n"
-            )
+            connection.sendall(_STOP_REQUEST)
             connection.settimeout(_STOP_TIMEOUT_S)
             connection.recv(4096)
     deadline = time.monotonic() + _STOP_TIMEOUT_S
@@ -104,9 +103,7 @@ def start_and_connect(home: Home, flags: tuple[str, ...] = ()) -> socket.socket:
                 return connection
             connection.close()
             stop(home)
-        elif (
-            child is not None and (code := child.poll()) is not None and code >= 0 and not _is_starting(home)
-        ):
+        elif child and (code := child.poll()) is not None and code >= 0 and not _is_starting(home):
             output = stderr_file.read_text(errors="replace").strip()[-2000:]
             if not output and not os.statvfs(home.run).f_bavail:  # it could not even write why
                 output = f"The disk of {home.path} is full."
@@ -137,9 +134,8 @@ def _is_starting(home: Home) -> bool:
 
 def _server_env(home: Home) -> dict[str, str]:
     # Without the marks of a job, or cancelling the job that ran this command would end the server.
-    env = {
-        name: value for name, value in os.environ.items() if name not in ("SKYHOP_JOB", "SKYHOP_NODE_ROOT")
-    }
+    marks = ("SKYHOP_JOB", "SKYHOP_NODE_ROOT")
+    env = {name: value for name, value in os.environ.items() if name not in marks}
     for name in ("PYTHONPATH", SERVER_CONFIG_VARIABLE):
         if env.get(name):
             paths = env[name].split(os.pathsep)

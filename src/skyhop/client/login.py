@@ -33,22 +33,18 @@ def api_login(
     server = remote.server_at(endpoint, "--endpoint") if endpoint else remote.find()
     if server is None:
         raise NotLoggedInError("Say which server: skyhop api login -e https://HOST")
-    options = _without_retries(replace(server, token=None)).call("GET", url("login"), reply=LoginOptions)
+    anonymous = replace(server, token=None)
+    options = _without_retries(anonymous).call("GET", url("login"), reply=LoginOptions)
     if server.url.startswith("http://") and not server.is_loopback:
         warn("This is not HTTPS, so whoever sees the traffic can read your token.")
     if service_account_token is not None:
         server = replace(server, token=remote.clean_token(service_account_token))
     elif relogin or not _is_logged_in(server):
-        token = (
-            _log_in_by_oidc(replace(server, token=None), no_browser=no_browser)
-            if options.oidc
-            else _prompt("Token")
-        )
+        token = _log_in_by_oidc(anonymous, no_browser=no_browser) if options.oidc else _prompt("Token")
         server = replace(server, token=remote.clean_token(token))
     identity = _without_retries(server).call("GET", url("me"), reply=Identity)
-    remote.save_login(
-        remote.SavedLogin(server.url, {**remote.load_login().tokens, server.url: server.token or ""})
-    )
+    tokens = {**remote.load_login().tokens, server.url: server.token or ""}
+    remote.save_login(remote.SavedLogin(server.url, tokens))
     if (in_effect := remote.find()) and in_effect.url != server.url:
         warn(f"{in_effect.source} is set, so commands go to {in_effect.url} until you unset it.")
     elif in_effect and in_effect.token != server.token:
@@ -59,27 +55,22 @@ def api_login(
 def api_logout() -> None:
     """Forget the server and its token. A token from an OIDC login is revoked too."""
     saved, server = remote.load_login(), remote.find()
-    if server and (token := saved.tokens.pop(server.url, None)):
+    if server is None:
+        return
+    if token := saved.tokens.pop(server.url, None):
         with suppress(SkyhopError):
             _without_retries(replace(server, token=token)).call("POST", url("logout"), reply=type(None))
-    if server:
-        remote.save_login(
-            remote.SavedLogin(saved.endpoint if saved.endpoint != server.url else None, saved.tokens)
-        )
+    remote.save_login(replace(saved, endpoint=None) if saved.endpoint == server.url else saved)
     if still := remote.find():
         warn(f"Commands still go to {still.url}, because of {still.source}.")
 
 
-def identity() -> Identity:
-    return Transport().call("GET", url("me"), reply=Identity)
-
-
-def browser_url(page: str = "") -> str:
+def browser_url() -> str:
     """A link to the dashboard that logs one browser in, within two minutes."""
     transport = Transport()
     link = transport.call("POST", url("login", "link"), reply=LoginLink)
     root = transport.remote.url if transport.remote else link.endpoint
-    return f"{root}/dashboard/{page}#code={quote(link.code)}"
+    return f"{root}/dashboard/#code={quote(link.code)}"
 
 
 def _without_retries(server: RemoteServer) -> Transport:
@@ -107,11 +98,8 @@ def _log_in_by_oidc(server: RemoteServer, *, no_browser: bool) -> str:
     if no_browser or not (code := _code_from_browser(start)):
         inform(f"Open this in a browser, and log in:\n\n  {start}\n")
         code = _prompt("Code")
-    return (
-        _without_retries(server)
-        .call("POST", url("login", "token"), RedeemCall(code, verifier), reply=NewToken)
-        .token
-    )
+    call = RedeemCall(code, verifier)
+    return _without_retries(server).call("POST", url("login", "token"), call, reply=NewToken).token
 
 
 def _code_from_browser(start: str) -> str | None:

@@ -91,10 +91,8 @@ def copy_log(
     log: LogRef, output: IO[Any], *, follow: bool, tail: int = 0, end_line: bool = False
 ) -> JobRecord | None:
     """Writes a log, and returns its job as it then is. `end_line` ends an unfinished last line."""
-    pieces = frames(log, follow=follow, tail=tail)
-    job: JobRecord | None = msgspec.json.decode(
-        write_frames(pieces, output, end_line=end_line), type=JobRecord | None
-    )
+    ending = write_frames(frames(log, follow=follow, tail=tail), output, end_line=end_line)
+    job: JobRecord | None = msgspec.json.decode(ending, type=JobRecord | None)
     return job
 
 
@@ -177,9 +175,8 @@ def read_frames(stream: ResponseBody) -> Iterator[tuple[Frame, int, bytes]]:
 def writer(output: IO[Any]) -> Callable[[bytes], None]:
     """A function that writes bytes to `output`: unchanged if it can take them, and otherwise as text."""
     output.flush()
-    binary = (
-        output if isinstance(output, io.RawIOBase | io.BufferedIOBase) else getattr(output, "buffer", None)
-    )
+    is_binary = isinstance(output, io.RawIOBase | io.BufferedIOBase)
+    binary = output if is_binary else getattr(output, "buffer", None)
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def write(data: bytes) -> None:

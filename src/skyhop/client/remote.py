@@ -6,7 +6,7 @@ import os
 import re
 import socket
 from contextlib import suppress
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 import msgspec
 
@@ -36,15 +36,7 @@ class RemoteServer(msgspec.Struct, frozen=True):
     source: str  # what named it
 
     def __repr__(self) -> str:
-        return f"Remote(url={self.url!r})"
-
-    @property
-    def host(self) -> str:
-        return urlsplit(self.url).netloc
-
-    @property
-    def prefix(self) -> str:
-        return urlsplit(self.url).path
+        return f"RemoteServer(url={self.url!r})"
 
     @property
     def is_loopback(self) -> bool:
@@ -52,9 +44,8 @@ class RemoteServer(msgspec.Struct, frozen=True):
 
     @property
     def token_variable(self) -> str | None:
-        return next(
-            (name for name in TOKEN_VARIABLES if os.environ.get(name, "").strip() == self.token), None
-        )
+        holders = (name for name in TOKEN_VARIABLES if os.environ.get(name, "").strip() == self.token)
+        return next(holders, None)
 
     def connect(self, timeout_s: float = _CONNECT_TIMEOUT_S) -> socket.socket:
         """Opens a connection. Raises OSError for a failure that is worth retrying."""
@@ -76,11 +67,14 @@ class RemoteServer(msgspec.Struct, frozen=True):
 
     def _connect_tls(self, host: str, port: int, timeout_s: float) -> socket.socket:
         import ssl
+        from base64 import b64encode
         from http.client import HTTPException, HTTPSConnection
 
         if proxy := self._proxy():
-            connection = HTTPSConnection(proxy[0], proxy[1], timeout=timeout_s)
-            connection.set_tunnel(host, port, proxy[2])
+            login = b64encode(unquote(f"{proxy.username}:{proxy.password or ''}").encode()).decode()
+            headers = {"Proxy-Authorization": f"Basic {login}"} if proxy.username else {}
+            connection = HTTPSConnection(proxy.hostname or "", proxy.port or 80, timeout=timeout_s)
+            connection.set_tunnel(host, port, headers)
         else:
             connection = HTTPSConnection(host, port, timeout=timeout_s)
         try:
@@ -89,8 +83,8 @@ class RemoteServer(msgspec.Struct, frozen=True):
             raise ConnectionError("the proxy's reply is not HTTP") from None
         except ssl.SSLCertVerificationError as error:
             raise ApiServerConnectionError(
-                f"The certificate of {self.host} is not trusted: {error.verify_message.rstrip('.')}. "
-                "SSL_CERT_FILE can name your own authority's."
+                f"The certificate of {urlsplit(self.url).netloc} is not trusted: "
+                f"{error.verify_message.rstrip('.')}. SSL_CERT_FILE can name your own authority's."
             ) from None
         except ssl.SSLError as error:
             if isinstance(error, ssl.SSLEOFError):
@@ -106,32 +100,24 @@ class RemoteServer(msgspec.Struct, frozen=True):
             f"Cannot connect to {self.url}: {cause}. The address is from {self.source}."
         )
 
-    def _proxy(self) -> tuple[str, int, dict[str, str]] | None:
-        """The host and port of the HTTPS proxy, if there is one, and the headers that it needs."""
-        from base64 import b64encode
-
+    def _proxy(self) -> SplitResult | None:
         from skyhop.net.proxy import proxy_for
 
         try:
             proxy = proxy_for(self.url, os.environ)
         except ValueError as error:
             raise ApiServerConnectionError(f"Cannot connect to {self.url}: {error}.") from None
-        if not proxy:
-            return None
-        parts = urlsplit(proxy)
-        login = b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
-        headers = {"Proxy-Authorization": f"Basic {login}"} if parts.username else {}
-        return parts.hostname or "", parts.port or 80, headers
+        return urlsplit(proxy) if proxy else None
 
 
 def find() -> RemoteServer | None:
     """The team's server that calls go to, if any. Variables beat `api login`, which beats the config."""
     saved = load_login()
-    source = next((name for name in ENDPOINT_VARIABLES if os.environ.get(name, "").strip()), None)
-    if source or saved.endpoint:
-        return server_at(
-            os.environ[source] if source else saved.endpoint or "", source or "`skyhop api login`"
-        )
+    for name in ENDPOINT_VARIABLES:
+        if os.environ.get(name, "").strip():
+            return server_at(os.environ[name], name)
+    if saved.endpoint:
+        return server_at(saved.endpoint, "`skyhop api login`")
     path, settings = _configured()
     return server_at(settings["endpoint"], path) if "endpoint" in settings else None
 

@@ -14,12 +14,8 @@ from skyhop.client.caller import new_request_id
 from skyhop.client.console import StatusLine, paint, printable, warn
 from skyhop.client.retries import ConnectionLost, Retries
 from skyhop.client.transport import Transport, url, user_name
-from skyhop.spec.errors import (
-    ApiServerConnectionError,
-    ClusterDoesNotExist,
-    RequestNotFoundError,
-    SkyhopError,
-)
+from skyhop.spec import errors
+from skyhop.spec.errors import SkyhopError
 from skyhop.wire.clusters import ClusterRecord, Handle, Launched
 from skyhop.wire.requests import Event, Progress, RequestRecord
 from skyhop.wire.statuses import RequestStatus
@@ -57,7 +53,7 @@ class ClusterHandle(Handle):
                     accelerators=record.accelerators,
                     labels=record.labels or None,
                 )
-        raise ClusterDoesNotExist(f"Cluster {self.cluster_name} is gone.")
+        raise errors.ClusterDoesNotExist(f"Cluster {self.cluster_name} is gone.")
 
     def internal_ips(self) -> list[str]:
         return list(self.node_ips)
@@ -81,7 +77,7 @@ def run_now(call: Callable[[], T], given_id: str | None = None) -> RequestId[T]:
     request_id: RequestId[T] = RequestId(given_id or new_request_id())
     try:
         request_id._outcome = call(), None
-    except ApiServerConnectionError:
+    except errors.ApiServerConnectionError:
         raise
     except SkyhopError as error:
         request_id._outcome = None, error
@@ -141,10 +137,10 @@ def stream_and_get(
     Without `follow` it shows what there is, and returns None if the request is unfinished.
     """
     if log_path is not None:
-        raise RequestNotFoundError("Requests have no log files. Pass the request's id.")
+        raise errors.RequestNotFoundError("Requests have no log files. Pass the request's id.")
     if request_id is None:
         if not (latest := api_status(all_status=True, limit=1)):
-            raise RequestNotFoundError("There are no requests yet.")
+            raise errors.RequestNotFoundError("There are no requests yet.")
         request_id = latest[0].request_id
     stream, after = output_stream or sys.stderr, 0
     if tail and not _outcome_of(request_id):
@@ -174,9 +170,8 @@ def api_status(
 
     A record always has all of its `fields`.
     """
-    query = url(
-        "requests", id=request_ids, finished=all_status, limit=limit or 1_000_000, cluster=cluster_name
-    )
+    limit = limit or 1_000_000
+    query = url("requests", id=request_ids, finished=all_status, limit=limit, cluster=cluster_name)
     return Transport().call("GET", query, reply=list[RequestRecord])
 
 
@@ -186,14 +181,12 @@ def api_cancel(
     """Cancel launches and execs that have not finished: those named, or else all. The result is their ids."""
 
     def cancel() -> list[str]:
-        ids = [request_ids] if isinstance(request_ids, str) else request_ids
+        transport, ids = Transport(), [request_ids] if isinstance(request_ids, str) else request_ids
         if ids is None:
             launches = (each for each in api_status() if each.name in ("launch", "exec"))
-            me = Transport().call("GET", url("me"), reply=dict)["name"] if Transport().remote else user_name()
+            me = transport.call("GET", url("me"), reply=dict)["name"] if transport.remote else user_name()
             ids = [each.request_id for each in launches if all_users or each.user_name == me]
-        records = [
-            Transport().call("POST", url("requests", each, "cancel"), reply=RequestRecord) for each in ids
-        ]
+        records = [transport.call("POST", url("requests", it, "cancel"), reply=RequestRecord) for it in ids]
         return [record.request_id for record in records if record.status == RequestStatus.CANCELLED]
 
     return run_now(cancel)
@@ -222,9 +215,8 @@ def _progress(request_id: str, after: int, *, follow: bool) -> Iterator[Progress
     transport, retries = Transport(), Retries()
     while True:
         try:
-            with transport.open(
-                "GET", url("requests", request_id, "progress", after=after, follow=follow), retries=retries
-            ) as body:
+            path = url("requests", request_id, "progress", after=after, follow=follow)
+            with transport.open("GET", path, retries=retries) as body:
                 while True:
                     step = msgspec.json.decode(body.line(), type=Progress)
                     retries.progressed()

@@ -22,19 +22,10 @@ from skyhop.client.requests import RequestId, run_now
 from skyhop.client.transport import Transport, url
 from skyhop.spec.errors import ClusterDoesNotExist, InvalidTaskError, JobNotFoundError, SkyhopError
 from skyhop.spec.names import check_cluster_name
+from skyhop.wire import services as wire
 from skyhop.wire.clusters import LogRef
 from skyhop.wire.requests import RequestRecord
-from skyhop.wire.services import (
-    Certificate,
-    LogPiece,
-    Mode,
-    RollbackCall,
-    ServeCall,
-    Served,
-    ServeDownCall,
-    ServiceRecord,
-    TerminateReplicaCall,
-)
+from skyhop.wire.services import ServeCall, Served, ServiceRecord
 
 if TYPE_CHECKING:
     from skyhop.spec.objects import Dag, Task
@@ -75,7 +66,7 @@ def update(task: Task | Dag | DagSpec, service_name: str, mode: str | Enum = "ro
 
 def rollback(service_name: str, version: int | None = None, mode: str | Enum = "rolling") -> RequestId[int]:
     """Move a service back to a `version`, by default the last that worked. The result is that version."""
-    call = RollbackCall(bare_caller(), service_name, version, parse_update_mode(mode))
+    call = wire.RollbackCall(bare_caller(), service_name, version, parse_update_mode(mode))
     return run_now(lambda: _send("rollback", call).version, call.caller.request_id)
 
 
@@ -95,19 +86,17 @@ def down(
 
     def remove() -> None:
         asked = [service_names] if isinstance(service_names, str) else service_names or ["*"]
-        names = [
-            name
-            for each in asked
-            for name in ([found.name for found in _status(each)] if set(each) & set("*?[") else [each])
-        ]
-        Transport().call("POST", url("services", "down"), ServeDownCall(names, purge), reply=type(None))
+        names = []
+        for each in asked:
+            names += [found.name for found in _status(each)] if set(each) & set("*?[") else [each]
+        Transport().call("POST", url("services", "down"), wire.ServeDownCall(names, purge), reply=type(None))
 
     return run_now(remove)
 
 
 def terminate_replica(service_name: str, replica_id: int, purge: bool = False) -> RequestId[None]:
     """Drain and remove one replica, which is then replaced."""
-    call = TerminateReplicaCall(service_name, replica_id, purge)
+    call = wire.TerminateReplicaCall(service_name, replica_id, purge)
     return run_now(
         lambda: Transport().call("POST", url("services", "terminate-replica"), call, reply=type(None))
     )
@@ -124,8 +113,8 @@ def tail_logs(
     """Write the log of the `controller`, the `load_balancer` or replicas; all its replicas by default."""
     from skyhop.client.logs import copy_log
 
-    output, tail, source = output_stream or sys.stdout, max(0, tail or 0), _parse_target(target)
-    if source != "replica":
+    output, tail = output_stream or sys.stdout, max(0, tail or 0)
+    if (source := parse_choice("target", target, _LOG_SOURCES)) != "replica":
         _copy_own_log(service_name, source, output, follow=follow, tail=tail)
     elif len(logs := _replica_logs(service_name, replica_id)) == 1:
         copy_log(next(iter(logs.values())), output, follow=follow, tail=tail)
@@ -145,7 +134,7 @@ def sync_down_logs(
     from skyhop.client.logs import copy_log
 
     asked = [targets] if isinstance(targets, str | Enum) else targets
-    sources = list(map(_parse_target, asked or _LOG_SOURCES))
+    sources = [parse_choice("target", each, _LOG_SOURCES) for each in asked or _LOG_SOURCES]
     copies: dict[str, Callable[..., object]] = {
         source: partial(_copy_own_log, service_name, source) for source in sources if source != "replica"
     }
@@ -164,7 +153,7 @@ def generate_name() -> str:
     return f"sky-service-{os.urandom(2).hex()}"
 
 
-def _serve_call(given: Task | Dag | DagSpec, name: str, mode: Mode) -> ServeCall:
+def _serve_call(given: Task | Dag | DagSpec, name: str, mode: wire.Mode) -> ServeCall:
     from skyhop.client.launching import as_spec, upload_task_files
     from skyhop.spec.task_dump import dump_task
 
@@ -173,9 +162,9 @@ def _serve_call(given: Task | Dag | DagSpec, name: str, mode: Mode) -> ServeCall
     if others:
         raise InvalidTaskError("A service is made from one task, and this file has several.")
     files = (task.service or {}).get("tls")
-    certificate = Certificate(_read_pem(files, "certfile"), _read_pem(files, "keyfile")) if files else None
+    certificate = files and wire.Certificate(_read_pem(files, "certfile"), _read_pem(files, "keyfile"))
     sent = upload_task_files(task, mounts=True) if task.service else {}
-    return ServeCall(caller(), name, dump_task(task), sent, certificate, mode)
+    return ServeCall(caller(), name, dump_task(task), sent, certificate or None, mode)
 
 
 def _read_pem(files: dict[str, str], key: str) -> str:
@@ -188,22 +177,16 @@ def _read_pem(files: dict[str, str], key: str) -> str:
         raise InvalidTaskError(f"service.tls.{key} must be a PEM file on this machine. {error}") from None
 
 
-def _send(verb: str, call: ServeCall | RollbackCall) -> Served:
+def _send(verb: str, call: ServeCall | wire.RollbackCall) -> Served:
     record = Transport().call("POST", url("services", verb), call, reply=RequestRecord)
     served = msgspec.convert(record.result, Served)
-    for warning in served.warnings:
-        warn(warning)
+    warn(*served.warnings)
     return served
 
 
-def _parse_target(target: str | Enum) -> str:
-    return parse_choice("target", target, _LOG_SOURCES)
-
-
 def _status(names: str | Sequence[str] | None, *, all_users: bool = False) -> list[ServiceRecord]:
-    return Transport().call(
-        "GET", url("services", name=names, all_users=all_users), reply=list[ServiceRecord]
-    )
+    path = url("services", name=names, all_users=all_users)
+    return Transport().call("GET", path, reply=list[ServiceRecord])
 
 
 def _find(name: str) -> ServiceRecord:
@@ -228,7 +211,8 @@ def _copy_own_log(name: str, source: str, output: IO[Any], *, follow: bool, tail
     from skyhop.client.logs import writer
 
     def fetch(**query: int) -> int:
-        piece = Transport().call("GET", url("services", name, "log", source=source, **query), reply=LogPiece)
+        path = url("services", name, "log", source=source, **query)
+        piece = Transport().call("GET", path, reply=wire.LogPiece)
         write(piece.text.encode())
         return piece.after
 

@@ -47,10 +47,7 @@ _MAX_FILES = 200
 
 
 def refresh(only: str | None = None) -> None:
-    """Bring the entries, or one cluster's, in line with `skyhop.status()`.
-
-    Never raises, and never starts the server.
-    """
+    """Brings the entries, or one cluster's, up to date. It never raises, and never starts the server."""
     try:
         home = Home()
         folder = home.path / "ssh"
@@ -70,9 +67,7 @@ def refresh(only: str | None = None) -> None:
 
 
 def _fetch_node_counts(only: str | None) -> dict[str, int]:
-    """Returns how many nodes each cluster has."""
-    query = url("clusters", name=only)
-    listed = Transport(start_server=False).get_once(query, _STATUS_TIMEOUT_S)
+    listed = Transport(start_server=False).get_once(url("clusters", name=only), _STATUS_TIMEOUT_S)
     records = msgspec.json.decode(listed, type=list[ClusterRecord])
     return {each.name: each.nodes for each in records if each.status != ClusterStatus.TERMINATING}
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, count
 from typing import Any, Literal, NamedTuple, TypeVar
-from urllib.parse import quote, unquote, urlencode
+from urllib.parse import quote, unquote, urlencode, urlsplit
 
 import msgspec
 
@@ -64,6 +64,7 @@ class Transport:
         """Without `start_server`, a remote server that does not answer is not waited for either."""
         self.home = Home()
         self.remote = None if server == "local" else server or remote.find()
+        self.host, self.prefix = urlsplit(self.remote.url)[1:3] if self.remote else ("skyhop", "")
         self._start_server = start_server
 
     def connect(self) -> socket.socket:
@@ -96,8 +97,7 @@ class Transport:
 
     def send(self, path: str, chunks: Callable[[], Iterable[bytes]], *, reply: type[T]) -> T:
         """Uploads what `chunks` gives, which must be the same each time. A new connection sends the rest."""
-        id, furthest = new_call_id(), 0
-        tries = count()
+        id, furthest, tries = new_call_id(), 0, count()
 
         def rest(retries: Retries) -> _HttpRequest:
             nonlocal furthest
@@ -156,9 +156,8 @@ class Transport:
             try:
                 request = prepare(retries)
                 is_repeatable = request.method == "GET" and not was_silent  # a read may be repeated once
-                with self._attempt(
-                    request, retries, SILENCE_S if is_repeatable else OLD_SERVER_CALL_S
-                ) as body:
+                old_server_s = SILENCE_S if is_repeatable else OLD_SERVER_CALL_S
+                with self._attempt(request, retries, old_server_s) as body:
                     return msgspec.json.decode(body.read_all(), type=reply)
             except ConnectionLost as error:
                 if self.remote and not self._start_server:
@@ -206,9 +205,8 @@ class Transport:
             yield ResponseBody(stream)
 
     def _send_request(self, connection: http_exchange.SocketLike, request: _HttpRequest) -> None:
-        host, prefix = (self.remote.host, self.remote.prefix) if self.remote else ("skyhop", "")
-        headers = {"Host": host, **self.headers(), **request.headers}
-        http_exchange.send(connection, request.method, prefix + request.path, headers, request.content)
+        headers = {"Host": self.host, **self.headers(), **request.headers}
+        http_exchange.send(connection, request.method, self.prefix + request.path, headers, request.content)
 
     def _received_bytes(self, call_id: str) -> int:
         """How much of an upload the server has, once it has read what the last connection still brought."""

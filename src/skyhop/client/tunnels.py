@@ -9,7 +9,7 @@ import socket
 import ssl
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import msgspec
 from wsproto import ConnectionType, WSConnection, events
@@ -24,7 +24,6 @@ from skyhop.wire.liveness import CALL_HEADER, HEARTBEAT_S, SILENCE_S
 from skyhop.wire.requests import Failure
 from skyhop.wire.tunnels import CHUNK_BYTES, WINDOW_BYTES, Control, Kind, Purpose, Shell, message
 
-_ADVICE = "Try again; clusters and jobs are not affected."
 _TLS_CHUNK_BYTES = 256 << 10
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
@@ -32,7 +31,10 @@ _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 class Tunnel:
     """A tunnel to a node. One thread may write while another reads; its own always listens to the server."""
 
-    def __init__(self, connection: socket.socket, transport: Transport) -> None:
+    def __init__(self, transport: Transport) -> None:
+        connection = transport.connect()
+        if isinstance(connection, ssl.SSLSocket):
+            connection = _thread_safe_socket(connection)
         self.exit_code: int | None = None
         self.ended = threading.Event()
         self._socket = connection
@@ -51,22 +53,13 @@ class Tunnel:
         transport, retries = Transport(), Retries()
         while True:
             try:
-                return cls._connect(transport, url("clusters", cluster, "tunnel", node=node), purpose)
+                with ExitStack() as on_failure:
+                    tunnel = on_failure.enter_context(cls(transport))
+                    tunnel._handshake(url("clusters", cluster, "tunnel", node=node), purpose)
+                    on_failure.pop_all()
+                    return tunnel
             except ConnectionLost as error:
                 retries.pause(error)
-
-    @classmethod
-    def _connect(cls, transport: Transport, path: str, purpose: Purpose) -> Tunnel:
-        connection = transport.connect()
-        if isinstance(connection, ssl.SSLSocket):
-            connection = _thread_safe_socket(connection)
-        tunnel = cls(connection, transport)
-        try:
-            tunnel._handshake(transport, path, purpose)
-        except BaseException:
-            tunnel.close()
-            raise
-        return tunnel
 
     def __enter__(self) -> Tunnel:
         return self
@@ -111,12 +104,12 @@ class Tunnel:
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
 
-    def _handshake(self, transport: Transport, path: str, purpose: Purpose) -> None:
-        host, prefix = (server.host, server.prefix) if (server := transport.remote) else ("skyhop", "")
+    def _handshake(self, path: str, purpose: Purpose) -> None:
+        transport = self._transport
         headers = [(name.encode(), value.encode()) for name, value in transport.headers().items()]
         headers.append((CALL_HEADER.encode(), self._call_id.encode()))
         self._socket.settimeout(None)
-        self._send(events.Request(host, prefix + path, extra_headers=headers))
+        self._send(events.Request(transport.host, transport.prefix + path, extra_headers=headers))
         incoming = self._events()
         answer = next(incoming, None)
         if isinstance(answer, events.RejectConnection):
@@ -129,17 +122,15 @@ class Tunnel:
         kind, body = self._received.get() or (None, b"")
         if kind == Kind.FAILED:
             raise msgspec.json.decode(body, type=Failure).error()
+        if kind != Kind.READY and isinstance(purpose, Shell):
+            raise self._lost_error()  # it is not tried again, because its command may have started
         if kind != Kind.READY:
-            # A shell is not tried again, because its command may have started.
-            raise (
-                self._lost_error()
-                if isinstance(purpose, Shell)
-                else ConnectionLost("the tunnel broke as it opened")
-            )
+            raise ConnectionLost("the tunnel broke as it opened")
 
     def _lost_error(self) -> ApiServerConnectionError:
         what = f"was silent for {SILENCE_S} s" if self._is_silent else "broke"
-        return ApiServerConnectionError(f"The connection to the server {what}. {_ADVICE}")
+        advice = "Try again; clusters and jobs are not affected."
+        return ApiServerConnectionError(f"The connection to the server {what}. {advice}")
 
     def _events(self) -> Iterator[events.Event]:
         with suppress(OSError, ProtocolError):

@@ -1,4 +1,9 @@
-"""Counting and aligning text for people to read."""
+"""Counts, times and tables as text for people to read."""
+
+import re
+import sys
+import time
+from collections.abc import Sequence
 
 
 def plural(count: float, noun: str) -> str:
@@ -7,7 +12,9 @@ def plural(count: float, noun: str) -> str:
 
 
 def display_width(text: str) -> int:
-    """How many terminal columns the text takes: two for a wide character, and none for a combining one."""
+    """How many terminal columns the text takes: two for a wide character, none for an accent or a colour."""
+    if "\x1b" in text:
+        text = re.sub(r"\x1b\[\d+m", "", text)
     if text.isascii():
         return len(text)
     from unicodedata import category, east_asian_width
@@ -16,6 +23,15 @@ def display_width(text: str) -> int:
     return sum(2 if east_asian_width(char) in ("W", "F") else 1 for char in spacing)
 
 
-def padding(text: str, width: int) -> str:
-    """The spaces that fill a column of `width` after `text`."""
-    return " " * (width - display_width(text))
+def align_columns(rows: Sequence[Sequence[str]], widest: int = sys.maxsize) -> str:
+    """The rows as the lines of a table. A cell that is longer than `widest` pushes only its own row out."""
+    widths = [min(widest, max(map(display_width, column))) for column in zip(*rows, strict=True)]
+
+    def pad(cell: str, width: int) -> str:
+        return cell + " " * (width - display_width(cell))
+
+    return "\n".join("  ".join(map(pad, row, widths)).rstrip() for row in rows)
+
+
+def timestamp(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))

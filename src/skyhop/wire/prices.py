@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
-from skyhop.common.text import display_width, padding, plural
-
-if TYPE_CHECKING:
-    from skyhop.wire.clusters import Candidate
+from skyhop.common.text import align_columns, plural
+from skyhop.wire.clusters import Candidate
 
 _MAX_RENTED_ROWS = 10
 
@@ -50,11 +47,6 @@ def choices_table(candidates: Sequence[Candidate], now: float) -> str:
         "EGRESS": [dollars(it.egress) for it, *_ in shown] if any(it.egress for it in candidates) else [],
         "CHOSEN": ["yes" if it.chosen else "-" for it, *_ in shown],
     }
-    padded = [_pad([title, *cells]) for title, cells in columns.items() if cells]
-    lines = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
-    return "\n".join([*lines, price_ages(((it.infra, it.priced_at) for it in candidates), now)]).rstrip()
-
-
-def _pad(cells: Sequence[str]) -> list[str]:
-    width = max(map(display_width, cells))
-    return [cell + padding(cell, width) for cell in cells]
+    rows = list(zip(*([title, *cells] for title, cells in columns.items() if cells), strict=True))
+    ages = price_ages(((it.infra, it.priced_at) for it in candidates), now)
+    return f"{align_columns(rows)}\n{ages}".rstrip()

@@ -44,9 +44,8 @@ class JobExitCode(IntEnum):
             return cls.NOT_FOUND
         if not status.is_terminal():
             return cls.NOT_FINISHED
-        return {JobStatus.SUCCEEDED: cls.SUCCEEDED, JobStatus.CANCELLED: cls.CANCELLED}.get(
-            status, cls.FAILED
-        )
+        codes = {JobStatus.SUCCEEDED: cls.SUCCEEDED, JobStatus.CANCELLED: cls.CANCELLED}
+        return codes.get(status, cls.FAILED)
 
 
 class RequestStatus(StrEnum):

@@ -10,7 +10,6 @@ import click
 
 import skyhop
 from skyhop.cli import flags, usage_hints
-from skyhop.cli.flags import detach_on_interrupt, interruptible_submit
 from skyhop.cli.jobs.logs import show_job
 from skyhop.cli.jobs.queue import Duration
 from skyhop.cli.task_flags import read_task, task_flags
@@ -32,8 +31,8 @@ from skyhop.wire.jobs import JobLogsCall
 @click.option("-p", "--pool", help="Run on this pool's workers.")
 @click.option("--num-jobs", type=int, help="Submit so many copies, each with its SKYPILOT_JOB_RANK.")
 @click.option("--job-group", hidden=True)
-@click.option("--no-job-group", is_flag=True, expose_value=False, hidden=True)
-@click.option("-d", "--detach-run", is_flag=True, help="Return once the job is stored.")
+@flags.switch("--no-job-group", expose_value=False, hidden=True)
+@flags.switch("-d", "--detach-run", help="Return once the job is stored.")
 @flags.stack(flags.yes, flags.asynchronous, flags.config, flags.workspace)
 def launch(entrypoint: Sequence[str], **given: Any) -> None:
     """Submit a task, a pipeline or a job group, and follow it.
@@ -46,10 +45,9 @@ def launch(entrypoint: Sequence[str], **given: Any) -> None:
     name, count = given["name"] or given["cluster"], given["num_jobs"]
     task = read_task(entrypoint, {**given, "name": None})
     shown = name or task.name or task.tasks[0].name or entrypoint[0]
-    flags.confirm(
-        f"Launch {f'{count} managed jobs' if count else 'the managed job'} {shown}?", yes=given["yes"]
-    )
-    with interruptible_submit("jobs queue"):
+    what = f"{count} managed jobs" if count else "the managed job"
+    flags.confirm(f"Launch {what} {shown}?", yes=given["yes"])
+    with flags.interruptible_submit("jobs queue"):
         request = skyhop.jobs.launch(
             task, name, given["pool"], count, given["job_group"], max_duration=given["max_duration"]
         )
@@ -61,7 +59,7 @@ def launch(entrypoint: Sequence[str], **given: Any) -> None:
         click.echo(f"Managed jobs submitted, IDs: {ids[0]}-{ids[-1]}")
         inform("List them with: skyhop jobs queue")
         return
-    with detach_on_interrupt("job", f"jobs cancel {ids[0]}"):
+    with flags.detach_on_interrupt("job", f"jobs cancel {ids[0]}"):
         click.echo(f"Managed job submitted, ID: {ids[0]}")
         if given["detach_run"]:
             inform(f"Follow it with: skyhop jobs logs {ids[0]}")

@@ -9,7 +9,6 @@ import click
 
 import skyhop
 from skyhop.cli import flags
-from skyhop.cli.flags import detach_on_interrupt
 from skyhop.cli.logs import print_ending
 from skyhop.client.console import inform
 from skyhop.client.jobs import copy_log, exit_code, find
@@ -23,10 +22,10 @@ from skyhop.wire.statuses import JobExitCode
 @click.argument("task", required=False)
 @click.option("-n", "--name", help="The latest job of this name.")
 @click.option("--follow/--no-follow", default=True, help="Go on until the job ends, through its recoveries.")
-@click.option("--tail", type=int, default=0, help="Start at the last so many lines.")
-@click.option("--controller", is_flag=True, help="Show the job's events in place of its output.")
-@click.option("-s", "--sync-down", is_flag=True, help="Save the log under ~/sky_logs.")
-@click.option("-r", "--refresh", is_flag=True, expose_value=False, hidden=True)
+@flags.tail
+@flags.switch("--controller", help="Show the job's events in place of its output.")
+@flags.switch("-s", "--sync-down", help="Save the log under ~/sky_logs.")
+@flags.switch("-r", "--refresh", expose_value=False, hidden=True)
 @flags.config
 def logs(
     job_id: str | None,
@@ -51,13 +50,11 @@ def logs(
         found = find(name, None if job_id is None else int(job_id))
         if sync_down:
             flags.warn_ignored(["tail"], "--sync-down saves the whole log")
-            click.echo(
-                f"Job {found} logs: {skyhop.jobs.download_logs(job_id=found, controller=controller)[found]}"
-            )
+            folders = skyhop.jobs.download_logs(job_id=found, controller=controller)
+            click.echo(f"Job {found} logs: {folders[found]}")
         else:
-            show_job(
-                found, JobLogsCall(follow, max(0, tail), task), summary=sys.stderr, controller=controller
-            )
+            call = JobLogsCall(follow, max(0, tail), task)
+            show_job(found, call, summary=sys.stderr, controller=controller)
     except JobNotFoundError as error:
         inform(str(error))
         sys.exit(JobExitCode.NOT_FOUND)
@@ -65,7 +62,7 @@ def logs(
 
 def show_job(job_id: int, call: JobLogsCall, *, summary: TextIO, controller: bool = False) -> NoReturn:
     """Print the log and how the job ended, and exit with its code."""
-    with detach_on_interrupt("job", f"jobs cancel {job_id}"):
+    with flags.detach_on_interrupt("job", f"jobs cancel {job_id}"):
         job = copy_log(job_id, call, sys.stdout, controller=controller)
     if job.status.is_terminal():
         print_ending(job.status, with_hint(job.reason, job.hint), summary)

@@ -27,9 +27,7 @@ def pool() -> None:
 @pool.command()
 @click.argument("file", required=False, type=click.Path(readable=False))
 @click.option("-p", "--pool", "--pool-name", "pool_name", help="The pool to make or update.")
-@click.option(
-    "--workers", type=click.IntRange(min=0, max=10_000), help="A fixed number, in place of the file's."
-)
+@click.option("--workers", type=click.IntRange(0, 10_000), help="A fixed number, in place of the file's.")
 @flags.update_mode("New workers take jobs as each is ready, or once all are.")
 @task_flags
 @flags.stack(flags.yes, flags.asynchronous, flags.config)
@@ -43,9 +41,8 @@ def apply(file: str | None, pool_name: str | None, workers: int | None, mode: st
     if not name or (task is None and workers is None):
         raise click.UsageError("Give the pool's name with -p, and a task file or --workers.")
     if task is None:
-        flags.warn_ignored(
-            given.keys() - {"yes", "asynchronous"}, "it changes a task, so give the task file too"
-        )
+        task_options = given.keys() - {"yes", "asynchronous"}
+        flags.warn_ignored(task_options, "it changes a task, so give the task file too")
     flags.confirm(f"Apply pool {name}?", yes=given["yes"])
     skyhop.get(skyhop.jobs.pool_apply(task, name, mode, workers))
     click.echo(f"Pool {name} is applied.")
@@ -54,9 +51,7 @@ def apply(file: str | None, pool_name: str | None, workers: int | None, mode: st
 
 @pool.command()
 @click.argument("names", nargs=-1)
-@click.option(
-    "-a", "--all", "everything", is_flag=True, help=f"Every worker, not the first {_SHOWN_WORKERS}."
-)
+@flags.switch("-a", "--all", "everything", help=f"Every worker, not the first {_SHOWN_WORKERS}.")
 @flags.stack(flags.verbose, flags.output, flags.config)
 def status(names: Sequence[str], everything: bool, verbose: bool, output: str) -> None:
     """List pools and their workers. Names may be globs."""
@@ -83,30 +78,22 @@ def _worker_row(owner: PoolRecord, worker: WorkerRecord) -> dict[str, object]:
         "LAUNCHED": ago(worker.launched_at),
         "STATUS": worker.status,
         "JOBS": ", ".join(map(str, worker.used_by)),
-        "REASON": worker.reason,
+        "REASON": with_hint(worker.reason, worker.hint),
     }
 
 
 def print_pools(pools: Sequence[PoolRecord], *, whole: bool = False) -> None:
-    rows = (
-        [
-            p.name,
-            p.version,
-            ago(p.created_at),
-            p.status,
-            f"{p.ready_workers}/{p.target_num_replicas}",
-            p.waiting_jobs,
-            with_hint(p.reason, p.hint),
-        ]
-        for p in pools
-    )
+    rows = []
+    for it in pools:
+        workers, reason = f"{it.ready_workers}/{it.target_num_replicas}", with_hint(it.reason, it.hint)
+        rows.append([it.name, it.version, ago(it.created_at), it.status, workers, it.waiting_jobs, reason])
     print_table(["NAME", "VERSION", "CREATED", "STATUS", "WORKERS", "WAITING", "REASON"], rows, whole=whole)
 
 
 @pool.command()
 @click.argument("names", nargs=-1)
-@click.option("-a", "--all", "everything", is_flag=True, help="All pools.")
-@click.option("-p", "--purge", is_flag=True, help="Forget workers that their back end cannot remove.")
+@flags.switch("-a", "--all", "everything", help="All pools.")
+@flags.switch("-p", "--purge", help="Forget workers that their back end cannot remove.")
 @flags.stack(flags.yes, flags.asynchronous, flags.config)
 def down(names: Sequence[str], everything: bool, purge: bool, yes: bool, asynchronous: bool) -> None:
     """Cancel the jobs of pools, and remove their workers."""
@@ -127,9 +114,9 @@ def down(names: Sequence[str], everything: bool, purge: bool, yes: bool, asynchr
 @click.argument("name")
 @click.argument("workers", nargs=-1, type=int)
 @click.option("--follow/--no-follow", default=True, help="Go on until setup ends.")
-@click.option("--tail", type=int, default=0, help="Start at the last so many lines.")
-@click.option("--controller", is_flag=True, help="Show the workers' events in place of their output.")
-@click.option("-s", "--sync-down", is_flag=True, help="Save the logs under ~/sky_logs.")
+@flags.tail
+@flags.switch("--controller", help="Show the workers' events in place of their output.")
+@flags.switch("-s", "--sync-down", help="Save the logs under ~/sky_logs.")
 @flags.config
 def logs(
     name: str, workers: Sequence[int], follow: bool, tail: int, controller: bool, sync_down: bool

@@ -15,6 +15,7 @@ from skyhop.client import remote, server_clock
 from skyhop.client.clusters import grace_seconds
 from skyhop.client.console import inform
 from skyhop.client.jobs import wait_for
+from skyhop.spec.errors import with_hint
 from skyhop.wire.jobs import ManagedJobRecord
 
 _UNITS_S = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -50,8 +51,8 @@ def _parse_time(ctx: click.Context, param: click.Parameter, text: str | None) ->
 @click.command()
 @click.option("-l", "--limit", type=click.IntRange(min=1, max=2**31 - 1), default=50, help="Jobs on a page.")
 @click.option("--page", type=click.IntRange(min=1), default=1, help="Which page; 1 has the newest.")
-@click.option("-a", "--all", "everything", is_flag=True, help="All jobs on one page.")
-@click.option("--skip-finished", is_flag=True, help="Only jobs that have not ended.")
+@flags.switch("-a", "--all", "everything", help="All jobs on one page.")
+@flags.switch("--skip-finished", help="Only jobs that have not ended.")
 @click.option(
     "-s",
     "--status",
@@ -66,7 +67,7 @@ def _parse_time(ctx: click.Context, param: click.Parameter, text: str | None) ->
 @click.option("--since", type=Duration(), help="Only jobs submitted within this time, such as 2h.")
 @click.option("--after", callback=_parse_time, help="Only jobs submitted after this local time.")
 @click.option("--before", callback=_parse_time, help="Only jobs submitted before this local time.")
-@click.option("-r", "--refresh", is_flag=True, expose_value=False, hidden=True)
+@flags.switch("-r", "--refresh", expose_value=False, hidden=True)
 @flags.stack(flags.verbose, flags.all_users, flags.output, flags.config)
 def queue(limit: int, page: int, everything: bool, status: Sequence[str], **given: Any) -> None:
     """List managed jobs, newest first.
@@ -131,7 +132,7 @@ def print_jobs(
             "RECOVERIES": job.recovery_count,
             "STATUS": job.status,
             **(more if verbose else {}),
-            "REASON": job.reason,
+            "REASON": with_hint(job.reason, job.hint),
         }
 
     print_rows([columns(record) for record in records], whole=verbose)
@@ -148,12 +149,10 @@ class _JobId(click.IntRange):
 @click.argument("job_ids", nargs=-1, type=_JobId(min=0, max=2**31 - 1))
 @click.option("-n", "--name", help="The unfinished jobs of this name, which may hold * and ?.")
 @click.option("-p", "--pool", help="All of this pool's.")
-@click.option("-a", "--all", "mine", is_flag=True, help="All of yours.")
+@flags.switch("-a", "--all", "mine", help="All of yours.")
 @click.option("--task", help="Only this task of the job, by name or index.")
-@click.option("--graceful", is_flag=True, help="Give 300 s between TERM and KILL, in place of 10.")
-@click.option(
-    "--graceful-timeout", type=click.IntRange(min=0, max=86400), metavar="SECONDS", help="Give this long."
-)
+@flags.switch("--graceful", help="Give 300 s between TERM and KILL, in place of 10.")
+@click.option("--graceful-timeout", type=click.IntRange(0, 86400), metavar="SECONDS", help="Give this long.")
 @flags.stack(flags.all_users, flags.yes, flags.asynchronous, flags.config)
 def cancel(job_ids: Sequence[int], name: str | None, pool: str | None, mine: bool, **given: Any) -> None:
     """Cancel managed jobs, and wait until nothing is left of them."""
@@ -163,16 +162,14 @@ def cancel(job_ids: Sequence[int], name: str | None, pool: str | None, mine: boo
     whose = "of all users" if all_users else "of yours"
     which = f"named {name}" if name else f"of pool {pool}" if pool else whose
     flags.confirm(f"Cancel all managed jobs {which}?", yes=given["yes"] or bool(job_ids))
-    graceful = {key: given[key] for key in ("graceful", "graceful_timeout")}
-    ids = skyhop.get(skyhop.jobs.cancel(name, job_ids, mine, all_users, pool, **graceful, task=task))
+    graceful = given["graceful"], given["graceful_timeout"]
+    ids = skyhop.get(skyhop.jobs.cancel(name, job_ids, mine, all_users, pool, *graceful, task=task))
     if not ids:
-        click.echo(
-            f"Nothing to cancel: {'it has already ended' if job_ids else 'no such job waits or runs'}."
-        )
+        why = "it has already ended" if job_ids else "no such job waits or runs"
+        click.echo(f"Nothing to cancel: {why}.")
         return
     listed = ", ".join(map(str, ids)) if len(ids) <= 20 else f"{ids[0]} to {ids[-1]}, {len(ids)} in all"
-    grace_s = grace_seconds(given["graceful"], given["graceful_timeout"])
-    timeout_s = 0 if given["asynchronous"] else _CANCEL_TIMEOUT_S + (grace_s or 0)
+    timeout_s = 0 if given["asynchronous"] else _CANCEL_TIMEOUT_S + (grace_seconds(*graceful) or 0)
     left = [job for job in wait_for(ids, task, timeout_s) if not job.status.is_terminal()]
     click.echo(f"{'Cancelling' if left else 'Cancelled'} job {listed}.")
     if left and timeout_s:

@@ -12,11 +12,12 @@ import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from skyhop.client.files.scan import stale_files
+from skyhop.client.files.scan import Notify, stale_files
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.types import GitSource
 
@@ -86,7 +87,7 @@ class _GitRemote:
 
 
 @contextmanager
-def checkout(source: GitSource, cache_dir: Path, notify: Callable[[str], None]) -> Iterator[Path]:
+def checkout(source: GitSource, cache_dir: Path, notify: Notify) -> Iterator[Path]:
     """A folder with the ref checked out, which no other client changes until the block ends."""
     remotes = _remotes(source.url, *_credentials())
     url, ref = remotes[0].url, source.ref or "HEAD"
@@ -179,9 +180,7 @@ def _over_ssh(url: str, key: str) -> _GitRemote:
     return _GitRemote(url, env={"GIT_SSH_COMMAND": f"{os.environ.get('GIT_SSH_COMMAND') or 'ssh'} {options}"})
 
 
-def _update_checkout(
-    remote: _GitRemote, ref: str, folder: Path, state: Path, notify: Callable[[str], None]
-) -> list[str]:
+def _update_checkout(remote: _GitRemote, ref: str, folder: Path, state: Path, notify: Notify) -> list[str]:
     """Brings the checkout to `ref`, unless it is there. Returns the words of its state file."""
     state_words = state.read_text(errors="replace").split() if (folder / ".git/HEAD").exists() else []
     if len(state_words) > 1 and state_words[0] == ref.lower():
@@ -201,26 +200,20 @@ def _update_checkout(
     if name.startswith("refs/heads/"):
         branch = name.removeprefix("refs/heads/")
         tracking = f"refs/remotes/origin/{branch}"
-        _fetch(remote, folder, f"+{name}:{tracking}", or_all=f"+{name}:{tracking}")
+        _fetch(remote, folder, f"+{name}:{tracking}")
         remote.git(folder, "checkout", "--quiet", "--force", "--track", "-B", branch, tracking, "--")
+    elif name == "commit":
+        _fetch_commit(remote, folder, commit)
+        remote.git(folder, "checkout", "--quiet", "--force", "--detach", commit, "--")
     else:
-        if name == "commit":
-            _fetch_commit(remote, folder, commit)
-        else:
-            spec = f"+{name}:{name}" if name != "HEAD" else name
-            _fetch(remote, folder, spec, or_all=spec)
-        target = commit if name == "commit" else "FETCH_HEAD"
-        remote.git(folder, "checkout", "--quiet", "--force", "--detach", target, "--")
+        _fetch(remote, folder, name if name == "HEAD" else f"+{name}:{name}")
+        remote.git(folder, "checkout", "--quiet", "--force", "--detach", "FETCH_HEAD", "--")
     state.write_text(f"{commit} {name}\n")
     return [commit, name]
 
 
 def _add_submodules(
-    parent: _GitRemote,
-    own_url: str,
-    folder: Path,
-    notify: Callable[[str], None],
-    parents: tuple[str, ...] = (),
+    parent: _GitRemote, own_url: str, folder: Path, notify: Notify, parents: tuple[str, ...] = ()
 ) -> bool:
     """Checks out each submodule as a repository of its own. False if one is left out, with a warning.
 
@@ -230,7 +223,7 @@ def _add_submodules(
         return True
     is_whole = True
     try:
-        submodules = list_submodules(lambda *args: parent.git(folder, *args))
+        submodules = _list_submodules(partial(parent.git, folder))
     except _GitFailed as failure:
         raise InvalidTaskError(f"Cannot read the submodules of {parent.url}:\n{failure}") from None
     for submodule in submodules:
@@ -248,7 +241,7 @@ def _add_submodules(
 
 
 def _add_submodule(
-    parent: _GitRemote, own_url: str, top: Path, submodule: Submodule, notify: Callable[[str], None]
+    parent: _GitRemote, own_url: str, top: Path, submodule: Submodule, notify: Notify
 ) -> _GitRemote:
     folder, failures = top / submodule.path, []
     if folder.resolve() != folder or not folder.is_dir():
@@ -293,9 +286,8 @@ def _submodule_remotes(url: str, own_url: str, parent: _GitRemote) -> list[_GitR
     try:
         remotes = _remotes(url, token, key)
         if login and found and not (_is_web(found) and found["login"]):
-            with_login = _over_http(
-                _web_origin(found), found["path"].lstrip("/"), login, "" if url.startswith("http:") else token
-            )
+            token = "" if url.startswith("http:") else token
+            with_login = _over_http(_web_origin(found), found["path"].lstrip("/"), login, token)
             remotes = [with_login, *(each for each in remotes if each.url != with_login.url)]
     except InvalidTaskError:
         raise _GitFailed("Its address is not an https, ssh or git address that skyhop accepts.") from None
@@ -330,11 +322,11 @@ def _resolve_ref(remote: _GitRemote, ref: str, folder: Path) -> tuple[str, str]:
     raise _missing_ref_error(remote, ref)
 
 
-def _fetch(remote: _GitRemote, folder: Path, spec: str, *, or_all: str) -> None:
+def _fetch(remote: _GitRemote, folder: Path, spec: str, *, or_all: str = "") -> None:
     try:
         remote.git(folder, "fetch", "--quiet", "--no-tags", "--depth=1", "--", "origin", spec)
     except _GitFailed:  # Some servers cannot cut history short, or serve a commit by its hash.
-        remote.git(folder, "fetch", "--quiet", "--", "origin", *or_all.split())
+        remote.git(folder, "fetch", "--quiet", "--", "origin", *(or_all or spec).split())
 
 
 def _fetch_commit(remote: _GitRemote, folder: Path, commit: str) -> None:
@@ -368,7 +360,7 @@ class Submodule(NamedTuple):
     url: str
 
 
-def list_submodules(git: Callable[..., str]) -> list[Submodule]:
+def _list_submodules(git: Callable[..., str]) -> list[Submodule]:
     """The submodules that `git clone --recursive` would fetch. `git` runs a command in the checkout."""
     settings: dict[str, dict[str, str]] = {}
     for line in git("config", "-z", "--no-includes", "--blob", "HEAD:.gitmodules", "--list").split("\0"):

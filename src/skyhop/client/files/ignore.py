@@ -65,7 +65,9 @@ class Rules(NamedTuple):
 
 
 def rules_for(root: bytes) -> Rules:
-    """The rules that reach a source folder, whose path has no symlinks, before its own files are read."""
+    """The rules that reach a source, whose path has no symlinks, before its own files are read."""
+    if is_file(root):
+        return Rules()
     if is_file(os.path.join(root, SKYIGNORE)):
         return Rules(SKYIGNORE)
     top = root

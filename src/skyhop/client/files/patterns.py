@@ -7,6 +7,7 @@ pathspec is not used: it lacks `[[:class:]]`, and takes about a second to put 20
 from __future__ import annotations
 
 import re
+from itertools import groupby
 from typing import NamedTuple
 
 from skyhop.common.files import decode_text
@@ -47,15 +48,10 @@ class Patterns:
         self._has_replaced_bytes = "\ufffd" in text
         rules = [rule for line in text.encode().splitlines() if (rule := _parse_rule(line, loose))]
         # The last matching line decides, so runs of lines with one verdict are tried last to first.
-        runs: list[list[_IgnoreRule]] = []
-        for rule in reversed(rules):
-            if not runs or runs[-1][0].keeps != rule.keeps:
-                runs.append([])
-            runs[-1].append(rule)
+        runs = [list(run) for _, run in groupby(reversed(rules), key=lambda rule: rule.keeps)]
+        file_runs = ([rule for rule in run if not rule.folders_only] for run in runs)
         self._for_folders = [_RuleGroup(run) for run in runs]
-        self._for_files = [
-            _RuleGroup(kept) for run in runs if (kept := [r for r in run if not r.folders_only])
-        ]
+        self._for_files = [_RuleGroup(run) for run in file_runs if run]
 
     def __bool__(self) -> bool:
         return bool(self._for_folders)
@@ -136,11 +132,7 @@ def _glob_to_regex(glob: bytes) -> bytes:
     *stretches, last = _split(pieces, _FOLDERS)
     regex = b""
     for stretch in stretches:
-        regex = (
-            regex + b"(?>(?:[^/]*/)*?%s)" % _join_stars(stretch)
-            if regex
-            else b"(?:%s)" % _join_stars(stretch)
-        )
+        regex += (b"(?>(?:[^/]*/)*?%s)" if regex else b"(?:%s)") % _join_stars(stretch)
     return regex + (b"(?:[^/]*/)*" if stretches else b"") + _join_stars(last)
 
 

@@ -26,6 +26,7 @@ UNUSED_FOR_S = 30 * 86400
 
 Stamp = tuple[int, int, int, int]  # Inode, size, and mtime and ctime in nanoseconds.
 _CachedHash = tuple[Stamp, bytes]
+Notify = Callable[[str], None]  # shows the user a notice
 LARGE_BYTES = 256 << 20
 LARGE_ENTRIES = 50_000
 CHUNK = 1 << 20
@@ -97,23 +98,24 @@ class FileChanged(Exception):
 class Scan:
     """One walk of a file or folder, whose path has no symlinks. Raises OSError for what cannot be read."""
 
-    def __init__(self, root: bytes, hashes: HashCache, notify: Callable[[str], None]) -> None:
+    def __init__(self, root: bytes, hashes: HashCache, notify: Notify) -> None:
         self._root = root
         self._hashes = hashes
         self._notify = notify
         self._contents: dict[bytes, bytes] = {}
         self._spare_bytes = _HELD_BYTES
-        self._odd_times: list[bytes] = []
 
     def manifest(self, rules: Rules, excluded: Iterable[Path]) -> Manifest:
         top = os.stat(self._root)
         is_folder = S_ISDIR(top.st_mode)
         entries: list[Entry] = []
+        odd_times: list[bytes] = []
         unread: list[tuple[bytes, int, Stamp]] = []
-        for path, stat in self._walk(rules, _device_inodes(excluded)) if is_folder else [(b"", top)]:
+        excluded_ids = {(stat.st_dev, stat.st_ino) for stat in map(os.stat, filter(exists, excluded))}
+        for path, stat in self._walk(rules, excluded_ids) if is_folder else [(b"", top)]:
             if S_ISREG(stat.st_mode):
                 if not 0 <= stat.st_mtime_ns // 1_000_000_000 <= MAX_MTIME:
-                    self._odd_times.append(path)
+                    odd_times.append(path)
                 stamp = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
                 if digest := self._hashes.get(path, stamp):
                     entries.append(_entry(path, FILE, stat.st_mode, stat.st_mtime_ns, stat.st_size, digest))
@@ -126,18 +128,17 @@ class Scan:
                 entries.append(_entry(path, LINK, 0o777, stat.st_mtime_ns, 0, self._link_target(path)))
             else:
                 self._notify(f"Skipped {show(self.locate(path))}: it is a socket, a pipe or a device.")
-        self._check_size(
-            [(e.path, e.size) for e in entries] + [(path, stamp[1]) for path, _, stamp in unread]
-        )
+        sizes = [(e.path, e.size) for e in entries] + [(path, stamp[1]) for path, _, stamp in unread]
+        self._check_size(sizes)
         entries += [self._hash(*file) for file in unread]
         self._hashes.save()
         entries.sort(key=attrgetter("path"))
         for notice in _missing_content_warnings(entries, self.locate):
             self._notify(notice)
-        if odd := self._odd_times:
+        if odd_times:
             self._notify(
-                f"Warning: {len(odd):,} file(s), such as {show(self.locate(odd[0]))}, are dated before 1970 "
-                "or after 2242. They arrive with the nearest time in that range."
+                f"Warning: {len(odd_times):,} file(s), such as {show(self.locate(odd_times[0]))}, are dated "
+                "before 1970 or after 2242. They arrive with the nearest time in that range."
             )
         return Manifest(is_folder, entries, top.st_mode & 0o777)
 
@@ -239,15 +240,6 @@ def _entry(path: bytes, kind: int, mode: int, mtime_ns: int, size: int, content:
     if not 0 <= mtime <= MAX_MTIME:
         mtime = min(max(mtime, 0), MAX_MTIME)
     return Entry(path, kind, mode & 0o777, mtime, size, content)
-
-
-def _device_inodes(folders: Iterable[Path]) -> set[tuple[int, int]]:
-    found = set()
-    for folder in folders:
-        if exists(folder):
-            stat = folder.stat()
-            found.add((stat.st_dev, stat.st_ino))
-    return found
 
 
 def _missing_content_warnings(entries: Sequence[Entry], locate: Callable[[bytes], bytes]) -> Iterator[str]:

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import msgspec
 
 from skyhop.client.console import StatusLine, inform
-from skyhop.client.files.ignore import Rules, rules_for
-from skyhop.client.files.scan import CHUNK, FileChanged, HashCache, Scan
-from skyhop.client.files.upload_tree import batch_by_size, resolve_source, unreadable_error
+from skyhop.client.files.ignore import rules_for
+from skyhop.client.files.scan import FileChanged, HashCache, Scan
+from skyhop.client.files.upload_tree import batch_by_size, join_pieces, reporting_unreadable, resolve_source
 from skyhop.client.transport import Transport, url
 from skyhop.common.files import write_atomic
 from skyhop.spec.errors import InvalidTaskError, SkyhopError
@@ -34,6 +34,7 @@ class _BucketFile(NamedTuple):
     scan: Scan
 
 
+@reporting_unreadable()
 def upload_to_bucket(transport: Transport, call: OpenCall, source: str | Sequence[str]) -> None:
     """Uploads a folder's contents to the top of the bucket, or each path of a list under its own name."""
     transport.home.make()
@@ -52,10 +53,6 @@ def upload_to_bucket(transport: Transport, call: OpenCall, source: str | Sequenc
         raise InvalidTaskError(
             f"{show(changed.args[0])} changed as it was uploaded to {call.name}. Run the command again."
         ) from None
-    except OSError as error:
-        if error.filename is None:
-            raise
-        raise unreadable_error(error) from None
 
 
 def _list_files(source: str | Sequence[str], cache_dir: Path) -> Iterator[_BucketFile]:
@@ -64,7 +61,7 @@ def _list_files(source: str | Sequence[str], cache_dir: Path) -> Iterator[_Bucke
         name = os.path.basename(os.path.abspath(os.path.expanduser(path)))
         top = b"" if isinstance(source, str) else os.fsencode(name)
         scan = Scan(root, HashCache(cache_dir, root), inform)
-        manifest = scan.manifest(rules_for(root) if os.path.isdir(root) else Rules(), [cache_dir.parent])
+        manifest = scan.manifest(rules_for(root), [cache_dir.parent])
         if links := [entry for entry in manifest.entries if entry.kind == LINK]:
             inform(f"Skipped {len(links)} link(s), such as {show(scan.locate(links[0].path))}.")
         for entry in manifest.entries:
@@ -93,11 +90,9 @@ def _upload_missing(
     try:
         if missing := [file for file in files if not _is_uploaded(file, opened, ledger)]:
             with StatusLine(sys.stderr) as line:
-                bar = _ProgressBar(line, opened.url, missing)
+                bar, objects_url = _ProgressBar(line, opened.url, missing), url("storage", name, "objects")
                 for batch in batch_by_size(missing, lambda file: file.entry.size, MAX_BATCH_OBJECTS):
-                    etags = transport.send(
-                        url("storage", name, "objects"), bar.body(batch), reply=dict[str, str]
-                    )
+                    etags = transport.send(objects_url, bar.body(batch), reply=dict[str, str])
                     ledger |= {file.key: (file.entry.content, etags[file.key]) for file in batch}
         unchanged = len(files) - len(missing)
         inform(f"{opened.url}: {len(missing):,} file(s) uploaded, {unchanged:,} unchanged.")
@@ -134,22 +129,17 @@ class _ProgressBar:
     def body(self, batch: Sequence[_BucketFile]) -> Callable[[], Iterator[bytes]]:
         before = self._sent
 
-        def chunks() -> Iterator[bytes]:
-            self._sent, buffer = before, bytearray()
+        def pieces() -> Iterator[bytes]:
+            self._sent = before
             for key, entry, scan in batch:
-                buffer += OBJECT_HEAD.pack(len(key.encode()), entry.size) + key.encode()
+                yield OBJECT_HEAD.pack(len(key.encode()), entry.size) + key.encode()
                 for chunk in scan.content(entry):
-                    buffer += chunk
                     self._sent += len(chunk)
-                    if len(buffer) >= CHUNK:
-                        yield bytes(buffer)
-                        buffer.clear()
-                        self._draw()
-            if buffer:
-                yield bytes(buffer)
+                    yield chunk
+                    self._draw()
             self._draw()
 
-        return chunks
+        return lambda: join_pieces(pieces())
 
     def _draw(self) -> None:
         share = self._sent / self._total if self._total else 1

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from skyhop.client.files.ignore import Rules, rules_for
-from skyhop.client.files.scan import CHUNK, FileChanged, HashCache, Scan
+from skyhop.client.files.scan import CHUNK, FileChanged, HashCache, Notify, Scan
+from skyhop.client.transport import Transport
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.exhaustion import exhausted_resource
 from skyhop.spec.types import GitSource
@@ -26,37 +28,32 @@ _ATTEMPTS = 4
 _REQUEST_BYTES = 256 << 20
 
 
-class UploadTransport(Protocol):
-    def call(self, method: str, path: str, *, reply: type[T]) -> T: ...
-
-    def send(self, path: str, chunks: Callable[[], Iterable[bytes]], *, reply: type[T]) -> T: ...
-
-
-def upload(
-    transport: UploadTransport, source: str | GitSource, *, cache_dir: Path, notify: Callable[[str], None]
-) -> Uploaded:
+def upload(transport: Transport, source: str | GitSource, *, cache_dir: Path, notify: Notify) -> Uploaded:
     """Put a file, a folder or a git checkout on the server."""
     notify = cache(notify)  # A second attempt does not repeat the notices of the first.
-    try:
+    with reporting_unreadable():
         if isinstance(source, GitSource):
             from skyhop.client.files.git import checkout
 
             with checkout(source, cache_dir, notify) as folder:
                 return _upload(transport, os.fsencode(folder), Rules(), cache_dir, notify)
         root = resolve_source(source)
-        rules = rules_for(root) if os.path.isdir(root) else Rules()
-        return _upload(transport, root, rules, cache_dir, notify)
+        return _upload(transport, root, rules_for(root), cache_dir, notify)
+
+
+@contextmanager
+def reporting_unreadable() -> Iterator[None]:
+    """Turns an OSError about a file into an error that says what to do."""
+    try:
+        yield
     except OSError as error:
         if error.filename is None:
             raise
-        raise unreadable_error(error) from None
-
-
-def unreadable_error(error: OSError) -> InvalidTaskError:
-    advice = "Fix that, or leave it out with a .skyignore file"
-    if lacking := exhausted_resource(error):
-        advice = f"This machine is out of {lacking}; the file is not at fault"
-    return InvalidTaskError(f"Cannot use {show(os.fsencode(error.filename))}: {error.strerror}. {advice}.")
+        advice = "Fix that, or leave it out with a .skyignore file"
+        if lacking := exhausted_resource(error):
+            advice = f"This machine is out of {lacking}; the file is not at fault"
+        path = show(os.fsencode(error.filename))
+        raise InvalidTaskError(f"Cannot use {path}: {error.strerror}. {advice}.") from None
 
 
 def resolve_source(source: str) -> bytes:
@@ -73,9 +70,7 @@ def resolve_source(source: str) -> bytes:
     return root
 
 
-def _upload(
-    transport: UploadTransport, root: bytes, rules: Rules, cache_dir: Path, notify: Callable[[str], None]
-) -> Uploaded:
+def _upload(transport: Transport, root: bytes, rules: Rules, cache_dir: Path, notify: Notify) -> Uploaded:
     excluded = (cache_dir, Home().path)
     for _ in range(_ATTEMPTS):
         hashes = HashCache(cache_dir, root)
@@ -93,7 +88,7 @@ def _upload(
     )
 
 
-def _send_tree(transport: UploadTransport, scan: Scan, manifest: Manifest) -> Uploaded:
+def _send_tree(transport: Transport, scan: Scan, manifest: Manifest) -> Uploaded:
     encoded = files.encode(manifest)
     tree = files.tree_id(encoded)
     status = transport.call("POST", f"{_TREES}/{tree}", reply=TreeStatus)
@@ -102,14 +97,28 @@ def _send_tree(transport: UploadTransport, scan: Scan, manifest: Manifest) -> Up
     if status.missing:
         missing = (manifest.entries[index] for index in status.missing)
         for batch in batch_by_size(missing, lambda entry: entry.size):
-            body = _BlobStream(scan, batch)
-            transport.send(f"{_TREES}/{tree}/blobs", body.chunks, reply=dict)
-            if body.error:
-                raise body.error
+            _send_blobs(transport, tree, scan, batch)
         status = transport.call("POST", f"{_TREES}/{tree}", reply=TreeStatus)
     if status.missing or not status.known:  # What was sent no longer had the hash that was listed.
         raise FileChanged(*[manifest.entries[index].path for index in status.missing] or [b""])
     return Uploaded(tree, manifest.is_folder)
+
+
+def _send_blobs(transport: Transport, tree: str, scan: Scan, entries: list[Entry]) -> None:
+    errors: list[Exception] = []  # raised afterwards, or the connection would get the blame for a file
+
+    def pieces() -> Iterator[bytes]:
+        errors.clear()
+        try:
+            for entry in entries:
+                yield SIZE.pack(entry.size)
+                yield from scan.content(entry)
+        except (FileChanged, OSError) as error:
+            errors.append(error)
+
+    transport.send(f"{_TREES}/{tree}/blobs", lambda: join_pieces(pieces()), reply=dict)
+    if errors:
+        raise errors[0]
 
 
 def batch_by_size(
@@ -127,26 +136,13 @@ def batch_by_size(
     yield batch
 
 
-class _BlobStream:
-    """A request's blobs, in chunks. A file's error is kept, since raising it would blame the connection."""
-
-    def __init__(self, scan: Scan, entries: list[Entry]) -> None:
-        self._scan = scan
-        self._entries = entries
-        self.error: Exception | None = None
-
-    def chunks(self) -> Iterator[bytes]:
-        self.error = None
-        buffer = bytearray()
-        try:
-            for entry in self._entries:
-                buffer += SIZE.pack(entry.size)
-                for chunk in self._scan.content(entry):
-                    buffer += chunk
-                    if len(buffer) >= CHUNK:
-                        yield bytes(buffer)
-                        buffer.clear()
-        except (FileChanged, OSError) as error:
-            self.error = error
-        if buffer:
+def join_pieces(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes in large chunks, so that small files do not each cost a write."""
+    buffer = bytearray()
+    for piece in pieces:
+        buffer += piece
+        if len(buffer) >= CHUNK:
             yield bytes(buffer)
+            buffer.clear()
+    if buffer:
+        yield bytes(buffer)
