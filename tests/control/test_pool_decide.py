@@ -6,7 +6,7 @@ from copy import deepcopy
 import pytest
 
 from skyhop.control.pools.decide import ObservedWorker, decide
-from skyhop.control.replicaset.decide import MAX_FAILURES
+from skyhop.control.replicaset import MAX_FAILURES
 from skyhop.placement.plan import Access
 from skyhop.spec.types import TaskSpec
 from skyhop.store.managed import AdmittedTask, Attempt, Pool, PoolWorker

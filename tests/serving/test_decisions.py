@@ -12,8 +12,7 @@ from msgspec.structs import replace
 from skyhop.balancer.messages import BalancerReport, ReplicaProbeResult
 from skyhop.control.services import commands
 from skyhop.control.services.controller import _crowded_places
-from skyhop.control.services.decide import SETTLE_S, decide
-from skyhop.control.services.step import ObservedReplica, ObservedService
+from skyhop.control.services.decide import SETTLE_S, ObservedReplica, ObservedService, decide
 from skyhop.placement.offers import Choice, Offer
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.spec.errors import InvalidTaskError, NotSupportedError

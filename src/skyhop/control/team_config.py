@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+from contextlib import suppress
 from typing import Any
 
 from skyhop.placement.plan import Access
@@ -59,9 +60,7 @@ def _stamps() -> list[object]:
     users = config_files.candidates("user", os.environ, config_files.skyhop_home(os.environ))
     stamps: list[object] = []
     for path in (*config_files.candidates("server", os.environ), *users):
-        try:
+        with suppress(OSError):
             found = os.stat(path)
-        except OSError:
-            continue
-        stamps.append((path, found.st_ino, found.st_mtime_ns, found.st_size))
+            stamps.append((path, found.st_ino, found.st_mtime_ns, found.st_size))
     return stamps

@@ -70,3 +70,14 @@ class Service(ReplicaSet, omit_defaults=True):
     @property
     def current(self) -> Version:
         return self.at(self.version)
+
+    @property
+    def members(self) -> tuple[Replica, ...]:
+        """The replicas that have a cluster, with those that are leaving."""
+        return *self.replicas, *self.leaving
+
+    def drain(self, replica: Replica, reason: Reason, now: float) -> None:
+        """Takes a replica out of the service. Its cluster stays until its requests have been answered."""
+        self.replicas = tuple(each for each in self.replicas if each.number != replica.number)
+        leaving = replace(replica, takes_requests=False, left_at=now)
+        self.leaving += (leaving.with_status(ReplicaStatus.DRAINING, reason),)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from skyhop.control.admission.policy.config_merge import copy_paths
+from skyhop.control.admission.policy.config_merge import Path, copy_paths
 from skyhop.control.team_config import allows
 from skyhop.placement.plan import Access
 from skyhop.providers.registry import runs_on_server
@@ -15,9 +15,7 @@ from skyhop.spec import declarations
 from skyhop.spec.config import get_nested, without_server_keys
 from skyhop.spec.errors import PermissionDeniedError
 from skyhop.spec.pod_config import MAIN_CONTAINER
-from skyhop.spec.types import ResourceSpec, TaskSpec, VolumeSpec
-
-Path = tuple[str, ...]
+from skyhop.spec.types import TaskSpec, VolumeSpec
 
 # An entry covers all that is below it. `*` is any one key, and a list's items have the list's own path.
 _SETTINGS = (
@@ -66,7 +64,11 @@ def check_task(task: TaskSpec, access: Access) -> None:
         _refuse("`service.load_balancer.host` chooses where the server's machine listens.", "service.host")
     for asked in task.resources:
         check_backend(asked.cloud, access)
-        _check_resources(asked, access)
+        if asked.priority_class and not allows(access, "priority_class"):
+            _refuse("`priority_class` could evict other people's work.", "priority_class")
+        for label in asked.labels:
+            if not _PLAIN_LABEL.fullmatch(label) and not allows(access, "labels"):
+                _refuse(f"The label {label} has a prefix that a controller may act on.", "labels")
     for path, use in task.volumes.items():
         if use.host_path is not None and not allows(access, "volumes.host_path"):
             _refuse(f"The volume at {path} is a folder of the host.", "volumes.host_path")
@@ -109,14 +111,6 @@ def sift_config(config: Mapping[str, Any], servers: Mapping[str, Any]) -> tuple[
         if differs and "pod_config" in path:
             _refuse(f"Your config file sets {'.'.join(path)}.", entry)
     return copy_paths(config, {}, dropped), [".".join(path) for path in dropped if dropped[path]]
-
-
-def _check_resources(asked: ResourceSpec, access: Access) -> None:
-    if asked.priority_class and not allows(access, "priority_class"):
-        _refuse("`priority_class` could evict other people's work.", "priority_class")
-    for label in asked.labels:
-        if not _PLAIN_LABEL.fullmatch(label) and not allows(access, "labels"):
-            _refuse(f"The label {label} has a prefix that a controller may act on.", "labels")
 
 
 def _check_volume_config(config: Mapping[str, Any], access: Access) -> None:
@@ -163,14 +157,10 @@ def _takeovers(spec: Mapping[str, Any]) -> Iterator[tuple[Path, str]]:
                 yield (kind, "env"), f"{_POD}.{kind}.env"
 
 
-def _settings() -> tuple[str, ...]:
-    """`_SETTINGS`, and the keys that providers declare as safe."""
-    providers = declarations.installed().values()
-    return (*_SETTINGS, *(f"{each.name}.{key}" for each in providers for key in each.team_keys))
-
-
 def _is_safe(path: Path, value: object) -> bool:
-    if _covers(settings := _settings(), path):
+    declared = (f"{each.name}.{key}" for each in declarations.installed().values() for key in each.team_keys)
+    settings = (*_SETTINGS, *declared)
+    if _covers(settings, path):
         return True
     if value is None or any(key.startswith("$") for key in path):  # these take away what the server set
         return False

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
 from skyhop.control import team_config
 from skyhop.control.admission import allowlist
-from skyhop.control.admission.policy.config_merge import copy_paths, flatten, leaves
+from skyhop.control.admission.policy.config_merge import Config, copy_paths, flatten, leaves
 from skyhop.control.principal import Principal
 from skyhop.placement.plan import Access
 from skyhop.providers.registry import runs_on_server
@@ -19,8 +18,6 @@ from skyhop.spec.errors import InvalidSkyPilotConfigError, PermissionDeniedError
 from skyhop.spec.types import ResourceSpec
 from skyhop.wire.team import DEFAULT_WORKSPACE, Role
 
-Config = Mapping[str, Any]
-
 _OWN_KEYS = ("private", "allowed_users", "read_access", "allowed_clouds", "gpu_quota", "allow")
 
 
@@ -29,7 +26,7 @@ def defined(config: Config) -> dict[str, Config]:
 
 
 def is_private(workspace: Config) -> bool:
-    """Naming members is taken to mean it."""
+    """One that names its members is private, unless it says otherwise."""
     return bool(workspace.get("private", "allowed_users" in workspace))
 
 
@@ -48,6 +45,7 @@ def is_named(config: Config, user: str) -> bool:
 
 
 def barred(config: Config, user: str, role: Role) -> frozenset[str]:
+    """The workspaces in which the user may not see others' objects."""
     usual, mine = get_nested(config, ("workspace_config", "read_access")), usable(config, user, role)
     return frozenset(
         name
@@ -87,7 +85,7 @@ def allowances(config: Config, name: str) -> list[str]:
 
 
 def enter(access: Access, name: str, installed: Collection[str]) -> Access:
-    """The workspace's settings beat the config's, and the flags'."""
+    """Applies the workspace's settings, which beat those of the config and of the flags."""
     config, env = access.config, access.env
     if not (workspace := defined(config)[name]):
         return replace(access, workspace=name)
@@ -103,17 +101,13 @@ def enter(access: Access, name: str, installed: Collection[str]) -> Access:
             env[provider.profile_variable] = profile
     sections = {key: section for key, section in sections.items() if section}
     settled = flatten(config, sections)
-    if (allowed := backends(config, name, installed)) != backends(
-        {**config, "workspaces": {}}, DEFAULT_WORKSPACE, installed
-    ):
+    allowed = backends(config, name, installed)
+    if allowed != backends({**config, "workspaces": {}}, DEFAULT_WORKSPACE, installed):
         stores = [each for each in config.get("allowed_clouds", ()) if each not in installed]
-        settled["allowed_clouds"] = [
-            *allowed,
-            *(s for s in stores if not get_nested(workspace, (s, "disabled"))),
-        ]
-    overrides = copy_paths(
-        access.overrides, {}, [path for path in leaves(sections) if "pod_config" not in path]
-    )
+        allowed += [store for store in stores if not get_nested(workspace, (store, "disabled"))]
+        settled["allowed_clouds"] = allowed
+    beaten = [path for path in leaves(sections) if "pod_config" not in path]
+    overrides = copy_paths(access.overrides, {}, beaten)
     return replace(access, env=env, config=settled, overrides=overrides, workspace=name)
 
 
@@ -131,7 +125,6 @@ def must_enter(
         mine = usable(config, me.name, me.role)
         name = access.workspace if access.workspace in defined(config) else None
         allowed = allowances(config, choose(config, mine, name, None))
+        as_caller = replace(access, config={"rbac": {"allow": allowed}}, confined=True)
         for asked in resources:
-            allowlist.check_backend(
-                asked.cloud, replace(access, config={"rbac": {"allow": allowed}}, confined=True)
-            )
+            allowlist.check_backend(asked.cloud, as_caller)

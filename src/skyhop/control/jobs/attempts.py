@@ -172,9 +172,9 @@ def _recover(step: JobStep, task: TaskRun, cause: Reason, *, allowed_by: str = "
     reason = cause.without_hint().reword(after=outlook)
     if task.attempt in task.history:
         task.causes = task.causes | {len(task.history): cause.message}
-    # `why` shows the events of a job's own clusters too, and one with this reason has reported it there.
+    # `why` shows the events of a job's own clusters too, and one with this same reason has reported it.
     cluster = step.cluster(task) if step.job.pool is None else None
-    is_reported = cluster and cluster.reason_code == cause.code == ReasonCode.NODE_LOST
+    is_reported = cluster and Reason.of(cluster).without_hint() == cause.without_hint()
     step.add_event("info", task, outlook if is_reported else reason.message)
     end_attempt(step, task)
     set_waiting(step, task, reason)

@@ -47,10 +47,8 @@ async def admit(
     if call.task is None:
         check_cluster_name(call.name)
         return None, []
-    occasion = Occasion("jobs.pool_apply", user)
-    admission = _PoolAdmission(
-        deps, call.name, access, call.uploads, occasion, has_size=call.workers is not None
-    )
+    occasion, has_size = Occasion("jobs.pool_apply", user), call.workers is not None
+    admission = _PoolAdmission(deps, call.name, access, call.uploads, occasion, has_size=has_size)
     [admitted] = await admission.admit([parse_one(call.name, call.task)])
     return admitted, admission.warnings
 
@@ -70,10 +68,9 @@ def apply(db: Connection, call: PoolApplyCall, admitted: AdmittedTask | None, us
         if admitted.identity() != pool.admitted.identity():
             pool.version += 1
         pool.admitted, pool.lost_after_s = admitted, admitted.lost_after_s()
-    fixed = call.workers if call.workers is not None else sizes.get("workers")
-    pool.min_workers, pool.max_workers = (
-        (sizes["min_workers"], sizes["max_workers"]) if fixed is None else (fixed, fixed)
-    )
+    fixed = sizes.get("workers") if call.workers is None else call.workers
+    pool.min_workers = sizes["min_workers"] if fixed is None else fixed
+    pool.max_workers = sizes["max_workers"] if fixed is None else fixed
     if pool.max_workers > MAX_WORKERS:
         raise InvalidTaskError(f"A pool has at most {MAX_WORKERS} workers.")
     pool.queue_threshold = sizes.get("queue_length_threshold", 1)

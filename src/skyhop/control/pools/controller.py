@@ -7,13 +7,13 @@ from functools import partial
 
 from sqlalchemy import Connection
 
+from skyhop.control import replicaset
 from skyhop.control.clusters import owned
 from skyhop.control.clusters.commands import ClusterCommands
 from skyhop.control.clusters.controller import ClusterController
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.jobs.controller import JobController
 from skyhop.control.pools.decide import ObservedWorker, PoolStep, decide
-from skyhop.control.replicaset import controller as replicaset
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.store import managed_rows, rows
 from skyhop.store.managed import Pool, PoolWorker
@@ -64,8 +64,6 @@ class PoolController(replicaset.ReplicaSetController):
 
 
 def observe_workers(db: Connection, pool: Pool) -> dict[int, ObservedWorker]:
-    members = replicaset.observe_members(db, (*pool.workers, *pool.leaving))
-    busy = rows.shares_taken(db, [each.cluster.id for each in members.values()])
-    return {
-        number: ObservedWorker(it.cluster, it.job, it.cluster.id in busy) for number, it in members.items()
-    }
+    found = replicaset.load_members(db, (*pool.workers, *pool.leaving))
+    busy = rows.shares_taken(db, [cluster.id for _, cluster, _ in found])
+    return {number: ObservedWorker(cluster, job, cluster.id in busy) for number, cluster, job in found}

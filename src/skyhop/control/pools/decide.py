@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from skyhop.control import replicaset
 from skyhop.control.jobs.pool_workers import serving
-from skyhop.control.replicaset import decide as replicaset
 from skyhop.control.runtime.result import Result
 from skyhop.store.managed import Pool, PoolWorker
 from skyhop.wire.reasons import NO_REASON, Reason, ReasonCode
@@ -47,7 +47,7 @@ def decide(pool: Pool, observed: Mapping[int, ObservedWorker], waiting_jobs: int
     checked = [_check_worker(step, worker) for worker in pool.workers if worker.number in observed]
     pool.workers = tuple(filter(None, checked))
     _update_target(step, waiting_jobs)
-    current = [worker for worker in pool.workers if worker.version == pool.version]
+    current = pool.current_workers
     _make_room(step, current)
     _remove_spare_workers(step, current)
     pool.leaving += tuple(step.remove)
@@ -71,9 +71,7 @@ def _check_worker(step: PoolStep, worker: PoolWorker) -> PoolWorker | None:
     if is_current and status == ReplicaStatus.PREEMPTED:
         pool.retry_at = replicaset.count_loss(pool, worker, pool.retry_at, step.now)
     elif is_current:
-        replicaset.count_failure(
-            pool, worker, reason.reword(before=f"Worker {worker.number} failed."), step.now
-        )
+        replicaset.count_failure(pool, worker, f"Worker {worker.number}", reason, step.now)
         pool.last_failed = worker
     step.remove.append(worker)
     return None
@@ -91,9 +89,7 @@ def _update_target(step: PoolStep, waiting_jobs: int) -> None:
         wanted = busy
     elif waiting_jobs > pool.queue_threshold or pool.target == 0:
         wanted = max(pool.target, busy + waiting_jobs)
-    replicaset.resize(
-        step, pool, pool.clamp(wanted), up_delay_s=pool.upscale_delay_s, down_delay_s=pool.downscale_delay_s
-    )
+    replicaset.resize(step, pool, pool.clamp(wanted), pool.upscale_delay_s, pool.downscale_delay_s)
 
 
 def _make_room(step: PoolStep, current: list[PoolWorker]) -> None:
@@ -101,10 +97,8 @@ def _make_room(step: PoolStep, current: list[PoolWorker]) -> None:
     pool = step.pool
     old = [worker for worker in pool.workers if worker.version != pool.version]
     roomless = [worker for worker in current if not step.observed[worker.number].cluster.has_room]
-    has_failures = (
-        pool.failures or pool.last_failed
-    )  # the only other cause of a reason, for rows with no code
-    if pool.reason_code == ReasonCode.ROLLOUT_STALLED or not has_failures:
+    # An old row has no code, but a failure is the only other cause of a reason.
+    if pool.reason_code == ReasonCode.ROLLOUT_STALLED or not (pool.failures or pool.last_failed):
         pool.set_reason(NO_REASON)
     if old and roomless and pool.leaving:  # the room that is being freed gets time to be taken
         pool.retry_at = step.now + _STALLED_S

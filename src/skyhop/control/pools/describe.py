@@ -8,7 +8,7 @@ from skyhop.control.clusters.describe import cluster_record
 from skyhop.control.clusters.phase import ClusterPhase, phase
 from skyhop.control.pools.controller import observe_workers
 from skyhop.control.pools.decide import ObservedWorker
-from skyhop.control.replicaset.decide import MAX_FAILURES
+from skyhop.control.replicaset import MAX_FAILURES
 from skyhop.store import managed_rows, rows
 from skyhop.store.managed import Pool, PoolWorker
 from skyhop.wire.jobs import JobsQuery, ManagedJobStatus, PoolRecord, WorkerRecord
@@ -24,32 +24,28 @@ def pool_record(db: Connection, pool: Pool) -> PoolRecord:
     for job in reversed(jobs):
         for attempt in filter(None, (task.attempt or task.leaving for task in job.tasks)):
             jobs_on.setdefault(attempt.cluster_id, []).append(job.id)
-    listed = {
-        worker.number: (worker, _status(worker, observed[worker.number]))
-        for worker in pool.workers
-        if worker.number in observed
-    }
-    listed |= {worker.number: (worker, "SHUTTING_DOWN") for worker in pool.leaving}
+    statuses = {it: _status(it, observed[it.number]) for it in pool.workers if it.number in observed}
+    statuses |= dict.fromkeys(pool.leaving, "SHUTTING_DOWN")
     if pool.last_failed:
-        listed[pool.last_failed.number] = (pool.last_failed, "FAILED")
+        statuses[pool.last_failed] = "FAILED"
     workers = []
-    for _, (worker, status) in sorted(listed.items()):
-        if cluster := rows.cluster(db, worker.attempt.cluster_id):
-            shown = cluster_record(cluster)
-            workers.append(
-                WorkerRecord(
-                    replica_id=worker.number,
-                    name=cluster.name,
-                    status=status,
-                    **Reason.of(pool if status == "FAILED" else cluster).fields(),
-                    version=worker.version,
-                    infra=shown.infra,
-                    resources_str=shown.resources_str,
-                    launched_at=cluster.created_at,
-                    has_setup=worker.attempt.job_id > 0,
-                    used_by=jobs_on.get(cluster.id, []),
-                )
-            )
+    for worker in sorted(statuses, key=lambda each: each.number):
+        if (cluster := rows.cluster(db, worker.attempt.cluster_id)) is None:
+            continue
+        shown, status = cluster_record(cluster), statuses[worker]
+        record = WorkerRecord(
+            replica_id=worker.number,
+            name=cluster.name,
+            status=status,
+            **Reason.of(pool if status == "FAILED" else cluster).fields(),
+            version=worker.version,
+            infra=shown.infra,
+            resources_str=shown.resources_str,
+            launched_at=cluster.created_at,
+            has_setup=worker.attempt.job_id > 0,
+            used_by=jobs_on.get(cluster.id, []),
+        )
+        workers.append(record)
     ready = sum(worker.status == "READY" for worker in workers)
     reason = Reason.of(pool)
     if pool.failures >= MAX_FAILURES:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Literal
 
@@ -21,7 +22,6 @@ from skyhop.wire.gpus import AcceleratorRecord, Inventory, NodeInventory, PlaceR
 
 # Once some place has answered, the others get this long.
 STRAGGLER_S = 3
-UNNAMED = "unlabelled"
 
 Place = tuple[str, str | None]
 
@@ -36,16 +36,18 @@ async def all_accelerators(
     all_regions: bool,
 ) -> Inventory:
     cloud, region, zone = parse_infra(infra or "")
-    clouds = _configured_clouds(providers, access, cloud, region)
-    inventory = Inventory([], [])
+    clouds = []  # those that are allowed and set up, or the one that is named
+    for name in filter(providers.is_rented, _provider_names(providers, access, cloud)):
+        try:
+            if providers[name].regions(access, region):
+                clouds.append(name)
+        except SkyhopError:
+            if cloud:
+                raise
 
     async def owned() -> Inventory:
         try:
-            return (
-                Inventory([], [])
-                if cloud and clouds
-                else await owned_accelerators(providers, access, infra, wanted)
-            )
+            return await owned_accelerators(providers, access, infra, wanted)
         except NoCloudAccessError:
             if clouds:
                 return Inventory([], [])
@@ -54,40 +56,25 @@ async def all_accelerators(
     async def rented(name: str) -> Inventory:
         where = format_infra(name, region)
         try:
-            offers = [
-                it
-                for it in await providers[name].offers(access, region)
-                if not zone or it.zone in (zone, None)
-            ]
+            offers = await providers[name].offers(access, region)
         except SkyhopError as error:
             return Inventory([], [PlaceRecord(where, "UNKNOWN", [str(error)], [])])
+        offers = [offer for offer in offers if not zone or offer.zone in (zone, None)]
         found = _cheapest(offers, wanted, any_count=any_count, all_regions=all_regions)
         return Inventory(found, [PlaceRecord(where, "UP", [], [])])
 
-    for part in await asyncio.gather(owned(), *map(rented, clouds)):
-        inventory.accelerators += part.accelerators
-        inventory.places += part.places
+    if cloud and clouds:
+        return await rented(cloud)
+    inventory, *others = await asyncio.gather(owned(), *map(rented, clouds))
+    for other in others:
+        inventory.accelerators += other.accelerators
+        inventory.places += other.places
     return inventory
 
 
 def _provider_names(providers: Providers, access: Access, named: str | None) -> list[str]:
     allowed = [name.lower() for name in access.config.get("allowed_clouds", providers.names)]
     return [named] if named else [name for name in providers.names if name in allowed]
-
-
-def _configured_clouds(
-    providers: Providers, access: Access, cloud: str | None, region: str | None
-) -> list[str]:
-    """The clouds that are allowed and set up, or the one that is named."""
-    found = []
-    for name in filter(providers.is_rented, _provider_names(providers, access, cloud)):
-        try:
-            if providers[name].regions(access, region):
-                found.append(name)
-        except SkyhopError:
-            if cloud:
-                raise
-    return found
 
 
 def _cheapest(
@@ -101,9 +88,8 @@ def _cheapest(
         if it.accelerator and is_wanted(it.accelerator) and count in (None, it.accelerator_count):
             machine = (it.instance_type, it.accelerator_count) if wanted else None
             groups.setdefault((it.accelerator, machine, it.region if all_regions else None), []).append(it)
-    return sorted(
-        map(_rented_record, groups.values()), key=lambda it: (it.name, it.max_per_node, it.price or 0)
-    )
+    records = map(_rented_record, groups.values())
+    return sorted(records, key=lambda it: (it.name, it.max_per_node, it.price or 0))
 
 
 def _rented_record(offers: Sequence[Offer]) -> AcceleratorRecord:
@@ -132,14 +118,11 @@ async def owned_accelerators(
 ) -> Inventory:
     """Asks each of the team's own places which accelerators it has."""
     cloud, region, zone = parse_infra(infra or "")
-    listers = _listers(providers, access, cloud, region)
-    answers = await _ask_all(listers, access)
+    answers = await _ask_all(providers, access, cloud, region)
     # A back end with no region to its name is not set up, which is worth saying only if nothing else is.
-    unset = {
-        place: answer for place, answer in answers.items() if not place[1] and isinstance(answer, SkyhopError)
-    }
+    unset = [place for place, answer in answers.items() if not place[1] and isinstance(answer, SkyhopError)]
     if len(unset) == len(answers):
-        reasons = "".join(f"\n  {display_name(place[0])}: {error}" for place, error in unset.items())
+        reasons = "".join(f"\n  {display_name(name)}: {error}" for (name, _), error in answers.items())
         raise NoCloudAccessError(
             f"No back end that lists accelerators is set up.{reasons}\n`skyhop check` says what is missing."
         )
@@ -149,9 +132,8 @@ async def owned_accelerators(
             where = format_infra(answer.provider, answer.region)
             notes = [*answer.notes, *([f"All of it is listed, not only {zone}."] if zone else [])]
             inventory.accelerators += summarise(where, answer.nodes, wanted)
-            inventory.places.append(
-                PlaceRecord(where, "UP", notes, [n for n in answer.nodes if not _accelerator_name(n)])
-            )
+            others = [node for node in answer.nodes if not _accelerator_name(node)]
+            inventory.places.append(PlaceRecord(where, "UP", notes, others))
         elif place not in unset:
             inventory.places.append(PlaceRecord(format_infra(*place), "UNKNOWN", [str(answer)], []))
     return inventory
@@ -170,7 +152,7 @@ def summarise(
 
 
 def _accelerator_name(node: NodeInventory) -> str | None:
-    return node.accelerator or (UNNAMED if node.total else None)
+    return node.accelerator or ("unlabelled" if node.total else None)
 
 
 def _owned_record(name: str, infra: str, nodes: list[NodeInventory], count: float) -> AcceleratorRecord:
@@ -188,50 +170,37 @@ def _owned_record(name: str, infra: str, nodes: list[NodeInventory], count: floa
     )
 
 
-def _listers(
+async def _ask_all(
     providers: Providers, access: Access, cloud: str | None, region: str | None
-) -> dict[Place, ListsAccelerators | SkyhopError]:
-    found: dict[Place, ListsAccelerators | SkyhopError] = {}
+) -> dict[Place, RegionInventory | SkyhopError]:
+    answers: dict[Place, RegionInventory | SkyhopError] = {}
+    listers: dict[Place, ListsAccelerators] = {}
     for name in _provider_names(providers, access, cloud):
         if not cloud and providers.is_rented(name):
             continue
         try:
             provider = providers[name]
             if isinstance(provider, ListsAccelerators) and (cloud or not provider.explicit_only):
-                found |= {(name, each): provider for each in provider.regions(access, region)}
+                for each in provider.regions(access, region):
+                    slow = f"It is slow to answer. To wait for it, add --infra {format_infra(name, each)}"
+                    listers[name, each], answers[name, each] = provider, SkyhopError(slow)
             elif cloud:
                 raise NotSupportedError(f"{display_name(name)} does not list accelerators. Drop --infra.")
         except SkyhopError as error:
             if cloud:
                 raise
-            found[name, None] = error
-    return found
+            answers[name, None] = error
 
-
-async def _ask_all(
-    listers: dict[Place, ListsAccelerators | SkyhopError], access: Access
-) -> dict[Place, RegionInventory | SkyhopError]:
-    answers: dict[Place, RegionInventory | SkyhopError] = {
-        place: SkyhopError(f"It is slow to answer. To wait for it, add --infra {format_infra(*place)}")
-        if isinstance(lister, ListsAccelerators)
-        else lister
-        for place, lister in listers.items()
-    }
-
-    async def ask(place: Place, lister: ListsAccelerators) -> None:
+    async def ask(place: Place) -> None:
         try:
-            answers[place] = await lister.accelerators(access, place[1])
-        except SkyhopError as error:
-            answers[place] = error
-        else:
+            answers[place] = await listers[place].accelerators(access, place[1])
             if limit.when() is None:
                 limit.reschedule(asyncio.get_running_loop().time() + STRAGGLER_S)
+        except SkyhopError as error:
+            answers[place] = error
 
-    try:
+    with suppress(TimeoutError):
         async with asyncio.timeout(None) as limit, asyncio.TaskGroup() as group:
-            for place, lister in listers.items():
-                if isinstance(lister, ListsAccelerators):
-                    group.create_task(ask(place, lister))
-    except TimeoutError:
-        pass
+            for place in listers:
+                group.create_task(ask(place))
     return answers

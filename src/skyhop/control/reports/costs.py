@@ -49,18 +49,10 @@ def _span(interval: Interval, since: float, until: float) -> tuple[float, float]
     return start, max(start, until if interval.ended_at is None else min(interval.ended_at, until))
 
 
-def _cost(interval: Interval, since: float, until: float) -> float:
-    start, end = _span(interval, since, until)
-    return interval.price * interval.nodes * (end - start) / 3600
-
-
 def _cluster_cost(intervals: Sequence[Interval], status: str, since: float, now: float) -> ClusterCost:
-    last, spans = intervals[-1], [_span(it, since, now) for it in intervals]
-    size = (
-        {"instance_type": last.instance_type}
-        if last.instance_type
-        else {"cpus": last.cpus, "memory": last.memory_gb}
-    )
+    last, spans = intervals[-1], [(it, *_span(it, since, now)) for it in intervals]
+    cpus_and_memory = {"cpus": last.cpus, "memory": last.memory_gb}
+    size = {"instance_type": last.instance_type} if last.instance_type else cpus_and_memory
     resources = {"infra": last.infra, **size, "accelerators": last.accelerators, "use_spot": last.use_spot}
     return ClusterCost(
         name=last.name,
@@ -70,16 +62,13 @@ def _cluster_cost(intervals: Sequence[Interval], status: str, since: float, now:
         workspace=last.workspace,
         owner=last.owner,
         launched_at=int(intervals[0].started_at),
-        duration=round(sum(end - start for start, end in spans)),
-        usage_intervals=[
-            (int(start), None if it.ended_at is None else int(end))
-            for it, (start, end) in zip(intervals, spans, strict=True)
-        ],
+        duration=round(sum(end - start for _, start, end in spans)),
+        usage_intervals=[(int(start), None if it.ended_at is None else int(end)) for it, start, end in spans],
         last_use=hide_in_stored_command(last.last_use),
         num_nodes=last.nodes,
         infra=last.infra,
         resources_str=f"{last.nodes}x({last.shape})",
         resources={key: value for key, value in resources.items() if value},
         hourly_cost=last.price * last.nodes,
-        total_cost=sum(_cost(it, since, now) for it in intervals),
+        total_cost=sum(it.price * it.nodes * (end - start) / 3600 for it, start, end in spans),
     )

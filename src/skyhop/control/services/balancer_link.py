@@ -19,17 +19,10 @@ import msgspec
 from msgspec.structs import replace
 
 from skyhop.balancer.folder import BalancerFolder
-from skyhop.balancer.messages import (
-    MAX_LINE_BYTES,
-    BalancerReport,
-    Orders,
-    ReplicaOrder,
-    ReplicaProbeResult,
-    Role,
-)
+from skyhop.balancer.messages import MAX_LINE_BYTES, BalancerReport, Orders, ReplicaOrder, Role
 from skyhop.common.tasks import cancel_and_wait
+from skyhop.control.services.decide import ObservedReplica
 from skyhop.control.services.scaling import capacity
-from skyhop.control.services.step import ObservedReplica
 from skyhop.providers.registry import Providers
 from skyhop.spec.errors import ResourcesUnavailableError
 from skyhop.spec.exhaustion import as_exhausted, raise_if_exhausted
@@ -64,12 +57,10 @@ class BalancerLink:
         if self.report is not None:
             return True
         try:
-            with open(self.folder.lock, "rb+") as lock:
+            with suppress(FileNotFoundError), open(self.folder.lock, "rb+") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
-        except FileNotFoundError:
-            pass
         return False
 
     def start(self, listener: socket.socket) -> None:
@@ -151,19 +142,19 @@ class BalancerLink:
         try:
             with suppress(OSError, asyncio.IncompleteReadError, msgspec.MsgspecError):
                 while line := await self._next_line(reader):
-                    before, self.report = self.report, msgspec.json.decode(line, type=BalancerReport)
-                    self.problem = NO_REASON
-                    if before == self.report:
-                        continue
-                    if (
-                        self.wakes_on_traffic
-                        or before is None
-                        or _without_traffic(before) != _without_traffic(self.report)
-                    ):
+                    report = msgspec.json.decode(line, type=BalancerReport)
+                    if self.report is None or self._significant(report) != self._significant(self.report):
                         self._wake()
+                    self.report, self.problem = report, NO_REASON
         finally:
             self._writer = self.report = None
             writer.close()
+
+    def _significant(self, report: BalancerReport) -> object:
+        """The part of a report in which a change calls for a pass."""
+        if self.wakes_on_traffic:
+            return report
+        return {number: replace(probe, in_flight=0) for number, probe in report.replicas.items()}
 
     async def _next_line(self, reader: asyncio.StreamReader) -> bytes:
         """The next report. The last one is dropped if the balancer misses its heartbeats.
@@ -193,7 +184,7 @@ def orders_for(service: Service, observed: Mapping[int, ObservedReplica], provid
             was_ready=replica.ready_at is not None,
             weight=capacity(settings.replica_policy, plan.choice),
         )
-        for replica in (*service.replicas, *service.leaving)
+        for replica in service.members
         if replica.address is not None and replica.status != ReplicaStatus.SHUTTING_DOWN
         if (plan := observed[replica.number].cluster.plan)
     )
@@ -222,10 +213,6 @@ def _role(replica: Replica) -> Role:
     if replica.status == ReplicaStatus.DRAINING:
         return "drain"
     return "serve" if replica.takes_requests else "standby"
-
-
-def _without_traffic(report: BalancerReport) -> dict[int, ReplicaProbeResult]:
-    return {number: replace(health, in_flight=0) for number, health in report.replicas.items()}
 
 
 async def stop_all(folder: Path, *, prefix: str = "", but: Collection[str] = ()) -> None:

@@ -15,10 +15,9 @@ from sqlalchemy import Connection
 from skyhop.control.admission.chain import Admission, parse_one
 from skyhop.control.admission.policy import Occasion
 from skyhop.control.clusters.jobs.assignment import overridden
-from skyhop.control.replicaset.controller import remove_member
+from skyhop.control.replicaset import remove_member
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.services import ports
-from skyhop.control.services.step import drain
 from skyhop.placement.plan import Access
 from skyhop.spec.errors import ClusterDoesNotExist, ClusterNotUpError, InvalidTaskError, NotSupportedError
 from skyhop.spec.ports import expand_ports
@@ -31,8 +30,8 @@ from skyhop.wire.services import Certificate, Mode, ServeCall
 
 REPLICA_ID_VARIABLE = "SKYPILOT_SERVE_REPLICA_ID"
 MAX_REPLICAS = 1000
-LISTEN_VARIABLE = "SKYHOP_SERVE_LISTEN"
 _VERSIONS_KEPT = 10
+_SEE_STATUS = "`skyhop serve status` lists them."
 
 
 @dataclass(kw_only=True)
@@ -63,17 +62,13 @@ async def admit(
     deps: Dependencies, call: ServeCall, access: Access, occasion: Occasion
 ) -> tuple[Version, list[str]]:
     """A new version, which has no number yet, and warnings."""
-    admission = _ServiceAdmission(
-        deps, call.name, access, call.uploads, occasion, certificate=call.certificate
-    )
+    certificate = call.certificate
+    admission = _ServiceAdmission(deps, call.name, access, call.uploads, occasion, certificate=certificate)
     [admitted] = await admission.admit([parse_one(call.name, call.task)])
-    shares = any(
-        not each.cloud or ports.shares_machines(deps.providers, each.cloud)
-        for each in admitted.task.resources
-    )
-    version = Version(
-        0, deps.clock(), admitted, admission.settings, admitted.lost_after_s(), shares, call.certificate
-    )
+    clouds = [each.cloud for each in admitted.task.resources]
+    shares = any(not cloud or ports.shares_machines(deps.providers, cloud) for cloud in clouds)
+    settings, lost_after_s = admission.settings, admitted.lost_after_s()
+    version = Version(0, deps.clock(), admitted, settings, lost_after_s, shares, certificate)
     return version, admission.warnings
 
 
@@ -110,7 +105,7 @@ def _settings(task: TaskSpec, section: dict[str, Any], warnings: list[str]) -> S
 
 
 def listen_host(version: Version) -> str:
-    return version.settings.load_balancer.host or os.environ.get(LISTEN_VARIABLE) or "127.0.0.1"
+    return version.settings.load_balancer.host or os.environ.get("SKYHOP_SERVE_LISTEN") or "127.0.0.1"
 
 
 def create(db: Connection, name: str, version: Version, user: str) -> Service:
@@ -152,8 +147,7 @@ def update(db: Connection, service: Service, version: Version, mode: Mode) -> No
     version = replace(version, number=service.versions[-1].number + 1)
     service.versions += (version,)
     _move_to(service, version, mode)
-    replicas = (*service.replicas, *service.leaving)
-    used = {service.fallback, *(each.version for each in replicas)}
+    used = {service.fallback, *(each.version for each in service.members)}
     used |= {each.number for each in service.versions[-_VERSIONS_KEPT:]}
     service.versions = tuple(each for each in service.versions if each.number in used)
     _save(db, service, f"Updating to version {version.number} ({mode}).", version.created_at)
@@ -171,8 +165,8 @@ def roll_back(db: Connection, service: Service, number: int | None, mode: Mode, 
             f"Service {service.name} has no earlier version that worked.", hint="To name one, add --version."
         )
     number = earlier[-1] if number is None else number
-    if number not in (kept := [each.number for each in service.versions]):
-        listed = ", ".join(map(str, kept))
+    if all(each.number != number for each in service.versions):
+        listed = ", ".join(str(each.number) for each in service.versions)
         raise InvalidTaskError(f"Service {service.name} has no version {number}. It has {listed}.")
     for each in service.versions:
         if number <= each.number <= service.version:
@@ -218,13 +212,11 @@ def down(db: Connection, service: Service, *, purge: bool) -> None:
 
 def terminate(db: Connection, service: Service, number: int, *, purge: bool, now: float) -> None:
     """Removes one replica, which the service then replaces. A purged one is not drained."""
-    known = {each.number: each for each in (*service.failed, *service.leaving, *service.replicas)}
+    known = {each.number: each for each in (*service.failed, *service.members)}
     if (replica := known.get(number)) is None:
-        raise ClusterDoesNotExist(
-            f"Service {service.name} has no replica {number}.", hint="`skyhop serve status` lists them."
-        )
+        raise ClusterDoesNotExist(f"Service {service.name} has no replica {number}.", hint=_SEE_STATUS)
     if replica in service.replicas:
-        drain(service, replica, Reason(ReasonCode.TAKEN_DOWN, "It was removed by hand."), now)
+        service.drain(replica, Reason(ReasonCode.TAKEN_DOWN, "It was removed by hand."), now)
     service.failed = tuple(each for each in service.failed if each.number != number)
     _save(db, service, f"Replica {number} was removed by hand.", now)
     cluster = rows.cluster(db, replica.attempt.cluster_id)
@@ -235,9 +227,7 @@ def terminate(db: Connection, service: Service, number: int, *, purge: bool, now
 def find(db: Connection, name: str, *, even_if_deleting: bool = False) -> Service:
     service = service_rows.service(db, name)
     if service is None:
-        raise ClusterDoesNotExist(
-            f"There is no service named {name}.", hint="`skyhop serve status` lists them."
-        )
+        raise ClusterDoesNotExist(f"There is no service named {name}.", hint=_SEE_STATUS)
     if service.is_deleting and not even_if_deleting:
         raise ClusterNotUpError(f"Service {name} is being removed.")
     return service

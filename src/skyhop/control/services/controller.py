@@ -10,18 +10,17 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from skyhop.balancer.messages import BalancerReport
+from skyhop.control import replicaset
 from skyhop.control.clusters import owned
 from skyhop.control.clusters.commands import ClusterCommands
 from skyhop.control.clusters.controller import ClusterController
 from skyhop.control.clusters.jobs.assignment import with_variables
 from skyhop.control.clusters.submission import Submission
-from skyhop.control.replicaset import controller as replicaset
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.services import ports
 from skyhop.control.services.balancer_link import BalancerLink, listen, orders_for, stop_all
 from skyhop.control.services.commands import REPLICA_ID_VARIABLE
-from skyhop.control.services.decide import decide
-from skyhop.control.services.step import ObservedReplica, ObservedService, ServiceStep
+from skyhop.control.services.decide import ObservedReplica, ObservedService, ServiceStep, decide
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import service_rows
 from skyhop.store.owner import OwnerRef
@@ -61,9 +60,8 @@ class ServiceController(replicaset.ReplicaSetController):
             if (row := await self._transact(name, lambda db: service_rows.service(db, name))) is None:
                 return None
             link = self.links[name] = BalancerLink(self._folder / row.id, partial(self.wake, name))
-        step = await self._transact(
-            name, partial(self._decide_and_store, name, link.report, link.is_running())
-        )
+        work = partial(self._decide_and_store, name, link.report, link.is_running())
+        step = await self._transact(name, work)
         service, rules = step.service, step.service.current.settings.replica_policy
         link.wakes_on_traffic = rules.min_replicas < rules.max_replicas
         if service.is_deleting and not service.leaving:
@@ -100,10 +98,8 @@ class ServiceController(replicaset.ReplicaSetController):
         before, now = service_rows.service(db, name), self._deps.clock()
         assert before is not None  # only a pass removes it
         replicas = {
-            number: ObservedReplica(
-                each.cluster, each.job, ports.shared_machine(self._deps.providers, each.cluster)
-            )
-            for number, each in replicaset.observe_members(db, (*before.replicas, *before.leaving)).items()
+            number: ObservedReplica(cluster, job, ports.shared_machine(self._deps.providers, cluster))
+            for number, cluster, job in replicaset.load_members(db, before.members)
         }
         starting = (replicas.get(each.number) for each in before.replicas if each.address is None)
         others = _other_services_replicas(db, name) if any(each and each.machine for each in starting) else []
@@ -113,10 +109,8 @@ class ServiceController(replicaset.ReplicaSetController):
         for replica in step.take_down:
             replicaset.remove_member(db, replicas[replica.number].cluster, now, purge=service.purged)
         if step.make:
-            others = _other_services_replicas(db, name)
-            replicaset.create_members(
-                step, service, step.make, partial(self._create_replica, db, service, others, now)
-            )
+            create = partial(self._create_replica, db, service, _other_services_replicas(db, name), now)
+            replicaset.create_members(step, service, step.make, create)
         if service != before:
             service_rows.save(db, service)
         service_rows.add_events(db, name, step.events, now)
@@ -127,7 +121,7 @@ class ServiceController(replicaset.ReplicaSetController):
     ) -> None:
         version, number, owner = service.current, service.replicas_made + 1, OwnerRef.service(service.name)
         admitted, key = version.admitted, f"{owner}/{service.id}/{number}"
-        neighbours = [*others, *service.replicas, *service.leaving]
+        neighbours = [*others, *service.members]
         port = ports.choose(version, key, {each.port for each in neighbours})
         task = replace(
             with_variables(admitted.task, {REPLICA_ID_VARIABLE: str(number), ports.VARIABLE: str(port)}),
@@ -148,8 +142,7 @@ class ServiceController(replicaset.ReplicaSetController):
 
 
 def _other_services_replicas(db: Connection, name: str) -> list[Replica]:
-    services = (each for each in service_rows.all_services(db) if each.name != name)
-    return [replica for service in services for replica in (*service.replicas, *service.leaving)]
+    return [replica for it in service_rows.all_services(db) if it.name != name for replica in it.members]
 
 
 def _crowded_places(service: Service, now: float) -> tuple[str, ...]:

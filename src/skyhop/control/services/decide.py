@@ -1,19 +1,24 @@
-"""One pass over a service: which replicas to make, which take requests, and which to drain. Pure."""
+"""One pass over a service: each replica's health, which to make, which take requests, and which go. Pure."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from copy import copy
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from skyhop.control.clusters.phase import phase
-from skyhop.control.replicaset.decide import MAX_FAILURES, still_leaving
-from skyhop.control.services import scaling
-from skyhop.control.services.health import check_replicas
-from skyhop.control.services.step import ObservedService, ServiceStep, drain
+from skyhop.balancer.messages import BalancerReport, ReplicaProbeResult
+from skyhop.control import replicaset
+from skyhop.control.clusters.phase import ClusterPhase, phase
+from skyhop.control.replicaset import MAX_FAILURES, ObservedMember
+from skyhop.control.runtime.result import Result
+from skyhop.control.services import ports, scaling
+from skyhop.placement.rank import place
 from skyhop.store.services import Replica, Service
-from skyhop.wire.reasons import Reason, ReasonCode
+from skyhop.wire.reasons import NO_REASON, Reason, ReasonCode
 from skyhop.wire.services import ReplicaStatus as Status
+from skyhop.wire.statuses import JobStatus
 
 # A version whose replicas have all been ready for this long has proved itself.
 SETTLE_S = 60
@@ -21,35 +26,149 @@ SETTLE_S = 60
 _SHORT_DRAIN_S = 30
 _PORT_RELEASE_S = 15
 _PLACING_S = 10
-_MOST_ADVANCED_FIRST = [
-    Status.READY,
-    Status.NOT_READY,
-    Status.UNKNOWN,
-    Status.STARTING,
-    Status.PROVISIONING,
-    Status.PENDING,
-]
+_FAILURES_KEPT = 5
+_LAUNCH_STAGES = (Status.STARTING, Status.PROVISIONING, Status.PENDING)
+_MOST_ADVANCED_FIRST = (Status.READY, Status.NOT_READY, Status.UNKNOWN, *_LAUNCH_STAGES)
+
+
+@dataclass(frozen=True)
+class ObservedReplica(ObservedMember):
+    machine: str | None = None  # as in `Replica`
+
+
+@dataclass(frozen=True)
+class ObservedService:
+    now: float
+    replicas: Mapping[int, ObservedReplica]  # by number
+    report: BalancerReport | None  # None while the balancer is out of touch
+    since: float = 0  # when this server started
+    has_no_balancer: bool = False  # no process at all, so nothing is in flight
+    taken_ports: Mapping[tuple[str | None, int], str] = field(default_factory=dict)  # by other services
+
+    def probe(self, replica: Replica) -> ReplicaProbeResult:
+        probes = self.report.replicas if self.report else {}
+        return probes.get(replica.number) or ReplicaProbeResult()
+
+
+@dataclass
+class ServiceStep(Result):
+    service: Service
+    observed: ObservedService
+    make: list[bool] = field(default_factory=list)  # for each new replica, whether it is spot
+    take_down: list[Replica] = field(default_factory=list)
+    events: list[str] = field(default_factory=list)
 
 
 def decide(service: Service, observed: ObservedService) -> ServiceStep:
     service = copy(service)
     step = ServiceStep(service, observed, now=observed.now)
     service.replicas = tuple(each for each in service.replicas if each.number in observed.replicas)
-    service.leaving = still_leaving(service.leaving, observed.replicas)
+    service.leaving = replicaset.still_leaving(service.leaving, observed.replicas)
     if service.is_deleting:
         service.target = 0
         for replica in service.replicas:
-            drain(service, replica, Reason(ReasonCode.TAKEN_DOWN, "The service is being removed."), step.now)
+            service.drain(replica, Reason(ReasonCode.TAKEN_DOWN, "The service is being removed."), step.now)
     else:
-        check_replicas(step)
+        _check_replicas(step)
         _check_version(step)
-        scaling.update_target(step)
+        _update_target(step)
         if observed.report:  # without it, what looks ready may not be
             _drain_spare_replicas(step)
         _assign_requests(service)
         _add_replicas(step)
     service.leaving = tuple(_remove_when_drained(step, replica) for replica in service.leaving)
     return step
+
+
+def _check_replicas(step: ServiceStep) -> None:
+    """Updates each replica's status, and drains those that have failed or been lost."""
+    service = step.service
+    for before in service.replicas:
+        observed = step.observed.replicas[before.number]
+        ending = _ending(step, before, observed)
+        replica = before.with_status(*ending) if ending else _with_progress(step, before, observed)
+        if replica.status != before.status:
+            step.events.append(f"Replica {replica.number} is {replica.status}. {Reason.of(replica)}".strip())
+        if ending:
+            _record_ending(step, replica)
+        elif replica != before:
+            service.replicas = tuple(replica if each is before else each for each in service.replicas)
+        if replica.ready_at != before.ready_at:
+            service.set_version(replace(service.at(replica.version), was_ready=True))
+            if replica.version == service.version:
+                service.has_given_up = False
+                service.set_reason(NO_REASON)
+
+
+def _ending(step: ServiceStep, replica: Replica, observed: ObservedReplica) -> replicaset.Ending | None:
+    """The replica's last status and its reason, if it has ended."""
+    job = observed.job
+    if ending := replicaset.ending(step, observed, step.service.at(replica.version).lost_after_s):
+        if observed.machine and job.cause == "setup" and job.exit_code == ports.EXIT_PORT_TAKEN:
+            return Status.FAILED, ports.in_use(f"Port {replica.port} is in use on its machine.")
+        return ending
+    if holder := _port_holder(step, replica, observed):
+        return Status.FAILED, ports.in_use(f"Port {replica.port} on its machine belongs to {holder}.")
+    # With the back end out of reach, it may be only the way to the replica that is broken.
+    if not step.observed.probe(replica).is_overdue or phase(observed.cluster) is ClusterPhase.UNKNOWN:
+        return None
+    probe, problem = step.service.at(replica.version).settings.readiness_probe, _probe_problem(step, replica)
+    if replica.ready_at is None:
+        waited = f"It was not ready after {probe.initial_delay_seconds:g} s (initial_delay_seconds)."
+        return Status.FAILED_INITIAL_DELAY, problem.reword(before=waited)
+    waited = f"It failed its probes for {probe.consecutive_failure_threshold_timeout:g} s."
+    return Status.FAILED_PROBING, problem.reword(before=waited)
+
+
+def _port_holder(step: ServiceStep, replica: Replica, observed: ObservedReplica) -> str | None:
+    """Another replica that has this one's port on its machine, and so would answer its probes."""
+    if replica.address is not None or not observed.machine:
+        return None
+    key = (observed.machine, replica.port)
+    own = (f"replica {each.number}" for each in step.service.members if (each.machine, each.port) == key)
+    return next(own, None) or step.observed.taken_ports.get(key)
+
+
+def _probe_problem(step: ServiceStep, replica: Replica) -> Reason:
+    problem = Reason(ReasonCode.PROBE_FAILED, step.observed.probe(replica).problem)
+    has_ended = step.observed.replicas[replica.number].job.status == JobStatus.SUCCEEDED
+    return problem.reword(after="Its `run` has ended.") if problem and has_ended else problem
+
+
+def _with_progress(step: ServiceStep, replica: Replica, observed: ObservedReplica) -> Replica:
+    """A replica that has not ended, as it now stands."""
+    cluster, is_ready = observed.cluster, step.observed.probe(replica).is_ready
+    if cluster.plan:
+        replica = replace(replica, place=place(cluster.plan.choice.offer))
+    if replica.address is None:
+        if observed.job.status in (JobStatus.RUNNING, JobStatus.SUCCEEDED):
+            replica = replace(replica, address=cluster.node_ips.get(0, ""), machine=observed.machine)
+            return replica.with_status(Status.STARTING)
+        status = Status.PROVISIONING if phase(cluster).is_launching else Status.STARTING
+        return replica.with_status(status if cluster.plan else Status.PENDING, Reason.of(cluster))
+    if is_ready is None:  # not probed yet
+        return replica
+    if is_ready:
+        return replace(replica, ready_at=replica.ready_at or step.now).with_status(Status.READY)
+    if phase(cluster) is ClusterPhase.UNKNOWN:
+        return replica.with_status(Status.UNKNOWN, Reason.of(cluster))
+    status = Status.STARTING if replica.ready_at is None else Status.NOT_READY
+    return replica.with_status(status, _probe_problem(step, replica) or NO_REASON)
+
+
+def _record_ending(step: ServiceStep, replica: Replica) -> None:
+    """Drains a replica that has ended, keeps it for its log, and backs off before its replacement."""
+    service, now, reason = step.service, step.now, Reason.of(replica)
+    service.failed = (*service.failed, replace(replica, left_at=now))[-_FAILURES_KEPT:]
+    service.drain(replica, reason, now)
+    if replica.version != service.version:
+        return
+    if replica.status != Status.PREEMPTED:
+        replicaset.count_failure(service, replica, f"Replica {replica.number}", reason, now)
+    elif replica.is_spot:  # which must not hold up the on-demand replicas that stand in
+        service.spot_retry_at = replicaset.count_loss(service, replica, service.spot_retry_at, now)
+    else:
+        service.retry_at = replicaset.count_loss(service, replica, service.retry_at, now)
 
 
 def _ready_replicas(service: Service) -> list[Replica]:
@@ -76,12 +195,30 @@ def _check_version(step: ServiceStep) -> None:
             service.failures, service.losses, service.fallback = 0, 0, None
 
 
+def _update_target(step: ServiceStep) -> None:
+    """Sets the number of replicas from the traffic, within the policy's limits."""
+    service, report = step.service, step.observed.report
+    policy = service.current.settings.replica_policy
+    before = service.target = min(policy.max_replicas, max(policy.min_replicas, service.target))
+    if report is None:
+        return
+    plans = (step.observed.replicas[replica.number].cluster.plan for replica in service.replicas)
+    needed = scaling.replicas_needed(policy, report.traffic, (plan.choice for plan in plans if plan))
+    wanted = min(policy.max_replicas, max(policy.min_replicas, needed))
+    if before == 0:  # only the first replica is spared the delay
+        wanted = min(wanted, 1)
+    replicaset.resize(step, service, wanted, policy.upscale_delay_seconds, policy.downscale_delay_seconds)
+    if service.target != before:
+        rate = report.traffic.requests_per_second
+        step.events.append(f"Scaling from {before} to {service.target}, at {rate:g} requests a second.")
+
+
 def _drain_spare_replicas(step: ServiceStep) -> None:
     """Drains the replicas beyond the target, and the old version's as the new one's become ready.
 
     The least advanced go first, and of equals the newest.
     """
-    service, now = step.service, step.now
+    service, total = step.service, scaling.total(step.service)
     ranked = sorted(service.replicas, key=lambda each: (_MOST_ADVANCED_FIRST.index(each.status), each.number))
     current = [each for each in ranked if each.version == service.version]
     spare: dict[Replica, Reason] = {}
@@ -90,26 +227,23 @@ def _drain_spare_replicas(step: ServiceStep) -> None:
         spare |= dict.fromkeys(extra, Reason(ReasonCode.SCALED_DOWN, "It is no longer needed."))
     # One of the wrong kind, spot or not, stays until its successor is ready.
     ready_first = sorted(_ready_replicas(service), key=lambda each: (each in spare, each.number))
-    for replica in ready_first[: scaling.total(service)]:
+    for replica in ready_first[:total]:
         spare.pop(replica, None)
     ready = len([each for each in ready_first if each not in spare])
     old = [each for each in ranked if each.version != service.version]
-    places = scaling.total(service) - ready
-    if service.is_blue_green and places > 0:
-        places = scaling.total(service)
-    kept = set([each for each in old if each.ready_at is not None][: max(0, places)])
+    places = total if service.is_blue_green and ready < total else max(0, total - ready)
+    kept = set([each for each in old if each.ready_at is not None][:places])
     replaced = Reason(ReasonCode.REPLACED, f"Version {service.version} replaces it.")
     spare |= {each: replaced for each in old if each not in kept}
     for replica, reason in spare.items():
         step.events.append(f"Replica {replica.number} is leaving. {reason}")
-        drain(service, replica, reason, now)
+        service.drain(replica, reason, step.now)
 
 
 def _assign_requests(service: Service) -> None:
     """Marks who takes requests once ready, so that one which starts while the server is off gets them."""
-    waits = service.is_blue_green and any(
-        each.version != service.version and each.status == Status.READY for each in service.replicas
-    )
+    ready_versions = {each.version for each in service.replicas if each.status == Status.READY}
+    waits = service.is_blue_green and bool(ready_versions - {service.version})
     service.replicas = tuple(
         replace(each, takes_requests=not (waits and each.version == service.version))
         for each in service.replicas
@@ -120,9 +254,8 @@ def _add_replicas(step: ServiceStep) -> None:
     service = step.service
     current = [each for each in service.replicas if each.version == service.version]
     # A replica that is leaving a shared machine gets time to let go of the service's port.
-    holders = (
-        each for each in service.leaving if each.machine and each.port == service.current.settings.ports
-    )
+    port = service.current.settings.ports
+    holders = (each for each in service.leaving if each.machine and each.port == port)
     deadlines = [service.retry_at, *((each.left_at or 0) + _PORT_RELEASE_S for each in holders)]
     for is_spot, count in scaling.by_kind(service).items():
         kind = [each for each in current if each.is_spot == is_spot]

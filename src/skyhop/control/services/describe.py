@@ -28,7 +28,6 @@ from skyhop.wire.services import (
     VersionRecord,
 )
 
-ADVERTISE_VARIABLE = "SKYHOP_SERVE_ADVERTISE"
 _TAIL_LINES, _TAIL_BYTES = 10, 4000
 _WAITS_SHOWN = 10
 
@@ -36,7 +35,7 @@ _WAITS_SHOWN = 10
 def service_record(db: Connection, service: Service, link: BalancerLink | None) -> ServiceRecord:
     report, settings = link.report if link else None, service.current.settings
     probes = report.replicas if report else {}
-    listed = {each.number: each for each in (*service.replicas, *service.leaving, *service.failed)}
+    listed = {each.number: each for each in (*service.members, *service.failed)}
     replicas = [_replica_record(db, listed[n], probes.get(n, ReplicaProbeResult())) for n in sorted(listed)]
     serving = [r for r in service.replicas if r.status == ReplicaStatus.READY and r.takes_requests]
     reason = link.problem if link and link.problem else _reason(service)
@@ -85,7 +84,7 @@ def endpoint(service: Service) -> str | None:
     with suppress(ValueError):  # a name is shown as it was given
         if not (address := ipaddress.ip_address(host)).is_loopback:
             own = socket.gethostname() if address.is_unspecified else host
-            host = os.environ.get(ADVERTISE_VARIABLE) or own
+            host = os.environ.get("SKYHOP_SERVE_ADVERTISE") or own
     scheme = "https" if service.current.certificate else "http"
     return f"{scheme}://{_host_and_port(host, service.port)}" if service.port else None
 
@@ -130,10 +129,8 @@ def _describe_policy(policy: ReplicaPolicy) -> str:
     qps = policy.target_qps_per_replica
     if qps is None or policy.min_replicas == policy.max_replicas:
         return f"fixed at {policy.min_replicas}"
-    rates = (
-        ", ".join(f"{name}: {rate:g}" for name, rate in qps.items()) if isinstance(qps, dict) else f"{qps:g}"
-    )
-    return f"{policy.min_replicas} to {policy.max_replicas}, at {rates} requests/s each"
+    rates = [f"{name}: {rate:g}" for name, rate in qps.items()] if isinstance(qps, dict) else [f"{qps:g}"]
+    return f"{policy.min_replicas} to {policy.max_replicas}, at {', '.join(rates)} requests/s each"
 
 
 def _replica_record(db: Connection, replica: Replica, probe: ReplicaProbeResult) -> ReplicaRecord | None:
@@ -154,7 +151,7 @@ def _replica_record(db: Connection, replica: Replica, probe: ReplicaProbeResult)
         is_spot=replica.is_spot,
         launched_at=attempt.made_at,
         endpoint=f"http://{_host_and_port(replica.address, replica.port)}" if replica.address else None,
-        route=None if not probe.is_ready else "direct" if probe.is_direct else "forward",
+        route=("direct" if probe.is_direct else "forward") if probe.is_ready else None,
         in_flight=probe.in_flight,
         log=log if attempt.job_id > 0 else None,
     )

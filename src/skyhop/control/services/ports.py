@@ -39,9 +39,8 @@ def shared_machine(providers: Providers, cluster: Cluster) -> str | None:
     if cluster.plan is None or not (address := cluster.node_ips.get(0)):
         return None
     offer = cluster.plan.choice.offer
-    return (
-        f"{offer.provider}/{offer.region}/{address}" if shares_machines(providers, offer.provider) else None
-    )
+    is_shared = shares_machines(providers, offer.provider)
+    return f"{offer.provider}/{offer.region}/{address}" if is_shared else None
 
 
 def in_use(message: str) -> Reason:

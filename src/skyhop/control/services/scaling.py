@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
-from skyhop.control.replicaset import decide as replicaset
-from skyhop.control.services.step import ServiceStep
 from skyhop.placement.offers import Choice
 from skyhop.spec.service_settings import ReplicaPolicy
 from skyhop.store.services import Service
@@ -14,33 +13,13 @@ from skyhop.wire.services import ReplicaStatus, Traffic
 _LEAST_QPS = 1e-6
 
 
-def update_target(step: ServiceStep) -> None:
-    """Sets the number of replicas from the traffic, within the policy's limits."""
-    service, report = step.service, step.observed.report
-    policy = service.current.settings.replica_policy
-    before = service.target = min(policy.max_replicas, max(policy.min_replicas, service.target))
-    if report is None:
-        return
-    wanted = min(policy.max_replicas, max(policy.min_replicas, _needed(step, policy, report.traffic)))
-    replicaset.resize(
-        step,
-        service,
-        wanted if before else min(wanted, 1),  # only the first replica is spared the delay
-        up_delay_s=policy.upscale_delay_seconds,
-        down_delay_s=policy.downscale_delay_seconds,
-    )
-    if service.target != before:
-        rate = report.traffic.requests_per_second
-        step.events.append(f"Scaling from {before} to {service.target}, at {rate:g} requests a second.")
-
-
-def _needed(step: ServiceStep, policy: ReplicaPolicy, traffic: Traffic) -> int:
+def replicas_needed(policy: ReplicaPolicy, traffic: Traffic, placed: Iterable[Choice]) -> int:
+    """How many would carry the traffic, whatever the limits. `placed` is what the present replicas are on."""
     qps, left, count = policy.target_qps_per_replica, traffic.requests_per_second, 0
     if qps is None:
         return 0
     if isinstance(qps, dict):
-        plans = (step.observed.replicas[replica.number].cluster.plan for replica in step.service.replicas)
-        rates = sorted((capacity(policy, plan.choice) for plan in plans if plan), reverse=True)
+        rates = sorted((capacity(policy, choice) for choice in placed), reverse=True)
         while left > 0 and count < len(rates):
             left, count = left - rates[count], count + 1
         # What comes next is most likely what came last.

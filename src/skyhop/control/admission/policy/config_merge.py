@@ -61,9 +61,8 @@ def enforce(config: Config, decided: Collection[Path], servers: Config) -> dict[
     for path in decided:
         for place, inner in _narrower_values(config, path):
             whole = (*place, *inner)
-            if whole not in decided and (
-                _at(servers, whole) is _ABSENT or _at(servers, whole) != _at(config, whole)
-            ):
+            is_servers = _at(servers, whole) is not _ABSENT and _at(servers, whole) == _at(config, whole)
+            if whole not in decided and not is_servers:
                 _put(result, place, inner, _at(config, path))
     return result
 

@@ -20,14 +20,14 @@ from skyhop.control.admission.policy import (
     TOO_LARGE,
     Occasion,
     PolicyAnswer,
-    config_merge,
     with_task_config,
     workers,
 )
+from skyhop.control.admission.policy.config_merge import Path, copy_paths, differences, enforce, flatten
 from skyhop.net.http import TooLarge, fetch
 from skyhop.placement.plan import Access
 from skyhop.spec import policy as public
-from skyhop.spec.config import read_config, server_layer, without_server_keys
+from skyhop.spec.config import merge, read_config, server_layer, without_server_keys
 from skyhop.spec.errors import SkyhopError, UserRequestRejectedByPolicy
 from skyhop.spec.objects import from_spec
 from skyhop.spec.redaction import MIN_SECRET_CHARS, credentials_in, hide_values
@@ -46,7 +46,7 @@ class _Refused(Exception):
 
 async def review(task: TaskSpec, access: Access, occasion: Occasion) -> tuple[TaskSpec, Access]:
     policy: str = access.config["admin_policy"]
-    shown = config_merge.flatten(access.config, with_task_config(task, access).overrides)
+    shown = flatten(access.config, with_task_config(task, access).overrides)
     ask = _ask_url if is_url(policy) else workers.ask
     try:
         answer = await asyncio.wait_for(ask(policy, _request(task, shown, occasion).encode()), TIME_LIMIT_S)
@@ -60,15 +60,11 @@ async def review(task: TaskSpec, access: Access, occasion: Occasion) -> tuple[Ta
     except _Refused as refused:
         reason = hide_values(str(refused), _secrets(task, shown))[:_LONGEST_REASON]
         raise UserRequestRejectedByPolicy(f"The admin policy {_label(policy)} {reason}") from None
-    final = _final_config(
-        task, access, mutated, {*config_merge.differences(shown, config), *answer.assigned}, config
-    )
+    decided = {*differences(shown, config), *answer.assigned}
+    final = _final_config(task, access, mutated, decided, config)
     if final == shown:
         return replace(mutated, config=task.config), with_task_config(task, access)
-    return (
-        replace(mutated, config={}),
-        replace(access, config=final | {"admin_policy": policy}, overrides={}),
-    )
+    return replace(mutated, config={}), replace(access, config=final | {"admin_policy": policy}, overrides={})
 
 
 async def _ask_url(url: str, request: str) -> PolicyAnswer:
@@ -116,21 +112,15 @@ def _read(encoded: str) -> tuple[TaskSpec, dict[str, Any]]:
 
 
 def _final_config(
-    task: TaskSpec,
-    access: Access,
-    mutated: TaskSpec,
-    decided: Collection[config_merge.Path],
-    config: config_merge.Config,
+    task: TaskSpec, access: Access, mutated: TaskSpec, decided: Collection[Path], config: dict[str, Any]
 ) -> dict[str, Any]:
     """Merges what the policy set, which can be in two places: the config itself, and the task's `config`."""
     before, after = (without_server_keys(each.config)[0] for each in (task, mutated))
-    in_task = set(config_merge.differences(before, after))
-    flags = config_merge.copy_paths(access.overrides, {}, in_task)
-    flat = config_merge.flatten(
-        access.config, with_task_config(mutated, replace(access, overrides=flags)).overrides
-    )
-    final = config_merge.copy_paths(flat, config, decided)
-    return config_merge.enforce(final, {*decided, *in_task}, server_layer(os.environ).data)
+    in_task = set(differences(before, after))
+    flags = copy_paths(access.overrides, {}, in_task)
+    flat = flatten(access.config, merge(after, flags))
+    final = copy_paths(flat, config, decided)
+    return enforce(final, {*decided, *in_task}, server_layer(os.environ).data)
 
 
 def _check_no_new_uploads(task: TaskSpec, mutated: TaskSpec, occasion: Occasion) -> None:

@@ -1,15 +1,26 @@
-"""The decisions that pools and services share: their members' health, back-off, and hysteresis. Pure."""
+"""What pools and services share: each is a set of like clusters, its members, that is kept at a size.
+
+The pure decisions come first: a member's health, back-off and hysteresis. The controllers' part follows.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from sqlalchemy import Connection
+
 from skyhop.common.backoff import Backoff
 from skyhop.control.clusters import owned
+from skyhop.control.clusters.commands import take_down
+from skyhop.control.clusters.controller import ClusterController
 from skyhop.control.clusters.phase import phase
+from skyhop.control.runtime.controller import Controller
+from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.runtime.result import Result
+from skyhop.spec.errors import SkyhopError
+from skyhop.store import rows
 from skyhop.store.managed import Member, ReplicaSet
 from skyhop.store.records import Cluster, Job
 from skyhop.wire.reasons import Reason, ReasonCode
@@ -18,8 +29,12 @@ from skyhop.wire.statuses import JobStatus
 
 MAX_FAILURES = 3  # of one version's members, in a row
 _BACKOFF = Backoff(first_s=2, max_s=300)
+# In one transaction. A large set takes several passes, and holds nobody else up.
+_MAX_CREATED_AT_ONCE = 20
 
+Ending = tuple[ReplicaStatus, Reason]
 _M = TypeVar("_M", bound=Member)
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -28,9 +43,7 @@ class ObservedMember:
     job: Job  # a worker's `setup`, or a replica's `setup` and `run`
 
 
-def ending(
-    step: Result, observed: ObservedMember, lost_after_s: float
-) -> tuple[ReplicaStatus, Reason] | None:
+def ending(step: Result, observed: ObservedMember, lost_after_s: float) -> Ending | None:
     """The member's last status, if it has ended. An unreachable one gets a pass when it would be lost."""
     cluster, job = observed.cluster, observed.job
     status = job.verdict or job.status
@@ -55,12 +68,12 @@ def still_leaving(members: Sequence[_M], observed: Mapping[int, ObservedMember])
     return tuple(each for each in members if each.number in remaining)
 
 
-def count_failure(row: ReplicaSet, member: Member, reason: Reason, now: float) -> None:
+def count_failure(row: ReplicaSet, member: Member, label: str, reason: Reason, now: float) -> None:
     """Backs off after a member's failure. Members that were made before the last pause ended count once."""
     if member.attempt.made_at >= row.retry_at:
         row.failures += 1
     row.retry_at = max(row.retry_at, now + _pause_s(row.failures, member.attempt.cluster_id))
-    row.set_reason(reason)
+    row.set_reason(reason.reword(before=f"{label} failed."))
 
 
 def count_loss(row: ReplicaSet, member: Member, retry_at: float, now: float) -> float:
@@ -70,14 +83,7 @@ def count_loss(row: ReplicaSet, member: Member, retry_at: float, now: float) -> 
     return max(retry_at, now + _pause_s(row.losses - 1, member.attempt.cluster_id))
 
 
-def count_refusal(row: ReplicaSet, reason: Reason, now: float) -> None:
-    """A member could not even be stored, as when its volume is gone. That reaches the limit at once."""
-    row.failures = max(MAX_FAILURES, row.failures + 1)
-    row.retry_at = now + _pause_s(row.failures + 1, now)
-    row.set_reason(reason)
-
-
-def resize(step: Result, row: ReplicaSet, wanted: int, *, up_delay_s: float, down_delay_s: float) -> None:
+def resize(step: Result, row: ReplicaSet, wanted: int, up_delay_s: float, down_delay_s: float) -> None:
     """Sets the target to `wanted`, with hysteresis: only once the load has pointed that way for the delay."""
     if wanted == row.target:
         row.trend = None
@@ -94,3 +100,36 @@ def resize(step: Result, row: ReplicaSet, wanted: int, *, up_delay_s: float, dow
 
 def _pause_s(setbacks: int, key: object) -> float:
     return _BACKOFF.delay_s(setbacks, key) if setbacks > 0 else 0
+
+
+class ReplicaSetController(Controller[str]):
+    def __init__(self, deps: Dependencies, clusters: ClusterController) -> None:
+        super().__init__(deps)
+        clusters.on_change.append(self._wake_owner)
+
+    def _wake_owner(self, cluster: Cluster) -> None:
+        if (owner := cluster.owner_ref) and owner.kind == self.kind:
+            self.wake(owner.name)
+
+
+def load_members(db: Connection, members: Iterable[Member]) -> list[tuple[int, Cluster, Job]]:
+    """Each member's number and rows, unless retention has removed them."""
+    return [(each.number, *found) for each in members if (found := owned.load(db, each.attempt))]
+
+
+def create_members(step: Result, row: ReplicaSet, wanted: Sequence[_T], create: Callable[[_T], None]) -> None:
+    """Calls `create` for each wanted member, until one is refused, which reaches the limit on failures."""
+    try:
+        for each in wanted[:_MAX_CREATED_AT_ONCE]:
+            create(each)
+    except SkyhopError as error:  # it could not even be stored, as when its volume is gone
+        row.failures = max(MAX_FAILURES, row.failures + 1)
+        row.retry_at = step.now + _pause_s(row.failures + 1, step.now)
+        row.set_reason(Reason.from_error(error))
+        step.requeue_now()
+
+
+def remove_member(db: Connection, cluster: Cluster, now: float, *, purge: bool) -> None:
+    take_down(cluster, now)
+    cluster.purged |= purge
+    rows.save_cluster(db, cluster)
