@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
 from skyhop.control.buckets.objects import open_bucket
-from skyhop.control.buckets.web import size_of
+from skyhop.control.buckets.transport import size_of_link
 from skyhop.credentials import azure, gcp
 from skyhop.credentials.buckets import find_login
 from skyhop.spec.buckets import Bucket
@@ -165,7 +165,9 @@ def test_a_signed_link_is_asked_for_as_it_is_spelled():
         app = web.Application()
         app.router.add_get("/{path:.*}", site)
         async with Server(app) as server:
-            return await size_of(Bucket("http", "the link", path=f"http://127.0.0.1:{server.port}{path}"))
+            return await size_of_link(
+                Bucket("http", "the link", path=f"http://127.0.0.1:{server.port}{path}")
+            )
 
     assert asyncio.run(size(f"/a b{query}#part")) == 4
     assert asked == [f"/a%20b{query}", f"/next{query}"]

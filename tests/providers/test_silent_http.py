@@ -8,7 +8,6 @@ import pytest
 from aiohttp import web
 
 from skyhop.control.buckets import transport
-from skyhop.control.buckets import web as downloads
 from skyhop.placement.plan import Access
 from skyhop.providers.vm import rest
 from skyhop.spec.buckets import Bucket
@@ -89,10 +88,10 @@ async def test_an_upload_that_stalls_is_sent_again(relay, monkeypatch):
 
 
 async def test_a_download_that_stalls_goes_on_where_it_was(relay, monkeypatch):
-    monkeypatch.setattr(downloads, "SILENCE_S", 1)
+    monkeypatch.setattr(transport, "SILENCE_S", 1)
     silence_once_past(relay, 300_000)
     with tempfile.TemporaryFile() as file:
-        await downloads.download(Bucket("http", "link", path=f"{relay.url}/file"), file)
+        await transport.download(Bucket("http", "link", path=f"{relay.url}/file"), file)
         file.seek(0)
         assert file.read() == DATA
     assert relay.requests[-1].http_range.start > 0

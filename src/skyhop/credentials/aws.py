@@ -30,6 +30,7 @@ _KEY_VARIABLES = (
     "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
     "AWS_CONTAINER_CREDENTIALS_FULL_URI",
 )
+_REGION_VARIABLES = ("AWS_REGION", "AWS_DEFAULT_REGION")
 # A profile with one of these has no keys of its own, but a way to get some.
 _KEY_SOURCES = ("role_arn", "sso_session", "sso_start_url", "credential_process", "login_session")
 _SIGNS_OF_EC2 = {"/sys/class/dmi/id/board_asset_tag": "i-", "/sys/hypervisor/uuid": "ec2"}
@@ -70,9 +71,7 @@ def _read_sections(env: Env, path: str) -> dict[str, dict[str, str]]:
 
 
 def default_region(env: Env) -> str:
-    return (
-        first_set(env, "AWS_REGION", "AWS_DEFAULT_REGION") or read_profile(env).get("region") or "us-east-1"
-    )
+    return first_set(env, *_REGION_VARIABLES) or read_profile(env).get("region") or "us-east-1"
 
 
 def require_login(env: Env) -> None:
@@ -106,12 +105,8 @@ def resolve_keys(env: Env, profile: str = "", *, may_prompt: bool = False) -> di
     """The keys and their expiry, by botocore's names. A `profile` beats the variables. Blocks."""
     if not profile and env.get("AWS_ACCESS_KEY_ID") and env.get("AWS_SECRET_ACCESS_KEY"):
         return {theirs: env.get(f"AWS_{key.upper()}") for key, theirs in KEY_NAMES.items()}
-    may_ask_metadata = _may_ask_metadata(env, read_profile(env, profile))
-    env = {
-        **env,
-        "AWS_EC2_METADATA_DISABLED": "false" if may_ask_metadata else "true",
-        "PYTHONPATH": ":".join(filter(None, sys.path)),
-    }
+    is_off = "false" if _may_ask_metadata(env, read_profile(env, profile)) else "true"
+    env = {**env, "AWS_EC2_METADATA_DISABLED": is_off, "PYTHONPATH": ":".join(filter(None, sys.path))}
     command = (sys.executable, "-P", "-c", _RESOLVE_SCRIPT, profile)
     succeeded, output = run_command(env, *command, may_prompt=may_prompt)
     if not succeeded:
@@ -141,7 +136,7 @@ def bucket_login(env: Env, configured_profile: str, *, with_keys: bool) -> Bucke
     return BucketLogin(
         "s3",
         first_set(env, "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL") or saved.endpoint,
-        first_set(env, "AWS_REGION", "AWS_DEFAULT_REGION") or saved.region,
+        first_set(env, *_REGION_VARIABLES) or saved.region,
         keys=saved.keys if uses_profile else keys,
     )
 

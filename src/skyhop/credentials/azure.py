@@ -81,12 +81,11 @@ def bucket_login(env: Env, account: str, endpoint: str, *, with_keys: bool) -> B
     """The login to a storage account: its key, a shared access signature or an application's secret."""
     pairs = (part.partition("=") for part in first_set(env, "AZURE_STORAGE_CONNECTION_STRING").split(";"))
     connection = {name: value for name, _, value in pairs}
-    named = connection.get("AccountName") or first_set(
-        env, "AZURE_STORAGE_ACCOUNT", "AZURE_STORAGE_ACCOUNT_NAME"
-    )
+    given = {**env, **connection}
+    named = first_set(given, "AccountName", "AZURE_STORAGE_ACCOUNT", "AZURE_STORAGE_ACCOUNT_NAME")
+    key = first_set(given, "AccountKey", "AZURE_STORAGE_KEY", "AZURE_STORAGE_ACCOUNT_KEY")
+    sas = first_set(given, "SharedAccessSignature", "AZURE_STORAGE_SAS_TOKEN")
     account = account or named
-    key = connection.get("AccountKey") or first_set(env, "AZURE_STORAGE_KEY", "AZURE_STORAGE_ACCOUNT_KEY")
-    sas = connection.get("SharedAccessSignature") or first_set(env, "AZURE_STORAGE_SAS_TOKEN")
     keys = _application(env, "client_secret")
     if (key or sas) and named in ("", account):
         keys = {"key": key} if key else {"sas": sas.lstrip("?")}

@@ -57,11 +57,8 @@ def find_login(env: Env, config: Mapping[str, Any], store: str, account: str = "
 def _s3_compatible_login(env: Env, store: str, *, with_keys: bool) -> BucketLogin:
     profile, stem = _OWN_FILES.get(store, (store, ""))
     if stem:
-        env = {
-            **env,
-            "AWS_SHARED_CREDENTIALS_FILE": f"{stem}.credentials",
-            "AWS_CONFIG_FILE": f"{stem}.config",
-        }
+        files = {"AWS_SHARED_CREDENTIALS_FILE": f"{stem}.credentials", "AWS_CONFIG_FILE": f"{stem}.config"}
+        env = {**env, **files}
     login = aws.profile_login(store, env, profile, with_keys=with_keys)
     if store != "r2":
         return login

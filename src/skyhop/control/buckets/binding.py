@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from skyhop.control.buckets import named, rclone, web
+from skyhop.control.buckets import named, rclone
 from skyhop.control.buckets.objects import gather_limited, open_bucket
 from skyhop.control.buckets.policy import may_contact, resolve_login, setting
-from skyhop.control.buckets.transport import NotInStore
+from skyhop.control.buckets.transport import NotInStore, size_of_link
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
 from skyhop.spec import stores
@@ -141,7 +141,7 @@ async def _probe(use: BucketUse) -> BucketUse:
     """Finds out whether the source exists, whether it is one file, and its region."""
     bucket = use.bucket
     if bucket.dialect == "http":
-        await web.size_of(bucket)
+        await size_of_link(bucket)
         return replace(use, seen=True)
     async with open_bucket(bucket, retries=1) as objects:
         try:

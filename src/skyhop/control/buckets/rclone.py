@@ -12,8 +12,8 @@ from io import BufferedRandom
 from pathlib import Path
 
 from skyhop.common.files import open_atomic
-from skyhop.control.buckets import web
 from skyhop.control.buckets.policy import setting
+from skyhop.control.buckets.transport import download
 from skyhop.placement.plan import Access
 from skyhop.spec.buckets import Bucket
 from skyhop.spec.errors import CommandError, ProviderError
@@ -102,7 +102,7 @@ async def fetch(access: Access, platform: str, folder: Path) -> Path:
             return program
         try:
             with tempfile.TemporaryFile(dir=folder) as archive:
-                await web.download(Bucket("http", redact_url(url), path=url), archive)
+                await download(Bucket("http", redact_url(url), path=url), archive)
                 await asyncio.to_thread(_unpack, archive, digest, program)
         except (ProviderError, OSError, ValueError, zipfile.BadZipFile) as error:
             problem = f"The node has no rclone, and the server cannot get one: {error}"

@@ -1,4 +1,4 @@
-"""Sends requests to an object store: signed, retried, and with refusals as errors. It follows no redirect."""
+"""The server's requests for data: signed ones to object stores, and downloads from plain links."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import asyncio
 import os
 import re
 from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from email.utils import formatdate
 from functools import partial
-from typing import NamedTuple
+from typing import IO, NamedTuple
 from urllib.parse import quote, urlencode, urlsplit
 
 import aiohttp
@@ -23,8 +24,8 @@ from skyhop.net.http import SILENCE_S
 from skyhop.net.proxy import proxy_for
 from skyhop.providers.logins import Token
 from skyhop.spec.buckets import Bucket
-from skyhop.spec.errors import AccessDenied, InvalidRequest, ProviderError, Unreachable
-from skyhop.spec.exhaustion import raise_if_exhausted
+from skyhop.spec.errors import AccessDenied, CommandError, InvalidRequest, ProviderError, Unreachable
+from skyhop.spec.exhaustion import exhausted_resource, raise_if_exhausted
 from skyhop.spec.stores import has_own_host
 
 _BACKOFF = Backoff(0.1, 5, factor=4.5)
@@ -49,23 +50,23 @@ class StoreResponse(NamedTuple):
         return self.headers.get("etag", "").strip('"')
 
 
-def new_session() -> aiohttp.ClientSession:
+def new_session(silence_s: float | None = None) -> aiohttp.ClientSession:
     return http.new_session(
-        timeout=aiohttp.ClientTimeout(sock_connect=5),
+        timeout=aiohttp.ClientTimeout(sock_connect=5, sock_read=silence_s),
         auto_decompress=False,  # an object is copied as it is stored
         requote_redirect_url=False,  # a signed link is followed as it is spelled
         skip_auto_headers=("Accept-Encoding", "Content-Type"),
     )
 
 
-def describe_failure(error: BaseException) -> str:
+def _describe_failure(error: BaseException) -> str:
     """A network error's text, without the query of a URL, which may be a signature."""
     return re.sub(r"\?\S+", "", str(error)) or "it did not answer in time"
 
 
 @dataclass
 class StoreTransport:
-    """Requests about one bucket, whose region it corrects when S3 names another."""
+    """Signs and retries requests about one bucket. It follows no redirect, but does take S3's region."""
 
     session: aiohttp.ClientSession
     bucket: Bucket
@@ -99,7 +100,7 @@ class StoreTransport:
                     silence_s = min(2 * silence_s, _MAX_SILENCE_S)  # the store may be slow, and not silent
                     if isinstance(pool := self.session.connector, http.ConnectionPool):
                         pool.note_silence()
-                error = Unreachable(f"Cannot reach {self.bucket.url}: {describe_failure(failure)}.")
+                error = Unreachable(f"Cannot reach {self.bucket.url}: {_describe_failure(failure)}.")
             else:
                 if response.status < 300:
                     return response
@@ -115,6 +116,7 @@ class StoreTransport:
     ) -> StoreResponse:
         """One try. The reply must begin within `silence_s` of the last chunk that the store took."""
         loop, is_waiting = asyncio.get_running_loop(), True
+        target, proxy = URL(url, encoded=True), proxy_for(url, os.environ)
 
         async def chunks() -> AsyncIterator[memoryview]:
             for start in range(0, len(body), _CHUNK_BYTES):
@@ -128,12 +130,7 @@ class StoreTransport:
         try:
             async with asyncio.timeout(silence_s) as timeout:
                 response = await self.session.request(
-                    method,
-                    URL(url, encoded=True),
-                    headers=headers,
-                    data=data,
-                    allow_redirects=False,
-                    proxy=proxy_for(url, os.environ),
+                    method, target, headers=headers, data=data, allow_redirects=False, proxy=proxy
                 )
         finally:
             is_waiting = False
@@ -207,3 +204,78 @@ class StoreTransport:
 def _field(body: bytes, name: str) -> str:
     found = re.search(rb"<%s>([^<\n]{1,300})" % name.encode(), body[:4096])
     return found[1].decode(errors="replace") if found else ""
+
+
+async def size_of_link(source: Bucket) -> int | None:
+    async with _get_link(source, {}) as response:
+        return response.content_length
+
+
+async def download(source: Bucket, file: IO[bytes]) -> None:
+    """Downloads into `file`. After a cut it resumes, if the site can and the file is unchanged."""
+    resume: dict[str, str] = {}
+    furthest = 0
+    while True:
+        try:
+            async with _get_link(source, resume) as response:
+                if response.status != 206:
+                    file.seek(0)
+                    file.truncate()
+                elif not response.headers.get("content-range", "").startswith(f"bytes {file.tell()}-"):
+                    raise NotInStore(f"{source.url} sent another part than was asked for.")
+                etag = response.headers.get("etag", "")
+                version = "" if etag.startswith("W/") else etag or response.headers.get("last-modified", "")
+                async for chunk in response.content.iter_any():
+                    if not await asyncio.to_thread(_append, file, chunk):
+                        raise CommandError(f"{source.url} does not fit on the server's disk.")
+            return
+        except Unreachable:
+            if file.tell() <= furthest:
+                raise
+        furthest = file.tell()
+        resume = {"range": f"bytes={furthest}-", "if-range": version} if version else {}
+
+
+def _append(file: IO[bytes], chunk: bytes) -> bool:
+    """Appends the chunk. False if the disk is full: waiting for room would only fill it again."""
+    try:
+        file.write(chunk)
+        file.flush()
+    except OSError as error:
+        if exhausted_resource(error) != "disk space":
+            raise
+        return False
+    return True
+
+
+def _as_written(link: str) -> URL:
+    """The link with its escapes kept. A signature may cover them, and aiohttp would turn `%2F` into `/`."""
+    parts = urlsplit(link)
+    rest = f"{parts.path}?{parts.query}" if parts.query else parts.path
+    origin = URL(f"{parts.scheme}://{parts.netloc}")
+    return URL(str(origin).rstrip("/") + quote(rest, safe="%/?:@!$&'()*+,;=[]"), encoded=True)
+
+
+@asynccontextmanager
+async def _get_link(link: Bucket, headers: Mapping[str, str]) -> AsyncIterator[aiohttp.ClientResponse]:
+    """Starts a GET, which also serves for the size, since a signed link allows no HEAD."""
+    headers = {"accept-encoding": "identity", **headers}
+    try:
+        url, proxy = _as_written(link.path), proxy_for(link.path, os.environ)
+        async with (
+            new_session(SILENCE_S) as session,
+            session.get(url, headers=headers, proxy=proxy) as response,
+        ):
+            problem = f"{link.url} answered HTTP {response.status}."
+            if response.status in (401, 403):
+                raise AccessDenied(f"{problem} Use a link that needs no login, or download it in `setup`.")
+            if response.status >= 500 or response.status in (408, 429):
+                raise Unreachable(problem)
+            if response.status >= 300:
+                raise NotInStore(f"{problem} Check the URL.")
+            yield response
+    except aiohttp.TooManyRedirects:
+        raise NotInStore(f"{link.url} redirects without end. Check the URL.") from None
+    except (*http.NETWORK_ERRORS, ValueError) as error:
+        raise_if_exhausted(error)
+        raise Unreachable(f"Cannot fetch {link.url}: {_describe_failure(error)}.") from None

@@ -16,7 +16,7 @@ from pathlib import Path, PurePosixPath
 import msgspec
 from sqlalchemy import Connection
 
-from skyhop.control.buckets import rclone, server_copy, web
+from skyhop.control.buckets import rclone, server_copy, transport
 from skyhop.control.buckets.objects import open_bucket
 from skyhop.control.buckets.policy import renew_keys
 from skyhop.control.runtime.dependencies import Dependencies
@@ -170,11 +170,11 @@ class BucketDelivery:
     async def _copy_via_server(self, use: BucketUse, max_count: int, max_bytes: int) -> bool:
         """False, and nothing is copied, if the source is over a limit."""
         if use.bucket.dialect == "http":
-            size = await web.size_of(use.bucket)
+            size = await transport.size_of_link(use.bucket)
             if (files.MAX_TREE_BYTES if size is None else size) > max_bytes:
                 return False
             with tempfile.TemporaryFile(dir=self._folder()) as file:
-                await web.download(use.bucket, file)
+                await transport.download(use.bucket, file)
                 file.seek(0)
                 hashed = await asyncio.to_thread(hashlib.file_digest, file, "sha256")
                 await self._sync(server_copy.SingleFileSource(file, 0o644, hashed.digest()), use.destination)
