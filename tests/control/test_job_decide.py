@@ -171,6 +171,14 @@ def test_records_have_reason_codes(job, observed, codes):
     assert [record.reason_code for record in describe.records(decide(job, observed).job, NOW)] == codes
 
 
+@pytest.mark.parametrize(("pool", "repeats"), [(None, False), ("batch", True)])
+def test_a_cause_is_not_repeated_if_the_jobs_own_cluster_has_reported_it(pool, repeats):
+    cause = {"reason": "worker1 was lost. It was evicted.", "reason_code": "Evicted"}
+    result = decide(managed(running_task(), pool=pool), seeing(replace(LOST, **cause), up_cluster(**cause)))
+    assert any("evicted" in event.message for event in result.events) == repeats
+    assert "evicted" in describe.restart_notice(result.job.tasks[0], 2)
+
+
 def test_properties_of_any_pass():
     for seed in range(1500):
         dice = random.Random(seed)

@@ -6,27 +6,31 @@ there holds for each of them. A kind of work subclasses `Admission` for what onl
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, final
+from typing import Any, ClassVar, NamedTuple, final
 
 from msgspec.structs import replace
 
 from skyhop.control.admission import allowlist, policy
-from skyhop.control.admission.preflight import forecast
 from skyhop.control.clusters.jobs.assignment import overridden_on_nodes
+from skyhop.control.clusters.placement.choose import Placement, Unschedulable, choose, is_transient
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.volumes import mounts
 from skyhop.placement.plan import Access
-from skyhop.spec.errors import InvalidTaskError, NotSupportedError
+from skyhop.spec.errors import InvalidTaskError, NotSupportedError, SkyhopError, with_hint
 from skyhop.spec.names import check_cluster_name
 from skyhop.spec.task import parse_task
 from skyhop.spec.types import Autostop, TaskSpec
 from skyhop.store.managed import AdmittedTask
+from skyhop.store.owner import OwnerRef
+from skyhop.store.records import Cluster
 from skyhop.wire.files import Uploaded, is_url
 
 MAX_NODES = 1000
+_FORECAST_TIMEOUT_S = 3
 
 
 @dataclass
@@ -53,11 +57,11 @@ class Admission:
         for spec in specs:
             allowlist.check_task(spec, self.access)
         # 2. Admin policy: it may change or refuse a task and its config. The later steps check its result.
-        tasks = [await self._apply_policy(spec) for spec in specs]
+        reviewed = [await policy.apply(spec, self.access, self.occasion) for spec in specs]
         # 3. Runnable: what no kind of work can run, and then this kind's own rules.
-        for each in tasks:
-            self._check_runnable(each.task)
-        tasks = [replace(each, task=self.validate(each.task)) for each in tasks]
+        for task, _ in reviewed:
+            self._check_runnable(task)
+        tasks = [AdmittedTask(self.validate(task), access, self.uploads) for task, access in reviewed]
         # 4. Volumes: find them, and pin the task to where they are.
         if self.has_own_nodes:
             tasks = [await self._resolve_volumes(each) for each in tasks]
@@ -67,8 +71,8 @@ class Admission:
         # 6. Buckets: last of the steps that refuse, because it creates the named ones.
         if self.has_own_nodes:
             tasks = [await self._bind_buckets(each) for each in tasks]
-        # 7. Preflight: warn if there is no place where it could ever start.
-        if self.has_own_nodes:
+        # 7. Preflight: warn if there is no place where it could ever start. A launch learns that at once.
+        if self.has_own_nodes and self.occasion.request_name != "launch":
             tasks[0] = await self.preflight(tasks[0])
         self.warnings = list(dict.fromkeys(self.warnings))
         return tasks
@@ -81,10 +85,6 @@ class Admission:
         """Looks for a place for the task that starts first. It refuses nothing, since places come and go."""
         self.warnings += (await forecast(self.deps, first, self.name, self.occasion.user)).warnings
         return first
-
-    async def _apply_policy(self, spec: TaskSpec) -> AdmittedTask:
-        task, access = await policy.apply(spec, self.access, self.occasion)
-        return AdmittedTask(task, access, self.uploads)
 
     def _check_runnable(self, task: TaskSpec) -> None:
         if task.num_nodes > MAX_NODES:
@@ -131,3 +131,25 @@ def parse_one(name: str, document: dict[str, Any]) -> TaskSpec:
     check_cluster_name(name)
     [task] = parse_task(document, substitute=False).dag.tasks
     return task
+
+
+class Forecast(NamedTuple):
+    chosen: Placement | None = None  # where it would go now, if that is known in time
+    warnings: tuple[str, ...] = ()  # why it can go nowhere, if waiting would not help
+
+
+async def forecast(
+    deps: Dependencies, admitted: AdmittedTask, name: str, user: str, *, owner: OwnerRef | None = None
+) -> Forecast:
+    """Runs placement and creates nothing, for work whose command returns before it has a place."""
+    spec = replace(Submission.of(admitted).cluster_spec(), input_bytes=admitted.input_bytes)
+    trial = Cluster("forecast", name, user, deps.clock(), spec, owner=str(owner) if owner else None)
+    try:
+        return Forecast(await asyncio.wait_for(choose(deps.providers, trial), _FORECAST_TIMEOUT_S))
+    except TimeoutError:
+        return Forecast()
+    except SkyhopError as error:
+        if is_transient(error) or (isinstance(error, Unschedulable) and error.kind == "later"):
+            return Forecast()
+        why = error.places if isinstance(error, Unschedulable) else f" {error.message}"
+        return Forecast(warnings=(with_hint(f"As things stand, it can start nowhere.{why}", error.hint),))

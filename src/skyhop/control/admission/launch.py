@@ -10,14 +10,7 @@ from skyhop.control.clusters.submission import Submission, resolve_autostop
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
 from skyhop.spec.types import WAIT_FOR_IGNORED, Autostop
-from skyhop.store.managed import AdmittedTask
 from skyhop.wire.clusters import LaunchCall
-
-
-class _LaunchAdmission(Admission):
-    async def preflight(self, first: AdmittedTask) -> AdmittedTask:
-        """Skips the forecast: the caller follows the real placement, and learns its result at once."""
-        return first
 
 
 async def admit(
@@ -32,7 +25,7 @@ async def admit(
         flagged = resolve_autostop(task, idle_minutes, call.wait_for, down=call.down)
         task = replace(task, resources=tuple(replace(each, autostop=flagged) for each in task.resources))
     occasion = Occasion("launch" if is_launch else "exec", user, name, idle_minutes, call.down, dryrun)
-    admission = _LaunchAdmission(deps, name, access, call.uploads, occasion, has_own_nodes=is_launch)
+    admission = Admission(deps, name, access, call.uploads, occasion, has_own_nodes=is_launch)
     [admitted] = await admission.admit([task])
     autostop = resolve_autostop(admitted.task, None, None, down=False)
     if call.wait_for and not isinstance(autostop, Autostop):

@@ -48,7 +48,7 @@ async def run(job: ManagedJob, index: int, status: ManagedJobStatus, admitted: A
         ending, output = f"could not start ({error.strerror})", ""
     secrets = [*spec.secrets.values(), *(value for name, value in given.items() if is_secret(name, value))]
     if printed := hide_in_script(hide_values(output.strip(), list(filter(None, secrets)))):
-        return f"event_callback for {status} {ending or 'said'}: {printed}"
+        return f"event_callback for {status} {ending or 'printed'}: {printed}"
     return f"event_callback for {status} {ending}" if ending else ""
 
 

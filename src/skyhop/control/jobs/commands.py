@@ -13,9 +13,8 @@ import msgspec
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from skyhop.control.admission.chain import Admission
+from skyhop.control.admission.chain import Admission, Forecast, forecast
 from skyhop.control.admission.policy import Occasion
-from skyhop.control.admission.preflight import Forecast, forecast
 from skyhop.control.clusters.jobs.assignment import overridden
 from skyhop.control.clusters.placement.abilities import FIXED_AT_CREATION
 from skyhop.control.clusters.placement.choose import needs_server
@@ -41,7 +40,7 @@ from skyhop.store.managed import AdmittedTask, ManagedJob, TaskRun
 from skyhop.store.owner import OwnerRef
 from skyhop.wire.jobs import JobsCancelCall, JobsLaunchCall, JobsQuery
 
-DEFAULT_LAUNCH_LIMIT = 32
+_DEFAULT_LAUNCH_LIMIT = 32
 _FORECAST_LIFE_S = 5
 _MAX_REMEMBERED = 256
 _FIXED_BY_POOL = ("image_id", "ports", "labels", "instance_type", *FIXED_AT_CREATION)
@@ -152,9 +151,8 @@ def cancel(db: Connection, call: JobsCancelCall, user: str) -> list[int]:
     if selectors.count(True) != 1:
         raise InvalidTaskError("Give exactly one of: job ids, a name, a pool, or all.")
     everyones = call.all_users or call.pool is not None
-    query = JobsQuery(
-        call.job_ids or None, call.name, call.pool, skip_finished=not call.job_ids, all_users=everyones
-    )
+    ids = call.job_ids or None
+    query = JobsQuery(ids, call.name, call.pool, skip_finished=not ids, all_users=everyones)
     # The query may ignore case, which is good for listing and not for this.
     jobs = [job for job in managed_rows.find_jobs(db, query, user) if fnmatchcase(job.name, call.name or "*")]
     if missing := sorted(set(call.job_ids) - {job.id for job in jobs}):
@@ -199,9 +197,8 @@ def _with_names(dag: DagSpec, given: str | None) -> DagSpec:
     """Gives the job and each task a name. A lone task has its job's."""
     name = given or dag.name or dag.tasks[0].name or "sky-job"
     if not re.fullmatch(TASK_NAME, name) or len(name) > MAX_NAME_CHARS:
-        raise InvalidTaskError(
-            f"{name!r} is not a valid job name. Use letters and digits, joined by . _ or -."
-        )
+        hint = "Use letters and digits, joined by . _ or -."
+        raise InvalidTaskError(f"{name!r} is not a valid job name.", hint=hint)
     if len(dag.tasks) == 1 and dag.execution != "parallel":
         return replace(dag, name=name, tasks=(replace(dag.tasks[0], name=name),))
     tasks = tuple(replace(task, name=task.name or f"{name}-{index}") for index, task in enumerate(dag.tasks))
@@ -246,7 +243,7 @@ def _new_job(
         tasks=tuple(_new_task(dag, admitted.task) for admitted in tasks),
         lanes=(_lane(tasks, user),) if is_group else tuple(pool or _lane([each], user) for each in tasks),
         backend=pool or " ".join(sorted({format_infra(each.cloud, each.region) for each in asked})),
-        launch_limit=get_nested(config, ("jobs", "max_concurrent_launches"), DEFAULT_LAUNCH_LIMIT),
+        launch_limit=get_nested(config, ("jobs", "max_concurrent_launches"), _DEFAULT_LAUNCH_LIMIT),
         lost_after_s=tasks[0].lost_after_s(),
         is_group=is_group,
         names_peers=is_group and dag.inter_connection is not False,

@@ -116,12 +116,11 @@ class Scheduler:
         """Wakes the first job of each lane in which none has the turn, up to the back end's limit."""
         backend = self._backends[name]
         free = []
-        for key, lane in list(backend.lanes.items()):
-            if not lane.seekers:
-                if (first := self._first_waiting(key, lane)) is None:
-                    del backend.lanes[key]
-                else:
-                    free.append((first, key))
+        for key, lane in [(key, lane) for key, lane in backend.lanes.items() if not lane.seekers]:
+            if first := self._first_waiting(key, lane):
+                free.append((first, key))
+            else:
+                del backend.lanes[key]
         for first, key in heapq.nsmallest(max(0, backend.limit - len(backend.launching)), free):
             self._set_ticket(first[1], _Ticket(name, key, first, "seeking"))
             self._wake(first[1])

@@ -69,17 +69,15 @@ async def _ask_one(pool: _WorkerProcesses, policy: str, request: str) -> PolicyA
     assert process.stdin and process.stdout
     try:
         process.stdin.write(request.encode() + b"\n")
-        try:
-            line = await process.stdout.readline()
-        except ValueError:
-            return PolicyAnswer(refusal=TOO_LARGE)
-        if not line.endswith(b"\n"):
-            code = await process.wait()
-            how = f"exited with code {code}" if code >= 0 else f"was ended by signal {-code}"
-            return PolicyAnswer(refusal=f"{how} before it answered, so the request is rejected.")
-        answer = msgspec.json.decode(line, type=PolicyAnswer)
+        answer = msgspec.json.decode(await process.stdout.readuntil(), type=PolicyAnswer)
         reusable = not answer.outdated
         return answer
+    except asyncio.LimitOverrunError:
+        return PolicyAnswer(refusal=TOO_LARGE)
+    except asyncio.IncompleteReadError:
+        code = await process.wait()
+        how = f"exited with code {code}" if code >= 0 else f"was ended by signal {-code}"
+        return PolicyAnswer(refusal=f"{how} before it answered, so the request is rejected.")
     finally:
         if reusable:
             pool.keep(policy, process)
