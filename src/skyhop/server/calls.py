@@ -109,6 +109,7 @@ class Router(APIRouter):
         takes: str | None = None,
         gives: object = None,
         audited: bool | None = None,
+        name: str = "",
     ) -> None:
         """Adds a route that calls `handler`, and replies with its result as JSON.
 
@@ -117,6 +118,7 @@ class Router(APIRouter):
         For a handler that streams or returns a `Response`, `gives` names the reply's media type or type.
 
         Calls that a viewer may not make are audited, unless `audited` says otherwise. Refusals always are.
+        The operation id, which generated clients make a method of, starts with `name` or else the handler's.
         """
         method, path = method_and_path.split()
         types = get_type_hints(handler, include_extras=True)
@@ -141,8 +143,8 @@ class Router(APIRouter):
         is_audited = least in ("user", "admin") if audited is None else audited
         rule = Rule(least, types.get("call", takes), gives or types["return"], is_audited)
         vars(endpoint).update(__signature__=inspect.Signature([request, *from_url]), rule=rule)
-        description = inspect.getdoc(handler)
-        self.add_api_route(path, endpoint, methods=[method], name=handler.__name__, description=description)
+        name, description = name or handler.__name__, inspect.getdoc(handler)
+        self.add_api_route(path, endpoint, methods=[method], name=name, description=description)
 
 
 def _url_parameter(parameter: inspect.Parameter, kind: Any, path: str) -> inspect.Parameter:

@@ -63,7 +63,7 @@ async def _find_hook_log(ctx: CallContext, cluster: Cluster, hook: str) -> LogRe
     )
 
 
-async def cluster_log(
+async def stream_log(
     ctx: CallContext,
     cluster_id: ClusterId,
     name: LogName,

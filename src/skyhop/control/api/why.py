@@ -16,6 +16,7 @@ from skyhop.store.records import Cluster
 from skyhop.store.services import Service
 from skyhop.wire.clusters import Story
 from skyhop.wire.jobs import JobsQuery
+from skyhop.wire.reasons import Reason
 
 _MAX_WAITING_JOBS = 10
 
@@ -58,7 +59,7 @@ def _service_or_job(db: Connection, me: Principal, name: str) -> Service | int |
 
 def _cluster_story(db: Connection, cluster: Cluster) -> Story:
     waits = [
-        f"Job {job.job_id}: {job.reason}"
+        f"Job {job.job_id}: {Reason.of(job)}"
         for job in job_records(cluster, clusters.open_jobs(db, cluster))
         if job.reason and job.reason != cluster.reason
     ]
