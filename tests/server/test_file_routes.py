@@ -13,7 +13,7 @@ from fastapi.responses import PlainTextResponse
 
 from skyhop.client.files.upload_tree import upload
 from skyhop.control.principal import Principal
-from skyhop.server.routes import files as routes
+from skyhop.server.auth import uploads
 from skyhop.server.routes import table
 from skyhop.spec.errors import SkyhopError
 from skyhop.wire.files import SIZE, Span
@@ -69,7 +69,7 @@ def test_a_folder_arrives(server, tmp_path):
 
 @pytest.mark.parametrize(("body", "message"), [(b"nonsense", "cannot be read"), (bytes(101), "the limit")])
 def test_a_bad_manifest_is_a_clear_error(server, monkeypatch, body, message):
-    monkeypatch.setattr(routes, "MAX_MANIFEST_BYTES", 100)
+    monkeypatch.setattr(uploads, "MAX_MANIFEST_BYTES", 100)
     with pytest.raises(SkyhopError, match=f"^400 .*{message}"):
         server.http.send("/api/v1/files/trees", lambda: [body])
 

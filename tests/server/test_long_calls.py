@@ -53,7 +53,7 @@ def serving(wrap):
     web, listener = Listeners(), socket.create_server(("127.0.0.1", 0))
     with Relay(*listener.getsockname()) as seen.relay, ThreadPoolExecutor(2) as seen.pool:
         seen.client = Transport(server=RemoteServer(f"http://127.0.0.1:{seen.relay.port}", None, "a test"))
-        served = seen.pool.submit(asyncio.run, web.serve(counted, [listener]))
+        served = seen.pool.submit(asyncio.run, web.serve_app(counted, [listener]))
         try:
             yield seen
         finally:

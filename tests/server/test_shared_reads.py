@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from skyhop.common.tasks import TaskSet
 from skyhop.control.api.context import SharedReads
 
 
@@ -22,7 +23,7 @@ class SlowDatabase:
 def test_those_who_come_during_a_read_share_the_next():
     async def scenario():
         db = SlowDatabase()
-        reads = SharedReads(db)
+        reads = SharedReads(db, TaskSet())
         first = asyncio.create_task(reads.run("key", lambda db: db.value))
         await db.begun.wait()
         db.value = "new"
@@ -39,7 +40,7 @@ def test_a_failure_is_not_remembered():
     async def scenario():
         db = SlowDatabase()
         db.may_end.set()
-        reads = SharedReads(db)
+        reads = SharedReads(db, TaskSet())
         with pytest.raises(ZeroDivisionError):
             await reads.run("key", lambda _: 1 / 0)
         return await reads.run("key", lambda db: db.value)

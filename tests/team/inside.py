@@ -16,9 +16,8 @@ import yaml
 
 from skyhop.providers import registry
 from skyhop.server import app as app_module
-from skyhop.server import context
 from skyhop.server.app import create_app
-from skyhop.server.auth import logins
+from skyhop.server.auth.accounts import issue_token
 from skyhop.store import accounts, encryption
 from skyhop.store.database import Database
 from skyhop.wire.home import Home
@@ -44,8 +43,8 @@ class Reply:
 
 
 class Server:
-    def __init__(self, ctx, app):
-        self.ctx, self.app, self.db, self.tokens = ctx, app, ctx.deps.db, {}
+    def __init__(self, ctx, app, team):
+        self.ctx, self.app, self.team, self.db, self.tokens = ctx, app, team, ctx.deps.db, {}
 
     async def call(self, user, method, url, body=None, headers=None, patience_s=None):
         """`user` may be a token too, or "socket". After `patience_s` the client hangs up on a stream."""
@@ -116,20 +115,21 @@ async def serving(folder, config=None, providers=None, listening=PUBLIC, **deps)
     if is_new := not (home.path / "state.db").exists():
         shutil.copy(f"{_migrated().name}/state.db", home.path)
     env = {"HOME": str(folder), "SKYHOP_HOME": str(home.path), "PATH": os.environ["PATH"]}
-    make_deps = context.Dependencies
+    make_deps = app_module.Dependencies
     with (
         mock.patch.dict(os.environ, env, clear=True),
         mock.patch.object(registry, "installed", lambda: providers or {}),
-        mock.patch.object(context, "Dependencies", lambda *parts, **more: make_deps(*parts, **more | deps)),
+        mock.patch.object(
+            app_module, "Dependencies", lambda *parts, **more: make_deps(*parts, **more | deps)
+        ),
         mock.patch.object(app_module, "create_app", _reused_app),
         mock.patch.object(encryption, "_cipher", None),
         closing(Database.open(home.path / "state.db")) as db,
     ):
-        async with (
-            context.running(home, db, lambda: None) as ctx,
-            app_module.application(ctx, listening=listening, open_loopback=_loopback, prints=False) as app,
-        ):
-            server = Server(ctx, app)
+        async with app_module.application(
+            home, db, stop=lambda: None, listening=listening, open_loopback=_loopback, prints=False
+        ) as app:
+            server = Server(ctx := _app().state.context, app, _app().state.team)
             if is_new and listening:
                 server.tokens = await db.run(lambda connection: _add_users(connection, ctx.deps.clock()))
             yield server
@@ -163,7 +163,7 @@ def _migrated():
 def _add_users(db, now):
     for name, role in ROLES.items():
         accounts.save_user(db, accounts.User(name, role, now))
-    return {name: logins.issue(db, name, "test", now, 1).token for name in ROLES}
+    return {name: issue_token(db, name, "test", now, 1).token for name in ROLES}
 
 
 async def _loopback():

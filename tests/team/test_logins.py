@@ -74,7 +74,7 @@ async def test_revoking_a_token_ends_the_log_that_it_follows(tmp_path):
         ]
 
         async def both_follow():
-            return len(server.app.state.team.streams) == 2
+            return len(server.team.streams) == 2
 
         await eventually(both_follow)
         [token] = await server.ok("alice", "GET", "tokens")

@@ -59,7 +59,7 @@ async def test_each_role_gets_what_it_may_and_no_more(walk, tmp_path):
 
 async def test_a_route_that_does_not_say_who_may_call_it_is_refused(tmp_path):
     async with serving(tmp_path) as server:
-        server.app = create_app(server.ctx, server.app.state.team)
+        server.app = create_app(server.ctx, server.team)
         server.app.get("/new")(lambda: Response())
         assert "nobody may" in await server.refused(403, "admin", "GET", "/new")
 

@@ -12,13 +12,14 @@ import signal
 import socket
 import sys
 import warnings
-from contextlib import suppress
+from contextlib import AsyncExitStack, closing, suppress
 from functools import partial
 from logging.handlers import RotatingFileHandler
 
 from skyhop.common.log_limit import should_log
 from skyhop.common.tasks import TaskSet
-from skyhop.server import ha, logformat
+from skyhop.server import logformat
+from skyhop.server.ha import pairing, supervisor
 from skyhop.server.instance_lock import claim, publish
 from skyhop.spec.config_files import SERVER_CONFIG_VARIABLE
 from skyhop.spec.errors import SkyhopError
@@ -43,8 +44,9 @@ def main() -> int:
         if public:
             tcp, public = _listen_on_tcp(home, public)
             listeners.append(tcp)
-        ha.supervise(home)
-        asyncio.run(_serve(home, listeners, address, public))
+        url = pairing.database_url(home)
+        worker = supervisor.fork_workers(url, home.run / "worker") if url else None
+        asyncio.run(_serve(home, listeners, address, public, worker))
     except (SkyhopError, OSError) as error:
         print(error, file=sys.stderr)
         return 1
@@ -82,23 +84,32 @@ def _listen_on_tcp(home: Home, public: Listening) -> tuple[socket.socket, Listen
 
 
 async def _serve(
-    home: Home, listeners: list[socket.socket], address: Address, public: Listening | None
+    home: Home,
+    listeners: list[socket.socket],
+    address: Address,
+    public: Listening | None,
+    worker: supervisor.ReplicaWorker | None,
 ) -> None:
     # Slow to import, so only once the folder is known to be ours.
     from skyhop.server.app import application
     from skyhop.server.listeners import Listeners
 
-    web = Listeners()
-    make_app = partial(
-        application,
-        listening=public,
-        open_loopback=web.open_loopback,
-        prints="--detached" not in sys.argv,
+    web, prints = Listeners(), "--detached" not in sys.argv
+    lead = partial(
+        application, home, stop=web.stop, listening=public, open_loopback=web.open_loopback, prints=prints
     )
-    async with ha.serving(home, web.stop, make_app) as app, TaskSet() as tasks:
+    async with AsyncExitStack() as stack:
+        if worker:  # on PostgreSQL, it leads only once it holds the lease
+            from skyhop.server.ha.replica import ServerReplica
+
+            running = ServerReplica(home, worker, lead, web.stop).running()
+        else:
+            running = lead(stack.enter_context(closing(pairing.open_sqlite(home))))
+        app = await stack.enter_async_context(running)
+        tasks = await stack.enter_async_context(TaskSet())
         gc.freeze()
         gc.set_threshold(10_000)  # a burst of calls holds thousands of objects that are about to go anyway
-        serving = tasks.spawn(web.serve(app, listeners))
+        serving = tasks.spawn(web.serve_app(app, listeners))
         publish(home, address)
         _log.info("skyhop %s serves %s as process %d", address.version, home.path, address.pid)
         if public:

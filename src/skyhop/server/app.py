@@ -1,7 +1,8 @@
-"""The HTTP application."""
+"""Starts the stores, providers and controllers, and builds the HTTP application over them."""
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -14,16 +15,29 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp
 
 from skyhop._version import __version__
-from skyhop.server.auth import logins
+from skyhop.common.tasks import TaskSet
+from skyhop.control import manager, team_config
+from skyhop.control.api.context import ServerContext, SharedReads
+from skyhop.control.gc.retention import Periods
+from skyhop.control.runtime.dependencies import Dependencies
+from skyhop.providers import registry
+from skyhop.server.auth import accounts, keys
 from skyhop.server.auth.gate import Gate, enforce
 from skyhop.server.auth.team import Team
 from skyhop.server.calls import reply
-from skyhop.server.context import ServerContext
+from skyhop.server.metrics import CallMetrics
+from skyhop.server.resuming import Resumable
 from skyhop.server.routes import table
 from skyhop.spec import errors
 from skyhop.spec.exhaustion import exhausted_resource, server_exhausted_message
 from skyhop.spec.redaction import hide_in_message
+from skyhop.store import rows
 from skyhop.store.accounts import preferred_workspaces
+from skyhop.store.database import Database
+from skyhop.store.files import FileStore
+from skyhop.store.logs import LogLimits, LogStore
+from skyhop.store.signals import Signals
+from skyhop.wire.home import Home
 from skyhop.wire.listening import TOKEN_VARIABLE, Listening, first_token_notice
 from skyhop.wire.requests import Failure
 
@@ -37,30 +51,61 @@ _NOT_FOUND = (
 
 @asynccontextmanager
 async def application(
-    context: ServerContext,
+    home: Home,
+    db: Database,
     *,
+    stop: Callable[[], None],
     listening: Listening | None,
     open_loopback: Callable[[], Awaitable[str]],
     prints: bool,
 ) -> AsyncIterator[ASGIApp]:
-    """Makes the application, and for a team its first admin.
+    """Runs the server on `db`, and for a team makes its first admin.
 
     Unless it `prints` that admin's token, the command that started the server asks for it.
     """
-    deps = context.deps
-    team = Team(deps, listening, open_loopback, await deps.db.run(preferred_workspaces))
-    given = os.environ.get(TOKEN_VARIABLE, "").strip()
-    if listening and (prints or given):
-        token = await deps.db.run(lambda db: logins.first_token(db, deps.clock(), given))
+    await keys.unlock(home, db)
+    signals, installation = Signals(), await db.run(rows.installation)
+    providers = registry.Providers(registry.installed(), installation, home.path / "providers")
+    periods, limits = _log_settings()
+    logs = LogStore(home.path / "logs", signals, limits)
+    deps = Dependencies(db, FileStore(home.path / "files", db), logs, signals, providers)
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(providers.close)
+        tasks = await stack.enter_async_context(TaskSet())
+        parts = await stack.enter_async_context(manager.running(deps, periods))
+        tasks.spawn(logs.count_usage())
+        context = ServerContext(
+            **vars(parts),
+            home=home,
+            started_at=deps.clock(),
+            shared_reads=SharedReads(db, tasks),
+            stop=stop,
+            preferred_workspaces={**await db.run(preferred_workspaces)},
+        )
+        team = Team(deps, listening, open_loopback)
+        if listening:
+            await _add_first_admin(deps, listening, prints=prints)
+            context.keys.wake("all")  # also without keys, since its rows may have some that it has given up
+            for task in team.periodic_tasks():
+                stack.push_async_callback(task.close)
+                await task.start()
+        yield Resumable(CallMetrics(create_app(context, team)))
+
+
+def _log_settings() -> tuple[Periods, LogLimits]:
+    """The limits on logs. A config that cannot be read must not stop the server, nor cost anyone logs."""
+    try:
+        config = team_config.read()
+        return Periods.of(config), LogLimits.of(config)
+    except errors.InvalidSkyPilotConfigError:
+        return Periods(logs=math.inf, events=math.inf), LogLimits(math.inf, math.inf)
+
+
+async def _add_first_admin(deps: Dependencies, listening: Listening, *, prints: bool) -> None:
+    if (given := os.environ.get(TOKEN_VARIABLE, "").strip()) or prints:
+        token = await deps.db.run(lambda db: accounts.add_first_admin(db, deps.clock(), given))
         if token and not given:
             print(first_token_notice(token, listening), flush=True)
-    if listening:  # also without keys, since its rows may have some that it has given up
-        context.keys.wake("all")
-    async with AsyncExitStack() as stack:
-        for task in team.periodic_tasks() if listening else ():
-            stack.push_async_callback(task.close)
-            await task.start()
-        yield create_app(context, team)
 
 
 def create_app(context: ServerContext, team: Team) -> FastAPI:
@@ -83,9 +128,7 @@ def create_app(context: ServerContext, team: Team) -> FastAPI:
 
 async def _error_reply(request: Request, error: Exception) -> Response:
     if isinstance(error, errors.NotLoggedInError):
-        response = reply(Failure.of(error), 401)
-        response.headers["WWW-Authenticate"] = "Bearer"
-        return response
+        return reply(Failure.of(error), 401, {"WWW-Authenticate": "Bearer"})
     if isinstance(error, errors.PermissionDeniedError):
         return reply(Failure.of(error), 403)
     if isinstance(error, errors.SkyhopError):

@@ -14,12 +14,9 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import HTTPConnection
 
 from skyhop.control.api.context import CallContext
-from skyhop.placement.plan import Access
-from skyhop.server.auth import access as team_access
-from skyhop.server.auth.gate import LeastRole, Rule, audit, principal
-from skyhop.server.auth.team import Team, team
+from skyhop.server.auth.gate import LeastRole, Rule, audit, principal, read_body, server_context, team
+from skyhop.server.auth.team import Team
 from skyhop.server.auth.uploads import Uploads
-from skyhop.server.context import ServerContext
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.wire.requests import Caller
@@ -32,30 +29,18 @@ _SUBJECT_FIELDS = ("cluster_name", "name", "names", "job_ids", "pool")
 _LIMITS = ("ge", "le", "lt", "min_length", "max_length", "pattern", "description")
 
 
-def server_context(request: HTTPConnection) -> ServerContext:
-    found: ServerContext = request.app.state.context
-    return found
-
-
 @dataclass(frozen=True)
 class ServerCall(CallContext):
     request: HTTPConnection
 
     @classmethod
     def of(cls, request: HTTPConnection) -> ServerCall:
-        server = server_context(request)
-        return cls(server, server.home, server.started_at, server.shared_reads, principal(request), request)
+        warnings = request.scope.setdefault("skyhop.warnings", [])
+        return cls(server_context(request), principal(request), warnings, request)
 
     @property
     def team(self) -> Team:
         return team(self.request)
-
-    def access(self, caller: Caller) -> Access:
-        preferred, installed = self.team.preferred.get(self.me.name), self.deps.providers.names
-        return team_access.access_of(caller, self.me, preferred, installed, self.warn)
-
-    def warn(self, warning: str) -> None:
-        self.request.scope.setdefault("skyhop.warnings", []).append(warning)
 
     async def has_caller_left(self) -> bool:
         return isinstance(self.request, Request) and await self.request.is_disconnected()
@@ -63,6 +48,8 @@ class ServerCall(CallContext):
 
 _FROM_REQUEST: dict[str, Callable[[Request], object]] = {
     "ctx": ServerCall.of,
+    "server": server_context,
+    "team": team,
     "request": lambda request: request,
     "chunks": Request.stream,
 }
@@ -70,11 +57,8 @@ _FROM_REQUEST: dict[str, Callable[[Request], object]] = {
 
 async def _read_call(request: Request, kind: type[T]) -> T:
     """Decodes the JSON body, checks that its uploads are the caller's, and names its audit subject."""
-    raw, limit = bytearray(), MAX_BODY_BYTES if "skyhop.principal" in request.scope else _MAX_ANONYMOUS_BYTES
-    async for chunk in request.stream():
-        raw += chunk
-        if len(raw) > limit:
-            raise InvalidTaskError(f"The request is larger than {limit >> 20} MiB, the limit.")
+    limit = MAX_BODY_BYTES if "skyhop.principal" in request.scope else _MAX_ANONYMOUS_BYTES
+    raw = await read_body(request, limit, f"The request is larger than {limit >> 20} MiB, the limit.")
     try:
         call = msgspec.json.decode(raw, type=kind)
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
@@ -95,8 +79,8 @@ def _lift_workspace(call: object) -> None:
             caller.overrides.setdefault("active_workspace", name)
 
 
-def reply(value: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(value), status, media_type="application/json")
+def reply(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(value), status, headers, "application/json")
 
 
 class Router(APIRouter):
@@ -113,8 +97,8 @@ class Router(APIRouter):
     ) -> None:
         """Adds a route that calls `handler`, and replies with its result as JSON.
 
-        The handler's parameters say what it is given: `ctx` a `ServerCall`, `request` the HTTP request,
-        `call` the JSON body, and `chunks` a body of the media type `takes`. The others come from the URL.
+        The handler's parameters say what it is given: `call` the JSON body, `chunks` a body of the media type
+        `takes`, and the other names in `_FROM_REQUEST` what they stand for there. The rest come from the URL.
         For a handler that streams or returns a `Response`, `gives` names the reply's media type or type.
 
         Calls that a viewer may not make are audited, unless `audited` says otherwise. Refusals always are.

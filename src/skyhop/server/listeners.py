@@ -41,16 +41,10 @@ _SHARE_FOR_LASTING = 7 / 8
 _SHARE_FOR_CALLS = 15 / 16
 
 
-class Listeners:
+class Listeners(uvicorn.Server):
     def __init__(self) -> None:
-        self._server: uvicorn.Server | None = None
-        self._is_stopped = False
-        self._accepting, self._connections = TaskSet(), TaskSet()
-        self._loopback = ""
-
-    async def serve(self, app: ASGIApp, sockets: list[socket.socket]) -> None:
         config = uvicorn.Config(
-            app,
+            "",  # the application, which `serve_app` sets
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -60,12 +54,16 @@ class Listeners:
             timeout_keep_alive=KEEP_ALIVE_S,
             timeout_graceful_shutdown=0,  # streams never end by themselves, and their clients resume
         )
-        self._server = _UvicornServer(config, self._accepting)
-        self._server.should_exit = self._is_stopped
+        super().__init__(config)
+        self._accepting, self._connections = TaskSet(), TaskSet()
+        self._loopback = ""
+
+    async def serve_app(self, app: ASGIApp, sockets: list[socket.socket]) -> None:
+        self.config.app = app
         for each in sockets:
             self._accept(each, _SOCKET_SHARE if each.family == socket.AF_UNIX else _TCP_SHARE)
         async with self._connections, self._accepting:
-            await self._server.serve(sockets=[])  # it would accept without limit
+            await self.serve(sockets=[])  # uvicorn would accept without limit
 
     async def open_loopback(self) -> str:
         """Opens a port for a browser, which cannot reach a Unix socket. Calls there need a login too."""
@@ -76,34 +74,21 @@ class Listeners:
         return self._loopback
 
     def stop(self) -> None:
-        self._is_stopped = True
-        if self._server:
-            self._server.should_exit = True
-
-    def _accept(self, listener: socket.socket, share: float) -> None:
-        acceptor = Acceptor(
-            listener, self._serve_connection, self._connections, share=share, refusal=_exhausted_reply
-        )
-        self._accepting.spawn(acceptor.run())
-
-    async def _serve_connection(self, connection: socket.socket, slot: Slot) -> None:
-        assert self._server is not None
-        closed = asyncio.Event()
-        http = _HttpProtocol(
-            slot, closed, config=self._server.config, server_state=self._server.server_state, app_state={}
-        )
-        await asyncio.get_running_loop().connect_accepted_socket(lambda: http, connection)
-        await closed.wait()
-
-
-class _UvicornServer(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, accepting: TaskSet) -> None:
-        super().__init__(config)
-        self._accepting = accepting
+        self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await self._accepting.close()
         await super().shutdown(sockets)
+
+    def _accept(self, listener: socket.socket, share: float) -> None:
+        acceptor = Acceptor(listener, self._serve_connection, self._connections, share, _exhausted_reply)
+        self._accepting.spawn(acceptor.run())
+
+    async def _serve_connection(self, connection: socket.socket, slot: Slot) -> None:
+        closed = asyncio.Event()
+        http = _HttpProtocol(slot, closed, config=self.config, server_state=self.server_state, app_state={})
+        await asyncio.get_running_loop().connect_accepted_socket(lambda: http, connection)
+        await closed.wait()
 
 
 def _exhausted_reply(resource: HostResource) -> bytes:
@@ -118,7 +103,7 @@ class _HttpProtocol(HttpToolsProtocol):
         self._slot, self._closed = slot, closed
         self._received_at = self._drained_at = time.monotonic()
         self._unsent = 0
-        self._serve, self.app = self.app, self._serve_unless_busy
+        self.app = partial(_serve_unless_busy, self.app, slot)
         self.ws_protocol_class = partial(_WebsocketProtocol, slot, closed)  # type: ignore[assignment]
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -160,16 +145,13 @@ class _HttpProtocol(HttpToolsProtocol):
         self._received_at = now  # the client is waiting for the server
         return None
 
-    async def _serve_unless_busy(self, scope: Any, receive: Any, send: Any) -> None:
-        await (_busy_reply(self._slot, scope) or self._serve)(scope, receive, send)
-
 
 class _WebsocketProtocol(WSProtocol):
     def __init__(self, slot: Slot, closed: asyncio.Event, **options: Any) -> None:
         super().__init__(**options)
-        self._slot, self._closed = slot, closed
+        self._closed = closed
         self._signalled_at = time.monotonic()
-        self._serve, self.app = self.app, self._serve_unless_busy
+        self.app = partial(_serve_unless_busy, self.app, slot)
         slot.stall = self._stall
 
     def _stall(self) -> Stall | None:
@@ -190,18 +172,14 @@ class _WebsocketProtocol(WSProtocol):
             self.queue.put_nowait({"type": "websocket.receive", "bytes": b""})
         super().data_received(data)
 
-    async def _serve_unless_busy(self, scope: Any, receive: Any, send: Any) -> None:
+
+async def _serve_unless_busy(app: ASGIApp, slot: Slot, scope: Any, receive: Any, send: Any) -> None:
+    if is_tunnel := scope["type"] == "websocket":
         scope["extensions"][SIGNS_OF_LIFE] = {}
-        await (_busy_reply(self._slot, scope) or self._serve)(scope, receive, send)
-
-
-def _busy_reply(slot: Slot, scope: Any) -> PlainTextResponse | None:
-    is_lasting = scope["type"] == "websocket" or "logs" in scope["path"].split("/")
-    share = _SHARE_FOR_LASTING if is_lasting else _SHARE_FOR_CALLS
-    if scope["path"].endswith(_ALWAYS_ANSWERED) or not slot.acceptor.is_busy(share):
-        return None
-    message = (
-        f"The server is at its limit of {slot.acceptor.cap} connections. A higher `ulimit -n` raises it."
-    )
-    warn_once(message)
-    return PlainTextResponse(f"{message}\n", 503, {"Retry-After": "1", "Connection": "close"})
+    share = _SHARE_FOR_LASTING if is_tunnel or "logs" in scope["path"].split("/") else _SHARE_FOR_CALLS
+    if not scope["path"].endswith(_ALWAYS_ANSWERED) and slot.acceptor.is_busy(share):
+        cap = slot.acceptor.cap
+        message = f"The server is at its limit of {cap} connections. A higher `ulimit -n` raises it."
+        warn_once(message)
+        app = PlainTextResponse(f"{message}\n", 503, {"Retry-After": "1", "Connection": "close"})
+    await app(scope, receive, send)

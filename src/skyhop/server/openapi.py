@@ -13,8 +13,8 @@ from starlette.routing import BaseRoute
 from skyhop._version import __version__
 from skyhop.control.api.clusters import MAX_IDLE_MINUTES
 from skyhop.control.api.requests import REQUEST_ID
+from skyhop.server.auth.accounts import USER_NAME
 from skyhop.server.auth.gate import Rule, rule_of
-from skyhop.server.auth.logins import USER_NAME
 from skyhop.spec import names, stores
 from skyhop.wire.requests import Failure
 

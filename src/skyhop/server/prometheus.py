@@ -17,8 +17,8 @@ from sqlalchemy import Connection, func, select
 
 from skyhop._version import __version__
 from skyhop.common.histogram import Histogram
+from skyhop.control.api.context import ServerContext
 from skyhop.control.runtime.controller import Controller
-from skyhop.server.context import ServerContext
 from skyhop.server.metrics import CallMetrics
 from skyhop.store import rows, tables
 from skyhop.wire.jobs import ManagedJobStatus

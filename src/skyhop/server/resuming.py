@@ -65,7 +65,9 @@ class _KeptReplies:
         self._bytes_by_login: Counter[bytes] = Counter()
 
     def get(self, key: _CallKey) -> _KeptReply | None:
-        self._drop_expired()
+        too_old = time.monotonic() - KEPT_S
+        while self._replies and self._replies[oldest := next(iter(self._replies))].at < too_old:
+            self._drop(oldest)
         return self._replies.get(key)
 
     def add(self, key: _CallKey, reply: _KeptReply) -> None:
@@ -77,15 +79,8 @@ class _KeptReplies:
             [(busiest, _)] = self._bytes_by_login.most_common(1)
             self._drop(next(each for each in self._replies if each.login == busiest))
 
-    def _drop_expired(self) -> None:
-        too_old = time.monotonic() - KEPT_S
-        while self._replies and self._replies[oldest := next(iter(self._replies))].at < too_old:
-            self._drop(oldest)
-
     def _drop(self, key: _CallKey) -> None:
-        self._bytes_by_login[key.login] -= self._replies.pop(key).size
-        if not self._bytes_by_login[key.login]:
-            del self._bytes_by_login[key.login]
+        self._bytes_by_login -= Counter({key.login: self._replies.pop(key).size})
 
 
 @dataclass(eq=False)
@@ -208,9 +203,7 @@ class Resumable:
         else:
             if END_HEADER in headers and key in self._running:
                 self._running[key].give_up()
-            response = reply(self._state(key))
-            response.headers["Cache-Control"] = "no-store"
-            await response(scope, receive, send)
+            await reply(self._state(key), 200, {"Cache-Control": "no-store"})(scope, receive, send)
 
     def _state(self, key: _CallKey) -> CallState:
         if call := self._running.get(key):
@@ -234,10 +227,11 @@ class Resumable:
         if answer or connection.position:
             return await _cannot_resume(scope, receive, send)
         if offset is not None:
-            self._limit_abandoned()
-        return await self._run(
-            key, _RunningCall(scope, connection, is_upload=offset is not None), scope, send
-        )
+            # The oldest abandoned uploads go. They hold files and memory that no connection counts.
+            for oldest in [each for each in self._running.values() if each.is_abandoned][:-_MAX_ABANDONED]:
+                oldest.give_up()
+        call = _RunningCall(scope, connection, is_upload=offset is not None)
+        return await self._run(key, call, scope, send)
 
     async def _run(self, key: _CallKey, call: _RunningCall, scope: Scope, send: Send) -> None:
         async def record_and_send(message: Message) -> None:
@@ -252,12 +246,6 @@ class Resumable:
             call.ended.set()
             if call.reply and _is_worth_keeping(scope, call.reply.status):
                 self._kept.add(key, call.reply)
-
-    def _limit_abandoned(self) -> None:
-        """Gives up the oldest abandoned uploads. They hold files and memory that no connection counts."""
-        abandoned = [call for call in self._running.values() if call.is_abandoned]
-        for call in abandoned[:-_MAX_ABANDONED]:
-            call.give_up()
 
 
 def _is_worth_keeping(scope: Scope, status: int) -> bool:

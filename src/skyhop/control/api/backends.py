@@ -127,7 +127,7 @@ async def cost_report(ctx: CallContext, days: int = 30, limit: int = 0) -> CostR
     """The costs of the last `days`, or with 0 of all time. `limit` bounds the rows of each list."""
     if not 0 <= days <= _MAX_DAYS:
         raise InvalidTaskError(f"The number of days must be from 1 to {_MAX_DAYS}, or 0 for all, not {days}.")
-    await ctx.manager.clusters.catch_up(list(ctx.manager.clusters.behind), CATCH_UP_S)
+    await ctx.server.clusters.catch_up(list(ctx.server.clusters.behind), CATCH_UP_S)
     now = ctx.now()
     since = now - days * _DAY_S if days else 0
     statuses = {cluster.id: cluster.status for cluster in await ctx.db.run(rows.find_clusters)}
@@ -142,9 +142,9 @@ async def add_hosts(ctx: CallContext, call: PoolsUpCall) -> list[HostResult]:
     _, provider = _host_provider(ctx.deps.providers)
     if ctx.me.remote:
         # The file names keys and commands, which would be the server's.
-        call.file = ssh_pools.default_path(ctx.home.path)
+        call.file = ssh_pools.default_path(ctx.server.home.path)
         call.folder = os.path.dirname(call.file)
-        ctx.warn(f"A team's server reads its own {call.file}, and not a file of yours.")
+        ctx.warnings.append(f"A team's server reads its own {call.file}, and not a file of yours.")
     return list(await provider.add_pools(ctx.access(call.caller), call.file, call.folder, call.pool))
 
 
@@ -156,7 +156,7 @@ async def remove_hosts(ctx: CallContext, call: PoolsDownCall) -> list[HostResult
         placed = ((each, each.plan.choice.offer) for each in rows.find_clusters(db) if each.plan)
         return [each for each, offer in placed if offer.provider == name and offer.region in pools]
 
-    await ctx.manager.clusters.catch_up([each.id for each in await ctx.db.run(in_pools)], CATCH_UP_S)
+    await ctx.server.clusters.catch_up([each.id for each in await ctx.db.run(in_pools)], CATCH_UP_S)
     if call.force:
         await _evict(ctx, in_pools)
     if found := await ctx.db.run(in_pools):

@@ -140,8 +140,8 @@ async def _run(
 
 async def _catch_up(ctx: CallContext, name: str) -> None:
     """Waits for a first pass, so that a cluster which ended while the server was off is not taken as live."""
-    if ctx.manager.clusters.behind and (cluster := await ctx.db.run(lambda db: rows.live_cluster(db, name))):
-        await ctx.manager.clusters.catch_up([cluster.id], CATCH_UP_S)
+    if ctx.server.clusters.behind and (cluster := await ctx.db.run(lambda db: rows.live_cluster(db, name))):
+        await ctx.server.clusters.catch_up([cluster.id], CATCH_UP_S)
 
 
 def _authorize_submit(db: Connection, me: Principal, name: str, *, is_launch: bool) -> None:
@@ -190,9 +190,9 @@ async def find_cluster(ctx: CallContext, name: str) -> Cluster:
         raise _not_found(db, ctx.me, name)
 
     cluster = await ctx.db.run(find)
-    if cluster.id not in ctx.manager.clusters.behind:
+    if cluster.id not in ctx.server.clusters.behind:
         return cluster
-    await ctx.manager.clusters.catch_up([cluster.id], CATCH_UP_S)
+    await ctx.server.clusters.catch_up([cluster.id], CATCH_UP_S)
     return await ctx.db.run(find)
 
 
@@ -226,7 +226,7 @@ async def status(
     ctx: CallContext, name: Globs = (), refresh: bool = False, all_users: bool = False, gone: bool = False
 ) -> list[ClusterRecord]:
     """With `gone`, clusters that went within the hour are listed too."""
-    controller = ctx.manager.clusters
+    controller = ctx.server.clusters
     only = name[0] if len(name) == 1 and _PLAIN_NAME.fullmatch(name[0]) else None
 
     def read(db: Connection) -> list[tuple[Cluster, ClusterRecord]]:
@@ -235,7 +235,7 @@ async def status(
         return [(cluster, describe.cluster_record(cluster)) for cluster in clusters]
 
     async def find() -> list[tuple[Cluster, ClusterRecord]]:
-        reading = ctx.db.run(read) if only else ctx.shared_reads.run(f"clusters, gone={gone}", read)
+        reading = ctx.db.run(read) if only else ctx.server.shared_reads.run(f"clusters, gone={gone}", read)
         return [
             (cluster, record)
             for cluster, record in await reading

@@ -180,7 +180,7 @@ def _browser_caller(ctx: CallContext) -> Caller:
     """A browser sends no config, so a personal server uses its own variables and its owner's files."""
     if ctx.me.remote:
         return Caller()
-    layers = client_layers(os.environ, ctx.home.path)
+    layers = client_layers(os.environ, ctx.server.home.path)
     return Caller(env=dict(os.environ), config=merge(*(each.data for each in layers if each.kind == "user")))
 
 

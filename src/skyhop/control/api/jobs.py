@@ -32,7 +32,7 @@ _REMOVAL_TIMEOUT_S = 120
 async def launch(ctx: CallContext, call: wire.JobsLaunchCall) -> RequestRecord:
     """The request that it returns has already finished: the jobs are stored."""
     try:
-        admitted = await ctx.manager.submitter.admit(call, ctx.access(call.caller), ctx.me.name)
+        admitted = await ctx.server.submitter.admit(call, ctx.access(call.caller), ctx.me.name)
     except SkyhopError:
         if earlier := await requests.find_earlier(ctx, call.caller):
             return earlier
@@ -74,7 +74,7 @@ async def queue(ctx: CallContext, call: wire.JobsQuery) -> wire.JobsPage:
 
 async def in_use(ctx: CallContext) -> list[str]:
     """Holds "jobs" if any managed job is unfinished, and "pools" if there is a pool."""
-    return await ctx.shared_reads.run("in use", managed_rows.in_use)
+    return await ctx.server.shared_reads.run("in use", managed_rows.in_use)
 
 
 async def cancel_jobs(ctx: CallContext, call: wire.JobsCancelCall) -> list[int]:
@@ -130,8 +130,8 @@ async def catch_up(ctx: CallContext) -> None:
     if (timeout_s := ctx.startup_left_s(_CATCH_UP_S)) > 0:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                await ctx.manager.clusters.catch_up(list(ctx.manager.clusters.behind), timeout_s)
-                await ctx.manager.jobs.settle()
+                await ctx.server.clusters.catch_up(list(ctx.server.clusters.behind), timeout_s)
+                await ctx.server.jobs.settle()
 
 
 async def pool_status(ctx: CallContext, name: Globs = ()) -> list[wire.PoolRecord]:

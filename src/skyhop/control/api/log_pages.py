@@ -107,7 +107,7 @@ async def wait_for_size(
     """The log's size, after waiting a while for it to differ from `seen`."""
     log, is_live = await _open(ctx, cluster_id, job_id)
     if is_live:
-        async with watch_logs(ctx.manager, cluster_id, [FollowedLog(cluster_id, str(job_id))]) as changed:
+        async with watch_logs(ctx.server, cluster_id, [FollowedLog(cluster_id, str(job_id))]) as changed:
             if log.size == seen:
                 await changed.wait(_WAIT_S)
     return LogSize(log.size, is_live, log.log.size - log.size)

@@ -78,12 +78,12 @@ async def stream_log(
         ctx.me.must_see("That log", cluster.user, cluster.spec.access.workspace)
     if tail:
         offset, _ = await ctx.deps.logs.get(cluster_id, name).tail(tail)
-    return ClusterLogFollower(ctx.manager, FollowedLog(cluster_id, name), offset, follow=follow).frames()
+    return ClusterLogFollower(ctx.server, FollowedLog(cluster_id, name), offset, follow=follow).frames()
 
 
 async def managed_job_log(ctx: CallContext, job_id: int, call: JobLogsCall) -> AsyncIterator[bytes]:
     """The logs of all attempts of a managed job, in one stream."""
-    return ManagedJobFollower(ctx.manager, await jobs.find_job(ctx, job_id), call).frames()
+    return ManagedJobFollower(ctx.server, await jobs.find_job(ctx, job_id), call).frames()
 
 
 async def service_log(
@@ -96,14 +96,14 @@ async def service_log(
         events = await ctx.db.run(lambda db: rows.events_after(db, service_rows.subject(name), after))
         text = "".join(f"{time.strftime('%F %T', time.localtime(e.at))} {e.message}\n" for e in events)
         return LogPiece("".join(text.splitlines(keepends=True)[-tail:]), events[-1].id if events else after)
-    if link := ctx.manager.services.links.get(name):
+    if link := ctx.server.services.links.get(name):
         return LogPiece(*await _read_file(link.folder.log, after, tail, _BALANCER_LOG_BYTES))
     return LogPiece("", after)
 
 
 async def server_log(ctx: CallContext, offset: Offset = 0, tail: Lines = 0) -> ServerLog:
     """The server's own log from byte `offset`, or its last `tail` lines."""
-    return ServerLog(*await _read_file(ctx.home.server_log, offset, tail))
+    return ServerLog(*await _read_file(ctx.server.home.server_log, offset, tail))
 
 
 async def _read_file(path: Path, offset: int, tail: int, max_bytes: int | None = None) -> tuple[str, int]:

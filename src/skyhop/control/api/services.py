@@ -27,7 +27,7 @@ _CATCH_UP_S = 5
 
 async def status(ctx: CallContext, name: Globs = (), all_users: bool = False) -> list[wire.ServiceRecord]:
     """A service that is named is listed even if it is another user's."""
-    me, links = ctx.me, ctx.manager.services.links
+    me, links = ctx.me, ctx.server.services.links
 
     def find(db: Connection) -> list[Service]:
         return [
@@ -136,7 +136,7 @@ async def _wait_for_balancers(ctx: CallContext, names: list[str], timeout_s: flo
     """Returns once each has been heard from, or is known not to start."""
 
     async def silent() -> list[str]:
-        links = {name: ctx.manager.services.links.get(name) for name in names}
+        links = {name: ctx.server.services.links.get(name) for name in names}
         return [name for name, link in links.items() if not (link and (link.report or link.problem))]
 
     await ctx.wait_for_all([service_rows.CHANGED], silent, timeout_s)

@@ -26,7 +26,7 @@ async def story(ctx: CallContext, name: str) -> Story:
     meant = await ctx.db.run(lambda db: _service_or_job(db, ctx.me, name))
     if isinstance(meant, Service):
         await services.catch_up(ctx, [meant])
-        link = ctx.manager.services.links.get(name)
+        link = ctx.server.services.links.get(name)
         return await ctx.db.run(lambda db: describe_service.story(db, meant, link))
     if meant:
         return await job_story(ctx, meant)

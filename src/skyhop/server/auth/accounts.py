@@ -1,11 +1,13 @@
-"""The commands and queries on users, tokens, sessions, workspaces and the audit log."""
+"""The commands and queries on users, tokens, workspaces and the audit log."""
 
 from __future__ import annotations
 
+import re
+import secrets
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from msgspec import Meta
 from msgspec.structs import replace
@@ -13,24 +15,27 @@ from sqlalchemy import Connection
 
 from skyhop.control import team_config
 from skyhop.control.admission import workspaces
+from skyhop.control.api.context import owners_config
 from skyhop.control.clusters.placement import quotas
-from skyhop.control.principal import Principal
-from skyhop.server.auth import logins
-from skyhop.server.auth.access import owners_config
 from skyhop.server.auth.gate import audit
-from skyhop.server.auth.logins import SESSION_S, TokenLogin, digest
-from skyhop.server.auth.team import Team, Ticket
+from skyhop.server.auth.team import Team, digest
 from skyhop.server.calls import ServerCall
-from skyhop.spec.errors import InvalidRequest, NotLoggedInError, NotSupportedError, PermissionDeniedError
+from skyhop.spec.config import get_nested
+from skyhop.spec.errors import (
+    InvalidRequest,
+    NotSupportedError,
+    PermissionDeniedError,
+    SkyhopError,
+)
 from skyhop.store import accounts, rows
 from skyhop.store.accounts import Token, User
 from skyhop.wire import team as wire
+from skyhop.wire.listening import TOKEN_VARIABLE
 from skyhop.wire.requests import Caller
 
-if TYPE_CHECKING:
-    from skyhop.server.auth.oidc import Person
-
-_OIDC_TOKEN_DAYS = 30
+PREFIX = "sky_"  # as SkyPilot's config asks of a token
+USER_NAME = r"[A-Za-z0-9][A-Za-z0-9._+@'-]{0,127}"
+MAX_TOKENS = 100  # live ones of one user, and as many sessions
 
 
 async def list_users(ctx: ServerCall) -> list[wire.UserRecord]:
@@ -48,7 +53,7 @@ async def list_users(ctx: ServerCall) -> list[wire.UserRecord]:
 
 async def add_user(ctx: ServerCall, call: wire.UserCall) -> wire.UserRecord:
     _require_team(ctx.team)
-    name, role = logins.user_name(call.name), call.role or logins.default_role(team_config.current())
+    name, role = user_name(call.name), call.role or default_role()
     row = User(name, role, ctx.now(), "service" if call.service_account else "person")
     audit(ctx.request, f"{name} as {role}")
 
@@ -79,33 +84,18 @@ async def remove_user(ctx: ServerCall, name: str) -> None:
     await ctx.team.change(write)
 
 
-async def admit_oidc_user(team: Team, person: Person) -> User:
-    """Finds or adds the user whom the OIDC provider has identified.
+def user_name(text: str) -> str:
+    """Checks a user's name, and lowers it, so that two users cannot differ by case alone."""
+    if not re.fullmatch(USER_NAME, text):
+        raise InvalidRequest(
+            f"{text[:130]!r} cannot be a user's name. Use an email address, or letters, digits and . _ -"
+        )
+    return text.lower()
 
-    An account that an admin has added goes to the first who proves its address, and stays theirs. So does a
-    name that a workspace lists.
-    """
-    config = team_config.current()
 
-    def write(db: Connection) -> User:
-        row = accounts.user(db, person.email)
-        if row is None:
-            if workspaces.is_named(config, person.email) and not person.is_verified:
-                raise NotLoggedInError(
-                    f"A workspace names {person.email}, and the OIDC provider did not verify that this "
-                    "address is yours. An admin can take it out until you have logged in once."
-                )
-            row = User(person.email, logins.default_role(config), team.deps.clock())
-        elif row.removed:
-            raise NotLoggedInError(f"The user {row.name} was removed. An admin can add it again.")
-        elif row.subject != person.subject and (
-            row.subject or row.kind == "service" or not person.is_verified
-        ):
-            raise NotLoggedInError(f"The name {row.name} is another account's. Ask an admin.")
-        accounts.save_user(db, row := replace(row, kind="oidc", subject=person.subject))
-        return row
-
-    return await team.change(write)
+def default_role() -> wire.Role:
+    role: wire.Role = get_nested(team_config.current(), ("rbac", "default_role"), "user")
+    return role
 
 
 def _require_user(db: Connection, name: str) -> User:
@@ -130,7 +120,7 @@ def _require_team(team: Team) -> None:
 async def list_tokens(ctx: ServerCall, all_users: bool = False) -> list[wire.TokenRecord]:
     """Tokens, and browsers' sessions. `all_users` counts for an admin only."""
     whose = None if all_users and ctx.me.role == "admin" else ctx.me.name
-    return [logins.record(row) for row in await ctx.db.run(lambda db: accounts.find_tokens(db, whose))]
+    return [_token_record(row) for row in await ctx.db.run(lambda db: accounts.find_tokens(db, whose))]
 
 
 async def create_token(ctx: ServerCall, call: wire.TokenCall) -> wire.NewToken:
@@ -145,7 +135,7 @@ async def create_token(ctx: ServerCall, call: wire.TokenCall) -> wire.NewToken:
 
     def write(db: Connection) -> wire.NewToken:
         user = _require_user(db, name)
-        return replace(logins.issue(db, user.name, call.name, ctx.now(), call.days), role=user.role)
+        return replace(issue_token(db, user.name, call.name, ctx.now(), call.days), role=user.role)
 
     made = await ctx.team.change(write)
     audit(ctx.request, f"{made.record.id} for {name}")
@@ -155,18 +145,7 @@ async def create_token(ctx: ServerCall, call: wire.TokenCall) -> wire.NewToken:
 async def create_first_token(ctx: ServerCall) -> str | None:
     """Makes the user `admin` and a token, if there is no user yet."""
     _require_team(ctx.team)
-    return await ctx.team.change(lambda db: logins.first_token(db, ctx.now()))
-
-
-async def create_oidc_token(team: Team, user: str) -> wire.NewToken:
-    """Makes the token of a command's OIDC login. The oldest such tokens go, so that the limit is not met."""
-
-    def write(db: Connection) -> wire.NewToken:
-        earlier = [row for row in accounts.find_tokens(db, user) if row.name == logins.OIDC_TOKEN]
-        accounts.remove_tokens(db, user, earlier[: -logins.MAX_TOKENS // 2].__contains__)
-        return logins.issue(db, user, logins.OIDC_TOKEN, team.deps.clock(), _OIDC_TOKEN_DAYS)
-
-    return await team.change(write)
+    return await ctx.team.change(lambda db: add_first_admin(db, ctx.now()))
 
 
 async def revoke_token(ctx: ServerCall, token_id: str) -> None:
@@ -181,34 +160,31 @@ async def revoke_token(ctx: ServerCall, token_id: str) -> None:
     await ctx.team.change(write)
 
 
-def issue_login_code(team: Team, user: str, *, challenge: str = "", is_owners: bool = False) -> str:
-    """A one-time code for a user who has no token, but has proved who they are in another way."""
-    now = team.deps.clock()
-    return team.tickets.put(Ticket(Token("", user, "", now, now + SESSION_S, is_owners=is_owners), challenge))
+def issue_token(
+    db: Connection, user: str, name: str, now: float, days: float, secret: str = ""
+) -> wire.NewToken:
+    live = [row for row in accounts.find_tokens(db, user) if row.expires_at > now and not row.csrf_hash]
+    if len(live) >= MAX_TOKENS:
+        raise InvalidRequest(f"{user} has {MAX_TOKENS} tokens, the limit. `skyhop tokens revoke` ends one.")
+    secret = secret or PREFIX + secrets.token_hex(24)
+    row = Token(digest(secret), user, name, now, now + days * 86400)
+    accounts.add_token(db, row)
+    return wire.NewToken(secret, _token_record(row))
 
 
-async def open_session(team: Team, call: wire.SessionCall) -> tuple[Principal, str, str]:
-    """Trades a one-time code or a token for a session. Returns its user, its cookie and its CSRF value."""
-    if call.code:
-        ticket = team.tickets.take(call.code)
-        source, is_valid = ticket.source, not ticket.challenge
-    else:
-        source = (await team.logins.find(digest(call.token.strip()))).token
-        is_valid = not source.csrf_hash
-    if not is_valid:
-        raise NotLoggedInError("That cannot start a session. Use a token, or run `skyhop dashboard`.")
-    if source.hash:
-        await team.logins.find(source.hash)  # it may have been revoked since the code was made
-    cookie, csrf = await team.change(lambda db: logins.open_session(db, source, team.deps.clock()))
-    return team.principal(await team.logins.find(digest(cookie))), cookie, csrf
+def add_first_admin(db: Connection, now: float, given: str = "") -> str | None:
+    """Makes the first admin and their token, unless there is a user. A `given` token lasts longest."""
+    if accounts.all_users(db):
+        return None
+    if given and not re.fullmatch(rf"{PREFIX}[!-~]{{32,}}", given):
+        raise SkyhopError(f"{TOKEN_VARIABLE} must be {PREFIX} and then 32 random characters or more.")
+    accounts.save_user(db, User(wire.FIRST_ADMIN, "admin", now))
+    days = wire.MAX_TOKEN_DAYS if given else wire.DEFAULT_TOKEN_DAYS
+    return issue_token(db, wire.FIRST_ADMIN, "first", now, days, given).token
 
 
-async def log_out(team: Team, login: TokenLogin) -> None:
-    token = login.token
-    if token.csrf_hash or token.name == logins.OIDC_TOKEN:
-        await team.change(
-            lambda db: accounts.remove_tokens(db, token.user, lambda row: row.hash == token.hash)
-        )
+def _token_record(row: Token) -> wire.TokenRecord:
+    return wire.TokenRecord(row.id, row.name, row.user, row.created_at, row.expires_at, row.last_used_at)
 
 
 async def read_audit(
@@ -246,7 +222,7 @@ async def workspace_info(ctx: ServerCall, call: wire.WorkspaceCall) -> wire.Work
     with suppress(PermissionDeniedError):
         active = ctx.access(call.caller).workspace
     usable = await _workspace_records(ctx, _config(ctx, call.caller))
-    return wire.WorkspaceInfo(active, ctx.team.preferred.get(ctx.me.name), usable)
+    return wire.WorkspaceInfo(active, ctx.preferred_workspace, usable)
 
 
 async def use_workspace(ctx: ServerCall, call: wire.WorkspaceCall) -> None:
@@ -255,7 +231,7 @@ async def use_workspace(ctx: ServerCall, call: wire.WorkspaceCall) -> None:
         config = _config(ctx, call.caller)
         workspaces.choose(config, workspaces.usable(config, ctx.me.name, ctx.me.role), call.name, None)
     await ctx.db.run(lambda db: accounts.prefer_workspace(db, ctx.me.name, call.name))
-    ctx.team.preferred = await ctx.db.run(accounts.preferred_workspaces)
+    ctx.server.preferred_workspaces[ctx.me.name] = call.name
 
 
 def _config(ctx: ServerCall, caller: Caller) -> Mapping[str, Any]:

@@ -1,4 +1,4 @@
-"""What every call passes through: the checks of its version, login, rate and role, and the audit log.
+"""What every call passes through: the checks of its version, login, rate, role and size, and the audit.
 
 Each route has a `Rule`, from `routes/table.py`. One that has none is refused to all but the socket's owner.
 """
@@ -14,15 +14,15 @@ from typing import Any, Literal
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import msgspec
-from starlette.requests import HTTPConnection
+from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from skyhop._version import __version__
 from skyhop.control import team_config
+from skyhop.control.api.context import ServerContext
 from skyhop.control.principal import Principal
-from skyhop.server.auth.logins import TokenLogin, digest
-from skyhop.server.auth.team import principal_of, setting, team
+from skyhop.server.auth.team import Team, TokenLogin, digest, setting
 from skyhop.spec import errors
 from skyhop.store import accounts
 from skyhop.wire import versions
@@ -64,6 +64,16 @@ def is_on_socket(scope: Scope) -> bool:
     return port is None and str(path).startswith("/")
 
 
+def server_context(request: HTTPConnection) -> ServerContext:
+    found: ServerContext = request.app.state.context
+    return found
+
+
+def team(request: HTTPConnection) -> Team:
+    found: Team = request.app.state.team
+    return found
+
+
 def principal(request: HTTPConnection) -> Principal:
     found: Principal | None = request.scope.get("skyhop.principal")
     if found is None:
@@ -74,6 +84,15 @@ def principal(request: HTTPConnection) -> Principal:
 def audit(request: HTTPConnection, subject: str) -> None:
     """Names what the call acts on in its audit entry, where the path does not."""
     request.scope["skyhop.subject"] = subject
+
+
+async def read_body(request: Request, max_bytes: int, refusal: str) -> bytearray:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > max_bytes:
+            raise errors.InvalidTaskError(refusal)
+    return body
 
 
 async def enforce(request: HTTPConnection) -> None:
@@ -131,7 +150,7 @@ async def _admit(request: HTTPConnection) -> Response | None:
         label = re.sub(r"[\x00-\x1f]", "", unquote(request.headers.get("x-skyhop-user", "")))
         request.scope["skyhop.principal"] = Principal(label[:128] or "unknown", "admin", remote=False)
         if (keys := request.headers.get(KEYS_HEADER)) is not None:
-            await request.app.state.context.keys.offer(dict(parse_qsl(keys)))
+            await server_context(request).keys.offer(dict(parse_qsl(keys)))
         return None
     config = team_config.current()
     public_url = setting(config, "public_url") or ""
@@ -142,7 +161,7 @@ async def _admit(request: HTTPConnection) -> Response | None:
         _check_site(request, public_url)
         try:
             request.scope["skyhop.login"] = login = await _authenticate(request)
-            request.scope["skyhop.principal"] = principal_of(config, login)
+            request.scope["skyhop.principal"] = login.principal(config)
         except errors.NotLoggedInError as error:
             request.scope["skyhop.refusal"] = str(error)
         _check_rate(request, setting(config, "requests_per_second"))
@@ -183,7 +202,7 @@ async def _authenticate(request: HTTPConnection) -> TokenLogin:
     is_bearer = scheme.lower() == "bearer"
     if not (secret := bearer.strip() if is_bearer else request.cookies.get(team(request).cookie)):
         raise errors.NotLoggedInError(_NEEDS_LOGIN)
-    login = await team(request).logins.find(digest(secret))
+    login = await team(request).find_login(digest(secret))
     if login.token.csrf_hash or not is_bearer:
         csrf = request.headers.get("x-skyhop-csrf") or request.query_params.get("csrf", "")
         if not secrets.compare_digest(digest(csrf), login.token.csrf_hash):

@@ -1,151 +1,182 @@
-"""Tokens and sessions: making them, and telling whose one is."""
+"""Logging in: a browser's session, and a token for the command by way of an OIDC provider."""
 
 from __future__ import annotations
 
-import hashlib
-import re
 import secrets
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Annotated
+from urllib.parse import quote, urlencode
 
+from fastapi import Request, Response
+from fastapi.responses import PlainTextResponse, RedirectResponse
+from msgspec import Meta
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from skyhop.spec.config import get_nested
-from skyhop.spec.errors import InvalidRequest, NotLoggedInError, SkyhopError
+from skyhop.control import team_config
+from skyhop.control.admission import workspaces
+from skyhop.control.principal import Principal
+from skyhop.server.auth.accounts import MAX_TOKENS, issue_token
+from skyhop.server.auth.gate import audit, principal
+from skyhop.server.auth.team import OidcLogin, Team, Ticket, digest
+from skyhop.server.calls import reply
+from skyhop.spec.errors import NotLoggedInError, SkyhopError
 from skyhop.store import accounts
 from skyhop.store.accounts import Token
-from skyhop.store.database import Database
-from skyhop.wire.listening import TOKEN_VARIABLE
-from skyhop.wire.team import DEFAULT_TOKEN_DAYS, FIRST_ADMIN, MAX_TOKEN_DAYS, NewToken, Role, TokenRecord
+from skyhop.wire import team as wire
 
-T = TypeVar("T")
-
-PREFIX = "sky_"  # as SkyPilot's config asks of a token
-USER_NAME = r"[A-Za-z0-9][A-Za-z0-9._+@'-]{0,127}"
-MAX_TOKENS = 100  # live ones of one user, and as many sessions
-SESSION_S = 7 * 86400
-OIDC_TOKEN = "login"  # the name of those that `api login` gets
-_NOTE_USE_EVERY_S = 600
-_MAX_PENDING = 10_000
+_SESSION_S = 7 * 86400
+_OIDC_TOKEN = "login"  # the name of those that `api login` gets
+_OIDC_TOKEN_DAYS = 30
+_CALLBACK = "/api/v1/login/oidc/callback"
+# From the callback, so that it holds under any path prefix.
+_DASHBOARD = "../../../../dashboard/"
 
 
-@dataclass(frozen=True)
-class TokenLogin:
-    token: Token
-    role: Role
+async def me(request: Request, team: Team) -> wire.Identity:
+    caller = principal(request)
+    mine = workspaces.usable(team_config.current(), caller.name, caller.role)
+    return wire.Identity(caller.name, caller.role, mine, team.listening is not None, caller.expires_at)
 
 
-def digest(secret: str) -> str:
-    """The hash under which a secret is stored. Tokens are random, so a slow hash would add nothing."""
-    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+async def options(team: Team) -> wire.LoginOptions:
+    return wire.LoginOptions(oidc=bool(team.listening and team.setting("oidc")))
 
 
-def user_name(text: str) -> str:
-    """Checks a user's name, and lowers it, so that two users cannot differ by case alone."""
-    if not re.fullmatch(USER_NAME, text):
-        raise InvalidRequest(
-            f"{text[:130]!r} cannot be a user's name. Use an email address, or letters, digits and . _ -"
-        )
-    return text.lower()
+async def link(request: Request, team: Team) -> wire.LoginLink:
+    """A code that logs a browser in as the caller, once and within two minutes."""
+    if (caller := principal(request)).remote:
+        return wire.LoginLink(team.tickets.put(Ticket(request.scope["skyhop.login"].token)))
+    endpoint = team.listening.url() if team.listening else await team.open_loopback()
+    return wire.LoginLink(_issue_code(team, caller.name, is_owners=True), endpoint)
 
 
-def default_role(config: Mapping[str, Any]) -> Role:
-    role: Role = get_nested(config, ("rbac", "default_role"), "user")
-    return role
+async def open_session(request: Request, team: Team, call: wire.SessionCall) -> Response:
+    """Trades a one-time code or a token for a browser's session, and sets its cookie.
+
+    Calls that use it must send `csrf` too, as X-Skyhop-CSRF or in the query.
+    """
+    if call.code:
+        ticket = team.tickets.take(call.code)
+        source, is_valid = ticket.source, not ticket.challenge
+    else:
+        source = (await team.find_login(digest(call.token.strip()))).token
+        is_valid = not source.csrf_hash
+    if not is_valid:
+        raise NotLoggedInError("That cannot start a session. Use a token, or run `skyhop dashboard`.")
+    if source.hash:
+        await team.find_login(source.hash)  # it may have been revoked since the code was made
+    cookie, csrf = await team.change(lambda db: _add_session(db, source, team.deps.clock()))
+    login = await team.find_login(digest(cookie))
+    request.scope["skyhop.principal"] = login.principal(team_config.current())
+    response = reply(wire.Session(await me(request, team), csrf))
+    response.set_cookie(
+        team.cookie, cookie, _SESSION_S, secure=_is_https(request), httponly=True, samesite="strict"
+    )
+    return response
 
 
-def record(row: Token) -> TokenRecord:
-    return TokenRecord(row.id, row.name, row.user, row.created_at, row.expires_at, row.last_used_at)
-
-
-def issue(db: Connection, user: str, name: str, now: float, days: float, secret: str = "") -> NewToken:
-    live = [row for row in accounts.find_tokens(db, user) if row.expires_at > now and not row.csrf_hash]
-    if len(live) >= MAX_TOKENS:
-        raise InvalidRequest(f"{user} has {MAX_TOKENS} tokens, the limit. `skyhop tokens revoke` ends one.")
-    secret = secret or PREFIX + secrets.token_hex(24)
-    row = Token(digest(secret), user, name, now, now + days * 86400)
-    accounts.add_token(db, row)
-    return NewToken(secret, record(row))
-
-
-def open_session(db: Connection, source: Token, now: float) -> tuple[str, str]:
+def _add_session(db: Connection, source: Token, now: float) -> tuple[str, str]:
     """Returns the cookie and the CSRF value. A `source` with no hash is no stored token."""
     cookie, csrf = secrets.token_urlsafe(32), secrets.token_urlsafe(32)
     sessions = [row for row in accounts.find_tokens(db, source.user) if row.csrf_hash]
     if oldest := sessions[: 1 - MAX_TOKENS]:
         accounts.remove_tokens(db, source.user, oldest.__contains__)
-    row = Token(digest(cookie), source.user, "browser", now, min(source.expires_at, now + SESSION_S))
+    row = Token(digest(cookie), source.user, "browser", now, min(source.expires_at, now + _SESSION_S))
     parent = source.parent or source.hash
     accounts.add_token(db, replace(row, csrf_hash=digest(csrf), parent=parent, is_owners=source.is_owners))
     return cookie, csrf
 
 
-class LoginCache:
-    """Remembers what it has looked up, so a call costs no transaction. Change accounts through `change`."""
-
-    def __init__(self, db: Database, clock: Callable[[], float]) -> None:
-        self._db = db
-        self._clock = clock
-        self._known: dict[str, TokenLogin] = {}
-
-    async def find(self, hash: str) -> TokenLogin:
-        login, now = self._known.get(hash), self._clock()
-        if login is None or (login.token.last_used_at or 0) < now - _NOTE_USE_EVERY_S:
-            known = self._known  # a change meanwhile replaces it, so what is stale is not kept
-            if (login := await self._db.run(lambda db: _use(db, hash, now))) is None:
-                raise NotLoggedInError("The token is not valid, or was revoked. Run `skyhop api login`.")
-            known[hash] = login
-        if login.token.expires_at <= now:
-            raise NotLoggedInError("The token has expired. Get a new one, and run `skyhop api login`.")
-        return login
-
-    async def change(self, write: Callable[[Connection], T]) -> T:
-        try:
-            return await self._db.run(write)
-        finally:
-            self._known = {}
+async def logout(request: Request, team: Team) -> Response:
+    """Ends the caller's session, or the token of their OIDC login. Other tokens are revoked by their id."""
+    login = request.scope.get("skyhop.login")
+    if login and (login.token.csrf_hash or login.token.name == _OIDC_TOKEN):
+        user, hash = login.token.user, login.token.hash
+        await team.change(lambda db: accounts.remove_tokens(db, user, lambda row: row.hash == hash))
+    response = reply(None)
+    response.delete_cookie(team.cookie)
+    return response
 
 
-def _use(db: Connection, hash: str, now: float) -> TokenLogin | None:
-    if (token := accounts.token(db, hash)) is None:
-        return None
-    user = accounts.user(db, token.user)
-    if (token.last_used_at or 0) < now - _NOTE_USE_EVERY_S and now < token.expires_at:
-        accounts.save_token(db, token := replace(token, last_used_at=now))
-    if token.is_owners:
-        return TokenLogin(token, "admin")
-    return TokenLogin(token, user.role) if user and not user.removed else None
+async def begin_oidc(
+    request: Request,
+    team: Team,
+    challenge: Annotated[str, Meta(pattern=r"^([A-Za-z0-9_-]{43})?$")] = "",
+    port: Annotated[int | None, Meta(ge=1024, le=65535)] = None,
+) -> Response:
+    """Sends the browser to the provider. The command gives a `challenge`, and the `port` where it waits."""
+    from skyhop.server.auth import oidc
+
+    provider = await oidc.discover(team.setting("oidc") if team.listening else None)
+    root = (team.setting("public_url") or str(request.base_url)).rstrip("/")
+    pending = OidcLogin(
+        secrets.token_urlsafe(48), secrets.token_urlsafe(24), root + _CALLBACK, challenge, port
+    )
+    key = team.oidc_logins.put(pending)
+    response = RedirectResponse(provider.login_url(pending, key), 303)
+    # Ties the login to this browser, so that nobody can have another finish theirs.
+    response.set_cookie(f"{team.cookie}_oidc", key, 600, secure=_is_https(request), httponly=True)
+    return response
 
 
-class OneTimeCodes(Generic[T]):
-    """Values that can be fetched once, by a random code, for a short while."""
+async def finish_oidc(
+    request: Request, team: Team, state: str = "", code: str = "", error: str = ""
+) -> Response:
+    from skyhop.server.auth import oidc
 
-    def __init__(self, clock: Callable[[], float], life_s: float) -> None:
-        self._clock = clock
-        self._life_s = life_s
-        self._pending: dict[str, tuple[float, T]] = {}
+    pending = None
+    try:
+        if not state or digest(request.cookies.get(f"{team.cookie}_oidc", "")) != digest(state):
+            raise NotLoggedInError("This login was begun in another browser, or at another address.")
+        pending = team.oidc_logins.take(state)
+        if error or not code:
+            raise NotLoggedInError(
+                f"The OIDC provider refused the login: {error[:100] or 'it gave no code'}."
+            )
+        person = await (await oidc.discover(team.setting("oidc"))).identify(pending, code)
+        audit(request, person.email)
+        user = await team.change(lambda db: oidc.admit_user(db, person, team.deps.clock()))
+    except SkyhopError as failure:
+        request.scope["skyhop.status"] = 401
+        return _deliver(pending, "error", str(failure))
+    request.scope["skyhop.principal"] = Principal(user.name, user.role)
+    return _deliver(pending, "code", _issue_code(team, user.name, challenge=pending.challenge))
 
-    def put(self, value: T) -> str:
-        if len(self._pending) >= _MAX_PENDING:
-            del self._pending[next(iter(self._pending))]
-        code = secrets.token_urlsafe(24)
-        self._pending[code] = self._clock() + self._life_s, value
-        return code
 
-    def take(self, code: str) -> T:
-        found = self._pending.pop(code, None)
-        if found is None or found[0] < self._clock():
-            raise NotLoggedInError("This login has expired, or was used already. Start it again.")
-        return found[1]
+async def redeem(request: Request, team: Team, call: wire.RedeemCall) -> wire.NewToken:
+    """Trades the code of a command's OIDC login for a token."""
+    ticket = team.tickets.take(call.code)
+    if ticket.challenge != wire.challenge_of(call.verifier):
+        raise NotLoggedInError("That code is from another login. Start this one again.")
+    audit(request, user := ticket.source.user)
+
+    def write(db: Connection) -> wire.NewToken:
+        """The oldest such tokens go, so that the limit is not met."""
+        earlier = [row for row in accounts.find_tokens(db, user) if row.name == _OIDC_TOKEN]
+        accounts.remove_tokens(db, user, earlier[: -MAX_TOKENS // 2].__contains__)
+        return issue_token(db, user, _OIDC_TOKEN, team.deps.clock(), _OIDC_TOKEN_DAYS)
+
+    return await team.change(write)
 
 
-def first_token(db: Connection, now: float, given: str = "") -> str | None:
-    """Makes the first admin and their token, unless there is a user. A `given` token lasts longest."""
-    if accounts.all_users(db):
-        return None
-    if given and not re.fullmatch(rf"{PREFIX}[!-~]{{32,}}", given):
-        raise SkyhopError(f"{TOKEN_VARIABLE} must be {PREFIX} and then 32 random characters or more.")
-    accounts.save_user(db, accounts.User(FIRST_ADMIN, "admin", now))
-    return issue(db, FIRST_ADMIN, "first", now, MAX_TOKEN_DAYS if given else DEFAULT_TOKEN_DAYS, given).token
+def _issue_code(team: Team, user: str, *, challenge: str = "", is_owners: bool = False) -> str:
+    """A one-time code for a user who has no token, but has proved who they are in another way."""
+    now = team.deps.clock()
+    source = Token("", user, "", now, now + _SESSION_S, is_owners=is_owners)
+    return team.tickets.put(Ticket(source, challenge))
+
+
+def _deliver(pending: OidcLogin | None, kind: str, value: str) -> Response:
+    """Passes a code or an error to the dashboard, to the command on the browser's machine, or to the user."""
+    if pending is None or not pending.challenge:
+        return RedirectResponse(f"{_DASHBOARD}#{kind}={quote(value, safe='')}", 303)
+    if pending.port:
+        return RedirectResponse(f"http://127.0.0.1:{pending.port}/?{urlencode({kind: value})}", 303)
+    if kind == "error":
+        return PlainTextResponse(value, 401)
+    return PlainTextResponse(f"Paste this code into `skyhop api login`, and give it to nobody:\n\n{value}\n")
+
+
+def _is_https(request: Request) -> bool:
+    schemes = (request.url.scheme, request.headers.get("x-forwarded-proto"), request.headers.get("origin"))
+    return any(each and each.startswith("https") for each in schemes)

@@ -14,12 +14,17 @@ from joserfc import jwt
 from joserfc.errors import JoseError
 from joserfc.jwk import KeySet
 from msgspec import Struct
+from msgspec.structs import replace
+from sqlalchemy import Connection
 
+from skyhop.control import team_config
+from skyhop.control.admission import workspaces
 from skyhop.net.http import NETWORK_ERRORS, TooLarge, fetch
 from skyhop.net.proxy import proxy_for
-from skyhop.server.auth.logins import user_name
+from skyhop.server.auth.accounts import default_role, user_name
 from skyhop.server.auth.team import OidcLogin
 from skyhop.spec.errors import NotLoggedInError, NotSupportedError, Unreachable
+from skyhop.store import accounts
 from skyhop.wire.team import challenge_of
 
 T = TypeVar("T")
@@ -131,6 +136,28 @@ async def discover(settings: Mapping[str, Any] | None) -> OidcProvider:
     if metadata.issuer.rstrip("/") != issuer:
         raise NotSupportedError(f"The OIDC provider calls itself {metadata.issuer}. Set that as the issuer.")
     return OidcProvider(settings, metadata)
+
+
+def admit_user(db: Connection, person: Person, now: float) -> accounts.User:
+    """Finds or adds the user whom the provider has identified.
+
+    An account that an admin has added goes to the first who proves its address, and stays theirs. So does a
+    name that a workspace lists.
+    """
+    row = accounts.user(db, person.email)
+    if row is None:
+        if workspaces.is_named(team_config.current(), person.email) and not person.is_verified:
+            raise NotLoggedInError(
+                f"A workspace names {person.email}, and the OIDC provider did not verify that this "
+                "address is yours. An admin can take it out until you have logged in once."
+            )
+        row = accounts.User(person.email, default_role(), now)
+    elif row.removed:
+        raise NotLoggedInError(f"The user {row.name} was removed. An admin can add it again.")
+    elif row.subject != person.subject and (row.subject or row.kind == "service" or not person.is_verified):
+        raise NotLoggedInError(f"The name {row.name} is another account's. Ask an admin.")
+    accounts.save_user(db, row := replace(row, kind="oidc", subject=person.subject))
+    return row
 
 
 async def _fetch(

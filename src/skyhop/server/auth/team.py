@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
+import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
+from msgspec.structs import replace
 from sqlalchemy import Connection
-from starlette.requests import HTTPConnection
 
 from skyhop.control import team_config
 from skyhop.control.admission import workspaces
 from skyhop.control.principal import Principal
 from skyhop.control.runtime.controller import Periodic
 from skyhop.control.runtime.dependencies import Dependencies
-from skyhop.server.auth.logins import LoginCache, OneTimeCodes, TokenLogin
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import NotLoggedInError
 from skyhop.store import accounts
 from skyhop.store.accounts import Token
 from skyhop.wire.listening import Listening
+from skyhop.wire.team import Role
 
 T = TypeVar("T")
 
@@ -34,8 +36,19 @@ _DEFAULTS = {
 _CODE_LIFE_S, _OIDC_LIFE_S = 120, 600
 _RECHECK_S, _EXPIRE_EVERY_S = 5, 3600
 _BURST_S = 10
-_MAX_CALLERS = 10_000
+_MAX_CALLERS = _MAX_CODES = 10_000
+_NOTE_USE_EVERY_S = 600
 _EXPIRED_SHOWN_S = 30 * 86400
+
+
+@dataclass(frozen=True)
+class TokenLogin:
+    token: Token
+    role: Role
+
+    def principal(self, config: Mapping[str, Any]) -> Principal:
+        barred = workspaces.barred(config, self.token.user, self.role)
+        return Principal(self.token.user, self.role, True, barred, self.token.id, self.token.expires_at)
 
 
 @dataclass(frozen=True)
@@ -55,6 +68,27 @@ class OidcLogin:
     redirect_uri: str
     challenge: str
     port: int | None
+
+
+class OneTimeCodes(Generic[T]):
+    """Values that can be fetched once, by a random code, for a short while."""
+
+    def __init__(self, clock: Callable[[], float], life_s: float) -> None:
+        self._clock, self._life_s = clock, life_s
+        self._pending: dict[str, tuple[float, T]] = {}
+
+    def put(self, value: T) -> str:
+        if len(self._pending) >= _MAX_CODES:
+            del self._pending[next(iter(self._pending))]
+        code = secrets.token_urlsafe(24)
+        self._pending[code] = self._clock() + self._life_s, value
+        return code
+
+    def take(self, code: str) -> T:
+        found = self._pending.pop(code, None)
+        if found is None or found[0] < self._clock():
+            raise NotLoggedInError("This login has expired, or was used already. Start it again.")
+        return found[1]
 
 
 class RateLimiter:
@@ -77,13 +111,12 @@ class Team:
     deps: Dependencies
     listening: Listening | None  # None: it serves its owner alone
     open_loopback: Callable[[], Awaitable[str]]
-    preferred: dict[str, str]  # each user's workspace
 
     def __post_init__(self) -> None:
         clock = self.deps.clock
         # Each open reply, with its token's hash and the caller as they were when it began.
         self.streams: dict[asyncio.Task[Any], tuple[str, Principal]] = {}
-        self.logins = LoginCache(self.deps.db, clock)
+        self._logins: dict[str, TokenLogin] = {}
         self.rates = RateLimiter()
         self.tickets: OneTimeCodes[Ticket] = OneTimeCodes(clock, _CODE_LIFE_S)
         self.oidc_logins: OneTimeCodes[OidcLogin] = OneTimeCodes(clock, _OIDC_LIFE_S)
@@ -93,18 +126,30 @@ class Team:
     def setting(self, key: str) -> Any:
         return setting(team_config.current(), key)
 
-    def principal(self, login: TokenLogin) -> Principal:
-        return principal_of(team_config.current(), login)
+    async def find_login(self, hash: str) -> TokenLogin:
+        """Whose token or session this is. The answer is cached, so that a call costs no transaction."""
+        cache, now = self._logins, self.deps.clock()  # a change meanwhile replaces it, so nothing stale stays
+        login = cache.get(hash)
+        if login is None or (login.token.last_used_at or 0) < now - _NOTE_USE_EVERY_S:
+            if (login := await self.deps.db.run(lambda db: _use_token(db, hash, now))) is None:
+                raise NotLoggedInError("The token is not valid, or was revoked. Run `skyhop api login`.")
+            cache[hash] = login
+        if login.token.expires_at <= now:
+            raise NotLoggedInError("The token has expired. Get a new one, and run `skyhop api login`.")
+        return login
 
     async def change(self, write: Callable[[Connection], T]) -> T:
         """Changes users or tokens. The change holds at once, for followed logs and open tunnels too."""
-        result = await self.logins.change(write)
+        try:
+            result = await self.deps.db.run(write)
+        finally:
+            self._logins = {}
         await self._end_stale_streams()
         return result
 
     def periodic_tasks(self) -> list[Periodic]:
         """Tasks that end streams whose login has expired or lost rights, and delete expired rows."""
-        expire = partial(self.logins.change, self._delete_expired)
+        expire = partial(self.change, self._delete_expired)
         return [
             Periodic(self.deps, "stale_streams", self._end_stale_streams, interval_s=_RECHECK_S),
             Periodic(
@@ -115,7 +160,7 @@ class Team:
     async def _end_stale_streams(self) -> None:
         for task, (hash, began_as) in list(self.streams.items()):
             try:
-                is_stale = self.principal(await self.logins.find(hash)) != began_as
+                is_stale = (await self.find_login(hash)).principal(team_config.current()) != began_as
             except NotLoggedInError:
                 is_stale = True
             if is_stale and task in self.streams:
@@ -132,13 +177,17 @@ def setting(config: Mapping[str, Any], key: str) -> Any:
     return get_nested(config, ("api_server", key), _DEFAULTS.get(key))
 
 
-def principal_of(config: Mapping[str, Any], login: TokenLogin) -> Principal:
-    token, role = login.token, login.role
-    return Principal(
-        token.user, role, True, workspaces.barred(config, token.user, role), token.id, token.expires_at
-    )
+def digest(secret: str) -> str:
+    """The hash under which a secret is stored. Tokens are random, so a slow hash would add nothing."""
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
-def team(request: HTTPConnection) -> Team:
-    found: Team = request.app.state.team
-    return found
+def _use_token(db: Connection, hash: str, now: float) -> TokenLogin | None:
+    if (token := accounts.token(db, hash)) is None:
+        return None
+    user = accounts.user(db, token.user)
+    if (token.last_used_at or 0) < now - _NOTE_USE_EVERY_S and now < token.expires_at:
+        accounts.save_token(db, token := replace(token, last_used_at=now))
+    if token.is_owners:
+        return TokenLogin(token, "admin")
+    return TokenLogin(token, user.role) if user and not user.removed else None

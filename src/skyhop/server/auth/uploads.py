@@ -1,27 +1,59 @@
-"""Uploads as one user sees them: what another has sent counts as missing."""
+"""Uploads. `wire/files.py` describes the requests."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterable, Collection, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+
+from starlette.requests import ClientDisconnect, Request
 
 from skyhop.control import team_config
 from skyhop.control.runtime.dependencies import Dependencies
+from skyhop.server.auth.gate import principal, read_body, server_context
 from skyhop.server.auth.team import setting
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.store import accounts
 from skyhop.store.files import FileStore
 from skyhop.wire import files
-from skyhop.wire.files import FILE, Manifest, TreeStatus, Uploaded
+from skyhop.wire.files import FILE, MAX_MANIFEST_BYTES, Manifest, TreeStatus, Uploaded
 
 _KEYS_PER_QUERY = 2000
 
 
+async def add_manifest(request: Request) -> TreeStatus:
+    refusal = (
+        f"The list of files is longer than {MAX_MANIFEST_BYTES >> 20} MiB, the limit. "
+        "Leave some out with a .skyignore file."
+    )
+    return await _store(request).add_manifest(bytes(await read_body(request, MAX_MANIFEST_BYTES, refusal)))
+
+
+async def claim(tree: str, request: Request) -> TreeStatus:
+    return await _store(request).claim(tree)
+
+
+async def add_blobs(tree: str, request: Request) -> dict[str, str]:
+    await _store(request).add_blobs(tree, _until_client_leaves(request))
+    return {}
+
+
+async def _until_client_leaves(request: Request) -> AsyncIterator[bytes]:
+    """The body, which simply ends if the client leaves, so that the files that arrived whole are stored."""
+    with suppress(ClientDisconnect):
+        async for chunk in request.stream():
+            yield chunk
+
+
+def _store(request: Request) -> FileStore | Uploads:
+    me, deps = principal(request), server_context(request).deps
+    return Uploads(deps, me.name) if me.remote else deps.files
+
+
 @dataclass(frozen=True)
 class Uploads:
-    """Has the methods of `FileStore` that an upload calls."""
+    """The `FileStore` as a remote user sees it: what another has sent counts as missing."""
 
     deps: Dependencies
     user: str
@@ -83,20 +115,13 @@ class Uploads:
     async def _granted(self, kind: accounts.GrantKind, hashes: Collection[str]) -> set[str]:
         granted: set[str] = set()
         for keys in _batches([hash for hash in hashes if hash.isascii() and hash.isalnum()]):
-            granted |= await self.deps.db.run(
-                partial(accounts.granted, user=self.user, kind=kind, hashes=keys)
-            )
+            granted |= await self.deps.db.run(accounts.granted, self.user, kind, keys)
         return granted
 
     async def _grant(self, kind: accounts.GrantKind, sizes: Mapping[str, int]) -> None:
         for keys in _batches(sizes):
             part = {key: sizes[key] for key in keys}
-            await self.deps.db.run(
-                partial(accounts.grant, user=self.user, kind=kind, sizes=part, now=self.deps.clock())
-            )
-
-
-UploadTarget = FileStore | Uploads
+            await self.deps.db.run(accounts.grant, self.user, kind, part, self.deps.clock())
 
 
 def _batches(hashes: Collection[str]) -> list[list[str]]:

@@ -24,8 +24,8 @@ from starlette.concurrency import iterate_in_threadpool
 
 from skyhop._version import __version__
 from skyhop.common.tasks import cancel_and_wait
+from skyhop.control.api.context import ServerContext
 from skyhop.server.backups import FORMAT, HEADER_NAME, Header
-from skyhop.server.context import ServerContext
 from skyhop.spec import config_files
 from skyhop.store import dump, encryption, logs, rows
 from skyhop.wire.home import NO_BACKUP, Home

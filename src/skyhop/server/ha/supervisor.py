@@ -33,13 +33,6 @@ class ReplicaWorker:
     predecessor: str  # dead for certain, so its lease need not be waited out
 
 
-_worker: ReplicaWorker | None = None
-
-
-def this_worker() -> ReplicaWorker | None:
-    return _worker
-
-
 def set_kill_deadline(deadline: float) -> None:
     """Has the kernel kill this process at a time of `time.monotonic`, unless a later call moves that."""
     signal.setitimer(signal.ITIMER_REAL, max(deadline - time.monotonic(), 1e-6))
@@ -49,12 +42,12 @@ def kill_worker() -> None:
     os.kill(os.getpid(), signal.SIGALRM)
 
 
-def fork_workers(url: str, name_file: Path) -> None:
+def fork_workers(url: str, name_file: Path) -> ReplicaWorker:
     """Forks one worker after another, and returns in each. The parent exits when a worker stops on purpose.
 
     `name_file` is under the server's lock, which workers inherit, so the one that it names has ended.
+    Call it before any thread starts.
     """
-    global _worker
     parent_gone, parent_lives = os.pipe()
     is_first = True
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
@@ -69,8 +62,7 @@ def fork_workers(url: str, name_file: Path) -> None:
             os.setpgid(0, 0)
             threading.Thread(target=_end_with_parent, args=(parent_gone,), daemon=True).start()
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {*_STOPS, signal.SIGALRM})
-            _worker = worker
-            return
+            return worker
         code, is_stopping = _wait_for(pid)
         with suppress(OSError):
             os.killpg(pid, signal.SIGKILL)  # whatever it was running

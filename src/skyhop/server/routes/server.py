@@ -10,17 +10,16 @@ from fastapi.responses import StreamingResponse
 from starlette.background import BackgroundTask
 
 from skyhop._version import __version__
+from skyhop.control.api.context import ServerContext
 from skyhop.server import metrics
 from skyhop.server.auth import keys
-from skyhop.server.auth.team import team
-from skyhop.server.calls import server_context
+from skyhop.server.auth.team import Team
 from skyhop.wire.home import API_VERSION
 from skyhop.wire.requests import ServerInfo
 
 
-async def health(request: Request) -> ServerInfo:
-    started_at = server_context(request).started_at
-    return ServerInfo("server", "healthy", __version__, API_VERSION, os.getpid(), started_at)
+async def health(server: ServerContext) -> ServerInfo:
+    return ServerInfo("server", "healthy", __version__, API_VERSION, os.getpid(), server.started_at)
 
 
 async def openapi_document(request: Request) -> dict[str, Any]:
@@ -32,8 +31,8 @@ async def openapi_document(request: Request) -> dict[str, Any]:
     return dict(state.openapi)
 
 
-async def stop(request: Request) -> None:
-    server_context(request).stop()
+async def stop(server: ServerContext) -> None:
+    server.stop()
 
 
 # A replica on PostgreSQL answers these two for itself, whether or not it leads.
@@ -47,20 +46,21 @@ async def ready() -> dict[str, str]:
     return {"status": "ready", "role": "leader"}
 
 
-async def scrape(request: Request) -> Response:
+async def scrape(request: Request, server: ServerContext) -> Response:
     """For Prometheus. Nothing in it names a user, a cluster or a job."""
     from skyhop.server import prometheus
 
-    calls = request.scope.get(metrics.SCOPE_KEY) or metrics.CallMetrics()
-    text = await prometheus.scrape(server_context(request), calls)
+    text = await prometheus.scrape(server, request.scope[metrics.SCOPE_KEY])
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
-async def backup(request: Request) -> Response:
+async def backup(server: ServerContext, team: Team) -> Response:
     """The database, logs, uploads and the back ends' keys, for `skyhop api restore`."""
     from skyhop.server.backups import writing
 
-    pieces = writing.stream(server_context(request), _key_to_include(request))
+    # A personal server's own key goes in, so that its backup opens by itself.
+    key = None if team.listening or keys.in_variable() else keys.in_file(server.home)
+    pieces = writing.stream(server, key or "")
     await anext(pieces)  # so that a failure to copy the rows, as on a full disk, can still be the reply
 
     async def close() -> None:
@@ -68,10 +68,3 @@ async def backup(request: Request) -> Response:
         await pieces.aclose()
 
     return StreamingResponse(pieces, media_type="application/gzip", background=BackgroundTask(close))
-
-
-def _key_to_include(request: Request) -> str:
-    """A personal server's key, so that its backup opens by itself. A team's, or a given one, is not."""
-    if team(request).listening or keys.in_variable():
-        return ""
-    return keys.in_file(server_context(request).home) or ""

@@ -19,14 +19,15 @@ from skyhop.control.api import (
     storage,
     why,
 )
-from skyhop.server.auth import accounts
+from skyhop.server.auth import accounts, logins, uploads
 from skyhop.server.auth.gate import Rule
 from skyhop.server.calls import Router
-from skyhop.server.routes import dashboard_files, files, login, server
+from skyhop.server.routes import dashboard_files, server
 from skyhop.server.ssh import tunnel
 from skyhop.wire.team import Session
 
 _BYTES = "application/octet-stream"
+_MSGPACK = "application/msgpack"
 _JSON_LINES = "application/x-ndjson"
 _TEXT = "text/plain"
 
@@ -59,9 +60,9 @@ api.add("POST /api/v1/jobs/{job_id}/logs", "viewer", logs.managed_job_log, gives
 api.add("GET /api/v1/requests", "viewer", requests.list_requests)
 api.add("GET /api/v1/requests/{request_id}/progress", "viewer", requests.progress, gives=_JSON_LINES)
 api.add("POST /api/v1/requests/{request_id}/cancel", "user", requests.cancel)
-api.add("POST /api/v1/files/trees", "user", files.add_manifest, takes="application/msgpack", audited=False)
-api.add("POST /api/v1/files/trees/{tree}", "user", files.claim, audited=False)
-api.add("POST /api/v1/files/trees/{tree}/blobs", "user", files.add_blobs, takes=_BYTES, audited=False)
+api.add("POST /api/v1/files/trees", "user", uploads.add_manifest, takes=_MSGPACK, audited=False)
+api.add("POST /api/v1/files/trees/{tree}", "user", uploads.claim, audited=False)
+api.add("POST /api/v1/files/trees/{tree}/blobs", "user", uploads.add_blobs, takes=_BYTES, audited=False)
 
 api.add("GET /api/v1/pools", "viewer", jobs.pool_status, name="status")
 api.add("POST /api/v1/pools/apply", "user", jobs.apply_pool, name="apply")
@@ -93,14 +94,14 @@ api.add("GET /api/v1/costs", "viewer", backends.cost_report, name="report")
 api.add("POST /api/v1/optimize", "user", clusters.optimize_tasks, audited=False)
 api.add("POST /api/v1/gc", "admin", backends.gc)
 
-api.add("GET /api/v1/me", "viewer", login.me)
-api.add("GET /api/v1/login", "public", login.options)
-api.add("POST /api/v1/login/link", "viewer", login.link)
-api.add("POST /api/v1/login/session", "public", login.open_session, gives=Session, audited=True)
-api.add("POST /api/v1/logout", "viewer", login.logout, gives=NoneType, audited=True)
-api.add("GET /api/v1/login/oidc", "public", login.begin_oidc, gives=_TEXT)
-api.add("GET /api/v1/login/oidc/callback", "public", login.finish_oidc, gives=_TEXT, audited=True)
-api.add("POST /api/v1/login/token", "public", login.redeem, audited=True)
+api.add("GET /api/v1/me", "viewer", logins.me)
+api.add("GET /api/v1/login", "public", logins.options)
+api.add("POST /api/v1/login/link", "viewer", logins.link)
+api.add("POST /api/v1/login/session", "public", logins.open_session, gives=Session, audited=True)
+api.add("POST /api/v1/logout", "viewer", logins.logout, gives=NoneType, audited=True)
+api.add("GET /api/v1/login/oidc", "public", logins.begin_oidc, gives=_TEXT)
+api.add("GET /api/v1/login/oidc/callback", "public", logins.finish_oidc, gives=_TEXT, audited=True)
+api.add("POST /api/v1/login/token", "public", logins.redeem, audited=True)
 
 api.add("GET /api/v1/users", "viewer", accounts.list_users)
 api.add("POST /api/v1/users", "admin", accounts.add_user)
