@@ -59,16 +59,21 @@ async def _read_call(request: Request, kind: type[T]) -> T:
     """Decodes the JSON body, checks that its uploads are the caller's, and names its audit subject."""
     limit = MAX_BODY_BYTES if "skyhop.principal" in request.scope else _MAX_ANONYMOUS_BYTES
     raw = await read_body(request, limit, f"The request is larger than {limit >> 20} MiB, the limit.")
-    try:
-        call = msgspec.json.decode(raw, type=kind)
-    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
-        raise InvalidTaskError(f"The request is not valid: {error}.") from None
+    call: T = decode_json(raw, kind, "The request")
     if subject := next(filter(None, (getattr(call, field, None) for field in _SUBJECT_FIELDS)), None):
         audit(request, subject if isinstance(subject, str) else " ".join(map(str, subject[:50])))
     if (uploads := getattr(call, "uploads", None)) and principal(request).remote:
         await Uploads(server_context(request).deps, principal(request).name).check(uploads)
     _lift_workspace(call)
     return call
+
+
+def decode_json(raw: bytes | bytearray, kind: Any, what: str) -> Any:
+    """Decodes what a client sent. `what` starts the sentence of a refusal."""
+    try:
+        return msgspec.json.decode(raw, type=kind)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise InvalidTaskError(f"{what} is not valid: {error}.") from None
 
 
 def _lift_workspace(call: object) -> None:

@@ -86,9 +86,8 @@ async def label(ctx: CallContext, call: LabelCall) -> AsyncIterator[bytes]:
     """Lines of JSON. The work ends with the connection, and may be repeated."""
     for name in ctx.deps.providers.names:
         if isinstance(provider := ctx.deps.providers[name], LabelsAccelerators):
-            return _with_heartbeats(
-                provider.label_accelerators(ctx.access(call.caller), call.region, call.cleanup)
-            )
+            lines = provider.label_accelerators(ctx.access(call.caller), call.region, call.cleanup)
+            return _with_heartbeats(lines)
     raise NotSupportedError("No back end here labels accelerators.")
 
 

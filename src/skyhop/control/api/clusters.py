@@ -18,6 +18,7 @@ from skyhop.control.api import requests
 from skyhop.control.api.context import CATCH_UP_S, CallContext, Globs, matches
 from skyhop.control.clusters import describe, preview
 from skyhop.control.clusters.commands import ClusterCommands, missing_cluster
+from skyhop.control.clusters.submission import Submission
 from skyhop.control.principal import Principal
 from skyhop.placement.plan import ClusterPlan, role
 from skyhop.providers.base import HasPorts, NodeState, Phase, Provider
@@ -33,7 +34,7 @@ from skyhop.store.records import Cluster, Job
 from skyhop.wire.clusters import CancelCall, ClusterCall, ClusterRecord, DryRun, JobRecord, LaunchCall
 from skyhop.wire.jobs import JobsQuery
 from skyhop.wire.placement import OptimizeCall, Placed
-from skyhop.wire.reasons import ReasonCode
+from skyhop.wire.reasons import Reason, ReasonCode
 from skyhop.wire.requests import RequestRecord
 from skyhop.wire.statuses import ClusterStatus, JobStatus
 
@@ -42,6 +43,7 @@ MAX_IDLE_MINUTES = 10 * 365 * 24 * 60
 _RECENTLY_S = 3600
 _STATUS_CATCH_UP_S = 3
 _PLAIN_NAME = re.compile(r"[\w.-]+", re.ASCII)
+_UNANSWERED = Reason(ReasonCode.BACKEND_UNREACHABLE, "The back end has not answered yet.")
 
 
 async def launch(ctx: CallContext, call: LaunchCall) -> RequestRecord:
@@ -55,11 +57,13 @@ async def exec_(ctx: CallContext, call: LaunchCall) -> RequestRecord:
 async def _submit(ctx: CallContext, call: LaunchCall, *, is_launch: bool) -> RequestRecord:
     if earlier := await requests.find_earlier(ctx, call.caller):
         return earlier
-    submission, warnings = await admit(
-        ctx.deps, call, ctx.access(call.caller), user=ctx.me.name, is_launch=is_launch
-    )
+    submission, warnings = await _admit(ctx, call, is_launch=is_launch)
     authorize = partial(_authorize_submit, is_launch=is_launch)
     return await _run(ctx, call, authorize, lambda it: it.submit(call.cluster_name, submission, warnings))
+
+
+async def _admit(ctx: CallContext, call: LaunchCall, **how: bool) -> tuple[Submission, list[str]]:
+    return await admit(ctx.deps, call, ctx.access(call.caller), user=ctx.me.name, **how)
 
 
 async def dryrun(
@@ -68,9 +72,7 @@ async def dryrun(
     name, user, is_launch = call.cluster_name, ctx.me.name, of == "launch"
     await _catch_up(ctx, name)
     await ctx.db.run(lambda db: _authorize_submit(db, ctx.me, name, is_launch=is_launch))
-    submission, warnings = await admit(
-        ctx.deps, call, ctx.access(call.caller), user=user, is_launch=is_launch, dryrun=True
-    )
+    submission, warnings = await _admit(ctx, call, is_launch=is_launch, dryrun=True)
     result = await preview.preview(
         ctx.deps, name, submission, request_id=call.caller.request_id, user=user, with_objects=objects
     )
@@ -79,11 +81,7 @@ async def dryrun(
 
 
 async def optimize_tasks(ctx: CallContext, call: OptimizeCall) -> list[Placed]:
-    admitted = [
-        await admit(ctx.deps, each, ctx.access(each.caller), user=ctx.me.name, is_launch=True, dryrun=True)
-        for each in call.tasks
-    ]
-    submissions = [submission for submission, _ in admitted]
+    submissions = [(await _admit(ctx, each, is_launch=True, dryrun=True))[0] for each in call.tasks]
     return await preview.optimize(ctx.deps, submissions, is_pipeline=call.is_pipeline, user=ctx.me.name)
 
 
@@ -256,13 +254,7 @@ async def status(
     records = []
     for cluster, record in found:
         if cluster.id in controller.behind and cluster.status == ClusterStatus.UP:
-            record = replace(
-                record,
-                status=ClusterStatus.UNKNOWN,
-                reason="The back end has not answered yet.",
-                reason_code=ReasonCode.BACKEND_UNREACHABLE,
-                hint="",
-            )
+            record = replace(record, status=ClusterStatus.UNKNOWN, **_UNANSWERED.fields())
         if gone or record.status != ClusterStatus.GONE:
             records.append(record)
     return records
@@ -297,7 +289,7 @@ async def queue(
 
 def open_jobs(db: Connection, cluster: Cluster) -> list[Job]:
     """The unfinished jobs, oldest first, without those that only copy files."""
-    return sorted((job for job in rows.open_jobs(db, cluster.id) if job.id > 0), key=lambda job: job.id)
+    return [job for job in rows.open_jobs(db, cluster.id) if job.id > 0]
 
 
 def describe_some_jobs(db: Connection, cluster: Cluster, jobs: list[Job]) -> list[JobRecord]:
@@ -345,10 +337,10 @@ async def find_running_node(
     ctx: CallContext, name: str, rank: int
 ) -> tuple[Provider, ClusterPlan, NodeState]:
     """A node that the caller may enter. Its cluster need not be whole: that is when a shell helps most."""
-    cluster = await find_cluster(ctx, name)
+    cluster, see_why = await find_cluster(ctx, name), f"`skyhop why {name}` says why."
     _authorize_entry(ctx.me, cluster)
     if cluster.status == ClusterStatus.GONE:
-        raise ClusterDoesNotExist(f"Cluster {name} is gone.", hint=f"`skyhop why {name}` says why.")
+        raise ClusterDoesNotExist(f"Cluster {name} is gone.", hint=see_why)
     if not 0 <= rank < (count := cluster.spec.num_nodes):
         nodes = "only node 0" if count == 1 else f"nodes 0 to {count - 1}"
         raise InvalidTaskError(f"Cluster {name} has no node {rank}. It has {nodes}.")
@@ -359,6 +351,4 @@ async def find_running_node(
         state = (await provider.observe(plan)).get(rank)
         if state and state.phase in (Phase.RUNNING, Phase.TERMINATING):
             return provider, plan, state
-    raise ClusterNotUpError(
-        f"Node {role(rank)} of {name} is not running.", hint=f"`skyhop why {name}` says why."
-    )
+    raise ClusterNotUpError(f"Node {role(rank)} of {name} is not running.", hint=see_why)

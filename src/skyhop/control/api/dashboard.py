@@ -24,10 +24,10 @@ from skyhop.spec.errors import NoCloudAccessError
 from skyhop.spec.infra import format_infra
 from skyhop.spec.types import DagSpec
 from skyhop.store import managed_rows, rows, usage
-from skyhop.store.managed import Attempt, ManagedJob
+from skyhop.store.managed import ManagedJob
 from skyhop.store.records import Cluster
 from skyhop.wire.clusters import ClusterRecord, JobRecord, LogRef
-from skyhop.wire.gpus import Inventory, NodeInventory, PlaceRecord
+from skyhop.wire.gpus import Inventory, PlaceRecord
 from skyhop.wire.jobs import JobOutcome, ManagedJobRecord
 from skyhop.wire.reasons import Reason
 from skyhop.wire.requests import Caller, Event
@@ -89,8 +89,8 @@ async def job_page(ctx: CallContext, job_id: int) -> JobPage:
 
     def read(db: Connection) -> JobPage:
         events = describe.story(db, job).events[-_MAX_EVENTS:]
-        tasks = describe.records(job, now)
-        return JobPage(describe.outcome(job), job.workspace, tasks, _attempts(db, job), events, now)
+        tasks, attempts = describe.records(job, now), list(_attempts(db, job))
+        return JobPage(describe.outcome(job), job.workspace, tasks, attempts, events, now)
 
     return await ctx.db.run(read)
 
@@ -106,40 +106,30 @@ async def task_file(ctx: CallContext, job_id: int) -> str:
         dag = DagSpec(name=job.name, tasks=tasks, execution="parallel" if job.is_group else "serial")
         return task_display.without_secrets(dag) if tasks else []
 
-    documents = await ctx.db.run(read)
-    return await asyncio.to_thread(
-        lambda: task_display.to_yaml_text(task_display.redact_documents(documents))
-    )
+    documents = await asyncio.to_thread(task_display.redact_documents, await ctx.db.run(read))
+    return await asyncio.to_thread(task_display.to_yaml_text, documents)
 
 
-def _attempts(db: Connection, job: ManagedJob) -> list[AttemptRecord]:
-    found = []
-    for task_id, task in enumerate(job.tasks):
+def _attempts(db: Connection, managed: ManagedJob) -> Iterator[AttemptRecord]:
+    for task_id, task in enumerate(managed.tasks):
         # One that never reached a node is not in the history, and is of interest only while it is the last.
         last = task.attempt or task.leaving or task.last_left
         attempts = list(enumerate(dict.fromkeys(filter(None, [*task.history, last])), 1))
         for number, attempt in attempts[-_MAX_ATTEMPTS:]:
-            if record := _attempt(db, task_id, number, attempt):
-                found.append(record)
-    return found
-
-
-def _attempt(db: Connection, task_id: int, number: int, attempt: Attempt) -> AttemptRecord | None:
-    cluster, job = rows.cluster(db, attempt.cluster_id), rows.job(db, attempt.cluster_id, attempt.job_id)
-    if cluster is None or job is None:
-        return None
-    return AttemptRecord(
-        task_id,
-        number,
-        status="LOST" if job.cause == "lost" else job.status,
-        reason=str(Reason.of(job if job.reason or job.finished else cluster)),
-        infra=cluster_record(cluster).infra,
-        made_at=attempt.made_at,
-        started_at=job.started_at,
-        ended_at=job.ended_at or cluster.ended_at,
-        restarts=job.restarts,
-        log=LogRef(cluster.id, str(job.id), cluster.name) if job.node_uids else None,
-    )
+            cluster = rows.cluster(db, attempt.cluster_id)
+            if cluster and (job := rows.job(db, cluster.id, attempt.job_id)):
+                yield AttemptRecord(
+                    task_id,
+                    number,
+                    status="LOST" if job.cause == "lost" else job.status,
+                    reason=str(Reason.of(job if job.reason or job.finished else cluster)),
+                    infra=cluster_record(cluster).infra,
+                    made_at=attempt.made_at,
+                    started_at=job.started_at,
+                    ended_at=job.ended_at or cluster.ended_at,
+                    restarts=job.restarts,
+                    log=LogRef(cluster.id, str(job.id), cluster.name) if job.node_uids else None,
+                )
 
 
 class Holder(Struct):
@@ -190,7 +180,9 @@ def gpu_nodes(inventory: Inventory, live: Sequence[Cluster], me: Principal) -> l
     by_name: dict[tuple[str, str | None], list[GpuNode]] = {}
     for kind in inventory.accelerators:
         for machine in kind.nodes:
-            found.append(node := _listed_node(kind.infra, kind.name, machine))
+            takes_work = machine.ready and not machine.cordoned
+            node = GpuNode(kind.infra, machine.name, kind.name, machine.total, machine.free, takes_work, [])
+            found.append(node)
             for name in {machine.name, machine.address}:
                 by_name.setdefault((kind.infra, name), []).append(node)
     listed = {node.infra for node in found}
@@ -205,11 +197,6 @@ def gpu_nodes(inventory: Inventory, live: Sequence[Cluster], me: Principal) -> l
     return found
 
 
-def _listed_node(infra: str, accelerator: str, machine: NodeInventory) -> GpuNode:
-    takes_work = machine.ready and not machine.cordoned
-    return GpuNode(infra, machine.name, accelerator, machine.total, machine.free, takes_work, [])
-
-
 def _cluster_nodes(cluster: Cluster, me: Principal) -> Iterator[tuple[GpuNode, str]]:
     """A cluster's nodes, each as if it were a whole machine, with the name or address of its host."""
     plan = cluster.plan
@@ -221,10 +208,8 @@ def _cluster_nodes(cluster: Cluster, me: Principal) -> Iterator[tuple[GpuNode, s
     holder = Holder(count, cluster.user, cluster.name, cluster.owner) if is_seen else Holder(count)
     for rank in range(plan.num_nodes):
         if host := cluster.node_machines.get(rank) or cluster.node_ips.get(rank):
-            yield (
-                GpuNode(infra, plan.node_name(rank), plan.choice.accelerator, count, 0, True, [holder]),
-                host,
-            )
+            node = GpuNode(infra, plan.node_name(rank), plan.choice.accelerator, count, 0, True, [holder])
+            yield node, host
 
 
 class CostCall(Struct):

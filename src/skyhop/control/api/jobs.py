@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 
 from msgspec.structs import replace
 from sqlalchemy import Connection
@@ -14,7 +13,6 @@ from skyhop.control.admission.workspaces import must_enter
 from skyhop.control.api import requests
 from skyhop.control.api.context import CallContext, Globs, matches
 from skyhop.control.jobs import commands, describe
-from skyhop.control.jobs.commands import cancel
 from skyhop.control.pools import commands as pools
 from skyhop.control.pools.describe import pool_record
 from skyhop.control.principal import Principal
@@ -38,14 +36,14 @@ async def launch(ctx: CallContext, call: wire.JobsLaunchCall) -> RequestRecord:
             return earlier
         raise
 
-    def write(db: Connection) -> None:
+    def write(db: Connection) -> tuple[str, wire.JobsSubmitted]:
         if call.pool and (pool := managed_rows.pool(db, call.pool)):
             _authorize_entry(ctx.me, pool)
         added = commands.store(db, admitted)
-        result = wire.JobsSubmitted([job.id for job in added], admitted.recovery, list(admitted.warnings))
-        requests.add_finished(db, ctx, call.caller, "jobs.launch", added[0].name, result)
+        ids = [job.id for job in added]
+        return added[0].name, wire.JobsSubmitted(ids, admitted.recovery, list(admitted.warnings))
 
-    return await requests.run_once(ctx, call.caller, write)
+    return await requests.run_immediate(ctx, call.caller, "jobs.launch", write)
 
 
 async def queue(ctx: CallContext, call: wire.JobsQuery) -> wire.JobsPage:
@@ -62,13 +60,12 @@ async def queue(ctx: CallContext, call: wire.JobsQuery) -> wire.JobsPage:
         counts = managed_rows.count_jobs(db, everything, user, barred=hidden)
         is_filtered = replace(call, limit=None, offset=0) != everything
         matching = managed_rows.count_jobs(db, call, user, barred=hidden) if is_filtered else counts
-        return wire.JobsPage(
-            records(db, ids[: rows.PAGE]), sum(matching.values()), counts, sum(counts.values())
-        ), ids
+        first = records(db, ids[: rows.PAGE])
+        return wire.JobsPage(first, sum(matching.values()), counts, sum(counts.values())), ids
 
     page, ids = await ctx.db.run(first_page)
     for at in range(rows.PAGE, len(ids), rows.PAGE):
-        page.records.extend(await ctx.db.run(partial(records, ids=ids[at : at + rows.PAGE])))
+        page.records.extend(await ctx.db.run(records, ids[at : at + rows.PAGE]))
     return page
 
 
@@ -83,7 +80,7 @@ async def cancel_jobs(ctx: CallContext, call: wire.JobsCancelCall) -> list[int]:
         ctx.me.must_be_admin("cancel all users' jobs")
 
     def write(db: Connection) -> list[int]:
-        ids = cancel(db, call, ctx.me.name)
+        ids = commands.cancel(db, call, ctx.me.name)
         # A refusal undoes the transaction, and so all that was marked.
         for job_id in () if ctx.me.role == "admin" else {*ids, *call.job_ids}:
             ctx.me.must_own(f"Managed job {job_id}", require_job(db, job_id).user)
@@ -152,15 +149,15 @@ async def apply_pool(ctx: CallContext, call: wire.PoolApplyCall) -> RequestRecor
         return earlier
     order, warnings = await pools.admit(ctx.deps, call, ctx.access(call.caller), ctx.me.name)
 
-    def write(db: Connection) -> None:
+    def write(db: Connection) -> tuple[str, object]:
         if pool := managed_rows.pool(db, call.name):
             ctx.me.must_own(f"Pool {pool.name}", pool.user)
             if order is None and call.workers:  # new workers would be made as the old ones were
                 _authorize_entry(ctx.me, pool)
         pools.apply(db, call, order, ctx.me.name, ctx.now())
-        requests.add_finished(db, ctx, call.caller, "jobs.pool_apply", call.name, warnings)
+        return call.name, warnings
 
-    return await requests.run_once(ctx, call.caller, write)
+    return await requests.run_immediate(ctx, call.caller, "jobs.pool_apply", write)
 
 
 async def down_pools(ctx: CallContext, call: wire.PoolDownCall) -> None:

@@ -11,14 +11,13 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Annotated, Protocol
+from typing import Annotated
 
 from msgspec import Meta, Struct
 from sqlalchemy import Connection
 
 from skyhop.control.api.context import CallContext
-from skyhop.control.api.log_follower import FollowedLog, watch_logs
-from skyhop.control.api.logs import ClusterId
+from skyhop.control.api.logs import ClusterId, FollowedLog, watch_logs
 from skyhop.spec.errors import JobNotFoundError
 from skyhop.store import rows
 from skyhop.store.logs import Log
@@ -39,13 +38,6 @@ _LEAD_BYTES = 4 << 10
 _ESCAPE = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])?")
 # Nearly all of them are these, which are quicker to find.
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
-
-
-class Readable(Protocol):
-    @property
-    def size(self) -> int: ...
-
-    def read(self, offset: int) -> bytes: ...
 
 
 class Piece(Struct):
@@ -152,7 +144,7 @@ async def _open(ctx: CallContext, cluster_id: str, job_id: int) -> tuple[KeptLog
     return KeptLog(ctx.deps.logs.get(cluster_id, str(job_id))), live
 
 
-def piece_from(log: Readable, start: int) -> Piece:
+def piece_from(log: KeptLog, start: int) -> Piece:
     size = log.size
     start = min(start, size)
     data = _read(log, start, min(size, start + PIECE_BYTES + 4))
@@ -163,7 +155,7 @@ def piece_from(log: Readable, start: int) -> Piece:
     return _piece(start, data[:length], size)
 
 
-def piece_before(log: Readable, end: int) -> Piece:
+def piece_before(log: KeptLog, end: int) -> Piece:
     size = log.size
     end = min(end, size)
     data = _read(log, max(0, end - PIECE_BYTES), end)
@@ -174,14 +166,14 @@ def piece_before(log: Readable, end: int) -> Piece:
     return _piece(end - len(data), data[:whole], size, data[whole:])
 
 
-def piece_near(log: Readable, offset: int) -> Piece:
+def piece_near(log: KeptLog, offset: int) -> Piece:
     """From the start of the line that holds `offset`."""
     offset = min(offset, log.size)
     before = _read(log, max(0, offset - PIECE_BYTES), offset)
     return piece_from(log, offset - len(before) + before.rfind(b"\n") + 1)
 
 
-def search_block(log: Readable, start: int, text: bytes) -> tuple[list[int], int, int]:
+def search_block(log: KeptLog, start: int, text: bytes) -> tuple[list[int], int, int]:
     """Where lines that show `text` begin, how far it looked, and where to go on. ASCII case is ignored."""
     size, text = log.size, text.lower()
     block = _read(log, start, min(size, start + _BLOCK_BYTES))
@@ -236,12 +228,11 @@ def _interrupted(text: bytes) -> re.Pattern[bytes]:
 
 
 def _piece(start: int, whole: bytes, size: int, unfinished: bytes = b"") -> Piece:
-    return Piece(
-        start, start + len(whole), whole.decode(errors="replace"), unfinished.decode(errors="replace"), size
-    )
+    text, rest = whole.decode(errors="replace"), unfinished.decode(errors="replace")
+    return Piece(start, start + len(whole), text, rest, size)
 
 
-def _read(log: Readable, start: int, end: int) -> bytes:
+def _read(log: KeptLog, start: int, end: int) -> bytes:
     data = b""
     while start + len(data) < end and (more := log.read(start + len(data))):
         data += more

@@ -48,14 +48,19 @@ async def run_once(ctx: CallContext, caller: Caller, write: Callable[[Connection
     return await ctx.db.run(write_once)
 
 
-def add_finished(
-    db: Connection, ctx: CallContext, caller: Caller, name: str, subject_name: str, result: object
-) -> None:
-    """Stores the request of a command that is complete with its transaction."""
-    row = Request(caller.request_id, name, ctx.me.name, ctx.now(), "", subject_name)
-    row.status, row.result = RequestStatus.SUCCEEDED, msgspec.to_builtins(result)
-    row.finished_at = row.created_at
-    rows.add_request(db, row)
+async def run_immediate(
+    ctx: CallContext, caller: Caller, name: str, write: Callable[[Connection], tuple[str, object]]
+) -> RequestRecord:
+    """Runs a command that is complete with its transaction. `write` returns its subject's name and result."""
+
+    def write_with_request(db: Connection) -> None:
+        subject_name, result = write(db)
+        row = Request(caller.request_id, name, ctx.me.name, ctx.now(), "", subject_name)
+        row.status, row.result = RequestStatus.SUCCEEDED, msgspec.to_builtins(result)
+        row.finished_at = row.created_at
+        rows.add_request(db, row)
+
+    return await run_once(ctx, caller, write_with_request)
 
 
 def _stored(db: Connection, me: Principal, caller: Caller) -> RequestRecord | None:
@@ -77,12 +82,12 @@ async def list_requests(
 ) -> list[RequestRecord]:
     """`id` may hold prefixes. Only an admin sees other users' requests."""
 
-    def find(db: Connection) -> list[Request]:
+    def read(db: Connection) -> list[RequestRecord]:
         found = rows.find_requests(db, id, finished_too=finished or bool(id))
         wanted = (each for each in found if cluster in (None, each.subject_name) and ctx.me.owns(each.user))
-        return list(islice(wanted, limit))
+        return [request_record(each) for each in islice(wanted, limit)]
 
-    return [request_record(each) for each in await ctx.db.run(find)]
+    return await ctx.db.run(read)
 
 
 async def cancel(ctx: CallContext, request_id: str) -> RequestRecord:
@@ -102,25 +107,25 @@ async def progress(
 ) -> AsyncIterator[bytes]:
     """Lines of JSON: the events after the one numbered `after`, then the request."""
     request = await ctx.db.run(lambda db: _require(db, ctx.me, request_id))
-    return _follow(ctx, request, max(after, request.after_event), follow=follow)
 
+    def read(db: Connection, after: int) -> tuple[Request, list[Event]]:
+        return rows.request(db, request.id) or request, rows.events_after(db, request.subject, after)
 
-async def _follow(ctx: CallContext, first: Request, after: int, *, follow: bool) -> AsyncIterator[bytes]:
-    def read(db: Connection) -> tuple[Request, list[Event]]:
-        return rows.request(db, first.id) or first, rows.events_after(db, first.subject, after)
+    async def lines(after: int) -> AsyncIterator[bytes]:
+        with ctx.deps.signals.watch(request.subject) as changed:
+            while True:
+                current, events = await ctx.db.run(read, after)
+                after = events[-1].id if events else after
+                shown = [Progress(event) for event in events if _concerns(event, current)]
+                if current.status.is_terminal() or not follow:
+                    yield _encode_lines([*shown, Progress(request=request_record(current))])
+                    return
+                if shown:
+                    yield _encode_lines(shown)
+                while not await changed.wait(HEARTBEAT_S):
+                    yield b"{}\n"
 
-    with ctx.deps.signals.watch(first.subject) as changed:
-        while True:
-            current, events = await ctx.db.run(read)
-            after = events[-1].id if events else after
-            lines = [Progress(event) for event in events if _concerns(event, current)]
-            if current.status.is_terminal() or not follow:
-                yield _encode_lines([*lines, Progress(request=request_record(current))])
-                return
-            if lines:
-                yield _encode_lines(lines)
-            while not await changed.wait(HEARTBEAT_S):
-                yield b"{}\n"
+    return lines(max(after, request.after_event))
 
 
 def _concerns(event: Event, request: Request) -> bool:

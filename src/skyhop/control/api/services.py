@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from sqlalchemy import Connection
 
@@ -63,10 +63,10 @@ async def _create(ctx: CallContext, call: wire.ServeCall) -> RequestRecord:
     if not await ctx.db.run(lambda db: service_rows.service(db, call.name)):
         (await asyncio.to_thread(listen, commands.listen_host(version), [port or 0])).close()
 
-    def write(db: Connection) -> wire.Served:
-        return wire.Served(commands.create(db, call.name, version, ctx.me.name).version, warnings)
+    def write(db: Connection) -> tuple[str, wire.Served]:
+        return call.name, wire.Served(commands.create(db, call.name, version, ctx.me.name).version, warnings)
 
-    return await _run(ctx, "serve.up", call, write)
+    return await requests.run_immediate(ctx, call.caller, "serve.up", write)
 
 
 async def update(ctx: CallContext, call: wire.ServeCall) -> RequestRecord:
@@ -77,23 +77,23 @@ async def update(ctx: CallContext, call: wire.ServeCall) -> RequestRecord:
     occasion = Occasion("serve.update", ctx.me.name)
     version, warnings = await commands.admit(ctx.deps, call, ctx.access(call.caller), occasion)
 
-    def write(db: Connection) -> wire.Served:
+    def write(db: Connection) -> tuple[str, wire.Served]:
         service = _require_own(db, ctx.me, call.name)
         commands.update(db, service, version, call.mode)
-        return wire.Served(service.version, warnings)
+        return call.name, wire.Served(service.version, warnings)
 
-    return await _run(ctx, "serve.update", call, write)
+    return await requests.run_immediate(ctx, call.caller, "serve.update", write)
 
 
 async def rollback(ctx: CallContext, call: wire.RollbackCall) -> RequestRecord:
-    def write(db: Connection) -> wire.Served:
+    def write(db: Connection) -> tuple[str, wire.Served]:
         service = _require_own(db, ctx.me, call.name)
         commands.roll_back(db, service, call.version, call.mode, ctx.now())
         order = service.current.admitted
         must_enter(ctx.me, f"Service {call.name}", service.user, order.access, order.task.resources)
-        return wire.Served(service.version)
+        return call.name, wire.Served(service.version)
 
-    return await _run(ctx, "serve.rollback", call, write)
+    return await requests.run_immediate(ctx, call.caller, "serve.rollback", write)
 
 
 async def down(ctx: CallContext, call: wire.ServeDownCall) -> None:
@@ -146,14 +146,3 @@ def _require_own(db: Connection, me: Principal, name: str, *, even_if_deleting: 
     service = commands.find(db, name, even_if_deleting=even_if_deleting)
     me.must_own(f"Service {name}", service.user)
     return service
-
-
-async def _run(
-    ctx: CallContext,
-    what: str,
-    call: wire.ServeCall | wire.RollbackCall,
-    write: Callable[[Connection], wire.Served],
-) -> RequestRecord:
-    return await requests.run_once(
-        ctx, call.caller, lambda db: requests.add_finished(db, ctx, call.caller, what, call.name, write(db))
-    )

@@ -64,11 +64,5 @@ def _cluster_story(db: Connection, cluster: Cluster) -> Story:
         if job.reason and job.reason != cluster.reason
     ]
     reason = "\n".join(filter(None, [cluster.reason, *waits[:_MAX_WAITING_JOBS]]))
-    return Story(
-        cluster.name,
-        cluster.status,
-        reason,
-        rows.events_after(db, cluster.id),
-        cluster.reason_code,
-        cluster.hint,
-    )
+    events = rows.events_after(db, cluster.id)
+    return Story(cluster.name, cluster.status, reason, events, cluster.reason_code, cluster.hint)

@@ -32,6 +32,8 @@ from skyhop.store import dump, encryption, reencryption, rows
 from skyhop.store.database import HEAD_REVISION, migrate
 from skyhop.wire.home import NO_BACKUP, Home
 
+_Member = tuple[tarfile.TarInfo, IO[bytes]]
+
 _MAX_HEADER_BYTES = 1 << 20
 _MAX_BATCH_BYTES = 2 << 30
 # The checksum comes last, so damage first shows as rows or names that make no sense.
@@ -65,9 +67,8 @@ def restore(source: IO[bytes], home: Home, *, replace: bool) -> str:
 
 def key_test(source: IO[bytes]) -> Callable[[str | None], bool]:
     """Returns a test of whether a key decrypts this backup. It reads only the header, and rewinds."""
-    with _reporting_damage(), gzip.open(source) as plain, tarfile.open(fileobj=plain, mode="r|") as archive:
-        header = _header(next(_members(archive), None))
-    source.seek(0)
+    with _reading(source) as (header, _):
+        source.seek(0)
     return lambda key: bool(header.key) or encryption.can_decrypt(header.key_check, key)
 
 
@@ -106,9 +107,8 @@ def _database(url: str | None, stage: Path, sqlite_file: Path) -> Iterator[Conne
     """An empty database, which becomes the server's if the block ends without an error."""
     if url is None:
         draft = stage / sqlite_file.name
-        with create_engine(
-            URL.create("sqlite", database=str(draft)), poolclass=NullPool, hide_parameters=True
-        ).begin() as db:
+        draft_url = URL.create("sqlite", database=str(draft))
+        with create_engine(draft_url, poolclass=NullPool, hide_parameters=True).begin() as db:
             yield db
         draft.replace(sqlite_file)
         return
@@ -128,62 +128,51 @@ def _database(url: str | None, stage: Path, sqlite_file: Path) -> Iterator[Conne
 
 
 @contextmanager
-def _reporting_damage() -> Iterator[None]:
+def _reading(source: IO[bytes]) -> Iterator[tuple[Header, Iterator[_Member]]]:
+    """A backup's header and its other members. Damage that shows within the block is reported as such."""
+
+    def members() -> Iterator[_Member]:
+        yield from ((info, file) for info in archive if info.isreg() and (file := archive.extractfile(info)))
+        while plain.read(1 << 20):  # the checksum is at the very end
+            pass
+
     try:
-        yield
+        with gzip.open(source) as plain, tarfile.open(fileobj=plain, mode="r|") as archive:
+            rest = members()
+            if (first := next(rest, None)) is None or first[0].name != HEADER_NAME:
+                raise tarfile.TarError(f"it does not start with {HEADER_NAME}")
+            header = msgspec.json.decode(first[1].read(_MAX_HEADER_BYTES), type=Header)
+            if not re.fullmatch(r"(?!0000)[0-9]{4}", header.revision):
+                raise tarfile.TarError("its header names no version of the tables")
+            yield header, rest
     except _DAMAGE as error:
-        raise SkyhopError(
-            f"That is not a whole skyhop backup: {str(error).rstrip('.')}. Nothing was changed."
-        ) from None
-
-
-def _members(archive: tarfile.TarFile) -> Iterator[tuple[tarfile.TarInfo, IO[bytes]]]:
-    return ((info, file) for info in archive if info.isreg() and (file := archive.extractfile(info)))
+        problem = str(error).rstrip(".")
+        raise SkyhopError(f"That is not a whole skyhop backup: {problem}. Nothing was changed.") from None
 
 
 def _unpack(source: IO[bytes], home: Home, db: Connection, stage: Path) -> Header:
-    with _reporting_damage():
-        with gzip.open(source) as plain, tarfile.open(fileobj=plain, mode="r|") as archive:
-            members = _members(archive)
-            header = _header(next(members, None))
-            _check_version(header)
-            old_key = _key_of(header, home)
-            migrate(db, header.revision)
-            loader = dump.Loader(db)
-            for info, file in members:
-                if info.name.startswith("rows/"):
-                    loader.add(msgspec.msgpack.decode(file.read(_MAX_BATCH_BYTES), type=dump.Batch))
-                else:
-                    _write(stage, info, file)
-            while plain.read(1 << 20):  # the checksum is at the very end
-                pass
+    with _reading(source) as (header, members):
+        if header.format > FORMAT or header.revision > HEAD_REVISION:
+            raise SkyhopError(
+                f"The backup was made by skyhop {header.version}. Upgrade skyhop to restore it."
+            )
+        old_key = _key_of(header, home)
+        migrate(db, header.revision)
+        loader = dump.Loader(db)
+        for info, file in members:
+            if info.name.startswith("rows/"):
+                loader.add(msgspec.msgpack.decode(file.read(_MAX_BATCH_BYTES), type=dump.Batch))
+            else:
+                _write(stage, info, file)
         loader.finish(header.counters)
         migrate(db)
         # The folder's own key stays, because what the restore moves aside needs it.
         reencryption.use_key(db, keys.find(home) or keys.create(stage / "home"), old_key)
-        _skip_job_ids(db)
+        # A node remembers the jobs since the backup, and would take their ids as done.
+        for cluster in rows.find_clusters(db):
+            cluster.jobs_made += _SKIPPED_JOB_IDS
+            rows.save_cluster(db, cluster)
     return header
-
-
-def _skip_job_ids(db: Connection) -> None:
-    """Skips job ids: a node remembers jobs since the backup, and would take their ids as done."""
-    for cluster in rows.find_clusters(db):
-        cluster.jobs_made += _SKIPPED_JOB_IDS
-        rows.save_cluster(db, cluster)
-
-
-def _header(first: tuple[tarfile.TarInfo, IO[bytes]] | None) -> Header:
-    if first is None or first[0].name != HEADER_NAME:
-        raise tarfile.TarError(f"it does not start with {HEADER_NAME}")
-    header = msgspec.json.decode(first[1].read(_MAX_HEADER_BYTES), type=Header)
-    if not re.fullmatch(r"(?!0000)[0-9]{4}", header.revision):
-        raise tarfile.TarError("its header names no version of the tables")
-    return header
-
-
-def _check_version(header: Header) -> None:
-    if header.format > FORMAT or header.revision > HEAD_REVISION:
-        raise SkyhopError(f"The backup was made by skyhop {header.version}. Upgrade skyhop to restore it.")
 
 
 def _key_of(header: Header, home: Home) -> str | None:
@@ -193,9 +182,8 @@ def _key_of(header: Header, home: Home) -> str | None:
     key = header.key or keys.find_matching(header.key_check, home)
     if not key or not encryption.can_decrypt(header.key_check, key):
         raise SkyhopError(
-            f"The backup's secrets are encrypted, and their key is not here. "
-            f"Set {encryption.KEY_VARIABLE} as "
-            f"it was for the old server, or copy that server's secret.key into {home.path}."
+            f"The backup's secrets are encrypted, and their key is not here. Set {encryption.KEY_VARIABLE} "
+            f"as it was for the old server, or copy that server's secret.key into {home.path}."
         )
     return key
 
@@ -216,11 +204,8 @@ def _write(stage: Path, info: tarfile.TarInfo, content: IO[bytes]) -> None:
 def _move_in(stage: Path, home: Home, old: list[Path]) -> Path | None:
     """Moves the staged files into place. Returns the folder with what they replaced, if anything."""
     aside = Path(tempfile.mkdtemp(prefix=time.strftime("replaced-%Y%m%d-"), dir=home.path))
-    staged = {
-        home.path / path.relative_to(stage / "home"): path
-        for path in (stage / "home").rglob("*")
-        if path.is_file()
-    }
+    root = stage / "home"
+    staged = {home.path / path.relative_to(root): path for path in root.rglob("*") if path.is_file()}
     for path in (*old, *filter(exists, staged)):
         _move(path, aside / path.relative_to(home.path))
     for target, path in staged.items():

@@ -15,6 +15,7 @@ import zlib
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import AsyncExitStack
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
@@ -67,7 +68,7 @@ async def stream(ctx: ServerContext, key: str) -> AsyncGenerator[bytes]:
             yield piece
 
 
-def write_rows(spool: IO[bytes], db: Connection, *, key: str = "") -> Header:
+def write_rows(spool: IO[bytes], db: Connection, *, key: str = "") -> None:
     header = Header(
         format=FORMAT,
         version=__version__,
@@ -80,15 +81,14 @@ def write_rows(spool: IO[bytes], db: Connection, *, key: str = "") -> Header:
     )
     spool.seek(0)  # a transaction may be run again
     spool.truncate()
-    spool.writelines(_member_from_bytes(HEADER_NAME, msgspec.json.encode(header)))
-    for number, batch in enumerate(dump.batches(db)):
-        spool.writelines(_member_from_bytes(f"rows/{number}", msgspec.msgpack.encode(batch)))
+    batches = ((f"rows/{at}", msgspec.msgpack.encode(batch)) for at, batch in enumerate(dump.batches(db)))
+    for name, content in chain([(HEADER_NAME, msgspec.json.encode(header))], batches):
+        spool.writelines(_member(name, len(content), [content], 0o600))
     spool.seek(0)
-    return header
 
 
 def archive(spool: IO[bytes], home: Home) -> Iterator[bytes]:
-    """Compresses `spool`, which `write_rows` wrote, and the files. All but the first piece block."""
+    """Compresses `spool`, which `write_rows` wrote, and the files. Only the first piece comes at once."""
 
     def pieces() -> Iterator[bytes]:
         yield from iter(lambda: spool.read(_BLOCK_BYTES), b"")
@@ -144,10 +144,6 @@ def _member_from_file(name: str, path: Path) -> Iterator[bytes]:
         sizes = (min(_BLOCK_BYTES, found.st_size - at) for at in range(0, found.st_size, _BLOCK_BYTES))
         blocks = (file.read(size).ljust(size) for size in sizes)
         yield from _member(name, found.st_size, blocks, found.st_mode & 0o700)
-
-
-def _member_from_bytes(name: str, content: bytes) -> Iterator[bytes]:
-    return _member(name, len(content), [content], 0o600)
 
 
 def _member(name: str, size: int, blocks: Iterable[bytes], mode: int) -> Iterator[bytes]:

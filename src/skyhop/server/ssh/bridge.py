@@ -7,6 +7,7 @@ import logging
 import re
 import socket
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
@@ -97,21 +98,12 @@ class _NodeSshServer(asyncssh.SSHServer):
     def begin_auth(self, username: str) -> bool:
         return False
 
+    def _refuse(self, *_: Any, **__: Any) -> bool:
+        return False
+
     # asyncssh would open these on the server's machine, not on the node.
-    def server_requested(self, listen_host: str, listen_port: int) -> bool:
-        return False
-
-    def unix_server_requested(self, listen_path: str) -> bool:
-        return False
-
-    def unix_connection_requested(self, dest_path: str) -> bool:
-        return False
-
-    def tun_requested(self, unit: int | None) -> bool:
-        return False
-
-    def tap_requested(self, unit: int | None) -> bool:
-        return False
+    server_requested = unix_server_requested = unix_connection_requested = _refuse
+    tun_requested = tap_requested = _refuse
 
     def connection_requested(self, dest_host: str, dest_port: int, orig_host: str, orig_port: int) -> Any:
         node = self._login.node
@@ -166,9 +158,8 @@ class _NodeSshServer(asyncssh.SSHServer):
         if process.term_type is not None:
             env["TERM"], size = process.term_type or "dumb", Resize(*process.term_size[:2])
         shell = Shell(None if command is None else command.encode(), size, env)
-        process.exit(
-            await self._login.run_program(shell, _SshChannel(process.stdin, process.stdout, process.stderr))
-        )
+        client = _SshChannel(process.stdin, process.stdout, process.stderr)
+        process.exit(await self._login.run_program(shell, client))
 
     def _track_task(self) -> None:
         if task := asyncio.current_task():
@@ -176,17 +167,14 @@ class _NodeSshServer(asyncssh.SSHServer):
             task.add_done_callback(self._tasks.discard)
 
 
+@dataclass
 class _SshChannel:
     """An SSH channel as a `UserStream`."""
 
-    def __init__(
-        self,
-        stdin: asyncssh.SSHReader[bytes],
-        stdout: asyncssh.SSHWriter[bytes],
-        stderr: asyncssh.SSHWriter[bytes],
-    ) -> None:
-        self.controls: asyncio.Queue[Control] = asyncio.Queue()
-        self._stdin, self._stdout, self._stderr = stdin, stdout, stderr
+    _stdin: asyncssh.SSHReader[bytes]
+    _stdout: asyncssh.SSHWriter[bytes]
+    _stderr: asyncssh.SSHWriter[bytes]
+    controls: asyncio.Queue[Control] = field(default_factory=asyncio.Queue)
 
     async def read(self) -> bytes:
         while True:

@@ -10,11 +10,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from importlib import import_module
 
-import msgspec
 from fastapi import WebSocket, WebSocketDisconnect
 
 from skyhop.control.api import clusters
-from skyhop.server.calls import ServerCall
+from skyhop.server.calls import ServerCall, decode_json
 from skyhop.server.listeners import SIGNS_OF_LIFE
 from skyhop.server.ssh.node_login import NodeLogin, SshTarget
 from skyhop.server.ssh.streams import race, splice
@@ -50,9 +49,8 @@ async def serve(socket: WebSocket, name: str, node: int = 0) -> None:
         except OSError as error:
             if not (resource := exhausted_resource(error)):
                 raise
-            await tunnel.send(
-                Kind.FAILED, Failure("ApiServerConnectionError", server_exhausted_message(resource))
-            )
+            failure = Failure("ApiServerConnectionError", server_exhausted_message(resource))
+            await tunnel.send(Kind.FAILED, failure)
         # The client hangs up first. Closing on what it is still sending would reset what it has yet to read.
         with suppress(TimeoutError, SkyhopError):
             await asyncio.wait_for(tunnel.listen(), 30)
@@ -108,20 +106,15 @@ class Tunnel:
         except TimeoutError:
             raise ClientGone from None
         kind, body = received
-        try:
-            purpose: Purpose = msgspec.json.decode(body if kind == Kind.OPEN else b"", type=Purpose)
-        except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
-            raise InvalidTaskError(f"The tunnel's first message is not valid: {error}.") from None
+        purpose: Purpose = decode_json(
+            body if kind == Kind.OPEN else b"", Purpose, "The tunnel's first message"
+        )
         return purpose
 
     async def listen(self) -> int:
         """Takes in messages until it raises `ClientGone`."""
         while True:
-            kind, body = await self._receive()
-            try:
-                self._handle_message(kind, body)
-            except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
-                raise InvalidTaskError(f"A message of the tunnel is not valid: {error}.") from None
+            self._handle_message(*await self._receive())
 
     async def watch(self, on_presence: Callable[[bool], Awaitable[None]]) -> int:
         """Reports when the client falls silent or is back. Raises `ClientGone` once it is long silent.
@@ -158,11 +151,11 @@ class Tunnel:
             self._input_ended = True
             self._input.put_nowait(b"")
         elif kind == Kind.CREDIT:
-            self._credit += msgspec.json.decode(body, type=int)
+            self._credit += decode_json(body, int, "A message of the tunnel")
             self._credited.set()
         elif kind == Kind.CONTROL:
             with suppress(asyncio.QueueFull):
-                self.controls.put_nowait(msgspec.json.decode(body, type=Control))
+                self.controls.put_nowait(decode_json(body, Control, "A message of the tunnel"))
 
     async def read(self) -> bytes:
         if self._input_ended and self._input.empty():
@@ -175,11 +168,17 @@ class Tunnel:
             await self.send(Kind.CREDIT, consumed)
         return data
 
-    async def write(self, data: bytes) -> None:
-        await self._write(Kind.DATA, data)
+    async def write(self, data: bytes, kind: Kind = Kind.DATA) -> None:
+        for start in range(0, len(data), CHUNK_BYTES):
+            chunk = data[start : start + CHUNK_BYTES]
+            while self._credit < len(chunk):
+                self._credited.clear()
+                await self._credited.wait()
+            self._credit -= len(chunk)
+            await self.send(kind, chunk)
 
     async def write_stderr(self, data: bytes) -> None:
-        await self._write(Kind.STDERR, data)
+        await self.write(data, Kind.STDERR)
 
     async def write_eof(self) -> None:
         await self.send(Kind.EOF)
@@ -189,15 +188,6 @@ class Tunnel:
             await self._socket.send_bytes(message(kind, value))
         except (WebSocketDisconnect, RuntimeError, OSError):
             raise ClientGone from None
-
-    async def _write(self, kind: Kind, data: bytes) -> None:
-        for start in range(0, len(data), CHUNK_BYTES):
-            chunk = data[start : start + CHUNK_BYTES]
-            while self._credit < len(chunk):
-                self._credited.clear()
-                await self._credited.wait()
-            self._credit -= len(chunk)
-            await self.send(kind, chunk)
 
     async def _receive(self) -> tuple[int, bytes]:
         event = await self._socket.receive()
