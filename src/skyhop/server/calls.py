@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
@@ -15,7 +14,6 @@ from starlette.requests import HTTPConnection
 
 from skyhop.control.api.context import CallContext
 from skyhop.server.auth.gate import LeastRole, Rule, audit, principal, read_body, server_context, team
-from skyhop.server.auth.team import Team
 from skyhop.server.auth.uploads import Uploads
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import InvalidTaskError
@@ -29,29 +27,18 @@ _SUBJECT_FIELDS = ("cluster_name", "name", "names", "job_ids", "pool")
 _LIMITS = ("ge", "le", "lt", "min_length", "max_length", "pattern", "description")
 
 
-@dataclass(frozen=True)
-class ServerCall(CallContext):
-    request: HTTPConnection
-
-    @classmethod
-    def of(cls, request: HTTPConnection) -> ServerCall:
-        warnings = request.scope.setdefault("skyhop.warnings", [])
-        return cls(server_context(request), principal(request), warnings, request)
-
-    @property
-    def team(self) -> Team:
-        return team(self.request)
-
-    async def has_caller_left(self) -> bool:
-        return isinstance(self.request, Request) and await self.request.is_disconnected()
+def call_context(request: HTTPConnection) -> CallContext:
+    warnings = request.scope.setdefault("skyhop.warnings", [])
+    return CallContext(server_context(request), principal(request), warnings)
 
 
 _FROM_REQUEST: dict[str, Callable[[Request], object]] = {
-    "ctx": ServerCall.of,
+    "ctx": call_context,
     "server": server_context,
     "team": team,
     "request": lambda request: request,
     "chunks": Request.stream,
+    "has_caller_left": lambda request: request.is_disconnected,
 }
 
 

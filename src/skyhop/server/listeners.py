@@ -173,7 +173,7 @@ class _WebsocketProtocol(WSProtocol):
         super().data_received(data)
 
 
-async def _serve_unless_busy(app: ASGIApp, slot: Slot, scope: Any, receive: Any, send: Any) -> None:
+async def _serve_unless_busy(app: Any, slot: Slot, scope: Any, receive: Any, send: Any) -> None:
     if is_tunnel := scope["type"] == "websocket":
         scope["extensions"][SIGNS_OF_LIFE] = {}
     share = _SHARE_FOR_LASTING if is_tunnel or "logs" in scope["path"].split("/") else _SHARE_FOR_CALLS

@@ -14,7 +14,7 @@ from skyhop._version import __version__
 from skyhop.control.api.clusters import MAX_IDLE_MINUTES
 from skyhop.control.api.requests import REQUEST_ID
 from skyhop.server.auth.accounts import USER_NAME
-from skyhop.server.auth.gate import Rule, rule_of
+from skyhop.server.auth.gate import rule_of
 from skyhop.spec import names, stores
 from skyhop.wire.requests import Failure
 
@@ -74,27 +74,23 @@ def document(routes: Sequence[BaseRoute]) -> dict[str, Any]:
         for field, stated in _RULES[struct].items():
             components[struct]["properties"][field] |= stated
     by_kind = dict(zip(kinds, schemas, strict=True))
+
+    def content(kind: Any) -> dict[str, Any]:
+        return {kind: {}} if isinstance(kind, str) else {"application/json": {"schema": by_kind[kind]}}
+
     for route, rule in described:
         for method in route.methods or ():
-            _describe(doc["paths"][route.path_format][method.lower()], rule, by_kind)
+            operation = doc["paths"][route.path_format][method.lower()]
+            if rule.call is not None:
+                operation["requestBody"] = {"required": True, "content": content(rule.call)}
+            operation["responses"] = {
+                "200": {"description": "Done.", "content": content(rule.reply)},
+                "default": {"description": "Refused, or failed.", "content": content(Failure)},
+            }
+            operation["security"] = [] if rule.least == "public" else [{"token": []}]
+            operation["x-least-role"] = rule.least
     doc["components"] = {
         "schemas": components,
         "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
     }
     return doc
-
-
-def _describe(operation: dict[str, Any], rule: Rule, schemas: dict[Any, dict[str, Any]]) -> None:
-    def content(kind: Any) -> dict[str, Any]:
-        if isinstance(kind, str):
-            return {kind: {}}
-        return {"application/json": {"schema": schemas[kind]}}
-
-    if rule.call is not None:
-        operation["requestBody"] = {"required": True, "content": content(rule.call)}
-    operation["responses"] = {
-        "200": {"description": "Done.", "content": content(rule.reply)},
-        "default": {"description": "Refused, or failed.", "content": content(Failure)},
-    }
-    operation["security"] = [] if rule.least == "public" else [{"token": []}]
-    operation["x-least-role"] = rule.least

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Annotated, Literal
 
@@ -37,6 +37,8 @@ from skyhop.wire.placement import OptimizeCall, Placed
 from skyhop.wire.reasons import Reason, ReasonCode
 from skyhop.wire.requests import RequestRecord
 from skyhop.wire.statuses import ClusterStatus, JobStatus
+
+_WaitSeconds = Annotated[float, Meta(ge=0, le=600)]
 
 MAX_IDLE_MINUTES = 10 * 365 * 24 * 60
 
@@ -138,7 +140,7 @@ async def _run(
 
 async def _catch_up(ctx: CallContext, name: str) -> None:
     """Waits for a first pass, so that a cluster which ended while the server was off is not taken as live."""
-    if ctx.server.clusters.behind and (cluster := await ctx.db.run(lambda db: rows.live_cluster(db, name))):
+    if ctx.server.clusters.behind and (cluster := await ctx.db.run(rows.live_cluster, name)):
         await ctx.server.clusters.catch_up([cluster.id], CATCH_UP_S)
 
 
@@ -170,7 +172,7 @@ def _authorize_entry(me: Principal, cluster: Cluster) -> None:
 
 async def authorize_tunnel(ctx: CallContext, name: str) -> None:
     """Refuses without waiting for a back end. A missing cluster is left for `find_cluster` to report."""
-    if cluster := await ctx.db.run(lambda db: rows.latest_cluster(db, name)):
+    if cluster := await ctx.db.run(rows.latest_cluster, name):
         _authorize_entry(ctx.me, cluster)
 
 
@@ -315,7 +317,7 @@ async def _with_finished(ctx: CallContext, cluster: Cluster, unfinished: list[Jo
 
 
 async def endpoints(
-    ctx: CallContext, name: str, wait_s: Annotated[float, Meta(ge=0, le=600)] = 60
+    ctx: CallContext, has_caller_left: Callable[[], Awaitable[bool]], name: str, wait_s: _WaitSeconds = 60
 ) -> dict[int, str]:
     cluster = await find_cluster(ctx, name)
     if cluster.plan is None or cluster.status not in (ClusterStatus.UP, ClusterStatus.UNKNOWN):
@@ -328,7 +330,7 @@ async def endpoints(
         try:
             return await provider.endpoints(cluster.plan)
         except NoCapacity:
-            if ctx.now() >= deadline or await ctx.has_caller_left():
+            if ctx.now() >= deadline or await has_caller_left():
                 raise
         await asyncio.sleep(0.5)
 

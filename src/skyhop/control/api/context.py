@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -50,13 +49,10 @@ class ServerContext(Manager):
 
 
 @dataclass(frozen=True)
-class CallContext(ABC):
+class CallContext:
     server: ServerContext
     me: Principal
     warnings: list[str]  # sent with the reply
-
-    @abstractmethod
-    async def has_caller_left(self) -> bool: ...
 
     @property
     def deps(self) -> Dependencies:

@@ -111,7 +111,7 @@ async def find_job(ctx: CallContext, job_id: int) -> ManagedJob:
 
 
 async def _visible_job(ctx: CallContext, job_id: int) -> ManagedJob:
-    job = await ctx.db.run(lambda db: require_job(db, job_id))
+    job = await ctx.db.run(require_job, job_id)
     ctx.me.must_see(f"Managed job {job_id}", job.user, job.workspace)
     return job
 

@@ -89,7 +89,7 @@ async def stream_log(
 ) -> AsyncIterator[bytes]:
     """The log from byte `offset`, or its last `tail` lines."""
     if ctx.me.role != "admin":
-        if (cluster := await ctx.db.run(lambda db: rows.cluster(db, cluster_id))) is None:
+        if (cluster := await ctx.db.run(rows.cluster, cluster_id)) is None:
             raise ClusterDoesNotExist("The server no longer has that cluster's logs.")
         ctx.me.must_see("That log", cluster.user, cluster.spec.access.workspace)
     if tail:

@@ -32,7 +32,7 @@ _encode_lines = msgspec.json.Encoder().encode_lines
 
 async def find_earlier(ctx: CallContext, caller: Caller) -> RequestRecord | None:
     """The request with the caller's id, if the client is repeating a call whose reply it lost."""
-    return await ctx.db.run(lambda db: _stored(db, ctx.me, caller))
+    return await ctx.db.run(_stored, ctx.me, caller)
 
 
 async def run_once(ctx: CallContext, caller: Caller, write: Callable[[Connection], object]) -> RequestRecord:
@@ -106,7 +106,7 @@ async def progress(
     ctx: CallContext, request_id: str, after: Offset = 0, follow: bool = True
 ) -> AsyncIterator[bytes]:
     """Lines of JSON: the events after the one numbered `after`, then the request."""
-    request = await ctx.db.run(lambda db: _require(db, ctx.me, request_id))
+    request = await ctx.db.run(_require, ctx.me, request_id)
 
     def read(db: Connection, after: int) -> tuple[Request, list[Event]]:
         return rows.request(db, request.id) or request, rows.events_after(db, request.subject, after)

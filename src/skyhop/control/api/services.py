@@ -60,7 +60,7 @@ async def _create(ctx: CallContext, call: wire.ServeCall) -> RequestRecord:
     port = version.settings.load_balancer.port
     if ctx.me.remote and port and port < 1024:
         raise InvalidTaskError("service.load_balancer.port must be 1024 or above on a team server.")
-    if not await ctx.db.run(lambda db: service_rows.service(db, call.name)):
+    if not await ctx.db.run(service_rows.service, call.name):
         (await asyncio.to_thread(listen, commands.listen_host(version), [port or 0])).close()
 
     def write(db: Connection) -> tuple[str, wire.Served]:
@@ -73,7 +73,7 @@ async def update(ctx: CallContext, call: wire.ServeCall) -> RequestRecord:
     """The request that it returns has already finished: the new version is stored."""
     if earlier := await requests.find_earlier(ctx, call.caller):
         return earlier
-    await ctx.db.run(lambda db: _require_own(db, ctx.me, call.name))
+    await ctx.db.run(_require_own, ctx.me, call.name)
     occasion = Occasion("serve.update", ctx.me.name)
     version, warnings = await commands.admit(ctx.deps, call, ctx.access(call.caller), occasion)
 

@@ -32,11 +32,11 @@ _MAX_LISTED = 1_000_000
 
 
 async def list_volumes(ctx: CallContext, name: Globs = (), refresh: bool = False) -> list[VolumeRecord]:
-    await ctx.manager.catch_up_volume_users(CATCH_UP_S)
+    await ctx.server.catch_up_volume_users(CATCH_UP_S)
     fresh = {}
     if refresh and (found := await ctx.db.run(volumes.find)):
-        fresh = await ctx.manager.volumes.refresh({row.name for row in found if matches(row.name, name)})
-    records = await ctx.db.run(lambda db: listing(db, fresh))
+        fresh = await ctx.server.volumes.refresh({row.name for row in found if matches(row.name, name)})
+    records = await ctx.db.run(listing, fresh)
     return [each for each in records if matches(each.name, name) and _is_visible(ctx.me, each)]
 
 
@@ -56,7 +56,7 @@ async def apply_volume(ctx: CallContext, call: ApplyCall) -> RequestRecord:
         return earlier
     spec, access = parse_volume(call.volume), ctx.access(call.caller)
     allowlist.check_volume(spec, access)
-    if row := await ctx.db.run(lambda db: volumes.get(db, spec.name)):
+    if row := await ctx.db.run(volumes.get, spec.name):
         volume = row.volume
     else:
         volume = await provider_of(ctx.deps.providers, spec).prepare_volume(spec, access)
@@ -67,7 +67,7 @@ async def apply_volume(ctx: CallContext, call: ApplyCall) -> RequestRecord:
 
 
 async def delete_volume(ctx: CallContext, call: wire_volumes.DeleteCall) -> RequestRecord:
-    await ctx.manager.catch_up_volume_users(CATCH_UP_S)
+    await ctx.server.catch_up_volume_users(CATCH_UP_S)
     return await _change_volume(
         ctx, call.caller, call.name, lambda it: it.delete(call.name, purge=call.purge)
     )
@@ -93,22 +93,16 @@ async def open_storage(ctx: CallContext, call: OpenCall) -> Opened:
     """Makes the bucket if it is missing, and lists what it holds."""
     from skyhop.control.buckets.objects import open_bucket
 
-    if row := await ctx.db.run(lambda db: storage.get(db, call.name)):
+    if row := await ctx.db.run(storage.get, call.name):
         ctx.me.must_own(f"Storage {row.name}", row.user)
     access, store = ctx.access(call.caller), call.login.store
     login = await resolve_login(access, store, "", call.login)
     bucket = stores.locate(stores.BucketAddress(store, call.name), login)
-    owner = row.user if row else ctx.me.name
-    _, bucket = await named.StorageClaim(
-        ctx.deps,
-        access,
-        owner,
-        store,
-        bucket,
-        call.persistent,
-        filling=True,
-        command=call.caller.command_to_show(),
-    ).acquire()
+    owner, command = row.user if row else ctx.me.name, call.caller.command_to_show()
+    claim = named.StorageClaim(
+        ctx.deps, access, owner, store, bucket, call.persistent, filling=True, command=command
+    )
+    _, bucket = await claim.acquire()
     listed: dict[str, tuple[int, str]] = {}
     async with open_bucket(bucket) as objects:
         async for page in objects.pages():

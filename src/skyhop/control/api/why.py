@@ -23,20 +23,20 @@ _MAX_WAITING_JOBS = 10
 
 async def story(ctx: CallContext, name: str) -> Story:
     """The story of the cluster, or else of the service, or of the managed job with this id or name."""
-    meant = await ctx.db.run(lambda db: _service_or_job(db, ctx.me, name))
+    meant = await ctx.db.run(_service_or_job, ctx.me, name)
     if isinstance(meant, Service):
         await services.catch_up(ctx, [meant])
         link = ctx.server.services.links.get(name)
-        return await ctx.db.run(lambda db: describe_service.story(db, meant, link))
+        return await ctx.db.run(describe_service.story, meant, link)
     if meant:
         return await job_story(ctx, meant)
     cluster = await clusters.find_cluster(ctx, name)
-    return await ctx.db.run(lambda db: _cluster_story(db, cluster))
+    return await ctx.db.run(_cluster_story, cluster)
 
 
 async def job_story(ctx: CallContext, job_id: int) -> Story:
     job = await jobs.find_job(ctx, job_id)
-    return await ctx.db.run(lambda db: describe_job.story(db, job))
+    return await ctx.db.run(describe_job.story, job)
 
 
 def _service_or_job(db: Connection, me: Principal, name: str) -> Service | int | None:

@@ -12,14 +12,14 @@ from typing import Annotated, Any
 from msgspec import Meta
 from msgspec.structs import replace
 from sqlalchemy import Connection
+from starlette.requests import Request
 
 from skyhop.control import team_config
 from skyhop.control.admission import workspaces
-from skyhop.control.api.context import owners_config
+from skyhop.control.api.context import CallContext, owners_config
 from skyhop.control.clusters.placement import quotas
 from skyhop.server.auth.gate import audit
 from skyhop.server.auth.team import Team, digest
-from skyhop.server.calls import ServerCall
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import (
     InvalidRequest,
@@ -38,7 +38,7 @@ USER_NAME = r"[A-Za-z0-9][A-Za-z0-9._+@'-]{0,127}"
 MAX_TOKENS = 100  # live ones of one user, and as many sessions
 
 
-async def list_users(ctx: ServerCall) -> list[wire.UserRecord]:
+async def list_users(ctx: CallContext) -> list[wire.UserRecord]:
     """All of them for an admin, and else the caller alone."""
     clusters, users = await ctx.db.run(lambda db: (rows.find_clusters(db), accounts.all_users(db)))
     config, gpus = team_config.current(), Counter[str]()
@@ -51,11 +51,11 @@ async def list_users(ctx: ServerCall) -> list[wire.UserRecord]:
     ]
 
 
-async def add_user(ctx: ServerCall, call: wire.UserCall) -> wire.UserRecord:
-    _require_team(ctx.team)
+async def add_user(ctx: CallContext, team: Team, request: Request, call: wire.UserCall) -> wire.UserRecord:
+    _require_team(team)
     name, role = user_name(call.name), call.role or default_role()
     row = User(name, role, ctx.now(), "service" if call.service_account else "person")
-    audit(ctx.request, f"{name} as {role}")
+    audit(request, f"{name} as {role}")
 
     def write(db: Connection) -> None:
         if (found := accounts.user(db, name)) and not found.removed:
@@ -64,16 +64,16 @@ async def add_user(ctx: ServerCall, call: wire.UserCall) -> wire.UserRecord:
             )
         accounts.save_user(db, row)
 
-    await ctx.team.change(write)
+    await team.change(write)
     return wire.UserRecord(row.name, row.role, row.kind, row.created_at)
 
 
-async def set_role(ctx: ServerCall, name: str, call: wire.RoleCall) -> None:
-    audit(ctx.request, call.role)
-    await ctx.team.change(lambda db: _save_user(db, replace(_require_user(db, name), role=call.role)))
+async def set_role(team: Team, request: Request, name: str, call: wire.RoleCall) -> None:
+    audit(request, call.role)
+    await team.change(lambda db: _save_user(db, replace(_require_user(db, name), role=call.role)))
 
 
-async def remove_user(ctx: ServerCall, name: str) -> None:
+async def remove_user(team: Team, name: str) -> None:
     """Their tokens end at once. Their clusters and jobs stay, for an admin to deal with."""
 
     def write(db: Connection) -> None:
@@ -81,7 +81,7 @@ async def remove_user(ctx: ServerCall, name: str) -> None:
         _save_user(db, replace(row, removed=True))
         accounts.remove_tokens(db, row.name, lambda token: not token.is_owners)
 
-    await ctx.team.change(write)
+    await team.change(write)
 
 
 def user_name(text: str) -> str:
@@ -117,15 +117,15 @@ def _require_team(team: Team) -> None:
         )
 
 
-async def list_tokens(ctx: ServerCall, all_users: bool = False) -> list[wire.TokenRecord]:
+async def list_tokens(ctx: CallContext, all_users: bool = False) -> list[wire.TokenRecord]:
     """Tokens, and browsers' sessions. `all_users` counts for an admin only."""
     whose = None if all_users and ctx.me.role == "admin" else ctx.me.name
-    return [_token_record(row) for row in await ctx.db.run(lambda db: accounts.find_tokens(db, whose))]
+    return [_token_record(row) for row in await ctx.db.run(accounts.find_tokens, whose)]
 
 
-async def create_token(ctx: ServerCall, call: wire.TokenCall) -> wire.NewToken:
-    _require_team(ctx.team)
-    audit(ctx.request, name := (ctx.me.name if call.user is None else call.user).lower())
+async def create_token(ctx: CallContext, team: Team, request: Request, call: wire.TokenCall) -> wire.NewToken:
+    _require_team(team)
+    audit(request, name := (ctx.me.name if call.user is None else call.user).lower())
     if not name:  # as from a variable that is not set, which must not yield the caller's own token
         raise InvalidRequest("The user's name is empty. Give one, or leave it out for a token of your own.")
     if name != ctx.me.name:
@@ -137,18 +137,18 @@ async def create_token(ctx: ServerCall, call: wire.TokenCall) -> wire.NewToken:
         user = _require_user(db, name)
         return replace(issue_token(db, user.name, call.name, ctx.now(), call.days), role=user.role)
 
-    made = await ctx.team.change(write)
-    audit(ctx.request, f"{made.record.id} for {name}")
+    made = await team.change(write)
+    audit(request, f"{made.record.id} for {name}")
     return made
 
 
-async def create_first_token(ctx: ServerCall) -> str | None:
+async def create_first_token(ctx: CallContext, team: Team) -> str | None:
     """Makes the user `admin` and a token, if there is no user yet."""
-    _require_team(ctx.team)
-    return await ctx.team.change(lambda db: add_first_admin(db, ctx.now()))
+    _require_team(team)
+    return await team.change(lambda db: add_first_admin(db, ctx.now()))
 
 
-async def revoke_token(ctx: ServerCall, token_id: str) -> None:
+async def revoke_token(ctx: CallContext, team: Team, token_id: str) -> None:
     def write(db: Connection) -> None:
         found = next((row for row in accounts.find_tokens(db) if row.id == token_id), None)
         if found is None:
@@ -157,7 +157,7 @@ async def revoke_token(ctx: ServerCall, token_id: str) -> None:
             ctx.me.must_be_admin("revoke another user's token")
         accounts.remove_tokens(db, found.user, lambda row: row.id == token_id)
 
-    await ctx.team.change(write)
+    await team.change(write)
 
 
 def issue_token(
@@ -188,7 +188,7 @@ def _token_record(row: Token) -> wire.TokenRecord:
 
 
 async def read_audit(
-    ctx: ServerCall,
+    ctx: CallContext,
     user: str | None = None,
     before: Annotated[int | None, Meta(ge=0, lt=2**63)] = None,
     limit: Annotated[int, Meta(ge=1, le=10_000)] = 100,
@@ -197,7 +197,7 @@ async def read_audit(
     return await ctx.db.run(lambda db: accounts.find_audit(db, user and user.lower(), before, limit))
 
 
-async def _workspace_records(ctx: ServerCall, config: Mapping[str, Any]) -> list[wire.WorkspaceRecord]:
+async def _workspace_records(ctx: CallContext, config: Mapping[str, Any]) -> list[wire.WorkspaceRecord]:
     clusters, defined = await ctx.db.run(rows.find_clusters), workspaces.defined(config)
     return [
         wire.WorkspaceRecord(
@@ -212,12 +212,12 @@ async def _workspace_records(ctx: ServerCall, config: Mapping[str, Any]) -> list
     ]
 
 
-async def list_workspaces(ctx: ServerCall) -> list[wire.WorkspaceRecord]:
+async def list_workspaces(ctx: CallContext) -> list[wire.WorkspaceRecord]:
     """The workspaces that the caller may use."""
     return await _workspace_records(ctx, team_config.current())
 
 
-async def workspace_info(ctx: ServerCall, call: wire.WorkspaceCall) -> wire.WorkspaceInfo:
+async def workspace_info(ctx: CallContext, call: wire.WorkspaceCall) -> wire.WorkspaceInfo:
     active = None
     with suppress(PermissionDeniedError):
         active = ctx.access(call.caller).workspace
@@ -225,14 +225,14 @@ async def workspace_info(ctx: ServerCall, call: wire.WorkspaceCall) -> wire.Work
     return wire.WorkspaceInfo(active, ctx.preferred_workspace, usable)
 
 
-async def use_workspace(ctx: ServerCall, call: wire.WorkspaceCall) -> None:
+async def use_workspace(ctx: CallContext, call: wire.WorkspaceCall) -> None:
     """Sets the caller's workspace for calls that name none."""
     if call.name is not None:
         config = _config(ctx, call.caller)
         workspaces.choose(config, workspaces.usable(config, ctx.me.name, ctx.me.role), call.name, None)
-    await ctx.db.run(lambda db: accounts.prefer_workspace(db, ctx.me.name, call.name))
+    await ctx.db.run(accounts.prefer_workspace, ctx.me.name, call.name)
     ctx.server.preferred_workspaces[ctx.me.name] = call.name
 
 
-def _config(ctx: ServerCall, caller: Caller) -> Mapping[str, Any]:
+def _config(ctx: CallContext, caller: Caller) -> Mapping[str, Any]:
     return team_config.current() if ctx.me.remote else owners_config(caller)

@@ -63,10 +63,9 @@ async def unlock(home: Home, db: Database) -> None:
 
     Only the server that holds the lock or the lease calls it, before anything reads a row.
     """
-    old_key = None
-    if (key_check := await db.run(reencryption.key_check)) and not (
-        old_key := find_matching(key_check, home)
-    ):
+    key_check = await db.run(reencryption.key_check)
+    old_key = find_matching(key_check, home) if key_check else None
+    if key_check and not old_key:
         raise SkyhopError(
             "The database was encrypted with a key that this server does not have. Put its key back as "
             f"{home.path / FILE_NAME}, or set {encryption.KEY_VARIABLE} to it. If it is lost for good, run "

@@ -22,7 +22,6 @@ from skyhop.common.tasks import TaskSet
 from skyhop.server.accepting import Acceptor, Slot
 from skyhop.server.auth.gate import is_on_socket
 from skyhop.server.ha import pairing, relay, supervisor
-from skyhop.server.ha.ports import PortForwarder
 from skyhop.spec.errors import SkyhopError
 from skyhop.spec.exhaustion import exhausted_resource, server_exhausted_message
 from skyhop.store import pg_connect, postgres
@@ -150,7 +149,7 @@ class ServerReplica:
         self._worker, self._lead, self._stop = worker, lead, stop
         self._election = Election(home, worker)
         self._tasks = TaskSet()
-        self._ports = PortForwarder(home, self._tasks)
+        self._ports = relay.PortForwarder(home, self._tasks)
         self._view = LeaderView(outage=Outage.NO_DATABASE)
         self._viewed_at = time.monotonic()
         self._changes = Signals()

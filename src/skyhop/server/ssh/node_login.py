@@ -64,7 +64,7 @@ class NodeLogin:
             try:
                 yield login
             finally:
-                await login._clean_up(b"leave")
+                await login._clean_up(b"clean_up")
                 await cancel_and_wait(login._scripts)
 
     async def wait_until_lost(self) -> None:
@@ -97,13 +97,12 @@ class NodeLogin:
             made = await self.run_script(b'set -e; d=%s; mkdir "$d"\n%sprintf %%s "$d"' % (folder, write))
             output = made.output.decode(errors="replace")
             if made.code:
-                raise CommandError(
-                    f"The node cannot start a shell: {output.strip() or 'its disk may be full'}"
-                )
+                cause = output.strip() or "its disk may be full"
+                raise CommandError(f"The node cannot start a shell: {cause}")
             argv = ["sh", "-c", script("login_shell.sh"), "skyhop-shell", self.node.state.root, output]
             channel = await self.node.exec(argv, tty=shell.size is not None)
             if shell.size:
-                await _resize(channel, shell.size)
+                await channel.resize(*_clamped(shell.size))
             code = await self._run_attached(channel, client, shell, folder)
             # As with sshd, what a command that has ended left in the background is its own business.
             cleanup = b"rm -rf " + folder
@@ -152,7 +151,7 @@ class NodeLogin:
         while True:
             control = await client.controls.get()
             if isinstance(control, Resize):
-                await _resize(channel, control)
+                await channel.resize(*_clamped(control))
             elif control.name in _SIGNALS:
                 await self.run_script(b"signal %s %s" % (folder, control.name.encode()))
 
@@ -183,10 +182,6 @@ def _request(shell: Shell) -> bytes:
 
 def _clamped(size: Resize) -> tuple[int, int]:
     return min(size.columns, 9999) if size.columns > 0 else 80, min(size.rows, 9999) if size.rows > 0 else 24
-
-
-async def _resize(channel: Channel, size: Resize) -> None:
-    await channel.resize(*_clamped(size))
 
 
 async def _outputs(channel: Channel, client: UserStream) -> int:

@@ -95,11 +95,10 @@ class NodeFiles(asyncssh.SFTPServer):
     def open56(self, path: bytes, desired_access: int, flags: int, attrs: SFTPAttrs) -> NoReturn:
         raise asyncssh.SFTPOpUnsupported(f"Only SFTP version {SFTP_VERSION} is supported")
 
-    def lock(self, file_obj: Any, offset: int, length: int, flags: int) -> NoReturn:
+    def lock(self, *_: Any, **__: Any) -> NoReturn:
         raise asyncssh.SFTPOpUnsupported("Files cannot be locked")
 
-    def unlock(self, file_obj: Any, offset: int, length: int) -> NoReturn:
-        raise asyncssh.SFTPOpUnsupported("Files cannot be locked")
+    unlock = lock
 
     async def close(self, file_obj: Any) -> None:
         try:

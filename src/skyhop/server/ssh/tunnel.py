@@ -13,7 +13,7 @@ from importlib import import_module
 from fastapi import WebSocket, WebSocketDisconnect
 
 from skyhop.control.api import clusters
-from skyhop.server.calls import ServerCall, decode_json
+from skyhop.server.calls import call_context, decode_json
 from skyhop.server.listeners import SIGNS_OF_LIFE
 from skyhop.server.ssh.node_login import NodeLogin, SshTarget
 from skyhop.server.ssh.streams import race, splice
@@ -34,7 +34,7 @@ class ClientGone(Exception):
 
 
 async def serve(socket: WebSocket, name: str, node: int = 0) -> None:
-    ctx = ServerCall.of(socket)
+    ctx = call_context(socket)
     await clusters.authorize_tunnel(ctx, name)  # before accepting too, so that a refusal is audited as one
     await socket.accept()
     tunnel = Tunnel(socket)
