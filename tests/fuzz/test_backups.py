@@ -24,7 +24,7 @@ _SHOWN = (SkyhopError, OSError)  # as errors, by `skyhop api restore`
 def members(tmp_path, monkeypatch):
     """The names and contents of a real backup."""
     monkeypatch.setattr(
-        restoring, "_exclude_servers", lambda _: None
+        restoring, "_lock_out_servers", lambda _: None
     )  # its locks last until the process ends
     (home := Home(tmp_path / "old")).make()
     (home.path / "server.yaml").write_text("{}")
