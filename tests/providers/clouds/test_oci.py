@@ -3,9 +3,11 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from skyhop.exceptions import AccessDenied, InvalidRequest
+from skyhop.exceptions import AccessDenied, InvalidRequest, QuotaExceeded
 from skyhop.providers.oci import OCIProvider
+from skyhop.providers.oci.api import _to_error
 from skyhop.providers.oci.compartment import _BILLED_WHILE_STOPPED
+from skyhop.providers.vm import Reply
 from tests.providers.clouds.desk import desk_of
 from tests.providers.clouds.fake_oci import REGION, TENANCY, FakeOCI
 
@@ -106,3 +108,8 @@ def test_the_shapes_that_are_billed_while_stopped():
     billed = ["VM.GPU3.1", "BM.GPU.A10.4", "VM.GPU.A100.40G.1", "VM.DenseIO2.8", "BM.HPC2.36"]
     shapes = [*billed, "VM.GPU.A10.1", "VM.Standard2.4", "VM.Optimized3.Flex"]
     assert [*filter(_BILLED_WHILE_STOPPED.search, shapes)] == billed
+
+
+@pytest.mark.parametrize("code", ["LimitExceeded", "QuotaExceeded"])
+def test_a_service_limit_and_a_compartment_quota_are_both_quotas(code):
+    assert isinstance(_to_error(Reply(400, {"code": code, "message": "No."})), QuotaExceeded)

@@ -36,7 +36,7 @@ def _to_error(reply: Reply) -> errors.ProviderError:
     cause = f"OCI: {message or f'HTTP {reply.status}'}."
     if "out of host capacity" in message.lower():  # its code is only InternalError
         return errors.NoCapacity(cause, hint="Another availability domain may have room.", scope="zone")
-    if code in ("LimitExceeded", "errors.QuotaExceeded"):
+    if code in ("LimitExceeded", "QuotaExceeded"):
         advice = "Ask for more under Limits, Quotas and Usage in the console."
         return errors.QuotaExceeded(cause, hint=advice, scope="zone")  # each domain has limits of its own
     if reply.status == 401:
