@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from skyhop.exceptions import AccessDenied, InvalidRequest, QuotaExceeded
 from skyhop.providers.oci import OCIProvider
 from skyhop.providers.oci.api import _to_error
-from skyhop.providers.oci.compartment import _BILLED_WHILE_STOPPED
+from skyhop.providers.oci.provider import _BILLED_WHILE_STOPPED
 from skyhop.providers.vm import Reply
 from tests.providers.clouds.desk import desk_of
 from tests.providers.clouds.fake_oci import REGION, TENANCY, FakeOCI

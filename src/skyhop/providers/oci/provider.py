@@ -1,20 +1,323 @@
-"""The `oci` provider."""
+"""The `oci` provider: the machines, network and security groups of a compartment, region by region."""
 
 from __future__ import annotations
 
+import asyncio
+import base64
+import re
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
 
 from skyhop.placement.offers import Offer, Terms
 from skyhop.placement.plan import Access, ClusterPlan
+from skyhop.providers import vm
 from skyhop.providers.logins import problem_of
-from skyhop.providers.oci.api import OciApi
-from skyhop.providers.oci.compartment import Compartment, region_setting, zone_of
-from skyhop.providers.oci.login import find_profile
+from skyhop.providers.oci.api import NotFound, OciApi, find_profile
 from skyhop.providers.prices import catalog
-from skyhop.providers.vm import StoppableVMProvider, setting
-from skyhop.spec.errors import Unreachable
+from skyhop.providers.vm import Instance, Item, Layout, Mark, Order, Region, StoppableVMProvider, setting
+from skyhop.providers.vm.rest import Busy, Json
+from skyhop.providers.vm.settings import ANYWHERE, LabelRule, billed_while_off, open_tcp_ports
+from skyhop.spec.errors import AccessDenied, InvalidRequest, Unreachable
+from skyhop.spec.resources import DEFAULT_DISK_GB
 from skyhop.wire.backends import Finding
+
+_TAG = "skyhop"
+_SMALLEST_DISK_GB = 50
+_UNITS_PER_GB = {"low": 10, "medium": 10, "high": 20, "ultra": 30, "best": 30}
+_BILLED_WHILE_STOPPED = re.compile(r"DenseIO|HPC|^BM\.(GPU|Optimized)|^VM\.GPU(?!\.A10\.)")
+# The platform's images have a firewall of their own that lets only SSH in, and Oracle Linux does not grow
+# into its disk. The security group is the firewall, and the rules that guard the boot volume stay.
+_FIRST_BOOT = (
+    "/usr/libexec/oci-growfs -y >/dev/null 2>&1 || :",
+    "(firewall-offline-cmd --set-default-zone=trusted; firewall-cmd --reload) >/dev/null 2>&1 || :",
+    "(command -v netfilter-persistent && iptables -I INPUT -j ACCEPT && netfilter-persistent save) "
+    ">/dev/null 2>&1 || :",
+)
+_LABELS = LabelRule(
+    r"[^.\s]{1,100}", ".{0,256}", "OCI takes no dot or space in a key, and values of up to 256 characters."
+)
+_STATES: dict[str, Literal["running", "stopping", "stopped", "terminating"]] = {
+    **dict.fromkeys(("RUNNING", "MOVING", "CREATING_IMAGE"), "running"),
+    "STOPPING": "stopping",
+    "STOPPED": "stopped",
+    "TERMINATING": "terminating",
+}
+_RULES_A_CALL = 25
+
+
+def region_setting(access: Access, region: str | None, key: str) -> Any:
+    usual = vm.setting(access, "oci", "region_configs", "default", key)
+    return vm.setting(access, "oci", "region_configs", region or "default", key, default=usual)
+
+
+def zone_of(domain: str) -> str:
+    """A domain's name without the tenancy's prefix: `Uocm:PHX-AD-1` is `PHX-AD-1`."""
+    return domain.rpartition(":")[2]
+
+
+def _marked(found: Sequence[Json], installation: str) -> list[tuple[Json, Mark]]:
+    marks = [(raw, Mark.parse((raw.get("freeformTags") or {}).get(_TAG))) for raw in found]
+    return [(raw, mark) for raw, mark in marks if mark and mark.installation == installation]
+
+
+class Compartment(Region):
+    def __init__(self, api: OciApi, compartment: str) -> None:
+        self.api = api
+        self._id = compartment
+        self._vnics: dict[str, Json] = {}  # by instance: its addresses stay while it runs
+        self._share_lock = asyncio.Lock()  # OCI lets two things have one name
+
+    async def _all(self, path: str, **query: Any) -> list[Json]:
+        return await self.api.items(path, compartmentId=self._id, **query)
+
+    async def domains(self, shape: str) -> list[str]:
+        """The availability domains in which the compartment may use the shape."""
+        listed, found = partial(self.api.cached_items, compartmentId=self._id), []
+        for domain in await listed("availabilityDomains"):
+            if any(it["shape"] == shape for it in await listed("shapes", availabilityDomain=domain["name"])):
+                found.append(domain["name"])
+        return found
+
+    async def prepare(self, plan: ClusterPlan) -> Layout:
+        _LABELS.check(plan)
+        offer, resources = plan.choice.offer, plan.choice.resources
+        domains = await self.domains(offer.instance_type or "")
+        if offer.zone:
+            domains = [it for it in domains if zone_of(it).lower() == offer.zone.lower()]
+        if not domains:
+            message = f"OCI offers this account no {offer.instance_type} in {offer.zone or offer.region}."
+            raise InvalidRequest(message, hint="Check its service limits.", scope="zone")
+        warnings = [billed_while_off("OCI")]
+        if (disk_gb := resources.disk_size or DEFAULT_DISK_GB) < _SMALLEST_DISK_GB:
+            warnings.append(f"The disk gets {_SMALLEST_DISK_GB} GB, which is OCI's smallest.")
+        if _BILLED_WHILE_STOPPED.search(shape := offer.instance_type or ""):
+            warnings.append(f"OCI bills {shape} even while it is stopped. Only `down` ends the bill.")
+        image = await self._image(plan)
+        named = (region_setting(plan.access, offer.region, key) for key in ("vcn_subnet", "vcn_ocid"))
+        pinned = {
+            "domain": domains[0],
+            "image": image["id"],
+            "disk_gb": max(disk_gb, _SMALLEST_DISK_GB),
+            "subnet": await _named_subnet(self.api, plan, *named),
+        }
+        user = "ubuntu" if "Ubuntu" in image["operatingSystem"] else "opc"
+        return Layout(user, pinned, power_off="", first_boot=_FIRST_BOOT, warnings=tuple(warnings))
+
+    async def _image(self, plan: ClusterPlan) -> Json:
+        offer = plan.choice.offer
+        key = "image_tag_gpu" if offer.accelerator else "image_tag_general"
+        named = vm.machine_image(plan) or region_setting(plan.access, offer.region, key) or ""
+        if named and not named.startswith("skypilot:"):
+            try:
+                image: Json = await self.api.call("GET", f"images/{named}")
+            except NotFound:
+                raise InvalidRequest(
+                    f"OCI shows no image {named} in {offer.region}. Give its OCID there."
+                ) from None
+            return image
+        if offer.accelerator and vm.container_image(plan):
+            raise InvalidRequest(
+                "OCI's default GPU image has no Docker to run a `docker:` image with. Set "
+                "oci.region_configs.REGION.image_tag_gpu to the OCID of one that has.",
+                scope="provider",
+            )
+        # Of the platform's images, only Oracle Linux comes with GPU drivers.
+        system, pattern = (
+            ("Oracle Linux", r"Oracle-Linux-9\S*-GPU-")
+            if offer.accelerator
+            else ("Canonical Ubuntu", r"Canonical-Ubuntu-24\.04-(aarch64-)?\d")
+        )
+        newest = {"sortBy": "TIMECREATED", "sortOrder": "DESC"}
+        for image in await self._all("images", operatingSystem=system, shape=offer.instance_type, **newest):
+            if re.match(pattern, image["displayName"]):
+                return image
+        raise InvalidRequest(
+            f"OCI has no default image for {offer.instance_type}. Set image_id.", scope="zone"
+        )
+
+    def render(self, order: Order) -> Json:
+        """The request, less the ids of the subnet and the security group, which `create` adds."""
+        offer, resources, pinned = order.plan.choice.offer, order.plan.choice.resources, order.layout.pinned
+        body: Json = {
+            **self._name_and_tags(order),
+            "availabilityDomain": pinned["domain"],
+            "shape": offer.instance_type,
+            "sourceDetails": {
+                "sourceType": "image",
+                "imageId": pinned["image"],
+                "bootVolumeSizeInGBs": pinned["disk_gb"],
+                "bootVolumeVpusPerGB": _UNITS_PER_GB[resources.disk_tier or "medium"],
+            },
+            "createVnicDetails": {"assignPublicIp": not vm.uses_internal_ips(order.plan)},
+            # No ssh_authorized_keys: it would let the server in before the disk has grown.
+            "metadata": {"user_data": base64.b64encode(order.user_data.encode()).decode()},
+            "instanceOptions": {"areLegacyImdsEndpointsDisabled": True},
+        }
+        if (offer.instance_type or "").endswith(".Flex"):
+            body["shapeConfig"] = {"vcpus": int(offer.cpus or 2), "memoryInGBs": offer.memory_gb}
+        if resources.use_spot:
+            action = {"type": "TERMINATE", "preserveBootVolume": False}
+            body["preemptibleInstanceConfig"] = {"preemptionAction": action}
+        return body
+
+    def _name_and_tags(self, order: Order) -> Json:
+        name = order.plan.backend_name if order.mark.rank is None else order.name
+        tags = {**order.labels, _TAG: str(order.mark)}
+        return {"compartmentId": self._id, "displayName": name, "freeformTags": tags}
+
+    async def _network(self, order: Order) -> tuple[str, str]:
+        """The ids of the subnet and of the cluster's security group."""
+        group = self._name_and_tags(replace(order, mark=Mark.of(order.plan)))
+        subnet = order.layout.pinned["subnet"] or await _own_subnet(self.api, self._id)
+        made = await self.api.ensure("networkSecurityGroups", {**group, "vcnId": subnet["vcnId"]})
+        return subnet["id"], made["id"]
+
+    async def create(self, order: Order) -> str:
+        body = self.render(order)
+        async with self._share_lock:
+            subnet, group = await self._network(order)
+        body["createVnicDetails"] |= {"subnetId": subnet, "nsgIds": [group]}
+        return str((await self.api.call("POST", "instances", body, order.token))["id"])
+
+    async def _vnic(self, raw: Json) -> Json:
+        if raw["id"] not in self._vnics and raw["lifecycleState"] == "RUNNING":
+            for attachment in (await self._all("vnicAttachments", instanceId=raw["id"]))[:1]:
+                if attachment["lifecycleState"] == "ATTACHED":
+                    vnic = await self.api.call("GET", f"vnics/{attachment['vnicId']}")
+                    self._vnics[raw["id"]] = vnic
+        return self._vnics.get(raw["id"], {})
+
+    async def instances(self, installation: str) -> Sequence[Instance]:
+        found = []
+        for raw, mark in _marked(await self._all("instances"), installation):
+            vnic, state = await self._vnic(raw), _STATES.get(raw["lifecycleState"])
+            public, private = vnic.get("publicIp") or "", vnic.get("privateIp") or ""
+            if state == "running" and not private:
+                state = None
+            found.append(Instance(raw["id"], mark, state or "pending", public, private))
+        self._vnics = {
+            it.id: self._vnics[it.id] for it in found if it.state == "running" and it.id in self._vnics
+        }
+        return found
+
+    async def _delete(self, path: str, **query: Any) -> None:
+        try:
+            await self.api.call("DELETE", path, **query)
+        except Busy:
+            return
+        except NotFound as error:
+            with suppress(NotFound):
+                if not (await self.api.call("GET", path))["lifecycleState"].startswith("TERMINAT"):
+                    raise AccessDenied(str(error)) from None  # it is there, so a right is missing
+
+    async def terminate(self, instance_id: str) -> None:
+        await self._delete(f"instances/{instance_id}", preserveBootVolume="false")
+
+    async def stop(self, instance_id: str) -> None:
+        await self.api.call("POST", f"instances/{instance_id}", action="SOFTSTOP")
+
+    async def start(self, instance_id: str) -> None:
+        await self.api.call("POST", f"instances/{instance_id}", action="START")
+        self._vnics.pop(instance_id, None)
+
+    def render_shared(self, order: Order) -> Sequence[Json]:
+        return [
+            self._name_and_tags(order),
+            {"securityRules": _security_rules(order.plan, "(this group)")},
+        ]
+
+    async def share(self, order: Order) -> None:
+        async with self._share_lock:
+            await _set_rules(self.api, order.plan, (await self._network(order))[1])
+
+    async def items(self, installation: str) -> Sequence[Item]:
+        groups = _marked(await self._all("networkSecurityGroups"), installation)
+        return [Item("security group", raw["id"], mark) for raw, mark in groups]
+
+    async def remove(self, item: Item) -> None:
+        await self._delete(f"networkSecurityGroups/{item.id}")
+
+    async def close(self) -> None:
+        await self.api.rest.close()
+
+
+async def _named_subnet(
+    api: OciApi, plan: ClusterPlan, subnet_id: str | None, vcn_id: str | None
+) -> Json | None:
+    if subnet_id:
+        subnets = [await api.call("GET", f"subnets/{subnet_id}")]
+    elif vcn_id:
+        compartment = (await api.call("GET", f"vcns/{vcn_id}"))["compartmentId"]
+        subnets = await api.items("subnets", compartmentId=compartment, vcnId=vcn_id)
+    else:
+        return None
+    zone = plan.choice.offer.zone or ""
+    for subnet in subnets:
+        is_here = (subnet.get("availabilityDomain") or zone).lower().endswith(zone.lower())
+        if is_here and (vm.uses_internal_ips(plan) or not subnet.get("prohibitPublicIpOnVnic")):
+            return {"id": subnet["id"], "vcnId": subnet["vcnId"]}
+    raise InvalidRequest(
+        f"{subnet_id or vcn_id} has no public subnet for {zone}. Or set oci.use_internal_ips.",
+        scope="zone",
+    )
+
+
+async def _own_subnet(api: OciApi, compartment: str) -> Json:
+    """Ensures skyhop's own network, which is free and stays. Its subnet comes last, and so marks it done."""
+    named = {"compartmentId": compartment, "displayName": "skyhop"}
+    vcn = await api.ensure("vcns", {**named, "cidrBlocks": ["10.77.0.0/16"], "dnsLabel": "skyhop"})
+    named["vcnId"] = vcn["id"]
+    if not await api.items("subnets", **named):
+        gateway = await api.ensure("internetGateways", {**named, "isEnabled": True})
+        route = {"destination": ANYWHERE, "destinationType": "CIDR_BLOCK", "networkEntityId": gateway["id"]}
+        await api.call("PUT", f"routeTables/{vcn['defaultRouteTableId']}", {"routeRules": [route]})
+        # A new network's list lets everyone reach port 22. Only "packet too big" is left in.
+        rules = {
+            "ingressSecurityRules": [
+                {"protocol": "1", "source": ANYWHERE, "icmpOptions": {"type": 3, "code": 4}}
+            ],
+            "egressSecurityRules": [{"protocol": "all", "destination": ANYWHERE}],
+        }
+        await api.call("PUT", f"securityLists/{vcn['defaultSecurityListId']}", rules)
+    return await api.ensure("subnets", {**named, "cidrBlock": "10.77.0.0/16", "dnsLabel": "nodes"})
+
+
+def _security_rules(plan: ClusterPlan, group_id: str) -> list[Json]:
+    rules: list[Json] = [
+        {"direction": "EGRESS", "protocol": "all", "destinationType": "CIDR_BLOCK", "destination": ANYWHERE},
+        {
+            "direction": "INGRESS",
+            "protocol": "all",
+            "sourceType": "NETWORK_SECURITY_GROUP",
+            "source": group_id,
+        },
+    ]
+    for first, last, source in open_tcp_ports(plan):
+        rule = {"direction": "INGRESS", "protocol": "6", "sourceType": "CIDR_BLOCK", "source": source}
+        rules.append({**rule, "tcpOptions": {"destinationPortRange": {"min": first, "max": last}}})
+    return rules
+
+
+def _rule_key(rule: Json) -> tuple[object, ...]:
+    bounds = (rule.get("tcpOptions") or {}).get("destinationPortRange") or {}
+    peer = rule.get("source") or rule.get("destination")
+    return rule["direction"], rule["protocol"], peer, bounds.get("min"), bounds.get("max")
+
+
+async def _set_rules(api: OciApi, plan: ClusterPlan, group_id: str) -> None:
+    path = f"networkSecurityGroups/{group_id}"
+    present = await api.items(f"{path}/securityRules")
+    wanted = {_rule_key(rule): rule for rule in _security_rules(plan, group_id)}
+    stale = [rule["id"] for rule in present if not wanted.pop(_rule_key(rule), None)]
+    changes = (("add", "securityRules", list(wanted.values())), ("remove", "securityRuleIds", stale))
+    for verb, key, rules in changes:
+        for start in range(0, len(rules), _RULES_A_CALL):
+            await api.call(
+                "POST", f"{path}/actions/{verb}SecurityRules", {key: rules[start : start + _RULES_A_CALL]}
+            )
 
 
 def _profile_name(access: Access) -> str:

@@ -1,28 +1,241 @@
-"""The `runpod` provider."""
+"""The `runpod` provider: pods, volumes and registry logins. Having no labels, their names end with a mark."""
 
 from __future__ import annotations
 
+import base64
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from skyhop.placement.offers import Offer, Terms
-from skyhop.placement.plan import Access, ClusterPlan, Volume
+from skyhop.placement.plan import Access, ClusterPlan, RegistryLogin, Volume
+from skyhop.providers import vm
 from skyhop.providers.base import VolumeState
 from skyhop.providers.logins import problem_of
 from skyhop.providers.prices import catalog
+from skyhop.providers.remote.containers import full_name
 from skyhop.providers.runpod.api import RunPodApi, read_key
 from skyhop.providers.runpod.declaration import DECLARATION
-from skyhop.providers.runpod.pods import VOLUME, Pods, keeps_home
-from skyhop.providers.vm import Item, Mark, StoppableVMProvider
+from skyhop.providers.vm import (
+    Disk,
+    Instance,
+    Item,
+    Layout,
+    Mark,
+    Order,
+    Region,
+    StoppableVMProvider,
+    Throttled,
+)
 from skyhop.providers.vm.rest import Json
-from skyhop.spec.errors import InvalidRequest, VolumeInUseError
+from skyhop.spec.errors import InvalidRequest, NoCapacity, VolumeInUseError
+from skyhop.spec.ports import expand_ports
+from skyhop.spec.resources import DEFAULT_DISK_GB
 from skyhop.spec.types import VolumeSpec
 from skyhop.wire.backends import Finding
 
+VOLUME = "volume"
+_LOGIN = "registry login"
+_PATHS = {VOLUME: "network-volumes", _LOGIN: "registries"}
+_DEFAULT_IMAGE = "runpod/base:1.0.2-ubuntu2204"
+_CONTAINER_DISK_GB = 64
+_HOME = "/workspace"
+_MAX_VOLUMES = 4
+_MAX_PORTS = 100
 _VOLUME_GB = range(10, 4097)
+_PULLING = "Waiting for RunPod to pull the image and start the pod"
+_BOOT = 'script=$(printf %s "$SKYHOP_BOOT" | base64 -d); unset SKYHOP_BOOT; eval "$script"'
+_STATES: Mapping[str, Any] = {"RUNNING": "running", "EXITED": "stopped", "ERROR": "stopped"}
+
+
+def keeps_home(plan: ClusterPlan) -> bool:
+    """Whether the home outlasts a stop. Only a GPU pod without network volumes has a disk for it."""
+    return plan.choice.accelerator_count > 0 and not plan.volumes
+
+
+def mark_of(resource: Json) -> Mark | None:
+    return Mark.parse((resource.get("name") or "").rpartition(".")[2])
+
+
+def _login(plan: ClusterPlan) -> RegistryLogin | None:
+    return plan.registry_login if plan.registry_login and plan.registry_login.password else None
+
+
+def _folders(plan: ClusterPlan) -> dict[str, str]:
+    """Where each volume is mounted, by its name on RunPod."""
+    names = dict.fromkeys(mount.volume.name_on_backend for mount in plan.volumes if mount.volume)
+    return {name: f"/mnt/runpod/{index}" for index, name in enumerate(names)}
+
+
+class Pods(Region):
+    def __init__(self, api: RunPodApi) -> None:
+        self.api = api
+        self._mapped: dict[tuple[str, str], list[Json]] = {}  # ports, by a pod's id and start
+
+    async def prepare(self, plan: ClusterPlan) -> Layout:
+        if len(_folders(plan)) > _MAX_VOLUMES or len(expand_ports(plan.choice.resources.ports)) > _MAX_PORTS:
+            raise InvalidRequest(
+                f"A pod on RunPod has at most {_MAX_VOLUMES} volumes and {_MAX_PORTS} ports.",
+                scope="provider",
+            )
+        if plan.mounts_buckets:
+            raise InvalidRequest(
+                "A pod on RunPod has no FUSE, so it cannot mount a bucket. Use `mode: COPY`, or a volume.",
+                scope="provider",
+            )
+        mounts = []
+        for name, folder in _folders(plan).items():
+            if not (found := await self.volumes(name)):
+                raise InvalidRequest(f"The volume {name} no longer exists on RunPod. Apply it again.")
+            mounts.append({"volumeId": found[0]["id"], "path": folder})
+        image = full_name(vm.container_image(plan) or _DEFAULT_IMAGE, plan.registry_login, "docker")
+        warnings = []
+        if vm.setting(plan.access, "docker", "run_options"):
+            warnings.append("docker.run_options is ignored on RunPod.")
+        if not keeps_home(plan):
+            warnings.append(
+                "This pod cannot stop, so on autodown it removes itself. If the server is off then, its jobs "
+                "count as lost."
+            )
+        return Layout(
+            user="root",
+            pinned={"image": image, "mounts": mounts},
+            # RunPod puts the tool and a key in every pod. A container that merely ends is started again.
+            power_off=f'runpodctl {"stop" if keeps_home(plan) else "remove"} pod "$RUNPOD_POD_ID"',
+            is_container=True,
+            home=_HOME if keeps_home(plan) else None,
+            warnings=tuple(warnings),
+        )
+
+    def render(self, order: Order, login_id: str = "<the cluster's registry login>") -> Json:
+        plan, pinned, choice = order.plan, order.layout.pinned, order.plan.choice
+        kind, disk_gb = choice.offer.instance_type or "", choice.resources.disk_size or DEFAULT_DISK_GB
+        boot = order.user_data
+        request: Json = {
+            "name": f"{order.name}.{order.mark}",
+            "image": pinned["image"],
+            "entrypoint": ["/bin/sh", "-c"],
+            "cmd": [_BOOT],
+            "env": {
+                "SKYHOP_BOOT": base64.b64encode(boot.encode()).decode() if boot.startswith("#!") else boot
+            },
+            "cloud": "SECURE",
+            "dataCenterIds": [choice.offer.region],
+            "ports": [f"{port}/tcp" for port in expand_ports([22, *choice.resources.ports])],
+            "disk": choice.offer.disk_gb or disk_gb,
+        }
+        if choice.accelerator_count:
+            request["gpu"] = {"id": kind, "count": choice.offer.accelerator_count}
+        else:
+            request["cpu"] = {"id": kind.partition("-")[0], "vcpuCount": int(choice.offer.cpus or 2)}
+        if keeps_home(plan):
+            request["disk"] = min(disk_gb, _CONTAINER_DISK_GB)
+            request["mounts"] = {"persistent": {"size": max(10, disk_gb), "path": _HOME}}
+        elif pinned["mounts"]:
+            request["mounts"] = {"network": pinned["mounts"]}
+        return request | ({"registry": login_id} if _login(plan) else {})
+
+    async def create(self, order: Order) -> str:
+        login_id = await self._login_id(order.plan) if _login(order.plan) else ""
+        if login_id is None:
+            raise Throttled("RunPod does not show the cluster's new registry login.")
+        return str((await self.api.call("POST", "pods", self.render(order, login_id)))["id"])
+
+    async def instances(self, installation: str) -> Sequence[Instance]:
+        found, mapped = [], {}
+        for pod in await self.api.pages("pods", "pods"):
+            mark, status = mark_of(pod), pod["status"]
+            if mark is None or mark.installation != installation or status == "TERMINATED":
+                continue
+            start = (pod["id"], pod.get("startedAt") or "")
+            mapped[start] = ports = await self._ports(pod, start) if status == "RUNNING" else []
+            broken = NoCapacity("RunPod cannot run its container. Check the image, and the pod's logs.")
+            # It shows as running from the moment it begins to pull its image.
+            state: Any = "pending" if status == "RUNNING" and not ports else _STATES.get(status, "pending")
+            found.append(
+                Instance(
+                    pod["id"],
+                    mark,
+                    state,
+                    next((port["ip"] for port in ports), ""),
+                    ports={port["private"]: port["public"] for port in ports},
+                    reason=_PULLING if state == "pending" else "",
+                    failure=broken if status == "ERROR" else None,
+                    region=pod.get("dataCenterId"),
+                )
+            )
+        self._mapped = mapped
+        return found
+
+    async def _ports(self, pod: Json, start: tuple[str, str]) -> list[Json]:
+        """Its ports, once all are mapped. Cached, as a listing may omit them and calls are rationed."""
+        if known := self._mapped.get(start):
+            return known
+        runtime = pod.get("runtime") or (await self.api.call("GET", f"pods/{pod['id']}", tolerate=[404])).get(
+            "runtime"
+        )
+        ports = [
+            it
+            for it in (runtime or {}).get("ports") or ()
+            if it["type"] == "tcp" and it["public"] and it["ip"]
+        ]
+        return ports if {f"{it['private']}/tcp" for it in ports} >= {*pod["ports"]} else []
+
+    async def terminate(self, instance_id: str) -> None:
+        await self.api.call("DELETE", f"pods/{instance_id}", tolerate=[404])
+
+    async def stop(self, instance_id: str) -> None:
+        self._mapped.clear()
+        await self.api.call("POST", f"pods/{instance_id}/action", {"action": "stop"}, tolerate=[404, 409])
+
+    async def start(self, instance_id: str) -> None:
+        self._mapped.clear()
+        await self.api.call("POST", f"pods/{instance_id}/action", {"action": "start"})
+
+    def render_shared(self, order: Order) -> Sequence[Json]:
+        login = _login(order.plan)
+        return (
+            [{"name": str(order.mark), "username": login.username, "password": "<redacted>"}] if login else []
+        )
+
+    async def share(self, order: Order) -> None:
+        if (login := _login(order.plan)) and not await self._login_id(order.plan):
+            await self.api.call(
+                "POST", "registries", self.render_shared(order)[0] | {"password": login.password}
+            )
+
+    async def attach(self, order: Order, instance: Instance) -> Sequence[Disk]:
+        folders = _folders(order.plan)
+        return [Disk(folder=folders[it.volume.name_on_backend]) for it in order.plan.volumes if it.volume]
+
+    async def volumes(self, name: str) -> list[Json]:
+        """The volumes with this id or name."""
+        found = await self.api.pages(_PATHS[VOLUME], "networkVolumes")
+        return sorted((each for each in found if name in (each["id"], each["name"])), key=lambda it: it["id"])
+
+    async def items(self, installation: str) -> Sequence[Item]:
+        logins = await self.api.pages("registries", "registries")
+        volumes = await self.api.pages(_PATHS[VOLUME], "networkVolumes")
+        return [
+            *(Item(_LOGIN, it["id"], mark) for it in logins if (mark := mark_of(it))),
+            *(
+                Item(VOLUME, it["id"], mark, it["name"], it["dataCenter"])
+                for it in volumes
+                if (mark := mark_of(it))
+            ),
+        ]
+
+    async def remove(self, item: Item) -> None:
+        await self.api.call("DELETE", f"{_PATHS[item.kind]}/{item.id}", tolerate=[404, 409])
+
+    async def close(self) -> None:
+        await self.api.rest.close()
+
+    async def _login_id(self, plan: ClusterPlan) -> str | None:
+        logins = await self.api.pages("registries", "registries")
+        return next((each["id"] for each in logins if mark_of(each) == Mark.of(plan)), None)
 
 
 class RunPodProvider(StoppableVMProvider[Pods]):
