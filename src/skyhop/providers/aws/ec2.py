@@ -51,8 +51,8 @@ def tags_of(resource: Json) -> dict[str, str]:
     return {tag["Key"]: tag["Value"] for tag in resource.get("Tags", ())}
 
 
-async def _in_thread(send: Callable[[], Json]) -> Json:
-    return await asyncio.get_running_loop().run_in_executor(_THREADS, send)
+async def _in_thread(send: Callable[..., Json], *args: object) -> Json:
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, send, *args)
 
 
 @cache
@@ -104,9 +104,8 @@ class AwsClients:
             constant = sdk.configprovider.ConstantProvider(value)
             session.get_component("config_store").set_config_provider(name, constant)
         session.register_component("data_loader", sdk.loader)
-        session.register_component(
-            "credential_provider", SimpleNamespace(load_credentials=lambda: credentials)
-        )
+        provider = SimpleNamespace(load_credentials=lambda: credentials)
+        session.register_component("credential_provider", provider)
         return session
 
     def _new_client(self, service: str, region: str) -> Any:
@@ -134,41 +133,41 @@ class Ec2:
 
     def __init__(self, clients: AwsClients, region: str) -> None:
         self.region = region
-        self._clients = clients
+        self.clients = clients
 
     async def call(
         self, action: str, *, tolerate: Collection[str] = (), retry_on: Collection[str] = (), **params: Any
     ) -> Json:
         """The error codes in `tolerate` give an empty reply. Those in `retry_on` raise `Throttled`."""
-        send = partial(self._send, "ec2", action, params, tolerate, retry_on)
+        send = partial(_in_thread, self._send, "ec2", action, params, tolerate, retry_on)
         try:
-            return await _in_thread(send)
+            return await send()
         except Throttled:
             raise
         except Unreachable:
             pass  # as on a kept connection that has closed. Every action is idempotent, or carries a token
         try:
-            return await _in_thread(send)
+            return await send()
         except Throttled as error:
             raise Unreachable(str(error)) from None  # the first try may have taken effect
 
-    async def pages(self, action: str, key: str, **params: Any) -> list[Json]:
+    async def describe(self, kind: str, filters: list[Json], **params: Any) -> list[Json]:
+        """Lists the resources of a kind, such as "Subnets", from all pages."""
+        key = "Reservations" if kind == "Instances" else kind
+
         async def get_page(token: str | None) -> tuple[list[Json], str | None]:
             start = {"NextToken": token} if token else {}
-            page = await self.call(action, MaxResults=_PAGE, **params, **start)
+            page = await self.call(f"Describe{kind}", Filters=filters, MaxResults=_PAGE, **params, **start)
             return page[key], page.get("NextToken")
 
         return await paginate(f"AWS's list of {key}", get_page)
 
-    def forget_login(self) -> None:
-        self._clients.forget()
-
     async def identity(self) -> Json:
         """Asks whose the credentials are."""
-        return await _in_thread(partial(self._send, "sts", "GetCallerIdentity", {}, (), ()))
+        return await _in_thread(self._send, "sts", "GetCallerIdentity", {}, (), ())
 
     async def account(self) -> str:
-        self._clients.account = account = self._clients.account or str((await self.identity())["Account"])
+        self.clients.account = account = self.clients.account or str((await self.identity())["Account"])
         return account
 
     def _send(
@@ -177,7 +176,7 @@ class Ec2:
         sdk = _sdk()
         try:
             with reporting_exhaustion():
-                client = self._clients.client(service, self.region)
+                client = self.clients.client(service, self.region)
                 return dict(getattr(client, sdk.xform_name(action))(**params))
         except sdk.exceptions.ClientError as refusal:
             code, message = (refusal.response["Error"].get(key) or "" for key in ("Code", "Message"))
@@ -189,14 +188,14 @@ class Ec2:
                 error = Throttled(str(error))
         except (sdk.exceptions.ConnectionError, sdk.exceptions.HTTPClientError) as broken:
             if isinstance(broken, sdk.exceptions.ReadTimeoutError):
-                self._clients.forget_client(service, self.region)
+                self.clients.forget_client(service, self.region)
             error = Unreachable(f"AWS does not answer in {self.region}: {broken}", hint="Check the network.")
         except (sdk.exceptions.BotoCoreError, ValueError) as wrong:
             error = InvalidRequest(f"AWS cannot be asked for {action}: {' '.join(str(wrong).split())}")
         except sdk.parsers.ResponseParserError:
             error = Unreachable(f"What answers for AWS in {self.region} is not AWS.", hint="Check the proxy.")
         if isinstance(error, AccessDenied):
-            self._clients.forget()
+            self.clients.forget()
         raise error
 
 

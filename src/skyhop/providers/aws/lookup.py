@@ -55,10 +55,8 @@ async def layout(ec2: Ec2, plan: ClusterPlan) -> Layout:
     account = await ec2.account()
     image, (vpc, subnet) = await asyncio.gather(_image(ec2, plan, warnings), _network(ec2, plan))
     group = await _named_group(ec2, plan, vpc, warnings)
-    root, disk_gb = image["RootDeviceName"], _disk_gb(plan, image)
-    pinned = AwsResolvedConfig(
-        account, image["ImageId"], root, disk_gb, vpc, subnet, group, _profile(plan, warnings)
-    )
+    root, disk_gb, profile = image["RootDeviceName"], _disk_gb(plan, image), _profile(plan, warnings)
+    pinned = AwsResolvedConfig(account, image["ImageId"], root, disk_gb, vpc, subnet, group, profile)
     if plan.access.env.get("AWS_SESSION_TOKEN"):
         warnings.append(
             "Once AWS_SESSION_TOKEN expires, this cluster cannot be managed until you run a command with new "
@@ -97,9 +95,7 @@ async def _image(ec2: Ec2, plan: ClusterPlan, warnings: list[str]) -> Json:
     else:
         owner, named = _default_image(plan, warnings)
         filters = where(name=named, state="available")
-        images = await ec2.pages(
-            "DescribeImages", "Images", Owners=[owner], Filters=filters, IncludeDeprecated=True
-        )
+        images = await ec2.describe("Images", filters, Owners=[owner], IncludeDeprecated=True)
         advice = "Name one with image_id."
     if not images:
         raise InvalidRequest(f"{ec2.region} has no image {named}. {advice}")
@@ -128,13 +124,12 @@ async def _network(ec2: Ec2, plan: ClusterPlan) -> tuple[str, str]:
     filters = where(state="available") + (where(availability_zone=zone) if zone else [])
     vpcs = await _vpcs(ec2, vpc_names) if vpc_names or not subnet_names else []
     filters += (where(vpc_id=vpcs) if vpcs else []) + (where(tag__Name=subnet_names) if subnet_names else [])
-    subnets = await ec2.pages("DescribeSubnets", "Subnets", Filters=filters)
+    subnets = await ec2.describe("Subnets", filters)
     if not subnet_names and subnets:
-        tables = await ec2.pages("DescribeRouteTables", "RouteTables", Filters=where(vpc_id=vpcs))
+        tables = await ec2.describe("RouteTables", where(vpc_id=vpcs))
         public = [subnet for subnet in subnets if _is_public(subnet, tables)]
-        subnets = (
-            ([it for it in subnets if it not in public] or public) if uses_internal_ips(plan) else public
-        )
+        private = [subnet for subnet in subnets if subnet not in public]
+        subnets = private if private and uses_internal_ips(plan) else public
     if not subnets:
         wanted = f"named {' or '.join(subnet_names)}" if subnet_names else "with a route to the internet"
         raise InvalidRequest(
@@ -151,9 +146,7 @@ async def _network(ec2: Ec2, plan: ClusterPlan) -> tuple[str, str]:
 
 async def _vpcs(ec2: Ec2, names: list[str]) -> list[str]:
     """The ids of the VPCs with these names, in that order, or else of the default one."""
-    vpcs = await ec2.pages(
-        "DescribeVpcs", "Vpcs", Filters=where(tag__Name=names) if names else where(is_default="true")
-    )
+    vpcs = await ec2.describe("Vpcs", where(tag__Name=names) if names else where(is_default="true"))
     if not vpcs:
         what = f"VPC named {' or '.join(names)}" if names else "default VPC"
         raise InvalidRequest(f"{ec2.region} has no {what}. Make it, or name another in aws.vpc_name.")
@@ -162,27 +155,18 @@ async def _vpcs(ec2: Ec2, names: list[str]) -> list[str]:
 
 
 def _is_public(subnet: Json, tables: list[Json]) -> bool:
-    links = [
-        (link, table)
-        for table in tables
-        if table["VpcId"] == subnet["VpcId"]
-        for link in table["Associations"]
-    ]
-    own = [table for link, table in links if link.get("SubnetId") == subnet["SubnetId"]]
-    routes = (
-        route
-        for table in own or [table for link, table in links if link.get("Main")]
-        for route in table["Routes"]
-    )
-    return any(route.get("GatewayId", "").startswith("igw-") for route in routes)
+    """Whether its route table, or else its VPC's main one, leads to an internet gateway."""
+    tables = [table for table in tables if table["VpcId"] == subnet["VpcId"]]
+    links = [(link, table["Routes"]) for table in tables for link in table["Associations"]]
+    own = [routes for link, routes in links if link.get("SubnetId") == subnet["SubnetId"]]
+    main = [routes for link, routes in links if link.get("Main")]
+    return any(route.get("GatewayId", "").startswith("igw-") for routes in own or main for route in routes)
 
 
 async def _named_group(ec2: Ec2, plan: ClusterPlan, vpc: str, warnings: list[str]) -> str | None:
     if not (name := name_for_cluster(plan, "security_group_name")):
         return None
-    groups = await ec2.pages(
-        "DescribeSecurityGroups", "SecurityGroups", Filters=where(vpc_id=vpc, group_name=name)
-    )
+    groups = await ec2.describe("SecurityGroups", where(vpc_id=vpc, group_name=name))
     if not groups:
         raise InvalidRequest(
             f"{vpc} has no security group {name}. Make it, or remove aws.security_group_name."

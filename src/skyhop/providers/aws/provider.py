@@ -24,21 +24,10 @@ from skyhop.providers.aws.ec2 import AwsClients, Ec2, tags_of, where
 from skyhop.providers.aws.lookup import MARK_TAG, AwsResolvedConfig, check_tags
 from skyhop.providers.base import Host, KeyOwner, VolumeState
 from skyhop.providers.logins import problem_of
-from skyhop.providers.vm import (
-    Disk,
-    Instance,
-    Item,
-    Layout,
-    Mark,
-    Order,
-    Region,
-    StoppableVMProvider,
-    Throttled,
-    setting,
-)
+from skyhop.providers.vm import Disk, Instance, Item, Layout, Mark, Order, Throttled, setting
 from skyhop.providers.vm.render import VmResolvedConfig
 from skyhop.providers.vm.rest import Json
-from skyhop.providers.vm.settings import open_tcp_ports
+from skyhop.providers.vm.settings import open_tcp_ports, uses_internal_ips
 from skyhop.spec.errors import AccessDenied, InvalidRequest, NoCapacity, VolumeInUseError
 from skyhop.spec.types import VolumeSpec
 from skyhop.wire.backends import Finding
@@ -55,13 +44,13 @@ _STATES: Mapping[str, Any] = {it: it for it in ("pending", "running", "stopping"
 }
 _NO_INSTANCE = "InvalidInstanceID.NotFound"
 _NO_GROUP = "InvalidGroup.NotFound"
+_NO_RULE, _RULE_EXISTS = "InvalidPermission.NotFound", "InvalidPermission.Duplicate"
 _GROUP_GONE_OR_HELD = (_NO_GROUP, "DependencyViolation")
 _VOLUME_GONE_OR_HELD = ("InvalidVolume.NotFound", "VolumeInUse", "IncorrectState")
 _NOT_YET = ("IncorrectInstanceState", "IncorrectState", "IncorrectSpotRequestState")
 _GROUP, _DISK, _SPOT_REQUEST = "firewall rule", "disk", "spot request"
+_TRANSITION_TIME = re.compile(r"\((\d{4}-\d\d-\d\d \d\d:\d\d:\d\d) (?:GMT|UTC)\)")
 _DEVICE_LETTERS = "fghijklmnop"
-
-Rule = tuple[int, int, str]  # the first and last port, and the source
 
 
 def disk_shape(tier: str | None, size_gb: int) -> Json:
@@ -75,15 +64,17 @@ def tagged(labels: Mapping[str, str], name: str, mark: Mark, *kinds: str) -> lis
     return [{"ResourceType": kind, "Tags": tags} for kind in kinds]
 
 
-class Ec2Region(Region):
+class Ec2Region(vm.Region):
     def __init__(self, ec2: Ec2) -> None:
         self.ec2 = ec2
         self._zones: dict[str, list[str]] = {}  # by instance type
 
     async def zones(self, instance_type: str) -> list[str]:
         if instance_type not in self._zones:
-            query = {"LocationType": "availability-zone", "Filters": where(instance_type=instance_type)}
-            found = await self.ec2.pages("DescribeInstanceTypeOfferings", "InstanceTypeOfferings", **query)
+            filters = where(instance_type=instance_type)
+            found = await self.ec2.describe(
+                "InstanceTypeOfferings", filters, LocationType="availability-zone"
+            )
             # A Local Zone, such as us-west-2-lax-1a, has other prices.
             names = {each["Location"] for each in found}
             self._zones[instance_type] = sorted(name for name in names if name[:-1] == self.ec2.region)
@@ -98,7 +89,7 @@ class Ec2Region(Region):
 
     async def confirm(self, layout: Layout) -> None:
         if (now := await self.ec2.account()) != layout.pinned["account"]:
-            self.ec2.forget_login()
+            self.ec2.clients.forget()
             raise AccessDenied(
                 f"The cluster is in the AWS account {layout.pinned['account']}, but the credentials are now "
                 f"those of {now}. Switch them back.",
@@ -109,14 +100,15 @@ class Ec2Region(Region):
         plan, pinned, asked = order.plan, AwsResolvedConfig.of(order.layout), order.plan.choice.resources
         disk = {"VolumeSize": pinned.disk_gb, "DeleteOnTermination": True}
         disk |= disk_shape(asked.disk_tier, pinned.disk_gb)
-        disk |= {"Encrypted": True} if vm.setting(plan.access, "aws", "disk_encrypted") else {}
+        disk |= {"Encrypted": True} if setting(plan.access, "aws", "disk_encrypted") else {}
         card = {
             "DeviceIndex": 0,
             "SubnetId": pinned.subnet,
             "Groups": [pinned.group or group],
-            "AssociatePublicIpAddress": not vm.uses_internal_ips(plan),
+            "AssociatePublicIpAddress": not uses_internal_ips(plan),
             "DeleteOnTermination": True,
         }
+        tags = partial(tagged, order.labels, order.name, order.mark)
         request: Json = {
             "ImageId": pinned.image,
             "InstanceType": plan.choice.offer.instance_type,
@@ -127,18 +119,14 @@ class Ec2Region(Region):
             "NetworkInterfaces": [card],
             "BlockDeviceMappings": [{"DeviceName": pinned.root_device, "Ebs": disk}],
             "MetadataOptions": {"HttpTokens": "required"},
-            "TagSpecifications": tagged(order.labels, order.name, order.mark, "instance", "volume"),
+            "TagSpecifications": tags("instance", "volume"),
         }
-        if pinned.profile:
-            request["IamInstanceProfile"] = {
-                "Arn" if pinned.profile.startswith("arn:") else "Name": pinned.profile
-            }
+        if profile := pinned.profile:
+            request["IamInstanceProfile"] = {"Arn" if profile.startswith("arn:") else "Name": profile}
         if asked.use_spot:
             # Powering off would destroy the instance of a one-time request, and with it its jobs' results.
             options = {"SpotInstanceType": "persistent", "InstanceInterruptionBehavior": "stop"}
-            request["TagSpecifications"] += tagged(
-                order.labels, order.name, order.mark, "spot-instances-request"
-            )
+            request["TagSpecifications"] += tags("spot-instances-request")
             return request | {"InstanceMarketOptions": {"MarketType": "spot", "SpotOptions": options}}
         return request | {"InstanceInitiatedShutdownBehavior": "stop"}
 
@@ -149,7 +137,7 @@ class Ec2Region(Region):
 
     async def instances(self, installation: str) -> Sequence[Instance]:
         filters = _installation_filter(installation) + where(instance_state_name=_STATES)
-        reservations = await self.ec2.pages("DescribeInstances", "Reservations", Filters=filters)
+        reservations = await self.ec2.describe("Instances", filters)
         found = (_instance(each) for reservation in reservations for each in reservation["Instances"])
         return [instance for instance in found if instance]
 
@@ -188,21 +176,16 @@ class Ec2Region(Region):
             for source in rule.get("IpRanges", ())
             if rule["IpProtocol"] == "tcp" and source.get("Description") == MARK_TAG
         }
-        wanted, change = {*open_tcp_ports(order.plan)}, {"GroupId": group["GroupId"], "retry_on": [_NO_GROUP]}
+        wanted = {*open_tcp_ports(order.plan)}
         missing = [*map(_permission, sorted(wanted - have))]
         if not any(rule.get("UserIdGroupPairs") for rule in group["IpPermissions"]):
             missing.append(_peer_rule(group["GroupId"]))
         # One by one, because a single rule that exists fails the whole request.
+        change = partial(self.ec2.call, GroupId=group["GroupId"], retry_on=[_NO_GROUP])
         for rule in missing:
-            tolerate = ["InvalidPermission.Duplicate"]
-            await self.ec2.call(
-                "AuthorizeSecurityGroupIngress", IpPermissions=[rule], tolerate=tolerate, **change
-            )
+            await change("AuthorizeSecurityGroupIngress", IpPermissions=[rule], tolerate=[_RULE_EXISTS])
         for rule in map(_permission, sorted(have - wanted)):
-            tolerate = ["InvalidPermission.NotFound"]
-            await self.ec2.call(
-                "RevokeSecurityGroupIngress", IpPermissions=[rule], tolerate=tolerate, **change
-            )
+            await change("RevokeSecurityGroupIngress", IpPermissions=[rule], tolerate=[_NO_RULE])
 
     async def attach(self, order: Order, instance: Instance) -> Sequence[Disk]:
         volumes = {mount.spec.name: mount.volume for mount in order.plan.volumes if mount.volume}
@@ -213,7 +196,7 @@ class Ec2Region(Region):
                     f"The volume {name} no longer exists in {self.ec2.region}. Apply it again."
                 )
             volume_id = found[0]["VolumeId"]
-            if instance.id not in (each["InstanceId"] for each in found[0].get("Attachments", ())):
+            if instance.id not in _attached_to(found[0]):
                 # Its last machine may still be letting go of it.
                 where_to = {"InstanceId": instance.id, "Device": f"/dev/sd{letter}"}
                 await self.ec2.call(
@@ -226,16 +209,14 @@ class Ec2Region(Region):
     async def volumes(self, name: str) -> list[Json]:
         """The volumes with this id or name, oldest first."""
         filters = where(volume_id=name) if re.fullmatch(r"vol-[0-9a-f]+", name) else where(tag__Name=name)
-        found = await self.ec2.pages("DescribeVolumes", "Volumes", Filters=filters)
+        found = await self.ec2.describe("Volumes", filters)
         return sorted((it for it in found if it["State"] != "deleted"), key=lambda it: it["CreateTime"])
 
     async def items(self, installation: str) -> Sequence[Item]:
         ours, standing = _installation_filter(installation), where(state=["open", "active", "disabled"])
-        requests = await self.ec2.pages(
-            "DescribeSpotInstanceRequests", "SpotInstanceRequests", Filters=ours + standing
-        )
-        groups = await self.ec2.pages("DescribeSecurityGroups", "SecurityGroups", Filters=ours)
-        disks = await self.ec2.pages("DescribeVolumes", "Volumes", Filters=ours)
+        requests = await self.ec2.describe("SpotInstanceRequests", ours + standing)
+        groups = await self.ec2.describe("SecurityGroups", ours)
+        disks = await self.ec2.describe("Volumes", ours)
         items = [
             Item(_SPOT_REQUEST, it["SpotInstanceRequestId"], mark, details={"instance": it.get("InstanceId")})
             for it in requests
@@ -261,10 +242,9 @@ class Ec2Region(Region):
         )
 
     async def _groups(self, order: Order) -> list[Json]:
-        filters = where(
-            vpc_id=AwsResolvedConfig.of(order.layout).vpc, group_name=_group_request(order)["GroupName"]
-        )
-        return await self.ec2.pages("DescribeSecurityGroups", "SecurityGroups", Filters=filters)
+        request = _group_request(order)
+        filters = where(vpc_id=request["VpcId"], group_name=request["GroupName"])
+        return await self.ec2.describe("SecurityGroups", filters)
 
     async def _listed_group(self, order: Order) -> Json:
         if groups := await self._groups(order):
@@ -278,6 +258,10 @@ def _installation_filter(installation: str) -> list[Json]:
 
 def _mark(resource: Json) -> Mark | None:
     return Mark.parse(tags_of(resource).get(MARK_TAG))
+
+
+def _attached_to(volume: Json) -> list[str]:
+    return [each["InstanceId"] for each in volume.get("Attachments", ())]
 
 
 def _disk(found: Json) -> Item | None:
@@ -296,10 +280,9 @@ def _instance(found: Json) -> Instance | None:
         return None
     why = found.get("StateReason", {}) if state not in ("pending", "running") else {}
     code, is_the_clouds = why.get("Code", ""), not why.get("Code", "").endswith("InitiatedShutdown")
-    when = re.search(
-        r"\((\d{4}-\d\d-\d\d \d\d:\d\d:\d\d) (?:GMT|UTC)\)", found.get("StateTransitionReason", "")
-    )
-    never_ran = "InsufficientInstanceCapacity" in code or "VolumeLimitExceeded" in code
+    when = _TRANSITION_TIME.search(found.get("StateTransitionReason", ""))
+    had_no_room = "InsufficientInstanceCapacity" in code or "VolumeLimitExceeded" in code
+    never_ran = had_no_room and state == "terminating"
     is_preempted = code.startswith("Server.SpotInstance")
     return Instance(
         found["InstanceId"],
@@ -309,9 +292,7 @@ def _instance(found: Json) -> Instance | None:
         found.get("PrivateIpAddress", ""),
         preempted=is_preempted,
         reason=why.get("Message", "") if is_the_clouds else "",
-        failure=NoCapacity(f"{why.get('Message', code)}.", scope="zone")
-        if never_ran and state == "terminating"
-        else None,
+        failure=NoCapacity(f"{why.get('Message', code)}.", scope="zone") if never_ran else None,
         ended_at=datetime.fromisoformat(when[1]).replace(tzinfo=UTC).timestamp() if when and why else None,
     )
 
@@ -326,19 +307,20 @@ def _group_request(order: Order) -> Json:
     }
 
 
-def _permission(rule: Rule) -> Json:
-    sources = [{"CidrIp": rule[2], "Description": MARK_TAG}]
-    return {"IpProtocol": "tcp", "FromPort": rule[0], "ToPort": rule[1], "IpRanges": sources}
+def _permission(rule: tuple[int, int, str]) -> Json:
+    first, last, source = rule
+    sources = [{"CidrIp": source, "Description": MARK_TAG}]
+    return {"IpProtocol": "tcp", "FromPort": first, "ToPort": last, "IpRanges": sources}
 
 
 def _peer_rule(group: str) -> Json:
     return {"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": group}]}
 
 
-class AWSProvider(StoppableVMProvider[Ec2Region]):
+class AWSProvider(vm.StoppableVMProvider[Ec2Region]):
     name = "aws"
     terms = Terms(max_disk_gb=65536, disk_tiers=tuple(TIERS), egress_per_gb=0.09, region_egress_per_gb=0.02)
-    honours = StoppableVMProvider.honours | {"disk_tier"}
+    honours = vm.StoppableVMProvider.honours | {"disk_tier"}
     volume_types = frozenset(DECLARATION.volume_types)
 
     def __init__(self, host: Host) -> None:
@@ -350,7 +332,7 @@ class AWSProvider(StoppableVMProvider[Ec2Region]):
 
     async def verify(self, access: Access) -> Sequence[str]:
         ec2 = self.region(access, aws.default_region(access.env)).ec2
-        ec2.forget_login()  # the files may have changed
+        ec2.clients.forget()  # the files may have changed
         return sorted(each["RegionName"] for each in (await ec2.call("DescribeRegions"))["Regions"])
 
     async def identify(self, access: Access) -> KeyOwner:
@@ -376,9 +358,7 @@ class AWSProvider(StoppableVMProvider[Ec2Region]):
 
     async def prepare_volume(self, spec: VolumeSpec, access: Access) -> Volume:
         check_tags(spec.labels)
-        place = (
-            spec.region or (spec.zone and spec.zone.rstrip("abcdefghij")) or aws.default_region(access.env)
-        )
+        place = spec.region or (spec.zone or "").rstrip("abcdefghij") or aws.default_region(access.env)
         region = self.region(access, place)
         if spec.use_existing:
             found = await self.patiently(region.volumes, spec.name)
@@ -415,7 +395,7 @@ class AWSProvider(StoppableVMProvider[Ec2Region]):
     async def observe_volume(self, volume: Volume) -> VolumeState:
         if not (found := await self._find(volume)):
             return VolumeState(False, f"AWS does not show it in {volume.spec.region}.")
-        state, users = found[0]["State"], [each["InstanceId"] for each in found[0].get("Attachments", ())]
+        state, users = found[0]["State"], _attached_to(found[0])
         is_ready = state in ("available", "in-use")
         return VolumeState(is_ready, "" if is_ready else f"It is {state}.", found[0]["Size"], users)
 
@@ -425,7 +405,7 @@ class AWSProvider(StoppableVMProvider[Ec2Region]):
         found = [] if volume.spec.use_existing else await self._find(volume)
         ours = [each for each in found if tags_of(each).get(MARK_TAG) == str(mark)]
         for each in ours:
-            if users := [link["InstanceId"] for link in each.get("Attachments", ())]:
+            if users := _attached_to(each):
                 raise VolumeInUseError(
                     f"Volume {volume.spec.name} is attached to {users[0]}. Detach it first."
                 )

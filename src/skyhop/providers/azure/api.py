@@ -38,22 +38,16 @@ def to_error(status: int, code: str, message: str) -> errors.ProviderError:
     text = f"Azure: {message.strip().rstrip('.') or f'HTTP {status}'}{f' ({code})' if code else ''}."
     if any(word in code for word in _FULL):
         return errors.NoCapacity(text, scope="zone")
-    if (
-        "Quota" in code
-        or "LimitReached" in code
-        or (code == "OperationNotAllowed" and "quota" in message.lower())
-    ):
+    mentions_quota = code == "OperationNotAllowed" and "quota" in message.lower()
+    if "Quota" in code or "LimitReached" in code or mentions_quota:
         return errors.QuotaExceeded(text, hint="Ask for more under Quotas in the portal.")
     if status == 401:
         return LoginExpired(text, hint="Run `az login`.", scope="provider")
-    if any(word in code for word in _FORBIDDEN_HERE):
+    if code == "ScopeLocked" or any(word in code for word in _FORBIDDEN_HERE):
         return errors.AccessDenied(text)
     if code == "MissingSubscriptionRegistration":
-        return errors.AccessDenied(
-            text, hint="Run `az provider register --namespace NAME`.", scope="provider"
-        )
-    if code == "ScopeLocked":
-        return errors.AccessDenied(text)
+        advice = "Run `az provider register --namespace NAME`."
+        return errors.AccessDenied(text, hint=advice, scope="provider")
     if status == 403 or "Subscription" in code:
         return errors.AccessDenied(text, hint="See the roles in docs/clouds.md.", scope="provider")
     if status == 404:
@@ -93,9 +87,8 @@ class ResourceManagerApi:
         """Lists the resources of a kind, from all pages and all resource groups."""
 
         async def get_page(link: str | None) -> tuple[list[Json], str]:
-            page = await (
-                self._send("GET", link) if link else self.call("GET", f"{self.root}/providers/{kind}")
-            )
+            first = f"{self.root}/providers/{kind}"
+            page = await (self._send("GET", link) if link else self.call("GET", first))
             return page.body["value"], page.get("nextLink")
 
         return await paginate(f"Azure's list of {kind}", get_page)

@@ -13,38 +13,17 @@ from msgspec.structs import replace
 from skyhop.credentials.azure import find_account
 from skyhop.placement.offers import Offer, Terms
 from skyhop.placement.plan import Access, ClusterPlan
+from skyhop.providers import vm
+from skyhop.providers.azure import api as arm
 from skyhop.providers.azure import requests
-from skyhop.providers.azure.api import (
-    ADDRESSES,
-    DISKS,
-    FIREWALLS,
-    INTERFACES,
-    MACHINES,
-    NETWORKS,
-    PLACEMENTS,
-    Conflict,
-    ResourceManagerApi,
-    to_error,
-)
-from skyhop.providers.azure.requests import has_premium_disks
+from skyhop.providers.azure.api import Conflict, ResourceManagerApi, to_error
 from skyhop.providers.logins import NoLogin, problem_of
-from skyhop.providers.vm import (
-    Instance,
-    Item,
-    Layout,
-    Mark,
-    Order,
-    Region,
-    StoppableVMProvider,
-    machine_image,
-    setting,
-)
+from skyhop.providers.vm import Instance, Item, Layout, Mark, Order, setting
 from skyhop.providers.vm.rest import Json, NotFound
 from skyhop.providers.vm.settings import LabelRule, billed_while_off, name_for_cluster
 from skyhop.spec.errors import InvalidRequest
 from skyhop.wire.backends import Finding
 
-NO_IDENTITY = ("", "NO_UPLOAD", "LOCAL_CREDENTIALS", "SERVICE_ACCOUNT")
 _UBUNTU = "Canonical:ubuntu-24_04-lts:server{}:latest"
 _WITH_DRIVERS = "microsoft-dsvm:ubuntu-hpc:2204{}:latest"
 _OWN_SUBNET = "nodes"
@@ -54,11 +33,11 @@ _LABELS = LabelRule(
     "Azure takes no < > % & \\ ? / in a key, and values of up to 256 characters.",
 )
 _ITEMS = {
-    INTERFACES: "network interface",
-    ADDRESSES: "address",
-    DISKS: "disk",
-    FIREWALLS: "security group",
-    PLACEMENTS: "placement group",
+    arm.INTERFACES: "network interface",
+    arm.ADDRESSES: "address",
+    arm.DISKS: "disk",
+    arm.FIREWALLS: "security group",
+    arm.PLACEMENTS: "placement group",
 }
 _STATES: dict[str, Literal["running", "stopping", "stopped"]] = {
     "running": "running",
@@ -67,16 +46,13 @@ _STATES: dict[str, Literal["running", "stopping", "stopped"]] = {
 }
 
 
-def identity_name(plan: ClusterPlan) -> str:
-    return name_for_cluster(plan, "remote_identity") or ""
-
-
-def _identity(plan: ClusterPlan, group: str) -> tuple[str, tuple[str, ...]]:
+def _identity(plan: ClusterPlan, group: str = "") -> tuple[str, tuple[str, ...]]:
     """The id of the managed identity that the config gives this cluster, and warnings."""
-    named = identity_name(plan)
-    if named.upper() in NO_IDENTITY:
-        warning = f"azure.remote_identity: {named} is ignored. Name a user-assigned managed identity."
-        return "", () if named.upper() in ("", "NO_UPLOAD") else (warning,)
+    named = name_for_cluster(plan, "remote_identity") or ""
+    if named.upper() in ("", "NO_UPLOAD"):
+        return "", ()
+    if named.upper() in ("LOCAL_CREDENTIALS", "SERVICE_ACCOUNT"):
+        return "", (f"azure.remote_identity: {named} is ignored. Name a user-assigned managed identity.",)
     kind = "Microsoft.ManagedIdentity/userAssignedIdentities"
     return named if named.startswith("/") else f"{group}/providers/{kind}/{named}", ()
 
@@ -91,8 +67,8 @@ def _instance(raw: Json, mark: Mark, view: Json, addresses: dict[tuple[str, Mark
         _instance_id(raw),
         mark,
         "terminating" if step == "deleting" else _STATES.get(power, "pending"),
-        public_ip=addresses.get((ADDRESSES, mark), ""),
-        private_ip=addresses.get((INTERFACES, mark), ""),
+        public_ip=addresses.get((arm.ADDRESSES, mark), ""),
+        private_ip=addresses.get((arm.INTERFACES, mark), ""),
         reason=progress.get("message", "") if step == "failed" else "",
         failure=to_error(400, code, progress.get("message", "")) if has_failed else None,
         region=raw["location"],
@@ -116,25 +92,23 @@ def _path(instance_id: str) -> str:
     return instance_id.partition("#")[0]
 
 
-class Subscription(Region):
+class Subscription(vm.Region):
     def __init__(self, api: ResourceManagerApi) -> None:
         self.api = api
         self._share_lock = asyncio.Lock()
 
     async def prepare(self, plan: ClusterPlan) -> Layout:
         _LABELS.check(plan)
-        offer, image = plan.choice.offer, machine_image(plan)
+        offer, image = plan.choice.offer, vm.machine_image(plan)
         if not image and offer.accelerator and not re.match("Standard_N[CD]", offer.instance_type or ""):
-            message = (
-                f"{offer.instance_type} needs a GRID driver, which the default image lacks. Set image_id."
-            )
-            raise InvalidRequest(message, scope="zone")
+            message = f"{offer.instance_type} needs a GRID driver, which the default image lacks."
+            raise InvalidRequest(message, hint="Set image_id.", scope="zone")
         named_group = setting(plan.access, "azure", "resource_group_vm")
         group = f"{self.api.root}/resourceGroups/{named_group or f'skyhop-{offer.region}'}"
         if named_group and not await self.api.find(group):
             message = f"Azure has no resource group {named_group!r}. Check azure.resource_group_vm."
             raise InvalidRequest(message, scope="provider")
-        own_network = f"{group}/providers/{NETWORKS}/skyhop-{offer.region}"
+        own_network = f"{group}/providers/{arm.NETWORKS}/skyhop-{offer.region}"
         subnet = await self._named_subnet(plan, group)
         identity, warnings = _identity(plan, group)
         pinned = {
@@ -152,9 +126,8 @@ class Subscription(Region):
         if not (name := setting(plan.access, "azure", "vpc_name")):
             return None
         region = plan.choice.offer.region
-        found = [
-            it for it in await self.api.items(NETWORKS) if (it["name"], it["location"]) == (name, region)
-        ]
+        networks = await self.api.items(arm.NETWORKS)
+        found = [it for it in networks if (it["name"], it["location"]) == (name, region)]
         found = [it for it in found if it["id"].lower().startswith(f"{group.lower()}/")] or found
         if len(found) > 1:
             raise InvalidRequest(
@@ -181,20 +154,19 @@ class Subscription(Region):
         return _instance_id(made)
 
     async def _marked(self, kind: str, installation: str) -> list[tuple[Json, Mark]]:
-        found = [
-            (raw, Mark.parse((raw.get("tags") or {}).get(requests.TAG))) for raw in await self.api.items(kind)
-        ]
-        return [(raw, mark) for raw, mark in found if mark and mark.installation == installation]
+        found = await self.api.items(kind)
+        marks = [(raw, Mark.parse((raw.get("tags") or {}).get(requests.TAG))) for raw in found]
+        return [(raw, mark) for raw, mark in marks if mark and mark.installation == installation]
 
     async def instances(self, installation: str) -> Sequence[Instance]:
-        if not (machines := await self._marked(MACHINES, installation)):
+        if not (machines := await self._marked(arm.MACHINES, installation)):
             return []
         addresses = {}
-        for raw, mark in await self._marked(ADDRESSES, installation):
-            addresses[ADDRESSES, mark] = raw["properties"].get("ipAddress", "")
-        for raw, mark in await self._marked(INTERFACES, installation):
+        for raw, mark in await self._marked(arm.ADDRESSES, installation):
+            addresses[arm.ADDRESSES, mark] = raw["properties"].get("ipAddress", "")
+        for raw, mark in await self._marked(arm.INTERFACES, installation):
             link = raw["properties"]["ipConfigurations"][0]["properties"]
-            addresses[INTERFACES, mark] = link.get("privateIPAddress", "")
+            addresses[arm.INTERFACES, mark] = link.get("privateIPAddress", "")
         views = await asyncio.gather(*(self.api.find(f"{raw['id']}/instanceView") for raw, _ in machines))
         return [
             _instance(raw, mark, view, addresses)
@@ -243,12 +215,12 @@ class Subscription(Region):
         await self.api.rest.close()
 
 
-class AzureProvider(StoppableVMProvider[Subscription]):
+class AzureProvider(vm.StoppableVMProvider[Subscription]):
     name = "azure"
     terms = Terms(
         max_disk_gb=4095, disk_tiers=("low", "medium", "high"), egress_per_gb=0.087, region_egress_per_gb=0.02
     )
-    honours = StoppableVMProvider.honours | {"disk_tier"}
+    honours = vm.StoppableVMProvider.honours | {"disk_tier"}
     is_regional = False
     settle_s = 120.0  # a subscription-wide listing is slow to learn of a new region
 
@@ -273,12 +245,14 @@ class AzureProvider(StoppableVMProvider[Subscription]):
 
     async def fetch_offers(self, access: Access) -> Sequence[Offer]:
         return [
-            it if has_premium_disks(it.instance_type or "") else replace(it, disk_tiers=("low", "medium"))
+            it
+            if requests.has_premium_disks(it.instance_type or "")
+            else replace(it, disk_tiers=("low", "medium"))
             for it in await super().fetch_offers(access)
         ]
 
     def bucket_identities(self, plan: ClusterPlan) -> Collection[str]:
-        return ["azure"] if identity_name(plan).upper() not in NO_IDENTITY else []
+        return ["azure"] if _identity(plan)[0] else []
 
     def stop_obstacle(self, plan: ClusterPlan) -> str | None:
         return "A spot machine on Azure cannot be stopped." if plan.choice.resources.use_spot else None

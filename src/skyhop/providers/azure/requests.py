@@ -38,15 +38,10 @@ def _id(order: Order, kind: str, name: str) -> str:
 
 
 def _resource(order: Order, kind: str, properties: Json, **more: Json) -> Json:
-    offer = order.plan.choice.offer
+    region = order.plan.choice.offer.region
     name = order.plan.backend_name if order.mark.rank is None else order.name
-    return {
-        "id": _id(order, kind, name),
-        "location": offer.region,
-        "tags": {**order.labels, TAG: str(order.mark)},
-        "properties": properties,
-        **more,
-    }
+    tags = {**order.labels, TAG: str(order.mark)}
+    return {"id": _id(order, kind, name), "location": region, "tags": tags, "properties": properties, **more}
 
 
 def shared(order: Order) -> list[Json]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import uuid
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
@@ -44,9 +45,8 @@ def _to_error(status: int, code: str, message: str) -> errors.ProviderError:
     if status == 401:
         return LoginExpired(text, hint="Run `gcloud auth application-default login`.", scope="provider")
     if word == "accessnotconfigured":
-        return errors.AccessDenied(
-            text, hint="Run `gcloud services enable compute.googleapis.com`.", scope="provider"
-        )
+        advice = "Run `gcloud services enable compute.googleapis.com`."
+        return errors.AccessDenied(text, hint=advice, scope="provider")
     if "locationpolicy" in word:
         return errors.AccessDenied(text, scope="region")
     if status == 403:
@@ -103,11 +103,16 @@ class ComputeApi:
         operation = await self.call(method, path, body, **query)
         if operation["status"] != "DONE":
             operation = await self._wait_for(relative(operation["selfLink"]))
+        status = operation.get("httpErrorStatusCode", 400)
         for cause in operation.get("error", {}).get("errors", []):
-            raise _to_error(
-                operation.get("httpErrorStatusCode", 400), cause["code"], cause.get("message", "")
-            )
+            raise _to_error(status, cause["code"], cause.get("message", ""))
         return operation
+
+    async def insert(self, collection: str, body: Json) -> Json | None:
+        """Creates a resource, and gives the operation. None if one of that name exists."""
+        with suppress(AlreadyExists):
+            return await self.change("POST", collection, body)
+        return None
 
     async def _wait_for(self, link: str) -> Json:
         async for _ in poll(_OPERATION_TIMEOUT_S, max_pause_s=2):

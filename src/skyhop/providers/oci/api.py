@@ -118,9 +118,9 @@ def _to_error(reply: Reply) -> errors.ProviderError:
         return kind(cause, hint="Check the compartment, and the policies in docs/clouds.md.")
     if reply.status in (409, 412):
         return Busy(cause)
-    return (
-        errors.InvalidRequest(cause, scope="zone") if 400 <= reply.status < 500 else errors.Unreachable(cause)
-    )
+    if 400 <= reply.status < 500:
+        return errors.InvalidRequest(cause, scope="zone")
+    return errors.Unreachable(cause)
 
 
 class OciApi:

@@ -17,7 +17,7 @@ from skyhop.providers import vm
 from skyhop.providers.logins import problem_of
 from skyhop.providers.oci.api import NotFound, OciApi, find_profile
 from skyhop.providers.prices import catalog
-from skyhop.providers.vm import Instance, Item, Layout, Mark, Order, Region, StoppableVMProvider, setting
+from skyhop.providers.vm import Instance, Item, Layout, Mark, Order, Region, StoppableVMProvider
 from skyhop.providers.vm.rest import Busy, Json
 from skyhop.providers.vm.settings import ANYWHERE, LabelRule, billed_while_off, open_tcp_ports
 from skyhop.spec.errors import AccessDenied, InvalidRequest, Unreachable
@@ -58,11 +58,6 @@ def zone_of(domain: str) -> str:
     return domain.rpartition(":")[2]
 
 
-def _marked(found: Sequence[Json], installation: str) -> list[tuple[Json, Mark]]:
-    marks = [(raw, Mark.parse((raw.get("freeformTags") or {}).get(_TAG))) for raw in found]
-    return [(raw, mark) for raw, mark in marks if mark and mark.installation == installation]
-
-
 class Compartment(Region):
     def __init__(self, api: OciApi, compartment: str) -> None:
         self.api = api
@@ -72,6 +67,11 @@ class Compartment(Region):
 
     async def _all(self, path: str, **query: Any) -> list[Json]:
         return await self.api.items(path, compartmentId=self._id, **query)
+
+    async def _marked(self, path: str, installation: str) -> list[tuple[Json, Mark]]:
+        found = await self._all(path)
+        marks = [(raw, Mark.parse((raw.get("freeformTags") or {}).get(_TAG))) for raw in found]
+        return [(raw, mark) for raw, mark in marks if mark and mark.installation == installation]
 
     async def domains(self, shape: str) -> list[str]:
         """The availability domains in which the compartment may use the shape."""
@@ -96,12 +96,11 @@ class Compartment(Region):
         if _BILLED_WHILE_STOPPED.search(shape := offer.instance_type or ""):
             warnings.append(f"OCI bills {shape} even while it is stopped. Only `down` ends the bill.")
         image = await self._image(plan)
-        named = (region_setting(plan.access, offer.region, key) for key in ("vcn_subnet", "vcn_ocid"))
         pinned = {
             "domain": domains[0],
             "image": image["id"],
             "disk_gb": max(disk_gb, _SMALLEST_DISK_GB),
-            "subnet": await _named_subnet(self.api, plan, *named),
+            "subnet": await _named_subnet(self.api, plan),
         }
         user = "ubuntu" if "Ubuntu" in image["operatingSystem"] else "opc"
         return Layout(user, pinned, power_off="", first_boot=_FIRST_BOOT, warnings=tuple(warnings))
@@ -124,12 +123,9 @@ class Compartment(Region):
                 "oci.region_configs.REGION.image_tag_gpu to the OCID of one that has.",
                 scope="provider",
             )
-        # Of the platform's images, only Oracle Linux comes with GPU drivers.
-        system, pattern = (
-            ("Oracle Linux", r"Oracle-Linux-9\S*-GPU-")
-            if offer.accelerator
-            else ("Canonical Ubuntu", r"Canonical-Ubuntu-24\.04-(aarch64-)?\d")
-        )
+        system, pattern = "Canonical Ubuntu", r"Canonical-Ubuntu-24\.04-(aarch64-)?\d"
+        if offer.accelerator:  # of the platform's images, only Oracle Linux comes with GPU drivers
+            system, pattern = "Oracle Linux", r"Oracle-Linux-9\S*-GPU-"
         newest = {"sortBy": "TIMECREATED", "sortOrder": "DESC"}
         for image in await self._all("images", operatingSystem=system, shape=offer.instance_type, **newest):
             if re.match(pattern, image["displayName"]):
@@ -186,21 +182,19 @@ class Compartment(Region):
         if raw["id"] not in self._vnics and raw["lifecycleState"] == "RUNNING":
             for attachment in (await self._all("vnicAttachments", instanceId=raw["id"]))[:1]:
                 if attachment["lifecycleState"] == "ATTACHED":
-                    vnic = await self.api.call("GET", f"vnics/{attachment['vnicId']}")
-                    self._vnics[raw["id"]] = vnic
+                    self._vnics[raw["id"]] = await self.api.call("GET", f"vnics/{attachment['vnicId']}")
         return self._vnics.get(raw["id"], {})
 
     async def instances(self, installation: str) -> Sequence[Instance]:
         found = []
-        for raw, mark in _marked(await self._all("instances"), installation):
+        for raw, mark in await self._marked("instances", installation):
             vnic, state = await self._vnic(raw), _STATES.get(raw["lifecycleState"])
             public, private = vnic.get("publicIp") or "", vnic.get("privateIp") or ""
             if state == "running" and not private:
                 state = None
             found.append(Instance(raw["id"], mark, state or "pending", public, private))
-        self._vnics = {
-            it.id: self._vnics[it.id] for it in found if it.state == "running" and it.id in self._vnics
-        }
+        running = {it.id for it in found if it.state == "running"}
+        self._vnics = {key: vnic for key, vnic in self._vnics.items() if key in running}
         return found
 
     async def _delete(self, path: str, **query: Any) -> None:
@@ -224,17 +218,14 @@ class Compartment(Region):
         self._vnics.pop(instance_id, None)
 
     def render_shared(self, order: Order) -> Sequence[Json]:
-        return [
-            self._name_and_tags(order),
-            {"securityRules": _security_rules(order.plan, "(this group)")},
-        ]
+        return [self._name_and_tags(order), {"securityRules": _security_rules(order.plan, "(this group)")}]
 
     async def share(self, order: Order) -> None:
         async with self._share_lock:
             await _set_rules(self.api, order.plan, (await self._network(order))[1])
 
     async def items(self, installation: str) -> Sequence[Item]:
-        groups = _marked(await self._all("networkSecurityGroups"), installation)
+        groups = await self._marked("networkSecurityGroups", installation)
         return [Item("security group", raw["id"], mark) for raw, mark in groups]
 
     async def remove(self, item: Item) -> None:
@@ -244,9 +235,9 @@ class Compartment(Region):
         await self.api.rest.close()
 
 
-async def _named_subnet(
-    api: OciApi, plan: ClusterPlan, subnet_id: str | None, vcn_id: str | None
-) -> Json | None:
+async def _named_subnet(api: OciApi, plan: ClusterPlan) -> Json | None:
+    subnet_id = region_setting(plan.access, plan.choice.offer.region, "vcn_subnet")
+    vcn_id = region_setting(plan.access, plan.choice.offer.region, "vcn_ocid")
     if subnet_id:
         subnets = [await api.call("GET", f"subnets/{subnet_id}")]
     elif vcn_id:
@@ -259,10 +250,8 @@ async def _named_subnet(
         is_here = (subnet.get("availabilityDomain") or zone).lower().endswith(zone.lower())
         if is_here and (vm.uses_internal_ips(plan) or not subnet.get("prohibitPublicIpOnVnic")):
             return {"id": subnet["id"], "vcnId": subnet["vcnId"]}
-    raise InvalidRequest(
-        f"{subnet_id or vcn_id} has no public subnet for {zone}. Or set oci.use_internal_ips.",
-        scope="zone",
-    )
+    message = f"{subnet_id or vcn_id} has no public subnet for {zone}."
+    raise InvalidRequest(message, hint="Name another, or set oci.use_internal_ips.", scope="zone")
 
 
 async def _own_subnet(api: OciApi, compartment: str) -> Json:
@@ -275,25 +264,17 @@ async def _own_subnet(api: OciApi, compartment: str) -> Json:
         route = {"destination": ANYWHERE, "destinationType": "CIDR_BLOCK", "networkEntityId": gateway["id"]}
         await api.call("PUT", f"routeTables/{vcn['defaultRouteTableId']}", {"routeRules": [route]})
         # A new network's list lets everyone reach port 22. Only "packet too big" is left in.
-        rules = {
-            "ingressSecurityRules": [
-                {"protocol": "1", "source": ANYWHERE, "icmpOptions": {"type": 3, "code": 4}}
-            ],
-            "egressSecurityRules": [{"protocol": "all", "destination": ANYWHERE}],
-        }
+        ingress = {"protocol": "1", "source": ANYWHERE, "icmpOptions": {"type": 3, "code": 4}}
+        egress = {"protocol": "all", "destination": ANYWHERE}
+        rules = {"ingressSecurityRules": [ingress], "egressSecurityRules": [egress]}
         await api.call("PUT", f"securityLists/{vcn['defaultSecurityListId']}", rules)
     return await api.ensure("subnets", {**named, "cidrBlock": "10.77.0.0/16", "dnsLabel": "nodes"})
 
 
-def _security_rules(plan: ClusterPlan, group_id: str) -> list[Json]:
+def _security_rules(plan: ClusterPlan, group: str) -> list[Json]:
     rules: list[Json] = [
         {"direction": "EGRESS", "protocol": "all", "destinationType": "CIDR_BLOCK", "destination": ANYWHERE},
-        {
-            "direction": "INGRESS",
-            "protocol": "all",
-            "sourceType": "NETWORK_SECURITY_GROUP",
-            "source": group_id,
-        },
+        {"direction": "INGRESS", "protocol": "all", "sourceType": "NETWORK_SECURITY_GROUP", "source": group},
     ]
     for first, last, source in open_tcp_ports(plan):
         rule = {"direction": "INGRESS", "protocol": "6", "sourceType": "CIDR_BLOCK", "source": source}
@@ -315,15 +296,13 @@ async def _set_rules(api: OciApi, plan: ClusterPlan, group_id: str) -> None:
     changes = (("add", "securityRules", list(wanted.values())), ("remove", "securityRuleIds", stale))
     for verb, key, rules in changes:
         for start in range(0, len(rules), _RULES_A_CALL):
-            await api.call(
-                "POST", f"{path}/actions/{verb}SecurityRules", {key: rules[start : start + _RULES_A_CALL]}
-            )
+            batch = rules[start : start + _RULES_A_CALL]
+            await api.call("POST", f"{path}/actions/{verb}SecurityRules", {key: batch})
 
 
 def _profile_name(access: Access) -> str:
-    return (
-        region_setting(access, None, "oci_config_profile") or access.env.get("OCI_CLI_PROFILE") or "DEFAULT"
-    )
+    configured = region_setting(access, None, "oci_config_profile")
+    return configured or access.env.get("OCI_CLI_PROFILE") or "DEFAULT"
 
 
 class OCIProvider(StoppableVMProvider[Compartment]):
@@ -337,7 +316,7 @@ class OCIProvider(StoppableVMProvider[Compartment]):
     def account(self, access: Access) -> dict[str, Any]:
         """The profile, and the compartment of each region."""
         name = _profile_name(access)
-        regions = ["default", *setting(access, "oci", "region_configs", default={})]
+        regions = ["default", *vm.setting(access, "oci", "region_configs", default={})]
         named = {region: region_setting(access, region, "compartment_ocid") for region in regions}
         tenancy = find_profile(access, name).tenancy
         return {"profile": name, "compartments": {region: it or tenancy for region, it in named.items()}}
@@ -348,10 +327,8 @@ class OCIProvider(StoppableVMProvider[Compartment]):
 
     async def _subscribed(self, access: Access, *, fresh: bool) -> Sequence[str]:
         profile = find_profile(access, _profile_name(access))
-        api, path = (
-            self.region(access, profile.region).api,
-            f"tenancies/{profile.tenancy}/regionSubscriptions",
-        )
+        api = self.region(access, profile.region).api
+        path = f"tenancies/{profile.tenancy}/regionSubscriptions"
         found = await (api.items if fresh else api.cached_items)(path)
         return [it["regionName"] for it in found if it["status"] == "READY"]
 

@@ -51,13 +51,9 @@ class RunPodApi:
         **query: object,
     ) -> Json:
         """The statuses in `tolerate` give an empty reply."""
+        url, headers = f"{self._url}/{path}", {"authorization": f"Bearer {read_key(self._env)}"}
         reply = await self.rest.call(
-            method,
-            f"{self._url}/{path}",
-            headers={"authorization": f"Bearer {read_key(self._env)}"},
-            params=query,
-            body=body,
-            repeatable=method == "DELETE",
+            method, url, headers=headers, params=query, body=body, repeatable=method == "DELETE"
         )
         if reply.status in (204, *tolerate):
             return {}

@@ -18,27 +18,18 @@ from skyhop.providers.prices import catalog
 from skyhop.providers.remote.containers import full_name
 from skyhop.providers.runpod.api import RunPodApi, read_key
 from skyhop.providers.runpod.declaration import DECLARATION
-from skyhop.providers.vm import (
-    Disk,
-    Instance,
-    Item,
-    Layout,
-    Mark,
-    Order,
-    Region,
-    StoppableVMProvider,
-    Throttled,
-)
+from skyhop.providers.vm import Disk, Instance, Item, Layout, Mark, Order, Throttled
 from skyhop.providers.vm.rest import Json
+from skyhop.providers.vm.settings import named_volumes
 from skyhop.spec.errors import InvalidRequest, NoCapacity, VolumeInUseError
 from skyhop.spec.ports import expand_ports
 from skyhop.spec.resources import DEFAULT_DISK_GB
 from skyhop.spec.types import VolumeSpec
 from skyhop.wire.backends import Finding
 
-VOLUME = "volume"
+_VOLUME = "volume"
 _LOGIN = "registry login"
-_PATHS = {VOLUME: "network-volumes", _LOGIN: "registries"}
+_PATHS = {_VOLUME: "network-volumes", _LOGIN: "registries"}
 _DEFAULT_IMAGE = "runpod/base:1.0.2-ubuntu2204"
 _CONTAINER_DISK_GB = 64
 _HOME = "/workspace"
@@ -50,12 +41,12 @@ _BOOT = 'script=$(printf %s "$SKYHOP_BOOT" | base64 -d); unset SKYHOP_BOOT; eval
 _STATES: Mapping[str, Any] = {"RUNNING": "running", "EXITED": "stopped", "ERROR": "stopped"}
 
 
-def keeps_home(plan: ClusterPlan) -> bool:
+def _keeps_home(plan: ClusterPlan) -> bool:
     """Whether the home outlasts a stop. Only a GPU pod without network volumes has a disk for it."""
     return plan.choice.accelerator_count > 0 and not plan.volumes
 
 
-def mark_of(resource: Json) -> Mark | None:
+def _mark_of(resource: Json) -> Mark | None:
     return Mark.parse((resource.get("name") or "").rpartition(".")[2])
 
 
@@ -65,26 +56,21 @@ def _login(plan: ClusterPlan) -> RegistryLogin | None:
 
 def _folders(plan: ClusterPlan) -> dict[str, str]:
     """Where each volume is mounted, by its name on RunPod."""
-    names = dict.fromkeys(mount.volume.name_on_backend for mount in plan.volumes if mount.volume)
-    return {name: f"/mnt/runpod/{index}" for index, name in enumerate(names)}
+    return {name: f"/mnt/runpod/{index}" for index, name in enumerate(named_volumes(plan))}
 
 
-class Pods(Region):
+class Pods(vm.Region):
     def __init__(self, api: RunPodApi) -> None:
         self.api = api
         self._mapped: dict[tuple[str, str], list[Json]] = {}  # ports, by a pod's id and start
 
     async def prepare(self, plan: ClusterPlan) -> Layout:
         if len(_folders(plan)) > _MAX_VOLUMES or len(expand_ports(plan.choice.resources.ports)) > _MAX_PORTS:
-            raise InvalidRequest(
-                f"A pod on RunPod has at most {_MAX_VOLUMES} volumes and {_MAX_PORTS} ports.",
-                scope="provider",
-            )
+            message = f"A pod on RunPod has at most {_MAX_VOLUMES} volumes and {_MAX_PORTS} ports."
+            raise InvalidRequest(message, scope="provider")
         if plan.mounts_buckets:
-            raise InvalidRequest(
-                "A pod on RunPod has no FUSE, so it cannot mount a bucket. Use `mode: COPY`, or a volume.",
-                scope="provider",
-            )
+            message = "A pod on RunPod has no FUSE, so it cannot mount a bucket."
+            raise InvalidRequest(message, hint="Use `mode: COPY`, or a volume.", scope="provider")
         mounts = []
         for name, folder in _folders(plan).items():
             if not (found := await self.volumes(name)):
@@ -94,7 +80,7 @@ class Pods(Region):
         warnings = []
         if vm.setting(plan.access, "docker", "run_options"):
             warnings.append("docker.run_options is ignored on RunPod.")
-        if not keeps_home(plan):
+        if not _keeps_home(plan):
             warnings.append(
                 "This pod cannot stop, so on autodown it removes itself. If the server is off then, its jobs "
                 "count as lost."
@@ -103,9 +89,9 @@ class Pods(Region):
             user="root",
             pinned={"image": image, "mounts": mounts},
             # RunPod puts the tool and a key in every pod. A container that merely ends is started again.
-            power_off=f'runpodctl {"stop" if keeps_home(plan) else "remove"} pod "$RUNPOD_POD_ID"',
+            power_off=f'runpodctl {"stop" if _keeps_home(plan) else "remove"} pod "$RUNPOD_POD_ID"',
             is_container=True,
-            home=_HOME if keeps_home(plan) else None,
+            home=_HOME if _keeps_home(plan) else None,
             warnings=tuple(warnings),
         )
 
@@ -113,14 +99,14 @@ class Pods(Region):
         plan, pinned, choice = order.plan, order.layout.pinned, order.plan.choice
         kind, disk_gb = choice.offer.instance_type or "", choice.resources.disk_size or DEFAULT_DISK_GB
         boot = order.user_data
+        if boot.startswith("#!"):  # otherwise it is a dry run's placeholder
+            boot = base64.b64encode(boot.encode()).decode()
         request: Json = {
             "name": f"{order.name}.{order.mark}",
             "image": pinned["image"],
             "entrypoint": ["/bin/sh", "-c"],
             "cmd": [_BOOT],
-            "env": {
-                "SKYHOP_BOOT": base64.b64encode(boot.encode()).decode() if boot.startswith("#!") else boot
-            },
+            "env": {"SKYHOP_BOOT": boot},
             "cloud": "SECURE",
             "dataCenterIds": [choice.offer.region],
             "ports": [f"{port}/tcp" for port in expand_ports([22, *choice.resources.ports])],
@@ -130,7 +116,7 @@ class Pods(Region):
             request["gpu"] = {"id": kind, "count": choice.offer.accelerator_count}
         else:
             request["cpu"] = {"id": kind.partition("-")[0], "vcpuCount": int(choice.offer.cpus or 2)}
-        if keeps_home(plan):
+        if _keeps_home(plan):
             request["disk"] = min(disk_gb, _CONTAINER_DISK_GB)
             request["mounts"] = {"persistent": {"size": max(10, disk_gb), "path": _HOME}}
         elif pinned["mounts"]:
@@ -146,7 +132,7 @@ class Pods(Region):
     async def instances(self, installation: str) -> Sequence[Instance]:
         found, mapped = [], {}
         for pod in await self.api.pages("pods", "pods"):
-            mark, status = mark_of(pod), pod["status"]
+            mark, status = _mark_of(pod), pod["status"]
             if mark is None or mark.installation != installation or status == "TERMINATED":
                 continue
             start = (pod["id"], pod.get("startedAt") or "")
@@ -173,14 +159,9 @@ class Pods(Region):
         """Its ports, once all are mapped. Cached, as a listing may omit them and calls are rationed."""
         if known := self._mapped.get(start):
             return known
-        runtime = pod.get("runtime") or (await self.api.call("GET", f"pods/{pod['id']}", tolerate=[404])).get(
-            "runtime"
-        )
-        ports = [
-            it
-            for it in (runtime or {}).get("ports") or ()
-            if it["type"] == "tcp" and it["public"] and it["ip"]
-        ]
+        shown = pod if pod.get("runtime") else await self.api.call("GET", f"pods/{pod['id']}", tolerate=[404])
+        listed = (shown.get("runtime") or {}).get("ports") or ()
+        ports = [it for it in listed if it["type"] == "tcp" and it["public"] and it["ip"]]
         return ports if {f"{it['private']}/tcp" for it in ports} >= {*pod["ports"]} else []
 
     async def terminate(self, instance_id: str) -> None:
@@ -195,16 +176,14 @@ class Pods(Region):
         await self.api.call("POST", f"pods/{instance_id}/action", {"action": "start"})
 
     def render_shared(self, order: Order) -> Sequence[Json]:
-        login = _login(order.plan)
-        return (
-            [{"name": str(order.mark), "username": login.username, "password": "<redacted>"}] if login else []
-        )
+        if not (login := _login(order.plan)):
+            return []
+        return [{"name": str(order.mark), "username": login.username, "password": "<redacted>"}]
 
     async def share(self, order: Order) -> None:
         if (login := _login(order.plan)) and not await self._login_id(order.plan):
-            await self.api.call(
-                "POST", "registries", self.render_shared(order)[0] | {"password": login.password}
-            )
+            request = self.render_shared(order)[0] | {"password": login.password}
+            await self.api.call("POST", "registries", request)
 
     async def attach(self, order: Order, instance: Instance) -> Sequence[Disk]:
         folders = _folders(order.plan)
@@ -212,20 +191,16 @@ class Pods(Region):
 
     async def volumes(self, name: str) -> list[Json]:
         """The volumes with this id or name."""
-        found = await self.api.pages(_PATHS[VOLUME], "networkVolumes")
+        found = await self.api.pages(_PATHS[_VOLUME], "networkVolumes")
         return sorted((each for each in found if name in (each["id"], each["name"])), key=lambda it: it["id"])
 
     async def items(self, installation: str) -> Sequence[Item]:
         logins = await self.api.pages("registries", "registries")
-        volumes = await self.api.pages(_PATHS[VOLUME], "networkVolumes")
-        return [
-            *(Item(_LOGIN, it["id"], mark) for it in logins if (mark := mark_of(it))),
-            *(
-                Item(VOLUME, it["id"], mark, it["name"], it["dataCenter"])
-                for it in volumes
-                if (mark := mark_of(it))
-            ),
-        ]
+        items = [Item(_LOGIN, it["id"], mark) for it in logins if (mark := _mark_of(it))]
+        for volume in await self.api.pages(_PATHS[_VOLUME], "networkVolumes"):
+            if mark := _mark_of(volume):
+                items.append(Item(_VOLUME, volume["id"], mark, volume["name"], volume["dataCenter"]))
+        return items
 
     async def remove(self, item: Item) -> None:
         await self.api.call("DELETE", f"{_PATHS[item.kind]}/{item.id}", tolerate=[404, 409])
@@ -235,13 +210,13 @@ class Pods(Region):
 
     async def _login_id(self, plan: ClusterPlan) -> str | None:
         logins = await self.api.pages("registries", "registries")
-        return next((each["id"] for each in logins if mark_of(each) == Mark.of(plan)), None)
+        return next((each["id"] for each in logins if _mark_of(each) == Mark.of(plan)), None)
 
 
-class RunPodProvider(StoppableVMProvider[Pods]):
+class RunPodProvider(vm.StoppableVMProvider[Pods]):
     name = "runpod"
     terms = Terms(machine_images=False, max_nodes=1)
-    honours = StoppableVMProvider.honours - {"labels"}
+    honours = vm.StoppableVMProvider.honours - {"labels"}
     is_regional = False
     prices_last_s = 3600  # its catalog lists only what is in stock
     volume_types = frozenset(DECLARATION.volume_types)
@@ -266,9 +241,9 @@ class RunPodProvider(StoppableVMProvider[Pods]):
         return [replace(offer, spot=False, spot_price=None) for offer in secure]
 
     def stop_obstacle(self, plan: ClusterPlan) -> str | None:
-        return (
-            None if keeps_home(plan) else "A pod on RunPod with no GPU, or with a volume, cannot be stopped."
-        )
+        if _keeps_home(plan):
+            return None
+        return "A pod on RunPod with no GPU, or with a volume, cannot be stopped."
 
     async def prepare_volume(self, spec: VolumeSpec, access: Access) -> Volume:
         # SkyPilot writes a data centre as the zone of a country.
@@ -312,7 +287,7 @@ class RunPodProvider(StoppableVMProvider[Pods]):
                 raise VolumeInUseError(
                     f"Volume {volume.spec.name} is mounted by the pod {users[0]}. End that first."
                 )
-            item = Item(VOLUME, each["id"], Mark(self.installation))
+            item = Item(_VOLUME, each["id"], Mark(self.installation))
             await self.patiently(self._pods(volume.access).remove, item)
         return not found
 
@@ -321,10 +296,9 @@ class RunPodProvider(StoppableVMProvider[Pods]):
 
     async def _users(self, volume: Volume, volume_id: str) -> list[str]:
         pods = await self.patiently(self._pods(volume.access).api.pages, "pods", "pods")
-        mounts = ((pod, it) for pod in pods for it in (pod.get("mounts") or {}).get("network") or ())
-        return [
-            pod["name"] for pod, it in mounts if it["volumeId"] == volume_id and pod["status"] != "TERMINATED"
-        ]
+        live = (pod for pod in pods if pod["status"] != "TERMINATED")
+        mounts = ((pod, it) for pod in live for it in (pod.get("mounts") or {}).get("network") or ())
+        return [pod["name"] for pod, it in mounts if it["volumeId"] == volume_id]
 
     def _pods(self, access: Access) -> Pods:
         return self.region(access, None)

@@ -193,15 +193,6 @@ class Region:
         """Free its connections."""
 
 
-def missing_methods(region: Region) -> list[str]:
-    """The methods that every launch or `down` needs, and that this region has not overridden."""
-    return [
-        name
-        for name in ("prepare", "create", "instances", "terminate")
-        if getattr(getattr(region, name, None), "__func__", None) is getattr(Region, name)
-    ]
-
-
 RegionT = TypeVar("RegionT", bound=Region, default=Region)
 
 

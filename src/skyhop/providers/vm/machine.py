@@ -30,6 +30,7 @@ class RentedMachine:
     def __init__(self, context: MachineContext, cache: InstanceCache, node: NodeTemplate) -> None:
         self.cache = cache
         self.node = node
+        self.report_path = context.intents.report_path(node.mark)
         self.instance: Instance | None = None  # as last observed
         self.is_changing = False  # the cloud is expected to say something new of it soon
         self._context = context
@@ -89,9 +90,8 @@ class RentedMachine:
         intent = self._intent
         if intent.instance_id or not self._context.is_settling(intent):
             return False
-        async for listing in self.cache.poll_instances(
-            intent.asked_at + self._context.settle_s - time.time()
-        ):
+        left_s = intent.asked_at + self._context.settle_s - time.time()
+        async for listing in self.cache.poll_instances(left_s):
             if found := self.find(listing):
                 self._update(instance_id=found.id, listed=True)
                 return True
@@ -101,9 +101,8 @@ class RentedMachine:
         async with self._lock:
             if (found := self.find(await self.cache.instances())) and found.state != "terminating":
                 await retry_throttled(self.cache.region.stop, found.id)
-                self._update(
-                    end_reason=self._intent.end_reason or "Its machine was stopped.", may_have_report=False
-                )
+                reason = self._intent.end_reason or "Its machine was stopped."
+                self._update(end_reason=reason, may_have_report=False)
                 await self.close()
 
     async def start(self) -> None:
@@ -114,12 +113,10 @@ class RentedMachine:
             await self.close()
             # One that still runs may be about to power itself off.
             await self._restart(found)
-            intents, mark = self._context.intents, self.node.mark
-            intents.report_path(mark).unlink(missing_ok=True)
+            self.report_path.unlink(missing_ok=True)
             uid = secrets.token_hex(8)
-            intents.write_ahead(
-                mark, MachineIntent(instance_id=found.id, asked_at=time.time(), listed=True, uid=uid)
-            )
+            restarted = MachineIntent(instance_id=found.id, asked_at=time.time(), listed=True, uid=uid)
+            self._context.intents.write_ahead(self.node.mark, restarted)
             with suppress(ProviderError):
                 await self.cache.instances(fresh=True)
 
@@ -135,8 +132,7 @@ class RentedMachine:
     async def fetch_report(self) -> None:
         """Copies the report of a machine that powered itself off unwatched, by starting it briefly."""
         async with self._lock:
-            path, region = self._context.intents.report_path(self.node.mark), self.cache.region
-            if path.exists() or not self._intent.may_have_report:
+            if self.report_path.exists() or not self._intent.may_have_report:
                 return
             if (found := self.find(await self.cache.instances(fresh=True))) is None:
                 return
@@ -145,7 +141,7 @@ class RentedMachine:
             try:
                 await self._copy_report_once_up()
             finally:
-                await retry_throttled(region.stop, found.id)
+                await retry_throttled(self.cache.region.stop, found.id)
             self._update(may_have_report=False)
 
     async def _copy_report_once_up(self) -> None:
@@ -158,9 +154,7 @@ class RentedMachine:
             if now.state == "running" and (target := self.node.target(now)):
                 remote = self._context.connections.remote(target)
                 try:
-                    return await copy_report(
-                        self.node, remote, self._context.intents.report_path(self.node.mark)
-                    )
+                    return await copy_report(self.node, remote, self.report_path)
                 except ProviderError as error:
                     problem = str(error)
                 finally:
@@ -231,18 +225,14 @@ class RentedMachine:
 
     def _state(self, found: Instance) -> NodeState:
         intent, bootstrapper, cloud = self._intent, self._bootstrapper, self._context.cloud
-        state = partial(
-            NodeState, intent.uid or found.id, root=self.node.root, ip=found.private_ip or found.public_ip
-        )
+        ip = found.private_ip or found.public_ip
+        state = partial(NodeState, intent.uid or found.id, root=self.node.root, ip=ip)
         if found.preempted:
             state = partial(state, reason_code=ReasonCode.PREEMPTED)
         failure = found.failure or (bootstrapper and bootstrapper.failure) or None
         if found.state == "terminating":
-            return state(
-                Phase.TERMINATING,
-                reason=self._end_reason(found, "Its machine was terminated"),
-                failure=failure,
-            )
+            reason = self._end_reason(found, "Its machine was terminated")
+            return state(Phase.TERMINATING, reason=reason, failure=failure)
         if intent.has_ended:
             off = partial(state, is_off=intent.may_have_report, ended_at=found.ended_at)
             return off(Phase.EXITED, reason=intent.end_reason, failure=failure)
@@ -253,10 +243,8 @@ class RentedMachine:
         reason = found.reason or f"Waiting for {cloud} to start the machine"
         if found.state == "running":
             reason = "Waiting for the machine to get an address"
-        if time.time() - intent.asked_at > _PENDING_TIMEOUT_S:
-            failure = failure or WillNotStart(
-                f"The machine has not started in 30 minutes. {reason}.", scope="zone"
-            )
+        if not failure and time.time() - intent.asked_at > _PENDING_TIMEOUT_S:
+            failure = WillNotStart(f"The machine has not started in 30 minutes. {reason}.", scope="zone")
         return state(Phase.PENDING, reason=reason, failure=failure)
 
     async def close(self) -> None:

@@ -23,7 +23,7 @@ from skyhop.providers.prices import PriceList
 from skyhop.providers.remote.connections import SshClient, SshConnections
 from skyhop.providers.remote.worker_keepalive import WorkerKeepalives
 from skyhop.providers.vm import settings
-from skyhop.providers.vm.api import Cloud, Instance, Item, Mark, Region, RegionT, missing_methods
+from skyhop.providers.vm.api import Cloud, Instance, Item, Mark, Region, RegionT
 from skyhop.providers.vm.bootstrap import MachineContext
 from skyhop.providers.vm.instance_cache import InstanceCache, Listing, P, T, retry_throttled
 from skyhop.providers.vm.intent_log import IntentLog
@@ -48,6 +48,7 @@ from skyhop.spec.ports import expand_ports, host_and_port
 from skyhop.wire.backends import CheckResult, Finding
 
 _INSTANCE = "instance"
+_REQUIRED_METHODS = ("prepare", "create", "instances", "terminate")  # of a `Region`
 _CREATES_AT_ONCE = 16
 _CACHE_KEPT_S = 3600
 # They differ from one terminal to the next, and choose no account.
@@ -238,10 +239,10 @@ class VMProvider(Cloud[RegionT]):
         return await (await self._remote(plan, rank)).forward(port, "localhost")
 
     async def last_report(self, plan: ClusterPlan, rank: int) -> AsyncIterator[bytes]:
-        await self._machine(plan, rank).fetch_report()
-        path = self._context.intents.report_path(Mark.of(plan, rank))
-        if path.exists():
-            with path.open("rb") as report:
+        machine = self._machine(plan, rank)
+        await machine.fetch_report()
+        if machine.report_path.exists():
+            with machine.report_path.open("rb") as report:
                 while data := await asyncio.to_thread(report.read, 1 << 20):
                     yield data
 
@@ -299,7 +300,8 @@ class VMProvider(Cloud[RegionT]):
 
     def _require_methods(self, region: Region) -> None:
         """Refuses a plugin's unfinished region, which might make a machine and then not remove it."""
-        if missing := missing_methods(region):
+        methods = {name: getattr(getattr(region, name, None), "__func__", None) for name in _REQUIRED_METHODS}
+        if missing := [name for name, method in methods.items() if method is getattr(Region, name)]:
             raise InvalidRequest(
                 f"{type(region).__name__} does not implement {', '.join(missing)}.",
                 hint="Correct the plugin, and run `skyhop api stop`.",
@@ -386,9 +388,8 @@ class StoppableVMProvider(VMProvider[RegionT]):
         if obstacle := self.stop_obstacle(plan):
             raise InvalidRequest(obstacle)
         await self._cache_of(plan).instances(fresh=True)
-        await self._change_machines(
-            plan, (self._machine(plan, rank).stop() for rank in range(plan.num_nodes))
-        )
+        machines = [self._machine(plan, rank) for rank in range(plan.num_nodes)]
+        await self._change_machines(plan, (machine.stop() for machine in machines))
 
     async def start(self, plan: ClusterPlan, ranks: Collection[int]) -> None:
         await self._change_machines(plan, (self._machine(plan, rank).start() for rank in ranks))

@@ -50,10 +50,8 @@ class VmResolvedConfig(Struct, frozen=True):
 
 def shared_order(plan: ClusterPlan) -> Order:
     resolved = VmResolvedConfig.of(plan)
-    public_key = key_pair(resolved.secret, "login").public
-    return Order(
-        plan, resolved.layout, Mark.of(plan), plan.backend_name, settings.labels_of(plan), public_key
-    )
+    labels, public_key = settings.labels_of(plan), key_pair(resolved.secret, "login").public
+    return Order(plan, resolved.layout, Mark.of(plan), plan.backend_name, labels, public_key)
 
 
 def volume_folder(plan: ClusterPlan, index: int) -> str:
@@ -127,10 +125,8 @@ class NodeTemplate:
         steps: list[Sequence[str]] = []
         if wants_ecc_off(plan) and not layout.is_container:
             steps.append(("disable_ecc",))
-        steps += [
-            ("enable_linger",),
-            *(("chown_folder", path) for path in (layout.home, self._hardware.folder) if path),
-        ]
+        steps.append(("enable_linger",))
+        steps += [("chown_folder", path) for path in (layout.home, self._hardware.folder) if path]
         for index, (mount, disk) in enumerate(zip(plan.volumes, disks, strict=True)):
             whole, part = f"{_VOLUMES}/{index}", volume_folder(plan, index)
             steps.append(
@@ -143,10 +139,8 @@ class NodeTemplate:
         if self.image:
             steps.append(("install_docker", _gpu_maker(plan)))
         else:
-            steps += [
-                ("chown_folder" if point.is_folder else "chown_file", point.path)
-                for point in plan.mount_points
-            ]
+            for point in plan.mount_points:
+                steps.append(("chown_folder" if point.is_folder else "chown_file", point.path))
         text = variables(user=layout.user) + script("prepare_host.sh", package=__package__)
         return _as_root(text + "".join(f"{shlex.join(step)} || exit\n" for step in steps))
 
@@ -213,6 +207,5 @@ class NodeTemplate:
             is_container="yes" if layout.is_container else "",
         )
         lines = "".join(f"sh -c {shlex.quote(line)}\n" for line in layout.first_boot)
-        return (
-            f"#!/bin/sh\n{values}first_boot() {{\n{lines}:\n}}\n{script('user_data.sh', package=__package__)}"
-        )
+        body = script("user_data.sh", package=__package__)
+        return f"#!/bin/sh\n{values}first_boot() {{\n{lines}:\n}}\n{body}"

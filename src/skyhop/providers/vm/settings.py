@@ -6,7 +6,7 @@ import re
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from skyhop.placement.plan import Access, ClusterPlan
+from skyhop.placement.plan import Access, ClusterPlan, Volume
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import InvalidRequest
 from skyhop.spec.ports import port_bounds
@@ -60,6 +60,11 @@ def container_image(plan: ClusterPlan) -> str | None:
     return named.removeprefix("docker:") if named and named.startswith("docker:") else None
 
 
+def named_volumes(plan: ClusterPlan) -> dict[str, Volume]:
+    """The plan's volumes by their names in the cloud. One that is mounted at several paths appears once."""
+    return {mount.volume.name_on_backend: mount.volume for mount in plan.volumes if mount.volume}
+
+
 def labels_of(plan: ClusterPlan) -> dict[str, str]:
     configured = setting(plan.access, plan.choice.offer.provider, "labels", default={})
     return {**configured, **plan.choice.resources.labels}
@@ -80,12 +85,10 @@ class LabelRule(NamedTuple):
 
     def check(self, plan: ClusterPlan) -> None:
         for key, value in labels_of(plan).items():
-            if not (
-                re.fullmatch(self.key_pattern, key) and re.fullmatch(self.value_pattern, value, re.DOTALL)
-            ):
-                raise InvalidRequest(
-                    f"The label {key}={value!r} is not valid.", hint=self.in_words, scope="provider"
-                )
+            if re.fullmatch(self.key_pattern, key) and re.fullmatch(self.value_pattern, value, re.DOTALL):
+                continue
+            message = f"The label {key}={value!r} is not valid."
+            raise InvalidRequest(message, hint=self.in_words, scope="provider")
 
 
 def billed_while_off(cloud: str) -> str:
