@@ -19,7 +19,7 @@ import { tokensPage } from "./pages/tokens.js";
 import { usersPage } from "./pages/users.js";
 import { volumesPage } from "./pages/volumes.js";
 import { frame } from "./parts/frame.js";
-import { empty } from "./parts/layout.js";
+import { emptyCard } from "./parts/layout.js";
 import { notice } from "./parts/status.js";
 
 // A page is a function of {me, name, signal}. It returns `load`, and `view` for what that gives.
@@ -80,9 +80,9 @@ function draw() {
 }
 
 function content({ page, data, error }) {
-  if (!page) return h(".card", empty("search", "There is no such page", "Choose one from the list."));
-  if (error?.status === 404) return h(".card", empty("search", "Not found", error.message));
-  if (error?.status === 403) return h(".card", empty("tokens", "Not yours to see", error.message));
+  if (!page) return emptyCard("search", "There is no such page", "Choose one from the list.");
+  if (error?.status === 404) return emptyCard("search", "Not found", error.message);
+  if (error?.status === 403) return emptyCard("tokens", "Not yours to see", error.message);
   return [
     error && trouble(error, data),
     data === undefined ? !error && h(".loading", "Loading…") : page.view(data),

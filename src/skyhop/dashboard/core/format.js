@@ -1,11 +1,6 @@
 // Numbers and times, in words.
 
-const SPANS = [
-  ["d", 86400],
-  ["h", 3600],
-  ["m", 60],
-  ["s", 1],
-];
+const SPANS = Object.entries({ d: 86400, h: 3600, m: 60, s: 1 });
 
 let serverAhead = 0;
 
@@ -48,13 +43,8 @@ export function moment(at) {
 export function clock(at) {
   const date = new Date(at * 1000);
   const day = date.toDateString() === new Date().toDateString() ? {} : { month: "short", day: "numeric" };
-  return date.toLocaleString([], {
-    ...day,
-    hour: "2-digit",
-    minute: "2-digit",
-    second: "2-digit",
-    hour12: false,
-  });
+  const time = { hour: "2-digit", minute: "2-digit", second: "2-digit", hour12: false };
+  return date.toLocaleString([], { ...day, ...time });
 }
 
 export function bytes(size) {

@@ -36,27 +36,10 @@ export function listenForKeys(sections) {
 }
 
 export function showKeys(sections) {
-  const row = (keys, text) => [
-    h(
-      "dt",
-      keys.map((key) => h("kbd", key)),
-    ),
-    h("dd", text),
-  ];
-  openDialog(
-    "Keyboard",
-    h(
-      ".keys",
-      h(
-        "dl",
-        sections.map(({ key, title }) => row(["g", key], title)),
-      ),
-      h(
-        "dl",
-        HELP.map(([keys, text]) => row(keys, text)),
-      ),
-    ),
-  );
+  const kbd = (key) => h("kbd", key);
+  const row = ([keys, text]) => [h("dt", keys.map(kbd)), h("dd", text)];
+  const pages = sections.map(({ key, title }) => [["g", key], title]);
+  openDialog("Keyboard", h(".keys", h("dl", pages.map(row)), h("dl", HELP.map(row))));
 }
 
 function press(key) {

@@ -22,15 +22,11 @@ export class Pane {
   #leftAt = 0; // the scroll position that this code, not the user, last chose
   #held = h("div");
   #unfinished = h("div");
-  element = h(
-    ".log-text",
-    { tabindex: 0, role: "region", "aria-label": "Log" },
-    this.#held,
-    this.#unfinished,
-  );
+  element = h(".log-text", { tabindex: 0, role: "region", "aria-label": "Log" });
 
   constructor(path, signal, onChange, onError) {
     Object.assign(this, { path, signal, onChange, onError });
+    this.element.append(this.#held, this.#unfinished);
     this.element.addEventListener("scroll", () => this.#scrolled());
     new ResizeObserver(() => this.following && this.#scrollBy(this.#below())).observe(this.element);
   }

@@ -6,6 +6,7 @@ import { h, render, slot } from "../core/dom.js";
 import { bytes } from "../core/format.js";
 import { inView, pause } from "../core/live.js";
 import { icon } from "../parts/icons.js";
+import { searchField } from "../parts/lists.js";
 import { Pane } from "./pane.js";
 import { Search } from "./search.js";
 
@@ -100,23 +101,12 @@ class Viewer {
     const step = (by) => this.#search?.step(by).catch(this.#fail);
     const oninput = ({ target }) => {
       clearTimeout(this.#typing);
-      this.#typing = setTimeout(
-        () => this.signal.aborted || replace({ find: target.value, page: param("page") }),
-        250,
-      );
+      const find = () => this.signal.aborted || replace({ find: target.value, page: param("page") });
+      this.#typing = setTimeout(find, 250);
     };
     const onkeydown = ({ key, shiftKey }) => key === "Enter" && step(shiftKey ? -1 : 1);
-    const names = { placeholder: "Search the log", "aria-label": "Search the log", "aria-keyshortcuts": "/" };
-    const input = h("input", {
-      type: "search",
-      value: param("find"),
-      maxlength: 200,
-      oninput,
-      onkeydown,
-      ...names,
-    });
     return [
-      h("label.search", icon("search"), input, h("kbd", "/")),
+      searchField("Search the log", param("find"), { oninput, onkeydown }),
       this.#search && [
         button("up", "Previous match", "p", () => step(-1)),
         button("down", "Next match", "n", () => step(1)),
@@ -132,15 +122,9 @@ class Viewer {
       else pane.showNear((pane.size * target.value) / target.max);
     };
     const value = Math.round((1000 * pane.position) / (pane.size || 1));
-    const slider = h("input.position", {
-      type: "range",
-      max: 1000,
-      value,
-      onchange,
-      "aria-label": "Position",
-    });
+    const slider = { type: "range", max: 1000, value, onchange, "aria-label": "Position" };
     return [
-      pane.size > SLIDER_FROM_BYTES && slider,
+      pane.size > SLIDER_FROM_BYTES && h("input.position", slider),
       h("span.size", bytes(pane.size)),
       this.#isLive && pane.following && !this.#problem && h("span.following", "Following"),
       button("start", "Go to the start", "s", () => pane.showNear(0)),

@@ -5,7 +5,7 @@ import { duration, now } from "../core/format.js";
 import { mayChange } from "../core/session.js";
 import { logSlot } from "../logs/viewer.js";
 import { confirmThen } from "../parts/dialogs.js";
-import { card, copyable, empty, facts, header, history, when } from "../parts/layout.js";
+import { card, copyable, emptyCard, facts, header, history, when } from "../parts/layout.js";
 import { choices, pageStart, pager, rowLink, table } from "../parts/lists.js";
 import { badge, isOver, reasonNotice } from "../parts/status.js";
 import { autostop, known } from "./clusters.js";
@@ -24,23 +24,13 @@ function view({ id, cluster, jobs, total_jobs, events }, me, logFor) {
   const log = logFor(job && !showsEvents && { cluster_id: id, name: job.job_id });
   const mayEnter = cluster.status === "UP" && mayChange(me, cluster.user_name);
   const actions = mayEnter && copyable(`skyhop ssh ${cluster.name}`);
-  const queue =
-    job &&
-    table(
-      columns(cluster, me),
-      jobs,
-      ({ job_id }) => job_id,
-      (row) => row === job,
-    );
-  const idle = empty(
-    "jobs",
-    "No jobs here",
-    "Run one on these nodes.",
-    `skyhop exec ${cluster.name} task.yaml`,
-  );
+  const queue = table(columns(cluster, me), jobs, (row) => row.job_id, job);
+  const command = `skyhop exec ${cluster.name} task.yaml`;
+  const idle = emptyCard("jobs", "No jobs here", "Run one on these nodes.", command);
+  const tabs = { "": job ? `Log of job ${job.job_id}` : "Log", events: "Events" };
   return [
     header(cluster.name, { under: ["Clusters", "clusters"], beside: badge(cluster.status), actions }),
-    reasonNotice(cluster.status, `${cluster.reason} ${cluster.hint}`.trim()),
+    reasonNotice(cluster),
     facts([
       ["Resources", known(cluster.resources_str)],
       ["Where", known(cluster.infra)],
@@ -51,18 +41,13 @@ function view({ id, cluster, jobs, total_jobs, events }, me, logFor) {
       ["Head", cluster.handle?.head_ip],
     ]),
     job && card("Queue", [h(".queue", queue), pager(total_jobs)]),
-    h(
-      ".filters",
-      choices("tab", "Show", [
-        ["", job ? `Log of job ${job.job_id}` : "Log"],
-        ["events", "Events"],
-      ]),
-    ),
-    showsEvents ? h(".card", history(events)) : (log ?? h(".card", idle)),
+    h(".filters", choices("tab", "Show", Object.entries(tabs))),
+    showsEvents ? h(".card", history(events)) : (log ?? idle),
   ];
 }
 
 function columns(cluster, me) {
+  const mayCancel = (job) => !isOver(job.status) && mayChange(me, cluster.user_name);
   const open = ({ job_id }) => changed({ job: job_id, tab: "", page: param("page") });
   return [
     ["ID", (job) => job.job_id, "id"],
@@ -71,11 +56,7 @@ function columns(cluster, me) {
     ["Resources", (job) => job.resources],
     ["Submitted", (job) => when(job.submitted_at)],
     ["Ran for", (job) => job.start_at && duration((job.end_at ?? now()) - job.start_at), "number"],
-    [
-      "",
-      (job) => (!isOver(job.status) && mayChange(me, cluster.user_name) ? cancelButton(job) : " "),
-      "number",
-    ],
+    ["", (job) => (mayCancel(job) ? cancelButton(job) : " "), "number"],
   ];
 }
 

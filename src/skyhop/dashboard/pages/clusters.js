@@ -2,8 +2,8 @@ import { link, param } from "../core/address.js";
 import { get } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { seesOthers } from "../core/session.js";
-import { empty, header, when } from "../parts/layout.js";
-import { choices, matchesSearch, ownerChoices, pagedTable, rowLink, searchBox } from "../parts/lists.js";
+import { emptyCard, header, when } from "../parts/layout.js";
+import { choices, filterBar, listCard, matchesOwner, matchesSearch, rowLink } from "../parts/lists.js";
 import { badge } from "../parts/status.js";
 
 const GROUPS = {
@@ -20,36 +20,19 @@ export function clustersPage({ me }) {
 function view(all, me) {
   const heading = header("Clusters", { about: "Nodes that stay up between jobs, to develop and debug on." });
   if (!all.length) {
-    const text = [
-      "Launch one, and it appears here. Work that runs unattended is under ",
-      h("a", { href: "#/jobs" }, "Jobs"),
-      ".",
-    ];
-    return [heading, h(".card", empty("clusters", "No clusters", text, "skyhop launch -c dev task.yaml"))];
+    const jobs = h("a", { href: "#/jobs" }, "Jobs");
+    const text = ["Launch one, and it appears here. Work that runs unattended is under ", jobs, "."];
+    return [heading, emptyCard("clusters", "No clusters", text, "skyhop launch -c dev task.yaml")];
   }
-  const owned = all.filter(({ user_name }) => param("owner") !== "me" || user_name === me.name);
+  const owned = all.filter((it) => matchesOwner(me, it));
   const [, isInGroup] = GROUPS[Object.hasOwn(GROUPS, param("status")) ? param("status") : ""];
-  const shown = owned.filter(
-    (it) => isInGroup(it) && matchesSearch(it.name, it.infra, it.resources_str, it.user_name),
-  );
-  const groups = Object.entries(GROUPS).map(([name, [label, test]]) => [
-    name,
-    label,
-    owned.filter(test).length,
-  ]);
+  const isSought = (it) => matchesSearch(it.name, it.infra, it.resources_str, it.user_name);
+  const shown = owned.filter(isInGroup).filter(isSought);
+  const groups = Object.entries(GROUPS).map(([id, [label, test]]) => [id, label, owned.filter(test).length]);
   return [
     heading,
-    h(
-      ".filters",
-      choices("status", "Status", groups),
-      h(".spacer"),
-      seesOthers(me) && ownerChoices(),
-      searchBox("Filter"),
-    ),
-    h(
-      ".card",
-      pagedTable("clusters", columns(me), shown, ({ name, launched_at }) => `${name} ${launched_at}`),
-    ),
+    filterBar(choices("status", "Status", groups), "Filter", me),
+    listCard("clusters", columns(me), shown, ({ name, launched_at }) => `${name} ${launched_at}`),
   ];
 }
 

@@ -2,10 +2,9 @@ import { param } from "../core/address.js";
 import { post } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { dollars, sum } from "../core/format.js";
-import { chart } from "../parts/chart.js";
-import { figures, meter } from "../parts/figures.js";
-import { card, empty, header } from "../parts/layout.js";
-import { choices, pagedTable } from "../parts/lists.js";
+import { chart, figures, meter } from "../parts/charts.js";
+import { card, emptyCard, header } from "../parts/layout.js";
+import { choices, listCard } from "../parts/lists.js";
 
 const RANGES = [
   ["1d", "24 hours"],
@@ -70,28 +69,18 @@ function view({ labels, grouping, series, dollars_per_hour }) {
     h(".filters", choices("range", "Range", RANGES), h(".spacer"), h("span.muted", "By"), groupings),
   ];
   if (!series.length) {
-    return [
-      top,
-      h(
-        ".card",
-        empty(
-          "cost",
-          "Nothing ran in this time",
-          "Every cluster, job and replica is counted here, from its launch to its end.",
-        ),
-      ),
-    ];
+    const text = "Every cluster, job and replica is counted here, from its launch to its end.";
+    return [top, emptyCard("cost", "Nothing ran in this time", text)];
   }
   const total = (measure) => sum(series, (each) => totalOf(each, measure));
   // Where nothing has a price, the hours are what there is to see.
   const usual = Object.keys(MEASURES).find(total);
   const measure = Object.hasOwn(MEASURES, param("measure")) ? param("measure") : usual;
   const ranked = series.toSorted((a, b) => totalOf(b, measure) - totalOf(a, measure));
-  const measures = Object.entries(MEASURES).map(([id, [label]]) => [
-    id === usual && id !== param("measure") ? "" : id,
-    label,
-  ]);
+  const isImplied = (id) => id === usual && id !== param("measure");
+  const measures = Object.entries(MEASURES).map(([id, [label]]) => [isImplied(id) ? "" : id, label]);
   const [title, format] = MEASURES[measure];
+  const columnChart = chart(labels, drawn(ranked, measure), format);
   return [
     top,
     figures([
@@ -100,15 +89,8 @@ function view({ labels, grouping, series, dollars_per_hour }) {
       ["GPU hours", hours(total("gpu_hours"))],
       ["Node hours", hours(total("node_hours"))],
     ]),
-    card(
-      `${title} over time`,
-      chart(labels, drawn(ranked, measure), format),
-      choices("measure", "Measure", measures),
-    ),
-    h(
-      ".card",
-      pagedTable("groups", columns(grouping, ranked, measure, total(measure)), ranked, ({ name }) => name),
-    ),
+    card(`${title} over time`, columnChart, choices("measure", "Measure", measures)),
+    listCard("groups", columns(grouping, ranked, measure, total(measure)), ranked),
   ];
 }
 
@@ -119,25 +101,17 @@ function drawn(ranked, measure) {
   const own = ranked.map((each) => ({ name: each.name, values: each[measure] }));
   if (own.length <= COLOURS) return own;
   const rest = own.splice(COLOURS - 1);
-  return [
-    ...own,
-    { name: "Others", values: rest[0].values.map((_, at) => sum(rest, ({ values }) => values[at])) },
-  ];
+  const values = rest[0].values.map((_, at) => sum(rest, (each) => each.values[at]));
+  return [...own, { name: "Others", values }];
 }
 
 function columns(grouping, ranked, measure, whole) {
   const colour = (each) => `series-${Math.min(ranked.indexOf(each), COLOURS - 1)}`;
+  const name = (each) => h("span.holder", h("i.held", { class: colour(each) }), h("strong", each.name));
+  const totalColumn = ([id, [title, format]]) => [title, (each) => format(totalOf(each, id)), "number"];
   return [
-    [
-      grouping,
-      (each) => h("span.holder", h("i.held", { class: colour(each) }), h("strong", each.name)),
-      "wide",
-    ],
+    [grouping, name, "wide"],
     ["Share", (each) => h("div", { class: colour(each) }, meter(totalOf(each, measure) / whole)), "wide"],
-    ...Object.entries(MEASURES).map(([id, [title, format]]) => [
-      title,
-      (each) => format(totalOf(each, id)),
-      "number",
-    ]),
+    ...Object.entries(MEASURES).map(totalColumn),
   ];
 }

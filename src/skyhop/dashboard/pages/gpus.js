@@ -2,9 +2,9 @@ import { link, param } from "../core/address.js";
 import { get } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { count, number, sum } from "../core/format.js";
-import { figures } from "../parts/figures.js";
-import { empty, header } from "../parts/layout.js";
-import { choices, matchesSearch, noted, pagedTable, searchBox } from "../parts/lists.js";
+import { figures } from "../parts/charts.js";
+import { emptyCard, header } from "../parts/layout.js";
+import { choices, filterBar, listCard, matchesSearch, noted } from "../parts/lists.js";
 import { notice } from "../parts/status.js";
 
 const MAX_SQUARES = 32;
@@ -23,7 +23,7 @@ function view({ nodes, places }) {
   if (!nodes.length) {
     const text =
       "No back end that answers has any. This command says which are set up, and what the others lack.";
-    return [heading, problems, h(".card", empty("gpus", "No GPUs", text, "skyhop check")), footnotes];
+    return [heading, problems, emptyCard("gpus", "No GPUs", text, "skyhop check"), footnotes];
   }
   const withRoom = nodes.filter(({ free }) => free > 0);
   const shown = (param("show") === "free" ? withRoom : nodes).filter((node) => {
@@ -38,11 +38,8 @@ function view({ nodes, places }) {
     heading,
     problems,
     figures([...Map.groupBy(nodes, ({ accelerator }) => accelerator)].map(kindFigure)),
-    h(".filters", show, h(".spacer"), searchBox("Node, GPU or user")),
-    h(
-      ".card",
-      pagedTable("nodes", COLUMNS, shown, (node) => `${node.infra} ${node.name} ${node.accelerator}`),
-    ),
+    filterBar(show, "Node, GPU or user"),
+    listCard("nodes", COLUMNS, shown, (node) => `${node.infra} ${node.name} ${node.accelerator}`),
     footnotes,
   ];
 }
@@ -54,9 +51,11 @@ function kindFigure([name, nodes]) {
   return [name, `${number(free)} free`, `of ${number(total)} ${where}`, 1 - free / total];
 }
 
+const held = (node) => sum(node.holders, (it) => it.count);
+
 /** What is taken, but by nothing of this server's. A node that takes no work counts none as free. */
-function foreign({ total, free, takes_work, holders }) {
-  return takes_work && free !== null ? Math.max(0, total - free - sum(holders, (it) => it.count)) : 0;
+function foreign(node) {
+  return node.takes_work && node.free !== null ? Math.max(0, node.total - node.free - held(node)) : 0;
 }
 
 function squares(node) {
@@ -87,11 +86,7 @@ const COLUMNS = [
   ["Where", (node) => node.infra],
   ["GPU", (node) => node.accelerator],
   ["", squares],
-  [
-    "Used",
-    (node) => node.free !== null && String(foreign(node) + sum(node.holders, (it) => it.count)),
-    "number",
-  ],
+  ["Used", (node) => node.free !== null && String(foreign(node) + held(node)), "number"],
   ["Free", (node) => (node.free === null ? "unknown" : String(node.free)), "number"],
   ["Held by", holders, "wide"],
 ];

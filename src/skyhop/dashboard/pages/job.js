@@ -5,8 +5,8 @@ import { duration } from "../core/format.js";
 import { mayChange } from "../core/session.js";
 import { logSlot } from "../logs/viewer.js";
 import { confirmThen } from "../parts/dialogs.js";
-import { card, empty, facts, header, history, when } from "../parts/layout.js";
-import { choices, noted, pagedTable } from "../parts/lists.js";
+import { card, emptyCard, facts, header, history, when } from "../parts/layout.js";
+import { choices, listCard, noted } from "../parts/lists.js";
 import { badge, isOver, reasonNotice } from "../parts/status.js";
 import { taskFile } from "../parts/task-file.js";
 import { timeline } from "../parts/timeline.js";
@@ -39,19 +39,15 @@ function view(page, me, logFor, file) {
   const tab = tabs.some(([id]) => id === param("tab")) ? param("tab") : "";
   const log = logFor(tab === "" && shown?.log);
   const panes = {
-    "": () => log ?? h(".card", noLog(outcome)),
+    "": () => log ?? noLog(outcome),
     events: () => h(".card", history(page.events)),
     file: () => file !== undefined && h(".card", taskFile(file)),
-    tasks: () =>
-      h(
-        ".card",
-        pagedTable("tasks", TASK_COLUMNS, tasks, ({ task_id }) => task_id),
-      ),
+    tasks: () => listCard("tasks", TASK_COLUMNS, tasks, ({ task_id }) => task_id),
   };
   const beside = [h("span.serial", `#${job.job_id}`), badge(outcome.status)];
   return [
     header(job.name, { under: ["Jobs", "jobs"], beside, actions: cancelButton(job, me) }),
-    reasonNotice(outcome.status, `${outcome.reason} ${outcome.hint}`.trim()),
+    reasonNotice(outcome),
     facts(factsOf(job, page, me)),
     attempts.length > 0 && card("Attempts", timeline(page, shown, linkTo)),
     h(".filters", choices("tab", "Show", tabs), log && attempts.length > 1 && whichLog(shown, tasks)),
@@ -94,8 +90,8 @@ function whichLog({ task_id, number }, tasks) {
 
 function noLog({ status }) {
   if (isOver(status))
-    return empty("jobs", "It never started", "So it has no log. Its events say what happened.");
-  return empty("waiting", "It has not started", "Its output appears here as soon as it does.");
+    return emptyCard("jobs", "It never started", "So it has no log. Its events say what happened.");
+  return emptyCard("waiting", "It has not started", "Its output appears here as soon as it does.");
 }
 
 function cancelButton({ job_id, name, job_status, user_name }, me) {

@@ -3,18 +3,8 @@ import { post } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { count, duration, sum } from "../core/format.js";
 import { seesOthers } from "../core/session.js";
-import { empty, header, when } from "../parts/layout.js";
-import {
-  PAGE_SIZE,
-  choices,
-  noMatch,
-  ownerChoices,
-  pageStart,
-  pager,
-  rowLink,
-  searchBox,
-  table,
-} from "../parts/lists.js";
+import { emptyCard, header, when } from "../parts/layout.js";
+import { PAGE_SIZE, choices, filterBar, noMatch, pageStart, pager, rowLink, table } from "../parts/lists.js";
 import { badge } from "../parts/status.js";
 
 const GROUPS = {
@@ -43,27 +33,19 @@ function query() {
 }
 
 function view({ records, total, counts, unfiltered_total }, me) {
-  const heading = header("Jobs", {
-    about: "Managed jobs recover from lost nodes, and clean up after themselves.",
-  });
+  const about = "Managed jobs recover from lost nodes, and clean up after themselves.";
+  const heading = header("Jobs", { about });
   if (!unfiltered_total && !param("owner")) {
     const text = "Launch one, and follow its logs and attempts here.";
-    return [heading, h(".card", empty("jobs", "No jobs yet", text, "skyhop jobs launch task.yaml"))];
+    return [heading, emptyCard("jobs", "No jobs yet", text, "skyhop jobs launch task.yaml")];
   }
   const groups = Object.entries(GROUPS).map(([name, statuses]) => {
     return [name, name[0].toUpperCase() + name.slice(1), sum(statuses, (status) => counts[status] ?? 0)];
   });
   const jobs = [...Map.groupBy(records, ({ job_id }) => job_id).values()].map(summary);
-  const filters = h(
-    ".filters",
-    choices("status", "Status", [["", "All", unfiltered_total], ...groups]),
-    h(".spacer"),
-    seesOthers(me) && ownerChoices(),
-    searchBox("Name, or #id"),
-  );
-  const list = jobs.length
-    ? [table(columns(me), jobs, ({ job_id }) => job_id), pager(total)]
-    : noMatch("jobs");
+  const statuses = choices("status", "Status", [["", "All", unfiltered_total], ...groups]);
+  const filters = filterBar(statuses, "Name, or #id", me);
+  const list = jobs.length ? [table(columns(me), jobs, (job) => job.job_id), pager(total)] : noMatch("jobs");
   return [heading, filters, h(".card", list)];
 }
 

@@ -2,7 +2,7 @@ import { changed, param } from "../core/address.js";
 import { ApiError, get } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { logSlot } from "../logs/viewer.js";
-import { figures } from "../parts/figures.js";
+import { figures } from "../parts/charts.js";
 import { card, copyable, empty, facts, header, when } from "../parts/layout.js";
 import { pagedTable, rowLink } from "../parts/lists.js";
 import { badge, reasonNotice } from "../parts/status.js";
@@ -27,35 +27,19 @@ function view(service, logFor) {
     replicas.find(({ replica_id }) => String(replica_id) === param("replica")) ??
     replicas.find(({ log }) => log);
   const log = logFor(chosen?.log);
-  const list = replicas.length
-    ? h(
-        ".queue",
-        pagedTable(
-          "replicas",
-          COLUMNS,
-          replicas,
-          ({ replica_id }) => replica_id,
-          (row) => row === chosen,
-        ),
-      )
-    : empty(
-        "services",
-        "No replicas",
-        target ? "They are about to start." : "One starts when a request comes.",
-      );
+  const outlook = target ? "They are about to start." : "One starts when a request comes.";
+  const rows = pagedTable("replicas", COLUMNS, replicas, (row) => row.replica_id, chosen);
+  const list = replicas.length ? h(".queue", rows) : empty("services", "No replicas", outlook);
+  const { latency_p50_ms: p50, latency_p99_ms: p99 } = traffic;
   const actions = service.endpoint && copyable(service.endpoint);
   return [
     header(service.name, { under: ["Services", "services"], beside: badge(service.status), actions }),
-    reasonNotice(service.status, `${service.reason} ${service.hint}`.trim()),
+    reasonNotice(service),
     figures([
       ["Replicas", `${ready} ready`, `of ${target}`],
       ["Requests", rate(traffic.requests_per_second), `a second, ${traffic.in_flight} in flight`],
       ["Errors", rate(traffic.errors_per_second), "a second"],
-      [
-        "Median latency",
-        latency(traffic.latency_p50_ms) || "–",
-        traffic.latency_p99_ms && `p99 ${latency(traffic.latency_p99_ms)}`,
-      ],
+      ["Median latency", latency(p50) || "–", p99 && `p99 ${latency(p99)}`],
     ]),
     facts([
       ["Version", service.version],
@@ -70,13 +54,11 @@ function view(service, logFor) {
   ];
 }
 
+const linkTo = ({ replica_id }) => changed({ replica: replica_id, page: param("page") });
+
 const COLUMNS = [
   ["ID", (it) => it.replica_id, "id"],
-  [
-    "Name",
-    (it) => rowLink(changed({ replica: it.replica_id, page: param("page") }), it.name, it.reason),
-    "wide",
-  ],
+  ["Name", (it) => rowLink(linkTo(it), it.name, it.reason), "wide"],
   ["Status", (it) => badge(it.status)],
   ["Version", (it) => it.version, "number"],
   ["Resources", (it) => known(it.resources_str)],

@@ -1,10 +1,10 @@
-import { link, param } from "../core/address.js";
+import { link } from "../core/address.js";
 import { get } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { count, number } from "../core/format.js";
 import { seesOthers } from "../core/session.js";
-import { empty, header, when } from "../parts/layout.js";
-import { matchesSearch, ownerChoices, pagedTable, rowLink, searchBox } from "../parts/lists.js";
+import { emptyCard, header, when } from "../parts/layout.js";
+import { filterBar, listCard, matchesOwner, matchesSearch, rowLink } from "../parts/lists.js";
 import { badge } from "../parts/status.js";
 
 export function servicesPage({ me }) {
@@ -15,19 +15,11 @@ function view(all, me) {
   const heading = header("Services", { about: "Replicas behind one address, scaled to their traffic." });
   if (!all.length) {
     const text = "Add a service section to a task file, and bring it up.";
-    return [heading, h(".card", empty("services", "No services", text, "skyhop serve up service.yaml"))];
+    return [heading, emptyCard("services", "No services", text, "skyhop serve up service.yaml")];
   }
-  const isWanted = (it) =>
-    (param("owner") !== "me" || it.user_name === me.name) && matchesSearch(it.name, it.user_name);
+  const isWanted = (it) => matchesOwner(me, it) && matchesSearch(it.name, it.user_name);
   const total = h("span.muted", count(all.length, "service"));
-  return [
-    heading,
-    h(".filters", total, h(".spacer"), seesOthers(me) && ownerChoices(), searchBox("Filter")),
-    h(
-      ".card",
-      pagedTable("services", columns(me), all.filter(isWanted), ({ name }) => name),
-    ),
-  ];
+  return [heading, filterBar(total, "Filter", me), listCard("services", columns(me), all.filter(isWanted))];
 }
 
 export const rate = (perSecond) => number(Number(perSecond.toFixed(perSecond < 100 ? 1 : 0)));

@@ -2,9 +2,9 @@ import { link, param } from "../core/address.js";
 import { call, get, path, post } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { count, now } from "../core/format.js";
-import { confirmThen, field, openDialog } from "../parts/dialogs.js";
-import { copyable, empty, header, when } from "../parts/layout.js";
-import { matchesSearch, pagedTable, searchBox } from "../parts/lists.js";
+import { confirmThen, openDialog, requiredField } from "../parts/dialogs.js";
+import { copyable, emptyCard, header, when } from "../parts/layout.js";
+import { filterBar, listCard, matchesSearch } from "../parts/lists.js";
 import { ROLES, onlyForTeams } from "./users.js";
 
 export function tokensPage({ me }) {
@@ -24,20 +24,13 @@ function view([all, users], me) {
   const heading = header(title, { about: "What commands and scripts log in with.", actions });
   if (!me.is_team) return [heading, onlyForTeams("tokens", "No tokens are needed")];
   const tokens = all.filter(({ user_name }) => !chosen || user_name === chosen);
-  if (!tokens.length) {
-    return [
-      heading,
-      h(".card", empty("tokens", "No tokens", "Make one to use this server from a terminal or a script.")),
-    ];
-  }
+  const advice = "Make one to use this server from a terminal or a script.";
+  if (!tokens.length) return [heading, emptyCard("tokens", "No tokens", advice)];
   const shown = tokens.filter(({ id, name, user_name }) => matchesSearch(id, name, user_name));
   return [
     heading,
-    h(".filters", h("span.muted", count(tokens.length, "token")), h(".spacer"), searchBox("Name or user")),
-    h(
-      ".card",
-      pagedTable("tokens", COLUMNS, shown, ({ id }) => id),
-    ),
+    filterBar(h("span.muted", count(tokens.length, "token")), "Name or user"),
+    listCard("tokens", COLUMNS, shown, ({ id }) => id),
   ];
 }
 
@@ -52,7 +45,8 @@ const COLUMNS = [
 ];
 
 function whose(name, role) {
-  return ["It logs in as ", h("strong", name), ", with the role ", h("strong", role), `, who ${ROLES[role]}.`];
+  const meaning = `, who ${ROLES[role]}.`;
+  return ["It logs in as ", h("strong", name), ", with the role ", h("strong", role), meaning];
 }
 
 /** An admin's own name is never filled in, since theirs is the token that can do most harm. */
@@ -64,26 +58,13 @@ function create(me, users, chosen) {
     owner.replaceChildren(...(user ? whose(user.name, user.role) : [otherwise]));
   }
   showOwner(chosen);
-  const userInput = h("input", {
-    name: "user",
-    required: true,
-    value: chosen,
-    list: "user-names",
-    autocomplete: "off",
-    oninput: ({ target }) => showOwner(target.value),
-  });
+  const oninput = ({ target }) => showOwner(target.value);
   const names = users.map(({ name }) => h("option", { value: name }));
+  const userInput = { name: "user", value: chosen, list: "user-names", autocomplete: "off", oninput };
   const fields = [
-    field(
-      "Name",
-      h("input", { name: "name", required: true, maxlength: 100, autocomplete: "off" }),
-      "What it is for.",
-    ),
-    me.role === "admin" && [field("User", userInput), h("datalist", { id: "user-names" }, names)],
-    field(
-      "Days until it expires",
-      h("input", { name: "days", type: "number", value: 90, min: 1, max: 3650, required: true }),
-    ),
+    requiredField("Name", { name: "name", maxlength: 100, autocomplete: "off" }, "What it is for."),
+    me.role === "admin" && [requiredField("User", userInput), h("datalist", { id: "user-names" }, names)],
+    requiredField("Days until it expires", { name: "days", type: "number", value: 90, min: 1, max: 3650 }),
     owner,
   ];
   async function act({ name, user, days }) {
@@ -92,12 +73,11 @@ function create(me, users, chosen) {
     const content = [h("p", whose(record.user_name, role)), warning, copyable(token)];
     openDialog(`The new token of ${record.user_name}`, content, { dismiss: "Done" });
   }
-  openDialog("New token", fields, { act, verb: "Make it", dismiss: "Cancel" });
+  openDialog("New token", fields, { act, verb: "Make it" });
 }
 
 function revoke({ id, name, user_name }) {
   const consequence = "Whatever logs in with it is refused from now on.";
-  confirmThen(`Revoke ${name || id}, of ${user_name}?`, consequence, "Revoke the token", () =>
-    call("DELETE", path`tokens/${id}`),
-  );
+  const act = () => call("DELETE", path`tokens/${id}`);
+  confirmThen(`Revoke ${name || id}, of ${user_name}?`, consequence, "Revoke the token", act);
 }

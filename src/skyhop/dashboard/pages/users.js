@@ -2,10 +2,10 @@ import { link } from "../core/address.js";
 import { call, get, path, post } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { count } from "../core/format.js";
-import { confirmThen, field, openDialog } from "../parts/dialogs.js";
-import { meter } from "../parts/figures.js";
-import { card, empty, header, when } from "../parts/layout.js";
-import { matchesSearch, pagedTable, searchBox, table } from "../parts/lists.js";
+import { meter } from "../parts/charts.js";
+import { confirmThen, field, openDialog, requiredField } from "../parts/dialogs.js";
+import { card, emptyCard, header, when } from "../parts/layout.js";
+import { filterBar, listCard, matchesSearch, table } from "../parts/lists.js";
 
 const KINDS = { person: "Person", service: "Service account", oidc: "Single sign-on" };
 export const ROLES = {
@@ -21,32 +21,23 @@ export function usersPage({ me }) {
 
 export function onlyForTeams(drawing, title) {
   const text = "This server is yours alone. A team's server has logins, roles and quotas.";
-  return h(".card", empty(drawing, title, text, "skyhop api start --deploy"));
+  return emptyCard(drawing, title, text, "skyhop api start --deploy");
 }
 
 function view(data, me) {
   const isAdmin = me.is_team && me.role === "admin";
   const actions = isAdmin && h("button.button.primary", { onclick: add }, "Add a user");
-  const heading = header("Users", {
-    about: "Who may use this server, and how many GPUs they hold.",
-    actions,
-  });
+  const about = "Who may use this server, and how many GPUs they hold.";
+  const heading = header("Users", { about, actions });
   if (!me.is_team) return [heading, onlyForTeams("users", "No other users")];
   const [users, workspaces] = data;
   const shown = users.filter(({ name, role, kind }) => matchesSearch(name, role, KINDS[kind]));
   const total = isAdmin ? count(users.length, "user") : "Only an admin sees the other users.";
   return [
     heading,
-    h(".filters", h("span.muted", total), h(".spacer"), searchBox("Filter")),
-    h(
-      ".card",
-      pagedTable("users", columns(me, isAdmin), shown, ({ name }) => name),
-    ),
-    workspaces.length > 1 &&
-      card(
-        "Workspaces",
-        table(WORKSPACE_COLUMNS, workspaces, ({ name }) => name),
-      ),
+    filterBar(h("span.muted", total), "Filter"),
+    listCard("users", columns(me, isAdmin), shown),
+    workspaces.length > 1 && card("Workspaces", table(WORKSPACE_COLUMNS, workspaces)),
   ];
 }
 
@@ -55,24 +46,19 @@ function gpus({ gpus_used: used, gpu_quota: quota }) {
 }
 
 function columns(me, isAdmin) {
-  const controls = (user) =>
-    h(
-      ".actions",
-      h("a.button.small", { href: link(["tokens"], { user: user.name }) }, "Tokens"),
-      h("button.button.small", { onclick: () => changeRole(user) }, "Change role"),
-      h(
-        "button.button.small.danger",
-        { onclick: () => remove(user), disabled: user.name === me.name },
-        "Remove",
-      ),
-    );
+  const isMe = (user) => user.name === me.name;
+  const controls = (user) => [
+    h("a.button.small", { href: link(["tokens"], { user: user.name }) }, "Tokens"),
+    h("button.button.small", { onclick: () => changeRole(user) }, "Change role"),
+    h("button.button.small.danger", { onclick: () => remove(user), disabled: isMe(user) }, "Remove"),
+  ];
   return [
-    ["Name", (user) => [h("strong", user.name), user.name === me.name && h("span.tag", "you")], "wide"],
+    ["Name", (user) => [h("strong", user.name), isMe(user) && h("span.tag", "you")], "wide"],
     ["Role", (user) => user.role],
     ["Kind", (user) => KINDS[user.kind]],
     ["GPUs", gpus],
     ["Added", (user) => when(user.created_at)],
-    isAdmin && ["", controls, "number"],
+    isAdmin && ["", (user) => h(".actions", controls(user)), "number"],
   ];
 }
 
@@ -90,22 +76,19 @@ function roleField(chosen) {
 
 function add() {
   const kinds = ["person", "service"].map((value) => h("option", { value }, KINDS[value]));
+  const hint = "They log in with a token, which you make under Tokens.";
   const fields = [
-    field("Name", h("input", { name: "name", required: true, autocomplete: "off" })),
-    field(
-      "Kind",
-      h("select", { name: "kind" }, kinds),
-      "They log in with a token, which you make under Tokens.",
-    ),
+    requiredField("Name", { name: "name", autocomplete: "off" }),
+    field("Kind", h("select", { name: "kind" }, kinds), hint),
     roleField("user"),
   ];
   const act = ({ name, role, kind }) => post("users", { name, role, service_account: kind === "service" });
-  openDialog("Add a user", fields, { act, verb: "Add", dismiss: "Cancel" });
+  openDialog("Add a user", fields, { act, verb: "Add" });
 }
 
 function changeRole({ name, role }) {
   const act = (body) => call("PUT", path`users/${name}/role`, { body });
-  openDialog(`The role of ${name}`, roleField(role), { act, verb: "Save", dismiss: "Cancel" });
+  openDialog(`The role of ${name}`, roleField(role), { act, verb: "Save" });
 }
 
 function remove({ name }) {

@@ -2,8 +2,8 @@ import { link } from "../core/address.js";
 import { get } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { count, number, sum } from "../core/format.js";
-import { empty, header, when } from "../parts/layout.js";
-import { matchesSearch, noted, pagedTable, searchBox } from "../parts/lists.js";
+import { emptyCard, header, when } from "../parts/layout.js";
+import { filterBar, listCard, matchesSearch, noted } from "../parts/lists.js";
 import { badge } from "../parts/status.js";
 
 export function volumesPage({ me }) {
@@ -14,29 +14,19 @@ function view(all, me) {
   const heading = header("Volumes", { about: "Disks that outlive the clusters and jobs that mount them." });
   if (!all.length) {
     const text = "Make one to keep checkpoints and data from one run to the next.";
-    return [heading, h(".card", empty("volumes", "No volumes", text, "skyhop volumes apply volume.yaml"))];
+    return [heading, emptyCard("volumes", "No volumes", text, "skyhop volumes apply volume.yaml")];
   }
   const shown = all.filter((it) => matchesSearch(it.name, it.type, place(it), it.user_name));
   const total = `${count(all.length, "volume")}, ${number(sum(all, ({ size }) => Number(size) || 0))} GiB`;
-  return [
-    heading,
-    h(".filters", h("span.muted", total), h(".spacer"), searchBox("Filter")),
-    h(
-      ".card",
-      pagedTable("volumes", columns(me), shown, ({ name }) => name),
-    ),
-  ];
+  return [heading, filterBar(h("span.muted", total), "Filter"), listCard("volumes", columns(me), shown)];
 }
 
 const place = ({ cloud, region, zone }) => [cloud.toLowerCase(), region, zone].filter(Boolean).join("/");
 
 function users({ usedby_clusters, usedby_jobs, usedby_pods }) {
-  const names = [
-    ...usedby_clusters.map((name) => h("a.tag", { href: link(["clusters", name]) }, name)),
-    ...(usedby_clusters.length ? usedby_jobs : [...usedby_jobs, ...usedby_pods]).map((name) =>
-      h("span.tag", name),
-    ),
-  ];
+  const others = usedby_clusters.length ? usedby_jobs : [...usedby_jobs, ...usedby_pods];
+  const links = usedby_clusters.map((name) => h("a.tag", { href: link(["clusters", name]) }, name));
+  const names = [...links, ...others.map((name) => h("span.tag", name))];
   return names.length > 0 && [names.slice(0, 3), names.length > 3 && ` and ${names.length - 3} more`];
 }
 

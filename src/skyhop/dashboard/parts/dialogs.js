@@ -3,10 +3,8 @@
 import { h } from "../core/dom.js";
 import { refresh } from "../core/live.js";
 
-/**
- * With `act`, it is a form: `act` gets its fields, and the dialog closes if that succeeds, or shows the error.
- */
-export function openDialog(title, content, { act, verb, danger = false, dismiss = "Close" } = {}) {
+/** With `act`, it is a form. `act` gets its fields, and the dialog then closes or shows the error. */
+export function openDialog(title, content, { act, verb, danger, dismiss = act ? "Cancel" : "Close" } = {}) {
   const problem = h("p.problem", { role: "alert" });
   const submit = act && h("button.button", { class: danger ? "danger solid" : "primary" }, verb);
   const close = h("button.button", { type: "button", onclick: () => dialog.close() }, dismiss);
@@ -37,4 +35,8 @@ export function confirmThen(question, consequence, verb, act) {
 
 export function field(label, control, hint) {
   return h("label.field", h("span", label), control, hint && h("small", hint));
+}
+
+export function requiredField(label, properties, hint) {
+  return field(label, h("input", { required: true, ...properties }), hint);
 }

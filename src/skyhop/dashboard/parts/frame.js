@@ -21,28 +21,14 @@ export function frame({ sections, chosen, me, isLive }, main) {
     tool("theme", "Light or dark", "t", switchTheme),
     tool("leave", "Log out", null, logOut),
   );
-  const account = h(
-    ".account",
-    h("strong", me.name),
-    h("span", me.is_team ? me.role !== me.name && me.role : "local server"),
-  );
-  return h(
-    ".frame",
-    h("button.skip.button", { onclick: () => document.querySelector("main").focus() }, "Skip to the page"),
-    h(
-      "aside",
-      brand(),
-      h("nav", { "aria-label": "Pages" }, sections.map(entry)),
-      h("footer", account, tools),
-    ),
-    main,
-  );
+  const role = me.is_team ? me.role !== me.name && me.role : "local server";
+  const footer = h("footer", h(".account", h("strong", me.name), h("span", role)), tools);
+  const aside = h("aside", brand(), h("nav", { "aria-label": "Pages" }, sections.map(entry)), footer);
+  const skip = () => document.querySelector("main").focus();
+  return h(".frame", h("button.skip.button", { onclick: skip }, "Skip to the page"), aside, main);
 }
 
 function tool(drawing, label, key, onclick) {
-  return h(
-    "button.plain",
-    { title: label, "aria-label": label, "aria-keyshortcuts": key, onclick },
-    icon(drawing),
-  );
+  const names = { title: label, "aria-label": label, "aria-keyshortcuts": key };
+  return h("button.plain", { ...names, onclick }, icon(drawing));
 }

@@ -7,16 +7,9 @@ import { icon } from "./icons.js";
 
 /** `under` is the list that it belongs to, as [title, id]. */
 export function header(title, { under, beside, about, actions } = {}) {
-  return h(
-    "header.page-header",
-    h(
-      "div",
-      under && h("a.crumb", { href: link([under[1]]) }, under[0]),
-      h(".title", h("h1", title), beside),
-      about && h("p.muted", about),
-    ),
-    actions && h(".actions", actions),
-  );
+  const crumb = under && h("a.crumb", { href: link([under[1]]) }, under[0]);
+  const text = h("div", crumb, h(".title", h("h1", title), beside), about && h("p.muted", about));
+  return h("header.page-header", text, actions && h(".actions", actions));
 }
 
 export function card(title, content, aside) {
@@ -25,16 +18,15 @@ export function card(title, content, aside) {
 
 /** Pairs of a label and a value. Those with no value are left out. */
 export function facts(pairs) {
-  const known = pairs.filter(([, value]) => value || value === 0);
-  return h(
-    "dl.card.facts",
-    known.map(([label, value]) => h("div", h("dt", label), h("dd", value))),
-  );
+  const fact = ([label, value]) => (value || value === 0) && h("div", h("dt", label), h("dd", value));
+  return h("dl.card.facts", pairs.map(fact));
 }
 
 export function empty(drawing, title, text, command) {
   return h(".empty", h(".emblem", icon(drawing)), h("h2", title), h("p", text), command && copyable(command));
 }
+
+export const emptyCard = (...parts) => h(".card", empty(...parts));
 
 export function copyable(text) {
   return h(".copyable", h("code", text), copyButton(text));

@@ -39,17 +39,14 @@ export function prose(text) {
 
 export function notice(kind, title, text) {
   const drawing = icon({ waiting: "waiting", bad: "alert" }[kind] ?? "info");
-  return h(
-    ".notice",
-    { class: kind, role: "status" },
-    drawing,
-    h("div", title && h("strong", title), h("p", prose(text))),
-  );
+  const words = h("div", title && h("strong", title), h("p", prose(text)));
+  return h(".notice", { class: kind, role: "status" }, drawing, words);
 }
 
-export function reasonNotice(status, reason) {
+export function reasonNotice({ status, reason, hint }) {
   const title = { waiting: "Why it waits", bad: "What went wrong" }[tone(status)];
-  return reason && notice(tone(status), title, reason);
+  const text = `${reason} ${hint}`.trim();
+  return text && notice(tone(status), title, text);
 }
 
 export function isOver(status) {

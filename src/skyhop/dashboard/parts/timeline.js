@@ -18,22 +18,15 @@ export function timeline({ tasks, attempts, outcome, now }, chosen, linkTo) {
     const end = attempt.ended_at ?? to;
     const note = [infra !== "-" && infra, restarts && `restarted there ${count(restarts, "time")}`, reason];
     const text = note.filter(Boolean).join(" · ");
+    const marks = { "data-row": true, "aria-current": attempt === chosen && "true" };
+    const running = started_at && bar(tone(status), started_at, end);
     return h(
       "a.attempt",
-      {
-        key: `${task_id}.${number}`,
-        href: linkTo(attempt),
-        "data-row": true,
-        "aria-current": attempt === chosen && "true",
-      },
+      { key: `${task_id}.${number}`, href: linkTo(attempt), ...marks },
       h("strong", tasks.length > 1 ? `${tasks[task_id].task_name} ${number}` : `Attempt ${number}`),
       h("span", badge(status)),
       h("span.note", { title: text }, prose(text)),
-      h(
-        "span.track",
-        bar("before", made_at, started_at ?? end),
-        started_at && bar(tone(status), started_at, end),
-      ),
+      h("span.track", bar("before", made_at, started_at ?? end), running),
       h("span.number", started_at ? duration(end - started_at) : "–"),
     );
   }
