@@ -68,6 +68,29 @@ def test_a_broken_one_is_refused_and_stops_nothing_else(install, tmp_path, sourc
         providers["mycloud"]
 
 
+@pytest.mark.parametrize(
+    ("field", "cause"),
+    [
+        ("secret_variables='MY_KEY'", "secret_variables"),
+        ("failover_order='1'", "failover_order"),
+        ("config={'project': TEXT}", "Validator"),
+        ("config=Fields({'project': str})", "AttributeError"),
+        ("bucket_url_pattern='('", "unterminated"),
+        ("volume_types=['k8s-pvc']", "'k8s-pvc' belongs to Kubernetes"),
+        ("aliases=['aws']", "'aws' belongs to AWS"),
+        ("title=__import__('sys').exit('no SDK')", "no SDK"),
+    ],
+)
+def test_a_mistake_in_a_declaration_is_named_and_stops_nothing_else(install, tmp_path, field, cause):
+    declaration = f"Declaration(name='mycloud', provider='x:X', {field})"
+    install(f"from skyhop.providers.declaration import *\nDECLARATION = {declaration}", attribute="")
+    assert backend_env({"HOME": "/h"}) == {"HOME": "/h"} and bucket_host("x://") is None
+    assert load_volume(None, {"name": "v", "type": "k8s-pvc", "size": "1Gi"}).cloud == "kubernetes"
+    assert read_config({"mycloud": {"project": "p"}}, "config").data == {"mycloud": {"project": "p"}}
+    with pytest.raises(NotSupportedError, match=cause):
+        Providers(installed(), "abc", tmp_path)["mycloud"]
+
+
 def test_one_that_came_after_the_server_asks_for_a_restart(install, tmp_path):
     providers = Providers(installed(), "abc", tmp_path)
     install("")

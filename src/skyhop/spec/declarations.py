@@ -7,6 +7,7 @@ module that its entry point names. The client reads them too, so they import not
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -160,13 +161,26 @@ def _load_plugin(name: str, target: str) -> Declaration:
     if ":" in target:  # the class itself, which declares nothing, and checks its own config
         return Declaration(name=name, provider=target, config=v.ANY_MAP)
     try:
-        declared = import_module(target).DECLARATION
-        if not isinstance(declared, Declaration) or declared.name != name:
-            raise TypeError(f"DECLARATION must be a Declaration with the name {name!r}")
-    except Exception as error:
+        declared: Declaration = import_module(target).DECLARATION
+        _validate_plugin(name, declared)
+    except (Exception, SystemExit) as error:
         cause = f"{type(error).__name__}: {error}"
         return BrokenPlugin(name=name, provider=target, config=v.ANY_MAP, cause=cause)
     return declared
+
+
+def _validate_plugin(name: str, declared: object) -> None:
+    """Raises for a mistake that would otherwise break commands on other providers, or go unnoticed."""
+    if not isinstance(declared, Declaration) or declared.name != name:
+        raise TypeError(f"DECLARATION must be a Declaration with the name {name!r}")
+    msgspec.convert(msgspec.structs.asdict(declared), Declaration)  # a Struct's constructor checks no types
+    re.compile(declared.bucket_url_pattern or "")
+    if declared.config:
+        declared.config.schema()  # which reaches every validator within
+    words = {name, *declared.aliases, *declared.volume_types}
+    for other in built_in().values():
+        if taken := words & {other.name, *other.aliases, *other.volume_types}:
+            raise ValueError(f"{min(taken)!r} belongs to {other.title}")
 
 
 def _in_failover_order(found: Sequence[Declaration]) -> dict[str, Declaration]:
