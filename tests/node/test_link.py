@@ -16,6 +16,7 @@ from skyhop.node import session
 from skyhop.node.driver import Driver
 from skyhop.node.journal import job_key
 from skyhop.providers.process import spawn
+from skyhop.server.ssh.node_login import NodeLogin
 from skyhop.spec.errors import Unreachable
 from skyhop.store.logs import REPLACED, LogStore
 from skyhop.store.signals import Signals
@@ -214,3 +215,27 @@ def test_every_log_keeps_its_end_when_only_the_end_of_a_last_report_is_left(node
     server.aim([1, 2, 3])
     node.do(server.link.read_report(streamed([report])))
     assert server.output(2) == PRINTED + b"Traceback 2\n"
+
+
+def test_a_login_cleans_up_before_its_connection_is_closed(node):
+    """A back end may kill the shell with its connection, and then no trap runs."""
+    left = []
+
+    async def start(argv):
+        channel = await Server(node).open(argv)
+        close = channel.close
+
+        async def note_and_close():
+            left.extend(node.root.glob("*/ssh.*"))
+            await close()
+
+        channel.close = note_and_close
+        return channel
+
+    async def log_in():
+        async with NodeLogin.open(SimpleNamespace(exec=start, state=SimpleNamespace(root=str(node.root)))):
+            assert list(node.root.glob("*/ssh.*"))
+
+    until(lambda: (node.root / "ready").exists())
+    asyncio.run(log_in())
+    assert left == []

@@ -1,5 +1,5 @@
 #!/bin/sh
-# A node: its queue, accelerator slots, logs and idle timer. docs/architecture.md describes the files.
+# A node: its queue, accelerator slots, logs and idle timer. docs/node-protocol.md describes the files.
 #
 # All state is in files or derived from them. A line on the `wake` pipe only says "check again".
 # bucket_hooks.sh runs in this shell, and may be another release's. So `record`, `close`, `terminate` and `held` keep
