@@ -13,7 +13,6 @@ from sqlalchemy import Connection
 
 from skyhop.common.backoff import Backoff
 from skyhop.control.clusters import owned
-from skyhop.control.clusters.commands import take_down
 from skyhop.control.clusters.controller import ClusterController
 from skyhop.control.clusters.phase import phase
 from skyhop.control.runtime.controller import Controller
@@ -130,6 +129,6 @@ def create_members(step: Result, row: ReplicaSet, wanted: Sequence[_T], create: 
 
 
 def remove_member(db: Connection, cluster: Cluster, now: float, *, purge: bool) -> None:
-    take_down(cluster, now)
+    cluster.set_goal("down", now)
     cluster.purged |= purge
     rows.save_cluster(db, cluster)

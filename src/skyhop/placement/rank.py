@@ -18,8 +18,7 @@ from msgspec.structs import replace
 from skyhop.placement.offers import Choice, Offer, Terms
 from skyhop.placement.plan import ClusterPlan
 from skyhop.placement.rented import cheapest_machines
-from skyhop.spec.accelerators import describe as describe
-from skyhop.spec.accelerators import satisfies
+from skyhop.spec.accelerators import describe, satisfies
 from skyhop.spec.diagnostics import join_with_or
 from skyhop.spec.errors import ResourcesMismatchError, Scope
 from skyhop.spec.infra import format_infra

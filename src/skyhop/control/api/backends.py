@@ -15,7 +15,6 @@ from sqlalchemy import Connection
 from skyhop.common.tasks import TaskSet
 from skyhop.control.admission import allowlist
 from skyhop.control.api.context import CATCH_UP_S, CallContext
-from skyhop.control.clusters.commands import take_down
 from skyhop.control.gc.orphans import collect
 from skyhop.control.reports.accelerators import all_accelerators
 from skyhop.control.reports.costs import CostTally
@@ -187,7 +186,7 @@ async def _evict(ctx: CallContext, find: Callable[[Connection], list[Cluster]]) 
     def take_all_down(db: Connection) -> list[str]:
         found = find(db)
         for cluster in found:
-            take_down(cluster, ctx.now())
+            cluster.set_goal("down", ctx.now())
             rows.save_cluster(db, cluster)
         return [cluster.id for cluster in found]
 

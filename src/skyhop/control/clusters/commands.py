@@ -171,7 +171,7 @@ class ClusterCommands:
         """Takes the cluster down. With none of that name alive, waits for one that is being removed."""
         leftovers = rows.find_clusters(self.db, name=name)
         cluster = rows.live_cluster(self.db, name) or (leftovers[0] if leftovers else self.live(name))
-        take_down(cluster, self.now, grace_s)
+        cluster.set_goal("down", self.now, grace_s)
         cluster.purged |= purge
         self._add_request(cluster, "down")
 
@@ -209,7 +209,7 @@ class ClusterCommands:
         assert cluster is not None
         self._cancel(cluster.id, [job for job in jobs if job.id in request.job_ids])
         if request.made_cluster and not cluster.established and len(jobs) <= 1:
-            take_down(cluster, self.now)
+            cluster.set_goal("down", self.now)
             rows.save_cluster(self.db, cluster)
         request.status, request.finished_at = RequestStatus.CANCELLED, self.now
         request.failure = Failure.of(errors.RequestCancelled(f"{label} was cancelled by {self.user}."))
@@ -287,10 +287,6 @@ class ClusterCommands:
         rows.save_cluster(self.db, cluster)
         request = Request(self.request_id, name, self.user, self.now, cluster.id, cluster.name, **fields)
         rows.add_request(self.db, request)
-
-
-def take_down(cluster: Cluster, now: float, grace_s: int | None = None) -> None:
-    cluster.set_goal("down", now, grace_s)
 
 
 def missing_cluster(db: Connection, name: str) -> errors.ClusterDoesNotExist:

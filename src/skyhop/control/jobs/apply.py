@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from skyhop.control.clusters import owned
-from skyhop.control.clusters.commands import ClusterCommands, take_down
+from skyhop.control.clusters.commands import ClusterCommands
 from skyhop.control.clusters.jobs import progress
 from skyhop.control.clusters.jobs.assignment import with_variables
 from skyhop.control.clusters.placement.offer_discovery import route_of
@@ -46,7 +46,7 @@ class Applier:
             if step.job.pool is not None:
                 self._cancel(attempt)
             elif ending := rows.cluster(db, attempt.cluster_id):
-                take_down(ending, step.now, step.job.grace_s)
+                ending.set_goal("down", step.now, step.job.grace_s)
                 rows.save_cluster(db, ending)
         for index in step.start:
             self._start(index)

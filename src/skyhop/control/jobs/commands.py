@@ -25,8 +25,9 @@ from skyhop.control.jobs.decide import status
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.node import inputs
 from skyhop.placement.plan import Access
-from skyhop.placement.rank import describe, place
+from skyhop.placement.rank import place
 from skyhop.providers.base import RestartsNodes
+from skyhop.spec.accelerators import describe
 from skyhop.spec.config import get_nested
 from skyhop.spec.errors import InvalidTaskError, JobNotFoundError
 from skyhop.spec.infra import format_infra
