@@ -19,9 +19,8 @@ from skyhop.placement.plan import Access
 from skyhop.providers.kubernetes import fuse
 from skyhop.providers.kubernetes.settings import Fuse, KubeSettings
 from skyhop.spec import stores
-from skyhop.spec.buckets import Bucket, BucketLogin, BucketUse
 from skyhop.spec.errors import AccessDenied, CommandError, SkyhopError
-from skyhop.spec.types import StorageSpec, TaskSpec
+from skyhop.spec.types import Bucket, BucketLogin, BucketUse, StorageSpec, TaskSpec
 from skyhop.wire.files import Uploaded
 
 KEYS = {"access_key_id": "id", "secret_access_key": "secret"}

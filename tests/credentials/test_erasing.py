@@ -10,9 +10,8 @@ from skyhop.control.clusters.credentials import restore_credentials, without_cop
 from skyhop.control.gc.late_creates import Sweeper
 from skyhop.placement.offers import Choice, Offer
 from skyhop.placement.plan import Access, ClusterPlan, RegistryLogin, Volume, VolumeMount
-from skyhop.spec.buckets import Bucket, BucketUse
 from skyhop.spec.errors import Unreachable
-from skyhop.spec.types import ResourceSpec, VolumeSpec
+from skyhop.spec.types import Bucket, BucketUse, ResourceSpec, VolumeSpec
 from skyhop.store import encryption, managed_rows, old_secrets, reencryption, rows, usage
 from skyhop.store.database import Database
 from skyhop.store.managed import ManagedJob

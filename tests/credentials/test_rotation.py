@@ -17,9 +17,8 @@ from skyhop.placement.offers import Choice, Offer
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.providers.base import KeyOwner
 from skyhop.providers.registry import Providers
-from skyhop.spec.buckets import Bucket, BucketLogin
 from skyhop.spec.errors import AccessDenied
-from skyhop.spec.types import ResourceSpec
+from skyhop.spec.types import Bucket, BucketLogin, ResourceSpec
 from skyhop.store import accounts, credentials, rows, storage
 from skyhop.store.database import Database
 from skyhop.store.records import Cluster, ClusterSpec

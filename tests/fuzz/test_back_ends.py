@@ -17,8 +17,8 @@ from skyhop.providers.remote.nodes import read_line
 from skyhop.providers.slurm import cluster_info, poll, states
 from skyhop.providers.slurm.folder import AllocationFolder
 from skyhop.providers.vm.api import Mark
-from skyhop.spec.buckets import Bucket
 from skyhop.spec.errors import SkyhopError, Unreachable
+from skyhop.spec.types import Bucket
 from tests.fuzz.junk import ROUNDS, mangled, spoiled, tally
 from tests.providers.test_error_text import NODE_IS_DOWN
 

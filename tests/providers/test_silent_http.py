@@ -10,8 +10,8 @@ from aiohttp import web
 from skyhop.control.buckets import transport
 from skyhop.placement.plan import Access
 from skyhop.providers.vm import rest
-from skyhop.spec.buckets import Bucket
 from skyhop.spec.errors import Unreachable
+from skyhop.spec.types import Bucket
 from tests.e2e.relay import Relay
 
 pytestmark = pytest.mark.anyio

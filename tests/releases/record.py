@@ -15,8 +15,7 @@ import skyhop
 from skyhop.placement.plan import Access, Volume
 from skyhop.providers.local.folder import NodeFolder
 from skyhop.server.auth import keys
-from skyhop.spec.buckets import Bucket
-from skyhop.spec.types import VolumeSpec
+from skyhop.spec.types import Bucket, VolumeSpec
 from skyhop.store import encryption, storage, volumes
 from skyhop.store.database import Database
 from skyhop.wire.team import MAX_TOKEN_DAYS

@@ -7,8 +7,7 @@ import jsonschema
 import pytest
 from click.testing import CliRunner
 
-from skyhop.cli.config import config
-from skyhop.cli.validate import schema, validate
+from skyhop.cli.validate import config, schema, validate
 from skyhop.spec.errors import InvalidSkyPilotConfigError, InvalidTaskError
 
 

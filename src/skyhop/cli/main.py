@@ -42,7 +42,7 @@ _COMMANDS = {
     "local": "kubernetes:local",
     "validate": "validate:validate",
     "schema": "validate:schema",
-    "config": "config:config",
+    "config": "validate:config",
     "api": "api:api",
     "workspace": "team:workspace",
     "users": "team:users",

@@ -10,9 +10,8 @@ from functools import cache, partial
 from skyhop.client.caller import bare_caller, caller
 from skyhop.client.requests import RequestId, run_now
 from skyhop.client.transport import Transport, url
-from skyhop.spec.buckets import BucketLogin
 from skyhop.spec.errors import SkyhopError
-from skyhop.spec.types import StorageSpec, TaskSpec
+from skyhop.spec.types import BucketLogin, StorageSpec, TaskSpec
 from skyhop.wire.files import Uploaded, is_url
 from skyhop.wire.storage import DeleteCall, Deleted, OpenCall, StorageRecord
 

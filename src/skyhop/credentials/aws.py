@@ -17,9 +17,9 @@ from skyhop.credentials.sources import (
     read_ini,
     run_command,
 )
-from skyhop.spec.buckets import BucketLogin
 from skyhop.spec.errors import AccessDenied, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
+from skyhop.spec.types import BucketLogin
 
 FIX = "Run `aws configure` or `aws sso login`, or set AWS_PROFILE."
 # The parts of a login, with botocore's name for each.

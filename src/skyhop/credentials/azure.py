@@ -29,9 +29,9 @@ from skyhop.credentials.sources import (
     run_command,
 )
 from skyhop.net.proxy import proxy_for
-from skyhop.spec.buckets import Bucket, BucketLogin
 from skyhop.spec.errors import ProviderError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
+from skyhop.spec.types import Bucket, BucketLogin
 
 AUTHORITY = "https://login.microsoftonline.com"
 _LOG_IN = "Install the Azure CLI, and run `az login`."

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from skyhop.credentials import aws, azure, gcp
 from skyhop.credentials.sources import Env, NoLogin, home_path, read_if_present
-from skyhop.spec.buckets import BucketLogin
 from skyhop.spec.config import get_nested
+from skyhop.spec.types import BucketLogin
 
 # The stores that speak S3 and have files of their own: the profile, and the files' path without its suffix.
 _OWN_FILES = {

@@ -25,9 +25,9 @@ from skyhop.credentials.sources import (
     read_json,
 )
 from skyhop.net.proxy import proxy_for
-from skyhop.spec.buckets import BucketLogin
 from skyhop.spec.errors import Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
+from skyhop.spec.types import BucketLogin
 
 TOKEN_URL = "https://oauth2.googleapis.com/token"
 _LOG_IN = "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS to a key file."

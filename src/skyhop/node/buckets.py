@@ -11,9 +11,9 @@ from skyhop.node.boot import script
 from skyhop.node.shell import assign, quote, write_file
 from skyhop.node.sync.conflicts import SyncReport
 from skyhop.node.sync.transfer import Unwritable
-from skyhop.spec.buckets import MAX_MOUNTS, BucketUse
 from skyhop.spec.errors import CommandError
 from skyhop.spec.stores import has_own_host
+from skyhop.spec.types import MAX_MOUNTS, BucketUse
 
 _IN_THE_WAY, _UNWRITABLE, _BUSY, _FULL, _DENIED, _NOTHING, _NO_AWK, MOUNTED = range(81, 89)
 _IDENTITY_VARIABLES = {

@@ -14,7 +14,7 @@ from msgspec.structs import asdict, replace
 
 from skyhop.placement.plan import Access
 from skyhop.spec import declarations
-from skyhop.spec.buckets import BucketLogin
+from skyhop.spec.types import BucketLogin
 
 Keys = dict[str, str]  # one provider's secret variables
 

@@ -6,9 +6,8 @@ import re
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from skyhop.spec.buckets import Bucket, BucketLogin, Dialect
 from skyhop.spec.errors import InvalidTaskError, NotSupportedError
-from skyhop.spec.types import StorageSpec
+from skyhop.spec.types import Bucket, BucketLogin, Dialect, StorageSpec
 
 WEB = "web"  # a plain URL, which is in no store
 BUCKET_NAME = r"[A-Za-z0-9$][A-Za-z0-9._-]{1,221}"

@@ -1,4 +1,4 @@
-"""A task after parsing: frozen, normalised and safe to store."""
+"""A task after parsing, and its buckets once they have been found: frozen, normalised and safe to store."""
 
 from __future__ import annotations
 
@@ -7,12 +7,61 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from skyhop.spec.buckets import BucketUse
+Dialect = Literal["s3", "gcs", "azure", "http"]
+Mode = Literal["MOUNT", "COPY", "MOUNT_CACHED"]
 
+DEFAULT_FLUSH_TIMEOUT_S = 360
+MAX_MOUNTS = 32
 WaitFor = Literal["jobs_and_ssh", "jobs", "none"]
 HookEvent = Literal["stop", "preemption", "down"]
 # The server warns of a launch, whose task may set an autostop, and the client of other calls.
 WAIT_FOR_IGNORED = "--wait-for is ignored: this sets no autostop. Give idle minutes too, with -i."
+
+
+class BucketLogin(Struct, frozen=True, omit_defaults=True):
+    """What a user's machine knows of one store. Without `keys`, only public buckets can be read."""
+
+    store: str
+    endpoint: str = ""  # empty: the store's own
+    region: str = ""
+    account: str = ""  # Azure's storage account, or Google's project
+    keys: dict[str, str] = {}
+    is_temporary: bool = False
+
+    def __repr__(self) -> str:
+        return f"BucketLogin(store={self.store!r})"
+
+
+class Bucket(Struct, frozen=True, omit_defaults=True):
+    dialect: Dialect
+    url: str  # to show; holds no secret
+    name: str = ""
+    path: str = ""  # inside the bucket; for "http", the whole URL
+    endpoint: str = ""
+    region: str = ""
+    account: str = ""
+    keys: dict[str, str] = {}
+
+    def __repr__(self) -> str:
+        return f"Bucket({self.url!r})"
+
+
+class BucketUse(Struct, frozen=True, omit_defaults=True):
+    """An entry of `file_mounts` that names a bucket or a URL."""
+
+    destination: str  # absolute, or under `~/`
+    bucket: Bucket
+    mode: Mode
+    storage: str | None = None  # its name in `skyhop storage`
+    is_file: bool = False
+    seen: bool = False  # the server could read it, and may do so for a node
+    credentials: Literal["auto", "mine", "node"] = "auto"
+    tuning: dict[str, str] = {}  # rclone's flags
+    flush_timeout_s: int = DEFAULT_FLUSH_TIMEOUT_S
+
+    @property
+    def is_mount(self) -> bool:
+        return self.mode != "COPY"
 
 
 class Amount(Struct, frozen=True, omit_defaults=True):
@@ -80,7 +129,7 @@ class StorageSpec(Struct, frozen=True, omit_defaults=True):
     source: str | tuple[str, ...] | None = None
     store: str | None = None
     persistent: bool = True
-    mode: Literal["MOUNT", "COPY", "MOUNT_CACHED"] = "MOUNT"
+    mode: Mode = "MOUNT"
     type: str | None = None
     config: dict[str, Any] = {}
 

@@ -13,8 +13,7 @@ from msgspec import Struct, field
 from skyhop.placement.egress import DataRoute
 from skyhop.placement.plan import Access, ClusterPlan, MountPoint, RegistryLogin, VolumeMount
 from skyhop.placement.rank import Refusal, UnschedulableKind
-from skyhop.spec.buckets import BucketUse
-from skyhop.spec.types import Autostop, Hook, ResourceSpec
+from skyhop.spec.types import Autostop, BucketUse, Hook, ResourceSpec
 from skyhop.store.owner import OwnerRef
 from skyhop.wire.reasons import NO_REASON, HasReason, Reason
 from skyhop.wire.requests import Failure

@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from skyhop.placement.plan import Access
-from skyhop.spec.buckets import Bucket
+from skyhop.spec.types import Bucket
 from skyhop.store.rows import NamedRows
 from skyhop.store.tables import storage
 from skyhop.wire.storage import StorageStatus

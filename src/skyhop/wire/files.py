@@ -18,9 +18,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from skyhop.spec.buckets import BucketLogin
 from skyhop.spec.errors import InvalidTaskError
-from skyhop.spec.types import GitSource
+from skyhop.spec.types import BucketLogin, GitSource
 
 MAX_ENTRIES = 1_000_000
 MAX_MANIFEST_BYTES = 128 << 20

@@ -14,7 +14,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from skyhop.spec.buckets import BucketLogin
+from skyhop.spec.types import BucketLogin
 from skyhop.wire.record import Record
 from skyhop.wire.requests import Caller
 

@@ -1,6 +1,6 @@
 """Named storage. Its endpoint is one that the server may not contact, and its bucket is not skyhop's."""
 
-from skyhop.spec.buckets import Bucket
+from skyhop.spec.types import Bucket
 from skyhop.store import storage
 from tests.team.walk import CALLER, LOGGED_IN, OWNERS, Walk
 

@@ -15,10 +15,9 @@ from skyhop.control.buckets.transport import NotInStore, size_of_link
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
 from skyhop.spec import stores
-from skyhop.spec.buckets import DEFAULT_FLUSH_TIMEOUT_S, MAX_MOUNTS, BucketUse
 from skyhop.spec.errors import AccessDenied, InvalidTaskError, NotSupportedError, SkyhopError, Unreachable
 from skyhop.spec.mounts import REMOTE_WORKDIR, resolve_destination
-from skyhop.spec.types import StorageSpec, TaskSpec
+from skyhop.spec.types import DEFAULT_FLUSH_TIMEOUT_S, MAX_MOUNTS, BucketUse, StorageSpec, TaskSpec
 from skyhop.wire.files import Uploaded, is_url
 
 MAX_ENTRIES = 256

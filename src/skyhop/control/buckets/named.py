@@ -15,10 +15,10 @@ from sqlalchemy import Connection
 from skyhop.control.buckets.policy import may_contact, renew_keys
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.placement.plan import Access
-from skyhop.spec.buckets import Bucket, BucketLogin, BucketUse
 from skyhop.spec.config import merge
 from skyhop.spec.errors import AccessDenied, InvalidTaskError, NotSupportedError, SkyhopError
 from skyhop.spec.stores import LOGIN_ADVICE, is_in_a_cloud, locate, parse_url
+from skyhop.spec.types import Bucket, BucketLogin, BucketUse
 from skyhop.store import managed_rows, rows, storage
 from skyhop.store.storage import NamedStorage
 from skyhop.wire.storage import StorageStatus

@@ -18,8 +18,8 @@ from xml.sax.saxutils import escape
 from skyhop.common.tasks import gather_all
 from skyhop.control.buckets.transport import NotInStore, StoreTransport, new_session
 from skyhop.node.shell import parse_uint
-from skyhop.spec.buckets import Bucket
 from skyhop.spec.errors import InvalidRequest, ProviderError, Unreachable
+from skyhop.spec.types import Bucket
 
 T = TypeVar("T")
 

@@ -13,9 +13,9 @@ from skyhop.control import team_config
 from skyhop.placement.plan import Access
 from skyhop.providers.keyring import Keyring, keys_in, with_keys
 from skyhop.spec import stores
-from skyhop.spec.buckets import Bucket, BucketLogin
 from skyhop.spec.config import get_nested, merge, server_layer
 from skyhop.spec.errors import SkyhopError
+from skyhop.spec.types import Bucket, BucketLogin
 
 
 def setting(access: Access, *key: str, default: Any = None) -> Any:

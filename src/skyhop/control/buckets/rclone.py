@@ -15,10 +15,9 @@ from skyhop.common.files import open_atomic
 from skyhop.control.buckets.policy import setting
 from skyhop.control.buckets.transport import download
 from skyhop.placement.plan import Access
-from skyhop.spec.buckets import Bucket
 from skyhop.spec.errors import CommandError, ProviderError
 from skyhop.spec.stores import redact_url
-from skyhop.spec.types import StorageSpec
+from skyhop.spec.types import Bucket, StorageSpec
 
 VERSION = "1.75.1"
 _URL = "https://downloads.rclone.org/v{version}/rclone-v{version}-{platform}.zip"

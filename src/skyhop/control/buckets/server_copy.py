@@ -15,8 +15,8 @@ from typing import IO
 from skyhop.common.files import write_atomic
 from skyhop.common.tasks import cancel_and_wait
 from skyhop.control.buckets.objects import ObjectStore, StoredObject, gather_limited
-from skyhop.spec.buckets import BucketUse
 from skyhop.spec.errors import CommandError
+from skyhop.spec.types import BucketUse
 from skyhop.wire import files
 from skyhop.wire.files import FILE, FOLDER, MAX_MTIME, Entry, Manifest, Span
 

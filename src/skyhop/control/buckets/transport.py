@@ -23,10 +23,10 @@ from skyhop.net import http
 from skyhop.net.http import SILENCE_S
 from skyhop.net.proxy import proxy_for
 from skyhop.providers.logins import Token
-from skyhop.spec.buckets import Bucket
 from skyhop.spec.errors import AccessDenied, CommandError, InvalidRequest, ProviderError, Unreachable
 from skyhop.spec.exhaustion import exhausted_resource, raise_if_exhausted
 from skyhop.spec.stores import has_own_host
+from skyhop.spec.types import Bucket
 
 _BACKOFF = Backoff(0.1, 5, factor=4.5)
 _MAX_SILENCE_S = 120

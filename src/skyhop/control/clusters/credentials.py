@@ -10,8 +10,8 @@ import msgspec
 from msgspec.structs import replace
 
 from skyhop.placement.plan import Access, ClusterPlan, RegistryLogin, VolumeMount
-from skyhop.spec.buckets import Bucket, BucketUse
 from skyhop.spec.redaction import HIDDEN, hide_credentials, is_secret
+from skyhop.spec.types import Bucket, BucketUse
 from skyhop.store.records import Cluster
 from skyhop.wire.variables import is_secret_variable
 

@@ -16,8 +16,8 @@ from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.objects import Json, dig, is_terminating, is_true, literal, name_of
 from skyhop.providers.kubernetes.pod import mounts
 from skyhop.providers.kubernetes.settings import KubeSettings, settings_for
-from skyhop.spec.buckets import MAX_MOUNTS
 from skyhop.spec.errors import AccessDenied, InvalidRequest, NotSupportedError, ProviderError
+from skyhop.spec.types import MAX_MOUNTS
 
 NAME = "skyhop-fuse"
 FOLDER = "/.skyhop-buckets"

@@ -11,9 +11,9 @@ from skyhop.spec.diagnostics import log_warnings
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.limits import copy_data
 from skyhop.spec.objects.resources import Resources, in_order, resources_of
-from skyhop.spec.objects.service import SkyServiceSpec
 from skyhop.spec.objects.storage import Storage, storage_from_spec
 from skyhop.spec.redaction import HIDDEN
+from skyhop.spec.service import SERVICE
 from skyhop.spec.task import ParsedDag, load_dag, loads_dag, parse_task
 from skyhop.spec.task_dump import dump_managed_secrets, dump_task
 from skyhop.spec.task_fields import SUBSTITUTED, Overrides
@@ -25,6 +25,58 @@ if TYPE_CHECKING:
 
 Variables = Mapping[str, Any] | Iterable[tuple[str, Any]] | None
 open_dags: ContextVar[tuple[Dag, ...]] = ContextVar("open_dags", default=())  # the innermost `with` is last
+
+
+class SkyServiceSpec:
+    """Takes the keys of a `service` section, or `{"pool": {...}}`, and checks them at once."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self._config: dict[str, Any] = SERVICE.check(config, "service")
+
+    @classmethod
+    def from_yaml_config(cls, config: Mapping[str, Any]) -> SkyServiceSpec:
+        return cls(config)
+
+    def to_yaml_config(self) -> dict[str, Any]:
+        config: dict[str, Any] = copy_data(self._config)
+        return config
+
+    @property
+    def pool(self) -> bool:
+        return "pool" in self._config
+
+    @property
+    def min_replicas(self) -> int:
+        return self._size("min")
+
+    @property
+    def max_replicas(self) -> int:
+        return self._size("max")
+
+    def _size(self, end: str) -> int:
+        if pool := self._config.get("pool"):
+            return int(pool.get(f"{end}_workers", pool.get("workers")))
+        return int(self._config["replica_policy"][f"{end}_replicas"])
+
+    @property
+    def target_qps_per_replica(self) -> float | dict[str, float] | None:
+        policy: dict[str, Any] = self._config.get("replica_policy", {})
+        return policy.get("target_qps_per_replica")
+
+    @property
+    def readiness_path(self) -> str:
+        return str(self._config.get("readiness_probe", {}).get("path", "/"))
+
+    @property
+    def load_balancing_policy(self) -> str | None:
+        return self._config.get("load_balancing_policy")
+
+    @property
+    def ports(self) -> str | None:
+        return str(self._config["ports"]) if "ports" in self._config else None
+
+    def __repr__(self) -> str:
+        return f"SkyServiceSpec(pool={self.pool}, replicas={self.min_replicas}-{self.max_replicas})"
 
 
 class SecretStr:

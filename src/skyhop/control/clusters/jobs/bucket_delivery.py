@@ -28,8 +28,8 @@ from skyhop.node.sync.conflicts import SyncReport
 from skyhop.node.sync.transfer import SyncOptions
 from skyhop.placement.plan import ClusterPlan, role
 from skyhop.providers.base import HasIdentity, MountsBuckets, is_confined
-from skyhop.spec.buckets import BucketUse
 from skyhop.spec.errors import AccessDenied, CommandError, NotSupportedError, Unreachable
+from skyhop.spec.types import BucketUse
 from skyhop.store import accounts, rows
 from skyhop.wire import files
 from skyhop.wire.requests import Event
