@@ -18,8 +18,8 @@ from skyhop.control.buckets.objects import open_bucket
 from skyhop.control.buckets.transport import size_of_link
 from skyhop.credentials import azure, gcp
 from skyhop.credentials.buckets import find_login
-from skyhop.spec.buckets import Bucket
 from skyhop.spec.errors import AccessDenied, InvalidRequest
+from skyhop.spec.types import Bucket
 from tests.providers.clouds.fake_azure import token_service
 
 LISTING = """<ListBucketResult xmlns="http://doc.s3.amazonaws.com/2006-03-01"><EncodingType>url</EncodingType>

@@ -87,7 +87,12 @@ def test_ignore_files_as_editors_save_them(server, top, name, data):
 
 def test_a_name_that_is_not_utf_8_matches_its_line():
     patterns = Patterns(b"caf\xe9.log\n")
-    assert [patterns.ignores(name, name, False) for name in (b"caf\xe9.log", b"cafe.log")] == [True, None]
+    names = (b"caf\xe9.log", b"caf\xe8.log", b"cafe.log")
+    assert [patterns.ignores(name, name, False) for name in names] == [True, None, None]
+
+
+def test_utf_16_with_an_odd_byte_is_still_read():
+    assert Patterns("*.log\n".encode("utf-16") + b"\n").ignores(b"a.log", b"a.log", False)
 
 
 def test_skyignore_replaces_gitignore(server, top):

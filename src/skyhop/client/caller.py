@@ -62,8 +62,7 @@ def caller() -> Caller:
         # The user's own file configures their own server, so it may set anything.
         data, dropped = (layer.data, []) if layer.kind == "user" else without_server_keys(layer.data)
         configs.append(data)
-        for warning in layer.warnings:
-            warn(warning)
+        warn(*layer.warnings)
         for key in dropped:
             warn(f"{layer.source}: only a server may set {key}.")
         server_settings = layer.data.get("api_server", {})

@@ -101,12 +101,12 @@ def get(request_id: RequestId[T]) -> T: ...
 def get(request_id: str) -> Any: ...
 def get(request_id: str) -> Any:
     """Wait for a request. Returns its result, or raises its error. Warnings go to stderr."""
-    return _wait(request_id, _show_warning, follow=True)
 
+    def show(event: Event) -> None:
+        if event.kind == "warning":
+            warn(event.message)
 
-def _show_warning(event: Event) -> None:
-    if event.kind == "warning":
-        warn(event.message)
+    return _wait(request_id, show, follow=True)
 
 
 @overload

@@ -141,20 +141,13 @@ class Tunnel:
     def _wait_for_data(self) -> bool:
         """False once the connection is silent. Counting the waits leaves out time spent suspended."""
         for _ in range(SILENCE_S // HEARTBEAT_S):
-            if self._is_ready(select.POLLIN, HEARTBEAT_S):
+            if _is_ready(self._socket, select.POLLIN, HEARTBEAT_S):
                 return True
             if self._is_accepted:
                 self._send_if_free(events.Ping())
         self._is_silent = True
         self._transport.abandon_call(self._call_id)
         return False
-
-    def _is_ready(self, event: int, timeout_s: float) -> bool:
-        if (descriptor := self._socket.fileno()) < 0:
-            raise ConnectionAbortedError("closed by another thread")
-        poll = select.poll()
-        poll.register(descriptor, event)
-        return bool(poll.poll(timeout_s * 1000))
 
     def _listen(self, incoming: Iterator[events.Event]) -> None:
         parts: list[bytes] = []
@@ -189,7 +182,7 @@ class Tunnel:
         if self._sending.acquire(blocking=False):
             try:
                 with suppress(OSError, ProtocolError):
-                    if self._is_ready(select.POLLOUT, 0):
+                    if _is_ready(self._socket, select.POLLOUT, 0):
                         self._socket.sendall(self._protocol.send(event))
             finally:
                 self._sending.release()
@@ -247,11 +240,13 @@ def _relay_tls(outer: socket.socket, inner: socket.socket) -> None:
                         if reading or writing:
                             selector.register(each, reading | writing)
                     selector.select(1)
-                if unsent[outer] and _is_closed(inner):  # a silent connection would never take the rest
-                    return
+                if unsent[outer] and _is_ready(inner, select.POLLHUP, 0):
+                    return  # it was closed, and a silent connection would never take the rest
 
 
-def _is_closed(inner: socket.socket) -> bool:
+def _is_ready(connection: socket.socket, event: int, timeout_s: float) -> bool:
+    if (descriptor := connection.fileno()) < 0:
+        raise ConnectionAbortedError("closed by another thread")
     poll = select.poll()
-    poll.register(inner, select.POLLHUP)
-    return bool(poll.poll(0))
+    poll.register(descriptor, event)
+    return bool(poll.poll(timeout_s * 1000))

@@ -43,10 +43,13 @@ class Patterns:
 
     def __init__(self, data: bytes, *, loose: bool = False) -> None:
         """`loose` also takes indented lines and a leading `./`, as .skyignore files have them."""
+        try:
+            text = decode_text(data, "surrogateescape")  # so that a name that is not UTF-8 keeps its bytes
+        except UnicodeDecodeError:  # UTF-16 that is cut short
+            text = decode_text(data, "replace")
         # PowerShell's `>>` appends UTF-16 to a file of any encoding. No name holds a NUL.
-        text = decode_text(data, "replace").replace("\0", "")
-        self._has_replaced_bytes = "\ufffd" in text
-        rules = [rule for line in text.encode().splitlines() if (rule := _parse_rule(line, loose))]
+        lines = text.replace("\0", "").encode(errors="surrogateescape").splitlines()
+        rules = [rule for line in lines if (rule := _parse_rule(line, loose))]
         # The last matching line decides, so runs of lines with one verdict are tried last to first.
         runs = [list(run) for _, run in groupby(reversed(rules), key=lambda rule: rule.keeps)]
         file_runs = ([rule for rule in run if not rule.folders_only] for run in runs)
@@ -58,8 +61,6 @@ class Patterns:
 
     def ignores(self, path: bytes, name: bytes, is_folder: bool) -> bool | None:
         """Whether the path is ignored, or None if no line matches. It is relative to the file's folder."""
-        if self._has_replaced_bytes:  # so that a name that is not UTF-8 still matches its line
-            path, name = (each.decode(errors="replace").encode() for each in (path, name))
         for run in self._for_folders if is_folder else self._for_files:
             if (
                 name in run.names

@@ -7,7 +7,7 @@ import itertools
 
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.objects.task import Task, from_spec, log_once, open_dags
-from skyhop.spec.task import parse_dag
+from skyhop.spec.task import GROUP_HEADER, parse_dag
 from skyhop.spec.task_dump import dump_header
 from skyhop.spec.types import DagSpec
 
@@ -89,15 +89,8 @@ def to_spec(task_or_dag: Task | Dag) -> DagSpec:
     elif isinstance(task_or_dag, Dag):
         dag = task_or_dag
         tasks = _tasks_in_order(dag)
-        header = {
-            "name": dag.name,
-            "execution": dag.execution or DagExecution.SERIAL,
-            "primary_tasks": dag.primary_tasks,
-            "termination_delay": dag.termination_delay,
-            "inter_connection": dag.inter_connection,
-        }
-        documents = [{key: value for key, value in header.items() if value is not None}]
-        documents += [task.to_yaml_config() for task in tasks]
+        header = {key: getattr(dag, key) for key in GROUP_HEADER.validators if getattr(dag, key) is not None}
+        documents = [{"execution": DagExecution.SERIAL, **header}, *(task.to_yaml_config() for task in tasks)]
     else:
         raise TypeError(f"Expected a Task or a Dag, not {type(task_or_dag).__name__}. Use Task(run=...).")
     parsed = parse_dag(documents, substitute=all(task._substitute for task in tasks))
