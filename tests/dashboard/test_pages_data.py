@@ -11,7 +11,7 @@ from skyhop.control.api import dashboard
 from skyhop.control.principal import Principal
 from skyhop.placement.offers import Choice, Offer
 from skyhop.placement.plan import Access, ClusterPlan
-from skyhop.server.routes import dashboard_files as routes
+from skyhop.server.routes import server as routes
 from skyhop.spec.types import ResourceSpec
 from skyhop.store.records import Cluster, ClusterSpec
 from skyhop.store.usage import Interval
@@ -88,7 +88,7 @@ def test_a_user_learns_no_name_of_anothers():
 
 
 def fetch(name, **headers):
-    return asyncio.run(routes.file(SimpleNamespace(headers=headers), name))
+    return asyncio.run(routes.dashboard_file(SimpleNamespace(headers=headers), name))
 
 
 def test_every_file_that_the_page_needs_is_served_and_none_is_elsewhere():

@@ -200,9 +200,8 @@ def _not_found(db: Connection, me: Principal, name: str) -> ClusterDoesNotExist:
     """Only an admin is offered similar names, which may be another user's."""
     if (hint := _other_meaning(db, me, name)) is None and me.role == "admin":
         return missing_cluster(db, name)
-    return ClusterDoesNotExist(
-        f"There is no cluster named {name}.", hint=hint or "`skyhop status` lists the clusters."
-    )
+    hint = hint or "`skyhop status` lists the clusters."
+    return ClusterDoesNotExist(f"There is no cluster named {name}.", hint=hint)
 
 
 def _other_meaning(db: Connection, me: Principal, name: str) -> str | None:
@@ -306,14 +305,13 @@ def describe_some_jobs(db: Connection, cluster: Cluster, jobs: list[Job]) -> lis
 async def _with_finished(ctx: CallContext, cluster: Cluster, unfinished: list[JobRecord]) -> list[JobRecord]:
     """Adds the finished jobs, newest first. There may be very many, so they are read a page at a time."""
     found = {record.job_id: record for record in unfinished}
-    read_page = partial(rows.listed_jobs, cluster_id=cluster.id, limit=rows.PAGE)
-    page = await ctx.db.run(read_page)
+    page = await ctx.db.run(partial(rows.listed_jobs, cluster_id=cluster.id, limit=rows.PAGE))
     while True:
         for record in describe.job_records(cluster, [job for job in page if job.finished]):
             found[record.job_id] = record
         if len(page) < rows.PAGE:
             return sorted(found.values(), key=lambda record: -record.job_id)
-        page = await ctx.db.run(partial(read_page, before=page[-1].id))
+        page = await ctx.db.run(rows.listed_jobs, cluster.id, page[-1].id, rows.PAGE)
 
 
 async def endpoints(

@@ -1,1 +1,1 @@
-"""The routes. `table.py` lists them all; the other modules hold the handlers that deal in HTTP itself."""
+"""The routes. `table.py` lists them all, and `server.py` holds the handlers that deal in HTTP itself."""

@@ -22,7 +22,7 @@ from skyhop.control.api import (
 from skyhop.server.auth import accounts, logins, uploads
 from skyhop.server.auth.gate import Rule
 from skyhop.server.calls import Router
-from skyhop.server.routes import dashboard_files, server
+from skyhop.server.routes import server
 from skyhop.server.ssh import tunnel
 from skyhop.wire.team import Session
 
@@ -130,9 +130,9 @@ api.add_api_websocket_route("/api/v1/clusters/{name}/tunnel", tunnel.serve)
 # Only the dashboard calls these, and they may change in any release.
 pages = Router()
 
-pages.add("GET /", "public", dashboard_files.redirect, gives=_TEXT)
-pages.add("GET /dashboard", "public", dashboard_files.redirect, gives=_TEXT)
-pages.add("GET /dashboard/{name:path}", "public", dashboard_files.file, gives=_TEXT)
+pages.add("GET /", "public", server.redirect_to_dashboard, gives=_TEXT)
+pages.add("GET /dashboard", "public", server.redirect_to_dashboard, gives=_TEXT)
+pages.add("GET /dashboard/{name:path}", "public", server.dashboard_file, gives=_TEXT)
 pages.add("GET /api/v1/dashboard/logs/{cluster_id}/{job_id}", "viewer", log_pages.read_piece)
 pages.add("GET /api/v1/dashboard/logs/{cluster_id}/{job_id}/size", "viewer", log_pages.wait_for_size)
 pages.add("GET /api/v1/dashboard/logs/{cluster_id}/{job_id}/search", "viewer", log_pages.search)

@@ -18,9 +18,8 @@ from asyncssh.stream import SSHTCPStreamSession
 from skyhop.common.tasks import cancel_and_wait
 from skyhop.node.channel import Stream
 from skyhop.providers.process import SocketStream
-from skyhop.server.ssh.node_login import NodeLogin
+from skyhop.server.ssh.node_login import NodeLogin, UserStream, copy, race, splice
 from skyhop.server.ssh.sftp import SFTP_VERSION, NodeFiles
-from skyhop.server.ssh.streams import UserStream, copy, race, splice
 from skyhop.spec.errors import SkyhopError, Unreachable
 from skyhop.wire.tunnels import CHUNK_BYTES, Control, Resize, Shell, Signal
 

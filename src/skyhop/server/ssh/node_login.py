@@ -1,13 +1,14 @@
-"""One user's connection to one node: its programs, and the shell that cleans up after them."""
+"""One user's connection to one node: its programs and ports, and the shell that cleans up after them."""
 
 from __future__ import annotations
 
 import asyncio
 import itertools
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 from skyhop.common.tasks import cancel_and_wait
 from skyhop.node.boot import script
@@ -16,14 +17,31 @@ from skyhop.node.session import NodeSession, ScriptInput, ScriptResult
 from skyhop.node.shell import quote, write_file
 from skyhop.placement.plan import ClusterPlan, role
 from skyhop.providers.base import NodeState, Provider
-from skyhop.server.ssh.streams import UserStream, copy, race, run_both
 from skyhop.spec.errors import CommandError, InvalidTaskError, SkyhopError, Unreachable
-from skyhop.wire.tunnels import MAX_COMMAND_BYTES, Resize, Shell
+from skyhop.wire.tunnels import MAX_COMMAND_BYTES, Control, Resize, Shell
 
+T = TypeVar("T")
+
+# Some back ends cannot pass on the end of input, so the port's owner would keep such a connection for ever.
+_HALF_CLOSED_SILENCE_S = 60
 _CLEANUP_TIMEOUT_S = 5
 _PIPE_BYTES = 64 << 10
 _LAST_OUTPUT_S = 0.5
 _SIGNALS = frozenset({"ABRT", "ALRM", "HUP", "INT", "KILL", "PIPE", "QUIT", "TERM", "USR1", "USR2"})
+
+
+class UserStream(Protocol):
+    """The user's end. Writes apply back-pressure."""
+
+    controls: asyncio.Queue[Control]
+
+    async def read(self) -> bytes: ...
+
+    async def write(self, data: bytes) -> None: ...
+
+    async def write_stderr(self, data: bytes) -> None: ...
+
+    async def write_eof(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -185,7 +203,12 @@ def _clamped(size: Resize) -> tuple[int, int]:
 
 
 async def _outputs(channel: Channel, client: UserStream) -> int:
-    await run_both(copy(channel.read, client.write), copy(channel.read_stderr, client.write_stderr))
+    pairs = (channel.read, client.write), (channel.read_stderr, client.write_stderr)
+    copies = [asyncio.create_task(copy(read, write)) for read, write in pairs]
+    try:
+        await asyncio.gather(*copies)
+    finally:
+        await cancel_and_wait(copies)
 
     async def end_input() -> int:
         """login_shell.sh reads on to the end, and some back ends wait for that."""
@@ -210,3 +233,48 @@ async def _terminal_output(channel: Channel, client: UserStream) -> int:
         return await exited
     finally:
         await cancel_and_wait([exited])
+
+
+async def race(*work: Awaitable[T]) -> T:
+    """The outcome of whichever ends first. The others are cancelled and awaited."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await cancel_and_wait(tasks)
+    return next(task for task in tasks if task in done).result()
+
+
+async def copy(read: Callable[[], Awaitable[bytes]], write: Callable[[bytes], Awaitable[None]]) -> None:
+    while data := await read():
+        await write(data)
+
+
+async def splice(client: UserStream, stream: Stream) -> None:
+    """Carries one TCP connection, whose directions end separately."""
+    moved, delivering = 0, False
+    drained = asyncio.Event()
+
+    async def to_client() -> None:
+        nonlocal moved, delivering
+        while data := await stream.read():
+            delivering = True
+            await client.write(data)
+            moved, delivering = moved + 1, False
+        await client.write_eof()
+        drained.set()
+        await asyncio.Future()
+
+    async def to_node() -> None:
+        try:
+            await copy(client.read, stream.write)
+            await stream.write_eof()
+        except Unreachable:
+            pass  # What the port sent before it closed is still on its way, and reading tells of a failure.
+        seen = -1
+        while not drained.is_set() and (delivering or seen != moved):
+            seen = moved
+            with suppress(TimeoutError):
+                await asyncio.wait_for(drained.wait(), _HALF_CLOSED_SILENCE_S)
+
+    await race(to_client(), to_node())

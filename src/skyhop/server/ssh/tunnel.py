@@ -15,8 +15,7 @@ from fastapi import WebSocket, WebSocketDisconnect
 from skyhop.control.api import clusters
 from skyhop.server.calls import call_context, decode_json
 from skyhop.server.listeners import SIGNS_OF_LIFE
-from skyhop.server.ssh.node_login import NodeLogin, SshTarget
-from skyhop.server.ssh.streams import race, splice
+from skyhop.server.ssh.node_login import NodeLogin, SshTarget, race, splice
 from skyhop.spec.errors import InvalidTaskError, SkyhopError
 from skyhop.spec.exhaustion import exhausted_resource, server_exhausted_message
 from skyhop.wire.liveness import SILENCE_S
