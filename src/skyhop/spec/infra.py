@@ -25,7 +25,8 @@ def parse_cloud(text: str) -> str | None:
         return provider.name
     names = (word for each in declarations.installed().values() for word in (each.name, *each.aliases))
     known = sorted({*names, *CLOUDS_WITHOUT_PROVIDER})
-    advice = did_you_mean(name, known) or f" The back ends are {', '.join(known)}."
+    listing = f" The back ends are {', '.join(known)}. A plugin must be installed on this machine too."
+    advice = did_you_mean(name, known) or listing
     advice += " A pool, context or region goes after its back end, as in ssh/POOL."
     raise InvalidTaskError(f"{text!r} is not a known back end.{advice}")
 
