@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
+from skyhop.net.paging import paginate
 from skyhop.placement.plan import Access
 from skyhop.providers.logins import NoLogin, home_path, read_ini
-from skyhop.providers.vm import Reply, Rest, paginate
+from skyhop.providers.vm import Reply, Rest
 from skyhop.spec import errors
 
 _KEYS = "~/.lambda_cloud/lambda_keys"

@@ -1,9 +1,8 @@
 """Everything about rented machines that is not a cloud's own API. These names are public, for plugins."""
 
-from skyhop.net.paging import paginate
 from skyhop.providers.vm.api import Disk, Instance, Item, Layout, Mark, Order, Region, Throttled
 from skyhop.providers.vm.provider import StoppableVMProvider, VMProvider
-from skyhop.providers.vm.rest import Reply, Rest, poll
+from skyhop.providers.vm.rest import Reply, Rest
 from skyhop.providers.vm.settings import (
     container_image,
     machine_image,
@@ -27,8 +26,6 @@ __all__ = [
     "VMProvider",
     "container_image",
     "machine_image",
-    "paginate",
-    "poll",
     "setting",
     "ssh_sources",
     "uses_internal_ips",
