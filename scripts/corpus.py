@@ -19,7 +19,7 @@ import yaml
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.schema import json_schema
 from skyhop.spec.task import load_dag, parse_dag
-from skyhop.spec.task_display import summarise
+from skyhop.spec.task_display import summarize
 from skyhop.spec.task_dump import dump_dag
 from skyhop.spec.task_fields import Overrides
 
@@ -61,7 +61,7 @@ def check(
         if any(OLD_SPELLING in warning for warning in parsed.warnings):
             return "accepted with a warning, for an old spelling", []
         return "disagree", [f"accepted, but SkyPilot says: {expected['error']}"]
-    found = [record(task, supply["env"]) for task in summarise(parsed.dag)["tasks"]]
+    found = [record(task, supply["env"]) for task in summarize(parsed.dag)["tasks"]]
     faults = [
         f"task {index}: {key} is {ours[key]!r}, not {value!r}"
         for index, (ours, theirs) in enumerate(zip(found, expected["tasks"], strict=False))

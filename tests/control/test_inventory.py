@@ -40,7 +40,7 @@ NODES = [
     ],
 )
 def test_totals(wanted, expected):
-    found = accelerators.summarise("here", NODES, wanted and parse_accelerator(wanted))
+    found = accelerators.summarize("here", NODES, wanted and parse_accelerator(wanted))
     assert [(each.name, each.status, each.total, each.free) for each in found] == expected
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from skyhop.control.runtime.controller import Controller, Periodic
 from skyhop.control.runtime.effects import Effect
-from skyhop.control.runtime.result import Result
+from skyhop.control.runtime.result import PassResult
 from skyhop.store import writes
 from skyhop.store.database import Database
 from tests.simulation.clock import VirtualLoop
@@ -117,7 +117,7 @@ def test_the_earliest_deadline_ahead_brings_the_next_pass():
 
     async def reconcile(widgets, _):
         times.append(now := asyncio.get_running_loop().time())
-        result = Result(now=now)
+        result = PassResult(now=now)
         for offset_s in (-5, 30, 10):
             result.requeue_at(times[0] + offset_s)
         return result

@@ -13,7 +13,7 @@ from skyhop.control.buckets.upload import BucketUploader
 from skyhop.node.session import NodeSession
 from skyhop.node.sync import tar
 from skyhop.providers.slurm.steps import MarkedOutput
-from skyhop.server.ssh.tunnel import ClientGone, Tunnel
+from skyhop.server.ssh.tunnel import ClientGone, ServerTunnel
 from skyhop.spec.errors import InvalidTaskError, Unreachable
 from skyhop.wire import files
 from skyhop.wire.storage import OBJECT_HEAD
@@ -111,7 +111,7 @@ def test_the_messages_of_a_tunnel(dice, run):
         async def receive():
             return next(events, {"type": "websocket.disconnect"})
 
-        pipe = Tunnel(SimpleNamespace(receive=receive))
+        pipe = ServerTunnel(SimpleNamespace(receive=receive))
         assert isinstance(await pipe.purpose(), Shell)
         with pytest.raises(ClientGone):
             await pipe.listen()

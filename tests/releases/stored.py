@@ -67,7 +67,7 @@ FILES = {
     "deployment/values": Values,
     "files/manifest": files.Manifest,
     "login": remote.SavedLogin,
-    "logs/mark": log_format.Mark,
+    "logs/mark": log_format.LogMark,
     "providers/prices": list[Offer],
     "providers/ssh/pools": ssh_records.Pools,
     "providers/vm/note": intent_log.MachineIntent,

@@ -13,7 +13,7 @@ from skyhop.spec.errors import InvalidSkyPilotConfigError, InvalidTaskError
 from skyhop.spec.objects import dag_from_spec, to_spec
 from skyhop.spec.schema import json_schema
 from skyhop.spec.task import loads_dag, parse_dag, parse_task
-from skyhop.spec.task_display import summarise
+from skyhop.spec.task_display import summarize
 from skyhop.spec.task_dump import dump_dag, dump_task
 from skyhop.spec.types import DagSpec
 from skyhop.spec.volume import parse_volume
@@ -125,7 +125,7 @@ def assert_survives(dag):
     assert parse_task(dump_task(dag.tasks[0]), substitute=False).dag.tasks[0] == dag.tasks[0]
     assert to_spec(dag_from_spec(dag)) == dag
     assert msgspec.json.decode(msgspec.json.encode(dag), type=DagSpec) == dag
-    assert len(summarise(dag)["tasks"]) == len(dag.tasks)
+    assert len(summarize(dag)["tasks"]) == len(dag.tasks)
     return documents
 
 

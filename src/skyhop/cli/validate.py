@@ -29,7 +29,7 @@ _WIDEST_COLUMN = 60
 @flags.stack(variable_flags, flags.output)
 def validate(file: str, output: str, **given: Any) -> None:
     """Check a task or volume file, and report every error in it."""
-    from skyhop.spec.task_display import summarise
+    from skyhop.spec.task_display import summarize
 
     if _is_volume(file):
         fields = json.dumps(dump_volume(load_volume(file, {})), indent=2)
@@ -40,7 +40,7 @@ def validate(file: str, output: str, **given: Any) -> None:
         click.echo(f"Warning: {warning}", err=True)
     count = len(parsed.dag.tasks)
     if output == "json":
-        click.echo(json.dumps(summarise(parsed.dag), indent=2))
+        click.echo(json.dumps(summarize(parsed.dag), indent=2))
     elif parsed.dag.execution == "parallel":
         click.echo(f"{click.format_filename(file)} is valid: a job group of {count}.")
     else:

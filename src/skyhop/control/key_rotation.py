@@ -19,7 +19,7 @@ from sqlalchemy import Connection
 
 from skyhop.control.runtime.controller import Controller
 from skyhop.control.runtime.dependencies import Dependencies
-from skyhop.control.runtime.result import Result
+from skyhop.control.runtime.result import PassResult
 from skyhop.placement.plan import Access, ClusterPlan, Volume
 from skyhop.providers.base import HasVolumes, IdentifiesKeys, Provider
 from skyhop.providers.keyring import Keys, credentials_id, keys_in, with_keys
@@ -84,7 +84,7 @@ class KeyRotationController(Controller[str]):
         self._set_timer("all", _RECHECK_S)  # a team server's variables may have been removed
         return ()
 
-    async def _reconcile(self, key: str) -> Result | None:
+    async def _reconcile(self, key: str) -> PassResult | None:
         checked, self._checked, self._is_undecided = self._checked, asyncio.Event(), False
         try:
             users = await self._transact(key, self._find_users)
@@ -102,7 +102,9 @@ class KeyRotationController(Controller[str]):
         if not (users or self._keyring.owners_variables):
             return None
         now = self._deps.clock()
-        return Result(now=now, wake_at=now + (_UNDECIDED_INTERVAL_S if self._is_undecided else _INTERVAL_S))
+        return PassResult(
+            now=now, wake_at=now + (_UNDECIDED_INTERVAL_S if self._is_undecided else _INTERVAL_S)
+        )
 
     def _publish(self, stored: dict[str, Credentials]) -> None:
         self._stored = stored

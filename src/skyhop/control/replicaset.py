@@ -17,7 +17,7 @@ from skyhop.control.clusters.controller import ClusterController
 from skyhop.control.clusters.phase import phase
 from skyhop.control.runtime.controller import Controller
 from skyhop.control.runtime.dependencies import Dependencies
-from skyhop.control.runtime.result import Result
+from skyhop.control.runtime.result import PassResult
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import rows
 from skyhop.store.managed import Member, ReplicaSet
@@ -42,7 +42,7 @@ class ObservedMember:
     job: Job  # a worker's `setup`, or a replica's `setup` and `run`
 
 
-def ending(step: Result, observed: ObservedMember, lost_after_s: float) -> Ending | None:
+def ending(step: PassResult, observed: ObservedMember, lost_after_s: float) -> Ending | None:
     """The member's last status, if it has ended. An unreachable one gets a pass when it would be lost."""
     cluster, job = observed.cluster, observed.job
     status = job.verdict or job.status
@@ -82,7 +82,7 @@ def count_loss(row: ReplicaSet, member: Member, retry_at: float, now: float) -> 
     return max(retry_at, now + _pause_s(row.losses - 1, member.attempt.cluster_id))
 
 
-def resize(step: Result, row: ReplicaSet, wanted: int, up_delay_s: float, down_delay_s: float) -> None:
+def resize(step: PassResult, row: ReplicaSet, wanted: int, up_delay_s: float, down_delay_s: float) -> None:
     """Sets the target to `wanted`, with hysteresis: only once the load has pointed that way for the delay."""
     if wanted == row.target:
         row.trend = None
@@ -116,7 +116,9 @@ def load_members(db: Connection, members: Iterable[Member]) -> list[tuple[int, C
     return [(each.number, *found) for each in members if (found := owned.load(db, each.attempt))]
 
 
-def create_members(step: Result, row: ReplicaSet, wanted: Sequence[_T], create: Callable[[_T], None]) -> None:
+def create_members(
+    step: PassResult, row: ReplicaSet, wanted: Sequence[_T], create: Callable[[_T], None]
+) -> None:
     """Calls `create` for each wanted member, until one is refused, which reaches the limit on failures."""
     try:
         for each in wanted[:_MAX_CREATED_AT_ONCE]:

@@ -15,7 +15,7 @@ from skyhop.common.files import decode_text
 from skyhop.spec.errors import AccessDenied, Scope, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.spec.limits import MAX_FILE_BYTES
-from skyhop.spec.text_files import TOO_BIG, normalise_newlines
+from skyhop.spec.text_files import TOO_BIG, normalize_newlines
 from skyhop.wire.backends import Finding
 
 Env = Mapping[str, str]
@@ -59,7 +59,7 @@ def read_login(path: Path) -> str:
         raise NoLogin(f"Cannot read {path}: {getattr(error, 'strerror', error)}.", "Mend the file.") from None
     if len(data) > MAX_FILE_BYTES:
         raise NoLogin(f"{path}: {TOO_BIG}", "Mend the file.")
-    return normalise_newlines(decode_text(data, "replace"))
+    return normalize_newlines(decode_text(data, "replace"))
 
 
 def read_if_present(path: Path) -> str:

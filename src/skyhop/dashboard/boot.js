@@ -5,8 +5,8 @@ const KEY = "skyhop reloaded";
 import("./main.js").then(
   () => sessionStorage.removeItem(KEY),
   (error) => {
-    const said = `The dashboard did not load (${error.message}). Reload the page, or update the browser.`;
-    if (sessionStorage.getItem(KEY)) return document.getElementById("app").append(said);
+    const message = `The dashboard did not load (${error.message}). Reload the page, or update the browser.`;
+    if (sessionStorage.getItem(KEY)) return document.getElementById("app").append(message);
     sessionStorage.setItem(KEY, "yes");
     location.reload();
   },

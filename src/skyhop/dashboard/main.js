@@ -90,10 +90,10 @@ function content({ page, data, error }) {
 }
 
 function trouble(error, data) {
-  const said = error.name === "TimeoutError" ? "The server is slow to answer." : error.message;
+  const message = error.name === "TimeoutError" ? "The server is slow to answer." : error.message;
   const stale = data === undefined ? "" : " What is shown may be out of date.";
   const remedy = !me.is_team && error.status === 0 ? " If it was stopped, run `skyhop dashboard` again." : "";
-  return h(".trouble", notice("bad", said, `Trying again.${stale}${remedy}`));
+  return h(".trouble", notice("bad", message, `Trying again.${stale}${remedy}`));
 }
 
 async function start(reason) {

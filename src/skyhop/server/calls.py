@@ -75,7 +75,7 @@ def reply(value: object, status: int = 200, headers: dict[str, str] | None = Non
     return Response(msgspec.json.encode(value), status, headers, "application/json")
 
 
-class Router(APIRouter):
+class CallRouter(APIRouter):
     def add(
         self,
         method_and_path: str,

@@ -172,7 +172,7 @@ def _workspace_section(section: dict[str, Any], at: Location) -> dict[str, Any]:
 _ALLOWANCES = ["sidecars", "labels", "priority_class", "service.host", "event_callback"]
 
 
-def _allowance(entry: str, at: Location) -> str:
+def _check_allow_entry(entry: str, at: Location) -> str:
     """Only the first two words are checked: below them, a back end may take any key."""
     first, *rest = entry.split(".")
     validator, words = SECTIONS.get(first) or plugin_section(first), [*_ALLOWANCES]
@@ -190,7 +190,7 @@ def _allowance(entry: str, at: Location) -> str:
     return entry
 
 
-_ALLOW = v.ListOf(v.Converted(v.TEXT, _allowance))
+_ALLOW = v.ListOf(v.Converted(v.TEXT, _check_allow_entry))
 _WORKSPACE_SECTION = v.Converted(v.ANY_MAP, _workspace_section)
 _WORKSPACE = v.Fields(
     {

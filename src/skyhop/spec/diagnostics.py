@@ -47,15 +47,15 @@ class Diagnostics:
 
     def add_error(self, line: str, position: Position | None) -> None:
         self.error_count += 1
-        self._errors[self._sanitise(line)] = position or (0, 0)
+        self._errors[self._sanitize(line)] = position or (0, 0)
         if self.error_count >= MAX_PROBLEMS:
             self.stop(f"Stopped after {MAX_PROBLEMS} errors.")
 
     def add_warning(self, line: str, position: Position | None, key: str) -> None:
         if not self.warned_enough:
             self._warning_count += 1
-            line = self._sanitise(line)
-            self._warnings[line], self._warning_keys[line] = position or (0, 0), self._sanitise(key)
+            line = self._sanitize(line)
+            self._warnings[line], self._warning_keys[line] = position or (0, 0), self._sanitize(key)
 
     @property
     def warned_enough(self) -> bool:
@@ -75,7 +75,7 @@ class Diagnostics:
         """As `finish`, each warning with a key that is the same wherever in a file its subject is."""
         return {line: self._warning_keys.get(line, line) for line in self.finish()}
 
-    def _sanitise(self, line: str) -> str:
+    def _sanitize(self, line: str) -> str:
         for name, value in self.secrets.items():
             line = line.replace(value, f"${name}").replace(repr(value)[1:-1], f"${name}")
         if len(line) > _MAX_MESSAGE_CHARS:

@@ -85,19 +85,19 @@ def _hidden_mount(mount: Any) -> Any:
     return hide_credentials(redact_url(mount) if isinstance(mount, str) else mount)
 
 
-def summarise(dag: DagSpec) -> dict[str, Any]:
+def summarize(dag: DagSpec) -> dict[str, Any]:
     """A parsed task file with every key present, and no secret."""
-    return {**dump_header(dag), "tasks": [_summarise_task(task) for task in dag.tasks]}
+    return {**dump_header(dag), "tasks": [_summarize_task(task) for task in dag.tasks]}
 
 
-def _summarise_task(task: TaskSpec) -> dict[str, Any]:
+def _summarize_task(task: TaskSpec) -> dict[str, Any]:
     defaults: dict[str, Any] = field_values(TaskSpec(), TASK.validators) | {"managed_secrets": []}
     summary = defaults | dump_task(task, hide_secrets=True)
-    summary["resources"] = [_summarise_resource(each) for each in task.resources]
+    summary["resources"] = [_summarize_resource(each) for each in task.resources]
     return summary | {"resources_ordered": task.resources_ordered}
 
 
-def _summarise_resource(spec: ResourceSpec) -> dict[str, Any]:
+def _summarize_resource(spec: ResourceSpec) -> dict[str, Any]:
     place = (spec.cloud, spec.region, spec.zone)
     names = {
         "infra": format_infra(*place) if any(place) else None,

@@ -27,16 +27,16 @@ def read_text(path: str | os.PathLike[str], report: Diagnostics) -> str:
     if len(raw) > MAX_FILE_BYTES:
         report.root(source).stop(TOO_BIG)
     try:
-        return normalise_newlines(decode_text(raw))
+        return normalize_newlines(decode_text(raw))
     except UnicodeDecodeError as error:
-        before = normalise_newlines(error.object[: error.start].decode(error.encoding))
+        before = normalize_newlines(error.object[: error.start].decode(error.encoding))
         byte, encoding = error.object[error.start], error.encoding.upper()
         location_after(before, source, report).stop(
             f"The byte 0x{byte:02X} is not valid {encoding}. Save the file as UTF-8."
         )
 
 
-def normalise_newlines(text: str) -> str:
+def normalize_newlines(text: str) -> str:
     # A file that was converted to CRLF twice ends its lines with CR CR LF.
     return text.lstrip("\ufeff").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
 

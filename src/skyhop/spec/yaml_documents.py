@@ -13,7 +13,7 @@ import yaml
 from skyhop.spec.diagnostics import Diagnostics, DocumentNode, Location, Position
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.limits import MAX_DEPTH, MAX_FILE_BYTES, MAX_VALUES, TOO_DEEP, TOO_MANY
-from skyhop.spec.text_files import TOO_BIG, location_after, normalise_newlines
+from skyhop.spec.text_files import TOO_BIG, location_after, normalize_newlines
 
 _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
@@ -36,7 +36,7 @@ def load_documents(text: str, source: str, report: Diagnostics) -> list[tuple[An
     """The value and the root of each document that is not empty. A value still shares what aliases share."""
     if len(text) > MAX_FILE_BYTES:
         report.root(source).stop(TOO_BIG)
-    text = normalise_newlines(text)
+    text = normalize_newlines(text)
     if found := re.search(_UNPRINTABLE, text):
         location_after(text[: found.start()], source, report).stop(
             f"YAML cannot hold the control character U+{ord(found[0]):04X}. Remove or escape it."

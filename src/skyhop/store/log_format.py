@@ -123,7 +123,7 @@ def _shown(block: bytes) -> Iterator[bytes]:
         at += size
 
 
-class Mark(Struct, omit_defaults=True):
+class LogMark(Struct, omit_defaults=True):
     size: int = 0
     offsets: dict[str, int] = {}
     mid_line: str | None = None  # the source whose line is unfinished
@@ -152,7 +152,7 @@ class Mark(Struct, omit_defaults=True):
         at = self.parts[index]
         return at + self.extents[at].shown if at in self.extents else (*self.parts, self.size)[index + 1]
 
-    def without(self, removed: Iterable[int]) -> Mark:
+    def without(self, removed: Iterable[int]) -> LogMark:
         """The mark after those parts were removed, from the beginning or from the middle."""
         gone = set(removed)
         extents = {at: extent for at, extent in self.extents.items() if at not in gone}
@@ -169,15 +169,15 @@ def part_path(path: Path, at: int) -> Path:
     return path.with_suffix(f".log.{at}" if at else ".log")
 
 
-def log_files(path: Path, mark: Mark) -> list[Path]:
+def log_files(path: Path, mark: LogMark) -> list[Path]:
     """The parts and then the mark: the safe order to write or remove them, as only the mark names parts."""
     return [*(part_path(path, at) for at in mark.parts), path.with_suffix(".mark")]
 
 
-def load_mark(path: Path) -> Mark:
+def load_mark(path: Path) -> LogMark:
     """The mark, less the parts that were removed after it was written."""
     with suppress(FileNotFoundError, msgspec.MsgspecError):
-        mark = msgspec.json.decode(path.with_suffix(".mark").read_bytes(), type=Mark)
+        mark = msgspec.json.decode(path.with_suffix(".mark").read_bytes(), type=LogMark)
         kept = set(dropwhile(lambda at: not part_path(path, at).exists(), mark.parts))
         mark = mark.without(set(mark.parts) - kept)
         middle = sorted(mark.extents)[1:-1]
@@ -190,7 +190,7 @@ def load_mark(path: Path) -> Mark:
         # If one is short, the machine lost power: copy it all again.
         if mark.parts and all(size <= part_path(path, at).stat().st_size for at, size in needed):
             return mark
-    return Mark()
+    return LogMark()
 
 
 def track_last_lines(

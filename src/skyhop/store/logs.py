@@ -30,7 +30,7 @@ from msgspec.structs import replace
 from skyhop.common.log_limit import warn_once
 from skyhop.spec.config import get_nested
 from skyhop.store import log_format
-from skyhop.store.log_format import Encoder, Extent, Limit, Mark, load_mark, log_files, part_path
+from skyhop.store.log_format import Encoder, Extent, Limit, LogMark, load_mark, log_files, part_path
 from skyhop.store.signals import Signals
 
 # A log of this size is never cut, and may use the reserve: every job can tell how it began and ended.
@@ -74,7 +74,7 @@ class LogSpace:
     limits: LogLimits
     used: Counter[str] = field(default_factory=Counter)  # by user
 
-    def allowance(self, user: str, stored: int) -> tuple[int, Limit]:
+    def size_limit(self, user: str, stored: int) -> tuple[int, Limit]:
         """The most that a log of this user and size may hold, and which limit says so."""
         left = self.limits.user - (self.used[user] - stored)
         most = min(self.limits.job, left, 2**62)
@@ -239,15 +239,15 @@ class Log:
             lines, end = lines - found, start
         return max(self.start, min(floor, end)), lines
 
-    def _allowance(self) -> tuple[int, Limit]:
-        return self._space.allowance(self._mark.user or self.user, self._mark.stored)
+    def _size_limit(self) -> tuple[int, Limit]:
+        return self._space.size_limit(self._mark.user or self.user, self._mark.stored)
 
     def _next_part(self) -> tuple[int, Extent, int]:
         """The part to write to, what it holds, and the size at which it is full.
 
         A full part still takes the rest of its last line, up to that size again.
         """
-        mark, full = self._mark, min(_PART_BYTES, self._allowance()[0] // _PARTS_IN_LIMIT)
+        mark, full = self._mark, min(_PART_BYTES, self._size_limit()[0] // _PARTS_IN_LIMIT)
         extent = mark.extents.get(mark.parts[-1])
         if extent and extent.stored < (full if mark.mid_line is None else 2 * full):
             return mark.parts[-1], extent, full
@@ -310,7 +310,7 @@ class Log:
 
     def _cut_to_limit(self) -> None:
         """Removes the oldest parts after the first, as long as enough of the end remains."""
-        most, limit = self._allowance()
+        most, limit = self._size_limit()
         while self._mark.stored > most:
             parts = sorted(self._mark.extents)
             if sum(self._mark.extents[at].stored for at in parts[2:]) < most // 2:
@@ -324,13 +324,13 @@ class Log:
             part_path(self._path, parts[1]).unlink(missing_ok=True)
             self._save(self._mark)
 
-    def _save(self, mark: Mark) -> None:
+    def _save(self, mark: LogMark) -> None:
         # In place, padded over the old one: a rename would cost a disk flush on ext4.
         with open(os.open(self._path.with_suffix(".mark"), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.write(msgspec.json.encode(mark).ljust(os.fstat(file.fileno()).st_size))
         self._adopt(mark)
 
-    def _adopt(self, mark: Mark) -> None:
+    def _adopt(self, mark: LogMark) -> None:
         self._space.used[mark.user] += mark.stored - self._mark.stored
         self._mark = mark
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 
-class Signal:
+class ChangeSignal:
     """One waiter's signal. It remembers a change that came during a read, so none is missed."""
 
     def __init__(self) -> None:
@@ -32,11 +32,11 @@ class Signal:
 
 class Signals:
     def __init__(self) -> None:
-        self._waiting: dict[str, set[Signal]] = {}
+        self._waiting: dict[str, set[ChangeSignal]] = {}
 
     @contextmanager
-    def watch(self, *subjects: str) -> Iterator[Signal]:
-        signal = Signal()
+    def watch(self, *subjects: str) -> Iterator[ChangeSignal]:
+        signal = ChangeSignal()
         for subject in subjects:
             self._waiting.setdefault(subject, set()).add(signal)
         try:

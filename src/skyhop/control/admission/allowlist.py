@@ -133,12 +133,12 @@ def _forbidden(config: Mapping[str, Any], servers: Mapping[str, Any]) -> Iterato
         if not _covers(extra, general := _without_context(path)) and not _is_safe(general, value):
             yield path, ".".join(general)
     for place, spec in _pod_specs(config):
-        for inner, entry in _takeovers(spec):
+        for inner, entry in _unsafe_pod_fields(spec):
             if entry not in extra and not _covers(extra, _without_context((*place, *inner))):
                 yield (*place, *inner), entry
 
 
-def _takeovers(spec: Mapping[str, Any]) -> Iterator[tuple[Path, str]]:
+def _unsafe_pod_fields(spec: Mapping[str, Any]) -> Iterator[tuple[Path, str]]:
     """The allowed fields of a pod that reach too far with these values, each with its `rbac.allow` entry.
 
     Items merge by name, so safe fields could still take over a container or a volume of the server's.

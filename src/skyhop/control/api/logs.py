@@ -34,7 +34,7 @@ from skyhop.store import managed_rows, rows, service_rows
 from skyhop.store.logs import Log, LogStore
 from skyhop.store.managed import ManagedJob
 from skyhop.store.records import Cluster
-from skyhop.store.signals import Signal
+from skyhop.store.signals import ChangeSignal
 from skyhop.wire.clusters import LogRef
 from skyhop.wire.frames import Frame, frame
 from skyhop.wire.jobs import JobLogsCall
@@ -162,7 +162,7 @@ class _JobState:
 @asynccontextmanager
 async def watch_logs(
     server: Manager, subject: str, sources: Sequence[FollowedLog], *, wait: bool = False
-) -> AsyncIterator[Signal]:
+) -> AsyncIterator[ChangeSignal]:
     """Has the live sources copied from their nodes without delay, and signals their growth.
 
     A change to the row `subject` is signalled too. With `wait`, what the nodes hold is copied first.
@@ -235,7 +235,7 @@ class LogFollower(ABC):
                         last_notice = self._reason(job)
                         yield frame(Frame.NOTICE, self._position(), last_notice.encode())
 
-    async def _watch(self, watches: AsyncExitStack) -> Signal:
+    async def _watch(self, watches: AsyncExitStack) -> ChangeSignal:
         logs = self._server.deps.logs
         self._logs = {source.key: logs.get(source.cluster_id, source.name) for source in self._sources}
         await watches.aclose()

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from skyhop.control.clusters.jobs.assignment import NodeLoad
 from skyhop.control.runtime.effects import Effect, Outcome
-from skyhop.control.runtime.result import Result
+from skyhop.control.runtime.result import PassResult
 from skyhop.node.journal import JobOnNode
 from skyhop.placement.plan import ClusterPlan, role
 from skyhop.providers.base import NodeState, Phase
@@ -82,7 +82,7 @@ class ObservedCluster:
 
 
 @dataclass
-class ClusterStep(Result):
+class ClusterStep(PassResult):
     cluster: Cluster
     jobs: Sequence[Job]  # the unfinished ones, oldest first, less what `QueueWindow` leaves out
     requests: Sequence[Request]  # the unfinished ones

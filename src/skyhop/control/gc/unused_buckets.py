@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 from skyhop.control.buckets import named
 from skyhop.control.runtime.controller import Controller
 from skyhop.control.runtime.dependencies import Dependencies
-from skyhop.control.runtime.result import Result
+from skyhop.control.runtime.result import PassResult
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import rows, storage
 from skyhop.store.storage import NamedStorage
@@ -41,7 +41,7 @@ class UnusedBucketController(Controller[str]):
     def _rows_written(self, writes: Writes) -> None:
         self.wake("all")
 
-    async def _reconcile(self, key: str) -> Result | None:
+    async def _reconcile(self, key: str) -> PassResult | None:
         deps = self._deps
         temporary, users = await self._transact(key, _temporary_with_users)
         for row in temporary:
@@ -52,7 +52,7 @@ class UnusedBucketController(Controller[str]):
                     _log.warning("Cannot delete the storage %s: %s", row.name, error)
                     self._retry_at[row.name] = deps.clock() + _RETRY_S
         now = deps.clock()
-        return Result(now=now, wake_at=now + _INTERVAL_S) if temporary else None
+        return PassResult(now=now, wake_at=now + _INTERVAL_S) if temporary else None
 
 
 def _temporary_with_users(db: Connection) -> tuple[list[NamedStorage], dict[str, list[str]]]:

@@ -87,7 +87,7 @@ class JobController(Controller[int]):
 
     def offer_room(self, backend: str | None = None) -> None:
         """Has the first job of each lane try for room again."""
-        for job_id in self._scheduler.seekers(backend):
+        for job_id in self._scheduler.turn_holders(backend):
             self._room_appeared.add(job_id)
             self.wake(job_id)
 

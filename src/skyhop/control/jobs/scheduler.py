@@ -18,7 +18,7 @@ SortKey = tuple[int, int]  # the negated priority, and the job's id
 @dataclass
 class _Lane:
     waiting: list[SortKey] = field(default_factory=list)  # a heap, which may hold jobs that have left
-    seekers: set[int] = field(default_factory=set)
+    turn_holders: set[int] = field(default_factory=set)
 
 
 @dataclass
@@ -54,9 +54,9 @@ class Scheduler:
         first = self._first_waiting(ticket.lane, self._backends[ticket.backend].lanes[ticket.lane])
         return first is not None and first < ticket.sort_key
 
-    def seekers(self, backend: str | None = None) -> list[int]:
+    def turn_holders(self, backend: str | None = None) -> list[int]:
         backends = (each for name, each in self._backends.items() if backend in (None, name))
-        return [job for each in backends for lane in each.lanes.values() for job in lane.seekers]
+        return [job for each in backends for lane in each.lanes.values() for job in lane.turn_holders]
 
     def restore(self, jobs: list[ManagedJob]) -> None:
         """Enters all the jobs before it gives any turn, so that they start in order after a restart."""
@@ -87,7 +87,7 @@ class Scheduler:
             backend = self._backends[old.backend]
             backend.launching.discard(job_id)
             if old.lane in backend.lanes:
-                backend.lanes[old.lane].seekers.discard(job_id)
+                backend.lanes[old.lane].turn_holders.discard(job_id)
         return old
 
     def _enter(self, job: ManagedJob) -> None:
@@ -105,18 +105,18 @@ class Scheduler:
         if ticket.turn in ("seeking", "launching"):
             backend.launching.add(job_id)
         if ticket.turn in ("seeking", "stalled"):
-            lane.seekers.add(job_id)
+            lane.turn_holders.add(job_id)
         elif ticket.turn == "waiting":
             heapq.heappush(lane.waiting, ticket.sort_key)
-            for seeker in lane.seekers:
-                if ticket.sort_key < self._tickets[seeker].sort_key:
-                    self._wake(seeker)
+            for holder in lane.turn_holders:
+                if ticket.sort_key < self._tickets[holder].sort_key:
+                    self._wake(holder)
 
     def _give_turns(self, name: str) -> None:
         """Wakes the first job of each lane in which none has the turn, up to the back end's limit."""
         backend = self._backends[name]
         free = []
-        for key, lane in [(key, lane) for key, lane in backend.lanes.items() if not lane.seekers]:
+        for key, lane in [(key, lane) for key, lane in backend.lanes.items() if not lane.turn_holders]:
             if first := self._first_waiting(key, lane):
                 free.append((first, key))
             else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from skyhop.control.runtime.result import Result
+from skyhop.control.runtime.result import PassResult
 from skyhop.store.managed import Attempt, ManagedJob, TaskRun
 from skyhop.store.records import Cluster, Job
 from skyhop.wire.jobs import ManagedJobStatus
@@ -25,7 +25,7 @@ class ObservedJob:
 
 
 @dataclass
-class JobStep(Result):
+class JobStep(PassResult):
     job: ManagedJob
     observed: ObservedJob
     end: list[Attempt] = field(default_factory=list)  # to take down or, on a pool's worker, to cancel

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from skyhop.control import replicaset
 from skyhop.control.jobs.pool_workers import serving
-from skyhop.control.runtime.result import Result
+from skyhop.control.runtime.result import PassResult
 from skyhop.store.managed import Pool, PoolWorker
 from skyhop.wire.reasons import NO_REASON, Reason, ReasonCode
 from skyhop.wire.services import ReplicaStatus
@@ -30,7 +30,7 @@ class ObservedWorker(replicaset.ObservedMember):
 
 
 @dataclass
-class PoolStep(Result):
+class PoolStep(PassResult):
     pool: Pool
     observed: Mapping[int, ObservedWorker]  # by worker number
     make: int = 0

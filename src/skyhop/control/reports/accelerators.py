@@ -131,7 +131,7 @@ async def owned_accelerators(
         if isinstance(answer, RegionInventory):
             where = format_infra(answer.provider, answer.region)
             notes = [*answer.notes, *([f"All of it is listed, not only {zone}."] if zone else [])]
-            inventory.accelerators += summarise(where, answer.nodes, wanted)
+            inventory.accelerators += summarize(where, answer.nodes, wanted)
             others = [node for node in answer.nodes if not _accelerator_name(node)]
             inventory.places.append(PlaceRecord(where, "UP", notes, others))
         elif place not in unset:
@@ -139,7 +139,7 @@ async def owned_accelerators(
     return inventory
 
 
-def summarise(
+def summarize(
     infra: str, nodes: Sequence[NodeInventory], wanted: Accelerator | None
 ) -> list[AcceleratorRecord]:
     """A record for each accelerator on the nodes. With `wanted`, only the nodes that could hold it count."""

@@ -18,7 +18,7 @@ from skyhop.common.log_limit import warn_once
 from skyhop.common.tasks import cancel_and_wait
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.runtime.effects import RETRY, Effects
-from skyhop.control.runtime.result import Result
+from skyhop.control.runtime.result import PassResult
 from skyhop.spec.exhaustion import as_exhausted
 from skyhop.store.writes import Writes
 
@@ -55,7 +55,7 @@ class Controller(ABC, Generic[K]):
         """Those that need a pass when the server starts. After a crash, that is an ordinary pass."""
 
     @abstractmethod
-    async def _reconcile(self, key: K) -> Result | None:
+    async def _reconcile(self, key: K) -> PassResult | None:
         """One pass. If it raises, it is tried again after a pause."""
 
     async def start(self) -> None:
@@ -173,10 +173,10 @@ class Periodic(Controller[str]):
         self._set_timer("all", self._first_after_s)
         return ()
 
-    async def _reconcile(self, key: str) -> Result:
+    async def _reconcile(self, key: str) -> PassResult:
         try:
             await self._work()
         except Exception:
             _log.exception("The periodic task %s failed, and will run again", self.kind)
         now = self._deps.clock()
-        return Result(now=now, wake_at=now + self._interval_s)
+        return PassResult(now=now, wake_at=now + self._interval_s)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 
 @dataclass(kw_only=True)
-class Result:
+class PassResult:
     """Says when the next pass is due. Each controller's subclass adds the rows and effects of its kind.
 
     With no requeue, the next pass comes only when something changes.

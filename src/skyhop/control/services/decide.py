@@ -12,7 +12,7 @@ from skyhop.balancer.messages import BalancerReport, ReplicaProbeResult
 from skyhop.control import replicaset
 from skyhop.control.clusters.phase import ClusterPhase, phase
 from skyhop.control.replicaset import MAX_FAILURES, ObservedMember
-from skyhop.control.runtime.result import Result
+from skyhop.control.runtime.result import PassResult
 from skyhop.control.services import ports, scaling
 from skyhop.placement.rank import place
 from skyhop.store.services import Replica, Service
@@ -51,7 +51,7 @@ class ObservedService:
 
 
 @dataclass
-class ServiceStep(Result):
+class ServiceStep(PassResult):
     service: Service
     observed: ObservedService
     make: list[bool] = field(default_factory=list)  # for each new replica, whether it is spot

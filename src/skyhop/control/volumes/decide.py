@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from skyhop.control.runtime.effects import Outcome
-from skyhop.control.runtime.result import Result
+from skyhop.control.runtime.result import PassResult
 from skyhop.control.volumes.commands import APPLY, DELETE
 from skyhop.providers.base import VolumeState
 from skyhop.spec.errors import RequestCancelled, SkyhopError, Unreachable
@@ -26,7 +26,7 @@ _LONGEST_PAUSE_S = 120
 
 
 @dataclass
-class VolumeStep(Result):
+class VolumeStep(PassResult):
     row: NamedVolume | None  # None: forget it
     finished: list[Request] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)

@@ -59,8 +59,8 @@ export async function call(method, where, { query, body, signal } = {}) {
     answer = isUnavailable(response) ? { message: await response.text() } : await response.json();
   } catch {
     signal?.throwIfAborted();
-    const said = response ? ` A proxy before it said: HTTP ${response.status}.` : "";
-    throw new ApiError(`The server does not answer.${said}`, 0);
+    const proxyNote = response ? ` A proxy before it said: HTTP ${response.status}.` : "";
+    throw new ApiError(`The server does not answer.${proxyNote}`, 0);
   } finally {
     clearTimeout(timer);
     signal?.removeEventListener("abort", giveUp);

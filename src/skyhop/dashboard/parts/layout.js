@@ -48,7 +48,7 @@ export function when(at) {
 
 /** Events, the latest first. */
 export function history(events) {
-  const told = events.filter(({ kind }) => kind !== "span").slice(-200);
+  const shown = events.filter(({ kind }) => kind !== "span").slice(-200);
   const row = ({ at, kind, message }) => h("li", { class: kind }, h("time", clock(at)), h("span", message));
-  return h("ol.history", { tabindex: 0, "aria-label": "Events" }, told.reverse().map(row));
+  return h("ol.history", { tabindex: 0, "aria-label": "Events" }, shown.reverse().map(row));
 }

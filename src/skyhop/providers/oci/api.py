@@ -98,7 +98,7 @@ def signed_headers(profile: Profile, method: str, url: str, body: bytes) -> dict
     }
 
 
-class NotFound(errors.AccessDenied):
+class NotFoundOrDenied(errors.AccessDenied):
     """OCI does not tell a missing thing from a missing right."""
 
 
@@ -114,7 +114,7 @@ def _to_error(reply: Reply) -> errors.ProviderError:
         advice = "Check the key and this machine's clock, or run `oci session refresh`."
         return LoginExpired(cause, hint=advice, scope="provider")
     if reply.status in (403, 404):
-        kind = NotFound if reply.status == 404 else errors.AccessDenied
+        kind = NotFoundOrDenied if reply.status == 404 else errors.AccessDenied
         return kind(cause, hint="Check the compartment, and the policies in docs/clouds.md.")
     if reply.status in (409, 412):
         return Busy(cause)

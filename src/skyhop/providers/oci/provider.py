@@ -15,7 +15,7 @@ from skyhop.placement.offers import Offer, Terms
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.providers import vm
 from skyhop.providers.logins import problem_of
-from skyhop.providers.oci.api import NotFound, OciApi, find_profile
+from skyhop.providers.oci.api import NotFoundOrDenied, OciApi, find_profile
 from skyhop.providers.prices import catalog
 from skyhop.providers.vm import Instance, Item, Layout, Mark, Order, Region, StoppableVMProvider
 from skyhop.providers.vm.rest import Busy, Json
@@ -112,7 +112,7 @@ class Compartment(Region):
         if named and not named.startswith("skypilot:"):
             try:
                 image: Json = await self.api.call("GET", f"images/{named}")
-            except NotFound:
+            except NotFoundOrDenied:
                 raise InvalidRequest(
                     f"OCI shows no image {named} in {offer.region}. Give its OCID there."
                 ) from None
@@ -202,8 +202,8 @@ class Compartment(Region):
             await self.api.call("DELETE", path, **query)
         except Busy:
             return
-        except NotFound as error:
-            with suppress(NotFound):
+        except NotFoundOrDenied as error:
+            with suppress(NotFoundOrDenied):
                 if not (await self.api.call("GET", path))["lifecycleState"].startswith("TERMINAT"):
                     raise AccessDenied(str(error)) from None  # it is there, so a right is missing
 

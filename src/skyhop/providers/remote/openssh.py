@@ -21,7 +21,7 @@ from asyncssh.mac import get_mac_algs
 from skyhop.common.files import decode_text
 from skyhop.providers.remote.destination import SshDestination
 from skyhop.spec.errors import InvalidRequest
-from skyhop.spec.text_files import normalise_newlines
+from skyhop.spec.text_files import normalize_newlines
 
 _DEFAULT_KEYS = ("id_ed25519", "id_ecdsa", "id_rsa")
 _MAX_JUMPS = 8
@@ -61,7 +61,7 @@ def _open_config(path: Path) -> io.StringIO:
         text = decode_text(data)
     except UnicodeDecodeError:
         text = os.fsdecode(data)
-    return io.StringIO(normalise_newlines(text).replace("\xa0", " "))
+    return io.StringIO(normalize_newlines(text).replace("\xa0", " "))
 
 
 class _UserSshConfig(SSHClientConfig):

@@ -21,7 +21,7 @@ from skyhop.control.api import (
 )
 from skyhop.server.auth import accounts, logins, uploads
 from skyhop.server.auth.gate import Rule
-from skyhop.server.calls import Router
+from skyhop.server.calls import CallRouter
 from skyhop.server.routes import server
 from skyhop.server.ssh import tunnel
 from skyhop.wire.team import Session
@@ -31,7 +31,7 @@ _MSGPACK = "application/msgpack"
 _JSON_LINES = "application/x-ndjson"
 _TEXT = "text/plain"
 
-api = Router()
+api = CallRouter()
 
 api.add("POST /api/v1/jobs/launch", "user", jobs.launch)
 api.add("POST /api/v1/jobs/queue", "viewer", jobs.queue)
@@ -128,7 +128,7 @@ vars(tunnel.serve)["rule"] = Rule("user", audited=True)
 api.add_api_websocket_route("/api/v1/clusters/{name}/tunnel", tunnel.serve)
 
 # Only the dashboard calls these, and they may change in any release.
-pages = Router()
+pages = CallRouter()
 
 pages.add("GET /", "public", server.redirect_to_dashboard, gives=_TEXT)
 pages.add("GET /dashboard", "public", server.redirect_to_dashboard, gives=_TEXT)

@@ -36,7 +36,7 @@ async def serve(socket: WebSocket, name: str, node: int = 0) -> None:
     ctx = call_context(socket)
     await clusters.authorize_tunnel(ctx, name)  # before accepting too, so that a refusal is audited as one
     await socket.accept()
-    tunnel = Tunnel(socket)
+    tunnel = ServerTunnel(socket)
     with suppress(ClientGone):
         try:
             purpose = await tunnel.purpose()
@@ -55,7 +55,7 @@ async def serve(socket: WebSocket, name: str, node: int = 0) -> None:
             await asyncio.wait_for(tunnel.listen(), 30)
 
 
-async def _serve_purpose(tunnel: Tunnel, node: SshTarget, purpose: Purpose) -> int:
+async def _serve_purpose(tunnel: ServerTunnel, node: SshTarget, purpose: Purpose) -> int:
     if isinstance(purpose, Port):
         stream = await node.forward(purpose.port)
         try:
@@ -73,7 +73,7 @@ async def _ignore(_: bool) -> None:
     """A forwarded connection does not hold off autostop by itself."""
 
 
-async def _serve_on_node(tunnel: Tunnel, login: NodeLogin, purpose: Purpose) -> int:
+async def _serve_on_node(tunnel: ServerTunnel, login: NodeLogin, purpose: Purpose) -> int:
     if isinstance(purpose, Shell):
         return await login.run_program(purpose, tunnel)
     if isinstance(purpose, Hold):
@@ -85,7 +85,7 @@ async def _serve_on_node(tunnel: Tunnel, login: NodeLogin, purpose: Purpose) -> 
     return 0
 
 
-class Tunnel:
+class ServerTunnel:
     def __init__(self, socket: WebSocket) -> None:
         self.controls: asyncio.Queue[Control] = asyncio.Queue(_MAX_CONTROLS)
         self._socket = socket

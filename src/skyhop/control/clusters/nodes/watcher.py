@@ -20,7 +20,7 @@ from skyhop.placement.plan import role
 from skyhop.spec.errors import Unreachable
 from skyhop.store.logs import LogStore
 from skyhop.store.records import Cluster
-from skyhop.store.signals import Signal
+from skyhop.store.signals import ChangeSignal
 
 # How often the node checks its logs for growth. Each check costs it two forks.
 _PAUSES_AT_START_S = (0.005, 0.01, 0.02, 0.03, 0.05, 0.05, 0.1, 0.1, 0.2)
@@ -59,7 +59,7 @@ class NodeWatcher:
 
     def __post_init__(self) -> None:
         self._journal = Journal(self._is_finished)
-        self._changed = Signal()
+        self._changed = ChangeSignal()
         self._next_poll = asyncio.Event()
         self._driver: Driver | None = None
         self._final = False

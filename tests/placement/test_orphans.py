@@ -4,7 +4,7 @@ from skyhop.control.gc import orphans
 from skyhop.providers.belongings import Belonging
 
 
-def test_a_disk_that_was_registered_again_by_its_id_is_no_stray(monkeypatch):
+def test_a_disk_that_was_registered_again_by_its_id_is_no_orphan(monkeypatch):
     row = SimpleNamespace(volume=SimpleNamespace(name_on_backend="vol-1"))
     monkeypatch.setattr(orphans.volumes, "find", lambda db: [row])
     disks = [Belonging("disk", name, "us-east-1", None, None, "data-0a1b") for name in ("vol-1", "vol-2")]
