@@ -4,6 +4,8 @@
 # A pod can put anything in its volume, so nothing in there is ever opened. The volume is covered with a read-only
 # file system made here, which is the exchange. Mounts are made on a private twin of it, and reach the pod by
 # propagation. The cover also keeps the kubelet, which empties a plain volume, from emptying a bucket.
+#
+# Any change but to a comment, even a new name, replaces the mounter on every node. Raise REVISION in fuse.py with it.
 # shellcheck disable=SC2034,SC2154,SC3045
 
 volume=$1 pods=/pods work=/run/skyhop draining=''
@@ -11,7 +13,7 @@ umask 077
 
 # Sets $started, which tells a process from a later one with its id.
 # shellcheck disable=SC2086
-read_start_time() { read -r stat <"/proc/$1/stat" && set -- ${stat##*) } && [ "$1" != Z ] && started=${20}; }
+find_start() { read -r stat <"/proc/$1/stat" && set -- ${stat##*) } && [ "$1" != Z ] && started=${20}; }
 
 pod_processes() { grep -ls "pod$pattern" /proc/[0-9]*/cgroup | cut -d / -f 3; }
 
@@ -63,17 +65,17 @@ close_exchange() {
     rmdir "$x" "$scratch" "$work/$uid"
 }
 
-pod_is_alive() {
-    [ -n "$known_pid" ] && grep -q "pod$pattern" "/proc/$known_pid/cgroup" && return 0
-    known_pid=$(pod_processes | sort -n | head -n 1)
-    [ -n "$known_pid" ]
+pod_lives() {
+    [ -n "$witness" ] && grep -q "pod$pattern" "/proc/$witness/cgroup" && return 0
+    witness=$(pod_processes | sort -n | head -n 1)
+    [ -n "$witness" ]
 }
 
 serve_pod() {
-    cover=$1 x=$work/$uid/x scratch=$work/$uid/scratch known_pid='' misses=0 ending=gone
+    cover=$1 x=$work/$uid/x scratch=$work/$uid/scratch witness='' misses=0 ending=gone
     # systemd's cgroups have underscores.
     pattern=$(echo "$uid" | sed 's/-/[-_]/g')
-    until is_covered || pod_is_alive; do
+    until is_covered || pod_lives; do
         [ -d "$cover" ] || return 0
         nap 0.1
     done
@@ -82,7 +84,7 @@ serve_pod() {
     while [ "$misses" -lt 20 ]; do
         if IFS=' ' read -r -n 4096 -t 0.5 verb number word rest <&8; then
             obey "$verb" "$number" "$word" "$rest" || { ending=released; break; }
-        elif pod_is_alive; then
+        elif pod_lives; then
             misses=0
         else
             # With some runtimes, a pod has no process between one container and the next.
@@ -91,21 +93,21 @@ serve_pod() {
         fi
     done
     close_exchange
-    if [ "$ending" = released ] || ! pod_is_alive; then rm -rf "$keep"/[0-9]*; fi
+    if [ "$ending" = released ] || ! pod_lives; then rm -rf "$keep"/[0-9]*; fi
     [ "$ending" = gone ] || echo released >"$keep/owner"
 }
 
 # A pod stays with the mounter that claimed it. A new version claims only the pods that come after.
-is_claimed() {
+is_taken() {
     [ -e "$keep/owner" ] || return 1
     read -r pid since <"$keep/owner" || return 0
-    [ "$pid" = released ] || { read_start_time "$pid" && [ "$started" = "$since" ]; } || ! rm "$keep/owner"
+    [ "$pid" = released ] || { find_start "$pid" && [ "$started" = "$since" ]; } || ! rm "$keep/owner"
 }
 
-claim_pod() {
+take() {
     [ -d "$keep" ] || mkdir "$keep" || return
     read -r me _ </proc/self/stat
-    read_start_time "$me"
+    find_start "$me"
     (set -C && echo "$me $started" >"$keep/owner") && serve_pod "$1"
 }
 
@@ -117,7 +119,7 @@ while [ -z "$draining" ]; do
     : >"$work/alive"
     for path in "$pods"/*/volumes/kubernetes.io~empty-dir/"$volume"; do
         uid=${path#"$pods"/} uid=${uid%%/*} keep=$pods/$uid/$volume
-        [ ! -d "$path" ] || is_claimed || { claim_pod "$path" & }
+        [ ! -d "$path" ] || is_taken || { take "$path" & }
     done
     nap 0.2
 done
