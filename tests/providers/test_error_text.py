@@ -42,6 +42,7 @@ NODE_IS_DOWN = (
             "<html>\r\n<head><title>502 Bad Gateway</title></head>\r\n<body><hr>nginx</body>\r\n</html>\r\n",
             "502 Bad Gateway",
         ),
+        ('you must provide labels: {"owner", "team"}', 'you must provide labels: {"owner", "team"}'),
         ("untolerated taint {a: b}", "untolerated taint {a: b}"),
         (
             "srun: error: Task launch for StepId=7.1 failed on node n2: Communication connection failure\n"

@@ -23,7 +23,7 @@ _REWRITES = (
     (r"Internal error occurred: |error sending request: |rpc error: code = \w+ desc = ", ""),
     (r"(?:docker: )?Error response from daemon: |\b(?:srun|sbatch|squeue): (?:error: )?", ""),
 )
-_BODY_START = re.compile(r'\{\s*\\?"|<(?:!doctype|html)', re.IGNORECASE)
+_BODY_START = re.compile(r'\{\s*\\?"[^"\\]{0,200}\\?"\s*:|<(?:!doctype|html)', re.IGNORECASE)
 _BODY_MESSAGE = re.compile(
     r'message\\?": ?\\?"((?:[^"\\]|\\[^"]){1,400})|<title>([^<]{1,400})', re.IGNORECASE
 )

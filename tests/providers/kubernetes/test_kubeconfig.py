@@ -3,6 +3,7 @@ import base64
 import json
 import os
 import ssl
+import sys
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
 
@@ -151,6 +152,13 @@ async def test_plugin_that_hangs(tmp_path, monkeypatch):
     monkeypatch.setattr(credentials, "PLUGIN_TIMEOUT_S", 0.1)
     with pytest.raises(Unreachable, match="run it in a terminal"):
         await login(tmp_path, "sleep 600").get()
+
+
+async def test_plugin_that_hangs_while_its_browser_holds_its_output(tmp_path, monkeypatch):
+    monkeypatch.setattr(credentials, "PLUGIN_TIMEOUT_S", 0.3)
+    browser = f"{sys.executable} -Sc 'import os, time; os.setsid(); time.sleep(6)'"
+    with pytest.raises(Unreachable, match="run it in a terminal"):
+        await asyncio.wait_for(login(tmp_path, f"{browser} & wait").get(), 5)
 
 
 def self_signed():

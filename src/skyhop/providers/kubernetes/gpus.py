@@ -116,7 +116,7 @@ async def label(
     if failed:
         raise InvalidRequest(
             f"{failed} of {nodes} could not be labelled.",
-            hint="Run this again, or set the label yourself: kubectl label node kinds.NODE "
+            hint="Run this again, or set the label yourself: kubectl label node NODE "
             f"{accelerators.OWN_LABEL}=h100",
         )
 

@@ -6,7 +6,6 @@ import asyncio
 import base64
 import math
 import os
-import signal
 import ssl
 import tempfile
 import time
@@ -17,7 +16,7 @@ from datetime import datetime
 import msgspec
 from msgspec import Struct
 
-from skyhop.common.tasks import SharedCall
+from skyhop.common.tasks import SharedCall, kill_group
 from skyhop.providers.base import LoginExpired
 from skyhop.providers.error_text import extract_cause
 from skyhop.providers.kubernetes.client.kubeconfig import ExecPlugin, KubeContext
@@ -184,10 +183,11 @@ async def _run_plugin(context: KubeContext, plugin: ExecPlugin) -> _ExecCredenti
             hint="If it asks questions, run it in a terminal first.",
         ) from None
     finally:
-        if process.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            await process.wait()
+        kill_group(process)
+        with suppress(
+            TimeoutError
+        ):  # a browser that it opened may hold its pipes, and asyncio waits for those
+            await asyncio.wait_for(process.wait(), 1)
     if process.returncode:
         cause = extract_cause(errors) or "it printed no reason"
         raise LoginExpired(
