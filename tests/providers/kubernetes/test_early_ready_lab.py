@@ -12,9 +12,9 @@ pytestmark = pytest.mark.lab
 async def test_a_pod_tells_its_address_itself_and_is_doubted_if_no_status_follows(bench, kube, monkeypatch):
     slim = tracker._trim_pod
     monkeypatch.setattr(tracker, "_trim_pod", lambda pod: slim(pod) | {"status": {"phase": "Pending"}})
-    monkeypatch.setattr(tracker.early_ready, "_EXEC_TIMEOUT_S", 60)
+    monkeypatch.setattr(tracker, "_EXEC_TIMEOUT_S", 60)
     plan = await plan_for(bench, kube.access())
-    monkeypatch.setattr(tracker.early_ready, "STATUS_TIMEOUT_S", 1)
+    monkeypatch.setattr(tracker, "STATUS_TIMEOUT_S", 1)
     await bench.provider.ensure(plan, [0])
     node = (await bench.until(plan, lambda nodes: 0 in nodes and nodes[0].ip))[0]
     kube.kubectl("wait", "--for=condition=Ready", "pod", plan.node_name(0))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import shlex
 
 from msgspec.structs import replace
@@ -15,26 +14,21 @@ from skyhop.providers.kubernetes.client import kinds, kubeconfig
 from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.connections import KubeConnection, KubeConnections
 from skyhop.providers.kubernetes.pod import identity
-from skyhop.providers.kubernetes.settings import (
-    KubeSettings,
-    allowed_contexts,
-    default_contexts,
-    settings_for,
-)
+from skyhop.providers.kubernetes.settings import KubeSettings, allowed_contexts, contexts_to_try, settings_for
 from skyhop.spec.errors import InvalidRequest, SkyhopError
 from skyhop.wire.backends import CheckResult, Finding
 
 
 async def check(connections: KubeConnections, access: Access) -> CheckResult:
     config = kubeconfig.load(access.env)
-    contexts = default_contexts(access)
+    contexts = contexts_to_try(access)
     findings = [
         Finding(text, "Repair the file, or take it out of KUBECONFIG.", not contexts)
         for text in config.problems
     ]
     if not contexts and not findings:
         findings.append(_no_context(access, config))
-    by_context = await asyncio.gather(*(_check_context(connections, access, name) for name in contexts))
+    by_context = await gather_all(_check_context(connections, access, name) for name in contexts)
     for name, found in zip(contexts, by_context, strict=True):
         findings += [replace(finding, region=name) for finding in found]
     return check_result("kubernetes", findings, contexts)
@@ -64,10 +58,9 @@ async def _check_context(connections: KubeConnections, access: Access, name: str
         await api.ping()
         checks = [_check_rights(api, namespace, settings), _check_namespace(api, namespace)]
         checks += [_check_nodes(connection, access, settings), _check_ingress(api, settings)]
-        parts = await gather_all(checks)
+        return [finding for found in await gather_all(checks) for finding in found]
     except SkyhopError as error:
         return [_as_finding(error)]
-    return [finding for part in parts for finding in part]
 
 
 def _is_configured(feature: rbac.Feature, settings: KubeSettings) -> bool:

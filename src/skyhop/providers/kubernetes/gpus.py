@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
+from functools import partial
 
 from skyhop.common.tasks import TaskSet
+from skyhop.common.text import plural
 from skyhop.providers.kubernetes import accelerators, ownership
 from skyhop.providers.kubernetes.client import kinds
 from skyhop.providers.kubernetes.client.api import KubeApi
@@ -48,19 +50,12 @@ async def inventory(api: KubeApi, settings: KubeSettings, env: Mapping[str, str]
     for node in nodes:
         resource = node.resource(env) or ""
         total = int(node.allocatable.get(resource, 0))
-        held = None if usage is None else int(usage.get(node.name, {}).get(resource, 0))
-        rows.append(
-            NodeInventory(
-                name=node.name,
-                accelerator=node.accelerator_label.name if node.accelerator_label else None,
-                total=total,
-                free=None if held is None else max(0, total - held) if node.usable else 0,
-                address=next(iter(node.addresses), None),
-                cordoned=node.cordoned,
-                ready=node.ready,
-                multi_host_tpu=node.multi_host_tpu,
-            )
-        )
+        free = None
+        if usage is not None:
+            free = max(0, total - int(usage.get(node.name, {}).get(resource, 0))) if node.usable else 0
+        name = node.accelerator_label.name if node.accelerator_label else None
+        row = partial(NodeInventory, node.name, name, total, free, next(iter(node.addresses), None))
+        rows.append(row(cordoned=node.cordoned, ready=node.ready, multi_host_tpu=node.multi_host_tpu))
     notes = []
     if usage is None:
         notes.append(
@@ -79,13 +74,13 @@ async def label(
     api, namespace, installation = connection.api, settings.system_namespace, connection.installation
     if cleanup:
         removed = await helper_pod.delete_leftovers(api, installation, namespace, _PURPOSE)
-        yield f"Removed {len(removed)} labelling pods from namespace {namespace}. Labels on nodes stay."
+        yield f"Removed {removed} labelling pods from namespace {namespace}. Labels on nodes stay."
         return
     unlabelled = [node for node in await _allowed_nodes(api, settings) if node.has_unlabelled_gpus(env)]
     if not unlabelled:
         yield f"Every node with GPUs in context {api.name!r} has a label already."
         return
-    nodes = "1 node" if len(unlabelled) == 1 else f"{len(unlabelled)} nodes"
+    nodes = plural(len(unlabelled), "node")
     yield f"Asking {nodes} which GPUs are there, with pods in namespace {namespace}."
     if not await api.get(kinds.NAMESPACE.path(None, namespace), tolerate=(403, 404)):
         meta = ownership.metadata(namespace, None, settings, ownership.owner_labels(installation))

@@ -48,6 +48,10 @@ def owner_labels(installation: str, owned: Owned | None = None) -> dict[str, str
     return labels
 
 
+def has_labels(item: Json, labels: dict[str, str]) -> bool:
+    return labels.items() <= labels_of(item).items()
+
+
 def selector(labels: dict[str, str]) -> dict[str, str]:
     return {"labelSelector": ",".join(f"{key}={value}" for key, value in labels.items())}
 

@@ -2,51 +2,41 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import AsyncIterator, Collection, Sequence
 from functools import partial
 from typing import Any
 
+import msgspec
+from msgspec.structs import replace
+
 from skyhop.common.tasks import gather_all
 from skyhop.node.channel import Channel, Stream
 from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, Volume
-from skyhop.providers.base import (
-    Belonging,
-    Belongings,
-    Host,
-    MounterAbsence,
-    MounterExchange,
-    NodeState,
-    Owned,
-    Prepared,
-    VolumeState,
-)
+from skyhop.providers import base
+from skyhop.providers.base import Host, NodeState, Owned, Prepared
 from skyhop.providers.kubernetes import (
+    accelerators,
     check,
     fuse,
     gpus,
     kube_nodes,
     ownership,
     ports,
-    preparation,
     rbac,
     removal,
     volumes,
 )
+from skyhop.providers.kubernetes.accelerators import AcceleratorRequest
 from skyhop.providers.kubernetes.client import kinds, kubeconfig, streams
 from skyhop.providers.kubernetes.client.api import KubeApi
-from skyhop.providers.kubernetes.client.objects import Json, dig, name_of
+from skyhop.providers.kubernetes.client.objects import Json, condition, dig, is_true, name_of
 from skyhop.providers.kubernetes.connections import KubeConnection, KubeConnections
-from skyhop.providers.kubernetes.pod import batch_job, diagnosis, identity, manifest, mounts
-from skyhop.providers.kubernetes.preparation import render_pods, render_shared
+from skyhop.providers.kubernetes.pod import diagnosis, identity, manifest, mounts
 from skyhop.providers.kubernetes.resolved_config import KubePlan, KubernetesResolvedConfig
-from skyhop.providers.kubernetes.settings import (
-    KubeSettings,
-    allowed_contexts,
-    default_contexts,
-    settings_for,
-)
+from skyhop.providers.kubernetes.settings import KubeSettings, choose_context, contexts_to_try, settings_for
 from skyhop.spec.errors import AccessDenied, InvalidRequest, NoCapacity, ProviderError
 from skyhop.spec.ports import host_and_port
 from skyhop.spec.types import VolumeSpec
@@ -67,7 +57,7 @@ class KubernetesProvider:
     explicit_only = False
     honours = frozenset({"image_id", "labels", "ports", "disk_size", "priority_class", "registry_login"})
     volume_types = volumes.TYPES
-    max_input_bytes = batch_job.MAX_INPUT_BYTES
+    max_input_bytes = 1000 << 10  # a Secret holds 1 MiB
 
     def __init__(self, host: Host) -> None:
         self._connections = KubeConnections(host)
@@ -76,24 +66,8 @@ class KubernetesProvider:
     async def close(self) -> None:
         await self._connections.close()
 
-    def _context(self, access: Access, region: str | None) -> str:
-        """The context to make something new in, which the config must allow."""
-        name = region or next(iter(default_contexts(access)), None)
-        if name is None:
-            problems = " ".join(kubeconfig.load(access.env).problems)
-            message = problems or "No Kubernetes context is current or allowed."
-            raise AccessDenied(message, hint="Run `skyhop check kubernetes`.", scope="provider")
-        allowed = allowed_contexts(access)
-        if allowed is not None and name not in allowed:
-            kubeconfig.resolve(access.env, name)  # that it does not exist would be the better message
-            raise AccessDenied(
-                f"Context {name!r} is not in kubernetes.allowed_contexts ({', '.join(allowed)}).",
-                hint="Add it there.",
-            )
-        return name
-
     def _open(self, access: Access, region: str | None) -> tuple[KubeConnection, KubeSettings]:
-        name = self._context(access, region)
+        name = choose_context(access, region)
         return self._connections.for_context(access, name), settings_for(access, name)
 
     def _connect(self, plan: ClusterPlan) -> tuple[KubeConnection, KubePlan]:
@@ -105,13 +79,14 @@ class KubernetesProvider:
 
     def regions(self, access: Access, named: str | None) -> Sequence[str | None]:
         # With no context, `offers` is still asked once, and says why there is none.
-        return [named] if named else default_contexts(access) or [None]
+        return [named] if named else contexts_to_try(access) or [None]
 
     async def offers(self, access: Access, region: str | None) -> Sequence[Offer]:
         connection, settings = self._open(access, region)
         return kube_nodes.offers_of(await connection.nodes.get(), connection.api.name, settings, access.env)
 
     async def prepare(self, plan: ClusterPlan) -> Prepared:
+        """Resolves a plan's config. The usual launch, of one node with no GPU or volume, needs no request."""
         if plan.pinned:
             connection, kube = self._connect(plan)
             place = KubernetesResolvedConfig(kube.resolved.context, kube.namespace, kube.resolved.identity)
@@ -120,56 +95,79 @@ class KubernetesProvider:
             context = connection.api.context
             namespace = settings.namespace or context.namespace
             place = KubernetesResolvedConfig(context.name, namespace, context.identity())
-        return await preparation.prepare(connection, plan, place)
+        api, kube = connection.api, KubePlan(replace(plan, pinned=place.stored()))
+        if plan.mounts_buckets:
+            fuse.check_enabled(kube.settings)
+        connection.tracker(place.namespace)  # the watch opens meanwhile
+        kube.resolved.accelerator = _accelerator_request(plan, kube.settings.autoscaler)
+        steps = (_resolve_runtime_class, _resolve_headless, ports.resolve_controller, volumes.check_mounts)
+        work = [_resolve_allowed_nodes(connection, kube), *(step(api, kube) for step in steps)]
+        found = await gather_all(work)
+        _render_shared(kube)  # for what it refuses
+        warnings = [*filter(None, found), *manifest.ignored_settings(kube)]
+        warnings += identity.warnings(api.context, kube.settings) + ports.warnings(kube)
+        return Prepared(replace(plan, pinned=kube.resolved.stored()), tuple(warnings))
 
     def render(self, plan: ClusterPlan) -> Sequence[dict[str, Any]]:
         kube = KubePlan(plan)
-        nodes = render_pods(kube, range(plan.num_nodes))
+        nodes = [manifest.render_pod(kube, rank) for rank in range(plan.num_nodes)]
         if plan.unattended:
-            nodes = [batch_job.render_secret(kube), batch_job.render_job(kube, nodes[0])]
-        return [*render_shared(kube), *nodes]
+            nodes = [manifest.render_inputs_secret(kube), manifest.render_job(kube, nodes[0])]
+        return [*_render_shared(kube), *nodes]
 
     async def restart_obstacle(self, plan: ClusterPlan) -> str | None:
         connection, kube = self._connect(plan)
+        if kube.settings.queue:
+            return "Its pod goes through a Kueue queue as a plain pod."
         key, now = (connection, kube.namespace), time.monotonic()
         self._may_restart = {each: until for each, until in self._may_restart.items() if until > now}
-        if key in self._may_restart and not kube.settings.queue:
-            return None
-        if not (obstacle := await batch_job.explain_unusable(connection.api, kube)):
+        if key not in self._may_restart:
+            if await rbac.missing_rights(connection.api, kube.namespace, rbac.RESTARTS.rights):
+                return (
+                    f"You may not manage Jobs and Secrets in namespace {kube.namespace!r}. "
+                    "`skyhop k8s rbac --jobs` prints what an administrator would grant."
+                )
             self._may_restart[key] = time.monotonic() + _RIGHTS_TTL_S
-        return obstacle
+        return None
 
     async def last_exit_code(self, plan: ClusterPlan) -> int | None:
         connection, kube = self._connect(plan)
-        return await batch_job.last_exit_code(connection.api, kube)
+        query = ownership.selector(kube.owner_labels)
+        for job in await connection.api.items(kinds.JOB.path(kube.namespace), query, tolerate=(403, 404)):
+            if is_true(job, "Complete"):
+                return 0
+            if found := re.search(r"exit code (\d+)", condition(job, "Failed").get("message", "")):
+                return int(found[1])
+        return None
 
     async def stage_inputs(self, plan: ClusterPlan, archive: bytes) -> None:
         connection, kube = self._connect(plan)
-        await connection.api.create(batch_job.render_secret(kube, archive))
+        await connection.api.create(manifest.render_inputs_secret(kube, archive))
 
     async def validate(self, plan: ClusterPlan) -> None:
         connection, kube = self._connect(plan)
-        shared = render_shared(kube)
-        sample_pods = render_pods(kube, range(min(plan.num_nodes, 2)))  # workers differ only in name
+        shared = _render_shared(kube, connection.api.context)
+        # Workers differ only in name.
+        sample_pods = [manifest.render_pod(kube, rank) for rank in range(min(plan.num_nodes, 2))]
         if identity.creates_account(kube.settings):  # admission would miss the account and role of a dry run
             shared = [item for item in shared if item["kind"] != "RoleBinding"]
             for pod in sample_pods:
                 if pod["spec"]["serviceAccountName"] == identity.ACCOUNT:
                     del pod["spec"]["serviceAccountName"]
-        await gather_all(_create(connection.api, plan, item, dry_run=True) for item in shared + sample_pods)
+        await gather_all(_create(connection.api, item, dry_run=True) for item in shared + sample_pods)
 
     async def ensure(self, plan: ClusterPlan, ranks: Collection[int]) -> None:
         connection, kube = self._connect(plan)
         api, tracker, owned = connection.api, connection.tracker(kube.namespace), kube.owned
         if plan.mounts_buckets:
             await fuse.ensure(api, fuse.shared_settings(plan.access, kube.resolved.context))
-        for item in render_shared(kube):
-            await _create(api, plan, item)
-        nodes = render_pods(kube, ranks)
+        for item in _render_shared(kube, api.context):
+            await _create(api, item)
+        nodes = [manifest.render_pod(kube, rank) for rank in sorted(ranks)]
         if plan.unattended and nodes:
             # A Job only retries a pod that quota or admission refuses, and tells nobody.
             await api.create(nodes[0], dry_run=True)
-            nodes = [batch_job.render_job(kube, pod) for pod in nodes]
+            nodes = [manifest.render_job(kube, pod) for pod in nodes]
         tracker.forget_absence(owned)
         try:
             await gather_all(map(api.create, nodes))
@@ -192,10 +190,10 @@ class KubernetesProvider:
         others = _kinds_of(kube) if owned == kube.owned else removal.supporting_kinds()
         return await removal.delete_cluster(connection, kube.namespace, owned, others, ranks)
 
-    async def belongings(self, access: Access, region: str | None) -> Belongings:
+    async def belongings(self, access: Access, region: str | None) -> base.Belongings:
         return await removal.list_belongings(*self._open(access, region))
 
-    async def remove(self, access: Access, belonging: Belonging) -> bool:
+    async def remove(self, access: Access, belonging: base.Belonging) -> bool:
         return await removal.remove_belonging(self._open(access, belonging.region)[0], belonging)
 
     async def exec(self, plan: ClusterPlan, rank: int, argv: Sequence[str], *, tty: bool = False) -> Channel:
@@ -238,10 +236,10 @@ class KubernetesProvider:
         context = plan.pinned.get("context") or plan.choice.offer.region or ""
         return manifest.supplies_mount_points(plan, settings_for(plan.access, context))
 
-    def mounter_exchange(self, plan: ClusterPlan) -> MounterExchange:
+    def mounter_exchange(self, plan: ClusterPlan) -> base.MounterExchange:
         return fuse.exchange(plan, supplied=self.supplies_mount_points(plan))
 
-    async def mounter_absence(self, plan: ClusterPlan, rank: int) -> MounterAbsence:
+    async def mounter_absence(self, plan: ClusterPlan, rank: int) -> base.MounterAbsence:
         connection, kube = self._connect(plan)
         node = (await self.observe(plan)).get(rank)
         settings = fuse.shared_settings(plan.access, kube.resolved.context)
@@ -270,9 +268,8 @@ class KubernetesProvider:
             return await ports.balancer_endpoints(connection.api, kube)
         head = (await self.observe(plan)).get(0)
         if head is None or not head.ip:
-            raise NoCapacity(
-                f"The pod {plan.node_name(0)} has no IP yet. {head.reason if head else ''}".strip()
-            )
+            reason = head.reason if head else ""
+            raise NoCapacity(f"The pod {plan.node_name(0)} has no IP yet. {reason}".strip())
         return {port: host_and_port(head.ip, port) for port in kube.ports}
 
     async def prepare_volume(self, spec: VolumeSpec, access: Access) -> Volume:
@@ -280,17 +277,17 @@ class KubernetesProvider:
         namespace = spec.config.get("namespace") or settings.namespace or connection.api.context.namespace
         return await volumes.prepare(connection, spec, access, namespace)
 
-    def _volume_connection(self, volume: Volume) -> KubeConnection:
+    def _connect_volume(self, volume: Volume) -> KubeConnection:
         return self._connections.for_resolved(volume.access, volumes.resolved_config_of(volume))
 
     async def ensure_volume(self, volume: Volume) -> None:
-        await volumes.ensure(self._volume_connection(volume), volume)
+        await volumes.ensure(self._connect_volume(volume), volume)
 
-    async def observe_volume(self, volume: Volume) -> VolumeState:
-        return await volumes.observe(self._volume_connection(volume).api, volume)
+    async def observe_volume(self, volume: Volume) -> base.VolumeState:
+        return await volumes.observe(self._connect_volume(volume).api, volume)
 
     async def delete_volume(self, volume: Volume) -> bool:
-        return await volumes.delete(self._volume_connection(volume), volume)
+        return await volumes.delete(self._connect_volume(volume), volume)
 
     async def accelerators(self, access: Access, region: str | None) -> RegionInventory:
         connection, settings = self._open(access, region)
@@ -303,22 +300,24 @@ class KubernetesProvider:
 
     def manifest(self, kind: str, access: Access, options: dict[str, Any]) -> Sequence[dict[str, Any]]:
         if kind == "fuse":
-            context = options.get("context") or next(iter(default_contexts(access)), "")
+            context = options.get("context") or next(iter(contexts_to_try(access)), "")
             return fuse.render(settings_for(access, str(context)))
         if kind != "rbac":
             raise InvalidRequest(f"Kubernetes has no manifest {kind!r}. There are 'rbac' and 'fuse'.")
         namespace = options.get("namespace")
         if not namespace:
-            name = self._context(access, options.get("context"))
+            name = choose_context(access, options.get("context"))
             namespace = settings_for(access, name).namespace or kubeconfig.resolve(access.env, name).namespace
         return rbac.render_minimal(str(namespace), options)
 
 
-async def _create(api: KubeApi, plan: ClusterPlan, item: Json, *, dry_run: bool = False) -> None:
-    if plan.registry_login and item.get("type") == identity.REGISTRY_SECRET_TYPE:
-        item = identity.fill_registry_secret(item, plan.registry_login)
-    elif kinds.of(item) is kinds.SECRET:
-        item = identity.fill_kubeconfig_secret(item, api.context)
+def _render_shared(kube: KubePlan, context: kubeconfig.KubeContext | None = None) -> list[Json]:
+    """What has to exist before the pods. Secrets have their content only if `context` is given."""
+    headless = [manifest.render_headless_service(kube)] if kube.resolved.headless else []
+    return [*identity.render(kube, context), *volumes.render_ephemeral(kube), *headless, *ports.render(kube)]
+
+
+async def _create(api: KubeApi, item: Json, *, dry_run: bool = False) -> None:
     if dig(item, "spec", "clusterIP") == "None":  # the cluster works without it, so a quota may forbid it
         await api.create(item, dry_run=dry_run, tolerate=(403,))
         return
@@ -328,3 +327,61 @@ async def _create(api: KubeApi, plan: ClusterPlan, item: Json, *, dry_run: bool 
         account = kinds.SERVICE_ACCOUNT.path(item["metadata"]["namespace"], identity.ACCOUNT)
         if name_of(item) != identity.ACCOUNT or not await api.get(account, tolerate=(403, 404)):
             raise  # otherwise an administrator has set the account up
+
+
+def _accelerator_request(plan: ClusterPlan, autoscaler: str | None) -> AcceleratorRequest | None:
+    name, count = plan.choice.accelerator, plan.choice.accelerator_count
+    if not count:
+        return None
+    details = plan.choice.offer.details.get("demand")
+    listed = msgspec.convert(details, AcceleratorRequest) if details else None
+    if listed and (not autoscaler or listed.topology):
+        return listed
+    guessed = accelerators.guess_request(name, count, autoscaler, plan.access.env)
+    if listed is None:
+        return guessed
+    # Either a node that is there or a new one will do.
+    either = accelerators.merge_labels([*listed.labels.items(), *guessed.labels.items()])
+    return replace(listed, labels=either)
+
+
+async def _resolve_runtime_class(api: KubeApi, kube: KubePlan) -> str | None:
+    """Like the other steps, it fills in `kube.resolved`, and may return a warning."""
+    request, others = kube.resolved.accelerator, (accelerators.AMD, accelerators.TPU, accelerators.NEURON)
+    is_configured = "runtimeClassName" in (dig(kube.settings.pod_config, "spec") or {})
+    if not request or request.resource in others or is_configured:
+        return None
+    try:
+        if await api.get(kinds.RUNTIME_CLASS.path(None, "nvidia")):
+            kube.resolved.runtime_class = "nvidia"
+    except ProviderError:
+        return (
+            f"Could not look for the RuntimeClass `nvidia` in context {api.name!r}. If the task sees no GPU, "
+            "set spec.runtimeClassName in kubernetes.pod_config; '' there silences this."
+        )
+    return None
+
+
+async def _resolve_headless(api: KubeApi, kube: KubePlan) -> str | None:
+    if kube.plan.num_nodes > 1:
+        kube.resolved.headless = not await rbac.missing_rights(api, kube.namespace, rbac.DNS_NAMES.rights)
+        if not kube.resolved.headless:
+            return (
+                f"You may not manage Services in namespace {kube.namespace!r}, so the nodes get no DNS names "
+                "and, while the server is off, workers autostop by their own timers."
+            )
+    return None
+
+
+async def _resolve_allowed_nodes(connection: KubeConnection, kube: KubePlan) -> None:
+    allowed = kube.settings.allowed_nodes
+    if not allowed.ips:
+        return
+    nodes = await connection.nodes.get() or ()
+    kube.resolved.allowed_nodes = [node.name for node in nodes if set(allowed.ips) & set(node.addresses)]
+    if not (kube.resolved.allowed_nodes or allowed.names or allowed.label_selector):
+        raise NoCapacity(
+            f"No node that you may list in context {connection.api.name!r} has an address in "
+            "kubernetes.allowed_nodes.ips.",
+            hint="Correct them, or allow nodes by name or label.",
+        )

@@ -59,6 +59,9 @@ class KubePlan:
     def ports(self) -> list[int]:
         return expand_ports(self.plan.choice.resources.ports)
 
+    def secret_name(self, purpose: str) -> str:
+        return f"{self.plan.backend_name}-{purpose}"
+
     def metadata(self, name: str) -> Json:
         """The metadata of an object that belongs to this cluster."""
         texts = {"cluster_id": self.plan.cluster_id, "cluster": self.plan.name, "user": self.plan.user}

@@ -11,7 +11,7 @@ from msgspec import Struct
 from skyhop.placement.plan import Access
 from skyhop.providers.kubernetes.client import kubeconfig
 from skyhop.spec.config import get_nested, merge
-from skyhop.spec.errors import InvalidSkyPilotConfigError
+from skyhop.spec.errors import AccessDenied, InvalidSkyPilotConfigError
 
 DEFAULT_IMAGE = "condaforge/miniforge3:26.7.2-0"
 
@@ -117,9 +117,25 @@ def allowed_contexts(access: Access) -> list[str] | None:
     return names + ([own] if own and own not in names else [])
 
 
-def default_contexts(access: Access) -> list[str]:
+def contexts_to_try(access: Access) -> list[str]:
     allowed = allowed_contexts(access)
     if allowed is not None:
         return allowed
     current = kubeconfig.load(access.env).current or kubeconfig.in_cluster_name(access.env)
     return [current] if current else []
+
+
+def choose_context(access: Access, region: str | None) -> str:
+    """The context to make something new in, which the config must allow."""
+    name = region or next(iter(contexts_to_try(access)), None)
+    if name is None:
+        message = (
+            " ".join(kubeconfig.load(access.env).problems) or "No Kubernetes context is current or allowed."
+        )
+        raise AccessDenied(message, hint="Run `skyhop check kubernetes`.", scope="provider")
+    allowed = allowed_contexts(access)
+    if allowed is not None and name not in allowed:
+        kubeconfig.resolve(access.env, name)  # that it does not exist would be the better message
+        message = f"Context {name!r} is not in kubernetes.allowed_contexts ({', '.join(allowed)})."
+        raise AccessDenied(message, hint="Add it there.")
+    return name

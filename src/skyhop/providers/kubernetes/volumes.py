@@ -19,28 +19,15 @@ from skyhop.providers.error_text import extract_cause
 from skyhop.providers.kubernetes import ownership
 from skyhop.providers.kubernetes.client import kinds
 from skyhop.providers.kubernetes.client.api import METADATA_ONLY, KubeApi
-from skyhop.providers.kubernetes.client.objects import (
-    GIB,
-    Json,
-    dig,
-    is_terminating,
-    labels_of,
-    name_of,
-    quantity,
-)
+from skyhop.providers.kubernetes.client.objects import GIB, Json, dig, is_terminating, name_of, quantity
 from skyhop.providers.kubernetes.connections import KubeConnection
 from skyhop.providers.kubernetes.kube_nodes import UNFINISHED_PODS
 from skyhop.providers.kubernetes.pod import helper_pod
 from skyhop.providers.kubernetes.pod.mounts import HOST_PATH_TYPE, claim_name
 from skyhop.providers.kubernetes.resolved_config import KubePlan, KubernetesResolvedConfig
 from skyhop.providers.kubernetes.settings import settings_for
-from skyhop.spec.errors import (
-    AccessDenied,
-    InvalidRequest,
-    VolumeInUseError,
-    VolumeNotFoundError,
-    VolumeTopologyConflictError,
-)
+from skyhop.spec import errors
+from skyhop.spec.errors import AccessDenied, InvalidRequest
 from skyhop.spec.types import VolumeSpec
 
 TYPES = frozenset({"k8s-pvc", HOST_PATH_TYPE})
@@ -77,11 +64,9 @@ def _render_claim(spec: VolumeSpec, meta: Json) -> Json:
 def _named_claim(volume: Volume, installation: str) -> Json:
     resolved = resolved_config_of(volume)
     settings = settings_for(volume.access, resolved.context)
-    labels = ownership.owner_labels(installation)
-    name, spec = volume.name_on_backend, volume.spec
-    return _render_claim(
-        spec, ownership.metadata(name, resolved.namespace, settings, labels, volume=spec.name)
-    )
+    labels, spec = ownership.owner_labels(installation), volume.spec
+    meta = ownership.metadata(volume.name_on_backend, resolved.namespace, settings, labels, volume=spec.name)
+    return _render_claim(spec, meta)
 
 
 def render_ephemeral(kube: KubePlan) -> list[Json]:
@@ -126,7 +111,7 @@ async def _find_existing(api: KubeApi, namespace: str, name: str) -> Json:
             )
         if claims:
             return claims[0]
-    raise VolumeNotFoundError(
+    raise errors.VolumeNotFoundError(
         f"There is no claim {name!r} in namespace {namespace!r} of context {api.name!r}.",
         hint="Check config.namespace, or drop use_existing to create it.",
     )
@@ -177,7 +162,7 @@ async def _pods_mounting(api: KubeApi, namespace: str, sources: Collection[str])
         for pod in page["items"]:
             for volume in pod["spec"].get("volumes") or ():
                 source = dig(volume, "persistentVolumeClaim", "claimName") or dig(volume, "hostPath", "path")
-                if source in sources and ownership.HELPER not in labels_of(pod):
+                if source in sources and not ownership.text_of(pod, ownership.HELPER):
                     found.append((source, {"metadata": pod["metadata"]}))
     return found
 
@@ -200,7 +185,7 @@ async def check_mounts(api: KubeApi, kube: KubePlan) -> None:
             )
         place = resolved_config_of(mount.volume) if mount.volume else kube.resolved
         if place.context != kube.resolved.context or (is_claim and place.namespace != kube.namespace):
-            raise VolumeTopologyConflictError(
+            raise errors.VolumeTopologyConflictError(
                 f"Volume {spec.name!r} is in namespace {place.namespace!r} of context {place.context!r}, "
                 f"but the cluster would be in {kube.namespace!r} of {kube.resolved.context!r}.",
                 hint="Set infra and kubernetes.namespace to match the volume.",
@@ -220,7 +205,7 @@ async def check_mounts(api: KubeApi, kube: KubePlan) -> None:
     for claim, pod in await _pods_mounting(api, kube.namespace, exclusive) if exclusive else ():
         owner = ownership.owner_of(pod)
         if not owner or owner.cluster_id != kube.plan.cluster_id:
-            raise VolumeInUseError(
+            raise errors.VolumeInUseError(
                 f"Volume {exclusive[claim].name!r} is {_access_mode(exclusive[claim])} and in use by "
                 f"{_describe_pod(pod)}.",
                 hint="Take that down first, or use a ReadWriteMany volume.",
@@ -256,7 +241,7 @@ async def delete(connection: KubeConnection, volume: Volume) -> bool:
     api, namespace = connection.api, resolved_config_of(volume).namespace
     if users := await _pods_mounting(api, namespace, [volume.name_on_backend]):
         who = ", ".join(sorted({_describe_pod(pod) for _, pod in users})[:5])
-        raise VolumeInUseError(
+        raise errors.VolumeInUseError(
             f"Volume {volume.spec.name!r} is in use by {who}.", hint="Take that down first."
         )
     if volume.spec.type == HOST_PATH_TYPE:
@@ -265,7 +250,7 @@ async def delete(connection: KubeConnection, volume: Volume) -> bool:
         return True
     for attempt in range(1, 6):
         claim = await api.get(kinds.CLAIM.path(namespace, volume.name_on_backend))
-        ours = claim and ownership.owner_labels(connection.installation).items() <= labels_of(claim).items()
+        ours = claim and ownership.has_labels(claim, ownership.owner_labels(connection.installation))
         if claim is None or not ours or volume.spec.use_existing:
             return True
         if not is_terminating(claim):

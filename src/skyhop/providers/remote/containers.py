@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import base64
-import json
 import re
 import shlex
 import time
@@ -13,6 +11,7 @@ from dataclasses import dataclass, field
 
 from skyhop.node.boot import Boot
 from skyhop.placement.plan import Access, RegistryLogin
+from skyhop.providers import images
 from skyhop.providers.error_text import extract_cause
 from skyhop.providers.remote.connections import SshClient
 from skyhop.spec.config import get_nested
@@ -22,7 +21,6 @@ from skyhop.spec.types import ResourceSpec
 ROOT = "/tmp/.skyhop"  # inside the container, where any user can write
 ENGINE_TIMEOUT_S = 30
 _RETRY_S = 2
-_HUB = ("docker.io", "index.docker.io", "registry-1.docker.io")
 _RESERVED_OPTIONS = re.compile("--(rm|name|entrypoint|restart|detach|tty)|-(d|t|it|ti)")
 _NOT_UP = re.compile(r"daemon running|cannot connect to|connection refused|failed to connect", re.IGNORECASE)
 _REFUSED = re.compile(r"denied|unauthorized|authentication|auth credentials|not found|unknown|invalid", re.I)
@@ -54,21 +52,12 @@ class ContainerSpec:
             words += ["--env", f"{name}={value}"]
         return [*words, *self.options, "--entrypoint", boot.argv[0], self.image, *boot.argv[1:]]
 
-    @property
-    def is_floating(self) -> bool:
-        """Whether its tag is expected to move, so that it is pulled even if the host has it."""
-        last = self.image.rpartition("/")[2]
-        return "@" not in last and last.partition(":")[2] in ("", "latest")
-
     def credentials(self) -> str | None:
         """The content of a config.json. Without a password, the host's own login is used."""
         if not self.login or not self.login.password:
             return None
-        server = _registry(self.login).partition("/")[0] or _HUB[0]
-        if server in _HUB:
-            server = "https://index.docker.io/v1/" if self.engine == "docker" else _HUB[0]
-        auth = base64.b64encode(f"{self.login.username}:{self.login.password}".encode()).decode()
-        return json.dumps({"auths": {server: {"auth": auth}}})
+        hub_key = "https://index.docker.io/v1/" if self.engine == "docker" else images.HUB
+        return images.docker_config(self.login, hub_key=hub_key)
 
 
 def exec_prefix(engine: str, name: str, *, tty: bool) -> list[str]:
@@ -85,18 +74,14 @@ def named_image(resources: ResourceSpec, region: str | None = None) -> str | Non
 
 def full_name(image: str, login: RegistryLogin | None, engine: str) -> str:
     """Puts the login's registry, or for Podman Docker Hub, in front of a name that has none."""
-    if not re.fullmatch(r"[A-Za-z0-9][\w.:/@+-]{0,511}", image, re.ASCII):
-        raise InvalidRequest(f"{image!r} is not the name of an image.", hint="Correct the task's image_id.")
-    first, slash, _ = image.partition("/")
-    if slash and (first == "localhost" or "." in first or ":" in first):
-        return image
-    if login and _registry(login) and _registry(login).partition("/")[0] not in _HUB:
-        return full_name(f"{_registry(login)}/{image}", None, engine)
-    return f"docker.io/{image}" if engine == "podman" else image
-
-
-def _registry(login: RegistryLogin) -> str:
-    return re.sub(r"^https?://", "", login.server).strip("/")
+    qualified = images.qualify(image, login)
+    for name in (image, qualified):
+        if not re.fullmatch(r"[A-Za-z0-9][\w.:/@+-]{0,511}", name, re.ASCII):
+            raise InvalidRequest(
+                f"{name!r} is not the name of an image.", hint="Correct the task's image_id."
+            )
+    needs_hub = engine == "podman" and not images.names_registry(qualified)
+    return f"{images.HUB}/{qualified}" if needs_hub else qualified
 
 
 def run_options(access: Access) -> list[str]:
@@ -107,15 +92,13 @@ def run_options(access: Access) -> list[str]:
     try:
         words = [word for text in texts for word in shlex.split(text)]
     except ValueError as error:
-        raise InvalidRequest(
-            f"docker.run_options cannot be split into words: {error}.", hint="Correct it."
-        ) from None
+        message = f"docker.run_options cannot be split into words: {error}."
+        raise InvalidRequest(message, hint="Correct it.") from None
     for word in words:
         if _RESERVED_OPTIONS.fullmatch(option := word.partition("=")[0]):
+            cause = "skyhop starts and removes the container itself"
             raise InvalidRequest(
-                f"docker.run_options cannot have {option}, because skyhop starts and "
-                "removes the container itself.",
-                hint="Remove it.",
+                f"docker.run_options cannot have {option}, because {cause}.", hint="Remove it."
             )
     return words
 

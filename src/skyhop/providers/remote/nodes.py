@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from skyhop.node.boot import NODE_GRACE_S, Boot
 from skyhop.node.boot import script as node_script
+from skyhop.providers import images
 from skyhop.providers.remote.containers import ROOT, ContainerSpec
 from skyhop.providers.remote.hardware import Hardware
 from skyhop.wire.reasons import ReasonCode
@@ -97,25 +98,23 @@ def start_script(host: Hardware, node: NodeSpec, uid: str, *, again: bool) -> st
 
 def _keeper_script(node: NodeSpec) -> str:
     text, boot, container = script("state.sh", "keeper.sh"), node.boot, node.container
-    if container is None:
+    if container:
+        text += variables(
+            engine=container.engine,
+            container=container.name,
+            image=container.image,
+            maker=container.maker,
+            floating="yes" if images.is_floating(container.image) else "",
+        )
+        create = shlex.join(["create_folders", *container.mount_points]) if container.mount_points else ":"
+        text += f"make_mount_points() {{ {create}; }}\n"
+        command = shlex.join(["keep_container", *container.arguments(boot)])
+    else:
         # CUDA's own order puts the fastest device first; claims use nvidia-smi's.
         env = [f"{name}={value}" for name, value in {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", **boot.env}.items()]
-        return text + _with_epilogue(["keep_process", *env, *boot.argv], node)
-    text += variables(
-        engine=container.engine,
-        container=container.name,
-        image=container.image,
-        maker=container.maker,
-        floating="yes" if container.is_floating else "",
-    )
-    command = shlex.join(["create_folders", *container.mount_points]) if container.mount_points else ":"
-    text += f"make_mount_points() {{ {command}; }}\n"
-    return text + _with_epilogue(["keep_container", *container.arguments(boot)], node)
-
-
-def _with_epilogue(words: Sequence[str], node: NodeSpec) -> str:
+        command = shlex.join(["keep_process", *env, *boot.argv])
     # The subshell has the traps, so TERM ends the outer one before it gets to the epilogue.
-    return f"({shlex.join(words)})\n{node.epilogue}\n" if node.epilogue else f"{shlex.join(words)}\n"
+    return text + (f"({command})\n{node.epilogue}\n" if node.epilogue else f"{command}\n")
 
 
 def stop_script(host: Hardware, name: NodeName) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from skyhop.node.shell import quote
 from skyhop.placement.plan import ClusterPlan
+from skyhop.providers import images
 from skyhop.providers.slurm.settings import SlurmSettings, shell_word
 from skyhop.spec.errors import InvalidRequest
 
@@ -110,14 +111,9 @@ def _bind_list(plan: ClusterPlan, folder: str) -> bytes:
 
 def _enroot_name(name: str) -> str:
     """The image's name for enroot, which separates the registry with `#`."""
-    registry, slash, rest = name.partition("/")
-    if "#" in name or not slash or not (re.search(r"[.:]", registry) or registry == "localhost"):
+    if "#" in name or not images.names_registry(name):
         return name
-    return rest if registry == "docker.io" else f"{registry}#{rest}"
-
-
-def _container_name(plan: ClusterPlan) -> str:
-    return f"--container-name={plan.backend_name}"
+    return name.replace("/", "#", 1).removeprefix(f"{images.HUB}#")
 
 
 def shell_functions(plan: ClusterPlan, runtime: str, folder: str) -> bytes:
@@ -125,11 +121,8 @@ def shell_functions(plan: ClusterPlan, runtime: str, folder: str) -> bytes:
     name, binds = image(plan) or "", _bind_list(plan, folder) if runtime else b""
     pull_image, launch_step, contain = b":", b'srun "$@"', b'exec "$@"'
     if runtime == PYXIS:
-        flags = (
-            f"--container-image={_enroot_name(name)}",
-            _container_name(plan),
-            *("--container-remap-root", "--container-writable", "--no-container-mount-home"),
-        )
+        flags = [f"--container-image={_enroot_name(name)}", *step_flags(plan, runtime)]
+        flags += ["--container-writable", "--no-container-mount-home"]
         # What is mounted must exist.
         pull_image = b'[ -z "$tmpdir" ] || srun --overlap --ntasks-per-node=1 mkdir -p "$tmpdir"'
         launch_step = b'srun %s --container-mounts=%s "$@"' % (b" ".join(map(quote, flags)), binds)
@@ -157,5 +150,5 @@ def shell_functions(plan: ClusterPlan, runtime: str, folder: str) -> bytes:
 
 
 def step_flags(plan: ClusterPlan, runtime: str) -> Sequence[str]:
-    """The flags with which a later srun joins the running container."""
-    return [_container_name(plan), "--container-remap-root"] if runtime == PYXIS else []
+    """The flags with which an srun makes or joins the container."""
+    return [f"--container-name={plan.backend_name}", "--container-remap-root"] if runtime == PYXIS else []

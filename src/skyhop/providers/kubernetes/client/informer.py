@@ -8,6 +8,7 @@ import random
 import time
 from collections.abc import AsyncIterator, Callable
 from copy import copy
+from dataclasses import dataclass
 
 from skyhop.common.backoff import Backoff
 from skyhop.providers.kubernetes.client.api import KubeApi, Query
@@ -27,29 +28,20 @@ class _EventTooLarge(Unreachable):
     """An event is larger than any object can be. Resuming would meet it again, so the informer lists."""
 
 
+@dataclass(eq=False)
 class Informer:
-    """Lists and watches for as long as its owner runs `run`.
+    """Lists and watches for as long as its owner runs `run`."""
 
-    transform: cuts an object down to what is worth holding, or drops it with None.
-    on_change: called with an object that came, changed or went, and whether it is still there.
-    on_health: called when `error` is set or cleared, and after a gap in which changes may have been missed.
-    defer_pages_s: if the first list has several pages, the rest is read after watching for this long.
-    """
+    api: KubeApi
+    path: str
+    query: Query
+    transform: Callable[[Json], Json | None]  # cuts an object down to what is worth holding; None drops it
+    on_change: Callable[[Json, bool], None]  # takes one that came, changed or went, and if it is still there
+    # Called when `error` is set or cleared, and after a gap in which changes may have been missed.
+    on_health: Callable[[], None] = lambda: None
+    defer_pages_s: float = 0  # if the first list has several pages, the rest is read after this long
 
-    def __init__(
-        self,
-        api: KubeApi,
-        path: str,
-        query: Query,
-        *,
-        transform: Callable[[Json], Json | None],
-        on_change: Callable[[Json, bool], None],
-        on_health: Callable[[], None] = lambda: None,
-        defer_pages_s: float = 0,
-    ) -> None:
-        self._api, self._path, self._query = api, path, query
-        self._transform, self._on_change, self._on_health = transform, on_change, on_health
-        self._defer_pages_s = defer_pages_s
+    def __post_init__(self) -> None:
         self._items: dict[str, Json] = {}
         self._version: str | None = None
         self._first_list_done = asyncio.Event()
@@ -78,14 +70,14 @@ class Informer:
         self.error = error
         self._first_list_done.set()
         if changed:
-            self._on_health()
+            self.on_health()
 
     async def run(self) -> None:
         failures = 0
         try:
             while True:
                 started = time.monotonic()
-                await self._sync_until_interrupted()
+                await self._list_and_watch()
                 if time.monotonic() - started > _BACKOFF.max_s and self.error is None:
                     failures = 0
                     continue
@@ -96,40 +88,37 @@ class Informer:
                 except TimeoutError:
                     failures += 1
         finally:
-            self.error = Unreachable(f"The watch on Kubernetes context {self._api.name!r} was closed.")
+            self.error = Unreachable(f"The watch on Kubernetes context {self.api.name!r} was closed.")
             self._first_list_done.set()
 
-    async def _sync_until_interrupted(self) -> None:
+    async def _list_and_watch(self) -> None:
+        """Runs until the watch ends, fails or is interrupted."""
         try:
             async with asyncio.timeout(None) as self._interrupt:
-                await self._list_and_watch()
-        except TimeoutError:
-            self._version = None
+                if self._version is None:
+                    await self._list()
+                    if self._first_list_done.is_set() and self.error is None:
+                        self.on_health()
+                await self._watch()
+            return
+        except TimeoutError:  # interrupted
+            failure = None
+        except ProviderError as error:
+            failure = error
+        except Exception:
+            _log.exception("The watch on %s failed", self.path)
+            failure = Unreachable(f"The watch on context {self.api.name!r} failed. See the server's log.")
         finally:
             self._interrupt = None
-
-    async def _list_and_watch(self) -> None:
-        try:
-            if self._version is None:
-                await self._list()
-                if self._first_list_done.is_set() and self.error is None:
-                    self._on_health()
-            await self._watch()
-        except ProviderError as error:
-            self._version = None  # list again, so that the copy is whole before anyone trusts it
-            self._set_error(error)
-        except Exception:
-            _log.exception("The watch on %s failed", self._path)
-            self._version = None
-            self._set_error(
-                Unreachable(f"The watch on context {self._api.name!r} failed. See the server's log.")
-            )
+        self._version = None  # list again, so that the copy is whole before anyone trusts it
+        if failure:
+            self._set_error(failure)
 
     async def _list(self) -> None:
         listed: dict[str, Json] = {}
-        defer_pages_s, self._defer_pages_s = self._defer_pages_s, 0
-        async for page in self._api.pages(self._path, self._query):
-            listed.update((name_of(item), kept) for item in page["items"] if (kept := self._transform(item)))
+        defer_pages_s, self.defer_pages_s = self.defer_pages_s, 0
+        async for page in self.api.pages(self.path, self.query):
+            listed.update((name_of(item), kept) for item in page["items"] if (kept := self.transform(item)))
             self._version = page["metadata"]["resourceVersion"]
             if defer_pages_s and page["metadata"].get("continue") and self._interrupt:
                 self._interrupt.reschedule(asyncio.get_running_loop().time() + defer_pages_s)
@@ -137,25 +126,20 @@ class Informer:
         before, self._items = self._items, listed
         for name, item in before.items():
             if name not in listed:
-                self._on_change(item, False)
+                self.on_change(item, False)
         for name, item in listed.items():
             if before.get(name) != item:
-                self._on_change(item, True)
+                self.on_change(item, True)
 
     async def _watch(self) -> None:
         seconds = random.randint(*_WATCH_S)
-        query = {
-            **self._query,
-            "watch": "true",
-            "allowWatchBookmarks": "true",
-            "resourceVersion": self._version or "",
-            "timeoutSeconds": seconds,
-        }
-        async with self._api.stream(self._path, query, quiet_s=seconds + _LATE_END_S) as chunks:
+        query = {**self.query, "watch": "true", "allowWatchBookmarks": "true"}
+        query |= {"resourceVersion": self._version or "", "timeoutSeconds": seconds}
+        async with self.api.stream(self.path, query, quiet_s=seconds + _LATE_END_S) as chunks:
             self._set_error(None)
             try:
                 async for line in _lines(chunks):
-                    event = self._api.decode(line)
+                    event = self.api.decode(line)
                     if event["type"] == "ERROR":  # nearly always 410: our version is too old
                         self._version = None
                         return
@@ -164,19 +148,19 @@ class Informer:
                 raise
             except Unreachable:
                 # Proxies cut idle streams, or stop passing them on. A ping tells if the server is well.
-                await self._api.ping()
+                await self.api.ping()
 
     def _apply(self, change: str, item: Json) -> None:
         self._version = item["metadata"]["resourceVersion"]
-        kept = None if change == "BOOKMARK" else self._transform(item)
+        kept = None if change == "BOOKMARK" else self.transform(item)
         if kept is None:
             return
         if change == "DELETED":
             self._items.pop(name_of(item), None)
-            self._on_change(kept, False)
+            self.on_change(kept, False)
         elif self._items.get(name_of(item)) != kept:
             self._items[name_of(item)] = kept
-            self._on_change(kept, True)
+            self.on_change(kept, True)
 
 
 async def _lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 Json = dict[str, Any]
+HOSTNAME_LABEL = "kubernetes.io/hostname"
 
 
 def dig(data: Any, *keys: str) -> Any:
@@ -20,6 +21,10 @@ def dig(data: Any, *keys: str) -> Any:
 
 def name_of(item: Json) -> str:
     return str(item["metadata"]["name"])
+
+
+def uid_of(item: Json) -> str:
+    return str(item["metadata"]["uid"])
 
 
 def labels_of(item: Json) -> dict[str, str]:

@@ -178,10 +178,8 @@ class _WebsocketStream(ABC):
 
 
 class ExecStream(_WebsocketStream):
-    def __init__(self, socket: Any, pod: str, pool: ConnectionPool) -> None:
-        self._code: int | None = None
-        self._problem: str | None = None
-        super().__init__(socket, pod, pool)
+    _code: int | None = None
+    _problem: str | None = None
 
     async def _receive(self, channel: int, data: bytes) -> None:
         if channel in (_STDOUT, _STDERR):
@@ -249,10 +247,10 @@ def _exit_code(status: object) -> int | None:
 
 class PortForward(_WebsocketStream):
     def __init__(self, socket: Any, pod: str, pool: ConnectionPool, port: int) -> None:
+        super().__init__(socket, pod, pool)
         self._port = port
         self._prefixed_channels: set[int] = set()
         self._problem = b""
-        super().__init__(socket, pod, pool)
 
     async def _receive(self, channel: int, data: bytes) -> None:
         if channel not in self._prefixed_channels:  # each channel starts with the port's number

@@ -13,19 +13,12 @@ from collections.abc import Awaitable, Callable
 
 import msgspec
 
+from skyhop.common.text import plural
 from skyhop.providers.error_text import extract_cause
 from skyhop.providers.kubernetes import ownership
 from skyhop.providers.kubernetes.client import kinds, streams
 from skyhop.providers.kubernetes.client.api import KubeApi
-from skyhop.providers.kubernetes.client.objects import (
-    Json,
-    condition,
-    dig,
-    is_terminating,
-    is_true,
-    labels_of,
-    name_of,
-)
+from skyhop.providers.kubernetes.client.objects import Json, condition, dig, is_terminating, is_true, name_of
 from skyhop.providers.kubernetes.hosting import manifests
 from skyhop.providers.kubernetes.hosting.manifests import KEY, MODE, PORT, TOKEN
 from skyhop.providers.kubernetes.hosting.values import Release, Values, merge_values
@@ -35,6 +28,10 @@ from skyhop.wire.deployment import Order
 _VALUES = "skyhop/values"  # on the Secret, which outlives a removal and is made before the rest
 _DATA_KINDS = (kinds.NAMESPACE.name, kinds.SECRET.name, kinds.CLAIM.name)
 _KEY_VARIABLE = "SKYHOP_ENCRYPTION_KEY"
+_POLL_S = 0.5
+# By size, since an older Kubernetes cannot end a process's input. It is all read even after a failure,
+# because an exec whose input is stuck never ends.
+_RESTORE = 'head -c "$1" | { skyhop api restore --replace -; code=$?; cat >/dev/null; exit $code; }'
 
 KeyCheck = Callable[[str | None], bool]
 
@@ -46,7 +43,7 @@ class Installer:
         self._keys_path = kinds.SECRET.path(release.namespace, f"{release.name}-keys")
 
     async def apply(self) -> str:
-        api, release, order = self._api, self._release, self._order
+        release, order = self._release, self._order
         deployment, keys = await self._get_installed()
         before = _stored_values(keys)
         values = merge_values(release, order, before)
@@ -61,11 +58,11 @@ class Installer:
             old = manifests.render(release, msgspec.convert(before, Values))
             await self._delete([item for item in old if _path(item) not in map(_path, objects)])
         if order.restore:
-            await restore(api, manifests.render_restore_pod(release, values), order.timeout_s)
+            await self._restore(manifests.render_restore_pod(release, values))
         await self._annotate(kinds.CLAIM.path(release.namespace, values.claim), MODE, values.mode)
         await self._annotate(self._keys_path, _VALUES, msgspec.json.encode(values).decode())
         await self._put(wanted)
-        await wait_for_deployment(api, release, values.claim, order.timeout_s)
+        await self._wait("the server", lambda: self._rollout_blocker(values.claim))
         return self._next_steps(values)
 
     async def remove(self) -> str:
@@ -77,7 +74,7 @@ class Installer:
         objects = manifests.render(release, values)
         wide = {"name": manifests.grant_name(release)}
         await self._delete([kinds.CLUSTER_ROLE.new(wide), kinds.CLUSTER_ROLE_BINDING.new(wide), *objects])
-        await wait_for_no_pods(self._api, release, order.timeout_s)
+        await self._wait("the removal", self._removal_blocker)
         tasks = f"Whatever runs in namespace {values.task_namespace} goes on."
         if not order.delete_data:
             kept = f"Claim {values.claim} and secret {release.name}-keys are kept, for the next deploy."
@@ -150,13 +147,11 @@ class Installer:
     async def _check_ownership(self, item: Json) -> None:
         found = None if item["kind"] in _DATA_KINDS else await self._api.get(_path(item))
         if found and not self._owns(found):
-            raise InvalidRequest(
-                f"There is a {item['kind']} {name_of(item)} that is not skyhop's.",
-                hint="Give another --name.",
-            )
+            message = f"There is a {item['kind']} {name_of(item)} that is not skyhop's."
+            raise InvalidRequest(message, hint="Give another --name.")
 
     def _owns(self, item: Json) -> bool:
-        return manifests.labels(self._release).items() <= labels_of(item).items()
+        return ownership.has_labels(item, manifests.labels(self._release))
 
     async def _put(self, item: Json) -> None:
         api, path = self._api, _path(item)
@@ -185,13 +180,77 @@ class Installer:
             if (found := await self._api.get(_path(item), tolerate=unseen)) and self._owns(found):
                 await self._api.delete(kinds.of(item), found)
 
+    async def _restore(self, pod: Json) -> None:
+        """Runs `skyhop api restore` in `pod`, on the file that is this process's stdin."""
+        api, namespace, name = self._api, self._release.namespace, name_of(pod)
+        path = kinds.POD.path(namespace, name)
+
+        async def delete_pod() -> str | None:
+            found = await api.request("DELETE", path, {"gracePeriodSeconds": 1}, tolerate=(404,))
+            return "its pod is ending" if found else None
+
+        async def blocker() -> str | None:
+            return _explain_unready(await api.get(path, tolerate=()) or {})
+
+        await self._wait("an earlier restore", delete_pod)
+        await api.create(pod)
+        try:
+            await self._wait("the restore", blocker)
+            argv = ["sh", "-c", _RESTORE, "sh", str(os.fstat(sys.stdin.fileno()).st_size)]
+            process = await streams.execute(api, namespace, name, manifests.CONTAINER, argv, tty=False)
+            try:
+                while piece := await asyncio.to_thread(sys.stdin.buffer.read, 1 << 20):
+                    await process.write(piece)
+                if await process.wait():
+                    cause = (await process.read_stderr()).decode(errors="replace").strip()
+                    raise CommandError(f"The restore failed in the cluster. {cause.removeprefix('Error: ')}")
+                print((await process.read()).decode(errors="replace").strip(), file=sys.stderr)
+            finally:
+                await process.close()
+        finally:
+            await delete_pod()
+
+    async def _wait(self, what: str, blocker: Callable[[], Awaitable[str | None]]) -> None:
+        """Waits until `blocker` gives no reason to, and prints each reason once."""
+        timeout_s, kubectl = self._order.timeout_s, f"kubectl -n {self._release.namespace}"
+        deadline, printed = time.monotonic() + timeout_s, set()
+        while reason := await blocker():
+            if time.monotonic() > deadline:
+                raise Unreachable(
+                    f"Gave up waiting for {what} after {timeout_s:g} s: {reason.rstrip('.')}.",
+                    hint=f"`{kubectl} describe pods` and `logs` say more. It is safe to run this again.",
+                )
+            if reason not in printed:
+                print(f"Waiting for {what}: {reason}", file=sys.stderr, flush=True)
+            printed.add(reason)
+            await asyncio.sleep(_POLL_S)
+
+    async def _rollout_blocker(self, claim: str) -> str | None:
+        name, namespace = self._release
+        found = await self._api.get(kinds.DEPLOYMENT.path(namespace, name), tolerate=()) or {}
+        status, wanted = found.get("status", {}), found["spec"]["replicas"]
+        counts = {status.get(count, 0) for count in ("replicas", "updatedReplicas", "readyReplicas")}
+        if status.get("observedGeneration") == found["metadata"]["generation"] and counts == {wanted}:
+            return None
+        reasons = map(_explain_unready, await self._server_pods())
+        refused = condition(found, "ReplicaFailure").get("message")
+        unbound = await _explain_unbound(self._api, namespace, claim)
+        return refused or unbound or next(filter(None, reasons), "the rollout is under way")
+
+    async def _removal_blocker(self) -> str | None:
+        return "its pods are ending" if await self._server_pods() else None
+
+    async def _server_pods(self) -> list[Json]:
+        query = ownership.selector(manifests.labels(self._release))
+        return await self._api.items(kinds.POD.path(self._release.namespace), query)
+
     def _next_steps(self, values: Values) -> str:
         name, namespace = self._release
         kubectl, field = f"kubectl -n {namespace}", f"jsonpath='{{.data.{TOKEN}}}'"
         token = f"Its first token:  {kubectl} get secret {name}-keys -o {field} | base64 -d"
         if self._order.restore:  # the Secret's token counts only in a database that had no user
             token = "The backup's users and tokens work as before."
-        replicas = f"{values.replicas} replicas" if values.replicas > 1 else f"{values.replicas} replica"
+        replicas = plural(values.replicas, "replica")
         return (
             f"Server {name} is ready: {replicas} on {values.mode}, with tasks in namespace "
             f"{values.task_namespace}.\n"
@@ -242,69 +301,6 @@ def _path(item: Json) -> str:
     return kinds.of(item).path(item["metadata"].get("namespace"), name_of(item))
 
 
-_POLL_S = 0.5
-# By size, since an older Kubernetes cannot end a process's input. It is all read even after a failure,
-# because an exec whose input is stuck never ends.
-_RESTORE = 'head -c "$1" | { skyhop api restore --replace -; code=$?; cat >/dev/null; exit $code; }'
-
-
-async def wait_for_deployment(api: KubeApi, release: Release, claim: str, timeout_s: float) -> None:
-    async def blocker() -> str | None:
-        found = await api.get(kinds.DEPLOYMENT.path(release.namespace, release.name), tolerate=()) or {}
-        status, wanted = found.get("status", {}), found["spec"]["replicas"]
-        counts = {status.get(count, 0) for count in ("replicas", "updatedReplicas", "readyReplicas")}
-        if status.get("observedGeneration") == found["metadata"]["generation"] and counts == {wanted}:
-            return None
-        reasons = (_explain_unready(pod) for pod in await _server_pods(api, release))
-        refused = condition(found, "ReplicaFailure").get("message")
-        unbound = await _explain_unbound(api, release.namespace, claim)
-        return refused or unbound or next(filter(None, reasons), "the rollout is under way")
-
-    await _wait("the server", blocker, timeout_s, release.namespace)
-
-
-async def wait_for_no_pods(api: KubeApi, release: Release, timeout_s: float) -> None:
-    async def blocker() -> str | None:
-        return "its pods are ending" if await _server_pods(api, release) else None
-
-    await _wait("the removal", blocker, timeout_s, release.namespace)
-
-
-async def restore(api: KubeApi, pod: Json, timeout_s: float) -> None:
-    """Runs `skyhop api restore` in `pod`, on the file that is this process's stdin."""
-    namespace, name = pod["metadata"]["namespace"], name_of(pod)
-    path = kinds.POD.path(namespace, name)
-
-    async def delete_pod() -> str | None:
-        found = await api.request("DELETE", path, {"gracePeriodSeconds": 1}, tolerate=(404,))
-        return "its pod is ending" if found else None
-
-    async def blocker() -> str | None:
-        return _explain_unready(await api.get(path, tolerate=()) or {})
-
-    await _wait("an earlier restore", delete_pod, timeout_s, namespace)
-    await api.create(pod)
-    try:
-        await _wait("the restore", blocker, timeout_s, namespace)
-        argv = ["sh", "-c", _RESTORE, "sh", str(os.fstat(sys.stdin.fileno()).st_size)]
-        process = await streams.execute(api, namespace, name, manifests.CONTAINER, argv, tty=False)
-        try:
-            while piece := await asyncio.to_thread(sys.stdin.buffer.read, 1 << 20):
-                await process.write(piece)
-            if await process.wait():
-                cause = (await process.read_stderr()).decode(errors="replace").strip()
-                raise CommandError(f"The restore failed in the cluster. {cause.removeprefix('Error: ')}")
-            print((await process.read()).decode(errors="replace").strip(), file=sys.stderr)
-        finally:
-            await process.close()
-    finally:
-        await delete_pod()
-
-
-async def _server_pods(api: KubeApi, release: Release) -> list[Json]:
-    return await api.items(kinds.POD.path(release.namespace), ownership.selector(manifests.labels(release)))
-
-
 async def _explain_unbound(api: KubeApi, namespace: str, name: str) -> str | None:
     claim = await api.get(kinds.CLAIM.path(namespace, name))
     if dig(claim, "status", "phase") != "Pending":
@@ -327,20 +323,3 @@ def _explain_unready(pod: Json) -> str | None:
         return f"pod {name_of(pod)} failed: {output.strip().splitlines()[-1]}"
     cause = dig(status, "state", "waiting", "message") or condition(pod, "PodScheduled").get("message")
     return f"pod {name_of(pod)}: {extract_cause(cause)}" if cause else f"pod {name_of(pod)} is not ready yet"
-
-
-async def _wait(
-    what: str, blocker: Callable[[], Awaitable[str | None]], timeout_s: float, namespace: str
-) -> None:
-    deadline, printed = time.monotonic() + timeout_s, set()
-    while reason := await blocker():
-        if time.monotonic() > deadline:
-            raise Unreachable(
-                f"Gave up waiting for {what} after {timeout_s:g} s: {reason.rstrip('.')}.",
-                hint=f"`kubectl -n {namespace} describe pods` and `logs` say more. It is safe to run this "
-                "again.",
-            )
-        if reason not in printed:
-            print(f"Waiting for {what}: {reason}", file=sys.stderr, flush=True)
-        printed.add(reason)
-        await asyncio.sleep(_POLL_S)

@@ -7,7 +7,7 @@ import json
 
 from skyhop.providers.kubernetes import rbac
 from skyhop.providers.kubernetes.client import kinds
-from skyhop.providers.kubernetes.client.objects import Json
+from skyhop.providers.kubernetes.client.objects import HOSTNAME_LABEL, Json
 from skyhop.providers.kubernetes.hosting.values import Release, Values
 
 MODE = "skyhop/database"
@@ -122,7 +122,7 @@ def _deployment(release: Release, values: Values) -> Json:
 
 
 def _pod_spec(release: Release, values: Values) -> Json:
-    apart = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
+    apart = {"maxSkew": 1, "topologyKey": HOSTNAME_LABEL, "whenUnsatisfiable": "ScheduleAnyway"}
     return {
         "serviceAccountName": release.name,
         "enableServiceLinks": False,

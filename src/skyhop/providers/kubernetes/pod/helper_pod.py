@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Sequence
 from contextlib import suppress
 
-from skyhop.common.tasks import TaskSet
+from skyhop.common.tasks import TaskSet, gather_all
 from skyhop.providers.base import Phase
 from skyhop.providers.error_text import extract_cause
 from skyhop.providers.kubernetes import ownership
@@ -37,6 +36,14 @@ def render(
     """The pod, with `patch` merged into its spec. `script` writes its output to /dev/termination-log."""
     name = ownership.dns_name(f"skyhop-{purpose}-{node}", f"{installation}/{purpose}/{node}/{patch}")
     labels = ownership.owner_labels(installation) | {ownership.HELPER: purpose}
+    container = {
+        "name": purpose,
+        "image": settings.default_image,
+        "imagePullPolicy": pull_policy(settings.default_image),
+        "command": ["sh", "-c", literal(script)],
+        "resources": {"requests": {"cpu": "1m", "memory": "32Mi"}, "limits": {"cpu": "1", "memory": "256Mi"}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
     spec = {
         "nodeName": node,
         "restartPolicy": "Never",
@@ -45,23 +52,10 @@ def render(
         "automountServiceAccountToken": False,
         "tolerations": [{"operator": "Exists"}],
         "imagePullSecrets": dig(settings.pod_config, "spec", "imagePullSecrets") or [],
-        "containers": [
-            {
-                "name": purpose,
-                "image": settings.default_image,
-                "imagePullPolicy": pull_policy(settings.default_image),
-                "command": ["sh", "-c", literal(script)],
-                "resources": {
-                    "requests": {"cpu": "1m", "memory": "32Mi"},
-                    "limits": {"cpu": "1", "memory": "256Mi"},
-                },
-                "terminationMessagePolicy": "FallbackToLogsOnError",
-            }
-        ],
+        "containers": [container],
     }
-    return kinds.POD.new(
-        ownership.metadata(name, namespace, settings, labels), spec=merge_pod_config(spec, patch)
-    )
+    meta = ownership.metadata(name, namespace, settings, labels)
+    return kinds.POD.new(meta, spec=merge_pod_config(spec, patch))
 
 
 async def run(api: KubeApi, pod: Json) -> str:
@@ -106,10 +100,8 @@ async def _wait_for_output(changes: asyncio.Queue[tuple[Json, bool]]) -> str:
         raise NoCapacity(reason) from None
 
 
-async def delete_leftovers(api: KubeApi, installation: str, namespace: str, purpose: str) -> Sequence[str]:
-    """Removes the pods that interrupted runs left, and gives their names."""
+async def delete_leftovers(api: KubeApi, installation: str, namespace: str, purpose: str) -> int:
+    """Removes the pods that interrupted runs left, and counts them."""
     query = ownership.selector(ownership.owner_labels(installation) | {ownership.HELPER: purpose})
     pods = await api.items(kinds.POD.path(namespace), query, accept=METADATA_ONLY)
-    for pod in pods:
-        await api.delete(kinds.POD, pod)
-    return [name_of(pod) for pod in pods]
+    return len(await gather_all(api.delete(kinds.POD, pod) for pod in pods))

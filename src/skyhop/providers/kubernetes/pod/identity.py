@@ -7,7 +7,7 @@ import base64
 import msgspec
 from msgspec.structs import replace
 
-from skyhop.placement.plan import ClusterPlan, RegistryLogin
+from skyhop.providers import images
 from skyhop.providers.kubernetes import ownership, rbac
 from skyhop.providers.kubernetes.client import kinds
 from skyhop.providers.kubernetes.client.credentials import read_token
@@ -29,35 +29,38 @@ def uploads_kubeconfig(settings: KubeSettings) -> bool:
     return settings.remote_identity.upper() == "LOCAL_CREDENTIALS"
 
 
-def _kubeconfig_secret_name(plan: ClusterPlan) -> str:
-    return f"{plan.backend_name}-kubeconfig"
-
-
-def pod_patch(plan: ClusterPlan, settings: KubeSettings) -> Json:
+def pod_patch(kube: KubePlan) -> Json:
     """What the identity adds to a pod's spec."""
+    settings = kube.settings
     if uploads_kubeconfig(settings):
         main = {
             "env": [{"name": "KUBECONFIG", "value": f"{_FOLDER}/config"}],
             "volumeMounts": [{"name": "kubeconfig", "mountPath": _FOLDER, "readOnly": True}],
         }
-        return {
-            "containers": [main],
-            "volumes": [{"name": "kubeconfig", "secret": {"secretName": _kubeconfig_secret_name(plan)}}],
-        }
+        volume = {"name": "kubeconfig", "secret": {"secretName": kube.secret_name("kubeconfig")}}
+        return {"containers": [main], "volumes": [volume]}
     if settings.remote_identity.upper() == "NO_UPLOAD":
         return {}
     return {"serviceAccountName": ACCOUNT if creates_account(settings) else settings.remote_identity}
 
 
-def render(kube: KubePlan) -> list[Json]:
-    """The identity's objects. The Secret's content is left out, since a dry run prints it."""
+def render(kube: KubePlan, context: KubeContext | None = None) -> list[Json]:
+    """The objects. Secrets have their content only if `context` is given, since a dry run prints them."""
+    objects = []
     if creates_account(kube.settings):  # shared by the namespace's clusters, and so never removed
         labels = ownership.owner_labels(kube.plan.installation)
-        return rbac.render_account(ownership.metadata(ACCOUNT, kube.namespace, kube.settings, labels))
+        objects = rbac.render_account(ownership.metadata(ACCOUNT, kube.namespace, kube.settings, labels))
     if uploads_kubeconfig(kube.settings):
-        meta = kube.metadata(_kubeconfig_secret_name(kube.plan))
-        return [kinds.SECRET.new(meta, stringData={"config": "<the kubeconfig of this context>"})]
-    return []
+        text = (
+            _portable_kubeconfig(context, kube.namespace) if context else "<the kubeconfig of this context>"
+        )
+        meta = kube.metadata(kube.secret_name("kubeconfig"))
+        objects.append(kinds.SECRET.new(meta, stringData={"config": text}))
+    if login := kube.plan.registry_login:
+        data = {".dockerconfigjson": images.docker_config(login) if context else "<the registry login>"}
+        meta = kube.metadata(kube.secret_name("registry"))
+        objects.append(kinds.SECRET.new(meta, type="kubernetes.io/dockerconfigjson", stringData=data))
+    return objects
 
 
 def warnings(context: KubeContext, settings: KubeSettings) -> list[str]:
@@ -70,8 +73,8 @@ def warnings(context: KubeContext, settings: KubeSettings) -> list[str]:
     ]
 
 
-def fill_kubeconfig_secret(secret: Json, context: KubeContext) -> Json:
-    """Adds a kubeconfig of that one context, with every file that it names inlined."""
+def _portable_kubeconfig(context: KubeContext, namespace: str) -> str:
+    """A kubeconfig of that one context, with every file that it names inlined."""
 
     def inlined(data: str | None, path: str | None) -> str | None:
         return base64.b64encode(pem).decode() if (pem := context.pem(data, path, "certificate")) else None
@@ -88,7 +91,7 @@ def fill_kubeconfig_secret(secret: Json, context: KubeContext) -> Json:
         client_certificate_data=inlined(user.client_certificate_data, user.client_certificate),
         client_key_data=inlined(user.client_key_data, user.client_key),
     )
-    name, namespace = context.name, secret["metadata"]["namespace"]
+    name = context.name
     document = {
         "apiVersion": "v1",
         "kind": "Config",
@@ -97,39 +100,4 @@ def fill_kubeconfig_secret(secret: Json, context: KubeContext) -> Json:
         "clusters": [{"name": name, "cluster": cluster}],
         "users": [{"name": name, "user": user}],
     }
-    return secret | {"stringData": {"config": msgspec.json.encode(document).decode()}}
-
-
-REGISTRY_SECRET_TYPE = "kubernetes.io/dockerconfigjson"
-_REGISTRY_KEY = ".dockerconfigjson"
-_HUB = "docker.io"  # what an image with no host is pulled from
-
-
-def registry_secret_name(plan: ClusterPlan) -> str:
-    return f"{plan.backend_name}-registry"
-
-
-def _registry_host(login: RegistryLogin) -> str:
-    server = login.server.rpartition("://")[2].strip("/")
-    return _HUB if not server or f".{server.partition('/')[0]}".endswith(f".{_HUB}") else server
-
-
-def qualify_image(image: str, login: RegistryLogin | None) -> str:
-    """Puts the login's registry in front of an image that names none."""
-    first, slash, _ = image.partition("/")
-    has_host = slash and ("." in first or ":" in first or first == "localhost")
-    registry = _registry_host(login) if login else _HUB
-    return image if has_host or registry == _HUB else f"{registry}/{image}"
-
-
-def render_registry_secret(kube: KubePlan) -> list[Json]:
-    """The pull Secret, without its content, since a dry run prints it."""
-    meta, data = kube.metadata(registry_secret_name(kube.plan)), {_REGISTRY_KEY: "<the registry login>"}
-    secret = kinds.SECRET.new(meta, type=REGISTRY_SECRET_TYPE, stringData=data)
-    return [secret] if kube.plan.registry_login else []
-
-
-def fill_registry_secret(secret: Json, login: RegistryLogin) -> Json:
-    auth = base64.b64encode(f"{login.username}:{login.password}".encode()).decode()
-    config = {"auths": {_registry_host(login).partition("/")[0]: {"auth": auth}}}
-    return secret | {"stringData": {_REGISTRY_KEY: msgspec.json.encode(config).decode()}}
+    return msgspec.json.encode(document).decode()

@@ -1,7 +1,8 @@
-"""Builds a node's pod from a plan. Pure."""
+"""Builds a node's pod from a plan, and the Job that restarts an unattended one. Pure."""
 
 from __future__ import annotations
 
+import base64
 import math
 import re
 from typing import Annotated, Any
@@ -11,11 +12,12 @@ from msgspec import Meta, Struct
 
 from skyhop.node.boot import GRACE_VARIABLE, NODE_GRACE_S, boot
 from skyhop.placement.plan import ClusterPlan
+from skyhop.providers import images
 from skyhop.providers.kubernetes import accelerators, fuse, ownership
 from skyhop.providers.kubernetes.client import kinds
-from skyhop.providers.kubernetes.client.objects import Json, dig, literal
+from skyhop.providers.kubernetes.client.objects import HOSTNAME_LABEL, Json, dig, literal
 from skyhop.providers.kubernetes.kube_nodes import SPOT_LABELS
-from skyhop.providers.kubernetes.pod import batch_job, early_ready, identity, mounts
+from skyhop.providers.kubernetes.pod import identity, mounts
 from skyhop.providers.kubernetes.pod.diagnosis import SCALE_UP_TIMEOUT_S, PendingTimeouts
 from skyhop.providers.kubernetes.resolved_config import KubePlan
 from skyhop.providers.kubernetes.settings import DEFAULT_IMAGE, KubeSettings
@@ -23,6 +25,9 @@ from skyhop.spec.errors import InvalidRequest
 from skyhop.spec.pod_config import merge_pod_config
 
 MAIN = "skyhop"
+ADDRESS_VARIABLE = "SKYHOP_NODE_IP"
+_INPUTS_FOLDER, _INPUTS_KEY = "/.skyhop-inputs", "inputs"
+_PREEMPTED = 143  # what the supervisor exits with after a TERM
 _TERMINATION_LOG = "/dev/termination-log"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _DAY_S = 86400.0
@@ -66,6 +71,36 @@ def render_headless_service(kube: KubePlan) -> Json:
     return kinds.SERVICE.new(meta, spec={"clusterIP": "None", "selector": kube.owner_labels})
 
 
+def render_inputs_secret(kube: KubePlan, archive: bytes | None = None) -> Json:
+    """The Secret that holds the inputs. Without the archive, it is safe to print."""
+    meta = kube.metadata(kube.secret_name("inputs"))
+    # Immutable, so that the kubelet need not watch it.
+    return kinds.SECRET.new(
+        meta, immutable=True, data={_INPUTS_KEY: base64.b64encode(archive or b"").decode()}
+    )
+
+
+def render_job(kube: KubePlan, pod: Json) -> Json:
+    """The pod as a Job, which Kubernetes restarts by itself."""
+    spec, main = pod["spec"], pod["spec"]["containers"][0]
+    spec["volumes"].append({"name": "skyhop-inputs", "secret": {"secretName": kube.secret_name("inputs")}})
+    main["volumeMounts"].append({"name": "skyhop-inputs", "mountPath": _INPUTS_FOLDER, "readOnly": True})
+    template = {key: value for key, value in pod["metadata"].items() if key in ("labels", "annotations")}
+    not_preempted = {"containerName": main["name"], "operator": "NotIn", "values": [_PREEMPTED]}
+    # Any other end is the job's own, or a kill for memory, and is the server's to judge.
+    rules = [
+        {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+        {"action": "FailJob", "onExitCodes": not_preempted},
+    ]
+    job = {
+        "backoffLimit": 2**31 - 1,
+        "podReplacementPolicy": "Failed",  # not while the old pod terminates: two attempts never run at once
+        "podFailurePolicy": {"rules": rules},
+        "template": {"metadata": template, "spec": spec},
+    }
+    return kinds.JOB.new(kube.metadata(kube.plan.node_name(0)), spec=job)
+
+
 def pending_timeouts(kube: KubePlan) -> PendingTimeouts:
     plan, settings = kube.plan, kube.settings
     waits = [min(60.0, 10 + 0.2 * (plan.num_nodes - 1))]
@@ -90,9 +125,7 @@ def pending_timeouts(kube: KubePlan) -> PendingTimeouts:
 
 
 def pull_policy(image: str) -> str:
-    last = image.rpartition("/")[2]
-    moving = "@" not in last and last.partition(":")[2] in ("", "latest")
-    return "Always" if moving else "IfNotPresent"
+    return "Always" if images.is_floating(image) else "IfNotPresent"
 
 
 def _image(kube: KubePlan) -> str:
@@ -101,12 +134,16 @@ def _image(kube: KubePlan) -> str:
         named = named.get(kube.resolved.context) or named.get("docker")
     if not named or named.startswith("skypilot:"):  # a tag for one of SkyPilot's own default images
         return (settings.default_gpu_image if kube.resolved.accelerator else None) or settings.default_image
-    return identity.qualify_image(named.removeprefix("docker:"), kube.plan.registry_login)
+    return images.qualify(named.removeprefix("docker:"), kube.plan.registry_login)
 
 
 def _apply_pod_config(pod: Json, settings: KubeSettings) -> Json:
     merged = merge_pod_config(pod, settings.pod_config)
-    _check_shape(merged)
+    try:
+        msgspec.convert(merged, _PodShape)
+    except msgspec.ValidationError as error:
+        message = f"kubernetes.pod_config does not give a valid pod: {error}."
+        raise InvalidRequest(message, hint="Fix it there.") from None
     return merged
 
 
@@ -118,13 +155,15 @@ def _build(kube: KubePlan, rank: int) -> tuple[Json, list[str]]:
     pod = _apply_pod_config(base, settings)
     overridden = _restore_own_fields(pod, base, kube.owner_labels | {ownership.RANK: str(rank)})
     spec, main = pod["spec"], pod["spec"]["containers"][0]
-    _set_grace_variable(spec)
+    if isinstance(grace_s := spec.get("terminationGracePeriodSeconds"), int):  # `pod_config` may change it
+        grace = {"name": GRACE_VARIABLE, "value": f"{grace_s:d}"}
+        main["env"] = [grace if each.get("name") == GRACE_VARIABLE else each for each in main["env"]]
     main.setdefault("imagePullPolicy", pull_policy(str(main.get("image"))))
     if main.get("image") == DEFAULT_IMAGE and accelerator and accelerator.resource == accelerators.NVIDIA:
         named = {variable.get("name") for variable in main["env"]}
         main["env"] += [{"name": k, "value": v} for k, v in _DEFAULT_IMAGE_GPU_ENV.items() if k not in named]
     if plan.registry_login:  # after the merge, which would replace it
-        pull_secret = {"name": identity.registry_secret_name(plan)}
+        pull_secret = {"name": kube.secret_name("registry")}
         spec["imagePullSecrets"] = [*(spec.get("imagePullSecrets") or ()), pull_secret]
     if not spec.get("runtimeClassName"):
         spec.pop("runtimeClassName", None)
@@ -137,21 +176,13 @@ def _build(kube: KubePlan, rank: int) -> tuple[Json, list[str]]:
         defaults = {"fsGroup": group, "fsGroupChangePolicy": "OnRootMismatch"}
         spec["securityContext"] = defaults | (spec.get("securityContext") or {})
     if accelerator:
-        _require_nodes(spec, [_has_label(key, values) for key, values in accelerator.labels.items()])
+        _require_nodes(spec, [_term("matchExpressions", *label) for label in accelerator.labels.items()])
     _require_nodes(spec, _allowed_terms(kube))
     if supplied := plan.supply_mount_points or mounts.is_restricted(spec):
         mounts.add_mount_points(spec, [point for point in plan.mount_points if not point.is_bucket])
     if plan.mounts_buckets:
         fuse.attach(spec, plan, settings, supplied=supplied)
     return pod, overridden
-
-
-def _set_grace_variable(spec: Json) -> None:
-    """Tells the supervisor the pod's grace period, which `pod_config` may have changed."""
-    main, grace_s = spec["containers"][0], spec.get("terminationGracePeriodSeconds")
-    if isinstance(grace_s, int):
-        variable = {"name": GRACE_VARIABLE, "value": f"{grace_s:d}"}
-        main["env"] = [variable if each.get("name") == GRACE_VARIABLE else each for each in main["env"]]
 
 
 def _restore_own_fields(pod: Json, base: Json, own_labels: dict[str, str]) -> list[str]:
@@ -216,19 +247,15 @@ def _spec(kube: KubePlan, rank: int) -> Json:
     if plan.num_nodes > 1:
         spec |= {"hostname": plan.node_name(rank), "subdomain": ownership.service_name(plan)}
         peers = {"matchLabels": kube.owner_labels}
-        apart = {
-            "weight": 100,
-            "podAffinityTerm": {"labelSelector": peers, "topologyKey": "kubernetes.io/hostname"},
-        }
+        apart = {"weight": 100, "podAffinityTerm": {"labelSelector": peers, "topologyKey": HOSTNAME_LABEL}}
         spec["affinity"] = {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [apart]}}
     selector, tolerated = {}, []
     if resolved.accelerator:
         tolerated.append(resolved.accelerator.resource)
         if resolved.accelerator.topology:
             selector[accelerators.TOPOLOGY_LABEL] = resolved.accelerator.topology
-    if plan.choice.resources.use_spot and (
-        spot := SPOT_LABELS.get(plan.choice.offer.details.get("spot", ""))
-    ):
+    spot = SPOT_LABELS.get(plan.choice.offer.details.get("spot", ""))
+    if spot and plan.choice.resources.use_spot:
         selector[spot[0]] = spot[1]
         tolerated.append(spot[0])
     if settings.dws.enabled and not settings.queue:
@@ -240,7 +267,7 @@ def _spec(kube: KubePlan, rank: int) -> Json:
         "priorityClassName": plan.choice.resources.priority_class or settings.priority_class,
     }
     spec |= {key: value for key, value in optional.items() if value}
-    return merge_pod_config(spec, identity.pod_patch(plan, settings))
+    return merge_pod_config(spec, identity.pod_patch(kube))
 
 
 def _container(kube: KubePlan, rank: int) -> Json:
@@ -252,12 +279,11 @@ def _container(kube: KubePlan, rank: int) -> Json:
         devices=[str(index) for index in range(choice.accelerator_count)],
         leader=head if rank and kube.resolved.headless else None,
         result_file=_TERMINATION_LOG,
-        inputs=batch_job.INPUTS_PATH if kube.plan.unattended else None,
+        inputs=f"{_INPUTS_FOLDER}/{_INPUTS_KEY}" if kube.plan.unattended else None,
     )
     env = dict(start.env)
-    if (
-        not kube.resolved.accelerator
-    ):  # CUDA's images ask for every GPU of the node, and NVIDIA's runtime would grant it
+    # CUDA's images ask for every GPU of the node, and NVIDIA's runtime would grant it.
+    if not kube.resolved.accelerator:
         env["NVIDIA_VISIBLE_DEVICES"] = "void"
     argv = start.argv
     for name in (name for name, value in env.items() if value == head):
@@ -269,7 +295,10 @@ def _container(kube: KubePlan, rank: int) -> Json:
         "image": _image(kube),
         "command": command[:1],
         "args": command[1:],
-        "env": [*variables, early_ready.address_variable()],
+        "env": [
+            *variables,
+            {"name": ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+        ],
         "resources": _resources(kube),
         "terminationMessagePath": _TERMINATION_LOG,
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -280,11 +309,11 @@ def _resources(kube: KubePlan) -> Json:
     choice, limit_factor = kube.plan.choice, float(kube.settings.set_pod_resource_limits)
 
     def sized(factor: float) -> dict[str, str]:
-        cpus, memory_gb = choice.cpus * factor, choice.memory_gb * factor
-        amounts = {"cpu": _cpu_quantity(cpus), "memory": _memory_quantity(memory_gb)}
+        sizes_gb = {"memory": choice.memory_gb}
         if choice.resources.disk_size:
-            amounts["ephemeral-storage"] = _memory_quantity(choice.resources.disk_size * factor)
-        return amounts
+            sizes_gb["ephemeral-storage"] = choice.resources.disk_size
+        sizes = {name: _quantity(gb * factor, "Gi", "Mi", 1024) for name, gb in sizes_gb.items()}
+        return {"cpu": _quantity(choice.cpus * factor, "", "m", 1000), **sizes}
 
     requests, limits = sized(1), sized(limit_factor) if limit_factor else {}
     if request := kube.resolved.accelerator:
@@ -292,17 +321,15 @@ def _resources(kube: KubePlan) -> Json:
     return {"requests": requests} | ({"limits": limits} if limits else {})
 
 
-def _has_label(key: str, values: list[str]) -> Json:
-    return {"matchExpressions": [{"key": key, "operator": "In", "values": values}]}
+def _term(kind: str, key: str, values: list[str]) -> Json:
+    return {kind: [{"key": key, "operator": "In", "values": values}]}
 
 
 def _allowed_terms(kube: KubePlan) -> list[Json]:
     allowed = kube.settings.allowed_nodes
     names = sorted({*allowed.names, *kube.resolved.allowed_nodes})
-    by_name = [
-        {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [name]}]} for name in names
-    ]
-    return [*(_has_label(key, [value]) for key, value in allowed.label_selector.items()), *by_name]
+    by_label = [_term("matchExpressions", key, [value]) for key, value in allowed.label_selector.items()]
+    return by_label + [_term("matchFields", "metadata.name", [name]) for name in names]
 
 
 def _require_nodes(spec: Json, terms: list[Json]) -> None:
@@ -359,20 +386,7 @@ class _PodShape(Struct):
     spec: _SpecShape
 
 
-def _check_shape(pod: Json) -> None:
-    try:
-        msgspec.convert(pod, _PodShape)
-    except msgspec.ValidationError as error:
-        raise InvalidRequest(
-            f"kubernetes.pod_config does not give a valid pod: {error}.", hint="Fix it there."
-        ) from None
-
-
-def _cpu_quantity(cpus: float) -> str:
-    millis = max(1, round(cpus * 1000))
-    return f"{millis}m" if millis % 1000 else str(millis // 1000)
-
-
-def _memory_quantity(gb: float) -> str:
-    mebibytes = max(1, round(gb * 1024))
-    return f"{mebibytes}Mi" if mebibytes % 1024 else f"{mebibytes // 1024}Gi"
+def _quantity(amount: float, unit: str, subunit: str, subunits: int) -> str:
+    """The amount in `unit` if it is whole, or else in `subunit`, of which a unit has `subunits`."""
+    count = max(1, round(amount * subunits))
+    return f"{count}{subunit}" if count % subunits else f"{count // subunits}{unit}"

@@ -1,4 +1,9 @@
-"""Follows all of this installation's pods in one namespace through one watch, and wakes their clusters."""
+"""Follows all of this installation's pods in one namespace through one watch, and wakes their clusters.
+
+A kubelet polls its containers once a second, so a pod's status is half a second late on average. Its
+`Started` event is not, and `exec` goes by the container runtime. So a pod is asked for its address as soon
+as that event comes, and counts as running from then on.
+"""
 
 from __future__ import annotations
 
@@ -10,27 +15,35 @@ from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from ipaddress import ip_address
 
 from skyhop.common.tasks import TaskSet, cancel_and_wait
 from skyhop.providers.base import Host, NodeState, Owned, Phase
 from skyhop.providers.kubernetes import ownership
-from skyhop.providers.kubernetes.client import kinds
+from skyhop.providers.kubernetes.client import kinds, streams
 from skyhop.providers.kubernetes.client.api import KubeApi
 from skyhop.providers.kubernetes.client.informer import Informer
-from skyhop.providers.kubernetes.client.objects import Json, dig, is_finished, name_of
+from skyhop.providers.kubernetes.client.objects import Json, dig, is_finished, name_of, uid_of
 from skyhop.providers.kubernetes.kube_nodes import NodeCapacity
-from skyhop.providers.kubernetes.pod import diagnosis, early_ready
+from skyhop.providers.kubernetes.pod import diagnosis
 from skyhop.providers.kubernetes.pod.diagnosis import Diagnosis, PendingTimeouts, PodEvent, diagnose
+from skyhop.providers.kubernetes.pod.manifest import ADDRESS_VARIABLE
 from skyhop.providers.kubernetes.pod.mounts import NODE_ROOT
-from skyhop.spec.errors import ProviderError, Unreachable
+from skyhop.spec.errors import ProviderError, SkyhopError, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.wire.reasons import ReasonCode
 
 IDLE_S = 60.0
 _ABANDONED_S = 3600.0  # for a broken watch that nobody asks about
 # A busy namespace has thousands of events, and most pods have started before the old ones are needed.
-_DEFER_OLD_EVENTS_S = 2.0
+_DEFER_EVENTS_S = 2.0
 _CAPACITY_WAIT_S = 5.0
+_EXEC_TIMEOUT_S = 2
+_MAX_EARLY_PODS = 3  # with more starting at once, the extra exec would only slow the others
+STATUS_TIMEOUT_S = 120  # Kubernetes marks no pod as lost that was never reported ready
+_UNREPORTED = Diagnosis(
+    Phase.SILENT, ReasonCode.NODE_UNREACHABLE, "Its kubelet has stopped reporting, so the node may be down."
+)
 # Their hints apply only once they have timed out.
 _ORDINARY_WAITS = (
     ReasonCode.WAITING_FOR_CAPACITY,
@@ -49,12 +62,13 @@ class _TrackedPod:
     notified: object = None  # what the cluster was last woken for
     cached: tuple[Json, NodeState] | None = None  # stands until the pod changes or is updated
     recheck: asyncio.TimerHandle | None = None
-    early: early_ready.EarlyAddress | None = None
+    early_ip: str | None = None  # empty while the pod is asked for it, or if it did not say
+    status_due: float = 0  # by when its status must confirm that it runs
 
     @cached_property
     def subjects(self) -> list[str]:
         """The objects whose events matter to it: the pod and its claims, which never change."""
-        return [self.pod["metadata"]["uid"], *diagnosis.claims_of(self.pod)]
+        return [uid_of(self.pod), *diagnosis.claims_of(self.pod)]
 
     def cancel_recheck(self) -> None:
         if self.recheck:
@@ -81,6 +95,13 @@ def _trim_pod(pod: Json) -> Json:
         kept = ("name", "image", "resources", "restartPolicy", "lifecycle")
         spec[key] = [{k: container[k] for k in kept if k in container} for container in spec.get(key) or ()]
     return pod
+
+
+def _is_last_start(pod: Json, event: Json) -> bool:
+    """Whether the kubelet has nothing more to do. A job must not get ahead of a sidecar or a hook."""
+    main, *sidecars = pod["spec"]["containers"]
+    has_started = event["event"].reason == "Started" and event["part"] == f"spec.containers{{{main['name']}}}"
+    return has_started and not sidecars and not dig(main, "lifecycle", "postStart")
 
 
 def _created_at(pod: Json) -> str:
@@ -116,7 +137,7 @@ class PodTracker:
         self._used_at = time.monotonic()
         path, query = kinds.POD.path(namespace), ownership.selector(ownership.owner_labels(host.installation))
         self._pod_informer = Informer(
-            api, path, query, transform=_trim_pod, on_change=self._pod_changed, on_health=self._wake_all
+            api, path, query, _trim_pod, self._pod_changed, on_health=self._wake_all
         )
         self._tasks.spawn(self._pod_informer.run())
 
@@ -170,7 +191,12 @@ class PodTracker:
             await self._pod_informer.wait_synced()
         live: dict[int, Json] = {}
         if fresh or set(range(num_nodes)) - cluster.nodes.keys() - cluster.absent:
-            epoch, listed = cluster.epoch, await self._list_or_invalidate(owned)
+            epoch = cluster.epoch
+            try:
+                listed = await self.list_pods(owned)
+            except Unreachable as error:
+                self._pod_informer.invalidate(error)
+                raise
             live = {rank: pod for pod in listed if (rank := ownership.rank_of(pod)) is not None}
             self._pod_informer.retry_now()
             if epoch == cluster.epoch:
@@ -180,7 +206,7 @@ class PodTracker:
         for rank, pod in live.items():
             if fresh or rank not in states:  # the watch may be behind
                 tracked = cluster.nodes.get(rank)
-                is_same = tracked and tracked.pod["metadata"]["uid"] == pod["metadata"]["uid"]
+                is_same = tracked and uid_of(tracked.pod) == uid_of(pod)
                 node = replace(tracked, pod=pod) if tracked and is_same else _TrackedPod(pod)
                 states[rank] = self._compute_state(cluster, node, known)[0]
         return {rank: states[rank] for rank in sorted(live if fresh else states)}
@@ -189,24 +215,17 @@ class PodTracker:
         """Fetches the events of pods that ended cleanly: only those show an eviction for a full disk."""
 
         async def fetch(node: _TrackedPod) -> None:
-            query = {"fieldSelector": f"involvedObject.uid={node.pod['metadata']['uid']},reason=Evicted"}
-            events: list[Json] = []
+            query = {"fieldSelector": f"involvedObject.uid={uid_of(node.pod)},reason=Evicted"}
             try:
                 events = await self._api.items(kinds.EVENT.path(self._namespace), query)
             except ProviderError as error:
                 raise_if_exhausted(error)
+                events = []
             node.eviction = [PodEvent("Evicted", event.get("message", "")) for event in events]
 
         unknown = (node for node in cluster.nodes.values() if node.eviction is None)
         ended = (node for node in unknown if diagnosis.has_ended(node.pod))
         await asyncio.gather(*(fetch(node) for node in ended if not diagnose(node.pod, (), timeouts).message))
-
-    async def _list_or_invalidate(self, owned: Owned) -> list[Json]:
-        try:
-            return await self.list_pods(owned)
-        except Unreachable as error:
-            self._pod_informer.invalidate(error)
-            raise
 
     async def list_pods(self, owned: Owned) -> list[Json]:
         """The cluster's pods from the API server itself, oldest first."""
@@ -226,8 +245,7 @@ class PodTracker:
             async with asyncio.timeout(timeout_s):
                 await self._pod_informer.wait_synced()
                 while (cluster := self._clusters.get(owned)) and any(
-                    node.pod["metadata"]["uid"] in uids and not is_finished(node.pod)
-                    for node in cluster.nodes.values()
+                    uid_of(node.pod) in uids and not is_finished(node.pod) for node in cluster.nodes.values()
                 ):
                     await self._changed.wait()
 
@@ -242,7 +260,7 @@ class PodTracker:
             return
         cluster = self._clusters.setdefault(owned, _TrackedCluster())
         node = cluster.nodes.get(rank)
-        is_known = node is not None and node.pod["metadata"]["uid"] == pod["metadata"]["uid"]
+        is_known = node is not None and uid_of(node.pod) == uid_of(pod)
         if node and not is_known and (not present or _created_at(pod) < _created_at(node.pod)):
             return  # a Job keeps the pods that it has replaced
         if node and not (present and is_known):
@@ -270,14 +288,26 @@ class PodTracker:
         for owned, rank in list(self._pending):
             cluster = self._clusters[owned]
             if about in (node := cluster.nodes[rank]).subjects:
-                may_ask = node.early is None and early_ready.is_applicable(cluster.size, len(self._pending))
-                if may_ask and early_ready.is_last_start(node.pod, event):
-                    node.early = early_ready.EarlyAddress()
+                # Only for a single node: several need each other's DNS names, which come with their status.
+                may_ask = cluster.size == 1 and len(self._pending) <= _MAX_EARLY_PODS
+                if may_ask and node.early_ip is None and _is_last_start(node.pod, event):
+                    node.early_ip = ""
                     self._tasks.spawn(self._fetch_address(owned, node))
                 self._update(owned, rank)
 
     async def _fetch_address(self, owned: Owned, node: _TrackedPod) -> None:
-        node.early = await early_ready.fetch_address(self._api, node.pod)
+        """Asks the pod for its IP. If anything is wrong, its status will show that."""
+        where = self._namespace, name_of(node.pod), node.pod["spec"]["containers"][0]["name"]
+        argv = ["sh", "-c", f'echo "${ADDRESS_VARIABLE}"']
+        with suppress(SkyhopError, TimeoutError, ValueError):
+            async with asyncio.timeout(_EXEC_TIMEOUT_S):
+                shell = await streams.execute(self._api, *where, argv, tty=False)
+                try:
+                    if (output := await shell.read()).endswith(b"\n"):
+                        node.status_due = time.monotonic() + STATUS_TIMEOUT_S
+                        node.early_ip = str(ip_address(output.decode().strip()))
+                finally:
+                    await shell.close()
         self._update(owned, 0)
 
     def _update(self, owned: Owned, rank: int) -> None:
@@ -298,14 +328,9 @@ class PodTracker:
         now = time.monotonic()
         self._set_pending(owned, rank, state.phase is Phase.PENDING)
         if state.phase is Phase.PENDING and self._event_task is None:
-            path, on_change = kinds.EVENT.path(self._namespace), self._event_changed
+            path = kinds.EVENT.path(self._namespace)
             informer = Informer(
-                self._api,
-                path,
-                {},
-                transform=_trim_event,
-                on_change=on_change,
-                defer_pages_s=_DEFER_OLD_EVENTS_S,
+                self._api, path, {}, _trim_event, self._event_changed, defer_pages_s=_DEFER_EVENTS_S
             )
             self._event_task = self._tasks.spawn(informer.run())
         if found.needs_capacity and not cluster.asked_for_capacity:
@@ -331,10 +356,9 @@ class PodTracker:
         records.sort(key=lambda record: (record["order"][:19], record["name"].rpartition(".")[2]))
         events = node.eviction or [record["event"] for record in records]
         found = diagnose(pod, events, timeouts, cluster.capacity)
-        early = node.early or early_ready.EarlyAddress()
-        is_early = bool(early.ip) and found.phase is Phase.PENDING
+        is_early = bool(node.early_ip) and found.phase is Phase.PENDING
         if is_early:
-            found = early.diagnosis(now)
+            found = Diagnosis(Phase.RUNNING) if now < node.status_due else _UNREPORTED
         began, first_message = node.timers.setdefault(found.timer, (now, found.message))
         message, due = first_message if found.keeps_first_message else found.message, began + found.timeout_s
         if found.needs_capacity and cluster.capacity is None:  # the figures are a moment away
@@ -344,14 +368,14 @@ class PodTracker:
             waited = f" Gave up after {found.timeout_s:.0f} s." if found.timeout_s >= 5 else ""
             where = f"Pod {name_of(pod)} in context {self._api.name!r}"
             failure, due = found.error(f"{where} did not start. {message}{waited}", hint=found.hint), math.inf
-        if is_early and now < early.trusted_until:
-            due = early.trusted_until
+        if is_early and now < node.status_due:
+            due = node.status_due
         machine = dig(pod, "spec", "nodeName") or ""
         state = NodeState(
-            uid=pod["metadata"]["uid"],
+            uid=uid_of(pod),
             phase=found.phase,
             root=NODE_ROOT,
-            ip=dig(pod, "status", "podIP") or early.ip,
+            ip=dig(pod, "status", "podIP") or node.early_ip or "",
             machine=machine,
             reason=message,
             reason_code=found.code,
