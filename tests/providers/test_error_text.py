@@ -62,7 +62,7 @@ NODE_IS_DOWN = (
         (b"\x1b[31mFATAL:\x1b[0m   no space left\xff.\n", "FATAL: no space left\ufffd"),
         ("", ""),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_only_the_cause_is_left(output, cause):
     assert extract_cause(output) == cause

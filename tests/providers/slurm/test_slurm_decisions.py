@@ -14,6 +14,7 @@ from skyhop.placement.plan import Access, ClusterPlan, MountPoint, VolumeMount
 from skyhop.placement.rank import rank
 from skyhop.providers.base import Owned, Phase
 from skyhop.providers.remote import openssh
+from skyhop.providers.remote.connections import MarkedOutput
 from skyhop.providers.remote.destination import SshDestination
 from skyhop.providers.slurm import (
     cluster_info,
@@ -28,7 +29,6 @@ from skyhop.providers.slurm import (
 from skyhop.providers.slurm.folder import AllocationFolder
 from skyhop.providers.slurm.poll import QueueEntry, SlurmJob, StatusFiles
 from skyhop.providers.slurm.settings import SlurmSettings, shell_word
-from skyhop.providers.slurm.steps import MarkedOutput
 from skyhop.spec.config import file_layer, flag_layer
 from skyhop.spec.errors import AccessDenied, InvalidRequest, NoCapacity, QuotaExceeded, Unreachable
 from skyhop.spec.types import ResourceSpec, VolumeSpec
@@ -71,7 +71,7 @@ def plan_for(zone="cpu", gpu=None, slurm=None, task=None, resources=None, **fiel
 
 
 def prepared(plan, found=SURVEY):
-    return preparation.prepare(plan, found, SlurmSettings(plan.access, "big"), "/home/ada")
+    return preparation.prepare(plan, found, "/home/ada")
 
 
 def arguments(**fields):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -16,7 +17,7 @@ from skyhop.common.files import list_folder
 from skyhop.node.boot import Boot
 from skyhop.node.journal import Stage
 from skyhop.node.report import OVERLAP_BYTES, LogChunk, format_chunk
-from skyhop.providers.local.machine import with_variable
+from skyhop.spec.exhaustion import raise_if_exhausted
 
 # The supervisor is not the server's child, so it outlives it. The shell that stays behind holds the lock
 # for exactly as long as the supervisor lives; as a descriptor of the supervisor's, jobs would inherit it.
@@ -90,7 +91,7 @@ class NodeFolder:
                 with suppress(ProcessLookupError, PermissionError):  # macOS's word for a group of zombies
                     os.killpg(os.getpgid(pid), signal.SIGKILL)
             marks += [f"SKYHOP_NODE_ROOT={node.root}\0", f"SKYHOP_JOB={node.root}/"]
-        for pid in with_variable(*marks):
+        for pid in _processes_with(marks):
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
 
@@ -133,3 +134,38 @@ def _read_number(path: Path | str) -> int:
         return int(Path(path).read_text())
     except (FileNotFoundError, ValueError):
         return 0
+
+
+def _processes_with(marks: list[str]) -> Iterator[int]:
+    """The ids of the processes whose environment holds one of these texts. A NUL marks the end of a value."""
+    wanted = [os.fsencode(mark) for mark in marks]
+    if os.path.isdir("/proc/self"):
+        found = _from_proc()
+    else:
+        found, wanted = _from_ps(), [mark.replace(b"\0", b" ") for mark in wanted]
+    any_mark = re.compile(b"|".join(map(re.escape, wanted)))
+    return (pid for pid, environment in found if any_mark.search(environment))
+
+
+def _from_proc() -> Iterator[tuple[int, bytes]]:
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
+                yield int(pid), file.readall()
+        except OSError as error:  # it has ended, or is another user's
+            raise_if_exhausted(error)
+
+
+def _from_ps() -> Iterator[tuple[int, bytes]]:
+    """Environments as macOS shows them: after the command, with spaces between the variables."""
+    argv = ["/bin/ps", "-AEww", "-o", "pid=", "-o", "command="]
+    try:
+        # In the C locale, it would escape a path that is not ASCII.
+        listed = subprocess.run(argv, capture_output=True, env={"LC_ALL": "en_US.UTF-8"}, check=False)
+    except OSError as error:
+        raise_if_exhausted(error)
+        return
+    for line in listed.stdout.splitlines():
+        pid, _, rest = line.lstrip().partition(b" ")
+        if pid.isdigit():
+            yield int(pid), rest + b" "

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 import shutil
 import socket
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from typing import Any
 
 from msgspec.structs import replace
@@ -23,8 +25,8 @@ from skyhop.placement.plan import Access, ClusterPlan, role
 from skyhop.providers import process
 from skyhop.providers.base import Host, NodeState, Owned, Phase, Prepared
 from skyhop.providers.error_text import os_errors_as
-from skyhop.providers.local import machine
 from skyhop.providers.local.folder import NodeFolder
+from skyhop.spec.accelerators import product_name
 from skyhop.spec.errors import InvalidRequest, NoCapacity, Unreachable
 from skyhop.spec.exhaustion import raise_if_exhausted
 from skyhop.spec.ports import expand_ports
@@ -64,14 +66,14 @@ class LocalProvider:
 
     async def offers(self, access: Access, region: str | None) -> Sequence[Offer]:
         # CPUs and memory are shared with the rest of the machine, and no default request is too big for it.
-        found = await machine.gpus(_env(access))
+        found = await _find_gpus(access)
         return [
             Offer(self.name, accelerator=name, accelerator_count=len(ids), details={"devices": ids})
             for name, ids in found.items()
         ] or [Offer(self.name)]
 
     async def accelerators(self, access: Access, region: str | None) -> RegionInventory:
-        found, taken = await machine.gpus(_env(access)), self._taken_devices()
+        found, taken = await _find_gpus(access), self._taken_devices()
         nodes = (
             NodeInventory(socket.gethostname(), name, len(ids), len(set(ids) - taken))
             for name, ids in found.items()
@@ -82,7 +84,8 @@ class LocalProvider:
         warnings, asked, memory_gb = [], plan.choice.resources, plan.choice.memory_gb
         if asked.cpus and (cpus := asked.cpus.value) > (os.cpu_count() or 1):
             warnings.append(f"The task asks for {cpus:g} CPUs; this machine has {os.cpu_count()}.")
-        if asked.memory and memory_gb > (total_gb := machine.memory_gb()):
+        total_gb = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 1024**3
+        if asked.memory and memory_gb > total_gb:
             warnings.append(f"The task asks for {memory_gb:g} GB; this machine has {total_gb:.0f}.")
         if "devices" in plan.pinned:
             return Prepared(plan, warnings)
@@ -136,11 +139,10 @@ class LocalProvider:
             node = self._node(plan, rank)
             if (uid := node.boot_id()) is None:
                 continue
-            if node.alive():
-                states[rank] = NodeState(uid, Phase.RUNNING, node.root, "127.0.0.1")
+            is_alive = node.alive()
+            states[rank] = NodeState(uid, Phase.RUNNING if is_alive else Phase.EXITED, node.root, "127.0.0.1")
+            if is_alive:
                 self._running[node] = plan.cluster_id
-            else:
-                states[rank] = NodeState(uid, Phase.EXITED, node.root, "127.0.0.1")
         if self._running and (self._watcher is None or self._watcher.done()):
             self._watcher = asyncio.create_task(self._watch())
         return states
@@ -242,6 +244,24 @@ class LocalProvider:
             await asyncio.sleep(max(_POLL_S, _POLL_S_PER_NODE * len(self._running)))
             for node in [node for node in self._running if _may_have_ended(node)]:
                 self._host.wake(self._running.pop(node))
+
+
+async def _find_gpus(access: Access) -> dict[str, list[str]]:
+    """This machine's device ids by canonical name."""
+    program = shutil.which("nvidia-smi", path=_env(access)["PATH"])
+    if program is None:
+        return {}
+    argv = program, "--query-gpu=index,name", "--format=csv,noheader"
+    query = await asyncio.create_subprocess_exec(*argv, stdout=PIPE, stderr=DEVNULL)
+    try:
+        output, _ = await asyncio.wait_for(query.communicate(), 20)
+    except TimeoutError:
+        query.kill()  # and no wait for it, which a hung driver could hold up for good
+        return {}
+    found: dict[str, list[str]] = {}
+    for index, product in re.findall(r"^(\d+), *(.+?)\s*$", output.decode(errors="replace"), re.MULTILINE):
+        found.setdefault(product_name(product), []).append(index)
+    return found
 
 
 def _may_have_ended(node: NodeFolder) -> bool:

@@ -5,33 +5,32 @@ from __future__ import annotations
 import signal
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import asyncssh
 
 from skyhop.providers.error_text import extract_cause
+from skyhop.providers.remote.connections import MarkedOutput
 from skyhop.spec.errors import AccessDenied, Unreachable
 
 _READ_BYTES = 256 << 10
-_MAX_PREAMBLE_BYTES = 64 << 10  # a shell that refuses a command may quote all of it
+
+_Reader = asyncssh.SSHReader[bytes]
+_Process = asyncssh.SSHClientProcess[bytes]
+_Release = Callable[[], None]
 
 
 class ForwardedPort:
     def __init__(
-        self,
-        host: str,
-        reader: asyncssh.SSHReader[bytes],
-        writer: asyncssh.SSHWriter[bytes],
-        release: Callable[[], None],
+        self, host: str, reader: _Reader, writer: asyncssh.SSHWriter[bytes], release: _Release
     ) -> None:
-        self._host = host
-        self._reader = reader
-        self._writer = writer
-        self._release: Callable[[], None] | None = release
+        self._host, self._reader, self._writer = host, reader, writer
+        self._release: _Release | None = release
 
     def _broken_error(self, cause: object) -> Unreachable:
         return Unreachable(f"The connection to {self._host} broke: {str(cause) or 'no answer'}.")
 
-    async def _read(self, reader: asyncssh.SSHReader[bytes]) -> bytes:
+    async def _read(self, reader: _Reader) -> bytes:
         try:
             return await reader.read(_READ_BYTES)
         except (OSError, asyncssh.Error) as error:
@@ -58,55 +57,27 @@ class ForwardedPort:
             release()
 
 
-class _SessionOutput:
-    """A session's stdout or stderr. What the login shell writes before the mark is set aside."""
-
-    def __init__(self, mark: str) -> None:
-        self._mark = mark.encode()
-        self.preamble = b""
-        self.begun = False
-
-    def after_mark(self, data: bytes) -> bytes:
-        if self.begun:
-            return data
-        before, mark, after = (self.preamble + data).partition(self._mark)
-        self.preamble, self.begun = before[-_MAX_PREAMBLE_BYTES:], bool(mark)
-        return after
-
-
 class SshSession(ForwardedPort):
-    def __init__(
-        self,
-        host: str,
-        process: asyncssh.SSHClientProcess[bytes],
-        mark: str,
-        release: Callable[[], None],
-        *,
-        tty: bool,
-    ) -> None:
-        super().__init__(host, process.stdout, process.stdin, release)
-        self._process = process
-        self._tty = tty
-        self._stdout, self._stderr = _SessionOutput(mark), _SessionOutput(mark)
+    """A command's channel. What the login shell writes before the mark is set aside."""
 
-    async def _read_after_mark(self, reader: asyncssh.SSHReader[bytes], output: _SessionOutput) -> bytes:
-        while data := await self._read(reader):
-            if data := output.after_mark(data):
-                break
-        return data
+    def __init__(self, host: str, process: _Process, mark: str, release: _Release, *, tty: bool) -> None:
+        super().__init__(host, process.stdout, process.stdin, release)
+        self._process, self._tty = process, tty
+        self._stdout = MarkedOutput(partial(self._read, process.stdout), mark.encode(), has_end=False)
+        self._stderr = MarkedOutput(partial(self._read, process.stderr), mark.encode(), has_end=False)
 
     async def read(self) -> bytes:
-        data = await self._read_after_mark(self._process.stdout, self._stdout)
+        data = await self._stdout.read()
         if not self._stdout.begun and self._release:
             await self.wait()
-            cause = extract_cause(self._stdout.preamble + self._stderr.preamble)
+            cause = extract_cause(self._stdout.before + self._stderr.before)
             quoted = f', and said "{cause}"' if cause else ""
             hint = f"Check that `ssh {self._host} true` works."
             raise AccessDenied(f"The login shell on {self._host} did not run a command{quoted}.", hint=hint)
         return data
 
     async def read_stderr(self) -> bytes:
-        return await self._read_after_mark(self._process.stderr, self._stderr)
+        return await self._stderr.read()
 
     async def write_eof(self) -> None:
         await (self.write(b"\x04") if self._tty else super().write_eof())

@@ -31,6 +31,7 @@ _MAX_SESSIONS = 10  # sshd's default, for each connection
 _OPEN_TIMEOUT_S = 30
 _MAX_OUTPUT_BYTES = 64 << 20
 _FEED_BYTES = 256 << 10
+_MAX_PREAMBLE_BYTES = 64 << 10  # a shell that refuses a command may quote all of it
 # A refused login is not tried again at once, because sites ban addresses that keep failing.
 _DENIAL_BACKOFF = Backoff(30, 300, factor=3, jitter=0)
 _IDLE_S = 300
@@ -114,10 +115,8 @@ class SshClient:
             if not isinstance(error, OSError | asyncssh.Error):
                 raise
             if getattr(error, "code", None) == asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED:
-                raise AccessDenied(
-                    f"sshd on {self.target.host} does not forward ports.",
-                    hint="Ask for AllowTcpForwarding there.",
-                ) from None
+                hint = "Ask for AllowTcpForwarding there."
+                raise AccessDenied(f"sshd on {self.target.host} does not forward ports.", hint=hint) from None
             cause = str(error) or "no answer"
             raise Unreachable(f"Cannot connect to port {port} on {self.target.host}: {cause}.") from None
         return ForwardedPort(self.target.host, reader, writer, release)
@@ -193,7 +192,7 @@ class SshClient:
                 raise AccessDenied(self._denial[1].message, hint=hint.strip())
             # One login at a time, for MaxStartups, and all who wait share its outcome.
             if not self._dialing:
-                self._dialing = asyncio.create_task(self._dial())
+                self._dialing = asyncio.create_task(self._log_in())
                 self._dialing.add_done_callback(self._on_dial_done)
             dialing = self._dialing
             await asyncio.wait([dialing])
@@ -216,30 +215,27 @@ class SshClient:
         elif error is None:
             self.retry_denied_login()
 
-    async def _dial(self) -> None:
-        with reporting_exhaustion():
-            await self._log_in()
-
     async def _log_in(self) -> None:
-        await asyncio.to_thread(_load_asyncssh)
-        from skyhop.providers.remote import login, openssh
+        with reporting_exhaustion():
+            await asyncio.to_thread(_load_asyncssh)
+            from skyhop.providers.remote import login, openssh
 
-        route = await asyncio.to_thread(openssh.route, self.target)
-        jump = self.target.via or route.jump
-        self.direct_address = None if jump or route.proxy_command else route.host
-        log_in = partial(login.log_in, self.target, route, self._connections.host_keys_dir)
-        if not jump:
-            self._pool.append(_PooledConnection(await log_in(None)))
-            return
-        await asyncio.to_thread(openssh.refuse_loops, self.target)
-        through = self._jump = self._connections.remote(jump)
-        tunnel = await through._acquire(session=False)
-        try:
-            connection = await log_in(tunnel.connection)
-        except BaseException:
-            through._release(tunnel, session=False)
-            raise
-        self._pool.append(_PooledConnection(connection, partial(through._release, tunnel, session=False)))
+            route = await asyncio.to_thread(openssh.route, self.target)
+            jump = self.target.via or route.jump
+            self.direct_address = None if jump or route.proxy_command else route.host
+            log_in = partial(login.log_in, self.target, route, self._connections.host_keys_dir)
+            if not jump:
+                self._pool.append(_PooledConnection(await log_in(None)))
+                return
+            await asyncio.to_thread(openssh.refuse_loops, self.target)
+            self._jump = self._connections.remote(jump)
+            tunnel = await self._jump._acquire(session=False)
+            release_tunnel = partial(self._jump._release, tunnel, session=False)
+            try:
+                self._pool.append(_PooledConnection(await log_in(tunnel.connection), release_tunnel))
+            except BaseException:
+                release_tunnel()
+                raise
 
     def _release(self, pooled: _PooledConnection, *, session: bool) -> None:
         pooled.users -= 1
@@ -346,6 +342,60 @@ _SPECIAL = re.compile(rb"[^ -~]|['\\!%]")
 def new_mark() -> str:
     """A random text that a command prints first, to tell its output from the login shell's."""
     return secrets.token_hex(12)
+
+
+class MarkedOutput:
+    """What an output carries after a mark and, if it `has_end`, before the next."""
+
+    def __init__(self, read: Callable[[], Awaitable[bytes]], mark: bytes, *, has_end: bool) -> None:
+        self.before = b""
+        self.after: bytes | None = None  # set once the second mark has come
+        self._read, self._mark, self._has_end = read, mark, has_end
+        self._ready = self._held = b""
+        self.begun = self._ended = False
+        self._lock = asyncio.Lock()
+
+    async def wait_for_mark(self) -> bool:
+        await self._read_until(lambda: self.begun)
+        return self.begun
+
+    async def read(self) -> bytes:
+        await self._read_until(lambda: bool(self._ready))
+        ready, self._ready = self._ready, b""
+        return ready
+
+    async def skip_byte(self) -> bool:
+        """Drops the next byte. False if the output has ended."""
+        first = await self.read()
+        self._ready = first[1:] + self._ready
+        return bool(first)
+
+    async def finish(self) -> None:
+        """Reads to the end, and keeps what `read` has yet to give."""
+        await self._read_until(lambda: False)
+
+    async def _read_until(self, is_enough: Callable[[], bool]) -> None:
+        async with self._lock:
+            while not self._ended and not is_enough():
+                self._feed(await self._read())
+
+    def _feed(self, data: bytes) -> None:
+        self._ended = not data
+        if not self.begun:
+            before, mark, data = (self.before + data).partition(self._mark)
+            self.before, self.begun = before[-_MAX_PREAMBLE_BYTES:], bool(mark)
+        if self.after is not None:
+            self.after = (self.after + data)[:20]
+            return
+        data, self._held = self._held + data, b""
+        if self._has_end and not self._ended:
+            data, mark, after = data.partition(self._mark)
+            last = data.rfind(self._mark[:1], -len(self._mark))
+            if mark:
+                self.after = after
+            elif last >= 0 and self._mark.startswith(data[last:]):
+                data, self._held = data[:last], data[last:]
+        self._ready += data
 
 
 def argv_command(argv: Sequence[str], mark: str, *, tty: bool) -> str:

@@ -17,8 +17,6 @@ from skyhop.providers.remote.connections import SshClient
 from skyhop.spec.accelerators import product_name
 from skyhop.spec.errors import InvalidRequest
 
-_FOLDER = ".skyhop-nodes"
-
 
 class Hardware(Struct, frozen=True, omit_defaults=True):
     """What a host has. It is stored, with a pool and with each plan."""
@@ -50,18 +48,13 @@ def parse_probe(output: str, host: str) -> HardwareProbe:
         key, _, value = line.partition(" ")
         lines[key].append(value.strip())
     first = defaultdict(str, {key: values[0] for key, values in lines.items()})
-    if first["system"] != "Linux":
-        raise InvalidRequest(
-            f"{host} runs {first['system'] or 'an unknown system'}, and hosts must run Linux."
-        )
-    if lines["missing"]:
-        raise InvalidRequest(
-            f"{host} lacks {', '.join(lines['missing'])}.", hint="Install util-linux and coreutils."
-        )
-    if first["read_only"] or not first["home"].startswith("/"):
-        raise InvalidRequest(
-            f"The home folder {first['home']} on {host} cannot be written.", hint="Use another user."
-        )
+    if (system := first["system"] or "an unknown system") != "Linux":
+        raise InvalidRequest(f"{host} runs {system}, and hosts must run Linux.")
+    if missing := ", ".join(lines["missing"]):
+        raise InvalidRequest(f"{host} lacks {missing}.", hint="Install util-linux and coreutils.")
+    home = first["home"]
+    if first["read_only"] or not home.startswith("/"):
+        raise InvalidRequest(f"The home folder {home} on {host} cannot be written.", hint="Use another user.")
     cpus, memory_kb = parse_uint(first["cpus"]), parse_uint(first["memory_kb"])
     if cpus is None or memory_kb is None:
         raise InvalidRequest(
@@ -76,12 +69,11 @@ def parse_probe(output: str, host: str) -> HardwareProbe:
         notes.append("It ends a user's processes at logout, jobs too. Run `loginctl enable-linger` there.")
     name = re.sub(r"[^\w-]", "_", first["name"].partition(".")[0], flags=re.ASCII)[:40]
     machine = hashlib.sha256(first["machine"].encode()).hexdigest()[:8]
+    # A tunnel arrives on loopback, which is no use to other hosts.
+    addresses = (each for each in lines["address"] if not each.startswith(("127.", "::1")))
     hardware = Hardware(
-        folder=f"{first['home'].rstrip('/')}/{_FOLDER}/{name}-{machine}",
-        # A tunnel arrives on loopback, which is no use to other hosts.
-        address=next(
-            (each for each in lines["address"] if not each.startswith(("127.", "::1"))), "127.0.0.1"
-        ),
+        folder=f"{home.rstrip('/')}/.skyhop-nodes/{name}-{machine}",
+        address=next(addresses, "127.0.0.1"),
         cpus=cpus,
         memory_mb=memory_kb // 1024,
         gpus=_by_name(nvidia or amd),

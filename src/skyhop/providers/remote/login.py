@@ -81,11 +81,10 @@ def _load_keys(target: SshDestination, route: SshRoute) -> tuple[list[Any], list
             if path == named or not isinstance(error, FileNotFoundError):
                 problems.append(f"The key {path} cannot be read: {error.strerror}.")
         except ValueError as error:
-            locked = "passphrase" in str(error).lower()
-            cause = (
-                "has a passphrase, so add it to your agent with ssh-add" if locked else "is no private key"
-            )
-            problems.append(f"The key {path} {cause}.")
+            if "passphrase" in str(error).lower():
+                problems.append(f"The key {path} has a passphrase, so add it to your agent with ssh-add.")
+            else:
+                problems.append(f"The key {path} is no private key.")
     return keys, problems
 
 
@@ -178,25 +177,21 @@ async def log_in(
             )
     except (OSError, ValueError, asyncssh.Error) as error:
         other_kind = pinned and isinstance(error, asyncssh.KeyExchangeFailed) and "host key" in error.reason
-        if target.host_key and (client.refused or other_kind):
-            raise AccessDenied(
-                f"{target.host} does not show the host key that it was given, so skyhop did not log in."
-            ) from None
-        if client.refused or other_kind:
-            raise AccessDenied(
-                f"The host key of {target.host} has changed to {client.refused or 'another kind'}, so "
-                "skyhop did not log in.",
-                hint=f"If the host was reinstalled, delete {pin}; if not, tell its administrator.",
-            ) from None
-        raise _login_error(error, target, route, problems) from None
+        if not (client.refused or other_kind):
+            raise _login_error(error, target, route, problems) from None
+        if target.host_key:
+            cause, hint = f"{target.host} does not show the host key that it was given", ""
+        else:
+            cause = f"The host key of {target.host} has changed to {client.refused or 'another kind'}"
+            hint = f"If the host was reinstalled, delete {pin}; if not, tell its administrator."
+        raise AccessDenied(f"{cause}, so skyhop did not log in.", hint=hint) from None
 
 
 def _login_error(
     error: Exception, target: SshDestination, route: SshRoute, problems: list[str]
 ) -> ProviderError:
-    where = f"{target.host} (port {route.port})"
-    if route.host != target.host:
-        where = f"{target.host} ({route.host}, port {route.port})"
+    address = "" if route.host == target.host else f"{route.host}, "
+    where = f"{target.host} ({address}port {route.port})"
     tried_too_many = isinstance(error, asyncssh.Error) and "authentication failures" in error.reason
     if isinstance(error, asyncssh.PermissionDenied) or tried_too_many:
         what = "the password and keys" if target.password else "the keys"

@@ -6,6 +6,7 @@ import json
 import secrets
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -42,39 +43,33 @@ class KnownNodes:
 
     def update(self, uids: dict[NodeName, str]) -> None:
         self.uids = uids
-        if uids != self._saved and not self._is_read_only:
-            self._save(uids)
-            self._saved = uids
-
-    def _save(self, uids: dict[NodeName, str]) -> None:
-        if not uids:
-            self._path.unlink(missing_ok=True)
+        if uids == self._saved or self._is_read_only:
             return
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        text = json.dumps({str(name): uid for name, uid in uids.items()})
-        write_atomic(self._path, text.encode(), fsync=False)
+        if uids:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            text = json.dumps({str(name): uid for name, uid in uids.items()})
+            write_atomic(self._path, text.encode(), fsync=False)
+        else:
+            self._path.unlink(missing_ok=True)
+        self._saved = uids
 
 
+@dataclass(eq=False)
 class NodeHost:
-    def __init__(
-        self,
-        server: Host,
-        connections: SshConnections,
-        hardware: Hardware,
-        target: Callable[[], SshDestination],
-        key: str,
-    ) -> None:
-        self.hardware = hardware
-        self.target = target  # asked at each reconnection, because agents and passwords change
-        self.known = KnownNodes(server.state_dir / "nodes" / f"{key}.json", is_read_only=server.is_guest)
+    server: Host
+    connections: SshConnections
+    hardware: Hardware
+    target: Callable[[], SshDestination]  # asked at each reconnection, because agents and passwords change
+    key: str
+
+    def __post_init__(self) -> None:
+        path = self.server.state_dir / "nodes" / f"{self.key}.json"
+        self.known = KnownNodes(path, is_read_only=self.server.is_guest)
         self.waiting: Nodes = {}  # not on the host yet, because its container engine is not ready
         self.unconfirmed: set[NodeName] = set()  # written ahead to `known`, and not yet seen on the host
-        self._server = server
-        self._connections = connections
         self._remote: SshClient | None = None
-        self._watcher = HostWatcher(
-            self._reconnect, nodes.watch_script(hardware), self._on_change, lambda: bool(self.known.uids)
-        )
+        script = nodes.watch_script(self.hardware)
+        self._watcher = HostWatcher(self._reconnect, script, self._on_change, lambda: bool(self.known.uids))
 
     @property
     def remote(self) -> SshClient:
@@ -99,14 +94,15 @@ class NodeHost:
         uid = secrets.token_hex(8)
         try:
             if node.container:
-                await self._wait_for_engine(node, node.container.engine, uid)
+                on_wait = partial(self._show_waiting, node, uid)
+                await containers.wait_for_engine(self.remote, node.container.engine, on_wait)
             self._write_ahead(node.name, uid)
             script = nodes.start_script(self.hardware, node, uid, again=again)
             result = await self.remote.run(script, timeout_s=_START_TIMEOUT_S)
             await self.list_nodes(fresh=True)
         finally:
             if self.waiting.pop(node.name, None):
-                self._server.wake(node.name.cluster_id)
+                self.server.wake(node.name.cluster_id)
         if result.code == nodes.NO_ROOM:
             what = result.stdout.decode(errors="replace").strip()
             raise NoCapacity(
@@ -136,7 +132,7 @@ class NodeHost:
 
     async def clear(self) -> None:
         """Remove all that this installation has on the host."""
-        await self._run_lifecycle("remove", nodes.remove_script(self.hardware, [self._server.installation]))
+        await self._run_lifecycle("remove", nodes.remove_script(self.hardware, [self.server.installation]))
 
     def report(self, name: NodeName) -> AsyncIterator[bytes]:
         argv = ["sh", "-c", f"exec 2>/dev/null; {nodes.report_script(self.hardware, name)}"]
@@ -154,21 +150,18 @@ class NodeHost:
         if result.code:
             raise Unreachable(f"Cannot {verb} the node on {self.remote.target.host}: {result.cause}.")
 
-    async def _wait_for_engine(self, node: NodeSpec, engine: str, uid: str) -> None:
-        def waiting(reason: str) -> None:
-            self.waiting[node.name] = HostedNode(uid, "pending", node.claim, reason)
-            self._server.wake(node.name.cluster_id)
-
-        await containers.wait_for_engine(self.remote, engine, waiting)
+    def _show_waiting(self, node: NodeSpec, uid: str, reason: str) -> None:
+        self.waiting[node.name] = HostedNode(uid, "pending", node.claim, reason)
+        self.server.wake(node.name.cluster_id)
 
     def _write_ahead(self, name: NodeName, uid: str) -> None:
         if name not in self.known.uids:
             self.unconfirmed.add(name)
-        with os_errors_as(NoCapacity, f"write in {self._server.state_dir}"):
+        with os_errors_as(NoCapacity, f"write in {self.server.state_dir}"):
             self.known.update({name: uid} | self.known.uids)
 
     def _reconnect(self) -> SshClient:
-        before, self._remote = self._remote, self._connections.remote(self.target())
+        before, self._remote = self._remote, self.connections.remote(self.target())
         if before and before is not self._remote:
             before.renew()
         return self._remote
@@ -176,9 +169,9 @@ class NodeHost:
     def _on_change(self, before: Nodes) -> None:
         now = self._watcher.nodes
         self.unconfirmed = (self.unconfirmed & self.known.uids.keys()) - now.keys()
-        ours = {name: now[name].uid for name in now if name.installation == self._server.installation}
+        ours = {name: now[name].uid for name in now if name.installation == self.server.installation}
         with suppress(OSError):  # it is still right in memory
             self.known.update(self.known.uids | ours)
         for name in self.known.uids:
             if name not in before or before[name] != now.get(name):
-                self._server.wake(name.cluster_id)
+                self.server.wake(name.cluster_id)

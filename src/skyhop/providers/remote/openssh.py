@@ -174,9 +174,7 @@ def route(target: SshDestination) -> SshRoute:
 def _options(found: dict[str, Any]) -> dict[str, Any]:
     options = {ours: found[theirs] for theirs, ours in _PASSED_ON.items() if found.get(theirs) is not None}
     for theirs, (ours, known) in _ALGORITHMS.items():
-        if found.get(theirs) and (
-            usable := _supported_algorithms(found[theirs], [name.decode() for name in known()])
-        ):
+        if usable := _supported_algorithms(found.get(theirs) or "", [name.decode() for name in known()]):
             options[ours] = usable
     return options
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
+from dataclasses import dataclass
 
 from skyhop.common.backoff import Backoff
 from skyhop.common.tasks import cancel_and_wait
@@ -25,22 +26,18 @@ _MAX_LISTING_BYTES = 8 << 20
 Nodes = dict[NodeName, HostedNode]
 
 
+@dataclass(eq=False)
 class HostWatcher:
     """Follows a host's nodes, from the first request for as long as `is_needed`, and some minutes more."""
 
-    def __init__(
-        self,
-        connect: Callable[[], SshClient],
-        script: str,
-        on_change: Callable[[Nodes], None],
-        is_needed: Callable[[], bool],
-    ) -> None:
+    connect: Callable[[], SshClient]
+    script: str
+    on_change: Callable[[Nodes], None]  # given the nodes as they were before
+    is_needed: Callable[[], bool]
+
+    def __post_init__(self) -> None:
         self.nodes: Nodes = {}  # as last seen
         self.error: ProviderError | None = None  # why they may have changed since
-        self._connect = connect
-        self._script = script
-        self._on_change = on_change  # given the nodes as they were before
-        self._is_needed = is_needed
         self._task: asyncio.Task[None] | None = None
         self._has_listed = False
         self._used_at = 0.0
@@ -72,14 +69,14 @@ class HostWatcher:
         await cancel_and_wait([self._task])
 
     def _should_run(self) -> bool:
-        return self._is_needed() or time.monotonic() - self._used_at < _IDLE_S
+        return self.is_needed() or time.monotonic() - self._used_at < _IDLE_S
 
     async def _keep_watching(self) -> None:
         failures = 0
         while self._should_run():
             began = time.monotonic()
             try:
-                await self._read_listings(self._connect())
+                await self._read_listings(self.connect())
             except ProviderError as error:
                 was_steady = self.error is None and time.monotonic() - began > _BACKOFF.max_s
                 failures = 0 if was_steady else failures + 1
@@ -91,7 +88,7 @@ class HostWatcher:
                         await asyncio.wait_for(self._request_now.wait(), _BACKOFF.delay_s(failures))
 
     async def _read_listings(self, remote: SshClient) -> None:
-        channel = await remote.exec(["sh", "-c", self._script, "skyhop-watch"])
+        channel = await remote.exec(["sh", "-c", self.script, "skyhop-watch"])
         sending = asyncio.create_task(self._send_requests(channel))
         unread = b""
         try:
@@ -102,9 +99,8 @@ class HostWatcher:
                     raise Unreachable(f"The connection to {remote.target.host} closed.")
                 unread = self._parse_listings(unread + data)
         except TimeoutError:
-            raise Unreachable(
-                f"{remote.target.host} has stalled.", hint="Check its load and its disks."
-            ) from None
+            hint = "Check its load and its disks."
+            raise Unreachable(f"{remote.target.host} has stalled.", hint=hint) from None
         finally:
             await cancel_and_wait([sending])
             await channel.close()
@@ -137,4 +133,4 @@ class HostWatcher:
             if number <= answered and not future.done():
                 future.set_result(None)
         if changed:
-            self._on_change(before)
+            self.on_change(before)

@@ -201,26 +201,16 @@ def offers(info: ClusterInfo, region: str, settings: SlurmSettings) -> list[Offe
     open_ones = [each for each in info.partitions.values() if each.is_open]
     for_cpus = settings.value("cpu_partition")
     open_ones.sort(key=lambda each: (each.name != for_cpus, not each.is_default, each.name in with_gpus))
-    shapes: dict[str, dict[tuple[int, int, str | None, str, int], None]] = {p.name: {} for p in open_ones}
-    for node in info.nodes:
-        if node.partition in shapes:
-            for gpus in _named_gpus(node, settings):
-                shapes[node.partition][node.cpus, node.memory_mb, *gpus] = None
-    return [
-        Offer(
-            "slurm",
-            region,
-            partition,
-            cpus=cpus,
+    found: dict[object, Offer] = {}
+    for partition in open_ones:
+        for node in (node for node in info.nodes if node.partition == partition.name):
             # A site that does not count memory often leaves it at Slurm's default of 1 MB.
-            memory_gb=memory_mb / 1024 if memory_mb > 1 else None,
-            accelerator=name,
-            accelerator_count=count,
-            details={"gres_type": kind} if name else {},
-        )
-        for partition, found in shapes.items()
-        for cpus, memory_mb, name, kind, count in found
-    ]
+            memory_gb = node.memory_mb / 1024 if node.memory_mb > 1 else None
+            for name, kind, count in _named_gpus(node, settings):
+                shape = partition.name, node.cpus, memory_gb, name, count
+                details = {"gres_type": kind} if name else {}
+                found[shape, kind] = Offer("slurm", region, *shape, details=details)
+    return list(found.values())
 
 
 def inventory(info: ClusterInfo, region: str, settings: SlurmSettings) -> RegionInventory:

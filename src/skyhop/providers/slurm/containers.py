@@ -116,7 +116,7 @@ def _enroot_name(name: str) -> str:
     return name.replace("/", "#", 1).removeprefix(f"{images.HUB}#")
 
 
-def shell_functions(plan: ClusterPlan, runtime: str, folder: str) -> bytes:
+def shell_functions(plan: ClusterPlan, runtime: str, folder: str) -> list[bytes]:
     """Defines `pull_image`, run once, `launch_step`, which is srun, and `contain`, run on each node."""
     name, binds = image(plan) or "", _bind_list(plan, folder) if runtime else b""
     pull_image, launch_step, contain = b":", b'srun "$@"', b'exec "$@"'
@@ -146,7 +146,7 @@ def shell_functions(plan: ClusterPlan, runtime: str, folder: str) -> bytes:
             file,
         )
     bodies = {b"pull_image": pull_image, b"launch_step": launch_step, b"contain": contain}
-    return b"".join(b"%s() { %s; }\n" % each for each in bodies.items())
+    return [b"%s() { %s; }" % each for each in bodies.items()]
 
 
 def step_flags(plan: ClusterPlan, runtime: str) -> Sequence[str]:

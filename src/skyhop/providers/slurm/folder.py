@@ -33,7 +33,6 @@ from skyhop.providers.base import Owned
 
 INPUTS = "inputs"
 REFUSED = 3  # `submit_script` ends with this when Slurm has certainly not taken the job
-_NAME = re.compile(r"(.+)-(\d+)")
 
 # Every failure but those in the `case` is an answer. After the others, the job may be there or may yet come.
 _SUBMIT = b"""
@@ -65,12 +64,8 @@ class AllocationFolder:
     owned: Owned
 
     @property
-    def name(self) -> str:
-        return f"{self.owned.cluster_id}-{self.owned.generation}"
-
-    @property
     def path(self) -> str:
-        return f"{self.base}/{self.name}"
+        return f"{self.base}/{self.owned.cluster_id}-{self.owned.generation}"
 
     def home(self, rank: int) -> str:
         return f"{self.path}/home-{rank}"
@@ -91,20 +86,14 @@ class AllocationFolder:
 
     def submit_script(self, files: Mapping[str, bytes], arguments: Sequence[str]) -> bytes:
         """Calls sbatch unless someone has. It goes on to its end even if the connection does not."""
-        nonce = secrets.token_hex(4)
         undo = b" || { rm -rf claim; exit 3; }\n"
-        return b"".join(
-            [
-                b"trap '' HUP PIPE\n",
-                self._create_script(),
-                b"mkdir claim 2>/dev/null || { [ -d claim ] && exit; mkdir claim || exit 3; }\n",
-                *(write_file(name.encode(), content).rstrip() + undo for name, content in files.items()),
-                b'echo %s "$(date +%%s)" >news/.claimed && mv news/.claimed news/claimed' % quote(nonce)
-                + undo,
-                b"set -- %s" % b" ".join(map(quote, arguments)),
-                _SUBMIT,
-            ]
-        )
+        script = b"trap '' HUP PIPE\n" + self._create_script()
+        script += b"mkdir claim 2>/dev/null || { [ -d claim ] && exit; mkdir claim || exit 3; }\n"
+        for name, content in files.items():
+            script += write_file(name.encode(), content).rstrip() + undo
+        nonce = quote(secrets.token_hex(4))
+        script += b'echo %s "$(date +%%s)" >news/.claimed && mv news/.claimed news/claimed' % nonce + undo
+        return script + b"set -- %s" % b" ".join(map(quote, arguments)) + _SUBMIT
 
     def cancel_script(self, jobs: Collection[str]) -> bytes:
         """Writes the status file first, so that the batch script neither requeues nor begins."""
@@ -121,7 +110,7 @@ class AllocationFolder:
 
 
 def owner_of(name: str) -> Owned | None:
-    found = _NAME.fullmatch(name)
+    found = re.fullmatch(r"(.+)-(\d+)", name)
     return Owned(found[1], int(found[2])) if found else None
 
 

@@ -86,10 +86,12 @@ class LoginNode:
         exports = b"".join(b"export %s=%s\n" % (name.encode(), quote(value)) for name, value in self.exports)
         if self.remote:
             return await self.remote.run(exports + script, stdin=stdin, timeout_s=timeout_s)
-        text = exports + script
-        if not stdin:
-            return await self._run_here(["sh", "-c", 'eval "$(cat)"'], text, timeout_s)
-        return await self._run_here(["sh", "-c", os.fsdecode(text)], stdin, timeout_s)
+        if stdin:
+            command = os.fsdecode(exports + script)
+        else:
+            command, stdin = 'eval "$(cat)"', exports + script
+        channel = await process.spawn(["sh", "-c", command], dict(self.local_env), "/", tty=False)
+        return await communicate(channel, stdin, timeout_s, "A Slurm command on this machine")
 
     async def exec(self, argv: Sequence[str], *, tty: bool = False) -> Channel:
         if self.exports:
@@ -99,27 +101,15 @@ class LoginNode:
         terminal = {"TERM": "xterm-256color"} if tty else {}
         return await process.spawn(argv, dict(self.local_env) | terminal, "/", tty=tty)
 
-    async def _run_here(self, argv: Sequence[str], stdin: bytes, timeout_s: float) -> CommandResult:
-        channel = await process.spawn(argv, dict(self.local_env), "/", tty=False)
-        return await communicate(channel, stdin, timeout_s, "A Slurm command on this machine")
 
-
-class LoginNodes:
-    def __init__(self, state_dir: Path) -> None:
-        self.connections = SshConnections(state_dir)
-
-    def get(self, access: Access, region: str, exports: Mapping[str, str] | None = None) -> LoginNode:
-        env, variables = access.env, tuple(sorted((exports or {}).items()))
-        if region in configured_hosts(access):
-            target = SshDestination(
-                region,
-                config_files=(CONFIG,),
-                agent=env.get("SSH_AUTH_SOCK"),
-                home=env.get("HOME"),
-                path=env.get("PATH"),
-            )
-            return LoginNode(region, self.connections.remote(target), exports=variables)
-        if region != LOCAL:
-            raise InvalidRequest(f"{CONFIG} has no Host {region} any more.", hint="Put it back.")
-        local_env = tuple((name, env[name]) for name in _PASSED_ON if name in env)
-        return LoginNode(region, None, local_env, variables)
+def find_login(
+    connections: SshConnections, access: Access, region: str, exports: Mapping[str, str] | None = None
+) -> LoginNode:
+    env, variables = access.env, tuple(sorted((exports or {}).items()))
+    if region in configured_hosts(access):
+        agent, home, path = env.get("SSH_AUTH_SOCK"), env.get("HOME"), env.get("PATH")
+        target = SshDestination(region, config_files=(CONFIG,), agent=agent, home=home, path=path)
+        return LoginNode(region, connections.remote(target), exports=variables)
+    if region != LOCAL:
+        raise InvalidRequest(f"{CONFIG} has no Host {region} any more.", hint="Put it back.")
+    return LoginNode(region, None, tuple((name, env[name]) for name in _PASSED_ON if name in env), variables)

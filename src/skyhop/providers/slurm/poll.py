@@ -117,11 +117,9 @@ def parse(output: bytes, folders: Sequence[str], *, with_squeue: bool) -> SlurmP
     status = {folder: StatusFiles(items) for folder, items in zip(folders, stages["after"], strict=True)}
     by_id = {(job.folder, job.id): job for job in jobs}
     running = {job.folder: job for job in jobs if not job.has_ended}
-    queue = {
-        folder: QueueEntry(
-            StatusFiles(items), by_id.get((folder, status[folder].job_id)) or running.get(folder)
-        )
-        for folder, items in zip(folders, stages["before"], strict=True)
-        if with_squeue
-    }
+    queue = {}
+    if with_squeue:
+        for folder, items in zip(folders, stages["before"], strict=True):
+            job = by_id.get((folder, status[folder].job_id)) or running.get(folder)
+            queue[folder] = QueueEntry(StatusFiles(items), job)
     return SlurmPoll(now, status, queue, jobs)

@@ -68,14 +68,8 @@ def check_version(info: ClusterInfo, region: str) -> None:
         )
 
 
-def prepare(
-    plan: ClusterPlan,
-    info: ClusterInfo,
-    settings: SlurmSettings,
-    workdir: str,
-    excluded: tuple[str, ...] = (),
-) -> Prepared:
-    offer, asked = plan.choice.offer, plan.choice.resources
+def prepare(plan: ClusterPlan, info: ClusterInfo, workdir: str, excluded: tuple[str, ...] = ()) -> Prepared:
+    offer, asked, settings = plan.choice.offer, plan.choice.resources, SlurmSettings.of_cluster(plan)
     region, zone = offer.region or "", offer.zone or ""
     check_version(info, region)
     preferred = None if asked.zone else _configured_partitions(plan, settings)

@@ -16,11 +16,11 @@ from skyhop.placement.offers import Offer
 from skyhop.placement.plan import Access, ClusterPlan, role
 from skyhop.providers.base import Host, NodeState, Owned, Phase, Prepared
 from skyhop.providers.error_text import check_result
-from skyhop.providers.remote.connections import stream_output
+from skyhop.providers.remote.connections import SshConnections, stream_output
 from skyhop.providers.slurm import cluster_info, containers, login_node, preparation, sbatch, states
 from skyhop.providers.slurm.cluster_info import ClusterInfo
 from skyhop.providers.slurm.folder import REFUSED, AllocationFolder, list_script, owner_of, writable_script
-from skyhop.providers.slurm.login_node import LoginNode, LoginNodes
+from skyhop.providers.slurm.login_node import LoginNode, find_login
 from skyhop.providers.slurm.settings import SlurmResolvedConfig, SlurmSettings
 from skyhop.providers.slurm.states import Allocation
 from skyhop.providers.slurm.steps import SrunStep, connect_command
@@ -44,24 +44,22 @@ class SlurmProvider:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._logins = LoginNodes(host.state_dir)
+        self._connections = SshConnections(host.state_dir)
         self._trackers: dict[tuple[str, str | None], AllocationTracker] = {}
         self._infos: dict[LoginNode, SharedCall[ClusterInfo]] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def check(self, access: Access) -> CheckResult:
-        self._logins.connections.retry_denied_logins()
+        self._connections.retry_denied_logins()
         try:
-            regions = login_node.allowed_clusters(access, None)
-            is_filtered = not regions and login_node.known_clusters(access)
+            regions, known = login_node.allowed_clusters(access, None), login_node.known_clusters(access)
         except ProviderError as error:
             return check_result(self.name, [Finding(str(error), f"Correct {login_node.CONFIG}.")])
+        if not known:
+            return check_result(self.name, [Finding("No Slurm cluster is set up.", login_node.HOW_TO_SET_UP)])
         if not regions:
-            finding = Finding("No Slurm cluster is set up.", login_node.HOW_TO_SET_UP)
-            if is_filtered:
-                fix = f"List one of {', '.join(login_node.known_clusters(access))} there."
-                finding = Finding("slurm.allowed_clusters names no cluster that is set up.", fix)
-            return check_result(self.name, [finding])
+            problem = "slurm.allowed_clusters names no cluster that is set up."
+            return check_result(self.name, [Finding(problem, f"List one of {', '.join(known)} there.")])
         found = await asyncio.gather(*(self._check_region(access, region) for region in regions))
         return check_result(self.name, (finding for each in found for finding in each), regions)
 
@@ -81,10 +79,10 @@ class SlurmProvider:
     async def prepare(self, plan: ClusterPlan) -> Prepared:
         region = _region(plan)
         found, settings = await self._cluster_info(plan.access, region), SlurmSettings(plan.access, region)
-        login = self._logins.get(plan.access, region)
+        login = find_login(self._connections, plan.access, region)
         workdir = await preparation.workdir(login, found, settings)
         excluded = await preparation.nodes_of(login, plan.apart_from, found) if plan.apart_from else ()
-        return preparation.prepare(plan, found, settings, workdir, excluded)
+        return preparation.prepare(plan, found, workdir, excluded)
 
     def render(self, plan: ClusterPlan) -> Sequence[dict[str, Any]]:
         folder = _allocation(plan).folder
@@ -200,11 +198,12 @@ class SlurmProvider:
             await info.close()
         for tracker in self._trackers.values():
             await tracker.close()
-        await self._logins.connections.close()
+        await self._connections.close()
 
     def _tracker(self, plan: ClusterPlan, *, is_new: bool = False) -> AllocationTracker:
         """The tracker that all launches share. It logs in as the latest did, whose agent is alive."""
-        login = self._logins.get(plan.access, _region(plan), SlurmResolvedConfig.of(plan).exports)
+        exports = SlurmResolvedConfig.of(plan).exports
+        login = find_login(self._connections, plan.access, _region(plan), exports)
         key = login.region, plan.access.env.get("HOME")
         if key not in self._trackers:
             self._trackers[key] = AllocationTracker(login, self._host.wake)
@@ -216,7 +215,7 @@ class SlurmProvider:
         return self._locks.setdefault(folder.path, asyncio.Lock())
 
     async def _cluster_info(self, access: Access, region: str, *, fresh: bool = False) -> ClusterInfo:
-        login = self._logins.get(access, region)
+        login = find_login(self._connections, access, region)
         if login not in self._infos:
             self._infos[login] = SharedCall(partial(cluster_info.fetch, login), ttl_s=_INFO_TTL_S)
         elif fresh:
@@ -226,7 +225,7 @@ class SlurmProvider:
     async def _check_region(self, access: Access, region: str) -> Sequence[Finding]:
         settings = SlurmSettings(access, region)
         try:
-            login = self._logins.get(access, region)
+            login = find_login(self._connections, access, region)
             found = await self._cluster_info(access, region, fresh=True)
             preparation.check_version(found, region)
             workdir = await preparation.workdir(login, found, settings)

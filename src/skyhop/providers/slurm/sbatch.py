@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 import os
 import re
-from functools import cache
 from importlib import resources
 from typing import Any
 
@@ -35,6 +34,9 @@ _RESERVED = (
     *("help", "usage", "version"),
 )
 _QUOTA_OPTIONS = {"queue": "qos", "account": "account"}
+_WRITE_STATUS = (
+    b'write_status() { echo "${2:-}" >"$folder/news/.$1" && mv "$folder/news/.$1" "$folder/news/$1"; }'
+)
 
 
 def _is_reserved(name: str) -> bool:
@@ -94,18 +96,14 @@ def arguments(plan: ClusterPlan, folder: str) -> list[str]:
     return [f"--{name}" if value is True else f"--{name}={value}" for name, value in (options | own).items()]
 
 
-@cache
-def _source(name: str) -> bytes:
-    return resources.files(__package__).joinpath(name).read_bytes()
-
-
 def enter_script() -> str:
     """enter.sh without its comments, since it travels on srun's command line."""
     return script("enter.sh", package=__package__)
 
 
 def files(plan: ClusterPlan, folder: AllocationFolder) -> dict[str, bytes]:
-    return {"plan.sh": _plan_script(plan, folder)} | {name: _source(name) for name in ("batch.sh", "node.sh")}
+    fixed = {name: (resources.files(__package__) / name).read_bytes() for name in ("batch.sh", "node.sh")}
+    return {"plan.sh": _plan_script(plan, folder)} | fixed
 
 
 def outline(plan: ClusterPlan, folder: AllocationFolder) -> dict[str, str]:
@@ -131,13 +129,8 @@ def _plan_script(plan: ClusterPlan, folder: AllocationFolder, supervisor: str | 
     command = boot("", cpus=choice.cpus, inputs=f"{folder.path}/{INPUTS}" if plan.unattended else None)
     argv = (*command.argv[:-1], supervisor or command.argv[-1])
     words = ("env", *(f"{name}={value}" for name, value in command.env.items()), *argv)
-    return b"".join(
-        [
-            *(b"%s=%s\n" % (name.encode(), quote(value)) for name, value in values.items()),
-            b"tmpdir=%s\n" % shell_word(tmpdir or ""),
-            b'write_status() { echo "${2:-}" >"$folder/news/.$1" && mv "$folder/news/.$1" '
-            b'"$folder/news/$1"; }\n',
-            containers.shell_functions(plan, SlurmResolvedConfig.of(plan).runtime, folder.path),
-            b"supervise() { contain %s; }\n" % b" ".join(map(quote, words)),
-        ]
-    )
+    lines = [b"%s=%s" % (name.encode(), quote(value)) for name, value in values.items()]
+    lines += [b"tmpdir=%s" % shell_word(tmpdir or ""), _WRITE_STATUS]
+    lines += containers.shell_functions(plan, SlurmResolvedConfig.of(plan).runtime, folder.path)
+    lines.append(b"supervise() { contain %s; }\n" % b" ".join(map(quote, words)))
+    return b"\n".join(lines)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import secrets
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from skyhop.node.channel import Channel
 from skyhop.providers.error_text import extract_cause
+from skyhop.providers.remote.connections import MarkedOutput, new_mark
 from skyhop.providers.slurm.login_node import LoginNode
 from skyhop.spec.errors import Unreachable
 
@@ -43,60 +43,6 @@ printf +; cat <&0 >&3 2>&- & cat <&3; kill $!' bash "$1"
 """
 
 
-class MarkedOutput:
-    """What an output carries after a mark and, if it `has_end`, before the next."""
-
-    def __init__(self, read: Callable[[], Awaitable[bytes]], mark: bytes, *, has_end: bool) -> None:
-        self.before = b""
-        self.after: bytes | None = None  # set once the second mark has come
-        self._read, self._mark, self._has_end = read, mark, has_end
-        self._ready = self._held = b""
-        self._begun = self._ended = False
-        self._lock = asyncio.Lock()
-
-    async def wait_for_mark(self) -> bool:
-        await self._read_until(lambda: self._begun)
-        return self._begun
-
-    async def read(self) -> bytes:
-        await self._read_until(lambda: bool(self._ready))
-        ready, self._ready = self._ready, b""
-        return ready
-
-    async def skip_byte(self) -> bool:
-        """Drops the next byte. False if the output has ended."""
-        first = await self.read()
-        self._ready = first[1:] + self._ready
-        return bool(first)
-
-    async def finish(self) -> None:
-        """Reads to the end, and keeps what `read` has yet to give."""
-        await self._read_until(lambda: False)
-
-    async def _read_until(self, is_enough: Callable[[], bool]) -> None:
-        async with self._lock:
-            while not self._ended and not is_enough():
-                self._feed(await self._read())
-
-    def _feed(self, data: bytes) -> None:
-        self._ended = not data
-        if not self._begun:
-            before, mark, data = (self.before + data).partition(self._mark)
-            self.before, self._begun = before[-2000:], bool(mark)
-        if self.after is not None:
-            self.after = (self.after + data)[:20]
-            return
-        data, self._held = self._held + data, b""
-        if self._has_end and not self._ended:
-            data, mark, after = data.partition(self._mark)
-            last = data.rfind(self._mark[:1], -len(self._mark))
-            if mark:
-                self.after = after
-            elif last >= 0 and self._mark.startswith(data[last:]):
-                data, self._held = data[:last], data[last:]
-        self._ready += data
-
-
 class SrunStep:
     def __init__(self, channel: Channel, mark: bytes, on_break: Callable[[], None], *, tty: bool) -> None:
         self._channel = channel
@@ -104,57 +50,42 @@ class SrunStep:
         self._stdout = MarkedOutput(channel.read, mark, has_end=tty)
         self._stderr = MarkedOutput(channel.read_stderr, mark, has_end=True)
         self._exit_code_output = self._stdout if tty else self._stderr
+        self.read, self.write, self.write_eof = self._stdout.read, channel.write, channel.write_eof
+        self.resize, self.close = channel.resize, channel.close
 
     @classmethod
     async def start(
-        cls,
-        login: LoginNode,
-        srun: list[str],
-        argv: Sequence[str],
-        on_break: Callable[[], None],
-        *,
-        tty: bool,
+        cls, login: LoginNode, srun: list[str], argv: Sequence[str], on_break: Callable[[], None], tty: bool
     ) -> SrunStep:
         """Starts a step. `on_break` is called if the process cannot start, or is cut off."""
-        token = secrets.token_hex(12)
+        token = new_mark()
         mode, wrapper = ("--pty", _ON_TERMINAL) if tty else ("--unbuffered", _PIPED)
         channel = await login.exec([*srun, mode, "/bin/sh", "-c", wrapper, "skyhop", token, *argv], tty=tty)
         step = cls(channel, b"\x01" + token.encode(), on_break, tty=tty)
         try:
-            async with asyncio.timeout(_START_TIMEOUT_S):
-                if await step._stdout.wait_for_mark():
-                    return step
-                await step._stderr.wait_for_mark()
-            cause = extract_cause(step._stderr.before + step._stdout.before) or "srun gave no reason"
-        except TimeoutError:
             cause = f"srun did not start it in {_START_TIMEOUT_S} s"
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_START_TIMEOUT_S):
+                    if await step._stdout.wait_for_mark():
+                        return step
+                    await step._stderr.wait_for_mark()
+                cause = extract_cause(step._stderr.before + step._stdout.before) or "srun gave no reason"
+            on_break()
+            raise Unreachable(f"Cannot run a command on the node: {cause}.")
         except BaseException:
             await channel.close()
             raise
-        await channel.close()
-        on_break()
-        raise Unreachable(f"Cannot run a command on the node: {cause}.")
 
     async def wait_connected(self, port: int) -> None:
         """For a step that runs `connect_command`: returns once it is a stream to that port."""
-        is_connected = False
         try:
             with suppress(TimeoutError):
-                is_connected = await asyncio.wait_for(self._stdout.skip_byte(), _START_TIMEOUT_S)
-        finally:
-            if not is_connected:
-                await self.close()
-        if not is_connected:
+                if await asyncio.wait_for(self._stdout.skip_byte(), _START_TIMEOUT_S):
+                    return
             raise Unreachable(f"Nothing listens on port {port} of the node.")
-
-    async def write(self, data: bytes) -> None:
-        await self._channel.write(data)
-
-    async def write_eof(self) -> None:
-        await self._channel.write_eof()
-
-    async def read(self) -> bytes:
-        return await self._stdout.read()
+        except BaseException:
+            await self.close()
+            raise
 
     async def read_stderr(self) -> bytes:
         data = await self._stderr.read()
@@ -162,17 +93,11 @@ class SrunStep:
             self._on_break()
         return data
 
-    async def resize(self, columns: int, rows: int) -> None:
-        await self._channel.resize(columns, rows)
-
     async def wait(self) -> int:
         await self._exit_code_output.finish()
         srun_code = await self._channel.wait()
         code = (self._exit_code_output.after or b"").partition(b" ")[0]
         return int(code) if code.isdigit() else srun_code or 1
-
-    async def close(self) -> None:
-        await self._channel.close()
 
 
 def connect_command(port: int) -> list[str]:

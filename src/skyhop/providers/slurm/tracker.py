@@ -77,12 +77,8 @@ class AllocationTracker:
         elif tracked.observed is None or (self._poll_error and not tracked.is_live):
             await self.poll()
             # After a restart, the status of a running node may be from before the node died.
-            if (
-                tracked.is_live
-                and tracked.observed
-                and not tracked.observed.entry
-                and not tracked.is_changing(math.inf)
-            ):
+            is_unconfirmed = tracked.observed is not None and not tracked.observed.entry
+            if is_unconfirmed and tracked.is_live and not tracked.is_changing(math.inf):
                 await self.poll(with_squeue=True)
         if error := self._poll_error or (self._squeue_error if tracked.is_live else None):
             raise copy(error)
@@ -130,11 +126,9 @@ class AllocationTracker:
 
     async def _poll_once(self, with_squeue: bool) -> None:
         began_at = self._clock()
-        self._tracked = {
-            path: tracked
-            for path, tracked in self._tracked.items()
-            if tracked.is_live or began_at - tracked.used_at < _KEPT_S
-        }
+        for path, tracked in list(self._tracked.items()):
+            if not tracked.is_live and began_at - tracked.used_at >= _KEPT_S:
+                del self._tracked[path]
         all_tracked = dict(self._tracked)
         was_failing = self.is_failing
         polled, error = None, None

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from skyhop.placement.offers import Choice
 from skyhop.placement.plan import Access, ClusterPlan
 from skyhop.providers.base import Host
 from skyhop.providers.remote.connections import SshConnections
@@ -30,11 +28,6 @@ class NodeRequest:
     accelerator: str | None
     count: int
     container: bool
-
-    @classmethod
-    def of(cls, choice: Choice, *, container: bool) -> NodeRequest:
-        cpus, memory = math.ceil(round(choice.cpus * 1000, 3)), math.floor(choice.memory_gb * 1024)
-        return cls(cpus, memory, choice.accelerator, choice.accelerator_count, container)
 
 
 @dataclass(frozen=True)
@@ -117,11 +110,9 @@ class HostAllocator:
     def node_host(self, host: PoolHost, access: Access, *, current: bool = False) -> NodeHost:
         """`current` says that the arguments are up to date, and not from an old plan."""
         target = partial(host.login.target, access)
-        if host.key not in self._node_hosts:
-            self._node_hosts[host.key] = NodeHost(
-                self._server, self.connections, host.hardware, target, host.key
-            )
-        node_host = self._node_hosts[host.key]
+        if not (node_host := self._node_hosts.get(host.key)):
+            node_host = NodeHost(self._server, self.connections, host.hardware, target, host.key)
+            self._node_hosts[host.key] = node_host
         if current:
             node_host.hardware, node_host.target = host.hardware, target
         return node_host
@@ -145,10 +136,9 @@ class HostAllocator:
         suitable = [host for host in hosts if not shortages[host.login.name]]
         if len(suitable) < plan.num_nodes:
             raise InvalidRequest(_describe_shortage(plan, len(suitable), shortages, "could ever run it"))
-        errors: dict[str, str] = {}
         # What is known may be a second old, so a refusal is checked again.
         for fresh in (False, True):
-            loads = await self._loads(plan, suitable, request, errors, fresh=fresh)
+            loads, errors = await self._loads(plan, suitable, request, fresh=fresh)
             if len(found := pack(loads, request, plan.num_nodes)) == plan.num_nodes:
                 claims = {host.key: claim for host, claim in found}
                 self._reservations[plan.cluster_id] = (time.monotonic() + _RESERVATION_S, claims)
@@ -157,16 +147,11 @@ class HostAllocator:
         raise NoCapacity(_describe_shortage(plan, len(found), errors | busy, "can take it now"))
 
     async def _loads(
-        self,
-        plan: ClusterPlan,
-        hosts: Sequence[PoolHost],
-        request: NodeRequest,
-        errors: dict[str, str],
-        *,
-        fresh: bool,
-    ) -> list[HostLoad]:
+        self, plan: ClusterPlan, hosts: Sequence[PoolHost], request: NodeRequest, *, fresh: bool
+    ) -> tuple[list[HostLoad], dict[str, str]]:
+        """The load of each host that answers in time, and the errors of others by name."""
         node_hosts = {host.key: self.node_host(host, plan.access, current=True) for host in hosts}
-        answered = set()
+        answered, with_room, errors = set(), set(), {}
         loop = asyncio.get_running_loop()
 
         async def poll(host: PoolHost) -> None:
@@ -183,25 +168,24 @@ class HostAllocator:
                 if len(with_room) == plan.num_nodes:
                     deadline.reschedule(loop.time() + _STRAGGLER_S)
 
-        with_room: set[str] = set()
         with suppress(TimeoutError):
             async with asyncio.timeout(None) as deadline:
                 await asyncio.gather(*map(poll, hosts))
         now = time.monotonic()
         self._reservations = {key: each for key, each in self._reservations.items() if each[0] > now}
-        return [self._load(plan, host, node_hosts[host.key]) for host in hosts if host.key in answered]
+        loads = [self._load(plan, host, node_hosts[host.key]) for host in hosts if host.key in answered]
+        return loads, errors
 
     def _load(self, plan: ClusterPlan, host: PoolHost, node_host: NodeHost) -> HostLoad:
         nodes = node_host.last_listed
         created = {name.cluster_id for name, hosted in nodes.items() if hosted.is_live}
-        reservations = (claims for key, (_, claims) in self._reservations.items() if key not in created)
-        reserving = {key for key, (_, claims) in self._reservations.items() if host.key in claims}
+        reserved = {key: each[host.key] for key, (_, each) in self._reservations.items() if host.key in each}
         return HostLoad(
             host,
             held=[hosted.claim for hosted in nodes.values() if hosted.is_live],
-            reserved=[claims[host.key] for claims in reservations if host.key in claims],
+            reserved=[claim for key, claim in reserved.items() if key not in created],
             stopped=[hosted.claim for hosted in nodes.values() if not hosted.is_live],
-            has_conflict=not (created | reserving).isdisjoint(plan.apart_from),
+            has_conflict=not (created | reserved.keys()).isdisjoint(plan.apart_from),
         )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import posixpath
 from functools import cached_property, partial
 from typing import Any
@@ -24,7 +25,9 @@ def image_of(plan: ClusterPlan) -> str | None:
 
 
 def request_of(plan: ClusterPlan) -> NodeRequest:
-    return NodeRequest.of(plan.choice, container=image_of(plan) is not None)
+    choice = plan.choice
+    cpus, memory = math.ceil(round(choice.cpus * 1000, 3)), math.floor(choice.memory_gb * 1024)
+    return NodeRequest(cpus, memory, choice.accelerator, choice.accelerator_count, image_of(plan) is not None)
 
 
 def nodes_of(plan: ClusterPlan) -> list[PlacedNode]:
@@ -48,9 +51,7 @@ class PlacedNode:
         plan, hardware = self._plan, self.host.hardware
         if not self.image or not hardware.engine:
             return None
-        paths = (
-            point.path if point.is_folder else posixpath.dirname(point.path) for point in plan.mount_points
-        )
+        paths = (each.path if each.is_folder else posixpath.dirname(each.path) for each in plan.mount_points)
         return ContainerSpec(
             engine=hardware.engine,
             name=f"skyhop-{plan.node_name(self.name.rank)}",
@@ -64,16 +65,11 @@ class PlacedNode:
 
     def spec(self) -> NodeSpec:
         request, rank = request_of(self._plan), self.name.rank
-        leader = leader_of(self.root) if rank else None
-        return NodeSpec(
-            self.name,
-            ResourceClaim(request.millicpus, request.memory_mb, self._resolved.devices[rank]),
-            self.host.hardware.gpus.get(request.accelerator or "", ()),
-            boot(
-                self.root, cpus=self._plan.choice.cpus, home=None if self.image else self.home, leader=leader
-            ),
-            self.container,
-        )
+        claim = ResourceClaim(request.millicpus, request.memory_mb, self._resolved.devices[rank])
+        devices = self.host.hardware.gpus.get(request.accelerator or "", ())
+        home, leader = None if self.image else self.home, leader_of(self.root) if rank else None
+        start = boot(self.root, cpus=self._plan.choice.cpus, home=home, leader=leader)
+        return NodeSpec(self.name, claim, devices, start, self.container)
 
     def render(self) -> dict[str, Any]:
         spec = self.spec()
