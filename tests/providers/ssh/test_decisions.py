@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from skyhop.node.boot import boot
 from skyhop.placement.plan import Access, RegistryLogin
+from skyhop.providers.images import is_floating
 from skyhop.providers.remote import connections
 from skyhop.providers.remote.containers import ContainerSpec, full_name, run_options
 from skyhop.providers.remote.hardware import Hardware, parse_probe
@@ -107,7 +108,7 @@ def test_image_names_and_logins():
         container = ContainerSpec("docker", "n", "app", 64, "", login=login)
         assert json.loads(container.credentials()) == {"auths": {server: {"auth": "YTpi"}}}
     floating = {"a": True, "a:latest": True, "r:5000/a": True, "a:1": False, "a@sha256:0": False}
-    assert {image: ContainerSpec("docker", "n", image, 64, "").is_floating for image in floating} == floating
+    assert {image: is_floating(image) for image in floating} == floating
 
 
 def test_run_options_are_words():

@@ -184,10 +184,10 @@ async def _run_plugin(context: KubeContext, plugin: ExecPlugin) -> _ExecCredenti
         ) from None
     finally:
         kill_group(process)
-        with suppress(
-            TimeoutError
-        ):  # a browser that it opened may hold its pipes, and asyncio waits for those
-            await asyncio.wait_for(process.wait(), 1)
+        # `wait` also waits for the pipes, which a browser that the plugin opened may hold.
+        for descriptor in (1, 2):
+            process._transport.get_pipe_transport(descriptor).close()  # type: ignore[attr-defined]
+        await process.wait()
     if process.returncode:
         cause = extract_cause(errors) or "it printed no reason"
         raise LoginExpired(
