@@ -162,7 +162,7 @@ def report_missing(kind: str, names: Sequence[str], found: Iterable[str]) -> Non
 
 
 def expand_cluster_globs(names: Sequence[str], *, all_users: bool = False) -> list[str]:
-    """Globs become the clusters that they match; plain names stay, whether or not they exist."""
+    """Replaces each glob by the clusters that it matches. Plain names stay, whether or not they exist."""
     found: dict[str, None] = {}
     for name in names:
         matches = [name]

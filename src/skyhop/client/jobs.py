@@ -341,7 +341,7 @@ def copy_log(job_id: int, call: JobLogsCall, output: IO[Any], *, controller: boo
 
 
 def exit_code(job: JobOutcome) -> JobExitCode:
-    """An unfinished job, which only a reader that does not follow can meet, counts as a success."""
+    """The command's exit code for the job. An unfinished one, seen without following, is a success."""
     return job.status.exit_code() if job.status.is_terminal() else JobExitCode.SUCCEEDED
 
 

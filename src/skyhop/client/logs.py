@@ -120,7 +120,7 @@ def text_of(pieces: Iterable[tuple[Frame, bytes]]) -> Iterator[str]:
 
 
 def exit_code(job: JobRecord | None) -> JobExitCode:
-    """An unfinished job, which only a reader that does not follow can meet, counts as a success."""
+    """The command's exit code for the job. An unfinished one, seen without following, is a success."""
     return (
         JobExitCode.from_job_status(job.status) if job and job.status.is_terminal() else JobExitCode.SUCCEEDED
     )

@@ -9,7 +9,7 @@ _BOUNDS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.5, 1, 2.5, 10)
 
 
 class Histogram:
-    """It only counts, so that a server which nobody scrapes never imports Prometheus's client."""
+    """Counts durations by bucket, so that a server which nobody scrapes never imports Prometheus's client."""
 
     def __init__(self) -> None:
         self.sum_s = 0.0

@@ -60,7 +60,7 @@ class KeyRotationController(Controller[str]):
         self._is_undecided = False  # some keys are neither taken nor known to be another account's
 
     async def start(self) -> None:
-        """A team server's keys change by a restart, so they are checked before the other controllers run."""
+        """Checks the keys before the other controllers run, since a team server gets new ones at start."""
         await super().start()
         self._publish(await self._deps.db.run(credentials.load))
         if self._stored or any(keys_in(os.environ, name) for name in self._deps.providers.names):

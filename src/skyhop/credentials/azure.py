@@ -96,7 +96,7 @@ def bucket_login(env: Env, account: str, endpoint: str, *, with_keys: bool) -> B
 
 
 def _storage_key_from_az(env: Env, account: str) -> dict[str, str]:
-    """Empty on any failure, since someone else's account may still be public."""
+    """Asks `az` for the account's key. Empty on any failure: someone else's account may still be public."""
     command = ("storage", "account", "keys", "list", f"--account-name={account}")
     with suppress(ProviderError):
         if os.path.exists(_az_folder(env) / "azureProfile.json"):

@@ -6,7 +6,7 @@ from typing import Protocol
 
 
 class Stream(Protocol):
-    """Both directions apply back-pressure. A broken connection raises `Unreachable`."""
+    """A two-way stream of bytes, with back-pressure. A broken connection raises `Unreachable`."""
 
     async def write(self, data: bytes) -> None: ...
 

@@ -36,7 +36,7 @@ def with_keys(access: Access, provider: str, keys: Keys) -> Access:
 
 
 def credentials_id(access: Access, provider: str) -> str:
-    """The same for all rows that were admitted with the same keys, from the same side of a team server."""
+    """An id shared by all rows admitted with the same keys, from the same side of a team server."""
     keys = sorted(keys_in(access.env, provider).items())
     return hashlib.sha256(repr((provider, access.confined, keys)).encode()).hexdigest()
 

@@ -56,7 +56,7 @@ class PipeChannel(SocketStream):
         return await self._stderr.read(_READ_BYTES)
 
     async def resize(self, columns: int, rows: int) -> None:
-        """Pipes have no size."""
+        """Does nothing: pipes have no size."""
 
     async def wait(self) -> int:
         return _exit_code(await self._process.wait())

@@ -93,7 +93,7 @@ class Providers:
         return self._built[name]
 
     def is_rented(self, name: str) -> bool:
-        """Known from the declaration if it says, so that a launch on owned machines imports no cloud."""
+        """Whether it rents machines. The declaration is asked first, which spares importing a cloud."""
         declared = declarations.installed().get(name)
         if declared and declared.rented is not None:
             return declared.rented

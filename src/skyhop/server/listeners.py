@@ -155,7 +155,7 @@ class _WebsocketProtocol(WSProtocol):
         slot.stall = self._stall
 
     def _stall(self) -> Stall | None:
-        """A tunnel stalls only once it is closing: its client may be suspended, and it cannot be resumed."""
+        """A stall only once the tunnel is closing: its client may be suspended, and cannot resume it."""
         return Stall(self._signalled_at, _UNREAD_S) if self.transport.is_closing() else None
 
     def connection_lost(self, exc: Exception | None) -> None:

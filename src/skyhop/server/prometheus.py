@@ -74,7 +74,7 @@ def _of_calls(calls: CallMetrics) -> Iterator[Metric]:
 
 
 def _of_process(ctx: ServerContext) -> Iterator[Metric]:
-    """Not by the client's own collector, which has nothing to say on macOS."""
+    """The metrics of this process. The library's own collector gives none on macOS."""
     yield _gauges("skyhop_build_info", "The version.", "version", {__version__: 1})
     free = shutil.disk_usage(ctx.home.path).free
     yield GaugeMetricFamily("skyhop_state_free_bytes", "Room on the state folder's disk.", free)

@@ -249,7 +249,7 @@ class Resumable:
 
 
 def _is_worth_keeping(scope: Scope, status: int) -> bool:
-    """A call that only reads may run again, and so may one that failed without a login."""
+    """Whether to keep the reply. A call that only reads may run again, as may a failure with no login."""
     rule = rule_of(scope.get("endpoint"))
     if scope["method"] == "GET" or (rule is not None and rule.least == "viewer" and not rule.audited):
         return False
@@ -266,7 +266,7 @@ def _url_hash(scope: Scope) -> bytes:
 
 
 def _hash(*parts: object) -> bytes:
-    """Hashing gives what is kept a fixed size, and keeps tokens out of it."""
+    """Hashes the parts, which gives what is kept a fixed size and keeps tokens out of it."""
     return hashlib.sha256(ascii(parts).encode()).digest()
 
 

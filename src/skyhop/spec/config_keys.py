@@ -173,7 +173,7 @@ _ALLOWANCES = ["sidecars", "labels", "priority_class", "service.host", "event_ca
 
 
 def _check_allow_entry(entry: str, at: Location) -> str:
-    """Only the first two words are checked: below them, a back end may take any key."""
+    """Checks the first two words of an `rbac.allow` entry. Below them, a back end may take any key."""
     first, *rest = entry.split(".")
     validator, words = SECTIONS.get(first) or plugin_section(first), [*_ALLOWANCES]
     for provider in declarations.installed().values():

@@ -97,7 +97,7 @@ _installed: dict[str, Declaration] = {}
 
 @cache
 def built_in() -> dict[str, Declaration]:
-    """By name, in failover order."""
+    """The built-in providers' declarations by name, in failover order."""
     found = []
     for folder in os.listdir(_BUILT_IN_FOLDER):
         path = os.path.join(_BUILT_IN_FOLDER, folder, "declaration.py")
@@ -123,7 +123,7 @@ def installed(cache_folder: Path | None = None) -> dict[str, Declaration]:
 
 
 def find(name: str) -> Declaration | None:
-    """By its name or an alias."""
+    """The declaration with this name or alias."""
     for declarations in (built_in, installed):
         for each in declarations().values():
             if name == each.name or name in each.aliases:
@@ -139,7 +139,7 @@ def entry_points() -> dict[str, str]:
 
 
 def _cached_entry_points(path: Path) -> dict[str, str]:
-    """The cache holds until a package is installed or removed, which changes the time of its folder."""
+    """`entry_points`, cached until a package is installed or removed, which changes its folder's time."""
     folders = {}
     for folder in sys.path:
         with suppress(OSError):

@@ -22,7 +22,7 @@ from typing import Literal
 
 
 class SkyhopError(Exception):
-    """The root of the tree."""
+    """The base class of all skyhop's errors. It has a message, and may have a hint."""
 
     _hint = ""
 

@@ -236,7 +236,7 @@ def _is_secret_argument(flag: object, word: object) -> bool:
 
 
 def _hide_if_random(found: re.Match[str]) -> str:
-    """A name such as Qwen2ForSequenceClassification has few digits, and seldom changes case."""
+    """Hides a random word. A name like Qwen2ForSequenceClassification has few digits and case changes."""
     word, before = found[0], found.string[max(0, found.start() - 16) : found.start()]
     changes = len(re.findall(r"\d[A-Za-z]|[a-z][A-Z]{2}|[A-Z]\d", word))
     if re.fullmatch(r"[0-9a-f-]++", word):

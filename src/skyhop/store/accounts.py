@@ -57,7 +57,7 @@ def token(db: Connection, hash: str) -> Token | None:
 
 
 def find_tokens(db: Connection, user_name: str | None = None) -> list[Token]:
-    """Oldest first."""
+    """The tokens and sessions of one user or of all, oldest first."""
     query = select(tokens.c.doc).where(true() if user_name is None else tokens.c.user_name == user_name)
     return sorted(decode_all(db, Token, query), key=lambda row: row.created_at)
 
@@ -89,7 +89,7 @@ def add_audit(db: Connection, entry: AuditRecord) -> None:
 
 
 def find_audit(db: Connection, user_name: str | None, before: int | None, limit: int) -> list[AuditRecord]:
-    """Newest first."""
+    """A page of the audit log, newest first."""
     query = select(audit.c.id, audit.c.doc).order_by(audit.c.id.desc()).limit(limit)
     if user_name is not None:
         query = query.where(audit.c.user_name == user_name)

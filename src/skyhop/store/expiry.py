@@ -57,7 +57,7 @@ def live_clusters(db: Connection, made_before: float) -> Sequence[str]:
 
 
 def finished_jobs(db: Connection, cluster_id: str, after: int | None) -> list[Job]:
-    """A page of them, by id. The first and the last are left out, since the next ids follow from them."""
+    """A page of finished jobs, by id, but not the first or the last job: the next ids follow from those."""
     own = jobs.c.cluster_id == cluster_id
     first, last = (db.scalar(select(end(jobs.c.id)).where(own)) or 0 for end in (func.min, func.max))
     between = (jobs.c.id > (min(first, 0) if after is None else after)) & (jobs.c.id < last)
@@ -100,7 +100,7 @@ async def clusters_since(db: Database, ended_since: float, pause_s: float = 0) -
 
 
 def erased_until(db: Connection) -> float:
-    """The clusters that ended before this time have lost their credentials."""
+    """The time such that all clusters which ended before it have had their credentials erased."""
     return float(rows.setting(db, _ERASED_UNTIL) or 0)
 
 

@@ -317,7 +317,7 @@ def _add_tree(db: Connection, tree: str) -> None:
 
 
 def _drop_trees(db: Connection, keep: Collection[str], unused_since: float) -> tuple[set[str], set[str]]:
-    """Returns those that it dropped, and those that remain."""
+    """Drops the unused trees that are not in `keep`. Returns those dropped, and those that remain."""
     dropped = set(db.scalars(select(trees.c.id).where(trees.c.used_at < unused_since))).difference(keep)
     for tree in dropped:
         db.execute(delete(trees).where(trees.c.id == tree))

@@ -31,7 +31,7 @@ class Term:
 
     @property
     def session_name(self) -> str:
-        """Of the leader's database sessions, so that its successor can end them."""
+        """The name of the leader's database sessions, by which its successor ends them."""
         return f"skyhop leader {self.holder}"[:63]
 
 

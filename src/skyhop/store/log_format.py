@@ -165,7 +165,7 @@ class LogMark(Struct, omit_defaults=True):
 
 
 def part_path(path: Path, at: int) -> Path:
-    """`path` is that of the log's first part or of its mark, here and below."""
+    """The file of one part. Here and below, `path` is that of the log's first part or of its mark."""
     return path.with_suffix(f".log.{at}" if at else ".log")
 
 

@@ -48,7 +48,7 @@ REPLACED = b"[skyhop: output may be missing here: the log on the node was trunca
 
 @dataclass(frozen=True)
 class LogLimits:
-    """In stored bytes."""
+    """The most bytes of logs that are stored for one job, and for one user."""
 
     job: float = 10 << 30
     user: float = 100 << 30

@@ -114,7 +114,7 @@ class ManagedJob(Struct, omit_defaults=True):
     closed_at: float | None = None  # nothing is left of it, and nothing left to do
 
     def index_of(self, task: TaskRun) -> int:
-        """By identity, since two tasks can be equal."""
+        """The task's index, found by identity, since two tasks can be equal."""
         return next(index for index, each in enumerate(self.tasks) if each is task)
 
 

@@ -34,7 +34,7 @@ _ADD = managed_jobs.insert()
 
 
 def subject(job_id: int) -> str:
-    """Under which a job's events are stored, and its changes signalled."""
+    """The key under which a job's events are stored, and its changes signalled."""
     return str(OwnerRef.job(job_id))
 
 
@@ -86,13 +86,13 @@ def save_job(db: Connection, row: ManagedJob, status: ManagedJobStatus) -> None:
 
 
 def find_jobs(db: Connection, query: JobsQuery, user: str) -> list[ManagedJob]:
-    """Newest first."""
+    """The managed jobs that match the query, newest first."""
     # The ids first, which an index holds: sorting with the documents would read every one of them.
     return jobs_with_ids(db, _ids(query, user, ()).correlate(None))
 
 
 def find_job_ids(db: Connection, query: JobsQuery, user: str, *, barred: _Barred) -> Sequence[int]:
-    """Newest first, for a listing that reads the jobs a page at a time."""
+    """The ids of the jobs that match, newest first, for a listing that reads them a page at a time."""
     return db.scalars(_ids(query, user, barred)).all()
 
 
@@ -102,7 +102,7 @@ def _ids(query: JobsQuery, user: str, barred: _Barred) -> Select[Any]:
 
 
 def jobs_with_ids(db: Connection, ids: Collection[int] | Select[Any]) -> list[ManagedJob]:
-    """Newest first."""
+    """Reads these managed jobs, newest first."""
     return decode_numbered(db, ManagedJob, _JOBS.where(_jobs.id.in_(ids)).order_by(_jobs.id.desc()))
 
 

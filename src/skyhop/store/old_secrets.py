@@ -37,7 +37,7 @@ async def hide(db: Database) -> None:
 
 
 def _change_page(db: Connection, column: Column[Any], change: Callable[[str], str], after: int) -> int:
-    """Returns the last id that it saw, or 0 if there was none."""
+    """Applies `change` to a page of the column. Returns the last id that it saw, or 0 if there was none."""
     key = column.table.c.id
     page = db.execute(select(key, column).where(key > after).order_by(key).limit(_PAGE)).all()
     for row_id, text in page:

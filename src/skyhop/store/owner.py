@@ -13,7 +13,7 @@ class OwnerKind(StrEnum):
 
 
 class OwnerRef(NamedTuple):
-    """Its text, such as `job/12`, is what rows and JSON hold, and the subject of the owner's events."""
+    """A cluster's owner. Its text, such as `job/12`, is what rows and JSON hold, and its events' subject."""
 
     kind: OwnerKind
     name: str  # a managed job's id, or a pool's or a service's name
@@ -40,5 +40,5 @@ class OwnerRef(NamedTuple):
 
     @property
     def label(self) -> str:
-        """For a message, such as `job 12`."""
+        """The owner as a message names it, such as `job 12`."""
         return f"{self.kind} {self.name}"

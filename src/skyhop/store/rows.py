@@ -60,7 +60,7 @@ def decode_first(db: Connection, kind: type[T], query: Executable, **values: Any
 
 
 def decode_numbered(db: Connection, kind: type[S], query: Executable, **values: Any) -> list[S]:
-    """For a query of `id` and `doc`, where the database gives the ids, so that documents lack them."""
+    """Decodes the rows of a query of `id` and `doc`. The database gives the ids, so documents lack them."""
     return [replace(msgspec.json.decode(doc, type=kind), id=id_) for id_, doc in db.execute(query, values)]
 
 
@@ -94,7 +94,7 @@ def setting(db: Connection, key: str) -> str | None:
 
 
 def save_setting(db: Connection, key: str, value: str | None) -> None:
-    """None removes it."""
+    """Stores a setting, or removes it if `value` is None."""
     db.execute(settings.delete().where(settings.c.key == key))
     if value is not None:
         db.execute(settings.insert().values(key=key, value=value))
@@ -124,7 +124,7 @@ def latest_cluster(db: Connection, name: str) -> Cluster | None:
 def find_clusters(
     db: Connection, *, ended_since: float | None = None, name: str | None = None, owned: bool = True
 ) -> list[Cluster]:
-    """Those that have not ended, or did so lately; newest first. Jobs and pools own some."""
+    """The clusters that have not ended, or did so lately, newest first. Without `owned`, only users' own."""
     is_recent = false() if ended_since is None else clusters.c.ended_at >= ended_since
     query = _NEWEST_CLUSTERS.where(clusters.c.ended_at.is_(None) | is_recent)
     if not owned:
@@ -162,7 +162,7 @@ def open_jobs(db: Connection, cluster_id: str) -> list[Job]:
 def listed_jobs(
     db: Connection, cluster_id: str, before: int = 2**31 - 1, limit: int | None = None
 ) -> list[Job]:
-    """Newest first, of those with an id below `before`."""
+    """The cluster's jobs that `queue` lists and whose ids are below `before`, newest first."""
     query = _LISTED_JOBS.where(jobs.c.id < before).order_by(jobs.c.id.desc())
     return decode_all(db, Job, query.limit(limit), key=cluster_id)
 
@@ -212,7 +212,7 @@ def open_requests(db: Connection, subject: str) -> list[Request]:
 
 
 def find_requests(db: Connection, prefixes: Collection[str], *, finished_too: bool) -> Iterable[Request]:
-    """Newest first, read as they are needed."""
+    """The requests whose ids have these prefixes, or all, newest first. They are read as they are needed."""
     query = select(requests.c.id, requests.c.doc).order_by(requests.c.created_at.desc())
     query = query.execution_options(yield_per=PAGE)  # or PostgreSQL's driver would fetch them all
     with db.execute(query if finished_too else query.where(requests.c.open)) as found:
@@ -249,7 +249,7 @@ def add_events(db: Connection, subject: str, new: Collection[Event]) -> None:
 
 
 def events_after(db: Connection, subject: str, after: int = 0, limit: int = 5000) -> list[Event]:
-    """The latest `limit` of them, oldest first."""
+    """The subject's latest `limit` events with ids above `after`, oldest first."""
     query = select(events.c.id, events.c.doc).where(events.c.subject == subject, events.c.id > after)
     return decode_numbered(db, Event, query.order_by(events.c.id.desc()).limit(limit))[::-1]
 

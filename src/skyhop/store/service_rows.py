@@ -17,7 +17,7 @@ _EVENTS_KEPT = 2000
 
 
 def subject(name: str) -> str:
-    """Under which a service's events are stored."""
+    """The key under which a service's events are stored."""
     return str(OwnerRef.service(name))
 
 

@@ -14,7 +14,7 @@ Writes = dict[Any, Any]
 
 
 def record(db: Connection, kind: str, key: str | int, new_row: object = None) -> None:
-    """`kind` is that of the row's controller: "cluster", "job", "pool", "service", "volume" or "storage"."""
+    """Notes a written row for the controller of `kind`: cluster, job, pool, service, volume or storage."""
     written = db.info.setdefault(__name__, {}).setdefault(kind, {})
     written[key] = written.get(key) or new_row
 

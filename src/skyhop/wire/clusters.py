@@ -27,7 +27,7 @@ class LaunchCall(Struct, omit_defaults=True):
 
 
 class ClusterCall(Struct, omit_defaults=True):
-    """stop, start, down and autostop."""
+    """The body of a call to stop, start, down or autostop."""
 
     caller: Caller
     cluster_name: str
@@ -141,7 +141,7 @@ class Story(Record):
 
 
 class LogRef(Struct, frozen=True):
-    """One log for good, whatever later happens to the cluster's name."""
+    """A lasting reference to one log, whatever later happens to the cluster's name."""
 
     cluster_id: str
     name: str

@@ -32,7 +32,7 @@ SIZE = struct.Struct("!Q")
 
 
 class Entry(Struct, frozen=True, array_like=True, gc=False):
-    """`content` is a file's SHA-256, a link's target, and empty for a folder. `mtime` is in seconds."""
+    """A file, link or folder. `content` is its SHA-256, its target, or empty. `mtime` is in seconds."""
 
     path: bytes
     kind: Annotated[int, Meta(ge=FILE, le=LINK)]
@@ -52,7 +52,7 @@ class Manifest(Struct, frozen=True, weakref=True):
 
 
 class TreeStatus(Struct, frozen=True):
-    """`missing` indexes the entries, one for each content that the server lacks."""
+    """What the server has of a tree. `missing` indexes one entry for each content that it lacks."""
 
     known: bool
     missing: list[int] = []

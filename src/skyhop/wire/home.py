@@ -47,12 +47,12 @@ class Home:
 
     @property
     def server_lock(self) -> Path:
-        """Held for as long as a server lives."""
+        """The lock file that a server holds for as long as it lives."""
         return self.run / "server.lock"
 
     @property
     def start_lock(self) -> Path:
-        """Held by the one client that starts it."""
+        """The lock file held by the one client that starts the server."""
         return self.run / "start.lock"
 
     @property

@@ -23,7 +23,7 @@ class Placed(Record):
 
 
 class ClusterCost(Record):
-    """Times and costs are for the part of the cluster's life that lies in the report's period."""
+    """One cluster's times and costs, for the part of its life that lies in the report's period."""
 
     name: str
     cluster_hash: str
@@ -52,7 +52,7 @@ class CostSum(Record):
 
 
 class CostReport(Record):
-    """In US dollars. Each list has the dearest first."""
+    """Costs by cluster, job and user, in US dollars. Each list has the dearest first."""
 
     clusters: list[ClusterCost]
     jobs: list[CostSum]

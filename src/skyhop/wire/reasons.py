@@ -14,7 +14,7 @@ from skyhop.spec import errors
 
 
 class ReasonCode(StrEnum):
-    """The values are public and stored: add codes, and never change one.
+    """Why something waits or failed. The values are public and stored: add codes, and never change one.
 
     Rows and replies hold a code as a plain string, so that an older release can read a newer one's.
     """
@@ -122,7 +122,7 @@ class _ReasonArguments(TypedDict):
 
 
 class Reason(Struct, frozen=True):
-    """`Reason()` is no reason, and is false. One that 0.1.0 or 0.2.0 stored has a message and no code."""
+    """Why something waits or failed. `Reason()` is false. One that 0.1.0 or 0.2.0 stored has no code."""
 
     code: str = ""
     message: str = ""
@@ -134,7 +134,7 @@ class Reason(Struct, frozen=True):
 
     @classmethod
     def from_error(cls, error: errors.SkyhopError) -> Reason:
-        """With the error's own `reason_code`, if it has one, or else the code of its class."""
+        """The error as a reason, with its own `reason_code` if it has one, or else the code of its class."""
         codes = (_ERROR_CODES[base] for base in type(error).__mro__ if base in _ERROR_CODES)
         return cls(getattr(error, "reason_code", next(codes, ReasonCode.ERROR)), error.message, error.hint)
 
@@ -146,11 +146,11 @@ class Reason(Struct, frozen=True):
         return Reason(self.code, self.message, errors.with_hint(self.hint, hint))
 
     def without_hint(self) -> Reason:
-        """For work that recovers by itself, so that the user has nothing to do."""
+        """A copy with no hint, for work that recovers by itself, so that the user has nothing to do."""
         return Reason(self.code, self.message)
 
     def fields(self) -> _ReasonArguments:
-        """As keyword arguments for a record."""
+        """The reason as keyword arguments for a record."""
         return {"reason": self.message, "reason_code": self.code, "hint": self.hint}
 
     def __bool__(self) -> bool:

@@ -30,7 +30,7 @@ class Failure(Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def of(cls, error: Exception, *, hint: str = "") -> Failure:
-        """`hint` is added to the error's own."""
+        """The failure that stands for an error. `hint` is added to the error's own."""
         known = (base.__name__ for base in type(error).__mro__ if hasattr(errors, base.__name__))
         kind = next(known, "SkyhopError")
         if isinstance(error, errors.SkyhopError):
@@ -66,7 +66,7 @@ class Caller(Struct, omit_defaults=True):
     command: str = ""
 
     def command_to_show(self) -> str:
-        """For the server to store. Other users see it, and a client hides only what is quick to find."""
+        """The command without secrets, to store. Others see it, and a client hides only the obvious ones."""
         return hide_in_script(self.command[:MAX_COMMAND_CHARS])[:_SHOWN_COMMAND_CHARS]
 
 

@@ -92,7 +92,7 @@ class Served(Struct):
 
 
 class Traffic(Record):
-    """Over the service's window, a minute by default. Latency is the time to the head of the response."""
+    """A service's traffic over its window, a minute by default. Latency is to the response's head."""
 
     requests_per_second: float = 0
     errors_per_second: float = 0  # status 500 and above, and responses that broke off

@@ -16,7 +16,7 @@ from skyhop.wire.clusters import LaunchCall
 async def admit(
     deps: Dependencies, call: LaunchCall, access: Access, *, user: str, is_launch: bool, dryrun: bool = False
 ) -> tuple[Submission, list[str]]:
-    """The submission, and warnings."""
+    """Runs admission for a `launch` or an `exec`. Returns the submission, and warnings."""
     name, idle_minutes = call.cluster_name, call.idle_minutes_to_autostop
     task = parse_one(name, call.task)
     # The flags go into the task first, so that a policy has the last word.

@@ -26,7 +26,7 @@ def defined(config: Config) -> dict[str, Config]:
 
 
 def is_private(workspace: Config) -> bool:
-    """One that names its members is private, unless it says otherwise."""
+    """Whether only members may use it. By default, that is so if it names its members."""
     return bool(workspace.get("private", "allowed_users" in workspace))
 
 

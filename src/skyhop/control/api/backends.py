@@ -82,7 +82,7 @@ async def list_accelerators(ctx: CallContext, call: ListCall) -> Inventory:
 
 
 async def label(ctx: CallContext, call: LabelCall) -> AsyncIterator[bytes]:
-    """Lines of JSON. The work ends with the connection, and may be repeated."""
+    """Labels accelerators, with progress as JSON lines. It ends with the connection, and may be repeated."""
     for name in ctx.deps.providers.names:
         if isinstance(provider := ctx.deps.providers[name], LabelsAccelerators):
             lines = provider.label_accelerators(ctx.access(call.caller), call.region, call.cleanup)

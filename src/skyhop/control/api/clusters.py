@@ -158,7 +158,7 @@ def _authorize_submit(db: Connection, me: Principal, name: str, *, is_launch: bo
 
 
 def _authorize_change(db: Connection, me: Principal, name: str) -> None:
-    """With none of that name alive, `down` acts on the newest that is still being removed."""
+    """Refuses all but admins and the user of the live cluster, or else of the newest one being removed."""
     if (latest := rows.latest_cluster(db, name)) is None:
         raise _not_found(db, me, name)
     if me.role != "admin":
@@ -171,7 +171,7 @@ def _authorize_entry(me: Principal, cluster: Cluster) -> None:
 
 
 async def authorize_tunnel(ctx: CallContext, name: str) -> None:
-    """Refuses without waiting for a back end. A missing cluster is left for `find_cluster` to report."""
+    """Refuses a caller who may not enter, without asking a back end. `find_cluster` reports a missing one."""
     if cluster := await ctx.db.run(rows.latest_cluster, name):
         _authorize_entry(ctx.me, cluster)
 
@@ -197,7 +197,7 @@ async def find_cluster(ctx: CallContext, name: str) -> Cluster:
 
 
 def _not_found(db: Connection, me: Principal, name: str) -> ClusterDoesNotExist:
-    """Only an admin is offered similar names, which may be another user's."""
+    """The error for an unknown name. Only an admin is offered similar ones, which may be another user's."""
     if (hint := _other_meaning(db, me, name)) is None and me.role == "admin":
         return missing_cluster(db, name)
     hint = hint or "`skyhop status` lists the clusters."
@@ -224,7 +224,7 @@ def _other_meaning(db: Connection, me: Principal, name: str) -> str | None:
 async def status(
     ctx: CallContext, name: Globs = (), refresh: bool = False, all_users: bool = False, gone: bool = False
 ) -> list[ClusterRecord]:
-    """With `gone`, clusters that went within the hour are listed too."""
+    """Lists clusters. With `gone`, also those that went within the hour."""
     controller = ctx.server.clusters
     only = name[0] if len(name) == 1 and _PLAIN_NAME.fullmatch(name[0]) else None
 

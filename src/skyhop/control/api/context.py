@@ -154,7 +154,7 @@ class SharedReads:
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def run(self, key: str, read: Callable[[Connection], T]) -> T:
-        """`key` is one of a few fixed names, and stands for `read`. Do not change what comes back."""
+        """Returns the shared result of `read`, which must not be changed. `key` is a fixed name for it."""
         if key not in self._waiting:
             self._waiting[key] = self._tasks.spawn(self._read(key, read))
         answer: T = await asyncio.shield(self._waiting[key])

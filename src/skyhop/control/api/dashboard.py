@@ -133,7 +133,7 @@ def _attempts(db: Connection, managed: ManagedJob) -> Iterator[AttemptRecord]:
 
 
 class Holder(Struct):
-    """The names are None where the caller may not see the cluster."""
+    """Who holds some of a machine's accelerators. Names are None if the caller may not see the cluster."""
 
     count: int
     user_name: str | None = None
@@ -167,7 +167,7 @@ async def gpus_page(ctx: CallContext) -> GpusPage:
 
 
 def _browser_caller(ctx: CallContext) -> Caller:
-    """A browser sends no config, so a personal server uses its own variables and its owner's files."""
+    """A caller for a browser, which sends no config. A personal server lends its own variables and config."""
     if ctx.me.remote:
         return Caller()
     layers = client_layers(os.environ, ctx.server.home.path)

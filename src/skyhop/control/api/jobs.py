@@ -28,7 +28,7 @@ _REMOVAL_TIMEOUT_S = 120
 
 
 async def launch(ctx: CallContext, call: wire.JobsLaunchCall) -> RequestRecord:
-    """The request that it returns has already finished: the jobs are stored."""
+    """Admits and stores managed jobs. The request that it returns has already finished."""
     try:
         admitted = await ctx.server.submitter.admit(call, ctx.access(call.caller), ctx.me.name)
     except SkyhopError:
@@ -75,7 +75,7 @@ async def in_use(ctx: CallContext) -> list[str]:
 
 
 async def cancel_jobs(ctx: CallContext, call: wire.JobsCancelCall) -> list[int]:
-    """Returns the ids of the jobs that are now being cancelled."""
+    """Marks managed jobs to be cancelled, and returns their ids."""
     if call.all_users:
         ctx.me.must_be_admin("cancel all users' jobs")
 
@@ -90,7 +90,7 @@ async def cancel_jobs(ctx: CallContext, call: wire.JobsCancelCall) -> list[int]:
 
 
 async def wait(ctx: CallContext, call: wire.JobsWaitCall) -> list[wire.JobOutcome]:
-    """Returns those that are unfinished when the time is up, or else the last."""
+    """Waits for the jobs to end. Returns those unfinished when the time is up, or else the last."""
     outcomes: list[wire.JobOutcome] = []
     deadline = ctx.now() + call.timeout_s
     await catch_up(ctx)
@@ -144,7 +144,7 @@ async def pool_status(ctx: CallContext, name: Globs = ()) -> list[wire.PoolRecor
 
 
 async def apply_pool(ctx: CallContext, call: wire.PoolApplyCall) -> RequestRecord:
-    """The request that it returns has already finished, with warnings as its result."""
+    """Creates or updates a pool. The request that it returns has finished, with warnings as its result."""
     if earlier := await requests.find_earlier(ctx, call.caller):
         return earlier
     order, warnings = await pools.admit(ctx.deps, call, ctx.access(call.caller), ctx.me.name)
@@ -161,7 +161,7 @@ async def apply_pool(ctx: CallContext, call: wire.PoolApplyCall) -> RequestRecor
 
 
 async def down_pools(ctx: CallContext, call: wire.PoolDownCall) -> None:
-    """Returns once the pools are gone."""
+    """Removes the pools, and returns once they are gone."""
 
     def existing(db: Connection) -> list[Pool]:
         return [pool for name in call.names if (pool := managed_rows.pool(db, name))]

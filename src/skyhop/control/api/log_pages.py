@@ -84,7 +84,7 @@ async def read_piece(
     end: Position = None,
     near: Position = None,
 ) -> Piece:
-    """The last piece, unless an offset is given."""
+    """Reads a piece of a job's log: the last one, unless an offset is given."""
     log, _ = await _open(ctx, cluster_id, job_id)
     if start is not None:
         return piece_from(log, start)
@@ -167,7 +167,7 @@ def piece_before(log: KeptLog, end: int) -> Piece:
 
 
 def piece_near(log: KeptLog, offset: int) -> Piece:
-    """From the start of the line that holds `offset`."""
+    """The piece that begins with the line that holds `offset`."""
     offset = min(offset, log.size)
     before = _read(log, max(0, offset - PIECE_BYTES), offset)
     return piece_from(log, offset - len(before) + before.rfind(b"\n") + 1)
@@ -203,7 +203,7 @@ def _matches(block: bytes, offset: int, text: bytes) -> Iterator[int]:
 
 
 def _may_show(block: bytes, text: bytes) -> bool:
-    """Removing a block's escapes takes several times as long as this, which looks past them in place."""
+    """Whether the block may hold `text` without its escapes. Removing them would be several times slower."""
     sample = block[:: len(block) // _SAMPLE_BYTES | 1].lower()
     # Each candidate costs about as much as an escape, so it starts from the text's rarest byte.
     first = min(range(max(1, len(text) - 3)), key=lambda at: sample.count(text[at]))
@@ -215,7 +215,7 @@ def _may_show(block: bytes, text: bytes) -> bool:
 
 @lru_cache(64)
 def _interrupted(text: bytes) -> re.Pattern[bytes]:
-    """It finds `text` with escapes between its bytes. A long run of them counts as a find, to stay linear."""
+    """A pattern for `text` with escapes between its bytes. A long run of them matches, to stay linear."""
     pattern = re.escape(text[-1:])
     for at in reversed(range(len(text) - 1)):
         pattern = b"%s(?=[%s\x1b])(?>(?:%s){0,8})(?:\x1b|%s)" % (

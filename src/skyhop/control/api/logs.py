@@ -271,7 +271,7 @@ class ClusterLogFollower(LogFollower):
         self._offsets[source.key] = offset
 
     def _read_job(self, db: Connection, in_detail: bool = False) -> _JobState:
-        """Why a job waits takes the whole queue to tell, so that is left until it can be shown."""
+        """Reads the job's state. Why it waits takes the whole queue to tell, so that needs `in_detail`."""
         cluster_id, name = self._subject, self._sources[0].name
         cluster = rows.cluster(db, cluster_id)
         job = rows.job(db, cluster_id, int(name)) if name.isdigit() else None

@@ -80,7 +80,7 @@ async def list_requests(
     cluster: str | None = None,
     limit: Annotated[int, Meta(ge=1, le=1_000_000)] = 50,
 ) -> list[RequestRecord]:
-    """`id` may hold prefixes. Only an admin sees other users' requests."""
+    """Lists the caller's requests, or for an admin everyone's. `id` may hold prefixes."""
 
     def read(db: Connection) -> list[RequestRecord]:
         found = rows.find_requests(db, id, finished_too=finished or bool(id))
@@ -105,7 +105,7 @@ async def cancel(ctx: CallContext, request_id: str) -> RequestRecord:
 async def progress(
     ctx: CallContext, request_id: str, after: Offset = 0, follow: bool = True
 ) -> AsyncIterator[bytes]:
-    """Lines of JSON: the events after the one numbered `after`, then the request."""
+    """Streams lines of JSON: the request's events after the one numbered `after`, then the request."""
     request = await ctx.db.run(_require, ctx.me, request_id)
 
     def read(db: Connection, after: int) -> tuple[Request, list[Event]]:

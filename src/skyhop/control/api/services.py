@@ -26,7 +26,7 @@ _CATCH_UP_S = 5
 
 
 async def status(ctx: CallContext, name: Globs = (), all_users: bool = False) -> list[wire.ServiceRecord]:
-    """A service that is named is listed even if it is another user's."""
+    """Lists services. One that is named is listed even if it is another user's."""
     me, links = ctx.me, ctx.server.services.links
 
     def find(db: Connection) -> list[Service]:
@@ -48,7 +48,7 @@ async def status(ctx: CallContext, name: Globs = (), all_users: bool = False) ->
 
 
 async def up(ctx: CallContext, call: wire.ServeCall) -> RequestRecord:
-    """The request that it returns has already finished. It waits for the endpoint, not for replicas."""
+    """Creates a service, and waits for its endpoint but not its replicas. Returns a finished request."""
     record = await requests.find_earlier(ctx, call.caller) or await _create(ctx, call)
     await _wait_for_balancers(ctx, [call.name], _START_TIMEOUT_S)
     return record
@@ -70,7 +70,7 @@ async def _create(ctx: CallContext, call: wire.ServeCall) -> RequestRecord:
 
 
 async def update(ctx: CallContext, call: wire.ServeCall) -> RequestRecord:
-    """The request that it returns has already finished: the new version is stored."""
+    """Stores a new version of a service. The request that it returns has already finished."""
     if earlier := await requests.find_earlier(ctx, call.caller):
         return earlier
     await ctx.db.run(_require_own, ctx.me, call.name)
@@ -97,7 +97,7 @@ async def rollback(ctx: CallContext, call: wire.RollbackCall) -> RequestRecord:
 
 
 async def down(ctx: CallContext, call: wire.ServeDownCall) -> None:
-    """Returns once the services are gone."""
+    """Removes the services, and returns once they are gone."""
 
     def write(db: Connection) -> set[str]:
         found = [_require_own(db, ctx.me, name, even_if_deleting=True) for name in call.names]
@@ -117,7 +117,7 @@ async def down(ctx: CallContext, call: wire.ServeDownCall) -> None:
 
 
 async def terminate_replica(ctx: CallContext, call: wire.TerminateReplicaCall) -> None:
-    """The replica drains, and is replaced."""
+    """Has one replica drained and replaced."""
 
     def write(db: Connection) -> None:
         service = _require_own(db, ctx.me, call.name, even_if_deleting=True)

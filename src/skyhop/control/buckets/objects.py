@@ -127,7 +127,7 @@ class ObjectStore(StoreTransport):
             await self.request("DELETE", key, {"uploadId": upload})
 
     async def create_bucket(self, mark: str) -> bool:
-        """Returns whether the store took the mark, a tag that tells this bucket from a later namesake."""
+        """Makes the bucket. Returns whether it took `mark`, a tag that tells it from a later namesake."""
         bucket, body = self.bucket, b""
         if bucket.dialect == "gcs":
             if not bucket.account:
@@ -176,7 +176,7 @@ class ObjectStore(StoreTransport):
             await self.request("DELETE")
 
     async def _delete_objects(self, keys: Sequence[str]) -> None:
-        """Uses one request if the store can, and XML can hold the names."""
+        """Deletes them, in one request if the store can and XML can hold the names."""
         if keys and self.bucket.dialect == "s3" and all(map(str.isprintable, keys)):
             listed = "".join(f"<Object><Key>{escape(key)}</Key></Object>" for key in keys)
             body = f"<Delete><Quiet>true</Quiet>{listed}</Delete>".encode()
@@ -230,7 +230,7 @@ class AzureBlobStore(ObjectStore):
         return (await self.request("PUT", key, {"comp": "blocklist"}, body=body)).etag
 
     async def abort_multipart(self, key: str, upload: str) -> None:
-        """Azure drops blocks that no list names."""
+        """Does nothing: Azure drops blocks that no list names."""
 
     async def create_bucket(self, mark: str) -> bool:
         await self.request("PUT", query=_CONTAINER, headers={f"x-ms-meta-{_MARK_TAG}": mark})

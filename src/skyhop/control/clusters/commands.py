@@ -262,7 +262,7 @@ class ClusterCommands:
                 raise errors.NotSupportedError(obstacle)
 
     def _require_up(self, cluster: Cluster) -> None:
-        """Accepts one that is launching, which will be up, and one that is unknown, which may be."""
+        """Refuses a stopped or lost cluster. One that is launching will be up, and an unknown one may be."""
         if cluster.goal != "up":
             hint = f"Start it: skyhop start {cluster.name}"
             raise errors.ClusterNotUpError(f"Cluster {cluster.name} is stopped.", hint=hint)

@@ -40,7 +40,7 @@ def erase_at_end(cluster: Cluster) -> None:
 
 
 def erase_after_sweep(cluster: Cluster) -> None:
-    """Erases the rest, and what an earlier release did not erase at the cluster's end."""
+    """Erases the credentials kept for the sweep, and any that an earlier release left in the row."""
     erase_at_end(cluster)
     cluster.abandoned_plans = tuple(map(_erased_plan, cluster.abandoned_plans))
 
@@ -69,7 +69,7 @@ def _erased(access: Access) -> Access:
 
 @lru_cache(maxsize=16)
 def _erased_from_json(encoded: bytes) -> Access:
-    """Cached, because a sweep's thousands of clusters share one config, and searching it is slow."""
+    """The access without its secrets. Cached: thousands of clusters share a config that is slow to search."""
     access = msgspec.json.decode(encoded, type=Access)
     # The other variables are paths and addresses, of which a proxy's may hold a login.
     env = {

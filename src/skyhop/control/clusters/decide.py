@@ -63,7 +63,7 @@ def _reconcile_observed(step: ClusterStep) -> None:
 
 
 def _reconcile_unobserved(step: ClusterStep) -> None:
-    """The back end did not answer. Nothing is concluded about any node, and no record is lost."""
+    """Decides a pass in which the back end did not answer. It concludes nothing about any node."""
     unknown, cluster = step.observed.unknown, step.cluster
     assert unknown is not None
     step.actions += [action for action in step.observed.running if isinstance(action, WatchNode)]

@@ -55,7 +55,7 @@ def log_label(job: Job) -> str:
 
 
 def job_records(cluster: Cluster, jobs: Sequence[Job]) -> list[JobRecord]:
-    """`jobs` must hold all the unfinished ones, since those explain each other's waits."""
+    """Describes the jobs. They must include all unfinished ones, since those explain each other's waits."""
     waits = _wait_reasons(cluster, sorted((job for job in jobs if not job.finished), key=lambda job: job.id))
     return [
         JobRecord(

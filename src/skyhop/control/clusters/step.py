@@ -68,7 +68,7 @@ class Blocker:
 
 @dataclass(frozen=True)
 class ObservedCluster:
-    """`outcomes` and `running` were noted before `nodes`, so what a finished action made is there."""
+    """What a pass has observed. `nodes` is read after `outcomes` and `running`, so it shows their results."""
 
     now: float
     since: float  # when this server began to watch the cluster
@@ -134,7 +134,7 @@ class ClusterStep(PassResult):
 
     @property
     def plan(self) -> ClusterPlan:
-        """For code that runs only while the cluster has a place."""
+        """The cluster's plan. Read it only while the cluster has a place."""
         assert self.cluster.plan is not None
         return self.cluster.plan
 

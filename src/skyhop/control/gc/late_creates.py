@@ -79,7 +79,7 @@ class Sweeper:
 
 
 def _erase_credentials(db: Connection, after: tuple[float, str], end: float) -> tuple[float, str] | None:
-    """Does a page of the clusters that ended before `end`. Returns where the next starts, if it found any."""
+    """Erases the keys of a page of clusters that ended before `end`. Returns the next page's start."""
     page = [each for each in expiry.ended_after(db, *after) if (each.ended_at or 0) < end]
     if not page:
         return None
@@ -93,6 +93,6 @@ def _erase_credentials(db: Connection, after: tuple[float, str], end: float) -> 
 
 
 def _late_creates(db: Connection, found: Iterable[Owned]) -> list[Owned]:
-    """Unlike `gc`, it spares a cluster that has no record: the database may be a restored backup."""
+    """Selects abandoned generations. It spares a cluster with no record: the database may be a backup."""
     pairs = ((owned, rows.cluster(db, owned.cluster_id)) for owned in found)
     return [owned for owned, cluster in pairs if cluster and is_abandoned(cluster, owned.generation)]

@@ -27,7 +27,7 @@ _FILLING_S = 6 * 3600
 
 
 class UnusedBucketController(Controller[str]):
-    """All rows share one key, since finding the users of one costs as much as finding those of all."""
+    """Deletes unused temporary storage. One pass serves all rows, since one search finds all their users."""
 
     kind = "storage"
 

@@ -118,7 +118,7 @@ class _JobAdmission(Admission):
         return task
 
     async def preflight(self, first: AdmittedTask) -> AdmittedTask:
-        """Also finds out who would recover the job. Nothing is said where only the server ever does."""
+        """Looks for a place. On a back end that can restart jobs, also notes who would restart this one."""
         obstacle = _restart_obstacle(self.dag, first.task)
         if not obstacle:
             first = replace(first, input_bytes=await self.cache.input_bytes(first))

@@ -57,13 +57,13 @@ class JobController(Controller[int]):
         return [job.id for job in jobs if not _only_waits(job)]
 
     def _rows_written(self, writes: Writes) -> None:
-        """A new job needs no pass until the scheduler gives it a turn."""
+        """Wakes changed jobs. New ones go to the scheduler, and need no pass until it gives them a turn."""
         if added := [job for job in writes.values() if job]:
             self._debounce_arrivals(added)
         super()._rows_written({job_id: None for job_id, job in writes.items() if not job})
 
     def _debounce_arrivals(self, jobs: Collection[ManagedJob]) -> None:
-        """A lone submission starts at once. A stream of them is stored first, and then started in order."""
+        """Schedules a lone new job at once, and a stream of them once stored, so that they start in order."""
         now, loop = self._deps.clock(), asyncio.get_running_loop()
         if not self._arrivals:
             self._arrivals_since = now

@@ -42,7 +42,7 @@ class JobStep(PassResult):
         self.events.append(Event(self.now, kind, prefix + message))
 
     def set_status(self, task: TaskRun, status: ManagedJobStatus, reason: Reason = NO_REASON) -> None:
-        """A change of status also adds an event, and queues the task's `event_callback`."""
+        """Sets the task's status. A change also adds an event, and queues its `event_callback`."""
         job = self.job
         if status != task.status:
             message = f"{status}. {reason}" if reason and status.is_terminal() else status

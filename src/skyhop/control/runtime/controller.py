@@ -52,7 +52,7 @@ class Controller(ABC, Generic[K]):
 
     @abstractmethod
     async def _initial_keys(self) -> Iterable[K]:
-        """Those that need a pass when the server starts. After a crash, that is an ordinary pass."""
+        """The keys that need a pass when the server starts. After a crash, that is an ordinary pass."""
 
     @abstractmethod
     async def _reconcile(self, key: K) -> PassResult | None:
@@ -109,7 +109,7 @@ class Controller(ABC, Generic[K]):
             self.database_wait.observe(began_at - asked_at)
 
     def _effects_of(self, key: K) -> Effects:
-        """For use within a pass. They are dropped after one that leaves them idle."""
+        """The key's effects, for use within a pass. They are dropped after one that leaves them idle."""
         if key not in self._effects:
             self._effects[key] = Effects(partial(self.wake, key), self._deps.clock)
         return self._effects[key]

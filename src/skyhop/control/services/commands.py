@@ -61,7 +61,7 @@ class _ServiceAdmission(Admission):
 async def admit(
     deps: Dependencies, call: ServeCall, access: Access, occasion: Occasion
 ) -> tuple[Version, list[str]]:
-    """A new version, which has no number yet, and warnings."""
+    """Runs admission for a service. Returns a new version, which has no number yet, and warnings."""
     certificate = call.certificate
     admission = _ServiceAdmission(deps, call.name, access, call.uploads, occasion, certificate=certificate)
     [admitted] = await admission.admit([parse_one(call.name, call.task)])

@@ -269,7 +269,7 @@ def _add_replicas(step: ServiceStep) -> None:
 
 
 def _spot_deadlines(step: ServiceStep, spot: list[Replica]) -> list[float]:
-    """Spot replicas are made one at a time, since each must know where the others are to go elsewhere."""
+    """The times that the next spot replica waits for. It must know the others' places, to go elsewhere."""
     clusters = ((each, step.observed.replicas[each.number].cluster) for each in spot)
     unplaced = (each for each, cluster in clusters if not cluster.plan and not cluster.retries)
     return [step.service.spot_retry_at, *(each.attempt.made_at + _PLACING_S for each in unplaced)]

@@ -108,7 +108,7 @@ def _read(name: str, db: Connection) -> tuple[NamedVolume | None, list[Request]]
 def _decide_and_store(
     before: NamedVolume, asked: list[Request], outcome: Outcome, now: float, since: float, db: Connection
 ) -> VolumeStep | None:
-    """`before` and `asked` are as they were when the call began. A command since then brings another pass."""
+    """Stores a call's outcome. `before` and `asked` date from its start; later commands get another pass."""
     name = before.name
     row, requests = _read(name, db)
     if row is None or row.goal != before.goal:

@@ -47,7 +47,7 @@ class VolumeStep(PassResult):
 def decide(
     row: NamedVolume, requests: Sequence[Request], outcome: Outcome, now: float, since: float
 ) -> VolumeStep:
-    """`outcome.value` is a `VolumeState`, or for a delete whether the volume is gone.
+    """The volume's next step. `outcome.value` is a `VolumeState`, or for a delete whether it is gone.
 
     `since` is when this server began to work on the present goal.
     """

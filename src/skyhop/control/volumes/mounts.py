@@ -60,7 +60,7 @@ def unmounted_paths(task: TaskSpec, cluster: Cluster) -> list[str]:
 
 
 def claim(db: Connection, cluster: Cluster) -> None:
-    """In the transaction that adds `cluster`: refuses a volume that is going, or that cannot be shared."""
+    """Refuses a volume that is going or cannot be shared. Call it in the transaction that adds `cluster`."""
     for volume in (mount.volume for mount in cluster.spec.volumes if mount.volume):
         row = _usable(db, volume.spec.name)
         if (row.volume.name_on_backend, row.volume.pinned) != (volume.name_on_backend, volume.pinned):

@@ -69,7 +69,7 @@ class ResourceManagerApi:
         return await self._send(method, f"{quote(path, safe='/()')}?api-version={version}", body)
 
     async def _send(self, method: str, link: str, body: Json | None = None) -> Reply:
-        """The token goes to the endpoint alone, whatever host a link names."""
+        """Sends a request to the endpoint, whatever host `link` names, so that no other gets the token."""
         url = self._endpoint + urlsplit(link)._replace(scheme="", netloc="").geturl()
         reply = await self.rest.call(method, url, body=body, token=self._token, repeatable=True)
         if reply.status >= 300 or (method == "GET" and not isinstance(reply.body, dict)):

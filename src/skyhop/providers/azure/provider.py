@@ -145,7 +145,7 @@ class Subscription(vm.Region):
         return requests.machine(order)
 
     async def create(self, order: Order) -> str:
-        """Returns before Azure has found room. `instances` tells if it found none."""
+        """Asks for the machine, without waiting for room. `instances` tells if Azure found none."""
         machine = self.render(order)
         if not (made := await self.api.find(path := machine.pop("id"))):
             for resource in requests.networking(order):
@@ -188,7 +188,7 @@ class Subscription(vm.Region):
         return requests.shared(order)
 
     async def share(self, order: Order) -> None:
-        """Also makes the region's resource group and network, which all clusters use, for free."""
+        """Makes what the cluster's machines share, and the region's free resource group and network."""
         pinned, place = order.layout.pinned, {"location": order.plan.choice.offer.region}
         subnet = {"name": _OWN_SUBNET, "properties": {"addressPrefix": "10.77.0.0/16"}}
         network = {"addressSpace": {"addressPrefixes": ["10.77.0.0/16"]}, "subnets": [subnet]}

@@ -26,7 +26,7 @@ class AlreadyExists(errors.InvalidRequest):
 
 
 def _to_error(status: int, code: str, message: str) -> errors.ProviderError:
-    """`code` is the reason of an HTTP error, or the code of a failed operation."""
+    """The error that `code` stands for, which is an HTTP error's reason or a failed operation's code."""
     text = f"GCP: {message.strip().rstrip('.') or f'HTTP {status}'}."
     word = code.replace("_", "").lower()
     if "resourcepoolexhausted" in word or word in ("resourceoperationrateexceeded", "stockout"):
@@ -66,7 +66,7 @@ class ComputeApi:
         self._token = Token(lambda: asyncio.to_thread(compute_token, access.env))
 
     async def call(self, method: str, path: str, body: Json | None = None, **query: Any) -> Json:
-        """`path` is under the project, unless it names one."""
+        """Calls Compute Engine. `path` is under the project, unless it names one."""
         if not path.startswith("projects/"):
             path = f"projects/{self.project}/{path}"
         if method != "GET":

@@ -70,7 +70,7 @@ def _instance(raw: Json, mark: Mark) -> Instance:
 
 
 def _disk_path(volume: Volume) -> str:
-    """A volume is a zonal Persistent Disk, which one machine holds at a time."""
+    """The volume's path in the API. It is a zonal Persistent Disk, which one machine holds at a time."""
     return f"zones/{volume.spec.zone}/disks/{volume.name_on_backend}"
 
 

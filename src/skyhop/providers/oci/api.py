@@ -99,7 +99,7 @@ def signed_headers(profile: Profile, method: str, url: str, body: bytes) -> dict
 
 
 class NotFoundOrDenied(errors.AccessDenied):
-    """OCI does not tell a missing thing from a missing right."""
+    """A 404, which OCI gives both for a missing thing and for a missing right."""
 
 
 def _to_error(reply: Reply) -> errors.ProviderError:

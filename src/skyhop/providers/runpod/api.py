@@ -50,7 +50,7 @@ class RunPodApi:
         tolerate: Collection[int] = (),
         **query: object,
     ) -> Json:
-        """The statuses in `tolerate` give an empty reply."""
+        """Calls RunPod's API. The statuses in `tolerate` give an empty reply."""
         url, headers = f"{self._url}/{path}", {"authorization": f"Bearer {read_key(self._env)}"}
         reply = await self.rest.call(
             method, url, headers=headers, params=query, body=body, repeatable=method == "DELETE"

@@ -232,7 +232,7 @@ class RunPodProvider(vm.StoppableVMProvider[Pods]):
         return Pods(RunPodApi(access))
 
     async def fetch_offers(self, access: Access) -> Sequence[Offer]:
-        """Only on-demand pods of the Secure Cloud.
+        """Offers the on-demand pods of the Secure Cloud, and no others.
 
         The API sells no spot pods. The Community Cloud, listed by country, may give no public address.
         """

@@ -8,7 +8,7 @@ from skyhop.spec.diagnostics import Location
 
 
 def _count_or_time(number: float, at: Location) -> float | str:
-    """YAML reads 4:00:00 in base 60, and Slurm would take the result for minutes."""
+    """Keeps a time such as 4:00:00 as text. YAML reads it in base 60, which Slurm would take for minutes."""
     written = at.node and at.node.written
     return written if written and ":" in written else number
 

@@ -16,7 +16,7 @@ _VARIABLE = re.compile(r"\$(?:\{([A-Za-z_]\w*)\}|([A-Za-z_]\w*))", re.ASCII)
 
 
 class SlurmSettings:
-    """The partition's value beats the cluster's, which beats the general one. A task's beats them all."""
+    """Slurm's config. A task's value beats the partition's, the cluster's and the general one, in order."""
 
     def __init__(self, access: Access, cluster: str, partition: str | None = None) -> None:
         of_cluster = ("slurm", "cluster_configs", cluster)

@@ -42,7 +42,7 @@ class HostLogin(Struct, frozen=True, omit_defaults=True):
         )
 
     def _password(self) -> str | None:
-        """None if the pools file has gone: a password is often there only for sudo, and a key may work."""
+        """The pools file's password, or None if the file has gone: a key may be enough to log in."""
         if not self.password_in:
             return None
         try:

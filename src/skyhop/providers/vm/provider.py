@@ -180,7 +180,7 @@ class VMProvider(Cloud[RegionT]):
         return await _remove_items(cache, lambda item: is_target(item.mark))
 
     async def _terminate_instances(self, cache: InstanceCache, is_target: Callable[[Mark], bool]) -> bool:
-        """True once none is left, and none that was asked for can still appear."""
+        """Terminates the targets. True once none is left, and none that was asked for can still appear."""
         context, intents = self._context, self._context.intents
         # Asked before the listing, which must be late enough to show them.
         awaited = [mark for mark in filter(is_target, intents.marks()) if context.is_settling(intents[mark])]
@@ -309,7 +309,7 @@ class VMProvider(Cloud[RegionT]):
             )
 
     def _cache(self, access: Access, region: str | None, account: Any = None) -> InstanceCache:
-        """The one that serves these credentials in this region."""
+        """The instance cache for these credentials in this region."""
         access = self._host.resolve_credentials(access)
         account = self.account(access) if account is None else account
         region = region if self.is_regional else None
@@ -378,7 +378,7 @@ class VMProvider(Cloud[RegionT]):
 
 
 class StoppableVMProvider(VMProvider[RegionT]):
-    """For a cloud whose `Region` has `stop` and `start`."""
+    """A `VMProvider` that can stop machines, for a cloud whose `Region` has `stop` and `start`."""
 
     def stop_obstacle(self, plan: ClusterPlan) -> str | None:
         """Why the machines of this plan, which may not be prepared yet, cannot stop. As a sentence."""

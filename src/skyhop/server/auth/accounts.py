@@ -39,7 +39,7 @@ MAX_TOKENS = 100  # live ones of one user, and as many sessions
 
 
 async def list_users(ctx: CallContext) -> list[wire.UserRecord]:
-    """All of them for an admin, and else the caller alone."""
+    """Lists all users for an admin, and otherwise the caller alone."""
     clusters, users = await ctx.db.run(lambda db: (rows.find_clusters(db), accounts.all_users(db)))
     config, gpus = team_config.current(), Counter[str]()
     for cluster in clusters:
@@ -74,7 +74,7 @@ async def set_role(team: Team, request: Request, name: str, call: wire.RoleCall)
 
 
 async def remove_user(team: Team, name: str) -> None:
-    """Their tokens end at once. Their clusters and jobs stay, for an admin to deal with."""
+    """Removes a user, whose tokens end at once. Their clusters and jobs stay, for an admin to deal with."""
 
     def write(db: Connection) -> None:
         row = _require_user(db, name)

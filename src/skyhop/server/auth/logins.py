@@ -76,7 +76,7 @@ async def open_session(request: Request, team: Team, call: wire.SessionCall) -> 
 
 
 def _add_session(db: Connection, source: Token, now: float) -> tuple[str, str]:
-    """Returns the cookie and the CSRF value. A `source` with no hash is no stored token."""
+    """Stores a session, and returns its cookie and CSRF value. A `source` with no hash is no stored token."""
     cookie, csrf = secrets.token_urlsafe(32), secrets.token_urlsafe(32)
     sessions = [row for row in accounts.find_tokens(db, source.user) if row.csrf_hash]
     if oldest := sessions[: 1 - MAX_TOKENS]:
@@ -151,7 +151,7 @@ async def redeem(request: Request, team: Team, call: wire.RedeemCall) -> wire.Ne
     audit(request, user := ticket.source.user)
 
     def write(db: Connection) -> wire.NewToken:
-        """The oldest such tokens go, so that the limit is not met."""
+        """Issues the token, and removes the oldest OIDC ones so that the limit is not met."""
         earlier = [row for row in accounts.find_tokens(db, user) if row.name == _OIDC_TOKEN]
         accounts.remove_tokens(db, user, earlier[: -MAX_TOKENS // 2].__contains__)
         return issue_token(db, user, _OIDC_TOKEN, team.deps.clock(), _OIDC_TOKEN_DAYS)

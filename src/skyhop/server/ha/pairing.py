@@ -70,7 +70,7 @@ def open_sqlite(home: Home) -> Database:
 
 
 def _lock_state_folder(home: Home) -> None:
-    """With a run folder apart, as in a pod, the server's own lock does not cover the state."""
+    """Locks the state folder if the run folder is apart, as in a pod: the server's own lock misses it."""
     shared = Home(home.path)
     if shared.run == home.run:
         return

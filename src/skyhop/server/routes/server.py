@@ -86,14 +86,14 @@ async def backup(server: ServerContext, team: Team) -> Response:
     await anext(pieces)  # so that a failure to copy the rows, as on a full disk, can still be the reply
 
     async def close() -> None:
-        """If the client left midway, the next backup would otherwise wait for the garbage collector."""
+        """Ends the backup. If the client left midway, the next would wait for the garbage collector."""
         await pieces.aclose()
 
     return StreamingResponse(pieces, media_type="application/gzip", background=BackgroundTask(close))
 
 
 async def redirect_to_dashboard() -> Response:
-    """The address is relative, so that it stays under a proxy's prefix."""
+    """Redirects to the dashboard, by a relative address that stays under a proxy's prefix."""
     return RedirectResponse("dashboard/")
 
 

@@ -211,7 +211,7 @@ async def _outputs(channel: Channel, client: UserStream) -> int:
         await cancel_and_wait(copies)
 
     async def end_input() -> int:
-        """login_shell.sh reads on to the end, and some back ends wait for that."""
+        """Closes the input, since login_shell.sh reads on to the end and some back ends wait for that."""
         with suppress(Unreachable):
             await channel.write_eof()
         return await asyncio.Future[int]()

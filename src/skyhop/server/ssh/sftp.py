@@ -57,7 +57,7 @@ class _File:
     failure: Exception | None = None  # of a write that the client was told had worked
 
     def seek(self, offset: int, whence: int) -> int:
-        """asyncssh looks for a file's holes with this, and finds none."""
+        """Reports a file with no holes. asyncssh seeks only to find them."""
         return offset if whence == os.SEEK_DATA else 2**63 - 1
 
 
@@ -241,7 +241,7 @@ class NodeFiles(asyncssh.SFTPServer):
         return await self.statvfs(file_obj.path)
 
     def format_user(self, uid: int | None) -> str:
-        """By number, because the server's names are not the node's."""
+        """Shows the user by number, because the server's names are not the node's."""
         return "" if uid is None else str(uid)
 
     def format_group(self, gid: int | None) -> str:

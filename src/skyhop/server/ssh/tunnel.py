@@ -70,7 +70,7 @@ async def _serve_purpose(tunnel: ServerTunnel, node: SshTarget, purpose: Purpose
 
 
 async def _ignore(_: bool) -> None:
-    """A forwarded connection does not hold off autostop by itself."""
+    """Does nothing: a forwarded connection does not hold off autostop by itself."""
 
 
 async def _serve_on_node(tunnel: ServerTunnel, login: NodeLogin, purpose: Purpose) -> int:

@@ -65,7 +65,7 @@ def may_renew_keys(db: Connection, plan: ClusterPlan, user: str) -> bool:
 
 @dataclass
 class BucketDelivery:
-    """To one node. What its copies did is added to `reports`."""
+    """Copies and mounts a job's buckets on one node. What each copy did is added to `reports`."""
 
     deps: Dependencies
     plan: ClusterPlan
@@ -168,7 +168,7 @@ class BucketDelivery:
                 raise
 
     async def _copy_via_server(self, use: BucketUse, max_count: int, max_bytes: int) -> bool:
-        """False, and nothing is copied, if the source is over a limit."""
+        """Copies a source to the node through the server. False, with nothing copied, if over a limit."""
         if use.bucket.dialect == "http":
             size = await transport.size_of_link(use.bucket)
             if (files.MAX_TREE_BYTES if size is None else size) > max_bytes:

@@ -74,7 +74,7 @@ class FileSync:
 
     @property
     def _copies(self) -> tuple[Copy, ...]:
-        """The job's own, and then the earlier file mounts that it must leave in place."""
+        """The job's own uploads, and then the earlier file mounts that it must leave in place."""
         own = {copy.destination for copy in self.payload.copies}
         if self.job.is_launch and REMOTE_WORKDIR in own:
             return self.payload.copies

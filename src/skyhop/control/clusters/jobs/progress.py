@@ -66,7 +66,7 @@ def _check_log(step: ClusterStep, job: Job) -> None:
 
 
 def mark_log_incomplete(step: ClusterStep, job: Job, *, is_disk_full: bool) -> None:
-    """Says so in the job's reason, and in the last line of its log."""
+    """Notes that output may be missing, in the job's reason and in the last line of its log."""
     if is_disk_full:
         message = "The server had no room for the last of its output, which is given up."
         trailer = b"output is missing here: the server had no room for it"

@@ -40,7 +40,7 @@ _Connect = Callable[[Callable[[], None]], AbstractAsyncContextManager[Driver]]  
 
 @dataclass(frozen=True)
 class ReadLimits:
-    """Shared by all of a server's watchers, to bound the memory that copying takes."""
+    """Limits on large reads, shared by all of a server's watchers to bound the memory that copying takes."""
 
     large_polls: asyncio.Semaphore
     large_reports: asyncio.Semaphore

@@ -159,7 +159,7 @@ def _merge(versioned: tuple[tuple[Path, tuple[int, ...]], ...]) -> Kubeconfig:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """A ValueError holds the end of a sentence. It never quotes the file, which has secrets."""
+    """Parses one file. A ValueError holds the end of a sentence, and never quotes the file's secrets."""
     try:
         info = path.stat()
         if str(path) != os.devnull and not stat.S_ISREG(info.st_mode):
