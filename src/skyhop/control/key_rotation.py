@@ -32,7 +32,7 @@ from skyhop.store.credentials import Credentials
 _log = logging.getLogger(__name__)
 
 _INTERVAL_S = 300
-_UNDECIDED_INTERVAL_S = 30
+_RECHECK_INTERVAL_S = 30
 _RECHECK_S = 2  # after a command, while undecided
 _WAIT_S = 5  # how long a command or the server's start waits for new keys to be checked
 _CHECK_TIMEOUT_S = 30
@@ -102,9 +102,7 @@ class KeyRotationController(Controller[str]):
         if not (users or self._keyring.owners_variables):
             return None
         now = self._deps.clock()
-        return PassResult(
-            now=now, wake_at=now + (_UNDECIDED_INTERVAL_S if self._is_undecided else _INTERVAL_S)
-        )
+        return PassResult(now=now, wake_at=now + (_RECHECK_INTERVAL_S if self._is_undecided else _INTERVAL_S))
 
     def _publish(self, stored: dict[str, Credentials]) -> None:
         self._stored = stored

@@ -116,13 +116,11 @@ def load_members(db: Connection, members: Iterable[Member]) -> list[tuple[int, C
     return [(each.number, *found) for each in members if (found := owned.load(db, each.attempt))]
 
 
-def create_members(
-    step: PassResult, row: ReplicaSet, wanted: Sequence[_T], create: Callable[[_T], None]
-) -> None:
-    """Calls `create` for each wanted member, until one is refused, which reaches the limit on failures."""
+def add_members(step: PassResult, row: ReplicaSet, wanted: Sequence[_T], add: Callable[[_T], None]) -> None:
+    """Calls `add` for each wanted member, until one is refused, which reaches the limit on failures."""
     try:
         for each in wanted[:_MAX_CREATED_AT_ONCE]:
-            create(each)
+            add(each)
     except SkyhopError as error:  # it could not even be stored, as when its volume is gone
         row.failures = max(MAX_FAILURES, row.failures + 1)
         row.retry_at = step.now + _pause_s(row.failures + 1, step.now)

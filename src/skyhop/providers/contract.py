@@ -281,7 +281,7 @@ class ProviderContract:
             await bench.running(new)
             assert set(await bench.provider.list(new)) == {owned_by(old), owned_by(new)}
 
-            await bench.remove(new, owned_by(old))  # as a sweep does, which has no plan for a stray
+            await bench.remove(new, owned_by(old))  # as a sweep does, which has no plan for an orphan
             assert set(await bench.provider.list(new)) == {owned_by(new)}
             assert await bench.provider.observe(old, fresh=True) == {}
             assert await bench.provider.delete(old, owned_by(old))

@@ -47,7 +47,7 @@ class PoolController(replicaset.ReplicaSetController):
         for worker in pool.leaving if pool.purged else step.remove:
             replicaset.remove_member(db, observed[worker.number].cluster, now, purge=pool.purged)
         numbers = range(pool.workers_made + 1, pool.workers_made + 1 + step.make)
-        replicaset.create_members(step, pool, numbers, partial(self._create_worker, db, pool, now))
+        replicaset.add_members(step, pool, numbers, partial(self._create_worker, db, pool, now))
         if pool.is_deleting and not pool.leaving:
             managed_rows.remove_pool(db, name)
         elif pool != before:

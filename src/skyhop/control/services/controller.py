@@ -110,7 +110,7 @@ class ServiceController(replicaset.ReplicaSetController):
             replicaset.remove_member(db, replicas[replica.number].cluster, now, purge=service.purged)
         if step.make:
             create = partial(self._create_replica, db, service, _other_services_replicas(db, name), now)
-            replicaset.create_members(step, service, step.make, create)
+            replicaset.add_members(step, service, step.make, create)
         if service != before:
             service_rows.save(db, service)
         service_rows.add_events(db, name, step.events, now)

@@ -20,7 +20,7 @@ from skyhop.spec.pod_config import merge_pod_config
 from skyhop.spec.ports import host_and_port
 
 MAX_PORTS = 1000
-_FLAVOURS = {"k8s.io/ingress-nginx": "nginx", "traefik.io/ingress-controller": "traefik"}
+_PRODUCTS = {"k8s.io/ingress-nginx": "nginx", "traefik.io/ingress-controller": "traefik"}
 _USUAL_SERVICES = {
     "nginx": ("ingress-nginx/ingress-nginx-controller",),
     "traefik": ("traefik/traefik", "kube-system/traefik"),
@@ -55,7 +55,7 @@ async def find_controller(api: KubeApi, settings: KubeSettings) -> IngressContro
     wanted, listed = settings.ingress.class_name, await api.list_if_allowed(kinds.INGRESS_CLASS)
     if listed is None:  # so go by the name
         name = wanted or "nginx"
-        return IngressController(name, next((each for each in _FLAVOURS.values() if each in name), "other"))
+        return IngressController(name, next((each for each in _PRODUCTS.values() if each in name), "other"))
     classes = [item for item in listed if wanted in (None, name_of(item))]
     if not classes:
         known = ", ".join(map(name_of, listed))
@@ -66,19 +66,19 @@ async def find_controller(api: KubeApi, settings: KubeSettings) -> IngressContro
             f"{_OTHER_MODES}.",
         )
 
-    def flavour(item: Json) -> str:
-        return _FLAVOURS.get(dig(item, "spec", "controller"), "other")
+    def product_of(item: Json) -> str:
+        return _PRODUCTS.get(dig(item, "spec", "controller"), "other")
 
     def is_default(item: Json) -> bool:
         return bool(dig(item, "metadata", "annotations", _DEFAULT_CLASS) == "true")
 
-    best = max(classes, key=lambda item: (flavour(item) != "other", is_default(item)))
-    return IngressController(name_of(best), flavour(best))
+    best = max(classes, key=lambda item: (product_of(item) != "other", is_default(item)))
+    return IngressController(name_of(best), product_of(best))
 
 
 def warnings(kube: KubePlan) -> list[str]:
     controller = kube.resolved.controller
-    if not controller or controller.flavour != "other" or kube.settings.ingress.annotations:
+    if not controller or controller.product != "other" or kube.settings.ingress.annotations:
         return []
     return [
         f"skyhop cannot tell ingress class {controller.class_name!r} to strip the path prefix, so the "
@@ -103,7 +103,7 @@ def render(kube: KubePlan) -> list[Json]:
         "ports": [{"name": f"port-{port}", "port": port, "targetPort": port} for port in ports],
     }
     objects = [kinds.SERVICE.new(meta(), spec=spec)]
-    if controller and controller.flavour == "traefik":
+    if controller and controller.product == "traefik":
         longest_first = [_path_prefix(kube, port) for port in reversed(ports)]  # or /80 would cut /8080 short
         objects.append(kinds.MIDDLEWARE.new(meta(), spec={"stripPrefix": {"prefixes": longest_first}}))
     if controller:
@@ -113,7 +113,7 @@ def render(kube: KubePlan) -> list[Json]:
 
 def _ingress(kube: KubePlan, controller: IngressController, meta: Json) -> Json:
     annotations = {}
-    if controller.flavour == "nginx":
+    if controller.product == "nginx":
         annotations = {
             "nginx.ingress.kubernetes.io/use-regex": "true",
             "nginx.ingress.kubernetes.io/rewrite-target": "/$2",
@@ -121,7 +121,7 @@ def _ingress(kube: KubePlan, controller: IngressController, meta: Json) -> Json:
     for key, value in kube.settings.ingress.annotations.items():
         annotations[key] = value.replace("{prefix}", _path_prefix(kube, "").rstrip("/"))
     meta = merge_pod_config(meta, {"annotations": annotations})
-    if controller.flavour == "traefik":  # after the user's own, which may be what asks for a login
+    if controller.product == "traefik":  # after the user's own, which may be what asks for a login
         key = "traefik.ingress.kubernetes.io/router.middlewares"
         chain = (meta["annotations"].get(key), f"{kube.namespace}-{_name(kube)}@kubernetescrd")
         meta["annotations"][key] = ",".join(filter(None, chain))
@@ -132,7 +132,7 @@ def _ingress(kube: KubePlan, controller: IngressController, meta: Json) -> Json:
             "backend": {"service": {"name": _name(kube), "port": {"number": port}}},
         }
         for port in kube.ports
-        for suffix, path_type in _MATCHES[controller.flavour]
+        for suffix, path_type in _MATCHES[controller.product]
     ]
     rule: Json = {"http": {"paths": paths}}
     if (host := urlsplit(_configured_url(kube.settings)).hostname) and not _is_ip(host):
@@ -213,7 +213,7 @@ def _service_url(service: Json) -> str | None:
 
 
 async def _ingress_url(api: KubeApi, kube: KubePlan) -> str | None:
-    usual = _USUAL_SERVICES.get(kube.resolved.controller.flavour, ()) if kube.resolved.controller else ()
+    usual = _USUAL_SERVICES.get(kube.resolved.controller.product, ()) if kube.resolved.controller else ()
     for place in [kube.settings.ingress.service] if kube.settings.ingress.service else usual:
         namespace, _, name = place.rpartition("/")
         service = await api.get(kinds.SERVICE.path(namespace or kube.namespace, name), tolerate=(403, 404))

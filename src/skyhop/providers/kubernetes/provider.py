@@ -246,7 +246,7 @@ class KubernetesProvider:
         return await fuse.absence(connection.api, settings, node.machine if node else "")
 
     def bucket_identities(self, plan: ClusterPlan) -> Collection[str]:
-        """GKE knows a pod by its address. Other clouds' identities show in the pod's variables."""
+        """Gives "gcs" on GKE, which knows a pod by its address. Other clouds' show in its variables."""
         kube = KubePlan(plan)
         has_account = manifest.render_pod(kube, 0)["spec"].get("serviceAccountName")
         return ("gcs",) if kube.resolved.context.startswith("gke_") and has_account else ()
@@ -346,7 +346,7 @@ def _accelerator_request(plan: ClusterPlan, autoscaler: str | None) -> Accelerat
 
 
 async def _resolve_runtime_class(api: KubeApi, kube: KubePlan) -> str | None:
-    """Like the other steps, it fills in `kube.resolved`, and may return a warning."""
+    """Puts NVIDIA's RuntimeClass in `kube.resolved` if the pod needs it. May return a warning."""
     request, others = kube.resolved.accelerator, (accelerators.AMD, accelerators.TPU, accelerators.NEURON)
     is_configured = "runtimeClassName" in (dig(kube.settings.pod_config, "spec") or {})
     if not request or request.resource in others or is_configured:

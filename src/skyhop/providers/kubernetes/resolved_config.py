@@ -19,11 +19,11 @@ from skyhop.spec.ports import expand_ports
 
 class IngressController(Struct, frozen=True):
     class_name: str
-    flavour: str  # "nginx", "traefik" or "other"
+    product: str = msgspec.field(name="flavour")  # "nginx", "traefik" or "other"
 
 
 class KubernetesResolvedConfig(Struct, omit_defaults=True):
-    """It is stored, so fields are only ever added, with defaults."""
+    """A plan's `pinned`. It is stored, so fields are only ever added, with defaults."""
 
     context: str
     namespace: str

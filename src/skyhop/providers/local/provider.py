@@ -182,7 +182,7 @@ class LocalProvider:
             raise Unreachable(f"Cannot connect to port {port} of the node: {error.strerror}.") from None
 
     async def open_ports(self, plan: ClusterPlan) -> None:
-        """A local node's ports are the machine's own."""
+        """Does nothing: a local node's ports are the machine's own."""
 
     async def endpoints(self, plan: ClusterPlan) -> dict[int, str]:
         return {port: f"127.0.0.1:{port}" for port in expand_ports(plan.choice.resources.ports)}
@@ -265,7 +265,7 @@ async def _find_gpus(access: Access) -> dict[str, list[str]]:
 
 
 def _may_have_ended(node: NodeFolder) -> bool:
-    """Also true if that cannot be told. `observe` then reports why, and is retried until it can."""
+    """Whether the node has ended, or cannot be read: `observe` then reports why, and is retried."""
     try:
         return not node.alive()
     except OSError:

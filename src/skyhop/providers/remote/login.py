@@ -41,7 +41,7 @@ class _HostKeyChecker(asyncssh.SSHClient):
                 os.killpg(self.proxy.pid, signal.SIGHUP)
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
-        """Called for a key that was not pinned when the login began."""
+        """Decides on a host key that was not pinned when the login began, and pins it on first use."""
         if self._pin is None:
             self.refused = key.get_fingerprint()
             return False

@@ -96,7 +96,7 @@ class AllocationFolder:
         return script + b"set -- %s" % b" ".join(map(quote, arguments)) + _SUBMIT
 
     def cancel_script(self, jobs: Collection[str]) -> bytes:
-        """Writes the status file first, so that the batch script neither requeues nor begins."""
+        """Cancels the jobs. It writes the status first, so the batch script neither requeues nor begins."""
         script = b"(cd %s && echo >news/cancelled) 2>/dev/null\n" % quote(self.path)
         return script + (b"scancel --quiet %s\n" % b" ".join(map(quote, jobs)) if jobs else b"true\n")
 

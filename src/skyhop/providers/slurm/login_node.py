@@ -75,7 +75,7 @@ Variables = tuple[tuple[str, str], ...]
 
 @dataclass(frozen=True)
 class LoginNode:
-    """Equal for all who reach the same cluster as the same user."""
+    """Where Slurm's commands run. It is equal for all who reach the same cluster as the same user."""
 
     region: str
     remote: SshClient | None = None

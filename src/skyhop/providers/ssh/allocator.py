@@ -108,7 +108,7 @@ class HostAllocator:
         self._reservations: dict[str, tuple[float, dict[str, ResourceClaim]]] = {}
 
     def node_host(self, host: PoolHost, access: Access, *, current: bool = False) -> NodeHost:
-        """`current` says that the arguments are up to date, and not from an old plan."""
+        """The host's cached `NodeHost`. `current` says the arguments are up to date, not from an old plan."""
         target = partial(host.login.target, access)
         if not (node_host := self._node_hosts.get(host.key)):
             node_host = NodeHost(self._server, self.connections, host.hardware, target, host.key)

@@ -247,7 +247,7 @@ class SSHProvider:
         return await node_host.remote.forward(port, "localhost")
 
     async def open_ports(self, plan: ClusterPlan) -> None:
-        """A node's ports are its host's own."""
+        """Does nothing: a node's ports are its host's own."""
 
     async def endpoints(self, plan: ClusterPlan) -> dict[int, str]:
         head = nodes_of(plan)[0]

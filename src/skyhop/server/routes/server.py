@@ -98,7 +98,7 @@ async def redirect_to_dashboard() -> Response:
 
 
 async def dashboard_file(request: Request, name: str) -> Response:
-    """The files hold no data, so they are public."""
+    """Serves a file of the dashboard. They hold no data, so they are public."""
     if (path := _files().get(name or "index.html")) is None:
         return PlainTextResponse("The dashboard has no such file.", 404, _HEADERS)
     content = path.read_bytes()

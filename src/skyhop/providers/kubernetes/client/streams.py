@@ -283,7 +283,7 @@ class PortForward(_WebsocketStream):
             raise Unreachable(self._failure_message() or self._lost_message())
 
     async def write_eof(self) -> None:
-        """This protocol cannot close one direction alone."""
+        """Does nothing: this protocol cannot close one direction alone."""
 
 
 async def execute(

@@ -264,7 +264,7 @@ def _explain_scheduler(pod: Json, output: str, events: Sequence[PodEvent]) -> tu
     hints: dict[str, str] = {}  # by what is wrong with some nodes
     for clause in sorted(clauses):
         is_mismatch = "node affinity/selector" in clause
-        # While the right nodes are only full, it is no news that the wrong ones will not do.
+        # While the right nodes are only full, leave out that the wrong ones will not do.
         if clause.startswith("Insufficient") or (is_shortage and (is_mismatch or "node-role." in clause)):
             continue
         if "untolerated taint" in clause:
