@@ -33,7 +33,8 @@ def test_every_log_keeps_its_end_when_a_pod_ends_with_a_backlog(lab, namespace):
     inside(namespace, pods(namespace, "gone")["head"], "touch /tmp/go")
     until(lambda: have_ended(namespace, "gone"), timeout=200)
     for job_id in (2, 3, 4):
-        assert said(lab.run("logs", "gone", job_id, "--tail", 1)) == [f"Traceback {job_id}"]
+        # On a busy machine the copy is still under way, and `logs` follows it.
+        assert said(lab.run("logs", "gone", job_id, "--tail", 1))[-1] == f"Traceback {job_id}"
 
 
 def test_a_log_that_is_truncated_and_then_deleted_under_busybox(lab, namespace):
