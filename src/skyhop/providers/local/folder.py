@@ -144,7 +144,7 @@ def _processes_with(marks: list[str]) -> Iterator[int]:
     else:
         found, wanted = _from_ps(), [mark.replace(b"\0", b" ") for mark in wanted]
     any_mark = re.compile(b"|".join(map(re.escape, wanted)))
-    return (pid for pid, environment in found if any_mark.search(environment))
+    return (pid for pid, environment in found if wanted and any_mark.search(environment))
 
 
 def _from_proc() -> Iterator[tuple[int, bytes]]:

@@ -54,7 +54,7 @@ class KnownNodes:
         self._saved = uids
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class NodeHost:
     server: Host
     connections: SshConnections
