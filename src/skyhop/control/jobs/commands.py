@@ -68,9 +68,9 @@ class Submitter:
         dag = _with_names(parse_dag(call.documents).dag, call.name)
         if call.pool is not None and dag.execution == "parallel":
             raise InvalidTaskError("A job group needs nodes of its own, and cannot run on a pool.")
-        name, occasion = dag.name or "", Occasion("jobs.launch", user)
+        name, occasion, no_pool = dag.name or "", Occasion("jobs.launch", user), call.pool is None
         admission = _JobAdmission(
-            self._deps, name, access, call.uploads, occasion, has_own_nodes=not call.pool, dag=dag, cache=self
+            self._deps, name, access, call.uploads, occasion, has_own_nodes=no_pool, dag=dag, cache=self
         )
         tasks = await admission.admit(dag.tasks)
         job, warnings = _new_job(dag, tasks, call, user, self._deps.clock()), admission.warnings
