@@ -3,6 +3,7 @@
 import io
 import json
 import stat
+import subprocess
 import tarfile
 from http.client import HTTPConnection
 
@@ -11,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from skyhop.client import local_server
 from skyhop.server.backups import writing
-from skyhop.server.backups.restoring import restore
+from skyhop.server.backups.restoring import key_test, restore
 from skyhop.spec.errors import SkyhopError
 from skyhop.store import encryption
 from skyhop.wire.home import Home
@@ -112,6 +113,12 @@ def test_a_bad_backup_changes_nothing(old, tmp_path, monkeypatch, spoil, key, me
     with pytest.raises(SkyhopError, match=message):
         restore(io.BytesIO(spoil(old.backup)), Home(tmp_path / "new"), replace=False)
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["server.lock"]
+
+
+def test_a_backup_that_cannot_be_rewound_is_not_called_damaged(old):
+    cat = subprocess.Popen(["cat", old.backup], stdout=subprocess.PIPE)
+    with cat, pytest.raises(OSError, match="seek"):
+        key_test(cat.stdout)
 
 
 def test_a_config_that_a_variable_names_is_saved(tmp_path, monkeypatch):

@@ -68,7 +68,8 @@ def restore(source: IO[bytes], home: Home, *, replace: bool) -> str:
 def key_test(source: IO[bytes]) -> Callable[[str | None], bool]:
     """Returns a test of whether a key decrypts this backup. It reads only the header, and rewinds."""
     with _reading(source) as (header, _):
-        source.seek(0)
+        pass
+    source.seek(0)  # outside the block, where a pipe's refusal would be reported as damage
     return lambda key: bool(header.key) or encryption.can_decrypt(header.key_check, key)
 
 
