@@ -57,10 +57,11 @@ async def renew_keys(keyring: Keyring, access: Access, bucket: Bucket, mark: str
     """
     from skyhop.control.buckets.objects import open_bucket
 
-    if access.confined:  # what the server lends may have changed since the launch
-        access = replace(access, config=team_config.current(), overrides={})
-    else:
+    if not access.confined:
         access = with_keys(access, "aws", keys_in(keyring.owners_variables, "aws"))
+    elif not get_nested(team_config.current(), ("data", "server_credentials")):
+        # The server lends its keys only if it still does, and the launch's own config allowed it too.
+        access = replace(access, config=merge(access.config, {"data": {"server_credentials": False}}))
     if not bucket.keys or not may_contact(access, bucket):
         return None
     address = stores.parse_url(bucket.url)
