@@ -10,7 +10,7 @@ from skyhop.cli.jobs.launch import launch as jobs_launch
 from skyhop.cli.launch import exec_, launch
 from skyhop.cli.tunnels import shell
 from skyhop.client import console
-from skyhop.control.clusters.jobs.assignment import overridden_on_nodes
+from skyhop.control.clusters.assignment import overridden_on_nodes
 from skyhop.spec.errors import InvalidTaskError
 from skyhop.spec.limits import MAX_VARIABLE_BYTES
 from skyhop.spec.task import parse_task

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from skyhop.control.clusters.jobs.assignment import LogTarget
+from skyhop.control.clusters.assignment import LogTarget
 from skyhop.control.clusters.nodes.log_copier import LARGE_BYTES, SMALL_BYTES
 from skyhop.control.clusters.nodes.watcher import NodeWatcher, ReadLimits
 from skyhop.node import session

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple, final
 from msgspec.structs import replace
 
 from skyhop.control.admission import allowlist, policy
-from skyhop.control.clusters.jobs.assignment import overridden_on_nodes
+from skyhop.control.clusters.assignment import overridden_on_nodes
 from skyhop.control.clusters.placement.choose import Placement, Unschedulable, choose, is_transient
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.runtime.dependencies import Dependencies

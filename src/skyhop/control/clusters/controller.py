@@ -13,9 +13,9 @@ from sqlalchemy import Connection
 from skyhop.common.log_limit import warn_once
 from skyhop.control.clusters import meter
 from skyhop.control.clusters.actions import OnNode
+from skyhop.control.clusters.assignment import LogTarget, job_target
 from skyhop.control.clusters.decide import decide
 from skyhop.control.clusters.executor import Executor
-from skyhop.control.clusters.jobs.assignment import LogTarget, job_target
 from skyhop.control.clusters.jobs.queue_window import QueueSnapshot, QueueWindow
 from skyhop.control.clusters.nodes.log_copier import MAX_LARGE_POLLS
 from skyhop.control.clusters.nodes.watcher import NodeWatcher, ReadLimits

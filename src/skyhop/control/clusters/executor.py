@@ -12,7 +12,7 @@ from typing import Any
 from skyhop.common.backoff import Backoff
 from skyhop.common.tasks import gather_all
 from skyhop.control.clusters import actions
-from skyhop.control.clusters.jobs.assignment import assignment, cluster_env, sole_job
+from skyhop.control.clusters.assignment import assignment, cluster_env, sole_job
 from skyhop.control.clusters.jobs.file_sync import FileSync
 from skyhop.control.clusters.nodes import peer_ssh
 from skyhop.control.clusters.nodes.watcher import NodeWatcher

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from skyhop.control.clusters.jobs.assignment import NodeLoad
+from skyhop.control.clusters.assignment import NodeLoad
 from skyhop.control.runtime.effects import Effect, Outcome
 from skyhop.control.runtime.result import PassResult
 from skyhop.node.journal import JobOnNode

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from skyhop.control.clusters import owned
+from skyhop.control.clusters.assignment import with_variables
 from skyhop.control.clusters.commands import ClusterCommands
 from skyhop.control.clusters.jobs import progress
-from skyhop.control.clusters.jobs.assignment import with_variables
 from skyhop.control.clusters.placement.offer_discovery import route_of
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.jobs import attempts, pool_workers

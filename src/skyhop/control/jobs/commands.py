@@ -15,7 +15,7 @@ from sqlalchemy import Connection
 
 from skyhop.control.admission.chain import Admission, Forecast, forecast
 from skyhop.control.admission.policy import Occasion
-from skyhop.control.clusters.jobs.assignment import overridden
+from skyhop.control.clusters.assignment import overridden
 from skyhop.control.clusters.placement.abilities import FIXED_AT_CREATION
 from skyhop.control.clusters.placement.choose import needs_server
 from skyhop.control.clusters.submission import Submission

@@ -14,7 +14,7 @@ from sqlalchemy import Connection
 
 from skyhop.control.admission.chain import Admission, parse_one
 from skyhop.control.admission.policy import Occasion
-from skyhop.control.clusters.jobs.assignment import overridden
+from skyhop.control.clusters.assignment import overridden
 from skyhop.control.replicaset import remove_member
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.services import ports

@@ -12,9 +12,9 @@ from sqlalchemy import Connection
 from skyhop.balancer.messages import BalancerReport
 from skyhop.control import replicaset
 from skyhop.control.clusters import owned
+from skyhop.control.clusters.assignment import with_variables
 from skyhop.control.clusters.commands import ClusterCommands
 from skyhop.control.clusters.controller import ClusterController
-from skyhop.control.clusters.jobs.assignment import with_variables
 from skyhop.control.clusters.submission import Submission
 from skyhop.control.runtime.dependencies import Dependencies
 from skyhop.control.services import ports

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from skyhop.control.clusters import teardown
 from skyhop.control.clusters.actions import SubmitJob, SyncFiles, WithdrawJob
-from skyhop.control.clusters.jobs.assignment import NodeLoad, milli_devices
+from skyhop.control.clusters.assignment import NodeLoad, milli_devices
 from skyhop.control.clusters.step import Blocker, ClusterStep
 from skyhop.node.driver import NodeDiskError
 from skyhop.node.sync.transfer import Unwritable

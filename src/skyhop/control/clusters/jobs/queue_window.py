@@ -13,7 +13,7 @@ from itertools import islice
 
 from sqlalchemy import Connection
 
-from skyhop.control.clusters.jobs.assignment import NodeLoad
+from skyhop.control.clusters.assignment import NodeLoad
 from skyhop.control.clusters.phase import ClusterPhase, phase
 from skyhop.control.clusters.step import ClusterStep, ObservedCluster
 from skyhop.providers.base import Phase

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
-from skyhop.control.clusters.jobs.assignment import LogTarget
+from skyhop.control.clusters.assignment import LogTarget
 from skyhop.node.driver import LogCursor
 from skyhop.node.journal import JobOnNode, Stage
 from skyhop.node.report import LogChunk

@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
-from skyhop.control.clusters.jobs.assignment import LogTarget
+from skyhop.control.clusters.assignment import LogTarget
 from skyhop.control.clusters.nodes import log_copier
 from skyhop.control.clusters.nodes.log_copier import LARGE_BYTES, RETRY_S, SMALL_BYTES, LogCopier, LogKey
 from skyhop.control.clusters.step import NodeView
