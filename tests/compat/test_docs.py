@@ -11,6 +11,7 @@ import pytest
 
 import skyhop
 from skyhop.control.admission import policy
+from skyhop.control.admission.chain import apply_policy
 from skyhop.control.admission.policy import sky_modules
 from skyhop.placement.plan import Access
 from skyhop.spec.types import TaskSpec
@@ -61,9 +62,9 @@ def test_the_policy_server(tmp_path, monkeypatch):
         access = Access(config={"admin_policy": f"http://127.0.0.1:{server.server_port}"})
         occasion = policy.Occasion("launch", "ada")
         try:
-            assert asyncio.run(policy.apply(TaskSpec(name="named"), access, occasion))[0].name == "named"
+            assert asyncio.run(apply_policy(TaskSpec(name="named"), access, occasion))[0].name == "named"
             with pytest.raises(skyhop.exceptions.UserRequestRejectedByPolicy, match="Give the task a name"):
-                asyncio.run(policy.apply(TaskSpec(), access, occasion))
+                asyncio.run(apply_policy(TaskSpec(), access, occasion))
         finally:
             server.shutdown()
 

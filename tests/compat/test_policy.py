@@ -11,6 +11,7 @@ import pytest
 
 import skyhop
 from skyhop.control.admission import policy
+from skyhop.control.admission.chain import apply_policy
 from skyhop.control.admission.policy import review
 from skyhop.exceptions import UserRequestRejectedByPolicy
 from skyhop.placement.plan import Access
@@ -42,7 +43,7 @@ def write(tmp_path, monkeypatch):
 
 def applying(task=None, config=None, flags=None, occasion=LAUNCH, name="rules.Policy"):
     [spec] = parse_task({"run": "true", "secrets": {"TOKEN": SECRET}, **(task or {})}).dag.tasks
-    return policy.apply(spec, Access({}, {"admin_policy": name, **(config or {})}, flags or {}), occasion)
+    return apply_policy(spec, Access({}, {"admin_policy": name, **(config or {})}, flags or {}), occasion)
 
 
 def apply(*args, **options):

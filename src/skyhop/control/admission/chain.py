@@ -57,7 +57,7 @@ class Admission:
         for spec in specs:
             allowlist.check_task(spec, self.access)
         # 2. Admin policy: it may change or refuse a task and its config. The later steps check its result.
-        reviewed = [await policy.apply(spec, self.access, self.occasion) for spec in specs]
+        reviewed = [await apply_policy(spec, self.access, self.occasion) for spec in specs]
         # 3. Runnable: what no kind of work can run, and then this kind's own rules.
         for task, _ in reviewed:
             self._check_runnable(task)
@@ -153,3 +153,16 @@ async def forecast(
             return Forecast()
         why = error.places if isinstance(error, Unschedulable) else f" {error.message}"
         return Forecast(warnings=(with_hint(f"As things stand, it can start nowhere.{why}", error.hint),))
+
+
+async def apply_policy(task: TaskSpec, access: Access, occasion: policy.Occasion) -> tuple[TaskSpec, Access]:
+    """The task and the config that hold after the admin policy, if the config names one.
+
+    `access.overrides` comes in as `--config` alone, and goes out with the task's `config` under it. Where a
+    policy changes the config, all of it goes out as `access.config`, with nothing left to beat it.
+    """
+    if access.config.get("admin_policy"):
+        from skyhop.control.admission.policy.review import review  # a server with no policy pays nothing
+
+        return await review(task, access, occasion)
+    return task, policy.with_task_config(task, access)

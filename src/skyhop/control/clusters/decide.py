@@ -72,7 +72,7 @@ def _reconcile_unobserved(step: ClusterStep) -> None:
     fails_at = math.inf if step.plan.unattended else unknown.deadline(0)
     if cluster.purged or (cluster.goal == "down" and not cluster.established):
         progress.finish_all(step)
-        teardown.drop_plan(step)
+        step.drop_plan()
     elif cluster.established:
         cluster.silent_since = None
         step.set_status(ClusterStatus.UNKNOWN, Reason.from_error(unknown.error))

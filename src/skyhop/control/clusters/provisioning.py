@@ -261,4 +261,4 @@ def fail(step: ClusterStep, error: SkyhopError) -> None:
     cluster.refusals += (refused,)
     # The cause follows once, with the next place or in the launch's error.
     step.emit("phase", f"Giving up on {place(plan.choice.offer)}")
-    teardown.drop_plan(step)
+    step.drop_plan()

@@ -11,6 +11,7 @@ from skyhop.control.runtime.effects import Effect, Outcome
 from skyhop.control.runtime.result import PassResult
 from skyhop.node.journal import JobOnNode
 from skyhop.placement.plan import ClusterPlan, role
+from skyhop.placement.rank import place
 from skyhop.providers.base import NodeState, Phase
 from skyhop.spec.errors import AccessDenied, CommandError, InvalidRequest, SkyhopError
 from skyhop.store.records import Cluster, Job, Request
@@ -121,6 +122,20 @@ class ClusterStep(PassResult):
 
     def emit(self, kind: EventKind, message: str, request_id: str | None = None) -> None:
         self.events.append(Event(self.now, kind, message, request_id))
+
+    def drop_plan(self) -> None:
+        """Queues the plan's nodes for deletion, and leaves the cluster without a place."""
+        cluster, plan, here = self.cluster, self.plan, place(self.plan.choice.offer)
+        elsewhere = (old for old in cluster.abandoned_plans if place(old.choice.offer) != here)
+        cluster.abandoned_plans, cluster.abandoned_at = (*elsewhere, plan), self.now
+        cluster.plans_to_delete += (plan,)
+        cluster.generation += 1
+        cluster.plan, cluster.established, cluster.bringing_up = None, False, "raise"
+        cluster.node_uids, cluster.stopped_uids, cluster.node_ips, cluster.opened_ports = {}, {}, {}, ()
+        cluster.settings_serial += 1
+        cluster.has_room, cluster.node_machines = False, {}
+        # They were meant for the plan that is going.
+        self.actions.clear()
 
     def set_status(self, status: ClusterStatus, reason: Reason = NO_REASON) -> None:
         if reason and reason.message != self.cluster.reason:

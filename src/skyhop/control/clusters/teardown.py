@@ -8,7 +8,6 @@ from skyhop.control.clusters.nodes import connections
 from skyhop.control.clusters.nodes.log_copier import DISK_FULL_TIMEOUT_S
 from skyhop.control.clusters.phase import ClusterPhase, phase
 from skyhop.control.clusters.step import Blocker, ClusterStep
-from skyhop.placement.rank import place
 from skyhop.providers.base import Phase
 from skyhop.store.records import Goal
 from skyhop.wire.reasons import NO_REASON, Reason, ReasonCode
@@ -49,7 +48,7 @@ def shut_down(step: ClusterStep) -> None:
     progress.finish_all(step)
     if cluster.goal == "down":
         _warn_of_unsaved(step)
-        drop_plan(step)
+        step.drop_plan()
     elif not step.is_running(actions.CreateNodes) and step.run_blocking(actions.StopNodes(cluster.revision)):
         cluster.status, cluster.autostop = ClusterStatus.STOPPED, None
         cluster.applied_serial = cluster.settings_serial
@@ -121,21 +120,6 @@ def _drain_node(step: ClusterStep, rank: int) -> bool:
         step.run(actions.RetireNode(rank, node.uid, event, cluster.grace_s))
     # A node that is retiring breaks the connection as it ends, and then has a report to be read.
     return not view.retiring and connections.is_unreachable(step, rank, tries=5)
-
-
-def drop_plan(step: ClusterStep) -> None:
-    """Queues the plan's nodes for deletion, and leaves the cluster without a place."""
-    cluster, plan, here = step.cluster, step.plan, place(step.plan.choice.offer)
-    elsewhere = (old for old in cluster.abandoned_plans if place(old.choice.offer) != here)
-    cluster.abandoned_plans, cluster.abandoned_at = (*elsewhere, plan), step.now
-    cluster.plans_to_delete += (plan,)
-    cluster.generation += 1
-    cluster.plan, cluster.established, cluster.bringing_up = None, False, "raise"
-    cluster.node_uids, cluster.stopped_uids, cluster.node_ips, cluster.opened_ports = {}, {}, {}, ()
-    cluster.settings_serial += 1
-    cluster.has_room, cluster.node_machines = False, {}
-    # They were meant for the plan that is going.
-    step.actions.clear()
 
 
 def delete_old_plans(step: ClusterStep) -> None:

@@ -1,4 +1,4 @@
-"""The admin policy, applied to the final task and config of every launch."""
+"""The admin policy: what it is told and what it answers. `review.py` asks it."""
 
 from __future__ import annotations
 
@@ -38,19 +38,6 @@ class Occasion:
     idle_minutes_to_autostop: int | None = None
     down: bool = False
     dryrun: bool = False
-
-
-async def apply(task: TaskSpec, access: Access, occasion: Occasion) -> tuple[TaskSpec, Access]:
-    """The task and the config that hold after the admin policy, if the config names one.
-
-    `access.overrides` comes in as `--config` alone, and goes out with the task's `config` under it. Where a
-    policy changes the config, all of it goes out as `access.config`, with nothing left to beat it.
-    """
-    if access.config.get("admin_policy"):
-        from skyhop.control.admission.policy.review import review  # a server with no policy pays nothing
-
-        return await review(task, access, occasion)
-    return task, with_task_config(task, access)
 
 
 def with_task_config(task: TaskSpec, access: Access) -> Access:

@@ -6,7 +6,6 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from skyhop.control.clusters import teardown
 from skyhop.control.clusters.actions import SubmitJob, SyncFiles, WithdrawJob
 from skyhop.control.clusters.assignment import NodeLoad, milli_devices
 from skyhop.control.clusters.step import Blocker, ClusterStep
@@ -112,7 +111,7 @@ def _rebuild_with_mount_points(step: ClusterStep) -> None:
     """
     cluster = step.cluster
     step.emit("phase", "The image's user cannot write the mount destinations: making nodes that can")
-    teardown.drop_plan(step)
+    step.drop_plan()
     cluster.spec = replace(cluster.spec, supply_mount_points=True)
     for job in step.open_jobs:
         job.synced, job.node_uids, job.ranks = False, {}, ()
