@@ -267,7 +267,7 @@ def test_a_mount_uses_the_pods_own_identity_from_the_pods_own_address(lab, bucke
     run = "echo 1 >/data/f; echo $(hostname -i) $(cat /identity/token)"
     result = lab.launch("itself", run, {"/data": cached(bucket)}, *flags, env=wrong)
     assert s3_lab.names(bucket) == ["f"]
-    assert set(asked) == set(re.findall(r"pid=\d+\) (\S+) (\S+)", result.out))
+    assert set(asked) == set(re.findall(r"pid=\d+\) ([\d.]+) (\S+)", result.out))
     lab.run("down", "-y", "itself")
 
 
