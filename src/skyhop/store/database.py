@@ -6,7 +6,7 @@ import asyncio
 import os
 import sqlite3
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -75,17 +75,29 @@ class Database:
             writes.take(db)  # those of a transaction that was rolled back, such as this one's first try
             return work(db, *args), writes.take(db)
 
-        def transact() -> T:
+        def transact() -> tuple[T, dict[str, Writes]]:
             result, written = self.run_now(attempt)
             if writer:
                 written.get(writer[0], {}).pop(writer[1], None)
-            # From here and not by the caller, which may have been cancelled during the commit.
-            if any(written.values()):
-                with suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(self._announce, written)
-            return result
+            return result, written
 
-        return await self._on_thread(transact)
+        def announce_late(done: Future[tuple[T, dict[str, Writes]]]) -> None:
+            if not done.cancelled() and done.exception() is None:
+                with suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(self._announce, done.result()[1])
+
+        if self._thread is None:
+            result, written = transact()
+        else:
+            running = self._thread.submit(transact)
+            try:
+                result, written = await asyncio.wrap_future(running)
+            except asyncio.CancelledError:  # the transaction may commit all the same
+                running.add_done_callback(announce_late)
+                raise
+        # Here and not on the database's thread, from which it would cost a second wake of the loop.
+        self._announce(written)
+        return result
 
     async def _on_thread(self, call: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._thread.submit(call)) if self._thread else call()

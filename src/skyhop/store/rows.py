@@ -248,10 +248,17 @@ def add_events(db: Connection, subject: str, new: Collection[Event]) -> None:
         db.execute(_ADD_EVENT, [{"subject": subject, "doc": encode(event)} for event in redacted])
 
 
+_EVENTS_AFTER = (
+    select(events.c.id, events.c.doc)
+    .where(events.c.subject == bindparam("key"), events.c.id > bindparam("after"))
+    .order_by(events.c.id.desc())
+    .limit(bindparam("count"))
+)
+
+
 def events_after(db: Connection, subject: str, after: int = 0, limit: int = 5000) -> list[Event]:
     """The subject's latest `limit` events with ids above `after`, oldest first."""
-    query = select(events.c.id, events.c.doc).where(events.c.subject == subject, events.c.id > after)
-    return decode_numbered(db, Event, query.order_by(events.c.id.desc()).limit(limit))[::-1]
+    return decode_numbered(db, Event, _EVENTS_AFTER, key=subject, after=after, count=limit)[::-1]
 
 
 def is_spare_event(subject: str, kept: int) -> ColumnElement[bool]:
